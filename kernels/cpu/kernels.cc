@@ -1,0 +1,79 @@
+#include "kernels/cpu/kernels.h"
+
+#include <cfenv>
+#include <cstring>
+
+namespace weightsync::cpu {
+namespace {
+
+// A trainer may run with subnormals flushed to zero, which must not change a merge.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+
+ private:
+  std::fenv_t saved_{};
+};
+
+// `infinity` is the bit pattern above which a magnitude is NaN.
+template <typename Bits>
+uint32_t peak_of(const std::byte* data, int64_t count, Bits infinity, bool has_infinity = true) {
+  constexpr Bits kMagnitude = static_cast<Bits>(~Bits{0}) >> 1;
+  Bits peak = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    peak = std::max<Bits>(peak, scalar::read<Bits>(data, i) & kMagnitude);
+  }
+  if (peak > infinity) return scalar::kNaN;
+  return has_infinity && peak == infinity ? scalar::kInfinity : 0;
+}
+
+uint32_t peak_of_copied(const Run& run) {
+  switch (run.from) {
+    case DType::kF64:
+      return peak_of<uint64_t>(run.in, run.count, 0x7ff0000000000000);
+    case DType::kC64:
+      return peak_of<uint32_t>(run.in, run.count * 2, scalar::kInfinity);
+    case DType::kF8E5M2:
+      return peak_of<uint8_t>(run.in, run.count, 0x7c);
+    case DType::kF8E4M3:
+      return peak_of<uint8_t>(run.in, run.count, 0x7e, false);
+    default:
+      return 0;
+  }
+}
+
+}  // namespace
+
+Tally capture(const Run& run, const LowRank* update, const InstructionSet& set) {
+  if (run.count == 0) return {};
+  if (!is_castable(run.from)) {
+    std::memcpy(run.out, run.in, run.count * size_of(run.from));
+    return {digest(run.out, run.to, run.first, run.count, set), peak_of_copied(run)};
+  }
+  const DefaultFloatMode mode;
+  const Tally tally = set.convert(run, update);
+  // Vector rounding spends nothing on NaN, and may turn one into a number.
+  return tally.has_nan() ? portable_set().convert(run, update) : tally;
+}
+
+DigestSum digest(const std::byte* data, DType dtype, int64_t first, int64_t count,
+                 const InstructionSet& set) {
+  const int64_t words = size_of(dtype) / 2;
+  if (words > 0) return set.sum_words(data, first * words, count * words);
+  DigestSum sum;
+  std::array<uint16_t, kDigestBlock> widened{};
+  for (int64_t done = 0; done < count; done += kDigestBlock) {
+    const int64_t n = std::min(kDigestBlock, count - done);
+    for (int64_t i = 0; i < n; ++i) widened[i] = static_cast<uint16_t>(data[done + i]);
+    sum += set.sum_words(reinterpret_cast<const std::byte*>(widened.data()), first + done, n);
+  }
+  return sum;
+}
+
+}  // namespace weightsync::cpu

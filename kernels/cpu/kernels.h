@@ -1,0 +1,34 @@
+// The CPU kernels. They run on the calling thread, and any number of threads may call them at once.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/run.h"
+
+namespace weightsync::cpu {
+
+/// The routines for one instruction set. All sets give the same bits, except for NaN.
+struct InstructionSet {
+  std::string_view name;
+  Tally (*convert)(const Run& run, const LowRank* update);
+  DigestSum (*sum_words)(const std::byte* words, int64_t first, int64_t count);
+  /// fp32 to bf16 with no digest and no checks: the floor that the benchmark compares with.
+  void (*bare_cast)(const Run& run);
+};
+
+const InstructionSet& portable_set();
+
+/// The sets that this processor runs, fastest first. The portable one is always last.
+const std::vector<InstructionSet>& instruction_sets();
+
+/// Merges `update` (which may be null), casts, checks and digests, in one pass over memory.
+/// A dtype that is not castable is copied, and takes no update.
+Tally capture(const Run& run, const LowRank* update,
+              const InstructionSet& set = instruction_sets().front());
+
+/// The sum of elements [first, first + count) of a tensor; `data` points at element `first`.
+DigestSum digest(const std::byte* data, DType dtype, int64_t first, int64_t count,
+                 const InstructionSet& set = instruction_sets().front());
+
+}  // namespace weightsync::cpu

@@ -1,0 +1,61 @@
+// The kernels in plain C++, for processors with no supported SIMD.
+#include <cmath>
+
+#include "kernels/cpu/kernels.h"
+
+namespace weightsync::cpu {
+namespace {
+
+DigestSum sum_words(const std::byte* words, int64_t first, int64_t count) {
+  DigestSum sum;
+  for (int64_t at = first; at < first + count;) {
+    const int64_t block = at / kDigestBlock;
+    const int64_t end = std::min(first + count, (block + 1) * kDigestBlock);
+    for (int lane = 0; lane < kDigestLanes; ++lane) {
+      uint32_t inner = 0;
+      for (int64_t i = at; i < end; ++i) {
+        inner += static_cast<uint32_t>(kDigestKeys[lane * kDigestBlock + i % kDigestBlock] *
+                                       scalar::read<int16_t>(words, i - first));
+      }
+      sum.lanes[lane] += inner * block_multiplier(block, lane);
+    }
+    at = end;
+  }
+  return sum;
+}
+
+Tally convert(const Run& run, const LowRank* update) {
+  Tally tally;
+  for (int64_t i = 0; i < run.count; ++i) {
+    float value = scalar::load(run.in, run.from, i);
+    if (update != nullptr) {
+      const int64_t row = (run.first + i) / update->columns;
+      const int64_t column = (run.first + i) % update->columns;
+      float chain = 0;
+      for (int64_t k = 0; k < update->rank; ++k) {
+        chain = std::fma(update->left.at(row, k), update->right.at(k, column), chain);
+      }
+      value = std::fma(update->scale, chain, value);
+    }
+    tally.peak = std::max(tally.peak, std::bit_cast<uint32_t>(value) & scalar::kMagnitude);
+    scalar::store(run.out, run.to, i, value);
+  }
+  const int64_t words = size_of(run.to) / 2;
+  tally.sum = sum_words(run.out, run.first * words, run.count * words);
+  return tally;
+}
+
+void bare_cast(const Run& run) {
+  for (int64_t i = 0; i < run.count; ++i) {
+    scalar::store(run.out, DType::kBF16, i, scalar::read<float>(run.in, i));
+  }
+}
+
+}  // namespace
+
+const InstructionSet& portable_set() {
+  static constexpr InstructionSet kSet{"portable", convert, sum_words, bare_cast};
+  return kSet;
+}
+
+}  // namespace weightsync::cpu

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace weightsync {
+
+enum class DType : uint8_t {
+  kF32,
+  kBF16,
+  kF16,
+  kF64,
+  kF8E4M3,
+  kF8E5M2,
+  kC64,
+  kBool,
+  kU8,
+  kI8,
+  kU16,
+  kI16,
+  kU32,
+  kI32,
+  kU64,
+  kI64,
+};
+
+/// Bytes per element.
+int64_t size_of(DType dtype);
+
+/// The name that safetensors gives the dtype, such as "BF16". Digests and the wire use it too.
+std::string_view name_of(DType dtype);
+std::optional<DType> dtype_named(std::string_view name);
+
+/// The kernels convert among fp32, bf16 and fp16. Every other dtype is only ever copied.
+constexpr bool is_castable(DType dtype) {
+  return dtype == DType::kF32 || dtype == DType::kBF16 || dtype == DType::kF16;
+}
+
+}  // namespace weightsync
