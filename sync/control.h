@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "sync/address.h"
+#include "sync/deadline.h"
+#include "sync/json.h"
+#include "sync/plan.h"
+
+namespace weightsync {
+
+/// Makes the control call `name` on an engine; the empty name asks for its status. A null body only
+/// reads. Throws the engine's error, or why it gave no answer. Safe to call from several threads.
+using Control = std::function<Json(const std::string& name, const Json& body, Deadline deadline)>;
+
+/// Nothing listens at the engine's address, which may only mean that it is still starting.
+class Unreachable : public Error {
+ public:
+  explicit Unreachable(const std::string& message) : Error(kEngine, message) {}
+};
+
+Control http_control(const Address& address);
+
+/// The answer to the `slots` call, waiting until the deadline for an engine that is starting.
+Json await_slots(const Control& control, Deadline deadline);
+
+LoadRules load_rules_in(const Json& slots);
+
+}  // namespace weightsync

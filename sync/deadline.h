@@ -1,0 +1,25 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace weightsync {
+
+using Clock = std::chrono::steady_clock;
+using Deadline = Clock::time_point;
+
+inline Deadline after(double seconds) {
+  constexpr double kYear = 365 * 86400.0;  // keeps "infinity" within the clock's range
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
+                            seconds > 0 ? std::min(seconds, kYear) : 0));
+}
+
+inline double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+inline double seconds_until(Deadline deadline) {
+  return std::max(0.0, -seconds_since(deadline));
+}
+
+}  // namespace weightsync

@@ -1,0 +1,51 @@
+#include "sync/file.h"
+
+#include <fcntl.h>
+
+#include "sync/error.h"
+
+namespace weightsync {
+
+File::File(Path path, Mode mode) : path_(std::move(path)) {
+  // O_NONBLOCK keeps a named pipe from hanging the open.
+  const int flags = O_CLOEXEC | O_NONBLOCK | (mode == kRead ? O_RDONLY : O_WRONLY) |
+                    (mode == kCreate ? O_CREAT | O_EXCL : 0);
+  fd_ = Fd(open(path_.c_str(), flags, 0666));
+  if (!fd_)
+    throw Error::system(mode == kCreate ? "cannot create " : "cannot open ", path_.string());
+}
+
+std::shared_ptr<Mapping> File::map() const {
+  if (!std::filesystem::is_regular_file(path_)) throw Error(cat(path_.string(), " is not a file"));
+  return Mapping::copy_on_write(fd_);
+}
+
+void File::write(std::span<const std::byte> bytes, int64_t offset) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(fd_.get(), bytes.data(), bytes.size(), offset);
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) throw Error::system("cannot write ", path_.string());
+    bytes = bytes.subspan(written);
+    offset += written;
+  }
+}
+
+void File::sync() {
+  if (fsync(fd_.get()) != 0) throw Error::system("cannot sync ", path_.string());
+}
+
+std::string read_text(const Path& path, size_t limit) {
+  const auto mapping = File(path, File::kRead).map();
+  const auto size = static_cast<size_t>(mapping->size());
+  if (size > limit)
+    throw Error(cat(path.string(), " is larger than the limit of ", limit, " bytes"));
+  return {reinterpret_cast<const char*>(mapping->data()), size};
+}
+
+void write_new_file(const Path& path, std::string_view bytes) {
+  File file(path, File::kCreate);
+  file.write(std::as_bytes(std::span(bytes)), 0);
+  file.sync();
+}
+
+}  // namespace weightsync

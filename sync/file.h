@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "sync/mapping.h"
+
+namespace weightsync {
+
+using Path = std::filesystem::path;
+
+/// An open file. Every error names it.
+class File {
+ public:
+  enum Mode : uint8_t { kRead, kWrite, kCreate };
+  File(Path path, Mode mode);
+
+  /// Of a regular file.
+  std::shared_ptr<Mapping> map() const;
+  void write(std::span<const std::byte> bytes, int64_t offset);
+  /// Makes a file's bytes, or a folder's entries, survive a power cut.
+  void sync();
+
+ private:
+  Path path_;
+  Fd fd_;
+};
+
+/// Refuses a file of more than `limit` bytes.
+std::string read_text(const Path& path, size_t limit);
+
+/// Creates the file, and syncs it.
+void write_new_file(const Path& path, std::string_view bytes);
+
+}  // namespace weightsync

@@ -1,0 +1,62 @@
+#include "sync/json.h"
+
+#include <array>
+
+namespace weightsync {
+namespace {
+
+// In the order of Error::Kind.
+constexpr std::array<std::string_view, 6> kKinds{"error",  "mismatch", "non_finite",
+                                                 "engine", "fenced",   "checkpoint"};
+
+// Copying and printing a value recurse, so depth is bounded before one is built.
+bool nests_too_deep(std::string_view text) {
+  constexpr int kDeepest = 64;
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (quoted && c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (quoted) continue;
+    if ((c == '[' || c == '{') && ++depth > kDeepest) return true;
+    if (c == ']' || c == '}') --depth;
+  }
+  return false;
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view what) {
+  if (nests_too_deep(text)) throw Error(cat(what, " nests deeper than 64 levels"));
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    throw Error(cat(what, " is not valid JSON: ", message.substr(message.find("] ") + 2, 200)));
+  }
+}
+
+std::string dump_json(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+Json error_json(const std::exception& error) {
+  return {{"error", {{"type", kKinds[Error::from(error).kind()]}, {"message", error.what()}}}};
+}
+
+bool is_error(const Json& message) {
+  if (!message.contains("error")) return false;
+  const Json& error = message["error"];
+  return error.contains("type") && error["type"].is_string() && error.contains("message") &&
+         error["message"].is_string();
+}
+
+Error error_in(const Json& message) {
+  const Json& error = message.at("error");
+  const auto* kind = std::ranges::find(kKinds, error.at("type").get<std::string>());
+  return {kind == kKinds.end() ? Error::kOther : static_cast<Error::Kind>(kind - kKinds.begin()),
+          error.at("message")};
+}
+
+}  // namespace weightsync

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "sync/error.h"
+
+namespace weightsync {
+
+using Json = nlohmann::json;
+
+/// Skips a byte order mark, and refuses nesting deeper than 64. Errors begin with `what`.
+Json parse_json(std::string_view text, std::string_view what);
+
+/// Never fails: bytes that are not UTF-8 are replaced.
+std::string dump_json(const Json& value, int indent = -1);
+
+/// {"error": {"type": ..., "message": ...}}, the form of every failure between processes.
+Json error_json(const std::exception& error);
+bool is_error(const Json& message);
+Error error_in(const Json& message);
+
+}  // namespace weightsync

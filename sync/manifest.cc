@@ -1,0 +1,91 @@
+#include "sync/manifest.h"
+
+#include <unordered_set>
+
+#include "sync/json.h"
+
+namespace weightsync {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Role, {{Role::kUnknown, "unknown"},
+                                    {Role::kParameter, "parameter"},
+                                    {Role::kBuffer, "buffer"}})
+
+void check_names(const Manifest& manifest) {
+  constexpr size_t kLongest = 1024;
+  std::unordered_set<std::string_view> seen;
+  for (const TensorInfo& info : manifest) {
+    for (const std::string& name : info.names) {
+      if (name.empty() || name.size() > kLongest) {
+        throw Error(cat("a tensor's name must have 1 to ", kLongest, " bytes, and '",
+                        name.substr(0, 60), "' has ", name.size()));
+      }
+      if (!seen.insert(name).second)
+        throw Error(Error::kMismatch, cat("two tensors are named ", name));
+    }
+  }
+}
+
+std::string manifest_hash(const Manifest& manifest) {
+  Hasher hasher;
+  for (const TensorInfo& info : manifest) {
+    for (const std::string& name : info.names) hasher.add(name);
+    hasher.add(info.digest({})).add(static_cast<uint64_t>(info.role));
+  }
+  return hasher.hex();
+}
+
+std::string version_digest(const Manifest& manifest, const std::vector<std::string>& digests) {
+  std::vector<std::pair<std::string_view, std::string_view>> sorted;
+  for (size_t i = 0; i < manifest.size(); ++i) {
+    for (const std::string& name : manifest[i].names) sorted.emplace_back(name, digests[i]);
+  }
+  std::ranges::sort(sorted);
+  Hasher hasher;
+  for (const auto& [name, digest] : sorted) hasher.add(name).add(digest);
+  return hasher.hex();
+}
+
+std::vector<std::string> digests_of(const Manifest& manifest,
+                                    const std::vector<TensorView>& views) {
+  const std::vector<DigestSum> sums = sum_tensors(views);
+  std::vector<std::string> digests(manifest.size());
+  for (size_t i = 0; i < manifest.size(); ++i) digests[i] = manifest[i].digest(sums[i]);
+  return digests;
+}
+
+Shape shape_from(const Json& json) {
+  constexpr uint64_t kMostElements = uint64_t{1} << 48;
+  if (!json.is_array()) throw Error("a shape must be a list");
+  Shape shape;
+  uint64_t room = kMostElements;
+  for (const Json& extent : json) {
+    if (!extent.is_number_integer() || extent.get<uint64_t>() > room) {
+      throw Error(cat(dump_json(json).substr(0, 100), " is not a possible shape"));
+    }
+    shape.push_back(extent.get<int64_t>());
+    room /= std::max<int64_t>(shape.back(), 1);
+  }
+  return shape;
+}
+
+DType dtype_from(const Json& json) {
+  const std::optional<DType> dtype =
+      json.is_string() ? dtype_named(json.get<std::string>()) : std::nullopt;
+  if (!dtype) throw Error(cat("the dtype ", dump_json(json).substr(0, 40), " is not supported"));
+  return *dtype;
+}
+
+void to_json(Json& json, const TensorInfo& info) {
+  json = {{"names", info.names},
+          {"shape", info.shape},
+          {"dtype", name_of(info.dtype)},
+          {"role", info.role}};
+}
+
+void from_json(const Json& json, TensorInfo& info) {
+  info = {json.at("names").get<std::vector<std::string>>(), shape_from(json.at("shape")),
+          dtype_from(json.at("dtype")), json.value("role", Role::kUnknown)};
+  if (info.names.empty()) throw Error("a tensor has no name");
+}
+
+}  // namespace weightsync

@@ -1,0 +1,205 @@
+#include "sync/plan.h"
+
+#include <algorithm>
+#include <numeric>
+#include <regex>
+#include <unordered_map>
+
+#include "sync/error.h"
+
+namespace weightsync {
+namespace {
+
+using Index = std::unordered_map<std::string_view, size_t>;
+
+Index index_of(const Manifest& manifest) {
+  Index index;
+  for (size_t i = 0; i < manifest.size(); ++i) {
+    for (const std::string& name : manifest[i].names) index.emplace(name, i);
+  }
+  return index;
+}
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char c : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 0; j < b.size(); ++j) {
+      diagonal = std::exchange(
+          row[j + 1], std::min({row[j] + 1, row[j + 1] + 1, diagonal + (c == b[j] ? 0 : 1)}));
+    }
+  }
+  return row.back();
+}
+
+struct Side {
+  std::string_view name;
+  const Manifest& tensors;
+  std::vector<size_t> unmatched;
+};
+
+// Says that a tensor is on one side only, and what it may have been meant to match.
+std::string describe_unmatched(const TensorInfo& info, const Side& has, const Side& lacks) {
+  const std::string& name = info.name();
+  const std::string text = cat(name, " ", to_string(info.shape), " is in the ", has.name,
+                               " but not in the ", lacks.name);
+  const TensorInfo* nearest = nullptr;
+  size_t least = SIZE_MAX;
+  const auto consider = [&](const TensorInfo& other) {
+    const size_t distance = edit_distance(name, other.name());
+    if (distance < least) std::tie(least, nearest) = std::pair(distance, &other);
+  };
+  for (const size_t i : lacks.unmatched) {
+    const std::string& other = lacks.tensors[i].name();
+    const bool longer = name.size() > other.size();
+    const auto [whole, tail] = longer ? std::tie(name, other) : std::tie(other, name);
+    if (whole.ends_with("." + tail)) {
+      return cat(text, ", which has ", other, ". The ", longer ? has.name : lacks.name,
+                 "'s names seem to have the prefix '", whole.substr(0, whole.size() - tail.size()),
+                 "'");
+    }
+    consider(lacks.tensors[i]);
+  }
+  if (nearest == nullptr) std::ranges::for_each(lacks.tensors, consider);
+  if (nearest == nullptr) return text;
+  return cat(text, "; the nearest name there is ", nearest->name(), " ", to_string(nearest->shape));
+}
+
+std::optional<std::string> describe_misfit(const std::string& name, const TensorInfo& ours,
+                                           const TensorInfo& theirs) {
+  if (ours.shape != theirs.shape) {
+    const bool vocabulary = ours.shape.size() == 2 && theirs.shape.size() == 2 &&
+                            ours.shape[1] == theirs.shape[1] &&
+                            std::regex_search(name, std::regex("emb|wte|lm_head"));
+    return cat(name, " is ", to_string(ours.shape), " in the trainer but ", to_string(theirs.shape),
+               " in the engine", vocabulary ? " (was the vocabulary resized?)" : "");
+  }
+  if (ours.dtype != theirs.dtype && !(is_castable(ours.dtype) && is_castable(theirs.dtype))) {
+    return cat(name, " is ", name_of(ours.dtype), " in the trainer but ", name_of(theirs.dtype),
+               " in the engine, and only F32, BF16 and F16 are converted");
+  }
+  return std::nullopt;
+}
+
+// Throws the first few problems of each kind, if there are any.
+void refuse(const std::vector<std::string>& misfits, const Side& trainer, const Side& engine) {
+  constexpr size_t kShown = 3;
+  std::vector<std::string> shown(
+      misfits.begin(), misfits.begin() + static_cast<ptrdiff_t>(std::min(kShown, misfits.size())));
+  for (const auto& [has, lacks] : {std::tie(trainer, engine), std::tie(engine, trainer)}) {
+    for (size_t i = 0; i < std::min(kShown, has.unmatched.size()); ++i) {
+      shown.push_back(describe_unmatched(has.tensors[has.unmatched[i]], has, lacks));
+    }
+  }
+  if (shown.empty()) return;
+  std::string text;
+  for (const std::string& problem : shown) text += (text.empty() ? "" : ". ") + problem;
+  const size_t more =
+      misfits.size() + trainer.unmatched.size() + engine.unmatched.size() - shown.size();
+  throw Error(Error::kMismatch,
+              more == 0 ? text : cat(text, ". ", more, " more tensors do not match"));
+}
+
+bool matches_any(const std::string& name, const std::vector<std::string>& patterns) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) {
+    try {
+      return std::regex_search(name, std::regex(pattern));
+    } catch (const std::regex_error&) {
+      return false;  // syntax that only Python has: the tensor is then refused, not dropped
+    }
+  });
+}
+
+}  // namespace
+
+std::vector<size_t> Plan::leaders() const {
+  std::unordered_map<size_t, size_t> first;
+  std::vector<size_t> leaders(sources.size());
+  for (size_t slot = 0; slot < sources.size(); ++slot)
+    leaders[slot] = first.emplace(sources[slot], slot).first->second;
+  return leaders;
+}
+
+Plan make_plan(const Manifest& trainer, const Manifest& engine) {
+  const Index by_name = index_of(trainer);
+  Side ours{"trainer", trainer, {}};
+  Side theirs{"engine", engine, {}};
+  std::vector<std::string> misfits;
+  std::vector<bool> placed(trainer.size());
+  Plan plan;
+  for (size_t slot = 0; slot < engine.size(); ++slot) {
+    std::optional<size_t> source;
+    for (const std::string& name : engine[slot].names) {
+      const auto found = by_name.find(name);
+      if (found == by_name.end() || found->second == source) continue;
+      placed[found->second] = true;
+      if (auto misfit = describe_misfit(name, trainer[found->second], engine[slot]))
+        misfits.push_back(*misfit);
+      if (source) {
+        plan.must_equal.emplace_back(*source, found->second);
+      } else {
+        source = found->second;
+      }
+    }
+    if (!source) theirs.unmatched.push_back(slot);
+    plan.sources.push_back(source.value_or(0));
+  }
+  for (size_t i = 0; i < trainer.size(); ++i) {
+    if (!placed[i]) ours.unmatched.push_back(i);
+  }
+  refuse(misfits, ours, theirs);
+  return plan;
+}
+
+Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngine>& engines,
+                          std::optional<DType> dtype) {
+  Manifest encoded = trainer;
+  for (TensorInfo& info : encoded) {
+    if (dtype && is_castable(info.dtype)) info.dtype = *dtype;
+  }
+  std::vector<const PlannedEngine*> chosen_by(trainer.size());
+  const auto choose = [&](size_t tensor, const TensorInfo& slot, const PlannedEngine& engine) {
+    TensorInfo& info = encoded[tensor];
+    if (info.role == Role::kUnknown) info.role = slot.role;
+    const PlannedEngine* earlier = std::exchange(chosen_by[tensor], &engine);
+    if (info.dtype == slot.dtype) return;
+    if (earlier != nullptr || (dtype && info.role != Role::kBuffer)) {
+      throw Error(Error::kMismatch,
+                  cat(slot.name(), " is ", name_of(slot.dtype), " in ", engine.name, " but ",
+                      name_of(info.dtype),
+                      earlier != nullptr ? " in " + earlier->name : " by the dtype option",
+                      ". A publisher sends each tensor in one dtype"));
+    }
+    info.dtype = slot.dtype;
+  };
+  for (const PlannedEngine& engine : engines) {
+    for (size_t slot = 0; slot < engine.slots.size(); ++slot)
+      choose(engine.plan.sources[slot], engine.slots[slot], engine);
+    for (const auto& [sent, twin] : engine.plan.must_equal) choose(twin, encoded[sent], engine);
+  }
+  return encoded;
+}
+
+std::vector<size_t> apply_load_rules(Manifest& checkpoint, const Manifest& engine,
+                                     const LoadRules& rules) {
+  const Index slots = index_of(engine);
+  const std::string prefix = rules.prefix + ".";
+  std::vector<size_t> kept;
+  for (size_t i = 0; i < checkpoint.size(); ++i) {
+    bool placed = false;
+    for (std::string& name : checkpoint[i].names) {
+      const std::string stripped = name.starts_with(prefix) ? name.substr(prefix.size()) : name;
+      for (const std::string& candidate : {name, prefix + name, stripped}) {
+        if (!slots.contains(candidate)) continue;
+        name = candidate;
+        placed = true;
+        break;
+      }
+    }
+    if (placed || !matches_any(checkpoint[i].name(), rules.ignored)) kept.push_back(i);
+  }
+  return kept;
+}
+
+}  // namespace weightsync

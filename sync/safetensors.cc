@@ -1,0 +1,80 @@
+#include "sync/safetensors.h"
+
+#include "kernels/scalar.h"
+#include "sync/json.h"
+
+namespace weightsync {
+namespace {
+
+StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t data_start) {
+  try {
+    const TensorInfo info{
+        {name}, shape_from(entry.at("shape")), dtype_from(entry.at("dtype")), Role::kUnknown};
+    const Json& range = entry.at("data_offsets");
+    if (range.size() != 2 || !range.at(0).is_number_unsigned() ||
+        !range.at(1).is_number_unsigned() || range[0].get<uint64_t>() > (uint64_t{1} << 62) ||
+        range[1].get<int64_t>() != range[0].get<int64_t>() + info.bytes()) {
+      throw Error("its offsets do not fit its shape and dtype");
+    }
+    return {info, data_start + range[0].get<int64_t>()};
+  } catch (const std::exception& error) {
+    throw Error::from(error, name + ": ");
+  }
+}
+
+}  // namespace
+
+std::vector<StoredTensor> parse_safetensors(std::span<const std::byte> file) {
+  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+  if (text.starts_with("version https://git-lfs"))
+    throw Error("it is a Git LFS pointer. Run `git lfs pull`");
+  const uint64_t length = file.size() < 8 ? UINT64_MAX : scalar::read<uint64_t>(file.data(), 0);
+  if (length > kLargestHeader || length > file.size() - 8)
+    throw Error("it is cut short, or is not a safetensors file");
+  const Json header = parse_json(text.substr(8, length), "its header");
+  if (!header.is_object()) throw Error("its header is not a JSON object");
+
+  auto end = static_cast<int64_t>(8 + length);
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, entry] : header.items()) {
+    if (name != "__metadata__") tensors.push_back(parse_entry(name, entry, end));
+  }
+  std::ranges::stable_sort(tensors, {}, [](const StoredTensor& tensor) {
+    return std::pair(tensor.offset, tensor.info.bytes());
+  });
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.offset != end)
+      throw Error(cat(tensor.info.name(), " overlaps another tensor, or leaves a gap"));
+    end += tensor.info.bytes();
+    if (end > std::ssize(file)) throw Error(cat("it is cut short, within ", tensor.info.name()));
+  }
+  if (end != std::ssize(file)) throw Error("it has bytes after its last tensor");
+  return tensors;
+}
+
+std::string lay_out_safetensors(std::vector<StoredTensor>& tensors) {
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  int64_t end = 0;
+  for (const int64_t size : {8, 4, 2, 1}) {
+    for (StoredTensor& tensor : tensors) {
+      const TensorInfo& info = tensor.info;
+      if (size_of(info.dtype) != size) continue;
+      if (header.contains(info.name()))
+        throw Error(cat("safetensors cannot hold a tensor named ", info.name()));
+      tensor.offset = std::exchange(end, end + info.bytes());
+      header[info.name()] = {{"dtype", name_of(info.dtype)},
+                             {"shape", info.shape},
+                             {"data_offsets", {tensor.offset, end}}};
+    }
+  }
+  std::string text = dump_json(header);
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  if (text.size() > kLargestHeader)
+    throw Error("a safetensors header would pass the format's limit of 100 MB");
+  const uint64_t length = text.size();
+  text.insert(0, reinterpret_cast<const char*>(&length), sizeof length);
+  for (StoredTensor& tensor : tensors) tensor.offset += std::ssize(text);
+  return text;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,255 @@
+#include "sync/socket.h"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <random>
+
+#include "kernels/digest.h"
+#include "sync/error.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int kStream = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
+constexpr int kBacklog = 1024;
+
+void await(const Fd& fd, short events, Deadline deadline) {
+  pollfd entry{fd.get(), events, 0};
+  while (true) {
+    const double left = seconds_until(deadline);
+    const int ready = poll(&entry, 1, static_cast<int>(std::ceil(std::min(left, 3600.0) * 1000)));
+    if (ready > 0) return;
+    if (ready < 0 && errno != EINTR) throw Error::system("cannot poll a socket");
+    if (left == 0) throw Error("timed out");
+  }
+}
+
+// Repeats a call that moves bytes until it has moved some.
+template <typename Call>
+size_t transfer(const Fd& fd, short events, Deadline deadline, const Call& call) {
+  while (true) {
+    const ssize_t moved = call();
+    if (moved > 0) return moved;
+    if (moved == 0 || errno == EPIPE || errno == ECONNRESET)
+      throw Error("the connection was closed");
+    if (errno != EAGAIN && errno != EINTR) throw Error::system("the connection failed");
+    await(fd, events, deadline);
+  }
+}
+
+struct LocalAddress {
+  explicit LocalAddress(const std::string& name) {
+    const size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+    size = offsetof(sockaddr_un, sun_path) + 1 + length;
+  }
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address{AF_UNIX, {}};
+  socklen_t size;
+};
+
+std::shared_ptr<addrinfo> resolve(const std::string& host, const std::string& port) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  const int status = getaddrinfo(host.c_str(), port.c_str(), &hints, &found);
+  if (status != 0) throw Error(cat("cannot resolve ", host, ": ", gai_strerror(status)));
+  return {found, freeaddrinfo};
+}
+
+// Has no effect on a local socket.
+void send_at_once(const Fd& fd) {
+  const int on = 1;
+  setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+// Sets errno when it fails.
+bool connect_to(const Fd& fd, const sockaddr* address, socklen_t size, Deadline deadline) {
+  if (!fd) return false;
+  if (connect(fd.get(), address, size) == 0) return true;
+  if (errno != EINPROGRESS) return false;
+  await(fd, POLLOUT, deadline);
+  int code = 0;
+  socklen_t length = sizeof code;
+  getsockopt(fd.get(), SOL_SOCKET, SO_ERROR, &code, &length);
+  errno = code;
+  return code == 0;
+}
+
+Socket introduce(Fd fd, const std::string& key, Deadline deadline) {
+  send_at_once(fd);
+  Socket socket(std::move(fd));
+  socket.send(std::as_bytes(std::span(key)), {}, deadline);
+  return socket;
+}
+
+// One byte of data, with room for one descriptor.
+struct DescriptorMessage {
+  DescriptorMessage() {
+    header.msg_iov = &part;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
+
+  char byte = 0;
+  iovec part{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+}  // namespace
+
+std::string random_key() {
+  std::random_device source;
+  Hasher hasher;
+  for (int i = 0; i < 4; ++i) hasher.add(source());
+  return hasher.hex();
+}
+
+Socket Socket::dial_local(const std::string& name, const std::string& key, Deadline deadline) {
+  Fd fd(socket(AF_UNIX, kStream, 0));
+  const LocalAddress address(name);
+  if (!connect_to(fd, address.get(), address.size, deadline)) {
+    throw Error::system("cannot reach a local socket, as happens across hosts and containers");
+  }
+  return introduce(std::move(fd), key, deadline);
+}
+
+Socket Socket::dial_tcp(const std::string& host, const std::string& port, const std::string& key,
+                        Deadline deadline) {
+  const auto found = resolve(host, port);
+  for (const addrinfo* entry = found.get();; entry = entry->ai_next) {
+    Fd fd(socket(entry->ai_family, kStream, 0));
+    if (connect_to(fd, entry->ai_addr, entry->ai_addrlen, deadline))
+      return introduce(std::move(fd), key, deadline);
+    if (entry->ai_next == nullptr) throw Error::system("cannot connect to ", host, " port ", port);
+  }
+}
+
+void Socket::send(std::span<const std::byte> head, std::span<const std::byte> body,
+                  Deadline deadline) {
+  while (!head.empty() || !body.empty()) {
+    std::array<iovec, 2> parts{{{const_cast<std::byte*>(head.data()), head.size()},
+                                {const_cast<std::byte*>(body.data()), body.size()}}};
+    msghdr message{};
+    message.msg_iov = parts.data();
+    message.msg_iovlen = parts.size();
+    const size_t sent = transfer(fd_, POLLOUT, deadline,
+                                 [&] { return sendmsg(fd_.get(), &message, MSG_NOSIGNAL); });
+    const size_t of_head = std::min(sent, head.size());
+    head = head.subspan(of_head);
+    body = body.subspan(sent - of_head);
+  }
+}
+
+void Socket::receive(std::span<std::byte> into, Deadline deadline) {
+  while (!into.empty()) {
+    into = into.subspan(transfer(fd_, POLLIN, deadline,
+                                 [&] { return recv(fd_.get(), into.data(), into.size(), 0); }));
+  }
+}
+
+void Socket::send_descriptor(const Fd& fd, Deadline deadline) {
+  DescriptorMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof(int));
+  const int number = fd.get();
+  std::memcpy(CMSG_DATA(rights), &number, sizeof number);
+  transfer(fd_, POLLOUT, deadline,
+           [&] { return sendmsg(fd_.get(), &message.header, MSG_NOSIGNAL); });
+}
+
+Fd Socket::receive_descriptor(Deadline deadline) {
+  DescriptorMessage message;
+  transfer(fd_, POLLIN, deadline,
+           [&] { return recvmsg(fd_.get(), &message.header, MSG_CMSG_CLOEXEC); });
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) {
+    throw Error("no file descriptor arrived. Has this process run out of them?");
+  }
+  int number = -1;
+  std::memcpy(&number, CMSG_DATA(rights), sizeof number);
+  return Fd(number);
+}
+
+bool Socket::connected() const {
+  pollfd entry{fd_.get(), POLLRDHUP, 0};
+  return poll(&entry, 1, 0) <= 0;
+}
+
+void Socket::shut_down() {
+  shutdown(fd_.get(), SHUT_RDWR);
+}
+
+Listener Listener::local() {
+  Fd fd(socket(AF_UNIX, kStream, 0));
+  std::string name = "weightsync-" + random_key();
+  const LocalAddress address(name);
+  if (!fd || bind(fd.get(), address.get(), address.size) != 0 || listen(fd.get(), kBacklog) != 0) {
+    throw Error::system("cannot listen on a local socket");
+  }
+  return {std::move(fd), std::move(name)};
+}
+
+Listener Listener::tcp(const std::string& host) {
+  const auto found = resolve(host, "0");
+  Fd fd(socket(found->ai_family, kStream, 0));
+  if (!fd || bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 ||
+      listen(fd.get(), kBacklog) != 0 ||
+      getsockname(fd.get(), found->ai_addr, &found->ai_addrlen) != 0) {
+    throw Error::system("cannot listen on ", host);
+  }
+  std::array<char, NI_MAXSERV> port{};
+  getnameinfo(found->ai_addr, found->ai_addrlen, nullptr, 0, port.data(), port.size(),
+              NI_NUMERICSERV);
+  return {std::move(fd), port.data()};
+}
+
+Socket Listener::accept(const std::string& key, Deadline deadline) {
+  while (true) {
+    await(fd_, POLLIN, deadline);
+    Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!fd && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED)
+      throw Error::system("cannot accept a connection");
+    if (!fd) continue;
+    send_at_once(fd);
+    Socket socket(std::move(fd));
+    std::string given(key.size(), 0);
+    try {
+      socket.receive(std::as_writable_bytes(std::span(given)), std::min(deadline, after(1)));
+    } catch (const Error&) {
+      continue;  // a peer sends its key as it dials
+    }
+    if (given == key) return socket;
+  }
+}
+
+std::string loopback_address(const std::string& host) {
+  std::string chosen;
+  const auto found = resolve(host, "0");
+  for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
+    std::array<char, NI_MAXHOST> text{};
+    getnameinfo(entry->ai_addr, entry->ai_addrlen, text.data(), text.size(), nullptr, 0,
+                NI_NUMERICHOST);
+    const std::string_view numeric = text.data();
+    if (numeric.starts_with("127.")) return std::string(numeric);
+    if (numeric == "::1") chosen = numeric;
+  }
+  return chosen;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "sync/deadline.h"
+#include "sync/fd.h"
+
+namespace weightsync {
+
+/// 128 random bits as text, for keys and for socket names.
+std::string random_key();
+
+/// A connected stream. One thread may send while another receives; any may call `shut_down`.
+///
+/// Whoever dials opens with a key that it was given beforehand, so that a stray connection is never
+/// taken for a peer.
+class Socket {
+ public:
+  explicit Socket(Fd fd) : fd_(std::move(fd)) {}
+
+  /// Dials an abstract Unix socket, which only this host's network namespace can reach.
+  static Socket dial_local(const std::string& name, const std::string& key, Deadline deadline);
+  static Socket dial_tcp(const std::string& host, const std::string& port, const std::string& key,
+                         Deadline deadline);
+
+  void send(std::span<const std::byte> head, std::span<const std::byte> body, Deadline deadline);
+  void receive(std::span<std::byte> into, Deadline deadline);
+
+  template <typename T>
+  void send_value(const T& value, Deadline deadline) {
+    send(std::as_bytes(std::span(&value, 1)), {}, deadline);
+  }
+  template <typename T>
+  T receive_value(Deadline deadline) {
+    T value{};
+    receive(std::as_writable_bytes(std::span(&value, 1)), deadline);
+    return value;
+  }
+
+  /// Local sockets only.
+  void send_descriptor(const Fd& fd, Deadline deadline);
+  Fd receive_descriptor(Deadline deadline);
+
+  /// False once either end has closed.
+  bool connected() const;
+  /// Fails every call in progress and to come, at both ends.
+  void shut_down();
+
+ private:
+  Fd fd_;
+};
+
+class Listener {
+ public:
+  static Listener local();
+  /// On a port that the system picks.
+  static Listener tcp(const std::string& host);
+
+  /// The name of a local socket, or a TCP port.
+  const std::string& address() const { return address_; }
+
+  /// The next connection that opens with `key`.
+  Socket accept(const std::string& key, Deadline deadline);
+
+ private:
+  Listener(Fd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
+
+  Fd fd_;
+  std::string address_;
+};
+
+/// The numeric address of `host` if it is a loopback one, and otherwise empty.
+std::string loopback_address(const std::string& host);
+
+}  // namespace weightsync
