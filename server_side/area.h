@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "sync/manifest.h"
+#include "sync/mapping.h"
+
+namespace weightsync {
+
+/// Memory that holds one whole version, each slot contiguous: our own, or a trainer's snapshot.
+struct Area {
+  std::shared_ptr<Mapping> memory;
+  std::vector<int64_t> offsets;  // of each slot
+  /// The framework's tensors over this memory, built once, ahead of the first flip to it.
+  std::shared_ptr<void> tensors;
+
+  static std::shared_ptr<Area> allocate(const Manifest& slots) {
+    auto area = std::make_shared<Area>();
+    int64_t size = 0;
+    for (const TensorInfo& slot : slots)
+      area->offsets.push_back(std::exchange(size, align_up(size + slot.bytes())));
+    area->memory = Mapping::anonymous(size);
+    return area;
+  }
+
+  std::vector<TensorView> views(const Manifest& slots) const {
+    std::vector<TensorView> views;
+    views.reserve(slots.size());
+    for (size_t i = 0; i < slots.size(); ++i) {
+      views.push_back(
+          TensorView::contiguous(memory->data() + offsets[i], slots[i].dtype, slots[i].shape));
+    }
+    return views;
+  }
+};
+
+}  // namespace weightsync

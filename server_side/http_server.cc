@@ -1,0 +1,169 @@
+#include "server_side/http_server.h"
+
+#include <httplib.h>
+
+#include <future>
+#include <list>
+
+#include "server_side/receiver.h"
+#include "sync/socket.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int kBacklog = 1024;
+
+// With a fixed pool, slow completions could take every thread and keep a commit out.
+class ThreadPerConnection final : public httplib::TaskQueue {
+ public:
+  // void in older releases of cpp-httplib, bool in newer ones.
+  using Queued = decltype(std::declval<httplib::TaskQueue>().enqueue(nullptr));
+
+  Queued enqueue(std::function<void()> task) override {
+    running_.remove_if([](const auto& future) {
+      return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    try {
+      running_.push_back(std::async(std::launch::async, task));
+    } catch (const std::system_error&) {
+      task();  // out of threads: accept no more connections until this one is served
+    }
+    return Queued(true);
+  }
+
+  void shutdown() override { running_.clear(); }
+
+ private:
+  std::list<std::future<void>> running_;
+};
+
+Reply json_reply(int status, Json body) {
+  body["protocol"] = kProtocolVersion;
+  return {status, dump_json(body), nullptr};
+}
+
+Reply failure(int status, const std::exception& error) {
+  return json_reply(status, error_json(error));
+}
+
+Reply control(Receiver& receiver, const std::string& call, const httplib::Request& request) {
+  Json body;
+  if (request.method == "POST") {
+    // A web page cannot send this content type to another origin without asking first.
+    if (!request.get_header_value("Content-Type").starts_with("application/json")) {
+      return failure(415, Error("the content type must be application/json"));
+    }
+    try {
+      body = parse_json(request.body, "the request");
+      if (!body.is_object()) throw Error("the request must be a JSON object");
+    } catch (const Error& error) {
+      return failure(400, error);
+    }
+  }
+  try {
+    return json_reply(200, receiver.control(call, body));
+  } catch (const Error& error) {
+    return failure(409, error);
+  }
+}
+
+Reply route(Receiver& receiver, const ExtraRoutes& extra, const httplib::Request& request) {
+  const bool posts = request.method == "POST";
+  const std::string path = request.path.ends_with('/') ? request.path : request.path + "/";
+  if (!posts && path == "/health/") return json_reply(200, {{"alive", true}});
+  if (!posts && path == "/ready/") {
+    const std::string fault = receiver.gate().state().fault;
+    return fault.empty() ? json_reply(200, {{"ready", true}})
+                         : failure(503, Error(Error::kEngine, fault));
+  }
+  if (const std::string prefix = cat(kWeightsRoute, "/"); path.starts_with(prefix)) {
+    std::string call = path.substr(prefix.size());
+    if (!call.empty()) call.pop_back();
+    if (Receiver::has_call(call, posts)) return control(receiver, call, request);
+  }
+  if (std::optional<Reply> reply =
+          extra ? extra(request.method, request.path, request.body) : std::nullopt)
+    return *reply;
+  return failure(404, Error(cat("there is no route ", request.method, " ", request.path)));
+}
+
+void send(const Reply& reply, httplib::Response& response) {
+  response.status = reply.status;
+  if (!reply.events) return response.set_content(reply.body, "application/json");
+  response.set_chunked_content_provider(
+      "text/event-stream", [events = reply.events](size_t /*offset*/, httplib::DataSink& sink) {
+        try {
+          if (const std::optional<std::string> event = events())
+            return sink.write(event->data(), event->size());
+        } catch (const std::exception&) {
+          return false;  // the client sees the stream cut short
+        }
+        sink.done();
+        return true;
+      });
+}
+
+}  // namespace
+
+Address require_loopback(const Address& address) {
+  const std::string host = loopback_address(address.host);
+  if (host.empty()) {
+    throw Error(cat("cannot listen on ", address.host,
+                    ": anyone who reached it could replace the weights, so only loopback addresses "
+                    "such as 127.0.0.1 are allowed"));
+  }
+  return {host, address.port};
+}
+
+struct HttpServer::Running {
+  httplib::Server server;
+  int listening_socket = -1;
+  std::future<bool> loop;
+};
+
+HttpServer::HttpServer(Receiver& receiver, const Address& address, ExtraRoutes extra)
+    : address_(require_loopback(address)), running_(std::make_unique<Running>()) {
+  httplib::Server& server = running_->server;
+  server.new_task_queue = [] { return new ThreadPerConnection; };
+  server.set_tcp_nodelay(true);
+  server.set_payload_max_length(kLargestControlMessage);
+  server.set_keep_alive_max_count(1);  // an idle connection would hold up closing
+  // The default, SO_REUSEPORT, would let two engines share a port and split its calls.
+  server.set_socket_options([running = running_.get()](int socket) {
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    running->listening_socket = socket;
+  });
+  const auto handle = [&receiver, extra = std::move(extra)](const httplib::Request& request,
+                                                            httplib::Response& response) {
+    try {
+      send(route(receiver, extra, request), response);
+    } catch (const std::exception& error) {
+      send(failure(500, error), response);
+    }
+  };
+  server.Get(".*", handle).Post(".*", handle);
+  server.set_error_handler([](const httplib::Request& /*request*/, httplib::Response& response) {
+    if (!response.body.empty()) return;
+    send(failure(response.status, Error(response.status == 413 ? "the request is too large"
+                                                               : "the request was not understood")),
+         response);
+  });
+
+  if (address.port == 0) address_.port = server.bind_to_any_port(address_.host);
+  if (address.port == 0 ? address_.port < 0 : !server.bind_to_port(address_.host, address.port)) {
+    throw Error::system("cannot listen on ", address.url());
+  }
+  ::listen(running_->listening_socket, kBacklog);  // cpp-httplib's own backlog is 5
+  running_->loop = std::async(std::launch::async, [&server] { return server.listen_after_bind(); });
+  // `stop` does nothing to a server whose loop has not begun.
+  while (!server.is_running() &&
+         running_->loop.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+  }
+}
+
+HttpServer::~HttpServer() {
+  running_->server.stop();
+}
+
+}  // namespace weightsync

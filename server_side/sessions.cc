@@ -1,0 +1,103 @@
+#include "server_side/sessions.h"
+
+#include <algorithm>
+
+#include "sync/error.h"
+
+// Sessions are moved into locals and so destroyed after the lock is released, because they may hold
+// a framework's tensors.
+namespace weightsync {
+namespace {
+
+constexpr size_t kMostOffered = 8;
+constexpr size_t kMostFenced = 4096;
+
+std::shared_ptr<Session> cut_off(std::shared_ptr<Session>& session) {
+  if (session) session->inlet->abort();
+  return std::exchange(session, nullptr);
+}
+
+}  // namespace
+
+void Sessions::require_unfenced(const std::string& incarnation) const {
+  if (std::ranges::find(fenced_, incarnation) != fenced_.end()) {
+    throw Error(Error::kFenced, "a newer trainer has taken the engine over");
+  }
+}
+
+void Sessions::require_admissible(const Session& session) const {
+  if (closed_) throw Error("the receiver was closed");
+  require_unfenced(session.incarnation);
+  if (session.is_push && !session.forced && trainer_ && trainer_->inlet->connected()) {
+    throw Error(Error::kFenced,
+                "a live trainer holds the engine; add --force to push all the same");
+  }
+}
+
+void Sessions::offer(std::shared_ptr<Session> session) {
+  const std::lock_guard lock(mutex_);
+  require_admissible(*session);
+  offered_.push_back(std::move(session));
+  if (offered_.size() > kMostOffered) offered_.pop_front();
+}
+
+void Sessions::attach(const std::string& key, Deadline deadline) {
+  std::shared_ptr<Session> session;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find(offered_, key, &Session::key);
+    if (found == offered_.end()) throw Error("no such session was opened");
+    session = *found;
+    // Earlier offers to the same publisher were for transports that failed their probe.
+    std::erase_if(offered_,
+                  [&](const auto& other) { return other->incarnation == session->incarnation; });
+  }
+  session->inlet->accept(session->senders, deadline);
+
+  std::shared_ptr<Session> old_push;
+  std::shared_ptr<Session> old_trainer;
+  const std::lock_guard lock(mutex_);
+  require_admissible(*session);
+  old_push = cut_off(push_);
+  if (session->is_push) {
+    push_ = session;
+    return;
+  }
+  old_trainer = cut_off(trainer_);
+  if (!holder_.empty() && holder_ != session->incarnation) fenced_.push_back(holder_);
+  if (fenced_.size() > kMostFenced) fenced_.pop_front();
+  holder_ = session->incarnation;
+  trainer_ = session;
+}
+
+std::shared_ptr<Session> Sessions::find(const std::string& key,
+                                        const std::string& incarnation) const {
+  const std::lock_guard lock(mutex_);
+  require_unfenced(incarnation);
+  if (trainer_ && trainer_->key == key) return trainer_;
+  if (push_ && push_->key == key) return push_;
+  throw Error(closed_ ? "the receiver was closed"
+                      : "the session has ended, as after a restart of the engine");
+}
+
+void Sessions::end(const Session& session) {
+  std::shared_ptr<Session> ended;
+  const std::lock_guard lock(mutex_);
+  if (trainer_.get() == &session) ended = cut_off(trainer_);
+  if (push_.get() == &session) ended = cut_off(push_);
+}
+
+void Sessions::close() {
+  std::vector<std::shared_ptr<Session>> ended;
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  offered_.clear();
+  ended = {cut_off(trainer_), cut_off(push_)};
+}
+
+bool Sessions::has_live_trainer() const {
+  const std::lock_guard lock(mutex_);
+  return trainer_ && trainer_->inlet->connected();
+}
+
+}  // namespace weightsync

@@ -1,0 +1,53 @@
+// Who may update the engine: the newest trainer, and at most one push. Thread-safe.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "sync/transport/transport.h"
+
+namespace weightsync {
+
+/// One handshake's result. It ends with its first failure.
+struct Session {
+  std::string key;
+  std::string incarnation;
+  bool is_push = false;
+  bool forced = false;
+  int senders = 0;
+  std::vector<size_t> leaders;  // as in Plan
+  Transport transport;
+  std::unique_ptr<Inlet> inlet;
+};
+
+class Sessions {
+ public:
+  /// Holds a session while its senders dial. It changes nothing for the current trainer.
+  void offer(std::shared_ptr<Session> session);
+  /// Connects an offered session. A trainer's takes the engine over, and fences the one before.
+  void attach(const std::string& key, Deadline deadline);
+  /// Throws unless the session may update the engine now.
+  std::shared_ptr<Session> find(const std::string& key, const std::string& incarnation) const;
+  void end(const Session& session);
+  /// Ends all sessions, and refuses new ones.
+  void close();
+
+  bool has_live_trainer() const;
+
+ private:
+  void require_unfenced(const std::string& incarnation) const;
+  void require_admissible(const Session& session) const;
+
+  mutable std::mutex mutex_;
+  bool closed_ = false;
+  std::deque<std::shared_ptr<Session>> offered_;
+  std::shared_ptr<Session> trainer_;
+  std::shared_ptr<Session> push_;
+  std::string holder_;  // the newest trainer's incarnation, which outlives its sessions
+  std::deque<std::string> fenced_;
+};
+
+}  // namespace weightsync
