@@ -1,0 +1,42 @@
+// The one pass over a rank's pieces: merge LoRA, cast, check and digest.
+#pragma once
+
+#include <exception>
+
+#include "kernels/run.h"
+#include "trainer_side/deal.h"
+#include "trainer_side/exchange.h"
+
+namespace weightsync {
+
+/// Where this rank's piece of a tensor goes.
+struct Target {
+  size_t tensor = 0;
+  std::byte* out = nullptr;  // of the piece's first element
+  DType dtype = DType::kF32;
+};
+
+class Capturer {
+ public:
+  /// At most about `window_bytes` of other ranks' LoRA factors are held at a time.
+  explicit Capturer(Group& group, int64_t window_bytes = 16 << 20)
+      : group_(group), exchange_(group), window_bytes_(window_bytes) {}
+
+  struct Result {
+    std::vector<Tally> tallies;  // of each target
+    /// What went wrong on this rank alone. The caller tells the others.
+    std::exception_ptr failure;
+  };
+  /// Collective. All ranks name the same tensors.
+  Result capture(const Model& model, const Deal& deal, std::span<const Target> targets);
+
+  Exchange& exchange() { return exchange_; }
+
+ private:
+  Group& group_;
+  Exchange exchange_;
+  int64_t window_bytes_;
+  std::vector<std::byte> factors_;
+};
+
+}  // namespace weightsync

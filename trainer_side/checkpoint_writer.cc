@@ -1,0 +1,151 @@
+#include "trainer_side/checkpoint_writer.h"
+
+#include <iomanip>
+
+#include "sync/checkpoint_folder.h"
+#include "sync/safetensors.h"
+
+namespace weightsync {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Shard {
+  std::string name;
+  std::string header;
+  std::vector<StoredTensor> tensors;
+};
+
+std::vector<Shard> plan_shards(const Manifest& manifest, const std::set<std::string>& tied,
+                               int64_t limit) {
+  std::vector<Shard> shards(1);
+  int64_t filled = 0;
+  for (const TensorInfo& info : manifest) {
+    std::vector<std::string> names = info.names;
+    std::erase_if(names, [&](const std::string& name) { return tied.contains(name); });
+    if (names.empty()) names = {info.name()};
+    for (const std::string& name : names) {
+      if (filled > 0 && filled + info.bytes() > limit) {
+        shards.emplace_back();
+        filled = 0;
+      }
+      shards.back().tensors.push_back({{{name}, info.shape, info.dtype}});
+      filled += info.bytes();
+    }
+  }
+  for (size_t i = 0; i < shards.size(); ++i) {
+    shards[i].name = shards.size() == 1 ? kSingleFile
+                                        : cat("model-", std::setfill('0'), std::setw(5), i + 1,
+                                              "-of-", std::setw(5), shards.size(), ".safetensors");
+    shards[i].header = lay_out_safetensors(shards[i].tensors);
+  }
+  return shards;
+}
+
+std::string index_text(const std::vector<Shard>& shards) {
+  Json files;
+  int64_t total = 0;
+  for (const Shard& shard : shards) {
+    for (const StoredTensor& stored : shard.tensors) {
+      files[stored.info.name()] = shard.name;
+      total += stored.info.bytes();
+    }
+  }
+  return dump_json({{"metadata", {{"total_size", total}}}, {"weight_map", files}}, 2) + "\n";
+}
+
+void write_pieces(const Path& draft, const std::vector<Shard>& shards, const Captured& captured) {
+  std::map<std::string_view, Captured::Piece> pieces;
+  for (size_t i = 0; i < captured.manifest.size(); ++i) {
+    for (const std::string& name : captured.manifest[i].names) pieces[name] = captured.pieces[i];
+  }
+  for (const Shard& shard : shards) {
+    File file(draft / shard.name, File::kWrite);
+    for (const StoredTensor& stored : shard.tensors) {
+      const auto [offset, size, at] = pieces.at(stored.info.name());
+      file.write({captured.snapshot->memory->data() + at, static_cast<size_t>(size)},
+                 stored.offset + offset);
+    }
+    file.sync();
+  }
+}
+
+void require_same_content(const Path& path, const Captured& captured) {
+  try {
+    const CheckpointFolder saved(path);
+    if (version_digest(saved.tensors, digests_of(saved.tensors, saved.views)) !=
+        version_digest(captured.manifest, captured.digests))
+      throw Error("it holds other weights");
+  } catch (const Error& error) {
+    throw Error(cat(path.string(), " already exists, and ", error.what(),
+                    ". Move it away, or save to another folder"));
+  }
+}
+
+void complete(const Path& draft, const Path& path, const std::vector<Shard>& shards,
+              const Captured& captured, const SaveRequest& request) {
+  const Version& version = request.version;
+  write_new_file(draft / kIndexFile, index_text(shards));
+  write_new_file(draft / kRecordFile,
+                 Record{version.step, version.id(), captured.manifest, captured.digests}.text());
+  std::set<Path> folders{draft};
+  for (const auto& [name, bytes] : request.sidecars.files) {
+    const Path file = draft / name;
+    fs::create_directories(*folders.insert(file.parent_path()).first);
+    write_new_file(file, bytes);
+  }
+  for (const Path& folder : folders) File(folder, File::kRead).sync();
+  fs::rename(draft, path);
+  File(path.parent_path(), File::kRead).sync();
+}
+
+// Paths are bytes, which JSON text cannot always carry.
+Json as_bytes(const Path& path) {
+  return std::vector<char>(path.native().begin(), path.native().end());
+}
+
+Path path_from(const Json& bytes) {
+  const std::vector<char> text = bytes;
+  return std::string(text.begin(), text.end());
+}
+
+}  // namespace
+
+Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest& request) {
+  const bool leads = group.rank() == 0;
+  const std::string name = cat("step-", request.version.step);
+  const Json begun = group.ask([&]() -> Json {
+    if (!leads) return nullptr;
+    const bool exists = fs::exists(request.folder / name);
+    if (exists) require_same_content(request.folder / name, captured);
+    return {
+        {"folder", as_bytes(request.folder)}, {"exists", exists}, {"tied", request.sidecars.tied}};
+  });
+  const Path folder = path_from(begun["folder"]);
+  if (begun["exists"]) return folder / name;
+
+  const Version& version = request.version;
+  const Path draft =
+      folder / cat(".", name, ".", version.incarnation, "-", version.sequence, ".tmp");
+  std::vector<Shard> shards;
+  try {
+    group.agree([&] {
+      shards = plan_shards(captured.manifest, begun["tied"], request.shard_bytes);
+      if (!leads) return;
+      fs::create_directories(draft);
+      for (const Shard& shard : shards)
+        File(draft / shard.name, File::kCreate).write(std::as_bytes(std::span(shard.header)), 0);
+    });
+    group.agree([&] { write_pieces(draft, shards, captured); });
+    group.agree([&] {
+      if (leads) complete(draft, folder / name, shards, captured, request);
+    });
+  } catch (...) {
+    std::error_code ignored;
+    if (leads) fs::remove_all(draft, ignored);
+    throw;
+  }
+  return folder / name;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,73 @@
+#include "trainer_side/deal.h"
+
+#include <algorithm>
+
+#include "sync/error.h"
+
+namespace weightsync {
+
+Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
+    : model_(model), ranks_(std::move(ranks)), replicas_(replicas) {
+  std::map<int, std::vector<int64_t>> loads;
+  for (const ModelTensor& tensor : model.tensors) {
+    admit(tensor);
+    if (tensor.adapter) {
+      admit(tensor.adapter->a);
+      admit(tensor.adapter->b);
+    }
+    const int key = key_of(tensor.sharding);
+    std::vector<int64_t>& load = loads[key];
+    load.resize(axes_[key].fewest_replicas);
+    const auto lightest = tensor.replicas_agree ? std::ranges::min_element(load) : load.begin();
+    *lightest += tensor.info.bytes();
+    chosen_.push_back(static_cast<int>(lightest - load.begin()));
+  }
+}
+
+void Deal::admit(const Holding& holding) {
+  const Sharding& sharding = holding.sharding;
+  const auto [found, is_new] = axes_.try_emplace(key_of(sharding));
+  Axis& axis = found->second;
+  if (is_new) {
+    std::map<int64_t, int> at_position;
+    for (const Positions& positions : ranks_)
+      axis.replica.push_back(at_position[sharding.replicated() ? 0 : positions[sharding.axis]]++);
+    axis.fewest_replicas = static_cast<int>(ranks_.size());
+    for (const auto& [position, count] : at_position) {
+      axis.fewest_replicas = std::min(axis.fewest_replicas, count);
+      if (position == axis.covered) ++axis.covered;
+    }
+  }
+  const int64_t count = holding.info.count();
+  if (!sharding.replicated() && count > 0 &&
+      sharding.offset + count > axis.covered * sharding.chunk) {
+    throw Error(cat(holding.info.name(), " has shards on ranks outside the group. Pass as group= ",
+                    "a process group that holds the whole model"));
+  }
+}
+
+Range Deal::held(const Holding& holding, int rank) const {
+  return holding.sharding.held(holding.info.count(), ranks_[rank]);
+}
+
+Range Deal::held_by_replica(const Holding& holding, int replica, int rank) const {
+  return axes_.at(key_of(holding.sharding)).replica[rank] == replica ? held(holding, rank)
+                                                                     : Range{};
+}
+
+Range Deal::held_first(const Holding& holding, int rank) const {
+  return held_by_replica(holding, 0, rank);
+}
+
+bool Deal::captured_by_all(size_t tensor) const {
+  const Holding& holding = model_.tensors[tensor];
+  return replicas_ == kCapturedByAll && holding.sharding.replicated() && holding.replicas_agree;
+}
+
+Range Deal::piece(size_t tensor, int rank) const {
+  const Holding& holding = model_.tensors[tensor];
+  return captured_by_all(tensor) ? held(holding, rank)
+                                 : held_by_replica(holding, chosen_[tensor], rank);
+}
+
+}  // namespace weightsync

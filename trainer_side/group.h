@@ -1,0 +1,65 @@
+// The seam to a set of ranks. Every function here is collective.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "sync/json.h"
+
+namespace weightsync {
+
+/// A collective itself failed, so the ranks may no longer be in step. Any other error that leaves a
+/// collective function is thrown on all ranks alike.
+class GroupError : public Error {
+ public:
+  using Error::Error;
+};
+
+class Group {
+ public:
+  Group(int rank, int size) : rank_(rank), size_(size) {}
+  virtual ~Group() = default;
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  /// `mine` has one size on all ranks, and `all` room for each rank's, in order.
+  virtual void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) = 0;
+  /// Replaces each value with its sum over the ranks.
+  virtual void sum(std::span<int64_t> values) = 0;
+
+  template <typename T>
+  std::vector<T> gather(const T& mine) {
+    std::vector<T> all(size_);
+    all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+    return all;
+  }
+
+  /// Runs `step` here. If it threw on any rank, the lowest one's error is thrown on all. Otherwise
+  /// all get the lowest rank's result that is not null.
+  Json ask(const std::function<Json()>& step);
+  void agree(const std::function<void()>& step);
+
+ private:
+  int rank_;
+  int size_;
+};
+
+/// The group of a trainer that is one process.
+class Alone final : public Group {
+ public:
+  Alone() : Group(0, 1) {}
+  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
+    std::ranges::copy(mine, all.begin());
+  }
+  void sum(std::span<int64_t> /*values*/) override {}
+};
+
+/// Runs a collective step, and returns the error that all ranks got from it, if any.
+std::optional<Error> failure_of(const std::function<void()>& step);
+
+}  // namespace weightsync

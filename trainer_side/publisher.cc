@@ -1,0 +1,308 @@
+#include "trainer_side/publisher.h"
+
+namespace weightsync {
+namespace {
+
+// The indices of Flags. The first three have a bit for each pending part.
+enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLost };
+constexpr uint64_t kLostLink = 1;
+constexpr uint64_t kLostCrew = 2;
+
+// How much longer ranks wait for each other than for an engine, so that its failure reaches all.
+constexpr double kGraceSeconds = 5;
+constexpr double kSlowestDisk = 10e6;  // bytes a second
+
+// Collective.
+std::vector<Engine> list_engines(Group& group, const PublisherOptions& options) {
+  const Json urls = group.ask([&] { return group.rank() == 0 ? Json(options.urls) : Json(); });
+  std::vector<Engine> engines;
+  for (const std::string url : urls) {
+    const Address address = Address::parse(url);
+    if (std::ranges::find(engines, address.url(), &Engine::name) != engines.end()) continue;
+    engines.push_back(
+        {address.url(), address.host, 0, group.rank() == 0 ? http_control(address) : nullptr});
+  }
+  const std::vector<size_t> counts = group.gather(options.receivers.size());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    for (size_t i = 0; i < counts[rank]; ++i) {
+      engines.push_back({cat("receiver ", i, " of rank ", rank), "127.0.0.1", rank,
+                         rank == group.rank() ? options.receivers[i] : nullptr});
+    }
+  }
+  return engines;
+}
+
+// Collective. Ranks that captured in different dtypes would write over each other.
+void require_same_options(Group& group, const PublisherOptions& options) {
+  const auto name = [](std::optional<DType> dtype) { return dtype ? name_of(*dtype) : "None"; };
+  const std::string mine = cat("dtype=", name(options.dtype), ", transport=", options.transport,
+                               ", checkpoint dtype=", name(options.checkpoint_dtype));
+  const std::string first = group.ask([&] { return Json(mine); });
+  group.agree([&] {
+    if (mine != first)
+      throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
+    for (const auto& dtype : {options.dtype, options.checkpoint_dtype}) {
+      if (dtype && !is_castable(*dtype))
+        throw Error(cat("dtype must be F32, BF16 or F16, not ", name_of(*dtype)));
+    }
+  });
+}
+
+Error cannot_publish(int64_t step, const std::exception& cause) {
+  return Error::from(cause, cat("cannot publish step ", step, " to "), Error::kEngine);
+}
+
+Error cannot_save(int64_t step, const std::exception& cause) {
+  return Error::from(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
+}
+
+// Whether the fault lies with the model, which `publish` can tell at once, and not with an engine.
+bool is_refusal(const Error& error) {
+  return error.kind() != Error::kEngine && error.kind() != Error::kFenced;
+}
+
+}  // namespace
+
+Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
+                     PublisherOptions options)
+    : group_(std::move(group)),
+      options_(std::move(options)),
+      capturer_(*group_),
+      snapshots_(*group_, capturer_),
+      recast_snapshots_(*group_, capturer_) {
+  const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {});
+  const Deal covers_the_model(roll.model, roll.positions, Deal::kDealtOut);
+  require_same_options(*group_, options_);
+  incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
+  std::vector<Engine> engines = list_engines(*group_, options_);
+  blocks_through_delivery_ = !options_.receivers.empty();
+  fleet_ = std::make_unique<Fleet>(std::move(engines), transports_named(options_.transport),
+                                   Credentials{incarnation_, options_.is_push, options_.force});
+  delivery_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
+  save_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
+  const auto failure = failure_of([&] {
+    fleet_->connect(*group_, roll.model.manifest(), options_.dtype, true,
+                    after(options_.connect_timeout));
+  });
+  if (failure) throw Error::from(*failure, "cannot publish to ");
+}
+
+Publisher::~Publisher() {
+  wait_for_background(0);
+}
+
+std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step, bool save) {
+  return run({Intent::kPublish, save ? 1 : 0, step}, describe);
+}
+
+std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step) {
+  return run({Intent::kSave, 1, step}, describe);
+}
+
+std::shared_ptr<Update> Publisher::run(const Intent& intent, const Describe& describe) {
+  if (closed_) throw Error("the publisher is closed");
+  if (out_of_step_)
+    throw Error("the ranks fell out of step in an earlier call; restart the trainer");
+  try {
+    return capture_and_start(intent, describe);
+  } catch (const GroupError&) {
+    out_of_step_ = true;
+    throw;
+  }
+}
+
+// Every job has deadlines of its own.
+void Publisher::wait_for_background(size_t saves_left) {
+  if (delivery_.valid()) delivery_.get();
+  for (; saves_.size() > saves_left; saves_.pop_front()) saves_.front().wait();
+}
+
+Flags Publisher::flags() const {
+  Flags flags{};
+  for (size_t i = 0; i < pending_.size(); ++i) {
+    const Update::State state = pending_[i].update->state(pending_[i].part);
+    if (!state.done) flags[kRunning] |= uint64_t{1} << i;
+    if (state.failure) flags[kFailed] |= uint64_t{1} << i;
+    if (state.reported) flags[kReported] |= uint64_t{1} << i;
+  }
+  flags[kLeased] = snapshots_.leased();
+  flags[kRecastLeased] = recast_snapshots_.leased();
+  if (fleet_->has_lost_a_link()) flags[kLost] |= kLostLink;
+  if (delivery_crew_->broken() || save_crew_->broken()) flags[kLost] |= kLostCrew;
+  return flags;
+}
+
+Publisher::Unreported Publisher::settle(Group& group, const Flags& flags) {
+  Unreported unreported;
+  const std::vector<Pending> parts = std::exchange(pending_, {});
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const auto has = [&](Flag flag) { return (flags[flag] >> i & 1) != 0; };
+    if (has(kFailed) && !has(kReported)) {
+      const auto failure = failure_of([&] {
+        group.agree([&] {
+          if (const auto mine = parts[i].update->state(parts[i].part).failure) throw Error(*mine);
+        });
+      });
+      if (failure) unreported.failure = joined(unreported.failure, *failure);
+      unreported.of_a_save |= parts[i].part == Update::kSaved;
+    } else if (!has(kFailed) && has(kRunning)) {
+      pending_.push_back(parts[i]);
+    }
+  }
+  return unreported;
+}
+
+Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
+  // With one delivery and one save at most behind us, the pool of snapshots stays small.
+  wait_for_background(1);
+  const auto checked = [&] {
+    if (intent.save != 0 && group_->rank() == 0 && options_.checkpoints.empty()) {
+      throw Error(Error::kCheckpoint,
+                  "there is no folder to save to. Give the Publisher one as checkpoints=");
+    }
+    return describe();
+  };
+  Roll roll = call_roll(*group_, intent, checked, flags());
+  snapshots_.note_leases(roll.flags[kLeased]);
+  recast_snapshots_.note_leases(roll.flags[kRecastLeased]);
+  if ((roll.flags[kLost] & kLostCrew) != 0) {
+    delivery_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
+    save_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
+  }
+  if ((roll.flags[kLost] & kLostLink) != 0) fleet_->drop_lost_links(*group_, snapshots_);
+  return roll;
+}
+
+Publisher::Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool saves) {
+  const auto attempt = [&](Snapshots& pool, const Manifest& encodings, Crew* sharers) {
+    Attempt made;
+    made.failure = failure_of([&] { made.captured = pool.capture(roll, encodings, sharers); });
+    if (made.failure)
+      made.failure = Error::from(*made.failure, cat("step ", step, " was refused: "));
+    return made;
+  };
+  const auto with_engines = [&](const std::function<void()>& check) {
+    const std::optional<Error> failure = delivers ? failure_of(check) : std::nullopt;
+    return failure ? std::optional(cannot_publish(step, *failure)) : std::nullopt;
+  };
+
+  const Manifest manifest = roll.model.manifest();
+  const std::optional<Error> unconnected = with_engines(
+      [&] { fleet_->connect(*group_, manifest, options_.dtype, false, after(options_.timeout)); });
+  const Manifest encodings = fleet_->encodings(manifest, options_.dtype);
+  const Manifest stored =
+      saves ? choose_encodings(encodings, {}, options_.checkpoint_dtype) : Manifest();
+  const bool saves_as_sent = stored == encodings;
+
+  Attempt main;
+  if (saves_as_sent || (delivers ? !unconnected : !saves)) {
+    delivery_crew_->set_deadline(after(options_.timeout));
+    main =
+        attempt(snapshots_, encodings, fleet_->shares_snapshots() ? delivery_crew_.get() : nullptr);
+  }
+  Captures captures;
+  if (saves) captures.saved = saves_as_sent ? main : attempt(recast_snapshots_, stored, nullptr);
+  if (saves && !delivers) return captures;
+  std::optional<Error> failure = unconnected ? unconnected : main.failure;
+  if (!failure) failure = with_engines([&] { fleet_->require_equal_twins(*main.captured); });
+  captures.sent = {failure ? nullptr : main.captured, failure};
+  return captures;
+}
+
+std::shared_ptr<Update> Publisher::capture_and_start(const Intent& intent,
+                                                     const Describe& describe) {
+  auto update = std::make_shared<Update>();
+  const Roll roll = open_call(intent, describe);
+  // A failed engine never cancels a save, so an earlier one is thrown once the save has begun.
+  const auto [earlier, of_a_save] = settle(*group_, roll.flags);
+  const bool saves = intent.save != 0;
+  if (earlier && (of_a_save || !saves)) throw Error(*earlier);
+  const bool delivers = intent.call == Intent::kPublish && !fleet_->empty() && !earlier;
+
+  auto [sent, saved] = capture(roll, intent.step, delivers, saves);
+  if (!sent.captured && !saved.captured) {
+    if (saved.failure) throw joined(earlier, *saved.failure);
+    if (sent.failure && is_refusal(*sent.failure)) throw Error(*sent.failure);
+  }
+  Version version{intent.step, incarnation_, ++sequence_};
+  if (const auto& captured = sent.captured ? sent.captured : saved.captured)
+    version.digest = version_digest(captured->manifest, captured->digests);
+  update->amend([&](Report& report) { report = {intent.step, version.id(), update->elapsed()}; });
+  if (saves) start_save(update, std::move(saved), version);
+  if (earlier) throw Error(*earlier);
+  if (delivers) start_delivery(update, std::move(sent), version);
+  if (blocks_through_delivery_ && delivery_.valid()) delivery_.wait();
+  return update;
+}
+
+void Publisher::start_delivery(const std::shared_ptr<Update>& update, Attempt sent,
+                               const Version& version) {
+  pending_.push_back({update, Update::kServing});
+  if (sent.failure) return update->finish(Update::kServing, sent.failure);
+  update->begin(Update::kServing);
+  const Deadline deadline = after(options_.timeout);
+  delivery_crew_->set_deadline(after(options_.timeout + kGraceSeconds));
+  fleet_->start(*sent.captured, version, snapshots_.ids(), deadline);
+  delivery_ = std::async(std::launch::async, [=, this, lease = std::move(sent.captured)]() mutable {
+    std::optional<Error> failure;
+    try {
+      const auto captured = std::move(lease);
+      const auto engines = fleet_->finish(*delivery_crew_, *captured, version, deadline);
+      update->amend([&](Report& report) { report.engines = engines; });
+    } catch (const std::exception& error) {
+      failure = cannot_publish(version.step, error);
+    }
+    update->finish(Update::kServing, failure);
+  });
+}
+
+void Publisher::start_save(const std::shared_ptr<Update>& update, Attempt saved,
+                           const Version& version) {
+  pending_.push_back({update, Update::kSaved});
+  SaveRequest request{options_.checkpoints, version};
+  if (!saved.failure) {
+    const auto failure = failure_of([&] {
+      group_->agree([&] {
+        if (group_->rank() == 0 && options_.sidecars)
+          request.sidecars = options_.sidecars(saved.captured->manifest);
+      });
+    });
+    if (failure) saved.failure = cannot_save(version.step, *failure);
+  }
+  if (saved.failure) return update->finish(Update::kSaved, saved.failure);
+
+  update->begin(Update::kSaved);
+  double patience = options_.timeout;
+  for (const TensorInfo& info : saved.captured->manifest)
+    patience += static_cast<double>(info.bytes()) / kSlowestDisk;
+  auto job = [=, crew = save_crew_, request = std::move(request), lease = std::move(saved.captured),
+              before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
+    if (before.valid()) std::exchange(before, {}).wait();
+    std::optional<Error> failure;
+    try {
+      const auto captured = std::move(lease);
+      crew->set_deadline(after(patience));
+      const Path path = write_checkpoint(*crew, *captured, request);
+      update->amend([&](Report& report) { report.checkpoint = path.string(); });
+    } catch (const std::exception& error) {
+      failure = cannot_save(request.version.step, error);
+    }
+    update->finish(Update::kSaved, failure);
+  };
+  saves_.push_back(std::async(std::launch::async, std::move(job)));
+}
+
+void Publisher::close(bool collective) {
+  if (std::exchange(closed_, true)) return;
+  wait_for_background(0);
+  const Flags mine = flags();
+  fleet_->disconnect();
+  snapshots_.clear();
+  recast_snapshots_.clear();
+  Alone alone;
+  Group& group = collective && !out_of_step_ ? *group_ : alone;
+  const Roll roll = call_roll(group, {.call = Intent::kClose}, nullptr, mine);
+  if (const auto failure = settle(group, roll.flags).failure) throw Error(*failure);
+}
+
+}  // namespace weightsync

@@ -1,0 +1,98 @@
+#include "trainer_side/roll_call.h"
+
+namespace weightsync {
+namespace {
+
+struct Answer {
+  Intent intent;
+  int64_t failed = 0;
+  std::array<char, 32> hash{};
+  Positions positions{};
+  Flags flags{};
+};
+
+std::string line_of(const ModelTensor& tensor) {
+  const Sharding& sharding = tensor.sharding;
+  return cat(tensor.info.name(), " ", to_string(tensor.info.shape), " ", name_of(tensor.info.dtype),
+             sharding.replicated() ? "" : cat(" in shards of ", sharding.chunk),
+             tensor.adapter ? cat(" with LoRA of rank ", tensor.adapter->a.info.shape[0],
+                                  " and scale ", tensor.adapter->scale)
+                            : "");
+}
+
+// Collective. Throws the first tensor in which a rank differs from rank 0.
+[[noreturn]] void explain_difference(Group& group, const Model& model) {
+  std::vector<std::string> mine;
+  mine.reserve(model.tensors.size() + 1);
+  for (const ModelTensor& tensor : model.tensors) mine.push_back(line_of(tensor));
+  mine.emplace_back("no more tensors");
+  const std::vector<std::string> first = group.ask([&] { return Json(mine); });
+  group.agree([&] {
+    const auto [ours, theirs] = std::ranges::mismatch(mine, first);
+    if (ours == mine.end() || theirs == first.end()) return;
+    throw Error(Error::kMismatch, cat("the ranks hold different models: rank ", group.rank(),
+                                      " has ", *ours, " where rank 0 has ", *theirs));
+  });
+  throw Error(Error::kMismatch, "the ranks hold models that are tied or sharded differently");
+}
+
+}  // namespace
+
+std::string Intent::text() const {
+  switch (call) {
+    case kConnect:
+      return "Publisher()";
+    case kPublish:
+      return cat("publish(", step, save != 0 ? ", save=True)" : ")");
+    case kSave:
+      return cat("save(", step, ")");
+    case kClose:
+      return "close()";
+    default:
+      return "full_tensors()";
+  }
+}
+
+Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags) {
+  Roll roll;
+  Answer mine{.intent = intent, .flags = flags};
+  std::optional<Error> failure;
+  Hasher layout;
+  try {
+    if (describe) {
+      roll.model = describe();
+      roll.model.check();
+    }
+    Hasher with_scales = layout.add(roll.model.structure_hash());
+    for (const ModelTensor& tensor : roll.model.tensors) {
+      if (tensor.adapter) with_scales.add(std::bit_cast<uint32_t>(tensor.adapter->scale));
+    }
+    with_scales.hex().copy(mine.hash.data(), mine.hash.size());
+    mine.positions = roll.model.positions;
+  } catch (const std::exception& error) {
+    failure = Error::from(error, group.size() > 1 ? cat("on rank ", group.rank(), ": ") : "");
+    mine.failed = 1;
+  }
+
+  const std::vector<Answer> answers = group.gather(mine);
+  if (std::ranges::find(answers, 1, &Answer::failed) != answers.end()) {
+    group.agree([&] {
+      if (failure) throw Error(*failure);
+    });
+  }
+  for (size_t rank = 0; rank < answers.size(); ++rank) {
+    const Answer& answer = answers[rank];
+    if (answer.intent != answers[0].intent) {
+      throw Error(cat("rank ", rank, " called ", answer.intent.text(), " while rank 0 called ",
+                      answers[0].intent.text(), ". Every rank must make the same calls"));
+    }
+    if (answer.hash != answers[0].hash) explain_difference(group, roll.model);
+    roll.positions.push_back(answer.positions);
+    for (const int32_t position : answer.positions) layout.add(position);
+    for (size_t i = 0; i < flags.size(); ++i) roll.flags[i] |= answer.flags[i];
+  }
+  roll.layout_hash = layout.hex();
+  return roll;
+}
+
+}  // namespace weightsync
