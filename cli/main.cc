@@ -1,0 +1,110 @@
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <filesystem>
+#include <iomanip>
+#include <iostream>
+
+#include "cli/commands.h"
+#include "sync/error.h"
+
+namespace weightsync::cli {
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const char c : text) {
+    const auto code = static_cast<unsigned char>(c);
+    shown += code < 0x20 || code == 0x7f
+                 ? cat("\\x", std::hex, std::setw(2), std::setfill('0'), +code)
+                 : std::string(1, c);
+  }
+  return shown;
+}
+
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kMisused = 2;
+
+constexpr std::array<std::pair<const char*, const char*>, 3> kPythonCommands{
+    {{"serve", "Serve a transformers model behind OpenAI-style routes, and take new weights"},
+     {"demo", "Train a LoRA on two ranks, and publish each step to a running engine"},
+     {"bench", "Measure weightsync against the loop that it replaces"}}};
+
+// The script beside this program belongs to the Python that the package was installed into.
+[[noreturn]] void run_in_python(char** argv) {
+  std::string script =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("weightsync-python");
+  argv[0] = script.data();
+  execv(script.c_str(), argv);
+  throw Error::system("'", argv[1], "' needs the Python package (pip install), and cannot run ",
+                      script);
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Moves a model's weights from a running trainer into running engines.",
+               "weightsync");
+  app.set_version_flag("--version", WEIGHTSYNC_VERSION);
+  app.require_subcommand(0, 1);
+  for (const auto& [name, summary] : kPythonCommands) {
+    if (argc > 1 && std::string_view(argv[1]) == name) run_in_python(argv);
+    app.add_subcommand(name, summary);
+  }
+  const auto add_timeout = [](CLI::App* command, double& timeout) {
+    command->add_option("--timeout", timeout, "Seconds to wait for an engine")
+        ->check(CLI::Range(0.001, 1e6))
+        ->capture_default_str();
+  };
+
+  PushArguments pushed;
+  CLI::App* push_command = app.add_subcommand("push", "Make a checkpoint the served version");
+  push_command->add_option("FOLDER", pushed.folder, "A Hugging Face safetensors folder")
+      ->required();
+  push_command->add_option("URL", pushed.urls, "Engines")->required();
+  push_command->add_option("--transport", pushed.transport, "auto, shm or tcp")
+      ->capture_default_str();
+  push_command->add_flag("--force", pushed.force,
+                         "Push even while a live trainer holds the engine");
+  add_timeout(push_command, pushed.timeout);
+
+  std::vector<std::string> subjects;
+  bool as_json = false;
+  double status_timeout = 5;
+  CLI::App* status_command = app.add_subcommand("status", "Show what engines serve");
+  status_command->add_option("URL", subjects, "Engines")->required();
+  status_command->add_flag("--json", as_json, "Print a JSON list, with an object for each engine");
+  add_timeout(status_command, status_timeout);
+
+  double verify_timeout = 60;
+  CLI::App* verify_command = app.add_subcommand(
+      "verify", "Hash weights anew. Exits with 0 if they are intact and, given two, equal");
+  verify_command->add_option("WEIGHTS", subjects, "One or two folders or URLs")
+      ->required()
+      ->expected(1, 2);
+  add_timeout(verify_command, verify_timeout);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kMisused;
+  }
+  if (*push_command) return push(pushed);
+  if (*status_command) return status(subjects, as_json, status_timeout);
+  if (*verify_command) return verify(subjects, verify_timeout);
+  std::cerr << app.help();
+  return kMisused;
+}
+
+}  // namespace
+}  // namespace weightsync::cli
+
+int main(int argc, char** argv) {
+  try {
+    std::signal(SIGPIPE, SIG_IGN);
+    return weightsync::cli::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "weightsync: " << weightsync::cli::printable(error.what()) << '\n';
+    return weightsync::cli::kFailed;
+  }
+}
