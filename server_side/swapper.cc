@@ -127,11 +127,12 @@ Swapper::Committed Swapper::commit(Deadline pins_by, const std::function<void()>
     gate_.close(pins_by);
     staged.paused_at = Clock::now();
   }
+  std::shared_ptr<void> outgoing;
   try {
     confirm();
     if (mode_ == SwapMode::kFlip) {
       touched = true;
-      host_.flip(*staged.area);
+      outgoing = host_.flip(*staged.area);
     } else {
       const std::vector<TensorView> slots = locate_slots(host_, slots_);
       touched = true;

@@ -20,8 +20,9 @@ struct Host {
   std::function<std::vector<TensorView>()> locate;
   /// For flips: builds Area::tensors, outside the pause.
   std::function<std::shared_ptr<void>(const Area&)> prepare;
-  /// For flips: points the model at Area::tensors.
-  std::function<void(const Area&)> flip;
+  /// For flips: points the model at Area::tensors. What it returns is dropped after the pause, as
+  /// freeing the old weights takes longer than the flip.
+  std::function<std::shared_ptr<void>(const Area&)> flip;
   /// Optional. Runs in the pause, on the new weights.
   std::function<void(const Version&)> on_commit;
 };

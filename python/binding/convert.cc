@@ -1,0 +1,72 @@
+#include "python/binding/convert.h"
+
+namespace weightsync::python {
+namespace {
+
+// In the order of Error::Kind.
+constexpr std::array kExceptions{"Error",       "Mismatch", "NonFinite",
+                                 "EngineError", "Fenced",   "CheckpointError"};
+
+nb::object exception_type(size_t kind) {
+  return nb::module_::import_("weightsync._errors").attr(kExceptions.at(kind));
+}
+
+}  // namespace
+
+Shared share(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* held) {
+            if (Py_IsInitialized() == 0) return;
+            const nb::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+Error error_from(const nb::python_error& error) {
+  if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // again, once we have returned
+  const nb::bytes bytes(nb::str(error.value()).attr("encode")("utf-8", "backslashreplace"));
+  const std::string text(bytes.c_str(), bytes.size());
+  for (size_t kind = kExceptions.size(); kind-- > 0;) {
+    if (error.matches(exception_type(kind))) return {static_cast<Error::Kind>(kind), text};
+  }
+  return Error(cat(nb::cast<std::string>(error.type().attr("__name__")), ": ", text));
+}
+
+void raise(const Error& error) {
+  const std::string_view text = error.what();
+  const nb::object message =
+      nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+  PyErr_SetObject(exception_type(error.kind()).ptr(), message.ptr());
+}
+
+DType to_dtype(nb::handle name) {
+  const auto text = nb::cast<std::string_view>(name);
+  if (const std::optional<DType> dtype = dtype_named(text)) return *dtype;
+  throw Error(cat("there is no dtype ", text));
+}
+
+std::optional<DType> to_optional_dtype(nb::handle name) {
+  return name.is_none() ? std::nullopt : std::optional(to_dtype(name));
+}
+
+TensorView to_view(nb::handle view) {
+  const auto items = nb::cast<nb::tuple>(view);
+  const int device = nb::cast<int>(items[4]);
+  return {to_pointer(nb::cast<uintptr_t>(items[0])), to_dtype(items[1]), nb::cast<Shape>(items[2]),
+          nb::cast<Shape>(items[3]), device < 0 ? Device{} : Device{Device::kCuda, device}};
+}
+
+TensorInfo to_info(nb::handle info) {
+  const auto items = nb::cast<nb::tuple>(info);
+  return {nb::cast<std::vector<std::string>>(items[0]), nb::cast<Shape>(items[1]),
+          to_dtype(items[2]), static_cast<Role>(nb::cast<uint8_t>(items[3]))};
+}
+
+nb::list from_manifest(const Manifest& manifest) {
+  nb::list infos;
+  for (const TensorInfo& info : manifest)
+    infos.append(
+        nb::make_tuple(info.names, info.shape, name_of(info.dtype), static_cast<int>(info.role)));
+  return infos;
+}
+
+}  // namespace weightsync::python

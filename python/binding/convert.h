@@ -1,0 +1,59 @@
+// Between Python's objects and ours. All of it needs the GIL, unless it says otherwise.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+
+#include "sync/control.h"
+#include "sync/manifest.h"
+
+namespace weightsync::python {
+
+namespace nb = nanobind;
+using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// A Python object that any thread may copy and drop, without the GIL.
+using Shared = std::shared_ptr<nb::object>;
+Shared share(nb::object object);
+
+Error error_from(const nb::python_error& error);
+void raise(const Error& error);
+
+/// Takes the GIL for `step`, and turns its Python exceptions into ours.
+template <typename Step>
+auto in_python(const Step& step) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    return step();
+  } catch (const nb::python_error& error) {
+    throw error_from(error);
+  }
+}
+
+DType to_dtype(nb::handle name);
+std::optional<DType> to_optional_dtype(nb::handle name);
+/// From (address, dtype, shape, strides, CUDA device or -1).
+TensorView to_view(nb::handle view);
+/// From (names, shape, dtype, role), which more items may follow.
+TensorInfo to_info(nb::handle info);
+nb::list from_manifest(const Manifest& manifest);
+
+inline std::byte* to_pointer(uintptr_t address) {
+  return std::bit_cast<std::byte*>(address);
+}
+
+/// A receiver in this process, as a publisher sees it.
+struct LocalControl {
+  Control control;
+};
+
+void bind_trainer_side(nb::module_& module);
+void bind_server_side(nb::module_& module);
+
+}  // namespace weightsync::python

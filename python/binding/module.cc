@@ -1,0 +1,79 @@
+// weightsync._native. Its Python types are in _native.pyi.
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/parallel.h"
+#include "python/binding/convert.h"
+#include "sync/names.h"
+
+namespace weightsync::python {
+namespace {
+
+const cpu::InstructionSet& set_named(std::string_view name) {
+  const auto& sets = cpu::instruction_sets();
+  const auto found = std::ranges::find(sets, name, &cpu::InstructionSet::name);
+  if (found == sets.end()) throw Error(cat("this processor has no instruction set ", name));
+  return *found;
+}
+
+Run run_between(const TensorView& in, const TensorView& out) {
+  if (!in.is_contiguous() || !out.is_contiguous() || in.count() != out.count())
+    throw Error("a kernel takes contiguous tensors of one size");
+  return {in.data, in.dtype, out.data, out.dtype, 0, in.count()};
+}
+
+Matrix to_matrix(const TensorView& view) {
+  return {view.data, view.dtype, view.strides.at(0), view.strides.at(1)};
+}
+
+// The kernels alone, for the tests and the benchmark.
+void bind_kernels(nb::module_& module) {
+  module.def("instruction_sets", [] {
+    std::vector<std::string_view> names;
+    for (const cpu::InstructionSet& set : cpu::instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+  module.def("capture", [](nb::handle source, nb::handle target, const nb::tuple& factors,
+                           float scale, std::string_view set) {
+    const TensorView out = to_view(target);
+    std::optional<LowRank> update;
+    if (factors.size() == 2) {
+      const TensorView right = to_view(factors[1]);
+      update = {to_matrix(to_view(factors[0])), to_matrix(right), right.shape[0], right.shape[1],
+                scale};
+    }
+    const Tally tally = cpu::capture(run_between(to_view(source), out), update ? &*update : nullptr,
+                                     set_named(set));
+    return nb::make_tuple(tensor_digest(tally.sum, out.dtype, out.shape), tally.has_nan(),
+                          tally.is_finite_in(out.dtype));
+  });
+  module.def("bare_cast", [](nb::handle source, nb::handle target, int sharers) {
+    constexpr int64_t kTask = 1 << 20;
+    const Run run = run_between(to_view(source), to_view(target));
+    cpu::parallel_for(cpu::thread_share(sharers), (run.count + kTask - 1) / kTask, [&](int64_t i) {
+      cpu::instruction_sets().front().bare_cast(
+          run.part(i * kTask, std::min((i + 1) * kTask, run.count)));
+    });
+  });
+}
+
+void bind(nb::module_& module) {
+  nb::set_leak_warnings(false);  // a model may outlive the interpreter's clean-up, with our pages
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      raise(error);
+    }
+  });
+  const nb::class_<LocalControl> control(module, "Control");
+  module.def("clean_names", clean_names);
+  bind_kernels(module);
+  bind_trainer_side(module);
+  bind_server_side(module);
+}
+
+}  // namespace
+}  // namespace weightsync::python
+
+NB_MODULE(_native, module) {
+  weightsync::python::bind(module);
+}

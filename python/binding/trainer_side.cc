@@ -1,0 +1,191 @@
+#include "python/binding/convert.h"
+#include "trainer_side/full_tensors.h"
+#include "trainer_side/publisher.h"
+
+namespace weightsync::python {
+namespace {
+
+template <typename T>
+nb::object memory_of(std::span<T> values) {
+  // Writable even where it is only read, because torch warns of read-only buffers.
+  auto* data = const_cast<char*>(reinterpret_cast<const char*>(values.data()));
+  return nb::steal(
+      PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
+}
+
+class TorchGroup final : public Group {
+ public:
+  explicit TorchGroup(const nb::object& group)
+      : Group(nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size"))),
+        group_(share(group)) {}
+
+  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
+    if (!mine.empty()) run([&] { group_->attr("all_gather")(memory_of(mine), memory_of(all)); });
+  }
+  void sum(std::span<int64_t> values) override {
+    if (!values.empty()) run([&] { group_->attr("sum")(memory_of(values)); });
+  }
+
+ private:
+  template <typename Step>
+  static void run(const Step& step) {
+    try {
+      in_python(step);
+    } catch (const Error& error) {
+      throw GroupError(error.what());
+    }
+  }
+
+  Shared group_;
+};
+
+std::shared_ptr<Group> to_group(const nb::object& group) {
+  if (group.is_none()) return std::make_shared<Alone>();
+  return std::make_shared<TorchGroup>(group);
+}
+
+// From (names, shape, dtype, role, whether replicas agree, axis, offset, chunk, view).
+Holding to_holding(nb::handle holding) {
+  const auto items = nb::cast<nb::tuple>(holding);
+  return {to_info(items),
+          {nb::cast<int>(items[5]), nb::cast<int64_t>(items[6]), nb::cast<int64_t>(items[7])},
+          nb::cast<bool>(items[4]),
+          to_view(items[8])};
+}
+
+Model to_model(const nb::tuple& described) {
+  Model model;
+  const nb::list tensors(described[0]);
+  model.tensors.reserve(tensors.size());
+  for (const nb::handle entry : tensors) {
+    ModelTensor& tensor = model.tensors.emplace_back(ModelTensor{to_holding(entry[0])});
+    if (const nb::object lora = entry[1]; !lora.is_none()) {
+      tensor.adapter = {to_holding(lora[0]), to_holding(lora[1]), nb::cast<bool>(lora[2]),
+                        static_cast<float>(nb::cast<double>(lora[3]))};
+    }
+  }
+  const auto positions = nb::cast<std::vector<int32_t>>(described[1]);
+  if (positions.size() > kMostAxes)
+    throw Error(cat("the model is sharded over more than ", kMostAxes, " process groups"));
+  std::ranges::copy(positions, model.positions.begin());
+  return model;
+}
+
+Describe to_describe(nb::handle describe) {
+  return [describe] { return in_python([&] { return to_model(nb::tuple(describe())); }); };
+}
+
+std::string to_bytes(nb::handle bytes) {
+  const auto held = nb::cast<nb::bytes>(bytes);
+  return {held.c_str(), held.size()};
+}
+
+std::function<Sidecars(const Manifest&)> to_sidecars(const nb::object& make) {
+  return [make = share(make)](const Manifest& manifest) {
+    return in_python([&] {
+      const nb::object made = (*make)(from_manifest(manifest));
+      Sidecars sidecars;
+      for (const auto [name, bytes] : nb::dict(made[0]))
+        sidecars.files[nb::cast<std::string>(name)] = to_bytes(bytes);
+      for (const nb::handle name : nb::list(made[1]))
+        sidecars.tied.insert(nb::cast<std::string>(name));
+      return sidecars;
+    });
+  };
+}
+
+PublisherOptions to_options(const nb::kwargs& given) {
+  PublisherOptions options{.urls = nb::cast<std::vector<std::string>>(given["urls"]),
+                           .checkpoints = to_bytes(given["checkpoints"]),
+                           .sidecars = to_sidecars(given["sidecars"]),
+                           .dtype = to_optional_dtype(given["dtype"]),
+                           .checkpoint_dtype = to_optional_dtype(given["checkpoint_dtype"]),
+                           .transport = nb::cast<std::string>(given["transport"]),
+                           .timeout = nb::cast<double>(given["timeout"]),
+                           .connect_timeout = nb::cast<double>(given["connect_timeout"])};
+  for (const nb::handle receiver : nb::list(given["receivers"]))
+    options.receivers.push_back(nb::cast<LocalControl&>(receiver).control);
+  return options;
+}
+
+nb::object from_report(const Report& report) {
+  nb::list engines;
+  for (const EngineReport& engine : report.engines)
+    engines.append(
+        nb::make_tuple(engine.name, engine.transport, engine.bytes_sent, engine.pause_seconds));
+  return nb::make_tuple(report.step, report.version_id, report.capture_seconds,
+                        report.serving_seconds, report.saved_seconds, engines,
+                        nb::bytes(report.checkpoint.data(), report.checkpoint.size()));
+}
+
+// Python closes every publisher before it drops it, so the destructor never waits with the GIL.
+void bind_publisher(nb::module_& module) {
+  nb::class_<Publisher>(module, "Publisher")
+      .def("__init__",
+           [](Publisher* self, const nb::kwargs& given) {
+             const std::shared_ptr<Group> group = to_group(given["group"]);
+             const Describe describe = to_describe(given["describe"]);
+             PublisherOptions options = to_options(given);
+             const nb::gil_scoped_release released;
+             new (self) Publisher(group, describe, std::move(options));
+           })
+      .def(
+          "publish",
+          [](Publisher& self, nb::handle describe, int64_t step, bool save) {
+            return self.publish(to_describe(describe), step, save);
+          },
+          ReleasesGil())
+      .def(
+          "save",
+          [](Publisher& self, nb::handle describe, int64_t step) {
+            return self.save(to_describe(describe), step);
+          },
+          ReleasesGil())
+      .def("close", &Publisher::close, ReleasesGil());
+
+  nb::class_<Update>(module, "Update")
+      .def("done", &Update::done)
+      .def("wait", [](Update& self, uint8_t until, double seconds) {
+        std::optional<Report> report;
+        {
+          const nb::gil_scoped_release released;
+          report = self.wait(static_cast<Update::Until>(until), after(seconds));
+        }
+        return report ? from_report(*report) : nb::none();
+      });
+}
+
+struct Gathering {
+  std::shared_ptr<Group> group;
+  FullTensors tensors;
+};
+
+void bind_full_tensors(nb::module_& module) {
+  nb::class_<Gathering>(module, "FullTensors")
+      .def("__init__",
+           [](Gathering* self, const nb::kwargs& given) {
+             const std::shared_ptr<Group> group = to_group(given["group"]);
+             const Describe describe = to_describe(given["describe"]);
+             const std::optional<DType> dtype = to_optional_dtype(given["dtype"]);
+             const nb::gil_scoped_release released;
+             new (self) Gathering{group, FullTensors(*group, describe, dtype)};
+           })
+      .def("manifest", [](const Gathering& self) { return from_manifest(self.tensors.manifest()); })
+      .def(
+          "fill",
+          [](Gathering& self, size_t first, const std::vector<uintptr_t>& addresses) {
+            std::vector<std::byte*> outs(addresses.size());
+            std::ranges::transform(addresses, outs.begin(), to_pointer);
+            self.tensors.fill(first, outs);
+          },
+          ReleasesGil());
+}
+
+}  // namespace
+
+void bind_trainer_side(nb::module_& module) {
+  bind_publisher(module);
+  bind_full_tensors(module);
+}
+
+}  // namespace weightsync::python

@@ -1,0 +1,24 @@
+"""Moves a model's weights from a running trainer into running inference engines."""
+
+from weightsync._checkpoints import Checkpoints
+from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mismatch, NonFinite
+from weightsync._full_tensors import full_tensors
+from weightsync._publisher import Publisher
+from weightsync._receiver import Receiver
+from weightsync._update import EngineReport, Report, Update
+
+__all__ = [
+    "CheckpointError",
+    "Checkpoints",
+    "EngineError",
+    "EngineReport",
+    "Error",
+    "Fenced",
+    "Mismatch",
+    "NonFinite",
+    "Publisher",
+    "Receiver",
+    "Report",
+    "Update",
+    "full_tensors",
+]

@@ -1,0 +1,38 @@
+class Error(Exception):
+    """Any failure that weightsync reports."""
+
+
+class Mismatch(Error):
+    """Two models differ in names, shapes, dtypes or tying."""
+
+
+class NonFinite(Error):
+    """A tensor holds NaN or infinity, or overflows the dtype that it is sent in."""
+
+
+class EngineError(Error):
+    """An engine could not be reached, or did not take the version."""
+
+
+class Fenced(Error):
+    """A newer publisher has taken the engine over."""
+
+
+class CheckpointError(Error):
+    """A checkpoint could not be written or read."""
+
+
+class WaitTimeout(Error, TimeoutError):
+    """The caller's own timeout ran out. The work goes on."""
+
+
+# Tracebacks and pickles name them as users do.
+for _public in (Error, Mismatch, NonFinite, EngineError, Fenced, CheckpointError):
+    _public.__module__ = "weightsync"
+
+
+def seconds(name: str, value: float) -> float:
+    """Checks an option that is a length of time."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e7:
+        raise Error(f"{name} must be a number of seconds above 0 and up to 1e7, not {value!r}")
+    return float(value)

@@ -1,0 +1,62 @@
+"""The trainer's process group, as the two collectives that the C++ core needs."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from weightsync._errors import Error
+
+
+class TorchGroup:
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.rank = group.rank()
+        self.size = group.size()
+        self._group = group
+        self._timeout = timeout
+        takes_cpu = "cpu" in dist.get_backend_config(group)
+        self._device = torch.device("cpu" if takes_cpu else "cuda")
+        self._buffer = torch.empty(0)
+
+    def _room(self, size: int) -> torch.Tensor:
+        # The core's memory is never lent: a collective that has timed out may still write.
+        if self._buffer.numel() < size:
+            with torch.inference_mode(False):
+                self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return self._buffer[:size]
+
+    def _run(self, collective: Callable[..., Any], *tensors: object) -> None:
+        try:
+            work = collective(*tensors, group=self._group, async_op=True)
+            work.wait(datetime.timedelta(seconds=self._timeout))
+        except RuntimeError as error:
+            raise Error(
+                f"another rank has died, or did not make this call within {self._timeout:g} s. "
+                f"Every rank of the group must make it, or else pass group=. torch says: {error}"
+            ) from error
+
+    def all_gather(self, mine: memoryview, everyone: memoryview) -> None:
+        room = self._room(len(everyone) + len(mine))
+        gathered, own = room[: len(everyone)], room[len(everyone) :]
+        own.copy_(torch.frombuffer(mine, dtype=torch.uint8))
+        self._run(dist.all_gather, list(gathered.chunk(self.size)), own)
+        torch.frombuffer(everyone, dtype=torch.uint8).copy_(gathered)
+
+    def sum(self, memory: memoryview) -> None:
+        values = torch.frombuffer(memory, dtype=torch.int64)
+        total = self._room(len(memory)).view(torch.int64).copy_(values)
+        self._run(dist.all_reduce, total)
+        values.copy_(total)
+
+
+def group_for(group: dist.ProcessGroup | None, timeout: float) -> TorchGroup | None:
+    """None stands for a trainer that is one process."""
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    if group is None:
+        return None
+    if not isinstance(group, dist.ProcessGroup):
+        raise Error(f"group must be a process group that this rank belongs to, not {group!r}")
+    return TorchGroup(group, timeout) if group.size() > 1 else None

@@ -1,0 +1,75 @@
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from weightsync._describe import Described
+from weightsync._group import TorchGroup
+from weightsync._slots import Slots
+from weightsync._tensors import Info, View
+
+def clean_names(keys: Sequence[str], /) -> list[str]: ...
+def unsafe_to_write(addresses: Sequence[int], /) -> list[bool]: ...
+def instruction_sets() -> list[str]: ...
+def capture(
+    source: View, target: View, factors: tuple[View, ...], scale: float, instruction_set: str, /
+) -> tuple[str, bool, bool]: ...
+def bare_cast(source: View, target: View, sharers: int, /) -> None: ...
+
+class Control: ...
+
+class Update:
+    def done(self) -> bool: ...
+    def wait(self, until: int, seconds: float, /) -> tuple[Any, ...] | None: ...
+
+class Publisher:
+    def __init__(
+        self,
+        *,
+        group: TorchGroup | None,
+        describe: Callable[[], Described],
+        urls: list[str],
+        receivers: list[Control],
+        checkpoints: bytes,
+        sidecars: Callable[[list[Info]], tuple[dict[str, bytes], list[str]]],
+        dtype: str | None,
+        checkpoint_dtype: str | None,
+        transport: str,
+        timeout: float,
+        connect_timeout: float,
+    ) -> None: ...
+    def publish(self, describe: Callable[[], Described], step: int, save: bool, /) -> Update: ...
+    def save(self, describe: Callable[[], Described], step: int, /) -> Update: ...
+    def close(self, collective: bool, /) -> None: ...
+
+class FullTensors:
+    def __init__(
+        self, *, group: TorchGroup | None, describe: Callable[[], Described], dtype: str | None
+    ) -> None: ...
+    def manifest(self) -> list[Info]: ...
+    def fill(self, first: int, addresses: list[int], /) -> None: ...
+
+class Pages:
+    address: int
+    size: int
+
+class Pin:
+    def release(self) -> None: ...
+
+class Receiver:
+    url: str | None
+    def __init__(
+        self,
+        *,
+        manifest: list[Info],
+        slots: Slots,
+        swap: str,
+        swap_timeout: float,
+        prefix: str,
+        ignored: list[str],
+        listen: str | None,
+        on_commit: Callable[[int], object] | None,
+        routes: Callable[[str, bytes, bytes], tuple[int, str | Iterator[str]] | None] | None,
+    ) -> None: ...
+    def version(self) -> tuple[int, str] | tuple[None, None]: ...
+    def pin(self, nesting: int, seconds: float, /) -> Pin | None: ...
+    def control(self) -> Control: ...
+    def close(self) -> None: ...

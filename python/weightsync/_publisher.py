@@ -1,0 +1,143 @@
+import contextlib
+import operator
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import TracebackType
+
+import torch
+import torch.distributed as dist
+
+from weightsync import _native
+from weightsync._checkpoints import Checkpoints, Sidecars, resolve
+from weightsync._describe import Described, Description, Model
+from weightsync._errors import Error, seconds
+from weightsync._group import group_for
+from weightsync._receiver import Receiver
+from weightsync._tensors import cast_target
+from weightsync._update import Update
+
+# How much longer ranks wait for each other than for an engine, so that its failure reaches all.
+_GRACE_SECONDS = 5
+
+
+class Publisher:
+    """Sends versions of a model's weights to engines, and saves them.
+
+    Every rank of `group` creates it, and calls `publish`, `save` and `close` in the same order.
+    docs/api.md describes the options.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        engines: Iterable[str | Receiver] | str | Receiver = (),
+        checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
+        dtype: torch.dtype | None = None,
+        transport: str = "auto",
+        group: dist.ProcessGroup | None = None,
+        timeout: float = 60,
+        connect_timeout: float | None = None,
+    ) -> None:
+        timeout = seconds("timeout", timeout)
+        patience = timeout if connect_timeout is None else connect_timeout
+        patience = seconds("connect_timeout", patience)
+        listed = list(engines) if _is_collection(engines) else [engines]  # type: ignore[arg-type]
+        for engine in listed:
+            if not isinstance(engine, str | Receiver):
+                raise Error(f"an engine must be a URL or a Receiver, not {engine!r}")
+        if not (checkpoints is None or isinstance(checkpoints, Checkpoints)):
+            checkpoints = Checkpoints(checkpoints)
+        receivers = dict.fromkeys(engine for engine in listed if isinstance(engine, Receiver))
+
+        self._model = model
+        self._lock = threading.Lock()
+        self._sidecars = Sidecars(checkpoints.tokenizer if checkpoints else None)
+        with self._call() as describe:
+            self._native = _native.Publisher(
+                group=group_for(group, timeout + patience + _GRACE_SECONDS),
+                describe=describe,
+                urls=[engine for engine in listed if isinstance(engine, str)],
+                receivers=[receiver._native.control() for receiver in receivers],
+                checkpoints=os.fsencode(resolve(checkpoints)) if checkpoints else b"",
+                sidecars=self._sidecars,
+                dtype=cast_target(dtype),
+                checkpoint_dtype=cast_target(checkpoints.dtype) if checkpoints else None,
+                transport=str(transport),
+                timeout=timeout,
+                connect_timeout=patience,
+            )
+        self._abandon = weakref.finalize(self, _abandon, self._native, os.getpid())
+
+    def publish(self, step: int, *, save: bool | None = None) -> Update:
+        """Returns once the weights are captured, and training may go on."""
+        with self._call() as describe:
+            return Update(self._native.publish(describe, _checked(step), bool(save)))
+
+    def save(self, step: int) -> Update:
+        """Writes a checkpoint in the background, and touches no engine."""
+        with self._call() as describe:
+            return Update(self._native.save(describe, _checked(step)))
+
+    def close(self) -> None:
+        """Finishes pending work, and raises a failure that no `wait` has reported."""
+        with self._call():
+            self._native.close(True)
+
+    def __enter__(self) -> "Publisher":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._abandon()  # the other ranks may not be coming
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[Callable[[], Described]]:
+        if not self._lock.acquire(blocking=False):
+            raise Error("another thread is in a call of this publisher")
+        description = Description(self._model)
+
+        def describe() -> Described:
+            described = description()
+            self._sidecars.model = description.walk and description.walk.root
+            return described
+
+        try:
+            yield describe
+        except Error as error:
+            if description.failure is None or isinstance(description.failure, Error):
+                raise
+            raise error from description.failure
+        finally:
+            self._lock.release()
+
+
+def _is_collection(engines: object) -> bool:
+    return isinstance(engines, Iterable) and not isinstance(engines, str)
+
+
+def _checked(step: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= operator.index(step) < 2**63:
+            return operator.index(step)
+    raise Error(f"step must be a whole number from 0 to 2**63 - 1, not {step!r}")
+
+
+def _abandon(native: _native.Publisher, pid: int) -> None:
+    """Closes with no collective. It cannot raise, so it warns."""
+    if os.getpid() != pid:
+        return
+    try:
+        native.close(False)
+    except Error as error:
+        warnings.warn(f"weightsync: {error}", RuntimeWarning, stacklevel=1)

@@ -1,0 +1,100 @@
+import atexit
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
+
+import torch
+
+from weightsync import _native
+from weightsync._errors import Error, seconds
+from weightsync._pin import Pin
+from weightsync._slots import Slots, load_rules
+
+Reply = tuple[int, str | Iterator[str]]  # the status, and JSON text or server-sent events
+
+# How long a pin waits for a swap, beyond the swap's own wait for older pins.
+_PIN_SECONDS = 600
+
+# A receiver goes on until it is closed, whether or not its creator keeps it.
+_open: dict["Receiver", int] = {}
+
+
+class Receiver:
+    """Takes whole, verified versions into a model while it serves.
+
+    docs/api.md describes the options.
+    """
+
+    # For `weightsync serve`, which shares the port.
+    _routes: Callable[[str, bytes, bytes], Reply | None] | None = None
+
+    def __init__(
+        self,
+        model: torch.nn.Module | Mapping[str, torch.Tensor],
+        *,
+        listen: str | None = "127.0.0.1:8001",
+        swap: Literal["flip", "copy", "in_place"] | None = None,
+        swap_timeout: float = 30,
+        on_commit: Callable[[int], object] | None = None,
+    ) -> None:
+        if not (listen is None or isinstance(listen, str)):
+            raise Error(f"listen must be an address such as '127.0.0.1:8001', not {listen!r}")
+        if not (on_commit is None or callable(on_commit)):
+            raise Error(f"on_commit must be a function of the step, not {on_commit!r}")
+        self._swap_timeout = seconds("swap_timeout", swap_timeout)
+        slots = Slots(model)
+        if swap is None:
+            swap = "flip" if slots.on_cpu and isinstance(model, torch.nn.Module) else "copy"
+        if swap in ("copy", "in_place"):
+            slots.will_be_written()
+        prefix, ignored = load_rules(slots.root)
+        self._native = _native.Receiver(
+            manifest=slots.manifest,
+            slots=slots,
+            swap=str(swap),
+            swap_timeout=self._swap_timeout,
+            prefix=prefix,
+            ignored=ignored,
+            listen=listen,
+            on_commit=on_commit,
+            routes=self._routes,
+        )
+        _open[self] = os.getpid()
+
+    @property
+    def url(self) -> str | None:
+        """None if it does not listen."""
+        return self._native.url
+
+    @property
+    def version(self) -> int | None:
+        """The step being served, or None before the first."""
+        return self._native.version()[0]
+
+    @property
+    def version_id(self) -> str | None:
+        """Unlike a step, it never repeats."""
+        return self._native.version()[1]
+
+    def pin(self) -> Pin:
+        """`with receiver.pin() as version:` holds the weights still. `async with` works too."""
+        return Pin(self._native, self._swap_timeout + _PIN_SECONDS)
+
+    def close(self) -> None:
+        """Stops taking versions. The model keeps the one that it has."""
+        _open.pop(self, None)
+        self._native.close()
+
+    def __enter__(self) -> "Receiver":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    # Our threads call into Python, so they must end before it does.
+    for receiver, pid in list(_open.items()):
+        if pid == os.getpid():
+            receiver.close()

@@ -1,0 +1,78 @@
+"""torch tensors as the C++ core sees them: an address, a dtype, a shape and strides."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from weightsync._errors import Error
+
+View = tuple[int, str, Sequence[int], Sequence[int], int]
+Info = tuple[list[str], Sequence[int], str, int]  # names, shape, dtype, role
+
+PARAMETER, BUFFER, UNKNOWN = range(3)
+
+DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+CASTABLE = ("F32", "BF16", "F16")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Shard(NamedTuple):
+    """This rank's part of a tensor. `offset` and `chunk` are as in trainer_side/model.h."""
+
+    local: torch.Tensor
+    shape: Sequence[int]
+    identity: Hashable  # tied tensors share it
+    axis: Hashable  # what it is sharded over
+    position: int
+    offset: int
+    chunk: int
+
+
+def cast_target(dtype: torch.dtype | None) -> str | None:
+    """Checks a `dtype` option."""
+    if dtype is not None and _NAMES.get(dtype) not in CASTABLE:
+        raise Error(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
+    return None if dtype is None else _NAMES[dtype]
+
+
+def view_of(tensor: torch.Tensor, name: str) -> View:
+    """Refuses a tensor whose memory is not simply its values."""
+    if type(tensor) not in _PLAIN:
+        raise Error(f"{name} is a {type(tensor).__name__}, which weightsync cannot read")
+    dtype = _NAMES.get(tensor.dtype)
+    if dtype is None:
+        raise Error(f"{name} has the dtype {tensor.dtype}, which weightsync does not support")
+    if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_conj():
+        raise Error(f"{name} is sparse, or a negated or conjugated view; make it a dense tensor")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise Error(f"{name} is on the {tensor.device.type} device, which weightsync cannot read")
+    address = tensor.data_ptr()
+    if not address and hasattr(tensor, "ds_id"):
+        raise Error(f"{name} is sharded by DeepSpeed, which weightsync does not support")
+    if not address and tensor.numel():
+        raise Error(f"{name} has no memory: its storage was freed")
+    return address, dtype, tensor.shape, tensor.stride(), tensor.get_device()
+
+
+def identity_of(tensor: torch.Tensor, view: View) -> Hashable:
+    """Equal for tied tensors, which may be different objects over one memory."""
+    return view if view[0] and 0 not in view[2] else id(tensor)

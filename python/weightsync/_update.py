@@ -1,0 +1,86 @@
+import dataclasses
+import math
+import os
+import time
+from pathlib import Path
+from typing import Literal
+
+from weightsync import _native
+from weightsync._errors import Error, WaitTimeout
+
+_UNTIL = ("serving", "saved", "all")
+_SLICE = 0.1  # seconds between chances for Ctrl-C
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineReport:
+    name: str
+    """Its URL, or which rank's receiver it is."""
+    transport: str
+    bytes_sent: int
+    pause_seconds: float
+    """How long new pins were held up, after the open ones had ended."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    step: int
+    version_id: str
+    seconds: float
+    """From the call until what was waited for."""
+    capture_seconds: float
+    """From the call until the model was free to change."""
+    bytes_sent: int
+    """The payload, over all ranks and engines."""
+    engines: tuple[EngineReport, ...]
+    checkpoint: Path | None
+
+    def metrics(self) -> dict[str, float]:
+        """Numbers for an experiment tracker."""
+        pause = max((engine.pause_seconds for engine in self.engines), default=0.0)
+        return {
+            "weightsync/seconds": self.seconds,
+            "weightsync/capture_seconds": self.capture_seconds,
+            "weightsync/pause_seconds": pause,
+            "weightsync/bytes_sent": self.bytes_sent,
+        }
+
+
+class Update:
+    """A version on its way. Its methods are local to this rank, and thread-safe."""
+
+    def __init__(self, native: _native.Update) -> None:
+        self._native = native
+
+    def done(self) -> bool:
+        """Whether all of it has ended, well or not."""
+        return self._native.done()
+
+    def wait(
+        self, until: Literal["all", "serving", "saved"] = "all", *, timeout: float | None = None
+    ) -> Report:
+        """Raises the failure of what it waits for.
+
+        The work has deadlines of its own. If `timeout` runs out first, this raises an error that is
+        also a `TimeoutError`, and the work goes on.
+        """
+        if until not in _UNTIL:
+            raise Error(f"until must be 'all', 'serving' or 'saved', not {until!r}")
+        if timeout is not None and not timeout >= 0:
+            raise Error(f"timeout must be a number of seconds, not {timeout!r}")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        part = _UNTIL.index(until)
+        while not (found := self._native.wait(part, min(_SLICE, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                raise WaitTimeout(f"the update is still in progress after {timeout:g} s")
+        step, version_id, captured, serving, saved, engines, checkpoint = found
+        reports = tuple(EngineReport(*engine) for engine in engines)
+        return Report(
+            step=step,
+            version_id=version_id,
+            seconds=max(captured, (serving, saved, max(serving, saved))[part]),
+            capture_seconds=captured,
+            bytes_sent=sum(engine.bytes_sent for engine in reports),
+            engines=reports,
+            checkpoint=Path(os.fsdecode(checkpoint)) if checkpoint else None,
+        )

@@ -1,0 +1,153 @@
+"""Lists a model's tensors under their clean names, by walking its real wrappers."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from weightsync import _fsdp1, _fsdp2, _native
+from weightsync._errors import Error
+from weightsync._tensors import BUFFER, PARAMETER, UNKNOWN, Shard
+from weightsync._wrappers import Kind, classify, derives, own_class
+
+Value = torch.Tensor | Shard
+
+
+class Lora(NamedTuple):
+    a: Value
+    b: Value
+    transposed: bool
+    scale: float
+
+
+Entry = tuple[str, Value, int, Lora | None]  # name, value, role, adapter
+
+
+def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
+    keys, tensors, versions = [], [], []
+    for key, tensor in pairs:
+        if not isinstance(key, str) or not isinstance(tensor, torch.Tensor):
+            raise Error(f"expected a name and a tensor, but {key!r} is a {type(tensor).__name__}")
+        keys.append(key)
+        tensors.append(tensor)
+        versions.append(None if tensor.is_inference() else tensor._version)
+    entries: list[Entry] = []
+    for name, tensor, version in zip(_native.clean_names(keys), tensors, versions, strict=True):
+        if version is not None and tensor._version != version:
+            raise Error(f"{name} was overwritten after it was yielded. Yield a tensor of its own")
+        if name:
+            role = PARAMETER if isinstance(tensor, torch.nn.Parameter) else UNKNOWN
+            entries.append((name, tensor, role, None))
+    return entries
+
+
+class Walk:
+    """One pass over a model as it is now. Nothing is kept between passes, so nothing goes stale."""
+
+    def __init__(self, model: object) -> None:
+        self.entries: list[Entry] = []
+        self.root: Any = None  # the module inside all wrappers
+        # By module: the parameters that FSDP keeps elsewhere.
+        self._sharded: dict[int, dict[str, Value]] = {}
+        self._gathered: set[int] = set()
+        if isinstance(model, torch.nn.Module):
+            self.root, kind = self._unwrap(model)
+            self._visit(self.root, kind, "")
+        elif isinstance(model, Mapping):
+            self.entries = entries_of_pairs(model.items())
+        elif callable(model):
+            self.entries = entries_of_pairs(model())
+        else:
+            raise Error(f"the model must be a module or a dict of tensors, not {type(model)}")
+
+    def _unwrap(self, module: Any) -> tuple[Any, Kind]:
+        while True:
+            kind, child, is_fsdp2 = classify(type(module))
+            if is_fsdp2:
+                for owner, name, shard in _fsdp2.hidden_shards(module):
+                    self._sharded.setdefault(id(owner), {})[name] = shard
+                    self._gathered.add(id(owner))
+            if not child:
+                return module, kind
+            if kind is Kind.FSDP1:
+                for owner, name, piece in _fsdp1.pieces_of(module):
+                    self._sharded.setdefault(id(owner), {})[name] = piece
+            elif child == "base_model" and module.active_peft_config.is_prompt_learning:
+                raise _unsupported("the model", module.active_peft_config.peft_type.value)
+            module = module._modules[child]
+
+    def _parameters(self, module: Any) -> Mapping[str, Any]:
+        own: dict[str, Any] = module._parameters
+        sharded = self._sharded.get(id(module)) if self._sharded else None
+        if sharded is None:
+            return own
+        # FSDP1 reorders `own` as it gathers and frees, and not alike on all ranks.
+        return sharded | {name: value for name, value in own.items() if name not in sharded}
+
+    def _visit(self, module: Any, kind: Kind, prefix: str, lora: Lora | None = None) -> None:
+        if kind is not Kind.PLAIN:
+            self._visit_adapted(module, kind, prefix)
+            return
+        for name, value in self._parameters(module).items():
+            if value is not None and name != "_flat_param":
+                adapter = lora if name == "weight" else None
+                self.entries.append((prefix + name, value, PARAMETER, adapter))
+        for name, value in module._buffers.items():
+            if value is not None and name not in module._non_persistent_buffers_set:
+                self.entries.append((prefix + name, value, BUFFER, None))
+        for name, child in module._modules.items():
+            if child is not None:
+                child, kind = self._unwrap(child)
+                self._visit(child, kind, f"{prefix}{name}.")
+
+    def _visit_adapted(self, layer: Any, kind: Kind, prefix: str) -> None:
+        if kind is Kind.LORA:
+            base, kind = self._unwrap(layer._modules["base_layer"])
+            self._visit(base, kind, prefix, self._lora_of(layer, base, prefix[:-1]))
+        elif kind is Kind.MODULES_TO_SAVE:
+            copies, active = layer.modules_to_save, layer.active_adapters
+            replaced = active and not layer.disable_adapters and all(a in copies for a in active)
+            chosen = copies[active[0]] if replaced else layer.original_module
+            self._visit(*self._unwrap(chosen), prefix)
+        else:
+            cls = own_class(type(layer))
+            raise _unsupported(prefix[:-1] or "the model", f"{cls.__module__}.{cls.__name__}")
+
+    def _lora_of(self, layer: Any, base: Any, name: str) -> Lora | None:
+        """What the layer's forward pass adds to its base layer."""
+        if layer.merged_adapters:
+            if layer.disable_adapters or id(base) in self._gathered:
+                raise Error(f"{name} has an adapter merged in for the moment. Unmerge it first")
+            return None
+        is_embedding = isinstance(base, torch.nn.Embedding)
+        stem = "lora_embedding_" if is_embedding else "lora_"
+        a, b = layer._modules[stem + "A"], layer._modules[stem + "B"]
+        active = [adapter for adapter in layer.active_adapters if adapter in a]
+        if not active or layer.disable_adapters:
+            return None
+        if len(active) > 1:
+            raise _unsupported(name, f"several active adapters ({', '.join(active)})")
+        adapter = active[0]
+        if variant := layer.lora_variant.get(adapter):
+            raise _unsupported(name, type(variant).__name__)
+        if layer.lora_bias.get(adapter):
+            raise _unsupported(name, "lora_bias")
+        is_linear = isinstance(base, torch.nn.Linear)
+        is_conv1d = not is_linear and derives(type(base), "transformers.pytorch_utils", "Conv1D")
+        if not (is_linear or is_embedding or is_conv1d) or "weight" not in self._parameters(base):
+            raise _unsupported(name, f"LoRA on a {type(base).__name__}")
+        if is_embedding:
+            factors = self._parameters(a)[adapter], self._parameters(b)[adapter]
+        else:
+            factors = self._weight(a._modules[adapter]), self._weight(b._modules[adapter])
+        return Lora(*factors, not is_linear, float(layer.scaling[adapter]))
+
+    def _weight(self, linear: Any) -> Any:
+        return self._parameters(self._unwrap(linear)[0])["weight"]
+
+
+def _unsupported(name: str, what: str) -> Error:
+    return Error(
+        f"{name} uses {what}, which weightsync cannot merge. It merges one plain LoRA adapter on "
+        "Linear, Conv1D and Embedding layers, and modules_to_save"
+    )

@@ -1,0 +1,64 @@
+"""What part each class of module plays. A library that is not imported has no modules here."""
+
+import enum
+import functools
+import sys
+
+import torch
+
+
+class Kind(enum.Enum):
+    PLAIN = enum.auto()
+    WRAPPER = enum.auto()
+    FSDP1 = enum.auto()
+    LORA = enum.auto()
+    MODULES_TO_SAVE = enum.auto()
+    OTHER_ADAPTER = enum.auto()
+
+
+_CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+
+# Module, class, kind, and the child that holds the real thing.
+_KNOWN = (
+    ("torch._dynamo.eval_frame", "OptimizedModule", Kind.WRAPPER, "_orig_mod"),
+    ("torch.nn.parallel", "DistributedDataParallel", Kind.WRAPPER, "module"),
+    ("torch.nn.parallel", "DataParallel", Kind.WRAPPER, "module"),
+    (_CHECKPOINTING, "ActivationWrapper", Kind.WRAPPER, "_checkpoint_wrapped_module"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", Kind.FSDP1, "_fsdp_wrapped_module"),
+    ("peft", "PeftModel", Kind.WRAPPER, "base_model"),
+    ("peft.utils", "ModulesToSaveWrapper", Kind.MODULES_TO_SAVE, ""),
+)
+# Their subclasses are other kinds of adapter, such as AdaLoRA and quantised layers.
+_KNOWN_EXACTLY = {
+    ("peft.tuners.lora.model", "LoraModel"): (Kind.WRAPPER, "model"),
+    ("peft.tuners.lora.layer", "Linear"): (Kind.LORA, ""),
+    ("peft.tuners.lora.layer", "Embedding"): (Kind.LORA, ""),
+}
+
+
+def derives(cls: type, module: str, name: str) -> bool:
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and issubclass(cls, base)
+
+
+def is_fsdp2(cls: type) -> bool:
+    return derives(cls, "torch.distributed.fsdp", "FSDPModule")
+
+
+def own_class(cls: type) -> type:
+    """The class as it was before `fully_shard` replaced it."""
+    return next(c for c in cls.__mro__ if issubclass(c, torch.nn.Module) and not is_fsdp2(c))
+
+
+@functools.lru_cache(maxsize=1024)
+def classify(cls: type) -> tuple[Kind, str, bool]:
+    """Its kind, the child to go on in if it wraps one, and whether it is an FSDP2 unit."""
+    own = own_class(cls)
+    for module, name, kind, child in _KNOWN:
+        if derives(own, module, name):
+            return kind, child, is_fsdp2(cls)
+    of_peft = any(base.__module__.startswith("peft.") for base in own.__mro__)
+    kind, child = _KNOWN_EXACTLY.get(
+        (own.__module__, own.__name__), (Kind.OTHER_ADAPTER if of_peft else Kind.PLAIN, "")
+    )
+    return kind, child, is_fsdp2(cls)
