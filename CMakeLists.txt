@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(weightsync VERSION 0.1.0 LANGUAGES CXX)
 
 option(WEIGHTSYNC_TESTS "Build the C++ tests, and treat warnings as errors" OFF)
-option(WEIGHTSYNC_PYTHON "Build the Python module" ${SKBUILD})
+option(WEIGHTSYNC_PYTHON "Build the Python module" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

@@ -1,0 +1,78 @@
+"""The subcommands that need PyTorch. The C++ `weightsync` command hands them over."""
+
+import argparse
+import importlib
+import importlib.util
+import signal
+import sys
+from collections.abc import Callable
+
+from weightsync._errors import Error
+
+
+def _whole(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="weightsync")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    serve = commands.add_parser(
+        "serve", description="Serves a transformers model, and takes new weights while it does."
+    )
+    serve.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    serve.add_argument("--port", type=_whole(0, 65535), default=8001, help="0 picks one (8001)")
+    serve.add_argument("--host", default="127.0.0.1", help="a loopback address (127.0.0.1)")
+    serve.add_argument("--tokenizer", help="where the tokenizer is, if not with the model")
+    serve.add_argument(
+        "--dtype",
+        type=str.lower,
+        choices=("auto", "bfloat16", "float16", "float32"),
+        default="auto",
+        help="auto is the dtype that the model was saved in (auto)",
+    )
+    serve.add_argument("--swap", choices=("flip", "copy", "in_place"), help="the swap mode (flip)")
+    serve.add_argument(
+        "--pin",
+        choices=("request", "token"),
+        default="request",
+        help="whether a swap waits for a request to end, or only for a token (request)",
+    )
+
+    demo = commands.add_parser(
+        "demo", description="Trains a LoRA on two ranks, and publishes each step to an engine."
+    )
+    models = demo.add_mutually_exclusive_group()
+    models.add_argument("--model", help="a folder or a Hub name (SmolLM2-135M-Instruct)")
+    models.add_argument("--tiny", action="store_true", help="a random model, with no download")
+
+    bench = commands.add_parser(
+        "bench", description="Measures weightsync, the floor, and the loop that it replaces."
+    )
+    bench.add_argument("--only", choices=("sync", "pause", "kernel", "memory"), help="one part")
+    bench.add_argument("--rounds", type=_whole(1, 1000), default=9, help="for each median (9)")
+    bench.add_argument("--tiny", action="store_true", help="a small model, to see that it runs")
+    return parser
+
+
+def main() -> int:
+    arguments = vars(_parser().parse_args())
+    command = arguments.pop("command")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that all is closed in order
+    try:
+        for package in ("transformers",) if command == "serve" else ("transformers", "peft"):
+            if importlib.util.find_spec(package) is None:
+                raise Error(f"{command} needs {package}. Install weightsync with its [demo] extra")
+        importlib.import_module(f"{__name__}.{command}").run(**arguments)
+    except Error as error:
+        print(f"weightsync: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

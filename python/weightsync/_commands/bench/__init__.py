@@ -1,0 +1,146 @@
+"""`weightsync bench`. docs/performance.md has the method and the figures."""
+
+import contextlib
+import functools
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from weightsync import _native
+from weightsync._commands import workers
+from weightsync._commands.bench import kernel
+from weightsync._commands.bench.engine import Engine
+from weightsync._commands.bench.trainer import Trainer
+from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
+from weightsync._commands.workers import Workers
+
+_TRANSPORTS = ("shm", "tcp")
+_WARM_UP = 2  # rounds, which fill both snapshots' pages
+
+
+def run(only: str | None, rounds: int, tiny: bool) -> None:
+    with torch.device("meta"):
+        elements = llama(tiny, torch.bfloat16).num_parameters()
+    print(
+        f"{elements / 1e6:.1f} M parameters, {RANKS} fp32 ranks, a bf16 engine. "
+        f"{len(os.sched_getaffinity(0))} CPUs with {_native.instruction_sets()[0]}, "
+        f"torch {torch.__version__}. Medians of {rounds} interleaved rounds."
+    )
+    if only in (None, "sync"):
+        _sync(tiny, rounds, elements)
+    if only in (None, "pause"):
+        _pause(tiny, 10 * rounds)
+    if only in (None, "memory"):
+        _memory(tiny, 2 * elements)
+    if only in (None, "kernel"):
+        _kernel(tiny, rounds)
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _table(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    _row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
+
+
+def _mb(size: float) -> str:
+    return f"{size / 1e6:.0f} MB"
+
+
+@contextlib.contextmanager
+def _processes(case: Case, tiny: bool) -> Iterator[tuple[Workers, Workers, Path]]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        workers.start(functools.partial(Engine, tiny), 1) as engine,
+        workers.start(functools.partial(Trainer, case, tiny), RANKS) as ranks,
+    ):
+        yield engine, ranks, Path(folder)
+        ranks.call("close")
+
+
+def _connect(engine: Workers, ranks: Workers, transport: str, folder: Path) -> None:
+    ranks.call("connect", transport, *engine.call("url", transport), folder)
+
+
+def _sync(tiny: bool, rounds: int, elements: int) -> None:
+    _table(
+        "From publish until serving", "trainer", "loop", "shm", "faster", "tcp", "faster", "floor"
+    )
+    for case in CASES:
+        times: dict[str, list[float]] = {way: [] for way in ("loop", *_TRANSPORTS, "floor")}
+        with _processes(case, tiny) as (engine, ranks, folder):
+            store = str(folder / "store")
+            ranks.call("connect_loop", *engine.call("listen_for_loop", store), store)
+            for transport in _TRANSPORTS:
+                _connect(engine, ranks, transport, folder)
+            for _ in range(_WARM_UP + rounds):
+                ranks.call("change")
+                for way, seconds in times.items():
+                    seconds.append(max(ranks.call("seconds_of", way, elements)))
+            engine.call("require_agreement")
+        loop, shm, tcp, floor = (statistics.median(each[_WARM_UP:]) for each in times.values())
+        ratios = f"{loop / shm:.1f}x", f"{loop / tcp:.1f}x"
+        _row(case, _ms(loop), _ms(shm), ratios[0], _ms(tcp), ratios[1], _ms(floor))
+
+
+def _publish(ranks: Workers, transport: str, versions: int, save: bool = False) -> list[float]:
+    """Returns the engine's pauses."""
+    pauses = []
+    for _ in range(versions):
+        ranks.call("change")
+        pauses.append(ranks.call("publish", transport, save)[0].engines[0].pause_seconds)
+    return pauses
+
+
+def _pause(tiny: bool, flips: int) -> None:
+    title = f"The engine's pause in {flips} flips, with two requests decoding"
+    _table(title, "transport", "median", "90th percentile", "longest")
+    with _processes(CASES[-1], tiny) as (engine, ranks, folder):
+        for transport in _TRANSPORTS:
+            _connect(engine, ranks, transport, folder)
+            engine.call("start_requests", transport, 2)
+            pauses = sorted(_publish(ranks, transport, flips))
+            engine.call("stop_requests")
+            _row(transport, *(_ms(pauses[i]) for i in (flips // 2, flips * 9 // 10, -1)))
+
+
+def _memory(tiny: bool, snapshot: int) -> None:
+    title = f"A rank's extra memory at its peak. Its share of a snapshot is {_mb(snapshot / RANKS)}"
+    growths = ("rank, 5 to 200 versions", "engine, 5 to 200 versions")
+    _table(title, "trainer", "transport", "publishing", "saving every version", *growths)
+    for case in (CASES[0], CASES[-1]):
+        for transport in _TRANSPORTS:
+            with _processes(case, tiny) as (engine, ranks, folder):
+                before = ranks.call("baseline")
+                _connect(engine, ranks, transport, folder)
+                _publish(ranks, transport, 5)
+                early = ranks.call("resident"), engine.call("resident")
+                _publish(ranks, transport, 195)
+                late = ranks.call("resident"), engine.call("resident")
+                peaks = [_most_above(ranks.call("peak"), before)]
+                _publish(ranks, transport, 5, save=True)
+                peaks.append(_most_above(ranks.call("peak"), before))
+            growth = (f"{each / 1e6:+.1f} MB" for each in map(_most_above, late, early))
+            _row(case, transport, *map(_mb, peaks), *growth)
+
+
+def _most_above(now: list[int], before: list[int]) -> int:
+    return max(a - b for a, b in zip(now, before, strict=True))
+
+
+def _kernel(tiny: bool, rounds: int) -> None:
+    _table("Merging LoRA and casting, on one thread", "rank", "ATen", "fused kernel", "faster")
+    for rank in (16, 128):
+        theirs, ours = kernel.measure(tiny, rank, rounds)
+        _row(rank, _ms(theirs), _ms(ours), f"{theirs / ours:.1f}x")

@@ -1,0 +1,57 @@
+"""The fused LoRA kernel against ATen, over all of the model's projections, on one thread."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from weightsync import _native
+from weightsync._commands.bench.workload import llama
+from weightsync._errors import Error
+from weightsync._tensors import view_of
+
+_SCALE = 2.0
+
+
+@torch.no_grad()
+def measure(tiny: bool, rank: int, rounds: int) -> tuple[float, float]:
+    """The median seconds of ATen, and of the kernel, which also checks and digests."""
+    torch.set_num_threads(1)
+    layers = llama(tiny, torch.float32).model.layers
+    weights = [p.detach() for p in layers.parameters() if p.dim() == 2]
+    lefts = [torch.randn(len(w), rank) / rank for w in weights]
+    rights = [torch.randn(rank, w.shape[1]) / rank for w in weights]
+    outs = [torch.zeros_like(w, dtype=torch.bfloat16) for w in weights]
+    scratch = {w.shape: torch.zeros_like(w) for w in weights}
+    jobs = list(zip(weights, outs, lefts, rights, strict=True))
+    views = [[view_of(tensor, "a tensor") for tensor in job] for job in jobs]
+    fastest = _native.instruction_sets()[0]
+
+    def by_aten() -> None:
+        for weight, out, left, right in jobs:
+            out.copy_(torch.addmm(weight, left, right, alpha=_SCALE, out=scratch[weight.shape]))
+
+    def fused() -> None:
+        for weight, out, left, right in views:
+            _native.capture(weight, out, (left, right), _SCALE, fastest)
+
+    by_aten()
+    expected = [out.clone() for out in outs]
+    for out in outs:
+        out.zero_()
+    fused()
+    if not all(map(_close, outs, expected)):
+        raise Error("the kernel and ATen disagree")
+    theirs, ours = zip(*[(_timed(by_aten), _timed(fused)) for _ in range(rounds)], strict=True)
+    return statistics.median(theirs), statistics.median(ours)
+
+
+def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    return torch.allclose(found, expected, rtol=2**-7, atol=1e-5)
+
+
+def _timed(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -1,0 +1,62 @@
+"""The benchmark's model: SmolLM2-135M's shape, with random weights."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Any
+
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+RANKS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    fsdp: int
+    lora: bool
+
+    def __str__(self) -> str:
+        return f"FSDP{self.fsdp}{', LoRA r=16' if self.lora else ''}"
+
+
+CASES = [Case(fsdp, lora) for lora in (False, True) for fsdp in (1, 2)]
+
+
+def llama(tiny: bool, dtype: torch.dtype) -> Any:
+    config = transformers.LlamaConfig(
+        vocab_size=512 if tiny else 49152,
+        hidden_size=72 if tiny else 576,
+        intermediate_size=192 if tiny else 1536,
+        num_hidden_layers=2 if tiny else 30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def sharded(case: Case, tiny: bool) -> Any:
+    model = llama(tiny, torch.float32)
+    layers = list(model.model.layers)
+    if case.lora:
+        lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, lora)
+    if case.fsdp == 1:
+        warnings.filterwarnings("ignore", ".* has both parameters with requires_grad")
+        return FullyShardedDataParallel(
+            model,
+            auto_wrap_policy=ModuleWrapPolicy([type(layers[0])]),
+            use_orig_params=True,
+            device_id=torch.device("cpu"),
+        )
+    shard = functools.partial(fully_shard, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    for layer in layers:
+        shard(layer)
+    return shard(model)

@@ -1,0 +1,38 @@
+"""`weightsync serve`: a transformers model, a receiver and OpenAI's routes, on one port."""
+
+import signal
+import sys
+from typing import Any
+
+import torch
+
+from weightsync._commands.pretrained import load_model, load_tokenizer
+from weightsync._commands.serve.routes import Engine
+from weightsync._errors import Error
+from weightsync._receiver import Receiver
+
+
+def run(
+    model: str, port: int, host: str, tokenizer: str | None, dtype: str, swap: Any, pin: str
+) -> None:
+    listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    Receiver({"probe": torch.zeros(1)}, listen=listen).close()  # fails before the slow load
+    loaded = load_model(model, dtype)
+    try:
+        words = load_tokenizer(tokenizer or model)
+    except Error as error:
+        if tokenizer:
+            raise
+        words = None
+        print(
+            f"weightsync: completions are off until --tokenizer is given: {error}", file=sys.stderr
+        )
+    with Engine(
+        model, loaded, words, pins_tokens=pin == "token", listen=listen, swap=swap
+    ) as engine:
+        try:
+            print(f"Serving {model} at {engine.url}", flush=True)
+            while True:
+                signal.pause()
+        except KeyboardInterrupt:
+            engine.stop_generating()

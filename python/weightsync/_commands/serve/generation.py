@@ -1,0 +1,91 @@
+"""The decoding loop of one request."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from weightsync._commands.serve.request import Request
+from weightsync._receiver import Receiver
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model, and release of transformers
+
+
+class Generation:
+    """Its fields are complete once `pieces` has ended."""
+
+    def __init__(self, request: Request, model: Any, tokenizer: Any) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.versions: list[int | None] = []  # that each token was computed on
+        self.version_id: str | None = None  # of the last
+        self.finish_reason = "length"
+        self._model = model
+        self._tokenizer = tokenizer
+        ends = model.generation_config.eos_token_id
+        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self._inputs: dict[str, Any] = {"input_ids": torch.tensor([request.prompt])}
+        takes = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in takes), "")
+        if "logits_to_keep" in takes:
+            self._inputs["logits_to_keep"] = 1
+        self._random = torch.Generator()
+        self._random.manual_seed(self._random.seed() if request.seed is None else request.seed)
+
+    def pieces(
+        self, receiver: Receiver, pins_tokens: bool, check: Callable[[], None]
+    ) -> Iterator[str]:
+        """Yields the text as it becomes final. `check` runs before each token, and may raise."""
+        stops = self.request.stop
+        text, sent = "", 0
+        with contextlib.nullcontext() if pins_tokens else receiver.pin():
+            while len(self.tokens) < self.request.max_tokens:
+                check()
+                with receiver.pin() as version:
+                    self.tokens.append(self._next_token())
+                    self.versions.append(version)
+                    self.version_id = receiver.version_id
+                if self.tokens[-1] in self._ends:
+                    self.finish_reason = "stop"
+                    break
+                text = self._text()
+                if found := [text.index(stop) for stop in stops if stop in text]:
+                    text, self.finish_reason = text[: min(found)], "stop"
+                    break
+                # The end may be half of a character, or the start of a stop string.
+                final = len(text.rstrip("\ufffd")) - max(map(len, stops), default=1) + 1
+                if final > sent:
+                    yield text[sent:final]
+                    sent = final
+        if text[sent:]:
+            yield text[sent:]
+
+    def _text(self) -> str:
+        # Decoded alone, the first token would lose its leading space in some tokenizers.
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        lead = self.request.prompt[-4:]
+        before = self._tokenizer.decode(lead, **options)
+        whole: str = self._tokenizer.decode(lead + self.tokens, **options)
+        return whole[len(before) :]
+
+    @torch.no_grad()
+    def _next_token(self) -> int:
+        output = self._model(**self._inputs, use_cache=True)
+        token = self._sample(output.logits[0, -1].double())
+        cache = output.get(self._cache_name)
+        unseen = [token] if cache is not None else [*self.request.prompt, *self.tokens, token]
+        self._inputs["input_ids"] = torch.tensor([unseen])
+        if cache is not None:
+            self._inputs[self._cache_name] = cache
+        return token
+
+    def _sample(self, logits: torch.Tensor) -> int:
+        if self.request.temperature == 0:
+            return int(logits.argmax())
+        chances = ((logits - logits.max()) / self.request.temperature).softmax(0)
+        if self.request.top_p < 1:
+            ranked, order = chances.sort(descending=True)
+            chances[order[1:][ranked.cumsum(0)[:-1] >= self.request.top_p]] = 0
+        return int(torch.multinomial(chances, 1, generator=self._random))

@@ -1,0 +1,119 @@
+"""Reads and checks the body of a completion request."""
+
+import dataclasses
+import json
+from typing import Any
+
+from weightsync._commands.pretrained import chat_tokens
+from weightsync._errors import Error
+
+_LARGEST_BODY = 4 << 20
+_MOST_STOPS = 16
+
+# Ignoring one of these would give a wrong answer, so each is taken only at its neutral value.
+_NOT_SUPPORTED = {
+    "n": 1,
+    "best_of": 1,
+    "echo": False,
+    "logprobs": False,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "suffix": "",
+    "tools": [],
+    "response_format": {"type": "text"},
+}
+
+
+class BadRequest(Error):
+    """The client's fault."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    top_p: float
+    seed: int | None
+    stop: list[str]
+    stream: bool
+
+
+def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: int) -> Request:
+    if len(body) > _LARGEST_BODY:
+        raise BadRequest(f"the request is over {_LARGEST_BODY >> 20} MiB")
+    try:
+        given = json.loads(body)
+        json.dumps(given, ensure_ascii=False).encode()  # a lone surrogate is not text
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"the request is not JSON text: {error}") from error
+    if not isinstance(given, dict):
+        raise BadRequest("the request must be a JSON object")
+    given = {name: value for name, value in given.items() if value is not None}
+    for name, neutral in _NOT_SUPPORTED.items():
+        if given.get(name, neutral) != neutral:
+            raise BadRequest(f"{name} is not supported")
+
+    read = _chat_prompt if is_chat else _text_prompt
+    prompt = read(given.get("messages" if is_chat else "prompt"), tokenizer)
+    if not prompt:
+        raise BadRequest("the prompt is empty")
+    if not all(0 <= token < vocabulary for token in prompt):
+        raise BadRequest(f"the prompt has a token outside the model's {vocabulary}")
+    room = context - len(prompt)
+    if room < 1:
+        raise BadRequest(f"the prompt has {len(prompt)} tokens, and the model's context {context}")
+    limit = "max_completion_tokens" if "max_completion_tokens" in given else "max_tokens"
+
+    stop = given.get("stop", [])
+    stop = stop if isinstance(stop, list) else [stop]
+    if len(stop) > _MOST_STOPS or not all(isinstance(text, str) and text for text in stop):
+        raise BadRequest(f"stop must be a string, or a list of up to {_MOST_STOPS}, none empty")
+    if not isinstance(given.get("stream", False), bool):
+        raise BadRequest("stream must be true or false")
+    return Request(
+        prompt=prompt,
+        max_tokens=_number(given, limit, int, 1, room, room if is_chat else min(16, room)),
+        temperature=_number(given, "temperature", float, 0, 2, 1),
+        top_p=_number(given, "top_p", float, 0, 1, 1),
+        seed=_number(given, "seed", int, -(2**63), 2**63 - 1, None),
+        stop=stop,
+        stream=given.get("stream", False),
+    )
+
+
+def _number(given: dict[str, Any], name: str, kind: type, low: int, high: int, default: Any) -> Any:
+    if name not in given:
+        return default
+    if type(given[name]) not in (int, kind) or not low <= given[name] <= high:
+        what = "a whole number" if kind is int else "a number"
+        raise BadRequest(f"{name} must be {what} from {low} to {high}")
+    return given[name]
+
+
+def _text_prompt(prompt: object, tokenizer: Any) -> list[int]:
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if isinstance(prompt, str):
+        return list(tokenizer.encode(prompt))
+    if isinstance(prompt, list) and all(type(token) is int for token in prompt):
+        return prompt
+    raise BadRequest("prompt must be one string, or one list of token ids")
+
+
+def _chat_prompt(messages: Any, tokenizer: Any) -> list[int]:
+    plain = []
+    try:
+        for message in messages:
+            content = message["content"]
+            text = content if isinstance(content, str) else "".join(p["text"] for p in content)
+            plain.append({"role": str(message["role"]), "content": text})
+    except (TypeError, LookupError):
+        plain = []
+    if not plain:
+        raise BadRequest("messages must be a list of objects, each with a role and text content")
+    try:
+        return chat_tokens(tokenizer, plain)
+    except Exception as error:  # a template may raise anything
+        raise BadRequest(f"the model's chat template refuses the messages: {error}") from error

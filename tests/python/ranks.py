@@ -1,0 +1,80 @@
+"""Runs many cases under one torchrun launch, as starting the ranks takes longer than the cases.
+
+`python -m torch.distributed.run ranks.py MODULE FOLDER` runs each function in MODULE.CASES on
+every rank, and writes what became of it.
+"""
+
+import contextlib
+import datetime
+import functools
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch.distributed as dist
+
+import weightsync
+
+
+@functools.cache
+def launch(module, ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        command += ["--standalone", "--local-addr=127.0.0.1", __file__, module, folder]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=550)
+        paths = (Path(folder, f"{rank}.json") for rank in range(ranks))
+        return done, [json.loads(path.read_text()) if path.exists() else {} for path in paths]
+
+
+def assert_passes(module, ranks, case):
+    done, outcomes = launch(module, ranks)
+    for rank, outcome in enumerate(outcomes):
+        assert outcome.get(case, "") in ("", "passed"), f"on rank {rank}:\n{outcome[case]}"
+    assert all(case in outcome for outcome in outcomes), f"it never ended:\n{done.stderr[-4000:]}"
+    assert done.returncode == 0 or any(set(each.values()) != {"passed"} for each in outcomes)
+
+
+def from_rank_0(value):
+    box = [value]
+    dist.broadcast_object_list(box)
+    return box[0]
+
+
+@contextlib.contextmanager
+def engine_on_rank_0(model, **options):
+    """Gives all ranks the URL of a receiver for rank 0's model."""
+    with contextlib.ExitStack() as stack:
+        url = None
+        if dist.get_rank() == 0:
+            receiver = weightsync.Receiver(model, listen="127.0.0.1:0", **options)
+            url = stack.enter_context(receiver).url
+        yield from_rank_0(url)
+
+
+def main(module, folder):
+    warnings.filterwarnings("error", "weightsync")  # such as the slow way to read FSDP1
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    outcomes = {}
+    for index, (name, case) in enumerate(importlib.import_module(module).CASES.items()):
+        if os.environ.get("ONLY_CASES", "") not in name:
+            continue
+        try:
+            case(Path(folder, str(index)))
+            dist.barrier()
+            outcomes[name] = "passed"
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            raise  # the ranks are out of step
+        finally:
+            Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

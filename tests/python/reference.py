@@ -1,0 +1,68 @@
+"""Expected values, from torch and PEFT alone."""
+
+import copy
+
+import torch
+from peft.tuners import lora
+
+
+def fma(a, b, c):
+    """fp32 a * b + c with one rounding: the fp64 sum is rounded to odd, which makes that exact."""
+    product, c = a.double() * b.double(), c.double()
+    total = product + c
+    from_c = total - product
+    error = (product - (total - from_c)) + (c - from_c)
+    nudge = (error != 0) & total.isfinite() & (total.view(torch.int64) & 1 == 0)
+    return torch.where(nudge, torch.nextafter(total, error * torch.inf), total).float()
+
+
+def merged(weight, left, right, scale):
+    """The documented arithmetic: an FMA chain over ascending k, then one FMA with the weight."""
+    chain = torch.zeros(weight.shape)
+    for k in range(right.shape[0]):
+        chain = fma(left[:, k, None].float(), right[None, k].float(), chain)
+    return fma(torch.tensor(scale, dtype=torch.float32), chain, weight.float())
+
+
+def cast(state, dtype):
+    return {name: t.to(dtype) if t.is_floating_point() else t.clone() for name, t in state.items()}
+
+
+@torch.no_grad()
+def weights_of(model, dtype):
+    """What an engine in `dtype` must hold, given an unwrapped model or PEFT model."""
+    if not hasattr(model, "merge_and_unload"):
+        return cast(model.state_dict(), dtype)
+    exact = {}
+    for name, layer in model.get_base_model().named_modules():
+        if not isinstance(layer, lora.LoraLayer):
+            continue
+        (adapter,) = layer.active_adapters
+        if isinstance(layer, lora.Embedding):
+            left, right = layer.lora_embedding_A[adapter].T, layer.lora_embedding_B[adapter].T
+        else:
+            a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+            left, right = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
+        weight = layer.base_layer.weight
+        exact[f"{name}.weight"] = merged(weight, left, right, layer.scaling[adapter])
+    by_peft = copy.deepcopy(model).float().merge_and_unload().state_dict()
+    for name, value in exact.items():
+        torch.testing.assert_close(value, by_peft[name], rtol=1e-5, atol=1e-6)
+    return cast(by_peft | exact, dtype)
+
+
+def bits(tensor):
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+
+
+def assert_same(found, expected):
+    """Bit for bit. Either may be a module."""
+    found, expected = (x if isinstance(x, dict) else x.state_dict() for x in (found, expected))
+    assert sorted(found) == sorted(expected)
+    for name, value in expected.items():
+        assert (found[name].dtype, found[name].shape) == (value.dtype, value.shape), name
+        assert torch.equal(bits(found[name]), bits(value)), name
+
+
+def frozen(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
