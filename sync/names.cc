@@ -41,7 +41,25 @@ bool strip_common(std::vector<Segments>& all, const Segments& prefix) {
 
 bool is_wrapper(const std::string& segment) {
   return segment == "_fsdp_wrapped_module" || segment == "_checkpoint_wrapped_module" ||
-         segment == "_orig_mod" || segment == "base_layer";
+         segment == "_orig_mod";
+}
+
+// PEFT's layer holds nothing beside its base layer and its factors, so one with a sibling is the
+// user's own.
+void strip_base_layers(std::vector<Segments>& all) {
+  std::set<std::string> with_siblings;
+  for (const Segments& segments : all) {
+    for (auto at = segments.begin(); at != segments.end(); ++at) {
+      if (*at != "base_layer") with_siblings.insert(join(segments.begin(), at));
+    }
+  }
+  for (Segments& segments : all) {
+    for (auto at = std::ssize(segments) - 2; at >= 0; --at) {
+      const auto segment = segments.begin() + at;
+      if (*segment == "base_layer" && !with_siblings.contains(join(segments.begin(), segment)))
+        segments.erase(segment);
+    }
+  }
 }
 
 bool is_factor(const std::string& segment) {
@@ -63,6 +81,7 @@ std::vector<std::string> clean_names(const std::vector<std::string>& keys) {
   }
   while (strip_common(all, {"module"}) || strip_common(all, {"base_model", "model"})) {
   }
+  strip_base_layers(all);
 
   std::set<std::string> replaced;
   for (Segments& segments : all) {

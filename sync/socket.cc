@@ -23,10 +23,12 @@ constexpr int kStream = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
 constexpr int kBacklog = 1024;
 
 void await(const Fd& fd, short events, Deadline deadline) {
-  pollfd entry{fd.get(), events, 0};
+  pollfd entry{fd.get(), static_cast<short>(events | POLLRDHUP), 0};
   while (true) {
     const double left = seconds_until(deadline);
     const int ready = poll(&entry, 1, static_cast<int>(std::ceil(std::min(left, 3600.0) * 1000)));
+    // A TCP peer that has shut down, and not yet closed, will never make room for a send.
+    if (entry.revents == POLLRDHUP) throw Error("the connection was closed");
     if (ready > 0) return;
     if (ready < 0 && errno != EINTR) throw Error::system("cannot poll a socket");
     if (left == 0) throw Error("timed out");
