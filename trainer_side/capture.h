@@ -19,7 +19,7 @@ struct Target {
 class Capturer {
  public:
   /// At most about `window_bytes` of other ranks' LoRA factors are held at a time.
-  explicit Capturer(Group& group, int64_t window_bytes = 16 << 20)
+  explicit Capturer(Group& group, int64_t window_bytes = 4 << 20)
       : group_(group), exchange_(group), window_bytes_(window_bytes) {}
 
   struct Result {

@@ -1,7 +1,9 @@
-"""Expected values, from torch and PEFT alone."""
+"""Expected values, from torch, PEFT and the documented formats alone."""
 
 import copy
+import json
 
+import safetensors.torch
 import torch
 from peft.tuners import lora
 
@@ -66,3 +68,40 @@ def assert_same(found, expected):
 
 def frozen(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def _split_mix(n):
+    z = (n + 1) * 0x9E3779B97F4A7C15 % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def _signed_16(value):
+    return (value + 2**15) % 2**16 - 2**15
+
+
+_KEYS = torch.tensor([_signed_16(_split_mix(n) | 1) for n in range(4096)]).view(4, 1024)
+
+
+def fold(*items):
+    a = b = 0
+    for item in items:
+        for number in [len(item.encode()), *item.encode()] if isinstance(item, str) else [item]:
+            a = (_split_mix(a ^ number) + b) % 2**64
+            b = _split_mix(b ^ a)
+    return f"{a:016x}{b:016x}"
+
+
+def digest(tensor):
+    """Follows docs/formats.md, and shares no code with the kernels."""
+    dtype = json.loads(
+        safetensors.torch.save({"t": tensor.contiguous()})[8:].split(b"}}")[0] + b"}}"
+    )
+    words = bits(tensor) if tensor.itemsize == 1 else bits(tensor).view(torch.int16)
+    lanes = [0] * 4
+    for b, block in enumerate(words.long().split(1024)):
+        for j in range(4):
+            inner = int((_KEYS[j, : len(block)] * block).sum())
+            lanes[j] = (lanes[j] + (_split_mix(4096 + 4 * b + j) | 1) * inner) % 2**32
+    return fold(*lanes, dtype["t"]["dtype"], tensor.dim(), *tensor.shape)

@@ -1,0 +1,47 @@
+import contextlib
+
+import hypothesis
+import pytest
+
+import weightsync
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def receive(stack):
+    """Starts a receiver on a free port, until the test ends."""
+
+    def receive(model, **options):
+        options = {"listen": "127.0.0.1:0"} | options
+        return stack.enter_context(weightsync.Receiver(model, **options))
+
+    return receive
+
+
+@pytest.fixture
+def publish_to(stack):
+    """Opens a publisher. Closing it fails the test if a failure went unseen."""
+
+    def publish_to(model, *receivers, **options):
+        urls = [receiver.url for receiver in receivers]
+        return stack.enter_context(weightsync.Publisher(model, engines=urls, **options))
+
+    return publish_to
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture(params=["flip", "copy", "in_place"])
+def swap(request):
+    return request.param

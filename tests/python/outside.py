@@ -1,0 +1,59 @@
+"""Reaches weightsync as another program would: by its command, and over HTTP."""
+
+import contextlib
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+COMMAND = str(Path(sys.executable).with_name("weightsync"))
+
+
+def run(*arguments, timeout=300):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+
+
+@contextlib.contextmanager
+def serving(model, *options):
+    """Gives the URL of `weightsync serve`, and expects it to end in good order."""
+    command = [COMMAND, "serve", str(model), "--port=0", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+            process.terminate()
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
+
+
+def request(url, path, body=None, content_type="application/json"):
+    """The status and the JSON of the reply. With a body, it is a POST."""
+    if not (body is None or isinstance(body, bytes)):
+        body = json.dumps(body).encode()
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+    with contextlib.closing(connection):
+        method = "GET" if body is None else "POST"
+        connection.request(method, path, body, {"Content-Type": content_type})
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+@contextlib.contextmanager
+def dead_engine(accepts):
+    """The URL of a port of ours that refuses connections, or takes them and says nothing."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        if accepts:
+            held.listen()
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)

@@ -1,0 +1,278 @@
+"""What can only go wrong on several ranks. Each `case` runs on all of them."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import models
+import outside
+import ranks
+import weightsync
+from reference import assert_same, frozen, weights_of
+from wrappings import fsdp1, fsdp2, gathered_into
+
+HALF = torch.bfloat16
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def is_last_rank():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+def assert_arrives(model, build, expected, **options):
+    engine = build(seed=1)
+    with (
+        ranks.engine_on_rank_0(engine) as url,
+        weightsync.Publisher(model, engines=[url], **options) as publisher,
+    ):
+        publisher.publish(1).wait()
+    if dist.get_rank() == 0:
+        assert_same(engine, expected)
+
+
+MIXED = MixedPrecision(param_dtype=HALF, reduce_dtype=torch.float32, cast_forward_inputs=True)
+HOLDING_GATHERED_COPIES = {
+    "fsdp1": functools.partial(fsdp1, mixed_precision=MIXED),
+    "fsdp1_flat": functools.partial(fsdp1, mixed_precision=MIXED, use_orig_params=False),
+    "fsdp1_zero2": functools.partial(
+        fsdp1, mixed_precision=MIXED, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP
+    ),
+    "fsdp1_unsharded": functools.partial(
+        fsdp1, use_orig_params=False, sharding_strategy=ShardingStrategy.NO_SHARD
+    ),
+    "fsdp2": functools.partial(
+        fsdp2, mp_policy=MixedPrecisionPolicy(HALF, torch.float32), reshard_after_forward=False
+    ),
+}
+
+
+def publishing_mid_step_sends_master_weights_and_changes_nothing(wrap, lora, folder):
+    def build():
+        return models.with_lora(models.llama()) if lora else models.llama()
+
+    def train(model, interrupt):
+        optimizer, losses = models.optimizer_for(model), []
+        for step in range(2):
+            expected = weights_of(gathered_into(build(), model), torch.float32)
+            torch.manual_seed(step)
+            with torch.no_grad():
+                models.loss_of(model, 9)
+            interrupt(expected)
+            loss = models.loss_of(model, step)
+            interrupt(expected)
+            loss.backward()
+            interrupt(expected)
+            losses += [models.train_step(model, optimizer, 5 + step), torch.rand(()).item()]
+        return losses, frozen(gathered_into(build(), model))
+
+    def publish(expected):
+        publisher.publish(1).wait()
+        if dist.get_rank() == 0:
+            assert_same(engine, expected)
+        assert_same(dict(weightsync.full_tensors(model)), expected)
+
+    undisturbed_losses, undisturbed_weights = train(wrap(build()), lambda _: None)
+    model, engine = wrap(build()), models.llama(1)
+    with (
+        ranks.engine_on_rank_0(engine) as url,
+        weightsync.Publisher(model, engines=[url]) as publisher,
+    ):
+        losses, weights = train(model, publish)
+    assert losses == undisturbed_losses
+    assert_same(weights, undisturbed_weights)
+
+
+for name, wrap in HOLDING_GATHERED_COPIES.items():
+    for lora in (False, True):
+        CASES[f"publishing_mid_step_is_right_and_harmless-{name}{'-lora' * lora}"] = (
+            functools.partial(
+                publishing_mid_step_sends_master_weights_and_changes_nothing, wrap, lora
+            )
+        )
+
+
+@case
+def a_buffer_comes_whole_from_the_lowest_rank(folder):
+    for wrap in (fsdp1, fsdp2, lambda model: model):
+        model = models.oddities()
+        model.steps += dist.get_rank()
+        model.layers[1].mask[0, 0] = dist.get_rank()
+        assert_arrives(wrap(model), models.oddities, models.oddities())
+
+
+@case
+def replicas_of_shards_send_each_piece_once(folder):
+    shape = (2, 2) if dist.get_world_size() == 4 else (dist.get_world_size(), 1)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+    hybrid = functools.partial(
+        fsdp1,
+        process_group=(mesh.get_group("shard"), mesh.get_group("replicate")),
+        sharding_strategy=ShardingStrategy.HYBRID_SHARD,
+    )
+    expected = weights_of(models.with_lora(models.llama()), torch.float32)
+    for wrap in (functools.partial(fsdp2, mesh=mesh), hybrid):
+        model = wrap(models.with_lora(models.llama()))
+        assert_arrives(model, models.llama, expected, transport="tcp")
+
+
+@case
+def a_subgroup_publishes_while_another_rank_is_the_engine(folder):
+    group = dist.new_group(list(range(1, dist.get_world_size())))
+    engine = models.llama(1)
+    with ranks.engine_on_rank_0(engine) as url:
+        if dist.get_rank() > 0:
+            model = fsdp1(models.llama(), process_group=group)
+            with weightsync.Publisher(model, engines=[url], group=group) as publisher:
+                publisher.publish(1)
+            assert_same(dict(weightsync.full_tensors(model, group=group)), models.llama())
+        dist.barrier()
+    if dist.get_rank() == 0:
+        assert_same(engine, models.llama())
+
+
+@case
+def a_group_that_lacks_shards_is_refused(folder):
+    alone, _ = dist.new_subgroups(1)
+    with pytest.raises(weightsync.Error, match="shards on ranks outside the group"):
+        weightsync.Publisher(fsdp2(models.llama()), group=alone)
+
+
+@case
+def two_publishers_interleave_and_each_rank_has_its_own_receivers(folder):
+    pairs = [(fsdp1(models.llama()), models.llama(1)), (fsdp2(models.gpt2()), models.gpt2(1))]
+    receivers = [weightsync.Receiver(engine, listen=None) for _, engine in pairs]
+    publishers = [
+        weightsync.Publisher(model, engines=[receiver], checkpoints=folder / str(i))
+        for i, ((model, _), receiver) in enumerate(zip(pairs, receivers, strict=True))
+    ]
+    for step in range(3):
+        for publisher in publishers:
+            publisher.publish(step, save=True)
+    for each in publishers + receivers:
+        each.close()
+    assert_same(pairs[0][1], models.llama())
+    assert_same(pairs[1][1], models.gpt2())
+
+
+@case
+def fsdp1_with_unknown_fields_is_gathered_with_a_warning(folder):
+    for use_orig_params in (True, False):
+        model = fsdp1(models.with_lora(models.llama()), use_orig_params)
+        expected = weights_of(models.with_lora(models.llama()), torch.float32)
+        with (
+            mock.patch("weightsync._fsdp1._read_flat_parameter", side_effect=AttributeError),
+            pytest.warns(RuntimeWarning, match="gathers the unit"),
+        ):
+            assert_arrives(model, models.llama, expected)
+        models.train_step(model, models.optimizer_for(model), 0)
+
+
+@case
+def fsdp1_with_a_transposed_parameter_is_gathered_with_a_warning(folder):
+    model = models.llama()
+    weight = model.model.layers[1].mlp.up_proj.weight
+    weight.data = weight.data.T.contiguous().T
+    with pytest.warns(RuntimeWarning, match="not contiguous"):
+        assert_arrives(fsdp1(model), models.llama, models.llama())
+
+
+@case
+def unknown_sharding_is_refused_by_name(folder):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    with pytest.raises(weightsync.Error, match=r"columns is placed as \(Shard\(dim=1\)"):
+        weightsync.Publisher({"columns": distribute_tensor(torch.ones(4, 8), mesh, [Shard(1)])})
+
+
+@case
+def one_rank_s_failure_reaches_all_and_the_next_publish_works(folder):
+    state, engine = frozen(models.llama()), frozen(models.llama(1))
+    fault = None
+
+    def tensors():
+        if fault == "raises" and is_last_rank():
+            raise OSError("the disk is on fire")
+        yield from list(state.items())[fault == "differs" and is_last_rank() :]
+
+    with (
+        ranks.engine_on_rank_0(engine) as url,
+        weightsync.Publisher(tensors, engines=[url]) as publisher,
+    ):
+        fault = "raises"
+        with pytest.raises(weightsync.Error, match=r"on rank [1-9]: OSError: the disk is on fire"):
+            publisher.publish(1)
+        fault = "differs"
+        with pytest.raises(weightsync.Mismatch, match=r"different models.*embed_tokens"):
+            publisher.publish(2)
+        fault = None
+        with pytest.raises(weightsync.Error, match=r"called publish\(4\) while rank 0.*\(3\)"):
+            publisher.publish(3 + is_last_rank())
+        assert_same(engine, models.llama(1))
+        publisher.publish(5).wait()
+    if dist.get_rank() == 0:
+        assert_same(engine, state)
+
+
+@case
+def nan_in_one_shard_is_raised_on_every_rank(folder):
+    model = fsdp2(models.llama())
+    if is_last_rank():
+        model.model.norm.weight.to_local().data[-1] = torch.nan
+    with (
+        weightsync.Publisher(model, checkpoints=folder) as publisher,
+        pytest.raises(weightsync.NonFinite, match=r"model\.norm\.weight holds NaN"),
+    ):
+        publisher.publish(1, save=True)
+    assert not folder.exists()
+
+
+@case
+def an_unreachable_engine_fails_on_every_rank(folder):
+    for accepts in (False, True):
+        with outside.dead_engine(accepts) as url:
+            url = ranks.from_rank_0(url)
+            with pytest.raises(weightsync.EngineError, match=url):
+                weightsync.Publisher(fsdp2(models.llama()), engines=[url], timeout=1)
+
+
+@case
+def a_failure_that_nobody_waited_on_is_raised_on_every_rank(folder):
+    with ranks.engine_on_rank_0(models.llama(1), on_commit=lambda step: 1 / (step % 2)) as url:
+        publisher = weightsync.Publisher(fsdp1(models.llama()), engines=[url])
+        publisher.publish(2)
+        with pytest.raises(weightsync.EngineError, match=r"step 2.*ZeroDivisionError"):
+            publisher.publish(3)
+        publisher.publish(3).wait()
+        publisher.publish(4)
+        with pytest.raises(weightsync.EngineError, match=r"step 4.*ZeroDivisionError"):
+            publisher.close()
+
+
+@case
+def a_rank_that_never_calls_is_an_error_and_not_a_hang(folder):
+    group = dist.new_group()  # of its own, as it is of no use afterwards
+    publisher = weightsync.Publisher(models.llama(), group=group, timeout=0.5)
+    if not is_last_rank():
+        with pytest.raises(weightsync.Error, match="did not make this call"):
+            publisher.publish(1)
+        with pytest.raises(weightsync.Error, match="out of step"):
+            publisher.publish(2)
+    dist.barrier()
+    with pytest.raises(KeyError), publisher:  # leaves with no collective
+        raise KeyError
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("world", [3, 4])
+def test_on_every_rank(world, case):
+    ranks.assert_passes(__name__, world, case)

@@ -1,0 +1,53 @@
+#include "server_side/gate.h"
+
+#include <future>
+
+#include "tests/failure.h"
+
+namespace weightsync {
+namespace {
+
+class Gates : public testing::Test {
+ protected:
+  std::unique_ptr<Pin> try_pin(Gate::Nesting nesting = Gate::kOutermost) const {
+    return gate->pin(nesting, after(0));
+  }
+  /// Returns once the swap is waiting.
+  std::future<void> begin_swap() const {
+    auto swap = std::async(std::launch::async, [this] { gate->close(after(30)); });
+    const Deadline deadline = after(30);
+    while (try_pin() && Clock::now() < deadline) std::this_thread::yield();
+    return swap;
+  }
+
+  std::shared_ptr<Gate> gate = std::make_shared<Gate>();
+};
+
+TEST_F(Gates, ASwapWaitsForOpenPinsAndGoesAheadOfNewOnes) {
+  auto pin = try_pin();
+  auto swap = begin_swap();
+  EXPECT_FALSE(gate->state().closed);
+  EXPECT_TRUE(try_pin(Gate::kByThread));
+  EXPECT_FALSE(std::async(std::launch::async, [&] { return try_pin(Gate::kByThread); }).get());
+  pin.reset();
+  swap.get();
+  EXPECT_FALSE(try_pin(Gate::kNested));
+  gate->install({.step = 4});
+  gate->open();
+  EXPECT_EQ(try_pin()->version().value_or(Version()).step, 4);
+}
+
+TEST_F(Gates, ASwapThatGivesUpLetsPinsInAgain) {
+  const auto pin = try_pin();
+  EXPECT_TRUE(fails_with("1 pin(s) still open", [&] { gate->close(after(0.01)); }));
+  EXPECT_TRUE(try_pin());
+}
+
+TEST_F(Gates, APinBehindAnUpdateThatNeverEndsIsRefused) {
+  gate->close(after(1));
+  gate->spoil_at(after(0.02));
+  EXPECT_TRUE(fails_with("never committed", [&] { gate->pin(Gate::kOutermost, after(1000)); }));
+}
+
+}  // namespace
+}  // namespace weightsync

@@ -1,0 +1,155 @@
+// A trainer that makes each call itself, so that it can get any of them wrong.
+#include "server_side/receiver.h"
+
+#include <cstring>
+#include <future>
+
+#include "tests/failure.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int64_t kBytes = 4096;  // of each tensor
+
+class Receivers : public testing::TestWithParam<std::tuple<Transport, SwapMode>> {
+ protected:
+  using Chunks = std::vector<Chunk>;
+  static Chunks all_chunks() {
+    return {{0, 0, kBytes, 0}, {1, 0, 1024, kBytes}, {1, 1024, kBytes - 1024, kBytes + 1024}};
+  }
+  static bool in_place() { return std::get<1>(GetParam()) == SwapMode::kInPlace; }
+
+  void SetUp() override {
+    connect();
+    stage(1, all_chunks());
+    call("commit");
+  }
+
+  void connect() {
+    const Transport& transport = std::get<0>(GetParam());
+    const Json opened = receiver.control("open", {{"protocol", kProtocolVersion},
+                                                  {"slots_hash", manifest_hash(slots)},
+                                                  {"incarnation", "a"},
+                                                  {"senders", 1},
+                                                  {"leaders", {0, 1}},
+                                                  {"transport", transport.name}});
+    body = {{"session", opened["session"]}, {"incarnation", "a"}, {"digest", "d"}, {"timeout", 30}};
+    sender = transport.dial("127.0.0.1", opened["address"], opened["session"], after(10));
+    call("attach");
+  }
+
+  Json call(const std::string& name) { return receiver.control(name, body); }
+
+  /// Every byte of the version is `step`, until `damage` changes it.
+  void stage(int step, Chunks chunks, const std::function<void(std::byte*)>& damage = nullptr) {
+    const auto snapshot = std::make_shared<Snapshot>(Snapshot{.id = static_cast<uint64_t>(step)});
+    snapshot->file = create_memory_file(2 * kBytes);
+    snapshot->memory = Mapping::shared(snapshot->file);
+    std::memset(snapshot->memory->data(), step, 2 * kBytes);
+    body["digests"] = digests_of(slots, Area{snapshot->memory, {0, kBytes}}.views(slots));
+    body["step"] = body["sequence"] = step;
+    if (damage) damage(snapshot->memory->data());
+    sender->start({snapshot->id, snapshot, std::move(chunks), {}}, after(30));
+    const auto sending = std::async(std::launch::async, [&] { sender->finish(after(30)); });
+    call("stage");
+  }
+
+  void expect_serves(int step) {
+    const auto pin = receiver.gate().pin(Gate::kOutermost, after(0));
+    ASSERT_TRUE(pin);
+    EXPECT_EQ(pin->version().value_or(Version()).step, step);
+    for (const TensorView& view : views)
+      EXPECT_EQ(std::count(view.data, view.data + kBytes, static_cast<std::byte>(step)), kBytes);
+  }
+
+  void expect_no_harm_done() {
+    if (in_place()) {
+      EXPECT_TRUE(
+          fails_with("not whole", [&] { receiver.gate().pin(Gate::kOutermost, after(0)); }));
+      EXPECT_EQ(receiver.control("", nullptr)["state"], "broken");
+    } else {
+      expect_serves(1);
+    }
+    EXPECT_THROW(call("commit"), Error);
+    connect();
+    stage(3, all_chunks());
+    call("commit");
+    expect_serves(3);
+  }
+
+  const Manifest slots{{{"first"}, {kBytes / 2}, DType::kBF16}, {{"second"}, {kBytes / 4}}};
+  std::shared_ptr<Area> weights = Area::allocate(slots);
+  std::vector<TensorView> views = weights->views(slots);
+  int commits = 0;
+  Receiver receiver{slots,
+                    {.locate = [this] { return views; },
+                     .prepare = [](const Area& area) { return area.memory; },
+                     .flip =
+                         [this](const Area& area) {
+                           views = area.views(slots);
+                           return std::exchange(weights, std::make_shared<Area>(area));
+                         },
+                     .on_commit = [this](const Version& /*version*/) { ++commits; }},
+                    {.swap = std::get<1>(GetParam())}};
+  std::unique_ptr<Sender> sender;
+  Json body;
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, Receivers,
+                         testing::Combine(testing::ValuesIn(transports_named("auto")),
+                                          testing::Values(SwapMode::kFlip, SwapMode::kCopy,
+                                                          SwapMode::kInPlace)),
+                         [](const auto& info) {
+                           return cat(std::get<0>(info.param).name, "_",
+                                      name_of(std::get<1>(info.param)));
+                         });
+
+TEST_P(Receivers, ADroppedPayloadIsNamedAndNotCommitted) {
+  Chunks chunks = all_chunks();
+  chunks.erase(chunks.begin() + 1);
+  EXPECT_TRUE(fails_with("bytes 0 to 1024 of second never arrived", [&] { stage(2, chunks); }));
+  expect_no_harm_done();
+}
+
+TEST_P(Receivers, ADroppedPayloadOfZerosIsNoticedToo) {
+  EXPECT_TRUE(fails_with("of second never arrived", [&] { stage(0, {all_chunks()[0]}); }));
+  expect_no_harm_done();
+}
+
+TEST_P(Receivers, ARepeatedPayloadIsNamedAndNotCommitted) {
+  Chunks chunks = all_chunks();
+  chunks.push_back(chunks[1]);
+  EXPECT_TRUE(fails_with("second arrived twice", [&] { stage(2, chunks); }));
+  expect_no_harm_done();
+}
+
+TEST_P(Receivers, AFlippedBitIsNamedAndNotCommitted) {
+  const auto flip = [](std::byte* data) { data[2 * kBytes - 1] ^= std::byte{0x80}; };
+  EXPECT_TRUE(fails_with("second does not match", [&] { stage(2, all_chunks(), flip); }));
+  expect_no_harm_done();
+}
+
+TEST_P(Receivers, AChunkOutsideItsSlotIsRefusedBeforeAnyWrite) {
+  for (const Chunk& chunk :
+       {Chunk{2, 0, 4, 0}, {0, kBytes - 2, 4, 0}, {0, -2, 2, 0}, {1, 2, 4, 0}}) {
+    EXPECT_TRUE(fails_with("a chunk", [&] { stage(2, {chunk}); }));
+    expect_serves(1);
+    connect();
+  }
+}
+
+TEST_P(Receivers, AnAbortedVersionIsNeverServed) {
+  stage(2, all_chunks());
+  call("abort");
+  expect_no_harm_done();
+}
+
+TEST_P(Receivers, CommittingTwiceSwapsOnce) {
+  stage(2, all_chunks());
+  EXPECT_EQ(call("commit"), call("commit"));
+  EXPECT_EQ(commits, 2);
+  expect_serves(2);
+}
+
+}  // namespace
+}  // namespace weightsync

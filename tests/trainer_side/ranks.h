@@ -1,0 +1,50 @@
+#pragma once
+
+#include <barrier>
+#include <cstring>
+#include <numeric>
+#include <thread>
+
+#include "trainer_side/crew.h"
+
+namespace weightsync {
+
+/// Runs `body` on a thread for each rank, with a real Crew. Real torch ranks are in tests/python.
+inline void on_ranks(int size, const std::function<void(Crew&)>& body) {
+  // A stand-in for the trainer's process group, through which the crew finds itself.
+  class Threads final : public Group {
+   public:
+    Threads(int rank, std::vector<const std::byte*>& shown, std::barrier<>& meeting)
+        : Group(rank, static_cast<int>(shown.size())), shown_(shown), meeting_(meeting) {}
+
+    void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
+      shown_[rank()] = mine.data();
+      meeting_.arrive_and_wait();
+      for (int i = 0; i < size(); ++i) std::memcpy(&all[i * mine.size()], shown_[i], mine.size());
+      meeting_.arrive_and_wait();
+    }
+    void sum(std::span<int64_t> values) override {
+      for (int64_t& value : values) {
+        const std::vector<int64_t> all = gather(value);
+        value = std::reduce(all.begin(), all.end());
+      }
+    }
+
+   private:
+    std::vector<const std::byte*>& shown_;
+    std::barrier<>& meeting_;
+  };
+
+  std::vector<const std::byte*> shown(size);
+  std::barrier meeting(size);
+  std::vector<std::jthread> threads(size);
+  for (int rank = 0; rank < size; ++rank) {
+    threads[rank] = std::jthread([&, rank] {
+      Threads trainer(rank, shown, meeting);
+      Crew crew(trainer, after(60));
+      body(crew);
+    });
+  }
+}
+
+}  // namespace weightsync
