@@ -42,8 +42,8 @@ struct Side {
 // Says that a tensor is on one side only, and what it may have been meant to match.
 std::string describe_unmatched(const TensorInfo& info, const Side& has, const Side& lacks) {
   const std::string& name = info.name();
-  const std::string text = cat(name, " ", to_string(info.shape), " is in the ", has.name,
-                               " but not in the ", lacks.name);
+  std::string text = cat(name, " ", to_string(info.shape), " is in the ", has.name,
+                         " but not in the ", lacks.name);
   const TensorInfo* nearest = nullptr;
   size_t least = SIZE_MAX;
   const auto consider = [&](const TensorInfo& other) {

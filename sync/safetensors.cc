@@ -39,7 +39,7 @@ std::vector<StoredTensor> parse_safetensors(std::span<const std::byte> file) {
   for (const auto& [name, entry] : header.items()) {
     if (name != "__metadata__") tensors.push_back(parse_entry(name, entry, end));
   }
-  std::ranges::stable_sort(tensors, {}, [](const StoredTensor& tensor) {
+  std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
     return std::pair(tensor.offset, tensor.info.bytes());
   });
   for (const StoredTensor& tensor : tensors) {

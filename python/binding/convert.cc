@@ -32,7 +32,7 @@ Error error_from(const nb::python_error& error) {
 }
 
 void raise(const Error& error) {
-  const std::string_view text = error.what();
+  const std::string text = error.what();
   const nb::object message =
       nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
   PyErr_SetObject(exception_type(error.kind()).ptr(), message.ptr());

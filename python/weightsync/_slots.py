@@ -34,12 +34,11 @@ class Slots:
         for name, value, role, lora in walk.entries:
             if isinstance(value, Shard | DTensor):
                 raise Error(f"{name} is sharded in the engine, which must hold whole tensors")
-            if lora and isinstance(lora.a, torch.Tensor) and isinstance(lora.b, torch.Tensor):
-                if lora.a.any() and lora.b.any():
-                    raise Error(
-                        f"{name} has an active LoRA adapter in the engine, which would be added "
-                        "to weights that are merged already. Serve the base model"
-                    )
+            if lora and all(isinstance(f, Shard) or f.any() for f in (lora.b, lora.a)):
+                raise Error(
+                    f"{name} has an active LoRA adapter in the engine, which would be added "
+                    "to weights that are merged already. Serve the base model"
+                )
             view = view_of(value, name)
             info, _, tensors = found.setdefault(
                 identity_of(value, view), (([], view[2], view[1], role), view, [])

@@ -62,7 +62,7 @@ class Walk:
 
     def _unwrap(self, module: Any) -> tuple[Any, Kind]:
         while True:
-            kind, child, is_fsdp2 = classify(type(module))
+            kind, child, is_fsdp2 = classify(module.__class__)
             if is_fsdp2:
                 for owner, name, shard in _fsdp2.hidden_shards(module):
                     self._sharded.setdefault(id(owner), {})[name] = shard

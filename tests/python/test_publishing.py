@@ -220,7 +220,8 @@ def test_a_small_dev_shm_is_no_limit():
         model, engine = {"w": torch.randn(40_000_000)}, {"w": torch.zeros(40_000_000)}
         with weightsync.Receiver(engine, listen="127.0.0.1:0") as receiver:
             with weightsync.Publisher(model, engines=[receiver.url]) as publisher:
-                print(publisher.publish(1).wait().engines[0].transport, model["w"].equal(engine["w"]))
+                report = publisher.publish(1).wait()
+        print(report.engines[0].transport, model["w"].equal(engine["w"]))
     """
     done = subprocess.run([*small, sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "shm True\n", done.stderr

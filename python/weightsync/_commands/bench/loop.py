@@ -33,6 +33,7 @@ def listen(model: torch.nn.Module, store: str) -> int:
     """Takes tensors into `model` from now on. Returns the port."""
     parameters = {name: p.detach() for name, p in model.named_parameters()}
     buffer = torch.zeros(max(p.numel() for p in parameters.values()), dtype=torch.bfloat16)
+    group: Any = None
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -53,7 +54,6 @@ def listen(model: torch.nn.Module, store: str) -> int:
         group = _pair(store, 1)
         server.serve_forever()
 
-    group: Any = None
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=serve, daemon=True).start()
     return server.server_port

@@ -79,8 +79,9 @@ def _engine(name: str) -> Iterator[str]:
     threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // 3))}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | threads) as process:
         try:
-            started = select.select([process.stdout], [], [], _START_SECONDS)[0]
-            line = started[0].readline() if started and started[0] else b""
+            pipe = process.stdout
+            started = pipe and select.select([pipe], [], [], _START_SECONDS)[0]
+            line = started[0].readline() if started else b""
             if not line.startswith(b"Serving"):
                 raise Error("the engine did not start")
             yield line.split()[-1].decode()

@@ -1,7 +1,8 @@
 """`weightsync serve`: a transformers model, a receiver and OpenAI's routes, on one port."""
 
-import signal
+import contextlib
 import sys
+import time
 from typing import Any
 
 import torch
@@ -27,12 +28,8 @@ def run(
         print(
             f"weightsync: completions are off until --tokenizer is given: {error}", file=sys.stderr
         )
-    with Engine(
-        model, loaded, words, pins_tokens=pin == "token", listen=listen, swap=swap
-    ) as engine:
-        try:
-            print(f"Serving {model} at {engine.url}", flush=True)
-            while True:
-                signal.pause()
-        except KeyboardInterrupt:
-            engine.stop_generating()
+    engine = Engine(model, loaded, words, pins_tokens=pin == "token", listen=listen, swap=swap)
+    with engine, contextlib.suppress(KeyboardInterrupt):
+        print(f"Serving {model} at {engine.url}", flush=True)
+        while True:
+            time.sleep(0.2)  # a signal that lands on another thread wakes no longer wait

@@ -34,9 +34,9 @@ class Engine(Receiver):
         self._routes = self._answer
         super().__init__(model, **options)
 
-    def stop_generating(self) -> None:
-        """Fails the requests in progress, which `close` would wait for."""
-        self._stopping = True
+    def close(self) -> None:
+        self._stopping = True  # fails the requests in progress, which closing waits for
+        super().close()
 
     def _answer(self, method: str, path: bytes, body: bytes) -> Reply | None:
         path = path.rstrip(b"/")
