@@ -68,7 +68,8 @@ class Window {
     job.b_at = place(tensor.adapter->b);
   }
 
-  void gather(Exchange& exchange, std::byte* factors) const {
+  /// Writes this rank's parts of the factors, and returns where all ranks' go.
+  Exchange::Parts contribute(std::byte* factors) const {
     Exchange::Parts parts(group_.size());
     for (const auto& [factor, at] : gathered_) {
       const int64_t size = size_of(factor->info.dtype);
@@ -79,7 +80,7 @@ class Window {
         if (rank == group_.rank()) factor->view.read(0, part.count, parts[rank].back().data());
       }
     }
-    exchange.complete(parts);
+    return parts;
   }
 
   void run(const std::byte* factors, std::span<Tally> tallies) const {
@@ -144,6 +145,15 @@ class Window {
 
 }  // namespace
 
+void Capturer::reserve(int64_t bytes) {
+  if (bytes <= factors_->size()) return;
+  std::shared_ptr<Mapping> memory = group_.common_memory(bytes);
+  const bool is_common = memory != nullptr;
+  if (!is_common) group_.agree([&] { memory = Mapping::anonymous(bytes); });
+  factors_ = memory;
+  factors_are_common_ = is_common;
+}
+
 Capturer::Result Capturer::capture(const Model& model, const Deal& deal,
                                    std::span<const Target> targets) {
   Result result{std::vector<Tally>(targets.size()), nullptr};
@@ -153,11 +163,16 @@ Capturer::Result Capturer::capture(const Model& model, const Deal& deal,
       window.add(model.tensors[target.tensor], target);
       if (window.bytes() >= window_bytes_) break;
     }
-    if (window.bytes() > std::ssize(factors_))
-      group_.agree([&] { factors_ = std::vector<std::byte>(window.bytes()); });
-    window.gather(exchange_, factors_.data());
+    reserve(window.bytes());
+    if (factors_are_common_) {
+      group_.barrier();  // no rank still reads the window before
+      window.contribute(factors_->data());
+      group_.barrier();
+    } else {
+      exchange_.complete(window.contribute(factors_->data()));
+    }
     try {
-      window.run(factors_.data(), std::span(result.tallies).subspan(done));
+      window.run(factors_->data(), std::span(result.tallies).subspan(done));
     } catch (const std::exception&) {
       result.failure = std::current_exception();  // the other ranks still expect our factors
     }

@@ -19,7 +19,7 @@ struct Target {
 class Capturer {
  public:
   /// At most about `window_bytes` of other ranks' LoRA factors are held at a time.
-  explicit Capturer(Group& group, int64_t window_bytes = 4 << 20)
+  explicit Capturer(Group& group, int64_t window_bytes = 16 << 20)
       : group_(group), exchange_(group), window_bytes_(window_bytes) {}
 
   struct Result {
@@ -33,10 +33,14 @@ class Capturer {
   Exchange& exchange() { return exchange_; }
 
  private:
+  /// Collective. Makes room for a window's factors.
+  void reserve(int64_t bytes);
+
   Group& group_;
   Exchange exchange_;
   int64_t window_bytes_;
-  std::vector<std::byte> factors_;
+  std::shared_ptr<Mapping> factors_ = Mapping::anonymous(0);
+  bool factors_are_common_ = false;
 };
 
 }  // namespace weightsync

@@ -35,6 +35,7 @@ Crew::Crew(Group& trainer, Deadline deadline)
 }
 
 void Crew::with_peers(const std::function<void(Socket&, size_t)>& talk) {
+  if (patience_) deadline_ = after(*patience_);
   for (size_t i = 0; i < peers_.size(); ++i) {
     const size_t peer = rank() == 0 ? i + 1 : 0;
     try {
@@ -69,7 +70,11 @@ void Crew::sum(std::span<int64_t> values) {
   for (size_t i = 0; i < all.size(); ++i) values[i % values.size()] += all[i];
 }
 
-void Crew::share(Fd& descriptor) {
+Fd Crew::common_file(int64_t size) {
+  Fd descriptor;
+  agree([&] {
+    if (rank() == 0) descriptor = create_memory_file(size);
+  });
   with_peers([&](Socket& socket, size_t /*peer*/) {
     if (rank() == 0) {
       socket.send_descriptor(descriptor, deadline_);
@@ -77,6 +82,16 @@ void Crew::share(Fd& descriptor) {
       descriptor = socket.receive_descriptor(deadline_);
     }
   });
+  return descriptor;
+}
+
+std::shared_ptr<Mapping> Crew::common_memory(int64_t size) {
+  std::shared_ptr<Mapping> memory;
+  const auto forbidden = failure_of([&] {
+    const Fd file = common_file(size);
+    agree([&] { memory = Mapping::shared(file); });
+  });
+  return forbidden ? nullptr : memory;
 }
 
 }  // namespace weightsync

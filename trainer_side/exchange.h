@@ -10,7 +10,7 @@ class Exchange {
   /// For each rank, the places in this process that take its parts, in one order on all ranks.
   using Parts = std::vector<std::vector<std::span<std::byte>>>;
 
-  explicit Exchange(Group& group, int64_t bucket_bytes = 2 << 20)
+  explicit Exchange(Group& group, int64_t bucket_bytes = 8 << 20)
       : group_(group), bucket_bytes_(bucket_bytes) {}
 
   /// Collective.

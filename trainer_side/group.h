@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sync/json.h"
+#include "sync/mapping.h"
 
 namespace weightsync {
 
@@ -31,6 +32,10 @@ class Group {
   virtual void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) = 0;
   /// Replaces each value with its sum over the ranks.
   virtual void sum(std::span<int64_t> values) = 0;
+  /// Memory that all ranks see, or null on all of them if they can have none.
+  virtual std::shared_ptr<Mapping> common_memory(int64_t /*size*/) { return nullptr; }
+
+  void barrier() { gather(std::byte{}); }
 
   template <typename T>
   std::vector<T> gather(const T& mine) {

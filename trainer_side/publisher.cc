@@ -67,9 +67,11 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
                      PublisherOptions options)
     : group_(std::move(group)),
       options_(std::move(options)),
-      capturer_(*group_),
-      snapshots_(*group_, capturer_),
-      recast_snapshots_(*group_, capturer_) {
+      capture_crew_(*group_, after(options_.timeout)),
+      capturer_(capture_crew_),
+      snapshots_(capture_crew_, capturer_),
+      recast_snapshots_(capture_crew_, capturer_) {
+  capture_crew_.set_patience(options_.timeout + kGraceSeconds);
   const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {});
   const Deal covers_the_model(roll.model, roll.positions, Deal::kDealtOut);
   require_same_options(*group_, options_);
@@ -174,9 +176,9 @@ Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
 }
 
 Publisher::Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool saves) {
-  const auto attempt = [&](Snapshots& pool, const Manifest& encodings, Crew* sharers) {
+  const auto attempt = [&](Snapshots& pool, const Manifest& encodings, bool shared) {
     Attempt made;
-    made.failure = failure_of([&] { made.captured = pool.capture(roll, encodings, sharers); });
+    made.failure = failure_of([&] { made.captured = pool.capture(roll, encodings, shared); });
     if (made.failure)
       made.failure = Error::from(*made.failure, cat("step ", step, " was refused: "));
     return made;
@@ -195,13 +197,10 @@ Publisher::Captures Publisher::capture(const Roll& roll, int64_t step, bool deli
   const bool saves_as_sent = stored == encodings;
 
   Attempt main;
-  if (saves_as_sent || (delivers ? !unconnected : !saves)) {
-    delivery_crew_->set_deadline(after(options_.timeout));
-    main =
-        attempt(snapshots_, encodings, fleet_->shares_snapshots() ? delivery_crew_.get() : nullptr);
-  }
+  if (saves_as_sent || (delivers ? !unconnected : !saves))
+    main = attempt(snapshots_, encodings, fleet_->shares_snapshots());
   Captures captures;
-  if (saves) captures.saved = saves_as_sent ? main : attempt(recast_snapshots_, stored, nullptr);
+  if (saves) captures.saved = saves_as_sent ? main : attempt(recast_snapshots_, stored, false);
   if (saves && !delivers) return captures;
   std::optional<Error> failure = unconnected ? unconnected : main.failure;
   if (!failure) failure = with_engines([&] { fleet_->require_equal_twins(*main.captured); });

@@ -79,6 +79,7 @@ class Publisher {
   bool closed_ = false;
   bool out_of_step_ = false;
 
+  Crew capture_crew_;
   Capturer capturer_;
   Snapshots snapshots_;
   Snapshots recast_snapshots_;  // for checkpoints in a dtype of their own

@@ -100,7 +100,7 @@ void Snapshots::retire(uint64_t id) {
   std::erase_if(pool_, [&](const Pooled& pooled) { return pooled.snapshot->id == id; });
 }
 
-std::shared_ptr<Snapshot> Snapshots::take(const std::string& layout, int64_t size, Crew* sharers) {
+std::shared_ptr<Snapshot> Snapshots::take(const std::string& layout, int64_t size, bool shared) {
   if (std::exchange(layout_, layout) != layout) pool_.clear();
   std::shared_ptr<Snapshot> taken;
   for (Pooled& pooled : pool_) {
@@ -111,26 +111,20 @@ std::shared_ptr<Snapshot> Snapshots::take(const std::string& layout, int64_t siz
   if (taken) return taken;
 
   taken = std::make_shared<Snapshot>(Snapshot{.id = ++last_id_});
-  if (sharers != nullptr) {
-    group_.agree([&] {
-      if (group_.rank() == 0) taken->file = create_memory_file(size);
-    });
-  }
-  group_.agree([&] {
-    if (sharers != nullptr) sharers->share(taken->file);
-    taken->memory = sharers != nullptr ? Mapping::shared(taken->file) : Mapping::anonymous(size);
-  });
+  if (shared) taken->file = crew_.common_file(size);
+  crew_.agree(
+      [&] { taken->memory = shared ? Mapping::shared(taken->file) : Mapping::anonymous(size); });
   pool_.push_back({taken});
   return taken;
 }
 
 std::shared_ptr<const Captured> Snapshots::capture(const Roll& roll, Manifest encodings,
-                                                   Crew* sharers) {
+                                                   bool shared) {
   const Deal deal(roll.model, roll.positions, Deal::kDealtOut);
   const auto captured = std::make_shared<Captured>(Captured{std::move(encodings)});
-  const int64_t size = lay_out(*captured, deal, group_.rank(), sharers != nullptr);
-  captured->snapshot = take(
-      cat(roll.layout_hash, manifest_hash(captured->manifest), sharers != nullptr), size, sharers);
+  const int64_t size = lay_out(*captured, deal, crew_.rank(), shared);
+  captured->snapshot =
+      take(cat(roll.layout_hash, manifest_hash(captured->manifest), shared), size, shared);
 
   std::vector<Target> targets;
   targets.reserve(captured->pieces.size());
@@ -139,7 +133,7 @@ std::shared_ptr<const Captured> Snapshots::capture(const Roll& roll, Manifest en
                        captured->manifest[i].dtype});
   }
   captured->digests =
-      add_up(group_, captured->manifest, capturer_.capture(roll.model, deal, targets));
+      add_up(crew_, captured->manifest, capturer_.capture(roll.model, deal, targets));
   return captured;
 }
 

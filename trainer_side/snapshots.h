@@ -24,7 +24,7 @@ struct Captured {
 /// All ranks' pools hold the same snapshots, because all change them on the same information.
 class Snapshots {
  public:
-  Snapshots(Group& group, Capturer& capturer) : group_(group), capturer_(capturer) {}
+  Snapshots(Crew& crew, Capturer& capturer) : crew_(crew), capturer_(capturer) {}
 
   /// A bit for each snapshot that is leased on this rank.
   uint64_t leased() const;
@@ -37,9 +37,9 @@ class Snapshots {
   void note_leases(uint64_t leased);
 
   /// Collective. Captures each tensor in its dtype in `encodings`, and refuses NaN and infinity.
-  /// With `sharers`, all ranks write one snapshot that engines can map; without, each has a private
+  /// If `shared`, all ranks write one snapshot that engines can map; if not, each has a private
   /// one with only its own pieces.
-  std::shared_ptr<const Captured> capture(const Roll& roll, Manifest encodings, Crew* sharers);
+  std::shared_ptr<const Captured> capture(const Roll& roll, Manifest encodings, bool shared);
 
  private:
   struct Pooled {
@@ -47,9 +47,9 @@ class Snapshots {
     bool leased = false;
     int passed_over = 0;
   };
-  std::shared_ptr<Snapshot> take(const std::string& layout, int64_t size, Crew* sharers);
+  std::shared_ptr<Snapshot> take(const std::string& layout, int64_t size, bool shared);
 
-  Group& group_;
+  Crew& crew_;
   Capturer& capturer_;
   std::string layout_;
   std::vector<Pooled> pool_;

@@ -56,4 +56,20 @@ struct LocalControl {
 void bind_trainer_side(nb::module_& module);
 void bind_server_side(nb::module_& module);
 
+/// Pauses Python's cycle collector, with the GIL held. A walk of a model makes thousands of objects
+/// that all end with it. Collections in its midst double its time, and bring on full ones, which
+/// take a tenth of a second or more.
+class NoCollections {
+ public:
+  NoCollections() = default;
+  ~NoCollections() {
+    if (was_enabled_) PyGC_Enable();
+  }
+  NoCollections(const NoCollections&) = delete;
+  NoCollections& operator=(const NoCollections&) = delete;
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+};
+
 }  // namespace weightsync::python

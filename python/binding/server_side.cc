@@ -20,6 +20,7 @@ Host to_host(const nb::object& slots, const nb::object& on_commit) {
   Host host;
   host.locate = [held] {
     return in_python([&] {
+      const NoCollections paused;
       std::vector<TensorView> views;
       for (const nb::handle view : nb::list(held->attr("locate")())) views.push_back(to_view(view));
       return views;

@@ -72,7 +72,12 @@ Model to_model(const nb::tuple& described) {
 }
 
 Describe to_describe(nb::handle describe) {
-  return [describe] { return in_python([&] { return to_model(nb::tuple(describe())); }); };
+  return [describe] {
+    return in_python([&] {
+      const NoCollections paused;
+      return to_model(nb::tuple(describe()));
+    });
+  };
 }
 
 std::string to_bytes(nb::handle bytes) {

@@ -25,13 +25,15 @@ class Description:
         self._model = model
         self._axes: dict[Hashable, int] = {}
         self._positions: list[int] = []
-        self.walk: Walk | None = None
+        self._alive: list[torch.Tensor] = []
+        self.root: Any = None  # the module inside all wrappers
         self.failure: Exception | None = None
 
     def __call__(self) -> Described:
         try:
-            self.walk = Walk(self._model)
-            return self._describe(self.walk)
+            walk = Walk(self._model)
+            self.root = walk.root
+            return self._describe(walk)
         except Exception as error:
             self.failure = error
             raise
@@ -56,6 +58,7 @@ class Description:
     def _hold(self, name: str, value: Value, role: int) -> tuple[Hashable, Holding]:
         if not isinstance(value, Shard):
             if not isinstance(value, DTensor):
+                self._alive.append(value)
                 view = view_of(value, name)
                 holding = ([name], view[2], view[1], role, role == PARAMETER, 0, 0, 0, view)
                 return identity_of(value, view), holding
@@ -64,5 +67,6 @@ class Description:
         axis = self._axes.setdefault(over, len(self._axes)) if chunk else 0
         if chunk and axis == len(self._positions):
             self._positions.append(position)
+        self._alive.append(local)
         view = view_of(local, name)
         return identity, ([name], shape, view[1], role, role != BUFFER, axis, offset, chunk, view)

@@ -109,7 +109,7 @@ class Publisher:
 
         def describe() -> Described:
             described = description()
-            self._sidecars.model = description.walk and description.walk.root
+            self._sidecars.model = description.root
             return described
 
         try:

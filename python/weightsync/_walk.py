@@ -81,6 +81,8 @@ class Walk:
         sharded = self._sharded.get(id(module)) if self._sharded else None
         if sharded is None:
             return own
+        if own.keys() <= sharded.keys():
+            return sharded
         # FSDP1 reorders `own` as it gathers and frees, and not alike on all ranks.
         return sharded | {name: value for name, value in own.items() if name not in sharded}
 
@@ -143,7 +145,9 @@ class Walk:
         return Lora(*factors, not is_linear, float(layer.scaling[adapter]))
 
     def _weight(self, linear: Any) -> Any:
-        return self._parameters(self._unwrap(linear)[0])["weight"]
+        if type(linear) is not torch.nn.Linear:
+            linear = self._unwrap(linear)[0]
+        return (self._sharded.get(id(linear)) or linear._parameters)["weight"]
 
 
 def _unsupported(name: str, what: str) -> Error:

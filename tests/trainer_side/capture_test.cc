@@ -100,14 +100,15 @@ TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
     std::vector<DigestSum> sums(found.size());
     std::mutex mutex;
 
-    on_ranks(ranks, [&](Crew& crew) {
+    on_ranks(ranks, [&](Group& trainer, Crew& crew) {
+      Group& group = seed % 2 == 0 ? crew : trainer;  // with common memory, and without
       const Model model = example.on_rank(crew.rank());
       model.check();
       const Deal deal(model, positions, Deal::kDealtOut);
       std::vector<Target> targets(found.size());
       for (size_t i = 0; i < found.size(); ++i)
         targets[i] = {i, found[i].data() + 2 * deal.piece(i, crew.rank()).first, DType::kBF16};
-      const auto result = Capturer(crew, int64_t{1} << (seed % 24)).capture(model, deal, targets);
+      const auto result = Capturer(group, int64_t{1} << (seed % 17)).capture(model, deal, targets);
       const std::lock_guard lock(mutex);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.tallies[i].sum;
     });
@@ -120,7 +121,7 @@ TEST(Exchange, GivesTheSameBytesAtEveryBucketSize) {
   constexpr int kRanks = 3;
   const std::vector<std::byte> expected = Chance(0).bytes(1600);
   for (const int64_t bucket : {1, 3, 7, 100, 1599, 1 << 30}) {
-    on_ranks(kRanks, [&](Crew& crew) {
+    on_ranks(kRanks, [&](Group& /*trainer*/, Crew& crew) {
       Chance chance(bucket);
       std::vector<std::byte> found(expected.size());
       Exchange::Parts parts(kRanks);

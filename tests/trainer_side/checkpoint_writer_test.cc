@@ -17,7 +17,7 @@ class Checkpoints : public testing::Test {
 
   /// Three ranks each hold a third of five tensors.
   void save(const std::function<void(Crew&, const Captured&)>& write) {
-    on_ranks(3, [&](Crew& crew) {
+    on_ranks(3, [&](Group& /*trainer*/, Crew& crew) {
       Model model{.positions = {crew.rank()}};
       for (int i = 0; i < 5; ++i) {
         std::byte* mine = &values[300 * i + 100 * crew.rank()];
@@ -27,7 +27,7 @@ class Checkpoints : public testing::Test {
       }
       Capturer capturer(crew);
       const Roll roll = call_roll(crew, {}, [&] { return model; }, {});
-      write(crew, *Snapshots(crew, capturer).capture(roll, model.manifest(), nullptr));
+      write(crew, *Snapshots(crew, capturer).capture(roll, model.manifest(), false));
     });
   }
 

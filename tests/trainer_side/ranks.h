@@ -10,7 +10,7 @@
 namespace weightsync {
 
 /// Runs `body` on a thread for each rank, with a real Crew. Real torch ranks are in tests/python.
-inline void on_ranks(int size, const std::function<void(Crew&)>& body) {
+inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>& body) {
   // A stand-in for the trainer's process group, through which the crew finds itself.
   class Threads final : public Group {
    public:
@@ -42,7 +42,7 @@ inline void on_ranks(int size, const std::function<void(Crew&)>& body) {
     threads[rank] = std::jthread([&, rank] {
       Threads trainer(rank, shown, meeting);
       Crew crew(trainer, after(60));
-      body(crew);
+      body(trainer, crew);
     });
   }
 }

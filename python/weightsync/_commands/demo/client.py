@@ -10,8 +10,8 @@ from weightsync._errors import Error
 _REPLY_SECONDS = 120
 
 
-def ask(url: str, question: str, max_tokens: int) -> tuple[int | None, str]:
-    """The version that answered, and its answer."""
+def ask(url: str, question: str, max_tokens: int) -> tuple[str, str]:
+    """Which weights answered, and their answer."""
     body = {
         "messages": [{"role": "user", "content": question}],
         "max_tokens": max_tokens,
@@ -29,7 +29,9 @@ def ask(url: str, question: str, max_tokens: int) -> tuple[int | None, str]:
         connection.close()
     if "error" in reply:
         raise Error(f"the engine refused a request: {reply['error']['message']}")
-    return reply["weight_version"]["last"], reply["choices"][0]["message"]["content"]
+    steps = dict.fromkeys(reply["weight_version"].values())
+    weights = " to ".join("the start" if step is None else f"step {step}" for step in steps)
+    return weights, reply["choices"][0]["message"]["content"]
 
 
 class Client:
@@ -43,10 +45,9 @@ class Client:
         self._thread = threading.Thread(target=self._keep_asking, daemon=True)
 
     def ask(self) -> None:
-        version, answer = ask(*self._asked)
+        weights, answer = ask(*self._asked)
         if answer not in self.answers[-1:]:
-            label = "the start" if version is None else f"step {version}"
-            print(f"    answer from {label}: {answer.strip()!r}\n", end="", flush=True)
+            print(f"    answer from {weights}: {answer.strip()!r}\n", end="", flush=True)
         self.answers.append(answer)
 
     def _keep_asking(self) -> None:
