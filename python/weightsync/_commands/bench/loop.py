@@ -9,6 +9,7 @@ import datetime
 import http.client
 import http.server
 import json
+import logging
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -63,6 +64,8 @@ class Loop:
     """The trainer's end. Every rank has one."""
 
     def __init__(self, model: Any, case: Case, port: int, store: str) -> None:
+        # Merging DTensors on the CPU logs a notice, into the middle of the table.
+        logging.getLogger("torch.distributed.tensor._collective_utils").setLevel(logging.ERROR)
         self._model = model
         self._case = case
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_SECONDS)
