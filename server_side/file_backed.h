@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace weightsync {
 
-/// For each address, whether a write there would reach a file on disk, or fault.
-std::vector<bool> unsafe_to_write(const std::vector<uintptr_t>& addresses);
+/// Takes spans of memory as (address, size). Where a write would reach a file on disk, or fault, it
+/// puts a private copy at the same address, so that every view of that memory follows.
+void detach_from_files(const std::vector<std::pair<uintptr_t, size_t>>& spans);
 
 }  // namespace weightsync

@@ -23,7 +23,8 @@ auto read_json(const Path& path, const Read& read) {
 }
 
 Record record_from(const Json& json) {
-  if (json.at("format") != kRecordFormat) {
+  if (!json.at("format").is_number()) throw Error("its format is not a number");
+  if (json["format"] != kRecordFormat) {
     throw Error(cat("it has format ", dump_json(json["format"]), ", and this release reads format ",
                     kRecordFormat, ". Upgrade weightsync"));
   }

@@ -68,7 +68,8 @@ Control http_control(const Address& address) {
   };
 }
 
-Json await_slots(const Control& control, Deadline deadline) {
+Json await_slots(const Control& control, Deadline deadline,
+                 const std::function<void()>& check_interrupt) {
   constexpr std::chrono::milliseconds kRetry(50);
   while (true) {
     try {
@@ -76,6 +77,7 @@ Json await_slots(const Control& control, Deadline deadline) {
     } catch (const Unreachable&) {
       if (Clock::now() + 2 * kRetry >= deadline) throw;
       std::this_thread::sleep_for(kRetry);
+      if (check_interrupt) check_interrupt();
     }
   }
 }

@@ -23,7 +23,9 @@ class Unreachable : public Error {
 Control http_control(const Address& address);
 
 /// The answer to the `slots` call, waiting until the deadline for an engine that is starting.
-Json await_slots(const Control& control, Deadline deadline);
+/// `check_interrupt`, if set, runs between attempts and may throw.
+Json await_slots(const Control& control, Deadline deadline,
+                 const std::function<void()>& check_interrupt = nullptr);
 
 LoadRules load_rules_in(const Json& slots);
 

@@ -73,8 +73,8 @@ void Fleet::drop_lost_links(Group& group, Snapshots& snapshots) {
   }
 }
 
-void Fleet::connect(Group& group, const Manifest& trainer, std::optional<DType> dtype, bool patient,
-                    Deadline deadline) {
+void Fleet::connect(Group& group, const Manifest& trainer, std::optional<DType> dtype,
+                    Deadline deadline, const std::function<void()>& check_interrupt) {
   const std::string hash = manifest_hash(trainer);
   bool replanned = false;
   for (Link& link : links_) {
@@ -84,8 +84,9 @@ void Fleet::connect(Group& group, const Manifest& trainer, std::optional<DType> 
     for_engine(link.engine, [&] {
       const Json reply = group.ask([&]() -> Json {
         if (!link.engine.control) return nullptr;
-        const Json slots = patient ? await_slots(link.engine.control, deadline)
-                                   : link.engine.control("slots", nullptr, deadline);
+        const Json slots = check_interrupt
+                               ? await_slots(link.engine.control, deadline, check_interrupt)
+                               : link.engine.control("slots", nullptr, deadline);
         return {{"slots", slots.at("slots").get<Manifest>()},
                 {"serves", slots.at("serves").get<std::string>()}};
       });

@@ -34,10 +34,10 @@ class Fleet {
   /// Collective. Ends each link that any rank has lost, and retires what its engine may be serving.
   void drop_lost_links(Group& group, Snapshots& snapshots);
 
-  /// Collective. Plans `trainer` for every engine, and connects to those that have no link. Until
-  /// the deadline it waits for an engine that is starting only if `patient`.
-  void connect(Group& group, const Manifest& trainer, std::optional<DType> dtype, bool patient,
-               Deadline deadline);
+  /// Collective. Plans `trainer` for every engine, and connects to those that have no link. Only
+  /// given `check_interrupt` does it wait for an engine that is starting.
+  void connect(Group& group, const Manifest& trainer, std::optional<DType> dtype, Deadline deadline,
+               const std::function<void()>& check_interrupt = nullptr);
   /// The dtypes that the engines took when last heard from, if they fit `trainer`.
   Manifest encodings(const Manifest& trainer, std::optional<DType> dtype) const;
   bool shares_snapshots() const;

@@ -83,8 +83,8 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   delivery_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
   save_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
   const auto failure = failure_of([&] {
-    fleet_->connect(*group_, roll.model.manifest(), options_.dtype, true,
-                    after(options_.connect_timeout));
+    fleet_->connect(*group_, roll.model.manifest(), options_.dtype, after(options_.connect_timeout),
+                    options_.check_interrupt);
   });
   if (failure) throw Error::from(*failure, "cannot publish to ");
 }
@@ -190,7 +190,7 @@ Publisher::Captures Publisher::capture(const Roll& roll, int64_t step, bool deli
 
   const Manifest manifest = roll.model.manifest();
   const std::optional<Error> unconnected = with_engines(
-      [&] { fleet_->connect(*group_, manifest, options_.dtype, false, after(options_.timeout)); });
+      [&] { fleet_->connect(*group_, manifest, options_.dtype, after(options_.timeout)); });
   const Manifest encodings = fleet_->encodings(manifest, options_.dtype);
   const Manifest stored =
       saves ? choose_encodings(encodings, {}, options_.checkpoint_dtype) : Manifest();

@@ -20,6 +20,8 @@ struct PublisherOptions {
   std::string transport = "auto";
   double timeout = 60;
   double connect_timeout = 60;
+  /// Runs now and then while the constructor waits for an engine, and may throw to end the wait.
+  std::function<void()> check_interrupt = [] {};
   bool is_push = false;
   bool force = false;
 };

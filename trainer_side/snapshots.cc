@@ -23,13 +23,20 @@ int64_t lay_out(Captured& captured, const Deal& deal, int rank, bool shared) {
   return std::max<int64_t>(size, 1);
 }
 
-void require_finite(const Manifest& manifest, const std::vector<int64_t>& totals) {
+// A buffer that is constant, such as a mask, may hold infinities. A running mean that has gained
+// one may not.
+void require_finite(const Captured& captured, const std::vector<int64_t>& totals,
+                    const Snapshots::Digests& first_digests) {
+  const Manifest& manifest = captured.manifest;
   std::string first;
   int more = 0;
   for (size_t i = 0; i < manifest.size(); ++i) {
     const int64_t* total = &totals[i * kFields];
-    const bool may_be_infinite = manifest[i].role == Role::kBuffer;
-    if (total[kNaN] == 0 && (may_be_infinite || total[kOverflows] == 0)) continue;
+    if (total[kNaN] == 0 && total[kOverflows] == 0) continue;
+    if (total[kNaN] == 0 && manifest[i].role == Role::kBuffer) {
+      const auto earlier = first_digests.find({manifest[i].name(), manifest[i].dtype});
+      if (earlier == first_digests.end() || earlier->second == captured.digests[i]) continue;
+    }
     if (!first.empty()) {
       ++more;
     } else if (total[kNaN] > 0 || total[kInfinite] > 0) {
@@ -45,8 +52,8 @@ void require_finite(const Manifest& manifest, const std::vector<int64_t>& totals
 }
 
 // Collective.
-std::vector<std::string> add_up(Group& group, const Manifest& manifest,
-                                const Capturer::Result& result) {
+std::vector<int64_t> add_up(Group& group, const Manifest& manifest,
+                            const Capturer::Result& result) {
   std::vector<int64_t> totals;
   totals.reserve(manifest.size() * kFields + 1);
   for (size_t i = 0; i < manifest.size(); ++i) {
@@ -63,8 +70,10 @@ std::vector<std::string> add_up(Group& group, const Manifest& manifest,
       if (result.failure) std::rethrow_exception(result.failure);
     });
   }
-  require_finite(manifest, totals);
+  return totals;
+}
 
+std::vector<std::string> digests_in(const std::vector<int64_t>& totals, const Manifest& manifest) {
   std::vector<std::string> digests;
   for (size_t i = 0; i < manifest.size(); ++i) {
     DigestSum sum;
@@ -132,8 +141,14 @@ std::shared_ptr<const Captured> Snapshots::capture(const Roll& roll, Manifest en
     targets.push_back({i, captured->snapshot->memory->data() + captured->pieces[i].at,
                        captured->manifest[i].dtype});
   }
-  captured->digests =
-      add_up(crew_, captured->manifest, capturer_.capture(roll.model, deal, targets));
+  const Manifest& manifest = captured->manifest;
+  const auto totals = add_up(crew_, manifest, capturer_.capture(roll.model, deal, targets));
+  captured->digests = digests_in(totals, manifest);
+  require_finite(*captured, totals, first_digests_);
+  for (size_t i = 0; i < manifest.size(); ++i) {
+    if (manifest[i].role == Role::kBuffer)
+      first_digests_.try_emplace({manifest[i].name(), manifest[i].dtype}, captured->digests[i]);
+  }
   return captured;
 }
 

@@ -24,6 +24,8 @@ struct Captured {
 /// All ranks' pools hold the same snapshots, because all change them on the same information.
 class Snapshots {
  public:
+  using Digests = std::map<std::pair<std::string, DType>, std::string>;
+
   Snapshots(Crew& crew, Capturer& capturer) : crew_(crew), capturer_(capturer) {}
 
   /// A bit for each snapshot that is leased on this rank.
@@ -54,6 +56,7 @@ class Snapshots {
   std::string layout_;
   std::vector<Pooled> pool_;
   uint64_t last_id_ = 0;
+  Digests first_digests_;  // of each buffer
 };
 
 }  // namespace weightsync

@@ -1,5 +1,7 @@
 #include "python/binding/convert.h"
 
+#include <unistd.h>
+
 namespace weightsync::python {
 namespace {
 
@@ -13,16 +15,22 @@ nb::object exception_type(size_t kind) {
 
 }  // namespace
 
+void rest_until_exit() {
+  while (true) pause();
+}
+
 Shared share(nb::object object) {
   return {new nb::object(std::move(object)), [](nb::object* held) {
             if (Py_IsInitialized() == 0) return;
-            const nb::gil_scoped_acquire gil;
-            delete held;
+            in_python([held] { delete held; });
           }};
 }
 
 Error error_from(const nb::python_error& error) {
-  if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // again, once we have returned
+  if (error.matches(PyExc_KeyboardInterrupt)) {
+    PyErr_SetInterrupt();  // again, once we have returned
+    return Error("interrupted");
+  }
   const nb::bytes bytes(nb::str(error.value()).attr("encode")("utf-8", "backslashreplace"));
   const std::string text(bytes.c_str(), bytes.size());
   for (size_t kind = kExceptions.size(); kind-- > 0;) {

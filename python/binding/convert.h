@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -16,7 +17,40 @@
 namespace weightsync::python {
 
 namespace nb = nanobind;
-using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// Once the interpreter is ending, it unwinds any other thread that asks for the GIL, which would
+/// abort the process from our frames. Such a thread rests here instead, as in Python 3.14.
+[[noreturn]] void rest_until_exit();
+
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      rest_until_exit();
+    }
+  }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+class WithGil {
+ public:
+  WithGil() = default;
+  ~WithGil() { PyGILState_Release(state_); }
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+
+ private:
+  PyGILState_STATE state_ = PyGILState_Ensure();
+};
+
+using ReleasesGil = nb::call_guard<WithoutGil>;
 
 /// A Python object that any thread may copy and drop, without the GIL.
 using Shared = std::shared_ptr<nb::object>;
@@ -28,11 +62,16 @@ void raise(const Error& error);
 /// Takes the GIL for `step`, and turns its Python exceptions into ours.
 template <typename Step>
 auto in_python(const Step& step) {
-  const nb::gil_scoped_acquire gil;
+  std::optional<WithGil> gil;
   try {
+    gil.emplace();
     return step();
   } catch (const nb::python_error& error) {
     throw error_from(error);
+  } catch (const std::exception&) {
+    throw;
+  } catch (...) {
+    rest_until_exit();
   }
 }
 

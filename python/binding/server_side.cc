@@ -109,7 +109,7 @@ class Listening {
   void close() {
     std::shared_ptr<Receiver> receiver = std::move(receiver_);
     std::unique_ptr<HttpServer> server = std::move(server_);
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     if (receiver) receiver->close();
     server.reset();
     receiver.reset();
@@ -123,7 +123,7 @@ class Listening {
 };
 
 std::optional<HeldPin> pin(const Listening& self, uint8_t nesting, double seconds) {
-  std::optional<nb::gil_scoped_release> released;
+  std::optional<WithoutGil> released;
   if (seconds > 0) released.emplace();
   std::unique_ptr<Pin> pin = self.gate().pin(static_cast<Gate::Nesting>(nesting), after(seconds));
   return pin ? std::optional(HeldPin{std::move(pin)}) : std::nullopt;
@@ -132,7 +132,7 @@ std::optional<HeldPin> pin(const Listening& self, uint8_t nesting, double second
 }  // namespace
 
 void bind_server_side(nb::module_& module) {
-  module.def("unsafe_to_write", unsafe_to_write);
+  module.def("detach_from_files", detach_from_files);
   nb::class_<Pages>(module, "Pages")
       .def_prop_ro(
           "address",

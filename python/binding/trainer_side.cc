@@ -108,6 +108,11 @@ PublisherOptions to_options(const nb::kwargs& given) {
                            .transport = nb::cast<std::string>(given["transport"]),
                            .timeout = nb::cast<double>(given["timeout"]),
                            .connect_timeout = nb::cast<double>(given["connect_timeout"])};
+  options.check_interrupt = [] {
+    in_python([] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    });
+  };
   for (const nb::handle receiver : nb::list(given["receivers"]))
     options.receivers.push_back(nb::cast<LocalControl&>(receiver).control);
   return options;
@@ -131,7 +136,7 @@ void bind_publisher(nb::module_& module) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
              const Describe describe = to_describe(given["describe"]);
              PublisherOptions options = to_options(given);
-             const nb::gil_scoped_release released;
+             const WithoutGil released;
              new (self) Publisher(group, describe, std::move(options));
            })
       .def(
@@ -153,7 +158,7 @@ void bind_publisher(nb::module_& module) {
       .def("wait", [](Update& self, uint8_t until, double seconds) {
         std::optional<Report> report;
         {
-          const nb::gil_scoped_release released;
+          const WithoutGil released;
           report = self.wait(static_cast<Update::Until>(until), after(seconds));
         }
         return report ? from_report(*report) : nb::none();
@@ -172,7 +177,7 @@ void bind_full_tensors(nb::module_& module) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
              const Describe describe = to_describe(given["describe"]);
              const std::optional<DType> dtype = to_optional_dtype(given["dtype"]);
-             const nb::gil_scoped_release released;
+             const WithoutGil released;
              new (self) Gathering{group, FullTensors(*group, describe, dtype)};
            })
       .def("manifest", [](const Gathering& self) { return from_manifest(self.tensors.manifest()); })

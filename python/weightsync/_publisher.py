@@ -10,7 +10,7 @@ from types import TracebackType
 import torch
 import torch.distributed as dist
 
-from weightsync import _native
+from weightsync import _forks, _native
 from weightsync._checkpoints import Checkpoints, Sidecars, resolve
 from weightsync._describe import Described, Description, Model
 from weightsync._errors import Error, seconds
@@ -29,6 +29,8 @@ class Publisher:
     Every rank of `group` creates it, and calls `publish`, `save` and `close` in the same order.
     docs/api.md describes the options.
     """
+
+    _forked = False
 
     def __init__(
         self,
@@ -70,7 +72,8 @@ class Publisher:
                 timeout=timeout,
                 connect_timeout=patience,
             )
-        self._abandon = weakref.finalize(self, _abandon, self._native, os.getpid())
+        _forks.guard(self)
+        self._abandon = weakref.finalize(self, _abandon, self._native, self._lock, os.getpid())
 
     def publish(self, step: int, *, save: bool | None = None) -> Update:
         """Returns once the weights are captured, and training may go on."""
@@ -84,8 +87,9 @@ class Publisher:
 
     def close(self) -> None:
         """Finishes pending work, and raises a failure that no `wait` has reported."""
-        with self._call():
-            self._native.close(True)
+        if not self._forked:
+            with self._call():
+                self._native.close(True)
 
     def __enter__(self) -> "Publisher":
         return self
@@ -103,6 +107,7 @@ class Publisher:
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[Callable[[], Described]]:
+        _forks.require_unforked(self)
         if not self._lock.acquire(blocking=False):
             raise Error("another thread is in a call of this publisher")
         description = Description(self._model)
@@ -133,11 +138,14 @@ def _checked(step: int) -> int:
     raise Error(f"step must be a whole number from 0 to 2**63 - 1, not {step!r}")
 
 
-def _abandon(native: _native.Publisher, pid: int) -> None:
+def _abandon(native: _native.Publisher, lock: threading.Lock, pid: int) -> None:
     """Closes with no collective. It cannot raise, so it warns."""
-    if os.getpid() != pid:
+    # A daemon thread may be in a call as the program ends.
+    if os.getpid() != pid or not lock.acquire(timeout=_GRACE_SECONDS):
         return
     try:
         native.close(False)
     except Error as error:
         warnings.warn(f"weightsync: {error}", RuntimeWarning, stacklevel=1)
+    finally:
+        lock.release()

@@ -1,11 +1,11 @@
 import atexit
-import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
 import torch
 
-from weightsync import _native
+from weightsync import _forks, _native
 from weightsync._errors import Error, seconds
 from weightsync._pin import Pin
 from weightsync._slots import Slots, load_rules
@@ -16,7 +16,8 @@ Reply = tuple[int, str | Iterator[str]]  # the status, and JSON text or server-s
 _PIN_SECONDS = 600
 
 # A receiver goes on until it is closed, whether or not its creator keeps it.
-_open: dict["Receiver", int] = {}
+_open: set["Receiver"] = set()
+_hook = threading.local()
 
 
 class Receiver:
@@ -27,6 +28,7 @@ class Receiver:
 
     # For `weightsync serve`, which shares the port.
     _routes: Callable[[str, bytes, bytes], Reply | None] | None = None
+    _forked = False
 
     def __init__(
         self,
@@ -56,10 +58,11 @@ class Receiver:
             prefix=prefix,
             ignored=ignored,
             listen=listen,
-            on_commit=on_commit,
+            on_commit=None if on_commit is None else _marked(on_commit),
             routes=self._routes,
         )
-        _open[self] = os.getpid()
+        _forks.guard(self)
+        _open.add(self)
 
     @property
     def url(self) -> str | None:
@@ -78,12 +81,16 @@ class Receiver:
 
     def pin(self) -> Pin:
         """`with receiver.pin() as version:` holds the weights still. `async with` works too."""
+        _forks.require_unforked(self)
         return Pin(self._native, self._swap_timeout + _PIN_SECONDS)
 
     def close(self) -> None:
         """Stops taking versions. The model keeps the one that it has."""
-        _open.pop(self, None)
-        self._native.close()
+        if getattr(_hook, "is_running", False):
+            raise Error("close waits for the commit, so on_commit must leave it to another thread")
+        _open.discard(self)
+        if not self._forked:
+            self._native.close()
 
     def __enter__(self) -> "Receiver":
         return self
@@ -92,9 +99,19 @@ class Receiver:
         self.close()
 
 
+def _marked(on_commit: Callable[[int], object]) -> Callable[[int], None]:
+    def hook(step: int) -> None:
+        _hook.is_running = True
+        try:
+            on_commit(step)
+        finally:
+            _hook.is_running = False
+
+    return hook
+
+
 @atexit.register
 def _close_all() -> None:
     # Our threads call into Python, so they must end before it does.
-    for receiver, pid in list(_open.items()):
-        if pid == os.getpid():
-            receiver.close()
+    for receiver in list(_open):
+        receiver.close()

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -12,6 +13,26 @@ from weightsync import _native
 from weightsync._errors import Error
 from weightsync._tensors import DTYPES, Info, Shard, View, identity_of, view_of
 from weightsync._walk import Walk
+
+
+class Homes:
+    """Which tensor or module is under which name. A check takes a tenth of the time of a walk."""
+
+    def __init__(self, model: torch.nn.Module | Mapping[str, torch.Tensor]) -> None:
+        self._tables: list[Mapping[str, Any]]
+        if isinstance(model, torch.nn.Module):
+            all_tables = ((m._modules, m._parameters, m._buffers) for m in model.modules())
+            self._tables = [table for tables in all_tables for table in tables if table]
+        else:
+            self._tables = [model]
+        self._residents = self._now()
+
+    def _now(self) -> list[Any]:
+        return [value for table in self._tables for value in table.values()]
+
+    def are_unchanged(self) -> bool:
+        now = self._now()
+        return len(now) == len(self._residents) and all(map(operator.is_, now, self._residents))
 
 
 class Slots:
@@ -25,7 +46,8 @@ class Slots:
         self.root: Any = None
         self.manifest, views = self._find()
         self.on_cpu = all(view[4] < 0 for view in views)
-        self._relocates = False
+        self._is_written = False
+        self._homes = Homes(model)
         self._outgoing: list[torch.Tensor] = []
 
     def _find(self) -> tuple[list[Info], list[View]]:
@@ -50,8 +72,8 @@ class Slots:
         return [info for info, _, _ in found.values()], [view for _, view, _ in found.values()]
 
     def will_be_written(self) -> None:
-        """From now on, a tensor that lies in a mapped file is first moved to memory of its own."""
-        self._relocates = True
+        """From now on, a tensor that lies in a mapped file is first detached from it."""
+        self._is_written = True
 
     def locate(self) -> list[View]:
         """Where the slots are now: the engine may have replaced or moved its tensors."""
@@ -60,29 +82,27 @@ class Slots:
             raise Error(
                 "the engine's model has gained, lost or untied tensors; create its Receiver again"
             )
-        if self._relocates and self._relocate(views):
-            return self._find()[1]
-        if not self._relocates:
+        if self._is_written:
+            self._make_writable(views)
+        else:
             self._outgoing = [tensors[0].detach() for tensors in self._tensors]
+            if not self._homes.are_unchanged():
+                self._homes = Homes(self._model)
         return views
 
-    def _relocate(self, views: list[View]) -> bool:
-        moved = False
-        unsafe = _native.unsafe_to_write([view[0] for view in views])
-        for info, view, tensors, in_file in zip(
-            self.manifest, views, self._tensors, unsafe, strict=True
+    def _make_writable(self, views: list[View]) -> None:
+        spans = []
+        for info, (address, dtype, shape, strides, device) in zip(
+            self.manifest, views, strict=True
         ):
-            if 0 in view[2]:
+            if 0 in shape:
                 continue
-            if any(step == 0 and extent > 1 for extent, step in zip(view[2], view[3], strict=True)):
+            reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
+            if any(reach == 0 and extent > 1 for extent, reach in zip(shape, reaches, strict=True)):
                 raise Error(f"{info[0][0]} is an expanded view, which cannot be written; clone it")
-            if in_file and view[4] < 0:
-                with torch.inference_mode(tensors[0].is_inference()):
-                    copy = tensors[0].detach().clone()
-                for tensor in tensors:
-                    tensor.data = copy
-                moved = True
-        return moved
+            if device < 0:
+                spans.append((address, (sum(reaches) + 1) * DTYPES[dtype].itemsize))
+        _native.detach_from_files(spans)
 
     def prepare(self, pages: _native.Pages, offsets: list[int]) -> list[torch.Tensor]:
         """Tensors over a staged version. Each has a storage of its own, as savers expect."""
@@ -103,6 +123,8 @@ class Slots:
 
     def flip(self, prepared: list[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the old weights, for the core to free after the pause."""
+        if not self._homes.are_unchanged():  # by a request that the swap has waited for
+            self.locate()
         # Unlike set_, this keeps the GIL, which a busy thread would be slow to give back.
         for tensors, new in zip(self._tensors, prepared, strict=True):
             for tensor in tensors:

@@ -1,13 +1,14 @@
 """Lists a model's tensors under their clean names, by walking its real wrappers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from weightsync import _fsdp1, _fsdp2, _native
 from weightsync._errors import Error
-from weightsync._tensors import BUFFER, PARAMETER, UNKNOWN, Shard
+from weightsync._tensors import BUFFER, PARAMETER, UNKNOWN, Shard, view_of
 from weightsync._wrappers import Kind, classify, derives, own_class
 
 Value = torch.Tensor | Shard
@@ -24,21 +25,19 @@ Entry = tuple[str, Value, int, Lora | None]  # name, value, role, adapter
 
 
 def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
-    keys, tensors, versions = [], [], []
+    # Once resumed, a generator may unmerge, free or reuse what it has yielded.
+    is_lazy = isinstance(pairs, Iterator)
+    keys, values = [], []
     for key, tensor in pairs:
         if not isinstance(key, str) or not isinstance(tensor, torch.Tensor):
             raise Error(f"expected a name and a tensor, but {key!r} is a {type(tensor).__name__}")
+        role = PARAMETER if isinstance(tensor, torch.nn.Parameter) else UNKNOWN
+        if is_lazy and not isinstance(tensor, DTensor):
+            view_of(tensor, key)  # refuses what cannot be copied either
         keys.append(key)
-        tensors.append(tensor)
-        versions.append(None if tensor.is_inference() else tensor._version)
-    entries: list[Entry] = []
-    for name, tensor, version in zip(_native.clean_names(keys), tensors, versions, strict=True):
-        if version is not None and tensor._version != version:
-            raise Error(f"{name} was overwritten after it was yielded. Yield a tensor of its own")
-        if name:
-            role = PARAMETER if isinstance(tensor, torch.nn.Parameter) else UNKNOWN
-            entries.append((name, tensor, role, None))
-    return entries
+        values.append((tensor.detach().clone() if is_lazy else tensor, role))
+    named = zip(_native.clean_names(keys), values, strict=True)
+    return [(name, tensor, role, None) for name, (tensor, role) in named if name]
 
 
 class Walk:
@@ -50,6 +49,7 @@ class Walk:
         # By module: the parameters that FSDP keeps elsewhere.
         self._sharded: dict[int, dict[str, Value]] = {}
         self._gathered: set[int] = set()
+        self._in_unit = False  # whether the way here led through an FSDP unit
         if isinstance(model, torch.nn.Module):
             self.root, kind = self._unwrap(model)
             self._visit(self.root, kind, "")
@@ -63,6 +63,8 @@ class Walk:
     def _unwrap(self, module: Any) -> tuple[Any, Kind]:
         while True:
             kind, child, is_fsdp2 = classify(module.__class__)
+            if is_fsdp2 or kind is Kind.FSDP1:
+                self._in_unit = True
             if is_fsdp2:
                 for owner, name, shard in _fsdp2.hidden_shards(module):
                     self._sharded.setdefault(id(owner), {})[name] = shard
@@ -74,6 +76,8 @@ class Walk:
                     self._sharded.setdefault(id(owner), {})[name] = piece
             elif child == "base_model" and module.active_peft_config.is_prompt_learning:
                 raise _unsupported("the model", module.active_peft_config.peft_type.value)
+            if len(module._modules) > 1 or module._parameters or module._buffers:
+                _require_bare(module, child)
             module = module._modules[child]
 
     def _parameters(self, module: Any) -> Mapping[str, Any]:
@@ -90,6 +94,9 @@ class Walk:
         if kind is not Kind.PLAIN:
             self._visit_adapted(module, kind, prefix)
             return
+        in_unit = self._in_unit
+        if not in_unit and "_is_fsdp_managed_module" in module.__dict__:
+            _require_own_shards(module, prefix)
         for name, value in self._parameters(module).items():
             if value is not None and name != "_flat_param":
                 adapter = lora if name == "weight" else None
@@ -101,6 +108,7 @@ class Walk:
             if child is not None:
                 child, kind = self._unwrap(child)
                 self._visit(child, kind, f"{prefix}{name}.")
+                self._in_unit = in_unit
 
     def _visit_adapted(self, layer: Any, kind: Kind, prefix: str) -> None:
         if kind is Kind.LORA:
@@ -148,6 +156,29 @@ class Walk:
         if type(linear) is not torch.nn.Linear:
             linear = self._unwrap(linear)[0]
         return (self._sharded.get(id(linear)) or linear._parameters)["weight"]
+
+
+def _require_bare(wrapper: torch.nn.Module, child: str) -> None:
+    """Refuses a tensor that was hung on a wrapper, as it has no name in the model."""
+    for name, _ in (*wrapper.named_parameters(), *wrapper.named_buffers()):
+        if name.split(".")[0] != child:
+            raise Error(
+                f"{name} belongs to the {type(wrapper).__name__} around the model. Put it in the "
+                "model, or pass the model inside"
+            )
+
+
+def _require_own_shards(module: torch.nn.Module, prefix: str) -> None:
+    """Without its FSDP unit, a parameter may be a bare slice, a low-precision copy or absent."""
+    names = [n for n, p in module._parameters.items() if not isinstance(p, DTensor | None)]
+    for name, value in vars(module).items():
+        if isinstance(value, torch.Tensor) and hasattr(value._base, "_is_flat_param"):
+            names.append(name)
+    if names:
+        raise Error(
+            f"{prefix}{names[0]} is managed by an FSDP unit outside the module that was given. "
+            "Pass the module that FSDP or fully_shard returned"
+        )
 
 
 def _unsupported(name: str, what: str) -> Error:

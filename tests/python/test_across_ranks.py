@@ -188,6 +188,23 @@ def fsdp1_with_a_transposed_parameter_is_gathered_with_a_warning(folder):
 
 
 @case
+def a_module_without_its_fsdp_unit_is_refused_unless_it_has_its_shards(folder):
+    refused = functools.partial(pytest.raises, weightsync.Error, match="FSDP unit outside")
+    for use_orig_params in (True, False):
+        model = fsdp1(models.llama(), use_orig_params)
+        for _ in range(2):
+            for inner in (model.module, model.module.model):
+                with refused():
+                    weightsync.Publisher(inner)
+            models.train_step(model, models.optimizer_for(model), 0)
+    model = HOLDING_GATHERED_COPIES["fsdp2"](models.llama())
+    assert_same(dict(weightsync.full_tensors(model.model)), models.llama().model)
+    models.loss_of(model, 0)
+    with refused():
+        weightsync.full_tensors(model.model)
+
+
+@case
 def unknown_sharding_is_refused_by_name(folder):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     with pytest.raises(weightsync.Error, match=r"columns is placed as \(Shard\(dim=1\)"):

@@ -121,3 +121,22 @@ def test_an_engine_with_a_live_adapter_is_refused_and_one_with_a_fresh_one_is_no
     engine = models.with_lora(models.llama(1), init_lora_weights=True)
     publish_to(model, receive(engine)).publish(1).wait()
     assert_computes_as(engine, model)
+
+
+def test_a_generator_s_tensors_count_as_they_were_when_yielded(receive, publish_to):
+    model, engine = models.with_lora(models.llama()), models.llama(1)
+
+    def merged_for_the_moment():
+        model.merge_adapter()
+        yield from ((name, p.data) for name, p in model.named_parameters() if "lora_" not in name)
+        model.unmerge_adapter()
+
+    publish_to(merged_for_the_moment, receive(engine)).publish(1).wait()
+    assert_computes_as(engine, model)
+
+
+def test_a_head_hung_on_the_wrapper_is_refused_and_not_left_out():
+    model = models.with_lora(models.llama())
+    model.v_head = nn.Linear(28, 1)
+    with pytest.raises(weightsync.Error, match=r"v_head\.weight belongs to the PeftModel"):
+        weightsync.Publisher(model)

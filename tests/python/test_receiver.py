@@ -159,7 +159,8 @@ def test_the_file_that_the_engine_maps_is_never_written(
         with torch.serialization.set_default_mmap_options(1):  # MAP_SHARED
             engine.load_state_dict(torch.load(tmp_path / "model.pt", mmap=True), assign=True)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    publish_to(model, receive(engine, swap=swap)).publish(1).wait()
+    given = engine if swap == "flip" else engine.state_dict()  # whose tensors are only views
+    publish_to(model, receive(given, swap=swap)).publish(1).wait()
     assert_same(engine, model)
     assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
@@ -215,3 +216,21 @@ def test_closing_fails_a_swap_that_waits(receive, publish_to):
     with pytest.raises(weightsync.EngineError, match="closed"):
         update.wait()
     assert_same(engine, filled(0))
+
+
+def test_tensors_replaced_while_a_swap_waits_get_the_version(receive, publish_to, swap):
+    model, engine = models.llama(), models.llama(1)
+    receiver = receive(engine, swap=swap)
+    with receiver.pin():
+        update = publish_to(model, receiver).publish(1)
+        outside.until(lambda: swap_waits(receiver))
+        engine.model.norm.weight = torch.nn.Parameter(torch.zeros(28))
+        engine.model.layers[0] = models.llama(2).model.layers[0]
+    update.wait()
+    assert_same(engine, model)
+
+
+def test_a_hook_that_closes_its_receiver_gets_an_error_and_no_deadlock(receive, publish_to):
+    receiver = receive(filled(0), on_commit=lambda step: receiver.close())
+    with pytest.raises(weightsync.EngineError, match="another thread"):
+        publish_to(filled(1), receiver).publish(1).wait()

@@ -163,3 +163,12 @@ def test_a_step_is_a_whole_number(publish_to, step):
     with pytest.raises(weightsync.Error, match="step must be"):
         publisher.publish(step)
     assert publisher.publish(2**63 - 1).wait().step == 2**63 - 1
+
+
+def test_a_buffer_that_grows_to_infinity_is_refused(receive, publish_to):
+    model, engine = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2).half()
+    publisher = publish_to(model, receive(engine))
+    publisher.publish(1).wait()
+    model(torch.full((3, 2), 1e6))
+    with pytest.raises(weightsync.NonFinite, match="running_mean holds a value that overflows"):
+        publisher.publish(2)
