@@ -160,8 +160,12 @@ class Walk:
 
 def _require_bare(wrapper: torch.nn.Module, child: str) -> None:
     """Refuses a tensor that was hung on a wrapper, as it has no name in the model."""
-    for name, _ in (*wrapper.named_parameters(), *wrapper.named_buffers()):
-        if name.split(".")[0] != child:
+    held = [*wrapper.named_parameters(recurse=False), *wrapper.named_buffers(recurse=False)]
+    for name, other in wrapper.named_children():
+        if name != child:
+            held += [*other.named_parameters(name), *other.named_buffers(name)]
+    for name, _ in held:
+        if name != "_flat_param":
             raise Error(
                 f"{name} belongs to the {type(wrapper).__name__} around the model. Put it in the "
                 "model, or pass the model inside"

@@ -38,6 +38,7 @@ def check(model_name, wrapping, transport, folder):
     model = WRAPPINGS[wrapping](trainable())
     optimizer = models.optimizer_for(model)
     engine = build(seed=1).bfloat16()
+    tied = getattr(engine, "all_tied_weights_keys", {})
     with (
         ranks.engine_on_rank_0(engine) as url,
         weightsync.Publisher(model, engines=[url], checkpoints=folder, transport=transport) as sync,
@@ -46,8 +47,11 @@ def check(model_name, wrapping, transport, folder):
         if dist.get_rank() == 0:
             assert_same(engine, weights_of(trainable(), torch.bfloat16))
         for step in (1, 2):
-            # Compiling takes seconds, and the wrapper is what matters here.
-            models.train_step(getattr(model, "_orig_mod", model), optimizer, step)
+            if dist.get_world_size() == 1 and "fsdp1" in wrapping and lora is not None and tied:
+                models.perturb(model)  # on one rank, FSDP1 loses a frozen tie in its backward pass
+            else:
+                # Compiling takes seconds, and the wrapper is what matters here.
+                models.train_step(getattr(model, "_orig_mod", model), optimizer, step)
             report = sync.publish(step, save=step == 2).wait()
 
     twin = gathered_into(trainable(), model)
@@ -56,7 +60,6 @@ def check(model_name, wrapping, transport, folder):
         assert_same(engine, expected)
     assert report.engines[0].transport == transport
     saved = safetensors.torch.load_file(report.checkpoint / "model.safetensors")
-    tied = getattr(engine, "all_tied_weights_keys", {})
     assert_same(saved, {name: value for name, value in expected.items() if name not in tied})
     full = dict(weightsync.full_tensors(model, dtype=torch.float16))
     assert_same(full, weights_of(twin, torch.float16))
