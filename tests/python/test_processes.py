@@ -43,9 +43,8 @@ def test_a_forked_child_can_neither_use_nor_harm_its_parent_s_objects():
     assert output_of(script) == "True\nTrue\n0\n2 2\n"
 
 
-@pytest.mark.parametrize(
-    "call", ["update.wait()", "publisher.save(1)", "list(weightsync.full_tensors(model))"]
-)
+# Not full_tensors: torch itself aborts if a daemon thread is making a tensor at the exit.
+@pytest.mark.parametrize("call", ["update.wait()", "publisher.save(1)"])
 def test_a_program_may_end_while_daemon_threads_are_in_calls(call, tmp_path):
     script = f"""
         publisher = weightsync.Publisher(model, checkpoints=sys.argv[1])
