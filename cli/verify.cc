@@ -1,5 +1,4 @@
 #include <iostream>
-#include <map>
 #include <regex>
 
 #include "cli/commands.h"
@@ -61,10 +60,7 @@ void load_as(Weights& folder, const Weights& engine) {
 
 // A tied tensor matches under any of its names, as files may store only one.
 void compare(const Weights& a, const Weights& b, bool values, std::vector<std::string>& lines) {
-  std::map<std::string_view, size_t> in_b;
-  for (size_t i = 0; i < b.tensors.size(); ++i) {
-    for (const std::string& name : b.tensors[i].names) in_b[name] = i;
-  }
+  const auto in_b = positions_of(b.tensors);
   for (size_t i = 0; i < a.tensors.size(); ++i) {
     const TensorInfo& ours = a.tensors[i];
     bool matched = false;

@@ -84,14 +84,6 @@ void read_weights(CheckpointFolder& into, const Path& path, std::set<std::string
   }
 }
 
-std::map<std::string, size_t> positions_of(const Manifest& tensors) {
-  std::map<std::string, size_t> positions;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    for (const std::string& name : tensors[i].names) positions[name] = i;
-  }
-  return positions;
-}
-
 void restore_ties(Manifest& tensors, const Record& record) {
   const auto stored = positions_of(tensors);
   for (const TensorInfo& recorded : record.tensors) {

@@ -25,6 +25,14 @@ void check_names(const Manifest& manifest) {
   }
 }
 
+std::map<std::string, size_t> positions_of(const Manifest& tensors) {
+  std::map<std::string, size_t> positions;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    for (const std::string& name : tensors[i].names) positions[name] = i;
+  }
+  return positions;
+}
+
 std::string manifest_hash(const Manifest& manifest) {
   Hasher hasher;
   for (const TensorInfo& info : manifest) {

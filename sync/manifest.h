@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
@@ -29,6 +30,9 @@ using Manifest = std::vector<TensorInfo>;
 
 /// Refuses a name that is empty, longer than 1024 bytes, or used twice.
 void check_names(const Manifest& manifest);
+
+/// For each name, the index of its tensor.
+std::map<std::string, size_t> positions_of(const Manifest& tensors);
 
 /// Of the names, shapes, dtypes and roles.
 std::string manifest_hash(const Manifest& manifest);

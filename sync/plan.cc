@@ -10,16 +10,6 @@
 namespace weightsync {
 namespace {
 
-using Index = std::unordered_map<std::string_view, size_t>;
-
-Index index_of(const Manifest& manifest) {
-  Index index;
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    for (const std::string& name : manifest[i].names) index.emplace(name, i);
-  }
-  return index;
-}
-
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -122,7 +112,7 @@ std::vector<size_t> Plan::leaders() const {
 }
 
 Plan make_plan(const Manifest& trainer, const Manifest& engine) {
-  const Index by_name = index_of(trainer);
+  const auto by_name = positions_of(trainer);
   Side ours{"trainer", trainer, {}};
   Side theirs{"engine", engine, {}};
   std::vector<std::string> misfits;
@@ -183,7 +173,7 @@ Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngi
 
 std::vector<size_t> apply_load_rules(Manifest& checkpoint, const Manifest& engine,
                                      const LoadRules& rules) {
-  const Index slots = index_of(engine);
+  const auto slots = positions_of(engine);
   const std::string prefix = rules.prefix + ".";
   std::vector<size_t> kept;
   for (size_t i = 0; i < checkpoint.size(); ++i) {

@@ -55,14 +55,11 @@ std::string index_text(const std::vector<Shard>& shards) {
 }
 
 void write_pieces(const Path& draft, const std::vector<Shard>& shards, const Captured& captured) {
-  std::map<std::string_view, Captured::Piece> pieces;
-  for (size_t i = 0; i < captured.manifest.size(); ++i) {
-    for (const std::string& name : captured.manifest[i].names) pieces[name] = captured.pieces[i];
-  }
+  const auto positions = positions_of(captured.manifest);
   for (const Shard& shard : shards) {
     File file(draft / shard.name, File::kWrite);
     for (const StoredTensor& stored : shard.tensors) {
-      const auto [offset, size, at] = pieces.at(stored.info.name());
+      const auto [offset, size, at] = captured.pieces[positions.at(stored.info.name())];
       file.write({captured.snapshot->memory->data() + at, static_cast<size_t>(size)},
                  stored.offset + offset);
     }

@@ -12,8 +12,7 @@ namespace weightsync {
 struct Engine {
   std::string name;
   std::string host;
-  int owner = 0;    // the rank that makes its control calls
-  Control control;  // only on that rank
+  Control control;  // only on the rank that makes its control calls
 };
 
 struct Credentials {

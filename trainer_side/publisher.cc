@@ -20,12 +20,12 @@ std::vector<Engine> list_engines(Group& group, const PublisherOptions& options) 
     const Address address = Address::parse(url);
     if (std::ranges::find(engines, address.url(), &Engine::name) != engines.end()) continue;
     engines.push_back(
-        {address.url(), address.host, 0, group.rank() == 0 ? http_control(address) : nullptr});
+        {address.url(), address.host, group.rank() == 0 ? http_control(address) : nullptr});
   }
   const std::vector<size_t> counts = group.gather(options.receivers.size());
   for (int rank = 0; rank < group.size(); ++rank) {
     for (size_t i = 0; i < counts[rank]; ++i) {
-      engines.push_back({cat("receiver ", i, " of rank ", rank), "127.0.0.1", rank,
+      engines.push_back({cat("receiver ", i, " of rank ", rank), "127.0.0.1",
                          rank == group.rank() ? options.receivers[i] : nullptr});
     }
   }
@@ -77,7 +77,6 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   require_same_options(*group_, options_);
   incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
   std::vector<Engine> engines = list_engines(*group_, options_);
-  blocks_through_delivery_ = !options_.receivers.empty();
   fleet_ = std::make_unique<Fleet>(std::move(engines), transports_named(options_.transport),
                                    Credentials{incarnation_, options_.is_push, options_.force});
   delivery_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
@@ -230,7 +229,7 @@ std::shared_ptr<Update> Publisher::capture_and_start(const Intent& intent,
   if (saves) start_save(update, std::move(saved), version);
   if (earlier) throw Error(*earlier);
   if (delivers) start_delivery(update, std::move(sent), version);
-  if (blocks_through_delivery_ && delivery_.valid()) delivery_.wait();
+  if (!options_.receivers.empty() && delivery_.valid()) delivery_.wait();
   return update;
 }
 

@@ -77,7 +77,6 @@ class Publisher {
   PublisherOptions options_;
   std::string incarnation_;
   uint64_t sequence_ = 0;
-  bool blocks_through_delivery_ = false;
   bool closed_ = false;
   bool out_of_step_ = false;
 

@@ -73,11 +73,12 @@ def _read_flat_parameter(handle: Any) -> list[Placed]:
     return placed
 
 
-def _own_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+def own_modules(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+    """Those outside nested units, each with the prefix of its tensors' names."""
     if not isinstance(module, FullyShardedDataParallel):
-        yield module
-        for child in module.children():
-            yield from _own_modules(child)
+        yield prefix, module
+        for name, child in module.named_children():
+            yield from own_modules(child, f"{prefix}{name}.")
 
 
 def _gather(unit: Any) -> list[Placed]:
@@ -88,7 +89,7 @@ def _gather(unit: Any) -> list[Placed]:
     # Summoning a nested unit before the root has started up would make FSDP take it for the root.
     unit.check_is_root()
     with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
-        for module in _own_modules(unit.module):
+        for _, module in own_modules(unit.module):
             for name, whole in module._parameters.items():
                 if whole is None or name == "_flat_param":
                     continue

@@ -5,7 +5,7 @@ import threading
 import torch
 
 from weightsync._commands.bench import loop, memory
-from weightsync._commands.bench.workload import llama
+from weightsync._commands.bench.workload import is_close, llama
 from weightsync._errors import Error
 from weightsync._receiver import Receiver
 
@@ -33,7 +33,7 @@ class Engine:
         expected = self._models["loop"].state_dict()
         for way in self._receivers:
             for name, tensor in self._models[way].state_dict().items():
-                if not torch.allclose(tensor, expected[name], rtol=2**-7, atol=1e-5):
+                if not is_close(tensor, expected[name]):
                     raise Error(f"{name} differs between {way} and the loop")
 
     def start_requests(self, way: str, count: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from weightsync import _native
-from weightsync._commands.bench.workload import llama
+from weightsync._commands.bench.workload import is_close, llama
 from weightsync._errors import Error
 from weightsync._tensors import view_of
 
@@ -41,14 +41,10 @@ def measure(tiny: bool, rank: int, rounds: int) -> tuple[float, float]:
     for out in outs:
         out.zero_()
     fused()
-    if not all(map(_close, outs, expected)):
+    if not all(map(is_close, outs, expected)):
         raise Error("the kernel and ATen disagree")
     theirs, ours = zip(*[(_timed(by_aten), _timed(fused)) for _ in range(rounds)], strict=True)
     return statistics.median(theirs), statistics.median(ours)
-
-
-def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    return torch.allclose(found, expected, rtol=2**-7, atol=1e-5)
 
 
 def _timed(work: Callable[[], None]) -> float:

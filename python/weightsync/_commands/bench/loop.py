@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from weightsync._commands.bench.workload import Case
+from weightsync._fsdp1 import own_modules
 
 _SECONDS = 120
 _WRAPPERS = ("_fsdp_wrapped_module.", "base_model.model.", "base_layer.")
@@ -100,7 +101,7 @@ class Loop:
 
     def _merged(self, root: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         """The parameters outside nested FSDP1 units, with adapters merged in place meanwhile."""
-        modules = list(_own_modules(root, ""))
+        modules = list(own_modules(root))
         adapted: list[Any] = [module for _, module in modules if hasattr(module, "lora_A")]
         for layer in adapted:
             layer.merge()
@@ -111,10 +112,3 @@ class Loop:
         # FSDP1 drops its gathered copy, and the merge with it.
         for layer in adapted:
             layer.unmerge() if self._case.fsdp == 2 else layer.merged_adapters.clear()
-
-
-def _own_modules(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.nn.Module]]:
-    if not isinstance(module, FullyShardedDataParallel):
-        yield prefix, module
-        for name, child in module.named_children():
-            yield from _own_modules(child, f"{prefix}{name}.")

@@ -60,3 +60,8 @@ def sharded(case: Case, tiny: bool) -> Any:
     for layer in layers:
         shard(layer)
     return shard(model)
+
+
+def is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    """To within one bf16 rounding."""
+    return torch.allclose(found, expected, rtol=2**-7, atol=1e-5)
