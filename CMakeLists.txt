@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
 project(weightsync VERSION 0.1.0 LANGUAGES CXX)
 
-option(WEIGHTSYNC_TESTS "Build the C++ tests, and treat warnings as errors" OFF)
+set(WEIGHTSYNC_TESTS OFF CACHE STRING "Build the C++ tests: ON, OFF, or GPU for those that need one")
+option(WEIGHTSYNC_WERROR "Treat warnings as errors" OFF)
 option(WEIGHTSYNC_PYTHON "Build the Python module" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -24,11 +25,14 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 
 add_library(weightsync_options INTERFACE)
 target_include_directories(weightsync_options INTERFACE ${PROJECT_SOURCE_DIR})
-target_compile_options(weightsync_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers
-                       $<$<BOOL:${WEIGHTSYNC_TESTS}>:-Werror>)
+target_compile_options(
+  weightsync_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${WEIGHTSYNC_WERROR}>>:-Werror>)
 
 function(weightsync_library name)
   add_library(weightsync_${name} STATIC ${ARGN})

@@ -1,5 +1,5 @@
 add_executable(weightsync main.cc push.cc status.cc verify.cc)
-target_link_libraries(weightsync PRIVATE weightsync_trainer_side CLI11::CLI11)
+target_link_libraries(weightsync PRIVATE weightsync_trainer_side weightsync_vendor CLI11::CLI11)
 target_compile_definitions(weightsync PRIVATE WEIGHTSYNC_VERSION="${PROJECT_VERSION}")
 if(SKBUILD)
   install(TARGETS weightsync DESTINATION ${SKBUILD_SCRIPTS_DIR})

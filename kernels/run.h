@@ -24,8 +24,8 @@ struct Run {
   /// The part of this run from element `begin` up to element `end` of the tensor.
   Run part(int64_t begin, int64_t end) const {
     const int64_t skipped = begin - first;
-    return {
-        in + skipped * size_of(from), from, out + skipped * size_of(to), to, begin, end - begin};
+    std::byte* rest = out == nullptr ? nullptr : out + skipped * size_of(to);
+    return {in + skipped * size_of(from), from, rest, to, begin, end - begin};
   }
 };
 

@@ -2,6 +2,7 @@
 // Rounding is done on integers, because hardware bf16 casts flush subnormals to zero.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -51,6 +52,25 @@ constexpr uint32_t widen_f16(uint32_t half) {
   if (magnitude >= 0x7c00) return sign | kInfinity | (magnitude << 13);
   if (magnitude >= 0x400) return sign | ((magnitude << 13) + (112U << 23));
   return sign | std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+}
+
+/// For an element of a dtype that is only ever copied: kNaN, kInfinity, or 0 if it is finite.
+constexpr uint32_t copied_peak(DType dtype, uint64_t bits) {
+  const auto against = [](uint64_t magnitude, uint64_t infinity) {
+    return magnitude > infinity ? kNaN : magnitude == infinity ? kInfinity : 0;
+  };
+  switch (dtype) {
+    case DType::kF64:
+      return against(bits << 1 >> 1, 0x7ff0000000000000);
+    case DType::kC64:
+      return against(std::max(bits & kMagnitude, bits >> 32 & kMagnitude), kInfinity);
+    case DType::kF8E5M2:
+      return against(bits & 0x7f, 0x7c);
+    case DType::kF8E4M3:
+      return (bits & 0x7f) == 0x7f ? kNaN : 0;
+    default:
+      return 0;
+  }
 }
 
 /// Element `index` of an array that need not be aligned.

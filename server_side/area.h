@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -10,17 +11,20 @@ namespace weightsync {
 
 /// Memory that holds one whole version, each slot contiguous: our own, or a trainer's snapshot.
 struct Area {
-  std::shared_ptr<Mapping> memory;
+  using Allocate = std::function<std::shared_ptr<Memory>(int64_t size)>;
+
+  std::shared_ptr<Memory> memory;
   std::vector<int64_t> offsets;  // of each slot
   /// The framework's tensors over this memory, built once, ahead of the first flip to it.
   std::shared_ptr<void> tensors;
 
-  static std::shared_ptr<Area> allocate(const Manifest& slots) {
+  static std::shared_ptr<Area> allocate(const Manifest& slots,
+                                        const Allocate& allocate = Mapping::anonymous) {
     auto area = std::make_shared<Area>();
     int64_t size = 0;
     for (const TensorInfo& slot : slots)
       area->offsets.push_back(std::exchange(size, align_up(size + slot.bytes())));
-    area->memory = Mapping::anonymous(size);
+    area->memory = allocate(size);
     return area;
   }
 
@@ -30,6 +34,7 @@ struct Area {
     for (size_t i = 0; i < slots.size(); ++i) {
       views.push_back(
           TensorView::contiguous(memory->data() + offsets[i], slots[i].dtype, slots[i].shape));
+      views.back().device = memory->device();
     }
     return views;
   }

@@ -33,21 +33,17 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& s
 }  // namespace
 
 Receiver::Receiver(Manifest slots, Host host, ReceiverOptions options)
-    : slots_(std::move(slots)),
-      host_(std::move(host)),
+    : slots_(std::move(slots), std::move(host)),
       options_(std::move(options)),
-      swapper_(slots_, host_, options_.swap, *gate_) {
-  if (slots_.empty()) throw Error("the engine's model has no tensors");
-  check_names(slots_);
-  locate_slots(host_, slots_);
-}
+      swapper_(slots_, options_.swap, *gate_) {}
 
 const std::map<std::string, Receiver::Call>& Receiver::calls(bool with_body) {
   static const std::map<std::string, Call> kReads{{"", &Receiver::status},
                                                   {"slots", &Receiver::slots}};
   static const std::map<std::string, Call> kActions{
-      {"open", &Receiver::open},     {"attach", &Receiver::attach}, {"stage", &Receiver::stage},
-      {"commit", &Receiver::commit}, {"abort", &Receiver::abort},   {"verify", &Receiver::verify}};
+      {"open", &Receiver::open},    {"attach", &Receiver::attach}, {"receive", &Receiver::receive},
+      {"stage", &Receiver::stage},  {"commit", &Receiver::commit}, {"abort", &Receiver::abort},
+      {"verify", &Receiver::verify}};
   return with_body ? kActions : kReads;
 }
 
@@ -87,7 +83,7 @@ Json Receiver::status(const Json& /*body*/) {
 }
 
 Json Receiver::slots(const Json& /*body*/) {
-  return {{"slots", slots_},
+  return {{"slots", slots_.manifest()},
           {"prefix", options_.rules.prefix},
           {"ignored", options_.rules.ignored},
           {"serves", serving_sentence()}};
@@ -96,7 +92,7 @@ Json Receiver::slots(const Json& /*body*/) {
 Json Receiver::open(const Json& body) {
   if (body.at("protocol") != kProtocolVersion)
     throw Error(cat("the engine speaks protocol ", kProtocolVersion, " only"));
-  if (body.at("slots_hash") != manifest_hash(slots_))
+  if (body.at("slots_hash") != manifest_hash(slots_.manifest()))
     throw Error("the plan was made for other slots than the engine's");
   const auto session = std::make_shared<Session>(
       Session{.key = random_key(),
@@ -108,15 +104,29 @@ Json Receiver::open(const Json& body) {
               .transport = transports_named(body.at("transport").get<std::string>()).front()});
   if (session->senders < 1 || session->senders > kMostSenders)
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
-  require_valid_leaders(session->leaders, slots_);
-  session->inlet = session->transport.listen(options_.data_host, session->key);
+  require_valid_leaders(session->leaders, slots_.manifest());
+  try {
+    session->inlet = session->transport.listen({options_.data_host, session->key, slots_.device()});
+  } catch (const Error& error) {
+    return {{"refusal", error.what()}};  // the trainer may have another transport to try
+  }
   sessions_.offer(session);
   return {{"session", session->key}, {"address", session->inlet->address()}};
 }
 
 Json Receiver::attach(const Json& body) {
   // The senders have dialled by now, so this is quick, and `close` need not interrupt it.
-  sessions_.attach(body.at("session"), std::min(deadline_in(body), after(5)));
+  const std::shared_ptr<Session> session =
+      sessions_.attach(body.at("session"), std::min(deadline_in(body), after(5)));
+  try {
+    // What is staged may be a dead trainer's snapshot, whose memory the new trainer needs.
+    if (const std::unique_lock lock(updating_, std::try_to_lock); lock && !session->is_push)
+      swapper_.discard();
+    session->inlet->join(deadline_in(body));
+  } catch (const std::exception&) {
+    sessions_.end(*session);
+    throw;
+  }
   return Json::object();
 }
 
@@ -140,10 +150,21 @@ Json Receiver::update(const Json& body, const std::function<Json(const Session&,
   }
 }
 
+Json Receiver::receive(const Json& body) {
+  const uint64_t sequence = body.at("sequence");
+  return update(body, [&](const Session& session, Deadline deadline) {
+    staging_ = true;
+    swapper_.receive(session, sequence, deadline);
+    staging_ = false;
+    return Json::object();
+  });
+}
+
 Json Receiver::stage(const Json& body) {
   const Version version = version_in(body);
   const auto digests = body.at("digests").get<std::vector<std::string>>();
-  if (digests.size() != slots_.size()) throw Error("there must be one digest for each slot");
+  if (digests.size() != slots_.manifest().size())
+    throw Error("there must be one digest for each slot");
   return update(body, [&](const Session& session, Deadline deadline) {
     staging_ = true;
     swapper_.stage(session, version, digests, pins_by(deadline), deadline);
@@ -172,7 +193,8 @@ Json Receiver::commit(const Json& body) {
     Json done{{"time", now.count()},
               {"transport", session.transport.name},
               {"pause_seconds", committed.pause_seconds},
-              {"serves_snapshot", committed.serves_snapshot}};
+              {"serves_snapshot", committed.serves_snapshot},
+              {"staged_on_host", committed.staged_on_host}};
     {
       const std::lock_guard lock(mutex_);
       served_digests_ = staged_digests_;
@@ -188,9 +210,8 @@ Json Receiver::commit(const Json& body) {
 
 // Needs no session: the trainer calls it after a failure, which may have ended that.
 Json Receiver::abort(const Json& body) {
-  const std::string id = version_in(body).id();
   const std::unique_lock lock(updating_, deadline_in(body));
-  if (lock && swapper_.staged() != nullptr && swapper_.staged()->id() == id) swapper_.discard();
+  if (lock && swapper_.holds(body.at("incarnation"), body.at("sequence"))) swapper_.discard();
   return Json::object();
 }
 
@@ -199,13 +220,13 @@ Json Receiver::verify(const Json& body) {
   const std::unique_lock lock(updating_, deadline_in(body));
   const std::unique_ptr<Pin> pin = lock ? gate_->pin(Gate::kOutermost, Clock::now()) : nullptr;
   if (!pin) throw Error("an update is in progress; try again");
-  const std::vector<std::string> digests = digests_of(slots_, locate_slots(host_, slots_));
+  const std::vector<std::string> digests = slots_.digests();
   Json reply = slots(body);
   reply.update(version_json(pin->version()));
   reply["digests"] = digests;
   reply["changed"] = Json::array();
   for (size_t i = 0; i < served_digests_.size(); ++i) {
-    if (digests[i] != served_digests_[i]) reply["changed"].push_back(slots_[i].name());
+    if (digests[i] != served_digests_[i]) reply["changed"].push_back(slots_.manifest()[i].name());
   }
   return reply;
 }

@@ -39,6 +39,7 @@ class Receiver {
   Json slots(const Json& body);
   Json open(const Json& body);
   Json attach(const Json& body);
+  Json receive(const Json& body);
   Json stage(const Json& body);
   Json commit(const Json& body);
   Json abort(const Json& body);
@@ -49,8 +50,7 @@ class Receiver {
   std::string serving_sentence() const;
   Deadline pins_by(Deadline deadline) const;
 
-  const Manifest slots_;
-  const Host host_;
+  Slots slots_;
   const ReceiverOptions options_;
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
   Sessions sessions_;

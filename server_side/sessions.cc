@@ -41,7 +41,7 @@ void Sessions::offer(std::shared_ptr<Session> session) {
   if (offered_.size() > kMostOffered) offered_.pop_front();
 }
 
-void Sessions::attach(const std::string& key, Deadline deadline) {
+std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadline) {
   std::shared_ptr<Session> session;
   {
     const std::lock_guard lock(mutex_);
@@ -61,13 +61,14 @@ void Sessions::attach(const std::string& key, Deadline deadline) {
   old_push = cut_off(push_);
   if (session->is_push) {
     push_ = session;
-    return;
+    return session;
   }
   old_trainer = cut_off(trainer_);
   if (!holder_.empty() && holder_ != session->incarnation) fenced_.push_back(holder_);
   if (fenced_.size() > kMostFenced) fenced_.pop_front();
   holder_ = session->incarnation;
   trainer_ = session;
+  return session;
 }
 
 std::shared_ptr<Session> Sessions::find(const std::string& key,

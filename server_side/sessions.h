@@ -28,7 +28,7 @@ class Sessions {
   /// Holds a session while its senders dial. It changes nothing for the current trainer.
   void offer(std::shared_ptr<Session> session);
   /// Connects an offered session. A trainer's takes the engine over, and fences the one before.
-  void attach(const std::string& key, Deadline deadline);
+  std::shared_ptr<Session> attach(const std::string& key, Deadline deadline);
   /// Throws unless the session may update the engine now.
   std::shared_ptr<Session> find(const std::string& key, const std::string& incarnation) const;
   void end(const Session& session);

@@ -2,49 +2,68 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
 #include "server_side/area.h"
-#include "sync/transport/transport.h"
+#include "server_side/arrivals.h"
+#include "server_side/card.h"
 
 namespace weightsync {
 
-class Staging final : public Sink {
- public:
-  /// `leaders` is as in Plan. Chunks are written to the contiguous `destinations`, one for each
-  /// slot. If there are none, the chunks are adopted where they lie.
-  Staging(const Manifest& slots, std::vector<size_t> leaders, std::vector<TensorView> destinations);
+/// A verified version, where it waits for its commit.
+struct Staged {
+  std::vector<Portion> portions;
+  std::shared_ptr<const void> keep;  // holds their memory, unless that is the slots'
+  std::shared_ptr<Area> area;        // if they lie in one
+};
 
-  bool adopt(const Chunk& chunk, const std::shared_ptr<Loan>& loan) override;
-  std::byte* claim(const Chunk& chunk) override;
-  void landed(const Chunk& chunk) override;
+/// Chunks are written to contiguous destinations, one for each slot, which may lie in an area. If
+/// there are none, the chunks are adopted where they lie.
+class Staging : public Sink {
+ public:
+  struct Destinations {
+    std::vector<TensorView> views;
+    std::shared_ptr<Area> area;
+  };
 
   /// After the last chunk. Throws, naming the tensor, unless every byte of every slot came exactly
-  /// once and the destination memory has these digests.
-  void verify(const std::vector<std::string>& digests);
+  /// once and the memory that it lies in has these digests.
+  Staged verify(const std::vector<std::string>& digests);
 
-  /// After `verify`: the trainer's pages, if they were adopted.
-  const std::shared_ptr<Area>& adopted() const { return adopted_; }
+  bool adopts() const { return to_.views.empty(); }
   /// Whether any destination may have been written.
   bool has_written() const { return has_written_; }
 
+ protected:
+  Staging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
+      : slots_(slots), arrivals_(slots, std::move(leaders)), to_(std::move(to)) {}
+
+  /// Fills the slots that follow others, and returns all slots' sums. Adopted pages are hashed once
+  /// more after a mismatch, with `anew` set.
+  virtual std::vector<DigestSum> complete(Staged& staged, bool anew) = 0;
+
+  /// Records the chunk, and returns its place.
+  std::byte* destination_of(const Chunk& chunk);
+  /// For each slot that follows another, the leader's destination.
+  std::vector<Portion> followers() const;
+
+  const Manifest& slots() const { return slots_; }
+  const std::vector<TensorView>& destinations() const { return to_.views; }
+  std::shared_ptr<Memory> memory() const { return to_.area ? to_.area->memory : nullptr; }
+  Arrivals& arrivals() { return arrivals_; }
+
  private:
-  void record(const Chunk& chunk);
-  void require_coverage();
-  void adopt_loan();
-  const TensorInfo* first_wrong(const std::vector<std::string>& digests) const;
-
   const Manifest& slots_;
-  std::vector<size_t> leaders_;
-  std::vector<TensorView> destinations_;
+  Arrivals arrivals_;
+  Destinations to_;
   std::atomic<bool> has_written_ = false;
-  std::shared_ptr<Area> adopted_;
-
-  std::mutex mutex_;
-  std::vector<std::vector<std::pair<int64_t, int64_t>>> arrived_;  // byte ranges, by slot
-  std::vector<DigestSum> sums_;
-  std::shared_ptr<Loan> loan_;
-  std::vector<int64_t> loan_offsets_;
 };
+
+class Intake;
+
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::vector<size_t> leaders,
+                                       Staging::Destinations to);
+/// For an engine with a GPU. A destination on the host must be pinned.
+std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
+                                        Staging::Destinations to, Card& card, Intake& intake);
 
 }  // namespace weightsync

@@ -2,25 +2,11 @@
 
 #include <array>
 
-#include "kernels/cpu/parallel.h"
-#include "server_side/staging.h"
-
 namespace weightsync {
 namespace {
 
 // In the order of the enum.
 constexpr std::array<std::string_view, 3> kModes{"flip", "copy", "in_place"};
-
-// Skips each slot whose source is the slot itself.
-void copy_into(const std::vector<TensorView>& slots, const std::vector<TensorView>& sources) {
-  const std::vector<Stretch> stretches = stretches_of(slots);
-  cpu::parallel_for(cpu::thread_share(), std::ssize(stretches), [&](int64_t i) {
-    const auto [tensor, first, count] = stretches[i];
-    const TensorView& source = sources[tensor];
-    if (source.data != slots[tensor].data)
-      slots[tensor].write(first, count, source.data + first * size_of(source.dtype));
-  });
-}
 
 // Two slots with one source cannot both be served from its pages: that would tie them.
 bool is_one_to_one(const std::vector<size_t>& leaders) {
@@ -43,71 +29,88 @@ SwapMode swap_mode_named(std::string_view name) {
   return static_cast<SwapMode>(found - kModes.begin());
 }
 
-std::vector<TensorView> locate_slots(const Host& host, const Manifest& slots) {
-  std::vector<TensorView> views = host.locate();
-  if (views.size() != slots.size())
-    throw Error("the engine's model has gained or lost tensors; create its Receiver again");
-  for (size_t i = 0; i < slots.size(); ++i) {
-    require_usable(views[i], slots[i].name());
-    if (views[i].shape != slots[i].shape || views[i].dtype != slots[i].dtype) {
-      throw Error(cat(slots[i].name(),
-                      " has changed shape or dtype in the engine; create its Receiver again"));
-    }
+Swapper::Swapper(Slots& slots, SwapMode mode, Gate& gate)
+    : slots_(slots), mode_(mode), gate_(gate) {
+  if (mode_ == SwapMode::kFlip && slots_.device().is_gpu()) locate();
+}
+
+std::vector<TensorView> Swapper::locate() const {
+  std::vector<TensorView> views = slots_.locate();
+  for (size_t i = 0; mode_ == SwapMode::kFlip && i < views.size(); ++i) {
+    if (views[i].device == slots_.device()) continue;
+    throw Error(cat("a flip would move ", slots_.manifest()[i].name(), " from the CPU to ",
+                    slots_.device().name(), ". Use the swap mode copy"));
   }
   return views;
 }
 
+void Swapper::receive(const Session& session, uint64_t sequence, Deadline deadline) {
+  discard();
+  if (mode_ == SwapMode::kInPlace) return;
+  locate();
+  const bool flips = mode_ == SwapMode::kFlip;
+  // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
+  const bool adopts = session.inlet->lends() && is_one_to_one(session.leaders) &&
+                      !(flips && slots_.device().is_gpu());
+  Staging::Destinations to;
+  if (adopts) {
+    spare_.reset();
+  } else {
+    if (!spare_) spare_ = Area::allocate(slots_.manifest(), slots_.allocator(flips));
+    to = {spare_->views(slots_.manifest()), spare_};
+  }
+  std::unique_ptr<Staging> staging = slots_.begin_staging(session.leaders, std::move(to));
+  session.inlet->receive(sequence, *staging, deadline);
+  next_ = {.version = {.incarnation = session.incarnation, .sequence = sequence},
+           .staging = std::move(staging),
+           .adopted = adopts};
+}
+
 void Swapper::stage(const Session& session, const Version& version,
                     const std::vector<std::string>& digests, Deadline pins_by, Deadline deadline) {
-  discard();
-  Staged staged{version};
-  if (mode_ == SwapMode::kInPlace) {
-    stage_in_place(session, staged, digests, pins_by, deadline);
-  } else {
-    stage_aside(session, staged, digests, deadline);
-  }
-  staged_ = std::move(staged);
+  if (mode_ == SwapMode::kInPlace)
+    return stage_in_place(session, version, digests, pins_by, deadline);
+  if (!holds(session.incarnation, version.sequence) || staged() != nullptr)
+    receive(session, version.sequence, deadline);
+  Next next = *std::exchange(next_, std::nullopt);
+  next.version = version;
+  next.staged = std::exchange(next.staging, nullptr)->verify(digests);
+  if (mode_ == SwapMode::kFlip && !next.staged.area->tensors)
+    next.staged.area->tensors = slots_.host().prepare(*next.staged.area);
+  next_ = std::move(next);
 }
 
-void Swapper::stage_aside(const Session& session, Staged& staged,
-                          const std::vector<std::string>& digests, Deadline deadline) {
-  locate_slots(host_, slots_);
-  staged.adopted = session.transport.shares_snapshot && is_one_to_one(session.leaders);
-  if (staged.adopted) {
-    spare_.reset();
-  } else if (!spare_) {
-    spare_ = Area::allocate(slots_);
+// A slot that is strided, or off the engine's device, arrives in an area of only such slots.
+Staging::Destinations Swapper::places_within(const std::vector<TensorView>& views) {
+  Staging::Destinations to{views};
+  std::vector<size_t> positions;
+  Manifest aside;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].is_contiguous() && views[i].device == slots_.device()) continue;
+    positions.push_back(i);
+    aside.push_back(slots_.manifest()[i]);
   }
-  Staging staging(slots_, session.leaders,
-                  staged.adopted ? std::vector<TensorView>() : spare_->views(slots_));
-  session.inlet->receive(staged.version.sequence, staging, deadline);
-  staging.verify(digests);
-  staged.area = staged.adopted ? staging.adopted() : spare_;
-  if (mode_ == SwapMode::kCopy) {
-    staged.views = staged.area->views(slots_);
-  } else if (!staged.area->tensors) {
-    staged.area->tensors = host_.prepare(*staged.area);
-  }
+  if (aside.empty()) return to;
+  if (std::exchange(aside_, positions) != positions) spare_.reset();
+  if (!spare_) spare_ = Area::allocate(aside, slots_.allocator(false));
+  to.area = spare_;
+  const std::vector<TensorView> places = spare_->views(aside);
+  for (size_t i = 0; i < positions.size(); ++i) to.views[positions[i]] = places[i];
+  return to;
 }
 
-void Swapper::stage_in_place(const Session& session, Staged& staged,
+void Swapper::stage_in_place(const Session& session, const Version& version,
                              const std::vector<std::string>& digests, Deadline pins_by,
                              Deadline deadline) {
+  discard();
   gate_.close(pins_by);
-  staged.paused_at = Clock::now();
-  std::optional<Staging> staging;
+  Next next{.version = version, .paused_at = Clock::now()};
+  std::unique_ptr<Staging> staging;
   try {
-    staged.views = locate_slots(host_, slots_);
-    for (size_t i = 0; i < slots_.size(); ++i) {
-      if (staged.views[i].is_contiguous()) continue;
-      // A strided slot arrives in an area, of which only the pages touched take memory.
-      if (!spare_) spare_ = Area::allocate(slots_);
-      staged.views[i] = TensorView::contiguous(spare_->memory->data() + spare_->offsets[i],
-                                               slots_[i].dtype, slots_[i].shape);
-    }
-    staging.emplace(slots_, session.leaders, staged.views);
-    session.inlet->receive(staged.version.sequence, *staging, deadline);
-    staging->verify(digests);
+    slots_.await_queued_work(pins_by);
+    staging = slots_.begin_staging(session.leaders, places_within(locate()));
+    session.inlet->receive(version.sequence, *staging, deadline);
+    next.staged = staging->verify(digests);
   } catch (const std::exception& error) {
     if (staging && staging->has_written()) {
       gate_.spoil(cat("an update in place failed (", error.what(), ")"));
@@ -117,26 +120,28 @@ void Swapper::stage_in_place(const Session& session, Staged& staged,
     throw;
   }
   gate_.spoil_at(deadline);
+  next_ = std::move(next);
 }
 
 Swapper::Committed Swapper::commit(Deadline pins_by, const std::function<void()>& confirm) {
-  if (!staged_) throw Error("no version is staged");
-  Staged staged = *std::exchange(staged_, std::nullopt);
+  if (staged() == nullptr) throw Error("no version is staged");
+  Next next = *std::exchange(next_, std::nullopt);
   bool touched = mode_ == SwapMode::kInPlace;
   if (!touched) {
     gate_.close(pins_by);
-    staged.paused_at = Clock::now();
+    next.paused_at = Clock::now();
   }
   std::shared_ptr<void> outgoing;
   try {
+    const std::vector<TensorView> views =
+        mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate();
+    if (!touched) slots_.await_queued_work(pins_by);
     confirm();
+    touched = true;
     if (mode_ == SwapMode::kFlip) {
-      touched = true;
-      outgoing = host_.flip(*staged.area);
+      outgoing = slots_.host().flip(*next.staged.area);
     } else {
-      const std::vector<TensorView> slots = locate_slots(host_, slots_);
-      touched = true;
-      copy_into(slots, staged.views);
+      slots_.write(views, next.staged);
     }
   } catch (const std::exception& error) {
     if (touched) {
@@ -146,26 +151,32 @@ Swapper::Committed Swapper::commit(Deadline pins_by, const std::function<void()>
     }
     throw;
   }
-  gate_.install(staged.version);
+  gate_.install(next.version);
 
-  Committed committed{.serves_snapshot = mode_ == SwapMode::kFlip && staged.adopted};
+  const std::shared_ptr<Area>& area = next.staged.area;
+  Committed committed{.serves_snapshot = mode_ == SwapMode::kFlip && next.adopted,
+                      .staged_on_host = area && area->memory->device() != slots_.device()};
   try {
-    if (host_.on_commit) host_.on_commit(staged.version);
+    if (slots_.host().on_commit) slots_.host().on_commit(next.version);
   } catch (const std::exception& error) {
     committed.hook_failure = cat("on_commit failed after the swap: ", error.what());
   }
-  committed.pause_seconds = seconds_since(staged.paused_at);
+  committed.pause_seconds = seconds_since(next.paused_at);
   gate_.open();
   if (mode_ == SwapMode::kFlip) {
     std::swap(serving_, spare_);
-    if (staged.adopted) spare_.reset();
+    if (next.adopted) spare_.reset();
   }
   return committed;
 }
 
 void Swapper::discard() {
-  if (staged_ && mode_ == SwapMode::kInPlace) gate_.spoil("an update in place was called off");
-  staged_.reset();
+  if (next_ && mode_ == SwapMode::kInPlace) gate_.spoil("an update in place was called off");
+  next_.reset();
+}
+
+bool Swapper::holds(const std::string& incarnation, uint64_t sequence) const {
+  return next_ && next_->version.incarnation == incarnation && next_->version.sequence == sequence;
 }
 
 }  // namespace weightsync

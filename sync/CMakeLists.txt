@@ -1,7 +1,20 @@
 weightsync_library(
   sync
   address.cc checkpoint_folder.cc control.cc file.cc json.cc manifest.cc mapping.cc names.cc plan.cc
-  safetensors.cc socket.cc tensor_view.cc
-  transport/shm.cc transport/stream.cc transport/tcp.cc transport/transport.cc)
+  safetensors.cc snapshot_reader.cc socket.cc tensor_view.cc
+  gpu/memory.cc gpu/stream.cc gpu/tallies.cc
+  transport/cuda_ipc.cc transport/loans.cc transport/shm.cc transport/stream.cc transport/tcp.cc
+  transport/transport.cc transport/nccl/communicator.cc transport/nccl/introduction.cc
+  transport/nccl/nccl.cc transport/nccl/parcels.cc)
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE httplib::httplib)
+
+# The far side of the seams to CUDA and NCCL. Every program links it, or the tests' stand-in.
+add_library(weightsync_vendor OBJECT gpu/nccl.cc)
+target_link_libraries(weightsync_vendor PUBLIC weightsync_options weightsync_kernels ${CMAKE_DL_LIBS})
+if(WEIGHTSYNC_HAS_CUDA)
+  target_sources(weightsync_vendor PRIVATE gpu/driver.cc)
+  target_link_libraries(weightsync_vendor PRIVATE weightsync_cuda_kernels)
+else()
+  target_sources(weightsync_vendor PRIVATE gpu/driver_not_built.cc)
+endif()

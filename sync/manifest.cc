@@ -53,12 +53,16 @@ std::string version_digest(const Manifest& manifest, const std::vector<std::stri
   return hasher.hex();
 }
 
-std::vector<std::string> digests_of(const Manifest& manifest,
-                                    const std::vector<TensorView>& views) {
-  const std::vector<DigestSum> sums = sum_tensors(views);
+std::vector<std::string> digests_from(const Manifest& manifest,
+                                      const std::vector<DigestSum>& sums) {
   std::vector<std::string> digests(manifest.size());
   for (size_t i = 0; i < manifest.size(); ++i) digests[i] = manifest[i].digest(sums[i]);
   return digests;
+}
+
+std::vector<std::string> digests_of(const Manifest& manifest,
+                                    const std::vector<TensorView>& views) {
+  return digests_from(manifest, sum_tensors(views));
 }
 
 Shape shape_from(const Json& json) {

@@ -40,6 +40,7 @@ std::string manifest_hash(const Manifest& manifest);
 /// Of a whole version, from its tensors' digests. Their order and their tying make no difference.
 std::string version_digest(const Manifest& manifest, const std::vector<std::string>& digests);
 
+std::vector<std::string> digests_from(const Manifest& manifest, const std::vector<DigestSum>& sums);
 /// Hashes `views`, which hold the manifest's tensors, anew.
 std::vector<std::string> digests_of(const Manifest& manifest, const std::vector<TensorView>& views);
 

@@ -25,19 +25,19 @@ size_t mapped_length(int64_t size) {
 }  // namespace
 
 Mapping::Mapping(int fd, int64_t size, int flags)
-    : data_(static_cast<std::byte*>(
-          mmap(nullptr, mapped_length(size), PROT_READ | PROT_WRITE, flags, fd, 0))),
-      size_(size) {
-  if (data_ == MAP_FAILED) throw Error::system("cannot map ", size, " bytes");
+    : Memory(static_cast<std::byte*>(
+                 mmap(nullptr, mapped_length(size), PROT_READ | PROT_WRITE, flags, fd, 0)),
+             size) {
+  if (data() == MAP_FAILED) throw Error::system("cannot map ", size, " bytes");
 }
 
 Mapping::~Mapping() {
-  munmap(data_, mapped_length(size_));
+  munmap(data(), mapped_length(size()));
 }
 
 std::shared_ptr<Mapping> Mapping::anonymous(int64_t size) {
   std::shared_ptr<Mapping> mapping(new Mapping(-1, size, MAP_PRIVATE | MAP_ANONYMOUS));
-  madvise(mapping->data_, size, MADV_HUGEPAGE);
+  madvise(mapping->data(), size, MADV_HUGEPAGE);
   return mapping;
 }
 
@@ -51,7 +51,7 @@ std::shared_ptr<Mapping> Mapping::copy_on_write(const Fd& file) {
 }
 
 void Mapping::forget_writes() {
-  madvise(data_, size_, MADV_DONTNEED);
+  madvise(data(), size(), MADV_DONTNEED);
 }
 
 Fd create_memory_file(int64_t size) {

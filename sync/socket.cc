@@ -193,6 +193,12 @@ bool Socket::connected() const {
   return poll(&entry, 1, 0) <= 0;
 }
 
+void Socket::await_closing() const {
+  pollfd entry{fd_.get(), POLLRDHUP, 0};
+  while (poll(&entry, 1, -1) < 0 && errno == EINTR) {
+  }
+}
+
 void Socket::shut_down() {
   shutdown(fd_.get(), SHUT_RDWR);
 }

@@ -46,6 +46,8 @@ class Socket {
 
   /// False once either end has closed.
   bool connected() const;
+  /// Returns once that is so. It has no deadline, as `shut_down` ends it.
+  void await_closing() const;
   /// Fails every call in progress and to come, at both ends.
   void shut_down();
 

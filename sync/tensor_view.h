@@ -7,6 +7,7 @@
 
 #include "kernels/digest.h"
 #include "kernels/dtype.h"
+#include "sync/memory.h"
 
 namespace weightsync {
 
@@ -15,12 +16,6 @@ using Shape = std::vector<int64_t>;
 int64_t element_count(const Shape& shape);
 /// As "[32000, 4096]".
 std::string to_string(const Shape& shape);
-
-struct Device {
-  enum Type : uint8_t { kCpu, kCuda };
-  Type type = kCpu;
-  int index = 0;
-};
 
 /// Strided memory that someone else owns. Strides are in elements.
 struct TensorView {
@@ -40,7 +35,7 @@ struct TensorView {
   void write(int64_t first, int64_t n, const std::byte* in) const;
 };
 
-/// Refuses, by name, memory that this build has no kernels for.
+/// Refuses, by name, memory that the kernels cannot use.
 void require_usable(const TensorView& view, const std::string& name);
 
 /// A stretch of one tensor's elements, small enough to share out among threads.
@@ -51,7 +46,7 @@ struct Stretch {
 };
 std::vector<Stretch> stretches_of(const std::vector<TensorView>& views);
 
-/// Hashes whole tensors anew, on all of the caller's cores.
+/// Hashes whole tensors on the host anew, on all of the caller's cores.
 std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views);
 
 }  // namespace weightsync

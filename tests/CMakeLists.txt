@@ -1,10 +1,47 @@
-add_executable(
+function(weightsync_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE weightsync_options)
+endfunction()
+
+# These run on the stand-in, and again on real cards.
+add_library(
+  weightsync_card_tests OBJECT main.cc server_side/receiver_test.cc sync/remote_rank.cc
+                               sync/transport_test.cc trainer_side/gpu_publisher_test.cc)
+target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
+                                                   GTest::gtest)
+
+if(WEIGHTSYNC_HAS_CUDA)
+  weightsync_test(weightsync_gpu_tests real_cards.cc)
+  target_link_libraries(weightsync_gpu_tests PRIVATE weightsync_card_tests weightsync_vendor
+                                                     CUDA::cudart_static)
+  weightsync_test(weightsync_gpu_kernel_tests kernels/cuda_test.cc kernels/rig_on_gpu.cc)
+  target_link_libraries(weightsync_gpu_kernel_tests PRIVATE weightsync_kernels
+                                                            weightsync_cuda_kernels GTest::gtest_main)
+endif()
+if(WEIGHTSYNC_TESTS STREQUAL "GPU")
+  return()
+endif()
+
+weightsync_test(
   weightsync_tests
   kernels/kernels_test.cc
-  server_side/gate_test.cc server_side/receiver_test.cc
-  sync/address_test.cc sync/names_test.cc sync/plan_test.cc sync/safetensors_test.cc
-  sync/transport_test.cc
-  trainer_side/capture_test.cc trainer_side/checkpoint_writer_test.cc)
-target_link_libraries(weightsync_tests PRIVATE weightsync_trainer_side weightsync_server_side
-                                               GTest::gtest_main)
+  server_side/gate_test.cc
+  stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc stand_in/work.cc
+  sync/address_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
+  sync/safetensors_test.cc
+  trainer_side/capture_test.cc trainer_side/checkpoint_writer_test.cc
+  trainer_side/gpu_faults_test.cc)
+target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)
+
+# The CUDA kernels' code, on the host.
+weightsync_test(weightsync_tile_tests kernels/cuda_test.cc kernels/rig_on_host.cc)
+target_link_libraries(weightsync_tile_tests PRIVATE weightsync_kernels GTest::gtest_main)
+set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
+target_compile_options(weightsync_tile_tests PRIVATE ${sanitizers} -O1 -D_GLIBCXX_ASSERTIONS)
+target_link_options(weightsync_tile_tests PRIVATE ${sanitizers})
+add_test(NAME weightsync_tile_tests COMMAND weightsync_tile_tests)
+
+# A kernel reads memory as whichever type moves it fastest.
+set_source_files_properties(stand_in/work.cc kernels/rig_on_host.cc
+                            PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)

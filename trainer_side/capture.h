@@ -1,20 +1,11 @@
-// The one pass over a rank's pieces: merge LoRA, cast, check and digest.
+// The one pass over a rank's pieces on the host: merge LoRA, cast, check and digest.
 #pragma once
 
 #include <exception>
 
-#include "kernels/run.h"
-#include "trainer_side/deal.h"
-#include "trainer_side/exchange.h"
+#include "trainer_side/window.h"
 
 namespace weightsync {
-
-/// Where this rank's piece of a tensor goes.
-struct Target {
-  size_t tensor = 0;
-  std::byte* out = nullptr;  // of the piece's first element
-  DType dtype = DType::kF32;
-};
 
 class Capturer {
  public:

@@ -54,14 +54,18 @@ std::string index_text(const std::vector<Shard>& shards) {
   return dump_json({{"metadata", {{"total_size", total}}}, {"weight_map", files}}, 2) + "\n";
 }
 
-void write_pieces(const Path& draft, const std::vector<Shard>& shards, const Captured& captured) {
+void write_pieces(const Path& draft, const std::vector<Shard>& shards, const Captured& captured,
+                  SnapshotReader& reader) {
+  const SnapshotReader::Reading reading(reader);
   const auto positions = positions_of(captured.manifest);
   for (const Shard& shard : shards) {
     File file(draft / shard.name, File::kWrite);
     for (const StoredTensor& stored : shard.tensors) {
       const auto [offset, size, at] = captured.pieces[positions.at(stored.info.name())];
-      file.write({captured.snapshot->memory->data() + at, static_cast<size_t>(size)},
-                 stored.offset + offset);
+      int64_t position = stored.offset + offset;
+      reader.read(*captured.snapshot, at, size, gpu::soon(), [&](std::span<const std::byte> bytes) {
+        file.write(bytes, std::exchange(position, position + std::ssize(bytes)));
+      });
     }
     file.sync();
   }
@@ -71,7 +75,7 @@ void require_same_content(const Path& path, const Captured& captured) {
   try {
     const CheckpointFolder saved(path);
     if (version_digest(saved.tensors, digests_of(saved.tensors, saved.views)) !=
-        version_digest(captured.manifest, captured.digests))
+        version_digest(captured.manifest, captured.digests()))
       throw Error("it holds other weights");
   } catch (const Error& error) {
     throw Error(cat(path.string(), " already exists, and ", error.what(),
@@ -84,7 +88,7 @@ void complete(const Path& draft, const Path& path, const std::vector<Shard>& sha
   const Version& version = request.version;
   write_new_file(draft / kIndexFile, index_text(shards));
   write_new_file(draft / kRecordFile,
-                 Record{version.step, version.id(), captured.manifest, captured.digests}.text());
+                 Record{version.step, version.id(), captured.manifest, captured.digests()}.text());
   std::set<Path> folders{draft};
   for (const auto& [name, bytes] : request.sidecars.files) {
     const Path file = draft / name;
@@ -108,7 +112,8 @@ Path path_from(const Json& bytes) {
 
 }  // namespace
 
-Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest& request) {
+Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest& request,
+                      SnapshotReader& reader) {
   const bool leads = group.rank() == 0;
   const std::string name = cat("step-", request.version.step);
   const Json begun = group.ask([&]() -> Json {
@@ -133,7 +138,7 @@ Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest&
       for (const Shard& shard : shards)
         File(draft / shard.name, File::kCreate).write(std::as_bytes(std::span(shard.header)), 0);
     });
-    group.agree([&] { write_pieces(draft, shards, captured); });
+    group.agree([&] { write_pieces(draft, shards, captured, reader); });
     group.agree([&] {
       if (leads) complete(draft, folder / name, shards, captured, request);
     });

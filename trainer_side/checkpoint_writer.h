@@ -6,6 +6,7 @@
 
 #include "sync/file.h"
 #include "sync/protocol.h"
+#include "sync/snapshot_reader.h"
 #include "trainer_side/snapshots.h"
 
 namespace weightsync {
@@ -27,6 +28,7 @@ struct SaveRequest {
 
 /// Collective: each rank writes its own pieces, and only rank 0's folder and sidecars count. The
 /// checkpoint appears whole or not at all. Returns its path.
-Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest& request);
+Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest& request,
+                      SnapshotReader& reader);
 
 }  // namespace weightsync

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "sync/gpu/stream.h"
 #include "trainer_side/group.h"
 
 namespace weightsync {
@@ -21,6 +22,24 @@ class Exchange {
   int64_t bucket_bytes_;
   std::vector<std::byte> mine_;
   std::vector<std::byte> all_;
+};
+
+/// The same for memory on GPUs, over the trainer's own group. It only queues work.
+class GpuExchange {
+ public:
+  GpuExchange(Group& group, Group& trainer, int64_t bucket_bytes = 32 << 20)
+      : group_(group), trainer_(trainer), bucket_bytes_(bucket_bytes) {}
+
+  /// Collective. Returns what went wrong on this rank alone, if anything.
+  std::exception_ptr complete(const Exchange::Parts& parts, gpu::Stream& stream);
+  void release() { largest_share_ = 0; }
+
+ private:
+  Group& group_;
+  Group& trainer_;
+  int64_t bucket_bytes_;
+  size_t largest_share_ = 0;
+  std::byte* room_ = nullptr;
 };
 
 }  // namespace weightsync

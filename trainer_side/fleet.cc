@@ -5,16 +5,8 @@
 namespace weightsync {
 namespace {
 
-// The engine gives up a little before we do, so that its reason arrives.
-double engine_timeout(Deadline deadline) {
-  const double left = seconds_until(deadline);
-  return left - std::min(left / 10, 1.0);
-}
-
-Json version_body(const Version& version, const std::string& session, Deadline deadline) {
-  return {{"session", session},       {"incarnation", version.incarnation},
-          {"step", version.step},     {"sequence", version.sequence},
-          {"digest", version.digest}, {"timeout", engine_timeout(deadline)}};
+Json version_json(const Version& version) {
+  return {{"step", version.step}, {"digest", version.digest}};
 }
 
 Error from_engine(const Engine& engine, const std::exception& cause) {
@@ -24,12 +16,6 @@ Error from_engine(const Engine& engine, const std::exception& cause) {
 // Collective.
 void for_engine(const Engine& engine, const std::function<void()>& step) {
   if (const auto failure = failure_of(step)) throw from_engine(engine, *failure);
-}
-
-// Collective.
-Json call(Group& group, const Engine& engine, const std::string& name, const Json& body,
-          Deadline deadline) {
-  return group.ask([&] { return engine.control ? engine.control(name, body, deadline) : Json(); });
 }
 
 int64_t payload_of(const PlannedEngine& planned) {
@@ -42,10 +28,9 @@ int64_t payload_of(const PlannedEngine& planned) {
 
 }  // namespace
 
-Fleet::Fleet(std::vector<Engine> engines, std::vector<Transport> transports,
-             Credentials credentials)
-    : transports_(std::move(transports)), credentials_(std::move(credentials)) {
-  for (Engine& engine : engines) links_.push_back({std::move(engine)});
+Fleet::Fleet(std::vector<Engine> engines, std::string transport, Credentials credentials)
+    : transport_(std::move(transport)), credentials_(std::move(credentials)) {
+  for (Engine& engine : engines) links_.emplace_back().engine = std::move(engine);
 }
 
 bool Fleet::has_lost_a_link() const {
@@ -73,12 +58,14 @@ void Fleet::drop_lost_links(Group& group, Snapshots& snapshots) {
   }
 }
 
-void Fleet::connect(Group& group, const Manifest& trainer, std::optional<DType> dtype,
-                    Deadline deadline, const std::function<void()>& check_interrupt) {
+void Fleet::connect(Group& group, const Roll& roll, const Manifest& trainer,
+                    std::optional<DType> dtype, Deadline deadline,
+                    const std::function<void()>& check_interrupt) {
   const std::string hash = manifest_hash(trainer);
   bool replanned = false;
   for (Link& link : links_) {
-    if (link.sender && link.planned_for == hash) continue;
+    if (link.sender && link.planned_for == hash && link.connected_from == roll.devices_hash)
+      continue;
     replanned = true;
     link.sender.reset();  // the session was opened for the old plan
     for_engine(link.engine, [&] {
@@ -102,42 +89,15 @@ void Fleet::connect(Group& group, const Manifest& trainer, std::optional<DType> 
   // All is checked first, because a handshake takes the engine from the trainer that has it.
   if (replanned) choose_encodings(trainer, plans(), dtype);
   for (Link& link : links_) {
-    if (!link.sender) for_engine(link.engine, [&] { shake_hands(group, link, deadline); });
-  }
-}
-
-void Fleet::shake_hands(Group& group, Link& link, Deadline deadline) const {
-  std::string refusals;
-  for (const Transport& transport : transports_) {
-    const Json opened = call(group, link.engine, "open",
-                             {{"protocol", kProtocolVersion},
-                              {"slots_hash", manifest_hash(link.planned.slots)},
-                              {"incarnation", credentials_.incarnation},
-                              {"push", credentials_.is_push},
-                              {"force", credentials_.force},
-                              {"senders", group.size()},
-                              {"leaders", link.planned.plan.leaders()},
-                              {"transport", transport.name}},
-                             deadline);
-    std::unique_ptr<Sender> sender;
-    const auto refusal = failure_of([&] {
-      group.agree([&] {
-        sender =
-            transport.dial(link.engine.host, opened.at("address"), opened.at("session"), deadline);
-      });
+    if (link.sender) continue;
+    for_engine(link.engine, [&] {
+      const Device device = roll.model.device;
+      static_cast<Connection&>(link) =
+          shake_hands(group, link.engine, link.planned, credentials_,
+                      transports_from(device, transport_), device, deadline);
+      link.connected_from = roll.devices_hash;
     });
-    if (refusal) {
-      refusals += cat(refusals.empty() ? "" : "; ", transport.name, ": ", refusal->what());
-      continue;
-    }
-    call(group, link.engine, "attach",
-         {{"session", opened["session"]}, {"timeout", engine_timeout(deadline)}}, deadline);
-    link.session = opened["session"];
-    link.transport = transport;
-    link.sender = std::move(sender);
-    return;
   }
-  throw Error(cat("no transport reaches it (", refusals, ")"));
 }
 
 std::vector<PlannedEngine> Fleet::plans() const {
@@ -160,38 +120,44 @@ Manifest Fleet::encodings(const Manifest& trainer, std::optional<DType> dtype) c
   }
 }
 
-bool Fleet::shares_snapshots() const {
-  return std::ranges::any_of(links_,
-                             [](const Link& link) { return link.transport.shares_snapshot; });
+Placement Fleet::placement() const {
+  for (const Link& link : links_) {
+    if (link.transport.placement != Placement::kAnywhere) return link.transport.placement;
+  }
+  return Placement::kAnywhere;
 }
 
-void Fleet::require_equal_twins(const Captured& captured) const {
-  for (const Link& link : links_) {
-    for (const auto& [sent, twin] : link.planned.plan.must_equal) {
-      if (captured.digests[sent] == captured.digests[twin]) continue;
-      throw Error(
-          Error::kMismatch,
-          cat(link.engine.name, ": the engine ties ", captured.manifest[sent].name(), " to ",
-              captured.manifest[twin].name(), ", but their values differ in the trainer. ",
-              "Load the engine's model untied (tie_word_embeddings=False)"));
-    }
+void Fleet::require_equal_twins(const Link& link, const Captured& captured) {
+  for (const auto& [sent, twin] : link.planned.plan.must_equal) {
+    if (captured.digests()[sent] == captured.digests()[twin]) continue;
+    throw Error(Error::kMismatch,
+                cat("the engine ties ", captured.manifest[sent].name(), " to ",
+                    captured.manifest[twin].name(), ", but their values differ in the trainer. ",
+                    "Load the engine's model untied (tie_word_embeddings=False)"));
   }
 }
 
-void Fleet::start(const Captured& captured, const Version& version,
-                  const std::vector<uint64_t>& pooled, Deadline deadline) {
+void Fleet::require_equal_twins(const Captured& captured) const {
+  for (const Link& link : links_)
+    for_engine(link.engine, [&] { require_equal_twins(link, captured); });
+}
+
+void Fleet::start(const Delivery& delivery, const std::vector<uint64_t>& pooled) {
+  const Captured& captured = *delivery.captured;
   for (Link& link : links_) {
-    Shipment shipment{version.sequence, captured.snapshot, {}, pooled};
+    Shipment shipment{delivery.sequence, captured.snapshot, {}, pooled};
     const std::vector<size_t> leaders = link.planned.plan.leaders();
     for (size_t slot = 0; slot < leaders.size(); ++slot) {
       const auto [offset, size, at] = captured.pieces[link.planned.plan.sources[slot]];
       if (leaders[slot] == slot && size > 0) shipment.chunks.push_back({slot, offset, size, at});
     }
-    if (link.transport.shares_snapshot) link.leases.push_back(captured.snapshot);
+    if (link.transport.lends) link.leases.push_back(captured.snapshot);
+    link.not_started = nullptr;
     try {
-      link.sender->start(std::move(shipment), deadline);
+      link.sender->start(std::move(shipment), delivery.deadline);
     } catch (const Error&) {
-      link.sender->abort();  // the engine's answer to `stage` will say more
+      link.not_started = std::current_exception();
+      link.sender->abort();
     }
   }
 }
@@ -214,70 +180,114 @@ std::optional<Error> Fleet::on_each_link(const std::function<void(Link&, size_t)
   return failure;
 }
 
-void Fleet::stage(Group& crew, const Captured& captured, const Version& version,
-                  Deadline deadline) {
-  std::vector<uint8_t> staged(links_.size());
-  const auto stage_one = [&](Link& link, size_t i) {
-    // A failed send is not reported: the engine's answer says whether all arrived, and why not.
-    const auto sending = std::async(std::launch::async, [&] { link.sender->finish(deadline); });
-    if (!link.engine.control) return;
-    Json body = version_body(version, link.session, deadline);
-    Json& digests = body["digests"];
+Json Fleet::call(const Link& link, const std::string& name, Json body,
+                 const Delivery& delivery) const {
+  if (!link.engine.control) return nullptr;
+  body["session"] = link.session;
+  body["incarnation"] = credentials_.incarnation;
+  body["sequence"] = delivery.sequence;
+  body["timeout"] = engine_timeout(delivery.deadline);
+  return link.engine.control(name, body, delivery.deadline);
+}
+
+void Fleet::stage_on(Link& link, const Delivery& delivery) const {
+  const Captured& captured = *delivery.captured;
+  auto sending = std::async(std::launch::async, [&] {
+    if (link.not_started) std::rethrow_exception(link.not_started);
+    link.sender->finish(delivery.deadline);
+  });
+  std::exception_ptr failure;
+  try {
+    if (captured.is_early) call(link, "receive", {}, delivery);
+    Json body = version_json(delivery.version.get());
     for (const size_t source : link.planned.plan.sources)
-      digests.push_back(captured.digests[source]);
-    try {
-      link.engine.control("stage", body, deadline);
-      staged[i] = 1;
-    } catch (...) {
-      link.sender->abort();
-      throw;
-    }
-  };
+      body["digests"].push_back(captured.digests()[source]);
+    require_equal_twins(link, captured);
+    call(link, "stage", std::move(body), delivery);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+    link.sender->abort();
+  }
+  // The engine's answer says whether all arrived, and why not. It cannot know of our GPU's faults.
+  try {
+    sending.get();
+  } catch (const gpu::Failure&) {
+    throw;
+  } catch (const std::exception&) {
+    link.sender->abort();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Fleet::stage(Group& crew, const Delivery& delivery) {
+  std::vector<uint8_t> answers(links_.size());
   try {
     crew.agree([&] {
-      if (auto failure = on_each_link(stage_one)) throw Error(*failure);
+      const auto failure = on_each_link([&](Link& link, size_t i) {
+        stage_on(link, delivery);
+        answers[i] = 1;
+      });
+      if (failure) throw Error(*failure);
     });
   } catch (const Error&) {
     // If an engine misses this, the next version replaces what it has staged.
+    const bool is_refused = delivery.version.get().digest.empty();
     on_each_link([&](Link& link, size_t i) {
-      const Deadline soon = after(1);
-      if (staged[i] != 0)
-        link.engine.control("abort", version_body(version, link.session, soon), soon);
+      if (link.transport.lends) link.leases.pop_back();  // no engine will be told to serve it
+      if (answers[i] != 0 || is_refused)
+        call(link, "abort", {}, {.sequence = delivery.sequence, .deadline = after(1)});
     });
     throw;
   }
 }
 
-std::vector<EngineReport> Fleet::finish(Group& crew, const Captured& captured,
-                                        const Version& version, Deadline deadline) {
-  // For each engine: its pause in nanoseconds, and whether it serves the snapshot itself.
-  std::vector<int64_t> outcomes(2 * links_.size());
-  try {
-    stage(crew, captured, version, deadline);
-    crew.agree([&] {
-      const auto failure = on_each_link([&](Link& link, size_t i) {
-        if (!link.engine.control) return;
-        const Json done =
-            link.engine.control("commit", version_body(version, link.session, deadline), deadline);
-        outcomes[2 * i] = static_cast<int64_t>(done.at("pause_seconds").get<double>() * 1e9);
-        outcomes[2 * i + 1] = done.at("serves_snapshot").get<bool>() ? 1 : 0;
-      });
-      if (failure) throw Error(*failure);
-    });
-    crew.sum(outcomes);
-  } catch (...) {
-    for (Link& link : links_) link.sender.reset();
-    throw;
-  }
+std::vector<EngineReport> Fleet::commit(Group& crew, const Delivery& delivery) {
+  enum Field : uint8_t { kDone, kPauseNanoseconds, kServesSnapshot, kStagedOnHost, kFields };
+  std::vector<int64_t> outcomes(kFields * links_.size());
+  const auto failure = on_each_link([&](Link& link, size_t i) {
+    const Json done = call(link, "commit", version_json(delivery.version.get()), delivery);
+    if (!link.engine.control) return;
+    const std::array<int64_t, kFields> outcome{
+        1, static_cast<int64_t>(done.at("pause_seconds").get<double>() * 1e9),
+        done.at("serves_snapshot").get<bool>() ? 1 : 0,
+        done.at("staged_on_host").get<bool>() ? 1 : 0};
+    std::ranges::copy(outcome, &outcomes[kFields * i]);
+  });
+  crew.sum(outcomes);
+
   std::vector<EngineReport> reports;
   for (size_t i = 0; i < links_.size(); ++i) {
     Link& link = links_[i];
+    const int64_t* outcome = &outcomes[kFields * i];
+    if (outcome[kDone] == 0) {
+      link.sender->abort();
+      continue;
+    }
     link.leases.clear();
-    if (outcomes[2 * i + 1] != 0) link.leases.push_back(captured.snapshot);
+    if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery.captured->snapshot);
     reports.push_back({link.engine.name, std::string(link.transport.name), payload_of(link.planned),
-                       static_cast<double>(outcomes[2 * i]) / 1e9});
+                       static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
+    if (outcome[kStagedOnHost] != 0) {
+      reports.back().notes.emplace_back(
+          "staged in pinned host memory: the engine's GPU has no room for a second copy");
+    }
+  }
+  if (reports.size() < links_.size()) {
+    crew.agree([&] {
+      if (failure) throw Error(*failure);
+    });
   }
   return reports;
+}
+
+std::vector<EngineReport> Fleet::finish(Group& crew, const Delivery& delivery) {
+  try {
+    stage(crew, delivery);
+    return commit(crew, delivery);
+  } catch (const GroupError&) {
+    for (Link& link : links_) link.sender->abort();
+    throw;
+  }
 }
 
 void Fleet::disconnect() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "trainer_side/capture.h"
+#include "trainer_side/gpu_capture.h"
 #include "trainer_side/roll_call.h"
 
 namespace weightsync {
@@ -13,8 +14,9 @@ class FullTensors {
 
   const Manifest& manifest() const { return manifest_; }
 
-  /// Collective. Fills contiguous memory with the manifest's tensors, from number `first` on.
-  void fill(size_t first, std::span<std::byte* const> outs);
+  /// Collective. Fills contiguous memory with the manifest's tensors, from number `first` on. The
+  /// memory is on the model's device. On a GPU, the work goes on `stream`, and is waited for.
+  void fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream, Deadline deadline);
 
  private:
   Group& group_;
@@ -22,6 +24,8 @@ class FullTensors {
   Deal deal_;
   Manifest manifest_;
   Capturer capturer_;
+  GpuCapturer gpu_capturer_;
+  gpu::Tallies tallies_;
 };
 
 }  // namespace weightsync

@@ -1,4 +1,4 @@
-// The seam to a set of ranks. Every function here is collective.
+// The seam to a set of ranks. Functions here are collective, unless they say otherwise.
 #pragma once
 
 #include <functional>
@@ -34,6 +34,17 @@ class Group {
   virtual void sum(std::span<int64_t> values) = 0;
   /// Memory that all ranks see, or null on all of them if they can have none.
   virtual std::shared_ptr<Mapping> common_memory(int64_t /*size*/) { return nullptr; }
+
+  /// Not collective: whether the collectives above wait for the work that the trainer has queued on
+  /// its GPU.
+  virtual bool waits_for_gpu() const { return false; }
+  /// Not collective: the group's own memory on a GPU, in place of any that it gave before.
+  virtual std::byte* gpu_room(int /*device*/, size_t /*size*/) {
+    throw Error("this group cannot gather on a GPU");
+  }
+  /// Queues, on the trainer's stream, the gathering of `size` bytes from `at` in each rank's room
+  /// to the start of all.
+  virtual void all_gather_on_gpu(size_t /*at*/, size_t /*size*/) {}
 
   void barrier() { gather(std::byte{}); }
 

@@ -18,13 +18,19 @@ void add_to(Hasher& hasher, const Holding& holding) {
   hasher.add(holding.replicas_agree ? 1 : 0);
 }
 
-void check_holding(const Holding& holding, const Positions& positions) {
+void check_holding(const Holding& holding, const Model& model) {
   const std::string& name = holding.info.name();
   const Sharding& sharding = holding.sharding;
   if (sharding.axis < 0 || sharding.axis >= kMostAxes || sharding.offset < 0 || sharding.chunk < 0)
     throw Error(cat(name, " is sharded in a way that weightsync does not know"));
   require_usable(holding.view, name);
-  const int64_t expected = sharding.held(holding.info.count(), positions).count;
+  if (holding.view.count() > 0 && holding.view.device != model.device) {
+    throw Error(cat(name, " is on ", holding.view.device.name(), ", and the model on ",
+                    model.device.name(), ". Each rank must keep its part of the model on one GPU"));
+  }
+  if (model.device.is_gpu() && !holding.view.is_contiguous())
+    throw Error(cat(name, " must be contiguous, as it is on a GPU"));
+  const int64_t expected = sharding.held(holding.info.count(), model.positions).count;
   if (holding.view.count() != expected || holding.view.dtype != holding.info.dtype) {
     throw Error(cat("this rank holds ", holding.view.count(), " ", name_of(holding.view.dtype),
                     " elements of ", name, ", where its sharding gives it ", expected, " ",
@@ -84,10 +90,10 @@ void Model::check() const {
   if (tensors.empty()) throw Error("the model has no tensors");
   check_names(manifest());
   for (const ModelTensor& tensor : tensors) {
-    check_holding(tensor, positions);
+    check_holding(tensor, *this);
     if (!tensor.adapter) continue;
-    check_holding(tensor.adapter->a, positions);
-    check_holding(tensor.adapter->b, positions);
+    check_holding(tensor.adapter->a, *this);
+    check_holding(tensor.adapter->b, *this);
     check_adapter(tensor.info, *tensor.adapter);
   }
 }

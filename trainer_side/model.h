@@ -1,5 +1,5 @@
-// What a framework says about the trainer's model on one rank. Only `positions` and the views may
-// differ between ranks.
+// What a framework says about the trainer's model on one rank. Only `positions`, the views and the
+// choice of card may differ between ranks.
 #pragma once
 
 #include <array>
@@ -60,6 +60,10 @@ struct ModelTensor : Holding {
 struct Model {
   std::vector<ModelTensor> tensors;
   Positions positions{};
+  /// Where all views are. On a GPU they must be contiguous, and `stream` is the one that writes
+  /// them.
+  Device device;
+  void* stream = nullptr;
 
   Manifest manifest() const;
   /// Of all that must be the same on every rank, except for the adapters' scales.

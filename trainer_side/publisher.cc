@@ -1,5 +1,7 @@
 #include "trainer_side/publisher.h"
 
+#include <numeric>
+
 namespace weightsync {
 namespace {
 
@@ -56,6 +58,20 @@ Error cannot_save(int64_t step, const std::exception& cause) {
   return Error::from(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
 }
 
+Error refused(int64_t step, const std::exception& cause) {
+  return Error::from(cause, cat("step ", step, " was refused: "));
+}
+
+// Waits for the verdict.
+std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
+  try {
+    captured.digests();
+    return std::nullopt;
+  } catch (const std::exception& cause) {
+    return refused(step, cause);
+  }
+}
+
 // Whether the fault lies with the model, which `publish` can tell at once, and not with an engine.
 bool is_refusal(const Error& error) {
   return error.kind() != Error::kEngine && error.kind() != Error::kFenced;
@@ -65,25 +81,32 @@ bool is_refusal(const Error& error) {
 
 Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
                      PublisherOptions options)
-    : group_(std::move(group)),
+    : trainer_(std::move(group)),
+      group_(trainer_),
       options_(std::move(options)),
       capture_crew_(*group_, after(options_.timeout)),
-      capturer_(capture_crew_),
-      snapshots_(capture_crew_, capturer_),
-      recast_snapshots_(capture_crew_, capturer_) {
+      capturers_(capture_crew_, *trainer_),
+      snapshots_(capture_crew_, capturers_),
+      recast_snapshots_(capture_crew_, capturers_) {
   capture_crew_.set_patience(options_.timeout + kGraceSeconds);
+  if (trainer_->waits_for_gpu()) {
+    const auto crew = std::make_shared<Crew>(*trainer_, after(options_.timeout));
+    crew->set_patience(options_.timeout + options_.connect_timeout + kGraceSeconds);
+    group_ = crew;
+  }
   const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {});
   const Deal covers_the_model(roll.model, roll.positions, Deal::kDealtOut);
   require_same_options(*group_, options_);
+  group_->agree([&] { transports_from(roll.model.device, options_.transport); });
   incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
   std::vector<Engine> engines = list_engines(*group_, options_);
-  fleet_ = std::make_unique<Fleet>(std::move(engines), transports_named(options_.transport),
+  fleet_ = std::make_unique<Fleet>(std::move(engines), options_.transport,
                                    Credentials{incarnation_, options_.is_push, options_.force});
   delivery_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
   save_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
   const auto failure = failure_of([&] {
-    fleet_->connect(*group_, roll.model.manifest(), options_.dtype, after(options_.connect_timeout),
-                    options_.check_interrupt);
+    fleet_->connect(*group_, roll, roll.model.manifest(), options_.dtype,
+                    after(options_.connect_timeout), options_.check_interrupt);
   });
   if (failure) throw Error::from(*failure, "cannot publish to ");
 }
@@ -114,6 +137,7 @@ std::shared_ptr<Update> Publisher::run(const Intent& intent, const Describe& des
 
 // Every job has deadlines of its own.
 void Publisher::wait_for_background(size_t saves_left) {
+  if (verdicts_.valid()) verdicts_.get();
   if (delivery_.valid()) delivery_.get();
   for (; saves_.size() > saves_left; saves_.pop_front()) saves_.front().wait();
 }
@@ -166,6 +190,8 @@ Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
   Roll roll = call_roll(*group_, intent, checked, flags());
   snapshots_.note_leases(roll.flags[kLeased]);
   recast_snapshots_.note_leases(roll.flags[kRecastLeased]);
+  if (std::exchange(devices_hash_, roll.devices_hash) != roll.devices_hash)
+    capturers_.on_gpu.release();
   if ((roll.flags[kLost] & kLostCrew) != 0) {
     delivery_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
     save_crew_ = std::make_shared<Crew>(*group_, after(options_.timeout));
@@ -174,12 +200,27 @@ Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
   return roll;
 }
 
+Publisher::Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const Manifest& encodings,
+                                      Placement placement, Captures& captures) {
+  Snapshots::Capture made;
+  const auto capture = [&] { made = pool.capture(roll, encodings, placement); };
+  std::optional<Error> failure = failure_of(capture);
+  if (failure && roll.model.device.is_gpu() && !saves_.empty()) {
+    // The card may have no room for a snapshot beside the one that is being saved.
+    wait_for_background(0);
+    const std::vector<uint64_t> leased = group_->gather(pool.leased());
+    pool.note_leases(std::reduce(leased.begin(), leased.end(), uint64_t{0}, std::bit_or()));
+    failure = failure_of(capture);
+  }
+  if (made.judge) captures.judges.push_back(std::move(made.judge));
+  return {made.captured, failure};
+}
+
 Publisher::Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool saves) {
-  const auto attempt = [&](Snapshots& pool, const Manifest& encodings, bool shared) {
-    Attempt made;
-    made.failure = failure_of([&] { made.captured = pool.capture(roll, encodings, shared); });
-    if (made.failure)
-      made.failure = Error::from(*made.failure, cat("step ", step, " was refused: "));
+  Captures captures;
+  const auto into = [&](Snapshots& pool, const Manifest& encodings, Placement placement) {
+    Attempt made = attempt(pool, roll, encodings, placement, captures);
+    if (made.failure) made.failure = refused(step, *made.failure);
     return made;
   };
   const auto with_engines = [&](const std::function<void()>& check) {
@@ -189,7 +230,7 @@ Publisher::Captures Publisher::capture(const Roll& roll, int64_t step, bool deli
 
   const Manifest manifest = roll.model.manifest();
   const std::optional<Error> unconnected = with_engines(
-      [&] { fleet_->connect(*group_, manifest, options_.dtype, after(options_.timeout)); });
+      [&] { fleet_->connect(*group_, roll, manifest, options_.dtype, after(options_.timeout)); });
   const Manifest encodings = fleet_->encodings(manifest, options_.dtype);
   const Manifest stored =
       saves ? choose_encodings(encodings, {}, options_.checkpoint_dtype) : Manifest();
@@ -197,12 +238,13 @@ Publisher::Captures Publisher::capture(const Roll& roll, int64_t step, bool deli
 
   Attempt main;
   if (saves_as_sent || (delivers ? !unconnected : !saves))
-    main = attempt(snapshots_, encodings, fleet_->shares_snapshots());
-  Captures captures;
-  if (saves) captures.saved = saves_as_sent ? main : attempt(recast_snapshots_, stored, false);
+    main = into(snapshots_, encodings, fleet_->placement());
+  if (saves)
+    captures.saved = saves_as_sent ? main : into(recast_snapshots_, stored, Placement::kAnywhere);
   if (saves && !delivers) return captures;
   std::optional<Error> failure = unconnected ? unconnected : main.failure;
-  if (!failure) failure = with_engines([&] { fleet_->require_equal_twins(*main.captured); });
+  if (!failure && !main.captured->is_early)
+    failure = with_engines([&] { fleet_->require_equal_twins(*main.captured); });
   captures.sent = {failure ? nullptr : main.captured, failure};
   return captures;
 }
@@ -217,47 +259,84 @@ std::shared_ptr<Update> Publisher::capture_and_start(const Intent& intent,
   if (earlier && (of_a_save || !saves)) throw Error(*earlier);
   const bool delivers = intent.call == Intent::kPublish && !fleet_->empty() && !earlier;
 
-  auto [sent, saved] = capture(roll, intent.step, delivers, saves);
+  Captures captures = capture(roll, intent.step, delivers, saves);
+  Attempt sent = captures.sent;
+  Attempt saved = captures.saved;
   if (!sent.captured && !saved.captured) {
     if (saved.failure) throw joined(earlier, *saved.failure);
     if (sent.failure && is_refusal(*sent.failure)) throw Error(*sent.failure);
   }
-  Version version{intent.step, incarnation_, ++sequence_};
-  if (const auto& captured = sent.captured ? sent.captured : saved.captured)
-    version.digest = version_digest(captured->manifest, captured->digests);
-  update->amend([&](Report& report) { report = {intent.step, version.id(), update->elapsed()}; });
-  if (saves) start_save(update, std::move(saved), version);
+  ++sequence_;
+  update->amend([&](Report& report) { report = {intent.step, "", update->elapsed()}; });
+  const auto version = identify(update, intent.step, std::move(captures), !delivers);
+  if (saves) start_save(update, intent.step, std::move(saved), version);
   if (earlier) throw Error(*earlier);
-  if (delivers) start_delivery(update, std::move(sent), version);
+  if (delivers) start_delivery(update, intent.step, std::move(sent), version);
   if (!options_.receivers.empty() && delivery_.valid()) delivery_.wait();
   return update;
 }
 
-void Publisher::start_delivery(const std::shared_ptr<Update>& update, Attempt sent,
-                               const Version& version) {
+std::shared_future<Version> Publisher::identify(const std::shared_ptr<Update>& update, int64_t step,
+                                                Captures captures, bool is_last) {
+  const bool is_early = !captures.judges.empty();
+  const bool ends_serving = is_early && is_last;
+  if (ends_serving) {
+    pending_.push_back({update, Update::kServing});
+    update->begin(Update::kServing);
+  }
+  std::promise<Version> identified;
+  const std::shared_future<Version> future = identified.get_future();
+  auto job = [=, version = Version{step, incarnation_, sequence_}, leases = std::move(captures),
+              identified = std::move(identified), deadline = after(options_.timeout)]() mutable {
+    std::optional<Error> refusal;
+    {
+      const auto [sent, saved, judges] = std::move(leases);
+      for (const auto& judge : judges) judge(deadline);
+      for (const auto& captured : {sent.captured, saved.captured}) {
+        if (captured && version.digest.empty() && !refusal_of(*captured, step))
+          version.digest = version_digest(captured->manifest, captured->digests());
+      }
+      if (sent.captured && !saved.captured) refusal = refusal_of(*sent.captured, step);
+    }
+    update->amend([&](Report& report) { report.version_id = version.id(); });
+    identified.set_value(version);
+    if (ends_serving) update->finish(Update::kServing, refusal);
+  };
+  if (is_early) {
+    verdicts_ = std::async(std::launch::async, std::move(job));
+  } else {
+    job();
+  }
+  return future;
+}
+
+void Publisher::start_delivery(const std::shared_ptr<Update>& update, int64_t step, Attempt sent,
+                               const std::shared_future<Version>& version) {
   pending_.push_back({update, Update::kServing});
   if (sent.failure) return update->finish(Update::kServing, sent.failure);
   update->begin(Update::kServing);
-  const Deadline deadline = after(options_.timeout);
+  Delivery lease{std::move(sent.captured), sequence_, version, after(options_.timeout)};
   delivery_crew_->set_deadline(after(options_.timeout + kGraceSeconds));
-  fleet_->start(*sent.captured, version, snapshots_.ids(), deadline);
-  delivery_ = std::async(std::launch::async, [=, this, lease = std::move(sent.captured)]() mutable {
+  fleet_->start(lease, snapshots_.ids());
+  delivery_ = std::async(std::launch::async, [=, this, lease = std::move(lease)]() mutable {
     std::optional<Error> failure;
-    try {
-      const auto captured = std::move(lease);
-      const auto engines = fleet_->finish(*delivery_crew_, *captured, version, deadline);
-      update->amend([&](Report& report) { report.engines = engines; });
-    } catch (const std::exception& error) {
-      failure = cannot_publish(version.step, error);
+    {
+      const Delivery delivery = std::move(lease);
+      try {
+        const auto engines = fleet_->finish(*delivery_crew_, delivery);
+        update->amend([&](Report& report) { report.engines = engines; });
+      } catch (const std::exception& error) {
+        failure = refusal_of(*delivery.captured, step).value_or(cannot_publish(step, error));
+      }
     }
     update->finish(Update::kServing, failure);
   });
 }
 
-void Publisher::start_save(const std::shared_ptr<Update>& update, Attempt saved,
-                           const Version& version) {
+void Publisher::start_save(const std::shared_ptr<Update>& update, int64_t step, Attempt saved,
+                           const std::shared_future<Version>& version) {
   pending_.push_back({update, Update::kSaved});
-  SaveRequest request{options_.checkpoints, version};
+  SaveRequest request{options_.checkpoints};
   if (!saved.failure) {
     const auto failure = failure_of([&] {
       group_->agree([&] {
@@ -265,7 +344,7 @@ void Publisher::start_save(const std::shared_ptr<Update>& update, Attempt saved,
           request.sidecars = options_.sidecars(saved.captured->manifest);
       });
     });
-    if (failure) saved.failure = cannot_save(version.step, *failure);
+    if (failure) saved.failure = cannot_save(step, *failure);
   }
   if (saved.failure) return update->finish(Update::kSaved, saved.failure);
 
@@ -273,17 +352,21 @@ void Publisher::start_save(const std::shared_ptr<Update>& update, Attempt saved,
   double patience = options_.timeout;
   for (const TensorInfo& info : saved.captured->manifest)
     patience += static_cast<double>(info.bytes()) / kSlowestDisk;
-  auto job = [=, crew = save_crew_, request = std::move(request), lease = std::move(saved.captured),
+  auto job = [=, this, crew = save_crew_, request = std::move(request),
+              lease = std::move(saved.captured),
               before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
     if (before.valid()) std::exchange(before, {}).wait();
     std::optional<Error> failure;
     try {
       const auto captured = std::move(lease);
+      request.version = version.get();
+      failure = refusal_of(*captured, step);
       crew->set_deadline(after(patience));
-      const Path path = write_checkpoint(*crew, *captured, request);
+      const Path path =
+          failure ? Path() : write_checkpoint(*crew, *captured, request, save_reader_);
       update->amend([&](Report& report) { report.checkpoint = path.string(); });
     } catch (const std::exception& error) {
-      failure = cannot_save(request.version.step, error);
+      failure = cannot_save(step, error);
     }
     update->finish(Update::kSaved, failure);
   };
@@ -297,6 +380,7 @@ void Publisher::close(bool collective) {
   fleet_->disconnect();
   snapshots_.clear();
   recast_snapshots_.clear();
+  capturers_.on_gpu.release();
   Alone alone;
   Group& group = collective && !out_of_step_ ? *group_ : alone;
   const Roll roll = call_roll(group, {.call = Intent::kClose}, nullptr, mine);

@@ -35,7 +35,8 @@ class Publisher {
   Publisher(const Publisher&) = delete;
   Publisher& operator=(const Publisher&) = delete;
 
-  /// These return once the model is captured, and throw an earlier failure that no wait reported.
+  /// These return once the model is captured, or on a GPU once that is queued. They throw an
+  /// earlier failure that no wait reported.
   std::shared_ptr<Update> publish(const Describe& describe, int64_t step, bool save);
   std::shared_ptr<Update> save(const Describe& describe, int64_t step);
 
@@ -60,6 +61,7 @@ class Publisher {
   struct Captures {
     Attempt sent;
     Attempt saved;
+    std::vector<std::function<void(Deadline)>> judges;
   };
 
   std::shared_ptr<Update> run(const Intent& intent, const Describe& describe);
@@ -70,10 +72,20 @@ class Publisher {
   void wait_for_background(size_t saves_left);
   /// Collective. An attempt that was not asked for is empty.
   Captures capture(const Roll& roll, int64_t step, bool delivers, bool saves);
-  void start_delivery(const std::shared_ptr<Update>& update, Attempt sent, const Version& version);
-  void start_save(const std::shared_ptr<Update>& update, Attempt saved, const Version& version);
+  Attempt attempt(Snapshots& pool, const Roll& roll, const Manifest& encodings, Placement placement,
+                  Captures& captures);
+  /// The version, once its captures have their verdicts. If `is_last`, no other work follows that
+  /// would report a refusal.
+  std::shared_future<Version> identify(const std::shared_ptr<Update>& update, int64_t step,
+                                       Captures captures, bool is_last);
+  void start_delivery(const std::shared_ptr<Update>& update, int64_t step, Attempt sent,
+                      const std::shared_future<Version>& version);
+  void start_save(const std::shared_ptr<Update>& update, int64_t step, Attempt saved,
+                  const std::shared_future<Version>& version);
 
-  const std::shared_ptr<Group> group_;
+  const std::shared_ptr<Group> trainer_;
+  /// For the caller's thread: the trainer's group, unless that would wait for its GPU.
+  std::shared_ptr<Group> group_;
   PublisherOptions options_;
   std::string incarnation_;
   uint64_t sequence_ = 0;
@@ -81,7 +93,8 @@ class Publisher {
   bool out_of_step_ = false;
 
   Crew capture_crew_;
-  Capturer capturer_;
+  Capturers capturers_;
+  std::string devices_hash_;
   Snapshots snapshots_;
   Snapshots recast_snapshots_;  // for checkpoints in a dtype of their own
   std::unique_ptr<Fleet> fleet_;
@@ -89,6 +102,8 @@ class Publisher {
   std::shared_ptr<Crew> save_crew_;
 
   std::vector<Pending> pending_;
+  SnapshotReader save_reader_;
+  std::future<void> verdicts_;
   std::future<void> delivery_;
   std::deque<std::shared_future<void>> saves_;
 };

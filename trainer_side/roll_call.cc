@@ -8,6 +8,7 @@ struct Answer {
   int64_t failed = 0;
   std::array<char, 32> hash{};
   Positions positions{};
+  int64_t card = -1;
   Flags flags{};
 };
 
@@ -69,6 +70,7 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
     }
     with_scales.hex().copy(mine.hash.data(), mine.hash.size());
     mine.positions = roll.model.positions;
+    if (roll.model.device.is_gpu()) mine.card = roll.model.device.index;
   } catch (const std::exception& error) {
     failure = Error::from(error, group.size() > 1 ? cat("on rank ", group.rank(), ": ") : "");
     mine.failed = 1;
@@ -80,6 +82,7 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
       if (failure) throw Error(*failure);
     });
   }
+  Hasher devices;
   for (size_t rank = 0; rank < answers.size(); ++rank) {
     const Answer& answer = answers[rank];
     if (answer.intent != answers[0].intent) {
@@ -87,11 +90,17 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
                       answers[0].intent.text(), ". Every rank must make the same calls"));
     }
     if (answer.hash != answers[0].hash) explain_difference(group, roll.model);
+    if ((answer.card < 0) != (answers[0].card < 0)) {
+      throw Error(cat("rank ", answer.card < 0 ? rank : 0, " has the model on the CPU and rank ",
+                      answer.card < 0 ? 0 : rank, " on a GPU. Move it alike on all ranks"));
+    }
+    devices.add(answer.card);
     roll.positions.push_back(answer.positions);
     for (const int32_t position : answer.positions) layout.add(position);
     for (size_t i = 0; i < flags.size(); ++i) roll.flags[i] |= answer.flags[i];
   }
-  roll.layout_hash = layout.hex();
+  roll.devices_hash = devices.hex();
+  roll.layout_hash = layout.add(roll.devices_hash).hex();
   return roll;
 }
 

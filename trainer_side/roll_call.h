@@ -26,7 +26,9 @@ using Flags = std::array<uint64_t, 6>;
 struct Roll {
   Model model;
   std::vector<Positions> positions;  // of each rank
-  /// Of the model's structure and all ranks' positions.
+  /// Of all ranks' devices.
+  std::string devices_hash;
+  /// Of those, the model's structure and all ranks' positions.
   std::string layout_hash;
   Flags flags{};
 };

@@ -25,9 +25,8 @@ int64_t lay_out(Captured& captured, const Deal& deal, int rank, bool shared) {
 
 // A buffer that is constant, such as a mask, may hold infinities. A running mean that has gained
 // one may not.
-void require_finite(const Captured& captured, const std::vector<int64_t>& totals,
-                    const Snapshots::Digests& first_digests) {
-  const Manifest& manifest = captured.manifest;
+void require_finite(const Manifest& manifest, const std::vector<std::string>& digests,
+                    const std::vector<int64_t>& totals, const Snapshots::Digests& first_digests) {
   std::string first;
   int more = 0;
   for (size_t i = 0; i < manifest.size(); ++i) {
@@ -35,7 +34,7 @@ void require_finite(const Captured& captured, const std::vector<int64_t>& totals
     if (total[kNaN] == 0 && total[kOverflows] == 0) continue;
     if (total[kNaN] == 0 && manifest[i].role == Role::kBuffer) {
       const auto earlier = first_digests.find({manifest[i].name(), manifest[i].dtype});
-      if (earlier == first_digests.end() || earlier->second == captured.digests[i]) continue;
+      if (earlier == first_digests.end() || earlier->second == digests[i]) continue;
     }
     if (!first.empty()) {
       ++more;
@@ -84,6 +83,24 @@ std::vector<std::string> digests_in(const std::vector<int64_t>& totals, const Ma
   return digests;
 }
 
+void allocate(Snapshot& snapshot, int64_t size, Placement placement, Device device) {
+  if (placement == Placement::kSharedHost) {
+    snapshot.memory = Mapping::shared(snapshot.file);
+    if (device.is_gpu()) snapshot.memory = gpu::pin(device.index, snapshot.memory);
+  } else if (!device.is_gpu()) {
+    snapshot.memory = Mapping::anonymous(size);
+  } else if (placement == Placement::kAnywhere) {
+    snapshot.memory = gpu::allocate_or_pin(device.index, size);
+  } else {
+    try {
+      snapshot.memory = gpu::allocate(device.index, size, &snapshot.file);
+    } catch (const Error& error) {
+      throw Error(
+          cat(error.what(), ". With the transport shm or tcp, the snapshot can be on the host"));
+    }
+  }
+}
+
 }  // namespace
 
 uint64_t Snapshots::leased() const {
@@ -109,7 +126,8 @@ void Snapshots::retire(uint64_t id) {
   std::erase_if(pool_, [&](const Pooled& pooled) { return pooled.snapshot->id == id; });
 }
 
-std::shared_ptr<Snapshot> Snapshots::take(const std::string& layout, int64_t size, bool shared) {
+std::shared_ptr<Snapshot> Snapshots::take(const std::string& layout, int64_t size,
+                                          Placement placement, Device device) {
   if (std::exchange(layout_, layout) != layout) pool_.clear();
   std::shared_ptr<Snapshot> taken;
   for (Pooled& pooled : pool_) {
@@ -120,36 +138,67 @@ std::shared_ptr<Snapshot> Snapshots::take(const std::string& layout, int64_t siz
   if (taken) return taken;
 
   taken = std::make_shared<Snapshot>(Snapshot{.id = ++last_id_});
-  if (shared) taken->file = crew_.common_file(size);
-  crew_.agree(
-      [&] { taken->memory = shared ? Mapping::shared(taken->file) : Mapping::anonymous(size); });
+  if (placement == Placement::kSharedHost) taken->file = crew_.common_file(size);
+  crew_.agree([&] { allocate(*taken, size, placement, device); });
   pool_.push_back({taken});
   return taken;
 }
 
-std::shared_ptr<const Captured> Snapshots::capture(const Roll& roll, Manifest encodings,
-                                                   bool shared) {
-  const Deal deal(roll.model, roll.positions, Deal::kDealtOut);
-  const auto captured = std::make_shared<Captured>(Captured{std::move(encodings)});
-  const int64_t size = lay_out(*captured, deal, crew_.rank(), shared);
-  captured->snapshot =
-      take(cat(roll.layout_hash, manifest_hash(captured->manifest), shared), size, shared);
-
-  std::vector<Target> targets;
-  targets.reserve(captured->pieces.size());
-  for (size_t i = 0; i < captured->pieces.size(); ++i) {
-    targets.push_back({i, captured->snapshot->memory->data() + captured->pieces[i].at,
-                       captured->manifest[i].dtype});
-  }
-  const Manifest& manifest = captured->manifest;
-  const auto totals = add_up(crew_, manifest, capturer_.capture(roll.model, deal, targets));
-  captured->digests = digests_in(totals, manifest);
-  require_finite(*captured, totals, first_digests_);
+std::vector<std::string> Snapshots::judge(const Manifest& manifest,
+                                          const Capturer::Result& result) {
+  const std::vector<int64_t> totals = add_up(crew_, manifest, result);
+  std::vector<std::string> digests = digests_in(totals, manifest);
+  require_finite(manifest, digests, totals, first_digests_);
   for (size_t i = 0; i < manifest.size(); ++i) {
     if (manifest[i].role == Role::kBuffer)
-      first_digests_.try_emplace({manifest[i].name(), manifest[i].dtype}, captured->digests[i]);
+      first_digests_.try_emplace({manifest[i].name(), manifest[i].dtype}, digests[i]);
   }
-  return captured;
+  return digests;
+}
+
+Snapshots::Capture Snapshots::capture(const Roll& roll, Manifest encodings, Placement placement) {
+  const Model& model = roll.model;
+  const Deal deal(model, roll.positions, Deal::kDealtOut);
+  const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
+  const auto captured = std::make_shared<Captured>(Captured{.manifest = std::move(encodings),
+                                                            .is_early = model.device.is_gpu(),
+                                                            .verdict = verdict->get_future()});
+  const Manifest& manifest = captured->manifest;
+  const int64_t size = lay_out(*captured, deal, crew_.rank(), placement == Placement::kSharedHost);
+  const std::shared_ptr<Snapshot> snapshot =
+      take(cat(roll.layout_hash, manifest_hash(manifest), static_cast<int>(placement)), size,
+           placement, model.device);
+  captured->snapshot = snapshot;
+
+  std::vector<Target> targets;
+  targets.reserve(manifest.size());
+  for (size_t i = 0; i < manifest.size(); ++i)
+    targets.push_back({i, snapshot->memory->data() + captured->pieces[i].at, manifest[i].dtype});
+  if (!captured->is_early) {
+    verdict->set_value(judge(manifest, capturers_.on_host.capture(model, deal, targets)));
+    return {captured, nullptr};
+  }
+
+  const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
+  stream->hold(snapshot->memory);
+  const auto queued = capturers_.on_gpu.capture(model, deal, targets, *stream, tallies_);
+  snapshot->progress.clear();
+  for (const auto& [end, mark] : queued.buckets)
+    snapshot->progress.push_back({end - snapshot->memory->data(), mark});
+  return {captured, [this, captured, verdict, stream, queued](Deadline deadline) {
+            Capturer::Result result{std::vector<Tally>(captured->manifest.size()), queued.failure};
+            try {
+              stream->drain(deadline);
+              std::ranges::copy(queued.tallies, result.tallies.begin());
+            } catch (const std::exception&) {
+              if (!result.failure) result.failure = std::current_exception();
+            }
+            try {
+              verdict->set_value(judge(captured->manifest, result));
+            } catch (const std::exception&) {
+              verdict->set_exception(std::current_exception());
+            }
+          }};
 }
 
 }  // namespace weightsync

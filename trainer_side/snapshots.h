@@ -1,9 +1,12 @@
 // Captures whole versions into a small pool of snapshots.
 #pragma once
 
-#include "sync/snapshot.h"
+#include <future>
+
+#include "sync/transport/transport.h"
 #include "trainer_side/capture.h"
 #include "trainer_side/crew.h"
+#include "trainer_side/gpu_capture.h"
 #include "trainer_side/roll_call.h"
 
 namespace weightsync {
@@ -16,9 +19,21 @@ struct Captured {
     int64_t at = 0;  // bytes into the snapshot
   };
   Manifest manifest;
-  std::vector<std::string> digests;  // of the whole tensors
   std::vector<Piece> pieces;
   std::shared_ptr<const Snapshot> snapshot;
+  /// Whether it was handed out before its verdict, with a GPU still at work on it.
+  bool is_early = false;
+  std::shared_future<std::vector<std::string>> verdict;
+
+  /// Of the whole tensors. Waits for the verdict, and throws if that is a refusal.
+  const std::vector<std::string>& digests() const { return verdict.get(); }
+};
+
+/// One for each kind of device.
+struct Capturers {
+  Capturers(Crew& crew, Group& trainer) : on_host(crew), on_gpu(crew, trainer) {}
+  Capturer on_host;
+  GpuCapturer on_gpu;
 };
 
 /// All ranks' pools hold the same snapshots, because all change them on the same information.
@@ -26,7 +41,7 @@ class Snapshots {
  public:
   using Digests = std::map<std::pair<std::string, DType>, std::string>;
 
-  Snapshots(Crew& crew, Capturer& capturer) : crew_(crew), capturer_(capturer) {}
+  Snapshots(Crew& crew, Capturers& capturers) : crew_(crew), capturers_(capturers) {}
 
   /// A bit for each snapshot that is leased on this rank.
   uint64_t leased() const;
@@ -38,10 +53,15 @@ class Snapshots {
   /// Takes the union of all ranks' `leased`, before any other change to the pool.
   void note_leases(uint64_t leased);
 
+  struct Capture {
+    std::shared_ptr<const Captured> captured;
+    /// Set if the capture is early. It is collective, gives the verdict, and never throws. It must
+    /// have run, on any thread, before this pool captures again.
+    std::function<void(Deadline)> judge;
+  };
   /// Collective. Captures each tensor in its dtype in `encodings`, and refuses NaN and infinity.
-  /// If `shared`, all ranks write one snapshot that engines can map; if not, each has a private
-  /// one with only its own pieces.
-  std::shared_ptr<const Captured> capture(const Roll& roll, Manifest encodings, bool shared);
+  /// Unless the snapshot is shared, each rank's has only its own pieces.
+  Capture capture(const Roll& roll, Manifest encodings, Placement placement);
 
  private:
   struct Pooled {
@@ -49,10 +69,14 @@ class Snapshots {
     bool leased = false;
     int passed_over = 0;
   };
-  std::shared_ptr<Snapshot> take(const std::string& layout, int64_t size, bool shared);
+  std::shared_ptr<Snapshot> take(const std::string& layout, int64_t size, Placement placement,
+                                 Device device);
+  /// Collective.
+  std::vector<std::string> judge(const Manifest& manifest, const Capturer::Result& result);
 
   Crew& crew_;
-  Capturer& capturer_;
+  Capturers& capturers_;
+  gpu::Tallies tallies_;
   std::string layout_;
   std::vector<Pooled> pool_;
   uint64_t last_id_ = 0;

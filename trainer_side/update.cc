@@ -5,7 +5,8 @@
 namespace weightsync {
 
 Error joined(const std::optional<Error>& first, const Error& second) {
-  return first ? Error(first->kind(), cat(first->what(), "\n", second.what())) : second;
+  if (!first || std::string_view(first->what()) == second.what()) return second;
+  return {first->kind(), cat(first->what(), "\n", second.what())};
 }
 
 std::optional<Report> Update::wait(Until until, Deadline deadline) {

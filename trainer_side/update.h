@@ -16,6 +16,7 @@ struct EngineReport {
   std::string transport;
   int64_t bytes_sent = 0;
   double pause_seconds = 0;
+  std::vector<std::string> notes;  // where it had to take a slower way, and why
 };
 
 /// Times count from the start of the call.

@@ -21,28 +21,24 @@ class DefaultFloatMode {
   std::fenv_t saved_{};
 };
 
-// `infinity` is the bit pattern above which a magnitude is NaN.
-template <typename Bits>
-uint32_t peak_of(const std::byte* data, int64_t count, Bits infinity, bool has_infinity = true) {
-  constexpr Bits kMagnitude = static_cast<Bits>(~Bits{0}) >> 1;
-  Bits peak = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    peak = std::max<Bits>(peak, scalar::read<Bits>(data, i) & kMagnitude);
-  }
-  if (peak > infinity) return scalar::kNaN;
-  return has_infinity && peak == infinity ? scalar::kInfinity : 0;
+template <DType kDType, typename Bits>
+uint32_t peak_of(const Run& run) {
+  uint32_t peak = 0;
+  for (int64_t i = 0; i < run.count; ++i)
+    peak = std::max(peak, scalar::copied_peak(kDType, scalar::read<Bits>(run.in, i)));
+  return peak;
 }
 
 uint32_t peak_of_copied(const Run& run) {
   switch (run.from) {
     case DType::kF64:
-      return peak_of<uint64_t>(run.in, run.count, 0x7ff0000000000000);
+      return peak_of<DType::kF64, uint64_t>(run);
     case DType::kC64:
-      return peak_of<uint32_t>(run.in, run.count * 2, scalar::kInfinity);
+      return peak_of<DType::kC64, uint64_t>(run);
     case DType::kF8E5M2:
-      return peak_of<uint8_t>(run.in, run.count, 0x7c);
+      return peak_of<DType::kF8E5M2, uint8_t>(run);
     case DType::kF8E4M3:
-      return peak_of<uint8_t>(run.in, run.count, 0x7e, false);
+      return peak_of<DType::kF8E4M3, uint8_t>(run);
     default:
       return 0;
   }

@@ -56,11 +56,15 @@ std::optional<DType> to_optional_dtype(nb::handle name) {
   return name.is_none() ? std::nullopt : std::optional(to_dtype(name));
 }
 
+Device to_device(nb::handle index) {
+  const int number = nb::cast<int>(index);
+  return number < 0 ? Device{} : Device{Device::kCuda, number};
+}
+
 TensorView to_view(nb::handle view) {
   const auto items = nb::cast<nb::tuple>(view);
-  const int device = nb::cast<int>(items[4]);
   return {to_pointer(nb::cast<uintptr_t>(items[0])), to_dtype(items[1]), nb::cast<Shape>(items[2]),
-          nb::cast<Shape>(items[3]), device < 0 ? Device{} : Device{Device::kCuda, device}};
+          nb::cast<Shape>(items[3]), to_device(items[4])};
 }
 
 TensorInfo to_info(nb::handle info) {

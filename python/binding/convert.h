@@ -77,7 +77,9 @@ auto in_python(const Step& step) {
 
 DType to_dtype(nb::handle name);
 std::optional<DType> to_optional_dtype(nb::handle name);
-/// From (address, dtype, shape, strides, CUDA device or -1).
+/// From a CUDA device, or -1.
+Device to_device(nb::handle index);
+/// From (address, dtype, shape, strides, device).
 TensorView to_view(nb::handle view);
 /// From (names, shape, dtype, role), which more items may follow.
 TensorInfo to_info(nb::handle info);

@@ -8,7 +8,7 @@ namespace {
 
 // Keeps memory mapped for as long as a tensor lies in it.
 struct Pages {
-  std::shared_ptr<Mapping> memory;
+  std::shared_ptr<Memory> memory;
 };
 
 struct HeldPin {
@@ -137,6 +137,7 @@ void bind_server_side(nb::module_& module) {
       .def_prop_ro(
           "address",
           [](const Pages& self) { return reinterpret_cast<uintptr_t>(self.memory->data()); })
+      .def_prop_ro("is_on_gpu", [](const Pages& self) { return self.memory->device().is_gpu(); })
       .def_prop_ro("size", [](const Pages& self) { return self.memory->size(); });
   nb::class_<HeldPin>(module, "Pin").def("release", [](HeldPin& self) { self.pin.reset(); });
   nb::class_<Listening>(module, "Receiver")

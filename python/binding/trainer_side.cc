@@ -17,13 +17,23 @@ class TorchGroup final : public Group {
  public:
   explicit TorchGroup(const nb::object& group)
       : Group(nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size"))),
-        group_(share(group)) {}
+        group_(share(group)),
+        waits_for_gpu_(nb::cast<bool>(group.attr("waits_for_gpu"))) {}
 
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
     if (!mine.empty()) run([&] { group_->attr("all_gather")(memory_of(mine), memory_of(all)); });
   }
   void sum(std::span<int64_t> values) override {
     if (!values.empty()) run([&] { group_->attr("sum")(memory_of(values)); });
+  }
+
+  bool waits_for_gpu() const override { return waits_for_gpu_; }
+  std::byte* gpu_room(int device, size_t size) override {
+    return in_python(
+        [&] { return to_pointer(nb::cast<uintptr_t>(group_->attr("gpu_room")(device, size))); });
+  }
+  void all_gather_on_gpu(size_t at, size_t size) override {
+    run([&] { group_->attr("all_gather_on_gpu")(at, size); });
   }
 
  private:
@@ -37,6 +47,7 @@ class TorchGroup final : public Group {
   }
 
   Shared group_;
+  bool waits_for_gpu_;
 };
 
 std::shared_ptr<Group> to_group(const nb::object& group) {
@@ -68,6 +79,8 @@ Model to_model(const nb::tuple& described) {
   if (positions.size() > kMostAxes)
     throw Error(cat("the model is sharded over more than ", kMostAxes, " process groups"));
   std::ranges::copy(positions, model.positions.begin());
+  model.device = to_device(described[2]);
+  model.stream = to_pointer(nb::cast<uintptr_t>(described[3]));
   return model;
 }
 
@@ -121,8 +134,8 @@ PublisherOptions to_options(const nb::kwargs& given) {
 nb::object from_report(const Report& report) {
   nb::list engines;
   for (const EngineReport& engine : report.engines)
-    engines.append(
-        nb::make_tuple(engine.name, engine.transport, engine.bytes_sent, engine.pause_seconds));
+    engines.append(nb::make_tuple(engine.name, engine.transport, engine.bytes_sent,
+                                  engine.pause_seconds, nb::tuple(nb::cast(engine.notes))));
   return nb::make_tuple(report.step, report.version_id, report.capture_seconds,
                         report.serving_seconds, report.saved_seconds, engines,
                         nb::bytes(report.checkpoint.data(), report.checkpoint.size()));
@@ -183,10 +196,11 @@ void bind_full_tensors(nb::module_& module) {
       .def("manifest", [](const Gathering& self) { return from_manifest(self.tensors.manifest()); })
       .def(
           "fill",
-          [](Gathering& self, size_t first, const std::vector<uintptr_t>& addresses) {
+          [](Gathering& self, size_t first, const std::vector<uintptr_t>& addresses,
+             uintptr_t stream, double timeout) {
             std::vector<std::byte*> outs(addresses.size());
             std::ranges::transform(addresses, outs.begin(), to_pointer);
-            self.tensors.fill(first, outs);
+            self.tensors.fill(first, outs, to_pointer(stream), after(timeout));
           },
           ReleasesGil());
 }

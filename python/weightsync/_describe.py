@@ -1,5 +1,7 @@
 """Tells the C++ core which pieces of which tensors this rank holds."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -7,7 +9,17 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from weightsync import _fsdp2
-from weightsync._tensors import BUFFER, PARAMETER, Shard, identity_of, view_of
+from weightsync._errors import Error
+from weightsync._tensors import (
+    BUFFER,
+    PARAMETER,
+    Shard,
+    View,
+    identity_of,
+    stream_of,
+    torch_device,
+    view_of,
+)
 from weightsync._walk import Value, Walk
 
 Model = (
@@ -15,7 +27,8 @@ Model = (
 )
 # The fields are listed in binding/trainer_side.cc.
 Holding = tuple[Any, ...]
-Described = tuple[list[tuple[Holding, tuple[Holding, Holding, bool, float] | None]], list[int]]
+Held = tuple[Holding, tuple[Holding, Holding, bool, float] | None]
+Described = tuple[list[Held], list[int], int, int]  # then the positions, device and stream
 
 
 class Description:
@@ -26,6 +39,9 @@ class Description:
         self._axes: dict[Hashable, int] = {}
         self._positions: list[int] = []
         self._alive: list[torch.Tensor] = []
+        self._devices: set[int] = set()
+        self._is_scattered = False
+        self.device = -1
         self.root: Any = None  # the module inside all wrappers
         self.failure: Exception | None = None
 
@@ -33,12 +49,18 @@ class Description:
         try:
             walk = Walk(self._model)
             self.root = walk.root
-            return self._describe(walk)
+            tensors = self._describe(walk)
+            self.device = max(self._devices, default=-1)
+            if len(self._devices) > 1:
+                self.device = _home_of(tensors)
+                self._is_scattered = True
+                tensors = self._describe(walk)
+            return tensors, self._positions, self.device, stream_of(self.device)
         except Exception as error:
             self.failure = error
             raise
 
-    def _describe(self, walk: Walk) -> Described:
+    def _describe(self, walk: Walk) -> list[Held]:
         tensors: dict[Hashable, Any] = {}
         for name, value, role, lora in walk.entries:
             identity, holding = self._hold(name, value, role)
@@ -53,20 +75,45 @@ class Description:
                 tensors[identity][0][0].append(name)
             else:
                 tensors[identity] = (holding, adapter)
-        return list(tensors.values()), self._positions
+        return list(tensors.values())
 
     def _hold(self, name: str, value: Value, role: int) -> tuple[Hashable, Holding]:
         if not isinstance(value, Shard):
             if not isinstance(value, DTensor):
-                self._alive.append(value)
                 view = view_of(value, name)
-                holding = ([name], view[2], view[1], role, role == PARAMETER, 0, 0, 0, view)
+                usable = self._usable(value, view, name)
+                holding = ([name], view[2], view[1], role, role == PARAMETER, 0, 0, 0, usable)
                 return identity_of(value, view), holding
             value = _fsdp2.shard_of(value, name)
         local, shape, identity, over, position, offset, chunk = value
         axis = self._axes.setdefault(over, len(self._axes)) if chunk else 0
         if chunk and axis == len(self._positions):
             self._positions.append(position)
-        self._alive.append(local)
-        view = view_of(local, name)
+        view = self._usable(local, view_of(local, name), name)
         return identity, ([name], shape, view[1], role, role != BUFFER, axis, offset, chunk, view)
+
+    def _usable(self, tensor: torch.Tensor, view: View, name: str) -> View:
+        """The view of the tensor, or of a copy, if the kernels cannot read it where it is."""
+        self._devices.add(view[4])
+        self._alive.append(tensor)
+        if self._is_scattered and view[4] != self.device:
+            tensor = tensor.detach().to(torch_device(self.device))
+        elif view[4] < 0 or tensor.is_contiguous():
+            return view
+        self._alive.append(tensor.detach().contiguous())
+        return view_of(self._alive[-1], name)
+
+
+def _home_of(tensors: list[Held]) -> int:
+    """The device with most of the model. Under CPU offload, FSDP leaves buffers on the GPU."""
+    elements: Counter[int] = Counter()
+    card = None
+    for (names, shape, *_, view), _ in tensors:
+        elements[view[4]] += math.prod(shape)
+        if view[4] >= 0 and card not in (None, view[4]):
+            raise Error(
+                f"{names[0]} is on cuda:{view[4]}, and other tensors on cuda:{card}. "
+                "Each rank must keep its part of the model on one GPU"
+            )
+        card = view[4] if view[4] >= 0 else card
+    return elements.most_common(1)[0][0]

@@ -8,7 +8,7 @@ from weightsync import _native
 from weightsync._describe import Description, Model
 from weightsync._errors import seconds
 from weightsync._group import group_for
-from weightsync._tensors import DTYPES, Info, cast_target
+from weightsync._tensors import DTYPES, Info, cast_target, stream_of, torch_device
 
 _BUCKET_BYTES = 16 << 20
 
@@ -23,24 +23,27 @@ def full_tensors(
     """Yields each tensor whole, with LoRA merged, under its clean name, in layer order.
 
     Every rank of `group` must run it to the end, and leave the model unchanged meanwhile. The
-    tensors are the caller's to keep. Tied names get one tensor, one after the other.
+    tensors are on the model's device, and the caller's to keep. Tied names get one tensor, one
+    after the other.
     """
+    timeout = seconds("timeout", timeout)
     description = Description(model)
     gathering = _native.FullTensors(
-        group=group_for(group, seconds("timeout", timeout)),
+        group=group_for(group, timeout),
         describe=description,
         dtype=cast_target(dtype),
     )
-    return _fill(gathering, description)
+    return _fill(gathering, description, timeout)
 
 
 def _fill(
-    gathering: _native.FullTensors, _keeps_alive: Description
+    gathering: _native.FullTensors, description: Description, timeout: float
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    first = 0
+    first, device = 0, torch_device(description.device)
     for bucket in _buckets(gathering.manifest()):
-        tensors = [torch.empty(s, dtype=DTYPES[dtype], device="cpu") for _, s, dtype, _ in bucket]
-        gathering.fill(first, [tensor.data_ptr() for tensor in tensors])
+        tensors = [torch.empty(s, dtype=DTYPES[dtype], device=device) for _, s, dtype, _ in bucket]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        gathering.fill(first, addresses, stream_of(description.device), timeout)
         first += len(bucket)
         for names, *_ in bucket:
             for name in names:

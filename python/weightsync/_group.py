@@ -1,4 +1,4 @@
-"""The trainer's process group, as the two collectives that the C++ core needs."""
+"""The trainer's process group, as the few collectives that the C++ core needs."""
 
 import datetime
 from collections.abc import Callable
@@ -16,9 +16,11 @@ class TorchGroup:
         self.size = group.size()
         self._group = group
         self._timeout = timeout
-        takes_cpu = "cpu" in dist.get_backend_config(group)
-        self._device = torch.device("cpu" if takes_cpu else "cuda")
-        self._buffer = torch.empty(0)
+        backends = dist.get_backend_config(group)
+        self.waits_for_gpu = "cpu" not in backends
+        self._queues_on_gpu = "cuda:nccl" in backends
+        self._device = torch.device("cuda" if self.waits_for_gpu else "cpu")
+        self._buffer = self._gpu_room = torch.empty(0)
 
     def _room(self, size: int) -> torch.Tensor:
         # The core's memory is never lent: a collective that has timed out may still write.
@@ -27,10 +29,13 @@ class TorchGroup:
                 self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
         return self._buffer[:size]
 
-    def _run(self, collective: Callable[..., Any], *tensors: object) -> None:
+    def _run(self, collective: Callable[..., Any], *tensors: object, queues: bool = False) -> None:
         try:
             work = collective(*tensors, group=self._group, async_op=True)
-            work.wait(datetime.timedelta(seconds=self._timeout))
+            if queues:
+                work.wait()  # the stream waits, and the core has a deadline for that
+            else:
+                work.wait(datetime.timedelta(seconds=self._timeout))
         except RuntimeError as error:
             raise Error(
                 f"another rank has died, or did not make this call within {self._timeout:g} s. "
@@ -49,6 +54,16 @@ class TorchGroup:
         total = self._room(len(memory)).view(torch.int64).copy_(values)
         self._run(dist.all_reduce, total)
         values.copy_(total)
+
+    def gpu_room(self, device: int, size: int) -> int:
+        with torch.inference_mode(False):
+            self._gpu_room = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
+        return self._gpu_room.data_ptr()
+
+    def all_gather_on_gpu(self, at: int, size: int) -> None:
+        everyone = list(self._gpu_room[: size * self.size].chunk(self.size))
+        own = self._gpu_room[at : at + size]
+        self._run(dist.all_gather, everyone, own, queues=self._queues_on_gpu)
 
 
 def group_for(group: dist.ProcessGroup | None, timeout: float) -> TorchGroup | None:

@@ -35,6 +35,20 @@ class Homes:
         return len(now) == len(self._residents) and all(map(operator.is_, now, self._residents))
 
 
+class _OnGpu:
+    """Bytes that torch can make a tensor over. The tensor keeps this, and this the pages."""
+
+    def __init__(self, pages: _native.Pages, offset: int, size: int) -> None:
+        self._pages = pages
+        data = (pages.address + offset, False)
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": data,
+            "version": 2,
+        }
+
+
 class Slots:
     """The core calls these methods from its own threads, one at a time."""
 
@@ -114,10 +128,13 @@ class Slots:
         ):
             count, dtype = math.prod(shape), DTYPES[name]
             with torch.inference_mode(tensors[0].is_inference()):
-                if count:
-                    flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+                if not count:
+                    flat = torch.empty(0, dtype=dtype, device=tensors[0].device)
+                elif pages.is_on_gpu:
+                    held = _OnGpu(pages, offset, count * dtype.itemsize)
+                    flat = torch.as_tensor(held, device=tensors[0].device).view(dtype)
                 else:
-                    flat = torch.empty(0, dtype=dtype, device="cpu")
+                    flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
                 prepared.append(flat.view(shape))
         return prepared
 

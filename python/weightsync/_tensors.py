@@ -73,6 +73,15 @@ def view_of(tensor: torch.Tensor, name: str) -> View:
     return address, dtype, tensor.shape, tensor.stride(), tensor.get_device()
 
 
+def stream_of(device: int) -> int:
+    """The CUDA stream that this thread's work goes on. As in a View, the CPU is -1."""
+    return 0 if device < 0 else torch.cuda.current_stream(device).cuda_stream
+
+
+def torch_device(device: int) -> torch.device:
+    return torch.device("cpu") if device < 0 else torch.device("cuda", device)
+
+
 def identity_of(tensor: torch.Tensor, view: View) -> Hashable:
     """Equal for tied tensors, which may be different objects over one memory."""
     return view if view[0] and 0 not in view[2] else id(tensor)

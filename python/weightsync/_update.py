@@ -20,6 +20,8 @@ class EngineReport:
     bytes_sent: int
     pause_seconds: float
     """How long new pins were held up, after the open ones had ended."""
+    notes: tuple[str, ...] = ()
+    """Where the version had to take a slower way, and why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Report:
     seconds: float
     """From the call until what was waited for."""
     capture_seconds: float
-    """From the call until the model was free to change."""
+    """From the call until training could go on."""
     bytes_sent: int
     """The payload, over all ranks and engines."""
     engines: tuple[EngineReport, ...]

@@ -1,91 +1,55 @@
 // The engine gets the snapshot's descriptor and maps it. Frames only say where each chunk lies.
 #include <cstring>
-#include <map>
-#include <mutex>
 
-#include "sync/error.h"
+#include "sync/transport/loans.h"
 #include "sync/transport/stream.h"
 
 namespace weightsync {
 namespace {
 
-constexpr int64_t kLargestChunk = 2 << 20;
-constexpr uint64_t kMostPooled = 64;
-
-class ShmSender final : public StreamSender {
- public:
-  using StreamSender::StreamSender;
-
- protected:
-  void introduce(Socket& socket, const Shipment& shipment, Deadline deadline) override {
-    const std::array<uint64_t, 2> head{shipment.snapshot->id, shipment.pooled.size()};
-    socket.send(std::as_bytes(std::span(head)), std::as_bytes(std::span(shipment.pooled)),
-                deadline);
-    socket.send_descriptor(shipment.snapshot->file, deadline);
-  }
-
-  std::span<const std::byte> payload(const Snapshot& /*snapshot*/,
-                                     const Chunk& /*chunk*/) override {
-    return {};
-  }
-};
+std::shared_ptr<Memory> map_sealed(const Fd& file, int64_t /*size*/) {
+  if (!cannot_shrink(file)) throw Error("the snapshot is not sealed shared memory");
+  return Mapping::copy_on_write(file);
+}
 
 class ShmInlet final : public StreamInlet {
  public:
-  using StreamInlet::StreamInlet;
+  explicit ShmInlet(const End& engine)
+      : StreamInlet(Listener::local(), engine.key), device_(engine.device) {}
+
+  bool lends() const override { return !device_.is_gpu(); }
 
  protected:
-  std::shared_ptr<Loan> read_introduction(Socket& socket, Deadline deadline) override {
-    const auto [id, count] = socket.receive_value<std::array<uint64_t, 2>>(deadline);
-    if (count > kMostPooled) throw Error("a frame was damaged or out of order");
-    std::vector<uint64_t> pooled(count);
-    socket.receive(std::as_writable_bytes(std::span(pooled)), deadline);
-    const Fd file = socket.receive_descriptor(deadline);
-    if (!cannot_shrink(file)) throw Error("the snapshot is not sealed shared memory");
-
-    std::vector<std::shared_ptr<Loan>>
-        ended;  // released after the lock: attachments may be Python's
-    const std::lock_guard lock(mutex_);
-    for (auto at = loans_.begin(); at != loans_.end();) {
-      const bool stays = at->first == id || std::ranges::find(pooled, at->first) != pooled.end();
-      if (!stays) ended.push_back(at->second);
-      at = stays ? std::next(at) : loans_.erase(at);
-    }
-    std::shared_ptr<Loan>& loan = loans_[id];
-    if (!loan) loan = std::make_shared<Loan>(Loan{Mapping::copy_on_write(file), nullptr});
-    return loan;
+  std::shared_ptr<Loan> borrow(Socket& socket, Deadline deadline) override {
+    return loans_.borrow(socket, map_sealed, deadline);
   }
 
   void take(Socket& /*socket*/, const std::shared_ptr<Loan>& loan, const Chunk& chunk, Sink& sink,
             Deadline /*deadline*/) override {
-    if (chunk.at < 0 || chunk.size < 0 || chunk.size > loan->pages->size() - chunk.at) {
-      throw Error("a chunk lies outside its snapshot");
-    }
     if (sink.adopt(chunk, loan)) return;
     std::memcpy(sink.claim(chunk), loan->pages->data() + chunk.at, chunk.size);
     sink.landed(chunk);
   }
 
  private:
-  std::mutex mutex_;
-  // Mappings are kept because building their page tables anew costs more than hashing them.
-  std::map<uint64_t, std::shared_ptr<Loan>> loans_;
+  Device device_;
+  Loans loans_;
 };
 
-std::unique_ptr<Inlet> listen(const std::string& /*host*/, const std::string& key) {
-  return std::make_unique<ShmInlet>(Listener::local(), key);
+std::unique_ptr<Inlet> listen(const End& engine) {
+  return std::make_unique<ShmInlet>(engine);
 }
 
-std::unique_ptr<Sender> dial(const std::string& /*host*/, const std::string& address,
-                             const std::string& key, Deadline deadline) {
+std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
   create_memory_file(1);  // a sandbox may forbid it
-  return std::make_unique<ShmSender>(Socket::dial_local(address, key, deadline), kLargestChunk);
+  return std::make_unique<StreamSender>(Socket::dial_local(address, rank.key, deadline),
+                                        kLargestClaim, true);
 }
 
 }  // namespace
 
 Transport shm_transport() {
-  return {"shm", true, listen, dial};
+  return {"shm", Placement::kSharedHost, true, listen, dial};
 }
 
 }  // namespace weightsync

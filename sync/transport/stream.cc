@@ -1,54 +1,16 @@
 #include "sync/transport/stream.h"
 
-#include <bit>
 #include <mutex>
 #include <thread>
 
-#include "sync/error.h"
+#include "sync/transport/frame.h"
+#include "sync/transport/loans.h"
 
 namespace weightsync {
-namespace {
-
-static_assert(std::endian::native == std::endian::little,
-              "frames, digests and files are little-endian");
-
-// How many bytes a sender may be ahead of what the engine has taken.
-constexpr int64_t kWindow = 32 << 20;
-
-struct Frame {
-  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone };
-  static constexpr uint32_t kMagic = 0x31465357;  // "WSF1"
-  static constexpr uint16_t kRaw = 0;
-
-  uint32_t magic = kMagic;
-  uint16_t kind = 0;
-  uint16_t encoding = kRaw;
-  uint64_t sequence = 0;
-  Chunk chunk;  // of a credit, only the size
-};
-static_assert(sizeof(Frame) == 48);
-
-Frame make_frame(Frame::Kind kind, uint64_t sequence, const Chunk& chunk = {}) {
-  return {.kind = kind, .sequence = sequence, .chunk = chunk};
-}
-
-Frame read_frame(Socket& socket, uint64_t sequence, std::initializer_list<uint16_t> expected,
-                 Deadline deadline) {
-  const auto frame = socket.receive_value<Frame>(deadline);
-  if (frame.magic != Frame::kMagic || frame.encoding != Frame::kRaw ||
-      std::ranges::find(expected, frame.kind) == expected.end()) {
-    throw Error("a frame was damaged or out of order");
-  }
-  if (frame.sequence != sequence)
-    throw Error(cat("a frame of update ", frame.sequence, " arrived during update ", sequence));
-  return frame;
-}
-
-}  // namespace
 
 void StreamSender::start(Shipment shipment, Deadline deadline) {
   socket_.send_value(make_frame(Frame::kBegin, shipment.sequence), deadline);
-  introduce(socket_, shipment, deadline);
+  if (lent_) lend(socket_, shipment, deadline);
   shipment_ = std::move(shipment);
 }
 
@@ -71,6 +33,8 @@ void StreamSender::send_chunks(const Shipment& shipment, Deadline deadline) {
     socket_.send(std::as_bytes(std::span(queued)), bytes, deadline);
     queued.clear();
   };
+  const Snapshot& snapshot = *shipment.snapshot;
+  const SnapshotReader::Reading reading(reader_);
   int64_t credit = 0;
   for (const Chunk& whole : shipment.chunks) {
     for (int64_t done = 0; done < whole.size;) {
@@ -83,8 +47,14 @@ void StreamSender::send_chunks(const Shipment& shipment, Deadline deadline) {
         flush({});
         credit += read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline).chunk.size;
       }
+      const gpu::Event* captured = snapshot.mark_for(chunk.at + chunk.size);
+      if (captured != nullptr && !captured->has_happened()) {
+        flush({});
+        gpu::poll([&] { return !connected() || captured->has_happened(); }, deadline);
+        if (!connected()) throw Error("the connection was closed");
+      }
       queued.push_back(make_frame(Frame::kChunk, shipment.sequence, chunk));
-      if (const auto bytes = payload(*shipment.snapshot, chunk); !bytes.empty()) flush(bytes);
+      if (!lent_) reader_.read(snapshot, chunk.at, chunk.size, deadline, flush);
       credit -= chunk.size;
       done += chunk.size;
     }
@@ -93,19 +63,13 @@ void StreamSender::send_chunks(const Shipment& shipment, Deadline deadline) {
   flush({});
 }
 
-void StreamInlet::accept(int senders, Deadline deadline) {
-  if (!listener_) throw Error("the senders are already connected");
-  while (std::ssize(sockets_) < senders) sockets_.push_back(listener_->accept(key_, deadline));
-  listener_.reset();
-}
-
 void StreamInlet::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
   std::once_flag failed;
   std::exception_ptr failure;
   {
     std::vector<std::jthread> threads;
-    threads.reserve(sockets_.size());
-    for (Socket& socket : sockets_) {
+    threads.reserve(sockets().size());
+    for (Socket& socket : sockets()) {
       threads.emplace_back([&] {
         try {
           drain(socket, sequence, sink, deadline);
@@ -121,27 +85,23 @@ void StreamInlet::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
 
 void StreamInlet::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline) {
   read_frame(socket, sequence, {Frame::kBegin}, deadline);
-  const std::shared_ptr<Loan> loan = read_introduction(socket, deadline);
-  int64_t owed = kWindow;
+  const std::shared_ptr<Loan> loan = borrow(socket, deadline);
+  int64_t owed = window_;
   while (true) {
-    if (owed >= kWindow / 4) {
+    if (owed >= window_ / 4) {
       socket.send_value(make_frame(Frame::kCredit, sequence, {.size = std::exchange(owed, 0)}),
                         deadline);
     }
     const Frame frame = read_frame(socket, sequence, {Frame::kChunk, Frame::kEnd}, deadline);
     if (frame.kind == Frame::kEnd) break;
-    take(socket, loan, frame.chunk, sink, deadline);
-    owed += frame.chunk.size;
+    const Chunk& chunk = frame.chunk;
+    if (loan && (chunk.at < 0 || chunk.size < 0 || chunk.size > loan->pages->size() - chunk.at))
+      throw Error("a chunk lies outside its snapshot");
+    take(socket, loan, chunk, sink, deadline);
+    owed += chunk.size;
   }
+  sink.settle(deadline);
   socket.send_value(make_frame(Frame::kDone, sequence), deadline);
-}
-
-bool StreamInlet::connected() const {
-  return !sockets_.empty() && std::ranges::all_of(sockets_, &Socket::connected);
-}
-
-void StreamInlet::abort() {
-  for (Socket& socket : sockets_) socket.shut_down();
 }
 
 }  // namespace weightsync

@@ -1,19 +1,21 @@
-// What the transports over sockets share: frames, credits and completion. They differ only in how
-// a chunk's bytes cross.
+// What the transports that announce each chunk share: frames, credits and completion. They differ
+// only in how a chunk's bytes cross.
 #pragma once
 
-#include <optional>
-
-#include "sync/socket.h"
-#include "sync/transport/transport.h"
+#include "sync/snapshot_reader.h"
+#include "sync/transport/socket_inlet.h"
 
 namespace weightsync {
 
+/// How many bytes a sender may be ahead of what the engine has taken.
+constexpr int64_t kWindow = 32 << 20;
+
 class StreamSender : public Sender {
  public:
-  /// Chunks are cut to `largest_chunk` bytes, a multiple of 64.
-  StreamSender(Socket socket, int64_t largest_chunk)
-      : socket_(std::move(socket)), largest_chunk_(largest_chunk) {}
+  /// Chunks are cut to `largest_chunk` bytes, a multiple of 64. Unless they are `lent`, their bytes
+  /// follow their frames.
+  StreamSender(Socket socket, int64_t largest_chunk, bool lent)
+      : socket_(std::move(socket)), largest_chunk_(largest_chunk), lent_(lent) {}
   ~StreamSender() override { socket_.shut_down(); }
 
   void start(Shipment shipment, Deadline deadline) final;
@@ -21,35 +23,26 @@ class StreamSender : public Sender {
   bool connected() const final { return socket_.connected(); }
   void abort() final { socket_.shut_down(); }
 
- protected:
-  /// Sends whatever must precede a shipment's chunks.
-  virtual void introduce(Socket& /*socket*/, const Shipment& /*shipment*/, Deadline /*deadline*/) {}
-  /// The bytes that follow a chunk's frame.
-  virtual std::span<const std::byte> payload(const Snapshot& snapshot, const Chunk& chunk) = 0;
-
  private:
   void send_chunks(const Shipment& shipment, Deadline deadline);
 
   Socket socket_;
   int64_t largest_chunk_;
+  bool lent_;
   Shipment shipment_;
+  SnapshotReader reader_;
 };
 
-class StreamInlet : public Inlet {
+class StreamInlet : public SocketInlet {
  public:
-  StreamInlet(Listener listener, std::string key)
-      : address_(listener.address()), listener_(std::move(listener)), key_(std::move(key)) {}
-  ~StreamInlet() override { abort(); }
+  StreamInlet(Listener listener, std::string key, int64_t window = kWindow)
+      : SocketInlet(std::move(listener), std::move(key)), window_(window) {}
 
-  std::string address() const final { return address_; }
-  void accept(int senders, Deadline deadline) final;
   void receive(uint64_t sequence, Sink& sink, Deadline deadline) final;
-  bool connected() const final;
-  void abort() final;
 
  protected:
-  /// Reads what `introduce` sent. These two run on one thread for each sender.
-  virtual std::shared_ptr<Loan> read_introduction(Socket& /*socket*/, Deadline /*deadline*/) {
+  /// These two run on one thread for each sender. The first reads what precedes lent chunks.
+  virtual std::shared_ptr<Loan> borrow(Socket& /*socket*/, Deadline /*deadline*/) {
     return nullptr;
   }
   virtual void take(Socket& socket, const std::shared_ptr<Loan>& loan, const Chunk& chunk,
@@ -58,10 +51,7 @@ class StreamInlet : public Inlet {
  private:
   void drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline);
 
-  std::string address_;
-  std::optional<Listener> listener_;
-  std::string key_;
-  std::vector<Socket> sockets_;
+  int64_t window_;
 };
 
 }  // namespace weightsync

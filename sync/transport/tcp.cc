@@ -6,16 +6,6 @@ namespace {
 
 constexpr int64_t kLargestChunk = 512 << 10;  // still in L2 when it is hashed
 
-class TcpSender final : public StreamSender {
- public:
-  using StreamSender::StreamSender;
-
- protected:
-  std::span<const std::byte> payload(const Snapshot& snapshot, const Chunk& chunk) override {
-    return {snapshot.memory->data() + chunk.at, static_cast<size_t>(chunk.size)};
-  }
-};
-
 class TcpInlet final : public StreamInlet {
  public:
   using StreamInlet::StreamInlet;
@@ -28,19 +18,19 @@ class TcpInlet final : public StreamInlet {
   }
 };
 
-std::unique_ptr<Inlet> listen(const std::string& host, const std::string& key) {
-  return std::make_unique<TcpInlet>(Listener::tcp(host), key);
+std::unique_ptr<Inlet> listen(const End& engine) {
+  return std::make_unique<TcpInlet>(Listener::tcp(engine.host), engine.key);
 }
 
-std::unique_ptr<Sender> dial(const std::string& host, const std::string& address,
-                             const std::string& key, Deadline deadline) {
-  return std::make_unique<TcpSender>(Socket::dial_tcp(host, address, key, deadline), kLargestChunk);
+std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
+  return std::make_unique<StreamSender>(Socket::dial_tcp(rank.host, address, rank.key, deadline),
+                                        kLargestChunk, false);
 }
 
 }  // namespace
 
 Transport tcp_transport() {
-  return {"tcp", false, listen, dial};
+  return {"tcp", Placement::kAnywhere, false, listen, dial};
 }
 
 }  // namespace weightsync

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,6 +34,8 @@ struct Shipment {
 class Sender {
  public:
   virtual ~Sender() = default;
+  /// Ends the handshake, on all ranks, while the engine is in Inlet::join.
+  virtual void join(Deadline /*deadline*/) {}
   /// Runs on the trainer's own thread, in one order on all ranks. It never waits for the engine.
   virtual void start(Shipment shipment, Deadline deadline) = 0;
   /// Runs on a background thread, until the engine has taken every chunk.
@@ -41,22 +44,30 @@ class Sender {
   virtual void abort() = 0;
 };
 
-/// A trainer's snapshot, mapped copy-on-write in the engine.
+/// A trainer's snapshot, mapped in the engine: copy-on-write, if it is on the host.
 struct Loan {
-  std::shared_ptr<Mapping> pages;
+  std::shared_ptr<Memory> pages;
   /// Whatever the sink has built on these pages, kept for as long as they may come again.
   std::shared_ptr<void> attachment;
 };
+
+constexpr int64_t kLargestClaim = 2 << 20;
 
 /// Takes a version's chunks, from several threads at once. It throws on one that it cannot place.
 class Sink {
  public:
   virtual ~Sink() = default;
-  /// Offers a chunk where it lies. If this is declined, the chunk is claimed and written instead.
+  /// Offers a chunk where it lies. If this is declined, the chunk is copied instead.
   virtual bool adopt(const Chunk& chunk, const std::shared_ptr<Loan>& loan) = 0;
-  /// Where to write the chunk.
+  /// Where on the host to write a chunk of up to kLargestClaim bytes.
   virtual std::byte* claim(const Chunk& chunk) = 0;
   virtual void landed(const Chunk& chunk) = 0;
+  /// Queues a copy of chunks that lie on a GPU, `at` bytes into `from`, once `ready` has happened.
+  /// That may be null.
+  virtual gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                         const gpu::Event* ready) = 0;
+  /// Waits for the copies queued so far.
+  virtual void settle(Deadline deadline) = 0;
 };
 
 class Inlet {
@@ -64,28 +75,55 @@ class Inlet {
   virtual ~Inlet() = default;
   /// What senders dial.
   virtual std::string address() const = 0;
-  /// Completes the connections of senders that have dialled.
+  /// Takes the connections of senders that have dialled. It fails, at once, where the transport
+  /// cannot work between them.
   virtual void accept(int senders, Deadline deadline) = 0;
+  /// The slow part of the handshake, if there is one. `abort` ends it.
+  virtual void join(Deadline /*deadline*/) {}
+  /// After `accept`: whether it offers chunks where they lie, on the engine's own device.
+  virtual bool lends() const { return false; }
   /// Takes one shipment from every sender. Once it returns or throws, nothing touches the sink.
   virtual void receive(uint64_t sequence, Sink& sink, Deadline deadline) = 0;
   virtual bool connected() const = 0;
   virtual void abort() = 0;
 };
 
-struct Transport {
-  std::string_view name;
-  /// Whether it needs all ranks to capture into one snapshot that the engine can map.
-  bool shares_snapshot;
-  std::unique_ptr<Inlet> (*listen)(const std::string& host, const std::string& key);
-  /// Also the probe: it fails, at once, where the transport cannot work between the two.
-  std::unique_ptr<Sender> (*dial)(const std::string& host, const std::string& address,
-                                  const std::string& key, Deadline deadline);
+/// One end of a link.
+struct End {
+  std::string host;  // the engine's
+  std::string key;
+  Device device;
+  int rank = 0;  // these two are for a sender
+  int senders = 1;
 };
 
+/// Where a transport needs the snapshot.
+enum class Placement : uint8_t {
+  kAnywhere,
+  kSharedHost,  // one for all ranks, which the engine can map
+  kCard
+};
+
+struct Transport {
+  std::string_view name;
+  Placement placement;
+  /// Whether the engine may go on reading a snapshot after the send.
+  bool lends;
+  /// These two are also probes: they fail, at once, where the transport cannot work.
+  std::unique_ptr<Inlet> (*listen)(const End& engine);
+  std::unique_ptr<Sender> (*dial)(const End& rank, const std::string& address, Deadline deadline);
+};
+
+Transport nccl_transport();
+Transport cuda_ipc_transport();
 Transport shm_transport();
 Transport tcp_transport();
 
-/// The transport of that name, or for "auto" all of them, fastest first.
+/// The transport of that name, or for "auto" all of them.
 std::vector<Transport> transports_named(std::string_view name);
+/// Those to try, in order, for a trainer on `device`. Throws what a named one lacks there.
+std::vector<Transport> transports_from(Device device, std::string_view name);
+
+void require_gpu(const End& engine);
 
 }  // namespace weightsync

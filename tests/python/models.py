@@ -72,9 +72,9 @@ def with_lora(model, **changes):
     return peft.get_peft_model(model, peft.LoraConfig(**settings | changes))
 
 
-def loss_of(model, seed):
+def loss_of(model, seed, device="cpu"):
     tokens = torch.randint(67, (2, 5), generator=torch.Generator().manual_seed(seed))
-    output = model(input_ids=tokens)
+    output = model(input_ids=tokens.to(device))
     return getattr(output, "logits", output).float().square().mean()
 
 
@@ -82,8 +82,8 @@ def optimizer_for(model):
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
 
 
-def train_step(model, optimizer, seed):
-    loss = loss_of(model, seed)
+def train_step(model, optimizer, seed, device="cpu"):
+    loss = loss_of(model, seed, device)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

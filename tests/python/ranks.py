@@ -1,7 +1,7 @@
 """Runs many cases under one torchrun launch, as starting the ranks takes longer than the cases.
 
 `python -m torch.distributed.run ranks.py MODULE FOLDER` runs each function in MODULE.CASES on
-every rank, and writes what became of it.
+every rank, and writes what became of it. MODULE.set_up_rank, if there is one, picks the backend.
 """
 
 import contextlib
@@ -27,7 +27,9 @@ def launch(module, ranks):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--standalone", "--local-addr=127.0.0.1", __file__, module, folder]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=550)
+        paths = [str(Path(sys.modules[module].__file__).parent), os.environ.get("PYTHONPATH", "")]
+        settings = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        done = subprocess.run(command, capture_output=True, text=True, timeout=550, env=settings)
         paths = (Path(folder, f"{rank}.json") for rank in range(ranks))
         return done, [json.loads(path.read_text()) if path.exists() else {} for path in paths]
 
@@ -59,9 +61,11 @@ def engine_on_rank_0(model, **options):
 
 def main(module, folder):
     warnings.filterwarnings("error", "weightsync")  # such as the slow way to read FSDP1
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    cases = importlib.import_module(module)
+    backend = cases.set_up_rank() if hasattr(cases, "set_up_rank") else "gloo"
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=60))
     outcomes = {}
-    for index, (name, case) in enumerate(importlib.import_module(module).CASES.items()):
+    for index, (name, case) in enumerate(cases.CASES.items()):
         if os.environ.get("ONLY_CASES", "") not in name:
             continue
         try:

@@ -19,6 +19,10 @@ def is_block(module):
     return type(module).__name__ in ("LlamaDecoderLayer", "GPT2Block", "Block")
 
 
+def device_of(model):
+    return next(model.parameters()).device
+
+
 def fsdp1(model, use_orig_params=True, nested=True, **options):
     # Without use_orig_params, FSDP1 needs trainable and frozen parameters in different units.
     mixed = not use_orig_params and not all(p.requires_grad for p in model.parameters())
@@ -32,14 +36,14 @@ def fsdp1(model, use_orig_params=True, nested=True, **options):
         model,
         auto_wrap_policy=policy,
         use_orig_params=use_orig_params,
-        device_id=torch.device("cpu"),
+        device_id=device_of(model),
         ignored_states=[p for p in model.parameters() if p.dim() == 0] or None,
         **options,
     )
 
 
 def fsdp2(model, mesh=None, **options):
-    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = mesh or init_device_mesh(device_of(model).type, (dist.get_world_size(),))
     for block in [module for module in model.modules() if is_block(module)]:
         fully_shard(block, mesh=mesh, **options)
     scalars = {p for p in model.parameters() if p.dim() == 0}

@@ -4,29 +4,39 @@
 #include <cstring>
 #include <future>
 
+#include "tests/cards.h"
 #include "tests/failure.h"
+#include "tests/routes.h"
+#include "tests/sync/remote_rank.h"
 
 namespace weightsync {
 namespace {
 
 constexpr int64_t kBytes = 4096;  // of each tensor
 
-class Receivers : public testing::TestWithParam<std::tuple<Transport, SwapMode>> {
+class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
  protected:
   using Chunks = std::vector<Chunk>;
   static Chunks all_chunks() {
     return {{0, 0, kBytes, 0}, {1, 0, 1024, kBytes}, {1, 1024, kBytes - 1024, kBytes + 1024}};
   }
   static bool in_place() { return std::get<1>(GetParam()) == SwapMode::kInPlace; }
+  static Route route() { return std::get<0>(GetParam()); }
+  static Device device() { return route().to_gpu ? cards::card(0) : Device(); }
+  static Device source() {
+    return route().from_gpu ? cards::card(route().transport.name == "nccl" ? 1 : 0) : Device();
+  }
 
   void SetUp() override {
+    if (route().transport.name == "nccl" && source() == device())
+      GTEST_SKIP() << "within one process, NCCL needs two cards";
     connect();
     stage(1, all_chunks());
     call("commit");
   }
 
   void connect() {
-    const Transport& transport = std::get<0>(GetParam());
+    const Transport transport = route().transport;
     const Json opened = receiver.control("open", {{"protocol", kProtocolVersion},
                                                   {"slots_hash", manifest_hash(slots)},
                                                   {"incarnation", "a"},
@@ -34,7 +44,9 @@ class Receivers : public testing::TestWithParam<std::tuple<Transport, SwapMode>>
                                                   {"leaders", {0, 1}},
                                                   {"transport", transport.name}});
     body = {{"session", opened["session"]}, {"incarnation", "a"}, {"digest", "d"}, {"timeout", 30}};
-    sender = transport.dial("127.0.0.1", opened["address"], opened["session"], after(10));
+    sender =
+        transport.dial({"127.0.0.1", opened["session"], source()}, opened["address"], after(10));
+    const auto joining = std::async(std::launch::async, [&] { sender->join(after(30)); });
     call("attach");
   }
 
@@ -42,13 +54,15 @@ class Receivers : public testing::TestWithParam<std::tuple<Transport, SwapMode>>
 
   /// Every byte of the version is `step`, until `damage` changes it.
   void stage(int step, Chunks chunks, const std::function<void(std::byte*)>& damage = nullptr) {
-    const auto snapshot = std::make_shared<Snapshot>(Snapshot{.id = static_cast<uint64_t>(step)});
-    snapshot->file = create_memory_file(2 * kBytes);
-    snapshot->memory = Mapping::shared(snapshot->file);
-    std::memset(snapshot->memory->data(), step, 2 * kBytes);
-    body["digests"] = digests_of(slots, Area{snapshot->memory, {0, kBytes}}.views(slots));
+    const std::shared_ptr<Memory> bytes = Mapping::anonymous(2 * kBytes);
+    std::memset(bytes->data(), step, 2 * kBytes);
+    body["digests"] = digests_of(slots, Area{bytes, {0, kBytes}}.views(slots));
     body["step"] = body["sequence"] = step;
-    if (damage) damage(snapshot->memory->data());
+    if (damage) damage(bytes->data());
+    const auto snapshot = make_snapshot(route().transport, source(), 2 * kBytes);
+    snapshot->id = step;
+    cards::copy(snapshot->memory->device(), snapshot->memory->data(), bytes->data(), 2 * kBytes,
+                true);
     sender->start({snapshot->id, snapshot, std::move(chunks), {}}, after(30));
     const auto sending = std::async(std::launch::async, [&] { sender->finish(after(30)); });
     call("stage");
@@ -59,7 +73,8 @@ class Receivers : public testing::TestWithParam<std::tuple<Transport, SwapMode>>
     ASSERT_TRUE(pin);
     EXPECT_EQ(pin->version().value_or(Version()).step, step);
     for (const TensorView& view : views)
-      EXPECT_EQ(std::count(view.data, view.data + kBytes, static_cast<std::byte>(step)), kBytes);
+      EXPECT_EQ(cards::get(view.device, view.data, kBytes),
+                std::vector(kBytes, static_cast<std::byte>(step)));
   }
 
   void expect_no_harm_done() {
@@ -78,7 +93,8 @@ class Receivers : public testing::TestWithParam<std::tuple<Transport, SwapMode>>
   }
 
   const Manifest slots{{{"first"}, {kBytes / 2}, DType::kBF16}, {{"second"}, {kBytes / 4}}};
-  std::shared_ptr<Area> weights = Area::allocate(slots);
+  std::shared_ptr<Area> weights =
+      Area::allocate(slots, [](int64_t size) { return cards::allocate(device(), size); });
   std::vector<TensorView> views = weights->views(slots);
   int commits = 0;
   Receiver receiver{slots,
@@ -96,11 +112,11 @@ class Receivers : public testing::TestWithParam<std::tuple<Transport, SwapMode>>
 };
 
 INSTANTIATE_TEST_SUITE_P(Each, Receivers,
-                         testing::Combine(testing::ValuesIn(transports_named("auto")),
+                         testing::Combine(testing::ValuesIn(routes()),
                                           testing::Values(SwapMode::kFlip, SwapMode::kCopy,
                                                           SwapMode::kInPlace)),
                          [](const auto& info) {
-                           return cat(std::get<0>(info.param).name, "_",
+                           return cat(std::get<0>(info.param).name(), "_",
                                       name_of(std::get<1>(info.param)));
                          });
 

@@ -1,12 +1,12 @@
-// One suite for every transport.
-#include "sync/transport/transport.h"
-
-#include <cstring>
+// One suite for every transport, with each sender in a process of its own.
 #include <future>
 
-#include "sync/socket.h"
+#include "sync/transport/nccl/parcels.h"
+#include "tests/cards.h"
 #include "tests/chance.h"
 #include "tests/failure.h"
+#include "tests/routes.h"
+#include "tests/sync/remote_rank.h"
 
 namespace weightsync {
 namespace {
@@ -15,62 +15,128 @@ constexpr int64_t kSize = 40 << 20;  // more than the window of credits
 
 class OneSlot final : public Sink {
  public:
+  OneSlot(Device device, int64_t size)
+      : memory_(device.is_gpu() ? gpu::pinned(device.index, size) : Mapping::anonymous(size)) {
+    if (device.is_gpu()) stream_.emplace(device.index);
+  }
+
   bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<Loan>& /*loan*/) override {
     return false;
   }
   std::byte* claim(const Chunk& chunk) override {
     if (chunk.slot != 0) throw Error("no such slot");
-    return &bytes[chunk.offset];
+    return memory_->data() + chunk.offset;
   }
   void landed(const Chunk& chunk) override { count += chunk.size; }
+  gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                 const gpu::Event* ready) override {
+    const std::lock_guard lock(mutex_);
+    if (ready != nullptr) stream_->wait_for(*ready);
+    stream_->hold(from);
+    for (const Chunk& chunk : chunks) {
+      stream_->copy(claim(chunk), from->data() + chunk.at, chunk.size);
+      landed(chunk);
+    }
+    return stream_->mark();
+  }
+  void settle(Deadline deadline) override {
+    const std::lock_guard lock(mutex_);
+    if (stream_) stream_->drain(deadline);
+  }
 
-  std::vector<std::byte> bytes = std::vector<std::byte>(kSize);
+  bool holds(const std::vector<std::byte>& bytes) const {
+    return std::memcmp(memory_->data(), bytes.data(), bytes.size()) == 0;
+  }
+
   std::atomic<int64_t> count = 0;
+
+ private:
+  std::shared_ptr<Memory> memory_;
+  std::mutex mutex_;
+  std::optional<gpu::Stream> stream_;
 };
 
-class Transports : public testing::TestWithParam<Transport> {
+// They serve one test after another, so each link but the first is a fresh one in an old process.
+std::array<std::unique_ptr<RemoteRank>, 2> ranks;
+
+class Transports : public testing::TestWithParam<Route> {
  protected:
+  static Device device(int n) { return GetParam().from_gpu ? cards::card(n) : Device(); }
+
   void SetUp() override {
-    snapshot->file = create_memory_file(kSize);
-    snapshot->memory = Mapping::shared(snapshot->file);
-    for (int i = 0; i < 2; ++i) senders.push_back(dial(key));
+    listen();
+    for (int rank = 0; rank < 2; ++rank) {
+      if (!ranks[rank]) ranks[rank] = std::make_unique<RemoteRank>(rank);
+    }
+    for (const int rank : {1, 0}) dial(rank, key);
     inlet->accept(2, after(10));
+    auto first = std::async(std::launch::async, [] { ranks[0]->join(); });
+    auto second = std::async(std::launch::async, [] { ranks[1]->join(); });
+    inlet->join(after(60));
+    first.get();
+    second.get();
   }
 
-  std::unique_ptr<Sender> dial(const std::string& with) const {
-    return GetParam().dial("127.0.0.1", inlet->address(), with, after(10));
+  void TearDown() override {
+    inlet.reset();
+    for (const auto& rank : ranks) {
+      if (rank) rank->hang_up();
+    }
   }
 
-  std::future<void> send(int sender, uint64_t sequence, std::vector<Chunk> chunks) {
-    senders[sender]->start({sequence, snapshot, std::move(chunks), {snapshot->id}}, after(30));
-    return std::async(std::launch::async, [=, this] { senders[sender]->finish(after(30)); });
+  void listen() { inlet = GetParam().transport.listen({"127.0.0.1", key, device(0)}); }
+
+  void dial(int rank, const std::string& with) const {
+    ranks[rank]->dial(GetParam().transport, {"", with, device(rank + 1), rank, 2},
+                      inlet->address());
+  }
+
+  static std::future<int> send(int rank, uint64_t sequence, const std::vector<Chunk>& chunks,
+                               int64_t size = kSize) {
+    ranks[rank]->start(sequence, size, chunks);
+    return std::async(std::launch::async, [=] { return ranks[rank]->finish(30); });
   }
 
   const std::string key = random_key();
-  std::unique_ptr<Inlet> inlet = GetParam().listen("127.0.0.1", key);
-  std::vector<std::unique_ptr<Sender>> senders;
-  std::shared_ptr<Snapshot> snapshot = std::make_shared<Snapshot>();
-  OneSlot sink;
+  std::unique_ptr<Inlet> inlet;
+  OneSlot sink{device(0), kSize};
 };
 
-INSTANTIATE_TEST_SUITE_P(Each, Transports, testing::ValuesIn(transports_named("auto")),
-                         [](const auto& info) { return std::string(info.param.name); });
+// Only the sending end tells a GPU's snapshot from the host's.
+std::vector<Route> routes_to_like() {
+  std::vector<Route> all = routes();
+  std::erase_if(all, [](const Route& route) {
+    return route.from_gpu != route.to_gpu ||
+           (route.from_gpu && route.transport.placement == Placement::kSharedHost);
+  });
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Transports, testing::ValuesIn(routes_to_like()),
+                         [](const auto& info) { return info.param.name(); });
 
 TEST_P(Transports, DeliversEachByteOnceVersionAfterVersion) {
   Chance chance(0);
   for (uint64_t sequence = 1; sequence <= 3; ++sequence) {
-    const std::vector<std::byte> expected = chance.bytes(kSize);
-    std::memcpy(snapshot->memory->data(), expected.data(), kSize);
     const int64_t cut = chance.between(1, 5000);
     auto first = send(0, sequence, {{0, 0, cut, 0}});
     auto second = send(1, sequence, {{0, cut, kSize - cut, cut}});
     inlet->receive(sequence, sink, after(30));
-    first.get();
-    second.get();
+    EXPECT_EQ(first.get() + second.get(), 0) << "a finished send still holds its lease";
     EXPECT_EQ(sink.count.exchange(0), kSize);
-    EXPECT_TRUE(sink.bytes == expected);
+    EXPECT_TRUE(sink.holds(pattern(sequence, kSize)));
   }
-  EXPECT_EQ(snapshot.use_count(), 1) << "a finished send still holds its lease";
+}
+
+TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
+  constexpr int64_t kLarge = 2 * kRoundBytes + 12345;  // five rounds, as one of two senders
+  constexpr int64_t kCut = kLarge / 3;
+  OneSlot large(device(0), kLarge);
+  auto first = send(0, 1, {{0, kCut, kLarge - kCut, kCut}, {0, 999, kCut - 999, 999}}, kLarge);
+  auto second = send(1, 1, {{0, 0, 999, 0}});
+  inlet->receive(1, large, after(30));
+  EXPECT_EQ(large.count, kLarge);
+  EXPECT_TRUE(large.holds(pattern(1, kLarge)));
 }
 
 TEST_P(Transports, ASenderMayHaveNothingToSend) {
@@ -87,18 +153,29 @@ TEST_P(Transports, TheEngineStopsWaitingForASilentSender) {
 }
 
 TEST_P(Transports, ASenderStopsWaitingForASilentEngine) {
-  senders[0]->start({1, snapshot, {{0, 0, kSize, 0}}, {}}, after(30));
-  EXPECT_TRUE(fails_with("timed out", [&] { senders[0]->finish(after(0.05)); }));
+  ranks[0]->start(1, kSize, {{0, 0, kSize, 0}});
+  EXPECT_TRUE(fails_with("timed out", [&] { ranks[0]->finish(0.05); }));
 }
 
 TEST_P(Transports, ASenderThatDiesFailsTheEngineAndTheOthers) {
-  senders[1].reset();
+  ranks[1]->start(1, kSize, {{0, 0, kSize, 0}});
+  ranks[1].reset();
+  auto sending = send(0, 1, {{0, 0, kSize, 0}});
   EXPECT_TRUE(fails_with("connection", [&] { inlet->receive(1, sink, after(1000)); }));
-  EXPECT_TRUE(fails_with("was closed", [&] { send(0, 1, {{0, 0, kSize, 0}}).get(); }));
+  EXPECT_THROW(sending.get(), Error);
+}
+
+TEST_P(Transports, AnEngineThatGoesFailsASendInProgress) {
+  auto sending = send(0, 1, {{0, 0, kSize, 0}});
+  inlet.reset();
+  const Clock::time_point start = Clock::now();
+  EXPECT_THROW(sending.get(), Error);
+  EXPECT_LT(seconds_since(start), 25) << "it only ran into its deadline";
 }
 
 TEST_P(Transports, AChunkThatTheSinkRefusesFailsBothEnds) {
   auto sending = send(0, 1, {{7, 0, kSize, 0}});
+  auto idle = send(1, 1, {});
   EXPECT_TRUE(fails_with("no such slot", [&] { inlet->receive(1, sink, after(1000)); }));
   EXPECT_TRUE(fails_with("was closed", [&] { sending.get(); }));
 }
@@ -116,8 +193,8 @@ TEST_P(Transports, AbortEndsAWaitFromAnotherThread) {
 }
 
 TEST_P(Transports, ADiallerWithTheWrongKeyIsNoSender) {
-  inlet = GetParam().listen("127.0.0.1", key);
-  const auto stranger = dial(random_key());
+  listen();
+  dial(0, random_key());
   EXPECT_TRUE(fails_with("timed out", [&] { inlet->accept(1, after(0.05)); }));
 }
 

@@ -16,7 +16,7 @@ class Checkpoints : public testing::Test {
   void TearDown() override { fs::remove_all(request.folder); }
 
   /// Three ranks each hold a third of five tensors.
-  void save(const std::function<void(Crew&, const Captured&)>& write) {
+  void save(const std::function<void(Crew&, const Captured&, SnapshotReader&)>& write) {
     on_ranks(3, [&](Group& /*trainer*/, Crew& crew) {
       Model model{.positions = {crew.rank()}};
       for (int i = 0; i < 5; ++i) {
@@ -25,9 +25,14 @@ class Checkpoints : public testing::Test {
                                   .sharding = {.chunk = 100},
                                   .view = TensorView::contiguous(mine, DType::kU8, {100})}});
       }
-      Capturer capturer(crew);
+      Capturers capturers(crew, crew);
       const Roll roll = call_roll(crew, {}, [&] { return model; }, {});
-      write(crew, *Snapshots(crew, capturer).capture(roll, model.manifest(), false));
+      SnapshotReader reader;
+      write(crew,
+            *Snapshots(crew, capturers)
+                 .capture(roll, model.manifest(), Placement::kAnywhere)
+                 .captured,
+            reader);
     });
   }
 
@@ -37,7 +42,9 @@ class Checkpoints : public testing::Test {
 
 TEST_F(Checkpoints, ALargeModelIsSplitIntoFilesThatTheIndexLists) {
   request.shard_bytes = 600;
-  save([&](Crew& crew, const Captured& captured) { write_checkpoint(crew, captured, request); });
+  save([&](Crew& crew, const Captured& captured, SnapshotReader& reader) {
+    write_checkpoint(crew, captured, request, reader);
+  });
   EXPECT_TRUE(fs::exists(request.folder / "step-9/model-00003-of-00003.safetensors"));
   const CheckpointFolder saved(request.folder / "step-9");
   std::vector<std::byte> found;
@@ -48,8 +55,9 @@ TEST_F(Checkpoints, ALargeModelIsSplitIntoFilesThatTheIndexLists) {
 
 TEST_F(Checkpoints, AFailureAtTheLastStepReachesAllRanksAndLeavesNothing) {
   request.sidecars.files = {{"model.safetensors", "in the way"}};
-  save([&](Crew& crew, const Captured& captured) {
-    EXPECT_TRUE(fails_with("File exists", [&] { write_checkpoint(crew, captured, request); }));
+  save([&](Crew& crew, const Captured& captured, SnapshotReader& reader) {
+    EXPECT_TRUE(
+        fails_with("File exists", [&] { write_checkpoint(crew, captured, request, reader); }));
   });
   EXPECT_TRUE(fs::is_empty(request.folder));
 }

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <thread>
 
+#include "tests/cards.h"
 #include "trainer_side/crew.h"
 
 namespace weightsync {
@@ -29,8 +30,22 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>&
         value = std::reduce(all.begin(), all.end());
       }
     }
+    bool waits_for_gpu() const override { return true; }
+    std::byte* gpu_room(int device, size_t size) override {
+      rooms_.push_back(gpu::allocate(device, static_cast<int64_t>(size)));
+      return rooms_.back()->data();
+    }
+    void all_gather_on_gpu(size_t at, size_t size) override {
+      const Memory& room = *rooms_.back();
+      gpu::Event(room.device().index, gpu::driver::record_all(room.device().index))
+          .wait(gpu::soon());
+      std::vector<std::byte> all(size * this->size());
+      all_gather(cards::get(room.device(), room.data() + at, static_cast<int64_t>(size)), all);
+      cards::put(room.device(), room.data(), all);
+    }
 
    private:
+    std::vector<std::shared_ptr<Memory>> rooms_;
     std::vector<const std::byte*>& shown_;
     std::barrier<>& meeting_;
   };

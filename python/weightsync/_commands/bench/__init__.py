@@ -12,8 +12,9 @@ import torch
 
 from weightsync import _native
 from weightsync._commands import workers
-from weightsync._commands.bench import kernel
+from weightsync._commands.bench import kernel, on_gpu
 from weightsync._commands.bench.engine import Engine
+from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
 from weightsync._commands.workers import Workers
@@ -22,7 +23,9 @@ _TRANSPORTS = ("shm", "tcp")
 _WARM_UP = 2  # rounds, which fill both snapshots' pages
 
 
-def run(only: str | None, rounds: int, tiny: bool) -> None:
+def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
+    if gpu:
+        return on_gpu.run(rounds, tiny)
     with torch.device("meta"):
         elements = llama(tiny, torch.bfloat16).num_parameters()
     print(
@@ -38,24 +41,6 @@ def run(only: str | None, rounds: int, tiny: bool) -> None:
         _memory(tiny, 2 * elements)
     if only in (None, "kernel"):
         _kernel(tiny, rounds)
-
-
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def _table(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    _row(*columns)
-    print("|---" * len(columns) + "|")
-
-
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
-
-
-def _mb(size: float) -> str:
-    return f"{size / 1e6:.0f} MB"
 
 
 @contextlib.contextmanager
@@ -74,7 +59,7 @@ def _connect(engine: Workers, ranks: Workers, transport: str, folder: Path) -> N
 
 
 def _sync(tiny: bool, rounds: int, elements: int) -> None:
-    _table(
+    table(
         "From publish until serving", "trainer", "loop", "shm", "faster", "tcp", "faster", "floor"
     )
     for case in CASES:
@@ -91,7 +76,7 @@ def _sync(tiny: bool, rounds: int, elements: int) -> None:
             engine.call("require_agreement")
         loop, shm, tcp, floor = (statistics.median(each[_WARM_UP:]) for each in times.values())
         ratios = f"{loop / shm:.1f}x", f"{loop / tcp:.1f}x"
-        _row(case, _ms(loop), _ms(shm), ratios[0], _ms(tcp), ratios[1], _ms(floor))
+        row(case, ms(loop), ms(shm), ratios[0], ms(tcp), ratios[1], ms(floor))
 
 
 def _publish(ranks: Workers, transport: str, versions: int, save: bool = False) -> list[float]:
@@ -105,20 +90,20 @@ def _publish(ranks: Workers, transport: str, versions: int, save: bool = False) 
 
 def _pause(tiny: bool, flips: int) -> None:
     title = f"The engine's pause in {flips} flips, with two requests decoding"
-    _table(title, "transport", "median", "90th percentile", "longest")
+    table(title, "transport", "median", "90th percentile", "longest")
     with _processes(CASES[-1], tiny) as (engine, ranks, folder):
         for transport in _TRANSPORTS:
             _connect(engine, ranks, transport, folder)
             engine.call("start_requests", transport, 2)
             pauses = sorted(_publish(ranks, transport, flips))
             engine.call("stop_requests")
-            _row(transport, *(_ms(pauses[i]) for i in (flips // 2, flips * 9 // 10, -1)))
+            row(transport, *(ms(pauses[i]) for i in (flips // 2, flips * 9 // 10, -1)))
 
 
 def _memory(tiny: bool, snapshot: int) -> None:
-    title = f"A rank's extra memory at its peak. Its share of a snapshot is {_mb(snapshot / RANKS)}"
+    title = f"A rank's extra memory at its peak. Its share of a snapshot is {mb(snapshot / RANKS)}"
     growths = ("rank, 5 to 200 versions", "engine, 5 to 200 versions")
-    _table(title, "trainer", "transport", "publishing", "saving every version", *growths)
+    table(title, "trainer", "transport", "publishing", "saving every version", *growths)
     for case in (CASES[0], CASES[-1]):
         for transport in _TRANSPORTS:
             with _processes(case, tiny) as (engine, ranks, folder):
@@ -132,7 +117,7 @@ def _memory(tiny: bool, snapshot: int) -> None:
                 _publish(ranks, transport, 5, save=True)
                 peaks.append(_most_above(ranks.call("peak"), before))
             growth = (f"{each / 1e6:+.1f} MB" for each in map(_most_above, late, early))
-            _row(case, transport, *map(_mb, peaks), *growth)
+            row(case, transport, *map(mb, peaks), *growth)
 
 
 def _most_above(now: list[int], before: list[int]) -> int:
@@ -140,7 +125,7 @@ def _most_above(now: list[int], before: list[int]) -> int:
 
 
 def _kernel(tiny: bool, rounds: int) -> None:
-    _table("Merging LoRA and casting, on one thread", "rank", "ATen", "fused kernel", "faster")
+    table("Merging LoRA and casting, on one thread", "rank", "ATen", "fused kernel", "faster")
     for rank in (16, 128):
         theirs, ours = kernel.measure(tiny, rank, rounds)
-        _row(rank, _ms(theirs), _ms(ours), f"{theirs / ours:.1f}x")
+        row(rank, ms(theirs), ms(ours), f"{theirs / ours:.1f}x")

@@ -1,0 +1,77 @@
+// What one launch does. It travels as the kernel's argument, so a launch needs no memory of its own
+// and no wait.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "kernels/run.h"
+
+namespace weightsync::cuda {
+
+constexpr int kThreads = 128;  // of a block, which does one tile
+constexpr int kOctet = 8;      // the elements that a thread takes at a time
+constexpr int kFlatTile = 32 << 10;
+constexpr int kElementTile = kThreads * kOctet;
+constexpr int kTileRows = 128;
+constexpr int kTileColumns = 256;
+
+struct Job {
+  enum Kind : uint8_t {
+    kFlat,     // whole octets
+    kMerge,    // whole rows of whole octets, with an update
+    kElements  // all else, one element at a time
+  };
+  Run run;
+  LowRank update;  // with no columns if there is none
+  Tally* tally = nullptr;
+  uint8_t from_size = 0;
+  uint8_t to_size = 0;
+  Kind kind = kFlat;
+};
+
+struct Batch {
+  static constexpr int kMostJobs = 100;
+  int size = 0;
+  bool merges = false;
+  std::array<uint32_t, kMostJobs> ends{};  // for each job: its tiles and all before them
+  std::array<Job, kMostJobs> jobs;
+
+  uint32_t tiles() const { return ends[size - 1]; }
+};
+
+/// Cuts runs into jobs, and packs those into as few batches as hold them. Pointers must be aligned
+/// to their elements. A tally, which may be null, is added to.
+class Batches {
+ public:
+  /// As cpu::capture.
+  void capture(const Run& run, const LowRank* update, Tally* tally);
+  /// Takes bits as they are, and finds no peak. With no `out`, it only digests.
+  void copy(const Run& run, Tally* tally);
+  void move(std::byte* to, const std::byte* from, int64_t size);
+
+  const std::vector<Batch>& all() const { return batches_; }
+
+ private:
+  void add(Job::Kind kind, const Run& run, const LowRank* update, Tally* tally);
+
+  std::vector<Batch> batches_;
+};
+
+/// A copy between packed memory and elements [first, first + count) of a strided tensor.
+struct StridedCopy {
+  static constexpr int kMostDimensions = 8;
+  std::byte* strided = nullptr;
+  std::byte* packed = nullptr;
+  bool packs = false;
+  int element_size = 0;
+  int dimensions = 0;
+  std::array<int64_t, kMostDimensions> shape{};
+  std::array<int64_t, kMostDimensions> strides{};
+  int64_t first = 0;
+  int64_t count = 0;
+
+  uint32_t tiles() const { return (count + kElementTile - 1) / kElementTile; }
+};
+
+}  // namespace weightsync::cuda

@@ -1,0 +1,72 @@
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/tiles.h"
+
+namespace weightsync::cuda {
+namespace {
+
+struct GpuBlock {
+  template <typename T>
+  struct PerThread {
+    __device__ T& operator[](int /*thread*/) { return own; }
+    T own;
+  };
+
+  template <typename Step>
+  __device__ __forceinline__ void each(const Step& step) {
+    step(static_cast<int>(threadIdx.x % kThreads));
+  }
+
+  __device__ void sync() { __syncthreads(); }
+
+  __device__ void add(Tally* total, const Tally& part) {
+    constexpr unsigned kAll = 0xffffffff;
+    if (total == nullptr) return;
+    const int position = threadIdx.x % kWarp;
+    uint32_t mine = 0;
+#pragma unroll
+    for (int lane = 0; lane < kDigestLanes; ++lane) {
+      const uint32_t sum = __reduce_add_sync(kAll, part.sum.lanes[lane]);
+      if (position == lane) mine = sum;
+    }
+    const uint32_t peak = __reduce_max_sync(kAll, part.peak);
+    if (position < kDigestLanes) atomicAdd(&total->sum.lanes[position], mine);
+    if (position == 0 && peak != 0) atomicMax(&total->peak, peak);
+  }
+};
+
+#ifndef BLOCKS_M
+#define BLOCKS_M 4
+#define BLOCKS_F 6
+#endif
+
+template <bool kMerges>
+__global__ void __launch_bounds__(kThreads, kMerges ? BLOCKS_M : BLOCKS_F)
+    batch_kernel(const __grid_constant__ Batch batch) {
+  __shared__ Shared<kMerges> shared;
+  GpuBlock block;
+  run_tile(block, shared, batch, blockIdx.x);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    strided_kernel(const __grid_constant__ StridedCopy copy) {
+  GpuBlock block;
+  run_tile(block, copy, blockIdx.x);
+}
+
+template <typename Work>
+cudaError_t launch_tiles(void (*kernel)(Work), const Work& work, cudaStream_t stream) {
+  void* argument = const_cast<Work*>(&work);
+  return cudaLaunchKernel(kernel, work.tiles(), kThreads, &argument, 0, stream);
+}
+
+}  // namespace
+
+cudaError_t launch(const Batch& batch, cudaStream_t stream) {
+  return launch_tiles(batch.merges ? batch_kernel<true> : batch_kernel<false>, batch, stream);
+}
+
+cudaError_t launch(const StridedCopy& copy, cudaStream_t stream) {
+  return launch_tiles(strided_kernel, copy, stream);
+}
+
+}  // namespace weightsync::cuda

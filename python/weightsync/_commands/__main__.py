@@ -1,0 +1,6 @@
+import sys
+
+from weightsync._commands import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,107 @@
+"""`weightsync bench --gpu`. docs/performance.md has the method and the figures."""
+
+import functools
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from weightsync._commands import workers
+from weightsync._commands.bench.on_gpu.sides import Engine, Trainer
+from weightsync._commands.bench.tables import ms, row, table
+from weightsync._commands.workers import Workers
+from weightsync._errors import Error
+
+_WARM_UP = 2  # rounds
+_KERNELS = (
+    ("fp32 to bf16", torch.float32, torch.bfloat16, 0),
+    ("fp32 to fp16", torch.float32, torch.float16, 0),
+    ("bf16 to bf16", torch.bfloat16, torch.bfloat16, 0),
+    ("LoRA r=16, fp32 to bf16", torch.float32, torch.bfloat16, 16),
+    ("LoRA r=16, bf16 to bf16", torch.bfloat16, torch.bfloat16, 16),
+    ("LoRA r=64, bf16 to bf16", torch.bfloat16, torch.bfloat16, 64),
+)
+
+
+def run(rounds: int, tiny: bool) -> None:
+    if not torch.cuda.is_available():
+        raise Error("torch finds no GPU")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        workers.start(functools.partial(Engine, tiny, folder), 1) as engine,
+        workers.start(functools.partial(Trainer, tiny, folder), 1) as trainer,
+    ):
+        print(f"{trainer.call('hardware')[0]}. Medians of {rounds} interleaved rounds.")
+        _kernels(trainer, rounds)
+        _cuda_ipc(trainer, engine, rounds)
+        _nccl(trainer, engine, rounds)
+
+
+def _medians(samples: list[tuple[float, ...]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*samples[_WARM_UP:], strict=True)]
+
+
+def _together(trainer: Workers, engine: Workers, method: str) -> float:
+    """Both sides take part, and the trainer has the clock."""
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(engine.call, method)
+        seconds: float = trainer.call(method)[0]
+        served.result()
+    return seconds
+
+
+def _kernels(trainer: Workers, rounds: int) -> None:
+    table("The capture, in bytes read and written", "pass", "bandwidth", "a copy's", "share")
+    for name, source, target, rank in _KERNELS:
+        ours, copy = _medians(
+            trainer.call("bandwidths", source, target, rank, _WARM_UP + rounds)[0]
+        )
+        row(name, f"{ours / 1e9:.0f} GB/s", f"{copy / 1e9:.0f} GB/s", f"{ours / copy:.0%}")
+
+
+def _cuda_ipc(trainer: Workers, engine: Workers, rounds: int) -> None:
+    url = engine.call("serve", 32)[0]
+    size = trainer.call("connect", 32, url, "cuda_ipc")[0]
+    _together(trainer, engine, "connect_loop")
+    samples = []
+    for _ in range(_WARM_UP + rounds):
+        trainer.call("change")
+        loop = _together(trainer, engine, "loop")
+        trainer.call("change")
+        serving, pause = trainer.call("publish")[0]
+        _require_agreement(trainer, engine)
+        samples.append((loop, serving, pause, *trainer.call("hold_ups")[0]))
+    trainer.call("close")
+    alone = statistics.median(trainer.call("captures_alone", _WARM_UP + rounds)[0][_WARM_UP:])
+    loop, serving, pause, stream, host = _medians(samples)
+    title = f"{size / 2e9:.2f} G parameters, from an fp32 trainer to a bf16 engine, over cuda_ipc"
+    table(title, "what", "time")
+    row("a per-tensor IPC loop", ms(loop))
+    row("from publish until serving", f"{ms(serving)}, {loop / serving:.1f}x as fast")
+    row("of which the engine pauses", ms(pause))
+    row("the trainer's stream is held for", ms(stream))
+    row("a capture with no engine holds it for", ms(alone))
+    row("publish returns, behind 100 ms of queued work, in", ms(host))
+
+
+def _nccl(trainer: Workers, engine: Workers, rounds: int) -> None:
+    url = engine.call("serve", 1)[0]
+    size = trainer.call("connect", 1, url, "nccl")[0]
+    _together(trainer, engine, "connect_bare")
+    samples = []
+    for _ in range(_WARM_UP + rounds):
+        trainer.call("change")
+        samples.append((_together(trainer, engine, "bare"), trainer.call("publish")[0][0]))
+        _require_agreement(trainer, engine)
+    trainer.call("close")
+    bare, ours = _medians(samples)
+    between = "two cards" if torch.cuda.device_count() > 1 else "one card, by loopback TCP"
+    table(f"{size / 1e9:.2f} GB over nccl, on {between}", "one bare send", "until serving", "share")
+    row(ms(bare), ms(ours), f"{bare / ours:.0%}")
+
+
+def _require_agreement(trainer: Workers, engine: Workers) -> None:
+    """A time counts only if the engine has what torch makes of the trainer's weights."""
+    if trainer.call("checksums") != engine.call("checksums"):
+        raise Error("the engine's weights differ from the trainer's")

@@ -1,0 +1,51 @@
+// What an engine does on its GPU. Calls return when the GPU is done. One thread at a time may use
+// it.
+#pragma once
+
+#include "sync/gpu/tallies.h"
+#include "sync/manifest.h"
+
+namespace weightsync {
+
+/// Elements [first, first + count) of a slot, packed, in memory that the GPU can reach.
+struct Portion {
+  size_t slot = 0;
+  int64_t first = 0;
+  int64_t count = 0;
+  std::byte* data = nullptr;
+};
+
+/// A portion for each of the contiguous `views`.
+std::vector<Portion> whole_portions(const std::vector<TensorView>& views);
+
+class Card {
+ public:
+  explicit Card(int device) : stream_(device) {}
+
+  int device() const { return stream_.device(); }
+
+  /// Waits for all that this process has queued on the card, on any stream.
+  void await_queued_work(Deadline deadline) const;
+  /// Memory for the model to compute on. Its end waits for the work that is queued by then.
+  std::shared_ptr<Memory> allocate_for_model(int64_t size) const;
+
+  /// Slots and views may be strided, and on the card or the host. `keep` holds the portions'
+  /// memory.
+  void write(const std::vector<TensorView>& slots, const std::vector<Portion>& portions,
+             std::shared_ptr<const void> keep);
+  std::vector<DigestSum> sum(const std::vector<TensorView>& views,
+                             std::shared_ptr<const void> keep);
+  std::vector<DigestSum> sum(const Manifest& slots, const std::vector<Portion>& portions,
+                             std::shared_ptr<const void> keep);
+
+ private:
+  /// Pinned.
+  std::byte* scratch();
+  std::vector<DigestSum> finish_sums(const cuda::Batches& batches);
+
+  gpu::Tallies tallies_;
+  std::shared_ptr<Memory> scratch_;
+  gpu::Stream stream_;
+};
+
+}  // namespace weightsync

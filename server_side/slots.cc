@@ -1,0 +1,74 @@
+#include "server_side/slots.h"
+
+#include "kernels/cpu/parallel.h"
+
+namespace weightsync {
+
+Slots::Slots(Manifest manifest, Host host)
+    : manifest_(std::move(manifest)), host_(std::move(host)) {
+  if (manifest_.empty()) throw Error("the engine's model has no tensors");
+  check_names(manifest_);
+  for (const TensorView& view : host_.locate()) {
+    if (!device_.is_gpu()) device_ = view.device;
+  }
+  locate();
+  if (!device_.is_gpu()) return;
+  card_.emplace(device_.index);
+  intake_.emplace(device_.index);
+}
+
+std::vector<TensorView> Slots::locate() const {
+  std::vector<TensorView> views = host_.locate();
+  if (views.size() != manifest_.size())
+    throw Error("the engine's model has gained or lost tensors; create its Receiver again");
+  for (size_t i = 0; i < views.size(); ++i) {
+    const TensorInfo& slot = manifest_[i];
+    require_usable(views[i], slot.name());
+    if (views[i].shape != slot.shape || views[i].dtype != slot.dtype) {
+      throw Error(
+          cat(slot.name(), " has changed shape or dtype in the engine; create its Receiver again"));
+    }
+    if (views[i].device.is_gpu() && views[i].device != device_) {
+      throw Error(cat(slot.name(), " is on ", views[i].device.name(), ", and the receiver on ",
+                      device_.name(), ". Put the model on one GPU, and then create its Receiver"));
+    }
+  }
+  return views;
+}
+
+std::vector<std::string> Slots::digests() {
+  const std::vector<TensorView> views = locate();
+  if (!card_) return digests_of(manifest_, views);
+  await_queued_work(gpu::soon());
+  return digests_from(manifest_, card_->sum(views, nullptr));
+}
+
+Area::Allocate Slots::allocator(bool for_model) const {
+  if (!card_) return Mapping::anonymous;
+  return [this, for_model](int64_t size) {
+    return for_model ? card_->allocate_for_model(size) : gpu::allocate_or_pin(device_.index, size);
+  };
+}
+
+std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
+                                              Staging::Destinations to) {
+  if (!card_) return stage_on_host(manifest_, std::move(leaders), std::move(to));
+  return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *card_, *intake_);
+}
+
+void Slots::await_queued_work(Deadline deadline) const {
+  if (card_) card_->await_queued_work(deadline);
+}
+
+void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
+  if (card_) return card_->write(views, staged.portions, staged.keep);
+  const std::vector<Stretch> stretches = stretches_of(views);
+  cpu::parallel_for(cpu::thread_share(), std::ssize(stretches), [&](int64_t i) {
+    const auto [tensor, first, count] = stretches[i];
+    const TensorView& view = views[tensor];
+    const std::byte* whole = staged.portions[tensor].data;  // on the host, each slot has one
+    if (whole != view.data) view.write(first, count, whole + first * size_of(view.dtype));
+  });
+}
+
+}  // namespace weightsync

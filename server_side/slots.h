@@ -1,0 +1,58 @@
+// The engine's tensors, on whichever device they are. One thread at a time may use it.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "server_side/intake.h"
+#include "server_side/staging.h"
+#include "sync/protocol.h"
+
+namespace weightsync {
+
+/// The framework that holds the engine's tensors. Its functions are called on our threads.
+struct Host {
+  /// Where the slots are now.
+  std::function<std::vector<TensorView>()> locate;
+  /// For flips: builds Area::tensors, outside the pause.
+  std::function<std::shared_ptr<void>(const Area&)> prepare;
+  /// For flips: points the model at Area::tensors. What it returns is dropped after the pause, as
+  /// freeing the old weights takes longer than the flip.
+  std::function<std::shared_ptr<void>(const Area&)> flip;
+  /// Optional. Runs in the pause, on the new weights.
+  std::function<void(const Version&)> on_commit;
+};
+
+class Slots {
+ public:
+  /// Refuses slots that no version could fill.
+  Slots(Manifest manifest, Host host);
+
+  /// Any thread may ask these three. An engine that began with a slot on a GPU has that device, and
+  /// may keep any of its slots on the host.
+  const Manifest& manifest() const { return manifest_; }
+  const Host& host() const { return host_; }
+  Device device() const { return device_; }
+
+  /// Host::locate, checked against the manifest.
+  std::vector<TensorView> locate() const;
+  /// Hashes the slots anew.
+  std::vector<std::string> digests();
+
+  /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
+  Area::Allocate allocator(bool for_model) const;
+  std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Destinations to);
+  /// Work that was queued on a GPU under a pin may outlast the pin.
+  void await_queued_work(Deadline deadline) const;
+  /// Skips each slot that the version lies in already.
+  void write(const std::vector<TensorView>& views, const Staged& staged);
+
+ private:
+  Manifest manifest_;
+  Host host_;
+  Device device_;
+  std::optional<Card> card_;
+  std::optional<Intake> intake_;
+};
+
+}  // namespace weightsync

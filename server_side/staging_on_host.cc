@@ -1,0 +1,89 @@
+#include <cstring>
+
+#include "kernels/cpu/kernels.h"
+#include "server_side/staging.h"
+
+namespace weightsync {
+namespace {
+
+class HostStaging final : public Staging {
+ public:
+  HostStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
+      : Staging(slots, std::move(leaders), std::move(to)),
+        sums_(slots.size()),
+        loan_offsets_(slots.size()) {}
+
+  bool adopt(const Chunk& chunk, const std::shared_ptr<Loan>& loan) override {
+    if (!adopts()) return false;
+    arrivals().record(chunk);
+    const TensorInfo& slot = slots()[chunk.slot];
+    const int64_t offset = chunk.at - chunk.offset;
+    const std::lock_guard lock(mutex_);
+    if (offset < 0 || offset % kAlignment != 0 || slot.bytes() > loan->pages->size() - offset ||
+        (loan_ && loan_ != loan)) {
+      throw Error(cat(slot.name(), " does not lie whole in one snapshot"));
+    }
+    loan_ = loan;
+    loan_offsets_[chunk.slot] = offset;
+    return true;
+  }
+
+  std::byte* claim(const Chunk& chunk) override { return destination_of(chunk); }
+
+  // Hashing a chunk as it lands reads it from cache. It stands for hashing the destination
+  // afterwards, because a version in which any byte was written twice is refused.
+  void landed(const Chunk& chunk) override {
+    const TensorView& view = destinations()[chunk.slot];
+    const int64_t size = size_of(view.dtype);
+    const DigestSum sum =
+        cpu::digest(view.data + chunk.offset, view.dtype, chunk.offset / size, chunk.size / size);
+    const std::lock_guard lock(mutex_);
+    sums_[chunk.slot] += sum;
+  }
+
+  gpu::Mark copy(std::span<const Chunk> /*chunks*/, const std::shared_ptr<Memory>& /*from*/,
+                 const gpu::Event* /*ready*/) override {
+    throw Error("a chunk came on a GPU, and the engine has none");
+  }
+  void settle(Deadline /*deadline*/) override {}
+
+ protected:
+  std::vector<DigestSum> complete(Staged& staged, bool anew) override {
+    if (adopts()) {
+      const std::shared_ptr<Area> area = adopted_area();
+      if (anew) area->memory->forget_writes();  // the engine may have made some as it served them
+      const std::vector<TensorView> views = area->views(slots());
+      staged = {whole_portions(views), area->memory, area};
+      return sum_tensors(views);
+    }
+    for (const Portion& follower : followers()) {
+      const int64_t size = slots()[follower.slot].bytes();
+      std::memcpy(destinations()[follower.slot].data, follower.data, size);
+      landed({.slot = follower.slot, .size = size});
+    }
+    return sums_;
+  }
+
+ private:
+  std::shared_ptr<Area> adopted_area() {
+    if (!loan_) return Area::allocate(slots());  // every slot is empty
+    auto area = std::static_pointer_cast<Area>(loan_->attachment);
+    if (!area || area->offsets != loan_offsets_)
+      loan_->attachment = area = std::make_shared<Area>(Area{loan_->pages, loan_offsets_, nullptr});
+    return area;
+  }
+
+  std::mutex mutex_;
+  std::vector<DigestSum> sums_;
+  std::shared_ptr<Loan> loan_;
+  std::vector<int64_t> loan_offsets_;
+};
+
+}  // namespace
+
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::vector<size_t> leaders,
+                                       Staging::Destinations to) {
+  return std::make_unique<HostStaging>(slots, std::move(leaders), std::move(to));
+}
+
+}  // namespace weightsync

@@ -1,0 +1,299 @@
+// The static CUDA runtime loads the driver when it is first used, so a build runs without one.
+#include "sync/gpu/driver.h"
+
+#include <cuda.h>
+#include <fcntl.h>
+
+#include <map>
+#include <mutex>
+
+#include "kernels/cuda/launch.h"
+
+namespace weightsync::gpu::driver {
+namespace {
+
+constexpr int kOldestDriver = 12050;  // has cuCtxRecordEvent
+
+void check(cudaError_t status, std::string_view operation) {
+  if (status == cudaSuccess) return;
+  throw Failure(cat("CUDA cannot ", operation, ": ", cudaGetErrorString(status)));
+}
+
+class Entry {
+ public:
+  explicit Entry(const char* name) {
+    check(cudaGetDriverEntryPointByVersion(name, &address_, kOldestDriver, cudaEnableDefault),
+          "start");
+    if (address_ == nullptr) throw Failure(cat("the NVIDIA driver lacks ", name));
+  }
+  template <typename Function>
+  operator Function*() const {
+    return reinterpret_cast<Function*>(address_);
+  }
+
+ private:
+  void* address_ = nullptr;
+};
+
+// What the runtime has no calls for.
+struct Entries {
+  decltype(cuGetErrorString)* describe = Entry("cuGetErrorString");
+  decltype(cuDevicePrimaryCtxRetain)* retain = Entry("cuDevicePrimaryCtxRetain");
+  decltype(cuDeviceGetUuid)* uuid = Entry("cuDeviceGetUuid");
+  decltype(cuCtxPushCurrent)* push = Entry("cuCtxPushCurrent");
+  decltype(cuCtxPopCurrent)* pop = Entry("cuCtxPopCurrent");
+  decltype(cuCtxRecordEvent)* record_all = Entry("cuCtxRecordEvent");
+  decltype(cuMemGetAllocationGranularity)* granularity = Entry("cuMemGetAllocationGranularity");
+  decltype(cuMemCreate)* create = Entry("cuMemCreate");
+  decltype(cuMemRelease)* release = Entry("cuMemRelease");
+  decltype(cuMemExportToShareableHandle)* to_file = Entry("cuMemExportToShareableHandle");
+  decltype(cuMemImportFromShareableHandle)* from_file = Entry("cuMemImportFromShareableHandle");
+  decltype(cuMemAddressReserve)* reserve = Entry("cuMemAddressReserve");
+  decltype(cuMemAddressFree)* unreserve = Entry("cuMemAddressFree");
+  decltype(cuMemMap)* map = Entry("cuMemMap");
+  decltype(cuMemUnmap)* unmap = Entry("cuMemUnmap");
+  decltype(cuMemSetAccess)* set_access = Entry("cuMemSetAccess");
+};
+
+const Entries& entries() {
+  static const Entries kEntries = [] {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    if (version == 0) throw Failure("no NVIDIA driver is installed (libcuda.so.1 was not found)");
+    const int needed = std::max(kOldestDriver, CUDART_VERSION / 1000 * 1000);
+    if (version < needed) {
+      throw Failure(cat("the NVIDIA driver is for CUDA ", version / 1000, ".", version % 1000 / 10,
+                        ", and this build of weightsync needs ", needed / 1000, ".",
+                        needed % 1000 / 10));
+    }
+    int cards = 0;
+    check(cudaGetDeviceCount(&cards), "find a GPU");
+    return Entries();
+  }();
+  return kEntries;
+}
+
+void check(CUresult status, std::string_view operation) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = "an unknown error";
+  entries().describe(status, &text);
+  throw Failure(cat("CUDA cannot ", operation, ": ", text));
+}
+
+// The one that torch uses. It is kept until the process ends.
+CUcontext context_of(int device) {
+  static std::mutex mutex;
+  static auto& contexts = *new std::map<int, CUcontext>;  // our threads may outlive `main`
+  const std::lock_guard lock(mutex);
+  CUcontext& context = contexts[device];
+  if (context == nullptr) check(entries().retain(&context, device), cat("open cuda:", device));
+  return context;
+}
+
+// For releasing: after CUDA has failed or ended, there is nothing left to release.
+template <typename Step>
+void quietly(int device, const Step& step) noexcept {
+  try {
+    const Current current(device);
+    step();
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
+CUmemAllocationProp properties_of(int device, bool shareable) {
+  return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+          .requestedHandleTypes =
+              shareable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
+          .location = {CU_MEM_LOCATION_TYPE_DEVICE, {device}}};
+}
+
+size_t in_pages(int device, int64_t size) {
+  const CUmemAllocationProp properties = properties_of(device, false);
+  size_t page = 0;
+  check(entries().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+        "tell its page size");
+  return (std::max<int64_t>(size, 1) + page - 1) / page * page;
+}
+
+// A mapping keeps the memory alive without it.
+struct Allocation {
+  Allocation() = default;
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() {
+    if (handle != 0) entries().release(handle);
+  }
+
+  std::byte* map(int device, int64_t size) const {
+    const size_t length = in_pages(device, size);
+    CUdeviceptr address = 0;
+    check(entries().reserve(&address, length, 0, 0, 0), "reserve addresses");
+    const CUmemAccessDesc access{properties_of(device, false).location,
+                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUresult status = entries().map(address, length, 0, handle, 0);
+    if (status == CUDA_SUCCESS) status = entries().set_access(address, length, &access, 1);
+    if (status != CUDA_SUCCESS) unmap(device, std::bit_cast<std::byte*>(address), size);
+    check(status, cat("map memory on cuda:", device));
+    return std::bit_cast<std::byte*>(address);
+  }
+
+  CUmemGenericAllocationHandle handle = 0;
+};
+
+template <typename Record>
+Handle new_event(int device, const Record& record) {
+  const Current current(device);
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  const auto status = record(event);
+  if (static_cast<int>(status) != 0) cudaEventDestroy(event);
+  check(status, "record an event");
+  return event;
+}
+
+cudaStream_t as_stream(Handle stream) {
+  return static_cast<cudaStream_t>(stream);
+}
+
+}  // namespace
+
+// In the relaxed mode, our calls do not break a graph capture that another thread is making.
+Current::Current(int device) {
+  check(entries().push(context_of(device)), cat("use cuda:", device));
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  capture_mode_ = mode;
+}
+
+Current::~Current() {
+  auto mode = static_cast<cudaStreamCaptureMode>(capture_mode_);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  CUcontext ours = nullptr;
+  entries().pop(&ours);
+}
+
+void require() {
+  entries();
+}
+
+std::string card_id(int device) {
+  CUuuid uuid{};
+  check(entries().uuid(&uuid, device), cat("identify cuda:", device));
+  return Hasher().add({uuid.bytes, sizeof uuid.bytes}).hex();
+}
+
+Room room(int device) {
+  const Current current(device);
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "tell its free memory");
+  return {static_cast<int64_t>(free), static_cast<int64_t>(total)};
+}
+
+std::byte* allocate(int device, int64_t size, Fd* file) {
+  const Current current(device);
+  const CUmemAllocationProp properties = properties_of(device, file != nullptr);
+  Allocation allocation;
+  const CUresult status =
+      entries().create(&allocation.handle, in_pages(device, size), &properties, 0);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  check(status, cat("allocate ", size, " bytes"));
+  if (file != nullptr) {
+    int descriptor = -1;
+    check(entries().to_file(&descriptor, allocation.handle, properties.requestedHandleTypes, 0),
+          "share memory");
+    *file = Fd(descriptor);
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+  }
+  return allocation.map(device, size);
+}
+
+std::byte* map(int device, int64_t size, const Fd& file) {
+  const Current current(device);
+  Allocation allocation;
+  check(entries().from_file(&allocation.handle, std::bit_cast<void*>(intptr_t{file.get()}),
+                            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+        "open the trainer's memory, whose card this process must see");
+  return allocation.map(device, size);
+}
+
+void unmap(int device, std::byte* data, int64_t size) noexcept {
+  quietly(device, [&] {
+    const size_t length = in_pages(device, size);
+    entries().unmap(std::bit_cast<CUdeviceptr>(data), length);
+    entries().unreserve(std::bit_cast<CUdeviceptr>(data), length);
+  });
+}
+
+void pin(int device, std::byte* data, int64_t size) {
+  const Current current(device);
+  check(cudaHostRegister(data, size, cudaHostRegisterPortable | cudaHostRegisterMapped),
+        cat("pin ", size, " bytes of host memory"));
+}
+
+void unpin(int device, std::byte* data) noexcept {
+  quietly(device, [&] { cudaHostUnregister(data); });
+}
+
+Handle create_stream(int device) {
+  const Current current(device);
+  int lowest = 0;
+  int highest = 0;
+  cudaStream_t stream = nullptr;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "create a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
+  return stream;
+}
+
+void destroy_stream(int device, Handle stream) noexcept {
+  quietly(device, [&] { cudaStreamDestroy(as_stream(stream)); });
+}
+
+Handle record(int device, Handle stream) {
+  return new_event(device,
+                   [&](cudaEvent_t event) { return cudaEventRecord(event, as_stream(stream)); });
+}
+
+Handle record_all(int device) {
+  return new_event(
+      device, [&](cudaEvent_t event) { return entries().record_all(context_of(device), event); });
+}
+
+bool has_happened(int device, Handle event) {
+  const Current current(device);
+  const cudaError_t status = cudaEventQuery(static_cast<cudaEvent_t>(event));
+  if (status != cudaErrorNotReady) check(status, "finish its work");
+  return status == cudaSuccess;
+}
+
+void destroy_event(int device, Handle event) noexcept {
+  quietly(device, [&] { cudaEventDestroy(static_cast<cudaEvent_t>(event)); });
+}
+
+void wait_for(int device, Handle stream, Handle event) {
+  const Current current(device);
+  check(cudaStreamWaitEvent(as_stream(stream), static_cast<cudaEvent_t>(event)), "order streams");
+}
+
+void copy(int device, Handle stream, std::byte* to, const std::byte* from, int64_t size) {
+  const Current current(device);
+  check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, as_stream(stream)), "copy");
+}
+
+void zero(int device, Handle stream, std::byte* data, int64_t size) {
+  const Current current(device);
+  check(cudaMemsetAsync(data, 0, size, as_stream(stream)), "clear memory");
+}
+
+void launch(int device, Handle stream, const cuda::Batch& batch) {
+  const Current current(device);
+  check(cuda::launch(batch, as_stream(stream)), "launch a kernel, which needs sm_80 or later");
+}
+
+void launch(int device, Handle stream, const cuda::StridedCopy& copy) {
+  const Current current(device);
+  check(cuda::launch(copy, as_stream(stream)), "launch a kernel, which needs sm_80 or later");
+}
+
+}  // namespace weightsync::gpu::driver

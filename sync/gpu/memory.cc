@@ -1,0 +1,54 @@
+#include "sync/gpu/memory.h"
+
+#include <sys/mman.h>
+
+#include "sync/gpu/driver.h"
+
+namespace weightsync::gpu {
+namespace {
+
+class OnCard final : public Memory {
+ public:
+  OnCard(int device, std::byte* data, int64_t size) : Memory(data, size, {Device::kCuda, device}) {}
+  ~OnCard() override { driver::unmap(device().index, data(), size()); }
+};
+
+class Pinned final : public Memory {
+ public:
+  Pinned(int device, std::shared_ptr<Memory> host)
+      : Memory(host->data(), host->size()), pinned_by_(device), host_(std::move(host)) {
+    const int64_t length = std::max<int64_t>(size(), 1);
+    madvise(data(), length, MADV_DONTFORK);  // a fork would copy each pinned page at once
+    driver::pin(device, data(), length);
+  }
+  ~Pinned() override { driver::unpin(pinned_by_, data()); }
+
+ private:
+  int pinned_by_;
+  std::shared_ptr<Memory> host_;
+};
+
+}  // namespace
+
+std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
+  if (std::byte* data = driver::allocate(device, size, file))
+    return std::make_shared<OnCard>(device, data, size);
+  throw Failure(cat("cuda:", device, " has no room for ", size >> 20, " MiB, with ",
+                    driver::room(device).free >> 20, " MiB free"));
+}
+
+std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
+  const auto [free, total] = driver::room(device);
+  std::byte* data = free - size >= total / 20 ? driver::allocate(device, size, nullptr) : nullptr;
+  return data != nullptr ? std::make_shared<OnCard>(device, data, size) : pinned(device, size);
+}
+
+std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file) {
+  return std::make_shared<OnCard>(device, driver::map(device, size, file), size);
+}
+
+std::shared_ptr<Memory> pin(int device, std::shared_ptr<Memory> host) {
+  return std::make_shared<Pinned>(device, std::move(host));
+}
+
+}  // namespace weightsync::gpu

@@ -1,0 +1,131 @@
+// NCCL is loaded at run time, so its few types are declared here, as of version 2.14.
+#include "sync/gpu/nccl.h"
+
+#include <dlfcn.h>
+
+#include <climits>
+
+namespace weightsync::gpu::nccl {
+namespace {
+
+constexpr int kOldest = 21400;  // has non-blocking communicators
+constexpr int kSuccess = 0;
+constexpr int kInProgress = 7;
+constexpr int kBytes = 1;  // ncclUint8
+
+// Later versions give defaults to the fields that they have added.
+struct Config {
+  size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = kOldest;
+  int blocking = 0;
+  int padding = INT_MIN;  // "not set"
+};
+
+class Library {
+ public:
+  // By this name, the loader gives the copy that torch has loaded, if there is one.
+  Library() : handle_(dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL)) {
+    if (handle_ != nullptr) return;
+    throw Failure("libnccl.so.2 was not found. Use a CUDA build of torch, which brings it");
+  }
+
+  template <typename Signature>
+  Signature* find(const char* name) const {
+    void* address = dlsym(handle_, name);
+    if (address == nullptr) throw Failure(cat("NCCL lacks ", name, "; it must be 2.14 or later"));
+    return reinterpret_cast<Signature*>(address);
+  }
+
+ private:
+  void* handle_;
+};
+
+struct Entries {
+  using Move = int(void*, size_t, int, int, Handle, Handle);
+  using Begin = int(Handle*, int, Id, int, Config*);
+
+  Library library;
+  int (*version)(int*) = library.find<int(int*)>("ncclGetVersion");
+  int (*new_id)(Id*) = library.find<int(Id*)>("ncclGetUniqueId");
+  Begin* begin = library.find<Begin>("ncclCommInitRankConfig");
+  int (*state)(Handle, int*) = library.find<int(Handle, int*)>("ncclCommGetAsyncError");
+  int (*group_start)() = library.find<int()>("ncclGroupStart");
+  int (*group_end)() = library.find<int()>("ncclGroupEnd");
+  Move* send = library.find<Move>("ncclSend");
+  Move* receive = library.find<Move>("ncclRecv");
+  int (*abort)(Handle) = library.find<int(Handle)>("ncclCommAbort");
+  const char* (*describe)(int) = library.find<const char*(int)>("ncclGetErrorString");
+  const char* (*last_error)(Handle) = library.find<const char*(Handle)>("ncclGetLastError");
+};
+
+const Entries& entries() {
+  driver::require();
+  static const Entries kEntries;
+  return kEntries;
+}
+
+void check(int status, std::string_view operation) {
+  if (status == kSuccess || status == kInProgress) return;
+  const std::string detail = entries().last_error(nullptr);
+  throw Failure(cat("NCCL cannot ", operation, ": ", entries().describe(status),
+                    detail.empty() ? "" : cat(" (", detail, ")")));
+}
+
+}  // namespace
+
+int version() {
+  int number = 0;
+  check(entries().version(&number), "tell its version");
+  return number;
+}
+
+Id new_id() {
+  Id id{};
+  check(entries().new_id(&id), "open a rendezvous");
+  return id;
+}
+
+Handle begin(int device, const Id& id, int rank, int size) {
+  const driver::Current current(device);
+  Config config;
+  Handle communicator = nullptr;
+  const int status = entries().begin(&communicator, size, id, rank, &config);
+  if (status != kSuccess && status != kInProgress && communicator != nullptr)
+    entries().abort(communicator);
+  check(status, "connect");
+  return communicator;
+}
+
+bool is_ready(Handle communicator) {
+  int status = kSuccess;
+  check(entries().state(communicator, &status), "tell its state");
+  check(status, "go on");
+  return status == kSuccess;
+}
+
+void transfer(int device, Handle communicator, Handle stream, std::span<const Transfer> transfers) {
+  const driver::Current current(device);
+  const Entries& nccl = entries();
+  check(nccl.group_start(), "begin a group");
+  int status = kSuccess;
+  for (const auto& [direction, peer, data, size] : transfers) {
+    if (status != kSuccess && status != kInProgress) break;
+    const auto move = direction == Transfer::kSend ? nccl.send : nccl.receive;
+    status = move(data, size, kBytes, peer, communicator, stream);
+  }
+  const int ended = nccl.group_end();  // also after a failure: the trainer shares this thread
+  check(status, "queue a transfer");
+  check(ended, "launch a transfer");
+}
+
+void abort(int device, Handle communicator) noexcept {
+  try {
+    const driver::Current current(device);
+    entries().abort(communicator);
+  } catch (const std::exception&) {
+    return;  // CUDA has ended, and the communicator with it
+  }
+}
+
+}  // namespace weightsync::gpu::nccl

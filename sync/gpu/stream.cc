@@ -1,0 +1,81 @@
+#include "sync/gpu/stream.h"
+
+#include <thread>
+
+namespace weightsync::gpu {
+namespace {
+
+// Memory that is taken from under a kernel ends all of the process's work on the GPU. So unless the
+// mark is seen to happen, it is never released.
+void release_later(const Mark& mark, std::set<std::shared_ptr<const void>> memory) noexcept {
+  try {
+    auto* kept = new auto(std::move(memory));
+    if (!mark) return;
+    std::thread([mark, kept] {
+      try {
+        mark->wait(after(3600));
+        delete kept;
+      } catch (const std::exception&) {
+        return;
+      }
+    }).detach();
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
+}  // namespace
+
+void poll(const std::function<bool()>& is_done, Deadline deadline) {
+  const Clock::time_point start = Clock::now();
+  while (!is_done()) {
+    const Clock::time_point now = Clock::now();
+    if (now >= deadline) throw Error("timed out waiting for the GPU");
+    // A wait lasts at most a hundredth longer than it must.
+    std::this_thread::sleep_for(std::clamp<Clock::duration>(
+        (now - start) / 100, std::chrono::microseconds(5), std::chrono::milliseconds(1)));
+  }
+}
+
+void Event::wait(Deadline deadline) const {
+  poll([this] { return has_happened(); }, deadline);
+}
+
+Stream::Stream(int device)
+    : device_(device), handle_(driver::create_stream(device)), is_own_(true) {}
+
+Stream::~Stream() {
+  try {
+    drain(after(0.5));
+  } catch (const std::exception&) {
+    release_later(last_, std::move(held_));
+  }
+  if (is_own_) driver::destroy_stream(device_, handle_);
+}
+
+Handle Stream::use() {
+  last_.reset();
+  is_drained_ = false;
+  return handle_;
+}
+
+void Stream::copy(std::byte* to, const std::byte* from, int64_t size) {
+  if (size > 0) driver::copy(device_, use(), to, from, size);
+}
+
+void Stream::launch(const cuda::Batches& batches) {
+  for (const cuda::Batch& batch : batches.all()) driver::launch(device_, use(), batch);
+}
+
+Mark Stream::mark() {
+  if (!last_) last_ = std::make_shared<Event>(device_, driver::record(device_, handle_));
+  return last_;
+}
+
+void Stream::drain(Deadline deadline) {
+  if (!is_drained_) mark()->wait(deadline);
+  is_drained_ = true;
+  held_.clear();
+}
+
+}  // namespace weightsync::gpu

@@ -1,0 +1,44 @@
+// What the transports' sockets carry. docs/protocol.md has the layout.
+#pragma once
+
+#include <bit>
+
+#include "sync/error.h"
+#include "sync/socket.h"
+#include "sync/transport/transport.h"
+
+namespace weightsync {
+
+static_assert(std::endian::native == std::endian::little,
+              "frames, digests and files are little-endian");
+
+struct Frame {
+  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone };
+  static constexpr uint32_t kMagic = 0x31465357;  // "WSF1"
+  static constexpr uint16_t kRaw = 0;
+
+  uint32_t magic = kMagic;
+  uint16_t kind = 0;
+  uint16_t encoding = kRaw;
+  uint64_t sequence = 0;
+  Chunk chunk;  // of a credit, only the size
+};
+static_assert(sizeof(Frame) == 48);
+
+inline Frame make_frame(Frame::Kind kind, uint64_t sequence, const Chunk& chunk = {}) {
+  return {.kind = kind, .sequence = sequence, .chunk = chunk};
+}
+
+inline Frame read_frame(Socket& socket, uint64_t sequence, std::initializer_list<uint16_t> expected,
+                        Deadline deadline) {
+  const auto frame = socket.receive_value<Frame>(deadline);
+  if (frame.magic != Frame::kMagic || frame.encoding != Frame::kRaw ||
+      std::ranges::find(expected, frame.kind) == expected.end()) {
+    throw Error("a frame was damaged or out of order");
+  }
+  if (frame.sequence != sequence)
+    throw Error(cat("a frame of update ", frame.sequence, " arrived during update ", sequence));
+  return frame;
+}
+
+}  // namespace weightsync

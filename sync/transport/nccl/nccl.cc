@@ -1,0 +1,214 @@
+// The bytes go over a communicator of the link's own. A TCP socket to each rank carries the
+// handshake and the list of chunks, and tells when a peer has gone.
+#include <deque>
+
+#include "sync/gpu/memory.h"
+#include "sync/transport/frame.h"
+#include "sync/transport/nccl/communicator.h"
+#include "sync/transport/nccl/introduction.h"
+#include "sync/transport/nccl/parcels.h"
+#include "sync/transport/socket_inlet.h"
+
+namespace weightsync {
+namespace {
+
+using Transfer = Communicator::Transfer;
+
+constexpr size_t kRoundsInFlight = 3;
+constexpr size_t kMostChunks = 1 << 22;
+
+// After a failure, ends the link: the peers learn of it, and the GPU stops waiting for them.
+template <typename Link, typename Step>
+void on_link(Link& link, std::optional<Communicator>& communicator, const Step& step) {
+  try {
+    if (!communicator) throw Error("the connection was closed");
+    step();
+  } catch (...) {
+    link.abort();
+    communicator.reset();
+    throw;
+  }
+}
+
+class NcclSender final : public Sender {
+ public:
+  NcclSender(const End& rank, Socket socket)
+      : rank_(rank),
+        socket_(std::move(socket)),
+        communicator_(std::in_place, rank.device.index, [this] { return connected(); }) {}
+  ~NcclSender() override { abort(); }
+
+  void join(Deadline deadline) override {
+    on_link(*this, communicator_, [&] {
+      const auto id = socket_.receive_value<gpu::nccl::Id>(deadline);
+      communicator_->connect(id, rank_.rank + 1, rank_.senders + 1, deadline);
+    });
+  }
+
+  // Each group waits, on the GPU, for the part of the capture that it carries.
+  void start(Shipment shipment, Deadline deadline) override {
+    on_link(*this, communicator_, [&] {
+      const Snapshot& snapshot = *shipment.snapshot;
+      const auto mark_of = [&](const Parcel& p) { return snapshot.mark_for(p.at + p.size); };
+      gpu::Stream& stream = communicator_->stream();
+      stream.hold(shipment.snapshot);
+      const std::vector<Parcel> parcels = parcels_of(shipment.chunks, rank_.senders);
+      for (auto next = parcels.begin(); next != parcels.end();) {
+        const gpu::Event* captured = mark_of(*next);
+        std::vector<Transfer> group;
+        for (; next != parcels.end() && mark_of(*next) == captured; ++next)
+          group.push_back({Transfer::kSend, 0, snapshot.memory->data() + next->at, next->size});
+        if (captured != nullptr) stream.wait_for(*captured);
+        communicator_->queue(group, deadline);
+      }
+      sequence_ = shipment.sequence;
+      chunks_ = std::move(shipment.chunks);
+    });
+  }
+
+  void finish(Deadline deadline) override {
+    on_link(*this, communicator_, [&] {
+      std::vector<Frame> frames{make_frame(Frame::kBegin, sequence_)};
+      for (const Chunk& chunk : chunks_)
+        frames.push_back(make_frame(Frame::kChunk, sequence_, chunk));
+      frames.push_back(make_frame(Frame::kEnd, sequence_));
+      socket_.send(std::as_bytes(std::span(frames)), {}, deadline);
+      communicator_->await(*communicator_->stream().mark(), deadline);
+      read_frame(socket_, sequence_, {Frame::kDone}, deadline);
+      communicator_->stream().drain(deadline);
+    });
+  }
+
+  bool connected() const override { return socket_.connected(); }
+  void abort() override { socket_.shut_down(); }
+
+ private:
+  End rank_;
+  Socket socket_;
+  std::optional<Communicator> communicator_;
+  uint64_t sequence_ = 0;
+  std::vector<Chunk> chunks_;
+};
+
+class NcclInlet final : public SocketInlet {
+ public:
+  explicit NcclInlet(const End& engine)
+      : SocketInlet(Listener::tcp(engine.host), engine.key), device_(engine.device.index) {}
+
+  void join(Deadline deadline) override {
+    try {
+      communicator_.emplace(device_, [this] { return connected(); });
+    } catch (...) {
+      abort();
+      throw;
+    }
+    on_link(*this, communicator_, [&] {
+      const gpu::nccl::Id id = gpu::nccl::new_id();
+      for (Socket* socket : by_rank_) socket->send_value(id, deadline);
+      communicator_->connect(id, 0, senders() + 1, deadline);
+    });
+  }
+
+  void receive(uint64_t sequence, Sink& sink, Deadline deadline) override {
+    on_link(*this, communicator_, [&] {
+      std::vector<std::vector<Parcel>> parcels;
+      for (Socket* socket : by_rank_)
+        parcels.push_back(parcels_of(read_chunks(*socket, sequence, deadline), senders()));
+      receive_rounds(parcels, sink, deadline);
+      sink.settle(deadline);
+      for (Socket* socket : by_rank_)
+        socket->send_value(make_frame(Frame::kDone, sequence), deadline);
+    });
+  }
+
+ protected:
+  void greet(Deadline deadline) override {
+    std::vector<Introduction> ranks(sockets().size() + 1, Introduction::of(0, device_));
+    by_rank_.resize(sockets().size());
+    for (Socket& socket : sockets()) {
+      const auto one = socket.receive_value<Introduction>(deadline);
+      if (one.rank < 1 || one.rank > senders()) throw Error("a sender claims an impossible rank");
+      ranks[one.rank] = one;
+      by_rank_[one.rank - 1] = &socket;
+    }
+    require_compatible(ranks);
+  }
+
+ private:
+  int senders() const { return static_cast<int>(by_rank_.size()); }
+
+  static std::vector<Chunk> read_chunks(Socket& socket, uint64_t sequence, Deadline deadline) {
+    read_frame(socket, sequence, {Frame::kBegin}, deadline);
+    for (std::vector<Chunk> chunks; chunks.size() <= kMostChunks;) {
+      const Frame frame = read_frame(socket, sequence, {Frame::kChunk, Frame::kEnd}, deadline);
+      if (frame.kind == Frame::kEnd) return chunks;
+      chunks.push_back(frame.chunk);
+    }
+    throw Error(cat("a sender has more than ", kMostChunks, " chunks"));
+  }
+
+  // A round takes the next parcel of every sender into a part of the window, from where the sink
+  // copies it while later rounds arrive.
+  void receive_rounds(const std::vector<std::vector<Parcel>>& parcels, Sink& sink,
+                      Deadline deadline) {
+    size_t rounds = 0;
+    int64_t stride = 0;
+    for (const std::vector<Parcel>& of_sender : parcels) {
+      rounds = std::max(rounds, of_sender.size());
+      for (const Parcel& parcel : of_sender) stride = std::max(stride, align_up(parcel.size));
+    }
+    const auto size = stride * senders() * static_cast<int64_t>(std::min(rounds, kRoundsInFlight));
+    if (!window_ || window_->size() < size) window_ = gpu::allocate(device_, size);
+    gpu::Stream& stream = communicator_->stream();
+    stream.hold(window_);
+
+    std::deque<gpu::Mark> copied;
+    for (size_t round = 0; round < rounds; ++round) {
+      if (copied.size() == kRoundsInFlight) {
+        communicator_->await(*copied.front(), deadline);
+        copied.pop_front();
+      }
+      std::vector<Transfer> group;
+      std::vector<Chunk> chunks;
+      for (int sender = 0; sender < senders(); ++sender) {
+        if (round >= parcels[sender].size()) continue;
+        const Parcel& parcel = parcels[sender][round];
+        const int64_t at =
+            (static_cast<int64_t>(round % kRoundsInFlight) * senders() + sender) * stride;
+        group.push_back({Transfer::kReceive, sender + 1, window_->data() + at, parcel.size});
+        for (const Chunk& chunk : parcel.chunks)
+          chunks.push_back({chunk.slot, chunk.offset, chunk.size, at + chunk.at});
+      }
+      communicator_->queue(group, deadline);
+      copied.push_back(sink.copy(chunks, window_, stream.mark().get()));
+    }
+    if (!copied.empty()) communicator_->await(*copied.back(), deadline);
+    stream.drain(deadline);
+  }
+
+  int device_;
+  std::vector<Socket*> by_rank_;
+  std::shared_ptr<Memory> window_;
+  std::optional<Communicator> communicator_;
+};
+
+std::unique_ptr<Inlet> listen(const End& engine) {
+  require_gpu(engine);
+  gpu::nccl::version();
+  return std::make_unique<NcclInlet>(engine);
+}
+
+std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
+  const Introduction own = Introduction::of(rank.rank + 1, rank.device.index);
+  Socket socket = Socket::dial_tcp(rank.host, address, rank.key, deadline);
+  socket.send_value(own, deadline);
+  return std::make_unique<NcclSender>(rank, std::move(socket));
+}
+
+}  // namespace
+
+Transport nccl_transport() {
+  return {"nccl", Placement::kCard, false, listen, dial};
+}
+
+}  // namespace weightsync

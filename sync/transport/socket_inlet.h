@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+
+#include "sync/error.h"
+#include "sync/socket.h"
+#include "sync/transport/transport.h"
+
+namespace weightsync {
+
+/// An inlet with a socket to each sender, whose closing tells that a peer has gone.
+class SocketInlet : public Inlet {
+ public:
+  SocketInlet(Listener listener, std::string key)
+      : address_(listener.address()), listener_(std::move(listener)), key_(std::move(key)) {}
+  ~SocketInlet() override { abort(); }
+
+  std::string address() const final { return address_; }
+  void accept(int senders, Deadline deadline) final {
+    if (!listener_) throw Error("the senders are already connected");
+    while (std::ssize(sockets_) < senders) sockets_.push_back(listener_->accept(key_, deadline));
+    listener_.reset();
+    greet(deadline);
+  }
+  bool connected() const final {
+    return !sockets_.empty() && std::ranges::all_of(sockets_, &Socket::connected);
+  }
+  void abort() final {
+    for (Socket& socket : sockets_) socket.shut_down();
+  }
+
+ protected:
+  /// Reads what the senders sent as they dialled, and throws if they cannot be served.
+  virtual void greet(Deadline /*deadline*/) {}
+  std::vector<Socket>& sockets() { return sockets_; }
+
+ private:
+  std::string address_;
+  std::optional<Listener> listener_;
+  std::string key_;
+  std::vector<Socket> sockets_;
+};
+
+}  // namespace weightsync

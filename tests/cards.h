@@ -1,0 +1,47 @@
+// GPUs for tests that run alike on real ones (real_cards.cc) and on the stand-in.
+#pragma once
+
+#include <cstring>
+
+#include "sync/gpu/memory.h"
+#include "sync/gpu/stream.h"
+
+namespace weightsync::cards {
+
+int count();
+/// Card `n`, or with too few of them, an earlier one.
+inline Device card(int n) {
+  return {Device::kCuda, n % count()};
+}
+
+/// Work queued on the stream after this begins only once the result is dropped.
+std::shared_ptr<void> stall(gpu::Stream& stream);
+
+/// These take memory on any device.
+inline void copy(Device device, std::byte* to, const std::byte* from, int64_t size, bool uploads) {
+  if (size == 0) return;
+  if (!device.is_gpu()) return static_cast<void>(std::memcpy(to, from, size));
+  // Kept, because unpinning would wait for a stalled stream.
+  thread_local std::shared_ptr<Memory> between;
+  if (!between || between->size() < size)
+    between = gpu::pinned(device.index, std::max<int64_t>(size, 16 << 20));
+  gpu::Stream stream(device.index);
+  if (uploads) std::memcpy(between->data(), from, size);
+  stream.copy(uploads ? to : between->data(), uploads ? between->data() : from, size);
+  stream.drain(gpu::soon());
+  if (!uploads) std::memcpy(to, between->data(), size);
+}
+inline void put(Device device, std::byte* to, const std::vector<std::byte>& bytes) {
+  copy(device, to, bytes.data(), std::ssize(bytes), true);
+}
+inline std::vector<std::byte> get(Device device, const std::byte* from, int64_t size) {
+  std::vector<std::byte> bytes(size);
+  copy(device, bytes.data(), from, size, false);
+  return bytes;
+}
+
+inline std::shared_ptr<Memory> allocate(Device device, int64_t size) {
+  return device.is_gpu() ? gpu::allocate(device.index, size) : Mapping::anonymous(size);
+}
+
+}  // namespace weightsync::cards

@@ -1,0 +1,101 @@
+#!/usr/bin/env bash
+# The steps of `./run gpu`. docs/development.md describes them.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+say() { printf '==> %s\n' "$*"; }
+fail() {
+  printf './run gpu: %s\n' "$*" >&2
+  exit 1
+}
+
+# By the names that cmake/dependencies.cmake fetches them under: Debian's source packages.
+declare -A libraries=([highway]=highway [json]=nlohmann-json3 [cli11]=cli11 [httplib]=cpp-httplib
+  [googletest]=googletest)
+
+pack() {
+  local work name
+  work=$(mktemp -d)
+  mkdir -p "$work/lists/partial"
+  # shellcheck disable=SC2016
+  apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
+    sort -u >"$work/sources.list"
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
+  "${apt[@]}" update || say "Some package lists have no sources"
+  rm -rf .offline
+  for name in "${!libraries[@]}"; do
+    mkdir -p "$work/$name" ".offline/$name"
+    (cd "$work/$name" && "${apt[@]}" source --download-only "${libraries[$name]}" >/dev/null 2>&1) ||
+      fail "cannot download the source of ${libraries[$name]}"
+    tar -xf "$work/$name"/*.orig.tar.?z -C ".offline/$name" --strip-components=1 \
+      --no-wildcards-match-slash --anchored --exclude='*/'{tests,test,docs,doc,g3doc,book}
+  done
+  rm -rf "$work"
+  say "Packed $(du -sm .offline | cut -f1) MB into .offline/"
+}
+
+build() {
+  local name defines=(WEIGHTSYNC_TESTS=GPU "CMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-native}")
+  if [[ -d .offline ]]; then
+    defines+=(FETCHCONTENT_FULLY_DISCONNECTED=ON CMAKE_POLICY_VERSION_MINIMUM=3.5)
+    for name in "${!libraries[@]}"; do
+      defines+=("FETCHCONTENT_SOURCE_DIR_${name^^}=$PWD/.offline/$name")
+    done
+    for name in hwy nlohmann_json CLI11 httplib PkgConfig GTest; do
+      defines+=("CMAKE_DISABLE_FIND_PACKAGE_$name=ON")
+    done
+  fi
+  rm -rf build-gpu/site
+  CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
+    python3 -m pip install -q --no-index --no-build-isolation --no-deps --target build-gpu/site . \
+    -Cbuild-dir=build-gpu "${defines[@]/#/-Ccmake.define.}"
+  [[ -x build-gpu/tests/weightsync_gpu_tests ]] || fail "nvcc 12.5 or later was not found"
+}
+
+kernels() { build-gpu/tests/weightsync_gpu_kernel_tests --gtest_brief=1; }
+
+sanitizer() {
+  local tool
+  for tool in memcheck racecheck; do
+    compute-sanitizer --tool $tool --error-exitcode 1 \
+      build-gpu/tests/weightsync_gpu_kernel_tests --gtest_brief=1
+  done
+}
+
+transports() {
+  # Outside a Python process, the NCCL that came with torch has to be pointed out.
+  local nccl
+  nccl=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0] + "/lib")' 2>/dev/null || true)
+  LD_LIBRARY_PATH=${nccl:+$nccl:}${LD_LIBRARY_PATH:-} build-gpu/tests/weightsync_gpu_tests --gtest_brief=1
+}
+
+pytest() { python3 -m pytest -q tests/gpu; }
+bench() { python3 -m weightsync._commands bench --gpu; }
+
+steps=("$@")
+((${#steps[@]})) || steps=(build kernels sanitizer transports pytest bench)
+for step in "${steps[@]}"; do
+  case $step in
+    pack) ;;
+    build) [[ -n ${CUDAARCHS:-} ]] || needs_card=1 ;;
+    kernels | sanitizer | transports | pytest | bench) needs_card=1 ;;
+    *) fail "there is no step '$step'" ;;
+  esac
+done
+if [[ -n ${needs_card:-} && $(nvidia-smi -L 2>/dev/null) != GPU* ]]; then
+  fail "this machine has no NVIDIA GPU, or no driver for it"
+fi
+
+# With .offline/, the Python on the PATH has all that is needed.
+if [[ ! -d .offline && ${steps[*]} != pack ]]; then
+  ./run build
+  PATH=$PWD/.venv/bin:$PATH
+fi
+export PYTHONPATH=$PWD/build-gpu/site PYTHONUNBUFFERED=1 NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-lo}
+for step in "${steps[@]}"; do
+  SECONDS=0
+  say "$step"
+  "$step"
+  say "$step passed in $SECONDS s"
+done

@@ -1,0 +1,241 @@
+// The CUDA kernels against the CPU's, which tests/python/test_kernels.py checks against ATen.
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <numeric>
+
+#include "kernels/cpu/kernels.h"
+#include "tests/chance.h"
+#include "tests/kernels/rig.h"
+
+namespace weightsync::cuda {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+
+// A copy on the rig, which begins `shift` bytes into an allocation and ends where that does.
+class Buffer {
+ public:
+  explicit Buffer(const Bytes& bytes, int64_t shift = 0)
+      : memory_(rig::allocate(bytes.size() + shift)), size_(bytes.size()), shift_(shift) {
+    rig::copy(data(), bytes.data(), size_);
+  }
+  std::byte* data() const { return memory_.get() + shift_; }
+  Bytes bytes() const {
+    Bytes bytes(size_);
+    rig::copy(bytes.data(), data(), size_);
+    return bytes;
+  }
+
+ private:
+  std::shared_ptr<std::byte> memory_;
+  size_t size_;
+  int64_t shift_;
+};
+
+Bytes poison(int64_t size) {
+  return Bytes(size, std::byte{0xa5});
+}
+
+Tally tally_of(const std::function<void(Batches&, Tally*)>& add) {
+  const Buffer total(Bytes(sizeof(Tally), std::byte{0}));
+  Batches batches;
+  add(batches, reinterpret_cast<Tally*>(total.data()));
+  for (const Batch& batch : batches.all()) rig::run(batch);
+  Tally tally;
+  rig::copy(&tally, total.data(), sizeof tally);
+  return tally;
+}
+
+// `left` and `right` hold the update's factors.
+struct Case {
+  Bytes in;
+  DType from = DType::kF32;
+  DType to = DType::kF32;
+  int64_t first = 0;
+  int64_t in_shift = 0;
+  int64_t out_shift = 0;
+  std::optional<LowRank> update;
+  Bytes left;
+  Bytes right;
+  int64_t skipped_rows = 0;  // of `left`, which begins after them
+
+  std::optional<LowRank> update_in(const std::byte* of_left, const std::byte* of_right) const {
+    std::optional<LowRank> placed = update;
+    if (!placed) return placed;
+    const int64_t skipped = skipped_rows * placed->left.row_stride * size_of(placed->left.dtype);
+    placed->left.data = std::bit_cast<const std::byte*>(std::bit_cast<intptr_t>(of_left) - skipped);
+    placed->right.data = of_right;
+    return placed;
+  }
+
+  testing::AssertionResult agrees() const {
+    const int64_t count = std::ssize(in) / size_of(from);
+    Bytes expected(count * size_of(to));
+    const auto on_cpu = update_in(left.data(), right.data());
+    const Tally wanted = cpu::capture({in.data(), from, expected.data(), to, first, count},
+                                      on_cpu ? &*on_cpu : nullptr);
+    const Buffer source(in, in_shift * size_of(from));
+    const Buffer target(poison(std::ssize(expected)), out_shift * size_of(to));
+    const std::array factors{Buffer(left), Buffer(right)};
+    const auto on_rig = update_in(factors[0].data(), factors[1].data());
+    const Tally found = tally_of([&](Batches& batches, Tally* total) {
+      batches.capture({source.data(), from, target.data(), to, first, count},
+                      on_rig ? &*on_rig : nullptr, total);
+    });
+    if (target.bytes() != expected) return testing::AssertionFailure() << "the bits differ";
+    if (found.sum != wanted.sum) return testing::AssertionFailure() << "the digests differ";
+    if (found.peak != wanted.peak) return testing::AssertionFailure() << "the peaks differ";
+    return testing::AssertionSuccess();
+  }
+};
+
+// Half are aligned as in a snapshot. A third lie beyond the reach of a 32-bit index.
+void place(Case& one, Chance& chance, int64_t unit) {
+  one.first = chance.between(0, 3 * unit) + (chance.between(0, 2) == 0 ? unit << 33 : 0);
+  one.in_shift = chance.between(0, 1) == 0 ? one.first % 16 : chance.between(0, 15);
+  one.out_shift = chance.between(0, 3) > 0 ? one.first % 16 : chance.between(0, 15);
+}
+
+TEST(CudaKernels, CastAnyStretchAsTheCpuDoes) {
+  for (int seed = 0; seed < 150; ++seed) {
+    Chance chance(seed);
+    Case one{.from = chance.castable(), .to = chance.castable()};
+    one.in = chance.numbers(one.from, chance.between(0, seed % 3 == 0 ? 2 * kFlatTile + 99 : 99));
+    place(one, chance, kFlatTile);
+    ASSERT_TRUE(one.agrees()) << "seed " << seed;
+  }
+}
+
+TEST(CudaKernels, MergeAnyStretchAsTheCpuDoes) {
+  for (int seed = 0; seed < 150; ++seed) {
+    Chance chance(seed);
+    const int64_t columns = seed % 5 == 0 ? chance.between(1, 99) : 8 * chance.between(1, 70);
+    const int64_t rank =
+        std::array<int64_t, 3>{16, chance.between(0, 16), chance.between(17, 40)}[seed % 3];
+    const int64_t count = chance.between(1, columns * (seed % 4 == 0 ? 2 * kTileRows + 9 : 20));
+    Case one{.from = chance.castable(), .to = chance.castable()};
+    one.in = chance.numbers(one.from, count);
+    place(one, chance, columns);
+    one.skipped_rows = one.first / columns;
+    const int64_t rows = (one.first + count + columns - 1) / columns - one.skipped_rows;
+    const bool transposed = seed % 7 < 2;
+    const DType of_left = chance.castable();
+    const DType of_right = chance.castable();
+    one.left = chance.numbers(of_left, rows * rank);
+    one.right = chance.numbers(of_right, rank * columns);
+    one.update = {{nullptr, of_left, transposed ? 1 : rank, transposed ? rows : 1},
+                  {nullptr, of_right, transposed ? 1 : columns, transposed ? rank : 1},
+                  rank,
+                  columns,
+                  0.3F};
+    ASSERT_TRUE(one.agrees()) << "seed " << seed;
+  }
+}
+
+TEST(CudaKernels, KeepSubnormalsThroughAMerge) {
+  Chance chance(0);
+  const auto tiny = [&](int64_t count, float scale) {
+    Bytes bytes = chance.numbers(DType::kF32, count);
+    for (int64_t i = 0; i < count; ++i)
+      scalar::store(bytes.data(), DType::kF32, i, scalar::read<float>(bytes.data(), i) * scale);
+    return bytes;
+  };
+  const LowRank update{{nullptr, DType::kF32, 4, 1}, {nullptr, DType::kF32, 64, 1}, 4, 64, 0.7F};
+  const Case one{.in = tiny(9 * 64 + 5, 1e-39F),
+                 .update = update,
+                 .left = tiny(40, 1e-20F),
+                 .right = tiny(256, 1e-19F)};
+  EXPECT_TRUE(one.agrees());
+}
+
+TEST(CudaKernels, RoundEveryExponentAndEveryHalfAsTheCpuDoes) {
+  std::vector<uint32_t> floats;
+  for (uint32_t high = 0; high < (1U << 20); high += high % 512 < 32 ? 1 : 40) {
+    for (const uint32_t low : {0U, 1U, 0xfffU}) floats.push_back(high << 12 | low);
+  }
+  std::vector<uint16_t> halves(1 << 16);
+  std::iota(halves.begin(), halves.end(), 0);
+  for (const DType from : {DType::kF32, DType::kBF16, DType::kF16}) {
+    const auto bytes =
+        from == DType::kF32 ? std::as_bytes(std::span(floats)) : std::as_bytes(std::span(halves));
+    for (const DType to : {DType::kF32, DType::kBF16, DType::kF16}) {
+      EXPECT_TRUE((Case{{bytes.begin(), bytes.end()}, from, to}.agrees()))
+          << name_of(from) << " to " << name_of(to);
+    }
+  }
+}
+
+TEST(CudaKernels, CopyCheckAndDigestEveryOtherDtype) {
+  for (int seed = 0; seed < 130; ++seed) {
+    Chance chance(seed);
+    const auto dtype = static_cast<DType>(3 + seed % 13);
+    const int64_t count = chance.between(1, seed < 13 ? kFlatTile + 999 : 150);
+    Case one{chance.bytes(count * size_of(dtype)), dtype, dtype};
+    place(one, chance, kFlatTile);
+    ASSERT_TRUE(one.agrees()) << "seed " << seed;
+  }
+}
+
+TEST(CudaKernels, ACopyKeepsEveryBitAndADigestWritesNothing) {
+  for (int seed = 0; seed < 48; ++seed) {
+    Chance chance(seed);
+    const auto dtype = static_cast<DType>(seed % 16);
+    const int64_t count = chance.between(1, 5000);
+    const int64_t first = chance.between(0, 5000);
+    const Bytes bytes = chance.bytes(count * size_of(dtype));  // with NaNs of all kinds
+    const Buffer source(bytes);
+    const Buffer target(poison(std::ssize(bytes)));
+    for (std::byte* out : {target.data(), static_cast<std::byte*>(nullptr)}) {
+      const Tally found = tally_of([&](Batches& batches, Tally* total) {
+        batches.copy({source.data(), dtype, out, dtype, first, count}, total);
+      });
+      ASSERT_EQ(found.sum, cpu::digest(bytes.data(), dtype, first, count)) << "seed " << seed;
+    }
+    ASSERT_EQ(target.bytes(), bytes) << "seed " << seed;
+  }
+}
+
+TEST(CudaKernels, OneLaunchMovesManyPiecesOfAnyAlignment) {
+  Chance chance(0);
+  const Bytes bytes = chance.bytes(100'000);
+  for (const int64_t shift : {0, 1, 2}) {
+    const Buffer source(bytes, shift);
+    const Buffer target(poison(std::ssize(bytes)));
+    tally_of([&](Batches& batches, Tally* /*total*/) {
+      int pieces = 0;
+      for (int64_t at = 0; at < std::ssize(bytes); ++pieces) {
+        const int64_t size = std::min(chance.between(0, 1000), std::ssize(bytes) - at);
+        batches.move(target.data() + at, source.data() + at, size);
+        at += size;
+      }
+      EXPECT_LE(batches.all().size(), pieces / 30 + 1);
+    });
+    EXPECT_EQ(target.bytes(), bytes);
+  }
+}
+
+TEST(CudaKernels, PackAndUnpackAStridedTensor) {
+  for (const int size : {1, 2, 4, 8}) {
+    // The transpose of the first 40 columns of a 50 by 41 matrix, from its element 7 on.
+    const Bytes matrix = Chance(size).bytes(50 * 41 * size);
+    Bytes packed;
+    Bytes sparse = poison(std::ssize(matrix));
+    for (int i = 7; i < 40 * 50; ++i) {
+      const int at = (i % 50 * 41 + i / 50) * size;
+      packed.insert(packed.end(), matrix.begin() + at, matrix.begin() + at + size);
+      std::copy_n(matrix.begin() + at, size, sparse.begin() + at);
+    }
+    const Buffer source(matrix);
+    const Buffer between(poison(std::ssize(packed)));
+    const Buffer target(poison(std::ssize(matrix)));
+    rig::run(StridedCopy{source.data(), between.data(), true, size, 2, {40, 50}, {1, 41}, 7, 1993});
+    rig::run(
+        StridedCopy{target.data(), between.data(), false, size, 2, {40, 50}, {1, 41}, 7, 1993});
+    EXPECT_EQ(between.bytes(), packed);
+    EXPECT_EQ(target.bytes(), sparse);
+  }
+}
+
+}  // namespace
+}  // namespace weightsync::cuda

@@ -1,0 +1,9 @@
+#include <gtest/gtest.h>
+
+#include "tests/sync/remote_rank.h"
+
+int main(int argc, char** argv) {
+  if (weightsync::RemoteRank::serve({argv, static_cast<size_t>(argc)})) return 0;
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}

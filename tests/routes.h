@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ostream>
+
+#include "sync/transport/transport.h"
+
+namespace weightsync {
+
+/// A transport, and on which side of it there is a GPU.
+struct Route {
+  Transport transport;
+  bool from_gpu = false;
+  bool to_gpu = false;
+
+  std::string name() const {
+    return cat(transport.name, from_gpu ? "_gpu" : "_cpu", to_gpu ? "_to_gpu" : "_to_cpu");
+  }
+  friend std::ostream& operator<<(std::ostream& out, const Route& route) {
+    return out << route.name();
+  }
+};
+
+/// All that work.
+inline std::vector<Route> routes() {
+  std::vector<Route> all;
+  for (const Transport& transport : transports_named("auto")) {
+    all.push_back({transport, true, true});
+    if (transport.placement == Placement::kCard) continue;
+    all.push_back({transport, true, false});
+    all.push_back({transport, false, true});
+    all.push_back({transport, false, false});
+  }
+  return all;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,61 @@
+// Addresses are looked up when the work runs, which finds memory that was released too soon.
+#include "tests/kernels/host_block.h"
+#include "tests/stand_in/stand_in.h"
+
+namespace weightsync::gpu::driver {
+namespace {
+
+using stand_in::reach;
+
+// A factor's origin may lie before its memory, so it is found by an element that is read.
+void relocate(Matrix& factor, int64_t row) {
+  const int64_t skipped = row * factor.row_stride * size_of(factor.dtype);
+  const auto* read =
+      std::bit_cast<const std::byte*>(std::bit_cast<intptr_t>(factor.data) + skipped);
+  factor.data = std::bit_cast<const std::byte*>(std::bit_cast<intptr_t>(reach(read, 1)) - skipped);
+}
+
+void relocate(cuda::Job& job) {
+  Run& run = job.run;
+  run.in = reach(run.in, run.count * job.from_size);
+  if (run.out != nullptr) run.out = reach(run.out, run.count * job.to_size);
+  if (job.tally != nullptr) {
+    job.tally =
+        reinterpret_cast<Tally*>(reach(reinterpret_cast<std::byte*>(job.tally), sizeof(Tally)));
+  }
+  if (job.update.rank == 0) return;
+  relocate(job.update.left, run.first / job.update.columns);
+  relocate(job.update.right, 0);
+}
+
+}  // namespace
+
+void copy(int /*device*/, Handle stream, std::byte* to, const std::byte* from, int64_t size) {
+  stand_in::may_fail("copy");
+  stand_in::enqueue(stream, [=] { std::memcpy(reach(to, size), reach(from, size), size); });
+}
+
+void zero(int /*device*/, Handle stream, std::byte* data, int64_t size) {
+  stand_in::may_fail("clear memory");
+  stand_in::enqueue(stream, [=] { std::memset(reach(data, size), 0, size); });
+}
+
+void launch(int /*device*/, Handle stream, const cuda::Batch& batch) {
+  stand_in::may_fail("launch a kernel");
+  stand_in::enqueue(stream, [own = batch]() mutable {
+    for (int i = 0; i < own.size; ++i) relocate(own.jobs[i]);
+    cuda::run_on_host(own);
+  });
+}
+
+void launch(int /*device*/, Handle stream, const cuda::StridedCopy& copy) {
+  stand_in::may_fail("launch a kernel");
+  if (copy.count == 0) stand_in::breach("a kernel was launched with no blocks");
+  stand_in::enqueue(stream, [own = copy]() mutable {
+    own.strided = reach(own.strided, own.element_size);
+    own.packed = reach(own.packed, own.count * own.element_size);
+    cuda::run_on_host(own);
+  });
+}
+
+}  // namespace weightsync::gpu::driver

@@ -1,0 +1,74 @@
+// What only the nccl transport has, on the stand-in.
+#include "sync/transport/nccl/introduction.h"
+#include "sync/transport/nccl/parcels.h"
+#include "tests/cards.h"
+#include "tests/chance.h"
+#include "tests/failure.h"
+#include "tests/sync/remote_rank.h"
+
+namespace weightsync {
+namespace {
+
+void shake_hands(RemoteRank& rank, int card) {
+  const std::string key = random_key();
+  const auto inlet = nccl_transport().listen({"127.0.0.1", key, cards::card(0)});
+  rank.dial(nccl_transport(), {"", key, cards::card(card)}, inlet->address());
+  inlet->accept(1, after(10));
+}
+
+TEST(Nccl, DifferingVersionsAreExplainedAtTheHandshake) {
+  RemoteRank rank(0, {"STAND_IN_NCCL_VERSION=22810"});
+  EXPECT_TRUE(
+      fails_with("rank 0 has NCCL 2.28.10 and the engine 2.28.9", [&] { shake_hands(rank, 1); }));
+}
+
+TEST(Nccl, TwoRanksOnOneCardAreExplainedUnlessTheyPassForTwoHosts) {
+  RemoteRank plain(0);
+  EXPECT_TRUE(fails_with("rank 0 and the engine are on one card", [&] { shake_hands(plain, 0); }));
+  RemoteRank elsewhere(0, {"NCCL_HOSTID=elsewhere"});
+  EXPECT_NO_THROW(shake_hands(elsewhere, 0));
+}
+
+TEST(Nccl, RanksShareACardOnlyIfBothAllowIt) {
+  std::array<Introduction, 3> ranks{
+      {{0, 23000, 0, {'a'}}, {1, 23000, 1, {'b'}}, {2, 23000, 1, {'b'}}}};
+  EXPECT_NO_THROW(require_compatible(ranks));
+  ranks[1].may_share_card = 0;
+  EXPECT_TRUE(fails_with("rank 1 and rank 0 are on one card", [&] { require_compatible(ranks); }));
+}
+
+TEST(Parcels, CarryEachChunkOnceAndStayWithinTheirShare) {
+  for (int seed = 0; seed < 200; ++seed) {
+    Chance chance(seed);
+    const auto senders = static_cast<int>(chance.between(1, 1024));
+    std::vector<Chunk> chunks;
+    for (int64_t at = 0; std::ssize(chunks) < seed % 30; at += chunks.back().size) {
+      at += chance.between(0, 1000);
+      chunks.push_back(
+          {chunks.size(), chance.between(0, 99), chance.between(1, 1 << seed % 28), at});
+    }
+    std::vector<int64_t> carried(chunks.size());
+    int64_t end = 0;
+    for (const Parcel& parcel : parcels_of({chunks.rbegin(), chunks.rend()}, senders)) {
+      ASSERT_TRUE(parcel.at >= end && parcel.at % 64 == 0 && parcel.size <= kRoundBytes / senders);
+      end = parcel.at + parcel.size;
+      for (const Chunk& part : parcel.chunks) {
+        const Chunk& whole = chunks[part.slot];
+        ASSERT_EQ(part.offset, whole.offset + carried[part.slot]) << "seed " << seed;
+        ASSERT_EQ(parcel.at + part.at, whole.at + carried[part.slot]) << "seed " << seed;
+        ASSERT_TRUE(part.at >= 0 && part.at + part.size <= parcel.size) << "seed " << seed;
+        carried[part.slot] += part.size;
+      }
+    }
+    for (const Chunk& whole : chunks) ASSERT_EQ(carried[whole.slot], whole.size) << "seed " << seed;
+  }
+}
+
+TEST(Parcels, ImpossibleChunksAreRefused) {
+  for (const Chunk& chunk :
+       {Chunk{0, 0, 8, -8}, {0, 0, 0, 0}, {0, 0, INT64_MAX, 8}, {0, INT64_MAX, 8, 0}})
+    EXPECT_TRUE(fails_with("a chunk lies outside", [&] { parcels_of({chunk}, 1); }));
+}
+
+}  // namespace
+}  // namespace weightsync

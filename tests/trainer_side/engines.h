@@ -1,0 +1,114 @@
+// Real receivers and a real publisher over plain tensors, on any device.
+#pragma once
+
+#include "server_side/http_server.h"
+#include "server_side/receiver.h"
+#include "tests/cards.h"
+#include "trainer_side/publisher.h"
+
+namespace weightsync {
+
+class TestEngine {
+ public:
+  TestEngine(Manifest manifest, Device device, ReceiverOptions options = {})
+      : slots(std::move(manifest)),
+        area_(Area::allocate(slots, [&](int64_t size) { return cards::allocate(device, size); })),
+        views(area_->views(slots)),
+        receiver(slots,
+                 {.locate = [this] { return views; },
+                  .prepare = [](const Area& area) { return area.memory; },
+                  .flip =
+                      [this](const Area& area) {
+                        views = area.views(slots);
+                        return std::exchange(area_, std::make_shared<Area>(area));
+                      }},
+                 std::move(options)),
+        server_(receiver, {"127.0.0.1", 0}, nullptr) {}
+  ~TestEngine() { receiver.close(); }
+  TestEngine(const TestEngine&) = delete;
+  TestEngine& operator=(const TestEngine&) = delete;
+
+  std::string url() const { return server_.address().url(); }
+  std::vector<std::byte> bytes(size_t slot) const {
+    return cards::get(views[slot].device, views[slot].data, slots[slot].bytes());
+  }
+
+  const Manifest slots;
+
+ private:
+  std::shared_ptr<Area> area_;
+
+ public:
+  std::vector<TensorView> views;
+  Receiver receiver;
+
+ private:
+  HttpServer server_;
+};
+
+/// One rank, with two bf16 tensors of which every byte is the same.
+class TestTrainer {
+ public:
+  explicit TestTrainer(int64_t elements = 5000)
+      : manifest{{{"first"}, {2, elements / 2}, DType::kBF16},
+                 {{"second"}, {elements}, DType::kBF16}},
+        bytes_(2 * elements) {}
+
+  /// It goes on the trainer's stream, as an optimizer's write does.
+  void write(uint8_t value) {
+    const std::shared_ptr<Memory>& source = values_.at(value);
+    std::memset(source->data(), value == kNaN ? 0xff : value, bytes_);
+    for (const int64_t at : {int64_t{0}, bytes_}) {
+      stream.copy(on_card_->data() + at, source->data(), bytes_);
+      std::memcpy(on_host_->data() + at, source->data(), bytes_);
+    }
+  }
+
+  Describe describe() {
+    return [this] {
+      const Memory& memory = is_offloaded ? *on_host_ : *on_card_;
+      Model model{.device = memory.device(), .stream = stream.use()};
+      for (const TensorInfo& info : manifest) {
+        std::byte* data = memory.data() + bytes_ * std::ssize(model.tensors);
+        model.tensors.push_back(
+            {{.info = info, .view = TensorView::contiguous(data, info.dtype, info.shape)}});
+        model.tensors.back().view.device = model.device;
+      }
+      return model;
+    };
+  }
+
+  void connect(PublisherOptions options) {
+    publisher.reset();
+    publisher.emplace(std::make_shared<Alone>(), describe(), std::move(options));
+  }
+  std::shared_ptr<Update> publish(uint8_t value, bool save = false) {
+    write(value);
+    return publisher->publish(describe(), value, save);
+  }
+  Report deliver(uint8_t value, bool save = false) {
+    return publish(value, save)->wait(Update::kUntilAll, after(100)).value();
+  }
+
+  bool is_served_by(const TestEngine& engine, uint8_t value) const {
+    const std::vector expected(bytes_, static_cast<std::byte>(value));
+    return engine.bytes(0) == expected && engine.bytes(1) == expected;
+  }
+
+  static constexpr uint8_t kNaN = 0;  // the other values are 1 to 3
+  const Manifest manifest;
+  bool is_offloaded = false;
+
+ private:
+  int64_t bytes_;
+  std::shared_ptr<Memory> on_card_ = gpu::allocate(0, 2 * bytes_);
+  std::shared_ptr<Memory> on_host_ = Mapping::anonymous(2 * bytes_);
+  std::array<std::shared_ptr<Memory>, 4> values_{gpu::pinned(0, bytes_), gpu::pinned(0, bytes_),
+                                                 gpu::pinned(0, bytes_), gpu::pinned(0, bytes_)};
+
+ public:
+  gpu::Stream stream{0};
+  std::optional<Publisher> publisher;
+};
+
+}  // namespace weightsync

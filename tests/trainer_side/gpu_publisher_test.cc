@@ -1,0 +1,281 @@
+// From a publisher to its receivers, with a GPU on either side.
+#include "sync/checkpoint_folder.h"
+#include "sync/socket.h"
+#include "tests/failure.h"
+#include "tests/routes.h"
+#include "tests/trainer_side/engines.h"
+#include "tests/trainer_side/example.h"
+#include "tests/trainer_side/ranks.h"
+#include "trainer_side/full_tensors.h"
+
+namespace weightsync {
+namespace {
+
+namespace fs = std::filesystem;
+
+class GpuPublishers : public testing::TestWithParam<Route> {
+ protected:
+  static bool by_nccl() { return GetParam().transport.name == "nccl"; }
+  static Device engine_device() {
+    return GetParam().to_gpu ? cards::card(by_nccl() ? 2 : 0) : Device();
+  }
+  void SetUp() override {
+    if (by_nccl() && cards::count() < 3)
+      GTEST_SKIP() << "within one process, NCCL needs more cards";
+  }
+  void TearDown() override {
+    trainer.publisher.reset();
+    fs::remove_all(folder);
+  }
+
+  PublisherOptions options_for(std::vector<std::string> urls) const {
+    return {.urls = std::move(urls),
+            .checkpoints = folder,
+            .transport = std::string(GetParam().transport.name),
+            .timeout = 20};
+  }
+
+  const Path folder = fs::temp_directory_path() / random_key();
+  TestTrainer trainer;
+};
+
+std::vector<Route> routes_from_gpu() {
+  std::vector<Route> all = routes();
+  std::erase_if(all, [](const Route& route) { return !route.from_gpu; });
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, GpuPublishers, testing::ValuesIn(routes_from_gpu()),
+                         [](const auto& info) { return info.param.name(); });
+
+TEST_P(GpuPublishers, EngineAndCheckpointGetTheCpusBitsForAnyShardingAndSwap) {
+  for (int seed = 0; seed < 9; ++seed) {
+    const int ranks = 1 + seed % 2;
+    const Example example(seed, seed % 4 == 3 ? 1 : ranks);
+    TestEngine engine(choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16),
+                      engine_device(), {.swap = static_cast<SwapMode>(seed % 3)});
+    on_ranks(ranks, [&](Group& group, Crew& /*crew*/) {
+      Model model = example.on_rank(group.rank(), cards::card(group.rank()));
+      gpu::Stream stream(model.device.index);
+      model.stream = stream.use();
+      const auto describe = [&] { return model; };
+      Publisher publisher({&group, [](Group*) {}}, describe, options_for({engine.url()}));
+      for (const bool save : {false, true}) publisher.publish(describe, seed, save);
+      EXPECT_NO_THROW(publisher.close(true));
+    });
+    const CheckpointFolder saved(folder / cat("step-", seed));
+    for (size_t i = 0; i < example.expected.size(); ++i) {
+      ASSERT_EQ(engine.bytes(i), example.expected[i]) << "seed " << seed;
+      const TensorView& view = saved.views[positions_of(saved.tensors).at(engine.slots[i].name())];
+      ASSERT_EQ(cards::get({}, view.data, engine.slots[i].bytes()), example.expected[i]);
+    }
+  }
+}
+
+TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeither) {
+  TestEngine engine(trainer.manifest, engine_device());
+  trainer.connect(options_for({engine.url()}));
+  trainer.deliver(1);
+  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  const std::shared_ptr<Update> update = trainer.publish(2);
+  trainer.write(3);
+  EXPECT_FALSE(update->wait(Update::kUntilAll, after(0.05)));
+  stall.reset();
+  const Report report = update->wait(Update::kUntilAll, after(100)).value();
+  EXPECT_TRUE(trainer.is_served_by(engine, 2));
+  EXPECT_EQ(report.version_id, engine.receiver.control("", nullptr)["version_id"]);
+}
+
+TEST_P(GpuPublishers, NaNIsRefusedByTheWaitAndHarmsNoEngine) {
+  for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
+    TestEngine engine(trainer.manifest, engine_device(), {.swap = swap});
+    trainer.connect(options_for({engine.url()}));
+    trainer.deliver(1);
+    EXPECT_TRUE(fails_with("step 0 was refused: first holds NaN",
+                           [&] { trainer.deliver(TestTrainer::kNaN, true); }));
+    EXPECT_TRUE(trainer.is_served_by(engine, 1));
+    EXPECT_EQ(engine.receiver.control("", nullptr)["version"], 1);
+    EXPECT_FALSE(fs::exists(folder / "step-0"));
+    trainer.deliver(2);
+    EXPECT_TRUE(trainer.is_served_by(engine, 2));
+  }
+}
+
+TEST_P(GpuPublishers, AnEnginesDeathLeavesTheOthersLinkUp) {
+  TestEngine survivor(trainer.manifest, engine_device());
+  auto doomed = std::make_unique<TestEngine>(trainer.manifest, engine_device());
+  trainer.connect(options_for({doomed->url(), survivor.url()}));
+  trainer.deliver(1);
+  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  const std::shared_ptr<Update> update = trainer.publish(2);
+  const std::string url = doomed->url();
+  // Closing waits for the copies that the engine has queued, and they for the stream.
+  const std::jthread dying([&] { doomed->receiver.close(); });
+  gpu::poll([&] { return doomed->receiver.control("", nullptr)["trainer_connected"] == false; },
+            after(100));
+  stall.reset();
+  EXPECT_TRUE(fails_with(url, [&] { update->wait(Update::kUntilAll, after(100)); }));
+  EXPECT_TRUE(trainer.is_served_by(survivor, 1));
+  EXPECT_EQ(survivor.receiver.control("", nullptr)["trainer_connected"], true);
+}
+
+TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
+  for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
+    const Example example(5, 1);
+    Model model = example.on_rank(0, cards::card(0));
+    model.stream = trainer.stream.use();
+    TestEngine engine(choose_encodings(model.manifest(), {}, DType::kBF16), engine_device(),
+                      {.swap = swap});
+    const auto [rows, columns] = std::pair(engine.slots[0].shape[0], engine.slots[0].shape[1]);
+    engine.views[0].strides = {1, rows};
+    std::vector<std::byte> on_host(engine.slots[1].bytes());
+    engine.views[1] = TensorView::contiguous(on_host.data(), DType::kBF16, engine.slots[1].shape);
+    Publisher publisher(
+        std::make_shared<Alone>(), [&] { return model; }, options_for({engine.url()}));
+    publisher.publish([&] { return model; }, 1, false)->wait(Update::kUntilAll, after(100));
+
+    ASSERT_TRUE(rows > 1 && columns > 1);
+    const std::vector<std::byte> transposed = engine.bytes(0);
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      ASSERT_EQ(scalar::read<uint16_t>(transposed.data(), i % columns * rows + i / columns),
+                scalar::read<uint16_t>(example.expected[0].data(), i));
+    }
+    EXPECT_EQ(on_host, example.expected[1]);
+    EXPECT_EQ(engine.receiver.control("verify", Json::object())["changed"], Json::array());
+  }
+}
+
+TEST(GpuPublisher, AutoSaysWhatItPassedOverAndFollowsAModelThatIsOffloaded) {
+  TestTrainer trainer;
+  TestEngine on_gpu(trainer.manifest, cards::card(0));
+  TestEngine on_cpu(trainer.manifest, {});
+  trainer.connect({.urls = {on_gpu.url(), on_cpu.url()}});
+  for (const uint8_t value : {1, 2, 3}) {
+    trainer.is_offloaded = value == 2;
+    const std::vector<EngineReport> engines = trainer.deliver(value).engines;
+    EXPECT_TRUE(trainer.is_served_by(on_gpu, value) && trainer.is_served_by(on_cpu, value));
+    EXPECT_EQ(engines[0].transport, value == 2 ? "shm" : "cuda_ipc");
+    EXPECT_EQ(engines[1].transport, value == 2 ? "shm" : "tcp");
+    if (value == 2) continue;
+    EXPECT_TRUE(engines[0].notes.at(0).starts_with(
+        "nccl was passed over: rank 0 and the engine are on one card"));
+    EXPECT_EQ(engines[1].notes.at(1), "cuda_ipc was passed over: the engine's model is on the CPU");
+  }
+}
+
+TEST(GpuPublisher, AutoTakesNcclBetweenCards) {
+  if (cards::count() < 2) GTEST_SKIP() << "it needs two cards";
+  TestTrainer trainer;
+  TestEngine engine(trainer.manifest, cards::card(1));
+  trainer.connect({.urls = {engine.url()}});
+  EXPECT_EQ(trainer.deliver(1).engines[0].transport, "nccl");
+}
+
+TEST(GpuPublisher, ARefusalThatNoWaitReportedIsRaisedByTheNextCall) {
+  TestTrainer trainer;
+  trainer.connect({});
+  const std::shared_ptr<Update> unheeded = trainer.publish(TestTrainer::kNaN);
+  EXPECT_TRUE(fails_with("step 0 was refused", [&] { trainer.publish(1); }));
+  EXPECT_NO_THROW(trainer.deliver(2));
+}
+
+TEST(GpuPublisher, ATrainersStreamThatHangsEndsInAnError) {
+  TestTrainer trainer;
+  TestEngine engine(trainer.manifest, cards::card(0));
+  trainer.connect({.urls = {engine.url()}, .timeout = 1});
+  trainer.deliver(1);
+  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  const std::shared_ptr<Update> update = trainer.publish(2);
+  EXPECT_TRUE(fails_with("timed out waiting for the GPU",
+                         [&] { update->wait(Update::kUntilAll, after(100)); }));
+  stall.reset();
+  trainer.deliver(3);
+  EXPECT_TRUE(trainer.is_served_by(engine, 3));
+}
+
+TEST(GpuPublisher, ASwapWaitsForWorkThatWasQueuedUnderAPin) {
+  TestTrainer trainer;
+  trainer.is_offloaded = true;
+  for (const SwapMode swap : {SwapMode::kFlip, SwapMode::kCopy, SwapMode::kInPlace}) {
+    TestEngine engine(trainer.manifest, cards::card(0), {.swap = swap});
+    trainer.connect({.urls = {engine.url()}});
+    for (const uint8_t value : {2, 1}) trainer.deliver(value);
+    gpu::Stream requests(0);
+    const std::shared_ptr<Memory> seen = gpu::pinned(0, 1);
+    std::shared_ptr<void> stall = cards::stall(requests);
+    requests.copy(seen->data(), engine.views[0].data, 1);
+    const std::shared_ptr<Update> update = trainer.publish(2);
+    EXPECT_FALSE(update->wait(Update::kUntilAll, after(0.2)));
+    stall.reset();
+    update->wait(Update::kUntilAll, after(100));
+    EXPECT_EQ(*seen->data(), std::byte{1});
+    EXPECT_TRUE(trainer.is_served_by(engine, 2));
+  }
+}
+
+TEST(GpuPublisher, AFullCardStagesOnTheHostAndTheReportSaysSo) {
+  TestTrainer trainer(1 << 20);
+  TestEngine engine(trainer.manifest, cards::card(0));
+  const auto [free, total] = gpu::driver::room(0);
+  const std::shared_ptr<Memory> others = gpu::allocate(0, free - total / 25);
+  trainer.connect({.urls = {engine.url()}, .transport = "tcp"});
+  const std::vector<std::string> notes = trainer.deliver(1).engines[0].notes;
+  EXPECT_TRUE(trainer.is_served_by(engine, 1));
+  EXPECT_TRUE(notes.at(0).starts_with("staged in pinned host memory"));
+}
+
+TEST(GpuPublisher, OverCudaIpcTheEngineTakesNoMemoryAndKeepsNoneOfAGoneTrainers) {
+  constexpr int64_t kVersion = 32 << 20;
+  TestTrainer trainer(kVersion / 4);
+  TestEngine engine(trainer.manifest, cards::card(0));
+  trainer.connect({.urls = {engine.url()}});
+  trainer.deliver(1);
+  const int64_t in_use = gpu::driver::room(0).free;
+  trainer.deliver(2);
+  EXPECT_EQ(gpu::driver::room(0).free, in_use);
+  trainer.publisher.reset();
+  EXPECT_NO_THROW(
+      gpu::poll([&] { return gpu::driver::room(0).free >= in_use + kVersion; }, after(10)));
+  EXPECT_TRUE(trainer.is_served_by(engine, 2));
+}
+
+TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
+  for (int seed = 0; seed < 24; ++seed) {
+    const int shards = 1 + seed % 3;
+    const int ranks = shards + seed % 2;
+    const Example example(seed, shards);
+    on_ranks(ranks, [&](Group& trainer, Crew& crew) {
+      const Device device = cards::card(crew.rank());
+      const Model model = example.on_rank(crew.rank(), device);
+      const Manifest manifest = choose_encodings(model.manifest(), {}, DType::kBF16);
+      const auto area =
+          Area::allocate(manifest, [&](int64_t size) { return cards::allocate(device, size); });
+      std::vector<std::byte*> outs;
+      for (const TensorView& view : area->views(manifest)) outs.push_back(view.data);
+      gpu::Stream stream(device.index);
+      FullTensors(
+          trainer, [&] { return model; }, DType::kBF16)
+          .fill(0, outs, stream.use(), gpu::soon());
+      for (size_t i = 0; i < outs.size(); ++i)
+        EXPECT_EQ(cards::get(device, outs[i], manifest[i].bytes()), example.expected[i]) << seed;
+
+      stream.zero(area->memory->data(), area->memory->size());
+      const Deal deal(model, crew.gather(model.positions), Deal::kDealtOut);
+      std::vector<Target> targets(outs.size());
+      for (size_t i = 0; i < outs.size(); ++i)
+        targets[i] = {i, outs[i] + 2 * deal.piece(i, crew.rank()).first, DType::kBF16};
+      gpu::Tallies tallies;
+      GpuCapturer capturer(crew, trainer, int64_t{1} << seed % 12, int64_t{1} << seed % 11);
+      const auto queued = capturer.capture(model, deal, targets, stream, tallies);
+      stream.drain(gpu::soon());
+      for (size_t i = 0; i < outs.size(); ++i) {
+        DigestSum total;
+        for (const DigestSum& part : crew.gather(queued.tallies[i].sum)) total += part;
+        EXPECT_EQ(total, example.sums[i]) << "seed " << seed;
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace weightsync

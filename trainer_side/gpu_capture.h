@@ -1,0 +1,52 @@
+// The capture of a model that is on a GPU. It is queued on the trainer's own stream, so it follows
+// the last write to the weights and precedes the next, and the host waits for neither.
+#pragma once
+
+#include <exception>
+
+#include "sync/gpu/tallies.h"
+#include "trainer_side/window.h"
+
+namespace weightsync {
+
+class GpuCapturer {
+ public:
+  /// Factors are gathered over `trainer`, and errors agreed on over `group`. A mark follows about
+  /// every `bucket_bytes` of output.
+  GpuCapturer(Group& group, Group& trainer, int64_t window_bytes = 16 << 20,
+              int64_t bucket_bytes = 512 << 20)
+      : group_(group),
+        exchange_(group, trainer),
+        window_bytes_(window_bytes),
+        bucket_bytes_(bucket_bytes) {}
+
+  struct Queued {
+    /// Of each target, once the stream has been drained.
+    std::span<const Tally> tallies;
+    /// The end of each bucket's last target, and when the bucket is done.
+    std::vector<std::pair<const std::byte*, gpu::Mark>> buckets;
+    /// What went wrong on this rank alone. The caller tells the others.
+    std::exception_ptr failure;
+  };
+  /// Collective. All ranks name the same tensors. The GPU must be able to write the targets.
+  Queued capture(const Model& model, const Deal& deal, std::span<const Target> targets,
+                 gpu::Stream& stream, gpu::Tallies& tallies);
+
+  /// On all ranks, if any has moved to another card.
+  void release();
+
+  GpuExchange& exchange() { return exchange_; }
+
+ private:
+  /// Collective. Makes room for a window's factors.
+  void reserve(int64_t bytes, gpu::Stream& stream);
+  void queue(const Window& window, Tally* tallies, gpu::Stream& stream, Queued& queued) const;
+
+  Group& group_;
+  GpuExchange exchange_;
+  int64_t window_bytes_;
+  int64_t bucket_bytes_;
+  std::shared_ptr<Memory> factors_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,84 @@
+#include "trainer_side/handshake.h"
+
+#include <future>
+
+#include "sync/protocol.h"
+
+namespace weightsync {
+namespace {
+
+// Collective.
+Json call(Group& group, const Engine& engine, const std::string& name, const Json& body,
+          Deadline deadline) {
+  return group.ask([&] { return engine.control ? engine.control(name, body, deadline) : Json(); });
+}
+
+// Collective. The ranks join while the engine does, within its answer to `attach`.
+void attach(Group& group, const Engine& engine, const Connection& connection, Deadline deadline) {
+  auto joining = std::async(std::launch::async, [&] { connection.sender->join(deadline); });
+  const Json body{{"session", connection.session}, {"timeout", engine_timeout(deadline)}};
+  std::optional<Error> refusal;
+  try {
+    refusal = failure_of([&] { call(group, engine, "attach", body, deadline); });
+  } catch (const GroupError&) {
+    connection.sender->abort();
+    throw;
+  }
+  if (refusal) connection.sender->abort();
+  group.agree([&] {
+    try {
+      joining.get();
+    } catch (const gpu::Failure&) {
+      throw;  // the engine has only seen this rank go
+    } catch (const Error&) {
+      if (!refusal) throw;
+    }
+  });
+  if (refusal) throw Error(*refusal);
+}
+
+}  // namespace
+
+double engine_timeout(Deadline deadline) {
+  const double left = seconds_until(deadline);
+  return left - std::min(left / 10, 1.0);
+}
+
+Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
+                       const Credentials& credentials, const std::vector<Transport>& transports,
+                       Device device, Deadline deadline) {
+  std::string refusals;
+  std::vector<std::string> notes;
+  for (const Transport& transport : transports) {
+    const Json opened = call(group, engine, "open",
+                             {{"protocol", kProtocolVersion},
+                              {"slots_hash", manifest_hash(planned.slots)},
+                              {"incarnation", credentials.incarnation},
+                              {"push", credentials.is_push},
+                              {"force", credentials.force},
+                              {"senders", group.size()},
+                              {"leaders", planned.plan.leaders()},
+                              {"transport", transport.name}},
+                             deadline);
+    // One that hangs leaves time for the next.
+    const Deadline by =
+        &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
+    Connection connection{.transport = transport, .notes = notes};
+    const auto refusal = failure_of([&] {
+      group.agree([&] {
+        if (opened.contains("refusal")) throw Error(opened["refusal"].get<std::string>());
+        connection.session = opened.at("session");
+        const End rank{engine.host, connection.session, device, group.rank(), group.size()};
+        connection.sender = transport.dial(rank, opened.at("address"), by);
+      });
+      attach(group, engine, connection, by);
+    });
+    if (!refusal) return connection;
+    if (refusal->kind() == Error::kFenced) throw Error(*refusal);
+    refusals += cat(refusals.empty() ? "" : "; ", transport.name, ": ", refusal->what());
+    notes.push_back(cat(transport.name, " was passed over: ", refusal->what()));
+  }
+  throw Error(cat("no transport reaches it (", refusals, ")"));
+}
+
+}  // namespace weightsync
