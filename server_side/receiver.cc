@@ -111,7 +111,9 @@ Json Receiver::open(const Json& body) {
     return {{"refusal", error.what()}};  // the trainer may have another transport to try
   }
   sessions_.offer(session);
-  return {{"session", session->key}, {"address", session->inlet->address()}};
+  return {{"session", session->key},
+          {"address", session->inlet->address()},
+          {"receives_early", options_.swap != SwapMode::kInPlace}};
 }
 
 Json Receiver::attach(const Json& body) {

@@ -39,7 +39,6 @@ std::vector<TensorView> Slots::locate() const {
 std::vector<std::string> Slots::digests() {
   const std::vector<TensorView> views = locate();
   if (!card_) return digests_of(manifest_, views);
-  await_queued_work(gpu::soon());
   return digests_from(manifest_, card_->sum(views, nullptr));
 }
 

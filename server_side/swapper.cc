@@ -45,8 +45,8 @@ std::vector<TensorView> Swapper::locate() const {
 }
 
 void Swapper::receive(const Session& session, uint64_t sequence, Deadline deadline) {
+  if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
   discard();
-  if (mode_ == SwapMode::kInPlace) return;
   locate();
   const bool flips = mode_ == SwapMode::kFlip;
   // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.

@@ -15,8 +15,8 @@ class Swapper {
  public:
   Swapper(Slots& slots, SwapMode mode, Gate& gate);
 
-  /// Receives a version whose digests are not known yet, as it is still being captured. It does
-  /// nothing in place, where a version that is then refused would have spoilt the weights.
+  /// Receives a version whose digests are not known yet, as it is still being captured. Not in
+  /// place, where a version that is then refused would have spoilt the weights.
   void receive(const Session& session, uint64_t sequence, Deadline deadline);
   /// Receives a version, if that is still to do, and verifies it. Either call replaces any version
   /// that was not committed. `pins_by` is how long to wait for pins, which only an update in place

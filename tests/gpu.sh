@@ -53,12 +53,14 @@ build() {
   [[ -x build-gpu/tests/weightsync_gpu_tests ]] || fail "nvcc 12.5 or later was not found"
 }
 
-kernels() { build-gpu/tests/weightsync_gpu_kernel_tests --gtest_brief=1; }
+limited() { timeout --foreground 570 "$@"; }
+
+kernels() { limited build-gpu/tests/weightsync_gpu_kernel_tests --gtest_brief=1; }
 
 sanitizer() {
   local tool
   for tool in memcheck racecheck; do
-    compute-sanitizer --tool $tool --error-exitcode 1 \
+    limited compute-sanitizer --tool $tool --error-exitcode 1 \
       build-gpu/tests/weightsync_gpu_kernel_tests --gtest_brief=1
   done
 }
@@ -67,14 +69,15 @@ transports() {
   # Outside a Python process, the NCCL that came with torch has to be pointed out.
   local nccl
   nccl=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0] + "/lib")' 2>/dev/null || true)
-  LD_LIBRARY_PATH=${nccl:+$nccl:}${LD_LIBRARY_PATH:-} build-gpu/tests/weightsync_gpu_tests --gtest_brief=1
+  LD_LIBRARY_PATH=${nccl:+$nccl:}${LD_LIBRARY_PATH:-} \
+    limited build-gpu/tests/weightsync_gpu_tests --gtest_brief=1
 }
 
-pytest() { python3 -m pytest -q tests/gpu; }
-bench() { python3 -m weightsync._commands bench --gpu; }
+pytest() { limited python3 -m pytest -q tests/gpu; }
+bench() { limited python3 -m weightsync._commands bench --gpu; }
 
 steps=("$@")
-((${#steps[@]})) || steps=(build kernels sanitizer transports pytest bench)
+((${#steps[@]})) || steps=(build kernels transports pytest bench sanitizer)
 for step in "${steps[@]}"; do
   case $step in
     pack) ;;
@@ -93,9 +96,18 @@ if [[ ! -d .offline && ${steps[*]} != pack ]]; then
   PATH=$PWD/.venv/bin:$PATH
 fi
 export PYTHONPATH=$PWD/build-gpu/site PYTHONUNBUFFERED=1 NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-lo}
+failed=()
 for step in "${steps[@]}"; do
   SECONDS=0
   say "$step"
-  "$step"
-  say "$step passed in $SECONDS s"
+  set +e
+  (
+    set -e
+    "$step"
+  )
+  status=$?
+  set -e
+  ((status == 0)) && say "$step passed in $SECONDS s" || failed+=("$step")
+  [[ ${failed[*]} != build ]] || break
 done
+((${#failed[@]} == 0)) || fail "these steps failed: ${failed[*]}"

@@ -144,6 +144,11 @@ void Fleet::require_equal_twins(const Captured& captured) const {
 
 void Fleet::start(const Delivery& delivery, const std::vector<uint64_t>& pooled) {
   const Captured& captured = *delivery.captured;
+  // A send that waits on the GPU for the verdict could block the CUDA calls that the verdict needs.
+  const auto would_wait = [](const Link& link) {
+    return link.transport.sends_by_kernel && !link.receives_early;
+  };
+  if (std::ranges::any_of(links_, would_wait)) delivery.version.wait();
   for (Link& link : links_) {
     Shipment shipment{delivery.sequence, captured.snapshot, {}, pooled};
     const std::vector<size_t> leaders = link.planned.plan.leaders();
@@ -193,12 +198,16 @@ Json Fleet::call(const Link& link, const std::string& name, Json body,
 void Fleet::stage_on(Link& link, const Delivery& delivery) const {
   const Captured& captured = *delivery.captured;
   auto sending = std::async(std::launch::async, [&] {
+    try {
+      link.sender->finish(delivery.deadline);
+    } catch (const Error&) {
+      if (!link.not_started) throw;
+    }
     if (link.not_started) std::rethrow_exception(link.not_started);
-    link.sender->finish(delivery.deadline);
   });
   std::exception_ptr failure;
   try {
-    if (captured.is_early) call(link, "receive", {}, delivery);
+    if (captured.is_early && link.receives_early) call(link, "receive", {}, delivery);
     Json body = version_json(delivery.version.get());
     for (const size_t source : link.planned.plan.sources)
       body["digests"].push_back(captured.digests()[source]);

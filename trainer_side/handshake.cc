@@ -68,6 +68,7 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
       group.agree([&] {
         if (opened.contains("refusal")) throw Error(opened["refusal"].get<std::string>());
         connection.session = opened.at("session");
+        connection.receives_early = opened.at("receives_early");
         const End rank{engine.host, connection.session, device, group.rank(), group.size()};
         connection.sender = transport.dial(rank, opened.at("address"), by);
       });

@@ -23,6 +23,8 @@ struct Connection {
   std::string session;
   Transport transport{};
   std::unique_ptr<Sender> sender;
+  /// Whether the engine takes a version before its digests are known.
+  bool receives_early = false;
   /// Why each transport before it was passed over.
   std::vector<std::string> notes;
 };

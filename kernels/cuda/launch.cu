@@ -61,6 +61,13 @@ cudaError_t launch_tiles(void (*kernel)(Work), const Work& work, cudaStream_t st
 
 }  // namespace
 
+void load_kernels() {
+  cudaFuncAttributes unused;  // a failure shows again at the launch
+  cudaFuncGetAttributes(&unused, batch_kernel<false>);
+  cudaFuncGetAttributes(&unused, batch_kernel<true>);
+  cudaFuncGetAttributes(&unused, strided_kernel);
+}
+
 cudaError_t launch(const Batch& batch, cudaStream_t stream) {
   return launch_tiles(batch.merges ? batch_kernel<true> : batch_kernel<false>, batch, stream);
 }

@@ -1,4 +1,4 @@
-// These queue a kernel on a stream of the current context.
+// These act on the current context.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -6,6 +6,9 @@
 #include "kernels/cuda/batch.h"
 
 namespace weightsync::cuda {
+
+/// Otherwise a kernel is loaded at its first launch, which then waits for all work on the card.
+void load_kernels();
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream);
 cudaError_t launch(const StridedCopy& copy, cudaStream_t stream);

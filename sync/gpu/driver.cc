@@ -80,13 +80,18 @@ void check(CUresult status, std::string_view operation) {
   throw Failure(cat("CUDA cannot ", operation, ": ", text));
 }
 
-// The one that torch uses. It is kept until the process ends.
-CUcontext context_of(int device) {
+struct Context {
+  CUcontext handle = nullptr;  // the one that torch uses; it is kept until the process ends
+  std::once_flag kernels_loaded;
+};
+
+Context& context_of(int device) {
   static std::mutex mutex;
-  static auto& contexts = *new std::map<int, CUcontext>;  // our threads may outlive `main`
+  static auto& contexts = *new std::map<int, Context>;  // our threads may outlive `main`
   const std::lock_guard lock(mutex);
-  CUcontext& context = contexts[device];
-  if (context == nullptr) check(entries().retain(&context, device), cat("open cuda:", device));
+  Context& context = contexts[device];
+  if (context.handle == nullptr)
+    check(entries().retain(&context.handle, device), cat("open cuda:", device));
   return context;
 }
 
@@ -160,10 +165,12 @@ cudaStream_t as_stream(Handle stream) {
 
 // In the relaxed mode, our calls do not break a graph capture that another thread is making.
 Current::Current(int device) {
-  check(entries().push(context_of(device)), cat("use cuda:", device));
+  Context& context = context_of(device);
+  check(entries().push(context.handle), cat("use cuda:", device));
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
   capture_mode_ = mode;
+  std::call_once(context.kernels_loaded, cuda::load_kernels);
 }
 
 Current::~Current() {
@@ -256,8 +263,9 @@ Handle record(int device, Handle stream) {
 }
 
 Handle record_all(int device) {
-  return new_event(
-      device, [&](cudaEvent_t event) { return entries().record_all(context_of(device), event); });
+  return new_event(device, [&](cudaEvent_t event) {
+    return entries().record_all(context_of(device).handle, event);
+  });
 }
 
 bool has_happened(int device, Handle event) {

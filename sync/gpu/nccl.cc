@@ -119,13 +119,8 @@ void transfer(int device, Handle communicator, Handle stream, std::span<const Tr
   check(ended, "launch a transfer");
 }
 
-void abort(int device, Handle communicator) noexcept {
-  try {
-    const driver::Current current(device);
-    entries().abort(communicator);
-  } catch (const std::exception&) {
-    return;  // CUDA has ended, and the communicator with it
-  }
+void abort(Handle communicator) noexcept {
+  entries().abort(communicator);
 }
 
 }  // namespace weightsync::gpu::nccl

@@ -31,7 +31,8 @@ struct Transfer {
 /// Queues them as one group. Each must meet one of the same size, in order, at its peer.
 void transfer(int device, Handle communicator, Handle stream, std::span<const Transfer> transfers);
 
-/// Ends the communicator's queued work, and frees it. It needs nothing of the peers.
-void abort(int device, Handle communicator) noexcept;
+/// Ends the communicator's queued work, and frees it. It needs nothing of the peers. The thread
+/// must have a driver::Current, so that no CUDA call, which might block, comes before the abort.
+void abort(Handle communicator) noexcept;
 
 }  // namespace weightsync::gpu::nccl

@@ -79,7 +79,7 @@ std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadli
 }  // namespace
 
 Transport cuda_ipc_transport() {
-  return {"cuda_ipc", Placement::kCard, true, listen, dial};
+  return {"cuda_ipc", Placement::kCard, true, false, listen, dial};
 }
 
 }  // namespace weightsync

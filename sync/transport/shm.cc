@@ -49,7 +49,7 @@ std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadli
 }  // namespace
 
 Transport shm_transport() {
-  return {"shm", Placement::kSharedHost, true, listen, dial};
+  return {"shm", Placement::kSharedHost, true, false, listen, dial};
 }
 
 }  // namespace weightsync

@@ -9,9 +9,9 @@
 namespace weightsync {
 
 void StreamSender::start(Shipment shipment, Deadline deadline) {
-  socket_.send_value(make_frame(Frame::kBegin, shipment.sequence), deadline);
-  if (lent_) lend(socket_, shipment, deadline);
   shipment_ = std::move(shipment);
+  socket_.send_value(make_frame(Frame::kBegin, shipment_.sequence), deadline);
+  if (lent_) lend(socket_, shipment_, deadline);
 }
 
 void StreamSender::finish(Deadline deadline) {

@@ -30,7 +30,7 @@ std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadli
 }  // namespace
 
 Transport tcp_transport() {
-  return {"tcp", Placement::kAnywhere, false, listen, dial};
+  return {"tcp", Placement::kAnywhere, false, false, listen, dial};
 }
 
 }  // namespace weightsync

@@ -38,7 +38,8 @@ class Sender {
   virtual void join(Deadline /*deadline*/) {}
   /// Runs on the trainer's own thread, in one order on all ranks. It never waits for the engine.
   virtual void start(Shipment shipment, Deadline deadline) = 0;
-  /// Runs on a background thread, until the engine has taken every chunk.
+  /// Runs on a background thread, until the engine has taken every chunk. It follows every `start`,
+  /// also one that failed.
   virtual void finish(Deadline deadline) = 0;
   virtual bool connected() const = 0;
   virtual void abort() = 0;
@@ -109,6 +110,8 @@ struct Transport {
   Placement placement;
   /// Whether the engine may go on reading a snapshot after the send.
   bool lends;
+  /// Whether `start` queues GPU work that ends only once the engine receives.
+  bool sends_by_kernel;
   /// These two are also probes: they fail, at once, where the transport cannot work.
   std::unique_ptr<Inlet> (*listen)(const End& engine);
   std::unique_ptr<Sender> (*dial)(const End& rank, const std::string& address, Deadline deadline);

@@ -58,5 +58,16 @@ class Engine:
             torch.save((version, self.model.state_dict(), self.logits), saved)
         return saved.getvalue()
 
+    def start_plain(self, elements, swap):
+        """Serves one tensor, with no graph."""
+        if self.receiver:
+            self.receiver.close()
+        self.model = {"w": torch.zeros(elements, device="cuda")}
+        self.receiver = weightsync.Receiver(self.model, listen="127.0.0.1:0", swap=swap)
+        return self.receiver.url
+
+    def values(self):
+        return self.model["w"].unique().tolist()
+
     def pid(self):
         return os.getpid()

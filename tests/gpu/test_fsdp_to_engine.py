@@ -7,7 +7,6 @@ import io
 import itertools
 import os
 import signal
-import time
 
 import pytest
 import safetensors.torch
@@ -23,6 +22,8 @@ from reference import assert_same, weights_of
 from weightsync._commands import workers
 from wrappings import WRAPPINGS, fsdp1, fsdp2, gathered_into
 
+CASE_SECONDS = 60
+LARGE = 1 << 25  # elements: more than NCCL buffers, so that a send waits for its receive
 OFFLOADED = {
     "fsdp1_offloaded": functools.partial(fsdp1, cpu_offload=CPUOffload(offload_params=True)),
     "fsdp2_offloaded": functools.partial(fsdp2, offload_policy=CPUOffloadPolicy()),
@@ -128,7 +129,38 @@ def nan_on_one_rank_is_refused_on_all(folder):
     assert_serves(2, weights_of(trainable(False), torch.bfloat16))
 
 
+def start_plain_engine(swap=None):
+    is_first = dist.get_rank() == 0
+    return ranks.from_rank_0(engine().call("start_plain", LARGE, swap)[0] if is_first else None)
+
+
+def assert_plain_engine_has(value):
+    assert dist.get_rank() != 0 or engine().call("values") == [[value]]
+
+
+def free_some_memory():
+    """It waits for the whole card, and meanwhile other threads' CUDA calls may block."""
+    torch.empty(LARGE, device="cuda")
+    torch.cuda.empty_cache()
+
+
+def a_trainer_may_wait_for_its_card_during_a_send(folder):
+    weights = {"w": torch.zeros(LARGE, device="cuda")}
+    for swap in ("copy", "in_place"):
+        url = start_plain_engine(swap)
+        with weightsync.Publisher(weights, engines=url, transport="nccl", timeout=20) as sync:
+            for step in (1, 2):
+                torch.cuda._sleep(200_000_000)
+                weights["w"].fill_(step)
+                update = sync.publish(step)
+                weights["w"][:9].erfinv_() if swap == "copy" else weights["w"][:9].digamma_()
+                free_some_memory()  # the line above has launched a kernel that was not loaded
+                update.wait()
+        assert_plain_engine_has(2)
+
+
 def training_survives_an_engine_that_hangs_and_then_dies(folder):
+    weights = {"w": torch.ones(LARGE, device="cuda")}
     model = fsdp2(trainable(False).cuda())
     optimizer = models.optimizer_for(model)
     pid = ranks.from_rank_0(engine().call("pid")[0] if dist.get_rank() == 0 else None)
@@ -138,21 +170,25 @@ def training_survives_an_engine_that_hangs_and_then_dies(folder):
             os.kill(pid, number)
         dist.barrier()
 
-    with weightsync.Publisher(model, engines=start_engine(), transport="nccl", timeout=6) as sync:
+    url = start_plain_engine()
+    with weightsync.Publisher(weights, engines=url, transport="nccl", timeout=8) as sync:
         sync.publish(0).wait()
         signal_engine(signal.SIGSTOP)
-        update = sync.publish(1)
-        models.train_step(model, optimizer, 1, "cuda")
-        with pytest.raises(weightsync.EngineError):
-            update.wait()
-        signal_engine(signal.SIGCONT)
+        try:
+            update = sync.publish(1)
+            models.train_step(model, optimizer, 1, "cuda")
+            free_some_memory()
+            with pytest.raises(weightsync.EngineError):
+                update.wait()
+        finally:
+            signal_engine(signal.SIGCONT)
+        weights["w"].fill_(2)
         sync.publish(2).wait()  # over a fresh communicator
-        assert_serves(2, weights_of(gathered_into(trainable(False), model), torch.bfloat16))
+        assert_plain_engine_has(2)
 
         signal_engine(signal.SIGSTOP)
         update = sync.publish(3)
         if dist.get_rank() == 0:
-            time.sleep(0.2)  # any moment will do, but this one is in the midst of the send
             os.kill(pid, signal.SIGKILL)
         with pytest.raises(weightsync.EngineError):
             update.wait()
@@ -177,6 +213,7 @@ CASES = {
     for case in (
         the_host_does_not_wait_for_the_gpu,
         nan_on_one_rank_is_refused_on_all,
+        a_trainer_may_wait_for_its_card_during_a_send,
         training_survives_an_engine_that_hangs_and_then_dies,  # last, as it ends the engine
     )
 }

@@ -6,6 +6,7 @@ every rank, and writes what became of it. MODULE.set_up_rank, if there is one, p
 
 import contextlib
 import datetime
+import faulthandler
 import functools
 import importlib
 import json
@@ -27,19 +28,29 @@ def launch(module, ranks):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--standalone", "--local-addr=127.0.0.1", __file__, module, folder]
-        paths = [str(Path(sys.modules[module].__file__).parent), os.environ.get("PYTHONPATH", "")]
+        cases = sys.modules[module]
+        paths = [str(Path(cases.__file__).parent), os.environ.get("PYTHONPATH", "")]
         settings = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=550, env=settings)
+        log = Path(folder, "log")  # a pipe would stay open for as long as any grandchild lives
+        with (
+            log.open("w") as out,
+            subprocess.Popen(command, stdout=out, stderr=out, env=settings) as process,
+        ):
+            try:
+                process.wait(550)
+            except subprocess.TimeoutExpired:
+                process.terminate()
         paths = (Path(folder, f"{rank}.json") for rank in range(ranks))
-        return done, [json.loads(path.read_text()) if path.exists() else {} for path in paths]
+        outcomes = [json.loads(path.read_text()) if path.exists() else {} for path in paths]
+        return process.returncode, log.read_text(errors="replace"), outcomes
 
 
 def assert_passes(module, ranks, case):
-    done, outcomes = launch(module, ranks)
+    status, log, outcomes = launch(module, ranks)
     for rank, outcome in enumerate(outcomes):
         assert outcome.get(case, "") in ("", "passed"), f"on rank {rank}:\n{outcome[case]}"
-    assert all(case in outcome for outcome in outcomes), f"it never ended:\n{done.stderr[-4000:]}"
-    assert done.returncode == 0 or any(set(each.values()) != {"passed"} for each in outcomes)
+    assert all(case in outcome for outcome in outcomes), f"it never ended:\n{log[-4000:]}"
+    assert status == 0 or any(set(each.values()) != {"passed"} for each in outcomes), log[-4000:]
 
 
 def from_rank_0(value):
@@ -69,6 +80,7 @@ def main(module, folder):
         if os.environ.get("ONLY_CASES", "") not in name:
             continue
         try:
+            faulthandler.dump_traceback_later(getattr(cases, "CASE_SECONDS", 300), exit=True)
             case(Path(folder, str(index)))
             dist.barrier()
             outcomes[name] = "passed"

@@ -1,6 +1,8 @@
 """Bad input gets an error that names the cause, and changes nothing."""
 
+import ctypes.util
 import pickle
+import re
 
 import pytest
 import torch
@@ -172,3 +174,11 @@ def test_a_buffer_that_grows_to_infinity_is_refused(receive, publish_to):
     model(torch.full((3, 2), 1e6))
     with pytest.raises(weightsync.NonFinite, match="running_mean holds a value that overflows"):
         publisher.publish(2)
+
+
+@pytest.mark.parametrize("transport", ["nccl", "cuda_ipc"])
+def test_a_gpu_transport_says_what_is_missing(transport):
+    with pytest.raises(weightsync.Error, match=f"{transport} transport needs a GPU") as caught:
+        weightsync.Publisher({"w": torch.zeros(3)}, transport=transport)
+    if ctypes.util.find_library("cuda") is None:
+        assert re.search("no NVIDIA driver is installed|built without CUDA", str(caught.value))

@@ -207,7 +207,7 @@ void transfer(int /*device*/, Handle communicator, Handle stream,
   static_cast<Communicator*>(communicator)->transfer(stream, transfers);
 }
 
-void abort(int /*device*/, Handle communicator) noexcept {
+void abort(Handle communicator) noexcept {
   const std::unique_ptr<Communicator> ended(static_cast<Communicator*>(communicator));
   ended->abort();
 }

@@ -107,6 +107,14 @@ std::shared_ptr<void> cards::stall(gpu::Stream& stream) {
 
 namespace gpu::driver {
 
+Current::Current(int /*device*/) {
+  stand_in::may_fail("use the card");
+}
+
+Current::~Current() {
+  capture_mode_ = 0;
+}
+
 void require() {}
 
 std::string card_id(int device) {

@@ -1,4 +1,5 @@
 // What only the nccl transport has, on the stand-in.
+#include "sync/transport/nccl/communicator.h"
 #include "sync/transport/nccl/introduction.h"
 #include "sync/transport/nccl/parcels.h"
 #include "tests/cards.h"
@@ -35,6 +36,26 @@ TEST(Nccl, RanksShareACardOnlyIfBothAllowIt) {
   EXPECT_NO_THROW(require_compatible(ranks));
   ranks[1].may_share_card = 0;
   EXPECT_TRUE(fails_with("rank 1 and rank 0 are on one card", [&] { require_compatible(ranks); }));
+}
+
+TEST(Nccl, ASendIsAbortedWithNoHelpFromTheThreadThatQueuedIt) {
+  for (const bool hangs_up : {false, true}) {
+    std::atomic<bool> connected = true;
+    Communicator engine(0, [] { return true; });
+    Communicator rank(1, [&] { return connected.load(); });
+    const gpu::nccl::Id id = gpu::nccl::new_id();
+    auto joining = std::async(std::launch::async, [&] { rank.connect(id, 1, 2, after(30)); });
+    engine.connect(id, 0, 2, after(30));
+    joining.get();
+
+    const std::shared_ptr<Memory> memory = gpu::allocate(1, 64);
+    const Communicator::Transfer send{.data = memory->data(), .size = 64};
+    rank.queue({&send, 1}, after(hangs_up ? 1000 : 0.5));
+    connected = !hangs_up;
+    EXPECT_NO_THROW(
+        rank.stream().drain(after(30)));  // as a call that waits for the whole card does
+    EXPECT_TRUE(fails_with(hangs_up ? "was closed" : "timed out", [&] { rank.drain(after(30)); }));
+  }
 }
 
 TEST(Parcels, CarryEachChunkOnceAndStayWithinTheirShare) {

@@ -86,6 +86,19 @@ TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeit
   EXPECT_EQ(report.version_id, engine.receiver.control("", nullptr)["version_id"]);
 }
 
+TEST_P(GpuPublishers, OnlyAKernelThatWouldWaitForTheVerdictHoldsUpTheHost) {
+  TestEngine engine(trainer.manifest, engine_device(), {.swap = SwapMode::kInPlace});
+  trainer.connect(options_for({engine.url()}));
+  trainer.deliver(1);
+  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  auto publishing = std::async(std::launch::async, [&] { return trainer.publish(2); });
+  const auto patience = std::chrono::milliseconds(by_nccl() ? 100 : 15000);
+  EXPECT_EQ(publishing.wait_for(patience) == std::future_status::timeout, by_nccl());
+  stall.reset();
+  publishing.get()->wait(Update::kUntilAll, after(100));
+  EXPECT_TRUE(trainer.is_served_by(engine, 2));
+}
+
 TEST_P(GpuPublishers, NaNIsRefusedByTheWaitAndHarmsNoEngine) {
   for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
     TestEngine engine(trainer.manifest, engine_device(), {.swap = swap});

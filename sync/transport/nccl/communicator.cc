@@ -1,25 +1,88 @@
 #include "sync/transport/nccl/communicator.h"
 
-#include <future>
+#include <condition_variable>
+#include <optional>
 #include <thread>
 
 #include "sync/gpu/memory.h"
 
 namespace weightsync {
 
+// The handle, which the owner and the watchdog take turns with.
+class Communicator::Watched {
+ public:
+  explicit Watched(std::function<bool()> is_connected) : is_connected_(std::move(is_connected)) {}
+
+  // Runs `call` on the handle, unless the link has ended. The deadline holds until the next.
+  template <typename Call>
+  auto use(Deadline deadline, const Call& call) {
+    const std::lock_guard lock(mutex_);
+    if (has_ended()) throw Error(ending_);
+    deadline_ = deadline;
+    return call(handle_);
+  }
+
+  bool is_ready(Deadline deadline) { return use(deadline, gpu::nccl::is_ready); }
+
+  void end() {
+    const std::lock_guard lock(mutex_);
+    ending_ = "the connection was closed";
+    ended_.notify_all();
+  }
+
+  void watch() {
+    std::unique_lock lock(mutex_);
+    while (!has_ended()) ended_.wait_for(lock, std::chrono::milliseconds(50));
+    lock.unlock();
+    if (handle_ != nullptr) gpu::nccl::abort(handle_);
+  }
+
+ private:
+  bool has_ended() {
+    if (ending_.empty() && !is_connected_()) ending_ = "the connection was closed";
+    if (ending_.empty() && Clock::now() >= deadline_) ending_ = "timed out waiting for NCCL";
+    return !ending_.empty();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  std::function<bool()> is_connected_;
+  Deadline deadline_ = Deadline::max();
+  std::string ending_;
+  gpu::Handle handle_ = nullptr;
+};
+
+Communicator::Communicator(int device, std::function<bool()> is_connected)
+    : stream_(device), watched_(std::make_shared<Watched>(std::move(is_connected))) {
+  std::promise<void> started;
+  std::future<void> start = started.get_future();
+  std::packaged_task<void()> watchdog(
+      [device, watched = watched_, started = std::move(started)]() mutable {
+        std::optional<gpu::driver::Current> current;
+        try {
+          current.emplace(device);
+          started.set_value();
+        } catch (const std::exception&) {
+          return started.set_exception(std::current_exception());
+        }
+        watched->watch();
+      });
+  watchdog_ = watchdog.get_future();
+  std::thread(std::move(watchdog)).detach();
+  start.get();
+}
+
 Communicator::~Communicator() {
-  if (handle_ == nullptr) return;
+  watched_->end();
   // An abort waits for its kernels to start, which is never if they are behind a stream that hangs.
-  std::packaged_task<void()> abort(
-      [device = stream_.device(), handle = handle_] { gpu::nccl::abort(device, handle); });
-  const std::future<void> aborted = abort.get_future();
-  std::thread(std::move(abort)).detach();
-  aborted.wait_for(std::chrono::seconds(10));
+  watchdog_.wait_for(std::chrono::seconds(10));
 }
 
 void Communicator::connect(const gpu::nccl::Id& id, int rank, int size, Deadline deadline) {
-  handle_ = gpu::nccl::begin(stream_.device(), id, rank, size);
-  await([] { return true; }, deadline);
+  watched_->use(deadline, [&](gpu::Handle& handle) {
+    handle = gpu::nccl::begin(stream_.device(), id, rank, size);
+  });
+  gpu::poll([&] { return watched_->is_ready(deadline); }, deadline);
 
   // NCCL connects a pair, and loads its kernel, at their first transfer. That takes both ends, and
   // a later send may not wait for the engine.
@@ -31,26 +94,29 @@ void Communicator::connect(const gpu::nccl::Id& id, int rank, int size, Deadline
   for (int peer = 1; rank == 0 && peer < size; ++peer)
     first.push_back({Transfer::kReceive, peer, room->data() + peer * kAlignment, kAlignment});
   queue(first, deadline);
-  await(*stream_.mark(), deadline);
-  stream_.drain(deadline);
+  drain(deadline);
 }
 
 void Communicator::queue(std::span<const Transfer> transfers, Deadline deadline) {
-  gpu::nccl::transfer(stream_.device(), handle_, stream_.use(), transfers);
-  await([] { return true; }, deadline);
+  watched_->use(deadline, [&](gpu::Handle handle) {
+    gpu::nccl::transfer(stream_.device(), handle, stream_.use(), transfers);
+  });
+  gpu::poll([&] { return watched_->is_ready(deadline); }, deadline);
 }
 
 void Communicator::await(const gpu::Event& event, Deadline deadline) {
-  await([&] { return event.has_happened(); }, deadline);
-}
-
-void Communicator::await(const std::function<bool()>& is_done, Deadline deadline) {
   gpu::poll(
       [&] {
-        if (!is_connected_()) throw Error("the connection was closed");
-        return gpu::nccl::is_ready(handle_) && is_done();
+        const bool happened = event.has_happened();  // first, as an abort makes it happen too
+        return watched_->is_ready(deadline) && happened;
       },
       deadline);
+}
+
+void Communicator::drain(Deadline deadline) {
+  await(*stream_.mark(), deadline);
+  watched_->is_ready(Deadline::max());
+  stream_.drain(deadline);
 }
 
 }  // namespace weightsync

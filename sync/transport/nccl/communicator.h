@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <future>
 
 #include "sync/gpu/nccl.h"
 #include "sync/gpu/stream.h"
@@ -9,13 +9,16 @@ namespace weightsync {
 
 /// One link's communicator and its stream, shared with no other link and not with the trainer. One
 /// thread at a time may use it. Destroying it aborts whatever is queued.
+///
+/// NCCL's kernel waits for its peer forever. A CUDA call that waits for that kernel, such as
+/// torch's first launch of another, blocks the calls of all other threads. So a watchdog that makes
+/// none aborts the communicator, once `is_connected` is false or queued work has passed its
+/// deadline.
 class Communicator {
  public:
   using Transfer = gpu::nccl::Transfer;
 
-  /// NCCL may wait forever for a peer that has died, so waits also ask `is_connected`.
-  Communicator(int device, std::function<bool()> is_connected)
-      : stream_(device), is_connected_(std::move(is_connected)) {}
+  Communicator(int device, std::function<bool()> is_connected);
   ~Communicator();
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -27,13 +30,15 @@ class Communicator {
   /// Returns once the group is on the stream, so later launches from this thread come after it.
   void queue(std::span<const Transfer> transfers, Deadline deadline);
   void await(const gpu::Event& event, Deadline deadline);
+  /// Waits for all that is queued.
+  void drain(Deadline deadline);
 
  private:
-  void await(const std::function<bool()>& is_done, Deadline deadline);
+  class Watched;
 
   gpu::Stream stream_;
-  std::function<bool()> is_connected_;
-  gpu::Handle handle_ = nullptr;
+  std::shared_ptr<Watched> watched_;
+  std::future<void> watchdog_;
 };
 
 }  // namespace weightsync

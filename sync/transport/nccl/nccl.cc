@@ -1,6 +1,7 @@
 // The bytes go over a communicator of the link's own. A TCP socket to each rank carries the
 // handshake and the list of chunks, and tells when a peer has gone.
 #include <deque>
+#include <optional>
 
 #include "sync/gpu/memory.h"
 #include "sync/transport/frame.h"
@@ -47,7 +48,8 @@ class NcclSender final : public Sender {
 
   // Each group waits, on the GPU, for the part of the capture that it carries.
   void start(Shipment shipment, Deadline deadline) override {
-    on_link(*this, communicator_, [&] {
+    if (!communicator_) throw Error("the connection was closed");
+    try {
       const Snapshot& snapshot = *shipment.snapshot;
       const auto mark_of = [&](const Parcel& p) { return snapshot.mark_for(p.at + p.size); };
       gpu::Stream& stream = communicator_->stream();
@@ -63,7 +65,10 @@ class NcclSender final : public Sender {
       }
       sequence_ = shipment.sequence;
       chunks_ = std::move(shipment.chunks);
-    });
+    } catch (...) {
+      abort();  // `finish` waits for the communicator's end, which other links' sends may delay
+      throw;
+    }
   }
 
   void finish(Deadline deadline) override {
@@ -73,9 +78,8 @@ class NcclSender final : public Sender {
         frames.push_back(make_frame(Frame::kChunk, sequence_, chunk));
       frames.push_back(make_frame(Frame::kEnd, sequence_));
       socket_.send(std::as_bytes(std::span(frames)), {}, deadline);
-      communicator_->await(*communicator_->stream().mark(), deadline);
+      communicator_->drain(deadline);
       read_frame(socket_, sequence_, {Frame::kDone}, deadline);
-      communicator_->stream().drain(deadline);
     });
   }
 
@@ -183,7 +187,7 @@ class NcclInlet final : public SocketInlet {
       copied.push_back(sink.copy(chunks, window_, stream.mark().get()));
     }
     if (!copied.empty()) communicator_->await(*copied.back(), deadline);
-    stream.drain(deadline);
+    communicator_->drain(deadline);
   }
 
   int device_;
@@ -208,7 +212,7 @@ std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadli
 }  // namespace
 
 Transport nccl_transport() {
-  return {"nccl", Placement::kCard, false, listen, dial};
+  return {"nccl", Placement::kCard, false, true, listen, dial};
 }
 
 }  // namespace weightsync

@@ -3,6 +3,7 @@
 import functools
 import statistics
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -38,16 +39,17 @@ def run(rounds: int, tiny: bool) -> None:
         _nccl(trainer, engine, rounds)
 
 
-def _medians(samples: list[tuple[float, ...]]) -> list[float]:
+def _medians(samples: Sequence[tuple[float, ...]]) -> list[float]:
     return [statistics.median(column) for column in zip(*samples[_WARM_UP:], strict=True)]
 
 
 def _together(trainer: Workers, engine: Workers, method: str) -> float:
     """Both sides take part, and the trainer has the clock."""
-    with ThreadPoolExecutor(1) as pool:
-        served = pool.submit(engine.call, method)
-        seconds: float = trainer.call(method)[0]
-        served.result()
+    pool = ThreadPoolExecutor(1)
+    served = pool.submit(engine.call, method)
+    pool.shutdown(wait=False)  # if the trainer fails, the engine's part ends only with its process
+    seconds: float = trainer.call(method)[0]
+    served.result()
     return seconds
 
 
@@ -61,6 +63,7 @@ def _kernels(trainer: Workers, rounds: int) -> None:
 
 
 def _cuda_ipc(trainer: Workers, engine: Workers, rounds: int) -> None:
+    alone = statistics.median(trainer.call("captures_alone", 32, _WARM_UP + rounds)[0][_WARM_UP:])
     url = engine.call("serve", 32)[0]
     size = trainer.call("connect", 32, url, "cuda_ipc")[0]
     _together(trainer, engine, "connect_loop")
@@ -73,7 +76,6 @@ def _cuda_ipc(trainer: Workers, engine: Workers, rounds: int) -> None:
         _require_agreement(trainer, engine)
         samples.append((loop, serving, pause, *trainer.call("hold_ups")[0]))
     trainer.call("close")
-    alone = statistics.median(trainer.call("captures_alone", _WARM_UP + rounds)[0][_WARM_UP:])
     loop, serving, pause, stream, host = _medians(samples)
     title = f"{size / 2e9:.2f} G parameters, from an fp32 trainer to a bf16 engine, over cuda_ipc"
     table(title, "what", "time")

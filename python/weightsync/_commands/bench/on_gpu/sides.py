@@ -39,7 +39,8 @@ class _Side:
 
     def connect_bare(self) -> None:
         store = dist.FileStore(os.path.join(self._folder, "store"), 2)
-        self._group: Any = dist.ProcessGroupNCCL(store, self._rank, 2)
+        options = dist.ProcessGroupNCCL.Options()
+        self._group: Any = dist.ProcessGroupNCCL(store, self._rank, 2, options)
         self._flat = torch.randn(self._model.num_parameters(), dtype=torch.bfloat16, device="cuda")
         self.bare()
 
@@ -130,7 +131,8 @@ class Trainer(_Side):
         updates[0].wait()
         return times
 
-    def captures_alone(self, rounds: int) -> list[float]:
+    def captures_alone(self, layers: int, rounds: int) -> list[float]:
+        self._build(layers, torch.float32)
         with Publisher(self._model, dtype=torch.bfloat16) as publisher:
             return [_on_stream(lambda: publisher.publish(0))[0] for _ in range(rounds)]
 
