@@ -51,13 +51,16 @@ int run(int argc, char** argv) {
     if (argc > 1 && std::string_view(argv[1]) == name) run_in_python(argv);
     app.add_subcommand(name, summary);
   }
-  const auto add_timeout = [](CLI::App* command, double& timeout) {
+  std::string token;
+  const auto add_access = [&](CLI::App* command, double& timeout) {
+    command->add_option("--token", token, "The engines' token, if not WEIGHTSYNC_TOKEN");
     command->add_option("--timeout", timeout, "Seconds to wait for an engine")
         ->check(CLI::Range(0.001, 1e6))
         ->capture_default_str();
   };
 
   PushArguments pushed;
+  double push_timeout = 60;
   CLI::App* push_command = app.add_subcommand("push", "Make a checkpoint the served version");
   push_command->add_option("FOLDER", pushed.folder, "A Hugging Face safetensors folder")
       ->required();
@@ -66,7 +69,7 @@ int run(int argc, char** argv) {
       ->capture_default_str();
   push_command->add_flag("--force", pushed.force,
                          "Push even while a live trainer holds the engine");
-  add_timeout(push_command, pushed.timeout);
+  add_access(push_command, push_timeout);
 
   std::vector<std::string> subjects;
   bool as_json = false;
@@ -74,7 +77,7 @@ int run(int argc, char** argv) {
   CLI::App* status_command = app.add_subcommand("status", "Show what engines serve");
   status_command->add_option("URL", subjects, "Engines")->required();
   status_command->add_flag("--json", as_json, "Print a JSON list, with an object for each engine");
-  add_timeout(status_command, status_timeout);
+  add_access(status_command, status_timeout);
 
   double verify_timeout = 60;
   CLI::App* verify_command = app.add_subcommand(
@@ -82,16 +85,19 @@ int run(int argc, char** argv) {
   verify_command->add_option("WEIGHTS", subjects, "One or two folders or URLs")
       ->required()
       ->expected(1, 2);
-  add_timeout(verify_command, verify_timeout);
+  add_access(verify_command, verify_timeout);
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kMisused;
   }
-  if (*push_command) return push(pushed);
-  if (*status_command) return status(subjects, as_json, status_timeout);
-  if (*verify_command) return verify(subjects, verify_timeout);
+  const auto access = [&](double timeout) {
+    return Access{Token::from(token.empty() ? std::nullopt : std::optional(token)), timeout};
+  };
+  if (*push_command) return push(pushed, access(push_timeout));
+  if (*status_command) return status(subjects, as_json, access(status_timeout));
+  if (*verify_command) return verify(subjects, access(verify_timeout));
   std::cerr << app.help();
   return kMisused;
 }

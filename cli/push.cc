@@ -18,11 +18,11 @@ void require_intact(const CheckpointFolder& folder, const std::string& path) {
 }
 
 // The folder's tensors under the names by which the engine would load them.
-Model model_for(const CheckpointFolder& folder, const Address& engine, double timeout) {
+Model model_for(const CheckpointFolder& folder, const Address& engine, const Access& access) {
   Manifest tensors = folder.tensors;
   Model model;
   try {
-    const Json slots = await_slots(http_control(engine), after(timeout));
+    const Json slots = await_slots(http_control(engine, access.token), after(access.timeout));
     for (const size_t i : apply_load_rules(tensors, slots.at("slots"), load_rules_in(slots))) {
       tensors[i].role = Role::kUnknown;
       model.tensors.push_back({{.info = tensors[i], .view = folder.views[i]}});
@@ -35,16 +35,17 @@ Model model_for(const CheckpointFolder& folder, const Address& engine, double ti
 
 }  // namespace
 
-int push(const PushArguments& arguments) {
+int push(const PushArguments& arguments, const Access& access) {
   const CheckpointFolder folder(arguments.folder);
   require_intact(folder, arguments.folder);
-  const Model model = model_for(folder, Address::parse(arguments.urls.front()), arguments.timeout);
+  const Model model = model_for(folder, Address::parse(arguments.urls.front()), access);
   const Describe describe = [&] { return Model(model); };
   Publisher publisher(std::make_shared<Alone>(), describe,
                       {.urls = arguments.urls,
                        .transport = arguments.transport,
-                       .timeout = arguments.timeout,
-                       .connect_timeout = arguments.timeout,
+                       .token = access.token,
+                       .timeout = access.timeout,
+                       .connect_timeout = access.timeout,
                        .is_push = true,
                        .force = arguments.force});
   const auto update = publisher.publish(describe, folder.record ? folder.record->step : 0, false);

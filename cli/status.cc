@@ -28,9 +28,9 @@ std::string describe(const Json& status) {
 }
 
 // The engine's status, and the same as a line of text.
-std::pair<Json, std::string> ask(const Address& address, Deadline deadline) {
+std::pair<Json, std::string> ask(const Address& address, const Access& access) {
   try {
-    const Json status = http_control(address)("", nullptr, deadline);
+    const Json status = http_control(address, access.token)("", nullptr, after(access.timeout));
     return {status, describe(status)};
   } catch (const std::exception& error) {
     return {{{"state", "unreachable"}, {"error", error.what()}},
@@ -40,11 +40,11 @@ std::pair<Json, std::string> ask(const Address& address, Deadline deadline) {
 
 }  // namespace
 
-int status(const std::vector<std::string>& urls, bool as_json, double timeout) {
+int status(const std::vector<std::string>& urls, bool as_json, const Access& access) {
   std::vector<std::future<std::pair<Json, std::string>>> answers;
   answers.reserve(urls.size());
   for (const std::string& url : urls)
-    answers.push_back(std::async(std::launch::async, ask, Address::parse(url), after(timeout)));
+    answers.push_back(std::async(std::launch::async, ask, Address::parse(url), access));
   Json all = Json::array();
   bool well = true;
   for (size_t i = 0; i < urls.size(); ++i) {

@@ -26,10 +26,10 @@ Weights hash_folder(const std::string& path) {
   return weights;
 }
 
-Weights hash_engine(const Address& address, double timeout) {
+Weights hash_engine(const Address& address, const Access& access) {
   try {
-    const Json reply =
-        http_control(address)("verify", {{"timeout", timeout * 0.9}}, after(timeout));
+    const Json reply = http_control(address, access.token)(
+        "verify", {{"timeout", access.timeout * 0.9}}, after(access.timeout));
     Weights weights{address.url(), reply.at("slots"), reply.at("digests"), load_rules_in(reply)};
     if (weights.digests.size() != weights.tensors.size()) throw Error("its answer is malformed");
     if (!reply.at("version").is_null()) weights.step = reply["version"];
@@ -41,10 +41,10 @@ Weights hash_engine(const Address& address, double timeout) {
   }
 }
 
-Weights hash(const std::string& subject, double timeout) {
+Weights hash(const std::string& subject, const Access& access) {
   const bool is_url = !std::filesystem::exists(subject) &&
                       std::regex_search(subject, std::regex("://|:[0-9]+(/v1)?/?$"));
-  return is_url ? hash_engine(Address::parse(subject), timeout) : hash_folder(subject);
+  return is_url ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
 }
 
 // Leaves what the engine would load of a folder, under the engine's names.
@@ -92,11 +92,11 @@ std::string verdict(const Weights& weights) {
 
 }  // namespace
 
-int verify(const std::vector<std::string>& subjects, double timeout) {
+int verify(const std::vector<std::string>& subjects, const Access& access) {
   std::vector<Weights> all;
   bool well = true;
   for (const std::string& subject : subjects) {
-    const Weights& weights = all.emplace_back(hash(subject, timeout));
+    const Weights& weights = all.emplace_back(hash(subject, access));
     print(cat(weights.name, ": ", verdict(weights), " (", weights.tensors.size(), " tensors)"),
           weights.damage);
     well = well && weights.damage.empty();

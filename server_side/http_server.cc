@@ -67,7 +67,15 @@ Reply control(Receiver& receiver, const std::string& call, const httplib::Reques
   }
 }
 
-Reply route(Receiver& receiver, const ExtraRoutes& extra, const httplib::Request& request) {
+Reply unauthorized(const httplib::Request& request) {
+  return failure(401,
+                 Error(cat(request.has_header("Authorization") ? "the token is not the engine's"
+                                                               : "the engine needs a token",
+                           ". Give its token as token=, --token or WEIGHTSYNC_TOKEN")));
+}
+
+Reply route(Receiver& receiver, const Token& token, const ExtraRoutes& extra,
+            const httplib::Request& request) {
   const bool posts = request.method == "POST";
   const std::string path = request.path.ends_with('/') ? request.path : request.path + "/";
   if (!posts && path == "/health/") return json_reply(200, {{"alive", true}});
@@ -77,6 +85,8 @@ Reply route(Receiver& receiver, const ExtraRoutes& extra, const httplib::Request
                          : failure(503, Error(Error::kEngine, fault));
   }
   if (const std::string prefix = cat(kWeightsRoute, "/"); path.starts_with(prefix)) {
+    if (token && !token.is_in(request.get_header_value("Authorization")))
+      return unauthorized(request);
     std::string call = path.substr(prefix.size());
     if (!call.empty()) call.pop_back();
     if (Receiver::has_call(call, posts)) return control(receiver, call, request);
@@ -89,6 +99,7 @@ Reply route(Receiver& receiver, const ExtraRoutes& extra, const httplib::Request
 
 void send(const Reply& reply, httplib::Response& response) {
   response.status = reply.status;
+  if (reply.status == 401) response.set_header("WWW-Authenticate", "Bearer");
   if (!reply.events) return response.set_content(reply.body, "application/json");
   response.set_chunked_content_provider(
       "text/event-stream", [events = reply.events](size_t /*offset*/, httplib::DataSink& sink) {
@@ -105,14 +116,15 @@ void send(const Reply& reply, httplib::Response& response) {
 
 }  // namespace
 
-Address require_loopback(const Address& address) {
-  const std::string host = loopback_address(address.host);
-  if (host.empty()) {
+Exposure::Exposure(const Address& address, Token token, bool insecure)
+    : address_(address), numeric_host_(numeric_address(address.host)), token_(std::move(token)) {
+  if (is_loopback(numeric_host_)) {
+    address_.host = numeric_host_;  // a caller might take "localhost" for the other family's
+  } else if (!token_ && !insecure) {
     throw Error(cat("cannot listen on ", address.host,
-                    ": anyone who reached it could replace the weights, so only loopback addresses "
-                    "such as 127.0.0.1 are allowed"));
+                    " with no token: anyone who reached it could replace the weights. Set "
+                    "WEIGHTSYNC_TOKEN on both sides, or on a network that you trust, insecure"));
   }
-  return {host, address.port};
 }
 
 struct HttpServer::Running {
@@ -121,8 +133,8 @@ struct HttpServer::Running {
   std::future<bool> loop;
 };
 
-HttpServer::HttpServer(Receiver& receiver, const Address& address, ExtraRoutes extra)
-    : address_(require_loopback(address)), running_(std::make_unique<Running>()) {
+HttpServer::HttpServer(Receiver& receiver, const Exposure& exposure, ExtraRoutes extra)
+    : address_(exposure.address()), running_(std::make_unique<Running>()) {
   httplib::Server& server = running_->server;
   server.new_task_queue = [] { return new ThreadPerConnection; };
   server.set_tcp_nodelay(true);
@@ -134,10 +146,10 @@ HttpServer::HttpServer(Receiver& receiver, const Address& address, ExtraRoutes e
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     running->listening_socket = socket;
   });
-  const auto handle = [&receiver, extra = std::move(extra)](const httplib::Request& request,
-                                                            httplib::Response& response) {
+  const auto handle = [&receiver, token = exposure.token(), extra = std::move(extra)](
+                          const httplib::Request& request, httplib::Response& response) {
     try {
-      send(route(receiver, extra, request), response);
+      send(route(receiver, token, extra, request), response);
     } catch (const std::exception& error) {
       send(failure(500, error), response);
     }
@@ -150,8 +162,10 @@ HttpServer::HttpServer(Receiver& receiver, const Address& address, ExtraRoutes e
          response);
   });
 
-  if (address.port == 0) address_.port = server.bind_to_any_port(address_.host);
-  if (address.port == 0 ? address_.port < 0 : !server.bind_to_port(address_.host, address.port)) {
+  const Address& address = exposure.address();
+  const std::string& host = exposure.numeric_host();
+  if (address.port == 0) address_.port = server.bind_to_any_port(host);
+  if (address.port == 0 ? address_.port < 0 : !server.bind_to_port(host, address.port)) {
     throw Error::system("cannot listen on ", address.url());
   }
   ::listen(running_->listening_socket, kBacklog);  // cpp-httplib's own backlog is 5

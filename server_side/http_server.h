@@ -1,4 +1,4 @@
-// The receiver's routes over HTTP. It listens on loopback only, as nothing authenticates a caller.
+// The receiver's routes over HTTP.
 #pragma once
 
 #include <functional>
@@ -7,6 +7,7 @@
 #include <string>
 
 #include "sync/address.h"
+#include "sync/token.h"
 
 namespace weightsync {
 
@@ -23,12 +24,25 @@ struct Reply {
 using ExtraRoutes = std::function<std::optional<Reply>(
     const std::string& method, const std::string& path, const std::string& body)>;
 
-/// The address with its host made numeric. Throws unless it is a loopback one.
-Address require_loopback(const Address& address);
+/// Who can reach a receiver, and who may use it.
+class Exposure {
+ public:
+  /// Refuses an address beyond loopback, unless there is a token or `insecure` is set.
+  Exposure(const Address& address, Token token, bool insecure);
+
+  const Address& address() const { return address_; }
+  const std::string& numeric_host() const { return numeric_host_; }
+  const Token& token() const { return token_; }
+
+ private:
+  Address address_;
+  std::string numeric_host_;
+  Token token_;
+};
 
 class HttpServer {
  public:
-  HttpServer(Receiver& receiver, const Address& address, ExtraRoutes extra);
+  HttpServer(Receiver& receiver, const Exposure& exposure, ExtraRoutes extra);
   /// Waits for the requests in progress: close the receiver first.
   ~HttpServer();
 

@@ -35,6 +35,9 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& s
 Receiver::Receiver(Manifest slots, Host host, ReceiverOptions options)
     : slots_(std::move(slots), std::move(host)),
       options_(std::move(options)),
+      data_listener_(options_.data_port == 0
+                         ? nullptr
+                         : Listener::tcp(options_.data_host, options_.data_port)),
       swapper_(slots_, options_.swap, *gate_) {}
 
 const std::map<std::string, Receiver::Call>& Receiver::calls(bool with_body) {
@@ -106,7 +109,10 @@ Json Receiver::open(const Json& body) {
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
   require_valid_leaders(session->leaders, slots_.manifest());
   try {
-    session->inlet = session->transport.listen({options_.data_host, session->key, slots_.device()});
+    session->inlet = session->transport.listen({.host = options_.data_host,
+                                                .key = session->key,
+                                                .device = slots_.device(),
+                                                .fixed_port = data_listener_});
   } catch (const Error& error) {
     return {{"refusal", error.what()}};  // the trainer may have another transport to try
   }

@@ -15,6 +15,7 @@ struct ReceiverOptions {
   SwapMode swap = SwapMode::kCopy;
   double swap_timeout = 30;             // seconds that a swap waits for pins
   std::string data_host = "127.0.0.1";  // where transports listen
+  int data_port = 0;                    // 0 picks one for each session
   LoadRules rules;
 };
 
@@ -53,6 +54,7 @@ class Receiver {
   Slots slots_;
   const ReceiverOptions options_;
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
+  std::shared_ptr<Listener> data_listener_;  // if its port is fixed
   Sessions sessions_;
 
   std::timed_mutex updating_;

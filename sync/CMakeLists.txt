@@ -1,7 +1,7 @@
 weightsync_library(
   sync
   address.cc checkpoint_folder.cc control.cc file.cc json.cc manifest.cc mapping.cc names.cc plan.cc
-  safetensors.cc snapshot_reader.cc socket.cc tensor_view.cc
+  safetensors.cc snapshot_reader.cc socket.cc tensor_view.cc token.cc
   gpu/memory.cc gpu/stream.cc gpu/tallies.cc
   transport/cuda_ipc.cc transport/loans.cc transport/shm.cc transport/stream.cc transport/tcp.cc
   transport/transport.cc transport/nccl/communicator.cc transport/nccl/introduction.cc

@@ -29,7 +29,8 @@ Json interpret(int status, const std::string& text) {
   return reply;
 }
 
-Json call(const Address& address, const std::string& name, const Json& body, Deadline deadline) {
+Json call(const Address& address, const Token& token, const std::string& name, const Json& body,
+          Deadline deadline) {
   httplib::Client client(address.host, address.port);
   const auto patience = std::chrono::milliseconds(
       1 + static_cast<int64_t>(std::min(seconds_until(deadline), 1e6) * 1000));
@@ -41,6 +42,7 @@ Json call(const Address& address, const std::string& name, const Json& body, Dea
   httplib::Request request;
   request.method = body.is_null() ? "GET" : "POST";
   request.path = cat(kWeightsRoute, name.empty() ? "" : "/", name);
+  if (token) request.set_header("Authorization", token.header());
   if (!body.is_null()) {
     request.body = dump_json(body);
     request.set_header("Content-Type", "application/json");
@@ -62,9 +64,9 @@ Json call(const Address& address, const std::string& name, const Json& body, Dea
 
 }  // namespace
 
-Control http_control(const Address& address) {
-  return [address](const std::string& name, const Json& body, Deadline deadline) {
-    return call(address, name, body, deadline);
+Control http_control(const Address& address, const Token& token) {
+  return [address, token](const std::string& name, const Json& body, Deadline deadline) {
+    return call(address, token, name, body, deadline);
   };
 }
 

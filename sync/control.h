@@ -7,6 +7,7 @@
 #include "sync/deadline.h"
 #include "sync/json.h"
 #include "sync/plan.h"
+#include "sync/token.h"
 
 namespace weightsync {
 
@@ -20,7 +21,7 @@ class Unreachable : public Error {
   explicit Unreachable(const std::string& message) : Error(kEngine, message) {}
 };
 
-Control http_control(const Address& address);
+Control http_control(const Address& address, const Token& token);
 
 /// The answer to the `slots` call, waiting until the deadline for an engine that is starting.
 /// `check_interrupt`, if set, runs between attempts and may throw.

@@ -15,6 +15,7 @@
 
 #include "kernels/digest.h"
 #include "sync/error.h"
+#include "sync/token.h"
 
 namespace weightsync {
 namespace {
@@ -203,61 +204,87 @@ void Socket::shut_down() {
   shutdown(fd_.get(), SHUT_RDWR);
 }
 
-Listener Listener::local() {
+std::shared_ptr<Listener> Listener::local() {
   Fd fd(socket(AF_UNIX, kStream, 0));
   std::string name = "weightsync-" + random_key();
   const LocalAddress address(name);
   if (!fd || bind(fd.get(), address.get(), address.size) != 0 || listen(fd.get(), kBacklog) != 0) {
     throw Error::system("cannot listen on a local socket");
   }
-  return {std::move(fd), std::move(name)};
+  return std::make_shared<Listener>(std::move(fd), std::move(name));
 }
 
-Listener Listener::tcp(const std::string& host) {
-  const auto found = resolve(host, "0");
+std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port) {
+  const auto found = resolve(host, std::to_string(port));
   Fd fd(socket(found->ai_family, kStream, 0));
-  if (!fd || bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 ||
-      listen(fd.get(), kBacklog) != 0 ||
+  const int on = 1;  // an engine that restarts gets its port back at once
+  if (!fd || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 || listen(fd.get(), kBacklog) != 0 ||
       getsockname(fd.get(), found->ai_addr, &found->ai_addrlen) != 0) {
-    throw Error::system("cannot listen on ", host);
+    throw Error::system("cannot listen for data on ", host, " port ", port);
   }
-  std::array<char, NI_MAXSERV> port{};
-  getnameinfo(found->ai_addr, found->ai_addrlen, nullptr, 0, port.data(), port.size(),
+  std::array<char, NI_MAXSERV> bound{};
+  getnameinfo(found->ai_addr, found->ai_addrlen, nullptr, 0, bound.data(), bound.size(),
               NI_NUMERICSERV);
-  return {std::move(fd), port.data()};
+  return std::make_shared<Listener>(std::move(fd), bound.data());
+}
+
+Fd Listener::find(const std::string& key) {
+  constexpr size_t kMostUnclaimed = 256;
+  const auto opens_with_key = [&](const Fd& fd) {
+    std::string given(key.size(), 0);
+    return !key.empty() &&
+           recv(fd.get(), given.data(), given.size(), MSG_PEEK) == std::ssize(key) &&
+           is_same_secret(given, key) && recv(fd.get(), given.data(), given.size(), 0) > 0;
+  };
+  const std::lock_guard lock(mutex_);
+  if (const auto found = std::ranges::find_if(unclaimed_, opens_with_key);
+      found != unclaimed_.end()) {
+    Fd fd = std::move(*found);
+    unclaimed_.erase(found);
+    return fd;
+  }
+  for (int taken = 0; taken <= kBacklog; ++taken) {
+    Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!fd && errno == EAGAIN) break;
+    if (!fd && errno != EINTR && errno != ECONNABORTED)
+      throw Error::system("cannot accept a connection");
+    if (!fd) continue;
+    if (opens_with_key(fd)) return fd;
+    unclaimed_.push_back(std::move(fd));
+    if (unclaimed_.size() > kMostUnclaimed) unclaimed_.pop_front();
+  }
+  return {};
 }
 
 Socket Listener::accept(const std::string& key, Deadline deadline) {
   while (true) {
-    await(fd_, POLLIN, deadline);
-    Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!fd && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED)
-      throw Error::system("cannot accept a connection");
-    if (!fd) continue;
-    send_at_once(fd);
-    Socket socket(std::move(fd));
-    std::string given(key.size(), 0);
-    try {
-      socket.receive(std::as_writable_bytes(std::span(given)), std::min(deadline, after(1)));
-    } catch (const Error&) {
-      continue;  // a peer sends its key as it dials
+    if (Fd fd = find(key)) {
+      send_at_once(fd);
+      return Socket(std::move(fd));
     }
-    if (given == key) return socket;
+    if (Clock::now() >= deadline) throw Error("timed out");
+    pollfd entry{fd_.get(), POLLIN, 0};
+    poll(&entry, 1, 1);  // a key may also come on a connection that was taken before
   }
 }
 
-std::string loopback_address(const std::string& host) {
-  std::string chosen;
+std::string numeric_address(const std::string& host) {
+  std::vector<std::string> all;
   const auto found = resolve(host, "0");
   for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
     std::array<char, NI_MAXHOST> text{};
     getnameinfo(entry->ai_addr, entry->ai_addrlen, text.data(), text.size(), nullptr, 0,
                 NI_NUMERICHOST);
-    const std::string_view numeric = text.data();
-    if (numeric.starts_with("127.")) return std::string(numeric);
-    if (numeric == "::1") chosen = numeric;
+    all.emplace_back(text.data());
   }
-  return chosen;
+  return std::ranges::min(all, {}, [](const std::string& numeric) {
+    return std::pair(!is_loopback(numeric), numeric.find(':') != std::string::npos);
+  });
+}
+
+bool is_loopback(std::string_view numeric) {
+  return numeric.starts_with("127.") || numeric == "::1";
 }
 
 }  // namespace weightsync

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -55,26 +58,34 @@ class Socket {
   Fd fd_;
 };
 
+/// Thread-safe. Callers that wait for different keys can share one.
 class Listener {
  public:
-  static Listener local();
-  /// On a port that the system picks.
-  static Listener tcp(const std::string& host);
+  static std::shared_ptr<Listener> local();
+  /// Port 0 picks one.
+  static std::shared_ptr<Listener> tcp(const std::string& host, int port = 0);
+
+  Listener(Fd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
 
   /// The name of a local socket, or a TCP port.
   const std::string& address() const { return address_; }
 
-  /// The next connection that opens with `key`.
+  /// The next connection that opens with `key`. One that says nothing holds up no other.
   Socket accept(const std::string& key, Deadline deadline);
+  /// Empties the system's queue of connections, which strangers may have filled.
+  void sweep() { find(""); }
 
  private:
-  Listener(Fd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
+  Fd find(const std::string& key);
 
   Fd fd_;
   std::string address_;
+  std::mutex mutex_;
+  std::deque<Fd> unclaimed_;  // the oldest first
 };
 
-/// The numeric address of `host` if it is a loopback one, and otherwise empty.
-std::string loopback_address(const std::string& host);
+/// One of the host's numeric addresses. A loopback one comes first, and then one of IPv4.
+std::string numeric_address(const std::string& host);
+bool is_loopback(std::string_view numeric);
 
 }  // namespace weightsync

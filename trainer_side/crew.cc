@@ -7,7 +7,7 @@ namespace weightsync {
 Crew::Crew(Group& trainer, Deadline deadline)
     : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
   if (size() == 1) return;
-  std::optional<Listener> listener;
+  std::shared_ptr<Listener> listener;
   const Json door = trainer.ask([&]() -> Json {
     if (rank() != 0) return nullptr;
     listener = Listener::local();

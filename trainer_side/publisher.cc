@@ -21,8 +21,8 @@ std::vector<Engine> list_engines(Group& group, const PublisherOptions& options) 
   for (const std::string url : urls) {
     const Address address = Address::parse(url);
     if (std::ranges::find(engines, address.url(), &Engine::name) != engines.end()) continue;
-    engines.push_back(
-        {address.url(), address.host, group.rank() == 0 ? http_control(address) : nullptr});
+    engines.push_back({address.url(), address.host,
+                       group.rank() == 0 ? http_control(address, options.token) : nullptr});
   }
   const std::vector<size_t> counts = group.gather(options.receivers.size());
   for (int rank = 0; rank < group.size(); ++rank) {

@@ -18,6 +18,7 @@ struct PublisherOptions {
   std::optional<DType> dtype;
   std::optional<DType> checkpoint_dtype;
   std::string transport = "auto";
+  Token token;  // rank 0's counts
   double timeout = 60;
   double connect_timeout = 60;
   /// Runs now and then while the constructor waits for an engine, and may throw to end the wait.

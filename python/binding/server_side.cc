@@ -79,18 +79,20 @@ class Listening {
     for (const nb::handle info : nb::list(given["manifest"])) slots.push_back(to_info(info));
     ReceiverOptions options{.swap = swap_mode_named(nb::cast<std::string>(given["swap"])),
                             .swap_timeout = nb::cast<double>(given["swap_timeout"]),
+                            .data_port = nb::cast<int>(given["data_port"]),
                             .rules = {nb::cast<std::string>(given["prefix"]),
                                       nb::cast<std::vector<std::string>>(given["ignored"])}};
-    std::optional<Address> address;
+    std::optional<Exposure> exposure;
     if (const auto listen = nb::cast<std::optional<std::string>>(given["listen"])) {
-      address = require_loopback(Address::parse(*listen));
-      options.data_host = address->host;
+      exposure.emplace(Address::parse(*listen), to_token(given["token"]),
+                       nb::cast<bool>(given["insecure"]));
+      options.data_host = exposure->numeric_host();
     }
     receiver_ = std::make_shared<Receiver>(std::move(slots),
                                            to_host(given["slots"], given["on_commit"]), options);
     gate_ = receiver_->gate().shared_from_this();
-    if (!address) return;
-    server_ = std::make_unique<HttpServer>(*receiver_, *address, to_routes(given["routes"]));
+    if (!exposure) return;
+    server_ = std::make_unique<HttpServer>(*receiver_, *exposure, to_routes(given["routes"]));
     url_ = server_->address().url();
   }
 

@@ -33,6 +33,7 @@ class Publisher:
         dtype: str | None,
         checkpoint_dtype: str | None,
         transport: str,
+        token: str | None,
         timeout: float,
         connect_timeout: float,
     ) -> None: ...
@@ -67,6 +68,9 @@ class Receiver:
         prefix: str,
         ignored: list[str],
         listen: str | None,
+        data_port: int,
+        token: str | None,
+        insecure: bool,
         on_commit: Callable[[int], object] | None,
         routes: Callable[[str, bytes, bytes], tuple[int, str | Iterator[str]] | None] | None,
     ) -> None: ...

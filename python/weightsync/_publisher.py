@@ -41,6 +41,7 @@ class Publisher:
         dtype: torch.dtype | None = None,
         transport: str = "auto",
         group: dist.ProcessGroup | None = None,
+        token: str | None = None,
         timeout: float = 60,
         connect_timeout: float | None = None,
     ) -> None:
@@ -69,6 +70,7 @@ class Publisher:
                 dtype=cast_target(dtype),
                 checkpoint_dtype=cast_target(checkpoints.dtype) if checkpoints else None,
                 transport=str(transport),
+                token=token,
                 timeout=timeout,
                 connect_timeout=patience,
             )

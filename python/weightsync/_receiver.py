@@ -35,12 +35,19 @@ class Receiver:
         model: torch.nn.Module | Mapping[str, torch.Tensor],
         *,
         listen: str | None = "127.0.0.1:8001",
+        data_port: int = 0,
+        token: str | None = None,
+        insecure: bool = False,
         swap: Literal["flip", "copy", "in_place"] | None = None,
         swap_timeout: float = 30,
         on_commit: Callable[[int], object] | None = None,
     ) -> None:
         if not (listen is None or isinstance(listen, str)):
             raise Error(f"listen must be an address such as '127.0.0.1:8001', not {listen!r}")
+        if type(data_port) is not int or not 0 <= data_port <= 65535:
+            raise Error(f"data_port must be a whole number from 0 to 65535, not {data_port!r}")
+        if not isinstance(insecure, bool):  # the text "false" must not open the engine
+            raise Error(f"insecure must be True or False, not a {type(insecure).__name__}")
         if not (on_commit is None or callable(on_commit)):
             raise Error(f"on_commit must be a function of the step, not {on_commit!r}")
         self._swap_timeout = seconds("swap_timeout", swap_timeout)
@@ -58,6 +65,9 @@ class Receiver:
             prefix=prefix,
             ignored=ignored,
             listen=listen,
+            data_port=data_port,
+            token=token,
+            insecure=insecure,
             on_commit=None if on_commit is None else _marked(on_commit),
             routes=self._routes,
         )

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "sync/error.h"
 #include "sync/socket.h"
 #include "sync/transport/transport.h"
@@ -11,8 +9,10 @@ namespace weightsync {
 /// An inlet with a socket to each sender, whose closing tells that a peer has gone.
 class SocketInlet : public Inlet {
  public:
-  SocketInlet(Listener listener, std::string key)
-      : address_(listener.address()), listener_(std::move(listener)), key_(std::move(key)) {}
+  SocketInlet(std::shared_ptr<Listener> listener, std::string key)
+      : address_(listener->address()), listener_(std::move(listener)), key_(std::move(key)) {
+    listener_->sweep();
+  }
   ~SocketInlet() override { abort(); }
 
   std::string address() const final { return address_; }
@@ -36,7 +36,7 @@ class SocketInlet : public Inlet {
 
  private:
   std::string address_;
-  std::optional<Listener> listener_;
+  std::shared_ptr<Listener> listener_;
   std::string key_;
   std::vector<Socket> sockets_;
 };

@@ -35,7 +35,7 @@ class StreamSender : public Sender {
 
 class StreamInlet : public SocketInlet {
  public:
-  StreamInlet(Listener listener, std::string key, int64_t window = kWindow)
+  StreamInlet(std::shared_ptr<Listener> listener, std::string key, int64_t window = kWindow)
       : SocketInlet(std::move(listener), std::move(key)), window_(window) {}
 
   void receive(uint64_t sequence, Sink& sink, Deadline deadline) final;

@@ -19,7 +19,7 @@ class TcpInlet final : public StreamInlet {
 };
 
 std::unique_ptr<Inlet> listen(const End& engine) {
-  return std::make_unique<TcpInlet>(Listener::tcp(engine.host), engine.key);
+  return std::make_unique<TcpInlet>(engine.tcp_listener(), engine.key);
 }
 
 std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {

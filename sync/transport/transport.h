@@ -11,6 +11,7 @@
 
 #include "sync/deadline.h"
 #include "sync/snapshot.h"
+#include "sync/socket.h"
 
 namespace weightsync {
 
@@ -96,6 +97,12 @@ struct End {
   Device device;
   int rank = 0;  // these two are for a sender
   int senders = 1;
+  /// For an engine whose data port is fixed.
+  std::shared_ptr<Listener> fixed_port;
+
+  std::shared_ptr<Listener> tcp_listener() const {
+    return fixed_port ? fixed_port : Listener::tcp(host);
+  }
 };
 
 /// Where a transport needs the snapshot.

@@ -30,14 +30,14 @@ def serving(model, *options):
             process.kill()
 
 
-def request(url, path, body=None, content_type="application/json"):
+def request(url, path, body=None, content_type="application/json", **headers):
     """The status and the JSON of the reply. With a body, it is a POST."""
     if not (body is None or isinstance(body, bytes)):
         body = json.dumps(body).encode()
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
     with contextlib.closing(connection):
         method = "GET" if body is None else "POST"
-        connection.request(method, path, body, {"Content-Type": content_type})
+        connection.request(method, path, body, {"Content-Type": content_type, **headers})
         response = connection.getresponse()
         return response.status, json.load(response)
 

@@ -276,6 +276,16 @@ def a_failure_that_nobody_waited_on_is_raised_on_every_rank(folder):
 
 
 @case
+def a_wrong_token_is_an_error_on_every_rank(folder):
+    with ranks.engine_on_rank_0(models.llama(1), token="right") as url:
+        for token, cause in (("", "needs a token"), ("wrong", "not the engine's")):
+            with pytest.raises(weightsync.EngineError, match=cause):
+                weightsync.Publisher(models.llama(), engines=url, token=token)
+        with weightsync.Publisher(models.llama(), engines=url, token="right") as publisher:
+            publisher.publish(1).wait()
+
+
+@case
 def a_rank_that_never_calls_is_an_error_and_not_a_hang(folder):
     group = dist.new_group()  # of its own, as it is of no use afterwards
     publisher = weightsync.Publisher(models.llama(), group=group, timeout=0.5)

@@ -50,12 +50,6 @@ def test_a_web_page_cannot_post_a_call(receive):
     assert request(receive(MODEL).url, "/v1/weights/verify", {}, "text/plain")[0] == 415
 
 
-@pytest.mark.parametrize("host", ["0.0.0.0", "[::]"])
-def test_it_listens_on_loopback_only(host):
-    with pytest.raises(weightsync.Error, match="only loopback"):
-        weightsync.Receiver(MODEL, listen=f"{host}:0")
-
-
 def test_a_port_in_use_is_refused(receive):
     url = receive(MODEL).url
     with pytest.raises(weightsync.Error, match=f"{url}: Address already in use"):

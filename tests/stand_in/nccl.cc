@@ -26,7 +26,7 @@ class Communicator {
  public:
   Communicator(int rank, int size) : rank_(rank), size_(size) {}
 
-  void begin(const std::string& address, std::optional<Listener> listener) {
+  void begin(const std::string& address, std::shared_ptr<Listener> listener) {
     pending_ = std::async(std::launch::async, [=, this, door = std::move(listener)]() mutable {
       or_hang([&] { door ? admit(*door, address) : dial(address); });
     });
@@ -172,7 +172,7 @@ class Communicator {
 };
 
 // Rank 0 begins on the thread that made the id.
-thread_local std::optional<Listener> rendezvous;
+thread_local std::shared_ptr<Listener> rendezvous;
 
 }  // namespace
 
@@ -190,10 +190,10 @@ Id new_id() {
 }
 
 Handle begin(int /*device*/, const Id& id, int rank, int size) {
-  auto listener = std::exchange(rendezvous, std::nullopt);
+  auto listener = std::exchange(rendezvous, nullptr);
   stand_in::may_fail("connect");
   auto* communicator = new Communicator(rank, size);
-  communicator->begin(id.data(), rank == 0 ? std::move(listener) : std::nullopt);
+  communicator->begin(id.data(), rank == 0 ? std::move(listener) : nullptr);
   return communicator;
 }
 

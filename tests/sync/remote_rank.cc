@@ -87,8 +87,8 @@ RemoteRank::RemoteRank(int rank, std::vector<std::string> settings) {
   // With too few cards, the ranks pass for separate hosts. The first of two settings counts.
   if (cards::count() < 3) settings.push_back(cat("NCCL_HOSTID=rank", rank));
   for (char** setting = environ; *setting != nullptr; ++setting) settings.emplace_back(*setting);
-  Listener listener = Listener::local();
-  std::vector<std::string> arguments{"/proc/self/exe", std::string(kFlag), listener.address()};
+  const auto listener = Listener::local();
+  std::vector<std::string> arguments{"/proc/self/exe", std::string(kFlag), listener->address()};
   const auto pointers = [](std::vector<std::string>& texts) {
     std::vector<char*> list(texts.size() + 1);
     std::ranges::transform(texts, list.begin(), [](std::string& text) { return text.data(); });
@@ -98,7 +98,7 @@ RemoteRank::RemoteRank(int rank, std::vector<std::string> settings) {
                   pointers(settings).data()) != 0) {
     throw Error("cannot start a rank");
   }
-  socket_ = listener.accept(listener.address(), after(60));
+  socket_ = listener->accept(listener->address(), after(60));
 }
 
 RemoteRank::~RemoteRank() {

@@ -23,7 +23,7 @@ class TestEngine {
                         return std::exchange(area_, std::make_shared<Area>(area));
                       }},
                  std::move(options)),
-        server_(receiver, {"127.0.0.1", 0}, nullptr) {}
+        server_(receiver, {{"127.0.0.1", 0}, {}, false}, nullptr) {}
   ~TestEngine() { receiver.close(); }
   TestEngine(const TestEngine&) = delete;
   TestEngine& operator=(const TestEngine&) = delete;

@@ -28,7 +28,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
     serve.add_argument("--port", type=_whole(0, 65535), default=8001, help="0 picks one (8001)")
-    serve.add_argument("--host", default="127.0.0.1", help="a loopback address (127.0.0.1)")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
+    serve.add_argument(
+        "--data-port", type=_whole(0, 65535), default=0, help="for weights; 0 picks one (0)"
+    )
+    serve.add_argument("--token", help="what trainers must give (WEIGHTSYNC_TOKEN)")
+    serve.add_argument(
+        "--insecure", action="store_true", help="listen beyond loopback with no token"
+    )
     serve.add_argument("--tokenizer", help="where the tokenizer is, if not with the model")
     serve.add_argument(
         "--dtype",

@@ -97,7 +97,7 @@ class NcclSender final : public Sender {
 class NcclInlet final : public SocketInlet {
  public:
   explicit NcclInlet(const End& engine)
-      : SocketInlet(Listener::tcp(engine.host), engine.key), device_(engine.device.index) {}
+      : SocketInlet(engine.tcp_listener(), engine.key), device_(engine.device.index) {}
 
   void join(Deadline deadline) override {
     try {

@@ -14,10 +14,17 @@ from weightsync._receiver import Receiver
 
 
 def run(
-    model: str, port: int, host: str, tokenizer: str | None, dtype: str, swap: Any, pin: str
+    model: str,
+    port: int,
+    host: str,
+    tokenizer: str | None,
+    dtype: str,
+    swap: Any,
+    pin: str,
+    **access: Any,
 ) -> None:
-    listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    Receiver({"probe": torch.zeros(1)}, listen=listen).close()  # fails before the slow load
+    access["listen"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    Receiver({"probe": torch.zeros(1)}, **access).close()  # fails before the slow load
     loaded = load_model(model, dtype)
     try:
         words = load_tokenizer(tokenizer or model)
@@ -28,7 +35,7 @@ def run(
         print(
             f"weightsync: completions are off until --tokenizer is given: {error}", file=sys.stderr
         )
-    engine = Engine(model, loaded, words, pins_tokens=pin == "token", listen=listen, swap=swap)
+    engine = Engine(model, loaded, words, pins_tokens=pin == "token", swap=swap, **access)
     with engine, contextlib.suppress(KeyboardInterrupt):
         print(f"Serving {model} at {engine.url}", flush=True)
         while True:
