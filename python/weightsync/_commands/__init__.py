@@ -44,7 +44,10 @@ def _parser() -> argparse.ArgumentParser:
         default="auto",
         help="auto is the dtype that the model was saved in (auto)",
     )
-    serve.add_argument("--swap", choices=("flip", "copy", "in_place"), help="the swap mode (flip)")
+    serve.add_argument("--device", type=str.lower, default="cpu", help="such as cuda:1 (cpu)")
+    serve.add_argument(
+        "--swap", choices=("flip", "copy", "in_place"), help="the swap mode (flip; on a GPU, copy)"
+    )
     serve.add_argument(
         "--pin",
         choices=("request", "token"),

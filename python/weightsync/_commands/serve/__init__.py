@@ -19,13 +19,18 @@ def run(
     host: str,
     tokenizer: str | None,
     dtype: str,
+    device: str,
     swap: Any,
     pin: str,
     **access: Any,
 ) -> None:
     access["listen"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     Receiver({"probe": torch.zeros(1)}, **access).close()  # fails before the slow load
-    loaded = load_model(model, dtype)
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise Error(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
+    loaded = load_model(model, dtype).to(device)
     try:
         words = load_tokenizer(tokenizer or model)
     except Error as error:

@@ -26,7 +26,9 @@ class Generation:
         self._tokenizer = tokenizer
         ends = model.generation_config.eos_token_id
         self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self._inputs: dict[str, Any] = {"input_ids": torch.tensor([request.prompt])}
+        self._inputs: dict[str, Any] = {
+            "input_ids": torch.tensor([request.prompt], device=model.device)
+        }
         takes = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in takes), "")
         if "logits_to_keep" in takes:
@@ -73,10 +75,10 @@ class Generation:
     @torch.no_grad()
     def _next_token(self) -> int:
         output = self._model(**self._inputs, use_cache=True)
-        token = self._sample(output.logits[0, -1].double())
+        token = self._sample(output.logits[0, -1].cpu().double())
         cache = output.get(self._cache_name)
         unseen = [token] if cache is not None else [*self.request.prompt, *self.tokens, token]
-        self._inputs["input_ids"] = torch.tensor([unseen])
+        self._inputs["input_ids"] = torch.tensor([unseen], device=self._model.device)
         if cache is not None:
             self._inputs[self._cache_name] = cache
         return token

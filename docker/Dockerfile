@@ -1,0 +1,15 @@
+# The CUDA kernels are built if BUILD_IMAGE has nvcc. Both images must be one release of Debian or Ubuntu.
+ARG BUILD_IMAGE=debian:bookworm-slim
+ARG RUN_IMAGE=debian:bookworm-slim
+
+FROM ${BUILD_IMAGE} AS build
+COPY . /source
+RUN /source/docker/build.sh
+
+FROM ${RUN_IMAGE}
+COPY --from=build /opt/weightsync /opt/weightsync
+RUN /opt/weightsync/runtime.sh
+ENV PATH=/opt/weightsync/venv/bin:${PATH}
+USER 10001
+WORKDIR /opt/weightsync
+CMD ["weightsync", "--help"]

@@ -1,0 +1,49 @@
+# A trainer, two engines, and a client that checks their answers. docs/docker.md says how to run it.
+name: weightsync
+
+x-service: &service
+  image: weightsync:local
+  pull_policy: never
+  init: true
+  volumes: [shared:/srv]
+  environment:
+    WEIGHTSYNC_TOKEN: ${WEIGHTSYNC_TOKEN:?set it to a secret, such as openssl rand -hex 16 gives}
+    OMP_NUM_THREADS: "1"
+
+x-engine: &engine
+  <<: *service
+  command: weightsync serve /srv/model --host 0.0.0.0 --port 8001 --data-port 8002
+  restart: unless-stopped
+  depends_on:
+    model: {condition: service_completed_successfully}
+  healthcheck:
+    test: [CMD, weightsync, status, "localhost:8001"]
+    interval: 2s
+    timeout: 10s
+    start_period: 5m
+
+services:
+  model:
+    <<: *service
+    build: {context: .., dockerfile: docker/Dockerfile}
+    command: python examples/compose/model.py /srv
+
+  engine-a: *engine
+  engine-b: *engine
+
+  trainer:
+    <<: *service
+    command: >-
+      torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+      examples/compose/trainer.py /srv engine-a:8001 engine-b:8001 --outages ${OUTAGES:-0}
+    depends_on: &engines
+      engine-a: {condition: service_healthy}
+      engine-b: {condition: service_healthy}
+
+  client:
+    <<: *service
+    command: python examples/compose/client.py /srv engine-a:8001 engine-b:8001
+    depends_on: *engines
+
+volumes:
+  shared:
