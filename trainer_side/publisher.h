@@ -1,11 +1,7 @@
 // The trainer's side of weightsync. Every rank makes the same calls, from one thread at a time.
 #pragma once
 
-#include <deque>
-#include <future>
-
-#include "trainer_side/checkpoint_writer.h"
-#include "trainer_side/fleet.h"
+#include "trainer_side/background.h"
 
 namespace weightsync {
 
@@ -32,7 +28,7 @@ class Publisher {
   /// Connects, and refuses a model that does not fit the engines.
   Publisher(std::shared_ptr<Group> group, const Describe& describe, PublisherOptions options);
   /// Finishes pending work, with no collective on the trainer's group.
-  ~Publisher();
+  ~Publisher() = default;
   Publisher(const Publisher&) = delete;
   Publisher& operator=(const Publisher&) = delete;
 
@@ -46,43 +42,15 @@ class Publisher {
   void close(bool collective);
 
  private:
-  // A part of an update that the ranks have not yet all seen the end of.
-  struct Pending {
-    std::shared_ptr<Update> update;
-    Update::Part part;
-  };
-  struct Unreported {
-    std::optional<Error> failure;
-    bool of_a_save = false;
-  };
-  struct Attempt {
-    std::shared_ptr<const Captured> captured;
-    std::optional<Error> failure;
-  };
-  struct Captures {
-    Attempt sent;
-    Attempt saved;
-    std::vector<std::function<void(Deadline)>> judges;
-  };
-
   std::shared_ptr<Update> run(const Intent& intent, const Describe& describe);
   std::shared_ptr<Update> capture_and_start(const Intent& intent, const Describe& describe);
   Roll open_call(const Intent& intent, const Describe& describe);
-  Unreported settle(Group& group, const Flags& flags);
   Flags flags() const;
-  void wait_for_background(size_t saves_left);
-  /// Collective. An attempt that was not asked for is empty.
+  /// These three are collective.
   Captures capture(const Roll& roll, int64_t step, bool delivers, bool saves);
   Attempt attempt(Snapshots& pool, const Roll& roll, const Manifest& encodings, Placement placement,
                   Captures& captures);
-  /// The version, once its captures have their verdicts. If `is_last`, no other work follows that
-  /// would report a refusal.
-  std::shared_future<Version> identify(const std::shared_ptr<Update>& update, int64_t step,
-                                       Captures captures, bool is_last);
-  void start_delivery(const std::shared_ptr<Update>& update, int64_t step, Attempt sent,
-                      const std::shared_future<Version>& version);
-  void start_save(const std::shared_ptr<Update>& update, int64_t step, Attempt saved,
-                  const std::shared_future<Version>& version);
+  void start_save(const Background::Job& job, Attempt saved);
 
   const std::shared_ptr<Group> trainer_;
   /// For the caller's thread: the trainer's group, unless that would wait for its GPU.
@@ -99,14 +67,7 @@ class Publisher {
   Snapshots snapshots_;
   Snapshots recast_snapshots_;  // for checkpoints in a dtype of their own
   std::unique_ptr<Fleet> fleet_;
-  std::shared_ptr<Crew> delivery_crew_;
-  std::shared_ptr<Crew> save_crew_;
-
-  std::vector<Pending> pending_;
-  SnapshotReader save_reader_;
-  std::future<void> verdicts_;
-  std::future<void> delivery_;
-  std::deque<std::shared_future<void>> saves_;
+  Background background_;  // last, as its jobs use the others
 };
 
 }  // namespace weightsync

@@ -1,0 +1,93 @@
+// What follows a capture on other threads: its verdict, its delivery and its save. It also keeps
+// track of their failures until some call has reported them. Every rank makes the same calls on it,
+// from the publisher's thread.
+#pragma once
+
+#include <deque>
+#include <future>
+
+#include "trainer_side/checkpoint_writer.h"
+#include "trainer_side/fleet.h"
+
+namespace weightsync {
+
+/// How much longer ranks wait for each other than for an engine, so that its failure reaches all.
+constexpr double kGraceSeconds = 5;
+
+/// A capture, or why there is none. One that was not asked for has neither.
+struct Attempt {
+  std::shared_ptr<const Captured> captured;
+  std::optional<Error> failure;
+};
+
+struct Captures {
+  Attempt sent;
+  Attempt saved;
+  std::vector<std::function<void(Deadline)>> judges;
+};
+
+/// Each says which step it was.
+Error refused(int64_t step, const std::exception& cause);
+Error cannot_publish(int64_t step, const std::exception& cause);
+Error cannot_save(int64_t step, const std::exception& cause);
+
+class Background {
+ public:
+  explicit Background(double timeout) : timeout_(timeout) {}
+  ~Background() { wait(0); }
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+
+  /// Collective. Gives the jobs their own ways to the other ranks, at first and after `is_cut_off`.
+  void connect(Group& group);
+  bool is_cut_off() const { return delivery_crew_->broken() || save_crew_->broken(); }
+
+  /// One version's jobs.
+  struct Job {
+    std::shared_ptr<Update> update;
+    Version label;                        // with no digest
+    std::shared_future<Version> version;  // follows the verdicts
+  };
+  /// `is_last` if no delivery follows, which would report a refusal.
+  Job identify(const std::shared_ptr<Update>& update, const Version& label, Captures captures,
+               bool is_last);
+  void deliver(const Job& job, Attempt sent, Fleet& fleet, const std::vector<uint64_t>& pooled);
+  void save(const Job& job, Attempt saved, SaveRequest request);
+
+  /// For all but the latest saves. Every job has deadlines of its own.
+  void wait(size_t saves_left);
+  void wait_for_delivery() const;
+  bool has_saves() const { return !saves_.empty(); }
+
+  /// A bit for each part of an update that the ranks have not yet all seen the end of.
+  struct Progress {
+    uint64_t running = 0;
+    uint64_t failed = 0;
+    uint64_t reported = 0;
+  };
+  Progress progress() const;
+
+  struct Unreported {
+    std::optional<Error> failure;
+    bool of_a_save = false;
+  };
+  /// Collective. Takes the union of all ranks' progress, and forgets what has ended.
+  Unreported settle(Group& group, const Progress& all);
+
+ private:
+  struct Pending {
+    std::shared_ptr<Update> update;
+    Update::Part part;
+  };
+
+  double timeout_;
+  std::shared_ptr<Crew> delivery_crew_;
+  std::shared_ptr<Crew> save_crew_;
+  SnapshotReader save_reader_;
+  std::vector<Pending> pending_;
+  std::future<void> verdicts_;
+  std::future<void> delivery_;
+  std::deque<std::shared_future<void>> saves_;
+};
+
+}  // namespace weightsync
