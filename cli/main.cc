@@ -89,12 +89,17 @@ int run(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+  } catch (const CLI::ExtrasError&) {
+    // CLI11 would list them all, and one may be a token in the wrong place.
+    const std::vector<std::string> extras = app.remaining(true);
+    const std::string first = extras.empty() ? "" : extras.front();
+    std::cerr << "weightsync: '" << printable(first.substr(0, first.find('=')))
+              << "' was not expected there. Run with --help for more information.\n";
+    return kMisused;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kMisused;
   }
-  const auto access = [&](double timeout) {
-    return Access{Token::from(token.empty() ? std::nullopt : std::optional(token)), timeout};
-  };
+  const auto access = [&](double timeout) { return Access{Token::from(token), timeout}; };
   if (*push_command) return push(pushed, access(push_timeout));
   if (*status_command) return status(subjects, as_json, access(status_timeout));
   if (*verify_command) return verify(subjects, access(verify_timeout));

@@ -15,5 +15,5 @@ cp -r examples docker/runtime.sh $home/
 
 # The packages of the libraries that were linked. Their names differ from release to release.
 objdump -p $home/venv/bin/weightsync $home/venv/lib/*/site-packages/weightsync/_native*.so |
-  awk '$1 == "NEEDED" { print "*/" $2 }' | sort -u | xargs dpkg -S | cut -d: -f1 |
-  sort -u >$home/packages.txt
+  awk '$1 == "NEEDED" { print "*/" $2 }' | sort -u | xargs dpkg -S |
+  grep -v '^diversion ' | cut -d: -f1 | sort -u >$home/packages.txt

@@ -46,7 +46,8 @@ Reply failure(int status, const std::exception& error) {
   return json_reply(status, error_json(error));
 }
 
-Reply control(Receiver& receiver, const std::string& call, const httplib::Request& request) {
+Reply control(Receiver& receiver, const std::string& call, const httplib::Request& request,
+              const std::string& text) {
   Json body;
   if (request.method == "POST") {
     // A web page cannot send this content type to another origin without asking first.
@@ -54,7 +55,7 @@ Reply control(Receiver& receiver, const std::string& call, const httplib::Reques
       return failure(415, Error("the content type must be application/json"));
     }
     try {
-      body = parse_json(request.body, "the request");
+      body = parse_json(text, "the request");
       if (!body.is_object()) throw Error("the request must be a JSON object");
     } catch (const Error& error) {
       return failure(400, error);
@@ -74,8 +75,26 @@ Reply unauthorized(const httplib::Request& request) {
                            ". Give its token as token=, --token or WEIGHTSYNC_TOKEN")));
 }
 
+// cpp-httplib would keep all of a chunked body, however long. Returns why it was refused.
+std::optional<Reply> read_body(const httplib::Request& request,
+                               const httplib::ContentReader& reader, std::string* kept) {
+  if (request.is_multipart_form_data()) return failure(415, Error("the body must be JSON"));
+  size_t size = 0;
+  const bool is_whole = reader([&](const char* data, size_t length) {
+    size += length;
+    if (size <= kLargestControlMessage && kept != nullptr) kept->append(data, length);
+    return size <= kLargestControlMessage;
+  });
+  if (is_whole) return std::nullopt;
+  size = std::max<size_t>(
+      size, std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10));
+  return size > kLargestControlMessage ? failure(413, Error("the request is too large"))
+                                       : failure(400, Error("the request was not understood"));
+}
+
+// `reader` is null for a request with no body.
 Reply route(Receiver& receiver, const Token& token, const ExtraRoutes& extra,
-            const httplib::Request& request) {
+            const httplib::Request& request, const httplib::ContentReader* reader) {
   const bool posts = request.method == "POST";
   const std::string path = request.path.ends_with('/') ? request.path : request.path + "/";
   if (!posts && path == "/health/") return json_reply(200, {{"alive", true}});
@@ -84,15 +103,21 @@ Reply route(Receiver& receiver, const Token& token, const ExtraRoutes& extra,
     return fault.empty() ? json_reply(200, {{"ready", true}})
                          : failure(503, Error(Error::kEngine, fault));
   }
-  if (const std::string prefix = cat(kWeightsRoute, "/"); path.starts_with(prefix)) {
-    if (token && !token.is_in(request.get_header_value("Authorization")))
-      return unauthorized(request);
+  const std::string prefix = cat(kWeightsRoute, "/");
+  const bool is_barred =
+      path.starts_with(prefix) && token && !token.is_in(request.get_header_value("Authorization"));
+  std::string body;
+  // Even a body that is not wanted is read, or closing could take the answer with it.
+  const auto refusal =
+      reader != nullptr ? read_body(request, *reader, is_barred ? nullptr : &body) : std::nullopt;
+  if (is_barred) return unauthorized(request);
+  if (refusal) return *refusal;
+  if (path.starts_with(prefix)) {
     std::string call = path.substr(prefix.size());
     if (!call.empty()) call.pop_back();
-    if (Receiver::has_call(call, posts)) return control(receiver, call, request);
+    if (Receiver::has_call(call, posts)) return control(receiver, call, request, body);
   }
-  if (std::optional<Reply> reply =
-          extra ? extra(request.method, request.path, request.body) : std::nullopt)
+  if (std::optional<Reply> reply = extra ? extra(request.method, request.path, body) : std::nullopt)
     return *reply;
   return failure(404, Error(cat("there is no route ", request.method, " ", request.path)));
 }
@@ -147,19 +172,29 @@ HttpServer::HttpServer(Receiver& receiver, const Exposure& exposure, ExtraRoutes
     running->listening_socket = socket;
   });
   const auto handle = [&receiver, token = exposure.token(), extra = std::move(extra)](
-                          const httplib::Request& request, httplib::Response& response) {
+                          const httplib::Request& request, httplib::Response& response,
+                          const httplib::ContentReader* reader) {
     try {
-      send(route(receiver, token, extra, request), response);
+      send(route(receiver, token, extra, request, reader), response);
     } catch (const std::exception& error) {
       send(failure(500, error), response);
     }
   };
-  server.Get(".*", handle).Post(".*", handle);
+  server.Get(".*", [handle](const httplib::Request& request, httplib::Response& response) {
+    handle(request, response, nullptr);
+  });
+  server.Post(
+      ".*", [handle](const httplib::Request& request, httplib::Response& response,
+                     const httplib::ContentReader& reader) { handle(request, response, &reader); });
+  server.set_pre_routing_handler([](const httplib::Request& request, httplib::Response& response) {
+    if (request.method == "GET" || request.method == "HEAD" || request.method == "POST")
+      return httplib::Server::HandlerResponse::Unhandled;
+    send(failure(405, Error("the method must be GET or POST")), response);
+    return httplib::Server::HandlerResponse::Handled;
+  });
   server.set_error_handler([](const httplib::Request& /*request*/, httplib::Response& response) {
     if (!response.body.empty()) return;
-    send(failure(response.status, Error(response.status == 413 ? "the request is too large"
-                                                               : "the request was not understood")),
-         response);
+    send(failure(response.status, Error("the request was not understood")), response);
   });
 
   const Address& address = exposure.address();

@@ -244,6 +244,10 @@ Fd Listener::find(const std::string& key) {
     unclaimed_.erase(found);
     return fd;
   }
+  std::erase_if(unclaimed_, [](const Fd& fd) {
+    pollfd entry{fd.get(), POLLRDHUP, 0};
+    return poll(&entry, 1, 0) > 0;
+  });
   for (int taken = 0; taken <= kBacklog; ++taken) {
     Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!fd && errno == EAGAIN) break;

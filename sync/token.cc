@@ -19,14 +19,15 @@ std::string_view trimmed(std::string_view text) {
 
 }  // namespace
 
-Token Token::from(const std::optional<std::string>& given) {
+Token Token::from(std::string_view given) {
   const char* set = std::getenv("WEIGHTSYNC_TOKEN");  // NOLINT(concurrency-mt-unsafe)
   Token token;
-  token.text_ = trimmed(given.value_or(set != nullptr ? set : ""));
+  const bool is_given = !trimmed(given).empty();
+  token.text_ = trimmed(is_given || set == nullptr ? given : set);
   // cpp-httplib would decode a percent sign in a header.
   const auto is_plain = [](char c) { return c > ' ' && c <= '~' && c != '%'; };
   if (token.text_.size() > kLongest || !std::ranges::all_of(token.text_, is_plain)) {
-    throw Error(cat(given ? "the token" : "WEIGHTSYNC_TOKEN", " must have at most ", kLongest,
+    throw Error(cat(is_given ? "the token" : "WEIGHTSYNC_TOKEN", " must have at most ", kLongest,
                     " ASCII letters, digits and punctuation marks, with no space or %"));
   }
   return token;

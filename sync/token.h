@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -10,9 +9,9 @@ namespace weightsync {
 class Token {
  public:
   Token() = default;
-  /// `given`, or else WEIGHTSYNC_TOKEN, without the white space and byte order mark that a file may
-  /// have put around it. An empty one is none. Refuses what an HTTP header cannot carry.
-  static Token from(const std::optional<std::string>& given);
+  /// `given`, or if that is empty, WEIGHTSYNC_TOKEN. It drops the white space and byte order mark
+  /// that a file may have put around it, and refuses what an HTTP header cannot carry.
+  static Token from(std::string_view given);
 
   explicit operator bool() const { return !text_.empty(); }
   /// The value of an Authorization header.

@@ -59,7 +59,7 @@ std::optional<DType> to_optional_dtype(nb::handle name) {
 Token to_token(nb::handle text) {
   std::optional<std::string> given;
   if (!nb::try_cast(text, given)) throw Error("the token must be a string of ASCII");
-  return Token::from(given);
+  return Token::from(given.value_or(""));
 }
 
 Device to_device(nb::handle index) {

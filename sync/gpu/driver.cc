@@ -110,7 +110,7 @@ CUmemAllocationProp properties_of(int device, bool shareable) {
   return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
           .requestedHandleTypes =
               shareable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
-          .location = {CU_MEM_LOCATION_TYPE_DEVICE, {device}}};
+          .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};
 }
 
 size_t in_pages(int device, int64_t size) {

@@ -84,6 +84,39 @@ def test_a_token_that_a_header_cannot_carry_is_refused_and_not_shown(token):
         assert "s3cr3t" not in str(caught.value)
 
 
+def test_an_empty_token_does_not_open_a_guarded_engine(receive, monkeypatch):
+    monkeypatch.setenv("WEIGHTSYNC_TOKEN", TOKEN)
+    assert request(receive(zeros(), token="").url, "/v1/weights")[0] == 401
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--token {} status host:1",
+        "--token={} status host:1",
+        "status --tokn={} host:1",
+        "verify a b --tokn {}",
+        "demo --token {}",
+        "serve model --tok={}",
+    ],
+)
+def test_a_token_in_the_wrong_place_is_not_shown(words):
+    done = run(*words.format(TOKEN).split())
+    assert done.returncode == 2 and done.stderr and "s3cr3t" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("header,status", [(f"Bearer {TOKEN}", 413), ("", 401)])
+def test_a_body_with_no_end_is_cut_off(receive, header, status):
+    port = int(receive(zeros(), token=TOKEN).url.rsplit(":")[-1])
+    head = f"Authorization: {header}\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as caller:
+        caller.sendall(f"POST /v1/weights/open HTTP/1.1\r\n{head}".encode())
+        with pytest.raises(ConnectionError):
+            for _ in range(200):
+                caller.sendall(b"100000\r\n" + bytes(1 << 20) + b"\r\n")
+        assert caller.recv(12) == b"HTTP/1.1 %d" % status
+
+
 def test_the_longest_token_works(receive, publish_to):
     token = "x" * 1024
     publish_to(ones(), receive(zeros(), token=token), token=token).publish(1).wait()

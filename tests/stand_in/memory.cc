@@ -93,7 +93,9 @@ std::byte* map(int device, int64_t size, const Fd& file) {
 void unmap(int /*device*/, std::byte* data, int64_t size) noexcept {
   const std::lock_guard lock(space().mutex);
   space().blocks.erase(data);
-  mmap(data + kRegion, size + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  if (mmap(data + kRegion, size + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
+      MAP_FAILED)
+    stand_in::breach("it cannot release memory");
 }
 
 void pin(int /*device*/, std::byte* data, int64_t size) {

@@ -83,7 +83,8 @@ TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeit
   stall.reset();
   const Report report = update->wait(Update::kUntilAll, after(100)).value();
   EXPECT_TRUE(trainer.is_served_by(engine, 2));
-  EXPECT_EQ(report.version_id, engine.receiver.control("", nullptr)["version_id"]);
+  EXPECT_EQ(report.version_id,
+            engine.receiver.control("", nullptr)["version_id"].get<std::string>());
 }
 
 TEST_P(GpuPublishers, OnlyAKernelThatWouldWaitForTheVerdictHoldsUpTheHost) {
@@ -259,7 +260,7 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
     const Example example(seed, shards);
     on_ranks(ranks, [&](Group& trainer, Crew& crew) {
       const Device device = cards::card(crew.rank());
-      const Model model = example.on_rank(crew.rank(), device);
+      Model model = example.on_rank(crew.rank(), device);
       const Manifest manifest = choose_encodings(model.manifest(), {}, DType::kBF16);
       const auto area =
           Area::allocate(manifest, [&](int64_t size) { return cards::allocate(device, size); });

@@ -24,7 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     serve = commands.add_parser(
-        "serve", description="Serves a transformers model, and takes new weights while it does."
+        "serve",
+        allow_abbrev=False,
+        description="Serves a transformers model, and takes new weights while it does.",
     )
     serve.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
     serve.add_argument("--port", type=_whole(0, 65535), default=8001, help="0 picks one (8001)")
@@ -74,7 +76,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    arguments = vars(_parser().parse_args())
+    parser = _parser()
+    known, extras = parser.parse_known_args()
+    if extras:  # the rest may be a token in the wrong place
+        parser.error(f"{extras[0].partition('=')[0]!r} was not expected")
+    arguments = vars(known)
     command = arguments.pop("command")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that all is closed in order
     try:

@@ -14,27 +14,52 @@ class Communicator::Watched {
   explicit Watched(std::function<bool()> is_connected) : is_connected_(std::move(is_connected)) {}
 
   // Runs `call` on the handle, unless the link has ended. The deadline holds until the next.
-  template <typename Call>
-  auto use(Deadline deadline, const Call& call) {
-    const std::lock_guard lock(mutex_);
+  void use(Deadline deadline, const std::function<void(gpu::Handle&)>& call) {
+    std::unique_lock lock(mutex_);
     if (has_ended()) throw Error(ending_);
     deadline_ = deadline;
-    return call(handle_);
+    gpu::Handle handle = handle_;
+    is_in_use_ = true;
+    lock.unlock();
+    std::exception_ptr failure;
+    try {
+      call(handle);
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    handle_ = handle;
+    is_in_use_ = false;
+    if (!ending_.empty()) {
+      changed_.notify_all();
+      throw Error(ending_);
+    }
+    if (failure) std::rethrow_exception(failure);
   }
 
-  bool is_ready(Deadline deadline) { return use(deadline, gpu::nccl::is_ready); }
+  bool is_ready(Deadline deadline) {
+    bool ready = false;
+    use(deadline, [&](gpu::Handle handle) { ready = gpu::nccl::is_ready(handle); });
+    return ready;
+  }
 
   void end() {
     const std::lock_guard lock(mutex_);
     ending_ = "the connection was closed";
-    ended_.notify_all();
+    changed_.notify_all();
   }
 
   void watch() {
     std::unique_lock lock(mutex_);
-    while (!has_ended()) ended_.wait_for(lock, std::chrono::milliseconds(50));
+    while (!has_ended()) changed_.wait_for(lock, std::chrono::milliseconds(50));
+    // NCCL wants no other thread inside it. But one that stays there is blocked behind the very
+    // kernel that only the abort can end.
+    const Deadline patience = after(5);
+    while (is_in_use_ && (handle_ == nullptr || Clock::now() < patience))
+      changed_.wait_for(lock, std::chrono::milliseconds(50));
+    gpu::Handle handle = handle_;
     lock.unlock();
-    if (handle_ != nullptr) gpu::nccl::abort(handle_);
+    if (handle != nullptr) gpu::nccl::abort(handle);
   }
 
  private:
@@ -45,10 +70,11 @@ class Communicator::Watched {
   }
 
   std::mutex mutex_;
-  std::condition_variable ended_;
+  std::condition_variable changed_;
   std::function<bool()> is_connected_;
   Deadline deadline_ = Deadline::max();
   std::string ending_;
+  bool is_in_use_ = false;
   gpu::Handle handle_ = nullptr;
 };
 

@@ -116,6 +116,7 @@ class NcclInlet final : public SocketInlet {
   void receive(uint64_t sequence, Sink& sink, Deadline deadline) override {
     on_link(*this, communicator_, [&] {
       std::vector<std::vector<Parcel>> parcels;
+      parcels.reserve(by_rank_.size());
       for (Socket* socket : by_rank_)
         parcels.push_back(parcels_of(read_chunks(*socket, sequence, deadline), senders()));
       receive_rounds(parcels, sink, deadline);

@@ -13,9 +13,10 @@ std::vector<Parcel> parcels_of(const std::vector<Chunk>& chunks, int senders) {
   int64_t room = kLargestSnapshot * 2;  // tied slots may take the same bytes
   for (const auto& [slot, offset, size, at] : chunks) {
     if (at < 0 || offset < 0 || size <= 0 || size > kLargestSnapshot - std::max(at, offset) ||
-        (room -= size) < 0) {
+        size > room) {
       throw Error("a chunk lies outside its snapshot");
     }
+    room -= size;
     for (int64_t done = 0; done < size;) {
       const int64_t part = std::min(size - done, largest - (at + done) % largest);
       cells[(at + done) / largest].push_back({slot, offset + done, part, at + done});
