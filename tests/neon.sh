@@ -7,7 +7,7 @@ ln -sfn /usr/include/hwy build/neon/include/hwy
 gtest=/usr/src/googletest/googletest
 aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -static -pthread -I. \
   -isystem build/neon/include -isystem $gtest/include -isystem $gtest \
-  kernels/*.cc kernels/cpu/*.cc tests/kernels/*.cc $gtest/src/gtest{-all,_main}.cc \
+  kernels/*.cc kernels/cpu/*.cc tests/kernels/kernels_test.cc $gtest/src/gtest{-all,_main}.cc \
   -Wl,--no-warnings -o build/neon/kernel_tests
 qemu-aarch64 build/neon/kernel_tests | tee build/neon/log
 grep -q 'OK.*/neon' build/neon/log

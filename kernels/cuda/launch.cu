@@ -34,13 +34,9 @@ struct GpuBlock {
   }
 };
 
-#ifndef BLOCKS_M
-#define BLOCKS_M 4
-#define BLOCKS_F 6
-#endif
-
+// These many blocks to a multiprocessor leave a thread enough registers not to spill, on sm_90.
 template <bool kMerges>
-__global__ void __launch_bounds__(kThreads, kMerges ? BLOCKS_M : BLOCKS_F)
+__global__ void __launch_bounds__(kThreads, kMerges ? 3 : 4)
     batch_kernel(const __grid_constant__ Batch batch) {
   __shared__ Shared<kMerges> shared;
   GpuBlock block;

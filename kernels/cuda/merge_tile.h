@@ -18,11 +18,6 @@ struct MergeShared {
   std::array<std::array<Quad, 2>, kTileRows> multipliers;
 };
 
-#ifndef ROWS4
-#define ROWS4 4
-#define ROWS2 4
-#endif
-
 template <int kFrom, int kTo>
 class MergeTile {
  public:
@@ -66,7 +61,7 @@ class MergeTile {
   }
 
  private:
-  static constexpr int kRows = kFrom == 4 ? ROWS4 : ROWS2;  // of a thread
+  static constexpr int kRows = 4;  // of a thread
   static constexpr int kPassRows = kRows * kThreads / kWarp;
   static constexpr int kWords = kTo / 2;
 

@@ -168,10 +168,11 @@ def test_a_bad_request_gets_its_cause(url, route, body, cause):
     assert re.search(cause, reply["error"]["message"])
 
 
-def test_a_checkpoint_with_no_tokenizer_still_takes_versions(tmp_path):
+def test_a_checkpoint_with_no_tokenizer_still_takes_versions_from_its_trainer(tmp_path):
     models.gpt2().save_pretrained(tmp_path)
-    with outside.serving(tmp_path) as url:
-        assert outside.run("push", tmp_path, url).returncode == 0
+    with outside.serving(tmp_path, "--token=secret") as url:
+        assert outside.run("push", tmp_path, url).returncode == 1
+        assert outside.run("push", tmp_path, url, "--token=secret").returncode == 0
         status, reply = outside.request(url, "/v1/completions", {"prompt": "a"})
     assert status == 400 and "--tokenizer" in reply["error"]["message"]
 
@@ -180,6 +181,7 @@ def test_a_bad_start_is_one_line(url, folder, tmp_path):
     for arguments, cause in (
         ([tmp_path / "nothing", "--port=0"], "not a folder"),
         ([folder, f"--port={url.split(':')[-1]}"], "already in use"),
+        ([folder, "--port=0", "--device=cuda:99"], "cannot use the device 'cuda:99'.*"),
     ):
         done = outside.run("serve", *arguments)
         assert done.returncode == 1

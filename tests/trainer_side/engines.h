@@ -57,7 +57,9 @@ class TestTrainer {
   /// It goes on the trainer's stream, as an optimizer's write does.
   void write(uint8_t value) {
     const std::shared_ptr<Memory>& source = values_.at(value);
-    std::memset(source->data(), value == kNaN ? 0xff : value, bytes_);
+    const auto byte = static_cast<std::byte>(value == kNaN ? 0xff : value);
+    if (*source->data() != byte)
+      std::fill_n(source->data(), bytes_, byte);  // a copy may be reading
     for (const int64_t at : {int64_t{0}, bytes_}) {
       stream.copy(on_card_->data() + at, source->data(), bytes_);
       std::memcpy(on_host_->data() + at, source->data(), bytes_);
