@@ -28,7 +28,8 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
 add_library(weightsync_options INTERFACE)
-target_include_directories(weightsync_options INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(weightsync_options INTERFACE ${PROJECT_SOURCE_DIR}
+                                                        ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(
   weightsync_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"

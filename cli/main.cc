@@ -38,8 +38,8 @@ constexpr std::array<std::pair<const char*, const char*>, 3> kPythonCommands{
       std::filesystem::read_symlink("/proc/self/exe").replace_filename("weightsync-python");
   argv[0] = script.data();
   execv(script.c_str(), argv);
-  throw Error::system("'", argv[1], "' needs the Python package (pip install), and cannot run ",
-                      script);
+  throw system_failure("'", argv[1], "' needs the Python package (pip install), and cannot run ",
+                       script);
 }
 
 int run(int argc, char** argv) {

@@ -8,6 +8,8 @@
 namespace weightsync::cli {
 namespace {
 
+using namespace trainer_side;
+
 void require_intact(const CheckpointFolder& folder, const std::string& path) {
   if (!folder.record) return;
   const std::vector<std::string> damage = folder.damage(digests_of(folder.tensors, folder.views));
@@ -28,7 +30,7 @@ Model model_for(const CheckpointFolder& folder, const Address& engine, const Acc
       model.tensors.push_back({{.info = tensors[i], .view = folder.views[i]}});
     }
   } catch (const std::exception& error) {
-    throw Error::from(error, cat("cannot push to ", engine.url(), ": "));
+    throw restated(error, cat("cannot push to ", engine.url(), ": "));
   }
   return model;
 }

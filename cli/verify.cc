@@ -37,7 +37,7 @@ Weights hash_engine(const Address& address, const Access& access) {
       weights.damage.push_back(cat(name, " has changed since it was committed"));
     return weights;
   } catch (const std::exception& error) {
-    throw Error::from(error, address.url() + ": ");
+    throw restated(error, address.url() + ": ");
   }
 }
 

@@ -4,26 +4,9 @@
 #include <optional>
 #include <string_view>
 
-namespace weightsync {
+#include "weightsync/tensor.h"
 
-enum class DType : uint8_t {
-  kF32,
-  kBF16,
-  kF16,
-  kF64,
-  kF8E4M3,
-  kF8E5M2,
-  kC64,
-  kBool,
-  kU8,
-  kI8,
-  kU16,
-  kI16,
-  kU32,
-  kI32,
-  kU64,
-  kI64,
-};
+namespace weightsync {
 
 /// Bytes per element.
 int64_t size_of(DType dtype);

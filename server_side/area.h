@@ -7,7 +7,7 @@
 #include "sync/manifest.h"
 #include "sync/mapping.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 /// Memory that holds one whole version, each slot contiguous: our own, or a trainer's snapshot.
 struct Area {
@@ -40,4 +40,4 @@ struct Area {
   }
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -2,7 +2,7 @@
 
 #include "sync/error.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 void Arrivals::record(const Chunk& chunk) {
   if (chunk.slot >= slots_.size() || leaders_[chunk.slot] != chunk.slot) {
@@ -36,4 +36,4 @@ void Arrivals::require_coverage() {
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

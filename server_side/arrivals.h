@@ -5,7 +5,7 @@
 #include "sync/manifest.h"
 #include "sync/transport/transport.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 /// Which bytes of a version have come. Thread-safe.
 class Arrivals {
@@ -28,4 +28,4 @@ class Arrivals {
   std::vector<std::vector<std::pair<int64_t, int64_t>>> ranges_;  // of bytes, by slot
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -1,6 +1,6 @@
 #include "server_side/card.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 constexpr int64_t kScratchElements = 1 << 20;  // of up to 8 bytes
@@ -40,7 +40,7 @@ void Card::await_queued_work(Deadline deadline) const {
   try {
     await_all(device(), deadline);
   } catch (const Error& error) {
-    throw Error::from(error, "the work that the engine has queued did not end: ");
+    throw restated(error, "the work that the engine has queued did not end: ");
   }
 }
 
@@ -137,4 +137,4 @@ std::vector<DigestSum> Card::finish_sums(const cuda::Batches& batches) {
   return sums;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

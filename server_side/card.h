@@ -5,7 +5,7 @@
 #include "sync/gpu/tallies.h"
 #include "sync/manifest.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 /// Elements [first, first + count) of a slot, packed, in memory that the GPU can reach.
 struct Portion {
@@ -48,4 +48,4 @@ class Card {
   gpu::Stream stream_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

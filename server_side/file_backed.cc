@@ -12,7 +12,7 @@
 
 #include "sync/error.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 std::map<uintptr_t, uintptr_t> ranges_unsafe_to_write() {
@@ -37,11 +37,11 @@ void replace_with_copy(uintptr_t begin, uintptr_t end) {
   void* target = std::bit_cast<void*>(begin / page * page);
   const size_t size = ((end + page - 1) / page - begin / page) * page;
   void* copy = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (copy == MAP_FAILED) throw Error::system("cannot copy ", size, " bytes out of a mapped file");
+  if (copy == MAP_FAILED) throw system_failure("cannot copy ", size, " bytes out of a mapped file");
   std::memcpy(copy, target, size);
   if (mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, target) != MAP_FAILED) return;
   munmap(copy, size);
-  throw Error::system("cannot detach the weights from their mapped file");
+  throw system_failure("cannot detach the weights from their mapped file");
 }
 
 }  // namespace
@@ -55,4 +55,4 @@ void detach_from_files(const std::vector<std::pair<uintptr_t, size_t>>& spans) {
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

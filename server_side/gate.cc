@@ -1,6 +1,6 @@
 #include "server_side/gate.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 Pin::~Pin() {
   gate_->release(thread_);
@@ -94,4 +94,4 @@ Gate::State Gate::state() const {
   return {why.empty() ? version_ : std::nullopt, closed_, std::move(why)};
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -12,7 +12,7 @@
 #include "sync/deadline.h"
 #include "sync/protocol.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 class Gate;
 
@@ -84,4 +84,4 @@ class Gate : public std::enable_shared_from_this<Gate> {
   std::optional<Version> version_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

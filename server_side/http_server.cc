@@ -8,7 +8,7 @@
 #include "server_side/receiver.h"
 #include "sync/socket.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 constexpr int kBacklog = 1024;
@@ -201,7 +201,7 @@ HttpServer::HttpServer(Receiver& receiver, const Exposure& exposure, ExtraRoutes
   const std::string& host = exposure.numeric_host();
   if (address.port == 0) address_.port = server.bind_to_any_port(host);
   if (address.port == 0 ? address_.port < 0 : !server.bind_to_port(host, address.port)) {
-    throw Error::system("cannot listen on ", address.url());
+    throw system_failure("cannot listen on ", address.url());
   }
   ::listen(running_->listening_socket, kBacklog);  // cpp-httplib's own backlog is 5
   running_->loop = std::async(std::launch::async, [&server] { return server.listen_after_bind(); });
@@ -215,4 +215,4 @@ HttpServer::~HttpServer() {
   running_->server.stop();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -9,7 +9,7 @@
 #include "sync/address.h"
 #include "sync/token.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 class Receiver;
 
@@ -55,4 +55,4 @@ class HttpServer {
   std::unique_ptr<Running> running_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

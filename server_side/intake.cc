@@ -2,7 +2,7 @@
 
 #include "sync/gpu/memory.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 constexpr size_t kBuffersInFlight = 8;
@@ -57,4 +57,4 @@ void Intake::end(Deadline deadline) {
   stream_.drain(deadline);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

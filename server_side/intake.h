@@ -10,7 +10,7 @@
 #include "sync/gpu/stream.h"
 #include "sync/transport/transport.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 class Intake {
  public:
@@ -43,4 +43,4 @@ class Intake {
   gpu::Stream stream_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -2,7 +2,7 @@
 
 #include "sync/socket.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 constexpr int kMostSenders = 1024;
@@ -154,7 +154,7 @@ Json Receiver::update(const Json& body, const std::function<Json(const Session&,
     }
     sessions_.find(session->key, session->incarnation);  // a takeover is the better explanation
     sessions_.end(*session);
-    throw Error(Error::from(cause).kind(), cat(cause.what(), ". ", serving_sentence()));
+    throw Error(restated(cause).kind(), cat(cause.what(), ". ", serving_sentence()));
   }
 }
 
@@ -250,4 +250,4 @@ Deadline Receiver::pins_by(Deadline deadline) const {
   return std::min(deadline, after(options_.swap_timeout));
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

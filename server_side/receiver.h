@@ -9,7 +9,7 @@
 #include "sync/json.h"
 #include "sync/plan.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 struct ReceiverOptions {
   SwapMode swap = SwapMode::kCopy;
@@ -69,4 +69,4 @@ class Receiver {
   std::string last_error_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

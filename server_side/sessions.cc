@@ -6,7 +6,7 @@
 
 // Sessions are moved into locals and so destroyed after the lock is released, because they may hold
 // a framework's tensors.
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 constexpr size_t kMostOffered = 8;
@@ -101,4 +101,4 @@ bool Sessions::has_live_trainer() const {
   return trainer_ && trainer_->inlet->connected();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -9,7 +9,7 @@
 
 #include "sync/transport/transport.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 /// One handshake's result. It ends with its first failure.
 struct Session {
@@ -50,4 +50,4 @@ class Sessions {
   std::deque<std::string> fenced_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -2,7 +2,7 @@
 
 #include "kernels/cpu/parallel.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 Slots::Slots(Manifest manifest, Host host)
     : manifest_(std::move(manifest)), host_(std::move(host)) {
@@ -70,4 +70,4 @@ void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
   });
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -8,7 +8,7 @@
 #include "server_side/staging.h"
 #include "sync/protocol.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 /// The framework that holds the engine's tensors. Its functions are called on our threads.
 struct Host {
@@ -55,4 +55,4 @@ class Slots {
   std::optional<Intake> intake_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -1,6 +1,6 @@
 #include "server_side/staging.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 std::byte* Staging::destination_of(const Chunk& chunk) {
   if (adopts()) throw Error("a chunk came by copy where a snapshot was to be shared");
@@ -34,4 +34,4 @@ Staged Staging::verify(const std::vector<std::string>& digests) {
   return staged;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

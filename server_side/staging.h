@@ -7,7 +7,7 @@
 #include "server_side/arrivals.h"
 #include "server_side/card.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 /// A verified version, where it waits for its commit.
 struct Staged {
@@ -66,4 +66,4 @@ std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::vector<size_t
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
                                         Staging::Destinations to, Card& card, Intake& intake);
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -3,7 +3,7 @@
 #include "kernels/cpu/kernels.h"
 #include "server_side/staging.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 class HostStaging final : public Staging {
@@ -86,4 +86,4 @@ std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::vector<size_t
   return std::make_unique<HostStaging>(slots, std::move(leaders), std::move(to));
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

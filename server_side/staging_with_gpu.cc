@@ -1,7 +1,7 @@
 #include "server_side/intake.h"
 #include "server_side/staging.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 class GpuStaging final : public Staging {
@@ -90,4 +90,4 @@ std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_
   return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), card, intake);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 // In the order of the enum.
@@ -179,4 +179,4 @@ bool Swapper::holds(const std::string& incarnation, uint64_t sequence) const {
   return next_ && next_->version.incarnation == incarnation && next_->version.sequence == sequence;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

@@ -5,7 +5,7 @@
 #include "server_side/sessions.h"
 #include "server_side/slots.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 
 enum class SwapMode : uint8_t { kFlip, kCopy, kInPlace };
 std::string_view name_of(SwapMode mode);
@@ -64,4 +64,4 @@ class Swapper {
   std::vector<size_t> aside_;  // in place: the slots that the spare has room for
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::server_side

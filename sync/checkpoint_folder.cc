@@ -18,7 +18,7 @@ auto read_json(const Path& path, const Read& read) {
   try {
     return read(json);
   } catch (const std::exception& error) {
-    throw Error::from(error, path.string() + ": ");
+    throw restated(error, path.string() + ": ");
   }
 }
 
@@ -80,7 +80,7 @@ void read_weights(CheckpointFolder& into, const Path& path, std::set<std::string
     if (!listed.empty())
       throw Error(cat("it lacks ", *listed.begin(), ", which the index places there"));
   } catch (const std::exception& error) {
-    throw Error::from(error, path.string() + ": ");
+    throw restated(error, path.string() + ": ");
   }
 }
 

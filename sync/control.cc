@@ -25,7 +25,7 @@ Json interpret(int status, const std::string& text) {
                                     dump_json(reply["protocol"]).substr(0, 20), ", and this side ",
                                     kProtocolVersion, ". Install one weightsync release on both"));
   }
-  if (is_error(reply)) throw Error::from(error_in(reply), "", Error::kEngine);
+  if (is_error(reply)) throw restated(error_in(reply), "", Error::kEngine);
   return reply;
 }
 

@@ -12,7 +12,7 @@ File::File(Path path, Mode mode) : path_(std::move(path)) {
                     (mode == kCreate ? O_CREAT | O_EXCL : 0);
   fd_ = Fd(open(path_.c_str(), flags, 0666));
   if (!fd_)
-    throw Error::system(mode == kCreate ? "cannot create " : "cannot open ", path_.string());
+    throw system_failure(mode == kCreate ? "cannot create " : "cannot open ", path_.string());
 }
 
 std::shared_ptr<Mapping> File::map() const {
@@ -24,14 +24,14 @@ void File::write(std::span<const std::byte> bytes, int64_t offset) {
   while (!bytes.empty()) {
     const ssize_t written = pwrite(fd_.get(), bytes.data(), bytes.size(), offset);
     if (written < 0 && errno == EINTR) continue;
-    if (written < 0) throw Error::system("cannot write ", path_.string());
+    if (written < 0) throw system_failure("cannot write ", path_.string());
     bytes = bytes.subspan(written);
     offset += written;
   }
 }
 
 void File::sync() {
-  if (fsync(fd_.get()) != 0) throw Error::system("cannot sync ", path_.string());
+  if (fsync(fd_.get()) != 0) throw system_failure("cannot sync ", path_.string());
 }
 
 std::string read_text(const Path& path, size_t limit) {

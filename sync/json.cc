@@ -42,7 +42,7 @@ std::string dump_json(const Json& value, int indent) {
 }
 
 Json error_json(const std::exception& error) {
-  return {{"error", {{"type", kKinds[Error::from(error).kind()]}, {"message", error.what()}}}};
+  return {{"error", {{"type", kKinds[restated(error).kind()]}, {"message", error.what()}}}};
 }
 
 bool is_error(const Json& message) {

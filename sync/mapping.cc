@@ -13,7 +13,7 @@ namespace {
 
 int64_t size_of_file(const Fd& file) {
   struct stat status{};
-  if (fstat(file.get(), &status) != 0) throw Error::system("cannot read a file's size");
+  if (fstat(file.get(), &status) != 0) throw system_failure("cannot read a file's size");
   return status.st_size;
 }
 
@@ -28,7 +28,7 @@ Mapping::Mapping(int fd, int64_t size, int flags)
     : Memory(static_cast<std::byte*>(
                  mmap(nullptr, mapped_length(size), PROT_READ | PROT_WRITE, flags, fd, 0)),
              size) {
-  if (data() == MAP_FAILED) throw Error::system("cannot map ", size, " bytes");
+  if (data() == MAP_FAILED) throw system_failure("cannot map ", size, " bytes");
 }
 
 Mapping::~Mapping() {
@@ -58,7 +58,7 @@ Fd create_memory_file(int64_t size) {
   Fd file(memfd_create("weightsync-snapshot", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ftruncate(file.get(), size) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    throw Error::system("cannot create ", size, " bytes of shared memory");
+    throw system_failure("cannot create ", size, " bytes of shared memory");
   }
   return file;
 }

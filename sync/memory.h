@@ -2,19 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
+
+#include "weightsync/tensor.h"
 
 namespace weightsync {
-
-struct Device {
-  enum Type : uint8_t { kCpu, kCuda };
-  Type type = kCpu;
-  int index = 0;
-
-  bool is_gpu() const { return type == kCuda; }
-  std::string name() const { return is_gpu() ? "cuda:" + std::to_string(index) : "the CPU"; }
-  bool operator==(const Device&) const = default;
-};
 
 /// Tensors in our own memory start on a cache line, which streaming stores need.
 constexpr int64_t kAlignment = 64;

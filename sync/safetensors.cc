@@ -18,7 +18,7 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t dat
     }
     return {info, data_start + range[0].get<int64_t>()};
   } catch (const std::exception& error) {
-    throw Error::from(error, name + ": ");
+    throw restated(error, name + ": ");
   }
 }
 

@@ -31,7 +31,7 @@ void await(const Fd& fd, short events, Deadline deadline) {
     // A TCP peer that has shut down, and not yet closed, will never make room for a send.
     if (entry.revents == POLLRDHUP) throw Error("the connection was closed");
     if (ready > 0) return;
-    if (ready < 0 && errno != EINTR) throw Error::system("cannot poll a socket");
+    if (ready < 0 && errno != EINTR) throw system_failure("cannot poll a socket");
     if (left == 0) throw Error("timed out");
   }
 }
@@ -44,7 +44,7 @@ size_t transfer(const Fd& fd, short events, Deadline deadline, const Call& call)
     if (moved > 0) return moved;
     if (moved == 0 || errno == EPIPE || errno == ECONNRESET)
       throw Error("the connection was closed");
-    if (errno != EAGAIN && errno != EINTR) throw Error::system("the connection failed");
+    if (errno != EAGAIN && errno != EINTR) throw system_failure("the connection failed");
     await(fd, events, deadline);
   }
 }
@@ -125,7 +125,7 @@ Socket Socket::dial_local(const std::string& name, const std::string& key, Deadl
   Fd fd(socket(AF_UNIX, kStream, 0));
   const LocalAddress address(name);
   if (!connect_to(fd, address.get(), address.size, deadline)) {
-    throw Error::system("cannot reach a local socket, as happens across hosts and containers");
+    throw system_failure("cannot reach a local socket, as happens across hosts and containers");
   }
   return introduce(std::move(fd), key, deadline);
 }
@@ -137,7 +137,7 @@ Socket Socket::dial_tcp(const std::string& host, const std::string& port, const 
     Fd fd(socket(entry->ai_family, kStream, 0));
     if (connect_to(fd, entry->ai_addr, entry->ai_addrlen, deadline))
       return introduce(std::move(fd), key, deadline);
-    if (entry->ai_next == nullptr) throw Error::system("cannot connect to ", host, " port ", port);
+    if (entry->ai_next == nullptr) throw system_failure("cannot connect to ", host, " port ", port);
   }
 }
 
@@ -209,7 +209,7 @@ std::shared_ptr<Listener> Listener::local() {
   std::string name = "weightsync-" + random_key();
   const LocalAddress address(name);
   if (!fd || bind(fd.get(), address.get(), address.size) != 0 || listen(fd.get(), kBacklog) != 0) {
-    throw Error::system("cannot listen on a local socket");
+    throw system_failure("cannot listen on a local socket");
   }
   return std::make_shared<Listener>(std::move(fd), std::move(name));
 }
@@ -221,7 +221,7 @@ std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port) {
   if (!fd || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
       bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 || listen(fd.get(), kBacklog) != 0 ||
       getsockname(fd.get(), found->ai_addr, &found->ai_addrlen) != 0) {
-    throw Error::system("cannot listen for data on ", host, " port ", port);
+    throw system_failure("cannot listen for data on ", host, " port ", port);
   }
   std::array<char, NI_MAXSERV> bound{};
   getnameinfo(found->ai_addr, found->ai_addrlen, nullptr, 0, bound.data(), bound.size(),
@@ -252,7 +252,7 @@ Fd Listener::find(const std::string& key) {
     Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!fd && errno == EAGAIN) break;
     if (!fd && errno != EINTR && errno != ECONNABORTED)
-      throw Error::system("cannot accept a connection");
+      throw system_failure("cannot accept a connection");
     if (!fd) continue;
     if (opens_with_key(fd)) return fd;
     unclaimed_.push_back(std::move(fd));

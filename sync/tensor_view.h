@@ -11,8 +11,6 @@
 
 namespace weightsync {
 
-using Shape = std::vector<int64_t>;
-
 int64_t element_count(const Shape& shape);
 /// As "[32000, 4096]".
 std::string to_string(const Shape& shape);

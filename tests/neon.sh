@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 mkdir -p build/neon/include
 ln -sfn /usr/include/hwy build/neon/include/hwy
 gtest=/usr/src/googletest/googletest
-aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -static -pthread -I. \
+aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -static -pthread -I. -Iinclude \
   -isystem build/neon/include -isystem $gtest/include -isystem $gtest \
   kernels/*.cc kernels/cpu/*.cc tests/kernels/kernels_test.cc $gtest/src/gtest{-all,_main}.cc \
   -Wl,--no-warnings -o build/neon/kernel_tests

@@ -1,6 +1,6 @@
 #include "trainer_side/background.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 constexpr double kSlowestDisk = 10e6;  // bytes a second
@@ -18,15 +18,15 @@ std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
 }  // namespace
 
 Error cannot_publish(int64_t step, const std::exception& cause) {
-  return Error::from(cause, cat("cannot publish step ", step, " to "), Error::kEngine);
+  return restated(cause, cat("cannot publish step ", step, " to "), Error::kEngine);
 }
 
 Error cannot_save(int64_t step, const std::exception& cause) {
-  return Error::from(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
+  return restated(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
 }
 
 Error refused(int64_t step, const std::exception& cause) {
-  return Error::from(cause, cat("step ", step, " was refused: "));
+  return restated(cause, cat("step ", step, " was refused: "));
 }
 
 void Background::connect(Group& group) {
@@ -162,4 +162,4 @@ Background::Unreported Background::settle(Group& group, const Progress& all) {
   return unreported;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -9,7 +9,7 @@
 #include "trainer_side/checkpoint_writer.h"
 #include "trainer_side/fleet.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// How much longer ranks wait for each other than for an engine, so that its failure reaches all.
 constexpr double kGraceSeconds = 5;
@@ -90,4 +90,4 @@ class Background {
   std::deque<std::shared_future<void>> saves_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

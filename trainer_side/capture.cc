@@ -4,7 +4,7 @@
 #include "kernels/cpu/parallel.h"
 #include "sync/mapping.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 constexpr int64_t kTaskElements = 1 << 20;
@@ -85,4 +85,4 @@ Capturer::Result Capturer::capture(const Model& model, const Deal& deal,
   return result;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -5,7 +5,7 @@
 
 #include "trainer_side/window.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 class Capturer {
  public:
@@ -34,4 +34,4 @@ class Capturer {
   bool factors_are_common_ = false;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -5,7 +5,7 @@
 #include "sync/checkpoint_folder.h"
 #include "sync/safetensors.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 namespace fs = std::filesystem;
@@ -150,4 +150,4 @@ Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest&
   return folder / name;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

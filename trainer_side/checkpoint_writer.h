@@ -9,7 +9,7 @@
 #include "sync/snapshot_reader.h"
 #include "trainer_side/snapshots.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// What the framework adds to the weights.
 struct Sidecars {
@@ -31,4 +31,4 @@ struct SaveRequest {
 Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest& request,
                       SnapshotReader& reader);
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -2,7 +2,7 @@
 
 #include <map>
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 Crew::Crew(Group& trainer, Deadline deadline)
     : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
@@ -94,4 +94,4 @@ std::shared_ptr<Mapping> Crew::common_memory(int64_t size) {
   return forbidden ? nullptr : memory;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -5,7 +5,7 @@
 #include "sync/socket.h"
 #include "trainer_side/group.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// The trainer's ranks again, over sockets of our own, so that a background thread can run
 /// collectives without touching the trainer's process group. It is also faster than Gloo. One
@@ -38,4 +38,4 @@ class Crew final : public Group {
   std::atomic<bool> broken_ = false;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -4,7 +4,7 @@
 
 #include "sync/error.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
     : model_(model), ranks_(std::move(ranks)), replicas_(replicas) {
@@ -70,4 +70,4 @@ Range Deal::piece(size_t tensor, int rank) const {
                                  : held_by_replica(holding, chosen_[tensor], rank);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

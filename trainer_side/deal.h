@@ -4,7 +4,7 @@
 
 #include "trainer_side/model.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// Which rank captures which piece. It is pure, so all ranks come to the same deal, and it costs
 /// no more with more ranks.
@@ -41,4 +41,4 @@ class Deal {
   std::vector<int> chosen_;  // for each tensor, the replica that captures it
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 // One rank's parts as one stream of bytes.
@@ -111,4 +111,4 @@ std::exception_ptr GpuExchange::complete(const Exchange::Parts& parts, gpu::Stre
   return failure;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

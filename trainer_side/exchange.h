@@ -3,7 +3,7 @@
 #include "sync/gpu/stream.h"
 #include "trainer_side/group.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// Completes memory of which each rank has filled some parts, through buffers of bounded size.
 class Exchange {
@@ -42,4 +42,4 @@ class GpuExchange {
   std::byte* room_ = nullptr;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

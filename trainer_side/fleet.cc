@@ -2,7 +2,7 @@
 
 #include <future>
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 Json version_json(const Version& version) {
@@ -10,7 +10,7 @@ Json version_json(const Version& version) {
 }
 
 Error from_engine(const Engine& engine, const std::exception& cause) {
-  return Error::from(cause, engine.name + ": ", Error::kEngine);
+  return restated(cause, engine.name + ": ", Error::kEngine);
 }
 
 // Collective.
@@ -306,4 +306,4 @@ void Fleet::disconnect() {
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

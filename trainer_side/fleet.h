@@ -6,7 +6,7 @@
 #include "trainer_side/snapshots.h"
 #include "trainer_side/update.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// One version on its way to the engines.
 struct Delivery {
@@ -69,4 +69,4 @@ class Fleet {
   Credentials credentials_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -2,7 +2,7 @@
 
 #include "sync/plan.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 FullTensors::FullTensors(Group& group, const Describe& describe, std::optional<DType> dtype)
     : group_(group),
@@ -42,4 +42,4 @@ void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Hand
   capturer_.exchange().complete(parts);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

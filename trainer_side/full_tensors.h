@@ -4,7 +4,7 @@
 #include "trainer_side/gpu_capture.h"
 #include "trainer_side/roll_call.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// Gives every rank whole, merged tensors, a few at a time. Values pass as they are, NaN too.
 class FullTensors {
@@ -28,4 +28,4 @@ class FullTensors {
   gpu::Tallies tallies_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -1,6 +1,6 @@
 #include "trainer_side/gpu_capture.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 void GpuCapturer::reserve(int64_t bytes, gpu::Stream& stream) {
   if (bytes == 0) return;
@@ -74,4 +74,4 @@ GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal,
   return queued;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

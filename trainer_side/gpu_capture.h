@@ -7,7 +7,7 @@
 #include "sync/gpu/tallies.h"
 #include "trainer_side/window.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 class GpuCapturer {
  public:
@@ -49,4 +49,4 @@ class GpuCapturer {
   std::shared_ptr<Memory> factors_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 Json Group::ask(const std::function<Json()>& step) {
   struct Answer {
@@ -52,4 +52,4 @@ std::optional<Error> failure_of(const std::function<void()>& step) {
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

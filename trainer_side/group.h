@@ -9,7 +9,7 @@
 #include "sync/json.h"
 #include "sync/mapping.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// A collective itself failed, so the ranks may no longer be in step. Any other error that leaves a
 /// collective function is thrown on all ranks alike.
@@ -78,4 +78,4 @@ class Alone final : public Group {
 /// Runs a collective step, and returns the error that all ranks got from it, if any.
 std::optional<Error> failure_of(const std::function<void()>& step);
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

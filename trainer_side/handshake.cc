@@ -4,7 +4,7 @@
 
 #include "sync/protocol.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 // Collective.
@@ -82,4 +82,4 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
   throw Error(cat("no transport reaches it (", refusals, ")"));
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

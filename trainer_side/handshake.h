@@ -4,7 +4,7 @@
 #include "sync/transport/transport.h"
 #include "trainer_side/group.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 struct Engine {
   std::string name;
@@ -37,4 +37,4 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
 /// The engine gives up a little before we do, so that its reason arrives.
 double engine_timeout(Deadline deadline);
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -5,7 +5,7 @@
 
 #include "sync/error.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 void add_to(Hasher& hasher, const Holding& holding) {
@@ -98,4 +98,4 @@ void Model::check() const {
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -7,7 +7,7 @@
 
 #include "sync/manifest.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 constexpr int kMostAxes = 8;
 /// A rank's position on each axis along which tensors are sharded.
@@ -72,4 +72,4 @@ struct Model {
   void check() const;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 // The indices of Flags. The first three are the background's progress.
@@ -86,7 +86,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
     fleet_->connect(*group_, roll, roll.model.manifest(), options_.dtype,
                     after(options_.connect_timeout), options_.check_interrupt);
   });
-  if (failure) throw Error::from(*failure, "cannot publish to ");
+  if (failure) throw restated(*failure, "cannot publish to ");
 }
 
 std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step, bool save) {
@@ -246,4 +246,4 @@ void Publisher::close(bool collective) {
     throw Error(*failure);
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

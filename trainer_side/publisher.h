@@ -3,7 +3,7 @@
 
 #include "trainer_side/background.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 struct PublisherOptions {
   std::vector<std::string> urls;   // rank 0's rule
@@ -70,4 +70,4 @@ class Publisher {
   Background background_;  // last, as its jobs use the others
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -1,6 +1,6 @@
 #include "trainer_side/roll_call.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 struct Answer {
@@ -72,7 +72,7 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
     mine.positions = roll.model.positions;
     if (roll.model.device.is_gpu()) mine.card = roll.model.device.index;
   } catch (const std::exception& error) {
-    failure = Error::from(error, group.size() > 1 ? cat("on rank ", group.rank(), ": ") : "");
+    failure = restated(error, group.size() > 1 ? cat("on rank ", group.rank(), ": ") : "");
     mine.failed = 1;
   }
 
@@ -104,4 +104,4 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
   return roll;
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -4,7 +4,7 @@
 #include "trainer_side/group.h"
 #include "trainer_side/model.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// Asks the framework for the model as it is now. Its memory must stay put during the call.
 using Describe = std::function<Model()>;
@@ -36,4 +36,4 @@ struct Roll {
 /// Collective. `describe` may be empty, for a call that needs no model.
 Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags);
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

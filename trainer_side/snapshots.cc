@@ -1,6 +1,6 @@
 #include "trainer_side/snapshots.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 // Fresh pages are slow to fill, so the spare that a lagging save left is kept for a few versions.
@@ -201,4 +201,4 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, Manifest encodings, Plac
           }};
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

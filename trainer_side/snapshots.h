@@ -9,7 +9,7 @@
 #include "trainer_side/gpu_capture.h"
 #include "trainer_side/roll_call.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// This rank's part of one version. Holding it is a lease on its snapshot.
 struct Captured {
@@ -83,4 +83,4 @@ class Snapshots {
   Digests first_digests_;  // of each buffer
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -2,7 +2,7 @@
 
 #include <span>
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 Error joined(const std::optional<Error>& first, const Error& second) {
   if (!first || std::string_view(first->what()) == second.what()) return second;
@@ -47,4 +47,4 @@ void Update::finish(Part part, std::optional<Error> failure) {
   changed_.notify_all();
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

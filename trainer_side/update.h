@@ -8,27 +8,9 @@
 
 #include "sync/deadline.h"
 #include "sync/error.h"
+#include "weightsync/report.h"
 
-namespace weightsync {
-
-struct EngineReport {
-  std::string name;
-  std::string transport;
-  int64_t bytes_sent = 0;
-  double pause_seconds = 0;
-  std::vector<std::string> notes;  // where it had to take a slower way, and why
-};
-
-/// Times count from the start of the call.
-struct Report {
-  int64_t step = 0;
-  std::string version_id;
-  double capture_seconds = 0;
-  double serving_seconds = 0;
-  double saved_seconds = 0;
-  std::vector<EngineReport> engines;
-  std::string checkpoint;  // empty until one is saved
-};
+namespace weightsync::trainer_side {
 
 /// The progress of one version, on one rank. Every method is thread-safe.
 class Update {
@@ -69,4 +51,4 @@ class Update {
 /// One error that says both.
 Error joined(const std::optional<Error>& first, const Error& second);
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

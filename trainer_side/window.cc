@@ -1,6 +1,6 @@
 #include "trainer_side/window.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 // The elements of a factor that merging `piece` of the weight reads.
@@ -90,4 +90,4 @@ std::optional<LowRank> Window::update_of(const Job& job, const std::byte* factor
                  adapter->a.info.shape[0], job.tensor->info.shape[1], adapter->scale};
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

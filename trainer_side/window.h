@@ -5,7 +5,7 @@
 #include "trainer_side/deal.h"
 #include "trainer_side/exchange.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// Where this rank's piece of a tensor goes.
 struct Target {
@@ -55,4 +55,4 @@ class Window {
   int64_t bytes_ = 0;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -6,6 +6,8 @@
 namespace weightsync::python {
 namespace {
 
+using namespace server_side;
+
 // Keeps memory mapped for as long as a tensor lies in it.
 struct Pages {
   std::shared_ptr<Memory> memory;

@@ -5,6 +5,8 @@
 namespace weightsync::python {
 namespace {
 
+using namespace trainer_side;
+
 template <typename T>
 nb::object memory_of(std::span<T> values) {
   // Writable even where it is only read, because torch warns of read-only buffers.

@@ -4,7 +4,7 @@
 
 #include "tests/failure.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 class Gates : public testing::Test {
@@ -50,4 +50,4 @@ TEST_F(Gates, APinBehindAnUpdateThatNeverEndsIsRefused) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::server_side

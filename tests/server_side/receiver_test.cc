@@ -9,7 +9,7 @@
 #include "tests/routes.h"
 #include "tests/sync/remote_rank.h"
 
-namespace weightsync {
+namespace weightsync::server_side {
 namespace {
 
 constexpr int64_t kBytes = 4096;  // of each tensor
@@ -168,4 +168,4 @@ TEST_P(Receivers, CommittingTwiceSwapsOnce) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::server_side

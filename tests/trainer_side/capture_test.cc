@@ -5,7 +5,7 @@
 #include "tests/trainer_side/example.h"
 #include "tests/trainer_side/ranks.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
@@ -59,4 +59,4 @@ TEST(Exchange, GivesTheSameBytesAtEveryBucketSize) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -6,7 +6,7 @@
 #include "tests/failure.h"
 #include "tests/trainer_side/ranks.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 namespace fs = std::filesystem;
@@ -63,4 +63,4 @@ TEST_F(Checkpoints, AFailureAtTheLastStepReachesAllRanksAndLeavesNothing) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -6,7 +6,9 @@
 #include "tests/cards.h"
 #include "trainer_side/publisher.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
+
+using namespace server_side;
 
 class TestEngine {
  public:
@@ -113,4 +115,4 @@ class TestTrainer {
   std::optional<Publisher> publisher;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

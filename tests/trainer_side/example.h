@@ -8,7 +8,7 @@
 #include "tests/chance.h"
 #include "trainer_side/model.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// Random tensors, adapters and shardings, with what one pass over each whole tensor gives.
 class Example {
@@ -96,4 +96,4 @@ class Example {
   mutable std::vector<std::shared_ptr<Memory>> on_cards_;
 };
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -5,7 +5,7 @@
 #include "tests/stand_in/stand_in.h"
 #include "tests/trainer_side/engines.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 class GpuFaults : public testing::TestWithParam<const char*> {};
@@ -79,4 +79,4 @@ TEST(GpuRoom, WithRoomForOneSnapshotAPublishWaitsForTheSave) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

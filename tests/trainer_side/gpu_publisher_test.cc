@@ -8,7 +8,7 @@
 #include "tests/trainer_side/ranks.h"
 #include "trainer_side/full_tensors.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 namespace {
 
 namespace fs = std::filesystem;
@@ -292,4 +292,4 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
 }
 
 }  // namespace
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

@@ -8,7 +8,7 @@
 #include "tests/cards.h"
 #include "trainer_side/crew.h"
 
-namespace weightsync {
+namespace weightsync::trainer_side {
 
 /// Runs `body` on a thread for each rank, with a real Crew. Real torch ranks are in tests/python.
 inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>& body) {
@@ -62,4 +62,4 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>&
   }
 }
 
-}  // namespace weightsync
+}  // namespace weightsync::trainer_side

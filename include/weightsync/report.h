@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace weightsync {
+
+struct EngineReport {
+  std::string name;
+  std::string transport;
+  int64_t bytes_sent = 0;
+  double pause_seconds = 0;
+  std::vector<std::string> notes;  // where it had to take a slower way, and why
+};
+
+/// Times count from the start of the call.
+struct Report {
+  int64_t step = 0;
+  std::string version_id;
+  double capture_seconds = 0;
+  double serving_seconds = 0;
+  double saved_seconds = 0;
+  std::vector<EngineReport> engines;
+  std::string checkpoint;  // empty until one is saved
+};
+
+}  // namespace weightsync
