@@ -10,7 +10,7 @@ namespace weightsync::server_side {
 /// Which bytes of a version have come. Thread-safe.
 class Arrivals {
  public:
-  /// `leaders` is as in Plan.
+  /// `leaders` is as leaders_among gives them.
   Arrivals(const Manifest& slots, std::vector<size_t> leaders)
       : slots_(slots), leaders_(std::move(leaders)), ranges_(slots.size()) {}
 

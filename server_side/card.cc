@@ -98,21 +98,21 @@ std::vector<DigestSum> Card::sum(const std::vector<TensorView>& views,
     if (!view.device.is_gpu()) {
       on_host[whole.slot] = view;
     } else if (view.is_contiguous()) {
-      batches.copy(run_of(whole, view.dtype, nullptr), tallies + whole.slot);
+      digest(batches, whole, view.dtype, tallies);
     } else {
       for (int64_t at = 0; at < whole.count; at += kScratchElements) {
         const Portion packed{whole.slot, at, std::min(kScratchElements, whole.count - at),
                              scratch()};
-        cuda::Batches digest;
-        digest.copy(run_of(packed, view.dtype, nullptr), tallies + whole.slot);
+        cuda::Batches of_scratch;
+        digest(of_scratch, packed, view.dtype, tallies);
         stream_.launch(strided_copy(view, packed, true));
-        stream_.launch(digest);
+        stream_.launch(of_scratch);
       }
     }
   }
   std::vector<DigestSum> sums = finish_sums(batches);
   if (std::ranges::any_of(on_host, &TensorView::count)) {
-    const std::vector<DigestSum> others = sum_tensors(on_host);
+    const std::vector<DigestSum> others = sum_tensors(on_host, cuts_);
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += others[i];
   }
   return sums;
@@ -124,8 +124,15 @@ std::vector<DigestSum> Card::sum(const Manifest& slots, const std::vector<Portio
   Tally* tallies = tallies_.clear(stream_, slots.size());
   cuda::Batches batches;
   for (const Portion& portion : portions)
-    batches.copy(run_of(portion, slots[portion.slot].dtype, nullptr), tallies + portion.slot);
+    digest(batches, portion, slots[portion.slot].dtype, tallies);
   return finish_sums(batches);
+}
+
+void Card::digest(cuda::Batches& batches, const Portion& portion, DType dtype,
+                  Tally* tallies) const {
+  const Run run = run_of(portion, dtype, nullptr);
+  for (const auto& [first, count, index, gaps] : cuts_[portion.slot].stripes(run.first, run.count))
+    batches.digest(run.part(first, first + count), index, gaps, tallies + portion.slot);
 }
 
 std::vector<DigestSum> Card::finish_sums(const cuda::Batches& batches) {

@@ -20,7 +20,8 @@ std::vector<Portion> whole_portions(const std::vector<TensorView>& views);
 
 class Card {
  public:
-  explicit Card(int device) : stream_(device) {}
+  /// `cuts` are the slots'. Sums are what the slots add to their tensors' digests.
+  Card(int device, std::span<const Cut> cuts) : cuts_(cuts), stream_(device) {}
 
   int device() const { return stream_.device(); }
 
@@ -41,8 +42,10 @@ class Card {
  private:
   /// Pinned.
   std::byte* scratch();
+  void digest(cuda::Batches& batches, const Portion& portion, DType dtype, Tally* tallies) const;
   std::vector<DigestSum> finish_sums(const cuda::Batches& batches);
 
+  std::span<const Cut> cuts_;
   gpu::Tallies tallies_;
   std::shared_ptr<Memory> scratch_;
   gpu::Stream stream_;

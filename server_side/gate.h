@@ -45,11 +45,20 @@ class Gate : public std::enable_shared_from_this<Gate> {
     kOutermost  // the caller knows that it is not, and does not block its thread's other pins
   };
 
+  /// An engine that `is_manual` holds one pin between its calls of `commit`.
+  explicit Gate(bool is_manual = false) : is_manual_(is_manual) {}
+
   /// Null if a swap still holds the gate at the deadline. Throws while the weights are not whole.
   std::unique_ptr<Pin> pin(Nesting nesting, Deadline deadline);
 
-  /// Turns new pins away, and waits for the open ones. At the deadline it opens again, and throws.
-  void close(Deadline deadline);
+  void require_whole() const;
+
+  /// Turns new pins away, until the deadline at most. Returns how many have been taken since the
+  /// last version, not counting nested ones.
+  int64_t hold(Deadline deadline);
+  /// Lets that count rise to `pins`, and waits for all to end. At the deadline it opens again, and
+  /// throws.
+  void close(int64_t pins, Deadline deadline);
   /// With the gate closed: the weights are now `version`, and this thread alone may pin them.
   void install(const Version& version);
   void open();
@@ -63,18 +72,27 @@ class Gate : public std::enable_shared_from_this<Gate> {
   struct State {
     std::optional<Version> version;
     bool closed = false;
-    std::string fault;  // empty while the weights are whole
+    bool is_awaited = false;  // a swap waits for pins
+    std::string fault;        // empty while the weights are whole
   };
   State state() const;
+  /// Whether this thread has installed a version, and not yet opened.
+  bool is_swapping_here() const;
 
  private:
   friend class Pin;
   void release(std::thread::id thread);
   std::string fault() const;
+  void throw_if_spoilt() const;
+  std::string why_not_closed() const;
 
+  const bool is_manual_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::multiset<std::thread::id> holders_;
+  int64_t taken_ = 0;
+  int64_t allowed_ = 0;  // while it is held
+  Deadline held_until_ = Deadline::min();
   bool swap_waits_ = false;
   bool closed_ = false;
   bool cancelled_ = false;

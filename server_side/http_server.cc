@@ -5,7 +5,7 @@
 #include <future>
 #include <list>
 
-#include "server_side/receiver.h"
+#include "server_side/service.h"
 #include "sync/socket.h"
 
 namespace weightsync::server_side {
@@ -46,7 +46,7 @@ Reply failure(int status, const std::exception& error) {
   return json_reply(status, error_json(error));
 }
 
-Reply control(Receiver& receiver, const std::string& call, const httplib::Request& request,
+Reply control(Service& service, const std::string& call, const httplib::Request& request,
               const std::string& text) {
   Json body;
   if (request.method == "POST") {
@@ -62,7 +62,7 @@ Reply control(Receiver& receiver, const std::string& call, const httplib::Reques
     }
   }
   try {
-    return json_reply(200, receiver.control(call, body));
+    return json_reply(200, service.control(call, body));
   } catch (const Error& error) {
     return failure(409, error);
   }
@@ -93,13 +93,13 @@ std::optional<Reply> read_body(const httplib::Request& request,
 }
 
 // `reader` is null for a request with no body.
-Reply route(Receiver& receiver, const Token& token, const ExtraRoutes& extra,
+Reply route(Service& service, const Token& token, const ExtraRoutes& extra,
             const httplib::Request& request, const httplib::ContentReader* reader) {
   const bool posts = request.method == "POST";
   const std::string path = request.path.ends_with('/') ? request.path : request.path + "/";
   if (!posts && path == "/health/") return json_reply(200, {{"alive", true}});
   if (!posts && path == "/ready/") {
-    const std::string fault = receiver.gate().state().fault;
+    const std::string fault = service.fault();
     return fault.empty() ? json_reply(200, {{"ready", true}})
                          : failure(503, Error(Error::kEngine, fault));
   }
@@ -115,7 +115,7 @@ Reply route(Receiver& receiver, const Token& token, const ExtraRoutes& extra,
   if (path.starts_with(prefix)) {
     std::string call = path.substr(prefix.size());
     if (!call.empty()) call.pop_back();
-    if (Receiver::has_call(call, posts)) return control(receiver, call, request, body);
+    if (service.has_call(call, posts)) return control(service, call, request, body);
   }
   if (std::optional<Reply> reply = extra ? extra(request.method, request.path, body) : std::nullopt)
     return *reply;
@@ -158,7 +158,7 @@ struct HttpServer::Running {
   std::future<bool> loop;
 };
 
-HttpServer::HttpServer(Receiver& receiver, const Exposure& exposure, ExtraRoutes extra)
+HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes extra)
     : address_(exposure.address()), running_(std::make_unique<Running>()) {
   httplib::Server& server = running_->server;
   server.new_task_queue = [] { return new ThreadPerConnection; };
@@ -171,11 +171,11 @@ HttpServer::HttpServer(Receiver& receiver, const Exposure& exposure, ExtraRoutes
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     running->listening_socket = socket;
   });
-  const auto handle = [&receiver, token = exposure.token(), extra = std::move(extra)](
+  const auto handle = [&service, token = exposure.token(), extra = std::move(extra)](
                           const httplib::Request& request, httplib::Response& response,
                           const httplib::ContentReader* reader) {
     try {
-      send(route(receiver, token, extra, request, reader), response);
+      send(route(service, token, extra, request, reader), response);
     } catch (const std::exception& error) {
       send(failure(500, error), response);
     }

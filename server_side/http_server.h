@@ -11,7 +11,7 @@
 
 namespace weightsync::server_side {
 
-class Receiver;
+class Service;
 
 struct Reply {
   int status = 200;
@@ -42,8 +42,8 @@ class Exposure {
 
 class HttpServer {
  public:
-  HttpServer(Receiver& receiver, const Exposure& exposure, ExtraRoutes extra);
-  /// Waits for the requests in progress: close the receiver first.
+  HttpServer(Service& service, const Exposure& exposure, ExtraRoutes extra);
+  /// Waits for the requests in progress: close the service first.
   ~HttpServer();
 
   /// With the port that was picked, if it was 0.

@@ -1,72 +1,68 @@
-// The engine's side of weightsync. Every method is thread-safe.
+// The engine's side of weightsync in one process: a worker, the lead if it is worker 0, and their
+// server. Every method is thread-safe.
 #pragma once
 
-#include <atomic>
-#include <map>
-#include <mutex>
-
-#include "server_side/swapper.h"
-#include "sync/json.h"
-#include "sync/plan.h"
+#include "server_side/http_server.h"
+#include "server_side/lead.h"
 
 namespace weightsync::server_side {
 
-struct ReceiverOptions {
-  SwapMode swap = SwapMode::kCopy;
-  double swap_timeout = 30;             // seconds that a swap waits for pins
-  std::string data_host = "127.0.0.1";  // where transports listen
-  int data_port = 0;                    // 0 picks one for each session
-  LoadRules rules;
+/// What a framework's adapter can choose, and its users cannot.
+struct Embedding {
+  bool listens = true;  // if not, only this process can publish to it
+  ExtraRoutes routes;
 };
 
 class Receiver {
  public:
-  Receiver(Manifest slots, Host host, ReceiverOptions options);
+  /// Collective among the workers. A failure of `declare` reaches all of them.
+  Receiver(const std::function<Declared()>& declare, const ReceiverOptions& options,
+           const Embedding& embedding = {});
+  ~Receiver() { shut_down(); }
+  Receiver(const Receiver&) = delete;
+  Receiver& operator=(const Receiver&) = delete;
 
-  Gate& gate() { return *gate_; }
+  /// Empty if it does not listen.
+  const std::string& url() const { return url_; }
+  std::optional<Version> version() const { return gate_->state().version; }
+  /// For a publisher in this process. It may outlive the receiver.
+  Control control() const;
 
-  /// The engine's end of a Control: docs/protocol.md describes the calls.
-  Json control(const std::string& call, const Json& body);
-  static bool has_call(const std::string& call, bool with_body);
+  /// As Gate::pin.
+  std::unique_ptr<Pin> pin(Gate::Nesting nesting, Deadline deadline);
+  /// Waits for a swap.
+  std::unique_ptr<Pin> pin();
+
+  bool staged() const;
+  bool commit();
 
   /// Fails the update in progress, and refuses later ones. The weights stay usable.
   void close();
 
  private:
-  using Call = Json (Receiver::*)(const Json&);
-  static const std::map<std::string, Call>& calls(bool with_body);
+  Json introduce(const Declared& declared, const ReceiverOptions& options,
+                 const std::optional<Exposure>& exposure);
+  void lead(const std::vector<Json>& workers, const LoadRules& rules);
+  std::unique_ptr<Pin> await_pin(Gate::Nesting nesting);
+  void require_manual(const char* call) const;
+  void shut_down();
 
-  Json status(const Json& body);
-  Json slots(const Json& body);
-  Json open(const Json& body);
-  Json attach(const Json& body);
-  Json receive(const Json& body);
-  Json stage(const Json& body);
-  Json commit(const Json& body);
-  Json abort(const Json& body);
-  Json verify(const Json& body);
+  const int rank_;
+  const double swap_timeout_;
+  const bool is_manual_;
+  const std::shared_ptr<Gate> gate_;
+  std::string url_;
+  std::weak_ptr<Lead> lead_for_callers_;
 
-  /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
-  Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
-  std::string serving_sentence() const;
-  Deadline pins_by(Deadline deadline) const;
+  // An engine that commits by hand holds a pin at all other times.
+  std::mutex committing_;
+  std::unique_ptr<Pin> standing_;
+  std::atomic<bool> stands_ = false;
 
-  Slots slots_;
-  const ReceiverOptions options_;
-  const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
-  std::shared_ptr<Listener> data_listener_;  // if its port is fixed
-  Sessions sessions_;
-
-  std::timed_mutex updating_;
-  Swapper swapper_;
-  std::vector<std::string> staged_digests_;
-  std::atomic<bool> staging_ = false;
-
-  std::mutex mutex_;
-  std::vector<std::string> served_digests_;
-  std::string served_id_;
-  Json last_update_;
-  std::string last_error_;
+  std::mutex closing_;
+  std::shared_ptr<Worker> worker_;
+  std::shared_ptr<Lead> lead_;
+  std::unique_ptr<HttpServer> server_;
 };
 
 }  // namespace weightsync::server_side

@@ -81,11 +81,11 @@ std::shared_ptr<Session> Sessions::find(const std::string& key,
                       : "the session has ended, as after a restart of the engine");
 }
 
-void Sessions::end(const Session& session) {
+void Sessions::end(const std::string& key) {
   std::shared_ptr<Session> ended;
   const std::lock_guard lock(mutex_);
-  if (trainer_.get() == &session) ended = cut_off(trainer_);
-  if (push_.get() == &session) ended = cut_off(push_);
+  if (trainer_ && trainer_->key == key) ended = cut_off(trainer_);
+  if (push_ && push_->key == key) ended = cut_off(push_);
 }
 
 void Sessions::close() {

@@ -18,7 +18,7 @@ struct Session {
   bool is_push = false;
   bool forced = false;
   int senders = 0;
-  std::vector<size_t> leaders;  // as in Plan
+  std::vector<size_t> leaders;  // as leaders_among gives them
   Transport transport;
   std::unique_ptr<Inlet> inlet;
 };
@@ -31,7 +31,7 @@ class Sessions {
   std::shared_ptr<Session> attach(const std::string& key, Deadline deadline);
   /// Throws unless the session may update the engine now.
   std::shared_ptr<Session> find(const std::string& key, const std::string& incarnation) const;
-  void end(const Session& session);
+  void end(const std::string& key);
   /// Ends all sessions, and refuses new ones.
   void close();
 

@@ -1,24 +1,36 @@
 #include "server_side/slots.h"
 
 #include "kernels/cpu/parallel.h"
+#include "server_side/overlap.h"
 
 namespace weightsync::server_side {
 
-Slots::Slots(Manifest manifest, Host host)
-    : manifest_(std::move(manifest)), host_(std::move(host)) {
-  if (manifest_.empty()) throw Error("the engine's model has no tensors");
-  check_names(manifest_);
-  for (const TensorView& view : host_.locate()) {
+Slots::Slots(const Declared& declared)
+    : manifest_(declared.holdings.tensors), host_(declared.host) {
+  require_inside(declared.holdings);
+  for (size_t i = 0; i < manifest_.size(); ++i) {
+    const Region& region = declared.holdings.regions[i];
+    cuts_.emplace_back(manifest_[i].shape, region);
+    are_whole_ = std::exchange(manifest_[i].shape, region.extents) == region.extents && are_whole_;
+  }
+  const std::vector<TensorView> views = host_.locate();
+  for (const TensorView& view : views) {
     if (!device_.is_gpu()) device_ = view.device;
   }
-  locate();
+  check(views);
+  if (declared.is_by_hand) require_apart(manifest_, views);
   if (!device_.is_gpu()) return;
-  card_.emplace(device_.index);
+  card_.emplace(device_.index, cuts_);
   intake_.emplace(device_.index);
 }
 
 std::vector<TensorView> Slots::locate() const {
   std::vector<TensorView> views = host_.locate();
+  check(views);
+  return views;
+}
+
+void Slots::check(const std::vector<TensorView>& views) const {
   if (views.size() != manifest_.size())
     throw Error("the engine's model has gained or lost tensors; create its Receiver again");
   for (size_t i = 0; i < views.size(); ++i) {
@@ -33,13 +45,11 @@ std::vector<TensorView> Slots::locate() const {
                       device_.name(), ". Put the model on one GPU, and then create its Receiver"));
     }
   }
-  return views;
 }
 
-std::vector<std::string> Slots::digests() {
+std::vector<DigestSum> Slots::sums() {
   const std::vector<TensorView> views = locate();
-  if (!card_) return digests_of(manifest_, views);
-  return digests_from(manifest_, card_->sum(views, nullptr));
+  return card_ ? card_->sum(views, nullptr) : sum_tensors(views, cuts_);
 }
 
 Area::Allocate Slots::allocator(bool for_model) const {
@@ -51,7 +61,7 @@ Area::Allocate Slots::allocator(bool for_model) const {
 
 std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
                                               Staging::Destinations to) {
-  if (!card_) return stage_on_host(manifest_, std::move(leaders), std::move(to));
+  if (!card_) return stage_on_host(manifest_, cuts_, std::move(leaders), std::move(to));
   return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *card_, *intake_);
 }
 

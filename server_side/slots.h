@@ -4,9 +4,11 @@
 #include <functional>
 #include <optional>
 
+#include "server_side/coverage.h"
 #include "server_side/intake.h"
 #include "server_side/staging.h"
-#include "sync/protocol.h"
+#include "sync/plan.h"
+#include "weightsync/receiver.h"
 
 namespace weightsync::server_side {
 
@@ -14,30 +16,41 @@ namespace weightsync::server_side {
 struct Host {
   /// Where the slots are now.
   std::function<std::vector<TensorView>()> locate;
-  /// For flips: builds Area::tensors, outside the pause.
+  /// For flips, and empty if it cannot flip: builds Area::tensors, outside the pause.
   std::function<std::shared_ptr<void>(const Area&)> prepare;
   /// For flips: points the model at Area::tensors. What it returns is dropped after the pause, as
   /// freeing the old weights takes longer than the flip.
   std::function<std::shared_ptr<void>(const Area&)> flip;
   /// Optional. Runs in the pause, on the new weights.
-  std::function<void(const Version&)> on_commit;
+  std::function<void(int64_t step)> on_commit;
+};
+
+/// What a framework says about the engine's model in one process.
+struct Declared {
+  Holdings holdings;
+  Host host;
+  LoadRules rules;
+  SwapMode swap = SwapMode::kCopy;  // unless the user chooses
+  /// Whether the user has placed the slots, which are then refused if they overlap in memory.
+  bool is_by_hand = false;
 };
 
 class Slots {
  public:
   /// Refuses slots that no version could fill.
-  Slots(Manifest manifest, Host host);
+  explicit Slots(const Declared& declared);
 
-  /// Any thread may ask these three. An engine that began with a slot on a GPU has that device, and
-  /// may keep any of its slots on the host.
+  /// Any thread may ask these four. The manifest has the shapes of the regions. An engine that
+  /// began with a slot on a GPU has that device, and may keep any of its slots on the host.
   const Manifest& manifest() const { return manifest_; }
   const Host& host() const { return host_; }
   Device device() const { return device_; }
+  bool are_whole() const { return are_whole_; }
 
   /// Host::locate, checked against the manifest.
   std::vector<TensorView> locate() const;
   /// Hashes the slots anew.
-  std::vector<std::string> digests();
+  std::vector<DigestSum> sums();
 
   /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
   Area::Allocate allocator(bool for_model) const;
@@ -48,7 +61,11 @@ class Slots {
   void write(const std::vector<TensorView>& views, const Staged& staged);
 
  private:
+  void check(const std::vector<TensorView>& views) const;
+
   Manifest manifest_;
+  std::vector<Cut> cuts_;
+  bool are_whole_ = true;
   Host host_;
   Device device_;
   std::optional<Card> card_;

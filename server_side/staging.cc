@@ -2,6 +2,10 @@
 
 namespace weightsync::server_side {
 
+Error wrong_digest(const TensorInfo& tensor) {
+  return Error(cat(tensor.name(), " does not match the trainer's digest"));
+}
+
 std::byte* Staging::destination_of(const Chunk& chunk) {
   if (adopts()) throw Error("a chunk came by copy where a snapshot was to be shared");
   arrivals_.record(chunk);
@@ -22,15 +26,17 @@ std::vector<Portion> Staging::followers() const {
 Staged Staging::verify(const std::vector<std::string>& digests) {
   arrivals_.require_coverage();
   Staged staged{whole_portions(to_.views), memory(), to_.area};
-  const auto first_wrong = [&](const std::vector<DigestSum>& sums) -> const TensorInfo* {
+  const auto first_wrong = [&]() -> const TensorInfo* {
+    complete(staged);
     for (size_t i = 0; i < slots_.size(); ++i) {
-      if (slots_[i].digest(sums[i]) != digests[i]) return &slots_[i];
+      if (!digests.at(i).empty() && slots_[i].digest(staged.sums[i]) != digests[i])
+        return &slots_[i];
     }
     return nullptr;
   };
-  const TensorInfo* wrong = first_wrong(complete(staged, false));
-  if (wrong != nullptr && adopts()) wrong = first_wrong(complete(staged, true));
-  if (wrong != nullptr) throw Error(cat(wrong->name(), " does not match the trainer's digest"));
+  const TensorInfo* wrong = first_wrong();
+  if (wrong != nullptr && recover(staged)) wrong = first_wrong();
+  if (wrong != nullptr) throw wrong_digest(*wrong);
   return staged;
 }
 

@@ -14,7 +14,10 @@ struct Staged {
   std::vector<Portion> portions;
   std::shared_ptr<const void> keep;  // holds their memory, unless that is the slots'
   std::shared_ptr<Area> area;        // if they lie in one
+  std::vector<DigestSum> sums;       // of each slot
 };
+
+Error wrong_digest(const TensorInfo& tensor);
 
 /// Chunks are written to contiguous destinations, one for each slot, which may lie in an area. If
 /// there are none, the chunks are adopted where they lie.
@@ -26,7 +29,8 @@ class Staging : public Sink {
   };
 
   /// After the last chunk. Throws, naming the tensor, unless every byte of every slot came exactly
-  /// once and the memory that it lies in has these digests.
+  /// once and the memory that it lies in has these digests. That of a slice is empty, as only the
+  /// sum of all slices can be checked.
   Staged verify(const std::vector<std::string>& digests);
 
   bool adopts() const { return to_.views.empty(); }
@@ -37,9 +41,10 @@ class Staging : public Sink {
   Staging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
       : slots_(slots), arrivals_(slots, std::move(leaders)), to_(std::move(to)) {}
 
-  /// Fills the slots that follow others, and returns all slots' sums. Adopted pages are hashed once
-  /// more after a mismatch, with `anew` set.
-  virtual std::vector<DigestSum> complete(Staged& staged, bool anew) = 0;
+  /// Fills the slots that follow others, and sets all slots' sums.
+  virtual void complete(Staged& staged) = 0;
+  /// After a mismatch: whether it has found a way to try again.
+  virtual bool recover(Staged& /*staged*/) { return false; }
 
   /// Records the chunk, and returns its place.
   std::byte* destination_of(const Chunk& chunk);
@@ -60,8 +65,8 @@ class Staging : public Sink {
 
 class Intake;
 
-std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::vector<size_t> leaders,
-                                       Staging::Destinations to);
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const Cut> cuts,
+                                       std::vector<size_t> leaders, Staging::Destinations to);
 /// For an engine with a GPU. A destination on the host must be pinned.
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
                                         Staging::Destinations to, Card& card, Intake& intake);

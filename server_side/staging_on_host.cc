@@ -1,6 +1,5 @@
 #include <cstring>
 
-#include "kernels/cpu/kernels.h"
 #include "server_side/staging.h"
 
 namespace weightsync::server_side {
@@ -8,8 +7,10 @@ namespace {
 
 class HostStaging final : public Staging {
  public:
-  HostStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
+  HostStaging(const Manifest& slots, std::span<const Cut> cuts, std::vector<size_t> leaders,
+              Destinations to)
       : Staging(slots, std::move(leaders), std::move(to)),
+        cuts_(cuts),
         sums_(slots.size()),
         loan_offsets_(slots.size()) {}
 
@@ -35,8 +36,8 @@ class HostStaging final : public Staging {
   void landed(const Chunk& chunk) override {
     const TensorView& view = destinations()[chunk.slot];
     const int64_t size = size_of(view.dtype);
-    const DigestSum sum =
-        cpu::digest(view.data + chunk.offset, view.dtype, chunk.offset / size, chunk.size / size);
+    const DigestSum sum = cuts_[chunk.slot].sum(view.data + chunk.offset, view.dtype,
+                                                chunk.offset / size, chunk.size / size);
     const std::lock_guard lock(mutex_);
     sums_[chunk.slot] += sum;
   }
@@ -48,20 +49,25 @@ class HostStaging final : public Staging {
   void settle(Deadline /*deadline*/) override {}
 
  protected:
-  std::vector<DigestSum> complete(Staged& staged, bool anew) override {
+  void complete(Staged& staged) override {
     if (adopts()) {
       const std::shared_ptr<Area> area = adopted_area();
-      if (anew) area->memory->forget_writes();  // the engine may have made some as it served them
       const std::vector<TensorView> views = area->views(slots());
-      staged = {whole_portions(views), area->memory, area};
-      return sum_tensors(views);
+      staged = {whole_portions(views), area->memory, area, sum_tensors(views)};
+      return;
     }
     for (const Portion& follower : followers()) {
       const int64_t size = slots()[follower.slot].bytes();
       std::memcpy(destinations()[follower.slot].data, follower.data, size);
       landed({.slot = follower.slot, .size = size});
     }
-    return sums_;
+    staged.sums = sums_;
+  }
+
+  // The engine may have written to these pages while it served them.
+  bool recover(Staged& staged) override {
+    if (adopts()) staged.area->memory->forget_writes();
+    return adopts();
   }
 
  private:
@@ -73,6 +79,7 @@ class HostStaging final : public Staging {
     return area;
   }
 
+  std::span<const Cut> cuts_;
   std::mutex mutex_;
   std::vector<DigestSum> sums_;
   std::shared_ptr<Loan> loan_;
@@ -81,9 +88,9 @@ class HostStaging final : public Staging {
 
 }  // namespace
 
-std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::vector<size_t> leaders,
-                                       Staging::Destinations to) {
-  return std::make_unique<HostStaging>(slots, std::move(leaders), std::move(to));
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const Cut> cuts,
+                                       std::vector<size_t> leaders, Staging::Destinations to) {
+  return std::make_unique<HostStaging>(slots, cuts, std::move(leaders), std::move(to));
 }
 
 }  // namespace weightsync::server_side

@@ -46,10 +46,8 @@ class GpuStaging final : public Staging {
     cuda::Batches batches;
     for (const Chunk& chunk : chunks) {
       std::byte* destination = destination_of(chunk);
-      const DType dtype = slots()[chunk.slot].dtype;
-      const Portion portion = portion_of(chunk, *from);
-      batches.copy({portion.data, dtype, destination, dtype, portion.first, portion.count},
-                   nullptr);
+      batches.pack(destination, portion_of(chunk, *from).data, chunk.offset, chunk.size,
+                   chunk.gaps);
     }
     return intake_.copy(batches, from, ready);
   }
@@ -57,13 +55,13 @@ class GpuStaging final : public Staging {
   void settle(Deadline deadline) override { intake_.settle(deadline); }
 
  protected:
-  std::vector<DigestSum> complete(Staged& staged, bool /*anew*/) override {
+  void complete(Staged& staged) override {
     if (adopts()) {
-      staged = {adopted_, loans_, nullptr};
-      return card_.sum(slots(), adopted_, loans_);
+      staged = {adopted_, loans_, nullptr, card_.sum(slots(), adopted_, loans_)};
+      return;
     }
     card_.write(destinations(), followers(), staged.keep);
-    return card_.sum(destinations(), staged.keep);
+    staged.sums = card_.sum(destinations(), staged.keep);
   }
 
  private:

@@ -31,7 +31,10 @@ SwapMode swap_mode_named(std::string_view name) {
 
 Swapper::Swapper(Slots& slots, SwapMode mode, Gate& gate)
     : slots_(slots), mode_(mode), gate_(gate) {
-  if (mode_ == SwapMode::kFlip && slots_.device().is_gpu()) locate();
+  if (mode_ != SwapMode::kFlip) return;
+  if (!slots_.host().flip || !slots_.are_whole())
+    throw Error("a flip cannot move slots or slices. Use the swap mode copy or in_place");
+  if (slots_.device().is_gpu()) locate();
 }
 
 std::vector<TensorView> Swapper::locate() const {
@@ -46,12 +49,12 @@ std::vector<TensorView> Swapper::locate() const {
 
 void Swapper::receive(const Session& session, uint64_t sequence, Deadline deadline) {
   if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
-  discard();
+  next_.reset();
   locate();
   const bool flips = mode_ == SwapMode::kFlip;
   // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
-  const bool adopts = session.inlet->lends() && is_one_to_one(session.leaders) &&
-                      !(flips && slots_.device().is_gpu());
+  const bool adopts = session.inlet->lends() && slots_.are_whole() &&
+                      is_one_to_one(session.leaders) && !(flips && slots_.device().is_gpu());
   Staging::Destinations to;
   if (adopts) {
     spare_.reset();
@@ -66,18 +69,23 @@ void Swapper::receive(const Session& session, uint64_t sequence, Deadline deadli
            .adopted = adopts};
 }
 
-void Swapper::stage(const Session& session, const Version& version,
-                    const std::vector<std::string>& digests, Deadline pins_by, Deadline deadline) {
-  if (mode_ == SwapMode::kInPlace)
-    return stage_in_place(session, version, digests, pins_by, deadline);
-  if (!holds(session.incarnation, version.sequence) || staged() != nullptr)
-    receive(session, version.sequence, deadline);
+std::vector<DigestSum> Swapper::stage(const Session& session, const Version& version,
+                                      const std::vector<std::string>& digests, Deadline deadline) {
+  if (mode_ == SwapMode::kInPlace) {
+    stage_in_place(session, version, digests, deadline);
+    return next_->staged.sums;
+  }
+  const bool was_received = next_ && next_->staging &&
+                            next_->version.incarnation == version.incarnation &&
+                            next_->version.sequence == version.sequence;
+  if (!was_received) receive(session, version.sequence, deadline);
   Next next = *std::exchange(next_, std::nullopt);
   next.version = version;
   next.staged = std::exchange(next.staging, nullptr)->verify(digests);
   if (mode_ == SwapMode::kFlip && !next.staged.area->tensors)
     next.staged.area->tensors = slots_.host().prepare(*next.staged.area);
   next_ = std::move(next);
+  return next_->staged.sums;
 }
 
 // A slot that is strided, or off the engine's device, arrives in an area of only such slots.
@@ -100,68 +108,58 @@ Staging::Destinations Swapper::places_within(const std::vector<TensorView>& view
 }
 
 void Swapper::stage_in_place(const Session& session, const Version& version,
-                             const std::vector<std::string>& digests, Deadline pins_by,
-                             Deadline deadline) {
-  discard();
-  gate_.close(pins_by);
-  Next next{.version = version, .paused_at = Clock::now()};
-  std::unique_ptr<Staging> staging;
+                             const std::vector<std::string>& digests, Deadline deadline) {
+  if (!pause_) throw Error("the update was called off");
+  const std::unique_ptr<Staging> staging =
+      slots_.begin_staging(session.leaders, places_within(pause_->views));
   try {
-    slots_.await_queued_work(pins_by);
-    staging = slots_.begin_staging(session.leaders, places_within(locate()));
     session.inlet->receive(version.sequence, *staging, deadline);
-    next.staged = staging->verify(digests);
-  } catch (const std::exception& error) {
-    if (staging && staging->has_written()) {
-      gate_.spoil(cat("an update in place failed (", error.what(), ")"));
-    } else {
-      gate_.open();
-    }
+  } catch (const std::exception&) {
+    has_touched_ |= staging->has_written();
     throw;
   }
+  has_touched_ |= staging->has_written();
+  next_ = {.version = version, .staged = staging->verify(digests)};
   gate_.spoil_at(deadline);
-  next_ = std::move(next);
 }
 
-Swapper::Committed Swapper::commit(Deadline pins_by, const std::function<void()>& confirm) {
-  if (staged() == nullptr) throw Error("no version is staged");
-  Next next = *std::exchange(next_, std::nullopt);
-  bool touched = mode_ == SwapMode::kInPlace;
-  if (!touched) {
-    gate_.close(pins_by);
-    next.paused_at = Clock::now();
-  }
+void Swapper::pause(int64_t pins, Deadline deadline, Deadline ends_by) {
+  gate_.close(pins, deadline);
+  gate_.spoil_at(ends_by);
+  Pause pause{Clock::now(), mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
+  slots_.await_queued_work(deadline);
+  pause_ = std::move(pause);
+}
+
+Swapper::Committed Swapper::commit(const Version& version) {
+  if (!pause_ || !next_ || next_->staging || next_->version.id() != version.id())
+    throw Error("the update was called off");
+  const Next next = *std::exchange(next_, std::nullopt);
+  const Pause pause = *std::exchange(pause_, std::nullopt);
+  gate_.spoil_at(Deadline::max());
   std::shared_ptr<void> outgoing;
   try {
-    const std::vector<TensorView> views =
-        mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate();
-    if (!touched) slots_.await_queued_work(pins_by);
-    confirm();
-    touched = true;
     if (mode_ == SwapMode::kFlip) {
       outgoing = slots_.host().flip(*next.staged.area);
     } else {
-      slots_.write(views, next.staged);
+      slots_.write(pause.views, next.staged);
     }
   } catch (const std::exception& error) {
-    if (touched) {
-      gate_.spoil(cat("a swap failed (", error.what(), ")"));
-    } else {
-      gate_.open();
-    }
+    call_off(cat("a swap failed (", error.what(), ")"), true);
     throw;
   }
+  has_touched_ = false;
   gate_.install(next.version);
 
   const std::shared_ptr<Area>& area = next.staged.area;
   Committed committed{.serves_snapshot = mode_ == SwapMode::kFlip && next.adopted,
                       .staged_on_host = area && area->memory->device() != slots_.device()};
   try {
-    if (slots_.host().on_commit) slots_.host().on_commit(next.version);
+    if (slots_.host().on_commit) slots_.host().on_commit(next.version.step);
   } catch (const std::exception& error) {
     committed.hook_failure = cat("on_commit failed after the swap: ", error.what());
   }
-  committed.pause_seconds = seconds_since(next.paused_at);
+  committed.pause_seconds = seconds_since(pause.start);
   gate_.open();
   if (mode_ == SwapMode::kFlip) {
     std::swap(serving_, spare_);
@@ -170,13 +168,10 @@ Swapper::Committed Swapper::commit(Deadline pins_by, const std::function<void()>
   return committed;
 }
 
-void Swapper::discard() {
-  if (next_ && mode_ == SwapMode::kInPlace) gate_.spoil("an update in place was called off");
+void Swapper::call_off(const std::string& reason, bool spoils) {
+  std::exchange(has_touched_, false) || spoils ? gate_.spoil(reason) : gate_.open();
   next_.reset();
-}
-
-bool Swapper::holds(const std::string& incarnation, uint64_t sequence) const {
-  return next_ && next_->version.incarnation == incarnation && next_->version.sequence == sequence;
+  pause_.reset();
 }
 
 }  // namespace weightsync::server_side

@@ -7,7 +7,6 @@
 
 namespace weightsync::server_side {
 
-enum class SwapMode : uint8_t { kFlip, kCopy, kInPlace };
 std::string_view name_of(SwapMode mode);
 SwapMode swap_mode_named(std::string_view name);
 
@@ -18,11 +17,14 @@ class Swapper {
   /// Receives a version whose digests are not known yet, as it is still being captured. Not in
   /// place, where a version that is then refused would have spoilt the weights.
   void receive(const Session& session, uint64_t sequence, Deadline deadline);
-  /// Receives a version, if that is still to do, and verifies it. Either call replaces any version
-  /// that was not committed. `pins_by` is how long to wait for pins, which only an update in place
-  /// does here.
-  void stage(const Session& session, const Version& version,
-             const std::vector<std::string>& digests, Deadline pins_by, Deadline deadline);
+  /// Receives a version, if that is still to do, and verifies it as Staging::verify does. Either
+  /// call replaces any version that was not committed. Returns the slots' sums.
+  std::vector<DigestSum> stage(const Session& session, const Version& version,
+                               const std::vector<std::string>& digests, Deadline deadline);
+
+  /// Closes the gate, and finds all that could make a commit fail before it begins. It precedes
+  /// `commit`, or in place, `stage`. With no word by `ends_by`, the weights count as spoilt.
+  void pause(int64_t pins, Deadline deadline, Deadline ends_by);
 
   struct Committed {
     double pause_seconds = 0;  // from the last pin's end until new ones may begin
@@ -30,16 +32,12 @@ class Swapper {
     bool staged_on_host = false;  // for want of room on the GPU
     std::string hook_failure;     // the version is served all the same
   };
-  /// `confirm` runs once the pins have drained, and may throw to call the commit off.
-  Committed commit(Deadline pins_by, const std::function<void()>& confirm);
+  /// Opens the gate.
+  Committed commit(const Version& version);
 
-  /// Forgets the version that was received or staged, if there is one.
-  void discard();
-  /// Whether it has received or staged that version.
-  bool holds(const std::string& incarnation, uint64_t sequence) const;
-
-  /// Null if there is none.
-  const Version* staged() const { return next_ && !next_->staging ? &next_->version : nullptr; }
+  /// Follows any failure of the others. Forgets the version, and opens the gate. If the weights
+  /// have been touched, or `spoils` is set, they are refused to pins for that reason.
+  void call_off(const std::string& reason, bool spoils);
 
  private:
   struct Next {
@@ -47,11 +45,14 @@ class Swapper {
     std::unique_ptr<Staging> staging;  // until it is verified
     Staged staged;
     bool adopted = false;
-    Clock::time_point paused_at;
+  };
+  struct Pause {
+    Clock::time_point start;
+    std::vector<TensorView> views;  // unless it is for a flip
   };
 
   void stage_in_place(const Session& session, const Version& version,
-                      const std::vector<std::string>& digests, Deadline pins_by, Deadline deadline);
+                      const std::vector<std::string>& digests, Deadline deadline);
   Staging::Destinations places_within(const std::vector<TensorView>& views);
   std::vector<TensorView> locate() const;
 
@@ -59,6 +60,8 @@ class Swapper {
   SwapMode mode_;
   Gate& gate_;
   std::optional<Next> next_;
+  std::optional<Pause> pause_;
+  bool has_touched_ = false;
   std::shared_ptr<Area> serving_;  // the area of our own that the model points at, if any
   std::shared_ptr<Area> spare_;
   std::vector<size_t> aside_;  // in place: the slots that the spare has room for

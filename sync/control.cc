@@ -84,6 +84,11 @@ Json await_slots(const Control& control, Deadline deadline,
   }
 }
 
+double callee_timeout(Deadline deadline) {
+  const double left = seconds_until(deadline);
+  return left - std::min(left / 10, 1.0);
+}
+
 LoadRules load_rules_in(const Json& slots) {
   return {slots.at("prefix"), slots.at("ignored").get<std::vector<std::string>>()};
 }

@@ -28,6 +28,10 @@ Control http_control(const Address& address, const Token& token);
 Json await_slots(const Control& control, Deadline deadline,
                  const std::function<void()>& check_interrupt = nullptr);
 
+/// The timeout for whoever is called. It gives up a little before the caller, so that its reason
+/// arrives.
+double callee_timeout(Deadline deadline);
+
 LoadRules load_rules_in(const Json& slots);
 
 }  // namespace weightsync

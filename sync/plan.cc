@@ -164,8 +164,8 @@ Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngi
     info.dtype = slot.dtype;
   };
   for (const PlannedEngine& engine : engines) {
-    for (size_t slot = 0; slot < engine.slots.size(); ++slot)
-      choose(engine.plan.sources[slot], engine.slots[slot], engine);
+    for (size_t slot = 0; slot < engine.tensors.size(); ++slot)
+      choose(engine.plan.sources[slot], engine.tensors[slot], engine);
     for (const auto& [sent, twin] : engine.plan.must_equal) choose(twin, encoded[sent], engine);
   }
   return encoded;

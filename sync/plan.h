@@ -6,18 +6,18 @@
 #include <utility>
 #include <vector>
 
-#include "sync/manifest.h"
+#include "sync/layout.h"
 
 namespace weightsync {
 
 struct Plan {
-  /// For each of the engine's slots, the trainer's tensor that fills it.
+  /// For each of the engine's tensors, the trainer's tensor that fills it.
   std::vector<size_t> sources;
   /// Trainer's tensors that the engine ties: their values must be equal, and only the first
   /// travels.
   std::vector<std::pair<size_t, size_t>> must_equal;
 
-  /// For each slot, the first slot with the same source. Only that one receives data.
+  /// For each of the engine's tensors, the first with the same source.
   std::vector<size_t> leaders() const;
 };
 
@@ -26,8 +26,10 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine);
 
 struct PlannedEngine {
   std::string name;
-  Manifest slots;
+  Manifest tensors;
   Plan plan;
+  Layout layout;
+  std::string hash;  // by which the engine knows its tensors and layout
 };
 
 /// The manifest of the snapshot: the trainer's tensors, each in the one dtype that it is captured

@@ -1,5 +1,7 @@
 #include "sync/snapshot_reader.h"
 
+#include <cstring>
+
 #include "sync/gpu/memory.h"
 
 namespace weightsync {
@@ -50,6 +52,26 @@ void SnapshotReader::read(const Snapshot& snapshot, int64_t at, int64_t size, De
     take({buffer.memory->data() + at % kPage, static_cast<size_t>(std::min(end, next) - at)});
     at = next;
   }
+}
+
+void SnapshotReader::read(const Snapshot& snapshot, const Chunk& chunk, Deadline deadline,
+                          const Take& take) {
+  if (!chunk.is_spread()) return read(snapshot, chunk.at, chunk.size, deadline, take);
+  if (std::ssize(packed_) < chunk.size) packed_.resize(chunk.size);
+  int64_t done = 0;
+  int64_t passed = 0;
+  read(snapshot, chunk.at, chunk.end() - chunk.at, deadline, [&](std::span<const std::byte> bytes) {
+    while (done < chunk.size) {
+      const int64_t from = chunk.gaps.distance(chunk.offset, done) - passed;
+      const int64_t size = chunk.gaps.unbroken(
+          chunk.offset + done, std::min(chunk.size - done, std::ssize(bytes) - from));
+      if (size <= 0) break;
+      std::memcpy(&packed_[done], &bytes[from], size);
+      done += size;
+    }
+    passed += std::ssize(bytes);
+  });
+  take(std::span(packed_).first(chunk.size));
 }
 
 }  // namespace weightsync

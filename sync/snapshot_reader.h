@@ -5,6 +5,7 @@
 #include <span>
 
 #include "sync/snapshot.h"
+#include "sync/transport/chunk.h"
 
 namespace weightsync {
 
@@ -17,6 +18,8 @@ class SnapshotReader {
   /// Calls `take` with bytes [at, at + size), in one or more parts.
   void read(const Snapshot& snapshot, int64_t at, int64_t size, Deadline deadline,
             const Take& take);
+  /// Likewise with a chunk's bytes, and none from its gaps.
+  void read(const Snapshot& snapshot, const Chunk& chunk, Deadline deadline, const Take& take);
 
   /// One snapshot's reads lie within one of these, which must end before the lease does.
   class Reading {
@@ -39,6 +42,7 @@ class SnapshotReader {
   Buffer& fetch(const Snapshot& snapshot, int64_t page);
 
   std::array<Buffer, 2> buffers_;
+  std::vector<std::byte> packed_;
   std::optional<gpu::Stream> stream_;
 };
 

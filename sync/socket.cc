@@ -189,6 +189,12 @@ Fd Socket::receive_descriptor(Deadline deadline) {
   return Fd(number);
 }
 
+bool Socket::leads_to_same_user() const {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(fd_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
 bool Socket::connected() const {
   pollfd entry{fd_.get(), POLLRDHUP, 0};
   return poll(&entry, 1, 0) <= 0;
@@ -204,14 +210,13 @@ void Socket::shut_down() {
   shutdown(fd_.get(), SHUT_RDWR);
 }
 
-std::shared_ptr<Listener> Listener::local() {
+std::shared_ptr<Listener> Listener::local(const std::string& name) {
   Fd fd(socket(AF_UNIX, kStream, 0));
-  std::string name = "weightsync-" + random_key();
   const LocalAddress address(name);
   if (!fd || bind(fd.get(), address.get(), address.size) != 0 || listen(fd.get(), kBacklog) != 0) {
     throw system_failure("cannot listen on a local socket");
   }
-  return std::make_shared<Listener>(std::move(fd), std::move(name));
+  return std::make_shared<Listener>(std::move(fd), name);
 }
 
 std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port) {

@@ -46,6 +46,7 @@ class Socket {
   /// Local sockets only.
   void send_descriptor(const Fd& fd, Deadline deadline);
   Fd receive_descriptor(Deadline deadline);
+  bool leads_to_same_user() const;
 
   /// False once either end has closed.
   bool connected() const;
@@ -61,7 +62,7 @@ class Socket {
 /// Thread-safe. Callers that wait for different keys can share one.
 class Listener {
  public:
-  static std::shared_ptr<Listener> local();
+  static std::shared_ptr<Listener> local(const std::string& name = "weightsync-" + random_key());
   /// Port 0 picks one.
   static std::shared_ptr<Listener> tcp(const std::string& host, int port = 0);
 

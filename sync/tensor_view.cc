@@ -99,7 +99,8 @@ std::vector<Stretch> stretches_of(const std::vector<TensorView>& views) {
   return stretches;
 }
 
-std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views) {
+std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
+                                   std::span<const Cut> cuts) {
   const std::vector<Stretch> stretches = stretches_of(views);
   std::vector<DigestSum> sums(views.size());
   std::mutex mutex;
@@ -113,7 +114,8 @@ std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views) {
       view.read(first, count, packed.data());
       data = packed.data();
     }
-    const DigestSum sum = cpu::digest(data, view.dtype, first, count);
+    const DigestSum sum = cuts.empty() ? cpu::digest(data, view.dtype, first, count)
+                                       : cuts[tensor].sum(data, view.dtype, first, count);
     const std::lock_guard lock(mutex);
     sums[tensor] += sum;
   });

@@ -7,6 +7,7 @@
 
 #include "kernels/digest.h"
 #include "kernels/dtype.h"
+#include "sync/cut.h"
 #include "sync/memory.h"
 
 namespace weightsync {
@@ -44,7 +45,9 @@ struct Stretch {
 };
 std::vector<Stretch> stretches_of(const std::vector<TensorView>& views);
 
-/// Hashes whole tensors on the host anew, on all of the caller's cores.
-std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views);
+/// Hashes views on the host anew, on all of the caller's cores. With no `cuts`, they are whole
+/// tensors.
+std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
+                                   std::span<const Cut> cuts = {});
 
 }  // namespace weightsync

@@ -6,7 +6,8 @@ endfunction()
 # These run on the stand-in, and again on real cards.
 add_library(
   weightsync_card_tests OBJECT main.cc server_side/receiver_test.cc sync/remote_rank.cc
-                               sync/transport_test.cc trainer_side/gpu_publisher_test.cc)
+                               sync/transport_test.cc trainer_side/gpu_publisher_test.cc
+                               trainer_side/workers_test.cc)
 target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
 
@@ -25,9 +26,9 @@ endif()
 weightsync_test(
   weightsync_tests
   kernels/kernels_test.cc
-  server_side/gate_test.cc
+  server_side/coverage_test.cc server_side/gate_test.cc
   stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc stand_in/work.cc
-  sync/address_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
+  sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/safetensors_test.cc
   trainer_side/capture_test.cc trainer_side/checkpoint_writer_test.cc
   trainer_side/gpu_faults_test.cc)

@@ -1,6 +1,7 @@
 #include "trainer_side/fleet.h"
 
-#include <future>
+#include "sync/in_parallel.h"
+#include "trainer_side/shipping.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -18,14 +19,6 @@ void for_engine(const Engine& engine, const std::function<void()>& step) {
   if (const auto failure = failure_of(step)) throw from_engine(engine, *failure);
 }
 
-int64_t payload_of(const PlannedEngine& planned) {
-  const std::vector<size_t> leaders = planned.plan.leaders();
-  int64_t bytes = 0;
-  for (size_t slot = 0; slot < leaders.size(); ++slot)
-    bytes += leaders[slot] == slot ? planned.slots[slot].bytes() : 0;
-  return bytes;
-}
-
 }  // namespace
 
 Fleet::Fleet(std::vector<Engine> engines, std::string transport, Credentials credentials)
@@ -34,14 +27,13 @@ Fleet::Fleet(std::vector<Engine> engines, std::string transport, Credentials cre
 }
 
 bool Fleet::has_lost_a_link() const {
-  return std::ranges::any_of(
-      links_, [](const Link& link) { return !link.sender || !link.sender->connected(); });
+  return std::ranges::any_of(links_, [](const Link& link) { return !link.senders.connected(); });
 }
 
 void Fleet::drop_lost_links(Group& group, Snapshots& snapshots) {
   std::vector<int64_t> lost;
   lost.reserve(links_.size());
-  for (const Link& link : links_) lost.push_back(link.sender && link.sender->connected() ? 0 : 1);
+  for (const Link& link : links_) lost.push_back(link.senders.connected() ? 0 : 1);
   group.sum(lost);
   // Ranks that lost touch during a delivery may disagree on the leases.
   const std::vector<uint64_t> pooled = snapshots.ids();
@@ -50,7 +42,7 @@ void Fleet::drop_lost_links(Group& group, Snapshots& snapshots) {
     if (lost[i] == 0) continue;
     for (const auto& lease : std::exchange(links_[i].leases, {}))
       at_risk[std::ranges::find(pooled, lease->id) - pooled.begin()] = 1;
-    links_[i].sender.reset();
+    links_[i].senders.clear();
   }
   group.sum(at_risk);
   for (size_t i = 0; i < pooled.size(); ++i) {
@@ -64,22 +56,28 @@ void Fleet::connect(Group& group, const Roll& roll, const Manifest& trainer,
   const std::string hash = manifest_hash(trainer);
   bool replanned = false;
   for (Link& link : links_) {
-    if (link.sender && link.planned_for == hash && link.connected_from == roll.devices_hash)
+    if (!link.senders.empty() && link.planned_for == hash &&
+        link.connected_from == roll.devices_hash)
       continue;
     replanned = true;
-    link.sender.reset();  // the session was opened for the old plan
+    link.senders.clear();  // the session was opened for the old plan
     for_engine(link.engine, [&] {
       const Json reply = group.ask([&]() -> Json {
         if (!link.engine.control) return nullptr;
         const Json slots = check_interrupt
                                ? await_slots(link.engine.control, deadline, check_interrupt)
                                : link.engine.control("slots", nullptr, deadline);
-        return {{"slots", slots.at("slots").get<Manifest>()},
+        const Manifest tensors = slots.at("slots");
+        layout_from(slots.at("workers"), tensors);
+        return {{"slots", tensors},
+                {"workers", slots["workers"]},
+                {"hash", slots.at("hash").get<std::string>()},
                 {"serves", slots.at("serves").get<std::string>()}};
       });
-      const Manifest slots = reply["slots"];
+      const Manifest tensors = reply["slots"];
       try {
-        link.planned = {link.engine.name, slots, make_plan(trainer, slots)};
+        link.planned = {link.engine.name, tensors, make_plan(trainer, tensors),
+                        layout_from(reply["workers"], tensors), reply["hash"]};
       } catch (const Error& error) {
         throw Error(error.kind(), cat(error.what(), ". ", reply["serves"].get<std::string>()));
       }
@@ -89,7 +87,7 @@ void Fleet::connect(Group& group, const Roll& roll, const Manifest& trainer,
   // All is checked first, because a handshake takes the engine from the trainer that has it.
   if (replanned) choose_encodings(trainer, plans(), dtype);
   for (Link& link : links_) {
-    if (link.sender) continue;
+    if (!link.senders.empty()) continue;
     for_engine(link.engine, [&] {
       const Device device = roll.model.device;
       static_cast<Connection&>(link) =
@@ -112,7 +110,7 @@ Manifest Fleet::encodings(const Manifest& trainer, std::optional<DType> dtype) c
   std::vector<PlannedEngine> engines = plans();
   try {
     for (size_t i = 0; i < links_.size(); ++i) {
-      if (links_[i].planned_for != hash) engines[i].plan = make_plan(trainer, engines[i].slots);
+      if (links_[i].planned_for != hash) engines[i].plan = make_plan(trainer, engines[i].tensors);
     }
     return choose_encodings(trainer, engines, dtype);
   } catch (const Error&) {
@@ -150,39 +148,27 @@ void Fleet::start(const Delivery& delivery, const std::vector<uint64_t>& pooled)
   };
   if (std::ranges::any_of(links_, would_wait)) delivery.version.wait();
   for (Link& link : links_) {
-    Shipment shipment{delivery.sequence, captured.snapshot, {}, pooled};
-    const std::vector<size_t> leaders = link.planned.plan.leaders();
-    for (size_t slot = 0; slot < leaders.size(); ++slot) {
-      const auto [offset, size, at] = captured.pieces[link.planned.plan.sources[slot]];
-      if (leaders[slot] == slot && size > 0) shipment.chunks.push_back({slot, offset, size, at});
+    std::vector<Shipment> shipments;
+    shipments.reserve(link.planned.layout.size());
+    for (size_t worker = 0; worker < link.planned.layout.size(); ++worker) {
+      shipments.push_back({delivery.sequence, captured.snapshot,
+                           chunks_for(link.planned, worker, captured.pieces), pooled});
     }
     if (link.transport.lends) link.leases.push_back(captured.snapshot);
-    link.not_started = nullptr;
-    try {
-      link.sender->start(std::move(shipment), delivery.deadline);
-    } catch (const Error&) {
-      link.not_started = std::current_exception();
-      link.sender->abort();
-    }
+    link.senders.start(std::move(shipments), delivery.deadline);
   }
 }
 
 std::optional<Error> Fleet::on_each_link(const std::function<void(Link&, size_t)>& call) {
-  std::vector<std::future<void>> calls;
-  calls.reserve(links_.size());
-  for (size_t i = 0; i < links_.size(); ++i) {
-    calls.push_back(std::async(i == 0 ? std::launch::deferred : std::launch::async,
-                               [&, i] { call(links_[i], i); }));
-  }
-  std::optional<Error> failure;
+  const auto failures = in_parallel(links_.size(), [&](size_t i) { call(links_[i], i); });
   for (size_t i = 0; i < links_.size(); ++i) {
     try {
-      calls[i].get();
+      if (failures[i]) std::rethrow_exception(failures[i]);
     } catch (const std::exception& error) {
-      if (!failure) failure = from_engine(links_[i].engine, error);
+      return from_engine(links_[i].engine, error);
     }
   }
-  return failure;
+  return std::nullopt;
 }
 
 Json Fleet::call(const Link& link, const std::string& name, Json body,
@@ -191,20 +177,13 @@ Json Fleet::call(const Link& link, const std::string& name, Json body,
   body["session"] = link.session;
   body["incarnation"] = credentials_.incarnation;
   body["sequence"] = delivery.sequence;
-  body["timeout"] = engine_timeout(delivery.deadline);
+  body["timeout"] = callee_timeout(delivery.deadline);
   return link.engine.control(name, body, delivery.deadline);
 }
 
 void Fleet::stage_on(Link& link, const Delivery& delivery) const {
   const Captured& captured = *delivery.captured;
-  auto sending = std::async(std::launch::async, [&] {
-    try {
-      link.sender->finish(delivery.deadline);
-    } catch (const Error&) {
-      if (!link.not_started) throw;
-    }
-    if (link.not_started) std::rethrow_exception(link.not_started);
-  });
+  auto sending = std::async(std::launch::async, [&] { link.senders.finish(delivery.deadline); });
   std::exception_ptr failure;
   try {
     if (captured.is_early && link.receives_early) call(link, "receive", {}, delivery);
@@ -215,7 +194,7 @@ void Fleet::stage_on(Link& link, const Delivery& delivery) const {
     call(link, "stage", std::move(body), delivery);
   } catch (const std::exception&) {
     failure = std::current_exception();
-    link.sender->abort();
+    link.senders.abort();
   }
   // The engine's answer says whether all arrived, and why not. It cannot know of our GPU's faults.
   try {
@@ -223,7 +202,7 @@ void Fleet::stage_on(Link& link, const Delivery& delivery) const {
   } catch (const gpu::Failure&) {
     throw;
   } catch (const std::exception&) {
-    link.sender->abort();
+    link.senders.abort();
   }
   if (failure) std::rethrow_exception(failure);
 }
@@ -269,7 +248,7 @@ std::vector<EngineReport> Fleet::commit(Group& crew, const Delivery& delivery) {
     Link& link = links_[i];
     const int64_t* outcome = &outcomes[kFields * i];
     if (outcome[kDone] == 0) {
-      link.sender->abort();
+      link.senders.abort();
       continue;
     }
     link.leases.clear();
@@ -294,14 +273,14 @@ std::vector<EngineReport> Fleet::finish(Group& crew, const Delivery& delivery) {
     stage(crew, delivery);
     return commit(crew, delivery);
   } catch (const GroupError&) {
-    for (Link& link : links_) link.sender->abort();
+    for (Link& link : links_) link.senders.abort();
     throw;
   }
 }
 
 void Fleet::disconnect() {
   for (Link& link : links_) {
-    link.sender.reset();
+    link.senders.clear();
     link.leases.clear();
   }
 }

@@ -52,7 +52,6 @@ class Fleet {
     std::string planned_for;                              // the hash of the trainer's manifest
     std::string connected_from;                           // the hash of the ranks' devices
     std::vector<std::shared_ptr<const Snapshot>> leases;  // what the engine may be serving
-    std::exception_ptr not_started;  // why the current version's send did not start
   };
   static void require_equal_twins(const Link& link, const Captured& captured);
   std::vector<PlannedEngine> plans() const;

@@ -14,17 +14,17 @@ Json call(Group& group, const Engine& engine, const std::string& name, const Jso
 }
 
 // Collective. The ranks join while the engine does, within its answer to `attach`.
-void attach(Group& group, const Engine& engine, const Connection& connection, Deadline deadline) {
-  auto joining = std::async(std::launch::async, [&] { connection.sender->join(deadline); });
-  const Json body{{"session", connection.session}, {"timeout", engine_timeout(deadline)}};
+void attach(Group& group, const Engine& engine, Connection& connection, Deadline deadline) {
+  auto joining = std::async(std::launch::async, [&] { connection.senders.join(deadline); });
+  const Json body{{"session", connection.session}, {"timeout", callee_timeout(deadline)}};
   std::optional<Error> refusal;
   try {
     refusal = failure_of([&] { call(group, engine, "attach", body, deadline); });
   } catch (const GroupError&) {
-    connection.sender->abort();
+    connection.senders.abort();
     throw;
   }
-  if (refusal) connection.sender->abort();
+  if (refusal) connection.senders.abort();
   group.agree([&] {
     try {
       joining.get();
@@ -39,11 +39,6 @@ void attach(Group& group, const Engine& engine, const Connection& connection, De
 
 }  // namespace
 
-double engine_timeout(Deadline deadline) {
-  const double left = seconds_until(deadline);
-  return left - std::min(left / 10, 1.0);
-}
-
 Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
                        const Credentials& credentials, const std::vector<Transport>& transports,
                        Device device, Deadline deadline) {
@@ -52,13 +47,14 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
   for (const Transport& transport : transports) {
     const Json opened = call(group, engine, "open",
                              {{"protocol", kProtocolVersion},
-                              {"slots_hash", manifest_hash(planned.slots)},
+                              {"slots_hash", planned.hash},
                               {"incarnation", credentials.incarnation},
                               {"push", credentials.is_push},
                               {"force", credentials.force},
                               {"senders", group.size()},
                               {"leaders", planned.plan.leaders()},
-                              {"transport", transport.name}},
+                              {"transport", transport.name},
+                              {"timeout", callee_timeout(deadline)}},
                              deadline);
     // One that hangs leaves time for the next.
     const Deadline by =
@@ -69,8 +65,15 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
         if (opened.contains("refusal")) throw Error(opened["refusal"].get<std::string>());
         connection.session = opened.at("session");
         connection.receives_early = opened.at("receives_early");
-        const End rank{engine.host, connection.session, device, group.rank(), group.size()};
-        connection.sender = transport.dial(rank, opened.at("address"), by);
+        const End rank{.host = engine.host,
+                       .key = connection.session,
+                       .device = device,
+                       .rank = group.rank(),
+                       .senders = group.size(),
+                       .is_sparse = planned.layout.size() > 1 ||
+                                    planned.layout[0].size() > planned.tensors.size()};
+        for (size_t worker = 0; worker < planned.layout.size(); ++worker)
+          connection.senders.add(transport.dial(rank, opened.at("addresses").at(worker), by));
       });
       attach(group, engine, connection, by);
     });

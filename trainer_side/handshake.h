@@ -1,8 +1,8 @@
 #pragma once
 
 #include "sync/control.h"
-#include "sync/transport/transport.h"
 #include "trainer_side/group.h"
+#include "trainer_side/senders.h"
 
 namespace weightsync::trainer_side {
 
@@ -22,7 +22,7 @@ struct Credentials {
 struct Connection {
   std::string session;
   Transport transport{};
-  std::unique_ptr<Sender> sender;
+  Senders senders;
   /// Whether the engine takes a version before its digests are known.
   bool receives_early = false;
   /// Why each transport before it was passed over.
@@ -33,8 +33,5 @@ struct Connection {
 Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
                        const Credentials& credentials, const std::vector<Transport>& transports,
                        Device device, Deadline deadline);
-
-/// The engine gives up a little before we do, so that its reason arrives.
-double engine_timeout(Deadline deadline);
 
 }  // namespace weightsync::trainer_side

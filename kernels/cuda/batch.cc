@@ -10,6 +10,7 @@ int64_t parts_of(int64_t count, int64_t part) {
 int64_t tiles_of(const Job& job) {
   const Run& run = job.run;
   if (job.kind == Job::kElements) return parts_of(run.count, kElementTile);
+  if (job.kind == Job::kSpread) return parts_of(run.first % kOctet + run.count, kSpreadTile);
   if (job.kind == Job::kFlat)
     return parts_of(run.first + run.count, kFlatTile) - run.first / kFlatTile;
   const int64_t columns = job.update.columns;
@@ -52,7 +53,23 @@ void Batches::move(std::byte* to, const std::byte* from, int64_t size) {
   capture({from, dtype, to, dtype, first, size / width}, nullptr, nullptr);
 }
 
-void Batches::add(Job::Kind kind, const Run& run, const LowRank* update, Tally* tally) {
+void Batches::pack(std::byte* to, const std::byte* from, int64_t first, int64_t size, Gaps gaps) {
+  if (gaps.gap == 0) return move(to, from, size);
+  const auto addresses = reinterpret_cast<intptr_t>(to) | reinterpret_cast<intptr_t>(from);
+  const int width = (addresses | first | size | gaps.run | gaps.gap) % 2 == 0 ? 2 : 1;
+  const DType dtype = width == 2 ? DType::kU16 : DType::kU8;
+  add(Job::kSpread, {from, dtype, to, dtype, first / width, size / width}, nullptr, nullptr,
+      {gaps.run / width, gaps.gap / width});
+}
+
+void Batches::digest(const Run& run, int64_t index, Gaps gaps, Tally* tally) {
+  if (gaps.gap == 0) return copy({run.in, run.from, nullptr, run.from, index, run.count}, tally);
+  const int64_t words = parts_of(size_of(run.from), 2);
+  add(Job::kSpread, as_words(run), nullptr, tally, gaps.times(words), index * words);
+}
+
+void Batches::add(Job::Kind kind, const Run& run, const LowRank* update, Tally* tally, Gaps gaps,
+                  int64_t index) {
   if (run.count == 0) return;
   if (batches_.empty() || batches_.back().size == Batch::kMostJobs) batches_.emplace_back();
   Batch& batch = batches_.back();
@@ -61,7 +78,9 @@ void Batches::add(Job::Kind kind, const Run& run, const LowRank* update, Tally* 
                 tally,
                 static_cast<uint8_t>(size_of(run.from)),
                 static_cast<uint8_t>(size_of(run.to)),
-                kind};
+                kind,
+                gaps,
+                index};
   batch.ends[batch.size] = (batch.size == 0 ? 0 : batch.tiles()) + tiles_of(job);
   batch.jobs[batch.size++] = job;
   batch.merges |= kind == Job::kMerge;

@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "kernels/gaps.h"
 #include "kernels/run.h"
 
 namespace weightsync::cuda {
@@ -13,6 +14,7 @@ constexpr int kThreads = 128;  // of a block, which does one tile
 constexpr int kOctet = 8;      // the elements that a thread takes at a time
 constexpr int kFlatTile = 32 << 10;
 constexpr int kElementTile = kThreads * kOctet;
+constexpr int kSpreadTile = 8 * kElementTile;
 constexpr int kTileRows = 128;
 constexpr int kTileColumns = 256;
 
@@ -20,6 +22,7 @@ struct Job {
   enum Kind : uint8_t {
     kFlat,     // whole octets
     kMerge,    // whole rows of whole octets, with an update
+    kSpread,   // words of a slice: packed if there is an `out`, and else digested
     kElements  // all else, one element at a time
   };
   Run run;
@@ -28,6 +31,8 @@ struct Job {
   uint8_t from_size = 0;
   uint8_t to_size = 0;
   Kind kind = kFlat;
+  Gaps gaps;          // these two are for a slice
+  int64_t index = 0;  // of its first word in the tensor
 };
 
 struct Batch {
@@ -49,11 +54,16 @@ class Batches {
   /// Takes bits as they are, and finds no peak. With no `out`, it only digests.
   void copy(const Run& run, Tally* tally);
   void move(std::byte* to, const std::byte* from, int64_t size);
+  /// Packs bytes [first, first + size) of a slice, which are spread out from `from` on.
+  void pack(std::byte* to, const std::byte* from, int64_t first, int64_t size, Gaps gaps);
+  /// Digests a run of a slice's packed elements, which begins at element `index` of the tensor.
+  void digest(const Run& run, int64_t index, Gaps gaps, Tally* tally);
 
   const std::vector<Batch>& all() const { return batches_; }
 
  private:
-  void add(Job::Kind kind, const Run& run, const LowRank* update, Tally* tally);
+  void add(Job::Kind kind, const Run& run, const LowRank* update, Tally* tally, Gaps gaps = {},
+           int64_t index = 0);
 
   std::vector<Batch> batches_;
 };

@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/flat_tile.h"
 #include "kernels/cuda/merge_tile.h"
+#include "kernels/cuda/spread_tile.h"
 
 namespace weightsync::cuda {
 
@@ -43,6 +44,8 @@ WEIGHTSYNC_DEVICE void run_tile(Block& block, Shared<kMerges>& shared, const Bat
   if (found > 0) tile -= batch.ends[found - 1];
 
   if (job.kind == Job::kElements) return element_tile(block, job, tile);
+  if (job.kind == Job::kSpread)
+    return job.from_size == 1 ? spread_tile<1>(block, job, tile) : spread_tile<2>(block, job, tile);
   if (job.from_size == 1) return flat_tile<1, 1>(block, shared.flat, job, tile);
   if (job.from_size == 2) {
     if (job.to_size == 2) return run_sized<2, 2>(block, shared, job, tile);

@@ -56,10 +56,10 @@ std::optional<DType> to_optional_dtype(nb::handle name) {
   return name.is_none() ? std::nullopt : std::optional(to_dtype(name));
 }
 
-Token to_token(nb::handle text) {
+std::string to_token(nb::handle text) {
   std::optional<std::string> given;
   if (!nb::try_cast(text, given)) throw Error("the token must be a string of ASCII");
-  return Token::from(given.value_or(""));
+  return given.value_or("");
 }
 
 Device to_device(nb::handle index) {

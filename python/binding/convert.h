@@ -77,7 +77,7 @@ auto in_python(const Step& step) {
 
 DType to_dtype(nb::handle name);
 std::optional<DType> to_optional_dtype(nb::handle name);
-Token to_token(nb::handle text);
+std::string to_token(nb::handle text);
 /// From a CUDA device, or -1.
 Device to_device(nb::handle index);
 /// From (address, dtype, shape, strides, device).

@@ -1,12 +1,13 @@
 #include "python/binding/convert.h"
 #include "server_side/file_backed.h"
-#include "server_side/http_server.h"
 #include "server_side/receiver.h"
 
 namespace weightsync::python {
 namespace {
 
 using namespace server_side;
+using server_side::Pin;
+using server_side::Receiver;
 
 // Keeps memory mapped for as long as a tensor lies in it.
 struct Pages {
@@ -17,7 +18,7 @@ struct HeldPin {
   std::unique_ptr<Pin> pin;
 };
 
-Host to_host(const nb::object& slots, const nb::object& on_commit) {
+Host to_host(const nb::object& slots) {
   const Shared held = share(slots);
   Host host;
   host.locate = [held] {
@@ -28,6 +29,7 @@ Host to_host(const nb::object& slots, const nb::object& on_commit) {
       return views;
     });
   };
+  if (!nb::cast<bool>(slots.attr("can_flip"))) return host;
   host.prepare = [held](const Area& area) -> std::shared_ptr<void> {
     return in_python(
         [&] { return share(held->attr("prepare")(Pages{area.memory}, area.offsets)); });
@@ -36,11 +38,21 @@ Host to_host(const nb::object& slots, const nb::object& on_commit) {
     return in_python(
         [&] { return share(held->attr("flip")(*static_cast<nb::object*>(area.tensors.get()))); });
   };
-  if (on_commit.is_none()) return host;
-  host.on_commit = [hook = share(on_commit)](const Version& version) {
-    in_python([&] { (*hook)(version.step); });
-  };
   return host;
+}
+
+// From weightsync._slots.Slots.
+Declared to_declared(const nb::object& slots) {
+  Declared declared{.host = to_host(slots),
+                    .rules = {nb::cast<std::string>(slots.attr("prefix")),
+                              nb::cast<std::vector<std::string>>(slots.attr("ignored"))},
+                    .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
+                    .is_by_hand = nb::cast<bool>(slots.attr("is_by_hand"))};
+  for (const nb::handle info : nb::list(slots.attr("manifest")))
+    declared.holdings.tensors.push_back(to_info(info));
+  for (const nb::handle region : nb::list(slots.attr("regions")))
+    declared.holdings.regions.push_back({nb::cast<Shape>(region[0]), nb::cast<Shape>(region[1])});
+  return declared;
 }
 
 // From (status, JSON text or an iterator of events).
@@ -73,63 +85,39 @@ nb::object from_version(const std::optional<Version>& version) {
                  : nb::make_tuple(nb::none(), nb::none());
 }
 
-// A receiver and its server. Closing it lets go of all but the gate, which pins still use.
-class Listening {
- public:
-  explicit Listening(const nb::kwargs& given) {
-    Manifest slots;
-    for (const nb::handle info : nb::list(given["manifest"])) slots.push_back(to_info(info));
-    ReceiverOptions options{.swap = swap_mode_named(nb::cast<std::string>(given["swap"])),
-                            .swap_timeout = nb::cast<double>(given["swap_timeout"]),
-                            .data_port = nb::cast<int>(given["data_port"]),
-                            .rules = {nb::cast<std::string>(given["prefix"]),
-                                      nb::cast<std::vector<std::string>>(given["ignored"])}};
-    std::optional<Exposure> exposure;
-    if (const auto listen = nb::cast<std::optional<std::string>>(given["listen"])) {
-      exposure.emplace(Address::parse(*listen), to_token(given["token"]),
-                       nb::cast<bool>(given["insecure"]));
-      options.data_host = exposure->numeric_host();
-    }
-    receiver_ = std::make_shared<Receiver>(std::move(slots),
-                                           to_host(given["slots"], given["on_commit"]), options);
-    gate_ = receiver_->gate().shared_from_this();
-    if (!exposure) return;
-    server_ = std::make_unique<HttpServer>(*receiver_, *exposure, to_routes(given["routes"]));
-    url_ = server_->address().url();
+ReceiverOptions to_options(const nb::kwargs& given) {
+  const nb::tuple workers(given["workers"]);
+  ReceiverOptions options{
+      .listen = nb::cast<std::optional<std::string>>(given["listen"]).value_or(""),
+      .data_port = nb::cast<int>(given["data_port"]),
+      .token = to_token(given["token"]),
+      .insecure = nb::cast<bool>(given["insecure"]),
+      .swap_timeout = nb::cast<double>(given["swap_timeout"]),
+      .manual_commit = nb::cast<bool>(given["manual_commit"]),
+      .workers = {nb::cast<int>(workers[0]), nb::cast<int>(workers[1]),
+                  nb::cast<std::string>(workers[2]), nb::cast<double>(workers[3])}};
+  if (const nb::object on_commit = given["on_commit"]; !on_commit.is_none()) {
+    options.on_commit = [hook = share(on_commit)](int64_t step) {
+      in_python([&] { (*hook)(step); });
+    };
   }
+  return options;
+}
 
-  const std::optional<std::string>& url() const { return url_; }
-  Gate& gate() const { return *gate_; }
+// Python closes every receiver before it drops it, so the destructor never waits with the GIL.
+void construct(Receiver* self, const nb::kwargs& given) {
+  const ReceiverOptions options = to_options(given);
+  const Embedding embedding{!given["listen"].is_none(), to_routes(given["routes"])};
+  const nb::object declare = given["declare"];
+  const WithoutGil released;
+  new (self) Receiver([&] { return in_python([&] { return to_declared(declare()); }); }, options,
+                      embedding);
+}
 
-  LocalControl control() const {
-    return {[weak = std::weak_ptr(receiver_)](const std::string& call, const Json& body,
-                                              Deadline /*deadline*/) {
-      const std::shared_ptr<Receiver> receiver = weak.lock();
-      if (!receiver) throw Error(Error::kEngine, "the receiver was closed");
-      return receiver->control(call, body);
-    }};
-  }
-
-  void close() {
-    std::shared_ptr<Receiver> receiver = std::move(receiver_);
-    std::unique_ptr<HttpServer> server = std::move(server_);
-    const WithoutGil released;
-    if (receiver) receiver->close();
-    server.reset();
-    receiver.reset();
-  }
-
- private:
-  std::shared_ptr<Gate> gate_;
-  std::shared_ptr<Receiver> receiver_;
-  std::unique_ptr<HttpServer> server_;
-  std::optional<std::string> url_;
-};
-
-std::optional<HeldPin> pin(const Listening& self, uint8_t nesting, double seconds) {
+std::optional<HeldPin> pin(Receiver& self, uint8_t nesting, double seconds) {
   std::optional<WithoutGil> released;
   if (seconds > 0) released.emplace();
-  std::unique_ptr<Pin> pin = self.gate().pin(static_cast<Gate::Nesting>(nesting), after(seconds));
+  std::unique_ptr<Pin> pin = self.pin(static_cast<Gate::Nesting>(nesting), after(seconds));
   return pin ? std::optional(HeldPin{std::move(pin)}) : std::nullopt;
 }
 
@@ -144,15 +132,15 @@ void bind_server_side(nb::module_& module) {
       .def_prop_ro("is_on_gpu", [](const Pages& self) { return self.memory->device().is_gpu(); })
       .def_prop_ro("size", [](const Pages& self) { return self.memory->size(); });
   nb::class_<HeldPin>(module, "Pin").def("release", [](HeldPin& self) { self.pin.reset(); });
-  nb::class_<Listening>(module, "Receiver")
-      .def("__init__",
-           [](Listening* self, const nb::kwargs& given) { new (self) Listening(given); })
-      .def_prop_ro("url", &Listening::url)
-      .def("version",
-           [](const Listening& self) { return from_version(self.gate().state().version); })
+  nb::class_<Receiver>(module, "Receiver")
+      .def("__init__", construct)
+      .def_prop_ro("url", &Receiver::url)
+      .def("version", [](const Receiver& self) { return from_version(self.version()); })
       .def("pin", pin)
-      .def("control", &Listening::control)
-      .def("close", &Listening::close);
+      .def("staged", &Receiver::staged)
+      .def("commit", &Receiver::commit, ReleasesGil())
+      .def("control", [](const Receiver& self) { return LocalControl{self.control()}; })
+      .def("close", &Receiver::close, ReleasesGil());
 }
 
 }  // namespace weightsync::python

@@ -121,7 +121,7 @@ PublisherOptions to_options(const nb::kwargs& given) {
                            .dtype = to_optional_dtype(given["dtype"]),
                            .checkpoint_dtype = to_optional_dtype(given["checkpoint_dtype"]),
                            .transport = nb::cast<std::string>(given["transport"]),
-                           .token = to_token(given["token"]),
+                           .token = Token::from(to_token(given["token"])),
                            .timeout = nb::cast<double>(given["timeout"]),
                            .connect_timeout = nb::cast<double>(given["connect_timeout"])};
   options.check_interrupt = [] {

@@ -5,7 +5,9 @@ from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mism
 from weightsync._full_tensors import full_tensors
 from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
+from weightsync._slices import Slot
 from weightsync._update import EngineReport, Report, Update
+from weightsync._workers import Workers
 
 __all__ = [
     "CheckpointError",
@@ -19,6 +21,8 @@ __all__ = [
     "Publisher",
     "Receiver",
     "Report",
+    "Slot",
     "Update",
+    "Workers",
     "full_tensors",
 ]

@@ -11,7 +11,8 @@ from weightsync._errors import Error
 
 
 class TorchGroup:
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+    def __init__(self, group: dist.ProcessGroup, timeout: float, option: str = "group") -> None:
+        self._option = option
         self.rank = group.rank()
         self.size = group.size()
         self._group = group
@@ -39,7 +40,8 @@ class TorchGroup:
         except RuntimeError as error:
             raise Error(
                 f"another rank has died, or did not make this call within {self._timeout:g} s. "
-                f"Every rank of the group must make it, or else pass group=. torch says: {error}"
+                f"Every rank of the group must make it, or else pass {self._option}=. "
+                f"torch says: {error}"
             ) from error
 
     def all_gather(self, mine: memoryview, everyone: memoryview) -> None:

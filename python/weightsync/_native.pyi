@@ -57,16 +57,14 @@ class Pin:
     def release(self) -> None: ...
 
 class Receiver:
-    url: str | None
+    url: str
     def __init__(
         self,
         *,
-        manifest: list[Info],
-        slots: Slots,
-        swap: str,
+        declare: Callable[[], Slots],
         swap_timeout: float,
-        prefix: str,
-        ignored: list[str],
+        manual_commit: bool,
+        workers: tuple[int, int, str, float],
         listen: str | None,
         data_port: int,
         token: str | None,
@@ -76,5 +74,7 @@ class Receiver:
     ) -> None: ...
     def version(self) -> tuple[int, str] | tuple[None, None]: ...
     def pin(self, nesting: int, seconds: float, /) -> Pin | None: ...
+    def staged(self) -> bool: ...
+    def commit(self) -> bool: ...
     def control(self) -> Control: ...
     def close(self) -> None: ...

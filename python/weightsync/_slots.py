@@ -3,7 +3,7 @@
 import ctypes
 import math
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,13 @@ from torch.distributed.tensor import DTensor
 
 from weightsync import _native
 from weightsync._errors import Error
-from weightsync._tensors import DTYPES, Info, Shard, View, identity_of, view_of
+from weightsync._slices import Slot, slots_of
+from weightsync._tensors import DTYPES, UNKNOWN, Info, Shard, View, identity_of, view_of
 from weightsync._walk import Walk
+from weightsync._wrappers import is_fsdp2
+
+Model = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slot]
+Region = tuple[Sequence[int], Sequence[int]]  # offsets and extents
 
 
 class Homes:
@@ -52,59 +57,91 @@ class _OnGpu:
 class Slots:
     """The core calls these methods from its own threads, one at a time."""
 
-    def __init__(self, model: torch.nn.Module | Mapping[str, torch.Tensor]) -> None:
-        if not isinstance(model, torch.nn.Module | Mapping):
-            raise Error(f"the model must be a module or a dict of tensors, not {type(model)}")
-        self._model = model
+    def __init__(self, model: Model, swap: str | None) -> None:
+        self.is_by_hand = isinstance(model, list | tuple)
+        self._model: Any = list(model) if isinstance(model, list | tuple) else model
+        if not isinstance(self._model, torch.nn.Module | Mapping) and not (
+            self.is_by_hand and all(isinstance(slot, Slot) for slot in self._model)
+        ):
+            raise Error(
+                "the model must be a module or a dict of tensors, or a list that holds only "
+                f"Slots, not {type(model)}"
+            )
         self._tensors: list[list[torch.Tensor]] = []
-        self.root: Any = None
-        self.manifest, views = self._find()
-        self.on_cpu = all(view[4] < 0 for view in views)
-        self._is_written = False
-        self._homes = Homes(model)
+        self._root: Any = None
+        self.can_flip = not self.is_by_hand
+        self.manifest, self._offsets, views = self._find()
+        self.regions: list[Region] = [
+            (offsets or [0] * len(view[2]), view[2])
+            for offsets, view in zip(self._offsets, views, strict=True)
+        ]
+        if isinstance(model, torch.nn.Module) and not self.can_flip:
+            _refuse_fsdp2(model)
+        flips = (
+            isinstance(model, torch.nn.Module)
+            and self.can_flip
+            and all(view[4] < 0 for view in views)
+        )
+        self.swap = str(swap) if swap is not None else "flip" if flips else "copy"
+        self.prefix, self.ignored = _load_rules(self._root)
+        self._homes = Homes(model if isinstance(model, torch.nn.Module | Mapping) else {})
         self._outgoing: list[torch.Tensor] = []
 
-    def _find(self) -> tuple[list[Info], list[View]]:
+    def _entries(self) -> Iterator[tuple[str, torch.Tensor, int, Slot | None]]:
+        if self.is_by_hand:
+            yield from ((slot.name, slot.tensor, UNKNOWN, slot) for slot in self._model)
+            return
         walk = Walk(self._model)
-        found: dict[Hashable, tuple[Info, View, list[torch.Tensor]]] = {}
+        self._root = walk.root
         for name, value, role, lora in walk.entries:
-            if isinstance(value, Shard | DTensor):
-                raise Error(f"{name} is sharded in the engine, which must hold whole tensors")
+            if isinstance(value, Shard):
+                raise _sharded_by_fsdp(name)
             if lora and all(isinstance(f, Shard) or f.any() for f in (lora.b, lora.a)):
                 raise Error(
                     f"{name} has an active LoRA adapter in the engine, which would be added "
                     "to weights that are merged already. Serve the base model"
                 )
-            view = view_of(value, name)
-            info, _, tensors = found.setdefault(
-                identity_of(value, view), (([], view[2], view[1], role), view, [])
+            if isinstance(value, DTensor):
+                self.can_flip = False
+                yield from ((name, slot.tensor, role, slot) for slot in slots_of(value, name))
+            else:
+                yield name, value, role, None
+
+    def _find(self) -> tuple[list[Info], list[Sequence[int] | None], list[View]]:
+        found: dict[Hashable, tuple[Info, Sequence[int] | None, View, list[torch.Tensor]]] = {}
+        for name, tensor, role, slot in self._entries():
+            view = view_of(tensor, name)
+            shape, offsets = (slot.shape or (), slot.offsets) if slot else (view[2], None)
+            identity = identity_of(tensor, view)
+            info, _, _, tensors = found.setdefault(
+                (identity, shape, offsets) if slot else identity,
+                (([], shape, view[1], role), offsets, view, []),
             )
             info[0].append(name)
-            tensors.append(value)
-        self.root = walk.root
-        self._tensors = [tensors for _, _, tensors in found.values()]
-        return [info for info, _, _ in found.values()], [view for _, view, _ in found.values()]
-
-    def will_be_written(self) -> None:
-        """From now on, a tensor that lies in a mapped file is first detached from it."""
-        self._is_written = True
+            tensors.append(tensor)
+        slots = found.values()
+        self._tensors = [slot[3] for slot in slots]
+        return [s[0] for s in slots], [s[1] for s in slots], [s[2] for s in slots]
 
     def locate(self) -> list[View]:
         """Where the slots are now: the engine may have replaced or moved its tensors."""
-        manifest, views = self._find()
+        manifest, offsets, views = self._find()
         if [info[0] for info in manifest] != [info[0] for info in self.manifest]:
             raise Error(
                 "the engine's model has gained, lost or untied tensors; create its Receiver again"
             )
-        if self._is_written:
+        if offsets != self._offsets:
+            raise Error("the engine's model has been sharded anew; create its Receiver again")
+        if self.swap != "flip":
             self._make_writable(views)
-        else:
+        elif self.can_flip:
             self._outgoing = [tensors[0].detach() for tensors in self._tensors]
             if not self._homes.are_unchanged():
                 self._homes = Homes(self._model)
         return views
 
     def _make_writable(self, views: list[View]) -> None:
+        """A tensor that lies in a mapped file is detached from it."""
         spans = []
         for info, (address, dtype, shape, strides, device) in zip(
             self.manifest, views, strict=True
@@ -150,7 +187,19 @@ class Slots:
         return outgoing
 
 
-def load_rules(model: Any) -> tuple[str, list[str]]:
+def _sharded_by_fsdp(name: str) -> Error:
+    return Error(
+        f"{name} is sharded in the engine by FSDP, whose gathered copies a swap would not reach"
+    )
+
+
+def _refuse_fsdp2(model: torch.nn.Module) -> None:
+    for prefix, module in model.named_modules():
+        if is_fsdp2(type(module)):
+            raise _sharded_by_fsdp(prefix or "the model")
+
+
+def _load_rules(model: Any) -> tuple[str, list[str]]:
     """What from_pretrained lets a checkpoint get away with: a prefix, and tensors to ignore."""
     if not hasattr(model, "base_model_prefix"):
         return "", []

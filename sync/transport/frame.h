@@ -23,7 +23,7 @@ struct Frame {
   uint64_t sequence = 0;
   Chunk chunk;  // of a credit, only the size
 };
-static_assert(sizeof(Frame) == 48);
+static_assert(sizeof(Frame) == 64);
 
 inline Frame make_frame(Frame::Kind kind, uint64_t sequence, const Chunk& chunk = {}) {
   return {.kind = kind, .sequence = sequence, .chunk = chunk};

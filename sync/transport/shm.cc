@@ -27,7 +27,11 @@ class ShmInlet final : public StreamInlet {
   void take(Socket& /*socket*/, const std::shared_ptr<Loan>& loan, const Chunk& chunk, Sink& sink,
             Deadline /*deadline*/) override {
     if (sink.adopt(chunk, loan)) return;
-    std::memcpy(sink.claim(chunk), loan->pages->data() + chunk.at, chunk.size);
+    std::byte* to = sink.claim(chunk);
+    const std::byte* from = loan->pages->data() + chunk.at;
+    chunk.gaps.for_each_run(chunk.offset, chunk.size, [&](int64_t done, int64_t at, int64_t size) {
+      std::memcpy(to + done, from + at, size);
+    });
     sink.landed(chunk);
   }
 

@@ -39,22 +39,20 @@ void StreamSender::send_chunks(const Shipment& shipment, Deadline deadline) {
   for (const Chunk& whole : shipment.chunks) {
     for (int64_t done = 0; done < whole.size;) {
       // Cuts fall on multiples of the largest size, so that chunks start on whole digest blocks.
-      const int64_t offset = whole.offset + done;
-      const Chunk chunk{whole.slot, offset,
-                        std::min(whole.size - done, largest_chunk_ - offset % largest_chunk_),
-                        whole.at + done};
+      const int64_t room = largest_chunk_ - (whole.offset + done) % largest_chunk_;
+      const Chunk chunk = whole.part(done, std::min(whole.size - done, room));
       while (credit < chunk.size) {
         flush({});
         credit += read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline).chunk.size;
       }
-      const gpu::Event* captured = snapshot.mark_for(chunk.at + chunk.size);
+      const gpu::Event* captured = snapshot.mark_for(chunk.end());
       if (captured != nullptr && !captured->has_happened()) {
         flush({});
         gpu::poll([&] { return !connected() || captured->has_happened(); }, deadline);
         if (!connected()) throw Error("the connection was closed");
       }
       queued.push_back(make_frame(Frame::kChunk, shipment.sequence, chunk));
-      if (!lent_) reader_.read(snapshot, chunk.at, chunk.size, deadline, flush);
+      if (!lent_) reader_.read(snapshot, chunk, deadline, flush);
       credit -= chunk.size;
       done += chunk.size;
     }
@@ -95,7 +93,7 @@ void StreamInlet::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline 
     const Frame frame = read_frame(socket, sequence, {Frame::kChunk, Frame::kEnd}, deadline);
     if (frame.kind == Frame::kEnd) break;
     const Chunk& chunk = frame.chunk;
-    if (loan && (chunk.at < 0 || chunk.size < 0 || chunk.size > loan->pages->size() - chunk.at))
+    if (loan && !chunk.lies_within(loan->pages->size()))
       throw Error("a chunk lies outside its snapshot");
     take(socket, loan, chunk, sink, deadline);
     owed += chunk.size;

@@ -1,5 +1,5 @@
-// How a snapshot's bytes reach an engine. Each trainer rank has a Sender, and the engine one Inlet
-// for all of them. `connected` and `abort` may be called from any thread; the other methods from
+// How a snapshot's bytes reach an engine. Each of its workers has one Inlet, and each trainer rank
+// a Sender to that. `connected` and `abort` may be called from any thread; the other methods from
 // one at a time. After a failure both ends are spent, and the peers shake hands again.
 #pragma once
 
@@ -12,16 +12,9 @@
 #include "sync/deadline.h"
 #include "sync/snapshot.h"
 #include "sync/socket.h"
+#include "sync/transport/chunk.h"
 
 namespace weightsync {
-
-/// Bytes [offset, offset + size) of a slot, which lie `at` bytes into the sender's snapshot.
-struct Chunk {
-  uint64_t slot = 0;
-  int64_t offset = 0;
-  int64_t size = 0;
-  int64_t at = 0;
-};
 
 /// One rank's part of one version.
 struct Shipment {
@@ -99,6 +92,8 @@ struct End {
   int senders = 1;
   /// For an engine whose data port is fixed.
   std::shared_ptr<Listener> fixed_port;
+  /// For a sender whose chunks may be spread out, or leave much of the snapshot out.
+  bool is_sparse = false;
 
   std::shared_ptr<Listener> tcp_listener() const {
     return fixed_port ? fixed_port : Listener::tcp(host);

@@ -215,6 +215,42 @@ TEST(CudaKernels, OneLaunchMovesManyPiecesOfAnyAlignment) {
   }
 }
 
+TEST(CudaKernels, PackAndDigestSomeColumnsOfAMatrix) {
+  for (int seed = 0; seed < 96; ++seed) {
+    Chance chance(seed);
+    const auto dtype = static_cast<DType>(seed % 16);
+    const int64_t size = size_of(dtype);
+    const int64_t grain = seed / 16 % 2 == 0 ? kOctet : 1;
+    const Gaps gaps{grain * chance.between(1, 200), grain * chance.between(1, 20)};
+    const int64_t first = chance.between(0, 3 * gaps.run);
+    const int64_t count = chance.between(1, seed % 3 == 0 ? 3 * kSpreadTile : 99);
+    const int64_t origin = grain * chance.between(0, 999) + (seed % 5 == 0 ? int64_t{1} << 40 : 0);
+    const auto place = [&](int64_t i) {
+      return i / gaps.run * (gaps.run + gaps.gap) + i % gaps.run;
+    };
+
+    const Bytes spread = chance.bytes((place(first + count - 1) + 1 - place(first)) * size);
+    Bytes packed;
+    DigestSum wanted;
+    for (int64_t i = first; i < first + count; ++i) {
+      const std::byte* element = &spread[(place(i) - place(first)) * size];
+      packed.insert(packed.end(), element, element + size);
+      wanted += cpu::digest(element, dtype, origin + place(i), 1);
+    }
+    const Buffer source(spread, place(first) % 16 * size);
+    const Buffer target(poison(count * size), (first + seed % 7 / 6) % 16 * size);
+    tally_of([&](Batches& batches, Tally* /*total*/) {
+      batches.pack(target.data(), source.data(), first * size, count * size, gaps.times(size));
+    });
+    ASSERT_EQ(target.bytes(), packed) << "seed " << seed;
+    const Tally found = tally_of([&](Batches& batches, Tally* total) {
+      batches.digest({target.data(), dtype, nullptr, dtype, first, count}, origin + place(first),
+                     gaps, total);
+    });
+    ASSERT_EQ(found.sum, wanted) << "seed " << seed;
+  }
+}
+
 TEST(CudaKernels, PackAndUnpackAStridedTensor) {
   for (const int size : {1, 2, 4, 8}) {
     // The transpose of the first 40 columns of a 50 by 41 matrix, from its element 7 on.

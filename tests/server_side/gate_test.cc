@@ -14,7 +14,8 @@ class Gates : public testing::Test {
   }
   /// Returns once the swap is waiting.
   std::future<void> begin_swap() const {
-    auto swap = std::async(std::launch::async, [this] { gate->close(after(30)); });
+    auto swap =
+        std::async(std::launch::async, [this] { gate->close(gate->hold(after(30)), after(30)); });
     const Deadline deadline = after(30);
     while (try_pin() && Clock::now() < deadline) std::this_thread::yield();
     return swap;
@@ -39,14 +40,40 @@ TEST_F(Gates, ASwapWaitsForOpenPinsAndGoesAheadOfNewOnes) {
 
 TEST_F(Gates, ASwapThatGivesUpLetsPinsInAgain) {
   const auto pin = try_pin();
-  EXPECT_TRUE(fails_with("1 pin(s) still open", [&] { gate->close(after(0.01)); }));
+  EXPECT_TRUE(fails_with("1 pin(s) still open", [&] { gate->close(1, after(0.01)); }));
   EXPECT_TRUE(try_pin());
 }
 
 TEST_F(Gates, APinBehindAnUpdateThatNeverEndsIsRefused) {
-  gate->close(after(1));
+  gate->close(0, after(1));
   gate->spoil_at(after(0.02));
   EXPECT_TRUE(fails_with("never committed", [&] { gate->pin(Gate::kOutermost, after(1000)); }));
+}
+
+TEST_F(Gates, AHeldGateLetsPinsInUpToTheFurthestWorkersCountAndNoMore) {
+  auto pin = try_pin();
+  try_pin(Gate::kNested);
+  EXPECT_EQ(gate->hold(after(30)), 1);
+  EXPECT_FALSE(try_pin());
+  auto swap = std::async(std::launch::async, [this] { gate->close(3, after(30)); });
+  for (int i = 0; i < 2; ++i) {
+    pin.reset();
+    pin = gate->pin(Gate::kOutermost, after(30));
+    ASSERT_TRUE(pin);
+  }
+  EXPECT_FALSE(try_pin());
+  pin.reset();
+  swap.get();
+  gate->install({});
+  gate->open();
+  EXPECT_EQ(gate->hold(after(0)), 0);
+}
+
+TEST_F(Gates, AHoldThatNothingFollowsEndsAndAPinPastItsCountFailsTheSwap) {
+  const int64_t pins = gate->hold(after(0.02));
+  EXPECT_TRUE(gate->pin(Gate::kOutermost, after(1000)));
+  EXPECT_TRUE(fails_with("timed out", [&] { gate->close(pins, after(1000)); }));
+  EXPECT_TRUE(try_pin());
 }
 
 }  // namespace

@@ -1,12 +1,10 @@
 // A trainer that makes each call itself, so that it can get any of them wrong.
-#include "server_side/receiver.h"
-
 #include <cstring>
 #include <future>
 
-#include "tests/cards.h"
 #include "tests/failure.h"
 #include "tests/routes.h"
+#include "tests/server_side/engine.h"
 #include "tests/sync/remote_rank.h"
 
 namespace weightsync::server_side {
@@ -37,20 +35,21 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
 
   void connect() {
     const Transport transport = route().transport;
-    const Json opened = receiver.control("open", {{"protocol", kProtocolVersion},
-                                                  {"slots_hash", manifest_hash(slots)},
-                                                  {"incarnation", "a"},
-                                                  {"senders", 1},
-                                                  {"leaders", {0, 1}},
-                                                  {"transport", transport.name}});
+    const Json opened =
+        engine.control("open", {{"protocol", kProtocolVersion},
+                                {"slots_hash", engine.control("slots", nullptr)["hash"]},
+                                {"incarnation", "a"},
+                                {"senders", 1},
+                                {"leaders", {0, 1}},
+                                {"transport", transport.name}});
     body = {{"session", opened["session"]}, {"incarnation", "a"}, {"digest", "d"}, {"timeout", 30}};
-    sender =
-        transport.dial({"127.0.0.1", opened["session"], source()}, opened["address"], after(10));
+    sender = transport.dial({"127.0.0.1", opened["session"], source()}, opened["addresses"][0],
+                            after(10));
     const auto joining = std::async(std::launch::async, [&] { sender->join(after(30)); });
     call("attach");
   }
 
-  Json call(const std::string& name) { return receiver.control(name, body); }
+  Json call(const std::string& name) { return engine.control(name, body); }
 
   /// Every byte of the version is `step`, until `damage` changes it.
   void stage(int step, Chunks chunks, const std::function<void(std::byte*)>& damage = nullptr) {
@@ -69,10 +68,10 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
   }
 
   void expect_serves(int step) {
-    const auto pin = receiver.gate().pin(Gate::kOutermost, after(0));
+    const auto pin = engine.receiver.pin(Gate::kOutermost, after(0));
     ASSERT_TRUE(pin);
     EXPECT_EQ(pin->version().value_or(Version()).step, step);
-    for (const TensorView& view : views)
+    for (const TensorView& view : engine.views)
       EXPECT_EQ(cards::get(view.device, view.data, kBytes),
                 std::vector(kBytes, static_cast<std::byte>(step)));
   }
@@ -80,8 +79,8 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
   void expect_no_harm_done() {
     if (in_place()) {
       EXPECT_TRUE(
-          fails_with("not whole", [&] { receiver.gate().pin(Gate::kOutermost, after(0)); }));
-      EXPECT_EQ(receiver.control("", nullptr)["state"], "broken");
+          fails_with("not whole", [&] { engine.receiver.pin(Gate::kOutermost, after(0)); }));
+      EXPECT_EQ(engine.control("", nullptr)["state"], "broken");
     } else {
       expect_serves(1);
     }
@@ -93,20 +92,11 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
   }
 
   const Manifest slots{{{"first"}, {kBytes / 2}, DType::kBF16}, {{"second"}, {kBytes / 4}}};
-  std::shared_ptr<Area> weights =
-      Area::allocate(slots, [](int64_t size) { return cards::allocate(device(), size); });
-  std::vector<TensorView> views = weights->views(slots);
   int commits = 0;
-  Receiver receiver{slots,
-                    {.locate = [this] { return views; },
-                     .prepare = [](const Area& area) { return area.memory; },
-                     .flip =
-                         [this](const Area& area) {
-                           views = area.views(slots);
-                           return std::exchange(weights, std::make_shared<Area>(area));
-                         },
-                     .on_commit = [this](const Version& /*version*/) { ++commits; }},
-                    {.swap = std::get<1>(GetParam())}};
+  TestEngine engine{
+      slots, device(), {.swap = std::get<1>(GetParam()), .on_commit = [this](int64_t /*step*/) {
+                          ++commits;
+                        }}};
   std::unique_ptr<Sender> sender;
   Json body;
 };

@@ -17,7 +17,9 @@ void relocate(Matrix& factor, int64_t row) {
 
 void relocate(cuda::Job& job) {
   Run& run = job.run;
-  run.in = reach(run.in, run.count * job.from_size);
+  const int64_t read =
+      run.out != nullptr ? job.gaps.distance(run.first, run.count - 1) + 1 : run.count;
+  run.in = reach(run.in, read * job.from_size);
   if (run.out != nullptr) run.out = reach(run.out, run.count * job.to_size);
   if (job.tally != nullptr) {
     job.tally =

@@ -1,7 +1,7 @@
 // What only the nccl transport has, on the stand-in.
 #include "sync/transport/nccl/communicator.h"
 #include "sync/transport/nccl/introduction.h"
-#include "sync/transport/nccl/parcels.h"
+#include "sync/transport/nccl/packing.h"
 #include "tests/cards.h"
 #include "tests/chance.h"
 #include "tests/failure.h"
@@ -82,6 +82,36 @@ TEST(Parcels, CarryEachChunkOnceAndStayWithinTheirShare) {
       }
     }
     for (const Chunk& whole : chunks) ASSERT_EQ(carried[whole.slot], whole.size) << "seed " << seed;
+  }
+}
+
+TEST(Parcels, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Chance chance(seed);
+    const auto senders = static_cast<int>(chance.between(1, 8));
+    std::vector<Chunk> chunks;
+    int64_t payload = 0;
+    for (int64_t at = 0; std::ssize(chunks) < 20; at = chunks.back().end() + (1 << 20)) {
+      chunks.push_back({chunks.size(),
+                        chance.between(0, 999),
+                        chance.between(1, 1 << seed % 27),
+                        at,
+                        {chance.between(1, 999), chance.between(0, 3) * 1000}});
+      payload += chunks.back().size;
+    }
+    const Packing packing = packing_of(chunks, senders);
+    const std::vector<Parcel> expected = parcels_of(packing.chunks, senders);
+    auto next = expected.begin();
+    int64_t sent = 0;
+    for (const Packing::Load& load : packing.loads) {
+      for (const Parcel& parcel : load.parcels) {
+        ASSERT_TRUE(next != expected.end() && parcel.size == next++->size) << "seed " << seed;
+        ASSERT_LE(parcel.at + parcel.size, load_bytes(senders)) << "seed " << seed;
+        sent += parcel.size;
+      }
+    }
+    ASSERT_TRUE(next == expected.end()) << "seed " << seed;
+    ASSERT_LE(sent, payload + 2 * kAlignment * std::ssize(chunks)) << "seed " << seed;
   }
 }
 

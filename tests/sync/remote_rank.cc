@@ -9,7 +9,8 @@
 
 namespace weightsync {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Chunk, slot, offset, size, at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gaps, run, gap)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Chunk, slot, offset, size, at, gaps)
 
 namespace {
 
@@ -34,9 +35,9 @@ class Rank {
     if (call == "dial") {
       transport_ = transports_named(request["transport"].get<std::string>()).front();
       device_ = request["card"] < 0 ? Device() : Device{Device::kCuda, request["card"]};
-      sender_ = transport_.dial(
-          {"127.0.0.1", request["key"], device_, request["rank"], request["senders"]},
-          request["address"], after(30));
+      sender_ = transport_.dial({"127.0.0.1", request["key"], device_, request["rank"],
+                                 request["senders"], nullptr, request["sparse"]},
+                                request["address"], after(30));
     } else if (call == "join") {
       sender_->join(after(60));
     } else if (call == "start") {
@@ -120,6 +121,7 @@ void RemoteRank::dial(const Transport& transport, const End& end, const std::str
         {"card", end.device.is_gpu() ? end.device.index : -1},
         {"rank", end.rank},
         {"senders", end.senders},
+        {"sparse", end.is_sparse},
         {"address", address}});
 }
 

@@ -33,10 +33,12 @@ class OneSlot final : public Sink {
     const std::lock_guard lock(mutex_);
     if (ready != nullptr) stream_->wait_for(*ready);
     stream_->hold(from);
+    cuda::Batches copies;
     for (const Chunk& chunk : chunks) {
-      stream_->copy(claim(chunk), from->data() + chunk.at, chunk.size);
+      copies.pack(claim(chunk), from->data() + chunk.at, chunk.offset, chunk.size, chunk.gaps);
       landed(chunk);
     }
+    stream_->launch(copies);
     return stream_->mark();
   }
   void settle(Deadline deadline) override {
@@ -86,9 +88,10 @@ class Transports : public testing::TestWithParam<Route> {
 
   void listen() { inlet = GetParam().transport.listen({"127.0.0.1", key, device(0)}); }
 
+  /// Rank 1 is sparse.
   void dial(int rank, const std::string& with) const {
-    ranks[rank]->dial(GetParam().transport, {"", with, device(rank + 1), rank, 2},
-                      inlet->address());
+    ranks[rank]->dial(GetParam().transport,
+                      {"", with, device(rank + 1), rank, 2, nullptr, rank == 1}, inlet->address());
   }
 
   static std::future<int> send(int rank, uint64_t sequence, const std::vector<Chunk>& chunks,
@@ -137,6 +140,22 @@ TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
   inlet->receive(1, large, after(30));
   EXPECT_EQ(large.count, kLarge);
   EXPECT_TRUE(large.holds(pattern(1, kLarge)));
+}
+
+TEST_P(Transports, DeliversSomeColumnsOfMoreThanAnyBufferHolds) {
+  constexpr Gaps kGaps{3002, 1000};
+  constexpr int64_t kRows = kRoundBytes * 3 / 4 / kGaps.run;
+  constexpr int64_t kRow = kGaps.run + kGaps.gap;
+  OneSlot columns(device(0), kRows * kGaps.run);
+  auto first = send(0, 1, {{0, 0, 10, 0}});
+  auto second = send(1, 1, {{0, 10, kRows * kGaps.run - 10, 10, kGaps}}, kRows * kRow);
+  inlet->receive(1, columns, after(30));
+  const std::vector<std::byte> matrix = pattern(1, kRows * kRow);
+  std::vector<std::byte> expected;
+  for (auto row = matrix.begin(); row != matrix.end(); row += kRow)
+    expected.insert(expected.end(), row, row + kGaps.run);
+  EXPECT_EQ(columns.count, std::ssize(expected));
+  EXPECT_TRUE(columns.holds(expected));
 }
 
 TEST_P(Transports, ASenderMayHaveNothingToSend) {

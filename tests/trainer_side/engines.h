@@ -1,52 +1,12 @@
 // Real receivers and a real publisher over plain tensors, on any device.
 #pragma once
 
-#include "server_side/http_server.h"
-#include "server_side/receiver.h"
-#include "tests/cards.h"
+#include "tests/server_side/engine.h"
 #include "trainer_side/publisher.h"
 
 namespace weightsync::trainer_side {
 
-using namespace server_side;
-
-class TestEngine {
- public:
-  TestEngine(Manifest manifest, Device device, ReceiverOptions options = {})
-      : slots(std::move(manifest)),
-        area_(Area::allocate(slots, [&](int64_t size) { return cards::allocate(device, size); })),
-        views(area_->views(slots)),
-        receiver(slots,
-                 {.locate = [this] { return views; },
-                  .prepare = [](const Area& area) { return area.memory; },
-                  .flip =
-                      [this](const Area& area) {
-                        views = area.views(slots);
-                        return std::exchange(area_, std::make_shared<Area>(area));
-                      }},
-                 std::move(options)),
-        server_(receiver, {{"127.0.0.1", 0}, {}, false}, nullptr) {}
-  ~TestEngine() { receiver.close(); }
-  TestEngine(const TestEngine&) = delete;
-  TestEngine& operator=(const TestEngine&) = delete;
-
-  std::string url() const { return server_.address().url(); }
-  std::vector<std::byte> bytes(size_t slot) const {
-    return cards::get(views[slot].device, views[slot].data, slots[slot].bytes());
-  }
-
-  const Manifest slots;
-
- private:
-  std::shared_ptr<Area> area_;
-
- public:
-  std::vector<TensorView> views;
-  Receiver receiver;
-
- private:
-  HttpServer server_;
-};
+using server_side::TestEngine;
 
 /// One rank, with two bf16 tensors of which every byte is the same.
 class TestTrainer {

@@ -34,7 +34,7 @@ TEST_P(GpuFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersionArr
     });
     const bool has_failed = stand_in::fail_call(0);
     ASSERT_LT(seconds_since(start), 25) << "call " << nth << " was found only by a deadline";
-    const Json status = engine.receiver.control("", nullptr);
+    const Json status = engine.control("", nullptr);
     if (status["state"] != "broken") {
       ASSERT_EQ(status["version"], failure ? 1 : 2) << "call " << nth;
       ASSERT_TRUE(trainer.is_served_by(engine, status["version"])) << "call " << nth;

@@ -83,8 +83,7 @@ TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeit
   stall.reset();
   const Report report = update->wait(Update::kUntilAll, after(100)).value();
   EXPECT_TRUE(trainer.is_served_by(engine, 2));
-  EXPECT_EQ(report.version_id,
-            engine.receiver.control("", nullptr)["version_id"].get<std::string>());
+  EXPECT_EQ(report.version_id, engine.control("", nullptr)["version_id"].get<std::string>());
 }
 
 TEST_P(GpuPublishers, OnlyAKernelThatWouldWaitForTheVerdictHoldsUpTheHost) {
@@ -108,7 +107,7 @@ TEST_P(GpuPublishers, NaNIsRefusedByTheWaitAndHarmsNoEngine) {
     EXPECT_TRUE(fails_with("step 0 was refused: first holds NaN",
                            [&] { trainer.deliver(TestTrainer::kNaN, true); }));
     EXPECT_TRUE(trainer.is_served_by(engine, 1));
-    EXPECT_EQ(engine.receiver.control("", nullptr)["version"], 1);
+    EXPECT_EQ(engine.control("", nullptr)["version"], 1);
     EXPECT_FALSE(fs::exists(folder / "step-0"));
     trainer.deliver(2);
     EXPECT_TRUE(trainer.is_served_by(engine, 2));
@@ -125,12 +124,16 @@ TEST_P(GpuPublishers, AnEnginesDeathLeavesTheOthersLinkUp) {
   const std::string url = doomed->url();
   // Closing waits for the copies that the engine has queued, and they for the stream.
   const std::jthread dying([&] { doomed->receiver.close(); });
-  gpu::poll([&] { return doomed->receiver.control("", nullptr)["trainer_connected"] == false; },
-            after(100));
+  const auto has_hung_up = [&] {
+    bool is_connected = false;
+    failure_of([&] { is_connected = doomed->control("", nullptr)["trainer_connected"]; });
+    return !is_connected;
+  };
+  gpu::poll(has_hung_up, after(100));
   stall.reset();
   EXPECT_TRUE(fails_with(url, [&] { update->wait(Update::kUntilAll, after(100)); }));
   EXPECT_TRUE(trainer.is_served_by(survivor, 1));
-  EXPECT_EQ(survivor.receiver.control("", nullptr)["trainer_connected"], true);
+  EXPECT_EQ(survivor.control("", nullptr)["trainer_connected"], true);
 }
 
 TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
@@ -155,7 +158,7 @@ TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
                 scalar::read<uint16_t>(example.expected[0].data(), i));
     }
     EXPECT_EQ(on_host, example.expected[1]);
-    EXPECT_EQ(engine.receiver.control("verify", Json::object())["changed"], Json::array());
+    EXPECT_EQ(engine.control("verify", Json::object())["changed"], Json::array());
   }
 }
 
@@ -262,8 +265,8 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
       const Device device = cards::card(crew.rank());
       Model model = example.on_rank(crew.rank(), device);
       const Manifest manifest = choose_encodings(model.manifest(), {}, DType::kBF16);
-      const auto area =
-          Area::allocate(manifest, [&](int64_t size) { return cards::allocate(device, size); });
+      const auto area = server_side::Area::allocate(
+          manifest, [&](int64_t size) { return cards::allocate(device, size); });
       std::vector<std::byte*> outs;
       for (const TensorView& view : area->views(manifest)) outs.push_back(view.data);
       gpu::Stream stream(device.index);

@@ -7,7 +7,7 @@
 #include "sync/transport/frame.h"
 #include "sync/transport/nccl/communicator.h"
 #include "sync/transport/nccl/introduction.h"
-#include "sync/transport/nccl/parcels.h"
+#include "sync/transport/nccl/packing.h"
 #include "sync/transport/socket_inlet.h"
 
 namespace weightsync {
@@ -36,6 +36,9 @@ class NcclSender final : public Sender {
   NcclSender(const End& rank, Socket socket)
       : rank_(rank),
         socket_(std::move(socket)),
+        // Later, an allocation could have to wait for another link's sends.
+        load_(rank.is_sparse ? gpu::allocate(rank.device.index, load_bytes(rank.senders))
+                             : nullptr),
         communicator_(std::in_place, rank.device.index, [this] { return connected(); }) {}
   ~NcclSender() override { abort(); }
 
@@ -50,21 +53,11 @@ class NcclSender final : public Sender {
   void start(Shipment shipment, Deadline deadline) override {
     if (!communicator_) throw Error("the connection was closed");
     try {
-      const Snapshot& snapshot = *shipment.snapshot;
-      const auto mark_of = [&](const Parcel& p) { return snapshot.mark_for(p.at + p.size); };
-      gpu::Stream& stream = communicator_->stream();
-      stream.hold(shipment.snapshot);
-      const std::vector<Parcel> parcels = parcels_of(shipment.chunks, rank_.senders);
-      for (auto next = parcels.begin(); next != parcels.end();) {
-        const gpu::Event* captured = mark_of(*next);
-        std::vector<Transfer> group;
-        for (; next != parcels.end() && mark_of(*next) == captured; ++next)
-          group.push_back({Transfer::kSend, 0, snapshot.memory->data() + next->at, next->size});
-        if (captured != nullptr) stream.wait_for(*captured);
-        communicator_->queue(group, deadline);
-      }
+      communicator_->stream().hold(shipment.snapshot);
       sequence_ = shipment.sequence;
       chunks_ = std::move(shipment.chunks);
+      load_ ? queue_packed(*shipment.snapshot, deadline)
+            : queue_as_they_lie(*shipment.snapshot, deadline);
     } catch (...) {
       abort();  // `finish` waits for the communicator's end, which other links' sends may delay
       throw;
@@ -87,8 +80,44 @@ class NcclSender final : public Sender {
   void abort() override { socket_.shut_down(); }
 
  private:
+  void queue_as_they_lie(const Snapshot& snapshot, Deadline deadline) {
+    const auto mark_of = [&](const Parcel& p) { return snapshot.mark_for(p.at + p.size); };
+    const std::vector<Parcel> parcels = parcels_of(chunks_, rank_.senders);
+    for (auto next = parcels.begin(); next != parcels.end();) {
+      const gpu::Event* captured = mark_of(*next);
+      std::vector<Transfer> group;
+      for (; next != parcels.end() && mark_of(*next) == captured; ++next)
+        group.push_back({Transfer::kSend, 0, snapshot.memory->data() + next->at, next->size});
+      if (captured != nullptr) communicator_->stream().wait_for(*captured);
+      communicator_->queue(group, deadline);
+    }
+  }
+
+  // The stream keeps each load out of the buffer until the one before has been sent.
+  void queue_packed(const Snapshot& snapshot, Deadline deadline) {
+    Packing packing = packing_of(std::move(chunks_), rank_.senders);
+    chunks_ = std::move(packing.chunks);
+    gpu::Stream& stream = communicator_->stream();
+    stream.hold(load_);
+    for (const Packing::Load& load : packing.loads) {
+      cuda::Batches copies;
+      for (const auto& [chunk, at] : load.copies) {
+        copies.pack(load_->data() + at, snapshot.memory->data() + chunk.at, chunk.offset,
+                    chunk.size, chunk.gaps);
+      }
+      std::vector<Transfer> group;
+      group.reserve(load.parcels.size());
+      for (const Parcel& parcel : load.parcels)
+        group.push_back({Transfer::kSend, 0, load_->data() + parcel.at, parcel.size});
+      if (const gpu::Event* captured = snapshot.mark_for(load.end)) stream.wait_for(*captured);
+      stream.launch(copies);
+      communicator_->queue(group, deadline);
+    }
+  }
+
   End rank_;
   Socket socket_;
+  std::shared_ptr<Memory> load_;
   std::optional<Communicator> communicator_;
   uint64_t sequence_ = 0;
   std::vector<Chunk> chunks_;

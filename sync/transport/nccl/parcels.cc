@@ -11,9 +11,9 @@ std::vector<Parcel> parcels_of(const std::vector<Chunk>& chunks, int senders) {
   const int64_t largest = kRoundBytes / senders / kAlignment * kAlignment;
   std::map<int64_t, std::vector<Chunk>> cells;
   int64_t room = kLargestSnapshot * 2;  // tied slots may take the same bytes
-  for (const auto& [slot, offset, size, at] : chunks) {
+  for (const auto& [slot, offset, size, at, gaps] : chunks) {
     if (at < 0 || offset < 0 || size <= 0 || size > kLargestSnapshot - std::max(at, offset) ||
-        size > room) {
+        size > room || gaps.gap != 0) {
       throw Error("a chunk lies outside its snapshot");
     }
     room -= size;

@@ -1,0 +1,342 @@
+#include "server_side/lead.h"
+
+#include "sync/socket.h"
+
+namespace weightsync::server_side {
+namespace {
+
+constexpr int kMostSenders = 1024;
+constexpr const char* kCalledOff = "an update in place was called off";
+
+Json version_json(const std::optional<Version>& version) {
+  if (!version) return {{"version", nullptr}, {"version_id", nullptr}};
+  return {{"version", version->step}, {"version_id", version->id()}};
+}
+
+void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& tensors) {
+  bool valid = leaders.size() == tensors.size();
+  for (size_t i = 0; valid && i < tensors.size(); ++i) {
+    const size_t leader = leaders[i];
+    valid = leader <= i && leaders[leader] == leader && tensors[leader].shape == tensors[i].shape &&
+            tensors[leader].dtype == tensors[i].dtype;
+  }
+  if (!valid) throw Error("the plan does not fit the engine's slots");
+}
+
+// What every step of an update tells the workers.
+Json header_of(const Json& body) {
+  Json header = Json::object();
+  for (const char* key : {"session", "incarnation", "sequence", "step", "digest"}) {
+    if (body.contains(key)) header[key] = body[key];
+  }
+  return header;
+}
+
+}  // namespace
+
+Lead::Lead(Team team, Options options)
+    : team_(std::move(team)),
+      options_(std::move(options)),
+      layout_json_(layout_json(options_.layout, options_.tensors)),
+      hash_(Hasher().add(manifest_hash(options_.tensors)).add(dump_json(layout_json_)).hex()) {}
+
+const std::map<std::string, Lead::Call>& Lead::calls(bool with_body) {
+  static const std::map<std::string, Call> kReads{{"", &Lead::status}, {"slots", &Lead::slots}};
+  static const std::map<std::string, Call> kActions{
+      {"open", &Lead::open},    {"attach", &Lead::attach}, {"receive", &Lead::receive},
+      {"stage", &Lead::stage},  {"commit", &Lead::commit}, {"abort", &Lead::abort},
+      {"verify", &Lead::verify}};
+  return with_body ? kActions : kReads;
+}
+
+bool Lead::has_call(const std::string& call, bool with_body) const {
+  return calls(with_body).contains(call);
+}
+
+Json Lead::answer(const std::string& call, const Json& body) {
+  return (this->*calls(!body.is_null()).at(call))(body);
+}
+
+std::string Lead::fault() {
+  try {
+    const std::vector<Json> answers = team_.ask("status", Json::object(), after(2));
+    for (size_t worker = 0; worker < answers.size(); ++worker) {
+      const std::string fault = answers[worker].at("fault");
+      if (!fault.empty()) return team_.prefix(worker) + fault;
+    }
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+void Lead::close() {
+  team_.own().interrupt();
+  const std::lock_guard lock(updating_);
+  if (pending_) call_off(kCalledOff);
+}
+
+// With other workers, it leaves the time to tell them of a failure.
+Deadline Lead::deadline_for(const Json& body) const {
+  return team_.size() > 1 ? after(callee_timeout(deadline_in(body))) : deadline_in(body);
+}
+
+Json Lead::status(const Json& /*body*/) {
+  const std::string broken = fault();
+  const Gate::State gate = team_.own().gate().state();
+  Json status = version_json(gate.version);
+  status["state"] = !broken.empty() ? "broken"
+                    : gate.closed   ? "swapping"
+                    : staging_      ? "staging"
+                                    : "serving";
+  status["swap"] = name_of(team_.own().swap_mode());
+  status["workers"] = team_.size();
+  status["trainer_connected"] = team_.own().sessions().has_live_trainer();
+  const std::lock_guard lock(mutex_);
+  status["last_update"] = last_update_;
+  const std::string& problem = broken.empty() ? last_error_ : broken;
+  status["last_error"] = problem.empty() ? Json() : Json(problem);
+  return status;
+}
+
+Json Lead::slots(const Json& /*body*/) {
+  return {{"slots", options_.tensors},
+          {"workers", layout_json_},
+          {"hash", hash_},
+          {"prefix", options_.rules.prefix},
+          {"ignored", options_.rules.ignored},
+          {"serves", serving_sentence()}};
+}
+
+Json Lead::open(const Json& body) {
+  if (body.at("protocol") != kProtocolVersion)
+    throw Error(cat("the engine speaks protocol ", kProtocolVersion, " only"));
+  if (body.at("slots_hash") != hash_)
+    throw Error("the plan was made for other slots than the engine's");
+  if (const int senders = body.at("senders"); senders < 1 || senders > kMostSenders)
+    throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
+  const auto leaders = body.at("leaders").get<std::vector<size_t>>();
+  require_valid_leaders(leaders, options_.tensors);
+
+  const std::string key = random_key();
+  const auto offer = [&](size_t worker) {
+    Json own = body;
+    own["session"] = key;
+    own["leaders"] = leaders_among(options_.layout[worker], leaders);
+    return own;
+  };
+  Json opened{{"session", key}, {"receives_early", !is_in_place()}};
+  const std::vector<Json> answers = team_.ask("open", offer, deadline_for(body));
+  for (size_t worker = 0; worker < answers.size(); ++worker) {
+    if (answers[worker].contains("refusal"))
+      return {{"refusal", team_.prefix(worker) + answers[worker]["refusal"].get<std::string>()}};
+    opened["addresses"].push_back(answers[worker].at("address"));
+  }
+  return opened;
+}
+
+Json Lead::attach(const Json& body) {
+  const Deadline deadline = deadline_for(body);
+  Json session{{"session", body.at("session").get<std::string>()}};
+  try {
+    if (const std::unique_lock lock(attaching_, deadline); lock) {
+      session.update(team_.ask("accept", session, deadline).front());
+    } else {
+      throw Error("another trainer is still connecting");
+    }
+    // What is staged may be a dead trainer's snapshot, whose memory the new trainer needs.
+    if (const std::unique_lock lock(updating_, std::try_to_lock);
+        lock && pending_ && session["push"] == false) {
+      call_off(kCalledOff);
+    }
+    team_.ask("join", session, deadline);
+  } catch (const std::exception&) {
+    team_.tell("end", session);
+    throw;
+  }
+  return Json::object();
+}
+
+Json Lead::update(const Json& body, const std::function<Json(const Session&, Deadline)>& step) {
+  const Deadline deadline = deadline_for(body);
+  const Sessions& sessions = team_.own().sessions();
+  const std::shared_ptr<Session> session =
+      sessions.find(body.at("session"), body.at("incarnation"));
+  const std::unique_lock lock(updating_, deadline);
+  try {
+    if (!lock) throw Error("another update is still in progress");
+    return step(*session, deadline);
+  } catch (const std::exception& cause) {
+    std::optional<Error> takeover;  // which is the better explanation
+    try {
+      sessions.find(session->key, session->incarnation);
+    } catch (const Error& error) {
+      takeover = error;
+    }
+    team_.tell("end", header_of(body));
+    if (lock) staging_ = false;
+    if (lock && pending_ && pending_->version.incarnation == session->incarnation)
+      call_off(
+          cat(is_in_place() ? "an update in place" : "a swap", " failed (", cause.what(), ")"));
+    {
+      const std::lock_guard guard(mutex_);
+      last_error_ = cause.what();
+    }
+    throw takeover.value_or(
+        Error(restated(cause).kind(), cat(cause.what(), ". ", serving_sentence())));
+  }
+}
+
+// A version replaces any other that was not committed.
+void Lead::begin(const Version& version) {
+  const bool was_received = pending_ && pending_->digests.empty() &&
+                            pending_->version.incarnation == version.incarnation &&
+                            pending_->version.sequence == version.sequence;
+  if (pending_ && !was_received) call_off(kCalledOff);
+  pending_ = {version};
+  staging_ = true;
+}
+
+void Lead::call_off(const std::string& reason) {
+  // A worker that is alone knows better whether it has written anything.
+  const bool spoils = std::exchange(pending_, std::nullopt)->has_touched && team_.size() > 1;
+  team_.tell("call_off", {{"reason", reason}, {"spoils", spoils}});
+}
+
+// Workers take the same pins, but not at the same moments. One that stopped short of another would
+// leave it waiting, under its pin, in a collective. So all go on to the furthest one's count.
+void Lead::pause(const Json& body, Deadline deadline) {
+  int64_t pins = 0;
+  bool is_whole = true;  // if not, some have refused pins that others took
+  for (const Json& held : team_.ask("hold", Json::object(), deadline)) {
+    pins = std::max<int64_t>(pins, held.at("pins"));
+    is_whole = is_whole && held.at("fault").get<std::string>().empty();
+  }
+  Json order = header_of(body);
+  order["pins"] = is_whole ? pins : 0;
+  order["patience"] = options_.swap_timeout;
+  team_.ask("pause", order, deadline);
+}
+
+std::vector<std::string> Lead::digests_in(const std::vector<Json>& answers) const {
+  std::vector<std::vector<DigestSum>> sums(answers.size());
+  std::ranges::transform(answers, sums.begin(), sums_in);
+  return digests_across(options_.layout, options_.tensors, sums);
+}
+
+Json Lead::receive(const Json& body) {
+  const Version label{.incarnation = body.at("incarnation"), .sequence = body.at("sequence")};
+  return update(body, [&](const Session& /*session*/, Deadline deadline) {
+    begin(label);
+    team_.ask("receive", header_of(body), deadline);
+    staging_ = false;
+    return Json::object();
+  });
+}
+
+Json Lead::stage(const Json& body) {
+  const Version version = version_in(body);
+  const auto digests = body.at("digests").get<std::vector<std::string>>();
+  if (digests.size() != options_.tensors.size())
+    throw Error("there must be one digest for each tensor");
+  const auto order = [&](size_t worker) {
+    Json own = header_of(body);
+    Json& listed = own["digests"] = Json::array();
+    for (const auto& [tensor, region] : options_.layout[worker])
+      listed.push_back(region.extents == options_.tensors[tensor].shape ? digests[tensor] : "");
+    return own;
+  };
+  return update(body, [&](const Session& /*session*/, Deadline deadline) {
+    begin(version);
+    if (is_in_place()) pause(body, deadline);
+    pending_->has_touched = is_in_place();
+    const std::vector<std::string> found = digests_in(team_.ask("stage", order, deadline));
+    if (const auto wrong = std::ranges::mismatch(found, digests).in1; wrong != found.end())
+      throw wrong_digest(options_.tensors[wrong - found.begin()]);
+    pending_->digests = digests;
+    staging_ = false;
+    return Json::object();
+  });
+}
+
+Json Lead::swap(const Json& body, const Session& session, Deadline deadline) {
+  pending_->has_touched = true;
+  // Workers that have paused must not part ways for want of a moment.
+  const std::vector<Json> answers =
+      team_.ask("swap", header_of(body), std::max(deadline, after(5)));
+  const auto most = [&](const char* key) {
+    return std::ranges::max(answers, {}, [&](const Json& answer) { return answer.at(key); })[key];
+  };
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  Json done{{"time", now.count()}, {"transport", session.transport.name}};
+  for (const char* key : {"pause_seconds", "serves_snapshot", "staged_on_host"})
+    done[key] = most(key);
+  {
+    const std::lock_guard lock(mutex_);
+    served_id_ = pending_->version.id();
+    served_digests_ = std::exchange(pending_, std::nullopt)->digests;
+    last_update_ = done;
+    last_error_.clear();
+  }
+  for (size_t worker = 0; worker < answers.size(); ++worker) {
+    const std::string failure = answers[worker].at("hook_failure");
+    if (!failure.empty()) throw Error(team_.prefix(worker) + failure);
+  }
+  return done;
+}
+
+Json Lead::commit(const Json& body) {
+  const std::string id = version_in(body).id();
+  const auto done_before = [&] {
+    const std::optional<Version> served = team_.own().gate().state().version;
+    const std::lock_guard lock(mutex_);
+    return served && served->id() == id && served_id_ == id ? last_update_ : Json();
+  };
+  if (Json done = done_before(); !done.is_null()) return done;
+  return update(body, [&](const Session& session, Deadline deadline) {
+    if (Json done = done_before(); !done.is_null()) return done;
+    if (!pending_ || pending_->digests.empty() || pending_->version.id() != id)
+      throw Error("the version is not staged; another update may have replaced it");
+    if (!is_in_place()) pause(body, deadline);
+    Json done = swap(body, session, deadline);
+    if (session.is_push) team_.tell("end", header_of(body));
+    return done;
+  });
+}
+
+// Needs no session: the trainer calls it after a failure, which may have ended that.
+Json Lead::abort(const Json& body) {
+  const std::string incarnation = body.at("incarnation");
+  const uint64_t sequence = body.at("sequence");
+  const std::unique_lock lock(updating_, deadline_in(body));
+  if (lock && pending_ && pending_->version.incarnation == incarnation &&
+      pending_->version.sequence == sequence) {
+    call_off(kCalledOff);
+  }
+  return Json::object();
+}
+
+Json Lead::verify(const Json& body) {
+  // With no update in progress the weights hold still, and the digests are the served version's.
+  const Deadline deadline = deadline_for(body);
+  const std::unique_lock lock(updating_, deadline);
+  if (!lock) throw Error("an update is in progress; try again");
+  const std::vector<std::string> digests = digests_in(team_.ask("hash", Json::object(), deadline));
+  Json reply = slots(body);
+  reply.update(version_json(team_.own().gate().state().version));
+  reply["digests"] = digests;
+  reply["changed"] = Json::array();
+  for (size_t i = 0; i < served_digests_.size(); ++i) {
+    if (digests[i] != served_digests_[i]) reply["changed"].push_back(options_.tensors[i].name());
+  }
+  return reply;
+}
+
+std::string Lead::serving_sentence() const {
+  const Gate::State gate = team_.own().gate().state();
+  if (!gate.fault.empty()) return "The engine serves nothing until the next version repairs it.";
+  return gate.version ? cat("The engine serves step ", gate.version->step, ".")
+                      : "The engine serves the weights that it started with.";
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,78 @@
+// The engine as trainers see it, on worker 0. It has all workers take each step of an update
+// before any takes the next.
+#pragma once
+
+#include <atomic>
+
+#include "server_side/team.h"
+
+namespace weightsync::server_side {
+
+class Lead final : public Service {
+ public:
+  struct Options {
+    Manifest tensors;
+    Layout layout;
+    LoadRules rules;
+    double swap_timeout = 30;
+  };
+  Lead(Team team, Options options);
+
+  bool has_call(const std::string& call, bool with_body) const override;
+  std::string fault() override;
+
+  /// Fails the update in progress, and refuses later ones.
+  void close();
+
+ private:
+  using Call = Json (Lead::*)(const Json&);
+  static const std::map<std::string, Call>& calls(bool with_body);
+  Json answer(const std::string& call, const Json& body) override;
+
+  Json status(const Json& body);
+  Json slots(const Json& body);
+  Json open(const Json& body);
+  Json attach(const Json& body);
+  Json receive(const Json& body);
+  Json stage(const Json& body);
+  Json commit(const Json& body);
+  Json abort(const Json& body);
+  Json verify(const Json& body);
+
+  /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
+  Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
+  /// These five need the lock.
+  void begin(const Version& version);
+  void pause(const Json& body, Deadline deadline);
+  Json swap(const Json& body, const Session& session, Deadline deadline);
+  void call_off(const std::string& reason);
+  std::vector<std::string> digests_in(const std::vector<Json>& answers) const;
+
+  Deadline deadline_for(const Json& body) const;
+  bool is_in_place() const { return team_.own().swap_mode() == SwapMode::kInPlace; }
+  std::string serving_sentence() const;
+
+  const Team team_;
+  const Options options_;
+  const Json layout_json_;
+  const std::string hash_;
+  std::timed_mutex attaching_;  // so that all workers agree on which trainer is the newest
+
+  struct Pending {
+    Version version;
+    std::vector<std::string> digests;  // once it is staged
+    /// Whether a worker's weights may have changed, so that the engine is a mixture.
+    bool has_touched = false;
+  };
+  std::timed_mutex updating_;
+  std::optional<Pending> pending_;
+  std::atomic<bool> staging_ = false;
+
+  std::mutex mutex_;
+  std::vector<std::string> served_digests_;
+  std::string served_id_;
+  Json last_update_;
+  std::string last_error_;
+};
+
+}  // namespace weightsync::server_side

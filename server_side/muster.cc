@@ -1,0 +1,131 @@
+#include "server_side/muster.h"
+
+#include <thread>
+
+#include "kernels/digest.h"
+#include "sync/protocol.h"
+#include "sync/socket.h"
+
+namespace weightsync::server_side {
+namespace {
+
+constexpr const char* kGreeting = "weightsync worker";
+constexpr double kGraceSeconds = 5;
+
+std::string socket_name(const Workers& workers) {
+  return "weightsync-workers-" + Hasher().add(workers.name).hex();
+}
+
+void send_json(Socket& socket, const Json& message, Deadline deadline) {
+  const std::string text = dump_json(message);
+  socket.send_value(text.size(), deadline);
+  socket.send(std::as_bytes(std::span(text)), {}, deadline);
+}
+
+Json receive_json(Socket& socket, Deadline deadline) {
+  const auto size = socket.receive_value<size_t>(deadline);
+  if (size > kLargestControlMessage) throw Error("a worker's list of slots is over 128 MiB");
+  std::string text(size, '\0');
+  socket.receive(std::as_writable_bytes(std::span(text)), deadline);
+  return parse_json(text, "a worker's message");
+}
+
+Json result_or_error(const std::function<Json()>& step, const std::string& context) {
+  try {
+    return step();
+  } catch (const std::exception& error) {
+    return error_json(restated(error, context));
+  }
+}
+
+Socket dial_first(const Workers& workers) {
+  const Deadline deadline = after(workers.timeout);
+  while (true) {
+    try {
+      Socket socket = Socket::dial_local(socket_name(workers), kGreeting, deadline);
+      if (socket.leads_to_same_user()) return socket;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has not come yet
+    }
+    if (Clock::now() >= deadline) {
+      throw Error(cat("worker 0 of '", workers.name, "' did not come within ", workers.timeout,
+                      " s. An engine's workers must be on one host, and run as one user"));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
+Json follow(const Workers& workers, const Json& mine) {
+  Socket socket = dial_first(workers);
+  const Deadline deadline = after(workers.timeout + kGraceSeconds);
+  try {
+    send_json(socket, {{"rank", workers.rank}, {"count", workers.count}, {"says", mine}}, deadline);
+    return receive_json(socket, deadline);
+  } catch (const Error& error) {
+    throw restated(error, "worker 0 did not answer: ");
+  }
+}
+
+// Leaves in `callers` all that are owed an answer.
+std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<Socket>& callers) {
+  std::shared_ptr<Listener> listener;
+  try {
+    listener = Listener::local(socket_name(workers));
+  } catch (const Error& error) {
+    throw restated(error, cat("is there another worker 0 of '", workers.name, "'? It "));
+  }
+  const Deadline deadline = after(workers.timeout);
+  std::vector<Json> all(workers.count);
+  all[0] = mine;
+  while (std::ssize(callers) < workers.count - 1) {
+    try {
+      callers.push_back(listener->accept(kGreeting, deadline));
+    } catch (const Error&) {
+      throw Error(cat("worker ", std::ranges::find_if(all, &Json::is_null) - all.begin(), " of '",
+                      workers.name, "' did not come within ", workers.timeout, " s"));
+    }
+    if (!callers.back().leads_to_same_user()) {
+      callers.pop_back();
+      continue;
+    }
+    Json message = receive_json(callers.back(), deadline);
+    const int rank = message.at("rank");
+    if (message.at("count") != workers.count) {
+      throw Error(cat("worker ", rank, " counts ", message["count"], " workers, and worker 0 ",
+                      workers.count));
+    }
+    if (!all.at(rank).is_null()) throw Error(cat("two workers have the rank ", rank));
+    all[rank] = std::move(message.at("says"));
+  }
+  return all;
+}
+
+Json lead(const Workers& workers, const Json& mine,
+          const std::function<Json(const std::vector<Json>&)>& decide) {
+  std::vector<Socket> callers;
+  Json verdict = result_or_error(
+      [&] {
+        const std::vector<Json> all = gather(workers, mine, callers);
+        const auto failed = std::ranges::find_if(all, is_error);
+        return failed != all.end() ? *failed : decide(all);
+      },
+      "");
+  // One that has gone shows in the engine's state.
+  for (Socket& socket : callers) {
+    result_or_error([&] { return send_json(socket, verdict, after(kGraceSeconds)), Json(); }, "");
+  }
+  return verdict;
+}
+
+}  // namespace
+
+Json muster(const Workers& workers, const std::function<Json()>& introduce,
+            const std::function<Json(const std::vector<Json>&)>& decide) {
+  if (workers.count == 1) return decide(std::vector<Json>(1, introduce()));
+  const Json mine = result_or_error(introduce, cat("worker ", workers.rank, ": "));
+  Json verdict = result_or_error(
+      [&] { return workers.rank == 0 ? lead(workers, mine, decide) : follow(workers, mine); }, "");
+  if (is_error(verdict)) throw error_in(is_error(mine) ? mine : verdict);
+  return verdict;
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,97 @@
+#include "server_side/overlap.h"
+
+#include <numeric>
+
+#include "sync/error.h"
+
+namespace weightsync::server_side {
+namespace {
+
+// For each stride in bytes, the largest first: how many steps of it can be taken.
+using Steps = std::map<int64_t, int64_t, std::greater<>>;
+
+void add_steps(Steps& steps, const TensorView& view) {
+  const int64_t size = size_of(view.dtype);
+  for (size_t d = 0; d < view.shape.size(); ++d) {
+    if (view.shape[d] > 1) steps[view.strides[d] * size] += view.shape[d] - 1;
+  }
+  steps[1] += size - 1;
+}
+
+int64_t reach_of(Steps::const_iterator begin, Steps::const_iterator end) {
+  return std::accumulate(begin, end, int64_t{0}, [](int64_t reach, const auto& steps) {
+    return reach + steps.first * steps.second;
+  });
+}
+
+intptr_t first_byte(const TensorView& view) {
+  return reinterpret_cast<intptr_t>(view.data);
+}
+
+intptr_t last_byte(const TensorView& view) {
+  Steps steps;
+  add_steps(steps, view);
+  return first_byte(view) + reach_of(steps.begin(), steps.end());
+}
+
+// Whether some of the steps add up to `distance`.
+bool can_walk(int64_t distance, Steps::const_iterator next, Steps::const_iterator end, int& tries) {
+  if (next == end || next->first == 0) return distance == 0;
+  const auto [stride, most] = *next++;
+  const int64_t fewest = (distance - reach_of(next, end) + stride - 1) / stride;
+  for (int64_t n = std::max<int64_t>(fewest, 0); n <= std::min(most, distance / stride); ++n) {
+    if (--tries < 0 || can_walk(distance - n * stride, next, end, tries)) return true;
+  }
+  return false;
+}
+
+// Each stride must pass all that the smaller ones reach.
+bool folds_onto_itself(const TensorView& view) {
+  std::multimap<int64_t, int64_t> extents;
+  for (size_t d = 0; d < view.shape.size(); ++d) {
+    if (view.shape[d] > 1) extents.emplace(view.strides[d], view.shape[d]);
+  }
+  int64_t reach = 0;
+  for (const auto& [stride, extent] : extents) {
+    constexpr int64_t kFurthest = int64_t{1} << 56;
+    if (stride <= reach || stride > kFurthest / extent) return true;
+    reach += stride * (extent - 1);
+  }
+  return false;
+}
+
+}  // namespace
+
+// From a's first byte forwards through a, and then on through b to its last byte.
+bool share_memory(const TensorView& a, const TensorView& b) {
+  if (a.device != b.device || a.count() == 0 || b.count() == 0) return false;
+  Steps steps;
+  add_steps(steps, a);
+  add_steps(steps, b);
+  const int64_t distance = last_byte(b) - first_byte(a);
+  int tries = 1 << 20;
+  return distance >= 0 && can_walk(distance, steps.begin(), steps.end(), tries);
+}
+
+void require_apart(const Manifest& slots, const std::vector<TensorView>& views) {
+  std::multimap<intptr_t, size_t> by_start;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].count() == 0) continue;
+    if (folds_onto_itself(views[i])) {
+      throw Error(Error::kMismatch,
+                  cat("the strides ", to_string(views[i].strides), " of ", slots[i].name(),
+                      " do not keep its elements ", to_string(views[i].shape), " apart"));
+    }
+    by_start.emplace(first_byte(views[i]), i);
+  }
+  for (auto one = by_start.begin(); one != by_start.end(); ++one) {
+    const intptr_t last = last_byte(views[one->second]);
+    for (auto other = std::next(one); other != by_start.end() && other->first <= last; ++other) {
+      if (!share_memory(views[one->second], views[other->second])) continue;
+      throw Error(Error::kMismatch, cat("the slots of ", slots[one->second].name(), " and ",
+                                        slots[other->second].name(), " overlap in memory"));
+    }
+  }
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,170 @@
+#include "server_side/worker.h"
+
+#include "sync/socket.h"
+
+namespace weightsync::server_side {
+namespace {
+
+// How long past a call's deadline a paused worker waits to hear what became of the update.
+constexpr std::chrono::seconds kGrace(5);
+
+Json sums_json(const std::vector<DigestSum>& sums) {
+  Json lanes = Json::array();
+  for (const DigestSum& sum : sums) {
+    for (const uint32_t lane : sum.lanes) lanes.push_back(lane);
+  }
+  return {{"sums", std::move(lanes)}};
+}
+
+}  // namespace
+
+std::vector<DigestSum> sums_in(const Json& answer) {
+  const Json& lanes = answer.at("sums");
+  std::vector<DigestSum> sums(lanes.size() / kDigestLanes);
+  for (size_t i = 0; i < sums.size() * kDigestLanes; ++i)
+    sums[i / kDigestLanes].lanes[i % kDigestLanes] = lanes[i];
+  return sums;
+}
+
+Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options options)
+    : slots_(declared),
+      options_(std::move(options)),
+      gate_(std::move(gate)),
+      data_listener_(options_.data_port == 0
+                         ? nullptr
+                         : Listener::tcp(options_.data_host, options_.data_port)),
+      swapper_(slots_, options_.swap, *gate_) {}
+
+const std::map<std::string, Worker::Call>& Worker::calls() {
+  static const std::map<std::string, Call> kCalls{
+      {"status", &Worker::status}, {"open", &Worker::open},         {"accept", &Worker::accept},
+      {"join", &Worker::join},     {"end", &Worker::end},           {"receive", &Worker::receive},
+      {"stage", &Worker::stage},   {"hold", &Worker::hold},         {"pause", &Worker::pause},
+      {"swap", &Worker::swap},     {"call_off", &Worker::call_off}, {"hash", &Worker::hash}};
+  return kCalls;
+}
+
+bool Worker::has_call(const std::string& call, bool with_body) const {
+  return with_body && calls().contains(call);
+}
+
+Json Worker::answer(const std::string& call, const Json& body) {
+  return (this->*calls().at(call))(body);
+}
+
+void Worker::interrupt() {
+  sessions_.close();
+  gate_->cancel_swaps();
+}
+
+void Worker::close() {
+  interrupt();
+  const std::lock_guard lock(updating_);  // the step in progress has just been cut off
+  // Once all have paused, the others may swap without this one.
+  swapper_.call_off("the receiver was closed during an update",
+                    !options_.is_alone && gate_->state().closed);
+}
+
+std::shared_ptr<Session> Worker::session_in(const Json& body) const {
+  return sessions_.find(body.at("session"), body.at("incarnation"));
+}
+
+std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
+  std::unique_lock lock(updating_, deadline);
+  if (!lock) throw Error("another update is still in progress");
+  return lock;
+}
+
+Json Worker::status(const Json& /*body*/) {
+  return {{"fault", fault()}};
+}
+
+Json Worker::open(const Json& body) {
+  const auto session = std::make_shared<Session>(
+      Session{.key = body.at("session"),
+              .incarnation = body.at("incarnation"),
+              .is_push = body.value("push", false),
+              .forced = body.value("force", false),
+              .senders = body.at("senders"),
+              .leaders = body.at("leaders").get<std::vector<size_t>>(),
+              .transport = transports_named(body.at("transport").get<std::string>()).front()});
+  try {
+    session->inlet = session->transport.listen({.host = options_.data_host,
+                                                .key = session->key,
+                                                .device = slots_.device(),
+                                                .fixed_port = data_listener_});
+  } catch (const Error& error) {
+    return {{"refusal", error.what()}};  // the trainer may have another transport to try
+  }
+  sessions_.offer(session);
+  return {{"address", session->inlet->address()}};
+}
+
+Json Worker::accept(const Json& body) {
+  // The senders have dialled by now, so this is quick, and `close` need not interrupt it.
+  const std::shared_ptr<Session> session =
+      sessions_.attach(body.at("session"), std::min(deadline_in(body), after(5)));
+  return {{"incarnation", session->incarnation}, {"push", session->is_push}};
+}
+
+Json Worker::join(const Json& body) {
+  session_in(body)->inlet->join(deadline_in(body));
+  return Json::object();
+}
+
+Json Worker::end(const Json& body) {
+  sessions_.end(body.at("session"));
+  return Json::object();
+}
+
+Json Worker::receive(const Json& body) {
+  const Deadline deadline = deadline_in(body);
+  const auto lock = lock_by(deadline);
+  swapper_.receive(*session_in(body), body.at("sequence"), deadline);
+  return Json::object();
+}
+
+Json Worker::stage(const Json& body) {
+  const Deadline deadline = deadline_in(body);
+  const auto lock = lock_by(deadline);
+  return sums_json(
+      swapper_.stage(*session_in(body), version_in(body), body.at("digests"), deadline));
+}
+
+Json Worker::hold(const Json& body) {
+  return {{"pins", gate_->hold(deadline_in(body))}, {"fault", fault()}};
+}
+
+Json Worker::pause(const Json& body) {
+  const Deadline deadline = deadline_in(body);
+  const auto lock = lock_by(deadline);
+  swapper_.pause(body.at("pins"), std::min(deadline, after(body.at("patience"))),
+                 deadline + kGrace);
+  session_in(body);  // a newer trainer may have come while the pins drained
+  return Json::object();
+}
+
+// It needs no session, which could end on some workers when others have swapped.
+Json Worker::swap(const Json& body) {
+  const auto lock = lock_by(deadline_in(body));
+  const Swapper::Committed committed = swapper_.commit(version_in(body));
+  return {{"pause_seconds", committed.pause_seconds},
+          {"serves_snapshot", committed.serves_snapshot},
+          {"staged_on_host", committed.staged_on_host},
+          {"hook_failure", committed.hook_failure}};
+}
+
+Json Worker::call_off(const Json& body) {
+  const auto lock = lock_by(Clock::now() + kGrace);
+  swapper_.call_off(body.at("reason"), body.at("spoils"));
+  return Json::object();
+}
+
+Json Worker::hash(const Json& body) {
+  const auto lock = lock_by(deadline_in(body));
+  gate_->require_whole();
+  if (gate_->state().closed) throw Error("an update is in progress; try again");
+  return sums_json(slots_.sums());
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <future>
+#include <vector>
+
+namespace weightsync {
+
+/// Runs step(0) here, and the others on a thread each. Returns what each threw, or null.
+inline std::vector<std::exception_ptr> in_parallel(size_t count,
+                                                   const std::function<void(size_t)>& step) {
+  std::vector<std::future<void>> running(count);
+  for (size_t i = 0; i < count; ++i)
+    running[i] = std::async(i == 0 ? std::launch::deferred : std::launch::async, step, i);
+  std::vector<std::exception_ptr> failures(count);
+  for (size_t i = 0; i < count; ++i) {
+    try {
+      running[i].get();
+    } catch (const std::exception&) {
+      failures[i] = std::current_exception();
+    }
+  }
+  return failures;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/gaps.h"
+
+namespace weightsync {
+
+/// Bytes [offset, offset + size) of a slot, which begin `at` bytes into the sender's snapshot.
+struct Chunk {
+  uint64_t slot = 0;
+  int64_t offset = 0;
+  int64_t size = 0;
+  int64_t at = 0;
+  /// How the slot's bytes are spread out in the snapshot.
+  Gaps gaps;
+
+  bool is_spread() const { return gaps.gap != 0; }
+  /// Past its last byte in the snapshot.
+  int64_t end() const { return at + gaps.distance(offset, size - 1) + 1; }
+  Chunk part(int64_t skipped, int64_t length) const {
+    return {slot, offset + skipped, length, at + gaps.distance(offset, skipped), gaps};
+  }
+
+  /// Unlike the others, this is safe on any numbers.
+  bool lies_within(int64_t snapshot) const {
+    if (at < 0 || offset < 0 || size <= 0 || size > snapshot - at) return false;
+    if (!is_spread()) return true;
+    constexpr int64_t kLongest = int64_t{1} << 60;
+    return gaps.gap > 0 && gaps.gap < kLongest && gaps.run > 0 && gaps.run < kLongest &&
+           (offset % gaps.run + size - 1) / gaps.run <= (snapshot - at - size) / gaps.gap;
+  }
+};
+
+}  // namespace weightsync

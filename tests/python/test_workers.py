@@ -1,0 +1,214 @@
+"""An engine of several workers, each on a thread of its own or in a process."""
+
+import concurrent.futures
+import contextlib
+import random
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+import outside
+import weightsync
+from weightsync import Slot, Workers
+
+SHAPE = (4, 12)
+
+
+def columns(rank, count):
+    width = SHAPE[1] // count
+    return [Slot("w", torch.zeros(4, width), shape=SHAPE, offsets=(0, rank * width))]
+
+
+def on_each(count, step):
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        return [pool.submit(step, rank) for rank in range(count)]
+
+
+@pytest.fixture
+def start(receive):
+    def start(count, **options):
+        name, slots = secrets.token_hex(), [columns(rank, count) for rank in range(count)]
+        started = on_each(
+            count, lambda r: receive(slots[r], workers=Workers(r, count, name=name), **options)
+        )
+        return [each.result() for each in started], [each[0].tensor for each in slots]
+
+    return start
+
+
+@pytest.mark.parametrize("swap", ["copy", "in_place"])
+@pytest.mark.parametrize("manual", [False, True])
+def test_workers_that_drift_apart_compute_each_batch_on_one_version(
+    start, publish_to, manual, swap
+):
+    receivers, weights = start(3, manual_commit=manual, swap=swap)
+    collective, seen = threading.Barrier(3, timeout=30), [[], [], []]
+
+    def serve(rank):
+        chance, receiver = random.Random(rank), receivers[rank]
+        while receiver.version is None or seen[rank][-1][0] != 30:
+            time.sleep(chance.random() * 0.002)
+            if manual:
+                receiver.commit()
+            with contextlib.nullcontext() if manual else receiver.pin():
+                collective.wait()
+                time.sleep(chance.random() * 0.002)
+                seen[rank].append((receiver.version, weights[rank].unique().item()))
+
+    trainer = {"w": torch.zeros(SHAPE)}
+    publisher = publish_to(trainer, receivers[2])
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        serving = [pool.submit(serve, rank) for rank in range(3)]
+        try:
+            outside.until(lambda: all(seen))
+            for step in range(1, 31):
+                trainer["w"].fill_(step)
+                publisher.publish(step).wait()
+        except BaseException:
+            collective.abort()
+            raise
+    assert [each.result() for each in serving] == [None] * 3
+    assert seen[0] == seen[1] == seen[2]
+    assert all((version or 0) == value for version, value in seen[0])
+    assert len(set(seen[0])) > 10
+
+
+def test_worker_0_can_see_a_staged_version_for_all(start, publish_to):
+    receivers, weights = start(2, manual_commit=True)
+    update = publish_to({"w": torch.ones(SHAPE)}, receivers[0]).publish(1)
+    outside.until(lambda: receivers[0].staged)
+    assert [each.result() for each in on_each(2, lambda r: receivers[r].commit())] == [True, True]
+    assert all(weight.all() for weight in weights)
+    update.wait()
+
+
+def test_a_worker_that_keeps_a_pin_or_skips_one_is_named_and_none_commits(start, publish_to):
+    receivers, weights = start(2, swap_timeout=0.1)
+    publisher = publish_to({"w": torch.ones(SHAPE)}, receivers[0])
+    with receivers[1].pin():
+        with pytest.raises(weightsync.EngineError, match=r"worker 0: .* must take the same pins"):
+            publisher.publish(1).wait()
+        with receivers[0].pin():
+            pass
+        with pytest.raises(weightsync.EngineError, match=r"worker 1: .* 1 pin\(s\) still open"):
+            publisher.publish(2).wait()
+    assert not any(weight.any() for weight in weights)
+    publisher.publish(3).wait()
+    assert [receiver.version for receiver in receivers] == [3, 3]
+
+
+def test_the_commands_see_one_engine(start, publish_to, tmp_path):
+    receivers, weights = start(4, token="secret")
+    trainer, url = {"w": torch.randn(SHAPE)}, receivers[3].url
+    saved = publish_to(trainer, checkpoints=tmp_path).save(5).wait().checkpoint
+    assert outside.run("push", saved, url, "--token=secret").returncode == 0
+    assert torch.equal(torch.cat(weights, 1), trainer["w"])
+    assert outside.run("verify", saved, url, "--token=secret").returncode == 0
+    assert outside.request(url, "/v1/weights", Authorization="Bearer secret")[1]["workers"] == 4
+    weights[2][1, 1] += 1
+    assert "w has changed" in outside.run("verify", url, "--token=secret").stdout
+
+
+def test_only_worker_0_stands_for_an_engine_in_this_process(start, stack):
+    receivers, weights = start(2, listen=None)
+    trainer = {"w": torch.ones(SHAPE)}
+    with pytest.raises(weightsync.EngineError, match="it is worker 1 of its engine"):
+        weightsync.Publisher(trainer, engines=receivers[1])
+    stack.enter_context(weightsync.Publisher(trainer, engines=receivers[0])).publish(1).wait()
+    assert weights[1].all()
+
+
+def test_a_hook_that_fails_on_one_worker_leaves_all_on_the_new_version(receive, publish_to):
+    name, hooks = secrets.token_hex(), [None, lambda step: 1 / 0]
+    started = on_each(
+        2, lambda r: receive(columns(r, 2), workers=Workers(r, 2, name=name), on_commit=hooks[r])
+    )
+    with pytest.raises(weightsync.EngineError, match="worker 1: on_commit failed after the swap"):
+        publish_to({"w": torch.ones(SHAPE)}, started[0].result()).publish(1).wait()
+    assert [each.result().version for each in started] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"model": columns(2, 3)}, r"w \[4, 12\] leave a gap: none holds its element \[0, 6\]"),
+        (
+            {"model": columns(0, 1)},
+            r"overlap: \[0:4, 0:6\] on worker 0 and \[0:4, 0:12\] on worker 1",
+        ),
+        ({"model": columns(2, 2)}, "worker 1: the slot .* falls outside w"),
+        ({"model": {"w": "text"}}, "worker 1: expected a name and a tensor"),
+        ({"swap": "in_place"}, 'worker 1 has swap="in_place", but worker 0 "copy"'),
+        ({"count": 3}, "worker 1 counts 3 workers, and worker 0 2"),
+    ],
+)
+def test_a_fault_at_construction_reaches_every_worker(receive, second, cause):
+    name = secrets.token_hex()
+
+    def construct(rank):
+        options = {"model": columns(rank, 2)} | (second if rank else {})
+        return receive(workers=Workers(rank, options.pop("count", 2), name=name), **options)
+
+    for each in on_each(2, construct):
+        with pytest.raises(weightsync.Error, match=cause):
+            each.result()
+
+
+@pytest.mark.parametrize(
+    ("workers", "cause"),
+    [
+        (Workers(0, 2, name="absent 1", timeout=0.05), "worker 1 of 'absent 1' did not come"),
+        (Workers(1, 2, name="absent 0", timeout=0.05), "worker 0 of 'absent 0' did not come"),
+        (Workers(0, 2), "need a name"),
+        (Workers(2, 2), "no rank 2 among 2"),
+        (Workers(0, 257), "1 to 256 workers"),
+        ((0, 2), "must be a Workers"),
+    ],
+)
+def test_workers_that_cannot_meet_say_why(receive, workers, cause):
+    with pytest.raises(weightsync.Error, match=cause):
+        receive(columns(0, 1), workers=workers)
+
+
+SECOND_WORKER = """
+import sys, torch, weightsync
+slot = weightsync.Slot("w", torch.zeros(4, 6), shape=(4, 12), offsets=(0, 6))
+with weightsync.Receiver([slot], listen=sys.argv[1], workers=weightsync.Workers(1, 2)):
+    sys.stdin.read()
+"""
+
+
+def test_a_worker_that_freezes_or_dies_is_named_and_the_others_keep_their_version(
+    receive, publish_to, stack
+):
+    with outside.dead_engine(accepts=False) as url:
+        pass
+    command = [sys.executable, "-c", SECOND_WORKER, url]
+    second = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+    stack.callback(second.kill)
+    slots, trainer = columns(0, 2), {"w": torch.ones(SHAPE)}
+    first = receive(slots, listen=url, workers=Workers(0, 2))
+    publisher = publish_to(trainer, first, timeout=3)
+    publisher.publish(1).wait()
+
+    second.send_signal(signal.SIGSTOP)
+    trainer["w"].fill_(2)
+    with pytest.raises(weightsync.EngineError, match="timed out"):
+        publisher.publish(2).wait()
+    assert first.version == 1 and (slots[0].tensor == 1).all()
+    second.send_signal(signal.SIGCONT)
+    publisher.publish(3).wait()
+
+    second.kill()
+    second.wait()
+    with pytest.raises(weightsync.EngineError, match="worker 1 has gone"):
+        publisher.publish(4).wait()
+    assert first.version == 3
+    assert outside.request(url, "/ready")[0] == 503
+    assert outside.request(url, "/v1/weights")[1]["state"] == "broken"

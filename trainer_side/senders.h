@@ -1,0 +1,26 @@
+#pragma once
+
+#include "sync/transport/transport.h"
+
+namespace weightsync::trainer_side {
+
+/// One rank's senders to an engine, one for each of its workers. The methods are those of Sender.
+class Senders {
+ public:
+  void add(std::unique_ptr<Sender> sender) { senders_.push_back(std::move(sender)); }
+  void clear() { senders_.clear(); }
+  bool empty() const { return senders_.empty(); }
+
+  void join(Deadline deadline);
+  /// Leaves a failure for `finish` to throw.
+  void start(std::vector<Shipment> shipments, Deadline deadline);
+  void finish(Deadline deadline);
+  bool connected() const;
+  void abort();
+
+ private:
+  std::vector<std::unique_ptr<Sender>> senders_;
+  std::vector<std::exception_ptr> not_started_;
+};
+
+}  // namespace weightsync::trainer_side

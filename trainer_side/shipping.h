@@ -1,0 +1,16 @@
+// Which bytes go to which worker of an engine. Pure functions.
+#pragma once
+
+#include "sync/plan.h"
+#include "trainer_side/snapshots.h"
+
+namespace weightsync::trainer_side {
+
+/// What a rank with these pieces sends to the worker.
+std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
+                              const std::vector<Captured::Piece>& pieces);
+
+/// What all ranks send to all workers.
+int64_t payload_of(const PlannedEngine& engine);
+
+}  // namespace weightsync::trainer_side
