@@ -30,6 +30,10 @@ constexpr std::array<Row, 16> kRows{{{"F32", 4},
 
 }  // namespace
 
+bool exists(DType dtype) {
+  return static_cast<size_t>(dtype) < kRows.size();
+}
+
 int64_t size_of(DType dtype) {
   return kRows[static_cast<size_t>(dtype)].size;
 }

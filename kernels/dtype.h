@@ -8,6 +8,9 @@
 
 namespace weightsync {
 
+/// Whether it is one of the enum's values.
+bool exists(DType dtype);
+
 /// Bytes per element.
 int64_t size_of(DType dtype);
 

@@ -1,6 +1,8 @@
 #include "server_side/coverage.h"
 
-#include "sync/json.h"
+#include <utility>
+
+#include "sync/error.h"
 
 namespace weightsync::server_side {
 namespace {
@@ -117,11 +119,7 @@ void require_inside(const Holdings& holdings) {
   for (size_t i = 0; i < holdings.tensors.size(); ++i) {
     const TensorInfo& info = holdings.tensors[i];
     const Region& region = holdings.regions[i];
-    try {
-      shape_from(Json(info.shape));
-    } catch (const Error& error) {
-      throw restated(error, info.name() + ": ");
-    }
+    require_possible(info.shape, info.name());
     if (fits(region, info.shape)) continue;
     if (region.offsets.size() != info.shape.size() || region.extents.size() != info.shape.size()) {
       throw Error(Error::kMismatch,

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstring>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <sstream>
 #include <string>
@@ -15,8 +16,18 @@
 namespace weightsync::server_side {
 namespace {
 
-std::map<uintptr_t, uintptr_t> ranges_unsafe_to_write() {
-  std::map<uintptr_t, uintptr_t> begins_by_end;
+using Spans = std::vector<std::pair<uintptr_t, size_t>>;
+using Ranges = std::map<uintptr_t, uintptr_t>;  // their beginnings, by their ends
+
+struct Mapped {
+  bool is_readable = false;
+  bool is_read_only = false;
+  bool reaches_file = false;
+};
+
+// Adjacent ones are joined.
+Ranges ranges_where(const std::function<bool(const Mapped&)>& is_wanted) {
+  Ranges ranges;
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
     uintptr_t begin = 0;
@@ -26,9 +37,11 @@ std::map<uintptr_t, uintptr_t> ranges_unsafe_to_write() {
     std::istringstream(line) >> std::hex >> begin >> dash >> end >> access;
     // Memory that processes share on purpose shows as a deleted file.
     const bool reaches_file = access.ends_with('s') && !line.ends_with("(deleted)");
-    if (access.starts_with("r-") || reaches_file) begins_by_end[end] = begin;
+    if (!is_wanted({access.starts_with('r'), access.starts_with("r-"), reaches_file})) continue;
+    const auto before = ranges.extract(begin);
+    ranges[end] = before ? before.mapped() : begin;
   }
-  return begins_by_end;
+  return ranges;
 }
 
 // In one step, so that threads may go on reading.
@@ -44,15 +57,32 @@ void replace_with_copy(uintptr_t begin, uintptr_t end) {
   throw system_failure("cannot detach the weights from their mapped file");
 }
 
-}  // namespace
-
-void detach_from_files(const std::vector<std::pair<uintptr_t, size_t>>& spans) {
-  const auto begins_by_end = ranges_unsafe_to_write();
+void detach(const Spans& spans, const Ranges& ranges) {
   for (const auto& [address, size] : spans) {
-    const auto range = begins_by_end.upper_bound(address);
-    if (range != begins_by_end.end() && range->second < address + size)
+    const auto range = ranges.upper_bound(address);
+    if (range != ranges.end() && range->second < address + size)
       replace_with_copy(address, address + size);
   }
+}
+
+}  // namespace
+
+void detach_from_files(const Spans& spans) {
+  detach(spans, ranges_where([](const Mapped& it) { return it.is_read_only || it.reaches_file; }));
+}
+
+void detach_read_only(const Spans& spans) {
+  detach(spans, ranges_where(&Mapped::is_read_only));
+}
+
+std::optional<size_t> first_unreadable(const Spans& spans) {
+  const Ranges ranges = ranges_where(&Mapped::is_readable);
+  for (size_t i = 0; !ranges.empty() && i < spans.size(); ++i) {
+    const auto [address, size] = spans[i];
+    const auto range = ranges.upper_bound(address);
+    if (range == ranges.end() || range->second > address || range->first - address < size) return i;
+  }
+  return std::nullopt;
 }
 
 }  // namespace weightsync::server_side

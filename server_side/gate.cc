@@ -2,29 +2,43 @@
 
 namespace weightsync::server_side {
 
+void require_whole(const std::string& fault) {
+  if (fault.empty()) return;
+  throw Error(Error::kEngine, cat("the engine's weights are not whole, as ", fault,
+                                  ". The next version repairs them."));
+}
+
 Pin::~Pin() {
   gate_->release(thread_);
 }
 
+void Pin::require_whole() const {
+  server_side::require_whole(fault_);
+}
+
 std::unique_ptr<Pin> Gate::pin(Nesting nesting, Deadline deadline) {
+  std::unique_ptr<Pin> pin = pin_as_they_are(nesting, deadline);
+  if (pin) pin->require_whole();
+  return pin;
+}
+
+std::unique_ptr<Pin> Gate::pin_as_they_are(Nesting nesting, Deadline deadline) {
   const std::thread::id thread = std::this_thread::get_id();
   std::unique_lock lock(mutex_);
-  while (true) {
-    throw_if_spoilt();
-    const bool nested =
-        nesting == kNested ? !holders_.empty() : nesting == kByThread && holders_.contains(thread);
+  while (hook_ != thread) {
     const Clock::time_point now = Clock::now();
     const bool is_held = now < held_until_;
-    if (closed_ ? swapper_ == thread : nested) break;
-    if (!closed_ && (!is_held || taken_ < allowed_)) {
-      ++taken_;
+    const bool nested =
+        nesting == kNested ? !holders_.empty() : nesting == kByThread && holders_.contains(thread);
+    if (closed_ ? now >= spoils_at_ : nested || !is_held || taken_ < allowed_) {
+      if (++taken_ > allowed_) changed_.notify_all();
       break;
     }
     if (now >= deadline) return nullptr;
-    changed_.wait_until(lock, std::min({deadline, spoils_at_, is_held ? held_until_ : deadline}));
+    changed_.wait_until(lock, std::min(deadline, closed_ ? spoils_at_ : held_until_));
   }
   holders_.insert(thread);
-  return std::unique_ptr<Pin>(new Pin(shared_from_this(), version_));
+  return std::unique_ptr<Pin>(new Pin(shared_from_this(), version_, fault()));
 }
 
 void Gate::release(std::thread::id thread) {
@@ -33,43 +47,27 @@ void Gate::release(std::thread::id thread) {
   if (holders_.empty()) changed_.notify_all();
 }
 
-void Gate::throw_if_spoilt() const {
-  if (const std::string why = fault(); !why.empty()) {
-    throw Error(Error::kEngine, cat("the engine's weights are not whole, as ", why,
-                                    ". The next version repairs them."));
-  }
-}
-
-void Gate::require_whole() const {
-  const std::lock_guard lock(mutex_);
-  throw_if_spoilt();
-}
-
-int64_t Gate::hold(Deadline deadline) {
-  const std::lock_guard lock(mutex_);
-  allowed_ = taken_;
-  held_until_ = cancelled_ ? Deadline::min() : deadline;
-  return taken_;
-}
-
-void Gate::close(int64_t pins, Deadline deadline) {
+int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
   const Clock::time_point start = Clock::now();
   std::unique_lock lock(mutex_);
-  // After a hold that ran out, this worker may be ahead of the count that the others stop at.
-  const bool has_overrun = start >= held_until_ && taken_ > pins;
-  const auto has_drained = [&] { return holders_.empty() && taken_ >= pins; };
-  allowed_ = pins;
+  settle();
+  allowed_ = pins.value_or(0);
+  const auto has_passed = [&] { return pins && taken_ > *pins; };
+  const auto has_drained = [&] { return holders_.empty() && taken_ >= allowed_; };
+  closed_ = interrupted_ = false;
   held_until_ = Deadline::max();
-  swap_waits_ = true;
+  swap_waits_ = !has_passed();
   changed_.notify_all();
-  changed_.wait_until(lock, deadline, [&] { return has_drained() || cancelled_ || has_overrun; });
+  changed_.wait_until(lock, deadline,
+                      [&] { return has_passed() || has_drained() || interrupted_ || cancelled_; });
   swap_waits_ = false;
-  held_until_ = Deadline::min();
-  closed_ = closed_ || (has_drained() && !cancelled_ && !has_overrun);
-  if (closed_ && !cancelled_) return;
+  const bool goes_on = (has_passed() || has_drained()) && !interrupted_ && !cancelled_;
+  closed_ = goes_on && !has_passed();
+  held_until_ = goes_on && has_passed() ? deadline : Deadline::min();
   changed_.notify_all();
+  if (goes_on) return taken_;
   if (cancelled_) throw Error("the receiver was closed");
-  if (has_overrun) throw Error("timed out before the swap began");
+  if (interrupted_) throw Error("the update was called off");
   throw Error(cat("the swap gave up after ", static_cast<int>(seconds_since(start) * 10) / 10.0,
                   " s, ", why_not_closed()));
 }
@@ -81,33 +79,36 @@ std::string Gate::why_not_closed() const {
                taken_ < allowed_ ? "as often on all workers" : "more often", remedy);
   }
   if (holders_.empty()) {
-    return cat("having taken ", taken_, " pin(s) of this version where another worker has taken ",
-               allowed_, ". All workers must take the same pins");
+    return cat("having taken ", taken_, " pin(s) where another worker has taken ", allowed_,
+               ". All workers must take the same pins");
   }
   return cat("with ", holders_.size(), " pin(s) still open. Pin for less long", remedy);
 }
 
-void Gate::install(const Version& version) {
+void Gate::install(const Version& version, const std::function<void()>& hook) {
+  {
+    const std::lock_guard lock(mutex_);
+    version_ = version;
+    fault_.clear();
+    hook_ = std::this_thread::get_id();
+  }
+  hook();
   const std::lock_guard lock(mutex_);
-  version_ = version;
-  fault_.clear();
-  taken_ = 0;
-  spoils_at_ = Deadline::max();
-  swapper_ = std::this_thread::get_id();
+  hook_ = {};
 }
 
 void Gate::open() {
   const std::lock_guard lock(mutex_);
+  settle();
   closed_ = false;
-  swapper_ = {};
   held_until_ = Deadline::min();
-  spoils_at_ = Deadline::max();
   changed_.notify_all();
 }
 
 void Gate::spoil(const std::string& reason) {
   {
     const std::lock_guard lock(mutex_);
+    settle();
     fault_ = reason;
     version_.reset();
   }
@@ -116,19 +117,31 @@ void Gate::spoil(const std::string& reason) {
 
 void Gate::spoil_at(Deadline deadline) {
   const std::lock_guard lock(mutex_);
+  settle();
   spoils_at_ = deadline;
+  changed_.notify_all();
+}
+
+void Gate::interrupt() {
+  const std::lock_guard lock(mutex_);
+  interrupted_ = true;
   changed_.notify_all();
 }
 
 void Gate::cancel_swaps() {
   const std::lock_guard lock(mutex_);
   cancelled_ = true;
-  if (!swap_waits_) held_until_ = Deadline::min();
   changed_.notify_all();
 }
 
 std::string Gate::fault() const {
   return Clock::now() >= spoils_at_ ? "an update was never committed" : fault_;
+}
+
+void Gate::settle() {
+  fault_ = fault();
+  if (!fault_.empty()) version_.reset();
+  spoils_at_ = Deadline::max();
 }
 
 Gate::State Gate::state() const {
@@ -137,9 +150,9 @@ Gate::State Gate::state() const {
   return {why.empty() ? version_ : std::nullopt, closed_, swap_waits_, std::move(why)};
 }
 
-bool Gate::is_swapping_here() const {
+bool Gate::is_in_hook() const {
   const std::lock_guard lock(mutex_);
-  return swapper_ == std::this_thread::get_id();
+  return hook_ == std::this_thread::get_id();
 }
 
 }  // namespace weightsync::server_side

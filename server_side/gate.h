@@ -1,7 +1,12 @@
 // Keeps readers and swaps apart. Every method is thread-safe, and none calls out while it locks.
+//
+// An engine's workers take the same pins, though not at the same moments. Their gates count them,
+// granted or refused, and close at one count: a worker that stopped short of another would leave it
+// waiting in a collective, under its pin.
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -25,14 +30,16 @@ class Pin {
 
   /// Empty before the first version.
   const std::optional<Version>& version() const { return version_; }
+  void require_whole() const;
 
  private:
   friend class Gate;
-  Pin(std::shared_ptr<Gate> gate, std::optional<Version> version)
-      : gate_(std::move(gate)), version_(std::move(version)) {}
+  Pin(std::shared_ptr<Gate> gate, std::optional<Version> version, std::string fault)
+      : gate_(std::move(gate)), version_(std::move(version)), fault_(std::move(fault)) {}
 
   std::shared_ptr<Gate> gate_;
   std::optional<Version> version_;
+  std::string fault_;
   std::thread::id thread_ = std::this_thread::get_id();
 };
 
@@ -50,23 +57,24 @@ class Gate : public std::enable_shared_from_this<Gate> {
 
   /// Null if a swap still holds the gate at the deadline. Throws while the weights are not whole.
   std::unique_ptr<Pin> pin(Nesting nesting, Deadline deadline);
+  /// Likewise, but it leaves that check to the caller.
+  std::unique_ptr<Pin> pin_as_they_are(Nesting nesting, Deadline deadline);
 
-  void require_whole() const;
-
-  /// Turns new pins away, until the deadline at most. Returns how many have been taken since the
-  /// last version, not counting nested ones.
-  int64_t hold(Deadline deadline);
-  /// Lets that count rise to `pins`, and waits for all to end. At the deadline it opens again, and
-  /// throws.
-  void close(int64_t pins, Deadline deadline);
-  /// With the gate closed: the weights are now `version`, and this thread alone may pin them.
-  void install(const Version& version);
+  /// Lets the count rise to `pins`, if given, turns later ones away, and waits for all to end. It
+  /// returns the count. If that has passed `pins`, it returns at once and is not closed, but goes
+  /// on turning pins away. At the deadline it opens again, and throws.
+  int64_t close(std::optional<int64_t> pins, Deadline deadline);
+  /// With the gate closed: the weights are now `version`. Only `hook`, which must not throw, may
+  /// pin them yet.
+  void install(const Version& version, const std::function<void()>& hook);
   void open();
   /// Opens, but refuses pins, with `reason`, until a version is installed.
   void spoil(const std::string& reason);
-  /// If the gate is still closed at `deadline`, it counts as spoilt.
+  /// If the gate is still closed at `deadline`, it counts as spoilt from then on.
   void spoil_at(Deadline deadline);
-  /// Fails a `close` that is waiting, and every later one.
+  /// Fails a `close` that is waiting.
+  void interrupt();
+  /// And every later one.
   void cancel_swaps();
 
   struct State {
@@ -76,14 +84,14 @@ class Gate : public std::enable_shared_from_this<Gate> {
     std::string fault;        // empty while the weights are whole
   };
   State state() const;
-  /// Whether this thread has installed a version, and not yet opened.
-  bool is_swapping_here() const;
+  bool is_in_hook() const;
 
  private:
   friend class Pin;
   void release(std::thread::id thread);
   std::string fault() const;
-  void throw_if_spoilt() const;
+  /// Makes a fault that is due to `spoil_at` last.
+  void settle();
   std::string why_not_closed() const;
 
   const bool is_manual_;
@@ -95,11 +103,15 @@ class Gate : public std::enable_shared_from_this<Gate> {
   Deadline held_until_ = Deadline::min();
   bool swap_waits_ = false;
   bool closed_ = false;
+  bool interrupted_ = false;
   bool cancelled_ = false;
-  std::thread::id swapper_;
+  std::thread::id hook_;
   Deadline spoils_at_ = Deadline::max();
   std::string fault_;
   std::optional<Version> version_;
 };
+
+/// Throws, unless `fault` is empty.
+void require_whole(const std::string& fault);
 
 }  // namespace weightsync::server_side

@@ -23,15 +23,6 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& t
   if (!valid) throw Error("the plan does not fit the engine's slots");
 }
 
-// What every step of an update tells the workers.
-Json header_of(const Json& body) {
-  Json header = Json::object();
-  for (const char* key : {"session", "incarnation", "sequence", "step", "digest"}) {
-    if (body.contains(key)) header[key] = body[key];
-  }
-  return header;
-}
-
 }  // namespace
 
 Lead::Lead(Team team, Options options)
@@ -71,7 +62,7 @@ std::string Lead::fault() {
 }
 
 void Lead::close() {
-  team_.own().interrupt();
+  team_.tell("retire", Json::object());
   const std::lock_guard lock(updating_);
   if (pending_) call_off(kCalledOff);
 }
@@ -173,7 +164,7 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
     } catch (const Error& error) {
       takeover = error;
     }
-    team_.tell("end", header_of(body));
+    team_.tell("end", {{"session", session->key}});
     if (lock) staging_ = false;
     if (lock && pending_ && pending_->version.incarnation == session->incarnation)
       call_off(
@@ -187,12 +178,22 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
   }
 }
 
+// What every step of an update tells the workers.
+Json Lead::header_of(const Json& body) const {
+  Json header{{"attempt", attempt_}};
+  for (const char* key : {"session", "incarnation", "sequence", "step", "digest"}) {
+    if (body.contains(key)) header[key] = body[key];
+  }
+  return header;
+}
+
 // A version replaces any other that was not committed.
 void Lead::begin(const Version& version) {
   const bool was_received = pending_ && pending_->digests.empty() &&
                             pending_->version.incarnation == version.incarnation &&
                             pending_->version.sequence == version.sequence;
   if (pending_ && !was_received) call_off(kCalledOff);
+  if (!was_received) ++attempt_;
   pending_ = {version};
   staging_ = true;
 }
@@ -200,22 +201,22 @@ void Lead::begin(const Version& version) {
 void Lead::call_off(const std::string& reason) {
   // A worker that is alone knows better whether it has written anything.
   const bool spoils = std::exchange(pending_, std::nullopt)->has_touched && team_.size() > 1;
-  team_.tell("call_off", {{"reason", reason}, {"spoils", spoils}});
+  team_.tell("call_off", {{"attempt", attempt_}, {"reason", reason}, {"spoils", spoils}});
 }
 
-// Workers take the same pins, but not at the same moments. One that stopped short of another would
-// leave it waiting, under its pin, in a collective. So all go on to the furthest one's count.
+// Until all workers have stopped at one count of pins, each goes on to the furthest one's.
 void Lead::pause(const Json& body, Deadline deadline) {
-  int64_t pins = 0;
-  bool is_whole = true;  // if not, some have refused pins that others took
-  for (const Json& held : team_.ask("hold", Json::object(), deadline)) {
-    pins = std::max<int64_t>(pins, held.at("pins"));
-    is_whole = is_whole && held.at("fault").get<std::string>().empty();
-  }
+  const Deadline pins_by = after(options_.swap_timeout);
   Json order = header_of(body);
-  order["pins"] = is_whole ? pins : 0;
-  order["patience"] = options_.swap_timeout;
-  team_.ask("pause", order, deadline);
+  for (int64_t pins = 0;;) {
+    order["pins"] = pins;
+    order["patience"] = seconds_until(pins_by);
+    for (const Json& answer : team_.ask("pause", order, deadline))
+      pins = std::max<int64_t>(pins, answer.at("pins"));
+    if (order["pins"] == pins || team_.size() == 1) return;
+    if (Clock::now() >= std::min(pins_by, deadline))
+      throw Error("the swap gave up, as new pins kept coming within open ones. Pin for less long");
+  }
 }
 
 std::vector<std::string> Lead::digests_in(const std::vector<Json>& answers) const {
@@ -261,16 +262,22 @@ Json Lead::stage(const Json& body) {
 
 Json Lead::swap(const Json& body, const Session& session, Deadline deadline) {
   pending_->has_touched = true;
-  // Workers that have paused must not part ways for want of a moment.
-  const std::vector<Json> answers =
-      team_.ask("swap", header_of(body), std::max(deadline, after(5)));
-  const auto most = [&](const char* key) {
-    return std::ranges::max(answers, {}, [&](const Json& answer) { return answer.at(key); })[key];
+  // Workers that have paused must not part ways for want of a moment. None resumes before all have
+  // swapped, or it could begin a batch that another then refuses.
+  const auto ask = [&](const char* call) {
+    return team_.ask(call, header_of(body), std::max(deadline, after(5)));
+  };
+  const std::vector<Json> answers = ask("swap");
+  const std::vector<Json> pauses = ask("resume");
+  const auto most = [](const std::vector<Json>& all, const char* key) -> Json {
+    return std::ranges::max(all, {}, [&](const Json& answer) { return answer.at(key); })[key];
   };
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  Json done{{"time", now.count()}, {"transport", session.transport.name}};
-  for (const char* key : {"pause_seconds", "serves_snapshot", "staged_on_host"})
-    done[key] = most(key);
+  Json done{{"time", now.count()},
+            {"transport", session.transport.name},
+            {"pause_seconds", most(pauses, "pause_seconds")},
+            {"serves_snapshot", most(answers, "serves_snapshot")},
+            {"staged_on_host", most(answers, "staged_on_host")}};
   {
     const std::lock_guard lock(mutex_);
     served_id_ = pending_->version.id();

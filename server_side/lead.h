@@ -41,7 +41,8 @@ class Lead final : public Service {
 
   /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
   Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
-  /// These five need the lock.
+  /// These six need the lock.
+  Json header_of(const Json& body) const;
   void begin(const Version& version);
   void pause(const Json& body, Deadline deadline);
   Json swap(const Json& body, const Session& session, Deadline deadline);
@@ -66,6 +67,7 @@ class Lead final : public Service {
   };
   std::timed_mutex updating_;
   std::optional<Pending> pending_;
+  uint64_t attempt_ = 0;
   std::atomic<bool> staging_ = false;
 
   std::mutex mutex_;

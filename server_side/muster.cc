@@ -73,13 +73,15 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
   } catch (const Error& error) {
     throw restated(error, cat("is there another worker 0 of '", workers.name, "'? It "));
   }
-  const Deadline deadline = after(workers.timeout);
+  Deadline deadline = after(workers.timeout);
+  std::optional<Error> fault;  // which those that come a moment later should hear too
   std::vector<Json> all(workers.count);
   all[0] = mine;
   while (std::ssize(callers) < workers.count - 1) {
     try {
       callers.push_back(listener->accept(kGreeting, deadline));
     } catch (const Error&) {
+      if (fault) break;
       throw Error(cat("worker ", std::ranges::find_if(all, &Json::is_null) - all.begin(), " of '",
                       workers.name, "' did not come within ", workers.timeout, " s"));
     }
@@ -89,13 +91,16 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
     }
     Json message = receive_json(callers.back(), deadline);
     const int rank = message.at("rank");
+    if (fault) continue;
     if (message.at("count") != workers.count) {
-      throw Error(cat("worker ", rank, " counts ", message["count"], " workers, and worker 0 ",
-                      workers.count));
+      fault.emplace(cat("worker ", rank, " counts ", message["count"], " workers, and worker 0 ",
+                        workers.count));
+    } else if (!std::exchange(all.at(rank), std::move(message.at("says"))).is_null()) {
+      fault.emplace(cat("two workers have the rank ", rank));
     }
-    if (!all.at(rank).is_null()) throw Error(cat("two workers have the rank ", rank));
-    all[rank] = std::move(message.at("says"));
+    if (fault) deadline = std::min(deadline, after(kGraceSeconds));
   }
+  if (fault) throw Error(*fault);
   return all;
 }
 

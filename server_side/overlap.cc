@@ -62,6 +62,10 @@ bool folds_onto_itself(const TensorView& view) {
 
 }  // namespace
 
+std::pair<uintptr_t, size_t> span_of(const TensorView& view) {
+  return {first_byte(view), last_byte(view) + 1 - first_byte(view)};
+}
+
 // From a's first byte forwards through a, and then on through b to its last byte.
 bool share_memory(const TensorView& a, const TensorView& b) {
   if (a.device != b.device || a.count() == 0 || b.count() == 0) return false;

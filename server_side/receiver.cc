@@ -58,7 +58,6 @@ Receiver::Receiver(const std::function<Declared()>& declare, const ReceiverOptio
       is_manual_(options.manual_commit),
       gate_(std::make_shared<Gate>(is_manual_)) {
   if (is_manual_) standing_ = await_pin(Gate::kOutermost);
-  stands_ = is_manual_;
   std::optional<Exposure> exposure;
   LoadRules rules;
   url_ = muster(
@@ -138,20 +137,26 @@ Control Receiver::control() const {
   };
 }
 
-std::unique_ptr<Pin> Receiver::pin(Gate::Nesting nesting, Deadline deadline) {
+void Receiver::refuse_manual() const {
   if (is_manual_)
     throw Error("with manual_commit there are no pins: the weights change only within commit()");
+}
+
+std::unique_ptr<Pin> Receiver::pin(Gate::Nesting nesting, Deadline deadline) {
+  refuse_manual();
   return gate_->pin(nesting, deadline);
 }
 
 std::unique_ptr<Pin> Receiver::pin() {
-  std::unique_ptr<Pin> at_once = pin(Gate::kByThread, Clock::now());
-  return at_once ? std::move(at_once) : await_pin(Gate::kByThread);
+  refuse_manual();
+  std::unique_ptr<Pin> pin = await_pin(Gate::kByThread);
+  pin->require_whole();
+  return pin;
 }
 
 std::unique_ptr<Pin> Receiver::await_pin(Gate::Nesting nesting) {
   const double patience = swap_timeout_ + kPinSeconds;
-  if (std::unique_ptr<Pin> pin = gate_->pin(nesting, after(patience))) return pin;
+  if (std::unique_ptr<Pin> pin = gate_->pin_as_they_are(nesting, after(patience))) return pin;
   throw Error(Error::kEngine, cat("a swap has kept the weights for over ", patience, " s"));
 }
 
@@ -162,30 +167,27 @@ void Receiver::require_manual(const char* call) const {
 
 bool Receiver::staged() const {
   require_manual("staged");
-  return !stands_ || gate_->state().is_awaited;
+  const Gate::State gate = gate_->state();
+  return gate.is_awaited || !gate.fault.empty();
 }
 
 bool Receiver::commit() {
   require_manual("commit");
-  if (gate_->is_swapping_here()) throw Error("on_commit runs within commit, and cannot call it");
+  if (gate_->is_in_hook())
+    throw Error("commit waits for on_commit, which therefore cannot call it");
   const std::lock_guard lock(committing_);
   const auto id_of = [](const std::unique_ptr<Pin>& pin) {
     return pin && pin->version() ? pin->version()->id() : "";
   };
   const std::string before = id_of(standing_);
   standing_.reset();
-  try {
-    standing_ = await_pin(Gate::kOutermost);
-  } catch (const Error&) {
-    stands_ = false;
-    throw;
-  }
-  stands_ = true;
+  standing_ = await_pin(Gate::kOutermost);
+  standing_->require_whole();
   return id_of(standing_) != before;
 }
 
 void Receiver::close() {
-  if (gate_->is_swapping_here())
+  if (gate_->is_in_hook())
     throw Error("close waits for the commit, so on_commit must leave it to another thread");
   shut_down();
 }

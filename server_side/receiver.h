@@ -43,7 +43,9 @@ class Receiver {
   Json introduce(const Declared& declared, const ReceiverOptions& options,
                  const std::optional<Exposure>& exposure);
   void lead(const std::vector<Json>& workers, const LoadRules& rules);
+  /// As Gate::pin_as_they_are.
   std::unique_ptr<Pin> await_pin(Gate::Nesting nesting);
+  void refuse_manual() const;
   void require_manual(const char* call) const;
   void shut_down();
 
@@ -57,7 +59,6 @@ class Receiver {
   // An engine that commits by hand holds a pin at all other times.
   std::mutex committing_;
   std::unique_ptr<Pin> standing_;
-  std::atomic<bool> stands_ = false;
 
   std::mutex closing_;
   std::shared_ptr<Worker> worker_;

@@ -1,9 +1,30 @@
 #include "server_side/slots.h"
 
 #include "kernels/cpu/parallel.h"
+#include "server_side/file_backed.h"
 #include "server_side/overlap.h"
 
 namespace weightsync::server_side {
+namespace {
+
+void make_writable(const Manifest& slots, const std::vector<TensorView>& views) {
+  require_apart(slots, views);
+  std::vector<std::pair<uintptr_t, size_t>> spans;
+  std::vector<const TensorInfo*> owners;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].device.is_gpu() || views[i].count() == 0) continue;
+    spans.push_back(span_of(views[i]));
+    owners.push_back(&slots[i]);
+  }
+  if (const std::optional<size_t> bad = first_unreadable(spans)) {
+    throw Error(
+        cat("a slot of ", owners[*bad]->name(),
+            " is not all in host memory. Are its device, address, dtype and strides right?"));
+  }
+  detach_read_only(spans);
+}
+
+}  // namespace
 
 Slots::Slots(const Declared& declared)
     : manifest_(declared.holdings.tensors), host_(declared.host) {
@@ -18,7 +39,7 @@ Slots::Slots(const Declared& declared)
     if (!device_.is_gpu()) device_ = view.device;
   }
   check(views);
-  if (declared.is_by_hand) require_apart(manifest_, views);
+  if (declared.is_by_hand) make_writable(manifest_, views);
   if (!device_.is_gpu()) return;
   card_.emplace(device_.index, cuts_);
   intake_.emplace(device_.index);

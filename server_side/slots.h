@@ -31,7 +31,8 @@ struct Declared {
   Host host;
   LoadRules rules;
   SwapMode swap = SwapMode::kCopy;  // unless the user chooses
-  /// Whether the user has placed the slots, which are then refused if they overlap in memory.
+  /// Whether the user has placed the slots. They are then refused if they overlap in memory, and
+  /// copied out of any mapping that is read-only.
   bool is_by_hand = false;
 };
 

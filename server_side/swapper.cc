@@ -123,49 +123,53 @@ void Swapper::stage_in_place(const Session& session, const Version& version,
   gate_.spoil_at(deadline);
 }
 
-void Swapper::pause(int64_t pins, Deadline deadline, Deadline ends_by) {
-  gate_.close(pins, deadline);
-  gate_.spoil_at(ends_by);
+int64_t Swapper::pause(std::optional<int64_t> pins, Deadline deadline) {
+  pause_.reset();
+  const int64_t taken = gate_.close(pins, deadline);
+  if (taken > pins.value_or(taken)) return taken;
   Pause pause{Clock::now(), mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
   slots_.await_queued_work(deadline);
   pause_ = std::move(pause);
+  return taken;
 }
 
 Swapper::Committed Swapper::commit(const Version& version) {
   if (!pause_ || !next_ || next_->staging || next_->version.id() != version.id())
     throw Error("the update was called off");
-  const Next next = *std::exchange(next_, std::nullopt);
-  const Pause pause = *std::exchange(pause_, std::nullopt);
+  // What the pause holds is freed after it.
+  const Next& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
   gate_.spoil_at(Deadline::max());
-  std::shared_ptr<void> outgoing;
-  try {
-    if (mode_ == SwapMode::kFlip) {
-      outgoing = slots_.host().flip(*next.staged.area);
-    } else {
-      slots_.write(pause.views, next.staged);
-    }
-  } catch (const std::exception& error) {
-    call_off(cat("a swap failed (", error.what(), ")"), true);
-    throw;
+  has_touched_ = true;
+  if (mode_ == SwapMode::kFlip) {
+    pause_->outgoing = slots_.host().flip(*next.staged.area);
+    std::swap(serving_, spare_);
+  } else {
+    slots_.write(pause_->views, next.staged);
   }
-  has_touched_ = false;
-  gate_.install(next.version);
 
   const std::shared_ptr<Area>& area = next.staged.area;
   Committed committed{.serves_snapshot = mode_ == SwapMode::kFlip && next.adopted,
                       .staged_on_host = area && area->memory->device() != slots_.device()};
-  try {
-    if (slots_.host().on_commit) slots_.host().on_commit(next.version.step);
-  } catch (const std::exception& error) {
-    committed.hook_failure = cat("on_commit failed after the swap: ", error.what());
-  }
-  committed.pause_seconds = seconds_since(pause.start);
-  gate_.open();
-  if (mode_ == SwapMode::kFlip) {
-    std::swap(serving_, spare_);
-    if (next.adopted) spare_.reset();
-  }
+  gate_.install(next.version, [&] {
+    try {
+      if (slots_.host().on_commit) slots_.host().on_commit(next.version.step);
+    } catch (const std::exception& error) {
+      committed.hook_failure = cat("on_commit failed after the swap: ", error.what());
+    } catch (...) {
+      committed.hook_failure = "on_commit failed after the swap";
+    }
+  });
   return committed;
+}
+
+double Swapper::resume() {
+  if (!pause_ || !pause_->committed) throw Error("the update was called off");
+  const Pause pause = *std::exchange(pause_, std::nullopt);
+  const double seconds = seconds_since(pause.start);
+  has_touched_ = false;
+  gate_.open();
+  if (pause.committed->adopted) spare_.reset();
+  return seconds;
 }
 
 void Swapper::call_off(const std::string& reason, bool spoils) {

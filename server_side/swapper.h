@@ -22,18 +22,18 @@ class Swapper {
   std::vector<DigestSum> stage(const Session& session, const Version& version,
                                const std::vector<std::string>& digests, Deadline deadline);
 
-  /// Closes the gate, and finds all that could make a commit fail before it begins. It precedes
-  /// `commit`, or in place, `stage`. With no word by `ends_by`, the weights count as spoilt.
-  void pause(int64_t pins, Deadline deadline, Deadline ends_by);
+  /// As Gate::close. If that closes, it also finds all that could make a commit fail before it
+  /// begins. It precedes `commit`, or in place, `stage`.
+  int64_t pause(std::optional<int64_t> pins, Deadline deadline);
 
   struct Committed {
-    double pause_seconds = 0;  // from the last pin's end until new ones may begin
     bool serves_snapshot = false;
     bool staged_on_host = false;  // for want of room on the GPU
     std::string hook_failure;     // the version is served all the same
   };
-  /// Opens the gate.
   Committed commit(const Version& version);
+  /// Opens the gate. Returns the seconds since the last pin's end.
+  double resume();
 
   /// Follows any failure of the others. Forgets the version, and opens the gate. If the weights
   /// have been touched, or `spoils` is set, they are refused to pins for that reason.
@@ -49,6 +49,8 @@ class Swapper {
   struct Pause {
     Clock::time_point start;
     std::vector<TensorView> views;  // unless it is for a flip
+    std::shared_ptr<void> outgoing;
+    std::optional<Next> committed;
   };
 
   void stage_in_place(const Session& session, const Version& version,

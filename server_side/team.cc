@@ -1,8 +1,23 @@
 #include "server_side/team.h"
 
+#include <set>
+
 #include "sync/in_parallel.h"
 
 namespace weightsync::server_side {
+namespace {
+
+Error error_of(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Unreachable&) {
+    return {Error::kEngine, "it has gone. Restart all of the engine's workers"};
+  } catch (const std::exception& error) {
+    return restated(error);
+  }
+}
+
+}  // namespace
 
 std::vector<Json> Team::ask(const std::string& call, const std::function<Json(size_t)>& body_for,
                             Deadline deadline) const {
@@ -14,16 +29,18 @@ std::vector<Json> Team::ask(const std::string& call, const std::function<Json(si
     answers[worker] =
         worker == 0 ? own_->control(call, body) : others_[worker - 1](call, body, deadline);
   });
-  for (size_t worker = 0; worker < size(); ++worker) {
-    try {
-      if (failures[worker]) std::rethrow_exception(failures[worker]);
-    } catch (const Unreachable&) {
-      throw Error(Error::kEngine,
-                  cat("worker ", worker, " has gone; restart all of the engine's workers"));
-    } catch (const std::exception& error) {
-      throw restated(error, prefix(worker));
-    }
+  // One may fail only because another did.
+  constexpr size_t kMostShown = 3;
+  std::set<std::string> causes;
+  std::optional<Error> all;
+  for (size_t worker = 0; worker < size() && causes.size() < kMostShown; ++worker) {
+    if (!failures[worker]) continue;
+    const Error cause = error_of(failures[worker]);
+    if (!causes.insert(cause.what()).second) continue;
+    all = restated(cause, (all ? cat(all->what(), "; ") : "") + prefix(worker),
+                   all.value_or(cause).kind());
   }
+  if (all) throw Error(*all);
   return answers;
 }
 

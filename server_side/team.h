@@ -17,7 +17,7 @@ class Team {
   /// What a message about that worker begins with.
   std::string prefix(size_t worker) const { return size() > 1 ? cat("worker ", worker, ": ") : ""; }
 
-  /// Makes the call on all at once. When all have ended, it throws the lowest one's failure.
+  /// Makes the call on all at once. When all have ended, it throws their failures.
   std::vector<Json> ask(const std::string& call, const std::function<Json(size_t)>& body_for,
                         Deadline deadline) const;
   std::vector<Json> ask(const std::string& call, const Json& body, Deadline deadline) const;

@@ -37,10 +37,11 @@ Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options opt
 
 const std::map<std::string, Worker::Call>& Worker::calls() {
   static const std::map<std::string, Call> kCalls{
-      {"status", &Worker::status}, {"open", &Worker::open},         {"accept", &Worker::accept},
-      {"join", &Worker::join},     {"end", &Worker::end},           {"receive", &Worker::receive},
-      {"stage", &Worker::stage},   {"hold", &Worker::hold},         {"pause", &Worker::pause},
-      {"swap", &Worker::swap},     {"call_off", &Worker::call_off}, {"hash", &Worker::hash}};
+      {"status", &Worker::status}, {"open", &Worker::open},     {"accept", &Worker::accept},
+      {"join", &Worker::join},     {"end", &Worker::end},       {"receive", &Worker::receive},
+      {"stage", &Worker::stage},   {"resume", &Worker::resume}, {"retire", &Worker::retire},
+      {"pause", &Worker::pause},   {"swap", &Worker::swap},     {"call_off", &Worker::call_off},
+      {"hash", &Worker::hash}};
   return kCalls;
 }
 
@@ -52,13 +53,14 @@ Json Worker::answer(const std::string& call, const Json& body) {
   return (this->*calls().at(call))(body);
 }
 
-void Worker::interrupt() {
+Json Worker::retire(const Json& /*body*/) {
   sessions_.close();
   gate_->cancel_swaps();
+  return Json::object();
 }
 
 void Worker::close() {
-  interrupt();
+  retire(nullptr);
   const std::lock_guard lock(updating_);  // the step in progress has just been cut off
   // Once all have paused, the others may swap without this one.
   swapper_.call_off("the receiver was closed during an update",
@@ -73,6 +75,19 @@ std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
   std::unique_lock lock(updating_, deadline);
   if (!lock) throw Error("another update is still in progress");
   return lock;
+}
+
+std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
+  auto lock = lock_by(deadline_in(body));
+  const uint64_t attempt = body.at("attempt");
+  if (attempt <= called_off_ || attempt < attempt_) throw Error("the update was called off");
+  if (std::exchange(attempt_, attempt) != attempt)
+    swapper_.call_off("an update was never committed", gate_->state().closed);
+  return lock;
+}
+
+void Worker::await_lead(Deadline deadline) {
+  if (!options_.is_alone && gate_->state().closed) gate_->spoil_at(deadline + kGrace);
 }
 
 Json Worker::status(const Json& /*body*/) {
@@ -119,51 +134,72 @@ Json Worker::end(const Json& body) {
 
 Json Worker::receive(const Json& body) {
   const Deadline deadline = deadline_in(body);
-  const auto lock = lock_by(deadline);
+  const auto lock = begin_step(body);
   swapper_.receive(*session_in(body), body.at("sequence"), deadline);
   return Json::object();
 }
 
 Json Worker::stage(const Json& body) {
   const Deadline deadline = deadline_in(body);
-  const auto lock = lock_by(deadline);
+  const auto lock = begin_step(body);
   return sums_json(
       swapper_.stage(*session_in(body), version_in(body), body.at("digests"), deadline));
 }
 
-Json Worker::hold(const Json& body) {
-  return {{"pins", gate_->hold(deadline_in(body))}, {"fault", fault()}};
-}
-
 Json Worker::pause(const Json& body) {
   const Deadline deadline = deadline_in(body);
-  const auto lock = lock_by(deadline);
-  swapper_.pause(body.at("pins"), std::min(deadline, after(body.at("patience"))),
-                 deadline + kGrace);
-  session_in(body);  // a newer trainer may have come while the pins drained
-  return Json::object();
+  const auto lock = begin_step(body);
+  try {
+    const int64_t taken =
+        swapper_.pause(options_.is_alone ? std::nullopt : std::optional<int64_t>(body.at("pins")),
+                       std::min(deadline, after(body.at("patience"))));
+    await_lead(deadline);
+    session_in(body);  // a newer trainer may have come while the pins drained
+    return {{"pins", taken}};
+  } catch (const std::exception& error) {
+    swapper_.call_off(error.what(), false);  // no worker will swap
+    throw;
+  }
 }
 
-// It needs no session, which could end on some workers when others have swapped.
+// These two need no session, which could end on some workers when others have swapped.
 Json Worker::swap(const Json& body) {
-  const auto lock = lock_by(deadline_in(body));
-  const Swapper::Committed committed = swapper_.commit(version_in(body));
-  return {{"pause_seconds", committed.pause_seconds},
-          {"serves_snapshot", committed.serves_snapshot},
-          {"staged_on_host", committed.staged_on_host},
-          {"hook_failure", committed.hook_failure}};
+  const Deadline deadline = deadline_in(body);
+  const auto lock = begin_step(body);
+  try {
+    const Swapper::Committed committed = swapper_.commit(version_in(body));
+    await_lead(std::max(deadline, Clock::now()));
+    return {{"serves_snapshot", committed.serves_snapshot},
+            {"staged_on_host", committed.staged_on_host},
+            {"hook_failure", committed.hook_failure}};
+  } catch (const std::exception& error) {
+    swapper_.call_off(cat("a swap failed (", error.what(), ")"), true);
+    throw;
+  }
 }
 
+Json Worker::resume(const Json& body) {
+  const auto lock = begin_step(body);
+  return {{"pause_seconds", swapper_.resume()}};
+}
+
+// The lead does not wait for it, but it must not be lost behind a step that is slow to end.
 Json Worker::call_off(const Json& body) {
-  const auto lock = lock_by(Clock::now() + kGrace);
-  swapper_.call_off(body.at("reason"), body.at("spoils"));
+  const uint64_t attempt = body.at("attempt");
+  for (uint64_t known = called_off_; known < attempt;) {
+    if (called_off_.compare_exchange_strong(known, attempt)) break;
+  }
+  gate_->interrupt();
+  const auto lock = lock_by(after(3600));
+  if (attempt >= attempt_) swapper_.call_off(body.at("reason"), body.at("spoils"));
   return Json::object();
 }
 
 Json Worker::hash(const Json& body) {
   const auto lock = lock_by(deadline_in(body));
-  gate_->require_whole();
-  if (gate_->state().closed) throw Error("an update is in progress; try again");
+  const Gate::State gate = gate_->state();
+  require_whole(gate.fault);
+  if (gate.closed) throw Error("an update is in progress; try again");
   return sums_json(slots_.sums());
 }
 

@@ -1,6 +1,7 @@
 // One process's part of an engine. It takes each step of an update when the lead says so.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -26,9 +27,7 @@ class Worker final : public Service {
   bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override { return gate_->state().fault; }
 
-  /// Fails the step in progress, and refuses later updates.
-  void interrupt();
-  /// Also waits for that step, and drops what is staged.
+  /// Fails the step in progress, waits for it, and refuses later updates.
   void close();
 
  private:
@@ -43,14 +42,19 @@ class Worker final : public Service {
   Json end(const Json& body);
   Json receive(const Json& body);
   Json stage(const Json& body);
-  Json hold(const Json& body);
   Json pause(const Json& body);
   Json swap(const Json& body);
+  Json resume(const Json& body);
   Json call_off(const Json& body);
   Json hash(const Json& body);
+  Json retire(const Json& body);
 
   std::shared_ptr<Session> session_in(const Json& body) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
+  /// Refuses a step of an update that is over: after a stall, calls run in any order.
+  std::unique_lock<std::timed_mutex> begin_step(const Json& body);
+  /// Its word is due by then, or the weights count as spoilt.
+  void await_lead(Deadline deadline);
 
   Slots slots_;
   const Options options_;
@@ -58,7 +62,9 @@ class Worker final : public Service {
   std::shared_ptr<Listener> data_listener_;  // if its port is fixed
   Sessions sessions_;
 
+  std::atomic<uint64_t> called_off_ = 0;  // the lead numbers its attempts
   std::timed_mutex updating_;
+  uint64_t attempt_ = 0;
   Swapper swapper_;
 };
 

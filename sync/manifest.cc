@@ -5,6 +5,18 @@
 #include "sync/json.h"
 
 namespace weightsync {
+namespace {
+
+bool is_possible(const Shape& shape) {
+  int64_t room = int64_t{1} << 48;  // elements
+  for (const int64_t extent : shape) {
+    if (extent < 0 || extent > room) return false;
+    room /= std::max<int64_t>(extent, 1);
+  }
+  return true;
+}
+
+}  // namespace
 
 NLOHMANN_JSON_SERIALIZE_ENUM(Role, {{Role::kUnknown, "unknown"},
                                     {Role::kParameter, "parameter"},
@@ -66,18 +78,15 @@ std::vector<std::string> digests_of(const Manifest& manifest,
 }
 
 Shape shape_from(const Json& json) {
-  constexpr uint64_t kMostElements = uint64_t{1} << 48;
   if (!json.is_array()) throw Error("a shape must be a list");
-  Shape shape;
-  uint64_t room = kMostElements;
-  for (const Json& extent : json) {
-    if (!extent.is_number_integer() || extent.get<uint64_t>() > room) {
-      throw Error(cat(dump_json(json).substr(0, 100), " is not a possible shape"));
-    }
-    shape.push_back(extent.get<int64_t>());
-    room /= std::max<int64_t>(shape.back(), 1);
-  }
-  return shape;
+  if (!std::ranges::all_of(json, &Json::is_number_integer) || !is_possible(json.get<Shape>()))
+    throw Error(cat(dump_json(json).substr(0, 100), " is not a possible shape"));
+  return json;
+}
+
+void require_possible(const Shape& shape, const std::string& name) {
+  if (!is_possible(shape))
+    throw Error(cat(name, ": ", to_string(shape), " is not a possible shape"));
 }
 
 DType dtype_from(const Json& json) {

@@ -45,8 +45,10 @@ std::vector<std::string> digests_from(const Manifest& manifest, const std::vecto
 std::vector<std::string> digests_of(const Manifest& manifest, const std::vector<TensorView>& views);
 
 /// These two refuse what no tensor can have, such as an extent that is negative or overflows.
-Shape shape_from(const nlohmann::json& json);
 DType dtype_from(const nlohmann::json& json);
+Shape shape_from(const nlohmann::json& json);
+/// The same check, of the tensor `name`.
+void require_possible(const Shape& shape, const std::string& name);
 
 void to_json(nlohmann::json& json, const TensorInfo& info);
 void from_json(const nlohmann::json& json, TensorInfo& info);

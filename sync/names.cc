@@ -69,14 +69,13 @@ bool is_factor(const std::string& segment) {
 
 }  // namespace
 
-std::vector<std::string> clean_names(const std::vector<std::string>& keys) {
+std::vector<std::string> clean_names(const std::vector<std::string>& keys,
+                                     std::string_view remedy) {
   std::vector<Segments> all;
   for (const std::string& key : keys) {
     std::erase_if(all.emplace_back(split(key)), is_wrapper);
     if (std::ranges::any_of(all.back(), is_factor)) {
-      throw Error(cat(
-          key,
-          " is a LoRA factor, and a dict does not tell its scale. Pass the PEFT model itself."));
+      throw Error(cat(key, " is a LoRA factor, and a name does not tell its scale. ", remedy));
     }
   }
   while (strip_common(all, {"module"}) || strip_common(all, {"base_model", "model"})) {

@@ -28,6 +28,7 @@ struct TensorView {
 
   int64_t count() const { return element_count(shape); }
   bool is_contiguous() const;
+  bool operator==(const TensorView&) const = default;
 
   /// Copies elements [first, first + n), in row-major order, out of the view or into it.
   void read(int64_t first, int64_t n, std::byte* out) const;

@@ -112,6 +112,20 @@ Path path_from(const Json& bytes) {
 
 }  // namespace
 
+void require_sidecar_names(const std::map<std::string, std::string>& files) {
+  for (const auto& [name, bytes] : files) {
+    const Path path = name;
+    const bool stays_inside =
+        path.is_relative() && path.has_filename() && name.find('\0') == std::string::npos &&
+        std::ranges::none_of(path, [](const Path& part) { return part == "." || part == ".."; });
+    if (stays_inside && path != kIndexFile && path != kRecordFile &&
+        path.extension() != ".safetensors")
+      continue;
+    throw Error(Error::kCheckpoint,
+                cat("a file named '", name, "' cannot be saved beside the weights"));
+  }
+}
+
 Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest& request,
                       SnapshotReader& reader) {
   const bool leads = group.rank() == 0;

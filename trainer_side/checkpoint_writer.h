@@ -19,6 +19,9 @@ struct Sidecars {
   std::set<std::string> tied;
 };
 
+/// Refuses a path that leaves the checkpoint, or that one of its own files may have.
+void require_sidecar_names(const std::map<std::string, std::string>& files);
+
 struct SaveRequest {
   Path folder;  // of all checkpoints
   Version version;

@@ -5,6 +5,29 @@
 #include "sync/error.h"
 
 namespace weightsync::trainer_side {
+namespace {
+
+// Ranks that state the very same range are replicas.
+void require_tiling(const Holding& holding) {
+  std::vector<Range> ranges = holding.sharding.by_rank;
+  std::erase_if(ranges, [](const Range& range) { return range.count == 0; });
+  std::ranges::sort(ranges, {},
+                    [](const Range& range) { return std::pair(range.first, range.count); });
+  ranges.erase(std::unique(ranges.begin(), ranges.end()), ranges.end());
+  ranges.push_back({holding.info.count(), 0});
+  int64_t covered = 0;
+  for (const Range& range : ranges) {
+    if (range.first != covered) {
+      throw Error(Error::kMismatch, cat("the ranks' shards of ", holding.info.name(), " ",
+                                        to_string(holding.info.shape),
+                                        range.first < covered ? " overlap" : " leave a gap",
+                                        " from element ", std::min(covered, range.first)));
+    }
+    covered = range.end();
+  }
+}
+
+}  // namespace
 
 Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
     : model_(model), ranks_(std::move(ranks)), replicas_(replicas) {
@@ -14,6 +37,10 @@ Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
     if (tensor.adapter) {
       admit(tensor.adapter->a);
       admit(tensor.adapter->b);
+    }
+    if (tensor.sharding.stated) {
+      chosen_.push_back(0);
+      continue;
     }
     const int key = key_of(tensor.sharding);
     std::vector<int64_t>& load = loads[key];
@@ -26,6 +53,7 @@ Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
 
 void Deal::admit(const Holding& holding) {
   const Sharding& sharding = holding.sharding;
+  if (sharding.stated) return require_tiling(holding);
   const auto [found, is_new] = axes_.try_emplace(key_of(sharding));
   Axis& axis = found->second;
   if (is_new) {
@@ -47,10 +75,14 @@ void Deal::admit(const Holding& holding) {
 }
 
 Range Deal::held(const Holding& holding, int rank) const {
+  if (holding.sharding.stated) return holding.sharding.by_rank[rank];
   return holding.sharding.held(holding.info.count(), ranks_[rank]);
 }
 
 Range Deal::held_by_replica(const Holding& holding, int replica, int rank) const {
+  if (const std::vector<Range>& ranges = holding.sharding.by_rank; holding.sharding.stated)
+    return std::count(ranges.begin(), ranges.begin() + rank, ranges[rank]) == replica ? ranges[rank]
+                                                                                      : Range{};
   return axes_.at(key_of(holding.sharding)).replica[rank] == replica ? held(holding, rank)
                                                                      : Range{};
 }

@@ -15,7 +15,7 @@ void add_to(Hasher& hasher, const Holding& holding) {
   for (const int64_t extent : shape) hasher.add(extent);
   hasher.add(static_cast<uint64_t>(dtype)).add(static_cast<uint64_t>(role));
   hasher.add(holding.sharding.axis).add(holding.sharding.offset).add(holding.sharding.chunk);
-  hasher.add(holding.replicas_agree ? 1 : 0);
+  hasher.add(holding.replicas_agree ? 1 : 0).add(holding.sharding.stated ? 1 : 0);
 }
 
 void check_holding(const Holding& holding, const Model& model) {
@@ -23,6 +23,12 @@ void check_holding(const Holding& holding, const Model& model) {
   const Sharding& sharding = holding.sharding;
   if (sharding.axis < 0 || sharding.axis >= kMostAxes || sharding.offset < 0 || sharding.chunk < 0)
     throw Error(cat(name, " is sharded in a way that weightsync does not know"));
+  if (const auto& range = sharding.stated;
+      range && (range->first < 0 || range->count > holding.info.count() - range->first)) {
+    throw Error(Error::kMismatch,
+                cat("a shard of ", range->count, " elements from element ", range->first,
+                    " falls outside ", name, " ", to_string(holding.info.shape)));
+  }
   require_usable(holding.view, name);
   if (holding.view.count() > 0 && holding.view.device != model.device) {
     throw Error(cat(name, " is on ", holding.view.device.name(), ", and the model on ",
@@ -61,6 +67,7 @@ void check_adapter(const TensorInfo& weight, const Adapter& adapter) {
 }  // namespace
 
 Range Sharding::held(int64_t count, const Positions& positions) const {
+  if (stated) return *stated;
   if (replicated()) return {0, count};
   const int64_t start = positions[axis] * chunk - offset;
   const int64_t first = std::clamp<int64_t>(start, 0, count);

@@ -1,5 +1,5 @@
-// What a framework says about the trainer's model on one rank. Only `positions`, the views and the
-// choice of card may differ between ranks.
+// What a framework says about the trainer's model on one rank. Only `positions`, stated ranges, the
+// views and the choice of card may differ between ranks.
 #pragma once
 
 #include <array>
@@ -31,8 +31,12 @@ struct Sharding {
   int axis = 0;
   int64_t offset = 0;
   int64_t chunk = 0;  // 0: every rank holds the whole tensor
+  /// In place of that rule, each rank may state its own range. The roll call gathers them.
+  std::optional<Range> stated;
+  std::vector<Range> by_rank;
 
-  bool replicated() const { return chunk == 0; }
+  bool replicated() const { return chunk == 0 && !stated; }
+  /// By a rank at these positions, or if it is stated, by this one.
   Range held(int64_t count, const Positions& positions) const;
 };
 

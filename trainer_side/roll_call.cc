@@ -15,10 +15,13 @@ struct Answer {
 std::string line_of(const ModelTensor& tensor) {
   const Sharding& sharding = tensor.sharding;
   return cat(tensor.info.name(), " ", to_string(tensor.info.shape), " ", name_of(tensor.info.dtype),
-             sharding.replicated() ? "" : cat(" in shards of ", sharding.chunk),
+             sharding.replicated() ? ""
+             : sharding.stated     ? " in shards"
+                                   : cat(" in shards of ", sharding.chunk),
              tensor.adapter ? cat(" with LoRA of rank ", tensor.adapter->a.info.shape[0],
                                   " and scale ", tensor.adapter->scale)
-                            : "");
+                            : "",
+             tensor.info.names.size() > 1 ? ", tied to " + tensor.info.names.back() : "");
 }
 
 // Collective. Throws the first tensor in which a rank differs from rank 0.
@@ -35,6 +38,30 @@ std::string line_of(const ModelTensor& tensor) {
                                       " has ", *ours, " where rank 0 has ", *theirs));
   });
   throw Error(Error::kMismatch, "the ranks hold models that are tied or sharded differently");
+}
+
+// Collective.
+void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
+  std::vector<Sharding*> shardings;
+  std::vector<Range> mine;
+  const auto note = [&](Holding& holding) {
+    if (!holding.sharding.stated) return;
+    shardings.push_back(&holding.sharding);
+    mine.push_back(*holding.sharding.stated);
+  };
+  for (ModelTensor& tensor : model.tensors) {
+    note(tensor);
+    if (!tensor.adapter) continue;
+    note(tensor.adapter->a);
+    note(tensor.adapter->b);
+  }
+  if (mine.empty()) return;
+  std::vector<Range> all(mine.size() * group.size());
+  group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+  for (size_t i = 0; i < all.size(); ++i) {
+    shardings[i % mine.size()]->by_rank.push_back(all[i]);
+    layout.add(all[i].first).add(all[i].count);
+  }
 }
 
 }  // namespace
@@ -99,6 +126,7 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
     for (const int32_t position : answer.positions) layout.add(position);
     for (size_t i = 0; i < flags.size(); ++i) roll.flags[i] |= answer.flags[i];
   }
+  gather_stated_ranges(group, roll.model, layout);
   roll.devices_hash = devices.hex();
   roll.layout_hash = layout.add(roll.devices_hash).hex();
   return roll;

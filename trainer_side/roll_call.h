@@ -28,7 +28,7 @@ struct Roll {
   std::vector<Positions> positions;  // of each rank
   /// Of all ranks' devices.
   std::string devices_hash;
-  /// Of those, the model's structure and all ranks' positions.
+  /// Of those, the model's structure and all ranks' positions and stated ranges.
   std::string layout_hash;
   Flags flags{};
 };

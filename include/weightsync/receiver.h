@@ -15,7 +15,7 @@ struct Slot {
   std::string name;              // as in a checkpoint
   Shape shape;                   // of the whole tensor
   std::optional<Region> region;  // by default, all of it
-  DType dtype = DType::kF32;
+  std::optional<DType> dtype;    // it must be given
   Device device;
   void* address = nullptr;  // of the region's first element
   Shape strides;            // in elements; by default the region is packed, in row-major order
@@ -40,6 +40,7 @@ struct ReceiverOptions {
   double swap_timeout = 30;
   bool manual_commit = false;
   Workers workers;
+  /// Runs on a thread of weightsync's, and may do so before the constructor has returned.
   std::function<void(int64_t step)> on_commit;
 };
 
@@ -80,6 +81,7 @@ class WEIGHTSYNC_API Receiver {
   std::optional<int64_t> version() const;
   std::optional<std::string> version_id() const;
 
+  /// It waits for a swap, unless this thread has made a pin that is still open.
   [[nodiscard]] Pin pin();
 
   /// These two are for `manual_commit`. Whether a version waits for `commit`.

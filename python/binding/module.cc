@@ -65,7 +65,7 @@ void bind(nb::module_& module) {
     }
   });
   const nb::class_<LocalControl> control(module, "Control");
-  module.def("clean_names", clean_names);
+  module.def("clean_names", [](const std::vector<std::string>& keys) { return clean_names(keys); });
   bind_kernels(module);
   bind_trainer_side(module);
   bind_server_side(module);

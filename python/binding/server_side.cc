@@ -47,7 +47,7 @@ Declared to_declared(const nb::object& slots) {
                     .rules = {nb::cast<std::string>(slots.attr("prefix")),
                               nb::cast<std::vector<std::string>>(slots.attr("ignored"))},
                     .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
-                    .is_by_hand = nb::cast<bool>(slots.attr("is_by_hand"))};
+                    .is_by_hand = !nb::cast<bool>(slots.attr("can_flip"))};
   for (const nb::handle info : nb::list(slots.attr("manifest")))
     declared.holdings.tensors.push_back(to_info(info));
   for (const nb::handle region : nb::list(slots.attr("regions")))
@@ -131,7 +131,9 @@ void bind_server_side(nb::module_& module) {
           [](const Pages& self) { return reinterpret_cast<uintptr_t>(self.memory->data()); })
       .def_prop_ro("is_on_gpu", [](const Pages& self) { return self.memory->device().is_gpu(); })
       .def_prop_ro("size", [](const Pages& self) { return self.memory->size(); });
-  nb::class_<HeldPin>(module, "Pin").def("release", [](HeldPin& self) { self.pin.reset(); });
+  nb::class_<HeldPin>(module, "Pin")
+      .def("version", [](const HeldPin& self) { return from_version(self.pin->version()); })
+      .def("release", [](HeldPin& self) { self.pin.reset(); });
   nb::class_<Receiver>(module, "Receiver")
       .def("__init__", construct)
       .def_prop_ro("url", &Receiver::url)

@@ -54,6 +54,7 @@ class Pages:
     is_on_gpu: bool
 
 class Pin:
+    def version(self) -> tuple[int, str] | tuple[None, None]: ...
     def release(self) -> None: ...
 
 class Receiver:

@@ -61,4 +61,4 @@ class Pin:
         # Never reset: a generator may leave its pin in another context than it entered it in.
         _entered.set((*(pin for pin in _entered.get() if pin._held), self))
         self._held = held
-        return self._receiver.version()[0]
+        return held.version()[0]

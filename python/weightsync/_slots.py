@@ -58,10 +58,10 @@ class Slots:
     """The core calls these methods from its own threads, one at a time."""
 
     def __init__(self, model: Model, swap: str | None) -> None:
-        self.is_by_hand = isinstance(model, list | tuple)
+        self._is_by_hand = isinstance(model, list | tuple)
         self._model: Any = list(model) if isinstance(model, list | tuple) else model
         if not isinstance(self._model, torch.nn.Module | Mapping) and not (
-            self.is_by_hand and all(isinstance(slot, Slot) for slot in self._model)
+            self._is_by_hand and all(isinstance(slot, Slot) for slot in self._model)
         ):
             raise Error(
                 "the model must be a module or a dict of tensors, or a list that holds only "
@@ -69,7 +69,7 @@ class Slots:
             )
         self._tensors: list[list[torch.Tensor]] = []
         self._root: Any = None
-        self.can_flip = not self.is_by_hand
+        self.can_flip = not self._is_by_hand
         self.manifest, self._offsets, views = self._find()
         self.regions: list[Region] = [
             (offsets or [0] * len(view[2]), view[2])
@@ -88,7 +88,7 @@ class Slots:
         self._outgoing: list[torch.Tensor] = []
 
     def _entries(self) -> Iterator[tuple[str, torch.Tensor, int, Slot | None]]:
-        if self.is_by_hand:
+        if self._is_by_hand:
             yield from ((slot.name, slot.tensor, UNKNOWN, slot) for slot in self._model)
             return
         walk = Walk(self._model)

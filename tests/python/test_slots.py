@@ -1,6 +1,7 @@
 """Slots that the user places, in one process."""
 
 import concurrent.futures
+import contextlib
 
 import pytest
 import torch
@@ -126,8 +127,16 @@ def test_commit_raises_until_a_version_repairs_a_failed_update_in_place(receive,
     with pytest.raises(weightsync.EngineError, match="gave up"):
         update.wait()
     assert receiver.staged
-    publish_to(TRAINER, receiver).publish(2).wait()
-    assert receiver.commit() and receiver.version == 2
+    repair = publish_to(TRAINER, receiver).publish(2)
+    with pytest.raises(TimeoutError):
+        repair.wait(timeout=0.05)
+
+    def is_repaired():
+        with contextlib.suppress(weightsync.EngineError):
+            return receiver.commit()
+
+    outside.until(is_repaired)
+    assert repair.wait().version_id == receiver.version_id
 
 
 def test_closing_ends_a_swap_that_waits_for_commit(receive, publish_to):

@@ -79,6 +79,73 @@ def test_workers_that_drift_apart_compute_each_batch_on_one_version(
     assert len(set(seen[0])) > 10
 
 
+@pytest.mark.parametrize("overlapping", [False, True])
+def test_workers_refuse_the_same_batches_and_stay_in_step_through_failures_and_repairs(
+    start, receive, publish_to, overlapping
+):
+    receivers, weights = start(3, swap="in_place")
+    stubborn = receive({"w": torch.zeros(SHAPE)}, swap="in_place", swap_timeout=0.05)
+    collective, seen = threading.Barrier(3, timeout=30), [[], [], []]
+
+    def serve(rank):
+        chance = random.Random(rank)
+        with concurrent.futures.ThreadPoolExecutor(1) as finisher:
+            while seen[rank][-1:] != [(6, 6)]:
+                time.sleep(chance.random() * 0.002)
+                pin = receivers[rank].pin()
+                try:
+                    seen[rank].append((pin.__enter__(), weights[rank].unique().item()))
+                except weightsync.EngineError:
+                    seen[rank].append("refused")
+                    continue
+                collective.wait()
+                # Whether the next pin finds this one still open then differs between workers.
+                finisher.submit(time.sleep, chance.random() * 0.001 * overlapping)
+                released = finisher.submit(pin.__exit__)
+                if not overlapping:
+                    released.result()
+
+    trainer = {"w": torch.zeros(SHAPE)}
+    with concurrent.futures.ThreadPoolExecutor() as pool, stubborn.pin():
+        serving = [pool.submit(serve, rank) for rank in range(3)]
+        for step in range(1, 7):
+            trainer["w"].fill_(step)
+            with pytest.raises(weightsync.EngineError, match="gave up"):
+                publish_to(trainer, receivers[0], stubborn).publish(0).wait()
+            outside.until(lambda: seen[0][-1:] == ["refused"])
+            publish_to(trainer, receivers[0]).publish(step).wait()
+    assert [each.result() for each in serving] == [None] * 3
+    assert seen[0] == seen[1] == seen[2]
+    assert all(batch == "refused" or (batch[0] or 0) == batch[1] for batch in seen[0])
+
+
+def test_no_worker_resumes_before_all_have_swapped(receive, publish_to):
+    name, began, may_end = secrets.token_hex(), threading.Event(), threading.Event()
+    hooks = [None, lambda step: (began.set(), may_end.wait(30))]
+    started = on_each(
+        2, lambda r: receive(columns(r, 2), workers=Workers(r, 2, name=name), on_commit=hooks[r])
+    )
+    update = publish_to({"w": torch.ones(SHAPE)}, started[0].result()).publish(1)
+    assert began.wait(30)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pin = started[0].result().pin()
+        pinning = pool.submit(pin.__enter__)
+        assert not concurrent.futures.wait([pinning], 0.1).done
+        may_end.set()
+        assert pinning.result(30) == 1
+        pin.__exit__()
+    update.wait()
+
+
+def test_closing_worker_0_ends_a_swap_that_waits_on_another(start, publish_to):
+    receivers, _ = start(2, manual_commit=True, swap_timeout=1000)
+    update = publish_to({"w": torch.ones(SHAPE)}, receivers[0], timeout=1000).publish(1)
+    outside.until(lambda: receivers[1].staged)
+    receivers[0].close()
+    with pytest.raises(weightsync.EngineError, match="closed"):
+        update.wait(timeout=30)
+
+
 def test_worker_0_can_see_a_staged_version_for_all(start, publish_to):
     receivers, weights = start(2, manual_commit=True)
     update = publish_to({"w": torch.ones(SHAPE)}, receivers[0]).publish(1)
@@ -92,7 +159,9 @@ def test_a_worker_that_keeps_a_pin_or_skips_one_is_named_and_none_commits(start,
     receivers, weights = start(2, swap_timeout=0.1)
     publisher = publish_to({"w": torch.ones(SHAPE)}, receivers[0])
     with receivers[1].pin():
-        with pytest.raises(weightsync.EngineError, match=r"worker 0: .* must take the same pins"):
+        with pytest.raises(
+            weightsync.EngineError, match=r"worker 0: .* same pins; worker 1: .* open"
+        ):
             publisher.publish(1).wait()
         with receivers[0].pin():
             pass
@@ -207,7 +276,7 @@ def test_a_worker_that_freezes_or_dies_is_named_and_the_others_keep_their_versio
 
     second.kill()
     second.wait()
-    with pytest.raises(weightsync.EngineError, match="worker 1 has gone"):
+    with pytest.raises(weightsync.EngineError, match="worker 1: it has gone"):
         publisher.publish(4).wait()
     assert first.version == 3
     assert outside.request(url, "/ready")[0] == 503

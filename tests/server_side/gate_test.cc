@@ -14,8 +14,7 @@ class Gates : public testing::Test {
   }
   /// Returns once the swap is waiting.
   std::future<void> begin_swap() const {
-    auto swap =
-        std::async(std::launch::async, [this] { gate->close(gate->hold(after(30)), after(30)); });
+    auto swap = std::async(std::launch::async, [this] { gate->close({}, after(30)); });
     const Deadline deadline = after(30);
     while (try_pin() && Clock::now() < deadline) std::this_thread::yield();
     return swap;
@@ -33,14 +32,15 @@ TEST_F(Gates, ASwapWaitsForOpenPinsAndGoesAheadOfNewOnes) {
   pin.reset();
   swap.get();
   EXPECT_FALSE(try_pin(Gate::kNested));
-  gate->install({.step = 4});
+  gate->install({.step = 4}, [&] { EXPECT_TRUE(try_pin()); });
+  EXPECT_FALSE(try_pin());
   gate->open();
   EXPECT_EQ(try_pin()->version().value_or(Version()).step, 4);
 }
 
 TEST_F(Gates, ASwapThatGivesUpLetsPinsInAgain) {
   const auto pin = try_pin();
-  EXPECT_TRUE(fails_with("1 pin(s) still open", [&] { gate->close(1, after(0.01)); }));
+  EXPECT_TRUE(fails_with("1 pin(s) still open", [&] { gate->close({}, after(0.01)); }));
   EXPECT_TRUE(try_pin());
 }
 
@@ -48,32 +48,34 @@ TEST_F(Gates, APinBehindAnUpdateThatNeverEndsIsRefused) {
   gate->close(0, after(1));
   gate->spoil_at(after(0.02));
   EXPECT_TRUE(fails_with("never committed", [&] { gate->pin(Gate::kOutermost, after(1000)); }));
+  gate->open();
+  EXPECT_TRUE(fails_with("never committed", [&] { try_pin(); }));
 }
 
-TEST_F(Gates, AHeldGateLetsPinsInUpToTheFurthestWorkersCountAndNoMore) {
+TEST_F(Gates, PinsComeInUpToTheFurthestWorkersCountAndNoFurther) {
   auto pin = try_pin();
-  try_pin(Gate::kNested);
-  EXPECT_EQ(gate->hold(after(30)), 1);
+  EXPECT_EQ(gate->close(0, after(30)), 1);
   EXPECT_FALSE(try_pin());
-  auto swap = std::async(std::launch::async, [this] { gate->close(3, after(30)); });
+  auto swap = std::async(std::launch::async, [this] { return gate->close(3, after(30)); });
   for (int i = 0; i < 2; ++i) {
     pin.reset();
     pin = gate->pin(Gate::kOutermost, after(30));
     ASSERT_TRUE(pin);
   }
   EXPECT_FALSE(try_pin());
+  EXPECT_TRUE(try_pin(Gate::kNested));
+  EXPECT_EQ(swap.get(), 4);
+  EXPECT_FALSE(gate->state().closed);
   pin.reset();
-  swap.get();
-  gate->install({});
-  gate->open();
-  EXPECT_EQ(gate->hold(after(0)), 0);
+  EXPECT_EQ(gate->close(4, after(30)), 4);
+  EXPECT_TRUE(gate->state().closed);
 }
 
-TEST_F(Gates, AHoldThatNothingFollowsEndsAndAPinPastItsCountFailsTheSwap) {
-  const int64_t pins = gate->hold(after(0.02));
-  EXPECT_TRUE(gate->pin(Gate::kOutermost, after(1000)));
-  EXPECT_TRUE(fails_with("timed out", [&] { gate->close(pins, after(1000)); }));
-  EXPECT_TRUE(try_pin());
+TEST_F(Gates, ARefusedPinCountsAndOneThatIsHeldBackForNothingGoesOn) {
+  gate->spoil("it was told so");
+  EXPECT_THROW(try_pin(), Error);
+  EXPECT_EQ(gate->close(0, after(0.02)), 1);
+  EXPECT_THROW(gate->pin(Gate::kOutermost, after(1000)), Error);
 }
 
 }  // namespace

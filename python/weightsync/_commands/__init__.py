@@ -68,7 +68,9 @@ def _parser() -> argparse.ArgumentParser:
         "bench", description="Measures weightsync, the floor, and the loop that it replaces."
     )
     parts = bench.add_mutually_exclusive_group()
-    parts.add_argument("--only", choices=("sync", "pause", "kernel", "memory"), help="one part")
+    parts.add_argument(
+        "--only", choices=("sync", "slices", "pause", "kernel", "memory"), help="one part"
+    )
     parts.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")
     bench.add_argument("--rounds", type=_whole(1, 1000), default=9, help="for each median (9)")
     bench.add_argument("--tiny", action="store_true", help="a small model, to see that it runs")

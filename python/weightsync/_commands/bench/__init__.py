@@ -12,15 +12,15 @@ import torch
 
 from weightsync import _native
 from weightsync._commands import workers
-from weightsync._commands.bench import kernel, on_gpu
+from weightsync._commands.bench import kernel, on_gpu, sliced
 from weightsync._commands.bench.engine import Engine
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
 from weightsync._commands.workers import Workers
 
-_TRANSPORTS = ("shm", "tcp")
-_WARM_UP = 2  # rounds, which fill both snapshots' pages
+TRANSPORTS = ("shm", "tcp")
+WARM_UP = 2  # rounds, which fill both snapshots' pages
 
 
 def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
@@ -35,6 +35,8 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
     )
     if only in (None, "sync"):
         _sync(tiny, rounds, elements)
+    if only in (None, "slices"):
+        _slices(tiny, rounds)
     if only in (None, "pause"):
         _pause(tiny, 10 * rounds)
     if only in (None, "memory"):
@@ -44,7 +46,7 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
 
 
 @contextlib.contextmanager
-def _processes(case: Case, tiny: bool) -> Iterator[tuple[Workers, Workers, Path]]:
+def processes(case: Case, tiny: bool) -> Iterator[tuple[Workers, Workers, Path]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         workers.start(functools.partial(Engine, tiny), 1) as engine,
@@ -54,7 +56,7 @@ def _processes(case: Case, tiny: bool) -> Iterator[tuple[Workers, Workers, Path]
         ranks.call("close")
 
 
-def _connect(engine: Workers, ranks: Workers, transport: str, folder: Path) -> None:
+def connect(engine: Workers, ranks: Workers, transport: str, folder: Path) -> None:
     ranks.call("connect", transport, *engine.call("url", transport), folder)
 
 
@@ -63,20 +65,43 @@ def _sync(tiny: bool, rounds: int, elements: int) -> None:
         "From publish until serving", "trainer", "loop", "shm", "faster", "tcp", "faster", "floor"
     )
     for case in CASES:
-        times: dict[str, list[float]] = {way: [] for way in ("loop", *_TRANSPORTS, "floor")}
-        with _processes(case, tiny) as (engine, ranks, folder):
+        times: dict[str, list[float]] = {way: [] for way in ("loop", *TRANSPORTS, "floor")}
+        with processes(case, tiny) as (engine, ranks, folder):
             store = str(folder / "store")
             ranks.call("connect_loop", *engine.call("listen_for_loop", store), store)
-            for transport in _TRANSPORTS:
-                _connect(engine, ranks, transport, folder)
-            for _ in range(_WARM_UP + rounds):
+            for transport in TRANSPORTS:
+                connect(engine, ranks, transport, folder)
+            for _ in range(WARM_UP + rounds):
                 ranks.call("change")
                 for way, seconds in times.items():
                     seconds.append(max(ranks.call("seconds_of", way, elements)))
             engine.call("require_agreement")
-        loop, shm, tcp, floor = (statistics.median(each[_WARM_UP:]) for each in times.values())
+        loop, shm, tcp, floor = (statistics.median(each[WARM_UP:]) for each in times.values())
         ratios = f"{loop / shm:.1f}x", f"{loop / tcp:.1f}x"
         row(case, ms(loop), ms(shm), ratios[0], ms(tcp), ratios[1], ms(floor))
+
+
+def _slices(tiny: bool, rounds: int) -> None:
+    title = f"{sliced.WORKERS} workers with slices, beside one engine with whole tensors"
+    table(title, "transport", "whole", "sliced", "their slots", "over loopback", "ratio")
+    with (
+        workers.start(functools.partial(sliced.SlicedWorker, tiny), sliced.WORKERS) as engine,
+        processes(CASES[1], tiny) as (whole, ranks, folder),
+    ):
+        held = sum(engine.call("slot_bytes"))
+        for transport in TRANSPORTS:
+            connect(whole, ranks, transport, folder)
+            ranks.call("connect", transport, engine.call("url", transport)[0], folder, "sliced")
+            samples = []
+            for _ in range(WARM_UP + rounds):
+                ranks.call("change")
+                alone = max(ranks.call("seconds_of", transport, 0))
+                before = sliced.loopback_bytes()
+                together = max(ranks.call("seconds_of", "sliced", 0))
+                samples.append((alone, together, sliced.loopback_bytes() - before))
+            alone, together, moved = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
+            wire = (mb(moved), f"{moved / held:.3f}") if transport == "tcp" else ("", "")
+            row(transport, ms(alone), ms(together), mb(held), *wire)
 
 
 def _publish(ranks: Workers, transport: str, versions: int, save: bool = False) -> list[float]:
@@ -91,9 +116,9 @@ def _publish(ranks: Workers, transport: str, versions: int, save: bool = False) 
 def _pause(tiny: bool, flips: int) -> None:
     title = f"The engine's pause in {flips} flips, with two requests decoding"
     table(title, "transport", "median", "90th percentile", "longest")
-    with _processes(CASES[-1], tiny) as (engine, ranks, folder):
-        for transport in _TRANSPORTS:
-            _connect(engine, ranks, transport, folder)
+    with processes(CASES[-1], tiny) as (engine, ranks, folder):
+        for transport in TRANSPORTS:
+            connect(engine, ranks, transport, folder)
             engine.call("start_requests", transport, 2)
             pauses = sorted(_publish(ranks, transport, flips))
             engine.call("stop_requests")
@@ -105,10 +130,10 @@ def _memory(tiny: bool, snapshot: int) -> None:
     growths = ("rank, 5 to 200 versions", "engine, 5 to 200 versions")
     table(title, "trainer", "transport", "publishing", "saving every version", *growths)
     for case in (CASES[0], CASES[-1]):
-        for transport in _TRANSPORTS:
-            with _processes(case, tiny) as (engine, ranks, folder):
+        for transport in TRANSPORTS:
+            with processes(case, tiny) as (engine, ranks, folder):
                 before = ranks.call("baseline")
-                _connect(engine, ranks, transport, folder)
+                connect(engine, ranks, transport, folder)
                 _publish(ranks, transport, 5)
                 early = ranks.call("resident"), engine.call("resident")
                 _publish(ranks, transport, 195)

@@ -24,8 +24,8 @@ class Trainer:
         self._step = 0
         self._floor: tuple[torch.Tensor, torch.Tensor] | None = None
 
-    def connect(self, transport: str, url: str, folder: Path) -> None:
-        self._publishers[transport] = Publisher(
+    def connect(self, transport: str, url: str, folder: Path, way: str = "") -> None:
+        self._publishers[way or transport] = Publisher(
             self._model, engines=[url], transport=transport, checkpoints=folder
         )
 

@@ -1,0 +1,117 @@
+#include "api/libtorch/describe.h"
+
+#include "api/libtorch/stream.h"
+#include "api/libtorch/walk.h"
+#include "sync/error.h"
+
+namespace weightsync::libtorch {
+namespace {
+
+using trainer_side::Holding;
+using trainer_side::ModelTensor;
+using trainer_side::Range;
+
+Range range_of(const Shard& shard, const TensorView& view, const std::string& name) {
+  const int64_t count = view.count();
+  if (count == 0) return {};
+  if (shard.flat_offset && !shard.offsets.empty())
+    throw Error(cat("the shard of ", name, " has both offsets and a flat_offset"));
+  if (shard.flat_offset) return {*shard.flat_offset, count};
+  const Region region{shard.offsets, view.shape};
+  if (!fits(region, shard.shape)) {
+    throw Error(Error::kMismatch,
+                cat("the shard ", to_string(view.shape), " at ", to_string(shard.offsets),
+                    " does not fit ", name, " ", to_string(shard.shape)));
+  }
+  const std::vector<Stripe> stripes = Cut(shard.shape, region).stripes(0, count);
+  if (stripes.size() > 1 || stripes[0].gaps.unbroken(0, count) < count) {
+    throw Error(cat("the shard ", to_string(region), " of ", name, " has only some columns. ",
+                    "A trainer's shard must be whole rows, or a range of the flattened tensor"));
+  }
+  return {stripes[0].index, count};
+}
+
+// The device with most of the model, to which the rest is copied.
+at::Device home_of(const std::vector<Entry>& entries) {
+  std::optional<at::Device> card;
+  int64_t lead = 0;  // of the card over the CPU
+  for (const Entry& entry : entries) {
+    const at::Device device = entry.tensor.device();
+    if (entry.tensor.numel() == 0 && !device.is_cuda()) continue;
+    const int64_t count =
+        entry.shard != nullptr ? element_count(entry.shard->shape) : entry.tensor.numel();
+    lead += device.is_cuda() ? count : -count;
+    if (device.is_cuda() && card.value_or(device) != device) {
+      throw Error(cat(entry.name, " is on ", device, ", and other tensors on ", *card,
+                      ". Each rank must keep its part of the model on one GPU"));
+    }
+    if (device.is_cuda()) card = device;
+  }
+  return lead > 0 ? *card : at::Device(at::kCPU);
+}
+
+Holding hold(const Found& found, at::Device home, std::vector<at::Tensor>& alive) {
+  TensorView view = view_of(found.tensor, found.name);
+  alive.push_back(found.tensor);
+  if (found.tensor.device() != home || (home.is_cuda() && !view.is_contiguous())) {
+    alive.push_back(found.tensor.detach().to(home).contiguous());
+    view = view_of(alive.back(), found.name);
+  }
+  Holding holding{.info = {{found.name}, view.shape, view.dtype, found.role},
+                  .replicas_agree = found.role == Role::kParameter,
+                  .view = view};
+  if (found.shard == nullptr) return holding;
+  holding.info.shape = found.shard->shape;
+  holding.sharding.stated = range_of(*found.shard, view, found.name);
+  return holding;
+}
+
+// The same on all ranks, also where a shard is empty and has no address.
+bool is_same(const Found& a, const Found& b) {
+  if (a.shard == nullptr && b.shard == nullptr) {
+    return a.tensor.is_same(b.tensor) ||
+           (a.tensor.numel() > 0 && view_of(a.tensor, a.name) == view_of(b.tensor, b.name));
+  }
+  return a.shard != nullptr && b.shard != nullptr && a.tensor.is_same(b.tensor) &&
+         a.shard->shape == b.shard->shape && a.shard->offsets == b.shard->offsets &&
+         a.shard->flat_offset == b.shard->flat_offset;
+}
+
+// An adapter on one of two tied weights unties them.
+bool are_tied(const Entry& a, const Entry& b) {
+  if (!is_same(a, b) || (a.lora == nullptr) != (b.lora == nullptr)) return false;
+  return a.lora == nullptr ||
+         (is_same(a.a, b.a) && is_same(a.b, b.b) && a.lora->scale == b.lora->scale &&
+          a.lora->transposed == b.lora->transposed);
+}
+
+}  // namespace
+
+trainer_side::Model describe(const Model& model, std::vector<at::Tensor>& alive) {
+  const std::vector<Entry> entries = walk(model);
+  for (const auto& [name, shard] : model.shards) require_possible(shard.shape, name);
+  const at::Device home = home_of(entries);
+  trainer_side::Model described;
+  std::multimap<const void*, std::pair<const Entry*, size_t>> by_address;
+  for (const Entry& entry : entries) {
+    const void* address = view_of(entry.tensor, entry.name).data;
+    const auto [begin, end] = by_address.equal_range(address);
+    const auto twin = std::find_if(
+        begin, end, [&](const auto& other) { return are_tied(*other.second.first, entry); });
+    if (twin != end) {
+      described.tensors[twin->second.second].info.names.push_back(entry.name);
+      continue;
+    }
+    by_address.emplace(address, std::pair(&entry, described.tensors.size()));
+    ModelTensor& tensor = described.tensors.emplace_back(ModelTensor{hold(entry, home, alive)});
+    if (entry.lora == nullptr) continue;
+    tensor.adapter = {hold(entry.a, home, alive), hold(entry.b, home, alive),
+                      entry.lora->transposed, *entry.lora->scale};
+  }
+  if (!home.is_cuda()) return described;
+  described.device = {Device::kCuda, home.index()};
+  described.stream = current_stream(described.device.index);
+  return described;
+}
+
+}  // namespace weightsync::libtorch

@@ -1,0 +1,140 @@
+#include "trainer_side/publisher.h"
+
+#include <iostream>
+
+#include "api/libtorch/describe.h"
+#include "api/libtorch/group.h"
+#include "api/libtorch/walk.h"
+
+namespace weightsync::libtorch {
+namespace {
+
+std::optional<DType> cast_target(std::optional<at::ScalarType> type) {
+  if (!type) return std::nullopt;
+  const std::optional<DType> dtype = dtype_of(*type);
+  if (dtype && is_castable(*dtype)) return dtype;
+  throw Error(cat("dtype must be Float, BFloat16 or Half, not ", *type));
+}
+
+trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
+  const double connect_timeout = options.connect_timeout.value_or(options.timeout);
+  require_seconds("timeout", options.timeout);
+  require_seconds("connect_timeout", connect_timeout);
+  trainer_side::require_sidecar_names(options.files);
+  return {.urls = options.engines,
+          .checkpoints =
+              options.checkpoints.empty() ? Path() : std::filesystem::absolute(options.checkpoints),
+          .sidecars = [files = options.files](
+                          const Manifest& /*saved*/) { return trainer_side::Sidecars{files}; },
+          .dtype = cast_target(options.dtype),
+          .checkpoint_dtype = cast_target(options.checkpoint_dtype),
+          .transport = options.transport,
+          .token = Token::from(options.token),
+          .timeout = options.timeout,
+          .connect_timeout = connect_timeout};
+}
+
+// Also for a model that is about to be refused.
+at::Device card_of(const std::function<Model()>& model) {
+  try {
+    for (const Entry& entry : walk(model())) {
+      if (entry.tensor.is_cuda()) return entry.tensor.device();
+    }
+  } catch (const std::exception&) {
+    return at::kCUDA;
+  }
+  return at::kCUDA;
+}
+
+}  // namespace
+
+// A fault is thrown where the model is described, as from there it reaches all ranks.
+class Publisher::Core {
+ public:
+  Core(std::function<Model()> model, const PublisherOptions& given) : model_(std::move(model)) {
+    trainer_side::PublisherOptions options;
+    const auto fault = trainer_side::failure_of([&] { options = core_options(given); });
+    const double patience = options.timeout + options.connect_timeout + trainer_side::kGraceSeconds;
+    const Call call(*this, fault);
+    publisher.emplace(group_for(given.group, patience, card_of(model_)), std::cref(call), options);
+  }
+
+  /// It describes the model, and keeps the tensors whose addresses it gave.
+  class Call {
+   public:
+    Call(Core& core, std::optional<Error> fault)
+        : core_(core), lock_(core.mutex_, std::try_to_lock), fault_(std::move(fault)) {
+      if (!lock_) throw Error("another thread is in a call of this publisher");
+    }
+    trainer_side::Model operator()() const {
+      if (fault_) throw Error(*fault_);
+      return in_torch([&] { return describe(core_.model_(), alive_); });
+    }
+
+   private:
+    Core& core_;
+    std::unique_lock<std::mutex> lock_;
+    std::optional<Error> fault_;
+    mutable std::vector<at::Tensor> alive_;
+  };
+
+  Call call_for(int64_t step) {
+    return {*this, step < 0
+                       ? std::optional<Error>(cat("step must not be negative, as ", step, " is"))
+                       : std::nullopt};
+  }
+
+  std::optional<trainer_side::Publisher> publisher;
+
+ private:
+  const std::function<Model()> model_;
+  std::mutex mutex_;
+};
+
+Publisher::Publisher(Model model, const PublisherOptions& options)
+    : Publisher([model = std::move(model)] { return model; }, options) {}
+
+Publisher::Publisher(std::function<Model()> model, const PublisherOptions& options)
+    : core_(std::make_unique<Core>(std::move(model), options)) {}
+
+Publisher::~Publisher() {
+  try {
+    core_->publisher->close(false);
+  } catch (const std::exception& error) {
+    std::cerr << "weightsync: " << error.what() << '\n';
+  }
+}
+
+Update Publisher::publish(int64_t step, const PublishOptions& options) {
+  const Core::Call call = core_->call_for(step);
+  return Update(core_->publisher->publish(std::cref(call), step, options.save.value_or(false)));
+}
+
+Update Publisher::save(int64_t step) {
+  const Core::Call call = core_->call_for(step);
+  return Update(core_->publisher->save(std::cref(call), step));
+}
+
+void Publisher::close() {
+  const Core::Call call(*core_, std::nullopt);
+  core_->publisher->close(true);
+}
+
+// The work has deadlines of its own.
+Report Update::wait(Until until) const {
+  return wait_for(std::numeric_limits<double>::infinity(), until).value();
+}
+
+std::optional<Report> Update::wait_for(double seconds, Until until) const {
+  using Core = trainer_side::Update;
+  return core_->wait(until == kServing ? Core::kUntilServing
+                     : until == kSaved ? Core::kUntilSaved
+                                       : Core::kUntilAll,
+                     after(seconds));
+}
+
+bool Update::done() const {
+  return core_->done();
+}
+
+}  // namespace weightsync::libtorch

@@ -1,0 +1,128 @@
+#include "server_side/receiver.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
+#include "api/libtorch/walk.h"
+#include "api/placed.h"
+
+namespace weightsync::libtorch {
+namespace {
+
+using server_side::Area;
+using Tensors = std::vector<at::Tensor>;
+
+std::vector<Slot> slots_of(const std::vector<Entry>& entries) {
+  std::vector<Slot> slots;
+  slots.reserve(entries.size());
+  for (const Entry& entry : entries) {
+    const auto [data, dtype, extents, strides, device] = view_of(entry.tensor, entry.name);
+    Slot& slot = slots.emplace_back(Slot{entry.name, extents, {}, dtype, device, data, strides});
+    if (entry.shard == nullptr) continue;
+    if (entry.shard->flat_offset)
+      throw Error(cat("an engine's shard of ", entry.name, " needs offsets, not a flat_offset"));
+    slot.shape = entry.shard->shape;
+    slot.region = {entry.shard->offsets, extents};
+  }
+  return slots;
+}
+
+// Walks the model anew at each call, so as never to fill tensors that it no longer has.
+class Engine {
+ public:
+  explicit Engine(Model model) : model_(std::move(model)), first_(slots_of(walk(model_))) {}
+
+  const Placed& first() const { return first_; }
+  std::vector<TensorView> locate() const { return now().second.views; }
+
+  /// For each slot, a tensor over the area.
+  std::shared_ptr<void> prepare(const Area& area) const {
+    const auto [entries, placed] = now();
+    const auto prepared = std::make_shared<Tensors>(placed.views.size());
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const at::Tensor& old = entries[i].tensor;
+      const size_t slot = placed.positions[i];
+      const c10::InferenceMode alike(old.is_inference());
+      (*prepared)[slot] = old.numel() == 0
+                              ? old
+                              : at::from_blob(
+                                    area.memory->data() + area.offsets[slot], old.sizes(),
+                                    [memory = area.memory](void* /*data*/) {}, old.options());
+    }
+    return prepared;
+  }
+
+  /// Returns the old weights.
+  std::shared_ptr<void> flip(const Area& area) const {
+    const auto [entries, placed] = now();
+    const Tensors& prepared = *static_cast<const Tensors*>(area.tensors.get());
+    const auto outgoing = std::make_shared<std::vector<c10::Storage>>();
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const at::Tensor& tensor = entries[i].tensor;
+      outgoing->push_back(tensor.storage());
+      if (tensor.numel() > 0) tensor.set_data(prepared[placed.positions[i]]);
+    }
+    return outgoing;
+  }
+
+ private:
+  std::pair<std::vector<Entry>, Placed> now() const {
+    std::vector<Entry> entries = walk(model_);
+    Placed placed(slots_of(entries));
+    const Manifest& was = first_.holdings.tensors;
+    if (!std::ranges::equal(placed.holdings.tensors, was, {}, &TensorInfo::names,
+                            &TensorInfo::names)) {
+      throw Error(
+          "the engine's model has gained, lost or untied tensors; create its Receiver again");
+    }
+    return {std::move(entries), std::move(placed)};
+  }
+
+  const Model model_;
+  const Placed first_;
+};
+
+// A flip would leave the tensor that it is a view of on the old weights. Null if there is none.
+const Entry* first_view(const std::vector<Entry>& entries) {
+  const auto found = std::ranges::find_if(entries, [](const Entry& entry) {
+    const at::Tensor& tensor = entry.tensor;
+    return tensor.numel() > 0 && (tensor.is_view() || tensor.storage().nbytes() > tensor.nbytes());
+  });
+  return found != entries.end() ? &*found : nullptr;
+}
+
+server_side::Declared declare(const Model& model, std::optional<SwapMode> chosen) {
+  if (!model.adapters.empty())
+    throw Error("an engine's model must have no adapters, as the weights arrive merged");
+  const auto engine = std::make_shared<const Engine>(model);
+  const bool is_on_cpu =
+      std::ranges::none_of(engine->first().views, &Device::is_gpu, &TensorView::device);
+  const std::vector<Entry> entries = walk(model);
+  const Entry* view = first_view(entries);
+  if (chosen == SwapMode::kFlip && view != nullptr) {
+    throw Error(cat("a flip cannot move ", view->name,
+                    ", which is a view of another tensor. Use the swap mode copy or in_place"));
+  }
+  const bool flips = view == nullptr && model.tensors.empty() && model.shards.empty() && is_on_cpu;
+  const SwapMode swap = chosen.value_or(flips ? SwapMode::kFlip : SwapMode::kCopy);
+  return {.holdings = engine->first().holdings,
+          .host = {.locate = [engine] { return in_torch([&] { return engine->locate(); }); },
+                   .prepare =
+                       [engine](const Area& area) {
+                         return in_torch([&] { return engine->prepare(area); });
+                       },
+                   .flip =
+                       [engine](const Area& area) {
+                         return in_torch([&] { return engine->flip(area); });
+                       }},
+          .swap = swap,
+          .is_by_hand = swap != SwapMode::kFlip};
+}
+
+}  // namespace
+
+Receiver::Receiver(const Model& model, const ReceiverOptions& options)
+    : weightsync::Receiver(std::make_shared<server_side::Receiver>(
+          [&] { return in_torch([&] { return declare(model, options.swap); }); }, options)) {}
+
+}  // namespace weightsync::libtorch

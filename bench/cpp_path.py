@@ -1,0 +1,84 @@
+"""`./run bench cpp`: a LibTorch trainer and engine, beside the Python ones."""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from weightsync._commands import bench
+from weightsync._commands.bench.tables import ms, row, table
+from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
+
+PROGRAM = Path(__file__).parents[1] / "build/bench/weightsync_libtorch_bench"
+COMMAND = Path(sys.executable).with_name("weightsync")
+
+
+@contextlib.contextmanager
+def programs(*argument_lists: Sequence[object]) -> Iterator[Callable[[str], list[str]]]:
+    """Gives a function that says a line to all of them, and returns their answers."""
+    with contextlib.ExitStack() as stack:
+        started = []
+        for arguments in argument_lists:
+            command = [str(PROGRAM), *map(str, arguments)]
+            process = subprocess.Popen(
+                command, 1, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+            started.append(stack.enter_context(process))
+            stack.callback(process.kill)
+
+        def say(line: str) -> list[str]:
+            for process in started:
+                print(line, file=process.stdin)
+            answers = [process.stdout.readline() for process in started if process.stdout]
+            if not all(answers):
+                sys.exit(f"{PROGRAM.name} has ended")
+            return [answer.strip() for answer in answers]
+
+        yield say
+
+
+def model_file(case: Case, tiny: bool, folder: Path) -> Path:
+    with torch.device("meta"):
+        model = llama(tiny, torch.float32)
+    with (folder / "model.txt").open("w") as file:
+        for name, parameter in model.named_parameters():
+            print(name, 16 if case.lora and "_proj" in name else 0, *parameter.shape, file=file)
+    return folder / "model.txt"
+
+
+def compare(case: Case, tiny: bool, rounds: int) -> None:
+    with bench.processes(case, tiny) as (engine, ranks, folder), contextlib.ExitStack() as stack:
+        for transport in bench.TRANSPORTS:
+            bench.connect(engine, ranks, transport, folder)
+        model = model_file(case, tiny, folder)
+        urls = stack.enter_context(programs([model]))("urls")[0].split()
+        say = stack.enter_context(programs(*([model, r, folder, *urls] for r in range(RANKS))))
+        times: dict[str, list[tuple[float, float]]] = {way: [] for way in bench.TRANSPORTS}
+        for _ in range(bench.WARM_UP + rounds):
+            ranks.call("change")
+            say("change")
+            for way, pairs in times.items():
+                pairs.append((max(ranks.call("seconds_of", way, 0)), max(map(float, say(way)))))
+        saved = say("save")[0]
+        for url in urls:
+            subprocess.run([COMMAND, "verify", saved, url], check=True, stdout=subprocess.DEVNULL)
+    for way, pairs in times.items():
+        python, cpp = map(statistics.median, zip(*pairs[bench.WARM_UP :], strict=True))
+        row(case, way, ms(python), ms(cpp), f"{cpp / python:.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="./run bench cpp", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tiny", action="store_true")
+    given = parser.parse_args()
+    if given.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    table("From publish until serving", "Python trainer", "transport", "Python", "C++", "ratio")
+    for each in CASES:
+        compare(each, given.tiny, given.rounds)

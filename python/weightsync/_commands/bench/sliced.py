@@ -1,0 +1,43 @@
+"""One worker of the benchmark's tensor-parallel engine."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from weightsync._commands.bench.workload import llama
+from weightsync._receiver import Receiver
+from weightsync._slices import Slot
+
+WORKERS = 4
+
+
+class SlicedWorker:
+    def __init__(self, tiny: bool) -> None:
+        with torch.device("meta"):
+            model = llama(tiny, torch.bfloat16)
+        heads = model.config.num_key_value_heads
+        self._slots = [_slot(name, p.shape, heads) for name, p in model.named_parameters()]
+        self._receiver = Receiver(self._slots, listen="127.0.0.1:0", workers=dist.group.WORLD)
+
+    def url(self, _transport: str) -> str | None:
+        return self._receiver.url
+
+    def slot_bytes(self) -> int:
+        return sum(slot.tensor.nbytes for slot in self._slots)
+
+
+def _slot(name: str, shape: torch.Size, kv_heads: int) -> Slot:
+    """The workers share the KV heads out whole, so that some are replicated."""
+    parts = kv_heads if "k_proj" in name or "v_proj" in name else 1 if "norm" in name else WORKERS
+    dim = 1 if "o_proj" in name or "down_proj" in name else 0
+    extents, offsets = list(shape), [0] * len(shape)
+    extents[dim] //= parts
+    offsets[dim] = dist.get_rank() * parts // WORKERS * extents[dim]
+    return Slot(name, torch.zeros(extents, dtype=torch.bfloat16), shape=shape, offsets=offsets)
+
+
+def loopback_bytes() -> int:
+    """All that the interface has carried, with headers, for any process."""
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line[line.index(":") + 1 :].split()[0]) for line in lines if " lo:" in line)
