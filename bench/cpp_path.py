@@ -68,8 +68,10 @@ def compare(case: Case, tiny: bool, rounds: int) -> None:
         for url in urls:
             subprocess.run([COMMAND, "verify", saved, url], check=True, stdout=subprocess.DEVNULL)
     for way, pairs in times.items():
-        python, cpp = map(statistics.median, zip(*pairs[bench.WARM_UP :], strict=True))
-        row(case, way, ms(python), ms(cpp), f"{cpp / python:.2f}")
+        timed = pairs[bench.WARM_UP :]
+        ratio = statistics.median(cpp / python for python, cpp in timed)
+        medians = map(statistics.median, zip(*timed, strict=True))
+        row(case, way, *map(ms, medians), f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

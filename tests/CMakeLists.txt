@@ -29,7 +29,7 @@ endif()
 weightsync_test(
   weightsync_tests
   kernels/kernels_test.cc
-  server_side/coverage_test.cc server_side/gate_test.cc
+  server_side/coverage_test.cc server_side/gate_test.cc server_side/worker_test.cc
   stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc stand_in/work.cc
   sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/safetensors_test.cc

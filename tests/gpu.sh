@@ -37,6 +37,7 @@ pack() {
 
 build() {
   local name defines=(WEIGHTSYNC_TESTS=GPU "CMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-native}")
+  defines+=(WEIGHTSYNC_CPP=ON "WEIGHTSYNC_TORCH_ROOT=$(python3 -c 'import torch; print(*torch.__path__)')")
   if [[ -d .offline ]]; then
     defines+=(FETCHCONTENT_FULLY_DISCONNECTED=ON CMAKE_POLICY_VERSION_MINIMUM=3.5)
     for name in "${!libraries[@]}"; do
@@ -73,16 +74,17 @@ transports() {
     limited build-gpu/tests/weightsync_gpu_tests --gtest_brief=1
 }
 
+libtorch() { limited build-gpu/tests/api/weightsync_libtorch_tests --gtest_brief=1; }
 pytest() { limited python3 -m pytest -q tests/gpu; }
 bench() { limited python3 -m weightsync._commands bench --gpu; }
 
 steps=("$@")
-((${#steps[@]})) || steps=(build kernels transports pytest bench sanitizer)
+((${#steps[@]})) || steps=(build kernels transports libtorch pytest bench sanitizer)
 for step in "${steps[@]}"; do
   case $step in
     pack) ;;
     build) [[ -n ${CUDAARCHS:-} ]] || needs_card=1 ;;
-    kernels | sanitizer | transports | pytest | bench) needs_card=1 ;;
+    kernels | sanitizer | transports | libtorch | pytest | bench) needs_card=1 ;;
     *) fail "there is no step '$step'" ;;
   esac
 done

@@ -21,3 +21,9 @@ def test_the_benchmark_s_loop_and_both_transports_bring_the_same_weights():
     done = outside.run("bench", "--tiny", "--rounds=1", "--only=sync", timeout=550)
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"^\| FSDP.* ms \|$", done.stdout, re.MULTILINE)) == 4
+
+
+def test_the_benchmark_sees_the_slices_cross_the_loopback_interface():
+    done = outside.run("bench", "--tiny", "--rounds=1", "--only=slices", timeout=550)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"^\| tcp .* ([\d.]+) \|$", done.stdout, re.MULTILINE).group(1)) >= 1
