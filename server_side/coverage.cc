@@ -127,9 +127,10 @@ void require_inside(const Holdings& holdings) {
                       to_string(region.offsets), " and the extents ", to_string(region.extents),
                       ", but needs one of each for each dimension"));
     }
-    throw Error(Error::kMismatch,
-                cat("the slot ", to_string(region), " falls outside ", info.name(), " ",
-                    to_string(info.shape), ". Leave any padding out of the slot"));
+    throw Error(
+        Error::kMismatch,
+        cat("the slot ", to_string(region), " falls outside ", info.name(), " ",
+            to_string(info.shape), ". Give the whole tensor's shape, and leave any padding out"));
   }
 }
 

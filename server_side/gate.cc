@@ -54,7 +54,7 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
   allowed_ = pins.value_or(0);
   const auto has_passed = [&] { return pins && taken_ > *pins; };
   const auto has_drained = [&] { return holders_.empty() && taken_ >= allowed_; };
-  closed_ = interrupted_ = false;
+  closed_ = interrupted_ = has_expired_ = false;
   held_until_ = Deadline::max();
   swap_waits_ = !has_passed();
   changed_.notify_all();
@@ -82,7 +82,10 @@ std::string Gate::why_not_closed() const {
     return cat("having taken ", taken_, " pin(s) where another worker has taken ", allowed_,
                ". All workers must take the same pins");
   }
-  return cat("with ", holders_.size(), " pin(s) still open. Pin for less long", remedy);
+  return cat("with ", holders_.size(), " pin(s) still open. Pin for less long", remedy,
+             allowed_ > 0
+                 ? ". Another worker may also have taken fewer pins, and left this one waiting"
+                 : "");
 }
 
 void Gate::install(const Version& version, const std::function<void()>& hook) {
@@ -122,6 +125,12 @@ void Gate::spoil_at(Deadline deadline) {
   changed_.notify_all();
 }
 
+void Gate::claim() {
+  const std::lock_guard lock(mutex_);
+  settle();
+  if (has_expired_) throw Error("timed out, with the engine paused");
+}
+
 void Gate::interrupt() {
   const std::lock_guard lock(mutex_);
   interrupted_ = true;
@@ -139,6 +148,7 @@ std::string Gate::fault() const {
 }
 
 void Gate::settle() {
+  has_expired_ |= Clock::now() >= spoils_at_;
   fault_ = fault();
   if (!fault_.empty()) version_.reset();
   spoils_at_ = Deadline::max();

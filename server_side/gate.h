@@ -72,6 +72,8 @@ class Gate : public std::enable_shared_from_this<Gate> {
   void spoil(const std::string& reason);
   /// If the gate is still closed at `deadline`, it counts as spoilt from then on.
   void spoil_at(Deadline deadline);
+  /// Stops that timer. Throws if it has run out since the gate closed, as pins have gone by then.
+  void claim();
   /// Fails a `close` that is waiting.
   void interrupt();
   /// And every later one.
@@ -103,6 +105,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   Deadline held_until_ = Deadline::min();
   bool swap_waits_ = false;
   bool closed_ = false;
+  bool has_expired_ = false;
   bool interrupted_ = false;
   bool cancelled_ = false;
   std::thread::id hook_;

@@ -200,13 +200,15 @@ void Lead::begin(const Version& version) {
 
 void Lead::call_off(const std::string& reason) {
   // A worker that is alone knows better whether it has written anything.
-  const bool spoils = std::exchange(pending_, std::nullopt)->has_touched && team_.size() > 1;
+  const Pending pending = *std::exchange(pending_, std::nullopt);
+  const bool spoils = team_.size() > 1 && (pending.has_touched || Clock::now() >= pending.word_due);
   team_.tell("call_off", {{"attempt", attempt_}, {"reason", reason}, {"spoils", spoils}});
 }
 
 // Until all workers have stopped at one count of pins, each goes on to the furthest one's.
 void Lead::pause(const Json& body, Deadline deadline) {
   const Deadline pins_by = after(options_.swap_timeout);
+  pending_->word_due = deadline + kGrace / 2;
   Json order = header_of(body);
   for (int64_t pins = 0;;) {
     order["pins"] = pins;
@@ -260,15 +262,15 @@ Json Lead::stage(const Json& body) {
   });
 }
 
-Json Lead::swap(const Json& body, const Session& session, Deadline deadline) {
+Json Lead::swap_in(const Json& body, const Session& session, Deadline deadline) {
   pending_->has_touched = true;
   // Workers that have paused must not part ways for want of a moment. None resumes before all have
   // swapped, or it could begin a batch that another then refuses.
-  const auto ask = [&](const char* call) {
-    return team_.ask(call, header_of(body), std::max(deadline, after(5)));
-  };
-  const std::vector<Json> answers = ask("swap");
-  const std::vector<Json> pauses = ask("resume");
+  deadline = std::max(deadline, after(5));
+  const std::vector<Json> answers = team_.ask("swap", header_of(body), deadline);
+  if (team_.size() > 1 && Clock::now() >= deadline)
+    throw Error("worker 0: timed out in its swap, or in on_commit");
+  const std::vector<Json> pauses = team_.ask("resume", header_of(body), after(5));
   const auto most = [](const std::vector<Json>& all, const char* key) -> Json {
     return std::ranges::max(all, {}, [&](const Json& answer) { return answer.at(key); })[key];
   };
@@ -305,7 +307,7 @@ Json Lead::commit(const Json& body) {
     if (!pending_ || pending_->digests.empty() || pending_->version.id() != id)
       throw Error("the version is not staged; another update may have replaced it");
     if (!is_in_place()) pause(body, deadline);
-    Json done = swap(body, session, deadline);
+    Json done = swap_in(body, session, deadline);
     if (session.is_push) team_.tell("end", header_of(body));
     return done;
   });

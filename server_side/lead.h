@@ -45,7 +45,7 @@ class Lead final : public Service {
   Json header_of(const Json& body) const;
   void begin(const Version& version);
   void pause(const Json& body, Deadline deadline);
-  Json swap(const Json& body, const Session& session, Deadline deadline);
+  Json swap_in(const Json& body, const Session& session, Deadline deadline);
   void call_off(const std::string& reason);
   std::vector<std::string> digests_in(const std::vector<Json>& answers) const;
 
@@ -64,6 +64,8 @@ class Lead final : public Service {
     std::vector<std::string> digests;  // once it is staged
     /// Whether a worker's weights may have changed, so that the engine is a mixture.
     bool has_touched = false;
+    /// After it, a worker that has paused may have given its weights up.
+    Deadline word_due = Deadline::max();
   };
   std::timed_mutex updating_;
   std::optional<Pending> pending_;

@@ -10,6 +10,8 @@ namespace weightsync::server_side {
 namespace {
 
 constexpr const char* kGreeting = "weightsync worker";
+constexpr const char* kHint =
+    ". All must be on one host, run as one user, and have one name or listen address";
 constexpr double kGraceSeconds = 5;
 
 std::string socket_name(const Workers& workers) {
@@ -48,7 +50,7 @@ Socket dial_first(const Workers& workers) {
     }
     if (Clock::now() >= deadline) {
       throw Error(cat("worker 0 of '", workers.name, "' did not come within ", workers.timeout,
-                      " s. An engine's workers must be on one host, and run as one user"));
+                      " s", kHint));
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
@@ -83,7 +85,7 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
     } catch (const Error&) {
       if (fault) break;
       throw Error(cat("worker ", std::ranges::find_if(all, &Json::is_null) - all.begin(), " of '",
-                      workers.name, "' did not come within ", workers.timeout, " s"));
+                      workers.name, "' did not come within ", workers.timeout, " s", kHint));
     }
     if (!callers.back().leads_to_same_user()) {
       callers.pop_back();

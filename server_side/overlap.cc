@@ -40,7 +40,8 @@ bool can_walk(int64_t distance, Steps::const_iterator next, Steps::const_iterato
   const auto [stride, most] = *next++;
   const int64_t fewest = (distance - reach_of(next, end) + stride - 1) / stride;
   for (int64_t n = std::max<int64_t>(fewest, 0); n <= std::min(most, distance / stride); ++n) {
-    if (--tries < 0 || can_walk(distance - n * stride, next, end, tries)) return true;
+    --tries;
+    if (tries < 0 || can_walk(distance - n * stride, next, end, tries)) return true;
   }
   return false;
 }

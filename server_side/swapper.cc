@@ -136,9 +136,9 @@ int64_t Swapper::pause(std::optional<int64_t> pins, Deadline deadline) {
 Swapper::Committed Swapper::commit(const Version& version) {
   if (!pause_ || !next_ || next_->staging || next_->version.id() != version.id())
     throw Error("the update was called off");
+  gate_.claim();
   // What the pause holds is freed after it.
   const Next& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
-  gate_.spoil_at(Deadline::max());
   has_touched_ = true;
   if (mode_ == SwapMode::kFlip) {
     pause_->outgoing = slots_.host().flip(*next.staged.area);
@@ -164,6 +164,7 @@ Swapper::Committed Swapper::commit(const Version& version) {
 
 double Swapper::resume() {
   if (!pause_ || !pause_->committed) throw Error("the update was called off");
+  gate_.claim();
   const Pause pause = *std::exchange(pause_, std::nullopt);
   const double seconds = seconds_since(pause.start);
   has_touched_ = false;

@@ -5,9 +5,6 @@
 namespace weightsync::server_side {
 namespace {
 
-// How long past a call's deadline a paused worker waits to hear what became of the update.
-constexpr std::chrono::seconds kGrace(5);
-
 Json sums_json(const std::vector<DigestSum>& sums) {
   Json lanes = Json::array();
   for (const DigestSum& sum : sums) {
@@ -40,7 +37,7 @@ const std::map<std::string, Worker::Call>& Worker::calls() {
       {"status", &Worker::status}, {"open", &Worker::open},     {"accept", &Worker::accept},
       {"join", &Worker::join},     {"end", &Worker::end},       {"receive", &Worker::receive},
       {"stage", &Worker::stage},   {"resume", &Worker::resume}, {"retire", &Worker::retire},
-      {"pause", &Worker::pause},   {"swap", &Worker::swap},     {"call_off", &Worker::call_off},
+      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},  {"call_off", &Worker::call_off},
       {"hash", &Worker::hash}};
   return kCalls;
 }
@@ -81,7 +78,7 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
   auto lock = lock_by(deadline_in(body));
   const uint64_t attempt = body.at("attempt");
   if (attempt <= called_off_ || attempt < attempt_) throw Error("the update was called off");
-  if (std::exchange(attempt_, attempt) != attempt)
+  if (attempt_.exchange(attempt) != attempt)
     swapper_.call_off("an update was never committed", gate_->state().closed);
   return lock;
 }
@@ -142,8 +139,10 @@ Json Worker::receive(const Json& body) {
 Json Worker::stage(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
-  return sums_json(
-      swapper_.stage(*session_in(body), version_in(body), body.at("digests"), deadline));
+  const auto sums =
+      swapper_.stage(*session_in(body), version_in(body), body.at("digests"), deadline);
+  await_lead(deadline);
+  return sums_json(sums);
 }
 
 Json Worker::pause(const Json& body) {
@@ -163,7 +162,7 @@ Json Worker::pause(const Json& body) {
 }
 
 // These two need no session, which could end on some workers when others have swapped.
-Json Worker::swap(const Json& body) {
+Json Worker::swap_in(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
   try {
@@ -189,7 +188,7 @@ Json Worker::call_off(const Json& body) {
   for (uint64_t known = called_off_; known < attempt;) {
     if (called_off_.compare_exchange_strong(known, attempt)) break;
   }
-  gate_->interrupt();
+  if (attempt >= attempt_) gate_->interrupt();
   const auto lock = lock_by(after(3600));
   if (attempt >= attempt_) swapper_.call_off(body.at("reason"), body.at("spoils"));
   return Json::object();

@@ -10,6 +10,9 @@
 
 namespace weightsync::server_side {
 
+/// How long past a call's deadline a paused worker waits to hear what became of the update.
+constexpr std::chrono::seconds kGrace(5);
+
 class Worker final : public Service {
  public:
   struct Options {
@@ -43,7 +46,7 @@ class Worker final : public Service {
   Json receive(const Json& body);
   Json stage(const Json& body);
   Json pause(const Json& body);
-  Json swap(const Json& body);
+  Json swap_in(const Json& body);
   Json resume(const Json& body);
   Json call_off(const Json& body);
   Json hash(const Json& body);
@@ -64,7 +67,7 @@ class Worker final : public Service {
 
   std::atomic<uint64_t> called_off_ = 0;  // the lead numbers its attempts
   std::timed_mutex updating_;
-  uint64_t attempt_ = 0;
+  std::atomic<uint64_t> attempt_ = 0;
   Swapper swapper_;
 };
 

@@ -7,9 +7,10 @@ namespace weightsync {
 
 bool fits(const Region& region, const Shape& shape) {
   bool fits = region.offsets.size() == shape.size() && region.extents.size() == shape.size();
+  const bool is_empty = std::ranges::count(region.extents, 0) > 0;
   for (size_t d = 0; fits && d < shape.size(); ++d) {
     fits = region.offsets[d] >= 0 && region.extents[d] >= 0 &&
-           region.extents[d] <= shape[d] - region.offsets[d];
+           region.extents[d] <= shape[d] - (is_empty ? 0 : region.offsets[d]);
   }
   return fits;
 }
@@ -24,6 +25,10 @@ std::string to_string(const Region& region) {
 }
 
 Cut::Cut(const Shape& shape, const Region& region) : dimensions_(1) {
+  if (std::ranges::count(region.extents, 0) > 0) {
+    dimensions_.front().extent = 0;
+    return;
+  }
   for (size_t d = shape.size(); d-- > 0;) {
     Dimension& inner = dimensions_.back();
     if (inner.extent == inner.size || region.extents[d] == 1) {

@@ -10,7 +10,7 @@ namespace weightsync {
 inline Region whole_of(const Shape& shape) {
   return {Shape(shape.size(), 0), shape};
 }
-/// Whether it has the tensor's dimensions, and lies within them.
+/// Whether it has the tensor's dimensions, and lies within them. An empty one may lie past the end.
 bool fits(const Region& region, const Shape& shape);
 /// As "[0:64, 8:16]".
 std::string to_string(const Region& region);

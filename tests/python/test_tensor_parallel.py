@@ -91,8 +91,8 @@ def slots_for(held, config, rank, count):
             width = tensor.shape[1]
             yield Slot(name, tensor, shape=(hidden, width * count), offsets=(0, rank * width))
         elif "embed_tokens" in name:
-            first = min(rank * len(tensor), vocabulary)
-            real = tensor[: vocabulary - first]
+            first = rank * len(tensor)
+            real = tensor[: max(vocabulary - first, 0)]
             for tied in (name, "lm_head.weight"):
                 yield Slot(tied, real, shape=(vocabulary, hidden), offsets=(first, 0))
         else:

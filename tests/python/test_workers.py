@@ -137,6 +137,18 @@ def test_no_worker_resumes_before_all_have_swapped(receive, publish_to):
     update.wait()
 
 
+def test_a_hook_on_worker_0_that_outlasts_the_timeout_leaves_no_worker_serving(receive, publish_to):
+    name, hooks = secrets.token_hex(), [lambda step: time.sleep(5.2), None]
+    started = on_each(
+        2, lambda r: receive(columns(r, 2), workers=Workers(r, 2, name=name), on_commit=hooks[r])
+    )
+    with pytest.raises(weightsync.EngineError, match="timed out"):
+        publish_to({"w": torch.ones(SHAPE)}, started[0].result(), timeout=2).publish(1).wait()
+    for each in started:
+        with pytest.raises(weightsync.EngineError, match="not whole"), each.result().pin():
+            pass
+
+
 def test_closing_worker_0_ends_a_swap_that_waits_on_another(start, publish_to):
     receivers, _ = start(2, manual_commit=True, swap_timeout=1000)
     update = publish_to({"w": torch.ones(SHAPE)}, receivers[0], timeout=1000).publish(1)

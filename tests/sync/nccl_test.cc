@@ -105,7 +105,8 @@ TEST(Parcels, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
     int64_t sent = 0;
     for (const Packing::Load& load : packing.loads) {
       for (const Parcel& parcel : load.parcels) {
-        ASSERT_TRUE(next != expected.end() && parcel.size == next++->size) << "seed " << seed;
+        ASSERT_TRUE(next != expected.end() && parcel.size == next->size) << "seed " << seed;
+        ++next;
         ASSERT_LE(parcel.at + parcel.size, load_bytes(senders)) << "seed " << seed;
         sent += parcel.size;
       }

@@ -8,7 +8,7 @@ int64_t load_bytes(int senders) {
 }
 
 Packing packing_of(std::vector<Chunk> chunks, int senders) {
-  std::ranges::stable_sort(chunks, {}, &Chunk::at);  // the order of the capture
+  std::ranges::sort(chunks, {}, &Chunk::at);  // the order of the capture
   Packing packing;
   std::vector<Chunk> numbered;  // by their index, in place of their slot
   int64_t size = 0;
