@@ -1,8 +1,11 @@
 #include "trainer_side/capture.h"
 
+#include <cstring>
+
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "sync/mapping.h"
+#include "trainer_side/merger.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -10,29 +13,58 @@ namespace {
 constexpr int64_t kTaskElements = 1 << 20;
 constexpr int64_t kStridedElements = 64 << 10;  // copied aside at a time, to stay in cache
 
-Tally run_task(const Window& window, const Window::Job& job, const Range& range,
-               const std::byte* factors) {
-  Window::Copies copies;
-  const std::optional<LowRank> update = window.update_of(job, factors, copies);
+// For one task.
+class CpuKernels final : public Kernels {
+ public:
+  void capture(const Run& run, const LowRank* update) override {
+    tally += cpu::capture(run, update);
+  }
+  void prepare(const Run& run, const LowRank* update) override { cpu::capture(run, update); }
+  void run(const NormWork& work) override { cpu::run(work); }
+  float* scratch(int which) override {
+    constexpr int64_t kEach = kScratchElements + kScratchSlack;
+    if (!scratch_)
+      scratch_ = std::make_unique_for_overwrite<std::array<float, 2 * kEach + kScratchSlack>>();
+    return std::bit_cast<float*>(align_up(reinterpret_cast<intptr_t>(scratch_->data()))) +
+           which * kEach;
+  }
+  int64_t scratch_count() const override { return kScratchElements; }
+
+  Tally tally;
+
+ private:
+  static constexpr int64_t kScratchElements = 64 << 10;
+  std::unique_ptr<std::array<float, 2 * (kScratchElements + kScratchSlack) + kScratchSlack>>
+      scratch_;
+};
+
+struct Pass {
+  const Window& window;
+  const std::byte* factors;
+  const Norms& norms;
+  void (Merger::*step)(const Run&);
+};
+
+Tally run_task(const Pass& pass, const Window::Job& job, const Range& range) {
+  CpuKernels kernels;
+  Merger merger(pass.window, job, pass.factors, pass.norms, kernels);
   const TensorView& view = job.tensor->view;
   const bool contiguous = view.is_contiguous();
   const int64_t step = contiguous ? range.count : std::min(range.count, kStridedElements);
   std::vector<std::byte> aside(contiguous ? 0 : step * size_of(view.dtype));
-  Tally tally;
   for (int64_t at = range.first; at < range.end(); at += step) {
     const int64_t skipped = at - job.piece.first;
     const int64_t count = std::min(step, range.end() - at);
     if (!contiguous) view.read(skipped, count, aside.data());
-    tally += cpu::capture(
-        {contiguous ? view.data + skipped * size_of(view.dtype) : aside.data(), view.dtype,
-         job.target.out + skipped * size_of(job.target.dtype), job.target.dtype, at, count},
-        update ? &*update : nullptr);
+    (merger.*pass.step)({contiguous ? view.data + skipped * size_of(view.dtype) : aside.data(),
+                         view.dtype, job.target.out + skipped * size_of(job.target.dtype),
+                         job.target.dtype, at, count});
   }
-  return tally;
+  return kernels.tally;
 }
 
-void run(const Window& window, const std::byte* factors, std::span<Tally> tallies, int ranks) {
-  const std::vector<Window::Job>& jobs = window.jobs();
+void run(const Pass& pass, std::span<Tally> tallies) {
+  const std::vector<Window::Job>& jobs = pass.window.jobs();
   std::vector<std::pair<size_t, Range>> tasks;
   for (size_t i = 0; i < jobs.size(); ++i) {
     const Range& piece = jobs[i].piece;
@@ -41,8 +73,8 @@ void run(const Window& window, const std::byte* factors, std::span<Tally> tallie
                          Range{at, std::min(kTaskElements - at % kTaskElements, piece.end() - at)});
   }
   std::vector<Tally> found(tasks.size());
-  cpu::parallel_for(cpu::thread_share(ranks), std::ssize(tasks), [&](int64_t i) {
-    found[i] = run_task(window, jobs[tasks[i].first], tasks[i].second, factors);
+  cpu::parallel_for(cpu::thread_share(pass.window.ranks()), std::ssize(tasks), [&](int64_t i) {
+    found[i] = run_task(pass, jobs[tasks[i].first], tasks[i].second);
   });
   for (size_t i = 0; i < tasks.size(); ++i) tallies[tasks[i].first] += found[i];
 }
@@ -62,6 +94,37 @@ void Capturer::reserve(int64_t bytes) {
   factors_are_common_ = is_common;
 }
 
+void Capturer::capture(const Window& window, std::span<Tally> tallies,
+                       std::exception_ptr& failure) {
+  // After a failure the other ranks still expect this one in their collectives.
+  const auto attempt = [&](const std::function<void()>& step) {
+    try {
+      if (!failure) step();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  };
+  if (window.norm_bytes() > norms_->size()) {
+    std::shared_ptr<Mapping> larger;
+    group_.agree([&] { larger = Mapping::anonymous(window.norm_bytes()); });
+    norms_ = larger;
+  }
+  const Norms norms(window, norms_->data());
+  if (window.norm_bytes() > 0) {
+    std::memset(norms_->data(), 0, window.norm_bytes());
+    attempt([&] { run({window, factors_->data(), norms, &Merger::measure}, tallies); });
+    const Norms::Sharing sharing = norms.sharing();
+    exchange_.complete(sharing.parts);
+    attempt([&] {
+      CpuKernels kernels;
+      for (const NormWork& addition : sharing.additions) kernels.run(addition);
+      for (const Window::Job& job : window.jobs())
+        Merger(window, job, factors_->data(), norms, kernels).set_gains();
+    });
+  }
+  attempt([&] { run({window, factors_->data(), norms, &Merger::capture}, tallies); });
+}
+
 Capturer::Result Capturer::capture(const Model& model, const Deal& deal,
                                    std::span<const Target> targets) {
   Result result{std::vector<Tally>(targets.size()), nullptr};
@@ -75,11 +138,7 @@ Capturer::Result Capturer::capture(const Model& model, const Deal& deal,
     } else {
       exchange_.complete(window.parts(factors_->data(), put_factor));
     }
-    try {
-      run(window, factors_->data(), std::span(result.tallies).subspan(done), group_.size());
-    } catch (const std::exception&) {
-      result.failure = std::current_exception();  // the other ranks still expect our factors
-    }
+    capture(window, std::span(result.tallies).subspan(done), result.failure);
     done += window.jobs().size();
   }
   return result;

@@ -3,7 +3,7 @@
 
 #include <exception>
 
-#include "trainer_side/window.h"
+#include "trainer_side/norms.h"
 
 namespace weightsync::trainer_side {
 
@@ -27,11 +27,15 @@ class Capturer {
   /// Collective. Makes room for a window's factors.
   void reserve(int64_t bytes);
 
+  /// Collective.
+  void capture(const Window& window, std::span<Tally> tallies, std::exception_ptr& failure);
+
   Group& group_;
   Exchange exchange_;
   int64_t window_bytes_;
   std::shared_ptr<Mapping> factors_ = Mapping::anonymous(0);
   bool factors_are_common_ = false;
+  std::shared_ptr<Mapping> norms_ = Mapping::anonymous(0);
 };
 
 }  // namespace weightsync::trainer_side

@@ -34,10 +34,7 @@ Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
   std::map<int, std::vector<int64_t>> loads;
   for (const ModelTensor& tensor : model.tensors) {
     admit(tensor);
-    if (tensor.adapter) {
-      admit(tensor.adapter->a);
-      admit(tensor.adapter->b);
-    }
+    for_each_factor(tensor, [&](const Holding& factor) { admit(factor); });
     if (tensor.sharding.stated) {
       chosen_.push_back(0);
       continue;

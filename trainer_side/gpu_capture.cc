@@ -1,38 +1,115 @@
 #include "trainer_side/gpu_capture.h"
 
-namespace weightsync::trainer_side {
+#include "trainer_side/merger.h"
 
-void GpuCapturer::reserve(int64_t bytes, gpu::Stream& stream) {
+namespace weightsync::trainer_side {
+namespace {
+
+constexpr int64_t kScratchElements = 4 << 20;
+constexpr int64_t kScratchBytes = (kScratchElements + Kernels::kScratchSlack) * sizeof(float);
+
+std::byte* data_of(const std::shared_ptr<Memory>& memory) {
+  return memory ? memory->data() : nullptr;
+}
+
+// Captures share their launches. Every other step waits for all before it.
+class GpuKernels final : public Kernels {
+ public:
+  GpuKernels(gpu::Stream& stream, std::byte* scratch) : stream_(stream), scratch_(scratch) {}
+
+  void capture(const Run& run, const LowRank* update) override {
+    batches_.capture(run, update, tally);
+  }
+  void prepare(const Run& run, const LowRank* update) override {
+    flush();
+    batches_.capture(run, update, nullptr);
+    flush();
+  }
+  void run(const NormWork& work) override {
+    flush();
+    stream_.launch(work);
+  }
+  float* scratch(int which) override {
+    return reinterpret_cast<float*>(scratch_ + which * kScratchBytes);
+  }
+  int64_t scratch_count() const override { return kScratchElements; }
+
+  void flush() { stream_.launch(std::exchange(batches_, {})); }
+
+  Tally* tally = nullptr;
+
+ private:
+  gpu::Stream& stream_;
+  std::byte* scratch_;
+  cuda::Batches batches_;
+};
+
+Run run_of(const Window::Job& job) {
+  const TensorView& view = job.tensor->view;
+  return {view.data,        view.dtype,      job.target.out,
+          job.target.dtype, job.piece.first, job.piece.count};
+}
+
+// After a failure the other ranks still expect this one in their collectives.
+void attempt(GpuCapturer::Queued& queued, const std::function<void()>& step) {
+  try {
+    if (!queued.failure) step();
+  } catch (const std::exception&) {
+    queued.failure = std::current_exception();
+  }
+}
+
+void note(GpuCapturer::Queued& queued, const std::exception_ptr& failure) {
+  if (!queued.failure) queued.failure = failure;
+}
+
+}  // namespace
+
+void GpuCapturer::reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream) {
   if (bytes == 0) return;
-  if (!factors_ || bytes > factors_->size()) {
+  if (!memory || bytes > memory->size()) {
     std::shared_ptr<Memory> larger;
     group_.agree([&] { larger = gpu::allocate(stream.device(), bytes); });
-    factors_ = larger;
+    memory = larger;
   }
-  stream.hold(factors_);
+  stream.hold(memory);
 }
 
 void GpuCapturer::release() {
-  factors_.reset();
+  factors_ = norms_ = scratch_ = nullptr;
   exchange_.release();
 }
 
-void GpuCapturer::queue(const Window& window, Tally* tallies, gpu::Stream& stream,
-                        Queued& queued) const {
-  const std::byte* factors = factors_ ? factors_->data() : nullptr;
-  cuda::Batches batches;
+void GpuCapturer::measure(const Window& window, const Norms& norms, gpu::Stream& stream,
+                          Queued& queued) {
+  GpuKernels kernels(stream, data_of(scratch_));
+  const auto merger = [&](const Window::Job& job) {
+    return Merger(window, job, data_of(factors_), norms, kernels);
+  };
+  attempt(queued, [&] {
+    stream.zero(norms_->data(), window.norm_bytes());
+    for (const Window::Job& job : window.jobs()) merger(job).measure(run_of(job));
+  });
+  const Norms::Sharing sharing = norms.sharing();
+  note(queued, exchange_.complete(sharing.parts, stream));
+  attempt(queued, [&] {
+    for (const NormWork& addition : sharing.additions) kernels.run(addition);
+    for (const Window::Job& job : window.jobs()) merger(job).set_gains();
+  });
+}
+
+void GpuCapturer::queue(const Window& window, const Norms& norms, Tally* tallies,
+                        gpu::Stream& stream, Queued& queued) const {
+  GpuKernels kernels(stream, data_of(scratch_));
   int64_t filled = 0;
   for (const Window::Job& job : window.jobs()) {
-    const TensorView& view = job.tensor->view;
     const auto& [tensor, out, dtype] = job.target;
-    Window::Copies unused;
-    const std::optional<LowRank> update = window.update_of(job, factors, unused);
-    batches.capture({view.data, view.dtype, out, dtype, job.piece.first, job.piece.count},
-                    update ? &*update : nullptr, tallies++);
+    kernels.tally = tallies++;
+    Merger(window, job, data_of(factors_), norms, kernels).capture(run_of(job));
     const int64_t size = job.piece.count * size_of(dtype);
     filled += size;
     if (filled < bucket_bytes_ && &job != &window.jobs().back()) continue;
-    stream.launch(std::exchange(batches, {}));
+    kernels.flush();
     queued.buckets.emplace_back(out + size, stream.mark());
     filled = 0;
   }
@@ -42,32 +119,28 @@ GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal,
                                          std::span<const Target> targets, gpu::Stream& stream,
                                          gpu::Tallies& tallies) {
   Queued queued;
-  // After a failure the other ranks still expect this one in their collectives.
-  const auto attempt = [&](const std::function<void()>& step) {
-    try {
-      if (!queued.failure) step();
-    } catch (const std::exception&) {
-      queued.failure = std::current_exception();
-    }
-  };
   Tally* on_card = nullptr;
-  attempt([&] { on_card = tallies.clear(stream, targets.size()); });
+  attempt(queued, [&] { on_card = tallies.clear(stream, targets.size()); });
   for (size_t done = 0; done < targets.size();) {
     const Window window(model, deal, group_, targets.subspan(done), window_bytes_);
-    reserve(window.bytes(), stream);
+    const bool needs_scratch =
+        std::ranges::any_of(window.jobs(), &ModelTensor::needs_scratch, &Window::Job::tensor);
+    reserve(factors_, window.bytes(), stream);
+    reserve(norms_, window.norm_bytes(), stream);
+    reserve(scratch_, needs_scratch ? 2 * kScratchBytes : 0, stream);
     cuda::Batches own;
     const Exchange::Parts parts =
-        window.parts(factors_ ? factors_->data() : nullptr,
-                     [&](const TensorView& view, std::span<std::byte> place) {
-                       own.move(place.data(), view.data, std::ssize(place));
-                     });
-    attempt([&] { stream.launch(own); });
-    if (const auto failure = exchange_.complete(parts, stream); failure && !queued.failure)
-      queued.failure = failure;
-    attempt([&] { queue(window, on_card + done, stream, queued); });
+        window.parts(data_of(factors_), [&](const TensorView& view, std::span<std::byte> place) {
+          own.move(place.data(), view.data, std::ssize(place));
+        });
+    attempt(queued, [&] { stream.launch(own); });
+    note(queued, exchange_.complete(parts, stream));
+    const Norms norms(window, data_of(norms_));
+    if (window.norm_bytes() > 0) measure(window, norms, stream, queued);
+    attempt(queued, [&] { queue(window, norms, on_card + done, stream, queued); });
     done += window.jobs().size();
   }
-  attempt([&] {
+  attempt(queued, [&] {
     queued.tallies = tallies.fetch(stream);
     stream.mark();  // now, ahead of the trainer's next work
   });

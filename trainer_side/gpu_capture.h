@@ -5,7 +5,7 @@
 #include <exception>
 
 #include "sync/gpu/tallies.h"
-#include "trainer_side/window.h"
+#include "trainer_side/norms.h"
 
 namespace weightsync::trainer_side {
 
@@ -38,15 +38,20 @@ class GpuCapturer {
   GpuExchange& exchange() { return exchange_; }
 
  private:
-  /// Collective. Makes room for a window's factors.
-  void reserve(int64_t bytes, gpu::Stream& stream);
-  void queue(const Window& window, Tally* tallies, gpu::Stream& stream, Queued& queued) const;
+  /// Collective.
+  void reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream);
+  /// Collective. Completes the window's norms.
+  void measure(const Window& window, const Norms& norms, gpu::Stream& stream, Queued& queued);
+  void queue(const Window& window, const Norms& norms, Tally* tallies, gpu::Stream& stream,
+             Queued& queued) const;
 
   Group& group_;
   GpuExchange exchange_;
   int64_t window_bytes_;
   int64_t bucket_bytes_;
   std::shared_ptr<Memory> factors_;
+  std::shared_ptr<Memory> norms_;
+  std::shared_ptr<Memory> scratch_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "sync/error.h"
 
@@ -44,24 +45,52 @@ void check_holding(const Holding& holding, const Model& model) {
   }
 }
 
-void check_adapter(const TensorInfo& weight, const Adapter& adapter) {
+bool fits(const Adapter& adapter, const TensorInfo& weight) {
   const TensorInfo& a = adapter.a.info;
   const TensorInfo& b = adapter.b.info;
-  const bool fits = a.shape.size() == 2 && b.shape.size() == 2 && a.shape[0] == b.shape[1] &&
-                    weight.shape == (adapter.transposed ? Shape{a.shape[1], b.shape[0]}
-                                                        : Shape{b.shape[0], a.shape[1]});
-  if (!fits) {
-    throw Error(cat("the LoRA factors ", to_string(a.shape), " and ", to_string(b.shape),
-                    " do not fit ", weight.name(), " ", to_string(weight.shape)));
+  if (a.shape.empty() || b.shape.empty() || weight.shape.empty() || a.count() == 0 ||
+      b.count() == 0 || adapter.experts < 1 || a.shape[0] % adapter.experts != 0 ||
+      b.count() / b.shape[0] != a.shape[0]) {
+    return false;
   }
-  for (const TensorInfo* info : {&weight, &a, &b}) {
-    if (!is_castable(info->dtype)) {
-      throw Error(cat(info->name(), " is ", name_of(info->dtype),
-                      ", and LoRA is merged only in F32, BF16 and F16"));
+  if (adapter.magnitude &&
+      (adapter.experts > 1 || adapter.magnitude->info.count() != adapter.outputs()))
+    return false;
+  return weight.shape == Shape{adapter.experts, adapter.rows(), adapter.columns()} ||
+         (adapter.experts == 1 && weight.shape[0] == adapter.rows() &&
+          weight.count() / adapter.rows() == adapter.columns());
+}
+
+void check_adapters(const ModelTensor& tensor) {
+  const TensorInfo& weight = tensor.info;
+  for (const Adapter& adapter : tensor.adapters) {
+    const Adapter& first = tensor.adapters.front();
+    if (!fits(adapter, weight) || adapter.experts != first.experts ||
+        adapter.rows() != first.rows()) {
+      throw Error(cat("the LoRA factors ", to_string(adapter.a.info.shape), " and ",
+                      to_string(adapter.b.info.shape), " do not fit ", weight.name(), " ",
+                      to_string(weight.shape)));
+    }
+    if (!std::isfinite(adapter.scale))
+      throw Error(Error::kNonFinite, cat("the LoRA scale of ", weight.name(), " is not finite"));
+  }
+}
+
+void check_tokens(const ModelTensor& tensor) {
+  const Shape& shape = tensor.info.shape;
+  std::set<int64_t> seen;
+  for (const auto& [rows, indices] : tensor.tokens) {
+    if (!tensor.adapters.empty())
+      throw Error(cat(tensor.info.name(),
+                      " has both LoRA and trainable tokens, which weightsync cannot merge"));
+    if (shape.size() != 2 || rows.info.shape != Shape{std::ssize(indices), shape[1]})
+      throw Error(cat("the trainable tokens do not fit ", tensor.info.name()));
+    for (const int64_t index : indices) {
+      if (index >= 0 && index < shape[0] && seen.insert(index).second) continue;
+      throw Error(cat("the trainable token ", index, " of ", tensor.info.name(),
+                      " is out of range, or is given twice"));
     }
   }
-  if (!std::isfinite(adapter.scale))
-    throw Error(Error::kNonFinite, cat("the LoRA scale of ", weight.name(), " is not finite"));
 }
 
 }  // namespace
@@ -85,10 +114,12 @@ std::string Model::structure_hash() const {
   Hasher hasher;
   for (const ModelTensor& tensor : tensors) {
     add_to(hasher, tensor);
-    if (!tensor.adapter) continue;
-    hasher.add(tensor.adapter->transposed ? 1 : 0);
-    add_to(hasher, tensor.adapter->a);
-    add_to(hasher, tensor.adapter->b);
+    for_each_factor(tensor, [&](const Holding& factor) { add_to(hasher, factor); });
+    for (const Adapter& adapter : tensor.adapters)
+      hasher.add(adapter.transposed ? 1 : 0).add(adapter.experts);
+    for (const Tokens& tokens : tensor.tokens) {
+      for (const int64_t index : tokens.indices) hasher.add(index);
+    }
   }
   return hasher.hex();
 }
@@ -98,10 +129,16 @@ void Model::check() const {
   check_names(manifest());
   for (const ModelTensor& tensor : tensors) {
     check_holding(tensor, *this);
-    if (!tensor.adapter) continue;
-    check_holding(tensor.adapter->a, *this);
-    check_holding(tensor.adapter->b, *this);
-    check_adapter(tensor.info, *tensor.adapter);
+    for_each_factor(tensor, [&](const Holding& factor) {
+      check_holding(factor, *this);
+      for (const TensorInfo* info : {&tensor.info, &factor.info}) {
+        if (is_castable(info->dtype)) continue;
+        throw Error(cat(info->name(), " is ", name_of(info->dtype),
+                        ", and LoRA is merged only in F32, BF16 and F16"));
+      }
+    });
+    check_adapters(tensor);
+    check_tokens(tensor);
   }
 }
 

@@ -22,6 +22,11 @@ struct Range {
   bool contains(const Range& other) const {
     return other.count == 0 || (first <= other.first && other.end() <= end());
   }
+  /// The runs of `unit` elements that it touches, such as rows.
+  Range over(int64_t unit) const {
+    return {first / unit, (end() + unit - 1) / unit - first / unit};
+  }
+  Range times(int64_t unit) const { return {first * unit, count * unit}; }
   bool operator==(const Range&) const = default;
 };
 
@@ -49,17 +54,53 @@ struct Holding {
   TensorView view;
 };
 
-/// LoRA adds scale * b @ a to the weight, or that product's transpose.
+/// LoRA adds scale * b @ a to the weight, or that product's transpose. Each of the three is a
+/// matrix with its later dimensions flattened, as a convolution's are.
 struct Adapter {
   Holding a;
   Holding b;
   bool transposed = false;
   float scale = 0;
+  /// The weight may be a stack of matrices. Number e has the rows [e * rank, (e + 1) * rank) of a,
+  /// and the columns e, e + experts and so on of b.
+  int64_t experts = 1;
+  /// DoRA then scales each output's weights by its magnitude, over their norm.
+  std::optional<Holding> magnitude;
+
+  int64_t rank() const { return a.info.shape[0] / experts; }
+  int64_t inputs() const { return a.info.count() / a.info.shape[0]; }
+  int64_t outputs() const { return b.info.shape[0]; }
+  int64_t rows() const { return transposed ? inputs() : outputs(); }
+  int64_t columns() const { return transposed ? outputs() : inputs(); }
 };
 
-struct ModelTensor : Holding {
-  std::optional<Adapter> adapter;
+/// Rows that take the place of the weight's, at these indices.
+struct Tokens {
+  Holding rows;
+  std::vector<int64_t> indices;
 };
+
+/// It has adapters, which count in their order, or else tokens.
+struct ModelTensor : Holding {
+  std::vector<Adapter> adapters;
+  std::vector<Tokens> tokens;
+
+  /// Whether it takes more than one kernel to make an element.
+  bool needs_scratch() const {
+    return adapters.size() > 1 || (!adapters.empty() && adapters[0].magnitude);
+  }
+};
+
+/// Of a ModelTensor, which may be const: all its other holdings, in one order.
+template <typename Tensor, typename Visit>
+void for_each_factor(Tensor& tensor, const Visit& visit) {
+  for (auto& adapter : tensor.adapters) {
+    visit(adapter.a);
+    visit(adapter.b);
+    if (adapter.magnitude) visit(*adapter.magnitude);
+  }
+  for (auto& tokens : tensor.tokens) visit(tokens.rows);
+}
 
 struct Model {
   std::vector<ModelTensor> tensors;

@@ -14,14 +14,16 @@ struct Answer {
 
 std::string line_of(const ModelTensor& tensor) {
   const Sharding& sharding = tensor.sharding;
+  std::string adapters = tensor.tokens.empty() ? "" : " with trainable tokens";
+  for (const Adapter& adapter : tensor.adapters) {
+    adapters += cat(" with ", adapter.magnitude ? "DoRA" : "LoRA", " of rank ", adapter.rank(),
+                    " and scale ", adapter.scale);
+  }
   return cat(tensor.info.name(), " ", to_string(tensor.info.shape), " ", name_of(tensor.info.dtype),
              sharding.replicated() ? ""
              : sharding.stated     ? " in shards"
                                    : cat(" in shards of ", sharding.chunk),
-             tensor.adapter ? cat(" with LoRA of rank ", tensor.adapter->a.info.shape[0],
-                                  " and scale ", tensor.adapter->scale)
-                            : "",
-             tensor.info.names.size() > 1 ? ", tied to " + tensor.info.names.back() : "");
+             adapters, tensor.info.names.size() > 1 ? ", tied to " + tensor.info.names.back() : "");
 }
 
 // Collective. Throws the first tensor in which a rank differs from rank 0.
@@ -51,9 +53,7 @@ void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
   };
   for (ModelTensor& tensor : model.tensors) {
     note(tensor);
-    if (!tensor.adapter) continue;
-    note(tensor.adapter->a);
-    note(tensor.adapter->b);
+    for_each_factor(tensor, note);
   }
   if (mine.empty()) return;
   std::vector<Range> all(mine.size() * group.size());
@@ -93,7 +93,8 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
     }
     Hasher with_scales = layout.add(roll.model.structure_hash());
     for (const ModelTensor& tensor : roll.model.tensors) {
-      if (tensor.adapter) with_scales.add(std::bit_cast<uint32_t>(tensor.adapter->scale));
+      for (const Adapter& adapter : tensor.adapters)
+        with_scales.add(std::bit_cast<uint32_t>(adapter.scale));
     }
     with_scales.hex().copy(mine.hash.data(), mine.hash.size());
     mine.positions = roll.model.positions;

@@ -105,8 +105,8 @@ trainer_side::Model describe(const Model& model, std::vector<at::Tensor>& alive)
     by_address.emplace(address, std::pair(&entry, described.tensors.size()));
     ModelTensor& tensor = described.tensors.emplace_back(ModelTensor{hold(entry, home, alive)});
     if (entry.lora == nullptr) continue;
-    tensor.adapter = {hold(entry.a, home, alive), hold(entry.b, home, alive),
-                      entry.lora->transposed, *entry.lora->scale};
+    tensor.adapters = {{hold(entry.a, home, alive), hold(entry.b, home, alive),
+                        entry.lora->transposed, *entry.lora->scale}};
   }
   if (!home.is_cuda()) return described;
   described.device = {Device::kCuda, home.index()};

@@ -89,7 +89,7 @@ class Writer {
         ragged_step(in, chains, out, at, n);
       } else {
         n = std::min(end - end % kStep, (block + 1) * kBlock) - at;
-        const bool stream = is_aligned(out);
+        const bool stream = !run_.is_read_soon && is_aligned(out);
         for (int64_t i = 0; i < n; i += kStep) {
           if constexpr (!kMerges) prefetch(in + i * kSize<kFrom>);
           step(in + i * kSize<kFrom>, kMerges ? chains + i : nullptr, out + i * kSize<kTo>, at + i,

@@ -1,25 +1,11 @@
 #include "kernels/cpu/kernels.h"
 
-#include <cfenv>
 #include <cstring>
+
+#include "kernels/cpu/float_mode.h"
 
 namespace weightsync::cpu {
 namespace {
-
-// A trainer may run with subnormals flushed to zero, which must not change a merge.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatMode() { std::fesetenv(&saved_); }
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
-
- private:
-  std::fenv_t saved_{};
-};
 
 template <DType kDType, typename Bits>
 uint32_t peak_of(const Run& run) {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/run.h"
+#include "kernels/norms.h"
 
 namespace weightsync::cpu {
 
@@ -15,6 +15,9 @@ struct InstructionSet {
   DigestSum (*sum_words)(const std::byte* words, int64_t first, int64_t count);
   /// fp32 to bf16 with no digest and no checks: the floor that the benchmark compares with.
   void (*bare_cast)(const Run& run);
+  /// Adds column i of a packed matrix to sums[i * step]. If `step` is 0, it must have one row.
+  void (*add_squares)(const float* values, int64_t rows, int64_t width, int64_t step,
+                      SquareSum* sums);
 };
 
 const InstructionSet& portable_set();
@@ -26,6 +29,9 @@ const std::vector<InstructionSet>& instruction_sets();
 /// A dtype that is not castable is copied, and takes no update.
 Tally capture(const Run& run, const LowRank* update,
               const InstructionSet& set = instruction_sets().front());
+
+/// Several threads may add to the same sums.
+void run(const NormWork& work, const InstructionSet& set = instruction_sets().front());
 
 /// The sum of elements [first, first + count) of a tensor; `data` points at element `first`.
 DigestSum digest(const std::byte* data, DType dtype, int64_t first, int64_t count,

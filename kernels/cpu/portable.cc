@@ -51,10 +51,14 @@ void bare_cast(const Run& run) {
   }
 }
 
+void add_squares(const float* values, int64_t rows, int64_t width, int64_t step, SquareSum* sums) {
+  for (int64_t i = 0; i < rows * width; ++i) sums[i % width * step].add(values[i]);
+}
+
 }  // namespace
 
 const InstructionSet& portable_set() {
-  static constexpr InstructionSet kSet{"portable", convert, sum_words, bare_cast};
+  static constexpr InstructionSet kSet{"portable", convert, sum_words, bare_cast, add_squares};
   return kSet;
 }
 

@@ -12,6 +12,7 @@
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || defined(__aarch64__)
 #include "kernels/cpu/merge-inl.h"
+#include "kernels/cpu/norms-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weightsync::cpu::HWY_NAMESPACE {
@@ -41,9 +42,9 @@ HWY_AFTER_NAMESPACE();
 #endif
 
 #if HWY_ONCE
-#define WEIGHTSYNC_SET(name, space)                          \
-  InstructionSet {                                           \
-    name, space::convert, space::sum_words, space::bare_cast \
+#define WEIGHTSYNC_SET(name, space)                                              \
+  InstructionSet {                                                               \
+    name, space::convert, space::sum_words, space::bare_cast, space::add_squares \
   }
 
 namespace weightsync::cpu {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/gaps.h"
-#include "kernels/run.h"
+#include "kernels/norms.h"
 
 namespace weightsync::cuda {
 

@@ -18,6 +18,10 @@ struct GpuBlock {
 
   __device__ void sync() { __syncthreads(); }
 
+  __device__ void add(double* sum, double part) {
+    if (part != 0) atomicAdd(sum, part);
+  }
+
   __device__ void add(Tally* total, const Tally& part) {
     constexpr unsigned kAll = 0xffffffff;
     if (total == nullptr) return;
@@ -49,10 +53,16 @@ __global__ void __launch_bounds__(kThreads)
   run_tile(block, copy, blockIdx.x);
 }
 
+__global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ NormWork work) {
+  GpuBlock block;
+  run_tile(block, work, blockIdx.x);
+}
+
 template <typename Work>
-cudaError_t launch_tiles(void (*kernel)(Work), const Work& work, cudaStream_t stream) {
+cudaError_t launch_tiles(void (*kernel)(Work), const Work& work, uint32_t tiles,
+                         cudaStream_t stream) {
   void* argument = const_cast<Work*>(&work);
-  return cudaLaunchKernel(kernel, work.tiles(), kThreads, &argument, 0, stream);
+  return cudaLaunchKernel(kernel, tiles, kThreads, &argument, 0, stream);
 }
 
 }  // namespace
@@ -62,14 +72,20 @@ void load_kernels() {
   cudaFuncGetAttributes(&unused, batch_kernel<false>);
   cudaFuncGetAttributes(&unused, batch_kernel<true>);
   cudaFuncGetAttributes(&unused, strided_kernel);
+  cudaFuncGetAttributes(&unused, norm_kernel);
 }
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream) {
-  return launch_tiles(batch.merges ? batch_kernel<true> : batch_kernel<false>, batch, stream);
+  return launch_tiles(batch.merges ? batch_kernel<true> : batch_kernel<false>, batch, batch.tiles(),
+                      stream);
 }
 
 cudaError_t launch(const StridedCopy& copy, cudaStream_t stream) {
-  return launch_tiles(strided_kernel, copy, stream);
+  return launch_tiles(strided_kernel, copy, copy.tiles(), stream);
+}
+
+cudaError_t launch(const NormWork& work, cudaStream_t stream) {
+  return launch_tiles(norm_kernel, work, tiles_of(work), stream);
 }
 
 }  // namespace weightsync::cuda

@@ -66,16 +66,26 @@ Holding to_holding(nb::handle holding) {
           to_view(items[8])};
 }
 
+// From (rows, indices), or (a, b, transposed, scale, experts, magnitude or None).
+void add_change(ModelTensor& tensor, const nb::tuple& items) {
+  if (items.size() == 2) {
+    tensor.tokens.push_back({to_holding(items[0]), nb::cast<std::vector<int64_t>>(items[1])});
+    return;
+  }
+  tensor.adapters.push_back(
+      {to_holding(items[0]), to_holding(items[1]), nb::cast<bool>(items[2]),
+       static_cast<float>(nb::cast<double>(items[3])), nb::cast<int64_t>(items[4]),
+       items[5].is_none() ? std::nullopt : std::optional(to_holding(items[5]))});
+}
+
 Model to_model(const nb::tuple& described) {
   Model model;
   const nb::list tensors(described[0]);
   model.tensors.reserve(tensors.size());
   for (const nb::handle entry : tensors) {
     ModelTensor& tensor = model.tensors.emplace_back(ModelTensor{to_holding(entry[0])});
-    if (const nb::object lora = entry[1]; !lora.is_none()) {
-      tensor.adapter = {to_holding(lora[0]), to_holding(lora[1]), nb::cast<bool>(lora[2]),
-                        static_cast<float>(nb::cast<double>(lora[3]))};
-    }
+    for (const nb::handle change : nb::cast<nb::tuple>(entry[1]))
+      add_change(tensor, nb::cast<nb::tuple>(change));
   }
   const auto positions = nb::cast<std::vector<int32_t>>(described[1]);
   if (positions.size() > kMostAxes)

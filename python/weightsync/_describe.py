@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from weightsync import _fsdp2
+from weightsync._adapters import Change, Choice, Tokens, Value
 from weightsync._errors import Error
 from weightsync._tensors import (
     BUFFER,
@@ -20,21 +21,22 @@ from weightsync._tensors import (
     torch_device,
     view_of,
 )
-from weightsync._walk import Value, Walk
+from weightsync._walk import Walk
 
 Model = (
     torch.nn.Module | Mapping[str, torch.Tensor] | Callable[[], Iterable[tuple[str, torch.Tensor]]]
 )
 # The fields are listed in binding/trainer_side.cc.
 Holding = tuple[Any, ...]
-Held = tuple[Holding, tuple[Holding, Holding, bool, float] | None]
+Held = tuple[Holding, tuple[tuple[Any, ...], ...]]  # with what adapters do to it
 Described = tuple[list[Held], list[int], int, int]  # then the positions, device and stream
 
 
 class Description:
     """The core calls it once. It keeps the tensors alive, as the core has only their addresses."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, adapter: Choice) -> None:
+        self._adapter = adapter
         self._model = model
         self._axes: dict[Hashable, int] = {}
         self._positions: list[int] = []
@@ -47,7 +49,7 @@ class Description:
 
     def __call__(self) -> Described:
         try:
-            walk = Walk(self._model)
+            walk = Walk(self._model, self._adapter)
             self.root = walk.root
             tensors = self._describe(walk)
             self.device = max(self._devices, default=-1)
@@ -62,20 +64,30 @@ class Description:
 
     def _describe(self, walk: Walk) -> list[Held]:
         tensors: dict[Hashable, Any] = {}
-        for name, value, role, lora in walk.entries:
+        for name, value, role, changes in walk.entries:
             identity, holding = self._hold(name, value, role)
-            adapter = None
-            if lora is not None:
-                of_a, a = self._hold(f"{name} (LoRA A)", lora.a, PARAMETER)
-                of_b, b = self._hold(f"{name} (LoRA B)", lora.b, PARAMETER)
-                adapter = (a, b, lora.transposed, lora.scale)
+            described: tuple[Any, ...] = ()
+            for change in changes:
                 # An adapter on one of two tied weights unties them.
-                identity = (identity, of_a, of_b, lora.transposed, lora.scale)
+                of_change, held = self._hold_change(name, change)
+                identity, described = (identity, of_change), (*described, held)
             if identity in tensors:
                 tensors[identity][0][0].append(name)
             else:
-                tensors[identity] = (holding, adapter)
+                tensors[identity] = (holding, described)
         return list(tensors.values())
+
+    def _hold_change(self, name: str, change: Change) -> tuple[Hashable, tuple[Any, ...]]:
+        if isinstance(change, Tokens):
+            of_rows, rows = self._hold(f"{name} (trainable tokens)", change.rows, PARAMETER)
+            return (of_rows, change.indices), (rows, change.indices)
+        of_a, a = self._hold(f"{name} (LoRA A)", change.a, PARAMETER)
+        of_b, b = self._hold(f"{name} (LoRA B)", change.b, PARAMETER)
+        of_m, m = None, None
+        if change.magnitude is not None:
+            of_m, m = self._hold(f"{name} (DoRA magnitude)", change.magnitude, PARAMETER)
+        settings = change.transposed, change.scale, change.experts
+        return (of_a, of_b, of_m, settings), (a, b, *settings, m)
 
     def _hold(self, name: str, value: Value, role: int) -> tuple[Hashable, Holding]:
         if not isinstance(value, Shard):

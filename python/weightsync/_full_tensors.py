@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from weightsync import _native
+from weightsync._adapters import Choice, checked_choice
 from weightsync._describe import Description, Model
 from weightsync._errors import seconds
 from weightsync._group import group_for
@@ -16,6 +17,7 @@ _BUCKET_BYTES = 16 << 20
 def full_tensors(
     model: Model,
     *,
+    adapter: Choice = None,
     dtype: torch.dtype | None = None,
     group: dist.ProcessGroup | None = None,
     timeout: float = 60,
@@ -27,7 +29,7 @@ def full_tensors(
     after the other.
     """
     timeout = seconds("timeout", timeout)
-    description = Description(model)
+    description = Description(model, checked_choice(adapter))
     gathering = _native.FullTensors(
         group=group_for(group, timeout),
         describe=description,

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from weightsync import _forks, _native
+from weightsync._adapters import Choice, checked_choice
 from weightsync._checkpoints import Checkpoints, Sidecars, resolve
 from weightsync._describe import Described, Description, Model
 from weightsync._errors import Error, seconds
@@ -38,6 +39,7 @@ class Publisher:
         *,
         engines: Iterable[str | Receiver] | str | Receiver = (),
         checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
+        adapter: Choice = None,
         dtype: torch.dtype | None = None,
         transport: str = "auto",
         group: dist.ProcessGroup | None = None,
@@ -57,6 +59,7 @@ class Publisher:
         receivers = dict.fromkeys(engine for engine in listed if isinstance(engine, Receiver))
 
         self._model = model
+        self._adapter = checked_choice(adapter)
         self._lock = threading.Lock()
         self._sidecars = Sidecars(checkpoints.tokenizer if checkpoints else None)
         with self._call() as describe:
@@ -112,7 +115,7 @@ class Publisher:
         _forks.require_unforked(self)
         if not self._lock.acquire(blocking=False):
             raise Error("another thread is in a call of this publisher")
-        description = Description(self._model)
+        description = Description(self._model, self._adapter)
 
         def describe() -> Described:
             described = description()

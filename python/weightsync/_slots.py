@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from weightsync import _native
+from weightsync._adapters import change_nothing
 from weightsync._errors import Error
 from weightsync._slices import Slot, slots_of
 from weightsync._tensors import DTYPES, UNKNOWN, Info, Shard, View, identity_of, view_of
@@ -93,10 +94,10 @@ class Slots:
             return
         walk = Walk(self._model)
         self._root = walk.root
-        for name, value, role, lora in walk.entries:
+        for name, value, role, changes in walk.entries:
             if isinstance(value, Shard):
                 raise _sharded_by_fsdp(name)
-            if lora and all(isinstance(f, Shard) or f.any() for f in (lora.b, lora.a)):
+            if changes and not change_nothing(changes):
                 raise Error(
                     f"{name} has an active LoRA adapter in the engine, which would be added "
                     "to weights that are merged already. Serve the base model"

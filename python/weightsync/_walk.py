@@ -1,27 +1,18 @@
 """Lists a model's tensors under their clean names, by walking its real wrappers."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from weightsync import _fsdp1, _fsdp2, _native
+from weightsync._adapters import Adapters, Change, Choice, Value, unsupported
 from weightsync._errors import Error
-from weightsync._tensors import BUFFER, PARAMETER, UNKNOWN, Shard, view_of
-from weightsync._wrappers import Kind, classify, derives, own_class
+from weightsync._tensors import BUFFER, PARAMETER, UNKNOWN, view_of
+from weightsync._wrappers import Kind, classify, own_class
 
-Value = torch.Tensor | Shard
-
-
-class Lora(NamedTuple):
-    a: Value
-    b: Value
-    transposed: bool
-    scale: float
-
-
-Entry = tuple[str, Value, int, Lora | None]  # name, value, role, adapter
+Entry = tuple[str, Value, int, Sequence[Change]]  # name, value, role, what adapters do to it
 
 
 def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
@@ -37,13 +28,14 @@ def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
         keys.append(key)
         values.append((tensor.detach().clone() if is_lazy else tensor, role))
     named = zip(_native.clean_names(keys), values, strict=True)
-    return [(name, tensor, role, None) for name, (tensor, role) in named if name]
+    return [(name, tensor, role, ()) for name, (tensor, role) in named if name]
 
 
 class Walk:
     """One pass over a model as it is now. Nothing is kept between passes, so nothing goes stale."""
 
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, adapter: Choice = None) -> None:
+        self._adapters = Adapters(adapter, self._parameters_within)
         self.entries: list[Entry] = []
         self.root: Any = None  # the module inside all wrappers
         # By module: the parameters that FSDP keeps elsewhere.
@@ -59,6 +51,8 @@ class Walk:
             self.entries = entries_of_pairs(model())
         else:
             raise Error(f"the model must be a module or a dict of tensors, not {type(model)}")
+        self._adapters.require_choice_found()
+        del self._adapters  # whose reference to this would keep the tensors until a collection
 
     def _unwrap(self, module: Any) -> tuple[Any, Kind]:
         while True:
@@ -75,7 +69,7 @@ class Walk:
                 for owner, name, piece in _fsdp1.pieces_of(module):
                     self._sharded.setdefault(id(owner), {})[name] = piece
             elif child == "base_model" and module.active_peft_config.is_prompt_learning:
-                raise _unsupported("the model", module.active_peft_config.peft_type.value)
+                raise unsupported("the model", module.active_peft_config.peft_type.value)
             if len(module._modules) > 1 or module._parameters or module._buffers:
                 _require_bare(module, child)
             module = module._modules[child]
@@ -90,72 +84,60 @@ class Walk:
         # FSDP1 reorders `own` as it gathers and frees, and not alike on all ranks.
         return sharded | {name: value for name, value in own.items() if name not in sharded}
 
-    def _visit(self, module: Any, kind: Kind, prefix: str, lora: Lora | None = None) -> None:
+    def _visit(
+        self, module: Any, kind: Kind, prefix: str, changes: Sequence[tuple[str, Change]] = ()
+    ) -> None:
         if kind is not Kind.PLAIN:
-            self._visit_adapted(module, kind, prefix)
+            self._visit_adapted(module, kind, prefix, changes)
             return
         in_unit = self._in_unit
         if not in_unit and "_is_fsdp_managed_module" in module.__dict__:
             _require_own_shards(module, prefix)
-        for name, value in self._parameters(module).items():
+        parameters = self._parameters(module)
+        for name, _ in changes:
+            if parameters.get(name) is None:
+                raise unsupported(prefix[:-1], f"LoRA on a {type(module).__name__}")
+        for name, value in parameters.items():
             if value is not None and name != "_flat_param":
-                adapter = lora if name == "weight" else None
-                self.entries.append((prefix + name, value, PARAMETER, adapter))
+                own = [change for target, change in changes if target == name] if changes else ()
+                self.entries.append((prefix + name, value, PARAMETER, own))
         for name, value in module._buffers.items():
             if value is not None and name not in module._non_persistent_buffers_set:
-                self.entries.append((prefix + name, value, BUFFER, None))
+                self.entries.append((prefix + name, value, BUFFER, ()))
         for name, child in module._modules.items():
             if child is not None:
                 child, kind = self._unwrap(child)
                 self._visit(child, kind, f"{prefix}{name}.")
                 self._in_unit = in_unit
 
-    def _visit_adapted(self, layer: Any, kind: Kind, prefix: str) -> None:
-        if kind is Kind.LORA:
-            base, kind = self._unwrap(layer._modules["base_layer"])
-            self._visit(base, kind, prefix, self._lora_of(layer, base, prefix[:-1]))
-        elif kind is Kind.MODULES_TO_SAVE:
-            copies, active = layer.modules_to_save, layer.active_adapters
-            replaced = active and not layer.disable_adapters and all(a in copies for a in active)
-            chosen = copies[active[0]] if replaced else layer.original_module
-            self._visit(*self._unwrap(chosen), prefix)
+    def _visit_adapted(
+        self, layer: Any, kind: Kind, prefix: str, outer: Sequence[tuple[str, Change]]
+    ) -> None:
+        name = prefix[:-1] or "the model"
+        if kind in (Kind.LORA, Kind.TOKENS):
+            base, inner = self._unwrap(layer._modules["base_layer"])
+            is_stale = bool(layer.merged_adapters) and id(layer.get_base_layer()) in self._gathered
+            if kind is Kind.LORA:
+                own = self._adapters.of_lora(layer, base, name, is_stale)
+            else:
+                own = self._adapters.of_tokens(layer, name, is_stale)
+            self._visit(base, inner, prefix, [*own, *outer])
+        elif kind is Kind.MODULES_TO_SAVE and not outer:
+            copies = layer.modules_to_save
+            wanted = self._adapters.wanted(layer, copies)
+            if self._adapters.follows_model and len(wanted) < len(layer.active_adapters):
+                wanted = []  # as its forward pass has it
+            self._visit(
+                *self._unwrap(copies[wanted[0]] if wanted else layer.original_module), prefix
+            )
         else:
             cls = own_class(type(layer))
-            raise _unsupported(prefix[:-1] or "the model", f"{cls.__module__}.{cls.__name__}")
+            raise unsupported(name, f"{cls.__module__}.{cls.__name__}")
 
-    def _lora_of(self, layer: Any, base: Any, name: str) -> Lora | None:
-        """What the layer's forward pass adds to its base layer."""
-        if layer.merged_adapters:
-            if layer.disable_adapters or id(base) in self._gathered:
-                raise Error(f"{name} has an adapter merged in for the moment. Unmerge it first")
-            return None
-        is_embedding = isinstance(base, torch.nn.Embedding)
-        stem = "lora_embedding_" if is_embedding else "lora_"
-        a, b = layer._modules[stem + "A"], layer._modules[stem + "B"]
-        active = [adapter for adapter in layer.active_adapters if adapter in a]
-        if not active or layer.disable_adapters:
-            return None
-        if len(active) > 1:
-            raise _unsupported(name, f"several active adapters ({', '.join(active)})")
-        adapter = active[0]
-        if variant := layer.lora_variant.get(adapter):
-            raise _unsupported(name, type(variant).__name__)
-        if layer.lora_bias.get(adapter):
-            raise _unsupported(name, "lora_bias")
-        is_linear = isinstance(base, torch.nn.Linear)
-        is_conv1d = not is_linear and derives(type(base), "transformers.pytorch_utils", "Conv1D")
-        if not (is_linear or is_embedding or is_conv1d) or "weight" not in self._parameters(base):
-            raise _unsupported(name, f"LoRA on a {type(base).__name__}")
-        if is_embedding:
-            factors = self._parameters(a)[adapter], self._parameters(b)[adapter]
-        else:
-            factors = self._weight(a._modules[adapter]), self._weight(b._modules[adapter])
-        return Lora(*factors, not is_linear, float(layer.scaling[adapter]))
-
-    def _weight(self, linear: Any) -> Any:
-        if type(linear) is not torch.nn.Linear:
-            linear = self._unwrap(linear)[0]
-        return (self._sharded.get(id(linear)) or linear._parameters)["weight"]
+    def _parameters_within(self, module: Any) -> Mapping[str, Any]:
+        if type(module) is not torch.nn.Linear:
+            module = self._unwrap(module)[0]
+        return self._parameters(module)
 
 
 def _require_bare(wrapper: torch.nn.Module, child: str) -> None:
@@ -183,10 +165,3 @@ def _require_own_shards(module: torch.nn.Module, prefix: str) -> None:
             f"{prefix}{names[0]} is managed by an FSDP unit outside the module that was given. "
             "Pass the module that FSDP or fully_shard returned"
         )
-
-
-def _unsupported(name: str, what: str) -> Error:
-    return Error(
-        f"{name} uses {what}, which weightsync cannot merge. It merges one plain LoRA adapter on "
-        "Linear, Conv1D and Embedding layers, and modules_to_save"
-    )

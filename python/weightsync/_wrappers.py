@@ -12,6 +12,7 @@ class Kind(enum.Enum):
     WRAPPER = enum.auto()
     FSDP1 = enum.auto()
     LORA = enum.auto()
+    TOKENS = enum.auto()
     MODULES_TO_SAVE = enum.auto()
     OTHER_ADAPTER = enum.auto()
 
@@ -26,13 +27,17 @@ _KNOWN = (
     (_CHECKPOINTING, "ActivationWrapper", Kind.WRAPPER, "_checkpoint_wrapped_module"),
     ("torch.distributed.fsdp", "FullyShardedDataParallel", Kind.FSDP1, "_fsdp_wrapped_module"),
     ("peft", "PeftModel", Kind.WRAPPER, "base_model"),
+    ("peft.utils", "TrainableTokensWrapper", Kind.WRAPPER, "token_adapter"),
     ("peft.utils", "ModulesToSaveWrapper", Kind.MODULES_TO_SAVE, ""),
 )
 # Their subclasses are other kinds of adapter, such as AdaLoRA and quantised layers.
 _KNOWN_EXACTLY = {
     ("peft.tuners.lora.model", "LoraModel"): (Kind.WRAPPER, "model"),
-    ("peft.tuners.lora.layer", "Linear"): (Kind.LORA, ""),
-    ("peft.tuners.lora.layer", "Embedding"): (Kind.LORA, ""),
+    ("peft.tuners.trainable_tokens.model", "TrainableTokensModel"): (Kind.WRAPPER, "model"),
+    ("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer"): (Kind.TOKENS, ""),
+} | {
+    ("peft.tuners.lora.layer", name): (Kind.LORA, "")
+    for name in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
 }
 
 

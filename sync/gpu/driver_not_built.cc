@@ -34,6 +34,7 @@ void copy(int /*device*/, Handle /*stream*/, std::byte* /*to*/, const std::byte*
 void zero(int /*device*/, Handle /*stream*/, std::byte* /*data*/, int64_t /*size*/) { refuse(); }
 void launch(int /*device*/, Handle /*stream*/, const cuda::Batch& /*batch*/) { refuse(); }
 void launch(int /*device*/, Handle /*stream*/, const cuda::StridedCopy& /*copy*/) { refuse(); }
+void launch(int /*device*/, Handle /*stream*/, const NormWork& /*work*/) { refuse(); }
 // clang-format on
 
 }  // namespace weightsync::gpu::driver

@@ -251,6 +251,60 @@ TEST(CudaKernels, PackAndDigestSomeColumnsOfAMatrix) {
   }
 }
 
+// Squares two halves apart, adds them up, and scales the weight to the given magnitudes.
+void normalise(NormWork whole, int64_t half, const std::byte* magnitudes, SquareSum* others,
+               const std::function<void(const NormWork&)>& run) {
+  const int64_t first = whole.by_column ? 0 : whole.first_row();
+  const int64_t lines = (whole.by_column ? whole.columns : whole.end_row()) - first;
+  const auto step = [&](NormWork::Kind kind, int64_t from, int64_t count, const void* in,
+                        SquareSum* sums) {
+    run({kind, from, count, static_cast<const std::byte*>(in), whole.out, DType::kBF16, sums,
+         whole.gains, whole.columns, whole.by_column});
+  };
+  step(NormWork::kSquare, whole.first, half, whole.in, whole.sums);
+  step(NormWork::kSquare, whole.first + half, whole.count - half, whole.in + 4 * half, others);
+  step(NormWork::kAdd, first, lines, others + first, whole.sums);
+  step(NormWork::kGain, first, lines, magnitudes, whole.sums);
+  step(NormWork::kScale, whole.first, whole.count, whole.in, whole.sums);
+}
+
+TEST(CudaKernels, NormaliseRowsAndColumnsAsEveryCpuDoesWhereverTheyAreCut) {
+  for (int seed = 0; seed < 40; ++seed) {
+    Chance chance(seed);
+    const int64_t columns = chance.between(1, seed % 4 == 0 ? 20'000 : 300);
+    NormWork work{.first = chance.between(0, 3 * columns),
+                  .count = chance.between(2, 50'000),
+                  .columns = columns,
+                  .by_column = seed / 4 % 2 == 0};
+    const int64_t lines = work.by_column ? columns : work.end_row();
+    const Bytes values = chance.numbers(DType::kF32, work.count);
+    const Bytes magnitudes = chance.numbers(DType::kBF16, lines);
+    const std::array on_rig{Buffer(values), Buffer(magnitudes), Buffer(poison(4 * work.count)),
+                            Buffer(poison(4 * lines)),
+                            Buffer(Bytes(2 * lines * sizeof(SquareSum)))};
+    work.in = on_rig[0].data();
+    work.out = reinterpret_cast<float*>(on_rig[2].data());
+    work.gains = reinterpret_cast<float*>(on_rig[3].data());
+    work.sums = reinterpret_cast<SquareSum*>(on_rig[4].data());
+    normalise(work, chance.between(1, work.count - 1), on_rig[1].data(), work.sums + lines,
+              [](const NormWork& step) { rig::run(step); });
+
+    for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+      std::vector<float> out(work.count + lines);
+      std::vector<SquareSum> sums(2 * lines);
+      work.in = values.data();
+      work.out = out.data();
+      work.gains = &out[work.count];
+      work.sums = sums.data();
+      normalise(work, chance.between(1, work.count - 1), magnitudes.data(), &sums[lines],
+                [&](const NormWork& step) { cpu::run(step, set); });
+      ASSERT_TRUE(
+          std::ranges::equal(on_rig[2].bytes(), std::as_bytes(std::span(out).first(work.count))))
+          << "seed " << seed << " on " << set.name;
+    }
+  }
+}
+
 TEST(CudaKernels, PackAndUnpackAStridedTensor) {
   for (const int size : {1, 2, 4, 8}) {
     // The transpose of the first 40 columns of a 50 by 41 matrix, from its element 7 on.

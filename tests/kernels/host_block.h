@@ -17,6 +17,7 @@ struct HostBlock {
     for (int thread = 0; thread < kThreads; ++thread) step(thread);
   }
   void sync() {}
+  void add(double* sum, double part) { *sum += part; }
   void add(Tally* total, const Tally& part) {
     if (total != nullptr) *total += part;
   }
@@ -39,6 +40,11 @@ inline void run_on_host(const Batch& batch) {
 inline void run_on_host(const StridedCopy& copy) {
   HostBlock block;
   for (uint32_t tile = 0; tile < copy.tiles(); ++tile) run_tile(block, copy, tile);
+}
+
+inline void run_on_host(const NormWork& work) {
+  HostBlock block;
+  for (uint32_t tile = 0; tile < tiles_of(work); ++tile) run_tile(block, work, tile);
 }
 
 }  // namespace weightsync::cuda

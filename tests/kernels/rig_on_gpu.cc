@@ -26,6 +26,10 @@ void run(const cuda::Batch& batch) {
   check(cuda::launch(batch, nullptr));
 }
 
+void run(const NormWork& work) {
+  check(cuda::launch(work, nullptr));
+}
+
 void run(const cuda::StridedCopy& copy) {
   check(cuda::launch(copy, nullptr));
 }

@@ -15,6 +15,10 @@ void run(const cuda::Batch& batch) {
   cuda::run_on_host(batch);
 }
 
+void run(const NormWork& work) {
+  cuda::run_on_host(work);
+}
+
 void run(const cuda::StridedCopy& copy) {
   cuda::run_on_host(copy);
 }

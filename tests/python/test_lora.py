@@ -88,13 +88,13 @@ def test_nan_in_a_factor_names_the_weight(publish_to):
 TARGET = {"target_modules": ["q_proj"]}
 
 
-@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
 @pytest.mark.parametrize(
     "config,name",
     [
-        (peft.LoraConfig(use_dora=True, **TARGET), "q_proj uses Dora"),
-        (peft.LoraConfig(lora_bias=True, **TARGET), "q_proj uses lora_bias"),
-        (peft.LoraConfig(trainable_token_indices=[1], **TARGET), "TrainableTokens"),
+        (
+            peft.LoraConfig(alora_invocation_tokens=[1], task_type="CAUSAL_LM", **TARGET),
+            "q_proj uses ALora",
+        ),
         (peft.IA3Config(feedforward_modules=[], **TARGET), "IA3"),
         (peft.LoHaConfig(**TARGET), "LoHa"),
         (peft.AdaLoraConfig(total_step=9, **TARGET), "AdaLora"),
@@ -106,9 +106,10 @@ def test_another_kind_of_adapter_is_refused_by_name(config, name):
         weightsync.Publisher(peft.get_peft_model(models.llama(), config))
 
 
-def test_lora_on_a_convolution_is_refused_by_name():
-    model = models.with_lora(nn.Sequential(nn.Conv2d(2, 2, 3)), target_modules=["0"])
-    with pytest.raises(weightsync.Error, match=r"0 uses .*Conv2d"):
+@pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd")
+def test_lora_on_a_grouped_convolution_is_refused_by_name():
+    model = models.with_lora(nn.Sequential(nn.Conv2d(3, 3, 3, groups=3)), target_modules=["0"])
+    with pytest.raises(weightsync.Error, match=r"0 uses .* with groups=3"):
         weightsync.Publisher(model)
 
 

@@ -16,7 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def is_block(module):
-    return type(module).__name__ in ("LlamaDecoderLayer", "GPT2Block", "Block")
+    return type(module).__name__.endswith(("DecoderLayer", "GPT2Block", "T5Block")) or (
+        type(module).__name__ == "Block"
+    )
 
 
 def device_of(model):

@@ -60,4 +60,19 @@ void launch(int /*device*/, Handle stream, const cuda::StridedCopy& copy) {
   });
 }
 
+void launch(int /*device*/, Handle stream, const NormWork& work) {
+  stand_in::may_fail("launch a kernel");
+  if (work.count == 0) stand_in::breach("a kernel was launched with no blocks");
+  stand_in::enqueue(stream, [own = work]() mutable {
+    const auto find = []<typename T>(T*& at) {
+      if (at != nullptr) at = reinterpret_cast<T*>(reach(reinterpret_cast<std::byte*>(at), 1));
+    };
+    own.in = reach(own.in, own.count);
+    find(own.out);
+    find(own.sums);
+    find(own.gains);
+    cuda::run_on_host(own);
+  });
+}
+
 }  // namespace weightsync::gpu::driver

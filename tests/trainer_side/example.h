@@ -6,7 +6,7 @@
 #include "kernels/cpu/kernels.h"
 #include "tests/cards.h"
 #include "tests/chance.h"
-#include "trainer_side/model.h"
+#include "trainer_side/capture.h"
 
 namespace weightsync::trainer_side {
 
@@ -22,20 +22,21 @@ class Example {
       ModelTensor tensor{make(rows, columns)};
       LowRank update{.rank = rank, .columns = columns, .scale = 1.5F};
       if (i % 3 == 1) {
-        const auto& [a, b, transposed, scale] =
-            tensor.adapter.emplace(Adapter{make(rank, columns), make(rows, rank), false, 1.5F});
+        const auto& [a, b, transposed, scale, experts, magnitude] = tensor.adapters.emplace_back(
+            Adapter{make(rank, columns), make(rows, rank), false, 1.5F});
         std::tie(update.left, update.right) = std::pair(matrix(b), matrix(a));
       } else if (i % 3 == 2) {
-        const auto& [a, b, transposed, scale] =
-            tensor.adapter.emplace(Adapter{make(rank, rows), make(columns, rank), true, 1.5F});
+        const auto& [a, b, transposed, scale, experts, magnitude] = tensor.adapters.emplace_back(
+            Adapter{make(rank, rows), make(columns, rank), true, 1.5F});
         std::tie(update.left, update.right) =
             std::pair(matrix(a).transposed(), matrix(b).transposed());
       }
       std::byte* out = expected.emplace_back(rows * columns * 2).data();
       const Run run{tensor.view.data, tensor.view.dtype, out, DType::kBF16, 0, rows * columns};
-      sums.push_back(cpu::capture(run, tensor.adapter ? &update : nullptr).sum);
+      sums.push_back(cpu::capture(run, tensor.adapters.empty() ? nullptr : &update).sum);
       whole_.tensors.push_back(tensor);
     }
+    for (int kind = 0; kind < 4; ++kind) add_elaborate(kind);
   }
 
   Positions positions(int rank) const { return {rank % shards_}; }
@@ -46,9 +47,7 @@ class Example {
     model.positions = positions(rank);
     for (ModelTensor& tensor : model.tensors) {
       cut(tensor, model);
-      if (!tensor.adapter) continue;
-      cut(tensor.adapter->a, model);
-      cut(tensor.adapter->b, model);
+      for_each_factor(tensor, [&](Holding& factor) { cut(factor, model); });
     }
     return model;
   }
@@ -57,6 +56,37 @@ class Example {
   std::vector<DigestSum> sums;
 
  private:
+  /// DoRA by rows and by columns, a stack of experts, or tokens. What is expected of these is what
+  /// one rank makes of them on the CPU, which tests/python checks against PEFT.
+  void add_elaborate(int kind) {
+    const int64_t experts = kind == 2 ? chance_.between(2, 4) : 1;
+    const int64_t rows = chance_.between(2, 12);
+    const int64_t columns = chance_.between(1, 9) * (chance_.between(0, 1) == 0 ? 8 : 3);
+    ModelTensor tensor{make(experts * rows, columns)};
+    if (kind == 2) tensor.info.shape = {experts, rows, columns};
+    if (kind == 3)
+      tensor.tokens.push_back({make(2, columns), {rows - 1, chance_.between(0, rows - 2)}});
+    const bool transposed = kind == 1 || (kind == 2 && chance_.between(0, 1) == 0);
+    const int64_t outputs = transposed ? columns : rows;
+    for (int64_t left = kind == 3 ? 0 : chance_.between(1, 3); left > 0; --left) {
+      const int64_t rank = experts * chance_.between(1, 5);
+      tensor.adapters.push_back({make(rank, transposed ? rows : columns), make(outputs, rank),
+                                 transposed, 0.7F, experts});
+      if (kind < 2 && left != 2) tensor.adapters.back().magnitude = make(outputs, 1);
+    }
+    whole_.tensors.push_back(tensor);
+
+    tensor.sharding = {};
+    for_each_factor(tensor, [](Holding& factor) { factor.sharding = {}; });
+    const Model model{{tensor}};
+    const Target target{0, expected.emplace_back(tensor.info.count() * 2).data(), DType::kBF16};
+    Alone alone;
+    sums.push_back(Capturer(alone)
+                       .capture(model, Deal(model, {{}}, Deal::kDealtOut), {&target, 1})
+                       .tallies[0]
+                       .sum);
+  }
+
   Holding make(int64_t rows, int64_t columns) {
     const DType dtype = chance_.castable();
     std::byte* data = memory_.emplace_back(chance_.numbers(dtype, rows * columns)).data();

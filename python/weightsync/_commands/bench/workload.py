@@ -20,9 +20,11 @@ RANKS = 2
 class Case:
     fsdp: int
     lora: bool
+    dora: bool = False
 
     def __str__(self) -> str:
-        return f"FSDP{self.fsdp}{', LoRA r=16' if self.lora else ''}"
+        adapter = f", {'DoRA' if self.dora else 'LoRA'} r=16" if self.lora else ""
+        return f"FSDP{self.fsdp}{adapter}"
 
 
 CASES = [Case(fsdp, lora) for lora in (False, True) for fsdp in (1, 2)]
@@ -46,7 +48,9 @@ def sharded(case: Case, tiny: bool) -> Any:
     model = llama(tiny, torch.float32)
     layers = list(model.model.layers)
     if case.lora:
-        lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        lora = peft.LoraConfig(
+            r=16, target_modules="all-linear", init_lora_weights=False, use_dora=case.dora
+        )
         model = peft.get_peft_model(model, lora)
     if case.fsdp == 1:
         warnings.filterwarnings("ignore", ".* has both parameters with requires_grad")

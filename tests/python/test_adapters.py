@@ -1,0 +1,173 @@
+"""The unmerged trainer's forward pass against the engine's, and against its checkpoint's."""
+
+import functools
+import warnings
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+
+import architectures
+import ranks
+import weightsync
+from reference import assert_same
+from wrappings import fsdp1, fsdp2
+
+ALL = {"target_modules": "all-linear"}
+DORA = ALL | {"use_dora": True}
+ATTENTION = {"target_modules": ["q_proj", "o_proj"]}
+EXPERTS = ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+PATTERNS = {"use_rslora": True, "rank_pattern": {"v_proj": 5}, "alpha_pattern": {"up_proj": 1}}
+TIED = {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}
+
+# The architecture, and the adapters that are active together.
+TRAINERS = {
+    "patterns": ("qwen3", ALL | PATTERNS),
+    "dora": ("llama", DORA),
+    "dora_on_conv1d": ("gpt2", DORA),
+    "dora_on_embeddings": ("llama", DORA | {"target_modules": ["embed_tokens", "lm_head"]}),
+    "dora_on_conv2d": ("llava", DORA | {"target_modules": ["patch_embedding", "q_proj"]}),
+    "conv3d": ("qwen2_5_vl", {"target_modules": ["patch_embed.proj", "qkv", "o_proj"]}),
+    "encoder_decoder": ("t5", DORA),
+    "lora_bias": ("llama", ATTENTION | {"lora_bias": True}),
+    "trained_biases": ("llama", ALL | {"bias": "all"}),
+    "pissa": ("llama", ALL | {"init_lora_weights": "pissa"}),
+    "tokens": ("llama", ATTENTION | {"trainable_token_indices": [40, 3, 4, 66]}),
+    "tied_tokens": ("gemma3", ATTENTION | {"trainable_token_indices": [9, 2]}),
+    "tied_embeddings": ("gemma3", TIED),
+    "several": ("llama", ALL, ATTENTION | {"r": 2, "lora_bias": True}),
+    "several_with_dora": ("llama", DORA, ATTENTION, DORA | {"r": 2}),
+    **{name: (name, EXPERTS) for name in ("mixtral", "qwen3_moe", "gpt_oss")},
+    "deepseek_v3": ("deepseek_v3", EXPERTS | {"target_modules": ["kv_b_proj", "o_proj"]}),
+}
+
+
+def trained(architecture, *settings):
+    model = architectures.build(architecture)
+    configs = [peft.LoraConfig(**{"r": 3, "lora_alpha": 7} | each) for each in settings]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = peft.get_peft_model(model, configs[0], "0")
+        for index, config in enumerate(configs[1:], 1):
+            model.add_adapter(str(index), config)
+    model.base_model.set_adapter(list(model.peft_config))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.1 * parameter.requires_grad)
+    return model.eval()
+
+
+@torch.no_grad()
+def logits_of(model, architecture):
+    return model(**architectures.inputs_for(architecture)).logits
+
+
+def assert_computes(model, architecture, expected):
+    torch.testing.assert_close(logits_of(model, architecture), expected, rtol=1e-3, atol=2e-4)
+
+
+@functools.cache
+def this_rank_alone():
+    return dist.new_subgroups(1)[0]
+
+
+def check(name, wrap, folder):
+    architecture = TRAINERS[name][0]
+    model = trained(*TRAINERS[name])
+    expected = logits_of(model, architecture)
+    assert not torch.allclose(
+        logits_of(architectures.build(architecture), architecture), expected, atol=1e-2
+    )
+    alone = dict(weightsync.full_tensors(model, group=this_rank_alone()))
+    model = wrap(model)
+    assert_same(dict(weightsync.full_tensors(model)), alone)  # whatever the sharding
+
+    engine = architectures.build(architecture, seed=1)
+    with (
+        ranks.engine_on_rank_0(engine) as url,
+        weightsync.Publisher(model, engines=url, checkpoints=folder) as publisher,
+    ):
+        saved = publisher.publish(1, save=True).wait().checkpoint
+    if dist.get_rank() == 0:
+        assert_computes(engine, architecture, expected)
+        assert_computes(type(engine).from_pretrained(saved), architecture, expected)
+
+
+def unwrapped(model):
+    return model
+
+
+CASES = {
+    f"{name}-{wrap.__name__}": functools.partial(check, name, wrap)
+    for name in TRAINERS
+    # PEFT ties the head's factors as transposed views, and FSDP would part them.
+    for wrap in ((unwrapped,) if name == "tied_embeddings" else (fsdp1, fsdp2))
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("world", [2, 3])
+def test_on_every_rank(world, case):
+    ranks.assert_passes(__name__, world, case)
+
+
+def test_one_model_feeds_a_policy_another_adapter_and_the_bare_base(receive, publish_to):
+    extras = {"modules_to_save": ["lm_head"], "trainable_token_indices": [3]}
+    model = trained("llama", DORA | extras | ATTENTION, ALL)
+    expected = {}
+    for name in ("0", "1"):
+        model.set_adapter(name)
+        expected[name] = logits_of(model, "llama")
+    expected[False] = logits_of(architectures.build("llama"), "llama")
+    for choice, logits in expected.items():
+        engine = architectures.build("llama", seed=1)
+        with model.disable_adapter():
+            publish_to(model, receive(engine), adapter=choice).publish(1).wait()
+        assert_computes(engine, "llama", logits)
+        assert_same(dict(weightsync.full_tensors(model, adapter=choice)), engine.state_dict())
+
+
+def test_an_adapter_that_is_absent_or_under_a_merged_one_is_refused():
+    model = trained("llama", ALL, ALL)
+    with pytest.raises(weightsync.Error, match="no adapter 'policy'. It has '0', '1'"):
+        weightsync.Publisher(model, adapter="policy")
+    with pytest.raises(weightsync.Error, match="adapter must be"):
+        weightsync.Publisher(model, adapter=True)
+    model.merge_adapter(["0"])
+    weightsync.Publisher(model, adapter="0").close()
+    for choice in ("1", False):
+        with pytest.raises(weightsync.Error, match="merged in for the moment"):
+            weightsync.Publisher(model, adapter=choice)
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-6, 1, 1e6])
+def test_dora_is_right_to_a_rounding_at_any_size_of_weight(scale):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["0"], use_dora=True, init_lora_weights=False)
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(70_001, 3)), config)
+    layer = model.base_model.model[0]
+    layer.weight.data.mul_(scale)
+    layer.lora_B.default.weight.data.mul_(scale)
+    merged = layer.weight.double() + layer.get_delta_weight("default").double()
+    gains = layer.lora_magnitude_vector.default.weight.double() / merged.norm(dim=1)
+    found = dict(weightsync.full_tensors(model))["0.weight"]
+    torch.testing.assert_close(found, (gains[:, None] * merged).float(), rtol=1e-6, atol=1e-8)
+
+
+def test_an_engine_with_a_fresh_dora_is_refused_as_it_would_rescale_the_weights(receive):
+    engine = peft.get_peft_model(architectures.build("llama"), peft.LoraConfig(**DORA))
+    with pytest.raises(weightsync.Error, match="active LoRA adapter in the engine"):
+        receive(engine)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "cause"),
+    [
+        (("llama", ATTENTION | {"lora_bias": True}, DORA), "q_proj uses DoRA on top of lora_bias"),
+        (("qwen3", ATTENTION | {"lora_bias": True}), "q_proj uses lora_bias on a layer with no"),
+    ],
+)
+def test_a_mixture_that_no_plain_weights_compute_is_refused_by_name(trainer, cause):
+    with pytest.raises(weightsync.Error, match=cause):
+        weightsync.Publisher(trained(*trainer))
