@@ -18,7 +18,7 @@
 namespace weightsync::libtorch {
 namespace {
 
-using Module = torch::nn::Module;
+using torch::nn::Module;
 
 constexpr int kRanks = 2;
 

@@ -90,7 +90,7 @@ void Capturer::reserve(int64_t bytes) {
   std::shared_ptr<Mapping> memory = group_.common_memory(bytes);
   const bool is_common = memory != nullptr;
   if (!is_common) group_.agree([&] { memory = Mapping::anonymous(bytes); });
-  factors_ = memory;
+  factors_ = std::move(memory);
   factors_are_common_ = is_common;
 }
 
@@ -107,7 +107,7 @@ void Capturer::capture(const Window& window, std::span<Tally> tallies,
   if (window.norm_bytes() > norms_->size()) {
     std::shared_ptr<Mapping> larger;
     group_.agree([&] { larger = Mapping::anonymous(window.norm_bytes()); });
-    norms_ = larger;
+    norms_ = std::move(larger);
   }
   const Norms norms(window, norms_->data());
   if (window.norm_bytes() > 0) {

@@ -70,7 +70,7 @@ void GpuCapturer::reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::S
   if (!memory || bytes > memory->size()) {
     std::shared_ptr<Memory> larger;
     group_.agree([&] { larger = gpu::allocate(stream.device(), bytes); });
-    memory = larger;
+    memory = std::move(larger);
   }
   stream.hold(memory);
 }

@@ -126,6 +126,7 @@ struct Allocation {
   Allocation() = default;
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the library is loaded by now
   ~Allocation() {
     if (handle != 0) entries().release(handle);
   }
@@ -173,6 +174,7 @@ Current::Current(int device) {
   std::call_once(context.kernels_loaded, cuda::load_kernels);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the library is loaded by now
 Current::~Current() {
   auto mode = static_cast<cudaStreamCaptureMode>(capture_mode_);
   cudaThreadExchangeStreamCaptureMode(&mode);

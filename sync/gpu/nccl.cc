@@ -119,6 +119,7 @@ void transfer(int device, Handle communicator, Handle stream, std::span<const Tr
   check(ended, "launch a transfer");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the library is loaded by now
 void abort(Handle communicator) noexcept {
   entries().abort(communicator);
 }

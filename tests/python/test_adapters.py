@@ -130,7 +130,7 @@ def test_one_model_feeds_a_policy_another_adapter_and_the_bare_base(receive, pub
 
 def test_an_adapter_that_is_absent_or_under_a_merged_one_is_refused():
     model = trained("llama", ALL, ALL)
-    with pytest.raises(weightsync.Error, match="no adapter 'policy'. It has '0', '1'"):
+    with pytest.raises(weightsync.Error, match=r"no adapter 'policy'\. It has '0', '1'"):
         weightsync.Publisher(model, adapter="policy")
     with pytest.raises(weightsync.Error, match="adapter must be"):
         weightsync.Publisher(model, adapter=True)
