@@ -31,7 +31,8 @@ if(TARGET weightsync_torch)
   weightsync_shared(libtorch weightsync_libtorch libtorch/describe.cc libtorch/group.cc
                     libtorch/publisher.cc libtorch/receiver.cc libtorch/walk.cc)
   target_link_libraries(weightsync_shared_libtorch PRIVATE weightsync_trainer_side weightsync_torch)
-  set_target_properties(weightsync_shared_libtorch PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(weightsync_shared_libtorch PROPERTIES INSTALL_RPATH
+                                                              ${WEIGHTSYNC_TORCH_LIBRARIES})
   if(WEIGHTSYNC_HAS_CUDA AND EXISTS ${WEIGHTSYNC_TORCH_LIBRARIES}/libc10_cuda.so)
     target_sources(weightsync_shared_libtorch PRIVATE libtorch/stream.cc)
     target_link_libraries(weightsync_shared_libtorch

@@ -8,7 +8,6 @@ import torch
 
 from weightsync._errors import Error
 from weightsync._tensors import Shard
-from weightsync._wrappers import derives
 
 Value = torch.Tensor | Shard
 Choice = str | Literal[False] | None  # an adapter's name, none at all, or those that are active
@@ -34,6 +33,7 @@ Change = Lora | Tokens
 Changes = list[tuple[str, Change]]  # each with the name of its parameter
 
 _DORA = {f"Dora{kind}Variant" for kind in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")}
+_ALSO_LINEAR = ("Conv1D", "FalconLinear")
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
@@ -73,11 +73,14 @@ class Adapters:
             raise Error(f"{name} has an adapter merged in for the moment. Unmerge it first")
         return []
 
-    def of_tokens(self, layer: Any, name: str, is_stale: bool) -> Changes:
-        deltas = layer._modules["trainable_tokens_delta"]
+    def of_tokens(self, layer: Any, base: Any, name: str, is_stale: bool) -> Changes:
+        deltas, held = layer._modules["trainable_tokens_delta"], layer.token_indices
+        # With none of its adapters active, its next forward pass would unmerge.
+        adapters = self._unmerged(layer, held, name, is_stale or not self.wanted(layer, held))
+        if adapters:
+            _require_linear(base, name, "trainable tokens")
         return [
-            ("weight", Tokens(self._parameters_of(deltas)[n], tuple(layer.token_indices[n])))
-            for n in self._unmerged(layer, layer.token_indices, name, is_stale)
+            ("weight", Tokens(self._parameters_of(deltas)[n], tuple(held[n]))) for n in adapters
         ]
 
     def of_lora(self, layer: Any, base: Any, name: str, is_stale: bool) -> Changes:
@@ -95,7 +98,8 @@ class Adapters:
                 is_swapped = layer.__dict__.get("_did_swap_in_out_features", False)
                 transposed = layer.num_experts > 1 and not is_swapped
                 lora = lora._replace(transposed=transposed, experts=layer.num_experts)
-            elif not isinstance(base, torch.nn.Linear):
+            elif type(base) is not torch.nn.Linear:
+                _require_linear(base, name, "LoRA")
                 lora = lora._replace(transposed=_is_transposed(layer, base, adapter, name))
             changes.append((target or "weight", lora))
             if layer.lora_bias.get(adapter):
@@ -127,13 +131,25 @@ def _one(device: torch.device) -> torch.Tensor:
         return torch.ones(1, 1).to(device)
 
 
+def _is_linear(cls: type) -> bool:
+    """Whether its forward pass is one that is known to be linear in its weight."""
+    owner = next(c for c in cls.__mro__ if {"forward", "_conv_forward"} & vars(c).keys())
+    if owner.__module__.startswith("transformers."):
+        return owner.__name__.endswith("ScaledWordEmbedding") or owner.__name__ in _ALSO_LINEAR
+    return owner in (torch.nn.Linear, torch.nn.Embedding, *_CONVOLUTIONS)
+
+
+def _require_linear(base: Any, name: str, what: str) -> None:
+    """PEFT adds to a layer's output, which is the same as adding to its weight only if so."""
+    if not _is_linear(type(base)):
+        raise unsupported(name, f"{what} on a {type(base).__name__}, with its own forward pass")
+    if base.__dict__.get("max_norm") is not None:
+        raise unsupported(name, f"{what} on an embedding with max_norm")
+
+
 def _is_transposed(layer: Any, base: Any, adapter: str, name: str) -> bool:
-    if isinstance(base, torch.nn.Embedding):
-        return True
-    if derives(type(base), "transformers.pytorch_utils", "Conv1D"):
-        return True
     if not isinstance(base, _CONVOLUTIONS):
-        raise unsupported(name, f"LoRA on a {type(base).__name__}")
+        return not isinstance(base, torch.nn.Linear)
     for setting in ("groups", "stride", "padding", "dilation", "padding_mode"):
         if getattr(base, setting) != getattr(layer.lora_A[adapter], setting):
             raise unsupported(

@@ -120,9 +120,11 @@ class Walk:
             if kind is Kind.LORA:
                 own = self._adapters.of_lora(layer, base, name, is_stale)
             else:
-                own = self._adapters.of_tokens(layer, name, is_stale)
+                own = self._adapters.of_tokens(layer, base, name, is_stale)
             self._visit(base, inner, prefix, [*own, *outer])
-        elif kind is Kind.MODULES_TO_SAVE and not outer:
+        elif kind is Kind.MODULES_TO_SAVE and outer:
+            raise unsupported(name, "an adapter on top of modules_to_save")
+        elif kind is Kind.MODULES_TO_SAVE:
             copies = layer.modules_to_save
             wanted = self._adapters.wanted(layer, copies)
             if self._adapters.follows_model and len(wanted) < len(layer.active_adapters):

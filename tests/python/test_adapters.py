@@ -171,3 +171,43 @@ def test_an_engine_with_a_fresh_dora_is_refused_as_it_would_rescale_the_weights(
 def test_a_mixture_that_no_plain_weights_compute_is_refused_by_name(trainer, cause):
     with pytest.raises(weightsync.Error, match=cause):
         weightsync.Publisher(trained(*trainer))
+
+
+class Scaled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Standardised(torch.nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight / weight.std(), bias)
+
+
+class Normed(torch.nn.Embedding):
+    def forward(self, x):
+        return torch.nn.functional.normalize(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("layer", "tokens", "cause"),
+    [
+        (Scaled(4, 4), False, "LoRA on a Scaled, with its own forward"),
+        (Standardised(4, 4, 1), False, "LoRA on a Standardised"),
+        (Normed(4, 4), False, "LoRA on a Normed"),
+        (Normed(4, 4), True, "trainable tokens on a Normed"),
+        (torch.nn.Embedding(4, 4, max_norm=1.0), False, "LoRA on an embedding with max_norm"),
+    ],
+)
+def test_a_layer_that_may_not_be_linear_in_its_weight_is_refused(layer, tokens, cause):
+    kind = functools.partial(peft.TrainableTokensConfig, token_indices=[1])
+    config = (kind if tokens else peft.LoraConfig)(target_modules=["0"])
+    with pytest.raises(weightsync.Error, match=f"0 uses {cause}"):
+        weightsync.Publisher(peft.get_peft_model(torch.nn.Sequential(layer), config))
+
+
+def test_merged_tokens_that_the_next_forward_pass_would_unmerge_are_refused():
+    model = trained("llama", ATTENTION | {"trainable_token_indices": [3]}, ATTENTION)
+    model.set_adapter("1")
+    model.merge_adapter(["0"])
+    with pytest.raises(weightsync.Error, match="embed_tokens has an adapter merged in"):
+        weightsync.Publisher(model)
