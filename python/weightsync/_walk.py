@@ -116,7 +116,8 @@ class Walk:
         name = prefix[:-1] or "the model"
         if kind in (Kind.LORA, Kind.TOKENS):
             base, inner = self._unwrap(layer._modules["base_layer"])
-            is_stale = bool(layer.merged_adapters) and id(layer.get_base_layer()) in self._gathered
+            owners = (base, layer.get_base_layer()) if layer.merged_adapters else ()
+            is_stale = any(id(owner) in self._gathered for owner in owners)
             if kind is Kind.LORA:
                 own = self._adapters.of_lora(layer, base, name, is_stale)
             else:
