@@ -3,8 +3,7 @@
 #include <thread>
 
 #include "kernels/digest.h"
-#include "sync/protocol.h"
-#include "sync/socket.h"
+#include "sync/socket_json.h"
 
 namespace weightsync::server_side {
 namespace {
@@ -16,20 +15,6 @@ constexpr double kGraceSeconds = 5;
 
 std::string socket_name(const Workers& workers) {
   return "weightsync-workers-" + Hasher().add(workers.name).hex();
-}
-
-void send_json(Socket& socket, const Json& message, Deadline deadline) {
-  const std::string text = dump_json(message);
-  socket.send_value(text.size(), deadline);
-  socket.send(std::as_bytes(std::span(text)), {}, deadline);
-}
-
-Json receive_json(Socket& socket, Deadline deadline) {
-  const auto size = socket.receive_value<size_t>(deadline);
-  if (size > kLargestControlMessage) throw Error("a worker's list of slots is over 128 MiB");
-  std::string text(size, '\0');
-  socket.receive(std::as_writable_bytes(std::span(text)), deadline);
-  return parse_json(text, "a worker's message");
 }
 
 Json result_or_error(const std::function<Json()>& step, const std::string& context) {
@@ -61,7 +46,7 @@ Json follow(const Workers& workers, const Json& mine) {
   const Deadline deadline = after(workers.timeout + kGraceSeconds);
   try {
     send_json(socket, {{"rank", workers.rank}, {"count", workers.count}, {"says", mine}}, deadline);
-    return receive_json(socket, deadline);
+    return receive_json(socket, "a worker's message", deadline);
   } catch (const Error& error) {
     throw restated(error, "worker 0 did not answer: ");
   }
@@ -91,7 +76,7 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
       callers.pop_back();
       continue;
     }
-    Json message = receive_json(callers.back(), deadline);
+    Json message = receive_json(callers.back(), "a worker's list of slots", deadline);
     const int rank = message.at("rank");
     if (fault) continue;
     if (message.at("count") != workers.count) {

@@ -5,6 +5,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "sync/mapping.h"
+#include "trainer_side/attempt.h"
 #include "trainer_side/merger.h"
 
 namespace weightsync::trainer_side {
@@ -96,14 +97,6 @@ void Capturer::reserve(int64_t bytes) {
 
 void Capturer::capture(const Window& window, std::span<Tally> tallies,
                        std::exception_ptr& failure) {
-  // After a failure the other ranks still expect this one in their collectives.
-  const auto attempt = [&](const std::function<void()>& step) {
-    try {
-      if (!failure) step();
-    } catch (const std::exception&) {
-      failure = std::current_exception();
-    }
-  };
   if (window.norm_bytes() > norms_->size()) {
     std::shared_ptr<Mapping> larger;
     group_.agree([&] { larger = Mapping::anonymous(window.norm_bytes()); });
@@ -112,17 +105,17 @@ void Capturer::capture(const Window& window, std::span<Tally> tallies,
   const Norms norms(window, norms_->data());
   if (window.norm_bytes() > 0) {
     std::memset(norms_->data(), 0, window.norm_bytes());
-    attempt([&] { run({window, factors_->data(), norms, &Merger::measure}, tallies); });
+    attempt(failure, [&] { run({window, factors_->data(), norms, &Merger::measure}, tallies); });
     const Norms::Sharing sharing = norms.sharing();
     exchange_.complete(sharing.parts);
-    attempt([&] {
+    attempt(failure, [&] {
       CpuKernels kernels;
       for (const NormWork& addition : sharing.additions) kernels.run(addition);
       for (const Window::Job& job : window.jobs())
         Merger(window, job, factors_->data(), norms, kernels).set_gains();
     });
   }
-  attempt([&] { run({window, factors_->data(), norms, &Merger::capture}, tallies); });
+  attempt(failure, [&] { run({window, factors_->data(), norms, &Merger::capture}, tallies); });
 }
 
 Capturer::Result Capturer::capture(const Model& model, const Deal& deal,

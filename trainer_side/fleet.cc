@@ -101,7 +101,9 @@ void Fleet::connect(Group& group, const Roll& roll, const Manifest& trainer,
 std::vector<PlannedEngine> Fleet::plans() const {
   std::vector<PlannedEngine> plans;
   plans.reserve(links_.size());
-  for (const Link& link : links_) plans.push_back(link.planned);
+  // Without their layouts, which have no bearing on dtypes: every publish makes these copies.
+  for (const Link& link : links_)
+    plans.push_back({link.planned.name, link.planned.tensors, link.planned.plan});
   return plans;
 }
 

@@ -1,5 +1,6 @@
 #include "trainer_side/gpu_capture.h"
 
+#include "trainer_side/attempt.h"
 #include "trainer_side/merger.h"
 
 namespace weightsync::trainer_side {
@@ -50,15 +51,6 @@ Run run_of(const Window::Job& job) {
           job.target.dtype, job.piece.first, job.piece.count};
 }
 
-// After a failure the other ranks still expect this one in their collectives.
-void attempt(GpuCapturer::Queued& queued, const std::function<void()>& step) {
-  try {
-    if (!queued.failure) step();
-  } catch (const std::exception&) {
-    queued.failure = std::current_exception();
-  }
-}
-
 void note(GpuCapturer::Queued& queued, const std::exception_ptr& failure) {
   if (!queued.failure) queued.failure = failure;
 }
@@ -86,13 +78,13 @@ void GpuCapturer::measure(const Window& window, const Norms& norms, gpu::Stream&
   const auto merger = [&](const Window::Job& job) {
     return Merger(window, job, data_of(factors_), norms, kernels);
   };
-  attempt(queued, [&] {
+  attempt(queued.failure, [&] {
     stream.zero(norms_->data(), window.norm_bytes());
     for (const Window::Job& job : window.jobs()) merger(job).measure(run_of(job));
   });
   const Norms::Sharing sharing = norms.sharing();
   note(queued, exchange_.complete(sharing.parts, stream));
-  attempt(queued, [&] {
+  attempt(queued.failure, [&] {
     for (const NormWork& addition : sharing.additions) kernels.run(addition);
     for (const Window::Job& job : window.jobs()) merger(job).set_gains();
   });
@@ -120,7 +112,7 @@ GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal,
                                          gpu::Tallies& tallies) {
   Queued queued;
   Tally* on_card = nullptr;
-  attempt(queued, [&] { on_card = tallies.clear(stream, targets.size()); });
+  attempt(queued.failure, [&] { on_card = tallies.clear(stream, targets.size()); });
   for (size_t done = 0; done < targets.size();) {
     const Window window(model, deal, group_, targets.subspan(done), window_bytes_);
     const bool needs_scratch =
@@ -133,14 +125,14 @@ GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal,
         window.parts(data_of(factors_), [&](const TensorView& view, std::span<std::byte> place) {
           own.move(place.data(), view.data, std::ssize(place));
         });
-    attempt(queued, [&] { stream.launch(own); });
+    attempt(queued.failure, [&] { stream.launch(own); });
     note(queued, exchange_.complete(parts, stream));
     const Norms norms(window, data_of(norms_));
     if (window.norm_bytes() > 0) measure(window, norms, stream, queued);
-    attempt(queued, [&] { queue(window, norms, on_card + done, stream, queued); });
+    attempt(queued.failure, [&] { queue(window, norms, on_card + done, stream, queued); });
     done += window.jobs().size();
   }
-  attempt(queued, [&] {
+  attempt(queued.failure, [&] {
     queued.tallies = tallies.fetch(stream);
     stream.mark();  // now, ahead of the trainer's next work
   });

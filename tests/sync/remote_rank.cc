@@ -5,6 +5,7 @@
 
 #include <csignal>
 
+#include "sync/socket_json.h"
 #include "tests/cards.h"
 
 namespace weightsync {
@@ -15,18 +16,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Chunk, slot, offset, size, at, gaps)
 namespace {
 
 constexpr std::string_view kFlag = "--remote-rank";
-
-void send_json(Socket& socket, const Json& message) {
-  const std::string text = dump_json(message);
-  socket.send_value(text.size(), after(60));
-  socket.send(std::as_bytes(std::span(text)), {}, after(60));
-}
-
-Json receive_json(Socket& socket, Deadline deadline) {
-  std::string text(socket.receive_value<size_t>(deadline), '\0');
-  socket.receive(std::as_writable_bytes(std::span(text)), deadline);
-  return Json::parse(text);
-}
 
 class Rank {
  public:
@@ -108,8 +97,8 @@ RemoteRank::~RemoteRank() {
 }
 
 Json RemoteRank::call(const Json& request) {
-  send_json(*socket_, request);
-  Json reply = receive_json(*socket_, after(120));
+  send_json(*socket_, request, after(60));
+  Json reply = receive_json(*socket_, "a reply", after(120));
   if (is_error(reply)) throw error_in(reply);
   return reply;
 }
@@ -148,11 +137,11 @@ bool RemoteRank::serve(std::span<char*> arguments) {
   while (socket.connected()) {
     Json reply;
     try {
-      reply = rank.answer(receive_json(socket, after(3600)));
+      reply = rank.answer(receive_json(socket, "a request", after(3600)));
     } catch (const Error& error) {
       reply = error_json(error);
     }
-    if (socket.connected()) send_json(socket, reply);
+    if (socket.connected()) send_json(socket, reply, after(60));
   }
   return true;
 }
