@@ -12,7 +12,7 @@ import torch
 
 from weightsync._commands import bench
 from weightsync._commands.bench.tables import ms, row, table
-from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
+from weightsync._commands.bench.workload import CASES, RANKS, WARM_UP, Case, llama
 
 PROGRAM = Path(__file__).parents[1] / "build/bench/weightsync_libtorch_bench"
 COMMAND = Path(sys.executable).with_name("weightsync")
@@ -59,7 +59,7 @@ def compare(case: Case, tiny: bool, rounds: int) -> None:
         urls = stack.enter_context(programs([model]))("urls")[0].split()
         say = stack.enter_context(programs(*([model, r, folder, *urls] for r in range(RANKS))))
         times: dict[str, list[tuple[float, float]]] = {way: [] for way in bench.TRANSPORTS}
-        for _ in range(bench.WARM_UP + rounds):
+        for _ in range(WARM_UP + rounds):
             ranks.call("change")
             say("change")
             for way, pairs in times.items():
@@ -68,7 +68,7 @@ def compare(case: Case, tiny: bool, rounds: int) -> None:
         for url in urls:
             subprocess.run([COMMAND, "verify", saved, url], check=True, stdout=subprocess.DEVNULL)
     for way, pairs in times.items():
-        timed = pairs[bench.WARM_UP :]
+        timed = pairs[WARM_UP:]
         ratio = statistics.median(cpp / python for python, cpp in timed)
         medians = map(statistics.median, zip(*timed, strict=True))
         row(case, way, *map(ms, medians), f"{ratio:.2f}")

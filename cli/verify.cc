@@ -75,7 +75,8 @@ void compare(const Weights& a, const Weights& b, bool values, std::vector<std::s
                                 " in ", a.name, " but ", name_of(theirs.dtype), " ",
                                 to_string(theirs.shape), " in ", b.name));
     }
-    if (!matched) lines.push_back(cat(ours.name(), " is only in ", a.name));
+    if (!matched && ours.role != Role::kAdapter)
+      lines.push_back(cat(ours.name(), " is only in ", a.name));
   }
 }
 

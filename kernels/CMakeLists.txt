@@ -1,5 +1,5 @@
-weightsync_library(kernels digest.cc dtype.cc cpu/kernels.cc cpu/norms.cc cpu/parallel.cc
-                   cpu/portable.cc cpu/simd.cc cuda/batch.cc)
+weightsync_library(kernels digest.cc dtype.cc cpu/fp8.cc cpu/kernels.cc cpu/norms.cc
+                   cpu/parallel.cc cpu/portable.cc cpu/simd.cc cpu/unpacking.cc cuda/batch.cc)
 target_link_libraries(weightsync_kernels PUBLIC Threads::Threads PRIVATE hwy::hwy)
 # Only the FMAs that the source spells out may be fused.
 target_compile_options(weightsync_kernels PRIVATE -O3 -ffp-contract=off)
@@ -8,5 +8,6 @@ if(WEIGHTSYNC_HAS_CUDA)
   weightsync_library(cuda_kernels cuda/launch.cu)
   target_link_libraries(weightsync_cuda_kernels PUBLIC CUDA::cudart_static)
   # The scalar arithmetic is constexpr, which makes it device code too.
-  target_compile_options(weightsync_cuda_kernels PRIVATE --expt-relaxed-constexpr --threads=0)
+  target_compile_options(weightsync_cuda_kernels PRIVATE --expt-relaxed-constexpr --fmad=false
+                                                         --threads=0)
 endif()

@@ -20,13 +20,13 @@ struct Run {
   DType to = DType::kF32;
   int64_t first = 0;
   int64_t count = 0;
-  bool is_read_soon = false;  // so `out` should stay in cache
+  bool is_scratch = false;  // so `out` should stay in cache, and its sum does not count
 
   /// The part of this run from element `begin` up to element `end` of the tensor.
   Run part(int64_t begin, int64_t end) const {
     const int64_t skipped = begin - first;
     std::byte* rest = out == nullptr ? nullptr : out + skipped * size_of(to);
-    return {in + skipped * size_of(from), from, rest, to, begin, end - begin, is_read_soon};
+    return {in + skipped * size_of(from), from, rest, to, begin, end - begin, is_scratch};
   }
 };
 

@@ -1,21 +1,14 @@
 #include "server_side/card.h"
 
+#include "sync/gpu/strided_copy.h"
+
 namespace weightsync::server_side {
 namespace {
 
 constexpr int64_t kScratchElements = 1 << 20;  // of up to 8 bytes
 
 cuda::StridedCopy strided_copy(const TensorView& view, const Portion& portion, bool packs) {
-  cuda::StridedCopy copy{.strided = view.data,
-                         .packed = portion.data,
-                         .packs = packs,
-                         .element_size = static_cast<int>(size_of(view.dtype)),
-                         .dimensions = static_cast<int>(view.shape.size()),
-                         .first = portion.first,
-                         .count = portion.count};
-  std::ranges::copy(view.shape, copy.shape.begin());
-  std::ranges::copy(view.strides, copy.strides.begin());
-  return copy;
+  return gpu::strided_copy(view, portion.first, portion.count, portion.data, packs);
 }
 
 Run run_of(const Portion& portion, DType dtype, std::byte* out) {

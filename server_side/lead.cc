@@ -6,6 +6,7 @@ namespace weightsync::server_side {
 namespace {
 
 constexpr int kMostSenders = 1024;
+constexpr const char* kMisfit = "the plan does not fit the engine's slots";
 constexpr const char* kCalledOff = "an update in place was called off";
 
 Json version_json(const std::optional<Version>& version) {
@@ -20,7 +21,7 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& t
     valid = leader <= i && leaders[leader] == leader && tensors[leader].shape == tensors[i].shape &&
             tensors[leader].dtype == tensors[i].dtype;
   }
-  if (!valid) throw Error("the plan does not fit the engine's slots");
+  if (!valid) throw Error(kMisfit);
 }
 
 }  // namespace
@@ -96,6 +97,7 @@ Json Lead::slots(const Json& /*body*/) {
           {"hash", hash_},
           {"prefix", options_.rules.prefix},
           {"ignored", options_.rules.ignored},
+          {"conversions", conversions_json(options_.rules.conversions)},
           {"serves", serving_sentence()}};
 }
 
@@ -108,12 +110,24 @@ Json Lead::open(const Json& body) {
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
   const auto leaders = body.at("leaders").get<std::vector<size_t>>();
   require_valid_leaders(leaders, options_.tensors);
+  const auto kept = body.value("kept", std::set<size_t>());
+  for (const size_t tensor : kept) {
+    if (tensor >= leaders.size() || leaders[tensor] != tensor) throw Error(kMisfit);
+  }
+  for (size_t i = 0; !kept.empty() && i < leaders.size(); ++i) {
+    if (leaders[i] != i && kept.contains(leaders[i])) throw Error(kMisfit);
+  }
 
   const std::string key = random_key();
   const auto offer = [&](size_t worker) {
     Json own = body;
     own["session"] = key;
     own["leaders"] = leaders_among(options_.layout[worker], leaders);
+    own["kept"] = kept;
+    own["kept_slots"] = Json::array();
+    for (size_t i = 0; i < options_.layout[worker].size(); ++i) {
+      if (kept.contains(options_.layout[worker][i].tensor)) own["kept_slots"].push_back(i);
+    }
     return own;
   };
   Json opened{{"session", key}, {"receives_early", !is_in_place()}};
@@ -227,6 +241,29 @@ std::vector<std::string> Lead::digests_in(const std::vector<Json>& answers) cons
   return digests_across(options_.layout, options_.tensors, sums);
 }
 
+// An adapter lands only on the base that it was trained on, and with the same settings.
+void Lead::require_base(const Session& session, const std::vector<std::string>& digests,
+                        Deadline deadline) const {
+  const auto is_idle = [&](size_t i) {
+    return digests[i].empty() && options_.tensors[i].role == Role::kAdapter;
+  };
+  if (std::ranges::all_of(session.kept, is_idle)) return;
+  const std::vector<std::string> found =
+      digests_in(team_.ask("hash", {{"kept_only", true}}, deadline));
+  for (const size_t i : session.kept) {
+    if (is_idle(i) || found[i] == digests[i]) continue;
+    const TensorInfo& tensor = options_.tensors[i];
+    throw Error(
+        Error::kMismatch,
+        tensor.role == Role::kAdapter
+            ? cat(tensor.name(), " differs from the trainer's. Give both adapters one config")
+            : cat(tensor.name(),
+                  " differs from the trainer's, so the engine does not hold "
+                  "the adapter's own base: it may have been merged into. Load the base "
+                  "again, or publish it with adapter=False while the engine's adapter is zero"));
+  }
+}
+
 Json Lead::receive(const Json& body) {
   const Version label{.incarnation = body.at("incarnation"), .sequence = body.at("sequence")};
   return update(body, [&](const Session& /*session*/, Deadline deadline) {
@@ -242,18 +279,22 @@ Json Lead::stage(const Json& body) {
   const auto digests = body.at("digests").get<std::vector<std::string>>();
   if (digests.size() != options_.tensors.size())
     throw Error("there must be one digest for each tensor");
+  std::vector<std::string> arriving = digests;
   const auto order = [&](size_t worker) {
     Json own = header_of(body);
     Json& listed = own["digests"] = Json::array();
     for (const auto& [tensor, region] : options_.layout[worker])
-      listed.push_back(region.extents == options_.tensors[tensor].shape ? digests[tensor] : "");
+      listed.push_back(region.extents == options_.tensors[tensor].shape ? arriving[tensor] : "");
     return own;
   };
-  return update(body, [&](const Session& /*session*/, Deadline deadline) {
+  return update(body, [&](const Session& session, Deadline deadline) {
     begin(version);
+    require_base(session, digests, deadline);
+    for (const size_t i : session.kept) arriving[i].clear();
     if (is_in_place()) pause(body, deadline);
     pending_->has_touched = is_in_place();
-    const std::vector<std::string> found = digests_in(team_.ask("stage", order, deadline));
+    std::vector<std::string> found = digests_in(team_.ask("stage", order, deadline));
+    for (const size_t i : session.kept) found[i] = digests[i];
     if (const auto wrong = std::ranges::mismatch(found, digests).in1; wrong != found.end())
       throw wrong_digest(options_.tensors[wrong - found.begin()]);
     pending_->digests = digests;
@@ -336,7 +377,8 @@ Json Lead::verify(const Json& body) {
   reply["digests"] = digests;
   reply["changed"] = Json::array();
   for (size_t i = 0; i < served_digests_.size(); ++i) {
-    if (digests[i] != served_digests_[i]) reply["changed"].push_back(options_.tensors[i].name());
+    if (!served_digests_[i].empty() && digests[i] != served_digests_[i])
+      reply["changed"].push_back(options_.tensors[i].name());
   }
   return reply;
 }

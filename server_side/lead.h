@@ -41,9 +41,11 @@ class Lead final : public Service {
 
   /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
   Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
-  /// These six need the lock.
+  /// These seven need the lock.
   Json header_of(const Json& body) const;
   void begin(const Version& version);
+  void require_base(const Session& session, const std::vector<std::string>& digests,
+                    Deadline deadline) const;
   void pause(const Json& body, Deadline deadline);
   Json swap_in(const Json& body, const Session& session, Deadline deadline);
   void call_off(const std::string& reason);

@@ -19,6 +19,9 @@ struct Session {
   bool forced = false;
   int senders = 0;
   std::vector<size_t> leaders;  // as leaders_among gives them
+  /// What takes no data: of the engine's tensors, and of this worker's slots.
+  std::vector<size_t> kept;
+  std::vector<size_t> kept_slots;
   Transport transport;
   std::unique_ptr<Inlet> inlet;
 };

@@ -34,6 +34,7 @@ Slots::Slots(const Declared& declared)
     cuts_.emplace_back(manifest_[i].shape, region);
     are_whole_ = std::exchange(manifest_[i].shape, region.extents) == region.extents && are_whole_;
   }
+  declared_ = manifest_;
   const std::vector<TensorView> views = host_.locate();
   for (const TensorView& view : views) {
     if (!device_.is_gpu()) device_ = view.device;
@@ -46,16 +47,37 @@ Slots::Slots(const Declared& declared)
 }
 
 std::vector<TensorView> Slots::locate() const {
+  require_keepable(kept_);
   std::vector<TensorView> views = host_.locate();
   check(views);
+  for (const size_t i : kept_) {
+    views[i].shape = {0};
+    views[i].strides = {1};
+  }
   return views;
+}
+
+bool Slots::keep(const std::vector<size_t>& slots) {
+  if (slots == kept_) return false;
+  manifest_ = declared_;
+  kept_ = slots;
+  for (const size_t i : kept_) manifest_.at(i).shape = {0};
+  return true;
+}
+
+void Slots::require_keepable(const std::vector<size_t>& slots) const {
+  if (!host_.require_idle_adapter) return;
+  const auto is_adapter = [](const TensorInfo& slot) { return slot.role == Role::kAdapter; };
+  const auto kept =
+      std::ranges::count_if(slots, [&](size_t i) { return is_adapter(declared_.at(i)); });
+  if (kept == std::ranges::count_if(declared_, is_adapter)) host_.require_idle_adapter();
 }
 
 void Slots::check(const std::vector<TensorView>& views) const {
   if (views.size() != manifest_.size())
     throw Error("the engine's model has gained or lost tensors; create its Receiver again");
   for (size_t i = 0; i < views.size(); ++i) {
-    const TensorInfo& slot = manifest_[i];
+    const TensorInfo& slot = declared_[i];
     require_usable(views[i], slot.name());
     if (views[i].shape != slot.shape || views[i].dtype != slot.dtype) {
       throw Error(
@@ -69,7 +91,8 @@ void Slots::check(const std::vector<TensorView>& views) const {
 }
 
 std::vector<DigestSum> Slots::sums() {
-  const std::vector<TensorView> views = locate();
+  const std::vector<TensorView> views = host_.locate();
+  check(views);
   return card_ ? card_->sum(views, nullptr) : sum_tensors(views, cuts_);
 }
 

@@ -23,6 +23,8 @@ struct Host {
   std::function<std::shared_ptr<void>(const Area&)> flip;
   /// Optional. Runs in the pause, on the new weights.
   std::function<void(int64_t step)> on_commit;
+  /// For a model with an adapter: throws if that would change what merged weights compute.
+  std::function<void()> require_idle_adapter;
 };
 
 /// What a framework says about the engine's model in one process.
@@ -41,7 +43,12 @@ class Slots {
   /// Refuses slots that no version could fill.
   explicit Slots(const Declared& declared);
 
-  /// Any thread may ask these four. The manifest has the shapes of the regions. An engine that
+  /// From now on, these slots count as empty, so that nothing writes them. Says if that is new.
+  bool keep(const std::vector<size_t>& slots);
+  /// Any thread may call it. Refuses to keep the whole of an adapter that is not idle.
+  void require_keepable(const std::vector<size_t>& slots) const;
+
+  /// The manifest has the shapes of the regions. An engine that
   /// began with a slot on a GPU has that device, and may keep any of its slots on the host.
   const Manifest& manifest() const { return manifest_; }
   const Host& host() const { return host_; }
@@ -50,7 +57,7 @@ class Slots {
 
   /// Host::locate, checked against the manifest.
   std::vector<TensorView> locate() const;
-  /// Hashes the slots anew.
+  /// Hashes the slots anew, with those that are kept.
   std::vector<DigestSum> sums();
 
   /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
@@ -64,6 +71,8 @@ class Slots {
  private:
   void check(const std::vector<TensorView>& views) const;
 
+  Manifest declared_;
+  std::vector<size_t> kept_;
   Manifest manifest_;
   std::vector<Cut> cuts_;
   bool are_whole_ = true;

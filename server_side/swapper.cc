@@ -47,6 +47,12 @@ std::vector<TensorView> Swapper::locate() const {
   return views;
 }
 
+void Swapper::follow(const Session& session) {
+  if (mode_ == SwapMode::kFlip && !session.kept_slots.empty())
+    throw Error("a flip moves every tensor. To keep some, use the swap mode copy or in_place");
+  if (slots_.keep(session.kept_slots)) spare_.reset();
+}
+
 void Swapper::receive(const Session& session, uint64_t sequence, Deadline deadline) {
   if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
   next_.reset();

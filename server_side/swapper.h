@@ -14,6 +14,9 @@ class Swapper {
  public:
   Swapper(Slots& slots, SwapMode mode, Gate& gate);
 
+  /// Precedes the other steps of an update.
+  void follow(const Session& session);
+
   /// Receives a version whose digests are not known yet, as it is still being captured. Not in
   /// place, where a version that is then refused would have spoilt the weights.
   void receive(const Session& session, uint64_t sequence, Deadline deadline);

@@ -78,8 +78,10 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
   auto lock = lock_by(deadline_in(body));
   const uint64_t attempt = body.at("attempt");
   if (attempt <= called_off_ || attempt < attempt_) throw Error("the update was called off");
-  if (attempt_.exchange(attempt) != attempt)
+  if (attempt_.exchange(attempt) != attempt) {
     swapper_.call_off("an update was never committed", gate_->state().closed);
+    swapper_.follow(*session_in(body));
+  }
   return lock;
 }
 
@@ -99,7 +101,10 @@ Json Worker::open(const Json& body) {
               .forced = body.value("force", false),
               .senders = body.at("senders"),
               .leaders = body.at("leaders").get<std::vector<size_t>>(),
+              .kept = body.at("kept").get<std::vector<size_t>>(),
+              .kept_slots = body.at("kept_slots").get<std::vector<size_t>>(),
               .transport = transports_named(body.at("transport").get<std::string>()).front()});
+  slots_.require_keepable(session->kept_slots);
   try {
     session->inlet = session->transport.listen({.host = options_.data_host,
                                                 .key = session->key,
@@ -197,6 +202,8 @@ Json Worker::call_off(const Json& body) {
 Json Worker::hash(const Json& body) {
   const auto lock = lock_by(deadline_in(body));
   const Gate::State gate = gate_->state();
+  // No update has touched what is kept.
+  if (body.contains("kept_only")) return sums_json(slots_.sums());
   require_whole(gate.fault);
   if (gate.closed) throw Error("an update is in progress; try again");
   return sums_json(slots_.sums());

@@ -1,8 +1,8 @@
 weightsync_library(
   sync
-  address.cc checkpoint_folder.cc control.cc cut.cc file.cc json.cc layout.cc manifest.cc mapping.cc
-  names.cc plan.cc safetensors.cc snapshot_reader.cc socket.cc tensor_view.cc token.cc
-  gpu/memory.cc gpu/stream.cc gpu/tallies.cc
+  address.cc checkpoint_folder.cc control.cc conversions.cc cut.cc file.cc json.cc layout.cc
+  manifest.cc mapping.cc names.cc plan.cc safetensors.cc snapshot_reader.cc socket.cc tensor_view.cc
+  token.cc gpu/memory.cc gpu/stream.cc gpu/tallies.cc
   transport/cuda_ipc.cc transport/loans.cc transport/shm.cc transport/stream.cc transport/tcp.cc
   transport/transport.cc transport/nccl/communicator.cc transport/nccl/introduction.cc
   transport/nccl/nccl.cc transport/nccl/packing.cc transport/nccl/parcels.cc)

@@ -58,6 +58,8 @@ Listing list_weights(const Path& folder) {
   // As in from_pretrained, a single file goes before an index.
   if (fs::exists(folder / kSingleFile)) return {{kSingleFile, {}}};
   if (fs::exists(folder / kIndexFile)) return read_json(folder / kIndexFile, listing_from);
+  if (fs::exists(folder / kAdapterFile) && fs::exists(folder / kRecordFile))
+    return {{kAdapterFile, {}}};
   std::string hint;
   if (fs::exists(folder / "adapter_config.json")) hint = ". It holds an adapter, not a whole model";
   for (const auto& entry : fs::directory_iterator(folder)) {
@@ -115,8 +117,10 @@ std::string Record::text() const {
 
 CheckpointFolder::CheckpointFolder(const Path& folder) {
   try {
-    for (const auto& [file, listed] : list_weights(folder))
+    for (const auto& [file, listed] : list_weights(folder)) {
       read_weights(*this, folder / file, listed);
+      is_adapter = file == kAdapterFile;
+    }
     if (tensors.empty()) throw Error(cat(folder.string(), " holds no tensors"));
     check_names(tensors);
     if (fs::exists(folder / kRecordFile)) {

@@ -11,6 +11,7 @@
 namespace weightsync {
 
 constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kAdapterFile = "adapter_model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 constexpr const char* kRecordFile = "weightsync.json";
 constexpr int kRecordFormat = 1;
@@ -36,6 +37,7 @@ struct CheckpointFolder {
   Manifest tensors;
   std::vector<TensorView> views;
   std::optional<Record> record;  // only in a folder of ours
+  bool is_adapter = false;       // likewise
   std::vector<std::shared_ptr<Mapping>> files;
 };
 

@@ -90,7 +90,8 @@ double callee_timeout(Deadline deadline) {
 }
 
 LoadRules load_rules_in(const Json& slots) {
-  return {slots.at("prefix"), slots.at("ignored").get<std::vector<std::string>>()};
+  return {slots.at("prefix"), slots.at("ignored").get<std::vector<std::string>>(),
+          conversions_from(slots.at("conversions"))};
 }
 
 }  // namespace weightsync

@@ -20,7 +20,8 @@ bool is_possible(const Shape& shape) {
 
 NLOHMANN_JSON_SERIALIZE_ENUM(Role, {{Role::kUnknown, "unknown"},
                                     {Role::kParameter, "parameter"},
-                                    {Role::kBuffer, "buffer"}})
+                                    {Role::kBuffer, "buffer"},
+                                    {Role::kAdapter, "adapter"}})
 
 void check_names(const Manifest& manifest) {
   constexpr size_t kLongest = 1024;
@@ -49,7 +50,7 @@ std::string manifest_hash(const Manifest& manifest) {
   Hasher hasher;
   for (const TensorInfo& info : manifest) {
     for (const std::string& name : info.names) hasher.add(name);
-    hasher.add(info.digest({})).add(static_cast<uint64_t>(info.role));
+    hasher.add(info.digest({})).add(static_cast<uint64_t>(info.role)).add(info.is_kept ? 1 : 0);
   }
   return hasher.hex();
 }
@@ -101,11 +102,13 @@ void to_json(Json& json, const TensorInfo& info) {
           {"shape", info.shape},
           {"dtype", name_of(info.dtype)},
           {"role", info.role}};
+  if (info.is_kept) json["kept"] = true;
 }
 
 void from_json(const Json& json, TensorInfo& info) {
   info = {json.at("names").get<std::vector<std::string>>(), shape_from(json.at("shape")),
-          dtype_from(json.at("dtype")), json.value("role", Role::kUnknown)};
+          dtype_from(json.at("dtype")), json.value("role", Role::kUnknown),
+          json.value("kept", false)};
   if (info.names.empty()) throw Error("a tensor has no name");
 }
 

@@ -10,7 +10,8 @@
 namespace weightsync {
 
 /// A buffer may hold infinities and differ between ranks. In a dict or a file, the role is unknown.
-enum class Role : uint8_t { kParameter, kBuffer, kUnknown };
+/// An adapter's tensors are in a manifest only if they are not merged.
+enum class Role : uint8_t { kParameter, kBuffer, kUnknown, kAdapter };
 
 /// One whole tensor. Tied tensors are one entry with several names.
 struct TensorInfo {
@@ -18,6 +19,8 @@ struct TensorInfo {
   Shape shape;
   DType dtype = DType::kF32;
   Role role = Role::kParameter;
+  /// Of a version: it does not travel, as the engine must have these values already.
+  bool is_kept = false;
 
   const std::string& name() const { return names.front(); }
   int64_t count() const { return element_count(shape); }
@@ -34,7 +37,7 @@ void check_names(const Manifest& manifest);
 /// For each name, the index of its tensor.
 std::map<std::string, size_t> positions_of(const Manifest& tensors);
 
-/// Of the names, shapes, dtypes and roles.
+/// Of the names, shapes, dtypes and roles, and of what is kept.
 std::string manifest_hash(const Manifest& manifest);
 
 /// Of a whole version, from its tensors' digests. Their order and their tying make no difference.

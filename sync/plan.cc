@@ -58,6 +58,8 @@ std::string describe_unmatched(const TensorInfo& info, const Side& has, const Si
 
 std::optional<std::string> describe_misfit(const std::string& name, const TensorInfo& ours,
                                            const TensorInfo& theirs) {
+  if (ours.dtype == DType::kU8 && is_castable(theirs.dtype) && ours.is_kept)
+    return cat(name, " is quantised in the trainer but not in the engine, so it is another base");
   if (ours.shape != theirs.shape) {
     const bool vocabulary = ours.shape.size() == 2 && theirs.shape.size() == 2 &&
                             ours.shape[1] == theirs.shape[1] &&
@@ -67,7 +69,10 @@ std::optional<std::string> describe_misfit(const std::string& name, const Tensor
   }
   if (ours.dtype != theirs.dtype && !(is_castable(ours.dtype) && is_castable(theirs.dtype))) {
     return cat(name, " is ", name_of(ours.dtype), " in the trainer but ", name_of(theirs.dtype),
-               " in the engine, and only F32, BF16 and F16 are converted");
+               " in the engine, and only F32, BF16 and F16 are converted",
+               theirs.dtype == DType::kF8E4M3
+                   ? ", or quantised if the engine has scales beside them"
+                   : "");
   }
   return std::nullopt;
 }
@@ -84,6 +89,12 @@ void refuse(const std::vector<std::string>& misfits, const Side& trainer, const 
   }
   if (shown.empty()) return;
   std::string text;
+  const auto is_adapter = [](const TensorInfo& info) { return info.role == Role::kAdapter; };
+  if (std::ranges::any_of(trainer.tensors, is_adapter) &&
+      std::ranges::none_of(engine.tensors, is_adapter))
+    text =
+        "merge=False needs an engine with one active LoRA adapter that is not merged, and a swap "
+        "mode other than flip";
   for (const std::string& problem : shown) text += (text.empty() ? "" : ". ") + problem;
   const size_t more =
       misfits.size() + trainer.unmatched.size() + engine.unmatched.size() - shown.size();
@@ -107,7 +118,7 @@ std::vector<size_t> Plan::leaders() const {
   std::unordered_map<size_t, size_t> first;
   std::vector<size_t> leaders(sources.size());
   for (size_t slot = 0; slot < sources.size(); ++slot)
-    leaders[slot] = first.emplace(sources[slot], slot).first->second;
+    leaders[slot] = kept[slot] ? slot : first.emplace(sources[slot], slot).first->second;
   return leaders;
 }
 
@@ -117,6 +128,8 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
   Side theirs{"engine", engine, {}};
   std::vector<std::string> misfits;
   std::vector<bool> placed(trainer.size());
+  const bool is_merged =
+      std::ranges::find(trainer, Role::kAdapter, &TensorInfo::role) == trainer.end();
   Plan plan;
   for (size_t slot = 0; slot < engine.size(); ++slot) {
     std::optional<size_t> source;
@@ -132,8 +145,10 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
         source = found->second;
       }
     }
-    if (!source) theirs.unmatched.push_back(slot);
-    plan.sources.push_back(source.value_or(0));
+    if (!source && !(is_merged && engine[slot].role == Role::kAdapter))
+      theirs.unmatched.push_back(slot);
+    plan.sources.push_back(source.value_or(Plan::kNone));
+    plan.kept.push_back(!source || trainer[*source].is_kept);
   }
   for (size_t i = 0; i < trainer.size(); ++i) {
     if (!placed[i]) ours.unmatched.push_back(i);
@@ -142,7 +157,7 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
   return plan;
 }
 
-Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngine>& engines,
+Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
                           std::optional<DType> dtype) {
   Manifest encoded = trainer;
   for (TensorInfo& info : encoded) {
@@ -154,7 +169,8 @@ Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngi
     if (info.role == Role::kUnknown) info.role = slot.role;
     const PlannedEngine* earlier = std::exchange(chosen_by[tensor], &engine);
     if (info.dtype == slot.dtype) return;
-    if (earlier != nullptr || (dtype && info.role != Role::kBuffer)) {
+    if (earlier != nullptr ||
+        (dtype && info.role != Role::kBuffer && info.role != Role::kAdapter)) {
       throw Error(Error::kMismatch,
                   cat(slot.name(), " is ", name_of(slot.dtype), " in ", engine.name, " but ",
                       name_of(info.dtype),
@@ -163,10 +179,12 @@ Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngi
     }
     info.dtype = slot.dtype;
   };
-  for (const PlannedEngine& engine : engines) {
-    for (size_t slot = 0; slot < engine.tensors.size(); ++slot)
-      choose(engine.plan.sources[slot], engine.tensors[slot], engine);
-    for (const auto& [sent, twin] : engine.plan.must_equal) choose(twin, encoded[sent], engine);
+  for (const PlannedEngine* engine : engines) {
+    for (size_t slot = 0; slot < engine->tensors.size(); ++slot) {
+      if (const size_t source = engine->plan.sources[slot]; source != Plan::kNone)
+        choose(source, engine->tensors[slot], *engine);
+    }
+    for (const auto& [sent, twin] : engine->plan.must_equal) choose(twin, encoded[sent], *engine);
   }
   return encoded;
 }
@@ -174,6 +192,11 @@ Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngi
 std::vector<size_t> apply_load_rules(Manifest& checkpoint, const Manifest& engine,
                                      const LoadRules& rules) {
   const auto slots = positions_of(engine);
+  const auto is_known = [&](const std::string& name) {
+    const SharedConversions& in_memory = rules.conversions;
+    return slots.contains(name) || (in_memory && (in_memory->renamed.contains(name) ||
+                                                  in_memory->rearranged.contains(name)));
+  };
   const std::string prefix = rules.prefix + ".";
   std::vector<size_t> kept;
   for (size_t i = 0; i < checkpoint.size(); ++i) {
@@ -181,7 +204,7 @@ std::vector<size_t> apply_load_rules(Manifest& checkpoint, const Manifest& engin
     for (std::string& name : checkpoint[i].names) {
       const std::string stripped = name.starts_with(prefix) ? name.substr(prefix.size()) : name;
       for (const std::string& candidate : {name, prefix + name, stripped}) {
-        if (!slots.contains(candidate)) continue;
+        if (!is_known(candidate)) continue;
         name = candidate;
         placed = true;
         break;

@@ -6,19 +6,26 @@
 #include <utility>
 #include <vector>
 
+#include "sync/conversions.h"
 #include "sync/layout.h"
 
 namespace weightsync {
 
 struct Plan {
+  /// The source of an adapter's tensor, when merged weights are sent. The adapter must be idle.
+  static constexpr size_t kNone = SIZE_MAX;
+
   /// For each of the engine's tensors, the trainer's tensor that fills it.
   std::vector<size_t> sources;
+  /// For each of the engine's tensors, whether it takes no data.
+  std::vector<bool> kept;
   /// Trainer's tensors that the engine ties: their values must be equal, and only the first
   /// travels.
   std::vector<std::pair<size_t, size_t>> must_equal;
 
-  /// For each of the engine's tensors, the first with the same source.
+  /// For each of the engine's tensors, the first with the same source. A kept one is its own.
   std::vector<size_t> leaders() const;
+  bool operator==(const Plan&) const = default;
 };
 
 /// Throws a mismatch unless every tensor has a slot, every slot a tensor, and their shapes agree.
@@ -30,17 +37,19 @@ struct PlannedEngine {
   Plan plan;
   Layout layout;
   std::string hash;  // by which the engine knows its tensors and layout
+  SharedConversions conversions;
 };
 
 /// The manifest of the snapshot: the trainer's tensors, each in the one dtype that it is captured
 /// in. That is the engines', or else `dtype`, or else its own.
-Manifest choose_encodings(const Manifest& trainer, const std::vector<PlannedEngine>& engines,
+Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
                           std::optional<DType> dtype);
 
 /// How a model says that a checkpoint may differ from it.
 struct LoadRules {
   std::string prefix;                // a segment that the checkpoint may lack, or have in addition
   std::vector<std::string> ignored;  // patterns for tensors that the model has no use for
+  SharedConversions conversions;
 };
 
 /// Renames a checkpoint's tensors to the engine's names, and returns the indices of those that the

@@ -25,9 +25,14 @@ void for_each_run(const TensorView& view, int64_t first, int64_t n, const Copy& 
     for (size_t d = view.shape.size(); d-- > 0; index /= view.shape[d]) {
       at += index % view.shape[d] * view.strides[d] * size;
     }
-    const int64_t run = step == 1 ? in_row : 1;
-    for (int64_t i = 0; i < in_row; i += run)
-      copy(at + i * step * size, (done + i) * size, run * size);
+    const auto each = [&](int64_t bytes) {
+      for (int64_t i = 0; i < in_row; ++i) copy(at + i * step * bytes, (done + i) * bytes, bytes);
+    };
+    if (step == 1) {
+      copy(at, done * size, in_row * size);
+    } else {
+      size == 2 ? each(2) : size == 4 ? each(4) : each(size);  // a known size needs no call
+    }
     done += in_row;
   }
 }
@@ -46,9 +51,14 @@ std::string to_string(const Shape& shape) {
   return "[" + text + "]";
 }
 
-TensorView TensorView::contiguous(std::byte* data, DType dtype, Shape shape) {
+Shape strides_of(const Shape& shape) {
   Shape strides(shape.size(), 1);
   for (size_t d = shape.size(); d-- > 1;) strides[d - 1] = strides[d] * shape[d];
+  return strides;
+}
+
+TensorView TensorView::contiguous(std::byte* data, DType dtype, Shape shape) {
+  Shape strides = strides_of(shape);
   return {data, dtype, std::move(shape), std::move(strides), {}};
 }
 

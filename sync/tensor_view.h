@@ -13,6 +13,8 @@
 namespace weightsync {
 
 int64_t element_count(const Shape& shape);
+/// Of a packed tensor, in elements.
+Shape strides_of(const Shape& shape);
 /// As "[32000, 4096]".
 std::string to_string(const Shape& shape);
 

@@ -6,8 +6,8 @@ endfunction()
 # These run on the stand-in, and again on real cards.
 add_library(
   weightsync_card_tests OBJECT main.cc server_side/receiver_test.cc sync/remote_rank.cc
-                               sync/transport_test.cc trainer_side/gpu_publisher_test.cc
-                               trainer_side/workers_test.cc)
+                               sync/transport_test.cc trainer_side/form_test.cc
+                               trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc)
 target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
 

@@ -52,7 +52,7 @@ Background::Job Background::identify(const std::shared_ptr<Update>& update, cons
       for (const auto& judge : judges) judge(deadline);
       for (const auto& captured : {sent.captured, saved.captured}) {
         if (captured && version.digest.empty() && !refusal_of(*captured, version.step))
-          version.digest = version_digest(captured->manifest, captured->digests());
+          version.digest = version_digest(captured->manifest(), captured->digests());
       }
       if (sent.captured && !saved.captured) refusal = refusal_of(*sent.captured, version.step);
     }
@@ -98,7 +98,7 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request) {
   if (saved.failure) return job.update->finish(Update::kSaved, saved.failure);
   job.update->begin(Update::kSaved);
   double patience = timeout_;
-  for (const TensorInfo& info : saved.captured->manifest)
+  for (const TensorInfo& info : saved.captured->manifest())
     patience += static_cast<double>(info.bytes()) / kSlowestDisk;
   auto work = [job, patience, &reader = save_reader_, crew = save_crew_,
                request = std::move(request), lease = std::move(saved.captured),

@@ -1,138 +1,152 @@
 #include "trainer_side/capture.h"
 
 #include <cstring>
+#include <mutex>
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "sync/mapping.h"
-#include "trainer_side/attempt.h"
-#include "trainer_side/merger.h"
+#include "trainer_side/passes.h"
 
 namespace weightsync::trainer_side {
 namespace {
 
 constexpr int64_t kTaskElements = 1 << 20;
-constexpr int64_t kStridedElements = 64 << 10;  // copied aside at a time, to stay in cache
+constexpr int64_t kScratchElements = 64 << 10;  // which stay in cache
 
-// For one task.
 class CpuKernels final : public Kernels {
  public:
+  explicit CpuKernels(int64_t scratch_count) : count_(scratch_count) {}
+
+  void aim(size_t target) override { tally_ = &tallies[target]; }
   void capture(const Run& run, const LowRank* update) override {
-    tally += cpu::capture(run, update);
+    const Tally found = cpu::capture(run, update);
+    *tally_ += run.is_scratch ? Tally{.peak = found.peak} : found;
+  }
+  void digest(const Run& run, int64_t index, Gaps gaps) override {
+    gaps.for_each_run(0, run.count, [&](int64_t done, int64_t at, int64_t count) {
+      tally_->sum += cpu::digest(run.in + done * size_of(run.from), run.from, index + at, count);
+    });
   }
   void prepare(const Run& run, const LowRank* update) override { cpu::capture(run, update); }
-  void run(const NormWork& work) override { cpu::run(work); }
-  float* scratch(int which) override {
-    constexpr int64_t kEach = kScratchElements + kScratchSlack;
-    if (!scratch_)
-      scratch_ = std::make_unique_for_overwrite<std::array<float, 2 * kEach + kScratchSlack>>();
-    return std::bit_cast<float*>(align_up(reinterpret_cast<intptr_t>(scratch_->data()))) +
-           which * kEach;
+  void pack(const TensorView& from, int64_t first, int64_t count, std::byte* to) override {
+    from.read(first, count, to);
   }
-  int64_t scratch_count() const override { return kScratchElements; }
+  void spread(std::byte* from, const TensorView& to) override { to.write(0, to.count(), from); }
+  void run(const Step& step) override {
+    std::visit([](const auto& work) { cpu::run(work); }, step);
+  }
+  std::byte* scratch(Scratch which) override {
+    const int64_t each = align_up((count_ + kScratchSlack) * 4);
+    if (!scratch_)
+      scratch_.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, kScratches * each)));
+    if (!scratch_) throw std::bad_alloc();
+    return scratch_.get() + which * each;
+  }
+  int64_t scratch_count() const override { return count_; }
 
-  Tally tally;
+  std::map<size_t, Tally> tallies;
 
  private:
-  static constexpr int64_t kScratchElements = 64 << 10;
-  std::unique_ptr<std::array<float, 2 * (kScratchElements + kScratchSlack) + kScratchSlack>>
-      scratch_;
+  int64_t count_;
+  Tally* tally_ = nullptr;
+  std::unique_ptr<std::byte, decltype(&std::free)> scratch_{nullptr, std::free};
 };
 
-struct Pass {
-  const Window& window;
-  const std::byte* factors;
-  const Norms& norms;
-  void (Merger::*step)(const Run&);
-};
-
-Tally run_task(const Pass& pass, const Window::Job& job, const Range& range) {
-  CpuKernels kernels;
-  Merger merger(pass.window, job, pass.factors, pass.norms, kernels);
-  const TensorView& view = job.tensor->view;
-  const bool contiguous = view.is_contiguous();
-  const int64_t step = contiguous ? range.count : std::min(range.count, kStridedElements);
-  std::vector<std::byte> aside(contiguous ? 0 : step * size_of(view.dtype));
-  for (int64_t at = range.first; at < range.end(); at += step) {
-    const int64_t skipped = at - job.piece.first;
-    const int64_t count = std::min(step, range.end() - at);
-    if (!contiguous) view.read(skipped, count, aside.data());
-    (merger.*pass.step)({contiguous ? view.data + skipped * size_of(view.dtype) : aside.data(),
-                         view.dtype, job.target.out + skipped * size_of(job.target.dtype),
-                         job.target.dtype, at, count});
+// Enough for a band of FP8 blocks, which is then merged only once.
+int64_t scratch_for(const Window& window, const Window::Job& job) {
+  int64_t count = kScratchElements;
+  for (const Form::Use& use : window.order().form->uses[job.index]) {
+    const Blocks& blocks = window.order().form->blocks[use.target];
+    const int64_t band = blocks.height * blocks.columns;
+    if (band <= Kernels::kLargestScratch) count = std::max(count, band);
   }
-  return kernels.tally;
+  return count;
 }
 
-void run(const Pass& pass, std::span<Tally> tallies) {
-  const std::vector<Window::Job>& jobs = pass.window.jobs();
-  std::vector<std::pair<size_t, Range>> tasks;
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    const Range& piece = jobs[i].piece;
-    for (int64_t at = piece.first; at < piece.end(); at += tasks.back().second.count)
-      tasks.emplace_back(i,
-                         Range{at, std::min(kTaskElements - at % kTaskElements, piece.end() - at)});
+// The tallies of an order's tensors, to which any thread may add.
+class Totals {
+ public:
+  Totals(std::span<Tally> tallies, size_t first) : tallies_(tallies), first_(first) {}
+
+  void with_kernels(int64_t scratch_count, const std::function<void(Kernels&)>& step) {
+    CpuKernels kernels(scratch_count);
+    step(kernels);
+    const std::lock_guard lock(mutex_);
+    for (const auto& [target, tally] : kernels.tallies) tallies_[target - first_] += tally;
   }
-  std::vector<Tally> found(tasks.size());
-  cpu::parallel_for(cpu::thread_share(pass.window.ranks()), std::ssize(tasks), [&](int64_t i) {
-    found[i] = run_task(pass, jobs[tasks[i].first], tasks[i].second);
+
+ private:
+  std::span<Tally> tallies_;
+  size_t first_;
+  std::mutex mutex_;
+};
+
+void run(Pass pass, const Workspace& space, Totals& totals) {
+  struct Task {
+    const Window::Job* job;
+    int64_t scratch;
+    Patch patch;
+  };
+  std::vector<Task> tasks;
+  for (const Window::Job& job : space.window.jobs()) {
+    const int64_t scratch = scratch_for(space.window, job);
+    for (const Patch& patch :
+         patches_for(pass, space.window, job, std::max(kTaskElements, scratch)))
+      tasks.push_back({&job, scratch, patch});
+  }
+  cpu::parallel_for(cpu::thread_share(space.window.ranks()), std::ssize(tasks), [&](int64_t i) {
+    totals.with_kernels(tasks[i].scratch, [&](Kernels& kernels) {
+      Placer(space, *tasks[i].job, kernels).run(pass, tasks[i].patch);
+    });
   });
-  for (size_t i = 0; i < tasks.size(); ++i) tallies[tasks[i].first] += found[i];
 }
 
-void put_factor(const TensorView& own, std::span<std::byte> place) {
-  own.read(0, own.count(), place.data());
+void put_factor(const TensorView& own, int64_t first, std::span<std::byte> place) {
+  own.read(first, std::ssize(place) / size_of(own.dtype), place.data());
 }
 
 }  // namespace
 
-void Capturer::reserve(int64_t bytes) {
-  if (bytes <= factors_->size()) return;
-  std::shared_ptr<Mapping> memory = group_.common_memory(bytes);
-  const bool is_common = memory != nullptr;
-  if (!is_common) group_.agree([&] { memory = Mapping::anonymous(bytes); });
-  factors_ = std::move(memory);
-  factors_are_common_ = is_common;
+void Capturer::gather_factors(const Window& window) {
+  if (window.bytes() > factors_->size()) {
+    std::shared_ptr<Mapping> memory = group_.common_memory(window.bytes());
+    const bool is_common = memory != nullptr;
+    if (!is_common) group_.agree([&] { memory = Mapping::anonymous(window.bytes()); });
+    factors_ = std::move(memory);
+    factors_are_common_ = is_common;
+  }
+  if (!factors_are_common_) return exchange_.complete(window.parts(factors_->data(), put_factor));
+  group_.barrier();  // no rank still reads the window before
+  window.parts(factors_->data(), put_factor);
+  group_.barrier();
 }
 
-void Capturer::capture(const Window& window, std::span<Tally> tallies,
-                       std::exception_ptr& failure) {
-  if (window.norm_bytes() > norms_->size()) {
+void Capturer::clear_reduced(int64_t bytes) {
+  if (bytes > reduced_->size()) {
     std::shared_ptr<Mapping> larger;
-    group_.agree([&] { larger = Mapping::anonymous(window.norm_bytes()); });
-    norms_ = std::move(larger);
+    group_.agree([&] { larger = Mapping::anonymous(bytes); });
+    reduced_ = std::move(larger);
   }
-  const Norms norms(window, norms_->data());
-  if (window.norm_bytes() > 0) {
-    std::memset(norms_->data(), 0, window.norm_bytes());
-    attempt(failure, [&] { run({window, factors_->data(), norms, &Merger::measure}, tallies); });
-    const Norms::Sharing sharing = norms.sharing();
-    exchange_.complete(sharing.parts);
-    attempt(failure, [&] {
-      CpuKernels kernels;
-      for (const NormWork& addition : sharing.additions) kernels.run(addition);
-      for (const Window::Job& job : window.jobs())
-        Merger(window, job, factors_->data(), norms, kernels).set_gains();
-    });
-  }
-  attempt(failure, [&] { run({window, factors_->data(), norms, &Merger::capture}, tallies); });
+  if (bytes > 0) std::memset(reduced_->data(), 0, bytes);
 }
 
-Capturer::Result Capturer::capture(const Model& model, const Deal& deal,
-                                   std::span<const Target> targets) {
-  Result result{std::vector<Tally>(targets.size()), nullptr};
-  for (size_t done = 0; done < targets.size();) {
-    const Window window(model, deal, group_, targets.subspan(done), window_bytes_);
-    reserve(window.bytes());
-    if (factors_are_common_) {
-      group_.barrier();  // no rank still reads the window before
-      window.parts(factors_->data(), put_factor);
-      group_.barrier();
-    } else {
-      exchange_.complete(window.parts(factors_->data(), put_factor));
-    }
-    capture(window, std::span(result.tallies).subspan(done), result.failure);
-    done += window.jobs().size();
+Capturer::Result Capturer::capture(const Model& model, const Deal& deal, const Order& order,
+                                   const std::byte* origin) {
+  Result result{std::vector<Tally>(order.targets()), nullptr};
+  Totals totals(result.tallies, order.begin.target);
+  for (Form::Break done = order.begin; done.source < order.end.source;) {
+    const Window window(model, deal, group_, order, done, window_bytes_);
+    gather_factors(window);
+    clear_reduced(window.reduced_bytes());
+    const Workspace space{window, std::bit_cast<intptr_t>(origin), factors_->data(),
+                          reduced_->data()};
+    run_passes(space,
+               {[&](Pass pass) { run(pass, space, totals); },
+                [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
+                [&](const Exchange::Parts& parts) { exchange_.complete(parts); }},
+               result.failure);
+    done = window.end();
   }
   return result;
 }

@@ -3,7 +3,7 @@
 
 #include <exception>
 
-#include "trainer_side/norms.h"
+#include "trainer_side/window.h"
 
 namespace weightsync::trainer_side {
 
@@ -14,28 +14,26 @@ class Capturer {
       : group_(group), exchange_(group), window_bytes_(window_bytes) {}
 
   struct Result {
-    std::vector<Tally> tallies;  // of each target
+    std::vector<Tally> tallies;  // of each of the order's tensors
     /// What went wrong on this rank alone. The caller tells the others.
     std::exception_ptr failure;
   };
-  /// Collective. All ranks name the same tensors.
-  Result capture(const Model& model, const Deal& deal, std::span<const Target> targets);
+  /// Collective. All ranks name the same tensors. The order's places count from `origin`.
+  Result capture(const Model& model, const Deal& deal, const Order& order, const std::byte* origin);
 
   Exchange& exchange() { return exchange_; }
 
  private:
-  /// Collective. Makes room for a window's factors.
-  void reserve(int64_t bytes);
-
-  /// Collective.
-  void capture(const Window& window, std::span<Tally> tallies, std::exception_ptr& failure);
+  /// These two are collective.
+  void gather_factors(const Window& window);
+  void clear_reduced(int64_t bytes);
 
   Group& group_;
   Exchange exchange_;
   int64_t window_bytes_;
   std::shared_ptr<Mapping> factors_ = Mapping::anonymous(0);
   bool factors_are_common_ = false;
-  std::shared_ptr<Mapping> norms_ = Mapping::anonymous(0);
+  std::shared_ptr<Mapping> reduced_ = Mapping::anonymous(0);
 };
 
 }  // namespace weightsync::trainer_side

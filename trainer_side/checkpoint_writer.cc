@@ -16,16 +16,37 @@ struct Shard {
   std::vector<StoredTensor> tensors;
 };
 
-std::vector<Shard> plan_shards(const Manifest& manifest, const std::set<std::string>& tied,
+// The version's tensors that are not kept, under the names that they are stored by.
+struct Content {
+  Content(const Captured& captured, const std::map<std::string, std::string>& adapter_names)
+      : is_adapter(!adapter_names.empty()) {
+    for (size_t i = 0; i < captured.manifest().size(); ++i) {
+      if (captured.manifest()[i].is_kept) continue;
+      for (std::string& name : tensors.emplace_back(captured.manifest()[i]).names) {
+        if (const auto found = adapter_names.find(name); found != adapter_names.end())
+          name = found->second;
+      }
+      digests.push_back(captured.digests()[i]);
+      pieces.push_back(&captured.order->pieces[i]);
+    }
+  }
+
+  bool is_adapter;
+  Manifest tensors;
+  std::vector<std::string> digests;
+  std::vector<const std::vector<Piece>*> pieces;
+};
+
+std::vector<Shard> plan_shards(const Content& content, const std::set<std::string>& tied,
                                int64_t limit) {
   std::vector<Shard> shards(1);
   int64_t filled = 0;
-  for (const TensorInfo& info : manifest) {
+  for (const TensorInfo& info : content.tensors) {
     std::vector<std::string> names = info.names;
     std::erase_if(names, [&](const std::string& name) { return tied.contains(name); });
     if (names.empty()) names = {info.name()};
     for (const std::string& name : names) {
-      if (filled > 0 && filled + info.bytes() > limit) {
+      if (filled > 0 && filled + info.bytes() > limit && !content.is_adapter) {
         shards.emplace_back();
         filled = 0;
       }
@@ -37,6 +58,7 @@ std::vector<Shard> plan_shards(const Manifest& manifest, const std::set<std::str
     shards[i].name = shards.size() == 1 ? kSingleFile
                                         : cat("model-", std::setfill('0'), std::setw(5), i + 1,
                                               "-of-", std::setw(5), shards.size(), ".safetensors");
+    if (content.is_adapter) shards[i].name = kAdapterFile;
     shards[i].header = lay_out_safetensors(shards[i].tensors);
   }
   return shards;
@@ -54,28 +76,38 @@ std::string index_text(const std::vector<Shard>& shards) {
   return dump_json({{"metadata", {{"total_size", total}}}, {"weight_map", files}}, 2) + "\n";
 }
 
-void write_pieces(const Path& draft, const std::vector<Shard>& shards, const Captured& captured,
-                  SnapshotReader& reader) {
+void write_piece(File& file, const StoredTensor& stored, const Piece& piece,
+                 const Snapshot& snapshot, SnapshotReader& reader) {
+  const int64_t size = size_of(stored.info.dtype);
+  for (int64_t number = 0; number < piece.lines; ++number) {
+    const Piece line = piece.line(number, size);
+    int64_t position = stored.offset + line.first * size;
+    reader.read(snapshot, line.at, line.length * size, gpu::soon(),
+                [&](std::span<const std::byte> bytes) {
+                  file.write(bytes, std::exchange(position, position + std::ssize(bytes)));
+                });
+  }
+}
+
+void write_pieces(const Path& draft, const std::vector<Shard>& shards, const Content& content,
+                  const Snapshot& snapshot, SnapshotReader& reader) {
   const SnapshotReader::Reading reading(reader);
-  const auto positions = positions_of(captured.manifest);
+  const auto positions = positions_of(content.tensors);
   for (const Shard& shard : shards) {
     File file(draft / shard.name, File::kWrite);
     for (const StoredTensor& stored : shard.tensors) {
-      const auto [offset, size, at] = captured.pieces[positions.at(stored.info.name())];
-      int64_t position = stored.offset + offset;
-      reader.read(*captured.snapshot, at, size, gpu::soon(), [&](std::span<const std::byte> bytes) {
-        file.write(bytes, std::exchange(position, position + std::ssize(bytes)));
-      });
+      for (const Piece& piece : *content.pieces[positions.at(stored.info.name())])
+        write_piece(file, stored, piece, snapshot, reader);
     }
     file.sync();
   }
 }
 
-void require_same_content(const Path& path, const Captured& captured) {
+void require_same_content(const Path& path, const Content& content) {
   try {
     const CheckpointFolder saved(path);
     if (version_digest(saved.tensors, digests_of(saved.tensors, saved.views)) !=
-        version_digest(captured.manifest, captured.digests()))
+        version_digest(content.tensors, content.digests))
       throw Error("it holds other weights");
   } catch (const Error& error) {
     throw Error(cat(path.string(), " already exists, and ", error.what(),
@@ -84,11 +116,11 @@ void require_same_content(const Path& path, const Captured& captured) {
 }
 
 void complete(const Path& draft, const Path& path, const std::vector<Shard>& shards,
-              const Captured& captured, const SaveRequest& request) {
+              const Content& content, const SaveRequest& request) {
   const Version& version = request.version;
-  write_new_file(draft / kIndexFile, index_text(shards));
+  if (!content.is_adapter) write_new_file(draft / kIndexFile, index_text(shards));
   write_new_file(draft / kRecordFile,
-                 Record{version.step, version.id(), captured.manifest, captured.digests()}.text());
+                 Record{version.step, version.id(), content.tensors, content.digests}.text());
   std::set<Path> folders{draft};
   for (const auto& [name, bytes] : request.sidecars.files) {
     const Path file = draft / name;
@@ -133,9 +165,12 @@ Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest&
   const Json begun = group.ask([&]() -> Json {
     if (!leads) return nullptr;
     const bool exists = fs::exists(request.folder / name);
-    if (exists) require_same_content(request.folder / name, captured);
-    return {
-        {"folder", as_bytes(request.folder)}, {"exists", exists}, {"tied", request.sidecars.tied}};
+    if (exists)
+      require_same_content(request.folder / name, {captured, request.sidecars.adapter_names});
+    return {{"folder", as_bytes(request.folder)},
+            {"exists", exists},
+            {"tied", request.sidecars.tied},
+            {"adapter_names", request.sidecars.adapter_names}};
   });
   const Path folder = path_from(begun["folder"]);
   if (begun["exists"]) return folder / name;
@@ -143,18 +178,19 @@ Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest&
   const Version& version = request.version;
   const Path draft =
       folder / cat(".", name, ".", version.incarnation, "-", version.sequence, ".tmp");
+  const Content content(captured, begun["adapter_names"]);
   std::vector<Shard> shards;
   try {
     group.agree([&] {
-      shards = plan_shards(captured.manifest, begun["tied"], request.shard_bytes);
+      shards = plan_shards(content, begun["tied"], request.shard_bytes);
       if (!leads) return;
       fs::create_directories(draft);
       for (const Shard& shard : shards)
         File(draft / shard.name, File::kCreate).write(std::as_bytes(std::span(shard.header)), 0);
     });
-    group.agree([&] { write_pieces(draft, shards, captured, reader); });
+    group.agree([&] { write_pieces(draft, shards, content, *captured.snapshot, reader); });
     group.agree([&] {
-      if (leads) complete(draft, folder / name, shards, captured, request);
+      if (leads) complete(draft, folder / name, shards, content, request);
     });
   } catch (...) {
     std::error_code ignored;

@@ -17,6 +17,8 @@ struct Sidecars {
   std::map<std::string, std::string> files;
   /// Names that the loader restores by tying. Other tied names are stored in full.
   std::set<std::string> tied;
+  /// If only an adapter is saved: the name that each of its tensors has in the file.
+  std::map<std::string, std::string> adapter_names;
 };
 
 /// Refuses a path that leaves the checkpoint, or that one of its own files may have.

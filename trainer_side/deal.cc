@@ -31,7 +31,7 @@ void require_tiling(const Holding& holding) {
 
 Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
     : model_(model), ranks_(std::move(ranks)), replicas_(replicas) {
-  std::map<int, std::vector<int64_t>> loads;
+  std::map<Key, std::vector<int64_t>> loads;
   for (const ModelTensor& tensor : model.tensors) {
     admit(tensor);
     for_each_factor(tensor, [&](const Holding& factor) { admit(factor); });
@@ -39,61 +39,83 @@ Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
       chosen_.push_back(0);
       continue;
     }
-    const int key = key_of(tensor.sharding);
+    const Key key = key_of(tensor.sharding);
     std::vector<int64_t>& load = loads[key];
-    load.resize(axes_[key].fewest_replicas);
+    load.resize(grids_[key].fewest_replicas);
     const auto lightest = tensor.replicas_agree ? std::ranges::min_element(load) : load.begin();
     *lightest += tensor.info.bytes();
     chosen_.push_back(static_cast<int>(lightest - load.begin()));
   }
 }
 
+Deal::Key Deal::key_of(const Sharding& sharding) {
+  uint32_t axes = sharding.chunk > 0 ? 1U << sharding.axis : 0;
+  for (const Split& split : sharding.splits) axes |= 1U << split.axis;
+  return {sharding.stage, axes};
+}
+
+Deal::Grid Deal::grid_of(const Key& key) const {
+  const auto& [stage, axes] = key;
+  Grid grid{.fewest_replicas = static_cast<int>(ranks_.size())};
+  std::map<std::vector<int32_t>, int> at_position;
+  for (const Positions& positions : ranks_) {
+    std::vector<int32_t> position;
+    for (int axis = 0; axis < kMostAxes; ++axis) {
+      if ((axes >> axis & 1) != 0) position.push_back(positions[axis]);
+    }
+    const bool takes_part = !stage || *stage == positions[kStageAxis];
+    grid.replica.push_back(takes_part ? at_position[position]++ : -1);
+  }
+  for (const auto& [position, count] : at_position) {
+    grid.fewest_replicas = std::min(grid.fewest_replicas, count);
+    if (position.size() != 1 || position.front() == grid.covered) ++grid.covered;
+  }
+  return grid;
+}
+
 void Deal::admit(const Holding& holding) {
   const Sharding& sharding = holding.sharding;
   if (sharding.stated) return require_tiling(holding);
-  const auto [found, is_new] = axes_.try_emplace(key_of(sharding));
-  Axis& axis = found->second;
-  if (is_new) {
-    std::map<int64_t, int> at_position;
-    for (const Positions& positions : ranks_)
-      axis.replica.push_back(at_position[sharding.replicated() ? 0 : positions[sharding.axis]]++);
-    axis.fewest_replicas = static_cast<int>(ranks_.size());
-    for (const auto& [position, count] : at_position) {
-      axis.fewest_replicas = std::min(axis.fewest_replicas, count);
-      if (position == axis.covered) ++axis.covered;
-    }
-  }
+  const auto [found, is_new] = grids_.try_emplace(key_of(sharding));
+  if (is_new) found->second = grid_of(found->first);
   const int64_t count = holding.info.count();
-  if (!sharding.replicated() && count > 0 &&
-      sharding.offset + count > axis.covered * sharding.chunk) {
+  int64_t needed =
+      sharding.chunk > 0 ? Range{0, sharding.offset + count}.over(sharding.chunk).count : 1;
+  for (const Split& split : sharding.splits) needed *= split.parts;
+  if (count > 0 && found->second.covered < needed) {
     throw Error(cat(holding.info.name(), " has shards on ranks outside the group. Pass as group= ",
                     "a process group that holds the whole model"));
   }
 }
 
-Range Deal::held(const Holding& holding, int rank) const {
-  if (holding.sharding.stated) return holding.sharding.by_rank[rank];
-  return holding.sharding.held(holding.info.count(), ranks_[rank]);
+Share Deal::held(const Holding& holding, int rank) const {
+  if (holding.sharding.stated) return {holding.sharding.by_rank[rank]};
+  return holding.sharding.held(holding.info.shape, ranks_[rank]);
 }
 
-Range Deal::held_by_replica(const Holding& holding, int replica, int rank) const {
-  if (const std::vector<Range>& ranges = holding.sharding.by_rank; holding.sharding.stated)
-    return std::count(ranges.begin(), ranges.begin() + rank, ranges[rank]) == replica ? ranges[rank]
-                                                                                      : Range{};
-  return axes_.at(key_of(holding.sharding)).replica[rank] == replica ? held(holding, rank)
-                                                                     : Range{};
+Share Deal::held_by_replica(const Holding& holding, int replica, int rank) const {
+  const std::vector<Range>& ranges = holding.sharding.by_rank;
+  const int64_t own = holding.sharding.stated
+                          ? std::count(ranges.begin(), ranges.begin() + rank, ranges[rank])
+                          : grids_.at(key_of(holding.sharding)).replica[rank];
+  return own == replica ? held(holding, rank) : Share();
 }
 
-Range Deal::held_first(const Holding& holding, int rank) const {
+Share Deal::held_first(const Holding& holding, int rank) const {
   return held_by_replica(holding, 0, rank);
 }
 
 bool Deal::captured_by_all(size_t tensor) const {
   const Holding& holding = model_.tensors[tensor];
-  return replicas_ == kCapturedByAll && holding.sharding.replicated() && holding.replicas_agree;
+  return replicas_ == kCapturedByAll && holding.sharding.replicated() && !holding.sharding.stage &&
+         holding.replicas_agree;
 }
 
-Range Deal::piece(size_t tensor, int rank) const {
+bool Deal::takes_turn(size_t turn, int rank) const {
+  return replicas_ == kCapturedByAll || turn % ranks_.size() == static_cast<size_t>(rank);
+}
+
+Share Deal::piece(size_t tensor, int rank) const {
   const Holding& holding = model_.tensors[tensor];
   return captured_by_all(tensor) ? held(holding, rank)
                                  : held_by_replica(holding, chosen_[tensor], rank);

@@ -16,28 +16,32 @@ class Deal {
   /// Refuses a tensor of which the ranks do not hold every element. `model` must outlive the deal.
   Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas);
 
-  Range piece(size_t tensor, int rank) const;
+  Share piece(size_t tensor, int rank) const;
   bool captured_by_all(size_t tensor) const;
+  /// For what any rank could do: whether it falls to this one.
+  bool takes_turn(size_t turn, int rank) const;
 
-  Range held(const Holding& holding, int rank) const;
+  Share held(const Holding& holding, int rank) const;
   /// What `rank` holds, unless a lower rank holds the same.
-  Range held_first(const Holding& holding, int rank) const;
+  Share held_first(const Holding& holding, int rank) const;
 
  private:
-  // The ranks that share a position on an axis are replicas of each other.
-  struct Axis {
+  using Key = std::pair<std::optional<int32_t>, uint32_t>;  // a stage, and a bit for each axis
+  // The ranks of that stage that share a position on those axes are replicas of each other.
+  struct Grid {
     std::vector<int> replica;  // of each rank: how many lower ranks share its position
     int fewest_replicas = 0;
-    int64_t covered = 0;  // every position below this has a rank
+    int64_t covered = 0;  // how many positions have a rank; on one axis, counted from 0 to a gap
   };
-  static int key_of(const Sharding& sharding) { return sharding.replicated() ? -1 : sharding.axis; }
+  static Key key_of(const Sharding& sharding);
+  Grid grid_of(const Key& key) const;
   void admit(const Holding& holding);
-  Range held_by_replica(const Holding& holding, int replica, int rank) const;
+  Share held_by_replica(const Holding& holding, int replica, int rank) const;
 
   const Model& model_;
   std::vector<Positions> ranks_;
   Replicas replicas_;
-  std::map<int, Axis> axes_;
+  std::map<Key, Grid> grids_;
   std::vector<int> chosen_;  // for each tensor, the replica that captures it
 };
 

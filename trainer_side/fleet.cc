@@ -50,42 +50,63 @@ void Fleet::drop_lost_links(Group& group, Snapshots& snapshots) {
   }
 }
 
-void Fleet::connect(Group& group, const Roll& roll, const Manifest& trainer,
-                    std::optional<DType> dtype, Deadline deadline,
-                    const std::function<void()>& check_interrupt) {
-  const std::string hash = manifest_hash(trainer);
-  bool replanned = false;
+void Fleet::hear_from(Group& group, Link& link, Deadline deadline,
+                      const std::function<void()>& check_interrupt) {
+  const Json reply = group.ask([&]() -> Json {
+    if (!link.engine.control) return nullptr;
+    const Json slots = check_interrupt ? await_slots(link.engine.control, deadline, check_interrupt)
+                                       : link.engine.control("slots", nullptr, deadline);
+    const Manifest tensors = slots.at("slots");
+    layout_from(slots.at("workers"), tensors);
+    return {{"slots", tensors},
+            {"workers", slots["workers"]},
+            {"conversions", conversions_json(conversions_from(slots.at("conversions")))},
+            {"hash", slots.at("hash").get<std::string>()},
+            {"serves", slots.at("serves").get<std::string>()}};
+  });
+  const Manifest tensors = reply["slots"];
+  link.planned = {link.engine.name,
+                  tensors,
+                  {},
+                  layout_from(reply["workers"], tensors),
+                  reply["hash"],
+                  conversions_from(reply["conversions"])};
+  link.serves = reply["serves"];
+}
+
+void Fleet::plan(const Model& model, const Encoding& encoding) {
+  std::vector<PlannedEngine*> engines;
+  std::vector<Plan> before;
   for (Link& link : links_) {
-    if (!link.senders.empty() && link.planned_for == hash &&
-        link.connected_from == roll.devices_hash)
+    engines.push_back(&link.planned);
+    before.push_back(link.planned.plan);
+  }
+  planned_for_.clear();
+  try {
+    form_ = form_for(model, engines, encoding);
+  } catch (const Unfit& unfit) {
+    const Link& link = links_[unfit.engine];
+    throw from_engine(link.engine, Error(unfit.kind(), cat(unfit.what(), ". ", link.serves)));
+  }
+  for (size_t i = 0; i < links_.size(); ++i) {
+    if (links_[i].planned.plan != before[i]) links_[i].senders.clear();
+  }
+}
+
+void Fleet::connect(Group& group, const Roll& roll, const Encoding& encoding, Deadline deadline,
+                    const std::function<void()>& check_interrupt) {
+  const std::string key = form_key(roll.model);
+  for (Link& link : links_) {
+    if (!link.senders.empty() && link.heard_for == key && link.connected_from == roll.devices_hash)
       continue;
-    replanned = true;
     link.senders.clear();  // the session was opened for the old plan
-    for_engine(link.engine, [&] {
-      const Json reply = group.ask([&]() -> Json {
-        if (!link.engine.control) return nullptr;
-        const Json slots = check_interrupt
-                               ? await_slots(link.engine.control, deadline, check_interrupt)
-                               : link.engine.control("slots", nullptr, deadline);
-        const Manifest tensors = slots.at("slots");
-        layout_from(slots.at("workers"), tensors);
-        return {{"slots", tensors},
-                {"workers", slots["workers"]},
-                {"hash", slots.at("hash").get<std::string>()},
-                {"serves", slots.at("serves").get<std::string>()}};
-      });
-      const Manifest tensors = reply["slots"];
-      try {
-        link.planned = {link.engine.name, tensors, make_plan(trainer, tensors),
-                        layout_from(reply["workers"], tensors), reply["hash"]};
-      } catch (const Error& error) {
-        throw Error(error.kind(), cat(error.what(), ". ", reply["serves"].get<std::string>()));
-      }
-      link.planned_for = hash;
-    });
+    planned_for_.clear();
+    for_engine(link.engine, [&] { hear_from(group, link, deadline, check_interrupt); });
+    link.heard_for = key;
   }
   // All is checked first, because a handshake takes the engine from the trainer that has it.
-  if (replanned) choose_encodings(trainer, plans(), dtype);
+  if (key != planned_for_) plan(roll.model, encoding);
+  planned_for_ = key;
   for (Link& link : links_) {
     if (!link.senders.empty()) continue;
     for_engine(link.engine, [&] {
@@ -98,25 +119,15 @@ void Fleet::connect(Group& group, const Roll& roll, const Manifest& trainer,
   }
 }
 
-std::vector<PlannedEngine> Fleet::plans() const {
-  std::vector<PlannedEngine> plans;
-  plans.reserve(links_.size());
-  // Without their layouts, which have no bearing on dtypes: every publish makes these copies.
-  for (const Link& link : links_)
-    plans.push_back({link.planned.name, link.planned.tensors, link.planned.plan});
-  return plans;
-}
-
-Manifest Fleet::encodings(const Manifest& trainer, std::optional<DType> dtype) const {
-  const std::string hash = manifest_hash(trainer);
-  std::vector<PlannedEngine> engines = plans();
+SharedForm Fleet::form(const Model& model, const Encoding& encoding) const {
+  if (form_key(model) == planned_for_) return form_;
+  std::vector<PlannedEngine> copies(links_.size());
+  std::vector<PlannedEngine*> engines;
+  for (const Link& link : links_) engines.push_back(&(copies[engines.size()] = link.planned));
   try {
-    for (size_t i = 0; i < links_.size(); ++i) {
-      if (links_[i].planned_for != hash) engines[i].plan = make_plan(trainer, engines[i].tensors);
-    }
-    return choose_encodings(trainer, engines, dtype);
+    return form_for(model, engines, encoding);
   } catch (const Error&) {
-    return choose_encodings(trainer, {}, dtype);  // `connect` reports it, and a save goes on
+    return own_form(model, encoding);  // `connect` reports it, and a save goes on
   }
 }
 
@@ -131,8 +142,8 @@ void Fleet::require_equal_twins(const Link& link, const Captured& captured) {
   for (const auto& [sent, twin] : link.planned.plan.must_equal) {
     if (captured.digests()[sent] == captured.digests()[twin]) continue;
     throw Error(Error::kMismatch,
-                cat("the engine ties ", captured.manifest[sent].name(), " to ",
-                    captured.manifest[twin].name(), ", but their values differ in the trainer. ",
+                cat("the engine ties ", captured.manifest()[sent].name(), " to ",
+                    captured.manifest()[twin].name(), ", but their values differ in the trainer. ",
                     "Load the engine's model untied (tie_word_embeddings=False)"));
   }
 }
@@ -154,7 +165,7 @@ void Fleet::start(const Delivery& delivery, const std::vector<uint64_t>& pooled)
     shipments.reserve(link.planned.layout.size());
     for (size_t worker = 0; worker < link.planned.layout.size(); ++worker) {
       shipments.push_back({delivery.sequence, captured.snapshot,
-                           chunks_for(link.planned, worker, captured.pieces), pooled});
+                           chunks_for(link.planned, worker, captured.order->pieces), pooled});
     }
     if (link.transport.lends) link.leases.push_back(captured.snapshot);
     link.senders.start(std::move(shipments), delivery.deadline);
@@ -191,7 +202,7 @@ void Fleet::stage_on(Link& link, const Delivery& delivery) const {
     if (captured.is_early && link.receives_early) call(link, "receive", {}, delivery);
     Json body = version_json(delivery.version.get());
     for (const size_t source : link.planned.plan.sources)
-      body["digests"].push_back(captured.digests()[source]);
+      body["digests"].push_back(source == Plan::kNone ? "" : captured.digests()[source]);
     require_equal_twins(link, captured);
     call(link, "stage", std::move(body), delivery);
   } catch (const std::exception&) {

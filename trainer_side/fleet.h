@@ -28,12 +28,12 @@ class Fleet {
   /// Collective. Ends each link that any rank has lost, and retires what its engine may be serving.
   void drop_lost_links(Group& group, Snapshots& snapshots);
 
-  /// Collective. Plans `trainer` for every engine, and connects to those that have no link from the
+  /// Collective. Plans the model for every engine, and connects to those that have no link from the
   /// devices of `roll`. Only given `check_interrupt` does it wait for an engine that is starting.
-  void connect(Group& group, const Roll& roll, const Manifest& trainer, std::optional<DType> dtype,
-               Deadline deadline, const std::function<void()>& check_interrupt = nullptr);
-  /// The dtypes that the engines took when last heard from, if they fit `trainer`.
-  Manifest encodings(const Manifest& trainer, std::optional<DType> dtype) const;
+  void connect(Group& group, const Roll& roll, const Encoding& encoding, Deadline deadline,
+               const std::function<void()>& check_interrupt = nullptr);
+  /// The form that the engines took when last heard from, if they fit the model, and else its own.
+  SharedForm form(const Model& model, const Encoding& encoding) const;
   Placement placement() const;
 
   /// Refuses tensors that an engine ties, if their values differ.
@@ -49,12 +49,16 @@ class Fleet {
   struct Link : Connection {
     Engine engine;
     PlannedEngine planned;
-    std::string planned_for;                              // the hash of the trainer's manifest
-    std::string connected_from;                           // the hash of the ranks' devices
+    std::string heard_for;       // the key of the model for which its slots were asked
+    std::string serves;          // as a sentence
+    std::string connected_from;  // the hash of the ranks' devices
     std::vector<std::shared_ptr<const Snapshot>> leases;  // what the engine may be serving
   };
   static void require_equal_twins(const Link& link, const Captured& captured);
-  std::vector<PlannedEngine> plans() const;
+  /// Collective.
+  static void hear_from(Group& group, Link& link, Deadline deadline,
+                        const std::function<void()>& check_interrupt);
+  void plan(const Model& model, const Encoding& encoding);
   /// Only the rank that makes the engine's control calls gets an answer.
   Json call(const Link& link, const std::string& name, Json body, const Delivery& delivery) const;
   void stage_on(Link& link, const Delivery& delivery) const;
@@ -64,6 +68,8 @@ class Fleet {
   std::optional<Error> on_each_link(const std::function<void(Link&, size_t)>& call);
 
   std::vector<Link> links_;
+  SharedForm form_;
+  std::string planned_for_;  // the key of the model that has that form
   std::string transport_;
   Credentials credentials_;
 };

@@ -1,41 +1,75 @@
 #include "trainer_side/full_tensors.h"
 
-#include "sync/plan.h"
-
 namespace weightsync::trainer_side {
 
-FullTensors::FullTensors(Group& group, const Describe& describe, std::optional<DType> dtype)
+FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding& encoding)
     : group_(group),
       roll_(call_roll(group, {.call = Intent::kFullTensors}, describe, {})),
       deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
-      manifest_(choose_encodings(roll_.model.manifest(), {}, dtype)),
+      form_(own_form(roll_.model, encoding)),
       capturer_(group),
       gpu_capturer_(group, group) {}
 
-void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream,
-                       Deadline deadline) {
-  std::vector<Target> targets;
-  Exchange::Parts parts(group_.size());
-  for (size_t i = first; i < first + outs.size(); ++i) {
-    const DType dtype = manifest_.at(i).dtype;
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      const Range piece = deal_.piece(i, rank);
-      std::byte* out = outs[i - first] + piece.first * size_of(dtype);
-      if (rank == group_.rank()) targets.push_back({i, out, dtype});
-      if (!deal_.captured_by_all(i)) parts[rank].emplace_back(out, piece.count * size_of(dtype));
+std::vector<size_t> FullTensors::buckets(int64_t bytes) const {
+  std::vector<size_t> ends;
+  int64_t filled = 0;
+  for (size_t i = 1; i < form_->breaks.size(); ++i) {
+    int64_t size = 0;
+    for (size_t target = form_->breaks[i - 1].target; target < form_->breaks[i].target; ++target)
+      size += manifest()[target].bytes();
+    if (ends.empty() || (filled > 0 && filled + size > bytes)) {
+      ends.emplace_back();
+      filled = 0;
+    }
+    ends.back() = form_->breaks[i].target;
+    filled += size;
+  }
+  return ends;
+}
+
+Order FullTensors::order_of(int rank, size_t first, std::span<const int64_t> places) const {
+  const auto break_at = [&](size_t target) {
+    const auto found = std::ranges::lower_bound(form_->breaks, target, {}, &Form::Break::target);
+    if (found == form_->breaks.end() || found->target != target)
+      throw Error("these tensors are not a whole bucket");
+    return *found;
+  };
+  return order_within(roll_.model, form_, deal_, rank, break_at(first),
+                      break_at(first + places.size()), places);
+}
+
+void FullTensors::add_parts(const Order& order, std::vector<std::span<std::byte>>& parts) const {
+  for (size_t i = 0; i < order.patches.size(); ++i) {
+    if (deal_.captured_by_all(order.begin.source + i)) continue;
+    for (const Patch& patch : order.patches[i]) {
+      const int64_t size = size_of(manifest()[patch.piece.tensor].dtype);
+      for (int64_t line = 0; line < patch.piece.lines; ++line) {
+        parts.emplace_back(std::bit_cast<std::byte*>(patch.piece.line(line, size).at),
+                           patch.piece.length * size);
+      }
     }
   }
+}
+
+void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream,
+                       Deadline deadline) {
+  std::vector<int64_t> addresses;
+  for (std::byte* out : outs) addresses.push_back(std::bit_cast<int64_t>(out));
+  const Order order = order_of(group_.rank(), first, addresses);
+  Exchange::Parts parts(group_.size());
+  for (int rank = 0; rank < group_.size(); ++rank)
+    add_parts(order_of(rank, first, addresses), parts[rank]);
   if (roll_.model.device.is_gpu()) {
     gpu::Stream queue(roll_.model.device.index, stream);
     const auto captured =
-        gpu_capturer_.capture(roll_.model, deal_, targets, queue, tallies_).failure;
+        gpu_capturer_.capture(roll_.model, deal_, order, nullptr, queue, tallies_).failure;
     const auto exchanged = gpu_capturer_.exchange().complete(parts, queue);
     return group_.agree([&] {
       if (captured || exchanged) std::rethrow_exception(captured ? captured : exchanged);
       queue.drain(deadline);
     });
   }
-  const Capturer::Result result = capturer_.capture(roll_.model, deal_, targets);
+  const Capturer::Result result = capturer_.capture(roll_.model, deal_, order, nullptr);
   group_.agree([&] {
     if (result.failure) std::rethrow_exception(result.failure);
   });

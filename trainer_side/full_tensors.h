@@ -10,19 +10,24 @@ namespace weightsync::trainer_side {
 class FullTensors {
  public:
   /// Collective. The model's memory must stay put for as long as this lives.
-  FullTensors(Group& group, const Describe& describe, std::optional<DType> dtype);
+  FullTensors(Group& group, const Describe& describe, const Encoding& encoding);
 
-  const Manifest& manifest() const { return manifest_; }
+  const Manifest& manifest() const { return form_->manifest; }
+  /// Where in the manifest each ends. Tensors that are made together may take more than `bytes`.
+  std::vector<size_t> buckets(int64_t bytes) const;
 
-  /// Collective. Fills contiguous memory with the manifest's tensors, from number `first` on. The
+  /// Collective. Fills contiguous memory with whole buckets, from tensor number `first` on. The
   /// memory is on the model's device. On a GPU, the work goes on `stream`, and is waited for.
   void fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream, Deadline deadline);
 
  private:
+  Order order_of(int rank, size_t first, std::span<const int64_t> places) const;
+  void add_parts(const Order& order, std::vector<std::span<std::byte>>& parts) const;
+
   Group& group_;
   Roll roll_;
   Deal deal_;
-  Manifest manifest_;
+  SharedForm form_;
   Capturer capturer_;
   GpuCapturer gpu_capturer_;
   gpu::Tallies tallies_;

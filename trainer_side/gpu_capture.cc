@@ -1,61 +1,81 @@
 #include "trainer_side/gpu_capture.h"
 
+#include "sync/gpu/strided_copy.h"
 #include "trainer_side/attempt.h"
-#include "trainer_side/merger.h"
+#include "trainer_side/passes.h"
 
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr int64_t kScratchElements = 4 << 20;
-constexpr int64_t kScratchBytes = (kScratchElements + Kernels::kScratchSlack) * sizeof(float);
+constexpr int64_t kScratchBytes = (Kernels::kLargestScratch + Kernels::kScratchSlack) * 4;
+constexpr int64_t kUncut = int64_t{1} << 60;
 
 std::byte* data_of(const std::shared_ptr<Memory>& memory) {
   return memory ? memory->data() : nullptr;
 }
 
-// Captures share their launches. Every other step waits for all before it.
+// Captures into the snapshot share their launches. Every other step waits for all before it.
 class GpuKernels final : public Kernels {
  public:
-  GpuKernels(gpu::Stream& stream, std::byte* scratch) : stream_(stream), scratch_(scratch) {}
+  /// Each of the order's tensors has two tallies. Of the second, only the peak counts.
+  GpuKernels(gpu::Stream& stream, std::byte* scratch, Tally* tallies, size_t first)
+      : stream_(stream), scratch_(scratch), tallies_(tallies), first_(first) {}
 
+  void aim(size_t target) override { tally_ = tallies_ + 2 * (target - first_); }
   void capture(const Run& run, const LowRank* update) override {
-    batches_.capture(run, update, tally);
+    if (!run.is_scratch) return batches_.capture(run, update, tally_);
+    alone([&] { batches_.capture(run, update, tally_ + 1); });
+  }
+  void digest(const Run& run, int64_t index, Gaps gaps) override {
+    alone([&] { batches_.digest(run, index, gaps, tally_); });
   }
   void prepare(const Run& run, const LowRank* update) override {
-    flush();
-    batches_.capture(run, update, nullptr);
-    flush();
+    alone([&] { batches_.capture(run, update, nullptr); });
   }
-  void run(const NormWork& work) override {
-    flush();
-    stream_.launch(work);
+  void pack(const TensorView& from, int64_t first, int64_t count, std::byte* to) override {
+    alone([&] { stream_.launch(gpu::strided_copy(from, first, count, to, true)); });
   }
-  float* scratch(int which) override {
-    return reinterpret_cast<float*>(scratch_ + which * kScratchBytes);
+  void spread(std::byte* from, const TensorView& to) override {
+    alone([&] {
+      if (to.is_contiguous()) return batches_.move(to.data, from, to.count() * size_of(to.dtype));
+      stream_.launch(gpu::strided_copy(to, 0, to.count(), from, false));
+    });
   }
-  int64_t scratch_count() const override { return kScratchElements; }
+  void run(const Step& step) override {
+    alone([&] { stream_.launch(step); });
+  }
+  std::byte* scratch(Scratch which) override { return scratch_ + which * kScratchBytes; }
+  int64_t scratch_count() const override { return kLargestScratch; }
 
   void flush() { stream_.launch(std::exchange(batches_, {})); }
 
-  Tally* tally = nullptr;
-
  private:
+  void alone(const std::function<void()>& queue) {
+    flush();
+    queue();
+    flush();
+  }
+
   gpu::Stream& stream_;
   std::byte* scratch_;
+  Tally* tallies_;
+  size_t first_;
+  Tally* tally_ = nullptr;
   cuda::Batches batches_;
 };
-
-Run run_of(const Window::Job& job) {
-  const TensorView& view = job.tensor->view;
-  return {view.data,        view.dtype,      job.target.out,
-          job.target.dtype, job.piece.first, job.piece.count};
-}
 
 void note(GpuCapturer::Queued& queued, const std::exception_ptr& failure) {
   if (!queued.failure) queued.failure = failure;
 }
 
 }  // namespace
+
+std::vector<Tally> GpuCapturer::Queued::tallies() const {
+  std::vector<Tally> joined;
+  for (size_t i = 0; i < pairs.size(); i += 2)
+    joined.emplace_back(pairs[i]) += Tally{.peak = pairs[i + 1].peak};
+  return joined;
+}
 
 void GpuCapturer::reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream) {
   if (bytes == 0) return;
@@ -68,72 +88,74 @@ void GpuCapturer::reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::S
 }
 
 void GpuCapturer::release() {
-  factors_ = norms_ = scratch_ = nullptr;
+  factors_ = reduced_ = scratch_ = nullptr;
   exchange_.release();
 }
 
-void GpuCapturer::measure(const Window& window, const Norms& norms, gpu::Stream& stream,
-                          Queued& queued) {
-  GpuKernels kernels(stream, data_of(scratch_));
-  const auto merger = [&](const Window::Job& job) {
-    return Merger(window, job, data_of(factors_), norms, kernels);
-  };
+void GpuCapturer::prepare(const Window& window, gpu::Stream& stream, Queued& queued) {
+  reserve(factors_, window.bytes(), stream);
+  reserve(reduced_, window.reduced_bytes(), stream);
+  reserve(scratch_, window.needs_scratch() ? Kernels::kScratches * kScratchBytes : 0, stream);
+  cuda::Batches own;
+  const Exchange::Parts parts = window.parts(
+      data_of(factors_), [&](const TensorView& view, int64_t first, std::span<std::byte> place) {
+        own.move(place.data(), view.data + first * size_of(view.dtype), std::ssize(place));
+      });
   attempt(queued.failure, [&] {
-    stream.zero(norms_->data(), window.norm_bytes());
-    for (const Window::Job& job : window.jobs()) merger(job).measure(run_of(job));
+    stream.launch(own);
+    if (window.reduced_bytes() > 0) stream.zero(reduced_->data(), window.reduced_bytes());
   });
-  const Norms::Sharing sharing = norms.sharing();
-  note(queued, exchange_.complete(sharing.parts, stream));
-  attempt(queued.failure, [&] {
-    for (const NormWork& addition : sharing.additions) kernels.run(addition);
-    for (const Window::Job& job : window.jobs()) merger(job).set_gains();
-  });
+  note(queued, exchange_.complete(parts, stream));
 }
 
-void GpuCapturer::queue(const Window& window, const Norms& norms, Tally* tallies,
-                        gpu::Stream& stream, Queued& queued) const {
-  GpuKernels kernels(stream, data_of(scratch_));
-  int64_t filled = 0;
-  for (const Window::Job& job : window.jobs()) {
-    const auto& [tensor, out, dtype] = job.target;
-    kernels.tally = tallies++;
-    Merger(window, job, data_of(factors_), norms, kernels).capture(run_of(job));
-    const int64_t size = job.piece.count * size_of(dtype);
-    filled += size;
-    if (filled < bucket_bytes_ && &job != &window.jobs().back()) continue;
+void GpuCapturer::queue(const Workspace& space, Tally* tallies, gpu::Stream& stream,
+                        Queued& queued) {
+  const Window& window = space.window;
+  const Order& order = window.order();
+  GpuKernels kernels(stream, data_of(scratch_), tallies, order.begin.target);
+  const auto end_bucket = [&](size_t next) {
     kernels.flush();
-    queued.buckets.emplace_back(out + size, stream.mark());
-    filled = 0;
-  }
+    queued.buckets.emplace_back(next, stream.mark());
+  };
+  const auto run = [&](Pass pass) {
+    int64_t filled = 0;
+    for (const Window::Job& job : window.jobs()) {
+      // Scales come last, so a window that has some is one bucket.
+      if (pass == Pass::kCapture && filled >= bucket_bytes_ && window.peaks() == 0) {
+        end_bucket(job.index);
+        filled = 0;
+      }
+      Placer placer(space, job, kernels);
+      for (const Patch& patch : patches_for(pass, window, job, kUncut)) {
+        placer.run(pass, patch);
+        filled += patch.piece.count() * size_of(order.form->manifest[patch.piece.tensor].dtype);
+      }
+    }
+    kernels.flush();
+  };
+  run_passes(
+      space,
+      {run, [&](const auto& step) { step(kernels); },
+       [&](const Exchange::Parts& parts) { note(queued, exchange_.complete(parts, stream)); }},
+      queued.failure);
+  attempt(queued.failure, [&] { end_bucket(window.end().source); });
 }
 
-GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal,
-                                         std::span<const Target> targets, gpu::Stream& stream,
+GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal, const Order& order,
+                                         const std::byte* origin, gpu::Stream& stream,
                                          gpu::Tallies& tallies) {
   Queued queued;
   Tally* on_card = nullptr;
-  attempt(queued.failure, [&] { on_card = tallies.clear(stream, targets.size()); });
-  for (size_t done = 0; done < targets.size();) {
-    const Window window(model, deal, group_, targets.subspan(done), window_bytes_);
-    const bool needs_scratch =
-        std::ranges::any_of(window.jobs(), &ModelTensor::needs_scratch, &Window::Job::tensor);
-    reserve(factors_, window.bytes(), stream);
-    reserve(norms_, window.norm_bytes(), stream);
-    reserve(scratch_, needs_scratch ? 2 * kScratchBytes : 0, stream);
-    cuda::Batches own;
-    const Exchange::Parts parts =
-        window.parts(data_of(factors_), [&](const TensorView& view, std::span<std::byte> place) {
-          own.move(place.data(), view.data, std::ssize(place));
-        });
-    attempt(queued.failure, [&] { stream.launch(own); });
-    note(queued, exchange_.complete(parts, stream));
-    const Norms norms(window, data_of(norms_));
-    if (window.norm_bytes() > 0) measure(window, norms, stream, queued);
-    attempt(queued.failure, [&] { queue(window, norms, on_card + done, stream, queued); });
-    done += window.jobs().size();
+  attempt(queued.failure, [&] { on_card = tallies.clear(stream, 2 * order.targets()); });
+  for (Form::Break done = order.begin; done.source < order.end.source;) {
+    const Window window(model, deal, group_, order, done, window_bytes_);
+    prepare(window, stream, queued);
+    queue({window, std::bit_cast<intptr_t>(origin), data_of(factors_), data_of(reduced_)}, on_card,
+          stream, queued);
+    done = window.end();
   }
   attempt(queued.failure, [&] {
-    queued.tallies = tallies.fetch(stream);
+    queued.pairs = tallies.fetch(stream);
     stream.mark();  // now, ahead of the trainer's next work
   });
   return queued;

@@ -5,7 +5,7 @@
 #include <exception>
 
 #include "sync/gpu/tallies.h"
-#include "trainer_side/norms.h"
+#include "trainer_side/placer.h"
 
 namespace weightsync::trainer_side {
 
@@ -21,15 +21,17 @@ class GpuCapturer {
         bucket_bytes_(bucket_bytes) {}
 
   struct Queued {
-    /// Of each target, once the stream has been drained.
-    std::span<const Tally> tallies;
-    /// The end of each bucket's last target, and when the bucket is done.
-    std::vector<std::pair<const std::byte*, gpu::Mark>> buckets;
+    /// Of each of the order's tensors, once the stream has been drained.
+    std::vector<Tally> tallies() const;
+
+    std::span<const Tally> pairs;
+    /// For each bucket: the model's first tensor after it, and when it is done.
+    std::vector<std::pair<size_t, gpu::Mark>> buckets;
     /// What went wrong on this rank alone. The caller tells the others.
     std::exception_ptr failure;
   };
-  /// Collective. All ranks name the same tensors. The GPU must be able to write the targets.
-  Queued capture(const Model& model, const Deal& deal, std::span<const Target> targets,
+  /// As Capturer::capture. The GPU must be able to write the order's places.
+  Queued capture(const Model& model, const Deal& deal, const Order& order, const std::byte* origin,
                  gpu::Stream& stream, gpu::Tallies& tallies);
 
   /// On all ranks, if any has moved to another card.
@@ -38,19 +40,17 @@ class GpuCapturer {
   GpuExchange& exchange() { return exchange_; }
 
  private:
-  /// Collective.
+  /// These three are collective.
   void reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream);
-  /// Collective. Completes the window's norms.
-  void measure(const Window& window, const Norms& norms, gpu::Stream& stream, Queued& queued);
-  void queue(const Window& window, const Norms& norms, Tally* tallies, gpu::Stream& stream,
-             Queued& queued) const;
+  void prepare(const Window& window, gpu::Stream& stream, Queued& queued);
+  void queue(const Workspace& space, Tally* tallies, gpu::Stream& stream, Queued& queued);
 
   Group& group_;
   GpuExchange exchange_;
   int64_t window_bytes_;
   int64_t bucket_bytes_;
   std::shared_ptr<Memory> factors_;
-  std::shared_ptr<Memory> norms_;
+  std::shared_ptr<Memory> reduced_;
   std::shared_ptr<Memory> scratch_;
 };
 

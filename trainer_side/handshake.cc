@@ -42,6 +42,10 @@ void attach(Group& group, const Engine& engine, Connection& connection, Deadline
 Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
                        const Credentials& credentials, const std::vector<Transport>& transports,
                        Device device, Deadline deadline) {
+  std::vector<size_t> kept;
+  for (size_t i = 0; i < planned.plan.kept.size(); ++i) {
+    if (planned.plan.kept[i]) kept.push_back(i);
+  }
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
@@ -53,6 +57,7 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
                               {"force", credentials.force},
                               {"senders", group.size()},
                               {"leaders", planned.plan.leaders()},
+                              {"kept", kept},
                               {"transport", transport.name},
                               {"timeout", callee_timeout(deadline)}},
                              deadline);

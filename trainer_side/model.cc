@@ -10,19 +10,33 @@ namespace weightsync::trainer_side {
 namespace {
 
 void add_to(Hasher& hasher, const Holding& holding) {
-  const auto& [names, shape, dtype, role] = holding.info;
+  const auto& [names, shape, dtype, role, is_kept] = holding.info;
   hasher.add(names.size()).add(shape.size());
   for (const std::string& name : names) hasher.add(name);
   for (const int64_t extent : shape) hasher.add(extent);
   hasher.add(static_cast<uint64_t>(dtype)).add(static_cast<uint64_t>(role));
   hasher.add(holding.sharding.axis).add(holding.sharding.offset).add(holding.sharding.chunk);
-  hasher.add(holding.replicas_agree ? 1 : 0).add(holding.sharding.stated ? 1 : 0);
+  hasher.add(holding.replicas_agree ? 1 : 0)
+      .add(holding.sharding.stated ? 1 : 0)
+      .add(is_kept ? 1 : 0);
+  for (const auto& [axis, dimension, packs, parts] : holding.sharding.splits)
+    hasher.add(axis).add(dimension).add(packs).add(parts);
 }
 
-void check_holding(const Holding& holding, const Model& model) {
+bool is_known(const Sharding& sharding, const Shape& shape) {
+  const auto is_axis = [](int axis) { return axis >= 0 && axis < kMostAxes; };
+  return is_axis(sharding.axis) && sharding.offset >= 0 && sharding.chunk >= 0 &&
+         std::ranges::all_of(sharding.splits, [&](const Split& split) {
+           return is_axis(split.axis) && split.dimension >= 0 &&
+                  split.dimension < std::ssize(shape) && split.packs > 0 && split.parts > 0;
+         });
+}
+
+// `per_byte` is for a view of codes.
+void check_holding(const Holding& holding, const Model& model, int64_t per_byte = 0) {
   const std::string& name = holding.info.name();
   const Sharding& sharding = holding.sharding;
-  if (sharding.axis < 0 || sharding.axis >= kMostAxes || sharding.offset < 0 || sharding.chunk < 0)
+  if (!is_known(sharding, holding.info.shape))
     throw Error(cat(name, " is sharded in a way that weightsync does not know"));
   if (const auto& range = sharding.stated;
       range && (range->first < 0 || range->count > holding.info.count() - range->first)) {
@@ -37,8 +51,9 @@ void check_holding(const Holding& holding, const Model& model) {
   }
   if (model.device.is_gpu() && !holding.view.is_contiguous())
     throw Error(cat(name, " must be contiguous, as it is on a GPU"));
-  const int64_t expected = sharding.held(holding.info.count(), model.positions).count;
-  if (holding.view.count() != expected || holding.view.dtype != holding.info.dtype) {
+  const int64_t expected = sharding.held(holding.info.shape, model.positions).elements();
+  if (per_byte > 0 ? holding.view.count() * per_byte < expected || !holding.view.is_contiguous()
+                   : holding.view.count() != expected || holding.view.dtype != holding.info.dtype) {
     throw Error(cat("this rank holds ", holding.view.count(), " ", name_of(holding.view.dtype),
                     " elements of ", name, ", where its sharding gives it ", expected, " ",
                     name_of(holding.info.dtype)));
@@ -95,14 +110,6 @@ void check_tokens(const ModelTensor& tensor) {
 
 }  // namespace
 
-Range Sharding::held(int64_t count, const Positions& positions) const {
-  if (stated) return *stated;
-  if (replicated()) return {0, count};
-  const int64_t start = positions[axis] * chunk - offset;
-  const int64_t first = std::clamp<int64_t>(start, 0, count);
-  return {first, std::clamp<int64_t>(start + chunk, 0, count) - first};
-}
-
 Manifest Model::manifest() const {
   Manifest manifest;
   manifest.reserve(tensors.size());
@@ -114,6 +121,7 @@ std::string Model::structure_hash() const {
   Hasher hasher;
   for (const ModelTensor& tensor : tensors) {
     add_to(hasher, tensor);
+    hasher.add(tensor.quantised ? 1 : 0);
     for_each_factor(tensor, [&](const Holding& factor) { add_to(hasher, factor); });
     for (const Adapter& adapter : tensor.adapters)
       hasher.add(adapter.transposed ? 1 : 0).add(adapter.experts);
@@ -121,14 +129,14 @@ std::string Model::structure_hash() const {
       for (const int64_t index : tokens.indices) hasher.add(index);
     }
   }
-  return hasher.hex();
+  return hasher.add(conversions ? conversions->hash : "").hex();
 }
 
 void Model::check() const {
   if (tensors.empty()) throw Error("the model has no tensors");
   check_names(manifest());
   for (const ModelTensor& tensor : tensors) {
-    check_holding(tensor, *this);
+    check_holding(tensor, *this, tensor.quantised ? tensor.quantised->per_byte() : 0);
     for_each_factor(tensor, [&](const Holding& factor) {
       check_holding(factor, *this);
       for (const TensorInfo* info : {&tensor.info, &factor.info}) {

@@ -2,48 +2,11 @@
 // views and the choice of card may differ between ranks.
 #pragma once
 
-#include <array>
-#include <optional>
-
-#include "sync/manifest.h"
+#include "kernels/unpacking.h"
+#include "sync/conversions.h"
+#include "trainer_side/sharding.h"
 
 namespace weightsync::trainer_side {
-
-constexpr int kMostAxes = 8;
-/// A rank's position on each axis along which tensors are sharded.
-using Positions = std::array<int32_t, kMostAxes>;
-
-/// Elements [first, first + count) of a tensor, in row-major order.
-struct Range {
-  int64_t first = 0;
-  int64_t count = 0;
-
-  int64_t end() const { return first + count; }
-  bool contains(const Range& other) const {
-    return other.count == 0 || (first <= other.first && other.end() <= end());
-  }
-  /// The runs of `unit` elements that it touches, such as rows.
-  Range over(int64_t unit) const {
-    return {first / unit, (end() + unit - 1) / unit - first / unit};
-  }
-  Range times(int64_t unit) const { return {first * unit, count * unit}; }
-  bool operator==(const Range&) const = default;
-};
-
-/// The tensor lies from `offset` in a flat array, and position p on `axis` holds the array's
-/// elements [p * chunk, (p + 1) * chunk). That describes FSDP1's flat parameters and FSDP2's rows.
-struct Sharding {
-  int axis = 0;
-  int64_t offset = 0;
-  int64_t chunk = 0;  // 0: every rank holds the whole tensor
-  /// In place of that rule, each rank may state its own range. The roll call gathers them.
-  std::optional<Range> stated;
-  std::vector<Range> by_rank;
-
-  bool replicated() const { return chunk == 0 && !stated; }
-  /// By a rank at these positions, or if it is stated, by this one.
-  Range held(int64_t count, const Positions& positions) const;
-};
 
 struct Holding {
   TensorInfo info;
@@ -84,6 +47,8 @@ struct Tokens {
 struct ModelTensor : Holding {
   std::vector<Adapter> adapters;
   std::vector<Tokens> tokens;
+  /// If it is set, the view has the codes of the elements that this rank holds, as bytes.
+  std::optional<Unpacking> quantised;
 
   /// Whether it takes more than one kernel to make an element.
   bool needs_scratch() const {
@@ -109,6 +74,7 @@ struct Model {
   /// them.
   Device device;
   void* stream = nullptr;
+  SharedConversions conversions;
 
   Manifest manifest() const;
   /// Of all that must be the same on every rank, except for the adapters' scales.

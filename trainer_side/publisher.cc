@@ -32,17 +32,14 @@ std::vector<Engine> list_engines(Group& group, const PublisherOptions& options) 
 
 // Collective. Ranks that captured in different dtypes would write over each other.
 void require_same_options(Group& group, const PublisherOptions& options) {
-  const auto name = [](std::optional<DType> dtype) { return dtype ? name_of(*dtype) : "None"; };
-  const std::string mine = cat("dtype=", name(options.dtype), ", transport=", options.transport,
-                               ", checkpoint dtype=", name(options.checkpoint_dtype));
+  const std::string mine = cat("dtype=", options.encoding.text(), ", transport=", options.transport,
+                               ", checkpoint dtype=", options.checkpoint_encoding.text());
   const std::string first = group.ask([&] { return Json(mine); });
   group.agree([&] {
     if (mine != first)
       throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
-    for (const auto& dtype : {options.dtype, options.checkpoint_dtype}) {
-      if (dtype && !is_castable(*dtype))
-        throw Error(cat("dtype must be F32, BF16 or F16, not ", name_of(*dtype)));
-    }
+    options.encoding.check();
+    options.checkpoint_encoding.check();
   });
 }
 
@@ -73,20 +70,22 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
     crew->set_patience(options_.timeout + options_.connect_timeout + kGraceSeconds);
     group_ = crew;
   }
-  const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {});
+  const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {}, &stages_);
   const Deal covers_the_model(roll.model, roll.positions, Deal::kDealtOut);
   require_same_options(*group_, options_);
   group_->agree([&] { transports_from(roll.model.device, options_.transport); });
+  // Before any engine is taken over.
+  if (options_.checkpoint_encoding.dtype) own_form(roll.model, options_.checkpoint_encoding);
   incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
   std::vector<Engine> engines = list_engines(*group_, options_);
   fleet_ = std::make_unique<Fleet>(std::move(engines), options_.transport,
                                    Credentials{incarnation_, options_.is_push, options_.force});
   background_.connect(*group_);
   const auto failure = failure_of([&] {
-    fleet_->connect(*group_, roll, roll.model.manifest(), options_.dtype,
-                    after(options_.connect_timeout), options_.check_interrupt);
+    fleet_->connect(*group_, roll, options_.encoding, after(options_.connect_timeout),
+                    options_.check_interrupt);
   });
-  if (failure) throw restated(*failure, "cannot publish to ");
+  if (failure) throw restated(*failure, fleet_->empty() ? "" : "cannot publish to ");
 }
 
 std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step, bool save) {
@@ -129,7 +128,7 @@ Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
     }
     return describe();
   };
-  Roll roll = call_roll(*group_, intent, checked, flags());
+  Roll roll = call_roll(*group_, intent, checked, flags(), &stages_);
   snapshots_.note_leases(roll.flags[kLeased]);
   recast_snapshots_.note_leases(roll.flags[kRecastLeased]);
   if (std::exchange(devices_hash_, roll.devices_hash) != roll.devices_hash)
@@ -141,10 +140,10 @@ Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
   return roll;
 }
 
-Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const Manifest& encodings,
+Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const SharedForm& form,
                            Placement placement, Captures& captures) {
   Snapshots::Capture made;
-  const auto capture = [&] { made = pool.capture(roll, encodings, placement); };
+  const auto capture = [&] { made = pool.capture(roll, form, placement); };
   std::optional<Error> failure = failure_of(capture);
   if (failure && roll.model.device.is_gpu() && background_.has_saves()) {
     // The card may have no room for a snapshot beside the one that is being saved.
@@ -157,10 +156,15 @@ Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const Manifest& en
   return {made.captured, failure};
 }
 
+SharedForm Publisher::form_to_store(const Model& model, const SharedForm& sent) {
+  if (forms_.first != sent) forms_ = {sent, stored_form(model, sent, options_.checkpoint_encoding)};
+  return forms_.second;
+}
+
 Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool saves) {
   Captures captures;
-  const auto into = [&](Snapshots& pool, const Manifest& encodings, Placement placement) {
-    Attempt made = attempt(pool, roll, encodings, placement, captures);
+  const auto into = [&](Snapshots& pool, const SharedForm& form, Placement placement) {
+    Attempt made = attempt(pool, roll, form, placement, captures);
     if (made.failure) made.failure = refused(step, *made.failure);
     return made;
   };
@@ -169,17 +173,15 @@ Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool 
     return failure ? std::optional(cannot_publish(step, *failure)) : std::nullopt;
   };
 
-  const Manifest manifest = roll.model.manifest();
   const std::optional<Error> unconnected = with_engines(
-      [&] { fleet_->connect(*group_, roll, manifest, options_.dtype, after(options_.timeout)); });
-  const Manifest encodings = fleet_->encodings(manifest, options_.dtype);
-  const Manifest stored =
-      saves ? choose_encodings(encodings, {}, options_.checkpoint_dtype) : Manifest();
-  const bool saves_as_sent = stored == encodings;
+      [&] { fleet_->connect(*group_, roll, options_.encoding, after(options_.timeout)); });
+  const SharedForm form = fleet_->form(roll.model, options_.encoding);
+  const SharedForm stored = saves ? form_to_store(roll.model, form) : nullptr;
+  const bool saves_as_sent = saves && stored->hash == form->hash;
 
   Attempt main;
   if (saves_as_sent || (delivers ? !unconnected : !saves))
-    main = into(snapshots_, encodings, fleet_->placement());
+    main = into(snapshots_, form, fleet_->placement());
   if (saves)
     captures.saved = saves_as_sent ? main : into(recast_snapshots_, stored, Placement::kAnywhere);
   if (saves && !delivers) return captures;
@@ -223,7 +225,7 @@ void Publisher::start_save(const Background::Job& job, Attempt saved) {
     const auto failure = failure_of([&] {
       group_->agree([&] {
         if (group_->rank() == 0 && options_.sidecars)
-          request.sidecars = options_.sidecars(saved.captured->manifest);
+          request.sidecars = options_.sidecars(*saved.captured->order->form);
       });
     });
     if (failure) saved.failure = cannot_save(job.label.step, *failure);

@@ -9,10 +9,10 @@ struct PublisherOptions {
   std::vector<std::string> urls;   // rank 0's rule
   std::vector<Control> receivers;  // in this rank's process
   Path checkpoints;                // empty if there are none
-  /// Called on rank 0, on the caller's thread, with the dtypes that are about to be saved.
-  std::function<Sidecars(const Manifest&)> sidecars;
-  std::optional<DType> dtype;
-  std::optional<DType> checkpoint_dtype;
+  /// Called on rank 0, on the caller's thread, with what is about to be saved.
+  std::function<Sidecars(const Form&)> sidecars;
+  Encoding encoding;
+  Encoding checkpoint_encoding;
   std::string transport = "auto";
   Token token;  // rank 0's counts
   double timeout = 60;
@@ -46,9 +46,10 @@ class Publisher {
   std::shared_ptr<Update> capture_and_start(const Intent& intent, const Describe& describe);
   Roll open_call(const Intent& intent, const Describe& describe);
   Flags flags() const;
+  SharedForm form_to_store(const Model& model, const SharedForm& sent);
   /// These three are collective.
   Captures capture(const Roll& roll, int64_t step, bool delivers, bool saves);
-  Attempt attempt(Snapshots& pool, const Roll& roll, const Manifest& encodings, Placement placement,
+  Attempt attempt(Snapshots& pool, const Roll& roll, const SharedForm& form, Placement placement,
                   Captures& captures);
   void start_save(const Background::Job& job, Attempt saved);
 
@@ -61,6 +62,8 @@ class Publisher {
   bool closed_ = false;
   bool out_of_step_ = false;
 
+  Stages stages_;
+  std::pair<SharedForm, SharedForm> forms_;  // one that was sent, and what is stored beside it
   Crew capture_crew_;
   Capturers capturers_;
   std::string devices_hash_;

@@ -6,7 +6,8 @@ namespace {
 struct Answer {
   Intent intent;
   int64_t failed = 0;
-  std::array<char, 32> hash{};
+  std::array<char, 32> structure{};
+  std::array<char, 32> hash{};  // of that, and the scales
   Positions positions{};
   int64_t card = -1;
   Flags flags{};
@@ -21,7 +22,7 @@ std::string line_of(const ModelTensor& tensor) {
   }
   return cat(tensor.info.name(), " ", to_string(tensor.info.shape), " ", name_of(tensor.info.dtype),
              sharding.replicated() ? ""
-             : sharding.stated     ? " in shards"
+             : sharding.chunk == 0 ? " in shards"
                                    : cat(" in shards of ", sharding.chunk),
              adapters, tensor.info.names.size() > 1 ? ", tied to " + tensor.info.names.back() : "");
 }
@@ -39,7 +40,8 @@ std::string line_of(const ModelTensor& tensor) {
     throw Error(Error::kMismatch, cat("the ranks hold different models: rank ", group.rank(),
                                       " has ", *ours, " where rank 0 has ", *theirs));
   });
-  throw Error(Error::kMismatch, "the ranks hold models that are tied or sharded differently");
+  throw Error(Error::kMismatch,
+              "the ranks hold models that are tied, sharded or stored differently");
 }
 
 // Collective.
@@ -81,7 +83,8 @@ std::string Intent::text() const {
   }
 }
 
-Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags) {
+Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags,
+               Stages* stages) {
   Roll roll;
   Answer mine{.intent = intent, .flags = flags};
   std::optional<Error> failure;
@@ -91,7 +94,8 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
       roll.model = describe();
       roll.model.check();
     }
-    Hasher with_scales = layout.add(roll.model.structure_hash());
+    Hasher with_scales = Hasher().add(roll.model.structure_hash());
+    with_scales.hex().copy(mine.structure.data(), mine.structure.size());
     for (const ModelTensor& tensor : roll.model.tensors) {
       for (const Adapter& adapter : tensor.adapters)
         with_scales.add(std::bit_cast<uint32_t>(adapter.scale));
@@ -111,13 +115,15 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
     });
   }
   Hasher devices;
+  std::vector<std::string> hashes;
   for (size_t rank = 0; rank < answers.size(); ++rank) {
     const Answer& answer = answers[rank];
     if (answer.intent != answers[0].intent) {
       throw Error(cat("rank ", rank, " called ", answer.intent.text(), " while rank 0 called ",
                       answers[0].intent.text(), ". Every rank must make the same calls"));
     }
-    if (answer.hash != answers[0].hash) explain_difference(group, roll.model);
+    hashes.emplace_back(answer.hash.begin(), answer.hash.end());
+    layout.add({answer.structure.data(), answer.structure.size()});
     if ((answer.card < 0) != (answers[0].card < 0)) {
       throw Error(cat("rank ", answer.card < 0 ? rank : 0, " has the model on the CPU and rank ",
                       answer.card < 0 ? 0 : rank, " on a GPU. Move it alike on all ranks"));
@@ -126,6 +132,15 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
     roll.positions.push_back(answer.positions);
     for (const int32_t position : answer.positions) layout.add(position);
     for (size_t i = 0; i < flags.size(); ++i) roll.flags[i] |= answer.flags[i];
+  }
+  if (std::ranges::count(hashes, hashes.front()) < group.size()) {
+    Stages fresh;
+    const auto numbers = (stages != nullptr ? *stages : fresh).join(group, hashes, roll.model);
+    if (!numbers) explain_difference(group, roll.model);
+    for (int rank = 0; rank < group.size(); ++rank) {
+      roll.positions[rank][kStageAxis] = (*numbers)[rank];
+      layout.add((*numbers)[rank]);
+    }
   }
   gather_stated_ranges(group, roll.model, layout);
   roll.devices_hash = devices.hex();

@@ -1,8 +1,7 @@
 // The collective that opens every call: it finds a rank that failed, or is out of step.
 #pragma once
 
-#include "trainer_side/group.h"
-#include "trainer_side/model.h"
+#include "trainer_side/stages.h"
 
 namespace weightsync::trainer_side {
 
@@ -33,7 +32,9 @@ struct Roll {
   Flags flags{};
 };
 
-/// Collective. `describe` may be empty, for a call that needs no model.
-Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags);
+/// Collective. `describe` may be empty, for a call that needs no model. `stages` lets
+/// one call save the next some work.
+Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags,
+               Stages* stages = nullptr);
 
 }  // namespace weightsync::trainer_side

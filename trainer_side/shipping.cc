@@ -1,38 +1,72 @@
 #include "trainer_side/shipping.h"
 
 namespace weightsync::trainer_side {
+namespace {
 
-std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
-                              const std::vector<Captured::Piece>& pieces) {
-  const std::vector<Slice>& slots = engine.layout[worker];
-  const std::vector<size_t> leaders = leaders_among(slots, engine.plan.leaders());
-  std::vector<Chunk> chunks;
-  for (size_t slot = 0; slot < slots.size(); ++slot) {
-    if (leaders[slot] != slot) continue;
-    const TensorInfo& tensor = engine.tensors[slots[slot].tensor];
-    const Captured::Piece& piece = pieces[engine.plan.sources[slots[slot].tensor]];
-    const int64_t size = size_of(tensor.dtype);
-    const Cut cut(tensor.shape, slots[slot].region);
-    const int64_t first = cut.before(piece.offset / size);
-    const int64_t end = cut.before((piece.offset + piece.size) / size);
-    for (const Stripe& stripe : cut.stripes(first, end - first)) {
-      chunks.push_back({slot, stripe.first * size, stripe.count * size,
-                        piece.at + stripe.index * size - piece.offset, stripe.gaps.times(size)});
+void add(const Chunk& chunk, std::vector<Chunk>& chunks) {
+  if (!chunks.empty()) {
+    Chunk& last = chunks.back();
+    if (last.slot == chunk.slot && !last.is_spread() && !chunk.is_spread() &&
+        last.offset + last.size == chunk.offset && last.end() == chunk.at) {
+      last.size += chunk.size;
+      return;
     }
   }
+  chunks.push_back(chunk);
+}
+
+// Each turn finds the slot's next element, and takes the line that has it, if any does.
+void add_overlap(size_t slot, const Cut& cut, const Piece& piece, int64_t size,
+                 std::vector<Chunk>& chunks) {
+  const int64_t last = cut.before(piece.end());
+  for (int64_t number = 0; number < piece.lines; ++number) {
+    const Piece line = piece.line(number, size);
+    const int64_t first = cut.before(line.first);
+    if (first == last) return;
+    const int64_t count = cut.before(line.end()) - first;
+    if (count == 0)
+      number =
+          std::max(number, (cut.stripes(first, 1).front().index - piece.first) / piece.pitch - 1);
+    for (const Stripe& stripe : cut.stripes(first, count)) {
+      const bool is_unbroken = stripe.gaps.unbroken(stripe.first, stripe.count) == stripe.count;
+      add({slot, stripe.first * size, stripe.count * size,
+           line.at + (stripe.index - line.first) * size,
+           is_unbroken ? Gaps() : stripe.gaps.times(size)},
+          chunks);
+    }
+  }
+}
+
+// Calls `visit` with each of the worker's slots that takes data, and its number.
+template <typename Visit>
+void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit& visit) {
+  const std::vector<Slice>& slots = engine.layout[worker];
+  const std::vector<size_t> leaders = leaders_among(slots, engine.plan.leaders());
+  for (size_t slot = 0; slot < slots.size(); ++slot) {
+    if (leaders[slot] == slot && !engine.plan.kept[slots[slot].tensor]) visit(slots[slot], slot);
+  }
+}
+
+}  // namespace
+
+std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
+                              const std::vector<std::vector<Piece>>& pieces) {
+  std::vector<Chunk> chunks;
+  for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
+    const TensorInfo& tensor = engine.tensors[slice.tensor];
+    const Cut cut(tensor.shape, slice.region);
+    for (const Piece& piece : pieces[engine.plan.sources[slice.tensor]])
+      add_overlap(slot, cut, piece, size_of(tensor.dtype), chunks);
+  });
   return chunks;
 }
 
 int64_t payload_of(const PlannedEngine& engine) {
-  const std::vector<size_t> of_tensors = engine.plan.leaders();
   int64_t bytes = 0;
-  for (const std::vector<Slice>& slots : engine.layout) {
-    const std::vector<size_t> leaders = leaders_among(slots, of_tensors);
-    for (size_t slot = 0; slot < slots.size(); ++slot) {
-      const auto& [tensor, region] = slots[slot];
-      if (leaders[slot] == slot)
-        bytes += element_count(region.extents) * size_of(engine.tensors[tensor].dtype);
-    }
+  for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
+    for_each_receiving(engine, worker, [&](const Slice& slice, size_t /*slot*/) {
+      bytes += element_count(slice.region.extents) * size_of(engine.tensors[slice.tensor].dtype);
+    });
   }
   return bytes;
 }

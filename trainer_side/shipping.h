@@ -2,13 +2,14 @@
 #pragma once
 
 #include "sync/plan.h"
-#include "trainer_side/snapshots.h"
+#include "sync/transport/chunk.h"
+#include "trainer_side/patch.h"
 
 namespace weightsync::trainer_side {
 
 /// What a rank with these pieces sends to the worker.
 std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
-                              const std::vector<Captured::Piece>& pieces);
+                              const std::vector<std::vector<Piece>>& pieces);
 
 /// What all ranks send to all workers.
 int64_t payload_of(const PlannedEngine& engine);

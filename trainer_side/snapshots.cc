@@ -9,20 +9,6 @@ constexpr int kSpareLifetime = 3;
 // What the ranks add up for each tensor: the digest's lanes, then these.
 enum Field : uint8_t { kNaN = kDigestLanes, kInfinite, kOverflows, kFields };
 
-// Returns the snapshot's size. A piece is as far from a cache line as in a whole, aligned tensor.
-int64_t lay_out(Captured& captured, const Deal& deal, int rank, bool shared) {
-  int64_t size = 0;
-  for (size_t i = 0; i < captured.manifest.size(); ++i) {
-    const TensorInfo& info = captured.manifest[i];
-    const Range range = deal.piece(i, rank);
-    Captured::Piece piece{range.first * size_of(info.dtype), range.count * size_of(info.dtype)};
-    piece.at = size + (shared ? piece.offset : piece.offset % kAlignment);
-    size = align_up(shared ? size + info.bytes() : piece.at + piece.size);
-    captured.pieces.push_back(piece);
-  }
-  return std::max<int64_t>(size, 1);
-}
-
 // A buffer that is constant, such as a mask, may hold infinities. A running mean that has gained
 // one may not.
 void require_finite(const Manifest& manifest, const std::vector<std::string>& digests,
@@ -126,9 +112,7 @@ void Snapshots::retire(uint64_t id) {
   std::erase_if(pool_, [&](const Pooled& pooled) { return pooled.snapshot->id == id; });
 }
 
-std::shared_ptr<Snapshot> Snapshots::take(const std::string& layout, int64_t size,
-                                          Placement placement, Device device) {
-  if (std::exchange(layout_, layout) != layout) pool_.clear();
+std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Device device) {
   std::shared_ptr<Snapshot> taken;
   for (Pooled& pooled : pool_) {
     pooled.passed_over = pooled.leased || !taken ? 0 : pooled.passed_over + 1;
@@ -156,45 +140,45 @@ std::vector<std::string> Snapshots::judge(const Manifest& manifest,
   return digests;
 }
 
-Snapshots::Capture Snapshots::capture(const Roll& roll, Manifest encodings, Placement placement) {
+Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
+                                      Placement placement) {
   const Model& model = roll.model;
   const Deal deal(model, roll.positions, Deal::kDealtOut);
+  const std::string layout = cat(roll.layout_hash, form->hash, static_cast<int>(placement));
+  if (layout != layout_) {
+    order_ = std::make_shared<Order>(
+        order_for_snapshot(model, form, deal, crew_.rank(), placement == Placement::kSharedHost));
+    pool_.clear();
+    layout_ = layout;
+  }
+  const std::shared_ptr<Snapshot> snapshot = take(order_->floors.back(), placement, model.device);
   const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
-  const auto captured = std::make_shared<Captured>(Captured{.manifest = std::move(encodings),
-                                                            .is_early = model.device.is_gpu(),
-                                                            .verdict = verdict->get_future()});
-  const Manifest& manifest = captured->manifest;
-  const int64_t size = lay_out(*captured, deal, crew_.rank(), placement == Placement::kSharedHost);
-  const std::shared_ptr<Snapshot> snapshot =
-      take(cat(roll.layout_hash, manifest_hash(manifest), static_cast<int>(placement)), size,
-           placement, model.device);
-  captured->snapshot = snapshot;
-
-  std::vector<Target> targets;
-  targets.reserve(manifest.size());
-  for (size_t i = 0; i < manifest.size(); ++i)
-    targets.push_back({i, snapshot->memory->data() + captured->pieces[i].at, manifest[i].dtype});
+  const auto captured = std::make_shared<Captured>(
+      Captured{order_, snapshot, model.device.is_gpu(), verdict->get_future()});
+  const std::byte* origin = snapshot->memory->data();
   if (!captured->is_early) {
-    verdict->set_value(judge(manifest, capturers_.on_host.capture(model, deal, targets)));
+    verdict->set_value(
+        judge(form->manifest, capturers_.on_host.capture(model, deal, *order_, origin)));
     return {captured, nullptr};
   }
 
   const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
   stream->hold(snapshot->memory);
-  const auto queued = capturers_.on_gpu.capture(model, deal, targets, *stream, tallies_);
+  const auto queued = capturers_.on_gpu.capture(model, deal, *order_, origin, *stream, tallies_);
   snapshot->progress.clear();
-  for (const auto& [end, mark] : queued.buckets)
-    snapshot->progress.push_back({end - snapshot->memory->data(), mark});
+  for (const auto& [next, mark] : queued.buckets)
+    snapshot->progress.push_back({order_->floors[next], mark});
   return {captured, [this, captured, verdict, stream, queued](Deadline deadline) {
-            Capturer::Result result{std::vector<Tally>(captured->manifest.size()), queued.failure};
+            Capturer::Result result{std::vector<Tally>(captured->manifest().size()),
+                                    queued.failure};
             try {
               stream->drain(deadline);
-              std::ranges::copy(queued.tallies, result.tallies.begin());
+              std::ranges::copy(queued.tallies(), result.tallies.begin());
             } catch (const std::exception&) {
               if (!result.failure) result.failure = std::current_exception();
             }
             try {
-              verdict->set_value(judge(captured->manifest, result));
+              verdict->set_value(judge(captured->manifest(), result));
             } catch (const std::exception&) {
               verdict->set_exception(std::current_exception());
             }

@@ -13,18 +13,13 @@ namespace weightsync::trainer_side {
 
 /// This rank's part of one version. Holding it is a lease on its snapshot.
 struct Captured {
-  struct Piece {
-    int64_t offset = 0;  // bytes into the tensor
-    int64_t size = 0;
-    int64_t at = 0;  // bytes into the snapshot
-  };
-  Manifest manifest;
-  std::vector<Piece> pieces;
+  std::shared_ptr<const Order> order;
   std::shared_ptr<const Snapshot> snapshot;
   /// Whether it was handed out before its verdict, with a GPU still at work on it.
   bool is_early = false;
   std::shared_future<std::vector<std::string>> verdict;
 
+  const Manifest& manifest() const { return order->form->manifest; }
   /// Of the whole tensors. Waits for the verdict, and throws if that is a refusal.
   const std::vector<std::string>& digests() const { return verdict.get(); }
 };
@@ -59,9 +54,9 @@ class Snapshots {
     /// have run, on any thread, before this pool captures again.
     std::function<void(Deadline)> judge;
   };
-  /// Collective. Captures each tensor in its dtype in `encodings`, and refuses NaN and infinity.
+  /// Collective. Captures the model in that form, and refuses NaN and infinity.
   /// Unless the snapshot is shared, each rank's has only its own pieces.
-  Capture capture(const Roll& roll, Manifest encodings, Placement placement);
+  Capture capture(const Roll& roll, const SharedForm& form, Placement placement);
 
  private:
   struct Pooled {
@@ -69,8 +64,7 @@ class Snapshots {
     bool leased = false;
     int passed_over = 0;
   };
-  std::shared_ptr<Snapshot> take(const std::string& layout, int64_t size, Placement placement,
-                                 Device device);
+  std::shared_ptr<Snapshot> take(int64_t size, Placement placement, Device device);
   /// Collective.
   std::vector<std::string> judge(const Manifest& manifest, const Capturer::Result& result);
 
@@ -78,6 +72,7 @@ class Snapshots {
   Capturers& capturers_;
   gpu::Tallies tallies_;
   std::string layout_;
+  std::shared_ptr<const Order> order_;  // for that
   std::vector<Pooled> pool_;
   uint64_t last_id_ = 0;
   Digests first_digests_;  // of each buffer

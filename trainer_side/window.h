@@ -1,20 +1,13 @@
-// The targets of a capture whose adapters' factors are gathered together.
+// The tensors of a capture whose adapters' factors are gathered together.
 #pragma once
 
 #include <list>
 
 #include "kernels/run.h"
-#include "trainer_side/deal.h"
 #include "trainer_side/exchange.h"
+#include "trainer_side/order.h"
 
 namespace weightsync::trainer_side {
-
-/// Where this rank's piece of a tensor goes.
-struct Target {
-  size_t tensor = 0;
-  std::byte* out = nullptr;  // of the piece's first element
-  DType dtype = DType::kF32;
-};
 
 /// The result may lie outside the memory, as long as nothing is read there.
 inline const std::byte* displaced(const std::byte* data, int64_t elements, DType dtype) {
@@ -25,27 +18,39 @@ class Window {
  public:
   struct Job {
     const ModelTensor* tensor = nullptr;
-    Target target;
-    Range piece;
+    size_t index = 0;  // in the model
+    Share piece;
+    std::span<const Patch> patches;
     int64_t norms_at = 0;
   };
 
-  /// Takes targets from the front, until their gathered factors and norms have `limit` bytes.
-  Window(const Model& model, const Deal& deal, const Group& group, std::span<const Target> targets,
-         int64_t limit);
+  /// Takes the order's tensors from the break `begin` on, until their gathered factors, norms and
+  /// peaks have `limit` bytes.
+  Window(const Model& model, const Deal& deal, const Group& group, const Order& order,
+         Form::Break begin, int64_t limit);
 
-  /// These two are the same on all ranks.
+  /// These six are the same on all ranks.
+  Form::Break begin() const { return begin_; }
+  Form::Break end() const { return end_; }
   int64_t bytes() const { return bytes_; }
   int64_t norm_bytes() const { return norm_bytes_; }
+  /// How many blocks its FP8 tensors have.
+  int64_t peaks() const { return peaks_; }
+  bool needs_scratch() const { return needs_scratch_; }
+
+  /// Of the norms, and then each rank's peaks.
+  int64_t reduced_bytes() const { return norm_bytes_ + peaks_ * ranks() * 4; }
+  int64_t first_peak(size_t target) const { return first_peaks_.at(target); }
+  const Order& order() const { return order_; }
   const std::vector<Job>& jobs() const { return jobs_; }
   int rank() const { return group_.rank(); }
   int ranks() const { return group_.size(); }
-  Range piece(const Job& job, int rank) const { return deal_.piece(job.target.tensor, rank); }
+  Share piece(const Job& job, int rank) const { return deal_.piece(job.index, rank); }
 
+  /// Fills `place` with the view's elements from number `first` on.
+  using Put = std::function<void(const TensorView& own, int64_t first, std::span<std::byte> place)>;
   /// Where all ranks' parts of the factors go. It calls `put` for each of this rank's.
-  Exchange::Parts parts(
-      std::byte* factors,
-      const std::function<void(const TensorView& own, std::span<std::byte> place)>& put) const;
+  Exchange::Parts parts(std::byte* factors, const Put& put) const;
 
   /// One job's factors, each packed, with all the elements that its piece needs.
   struct Factors {
@@ -58,18 +63,24 @@ class Window {
   Factors factors_of(const Job& job, const std::byte* gathered) const;
 
  private:
-  void add(const ModelTensor& tensor, const Target& target);
+  void add(const ModelTensor& tensor, size_t index);
   /// `needed` gives the elements of the factor that a piece reads.
   void place(const Job& job, const Holding& factor,
              const std::function<Range(const Range&)>& needed);
 
   const Deal& deal_;
   const Group& group_;
+  const Order& order_;
+  Form::Break begin_;
+  Form::Break end_;
   std::vector<Job> jobs_;
   std::vector<const Holding*> gathered_;
   std::map<const Holding*, int64_t> places_;
+  std::map<size_t, int64_t> first_peaks_;
   int64_t bytes_ = 0;
   int64_t norm_bytes_ = 0;
+  int64_t peaks_ = 0;
+  bool needs_scratch_ = false;
 };
 
 }  // namespace weightsync::trainer_side

@@ -24,10 +24,12 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
   return {.urls = options.engines,
           .checkpoints =
               options.checkpoints.empty() ? Path() : std::filesystem::absolute(options.checkpoints),
-          .sidecars = [files = options.files](
-                          const Manifest& /*saved*/) { return trainer_side::Sidecars{files}; },
-          .dtype = cast_target(options.dtype),
-          .checkpoint_dtype = cast_target(options.checkpoint_dtype),
+          .sidecars =
+              [files = options.files](const trainer_side::Form& /*saved*/) {
+                return trainer_side::Sidecars{files};
+              },
+          .encoding = {cast_target(options.dtype)},
+          .checkpoint_encoding = {cast_target(options.checkpoint_dtype)},
           .transport = options.transport,
           .token = Token::from(options.token),
           .timeout = options.timeout,

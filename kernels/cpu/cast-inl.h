@@ -89,14 +89,14 @@ class Writer {
         ragged_step(in, chains, out, at, n);
       } else {
         n = std::min(end - end % kStep, (block + 1) * kBlock) - at;
-        const bool stream = !run_.is_read_soon && is_aligned(out);
+        const bool stream = !run_.is_scratch && is_aligned(out);
         for (int64_t i = 0; i < n; i += kStep) {
           if constexpr (!kMerges) prefetch(in + i * kSize<kFrom>);
           step(in + i * kSize<kFrom>, kMerges ? chains + i : nullptr, out + i * kSize<kTo>, at + i,
                stream);
         }
       }
-      sum_.end_block(block);
+      if (!run_.is_scratch) sum_.end_block(block);
       at += n;
       if constexpr (kMerges) chains += n;
     }
@@ -125,7 +125,7 @@ class Writer {
 
   HWY_INLINE void put(Words words, std::byte* out, int64_t word, bool stream) {
     store_words(words, out, stream);
-    sum_.add(words, word);
+    if (!run_.is_scratch) sum_.add(words, word);
   }
 
   HWY_INLINE void step(const std::byte* in, const float* chains, std::byte* out, int64_t at,

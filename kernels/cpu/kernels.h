@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/norms.h"
+#include "kernels/step.h"
 
 namespace weightsync::cpu {
 
@@ -18,6 +18,9 @@ struct InstructionSet {
   /// Adds column i of a packed matrix to sums[i * step]. If `step` is 0, it must have one row.
   void (*add_squares)(const float* values, int64_t rows, int64_t width, int64_t step,
                       SquareSum* sums);
+  /// As in Fp8Work.
+  uint32_t (*peak_of)(const float* values, int64_t count);
+  void (*quantise)(const float* values, int64_t count, float multiplier, std::byte* out);
 };
 
 const InstructionSet& portable_set();
@@ -30,8 +33,10 @@ const std::vector<InstructionSet>& instruction_sets();
 Tally capture(const Run& run, const LowRank* update,
               const InstructionSet& set = instruction_sets().front());
 
-/// Several threads may add to the same sums.
+/// Several threads may add to the same sums, and raise the same peaks.
 void run(const NormWork& work, const InstructionSet& set = instruction_sets().front());
+void run(const Fp8Work& work, const InstructionSet& set = instruction_sets().front());
+void run(const Unpacking& work, const InstructionSet& set = instruction_sets().front());
 
 /// The sum of elements [first, first + count) of a tensor; `data` points at element `first`.
 DigestSum digest(const std::byte* data, DType dtype, int64_t first, int64_t count,

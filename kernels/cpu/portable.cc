@@ -55,10 +55,23 @@ void add_squares(const float* values, int64_t rows, int64_t width, int64_t step,
   for (int64_t i = 0; i < rows * width; ++i) sums[i % width * step].add(values[i]);
 }
 
+uint32_t peak_of(const float* values, int64_t count) {
+  uint32_t peak = 0;
+  for (int64_t i = 0; i < count; ++i)
+    peak = std::max(peak, std::bit_cast<uint32_t>(values[i]) & scalar::kMagnitude);
+  return peak;
+}
+
+void quantise(const float* values, int64_t count, float multiplier, std::byte* out) {
+  for (int64_t i = 0; i < count; ++i)
+    out[i] = static_cast<std::byte>(e4m3::rounded(values[i] * multiplier));
+}
+
 }  // namespace
 
 const InstructionSet& portable_set() {
-  static constexpr InstructionSet kSet{"portable", convert, sum_words, bare_cast, add_squares};
+  static constexpr InstructionSet kSet{"portable",  convert, sum_words, bare_cast,
+                                       add_squares, peak_of, quantise};
   return kSet;
 }
 

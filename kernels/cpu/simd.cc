@@ -11,6 +11,7 @@
 #include <hwy/highway.h>
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || defined(__aarch64__)
+#include "kernels/cpu/fp8-inl.h"
 #include "kernels/cpu/merge-inl.h"
 #include "kernels/cpu/norms-inl.h"
 
@@ -42,9 +43,10 @@ HWY_AFTER_NAMESPACE();
 #endif
 
 #if HWY_ONCE
-#define WEIGHTSYNC_SET(name, space)                                              \
-  InstructionSet {                                                               \
-    name, space::convert, space::sum_words, space::bare_cast, space::add_squares \
+#define WEIGHTSYNC_SET(name, space)                                                               \
+  InstructionSet {                                                                                \
+    name, space::convert, space::sum_words, space::bare_cast, space::add_squares, space::peak_of, \
+        space::quantise                                                                           \
   }
 
 namespace weightsync::cpu {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/gaps.h"
-#include "kernels/norms.h"
+#include "kernels/step.h"
 
 namespace weightsync::cuda {
 

@@ -22,6 +22,10 @@ struct GpuBlock {
     if (part != 0) atomicAdd(sum, part);
   }
 
+  __device__ void raise(uint32_t* peak, uint32_t part) {
+    if (part > *peak) atomicMax(peak, part);
+  }
+
   __device__ void add(Tally* total, const Tally& part) {
     constexpr unsigned kAll = 0xffffffff;
     if (total == nullptr) return;
@@ -47,13 +51,8 @@ __global__ void __launch_bounds__(kThreads, kMerges ? 3 : 4)
   run_tile(block, shared, batch, blockIdx.x);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    strided_kernel(const __grid_constant__ StridedCopy copy) {
-  GpuBlock block;
-  run_tile(block, copy, blockIdx.x);
-}
-
-__global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ NormWork work) {
+template <typename Work>
+__global__ void __launch_bounds__(kThreads) step_kernel(const __grid_constant__ Work work) {
   GpuBlock block;
   run_tile(block, work, blockIdx.x);
 }
@@ -71,8 +70,10 @@ void load_kernels() {
   cudaFuncAttributes unused;  // a failure shows again at the launch
   cudaFuncGetAttributes(&unused, batch_kernel<false>);
   cudaFuncGetAttributes(&unused, batch_kernel<true>);
-  cudaFuncGetAttributes(&unused, strided_kernel);
-  cudaFuncGetAttributes(&unused, norm_kernel);
+  cudaFuncGetAttributes(&unused, step_kernel<StridedCopy>);
+  cudaFuncGetAttributes(&unused, step_kernel<NormWork>);
+  cudaFuncGetAttributes(&unused, step_kernel<Unpacking>);
+  cudaFuncGetAttributes(&unused, step_kernel<Fp8Work>);
 }
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream) {
@@ -81,11 +82,16 @@ cudaError_t launch(const Batch& batch, cudaStream_t stream) {
 }
 
 cudaError_t launch(const StridedCopy& copy, cudaStream_t stream) {
-  return launch_tiles(strided_kernel, copy, copy.tiles(), stream);
+  return launch_tiles(step_kernel<StridedCopy>, copy, copy.tiles(), stream);
 }
 
-cudaError_t launch(const NormWork& work, cudaStream_t stream) {
-  return launch_tiles(norm_kernel, work, tiles_of(work), stream);
+cudaError_t launch(const Step& step, cudaStream_t stream) {
+  return std::visit(
+      [&](const auto& work) {
+        return launch_tiles(step_kernel<std::decay_t<decltype(work)>>, work, tiles_of(work),
+                            stream);
+      },
+      step);
 }
 
 }  // namespace weightsync::cuda

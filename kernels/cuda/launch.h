@@ -11,7 +11,7 @@ namespace weightsync::cuda {
 void load_kernels();
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream);
-cudaError_t launch(const NormWork& work, cudaStream_t stream);
+cudaError_t launch(const Step& step, cudaStream_t stream);
 cudaError_t launch(const StridedCopy& copy, cudaStream_t stream);
 
 }  // namespace weightsync::cuda

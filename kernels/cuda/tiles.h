@@ -4,12 +4,14 @@
 //   sync()            is a barrier
 //   add(total, part)  adds to a tally, unless that is null; all threads call it together
 //   add(sum, part)    adds to a double, atomically
+//   raise(peak, part) raises an integer, atomically
 //   PerThread<T>      gives each thread a T, by its number
 #pragma once
 
 #include "kernels/cuda/flat_tile.h"
 #include "kernels/cuda/merge_tile.h"
 #include "kernels/cuda/norm_tile.h"
+#include "kernels/cuda/quantised_tile.h"
 #include "kernels/cuda/spread_tile.h"
 
 namespace weightsync::cuda {

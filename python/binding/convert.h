@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -12,7 +13,7 @@
 #include <memory>
 
 #include "sync/control.h"
-#include "sync/manifest.h"
+#include "sync/conversions.h"
 
 namespace weightsync::python {
 
@@ -94,6 +95,14 @@ inline std::byte* to_pointer(uintptr_t address) {
 struct LocalControl {
   Control control;
 };
+
+/// Parsed once, and handed over at each publish.
+struct HeldConversions {
+  SharedConversions conversions;
+};
+inline SharedConversions to_conversions(nb::handle held) {
+  return held.is_none() ? nullptr : nb::cast<HeldConversions&>(held).conversions;
+}
 
 void bind_trainer_side(nb::module_& module);
 void bind_server_side(nb::module_& module);

@@ -65,6 +65,10 @@ void bind(nb::module_& module) {
     }
   });
   const nb::class_<LocalControl> control(module, "Control");
+  nb::class_<HeldConversions>(module, "Conversions")
+      .def("__init__", [](HeldConversions* self, const std::string& text) {
+        new (self) HeldConversions{conversions_from(parse_json(text, "the conversions"))};
+      });
   module.def("clean_names", [](const std::vector<std::string>& keys) { return clean_names(keys); });
   bind_kernels(module);
   bind_trainer_side(module);

@@ -29,6 +29,11 @@ Host to_host(const nb::object& slots) {
       return views;
     });
   };
+  if (nb::cast<bool>(slots.attr("may_have_adapter"))) {
+    host.require_idle_adapter = [held] {
+      in_python([&] { held->attr("require_idle_adapter")(); });
+    };
+  }
   if (!nb::cast<bool>(slots.attr("can_flip"))) return host;
   host.prepare = [held](const Area& area) -> std::shared_ptr<void> {
     return in_python(
@@ -45,7 +50,8 @@ Host to_host(const nb::object& slots) {
 Declared to_declared(const nb::object& slots) {
   Declared declared{.host = to_host(slots),
                     .rules = {nb::cast<std::string>(slots.attr("prefix")),
-                              nb::cast<std::vector<std::string>>(slots.attr("ignored"))},
+                              nb::cast<std::vector<std::string>>(slots.attr("ignored")),
+                              to_conversions(slots.attr("conversions"))},
                     .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
                     .is_by_hand = !nb::cast<bool>(slots.attr("can_flip"))};
   for (const nb::handle info : nb::list(slots.attr("manifest")))

@@ -57,13 +57,36 @@ std::shared_ptr<Group> to_group(const nb::object& group) {
   return std::make_shared<TorchGroup>(group);
 }
 
-// From (names, shape, dtype, role, whether replicas agree, axis, offset, chunk, view).
+// From (names, shape, dtype, role, whether replicas agree, axis, offset, chunk, splits, view).
 Holding to_holding(nb::handle holding) {
   const auto items = nb::cast<nb::tuple>(holding);
-  return {to_info(items),
-          {nb::cast<int>(items[5]), nb::cast<int64_t>(items[6]), nb::cast<int64_t>(items[7])},
-          nb::cast<bool>(items[4]),
-          to_view(items[8])};
+  Sharding sharding{nb::cast<int>(items[5]), nb::cast<int64_t>(items[6]),
+                    nb::cast<int64_t>(items[7])};
+  for (const nb::handle split : nb::cast<nb::tuple>(items[8])) {
+    sharding.splits.push_back({nb::cast<int>(split[0]), nb::cast<int>(split[1]),
+                               nb::cast<int64_t>(split[2]), nb::cast<int64_t>(split[3])});
+  }
+  return {to_info(items), std::move(sharding), nb::cast<bool>(items[4]), to_view(items[9])};
+}
+
+// From (dtype, block, nested block), and the addresses of (table, absmax, nested table, nested
+// absmax, nested offset).
+Unpacking to_unpacking(const nb::tuple& items) {
+  const auto address = [&](size_t i) { return to_pointer(nb::cast<uintptr_t>(items[i])); };
+  const auto floats = [&](size_t i) { return reinterpret_cast<const float*>(address(i)); };
+  return {.table = floats(3),
+          .dtype = to_dtype(items[0]),
+          .block = nb::cast<int64_t>(items[1]),
+          .absmax = address(4),
+          .nested_table = floats(5),
+          .nested_absmax = floats(6),
+          .nested_offset = floats(7),
+          .nested_block = nb::cast<int64_t>(items[2])};
+}
+
+// From (dtype or None, whether FP8's scales are per channel).
+Encoding to_encoding(nb::handle encoding) {
+  return {to_optional_dtype(encoding[0]), nb::cast<bool>(encoding[1])};
 }
 
 // From (rows, indices), or (a, b, transposed, scale, experts, magnitude or None).
@@ -86,6 +109,8 @@ Model to_model(const nb::tuple& described) {
     ModelTensor& tensor = model.tensors.emplace_back(ModelTensor{to_holding(entry[0])});
     for (const nb::handle change : nb::cast<nb::tuple>(entry[1]))
       add_change(tensor, nb::cast<nb::tuple>(change));
+    tensor.info.is_kept = nb::cast<bool>(entry[2]);
+    if (!entry[3].is_none()) tensor.quantised = to_unpacking(nb::cast<nb::tuple>(entry[3]));
   }
   const auto positions = nb::cast<std::vector<int32_t>>(described[1]);
   if (positions.size() > kMostAxes)
@@ -93,6 +118,7 @@ Model to_model(const nb::tuple& described) {
   std::ranges::copy(positions, model.positions.begin());
   model.device = to_device(described[2]);
   model.stream = to_pointer(nb::cast<uintptr_t>(described[3]));
+  model.conversions = to_conversions(described[4]);
   return model;
 }
 
@@ -110,15 +136,19 @@ std::string to_bytes(nb::handle bytes) {
   return {held.c_str(), held.size()};
 }
 
-std::function<Sidecars(const Manifest&)> to_sidecars(const nb::object& make) {
-  return [make = share(make)](const Manifest& manifest) {
+std::function<Sidecars(const Form&)> to_sidecars(const nb::object& make) {
+  return [make = share(make)](const Form& form) {
     return in_python([&] {
-      const nb::object made = (*make)(from_manifest(manifest));
+      const Conversions none;
+      const Conversions& all = form.conversions ? *form.conversions : none;
+      const nb::object made = (*make)(from_manifest(form.manifest), all.renamed, all.wrappers);
       Sidecars sidecars;
       for (const auto [name, bytes] : nb::dict(made[0]))
         sidecars.files[nb::cast<std::string>(name)] = to_bytes(bytes);
       for (const nb::handle name : nb::list(made[1]))
         sidecars.tied.insert(nb::cast<std::string>(name));
+      for (const auto [name, stored] : nb::dict(made[2]))
+        sidecars.adapter_names[nb::cast<std::string>(name)] = nb::cast<std::string>(stored);
       return sidecars;
     });
   };
@@ -128,8 +158,8 @@ PublisherOptions to_options(const nb::kwargs& given) {
   PublisherOptions options{.urls = nb::cast<std::vector<std::string>>(given["urls"]),
                            .checkpoints = to_bytes(given["checkpoints"]),
                            .sidecars = to_sidecars(given["sidecars"]),
-                           .dtype = to_optional_dtype(given["dtype"]),
-                           .checkpoint_dtype = to_optional_dtype(given["checkpoint_dtype"]),
+                           .encoding = to_encoding(given["dtype"]),
+                           .checkpoint_encoding = to_encoding(given["checkpoint_dtype"]),
                            .transport = nb::cast<std::string>(given["transport"]),
                            .token = Token::from(to_token(given["token"])),
                            .timeout = nb::cast<double>(given["timeout"]),
@@ -202,11 +232,13 @@ void bind_full_tensors(nb::module_& module) {
            [](Gathering* self, const nb::kwargs& given) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
              const Describe describe = to_describe(given["describe"]);
-             const std::optional<DType> dtype = to_optional_dtype(given["dtype"]);
+             const Encoding encoding = to_encoding(given["dtype"]);
              const WithoutGil released;
-             new (self) Gathering{group, FullTensors(*group, describe, dtype)};
+             new (self) Gathering{group, FullTensors(*group, describe, encoding)};
            })
       .def("manifest", [](const Gathering& self) { return from_manifest(self.tensors.manifest()); })
+      .def("buckets",
+           [](const Gathering& self, int64_t bytes) { return self.tensors.buckets(bytes); })
       .def(
           "fill",
           [](Gathering& self, size_t first, const std::vector<uintptr_t>& addresses,

@@ -2,7 +2,9 @@
 
 from weightsync._checkpoints import Checkpoints
 from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mismatch, NonFinite
+from weightsync._fp8 import Fp8
 from weightsync._full_tensors import full_tensors
+from weightsync._own_wrappers import Wrapper
 from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
 from weightsync._slices import Slot
@@ -16,6 +18,7 @@ __all__ = [
     "EngineReport",
     "Error",
     "Fenced",
+    "Fp8",
     "Mismatch",
     "NonFinite",
     "Publisher",
@@ -24,5 +27,6 @@ __all__ = [
     "Slot",
     "Update",
     "Workers",
+    "Wrapper",
     "full_tensors",
 ]

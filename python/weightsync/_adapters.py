@@ -51,6 +51,8 @@ class Adapters:
         self.follows_model = choice is None
         self._parameters_of = parameters_of
         self._names: set[str] = set()
+        self.used: set[str] = set()
+        self.has_merged = False
 
     def require_choice_found(self) -> None:
         if isinstance(self._choice, str) and self._choice not in self._names:
@@ -67,8 +69,10 @@ class Adapters:
     def _unmerged(self, layer: Any, held: Container[str], name: str, is_stale: bool) -> list[str]:
         """`is_stale` if a merge has gone into a gathered copy, and not into the shards."""
         wanted, merged = self.wanted(layer, held), layer.merged_adapters
+        self.used.update(wanted)
         if not merged:
             return wanted
+        self.has_merged = True
         if is_stale or (layer.disable_adapters if self._choice is None else wanted != merged):
             raise Error(f"{name} has an adapter merged in for the moment. Unmerge it first")
         return []
@@ -136,6 +140,8 @@ def _is_linear(cls: type) -> bool:
     owner = next(c for c in cls.__mro__ if {"forward", "_conv_forward"} & vars(c).keys())
     if owner.__module__.startswith("transformers."):
         return owner.__name__.endswith("ScaledWordEmbedding") or owner.__name__ in _ALSO_LINEAR
+    if owner.__module__.startswith("bitsandbytes."):
+        return owner.__name__ in ("Linear4bit", "Linear8bitLt")
     return owner in (torch.nn.Linear, torch.nn.Embedding, *_CONVOLUTIONS)
 
 

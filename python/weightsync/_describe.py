@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from weightsync import _fsdp2
+from weightsync import _fsdp2, _native, _unmerged
 from weightsync._adapters import Change, Choice, Tokens, Value
 from weightsync._errors import Error
+from weightsync._names import Names, Naming
+from weightsync._quantised import Quantised
 from weightsync._tensors import (
+    ADAPTER,
     BUFFER,
+    CASTABLE,
+    NAMES,
     PARAMETER,
     Shard,
     View,
@@ -28,14 +33,24 @@ Model = (
 )
 # The fields are listed in binding/trainer_side.cc.
 Holding = tuple[Any, ...]
-Held = tuple[Holding, tuple[tuple[Any, ...], ...]]  # with what adapters do to it
-Described = tuple[list[Held], list[int], int, int]  # then the positions, device and stream
+# With what adapters do to it, whether it is kept, and how it is quantised.
+Held = tuple[Holding, tuple[tuple[Any, ...], ...], bool, tuple[Any, ...] | None]
+# Then the positions, device, stream and conversions.
+Described = tuple[list[Held], list[int], int, int, _native.Conversions]
+
+
+_AGREED = (PARAMETER, ADAPTER)
 
 
 class Description:
     """The core calls it once. It keeps the tensors alive, as the core has only their addresses."""
 
-    def __init__(self, model: Model, adapter: Choice) -> None:
+    walk: Walk
+    names: Names
+
+    def __init__(self, model: Model, adapter: Choice, naming: Naming, merges: bool = True) -> None:
+        self._naming = naming
+        self._merges = merges
         self._adapter = adapter
         self._model = model
         self._axes: dict[Hashable, int] = {}
@@ -44,38 +59,82 @@ class Description:
         self._devices: set[int] = set()
         self._is_scattered = False
         self.device = -1
-        self.root: Any = None  # the module inside all wrappers
         self.failure: Exception | None = None
 
     def __call__(self) -> Described:
         try:
-            walk = Walk(self._model, self._adapter)
-            self.root = walk.root
+            self.walk = walk = Walk(self._model, self._adapter, self._naming, self._merges)
+            if not self._merges:
+                walk.adapter_name()
+                walk.entries = _unmerged.beside_their_base(walk.entries)
+            self.names = self._naming.of(walk)
             tensors = self._describe(walk)
             self.device = max(self._devices, default=-1)
             if len(self._devices) > 1:
                 self.device = _home_of(tensors)
                 self._is_scattered = True
                 tensors = self._describe(walk)
-            return tensors, self._positions, self.device, stream_of(self.device)
+            return tensors, self._positions, self.device, stream_of(self.device), self.names.native
         except Exception as error:
             self.failure = error
             raise
 
+    def is_a_stage(self, stored: set[str]) -> bool:
+        """Whether a version with these names has tensors that this rank knows nothing of."""
+        own = {each for entry in self.walk.entries for each in self.names.stored_names(entry[0])}
+        return any(
+            name.removesuffix("_inv").removesuffix("_scale") not in own for name in stored - own
+        )
+
     def _describe(self, walk: Walk) -> list[Held]:
         tensors: dict[Hashable, Any] = {}
+        skipped = self.names.skipped
         for name, value, role, changes in walk.entries:
-            identity, holding = self._hold(name, value, role)
+            if name in skipped:
+                continue
+            unpacking = None
+            if isinstance(value, Quantised):
+                identity, holding, unpacking = self._hold_quantised(name, value)
+            else:
+                identity, holding = self._hold(name, value, role)
             described: tuple[Any, ...] = ()
-            for change in changes:
+            for change in changes if walk.merges else ():
                 # An adapter on one of two tied weights unties them.
                 of_change, held = self._hold_change(name, change)
                 identity, described = (identity, of_change), (*described, held)
             if identity in tensors:
                 tensors[identity][0][0].append(name)
             else:
-                tensors[identity] = (holding, described)
+                is_kept = not walk.merges and not _goes_with_adapter(walk, name, role)
+                tensors[identity] = (holding, described, is_kept, unpacking)
         return list(tensors.values())
+
+    def _hold_quantised(
+        self, name: str, weight: Quantised
+    ) -> tuple[Hashable, Holding, tuple[Any, ...]]:
+        per_byte = 1 if weight.table is None else 2
+        codes = weight.codes
+        codes = codes._replace(
+            shape=weight.shape, offset=codes.offset * per_byte, chunk=codes.chunk * per_byte
+        )
+        identity, holding = self._hold(name, codes, PARAMETER)
+        addresses = [0] * 5
+        for i, tensor in enumerate((weight.table, weight.absmax, *weight.nested)):
+            if tensor is not None:
+                tensor = tensor.contiguous()
+                addresses[i] = self._usable(tensor, view_of(tensor, name), name)[0]
+        dtype = NAMES[weight.dtype]
+        holding = (*holding[:2], dtype if per_byte == 2 else self._dense_dtype(), *holding[3:])
+        return identity, holding, (dtype, weight.block, weight.nested_block, *addresses)
+
+    def _dense_dtype(self) -> str:
+        """An 8-bit layer does not record what it was."""
+        for _, value, *_ in self.walk.entries:
+            if not isinstance(value, Quantised):
+                dtype = NAMES.get((value.local if isinstance(value, Shard) else value).dtype)
+                if dtype in CASTABLE:
+                    return dtype
+        return "F32"
 
     def _hold_change(self, name: str, change: Change) -> tuple[Hashable, tuple[Any, ...]]:
         if isinstance(change, Tokens):
@@ -94,15 +153,21 @@ class Description:
             if not isinstance(value, DTensor):
                 view = view_of(value, name)
                 usable = self._usable(value, view, name)
-                holding = ([name], view[2], view[1], role, role == PARAMETER, 0, 0, 0, usable)
+                holding = ([name], view[2], view[1], role, role in _AGREED, 0, 0, 0, (), usable)
                 return identity_of(value, view), holding
             value = _fsdp2.shard_of(value, name)
-        local, shape, identity, over, position, offset, chunk = value
-        axis = self._axes.setdefault(over, len(self._axes)) if chunk else 0
-        if chunk and axis == len(self._positions):
-            self._positions.append(position)
+        local, shape, identity, over, position, offset, chunk, splits, _ = value
+        axis = self._axis(over, position) if chunk else 0
+        rules = tuple((self._axis(*each[:2]), *each[2:]) for each in splits) if splits else ()
         view = self._usable(local, view_of(local, name), name)
-        return identity, ([name], shape, view[1], role, role != BUFFER, axis, offset, chunk, view)
+        sharding = axis, offset, chunk, rules
+        return identity, ([name], shape, view[1], role, role != BUFFER, *sharding, view)
+
+    def _axis(self, over: Hashable, position: int) -> int:
+        axis = self._axes.setdefault(over, len(self._axes))
+        if axis == len(self._positions):
+            self._positions.append(position)
+        return axis
 
     def _usable(self, tensor: torch.Tensor, view: View, name: str) -> View:
         """The view of the tensor, or of a copy, if the kernels cannot read it where it is."""
@@ -116,11 +181,15 @@ class Description:
         return view_of(self._alive[-1], name)
 
 
+def _goes_with_adapter(walk: Walk, name: str, role: int) -> bool:
+    return not name.endswith(_unmerged.SETTINGS) if role == ADAPTER else name in walk.trained
+
+
 def _home_of(tensors: list[Held]) -> int:
     """The device with most of the model. Under CPU offload, FSDP leaves buffers on the GPU."""
     elements: Counter[int] = Counter()
     card = None
-    for (names, shape, *_, view), _ in tensors:
+    for (names, shape, *_, view), *_ in tensors:
         elements[view[4]] += math.prod(shape)
         if view[4] >= 0 and card not in (None, view[4]):
             raise Error(

@@ -17,6 +17,8 @@ def pieces_of(unit: Any) -> list[Placed]:
     """The unit's own parameters, without those of nested units."""
     if unit.training_state.name == "SUMMON_FULL_PARAMS":
         raise Error("weightsync reads the shards themselves. Call it outside summon_full_params")
+    if unit._handle and any(getattr(unit._handle.flat_param, "_param_extensions", ())):
+        raise Error("weightsync cannot read FSDP1 on top of tensor parallelism. Use fully_shard")
     try:
         return _read_flat_parameter(unit._handle)
     except (AttributeError, TypeError, ValueError, LookupError) as error:
@@ -53,8 +55,9 @@ def _read_flat_parameter(handle: Any) -> list[Placed]:
 
     axis, position, size = id(handle.process_group), handle.rank, shard.numel()
     placed = []
-    for (name, module, _), shape, offset, told in zip(
-        flat._param_infos, flat._shapes, offsets, flat._shard_param_infos, strict=True
+    originals = flat._params or [flat] * len(offsets)
+    for (name, module, _), shape, offset, told, original in zip(
+        flat._param_infos, flat._shapes, offsets, flat._shard_param_infos, originals, strict=True
     ):
         begin = min(max(offset - start, 0), size)
         count = min(max(offset + shape.numel() - start, 0), size) - begin
@@ -64,7 +67,17 @@ def _read_flat_parameter(handle: Any) -> list[Placed]:
         local = module._parameters.get(name) if has_views else None
         if local is None:
             local = shard[begin : begin + count]
-        piece = Shard(local, shape, (id(flat), offset), axis, position, offset, chunk)
+        piece = Shard(
+            local,
+            shape,
+            (id(flat), offset),
+            axis,
+            position,
+            offset,
+            chunk,
+            (),
+            original.requires_grad,
+        )
         placed.append((module, name, piece))
     if flat._shared_param_infos:
         first = {(id(module), name): piece for module, name, piece in placed}
@@ -99,7 +112,15 @@ def _gather(unit: Any) -> list[Placed]:
                     local = whole.detach().reshape(-1)[start : start + chunk].clone()
                     identity = (id(unit), len(pieces))
                     pieces[id(whole)] = Shard(
-                        local, whole.shape, identity, id(group), group.rank(), 0, chunk
+                        local,
+                        whole.shape,
+                        identity,
+                        id(group),
+                        group.rank(),
+                        0,
+                        chunk,
+                        (),
+                        whole.requires_grad,
                     )
                 placed.append((module, name, pieces[id(whole)]))
     return placed

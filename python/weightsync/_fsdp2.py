@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as ShardPlacement
 
 from weightsync._errors import Error
-from weightsync._tensors import Shard
+from weightsync._tensors import Shard, Split
 
 
 def hidden_shards(unit: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
@@ -26,22 +26,35 @@ def hidden_shards(unit: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Tenso
                 yield module, name, parameter.sharded_param
 
 
-def shard_of(tensor: DTensor, name: str) -> Shard:
+def splits_of(tensor: DTensor, name: str) -> list[Split]:
     spec = tensor._spec
-    mesh, shape = spec.mesh, spec.shape
+    mesh = spec.mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise Error(f"{name} is on a device mesh that leaves this rank out")
-    axis, position, chunk = None, 0, 0
-    for dim, placement in enumerate(spec.placements):
-        ranks = mesh.size(dim)
+    splits = []
+    placement: Any
+    for axis, placement in enumerate(spec.placements):
+        ranks = mesh.size(axis)
         if ranks == 1 or placement.is_replicate():
             continue
-        if type(placement) is not ShardPlacement or placement.dim != 0 or axis is not None:
+        if type(placement) is not ShardPlacement and type(placement).__name__ != "_StridedShard":
             raise Error(
                 f"{name} is placed as {spec.placements}. weightsync reads DTensors that are "
-                "replicated, or sharded by rows over one mesh dimension"
+                "replicated or sharded"
             )
-        axis, position = (mesh, dim), coordinate[dim]
+        packs = int(getattr(placement, "split_factor", 1))
+        splits.append(
+            Split((mesh, axis), coordinate[axis], placement.dim % len(spec.shape), packs, ranks)
+        )
+    return splits
+
+
+def shard_of(tensor: DTensor, name: str) -> Shard:
+    splits, shape = splits_of(tensor, name), tensor._spec.shape
+    held = tensor._local_tensor, shape, id(tensor)
+    if len(splits) == 1 and splits[0].dim == 0 and splits[0].packs == 1:
+        axis, position, _, _, ranks = splits[0]
         chunk = -(-shape[0] // ranks) * math.prod(shape[1:])
-    return Shard(tensor._local_tensor, shape, id(tensor), axis, position, 0, chunk)
+        return Shard(*held, axis, position, 0, chunk, (), tensor.requires_grad)
+    return Shard(*held, splits=tuple(splits), is_trained=tensor.requires_grad)

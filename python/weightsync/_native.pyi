@@ -2,7 +2,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from weightsync._describe import Described
+from weightsync._fp8 import Encoding
 from weightsync._group import TorchGroup
+from weightsync._sidecars import Sidecars
 from weightsync._slots import Slots
 from weightsync._tensors import Info, View
 
@@ -15,6 +17,9 @@ def capture(
 def bare_cast(source: View, target: View, sharers: int, /) -> None: ...
 
 class Control: ...
+
+class Conversions:
+    def __init__(self, json: str, /) -> None: ...
 
 class Update:
     def done(self) -> bool: ...
@@ -29,9 +34,9 @@ class Publisher:
         urls: list[str],
         receivers: list[Control],
         checkpoints: bytes,
-        sidecars: Callable[[list[Info]], tuple[dict[str, bytes], list[str]]],
-        dtype: str | None,
-        checkpoint_dtype: str | None,
+        sidecars: Sidecars,
+        dtype: Encoding,
+        checkpoint_dtype: Encoding,
         transport: str,
         token: str | None,
         timeout: float,
@@ -43,9 +48,10 @@ class Publisher:
 
 class FullTensors:
     def __init__(
-        self, *, group: TorchGroup | None, describe: Callable[[], Described], dtype: str | None
+        self, *, group: TorchGroup | None, describe: Callable[[], Described], dtype: Encoding
     ) -> None: ...
     def manifest(self) -> list[Info]: ...
+    def buckets(self, bytes: int, /) -> list[int]: ...
     def fill(self, first: int, addresses: list[int], stream: int, timeout: float, /) -> None: ...
 
 class Pages:

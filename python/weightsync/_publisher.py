@@ -7,17 +7,19 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 
-import torch
 import torch.distributed as dist
 
 from weightsync import _forks, _native
 from weightsync._adapters import Choice, checked_choice
-from weightsync._checkpoints import Checkpoints, Sidecars, resolve
+from weightsync._checkpoints import Checkpoints, resolve
 from weightsync._describe import Described, Description, Model
 from weightsync._errors import Error, seconds
+from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
+from weightsync._names import Naming, Renames, Skips
+from weightsync._own_wrappers import Wrapper
 from weightsync._receiver import Receiver
-from weightsync._tensors import cast_target
+from weightsync._sidecars import Sidecars
 from weightsync._update import Update
 
 # How much longer ranks wait for each other than for an engine, so that its failure reaches all.
@@ -40,7 +42,11 @@ class Publisher:
         engines: Iterable[str | Receiver] | str | Receiver = (),
         checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
         adapter: Choice = None,
-        dtype: torch.dtype | None = None,
+        merge: bool = True,
+        rename: Renames = (),
+        skip: Skips = (),
+        wrappers: Iterable[Wrapper] = (),
+        dtype: DType = None,
         transport: str = "auto",
         group: dist.ProcessGroup | None = None,
         token: str | None = None,
@@ -57,11 +63,15 @@ class Publisher:
         if not (checkpoints is None or isinstance(checkpoints, Checkpoints)):
             checkpoints = Checkpoints(checkpoints)
         receivers = dict.fromkeys(engine for engine in listed if isinstance(engine, Receiver))
+        if not isinstance(merge, bool):
+            raise Error(f"merge must be True or False, not {merge!r}")
 
         self._model = model
+        self._merges = merge
+        self._naming = Naming(rename, skip, wrappers)
         self._adapter = checked_choice(adapter)
         self._lock = threading.Lock()
-        self._sidecars = Sidecars(checkpoints.tokenizer if checkpoints else None)
+        self._sidecars = Sidecars(checkpoints.tokenizer if checkpoints else None, self._naming)
         with self._call() as describe:
             self._native = _native.Publisher(
                 group=group_for(group, timeout + patience + _GRACE_SECONDS),
@@ -70,8 +80,8 @@ class Publisher:
                 receivers=[receiver._native.control() for receiver in receivers],
                 checkpoints=os.fsencode(resolve(checkpoints)) if checkpoints else b"",
                 sidecars=self._sidecars,
-                dtype=cast_target(dtype),
-                checkpoint_dtype=cast_target(checkpoints.dtype) if checkpoints else None,
+                dtype=encoding_of(dtype),
+                checkpoint_dtype=encoding_of(checkpoints.dtype if checkpoints else None),
                 transport=str(transport),
                 token=token,
                 timeout=timeout,
@@ -115,20 +125,16 @@ class Publisher:
         _forks.require_unforked(self)
         if not self._lock.acquire(blocking=False):
             raise Error("another thread is in a call of this publisher")
-        description = Description(self._model, self._adapter)
-
-        def describe() -> Described:
-            described = description()
-            self._sidecars.model = description.root
-            return described
-
+        description = Description(self._model, self._adapter, self._naming, self._merges)
+        self._sidecars.description = description
         try:
-            yield describe
+            yield description
         except Error as error:
             if description.failure is None or isinstance(description.failure, Error):
                 raise
             raise error from description.failure
         finally:
+            self._sidecars.description = None
             self._lock.release()
 
 

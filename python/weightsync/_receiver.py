@@ -1,12 +1,14 @@
 import atexit
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 import torch.distributed as dist
 
 from weightsync import _forks, _native
 from weightsync._errors import Error, seconds
+from weightsync._names import Naming, Renames, Skips
+from weightsync._own_wrappers import Wrapper
 from weightsync._pin import Pin
 from weightsync._slots import Model, Slots
 from weightsync._workers import Workers, resolve
@@ -35,6 +37,9 @@ class Receiver:
         model: Model,
         *,
         listen: str | None = "127.0.0.1:8001",
+        rename: Renames = (),
+        skip: Skips = (),
+        wrappers: Iterable[Wrapper] = (),
         data_port: int = 0,
         token: str | None = None,
         insecure: bool = False,
@@ -55,7 +60,7 @@ class Receiver:
             raise Error(f"on_commit must be a function of the step, not {on_commit!r}")
         self._swap_timeout = seconds("swap_timeout", swap_timeout)
         self._native = _native.Receiver(
-            declare=lambda: Slots(model, swap),
+            declare=lambda: Slots(model, swap, Naming(rename, skip, wrappers)),
             swap_timeout=self._swap_timeout,
             manual_commit=manual_commit,
             workers=dataclasses.astuple(resolve(workers, model)),

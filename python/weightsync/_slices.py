@@ -5,13 +5,12 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor import Shard as ShardPlacement
 
 from weightsync._errors import Error
+from weightsync._fsdp2 import splits_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,19 +47,10 @@ class Slot:
 
 def slots_of(tensor: DTensor, name: str) -> Iterator[Slot]:
     """A packed weight, such as gate_up_proj, has several."""
-    mesh, local = tensor.device_mesh, tensor._local_tensor.detach()
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        raise Error(f"{name} is on a device mesh that leaves this rank out")
+    local = tensor._local_tensor.detach()
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_replicate():
-            continue
-        if type(placement) is not ShardPlacement and type(placement).__name__ != "_StridedShard":
-            raise Error(f"{name} is placed as {tensor.placements}, which no slot can describe")
-        sharded: Any = placement
-        packs = int(getattr(placement, "split_factor", 1))
-        cuts[sharded.dim].append((packs, mesh.size(axis), coordinate[axis]))
+    for _, position, dim, packs, parts in splits_of(tensor, name):
+        cuts[dim].append((packs, parts, position))
     runs = [_runs(size, tuple(each)) for size, each in zip(tensor.shape, cuts, strict=True)]
     if [sum(length for _, _, length in each) for each in runs] != list(local.shape):
         raise Error(

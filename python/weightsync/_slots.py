@@ -1,17 +1,19 @@
 """An engine's tensors, as the places that versions go to."""
 
-import ctypes
-import math
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from weightsync import _native
-from weightsync._adapters import change_nothing
+from weightsync import _flips, _native, _unmerged
+from weightsync._adapters import Change, change_nothing
 from weightsync._errors import Error
+from weightsync._flips import Prepared, Resident
+from weightsync._names import Names, Naming
+from weightsync._places import Place, places_of
+from weightsync._quantised import Quantised
 from weightsync._slices import Slot, slots_of
 from weightsync._tensors import DTYPES, UNKNOWN, Info, Shard, View, identity_of, view_of
 from weightsync._walk import Walk
@@ -41,24 +43,18 @@ class Homes:
         return len(now) == len(self._residents) and all(map(operator.is_, now, self._residents))
 
 
-class _OnGpu:
-    """Bytes that torch can make a tensor over. The tensor keeps this, and this the pages."""
+class _Found(NamedTuple):
+    """One slot."""
 
-    def __init__(self, pages: _native.Pages, offset: int, size: int) -> None:
-        self._pages = pages
-        data = (pages.address + offset, False)
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": data,
-            "version": 2,
-        }
+    info: Info
+    offsets: Sequence[int] | None
+    view: View
 
 
 class Slots:
     """The core calls these methods from its own threads, one at a time."""
 
-    def __init__(self, model: Model, swap: str | None) -> None:
+    def __init__(self, model: Model, swap: str | None, naming: Naming) -> None:
         self._is_by_hand = isinstance(model, list | tuple)
         self._model: Any = list(model) if isinstance(model, list | tuple) else model
         if not isinstance(self._model, torch.nn.Module | Mapping) and not (
@@ -68,61 +64,104 @@ class Slots:
                 "the model must be a module or a dict of tensors, or a list that holds only "
                 f"Slots, not {type(model)}"
             )
-        self._tensors: list[list[torch.Tensor]] = []
-        self._root: Any = None
+        self._naming = naming
+        self._names: Names | None = None
+        self._places: dict[Hashable, list[Place]] = {}
+        self._residents: list[Resident] = []
         self.can_flip = not self._is_by_hand
+        # A flip would move the base along with the adapter.
+        self.may_have_adapter = swap != "flip" and _has_one_adapter(model, naming)
+        if self.may_have_adapter:
+            _unmerged.settle_biases(self._model)
         self.manifest, self._offsets, views = self._find()
+        self.conversions = self._names.native if self._names else None
         self.regions: list[Region] = [
             (offsets or [0] * len(view[2]), view[2])
             for offsets, view in zip(self._offsets, views, strict=True)
         ]
         if isinstance(model, torch.nn.Module) and not self.can_flip:
             _refuse_fsdp2(model)
+        if not all(resident.covers_all() for resident in self._residents):
+            self.can_flip = False
         flips = (
             isinstance(model, torch.nn.Module)
             and self.can_flip
+            and not self.may_have_adapter
             and all(view[4] < 0 for view in views)
+            and all(resident.lies_in_order() for resident in self._residents)
         )
         self.swap = str(swap) if swap is not None else "flip" if flips else "copy"
-        self.prefix, self.ignored = _load_rules(self._root)
+        self.prefix, self.ignored = _load_rules(self._names and self._names.model)
         self._homes = Homes(model if isinstance(model, torch.nn.Module | Mapping) else {})
         self._outgoing: list[torch.Tensor] = []
 
+    def require_idle_adapter(self) -> None:
+        for name, _, _, changes in Walk(self._model, None, self._naming).entries:
+            _require_idle(name, changes)
+
     def _entries(self) -> Iterator[tuple[str, torch.Tensor, int, Slot | None]]:
         if self._is_by_hand:
-            yield from ((slot.name, slot.tensor, UNKNOWN, slot) for slot in self._model)
+            for slot in self._model:
+                if not self._naming.skips(slot.name):
+                    yield self._naming.renamed(slot.name), slot.tensor, UNKNOWN, slot
             return
-        walk = Walk(self._model)
-        self._root = walk.root
+        walk = Walk(self._model, None, self._naming, not self.may_have_adapter)
+        if self.may_have_adapter:
+            walk.entries = _unmerged.beside_their_base(walk.entries)
+        names = self._naming.of(walk)
+        if self._names is not names:
+            self._names, self._places = names, {}
         for name, value, role, changes in walk.entries:
+            if name in names.skipped:
+                continue
+            if isinstance(value, Quantised):
+                raise Error(f"{name} is quantised by bitsandbytes in the engine. Serve it dense")
             if isinstance(value, Shard):
-                raise _sharded_by_fsdp(name)
-            if changes and not change_nothing(changes):
-                raise Error(
-                    f"{name} has an active LoRA adapter in the engine, which would be added "
-                    "to weights that are merged already. Serve the base model"
-                )
+                if value.chunk or value.splits or value.axis is not None:
+                    raise _sharded_by_fsdp(name)
+                value, self.can_flip = value.local, False
+            if changes and not self.may_have_adapter:
+                _require_idle(name, changes)
             if isinstance(value, DTensor):
                 self.can_flip = False
                 yield from ((name, slot.tensor, role, slot) for slot in slots_of(value, name))
             else:
                 yield name, value, role, None
 
+    def _places_in(self, name: str, view: View, slot: Slot | None) -> list[Place]:
+        assert self._names is not None
+        offsets = (slot and slot.offsets) or (0,) * len(view[2])
+        key = name, offsets, view[2], view[3]
+        if key not in self._places:
+            self._places[key] = list(places_of(self._names.moves[name], offsets, *view[2:4]))
+        return self._places[key]
+
     def _find(self) -> tuple[list[Info], list[Sequence[int] | None], list[View]]:
-        found: dict[Hashable, tuple[Info, Sequence[int] | None, View, list[torch.Tensor]]] = {}
+        found: list[_Found] = []
+        residents: dict[Hashable, Resident] = {}
         for name, tensor, role, slot in self._entries():
-            view = view_of(tensor, name)
-            shape, offsets = (slot.shape or (), slot.offsets) if slot else (view[2], None)
+            view, names = view_of(tensor, name), self._names
             identity = identity_of(tensor, view)
-            info, _, _, tensors = found.setdefault(
-                (identity, shape, offsets) if slot else identity,
-                (([], shape, view[1], role), offsets, view, []),
+            if names and name in names.moves:
+                places, size = self._places_in(name, view, slot), tensor.element_size()
+                slots = list(range(len(found), len(found) + len(places)))
+                residents[name, identity] = Resident([tensor], slots, places)
+                for stored, whole, at, skipped, extents, strides in places:
+                    within = view[0] + skipped * size, view[1], extents, strides, view[4]
+                    found.append(_Found(([stored], whole, view[1], role), at, within))
+                continue
+            shape, offsets = (slot.shape or (), slot.offsets) if slot else (view[2], None)
+            key = (identity, shape, offsets) if slot else identity
+            if key not in residents:
+                residents[key] = Resident([], [len(found)], ())
+                found.append(_Found(([], shape, view[1], role), offsets, view))
+            resident = residents[key]
+            resident.tensors.append(tensor)
+            found[resident.slots[0]].info[0].append(
+                names.renamed.get(name, name) if names else name
             )
-            info[0].append(name)
-            tensors.append(tensor)
-        slots = found.values()
-        self._tensors = [slot[3] for slot in slots]
-        return [s[0] for s in slots], [s[1] for s in slots], [s[2] for s in slots]
+        self._residents = list(residents.values())
+        return [s.info for s in found], [s.offsets for s in found], [s.view for s in found]
 
     def locate(self) -> list[View]:
         """Where the slots are now: the engine may have replaced or moved its tensors."""
@@ -136,7 +175,7 @@ class Slots:
         if self.swap != "flip":
             self._make_writable(views)
         elif self.can_flip:
-            self._outgoing = [tensors[0].detach() for tensors in self._tensors]
+            self._outgoing = [each.tensors[0].detach() for each in self._residents]
             if not self._homes.are_unchanged():
                 self._homes = Homes(self._model)
         return views
@@ -156,36 +195,30 @@ class Slots:
                 spans.append((address, (sum(reaches) + 1) * DTYPES[dtype].itemsize))
         _native.detach_from_files(spans)
 
-    def prepare(self, pages: _native.Pages, offsets: list[int]) -> list[torch.Tensor]:
-        """Tensors over a staged version. Each has a storage of its own, as savers expect."""
-        memory: Any = (ctypes.c_char * pages.size).from_address(pages.address)
-        memory.pages = pages
-        prepared = []
-        for (_, shape, name, _), offset, tensors in zip(
-            self.manifest, offsets, self._tensors, strict=True
-        ):
-            count, dtype = math.prod(shape), DTYPES[name]
-            with torch.inference_mode(tensors[0].is_inference()):
-                if not count:
-                    flat = torch.empty(0, dtype=dtype, device=tensors[0].device)
-                elif pages.is_on_gpu:
-                    held = _OnGpu(pages, offset, count * dtype.itemsize)
-                    flat = torch.as_tensor(held, device=tensors[0].device).view(dtype)
-                else:
-                    flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
-                prepared.append(flat.view(shape))
-        return prepared
+    def prepare(self, pages: _native.Pages, offsets: list[int]) -> Prepared:
+        return _flips.prepare(self._residents, pages, offsets)
 
-    def flip(self, prepared: list[torch.Tensor]) -> list[torch.Tensor]:
+    def flip(self, prepared: Prepared) -> list[torch.Tensor]:
         """Returns the old weights, for the core to free after the pause."""
         if not self._homes.are_unchanged():  # by a request that the swap has waited for
             self.locate()
-        # Unlike set_, this keeps the GIL, which a busy thread would be slow to give back.
-        for tensors, new in zip(self._tensors, prepared, strict=True):
-            for tensor in tensors:
-                tensor.data = new
+        _flips.flip(self._residents, prepared)
         outgoing, self._outgoing = self._outgoing, []
         return outgoing
+
+
+def _has_one_adapter(model: Model, naming: Naming) -> bool:
+    if not isinstance(model, torch.nn.Module):
+        return False
+    return len(Walk(model, None, naming).adapters) == 1
+
+
+def _require_idle(name: str, changes: Sequence[Change]) -> None:
+    if not change_nothing(changes):
+        raise Error(
+            f"{name} has an active LoRA adapter in the engine, which would be added to weights "
+            "that are merged already. Serve the base model, or publish with merge=False"
+        )
 
 
 def _sharded_by_fsdp(name: str) -> Error:

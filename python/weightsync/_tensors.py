@@ -10,7 +10,7 @@ from weightsync._errors import Error
 View = tuple[int, str, Sequence[int], Sequence[int], int]
 Info = tuple[list[str], Sequence[int], str, int]  # names, shape, dtype, role
 
-PARAMETER, BUFFER, UNKNOWN = range(3)
+PARAMETER, BUFFER, UNKNOWN, ADAPTER = range(4)
 
 DTYPES = {
     "F32": torch.float32,
@@ -30,35 +30,38 @@ DTYPES = {
     "U64": torch.uint64,
     "I64": torch.int64,
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 CASTABLE = ("F32", "BF16", "F16")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Shard(NamedTuple):
-    """This rank's part of a tensor. `offset` and `chunk` are as in trainer_side/model.h."""
+    """This rank's part of a tensor. The rules are as in trainer_side/sharding.h."""
 
     local: torch.Tensor
     shape: Sequence[int]
     identity: Hashable  # tied tensors share it
-    axis: Hashable  # what it is sharded over
+    axis: Hashable = None  # what it is sharded over
+    position: int = 0
+    offset: int = 0
+    chunk: int = 0
+    splits: tuple["Split", ...] = ()
+    is_trained: bool = False
+
+
+class Split(NamedTuple):
+    axis: Hashable
     position: int
-    offset: int
-    chunk: int
-
-
-def cast_target(dtype: torch.dtype | None) -> str | None:
-    """Checks a `dtype` option."""
-    if dtype is not None and _NAMES.get(dtype) not in CASTABLE:
-        raise Error(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
-    return None if dtype is None else _NAMES[dtype]
+    dim: int
+    packs: int
+    parts: int
 
 
 def view_of(tensor: torch.Tensor, name: str) -> View:
     """Refuses a tensor whose memory is not simply its values."""
     if type(tensor) not in _PLAIN:
         raise Error(f"{name} is a {type(tensor).__name__}, which weightsync cannot read")
-    dtype = _NAMES.get(tensor.dtype)
+    dtype = NAMES.get(tensor.dtype)
     if dtype is None:
         raise Error(f"{name} has the dtype {tensor.dtype}, which weightsync does not support")
     if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_conj():

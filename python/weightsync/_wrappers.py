@@ -9,6 +9,7 @@ import torch
 
 class Kind(enum.Enum):
     PLAIN = enum.auto()
+    QUANTISED = enum.auto()
     WRAPPER = enum.auto()
     FSDP1 = enum.auto()
     LORA = enum.auto()
@@ -29,12 +30,19 @@ _KNOWN = (
     ("peft", "PeftModel", Kind.WRAPPER, "base_model"),
     ("peft.utils", "TrainableTokensWrapper", Kind.WRAPPER, "token_adapter"),
     ("peft.utils", "ModulesToSaveWrapper", Kind.MODULES_TO_SAVE, ""),
+    *(
+        ("bitsandbytes.nn", name, Kind.QUANTISED, "")
+        for name in ("Linear4bit", "Linear8bitLt", "Embedding4bit", "Embedding8bit")
+    ),
+    ("bitsandbytes.nn.parametrize", "Bnb4bitParametrization", Kind.OTHER_ADAPTER, ""),
 )
-# Their subclasses are other kinds of adapter, such as AdaLoRA and quantised layers.
+# Their subclasses are other kinds of adapter, such as AdaLoRA, and layers for other quantisers.
 _KNOWN_EXACTLY = {
     ("peft.tuners.lora.model", "LoraModel"): (Kind.WRAPPER, "model"),
     ("peft.tuners.trainable_tokens.model", "TrainableTokensModel"): (Kind.WRAPPER, "model"),
     ("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer"): (Kind.TOKENS, ""),
+    ("peft.tuners.lora.bnb", "Linear4bit"): (Kind.LORA, ""),
+    ("peft.tuners.lora.bnb", "Linear8bitLt"): (Kind.LORA, ""),
 } | {
     ("peft.tuners.lora.layer", name): (Kind.LORA, "")
     for name in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
@@ -48,6 +56,10 @@ def derives(cls: type, module: str, name: str) -> bool:
 
 def is_fsdp2(cls: type) -> bool:
     return derives(cls, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_pretrained(module: object) -> bool:
+    return derives(type(module), "transformers.modeling_utils", "PreTrainedModel")
 
 
 def own_class(cls: type) -> type:

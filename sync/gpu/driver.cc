@@ -306,9 +306,9 @@ void launch(int device, Handle stream, const cuda::StridedCopy& copy) {
   check(cuda::launch(copy, as_stream(stream)), "launch a kernel, which needs sm_80 or later");
 }
 
-void launch(int device, Handle stream, const NormWork& work) {
+void launch(int device, Handle stream, const Step& step) {
   const Current current(device);
-  check(cuda::launch(work, as_stream(stream)), "launch a kernel, which needs sm_80 or later");
+  check(cuda::launch(step, as_stream(stream)), "launch a kernel, which needs sm_80 or later");
 }
 
 }  // namespace weightsync::gpu::driver

@@ -59,7 +59,7 @@ void copy(int device, Handle stream, std::byte* to, const std::byte* from, int64
 void zero(int device, Handle stream, std::byte* data, int64_t size);
 void launch(int device, Handle stream, const cuda::Batch& batch);
 void launch(int device, Handle stream, const cuda::StridedCopy& copy);
-void launch(int device, Handle stream, const NormWork& work);
+void launch(int device, Handle stream, const Step& step);
 
 /// Makes the card this thread's current one, for NCCL.
 class Current {

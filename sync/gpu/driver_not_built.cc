@@ -34,7 +34,7 @@ void copy(int /*device*/, Handle /*stream*/, std::byte* /*to*/, const std::byte*
 void zero(int /*device*/, Handle /*stream*/, std::byte* /*data*/, int64_t /*size*/) { refuse(); }
 void launch(int /*device*/, Handle /*stream*/, const cuda::Batch& /*batch*/) { refuse(); }
 void launch(int /*device*/, Handle /*stream*/, const cuda::StridedCopy& /*copy*/) { refuse(); }
-void launch(int /*device*/, Handle /*stream*/, const NormWork& /*work*/) { refuse(); }
+void launch(int /*device*/, Handle /*stream*/, const Step& /*step*/) { refuse(); }
 // clang-format on
 
 }  // namespace weightsync::gpu::driver

@@ -56,7 +56,7 @@ class Stream {
   void zero(std::byte* data, int64_t size) { driver::zero(device_, use(), data, size); }
   void launch(const cuda::Batches& batches);
   void launch(const cuda::StridedCopy& copy) { driver::launch(device_, use(), copy); }
-  void launch(const NormWork& work) { driver::launch(device_, use(), work); }
+  void launch(const Step& step) { driver::launch(device_, use(), step); }
 
   /// Keeps memory that queued work uses, until the stream has been drained.
   void hold(std::shared_ptr<const void> memory) { held_.insert(std::move(memory)); }

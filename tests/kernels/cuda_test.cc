@@ -305,6 +305,83 @@ TEST(CudaKernels, NormaliseRowsAndColumnsAsEveryCpuDoesWhereverTheyAreCut) {
   }
 }
 
+TEST(CudaKernels, UnpackAnyStretchOfAQuantisedWeightAsTheCpuDoes) {
+  for (int seed = 0; seed < 60; ++seed) {
+    Chance chance(seed);
+    const bool has_nibbles = seed % 3 > 0;
+    const bool is_nested = seed % 3 == 2;
+    Unpacking work{.first = chance.between(0, 300),
+                   .count = chance.between(1, 3000),
+                   .dtype = chance.castable(),
+                   .block = has_nibbles ? 32 << seed % 4 : chance.between(1, 99),
+                   .nested_block = 4};
+    const int64_t end = work.first + work.count;
+    const int64_t blocks = (end - 1) / work.block + 1;
+    const std::array arrays{chance.bytes(has_nibbles ? (end + 1) / 2 - work.first / 2 : work.count),
+                            is_nested ? chance.bytes(blocks) : chance.numbers(DType::kF32, blocks),
+                            chance.numbers(DType::kF32, 256),
+                            chance.numbers(DType::kF32, (blocks + 3) / 4)};
+    const auto with = [&](const std::array<const std::byte*, 4>& at, std::byte* out) {
+      const auto* table = reinterpret_cast<const float*>(at[2]);
+      work.codes = at[0];
+      work.out = reinterpret_cast<float*>(out);
+      work.absmax = at[1];
+      work.table = has_nibbles ? table : nullptr;
+      work.nested_table = work.nested_offset = is_nested ? table : nullptr;
+      work.nested_absmax = reinterpret_cast<const float*>(at[3]);
+      return work;
+    };
+    Bytes expected(4 * work.count);
+    cpu::run(with({arrays[0].data(), arrays[1].data(), arrays[2].data(), arrays[3].data()},
+                  expected.data()));
+    const std::vector<Buffer> held(arrays.begin(), arrays.end());
+    const Buffer out(poison(4 * work.count));
+    rig::run(with({held[0].data(), held[1].data(), held[2].data(), held[3].data()}, out.data()));
+    ASSERT_EQ(out.bytes(), expected) << "seed " << seed;
+  }
+}
+
+TEST(CudaKernels, QuantiseAnyRowsAndColumnsAsTheCpuDoes) {
+  for (int seed = 0; seed < 60; ++seed) {
+    Chance chance(seed);
+    const Blocks blocks{chance.between(1, 30), chance.between(1, 90), chance.between(1, 9),
+                        chance.between(1, 40)};
+    const int64_t column = chance.between(0, blocks.columns - 1);
+    const int64_t width = chance.between(1, blocks.columns - column);
+    const int64_t count = 2 * blocks.rows * width;
+    const int64_t scales = 2 * blocks.bands() * blocks.across();
+    Bytes peaks(4 * scales);
+    const Buffer held_peaks(peaks);
+    const auto compare = [&](Fp8Work::Kind kind, const Bytes& in, int64_t size) {
+      Bytes expected = poison(size);
+      const Buffer held(in);
+      const Buffer out(expected);
+      const bool of_blocks = kind == Fp8Work::kCombine || kind == Fp8Work::kScales;
+      Fp8Work work{kind,
+                   in.data(),
+                   expected.data(),
+                   of_blocks ? scales : count,
+                   reinterpret_cast<uint32_t*>(peaks.data()),
+                   column,
+                   {width, blocks.columns - width},
+                   blocks,
+                   seed % 2 == 0 ? DType::kF32 : DType::kBF16};
+      cpu::run(work);
+      std::tie(work.in, work.out) = std::pair(held.data(), out.data());
+      work.peaks = reinterpret_cast<uint32_t*>(held_peaks.data());
+      rig::run(work);
+      EXPECT_TRUE(out.bytes() == expected && held_peaks.bytes() == peaks) << "seed " << seed;
+    };
+    const Bytes values = chance.numbers(DType::kF32, count);
+    Bytes others(4 * scales);
+    scalar::store(others.data(), DType::kF32, chance.between(0, scales - 1), 300);
+    compare(Fp8Work::kMeasure, values, 0);
+    compare(Fp8Work::kCombine, others, 0);
+    compare(Fp8Work::kQuantise, values, count);
+    compare(Fp8Work::kScales, {}, 4 * scales);
+  }
+}
+
 TEST(CudaKernels, PackAndUnpackAStridedTensor) {
   for (const int size : {1, 2, 4, 8}) {
     // The transpose of the first 40 columns of a 50 by 41 matrix, from its element 7 on.

@@ -18,6 +18,7 @@ struct HostBlock {
   }
   void sync() {}
   void add(double* sum, double part) { *sum += part; }
+  void raise(uint32_t* peak, uint32_t part) { *peak = std::max(*peak, part); }
   void add(Tally* total, const Tally& part) {
     if (total != nullptr) *total += part;
   }
@@ -42,9 +43,13 @@ inline void run_on_host(const StridedCopy& copy) {
   for (uint32_t tile = 0; tile < copy.tiles(); ++tile) run_tile(block, copy, tile);
 }
 
-inline void run_on_host(const NormWork& work) {
+inline void run_on_host(const Step& step) {
   HostBlock block;
-  for (uint32_t tile = 0; tile < tiles_of(work); ++tile) run_tile(block, work, tile);
+  std::visit(
+      [&](const auto& work) {
+        for (uint32_t tile = 0; tile < tiles_of(work); ++tile) run_tile(block, work, tile);
+      },
+      step);
 }
 
 }  // namespace weightsync::cuda

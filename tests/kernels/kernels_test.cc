@@ -79,6 +79,21 @@ TEST_P(Kernels, EveryExponentRoundsAsInTheScalarCode) {
   }
 }
 
+TEST_P(Kernels, EveryExponentQuantisesAsInTheScalarCode) {
+  std::vector<float> values;
+  for (uint32_t upper = 0; upper < 1U << 13; ++upper) {
+    for (const uint32_t lower : {0U, 1U, 0x7ffffU})
+      values.push_back(std::bit_cast<float>(upper << 19 | lower));
+  }
+  std::erase_if(values, [](float value) { return std::isnan(value); });
+  std::vector<std::byte> codes(values.size());
+  GetParam().quantise(values.data(), std::ssize(values), 1, codes.data());
+  for (size_t i = 0; i < values.size(); ++i)
+    ASSERT_EQ(static_cast<uint32_t>(codes[i]), e4m3::rounded(values[i])) << values[i];
+  for (const int64_t count : {1, 15, 16, 1001})
+    EXPECT_EQ(GetParam().peak_of(values.data(), count), std::bit_cast<uint32_t>(values[count - 1]));
+}
+
 TEST_P(Kernels, TheFloorCastsAsACaptureDoes) {
   const auto values = Chance(0).numbers(DType::kF32, 1001);
   std::vector<std::byte> expected(values.size() / 2);

@@ -12,7 +12,7 @@ namespace weightsync::rig {
 std::shared_ptr<std::byte> allocate(size_t size);
 void copy(void* to, const void* from, size_t size);
 void run(const cuda::Batch& batch);
-void run(const NormWork& work);
+void run(const Step& step);
 void run(const cuda::StridedCopy& copy);
 
 }  // namespace weightsync::rig

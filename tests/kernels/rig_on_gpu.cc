@@ -26,8 +26,8 @@ void run(const cuda::Batch& batch) {
   check(cuda::launch(batch, nullptr));
 }
 
-void run(const NormWork& work) {
-  check(cuda::launch(work, nullptr));
+void run(const Step& step) {
+  check(cuda::launch(step, nullptr));
 }
 
 void run(const cuda::StridedCopy& copy) {

@@ -15,8 +15,8 @@ void run(const cuda::Batch& batch) {
   cuda::run_on_host(batch);
 }
 
-void run(const NormWork& work) {
-  cuda::run_on_host(work);
+void run(const Step& step) {
+  cuda::run_on_host(step);
 }
 
 void run(const cuda::StridedCopy& copy) {

@@ -1,6 +1,12 @@
 """Tiny real transformers architectures. Most matrices are square, which hides a wrong transpose."""
 
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import safetensors.torch
 import torch
+import torch.distributed as dist
 import transformers as hf
 
 TEXT = {"vocab_size": 67, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -15,9 +21,10 @@ def _qwen2_5_vl():
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"out_hidden_size": 16, "patch_size": 2, "fullatt_block_indexes": [0]}
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
+    is_old = hf.__version__.startswith("4.")
     return hf.Qwen2_5_VLForConditionalGeneration(
         hf.Qwen2_5_VLConfig(
-            text_config=TEXT | {"rope_parameters": rope},
+            text_config=TEXT | {"rope_scaling" if is_old else "rope_parameters": rope},
             vision_config=vision,
             image_token_id=IMAGE,
             vision_start_token_id=START,
@@ -47,6 +54,9 @@ def _deepseek_v3():
 
 _BUILDERS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, attention_bias=True)),
+    "deep_and_tied": lambda: hf.LlamaForCausalLM(
+        hf.LlamaConfig(**TEXT | {"num_hidden_layers": 4, "tie_word_embeddings": True})
+    ),
     "qwen3": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**TEXT, head_dim=8)),
     "gemma3": lambda: hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**TEXT, head_dim=8)),
     "gpt2": lambda: hf.GPT2LMHeadModel(
@@ -75,6 +85,15 @@ def build(name, seed=0):
     return _BUILDERS[name]().eval()
 
 
+def as_saved(model, ties=()):
+    """What save_pretrained writes, and of `ties` those that it leaves out as tied."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(dist, "is_initialized", bool):
+        model.save_pretrained(folder)  # as in a process of its own
+        saved = safetensors.torch.load(Path(folder, "model.safetensors").read_bytes())
+    tied = {name: tensor for name, tensor in model.state_dict().items() if name in ties}
+    return {name: tied[name] for name in tied.keys() - saved.keys()} | saved
+
+
 def inputs_for(name):
     pixels = torch.randn(96, generator=torch.Generator().manual_seed(0))
     if name == "t5":
@@ -87,3 +106,12 @@ def inputs_for(name):
         image = {"pixel_values": pixels.view(4, 24), "image_grid_thw": torch.tensor([[1, 2, 2]])}
         return {"input_ids": tokens, **image}
     return {"input_ids": TOKENS}
+
+
+@torch.no_grad()
+def logits_of(model, architecture):
+    return model(**inputs_for(architecture)).logits
+
+
+def assert_computes(model, architecture, expected):
+    torch.testing.assert_close(logits_of(model, architecture), expected, rtol=1e-3, atol=2e-4)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial
 
 import models
 import outside
@@ -207,8 +207,8 @@ def a_module_without_its_fsdp_unit_is_refused_unless_it_has_its_shards(folder):
 @case
 def unknown_sharding_is_refused_by_name(folder):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    with pytest.raises(weightsync.Error, match=r"columns is placed as \(Shard\(dim=1\)"):
-        weightsync.Publisher({"columns": distribute_tensor(torch.ones(4, 8), mesh, [Shard(1)])})
+    with pytest.raises(weightsync.Error, match=r"terms is placed as \(Partial"):
+        weightsync.Publisher({"terms": DTensor.from_local(torch.ones(4, 8), mesh, [Partial()])})
 
 
 @case

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import architectures
 import ranks
 import weightsync
+from architectures import assert_computes, logits_of
 from reference import assert_same
 from wrappings import fsdp1, fsdp2
 
@@ -38,6 +39,7 @@ TRAINERS = {
     "tied_embeddings": ("gemma3", TIED),
     "several": ("llama", ALL, ATTENTION | {"r": 2, "lora_bias": True}),
     "several_with_dora": ("llama", DORA, ATTENTION, DORA | {"r": 2}),
+    "vision_and_text": ("qwen2_5_vl", ALL),
     **{name: (name, EXPERTS) for name in ("mixtral", "qwen3_moe", "gpt_oss")},
     "deepseek_v3": ("deepseek_v3", EXPERTS | {"target_modules": ["kv_b_proj", "o_proj"]}),
 }
@@ -56,15 +58,6 @@ def trained(architecture, *settings):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1 * parameter.requires_grad)
     return model.eval()
-
-
-@torch.no_grad()
-def logits_of(model, architecture):
-    return model(**architectures.inputs_for(architecture)).logits
-
-
-def assert_computes(model, architecture, expected):
-    torch.testing.assert_close(logits_of(model, architecture), expected, rtol=1e-3, atol=2e-4)
 
 
 @functools.cache
@@ -91,6 +84,7 @@ def check(name, wrap, folder):
         saved = publisher.publish(1, save=True).wait().checkpoint
     if dist.get_rank() == 0:
         assert_computes(engine, architecture, expected)
+        assert_same(alone, architectures.as_saved(engine, ties=alone))
         assert_computes(type(engine).from_pretrained(saved), architecture, expected)
 
 
@@ -155,10 +149,20 @@ def test_dora_is_right_to_a_rounding_at_any_size_of_weight(scale):
     torch.testing.assert_close(found, (gains[:, None] * merged).float(), rtol=1e-6, atol=1e-8)
 
 
-def test_an_engine_with_a_fresh_dora_is_refused_as_it_would_rescale_the_weights(receive):
+def test_an_engine_with_a_fresh_dora_is_refused_as_it_would_rescale_the_weights(
+    receive, publish_to
+):
     engine = peft.get_peft_model(architectures.build("llama"), peft.LoraConfig(**DORA))
     with pytest.raises(weightsync.Error, match="active LoRA adapter in the engine"):
-        receive(engine)
+        publish_to(architectures.build("llama"), receive(engine)).publish(1).wait()
+
+
+def test_weights_that_stay_tied_when_their_source_has_left_them_are_saved(publish_to, tmp_path):
+    model = trained("t5", {"target_modules": ["q"], "modules_to_save": ["shared"]})
+    saved = publish_to(model, checkpoints=tmp_path).save(1).wait().checkpoint
+    assert_computes(
+        type(model.get_base_model()).from_pretrained(saved), "t5", logits_of(model, "t5")
+    )
 
 
 @pytest.mark.parametrize(

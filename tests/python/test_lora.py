@@ -118,7 +118,7 @@ def test_an_engine_with_a_live_adapter_is_refused_and_one_with_a_fresh_one_is_no
 ):
     model = models.with_lora(models.llama())
     with pytest.raises(weightsync.Error, match="active LoRA adapter in the engine"):
-        receive(models.with_lora(models.llama(1)))
+        publish_to(model, receive(models.with_lora(models.llama(1))))
     engine = models.with_lora(models.llama(1), init_lora_weights=True)
     publish_to(model, receive(engine)).publish(1).wait()
     assert_computes_as(engine, model)

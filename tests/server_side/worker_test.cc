@@ -9,7 +9,12 @@ namespace {
 class Followers : public testing::Test {
  protected:
   void SetUp() override {
-    const Json opened = call("open", 0, {{"senders", 1}, {"leaders", {0}}, {"transport", "tcp"}});
+    const Json opened = call("open", 0,
+                             {{"senders", 1},
+                              {"leaders", {0}},
+                              {"kept", Json::array()},
+                              {"kept_slots", Json::array()},
+                              {"transport", "tcp"}});
     sender = tcp_transport().dial({"127.0.0.1", key}, opened["address"], after(10));
     call("accept", 0);
   }

@@ -30,6 +30,28 @@ void relocate(cuda::Job& job) {
   relocate(job.update.right, 0);
 }
 
+template <typename... Types>
+void find(Types*&... pointers) {
+  const auto one = []<typename T>(T*& at) {
+    if (at != nullptr) at = std::bit_cast<T*>(reach(std::bit_cast<std::byte*>(at), 1));
+  };
+  (one(pointers), ...);
+}
+
+void relocate(NormWork& work) {
+  work.in = reach(work.in, work.count);
+  find(work.out, work.sums, work.gains);
+}
+
+void relocate(Unpacking& work) {
+  find(work.codes, work.out, work.table, work.absmax, work.nested_table, work.nested_absmax,
+       work.nested_offset);
+}
+
+void relocate(Fp8Work& work) {
+  find(work.in, work.out, work.peaks);
+}
+
 }  // namespace
 
 void copy(int /*device*/, Handle stream, std::byte* to, const std::byte* from, int64_t size) {
@@ -60,17 +82,12 @@ void launch(int /*device*/, Handle stream, const cuda::StridedCopy& copy) {
   });
 }
 
-void launch(int /*device*/, Handle stream, const NormWork& work) {
+void launch(int /*device*/, Handle stream, const Step& step) {
   stand_in::may_fail("launch a kernel");
-  if (work.count == 0) stand_in::breach("a kernel was launched with no blocks");
-  stand_in::enqueue(stream, [own = work]() mutable {
-    const auto find = []<typename T>(T*& at) {
-      if (at != nullptr) at = reinterpret_cast<T*>(reach(reinterpret_cast<std::byte*>(at), 1));
-    };
-    own.in = reach(own.in, own.count);
-    find(own.out);
-    find(own.sums);
-    find(own.gains);
+  if (std::visit([](const auto& work) { return work.count == 0; }, step))
+    stand_in::breach("a kernel was launched with no blocks");
+  stand_in::enqueue(stream, [own = step]() mutable {
+    std::visit([](auto& work) { relocate(work); }, own);
     cuda::run_on_host(own);
   });
 }

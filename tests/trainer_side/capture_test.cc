@@ -25,10 +25,11 @@ TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
       const Model model = example.on_rank(crew.rank());
       model.check();
       const Deal deal(model, positions, Deal::kDealtOut);
-      std::vector<Target> targets(found.size());
-      for (size_t i = 0; i < found.size(); ++i)
-        targets[i] = {i, found[i].data() + 2 * deal.piece(i, crew.rank()).first, DType::kBF16};
-      const auto result = Capturer(group, int64_t{1} << (seed % 17)).capture(model, deal, targets);
+      std::vector<std::byte*> outs(found.size());
+      for (size_t i = 0; i < found.size(); ++i) outs[i] = found[i].data();
+      const Order order = order_into(model, deal, crew.rank(), outs);
+      const auto result =
+          Capturer(group, int64_t{1} << (seed % 17)).capture(model, deal, order, nullptr);
       const std::lock_guard lock(mutex);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.tallies[i].sum;
     });

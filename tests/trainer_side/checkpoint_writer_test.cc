@@ -30,7 +30,7 @@ class Checkpoints : public testing::Test {
       SnapshotReader reader;
       write(crew,
             *Snapshots(crew, capturers)
-                 .capture(roll, model.manifest(), Placement::kAnywhere)
+                 .capture(roll, own_form(model, {}), Placement::kAnywhere)
                  .captured,
             reader);
     });

@@ -5,10 +5,19 @@
 
 #include "kernels/cpu/kernels.h"
 #include "tests/cards.h"
-#include "tests/chance.h"
+#include "tests/regions.h"
 #include "trainer_side/capture.h"
 
 namespace weightsync::trainer_side {
+
+/// For a capture of the whole model in bf16, to whole tensors at these addresses.
+inline Order order_into(const Model& model, const Deal& deal, int rank,
+                        const std::vector<std::byte*>& outs) {
+  const SharedForm form = own_form(model, {DType::kBF16});
+  std::vector<int64_t> places(outs.size());
+  std::ranges::transform(outs, places.begin(), std::bit_cast<int64_t, std::byte*>);
+  return order_within(model, form, deal, rank, {}, form->breaks.back(), places);
+}
 
 /// Random tensors, adapters and shardings, with what one pass over each whole tensor gives.
 class Example {
@@ -41,12 +50,42 @@ class Example {
 
   Positions positions(int rank) const { return {rank % shards_}; }
 
+  /// These take several blocks of FP8 and of scratch memory. Nothing is expected of them.
+  void add_large() {
+    for (const bool is_quantised : {false, true}) {
+      const int64_t rows = 2 * chance_.between(100, 200);
+      const int64_t columns = chance_.between(130, 400);
+      ModelTensor& tensor = whole_.tensors.emplace_back(ModelTensor{make(rows, columns)});
+      tensor.adapters.push_back({make(3, columns), make(rows, 3), false, 0.5F});
+      if (chance_.between(0, 1) == 0) tensor.adapters.back().magnitude = make(rows, 1);
+      if (!is_quantised) continue;
+      tensor.sharding = {.chunk = (rows * columns / shards_ + 2) / 2 * 2};
+      tensor.view =
+          TensorView::contiguous(memory_.emplace_back(chance_.bytes(rows * columns / 2)).data(),
+                                 DType::kU8, {rows * columns / 2});
+      arrays_ = chance_.numbers(DType::kF32, 16 + rows * columns / 64 + 1);
+      tensor.quantised = {.table = reinterpret_cast<float*>(arrays_.data()),
+                          .dtype = tensor.info.dtype,
+                          .block = 64,
+                          .absmax = &arrays_[64]};
+    }
+  }
+
+  Model unsharded() const {
+    Model model = whole_;
+    for (ModelTensor& tensor : model.tensors) {
+      tensor.sharding = {};
+      for_each_factor(tensor, [](Holding& factor) { factor.sharding = {}; });
+    }
+    return model;
+  }
+
   Model on_rank(int rank, Device device = {}) const {
     Model model = whole_;
     model.device = device;
     model.positions = positions(rank);
     for (ModelTensor& tensor : model.tensors) {
-      cut(tensor, model);
+      tensor.quantised ? cut_codes(tensor, *tensor.quantised, model) : cut(tensor, model);
       for_each_factor(tensor, [&](Holding& factor) { cut(factor, model); });
     }
     return model;
@@ -63,7 +102,11 @@ class Example {
     const int64_t rows = chance_.between(2, 12);
     const int64_t columns = chance_.between(1, 9) * (chance_.between(0, 1) == 0 ? 8 : 3);
     ModelTensor tensor{make(experts * rows, columns)};
-    if (kind == 2) tensor.info.shape = {experts, rows, columns};
+    if (kind == 2) {
+      tensor.info.shape = {experts, rows, columns};
+      for (Split& split : tensor.sharding.splits)
+        split.dimension += static_cast<int>(chance_.between(0, 1));
+    }
     if (kind == 3)
       tensor.tokens.push_back({make(2, columns), {rows - 1, chance_.between(0, rows - 2)}});
     const bool transposed = kind == 1 || (kind == 2 && chance_.between(0, 1) == 0);
@@ -76,28 +119,27 @@ class Example {
     }
     whole_.tensors.push_back(tensor);
 
-    tensor.sharding = {};
-    for_each_factor(tensor, [](Holding& factor) { factor.sharding = {}; });
-    const Model model{{tensor}};
-    const Target target{0, expected.emplace_back(tensor.info.count() * 2).data(), DType::kBF16};
+    const Model model{{unsharded().tensors.back()}};
+    const Deal deal(model, {{}}, Deal::kDealtOut);
+    const Order order =
+        order_into(model, deal, 0, {expected.emplace_back(tensor.info.count() * 2).data()});
     Alone alone;
-    sums.push_back(Capturer(alone)
-                       .capture(model, Deal(model, {{}}, Deal::kDealtOut), {&target, 1})
-                       .tallies[0]
-                       .sum);
+    sums.push_back(Capturer(alone).capture(model, deal, order, nullptr).tallies[0].sum);
   }
 
   Holding make(int64_t rows, int64_t columns) {
     const DType dtype = chance_.castable();
     std::byte* data = memory_.emplace_back(chance_.numbers(dtype, rows * columns)).data();
     const int64_t offset = chance_.between(0, 100);
-    const std::array<Sharding, 3> shardings{
+    const Split split{0, static_cast<int>(chance_.between(0, 1)), chance_.between(1, 3), shards_};
+    const std::array<Sharding, 4> shardings{
         {{},
+         {.splits = {split}},
          {.chunk = (rows + shards_ - 1) / shards_ * columns},
          {.offset = offset,
           .chunk = (offset + rows * columns) / shards_ + chance_.between(1, 99)}}};
     return {.info = {{cat("t", memory_.size())}, {rows, columns}, dtype},
-            .sharding = shardings[chance_.between(0, 2)],
+            .sharding = shardings[chance_.between(0, 3)],
             .view = TensorView::contiguous(data, dtype, {rows, columns})};
   }
   static Matrix matrix(const Holding& factor) {
@@ -105,22 +147,42 @@ class Example {
   }
   // A copy, so that a read outside the piece cannot find the right values.
   void cut(Holding& holding, const Model& model) const {
-    const Range held = holding.sharding.held(holding.info.count(), model.positions);
-    std::vector<std::byte> bytes(held.count * size_of(holding.info.dtype));
-    holding.view.read(held.first, held.count, bytes.data());
+    const Share held = holding.sharding.held(holding.info.shape, model.positions);
+    const int64_t size = size_of(holding.info.dtype);
+    std::vector<std::byte> bytes(held.elements() * size);
+    // Each dimension's indices ascend, and so do the elements'.
+    std::set<int64_t> indices;
+    for (const Box& box : held.boxes) {
+      for (const int64_t index : indices_of(box.region, holding.info.shape)) indices.insert(index);
+    }
+    if (indices.empty()) holding.view.read(held.first, held.count, bytes.data());
+    int64_t done = 0;
+    for (const int64_t index : indices) holding.view.read(index, 1, &bytes[size * done++]);
+    holding.view = copy_of(bytes, holding.info.dtype, model.device);
+  }
+  void cut_codes(Holding& holding, Unpacking& unpacking, const Model& model) const {
+    const Share held = holding.sharding.held(holding.info.shape, model.positions);
+    const std::byte* codes = holding.view.data;
+    holding.view =
+        copy_of({codes + held.first / 2, codes + held.end() / 2}, DType::kU8, model.device);
+    const std::byte* arrays = copy_of(arrays_, DType::kU8, model.device).data;
+    unpacking.table = reinterpret_cast<const float*>(arrays);
+    unpacking.absmax = arrays + 64;
+  }
+  TensorView copy_of(const std::vector<std::byte>& bytes, DType dtype, Device device) const {
     const std::lock_guard lock(mutex_);
     std::byte* data =
-        model.device.is_gpu()
-            ? on_cards_.emplace_back(gpu::allocate(model.device.index, std::ssize(bytes)))->data()
+        device.is_gpu()
+            ? on_cards_.emplace_back(gpu::allocate(device.index, std::ssize(bytes)))->data()
             : memory_.emplace_back(bytes.size()).data();
-    cards::put(model.device, data, bytes);
-    holding.view = TensorView::contiguous(data, holding.info.dtype, {held.count});
-    holding.view.device = model.device;
+    cards::put(device, data, bytes);
+    return {data, dtype, {std::ssize(bytes) / size_of(dtype)}, {1}, device};
   }
 
   Chance chance_;
   int shards_;
   Model whole_;
+  std::vector<std::byte> arrays_;  // the table of the quantised weight, and then its absmax
   mutable std::mutex mutex_;
   mutable std::deque<std::vector<std::byte>> memory_;
   mutable std::vector<std::shared_ptr<Memory>> on_cards_;

@@ -270,24 +270,21 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
       std::vector<std::byte*> outs;
       for (const TensorView& view : area->views(manifest)) outs.push_back(view.data);
       gpu::Stream stream(device.index);
-      FullTensors(
-          trainer, [&] { return model; }, DType::kBF16)
+      FullTensors(trainer, [&] { return model; }, {DType::kBF16})
           .fill(0, outs, stream.use(), gpu::soon());
       for (size_t i = 0; i < outs.size(); ++i)
         EXPECT_EQ(cards::get(device, outs[i], manifest[i].bytes()), example.expected[i]) << seed;
 
       stream.zero(area->memory->data(), area->memory->size());
       const Deal deal(model, crew.gather(model.positions), Deal::kDealtOut);
-      std::vector<Target> targets(outs.size());
-      for (size_t i = 0; i < outs.size(); ++i)
-        targets[i] = {i, outs[i] + 2 * deal.piece(i, crew.rank()).first, DType::kBF16};
+      const Order order = order_into(model, deal, crew.rank(), outs);
       gpu::Tallies tallies;
       GpuCapturer capturer(crew, trainer, int64_t{1} << seed % 12, int64_t{1} << seed % 11);
-      const auto queued = capturer.capture(model, deal, targets, stream, tallies);
+      const auto queued = capturer.capture(model, deal, order, nullptr, stream, tallies);
       stream.drain(gpu::soon());
       for (size_t i = 0; i < outs.size(); ++i) {
         DigestSum total;
-        for (const DigestSum& part : crew.gather(queued.tallies[i].sum)) total += part;
+        for (const DigestSum& part : crew.gather(queued.tallies()[i].sum)) total += part;
         EXPECT_EQ(total, example.sums[i]) << "seed " << seed;
       }
     });

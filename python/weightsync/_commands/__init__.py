@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parts = bench.add_mutually_exclusive_group()
     parts.add_argument(
-        "--only", choices=("sync", "slices", "dora", "pause", "kernel", "memory"), help="one part"
+        "--only",
+        choices=("sync", "slices", "variants", "pause", "kernel", "memory"),
+        help="one part",
     )
     parts.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")
     bench.add_argument("--rounds", type=_whole(1, 1000), default=9, help="for each median (9)")

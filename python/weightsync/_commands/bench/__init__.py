@@ -12,15 +12,14 @@ import torch
 
 from weightsync import _native
 from weightsync._commands import workers
-from weightsync._commands.bench import kernel, on_gpu, sliced
+from weightsync._commands.bench import kernel, on_gpu, sliced, variants
 from weightsync._commands.bench.engine import Engine
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
-from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
+from weightsync._commands.bench.workload import CASES, RANKS, WARM_UP, Case, llama
 from weightsync._commands.workers import Workers
 
 TRANSPORTS = ("shm", "tcp")
-WARM_UP = 2  # rounds, which fill both snapshots' pages
 
 
 def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
@@ -37,8 +36,8 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
         _sync(tiny, rounds, elements)
     if only in (None, "slices"):
         _slices(tiny, rounds)
-    if only in (None, "dora"):
-        _dora(tiny, rounds)
+    if only in (None, "variants"):
+        variants.run(tiny, rounds)
     if only in (None, "pause"):
         _pause(tiny, 10 * rounds)
     if only in (None, "memory"):
@@ -104,27 +103,6 @@ def _slices(tiny: bool, rounds: int) -> None:
             alone, together, moved = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
             wire = (mb(moved), f"{moved / held:.3f}") if transport == "tcp" else ("", "")
             row(transport, ms(alone), ms(together), mb(held), *wire)
-
-
-def _dora(tiny: bool, rounds: int) -> None:
-    peaks = ("a rank's peak with LoRA", "with DoRA")
-    table("DoRA beside plain LoRA, over shm", "trainer", "LoRA", "DoRA", "ratio", *peaks)
-    for fsdp in (1, 2):
-        with contextlib.ExitStack() as stack:
-            trainers, baselines = [], []
-            for dora in (False, True):
-                engine, ranks, folder = stack.enter_context(processes(Case(fsdp, True, dora), tiny))
-                baselines.append(ranks.call("baseline"))
-                connect(engine, ranks, "shm", folder)
-                trainers.append(ranks)
-            samples = []
-            for _ in range(WARM_UP + rounds):
-                for ranks in trainers:
-                    ranks.call("change")
-                samples.append([max(ranks.call("seconds_of", "shm", 0)) for ranks in trainers])
-            extra = list(map(_most_above, (ranks.call("peak") for ranks in trainers), baselines))
-        plain, with_dora = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
-        row(f"FSDP{fsdp}", ms(plain), ms(with_dora), f"{with_dora / plain:.2f}", *map(mb, extra))
 
 
 def _publish(ranks: Workers, transport: str, versions: int, save: bool = False) -> list[float]:

@@ -26,7 +26,11 @@ class Trainer:
 
     def connect(self, transport: str, url: str, folder: Path, way: str = "") -> None:
         self._publishers[way or transport] = Publisher(
-            self._model, engines=[url], transport=transport, checkpoints=folder
+            self._model,
+            engines=[url],
+            transport=transport,
+            checkpoints=folder,
+            merge=self._case.merge,
         )
 
     def connect_loop(self, port: int, store: str) -> None:

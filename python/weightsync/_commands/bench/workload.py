@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 RANKS = 2
+WARM_UP = 2  # rounds, which fill both snapshots' pages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +22,12 @@ class Case:
     fsdp: int
     lora: bool
     dora: bool = False
+    nf4: bool = False
+    fp8: bool = False
+    merge: bool = True
 
     def __str__(self) -> str:
-        adapter = f", {'DoRA' if self.dora else 'LoRA'} r=16" if self.lora else ""
-        return f"FSDP{self.fsdp}{adapter}"
+        return f"FSDP{self.fsdp}{', LoRA r=16' if self.lora else ''}"
 
 
 CASES = [Case(fsdp, lora) for lora in (False, True) for fsdp in (1, 2)]
@@ -44,14 +47,38 @@ def llama(tiny: bool, dtype: torch.dtype) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
+def with_lora(model: Any, case: Case) -> Any:
+    lora = peft.LoraConfig(
+        r=16, target_modules="all-linear", init_lora_weights=False, use_dora=case.dora
+    )
+    return peft.get_peft_model(model, lora)
+
+
+def _in_nf4(model: Any) -> Any:
+    """FSDP needs the codes stored in the dtype of the other parameters."""
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_quant_storage=torch.float32,
+    )
+    transformers.logging.disable_progress_bar()
+    return type(model).from_pretrained(
+        None,
+        config=model.config,
+        state_dict=model.state_dict(),
+        quantization_config=nf4,
+        device_map="cpu",
+    )
+
+
 def sharded(case: Case, tiny: bool) -> Any:
     model = llama(tiny, torch.float32)
+    if case.nf4:
+        model = _in_nf4(model)
     layers = list(model.model.layers)
     if case.lora:
-        lora = peft.LoraConfig(
-            r=16, target_modules="all-linear", init_lora_weights=False, use_dora=case.dora
-        )
-        model = peft.get_peft_model(model, lora)
+        model = with_lora(model, case)
     if case.fsdp == 1:
         warnings.filterwarnings("ignore", ".* has both parameters with requires_grad")
         return FullyShardedDataParallel(

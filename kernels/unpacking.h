@@ -1,0 +1,47 @@
+// The values of a weight that bitsandbytes has quantised, on any device.
+#pragma once
+
+#include "kernels/scalar.h"
+
+namespace weightsync {
+
+/// Writes elements [first, first + count) of the weight to `out`. The other arrays are whole.
+struct Unpacking {
+  const std::byte* codes = nullptr;  // at the byte of element `first`
+  float* out = nullptr;
+  int64_t first = 0;
+  int64_t count = 0;
+
+  /// The meaning of each 4-bit code, of which a byte's upper one comes first. With no table, a code
+  /// is a signed byte.
+  const float* table = nullptr;
+  DType dtype = DType::kF32;  // to which 4-bit values are rounded
+  int64_t block = 0;          // the elements that share an absmax
+  /// In fp32, or if there is a nested table, as codes of a byte.
+  const std::byte* absmax = nullptr;
+  const float* nested_table = nullptr;
+  const float* nested_absmax = nullptr;
+  const float* nested_offset = nullptr;
+  int64_t nested_block = 0;
+
+  constexpr int64_t per_byte() const { return table != nullptr ? 2 : 1; }
+
+  constexpr float absmax_of(int64_t index) const {
+    const void* plain = absmax;
+    if (nested_table == nullptr) return static_cast<const float*>(plain)[index];
+    return nested_table[static_cast<int>(absmax[index])] * nested_absmax[index / nested_block] +
+           *nested_offset;
+  }
+  constexpr int nibble_of(int64_t element) const {
+    const auto byte = static_cast<int>(codes[element / 2 - first / 2]);
+    return element % 2 == 0 ? byte >> 4 : byte & 15;
+  }
+  constexpr float nibble_value(int code, float largest) const {
+    return scalar::rounded(table[code] * largest, dtype);
+  }
+  static constexpr float byte_value(std::byte code, float largest) {
+    return static_cast<float>(static_cast<int8_t>(code)) * largest * (1.0F / 127);
+  }
+};
+
+}  // namespace weightsync

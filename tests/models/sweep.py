@@ -1,0 +1,102 @@
+"""Publishes every causal language model that transformers can build small, with LoRA on it.
+
+The unmerged trainer's logits are the oracle for the engine's and the checkpoint's, and
+save_pretrained for the names and bytes. Arguments pick model types.
+"""
+
+import collections
+import re
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import peft
+import safetensors.torch
+import torch
+import transformers as hf
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import small
+import weightsync
+
+LEAST_SHARE = 0.95
+
+
+def with_lora(model):
+    """On each plain linear layer that the forward pass calls, as only those can be trained."""
+    called, head = set(), model.get_output_embeddings()
+    hooks = [
+        layer.register_forward_hook(lambda *_, name=name: called.add(name))
+        for name, layer in model.named_modules()
+        if type(layer) in (torch.nn.Linear, hf.pytorch_utils.Conv1D) and layer is not head
+        if not re.search(r"(mixer|mamba)\.out_proj$", name)  # which PEFT refuses
+        if "lm_head" not in name
+    ]
+    small.logits_of(model)
+    for hook in hooks:
+        hook.remove()
+    if not called:
+        return model
+    config = peft.LoraConfig(r=2, target_modules=sorted(called), init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval()
+
+
+def tensors_in(folder):
+    return safetensors.torch.load_file(Path(folder, "model.safetensors"))
+
+
+def assert_computes(model, expected):
+    tolerance = 1e-3 * float(expected.abs().max())
+    torch.testing.assert_close(small.logits_of(model), expected, rtol=0, atol=tolerance)
+
+
+def check(build, folder):
+    model, engine = with_lora(build(0)), build(1)
+    expected = small.logits_of(model)
+    assert not torch.allclose(small.logits_of(engine), expected)
+    with (
+        weightsync.Receiver(engine, listen="127.0.0.1:0") as receiver,
+        weightsync.Publisher(model, engines=receiver.url, checkpoints=folder) as publisher,
+    ):
+        saved = publisher.publish(1, save=True).wait().checkpoint
+    assert_computes(engine, expected)
+    engine.save_pretrained(folder / "theirs")
+    ours, theirs = tensors_in(saved), tensors_in(folder / "theirs")
+    assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
+    assert all(ours[name].equal(theirs[name]) for name in ours)
+    assert_computes(type(engine).from_pretrained(saved, dtype=torch.float32), expected)
+
+
+def outcome_of(kind):
+    build = small.build(kind)
+    if build is None:
+        return "not built", ""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            check(build, Path(folder))
+        except weightsync.Error as error:
+            return "refused", str(error)
+        except Exception:
+            return "wrong", traceback.format_exc(limit=-2)
+    return "right", ""
+
+
+def main(kinds):
+    warnings.simplefilter("ignore")
+    hf.logging.set_verbosity(hf.logging.CRITICAL)
+    hf.logging.disable_progress_bar()
+    counts = collections.Counter()
+    for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        outcome, detail = outcome_of(kind)
+        counts[outcome] += 1
+        if outcome != "right":
+            print(f"{kind}: {outcome}. {detail}", flush=True)
+    print(f"transformers {hf.__version__}:", ", ".join(f"{n} {what}" for what, n in counts.items()))
+    built = counts.total() - counts["not built"]
+    return int(counts["wrong"] > 0 or counts["right"] < max(LEAST_SHARE * built, 1))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
