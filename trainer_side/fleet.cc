@@ -122,8 +122,8 @@ void Fleet::connect(Group& group, const Roll& roll, const Encoding& encoding, De
 SharedForm Fleet::form(const Model& model, const Encoding& encoding) const {
   if (form_key(model) == planned_for_) return form_;
   std::vector<PlannedEngine> copies(links_.size());
-  std::vector<PlannedEngine*> engines;
-  for (const Link& link : links_) engines.push_back(&(copies[engines.size()] = link.planned));
+  std::vector<PlannedEngine*> engines(links_.size());
+  for (size_t i = 0; i < links_.size(); ++i) engines[i] = &(copies[i] = links_[i].planned);
   try {
     return form_for(model, engines, encoding);
   } catch (const Error&) {

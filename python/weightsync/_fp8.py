@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from weightsync._errors import Error
+from weightsync._errors import CheckpointError, Error
 from weightsync._tensors import CASTABLE, NAMES, Info
 
 
@@ -51,7 +51,7 @@ def _warn_of_ragged_blocks(shapes: dict[str, Sequence[int]]) -> None:
             )
 
 
-def config_for(manifest: list[Info], in_memory: dict[str, str]) -> dict[str, Any] | None:
+def config_for(manifest: list[Info], in_memory: dict[str, list[str]]) -> dict[str, Any] | None:
     """vLLM looks for layers by their stored names, and transformers by those in memory."""
     infos = {name: info for info in manifest for name in info[0]}
     coded = {name: info[1] for name, info in infos.items() if info[2] == "F8_E4M3"}
@@ -62,11 +62,16 @@ def config_for(manifest: list[Info], in_memory: dict[str, str]) -> dict[str, Any
         each
         for name, info in infos.items()
         if len(info[1]) > 1 and name.removesuffix("_inv").removesuffix("_scale") not in coded
-        for each in (name, in_memory.get(name, name))
+        for each in (name, *in_memory.get(name, ()))
         if each.endswith((".weight", "_proj"))
     ]
     plain = list(dict.fromkeys(name.rpartition(".")[0] for name in dense))
     if of_blocks:
+        if name := next((name for name in infos if name.endswith(".scale")), None):
+            raise CheckpointError(
+                f"transformers would take {name} for the scales of FP8 blocks. Give Checkpoints "
+                "another dtype"
+            )
         _warn_of_ragged_blocks(coded)
         blocks = {"fmt": "e4m3", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
         return {"quant_method": "fp8", **blocks, "modules_to_not_convert": plain}

@@ -24,6 +24,7 @@ _HOLDERS = (
     ("pytorch_lightning", "LightningModule"),
     ("composer.models", "ComposerModel"),
 )
+_PLAINLY_NAMED = re.compile(r"((?!weight).)*\bweight")
 _ROUTERS = re.compile(r"(^|\.)(lm_head|gate|router|shared_expert_gate)$")
 
 
@@ -127,13 +128,13 @@ class Names:
             self.skipped.add(name)
 
     def _stored_linears(self, walk: Walk) -> Iterable[str]:
-        """Loaders find no scales for experts that are stored as a stack."""
+        """Those that transformers finds the scales of, which it does by their names."""
         for name in _linears(walk):
-            is_stack = not name.endswith(".weight") and name != "weight"
-            if not is_stack:
-                yield from self.stored_names(name)
-            elif all(len(move.shape) == 2 for move in self.moves.get(name, ())):
-                yield from (move.name for move in self.moves.get(name, ()))
+            is_stack = not name.endswith("weight")
+            if is_stack == (name in self.moves):
+                names = self.stored_names(name)
+                if all(_PLAINLY_NAMED.fullmatch(each) for each in names):
+                    yield from names
 
     def _table(self, walk: Walk) -> dict[str, Any]:
         """As in sync/conversions.h."""

@@ -57,7 +57,12 @@ class Wrapper:
                 raise CheckpointError(f"{path} names {name!r}, which the model lacks") from None
             if isinstance(layer, self.cls):
                 raise Error(f"{name} is wrapped in a {self.cls.__name__} already")
-            wrapped[name] = self.wrap(layer, settings)
+            try:
+                wrapped[name] = self.wrap(layer, settings)
+            except Exception as error:  # the user's function has exceptions of its own
+                raise CheckpointError(
+                    f"{path} has settings for {name} that fail: {error}"
+                ) from error
         for name, wrapper in sorted(wrapped.items(), reverse=True):  # from the inside out
             if not name:
                 return wrapper

@@ -66,10 +66,10 @@ class Sidecars:
             del config.quantization_config
             vars(config).pop("_pre_quantization_dtype", None)
         self._require_whole(described, config, manifest)
-        in_memory = {new: old for old, new in renamed.items()} | {
-            move.name: old for old, moves in described.names.moves.items() for move in moves
-        }
-        in_memory = {new: old.removeprefix(prefix) for new, old in in_memory.items()}
+        in_memory = collections.defaultdict(list)
+        moved = ((old, move.name) for old, moves in described.names.moves.items() for move in moves)
+        for old, new in (*renamed.items(), *moved):
+            in_memory[new].append(old.removeprefix(prefix))
         if method in (None, "bitsandbytes") and (fp8 := _fp8.config_for(manifest, in_memory)):
             config.quantization_config = fp8
         if departures := described.names.departures:

@@ -1,10 +1,13 @@
 """Publishes every causal language model that transformers can build small, with LoRA on it.
 
 The unmerged trainer's logits are the oracle for the engine's and the checkpoint's, and
-save_pretrained for the names and bytes. Arguments pick model types.
+save_pretrained for the names and bytes. Each is also saved in FP8, and loaded.
+Arguments pick model types.
 """
 
 import collections
+import contextlib
+import io
 import re
 import sys
 import tempfile
@@ -52,7 +55,7 @@ def assert_computes(model, expected):
     torch.testing.assert_close(small.logits_of(model), expected, rtol=0, atol=tolerance)
 
 
-def check(build, folder):
+def check_lora(build, folder):
     model, engine = with_lora(build(0)), build(1)
     expected = small.logits_of(model)
     assert not torch.allclose(small.logits_of(engine), expected)
@@ -69,8 +72,29 @@ def check(build, folder):
     assert_computes(type(engine).from_pretrained(saved, dtype=torch.float32), expected)
 
 
-def outcome_of(kind):
-    build = small.build(kind)
+def check_fp8(build, folder):
+    """Weights are compared, as some small models are too sensitive for their logits to tell."""
+    model = build(0)
+    for scales in ("block", "channel"):
+        options = {"checkpoints": folder / scales, "dtype": weightsync.Fp8(scales)}
+        with weightsync.Publisher(model, **options) as publisher:
+            saved = publisher.save(1).wait().checkpoint
+        try:
+            found, notes = type(model).from_pretrained(
+                saved, dtype=torch.float32, output_loading_info=True
+            )
+            small.logits_of(found)  # at which compressed-tensors dequantises
+        except (ValueError, NotImplementedError) as error:
+            raise weightsync.Error(f"by transformers, as it loads: {error}") from error
+        assert not notes["missing_keys"], notes
+        loaded = found.state_dict()
+        for name, tensor in model.state_dict().items():
+            assert (
+                loaded[name].double() - tensor.double()
+            ).norm() <= 0.06 * tensor.double().norm(), name
+
+
+def outcome_of(check, build):
     if build is None:
         return "not built", ""
     with tempfile.TemporaryDirectory() as folder:
@@ -87,15 +111,20 @@ def main(kinds):
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity(hf.logging.CRITICAL)
     hf.logging.disable_progress_bar()
-    counts = collections.Counter()
+    counts = {check: collections.Counter() for check in (check_lora, check_fp8)}
     for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        outcome, detail = outcome_of(kind)
-        counts[outcome] += 1
-        if outcome != "right":
-            print(f"{kind}: {outcome}. {detail}", flush=True)
-    print(f"transformers {hf.__version__}:", ", ".join(f"{n} {what}" for what, n in counts.items()))
-    built = counts.total() - counts["not built"]
-    return int(counts["wrong"] > 0 or counts["right"] < max(LEAST_SHARE * built, 1))
+        build = small.build(kind)
+        for check, own in counts.items():
+            with contextlib.redirect_stderr(io.StringIO()):  # the loaders' progress bars
+                outcome, detail = outcome_of(check, build)
+            own[outcome] += 1
+            if outcome != "right":
+                print(f"{kind}, {check.__name__}: {outcome}. {detail}", flush=True)
+    for check, own in counts.items():
+        print(f"transformers {hf.__version__}, {check.__name__}: {dict(own)}")
+    lora = counts[check_lora]
+    is_enough = lora["right"] >= max(LEAST_SHARE * (lora.total() - lora["not built"]), 1)
+    return int(not is_enough or any(own["wrong"] for own in counts.values()))
 
 
 if __name__ == "__main__":

@@ -249,6 +249,7 @@ def test_an_engine_that_is_wrapped_otherwise_is_refused(sizes, receive):
         (b"{", "cannot read"),
         (b"[]", "must hold an object"),
         (b'{"model.nothing": {}}', "which the model lacks"),
+        (b'{"lm_head": {"size": "4"}}', "has settings for lm_head that fail"),
         (b'\xef\xbb\xbf{\r\n"lm_head": {"size": 4}}\r\n', None),
     ],
 )

@@ -33,7 +33,8 @@ void relocate(cuda::Job& job) {
 template <typename... Types>
 void find(Types*&... pointers) {
   const auto one = []<typename T>(T*& at) {
-    if (at != nullptr) at = std::bit_cast<T*>(reach(std::bit_cast<std::byte*>(at), 1));
+    using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
+    if (at != nullptr) at = reinterpret_cast<T*>(reach(reinterpret_cast<Byte*>(at), 1));
   };
   (one(pointers), ...);
 }

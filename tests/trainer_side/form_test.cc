@@ -69,7 +69,7 @@ SharedConversions any_conversions(const Model& model, Chance& chance) {
 // By their stored names, element by element.
 std::map<std::string, std::vector<float>> values_of(const Example& example,
                                                     const Conversions& conversions) {
-  const Model model = example.unsharded();
+  Model model = example.unsharded();
   Alone alone;
   FullTensors whole(alone, [&] { return model; }, {DType::kF32});
   std::map<std::string, std::vector<float>> values;
