@@ -56,6 +56,10 @@ bool Receiver::commit() {
   return core_->commit();
 }
 
+void Receiver::release() {
+  core_->release();
+}
+
 void Receiver::close() {
   core_->close();
 }

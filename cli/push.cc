@@ -3,6 +3,7 @@
 
 #include "cli/commands.h"
 #include "sync/checkpoint_folder.h"
+#include "sync/engine_control.h"
 #include "trainer_side/publisher.h"
 
 namespace weightsync::cli {
@@ -24,7 +25,7 @@ Model model_for(const CheckpointFolder& folder, const Address& engine, const Acc
   Manifest tensors = folder.tensors;
   Model model;
   try {
-    const Json slots = await_slots(http_control(engine, access.token), after(access.timeout));
+    const Json slots = await_slots(engine_control(engine, access.token), after(access.timeout));
     for (const size_t i : apply_load_rules(tensors, slots.at("slots"), load_rules_in(slots))) {
       tensors[i].role = Role::kUnknown;
       model.tensors.push_back({{.info = tensors[i], .view = folder.views[i]}});

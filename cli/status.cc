@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "cli/commands.h"
-#include "sync/control.h"
+#include "sync/engine_control.h"
 
 namespace weightsync::cli {
 namespace {
@@ -30,7 +30,7 @@ std::string describe(const Json& status) {
 // The engine's status, and the same as a line of text.
 std::pair<Json, std::string> ask(const Address& address, const Access& access) {
   try {
-    const Json status = http_control(address, access.token)("", nullptr, after(access.timeout));
+    const Json status = engine_control(address, access.token)("", nullptr, after(access.timeout));
     return {status, describe(status)};
   } catch (const std::exception& error) {
     return {{{"state", "unreachable"}, {"error", error.what()}},

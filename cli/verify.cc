@@ -3,7 +3,7 @@
 
 #include "cli/commands.h"
 #include "sync/checkpoint_folder.h"
-#include "sync/control.h"
+#include "sync/engine_control.h"
 
 namespace weightsync::cli {
 namespace {
@@ -28,7 +28,7 @@ Weights hash_folder(const std::string& path) {
 
 Weights hash_engine(const Address& address, const Access& access) {
   try {
-    const Json reply = http_control(address, access.token)(
+    const Json reply = engine_control(address, access.token)(
         "verify", {{"timeout", access.timeout * 0.9}}, after(access.timeout));
     Weights weights{address.url(), reply.at("slots"), reply.at("digests"), load_rules_in(reply)};
     if (weights.digests.size() != weights.tensors.size()) throw Error("its answer is malformed");

@@ -17,14 +17,20 @@ struct Area {
   std::vector<int64_t> offsets;  // of each slot
   /// The framework's tensors over this memory, built once, ahead of the first flip to it.
   std::shared_ptr<void> tensors;
+  std::shared_ptr<const Fd> file;  // if other processes can map the memory
+
+  /// Of each slot in an area of our own, and then its size.
+  static std::vector<int64_t> offsets_of(const Manifest& slots) {
+    std::vector<int64_t> offsets{0};
+    for (const TensorInfo& slot : slots) offsets.push_back(align_up(offsets.back() + slot.bytes()));
+    return offsets;
+  }
 
   static std::shared_ptr<Area> allocate(const Manifest& slots,
                                         const Allocate& allocate = Mapping::anonymous) {
-    auto area = std::make_shared<Area>();
-    int64_t size = 0;
-    for (const TensorInfo& slot : slots)
-      area->offsets.push_back(std::exchange(size, align_up(size + slot.bytes())));
-    area->memory = allocate(size);
+    auto area = std::make_shared<Area>(Area{.offsets = offsets_of(slots)});
+    area->memory = allocate(area->offsets.back());
+    area->offsets.pop_back();
     return area;
   }
 

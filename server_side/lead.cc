@@ -24,20 +24,30 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& t
   if (!valid) throw Error(kMisfit);
 }
 
+std::vector<std::string> digests_in(const Lead::Catalog& catalog,
+                                    const std::vector<Json>& answers) {
+  std::vector<std::vector<DigestSum>> sums(answers.size());
+  std::ranges::transform(answers, sums.begin(), sums_in);
+  return digests_across(catalog.layout, catalog.tensors, sums);
+}
+
 }  // namespace
 
 Lead::Lead(Team team, Options options)
     : team_(std::move(team)),
       options_(std::move(options)),
-      layout_json_(layout_json(options_.layout, options_.tensors)),
-      hash_(Hasher().add(manifest_hash(options_.tensors)).add(dump_json(layout_json_)).hex()) {}
+      layout_json_(layout_json(options_.declared->layout, options_.declared->tensors)),
+      hash_(Hasher()
+                .add(manifest_hash(options_.declared->tensors))
+                .add(dump_json(layout_json_))
+                .hex()) {}
 
 const std::map<std::string, Lead::Call>& Lead::calls(bool with_body) {
   static const std::map<std::string, Call> kReads{{"", &Lead::status}, {"slots", &Lead::slots}};
   static const std::map<std::string, Call> kActions{
-      {"open", &Lead::open},    {"attach", &Lead::attach}, {"receive", &Lead::receive},
-      {"stage", &Lead::stage},  {"commit", &Lead::commit}, {"abort", &Lead::abort},
-      {"verify", &Lead::verify}};
+      {"open", &Lead::open},     {"attach", &Lead::attach},  {"receive", &Lead::receive},
+      {"stage", &Lead::stage},   {"commit", &Lead::commit},  {"abort", &Lead::abort},
+      {"verify", &Lead::verify}, {"release", &Lead::release}};
   return with_body ? kActions : kReads;
 }
 
@@ -92,13 +102,23 @@ Json Lead::status(const Json& /*body*/) {
 }
 
 Json Lead::slots(const Json& /*body*/) {
-  return {{"slots", options_.tensors},
+  return {{"slots", options_.declared->tensors},
+          {"has_loader", team_.own().has_loader()},
           {"workers", layout_json_},
           {"hash", hash_},
           {"prefix", options_.rules.prefix},
           {"ignored", options_.rules.ignored},
           {"conversions", conversions_json(options_.rules.conversions)},
           {"serves", serving_sentence()}};
+}
+
+std::shared_ptr<const Lead::Catalog> Lead::catalog_with(const Manifest& offered) const {
+  if (offered.empty()) return options_.declared;
+  if (!team_.own().has_loader()) throw Error(kMisfit);
+  Manifest tensors = options_.declared->tensors;
+  tensors.insert(tensors.end(), offered.begin(), offered.end());
+  check_names(tensors);
+  return std::make_shared<Catalog>(Catalog{tensors, whole_layout(tensors, team_.size())});
 }
 
 Json Lead::open(const Json& body) {
@@ -109,7 +129,8 @@ Json Lead::open(const Json& body) {
   if (const int senders = body.at("senders"); senders < 1 || senders > kMostSenders)
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
   const auto leaders = body.at("leaders").get<std::vector<size_t>>();
-  require_valid_leaders(leaders, options_.tensors);
+  const auto catalog = catalog_with(body.value("offered", Manifest()));
+  require_valid_leaders(leaders, catalog->tensors);
   const auto kept = body.value("kept", std::set<size_t>());
   for (const size_t tensor : kept) {
     if (tensor >= leaders.size() || leaders[tensor] != tensor) throw Error(kMisfit);
@@ -122,11 +143,11 @@ Json Lead::open(const Json& body) {
   const auto offer = [&](size_t worker) {
     Json own = body;
     own["session"] = key;
-    own["leaders"] = leaders_among(options_.layout[worker], leaders);
+    own["leaders"] = leaders_among(catalog->layout[worker], leaders);
     own["kept"] = kept;
     own["kept_slots"] = Json::array();
-    for (size_t i = 0; i < options_.layout[worker].size(); ++i) {
-      if (kept.contains(options_.layout[worker][i].tensor)) own["kept_slots"].push_back(i);
+    for (size_t i = 0; i < catalog->layout[worker].size(); ++i) {
+      if (kept.contains(catalog->layout[worker][i].tensor)) own["kept_slots"].push_back(i);
     }
     return own;
   };
@@ -195,7 +216,8 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
 // What every step of an update tells the workers.
 Json Lead::header_of(const Json& body) const {
   Json header{{"attempt", attempt_}};
-  for (const char* key : {"session", "incarnation", "sequence", "step", "digest"}) {
+  for (const char* key :
+       {"session", "incarnation", "sequence", "step", "digest", "rounds", "in_flight"}) {
     if (body.contains(key)) header[key] = body[key];
   }
   return header;
@@ -235,24 +257,20 @@ void Lead::pause(const Json& body, Deadline deadline) {
   }
 }
 
-std::vector<std::string> Lead::digests_in(const std::vector<Json>& answers) const {
-  std::vector<std::vector<DigestSum>> sums(answers.size());
-  std::ranges::transform(answers, sums.begin(), sums_in);
-  return digests_across(options_.layout, options_.tensors, sums);
-}
-
 // An adapter lands only on the base that it was trained on, and with the same settings.
 void Lead::require_base(const Session& session, const std::vector<std::string>& digests,
                         Deadline deadline) const {
+  if (team_.own().has_loader()) return;  // it alone knows what it holds
+  const Manifest& tensors = options_.declared->tensors;
   const auto is_idle = [&](size_t i) {
-    return digests[i].empty() && options_.tensors[i].role == Role::kAdapter;
+    return digests[i].empty() && tensors[i].role == Role::kAdapter;
   };
   if (std::ranges::all_of(session.kept, is_idle)) return;
   const std::vector<std::string> found =
-      digests_in(team_.ask("hash", {{"kept_only", true}}, deadline));
+      digests_in(*options_.declared, team_.ask("hash", {{"kept_only", true}}, deadline));
   for (const size_t i : session.kept) {
     if (is_idle(i) || found[i] == digests[i]) continue;
-    const TensorInfo& tensor = options_.tensors[i];
+    const TensorInfo& tensor = tensors[i];
     throw Error(
         Error::kMismatch,
         tensor.role == Role::kAdapter
@@ -277,26 +295,31 @@ Json Lead::receive(const Json& body) {
 Json Lead::stage(const Json& body) {
   const Version version = version_in(body);
   const auto digests = body.at("digests").get<std::vector<std::string>>();
-  if (digests.size() != options_.tensors.size())
-    throw Error("there must be one digest for each tensor");
-  std::vector<std::string> arriving = digests;
-  const auto order = [&](size_t worker) {
-    Json own = header_of(body);
-    Json& listed = own["digests"] = Json::array();
-    for (const auto& [tensor, region] : options_.layout[worker])
-      listed.push_back(region.extents == options_.tensors[tensor].shape ? arriving[tensor] : "");
-    return own;
-  };
   return update(body, [&](const Session& session, Deadline deadline) {
+    const auto catalog = catalog_with(session.offered);
+    if (digests.size() != catalog->tensors.size())
+      throw Error("there must be one digest for each tensor");
+    std::vector<std::string> arriving = digests;
+    for (const size_t i : session.kept) arriving[i].clear();
+    const auto order = [&](size_t worker) {
+      Json own = header_of(body);
+      Json& listed = own["digests"] = Json::array();
+      for (const auto& [tensor, region] : catalog->layout[worker])
+        listed.push_back(region.extents == catalog->tensors[tensor].shape ? arriving[tensor] : "");
+      if (team_.own().has_loader())
+        own["notes"] = {{"digests", digests},
+                        {"kept", session.kept},
+                        {"adapter", body.value("adapter", Json())}};
+      return own;
+    };
     begin(version);
     require_base(session, digests, deadline);
-    for (const size_t i : session.kept) arriving[i].clear();
     if (is_in_place()) pause(body, deadline);
     pending_->has_touched = is_in_place();
-    std::vector<std::string> found = digests_in(team_.ask("stage", order, deadline));
+    std::vector<std::string> found = digests_in(*catalog, team_.ask("stage", order, deadline));
     for (const size_t i : session.kept) found[i] = digests[i];
     if (const auto wrong = std::ranges::mismatch(found, digests).in1; wrong != found.end())
-      throw wrong_digest(options_.tensors[wrong - found.begin()]);
+      throw wrong_digest(catalog->tensors[wrong - found.begin()]);
     pending_->digests = digests;
     staging_ = false;
     return Json::object();
@@ -315,24 +338,51 @@ Json Lead::swap_in(const Json& body, const Session& session, Deadline deadline) 
   const auto most = [](const std::vector<Json>& all, const char* key) -> Json {
     return std::ranges::max(all, {}, [&](const Json& answer) { return answer.at(key); })[key];
   };
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  Json done{{"time", now.count()},
-            {"transport", session.transport.name},
+  Json done{{"transport", session.transport.name},
             {"pause_seconds", most(pauses, "pause_seconds")},
             {"serves_snapshot", most(answers, "serves_snapshot")},
             {"staged_on_host", most(answers, "staged_on_host")}};
-  {
-    const std::lock_guard lock(mutex_);
-    served_id_ = pending_->version.id();
-    served_digests_ = std::exchange(pending_, std::nullopt)->digests;
-    last_update_ = done;
-    last_error_.clear();
-  }
+  Pending served = *std::exchange(pending_, std::nullopt);
+  note_update(served.version, std::move(served.digests), done);
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     const std::string failure = answers[worker].at("hook_failure");
     if (!failure.empty()) throw Error(team_.prefix(worker) + failure);
   }
   return done;
+}
+
+void Lead::note_update(const Version& version, std::vector<std::string> digests, Json& done) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  done["time"] = now.count();
+  const std::lock_guard lock(mutex_);
+  served_id_ = version.id();
+  served_digests_ = std::move(digests);
+  last_update_ = done;
+  last_error_.clear();
+}
+
+void Lead::take_over(const std::string& incarnation) {
+  team_.own().take_over(incarnation);
+}
+
+double Lead::load_with(const Version& version, const std::function<void()>& load,
+                       Deadline deadline) {
+  take_over(version.incarnation);
+  const std::unique_lock lock(updating_, deadline);
+  if (!lock) throw Error("another update is still in progress");
+  if (pending_) call_off(kCalledOff);
+  const double seconds =
+      team_.own().load_with(version, load, std::min(deadline, after(options_.swap_timeout)));
+  Json done{{"transport", "direct"}, {"pause_seconds", seconds}};
+  note_update(version, {}, done);
+  return seconds;
+}
+
+Json Lead::release(const Json& body) {
+  // What an update is using stays.
+  if (const std::unique_lock lock(updating_, std::try_to_lock); lock && !pending_)
+    team_.ask("release", Json::object(), deadline_for(body));
+  return Json::object();
 }
 
 Json Lead::commit(const Json& body) {
@@ -371,14 +421,15 @@ Json Lead::verify(const Json& body) {
   const Deadline deadline = deadline_for(body);
   const std::unique_lock lock(updating_, deadline);
   if (!lock) throw Error("an update is in progress; try again");
-  const std::vector<std::string> digests = digests_in(team_.ask("hash", Json::object(), deadline));
+  const std::vector<std::string> digests =
+      digests_in(*options_.declared, team_.ask("hash", Json::object(), deadline));
   Json reply = slots(body);
   reply.update(version_json(team_.own().gate().state().version));
   reply["digests"] = digests;
   reply["changed"] = Json::array();
   for (size_t i = 0; i < served_digests_.size(); ++i) {
     if (!served_digests_[i].empty() && digests[i] != served_digests_[i])
-      reply["changed"].push_back(options_.tensors[i].name());
+      reply["changed"].push_back(options_.declared->tensors[i].name());
   }
   return reply;
 }

@@ -10,9 +10,12 @@ namespace weightsync::server_side {
 
 class Lead final : public Service {
  public:
-  struct Options {
+  struct Catalog {
     Manifest tensors;
     Layout layout;
+  };
+  struct Options {
+    std::shared_ptr<const Catalog> declared;
     LoadRules rules;
     double swap_timeout = 30;
   };
@@ -20,6 +23,11 @@ class Lead final : public Service {
 
   bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override;
+
+  /// These two are for a trainer in this process that feeds the loader itself.
+  void take_over(const std::string& incarnation);
+  /// As Swapper::load_with.
+  double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
 
   /// Fails the update in progress, and refuses later ones.
   void close();
@@ -38,10 +46,11 @@ class Lead final : public Service {
   Json commit(const Json& body);
   Json abort(const Json& body);
   Json verify(const Json& body);
+  Json release(const Json& body);
 
   /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
   Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
-  /// These seven need the lock.
+  /// These six need the lock.
   Json header_of(const Json& body) const;
   void begin(const Version& version);
   void require_base(const Session& session, const std::vector<std::string>& digests,
@@ -49,8 +58,10 @@ class Lead final : public Service {
   void pause(const Json& body, Deadline deadline);
   Json swap_in(const Json& body, const Session& session, Deadline deadline);
   void call_off(const std::string& reason);
-  std::vector<std::string> digests_in(const std::vector<Json>& answers) const;
 
+  /// What was declared, and then what a trainer has offered to a loader.
+  std::shared_ptr<const Catalog> catalog_with(const Manifest& offered) const;
+  void note_update(const Version& version, std::vector<std::string> digests, Json& done);
   Deadline deadline_for(const Json& body) const;
   bool is_in_place() const { return team_.own().swap_mode() == SwapMode::kInPlace; }
   std::string serving_sentence() const;

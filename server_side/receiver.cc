@@ -94,6 +94,7 @@ Json Receiver::introduce(const Declared& declared, const ReceiverOptions& option
              {{"protocol", kProtocolVersion},
               {"listen", exposure ? Json(exposure->address().url()) : Json()},
               {"swap", name_of(swap)},
+              {"loader", worker_->has_loader()},
               {"manual_commit", is_manual_}}}};
   for (const auto& [offsets, extents] : declared.holdings.regions)
     says["regions"].push_back(Json::array({offsets, extents}));
@@ -117,10 +118,11 @@ void Receiver::lead(const std::vector<Json>& workers, const LoadRules& rules) {
                                   Token::from(worker.at("key").get<std::string>())));
   }
   auto [tensors, layout] = lay_out(holdings);
-  if (tensors.empty()) throw Error("the engine's model has no tensors");
-  lead_ = std::make_shared<Lead>(
-      Team(worker_, std::move(others)),
-      Lead::Options{std::move(tensors), std::move(layout), rules, swap_timeout_});
+  if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
+  lead_ = std::make_shared<Lead>(Team(worker_, std::move(others)),
+                                 Lead::Options{std::make_shared<Lead::Catalog>(Lead::Catalog{
+                                                   std::move(tensors), std::move(layout)}),
+                                               rules, swap_timeout_});
   lead_for_callers_ = lead_;
 }
 
@@ -135,6 +137,17 @@ Control Receiver::control() const {
     if (!lead) throw Error(Error::kEngine, "the receiver was closed");
     return lead->control(call, body);
   };
+}
+
+std::shared_ptr<Lead> Receiver::own_lead() const {
+  if (std::shared_ptr<Lead> lead = lead_for_callers_.lock()) return lead;
+  throw Error(Error::kEngine, "the receiver was closed");
+}
+
+void Receiver::release() {
+  if (gate_->is_in_hook()) throw Error("on_commit cannot release what the commit is using");
+  if (const std::shared_ptr<Lead> lead = lead_for_callers_.lock())
+    lead->control("release", Json::object());
 }
 
 void Receiver::refuse_manual() const {

@@ -28,6 +28,9 @@ class Receiver {
   /// For a publisher in this process. It may outlive the receiver.
   Control control() const;
 
+  /// For one that feeds the loader itself.
+  std::shared_ptr<Lead> own_lead() const;
+
   /// As Gate::pin.
   std::unique_ptr<Pin> pin(Gate::Nesting nesting, Deadline deadline);
   /// Waits for a swap.
@@ -35,6 +38,8 @@ class Receiver {
 
   bool staged() const;
   bool commit();
+  /// On worker 0: frees the memory that all workers keep for the next version.
+  void release();
 
   /// Fails the update in progress, and refuses later ones. The weights stay usable.
   void close();

@@ -64,11 +64,30 @@ std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadl
     return session;
   }
   old_trainer = cut_off(trainer_);
-  if (!holder_.empty() && holder_ != session->incarnation) fenced_.push_back(holder_);
-  if (fenced_.size() > kMostFenced) fenced_.pop_front();
-  holder_ = session->incarnation;
+  hand_to(session->incarnation);
   trainer_ = session;
   return session;
+}
+
+void Sessions::hand_to(const std::string& incarnation) {
+  if (!holder_.empty() && holder_ != incarnation) fenced_.push_back(holder_);
+  if (fenced_.size() > kMostFenced) fenced_.pop_front();
+  holder_ = incarnation;
+}
+
+void Sessions::take_over(const std::string& incarnation) {
+  std::vector<std::shared_ptr<Session>> ended;
+  const std::lock_guard lock(mutex_);
+  require_admissible({.incarnation = incarnation});
+  if (holder_ != incarnation) ended = {cut_off(trainer_), cut_off(push_)};
+  hand_to(incarnation);
+}
+
+void Sessions::release() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Session> trainer = trainer_;
+  lock.unlock();
+  if (trainer) trainer->inlet->release();
 }
 
 std::shared_ptr<Session> Sessions::find(const std::string& key,

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "sync/manifest.h"
 #include "sync/transport/transport.h"
 
 namespace weightsync::server_side {
@@ -22,6 +23,7 @@ struct Session {
   /// What takes no data: of the engine's tensors, and of this worker's slots.
   std::vector<size_t> kept;
   std::vector<size_t> kept_slots;
+  Manifest offered;  // to a loader
   Transport transport;
   std::unique_ptr<Inlet> inlet;
 };
@@ -32,9 +34,13 @@ class Sessions {
   void offer(std::shared_ptr<Session> session);
   /// Connects an offered session. A trainer's takes the engine over, and fences the one before.
   std::shared_ptr<Session> attach(const std::string& key, Deadline deadline);
+  /// Likewise, for a trainer in this process that needs no session.
+  void take_over(const std::string& incarnation);
   /// Throws unless the session may update the engine now.
   std::shared_ptr<Session> find(const std::string& key, const std::string& incarnation) const;
   void end(const std::string& key);
+  /// Has the trainer's inlet let go of its memory. No update may be in progress.
+  void release();
   /// Ends all sessions, and refuses new ones.
   void close();
 
@@ -43,6 +49,7 @@ class Sessions {
  private:
   void require_unfenced(const std::string& incarnation) const;
   void require_admissible(const Session& session) const;
+  void hand_to(const std::string& incarnation);
 
   mutable std::mutex mutex_;
   bool closed_ = false;

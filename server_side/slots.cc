@@ -35,6 +35,7 @@ Slots::Slots(const Declared& declared)
     are_whole_ = std::exchange(manifest_[i].shape, region.extents) == region.extents && are_whole_;
   }
   declared_ = manifest_;
+  if (host_.loader) return;
   const std::vector<TensorView> views = host_.locate();
   for (const TensorView& view : views) {
     if (!device_.is_gpu()) device_ = view.device;
@@ -47,6 +48,7 @@ Slots::Slots(const Declared& declared)
 }
 
 std::vector<TensorView> Slots::locate() const {
+  if (host_.loader) return {};
   require_keepable(kept_);
   std::vector<TensorView> views = host_.locate();
   check(views);
@@ -57,9 +59,14 @@ std::vector<TensorView> Slots::locate() const {
   return views;
 }
 
-bool Slots::keep(const std::vector<size_t>& slots) {
-  if (slots == kept_) return false;
+bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
+  if (slots == kept_ && !host_.loader) return false;
   manifest_ = declared_;
+  cuts_.erase(cuts_.begin() + std::ssize(declared_), cuts_.end());
+  for (const TensorInfo& info : offered) {
+    manifest_.push_back(info);
+    cuts_.emplace_back(info.shape, whole_of(info.shape));
+  }
   kept_ = slots;
   for (const size_t i : kept_) manifest_.at(i).shape = {0};
   return true;
@@ -91,6 +98,8 @@ void Slots::check(const std::vector<TensorView>& views) const {
 }
 
 std::vector<DigestSum> Slots::sums() {
+  if (host_.loader)
+    throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
   const std::vector<TensorView> views = host_.locate();
   check(views);
   return card_ ? card_->sum(views, nullptr) : sum_tensors(views, cuts_);

@@ -6,6 +6,7 @@
 
 #include "server_side/coverage.h"
 #include "server_side/intake.h"
+#include "server_side/loading.h"
 #include "server_side/staging.h"
 #include "sync/plan.h"
 #include "weightsync/receiver.h"
@@ -25,6 +26,8 @@ struct Host {
   std::function<void(int64_t step)> on_commit;
   /// For a model with an adapter: throws if that would change what merged weights compute.
   std::function<void()> require_idle_adapter;
+  /// If it is set, the slots have no memory, and of the functions above only `on_commit` is used.
+  std::optional<Loader> loader;
 };
 
 /// What a framework says about the engine's model in one process.
@@ -44,7 +47,8 @@ class Slots {
   explicit Slots(const Declared& declared);
 
   /// From now on, these slots count as empty, so that nothing writes them. Says if that is new.
-  bool keep(const std::vector<size_t>& slots);
+  /// For a loader, `offered` follow those that were declared.
+  bool keep(const std::vector<size_t>& slots, const Manifest& offered);
   /// Any thread may call it. Refuses to keep the whole of an adapter that is not idle.
   void require_keepable(const std::vector<size_t>& slots) const;
 

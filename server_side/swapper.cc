@@ -16,6 +16,12 @@ bool is_one_to_one(const std::vector<size_t>& leaders) {
   return true;
 }
 
+void receive_all(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
+                 Staging& staging, Deadline deadline) {
+  for (size_t round = 0; round < rounds.value_or(1); ++round)
+    session.inlet->receive(sequence, staging, deadline);
+}
+
 }  // namespace
 
 std::string_view name_of(SwapMode mode) {
@@ -31,6 +37,10 @@ SwapMode swap_mode_named(std::string_view name) {
 
 Swapper::Swapper(Slots& slots, SwapMode mode, Gate& gate)
     : slots_(slots), mode_(mode), gate_(gate) {
+  if (const std::optional<Loader>& loader = slots_.host().loader) {
+    if (mode_ != SwapMode::kCopy) throw Error("a loader has no swap mode but copy");
+    loading_.emplace(*loader);
+  }
   if (mode_ != SwapMode::kFlip) return;
   if (!slots_.host().flip || !slots_.are_whole())
     throw Error("a flip cannot move slots or slices. Use the swap mode copy or in_place");
@@ -50,44 +60,50 @@ std::vector<TensorView> Swapper::locate() const {
 void Swapper::follow(const Session& session) {
   if (mode_ == SwapMode::kFlip && !session.kept_slots.empty())
     throw Error("a flip moves every tensor. To keep some, use the swap mode copy or in_place");
-  if (slots_.keep(session.kept_slots)) spare_.reset();
+  if (slots_.keep(session.kept_slots, session.offered)) spare_.reset();
 }
 
-void Swapper::receive(const Session& session, uint64_t sequence, Deadline deadline) {
+void Swapper::receive(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
+                      Deadline deadline) {
   if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
   next_.reset();
   locate();
   const bool flips = mode_ == SwapMode::kFlip;
   // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
-  const bool adopts = session.inlet->lends() && slots_.are_whole() &&
+  const bool adopts = session.inlet->lends() && !rounds && slots_.are_whole() &&
                       is_one_to_one(session.leaders) && !(flips && slots_.device().is_gpu());
   Staging::Destinations to;
   if (adopts) {
-    spare_.reset();
+    release();
+  } else if (loading_) {
+    const std::shared_ptr<Area> area = loading_->free_area(slots_.manifest());
+    to = {area->views(slots_.manifest()), area};
   } else {
     if (!spare_) spare_ = Area::allocate(slots_.manifest(), slots_.allocator(flips));
     to = {spare_->views(slots_.manifest()), spare_};
   }
   std::unique_ptr<Staging> staging = slots_.begin_staging(session.leaders, std::move(to));
-  session.inlet->receive(sequence, *staging, deadline);
+  receive_all(session, sequence, rounds, *staging, deadline);
   next_ = {.version = {.incarnation = session.incarnation, .sequence = sequence},
            .staging = std::move(staging),
            .adopted = adopts};
 }
 
-std::vector<DigestSum> Swapper::stage(const Session& session, const Version& version,
-                                      const std::vector<std::string>& digests, Deadline deadline) {
+std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& announced,
+                                      Deadline deadline) {
+  const Version& version = announced.version;
   if (mode_ == SwapMode::kInPlace) {
-    stage_in_place(session, version, digests, deadline);
+    stage_in_place(session, announced, deadline);
     return next_->staged.sums;
   }
   const bool was_received = next_ && next_->staging &&
                             next_->version.incarnation == version.incarnation &&
                             next_->version.sequence == version.sequence;
-  if (!was_received) receive(session, version.sequence, deadline);
+  if (!was_received) receive(session, version.sequence, announced.rounds, deadline);
   Next next = *std::exchange(next_, std::nullopt);
   next.version = version;
-  next.staged = std::exchange(next.staging, nullptr)->verify(digests);
+  next.staged = std::exchange(next.staging, nullptr)->verify(announced.digests);
+  if (loading_) loading_->stage(slots_.manifest(), next.staged.area, announced.notes);
   if (mode_ == SwapMode::kFlip && !next.staged.area->tensors)
     next.staged.area->tensors = slots_.host().prepare(*next.staged.area);
   next_ = std::move(next);
@@ -113,40 +129,44 @@ Staging::Destinations Swapper::places_within(const std::vector<TensorView>& view
   return to;
 }
 
-void Swapper::stage_in_place(const Session& session, const Version& version,
-                             const std::vector<std::string>& digests, Deadline deadline) {
+void Swapper::stage_in_place(const Session& session, const Announced& announced,
+                             Deadline deadline) {
   if (!pause_) throw Error("the update was called off");
   const std::unique_ptr<Staging> staging =
       slots_.begin_staging(session.leaders, places_within(pause_->views));
   try {
-    session.inlet->receive(version.sequence, *staging, deadline);
+    receive_all(session, announced.version.sequence, announced.rounds, *staging, deadline);
   } catch (const std::exception&) {
     has_touched_ |= staging->has_written();
     throw;
   }
   has_touched_ |= staging->has_written();
-  next_ = {.version = version, .staged = staging->verify(digests)};
+  next_ = {.version = announced.version, .staged = staging->verify(announced.digests)};
   gate_.spoil_at(deadline);
 }
 
-int64_t Swapper::pause(std::optional<int64_t> pins, Deadline deadline) {
+int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline) {
   pause_.reset();
   const int64_t taken = gate_.close(pins, deadline);
   if (taken > pins.value_or(taken)) return taken;
+  if (loading_) loading_->pause(in_flight, deadline);
   Pause pause{Clock::now(), mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
   slots_.await_queued_work(deadline);
   pause_ = std::move(pause);
   return taken;
 }
 
-Swapper::Committed Swapper::commit(const Version& version) {
+Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   if (!pause_ || !next_ || next_->staging || next_->version.id() != version.id())
     throw Error("the update was called off");
   gate_.claim();
   // What the pause holds is freed after it.
   const Next& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
   has_touched_ = true;
-  if (mode_ == SwapMode::kFlip) {
+  bool holds_memory = mode_ == SwapMode::kFlip;
+  if (loading_) {
+    holds_memory = loading_->load(version.step, deadline);
+  } else if (mode_ == SwapMode::kFlip) {
     pause_->outgoing = slots_.host().flip(*next.staged.area);
     std::swap(serving_, spare_);
   } else {
@@ -154,23 +174,29 @@ Swapper::Committed Swapper::commit(const Version& version) {
   }
 
   const std::shared_ptr<Area>& area = next.staged.area;
-  Committed committed{.serves_snapshot = mode_ == SwapMode::kFlip && next.adopted,
-                      .staged_on_host = area && area->memory->device() != slots_.device()};
-  gate_.install(next.version, [&] {
+  return {.serves_snapshot = holds_memory && next.adopted,
+          .staged_on_host = area && area->memory->device() != slots_.device(),
+          .hook_failure = install(next.version)};
+}
+
+std::string Swapper::install(const Version& version) {
+  std::string failure;
+  gate_.install(version, [&] {
     try {
-      if (slots_.host().on_commit) slots_.host().on_commit(next.version.step);
+      if (slots_.host().on_commit) slots_.host().on_commit(version.step);
     } catch (const std::exception& error) {
-      committed.hook_failure = cat("on_commit failed after the swap: ", error.what());
+      failure = cat("on_commit failed after the swap: ", error.what());
     } catch (...) {
-      committed.hook_failure = "on_commit failed after the swap";
+      failure = "on_commit failed after the swap";
     }
   });
-  return committed;
+  return failure;
 }
 
 double Swapper::resume() {
   if (!pause_ || !pause_->committed) throw Error("the update was called off");
   gate_.claim();
+  if (loading_) loading_->end();
   const Pause pause = *std::exchange(pause_, std::nullopt);
   const double seconds = seconds_since(pause.start);
   has_touched_ = false;
@@ -183,6 +209,32 @@ void Swapper::call_off(const std::string& reason, bool spoils) {
   std::exchange(has_touched_, false) || spoils ? gate_.spoil(reason) : gate_.open();
   next_.reset();
   pause_.reset();
+  try {
+    if (loading_) loading_->end();
+  } catch (const std::exception& error) {
+    gate_.spoil(cat("it could not resume (", error.what(), ")"));
+  }
+}
+
+double Swapper::load_with(const Version& version, const std::function<void()>& load,
+                          Deadline deadline) {
+  gate_.close(std::nullopt, deadline);
+  const Clock::time_point start = Clock::now();
+  try {
+    load();
+  } catch (const std::exception& error) {
+    gate_.spoil(cat("its loader failed (", error.what(), ")"));
+    throw restated(error, "its loader failed, and it serves nothing until the next version: ");
+  }
+  const std::string failure = install(version);
+  gate_.open();
+  if (!failure.empty()) throw Error(failure);
+  return seconds_since(start);
+}
+
+void Swapper::release() {
+  spare_.reset();
+  if (loading_) loading_->release();
 }
 
 }  // namespace weightsync::server_side

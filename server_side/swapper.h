@@ -10,6 +10,15 @@ namespace weightsync::server_side {
 std::string_view name_of(SwapMode mode);
 SwapMode swap_mode_named(std::string_view name);
 
+/// What the trainer says of a version that is about to arrive.
+struct Announced {
+  Version version;
+  std::vector<std::string> digests;  // as for Staging::verify
+  /// If it comes in buckets, how many shipments each sender makes.
+  std::optional<size_t> rounds;
+  Json notes;  // for a loader
+};
+
 class Swapper {
  public:
   Swapper(Slots& slots, SwapMode mode, Gate& gate);
@@ -19,28 +28,34 @@ class Swapper {
 
   /// Receives a version whose digests are not known yet, as it is still being captured. Not in
   /// place, where a version that is then refused would have spoilt the weights.
-  void receive(const Session& session, uint64_t sequence, Deadline deadline);
+  void receive(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
+               Deadline deadline);
   /// Receives a version, if that is still to do, and verifies it as Staging::verify does. Either
   /// call replaces any version that was not committed. Returns the slots' sums.
-  std::vector<DigestSum> stage(const Session& session, const Version& version,
-                               const std::vector<std::string>& digests, Deadline deadline);
+  std::vector<DigestSum> stage(const Session& session, const Announced& announced,
+                               Deadline deadline);
 
   /// As Gate::close. If that closes, it also finds all that could make a commit fail before it
   /// begins. It precedes `commit`, or in place, `stage`.
-  int64_t pause(std::optional<int64_t> pins, Deadline deadline);
+  int64_t pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline);
 
   struct Committed {
     bool serves_snapshot = false;
     bool staged_on_host = false;  // for want of room on the GPU
     std::string hook_failure;     // the version is served all the same
   };
-  Committed commit(const Version& version);
+  Committed commit(const Version& version, Deadline deadline);
   /// Opens the gate. Returns the seconds since the last pin's end.
   double resume();
 
   /// Follows any failure of the others. Forgets the version, and opens the gate. If the weights
   /// have been touched, or `spoils` is set, they are refused to pins for that reason.
   void call_off(const std::string& reason, bool spoils);
+
+  /// All of the steps, for a version that `load` brings by other means. Returns as `resume` does.
+  double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
+  /// Frees the memory that is kept for the next version.
+  void release();
 
  private:
   struct Next {
@@ -56,14 +71,16 @@ class Swapper {
     std::optional<Next> committed;
   };
 
-  void stage_in_place(const Session& session, const Version& version,
-                      const std::vector<std::string>& digests, Deadline deadline);
+  void stage_in_place(const Session& session, const Announced& announced, Deadline deadline);
   Staging::Destinations places_within(const std::vector<TensorView>& views);
   std::vector<TensorView> locate() const;
+  /// Returns the failure of `on_commit`, if any.
+  std::string install(const Version& version);
 
   Slots& slots_;
   SwapMode mode_;
   Gate& gate_;
+  std::optional<Loading> loading_;
   std::optional<Next> next_;
   std::optional<Pause> pause_;
   bool has_touched_ = false;

@@ -34,11 +34,11 @@ Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options opt
 
 const std::map<std::string, Worker::Call>& Worker::calls() {
   static const std::map<std::string, Call> kCalls{
-      {"status", &Worker::status}, {"open", &Worker::open},     {"accept", &Worker::accept},
-      {"join", &Worker::join},     {"end", &Worker::end},       {"receive", &Worker::receive},
-      {"stage", &Worker::stage},   {"resume", &Worker::resume}, {"retire", &Worker::retire},
-      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},  {"call_off", &Worker::call_off},
-      {"hash", &Worker::hash}};
+      {"status", &Worker::status}, {"open", &Worker::open},      {"accept", &Worker::accept},
+      {"join", &Worker::join},     {"end", &Worker::end},        {"receive", &Worker::receive},
+      {"stage", &Worker::stage},   {"resume", &Worker::resume},  {"retire", &Worker::retire},
+      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},   {"call_off", &Worker::call_off},
+      {"hash", &Worker::hash},     {"release", &Worker::release}};
   return kCalls;
 }
 
@@ -103,6 +103,7 @@ Json Worker::open(const Json& body) {
               .leaders = body.at("leaders").get<std::vector<size_t>>(),
               .kept = body.at("kept").get<std::vector<size_t>>(),
               .kept_slots = body.at("kept_slots").get<std::vector<size_t>>(),
+              .offered = body.value("offered", Manifest()),
               .transport = transports_named(body.at("transport").get<std::string>()).front()});
   slots_.require_keepable(session->kept_slots);
   try {
@@ -137,15 +138,17 @@ Json Worker::end(const Json& body) {
 Json Worker::receive(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
-  swapper_.receive(*session_in(body), body.at("sequence"), deadline);
+  swapper_.receive(*session_in(body), body.at("sequence"), std::nullopt, deadline);
   return Json::object();
 }
 
 Json Worker::stage(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
-  const auto sums =
-      swapper_.stage(*session_in(body), version_in(body), body.at("digests"), deadline);
+  Announced announced{version_in(body), body.at("digests"), std::nullopt,
+                      body.value("notes", Json())};
+  if (body.contains("rounds")) announced.rounds = body["rounds"].get<size_t>();
+  const auto sums = swapper_.stage(*session_in(body), announced, deadline);
   await_lead(deadline);
   return sums_json(sums);
 }
@@ -156,6 +159,7 @@ Json Worker::pause(const Json& body) {
   try {
     const int64_t taken =
         swapper_.pause(options_.is_alone ? std::nullopt : std::optional<int64_t>(body.at("pins")),
+                       in_flight_named(body.value("in_flight", "finish")),
                        std::min(deadline, after(body.at("patience"))));
     await_lead(deadline);
     session_in(body);  // a newer trainer may have come while the pins drained
@@ -171,7 +175,7 @@ Json Worker::swap_in(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
   try {
-    const Swapper::Committed committed = swapper_.commit(version_in(body));
+    const Swapper::Committed committed = swapper_.commit(version_in(body), deadline);
     await_lead(std::max(deadline, Clock::now()));
     return {{"serves_snapshot", committed.serves_snapshot},
             {"staged_on_host", committed.staged_on_host},
@@ -196,6 +200,19 @@ Json Worker::call_off(const Json& body) {
   if (attempt >= attempt_) gate_->interrupt();
   const auto lock = lock_by(after(3600));
   if (attempt >= attempt_) swapper_.call_off(body.at("reason"), body.at("spoils"));
+  return Json::object();
+}
+
+double Worker::load_with(const Version& version, const std::function<void()>& load,
+                         Deadline deadline) {
+  const auto lock = lock_by(deadline);
+  return swapper_.load_with(version, load, deadline);
+}
+
+Json Worker::release(const Json& body) {
+  const auto lock = lock_by(deadline_in(body));
+  sessions_.release();
+  swapper_.release();
   return Json::object();
 }
 

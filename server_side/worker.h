@@ -30,6 +30,11 @@ class Worker final : public Service {
   bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override { return gate_->state().fault; }
 
+  bool has_loader() const { return slots_.host().loader.has_value(); }
+  void take_over(const std::string& incarnation) { sessions_.take_over(incarnation); }
+  /// As Swapper::load_with.
+  double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
+
   /// Fails the step in progress, waits for it, and refuses later updates.
   void close();
 
@@ -50,6 +55,7 @@ class Worker final : public Service {
   Json resume(const Json& body);
   Json call_off(const Json& body);
   Json hash(const Json& body);
+  Json release(const Json& body);
   Json retire(const Json& body);
 
   std::shared_ptr<Session> session_in(const Json& body) const;

@@ -3,11 +3,8 @@
 #include <functional>
 #include <string>
 
-#include "sync/address.h"
-#include "sync/deadline.h"
-#include "sync/json.h"
+#include "sync/http.h"
 #include "sync/plan.h"
-#include "sync/token.h"
 
 namespace weightsync {
 
@@ -15,10 +12,13 @@ namespace weightsync {
 /// reads. Throws the engine's error, or why it gave no answer. Safe to call from several threads.
 using Control = std::function<Json(const std::string& name, const Json& body, Deadline deadline)>;
 
-/// Nothing listens at the engine's address, which may only mean that it is still starting.
-class Unreachable : public Error {
+/// Some other service has answered.
+class NotAReceiver : public Error {
  public:
-  explicit Unreachable(const std::string& message) : Error(kEngine, message) {}
+  explicit NotAReceiver(int status)
+      : Error(kEngine, cat("it answered HTTP ", status,
+                           ", but not as a weightsync receiver, vLLM or SGLang does. Is this the "
+                           "right address?")) {}
 };
 
 Control http_control(const Address& address, const Token& token);

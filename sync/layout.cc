@@ -14,6 +14,12 @@ Key key_of(size_t tensor, const Region& region) {
 
 }  // namespace
 
+Layout whole_layout(const Manifest& tensors, size_t workers) {
+  std::vector<Slice> slots(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) slots[i] = {i, whole_of(tensors[i].shape)};
+  return {workers, slots};
+}
+
 Json layout_json(const Layout& layout, const Manifest& tensors) {
   Json workers = Json::array();
   for (const std::vector<Slice>& slots : layout) {

@@ -15,6 +15,9 @@ struct Slice {
 /// For each worker, its slots. Together they cover each tensor, and any two are equal or apart.
 using Layout = std::vector<std::vector<Slice>>;
 
+/// Every worker holds every tensor whole.
+Layout whole_layout(const Manifest& tensors, size_t workers);
+
 nlohmann::json layout_json(const Layout& layout, const Manifest& tensors);
 /// Refuses a slice that does not fit its tensor.
 Layout layout_from(const nlohmann::json& json, const Manifest& tensors);

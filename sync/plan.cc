@@ -122,6 +122,21 @@ std::vector<size_t> Plan::leaders() const {
   return leaders;
 }
 
+void PlannedEngine::offer(const Manifest& version) {
+  if (!declared) return;
+  tensors.resize(*declared);
+  for (const TensorInfo& info : version) {
+    if (info.role == Role::kAdapter && *declared == 0) {
+      throw Error(Error::kMismatch,
+                  "merge=False needs an engine whose base can be compared with the trainer's, and "
+                  "this one only has a loader");
+    }
+    if (info.role != Role::kAdapter && *declared > 0) continue;
+    tensors.emplace_back(info).is_kept = false;
+  }
+  layout = whole_layout(tensors, layout.size());
+}
+
 Plan make_plan(const Manifest& trainer, const Manifest& engine) {
   const auto by_name = positions_of(trainer);
   Side ours{"trainer", trainer, {}};
@@ -169,8 +184,8 @@ Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* cons
     if (info.role == Role::kUnknown) info.role = slot.role;
     const PlannedEngine* earlier = std::exchange(chosen_by[tensor], &engine);
     if (info.dtype == slot.dtype) return;
-    if (earlier != nullptr ||
-        (dtype && info.role != Role::kBuffer && info.role != Role::kAdapter)) {
+    if (earlier != nullptr || (dtype && info.role != Role::kBuffer && slot.role != Role::kBuffer &&
+                               info.role != Role::kAdapter)) {
       throw Error(Error::kMismatch,
                   cat(slot.name(), " is ", name_of(slot.dtype), " in ", engine.name, " but ",
                       name_of(info.dtype),
@@ -180,7 +195,7 @@ Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* cons
     info.dtype = slot.dtype;
   };
   for (const PlannedEngine* engine : engines) {
-    for (size_t slot = 0; slot < engine->tensors.size(); ++slot) {
+    for (size_t slot = 0; slot < engine->declared.value_or(engine->tensors.size()); ++slot) {
       if (const size_t source = engine->plan.sources[slot]; source != Plan::kNone)
         choose(source, engine->tensors[slot], *engine);
     }

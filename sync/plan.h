@@ -38,6 +38,12 @@ struct PlannedEngine {
   Layout layout;
   std::string hash;  // by which the engine knows its tensors and layout
   SharedConversions conversions;
+  /// Set for an engine that has a loader of its own: how many of `tensors` it has declared. The
+  /// rest are offered by the trainer: all of its own if none are declared, and else its adapter's.
+  std::optional<size_t> declared;
+
+  /// Sets those, and their layout, for a version with these tensors.
+  void offer(const Manifest& version);
 };
 
 /// The manifest of the snapshot: the trainer's tensors, each in the one dtype that it is captured

@@ -13,6 +13,16 @@ constexpr int kProtocolVersion = 1;
 constexpr std::string_view kWeightsRoute = "/v1/weights";
 constexpr size_t kLargestControlMessage = size_t{128} << 20;
 
+/// What becomes of the requests that an engine with a scheduler of its own is working on.
+enum class InFlight : uint8_t { kFinish, kKeep, kAbort };
+
+inline InFlight in_flight_named(std::string_view name) {
+  if (name == "finish") return InFlight::kFinish;
+  if (name == "keep") return InFlight::kKeep;
+  if (name == "abort") return InFlight::kAbort;
+  throw Error(cat("in_flight must be finish, keep or abort, not '", name, "'"));
+}
+
 struct Version {
   int64_t step = 0;         // a label, which repeats after a resume
   std::string incarnation;  // random, for each publisher

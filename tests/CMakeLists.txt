@@ -6,7 +6,8 @@ endfunction()
 # These run on the stand-in, and again on real cards.
 add_library(
   weightsync_card_tests OBJECT main.cc server_side/receiver_test.cc sync/remote_rank.cc
-                               sync/transport_test.cc trainer_side/form_test.cc
+                               sync/transport_test.cc trainer_side/buckets_test.cc
+                               trainer_side/form_test.cc
                                trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc)
 target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
@@ -34,7 +35,7 @@ weightsync_test(
   sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/safetensors_test.cc
   trainer_side/capture_test.cc trainer_side/checkpoint_writer_test.cc
-  trainer_side/gpu_faults_test.cc)
+  trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)
 

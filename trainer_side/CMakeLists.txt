@@ -1,7 +1,9 @@
 weightsync_library(
   trainer_side
-  background.cc capture.cc checkpoint_writer.cc crew.cc deal.cc exchange.cc fleet.cc form.cc
-  full_tensors.cc gpu_capture.cc group.cc handshake.cc merger.cc model.cc norms.cc order.cc
-  passes.cc patch.cc placer.cc publisher.cc roll_call.cc scales.cc senders.cc sharding.cc
-  shipping.cc snapshots.cc stages.cc update.cc window.cc)
+  background.cc buckets.cc capture.cc checkpoint_writer.cc crew.cc deal.cc engine_list.cc exchange.cc
+  feed.cc fleet.cc form.cc full_tensors.cc gpu_capture.cc group.cc handshake.cc judge.cc merger.cc
+  model.cc norms.cc order.cc passes.cc patch.cc placer.cc publisher.cc roll_call.cc scales.cc
+  senders.cc sharding.cc shipping.cc snapshots.cc stages.cc turns.cc update.cc window.cc
+  stock/audit.cc stock/broadcaster.cc stock/drop.cc stock/fit.cc stock/server.cc stock/sglang.cc
+  stock/stock.cc stock/vllm.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)

@@ -69,13 +69,21 @@ Background::Job Background::identify(const std::shared_ptr<Update>& update, cons
 }
 
 void Background::deliver(const Job& job, Attempt sent, Fleet& fleet,
-                         const std::vector<uint64_t>& pooled) {
+                         const std::vector<uint64_t>& pooled, Json notes) {
   pending_.push_back({job.update, Update::kServing});
   if (sent.failure) return job.update->finish(Update::kServing, sent.failure);
   job.update->begin(Update::kServing);
-  Delivery lease{std::move(sent.captured), job.label.sequence, job.version, after(timeout_)};
+  Delivery lease{std::move(sent.captured), job.label.sequence, job.version, after(timeout_),
+                 std::move(notes)};
   delivery_crew_->set_deadline(after(timeout_ + kGraceSeconds));
-  fleet.start(lease, pooled);
+  std::optional<std::promise<void>> streaming;
+  std::optional<Delivery> streamed;
+  if (lease.captured->snapshot) {
+    fleet.start(lease, pooled);
+  } else {
+    lease.streamed = streaming.emplace().get_future();
+    streamed = lease;
+  }
   auto work = [job, &fleet, crew = delivery_crew_, lease = std::move(lease)]() mutable {
     const int64_t step = job.label.step;
     std::optional<Error> failure;
@@ -91,6 +99,13 @@ void Background::deliver(const Job& job, Attempt sent, Fleet& fleet,
     job.update->finish(Update::kServing, failure);
   };
   delivery_ = std::async(std::launch::async, std::move(work));
+  if (!streamed) return;
+  const auto failure = failure_of([&] {
+    if (!fleet.empty()) fleet.stream(*streamed);
+  });
+  streaming.reset();
+  delivery_.wait();
+  if (failure) job.update->finish(Update::kServing, refused(job.label.step, *failure));
 }
 
 void Background::save(const Job& job, Attempt saved, SaveRequest request) {
@@ -100,6 +115,7 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request) {
   double patience = timeout_;
   for (const TensorInfo& info : saved.captured->manifest())
     patience += static_cast<double>(info.bytes()) / kSlowestDisk;
+  const bool blocks = !saved.captured->snapshot;
   auto work = [job, patience, &reader = save_reader_, crew = save_crew_,
                request = std::move(request), lease = std::move(saved.captured),
                before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
@@ -117,6 +133,7 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request) {
     }
     job.update->finish(Update::kSaved, failure);
   };
+  if (blocks) return work();
   saves_.push_back(std::async(std::launch::async, std::move(work)));
 }
 

@@ -51,7 +51,9 @@ class Background {
   /// `is_last` if no delivery follows, which would report a refusal.
   Job identify(const std::shared_ptr<Update>& update, const Version& label, Captures captures,
                bool is_last);
-  void deliver(const Job& job, Attempt sent, Fleet& fleet, const std::vector<uint64_t>& pooled);
+  /// For a version with no snapshot, these two return once they have ended.
+  void deliver(const Job& job, Attempt sent, Fleet& fleet, const std::vector<uint64_t>& pooled,
+               Json notes);
   void save(const Job& job, Attempt saved, SaveRequest request);
 
   /// For all but the latest saves. Every job has deadlines of its own.

@@ -131,6 +131,12 @@ void Capturer::clear_reduced(int64_t bytes) {
   if (bytes > 0) std::memset(reduced_->data(), 0, bytes);
 }
 
+void Capturer::release() {
+  factors_ = reduced_ = Mapping::anonymous(0);
+  factors_are_common_ = false;
+  exchange_.release();
+}
+
 Capturer::Result Capturer::capture(const Model& model, const Deal& deal, const Order& order,
                                    const std::byte* origin) {
   Result result{std::vector<Tally>(order.targets()), nullptr};

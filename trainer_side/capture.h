@@ -21,6 +21,9 @@ class Capturer {
   /// Collective. All ranks name the same tensors. The order's places count from `origin`.
   Result capture(const Model& model, const Deal& deal, const Order& order, const std::byte* origin);
 
+  /// On all ranks.
+  void release();
+
   Exchange& exchange() { return exchange_; }
 
  private:

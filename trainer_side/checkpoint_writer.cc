@@ -4,6 +4,7 @@
 
 #include "sync/checkpoint_folder.h"
 #include "sync/safetensors.h"
+#include "trainer_side/attempt.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -27,14 +28,14 @@ struct Content {
           name = found->second;
       }
       digests.push_back(captured.digests()[i]);
-      pieces.push_back(&captured.order->pieces[i]);
+      targets.push_back(i);
     }
   }
 
   bool is_adapter;
   Manifest tensors;
   std::vector<std::string> digests;
-  std::vector<const std::vector<Piece>*> pieces;
+  std::vector<size_t> targets;  // in the version
 };
 
 std::vector<Shard> plan_shards(const Content& content, const std::set<std::string>& tied,
@@ -89,18 +90,33 @@ void write_piece(File& file, const StoredTensor& stored, const Piece& piece,
   }
 }
 
+// Collective, if the version has no snapshot.
 void write_pieces(const Path& draft, const std::vector<Shard>& shards, const Content& content,
-                  const Snapshot& snapshot, SnapshotReader& reader) {
-  const SnapshotReader::Reading reading(reader);
-  const auto positions = positions_of(content.tensors);
-  for (const Shard& shard : shards) {
-    File file(draft / shard.name, File::kWrite);
-    for (const StoredTensor& stored : shard.tensors) {
-      for (const Piece& piece : *content.pieces[positions.at(stored.info.name())])
-        write_piece(file, stored, piece, snapshot, reader);
+                  const Captured& captured, SnapshotReader& reader) {
+  std::exception_ptr failure;
+  std::vector<File> files;
+  std::multimap<size_t, std::pair<size_t, const StoredTensor*>> homes;
+  attempt(failure, [&] {
+    const auto positions = positions_of(content.tensors);
+    for (const Shard& shard : shards) {
+      for (const StoredTensor& stored : shard.tensors)
+        homes.insert({content.targets[positions.at(stored.info.name())], {files.size(), &stored}});
+      files.emplace_back(draft / shard.name, File::kWrite);
     }
-    file.sync();
-  }
+  });
+  const auto write = [&](const Order& order, const std::shared_ptr<const Snapshot>& snapshot) {
+    attempt(failure, [&] {
+      const SnapshotReader::Reading reading(reader);
+      const auto end = homes.lower_bound(order.end.target);
+      for (auto at = homes.lower_bound(order.begin.target); at != end; ++at) {
+        for (const Piece& piece : order.pieces[at->first - order.begin.target])
+          write_piece(files[at->second.first], *at->second.second, piece, *snapshot, reader);
+      }
+    });
+  };
+  captured.snapshot ? write(*captured.order, captured.snapshot) : captured.in_rounds(write);
+  if (failure) std::rethrow_exception(failure);
+  for (File& file : files) file.sync();
 }
 
 void require_same_content(const Path& path, const Content& content) {
@@ -188,7 +204,7 @@ Path write_checkpoint(Group& group, const Captured& captured, const SaveRequest&
       for (const Shard& shard : shards)
         File(draft / shard.name, File::kCreate).write(std::as_bytes(std::span(shard.header)), 0);
     });
-    group.agree([&] { write_pieces(draft, shards, content, *captured.snapshot, reader); });
+    group.agree([&] { write_pieces(draft, shards, content, captured, reader); });
     group.agree([&] {
       if (leads) complete(draft, folder / name, shards, content, request);
     });

@@ -16,6 +16,10 @@ class Exchange {
 
   /// Collective.
   void complete(const Parts& parts);
+  void release() {
+    mine_ = std::vector<std::byte>();
+    all_ = std::vector<std::byte>();
+  }
 
  private:
   Group& group_;

@@ -26,6 +26,11 @@ Fleet::Fleet(std::vector<Engine> engines, std::string transport, Credentials cre
   for (Engine& engine : engines) links_.emplace_back().engine = std::move(engine);
 }
 
+bool Fleet::has_a_loader() const {
+  return std::ranges::any_of(links_,
+                             [](const Link& link) { return link.planned.declared.has_value(); });
+}
+
 bool Fleet::has_lost_a_link() const {
   return std::ranges::any_of(links_, [](const Link& link) { return !link.senders.connected(); });
 }
@@ -61,6 +66,7 @@ void Fleet::hear_from(Group& group, Link& link, Deadline deadline,
     return {{"slots", tensors},
             {"workers", slots["workers"]},
             {"conversions", conversions_json(conversions_from(slots.at("conversions")))},
+            {"has_loader", slots.value("has_loader", false)},
             {"hash", slots.at("hash").get<std::string>()},
             {"serves", slots.at("serves").get<std::string>()}};
   });
@@ -71,6 +77,7 @@ void Fleet::hear_from(Group& group, Link& link, Deadline deadline,
                   layout_from(reply["workers"], tensors),
                   reply["hash"],
                   conversions_from(reply["conversions"])};
+  if (reply["has_loader"]) link.planned.declared = tensors.size();
   link.serves = reply["serves"];
 }
 
@@ -172,6 +179,30 @@ void Fleet::start(const Delivery& delivery, const std::vector<uint64_t>& pooled)
   }
 }
 
+void Fleet::stream(const Delivery& delivery) {
+  std::vector<std::vector<BucketShipping>> shipping(links_.size());
+  for (size_t i = 0; i < links_.size(); ++i) {
+    for (size_t worker = 0; worker < links_[i].planned.layout.size(); ++worker)
+      shipping[i].emplace_back(links_[i].planned, worker);
+  }
+  // After a failure a link is closed, and its engine says why.
+  const auto send = [&](const Order& order, const std::shared_ptr<const Snapshot>& bucket) {
+    for (size_t i = 0; i < links_.size(); ++i) {
+      std::vector<Shipment> shipments;
+      for (const BucketShipping& worker : shipping[i])
+        shipments.push_back({delivery.sequence, bucket, worker.chunks_for(order)});
+      links_[i].senders.start(std::move(shipments), delivery.deadline);
+    }
+    on_each_link([&](Link& link, size_t /*i*/) { link.senders.finish(delivery.deadline); });
+  };
+  try {
+    delivery.captured->in_rounds(send);
+  } catch (const std::exception&) {
+    for (Link& link : links_) link.senders.abort();
+    throw;
+  }
+}
+
 std::optional<Error> Fleet::on_each_link(const std::function<void(Link&, size_t)>& call) {
   const auto failures = in_parallel(links_.size(), [&](size_t i) { call(links_[i], i); });
   for (size_t i = 0; i < links_.size(); ++i) {
@@ -187,6 +218,7 @@ std::optional<Error> Fleet::on_each_link(const std::function<void(Link&, size_t)
 Json Fleet::call(const Link& link, const std::string& name, Json body,
                  const Delivery& delivery) const {
   if (!link.engine.control) return nullptr;
+  if (delivery.notes.is_object()) body.update(delivery.notes);
   body["session"] = link.session;
   body["incarnation"] = credentials_.incarnation;
   body["sequence"] = delivery.sequence;
@@ -196,13 +228,16 @@ Json Fleet::call(const Link& link, const std::string& name, Json body,
 
 void Fleet::stage_on(Link& link, const Delivery& delivery) const {
   const Captured& captured = *delivery.captured;
-  auto sending = std::async(std::launch::async, [&] { link.senders.finish(delivery.deadline); });
+  auto sending = std::async(std::launch::async, [&] {
+    captured.snapshot ? link.senders.finish(delivery.deadline) : delivery.streamed.wait();
+  });
   std::exception_ptr failure;
   try {
     if (captured.is_early && link.receives_early) call(link, "receive", {}, delivery);
     Json body = version_json(delivery.version.get());
     for (const size_t source : link.planned.plan.sources)
       body["digests"].push_back(source == Plan::kNone ? "" : captured.digests()[source]);
+    if (!captured.snapshot) body["rounds"] = captured.rounds;
     require_equal_twins(link, captured);
     call(link, "stage", std::move(body), delivery);
   } catch (const std::exception&) {
@@ -234,7 +269,8 @@ void Fleet::stage(Group& crew, const Delivery& delivery) {
     // If an engine misses this, the next version replaces what it has staged.
     const bool is_refused = delivery.version.get().digest.empty();
     on_each_link([&](Link& link, size_t i) {
-      if (link.transport.lends) link.leases.pop_back();  // no engine will be told to serve it
+      // No engine will be told to serve it.
+      if (link.transport.lends && delivery.captured->snapshot) link.leases.pop_back();
       if (answers[i] != 0 || is_refused)
         call(link, "abort", {}, {.sequence = delivery.sequence, .deadline = after(1)});
     });
@@ -289,6 +325,12 @@ std::vector<EngineReport> Fleet::finish(Group& crew, const Delivery& delivery) {
     for (Link& link : links_) link.senders.abort();
     throw;
   }
+}
+
+void Fleet::release(Deadline deadline) {
+  // One that misses this only keeps its memory, and the next version finds what is wrong with it.
+  on_each_link(
+      [&](Link& link, size_t /*i*/) { call(link, "release", {}, {.deadline = deadline}); });
 }
 
 void Fleet::disconnect() {

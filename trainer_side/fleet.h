@@ -14,6 +14,9 @@ struct Delivery {
   uint64_t sequence = 0;
   std::shared_future<Version> version;  // follows the capture's verdict
   Deadline deadline;
+  Json notes;  // for the engines, in every call
+  /// With no snapshot: ready once `stream` has ended.
+  std::shared_future<void> streamed;
 };
 
 /// Every rank has one, and makes the same calls on it, one at a time. Errors begin with the
@@ -23,6 +26,7 @@ class Fleet {
   Fleet(std::vector<Engine> engines, std::string transport, Credentials credentials);
 
   bool empty() const { return links_.empty(); }
+  bool has_a_loader() const;
   /// Whether this rank is without a live connection to some engine.
   bool has_lost_a_link() const;
   /// Collective. Ends each link that any rank has lost, and retires what its engine may be serving.
@@ -40,9 +44,13 @@ class Fleet {
   void require_equal_twins(const Captured& captured) const;
   /// On the trainer's thread.
   void start(const Delivery& delivery, const std::vector<uint64_t>& pooled);
+  /// Collective. In place of `start`, for a version with no snapshot, while `finish` runs.
+  void stream(const Delivery& delivery);
   /// Collective, on a background thread. Commits on every engine if all have staged the version.
   /// A failure ends only the links that it was on.
   std::vector<EngineReport> finish(Group& crew, const Delivery& delivery);
+  /// Has the engines free what they keep for the next version.
+  void release(Deadline deadline);
   void disconnect();
 
  private:

@@ -151,6 +151,7 @@ void plan(const Model& model, const Form& form, std::span<PlannedEngine* const> 
   for (size_t i = 0; i < engines.size(); ++i) {
     try {
       require_same_wrappers(model.conversions, engines[i]->conversions);
+      engines[i]->offer(form.manifest);
       engines[i]->plan = make_plan(form.manifest, engines[i]->tensors);
     } catch (const Error& error) {
       throw Unfit{i, error};
@@ -237,6 +238,7 @@ SharedForm own_form(const Model& model, const Encoding& encoding) {
 
 SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
                     const Encoding& encoding) {
+  for (PlannedEngine* engine : engines) engine->offer({});
   for (size_t i = 0; i < engines.size(); ++i) refuse_ambiguity(model, engines, i, encoding);
   Form form = build(model, model.conversions,
                     engines.empty() ? Manifest() : engines.front()->tensors, encoding);
@@ -248,6 +250,7 @@ SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
     form = std::move(*other);
   }
   form.manifest = choose_encodings(form.manifest, engines, cast_of(encoding));
+  for (PlannedEngine* engine : engines) engine->offer(form.manifest);  // in their final dtypes
   return sealed(std::move(form));
 }
 

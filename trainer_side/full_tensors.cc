@@ -1,6 +1,22 @@
 #include "trainer_side/full_tensors.h"
 
 namespace weightsync::trainer_side {
+namespace {
+
+// As "model.layers.0.self_attn" of "model.layers.0.self_attn.q_proj.weight".
+std::string_view grandparent_of(std::string_view name) {
+  for (int i = 0; i < 2; ++i) {
+    const size_t dot = name.rfind('.');
+    name = name.substr(0, dot == std::string_view::npos ? 0 : dot);
+  }
+  return name;
+}
+
+bool are_siblings(const TensorInfo& a, const TensorInfo& b) {
+  return !grandparent_of(a.name()).empty() && grandparent_of(a.name()) == grandparent_of(b.name());
+}
+
+}  // namespace
 
 FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding& encoding)
     : group_(group),
@@ -10,18 +26,30 @@ FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding&
       capturer_(group),
       gpu_capturer_(group, group) {}
 
-std::vector<size_t> FullTensors::buckets(int64_t bytes) const {
+FullTensors::FullTensors(Group& group, Group& trainer, Roll roll, SharedForm form)
+    : group_(group),
+      roll_(std::move(roll)),
+      deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
+      form_(std::move(form)),
+      capturer_(group),
+      gpu_capturer_(group, trainer) {}
+
+std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {
   std::vector<size_t> ends;
   int64_t filled = 0;
-  for (size_t i = 1; i < form_->breaks.size(); ++i) {
+  size_t begin = 0;
+  for (const auto& [source, end] : form_->breaks) {
+    if (end == begin || (cutting.keeps_siblings && end < manifest().size() &&
+                         are_siblings(manifest()[end - 1], manifest()[end]))) {
+      continue;
+    }
     int64_t size = 0;
-    for (size_t target = form_->breaks[i - 1].target; target < form_->breaks[i].target; ++target)
-      size += manifest()[target].bytes();
-    if (ends.empty() || (filled > 0 && filled + size > bytes)) {
+    for (; begin < end; ++begin) size += manifest()[begin].bytes();
+    if (ends.empty() || (filled > 0 && filled + size > cutting.bytes)) {
       ends.emplace_back();
       filled = 0;
     }
-    ends.back() = form_->breaks[i].target;
+    ends.back() = end;
     filled += size;
   }
   return ends;

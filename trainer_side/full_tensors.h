@@ -11,10 +11,17 @@ class FullTensors {
  public:
   /// Collective. The model's memory must stay put for as long as this lives.
   FullTensors(Group& group, const Describe& describe, const Encoding& encoding);
+  /// Within a call that has its roll. `trainer` only gathers on a GPU.
+  FullTensors(Group& group, Group& trainer, Roll roll, SharedForm form);
 
+  struct Cutting {
+    int64_t bytes = 16 << 20;
+    /// Whether the layers of one module stay together, as an engine may fuse them.
+    bool keeps_siblings = false;
+  };
   const Manifest& manifest() const { return form_->manifest; }
   /// Where in the manifest each ends. Tensors that are made together may take more than `bytes`.
-  std::vector<size_t> buckets(int64_t bytes) const;
+  std::vector<size_t> buckets(const Cutting& cutting) const;
 
   /// Collective. Fills contiguous memory with whole buckets, from tensor number `first` on. The
   /// memory is on the model's device. On a GPU, the work goes on `stream`, and is waited for.

@@ -77,6 +77,17 @@ std::vector<Tally> GpuCapturer::Queued::tallies() const {
   return joined;
 }
 
+Capturer::Result GpuCapturer::Queued::result(size_t count, gpu::Stream& stream,
+                                             Deadline deadline) const {
+  Capturer::Result result{std::vector<Tally>(count)};
+  attempt(result.failure, [&] {
+    stream.drain(deadline);
+    std::ranges::copy(tallies(), result.tallies.begin());
+  });
+  if (failure) result.failure = failure;
+  return result;
+}
+
 void GpuCapturer::reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream) {
   if (bytes == 0) return;
   if (!memory || bytes > memory->size()) {

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "sync/gpu/tallies.h"
+#include "trainer_side/capture.h"
 #include "trainer_side/placer.h"
 
 namespace weightsync::trainer_side {
@@ -23,6 +24,8 @@ class GpuCapturer {
   struct Queued {
     /// Of each of the order's tensors, once the stream has been drained.
     std::vector<Tally> tallies() const;
+    /// Drains the stream, and gives those tallies, or else as many empty ones and the failure.
+    Capturer::Result result(size_t count, gpu::Stream& stream, Deadline deadline) const;
 
     std::span<const Tally> pairs;
     /// For each bucket: the model's first tensor after it, and when it is done.

@@ -46,6 +46,9 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
   for (size_t i = 0; i < planned.plan.kept.size(); ++i) {
     if (planned.plan.kept[i]) kept.push_back(i);
   }
+  const Manifest offered(planned.tensors.begin() + static_cast<ptrdiff_t>(planned.declared.value_or(
+                                                       planned.tensors.size())),
+                         planned.tensors.end());
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
@@ -58,6 +61,7 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
                               {"senders", group.size()},
                               {"leaders", planned.plan.leaders()},
                               {"kept", kept},
+                              {"offered", offered},
                               {"transport", transport.name},
                               {"timeout", callee_timeout(deadline)}},
                              deadline);

@@ -12,9 +12,11 @@ Piece whole_piece(const Form& form, size_t target) {
   return {.tensor = target, .length = form.manifest[target].count()};
 }
 
-// `place` sets where each piece is captured, in the order of the capture.
+// `place` sets where each piece is captured, in the order of the capture. Before that, `trim` may
+// cut its patch down, or leave it with no elements.
 Order make_order(const Model& model, const SharedForm& form, const Deal& deal, int rank,
-                 Form::Break begin, Form::Break end, const std::function<void(Piece&)>& place) {
+                 Form::Break begin, Form::Break end, const std::function<void(Piece&)>& place,
+                 const std::function<void(Patch&)>& trim = nullptr) {
   Order order{form, begin, end};
   order.pieces.resize(order.targets());
   for (size_t i = begin.source; i < end.source; ++i) {
@@ -28,8 +30,10 @@ Order make_order(const Model& model, const SharedForm& form, const Deal& deal, i
       order.pieces[piece.tensor - begin.target].push_back(piece);
     };
     for (const auto& [target, move] : form->uses[i]) {
-      for (const Patch& patch : patches_of(model.tensors[i].info.shape, share, move, target))
-        add(patches.emplace_back(patch).piece);
+      for (Patch& patch : patches_of(model.tensors[i].info.shape, share, move, target)) {
+        if (trim) trim(patch);
+        if (!trim || patch.piece.count() > 0) add(patches.emplace_back(patch).piece);
+      }
       // Every rank comes to know all scales.
       if (form->has_scales(target) && order.pieces[target + 1 - begin.target].empty() &&
           deal.takes_turn(target / 2, rank)) {
@@ -84,22 +88,37 @@ std::vector<Range> unbroken_ranges(const Model& model, const SharedForm& form, c
 }
 
 // A piece is as far from a cache line as in a whole, aligned tensor.
+void pack(const Form& form, Piece& piece, int64_t& size) {
+  const int64_t each = size_of(form.manifest[piece.tensor].dtype);
+  piece.at = size + piece.first * each % kAlignment;
+  piece.at_pitch = piece.length;
+  size = align_up(piece.at + piece.count() * each);
+}
+
+// The rows of a patch, or the blocks of a flat one, that begin within `wanted` of its elements.
+Patch part_within(const Patch& patch, const Range& wanted) {
+  constexpr int64_t kBlock = 1024;
+  const bool by_rows = patch.rows() > 1;
+  const auto edge = [&](int64_t at) {
+    const int64_t unit = by_rows ? patch.width() : kBlock;
+    const int64_t units = (std::max<int64_t>(at, 0) + unit - 1) / unit;
+    return by_rows ? std::min(units, patch.rows()) : std::min(units * unit, patch.width());
+  };
+  const Range part{edge(wanted.first), edge(wanted.end()) - edge(wanted.first)};
+  return by_rows ? patch.part(part, {0, patch.width()}, 0) : patch.part({0, 1}, part, 0);
+}
+
 Order packed_order(const Model& model, const SharedForm& form, const Deal& deal, int rank,
                    int64_t& size) {
   const std::vector<Range> ranges = unbroken_ranges(model, form, deal, rank);
   std::map<size_t, Piece> joined;
   Order order = make_order(model, form, deal, rank, {}, form->breaks.back(), [&](Piece& piece) {
     const int64_t each = size_of(form->manifest[piece.tensor].dtype);
-    const auto make_room = [&](Piece& packed) {
-      packed.at = size + packed.first * each % kAlignment;
-      packed.at_pitch = packed.length;
-      size = align_up(packed.at + packed.count() * each);
-    };
     const Range& range = ranges[piece.tensor];
-    if (range.count == 0) return make_room(piece);
+    if (range.count == 0) return pack(*form, piece, size);
     const auto [whole, is_new] =
         joined.try_emplace(piece.tensor, Piece{piece.tensor, range.first, 1, range.count});
-    if (is_new) make_room(whole->second);
+    if (is_new) pack(*form, whole->second, size);
     piece.at = whole->second.at + (piece.first - range.first) * each;
     piece.at_pitch = piece.pitch;
   });
@@ -116,6 +135,25 @@ Order order_within(const Model& model, const SharedForm& form, const Deal& deal,
                piece.first * size_of(form->manifest[piece.tensor].dtype);
     piece.at_pitch = piece.pitch;
   });
+}
+
+Order order_for_bucket(const Model& model, const SharedForm& form, const Deal& deal, int rank,
+                       Form::Break begin, Form::Break end, Fraction fraction, int64_t floor) {
+  int64_t total = 0;
+  const auto count = [&](const Patch& patch) { total += patch.piece.count(); };
+  if (fraction.count > 1) make_order(model, form, deal, rank, begin, end, [](Piece&) {}, count);
+  const int64_t each = (total + fraction.count - 1) / fraction.count;
+  Range wanted{each * fraction.index, each};
+  const auto trim = [&](Patch& patch) {
+    if (fraction.count == 1) return;
+    const int64_t elements = patch.piece.count();
+    patch = part_within(patch, wanted);
+    wanted.first -= elements;
+  };
+  Order order = make_order(
+      model, form, deal, rank, begin, end, [&](Piece& piece) { pack(*form, piece, floor); }, trim);
+  end_floors(order, floor);
+  return order;
 }
 
 Order order_for_snapshot(const Model& model, const SharedForm& form, const Deal& deal, int rank,

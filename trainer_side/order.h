@@ -26,6 +26,16 @@ struct Order {
 Order order_within(const Model& model, const SharedForm& form, const Deal& deal, int rank,
                    Form::Break begin, Form::Break end, std::span<const int64_t> places);
 
+/// One of `count` parts of about one size.
+struct Fraction {
+  int64_t index = 0;
+  int64_t count = 1;
+};
+
+/// That fraction of this rank's pieces, packed from `floor` on. They end at the last floor.
+Order order_for_bucket(const Model& model, const SharedForm& form, const Deal& deal, int rank,
+                       Form::Break begin, Form::Break end, Fraction fraction, int64_t floor);
+
 /// For a snapshot, whose size is the last floor. A shared one has the tensors whole, and another
 /// only this rank's pieces.
 Order order_for_snapshot(const Model& model, const SharedForm& form, const Deal& deal, int rank,

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "trainer_side/engine_list.h"
+
 namespace weightsync::trainer_side {
 namespace {
 
@@ -10,34 +12,16 @@ enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLos
 constexpr uint64_t kLostLink = 1;
 constexpr uint64_t kLostCrew = 2;
 
-// Collective.
-std::vector<Engine> list_engines(Group& group, const PublisherOptions& options) {
-  const Json urls = group.ask([&] { return group.rank() == 0 ? Json(options.urls) : Json(); });
-  std::vector<Engine> engines;
-  for (const std::string url : urls) {
-    const Address address = Address::parse(url);
-    if (std::ranges::find(engines, address.url(), &Engine::name) != engines.end()) continue;
-    engines.push_back({address.url(), address.host,
-                       group.rank() == 0 ? http_control(address, options.token) : nullptr});
-  }
-  const std::vector<size_t> counts = group.gather(options.receivers.size());
-  for (int rank = 0; rank < group.size(); ++rank) {
-    for (size_t i = 0; i < counts[rank]; ++i) {
-      engines.push_back({cat("receiver ", i, " of rank ", rank), "127.0.0.1",
-                         rank == group.rank() ? options.receivers[i] : nullptr});
-    }
-  }
-  return engines;
-}
-
 // Collective. Ranks that captured in different dtypes would write over each other.
 void require_same_options(Group& group, const PublisherOptions& options) {
   const std::string mine = cat("dtype=", options.encoding.text(), ", transport=", options.transport,
-                               ", checkpoint dtype=", options.checkpoint_encoding.text());
+                               ", checkpoint dtype=", options.checkpoint_encoding.text(),
+                               ", snapshot=", options.snapshot ? "True" : "False");
   const std::string first = group.ask([&] { return Json(mine); });
   group.agree([&] {
     if (mine != first)
       throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
+    in_flight_named(options.in_flight);
     options.encoding.check();
     options.checkpoint_encoding.check();
   });
@@ -61,8 +45,9 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
       options_(std::move(options)),
       capture_crew_(*group_, after(options_.timeout)),
       capturers_(capture_crew_, *trainer_),
-      snapshots_(capture_crew_, capturers_),
-      recast_snapshots_(capture_crew_, capturers_),
+      main_(capture_crew_, capturers_, options_.bucket_bytes),
+      recast_(capture_crew_, capturers_, options_.bucket_bytes),
+      turns_(capture_crew_, *trainer_, capturers_, options_.bucket_bytes),
       background_(options_.timeout) {
   capture_crew_.set_patience(options_.timeout + kGraceSeconds);
   if (trainer_->waits_for_gpu()) {
@@ -73,19 +58,26 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {}, &stages_);
   const Deal covers_the_model(roll.model, roll.positions, Deal::kDealtOut);
   require_same_options(*group_, options_);
-  group_->agree([&] { transports_from(roll.model.device, options_.transport); });
+  group_->agree([&] {
+    if (options_.transport != "folder") transports_from(roll.model.device, options_.transport);
+  });
   // Before any engine is taken over.
   if (options_.checkpoint_encoding.dtype) own_form(roll.model, options_.checkpoint_encoding);
   incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
-  std::vector<Engine> engines = list_engines(*group_, options_);
+  const Deadline deadline = after(options_.connect_timeout);
+  std::vector<Engine> engines = list_engines(*group_, options_, turns_, deadline);
+  if (!engines.empty() && options_.transport == "folder")
+    throw Error(cat("the transport folder is for stock engines, unlike ", engines.front().name));
+  if (engines.empty() && !turns_.empty()) options_.encoding = turns_.first_encoding();
   fleet_ = std::make_unique<Fleet>(std::move(engines), options_.transport,
                                    Credentials{incarnation_, options_.is_push, options_.force});
   background_.connect(*group_);
   const auto failure = failure_of([&] {
-    fleet_->connect(*group_, roll, options_.encoding, after(options_.connect_timeout),
-                    options_.check_interrupt);
+    turns_.check(roll.model);
+    fleet_->connect(*group_, roll, options_.encoding, deadline, options_.check_interrupt);
+    turns_.connect(incarnation_, roll.model.device, after(options_.timeout));
   });
-  if (failure) throw restated(*failure, fleet_->empty() ? "" : "cannot publish to ");
+  if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
 }
 
 std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step, bool save) {
@@ -96,23 +88,45 @@ std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step) 
   return run({Intent::kSave, 1, step}, describe);
 }
 
-std::shared_ptr<Update> Publisher::run(const Intent& intent, const Describe& describe) {
+void Publisher::in_step(const std::function<void()>& call) {
   if (closed_) throw Error("the publisher is closed");
   if (out_of_step_)
     throw Error("the ranks fell out of step in an earlier call; restart the trainer");
   try {
-    return capture_and_start(intent, describe);
+    call();
   } catch (const GroupError&) {
     out_of_step_ = true;
     throw;
   }
 }
 
+std::shared_ptr<Update> Publisher::run(const Intent& intent, const Describe& describe) {
+  std::shared_ptr<Update> update;
+  in_step([&] { update = capture_and_start(intent, describe); });
+  return update;
+}
+
+void Publisher::release() {
+  in_step([&] {
+    background_.wait(0);
+    const Roll roll = call_roll(*group_, {.call = Intent::kRelease}, nullptr, flags());
+    fleet_->release(after(options_.timeout));
+    for (const auto& [store, flag] : {std::pair(&main_, kLeased), {&recast_, kRecastLeased}}) {
+      store->snapshots.note_leases(roll.flags[flag]);
+      store->snapshots.release();
+      store->buckets.clear();
+    }
+    turns_.release();
+    capturers_.on_host.release();
+    capturers_.on_gpu.release();
+  });
+}
+
 Flags Publisher::flags() const {
   const auto [running, failed, reported] = background_.progress();
   Flags flags{running, failed, reported};
-  flags[kLeased] = snapshots_.leased();
-  flags[kRecastLeased] = recast_snapshots_.leased();
+  flags[kLeased] = main_.snapshots.leased();
+  flags[kRecastLeased] = recast_.snapshots.leased();
   if (fleet_->has_lost_a_link()) flags[kLost] |= kLostLink;
   if (background_.is_cut_off()) flags[kLost] |= kLostCrew;
   return flags;
@@ -129,14 +143,14 @@ Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
     return describe();
   };
   Roll roll = call_roll(*group_, intent, checked, flags(), &stages_);
-  snapshots_.note_leases(roll.flags[kLeased]);
-  recast_snapshots_.note_leases(roll.flags[kRecastLeased]);
+  main_.snapshots.note_leases(roll.flags[kLeased]);
+  recast_.snapshots.note_leases(roll.flags[kRecastLeased]);
   if (std::exchange(devices_hash_, roll.devices_hash) != roll.devices_hash)
     capturers_.on_gpu.release();
   if ((roll.flags[kLost] & kLostCrew) != 0) {
     background_.connect(*group_);
   }
-  if ((roll.flags[kLost] & kLostLink) != 0) fleet_->drop_lost_links(*group_, snapshots_);
+  if ((roll.flags[kLost] & kLostLink) != 0) fleet_->drop_lost_links(*group_, main_.snapshots);
   return roll;
 }
 
@@ -163,8 +177,14 @@ SharedForm Publisher::form_to_store(const Model& model, const SharedForm& sent) 
 
 Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool saves) {
   Captures captures;
-  const auto into = [&](Snapshots& pool, const SharedForm& form, Placement placement) {
-    Attempt made = attempt(pool, roll, form, placement, captures);
+  const auto into = [&](Store& store, const SharedForm& form, Placement placement, bool is_read) {
+    Attempt made;
+    if (options_.snapshot && is_read) {
+      made = attempt(store.snapshots, roll, form, placement, captures);
+    } else {
+      made.failure =
+          failure_of([&] { made.captured = store.buckets.check(roll, form, placement); });
+    }
     if (made.failure) made.failure = refused(step, *made.failure);
     return made;
   };
@@ -173,17 +193,21 @@ Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool 
     return failure ? std::optional(cannot_publish(step, *failure)) : std::nullopt;
   };
 
-  const std::optional<Error> unconnected = with_engines(
-      [&] { fleet_->connect(*group_, roll, options_.encoding, after(options_.timeout)); });
+  const std::optional<Error> unconnected = with_engines([&] {
+    turns_.check(roll.model);
+    fleet_->connect(*group_, roll, options_.encoding, after(options_.timeout));
+  });
   const SharedForm form = fleet_->form(roll.model, options_.encoding);
   const SharedForm stored = saves ? form_to_store(roll.model, form) : nullptr;
   const bool saves_as_sent = saves && stored->hash == form->hash;
 
+  // Takers are fed from the model itself.
+  const bool is_read = saves_as_sent || !fleet_->empty() || turns_.empty();
   Attempt main;
   if (saves_as_sent || (delivers ? !unconnected : !saves))
-    main = into(snapshots_, form, fleet_->placement());
+    main = into(main_, form, fleet_->placement(), is_read);
   if (saves)
-    captures.saved = saves_as_sent ? main : into(recast_snapshots_, stored, Placement::kAnywhere);
+    captures.saved = saves_as_sent ? main : into(recast_, stored, Placement::kAnywhere, true);
   if (saves && !delivers) return captures;
   std::optional<Error> failure = unconnected ? unconnected : main.failure;
   if (!failure && !main.captured->is_early)
@@ -200,7 +224,7 @@ std::shared_ptr<Update> Publisher::capture_and_start(const Intent& intent,
   const auto [earlier, of_a_save] = background_.settle(*group_, progress_in(roll.flags));
   const bool saves = intent.save != 0;
   if (earlier && (of_a_save || !saves)) throw Error(*earlier);
-  const bool delivers = intent.call == Intent::kPublish && !fleet_->empty() && !earlier;
+  const bool delivers = intent.call == Intent::kPublish && has_engines() && !earlier;
 
   Captures captures = capture(roll, intent.step, delivers, saves);
   Attempt sent = captures.sent;
@@ -214,9 +238,57 @@ std::shared_ptr<Update> Publisher::capture_and_start(const Intent& intent,
                                                    std::move(captures), !delivers);
   if (saves) start_save(job, std::move(saved));
   if (earlier) throw Error(*earlier);
-  if (delivers) background_.deliver(job, std::move(sent), *fleet_, snapshots_.ids());
-  if (!options_.receivers.empty()) background_.wait_for_delivery();
+  if (delivers) deliver(roll, job, std::move(sent));
+  if (!options_.snapshot || !options_.receivers.empty() || (delivers && !turns_.empty())) {
+    background_.wait_for_delivery();
+    const double seconds = update->elapsed();
+    update->amend([&](Report& report) { report.capture_seconds = seconds; });
+  }
   return update;
+}
+
+// An engine that serves an adapter by its own means needs that as PEFT would save it.
+Json Publisher::notes_on(const Form& form) {
+  Json notes{{"in_flight", options_.in_flight}};
+  if (!fleet_->has_a_loader() ||
+      std::ranges::find(form.manifest, Role::kAdapter, &TensorInfo::role) == form.manifest.end())
+    return notes;
+  notes["adapter"] = group_->ask([&]() -> Json {
+    if (group_->rank() != 0) return nullptr;
+    Sidecars sidecars = options_.sidecars(form);
+    return {{"config", sidecars.files["adapter_config.json"]}, {"names", sidecars.adapter_names}};
+  });
+  return notes;
+}
+
+// What cannot roll back comes last, and only if all else has gone well.
+void Publisher::deliver(const Roll& roll, const Background::Job& job, Attempt sent) {
+  const int64_t step = job.label.step;
+  Json notes;
+  if (!sent.failure) {
+    const auto failure = failure_of([&] { notes = notes_on(*sent.captured->order->form); });
+    if (failure) sent = {nullptr, refused(step, *failure)};
+  }
+  const std::shared_ptr<const Captured> captured = turns_.empty() ? nullptr : sent.captured;
+  background_.deliver(job, std::move(sent), *fleet_, main_.snapshots.ids(), std::move(notes));
+  if (!captured) return;
+  background_.wait_for_delivery();
+  const Version version = job.version.get();
+  std::optional<Error> failure = failure_of([&] {
+    capture_crew_.agree([&] {
+      if (const auto earlier = job.update->state(Update::kServing).failure) throw Error(*earlier);
+      if (const auto refusal = failure_of([&] { captured->digests(); }))
+        throw refused(step, *refusal);
+    });
+  });
+  if (failure) return job.update->finish(Update::kServing, failure);
+  std::vector<EngineReport> taken;
+  failure = turns_.deliver(roll, *captured, version, options_.timeout, taken);
+  job.update->amend([&](Report& report) {
+    report.engines.insert(report.engines.end(), taken.begin(), taken.end());
+  });
+  job.update->finish(Update::kServing,
+                     failure ? std::optional(cannot_publish(step, *failure)) : std::nullopt);
 }
 
 void Publisher::start_save(const Background::Job& job, Attempt saved) {
@@ -238,8 +310,12 @@ void Publisher::close(bool collective) {
   background_.wait(0);
   const Flags mine = flags();
   fleet_->disconnect();
-  snapshots_.clear();
-  recast_snapshots_.clear();
+  turns_.clear();
+  options_.takers.clear();
+  for (Store* store : {&main_, &recast_}) {
+    store->snapshots.clear();
+    store->buckets.clear();
+  }
   capturers_.on_gpu.release();
   Alone alone;
   Group& group = collective && !out_of_step_ ? *group_ : alone;

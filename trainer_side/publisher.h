@@ -2,26 +2,10 @@
 #pragma once
 
 #include "trainer_side/background.h"
+#include "trainer_side/options.h"
+#include "trainer_side/turns.h"
 
 namespace weightsync::trainer_side {
-
-struct PublisherOptions {
-  std::vector<std::string> urls;   // rank 0's rule
-  std::vector<Control> receivers;  // in this rank's process
-  Path checkpoints;                // empty if there are none
-  /// Called on rank 0, on the caller's thread, with what is about to be saved.
-  std::function<Sidecars(const Form&)> sidecars;
-  Encoding encoding;
-  Encoding checkpoint_encoding;
-  std::string transport = "auto";
-  Token token;  // rank 0's counts
-  double timeout = 60;
-  double connect_timeout = 60;
-  /// Runs now and then while the constructor waits for an engine, and may throw to end the wait.
-  std::function<void()> check_interrupt = [] {};
-  bool is_push = false;
-  bool force = false;
-};
 
 class Publisher {
  public:
@@ -37,20 +21,35 @@ class Publisher {
   std::shared_ptr<Update> publish(const Describe& describe, int64_t step, bool save);
   std::shared_ptr<Update> save(const Describe& describe, int64_t step);
 
+  /// Finishes pending work, and frees the memory that both sides keep for the next version.
+  void release();
+
   /// Finishes pending work, and throws a failure that no wait reported. Unless `collective`, that
   /// is judged on this rank alone.
   void close(bool collective);
 
  private:
+  /// Where versions in one form are captured.
+  struct Store {
+    Store(Crew& crew, Capturers& capturers, int64_t bucket_bytes)
+        : snapshots(crew, capturers), buckets(crew, capturers, bucket_bytes) {}
+    Snapshots snapshots;
+    Buckets buckets;
+  };
+
+  void in_step(const std::function<void()>& call);
   std::shared_ptr<Update> run(const Intent& intent, const Describe& describe);
   std::shared_ptr<Update> capture_and_start(const Intent& intent, const Describe& describe);
   Roll open_call(const Intent& intent, const Describe& describe);
+  bool has_engines() const { return !fleet_->empty() || !turns_.empty(); }
   Flags flags() const;
   SharedForm form_to_store(const Model& model, const SharedForm& sent);
-  /// These three are collective.
+  /// The rest are collective.
   Captures capture(const Roll& roll, int64_t step, bool delivers, bool saves);
   Attempt attempt(Snapshots& pool, const Roll& roll, const SharedForm& form, Placement placement,
                   Captures& captures);
+  Json notes_on(const Form& form);
+  void deliver(const Roll& roll, const Background::Job& job, Attempt sent);
   void start_save(const Background::Job& job, Attempt saved);
 
   const std::shared_ptr<Group> trainer_;
@@ -67,8 +66,9 @@ class Publisher {
   Crew capture_crew_;
   Capturers capturers_;
   std::string devices_hash_;
-  Snapshots snapshots_;
-  Snapshots recast_snapshots_;  // for checkpoints in a dtype of their own
+  Store main_;
+  Store recast_;  // for checkpoints in a dtype of their own
+  Turns turns_;
   std::unique_ptr<Fleet> fleet_;
   Background background_;  // last, as its jobs use the others
 };

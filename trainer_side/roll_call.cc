@@ -78,6 +78,8 @@ std::string Intent::text() const {
       return cat("save(", step, ")");
     case kClose:
       return "close()";
+    case kRelease:
+      return "release()";
     default:
       return "full_tensors()";
   }

@@ -37,6 +37,13 @@ void add_overlap(size_t slot, const Cut& cut, const Piece& piece, int64_t size,
   }
 }
 
+void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
+                  const std::vector<Piece>& pieces, std::vector<Chunk>& chunks) {
+  const TensorInfo& tensor = engine.tensors[slice.tensor];
+  const Cut cut(tensor.shape, slice.region);
+  for (const Piece& piece : pieces) add_overlap(slot, cut, piece, size_of(tensor.dtype), chunks);
+}
+
 // Calls `visit` with each of the worker's slots that takes data, and its number.
 template <typename Visit>
 void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit& visit) {
@@ -53,11 +60,26 @@ std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
                               const std::vector<std::vector<Piece>>& pieces) {
   std::vector<Chunk> chunks;
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
-    const TensorInfo& tensor = engine.tensors[slice.tensor];
-    const Cut cut(tensor.shape, slice.region);
-    for (const Piece& piece : pieces[engine.plan.sources[slice.tensor]])
-      add_overlap(slot, cut, piece, size_of(tensor.dtype), chunks);
+    add_overlaps(engine, slice, slot, pieces[engine.plan.sources[slice.tensor]], chunks);
   });
+  return chunks;
+}
+
+BucketShipping::BucketShipping(const PlannedEngine& engine, size_t worker)
+    : engine_(engine), worker_(worker) {
+  for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
+    slots_.emplace(engine.plan.sources[slice.tensor], slot);
+  });
+}
+
+std::vector<Chunk> BucketShipping::chunks_for(const Order& order) const {
+  std::vector<Chunk> chunks;
+  const auto end = slots_.lower_bound(order.end.target);
+  for (auto at = slots_.lower_bound(order.begin.target); at != end; ++at) {
+    const auto [source, slot] = *at;
+    add_overlaps(engine_, engine_.layout[worker_][slot], slot,
+                 order.pieces[source - order.begin.target], chunks);
+  }
   return chunks;
 }
 

@@ -3,7 +3,7 @@
 
 #include "sync/plan.h"
 #include "sync/transport/chunk.h"
-#include "trainer_side/patch.h"
+#include "trainer_side/order.h"
 
 namespace weightsync::trainer_side {
 
@@ -13,5 +13,17 @@ std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
 
 /// What all ranks send to all workers.
 int64_t payload_of(const PlannedEngine& engine);
+
+/// The same for each of a version's buckets.
+class BucketShipping {
+ public:
+  BucketShipping(const PlannedEngine& engine, size_t worker);
+  std::vector<Chunk> chunks_for(const Order& order) const;
+
+ private:
+  const PlannedEngine& engine_;
+  size_t worker_;
+  std::multimap<size_t, size_t> slots_;  // by their source
+};
 
 }  // namespace weightsync::trainer_side

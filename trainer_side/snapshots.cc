@@ -6,69 +6,6 @@ namespace {
 // Fresh pages are slow to fill, so the spare that a lagging save left is kept for a few versions.
 constexpr int kSpareLifetime = 3;
 
-// What the ranks add up for each tensor: the digest's lanes, then these.
-enum Field : uint8_t { kNaN = kDigestLanes, kInfinite, kOverflows, kFields };
-
-// A buffer that is constant, such as a mask, may hold infinities. A running mean that has gained
-// one may not.
-void require_finite(const Manifest& manifest, const std::vector<std::string>& digests,
-                    const std::vector<int64_t>& totals, const Snapshots::Digests& first_digests) {
-  std::string first;
-  int more = 0;
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    const int64_t* total = &totals[i * kFields];
-    if (total[kNaN] == 0 && total[kOverflows] == 0) continue;
-    if (total[kNaN] == 0 && manifest[i].role == Role::kBuffer) {
-      const auto earlier = first_digests.find({manifest[i].name(), manifest[i].dtype});
-      if (earlier == first_digests.end() || earlier->second == digests[i]) continue;
-    }
-    if (!first.empty()) {
-      ++more;
-    } else if (total[kNaN] > 0 || total[kInfinite] > 0) {
-      first = cat(manifest[i].name(), " holds ", total[kNaN] > 0 ? "NaN" : "infinity");
-    } else {
-      first = cat(manifest[i].name(), " holds a value that overflows ", name_of(manifest[i].dtype),
-                  " to infinity");
-    }
-  }
-  if (first.empty()) return;
-  throw Error(Error::kNonFinite,
-              more == 0 ? first : cat(first, ", and ", more, " more tensors are not finite"));
-}
-
-// Collective.
-std::vector<int64_t> add_up(Group& group, const Manifest& manifest,
-                            const Capturer::Result& result) {
-  std::vector<int64_t> totals;
-  totals.reserve(manifest.size() * kFields + 1);
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    const Tally& tally = result.tallies[i];
-    totals.insert(totals.end(), tally.sum.lanes.begin(), tally.sum.lanes.end());
-    for (const bool found : {tally.has_nan(), !tally.is_finite_in(DType::kF32),
-                             !tally.is_finite_in(manifest[i].dtype)})
-      totals.push_back(found ? 1 : 0);
-  }
-  totals.push_back(result.failure ? 1 : 0);
-  group.sum(totals);
-  if (totals.back() > 0) {
-    group.agree([&] {
-      if (result.failure) std::rethrow_exception(result.failure);
-    });
-  }
-  return totals;
-}
-
-std::vector<std::string> digests_in(const std::vector<int64_t>& totals, const Manifest& manifest) {
-  std::vector<std::string> digests;
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    DigestSum sum;
-    for (int j = 0; j < kDigestLanes; ++j)
-      sum.lanes[j] = static_cast<uint32_t>(totals[i * kFields + j]);
-    digests.push_back(manifest[i].digest(sum));
-  }
-  return digests;
-}
-
 void allocate(Snapshot& snapshot, int64_t size, Placement placement, Device device) {
   if (placement == Placement::kSharedHost) {
     snapshot.memory = Mapping::shared(snapshot.file);
@@ -88,6 +25,14 @@ void allocate(Snapshot& snapshot, int64_t size, Placement placement, Device devi
 }
 
 }  // namespace
+
+std::shared_ptr<Snapshot> new_snapshot(Crew& crew, uint64_t id, int64_t size, Placement placement,
+                                       Device device) {
+  auto snapshot = std::make_shared<Snapshot>(Snapshot{.id = id});
+  if (placement == Placement::kSharedHost) snapshot->file = crew.common_file(size);
+  crew.agree([&] { allocate(*snapshot, size, placement, device); });
+  return snapshot;
+}
 
 uint64_t Snapshots::leased() const {
   uint64_t bits = 0;
@@ -112,6 +57,10 @@ void Snapshots::retire(uint64_t id) {
   std::erase_if(pool_, [&](const Pooled& pooled) { return pooled.snapshot->id == id; });
 }
 
+void Snapshots::release() {
+  std::erase_if(pool_, [](const Pooled& pooled) { return !pooled.leased; });
+}
+
 std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Device device) {
   std::shared_ptr<Snapshot> taken;
   for (Pooled& pooled : pool_) {
@@ -121,23 +70,9 @@ std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Dev
   std::erase_if(pool_, [](const Pooled& pooled) { return pooled.passed_over > kSpareLifetime; });
   if (taken) return taken;
 
-  taken = std::make_shared<Snapshot>(Snapshot{.id = ++last_id_});
-  if (placement == Placement::kSharedHost) taken->file = crew_.common_file(size);
-  crew_.agree([&] { allocate(*taken, size, placement, device); });
+  taken = new_snapshot(crew_, ++last_id_, size, placement, device);
   pool_.push_back({taken});
   return taken;
-}
-
-std::vector<std::string> Snapshots::judge(const Manifest& manifest,
-                                          const Capturer::Result& result) {
-  const std::vector<int64_t> totals = add_up(crew_, manifest, result);
-  std::vector<std::string> digests = digests_in(totals, manifest);
-  require_finite(manifest, digests, totals, first_digests_);
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    if (manifest[i].role == Role::kBuffer)
-      first_digests_.try_emplace({manifest[i].name(), manifest[i].dtype}, digests[i]);
-  }
-  return digests;
 }
 
 Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
@@ -158,7 +93,7 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
   const std::byte* origin = snapshot->memory->data();
   if (!captured->is_early) {
     verdict->set_value(
-        judge(form->manifest, capturers_.on_host.capture(model, deal, *order_, origin)));
+        judge_(crew_, form->manifest, capturers_.on_host.capture(model, deal, *order_, origin)));
     return {captured, nullptr};
   }
 
@@ -169,16 +104,10 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
   for (const auto& [next, mark] : queued.buckets)
     snapshot->progress.push_back({order_->floors[next], mark});
   return {captured, [this, captured, verdict, stream, queued](Deadline deadline) {
-            Capturer::Result result{std::vector<Tally>(captured->manifest().size()),
-                                    queued.failure};
+            const Manifest& manifest = captured->manifest();
+            const Capturer::Result result = queued.result(manifest.size(), *stream, deadline);
             try {
-              stream->drain(deadline);
-              std::ranges::copy(queued.tallies(), result.tallies.begin());
-            } catch (const std::exception&) {
-              if (!result.failure) result.failure = std::current_exception();
-            }
-            try {
-              verdict->set_value(judge(captured->manifest(), result));
+              verdict->set_value(judge_(crew_, manifest, result));
             } catch (const std::exception&) {
               verdict->set_exception(std::current_exception());
             }

@@ -4,9 +4,9 @@
 #include <future>
 
 #include "sync/transport/transport.h"
-#include "trainer_side/capture.h"
 #include "trainer_side/crew.h"
 #include "trainer_side/gpu_capture.h"
+#include "trainer_side/judge.h"
 #include "trainer_side/roll_call.h"
 
 namespace weightsync::trainer_side {
@@ -19,10 +19,21 @@ struct Captured {
   bool is_early = false;
   std::shared_future<std::vector<std::string>> verdict;
 
+  /// If it has no snapshot, this captures it anew, and visits each of so many buckets. It is
+  /// collective, and for the caller's thread. `visit` must not throw.
+  using Visit =
+      std::function<void(const Order& order, const std::shared_ptr<const Snapshot>& bucket)>;
+  size_t rounds = 0;
+  std::function<void(const Visit& visit)> in_rounds;
+
   const Manifest& manifest() const { return order->form->manifest; }
   /// Of the whole tensors. Waits for the verdict, and throws if that is a refusal.
   const std::vector<std::string>& digests() const { return verdict.get(); }
 };
+
+/// Collective.
+std::shared_ptr<Snapshot> new_snapshot(Crew& crew, uint64_t id, int64_t size, Placement placement,
+                                       Device device);
 
 /// One for each kind of device.
 struct Capturers {
@@ -34,8 +45,6 @@ struct Capturers {
 /// All ranks' pools hold the same snapshots, because all change them on the same information.
 class Snapshots {
  public:
-  using Digests = std::map<std::pair<std::string, DType>, std::string>;
-
   Snapshots(Crew& crew, Capturers& capturers) : crew_(crew), capturers_(capturers) {}
 
   /// A bit for each snapshot that is leased on this rank.
@@ -44,6 +53,8 @@ class Snapshots {
 
   /// Never uses the snapshot again: an engine that we have lost may still be serving it.
   void retire(uint64_t id);
+  /// Frees those that no rank has a lease on.
+  void release();
   void clear() { pool_.clear(); }
   /// Takes the union of all ranks' `leased`, before any other change to the pool.
   void note_leases(uint64_t leased);
@@ -65,8 +76,6 @@ class Snapshots {
     int passed_over = 0;
   };
   std::shared_ptr<Snapshot> take(int64_t size, Placement placement, Device device);
-  /// Collective.
-  std::vector<std::string> judge(const Manifest& manifest, const Capturer::Result& result);
 
   Crew& crew_;
   Capturers& capturers_;
@@ -75,7 +84,7 @@ class Snapshots {
   std::shared_ptr<const Order> order_;  // for that
   std::vector<Pooled> pool_;
   uint64_t last_id_ = 0;
-  Digests first_digests_;  // of each buffer
+  Judge judge_;
 };
 
 }  // namespace weightsync::trainer_side

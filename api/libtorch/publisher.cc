@@ -31,6 +31,8 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
           .encoding = {cast_target(options.dtype)},
           .checkpoint_encoding = {cast_target(options.checkpoint_dtype)},
           .transport = options.transport,
+          .snapshot = options.snapshot,
+          .in_flight = options.in_flight,
           .token = Token::from(options.token),
           .timeout = options.timeout,
           .connect_timeout = connect_timeout};
@@ -115,6 +117,11 @@ Update Publisher::publish(int64_t step, const PublishOptions& options) {
 Update Publisher::save(int64_t step) {
   const Core::Call call = core_->call_for(step);
   return Update(core_->publisher->save(std::cref(call), step));
+}
+
+void Publisher::release() {
+  const Core::Call call(*core_, std::nullopt);
+  core_->publisher->release();
 }
 
 void Publisher::close() {

@@ -59,6 +59,8 @@ struct PublisherOptions {
   std::optional<at::ScalarType> dtype;
   std::optional<at::ScalarType> checkpoint_dtype;
   std::string transport = "auto";
+  bool snapshot = true;
+  std::string in_flight = "finish";
   /// A c10d::ProcessGroup, or a c10d::Backend such as ProcessGroupGloo. Null for one process.
   c10::intrusive_ptr<torch::CustomClassHolder> group;
   std::string token;
@@ -103,6 +105,8 @@ class WEIGHTSYNC_API Publisher {
   /// These two return once the weights are captured, and training may go on.
   Update publish(int64_t step, const PublishOptions& options = {});
   Update save(int64_t step);
+  /// Finishes pending work, and frees the memory that both sides keep for the next version.
+  void release();
 
   /// Finishes pending work, and throws a failure that no wait has reported.
   void close();

@@ -89,6 +89,9 @@ class WEIGHTSYNC_API Receiver {
   /// Swaps to that version, if there is one, and says whether it did.
   bool commit();
 
+  /// On worker 0: frees the memory that all workers keep for the next version.
+  void release();
+
   /// Stops taking versions. The slots keep the one that they have.
   void close();
 

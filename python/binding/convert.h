@@ -14,6 +14,7 @@
 
 #include "sync/control.h"
 #include "sync/conversions.h"
+#include "sync/mapping.h"
 
 namespace weightsync::python {
 
@@ -104,6 +105,13 @@ inline SharedConversions to_conversions(nb::handle held) {
   return held.is_none() ? nullptr : nb::cast<HeldConversions&>(held).conversions;
 }
 
+/// Keeps memory mapped for as long as a tensor lies in it.
+struct Pages {
+  std::shared_ptr<Memory> memory;
+  std::shared_ptr<const Fd> file;
+};
+
+void bind_loaders(nb::module_& module);
 void bind_trainer_side(nb::module_& module);
 void bind_server_side(nb::module_& module);
 

@@ -1,4 +1,4 @@
-#include "python/binding/convert.h"
+#include "python/binding/loaders.h"
 #include "server_side/file_backed.h"
 #include "server_side/receiver.h"
 
@@ -9,11 +9,6 @@ using namespace server_side;
 using server_side::Pin;
 using server_side::Receiver;
 
-// Keeps memory mapped for as long as a tensor lies in it.
-struct Pages {
-  std::shared_ptr<Memory> memory;
-};
-
 struct HeldPin {
   std::unique_ptr<Pin> pin;
 };
@@ -21,6 +16,7 @@ struct HeldPin {
 Host to_host(const nb::object& slots) {
   const Shared held = share(slots);
   Host host;
+  if (nb::hasattr(slots, "load")) return {.loader = to_loader(slots)};
   host.locate = [held] {
     return in_python([&] {
       const NoCollections paused;
@@ -136,6 +132,8 @@ void bind_server_side(nb::module_& module) {
           "address",
           [](const Pages& self) { return reinterpret_cast<uintptr_t>(self.memory->data()); })
       .def_prop_ro("is_on_gpu", [](const Pages& self) { return self.memory->device().is_gpu(); })
+      .def_prop_ro("descriptor",
+                   [](const Pages& self) { return self.file ? self.file->get() : -1; })
       .def_prop_ro("size", [](const Pages& self) { return self.memory->size(); });
   nb::class_<HeldPin>(module, "Pin")
       .def("version", [](const HeldPin& self) { return from_version(self.pin->version()); })
@@ -148,6 +146,8 @@ void bind_server_side(nb::module_& module) {
       .def("staged", &Receiver::staged)
       .def("commit", &Receiver::commit, ReleasesGil())
       .def("control", [](const Receiver& self) { return LocalControl{self.control()}; })
+      .def("feeder", [](const Receiver& self) { return Feeder{self.own_lead()}; })
+      .def("release", &Receiver::release, ReleasesGil())
       .def("close", &Receiver::close, ReleasesGil());
 }
 

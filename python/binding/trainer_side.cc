@@ -1,4 +1,4 @@
-#include "python/binding/convert.h"
+#include "python/binding/loaders.h"
 #include "trainer_side/full_tensors.h"
 #include "trainer_side/publisher.h"
 
@@ -161,6 +161,9 @@ PublisherOptions to_options(const nb::kwargs& given) {
                            .encoding = to_encoding(given["dtype"]),
                            .checkpoint_encoding = to_encoding(given["checkpoint_dtype"]),
                            .transport = nb::cast<std::string>(given["transport"]),
+                           .snapshot = nb::cast<bool>(given["snapshot"]),
+                           .bucket_bytes = nb::cast<int64_t>(given["bucket_bytes"]),
+                           .in_flight = nb::cast<std::string>(given["in_flight"]),
                            .token = Token::from(to_token(given["token"])),
                            .timeout = nb::cast<double>(given["timeout"]),
                            .connect_timeout = nb::cast<double>(given["connect_timeout"])};
@@ -171,6 +174,8 @@ PublisherOptions to_options(const nb::kwargs& given) {
   };
   for (const nb::handle receiver : nb::list(given["receivers"]))
     options.receivers.push_back(nb::cast<LocalControl&>(receiver).control);
+  for (const nb::handle taker : nb::list(given["takers"]))
+    options.takers.push_back(to_taker(taker));
   return options;
 }
 
@@ -207,6 +212,7 @@ void bind_publisher(nb::module_& module) {
             return self.save(to_describe(describe), step);
           },
           ReleasesGil())
+      .def("release", &Publisher::release, ReleasesGil())
       .def("close", &Publisher::close, ReleasesGil());
 
   nb::class_<Update>(module, "Update")
@@ -238,7 +244,7 @@ void bind_full_tensors(nb::module_& module) {
            })
       .def("manifest", [](const Gathering& self) { return from_manifest(self.tensors.manifest()); })
       .def("buckets",
-           [](const Gathering& self, int64_t bytes) { return self.tensors.buckets(bytes); })
+           [](const Gathering& self, int64_t bytes) { return self.tensors.buckets({bytes}); })
       .def(
           "fill",
           [](Gathering& self, size_t first, const std::vector<uintptr_t>& addresses,

@@ -1,13 +1,13 @@
 """Points an engine's tensors at the memory that a version lies in."""
 
-import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from weightsync import _native
+from weightsync._loaders import memory_of
 from weightsync._parts import strides_of
 from weightsync._places import Place
 
@@ -59,8 +59,7 @@ class _OnGpu:
 
 def prepare(residents: list[Resident], pages: _native.Pages, offsets: list[int]) -> Prepared:
     """Each tensor has a storage of its own, as savers expect."""
-    memory: Any = (ctypes.c_char * pages.size).from_address(pages.address)
-    memory.pages = pages
+    memory = memory_of(pages)
 
     def over(like: torch.Tensor, offset: int, shape: Sequence[int]) -> torch.Tensor:
         count = math.prod(shape)

@@ -1,4 +1,5 @@
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -9,11 +10,12 @@ from weightsync._describe import Description, Model
 from weightsync._errors import seconds
 from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
+from weightsync._loaders import under_each_name
 from weightsync._names import Naming, Renames, Skips
 from weightsync._own_wrappers import Wrapper
-from weightsync._tensors import DTYPES, stream_of, torch_device
+from weightsync._tensors import DTYPES, Info, stream_of, torch_device
 
-_BUCKET_BYTES = 16 << 20
+BUCKET_BYTES = 16 << 20
 
 
 def full_tensors(
@@ -40,22 +42,20 @@ def full_tensors(
         describe=description,
         dtype=encoding_of(dtype),
     )
-    return _fill(gathering, description, timeout)
 
-
-def _fill(
-    gathering: _native.FullTensors, description: Description, timeout: float
-) -> Iterator[tuple[str, torch.Tensor]]:
-    first, device = 0, torch_device(description.device)
-    manifest = gathering.manifest()
-    for end in gathering.buckets(_BUCKET_BYTES):
-        bucket = manifest[first:end]
-        tensors = [torch.empty(s, dtype=DTYPES[dtype], device=device) for _, s, dtype, _ in bucket]
-        addresses = [tensor.data_ptr() for tensor in tensors]
+    def fill(first: int, addresses: list[int]) -> None:
         gathering.fill(first, addresses, stream_of(description.device), timeout)
-        first = end
-        tensors.reverse()
-        for names, *_ in bucket:
-            for name in names:
-                yield name, tensors[-1]
-            del tensors[-1]
+
+    ends = gathering.buckets(BUCKET_BYTES)
+    return in_buckets(gathering.manifest(), ends, description.device, fill)
+
+
+def in_buckets(
+    manifest: list[Info], ends: list[int], device: int, fill: Callable[[int, list[int]], None]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    home = torch_device(device)
+    for first, end in itertools.pairwise([0, *ends]):
+        bucket = manifest[first:end]
+        tensors = [torch.empty(s, dtype=DTYPES[dtype], device=home) for _, s, dtype, _ in bucket]
+        fill(first, [tensor.data_ptr() for tensor in tensors])
+        yield from under_each_name(bucket, tensors)

@@ -57,6 +57,9 @@ class TorchGroup:
         self._run(dist.all_reduce, total)
         values.copy_(total)
 
+    def release(self) -> None:
+        self._buffer = self._gpu_room = torch.empty(0)
+
     def gpu_room(self, device: int, size: int) -> int:
         with torch.inference_mode(False):
             self._gpu_room = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")

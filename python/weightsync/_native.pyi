@@ -4,8 +4,10 @@ from typing import Any
 from weightsync._describe import Described
 from weightsync._fp8 import Encoding
 from weightsync._group import TorchGroup
+from weightsync._loaders import Loader
 from weightsync._sidecars import Sidecars
 from weightsync._slots import Slots
+from weightsync._takers import Taker
 from weightsync._tensors import Info, View
 
 def clean_names(keys: Sequence[str], /) -> list[str]: ...
@@ -17,6 +19,22 @@ def capture(
 def bare_cast(source: View, target: View, sharers: int, /) -> None: ...
 
 class Control: ...
+class Feeder: ...
+
+class Feed:
+    def fill(self, addresses: list[int], /) -> None: ...
+
+class StartingPoint:
+    def __init__(
+        self, folder: bytes, dtype: str, layers: int, ties_head: bool, has_head: bool, /
+    ) -> None: ...
+    def manifest(self) -> list[Info]: ...
+    def digests(self) -> list[str]: ...
+
+class Vllm:
+    def __init__(self, url: str, token: str, /) -> None: ...
+    def ask(self, path: str, body: str, seconds: float, /) -> str: ...
+    def pause(self, in_flight: int, seconds: float, /) -> None: ...
 
 class Conversions:
     def __init__(self, json: str, /) -> None: ...
@@ -33,17 +51,22 @@ class Publisher:
         describe: Callable[[], Described],
         urls: list[str],
         receivers: list[Control],
+        takers: list[Taker],
         checkpoints: bytes,
         sidecars: Sidecars,
         dtype: Encoding,
         checkpoint_dtype: Encoding,
         transport: str,
+        snapshot: bool,
+        bucket_bytes: int,
+        in_flight: str,
         token: str | None,
         timeout: float,
         connect_timeout: float,
     ) -> None: ...
     def publish(self, describe: Callable[[], Described], step: int, save: bool, /) -> Update: ...
     def save(self, describe: Callable[[], Described], step: int, /) -> Update: ...
+    def release(self) -> None: ...
     def close(self, collective: bool, /) -> None: ...
 
 class FullTensors:
@@ -58,6 +81,7 @@ class Pages:
     address: int
     size: int
     is_on_gpu: bool
+    descriptor: int
 
 class Pin:
     def version(self) -> tuple[int, str] | tuple[None, None]: ...
@@ -68,7 +92,7 @@ class Receiver:
     def __init__(
         self,
         *,
-        declare: Callable[[], Slots],
+        declare: Callable[[], Slots | Loader],
         swap_timeout: float,
         manual_commit: bool,
         workers: tuple[int, int, str, float],
@@ -84,4 +108,6 @@ class Receiver:
     def staged(self) -> bool: ...
     def commit(self) -> bool: ...
     def control(self) -> Control: ...
+    def feeder(self) -> Feeder: ...
+    def release(self) -> None: ...
     def close(self) -> None: ...

@@ -6,19 +6,20 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
+from typing import Literal
 
 import torch.distributed as dist
 
-from weightsync import _forks, _native
+from weightsync import _forks, _full_tensors, _native
 from weightsync._adapters import Choice, checked_choice
 from weightsync._checkpoints import Checkpoints, resolve
 from weightsync._describe import Described, Description, Model
+from weightsync._engines import Engine, Engines
 from weightsync._errors import Error, seconds
 from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
 from weightsync._names import Naming, Renames, Skips
 from weightsync._own_wrappers import Wrapper
-from weightsync._receiver import Receiver
 from weightsync._sidecars import Sidecars
 from weightsync._update import Update
 
@@ -29,7 +30,7 @@ _GRACE_SECONDS = 5
 class Publisher:
     """Sends versions of a model's weights to engines, and saves them.
 
-    Every rank of `group` creates it, and calls `publish`, `save` and `close` in the same order.
+    Every rank of `group` creates it, and makes all calls in the same order.
     docs/api.md describes the options.
     """
 
@@ -39,7 +40,7 @@ class Publisher:
         self,
         model: Model,
         *,
-        engines: Iterable[str | Receiver] | str | Receiver = (),
+        engines: Iterable[Engine] | Engine = (),
         checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
         adapter: Choice = None,
         merge: bool = True,
@@ -48,6 +49,8 @@ class Publisher:
         wrappers: Iterable[Wrapper] = (),
         dtype: DType = None,
         transport: str = "auto",
+        snapshot: bool = True,
+        in_flight: Literal["finish", "keep", "abort"] = "finish",
         group: dist.ProcessGroup | None = None,
         token: str | None = None,
         timeout: float = 60,
@@ -56,16 +59,17 @@ class Publisher:
         timeout = seconds("timeout", timeout)
         patience = timeout if connect_timeout is None else connect_timeout
         patience = seconds("connect_timeout", patience)
-        listed = list(engines) if _is_collection(engines) else [engines]  # type: ignore[arg-type]
-        for engine in listed:
-            if not isinstance(engine, str | Receiver):
-                raise Error(f"an engine must be a URL or a Receiver, not {engine!r}")
+        ranks = group_for(group, timeout + patience + _GRACE_SECONDS)
+        listed = Engines(engines, ranks.rank if ranks else 0)
+        if listed.has_clients and dtype is None:
+            raise Error("a client does not tell its engine's dtype. Give it as dtype=")
         if not (checkpoints is None or isinstance(checkpoints, Checkpoints)):
             checkpoints = Checkpoints(checkpoints)
-        receivers = dict.fromkeys(engine for engine in listed if isinstance(engine, Receiver))
-        if not isinstance(merge, bool):
-            raise Error(f"merge must be True or False, not {merge!r}")
+        for name, flag in (("merge", merge), ("snapshot", snapshot)):
+            if not isinstance(flag, bool):
+                raise Error(f"{name} must be True or False, not {flag!r}")
 
+        self._ranks = ranks
         self._model = model
         self._merges = merge
         self._naming = Naming(rename, skip, wrappers)
@@ -74,15 +78,19 @@ class Publisher:
         self._sidecars = Sidecars(checkpoints.tokenizer if checkpoints else None, self._naming)
         with self._call() as describe:
             self._native = _native.Publisher(
-                group=group_for(group, timeout + patience + _GRACE_SECONDS),
+                group=ranks,
                 describe=describe,
-                urls=[engine for engine in listed if isinstance(engine, str)],
-                receivers=[receiver._native.control() for receiver in receivers],
+                urls=listed.urls,
+                receivers=listed.receivers,
+                takers=listed.takers,
                 checkpoints=os.fsencode(resolve(checkpoints)) if checkpoints else b"",
                 sidecars=self._sidecars,
                 dtype=encoding_of(dtype),
                 checkpoint_dtype=encoding_of(checkpoints.dtype if checkpoints else None),
                 transport=str(transport),
+                snapshot=snapshot,
+                bucket_bytes=_full_tensors.BUCKET_BYTES,
+                in_flight=str(in_flight),
                 token=token,
                 timeout=timeout,
                 connect_timeout=patience,
@@ -99,6 +107,13 @@ class Publisher:
         """Writes a checkpoint in the background, and touches no engine."""
         with self._call() as describe:
             return Update(self._native.save(describe, _checked(step)))
+
+    def release(self) -> None:
+        """Finishes pending work, and frees the memory that both sides keep for the next version."""
+        with self._call():
+            self._native.release()
+            if self._ranks is not None:
+                self._ranks.release()
 
     def close(self) -> None:
         """Finishes pending work, and raises a failure that no `wait` has reported."""
@@ -136,10 +151,6 @@ class Publisher:
         finally:
             self._sidecars.description = None
             self._lock.release()
-
-
-def _is_collection(engines: object) -> bool:
-    return isinstance(engines, Iterable) and not isinstance(engines, str)
 
 
 def _checked(step: int) -> int:

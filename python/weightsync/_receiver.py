@@ -3,10 +3,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
+import torch
 import torch.distributed as dist
 
 from weightsync import _forks, _native
 from weightsync._errors import Error, seconds
+from weightsync._loaders import Function, Loader, LoadWeights
 from weightsync._names import Naming, Renames, Skips
 from weightsync._own_wrappers import Wrapper
 from weightsync._pin import Pin
@@ -34,7 +36,7 @@ class Receiver:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | LoadWeights,
         *,
         listen: str | None = "127.0.0.1:8001",
         rename: Renames = (),
@@ -59,11 +61,26 @@ class Receiver:
         if not (on_commit is None or callable(on_commit)):
             raise Error(f"on_commit must be a function of the step, not {on_commit!r}")
         self._swap_timeout = seconds("swap_timeout", swap_timeout)
+        team = resolve(workers, model)
+        self._function: Function | None = None  # if a publisher in this process can feed it
+
+        def declare() -> Slots | Loader:
+            naming = Naming(rename, skip, wrappers)
+            if isinstance(model, Loader):
+                return model
+            if isinstance(model, torch.nn.Module) or not callable(model):
+                return Slots(model, swap, naming)
+            if swap not in (None, "copy"):
+                raise Error(f"a load_weights function has no swap mode {swap!r}")
+            function = Function(model, naming)
+            self._function = function if team.count == 1 else None
+            return function
+
         self._native = _native.Receiver(
-            declare=lambda: Slots(model, swap, Naming(rename, skip, wrappers)),
+            declare=declare,
             swap_timeout=self._swap_timeout,
             manual_commit=manual_commit,
-            workers=dataclasses.astuple(resolve(workers, model)),
+            workers=dataclasses.astuple(team),
             listen=listen,
             data_port=data_port,
             token=token,
@@ -104,6 +121,11 @@ class Receiver:
         """With `manual_commit`: swaps to the staged version, if any, and says whether it did."""
         _forks.require_unforked(self)
         return self._native.commit()
+
+    def release(self) -> None:
+        """On worker 0: frees the memory that all workers keep for the next version."""
+        _forks.require_unforked(self)
+        self._native.release()
 
     def close(self) -> None:
         """Stops taking versions. The model keeps the one that it has."""

@@ -62,7 +62,7 @@ class Slots:
         ):
             raise Error(
                 "the model must be a module or a dict of tensors, or a list that holds only "
-                f"Slots, not {type(model)}"
+                f"Slots, or a load_weights function, not {type(model)}"
             )
         self._naming = naming
         self._names: Names | None = None

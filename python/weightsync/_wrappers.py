@@ -27,6 +27,8 @@ _KNOWN = (
     ("torch.nn.parallel", "DataParallel", Kind.WRAPPER, "module"),
     (_CHECKPOINTING, "ActivationWrapper", Kind.WRAPPER, "_checkpoint_wrapped_module"),
     ("torch.distributed.fsdp", "FullyShardedDataParallel", Kind.FSDP1, "_fsdp_wrapped_module"),
+    ("lightning.fabric.wrappers", "_FabricModule", Kind.WRAPPER, "_forward_module"),
+    ("lightning_fabric.wrappers", "_FabricModule", Kind.WRAPPER, "_forward_module"),
     ("peft", "PeftModel", Kind.WRAPPER, "base_model"),
     ("peft.utils", "TrainableTokensWrapper", Kind.WRAPPER, "token_adapter"),
     ("peft.utils", "ModulesToSaveWrapper", Kind.MODULES_TO_SAVE, ""),

@@ -11,7 +11,9 @@ namespace {
 constexpr int kOldest = 21400;  // has non-blocking communicators
 constexpr int kSuccess = 0;
 constexpr int kInProgress = 7;
-constexpr int kBytes = 1;  // ncclUint8
+constexpr int kBytes = 1;   // ncclUint8
+constexpr int kFloats = 7;  // ncclFloat32
+constexpr int kSum = 0;
 
 // Later versions give defaults to the fields that they have added.
 struct Config {
@@ -43,6 +45,7 @@ class Library {
 
 struct Entries {
   using Move = int(void*, size_t, int, int, Handle, Handle);
+  using Collective = int(const void*, void*, size_t, int, int, Handle, Handle);
   using Begin = int(Handle*, int, Id, int, Config*);
 
   Library library;
@@ -54,6 +57,8 @@ struct Entries {
   int (*group_end)() = library.find<int()>("ncclGroupEnd");
   Move* send = library.find<Move>("ncclSend");
   Move* receive = library.find<Move>("ncclRecv");
+  Collective* broadcast = library.find<Collective>("ncclBroadcast");
+  Collective* all_reduce = library.find<Collective>("ncclAllReduce");
   int (*abort)(Handle) = library.find<int(Handle)>("ncclCommAbort");
   const char* (*describe)(int) = library.find<const char*(int)>("ncclGetErrorString");
   const char* (*last_error)(Handle) = library.find<const char*(Handle)>("ncclGetLastError");
@@ -111,8 +116,14 @@ void transfer(int device, Handle communicator, Handle stream, std::span<const Tr
   int status = kSuccess;
   for (const auto& [direction, peer, data, size] : transfers) {
     if (status != kSuccess && status != kInProgress) break;
-    const auto move = direction == Transfer::kSend ? nccl.send : nccl.receive;
-    status = move(data, size, kBytes, peer, communicator, stream);
+    if (direction == Transfer::kBroadcast) {
+      status = nccl.broadcast(data, data, size, kBytes, peer, communicator, stream);
+    } else if (direction == Transfer::kSum) {
+      status = nccl.all_reduce(data, data, size / 4, kFloats, kSum, communicator, stream);
+    } else {
+      const auto move = direction == Transfer::kSend ? nccl.send : nccl.receive;
+      status = move(data, size, kBytes, peer, communicator, stream);
+    }
   }
   const int ended = nccl.group_end();  // also after a failure: the trainer shares this thread
   check(status, "queue a transfer");

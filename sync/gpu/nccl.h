@@ -22,9 +22,10 @@ Handle begin(int device, const Id& id, int rank, int size);
 bool is_ready(Handle communicator);
 
 struct Transfer {
-  enum Direction : uint8_t { kSend, kReceive };
+  /// The last two work in place, and all ranks take part. A sum is of float32 values.
+  enum Direction : uint8_t { kSend, kReceive, kBroadcast, kSum };
   Direction direction = kSend;
-  int peer = 0;
+  int peer = 0;  // of a broadcast, its root
   std::byte* data = nullptr;
   int64_t size = 0;
 };

@@ -27,6 +27,9 @@ class IpcInlet final : public StreamInlet {
 
   // From another card, a commit would copy at the speed of the link, with the engine paused.
   bool lends() const override { return on_one_card_; }
+  void release() override {
+    for (auto& [socket, loans] : loans_) loans.clear();
+  }
 
  protected:
   void greet(Deadline deadline) override {
@@ -38,7 +41,7 @@ class IpcInlet final : public StreamInlet {
     // A trainer that starts again needs the memory that the mappings would keep.
     watcher_ = std::jthread([this] {
       sockets().front().await_closing();
-      for (auto& [socket, loans] : loans_) loans.clear();
+      release();
     });
   }
 

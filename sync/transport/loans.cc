@@ -29,7 +29,7 @@ std::shared_ptr<Loan> Loans::borrow(Socket& socket, const Map& map, Deadline dea
   if (count > kMostPooled) throw Error("a frame was damaged or out of order");
   std::vector<uint64_t> pooled(count);
   socket.receive(std::as_writable_bytes(std::span(pooled)), deadline);
-  const Fd file = socket.receive_descriptor(deadline);
+  Fd file = socket.receive_descriptor(deadline);
 
   std::vector<std::shared_ptr<Loan>> ended;
   const std::lock_guard lock(mutex_);
@@ -39,7 +39,9 @@ std::shared_ptr<Loan> Loans::borrow(Socket& socket, const Map& map, Deadline dea
     at = stays ? std::next(at) : loans_.erase(at);
   }
   std::shared_ptr<Loan>& loan = loans_[id];
-  if (!loan) loan = std::make_shared<Loan>(Loan{map(file, size), nullptr});
+  if (loan) return loan;
+  loan = std::make_shared<Loan>(Loan{map(file, size)});
+  if (!loan->pages->device().is_gpu()) loan->file = std::make_shared<Fd>(std::move(file));
   return loan;
 }
 

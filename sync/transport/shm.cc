@@ -18,6 +18,7 @@ class ShmInlet final : public StreamInlet {
       : StreamInlet(Listener::local(), engine.key), device_(engine.device) {}
 
   bool lends() const override { return !device_.is_gpu(); }
+  void release() override { loans_.clear(); }
 
  protected:
   std::shared_ptr<Loan> borrow(Socket& socket, Deadline deadline) override {

@@ -44,6 +44,7 @@ struct Loan {
   std::shared_ptr<Memory> pages;
   /// Whatever the sink has built on these pages, kept for as long as they may come again.
   std::shared_ptr<void> attachment;
+  std::shared_ptr<const Fd> file;  // of pages on the host
 };
 
 constexpr int64_t kLargestClaim = 2 << 20;
@@ -79,6 +80,8 @@ class Inlet {
   virtual bool lends() const { return false; }
   /// Takes one shipment from every sender. Once it returns or throws, nothing touches the sink.
   virtual void receive(uint64_t sequence, Sink& sink, Deadline deadline) = 0;
+  /// Lets go of the memory that it keeps from one version to the next.
+  virtual void release() {}
   virtual bool connected() const = 0;
   virtual void abort() = 0;
 };

@@ -61,7 +61,19 @@ def project(tmp_path, monkeypatch):
 
 
 def test_the_dockerfile_passes_its_linter():
-    subprocess.run(["hadolint", "docker/Dockerfile"], check=True, timeout=60)
+    files = ["docker/Dockerfile", "docker/vllm.Dockerfile"]
+    subprocess.run(["hadolint", *files], check=True, timeout=60)
+
+
+def test_the_project_with_vllm_starts_it_with_the_plugin_and_points_the_trainer_at_it():
+    command = [*COMPOSE[:-1], "docker/compose.vllm.yaml", "config", "--format=json"]
+    services = json.loads(subprocess.check_output(command, timeout=60))["services"]
+    flags = services["vllm"]["command"]
+    assert json.loads(flags[flags.index("--weight-transfer-config") + 1]) == {
+        "backend": "weightsync"
+    }
+    assert services["vllm"]["environment"]["VLLM_SERVER_DEV_MODE"] == "1"
+    assert f"vllm:{flags[flags.index('--port') + 1]}" in services["trainer"]["command"]
 
 
 def test_the_gpu_override_reaches_the_engines_and_the_trainer():

@@ -47,10 +47,18 @@ class Communicator {
     const Alone alone(*this);
     if (pending_.valid()) stand_in::breach("NCCL was called while a call was in progress");
     std::vector<int> strangers;
+    const auto add = [&](int peer, const Transfer& one) {
+      if (!peers_.contains(peer)) stand_in::breach("a transfer names no peer");
+      group_[peer].push_back(one);
+      if (met_.insert(peer).second) strangers.push_back(peer);
+    };
     for (const Transfer& one : transfers) {
-      if (!peers_.contains(one.peer)) stand_in::breach("a transfer names no peer");
-      group_[one.peer].push_back(one);
-      if (met_.insert(one.peer).second) strangers.push_back(one.peer);
+      if (one.direction < Transfer::kBroadcast || rank_ != 0) {
+        add(one.peer, one);
+        continue;
+      }
+      if (one.peer != 0) stand_in::breach("the stand-in broadcasts only from rank 0");
+      for (int peer = 1; peer < size_; ++peer) add(peer, one);
     }
     stream_ = stream;
     stand_in::set_launch_pending(stream, true);
@@ -128,11 +136,15 @@ class Communicator {
 
   // Neither end goes on before the other has come, and their sizes must agree.
   void exchange(Socket& socket, const Transfer& one) {
-    const bool sends = one.direction == Transfer::kSend;
-    socket.send_value(sends ? one.size : -one.size, after(kForever));
-    if (socket.receive_value<int64_t>(after(kForever)) != (sends ? -one.size : one.size))
+    const bool is_collective = one.direction >= Transfer::kBroadcast;
+    const bool sends = is_collective ? rank_ == 0 : one.direction == Transfer::kSend;
+    const int64_t terms = one.size * 4 + (is_collective ? one.direction : 0);
+    socket.send_value(sends ? terms : -terms, after(kForever));
+    if (socket.receive_value<int64_t>(after(kForever)) != (sends ? -terms : terms))
       stand_in::breach("a send and a receive do not match");
     const std::span bytes(stand_in::reach(one.data, one.size), one.size);
+    if (one.direction == Transfer::kSum && std::ranges::count(bytes, std::byte{}) < one.size)
+      stand_in::breach("the stand-in sums only zeros");
     sends ? socket.send(bytes, {}, after(kForever)) : socket.receive(bytes, after(kForever));
   }
 

@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     parts = bench.add_mutually_exclusive_group()
     parts.add_argument(
         "--only",
-        choices=("sync", "slices", "variants", "pause", "kernel", "memory"),
+        choices=("sync", "slices", "variants", "colocated", "pause", "kernel", "memory"),
         help="one part",
     )
     parts.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")

@@ -104,12 +104,15 @@ Communicator::~Communicator() {
   watchdog_.wait_for(std::chrono::seconds(10));
 }
 
-void Communicator::connect(const gpu::nccl::Id& id, int rank, int size, Deadline deadline) {
+void Communicator::join(const gpu::nccl::Id& id, int rank, int size, Deadline deadline) {
   watched_->use(deadline, [&](gpu::Handle& handle) {
     handle = gpu::nccl::begin(stream_.device(), id, rank, size);
   });
   gpu::poll([&] { return watched_->is_ready(deadline); }, deadline);
+}
 
+void Communicator::connect(const gpu::nccl::Id& id, int rank, int size, Deadline deadline) {
+  join(id, rank, size, deadline);
   // NCCL connects a pair, and loads its kernel, at their first transfer. That takes both ends, and
   // a later send may not wait for the engine.
   const std::shared_ptr<Memory> room = gpu::allocate(stream_.device(), size * kAlignment);

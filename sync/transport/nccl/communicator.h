@@ -23,7 +23,10 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  /// All ranks call it together.
+  /// All ranks call it together. For peers that are not ours, and have a first transfer of their
+  /// own.
+  void join(const gpu::nccl::Id& id, int rank, int size, Deadline deadline);
+  /// Likewise, and each rank then makes a first transfer to rank 0.
   void connect(const gpu::nccl::Id& id, int rank, int size, Deadline deadline);
 
   gpu::Stream& stream() { return stream_; }

@@ -155,6 +155,8 @@ class NcclInlet final : public SocketInlet {
     });
   }
 
+  void release() override { window_.reset(); }
+
  protected:
   void greet(Deadline deadline) override {
     std::vector<Introduction> ranks(sockets().size() + 1, Introduction::of(0, device_));

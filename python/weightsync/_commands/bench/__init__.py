@@ -38,6 +38,8 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
         _slices(tiny, rounds)
     if only in (None, "variants"):
         variants.run(tiny, rounds)
+    if only in (None, "colocated"):
+        _colocated(tiny, rounds)
     if only in (None, "pause"):
         _pause(tiny, 10 * rounds)
     if only in (None, "memory"):
@@ -103,6 +105,37 @@ def _slices(tiny: bool, rounds: int) -> None:
             alone, together, moved = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
             wire = (mb(moved), f"{moved / held:.3f}") if transport == "tcp" else ("", "")
             row(transport, ms(alone), ms(together), mb(held), *wire)
+
+
+def _colocated(tiny: bool, rounds: int) -> None:
+    columns = "time", "with a snapshot", "a rank's peak", "after release"
+    table("With snapshot=False", "trainer", "engine", *columns)
+    for case in (CASES[0], CASES[-1]):
+        with processes(case, tiny) as (engine, ranks, folder):
+            ranks.call("build_own_engine", tiny)
+            for way in (*TRANSPORTS, "own loader"):
+                url = engine.call("url", way)[0] if way in TRANSPORTS else None
+                before = ranks.call("baseline")
+                ranks.call("connect_without_snapshot", way, url)
+                lean = _median_seconds(ranks, way, rounds)
+                peak = _most_above(ranks.call("peak"), before)
+                ranks.call("release", way)
+                kept = _most_above(ranks.call("baseline"), before)
+                ranks.call("close")
+                usual = ""
+                if url:
+                    connect(engine, ranks, way, folder)
+                    usual = ms(_median_seconds(ranks, way, rounds))
+                    ranks.call("close")
+                row(case, way, ms(lean), usual, mb(peak), mb(max(kept, 0)))
+
+
+def _median_seconds(ranks: Workers, way: str, rounds: int) -> float:
+    times = []
+    for _ in range(WARM_UP + rounds):
+        ranks.call("change")
+        times.append(max(ranks.call("seconds_of", way, 0)))
+    return float(statistics.median(times[WARM_UP:]))
 
 
 def _publish(ranks: Workers, transport: str, versions: int, save: bool = False) -> list[float]:

@@ -1,6 +1,7 @@
 """One rank of the benchmark's trainer."""
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -10,8 +11,9 @@ from torch.distributed.tensor import DTensor
 from weightsync import _native
 from weightsync._commands.bench import memory
 from weightsync._commands.bench.loop import Loop
-from weightsync._commands.bench.workload import RANKS, Case, sharded
+from weightsync._commands.bench.workload import RANKS, Case, llama, sharded
 from weightsync._publisher import Publisher
+from weightsync._receiver import Receiver
 from weightsync._tensors import view_of
 from weightsync._update import Report
 
@@ -32,6 +34,27 @@ class Trainer:
             checkpoints=folder,
             merge=self._case.merge,
         )
+
+    def build_own_engine(self, tiny: bool) -> None:
+        own = llama(tiny, torch.bfloat16).state_dict()
+
+        def load_weights(weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+            for name, tensor in weights:
+                own[name].copy_(tensor)
+
+        self._own_engine = Receiver(load_weights, listen=None)
+
+    def connect_without_snapshot(self, way: str, url: str | None) -> None:
+        self._publishers[way] = Publisher(
+            self._model,
+            engines=url or self._own_engine,
+            transport=way if url else "auto",
+            dtype=torch.bfloat16,
+            snapshot=False,
+        )
+
+    def release(self, way: str) -> None:
+        self._publishers[way].release()
 
     def connect_loop(self, port: int, store: str) -> None:
         self._loop = Loop(self._model, self._case, port, store)

@@ -1,0 +1,176 @@
+#include "python/binding/loaders.h"
+
+#include "kernels/cpu/kernels.h"
+#include "sync/foreign.h"
+#include "sync/loaded_tensors.h"
+
+namespace weightsync::python {
+namespace {
+
+using trainer_side::Feed;
+
+// Python may keep it past the call, or read it on another thread.
+struct LentFeed {
+  std::mutex mutex;
+  Feed* feed = nullptr;
+};
+
+void fill(LentFeed& lent, const std::vector<uintptr_t>& addresses) {
+  std::vector<std::byte*> outs(addresses.size());
+  std::ranges::transform(addresses, outs.begin(), to_pointer);
+  const std::lock_guard lock(lent.mutex);
+  if (lent.feed == nullptr)
+    throw Error("the tensors can be read only within the call that got them");
+  lent.feed->fill(outs);
+}
+
+class PythonTaker final : public trainer_side::Taker {
+ public:
+  explicit PythonTaker(nb::handle taker)
+      : taker_(share(nb::borrow(taker))), name_(nb::cast<std::string>(taker.attr("name"))) {
+    if (const nb::object feeder = taker.attr("feeder"); !feeder.is_none())
+      feeder_ = nb::cast<Feeder>(feeder);
+  }
+
+  void connect(const std::string& incarnation, Device /*device*/, Deadline /*deadline*/) override {
+    if (feeder_) named([&] { lead()->take_over(incarnation); });
+  }
+
+  std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override {
+    EngineReport report{name_, "direct"};
+    for (const TensorInfo& info : feed.manifest()) report.bytes_sent += info.bytes();
+    const Clock::time_point start = Clock::now();
+    named([&] {
+      if (!feeder_) read(feed);
+      report.pause_seconds = feeder_ ? lead()->load_with(
+                                           version, [&] { read(feed); }, deadline)
+                                     : seconds_since(start);
+    });
+    return {report};
+  }
+
+ private:
+  std::shared_ptr<server_side::Lead> lead() const {
+    if (auto lead = feeder_.value_or(Feeder()).lead.lock()) return lead;
+    throw Error("the receiver was closed");
+  }
+
+  void named(const std::function<void()>& step) const {
+    try {
+      step();
+    } catch (const std::exception& cause) {
+      throw restated(cause, name_ + ": ", Error::kEngine);
+    }
+  }
+
+  void read(Feed& feed) const {
+    const auto lent = std::make_shared<LentFeed>();
+    lent->feed = &feed;
+    const std::shared_ptr<void> recall(nullptr, [&](void* /*none*/) {
+      const std::lock_guard lock(lent->mutex);
+      lent->feed = nullptr;
+    });
+    in_python([&] {
+      taker_->attr("take")(from_manifest(feed.manifest()), feed.ends(),
+                           feed.device().is_gpu() ? feed.device().index : -1, lent);
+    });
+  }
+
+  Shared taker_;
+  std::string name_;
+  std::optional<Feeder> feeder_;
+};
+
+// The checkpoint that an engine was started from.
+struct StartingPoint {
+  CheckpointFolder folder;
+  LoadedTensors loaded;
+
+  // In the engine's dtypes.
+  std::vector<std::string> digests() const {
+    constexpr int64_t kStep = 1 << 16;
+    std::vector<std::byte> scratch(kStep * 8);
+    std::vector<std::string> found;
+    for (size_t i = 0; i < loaded.tensors.size(); ++i) {
+      const TensorInfo& info = loaded.tensors[i];
+      const TensorView& view = folder.views[loaded.positions[i]];
+      DigestSum sum;
+      for (int64_t done = 0; done < info.count(); done += kStep) {
+        const Run run{
+            view.data + done * size_of(view.dtype), view.dtype, scratch.data(), info.dtype, done,
+            std::min(kStep, info.count() - done)};
+        sum += cpu::capture(run, nullptr).sum;
+      }
+      found.push_back(info.digest(sum));
+    }
+    return found;
+  }
+};
+
+void bind_vllm(nb::module_& module) {
+  nb::class_<StartingPoint>(module, "StartingPoint")
+      .def("__init__",
+           [](StartingPoint* self, const nb::bytes& path, nb::handle dtype, int64_t layers,
+              bool ties_head, bool has_head) {
+             const CheckpointFolder folder(std::string(path.c_str(), path.size()));
+             new (self) StartingPoint{
+                 folder, loaded_tensors(folder, {to_dtype(dtype), layers, ties_head, has_head})};
+           })
+      .def("manifest", [](const StartingPoint& self) { return from_manifest(self.loaded.tensors); })
+      .def("digests", &StartingPoint::digests, ReleasesGil());
+  nb::class_<ForeignServer>(module, "Vllm")
+      .def("__init__",
+           [](ForeignServer* self, const std::string& url, const std::string& token) {
+             new (self)
+                 ForeignServer{Address::parse(url), token.empty() ? Token() : Token::from(token)};
+           })
+      .def(
+          "ask",
+          [](const ForeignServer& self, const std::string& path, const std::string& body,
+             double seconds) {
+            return dump_json(self.ask(path, parse_json(body, "the request"), after(seconds)));
+          },
+          ReleasesGil())
+      .def(
+          "pause",
+          [](const ForeignServer& self, uint8_t in_flight, double seconds) {
+            pause_vllm(self, static_cast<InFlight>(in_flight), after(seconds));
+          },
+          ReleasesGil());
+}
+
+}  // namespace
+
+server_side::Loader to_loader(const nb::object& loader) {
+  const Shared held = share(loader);
+  return {.stage =
+              [held](const Manifest& tensors, const server_side::Area& area, const Json& notes) {
+                in_python([&] {
+                  held->attr("stage")(from_manifest(tensors), Pages{area.memory, area.file},
+                                      area.offsets, dump_json(notes));
+                });
+              },
+          .pause =
+              [held](InFlight in_flight, Deadline deadline) {
+                in_python([&] {
+                  held->attr("pause")(static_cast<int>(in_flight), seconds_until(deadline));
+                });
+              },
+          .load =
+              [held](int64_t step, Deadline deadline) {
+                in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
+              },
+          .end = [held] { in_python([&] { held->attr("end")(); }); }};
+}
+
+std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker) {
+  return std::make_shared<PythonTaker>(taker);
+}
+
+void bind_loaders(nb::module_& module) {
+  const nb::class_<Feeder> feeder(module, "Feeder");
+  nb::class_<LentFeed>(module, "Feed").def("fill", fill, ReleasesGil());
+  bind_vllm(module);
+}
+
+}  // namespace weightsync::python

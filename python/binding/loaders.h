@@ -1,0 +1,20 @@
+// Python's engines that take whole tensors through code of their own.
+#pragma once
+
+#include "python/binding/convert.h"
+#include "server_side/lead.h"
+#include "trainer_side/taker.h"
+
+namespace weightsync::python {
+
+/// A receiver in this process, for a publisher that feeds its loader itself.
+struct Feeder {
+  std::weak_ptr<server_side::Lead> lead;
+};
+
+/// From weightsync._loaders.Loader.
+server_side::Loader to_loader(const nb::object& loader);
+/// From weightsync._takers.Taker.
+std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker);
+
+}  // namespace weightsync::python

@@ -1,0 +1,65 @@
+"""An adapter for vLLM's own LoRA serving, which loads it from a folder."""
+
+import contextlib
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from vllm import envs
+from vllm.lora.peft_helper import PEFTHelper
+
+from weightsync import _native
+from weightsync._errors import EngineError, Error, Mismatch
+from weightsync._loaders import memory_of, tensors_in
+from weightsync._tensors import Info
+from weightsync._vllm.routes import Routes
+
+_NAME = "weightsync"  # the model that requests name
+_FACTOR = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
+
+
+def require_lora_flags(config: Any) -> None:
+    if config.lora_config is None or not envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
+        raise EngineError(
+            "merge=False needs vLLM's LoRA serving. Start it with "
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank RANK"
+        )
+
+
+class Adapter:
+    """Its folder ends with it."""
+
+    def __init__(
+        self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: dict[str, Any]
+    ) -> None:
+        config, stored_names = notes["adapter"]["config"], notes["adapter"]["names"]
+        for setting in ("rank_pattern", "alpha_pattern"):
+            if json.loads(config).get(setting) and setting not in PEFTHelper.__annotations__:
+                raise Mismatch(f"this vLLM would ignore the adapter's {setting}. Merge it")
+        kept, tensors = set(notes["kept"]), {}
+        for i, tensor in enumerate(tensors_in(memory_of(pages), manifest, offsets)):
+            for name in () if i in kept else manifest[i][0]:
+                if not _FACTOR.search(name):  # vLLM passes over some of these without a word
+                    raise Mismatch(f"vLLM's LoRA serving has no place for {name}. Merge it")
+                tensors[stored_names[name]] = tensor.clone()
+        self._folder = tempfile.TemporaryDirectory(prefix="weightsync-")
+        Path(self._folder.name, "adapter_config.json").write_text(config, encoding="utf-8")
+        save_file(tensors, Path(self._folder.name, "adapter_model.safetensors"))
+
+    def _request(self, name: str) -> dict[str, Any]:
+        return {"lora_name": name, "lora_path": self._folder.name, "load_inplace": True}
+
+    def try_out(self, routes: Routes) -> None:
+        """vLLM refuses what it cannot serve, such as too high a rank, only as it loads it."""
+        routes.post("/v1/load_lora_adapter", self._request(f"{_NAME}-staged"))
+        routes.post("/v1/unload_lora_adapter", {"lora_name": f"{_NAME}-staged"})
+
+    def serve(self, routes: Routes, seconds: float) -> None:
+        routes.post("/v1/load_lora_adapter", self._request(_NAME), seconds)
+
+    def withdraw(self, routes: Routes) -> None:
+        with contextlib.suppress(Error):  # the user may have unloaded it
+            routes.post("/v1/unload_lora_adapter", {"lora_name": _NAME})

@@ -1,0 +1,162 @@
+"""The part of the plugin that runs in each of vLLM's workers, on its own thread."""
+
+import dataclasses
+import json
+from typing import Any
+
+import torch
+import vllm
+from vllm.distributed.weight_transfer import base
+from vllm.model_executor.model_loader import reload
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from weightsync._errors import EngineError
+from weightsync._vllm.conductor import Conductor, Weights
+from weightsync._vllm.shared import Shared
+
+
+@dataclasses.dataclass
+class _Round(base.WeightTransferUpdateInfo):  # type: ignore[misc]
+    key: str
+
+
+class Backend(base.WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls = base.WeightTransferInitInfo
+    update_info_cls = _Round
+    supports_draft_weight_update = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        if not hasattr(reload, "start_reload"):
+            raise EngineError(f"the plugin needs vLLM 0.34 or later, not {vllm.__version__}")
+        super().__init__(*arguments, **options)
+        # On a CPU it would pick its direct reload, which cannot undo the repacking there.
+        self._is_layerwise = self.device.type == "cpu"
+        self._weights = Weights()
+        self._conductor: Conductor | None = None
+        self._versions: dict[str, Shared] = {}
+        self._current: str | None = None
+        self._is_stale = False
+        self._asleep: set[str] = set()
+        # vLLM looks for the method that a call names here, before it asks its worker.
+        WorkerWrapperBase.weightsync = _answer
+        WorkerWrapperBase.sleep = _sleep
+        WorkerWrapperBase.wake_up = _wake_up
+        WorkerWrapperBase.reload_weights = _reload_weights
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> Any:
+        raise EngineError("the backend is weightsync, so only a weightsync.Publisher can connect")
+
+    def init_transfer_engine(self, init_info: Any) -> None:
+        self.parse_init_info(init_info)
+
+    def start_weight_update(self) -> None:
+        if self._is_layerwise:
+            reload.initialize_layerwise_reload(self.model)
+        else:
+            reload.start_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def receive_weights(self, update_info: _Round) -> None:
+        self._current = update_info.key
+        loaded = self.model.load_weights(self._versions[update_info.key].tensors())
+        if loaded is not None and not loaded:
+            raise EngineError("vLLM's loader has found no use for any tensor")
+
+    def finish_weight_update(self) -> None:
+        if self._is_layerwise:
+            reload.finalize_layerwise_reload(self.model, self.model_config)
+        else:
+            reload.finish_reload(self.model, self.model_config, self.device)
+        self._is_stale = self._weights.are_foreign = False
+
+    def shutdown(self) -> None:
+        if self._conductor is not None:
+            self._conductor.stop_listening()
+
+    def answer(self, call: str, request: dict[str, Any], rank: int) -> dict[str, Any]:
+        """The conductor's calls, and the first of a trainer."""
+        if call == "listen" and rank == 0:
+            self._conductor = self._conductor or Conductor(self.vllm_config, self._weights)
+            return self._conductor.listen(request)
+        if call == "name" and self._conductor is not None:
+            return {"name": self._conductor.name}
+        if call == "map":
+            for module in self.model.modules():
+                getattr(module, "validate_weight_reload", lambda: None)()
+            self._versions[request["key"]] = Shared(request["version"])
+        if call == "warm":
+            return {"is_warm": self._versions[request["key"]].is_warm()}
+        if call == "defer":
+            self._current, self._is_stale = request["key"], True
+        if call == "tidy":
+            self._versions = {k: each for k, each in self._versions.items() if k == self._current}
+            for each in self._versions.values():
+                each.unmap()
+        return {}
+
+    def note_sleep(self, level: int) -> None:
+        self._asleep = {"weights", "kv_cache"}
+        self._weights.are_asleep = True
+        self._is_stale |= level == 2
+
+    def note_waking(self, tags: list[str] | None) -> bool:
+        """Whether to restore the weights now. Until all is awake, a newer version may yet come."""
+        self._asleep -= set(self._asleep if tags is None else tags)
+        self._weights.are_asleep = "weights" in self._asleep
+        return self._is_stale and not self._asleep
+
+    def restore(self, worker: Any) -> bool:
+        if self._current is None:
+            return False
+        worker.start_weight_update()
+        worker.update_weights({"key": self._current})
+        worker.finish_weight_update()
+        self._versions[self._current].unmap()
+        return True
+
+    def note_other_weights(self) -> None:
+        self._current, self._is_stale, self._weights.are_foreign = None, False, True
+
+
+def _answer(wrapper: Any, text: str) -> dict[str, Any]:
+    worker, request = wrapper.worker, json.loads(text)
+    parallel = worker.vllm_config.parallel_config
+    rank = parallel.data_parallel_index * parallel.world_size + worker.rank
+    try:
+        answer: dict[str, Any] = worker.weight_transfer_engine.answer(
+            request["call"], request, rank
+        )
+    except Exception as error:
+        # vLLM hands back the answers of its first replica alone, but the exceptions of all.
+        if rank >= parallel.world_size:
+            raise
+        return {"error": {"type": "EngineError", "message": f"vLLM's worker {rank}: {error}"}}
+    return answer
+
+
+def _sleep(wrapper: Any, level: int = 1, **options: Any) -> Any:
+    result = wrapper.worker.sleep(level, **options)
+    wrapper.worker.weight_transfer_engine.note_sleep(level)
+    return result
+
+
+def _wake_up(wrapper: Any, tags: list[str] | None = None, **options: Any) -> Any:
+    result = wrapper.worker.wake_up(tags, **options)
+    backend = wrapper.worker.weight_transfer_engine
+    if backend.note_waking(tags):
+        backend.restore(wrapper.worker)
+    return result
+
+
+def _reload_weights(wrapper: Any, *arguments: Any, **options: Any) -> None:
+    """With no source named, vLLM would go back to the weights that it started with."""
+    backend = wrapper.worker.weight_transfer_engine
+    if any(arguments[:2]) or options.get("weights_iterator") or options.get("weights_path"):
+        backend.note_other_weights()
+    elif backend.restore(wrapper.worker):
+        return
+    wrapper.worker.reload_weights(*arguments, **options)

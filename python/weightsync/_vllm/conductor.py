@@ -1,0 +1,149 @@
+"""The part of the plugin that runs in vLLM's first worker alone, on our threads.
+
+It has a receiver, and takes vLLM through each swap by vLLM's own routes. So a trainer that dies
+never leaves vLLM paused.
+"""
+
+import dataclasses
+import json
+import os
+import secrets
+import threading
+import time
+from typing import Any
+
+from weightsync import _native
+from weightsync._errors import EngineError, Error
+from weightsync._loaders import Loader
+from weightsync._receiver import Receiver
+from weightsync._tensors import Info
+from weightsync._vllm import shared
+from weightsync._vllm.adapter import Adapter, require_lora_flags
+from weightsync._vllm.base_weights import BaseWeights
+from weightsync._vllm.routes import Routes
+
+_KEEP = 1  # InFlight::kKeep
+
+
+@dataclasses.dataclass
+class Weights:
+    """What the worker's own thread has seen happen to them."""
+
+    are_asleep: bool = False
+    are_foreign: bool = False  # loaded by other means
+
+
+@dataclasses.dataclass
+class _Version:
+    key: str
+    pages: _native.Pages
+    digests: list[str]
+
+
+class Conductor(Loader):
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self._base = BaseWeights(config)
+        super().__init__(self._base.manifest)
+        self.name = secrets.token_hex(16)
+        self._config, self._weights = config, weights
+        self._receiver: Receiver | None = None
+        self._address = self._key = ""
+        self._routes = Routes([], self.name)
+        self._staged: _Version | Adapter | None = None
+        self._version: _Version | None = None  # kept, for when vLLM wakes
+        self._adapter: Adapter | None = None
+        self._must_resume = self._is_spoilt = False
+
+    def listen(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Whoever can make this call can change the weights already, and so gets the key."""
+        self._routes = self._routes.with_url(request["url"], request["token"])
+        stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
+        address = os.environ.get("WEIGHTSYNC_LISTEN") or (
+            "127.0.0.1:0" if stays_local else "0.0.0.0:0"
+        )
+        if self._receiver is None or address != self._address:
+            self.stop_listening()
+            has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
+            self._address, self._key = address, "" if has_token else secrets.token_hex(16)
+            self._receiver = Receiver(
+                self,  # type: ignore[arg-type]
+                listen=address,
+                data_port=_data_port(),
+                token=self._key or None,
+                swap_timeout=1e7,  # which leaves it to the publisher's timeout
+            )
+        return {"port": int(str(self._receiver.url).rpartition(":")[2]), "key": self._key}
+
+    def stop_listening(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:  # an update in progress may be waiting for the caller's thread
+            threading.Thread(target=receiver.close, daemon=True).start()
+
+    def stage(
+        self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: str
+    ) -> None:
+        noted = json.loads(notes)
+        if noted["adapter"] is not None:
+            require_lora_flags(self._config)
+            is_known = not (self._weights.are_foreign or self._is_spoilt)
+            self._base.require(noted["digests"], self._version and self._version.digests, is_known)
+            self._staged = Adapter(manifest, pages, offsets, noted)
+            self._staged.try_out(self._routes)
+            return
+        key = secrets.token_hex(16)
+        self._staged = _Version(key, pages, noted["digests"])
+        self._routes.ask_workers("map", key=key, version=shared.describe(manifest, pages, offsets))
+        until = time.monotonic() + 30
+        while time.monotonic() < until:
+            if all(each["is_warm"] for each in self._routes.ask_workers("warm", key=key)):
+                break
+            time.sleep(0.005)
+
+    def pause(self, in_flight: int, seconds: float) -> None:
+        is_paused = self._routes.get("/is_paused")["is_paused"]
+        self._must_resume |= not is_paused  # a pause of the user's own is left to the user
+        self._routes.pause(_KEEP if is_paused else in_flight, seconds)
+
+    def load(self, step: int, seconds: float) -> None:
+        staged, self._staged = self._staged, None
+        assert staged is not None
+        if isinstance(staged, Adapter):
+            if self._weights.are_asleep:
+                raise EngineError("vLLM's weights are asleep. Wake them before an adapter comes")
+            staged.serve(self._routes, seconds)
+            self._adapter = staged
+        else:
+            self._version, self._is_spoilt = staged, True
+            self._load(staged, seconds)
+            self._is_spoilt = False
+        self._routes.post("/update_weight_version", {"new_version": str(step)})
+
+    def _load(self, version: _Version, seconds: float) -> None:
+        routes = self._routes
+        if self._adapter is not None:  # it would be added to weights that it is merged into
+            self._adapter.withdraw(routes)
+            self._adapter = None
+        if self._weights.are_asleep:
+            routes.ask_workers("defer", key=version.key)
+            return
+        try:
+            routes.post("/start_weight_update", {}, seconds)
+        except EngineError:
+            routes.end_open_round()
+            routes.post("/start_weight_update", {}, seconds)
+        routes.post("/update_weights", {"update_info": {"key": version.key}}, seconds)
+        routes.post("/finish_weight_update", {}, seconds)
+
+    def end(self) -> None:
+        self._staged = None
+        if self._must_resume and not self._is_spoilt:
+            self._routes.post("/wake_up?tags=scheduling", {})
+            self._must_resume = False
+        self._routes.tidy()
+
+
+def _data_port() -> int:
+    text = os.environ.get("WEIGHTSYNC_DATA_PORT", "").strip() or "0"
+    if not (text.isascii() and text.isdigit()):
+        raise Error(f"WEIGHTSYNC_DATA_PORT must be a port, not {text!r}")
+    return int(text)

@@ -1,0 +1,75 @@
+"""vLLM's own routes, as its first worker reaches them."""
+
+import contextlib
+import json
+from typing import Any
+
+from weightsync import _native
+from weightsync._errors import EngineError, Error
+
+_SECONDS = 60  # for a call that only waits for the end of vLLM's step
+
+
+class Routes:
+    """The worker does not know its server's address, so it tries those that trainers have used."""
+
+    def __init__(self, candidates: list[_native.Vllm], name: str) -> None:
+        self._candidates, self._name = candidates, name
+        self._found: _native.Vllm | None = None
+
+    def with_url(self, url: str, authorization: str) -> "Routes":
+        token = authorization.removeprefix("Bearer ")
+        urls = dict.fromkeys((url, f"http://127.0.0.1:{url.rpartition(':')[2]}"))
+        return Routes([_native.Vllm(each, token) for each in urls], self._name)
+
+    def _server(self) -> _native.Vllm:
+        if self._found is None:
+            self._found = next(filter(self._leads_here, self._candidates), None)
+        if self._found is None:
+            raise EngineError(
+                "vLLM's worker does not reach its own server at the trainer's URL, nor at that "
+                "port on loopback. Give the trainer the address of this one server, with no proxy"
+            )
+        return self._found
+
+    def _leads_here(self, server: _native.Vllm) -> bool:
+        with contextlib.suppress(Error, LookupError, TypeError):
+            answer = json.loads(server.ask("/collective_rpc", json.dumps(_call("name")), 10))
+            return bool(answer["results"][0]["name"] == self._name)
+        return False
+
+    def get(self, path: str) -> Any:
+        return self.post(path, None)
+
+    def post(self, path: str, body: object, seconds: float = _SECONDS) -> Any:
+        return json.loads(self._server().ask(path, json.dumps(body), seconds))
+
+    def ask_workers(self, call: str, **arguments: object) -> list[dict[str, Any]]:
+        answers: list[dict[str, Any]]
+        answers = self.post("/collective_rpc", _call(call, **arguments))["results"]
+        for answer in answers:
+            if "error" in answer:
+                raise EngineError(answer["error"]["message"])
+        return answers
+
+    def pause(self, in_flight: int, seconds: float) -> None:
+        try:
+            self._server().pause(in_flight, seconds)
+        except Error as error:
+            raise EngineError(
+                f"vLLM did not pause: {error}. If its requests take longer than the publisher's "
+                "timeout, raise that, or give in_flight='keep' or 'abort'"
+            ) from None
+
+    def end_open_round(self) -> None:
+        with contextlib.suppress(Error):
+            self.post("/finish_weight_update", {})
+
+    def tidy(self) -> None:
+        """Workers that miss this do it after the next version."""
+        with contextlib.suppress(Error):
+            self.ask_workers("tidy")
+
+
+def _call(call: str, **arguments: object) -> dict[str, Any]:
+    return {"method": "weightsync", "args": [json.dumps({"call": call, **arguments})]}

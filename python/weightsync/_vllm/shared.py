@@ -1,0 +1,74 @@
+"""A staged version, which all of vLLM's workers map from the first one's memory."""
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from weightsync import _native
+from weightsync._errors import EngineError
+from weightsync._loaders import Named, tensors_in
+from weightsync._tensors import Info
+
+_POPULATE_READ = 22  # madvise has it from Linux 5.14
+
+
+def _identity(descriptor: int) -> list[Any]:
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return [boot.read(), os.fstat(descriptor).st_ino]
+
+
+def describe(manifest: list[Info], pages: _native.Pages, offsets: list[int]) -> dict[str, Any]:
+    return {
+        "process": os.getpid(),
+        "descriptor": pages.descriptor,
+        "identity": _identity(pages.descriptor),
+        "manifest": manifest,
+        "offsets": offsets,
+    }
+
+
+class Shared:
+    """What a loader writes to the tensors stays in one mapping, which is used once."""
+
+    def __init__(self, described: dict[str, Any]) -> None:
+        self._manifest, self._offsets = described["manifest"], described["offsets"]
+        path = f"/proc/{int(described['process'])}/fd/{int(described['descriptor'])}"
+        try:
+            self._file = os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb")
+            if _identity(self._file.fileno()) != described["identity"]:
+                raise FileNotFoundError(path)
+        except OSError as error:
+            raise EngineError(
+                f"it cannot map the staged version ({error}). All of vLLM's workers must be on one "
+                "host, and run as one user"
+            ) from None
+        self._memory: mmap.mmap | None = self._map()
+        self._warming = threading.Thread(target=_warm, args=(self._memory,), daemon=True)
+        self._warming.start()
+        self._is_used = False
+
+    def _map(self) -> mmap.mmap:
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def is_warm(self) -> bool:
+        return not self._warming.is_alive()
+
+    def tensors(self) -> Iterator[Named]:
+        """As in a checkpoint, a tied tensor comes under its first name alone."""
+        if self._is_used or self._memory is None:
+            self._memory = self._map()
+        self._is_used = True
+        tensors = tensors_in(self._memory, self._manifest, self._offsets)
+        return zip((names[0] for names, *_ in self._manifest), tensors, strict=True)
+
+    def unmap(self) -> None:
+        self._memory = None
+
+
+def _warm(memory: mmap.mmap) -> None:
+    """Builds the page tables ahead of the pause. Unlike mmap's own, this call lets the GIL go."""
+    start = ctypes.c_char.from_buffer(memory)
+    ctypes.CDLL(None).madvise(ctypes.byref(start), ctypes.c_size_t(len(memory)), _POPULATE_READ)

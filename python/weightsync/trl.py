@@ -1,0 +1,124 @@
+"""TRL's online trainers, which sync vLLM through weightsync. Import them from here instead."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import trl
+from trl.generation.vllm_client import VLLMClient
+
+from weightsync._errors import Error, Mismatch
+from weightsync._loaders import Named
+from weightsync._pacing import checked_options
+from weightsync._publisher import Publisher
+from weightsync._receiver import Receiver
+
+__all__ = ["GRPOTrainer", "RLOOTrainer"]
+
+
+class _Syncing:
+    model: Any
+    state: Any
+    vllm_generation: Any
+
+    def __init__(
+        self, *arguments: Any, weightsync: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        """`weightsync` holds a Publisher's options. Its engines get each version too."""
+        self._publisher_options = checked_options(dict(weightsync or {}))
+        self._publishing = contextlib.ExitStack()
+        self._publisher: Publisher | None = None
+        self._published_model: object = None
+        with _without_trls_own_transfer():
+            super().__init__(*arguments, **options)
+        if not hasattr(getattr(self, "vllm_generation", None), "sync_weights"):
+            raise Error("the trainer has no vLLM to sync. Set use_vllm=True")
+        self.vllm_generation.sync_weights = self._sync_weights
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            with self._publishing:
+                return super().train(*arguments, **options)  # type: ignore[misc]
+        finally:
+            self._publisher = None
+
+    def _sync_weights(self) -> None:
+        generation = self.vllm_generation
+        if generation.mode == "colocate" and generation.enable_sleep_mode:
+            torch.cuda.empty_cache()
+            generation.llm.wake_up(tags=["weights"])
+            generation._llm_weights_sleeping = False
+        # The model is sharded only once training has begun.
+        if self._publisher is None or self._published_model is not self.model:
+            self._publishing.close()
+            self._publisher, self._published_model = self._connect(), self.model
+        self._publisher.publish(self.state.global_step).wait("serving")
+        if generation.mode == "colocate":
+            self._publisher.release()
+
+    def _connect(self) -> Publisher:
+        generation, options = self.vllm_generation, dict(self._publisher_options)
+        if options.get("merge") is False:
+            raise Error("TRL asks vLLM for its base model, so the adapter must be merged")
+        engine: str | Receiver
+        if generation.mode == "server":
+            engine = generation.server_base_url or _url_of(generation)
+            options.setdefault("connect_timeout", generation.server_timeout or None)
+        else:
+            loader = _Colocated(generation.llm)
+            engine = self._publishing.enter_context(Receiver(loader, listen=None))
+            options.setdefault("dtype", generation.llm.llm_engine.model_config.dtype)
+        others = options.pop("engines", ())
+        engines = [engine, *([others] if isinstance(others, str | Receiver) else others)]
+        return self._publishing.enter_context(Publisher(self.model, engines=engines, **options))
+
+
+def _url_of(generation: Any) -> str:
+    host = "127.0.0.1" if generation.server_host == "0.0.0.0" else generation.server_host
+    return f"http://{host}:{generation.server_port}"
+
+
+@contextlib.contextmanager
+def _without_trls_own_transfer() -> Iterator[None]:
+    """TRL's constructor would form an NCCL group with the server."""
+    original = VLLMClient.init_communicator
+    VLLMClient.init_communicator = lambda *arguments, **options: None
+    try:
+        yield
+    finally:
+        VLLMClient.init_communicator = original
+
+
+class _Colocated:
+    """Unlike a bare load_weights, vLLM's reload also rebuilds what it has fused or repacked."""
+
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+
+    def __call__(self, tensors: Iterator[Named]) -> None:
+        engine = self._llm.llm_engine
+        if getattr(engine.model_config.hf_text_config, "tie_word_embeddings", False):
+            tensors = _without_the_head(tensors)
+        engine.model_executor.driver_worker.reload_weights(weights_iterator=tensors)
+        engine.reset_encoder_cache()
+        if self._llm.reset_prefix_cache() is False:
+            raise Error("vLLM could not clear its prefix cache")
+
+
+def _without_the_head(tensors: Iterator[Named]) -> Iterator[Named]:
+    last = None
+    for name, tensor in tensors:
+        if not name.endswith("lm_head.weight"):
+            yield name, tensor
+        elif tensor is not last:
+            raise Mismatch(f"vLLM ties {name} to the embeddings, but the trainer does not")
+        last = tensor
+
+
+class GRPOTrainer(_Syncing, trl.GRPOTrainer):  # type: ignore[misc]
+    pass
+
+
+class RLOOTrainer(_Syncing, trl.RLOOTrainer):  # type: ignore[misc]
+    pass

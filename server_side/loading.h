@@ -1,0 +1,45 @@
+// An engine that has no slots for us to write, but a loader of its own. It is lent each verified
+// version on the host. One thread at a time may use it.
+#pragma once
+
+#include "server_side/area.h"
+#include "sync/deadline.h"
+#include "sync/json.h"
+#include "sync/protocol.h"
+
+namespace weightsync::server_side {
+
+/// The framework's side. Its functions are called on our threads, in this order.
+struct Loader {
+  /// Outside the pause, and it may refuse. Nothing writes to the area's memory while a copy of
+  /// that pointer lives, until the next version is committed. `notes` are as in docs/protocol.md.
+  std::function<void(const Manifest& tensors, const Area& area, const Json& notes)> stage;
+  std::function<void(InFlight in_flight, Deadline deadline)> pause;
+  std::function<void(int64_t step, Deadline deadline)> load;
+  /// Follows any of the others, also one that failed.
+  std::function<void()> end;
+};
+
+class Loading {
+ public:
+  explicit Loading(Loader loader) : loader_(std::move(loader)) {}
+
+  /// Room for a version, which other processes can map too.
+  std::shared_ptr<Area> free_area(const Manifest& slots);
+  /// Frees the room that the loader does not hold.
+  void release();
+
+  void stage(const Manifest& slots, const std::shared_ptr<Area>& area, const Json& notes);
+  void pause(InFlight in_flight, Deadline deadline) const { loader_.pause(in_flight, deadline); }
+  /// Returns whether the loader still holds the version's memory.
+  bool load(int64_t step, Deadline deadline);
+  void end();
+
+ private:
+  Loader loader_;
+  std::vector<std::shared_ptr<Area>> areas_;
+  std::weak_ptr<const void> lent_;
+  bool has_begun_ = false;
+};
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,86 @@
+#include "sync/engine_control.h"
+
+#include <mutex>
+
+#include "sync/socket.h"
+
+namespace weightsync {
+namespace {
+
+// Has vLLM's first worker start its receiver, or say where that listens.
+Control plugin_control(const ForeignServer& vllm, Deadline deadline) {
+  const Json request{{"call", "listen"},
+                     {"url", vllm.address.url()},
+                     {"token", vllm.token ? vllm.token.header() : ""},
+                     {"is_local", is_loopback(numeric_address(vllm.address.host))},
+                     {"workers", vllm.ask("/get_world_size", nullptr, deadline).at("world_size")}};
+  const Json answer = vllm.ask("/collective_rpc",
+                               {{"method", "weightsync"}, {"args", {dump_json(request)}}}, deadline)
+                          .at("results")
+                          .at(0);
+  if (is_error(answer)) throw restated(error_in(answer), "", Error::kEngine);
+  const std::string key = answer.at("key");
+  return http_control({vllm.address.host, answer.at("port")},
+                      key.empty() ? vllm.token : Token::from(key));
+}
+
+class Router {
+ public:
+  Router(const Address& address, const Token& token)
+      : server_{address, token}, direct_(http_control(address, token)) {}
+
+  Json call(const std::string& name, const Json& body, Deadline deadline) {
+    // A connection begins with `slots`. By then the engine may have started again, on other ports.
+    Control plugin = known();
+    if (plugin && name != "slots") return plugin(name, body, deadline);
+    try {
+      Json answer = direct_(name, body, deadline);
+      remember(nullptr);
+      return answer;
+    } catch (const NotAReceiver&) {
+      const std::optional<Identity> identity = identify(server_, deadline);
+      if (!identity) throw;
+      if (identity->kind != Identity::kVllmWithPlugin) throw IsStock(*identity);
+    }
+    plugin = plugin_control(server_, deadline);
+    remember(plugin);
+    try {
+      return plugin(name, body, deadline);
+    } catch (const Unreachable&) {
+      throw Error(Error::kEngine,
+                  "vLLM answers, but the port of its plugin cannot be reached. Set "
+                  "WEIGHTSYNC_LISTEN and WEIGHTSYNC_DATA_PORT for vLLM, and open both");
+    }
+  }
+
+ private:
+  Control known() {
+    const std::lock_guard lock(mutex_);
+    return plugin_;
+  }
+  void remember(Control plugin) {
+    const std::lock_guard lock(mutex_);
+    plugin_ = std::move(plugin);
+  }
+
+  const ForeignServer server_;
+  const Control direct_;
+  std::mutex mutex_;
+  Control plugin_;
+};
+
+}  // namespace
+
+IsStock::IsStock(Identity identity)
+    : Error(kEngine, cat("it is ", identity.kind == Identity::kSglang ? "SGLang" : "vLLM",
+                         " with no weightsync receiver, so it has none of weightsync's routes")),
+      identity_(std::make_shared<Identity>(std::move(identity))) {}
+
+Control engine_control(const Address& address, const Token& token) {
+  return [router = std::make_shared<Router>(address, token)](const std::string& name,
+                                                             const Json& body, Deadline deadline) {
+    return router->call(name, body, deadline);
+  };
+}
+
+}  // namespace weightsync

@@ -1,0 +1,26 @@
+// One HTTP request. Any thread may make it.
+#pragma once
+
+#include "sync/address.h"
+#include "sync/deadline.h"
+#include "sync/json.h"
+#include "sync/token.h"
+
+namespace weightsync {
+
+/// Nothing listens at the engine's address, which may only mean that it is still starting.
+class Unreachable : public Error {
+ public:
+  explicit Unreachable(const std::string& message) : Error(kEngine, message) {}
+};
+
+struct HttpAnswer {
+  int status = 0;
+  std::string text;
+};
+
+/// A null body makes it a GET. Throws why there was no answer.
+HttpAnswer http_request(const Address& address, const Token& token, const std::string& path,
+                        const Json& body, Deadline deadline);
+
+}  // namespace weightsync

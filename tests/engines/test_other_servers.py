@@ -1,0 +1,158 @@
+"""Real vLLM servers that each need flags of their own."""
+
+import base64
+import io
+import re
+import resource
+import urllib.error
+
+import PIL.Image
+import pytest
+import torch
+import transformers
+
+import models
+import weightsync
+from servers import PLUGIN, serving
+
+
+def test_stock_vllm_takes_each_version_through_a_folder(versions, tmp_path):
+    model = versions.trainer("full")
+    with (
+        serving(versions.start) as vllm,
+        weightsync.Publisher(model, engines=vllm.url, checkpoints=tmp_path) as publisher,
+    ):
+        vllm.says()
+        for step, letter in enumerate("aba", 1):
+            versions.become(model, letter)
+            assert publisher.publish(step).wait().engines[0].transport == "folder"
+            assert vllm.says() == versions.cold("full", letter)
+            assert vllm.ask("/weight_info") == {"weight_version": str(step)}
+        with pytest.raises(weightsync.Mismatch, match="more tensors do not match"):
+            weightsync.Publisher(models.llama(), engines=vllm.url)
+
+
+def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions, tmp_path):
+    model = versions.trainer("lora")
+    for letter in "ab":
+        versions.become(model, letter).save_pretrained(tmp_path / letter)
+    flags = ["--enable-lora", "--max-lora-rank=8", "--api-key=secret", "--lora-modules"]
+    flags += [f"{letter}={tmp_path / letter}" for letter in "ab"]
+    with serving(versions.start, *PLUGIN, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as vllm:
+        vllm.headers["Authorization"] = "Bearer secret"
+        cold = {letter: vllm.says(model=letter) for letter in "ab"}
+        assert cold["a"] != cold["b"]
+
+        def publish(model, **options):
+            with weightsync.Publisher(model, engines=vllm.url, token="secret", **options) as each:
+                return each.publish(1).wait()
+
+        for letter in "aba":
+            assert publish(versions.become(model, letter), merge=False).bytes_sent < 10e6
+            assert vllm.says(model="weightsync") == cold[letter]
+        with pytest.raises(weightsync.EngineError, match="max_lora_rank"):
+            publish(models.with_lora(versions.base(), r=16), merge=False)
+        assert vllm.ask("/is_paused") == {"is_paused": False}
+
+        publish(model)
+        assert vllm.says(model=str(versions.start))[0] == versions.cold("lora", "a")[0]
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            vllm.says(model="weightsync")
+        with pytest.raises(weightsync.Mismatch, match="may have been merged into"):
+            publish(model, merge=False)
+        publish(model, adapter=False)
+        publish(versions.become(model, "b"), merge=False)
+        assert vllm.says(model="weightsync") == cold["b"]
+
+
+def small_llama(tokenizer):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes, **heads)
+
+
+def test_two_workers_share_one_copy_and_commit_together_or_not_at_all(versions, tmp_path):
+    model = transformers.LlamaForCausalLM(small_llama(versions.tokenizer))
+    model.save_pretrained(tmp_path / "start")
+    versions.tokenizer.save_pretrained(tmp_path / "start")
+    with (
+        serving(
+            tmp_path / "start", *PLUGIN, "--tensor-parallel-size=2", VLLM_RELOAD_MODE="layerwise"
+        ) as vllm,
+        weightsync.Publisher(model, engines=vllm.url, transport="tcp") as publisher,
+    ):
+        before = vllm.says()
+        models.perturb(model)
+        second = int(re.search(r"Worker_TP1 pid=(\d+)", vllm.log.read_text())[1])
+        limits = resource.prlimit(second, resource.RLIMIT_NOFILE)
+        resource.prlimit(second, resource.RLIMIT_NOFILE, (0, limits[1]))
+        with pytest.raises(weightsync.EngineError, match="worker 1: it cannot map"):
+            publisher.publish(1).wait()
+        resource.prlimit(second, resource.RLIMIT_NOFILE, limits)
+        vllm.ask("/reset_prefix_cache", {})
+        assert vllm.says() == before
+
+        assert publisher.publish(2).wait().bytes_sent == sum(p.nbytes for p in model.parameters())
+        synced = vllm.says()
+        model.save_pretrained(tmp_path / "next")
+        vllm.reload(tmp_path / "next")
+        assert vllm.says() == synced != before
+
+
+def save_small_llava(tokenizer, folder):
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    tower = transformers.CLIPVisionConfig(
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        image_size=28,
+        patch_size=14,
+    )
+    token = tokenizer.convert_tokens_to_ids("<image>")
+    config = transformers.LlavaConfig(
+        vision_config=tower, text_config=small_llama(tokenizer), image_token_index=token
+    )
+    model = transformers.LlavaForConditionalGeneration(config)
+    model.save_pretrained(folder)
+    pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    transformers.LlavaProcessor(
+        pictures,
+        tokenizer,
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template="<image>What is this?",
+    ).save_pretrained(folder)
+    return model
+
+
+def test_the_same_image_gets_the_new_towers_embedding(versions, tmp_path):
+    model = save_small_llava(transformers.AutoTokenizer.from_pretrained(versions.start), tmp_path)
+    PIL.Image.effect_mandelbrot((28, 28), (-2, -1, 1, 1), 50).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+    def sees(cached_as):
+        image = {"type": "image_url", "image_url": {"url": url}, "uuid": cached_as}
+        body = {"messages": [{"role": "user", "content": [image]}], "temperature": 0}
+        body |= {"max_tokens": 2, "logprobs": True, "top_logprobs": 3}
+        return vllm.ask("/v1/chat/completions", body)["choices"][0]["logprobs"]
+
+    with (
+        serving(tmp_path, *PLUGIN) as vllm,
+        weightsync.Publisher(model, engines=vllm.url) as publisher,
+    ):
+        before = sees("one")
+        with torch.no_grad():
+            for parameter in model.model.vision_tower.parameters():
+                parameter.add_(torch.randn_like(parameter) * 0.3)
+        publisher.publish(1).wait()
+        assert sees("one") == sees("never seen") != before
+
+
+def test_a_vllm_without_its_flags_gets_an_error_that_prints_them(versions):
+    with (
+        serving(versions.start, VLLM_SERVER_DEV_MODE="0") as vllm,
+        pytest.raises(weightsync.EngineError, match=r"VLLM_SERVER_DEV_MODE=1 .*--weight-transfer"),
+    ):
+        weightsync.Publisher(versions.base(), engines=vllm.url)

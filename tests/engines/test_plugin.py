@@ -1,0 +1,174 @@
+"""A real vLLM with our plugin, and a real model."""
+
+import json
+import re
+import subprocess
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import outside
+import weightsync
+from servers import MODEL, PLUGIN, serving
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    with serving(MODEL, *PLUGIN) as server:
+        server.said_at_start = server.says()
+        yield server
+
+
+def test_unchanged_weights_change_no_logit_though_it_repacks_them(vllm, versions):
+    with weightsync.Publisher(versions.base(), engines=vllm.url) as publisher:
+        assert publisher.publish(0).wait().engines[0].transport == "shm"
+    assert vllm.says() == vllm.said_at_start
+
+
+@pytest.mark.parametrize(("kind", "transport"), [("full", "shm"), ("lora", "tcp")])
+def test_after_each_sync_it_says_what_a_cold_start_says(kind, transport, vllm, versions):
+    model = versions.trainer(kind)
+    assert versions.cold(kind, "a") != versions.cold(kind, "b")
+    with weightsync.Publisher(model, engines=vllm.url, transport=transport) as publisher:
+        for step, letter in enumerate("aba", 1):
+            versions.become(model, letter)
+            publisher.publish(step).wait()
+            assert vllm.says() == versions.cold(kind, letter)
+            again = vllm.complete(return_weight_versions=True)
+            assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+            assert spans_of(again) == [str(step)]
+
+
+def spans_of(reply):
+    return [span["version"] for span in reply["choices"][0]["weight_versions"]]
+
+
+def running(vllm):
+    with urllib.request.urlopen(f"{vllm.url}/metrics", timeout=60) as answer:
+        return re.search(rb"^vllm:num_requests_running.* [1-9]", answer.read(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("in_flight", "ending", "spans"),
+    [("finish", "length", ["1"]), ("keep", "length", ["1", "2"]), ("abort", "abort", ["1"])],
+)
+def test_a_request_in_flight_meets_the_chosen_fate_and_new_ones_only_wait(
+    in_flight, ending, spans, vllm, versions
+):
+    options = {"prompt": "Once", "ignore_eos": True, "return_weight_versions": True}
+    with (
+        weightsync.Publisher(
+            versions.base(), engines=vllm.url, in_flight=in_flight, timeout=200
+        ) as publisher,
+        ThreadPoolExecutor() as pool,
+    ):
+        publisher.publish(1).wait()
+        long = pool.submit(vllm.complete, max_tokens=150, **options)
+        outside.until(lambda: running(vllm))
+        update = publisher.publish(2)
+        outside.until(lambda: vllm.ask("/is_paused")["is_paused"])
+        newcomer = vllm.complete(max_tokens=2, **options)
+        update.wait()
+    assert (long.result()["choices"][0]["finish_reason"], spans_of(long.result())) == (
+        ending,
+        spans,
+    )
+    assert spans_of(newcomer) == ["2"]
+
+
+def test_requests_that_outlast_the_timeout_go_on_and_the_version_is_dropped(vllm, versions):
+    with (
+        weightsync.Publisher(versions.base(), engines=vllm.url, timeout=4) as publisher,
+        ThreadPoolExecutor() as pool,
+    ):
+        before = vllm.ask("/weight_info")
+        pool.submit(vllm.complete, prompt="Once", max_tokens=1000, ignore_eos=True)
+        outside.until(lambda: running(vllm))
+        with pytest.raises(weightsync.EngineError, match="in_flight='keep' or 'abort'"):
+            publisher.publish(77).wait()
+        assert not vllm.ask("/is_paused")["is_paused"]
+        assert vllm.ask("/weight_info") == before
+        vllm.ask("/abort_requests", {})
+
+
+def sleep_and_forget(vllm):
+    """On a CPU, a sleep frees nothing."""
+    vllm.ask("/sleep?level=2", {})
+    if not torch.cuda.is_available():
+        vllm.ask("/weight_checker", {"action": "reset"})
+
+
+def test_it_comes_back_to_the_current_version_after_a_sleep_or_a_reload(vllm, versions):
+    model = versions.trainer("full", "a")
+    with weightsync.Publisher(model, engines=vllm.url) as publisher:
+        publisher.publish(1).wait()
+        sleep_and_forget(vllm)
+        vllm.ask("/wake_up", {})
+        assert vllm.says() == versions.cold("full", "a")
+
+        sleep_and_forget(vllm)
+        versions.become(model, "b")
+        publisher.publish(2).wait()
+        assert vllm.ask("/is_sleeping")["is_sleeping"]
+    for tag in ("weights", "kv_cache"):
+        vllm.ask(f"/wake_up?tags={tag}", {})
+    assert vllm.says() == versions.cold("full", "b")
+    vllm.reload()
+    assert vllm.says() == versions.cold("full", "b")
+    assert vllm.ask("/weight_info") == {"weight_version": "2"}
+
+
+def test_another_model_or_nan_is_refused_while_it_serves(vllm, versions):
+    vllm.ask("/reset_prefix_cache", {})
+    before, model = vllm.says(), versions.base()
+    with pytest.raises(weightsync.Mismatch, match=r"model\.norm\.weight .* not in the trainer"):
+        weightsync.Publisher(model, engines=vllm.url, skip=r"model\.norm")
+    with weightsync.Publisher(model, engines=vllm.url) as publisher:
+        model.model.norm.weight.data[0] = torch.nan
+        with pytest.raises(weightsync.NonFinite):
+            publisher.publish(9)
+    model.resize_token_embeddings(49160, mean_resizing=False)
+    with pytest.raises(weightsync.Mismatch, match="vocabulary resized"):
+        weightsync.Publisher(model, engines=vllm.url)
+    with (
+        weightsync.Publisher(versions.trainer("lora"), engines=vllm.url, merge=False) as publisher,
+        pytest.raises(
+            weightsync.EngineError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora"
+        ),
+    ):
+        publisher.publish(9).wait()
+    vllm.ask("/reset_prefix_cache", {})
+    assert vllm.says() == before
+
+
+def test_the_commands_and_takeovers_work_as_with_any_receiver(vllm, versions):
+    older = weightsync.Publisher(versions.base(), engines=vllm.url)
+    with (
+        older,
+        weightsync.Publisher(versions.base(), engines=vllm.url),
+        pytest.raises(weightsync.Fenced),
+    ):
+        older.publish(1).wait()
+    assert outside.run("push", versions.folder("full", "a"), vllm.url).returncode == 0
+    assert vllm.says() == versions.cold("full", "a")
+    (status,) = json.loads(outside.run("status", "--json", vllm.url).stdout)
+    assert (status["state"], status["version"]) == ("serving", 0)
+
+
+def test_a_trainer_that_dies_during_the_swap_leaves_it_serving_the_new_version(vllm, versions):
+    script = (
+        "import sys, transformers, weightsync\n"
+        "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])\n"
+        "publisher = weightsync.Publisher(model, engines=sys.argv[2])\n"
+        "print(flush=True)\n"
+        "publisher.publish(5).wait()\n"
+    )
+    command = [sys.executable, "-c", script, versions.folder("full", "b"), vllm.url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer:
+        trainer.stdout.readline()
+        outside.until(lambda: vllm.ask("/is_paused")["is_paused"])
+        trainer.kill()
+    assert vllm.says() == versions.cold("full", "b")

@@ -1,0 +1,258 @@
+"""Stock engines, through a folder. The servers are stand-ins."""
+
+import pickle
+
+import pytest
+import torch
+
+import models
+import outside
+import weightsync
+from reference import assert_same, weights_of
+from stand_ins import Sglang, Vllm, untouched
+
+HALF = torch.bfloat16
+
+
+@pytest.fixture(params=[Vllm, Sglang])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def start(stack):
+    def start(kind, model=None, **options):
+        return stack.enter_context(kind(model or models.llama(1).to(HALF), **options))
+
+    return start
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return {"model": model, "started_from": folder}
+
+
+def test_each_version_arrives_merged_in_the_engines_dtype_under_its_step(kind, start, publish_to):
+    model, engines = models.with_lora(models.llama()), [start(kind), start(Vllm)]
+    publisher = publish_to(model, *engines)
+    for step in (1, 2, 3):
+        models.perturb(model)
+        update = publisher.publish(step)
+        assert update.done()
+        report = pickle.loads(pickle.dumps(update.wait()))
+        for engine, told in zip(engines, report.engines, strict=True):
+            assert_same(engine.model, weights_of(model, HALF))
+            assert (engine.version, engine.is_paused, engine.cache) == (str(step), False, set())
+            assert (told.name, told.transport) == (engine.url, "folder")
+            assert "nccl was passed over" in told.notes[0]
+    assert engines[0].path == engines[1].path
+
+
+def test_only_the_served_folder_is_kept_and_a_temporary_one_goes_with_the_publisher(
+    kind, start, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    model, engine = models.llama(), start(kind)
+    for checkpoints, left in ((None, 0), (tmp_path / "a folder é", 1)):
+        with weightsync.Publisher(model, engines=engine.url, checkpoints=checkpoints) as publisher:
+            for step in (1, 2, 3):
+                models.perturb(model)
+                publisher.publish(step)
+                assert len(list(tmp_path.rglob("*.index.json"))) == 1
+        assert len(list(tmp_path.rglob("*.index.json"))) == left
+
+
+def test_the_checkpoint_has_the_bytes_that_the_engine_gets(start, publish_to, tmp_path):
+    model, engine = models.llama(), start(Vllm)
+    report = publish_to(model, engine, checkpoints=tmp_path).publish(1, save=True).wait()
+    assert_same(type(model).from_pretrained(report.checkpoint), engine.model)
+    assert_same(engine.model, weights_of(model, HALF))
+
+
+def test_beside_a_receiver_it_goes_last_and_only_if_that_has_committed(start, receive, publish_to):
+    model, own, stock = models.llama(), models.llama(1), start(Vllm)
+    receiver = receive(own)
+    publisher = publish_to(model, stock, receiver)
+    assert [each.transport for each in publisher.publish(1).wait().engines] == ["shm", "folder"]
+    assert_same(own, model)
+    assert_same(stock.model, weights_of(model, HALF))
+    receiver.close()
+    models.perturb(model)
+    with untouched(stock), pytest.raises(weightsync.EngineError):
+        publisher.publish(2).wait()
+
+
+@pytest.mark.parametrize(
+    ("in_flight", "of_vllm", "of_sglang"),
+    [
+        ("finish", ["wait", "keep"], [False]),
+        ("keep", ["keep"], ["retract", False]),
+        ("abort", ["abort", "keep"], [True]),
+    ],
+)
+def test_requests_in_flight_meet_the_chosen_fate(in_flight, of_vllm, of_sglang, start, publish_to):
+    engines = start(Vllm), start(Sglang)
+    publish_to(models.llama(), *engines, in_flight=in_flight).publish(1).wait()
+    for engine, expected in zip(engines, (of_vllm, of_sglang), strict=True):
+        keys = ("mode", "abort_all_requests")
+        assert [given[key] for _, given in engine.calls for key in keys if key in given] == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [({"vocab_size": 70}, "vocabulary resized"), ({"num_hidden_layers": 3}, "layers")],
+)
+@pytest.mark.parametrize("where", ["folder", "cache", "after a version"])
+def test_another_model_is_refused_before_the_engine_is_touched(
+    changes, text, where, start, publish_to, tmp_path, monkeypatch
+):
+    repository = tmp_path / "hub/models--some--model"
+    options = saved(models.llama(1), repository / "snapshots/abc")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("abc")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    engine = start(Vllm, **options if where == "folder" else {})
+    if where == "after a version":
+        publish_to(models.llama(), engine).publish(1).wait()
+    engine.calls.clear()
+    with pytest.raises(weightsync.Mismatch, match=text):
+        weightsync.Publisher(models.llama(**changes), engines=engine.url)
+    assert engine.calls == []
+
+
+def test_with_no_checkpoint_to_read_its_layers_are_still_counted(start, publish_to):
+    engine = start(Vllm)
+    with untouched(engine), pytest.raises(weightsync.Mismatch, match="has 2 layers"):
+        publish_to(models.llama(num_hidden_layers=1), engine).publish(1).wait()
+
+
+def test_ties_follow_the_checkpoint_that_it_was_started_from(kind, start, publish_to, tmp_path):
+    untied = start(kind, **saved(models.llama(1, tie_word_embeddings=False), tmp_path / "a"))
+    publish_to(models.llama(), untied).publish(1).wait()
+    assert_same(untied.model, models.llama())
+    tied = start(kind, **saved(models.llama(1), tmp_path / "b"))
+    with pytest.raises(weightsync.Mismatch, match=r"lm_head\.weight"):
+        weightsync.Publisher(models.llama(tie_word_embeddings=False), engines=tied.url)
+
+
+def test_codes_go_only_to_an_engine_that_was_started_from_codes(start):
+    engine = start(Vllm)
+    with pytest.raises(weightsync.Mismatch, match="not in FP8"):
+        weightsync.Publisher(models.llama(), engines=engine.url, dtype=weightsync.Fp8("channel"))
+    engine.quantization = "fp8"
+    with pytest.raises(weightsync.Mismatch, match="it is quantised"):
+        weightsync.Publisher(models.llama(), engines=engine.url)
+
+
+def test_nan_and_an_unmerged_adapter_never_reach_it(kind, start, publish_to):
+    model, engine = models.with_lora(models.llama()), start(kind)
+    with pytest.raises(weightsync.Mismatch, match="merge=False"):
+        weightsync.Publisher(model, engines=engine.url, merge=False)
+    model.get_base_model().model.norm.weight.data[-1] = torch.nan
+    with pytest.raises(weightsync.NonFinite, match=r"model\.norm\.weight"):
+        publish_to(model, engine).publish(1)
+    assert engine.calls == []
+
+
+def test_a_load_that_fails_midway_is_repaired_by_a_whole_new_one(start, publish_to):
+    model, engine = models.llama(), start(Sglang)
+    engine.failing_loads = 1
+    publish_to(model, engine).publish(1).wait()
+    assert_same(engine.model, weights_of(model, HALF))
+    assert not engine.is_paused
+
+
+def test_vllm_goes_back_to_the_folder_before_if_it_cannot_load_the_new(start, publish_to, tmp_path):
+    model, engine = models.llama(), start(Vllm, **saved(models.llama(1).to(HALF), tmp_path))
+    publisher = publish_to(model, engine)
+    for step in (1, 2):
+        models.perturb(model)
+        engine.failing_loads = 1
+        with untouched(engine), pytest.raises(weightsync.EngineError, match="what it did before"):
+            publisher.publish(step).wait()
+        publisher.publish(step).wait()
+        assert_same(engine.model, weights_of(model, HALF))
+
+
+def test_a_mixture_stays_paused_until_any_trainers_next_version(kind, start, publish_to):
+    model, engine = models.llama(), start(kind)
+    engine.failing_loads = 100
+    with pytest.raises(weightsync.EngineError, match=r"out of memory.*stays paused"):
+        publish_to(model, engine).publish(1).wait()
+    assert engine.is_paused
+    engine.failing_loads = 0
+    publish_to(model, engine).publish(2).wait()
+    assert_same(engine.model, weights_of(model, HALF))
+    assert not engine.is_paused
+
+
+def test_success_with_nothing_loaded_is_caught_by_its_checksums(kind, start, publish_to):
+    model, engine = models.with_lora(models.llama(1)), start(kind)
+    engine.loads_nothing = True
+    publisher = publish_to(model, engine)
+    publisher.publish(1).wait()  # which might be what it holds already
+    models.perturb(model)
+    with pytest.raises(weightsync.EngineError, match="checksums are as before"):
+        publisher.publish(2).wait()
+
+
+def test_vllms_checksums_catch_it_at_the_first_version_if_a_norm_differs(start, publish_to):
+    model, engine = models.llama(), start(Vllm)
+    engine.loads_nothing = True
+    models.perturb(model)
+    with pytest.raises(weightsync.EngineError, match=r"norm\.weight is not the trainer's"):
+        publish_to(model, engine).publish(1).wait()
+
+
+def test_unchanged_weights_pass_and_checksums_end_once_they_have_changed(kind, start, publish_to):
+    model, engine = models.llama(1), start(kind)
+    publisher = publish_to(model, engine)
+    for step in range(6):
+        if step >= 2:
+            models.perturb(model)
+        publisher.publish(step).wait()
+    assert sum("checker" in path for path, _ in engine.calls) == 3
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_pause_or_sleep_of_the_users_own_outlasts_the_version(level, start, publish_to):
+    model, engine = models.llama(), start(Vllm)
+    engine.post_sleep(level, "abort")
+    publish_to(model, engine).publish(1).wait()
+    assert_same(engine.model, weights_of(model, HALF))
+    assert engine.is_paused
+    assert any(path == "/wake_up" for path, _ in engine.calls) == (level > 0)
+
+
+def test_a_vllm_without_its_flags_gets_an_error_that_prints_them(start):
+    engine = start(Vllm)
+    engine.missing = {"/server_info"}
+    with pytest.raises(weightsync.EngineError, match=r"VLLM_SERVER_DEV_MODE=1 .*--weight-transfer"):
+        weightsync.Publisher(models.llama(), engines=engine.url)
+
+
+@pytest.mark.parametrize("release", ["0.99.0", "1.0.0", "0.35.1rc1.dev7+g1234", ""])
+def test_a_release_that_is_not_known_takes_a_folder(release, start, publish_to):
+    report = publish_to(models.llama(), start(Vllm, release=release)).publish(1).wait()
+    assert "is not known" in report.engines[0].notes[0]
+
+
+@pytest.mark.parametrize(("kind", "release"), [(Vllm, "0.27.1+cpu"), (Sglang, "0.4.9.post2")])
+def test_a_release_that_is_too_old_is_refused(kind, release, start):
+    with pytest.raises(weightsync.EngineError, match="the oldest that works"):
+        weightsync.Publisher(models.llama(), engines=start(kind, release=release).url)
+
+
+def test_bad_options_are_refused(start, receive):
+    stock, own = start(Vllm), receive(models.llama())
+    with pytest.raises(weightsync.Error, match="finish, keep or abort, not 'wait'"):
+        weightsync.Publisher(models.llama(), engines=stock.url, in_flight="wait")
+    with pytest.raises(weightsync.Error, match="folder is for stock engines"):
+        weightsync.Publisher(models.llama(), engines=own.url, transport="folder")
+    with pytest.raises(weightsync.Mismatch, match="another dtype"):
+        weightsync.Publisher(models.llama(), engines=[stock.url, start(Vllm, models.llama()).url])
+
+
+def test_the_commands_say_that_it_has_no_receiver(kind, start):
+    done = outside.run("status", start(kind).url)
+    assert done.returncode == 1 and "with no weightsync receiver" in done.stdout

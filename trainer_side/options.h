@@ -1,0 +1,31 @@
+#pragma once
+
+#include "sync/control.h"
+#include "trainer_side/checkpoint_writer.h"
+#include "trainer_side/taker.h"
+
+namespace weightsync::trainer_side {
+
+struct PublisherOptions {
+  std::vector<std::string> urls;               // rank 0's rule
+  std::vector<Control> receivers;              // in this rank's process
+  std::vector<std::shared_ptr<Taker>> takers;  // likewise
+  Path checkpoints;                            // empty if there are none
+  /// Called on rank 0, on the caller's thread, with what is about to be saved.
+  std::function<Sidecars(const Form&)> sidecars;
+  Encoding encoding;
+  Encoding checkpoint_encoding;
+  std::string transport = "auto";
+  bool snapshot = true;
+  int64_t bucket_bytes = 16 << 20;  // of a version that has no snapshot
+  std::string in_flight = "finish";
+  Token token;  // rank 0's counts
+  double timeout = 60;
+  double connect_timeout = 60;
+  /// Runs now and then while the constructor waits for an engine, and may throw to end the wait.
+  std::function<void()> check_interrupt = [] {};
+  bool is_push = false;
+  bool force = false;
+};
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,39 @@
+#include "trainer_side/stock/server.h"
+
+namespace weightsync::trainer_side::stock {
+namespace {
+
+const std::map<std::string_view, std::string>& torch_names() {
+  static const std::map<std::string_view, std::string> kNames{{"F32", "float32"},
+                                                              {"BF16", "bfloat16"},
+                                                              {"F16", "float16"},
+                                                              {"F64", "float64"},
+                                                              {"F8_E4M3", "float8_e4m3fn"},
+                                                              {"F8_E5M2", "float8_e5m2"},
+                                                              {"C64", "complex64"},
+                                                              {"BOOL", "bool"},
+                                                              {"U8", "uint8"},
+                                                              {"I8", "int8"},
+                                                              {"U16", "uint16"},
+                                                              {"I16", "int16"},
+                                                              {"U32", "uint32"},
+                                                              {"I32", "int32"},
+                                                              {"U64", "uint64"},
+                                                              {"I64", "int64"}};
+  return kNames;
+}
+
+}  // namespace
+
+std::optional<DType> dtype_from_torch(const std::string& name) {
+  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
+    if (name == torch_name_of(dtype) || name == "torch." + torch_name_of(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+std::string torch_name_of(DType dtype) {
+  return torch_names().at(name_of(dtype));
+}
+
+}  // namespace weightsync::trainer_side::stock

@@ -1,0 +1,63 @@
+// One vLLM or SGLang server that has nothing of ours installed.
+#pragma once
+
+#include <map>
+
+#include "sync/file.h"
+#include "sync/foreign.h"
+#include "sync/manifest.h"
+
+namespace weightsync::trainer_side::stock {
+
+/// What a server says of its model.
+struct Served {
+  /// These two are folders, or names on the Hugging Face Hub.
+  std::string model;
+  std::string tokenizer;
+  std::string revision;
+  std::optional<DType> dtype;
+  std::optional<bool> is_quantised;
+};
+
+/// By the engine's names, which may end in a checkpoint's. Empty if it has no such route.
+using Checksums = std::map<std::string, std::string>;
+
+/// A round is `begin`, a load, and `end`. If any of them fails, `recover` follows.
+class Server {
+ public:
+  Server(ForeignServer http, Served served) : http_(std::move(http)), served_(std::move(served)) {}
+  virtual ~Server() = default;
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+
+  const ForeignServer& http() const { return http_; }
+  const Served& served() const { return served_; }
+
+  /// What each tensor's offset in a packed broadcast is a multiple of. Throws why it takes none.
+  virtual int64_t packing() const = 0;
+
+  virtual void begin(InFlight in_flight, Deadline deadline) = 0;
+  virtual void load(const Path& folder, int64_t step, Deadline deadline) = 0;
+  virtual Checksums checksums(Deadline deadline) const = 0;
+  virtual void end(int64_t step, Deadline deadline) = 0;
+  /// Leaves it serving what it did before, or else serving nothing. Says which, as a sentence.
+  virtual std::string recover(Deadline deadline) = 0;
+
+ private:
+  ForeignServer http_;
+  Served served_;
+};
+
+constexpr const char* kServesAsBefore = "The engine serves what it did before.";
+constexpr const char* kServesNothing =
+    "The engine may hold a mixture, so it stays paused until the next version repairs it.";
+
+/// These two refuse a release that lacks what a round needs.
+std::unique_ptr<Server> vllm_server(const ForeignServer& http, const Identity& identity);
+std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity& identity);
+
+/// From torch's name, with or without "torch.".
+std::optional<DType> dtype_from_torch(const std::string& name);
+std::string torch_name_of(DType dtype);
+
+}  // namespace weightsync::trainer_side::stock

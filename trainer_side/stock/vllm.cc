@@ -1,0 +1,129 @@
+#include "trainer_side/stock/server.h"
+
+namespace weightsync::trainer_side::stock {
+namespace {
+
+// The sources of these releases have been read.
+constexpr int kOldest = 28;
+constexpr int kFirstToTakeAnId = 30;  // of NCCL's
+constexpr int kFirstToAlign = 35;
+constexpr int kNewest = 35;
+
+// As its version, this also tells a later trainer that the pause is not the user's.
+constexpr const char* kIncomplete = "weightsync-incomplete";
+
+Served served_in(const Json& config) {
+  return {text_at(config, "/model"), text_at(config, "/tokenizer"), text_at(config, "/revision"),
+          dtype_from_torch(text_at(config, "/dtype")), !text_at(config, "/quantization").empty()};
+}
+
+class Vllm final : public Server {
+ public:
+  Vllm(const ForeignServer& http, const Identity& identity, const Json& config)
+      : Server(http, served_in(config.at("model_config"))),
+        release_(identity.release),
+        has_nccl_(text_at(config, "/weight_transfer_config/backend") == "nccl"),
+        sources_{{"default", served().model}} {}
+
+  int64_t packing() const override {
+    const int minor = minor_release(release_).value_or(0);
+    if (minor < kFirstToTakeAnId || minor > kNewest) {
+      throw Error(cat("how vLLM ", release_, " takes broadcasts is not known. 0.", kFirstToTakeAnId,
+                      " to 0.", kNewest, " are"));
+    }
+    if (!has_nccl_)
+      throw Error("vLLM was started without --weight-transfer-config '{\"backend\": \"nccl\"}'");
+    return minor < kFirstToAlign ? 1 : 16;
+  }
+
+  void begin(InFlight in_flight, Deadline deadline) override {
+    is_touched_ = resumes_ = false;
+    before_ = http().ask("/weight_info", nullptr, deadline).at("weight_version");
+    const bool is_paused = http().ask("/is_paused", nullptr, deadline).at("is_paused");
+    resumes_ = !is_paused || before_ == kIncomplete;
+    if (is_paused && may_be_asleep(deadline)) post("/wake_up?tags=weights", deadline);
+    pause_vllm(http(), is_paused ? InFlight::kKeep : in_flight, deadline);
+    is_touched_ = true;
+    loaded_.clear();
+    label(kIncomplete, deadline);
+  }
+
+  void load(const Path& folder, int64_t /*step*/, Deadline deadline) override {
+    const Json call{{"method", "reload_weights"}, {"kwargs", {{"weights_path", folder.string()}}}};
+    http().ask("/collective_rpc", call, deadline);
+    loaded_ = folder;
+  }
+
+  Checksums checksums(Deadline deadline) const override {
+    const Json answer = http().ask_if_there("/weight_checker", {{"action", "checksum"}}, deadline);
+    return answer.contains("checksums") ? answer["checksums"].get<Checksums>() : Checksums();
+  }
+
+  void end(int64_t step, Deadline deadline) override {
+    // Not every release clears these as it pauses.
+    const Json cleared =
+        post("/reset_prefix_cache?reset_running_requests=true&reset_external=true", deadline);
+    if (cleared.contains("success") && cleared["success"] == false)
+      throw Error("vLLM could not clear its prefix cache");
+    post("/reset_encoder_cache", deadline);
+    label(cat(step), deadline);
+    sources_ = {{cat(step), loaded_}};
+    is_touched_ = false;
+    resume(deadline);
+  }
+
+  std::string recover(Deadline deadline) override {
+    if (is_touched_) {
+      const auto source = sources_.find(before_);
+      if (source == sources_.end() || source->second.empty()) return kServesNothing;
+      load(source->second, 0, deadline);
+      label(before_, deadline);
+    }
+    if (before_ == kIncomplete) return kServesNothing;
+    resume(deadline);
+    return kServesAsBefore;
+  }
+
+ private:
+  Json post(const std::string& path, Deadline deadline) const {
+    return http().ask(path, Json::object(), deadline);
+  }
+  void label(const std::string& version, Deadline deadline) const {
+    http().ask("/update_weight_version", {{"new_version", version}}, deadline);
+  }
+  void resume(Deadline deadline) const {
+    if (resumes_) post("/wake_up?tags=scheduling", deadline);
+  }
+
+  // A load into weights that are asleep would end the server. Only its metrics tell a sleep from a
+  // pause, which waking would lift for a moment.
+  bool may_be_asleep(Deadline deadline) const {
+    std::istringstream lines(http_request(http().address, {}, "/metrics", nullptr, deadline).text);
+    bool is_told = false;
+    for (std::string line; std::getline(lines, line);) {
+      if (!line.starts_with("vllm:engine_sleep_state{")) continue;
+      if (line.find("\"awake\"") == std::string::npos && line.ends_with(" 1.0")) return true;
+      is_told = true;
+    }
+    return !is_told;
+  }
+
+  std::string release_;
+  bool has_nccl_;
+  std::map<std::string, Path> sources_;  // of the version that it may be serving
+  std::string before_;
+  Path loaded_;
+  bool resumes_ = false;
+  bool is_touched_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Server> vllm_server(const ForeignServer& http, const Identity& identity) {
+  if (minor_release(identity.release).value_or(kOldest) < kOldest)
+    throw Error(
+        cat("it is vLLM ", identity.release, ", and 0.", kOldest, " is the oldest that works"));
+  return std::make_unique<Vllm>(http, identity, identity.info.at("vllm_config"));
+}
+
+}  // namespace weightsync::trainer_side::stock

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "sync/protocol.h"
+#include "trainer_side/feed.h"
+#include "weightsync/report.h"
+
+namespace weightsync::trainer_side {
+
+/// Engines that take whole tensors from one rank, on the caller's thread, and cannot roll back.
+/// Errors begin with an engine's name.
+class Taker {
+ public:
+  virtual ~Taker() = default;
+
+  /// Refuses what it would not take, and changes nothing.
+  virtual void check(const Manifest& /*manifest*/) const {}
+  /// Follows the first check.
+  virtual void connect(const std::string& /*incarnation*/, Device /*device*/,
+                       Deadline /*deadline*/) {}
+  virtual std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) = 0;
+  /// After `take` has failed: whether it wants the same version once more.
+  virtual bool wants_repair() const { return false; }
+  virtual void release() {}
+};
+
+}  // namespace weightsync::trainer_side
