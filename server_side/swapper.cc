@@ -149,8 +149,10 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   pause_.reset();
   const int64_t taken = gate_.close(pins, deadline);
   if (taken > pins.value_or(taken)) return taken;
+  const Clock::time_point asked = Clock::now();
   if (loading_) loading_->pause(in_flight, deadline);
-  Pause pause{Clock::now(), mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
+  Pause pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
+              mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
   slots_.await_queued_work(deadline);
   pause_ = std::move(pause);
   return taken;

@@ -8,12 +8,12 @@ namespace weightsync {
 namespace {
 
 // Has vLLM's first worker start its receiver, or say where that listens.
-Control plugin_control(const ForeignServer& vllm, Deadline deadline) {
+Control plugin_control(const ForeignServer& vllm, bool publishes, Deadline deadline) {
   const Json request{{"call", "listen"},
                      {"url", vllm.address.url()},
                      {"token", vllm.token ? vllm.token.header() : ""},
                      {"is_local", is_loopback(numeric_address(vllm.address.host))},
-                     {"workers", vllm.ask("/get_world_size", nullptr, deadline).at("world_size")}};
+                     {"publishes", publishes}};
   const Json answer = vllm.ask("/collective_rpc",
                                {{"method", "weightsync"}, {"args", {dump_json(request)}}}, deadline)
                           .at("results")
@@ -42,7 +42,7 @@ class Router {
       if (!identity) throw;
       if (identity->kind != Identity::kVllmWithPlugin) throw IsStock(*identity);
     }
-    plugin = plugin_control(server_, deadline);
+    plugin = plugin_control(server_, name == "slots", deadline);
     remember(plugin);
     try {
       return plugin(name, body, deadline);

@@ -8,14 +8,17 @@ namespace {
 
 // Buffers that models now compute, and the layers that only speculative decoding reads.
 bool is_unused(const std::string& name, int64_t layers) {
-  for (const char* end : {".inv_freq", ".position_ids", ".attn.bias", ".attn.masked_bias"}) {
+  for (const char* end :
+       {".inv_freq", ".position_ids", ".attn.bias", ".masked_bias", ".attention.bias"}) {
     if (name.ends_with(end)) return true;
   }
   if (("." + name).find(".mtp.") != std::string::npos || name.starts_with("model.mtp_"))
     return true;
-  constexpr std::string_view kLayers = "model.layers.";
-  return layers > 0 && name.starts_with(kLayers) &&
-         std::strtoll(&name[kLayers.size()], nullptr, 10) >= layers;
+  const auto is_past_the_last = [&](std::string_view list) {
+    return name.starts_with(list) && std::strtoll(&name[list.size()], nullptr, 10) >= layers;
+  };
+  return layers > 0 &&
+         (is_past_the_last("model.layers.") || is_past_the_last("model.language_model.layers."));
 }
 
 // Some checkpoints were saved from the model without its head.

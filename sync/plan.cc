@@ -122,6 +122,17 @@ std::vector<size_t> Plan::leaders() const {
   return leaders;
 }
 
+void Plan::require_equal_twins(const Manifest& tensors,
+                               const std::vector<std::string>& digests) const {
+  for (const auto& [sent, twin] : must_equal) {
+    if (digests[sent] == digests[twin]) continue;
+    throw Error(Error::kMismatch,
+                cat("the engine ties ", tensors[sent].name(), " to ", tensors[twin].name(),
+                    ", but their values differ in the trainer. ",
+                    "Load the engine's model untied (tie_word_embeddings=False)"));
+  }
+}
+
 void PlannedEngine::offer(const Manifest& version) {
   if (!declared) return;
   tensors.resize(*declared);

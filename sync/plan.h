@@ -25,6 +25,8 @@ struct Plan {
 
   /// For each of the engine's tensors, the first with the same source. A kept one is its own.
   std::vector<size_t> leaders() const;
+  /// Takes the trainer's tensors and their digests.
+  void require_equal_twins(const Manifest& tensors, const std::vector<std::string>& digests) const;
   bool operator==(const Plan&) const = default;
 };
 

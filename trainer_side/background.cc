@@ -112,9 +112,7 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request) {
   pending_.push_back({job.update, Update::kSaved});
   if (saved.failure) return job.update->finish(Update::kSaved, saved.failure);
   job.update->begin(Update::kSaved);
-  double patience = timeout_;
-  for (const TensorInfo& info : saved.captured->manifest())
-    patience += static_cast<double>(info.bytes()) / kSlowestDisk;
+  const double patience = patience_for_saving(saved.captured->manifest());
   const bool blocks = !saved.captured->snapshot;
   auto work = [job, patience, &reader = save_reader_, crew = save_crew_,
                request = std::move(request), lease = std::move(saved.captured),
@@ -135,6 +133,13 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request) {
   };
   if (blocks) return work();
   saves_.push_back(std::async(std::launch::async, std::move(work)));
+}
+
+double Background::patience_for_saving(const Manifest& tensors) const {
+  double patience = timeout_;
+  for (const TensorInfo& info : tensors)
+    patience += static_cast<double>(info.bytes()) / kSlowestDisk;
+  return patience;
 }
 
 void Background::wait(size_t saves_left) {

@@ -56,6 +56,8 @@ class Background {
                Json notes);
   void save(const Job& job, Attempt saved, SaveRequest request);
 
+  double patience_for_saving(const Manifest& tensors) const;
+
   /// For all but the latest saves. Every job has deadlines of its own.
   void wait(size_t saves_left);
   void wait_for_delivery() const;

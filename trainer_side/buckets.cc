@@ -87,23 +87,30 @@ std::shared_ptr<const Captured> Buckets::check(const Roll& roll, const SharedFor
   if (layout != layout_) plan(roll.model, *deal, form, placement);
   layout_ = layout;
 
-  Capturer::Result whole{std::vector<Tally>(form->manifest.size())};
-  for (const Order& order : orders_) {
-    const Capturer::Result part = capture(roll.model, *deal, order);
-    for (size_t i = 0; i < part.tallies.size(); ++i)
-      whole.tallies[order.begin.target + i] += part.tallies[i];
-    if (!whole.failure) whole.failure = part.failure;
-  }
-  std::promise<std::vector<std::string>> verdict;
-  verdict.set_value(judge_(crew_, form->manifest, whole));
-  const auto in_rounds = [this, &roll, deal](const Captured::Visit& visit) {
+  const auto pass = [this, &roll, deal, form](const Captured::Visit& visit) {
+    Capturer::Result whole{std::vector<Tally>(form->manifest.size())};
     for (const Order& order : orders_) {
       const Capturer::Result part = capture(roll.model, *deal, order);
+      for (size_t i = 0; i < part.tallies.size(); ++i)
+        whole.tallies[order.begin.target + i] += part.tallies[i];
+      if (!whole.failure) whole.failure = part.failure;
+      if (!visit) continue;
       crew_.agree([&] {
         if (part.failure) std::rethrow_exception(part.failure);
       });
       visit(order, bucket_);
     }
+    return (*judge_)(crew_, form->manifest, whole);
+  };
+  const std::vector<std::string> digests = pass(nullptr);
+  std::promise<std::vector<std::string>> verdict;
+  verdict.set_value(digests);
+  const auto in_rounds = [pass, digests, form](const Captured::Visit& visit) {
+    const std::vector<std::string> again = pass(visit);
+    const auto changed = std::ranges::mismatch(digests, again).in1;
+    if (changed == digests.end()) return;
+    throw Error(
+        cat(form->manifest[changed - digests.begin()].name(), " has changed during the call"));
   };
   return std::make_shared<Captured>(Captured{.order = std::make_shared<Order>(Order{form}),
                                              .verdict = verdict.get_future(),

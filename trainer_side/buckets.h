@@ -9,8 +9,9 @@ namespace weightsync::trainer_side {
 class Buckets {
  public:
   /// A rank's share of a tensor in FP8 is never split, and may take more than `bytes`.
-  Buckets(Crew& crew, Capturers& capturers, int64_t bytes)
-      : crew_(crew), capturers_(capturers), bytes_(bytes) {}
+  Buckets(Crew& crew, Capturers& capturers, int64_t bytes,
+          std::shared_ptr<Judge> judge = std::make_shared<Judge>())
+      : crew_(crew), capturers_(capturers), bytes_(bytes), judge_(std::move(judge)) {}
 
   /// Collective. The result has no snapshot, and its `in_rounds` works for as long as `roll` lives.
   std::shared_ptr<const Captured> check(const Roll& roll, const SharedForm& form,
@@ -25,7 +26,7 @@ class Buckets {
   Crew& crew_;
   Capturers& capturers_;
   int64_t bytes_;
-  Judge judge_;
+  std::shared_ptr<Judge> judge_;
   gpu::Tallies tallies_;
   std::string layout_;
   std::vector<Order> orders_;  // for that

@@ -83,10 +83,10 @@ void Fleet::hear_from(Group& group, Link& link, Deadline deadline,
 
 void Fleet::plan(const Model& model, const Encoding& encoding) {
   std::vector<PlannedEngine*> engines;
-  std::vector<Plan> before;
+  std::vector<std::pair<Plan, Manifest>> before;
   for (Link& link : links_) {
     engines.push_back(&link.planned);
-    before.push_back(link.planned.plan);
+    before.emplace_back(link.planned.plan, link.planned.tensors);
   }
   planned_for_.clear();
   try {
@@ -96,7 +96,8 @@ void Fleet::plan(const Model& model, const Encoding& encoding) {
     throw from_engine(link.engine, Error(unfit.kind(), cat(unfit.what(), ". ", link.serves)));
   }
   for (size_t i = 0; i < links_.size(); ++i) {
-    if (links_[i].planned.plan != before[i]) links_[i].senders.clear();
+    const PlannedEngine& now = links_[i].planned;
+    if (now.plan != before[i].first || now.tensors != before[i].second) links_[i].senders.clear();
   }
 }
 
@@ -146,13 +147,7 @@ Placement Fleet::placement() const {
 }
 
 void Fleet::require_equal_twins(const Link& link, const Captured& captured) {
-  for (const auto& [sent, twin] : link.planned.plan.must_equal) {
-    if (captured.digests()[sent] == captured.digests()[twin]) continue;
-    throw Error(Error::kMismatch,
-                cat("the engine ties ", captured.manifest()[sent].name(), " to ",
-                    captured.manifest()[twin].name(), ", but their values differ in the trainer. ",
-                    "Load the engine's model untied (tie_word_embeddings=False)"));
-  }
+  link.planned.plan.require_equal_twins(captured.manifest(), captured.digests());
 }
 
 void Fleet::require_equal_twins(const Captured& captured) const {
@@ -185,7 +180,8 @@ void Fleet::stream(const Delivery& delivery) {
     for (size_t worker = 0; worker < links_[i].planned.layout.size(); ++worker)
       shipping[i].emplace_back(links_[i].planned, worker);
   }
-  // After a failure a link is closed, and its engine says why.
+  // After a failure a link is closed, and its engine says why. It cannot know of our GPU's faults.
+  std::vector<std::exception_ptr> faults(links_.size());
   const auto send = [&](const Order& order, const std::shared_ptr<const Snapshot>& bucket) {
     for (size_t i = 0; i < links_.size(); ++i) {
       std::vector<Shipment> shipments;
@@ -193,13 +189,22 @@ void Fleet::stream(const Delivery& delivery) {
         shipments.push_back({delivery.sequence, bucket, worker.chunks_for(order)});
       links_[i].senders.start(std::move(shipments), delivery.deadline);
     }
-    on_each_link([&](Link& link, size_t /*i*/) { link.senders.finish(delivery.deadline); });
+    on_each_link([&](Link& link, size_t i) {
+      try {
+        link.senders.finish(delivery.deadline);
+      } catch (const gpu::Failure&) {
+        faults[i] = std::current_exception();
+      }
+    });
   };
   try {
     delivery.captured->in_rounds(send);
   } catch (const std::exception&) {
     for (Link& link : links_) link.senders.abort();
     throw;
+  }
+  for (const std::exception_ptr& fault : faults) {
+    if (fault) std::rethrow_exception(fault);
   }
 }
 

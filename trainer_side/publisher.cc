@@ -302,7 +302,12 @@ void Publisher::start_save(const Background::Job& job, Attempt saved) {
     });
     if (failure) saved.failure = cannot_save(job.label.step, *failure);
   }
+  // With no snapshot, the ranks wait for each other's writes between two buckets.
+  const bool blocks = saved.captured && !saved.captured->snapshot;
+  if (blocks)
+    capture_crew_.set_patience(background_.patience_for_saving(saved.captured->manifest()));
   background_.save(job, std::move(saved), std::move(request));
+  if (blocks) capture_crew_.set_patience(options_.timeout + kGraceSeconds);
 }
 
 void Publisher::close(bool collective) {

@@ -32,7 +32,7 @@ class Publisher {
   /// Where versions in one form are captured.
   struct Store {
     Store(Crew& crew, Capturers& capturers, int64_t bucket_bytes)
-        : snapshots(crew, capturers), buckets(crew, capturers, bucket_bytes) {}
+        : snapshots(crew, capturers), buckets(crew, capturers, bucket_bytes, snapshots.judge()) {}
     Snapshots snapshots;
     Buckets buckets;
   };

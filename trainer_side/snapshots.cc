@@ -93,7 +93,7 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
   const std::byte* origin = snapshot->memory->data();
   if (!captured->is_early) {
     verdict->set_value(
-        judge_(crew_, form->manifest, capturers_.on_host.capture(model, deal, *order_, origin)));
+        (*judge_)(crew_, form->manifest, capturers_.on_host.capture(model, deal, *order_, origin)));
     return {captured, nullptr};
   }
 
@@ -107,7 +107,7 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
             const Manifest& manifest = captured->manifest();
             const Capturer::Result result = queued.result(manifest.size(), *stream, deadline);
             try {
-              verdict->set_value(judge_(crew_, manifest, result));
+              verdict->set_value((*judge_)(crew_, manifest, result));
             } catch (const std::exception&) {
               verdict->set_exception(std::current_exception());
             }

@@ -47,6 +47,8 @@ class Snapshots {
  public:
   Snapshots(Crew& crew, Capturers& capturers) : crew_(crew), capturers_(capturers) {}
 
+  const std::shared_ptr<Judge>& judge() const { return judge_; }
+
   /// A bit for each snapshot that is leased on this rank.
   uint64_t leased() const;
   std::vector<uint64_t> ids() const;
@@ -84,7 +86,7 @@ class Snapshots {
   std::shared_ptr<const Order> order_;  // for that
   std::vector<Pooled> pool_;
   uint64_t last_id_ = 0;
-  Judge judge_;
+  std::shared_ptr<Judge> judge_ = std::make_shared<Judge>();
 };
 
 }  // namespace weightsync::trainer_side

@@ -13,7 +13,7 @@ class Taker {
   virtual ~Taker() = default;
 
   /// Refuses what it would not take, and changes nothing.
-  virtual void check(const Manifest& /*manifest*/) const {}
+  virtual void check(const Manifest& /*manifest*/, Device /*device*/) const {}
   /// Follows the first check.
   virtual void connect(const std::string& /*incarnation*/, Device /*device*/,
                        Deadline /*deadline*/) {}

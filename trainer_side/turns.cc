@@ -46,7 +46,7 @@ void Turns::check(const Model& model) {
   crew_.agree([&] {
     for (Turn& turn : turns_) {
       turn.form = own_form(model, turn.encoding);
-      if (turn.own) turn.own->check(turn.form->manifest);
+      if (turn.own) turn.own->check(turn.form->manifest, model.device);
     }
   });
   checked_for_ = form_key(model);
@@ -69,10 +69,11 @@ std::vector<EngineReport> Turns::take(const Turn& turn, const Roll& roll, const 
   attempt(failure, [&] {
     if (turn.own) reports = turn.own->take(version, feed, deadline);
   });
-  feed.finish();
+  const std::optional<Error> unfed = failure_of([&] { feed.finish(); });
   crew_.agree([&] {
     if (failure) std::rethrow_exception(failure);
   });
+  if (unfed) throw Error(*unfed);
   return reports_of_all(crew_, reports);
 }
 

@@ -18,13 +18,14 @@ class Engines:
         self.takers: list[Taker] = []
         self.has_clients = False
         is_one = isinstance(engines, str) or is_client(engines) or not isinstance(engines, Iterable)
-        for engine in {id(each): each for each in ([engines] if is_one else engines)}.values():
+        listed: Any = [engines] if is_one else engines
+        for engine in {id(each): each for each in listed}.values():
             self._add(engine, rank)
 
     def _add(self, engine: Engine, rank: int) -> None:
         if isinstance(engine, str):
             self.urls.append(engine)
-        elif isinstance(engine, Receiver) and engine._function is not None:
+        elif isinstance(engine, Receiver) and engine._function and engine._is_alone:
             name = f"loader {len(self.takers)} of rank {rank}"
             self.takers.append(Colocated(name, engine._function, engine._native.feeder()))
         elif isinstance(engine, Receiver):

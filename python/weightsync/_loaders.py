@@ -1,9 +1,11 @@
 """Engines that have no tensors for us to write, but code of their own that takes them."""
 
 import abc
+import contextlib
 import ctypes
 import inspect
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -52,6 +54,8 @@ class Function(Loader):
         self._load_weights = load_weights
         self._naming = naming
         self._staged: list[Named] = []
+        self._card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self.thread: int | None = None  # that is within the function
 
     def stage(
         self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: str
@@ -72,10 +76,28 @@ class Function(Loader):
     def take(self, tensors: Iterable[Named], names: Sequence[str]) -> None:
         naming = self._naming
         wanted = ((naming.renamed(name), each) for name, each in tensors if not naming.skips(name))
-        loaded = hand_over(self._load_weights, wanted, sum(not naming.skips(n) for n in names))
+        count = sum(not naming.skips(name) for name in names)
+        self.thread = threading.get_ident()
+        try:
+            with _alone_on(self._card):
+                loaded = hand_over(self._load_weights, wanted, count)
+        finally:
+            self.thread = None
         # vLLM's returns the names that it has loaded.
         if isinstance(loaded, set | frozenset) and not loaded:
             raise EngineError("load_weights says that it has loaded no tensor")
+
+
+@contextlib.contextmanager
+def _alone_on(card: int | None) -> Iterator[None]:
+    """Work that was queued under a pin may outlast it, and so may the loader's own."""
+    if card is None:
+        yield
+        return
+    with torch.cuda.device(card):
+        torch.cuda.synchronize()
+        yield
+        torch.cuda.synchronize()
 
 
 def hand_over(take: LoadWeights, tensors: Iterable[Named], count: int) -> object:

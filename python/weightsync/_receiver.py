@@ -1,5 +1,6 @@
 import atexit
 import dataclasses
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
@@ -62,7 +63,8 @@ class Receiver:
             raise Error(f"on_commit must be a function of the step, not {on_commit!r}")
         self._swap_timeout = seconds("swap_timeout", swap_timeout)
         team = resolve(workers, model)
-        self._function: Function | None = None  # if a publisher in this process can feed it
+        self._function: Function | None = None
+        self._is_alone = team.count == 1
 
         def declare() -> Slots | Loader:
             naming = Naming(rename, skip, wrappers)
@@ -72,9 +74,8 @@ class Receiver:
                 return Slots(model, swap, naming)
             if swap not in (None, "copy"):
                 raise Error(f"a load_weights function has no swap mode {swap!r}")
-            function = Function(model, naming)
-            self._function = function if team.count == 1 else None
-            return function
+            self._function = Function(model, naming)
+            return self._function
 
         self._native = _native.Receiver(
             declare=declare,
@@ -109,6 +110,7 @@ class Receiver:
     def pin(self) -> Pin:
         """`with receiver.pin() as version:` holds the weights still. `async with` works too."""
         _forks.require_unforked(self)
+        self._refuse_within_loader("pin")
         return Pin(self._native, self._swap_timeout + _PIN_SECONDS)
 
     @property
@@ -129,9 +131,14 @@ class Receiver:
 
     def close(self) -> None:
         """Stops taking versions. The model keeps the one that it has."""
+        self._refuse_within_loader("close")
         if not self._forked:
             self._native.close()
         _open.discard(self)
+
+    def _refuse_within_loader(self, call: str) -> None:
+        if self._function is not None and self._function.thread == threading.get_ident():
+            raise Error(f"load_weights cannot call {call}, which waits for it")
 
     def __enter__(self) -> "Receiver":
         return self

@@ -241,7 +241,7 @@ def _require_bare(wrapper: torch.nn.Module, child: str, remakes_buffers: bool = 
     """Refuses a tensor that was hung on a wrapper, as it has no name in the model."""
     held = [*wrapper.named_parameters(recurse=False), *wrapper.named_buffers(recurse=False)]
     for name, other in wrapper.named_children():
-        if name != child:
+        if name not in (child, "_original_module"):  # Fabric holds the model a second time
             held += [*other.named_parameters(name), *other.named_buffers(name)]
     for name, tensor in held:
         if name != "_flat_param" and (

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from reference import weights_of
-from servers import MODEL, serving
+from servers import MODEL, serving, small_llama
 
 
 class Versions:
@@ -24,6 +24,12 @@ class Versions:
         self.tokenizer.save_pretrained(self.start)
         self.cold = functools.cache(self._cold)
         self.folder = functools.cache(self._folder)
+
+    def save_small(self, folder):
+        model = transformers.LlamaForCausalLM(small_llama(self.tokenizer))
+        for part in (model, self.tokenizer):
+            part.save_pretrained(folder)
+        return model
 
     def base(self):
         return transformers.AutoModelForCausalLM.from_pretrained(self.start, dtype=torch.float32)

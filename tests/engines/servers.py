@@ -12,6 +12,9 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import torch
+import transformers
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLUGIN = ("--weight-transfer-config", '{"backend": "weightsync"}')
 # Longer than two blocks of the prefix cache.
@@ -27,6 +30,19 @@ SETTINGS = {
 def environment(**settings):
     """In which vLLM's Python finds this checkout's weightsync."""
     return os.environ | SETTINGS | {"PYTHONPATH": os.environ["VLLM_PYTHONPATH"]} | settings
+
+
+def small_llama(tokenizer):
+    return transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.1,
+        architectures=["LlamaForCausalLM"],
+    )
 
 
 def free_port():
@@ -55,6 +71,12 @@ class Server:
         found = self.complete(**options)["choices"][0]["logprobs"]
         return found["tokens"], found["top_logprobs"]
 
+    def sleep_and_forget(self):
+        """On a CPU, a sleep frees nothing."""
+        self.ask("/sleep?level=2", {})
+        if not torch.cuda.is_available():
+            self.ask("/weight_checker", {"action": "reset"})
+
     def reload(self, folder=None):
         given = {"weights_path": str(folder)} if folder else {}
         self.ask("/pause?mode=wait", {})
@@ -81,7 +103,7 @@ def serving(model, *flags, dtype="float32", **settings):
             _await_start(server, process)
             yield server
         except BaseException:
-            print(server.log.read_text(errors="replace")[-8000:])
+            print(server.log.read_text(errors="replace"))
             raise
         finally:
             with contextlib.suppress(ProcessLookupError):

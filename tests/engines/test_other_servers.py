@@ -5,15 +5,17 @@ import io
 import re
 import resource
 import urllib.error
+from pathlib import Path
 
 import PIL.Image
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import models
 import weightsync
-from servers import PLUGIN, serving
+from servers import PLUGIN, serving, small_llama
 
 
 def test_stock_vllm_takes_each_version_through_a_folder(versions, tmp_path):
@@ -53,6 +55,9 @@ def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions
         with pytest.raises(weightsync.EngineError, match="max_lora_rank"):
             publish(models.with_lora(versions.base(), r=16), merge=False)
         assert vllm.ask("/is_paused") == {"is_paused": False}
+        vllm.sleep_and_forget()
+        vllm.ask("/wake_up", {})
+        assert vllm.says(model="weightsync") == cold["a"]
 
         publish(model)
         assert vllm.says(model=str(versions.start))[0] == versions.cold("lora", "a")[0]
@@ -65,16 +70,8 @@ def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions
         assert vllm.says(model="weightsync") == cold["b"]
 
 
-def small_llama(tokenizer):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    return transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes, **heads)
-
-
 def test_two_workers_share_one_copy_and_commit_together_or_not_at_all(versions, tmp_path):
-    model = transformers.LlamaForCausalLM(small_llama(versions.tokenizer))
-    model.save_pretrained(tmp_path / "start")
-    versions.tokenizer.save_pretrained(tmp_path / "start")
+    model = versions.save_small(tmp_path / "start")
     with (
         serving(
             tmp_path / "start", *PLUGIN, "--tensor-parallel-size=2", VLLM_RELOAD_MODE="layerwise"
@@ -84,11 +81,12 @@ def test_two_workers_share_one_copy_and_commit_together_or_not_at_all(versions, 
         before = vllm.says()
         models.perturb(model)
         second = int(re.search(r"Worker_TP1 pid=(\d+)", vllm.log.read_text())[1])
-        limits = resource.prlimit(second, resource.RLIMIT_NOFILE)
-        resource.prlimit(second, resource.RLIMIT_NOFILE, (0, limits[1]))
+        mapped = int(Path(f"/proc/{second}/statm").read_text().split()[0]) * resource.getpagesize()
+        limits = resource.prlimit(second, resource.RLIMIT_AS)
+        resource.prlimit(second, resource.RLIMIT_AS, (mapped + (4 << 20), limits[1]))
         with pytest.raises(weightsync.EngineError, match="worker 1: it cannot map"):
             publisher.publish(1).wait()
-        resource.prlimit(second, resource.RLIMIT_NOFILE, limits)
+        resource.prlimit(second, resource.RLIMIT_AS, limits)
         vllm.ask("/reset_prefix_cache", {})
         assert vllm.says() == before
 
@@ -97,6 +95,27 @@ def test_two_workers_share_one_copy_and_commit_together_or_not_at_all(versions, 
         model.save_pretrained(tmp_path / "next")
         vllm.reload(tmp_path / "next")
         assert vllm.says() == synced != before
+
+
+def test_after_a_load_that_fails_on_two_workers_it_is_paused_until_the_next_version(
+    versions, tmp_path
+):
+    config = small_llama(versions.tokenizer)
+    config.save_pretrained(tmp_path)  # with no weights, only vLLM itself can check a version
+    versions.tokenizer.save_pretrained(tmp_path)
+    model = transformers.LlamaForCausalLM(config).eval()
+    with serving(tmp_path, *PLUGIN, "--tensor-parallel-size=2", "--load-format=dummy") as vllm:
+        with (
+            weightsync.Publisher(model, engines=vllm.url, rename={"mlp": "pml"}) as publisher,
+            pytest.raises(weightsync.EngineError, match=r"pml.*serves nothing"),
+        ):
+            publisher.publish(1).wait()
+        assert vllm.ask("/is_paused")["is_paused"]
+        with weightsync.Publisher(model, engines=vllm.url) as publisher:
+            publisher.publish(2).wait()
+        _, (found,) = vllm.says(prompt=[5, 600, 700], max_tokens=1)
+    expected = model(torch.tensor([[5, 600, 700]])).logits[0, -1].log_softmax(-1).max()
+    assert max(found.values()) == pytest.approx(expected.item(), abs=1e-4)
 
 
 def save_small_llava(tokenizer, folder):
@@ -113,8 +132,12 @@ def save_small_llava(tokenizer, folder):
     config = transformers.LlavaConfig(
         vision_config=tower, text_config=small_llama(tokenizer), image_token_index=token
     )
-    model = transformers.LlavaForConditionalGeneration(config)
-    model.save_pretrained(folder)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM wants the tower's names as the Hub's checkpoints have them.
+    stored = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    inner = r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model."
+    stored = {re.sub(*inner, name): tensor for name, tensor in stored.items()}
+    safetensors.torch.save_file(stored, folder / "model.safetensors")
     pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
     transformers.LlavaProcessor(
         pictures,
@@ -124,7 +147,7 @@ def save_small_llava(tokenizer, folder):
         num_additional_image_tokens=1,
         chat_template="<image>What is this?",
     ).save_pretrained(folder)
-    return model
+    return transformers.LlavaForConditionalGeneration.from_pretrained(folder)
 
 
 def test_the_same_image_gets_the_new_towers_embedding(versions, tmp_path):

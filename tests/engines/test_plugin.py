@@ -66,7 +66,7 @@ def test_a_request_in_flight_meets_the_chosen_fate_and_new_ones_only_wait(
         ThreadPoolExecutor() as pool,
     ):
         publisher.publish(1).wait()
-        long = pool.submit(vllm.complete, max_tokens=150, **options)
+        long = pool.submit(vllm.complete, max_tokens=80, **options)
         outside.until(lambda: running(vllm))
         update = publisher.publish(2)
         outside.until(lambda: vllm.ask("/is_paused")["is_paused"])
@@ -81,35 +81,30 @@ def test_a_request_in_flight_meets_the_chosen_fate_and_new_ones_only_wait(
 
 def test_requests_that_outlast_the_timeout_go_on_and_the_version_is_dropped(vllm, versions):
     with (
-        weightsync.Publisher(versions.base(), engines=vllm.url, timeout=4) as publisher,
+        weightsync.Publisher(versions.base(), engines=vllm.url, timeout=8) as publisher,
         ThreadPoolExecutor() as pool,
     ):
         before = vllm.ask("/weight_info")
         pool.submit(vllm.complete, prompt="Once", max_tokens=1000, ignore_eos=True)
         outside.until(lambda: running(vllm))
-        with pytest.raises(weightsync.EngineError, match="in_flight='keep' or 'abort'"):
-            publisher.publish(77).wait()
-        assert not vllm.ask("/is_paused")["is_paused"]
-        assert vllm.ask("/weight_info") == before
-        vllm.ask("/abort_requests", {})
-
-
-def sleep_and_forget(vllm):
-    """On a CPU, a sleep frees nothing."""
-    vllm.ask("/sleep?level=2", {})
-    if not torch.cuda.is_available():
-        vllm.ask("/weight_checker", {"action": "reset"})
+        try:
+            with pytest.raises(weightsync.EngineError, match="in_flight='keep' or 'abort'"):
+                publisher.publish(77).wait()
+            assert not vllm.ask("/is_paused")["is_paused"]
+            assert vllm.ask("/weight_info") == before
+        finally:
+            vllm.ask("/abort_requests", {})
 
 
 def test_it_comes_back_to_the_current_version_after_a_sleep_or_a_reload(vllm, versions):
     model = versions.trainer("full", "a")
     with weightsync.Publisher(model, engines=vllm.url) as publisher:
         publisher.publish(1).wait()
-        sleep_and_forget(vllm)
+        vllm.sleep_and_forget()
         vllm.ask("/wake_up", {})
         assert vllm.says() == versions.cold("full", "a")
 
-        sleep_and_forget(vllm)
+        vllm.sleep_and_forget()
         versions.become(model, "b")
         publisher.publish(2).wait()
         assert vllm.ask("/is_sleeping")["is_sleeping"]

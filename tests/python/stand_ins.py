@@ -1,4 +1,4 @@
-"""Stand-ins for stock vLLM and SGLang servers, written from the sources of vLLM 0.35 and SGLang 1.0.
+"""Stand-ins for stock vLLM and SGLang, written from the sources of vLLM 0.35 and SGLang 1.0.
 
 Each loads folders into a real transformers model. tests/engines has the real vLLM.
 """
@@ -23,6 +23,7 @@ class StandIn:
         self.tokenizer, self.calls = self.path, []
         self.failing_loads = 0  # so many more fail, after their first tensor
         self.loads_nothing = False
+        self.flags = {}  # as its /server_info has them
         self.missing = set()  # routes
 
     def __enter__(self):
@@ -101,7 +102,7 @@ class Vllm(StandIn):
     def get_server_info(self, config_format):
         model = {"model": self.path, "tokenizer": self.tokenizer, "dtype": str(self.model.dtype)}
         model["quantization"] = self.quantization
-        return {"vllm_config": {"model_config": model, "weight_transfer_config": None}}
+        return {"vllm_config": {"model_config": model, "weight_transfer_config": None} | self.flags}
 
     def get_metrics(self):
         states = {"awake": 0, "weights_offloaded": 1, "discard_all": 2}
@@ -155,7 +156,8 @@ class Sglang(StandIn):
 
     def get_server_info(self, **_):
         dtype = str(self.model.dtype).removeprefix("torch.")
-        return {"model_path": self.path, "tp_size": 1, "dtype": dtype, "version": self.release}
+        told = {"model_path": self.path, "tp_size": 1, "dtype": dtype, "version": self.release}
+        return told | self.flags
 
     def post_pause_generation(self, mode):
         self.is_paused = True
@@ -164,7 +166,7 @@ class Sglang(StandIn):
         self.is_paused = False
 
     def post_update_weights_from_disk(
-        self, model_path, weight_version, abort_all_requests, flush_cache
+        self, model_path, weight_version, abort_all_requests, load_format, flush_cache
     ):
         self.load(model_path)
         self.version = weight_version

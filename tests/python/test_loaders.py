@@ -133,6 +133,13 @@ def test_nan_is_refused_before_the_loader_runs(connect, receive):
     assert not engine.threads
 
 
+@pytest.mark.parametrize("call", ["close", "pin"])
+def test_a_loader_cannot_wait_for_itself(call, connect, receive):
+    receiver = receive(lambda _: getattr(receiver, call)())
+    with pytest.raises(weightsync.EngineError, match=f"load_weights cannot call {call}"):
+        connect(models.llama(), receiver).publish(1).wait()
+
+
 def test_a_loader_waits_for_pins(connect, receive):
     engine = Engine()
     receiver = receive(engine.load_weights, swap_timeout=0.05)
@@ -183,8 +190,8 @@ class NewClient:
 
     def update_named_params(self, metadata, named_params):
         self.calls.append("update")
-        for (name, dtype, shape), (given, tensor) in zip(metadata, named_params, strict=True):
-            assert (name, getattr(torch, dtype), shape) == (given, tensor.dtype, [*tensor.shape])
+        for (name, dtype, shape), (its_name, tensor) in zip(metadata, named_params, strict=True):
+            assert (name, getattr(torch, dtype), shape) == (its_name, tensor.dtype, [*tensor.shape])
             self.taken[name] = tensor
 
     def update_named_param(self, name, weights):
@@ -288,6 +295,22 @@ def test_with_no_snapshot_a_checkpoint_has_the_same_bytes(options, tmp_path, tin
             (file,) = publisher.save(1).wait().checkpoint.glob("*.safetensors")
         files.append(file.read_bytes())
     assert files[0] == files[1]
+
+
+def test_with_no_snapshot_weights_that_change_between_the_passes_are_not_saved(tmp_path):
+    model = models.llama()
+
+    class Tokenizer:
+        def save_pretrained(self, folder):
+            models.perturb(model)
+
+    checkpoints = weightsync.Checkpoints(tmp_path, tokenizer=Tokenizer())
+    with (
+        weightsync.Publisher(model, checkpoints=checkpoints, snapshot=False) as publisher,
+        pytest.raises(weightsync.CheckpointError, match="has changed during the call"),
+    ):
+        publisher.save(1).wait()
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("snapshot", [True, False])

@@ -3,12 +3,13 @@
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 
 import models
 import outside
 import weightsync
-from reference import assert_same, weights_of
+from reference import assert_same, frozen, weights_of
 from stand_ins import Sglang, Vllm, untouched
 
 HALF = torch.bfloat16
@@ -133,6 +134,35 @@ def test_ties_follow_the_checkpoint_that_it_was_started_from(kind, start, publis
     tied = start(kind, **saved(models.llama(1), tmp_path / "b"))
     with pytest.raises(weightsync.Mismatch, match=r"lm_head\.weight"):
         weightsync.Publisher(models.llama(tie_word_embeddings=False), engines=tied.url)
+
+
+def test_a_head_that_a_tied_checkpoint_also_stores_must_equal_the_embeddings(
+    kind, start, publish_to, tmp_path
+):
+    model, options = models.llama(tie_word_embeddings=False), saved(models.llama(1), tmp_path)
+    safetensors.torch.save_file(frozen(options["model"]), tmp_path / "model.safetensors")
+    engine = start(kind, **options)
+    publisher = publish_to(model, engine)
+    with untouched(engine), pytest.raises(weightsync.Mismatch, match="values differ"):
+        publisher.publish(1).wait()
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    publisher.publish(2).wait()
+    assert_same(engine.model, model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "text"),
+    [
+        (Vllm, {"load_config": {"load_format": "dummy"}}, "cannot reload a folder"),
+        (Sglang, {"speculative_algorithm": "EAGLE3"}, "draft model too"),
+        (Sglang, {"model_path": "some/model-FP8"}, "it is quantised"),
+    ],
+)
+def test_an_engine_that_a_folder_would_spoil_is_refused(kind, flags, text, start):
+    engine = start(kind)
+    engine.flags = flags
+    with pytest.raises(weightsync.Error, match=text):
+        weightsync.Publisher(models.llama(), engines=engine.url)
 
 
 def test_codes_go_only_to_an_engine_that_was_started_from_codes(start):

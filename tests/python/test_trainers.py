@@ -166,7 +166,7 @@ def one_ranks_loader_fails_all_ranks_and_spoils_only_its_own_engine(folder):
         weightsync.Publisher(model, engines=receiver) as publisher,
     ):
         engine.fails_at = 7 if dist.get_rank() == 1 else None
-        with pytest.raises(weightsync.EngineError, match="loader 0 of rank 1.*no room"):
+        with pytest.raises(weightsync.EngineError, match=r"loader 0 of rank 1.*no room"):
             publisher.publish(1).wait()
         assert receiver.version == (1, None)[dist.get_rank()]
         engine.fails_at = None

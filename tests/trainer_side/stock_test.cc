@@ -111,7 +111,7 @@ TEST_F(StockVllm, AReleaseWhoseLayoutIsNotKnownGetsNoBroadcast) {
   }
 }
 
-// The offsets are those of vLLM 0.35's own unpacker.
+// The size, and the offsets of all that have bytes, are those of vLLM 0.35's own unpacker.
 TEST(StockPacking, PadsAsVllmDoes) {
   std::vector<stock::Named> tensors{{{{"a"}, {3}, DType::kF32}},  {{{"b"}, {0}, DType::kF32}},
                                     {{{"c"}, {9}, DType::kBF16}}, {{{"d"}, {8}, DType::kBF16}},

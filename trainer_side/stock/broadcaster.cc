@@ -25,8 +25,9 @@ std::string base64(const gpu::nccl::Id& id) {
 }  // namespace
 
 std::vector<int64_t> pack(std::vector<Named>& tensors, int64_t alignment) {
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const Named& tensor) { return size_of(tensor.info.dtype); });
+  std::multimap<int64_t, Named, std::greater<>> by_width;
+  for (const Named& tensor : tensors) by_width.emplace(size_of(tensor.info.dtype), tensor);
+  std::ranges::transform(by_width, tensors.begin(), [](const auto& pair) { return pair.second; });
   std::vector<int64_t> offsets;
   int64_t size = 0;
   for (const Named& tensor : tensors) {
@@ -64,7 +65,7 @@ Broadcaster::Broadcaster(ForeignServer server, int device, int64_t alignment, De
 Broadcaster::~Broadcaster() {
   communicator_.reset();
   try {
-    if (!is_spent_)
+    if (!is_in_round_)
       server_.ask_if_there("/shutdown_weight_transfer_engine", Json::object(), after(2));
   } catch (const std::exception&) {
     return;  // it frees the communicator when the next is formed
@@ -85,18 +86,21 @@ void Broadcaster::beside_call(const std::string& path, const Json& body, Deadlin
       *refused = true;
     }
   }).detach();
-  is_spent_ = true;
   try {
     step();
-  } catch (const std::exception&) {
-    if (*has_refused_) answer.get();
-    throw;
+  } catch (const std::exception& error) {
+    if (answer.wait_for(std::chrono::seconds(1)) == std::future_status::ready &&
+        Clock::now() < deadline)
+      answer.get();
+    throw Stuck(
+        Error::kEngine,
+        cat(error.what(), ". vLLM's workers may be waiting within NCCL, and then need a restart"));
   }
   answer.get();
-  is_spent_ = false;
 }
 
-void Broadcaster::start(Deadline deadline) const {
+void Broadcaster::start(Deadline deadline) {
+  is_in_round_ = true;
   const auto post = [&](const char* path) {
     return server_.ask_if_there(path, Json::object(), deadline);
   };
@@ -132,8 +136,9 @@ void Broadcaster::send(std::vector<Named> tensors, std::shared_ptr<Memory>& wire
   });
 }
 
-void Broadcaster::finish(Deadline deadline) const {
+void Broadcaster::finish(Deadline deadline) {
   server_.ask("/finish_weight_update", Json::object(), deadline);
+  is_in_round_ = false;
 }
 
 }  // namespace weightsync::trainer_side::stock

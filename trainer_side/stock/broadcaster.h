@@ -13,6 +13,12 @@ namespace weightsync::trainer_side::stock {
 /// the widest elements first, each is aligned to its own even where nothing is padded.
 std::vector<int64_t> pack(std::vector<Named>& tensors, int64_t alignment);
 
+/// The engine's workers may be waiting within NCCL, where no other way reaches them either.
+class Stuck : public Error {
+ public:
+  using Error::Error;
+};
+
 class Broadcaster {
  public:
   /// Forms a communicator with all of the engine's workers. `alignment` is its release's.
@@ -21,10 +27,10 @@ class Broadcaster {
   Broadcaster(const Broadcaster&) = delete;
   Broadcaster& operator=(const Broadcaster&) = delete;
 
-  void start(Deadline deadline) const;
+  void start(Deadline deadline);
   /// One call, and one broadcast. `wire` is for that, and is replaced if it is too small.
   void send(std::vector<Named> tensors, std::shared_ptr<Memory>& wire, Deadline deadline);
-  void finish(Deadline deadline) const;
+  void finish(Deadline deadline);
 
  private:
   /// The engine answers a call only once `step` has met it within NCCL.
@@ -35,7 +41,7 @@ class Broadcaster {
   int64_t alignment_;
   std::shared_ptr<std::atomic<bool>> has_refused_ = std::make_shared<std::atomic<bool>>(false);
   std::optional<Communicator> communicator_;
-  bool is_spent_ = false;
+  bool is_in_round_ = false;
 };
 
 }  // namespace weightsync::trainer_side::stock

@@ -32,7 +32,7 @@ Path hub_cache() {
 Path folder_of(const Served& served) {
   // Once it has loaded a folder of ours, only its tokenizer is where it was started from.
   std::string name = Drop::may_have_made(served.model) ? served.tokenizer : served.model;
-  if (name.starts_with('/')) return name;
+  if (name.starts_with('/') || fs::is_directory(name)) return name;
   if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
   const Path repository = hub_cache() / ("models--" + name);
   const std::string revision = served.revision.empty() ? "main" : served.revision;
@@ -59,9 +59,10 @@ void Fit::read_checkpoint() {
   const Path folder = folder_of(served_);
   const Json config = parse_json(read_text(folder / "config.json", 16 << 20), "its config");
   const std::string architecture = config.at("architectures").at(0);
+  const Json& of_text = config.contains("text_config") ? config["text_config"] : config;
   const LoadSettings settings{
-      .layers = config.value("num_hidden_layers", 0),
-      .ties_head = config.value("tie_word_embeddings", false),
+      .layers = of_text.value("num_hidden_layers", 0),
+      .ties_head = config.value("tie_word_embeddings", of_text.value("tie_word_embeddings", false)),
       .has_head = architecture.ends_with("ForCausalLM") || architecture.ends_with("LMHeadModel")};
   tensors_ = loaded_tensors(CheckpointFolder(folder), settings).tensors;
 }
@@ -79,6 +80,11 @@ void Fit::require(const Manifest& version) const {
                     : "it was started from a checkpoint that is not in FP8. Give another dtype");
   }
   if (!tensors_.empty()) make_plan(version, tensors_);
+}
+
+void Fit::require_equal_twins(const Manifest& version,
+                              const std::vector<std::string>& digests) const {
+  if (!tensors_.empty()) make_plan(version, tensors_).require_equal_twins(version, digests);
 }
 
 void Fit::require_as_deep(const Manifest& version, const Checksums& checksums) const {

@@ -16,6 +16,7 @@ class Fit {
   /// Whether it has this tensor apart from any that the trainer ties it to.
   bool has_untied(const std::string& name) const { return first_names_.contains(name); }
   void require(const Manifest& version) const;
+  void require_equal_twins(const Manifest& version, const std::vector<std::string>& digests) const;
   /// If not, the names of its checksums still tell how many layers it has.
   void require_as_deep(const Manifest& version, const Checksums& checksums) const;
 

@@ -35,6 +35,7 @@ class Server {
 
   /// What each tensor's offset in a packed broadcast is a multiple of. Throws why it takes none.
   virtual int64_t packing() const = 0;
+  virtual void require_loads_folders() const {}
 
   virtual void begin(InFlight in_flight, Deadline deadline) = 0;
   virtual void load(const Path& folder, int64_t step, Deadline deadline) = 0;

@@ -3,11 +3,15 @@
 namespace weightsync::trainer_side::stock {
 namespace {
 
-// It tells only of a quantisation that a flag has asked for.
+// It tells only of a quantisation that a flag has asked for, though a model's name often does.
 Served served_in(const Json& info) {
-  return {text_at(info, "/model_path"), text_at(info, "/tokenizer_path"),
-          text_at(info, "/revision"), dtype_from_torch(text_at(info, "/dtype")),
-          text_at(info, "/quantization").empty() ? std::nullopt : std::optional(true)};
+  const std::string model = text_at(info, "/model_path");
+  const bool is_quantised = !text_at(info, "/quantization").empty() ||
+                            model.find("FP8") != std::string::npos ||
+                            model.find("-fp8") != std::string::npos;
+  return {model, text_at(info, "/tokenizer_path"), text_at(info, "/revision"),
+          dtype_from_torch(text_at(info, "/dtype")),
+          is_quantised ? std::optional(true) : std::nullopt};
 }
 
 // Unless it is paused, its own reload waits for the requests in flight, and holds new ones.
@@ -30,6 +34,7 @@ class Sglang final : public Server {
                                    {{"model_path", folder.string()},
                                     {"weight_version", cat(step)},
                                     {"abort_all_requests", aborts_},
+                                    {"load_format", "auto"},
                                     {"flush_cache", true}},
                                    deadline);
     if (answer.at("success") != true) throw Error(answer.value("message", "its reload failed"));
@@ -73,6 +78,9 @@ class Sglang final : public Server {
 std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity& identity) {
   if (minor_release(identity.release).value_or(5) < 5)
     throw Error(cat("it is SGLang ", identity.release, ", and 0.5 is the oldest that works"));
+  const std::string drafting = text_at(identity.info, "/speculative_algorithm");
+  if (!drafting.empty() && drafting != "NGRAM")
+    throw Error(cat("SGLang would load each version into its ", drafting, " draft model too"));
   return std::make_unique<Sglang>(http, served_in(identity.info));
 }
 

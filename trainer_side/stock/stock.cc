@@ -57,30 +57,44 @@ std::optional<DType> Engines::dtype() const {
   return first == nullptr ? std::nullopt : first->fit.dtype();
 }
 
-void Engines::check(const Manifest& manifest) const {
-  for (const Member& member : members_)
-    for_engine(member.name(), [&] { member.fit.require(manifest); });
+void Engines::check(const Manifest& manifest, Device device) const {
+  for (const Member& member : members_) {
+    for_engine(member.name(), [&] {
+      member.fit.require(manifest);
+      try_nccl(member, device, [](int64_t /*alignment*/) {});
+    });
+  }
 }
 
-void Engines::find_route(Member& member, Device device, Deadline deadline) const {
-  if (member.broadcaster || !member.why_a_folder.empty()) return;
-  const ForeignServer& http = member.server->http();
+std::string Engines::try_nccl(const Member& member, Device device,
+                              const std::function<void(int64_t)>& connect) const {
   std::string why;
   try {
     if (transport_ == "folder") throw Error("the transport is folder");
     const int64_t alignment = member.server->packing();
     if (!device.is_gpu()) throw Error("the trainer's model is on the CPU");
-    member.broadcaster = std::make_unique<Broadcaster>(http, device.index, alignment, deadline);
-    return;
+    connect(alignment);
+    return "";
+  } catch (const Stuck&) {
+    throw;
   } catch (const Error& error) {
     if (transport_ == "nccl") throw;
     why = error.what();
   }
-  if (drop_.is_temporary() && !is_loopback(numeric_address(http.address.host))) {
+  member.server->require_loads_folders();
+  if (drop_.is_temporary() && !is_loopback(numeric_address(member.server->http().address.host))) {
     throw Error(cat("it can only load a folder, as ", why,
                     ". Give as checkpoints= one that it reads under the same path"));
   }
-  member.why_a_folder = why;
+  return why;
+}
+
+void Engines::find_route(Member& member, Device device, Deadline deadline) const {
+  if (member.broadcaster || !member.why_a_folder.empty()) return;
+  member.why_a_folder = try_nccl(member, device, [&](int64_t alignment) {
+    member.broadcaster =
+        std::make_unique<Broadcaster>(member.server->http(), device.index, alignment, deadline);
+  });
 }
 
 void Engines::connect(const std::string& /*incarnation*/, Device device, Deadline deadline) {
@@ -188,6 +202,7 @@ std::vector<EngineReport> Engines::take(const Version& version, Feed& feed, Dead
                 [&](size_t i) { attempt(behind[i]->failure, [&] { step(*behind[i]); }); });
   };
   on_each([&](Member& member) {
+    member.fit.require_equal_twins(feed.manifest(), feed.digests());
     member.audit.before(*member.server, deadline);
     member.fit.require_as_deep(feed.manifest(), member.audit.found());
     if (!member.broadcaster) return;

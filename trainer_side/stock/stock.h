@@ -19,7 +19,7 @@ class Engines final : public Taker {
   /// That they compute in. Refuses engines that differ.
   std::optional<DType> dtype() const;
 
-  void check(const Manifest& manifest) const override;
+  void check(const Manifest& manifest, Device device) const override;
   void connect(const std::string& incarnation, Device device, Deadline deadline) override;
   std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override;
   bool wants_repair() const override { return wants_repair_; }
@@ -44,6 +44,10 @@ class Engines final : public Taker {
     Clock::time_point paused;
     std::exception_ptr failure;
   };
+  /// Runs `connect` with the engine's alignment, if NCCL may work. Returns why it must take a
+  /// folder, and throws if it cannot.
+  std::string try_nccl(const Member& member, Device device,
+                       const std::function<void(int64_t)>& connect) const;
   void find_route(Member& member, Device device, Deadline deadline) const;
   void begin(Member& member, Deadline deadline) const;
   /// Returns the folder, if any of them takes one.

@@ -17,12 +17,19 @@ Served served_in(const Json& config) {
           dtype_from_torch(text_at(config, "/dtype")), !text_at(config, "/quantization").empty()};
 }
 
+bool is_set(const Json& config, const char* flag) {
+  return config.value(Json::json_pointer(cat("/parallel_config/", flag)), Json()) == true;
+}
+
 class Vllm final : public Server {
  public:
   Vllm(const ForeignServer& http, const Identity& identity, const Json& config)
       : Server(http, served_in(config.at("model_config"))),
         release_(identity.release),
         has_nccl_(text_at(config, "/weight_transfer_config/backend") == "nccl"),
+        shares_its_replicas_(is_set(config, "data_parallel_external_lb") ||
+                             is_set(config, "data_parallel_hybrid_lb")),
+        load_format_(text_at(config, "/load_config/load_format")),
         sources_{{"default", served().model}} {}
 
   int64_t packing() const override {
@@ -33,7 +40,18 @@ class Vllm final : public Server {
     }
     if (!has_nccl_)
       throw Error("vLLM was started without --weight-transfer-config '{\"backend\": \"nccl\"}'");
+    if (shares_its_replicas_)
+      throw Error("some of its data-parallel replicas are behind other URLs");
     return minor < kFirstToAlign ? 1 : 16;
+  }
+
+  void require_loads_folders() const override {
+    for (const char* format :
+         {"", "auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"}) {
+      if (load_format_ == format) return;
+    }
+    throw Error(
+        cat("with --load-format ", load_format_, " it cannot reload a folder. Use the plugin"));
   }
 
   void begin(InFlight in_flight, Deadline deadline) override {
@@ -41,7 +59,8 @@ class Vllm final : public Server {
     before_ = http().ask("/weight_info", nullptr, deadline).at("weight_version");
     const bool is_paused = http().ask("/is_paused", nullptr, deadline).at("is_paused");
     resumes_ = !is_paused || before_ == kIncomplete;
-    if (is_paused && may_be_asleep(deadline)) post("/wake_up?tags=weights", deadline);
+    if (is_paused && is_asleep(deadline).value_or(before_ != kIncomplete))
+      post("/wake_up?tags=weights", deadline);
     pause_vllm(http(), is_paused ? InFlight::kKeep : in_flight, deadline);
     is_touched_ = true;
     loaded_.clear();
@@ -97,19 +116,21 @@ class Vllm final : public Server {
 
   // A load into weights that are asleep would end the server. Only its metrics tell a sleep from a
   // pause, which waking would lift for a moment.
-  bool may_be_asleep(Deadline deadline) const {
+  std::optional<bool> is_asleep(Deadline deadline) const {
     std::istringstream lines(http_request(http().address, {}, "/metrics", nullptr, deadline).text);
-    bool is_told = false;
+    std::optional<bool> told;
     for (std::string line; std::getline(lines, line);) {
       if (!line.starts_with("vllm:engine_sleep_state{")) continue;
       if (line.find("\"awake\"") == std::string::npos && line.ends_with(" 1.0")) return true;
-      is_told = true;
+      told = false;
     }
-    return !is_told;
+    return told;
   }
 
   std::string release_;
   bool has_nccl_;
+  bool shares_its_replicas_;
+  std::string load_format_;
   std::map<std::string, Path> sources_;  // of the version that it may be serving
   std::string before_;
   Path loaded_;

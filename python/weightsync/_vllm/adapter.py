@@ -1,6 +1,7 @@
 """An adapter for vLLM's own LoRA serving, which loads it from a folder."""
 
 import contextlib
+import functools
 import json
 import re
 import tempfile
@@ -49,17 +50,39 @@ class Adapter:
         Path(self._folder.name, "adapter_config.json").write_text(config, encoding="utf-8")
         save_file(tensors, Path(self._folder.name, "adapter_model.safetensors"))
 
-    def _request(self, name: str) -> dict[str, Any]:
-        return {"lora_name": name, "lora_path": self._folder.name, "load_inplace": True}
+    @property
+    def path(self) -> str:
+        return self._folder.name
 
     def try_out(self, routes: Routes) -> None:
         """vLLM refuses what it cannot serve, such as too high a rank, only as it loads it."""
-        routes.post("/v1/load_lora_adapter", self._request(f"{_NAME}-staged"))
+        routes.post("/v1/load_lora_adapter", _request(f"{_NAME}-staged", self.path))
         routes.post("/v1/unload_lora_adapter", {"lora_name": f"{_NAME}-staged"})
 
-    def serve(self, routes: Routes, seconds: float) -> None:
-        routes.post("/v1/load_lora_adapter", self._request(_NAME), seconds)
+
+class LoraServing:
+    """A request keeps its adapter's path, from which vLLM may load it again. So that stays one."""
+
+    def __init__(self) -> None:
+        self._adapter: Adapter | None = None
+
+    @functools.cached_property
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="weightsync-")
+
+    def serve(self, adapter: Adapter, routes: Routes, seconds: float) -> None:
+        link = Path(self._folder.name, "adapter")
+        link.unlink(missing_ok=True)
+        link.symlink_to(adapter.path)
+        self._adapter = adapter
+        routes.post("/v1/load_lora_adapter", _request(_NAME, str(link)), seconds)
 
     def withdraw(self, routes: Routes) -> None:
+        """A request that is waiting would add it to weights that it has been merged into."""
         with contextlib.suppress(Error):  # the user may have unloaded it
             routes.post("/v1/unload_lora_adapter", {"lora_name": _NAME})
+        routes.post("/abort_requests", {})
+
+
+def _request(name: str, path: str) -> dict[str, Any]:
+    return {"lora_name": name, "lora_path": path, "load_inplace": True}

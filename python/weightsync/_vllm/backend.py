@@ -35,7 +35,6 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         self._conductor: Conductor | None = None
         self._versions: dict[str, Shared] = {}
         self._current: str | None = None
-        self._is_stale = False
         self._asleep: set[str] = set()
         # vLLM looks for the method that a call names here, before it asks its worker.
         WorkerWrapperBase.weightsync = _answer
@@ -71,14 +70,15 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             reload.finalize_layerwise_reload(self.model, self.model_config)
         else:
             reload.finish_reload(self.model, self.model_config, self.device)
-        self._is_stale = self._weights.are_foreign = False
+        self._weights.are_stale = self._weights.are_foreign = False
 
     def shutdown(self) -> None:
         if self._conductor is not None:
             self._conductor.stop_listening()
 
-    def answer(self, call: str, request: dict[str, Any], rank: int) -> dict[str, Any]:
+    def answer(self, worker: Any, request: dict[str, Any], rank: int) -> dict[str, Any]:
         """The conductor's calls, and the first of a trainer."""
+        call = request["call"]
         if call == "listen" and rank == 0:
             self._conductor = self._conductor or Conductor(self.vllm_config, self._weights)
             return self._conductor.listen(request)
@@ -90,8 +90,10 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             self._versions[request["key"]] = Shared(request["version"])
         if call == "warm":
             return {"is_warm": self._versions[request["key"]].is_warm()}
-        if call == "defer":
-            self._current, self._is_stale = request["key"], True
+        if call == "load":
+            self._current, self._weights.are_stale = request["key"], True
+            if not self._weights.are_asleep:
+                self._load(worker)
         if call == "tidy":
             self._versions = {k: each for k, each in self._versions.items() if k == self._current}
             for each in self._versions.values():
@@ -101,41 +103,53 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
     def note_sleep(self, level: int) -> None:
         self._asleep = {"weights", "kv_cache"}
         self._weights.are_asleep = True
-        self._is_stale |= level == 2
+        self._weights.are_stale |= level == 2
 
     def note_waking(self, tags: list[str] | None) -> bool:
         """Whether to restore the weights now. Until all is awake, a newer version may yet come."""
         self._asleep -= set(self._asleep if tags is None else tags)
         self._weights.are_asleep = "weights" in self._asleep
-        return self._is_stale and not self._asleep
+        return self._weights.are_stale and not self._asleep
 
-    def restore(self, worker: Any) -> bool:
-        if self._current is None:
-            return False
+    def _load(self, worker: Any) -> None:
         worker.start_weight_update()
         worker.update_weights({"key": self._current})
         worker.finish_weight_update()
-        self._versions[self._current].unmap()
+
+    def restore(self, worker: Any) -> bool:
+        """Whether it knows what vLLM should hold."""
+        if self._current is not None:
+            self._load(worker)
+            self._versions[self._current].unmap()
+        elif self._weights.have_an_adapter and not self._weights.are_foreign:
+            worker.reload_weights()
+            self._weights.are_stale = False
+        else:
+            return False
         return True
 
+    def note_reload(self) -> None:
+        self._weights.are_stale = False
+
     def note_other_weights(self) -> None:
-        self._current, self._is_stale, self._weights.are_foreign = None, False, True
+        self._current, self._weights.are_foreign = None, True
 
 
 def _answer(wrapper: Any, text: str) -> dict[str, Any]:
-    worker, request = wrapper.worker, json.loads(text)
+    """It returns a failure, as vLLM stops reading its workers' answers at the first exception."""
+    worker = wrapper.worker
     parallel = worker.vllm_config.parallel_config
-    rank = parallel.data_parallel_index * parallel.world_size + worker.rank
+    replica = parallel.data_parallel_index
+    if parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb:
+        replica = 0 if parallel.data_parallel_external_lb else parallel.data_parallel_rank_local
+    rank = replica * parallel.world_size + worker.rank
+    backend: Backend = worker.weight_transfer_engine
     try:
-        answer: dict[str, Any] = worker.weight_transfer_engine.answer(
-            request["call"], request, rank
-        )
+        return backend.answer(worker, json.loads(text), rank)
     except Exception as error:
-        # vLLM hands back the answers of its first replica alone, but the exceptions of all.
-        if rank >= parallel.world_size:
+        if replica > 0:  # whose answers vLLM drops
             raise
         return {"error": {"type": "EngineError", "message": f"vLLM's worker {rank}: {error}"}}
-    return answer
 
 
 def _sleep(wrapper: Any, level: int = 1, **options: Any) -> Any:
@@ -160,3 +174,4 @@ def _reload_weights(wrapper: Any, *arguments: Any, **options: Any) -> None:
     elif backend.restore(wrapper.worker):
         return
     wrapper.worker.reload_weights(*arguments, **options)
+    backend.note_reload()

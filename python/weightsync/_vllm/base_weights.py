@@ -1,10 +1,12 @@
 """The checkpoint that vLLM was started from, which says what a version must hold."""
 
+import itertools
 import os
 from typing import Any
 
 from weightsync import _native
 from weightsync._errors import CheckpointError, Mismatch
+from weightsync._names import Naming
 from weightsync._tensors import NAMES, Info
 
 
@@ -12,9 +14,23 @@ class BaseWeights:
     def __init__(self, config: Any) -> None:
         self._start = _starting_point(config)
         self._is_dummy = config.load_config.load_format == "dummy"
+        self._is_quantised = config.model_config.quantization is not None
         self._digests: list[str] | None = None
-        self.manifest: list[Info] = self._start.manifest() if self._start else []
+        stored = self._start.manifest() if self._start else []
+        skipped = os.environ.get("WEIGHTSYNC_SKIP", "").strip()
+        naming = Naming((), [skipped] if skipped else (), ())
+        self._wanted = [not naming.skips(names[0]) for names, *_ in stored]
+        self.manifest: list[Info] = list(itertools.compress(stored, self._wanted))
         """Empty if that checkpoint cannot be read."""
+
+    def require_plausible(self, version: list[Info]) -> None:
+        """Its loader would take values for codes without a word."""
+        has_codes = any(dtype == "F8_E4M3" for _, _, dtype, _ in version)
+        if not self.manifest and has_codes != self._is_quantised:
+            raise Mismatch(
+                "only one of vLLM and the version is quantised, and vLLM's checkpoint cannot be "
+                "read to see whether they fit. Start it from a folder of safetensors"
+            )
 
     def require(self, trainers: list[str], served: list[str] | None, is_known: bool) -> None:
         """An adapter lands only on the base that it was trained on."""
@@ -22,7 +38,8 @@ class BaseWeights:
         if not is_known or self._start is None or (served is None and self._is_dummy):
             raise Mismatch(f"what vLLM holds cannot be compared with the adapter's base. {remedy}")
         if served is None:
-            served = self._digests = self._digests or self._start.digests()
+            self._digests = self._digests or self._start.digests()
+            served = list(itertools.compress(self._digests, self._wanted))
         for (names, *_), ours, theirs in zip(self.manifest, served, trainers, strict=False):
             if ours != theirs:
                 raise Mismatch(
@@ -53,7 +70,8 @@ def _folder_of(model: Any, cache: str | None) -> str:
     options = {"revision": model.revision, "local_files_only": True}
     for name in ("model.safetensors", "model.safetensors.index.json"):
         try:
-            return os.path.dirname(hf_hub_download(model.model, name, cache_dir=cache, **options))
+            file: str = hf_hub_download(model.model, name, cache_dir=cache, **options)
+            return os.path.dirname(file)
         except FileNotFoundError:
             continue
     raise FileNotFoundError(model.model)

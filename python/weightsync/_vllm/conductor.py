@@ -18,19 +18,22 @@ from weightsync._loaders import Loader
 from weightsync._receiver import Receiver
 from weightsync._tensors import Info
 from weightsync._vllm import shared
-from weightsync._vllm.adapter import Adapter, require_lora_flags
+from weightsync._vllm.adapter import Adapter, LoraServing, require_lora_flags
 from weightsync._vllm.base_weights import BaseWeights
 from weightsync._vllm.routes import Routes
 
+_LOAD_SECONDS = 600  # a load that has begun is worth ending, even if the trainer has given up
 _KEEP = 1  # InFlight::kKeep
 
 
 @dataclasses.dataclass
 class Weights:
-    """What the worker's own thread has seen happen to them."""
+    """What the conductor and the worker's own thread tell each other."""
 
     are_asleep: bool = False
+    are_stale: bool = False  # dropped in a sleep, or older than the current version
     are_foreign: bool = False  # loaded by other means
+    have_an_adapter: bool = False
 
 
 @dataclasses.dataclass
@@ -51,7 +54,7 @@ class Conductor(Loader):
         self._routes = Routes([], self.name)
         self._staged: _Version | Adapter | None = None
         self._version: _Version | None = None  # kept, for when vLLM wakes
-        self._adapter: Adapter | None = None
+        self._lora = LoraServing()
         self._must_resume = self._is_spoilt = False
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +65,7 @@ class Conductor(Loader):
             "127.0.0.1:0" if stays_local else "0.0.0.0:0"
         )
         if self._receiver is None or address != self._address:
+            self._require_idle(request["publishes"])
             self.stop_listening()
             has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
             self._address, self._key = address, "" if has_token else secrets.token_hex(16)
@@ -74,6 +78,20 @@ class Conductor(Loader):
             )
         return {"port": int(str(self._receiver.url).rpartition(":")[2]), "key": self._key}
 
+    def _require_idle(self, caller_publishes: bool) -> None:
+        """A new receiver would know neither the version nor whom the old one has fenced."""
+        if self._receiver is None:
+            return
+        token = self._key or os.environ["WEIGHTSYNC_TOKEN"]
+        status = json.loads(
+            _native.Vllm(str(self._receiver.url), token).ask("/v1/weights", "null", 5)
+        )
+        if status["trainer_connected"] or (status["version"] is not None and not caller_publishes):
+            raise EngineError(
+                "it listens on loopback, for a trainer on its own host. Call from there, or start "
+                "vLLM with WEIGHTSYNC_LISTEN=0.0.0.0:0"
+            )
+
     def stop_listening(self) -> None:
         receiver, self._receiver = self._receiver, None
         if receiver is not None:  # an update in progress may be waiting for the caller's thread
@@ -85,11 +103,18 @@ class Conductor(Loader):
         noted = json.loads(notes)
         if noted["adapter"] is not None:
             require_lora_flags(self._config)
+            if self._weights.are_asleep:
+                raise EngineError("vLLM's weights are asleep. Wake them before an adapter comes")
             is_known = not (self._weights.are_foreign or self._is_spoilt)
-            self._base.require(noted["digests"], self._version and self._version.digests, is_known)
+            if self._weights.are_stale and self._version is None:  # nothing would restore them
+                is_known &= self._weights.have_an_adapter
+            self._base.require(
+                noted["digests"], self._version.digests if self._version else None, is_known
+            )
             self._staged = Adapter(manifest, pages, offsets, noted)
             self._staged.try_out(self._routes)
             return
+        self._base.require_plausible(manifest)
         key = secrets.token_hex(16)
         self._staged = _Version(key, pages, noted["digests"])
         self._routes.ask_workers("map", key=key, version=shared.describe(manifest, pages, offsets))
@@ -102,37 +127,24 @@ class Conductor(Loader):
     def pause(self, in_flight: int, seconds: float) -> None:
         is_paused = self._routes.get("/is_paused")["is_paused"]
         self._must_resume |= not is_paused  # a pause of the user's own is left to the user
-        self._routes.pause(_KEEP if is_paused else in_flight, seconds)
+        # That leaves time to resume, and to tell the trainer why.
+        self._routes.pause(_KEEP if is_paused else in_flight, seconds - min(seconds / 2, 3))
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, None
         assert staged is not None
+        seconds = max(seconds, _LOAD_SECONDS)
         if isinstance(staged, Adapter):
-            if self._weights.are_asleep:
-                raise EngineError("vLLM's weights are asleep. Wake them before an adapter comes")
-            staged.serve(self._routes, seconds)
-            self._adapter = staged
+            self._lora.serve(staged, self._routes, seconds)
+            self._weights.have_an_adapter = True
         else:
             self._version, self._is_spoilt = staged, True
-            self._load(staged, seconds)
+            if self._weights.have_an_adapter:
+                self._lora.withdraw(self._routes)
+                self._weights.have_an_adapter = False
+            self._routes.ask_workers("load", seconds, key=staged.key)
             self._is_spoilt = False
         self._routes.post("/update_weight_version", {"new_version": str(step)})
-
-    def _load(self, version: _Version, seconds: float) -> None:
-        routes = self._routes
-        if self._adapter is not None:  # it would be added to weights that it is merged into
-            self._adapter.withdraw(routes)
-            self._adapter = None
-        if self._weights.are_asleep:
-            routes.ask_workers("defer", key=version.key)
-            return
-        try:
-            routes.post("/start_weight_update", {}, seconds)
-        except EngineError:
-            routes.end_open_round()
-            routes.post("/start_weight_update", {}, seconds)
-        routes.post("/update_weights", {"update_info": {"key": version.key}}, seconds)
-        routes.post("/finish_weight_update", {}, seconds)
 
     def end(self) -> None:
         self._staged = None

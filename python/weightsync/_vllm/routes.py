@@ -44,9 +44,11 @@ class Routes:
     def post(self, path: str, body: object, seconds: float = _SECONDS) -> Any:
         return json.loads(self._server().ask(path, json.dumps(body), seconds))
 
-    def ask_workers(self, call: str, **arguments: object) -> list[dict[str, Any]]:
-        answers: list[dict[str, Any]]
-        answers = self.post("/collective_rpc", _call(call, **arguments))["results"]
+    def ask_workers(
+        self, call: str, seconds: float = _SECONDS, **arguments: object
+    ) -> list[dict[str, Any]]:
+        reply = self.post("/collective_rpc", _call(call, **arguments), seconds)
+        answers: list[dict[str, Any]] = reply["results"]
         for answer in answers:
             if "error" in answer:
                 raise EngineError(answer["error"]["message"])
@@ -60,10 +62,6 @@ class Routes:
                 f"vLLM did not pause: {error}. If its requests take longer than the publisher's "
                 "timeout, raise that, or give in_flight='keep' or 'abort'"
             ) from None
-
-    def end_open_round(self) -> None:
-        with contextlib.suppress(Error):
-            self.post("/finish_weight_update", {})
 
     def tidy(self) -> None:
         """Workers that miss this do it after the next version."""

@@ -40,12 +40,12 @@ class Shared:
             self._file = os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb")
             if _identity(self._file.fileno()) != described["identity"]:
                 raise FileNotFoundError(path)
+            self._memory: mmap.mmap | None = self._map()
         except OSError as error:
             raise EngineError(
                 f"it cannot map the staged version ({error}). All of vLLM's workers must be on one "
                 "host, and run as one user"
             ) from None
-        self._memory: mmap.mmap | None = self._map()
         self._warming = threading.Thread(target=_warm, args=(self._memory,), daemon=True)
         self._warming.start()
         self._is_used = False
