@@ -1,4 +1,4 @@
-"""TRL's online trainers, which sync vLLM through weightsync. Import them from here instead."""
+"""TRL's GRPOTrainer, with vLLM synced through weightsync. Import it from here instead."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -14,14 +14,10 @@ from weightsync._pacing import checked_options
 from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
 
-__all__ = ["GRPOTrainer", "RLOOTrainer"]
+__all__ = ["GRPOTrainer"]
 
 
-class _Syncing:
-    model: Any
-    state: Any
-    vllm_generation: Any
-
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def __init__(
         self, *arguments: Any, weightsync: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
@@ -39,7 +35,7 @@ class _Syncing:
     def train(self, *arguments: Any, **options: Any) -> Any:
         try:
             with self._publishing:
-                return super().train(*arguments, **options)  # type: ignore[misc]
+                return super().train(*arguments, **options)
         finally:
             self._publisher = None
 
@@ -114,11 +110,3 @@ def _without_the_head(tensors: Iterator[Named]) -> Iterator[Named]:
         elif tensor is not last:
             raise Mismatch(f"vLLM ties {name} to the embeddings, but the trainer does not")
         last = tensor
-
-
-class GRPOTrainer(_Syncing, trl.GRPOTrainer):  # type: ignore[misc]
-    pass
-
-
-class RLOOTrainer(_Syncing, trl.RLOOTrainer):  # type: ignore[misc]
-    pass

@@ -300,6 +300,6 @@ def a_rank_that_never_calls_is_an_error_and_not_a_hang(folder):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("world", [3, 4])
+@pytest.mark.parametrize("world", [3, pytest.param(4, marks=pytest.mark.slow)])
 def test_on_every_rank(world, case):
     ranks.assert_passes(__name__, world, case)

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import outside
 
 
@@ -17,12 +19,14 @@ def test_the_demo_teaches_the_engine_its_answer(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*/step-*/model.safetensors"))) == 1
 
 
+@pytest.mark.slow
 def test_the_benchmark_s_loop_and_both_transports_bring_the_same_weights():
     done = outside.run("bench", "--tiny", "--rounds=1", "--only=sync", timeout=550)
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"^\| FSDP.* ms \|$", done.stdout, re.MULTILINE)) == 4
 
 
+@pytest.mark.slow
 def test_the_benchmark_sees_the_slices_cross_the_loopback_interface():
     done = outside.run("bench", "--tiny", "--rounds=1", "--only=slices", timeout=550)
     assert done.returncode == 0, done.stderr

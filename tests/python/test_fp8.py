@@ -208,5 +208,6 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_blocks_that_straddle_ranks(case):
     ranks.assert_passes(__name__, 3, case)

@@ -199,5 +199,6 @@ def stages_that_overlap_or_leave_a_gap_are_refused(folder):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_on_four_ranks(name):
     ranks.assert_passes(__name__, 4, name)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import warnings
 from pathlib import Path
 
 import bitsandbytes as bnb
@@ -20,6 +21,19 @@ from reference import assert_same, merged
 from wrappings import fsdp1, fsdp2
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def plainly_dequantised(codes, absmax, blocksize, quant_type, shape, dtype):
+    table = bnb.backends.utils._get_4bit_code(quant_type, codes.device)
+    generic = bnb.backends.default.ops._dequantize_4bit_compute.__wrapped__
+    return generic(codes.view(torch.uint8).reshape(-1), absmax, table, blocksize, shape, dtype)
+
+
+# bitsandbytes' AVX-512 kernel misreads rows that are not whole blocks, so its generic one is used.
+OVERRIDE = torch.library.Library("bitsandbytes", "IMPL")
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    OVERRIDE.impl("dequantize_4bit", plainly_dequantised, "CPU", allow_override=True)
 
 
 def four_bits(weight, **options):
@@ -189,5 +203,6 @@ CASES = {f"qlora-{name}": functools.partial(check_sharded, wrap) for name, wrap 
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_codes_that_are_stored_as_bf16_and_sharded(case):
     ranks.assert_passes(__name__, 3, case)

@@ -195,5 +195,6 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_on_every_rank(case):
     ranks.assert_passes(__name__, 4, case)

@@ -216,5 +216,6 @@ CASES = {f"unmerged-{name}": functools.partial(check_sharded, each) for name, ea
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_sharded(case):
     ranks.assert_passes(__name__, 3, case)

@@ -74,6 +74,6 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
 def test_engine_checkpoint_and_full_tensors_equal_the_reference(world, case):
     ranks.assert_passes(__name__, world, case)
