@@ -1,4 +1,4 @@
-add_executable(weightsync main.cc push.cc status.cc verify.cc)
+add_executable(weightsync checkpoints.cc main.cc push.cc status.cc verify.cc)
 target_link_libraries(weightsync PRIVATE weightsync_trainer_side weightsync_vendor CLI11::CLI11)
 target_compile_definitions(weightsync PRIVATE WEIGHTSYNC_VERSION="${PROJECT_VERSION}")
 if(SKBUILD)

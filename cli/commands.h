@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "sync/token.h"
+#include "trainer_side/checkpoints/retention.h"
 
 namespace weightsync::cli {
 
@@ -26,6 +27,17 @@ int status(const std::vector<std::string>& urls, bool as_json, const Access& acc
 
 /// Of one or two folders or URLs.
 int verify(const std::vector<std::string>& subjects, const Access& access);
+
+struct CheckpointsArguments {
+  std::string folder;
+  bool as_json = false;
+  bool verify = false;
+  bool prune = false;
+  bool dry_run = false;
+  trainer_side::Retention retention;
+  std::string copy_to;
+};
+int checkpoints(const CheckpointsArguments& arguments);
 
 /// `text` with the control characters that would act on a terminal spelt out.
 std::string printable(std::string_view text);

@@ -27,8 +27,9 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kMisused = 2;
 
-constexpr std::array<std::pair<const char*, const char*>, 3> kPythonCommands{
+constexpr std::array<std::pair<const char*, const char*>, 4> kPythonCommands{
     {{"serve", "Serve a transformers model behind OpenAI-style routes, and take new weights"},
+     {"convert", "Make a Hugging Face folder from another kind of checkpoint, or merge an adapter"},
      {"demo", "Train a LoRA on two ranks, and publish each step to a running engine"},
      {"bench", "Measure weightsync against the loop that it replaces"}}};
 
@@ -40,6 +41,27 @@ constexpr std::array<std::pair<const char*, const char*>, 3> kPythonCommands{
   execv(script.c_str(), argv);
   throw system_failure("'", argv[1], "' needs the Python package (pip install), and cannot run ",
                        script);
+}
+
+CLI::App* add_checkpoints(CLI::App& app, CheckpointsArguments& given) {
+  CLI::App* command = app.add_subcommand("checkpoints", "List, prune or copy a run's checkpoints");
+  command->add_option("FOLDER", given.folder, "The run's folder")->required();
+  command->add_flag("--json", given.as_json, "Print a JSON list, from the oldest to the newest");
+  command->add_flag("--verify", given.verify, "Hash each anew. Exits with 1 if one is damaged");
+  CLI::Option* prune = command->add_flag("--prune", given.prune, "Delete all that no --keep keeps");
+  command->add_flag("--dry-run", given.dry_run, "Only say what would be deleted")->needs(prune);
+  const auto add_count = [&](const char* name, int64_t& count, const char* text) {
+    return command->add_option(name, count, text)->check(CLI::PositiveNumber)->needs(prune);
+  };
+  add_count("--keep-last", given.retention.last, "So many of the newest");
+  add_count("--keep-every", given.retention.every, "Those whose step is a multiple of this");
+  CLI::Option* metric = command->add_option("--metric", given.retention.metric, "For --keep-best");
+  add_count("--keep-best", given.retention.best, "So many with the lowest metric")->needs(metric);
+  command->add_flag("--higher-is-better", given.retention.higher_is_better, "Of the metric")
+      ->needs(metric);
+  command->add_option("--copy-to", given.copy_to, "Copy the newest intact one into this folder")
+      ->excludes(prune);
+  return command;
 }
 
 int run(int argc, char** argv) {
@@ -69,6 +91,8 @@ int run(int argc, char** argv) {
       ->capture_default_str();
   push_command->add_flag("--force", pushed.force,
                          "Push even while a live trainer holds the engine");
+  const CLI::Option* adapter = push_command->add_option(
+      "--adapter", "A PEFT adapter to merge into the folder's model on the way. It needs PEFT");
   add_access(push_command, push_timeout);
 
   std::vector<std::string> subjects;
@@ -87,6 +111,9 @@ int run(int argc, char** argv) {
       ->expected(1, 2);
   add_access(verify_command, verify_timeout);
 
+  CheckpointsArguments of_checkpoints;
+  const CLI::App* checkpoints_command = add_checkpoints(app, of_checkpoints);
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ExtrasError&) {
@@ -100,6 +127,8 @@ int run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : kMisused;
   }
   const auto access = [&](double timeout) { return Access{Token::from(token), timeout}; };
+  if (*adapter) run_in_python(argv);
+  if (*checkpoints_command) return checkpoints(of_checkpoints);
   if (*push_command) return push(pushed, access(push_timeout));
   if (*status_command) return status(subjects, as_json, access(status_timeout));
   if (*verify_command) return verify(subjects, access(verify_timeout));

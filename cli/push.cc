@@ -40,8 +40,14 @@ Model model_for(const CheckpointFolder& folder, const Address& engine, const Acc
 
 int push(const PushArguments& arguments, const Access& access) {
   const CheckpointFolder folder(arguments.folder);
-  if (folder.is_adapter)
-    throw Error(Error::kCheckpoint, cat(arguments.folder, " holds an adapter, not a whole model"));
+  if (folder.record && folder.record->exported != "model") {
+    const std::string& kind = folder.record->exported;
+    throw Error(Error::kCheckpoint,
+                cat(arguments.folder,
+                    kind == "adapter"
+                        ? " holds an adapter, not a whole model. Push its base, with --adapter"
+                        : " was saved with export=\"" + kind + "\", and holds no whole model"));
+  }
   require_intact(folder, arguments.folder);
   const Model model = model_for(folder, Address::parse(arguments.urls.front()), access);
   const Describe describe = [&] { return Model(model); };

@@ -4,6 +4,8 @@
 #include "cli/commands.h"
 #include "sync/checkpoint_folder.h"
 #include "sync/engine_control.h"
+#include "sync/integrity.h"
+#include "sync/run_folder.h"
 
 namespace weightsync::cli {
 namespace {
@@ -19,10 +21,24 @@ struct Weights {
 };
 
 Weights hash_folder(const std::string& path) {
-  const CheckpointFolder folder(path);
-  Weights weights{path, folder.tensors, digests_of(folder.tensors, folder.views)};
-  if (folder.record) weights.step = folder.record->step;
-  weights.damage = folder.damage(weights.digests);
+  Weights weights{path};
+  if (is_a_checkpoint(path) && !std::filesystem::exists(Path(path) / kRecordFile)) {
+    weights.damage.push_back(cat(kRecordFile, " is missing"));
+  } else if (is_a_checkpoint(path)) {
+    const Record record = Record::read(path);
+    weights.step = record.step;
+    for (const Damage& damage : damage_in(path, record, {.with_exported_tensors = false}))
+      weights.damage.push_back(damage.text);
+  }
+  try {
+    const CheckpointFolder folder(path);
+    weights.tensors = folder.tensors;
+    weights.digests = digests_of(folder.tensors, folder.views);
+    std::ranges::move(folder.damage(weights.digests), std::back_inserter(weights.damage));
+  } catch (const Error& error) {
+    if (weights.damage.empty()) throw;
+    weights.damage.emplace_back(error.what());
+  }
   return weights;
 }
 

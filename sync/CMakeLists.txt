@@ -1,8 +1,8 @@
 weightsync_library(
   sync
-  address.cc checkpoint_folder.cc control.cc conversions.cc cut.cc engine_control.cc file.cc
-  foreign.cc http.cc json.cc layout.cc loaded_tensors.cc manifest.cc mapping.cc names.cc plan.cc
-  safetensors.cc sha256.cc snapshot_reader.cc socket.cc tensor_view.cc
+  address.cc checkpoint_folder.cc control.cc conversions.cc cut.cc disk.cc engine_control.cc file.cc
+  foreign.cc http.cc integrity.cc json.cc layout.cc loaded_tensors.cc manifest.cc mapping.cc names.cc
+  plan.cc record.cc run_folder.cc safetensors.cc sha256.cc snapshot_reader.cc socket.cc tensor_view.cc
   token.cc gpu/memory.cc gpu/stream.cc gpu/tallies.cc
   transport/cuda_ipc.cc transport/loans.cc transport/shm.cc transport/stream.cc transport/tcp.cc
   transport/transport.cc transport/nccl/communicator.cc transport/nccl/introduction.cc

@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "sync/json.h"
+#include "sync/run_folder.h"
 #include "sync/safetensors.h"
 
 namespace weightsync {
@@ -20,21 +20,6 @@ auto read_json(const Path& path, const Read& read) {
   } catch (const std::exception& error) {
     throw restated(error, path.string() + ": ");
   }
-}
-
-Record record_from(const Json& json) {
-  if (!json.at("format").is_number()) throw Error("its format is not a number");
-  if (json["format"] != kRecordFormat) {
-    throw Error(cat("it has format ", dump_json(json["format"]), ", and this release reads format ",
-                    kRecordFormat, ". Upgrade weightsync"));
-  }
-  Record record{json.at("step"), json.at("version_id"), json.at("tensors").get<Manifest>(), {}};
-  for (const Json& tensor : json["tensors"]) record.digests.push_back(tensor.at("digest"));
-  check_names(record.tensors);
-  if (json.at("digest") != version_digest(record.tensors, record.digests)) {
-    throw Error("its tensors do not add up to its digest, so it was damaged or edited");
-  }
-  return record;
 }
 
 // Each weight file, with the tensors that an index places in it.
@@ -58,14 +43,13 @@ Listing list_weights(const Path& folder) {
   // As in from_pretrained, a single file goes before an index.
   if (fs::exists(folder / kSingleFile)) return {{kSingleFile, {}}};
   if (fs::exists(folder / kIndexFile)) return read_json(folder / kIndexFile, listing_from);
-  if (fs::exists(folder / kAdapterFile) && fs::exists(folder / kRecordFile))
-    return {{kAdapterFile, {}}};
+  for (const char* file : {kAdapterFile, kTrainableFile}) {
+    if (fs::exists(folder / file) && fs::exists(folder / kRecordFile)) return {{file, {}}};
+  }
   std::string hint;
   if (fs::exists(folder / "adapter_config.json")) hint = ". It holds an adapter, not a whole model";
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    if (fs::exists(entry.path() / kRecordFile))
-      hint = cat(". Name one checkpoint in it, such as ", entry.path().string());
-  }
+  if (const std::vector<Listed> within = list_checkpoints(folder); !within.empty())
+    hint = cat(". Name one checkpoint in it, such as ", within.back().path.string());
   throw Error(cat(folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile, hint));
 }
 
@@ -78,6 +62,7 @@ void read_weights(CheckpointFolder& into, const Path& path, std::set<std::string
       into.views.push_back(TensorView::contiguous(file->data() + stored.offset, stored.info.dtype,
                                                   stored.info.shape));
       into.tensors.push_back(std::move(stored.info));
+      into.homes.push_back(path.filename());
     }
     if (!listed.empty())
       throw Error(cat("it lacks ", *listed.begin(), ", which the index places there"));
@@ -100,33 +85,15 @@ void restore_ties(Manifest& tensors, const Record& record) {
 
 }  // namespace
 
-std::string Record::text() const {
-  Json listed = tensors;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    listed[i].erase("role");
-    listed[i]["digest"] = digests[i];
-  }
-  return dump_json({{"format", kRecordFormat},
-                    {"step", step},
-                    {"version_id", version_id},
-                    {"digest", version_digest(tensors, digests)},
-                    {"tensors", listed}},
-                   1) +
-         "\n";
-}
-
 CheckpointFolder::CheckpointFolder(const Path& folder) {
   try {
-    for (const auto& [file, listed] : list_weights(folder)) {
+    if (fs::exists(folder / kRecordFile)) record = Record::read(folder);
+    if (record && record->exported == "none") return;
+    for (const auto& [file, listed] : list_weights(folder))
       read_weights(*this, folder / file, listed);
-      is_adapter = file == kAdapterFile;
-    }
     if (tensors.empty()) throw Error(cat(folder.string(), " holds no tensors"));
     check_names(tensors);
-    if (fs::exists(folder / kRecordFile)) {
-      record = read_json(folder / kRecordFile, record_from);
-      restore_ties(tensors, *record);
-    }
+    if (record) restore_ties(tensors, *record);
   } catch (const std::exception& error) {
     throw Error(Error::kCheckpoint, error.what());
   }
@@ -141,7 +108,7 @@ std::vector<std::string> CheckpointFolder::damage(const std::vector<std::string>
     if (found.empty()) {
       problems.push_back(cat(name, " was not saved with this checkpoint"));
     } else if (record->digests[found.mapped()] != digests[i]) {
-      problems.push_back(cat(name, " has changed since it was saved"));
+      problems.push_back(cat(name, " has changed since it was saved, in ", homes[i]));
     }
   }
   for (const auto& [name, i] : expected) problems.push_back(cat(name, " is missing"));

@@ -5,26 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "sync/file.h"
-#include "sync/manifest.h"
+#include "sync/record.h"
 
 namespace weightsync {
 
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kAdapterFile = "adapter_model.safetensors";
+constexpr const char* kTrainableFile = "trainable.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
-constexpr const char* kRecordFile = "weightsync.json";
-constexpr int kRecordFormat = 1;
-
-/// What weightsync.json says was saved.
-struct Record {
-  int64_t step = 0;
-  std::string version_id;
-  Manifest tensors;
-  std::vector<std::string> digests;
-
-  std::string text() const;
-};
 
 struct CheckpointFolder {
   /// Maps the files, and reads no tensor. Throws a checkpoint error that names the file at fault.
@@ -36,8 +24,8 @@ struct CheckpointFolder {
   /// A tied name that the record lists and the files leave out is another name of its tensor.
   Manifest tensors;
   std::vector<TensorView> views;
-  std::optional<Record> record;  // only in a folder of ours
-  bool is_adapter = false;       // likewise
+  std::vector<std::string> homes;  // the file that each lies in
+  std::optional<Record> record;    // only in a folder of ours
   std::vector<std::shared_ptr<Mapping>> files;
 };
 

@@ -1,6 +1,10 @@
 #include "sync/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
 
 #include "sync/error.h"
 
@@ -31,7 +35,10 @@ void File::write(std::span<const std::byte> bytes, int64_t offset) {
 }
 
 void File::sync() {
-  if (fsync(fd_.get()) != 0) throw system_failure("cannot sync ", path_.string());
+  if (fsync(fd_.get()) == 0) return;
+  const Error failure = system_failure("cannot sync ", path_.string());
+  // Some network file systems have no such call for a folder.
+  if (errno != EINVAL || !std::filesystem::is_directory(path_)) throw Error(failure);
 }
 
 std::string read_text(const Path& path, size_t limit) {
@@ -42,10 +49,17 @@ std::string read_text(const Path& path, size_t limit) {
   return {reinterpret_cast<const char*>(mapping->data()), size};
 }
 
-void write_new_file(const Path& path, std::string_view bytes) {
-  File file(path, File::kCreate);
-  file.write(std::as_bytes(std::span(bytes)), 0);
-  file.sync();
+bool is_in_memory(const Path& path) {
+  struct statfs system{};
+  return statfs(path.c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+std::vector<Path> entries_of(const Path& folder) {
+  std::error_code code;
+  std::vector<Path> entries(std::filesystem::directory_iterator(folder, code), {});
+  if (code) throw Error(cat("cannot list ", folder.string(), ": ", code.message()));
+  std::ranges::sort(entries);
+  return entries;
 }
 
 }  // namespace weightsync

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "sync/mapping.h"
 
@@ -16,6 +17,7 @@ class File {
   enum Mode : uint8_t { kRead, kWrite, kCreate };
   File(Path path, Mode mode);
 
+  const Path& path() const { return path_; }
   /// Of a regular file.
   std::shared_ptr<Mapping> map() const;
   void write(std::span<const std::byte> bytes, int64_t offset);
@@ -30,7 +32,10 @@ class File {
 /// Refuses a file of more than `limit` bytes.
 std::string read_text(const Path& path, size_t limit);
 
-/// Creates the file, and syncs it.
-void write_new_file(const Path& path, std::string_view bytes);
+/// Whether it lies on tmpfs.
+bool is_in_memory(const Path& path);
+
+/// In the order of their names.
+std::vector<Path> entries_of(const Path& folder);
 
 }  // namespace weightsync

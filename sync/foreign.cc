@@ -47,7 +47,9 @@ Json ForeignServer::ask_if_there(const std::string& path, const Json& body,
 std::optional<Identity> identify(const ForeignServer& server, Deadline deadline) {
   const auto get = [&](const char* path) { return server.ask_if_there(path, nullptr, deadline); };
   const std::string release = text_at(get("/version"), "/version");
-  Json info = get("/server_info?config_format=json");
+  const std::string route = "/server_info?config_format=json";
+  const HttpAnswer described = http_request(server.address, server.token, route, nullptr, deadline);
+  Json info = described.status == 200 ? json_in(described) : Json();
   if (info.contains("vllm_config")) {
     const bool has_plugin =
         text_at(info, "/vllm_config/weight_transfer_config/backend") == "weightsync";
@@ -64,6 +66,10 @@ std::optional<Identity> identify(const ForeignServer& server, Deadline deadline)
   };
   if (text_at(get("/v1/models"), "/data/0/owned_by") != "vllm" && !has_vllm_metrics())
     return std::nullopt;
+  if (described.status == 500) {
+    throw Error(Error::kEngine, cat("it is vLLM, and its ", complaint(route, described).what(),
+                                    ". That route needs pip or uv in vLLM's environment"));
+  }
   throw Error(Error::kEngine,
               "it is vLLM, without the routes that change its weights. Install weightsync beside "
               "it, and start it as: VLLM_SERVER_DEV_MODE=1 vllm serve MODEL "

@@ -22,18 +22,50 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t dat
   }
 }
 
-}  // namespace
+// A parser keeps the last of two equal keys without a word, so they are counted apart.
+size_t outer_keys_in(std::string_view text) {
+  size_t keys = 0;
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (quoted && c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (quoted) continue;
+    if (c == '{' || c == '}') depth += c == '{' ? 1 : -1;
+    if (c == ':' && depth == 1) ++keys;
+  }
+  return keys;
+}
 
-std::vector<StoredTensor> parse_safetensors(std::span<const std::byte> file) {
-  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
-  if (text.starts_with("version https://git-lfs"))
+std::pair<Json, uint64_t> header_of(std::span<const std::byte> file) {
+  const std::string_view whole(reinterpret_cast<const char*>(file.data()), file.size());
+  if (whole.starts_with("version https://git-lfs"))
     throw Error("it is a Git LFS pointer. Run `git lfs pull`");
   const uint64_t length = file.size() < 8 ? UINT64_MAX : scalar::read<uint64_t>(file.data(), 0);
   if (length > kLargestHeader || length > file.size() - 8)
     throw Error("it is cut short, or is not a safetensors file");
-  const Json header = parse_json(text.substr(8, length), "its header");
-  if (!header.is_object()) throw Error("its header is not a JSON object");
+  const std::string_view text = whole.substr(8, length);
+  Json header = parse_json(text, "its header");
+  // The parser skips a byte order mark, and stops at a null.
+  if (!header.is_object() || text.starts_with('\xef') || text.find('\0') != std::string_view::npos)
+    throw Error("its header is not a JSON object");
+  if (outer_keys_in(text) != header.size()) throw Error("its header has a name twice");
+  const Json notes = header.value("__metadata__", Json());
+  if (!notes.is_null() && !(notes.is_object() &&
+                            std::all_of(notes.begin(), notes.end(), std::mem_fn(&Json::is_string))))
+    throw Error("its __metadata__ holds more than strings");
+  return {std::move(header), length};
+}
 
+}  // namespace
+
+bool is_marked(std::span<const std::byte> file) {
+  return header_of(file).first["__metadata__"].contains("weightsync");
+}
+
+std::vector<StoredTensor> parse_safetensors(std::span<const std::byte> file) {
+  const auto [header, length] = header_of(file);
   auto end = static_cast<int64_t>(8 + length);
   std::vector<StoredTensor> tensors;
   for (const auto& [name, entry] : header.items()) {
@@ -52,8 +84,9 @@ std::vector<StoredTensor> parse_safetensors(std::span<const std::byte> file) {
   return tensors;
 }
 
-std::string lay_out_safetensors(std::vector<StoredTensor>& tensors) {
+std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, bool is_recorded) {
   Json header{{"__metadata__", {{"format", "pt"}}}};
+  if (is_recorded) header["__metadata__"]["weightsync"] = "recorded";
   int64_t end = 0;
   for (const int64_t size : {8, 4, 2, 1}) {
     for (StoredTensor& tensor : tensors) {

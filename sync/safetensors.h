@@ -20,7 +20,8 @@ struct StoredTensor {
 std::vector<StoredTensor> parse_safetensors(std::span<const std::byte> file);
 
 /// Gives each tensor its offset, aligned to its element size, and returns the bytes before the
-/// data.
-std::string lay_out_safetensors(std::vector<StoredTensor>& tensors);
+/// data. A file that `is_recorded` is marked as one that a weightsync.json belongs to.
+std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, bool is_recorded = false);
+bool is_marked(std::span<const std::byte> file);
 
 }  // namespace weightsync

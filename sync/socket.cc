@@ -1,6 +1,7 @@
 #include "sync/socket.h"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -290,6 +291,24 @@ std::string numeric_address(const std::string& host) {
   return std::ranges::min(all, {}, [](const std::string& numeric) {
     return std::pair(!is_loopback(numeric), numeric.find(':') != std::string::npos);
   });
+}
+
+std::vector<std::string> own_addresses() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) throw system_failure("cannot list this host's addresses");
+  const std::shared_ptr<ifaddrs> owner(first, freeifaddrs);
+  std::vector<std::string> addresses;
+  for (const auto& [family, size] :
+       {std::pair(AF_INET, sizeof(sockaddr_in)), {AF_INET6, sizeof(sockaddr_in6)}}) {
+    for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
+      if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != family) continue;
+      std::array<char, NI_MAXHOST> text{};
+      getnameinfo(each->ifa_addr, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+      const std::string address = text.data();
+      if (!is_loopback(address) && !address.starts_with("fe80:")) addresses.push_back(address);
+    }
+  }
+  return addresses;
 }
 
 bool is_loopback(std::string_view numeric) {

@@ -87,6 +87,8 @@ class Listener {
 
 /// One of the host's numeric addresses. A loopback one comes first, and then one of IPv4.
 std::string numeric_address(const std::string& host);
+/// Those by which another host may reach this one: of IPv4 first, and of no loopback or link.
+std::vector<std::string> own_addresses();
 bool is_loopback(std::string_view numeric);
 
 }  // namespace weightsync

@@ -34,7 +34,7 @@ weightsync_test(
   stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc stand_in/work.cc
   sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/safetensors_test.cc
-  trainer_side/capture_test.cc trainer_side/checkpoint_writer_test.cc
+  trainer_side/capture_test.cc trainer_side/policy_test.cc trainer_side/saves_test.cc
   trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)

@@ -1,9 +1,12 @@
 weightsync_library(
   trainer_side
-  background.cc buckets.cc capture.cc checkpoint_writer.cc crew.cc deal.cc engine_list.cc exchange.cc
+  background.cc buckets.cc capture.cc crew.cc deal.cc engine_list.cc exchange.cc
   feed.cc fleet.cc form.cc full_tensors.cc gpu_capture.cc group.cc handshake.cc judge.cc merger.cc
   model.cc norms.cc order.cc passes.cc patch.cc placer.cc publisher.cc roll_call.cc scales.cc
   senders.cc sharding.cc shipping.cc snapshots.cc stages.cc turns.cc update.cc window.cc
+  checkpoints/export.cc checkpoints/keeper.cc checkpoints/retention.cc checkpoints/saver.cc
+  checkpoints/schedule.cc checkpoints/scribe.cc checkpoints/state_files.cc
+  checkpoints/training_run.cc checkpoints/twins.cc checkpoints/writer.cc
   stock/audit.cc stock/broadcaster.cc stock/drop.cc stock/fit.cc stock/server.cc stock/sglang.cc
   stock/stock.cc stock/vllm.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)

@@ -4,6 +4,8 @@ namespace weightsync::trainer_side {
 namespace {
 
 constexpr double kSlowestDisk = 10e6;  // bytes a second
+constexpr double kLongestStall = 600;  // seconds
+constexpr double kLongestUpload = 86400;
 
 // Waits for the verdict.
 std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
@@ -108,23 +110,25 @@ void Background::deliver(const Job& job, Attempt sent, Fleet& fleet,
   if (failure) job.update->finish(Update::kServing, refused(job.label.step, *failure));
 }
 
-void Background::save(const Job& job, Attempt saved, SaveRequest request) {
+void Background::save(const Job& job, Attempt saved, SaveRequest request, Disk& disk) {
   pending_.push_back({job.update, Update::kSaved});
   if (saved.failure) return job.update->finish(Update::kSaved, saved.failure);
   job.update->begin(Update::kSaved);
-  const double patience = patience_for_saving(saved.captured->manifest());
-  const bool blocks = !saved.captured->snapshot;
-  auto work = [job, patience, &reader = save_reader_, crew = save_crew_,
-               request = std::move(request), lease = std::move(saved.captured),
+  const double patience = patience_for_saving(saved.captured.get(), request.state);
+  const bool blocks = (saved.captured && !saved.captured->snapshot) || request.state.are_live;
+  auto work = [job, patience, &disk, &reader = save_reader_, crew = save_crew_,
+               held = std::move(request), lease = std::move(saved.captured),
                before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
     if (before.valid()) std::exchange(before, {}).wait();
     std::optional<Error> failure;
     try {
       const auto captured = std::move(lease);
+      SaveRequest request = std::move(held);
       request.version = job.version.get();
-      failure = refusal_of(*captured, job.label.step);
+      if (captured) failure = refusal_of(*captured, job.label.step);
       crew->set_deadline(after(patience));
-      const Path path = failure ? Path() : write_checkpoint(*crew, *captured, request, reader);
+      const Path path =
+          failure ? Path() : write_checkpoint(*crew, disk, captured.get(), request, reader);
       job.update->amend([&](Report& report) { report.checkpoint = path.string(); });
     } catch (const std::exception& error) {
       failure = cannot_save(job.label.step, error);
@@ -135,11 +139,16 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request) {
   saves_.push_back(std::async(std::launch::async, std::move(work)));
 }
 
-double Background::patience_for_saving(const Manifest& tensors) const {
-  double patience = timeout_;
-  for (const TensorInfo& info : tensors)
-    patience += static_cast<double>(info.bytes()) / kSlowestDisk;
-  return patience;
+double Background::patience_for_saving(const Captured* captured, const StateFiles& state) const {
+  int64_t bytes = state.bytes() * save_crew_->size();
+  for (size_t i = 0; captured != nullptr && i < captured->manifest().size(); ++i)
+    bytes += captured->manifest()[i].bytes();
+  return timeout_ + kLongestStall + static_cast<double>(bytes) / kSlowestDisk;
+}
+
+void Background::agree_slowly(const std::function<void()>& step) {
+  save_crew_->set_deadline(after(kLongestUpload));
+  save_crew_->agree(step);
 }
 
 void Background::wait(size_t saves_left) {

@@ -6,7 +6,7 @@
 #include <deque>
 #include <future>
 
-#include "trainer_side/checkpoint_writer.h"
+#include "trainer_side/checkpoints/writer.h"
 #include "trainer_side/fleet.h"
 
 namespace weightsync::trainer_side {
@@ -54,9 +54,12 @@ class Background {
   /// For a version with no snapshot, these two return once they have ended.
   void deliver(const Job& job, Attempt sent, Fleet& fleet, const std::vector<uint64_t>& pooled,
                Json notes);
-  void save(const Job& job, Attempt saved, SaveRequest request);
+  void save(const Job& job, Attempt saved, SaveRequest request, Disk& disk);
 
-  double patience_for_saving(const Manifest& tensors) const;
+  /// For a slow disk, which is no reason to give up, unlike a rank that has died.
+  double patience_for_saving(const Captured* captured, const StateFiles& state) const;
+  /// Collective, once no save is left. `step` has a deadline of its own.
+  void agree_slowly(const std::function<void()>& step);
 
   /// For all but the latest saves. Every job has deadlines of its own.
   void wait(size_t saves_left);

@@ -94,6 +94,9 @@ std::shared_ptr<const Captured> Buckets::check(const Roll& roll, const SharedFor
       for (size_t i = 0; i < part.tallies.size(); ++i)
         whole.tallies[order.begin.target + i] += part.tallies[i];
       if (!whole.failure) whole.failure = part.failure;
+      if (on_bucket)
+        on_bucket(static_cast<double>(&order - orders_.data() + 1) /
+                  static_cast<double>(orders_.size()));
       if (!visit) continue;
       crew_.agree([&] {
         if (part.failure) std::rethrow_exception(part.failure);

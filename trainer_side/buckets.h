@@ -18,6 +18,8 @@ class Buckets {
                                         Placement placement);
   void clear();
 
+  std::function<void(double done)> on_bucket;
+
  private:
   /// These are collective.
   void plan(const Model& model, const Deal& deal, const SharedForm& form, Placement placement);

@@ -4,6 +4,53 @@
 
 namespace weightsync::trainer_side {
 
+namespace {
+
+constexpr double kSecondsForAnAddress = 3;
+
+// Rank 0's first address that answers. Another program may listen there, on a bridge that each host
+// has of its own, so the greeting is waited for.
+Socket dial_any(const Json& door, int rank, Deadline deadline) {
+  std::string failures;
+  for (const std::string host : door["hosts"]) {
+    try {
+      const Deadline by = std::min(deadline, after(kSecondsForAnAddress));
+      Socket socket = Socket::dial_tcp(host, door["port"], door["key"], by);
+      socket.send_value(rank, deadline);
+      if (socket.receive_value<int>(deadline) == rank) return socket;
+    } catch (const Error& error) {
+      failures += cat("; ", host, ": ", error.what());
+    }
+  }
+  throw Error(
+      cat("rank ", rank, " is on another host, and cannot reach rank 0 over TCP", failures));
+}
+
+std::shared_ptr<Listener> listen_everywhere() {
+  try {
+    return Listener::tcp("::");
+  } catch (const Error&) {
+    return Listener::tcp("0.0.0.0");
+  }
+}
+
+std::vector<Socket> accept_peers(Listener& listener, const std::string& key, int ranks, bool greets,
+                                 Deadline deadline) {
+  std::map<int, Socket> by_rank;
+  for (int i = 1; i < ranks; ++i) {
+    Socket socket = listener.accept(key, deadline);
+    const int peer = socket.receive_value<int>(deadline);
+    if (greets) socket.send_value(peer, deadline);
+    by_rank.emplace(peer, std::move(socket));
+  }
+  std::vector<Socket> peers;
+  peers.reserve(by_rank.size());
+  for (auto& [peer, socket] : by_rank) peers.push_back(std::move(socket));
+  return peers;
+}
+
+}  // namespace
+
 Crew::Crew(Group& trainer, Deadline deadline)
     : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
   if (size() == 1) return;
@@ -13,39 +60,63 @@ Crew::Crew(Group& trainer, Deadline deadline)
     listener = Listener::local();
     return {{"address", listener->address()}, {"key", random_key()}};
   });
-  trainer.agree([&] {
-    if (rank() == 0) return;
-    try {
+  is_local_ = !failure_of([&] {
+    trainer.agree([&] {
+      if (rank() == 0) return;
       peers_.push_back(Socket::dial_local(door["address"], door["key"], deadline));
       peers_.back().send_value(rank(), deadline);
-    } catch (const Error& error) {
-      throw Error(cat("rank ", rank(), " cannot reach rank 0 (", error.what(),
-                      "). All ranks of a publisher must be on one host"));
-    }
+    });
   });
+  if (!is_local_) {
+    connect_over_tcp(trainer);
+    return;
+  }
   trainer.agree([&] {
-    std::map<int, Socket> by_rank;
-    for (int i = 1; listener && i < size(); ++i) {
-      Socket socket = listener->accept(door["key"], deadline);
-      const int peer = socket.receive_value<int>(deadline);
-      by_rank.emplace(peer, std::move(socket));
-    }
-    for (auto& [peer, socket] : by_rank) peers_.push_back(std::move(socket));
+    if (rank() == 0) peers_ = accept_peers(*listener, door["key"], size(), false, deadline);
   });
 }
 
-void Crew::with_peers(const std::function<void(Socket&, size_t)>& talk) {
+void Crew::connect_over_tcp(Group& trainer) {
+  peers_.clear();
+  std::shared_ptr<Listener> listener;
+  const Json door = trainer.ask([&]() -> Json {
+    if (rank() != 0) return nullptr;
+    listener = listen_everywhere();
+    return {{"hosts", own_addresses()}, {"port", listener->address()}, {"key", random_key()}};
+  });
+  std::optional<Error> unheard;  // which says less than the rank that did not get through
+  trainer.agree([&] {
+    if (rank() != 0) return peers_.push_back(dial_any(door, rank(), deadline_));
+    unheard =
+        failure_of([&] { peers_ = accept_peers(*listener, door["key"], size(), true, deadline_); });
+  });
+  trainer.agree([&] {
+    if (unheard) throw restated(*unheard, "rank 0 has not heard from all ranks: ");
+  });
+}
+
+void Crew::with_peer(size_t index, const std::function<void(Socket&, size_t)>& talk) {
   if (patience_) deadline_ = after(*patience_);
-  for (size_t i = 0; i < peers_.size(); ++i) {
-    const size_t peer = rank() == 0 ? i + 1 : 0;
-    try {
-      talk(peers_[i], peer);
-    } catch (const std::exception& error) {
-      broken_ = true;
-      for (Socket& socket : peers_) socket.shut_down();
-      throw GroupError(cat("rank ", rank(), " lost touch with rank ", peer, ": ", error.what()));
-    }
+  const size_t peer = rank() == 0 ? index + 1 : 0;
+  try {
+    talk(peers_[index], peer);
+  } catch (const std::exception& error) {
+    broken_ = true;
+    for (Socket& socket : peers_) socket.shut_down();
+    throw GroupError(cat("rank ", rank(), " lost touch with rank ", peer, ": ", error.what()));
   }
+}
+
+void Crew::with_peers(const std::function<void(Socket&, size_t)>& talk) {
+  for (size_t i = 0; i < peers_.size(); ++i) with_peer(i, talk);
+}
+
+void Crew::send_to_first(std::span<const std::byte> head, std::span<const std::byte> body) {
+  with_peer(0, [&](Socket& leader, size_t /*peer*/) { leader.send(head, body, deadline_); });
+}
+
+void Crew::receive_from(int rank, std::span<std::byte> into) {
+  with_peer(rank - 1, [&](Socket& socket, size_t /*peer*/) { socket.receive(into, deadline_); });
 }
 
 void Crew::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
@@ -71,6 +142,7 @@ void Crew::sum(std::span<int64_t> values) {
 }
 
 Fd Crew::common_file(int64_t size) {
+  if (!is_local_) throw Error("the ranks are on several hosts, and so share no memory");
   Fd descriptor;
   agree([&] {
     if (rank() == 0) descriptor = create_memory_file(size);

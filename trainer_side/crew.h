@@ -12,7 +12,7 @@ namespace weightsync::trainer_side {
 /// thread at a time may use it.
 class Crew final : public Group {
  public:
-  /// Collective on `trainer`. The ranks must be on one host.
+  /// Collective on `trainer`. Ranks on other hosts dial rank 0 over TCP.
   Crew(Group& trainer, Deadline deadline);
 
   /// Of the collectives that follow.
@@ -28,11 +28,21 @@ class Crew final : public Group {
   /// Creates a file in memory, and gives every rank its descriptor.
   Fd common_file(int64_t size);
 
+  /// Whether the ranks are on one host, so that they can have a common file.
+  bool is_local() const { return is_local_; }
+
+  /// Not collective: a message from this rank to rank 0, which must come to take it.
+  void send_to_first(std::span<const std::byte> head, std::span<const std::byte> body = {});
+  void receive_from(int rank, std::span<std::byte> into);
+
  private:
+  void connect_over_tcp(Group& trainer);
+  void with_peer(size_t index, const std::function<void(Socket&, size_t peer)>& talk);
   /// Runs `talk` with each peer: rank 0 on the other ranks, and all of them on rank 0.
   void with_peers(const std::function<void(Socket&, size_t peer)>& talk);
 
   std::vector<Socket> peers_;
+  bool is_local_ = true;
   Deadline deadline_;
   std::optional<double> patience_;
   std::atomic<bool> broken_ = false;

@@ -42,7 +42,7 @@ std::vector<Engine> list_engines(Group& group, const PublisherOptions& options, 
                                  Deadline deadline) {
   const bool leads = group.rank() == 0;
   const auto stock = std::make_shared<stock::Engines>(
-      options.transport, in_flight_named(options.in_flight), options.checkpoints);
+      options.transport, in_flight_named(options.in_flight), options.checkpoints.folder);
   std::vector<Engine> engines;
   bool has_stock = false;
   const auto with_engines = [&](const std::function<Json()>& step) {

@@ -21,8 +21,11 @@ void for_engine(const Engine& engine, const std::function<void()>& step) {
 
 }  // namespace
 
-Fleet::Fleet(std::vector<Engine> engines, std::string transport, Credentials credentials)
-    : transport_(std::move(transport)), credentials_(std::move(credentials)) {
+Fleet::Fleet(std::vector<Engine> engines, std::string transport, Credentials credentials,
+             bool on_one_host)
+    : transport_(std::move(transport)),
+      credentials_(std::move(credentials)),
+      on_one_host_(on_one_host) {
   for (Engine& engine : engines) links_.emplace_back().engine = std::move(engine);
 }
 
@@ -119,9 +122,13 @@ void Fleet::connect(Group& group, const Roll& roll, const Encoding& encoding, De
     if (!link.senders.empty()) continue;
     for_engine(link.engine, [&] {
       const Device device = roll.model.device;
+      std::vector<Transport> transports = transports_from(device, transport_);
+      if (!on_one_host_ && transports.size() > 1)
+        std::erase_if(transports, [](const Transport& each) {
+          return each.name == "shm" || each.name == "cuda_ipc";
+        });
       static_cast<Connection&>(link) =
-          shake_hands(group, link.engine, link.planned, credentials_,
-                      transports_from(device, transport_), device, deadline);
+          shake_hands(group, link.engine, link.planned, credentials_, transports, device, deadline);
       link.connected_from = roll.devices_hash;
     });
   }

@@ -23,7 +23,9 @@ struct Delivery {
 /// engine's name.
 class Fleet {
  public:
-  Fleet(std::vector<Engine> engines, std::string transport, Credentials credentials);
+  /// `on_one_host` is of the ranks.
+  Fleet(std::vector<Engine> engines, std::string transport, Credentials credentials,
+        bool on_one_host);
 
   bool empty() const { return links_.empty(); }
   bool has_a_loader() const;
@@ -80,6 +82,7 @@ class Fleet {
   std::string planned_for_;  // the key of the model that has that form
   std::string transport_;
   Credentials credentials_;
+  bool on_one_host_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -41,6 +41,20 @@ void Group::agree(const std::function<void()>& step) {
   });
 }
 
+std::vector<Json> Group::poll(const std::function<Json()>& step) {
+  std::string mine;
+  agree([&] { mine = dump_json(step()); });
+  const std::vector<size_t> sizes = gather(mine.size());
+  mine.resize(std::ranges::max(sizes));
+  std::string all(mine.size() * size_, ' ');
+  all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+  std::vector<Json> results;
+  results.reserve(size_);
+  for (int rank = 0; rank < size_; ++rank)
+    results.push_back(parse_json({&all[rank * mine.size()], sizes[rank]}, "a rank's answer"));
+  return results;
+}
+
 std::optional<Error> failure_of(const std::function<void()>& step) {
   try {
     step();

@@ -59,6 +59,8 @@ class Group {
   /// all get the lowest rank's result that is not null.
   Json ask(const std::function<Json()>& step);
   void agree(const std::function<void()>& step);
+  /// Likewise, but all get every rank's result.
+  std::vector<Json> poll(const std::function<Json()>& step);
 
  private:
   int rank_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "sync/control.h"
-#include "trainer_side/checkpoint_writer.h"
+#include "trainer_side/checkpoints/saver.h"
 #include "trainer_side/taker.h"
 
 namespace weightsync::trainer_side {
@@ -10,7 +10,7 @@ struct PublisherOptions {
   std::vector<std::string> urls;               // rank 0's rule
   std::vector<Control> receivers;              // in this rank's process
   std::vector<std::shared_ptr<Taker>> takers;  // likewise
-  Path checkpoints;                            // empty if there are none
+  SaveOptions checkpoints;
   /// Called on rank 0, on the caller's thread, with what is about to be saved.
   std::function<Sidecars(const Form&)> sidecars;
   Encoding encoding;
@@ -24,6 +24,9 @@ struct PublisherOptions {
   double connect_timeout = 60;
   /// Runs now and then while the constructor waits for an engine, and may throw to end the wait.
   std::function<void()> check_interrupt = [] {};
+  /// Runs after each bucket of a version that has no snapshot, with the share of a pass that is
+  /// done.
+  std::function<void(double)> on_bucket;
   bool is_push = false;
   bool force = false;
 };

@@ -2,13 +2,14 @@
 
 #include <numeric>
 
+#include "trainer_side/attempt.h"
 #include "trainer_side/engine_list.h"
 
 namespace weightsync::trainer_side {
 namespace {
 
 // The indices of Flags. The first three are the background's progress.
-enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLost };
+enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLost, kSaving };
 constexpr uint64_t kLostLink = 1;
 constexpr uint64_t kLostCrew = 2;
 
@@ -16,6 +17,7 @@ constexpr uint64_t kLostCrew = 2;
 void require_same_options(Group& group, const PublisherOptions& options) {
   const std::string mine = cat("dtype=", options.encoding.text(), ", transport=", options.transport,
                                ", checkpoint dtype=", options.checkpoint_encoding.text(),
+                               options.checkpoints.policy.cadence.final ? ", final=True" : "",
                                ", snapshot=", options.snapshot ? "True" : "False");
   const std::string first = group.ask([&] { return Json(mine); });
   group.agree([&] {
@@ -47,9 +49,11 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
       capturers_(capture_crew_, *trainer_),
       main_(capture_crew_, capturers_, options_.bucket_bytes),
       recast_(capture_crew_, capturers_, options_.bucket_bytes),
+      saver_(group_->rank(), options_.checkpoints),
       turns_(capture_crew_, *trainer_, capturers_, options_.bucket_bytes),
       background_(options_.timeout) {
   capture_crew_.set_patience(options_.timeout + kGraceSeconds);
+  main_.buckets.on_bucket = recast_.buckets.on_bucket = options_.on_bucket;
   if (trainer_->waits_for_gpu()) {
     const auto crew = std::make_shared<Crew>(*trainer_, after(options_.timeout));
     crew->set_patience(options_.timeout + options_.connect_timeout + kGraceSeconds);
@@ -70,7 +74,8 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
     throw Error(cat("the transport folder is for stock engines, unlike ", engines.front().name));
   if (engines.empty() && !turns_.empty()) options_.encoding = turns_.first_encoding();
   fleet_ = std::make_unique<Fleet>(std::move(engines), options_.transport,
-                                   Credentials{incarnation_, options_.is_push, options_.force});
+                                   Credentials{incarnation_, options_.is_push, options_.force},
+                                   capture_crew_.is_local());
   background_.connect(*group_);
   const auto failure = failure_of([&] {
     turns_.check(roll.model);
@@ -80,12 +85,45 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
 }
 
-std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step, bool save) {
-  return run({Intent::kPublish, save ? 1 : 0, step}, describe);
+std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step,
+                                           std::optional<bool> save, const Occasion& occasion) {
+  return run({{Intent::kPublish, save.value_or(false) ? 1 : 0, step}, save, describe, occasion});
 }
 
-std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step) {
-  return run({Intent::kSave, 1, step}, describe);
+std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
+                                        const Occasion& occasion) {
+  return run({{Intent::kSave, 1, step}, true, describe, occasion});
+}
+
+bool Publisher::is_as_last_captured(const Describe& describe) {
+  const Captured& version = last_->version;
+  if (!version.order) return true;
+  const Roll roll = call_roll(*group_, {.call = Intent::kClose}, describe, {}, &stages_);
+  bool is_same = false;
+  if (roll.layout_hash != last_->layout_hash) return false;
+  failure_of([&] {
+    is_same = recast_.buckets.check(roll, version.order->form, Placement::kAnywhere)->digests() ==
+              version.digests();
+  });
+  return is_same;
+}
+
+bool Publisher::save_final(const Describe& describe, Occasion occasion) {
+  if (!last_ || closed_ || out_of_step_) return true;
+  bool is_same = true;
+  in_step([&] {
+    background_.wait(0);
+    is_same = is_as_last_captured(describe);
+  });
+  const bool is_saved = last_->saved.checkpoint && (last_->saved.state || !occasion.state) &&
+                        !last_->update->state(Update::kSaved).failure;
+  if (is_same && is_saved) return true;
+  if (!is_same) {
+    if (occasion.exports) occasion.state = nullptr;
+    occasion.label = [] { return Label{"final", true}; };
+  }
+  save(describe, last_->step, occasion);
+  return is_same;
 }
 
 void Publisher::in_step(const std::function<void()>& call) {
@@ -100,9 +138,9 @@ void Publisher::in_step(const std::function<void()>& call) {
   }
 }
 
-std::shared_ptr<Update> Publisher::run(const Intent& intent, const Describe& describe) {
+std::shared_ptr<Update> Publisher::run(const Call& call) {
   std::shared_ptr<Update> update;
-  in_step([&] { update = capture_and_start(intent, describe); });
+  in_step([&] { update = capture_and_start(call); });
   return update;
 }
 
@@ -132,17 +170,18 @@ Flags Publisher::flags() const {
   return flags;
 }
 
-Roll Publisher::open_call(const Intent& intent, const Describe& describe) {
+Roll Publisher::open_call(const Call& call) {
   // With one delivery and one save at most behind us, the pool of snapshots stays small.
   background_.wait(1);
+  Flags mine = flags();
+  std::exception_ptr refusal;
+  trainer_side::attempt(
+      refusal, [&] { mine[kSaving] = saver_.propose(call.intent, call.save, call.occasion); });
   const auto checked = [&] {
-    if (intent.save != 0 && group_->rank() == 0 && options_.checkpoints.empty()) {
-      throw Error(Error::kCheckpoint,
-                  "there is no folder to save to. Give the Publisher one as checkpoints=");
-    }
-    return describe();
+    if (refusal) std::rethrow_exception(refusal);
+    return call.describe();
   };
-  Roll roll = call_roll(*group_, intent, checked, flags(), &stages_);
+  Roll roll = call_roll(*group_, call.intent, checked, mine, &stages_);
   main_.snapshots.note_leases(roll.flags[kLeased]);
   recast_.snapshots.note_leases(roll.flags[kRecastLeased]);
   if (std::exchange(devices_hash_, roll.devices_hash) != roll.devices_hash)
@@ -175,16 +214,30 @@ SharedForm Publisher::form_to_store(const Model& model, const SharedForm& sent) 
   return forms_.second;
 }
 
+Attempt Publisher::capture_into(Store& store, const Roll& roll, const SharedForm& form,
+                                Placement placement, bool is_read, Captures& captures) {
+  if (options_.snapshot && is_read)
+    return attempt(store.snapshots, roll, form, placement, captures);
+  Attempt made;
+  made.failure = failure_of([&] { made.captured = store.buckets.check(roll, form, placement); });
+  return made;
+}
+
+void Publisher::capture_export(const Call& call, Roll& roll, Captures& captures) {
+  Attempt& saved = captures.saved;
+  SharedForm form;
+  saved.failure = failure_of([&] {
+    roll = call_roll(*group_, call.intent, call.occasion.exported, {}, &saver_.stages);
+    form = saver_.form_of(roll.model, options_.checkpoint_encoding);
+  });
+  if (form) saved = capture_into(recast_, roll, form, Placement::kAnywhere, true, captures);
+  if (saved.failure) saved.failure = cannot_save(call.intent.step, *saved.failure);
+}
+
 Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool saves) {
   Captures captures;
   const auto into = [&](Store& store, const SharedForm& form, Placement placement, bool is_read) {
-    Attempt made;
-    if (options_.snapshot && is_read) {
-      made = attempt(store.snapshots, roll, form, placement, captures);
-    } else {
-      made.failure =
-          failure_of([&] { made.captured = store.buckets.check(roll, form, placement); });
-    }
+    Attempt made = capture_into(store, roll, form, placement, is_read, captures);
     if (made.failure) made.failure = refused(step, *made.failure);
     return made;
   };
@@ -216,34 +269,45 @@ Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool 
   return captures;
 }
 
-std::shared_ptr<Update> Publisher::capture_and_start(const Intent& intent,
-                                                     const Describe& describe) {
+std::shared_ptr<Update> Publisher::capture_and_start(const Call& call) {
+  const auto& [intent, save, describe, occasion] = call;
   auto update = std::make_shared<Update>();
-  const Roll roll = open_call(intent, describe);
+  const Roll roll = open_call(call);
+  const Schedule::Due due = Saver::decide(roll.flags[kSaving]);
   // A failed engine never cancels a save, so an earlier one is thrown once the save has begun.
   const auto [earlier, of_a_save] = background_.settle(*group_, progress_in(roll.flags));
-  const bool saves = intent.save != 0;
+  const bool saves = due.checkpoint;
   if (earlier && (of_a_save || !saves)) throw Error(*earlier);
   const bool delivers = intent.call == Intent::kPublish && has_engines() && !earlier;
 
-  Captures captures = capture(roll, intent.step, delivers, saves);
+  const bool saves_model = saves && occasion.exports && !occasion.exported;
+  Captures captures;
+  if (delivers || saves_model || !saves)
+    captures = capture(roll, intent.step, delivers, saves_model);
+  const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
+  Last last{intent.step, due, update, {}, roll.layout_hash};
+  if (seen) last.version = {.order = seen->order, .verdict = seen->verdict};
+  Roll exported;
+  if (saves && occasion.exported) capture_export(call, exported, captures);
   Attempt sent = captures.sent;
   Attempt saved = captures.saved;
   if (!sent.captured && !saved.captured) {
     if (saved.failure) throw joined(earlier, *saved.failure);
-    if (sent.failure && is_refusal(*sent.failure)) throw Error(*sent.failure);
+    if (sent.failure && is_refusal(*sent.failure) && (!saves || occasion.exports))
+      throw Error(*sent.failure);
   }
   update->amend([&](Report& report) { report = {intent.step, "", update->elapsed()}; });
   const Background::Job job = background_.identify(update, {intent.step, incarnation_, ++sequence_},
                                                    std::move(captures), !delivers);
-  if (saves) start_save(job, std::move(saved));
+  if (saves) start_save(job, std::move(saved), occasion, due.state);
+  saver_.note(intent.step, occasion, due);
+  last_ = std::move(last);
   if (earlier) throw Error(*earlier);
   if (delivers) deliver(roll, job, std::move(sent));
-  if (!options_.snapshot || !options_.receivers.empty() || (delivers && !turns_.empty())) {
+  if (!options_.snapshot || !options_.receivers.empty() || (delivers && !turns_.empty()))
     background_.wait_for_delivery();
-    const double seconds = update->elapsed();
-    update->amend([&](Report& report) { report.capture_seconds = seconds; });
-  }
+  const double seconds = update->elapsed();
+  update->amend([&](Report& report) { report.capture_seconds = seconds; });
   return update;
 }
 
@@ -291,29 +355,29 @@ void Publisher::deliver(const Roll& roll, const Background::Job& job, Attempt se
                      failure ? std::optional(cannot_publish(step, *failure)) : std::nullopt);
 }
 
-void Publisher::start_save(const Background::Job& job, Attempt saved) {
-  SaveRequest request{options_.checkpoints};
+void Publisher::start_save(const Background::Job& job, Attempt saved, Occasion occasion,
+                           bool with_state) {
+  SaveRequest request;
   if (!saved.failure) {
-    const auto failure = failure_of([&] {
-      group_->agree([&] {
-        if (group_->rank() == 0 && options_.sidecars)
-          request.sidecars = options_.sidecars(*saved.captured->order->form);
-      });
-    });
+    if (!occasion.sidecars) occasion.sidecars = options_.sidecars;
+    const Form* form = saved.captured ? saved.captured->order->form.get() : nullptr;
+    const auto failure =
+        failure_of([&] { request = saver_.request_for(*group_, occasion, form, with_state); });
     if (failure) saved.failure = cannot_save(job.label.step, *failure);
   }
   // With no snapshot, the ranks wait for each other's writes between two buckets.
   const bool blocks = saved.captured && !saved.captured->snapshot;
-  if (blocks)
-    capture_crew_.set_patience(background_.patience_for_saving(saved.captured->manifest()));
-  background_.save(job, std::move(saved), std::move(request));
+  if (blocks) capture_crew_.set_patience(background_.patience_for_saving(saved.captured.get(), {}));
+  background_.save(job, std::move(saved), std::move(request), *options_.checkpoints.disk);
   if (blocks) capture_crew_.set_patience(options_.timeout + kGraceSeconds);
 }
 
 void Publisher::close(bool collective) {
   if (std::exchange(closed_, true)) return;
   background_.wait(0);
-  const Flags mine = flags();
+  Flags mine = flags();
+  mine[kSaving] = saver_.has_uploads() ? 1 : 0;
+  last_.reset();
   fleet_->disconnect();
   turns_.clear();
   options_.takers.clear();
@@ -324,9 +388,25 @@ void Publisher::close(bool collective) {
   capturers_.on_gpu.release();
   Alone alone;
   Group& group = collective && !out_of_step_ ? *group_ : alone;
-  const Roll roll = call_roll(group, {.call = Intent::kClose}, nullptr, mine);
-  if (const auto failure = background_.settle(group, progress_in(roll.flags)).failure)
-    throw Error(*failure);
+  std::optional<Error> failure;
+  const auto note = [&](const std::function<void()>& step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      failure = joined(failure, error);
+    }
+  };
+  if (!saver_.has_uploads()) saver_.close();  // so that the folder is free once any rank returns
+  bool waits_together = false;
+  note([&] {
+    const Roll roll = call_roll(group, {.call = Intent::kClose}, nullptr, mine);
+    waits_together =
+        &group != &alone && roll.flags[kSaving] != 0 && (roll.flags[kLost] & kLostCrew) == 0;
+    failure = background_.settle(group, progress_in(roll.flags)).failure;
+  });
+  const auto close_saver = [&] { saver_.close(); };
+  note([&] { waits_together ? background_.agree_slowly(close_saver) : close_saver(); });
+  if (failure) throw Error(*failure);
 }
 
 }  // namespace weightsync::trainer_side

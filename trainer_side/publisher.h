@@ -18,8 +18,14 @@ class Publisher {
 
   /// These return once the model is captured, or on a GPU once that is queued. They throw an
   /// earlier failure that no wait reported.
-  std::shared_ptr<Update> publish(const Describe& describe, int64_t step, bool save);
-  std::shared_ptr<Update> save(const Describe& describe, int64_t step);
+  /// With no `save`, the policy decides.
+  std::shared_ptr<Update> publish(const Describe& describe, int64_t step, std::optional<bool> save,
+                                  const Occasion& occasion = {});
+  std::shared_ptr<Update> save(const Describe& describe, int64_t step,
+                               const Occasion& occasion = {});
+  /// Saves the last call's step, unless that is done. If the model has changed since that call, no
+  /// one knows its step: it is then saved as "final", not to be resumed, and this returns false.
+  bool save_final(const Describe& describe, Occasion occasion);
 
   /// Finishes pending work, and frees the memory that both sides keep for the next version.
   void release();
@@ -37,20 +43,40 @@ class Publisher {
     Buckets buckets;
   };
 
+  struct Call {
+    Intent intent;
+    std::optional<bool> save;
+    const Describe& describe;
+    const Occasion& occasion;
+  };
+  /// What `save_final` needs to know of the last call.
+  struct Last {
+    int64_t step = 0;
+    Schedule::Due saved;
+    std::shared_ptr<Update> update;
+    Captured version;  // with no snapshot, and with no order if the model was not captured
+    std::string layout_hash;
+  };
+
   void in_step(const std::function<void()>& call);
-  std::shared_ptr<Update> run(const Intent& intent, const Describe& describe);
-  std::shared_ptr<Update> capture_and_start(const Intent& intent, const Describe& describe);
-  Roll open_call(const Intent& intent, const Describe& describe);
+  std::shared_ptr<Update> run(const Call& call);
+  std::shared_ptr<Update> capture_and_start(const Call& call);
+  Roll open_call(const Call& call);
   bool has_engines() const { return !fleet_->empty() || !turns_.empty(); }
   Flags flags() const;
   SharedForm form_to_store(const Model& model, const SharedForm& sent);
-  /// The rest are collective.
+  /// The rest are collective. `saves` is of the model that is published.
   Captures capture(const Roll& roll, int64_t step, bool delivers, bool saves);
+  Attempt capture_into(Store& store, const Roll& roll, const SharedForm& form, Placement placement,
+                       bool is_read, Captures& captures);
   Attempt attempt(Snapshots& pool, const Roll& roll, const SharedForm& form, Placement placement,
                   Captures& captures);
+  /// `roll` is filled, and must live until the save has begun.
+  void capture_export(const Call& call, Roll& roll, Captures& captures);
   Json notes_on(const Form& form);
   void deliver(const Roll& roll, const Background::Job& job, Attempt sent);
-  void start_save(const Background::Job& job, Attempt saved);
+  void start_save(const Background::Job& job, Attempt saved, Occasion occasion, bool with_state);
+  bool is_as_last_captured(const Describe& describe);
 
   const std::shared_ptr<Group> trainer_;
   /// For the caller's thread: the trainer's group, unless that would wait for its GPU.
@@ -67,7 +93,9 @@ class Publisher {
   Capturers capturers_;
   std::string devices_hash_;
   Store main_;
-  Store recast_;  // for checkpoints in a dtype of their own
+  Store recast_;  // for checkpoints in a form of their own
+  Saver saver_;
+  std::optional<Last> last_;
   Turns turns_;
   std::unique_ptr<Fleet> fleet_;
   Background background_;  // last, as its jobs use the others

@@ -20,7 +20,7 @@ struct Intent {
 };
 
 /// Sets of bits, of which each rank learns the union.
-using Flags = std::array<uint64_t, 6>;
+using Flags = std::array<uint64_t, 7>;
 
 struct Roll {
   Model model;

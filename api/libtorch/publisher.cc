@@ -22,8 +22,10 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
   require_seconds("connect_timeout", connect_timeout);
   trainer_side::require_sidecar_names(options.files);
   return {.urls = options.engines,
-          .checkpoints =
-              options.checkpoints.empty() ? Path() : std::filesystem::absolute(options.checkpoints),
+          .checkpoints = {.folder = options.checkpoints.empty()
+                                        ? Path()
+                                        : std::filesystem::absolute(options.checkpoints),
+                          .policy = {.overwrite = options.overwrite}},
           .sidecars =
               [files = options.files](const trainer_side::Form& /*saved*/) {
                 return trainer_side::Sidecars{files};
@@ -111,7 +113,7 @@ Publisher::~Publisher() {
 
 Update Publisher::publish(int64_t step, const PublishOptions& options) {
   const Core::Call call = core_->call_for(step);
-  return Update(core_->publisher->publish(std::cref(call), step, options.save.value_or(false)));
+  return Update(core_->publisher->publish(std::cref(call), step, options.save));
 }
 
 Update Publisher::save(int64_t step) {

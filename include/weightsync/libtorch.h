@@ -66,6 +66,7 @@ struct PublisherOptions {
   std::string token;
   double timeout = 60;
   std::optional<double> connect_timeout;
+  bool overwrite = false;  // checkpoints, and another run's folder of them
 };
 
 struct PublishOptions {

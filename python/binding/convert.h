@@ -111,6 +111,7 @@ struct Pages {
   std::shared_ptr<const Fd> file;
 };
 
+void bind_checkpoints(nb::module_& module);
 void bind_loaders(nb::module_& module);
 void bind_trainer_side(nb::module_& module);
 void bind_server_side(nb::module_& module);

@@ -71,6 +71,7 @@ void bind(nb::module_& module) {
       });
   module.def("clean_names", [](const std::vector<std::string>& keys) { return clean_names(keys); });
   bind_kernels(module);
+  bind_checkpoints(module);
   bind_loaders(module);
   bind_trainer_side(module);
   bind_server_side(module);

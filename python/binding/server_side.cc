@@ -134,7 +134,8 @@ void bind_server_side(nb::module_& module) {
       .def_prop_ro("is_on_gpu", [](const Pages& self) { return self.memory->device().is_gpu(); })
       .def_prop_ro("descriptor",
                    [](const Pages& self) { return self.file ? self.file->get() : -1; })
-      .def_prop_ro("size", [](const Pages& self) { return self.memory->size(); });
+      .def_prop_ro("size", [](const Pages& self) { return self.memory->size(); })
+      .def("forget", [](const Pages& self) { self.memory->forget_writes(); });
   nb::class_<HeldPin>(module, "Pin")
       .def("version", [](const HeldPin& self) { return from_version(self.pin->version()); })
       .def("release", [](HeldPin& self) { self.pin.reset(); });

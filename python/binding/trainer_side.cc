@@ -1,3 +1,4 @@
+#include "python/binding/checkpoints.h"
 #include "python/binding/loaders.h"
 #include "trainer_side/full_tensors.h"
 #include "trainer_side/publisher.h"
@@ -122,6 +123,7 @@ Model to_model(const nb::tuple& described) {
   return model;
 }
 
+// The caller keeps `describe` alive.
 Describe to_describe(nb::handle describe) {
   return [describe] {
     return in_python([&] {
@@ -131,32 +133,19 @@ Describe to_describe(nb::handle describe) {
   };
 }
 
-std::string to_bytes(nb::handle bytes) {
-  const auto held = nb::cast<nb::bytes>(bytes);
-  return {held.c_str(), held.size()};
-}
-
-std::function<Sidecars(const Form&)> to_sidecars(const nb::object& make) {
-  return [make = share(make)](const Form& form) {
-    return in_python([&] {
-      const Conversions none;
-      const Conversions& all = form.conversions ? *form.conversions : none;
-      const nb::object made = (*make)(from_manifest(form.manifest), all.renamed, all.wrappers);
-      Sidecars sidecars;
-      for (const auto [name, bytes] : nb::dict(made[0]))
-        sidecars.files[nb::cast<std::string>(name)] = to_bytes(bytes);
-      for (const nb::handle name : nb::list(made[1]))
-        sidecars.tied.insert(nb::cast<std::string>(name));
-      for (const auto [name, stored] : nb::dict(made[2]))
-        sidecars.adapter_names[nb::cast<std::string>(name)] = nb::cast<std::string>(stored);
-      return sidecars;
-    });
-  };
+// From (epoch, whether it exports, describe or None, sidecars or None, label, state or None).
+Occasion to_occasion(nb::handle given) {
+  Occasion occasion{nb::cast<std::optional<double>>(given[0]), nb::cast<bool>(given[1])};
+  if (!given[2].is_none()) occasion.exported = to_describe(given[2]);
+  if (!given[3].is_none()) occasion.sidecars = to_sidecars(given[3]);
+  occasion.label = to_label(given[4]);
+  if (!given[5].is_none()) occasion.state = to_state(given[5]);
+  return occasion;
 }
 
 PublisherOptions to_options(const nb::kwargs& given) {
   PublisherOptions options{.urls = nb::cast<std::vector<std::string>>(given["urls"]),
-                           .checkpoints = to_bytes(given["checkpoints"]),
+                           .checkpoints = to_save_options(given["checkpoints"]),
                            .sidecars = to_sidecars(given["sidecars"]),
                            .encoding = to_encoding(given["dtype"]),
                            .checkpoint_encoding = to_encoding(given["checkpoint_dtype"]),
@@ -172,6 +161,13 @@ PublisherOptions to_options(const nb::kwargs& given) {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
     });
   };
+  if (const nb::object tool = given["tool"]; !tool.is_none()) {
+    options.is_push = true;
+    options.force = nb::cast<bool>(tool.attr("force"));
+    options.on_bucket = [tool = share(tool)](double done) {
+      in_python([&] { tool->attr("on_bucket")(done); });
+    };
+  }
   for (const nb::handle receiver : nb::list(given["receivers"]))
     options.receivers.push_back(nb::cast<LocalControl&>(receiver).control);
   for (const nb::handle taker : nb::list(given["takers"]))
@@ -202,16 +198,25 @@ void bind_publisher(nb::module_& module) {
            })
       .def(
           "publish",
-          [](Publisher& self, nb::handle describe, int64_t step, bool save) {
-            return self.publish(to_describe(describe), step, save);
+          [](Publisher& self, nb::handle describe, int64_t step, std::optional<bool> save,
+             nb::handle given) {
+            const Occasion occasion = to_occasion(given);
+            const WithoutGil released;
+            return self.publish(to_describe(describe), step, save, occasion);
           },
-          ReleasesGil())
-      .def(
-          "save",
-          [](Publisher& self, nb::handle describe, int64_t step) {
-            return self.save(to_describe(describe), step);
-          },
-          ReleasesGil())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("save",
+           [](Publisher& self, nb::handle describe, int64_t step, nb::handle given) {
+             const Occasion occasion = to_occasion(given);
+             const WithoutGil released;
+             return self.save(to_describe(describe), step, occasion);
+           })
+      .def("save_final",
+           [](Publisher& self, nb::handle describe, nb::handle given) {
+             const Occasion occasion = to_occasion(given);
+             const WithoutGil released;
+             return self.save_final(to_describe(describe), occasion);
+           })
       .def("release", &Publisher::release, ReleasesGil())
       .def("close", &Publisher::close, ReleasesGil());
 

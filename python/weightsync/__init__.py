@@ -1,6 +1,8 @@
 """Moves a model's weights from a running trainer into running inference engines."""
 
-from weightsync._checkpoints import Checkpoints
+from weightsync._checkpoints.entries import PerRank
+from weightsync._checkpoints.options import Checkpoints
+from weightsync._checkpoints.resume import Saved, peek, resume
 from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mismatch, NonFinite
 from weightsync._fp8 import Fp8
 from weightsync._full_tensors import full_tensors
@@ -21,12 +23,16 @@ __all__ = [
     "Fp8",
     "Mismatch",
     "NonFinite",
+    "PerRank",
     "Publisher",
     "Receiver",
     "Report",
+    "Saved",
     "Slot",
     "Update",
     "Workers",
     "Wrapper",
     "full_tensors",
+    "peek",
+    "resume",
 ]

@@ -63,7 +63,7 @@ class Description:
 
     def __call__(self) -> Described:
         try:
-            self.walk = walk = Walk(self._model, self._adapter, self._naming, self._merges)
+            self.walk = walk = self._new_walk()
             if not self._merges:
                 walk.adapter_name()
                 walk.entries = _unmerged.beside_their_base(walk.entries)
@@ -78,6 +78,9 @@ class Description:
         except Exception as error:
             self.failure = error
             raise
+
+    def _new_walk(self) -> Walk:
+        return Walk(self._model, self._adapter, self._naming, self._merges)
 
     def is_a_stage(self, stored: set[str]) -> bool:
         """Whether a version with these names has tensors that this rank knows nothing of."""

@@ -13,8 +13,8 @@ from weightsync._tensors import Shard
 Placed = tuple[torch.nn.Module, str, Shard]
 
 
-def pieces_of(unit: Any) -> list[Placed]:
-    """The unit's own parameters, without those of nested units."""
+def pieces_of(unit: Any, may_gather: bool = True) -> list[Placed]:
+    """The unit's own parameters, without those of nested units. A gather gives only copies."""
     if unit.training_state.name == "SUMMON_FULL_PARAMS":
         raise Error("weightsync reads the shards themselves. Call it outside summon_full_params")
     if unit._handle and any(getattr(unit._handle.flat_param, "_param_extensions", ())):
@@ -22,6 +22,8 @@ def pieces_of(unit: Any) -> list[Placed]:
     try:
         return _read_flat_parameter(unit._handle)
     except (AttributeError, TypeError, ValueError, LookupError) as error:
+        if not may_gather:
+            raise Error(f"weightsync cannot read this FSDP unit's shards: {error}") from error
         warnings.warn(
             f"weightsync cannot read this FSDP unit's shards ({error}), so it gathers the unit "
             "instead. The result is the same, but slower",

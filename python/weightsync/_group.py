@@ -1,6 +1,7 @@
 """The trainer's process group, as the few collectives that the C++ core needs."""
 
 import datetime
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,15 @@ class TorchGroup:
         total = self._room(len(memory)).view(torch.int64).copy_(values)
         self._run(dist.all_reduce, total)
         values.copy_(total)
+
+    def broadcast(self, bytes_: torch.Tensor) -> None:
+        """From rank 0."""
+        room = self._room(len(bytes_))
+        if self.rank == 0:
+            room.copy_(bytes_)
+        self._run(functools.partial(dist.broadcast, group_src=0), room)
+        if self.rank > 0:
+            bytes_.copy_(room)
 
     def release(self) -> None:
         self._buffer = self._gpu_room = torch.empty(0)

@@ -41,6 +41,10 @@ class Naming:
                 raise Error(f"wrappers must be weightsync.Wrappers, not {wrapper!r}")
         self._last: tuple[object, Names] | None = None
 
+    def twin(self) -> "Naming":
+        """With the same rules, for another view of the model."""
+        return Naming(self._renames, self._skips, self.wrappers)
+
     def skips(self, name: str) -> bool:
         return any(pattern.search(name) for pattern in self._skips)
 

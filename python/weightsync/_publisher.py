@@ -4,15 +4,18 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import torch.distributed as dist
 
 from weightsync import _forks, _full_tensors, _native
 from weightsync._adapters import Choice, checked_choice
-from weightsync._checkpoints import Checkpoints, resolve
+from weightsync._checkpoints.options import Checkpoints
+from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.saving import Metrics, Saving
+from weightsync._checkpoints.sidecars import Sidecars
 from weightsync._describe import Described, Description, Model
 from weightsync._engines import Engine, Engines
 from weightsync._errors import Error, seconds
@@ -20,11 +23,18 @@ from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
 from weightsync._names import Naming, Renames, Skips
 from weightsync._own_wrappers import Wrapper
-from weightsync._sidecars import Sidecars
 from weightsync._update import Update
 
 # How much longer ranks wait for each other than for an engine, so that its failure reaches all.
 _GRACE_SECONDS = 5
+
+
+class Tool(Protocol):
+    """A command that publishes files, and is no trainer."""
+
+    force: bool
+
+    def on_bucket(self, done: float) -> None: ...
 
 
 class Publisher:
@@ -35,6 +45,7 @@ class Publisher:
     """
 
     _forked = False
+    _tool: Tool | None = None
 
     def __init__(
         self,
@@ -75,7 +86,11 @@ class Publisher:
         self._naming = Naming(rename, skip, wrappers)
         self._adapter = checked_choice(adapter)
         self._lock = threading.Lock()
-        self._sidecars = Sidecars(checkpoints.tokenizer if checkpoints else None, self._naming)
+        self._saving = Saving(
+            checkpoints, Ranks(ranks), self._naming, merges=merge, copies=snapshot
+        )
+        self._sidecars = _OfTheCall(Sidecars(checkpoints, self._naming))
+        self._last: tuple[Any, ...] | None = None  # the last call's occasion, for a final save
         with self._call() as describe:
             self._native = _native.Publisher(
                 group=ranks,
@@ -83,7 +98,7 @@ class Publisher:
                 urls=listed.urls,
                 receivers=listed.receivers,
                 takers=listed.takers,
-                checkpoints=os.fsencode(resolve(checkpoints)) if checkpoints else b"",
+                checkpoints=self._saving if checkpoints else None,
                 sidecars=self._sidecars,
                 dtype=encoding_of(dtype),
                 checkpoint_dtype=encoding_of(checkpoints.dtype if checkpoints else None),
@@ -94,32 +109,76 @@ class Publisher:
                 token=token,
                 timeout=timeout,
                 connect_timeout=patience,
+                tool=self._tool,
             )
         _forks.guard(self)
         self._abandon = weakref.finalize(self, _abandon, self._native, self._lock, os.getpid())
 
-    def publish(self, step: int, *, save: bool | None = None) -> Update:
-        """Returns once the weights are captured, and training may go on."""
-        with self._call() as describe:
-            return Update(self._native.publish(describe, _checked(step), bool(save)))
+    def publish(
+        self,
+        step: int,
+        *,
+        save: bool | None = None,
+        state: Mapping[str, Any] | None = None,
+        metrics: Metrics | None = None,
+        epoch: float | None = None,
+    ) -> Update:
+        """Returns once the weights are captured, and training may go on.
 
-    def save(self, step: int) -> Update:
+        With no `save`, the checkpoints' policy decides. With `state`, a checkpoint can be resumed.
+        """
+        with self._call() as describe:
+            step, save = _checked(step), None if save is None else bool(save)
+            with self._occasion(step, state, metrics, epoch) as occasion:
+                return Update(self._native.publish(describe, step, save, occasion))
+
+    def save(
+        self,
+        step: int,
+        *,
+        state: Mapping[str, Any] | None = None,
+        metrics: Metrics | None = None,
+        epoch: float | None = None,
+        name: str | None = None,
+    ) -> Update:
         """Writes a checkpoint in the background, and touches no engine."""
         with self._call() as describe:
-            return Update(self._native.save(describe, _checked(step)))
+            step = _checked(step)
+            with self._occasion(step, state, metrics, epoch, name) as occasion:
+                return Update(self._native.save(describe, step, occasion))
+
+    @contextlib.contextmanager
+    def _occasion(self, *given: Any) -> Iterator[tuple[Any, ...]]:
+        yield self._saving.occasion(self._model, self._adapter, *given)
+        if self._saving.checkpoints and self._saving.checkpoints.final:
+            self._last = given[:4]
 
     def release(self) -> None:
         """Finishes pending work, and frees the memory that both sides keep for the next version."""
         with self._call():
             self._native.release()
+            self._saving.release()
             if self._ranks is not None:
                 self._ranks.release()
 
     def close(self) -> None:
         """Finishes pending work, and raises a failure that no `wait` has reported."""
-        if not self._forked:
-            with self._call():
+        if self._forked:
+            return
+        with self._call() as describe:
+            last, self._last = self._last, None
+            try:
+                if last is not None:
+                    self._save_final(describe, last)
+            finally:
+                self._saving.release()
                 self._native.close(True)
+
+    def _save_final(self, describe: Callable[[], Described], last: tuple[Any, ...]) -> None:
+        occasion = self._saving.occasion(self._model, self._adapter, *last)
+        if not self._native.save_final(describe, occasion):
+            message = f"the model has changed since step {last[0]}, so it is saved as 'final'"
+            warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=3)
 
     def __enter__(self) -> "Publisher":
         return self
@@ -151,6 +210,18 @@ class Publisher:
         finally:
             self._sidecars.description = None
             self._lock.release()
+
+
+class _OfTheCall:
+    """The sidecars of the model, as the call in progress has described it."""
+
+    def __init__(self, sidecars: Sidecars) -> None:
+        self._sidecars = sidecars
+        self.description: Description | None = None
+
+    def __call__(self, *form: Any) -> Any:
+        assert self.description is not None
+        return self._sidecars(self.description, *form)
 
 
 def _checked(step: int) -> int:

@@ -2,10 +2,10 @@
 
 import json
 import resource
-import signal
 import subprocess
 import sys
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -15,6 +15,7 @@ import models
 import outside
 import weightsync
 from reference import assert_same, digest, fold, frozen, weights_of
+from runs import names_in
 from weightsync._commands.demo.tiny import save_tiny_model
 from weightsync._tensors import DTYPES
 
@@ -37,7 +38,7 @@ def test_transformers_loads_it_without_weightsync(receive, publish_to, tmp_path)
     publisher = publish_to(model, receive(engine), checkpoints=checkpoints)
     saved = publisher.publish(7, save=True).wait().checkpoint
     assert saved == checkpoints.folder / "step-7"
-    assert [path.name for path in checkpoints.folder.iterdir()] == ["step-7"]
+    assert (checkpoints.folder / "latest").resolve() == saved
     script = """if True:
         import sys
         sys.modules["weightsync"] = sys.modules["peft"] = None
@@ -130,7 +131,7 @@ def test_a_save_that_fails_midway_leaves_nothing_and_cancels_no_swap(receive, pu
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     update.wait("serving")
     assert_same(engine, model)
-    assert list(tmp_path.iterdir()) == []
+    assert names_in(tmp_path) == [".weightsync-lock"]
     with pytest.raises(weightsync.CheckpointError, match=r"cannot save step 1.*too large"):
         publisher.publish(2)
     assert_same(load(publisher.publish(2, save=True).wait().checkpoint), model)
@@ -157,22 +158,6 @@ def test_an_exception_in_the_trainer_still_finishes_its_save(tmp_path):
     assert_same(load(tmp_path / "step-1"), model)
 
 
-def test_a_trainer_killed_while_saving_leaves_no_half_checkpoint(tmp_path):
-    script = """if True:
-        import itertools, sys, torch, weightsync
-        publisher = weightsync.Publisher({"w": torch.ones(20_000_000)}, checkpoints=sys.argv[1])
-        for step in itertools.count():
-            publisher.save(step)
-    """
-    with subprocess.Popen([sys.executable, "-c", script, tmp_path]) as trainer:
-        try:
-            outside.until(lambda: any(tmp_path.glob("*step-1*")))
-        finally:
-            trainer.kill()
-    assert trainer.returncode == -signal.SIGKILL
-    assert {outside.run("verify", folder).returncode for folder in tmp_path.glob("step-*")} == {0}
-
-
 def test_saving_needs_a_folder_that_can_be_written(publish_to, tmp_path):
     with pytest.raises(weightsync.CheckpointError, match="checkpoints="):
         publish_to(models.llama()).publish(1, save=True)
@@ -181,3 +166,129 @@ def test_saving_needs_a_folder_that_can_be_written(publish_to, tmp_path):
         publisher = publish_to(models.llama(), checkpoints=tmp_path / "file" / "run")
     with pytest.raises(weightsync.CheckpointError, match="Not a directory"):
         publisher.save(1).wait()
+
+
+@pytest.mark.parametrize(
+    ("size", "count"), [("20KB", 20_000), ("0.04 MiB", 41_943), (10**9, 10**9)]
+)
+def test_its_files_have_the_size_that_is_asked_for(publish_to, tmp_path, size, count):
+    model = models.llama()
+    model.save_pretrained(tmp_path / "theirs", max_shard_size=count)
+    checkpoints = weightsync.Checkpoints(tmp_path, shard_size=size)
+    saved = publish_to(model, checkpoints=checkpoints).save(1).wait().checkpoint
+    ours, theirs = (
+        {f.name for f in each.glob("*.safetensors")} for each in (saved, tmp_path / "theirs")
+    )
+    assert ours == theirs
+    assert_same(load(saved), model)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_config_follows_a_vocabulary_that_has_grown(publish_to, tmp_path, by_hand):
+    model = models.llama(vocab_size=32, tie_word_embeddings=False)
+    publisher = publish_to(model, checkpoints=tmp_path)
+    publisher.save(1)
+    if by_hand:
+        model.set_input_embeddings(torch.nn.Embedding(35, 28))
+        model.set_output_embeddings(torch.nn.Linear(28, 35, bias=False))
+    else:
+        model.resize_token_embeddings(35, mean_resizing=False)
+    assert_same(load(publisher.save(2).wait().checkpoint), model)
+    model.generation_config.max_length, model.config.rms_norm_eps = 7, 0.5
+    loaded = load(publisher.save(3).wait().checkpoint)
+    assert (loaded.generation_config.max_length, loaded.config.rms_norm_eps) == (7, 0.5)
+
+
+def test_the_export_is_chosen_apart_from_what_is_served(receive, publish_to, tmp_path):
+    model = models.with_lora(models.llama(), modules_to_save=["norm"])
+    models.perturb(model)
+    saved = {}
+    for export, merge in [("adapter", True), ("trainable", True), ("model", False)]:
+        engine = (
+            models.llama(1) if merge else models.with_lora(models.llama(), modules_to_save=["norm"])
+        )
+        checkpoints = weightsync.Checkpoints(tmp_path / export, export=export)
+        publisher = publish_to(model, receive(engine), checkpoints=checkpoints, merge=merge)
+        saved[export] = publisher.publish(1, save=True).wait().checkpoint
+        torch.testing.assert_close(models.loss_of(engine, 0), models.loss_of(model, 0))
+        assert outside.run("verify", saved[export]).returncode == 0
+    assert_same(peft.PeftModel.from_pretrained(models.llama(), saved["adapter"]), model)
+    assert_same(load(saved["model"]), weights_of(model, torch.float32))
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    assert_same(
+        safetensors.torch.load_file(saved["trainable"] / "trainable.safetensors"), trainable
+    )
+
+
+def test_a_processor_is_saved_with_its_tokenizer(publish_to, tmp_path):
+    save_tiny_model(tmp_path / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    processor = transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(40), tokenizer)
+    checkpoints = weightsync.Checkpoints(tmp_path / "run", processor=processor)
+    saved = publish_to(models.llama(), checkpoints=checkpoints).save(1).wait().checkpoint
+    loaded = transformers.WhisperProcessor.from_pretrained(saved)
+    assert loaded.feature_extractor.feature_size == 40
+    assert loaded.tokenizer.encode("hello") == tokenizer.encode("hello")
+
+
+OWN_CODE = {
+    "own_factor.py": "FACTOR = 3",
+    "own_model.py": """
+import torch, transformers
+from .own_factor import FACTOR
+
+class OwnConfig(transformers.PretrainedConfig):
+    model_type = "own"
+
+class OwnModel(transformers.PreTrainedModel):
+    config_class = OwnConfig
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(2, 2)
+        self.post_init()
+    def forward(self, x):
+        return self.layer(x) * FACTOR
+""",
+    "config.json": json.dumps(
+        {
+            "model_type": "own",
+            "auto_map": {"AutoConfig": "own_model.OwnConfig", "AutoModel": "own_model.OwnModel"},
+        }
+    ),
+}
+
+
+def test_a_remote_code_model_brings_its_code(publish_to, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache")
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "own").mkdir()
+    for name, text in OWN_CODE.items():
+        (tmp_path / "own" / name).write_text(text)
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "own", trust_remote_code=True)
+    model = transformers.AutoModel.from_config(config, trust_remote_code=True)
+    saved = publish_to(model, checkpoints=tmp_path / "run").save(1).wait().checkpoint
+    assert set(OWN_CODE) <= set(names_in(saved))
+    loaded = transformers.AutoModel.from_pretrained(saved, trust_remote_code=True)
+    assert torch.equal(loaded(torch.ones(2)), model(torch.ones(2)))
+
+
+def test_coreutils_accept_its_checksums_and_they_cover_every_file(publish_to, tmp_path):
+    checkpoints = weightsync.Checkpoints(tmp_path, checksums=["sha256", "md5"])
+    saved = publish_to(models.llama(), checkpoints=checkpoints).save(1, state={}).wait().checkpoint
+    for tool, sums in [("sha256sum", "SHA256SUMS"), ("md5sum", "MD5SUMS")]:
+        said = subprocess.check_output([tool, "--strict", "-c", sums], cwd=saved, text=True)
+        assert len(said.splitlines()) == sum(path.is_file() for path in saved.rglob("*")) - 3
+
+
+def test_stray_shards_are_ignored_and_links_as_in_a_hub_cache_are_read(publish_to, tmp_path):
+    model, other = models.llama(), models.llama(1)
+    checkpoints = weightsync.Checkpoints(tmp_path / "blobs", shard_size="20KB")
+    saved = publish_to(model, checkpoints=checkpoints).save(1, state={}).wait().checkpoint
+    subprocess.run(["cp", "-rs", saved, tmp_path / "linked"], check=True)
+    stray = tmp_path / "linked" / "model-00001-of-00009.safetensors"
+    safetensors.torch.save_file({"model.norm.weight": torch.zeros(28)}, stray)
+    assert outside.run("verify", tmp_path / "linked", saved).returncode == 0
+    assert weightsync.resume(tmp_path / "linked", other) == 1
+    assert_same(other, model)

@@ -53,6 +53,17 @@ def check(model, architecture, expected, folder):
             assert_same(whole, as_saved(engine, ties=whole))
             assert_computes(engine, architecture, expected)
             assert_computes(type(engine).from_pretrained(report.checkpoint), architecture, expected)
+    check_resuming(model, whole, folder / "resumed")
+
+
+@torch.no_grad()
+def check_resuming(model, whole, folder):
+    with weightsync.Publisher(model, checkpoints=folder) as publisher:
+        publisher.save(1, state={})
+    for parameter in model.parameters():
+        parameter.zero_()
+    assert weightsync.resume(folder, model) == 1
+    assert_same(dict(weightsync.full_tensors(model)), whole)
 
 
 def tensor_parallel(model, mesh):

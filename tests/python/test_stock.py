@@ -261,6 +261,13 @@ def test_a_vllm_without_its_flags_gets_an_error_that_prints_them(start):
         weightsync.Publisher(models.llama(), engines=engine.url)
 
 
+def test_a_vllm_that_fails_to_describe_itself_is_not_told_to_add_flags(start):
+    engine = start(Vllm)
+    engine.get_server_info = lambda **_: 1 / 0
+    with pytest.raises(weightsync.EngineError, match=r"/server_info answered HTTP 500.*pip or uv"):
+        weightsync.Publisher(models.llama(), engines=engine.url)
+
+
 @pytest.mark.parametrize("release", ["0.99.0", "1.0.0", "0.35.1rc1.dev7+g1234", ""])
 def test_a_release_that_is_not_known_takes_a_folder(release, start, publish_to):
     report = publish_to(models.llama(), start(Vllm, release=release)).publish(1).wait()

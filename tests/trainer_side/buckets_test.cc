@@ -55,7 +55,7 @@ TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket)
       gpu::Stream stream(cards::card(group.rank()).index);
       model.stream = stream.use();
       PublisherOptions options{.urls = {engine.url()},
-                               .checkpoints = folder,
+                               .checkpoints = {folder},
                                .encoding = {DType::kBF16},
                                .transport = std::string(route.transport.name),
                                .snapshot = false,

@@ -69,7 +69,7 @@ TEST(GpuRoom, WithRoomForOneSnapshotAPublishWaitsForTheSave) {
   TestTrainer trainer(1 << 20);
   TestEngine engine(trainer.manifest, cards::card(0));
   const auto others = gpu::allocate(0, gpu::driver::room(0).free - (5 << 20));
-  trainer.connect({.urls = {engine.url()}, .checkpoints = folder});
+  trainer.connect({.urls = {engine.url()}, .checkpoints = {folder}});
   for (const uint8_t value : {1, 2, 3}) {
     trainer.write(value);
     EXPECT_NO_THROW(trainer.publisher->save(trainer.describe(), value));

@@ -30,7 +30,7 @@ class GpuPublishers : public testing::TestWithParam<Route> {
 
   PublisherOptions options_for(std::vector<std::string> urls) const {
     return {.urls = std::move(urls),
-            .checkpoints = folder,
+            .checkpoints = {folder},
             .transport = std::string(GetParam().transport.name),
             .timeout = 20};
   }

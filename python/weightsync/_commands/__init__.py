@@ -57,6 +57,36 @@ def _parser() -> argparse.ArgumentParser:
         help="whether a swap waits for a request to end, or only for a token (request)",
     )
 
+    convert = commands.add_parser(
+        "convert",
+        description="Makes a Hugging Face folder from a checkpoint, and runs no code from it.",
+    )
+    convert.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a torch.distributed.checkpoint folder, a file of torch.save, Lightning or Fabric, "
+        "or a Hugging Face folder or name",
+    )
+    convert.add_argument("out", metavar="OUT", help="the folder to make")
+    convert.add_argument(
+        "--config", help="a folder or a Hub name with the model's config and tokenizer"
+    )
+    convert.add_argument("--adapter", help="a PEFT folder to merge in")
+    convert.add_argument("--key", help="where the model is in the checkpoint, such as app.model")
+    convert.add_argument(
+        "--dtype", type=str.lower, choices=("bfloat16", "float16", "float32"), help="(as it is)"
+    )
+    convert.add_argument("--shard-size", default="5GB", help="of the files (5GB)")
+
+    push = commands.add_parser("push")  # with --adapter; the C++ command has checked the rest
+    push.add_argument("folder")
+    push.add_argument("urls", nargs="+")
+    push.add_argument("--adapter", required=True)
+    push.add_argument("--transport", default="auto")
+    push.add_argument("--force", action="store_true")
+    push.add_argument("--token")
+    push.add_argument("--timeout", type=float, default=60)
+
     demo = commands.add_parser(
         "demo", description="Trains a LoRA on two ranks, and publishes each step to an engine."
     )
@@ -70,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     parts = bench.add_mutually_exclusive_group()
     parts.add_argument(
         "--only",
-        choices=("sync", "slices", "variants", "colocated", "pause", "kernel", "memory"),
+        choices=("sync", "slices", "variants", "colocated", "saves", "pause", "kernel", "memory"),
         help="one part",
     )
     parts.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")
@@ -88,7 +118,8 @@ def main() -> int:
     command = arguments.pop("command")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that all is closed in order
     try:
-        for package in ("transformers",) if command == "serve" else ("transformers", "peft"):
+        needs = {"serve": ["transformers"], "convert": []}.get(command, ["transformers", "peft"])
+        for package in needs:
             if importlib.util.find_spec(package) is None:
                 raise Error(f"{command} needs {package}. Install weightsync with its [demo] extra")
         importlib.import_module(f"{__name__}.{command}").run(**arguments)

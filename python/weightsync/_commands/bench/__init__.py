@@ -12,7 +12,7 @@ import torch
 
 from weightsync import _native
 from weightsync._commands import workers
-from weightsync._commands.bench import kernel, on_gpu, sliced, variants
+from weightsync._commands.bench import kernel, on_gpu, saves, sliced, variants
 from weightsync._commands.bench.engine import Engine
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
@@ -40,6 +40,8 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
         variants.run(tiny, rounds)
     if only in (None, "colocated"):
         _colocated(tiny, rounds)
+    if only in (None, "saves"):
+        saves.run(tiny, rounds)
     if only in (None, "pause"):
         _pause(tiny, 10 * rounds)
     if only in (None, "memory"):
@@ -60,7 +62,7 @@ def processes(case: Case, tiny: bool) -> Iterator[tuple[Workers, Workers, Path]]
 
 
 def connect(engine: Workers, ranks: Workers, transport: str, folder: Path) -> None:
-    ranks.call("connect", transport, *engine.call("url", transport), folder)
+    ranks.call("connect", transport, *engine.call("url", transport), folder / transport)
 
 
 def _sync(tiny: bool, rounds: int, elements: int) -> None:

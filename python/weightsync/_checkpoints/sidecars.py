@@ -6,12 +6,15 @@ import json
 import math
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from weightsync import _adapter_files, _fp8
+from weightsync import _fp8
+from weightsync._checkpoints import adapter_files
+from weightsync._checkpoints.options import Checkpoints
 from weightsync._describe import Description
 from weightsync._errors import CheckpointError
 from weightsync._names import Naming
@@ -20,36 +23,53 @@ from weightsync._walk import Walk
 from weightsync._wrappers import is_pretrained, own_class
 
 Files = dict[str, bytes]
+Made = tuple[Files, list[str], dict[str, str]]
+# The manifest, what is renamed, and users' wrappers, of all stages.
+Form = tuple[list[Info], dict[str, str], dict[str, str]]
 
 
 class Sidecars:
-    """Makes the config and tokenizer files for what is about to be saved."""
+    """Makes the config and tokenizer files for what is about to be saved.
 
-    def __init__(self, tokenizer: Any, naming: Naming) -> None:
-        self.description: Description | None = None  # of the call in progress
+    That takes longer than capturing a small model, so it is redone only on a change.
+    """
+
+    def __init__(self, checkpoints: Checkpoints | None, naming: Naming) -> None:
         self._naming = naming
-        self._tokenizer = tokenizer
-        self._tokenizer_state: object = None
-        self._tokenizer_files: Files = {}
+        self._is_trainable_only = checkpoints is not None and checkpoints.export == "trainable"
+        savers = (checkpoints.processor, checkpoints.tokenizer) if checkpoints else ()
+        self._savers = [saver for saver in savers if saver is not None]
+        self._of_savers: tuple[object, Files] = None, {}
+        self._last: tuple[object, Made] | None = None
         self._whole: set[str] = set()  # names that were found to be the whole model
 
     def __call__(
-        self, manifest: list[Info], renamed: dict[str, str], wrappers: dict[str, str]
-    ) -> tuple[Files, list[str], dict[str, str]]:
-        """As Sidecars in trainer_side/checkpoint_writer.h. The arguments are of all stages."""
-        described = self.description
-        assert described is not None
+        self, described: Description, form_hash: str, form: Callable[[], Form]
+    ) -> tuple[Files, list[str], dict[str, str], bool]:
+        """As Sidecars in trainer_side/checkpoints/export.h."""
+        key = form_hash, _settings_of(described)
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._make(described, *form())
+        files, tied, adapter_names = self._last[1]
+        return self._files_of_savers() | files, tied, adapter_names, self._is_trainable_only
+
+    def _make(
+        self,
+        described: Description,
+        manifest: list[Info],
+        renamed: dict[str, str],
+        wrappers: dict[str, str],
+    ) -> Made:
         tied: list[str] = []
         adapter_names: dict[str, str] = {}
         files: Files = {}
         if not described.walk.merges:
-            files = saved_files(_adapter_files.config_of(described.walk))
-            adapter_names = _adapter_files.stored_names(manifest, renamed, described)
+            files = saved_files(adapter_files.config_of(described.walk).save_pretrained)
+            adapter_names = adapter_files.stored_names(manifest, renamed, described)
         elif is_pretrained(described.names.model):
             files, tied = self._of_model(described, manifest, renamed)
-        files = self._files_of_tokenizer() | files
         for name, text in self._of_wrappers(wrappers).items():
-            if files.setdefault(name, text) is not text:
+            if files.setdefault(name, text) is not text or name in self._files_of_savers():
                 raise CheckpointError(f"a wrapper's sidecar cannot be named {name}, which is taken")
         return files, tied, adapter_names
 
@@ -65,6 +85,7 @@ class Sidecars:
         if method == "bitsandbytes":
             del config.quantization_config
             vars(config).pop("_pre_quantization_dtype", None)
+        _set_vocabulary(config, described)
         self._require_whole(described, config, manifest)
         in_memory = collections.defaultdict(list)
         moved = ((old, move.name) for old, moves in described.names.moves.items() for move in moves)
@@ -80,7 +101,8 @@ class Sidecars:
             # The loader would put the embeddings in place of a head that has moved away from them.
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             tied = []
-        files = saved_files(config)
+        files = _code_of(model, config)
+        files |= saved_files(config.save_pretrained)
         if model.can_generate() and model.generation_config is not None:
             files["generation_config.json"] = model.generation_config.to_json_string().encode()
         return files, tied
@@ -90,8 +112,7 @@ class Sidecars:
         stored = {name for names, *_ in manifest for name in names}
         if not described.is_a_stage(stored) or stored == self._whole:
             return
-        with torch.device("meta"):
-            whole = own_class(type(described.names.model))(copy.deepcopy(config))
+        whole = _built_from(config, described.names.model)
         whole._weight_conversions = getattr(described.names.model, "_weight_conversions", None)
         walk = Walk(whole)
         names = self._naming.anew(walk)
@@ -113,21 +134,62 @@ class Sidecars:
                 sidecars.setdefault(sidecar, {})[layer] = settings
         return {name: f"{json.dumps(each, indent=2)}\n".encode() for name, each in sidecars.items()}
 
-    def _files_of_tokenizer(self) -> Files:
-        # Saving one takes longer than capturing a small model, so it is redone only on a change.
-        tokenizer = self._tokenizer
-        if tokenizer is not None:
-            state = (repr(tokenizer), repr(getattr(tokenizer, "chat_template", None)))
-            if state != self._tokenizer_state:
-                self._tokenizer_files, self._tokenizer_state = saved_files(tokenizer), state
-        return self._tokenizer_files
+    def _files_of_savers(self) -> Files:
+        key = [(repr(each), repr(getattr(each, "chat_template", None))) for each in self._savers]
+        if key != self._of_savers[0]:
+            made = (saved_files(saver.save_pretrained) for saver in self._savers)
+            self._of_savers = key, {name: text for each in made for name, text in each.items()}
+        return self._of_savers[1]
 
 
-def saved_files(saver: Any) -> Files:
+def saved_files(save: Callable[[str], object]) -> Files:
     with tempfile.TemporaryDirectory() as folder:
-        saver.save_pretrained(folder)
+        save(folder)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
         return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def _settings_of(described: Description) -> object:
+    """All that the files depend on, beside the tensors' names, shapes and dtypes."""
+    walk, model = described.walk, described.names.model
+    if not walk.merges:
+        scales = [layer.scaling[walk.adapter_name()] for layer in walk.lora_layers.values()]
+        return repr(walk.configs), walk.adapter_name(), scales
+    if not is_pretrained(model):
+        return None
+    configs = model.config, getattr(model, "generation_config", None)
+    return [repr(vars(each)) for each in configs if each is not None], model._auto_class
+
+
+def _built_from(config: Any, model: Any) -> Any:
+    with torch.device("meta"):
+        return own_class(type(model))(copy.deepcopy(config))
+
+
+def _code_of(model: Any, config: Any) -> Files:
+    """Of a model whose class is not in transformers. This also names the class in the config."""
+    if model._auto_class is None:
+        return {}
+    from transformers.dynamic_module_utils import custom_object_save
+
+    bare = object.__new__(own_class(type(model)))
+    return saved_files(lambda folder: custom_object_save(bare, folder, config=config))
+
+
+def _set_vocabulary(config: Any, described: Description) -> None:
+    """Embeddings that were replaced by hand have left the config as it was."""
+    text, model = config.get_text_config(), described.names.model
+    try:
+        inner = set(model.get_input_embeddings().modules())
+    except (AttributeError, NotImplementedError):  # a stage may lack them
+        return
+    names = [f"{prefix}weight" for prefix, each in described.walk.modules.items() if each in inner]
+    rows = {entry[1].shape[0] for entry in described.walk.entries if entry[0] in names}
+    size = getattr(text, "vocab_size", None)
+    if len(rows) == 1 and size is not None and size not in rows:
+        # Some models have more rows than their config says.
+        expected = _built_from(config, model).get_input_embeddings().weight.shape[0]
+        text.vocab_size += rows.pop() - expected
 
 
 def _declared_ties(model: Any) -> list[str]:

@@ -1,0 +1,163 @@
+#include <ctime>
+#include <iomanip>
+#include <iostream>
+
+#include "cli/commands.h"
+#include "sync/integrity.h"
+#include "trainer_side/checkpoints/keeper.h"
+
+namespace weightsync::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using trainer_side::Keeper;
+
+int64_t bytes_of(const Record& record) {
+  int64_t total = 0;
+  for (const auto& [name, stamp] : record.files) total += stamp.bytes;
+  return total;
+}
+
+std::string damage_of(const Listed& listed, bool hashes) {
+  if (!listed.record) return listed.fault;
+  const auto found = hashes ? damage_in(listed.path, *listed.record) : std::vector<Damage>();
+  return found.empty() ? "" : found.front().text;
+}
+
+Json json_of(const Listed& listed, const std::string& damage) {
+  Json json = listed.record ? listed.record->summary() : Json::object();
+  json["name"] = listed.name;
+  json["path"] = listed.path.string();
+  json["resumable"] = listed.record && listed.record->can_resume();
+  json["bytes"] = listed.record ? Json(bytes_of(*listed.record)) : Json();
+  json["damage"] = damage.empty() ? Json() : Json(damage);
+  return json;
+}
+
+std::string line_of(const Record& record) {
+  const std::time_t seconds = record.time / 1000;
+  std::tm local{};
+  localtime_r(&seconds, &local);
+  std::string holds = record.exported == "none" ? "" : record.exported;
+  if (record.can_resume()) holds += holds.empty() ? "resume state" : ", resume state";
+  std::string line =
+      cat("step ", std::left, std::setw(8), record.step, std::put_time(&local, "%F %R"), std::right,
+          std::setw(10), std::fixed, std::setprecision(1),
+          static_cast<double>(bytes_of(record)) / 1e6, " MB  ", holds);
+  if (record.epoch) line += cat("  epoch=", *record.epoch);
+  for (const auto& [metric, value] : record.metrics) line += cat("  ", metric, "=", value);
+  return line;
+}
+
+int list(const std::vector<Listed>& all, const CheckpointsArguments& arguments) {
+  size_t width = 0;
+  for (const Listed& each : all) width = std::max(width, each.name.size());
+  Json listed = Json::array();
+  bool well = true;
+  for (const Listed& each : all) {
+    const std::string damage = damage_of(each, arguments.verify);
+    well = well && damage.empty();
+    listed.push_back(json_of(each, damage));
+    if (arguments.as_json) continue;
+    std::cout << printable(cat(
+                     std::left, std::setw(static_cast<int>(width) + 2), each.name,
+                     each.record ? line_of(*each.record) + "  " : "",
+                     damage.empty() ? (arguments.verify ? "intact" : "") : "damaged: " + damage))
+              << '\n';
+  }
+  if (arguments.as_json) std::cout << dump_json(listed, 2) << '\n';
+  if (!arguments.as_json && all.empty())
+    std::cout << printable(arguments.folder) << " holds no checkpoints\n";
+  return well || !arguments.verify ? 0 : 1;
+}
+
+void prune(const CheckpointsArguments& arguments) {
+  const trainer_side::Retention& retention = arguments.retention;
+  if (retention.keeps_all()) throw Error("--prune needs --keep-last, --keep-every or --keep-best");
+  Disk disk;
+  std::optional<Keeper> keeper;
+  if (!arguments.dry_run) keeper.emplace(arguments.folder, disk).recover();
+  std::vector<Listed> all = list_checkpoints(arguments.folder);
+  std::erase_if(all, [](const Listed& each) { return !each.record; });
+  const auto is_rated = [&](const Listed& each) {
+    return each.record->metrics.contains(retention.metric);
+  };
+  if (retention.best > 0 && !all.empty() && std::ranges::none_of(all, is_rated))
+    throw Error(cat("no checkpoint has the metric ", retention.metric, ", so nothing was deleted"));
+  std::map<std::string, bool> verdicts;
+  const auto is_intact = [&](const Listed& each) {
+    const auto [verdict, is_new] = verdicts.try_emplace(each.name);
+    if (is_new) verdict->second = vital_damage_in(each.path, *each.record).empty();
+    return verdict->second;
+  };
+  for (const Listed& each : surplus_of(all, retention, is_intact)) {
+    if (keeper) keeper->remove(each.name);
+    (arguments.as_json ? std::cerr : std::cout)
+        << (keeper ? "deleted " : "would delete ") << printable(each.name) << '\n';
+  }
+}
+
+// A file that has been edited is copied as it is, and the record goes on telling so.
+void copy(const Listed& source, Keeper& keeper, Disk& disk) {
+  const Record record = Record::read(source.path);
+  const Path place = keeper.folder() / source.name;
+  if (fs::exists(place)) {
+    const Listed found = look_at(place);
+    if (found.record && found.record->files == record.files && damage_of(found, true).empty())
+      return;
+    throw Error(cat(place.string(), " already exists, and is not the same. Move it away"));
+  }
+  const Path draft = keeper.begin(source.name);
+  try {
+    for (const auto& [name, stamp] : record.files) {
+      disk.make_folders((draft / name).parent_path());
+      if (!fs::exists(source.path / name)) continue;
+      const auto file = File(source.path / name, File::kRead).map();
+      disk.write_new_file(draft / name, {reinterpret_cast<const char*>(file->data()),
+                                         static_cast<size_t>(file->size())});
+    }
+    if (const std::string damage = vital_damage_in(draft, record); !damage.empty())
+      throw Error(cat("the copy of ", source.name, " is damaged: ", damage));
+    keeper.complete(draft, record, source.name);
+  } catch (...) {
+    disk.remove_tree(draft);
+    throw;
+  }
+}
+
+int copy_newest(const std::vector<Listed>& all, const CheckpointsArguments& arguments) {
+  for (auto each = all.rbegin(); each != all.rend(); ++each) {
+    const std::string damage =
+        each->record ? vital_damage_in(each->path, *each->record) : each->fault;
+    if (!damage.empty()) {
+      std::cerr << printable(cat("weightsync: passing over ", each->name, ": ", damage)) << '\n';
+      continue;
+    }
+    Disk disk;
+    Keeper keeper(arguments.copy_to, disk);
+    keeper.recover();
+    copy(*each, keeper, disk);
+    std::vector<Listed> there = list_checkpoints(keeper.folder());
+    std::erase_if(there, [](const Listed& listed) { return !listed.record; });
+    keeper.point_latest_to(there.back().name);
+    std::cout << printable((keeper.folder() / each->name).string()) << '\n';
+    return 0;
+  }
+  throw Error(cat(arguments.folder, " holds no intact checkpoint"));
+}
+
+}  // namespace
+
+int checkpoints(const CheckpointsArguments& arguments) {
+  const Path folder = arguments.folder;
+  if (!fs::is_directory(folder)) throw Error(cat(arguments.folder, " is not a folder"));
+  const bool is_one = is_a_checkpoint(folder);
+  if (arguments.prune && is_one)
+    throw Error(cat(arguments.folder, " is one checkpoint. Name the folder that it is in"));
+  if (arguments.prune) prune(arguments);
+  if (arguments.dry_run) return 0;
+  const auto all = is_one ? std::vector{look_at(fs::canonical(folder))} : list_checkpoints(folder);
+  return arguments.copy_to.empty() ? list(all, arguments) : copy_newest(all, arguments);
+}
+
+}  // namespace weightsync::cli

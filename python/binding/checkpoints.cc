@@ -1,0 +1,238 @@
+#include "python/binding/checkpoints.h"
+
+#include <nanobind/stl/set.h>
+
+#include "sync/checkpoint_folder.h"
+#include "sync/integrity.h"
+
+namespace weightsync::python {
+
+using namespace trainer_side;
+
+namespace {
+
+std::string to_bytes(nb::handle bytes) {
+  const auto held = nb::cast<nb::bytes>(bytes);
+  return {held.c_str(), held.size()};
+}
+
+nb::bytes from_path(const Path& path) {
+  return nb::bytes(path.c_str(), path.native().size());
+}
+
+std::map<std::string, std::string> to_files(nb::handle files) {
+  std::map<std::string, std::string> all;
+  for (const auto [name, bytes] : nb::cast<nb::dict>(files))
+    all[nb::cast<std::string>(name)] = to_bytes(bytes);
+  return all;
+}
+
+class PythonUploads final : public Uploads {
+ public:
+  explicit PythonUploads(nb::object uploads) : uploads_(share(std::move(uploads))) {}
+
+  void add(const Path& checkpoint) override {
+    in_python([&] { uploads_->attr("add")(from_path(checkpoint)); });
+  }
+  std::set<std::string> pending() override {
+    return in_python([&] { return nb::cast<std::set<std::string>>(uploads_->attr("pending")()); });
+  }
+  void check() override {
+    in_python([&] { uploads_->attr("check")(); });
+  }
+  void finish() override {
+    in_python([&] { uploads_->attr("finish")(); });
+  }
+
+ private:
+  Shared uploads_;
+};
+
+// From None, or (run, step, epoch, the names that were passed over).
+std::optional<Resumed> to_resumed(nb::handle given) {
+  if (given.is_none()) return std::nullopt;
+  return Resumed{nb::cast<std::string>(given[0]), nb::cast<int64_t>(given[1]),
+                 nb::cast<std::optional<double>>(given[2]),
+                 nb::cast<std::set<std::string>>(given[3])};
+}
+
+// From (name, bytes), or (name, infos, addresses, whether it refuses NaN, stamp or None).
+StateFile to_state_file(const nb::tuple& items) {
+  StateFile file{nb::cast<std::string>(items[0])};
+  if (items.size() == 2) {
+    file.text = to_bytes(items[1]);
+    return file;
+  }
+  for (const nb::handle info : nb::list(items[1])) file.tensors.push_back(to_info(info));
+  for (const uintptr_t address : nb::cast<std::vector<uintptr_t>>(items[2])) {
+    const TensorInfo& info = file.tensors.at(file.views.size());
+    file.views.push_back(TensorView::contiguous(to_pointer(address), info.dtype, info.shape));
+  }
+  file.refuses_nan = nb::cast<bool>(items[3]);
+  if (!items[4].is_none()) file.twin = nb::cast<Stamp>(items[4]);
+  return file;
+}
+
+std::string text_of(const Listed& listed) {
+  Json json = listed.record ? listed.record->summary() : Json{{"fault", listed.fault}};
+  json["name"] = listed.name;
+  json["has_newer_format"] = listed.has_newer_format;
+  json["can_resume"] = listed.record && listed.record->can_resume();
+  json["files"] = Json::array();
+  for (const auto& [name, stamp] : listed.record ? listed.record->files : Stamps())
+    json["files"].push_back(name);
+  return dump_json(json);
+}
+
+// Each is (info, offset, pages).
+void add_mapped(nb::list& all, const TensorInfo& info, const std::byte* data,
+                const std::shared_ptr<Mapping>& file) {
+  all.append(nb::make_tuple(from_manifest({info})[0], data - file->data(), Pages{file}));
+}
+
+void bind_reading(nb::module_& module) {
+  module.def("list_checkpoints", [](nb::handle path) {
+    const Path folder = to_bytes(path);
+    nb::list all;
+    try {
+      for (const Listed& each :
+           is_a_checkpoint(folder) ? std::vector{look_at(folder)} : list_checkpoints(folder))
+        all.append(nb::make_tuple(from_path(each.path), text_of(each)));
+    } catch (const std::exception& error) {
+      throw restated(error, "", Error::kCheckpoint);
+    }
+    return all;
+  });
+  module.def("damage_in", [](nb::handle path, size_t part, size_t parts) {
+    const Path checkpoint = to_bytes(path);
+    const WithoutGil released;
+    Json all = Json::array();
+    for (const Damage& damage : damage_in(checkpoint, Record::read(checkpoint), {part, parts}))
+      all.push_back(Json::array({damage.text, damage.is_vital}));
+    return dump_json(all);
+  });
+  module.def("map_file", [](nb::handle path) {
+    const auto file = File(to_bytes(path), File::kRead).map();
+    nb::list all;
+    for (const auto& [info, offset] :
+         parse_safetensors({file->data(), static_cast<size_t>(file->size())}))
+      add_mapped(all, info, file->data() + offset, file);
+    return all;
+  });
+  module.def("map_folder", [](nb::handle path) {
+    const CheckpointFolder folder(to_bytes(path));
+    nb::list all;
+    for (size_t i = 0; i < folder.tensors.size(); ++i) {
+      const std::byte* data = folder.views[i].data;
+      add_mapped(all, folder.tensors[i], data,
+                 *std::ranges::find_if(folder.files, [&](const auto& file) {
+                   return data > file->data() && data <= file->data() + file->size();
+                 }));
+    }
+    return all;
+  });
+}
+
+}  // namespace
+
+SaveOptions to_save_options(nb::handle saving) {
+  if (saving.is_none()) return {};
+  const nb::object given = saving.attr("checkpoints");
+  const auto count = [&](const char* name) {
+    return nb::cast<std::optional<int64_t>>(given.attr(name)).value_or(0);
+  };
+  const auto flag = [&](const char* name) { return nb::cast<bool>(given.attr(name)); };
+  SaveOptions options{.folder = to_bytes(saving.attr("folder")),
+                      .shard_bytes = nb::cast<int64_t>(saving.attr("shard_bytes"))};
+  Policy& policy = options.policy;
+  policy.cadence = {count("every"),
+                    count("every_epochs"),
+                    nb::cast<std::optional<double>>(given.attr("every_minutes")).value_or(0),
+                    flag("first"),
+                    flag("final"),
+                    count("state_every")};
+  policy.retention = {count("keep_last"), count("keep_every"), count("keep_best"),
+                      nb::cast<std::optional<std::string>>(given.attr("metric")).value_or(""),
+                      flag("higher_is_better")};
+  policy.overwrite = flag("overwrite");
+  policy.latest = flag("latest");
+  policy.resumed = [find = share(saving.attr("resumed"))] {
+    return in_python([&] { return to_resumed((*find)()); });
+  };
+  if (const nb::object make = saving.attr("checksums"); !make.is_none()) {
+    policy.checksums = [make = share(make)](const Path& draft,
+                                            const std::vector<std::string>& names) {
+      return in_python([&] { return to_files((*make)(from_path(draft), names)); });
+    };
+  }
+  if (const nb::object uploads = saving.attr("uploads"); !uploads.is_none())
+    policy.uploads = std::make_shared<PythonUploads>(uploads);
+  return options;
+}
+
+std::function<Sidecars(const Form&)> to_sidecars(nb::handle make) {
+  return [make = share(nb::borrow(make))](const Form& form) {
+    return in_python([&] {
+      const Conversions none;
+      const Conversions& all = form.conversions ? *form.conversions : none;
+      const auto listed = nb::cpp_function(
+          [&] { return nb::make_tuple(from_manifest(form.manifest), all.renamed, all.wrappers); });
+      const nb::object made = (*make)(form.hash + all.hash, listed);
+      return Sidecars{to_files(made[0]), nb::cast<std::set<std::string>>(made[1]),
+                      nb::cast<std::map<std::string, std::string>>(made[2]),
+                      nb::cast<bool>(made[3])};
+    });
+  };
+}
+
+std::function<Label()> to_label(nb::handle make) {
+  return [make = share(nb::borrow(make))] {
+    return in_python([&] {
+      const nb::object made = (*make)();
+      return Label{nb::cast<std::string>(made[0]), nb::cast<bool>(made[1]), std::nullopt,
+                   nb::cast<Metrics>(made[2])};
+    });
+  };
+}
+
+// It gives (files, twins or None, lease, whether the tensors are the trainer's own).
+std::function<StateFiles()> to_state(nb::handle make) {
+  return [make = share(nb::borrow(make))] {
+    return in_python([&] {
+      const NoCollections paused;
+      const nb::object made = (*make)();
+      StateFiles state{.lease = share(made[2]), .are_live = nb::cast<bool>(made[3])};
+      if (!made[1].is_none()) state.twins = nb::cast<std::shared_ptr<Twins>>(made[1]);
+      for (const nb::handle file : nb::list(made[0]))
+        state.files.push_back(to_state_file(nb::cast<nb::tuple>(file)));
+      return state;
+    });
+  };
+}
+
+void bind_checkpoints(nb::module_& module) {
+  bind_reading(module);
+  module.def("require_checkpoint_name", require_checkpoint_name);
+  module.def("is_in_memory", [](nb::handle path) { return is_in_memory(to_bytes(path)); });
+  module.def("digest_of", [](nb::handle given) {
+    const TensorView view = to_view(given);
+    return tensor_digest(sum_tensors({view}).front(), view.dtype, view.shape);
+  });
+  nb::class_<Stamp>(module, "Stamp")
+      .def("__init__",
+           [](Stamp* self, const nb::list& infos, const std::vector<std::string>& digests) {
+             Manifest tensors;
+             for (const nb::handle info : infos) tensors.push_back(to_info(info));
+             new (self) Stamp(stamp_for(tensors, digests));
+           });
+  nb::class_<Twins>(module, "Twins")
+      .def("__init__",
+           [](Twins* self, const nb::list& given) {
+             std::vector<Path> places;
+             for (const nb::handle place : given) places.emplace_back(to_bytes(place));
+             new (self) Twins(places);
+           })
+      .def("may_have", &Twins::may_have, ReleasesGil());
+}
+
+}  // namespace weightsync::python

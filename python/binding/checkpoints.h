@@ -1,0 +1,14 @@
+// What Python tells the core about saving. weightsync/_checkpoints/ makes each of these.
+#pragma once
+
+#include "python/binding/convert.h"
+#include "trainer_side/checkpoints/saver.h"
+
+namespace weightsync::python {
+
+trainer_side::SaveOptions to_save_options(nb::handle saving);
+std::function<trainer_side::Sidecars(const trainer_side::Form&)> to_sidecars(nb::handle make);
+std::function<trainer_side::Label()> to_label(nb::handle make);
+std::function<trainer_side::StateFiles()> to_state(nb::handle make);
+
+}  // namespace weightsync::python

@@ -1,0 +1,1 @@
+"""Adapts frameworks to checkpoints: what lies beside the weights, resume state, and uploads."""

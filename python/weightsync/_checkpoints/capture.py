@@ -1,0 +1,170 @@
+"""Makes this rank's files of resume state, for the core to write. docs/formats.md has them."""
+
+import hashlib
+import json
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from weightsync import _native
+from weightsync._checkpoints import generators, optimizers
+from weightsync._checkpoints.entries import Entries
+from weightsync._checkpoints.optimizers import Piece
+from weightsync._checkpoints.places import place_of, whole
+from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.values import Encoder
+from weightsync._tensors import UNKNOWN, Info, view_of
+
+_DEALT = ("base", "weights", "optimizer")  # the kinds of file whose replicas are written once
+_ALIGNMENT = 64
+
+
+class _Lease:
+    """The core holds it for as long as it reads the tensors."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.tensors = tensors
+
+
+class _Staging:
+    """Fresh pages are slow to fill, so each save takes the memory of one that has ended."""
+
+    def __init__(self) -> None:
+        self._pool: list[tuple[torch.Tensor, weakref.ref[_Lease]]] = []
+
+    def copy(self, tensors: list[torch.Tensor]) -> _Lease:
+        sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
+        free = [memory for memory, lease in self._pool if lease() is None]
+        self._pool = [each for each in self._pool if each[1]() is not None]
+        free = [memory for memory in free if sum(sizes) <= len(memory) <= 2 * sum(sizes)]
+        memory = free[0] if free else torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        rooms = memory[: sum(sizes)].split(sizes) if sizes else ()
+        lease = _Lease([])
+        for tensor, room in zip(tensors, rooms, strict=True):
+            copy = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            lease.tensors.append(copy.copy_(tensor))
+        self._pool.append((memory, weakref.ref(lease)))
+        return lease
+
+    def release(self) -> None:
+        self._pool.clear()
+
+
+class Capturer:
+    def __init__(self, ranks: Ranks, twins: _native.Twins | None, copies: bool) -> None:
+        self._ranks, self._twins = ranks, twins
+        self._staging = _Staging() if copies else None
+
+    def release(self) -> None:
+        if self._staging:
+            self._staging.release()
+
+    def __call__(self, model: Any, state: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Collective. As to_state in binding/checkpoints.cc has it."""
+        document: dict[str, Any] = {"ranks": self._ranks.size}
+        pieces: dict[str, list[Piece]] = {kind: [] for kind in (*_DEALT, "buffers", "rank")}
+
+        def describe() -> dict[str, list[str]]:
+            _describe(Entries(model, state), document, pieces)
+            return {kind: [_hash(half) for half in _halves(pieces[kind])] for kind in _DEALT}
+
+        with torch.inference_mode(False), torch.no_grad():
+            hashes = self._ranks.poll(describe)
+            for kind in _DEALT:
+                pieces[kind] = self._share_of(kind, pieces[kind], [each[kind] for each in hashes])
+            return self._files(document, pieces)
+
+    def _share_of(self, kind: str, pieces: list[Piece], hashes: list[list[str]]) -> list[Piece]:
+        """Ranks with the same pieces are replicas, and deal them out."""
+        share = []
+        for i, half in enumerate(_halves(pieces)):
+            own = hashes[self._ranks.rank][i]
+            replicas = [rank for rank, each in enumerate(hashes) if each[i] == own]
+            # A base stays in one file, which is then the same for any number of replicas.
+            loads = dict.fromkeys(replicas[:1] if kind == "base" else replicas, 0)
+            for piece in half:
+                lightest = min(loads, key=loads.__getitem__)
+                loads[lightest] += piece[2].nbytes
+                if lightest == self._ranks.rank:
+                    share.append(piece)
+        return share
+
+    def _files(self, document: dict[str, Any], pieces: dict[str, list[Piece]]) -> tuple[Any, ...]:
+        rank = self._ranks.rank
+        everything = [piece for each in pieces.values() for piece in each]
+        document["places"] = {name: place for name, place, _ in everything if not place.is_whole}
+        random = Encoder()(generators.of_this_process(), "the random state")
+        files: list[Any] = [
+            (f"rank-{rank}.json", json.dumps(document).encode()),
+            (f"random-{rank}.json", json.dumps(random).encode()),
+        ]
+        infos = {kind: [_info(name, t) for name, _, t in each] for kind, each in pieces.items()}
+        stamps = {}
+        if self._twins and pieces["base"]:
+            digests = [_native.digest_of(view_of(t.cpu(), name)) for name, _, t in pieces["base"]]
+            stamps["base"] = _native.Stamp(infos["base"], digests)
+            if self._twins.may_have(stamps["base"]):
+                pieces["base"] = []
+        tensors = [tensor for each in pieces.values() for *_, tensor in each]
+        if self._staging:
+            lease = self._staging.copy(tensors)
+            if stamps and pieces["base"]:
+                self._staging.release()  # the next save needs far less
+        else:
+            lease = _Lease([tensor.cpu().contiguous() for tensor in tensors])
+        addresses = (tensor.data_ptr() for tensor in lease.tensors)
+        for kind, each in pieces.items():
+            if infos[kind]:
+                own, is_judged = [next(addresses) for _ in each], kind in ("weights", "optimizer")
+                name = f"{kind}-{rank}.safetensors"
+                files.append((name, infos[kind], own, is_judged, stamps.get(kind)))
+        return files, self._twins, lease, self._staging is None
+
+
+def _describe(entries: Entries, document: dict[str, Any], pieces: dict[str, list[Piece]]) -> None:
+    firsts: dict[Any, str] = {}
+    document |= {"settings": entries.settings(), "ties": {}, "adapters": []}
+    for held in entries.held():
+        if held.is_adapter:
+            document["adapters"].append(held.name)
+        if (first := firsts.setdefault(held.shard.identity, held.name)) != held.name:
+            document["ties"][held.name] = first
+            continue
+        kind = "weights" if held.shard.is_trained or held.is_adapter else "base"
+        if not (isinstance(held.tensor, torch.nn.Parameter | None) or held.is_buffer):
+            kind = "weights"  # of a dict, which does not tell
+        piece = held.name, place_of(held.shard), held.shard.local
+        pieces["buffers" if held.is_buffer else kind].append(piece)
+
+    encode, members = Encoder(), entries.members()
+    document["optimizers"] = {
+        path: optimizers.describe(path, optimizer, members, encode, pieces["optimizer"])
+        for path, optimizer in entries.optimizers.items()
+    }
+    document |= {"objects": {}, "values": {}, "per_rank": []}
+    for path, entry in entries.others.items():
+        value = encode(entry.get(), f"state[{path!r}]")
+        document["objects" if entry.is_object else "values"][path] = value
+        if entry.is_per_rank:
+            document["per_rank"].append(path)
+    pieces["rank"] += [(name, whole(t.shape), t) for name, t in encode.tensors.items()]
+    for kind, each in pieces.items():
+        pieces[kind] = sorted(
+            (piece for piece in each if piece[1].count or piece[1].is_whole), key=lambda p: p[0]
+        )
+
+
+def _halves(pieces: list[Piece]) -> list[list[Piece]]:
+    """Whole tensors have more replicas than shards do."""
+    return [[piece for piece in pieces if piece[1].is_whole is half] for half in (True, False)]
+
+
+def _hash(pieces: list[Piece]) -> str:
+    listed = [(name, tuple(place)) for name, place, _ in pieces]
+    return hashlib.sha256(repr(listed).encode()).hexdigest()
+
+
+def _info(name: str, tensor: torch.Tensor) -> Info:
+    return [name], tensor.shape, view_of(tensor, name)[1], UNKNOWN

@@ -1,0 +1,151 @@
+"""Sorts what the user gives as `state`, and says what must be the same to resume with it."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from weightsync._checkpoints import generators
+from weightsync._checkpoints.holdings import Held, Holdings, Member
+from weightsync._errors import CheckpointError
+from weightsync._wrappers import own_class
+
+# These change with where and how a model was loaded, and leave its function as it is.
+_INCIDENTAL = frozenset(
+    ("transformers_version", "architectures", "auto_map", "dtype", "torch_dtype", "use_cache")
+) | {"quantization_config", "distributed_config", "name_or_path", "gradient_checkpointing"}
+_OF_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+
+
+@dataclasses.dataclass
+class PerRank:
+    """In `state`, marks what is each rank's own, such as a data loader's position.
+
+    On another number of ranks it has no meaning, and `resume` leaves it as it is.
+    """
+
+    value: Any
+
+
+@dataclasses.dataclass
+class Entry:
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+    is_object: bool = False
+    is_per_rank: bool = False
+
+
+def _is_live(value: Any) -> bool:
+    """Whether it, or something in it, is restored in place."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_is_live, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, torch.Tensor):
+        return type(value) is not torch.Tensor or value.requires_grad
+    is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return is_stateful or isinstance(value, PerRank) or generators.access_to(value) is not None
+
+
+class Entries:
+    """Each has a path: its key, or its keys with slashes between. The model's is empty."""
+
+    def __init__(self, model: Any, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not all(key and type(key) is str for key in state):
+            raise CheckpointError("state must be a dict whose keys are names")
+        self.models = {"": Holdings(model)}
+        self.optimizers: dict[str, Any] = {}
+        self.others: dict[str, Entry] = {}
+        self._paths = {""}
+        for key in state:
+            self._add(key, state, key)
+        for holdings in self.models.values():
+            for prefix, module in holdings.modules:
+                if own_class(type(module)).get_extra_state is not torch.nn.Module.get_extra_state:
+                    extra = Entry(module.get_extra_state, module.set_extra_state, True)
+                    self.others[f"{prefix}_extra_state"] = extra
+
+    def _add(self, path: str, holder: Any, key: Any, is_per_rank: bool = False) -> None:
+        value = holder[key]
+        if isinstance(value, PerRank):
+            return self._add(path, vars(value), "value", True)
+        if path in self._paths:
+            raise CheckpointError(f"state has {path} twice")
+        self._paths.add(path)
+        is_tensor = isinstance(value, torch.Tensor)
+        is_model = isinstance(value, torch.nn.Module) or (is_tensor and _is_live(value))
+        if is_model and not is_per_rank:
+            self.models[path] = Holdings({"": value} if is_tensor else value, f"{path}:")
+        elif isinstance(value, torch.optim.Optimizer):
+            self.optimizers[path] = value
+        elif is_tensor:
+            self.others[path] = _of_tensor(holder, key, is_per_rank)
+        elif not _is_live(value):
+            self.others[path] = Entry(lambda: value, _setter(holder, key), False, is_per_rank)
+        elif isinstance(value, dict | list | tuple):
+            for inner in value if isinstance(value, dict) else range(len(value)):
+                self._add(f"{path}/{inner}", value, inner, is_per_rank)
+        else:
+            get, put = generators.access_to(value) or (value.state_dict, value.load_state_dict)
+            self.others[path] = Entry(get, put, True, is_per_rank)
+
+    def held(self) -> list[Held]:
+        return [each for holdings in self.models.values() for each in holdings.held]
+
+    def members(self) -> dict[int, list[Member]]:
+        found: dict[int, list[Member]] = {}
+        for holdings in reversed(self.models.values()):  # so that the model's own names count
+            found |= holdings.members
+        return found
+
+    def settings(self) -> dict[str, Any]:
+        """What changes a model's function, and shows in none of its tensors."""
+        flat: dict[str, Any] = {}
+        for path, holdings in self.models.items():
+            prefix = f"{path}:" if path else ""
+            if (pretrained := holdings.pretrained()) is not None:
+                _flatten(pretrained.config, f"{prefix}config.", flat)
+            for _, module in holdings.modules:
+                for name, config in module.__dict__.get("peft_config", {}).items():
+                    own = {key: getattr(config, key, None) for key in _OF_AN_ADAPTER}
+                    flat |= {f"{prefix}adapter.{name}.{key}": own[key] for key in own}
+            merged = (m.__dict__.get("merged_adapters", ()) for _, m in holdings.modules)
+            flat[f"{prefix}merged_adapters"] = sorted({name for each in merged for name in each})
+        return dict(json.loads(json.dumps(flat, default=lambda value: type(value).__name__)))
+
+
+def _flatten(config: Any, prefix: str, flat: dict[str, Any]) -> None:
+    for key, value in vars(config).items():
+        if key.startswith("_") or key in _INCIDENTAL or key.endswith("_token_id"):
+            continue
+        if hasattr(value, "sub_configs"):
+            _flatten(value, f"{prefix}{key}.", flat)
+        else:
+            flat[prefix + key] = value
+
+
+def _setter(holder: Any, key: Any) -> Callable[[Any], None]:
+    def put(value: Any) -> None:
+        # A dict or a list may be known by other names too.
+        old = holder[key]
+        if type(old) is type(value) is dict:
+            old.clear()
+            old.update(value)
+        elif type(old) is type(value) is list:
+            old[:] = value
+        elif not isinstance(holder, tuple) or old != value:
+            holder[key] = value
+
+    return put
+
+
+def _of_tensor(holder: Any, key: Any, is_per_rank: bool) -> Entry:
+    def put(value: Any) -> None:
+        with contextlib.suppress(AttributeError):  # it was saved as something else
+            if (value.shape, value.dtype) == (holder[key].shape, holder[key].dtype):
+                holder[key].detach().copy_(value)
+                return
+        holder[key] = value
+
+    return Entry(lambda: holder[key], put, False, is_per_rank)

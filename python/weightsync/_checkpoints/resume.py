@@ -1,0 +1,220 @@
+import dataclasses
+import functools
+import os
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from weightsync._checkpoints import generators, optimizers
+from weightsync._checkpoints.choice import Choice, choose, warn
+from weightsync._checkpoints.entries import Entries
+from weightsync._checkpoints.exports import want_export
+from weightsync._checkpoints.options import Checkpoints, Folder, local_folder
+from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.stored import Stored
+from weightsync._checkpoints.weights import Loader
+from weightsync._describe import Model
+from weightsync._errors import CheckpointError, Error, Mismatch, seconds
+from weightsync._group import group_for
+
+# By the run's folder. A publisher of this process that saves there goes on with that run.
+RESUMED: dict[Path, Choice] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    step: int
+    path: Path
+    state: dict[str, Any]
+    """The plain values of rank 0's `state`."""
+    epoch: float | None
+    metrics: dict[str, float]
+
+
+def peek(folder: Folder | Checkpoints, *, name: str | None = None) -> Saved | None:
+    """What `resume` would take. It needs no model, and no other rank."""
+    ranks = Ranks(None)
+    choice = choose(ranks, local_folder(folder), name, needs_state=True)
+    if choice is None:
+        return None
+    stored = Stored(ranks, choice, of_state=True)
+    stored.fetch_values()
+    state = {path: stored.decode(each, 0) for path, each in stored.documents[0]["values"].items()}
+    record = choice.record
+    return Saved(record["step"], choice.path, state, record["epoch"], record["metrics"])
+
+
+def resume(
+    folder: Folder | Checkpoints,
+    model: Model,
+    *,
+    state: MutableMapping[str, Any] | None = None,
+    name: str | None = None,
+    strict: bool = True,
+    weights_only: bool | Literal["adapter"] = False,
+    mapped: bool = False,
+    group: dist.ProcessGroup | None = None,
+    timeout: float = 1800,
+) -> int | None:
+    """Loads the newest intact checkpoint into `model` and `state`, and returns its step.
+
+    Returns None if the folder has none yet. Every rank of `group` must call it.
+    docs/checkpoints.md describes the options.
+    """
+    path = local_folder(folder)
+    ranks = Ranks(group_for(group, seconds("timeout", timeout)))
+    if weights_only not in (False, True, "adapter"):
+        raise Error(f"weights_only must be True, False or 'adapter', not {weights_only!r}")
+    choice = choose(ranks, path, name, needs_state=not weights_only)
+    if choice is None and weights_only:
+        raise CheckpointError(f"{path} has no checkpoint to take weights from")
+    if choice is None:
+        RESUMED.pop(path.resolve(), None)
+        return None
+    with torch.inference_mode(False), torch.no_grad():
+        _Restoring(ranks, choice, strict, weights_only, mapped).run(model, state)
+    if not weights_only:
+        RESUMED[Path(os.path.realpath(choice.path.parent))] = choice
+    return int(choice.record["step"])
+
+
+class _Restoring:
+    """All ranks check all that they can, before any changes anything."""
+
+    def __init__(
+        self, ranks: Ranks, choice: Choice, strict: bool, weights_only: bool | str, mapped: bool
+    ) -> None:
+        self._ranks, self._choice = ranks, choice
+        self._strict, self._weights_only, self._mapped = strict, weights_only, mapped
+        self._complaints: list[str] = []
+        self._notes: list[str] = []
+        self._commits: list[Any] = []
+
+    def _complain(self, text: str) -> None:
+        if self._strict:
+            raise Mismatch(
+                f"cannot load {self._choice.path}: {text}. Pass strict=False to load the rest"
+            )
+        self._complaints.append(text)
+
+    def run(self, model: Model, state: MutableMapping[str, Any] | None) -> None:
+        record = self._choice.record
+        self._state = None if self._weights_only else state
+        has_adapter = any(self._ranks.poll(functools.partial(self._look_at, model)))
+        stored = Stored(self._ranks, self._choice, record["can_resume"])
+        has_merged = record["export"] == "model" and any(d["adapters"] for d in stored.documents)
+        if self._weights_only is True and has_merged and not has_adapter:
+            stored = Stored(self._ranks, self._choice, of_state=False)
+        stored.fetch_values()
+        unused = self._ranks.poll(functools.partial(self._plan, model, stored))
+        for text in sorted(set.intersection(*map(set, unused))):
+            self._complain(text)
+        for text in self._notes + self._complaints[:3]:
+            warn(text)
+        if len(self._complaints) > 3:
+            warn(f"{len(self._complaints) - 3} more things do not fit")
+        stored.load()
+        self._ranks.poll(self._commit)
+
+    def _look_at(self, model: Model) -> bool:
+        state = {} if self._state is None else self._state
+        for holdings in Entries(model, state).models.values():
+            holdings.reshard()
+        self._before, self._entries = Entries(model, state), Entries(model, state)
+        return any(each.is_adapter for each in self._entries.held())
+
+    def _commit(self) -> None:
+        for commit in self._commits:
+            commit()
+
+    def _plan(self, model: Model, stored: Stored) -> list[str]:
+        """Returns what this rank has no use for, as complaints."""
+        casts = bool(self._weights_only) or not self._strict
+        loader = Loader(stored, self._complain, casts, self._mapped)
+        if not stored.documents:
+            kind = self._choice.record["export"]
+            if self._weights_only == "adapter" and kind == "model":
+                raise Mismatch(f"{self._choice.path} has only merged weights, and no adapter")
+            want_export(model, self._entries.models[""], kind, stored, loader, self._complain)
+            return [f"the model has no {name}" for name in stored.catalog.keys() - loader.used]
+        self._compare_settings(stored)
+        unused = self._plan_weights(stored, loader)
+        if self._state is not None:
+            unused += self._plan_state(stored, self._state)
+        if not self._weights_only and stored.has_same_ranks:
+            random = stored.decode(stored.random, stored.own)
+            self._commits.append(functools.partial(generators.restore, random))
+        elif not self._weights_only:
+            paths = [path for path, each in self._entries.others.items() if each.is_per_rank]
+            self._notes.append(
+                f"{self._choice.path} was saved by {len(stored.documents)} ranks, and there are "
+                f"{self._ranks.size} now. So the run does not go on bit for bit, and these stay "
+                f"as they are: {', '.join(['the random number generators', *paths])}"
+            )
+        return unused
+
+    def _compare_settings(self, stored: Stored) -> None:
+        saved = next(stored.nearest())[1]["settings"]
+        for key, value in self._entries.settings().items():
+            if saved.get(key, value) != value:
+                self._complain(f"{key} is {value!r}, and was saved as {saved[key]!r}")
+
+    def _plan_weights(self, stored: Stored, loader: Loader) -> list[str]:
+        adapters = {name for each in stored.documents for name in each["adapters"]}
+        held = self._entries.held()
+        expected = {name for name in stored.catalog if ":" not in name}
+        for path in self._entries.models:
+            expected |= {name for name in stored.catalog if name.startswith(f"{path}:")}
+        if self._weights_only:
+            # Adapters that only one side has are left, unless that leaves nothing of the run.
+            held = [each for each in held if not each.is_adapter or each.name in adapters]
+            if self._weights_only == "adapter":
+                held, expected = [each for each in held if each.is_adapter], expected & adapters
+                if not adapters:
+                    raise Mismatch(f"{self._choice.path} has no adapter")
+            owners = {_adapter_in(each.name) for each in held if each.is_adapter}
+            if owners:
+                expected -= {name for name in adapters if _adapter_in(name) not in owners}
+        # Quantised layers give some of their parts as copies, and a copy differs each time.
+        places = {each.name: each.shard.local.data_ptr() for each in self._before.held()}
+        for each in held:
+            if places[each.name] != each.shard.local.data_ptr():
+                loader.want_equal(each)
+        loader.want_all(held, lambda each: each.name)
+        return [f"the model has no {name}" for name in expected - loader.used]
+
+    def _plan_state(self, stored: Stored, state: MutableMapping[str, Any]) -> list[str]:
+        entries, unused = self._entries, []
+        members = entries.members()
+        for path, optimizer in entries.optimizers.items():
+            if not any(path in each["optimizers"] for each in stored.documents):
+                self._complain(f"state[{path!r}] was not saved")
+                continue
+            restorer = optimizers.Restorer(path, optimizer, members, stored, self._complain)
+            unused += [f"{path} has no {name}" for name in restorer.unused]
+            self._commits.append(restorer.commit)
+        document = stored.documents[stored.own]
+        for path, entry in entries.others.items():
+            saved = document["objects" if entry.is_object else "values"]
+            if path not in saved:
+                self._complain(f"state[{path!r}] was not saved")
+            elif stored.has_same_ranks or not (entry.is_per_rank or path in document["per_rank"]):
+                value = stored.decode(saved[path], stored.own)
+                self._commits.append(functools.partial(entry.set, value))
+        for path, each in document["values"].items():
+            is_meant = stored.has_same_ranks or path not in document["per_rank"]
+            if is_meant and path not in entries.others and path.partition("/")[0] not in state:
+                value = stored.decode(each, stored.own)
+                self._commits.append(functools.partial(state.__setitem__, path, value))
+        saved = {*document["objects"], *document["optimizers"]}
+        saved |= {name.partition(":")[0] for name in stored.catalog if ":" in name}
+        if left := sorted(saved - {*entries.others, *entries.optimizers, *entries.models}):
+            self._notes.append(f"state lacks {', '.join(left)}, which the checkpoint has")
+        return unused
+
+
+def _adapter_in(name: str) -> str:
+    return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]

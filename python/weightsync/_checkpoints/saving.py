@@ -1,0 +1,185 @@
+"""What a publisher tells the core about its checkpoints, as binding/checkpoints.cc takes it."""
+
+import functools
+import hashlib
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from weightsync import _native
+from weightsync._adapters import Choice
+from weightsync._checkpoints.capture import Capturer
+from weightsync._checkpoints.holdings import Holdings
+from weightsync._checkpoints.options import Checkpoints, bytes_in, listed, local_folder
+from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.resume import RESUMED
+from weightsync._checkpoints.sidecars import Sidecars
+from weightsync._checkpoints.uploads import Uploads
+from weightsync._describe import Description, Model
+from weightsync._errors import CheckpointError, Error
+from weightsync._names import Naming
+from weightsync._tensors import PARAMETER
+from weightsync._walk import Walk
+
+Metrics = Mapping[str, Any]
+
+
+class _OfTrainable(Description):
+    def _new_walk(self) -> Walk:
+        walk = Walk({})
+        trainable = Holdings(self._model).trainable()
+        walk.entries = [(each.peft_name, each.shard, PARAMETER, ()) for each in trainable]
+        if not walk.entries:
+            raise CheckpointError("export='trainable' finds no parameter that requires a gradient")
+        return walk
+
+
+class Saving:
+    """Only rank 0's checkpoints count, and other ranks may have none."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints | None,
+        ranks: Ranks,
+        naming: Naming,
+        merges: bool,
+        copies: bool,
+    ) -> None:
+        self.checkpoints = checkpoints
+        self.folder = os.fsencode(local_folder(checkpoints)) if checkpoints else b""
+        self.shard_bytes = bytes_in(checkpoints.shard_size) if checkpoints else 0
+        self.uploads: Uploads | None = None
+        self.checksums: Callable[[bytes, list[str]], dict[str, bytes]] | None = None
+        self._export_sidecars = Sidecars(checkpoints, naming)
+        self._export_naming = naming.twin()
+        self._export, places = ranks.ask_first(self._set_up)
+        if self._export == ("model" if merges else "adapter"):
+            self._export = "auto"
+        twins = _native.Twins(list(map(os.fsencode, places))) if places else None
+        self._capturer = Capturer(ranks, twins, copies)
+
+    def _set_up(self) -> tuple[str, list[str]]:
+        """Returns the kind of export, and where a base to share may be."""
+        given = self.checkpoints
+        if given is None:
+            return "auto", []
+        folder = local_folder(given)
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            # It is told now, as the save that fails may be hours into the run.
+            message = f"saving to {folder} will fail: {nearest} is not a folder that can be written"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        self._name_of(1, 1, _Any())
+        if given.upload or given.mlflow:
+            self.uploads = Uploads(given, folder)
+        if given.checksums:
+            self.checksums = functools.partial(_checksums, listed(given.checksums))
+        share = _native.is_in_memory(os.fsencode(nearest)) if given.share is None else given.share
+        places = [] if share is False else [folder]
+        if not isinstance(share, bool):
+            places.insert(0, local_folder(share))
+        return given.export, list(map(str, places))
+
+    def resumed(self) -> tuple[Any, ...] | None:
+        choice = RESUMED.get(Path(os.path.realpath(os.fsdecode(self.folder))))
+        if choice is None:
+            return None
+        return *(choice.record[key] for key in ("run", "step", "epoch")), set(choice.passed_over)
+
+    def release(self) -> None:
+        self._capturer.release()
+
+    def occasion(
+        self,
+        model: Model,
+        adapter: Choice,
+        step: int,
+        state: Mapping[str, Any] | None,
+        metrics: Metrics | None,
+        epoch: float | None,
+        name: str | None = None,
+    ) -> tuple[Any, ...]:
+        description: Description | None = None
+        if self._export == "trainable":
+            description = _OfTrainable(model, None, Naming((), (), ()))
+        elif self._export in ("model", "adapter"):
+            description = Description(model, adapter, self._export_naming, self._export == "model")
+        if epoch is not None and not 0 <= (epoch := _number("epoch", epoch)) < 2**53:
+            raise Error(f"epoch must be a number from 0, not {epoch!r}")
+        return (
+            epoch,
+            self._export != "none",
+            description,
+            description and functools.partial(self._export_sidecars, description),
+            functools.partial(self._label, step, metrics or {}, epoch, name),
+            None if state is None else functools.partial(self._capturer, model, state),
+        )
+
+    def _label(
+        self, step: int, metrics: Metrics, epoch: float | None, name: str | None
+    ) -> tuple[str, bool, dict[str, float]]:
+        assert self.checkpoints is not None
+        if not isinstance(metrics, Mapping) or not all(type(key) is str for key in metrics):
+            raise CheckpointError("metrics must be a dict of numbers, by their names")
+        numbers = {key: _number(key, value) for key, value in metrics.items()}
+        if numbers and (self.checkpoints.metric or next(iter(numbers))) not in numbers:
+            message = (
+                f"step {step} has no metric {self.checkpoints.metric!r}, so keep_best skips it"
+            )
+            warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=1)
+        if self.uploads:
+            self.uploads.prepare()
+        own = self._name_of(step, epoch, numbers) if name is None else str(name)
+        _native.require_checkpoint_name(own)
+        return own, name is not None, {k: v for k, v in numbers.items() if math.isfinite(v)}
+
+    def _name_of(self, step: int, epoch: float | None, metrics: dict[str, float]) -> str:
+        assert self.checkpoints is not None
+        fields = type(metrics)(metrics, step=step)
+        if epoch is not None:
+            fields["epoch"] = int(epoch) if epoch == int(epoch) else epoch
+        template = self.checkpoints.name
+        try:
+            name = template.format_map(fields)
+        except KeyError as error:
+            raise CheckpointError(
+                f"the name {template!r} needs {error}, which was not given"
+            ) from None
+        except (ValueError, LookupError, AttributeError, TypeError) as error:
+            raise CheckpointError(f"{template!r} is no template for a name: {error}") from None
+        _native.require_checkpoint_name(name)
+        return name
+
+
+class _Any(dict[str, float]):
+    """Metrics for trying a template out."""
+
+    def __missing__(self, key: str) -> float:
+        return 1.0
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, str | bytes):
+        try:
+            return float(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            pass
+    raise CheckpointError(f"{name} must be a number, not {value!r}")
+
+
+def _checksums(kinds: Sequence[str], draft: bytes, names: list[str]) -> dict[str, bytes]:
+    lines = dict.fromkeys(kinds, "")
+    for name in names:
+        hashes = {kind: hashlib.new(kind, usedforsecurity=False) for kind in lines}
+        with Path(os.fsdecode(draft), name).open("rb") as file:
+            while block := file.read(4 << 20):
+                for each in hashes.values():
+                    each.update(block)
+        shown = name.replace("\\", "\\\\").replace("\n", "\\n")
+        mark = "" if shown == name else "\\"  # as coreutils has it
+        for kind, each in hashes.items():
+            lines[kind] += f"{mark}{each.hexdigest()}  {shown}\n"
+    return {f"{kind.upper()}SUMS": text.encode() for kind, text in lines.items()}

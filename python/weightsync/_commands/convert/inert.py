@@ -1,0 +1,43 @@
+"""Reads a pickle, and imports and calls nothing that it names."""
+
+import io
+import pickle
+from typing import Any
+
+
+class Inert:
+    """What a pickle would have made: the name of its class or function, and what that was given."""
+
+    name = ""
+    arguments: tuple[Any, ...]
+    state: Any = None
+    entries: dict[Any, Any]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "Inert":
+        made = super().__new__(cls)
+        made.arguments, made.entries = arguments, {}
+        return made
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def __call__(self, *arguments: Any) -> "Inert":
+        return Inert(*arguments)
+
+    def extend(self, items: Any) -> None:
+        """Nothing that is needed lies in a list's subclass."""
+
+
+class _Reader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return type("Named", (Inert,), {"name": f"{module}.{name}"})
+
+    def persistent_load(self, key: Any) -> Inert:
+        return Inert(key)
+
+
+def unpickle(data: bytes) -> Any:
+    return _Reader(io.BytesIO(data), encoding="utf-8").load()

@@ -1,0 +1,51 @@
+"""Finds the model among a checkpoint's tensors, which may be an optimizer's too."""
+
+import collections
+import re
+from collections.abc import Collection
+
+from weightsync._commands.convert.archives import Lazy
+from weightsync._errors import CheckpointError
+
+_WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+_OF_OPTIMIZERS = re.compile(r"(^|\.)optim(izers?)?(_states?|_state_dict)?\.")
+_HOLDERS = ("state_dict.", "model_state_dict.", "app.model.", "state.model.", "model.", "module.")
+
+
+def unwrapped(tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+
+
+def under(key: str, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+    prefix = key and f"{key.rstrip('.')}."
+    found = {n.removeprefix(prefix): each for n, each in tensors.items() if n.startswith(prefix)}
+    if not found:
+        tops = sorted({name.partition(".")[0] for name in tensors})
+        raise CheckpointError(
+            f"it has no tensor under {key!r}. Its keys are {', '.join(tops[:20])}"
+        )
+    return found
+
+
+def key_for(names: Collection[str], tensors: Collection[str]) -> str:
+    """That under which the most of a model's names are."""
+    counts: collections.Counter[str] = collections.Counter()
+    for name in tensors:
+        starts = (0, *(dot.end() for dot in re.finditer(r"\.", name)))
+        counts.update(name[:start] for start in starts if name[start:] in names)
+    most = max(counts.values(), default=0)
+    best = sorted(key for key in counts if counts[key] == most)
+    if len(best) > 1:
+        keys = " and ".join(key[:-1] or "the top" for key in best[:2])
+        raise CheckpointError(f"it has such a model under both {keys}. Choose one with --key")
+    return best[0] if best else ""
+
+
+def key_without_a_config(tensors: Collection[str], is_nested: bool) -> str:
+    """In a plain state dict, `model.` is a part of the names."""
+    if not is_nested and not any(map(_OF_OPTIMIZERS.search, tensors)):
+        return ""
+    for holder in _HOLDERS:
+        if any(name.startswith(holder) for name in tensors):
+            return holder
+    raise CheckpointError("it holds more than a model. Say where that is with --key")

@@ -1,0 +1,39 @@
+"""`weightsync push BASE URL --adapter FOLDER`. With no adapter, the command is C++ alone."""
+
+import contextlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from weightsync import _native
+from weightsync._commands import convert
+from weightsync._commands.convert.spill import Spill
+
+
+def _step_of(adapter: Path) -> int:
+    if not (adapter / "weightsync.json").exists():
+        return 0
+    return int(json.loads(_native.list_checkpoints(os.fsencode(adapter))[0][1])["step"])
+
+
+def run(
+    folder: str,
+    urls: list[str],
+    adapter: str,
+    transport: str,
+    force: bool,
+    token: str | None,
+    timeout: float,
+) -> None:
+    with contextlib.closing(Spill(Path(tempfile.gettempdir()), "sending", force)) as spill:
+        with convert.errors_of(f"push {folder} with {adapter}"):
+            base, added = (convert.located(each, with_weights=True) for each in (folder, adapter))
+            model = convert.load(base, base, added, None, spill)
+            step = _step_of(added)
+        options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
+        with convert.tool_for(spill, model, **options) as publisher:
+            report = publisher.publish(step).wait()
+    for engine in report.engines:
+        sent = f"{engine.bytes_sent / 1e6:.1f} MB over {engine.transport}"
+        print(f"{engine.name} serves step {step} ({sent} in {report.seconds:.2f} s)")

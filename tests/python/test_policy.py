@@ -1,0 +1,229 @@
+"""When checkpoints are saved, what they are called, and which are kept."""
+
+import json
+import time
+
+import pytest
+import safetensors.torch
+import torch
+
+import outside
+import weightsync
+from runs import flip_a_bit, names_in
+from weightsync import CheckpointError, Checkpoints
+
+
+def train(checkpoints, steps, given=lambda step: {}, model=None, offset=0):
+    """The weights are the step, and the offset."""
+    model = model or {"w": torch.zeros(3)}
+    with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:
+        for step in steps:
+            model["w"].fill_(step + offset)
+            publisher.publish(step, **given(step))
+
+
+def with_state(step):
+    return {"state": {"at": step}}
+
+
+def listed(folder, *options):
+    done = outside.run("checkpoints", folder, "--json", *options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def steps_in(folder):
+    """A step with resume state counts as its negative."""
+    return [each["step"] * (-1 if each["resumable"] else 1) for each in listed(folder)]
+
+
+def weight_in(checkpoint):
+    return safetensors.torch.load_file(checkpoint / "model.safetensors")["w"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, []),
+        ({"every": 4}, [-4, -8]),
+        ({"every": 4, "first": True, "final": True}, [-1, -4, -8, -10]),
+        ({"every": 5, "final": True}, [-5, -10]),
+        ({"every_epochs": 2}, [-6]),
+        ({"every": 2, "state_every": 4}, [2, -4, 6, -8, 10]),
+        ({"every": 2, "state_every": 4, "final": True}, [2, -4, 6, -8, -10]),
+        ({"every": 1, "keep_last": 2, "keep_every": 4}, [-4, -8, -9, -10]),
+        ({"every": 1, "state_every": 7, "keep_last": 1}, [-7, 10]),
+        ({"every": 1, "keep_best": 2, "metric": "loss"}, [-4, -5, -10]),
+        ({"every": 1, "keep_best": 1, "metric": "loss", "higher_is_better": True}, [-10]),
+    ],
+)
+def test_the_policy_picks_the_steps(tmp_path, options, steps):
+    def given(step):
+        loss = abs(step - 4.2) if step > 1 else float("nan")
+        return with_state(step) | {"epoch": step / 3, "metrics": {"loss": loss}}
+
+    train(Checkpoints(tmp_path, **options), range(1, 11), given)
+    assert steps_in(tmp_path) == steps
+    assert not steps or weight_in(tmp_path / "latest") == abs(steps[-1])
+
+
+def test_save_overrides_the_policy_and_minutes_count_from_the_last_save(publish_to, tmp_path):
+    train(
+        Checkpoints(tmp_path / "a", every=2),
+        range(1, 5),
+        lambda n: {"save": {1: True, 2: False}.get(n)},
+    )
+    assert steps_in(tmp_path / "a") == [1, 4]
+    publisher = publish_to(
+        {"w": torch.ones(1)}, checkpoints=Checkpoints(tmp_path, every_minutes=0.001)
+    )
+    assert publisher.publish(1).wait().checkpoint is None
+    time.sleep(0.07)
+    assert publisher.publish(2).wait().checkpoint == tmp_path / "step-2"
+
+
+def test_a_model_that_changed_after_its_last_step_is_not_saved_as_that_step(tmp_path):
+    model = {"w": torch.zeros(3)}
+    publisher = weightsync.Publisher(model, checkpoints=Checkpoints(tmp_path, every=1, final=True))
+    publisher.publish(5, state={})
+    model["w"] += 1
+    with pytest.warns(RuntimeWarning, match="changed since step 5"):
+        publisher.close()
+    assert (weight_in(tmp_path / "step-5"), weight_in(tmp_path / "final")) == (0, 1)
+    with pytest.warns(RuntimeWarning, match="passing over final"):
+        assert weightsync.resume(tmp_path, model) == 5
+
+
+def test_names_follow_the_template_and_one_that_is_given_is_never_pruned(tmp_path):
+    checkpoints = Checkpoints(
+        tmp_path, name="é {epoch}-{step:03}-{loss:.1f}", keep_last=1, latest=False
+    )
+    with weightsync.Publisher({"w": torch.ones(1)}, checkpoints=checkpoints) as publisher:
+        publisher.save(1, name="warm")
+        for step in (2, 3):
+            publisher.save(step, epoch=1, metrics={"loss": 0.25 * step})
+        with pytest.raises(CheckpointError, match="needs 'epoch'"):
+            publisher.save(4).wait()
+        for name in ("../up", ".hidden", "latest", "", "a" * 181):
+            with pytest.raises(CheckpointError, match="cannot be named"):
+                publisher.save(4, name=name).wait()
+    assert names_in(tmp_path) == ["warm", "é 1-003-0.8"]
+
+
+def test_saving_a_step_again_adds_metrics_or_state_and_changes_nothing_else(publish_to, tmp_path):
+    publisher = publish_to({"w": torch.ones(1)}, checkpoints=tmp_path)
+    publisher.save(1, metrics={"a": 1})
+    publisher.save(1, state={"at": 1}).wait()
+    torch.rand(1)
+    publisher.save(1, state={"at": 1}, metrics={"b": 2})
+    publisher.save(1).wait()
+    with pytest.raises(CheckpointError, match="already exists, and it holds other resume state"):
+        publisher.save(1, state={"at": 2}).wait()
+    saved = weightsync.peek(tmp_path)
+    assert (saved.state, saved.metrics) == ({"at": 1}, {"a": 1, "b": 2})
+
+
+def test_it_starts_afresh_in_another_runs_folder_only_if_told_to(publish_to, tmp_path):
+    train(Checkpoints(tmp_path, every=2), range(1, 7), with_state)
+    with pytest.raises(CheckpointError, match="holds another run, up to step 6"):
+        train(Checkpoints(tmp_path, every=100), [1])
+    with pytest.raises(CheckpointError, match="holds another run"):
+        train(tmp_path, [1, 7], lambda step: {"save": step == 7})
+    train(
+        Checkpoints(tmp_path, every=1, keep_last=2, overwrite=True),
+        [1, 2, 3],
+        with_state,
+        offset=50,
+    )
+    assert [weight_in(tmp_path / f"step-{n}") for n in (2, 3, 4, 6)] == [52, 53, 4, 6]
+    assert weightsync.peek(tmp_path).step == 3
+
+
+def test_a_resumed_run_prunes_its_own_and_sets_aside_what_it_passed_over(tmp_path):
+    checkpoints = Checkpoints(tmp_path, every=1, state_every=2, first=True, keep_last=3)
+    train(checkpoints, [1, 2, 3], with_state)
+    model = {"w": torch.zeros(3)}
+    with pytest.warns(RuntimeWarning, match="step-3, which has no resume state"):
+        assert weightsync.resume(checkpoints, model) == 2
+    train(checkpoints, [2, 3, 4], with_state, model, offset=50)
+    assert names_in(tmp_path) == ["latest", "step-2", "step-3", "step-3.set-aside", "step-4"]
+    assert [weight_in(tmp_path / name) for name in names_in(tmp_path)] == [54, 2, 53, 3, 54]
+
+
+def test_a_run_that_went_back_resumes_on_its_new_branch(tmp_path):
+    train(Checkpoints(tmp_path, every=10), [10, 20], with_state)
+    weightsync.resume(tmp_path, {"w": torch.zeros(3)}, name="step-10")
+    with pytest.raises(CheckpointError, match="step-20 already exists"):
+        train(Checkpoints(tmp_path, every=5), [15, 20], with_state, offset=50)
+    assert weightsync.peek(tmp_path).step == 15
+
+
+def test_it_never_deletes_what_it_did_not_write(tmp_path):
+    (tmp_path / "step-0").mkdir()
+    (tmp_path / "step-0" / "notes").write_text("mine")
+    (tmp_path / "latest").write_text("mine")
+    with weightsync.Publisher(
+        {"w": torch.ones(1)}, checkpoints=Checkpoints(tmp_path, keep_last=1)
+    ) as publisher:
+        with pytest.raises(CheckpointError, match="step-0 already exists"):
+            publisher.save(0).wait()
+        (publisher.save(1, state={}).wait().checkpoint / "resume" / "notes").write_text("mine")
+        publisher.save(2, state={})
+    files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    mine = {name for name in files if not name.startswith("step-2/")}
+    assert mine == {"latest", "step-0/notes", "step-1/resume/notes"}
+    assert steps_in(tmp_path) == [-2]
+
+
+def test_a_folder_has_one_writer_at_a_time(publish_to, tmp_path):
+    first, second = (publish_to({"w": torch.ones(1)}, checkpoints=tmp_path) for _ in range(2))
+    first.save(1).wait()
+    with pytest.raises(CheckpointError, match="another writer"):
+        second.save(2).wait()
+    assert (
+        "another writer" in outside.run("checkpoints", tmp_path, "--prune", "--keep-last=1").stderr
+    )
+    first.close()
+    assert second.save(2).wait().checkpoint.exists()
+
+
+def test_the_command_lists_prunes_and_copies_and_spares_the_last_good_one(tmp_path):
+    run, disk = tmp_path / "run", tmp_path / "disk"
+    train(Checkpoints(run, every=1), range(1, 6), lambda n: with_state(n) | {"metrics": {"x": n}})
+    flip_a_bit(run / "step-5" / "model.safetensors")
+    done = outside.run("checkpoints", run, "--verify")
+    lines = done.stdout.splitlines()
+    assert (done.returncode, len(lines)) == (1, 5)
+    assert lines[3].endswith("model, resume state  x=4  intact") and "damaged: model" in lines[4]
+    assert outside.run("checkpoints", run, "--prune").returncode == 1
+    assert outside.run("checkpoints", run, "--prune", "--keep-best=1", "--metric=y").returncode == 1
+    rule = "--prune", "--keep-best=1", "--metric=x"
+    assert outside.run("checkpoints", run, *rule, "--dry-run").stdout.count("would delete") == 2
+    assert len(steps_in(run)) == 5
+    assert [each["step"] for each in listed(run, *rule)] == [1, 4, 5]
+    for _ in range(2):
+        assert outside.run("checkpoints", run, "--copy-to", disk).stdout == f"{disk / 'step-4'}\n"
+    assert (weightsync.peek(disk).state, weight_in(disk / "latest")) == ({"at": 4}, 4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"every": 0},
+        {"keep_last": True},
+        {"every_minutes": float("nan")},
+        {"keep_best": 1},
+        {"export": "merged"},
+        {"shard_size": "5 parsecs"},
+        {"checksums": "crc"},
+        {"final": "yes"},
+        {"name": "{step"},
+        {"name": "a/{step}"},
+        {"upload": "nowhere://b"},
+        {"upload": "hf://owner"},
+    ],
+    ids=str,
+)
+def test_an_option_that_cannot_work_is_refused_at_once(tmp_path, options):
+    with pytest.raises(weightsync.Error, match=f"(?i){next(iter(options))}|Hub URL"):
+        weightsync.Publisher({"w": torch.ones(1)}, checkpoints=Checkpoints(tmp_path, **options))

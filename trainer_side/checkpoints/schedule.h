@@ -1,0 +1,50 @@
+// When a checkpoint is due. It has no clock and no files of its own.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace weightsync::trainer_side {
+
+/// A zero is never, except for `state_steps`, where it is always.
+struct Cadence {
+  int64_t steps = 0;
+  int64_t epochs = 0;
+  double minutes = 0;
+  bool first = false;
+  bool final = false;
+  int64_t state_steps = 0;
+
+  bool is_set() const { return steps > 0 || epochs > 0 || minutes > 0 || first || final; }
+};
+
+struct Moment {
+  int64_t step = 0;
+  std::optional<double> epoch;  // how many are done
+  double minutes = 0;           // on any clock
+};
+
+/// "Every N" is due at each multiple of N, or at the first call past it.
+class Schedule {
+ public:
+  struct Due {
+    bool checkpoint = false;
+    bool state = false;
+    bool operator==(const Due&) const = default;
+  };
+
+  /// `start` is the first call, or else where the run was resumed.
+  Schedule(const Cadence& cadence, const Moment& start, bool is_resumed);
+
+  /// `save` overrides whether a checkpoint is due.
+  Due at(const Moment& now, std::optional<bool> save, bool has_state) const;
+  void note(const Moment& now, const Due& done);
+
+ private:
+  Cadence cadence_;
+  bool is_first_;
+  Moment last_;  // its minutes are those of the last checkpoint
+  int64_t last_state_;
+};
+
+}  // namespace weightsync::trainer_side
