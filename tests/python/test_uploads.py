@@ -3,14 +3,13 @@
 import base64
 import http.server
 import json
+import random
 import threading
 
 import fsspec
-import huggingface_hub
 import mlflow
 import pytest
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
 import models
 import outside
@@ -21,29 +20,12 @@ from weightsync._checkpoints import uploads
 
 
 @pytest.fixture
-def link(monkeypatch):
-    """flaky:// is the local file system, behind a link that can fail or hang."""
-
-    class Flaky(LocalFileSystem):
-        protocol, cachable = ("flaky",), False
-        failures, sent, is_open = 0, [], threading.Event()
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return path.removeprefix("flaky://")
-
-        def put_file(self, source, target, **options):
-            assert self.is_open.wait(60)
-            if Flaky.failures and len(self.sent) % 3 == 2:
-                Flaky.failures -= 1
-                raise ConnectionResetError("the link broke")
-            self.sent.append(target)
-            super().put_file(source, target, **options)
-
-    Flaky.is_open.set()
-    fsspec.register_implementation("flaky", Flaky, clobber=True)
+def link(monkeypatch, tmp_path):
+    """The folder that steers flaky://."""
+    fsspec.register_implementation("flaky", "flaky_link.Flaky", clobber=True)
+    monkeypatch.setitem(fsspec.config.conf, "flaky", {"steering": str(tmp_path)})
     monkeypatch.setattr(uploads, "PAUSES", (0, 0))
-    return Flaky
+    return tmp_path
 
 
 def publisher_for(tmp_path, folder="run", **options):
@@ -54,29 +36,29 @@ def publisher_for(tmp_path, folder="run", **options):
 
 
 def test_it_tries_again_and_sends_the_completion_mark_last(link, tmp_path):
-    link.failures = 2
+    (link / "failures").write_text("xx")
+    before = random.getstate()
     with publisher_for(tmp_path) as publisher:
         publisher.save(1, state={})
-    assert [name.endswith("weightsync.json") for name in link.sent].index(True) == len(
-        link.sent
-    ) - 1
-    assert link.failures == 0
+    sent = (link / "sent").read_text().split()
+    assert sent.index("weightsync.json") == len(sent) - 1
+    assert ((link / "failures").read_text(), random.getstate()) == ("", before)
     assert weightsync.resume(tmp_path / "far", models.llama()) == 1
 
 
 def test_a_slow_upload_holds_up_no_save_and_its_checkpoint_is_not_pruned(link, tmp_path):
-    link.is_open.clear()
+    (link / "hangs").touch()
     with publisher_for(tmp_path) as publisher:
         for step in (1, 2, 3):
             publisher.save(step).wait()
         assert len(list(tmp_path.glob("run/step-*"))) == 3
-        link.is_open.set()
+        (link / "hangs").unlink()
     assert names_in(tmp_path / "run") == ["latest", "step-3"]
     assert outside.run("checkpoints", tmp_path / "far", "--verify").stdout.count("intact") == 3
 
 
 def test_a_failed_upload_is_raised_and_made_up_for_behind_the_next(link, tmp_path):
-    link.failures = 3
+    (link / "failures").write_text("xxx")
     with publisher_for(tmp_path) as publisher:
         publisher.save(1).wait()
         with pytest.raises(weightsync.CheckpointError, match=r"cannot upload .*the link broke"):
@@ -115,9 +97,7 @@ def test_the_hub_gets_one_commit_in_a_private_repository(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), StandInForTheHub) as hub:
         hub.calls = []
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setattr(
-            huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{hub.server_port}"
-        )
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         monkeypatch.setenv("HF_TOKEN", "unused")
         monkeypatch.setattr(uploads, "PAUSES", ())
         with publisher_for(tmp_path, upload="hf://me/model/runs") as publisher:

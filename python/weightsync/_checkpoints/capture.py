@@ -94,7 +94,7 @@ class Capturer:
     def _files(self, document: dict[str, Any], pieces: dict[str, list[Piece]]) -> tuple[Any, ...]:
         rank = self._ranks.rank
         everything = [piece for each in pieces.values() for piece in each]
-        document["places"] = {name: place for name, place, _ in everything if not place.is_whole}
+        document["places"] = {n: place for n, place, t in everything if place != whole(t.shape)}
         random = Encoder()(generators.of_this_process(), "the random state")
         files: list[Any] = [
             (f"rank-{rank}.json", json.dumps(document).encode()),

@@ -154,7 +154,8 @@ class Holdings:
             if is_fsdp2:
                 module.reshard()
             handle = module._handle if kind is Kind.FSDP1 else None
-            if handle and handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+            has_run = handle and hasattr(handle.flat_param, "_full_param_padded")
+            if handle and has_run and not handle.needs_unshard():
                 handle.reshard(True)
                 handle.post_reshard()
 
