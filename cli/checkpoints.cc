@@ -126,24 +126,26 @@ void copy(const Listed& source, Keeper& keeper, Disk& disk) {
 }
 
 int copy_newest(const std::vector<Listed>& all, const CheckpointsArguments& arguments) {
+  Disk disk;
+  std::optional<Keeper> keeper;
   for (auto each = all.rbegin(); each != all.rend(); ++each) {
+    if (keeper && !(each->record && each->record->can_resume())) continue;
     const std::string damage =
         each->record ? vital_damage_in(each->path, *each->record) : each->fault;
     if (!damage.empty()) {
       std::cerr << printable(cat("weightsync: passing over ", each->name, ": ", damage)) << '\n';
       continue;
     }
-    Disk disk;
-    Keeper keeper(arguments.copy_to, disk);
-    keeper.recover();
-    copy(*each, keeper, disk);
-    std::vector<Listed> there = list_checkpoints(keeper.folder());
-    std::erase_if(there, [](const Listed& listed) { return !listed.record; });
-    keeper.point_latest_to(there.back().name);
-    std::cout << printable((keeper.folder() / each->name).string()) << '\n';
-    return 0;
+    if (!keeper) keeper.emplace(arguments.copy_to, disk).recover();
+    copy(*each, *keeper, disk);
+    std::cout << printable((keeper->folder() / each->name).string()) << '\n';
+    if (each->record->can_resume()) break;
   }
-  throw Error(cat(arguments.folder, " holds no intact checkpoint"));
+  if (!keeper) throw Error(cat(arguments.folder, " holds no intact checkpoint"));
+  std::vector<Listed> there = list_checkpoints(keeper->folder());
+  std::erase_if(there, [](const Listed& listed) { return !listed.record; });
+  keeper->point_latest_to(there.back().name);
+  return 0;
 }
 
 }  // namespace

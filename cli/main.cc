@@ -59,7 +59,9 @@ CLI::App* add_checkpoints(CLI::App& app, CheckpointsArguments& given) {
   add_count("--keep-best", given.retention.best, "So many with the lowest metric")->needs(metric);
   command->add_flag("--higher-is-better", given.retention.higher_is_better, "Of the metric")
       ->needs(metric);
-  command->add_option("--copy-to", given.copy_to, "Copy the newest intact one into this folder")
+  command
+      ->add_option("--copy-to", given.copy_to,
+                   "Copy the newest, and the newest that resumes, into this folder")
       ->excludes(prune);
   return command;
 }

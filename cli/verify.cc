@@ -18,7 +18,19 @@ struct Weights {
   std::optional<LoadRules> rules;  // of an engine
   std::optional<int64_t> step;     // if there are digests to check against
   std::vector<std::string> damage;
+  std::string unit = "tensors";
 };
+
+// With no export, two checkpoints are equal only if the same ranks saved the same tensors.
+Weights with_files_as_tensors(Weights weights, const Record& record) {
+  for (const auto& [name, stamp] : record.files) {
+    if (stamp.tensors.empty()) continue;
+    weights.tensors.push_back({{name}, {stamp.bytes}, DType::kU8});
+    weights.digests.push_back(stamp.tensors);
+  }
+  weights.unit = "files of tensors";
+  return weights;
+}
 
 Weights hash_folder(const std::string& path) {
   Weights weights{path};
@@ -29,6 +41,7 @@ Weights hash_folder(const std::string& path) {
     weights.step = record.step;
     for (const Damage& damage : damage_in(path, record, {.with_exported_tensors = false}))
       weights.damage.push_back(damage.text);
+    if (record.exported == "none") return with_files_as_tensors(std::move(weights), record);
   }
   try {
     const CheckpointFolder folder(path);
@@ -114,7 +127,8 @@ int verify(const std::vector<std::string>& subjects, const Access& access) {
   bool well = true;
   for (const std::string& subject : subjects) {
     const Weights& weights = all.emplace_back(hash(subject, access));
-    print(cat(weights.name, ": ", verdict(weights), " (", weights.tensors.size(), " tensors)"),
+    print(cat(weights.name, ": ", verdict(weights), " (", weights.tensors.size(), " ", weights.unit,
+              ")"),
           weights.damage);
     well = well && weights.damage.empty();
   }

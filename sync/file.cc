@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include <algorithm>
@@ -19,9 +20,27 @@ File::File(Path path, Mode mode) : path_(std::move(path)) {
     throw system_failure(mode == kCreate ? "cannot create " : "cannot open ", path_.string());
 }
 
+int64_t File::size() const {
+  struct stat status{};
+  if (fstat(fd_.get(), &status) != 0) throw system_failure("cannot read ", path_.string());
+  if (!S_ISREG(status.st_mode)) throw Error(cat(path_.string(), " is not a file"));
+  return status.st_size;
+}
+
 std::shared_ptr<Mapping> File::map() const {
-  if (!std::filesystem::is_regular_file(path_)) throw Error(cat(path_.string(), " is not a file"));
+  size();
   return Mapping::copy_on_write(fd_);
+}
+
+void File::read(std::span<std::byte> into, int64_t offset) const {
+  while (!into.empty()) {
+    const ssize_t count = pread(fd_.get(), into.data(), into.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw system_failure("cannot read ", path_.string());
+    if (count == 0) throw Error(cat(path_.string(), " is cut short"));
+    into = into.subspan(count);
+    offset += count;
+  }
 }
 
 void File::write(std::span<const std::byte> bytes, int64_t offset) {
@@ -42,11 +61,13 @@ void File::sync() {
 }
 
 std::string read_text(const Path& path, size_t limit) {
-  const auto mapping = File(path, File::kRead).map();
-  const auto size = static_cast<size_t>(mapping->size());
+  const File file(path, File::kRead);
+  const auto size = static_cast<size_t>(file.size());
   if (size > limit)
     throw Error(cat(path.string(), " is larger than the limit of ", limit, " bytes"));
-  return {reinterpret_cast<const char*>(mapping->data()), size};
+  std::string text(size, ' ');
+  file.read(std::as_writable_bytes(std::span(text)), 0);
+  return text;
 }
 
 bool is_in_memory(const Path& path) {

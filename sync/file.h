@@ -18,8 +18,11 @@ class File {
   File(Path path, Mode mode);
 
   const Path& path() const { return path_; }
-  /// Of a regular file.
+  /// These two are of a regular file.
+  int64_t size() const;
   std::shared_ptr<Mapping> map() const;
+  /// Unlike a mapping's, a failure of this does not end the process.
+  void read(std::span<std::byte> into, int64_t offset) const;
   void write(std::span<const std::byte> bytes, int64_t offset);
   /// Makes a file's bytes, or a folder's entries, survive a power cut.
   void sync();

@@ -6,24 +6,27 @@
 namespace weightsync {
 namespace {
 
-constexpr int64_t kWindow = 16 << 20;
+constexpr int64_t kWindow = 1 << 19;
 
-std::string tensors_digest_of(Mapping& file) {
+std::string digest_at(const File& file, const TensorInfo& info, int64_t offset) {
+  const int64_t size = size_of(info.dtype);
+  std::vector<std::byte> window(std::min(kWindow, info.bytes()));
+  DigestSum sum;
+  for (int64_t first = 0; first < info.count(); first += kWindow / size) {
+    const int64_t count = std::min(kWindow / size, info.count() - first);
+    file.read(std::span(window).first(count * size), offset + first * size);
+    sum += cpu::digest(window.data(), info.dtype, first, count);
+  }
+  return info.digest(sum);
+}
+
+std::string tensors_digest_of(const File& file) {
+  const auto mapping = file.map();  // of which only the header is read, and that once more
   Manifest tensors;
   std::vector<std::string> digests;
-  int64_t forgotten = 0;
-  for (auto& [info, offset] : parse_safetensors({file.data(), static_cast<size_t>(file.size())})) {
-    const int64_t size = size_of(info.dtype);
-    DigestSum sum;
-    for (int64_t first = 0; first < info.count(); first += kWindow / size) {
-      const int64_t at = offset + first * size;
-      sum += cpu::digest(file.data() + at, info.dtype, first,
-                         std::min(kWindow / size, info.count() - first));
-      if (at - forgotten < kWindow) continue;
-      file.forget_writes();  // and the pages that were read
-      forgotten = at;
-    }
-    digests.push_back(info.digest(sum));
+  for (auto& [info, offset] :
+       parse_safetensors({mapping->data(), static_cast<size_t>(mapping->size())})) {
+    digests.push_back(digest_at(file, info, offset));
     tensors.push_back(std::move(info));
   }
   return version_digest(tensors, digests);
@@ -48,17 +51,21 @@ Stamp stamp_of(std::string_view header, const Manifest& tensors,
 std::string change_in(const Path& file, const Stamp& saved, bool with_tensors) {
   try {
     if (!std::filesystem::exists(file)) return "is missing";
-    const auto mapping = File(file, File::kRead).map();
-    if (mapping->size() != saved.bytes) {
-      return cat(mapping->size() < saved.bytes ? "is cut short" : "has grown", ": it has ",
-                 mapping->size(), " bytes, and was saved with ", saved.bytes);
+    const File open(file, File::kRead);
+    if (open.size() != saved.bytes) {
+      return cat(open.size() < saved.bytes ? "is cut short" : "has grown", ": it has ", open.size(),
+                 " bytes, and was saved with ", saved.bytes);
     }
-    std::string_view bytes(reinterpret_cast<const char*>(mapping->data()), mapping->size());
-    const bool has_tensors = !saved.tensors.empty() && bytes.size() >= 8;
-    if (has_tensors) bytes = bytes.substr(0, 8 + scalar::read<uint64_t>(mapping->data(), 0));
+    const bool has_tensors = !saved.tensors.empty();
+    int64_t hashed = saved.bytes;
+    if (has_tensors) {
+      uint64_t length = 0;
+      open.read(std::as_writable_bytes(std::span(&length, 1)), 0);
+      hashed = 8 + static_cast<int64_t>(std::min<uint64_t>(length, saved.bytes - 8));
+    }
     const bool is_same =
-        stamp_of(bytes).digest == saved.digest &&
-        (!has_tensors || !with_tensors || tensors_digest_of(*mapping) == saved.tensors);
+        digest_at(open, {{}, {hashed}, DType::kU8}, 0) == saved.digest &&
+        (!has_tensors || !with_tensors || tensors_digest_of(open) == saved.tensors);
     return is_same ? "" : "has changed since it was saved";
   } catch (const std::exception& error) {
     return cat("cannot be read: ", error.what());

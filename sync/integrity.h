@@ -11,7 +11,6 @@ Stamp stamp_of(std::string_view header, const Manifest& tensors,
                const std::vector<std::string>& digests);
 
 /// Hashes the file anew. Returns how it differs, as in "is missing", or nothing if it does not.
-/// It keeps little of the file in this process's memory.
 std::string change_in(const Path& file, const Stamp& saved, bool with_tensors = true);
 
 struct Damage {

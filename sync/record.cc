@@ -28,7 +28,9 @@ Record record_from(Json json) {
                 .restarts = json.at("restarts"),
                 .time = json.at("time"),
                 .metrics = json.at("metrics"),
+                .name = json.at("name"),
                 .is_named = json.at("named"),
+                .is_past_step = json.at("past_step"),
                 .exported = json.at("export"),
                 .tensors = json.at("tensors").get<Manifest>(),
                 .files = json.at("files")};
@@ -73,7 +75,8 @@ Json Record::summary() const {
   return {{"step", step},       {"version_id", version_id},
           {"run", run},         {"restarts", restarts},
           {"time", time},       {"epoch", epoch ? Json(*epoch) : Json()},
-          {"metrics", metrics}, {"named", is_named},
+          {"metrics", metrics}, {"name", name},
+          {"named", is_named},  {"past_step", is_past_step},
           {"export", exported}};
 }
 

@@ -36,7 +36,9 @@ struct Record {
   int64_t time = 0;  // milliseconds since 1970
   std::optional<double> epoch;
   Metrics metrics;
+  std::string name;  // that it was saved under
   bool is_named = false;
+  bool is_past_step = false;  // the model has changed since, so no run resumes from it
   /// These three are of the exported weights: "model", "adapter", "trainable" or "none".
   std::string exported = "model";
   Manifest tensors;
@@ -48,7 +50,8 @@ struct Record {
   std::string text() const;
   /// All but the tensors and the files.
   Json summary() const;
-  bool can_resume() const { return files.contains(cat(kResumeFolder, "rank-0.json")); }
+  bool can_resume() const { return has_state() && !is_past_step; }
+  bool has_state() const { return files.contains(cat(kResumeFolder, "rank-0.json")); }
 };
 
 /// Whether it is a file's path that cannot leave its folder.

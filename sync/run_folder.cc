@@ -1,5 +1,7 @@
 #include "sync/run_folder.h"
 
+#include <set>
+
 #include "sync/safetensors.h"
 
 namespace weightsync {
@@ -72,10 +74,20 @@ std::vector<Listed> list_checkpoints(const Path& folder, const std::vector<Liste
         known != earlier.end() && known->record && known->written == time_of_record(entry);
     all.emplace_back(is_known ? *known : look_at(entry)).name = name;
   }
+  std::set<Path> targets;
+  std::error_code gone;
+  for (const Listed& each : all) {
+    if (fs::is_symlink(each.path)) targets.insert(fs::canonical(each.path, gone));
+  }
+  for (Listed& each : all) {
+    each.is_users = fs::is_symlink(each.path) || (each.record && each.record->name != each.name);
+    each.is_linked_to = !targets.empty() && targets.contains(fs::canonical(each.path, gone));
+  }
   std::ranges::stable_sort(all, {}, [](const Listed& each) {
     const auto& record = each.record;
-    return record ? std::array{record->restarts, record->step, record->time}
-                  : std::array<int64_t, 3>{INT64_MAX};
+    return record ? std::array<int64_t, 4>{record->restarts, record->step, record->time,
+                                           each.is_users ? 0 : 1}
+                  : std::array<int64_t, 4>{INT64_MAX};
   });
   return all;
 }

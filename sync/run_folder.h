@@ -17,6 +17,8 @@ struct Listed {
   std::optional<Record> record;  // with no tensors
   std::string fault;             // why there is no record
   bool has_newer_format = false;
+  bool is_users = false;                    // a link, a copy, or one that was renamed
+  bool is_linked_to = false;                // by such a link
   std::filesystem::file_time_type written;  // of the record
 };
 

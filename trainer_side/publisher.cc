@@ -120,7 +120,7 @@ bool Publisher::save_final(const Describe& describe, Occasion occasion) {
   if (is_same && is_saved) return true;
   if (!is_same) {
     if (occasion.exports) occasion.state = nullptr;
-    occasion.label = [] { return Label{"final", true}; };
+    occasion.label = [] { return Label{.name = "final", .is_named = true, .is_past_step = true}; };
   }
   save(describe, last_->step, occasion);
   return is_same;
@@ -274,15 +274,18 @@ std::shared_ptr<Update> Publisher::capture_and_start(const Call& call) {
   auto update = std::make_shared<Update>();
   const Roll roll = open_call(call);
   const Schedule::Due due = Saver::decide(roll.flags[kSaving]);
-  // A failed engine never cancels a save, so an earlier one is thrown once the save has begun.
-  const auto [earlier, of_a_save] = background_.settle(*group_, progress_in(roll.flags));
+  // A failed engine or upload never cancels a save, so an earlier one is thrown once the save has
+  // begun. Nor does anything cancel a call that only saves, which may be the run's last chance.
+  auto [earlier, of_a_save] = background_.settle(*group_, progress_in(roll.flags));
+  if (const auto failure = saver_.upload_failure(*group_, roll.flags[kSaving]))
+    earlier = joined(earlier, *failure);
   const bool saves = due.checkpoint;
-  if (earlier && (of_a_save || !saves)) throw Error(*earlier);
+  if (earlier && (!saves || (of_a_save && intent.call == Intent::kPublish))) throw Error(*earlier);
   const bool delivers = intent.call == Intent::kPublish && has_engines() && !earlier;
 
   const bool saves_model = saves && occasion.exports && !occasion.exported;
   Captures captures;
-  if (delivers || saves_model || !saves)
+  if (delivers || saves_model || !saves || options_.checkpoints.policy.cadence.final)
     captures = capture(roll, intent.step, delivers, saves_model);
   const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
   Last last{intent.step, due, update, {}, roll.layout_hash};

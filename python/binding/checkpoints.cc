@@ -48,12 +48,11 @@ class PythonUploads final : public Uploads {
   Shared uploads_;
 };
 
-// From None, or (run, step, epoch, the names that were passed over).
+// From None, or (run, step, epoch, whether it was the newest).
 std::optional<Resumed> to_resumed(nb::handle given) {
   if (given.is_none()) return std::nullopt;
   return Resumed{nb::cast<std::string>(given[0]), nb::cast<int64_t>(given[1]),
-                 nb::cast<std::optional<double>>(given[2]),
-                 nb::cast<std::set<std::string>>(given[3])};
+                 nb::cast<std::optional<double>>(given[2]), nb::cast<bool>(given[3])};
 }
 
 // From (name, bytes), or (name, infos, addresses, whether it refuses NaN, stamp or None).
@@ -78,6 +77,7 @@ std::string text_of(const Listed& listed) {
   json["name"] = listed.name;
   json["has_newer_format"] = listed.has_newer_format;
   json["can_resume"] = listed.record && listed.record->can_resume();
+  json["has_state"] = listed.record && listed.record->has_state();
   json["files"] = Json::array();
   for (const auto& [name, stamp] : listed.record ? listed.record->files : Stamps())
     json["files"].push_back(name);

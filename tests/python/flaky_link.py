@@ -20,12 +20,16 @@ class Flaky(LocalFileSystem):
 
     def put_file(self, source, target, **options):
         while (self._steering / "hangs").exists():
+            (self._steering / "has hung").touch()
             time.sleep(0.01)
         random.random()  # as S3's client does
         failures, self._count = self._steering / "failures", self._count + 1
         if self._count == 3 and failures.exists() and (left := failures.read_text()):
             failures.write_text(left[1:])
             raise ConnectionResetError("the link broke")
+        self.pipe_file(target, Path(source).read_bytes())
+
+    def pipe_file(self, path, value, **options):
         with (self._steering / "sent").open("a") as sent:
-            print(Path(target).name, file=sent)
-        super().put_file(source, target, **options)
+            print(Path(path).name, file=sent)
+        super().pipe_file(path, value, **options)

@@ -32,7 +32,7 @@ class Run:
             seed_with(100 * seed + rank)
         self.model, self.optimizer = model, optimizer(model)
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [1, 3], 0.5)
-        self.loader = StatefulDataLoader(range(100 + rank, 200), generator=torch.Generator())
+        self.loader = StatefulDataLoader(range(100 + rank, 200))
         self.state = {"optimizer": self.optimizer, "scheduler": self.scheduler, "seen": []}
         self.state["loader"] = weightsync.PerRank(self.loader)
         self._batches = None

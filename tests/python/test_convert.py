@@ -167,6 +167,25 @@ def test_a_state_dict_with_an_adapter_needs_its_config(convert, tmp_path):
     )
 
 
+def test_a_shifted_base_is_not_shifted_again_and_no_kernel_is_fetched(convert, tmp_path):
+    config = with_config(models.llama(), tmp_path / "config") / "config.json"
+    config.write_text(config.read_text().replace("{", '{"attn_implementation": "no/kernel",', 1))
+    model = models.with_lora(models.llama(), init_lora_weights="olora")
+    torch.save({"model": model.state_dict(), "epoch": 3}, tmp_path / "state.pt")
+    model.peft_config["default"].save_pretrained(tmp_path / "adapter")
+    out = convert(tmp_path / "state.pt", config=config, adapter=tmp_path / "adapter")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+    torch.testing.assert_close(models.loss_of(loaded, 0), models.loss_of(model, 0))
+
+
+def test_with_no_config_it_takes_the_model_out_of_its_holder(convert, tmp_path):
+    model = models.llama()
+    torch.save({"model": model.state_dict(), "opt": {"m": torch.ones(1)}}, tmp_path / "state.pt")
+    assert_same(
+        safetensors.torch.load_file(convert(tmp_path / "state.pt") / "model.safetensors"), model
+    )
+
+
 def test_what_cannot_be_converted_is_named_and_leaves_nothing(convert, tmp_path):
     model = models.llama()
     config, state = with_config(model, tmp_path / "config"), model.state_dict()

@@ -1,6 +1,9 @@
 """When checkpoints are saved, what they are called, and which are kept."""
 
 import json
+import shutil
+import subprocess
+import sys
 import time
 
 import pytest
@@ -49,8 +52,8 @@ def weight_in(checkpoint):
         ({"every": 4, "first": True, "final": True}, [-1, -4, -8, -10]),
         ({"every": 5, "final": True}, [-5, -10]),
         ({"every_epochs": 2}, [-6]),
-        ({"every": 2, "state_every": 4}, [2, -4, 6, -8, 10]),
-        ({"every": 2, "state_every": 4, "final": True}, [2, -4, 6, -8, -10]),
+        ({"every": 2, "state_every": 4}, [-2, -4, 6, -8, 10]),
+        ({"every": 2, "state_every": 4, "final": True}, [-2, -4, 6, -8, -10]),
         ({"every": 1, "keep_last": 2, "keep_every": 4}, [-4, -8, -9, -10]),
         ({"every": 1, "state_every": 7, "keep_last": 1}, [-7, 10]),
         ({"every": 1, "keep_best": 2, "metric": "loss"}, [-4, -5, -10]),
@@ -82,16 +85,20 @@ def test_save_overrides_the_policy_and_minutes_count_from_the_last_save(publish_
     assert publisher.publish(2).wait().checkpoint == tmp_path / "step-2"
 
 
-def test_a_model_that_changed_after_its_last_step_is_not_saved_as_that_step(tmp_path):
+@pytest.mark.parametrize("export", ["auto", "none"])
+def test_a_model_that_changed_after_its_last_step_is_not_saved_as_that_step(tmp_path, export):
     model = {"w": torch.zeros(3)}
-    publisher = weightsync.Publisher(model, checkpoints=Checkpoints(tmp_path, every=1, final=True))
+    checkpoints = Checkpoints(tmp_path, every=1, final=True, export=export)
+    publisher = weightsync.Publisher(model, checkpoints=checkpoints)
     publisher.publish(5, state={})
     model["w"] += 1
     with pytest.warns(RuntimeWarning, match="changed since step 5"):
         publisher.close()
-    assert (weight_in(tmp_path / "step-5"), weight_in(tmp_path / "final")) == (0, 1)
     with pytest.warns(RuntimeWarning, match="passing over final"):
-        assert weightsync.resume(tmp_path, model) == 5
+        assert (weightsync.resume(tmp_path, model), model["w"][0]) == (5, 0)
+    weightsync.resume(tmp_path, model, weights_only=True)
+    assert model["w"][0] == 1
+    assert "not equal" in outside.run("verify", tmp_path / "final", tmp_path / "step-5").stdout
 
 
 def test_names_follow_the_template_and_one_that_is_given_is_never_pruned(tmp_path):
@@ -139,15 +146,54 @@ def test_it_starts_afresh_in_another_runs_folder_only_if_told_to(publish_to, tmp
     assert weightsync.peek(tmp_path).step == 3
 
 
-def test_a_resumed_run_prunes_its_own_and_sets_aside_what_it_passed_over(tmp_path):
-    checkpoints = Checkpoints(tmp_path, every=1, state_every=2, first=True, keep_last=3)
-    train(checkpoints, [1, 2, 3], with_state)
+@pytest.mark.filterwarnings("ignore:weightsync. passing over")
+@pytest.mark.parametrize("keep_last", [None, 3])
+def test_steps_that_a_resumed_run_takes_again_give_way_however_often_it_dies(tmp_path, keep_last):
+    checkpoints = Checkpoints(tmp_path, every=2, state_every=10, keep_last=keep_last)
+    train(checkpoints, range(1, 8), with_state)
     model = {"w": torch.zeros(3)}
-    with pytest.warns(RuntimeWarning, match="step-3, which has no resume state"):
-        assert weightsync.resume(checkpoints, model) == 2
-    train(checkpoints, [2, 3, 4], with_state, model, offset=50)
-    assert names_in(tmp_path) == ["latest", "step-2", "step-3", "step-3.set-aside", "step-4"]
-    assert [weight_in(tmp_path / name) for name in names_in(tmp_path)] == [54, 2, 53, 3, 54]
+    assert weightsync.resume(checkpoints, model) == 2
+    with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:
+        publisher.save(3, state={})
+    assert weightsync.resume(checkpoints, model) == 3
+    train(checkpoints, range(3, 7), with_state, offset=50)
+    assert steps_in(tmp_path) == [*([] if keep_last else [-2]), -3, 4, 6]
+    assert weight_in(tmp_path / "step-6") == weight_in(tmp_path / "latest") == 56
+    assert keep_last or weight_in(tmp_path / "step-6.set-aside") == 6
+
+
+def test_a_run_that_starts_from_0_after_a_resume_is_another_run(tmp_path):
+    checkpoints = Checkpoints(tmp_path, every=5, keep_last=2)
+    train(checkpoints, [95, 100], with_state)
+    weightsync.resume(tmp_path, {"w": torch.zeros(3)})
+    with pytest.raises(CheckpointError, match="holds another run"):
+        train(checkpoints, [1, 5, 10], with_state)
+    assert steps_in(tmp_path) == [-95, -100]
+
+
+def test_a_checkpoint_that_the_user_has_copied_or_linked_to_is_never_pruned(publish_to, tmp_path):
+    publisher = publish_to({"w": torch.ones(1)}, checkpoints=Checkpoints(tmp_path, keep_last=1))
+    (tmp_path / "best").symlink_to(publisher.save(1).wait().checkpoint)
+    shutil.copytree(publisher.save(2).wait().checkpoint, tmp_path / "keep me")
+    publisher.save(3).wait()
+    assert [each["name"] for each in listed(tmp_path)] == ["best", "step-1", "keep me", "step-3"]
+
+
+def test_a_forked_child_does_not_keep_the_folder_locked(tmp_path):
+    script = """if True:
+        import os, sys, torch, weightsync
+        publisher = weightsync.Publisher({"w": torch.ones(1)}, checkpoints=sys.argv[1])
+        publisher.save(1).wait()
+        if os.fork():
+            os.kill(os.getpid(), 9)
+        sys.stdin.read()
+    """
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE
+    ) as trainer:
+        assert trainer.wait(120) == -9
+        train(Checkpoints(tmp_path, every=1), [2])
+    assert steps_in(tmp_path) == [1, 2]
 
 
 def test_a_run_that_went_back_resumes_on_its_new_branch(tmp_path):

@@ -11,11 +11,14 @@ import subprocess
 import sys
 import time
 
+import accelerate
 import bitsandbytes as bnb
 import hypothesis
+import lightning
 import numpy
 import pytest
 import torch
+import torchmetrics
 from hypothesis import strategies as st
 
 import architectures
@@ -180,7 +183,7 @@ HARM = {
 def test_verify_names_any_damaged_file_and_resume_passes_over_it(two_steps, harm):
     folder, weights = two_steps
     files = [path for path in (folder / "step-2").rglob("*") if path.is_file()]
-    assert len(files) == 11
+    assert len(files) == 12
     assert outside.run("verify", folder / "step-2").returncode == 0
     for path in files:
         whole = path.read_bytes()
@@ -321,6 +324,106 @@ def test_a_warm_start_reads_a_merged_export_into_any_model(publish_to, tmp_path,
     weightsync.resume(tmp_path, plain, weights_only=True)
     expected = copy.deepcopy(source).merge_and_unload().state_dict()
     torch.testing.assert_close(plain.state_dict(), expected)
+
+
+def test_a_warm_start_takes_trained_biases_and_checks_an_exports_config(publish_to, tmp_path):
+    def build(**changes):
+        return models.with_lora(models.llama(attention_bias=True), bias="all", **changes)
+
+    source = build()
+    models.perturb(source)
+    for name, state in [("state", {}), ("export", None)]:
+        checkpoints = weightsync.Checkpoints(tmp_path / name, export="adapter")
+        publish_to(source, checkpoints=checkpoints).save(1, state=state).wait()
+        weightsync.resume(checkpoints, model := build(), weights_only="adapter")
+        assert_same(model, source)
+        with pytest.raises(weightsync.Mismatch, match="lora_alpha is 32, and was saved as 7"):
+            weightsync.resume(checkpoints, build(lora_alpha=32), weights_only=True)
+    publish_to(models.llama(), checkpoints=tmp_path / "whole").save(1).wait()
+    with pytest.raises(weightsync.Mismatch, match="rms_norm_eps"):
+        weightsync.resume(tmp_path / "whole", models.llama(rms_norm_eps=0.1), weights_only=True)
+
+
+def test_a_model_from_the_meta_device_computes_what_was_saved_or_is_refused(tmp_path):
+    source = models.llama()
+    Run(source).save(tmp_path, 1)
+    with torch.device("meta"):
+        emptied, mapped = models.llama(), models.llama().requires_grad_(False)
+    emptied.to_empty(device="cpu")
+    with pytest.raises(weightsync.Mismatch, match="tie_weights"):
+        weightsync.resume(tmp_path, emptied)
+    emptied.tie_weights()
+    emptied.model.rotary_emb.inv_freq.fill_(7)
+    for model in (emptied, mapped):
+        weightsync.resume(tmp_path, model, mapped=model is mapped)
+        assert models.loss_of(model, 0) == models.loss_of(source, 0)
+
+
+class Counting(torch.nn.Linear):
+    calls = 0
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+
+class Delegating(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters)
+        super().__init__(self.inner.param_groups, {})
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def test_state_that_is_kept_in_an_objects_own_way_comes_back(publish_to, tmp_path):
+    def build():
+        model = torch.nn.Sequential(Counting(1, 1), torchmetrics.SumMetric())
+        model[1].persistent(True)
+        run = {"optimizer": Delegating(model.parameters())}
+        return model, {"run": run, "counts": collections.defaultdict(int)}
+
+    model, state = build()
+    model[0](torch.ones(1)).backward()
+    state["run"]["optimizer"].inner.step()
+    model[0].calls, state["run"]["best"], state["counts"]["a"] = 5, 0.3, 2
+    model[1].update(4)
+    publish_to(model, checkpoints=tmp_path).save(1, state=state).wait()
+    model, state = build()
+    weightsync.resume(tmp_path, model)
+    assert (model[0].calls, model[1].sum_value) == (5, 4)
+    weightsync.resume(tmp_path, model, state=state)
+    assert state["run"]["optimizer"].inner.state[model[0].bias]["step"] == 1
+    assert (state["run"]["best"], state["counts"]["a"], state["counts"]["b"]) == (0.3, 2, 0)
+
+
+@pytest.mark.parametrize("library", ["accelerate", "fabric"])
+def test_what_a_library_has_prepared_goes_on_bit_for_bit(tmp_path, library):
+    def start(seed):
+        run = Run(models.llama(seed), seed)
+        if library == "fabric":
+            run.model, run.optimizer = lightning.Fabric(accelerator="cpu").setup(
+                run.model, run.optimizer
+            )
+        else:
+            prepare = accelerate.Accelerator(cpu=True).prepare
+            run.model, run.optimizer, run.scheduler = prepare(
+                run.model, run.optimizer, run.scheduler
+            )
+        run.state |= {"optimizer": run.optimizer, "scheduler": run.scheduler}
+        return run
+
+    first = start(0)
+    first.train(2)
+    first.save(tmp_path, 2)
+    losses, second = first.train(3), start(1)
+    second.resume(tmp_path)
+    assert second.train(3) == losses
 
 
 def test_a_full_run_is_the_base_of_a_new_adapter(tmp_path):

@@ -138,12 +138,13 @@ def state_that_cannot_be_cut_anew_is_refused(folder):
     first = start("ddp", "full", 0, "adafactor")
     first.train(1)
     first.save(folder, 1)
-    with pytest.raises(weightsync.Mismatch, match="row_var of .* fits only the ranks"):
+    with pytest.raises(weightsync.Mismatch, match=r"row_var of .* fits only the ranks"):
         start("fsdp2", "full", 0, "adafactor").resume(folder)
 
 
 @case()
 def replicas_are_written_once_and_each_rank_keeps_its_own_buffers_and_values(folder):
+    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(50, 50), torch.nn.BatchNorm1d(50))
     model[1].running_mean.fill_(dist.get_rank())
     with weightsync.Publisher(model, checkpoints=folder) as publisher:
@@ -155,6 +156,33 @@ def replicas_are_written_once_and_each_rank_keeps_its_own_buffers_and_values(fol
     state = {"at": weightsync.PerRank(0)}
     weightsync.resume(folder, model, state=state)
     assert (state["at"].value - 100, model[1].running_mean[0]) == (dist.get_rank(),) * 2
+
+
+@case(("marked",), ("unmarked",))
+def what_only_looks_like_a_replica_stays_each_ranks_own(kind, folder):
+    def stage(seed):
+        torch.manual_seed(seed)
+        model, own = (
+            torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Linear(9, 9)) for _ in "ab"
+        )
+        optimizer = torch.optim.Adam(own.parameters())
+        own(torch.rand(9)).sum().backward()
+        optimizer.step()
+        mark = weightsync.PerRank if kind == "marked" else lambda value: value
+        tensors = model.state_dict() | {"moment": optimizer.state[own[1].weight]["exp_avg"]}
+        return (
+            model,
+            {"own": mark(own), "optimizer": mark(optimizer)},
+            tensors | own.state_dict(prefix="own"),
+        )
+
+    model, state, expected = stage(dist.get_rank())
+    checkpoints = weightsync.Checkpoints(folder, export="none")
+    with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:
+        publisher.save(1, state=state)
+    model, state, found = stage(9)
+    weightsync.resume(folder, model, state=state)
+    assert_same(found, expected)
 
 
 @case(*itertools.product(["fsdp1", "fsdp2"], ["adapter", "trainable"]))

@@ -33,14 +33,16 @@ def file_under(tensor):
             return Path(line.split(maxsplit=5)[-1])
 
 
-def in_4_bits(seed):
+def quantised(seed, **settings):
     model = models.llama(seed, hidden_size=64, intermediate_size=64)
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
-    options = {"state_dict": model.state_dict(), "quantization_config": nf4, "device_map": "cpu"}
+    bits = transformers.BitsAndBytesConfig(
+        **settings or {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}
+    )
+    options = {"state_dict": model.state_dict(), "quantization_config": bits, "device_map": "cpu"}
     return type(model).from_pretrained(None, config=model.config, **options).train()
 
 
-@pytest.mark.parametrize("build", [models.llama, in_4_bits])
+@pytest.mark.parametrize("build", [models.llama, quantised])
 def test_runs_hold_one_base_between_them_on_file_and_in_memory(memory, build):
     def start(name, seed):
         return Run(models.with_lora(build(seed), target_modules=[name]), seed)
@@ -61,11 +63,28 @@ def test_runs_hold_one_base_between_them_on_file_and_in_memory(memory, build):
     assert outside.run("verify", saved).returncode == 0
 
 
+def test_a_quantised_base_is_loaded_rightly_or_refused(memory):
+    for name, settings in [
+        ("8", {"load_in_8bit": True}),
+        ("4", {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
+    ]:
+        source, model = (models.with_lora(quantised(seed, **settings)) for seed in (0, 1))
+        Run(source).save(memory / name, 1)
+        weightsync.resume(memory / name, model, mapped=True)
+        assert models.loss_of(model, 0) == models.loss_of(source, 0)
+    with pytest.raises(weightsync.Mismatch, match=r"quantisation is .*fp4"):
+        weightsync.resume(memory / "4", models.with_lora(quantised(0, load_in_4bit=True)))
+
+
 def test_a_frozen_reference_is_opened_with_no_memory_of_its_own(publish_to, memory):
     model = models.oddities()
     saved = publish_to(model, checkpoints=memory).save(1).wait().checkpoint
     with torch.device("meta"):
         reference = models.Oddities().requires_grad_(False)
+    with pytest.raises(weightsync.CheckpointError, match="scratch is on the meta device"):
+        weightsync.resume(memory, reference, weights_only=True, mapped=True)
+    for layer in reference.layers:
+        layer.scratch = torch.zeros(2)
     with pytest.raises(weightsync.CheckpointError, match="meta device"):
         weightsync.resume(memory, reference, weights_only=True)
     weightsync.resume(memory, reference, weights_only=True, mapped=True)

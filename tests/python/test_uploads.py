@@ -31,7 +31,7 @@ def link(monkeypatch, tmp_path):
 def publisher_for(tmp_path, folder="run", **options):
     options = {"upload": f"flaky://{tmp_path}/far", "keep_last": 1} | options
     return weightsync.Publisher(
-        models.llama(), checkpoints=Checkpoints(tmp_path / folder, **options)
+        models.llama(len(folder)), checkpoints=Checkpoints(tmp_path / folder, **options)
     )
 
 
@@ -55,6 +55,27 @@ def test_a_slow_upload_holds_up_no_save_and_its_checkpoint_is_not_pruned(link, t
         (link / "hangs").unlink()
     assert names_in(tmp_path / "run") == ["latest", "step-3"]
     assert outside.run("checkpoints", tmp_path / "far", "--verify").stdout.count("intact") == 3
+
+
+def test_a_checkpoint_that_gains_state_on_its_way_arrives_whole(link, tmp_path):
+    (link / "hangs").touch()
+    with publisher_for(tmp_path) as publisher:
+        publisher.save(1)
+        outside.until((link / "has hung").exists)
+        publisher.save(1, state={}).wait()
+        (link / "hangs").unlink()
+    assert weightsync.peek(tmp_path / "far").step == 1
+
+
+def test_a_failed_upload_cancels_no_final_save(link, tmp_path):
+    (link / "failures").write_text("xxx")
+    publisher = publisher_for(tmp_path, final=True)
+    publisher.save(1)
+    publisher.publish(2)
+    outside.until(lambda: publisher._saving.uploads._failure)
+    with pytest.raises(weightsync.CheckpointError, match="cannot upload"):
+        publisher.close()
+    assert outside.run("checkpoints", tmp_path / "far", "--verify").stdout.count("intact") == 2
 
 
 def test_a_failed_upload_is_raised_and_made_up_for_behind_the_next(link, tmp_path):

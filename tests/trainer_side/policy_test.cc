@@ -31,9 +31,10 @@ TEST(Schedule, IsDueAtEachMultipleOrAtTheFirstCallPastIt) {
   EXPECT_EQ(saved({.steps = 1}, {1, 2}), (Steps{1, 2}));
   EXPECT_EQ(saved({.steps = 10}, {7, 14, 21, 28, 35}), (Steps{14, 21, 35}));
   EXPECT_EQ(saved({.epochs = 2}, {5, 10, 15, 20, 25, 41}), (Steps{20, 41}));
+  EXPECT_EQ(saved({.epochs = 1}, {10, 20}), (Steps{10, 20}));
   EXPECT_EQ(saved({.minutes = 3}, {1, 2, 3, 4, 5, 8, 9}), (Steps{4, 8}));
   EXPECT_EQ(saved({.steps = 2, .state_steps = 5}, {1, 2, 3, 4, 5, 6, 10}),
-            (Steps{2, 4, -5, 6, -10}));
+            (Steps{-2, 4, -5, 6, -10}));
 }
 
 TEST(Schedule, DoesNotSaveAgainWhereItResumed) {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <set>
@@ -21,8 +22,9 @@ bool is_there(const Path& path) {
   return fs::exists(fs::symlink_status(path));
 }
 
-// The system frees the lock when its process ends, however that happens.
-Fd lock(const Path& folder) {
+// The system frees the lock when its process ends, however that happens. It is held through a
+// mapping, as a forked child, such as a data loader's worker, would keep a descriptor open.
+std::shared_ptr<Mapping> lock(const Path& folder) {
   const Path path = folder / kLockFile;
   // A keeper that leaves removes the file, perhaps between our opening and our locking it.
   for (int attempt = 0; attempt < 10; ++attempt) {
@@ -30,13 +32,16 @@ Fd lock(const Path& folder) {
     if (!file) throw system_failure("cannot write in ", folder.string());
     if (flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
       if (errno == EWOULDBLOCK) break;
-      return file;  // of a file system that has no locks
+      return nullptr;  // on a file system that has no locks
     }
     struct stat held{};
     struct stat named{};
-    if (fstat(file.get(), &held) == 0 && stat(path.c_str(), &named) == 0 &&
-        held.st_ino == named.st_ino)
-      return file;
+    if (fstat(file.get(), &held) != 0 || stat(path.c_str(), &named) != 0 ||
+        held.st_ino != named.st_ino)
+      continue;
+    auto mapping = Mapping::copy_on_write(file);
+    madvise(mapping->data(), 1, MADV_DONTFORK);
+    return mapping;
   }
   throw Error(Error::kCheckpoint, cat("another writer is saving to ", folder.string(),
                                       ". End it, or save to another folder"));
@@ -59,11 +64,8 @@ Keeper::Keeper(const Path& folder, Disk& disk) : folder_(fs::absolute(folder)), 
   lock_ = lock(folder_);
 }
 
-// A forked child, such as a data loader's worker, has the descriptor too, but no say.
 Keeper::~Keeper() {
-  if (getpid() != owner_) return;
   unlink((folder_ / kLockFile).c_str());
-  flock(lock_.get(), LOCK_UN);
 }
 
 Path Keeper::hidden(const std::string& name, std::string_view suffix) const {

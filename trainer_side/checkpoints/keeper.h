@@ -40,8 +40,7 @@ class Keeper {
 
   Path folder_;
   Disk& disk_;
-  Fd lock_;
-  pid_t owner_ = getpid();
+  std::shared_ptr<Mapping> lock_;
 };
 
 }  // namespace weightsync::trainer_side

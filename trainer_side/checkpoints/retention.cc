@@ -18,13 +18,15 @@ std::vector<size_t> best_of(const std::vector<Listed>& all, const Retention& ret
 
 }  // namespace
 
-std::vector<Listed> surplus_of(const std::vector<Listed>& all, const Retention& retention,
+std::vector<Listed> surplus_of(std::vector<Listed> all, const Retention& retention,
                                const std::function<bool(const Listed&)>& is_intact) {
   if (retention.keeps_all()) return {};
+  std::erase_if(all, std::mem_fn(&Listed::is_users));
   std::vector<bool> kept(all.size());
   for (size_t i = 0; i < all.size(); ++i) {
     const Record& record = *all[i].record;
-    kept[i] = record.is_named || all.size() - i <= std::max<size_t>(retention.last, 1) ||
+    kept[i] = record.is_named || all[i].is_linked_to ||
+              all.size() - i <= std::max<size_t>(retention.last, 1) ||
               (retention.every > 0 && record.step % retention.every == 0);
   }
   for (const size_t i : best_of(all, retention)) kept[i] = true;

@@ -19,9 +19,9 @@ struct Retention {
 };
 
 /// `all` are in order, and have records. Never among the result: the newest, one that the user has
-/// named, the newest that is intact, and the newest that is intact and has resume state.
-/// `is_intact` is asked as seldom as can be.
-std::vector<Listed> surplus_of(const std::vector<Listed>& all, const Retention& retention,
+/// named, copied or linked to, the newest that is intact, and the newest that is intact and has
+/// resume state. `is_intact` is asked as seldom as can be.
+std::vector<Listed> surplus_of(std::vector<Listed> all, const Retention& retention,
                                const std::function<bool(const Listed&)>& is_intact);
 
 }  // namespace weightsync::trainer_side

@@ -7,6 +7,7 @@ constexpr uint64_t kDue = 1;
 constexpr uint64_t kStateDue = 2;
 constexpr uint64_t kHasState = 4;
 constexpr uint64_t kLacksState = 8;
+constexpr uint64_t kUploadFailed = 16;
 
 }  // namespace
 
@@ -28,14 +29,25 @@ uint64_t Saver::propose(const Intent& intent, std::optional<bool> save, const Oc
   }
   if (due.checkpoint && !occasion.exports && !has_state)
     throw Error(Error::kCheckpoint, "with no export, there is nothing to save without state=");
-  return (due.checkpoint ? kDue : 0) | (due.state ? kStateDue : 0) |
-         (has_state ? kHasState : kLacksState);
+  if (has_uploads() && !upload_failure_)
+    upload_failure_ = failure_of([&] { run_->policy().uploads->check(); });
+  return (upload_failure_ ? kUploadFailed : 0) | (due.checkpoint ? kDue : 0) |
+         (due.state ? kStateDue : 0) | (has_state ? kHasState : kLacksState);
 }
 
 Schedule::Due Saver::decide(uint64_t flags) {
   if ((flags & kHasState) != 0 && (flags & kLacksState) != 0)
     throw Error(Error::kCheckpoint, "some ranks gave state=, and others did not. Give it on all");
   return {(flags & kDue) != 0, (flags & kStateDue) != 0};
+}
+
+std::optional<Error> Saver::upload_failure(Group& group, uint64_t flags) {
+  if ((flags & kUploadFailed) == 0) return std::nullopt;
+  return failure_of([&] { group.agree([&] { throw_upload_failure(); }); });
+}
+
+void Saver::throw_upload_failure() {
+  if (const auto failure = std::exchange(upload_failure_, std::nullopt)) throw Error(*failure);
 }
 
 void Saver::note(int64_t step, const Occasion& occasion, const Schedule::Due& due) {
@@ -64,6 +76,7 @@ SharedForm Saver::form_of(const Model& model, const Encoding& encoding) {
 
 void Saver::close() {
   if (run_) run_->close();
+  throw_upload_failure();
 }
 
 }  // namespace weightsync::trainer_side

@@ -31,6 +31,8 @@ class Saver {
   /// This rank's say, as flags of which `decide` takes the union. Rank 0's may throw.
   uint64_t propose(const Intent& intent, std::optional<bool> save, const Occasion& occasion);
   static Schedule::Due decide(uint64_t flags);
+  /// Collective. One that no call has reported.
+  std::optional<Error> upload_failure(Group& group, uint64_t flags);
   /// Once the call's save has begun, or is known not to.
   void note(int64_t step, const Occasion& occasion, const Schedule::Due& due);
 
@@ -46,6 +48,9 @@ class Saver {
   Stages stages;  // of such a model
 
  private:
+  void throw_upload_failure();
+
+  std::optional<Error> upload_failure_;
   bool leads_;
   int64_t shard_bytes_;
   std::optional<TrainingRun> run_;

@@ -24,7 +24,8 @@ struct Moment {
   double minutes = 0;           // on any clock
 };
 
-/// "Every N" is due at each multiple of N, or at the first call past it.
+/// "Every N" is due at each multiple of N, or at the first call past it. A run's first checkpoint
+/// has resume state, as it could otherwise neither go on nor start afresh.
 class Schedule {
  public:
   struct Due {
@@ -44,7 +45,7 @@ class Schedule {
   Cadence cadence_;
   bool is_first_;
   Moment last_;  // its minutes are those of the last checkpoint
-  int64_t last_state_;
+  std::optional<int64_t> last_state_;
 };
 
 }  // namespace weightsync::trainer_side

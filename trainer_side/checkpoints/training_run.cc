@@ -37,7 +37,6 @@ std::string difference_between(const Record& old, const Record& record) {
 
 Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
                                 bool has_state) {
-  if (policy_.uploads) policy_.uploads->check();
   if (policy_.cadence.epochs > 0 && !save && !epoch)
     throw Error(Error::kCheckpoint, "every_epochs needs epoch= in each publish");
   if (!schedule_) {
@@ -47,7 +46,7 @@ Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::
     };
     if (resumed_ && std::ranges::none_of(list_checkpoints(folder_), is_theirs)) resumed_.reset();
     first_step_ = step;
-    if (policy_.cadence.is_set()) take_folder(resumed_ ? resumed_->step : step);
+    if (policy_.cadence.is_set()) take_folder(step);
     schedule_.emplace(policy_.cadence,
                       resumed_ ? now_at(resumed_->step, resumed_->epoch) : now_at(step, epoch),
                       resumed_.has_value());
@@ -67,8 +66,7 @@ void TrainingRun::take_folder(int64_t step) {
     id_ = resumed_ ? resumed_->run : random_key().substr(0, 16);
     if (all.empty()) return;
     const Record& newest = *all.back().record;
-    const bool is_afresh =
-        resumed_ ? step < resumed_->step : first_step_.value_or(step) < newest.step;
+    const bool is_afresh = !resumed_ && first_step_.value_or(step) < newest.step;
     if (is_afresh && !policy_.overwrite) {
       throw Error(Error::kCheckpoint,
                   cat(folder_.string(), " holds another run, up to step ", newest.step,
@@ -93,8 +91,11 @@ bool TrainingRun::judge_existing(const std::string& name, const Record& record) 
     if (is_in_the_way_) return true;
     Record old = Record::read(path);
     difference = difference_between(old, record);
-    if (!difference.empty() && policy_.overwrite) return true;
-    is_in_the_way_ = (!difference.empty() && resumed_ && resumed_->passed_over.contains(name)) ||
+    const bool is_stale = resumed_ && resumed_->was_newest && old.run == id_ &&
+                          old.restarts < restarts_ && old.step > resumed_->step;
+    const bool would_be_pruned = !policy_.retention.keeps_all() && !old.is_named;
+    if (!difference.empty() && (policy_.overwrite || (is_stale && would_be_pruned))) return true;
+    is_in_the_way_ = (!difference.empty() && (is_stale || record.is_past_step)) ||
                      !vital_damage_in(path, old).empty();
     if (is_in_the_way_) return true;
     if (difference.empty()) {
@@ -114,8 +115,14 @@ bool TrainingRun::judge_existing(const std::string& name, const Record& record) 
 std::optional<Path> TrainingRun::begin(const std::string& name, Record& record) {
   require_checkpoint_name(name);
   if (keeper_ && !fs::exists(folder_)) keeper_.reset();
+  if (!std::exchange(has_begun_, true) && resumed_ && record.step < resumed_->step) {
+    resumed_.reset();  // by some other run of this process
+    keeper_.reset();
+    first_step_ = record.step;
+  }
   if (!keeper_) take_folder(record.step);
   keeper_->recover();
+  record.name = name;
   record.run = id_;
   record.restarts = restarts_;
   record.time = std::chrono::duration_cast<std::chrono::milliseconds>(
@@ -135,7 +142,6 @@ std::optional<Path> TrainingRun::begin(const std::string& name, Record& record) 
 void TrainingRun::complete(const Path& draft, const Record& record, const std::string& name) {
   if (is_in_the_way_) keeper_->set_aside(folder_ / name, name);
   keeper_->complete(draft, record, name);
-  if (resumed_) resumed_->passed_over.erase(name);
 }
 
 Path TrainingRun::tidy(const std::string& name) {

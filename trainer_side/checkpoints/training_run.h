@@ -14,7 +14,7 @@ struct Resumed {
   std::string run;
   int64_t step = 0;
   std::optional<double> epoch;
-  std::set<std::string> passed_over;  // newer checkpoints, which give way to those of this process
+  bool was_newest = false;  // so that later steps are stale, and give way to this process's
 };
 
 /// Takes checkpoints elsewhere, on a thread of its own.
@@ -81,6 +81,7 @@ class TrainingRun {
   std::vector<Listed> listed_;
   std::string id_;
   int64_t restarts_ = 0;
+  bool has_begun_ = false;
   bool is_in_the_way_ = false;  // a folder with the name of the save in progress
 };
 

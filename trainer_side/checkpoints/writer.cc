@@ -39,6 +39,7 @@ Record record_for(Crew& crew, const std::optional<Export>& exported, const SaveR
                 .epoch = request.label.epoch,
                 .metrics = request.label.metrics,
                 .is_named = request.label.is_named,
+                .is_past_step = request.label.is_past_step,
                 .exported = "none"};
   if (exported && crew.rank() == 0) exported->describe_in(record);
   for (const Json& stamps : crew.poll([&] { return Json(request.state.stamps()); }))
@@ -97,7 +98,7 @@ Path write_checkpoint(Crew& crew, Disk& disk, const Captured* captured, const Sa
       draft = request.run->begin(name, record);
       if (!draft) return nullptr;
       if (exported) exported->create_files(disk, *draft);
-      if (record.can_resume()) disk.make_folder(*draft / kResumeFolder);
+      if (record.has_state()) disk.make_folder(*draft / kResumeFolder);
       return as_bytes(*draft);
     });
     if (!begun.is_null()) fill(crew, disk, path_from(begun), exported, request.state, reader);

@@ -13,6 +13,7 @@ struct Label {
   bool is_named = false;  // by the user, for this save alone
   std::optional<double> epoch;
   Metrics metrics;
+  bool is_past_step = false;
 };
 
 struct SaveRequest {

@@ -19,6 +19,7 @@ from weightsync._tensors import UNKNOWN, Info, view_of
 
 _DEALT = ("base", "weights", "optimizer")  # the kinds of file whose replicas are written once
 _ALIGNMENT = 64
+_LARGEST_PASSING = 1 << 16  # elements; larger ones are masks and caches
 
 
 class _Lease:
@@ -66,24 +67,46 @@ class Capturer:
         document: dict[str, Any] = {"ranks": self._ranks.size}
         pieces: dict[str, list[Piece]] = {kind: [] for kind in (*_DEALT, "buffers", "rank")}
 
-        def describe() -> dict[str, list[str]]:
-            _describe(Entries(model, state), document, pieces)
-            return {kind: [_hash(half) for half in _halves(pieces[kind])] for kind in _DEALT}
+        cards: set[int] = set()
+
+        def describe() -> list[str]:
+            entries = Entries(model, state)
+            cards.update(entries.cards())
+            _describe(entries, document, pieces)
+            own = tuple(f"{path}:" for path in entries.per_rank)
+            return [_hash(half, own, self._ranks.rank) for half in halves()]
+
+        def halves() -> list[list[Piece]]:
+            return [half for kind in _DEALT for half in _halves(pieces[kind])]
 
         with torch.inference_mode(False), torch.no_grad():
             hashes = self._ranks.poll(describe)
-            for kind in _DEALT:
-                pieces[kind] = self._share_of(kind, pieces[kind], [each[kind] for each in hashes])
-            return self._files(document, pieces)
+            replicas = self._replicas(hashes, halves())
+            document["replicas"] = {k: replicas[2 * i : 2 * i + 2] for i, k in enumerate(_DEALT)}
+            for kind, own in document["replicas"].items():
+                pieces[kind] = self._share_of(kind, pieces[kind], own)
+            return self._files(document, pieces, cards)
 
-    def _share_of(self, kind: str, pieces: list[Piece], hashes: list[list[str]]) -> list[Piece]:
-        """Ranks with the same pieces are replicas, and deal them out."""
+    def _replicas(self, hashes: list[list[str]], halves: list[list[Piece]]) -> list[list[int]]:
+        """Collective. For each half, the ranks whose pieces have the same names and values."""
+
+        def alike(keys: list[Any], i: int) -> list[int]:
+            return [rank for rank, key in enumerate(keys) if key[i] == keys[self._ranks.rank][i]]
+
+        def with_samples() -> list[str]:
+            own = enumerate(zip(hashes[self._ranks.rank], halves, strict=True))
+            return [
+                key + _sample(half) if len(alike(hashes, i)) > 1 else key for i, (key, half) in own
+            ]
+
+        keys = self._ranks.poll(with_samples)
+        return [alike(keys, i) if half else [] for i, half in enumerate(halves)]
+
+    def _share_of(self, kind: str, pieces: list[Piece], replicas: list[list[int]]) -> list[Piece]:
         share = []
-        for i, half in enumerate(_halves(pieces)):
-            own = hashes[self._ranks.rank][i]
-            replicas = [rank for rank, each in enumerate(hashes) if each[i] == own]
+        for half, ranks in zip(_halves(pieces), replicas, strict=True):
             # A base stays in one file, which is then the same for any number of replicas.
-            loads = dict.fromkeys(replicas[:1] if kind == "base" else replicas, 0)
+            loads = dict.fromkeys(ranks[:1] if kind == "base" else ranks, 0)
             for piece in half:
                 lightest = min(loads, key=loads.__getitem__)
                 loads[lightest] += piece[2].nbytes
@@ -91,11 +114,13 @@ class Capturer:
                     share.append(piece)
         return share
 
-    def _files(self, document: dict[str, Any], pieces: dict[str, list[Piece]]) -> tuple[Any, ...]:
+    def _files(
+        self, document: dict[str, Any], pieces: dict[str, list[Piece]], cards: set[int]
+    ) -> tuple[Any, ...]:
         rank = self._ranks.rank
         everything = [piece for each in pieces.values() for piece in each]
         document["places"] = {n: place for n, place, t in everything if place != whole(t.shape)}
-        random = Encoder()(generators.of_this_process(), "the random state")
+        random = Encoder()(generators.of_this_process(cards), "the random state")
         files: list[Any] = [
             (f"rank-{rank}.json", json.dumps(document).encode()),
             (f"random-{rank}.json", json.dumps(random).encode()),
@@ -137,18 +162,23 @@ def _describe(entries: Entries, document: dict[str, Any], pieces: dict[str, list
             kind = "weights"  # of a dict, which does not tell
         piece = held.name, place_of(held.shard), held.shard.local
         pieces["buffers" if held.is_buffer else kind].append(piece)
+    passing = {each.name: each.shard.local for each in entries.passing()}
+    document["passing"] = [name for name, t in passing.items() if t.numel() <= _LARGEST_PASSING]
+    for name in document["passing"]:
+        # Dynamic RoPE moves away from its original, by rules whose own state is in no tensor.
+        owner, dot, last = name.rpartition(".")
+        tensor = passing.get(f"{owner}{dot}original_{last}", passing[name])
+        pieces["buffers"].append((name, whole(tensor.shape), tensor))
 
     encode, members = Encoder(), entries.members()
     document["optimizers"] = {
         path: optimizers.describe(path, optimizer, members, encode, pieces["optimizer"])
         for path, optimizer in entries.optimizers.items()
     }
-    document |= {"objects": {}, "values": {}, "per_rank": []}
+    document |= {"objects": {}, "values": {}, "per_rank": sorted(entries.per_rank)}
     for path, entry in entries.others.items():
         value = encode(entry.get(), f"state[{path!r}]")
         document["objects" if entry.is_object else "values"][path] = value
-        if entry.is_per_rank:
-            document["per_rank"].append(path)
     pieces["rank"] += [(name, whole(t.shape), t) for name, t in encode.tensors.items()]
     for kind, each in pieces.items():
         pieces[kind] = sorted(
@@ -161,9 +191,23 @@ def _halves(pieces: list[Piece]) -> list[list[Piece]]:
     return [[piece for piece in pieces if piece[1].is_whole is half] for half in (True, False)]
 
 
-def _hash(pieces: list[Piece]) -> str:
-    listed = [(name, tuple(place)) for name, place, _ in pieces]
+def _hash(pieces: list[Piece], per_rank: tuple[str, ...], rank: int) -> str:
+    listed = [
+        (name, tuple(place), name.startswith(per_rank) and rank + 1) for name, place, _ in pieces
+    ]
     return hashlib.sha256(repr(listed).encode()).hexdigest()
+
+
+def _sample(pieces: list[Piece]) -> str:
+    """Ranks may give one name to what is each one's own, as pipeline stages and local experts do."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for *_, tensor in pieces:
+        few = tensor.reshape(-1)[:: tensor.numel() // 7 + 1]
+        copy = torch.empty(len(few), dtype=few.dtype, device=few.device).copy_(few)
+        by_device.setdefault(tensor.device, []).append(copy.view(torch.uint8))
+    return "".join(
+        _native.digest_of(view_of(torch.cat(each).cpu(), "")) for each in by_device.values()
+    )
 
 
 def _info(name: str, tensor: torch.Tensor) -> Info:

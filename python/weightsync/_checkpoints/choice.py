@@ -15,7 +15,7 @@ class Choice(NamedTuple):
     path: Path
     record: dict[str, Any]  # as text_of in binding/checkpoints.cc has it
     is_seen_by_all: bool
-    passed_over: list[str]
+    is_newest: bool  # and not one that the user has picked
 
 
 def _listed(folder: Path) -> list[tuple[str, dict[str, Any]]]:
@@ -80,7 +80,10 @@ def choose(ranks: Ranks, folder: Path, name: str | None, needs_state: bool) -> C
             warn(f"passing over {passed}, which {reason}")
         for text, _ in damage:
             warn(f"in {path}, {text}. Resuming does not read that file")
-        return Choice(Path(path), record, is_seen_by_all, list(reasons))
+        is_picked = name not in (None, "latest") or (
+            Path(path) == folder and folder.name != "latest"
+        )
+        return Choice(Path(path), record, is_seen_by_all, not is_picked)
     if not candidates:
         return None
     told = "; ".join(f"{passed} {reason}" for passed, reason in list(reasons.items())[:5])

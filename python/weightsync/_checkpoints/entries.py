@@ -11,7 +11,7 @@ import torch
 from weightsync._checkpoints import generators
 from weightsync._checkpoints.holdings import Held, Holdings, Member
 from weightsync._errors import CheckpointError
-from weightsync._wrappers import own_class
+from weightsync._wrappers import derives
 
 # These change with where and how a model was loaded, and leave its function as it is.
 _INCIDENTAL = frozenset(
@@ -35,7 +35,7 @@ class Entry:
     get: Callable[[], Any]
     set: Callable[[Any], Any]
     is_object: bool = False
-    is_per_rank: bool = False
+    is_of_a_module: bool = False
 
 
 def _is_live(value: Any) -> bool:
@@ -57,13 +57,14 @@ class Entries:
         self.models = {"": Holdings(model)}
         self.optimizers: dict[str, Any] = {}
         self.others: dict[str, Entry] = {}
+        self.per_rank: set[str] = set()
+        self.dicts: dict[str, Any] = {"": state}  # that hold entries
         self._paths = {""}
         for key in state:
             self._add(key, state, key)
         for holdings in self.models.values():
             for prefix, module in holdings.modules:
-                if own_class(type(module)).get_extra_state is not torch.nn.Module.get_extra_state:
-                    extra = Entry(module.get_extra_state, module.set_extra_state, True)
+                if extra := _extra_state_of(module):
                     self.others[f"{prefix}_extra_state"] = extra
 
     def _add(self, path: str, holder: Any, key: Any, is_per_rank: bool = False) -> None:
@@ -73,22 +74,38 @@ class Entries:
         if path in self._paths:
             raise CheckpointError(f"state has {path} twice")
         self._paths.add(path)
+        if is_per_rank:
+            self.per_rank.add(path)
         is_tensor = isinstance(value, torch.Tensor)
         is_model = isinstance(value, torch.nn.Module) or (is_tensor and _is_live(value))
-        if is_model and not is_per_rank:
+        if is_model:
             self.models[path] = Holdings({"": value} if is_tensor else value, f"{path}:")
         elif isinstance(value, torch.optim.Optimizer):
             self.optimizers[path] = value
         elif is_tensor:
-            self.others[path] = _of_tensor(holder, key, is_per_rank)
+            self.others[path] = _of_tensor(holder, key)
         elif not _is_live(value):
-            self.others[path] = Entry(lambda: value, _setter(holder, key), False, is_per_rank)
+            self.others[path] = Entry(lambda: value, _setter(holder, key))
         elif isinstance(value, dict | list | tuple):
+            if isinstance(value, dict):
+                self.dicts[path] = value
             for inner in value if isinstance(value, dict) else range(len(value)):
                 self._add(f"{path}/{inner}", value, inner, is_per_rank)
         else:
-            get, put = generators.access_to(value) or (value.state_dict, value.load_state_dict)
-            self.others[path] = Entry(get, put, True, is_per_rank)
+            get, put = generators.access_to(value) or (value.state_dict, _loader_of(value))
+            self.others[path] = Entry(get, put, is_object=True)
+
+    def drop(self, paths: set[str]) -> None:
+        tables: list[dict[str, Any]] = [self.models, self.optimizers, self.others]
+        for table in tables:
+            for path in paths:
+                table.pop(path, None)
+
+    def cards(self) -> set[int]:
+        return {each.shard.local.get_device() for each in self.held() if each.shard.local.is_cuda}
+
+    def passing(self) -> list[Held]:
+        return [each for holdings in self.models.values() for each in holdings.passing]
 
     def held(self) -> list[Held]:
         return [each for holdings in self.models.values() for each in holdings.held]
@@ -110,9 +127,36 @@ class Entries:
                 for name, config in module.__dict__.get("peft_config", {}).items():
                     own = {key: getattr(config, key, None) for key in _OF_AN_ADAPTER}
                     flat |= {f"{prefix}adapter.{name}.{key}": own[key] for key in own}
+            if kinds := {_quantisation_of(module) for _, module in holdings.modules} - {None}:
+                flat[f"{prefix}quantisation"] = sorted(map(str, kinds))
             merged = (m.__dict__.get("merged_adapters", ()) for _, m in holdings.modules)
             flat[f"{prefix}merged_adapters"] = sorted({name for each in merged for name in each})
         return dict(json.loads(json.dumps(flat, default=lambda value: type(value).__name__)))
+
+
+def _quantisation_of(module: Any) -> tuple[str, int] | None:
+    state = getattr(module._parameters.get("weight"), "quant_state", None)
+    state = state or module.__dict__.get("quant_state")
+    return (state.quant_type, state.blocksize) if state else None
+
+
+def _extra_state_of(module: Any) -> Entry | None:
+    """What its state dict has beside its tensors, as does that of one of torchmetrics' metrics."""
+    cls: Any = type(module)
+    if cls.get_extra_state is not torch.nn.Module.get_extra_state:
+        return Entry(module.get_extra_state, module.set_extra_state, True, True)
+    if cls.state_dict is torch.nn.Module.state_dict or module._modules or module._parameters:
+        return None
+    return Entry(module.state_dict, module.load_state_dict, True, True)
+
+
+def _loader_of(value: Any) -> Callable[[Any], Any]:
+    def load(state: Any) -> None:
+        value.load_state_dict(state)
+        if derives(type(value), "torchdata.stateful_dataloader", "StatefulDataLoader"):
+            value.state_dict()  # makes its iterator now, as that draws from torch's generator
+
+    return load
 
 
 def _flatten(config: Any, prefix: str, flat: dict[str, Any]) -> None:
@@ -129,7 +173,7 @@ def _setter(holder: Any, key: Any) -> Callable[[Any], None]:
     def put(value: Any) -> None:
         # A dict or a list may be known by other names too.
         old = holder[key]
-        if type(old) is type(value) is dict:
+        if isinstance(old, dict) and isinstance(value, dict):
             old.clear()
             old.update(value)
         elif type(old) is type(value) is list:
@@ -140,7 +184,7 @@ def _setter(holder: Any, key: Any) -> Callable[[Any], None]:
     return put
 
 
-def _of_tensor(holder: Any, key: Any, is_per_rank: bool) -> Entry:
+def _of_tensor(holder: Any, key: Any) -> Entry:
     def put(value: Any) -> None:
         with contextlib.suppress(AttributeError):  # it was saved as something else
             if (value.shape, value.dtype) == (holder[key].shape, holder[key].dtype):
@@ -148,4 +192,4 @@ def _of_tensor(holder: Any, key: Any, is_per_rank: bool) -> Entry:
                 return
         holder[key] = value
 
-    return Entry(lambda: holder[key], put, False, is_per_rank)
+    return Entry(lambda: holder[key], put)

@@ -26,6 +26,26 @@ def place_part(whole: torch.Tensor, move: Move, stored: torch.Tensor) -> None:
     whole[box] = stored.as_strided(extents, strides, stored.storage_offset() + origin)
 
 
+def settings_of_export(stored: Stored) -> dict[str, Any]:
+    """Collective. By the keys of Entries.settings, without what the export makes true anew."""
+    settings: dict[str, Any] = {}
+
+    def add(config: dict[str, Any], prefix: str) -> None:
+        for key, value in config.items():
+            if key not in ("tie_word_embeddings", "vocab_size"):
+                settings[prefix + key] = value
+            if isinstance(value, dict):
+                add(value, f"{prefix}{key}.")
+
+    add(stored.sidecar("config.json"), "config.")
+    adapter = stored.sidecar("adapter_config.json")
+    return settings | {
+        f"active_adapter.{key}": adapter[key]
+        for key in ("r", "lora_alpha", "use_rslora")
+        if key in adapter
+    }
+
+
 def want_export(
     model: Any, holdings: Holdings, kind: str, stored: Stored, loader: Loader, complain: Complain
 ) -> None:

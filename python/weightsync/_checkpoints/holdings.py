@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from weightsync import _fsdp1, _fsdp2
 from weightsync._errors import CheckpointError
 from weightsync._quantised import Quantised, weight_of
-from weightsync._tensors import Shard, identity_of, view_of
+from weightsync._tensors import NAMES, Shard, identity_of, view_of
 from weightsync._wrappers import Kind, classify, is_pretrained, own_class
 
 # A PEFT layer's children that lead to its base.
@@ -52,6 +52,7 @@ def shard_of(value: Any, name: str) -> Shard:
 class Holdings:
     def __init__(self, model: Any, prefix: str = "") -> None:
         self.held: list[Held] = []
+        self.passing: list[Held] = []  # buffers that no state dict has, such as RoPE's frequencies
         self.members: dict[int, list[Member]] = {}  # by the id of a parameter
         self.modules: list[tuple[str, Any]] = []  # with the prefix of its tensors' names
         self._sharded: dict[int, dict[str, Any]] = {}
@@ -123,6 +124,9 @@ class Holdings:
         for name, value in module._buffers.items():
             if value is not None and name not in module._non_persistent_buffers_set:
                 self._add(way, name, value, is_buffer=True)
+            elif type(value) is torch.Tensor and value.dtype in NAMES and not value.is_sparse:
+                shard = Shard(value.detach(), value.shape, way.name + name)
+                self.passing.append(Held(way.name + name, "", shard, True, tensor=value))
         of_peft = kind not in (Kind.PLAIN, Kind.QUANTISED) and _is_of_peft(type(module))
         for name, child in module._modules.items():
             if child is None or (inner and name == "_original_module"):  # Fabric's second copy

@@ -72,10 +72,14 @@ def _is_like(value: Any, parameter: Any, own: list[Member]) -> bool:
 
 
 def _extras_of(optimizer: Any) -> dict[Any, Any]:
-    """What a subclass keeps beside its parameters' state."""
+    """What a subclass keeps beside its parameters' state. One that wraps others keeps all."""
     if type(optimizer).state_dict is torch.optim.Optimizer.state_dict:
         return {}
-    return {k: v for k, v in optimizer.state_dict().items() if k not in ("state", "param_groups")}
+    whole = dict(optimizer.state_dict())
+    if len(whole.get("state", ())) <= len(optimizer.state) and "state" in whole:
+        del whole["state"]
+        whole.pop("param_groups", None)
+    return whole
 
 
 def describe(
@@ -83,7 +87,8 @@ def describe(
 ) -> dict[str, Any]:
     """Adds to `pieces` the state that is sharded as its parameter is."""
     outer, inner = _unwrapped(optimizer)
-    groups, states = [], {}
+    groups = []
+    states: dict[str, Any] = {}
     for group in outer.param_groups:
         names = []
         for parameter in group["params"]:
@@ -158,6 +163,8 @@ class Restorer:
                 f"{path} is a {type(self._inner).__name__}, and was saved as a {kind}. Leave it "
                 "out of state to begin it afresh"
             )
+        if "state" in saved[0][1]["extras"] and not stored.has_same_ranks:
+            raise Mismatch(f"{path} keeps its state in its own way, which fits only as many ranks")
         self._saved = {n: (r, s) for r, each in saved[::-1] for n, s in each["state"].items()}
         groups = {n: (r, g) for r, each in saved[::-1] for g in each["groups"] for n in g["params"]}
         self.unused = set(groups)
@@ -196,6 +203,8 @@ class Restorer:
                     "that it was saved with, as it has no element for each of its parameter's"
                 )
             state[key] = value = self._stored.decode(entry["value"], rank)
+            if torch.is_tensor(value) and value.is_cuda:
+                state[key] = value = value.to(parameter.device)
             if "spread" in entry:
                 shape, placements = entry["spread"]
                 state[key] = DTensor.from_local(
@@ -227,7 +236,11 @@ class Restorer:
 
     def commit(self) -> None:
         rank, saved = self._first
-        if extras := self._stored.decode(saved["extras"], rank):
+        extras = self._stored.decode(saved["extras"], rank)
+        if "state" in extras:
+            self._inner.load_state_dict(extras)
+            return
+        if extras:
             groups = self._inner.param_groups
             self._inner.load_state_dict(self._inner.state_dict() | extras)
             self._inner.param_groups = groups

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from weightsync._checkpoints import generators, optimizers
 from weightsync._checkpoints.choice import Choice, choose, warn
 from weightsync._checkpoints.entries import Entries
-from weightsync._checkpoints.exports import want_export
+from weightsync._checkpoints.exports import settings_of_export, want_export
 from weightsync._checkpoints.options import Checkpoints, Folder, local_folder
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.stored import Stored
@@ -104,11 +104,12 @@ class _Restoring:
         record = self._choice.record
         self._state = None if self._weights_only else state
         has_adapter = any(self._ranks.poll(functools.partial(self._look_at, model)))
-        stored = Stored(self._ranks, self._choice, record["can_resume"])
+        stored = Stored(self._ranks, self._choice, record["has_state"])
         has_merged = record["export"] == "model" and any(d["adapters"] for d in stored.documents)
         if self._weights_only is True and has_merged and not has_adapter:
             stored = Stored(self._ranks, self._choice, of_state=False)
         stored.fetch_values()
+        self._exported = {} if stored.documents else settings_of_export(stored)
         unused = self._ranks.poll(functools.partial(self._plan, model, stored))
         for text in sorted(set.intersection(*map(set, unused))):
             self._complain(text)
@@ -138,29 +139,42 @@ class _Restoring:
             kind = self._choice.record["export"]
             if self._weights_only == "adapter" and kind == "model":
                 raise Mismatch(f"{self._choice.path} has only merged weights, and no adapter")
+            self._compare_settings(self._exported)
+            for each in self._entries.passing():
+                loader.want_passing(each, is_alike=False)
             want_export(model, self._entries.models[""], kind, stored, loader, self._complain)
             return [f"the model has no {name}" for name in stored.catalog.keys() - loader.used]
-        self._compare_settings(stored)
+        document, entries = stored.documents[stored.own], self._entries
+        per_rank = set() if stored.has_same_ranks else entries.per_rank | set(document["per_rank"])
+        entries.drop(per_rank)
+        self._compare_settings(document["settings"])
+        for each in entries.passing():
+            loader.want_passing(each, not self._complaints and self._weights_only != "adapter")
         unused = self._plan_weights(stored, loader)
+        if self._weights_only != "adapter":
+            self._plan_others(stored)
         if self._state is not None:
-            unused += self._plan_state(stored, self._state)
+            unused += self._plan_state(stored, per_rank)
         if not self._weights_only and stored.has_same_ranks:
             random = stored.decode(stored.random, stored.own)
-            self._commits.append(functools.partial(generators.restore, random))
+            self._commits.append(functools.partial(generators.restore, random, entries.cards()))
         elif not self._weights_only:
-            paths = [path for path, each in self._entries.others.items() if each.is_per_rank]
             self._notes.append(
                 f"{self._choice.path} was saved by {len(stored.documents)} ranks, and there are "
                 f"{self._ranks.size} now. So the run does not go on bit for bit, and these stay "
-                f"as they are: {', '.join(['the random number generators', *paths])}"
+                f"as they are: {', '.join(['the random number generators', *sorted(per_rank)])}"
             )
         return unused
 
-    def _compare_settings(self, stored: Stored) -> None:
-        saved = next(stored.nearest())[1]["settings"]
+    def _compare_settings(self, saved: dict[str, Any]) -> None:
+        modules = (module for _, module in self._entries.models[""].modules)
+        names = (vars(module).get("active_adapter") for module in modules)
+        active = f"adapter.{next((name for name in names if isinstance(name, str)), 'default')}."
         for key, value in self._entries.settings().items():
-            if saved.get(key, value) != value:
-                self._complain(f"{key} is {value!r}, and was saved as {saved[key]!r}")
+            # An exported adapter has no name.
+            old = saved.get(key, saved.get(f"active_adapter.{key.removeprefix(active)}", value))
+            if old != value:
+                self._complain(f"{key} is {value!r}, and was saved as {old!r}")
 
     def _plan_weights(self, stored: Stored, loader: Loader) -> list[str]:
         adapters = {name for each in stored.documents for name in each["adapters"]}
@@ -168,11 +182,14 @@ class _Restoring:
         expected = {name for name in stored.catalog if ":" not in name}
         for path in self._entries.models:
             expected |= {name for name in stored.catalog if name.startswith(f"{path}:")}
+        expected -= {name for each in stored.documents for name in each["passing"]}
         if self._weights_only:
             # Adapters that only one side has are left, unless that leaves nothing of the run.
             held = [each for each in held if not each.is_adapter or each.name in adapters]
             if self._weights_only == "adapter":
-                held, expected = [each for each in held if each.is_adapter], expected & adapters
+                files = {name: known.files.values() for name, known in stored.catalog.items()}
+                expected = {n for n in expected if any("/weights-" in file for file in files[n])}
+                held = [each for each in held if each.name in expected]
                 if not adapters:
                     raise Mismatch(f"{self._choice.path} has no adapter")
             owners = {_adapter_in(each.name) for each in held if each.is_adapter}
@@ -186,7 +203,17 @@ class _Restoring:
         loader.want_all(held, lambda each: each.name)
         return [f"the model has no {name}" for name in expected - loader.used]
 
-    def _plan_state(self, stored: Stored, state: MutableMapping[str, Any]) -> list[str]:
+    def _plan_others(self, stored: Stored) -> None:
+        document = stored.documents[stored.own]
+        for path, entry in self._entries.others.items():
+            saved = document["objects" if entry.is_object else "values"]
+            if path in saved:
+                value = stored.decode(saved[path], stored.own)
+                self._commits.append(functools.partial(entry.set, value))
+            elif stored.has_same_ranks or not entry.is_of_a_module:
+                self._complain(f"state[{path!r}] was not saved")
+
+    def _plan_state(self, stored: Stored, per_rank: set[str]) -> list[str]:
         entries, unused = self._entries, []
         members = entries.members()
         for path, optimizer in entries.optimizers.items():
@@ -197,21 +224,22 @@ class _Restoring:
             unused += [f"{path} has no {name}" for name in restorer.unused]
             self._commits.append(restorer.commit)
         document = stored.documents[stored.own]
-        for path, entry in entries.others.items():
-            saved = document["objects" if entry.is_object else "values"]
-            if path not in saved:
-                self._complain(f"state[{path!r}] was not saved")
-            elif stored.has_same_ranks or not (entry.is_per_rank or path in document["per_rank"]):
-                value = stored.decode(saved[path], stored.own)
-                self._commits.append(functools.partial(entry.set, value))
         for path, each in document["values"].items():
-            is_meant = stored.has_same_ranks or path not in document["per_rank"]
-            if is_meant and path not in entries.others and path.partition("/")[0] not in state:
+            within, _, key = path.rpartition("/")
+            if (
+                within in entries.dicts
+                and key not in entries.dicts[within]
+                and path not in {*per_rank, *entries.others}
+            ):
                 value = stored.decode(each, stored.own)
-                self._commits.append(functools.partial(state.__setitem__, path, value))
+                self._commits.append(
+                    functools.partial(entries.dicts[within].__setitem__, key, value)
+                )
         saved = {*document["objects"], *document["optimizers"]}
         saved |= {name.partition(":")[0] for name in stored.catalog if ":" in name}
-        if left := sorted(saved - {*entries.others, *entries.optimizers, *entries.models}):
+        if left := sorted(
+            saved - {*per_rank, *entries.others, *entries.optimizers, *entries.models}
+        ):
             self._notes.append(f"state lacks {', '.join(left)}, which the checkpoint has")
         return unused
 

@@ -87,7 +87,7 @@ class Saving:
         choice = RESUMED.get(Path(os.path.realpath(os.fsdecode(self.folder))))
         if choice is None:
             return None
-        return *(choice.record[key] for key in ("run", "step", "epoch")), set(choice.passed_over)
+        return *(choice.record[key] for key in ("run", "step", "epoch")), choice.is_newest
 
     def release(self) -> None:
         self._capturer.release()
@@ -102,6 +102,8 @@ class Saving:
         epoch: float | None,
         name: str | None = None,
     ) -> tuple[Any, ...]:
+        if self.uploads:
+            self.uploads.prepare()
         description: Description | None = None
         if self._export == "trainable":
             description = _OfTrainable(model, None, Naming((), (), ()))
@@ -130,8 +132,6 @@ class Saving:
                 f"step {step} has no metric {self.checkpoints.metric!r}, so keep_best skips it"
             )
             warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=1)
-        if self.uploads:
-            self.uploads.prepare()
         own = self._name_of(step, epoch, numbers) if name is None else str(name)
         _native.require_checkpoint_name(own)
         return own, name is not None, {k: v for k, v in numbers.items() if math.isfinite(v)}

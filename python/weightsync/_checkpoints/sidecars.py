@@ -172,7 +172,7 @@ def _code_of(model: Any, config: Any) -> Files:
         return {}
     from transformers.dynamic_module_utils import custom_object_save
 
-    bare = object.__new__(own_class(type(model)))
+    bare: Any = object.__new__(own_class(type(model)))
     return saved_files(lambda folder: custom_object_save(bare, folder, config=config))
 
 

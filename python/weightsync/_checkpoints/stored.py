@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors, on ranks that may not see its folder."""
 
 import collections
+import contextlib
 import functools
 import json
 import math
@@ -95,16 +96,24 @@ class Stored:
         return iter(sorted(enumerate(self.documents), key=lambda each: each[0] != self.own))
 
     def _catalog(self) -> dict[str, Known]:
-        sources = [(_EXPORT, {})] + [
-            (f"resume/{kind}-{rank}.safetensors", document["places"])
-            for rank, document in self.nearest()
-            for kind in ("base", "weights", "buffers", "optimizer")
+        found = [
+            (False, _EXPORT, name, places.whole(shape))
+            for name, (shape, _) in self._infos.get(_EXPORT, {}).items()
         ]
+        for rank, document in self.nearest():
+            for kind in ("base", "weights", "buffers", "optimizer"):
+                file, placed = f"resume/{kind}-{rank}.safetensors", document["places"]
+                replicas = self.documents[self.own]["replicas"].get(kind, [[self.own]] * 2)
+                for name, (shape, _) in self._infos.get(file, {}).items():
+                    place = (
+                        places.place_from(placed[name]) if name in placed else places.whole(shape)
+                    )
+                    found.append((rank not in replicas[not place.is_whole], file, name, place))
         catalog: dict[str, Known] = {}
-        for file, placed in sources:
-            for name, (shape, dtype) in self._infos.get(file, {}).items():
-                place = places.place_from(placed[name]) if name in placed else places.whole(shape)
-                known = catalog.setdefault(name, Known(place.shape, DTYPES[dtype], {}))
+        for _, file, name, place in sorted(found, key=lambda each: each[0]):
+            dtype = DTYPES[self._infos[file][name][1]]
+            known = catalog.setdefault(name, Known(place.shape, dtype, {}))
+            if known.shape == place.shape:
                 known.files.setdefault(place, file)
         return catalog
 
@@ -112,9 +121,19 @@ class Stored:
         """Collective, and before `decode`."""
         for rank in range(len(self.documents)):
             file = f"resume/rank-{rank}.safetensors"
-            self._of_values[rank] = {
-                name: self._read(file, name) for name in self._infos.get(file, ())
-            }
+            tensors = ((name, self._read(file, name)) for name in self._infos.get(file, ()))
+            is_needed = rank == self.own or not (self.has_same_ranks and self._is_relayed)
+            self._of_values[rank] = {name: tensor for name, tensor in tensors if is_needed}
+
+    def sidecar(self, name: str) -> dict[str, Any]:
+        """Collective. It is empty if the file is not there, or has been edited into nonsense."""
+
+        def read() -> Any:
+            with contextlib.suppress(OSError, ValueError, RecursionError):
+                return json.loads((self._path / name).read_bytes())
+
+        found = self._ranks.ask_first(read)
+        return found if isinstance(found, dict) else {}
 
     def decode(self, value: Any, rank: int) -> Any:
         return values.decode(value, self._of_values[rank])

@@ -36,17 +36,23 @@ def to_file_system(checkpoint: Path, record: dict[str, Any], job: dict[str, Any]
         except ValueError:  # a try that was cut off
             theirs = {"run": record["run"]}
         if theirs.get("files") == record["files"]:
+            if theirs.get("run") != record["run"]:
+                return
             names = [RECORD]
         elif theirs.get("run") == record["run"] or job["overwrite"]:
             system.rm_file(f"{home}/{RECORD}")
         else:
             print(f"{ANSWER}another run's checkpoint has that name there")
             sys.exit(REFUSED)
-    for name in names:
+    for name in names[:-1]:
         system.makedirs(f"{home}/{name}".rpartition("/")[0], exist_ok=True)
         system.put_file(str(checkpoint / name), f"{home}/{name}")
         if system.size(f"{home}/{name}") != (checkpoint / name).stat().st_size:
             raise OSError(f"{name} has arrived with another size")
+    text = (checkpoint / RECORD).read_bytes()
+    if json.loads(text)["files"] != record["files"]:
+        raise OSError("the checkpoint was replaced meanwhile")
+    system.pipe_file(f"{home}/{RECORD}", text)
 
 
 def to_hub(checkpoint: Path, record: dict[str, Any], job: dict[str, Any]) -> None:

@@ -26,10 +26,30 @@ class Loader:
         tied: dict[object, list[Held]] = {}
         for each in held:
             tied.setdefault(each.shard.identity, []).append(each)
+        if not self._casts:
+            self._require_ties(held)
         for same in tied.values():
             names = [self._stored.ties.get(name_of(each), name_of(each)) for each in same]
             known = self._stored.catalog
             self.want(same[0], next((name for name in names if name in known), names[0]))
+
+    def _require_ties(self, held: list[Held]) -> None:
+        identities = {each.name: each.shard.identity for each in held}
+        for name, first in self._stored.ties.items():
+            if len({identities[each] for each in (name, first) if each in identities}) > 1:
+                self._complain(f"{name} was saved tied to {first}. Call tie_weights after to_empty")
+
+    def want_passing(self, held: Held, is_alike: bool) -> None:
+        """A buffer that its module works out. After `to_empty`, it holds nothing of use."""
+        known, local = self._stored.catalog.get(held.name), held.shard.local
+        fits = is_alike and known is not None and known.shape == tuple(local.shape)
+        if fits and known and (known.dtype == local.dtype or local.is_meta):
+            self.want(held, held.name)
+        elif local.is_meta:
+            raise CheckpointError(
+                f"{held.name} is on the meta device, and is not in the checkpoint. Leave only the "
+                "parameters there, as accelerate's init_empty_weights does"
+            )
 
     def want(self, held: Held, name: str) -> None:
         known, local = self._stored.catalog.get(name), held.shard.local
@@ -44,7 +64,7 @@ class Loader:
             message = f"{name} is {local.dtype}, and was saved as {known.dtype}"
             if NAMES[known.dtype] not in CASTABLE or NAMES[local.dtype] not in CASTABLE:
                 return self._complain(message)
-            if not self._casts:
+            if not self._casts and not held.is_buffer:  # which FSDP1 casts at the first step
                 raise Mismatch(f"{message}. Pass strict=False to cast it")
         place = places.place_of(held.shard)
         if local.is_meta and (not self._maps or held.tensor is None):
@@ -73,6 +93,8 @@ def _can_be_mapped(held: Held) -> bool:
     """A trained tensor would soon have pages of its own, and yet keep the file from being freed."""
     tensor, local = held.tensor, held.shard.local
     if tensor is None or tensor.requires_grad or held.is_buffer or not local.numel():
+        return False
+    if hasattr(tensor, "CB"):  # an 8-bit layer computes from a second reference to its codes
         return False
     return tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() == local.data_ptr()
 

@@ -36,7 +36,7 @@ class Saver(Trainer):
         self._folder = folder
         self._optimizer = torch.optim.AdamW(self._model.parameters())
         state_dict.get_state_dict(self._model, self._optimizer)  # which gives it its state
-        self._beside = dist.new_group(backend="gloo")
+        self._beside: Any = dist.new_group(backend="gloo")
         self._before = memory.baseline()
         for way in ("weights", "state"):
             checkpoints = Checkpoints(folder / way, latest=False)

@@ -29,8 +29,14 @@ _OF_A_TOKENIZER = (
 class _Copies:
     """In place of a tokenizer, as loading one may run its code."""
 
-    def __init__(self, folder: Path) -> None:
-        self._files = {file for pattern in _OF_A_TOKENIZER for file in folder.glob(pattern)}
+    def __init__(self, *folders: Path | None) -> None:
+        """Later ones count."""
+        self._files = [
+            file
+            for each in filter(None, folders)
+            for name in _OF_A_TOKENIZER
+            for file in each.glob(name)
+        ]
 
     def save_pretrained(self, folder: str) -> None:
         for file in filter(Path.is_file, self._files):
@@ -85,8 +91,7 @@ def load(
     if adapter is not None:
         raise CheckpointError("an adapter is merged only into a model that has a --config")
     if key is None:
-        is_nested = any(name.startswith(("state_dict.", "model_state_dict.")) for name in tensors)
-        key = selection.key_without_a_config(tensors, is_nested)
+        key = selection.key_without_a_config(tensors)
     return _as_they_are(selection.under(key, tensors), spill)
 
 
@@ -117,19 +122,19 @@ def run(
             raise CheckpointError(f"{target} already exists. Name a new folder")
         path = located(source, with_weights=True)
         home = located(config, with_weights=False) if config else path
-        home = home.parent if config and home.is_file() else home
+        if config and home.is_file():
+            if home.name != "config.json":
+                raise CheckpointError(f"--config must be a folder or its config.json, not {config}")
+            home = home.parent
         has_config = bool(config) or (home / "config.json").exists()
         added = located(adapter, with_weights=True) if adapter else None
-        has_own_tokenizer = added and any(added.glob("tokenizer*"))
         target.parent.mkdir(parents=True, exist_ok=True)
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(".tmp", ".convert-", target.parent)
         )
         checkpoints = Checkpoints(
             folder,
-            tokenizer=_Copies(added if added and has_own_tokenizer else home)
-            if has_config
-            else None,
+            tokenizer=_Copies(home, added) if has_config else None,
             dtype=getattr(torch, dtype) if dtype else None,
             shard_size=shard_size,
         )

@@ -39,6 +39,7 @@ class Lazy:
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]
     identity: object = dataclasses.field(default_factory=object)  # equal if tied
+    is_nested: bool = False  # in a dict within the checkpoint's
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -85,7 +86,7 @@ class Archive:
         self, value: Any, prefix: str, path: tuple[int, ...], barren: set[int]
     ) -> Iterator[tuple[str, Lazy]]:
         if (tensor := self.tensor(value)) is not None:
-            yield prefix[:-1], tensor
+            yield prefix[:-1], dataclasses.replace(tensor, is_nested=len(path) > 1)
             return
         entries = value.entries if isinstance(value, Inert) else value
         if not isinstance(entries, dict) or id(value) in (*path, *barren) or len(path) > _DEEPEST:

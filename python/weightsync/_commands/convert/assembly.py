@@ -30,6 +30,15 @@ def settings_in(path: Path) -> dict[str, Any]:
     return settings
 
 
+def _without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers would download and import those that a config names."""
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not re.search("(attn|experts)_implementation", key)
+    }
+
+
 def empty_model(folder: Path) -> Any:
     import transformers
 
@@ -42,7 +51,7 @@ def empty_model(folder: Path) -> Any:
             f"transformers has no model of the type {kind}, which {folder / 'config.json'} names, "
             "and no code is run from a folder"
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    config = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
     cls = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
         model = cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config)
@@ -161,6 +170,7 @@ def with_adapter(model: Any, folder: Path, in_source: dict[str, Lazy]) -> Any:
 
     config = peft.PeftConfig.from_peft_type(**settings_in(folder / "adapter_config.json"))
     if in_source:
+        config.init_lora_weights = True  # PiSSA and its like have already shifted that base
         wrapped = peft.PeftModel(model, config)
         state = {f"base_model.model.{name}": read(name, in_source) for name in in_source}
         loaded = wrapped.load_state_dict(state, strict=False)

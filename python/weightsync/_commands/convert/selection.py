@@ -41,9 +41,9 @@ def key_for(names: Collection[str], tensors: Collection[str]) -> str:
     return best[0] if best else ""
 
 
-def key_without_a_config(tensors: Collection[str], is_nested: bool) -> str:
+def key_without_a_config(tensors: dict[str, Lazy]) -> str:
     """In a plain state dict, `model.` is a part of the names."""
-    if not is_nested and not any(map(_OF_OPTIMIZERS.search, tensors)):
+    if not any(each.is_nested or _OF_OPTIMIZERS.search(name) for name, each in tensors.items()):
         return ""
     for holder in _HOLDERS:
         if any(name.startswith(holder) for name in tensors):

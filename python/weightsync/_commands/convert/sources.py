@@ -61,15 +61,16 @@ def _of_distributed(folder: Path) -> dict[str, Lazy]:
         for index, home in metadata["storage_data"].items()
     }
     tensors = {}
+    paths = metadata.get("planner_data")  # the keys that each name was joined from
+    nested = {name for name, keys in paths.items() if len(keys) > 1} if type(paths) is dict else ()
     for name, entry in metadata["state_dict_metadata"].items():
         if entry.name.endswith("TensorStorageMetadata"):
             shape, properties = _size(entry.state["size"]), entry.state["properties"].state
             dtype = dtype_named(properties[0].name)
             corners = [_size(chunk.state["offsets"]) for chunk in entry.state["chunks"]]
             chunks = [(corner, homes.get((name, corner))) for corner in dict.fromkeys(corners)]
-            tensors[name] = Lazy(
-                shape, dtype, functools.partial(_join, folder, shape, dtype, chunks)
-            )
+            read = functools.partial(_join, folder, shape, dtype, chunks)
+            tensors[name] = Lazy(shape, dtype, read, is_nested=name in nested)
     return tensors
 
 
