@@ -17,6 +17,8 @@ class Buckets {
   std::shared_ptr<const Captured> check(const Roll& roll, const SharedForm& form,
                                         Placement placement);
   void clear();
+  /// Before the first check.
+  void resize(int64_t bytes) { bytes_ = bytes; }
 
   std::function<void(double done)> on_bucket;
 

@@ -10,8 +10,8 @@ namespace weightsync::trainer_side {
 class Capturer {
  public:
   /// At most about `window_bytes` of other ranks' LoRA factors are held at a time.
-  explicit Capturer(Group& group, int64_t window_bytes = 16 << 20)
-      : group_(group), exchange_(group), window_bytes_(window_bytes) {}
+  explicit Capturer(Group& group, int64_t window_bytes = 16 << 20, int64_t exchange_bytes = 8 << 20)
+      : group_(group), exchange_(group, exchange_bytes), window_bytes_(window_bytes) {}
 
   struct Result {
     std::vector<Tally> tallies;  // of each of the order's tensors

@@ -3,6 +3,9 @@
 namespace weightsync::trainer_side {
 namespace {
 
+// An engine in the trainer's process leaves little memory, and the crew's rounds cost little.
+constexpr int64_t kFeedBuffers = 1 << 20;
+
 // As "model.layers.0.self_attn" of "model.layers.0.self_attn.q_proj.weight".
 std::string_view grandparent_of(std::string_view name) {
   for (int i = 0; i < 2; ++i) {
@@ -31,7 +34,7 @@ FullTensors::FullTensors(Group& group, Group& trainer, Roll roll, SharedForm for
       roll_(std::move(roll)),
       deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
       form_(std::move(form)),
-      capturer_(group),
+      capturer_(group, kFeedBuffers, kFeedBuffers),
       gpu_capturer_(group, trainer) {}
 
 std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {

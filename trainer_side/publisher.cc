@@ -1,5 +1,7 @@
 #include "trainer_side/publisher.h"
 
+#include <malloc.h>
+
 #include <numeric>
 
 #include "trainer_side/attempt.h"
@@ -12,6 +14,9 @@ namespace {
 enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLost, kSaving };
 constexpr uint64_t kLostLink = 1;
 constexpr uint64_t kLostCrew = 2;
+
+// An engine in this process takes whole tensors, of which the largest leaves little room.
+constexpr int64_t kBucketBesideWholeTensors = 1 << 20;
 
 // Collective. Ranks that captured in different dtypes would write over each other.
 void require_same_options(Group& group, const PublisherOptions& options) {
@@ -68,6 +73,11 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   // Before any engine is taken over.
   if (options_.checkpoint_encoding.dtype) own_form(roll.model, options_.checkpoint_encoding);
   incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
+  const bool has_takers = std::ranges::max(group_->gather(options_.takers.size())) > 0;
+  if (has_takers && !options_.snapshot && !roll.model.device.is_gpu()) {
+    options_.bucket_bytes = std::min(options_.bucket_bytes, kBucketBesideWholeTensors);
+    main_.buckets.resize(options_.bucket_bytes);
+  }
   const Deadline deadline = after(options_.connect_timeout);
   std::vector<Engine> engines = list_engines(*group_, options_, turns_, deadline);
   if (!engines.empty() && options_.transport == "folder")
@@ -349,6 +359,9 @@ void Publisher::deliver(const Roll& roll, const Background::Job& job, Attempt se
     });
   });
   if (failure) return job.update->finish(Update::kServing, failure);
+#ifdef __GLIBC__
+  if (!options_.snapshot) malloc_trim(0);  // what the last version's small tensors have left
+#endif
   std::vector<EngineReport> taken;
   failure = turns_.deliver(roll, *captured, version, options_.timeout, taken);
   job.update->amend([&](Report& report) {

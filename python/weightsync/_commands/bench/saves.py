@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch.distributed.checkpoint import state_dict
 
 from weightsync._checkpoints.options import Checkpoints
@@ -44,8 +45,7 @@ class Saver(Trainer):
             self._publishers[way] = Publisher(
                 self._model, engines=engines, checkpoints=checkpoints, dtype=torch.bfloat16
             )
-        # Each keeps its staging memory, which is async_save at its best.
-        self._writers = [dcp.FileSystemWriter(folder, cache_staged_state_dict=True) for _ in "ab"]
+        transformers.logging.disable_progress_bar()
 
     def _publish(self) -> Finish:
         return self._publishers["weights"].publish(self._step).wait
@@ -75,7 +75,6 @@ class Saver(Trainer):
         saving: Any = dcp.async_save(
             state,
             checkpoint_id=self._folder / "theirs",
-            storage_writer=self._writers[with_state],
             process_group=self._beside,
         )
         return functools.partial(saving.result)
