@@ -128,7 +128,7 @@ class Capturer:
         infos = {kind: [_info(name, t) for name, _, t in each] for kind, each in pieces.items()}
         stamps = {}
         if self._twins and pieces["base"]:
-            digests = [_native.digest_of(view_of(t.cpu(), name)) for name, _, t in pieces["base"]]
+            digests = [_digest(t.cpu(), name) for name, _, t in pieces["base"]]
             stamps["base"] = _native.Stamp(infos["base"], digests)
             if self._twins.may_have(stamps["base"]):
                 pieces["base"] = []
@@ -205,9 +205,12 @@ def _sample(pieces: list[Piece]) -> str:
         few = tensor.reshape(-1)[:: tensor.numel() // 7 + 1]
         copy = torch.empty(len(few), dtype=few.dtype, device=few.device).copy_(few)
         by_device.setdefault(tensor.device, []).append(copy.view(torch.uint8))
-    return "".join(
-        _native.digest_of(view_of(torch.cat(each).cpu(), "")) for each in by_device.values()
-    )
+    return "".join(_digest(torch.cat(each).cpu(), "") for each in by_device.values())
+
+
+def _digest(tensor: torch.Tensor, name: str) -> str:
+    """A view is only an address, so the tensor must be held until the end."""
+    return _native.digest_of(view_of(tensor, name))
 
 
 def _info(name: str, tensor: torch.Tensor) -> Info:
