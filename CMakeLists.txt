@@ -3,6 +3,7 @@ project(weightsync VERSION 0.1.0 LANGUAGES CXX)
 
 set(WEIGHTSYNC_TESTS OFF CACHE STRING "Build the C++ tests: ON, OFF, or GPU for those that need one")
 option(WEIGHTSYNC_WERROR "Treat warnings as errors" OFF)
+option(WEIGHTSYNC_FUZZ "Instrument the libraries for libFuzzer" OFF)
 option(WEIGHTSYNC_PYTHON "Build the Python module" OFF)
 option(WEIGHTSYNC_CPP "Build the C++ API, with its LibTorch part if LibTorch is found" ON)
 

@@ -56,6 +56,10 @@ bool Receiver::commit() {
   return core_->commit();
 }
 
+int64_t Receiver::rollback() {
+  return core_->rollback();
+}
+
 void Receiver::release() {
   core_->release();
 }

@@ -4,8 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "sync/log.h"
 #include "sync/token.h"
 #include "trainer_side/checkpoints/retention.h"
+#include "weightsync/receiver.h"
 
 namespace weightsync::cli {
 
@@ -15,15 +17,34 @@ struct Access {
   double timeout = 60;
 };
 
+/// Otherwise it is a folder.
+bool is_url(const std::string& subject);
+
 struct PushArguments {
-  std::string folder;
+  std::string source;
   std::vector<std::string> urls;
   std::string transport = "auto";
   bool force = false;
 };
 int push(const PushArguments& arguments, const Access& access);
 
-int status(const std::vector<std::string>& urls, bool as_json, const Access& access);
+/// `from` is a run's folder, or empty.
+int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access);
+
+struct StatusArguments {
+  std::vector<std::string> urls;
+  bool as_json = false;
+  bool watches = false;
+};
+int status(const StatusArguments& arguments, const Access& access);
+
+struct RelayArguments {
+  std::vector<std::string> engines;
+  ReceiverOptions receiver{.listen = "127.0.0.1:8100"};
+  std::string require = "all";
+  std::string follow;
+};
+int relay(const RelayArguments& arguments, const Access& access);
 
 /// Of one or two folders or URLs.
 int verify(const std::vector<std::string>& subjects, const Access& access);
@@ -38,8 +59,5 @@ struct CheckpointsArguments {
   std::string copy_to;
 };
 int checkpoints(const CheckpointsArguments& arguments);
-
-/// `text` with the control characters that would act on a terminal spelt out.
-std::string printable(std::string_view text);
 
 }  // namespace weightsync::cli

@@ -3,24 +3,12 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <filesystem>
-#include <iomanip>
 #include <iostream>
 
 #include "cli/commands.h"
 #include "sync/error.h"
 
 namespace weightsync::cli {
-
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (const char c : text) {
-    const auto code = static_cast<unsigned char>(c);
-    shown += code < 0x20 || code == 0x7f
-                 ? cat("\\x", std::hex, std::setw(2), std::setfill('0'), +code)
-                 : std::string(1, c);
-  }
-  return shown;
-}
 
 namespace {
 
@@ -66,6 +54,25 @@ CLI::App* add_checkpoints(CLI::App& app, CheckpointsArguments& given) {
   return command;
 }
 
+CLI::App* add_relay(CLI::App& app, RelayArguments& given) {
+  CLI::App* command =
+      app.add_subcommand("relay", "Take each version once, and share it with this host's engines");
+  ReceiverOptions& own = given.receiver;
+  command->add_option("URL", given.engines, "Engines")->required();
+  command->add_option("--listen", own.listen, "The relay's address")->capture_default_str();
+  command->add_option("--data-port", own.data_port, "For weights; 0 picks one")
+      ->check(CLI::Range(0, 65535));
+  command->add_flag("--insecure", own.insecure, "Listen beyond loopback with no token");
+  command->add_option("--certificate", own.certificate, "A PEM file, for HTTPS");
+  command->add_option("--private-key", own.private_key, "Its key, if that is not in that file");
+  command
+      ->add_option("--require", given.require,
+                   "How many engines must take a version, or what share")
+      ->capture_default_str();
+  command->add_option("--follow", given.follow, "Serve the newest checkpoint of this run's folder");
+  return command;
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Moves a model's weights from a running trainer into running engines.",
                "weightsync");
@@ -85,8 +92,10 @@ int run(int argc, char** argv) {
 
   PushArguments pushed;
   double push_timeout = 60;
-  CLI::App* push_command = app.add_subcommand("push", "Make a checkpoint the served version");
-  push_command->add_option("FOLDER", pushed.folder, "A Hugging Face safetensors folder")
+  CLI::App* push_command =
+      app.add_subcommand("push", "Make a checkpoint, or a peer's weights, the served version");
+  push_command
+      ->add_option("SOURCE", pushed.source, "A Hugging Face safetensors folder, or an engine")
       ->required();
   push_command->add_option("URL", pushed.urls, "Engines")->required();
   push_command->add_option("--transport", pushed.transport, "auto, shm or tcp")
@@ -98,11 +107,13 @@ int run(int argc, char** argv) {
   add_access(push_command, push_timeout);
 
   std::vector<std::string> subjects;
-  bool as_json = false;
+  StatusArguments shown;
   double status_timeout = 5;
   CLI::App* status_command = app.add_subcommand("status", "Show what engines serve");
-  status_command->add_option("URL", subjects, "Engines")->required();
-  status_command->add_flag("--json", as_json, "Print a JSON list, with an object for each engine");
+  status_command->add_option("URL", shown.urls, "Engines")->required();
+  status_command->add_flag("--json", shown.as_json,
+                           "Print a JSON list, with an object for each engine");
+  status_command->add_flag("--watch", shown.watches, "Show a table, anew each second");
   add_access(status_command, status_timeout);
 
   double verify_timeout = 60;
@@ -112,6 +123,19 @@ int run(int argc, char** argv) {
       ->required()
       ->expected(1, 2);
   add_access(verify_command, verify_timeout);
+
+  std::string from;
+  double rollback_timeout = 60;
+  CLI::App* rollback_command = app.add_subcommand("rollback", "Go back to the previous version");
+  rollback_command->add_option("URL", subjects, "Engines")->required();
+  rollback_command->add_option("--from", from,
+                               "The run's checkpoints, for engines that no longer hold it");
+  add_access(rollback_command, rollback_timeout);
+
+  RelayArguments relayed;
+  double relay_timeout = 600;
+  CLI::App* relay_command = add_relay(app, relayed);
+  add_access(relay_command, relay_timeout);
 
   CheckpointsArguments of_checkpoints;
   const CLI::App* checkpoints_command = add_checkpoints(app, of_checkpoints);
@@ -132,7 +156,10 @@ int run(int argc, char** argv) {
   if (*adapter) run_in_python(argv);
   if (*checkpoints_command) return checkpoints(of_checkpoints);
   if (*push_command) return push(pushed, access(push_timeout));
-  if (*status_command) return status(subjects, as_json, access(status_timeout));
+  if (*status_command) return status(shown, access(status_timeout));
+  if (*rollback_command) return rollback(subjects, from, access(rollback_timeout));
+  relayed.receiver.token = token;
+  if (*relay_command) return relay(relayed, access(relay_timeout));
   if (*verify_command) return verify(subjects, access(verify_timeout));
   std::cerr << app.help();
   return kMisused;
@@ -146,7 +173,7 @@ int main(int argc, char** argv) {
     std::signal(SIGPIPE, SIG_IGN);
     return weightsync::cli::run(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "weightsync: " << weightsync::cli::printable(error.what()) << '\n';
+    std::cerr << "weightsync: " << weightsync::printable(error.what()) << '\n';
     return weightsync::cli::kFailed;
   }
 }

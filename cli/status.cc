@@ -1,62 +1,140 @@
-#include <future>
+#include <unistd.h>
+
 #include <iomanip>
 #include <iostream>
+#include <set>
 
 #include "cli/commands.h"
 #include "sync/engine_control.h"
+#include "sync/in_parallel.h"
 
 namespace weightsync::cli {
 namespace {
 
+constexpr std::chrono::seconds kRefresh(1);
+
+std::string age_of(const Json& update) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  return cat(std::fixed, std::setprecision(1), now.count() - update.at("time").get<double>(),
+             " s ago");
+}
+
 std::string describe(const Json& status) {
+  if (status.contains("error")) return cat("unreachable: ", status["error"].get<std::string>());
   std::ostringstream line;
-  line << std::fixed << std::setprecision(1) << status.at("state").get<std::string>() << ", ";
+  line << status.at("state").get<std::string>() << ", ";
   if (status.at("version").is_null()) {
     line << "the weights that it started with";
   } else {
     line << "step " << status["version"];
   }
-  if (const Json& update = status.at("last_update"); !update.is_null()) {
-    const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-    line << ", updated " << now.count() - update.at("time").get<double>() << " s ago over "
-         << update.at("transport").get<std::string>();
-  }
+  if (const Json& update = status.at("last_update"); !update.is_null())
+    line << ", updated " << age_of(update) << " over " << update.at("transport").get<std::string>();
+  if (!status.at("staged").is_null())
+    line << ", step " << status["staged"].at("version") << " is staged but not committed";
+  if (status.at("ready") == false) line << ", not ready";
   if (status.at("trainer_connected") == true) line << ", a trainer is connected";
   if (!status.at("last_error").is_null())
     line << ". Last error: " << status["last_error"].get<std::string>();
   return line.str();
 }
 
-// The engine's status, and the same as a line of text.
-std::pair<Json, std::string> ask(const Address& address, const Access& access) {
-  try {
-    const Json status = engine_control(address, access.token)("", nullptr, after(access.timeout));
-    return {status, describe(status)};
-  } catch (const std::exception& error) {
-    return {{{"state", "unreachable"}, {"error", error.what()}},
-            cat("unreachable: ", error.what())};
+Json statuses_of(const std::vector<Address>& addresses, const Access& access) {
+  Json all(addresses.size(), Json());
+  in_parallel(addresses.size(), [&](size_t i) {
+    try {
+      all[i] = engine_control(addresses[i], access.token)("", nullptr, after(access.timeout));
+      describe(all[i]);  // so that all else may count on its fields
+    } catch (const std::exception& error) {
+      all[i] = {{"state", "unreachable"}, {"error", error.what()}};
+    }
+    all[i]["url"] = addresses[i].url();
+  });
+  return all;
+}
+
+// By their content, as steps repeat.
+void print_differences(const Json& all) {
+  std::set<Json> contents;
+  for (const Json& status : all) {
+    if (status.contains("digest")) contents.insert(status["digest"]);
   }
+  if (contents.size() > 1)
+    std::cout << "The engines serve " << contents.size() << " different versions.\n";
+}
+
+std::vector<std::string> row_of(const Json& status) {
+  const auto text = [&](const char* pointer) -> std::string {
+    const Json::json_pointer at(pointer);
+    if (!status.contains(at) || status[at].is_null()) return "-";
+    return status[at].is_string() ? status[at].get<std::string>() : dump_json(status[at]);
+  };
+  const Json update = status.value("last_update", Json());
+  return {text("/url"),
+          status["state"] == "serving" && status["ready"] == false ? "waiting" : text("/state"),
+          text("/version"),
+          text("/digest").substr(0, 8),
+          text("/staged/version"),
+          update.is_null() ? "-" : age_of(update),
+          text("/last_update/transport"),
+          status.value("trainer_connected", Json()) == true ? "yes" : "no",
+          text(status.contains("error") ? "/error" : "/last_error").substr(0, 60)};
+}
+
+void print_table(const Json& all) {
+  std::vector<std::vector<std::string>> rows{
+      {"ENGINE", "STATE", "STEP", "CONTENT", "STAGED", "UPDATED", "OVER", "TRAINER", "ERROR"}};
+  for (const Json& status : all) rows.push_back(row_of(status));
+  std::vector<size_t> widths(rows.front().size());
+  for (std::vector<std::string>& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = printable(row[i]);
+      widths[i] = std::max(widths[i], row[i].size());
+    }
+  }
+  for (const std::vector<std::string>& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i)
+      std::cout << row[i] << std::string(widths[i] + 2 - row[i].size(), ' ');
+    std::cout << row.back() << '\n';
+  }
+  print_differences(all);
+}
+
+// Until a signal ends the program, or nobody reads.
+int watch(const std::vector<Address>& addresses, bool as_json, const Access& access) {
+  while (std::cout) {
+    const Deadline next = Clock::now() + kRefresh;
+    const Json all = statuses_of(addresses, access);
+    if (as_json) {
+      std::cout << dump_json(all) << '\n';
+    } else {
+      std::cout << (isatty(STDOUT_FILENO) != 0 ? "\x1b[H\x1b[2J" : "\n");
+      print_table(all);
+    }
+    std::cout.flush();
+    std::this_thread::sleep_until(next);
+  }
+  return 0;
 }
 
 }  // namespace
 
-int status(const std::vector<std::string>& urls, bool as_json, const Access& access) {
-  std::vector<std::future<std::pair<Json, std::string>>> answers;
-  answers.reserve(urls.size());
-  for (const std::string& url : urls)
-    answers.push_back(std::async(std::launch::async, ask, Address::parse(url), access));
-  Json all = Json::array();
-  bool well = true;
-  for (size_t i = 0; i < urls.size(); ++i) {
-    auto [status, line] = answers[i].get();
-    const std::string url = Address::parse(urls[i]).url();
-    status["url"] = url;
-    well = well && status["state"] != "unreachable" && status["state"] != "broken";
-    all.push_back(status);
-    if (!as_json) std::cout << printable(cat(url, "  ", line)) << '\n';
+int status(const StatusArguments& arguments, const Access& access) {
+  std::vector<Address> addresses(arguments.urls.size());
+  std::ranges::transform(arguments.urls, addresses.begin(), Address::parse);
+  if (arguments.watches) return watch(addresses, arguments.as_json, access);
+  const Json all = statuses_of(addresses, access);
+  if (arguments.as_json) {
+    std::cout << dump_json(all, 2) << '\n';
+  } else {
+    for (const Json& status : all)
+      std::cout << printable(cat(status["url"].get<std::string>(), "  ", describe(status))) << '\n';
+    print_differences(all);
   }
-  if (as_json) std::cout << dump_json(all, 2) << '\n';
-  return well ? 0 : 1;
+  const auto is_unwell = [](const Json& status) {
+    return status["state"] == "unreachable" || status["state"] == "broken";
+  };
+  return std::any_of(all.begin(), all.end(), is_unwell) ? 1 : 0;
 }
 
 }  // namespace weightsync::cli

@@ -1,5 +1,4 @@
 #include <iostream>
-#include <regex>
 
 #include "cli/commands.h"
 #include "sync/checkpoint_folder.h"
@@ -71,9 +70,7 @@ Weights hash_engine(const Address& address, const Access& access) {
 }
 
 Weights hash(const std::string& subject, const Access& access) {
-  const bool is_url = !std::filesystem::exists(subject) &&
-                      std::regex_search(subject, std::regex("://|:[0-9]+(/v1)?/?$"));
-  return is_url ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
+  return is_url(subject) ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
 }
 
 // Leaves what the engine would load of a folder, under the engine's names.

@@ -1,5 +1,7 @@
 #include "server_side/gate.h"
 
+#include "sync/interrupt.h"
+
 namespace weightsync::server_side {
 
 void require_whole(const std::string& fault) {
@@ -58,8 +60,13 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
   held_until_ = Deadline::max();
   swap_waits_ = !has_passed();
   changed_.notify_all();
-  changed_.wait_until(lock, deadline,
-                      [&] { return has_passed() || has_drained() || interrupted_ || cancelled_; });
+  const auto is_over = [&] { return has_passed() || has_drained() || interrupted_ || cancelled_; };
+  while (!changed_.wait_until(lock, next_check(deadline), is_over) && Clock::now() < deadline) {
+    lock.unlock();
+    const bool is_interrupted = Interrupt::is_due();
+    lock.lock();
+    interrupted_ |= is_interrupted;
+  }
   swap_waits_ = false;
   const bool goes_on = (has_passed() || has_drained()) && !interrupted_ && !cancelled_;
   closed_ = goes_on && !has_passed();

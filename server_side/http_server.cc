@@ -5,13 +5,19 @@
 #include <future>
 #include <list>
 
+#include "server_side/metrics.h"
 #include "server_side/service.h"
-#include "sync/socket.h"
+#include "sync/http.h"
 
 namespace weightsync::server_side {
 namespace {
 
 constexpr int kBacklog = 1024;
+// Beyond the first, an engine's own routes are refused. Beyond the second, connections wait.
+constexpr int kBusyConnections = 256;
+constexpr int kMostConnections = 512;
+constexpr std::chrono::seconds kLongestSilence(5);
+constexpr double kLongestBody = 120;  // seconds
 
 // With a fixed pool, slow completions could take every thread and keep a commit out.
 class ThreadPerConnection final : public httplib::TaskQueue {
@@ -19,14 +25,23 @@ class ThreadPerConnection final : public httplib::TaskQueue {
   // void in older releases of cpp-httplib, bool in newer ones.
   using Queued = decltype(std::declval<httplib::TaskQueue>().enqueue(nullptr));
 
+  explicit ThreadPerConnection(std::atomic<int>& open) : open_(open) {}
+
   Queued enqueue(std::function<void()> task) override {
+    open_.wait(kMostConnections);
+    ++open_;
+    const auto counted = [this, task = std::move(task)] {
+      task();
+      --open_;
+      open_.notify_one();
+    };
     running_.remove_if([](const auto& future) {
       return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
     });
     try {
-      running_.push_back(std::async(std::launch::async, task));
+      running_.push_back(std::async(std::launch::async, counted));
     } catch (const std::system_error&) {
-      task();  // out of threads: accept no more connections until this one is served
+      counted();  // out of threads: accept no more connections until this one is served
     }
     return Queued(true);
   }
@@ -34,6 +49,7 @@ class ThreadPerConnection final : public httplib::TaskQueue {
   void shutdown() override { running_.clear(); }
 
  private:
+  std::atomic<int>& open_;
   std::list<std::future<void>> running_;
 };
 
@@ -51,8 +67,13 @@ Reply control(Service& service, const std::string& call, const httplib::Request&
   Json body;
   if (request.method == "POST") {
     // A web page cannot send this content type to another origin without asking first.
-    if (!request.get_header_value("Content-Type").starts_with("application/json")) {
+    constexpr std::string_view kJson = "application/json";
+    if (strncasecmp(request.get_header_value("Content-Type").c_str(), kJson.data(), kJson.size()) !=
+        0)
       return failure(415, Error("the content type must be application/json"));
+    if (request.has_header(kDigestHeader) &&
+        request.get_header_value(kDigestHeader) != digest_of_body(text)) {
+      return failure(400, Error("the request was damaged on the way"));
     }
     try {
       body = parse_json(text, "the request");
@@ -79,27 +100,40 @@ Reply unauthorized(const httplib::Request& request) {
 std::optional<Reply> read_body(const httplib::Request& request,
                                const httplib::ContentReader& reader, std::string* kept) {
   if (request.is_multipart_form_data()) return failure(415, Error("the body must be JSON"));
+  const Reply too_large = failure(413, Error("the request is larger than 128 MiB"));
+  if (std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10) >
+      kLargestControlMessage) {
+    return too_large;
+  }
   size_t size = 0;
+  const Deadline deadline = after(kLongestBody);
   const bool is_whole = reader([&](const char* data, size_t length) {
     size += length;
     if (size <= kLargestControlMessage && kept != nullptr) kept->append(data, length);
-    return size <= kLargestControlMessage;
+    return size <= kLargestControlMessage && Clock::now() < deadline;
   });
   if (is_whole) return std::nullopt;
-  size = std::max<size_t>(
-      size, std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10));
-  return size > kLargestControlMessage ? failure(413, Error("the request is too large"))
+  return size > kLargestControlMessage ? too_large
                                        : failure(400, Error("the request was not understood"));
 }
 
+// Browsers say where a page is from, and no other caller does.
+std::optional<Reply> refusal_of_a_page(const Exposure& exposure, const httplib::Request& request) {
+  if (request.has_header("Origin")) return failure(403, Error("web pages may not call an engine"));
+  if (exposure.admits_host(request.get_header_value("Host"))) return std::nullopt;
+  return failure(403, Error("with no token, the engine answers only to an address, to localhost "
+                            "and to its host's name. Set WEIGHTSYNC_TOKEN on both sides"));
+}
+
 // `reader` is null for a request with no body.
-Reply route(Service& service, const Token& token, const ExtraRoutes& extra,
+Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra, bool is_busy,
             const httplib::Request& request, const httplib::ContentReader* reader) {
+  const Token& token = exposure.token();
   const bool posts = request.method == "POST";
   const std::string path = request.path.ends_with('/') ? request.path : request.path + "/";
   if (!posts && path == "/health/") return json_reply(200, {{"alive", true}});
   if (!posts && path == "/ready/") {
-    const std::string fault = service.fault();
+    const std::string fault = service.why_not_ready();
     return fault.empty() ? json_reply(200, {{"ready", true}})
                          : failure(503, Error(Error::kEngine, fault));
   }
@@ -112,11 +146,18 @@ Reply route(Service& service, const Token& token, const ExtraRoutes& extra,
       reader != nullptr ? read_body(request, *reader, is_barred ? nullptr : &body) : std::nullopt;
   if (is_barred) return unauthorized(request);
   if (refusal) return *refusal;
+  if (std::optional<Reply> reply = refusal_of_a_page(exposure, request)) return *reply;
+  if (!posts && path == "/metrics/" && service.has_call("", false))
+    return {200, metrics_of(service.control("", nullptr)), nullptr, "text/plain; version=0.0.4"};
   if (path.starts_with(prefix)) {
     std::string call = path.substr(prefix.size());
     if (!call.empty()) call.pop_back();
     if (service.has_call(call, posts)) return control(service, call, request, body);
+    if (service.has_call(call, !posts))
+      return failure(405, Error(cat("the method must be ", posts ? "GET" : "POST")));
   }
+  if (is_busy)
+    return failure(503, Error(cat("more than ", kBusyConnections, " connections are open")));
   if (std::optional<Reply> reply = extra ? extra(request.method, request.path, body) : std::nullopt)
     return *reply;
   return failure(404, Error(cat("there is no route ", request.method, " ", request.path)));
@@ -125,7 +166,11 @@ Reply route(Service& service, const Token& token, const ExtraRoutes& extra,
 void send(const Reply& reply, httplib::Response& response) {
   response.status = reply.status;
   if (reply.status == 401) response.set_header("WWW-Authenticate", "Bearer");
-  if (!reply.events) return response.set_content(reply.body, "application/json");
+  if (reply.status == 405) response.set_header("Allow", "GET, POST");
+  if (!reply.events) {
+    response.set_header(kDigestHeader, digest_of_body(reply.body));
+    return response.set_content(reply.body, reply.type);
+  }
   response.set_chunked_content_provider(
       "text/event-stream", [events = reply.events](size_t /*offset*/, httplib::DataSink& sink) {
         try {
@@ -139,29 +184,38 @@ void send(const Reply& reply, httplib::Response& response) {
       });
 }
 
-}  // namespace
-
-Exposure::Exposure(const Address& address, Token token, bool insecure)
-    : address_(address), numeric_host_(numeric_address(address.host)), token_(std::move(token)) {
-  if (is_loopback(numeric_host_)) {
-    address_.host = numeric_host_;  // a caller might take "localhost" for the other family's
-  } else if (!token_ && !insecure) {
-    throw Error(cat("cannot listen on ", address.host,
-                    " with no token: anyone who reached it could replace the weights. Set "
-                    "WEIGHTSYNC_TOKEN on both sides, or on a network that you trust, insecure"));
-  }
+std::unique_ptr<httplib::Server> server_for(const Exposure& exposure) {
+  if (!exposure.address().is_secure) return std::make_unique<httplib::Server>();
+#ifdef CPPHTTPLIB_OPENSSL_SUPPORT
+  auto server = std::make_unique<httplib::SSLServer>(
+      exposure.certificate().c_str(), exposure.private_key().c_str(), nullptr, nullptr, "-");
+  if (server->is_valid()) return server;
+  throw Error(cat("cannot use the certificate ", exposure.certificate(), " with the key ",
+                  exposure.private_key(),
+                  ". They must be PEM files that belong together, with no password"));
+#else
+  throw Error(kBuiltWithoutTls);
+#endif
 }
 
+}  // namespace
+
 struct HttpServer::Running {
-  httplib::Server server;
+  std::unique_ptr<httplib::Server> server;
+  std::atomic<int> connections = 0;
   int listening_socket = -1;
   std::future<bool> loop;
 };
 
 HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes extra)
     : address_(exposure.address()), running_(std::make_unique<Running>()) {
-  httplib::Server& server = running_->server;
-  server.new_task_queue = [] { return new ThreadPerConnection; };
+  running_->server = server_for(exposure);
+  httplib::Server& server = *running_->server;
+  std::atomic<int>& connections = running_->connections;
+  server.new_task_queue = [&connections] { return new ThreadPerConnection(connections); };
+  server.set_read_timeout(kLongestSilence);
+  server.set_write_timeout(kLongestSilence);
+  server.set_keep_alive_timeout(kLongestSilence.count());
   server.set_tcp_nodelay(true);
   server.set_payload_max_length(kLargestControlMessage);
   server.set_keep_alive_max_count(1);  // an idle connection would hold up closing
@@ -171,11 +225,12 @@ HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes e
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     running->listening_socket = socket;
   });
-  const auto handle = [&service, token = exposure.token(), extra = std::move(extra)](
+  const auto handle = [&service, &connections, exposure, extra = std::move(extra)](
                           const httplib::Request& request, httplib::Response& response,
                           const httplib::ContentReader* reader) {
     try {
-      send(route(service, token, extra, request, reader), response);
+      send(route(service, exposure, extra, connections > kBusyConnections, request, reader),
+           response);
     } catch (const std::exception& error) {
       send(failure(500, error), response);
     }
@@ -212,7 +267,7 @@ HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes e
 }
 
 HttpServer::~HttpServer() {
-  running_->server.stop();
+  running_->server->stop();
 }
 
 }  // namespace weightsync::server_side

@@ -6,8 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "sync/address.h"
-#include "sync/token.h"
+#include "server_side/exposure.h"
 
 namespace weightsync::server_side {
 
@@ -15,30 +14,15 @@ class Service;
 
 struct Reply {
   int status = 200;
-  std::string body;  // JSON
+  std::string body;
   /// If set, the reply is instead a stream of server-sent events, until this returns nothing.
   std::function<std::optional<std::string>()> events;
+  const char* type = "application/json";  // of the body
 };
 
 /// An engine's own routes on the same port. Returns nothing for a route that it does not have.
 using ExtraRoutes = std::function<std::optional<Reply>(
     const std::string& method, const std::string& path, const std::string& body)>;
-
-/// Who can reach a receiver, and who may use it.
-class Exposure {
- public:
-  /// Refuses an address beyond loopback, unless there is a token or `insecure` is set.
-  Exposure(const Address& address, Token token, bool insecure);
-
-  const Address& address() const { return address_; }
-  const std::string& numeric_host() const { return numeric_host_; }
-  const Token& token() const { return token_; }
-
- private:
-  Address address_;
-  std::string numeric_host_;
-  Token token_;
-};
 
 class HttpServer {
  public:

@@ -1,5 +1,6 @@
 #include "server_side/lead.h"
 
+#include "sync/log.h"
 #include "sync/socket.h"
 
 namespace weightsync::server_side {
@@ -8,11 +9,6 @@ namespace {
 constexpr int kMostSenders = 1024;
 constexpr const char* kMisfit = "the plan does not fit the engine's slots";
 constexpr const char* kCalledOff = "an update in place was called off";
-
-Json version_json(const std::optional<Version>& version) {
-  if (!version) return {{"version", nullptr}, {"version_id", nullptr}};
-  return {{"version", version->step}, {"version_id", version->id()}};
-}
 
 void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& tensors) {
   bool valid = leaders.size() == tensors.size();
@@ -24,11 +20,21 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& t
   if (!valid) throw Error(kMisfit);
 }
 
-std::vector<std::string> digests_in(const Lead::Catalog& catalog,
-                                    const std::vector<Json>& answers) {
+std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Json>& answers) {
   std::vector<std::vector<DigestSum>> sums(answers.size());
   std::ranges::transform(answers, sums.begin(), sums_in);
   return digests_across(catalog.layout, catalog.tensors, sums);
+}
+
+int64_t bytes_taken(const Catalog& catalog, const std::vector<std::string>& arriving) {
+  int64_t bytes = 0;
+  for (const std::vector<Slice>& slots : catalog.layout) {
+    for (const auto& [tensor, region] : slots) {
+      if (!arriving[tensor].empty())
+        bytes += element_count(region.extents) * size_of(catalog.tensors[tensor].dtype);
+    }
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -45,9 +51,10 @@ Lead::Lead(Team team, Options options)
 const std::map<std::string, Lead::Call>& Lead::calls(bool with_body) {
   static const std::map<std::string, Call> kReads{{"", &Lead::status}, {"slots", &Lead::slots}};
   static const std::map<std::string, Call> kActions{
-      {"open", &Lead::open},     {"attach", &Lead::attach},  {"receive", &Lead::receive},
-      {"stage", &Lead::stage},   {"commit", &Lead::commit},  {"abort", &Lead::abort},
-      {"verify", &Lead::verify}, {"release", &Lead::release}};
+      {"open", &Lead::open},     {"attach", &Lead::attach},   {"receive", &Lead::receive},
+      {"stage", &Lead::stage},   {"commit", &Lead::commit},   {"abort", &Lead::abort},
+      {"verify", &Lead::verify}, {"release", &Lead::release}, {"rollback", &Lead::rollback},
+      {"leave", &Lead::leave},   {"lend", &Lead::lend},       {"send", &Lead::send}};
   return with_body ? kActions : kReads;
 }
 
@@ -72,6 +79,16 @@ std::string Lead::fault() {
   }
 }
 
+bool Lead::awaits_first_version() const {
+  return options_.waits_for_version && !team_.own().gate().state().version;
+}
+
+std::string Lead::why_not_ready() {
+  const std::string broken = fault();
+  return broken.empty() && awaits_first_version() ? "the engine waits for its first version"
+                                                  : broken;
+}
+
 void Lead::close() {
   team_.tell("retire", Json::object());
   const std::lock_guard lock(updating_);
@@ -86,7 +103,7 @@ Deadline Lead::deadline_for(const Json& body) const {
 Json Lead::status(const Json& /*body*/) {
   const std::string broken = fault();
   const Gate::State gate = team_.own().gate().state();
-  Json status = version_json(gate.version);
+  Json status = history_.status(gate.version);
   status["state"] = !broken.empty() ? "broken"
                     : gate.closed   ? "swapping"
                     : staging_      ? "staging"
@@ -94,10 +111,13 @@ Json Lead::status(const Json& /*body*/) {
   status["swap"] = name_of(team_.own().swap_mode());
   status["workers"] = team_.size();
   status["trainer_connected"] = team_.own().sessions().has_live_trainer();
-  const std::lock_guard lock(mutex_);
-  status["last_update"] = last_update_;
-  const std::string& problem = broken.empty() ? last_error_ : broken;
-  status["last_error"] = problem.empty() ? Json() : Json(problem);
+  const Claim holder = team_.own().sessions().holder();
+  status["trainer"] = holder.incarnation.empty() ? Json()
+                                                 : Json{{"incarnation", holder.incarnation},
+                                                        {"epoch", holder.epoch},
+                                                        {"run_id", holder.run_id}};
+  status["ready"] = broken.empty() && !awaits_first_version();
+  if (!broken.empty()) status["last_error"] = broken;
   return status;
 }
 
@@ -106,13 +126,14 @@ Json Lead::slots(const Json& /*body*/) {
           {"has_loader", team_.own().has_loader()},
           {"workers", layout_json_},
           {"hash", hash_},
+          {"epoch", team_.own().sessions().holder().epoch},
           {"prefix", options_.rules.prefix},
           {"ignored", options_.rules.ignored},
           {"conversions", conversions_json(options_.rules.conversions)},
           {"serves", serving_sentence()}};
 }
 
-std::shared_ptr<const Lead::Catalog> Lead::catalog_with(const Manifest& offered) const {
+std::shared_ptr<const Catalog> Lead::catalog_with(const Manifest& offered) const {
   if (offered.empty()) return options_.declared;
   if (!team_.own().has_loader()) throw Error(kMisfit);
   Manifest tensors = options_.declared->tensors;
@@ -123,7 +144,8 @@ std::shared_ptr<const Lead::Catalog> Lead::catalog_with(const Manifest& offered)
 
 Json Lead::open(const Json& body) {
   if (body.at("protocol") != kProtocolVersion)
-    throw Error(cat("the engine speaks protocol ", kProtocolVersion, " only"));
+    throw Error(cat("the engine speaks protocol ", kProtocolVersion,
+                    " only. Install one weightsync release on both sides"));
   if (body.at("slots_hash") != hash_)
     throw Error("the plan was made for other slots than the engine's");
   if (const int senders = body.at("senders"); senders < 1 || senders > kMostSenders)
@@ -201,13 +223,11 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
     }
     team_.tell("end", {{"session", session->key}});
     if (lock) staging_ = false;
-    if (lock && pending_ && pending_->version.incarnation == session->incarnation)
+    if (lock && pending_ && pending_->session == session->key)
       call_off(
           cat(is_in_place() ? "an update in place" : "a swap", " failed (", cause.what(), ")"));
-    {
-      const std::lock_guard guard(mutex_);
-      last_error_ = cause.what();
-    }
+    history_.note_failure(cause.what());
+    log::warning("an update has failed: ", cause.what(), ". ", serving_sentence());
     throw takeover.value_or(
         Error(restated(cause).kind(), cat(cause.what(), ". ", serving_sentence())));
   }
@@ -216,27 +236,31 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
 // What every step of an update tells the workers.
 Json Lead::header_of(const Json& body) const {
   Json header{{"attempt", attempt_}};
-  for (const char* key :
-       {"session", "incarnation", "sequence", "step", "digest", "rounds", "in_flight"}) {
+  for (const char* key : {"session", "incarnation", "origin", "sequence", "step", "digest",
+                          "rounds", "in_flight", "linger"}) {
     if (body.contains(key)) header[key] = body[key];
   }
   return header;
 }
 
 // A version replaces any other that was not committed.
-void Lead::begin(const Version& version) {
+void Lead::begin(const Version& version, const Session& session) {
+  if (session.catches_up && history_.is_outdated(version))
+    throw Error("the engine has had a later version");
   const bool was_received = pending_ && pending_->digests.empty() &&
                             pending_->version.incarnation == version.incarnation &&
                             pending_->version.sequence == version.sequence;
   if (pending_ && !was_received) call_off(kCalledOff);
   if (!was_received) ++attempt_;
-  pending_ = {version};
+  pending_ = {version, session.key};
+  history_.let_previous_go();
   staging_ = true;
 }
 
 void Lead::call_off(const std::string& reason) {
   // A worker that is alone knows better whether it has written anything.
   const Pending pending = *std::exchange(pending_, std::nullopt);
+  history_.note_unstaged();
   const bool spoils = team_.size() > 1 && (pending.has_touched || Clock::now() >= pending.word_due);
   team_.tell("call_off", {{"attempt", attempt_}, {"reason", reason}, {"spoils", spoils}});
 }
@@ -244,7 +268,7 @@ void Lead::call_off(const std::string& reason) {
 // Until all workers have stopped at one count of pins, each goes on to the furthest one's.
 void Lead::pause(const Json& body, Deadline deadline) {
   const Deadline pins_by = after(options_.swap_timeout);
-  pending_->word_due = deadline + kGrace / 2;
+  pending_->word_due = (is_in_place() ? commit_due(body, deadline) : deadline) + kGrace / 2;
   Json order = header_of(body);
   for (int64_t pins = 0;;) {
     order["pins"] = pins;
@@ -284,8 +308,8 @@ void Lead::require_base(const Session& session, const std::vector<std::string>& 
 
 Json Lead::receive(const Json& body) {
   const Version label{.incarnation = body.at("incarnation"), .sequence = body.at("sequence")};
-  return update(body, [&](const Session& /*session*/, Deadline deadline) {
-    begin(label);
+  return update(body, [&](const Session& session, Deadline deadline) {
+    begin(label, session);
     team_.ask("receive", header_of(body), deadline);
     staging_ = false;
     return Json::object();
@@ -307,12 +331,13 @@ Json Lead::stage(const Json& body) {
       for (const auto& [tensor, region] : catalog->layout[worker])
         listed.push_back(region.extents == catalog->tensors[tensor].shape ? arriving[tensor] : "");
       if (team_.own().has_loader())
-        own["notes"] = {{"digests", digests},
-                        {"kept", session.kept},
-                        {"adapter", body.value("adapter", Json())}};
+        own["notes"] = {{"digests", digests},         {"kept", session.kept},
+                        {"offered", session.offered}, {"adapter", body.value("adapter", Json())},
+                        {"call", header_of(body)},    {"timeout", seconds_until(deadline)}};
       return own;
     };
-    begin(version);
+    const Clock::time_point start = Clock::now();
+    begin(version, session);
     require_base(session, digests, deadline);
     if (is_in_place()) pause(body, deadline);
     pending_->has_touched = is_in_place();
@@ -320,13 +345,16 @@ Json Lead::stage(const Json& body) {
     for (const size_t i : session.kept) found[i] = digests[i];
     if (const auto wrong = std::ranges::mismatch(found, digests).in1; wrong != found.end())
       throw wrong_digest(catalog->tensors[wrong - found.begin()]);
+    pending_->catalog = catalog;
     pending_->digests = digests;
+    history_.note_staged(version, bytes_taken(*catalog, arriving), seconds_since(start));
     staging_ = false;
     return Json::object();
   });
 }
 
-Json Lead::swap_in(const Json& body, const Session& session, Deadline deadline) {
+Json Lead::swap_in(const Json& body, std::string_view way, History::Source source,
+                   Deadline deadline) {
   pending_->has_touched = true;
   // Workers that have paused must not part ways for want of a moment. None resumes before all have
   // swapped, or it could begin a batch that another then refuses.
@@ -338,27 +366,19 @@ Json Lead::swap_in(const Json& body, const Session& session, Deadline deadline) 
   const auto most = [](const std::vector<Json>& all, const char* key) -> Json {
     return std::ranges::max(all, {}, [&](const Json& answer) { return answer.at(key); })[key];
   };
-  Json done{{"transport", session.transport.name},
+  Json done{{"transport", way},
             {"pause_seconds", most(pauses, "pause_seconds")},
             {"serves_snapshot", most(answers, "serves_snapshot")},
             {"staged_on_host", most(answers, "staged_on_host")}};
   Pending served = *std::exchange(pending_, std::nullopt);
-  note_update(served.version, std::move(served.digests), done);
+  history_.note_commit({served.version, served.catalog, std::move(served.digests)}, source,
+                       team_.own().swap_mode() == SwapMode::kFlip, done);
+  log::info("serving step ", served.version.step, " (", way, ")");
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     const std::string failure = answers[worker].at("hook_failure");
     if (!failure.empty()) throw Error(team_.prefix(worker) + failure);
   }
   return done;
-}
-
-void Lead::note_update(const Version& version, std::vector<std::string> digests, Json& done) {
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  done["time"] = now.count();
-  const std::lock_guard lock(mutex_);
-  served_id_ = version.id();
-  served_digests_ = std::move(digests);
-  last_update_ = done;
-  last_error_.clear();
 }
 
 void Lead::take_over(const std::string& incarnation) {
@@ -374,23 +394,31 @@ double Lead::load_with(const Version& version, const std::function<void()>& load
   const double seconds =
       team_.own().load_with(version, load, std::min(deadline, after(options_.swap_timeout)));
   Json done{{"transport", "direct"}, {"pause_seconds", seconds}};
-  note_update(version, {}, done);
+  history_.note_commit({version}, History::kTrainer, false, done);
   return seconds;
 }
 
 Json Lead::release(const Json& body) {
   // What an update is using stays.
-  if (const std::unique_lock lock(updating_, std::try_to_lock); lock && !pending_)
+  if (const std::unique_lock lock(updating_, std::try_to_lock); lock && !pending_) {
+    history_.let_previous_go();
     team_.ask("release", Json::object(), deadline_for(body));
+  }
+  return Json::object();
+}
+
+Json Lead::leave(const Json& body) {
+  team_.ask("leave", {{"incarnation", body.at("incarnation").get<std::string>()}},
+            deadline_for(body));
   return Json::object();
 }
 
 Json Lead::commit(const Json& body) {
-  const std::string id = version_in(body).id();
+  const Version version = version_in(body);
+  const std::string id = version.id();
   const auto done_before = [&] {
     const std::optional<Version> served = team_.own().gate().state().version;
-    const std::lock_guard lock(mutex_);
-    return served && served->id() == id && served_id_ == id ? last_update_ : Json();
+    return served && served->id() == id ? history_.outcome_of(version) : Json();
   };
   if (Json done = done_before(); !done.is_null()) return done;
   return update(body, [&](const Session& session, Deadline deadline) {
@@ -398,15 +426,40 @@ Json Lead::commit(const Json& body) {
     if (!pending_ || pending_->digests.empty() || pending_->version.id() != id)
       throw Error("the version is not staged; another update may have replaced it");
     if (!is_in_place()) pause(body, deadline);
-    Json done = swap_in(body, session, deadline);
+    Json done = swap_in(body, session.transport.name,
+                        session.claims() ? History::kTrainer : History::kPush, deadline);
     if (session.is_push) team_.tell("end", header_of(body));
     return done;
   });
 }
 
+Json Lead::rollback(const Json& body) {
+  const Deadline deadline = deadline_for(body);
+  const auto lock = lock_between_updates(deadline);
+  const std::shared_ptr<const Served> previous = history_.held_previous();
+  const auto& [step, incarnation, sequence, digest] = previous->version;
+  const Json order{
+      {"step", step}, {"incarnation", incarnation}, {"sequence", sequence}, {"digest", digest}};
+  ++attempt_;
+  pending_ = {previous->version, "", previous->catalog, previous->digests};
+  try {
+    if (digests_in(*previous->catalog, team_.ask("restage", header_of(order), deadline)) !=
+        previous->digests) {
+      history_.let_previous_go();
+      history_.held_previous();  // which says what to do
+    }
+    pause(order, deadline);
+    swap_in(order, "rollback", History::kRollback, deadline);
+  } catch (const std::exception& cause) {
+    if (pending_) call_off(cat("a rollback failed (", cause.what(), ")"));
+    throw Error(restated(cause).kind(), cat(cause.what(), ". ", serving_sentence()));
+  }
+  return version_json(previous->version);
+}
+
 // Needs no session: the trainer calls it after a failure, which may have ended that.
 Json Lead::abort(const Json& body) {
-  const std::string incarnation = body.at("incarnation");
+  const std::string incarnation = origin_in(body);
   const uint64_t sequence = body.at("sequence");
   const std::unique_lock lock(updating_, deadline_in(body));
   if (lock && pending_ && pending_->version.incarnation == incarnation &&
@@ -416,19 +469,46 @@ Json Lead::abort(const Json& body) {
   return Json::object();
 }
 
-Json Lead::verify(const Json& body) {
-  // With no update in progress the weights hold still, and the digests are the served version's.
-  const Deadline deadline = deadline_for(body);
-  const std::unique_lock lock(updating_, deadline);
+// Under it the weights hold still, and the history is theirs.
+std::unique_lock<std::timed_mutex> Lead::lock_between_updates(Deadline deadline) {
+  std::unique_lock lock(updating_, deadline);
   if (!lock) throw Error("an update is in progress; try again");
+  return lock;
+}
+
+std::shared_ptr<const Served> Lead::served_to_lend() const {
+  if (team_.size() > 1 || team_.own().has_loader())
+    throw Error("a peer must be one process that holds its tensors, with no workers and no loader");
+  if (!team_.own().gate().state().version) throw Error("it has no version to hand on");
+  return history_.served();
+}
+
+Json Lead::lend(const Json& body) {
+  served_to_lend();
+  return team_.ask("lend", Json::object(), deadline_for(body)).front();
+}
+
+Json Lead::send(const Json& body) {
+  const Deadline deadline = deadline_for(body);
+  const auto lock = lock_between_updates(deadline);
+  const std::shared_ptr<const Served> served = served_to_lend();
+  if (pending_ && pending_->has_touched) throw Error("an update is in progress; try again");
+  team_.ask("send", {{"key", body.at("key").get<std::string>()}}, deadline);
+  return {{"version", served->version.step}, {"digests", served->digests}};
+}
+
+Json Lead::verify(const Json& body) {
+  const Deadline deadline = deadline_for(body);
+  const auto lock = lock_between_updates(deadline);
   const std::vector<std::string> digests =
       digests_in(*options_.declared, team_.ask("hash", Json::object(), deadline));
   Json reply = slots(body);
   reply.update(version_json(team_.own().gate().state().version));
   reply["digests"] = digests;
   reply["changed"] = Json::array();
-  for (size_t i = 0; i < served_digests_.size(); ++i) {
-    if (!served_digests_[i].empty() && digests[i] != served_digests_[i])
+  const std::shared_ptr<const Served> served = history_.served();
+  for (size_t i = 0; served && i < served->digests.size(); ++i) {
+    if (!served->digests[i].empty() && digests[i] != served->digests[i])
       reply["changed"].push_back(options_.declared->tensors[i].name());
   }
   return reply;

@@ -4,25 +4,24 @@
 
 #include <atomic>
 
+#include "server_side/history.h"
 #include "server_side/team.h"
 
 namespace weightsync::server_side {
 
 class Lead final : public Service {
  public:
-  struct Catalog {
-    Manifest tensors;
-    Layout layout;
-  };
   struct Options {
     std::shared_ptr<const Catalog> declared;
     LoadRules rules;
     double swap_timeout = 30;
+    bool waits_for_version = false;
   };
   Lead(Team team, Options options);
 
   bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override;
+  std::string why_not_ready() override;
 
   /// These two are for a trainer in this process that feeds the loader itself.
   void take_over(const std::string& incarnation);
@@ -47,21 +46,27 @@ class Lead final : public Service {
   Json abort(const Json& body);
   Json verify(const Json& body);
   Json release(const Json& body);
+  Json rollback(const Json& body);
+  Json leave(const Json& body);
+  Json lend(const Json& body);
+  Json send(const Json& body);
 
   /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
   Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
   /// These six need the lock.
   Json header_of(const Json& body) const;
-  void begin(const Version& version);
+  void begin(const Version& version, const Session& session);
   void require_base(const Session& session, const std::vector<std::string>& digests,
                     Deadline deadline) const;
   void pause(const Json& body, Deadline deadline);
-  Json swap_in(const Json& body, const Session& session, Deadline deadline);
+  Json swap_in(const Json& body, std::string_view way, History::Source source, Deadline deadline);
   void call_off(const std::string& reason);
 
   /// What was declared, and then what a trainer has offered to a loader.
   std::shared_ptr<const Catalog> catalog_with(const Manifest& offered) const;
-  void note_update(const Version& version, std::vector<std::string> digests, Json& done);
+  std::unique_lock<std::timed_mutex> lock_between_updates(Deadline deadline);
+  std::shared_ptr<const Served> served_to_lend() const;
+  bool awaits_first_version() const;
   Deadline deadline_for(const Json& body) const;
   bool is_in_place() const { return team_.own().swap_mode() == SwapMode::kInPlace; }
   std::string serving_sentence() const;
@@ -74,7 +79,9 @@ class Lead final : public Service {
 
   struct Pending {
     Version version;
-    std::vector<std::string> digests;  // once it is staged
+    std::string session;
+    std::shared_ptr<const Catalog> catalog;  // these two once it is staged
+    std::vector<std::string> digests;
     /// Whether a worker's weights may have changed, so that the engine is a mixture.
     bool has_touched = false;
     /// After it, a worker that has paused may have given its weights up.
@@ -84,12 +91,7 @@ class Lead final : public Service {
   std::optional<Pending> pending_;
   uint64_t attempt_ = 0;
   std::atomic<bool> staging_ = false;
-
-  std::mutex mutex_;
-  std::vector<std::string> served_digests_;
-  std::string served_id_;
-  Json last_update_;
-  std::string last_error_;
+  History history_;
 };
 
 }  // namespace weightsync::server_side

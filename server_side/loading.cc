@@ -10,6 +10,7 @@ bool is_free(const std::shared_ptr<Area>& area) {
 }  // namespace
 
 std::shared_ptr<Area> Loading::free_area(const Manifest& slots) {
+  if (loader_.room) return loader_.room(slots);
   const std::vector<int64_t> offsets = Area::offsets_of(slots);
   for (const std::shared_ptr<Area>& area : areas_) {
     if (!is_free(area) || area->memory->size() != offsets.back() + kAlignment) continue;

@@ -18,12 +18,15 @@ struct Loader {
   std::function<void(int64_t step, Deadline deadline)> load;
   /// Follows any of the others, also one that failed.
   std::function<void()> end;
+  /// Optional. Gives the room for each version, which then never stays in a trainer's snapshot.
+  std::function<std::shared_ptr<Area>(const Manifest& tensors)> room;
 };
 
 class Loading {
  public:
   explicit Loading(Loader loader) : loader_(std::move(loader)) {}
 
+  bool may_adopt() const { return !loader_.room; }
   /// Room for a version, which other processes can map too.
   std::shared_ptr<Area> free_area(const Manifest& slots);
   /// Frees the room that the loader does not hold.

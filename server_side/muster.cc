@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "kernels/digest.h"
+#include "sync/interrupt.h"
 #include "sync/socket_json.h"
 
 namespace weightsync::server_side {
@@ -38,6 +39,7 @@ Socket dial_first(const Workers& workers) {
                       " s", kHint));
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    check_interrupt();
   }
 }
 

@@ -64,16 +64,14 @@ Receiver::Receiver(const std::function<Declared()>& declare, const ReceiverOptio
       checked_workers(options, embedding),
       [&] {
         require_seconds("swap_timeout", swap_timeout_);
-        if (embedding.listens)
-          exposure.emplace(Address::parse(options.listen), Token::from(options.token),
-                           options.insecure);
+        if (embedding.listens) exposure.emplace(options);
         Declared declared = declare();
         declared.host.on_commit = options.on_commit;
         rules = declared.rules;
         return introduce(declared, options, exposure);
       },
       [&](const std::vector<Json>& workers) {
-        lead(workers, rules);
+        lead(workers, rules, options.wait_for_version);
         if (exposure) server_ = std::make_unique<HttpServer>(*lead_, *exposure, embedding.routes);
         return Json(server_ ? server_->address().url() : "");
       });
@@ -101,13 +99,14 @@ Json Receiver::introduce(const Declared& declared, const ReceiverOptions& option
   if (rank_ == 0) return says;
   const std::string key = random_key();
   server_ = std::make_unique<HttpServer>(
-      *worker_, Exposure({"127.0.0.1", 0}, Token::from(key), false), nullptr);
+      *worker_, Exposure({.listen = "127.0.0.1:0", .token = key}), nullptr);
   says["port"] = server_->address().port;
   says["key"] = key;
   return says;
 }
 
-void Receiver::lead(const std::vector<Json>& workers, const LoadRules& rules) {
+void Receiver::lead(const std::vector<Json>& workers, const LoadRules& rules,
+                    bool waits_for_version) {
   require_same_options(workers);
   std::vector<Holdings> holdings;
   std::vector<Control> others;
@@ -119,10 +118,10 @@ void Receiver::lead(const std::vector<Json>& workers, const LoadRules& rules) {
   }
   auto [tensors, layout] = lay_out(holdings);
   if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
-  lead_ = std::make_shared<Lead>(Team(worker_, std::move(others)),
-                                 Lead::Options{std::make_shared<Lead::Catalog>(Lead::Catalog{
-                                                   std::move(tensors), std::move(layout)}),
-                                               rules, swap_timeout_});
+  lead_ = std::make_shared<Lead>(
+      Team(worker_, std::move(others)),
+      Lead::Options{std::make_shared<Catalog>(Catalog{std::move(tensors), std::move(layout)}),
+                    rules, swap_timeout_, waits_for_version});
   lead_for_callers_ = lead_;
 }
 
@@ -142,6 +141,16 @@ Control Receiver::control() const {
 std::shared_ptr<Lead> Receiver::own_lead() const {
   if (std::shared_ptr<Lead> lead = lead_for_callers_.lock()) return lead;
   throw Error(Error::kEngine, "the receiver was closed");
+}
+
+int64_t Receiver::rollback() {
+  if (gate_->is_in_hook()) throw Error("on_commit cannot roll back the commit that it is part of");
+  if (rank_ != 0) throw Error(cat("worker 0 rolls all workers back, and this is worker ", rank_));
+  try {
+    return own_lead()->control("rollback", {{"timeout", swap_timeout_ + 60}}).at("version");
+  } catch (const Error& error) {
+    throw restated(error, "cannot roll back: ", Error::kEngine);
+  }
 }
 
 void Receiver::release() {
@@ -169,7 +178,9 @@ std::unique_ptr<Pin> Receiver::pin() {
 
 std::unique_ptr<Pin> Receiver::await_pin(Gate::Nesting nesting) {
   const double patience = swap_timeout_ + kPinSeconds;
-  if (std::unique_ptr<Pin> pin = gate_->pin_as_they_are(nesting, after(patience))) return pin;
+  for (const Deadline deadline = after(patience); Clock::now() < deadline; check_interrupt()) {
+    if (auto pin = gate_->pin_as_they_are(nesting, next_check(deadline))) return pin;
+  }
   throw Error(Error::kEngine, cat("a swap has kept the weights for over ", patience, " s"));
 }
 

@@ -38,6 +38,8 @@ class Receiver {
 
   bool staged() const;
   bool commit();
+  /// On worker 0. Returns the step.
+  int64_t rollback();
   /// On worker 0: frees the memory that all workers keep for the next version.
   void release();
 
@@ -47,7 +49,7 @@ class Receiver {
  private:
   Json introduce(const Declared& declared, const ReceiverOptions& options,
                  const std::optional<Exposure>& exposure);
-  void lead(const std::vector<Json>& workers, const LoadRules& rules);
+  void lead(const std::vector<Json>& workers, const LoadRules& rules, bool waits_for_version);
   /// As Gate::pin_as_they_are.
   std::unique_ptr<Pin> await_pin(Gate::Nesting nesting);
   void refuse_manual() const;

@@ -14,6 +14,8 @@ class Service {
   virtual bool has_call(const std::string& call, bool with_body) const = 0;
   /// Why the weights are not whole; empty while they are.
   virtual std::string fault() = 0;
+  /// Why it should get no requests; empty if it may.
+  virtual std::string why_not_ready() { return fault(); }
 
   /// The far end of a Control.
   Json control(const std::string& call, const Json& body) {
@@ -29,7 +31,15 @@ class Service {
 
   static Deadline deadline_in(const Json& body) { return after(body.value("timeout", 60.0)); }
   static Version version_in(const Json& body) {
-    return {body.at("step"), body.at("incarnation"), body.at("sequence"), body.at("digest")};
+    return {body.at("step"), origin_in(body), body.at("sequence"), body.at("digest")};
+  }
+  /// A relay hands a version on under its trainer's name.
+  static std::string origin_in(const Json& body) {
+    return body.at(body.contains("origin") ? "origin" : "incarnation");
+  }
+  /// When a commit must have come to an engine that has staged in place.
+  static Deadline commit_due(const Json& body, Deadline deadline) {
+    return after(seconds_until(deadline) + body.value("linger", 0.0));
   }
 };
 

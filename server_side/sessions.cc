@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "sync/error.h"
+#include "sync/log.h"
 
 // Sessions are moved into locals and so destroyed after the lock is released, because they may hold
 // a framework's tensors.
@@ -11,6 +11,7 @@ namespace {
 
 constexpr size_t kMostOffered = 8;
 constexpr size_t kMostFenced = 4096;
+constexpr const char* kTakenOver = "a newer trainer has taken the engine over";
 
 std::shared_ptr<Session> cut_off(std::shared_ptr<Session>& session) {
   if (session) session->inlet->abort();
@@ -21,17 +22,29 @@ std::shared_ptr<Session> cut_off(std::shared_ptr<Session>& session) {
 
 void Sessions::require_unfenced(const std::string& incarnation) const {
   if (std::ranges::find(fenced_, incarnation) != fenced_.end()) {
-    throw Error(Error::kFenced, "a newer trainer has taken the engine over");
+    throw Error(Error::kFenced, kTakenOver);
   }
 }
 
 void Sessions::require_admissible(const Session& session) const {
   if (closed_) throw Error("the receiver was closed");
   require_unfenced(session.incarnation);
-  if (session.is_push && !session.forced && trainer_ && trainer_->inlet->connected()) {
+  const bool is_held = trainer_ && trainer_->inlet->connected();
+  if (!session.claims()) {
+    if (!is_held || session.forced) return;
     throw Error(Error::kFenced,
                 "a live trainer holds the engine; add --force to push all the same");
   }
+  if (session.incarnation == holder_.incarnation) {
+    if (session.catches_up && is_held) throw Error("the trainer has a link to it already");
+    return;
+  }
+  if (!holder_.run_id.empty() && session.run_id != holder_.run_id) {
+    throw Error(Error::kFenced,
+                cat("the engine belongs to the run '", holder_.run_id,
+                    "' until a publisher with that run_id closes, or the engine restarts"));
+  }
+  if (session.epoch < holder_.epoch) throw Error(Error::kFenced, kTakenOver);
 }
 
 void Sessions::offer(std::shared_ptr<Session> session) {
@@ -39,6 +52,12 @@ void Sessions::offer(std::shared_ptr<Session> session) {
   require_admissible(*session);
   offered_.push_back(std::move(session));
   if (offered_.size() > kMostOffered) offered_.pop_front();
+}
+
+void Sessions::sweep() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(offered_,
+                [](const auto& session) { return session->offered_until < Clock::now(); });
 }
 
 std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadline) {
@@ -49,8 +68,9 @@ std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadl
     if (found == offered_.end()) throw Error("no such session was opened");
     session = *found;
     // Earlier offers to the same publisher were for transports that failed their probe.
-    std::erase_if(offered_,
-                  [&](const auto& other) { return other->incarnation == session->incarnation; });
+    std::erase_if(offered_, [&](const auto& other) {
+      return other->incarnation == session->incarnation && other->is_push == session->is_push;
+    });
   }
   session->inlet->accept(session->senders, deadline);
 
@@ -59,28 +79,40 @@ std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadl
   const std::lock_guard lock(mutex_);
   require_admissible(*session);
   old_push = cut_off(push_);
-  if (session->is_push) {
-    push_ = session;
-    return session;
+  if (session->claims()) {
+    old_trainer = cut_off(trainer_);
+    hand_to({session->incarnation, session->epoch, session->run_id});
   }
-  old_trainer = cut_off(trainer_);
-  hand_to(session->incarnation);
-  trainer_ = session;
+  (session->is_push ? push_ : trainer_) = session;
   return session;
 }
 
-void Sessions::hand_to(const std::string& incarnation) {
-  if (!holder_.empty() && holder_ != incarnation) fenced_.push_back(holder_);
+void Sessions::hand_to(const Claim& claim) {
+  if (!holder_.incarnation.empty() && holder_.incarnation != claim.incarnation) {
+    fenced_.push_back(holder_.incarnation);
+    log::info("the trainer ", claim.incarnation, " takes over from ", holder_.incarnation);
+  }
   if (fenced_.size() > kMostFenced) fenced_.pop_front();
-  holder_ = incarnation;
+  holder_ = claim;
 }
 
 void Sessions::take_over(const std::string& incarnation) {
   std::vector<std::shared_ptr<Session>> ended;
   const std::lock_guard lock(mutex_);
-  require_admissible({.incarnation = incarnation});
-  if (holder_ != incarnation) ended = {cut_off(trainer_), cut_off(push_)};
-  hand_to(incarnation);
+  require_admissible({.incarnation = incarnation, .epoch = holder_.epoch});
+  if (holder_.incarnation == incarnation) return;
+  ended = {cut_off(trainer_), cut_off(push_)};
+  hand_to({incarnation, holder_.epoch});
+}
+
+void Sessions::leave(const std::string& incarnation) {
+  const std::lock_guard lock(mutex_);
+  if (holder_.incarnation == incarnation) holder_ = {incarnation};
+}
+
+Claim Sessions::holder() const {
+  const std::lock_guard lock(mutex_);
+  return holder_;
 }
 
 void Sessions::release() {

@@ -50,12 +50,17 @@ Slots::Slots(const Declared& declared)
 std::vector<TensorView> Slots::locate() const {
   if (host_.loader) return {};
   require_keepable(kept_);
-  std::vector<TensorView> views = host_.locate();
-  check(views);
+  std::vector<TensorView> views = locate_all();
   for (const size_t i : kept_) {
     views[i].shape = {0};
     views[i].strides = {1};
   }
+  return views;
+}
+
+std::vector<TensorView> Slots::locate_all() const {
+  std::vector<TensorView> views = host_.locate();
+  check(views);
   return views;
 }
 
@@ -100,8 +105,10 @@ void Slots::check(const std::vector<TensorView>& views) const {
 std::vector<DigestSum> Slots::sums() {
   if (host_.loader)
     throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
-  const std::vector<TensorView> views = host_.locate();
-  check(views);
+  return sums_of(locate_all());
+}
+
+std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
   return card_ ? card_->sum(views, nullptr) : sum_tensors(views, cuts_);
 }
 

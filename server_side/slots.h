@@ -61,8 +61,11 @@ class Slots {
 
   /// Host::locate, checked against the manifest.
   std::vector<TensorView> locate() const;
-  /// Hashes the slots anew, with those that are kept.
+  /// Likewise, with those that are kept.
+  std::vector<TensorView> locate_all() const;
+  /// Hashes all slots anew, or a copy of them.
   std::vector<DigestSum> sums();
+  std::vector<DigestSum> sums_of(const std::vector<TensorView>& views);
 
   /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
   Area::Allocate allocator(bool for_model) const;

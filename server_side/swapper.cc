@@ -1,6 +1,7 @@
 #include "server_side/swapper.h"
 
 #include <array>
+#include <cstring>
 
 namespace weightsync::server_side {
 namespace {
@@ -67,11 +68,13 @@ void Swapper::receive(const Session& session, uint64_t sequence, std::optional<s
                       Deadline deadline) {
   if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
   next_.reset();
+  previous_.reset();
   locate();
   const bool flips = mode_ == SwapMode::kFlip;
   // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
   const bool adopts = session.inlet->lends() && !rounds && slots_.are_whole() &&
-                      is_one_to_one(session.leaders) && !(flips && slots_.device().is_gpu());
+                      is_one_to_one(session.leaders) && (!loading_ || loading_->may_adopt()) &&
+                      !(flips && slots_.device().is_gpu());
   Staging::Destinations to;
   if (adopts) {
     release();
@@ -110,6 +113,26 @@ std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& a
   return next_->staged.sums;
 }
 
+std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
+  if (!previous_) throw Error("the engine no longer holds the previous version");
+  const Manifest& slots = slots_.manifest();
+  locate();
+  if (previous_->file) {  // which its trainer is free to write again
+    const std::shared_ptr<Area> own = Area::allocate(slots, slots_.allocator(true));
+    for (size_t i = 0; i < slots.size(); ++i) {
+      std::memcpy(own->memory->data() + own->offsets[i],
+                  previous_->memory->data() + previous_->offsets[i], slots[i].bytes());
+    }
+    previous_ = own;
+  }
+  spare_ = previous_;
+  if (!spare_->tensors) spare_->tensors = slots_.host().prepare(*spare_);
+  const std::vector<TensorView> views = spare_->views(slots);
+  next_ = {.version = version,
+           .staged = {whole_portions(views), spare_->memory, spare_, slots_.sums_of(views)}};
+  return next_->staged.sums;
+}
+
 // A slot that is strided, or off the engine's device, arrives in an area of only such slots.
 Staging::Destinations Swapper::places_within(const std::vector<TensorView>& views) {
   Staging::Destinations to{views};
@@ -142,7 +165,7 @@ void Swapper::stage_in_place(const Session& session, const Announced& announced,
   }
   has_touched_ |= staging->has_written();
   next_ = {.version = announced.version, .staged = staging->verify(announced.digests)};
-  gate_.spoil_at(deadline);
+  gate_.spoil_at(announced.commit_due);
 }
 
 int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline) {
@@ -171,6 +194,7 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   } else if (mode_ == SwapMode::kFlip) {
     pause_->outgoing = slots_.host().flip(*next.staged.area);
     std::swap(serving_, spare_);
+    previous_ = std::exchange(latest_, next.staged.area);
   } else {
     slots_.write(pause_->views, next.staged);
   }
@@ -235,6 +259,7 @@ double Swapper::load_with(const Version& version, const std::function<void()>& l
 }
 
 void Swapper::release() {
+  previous_.reset();
   spare_.reset();
   if (loading_) loading_->release();
 }

@@ -17,6 +17,7 @@ struct Announced {
   /// If it comes in buckets, how many shipments each sender makes.
   std::optional<size_t> rounds;
   Json notes;  // for a loader
+  Deadline commit_due;
 };
 
 class Swapper {
@@ -34,6 +35,9 @@ class Swapper {
   /// call replaces any version that was not committed. Returns the slots' sums.
   std::vector<DigestSum> stage(const Session& session, const Announced& announced,
                                Deadline deadline);
+
+  /// In place of `stage`: what the last flip has left. The caller must check the sums.
+  std::vector<DigestSum> restage_previous(const Version& version);
 
   /// As Gate::close. If that closes, it also finds all that could make a commit fail before it
   /// begins. It precedes `commit`, or in place, `stage`.
@@ -86,6 +90,9 @@ class Swapper {
   bool has_touched_ = false;
   std::shared_ptr<Area> serving_;  // the area of our own that the model points at, if any
   std::shared_ptr<Area> spare_;
+  /// Of the last two flips. Each is one of the above, or a trainer's snapshot.
+  std::shared_ptr<Area> latest_;
+  std::shared_ptr<Area> previous_;
   std::vector<size_t> aside_;  // in place: the slots that the spare has room for
 };
 

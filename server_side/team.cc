@@ -7,7 +7,7 @@
 namespace weightsync::server_side {
 namespace {
 
-Error error_of(const std::exception_ptr& failure) {
+Error cause_of(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
   } catch (const Unreachable&) {
@@ -35,7 +35,7 @@ std::vector<Json> Team::ask(const std::string& call, const std::function<Json(si
   std::optional<Error> all;
   for (size_t worker = 0; worker < size() && causes.size() < kMostShown; ++worker) {
     if (!failures[worker]) continue;
-    const Error cause = error_of(failures[worker]);
+    const Error cause = cause_of(failures[worker]);
     if (!causes.insert(cause.what()).second) continue;
     all = restated(cause, (all ? cat(all->what(), "; ") : "") + prefix(worker),
                    all.value_or(cause).kind());

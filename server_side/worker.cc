@@ -34,11 +34,12 @@ Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options opt
 
 const std::map<std::string, Worker::Call>& Worker::calls() {
   static const std::map<std::string, Call> kCalls{
-      {"status", &Worker::status}, {"open", &Worker::open},      {"accept", &Worker::accept},
-      {"join", &Worker::join},     {"end", &Worker::end},        {"receive", &Worker::receive},
-      {"stage", &Worker::stage},   {"resume", &Worker::resume},  {"retire", &Worker::retire},
-      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},   {"call_off", &Worker::call_off},
-      {"hash", &Worker::hash},     {"release", &Worker::release}};
+      {"status", &Worker::status}, {"open", &Worker::open},       {"accept", &Worker::accept},
+      {"join", &Worker::join},     {"end", &Worker::end},         {"receive", &Worker::receive},
+      {"stage", &Worker::stage},   {"resume", &Worker::resume},   {"retire", &Worker::retire},
+      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},    {"call_off", &Worker::call_off},
+      {"hash", &Worker::hash},     {"release", &Worker::release}, {"restage", &Worker::restage},
+      {"leave", &Worker::leave},   {"lend", &Worker::lend},       {"send", &Worker::send}};
   return kCalls;
 }
 
@@ -52,6 +53,7 @@ Json Worker::answer(const std::string& call, const Json& body) {
 
 Json Worker::retire(const Json& /*body*/) {
   sessions_.close();
+  lending_.close();
   gate_->cancel_swaps();
   return Json::object();
 }
@@ -80,7 +82,7 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
   if (attempt <= called_off_ || attempt < attempt_) throw Error("the update was called off");
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.call_off("an update was never committed", gate_->state().closed);
-    swapper_.follow(*session_in(body));
+    if (body.contains("session")) swapper_.follow(*session_in(body));  // a rollback has none
   }
   return lock;
 }
@@ -90,6 +92,7 @@ void Worker::await_lead(Deadline deadline) {
 }
 
 Json Worker::status(const Json& /*body*/) {
+  sessions_.sweep();
   return {{"fault", fault()}};
 }
 
@@ -97,9 +100,13 @@ Json Worker::open(const Json& body) {
   const auto session = std::make_shared<Session>(
       Session{.key = body.at("session"),
               .incarnation = body.at("incarnation"),
+              .epoch = body.value("epoch", int64_t{0}),
+              .run_id = body.value("run_id", ""),
               .is_push = body.value("push", false),
               .forced = body.value("force", false),
+              .catches_up = body.value("catch_up", false),
               .senders = body.at("senders"),
+              .offered_until = deadline_in(body),
               .leaders = body.at("leaders").get<std::vector<size_t>>(),
               .kept = body.at("kept").get<std::vector<size_t>>(),
               .kept_slots = body.at("kept_slots").get<std::vector<size_t>>(),
@@ -146,11 +153,16 @@ Json Worker::stage(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
   Announced announced{version_in(body), body.at("digests"), std::nullopt,
-                      body.value("notes", Json())};
+                      body.value("notes", Json()), commit_due(body, deadline)};
   if (body.contains("rounds")) announced.rounds = body["rounds"].get<size_t>();
   const auto sums = swapper_.stage(*session_in(body), announced, deadline);
-  await_lead(deadline);
+  await_lead(announced.commit_due);
   return sums_json(sums);
+}
+
+Json Worker::restage(const Json& body) {
+  const auto lock = begin_step(body);
+  return sums_json(swapper_.restage_previous(version_in(body)));
 }
 
 Json Worker::pause(const Json& body) {
@@ -162,7 +174,8 @@ Json Worker::pause(const Json& body) {
                        in_flight_named(body.value("in_flight", "finish")),
                        std::min(deadline, after(body.at("patience"))));
     await_lead(deadline);
-    session_in(body);  // a newer trainer may have come while the pins drained
+    // A newer trainer may have come while the pins drained.
+    if (body.contains("session")) session_in(body);
     return {{"pins", taken}};
   } catch (const std::exception& error) {
     swapper_.call_off(error.what(), false);  // no worker will swap
@@ -213,6 +226,23 @@ Json Worker::release(const Json& body) {
   const auto lock = lock_by(deadline_in(body));
   sessions_.release();
   swapper_.release();
+  return Json::object();
+}
+
+Json Worker::leave(const Json& body) {
+  sessions_.leave(body.at("incarnation"));
+  return Json::object();
+}
+
+Json Worker::lend(const Json& /*body*/) {
+  return lending_.offer(data_listener_ ? data_listener_ : Listener::tcp(options_.data_host));
+}
+
+Json Worker::send(const Json& body) {
+  const Deadline deadline = deadline_in(body);
+  const auto lock = lock_by(deadline);
+  require_whole(fault());
+  lending_.send(body.at("key"), slots_.manifest(), slots_.locate_all(), deadline);
   return Json::object();
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "server_side/lending.h"
 #include "server_side/service.h"
 #include "server_side/swapper.h"
 
@@ -57,6 +58,10 @@ class Worker final : public Service {
   Json hash(const Json& body);
   Json release(const Json& body);
   Json retire(const Json& body);
+  Json restage(const Json& body);
+  Json leave(const Json& body);
+  Json lend(const Json& body);
+  Json send(const Json& body);
 
   std::shared_ptr<Session> session_in(const Json& body) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
@@ -70,6 +75,7 @@ class Worker final : public Service {
   const std::shared_ptr<Gate> gate_;
   std::shared_ptr<Listener> data_listener_;  // if its port is fixed
   Sessions sessions_;
+  Lending lending_;
 
   std::atomic<uint64_t> called_off_ = 0;  // the lead numbers its attempts
   std::timed_mutex updating_;

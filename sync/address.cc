@@ -15,13 +15,14 @@ Address Address::parse(std::string_view text) {
   std::string lowered(text);
   std::ranges::transform(lowered, lowered.begin(), [](unsigned char c) { return std::tolower(c); });
   std::string_view rest = lowered;
-  const bool has_scheme = rest.starts_with("http://");
-  if (has_scheme) rest.remove_prefix(7);
-  if (rest.find("://") != std::string_view::npos) throw refuse("only http is supported");
+  const bool is_secure = rest.starts_with("https://");
+  const bool has_scheme = is_secure || rest.starts_with("http://");
+  if (has_scheme) rest.remove_prefix(is_secure ? 8 : 7);
+  if (rest.find("://") != std::string_view::npos) throw refuse("only http and https are supported");
   if (rest.ends_with('/')) rest.remove_suffix(1);
   if (rest.ends_with("/v1")) rest.remove_suffix(3);
 
-  Address address{"", 80};
+  Address address{"", is_secure ? 443 : 80, is_secure};
   const size_t colon = rest.rfind(':');
   if (colon != std::string_view::npos && !rest.ends_with(']')) {
     const char* end = rest.data() + rest.size();
@@ -44,7 +45,8 @@ Address Address::parse(std::string_view text) {
 }
 
 std::string Address::url() const {
-  return cat("http://", host.find(':') == std::string::npos ? host : "[" + host + "]", ":", port);
+  return cat(is_secure ? "https://" : "http://",
+             host.find(':') == std::string::npos ? host : "[" + host + "]", ":", port);
 }
 
 }  // namespace weightsync

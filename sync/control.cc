@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "sync/interrupt.h"
 #include "sync/protocol.h"
 
 namespace weightsync {
@@ -33,8 +34,7 @@ Control http_control(const Address& address, const Token& token) {
   };
 }
 
-Json await_slots(const Control& control, Deadline deadline,
-                 const std::function<void()>& check_interrupt) {
+Json await_slots(const Control& control, Deadline deadline) {
   constexpr std::chrono::milliseconds kRetry(50);
   while (true) {
     try {
@@ -42,7 +42,7 @@ Json await_slots(const Control& control, Deadline deadline,
     } catch (const Unreachable&) {
       if (Clock::now() + 2 * kRetry >= deadline) throw;
       std::this_thread::sleep_for(kRetry);
-      if (check_interrupt) check_interrupt();
+      check_interrupt();
     }
   }
 }

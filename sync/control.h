@@ -24,9 +24,7 @@ class NotAReceiver : public Error {
 Control http_control(const Address& address, const Token& token);
 
 /// The answer to the `slots` call, waiting until the deadline for an engine that is starting.
-/// `check_interrupt`, if set, runs between attempts and may throw.
-Json await_slots(const Control& control, Deadline deadline,
-                 const std::function<void()>& check_interrupt = nullptr);
+Json await_slots(const Control& control, Deadline deadline);
 
 /// The timeout for whoever is called. It gives up a little before the caller, so that its reason
 /// arrives.

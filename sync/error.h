@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <exception>
 #include <sstream>
 #include <string>
 #include <system_error>
@@ -23,6 +24,14 @@ inline Error restated(const std::exception& cause, const std::string& context = 
   const auto* ours = dynamic_cast<const Error*>(&cause);
   return {ours != nullptr && ours->kind() != Error::kOther ? ours->kind() : kind,
           context + cause.what()};
+}
+
+inline Error error_of(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    return restated(error);
+  }
 }
 
 /// The failure of the system call that has just set errno.

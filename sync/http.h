@@ -14,6 +14,14 @@ class Unreachable : public Error {
   explicit Unreachable(const std::string& message) : Error(kEngine, message) {}
 };
 
+/// Both sides send it, as TCP's checksum misses too much. A message that has none is taken as it
+/// is.
+constexpr const char* kDigestHeader = "X-Weightsync-Digest";
+std::string digest_of_body(std::string_view body);
+
+constexpr const char* kBuiltWithoutTls =
+    "HTTPS needs OpenSSL, whose headers were not there when weightsync was built";
+
 struct HttpAnswer {
   int status = 0;
   std::string text;

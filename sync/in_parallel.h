@@ -5,6 +5,8 @@
 #include <future>
 #include <vector>
 
+#include "sync/interrupt.h"
+
 namespace weightsync {
 
 /// Runs step(0) here, and the others on a thread each. Returns what each threw, or null.
@@ -12,10 +14,11 @@ inline std::vector<std::exception_ptr> in_parallel(size_t count,
                                                    const std::function<void(size_t)>& step) {
   std::vector<std::future<void>> running(count);
   for (size_t i = 0; i < count; ++i)
-    running[i] = std::async(i == 0 ? std::launch::deferred : std::launch::async, step, i);
+    running[i] = i == 0 ? std::async(std::launch::deferred, step, i) : beside([&, i] { step(i); });
   std::vector<std::exception_ptr> failures(count);
   for (size_t i = 0; i < count; ++i) {
     try {
+      join(running[i]);
       running[i].get();
     } catch (const std::exception&) {
       failures[i] = std::current_exception();

@@ -25,6 +25,8 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Role, {{Role::kUnknown, "unknown"},
 
 void check_names(const Manifest& manifest) {
   constexpr size_t kLongest = 1024;
+  if (manifest.size() > kMostTensors)
+    throw Error(cat("a model may have ", kMostTensors, " tensors, not ", manifest.size()));
   std::unordered_set<std::string_view> seen;
   for (const TensorInfo& info : manifest) {
     for (const std::string& name : info.names) {

@@ -31,7 +31,10 @@ struct TensorInfo {
 
 using Manifest = std::vector<TensorInfo>;
 
-/// Refuses a name that is empty, longer than 1024 bytes, or used twice.
+/// As many fit into a control message.
+constexpr size_t kMostTensors = 500'000;
+
+/// Refuses more tensors than that, and a name that is empty, longer than 1024 bytes, or used twice.
 void check_names(const Manifest& manifest);
 
 /// For each name, the index of its tensor.

@@ -56,7 +56,7 @@ void Mapping::forget_writes() {
 
 Fd create_memory_file(int64_t size) {
   Fd file(memfd_create("weightsync-snapshot", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file || ftruncate(file.get(), size) != 0 ||
+  if (!file || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 || ftruncate(file.get(), size) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     throw system_failure("cannot create ", size, " bytes of shared memory");
   }

@@ -26,7 +26,8 @@ class Mapping final : public Memory {
   Mapping(int fd, int64_t size, int flags);
 };
 
-/// A file in memory whose size can never change. It takes no room in /dev/shm.
+/// A file in memory whose size can never change. It is private to the user, and takes no room in
+/// /dev/shm.
 Fd create_memory_file(int64_t size);
 /// Whether a mapping of `file` is safe from the file being cut short under it.
 bool cannot_shrink(const Fd& file);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 #include <regex>
-#include <unordered_map>
 
 #include "sync/error.h"
 
@@ -114,14 +113,6 @@ bool matches_any(const std::string& name, const std::vector<std::string>& patter
 
 }  // namespace
 
-std::vector<size_t> Plan::leaders() const {
-  std::unordered_map<size_t, size_t> first;
-  std::vector<size_t> leaders(sources.size());
-  for (size_t slot = 0; slot < sources.size(); ++slot)
-    leaders[slot] = kept[slot] ? slot : first.emplace(sources[slot], slot).first->second;
-  return leaders;
-}
-
 void Plan::require_equal_twins(const Manifest& tensors,
                                const std::vector<std::string>& digests) const {
   for (const auto& [sent, twin] : must_equal) {
@@ -154,6 +145,7 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
   Side theirs{"engine", engine, {}};
   std::vector<std::string> misfits;
   std::vector<bool> placed(trainer.size());
+  std::vector<size_t> first_slots(trainer.size(), SIZE_MAX);
   const bool is_merged =
       std::ranges::find(trainer, Role::kAdapter, &TensorInfo::role) == trainer.end();
   Plan plan;
@@ -175,6 +167,8 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
       theirs.unmatched.push_back(slot);
     plan.sources.push_back(source.value_or(Plan::kNone));
     plan.kept.push_back(!source || trainer[*source].is_kept);
+    if (!plan.kept.back()) first_slots[*source] = std::min(first_slots[*source], slot);
+    plan.leaders.push_back(plan.kept.back() ? slot : first_slots[*source]);
   }
   for (size_t i = 0; i < trainer.size(); ++i) {
     if (!placed[i]) ours.unmatched.push_back(i);

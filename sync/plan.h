@@ -22,9 +22,9 @@ struct Plan {
   /// Trainer's tensors that the engine ties: their values must be equal, and only the first
   /// travels.
   std::vector<std::pair<size_t, size_t>> must_equal;
-
   /// For each of the engine's tensors, the first with the same source. A kept one is its own.
-  std::vector<size_t> leaders() const;
+  std::vector<size_t> leaders;
+
   /// Takes the trainer's tensors and their digests.
   void require_equal_twins(const Manifest& tensors, const std::vector<std::string>& digests) const;
   bool operator==(const Plan&) const = default;

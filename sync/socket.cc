@@ -16,6 +16,7 @@
 
 #include "kernels/digest.h"
 #include "sync/error.h"
+#include "sync/interrupt.h"
 #include "sync/token.h"
 
 namespace weightsync {
@@ -28,12 +29,14 @@ void await(const Fd& fd, short events, Deadline deadline) {
   pollfd entry{fd.get(), static_cast<short>(events | POLLRDHUP), 0};
   while (true) {
     const double left = seconds_until(deadline);
-    const int ready = poll(&entry, 1, static_cast<int>(std::ceil(std::min(left, 3600.0) * 1000)));
+    const double slice = std::min(seconds_until(next_check(deadline)), 3600.0);
+    const int ready = poll(&entry, 1, static_cast<int>(std::ceil(slice * 1000)));
     // A TCP peer that has shut down, and not yet closed, will never make room for a send.
     if (entry.revents == POLLRDHUP) throw Error("the connection was closed");
     if (ready > 0) return;
     if (ready < 0 && errno != EINTR) throw system_failure("cannot poll a socket");
     if (left == 0) throw Error("timed out");
+    check_interrupt();
   }
 }
 
@@ -196,6 +199,22 @@ bool Socket::leads_to_same_user() const {
   return getsockopt(fd_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
 }
 
+bool Socket::is_local() const {
+  int family = 0;
+  socklen_t size = sizeof family;
+  return getsockopt(fd_.get(), SOL_SOCKET, SO_DOMAIN, &family, &size) == 0 && family == AF_UNIX;
+}
+
+void Socket::keep_alive() {
+  const auto set = [&](int level, int option, int value) {
+    setsockopt(fd_.get(), level, option, &value, sizeof value);
+  };
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, 10);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  set(IPPROTO_TCP, TCP_KEEPCNT, 10);
+}
+
 bool Socket::connected() const {
   pollfd entry{fd_.get(), POLLRDHUP, 0};
   return poll(&entry, 1, 0) <= 0;
@@ -268,12 +287,16 @@ Fd Listener::find(const std::string& key) {
 }
 
 Socket Listener::accept(const std::string& key, Deadline deadline) {
-  while (true) {
+  for (Deadline check_at = next_check();;) {
     if (Fd fd = find(key)) {
       send_at_once(fd);
       return Socket(std::move(fd));
     }
     if (Clock::now() >= deadline) throw Error("timed out");
+    if (Clock::now() >= check_at) {
+      check_interrupt();
+      check_at = next_check();
+    }
     pollfd entry{fd_.get(), POLLIN, 0};
     poll(&entry, 1, 1);  // a key may also come on a connection that was taken before
   }

@@ -43,6 +43,10 @@ class Socket {
     return value;
   }
 
+  bool is_local() const;
+  /// Has a TCP connection close once its peer's host has been silent for a minute.
+  void keep_alive();
+
   /// Local sockets only.
   void send_descriptor(const Fd& fd, Deadline deadline);
   Fd receive_descriptor(Deadline deadline);

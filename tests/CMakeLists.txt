@@ -27,17 +27,26 @@ if(WEIGHTSYNC_TESTS STREQUAL "GPU")
   return()
 endif()
 
+add_library(weightsync_stand_in OBJECT stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc
+                                       stand_in/work.cc)
+target_link_libraries(weightsync_stand_in PUBLIC weightsync_trainer_side weightsync_server_side)
+
 weightsync_test(
   weightsync_tests
   kernels/kernels_test.cc
   server_side/coverage_test.cc server_side/gate_test.cc server_side/worker_test.cc
-  stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc stand_in/work.cc
   sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/safetensors_test.cc
   trainer_side/capture_test.cc trainer_side/policy_test.cc trainer_side/saves_test.cc
-  trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
-target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests)
+  trainer_side/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
+target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)
+
+weightsync_test(weightsync_chaos_peer chaos/peer.cc)
+target_link_libraries(weightsync_chaos_peer PRIVATE weightsync_stand_in)
+weightsync_test(weightsync_plan_bench ${PROJECT_SOURCE_DIR}/bench/plan_scale.cc)
+target_link_libraries(weightsync_plan_bench PRIVATE weightsync_trainer_side weightsync_vendor)
+add_subdirectory(fuzz)
 
 # The CUDA kernels' code, on the host.
 weightsync_test(weightsync_tile_tests kernels/cuda_test.cc kernels/rig_on_host.cc)

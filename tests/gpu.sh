@@ -11,7 +11,7 @@ fail() {
 
 # By the names that cmake/dependencies.cmake fetches them under: Debian's source packages.
 declare -A libraries=([highway]=highway [json]=nlohmann-json3 [cli11]=cli11 [httplib]=cpp-httplib
-  [googletest]=googletest)
+  [spdlog]=spdlog [googletest]=googletest)
 
 pack() {
   local work name
@@ -43,7 +43,7 @@ build() {
     for name in "${!libraries[@]}"; do
       defines+=("FETCHCONTENT_SOURCE_DIR_${name^^}=$PWD/.offline/$name")
     done
-    for name in hwy nlohmann_json CLI11 httplib PkgConfig GTest; do
+    for name in hwy nlohmann_json CLI11 spdlog httplib PkgConfig GTest; do
       defines+=("CMAKE_DISABLE_FIND_PACKAGE_$name=ON")
     done
   fi

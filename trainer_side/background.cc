@@ -7,32 +7,10 @@ constexpr double kSlowestDisk = 10e6;  // bytes a second
 constexpr double kLongestStall = 600;  // seconds
 constexpr double kLongestUpload = 86400;
 
-// Waits for the verdict.
-std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
-  try {
-    captured.digests();
-    return std::nullopt;
-  } catch (const std::exception& cause) {
-    return refused(step, cause);
-  }
-}
-
 }  // namespace
 
-Error cannot_publish(int64_t step, const std::exception& cause) {
-  return restated(cause, cat("cannot publish step ", step, " to "), Error::kEngine);
-}
-
-Error cannot_save(int64_t step, const std::exception& cause) {
-  return restated(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
-}
-
-Error refused(int64_t step, const std::exception& cause) {
-  return restated(cause, cat("step ", step, " was refused: "));
-}
-
 void Background::connect(Group& group) {
-  delivery_crew_ = std::make_shared<Crew>(group, after(timeout_));
+  dispatch_.connect(group, timeout_);
   save_crew_ = std::make_shared<Crew>(group, after(timeout_));
 }
 
@@ -71,42 +49,26 @@ Background::Job Background::identify(const std::shared_ptr<Update>& update, cons
 }
 
 void Background::deliver(const Job& job, Attempt sent, Fleet& fleet,
-                         const std::vector<uint64_t>& pooled, Json notes) {
+                         const std::vector<uint64_t>& pooled, Json notes, bool is_queued) {
   pending_.push_back({job.update, Update::kServing});
   if (sent.failure) return job.update->finish(Update::kServing, sent.failure);
   job.update->begin(Update::kServing);
-  Delivery lease{std::move(sent.captured), job.label.sequence, job.version, after(timeout_),
-                 std::move(notes)};
-  delivery_crew_->set_deadline(after(timeout_ + kGraceSeconds));
-  std::optional<std::promise<void>> streaming;
-  std::optional<Delivery> streamed;
-  if (lease.captured->snapshot) {
-    fleet.start(lease, pooled);
-  } else {
-    lease.streamed = streaming.emplace().get_future();
-    streamed = lease;
+  const bool streams = !sent.captured->snapshot;
+  std::optional<std::promise<void>> streaming(std::in_place);
+  auto courier =
+      std::make_shared<Courier>(fleet.round(),
+                                Delivery{std::move(sent.captured), job.label.sequence, job.version,
+                                         std::move(notes), streaming->get_future()},
+                                timeout_);
+  if (!streams) {
+    if (!is_queued) courier->start(pooled);
+    return dispatch_.send({job.update, job.label.step, std::move(courier),
+                           is_queued ? std::optional(pooled) : std::nullopt});
   }
-  auto work = [job, &fleet, crew = delivery_crew_, lease = std::move(lease)]() mutable {
-    const int64_t step = job.label.step;
-    std::optional<Error> failure;
-    {
-      const Delivery delivery = std::move(lease);
-      try {
-        const auto engines = fleet.finish(*crew, delivery);
-        job.update->amend([&](Report& report) { report.engines = engines; });
-      } catch (const std::exception& error) {
-        failure = refusal_of(*delivery.captured, step).value_or(cannot_publish(step, error));
-      }
-    }
-    job.update->finish(Update::kServing, failure);
-  };
-  delivery_ = std::async(std::launch::async, std::move(work));
-  if (!streamed) return;
-  const auto failure = failure_of([&] {
-    if (!fleet.empty()) fleet.stream(*streamed);
-  });
+  dispatch_.send({job.update, job.label.step, courier});
+  const auto failure = failure_of([&] { courier->stream(); });
   streaming.reset();
-  delivery_.wait();
+  dispatch_.wait();
   if (failure) job.update->finish(Update::kServing, refused(job.label.step, *failure));
 }
 
@@ -120,6 +82,7 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request, Disk& 
                held = std::move(request), lease = std::move(saved.captured),
                before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
     if (before.valid()) std::exchange(before, {}).wait();
+    const Clock::time_point start = Clock::now();
     std::optional<Error> failure;
     try {
       const auto captured = std::move(lease);
@@ -129,7 +92,10 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request, Disk& 
       crew->set_deadline(after(patience));
       const Path path =
           failure ? Path() : write_checkpoint(*crew, disk, captured.get(), request, reader);
-      job.update->amend([&](Report& report) { report.checkpoint = path.string(); });
+      job.update->amend([&](Report& report) {
+        report.checkpoint = path.string();
+        report.phases["save"] = seconds_since(start);
+      });
     } catch (const std::exception& error) {
       failure = cannot_save(job.label.step, error);
     }
@@ -151,15 +117,10 @@ void Background::agree_slowly(const std::function<void()>& step) {
   save_crew_->agree(step);
 }
 
-void Background::wait(size_t saves_left) {
-  for (std::future<void>* job : {&verdicts_, &delivery_}) {
-    if (job->valid()) std::exchange(*job, {}).wait();
-  }
-  for (; saves_.size() > saves_left; saves_.pop_front()) saves_.front().wait();
-}
-
-void Background::wait_for_delivery() const {
-  if (delivery_.valid()) delivery_.wait();
+void Background::wait(size_t saves_left, bool for_deliveries) {
+  if (verdicts_.valid()) await(verdicts_);
+  if (for_deliveries) dispatch_.wait();
+  for (; saves_.size() > saves_left; saves_.pop_front()) await(saves_.front());
 }
 
 Background::Progress Background::progress() const {

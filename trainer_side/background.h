@@ -7,12 +7,10 @@
 #include <future>
 
 #include "trainer_side/checkpoints/writer.h"
-#include "trainer_side/fleet.h"
+#include "trainer_side/fleet/dispatch.h"
+#include "trainer_side/fleet/fleet.h"
 
 namespace weightsync::trainer_side {
-
-/// How much longer ranks wait for each other than for an engine, so that its failure reaches all.
-constexpr double kGraceSeconds = 5;
 
 /// A capture, or why there is none. One that was not asked for has neither.
 struct Attempt {
@@ -26,21 +24,19 @@ struct Captures {
   std::vector<std::function<void(Deadline)>> judges;
 };
 
-/// Each says which step it was.
-Error refused(int64_t step, const std::exception& cause);
-Error cannot_publish(int64_t step, const std::exception& cause);
-Error cannot_save(int64_t step, const std::exception& cause);
-
 class Background {
  public:
   explicit Background(double timeout) : timeout_(timeout) {}
-  ~Background() { wait(0); }
+  ~Background() {
+    const Interrupt::Scope none(nullptr);
+    wait(0);
+  }
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
 
   /// Collective. Gives the jobs their own ways to the other ranks, at first and after `is_cut_off`.
   void connect(Group& group);
-  bool is_cut_off() const { return delivery_crew_->broken() || save_crew_->broken(); }
+  bool is_cut_off() const { return dispatch_.is_cut_off() || save_crew_->broken(); }
 
   /// One version's jobs.
   struct Job {
@@ -51,9 +47,10 @@ class Background {
   /// `is_last` if no delivery follows, which would report a refusal.
   Job identify(const std::shared_ptr<Update>& update, const Version& label, Captures captures,
                bool is_last);
-  /// For a version with no snapshot, these two return once they have ended.
+  /// For a version with no snapshot, these two return once they have ended. One that `is_queued`
+  /// goes behind those that are under way.
   void deliver(const Job& job, Attempt sent, Fleet& fleet, const std::vector<uint64_t>& pooled,
-               Json notes);
+               Json notes, bool is_queued);
   void save(const Job& job, Attempt saved, SaveRequest request, Disk& disk);
 
   /// For a slow disk, which is no reason to give up, unlike a rank that has died.
@@ -62,9 +59,9 @@ class Background {
   void agree_slowly(const std::function<void()>& step);
 
   /// For all but the latest saves. Every job has deadlines of its own.
-  void wait(size_t saves_left);
-  void wait_for_delivery() const;
+  void wait(size_t saves_left, bool for_deliveries = true);
   bool has_saves() const { return !saves_.empty(); }
+  Dispatch& dispatch() { return dispatch_; }
 
   /// A bit for each part of an update that the ranks have not yet all seen the end of.
   struct Progress {
@@ -88,12 +85,11 @@ class Background {
   };
 
   double timeout_;
-  std::shared_ptr<Crew> delivery_crew_;
   std::shared_ptr<Crew> save_crew_;
   SnapshotReader save_reader_;
   std::vector<Pending> pending_;
   std::future<void> verdicts_;
-  std::future<void> delivery_;
+  Dispatch dispatch_;
   std::deque<std::shared_future<void>> saves_;
 };
 

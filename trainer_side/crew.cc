@@ -102,9 +102,13 @@ void Crew::with_peer(size_t index, const std::function<void(Socket&, size_t)>& t
     talk(peers_[index], peer);
   } catch (const std::exception& error) {
     broken_ = true;
-    for (Socket& socket : peers_) socket.shut_down();
+    abort();
     throw GroupError(cat("rank ", rank(), " lost touch with rank ", peer, ": ", error.what()));
   }
+}
+
+void Crew::abort() {
+  for (Socket& socket : peers_) socket.shut_down();
 }
 
 void Crew::with_peers(const std::function<void(Socket&, size_t)>& talk) {

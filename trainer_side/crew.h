@@ -16,11 +16,17 @@ class Crew final : public Group {
   Crew(Group& trainer, Deadline deadline);
 
   /// Of the collectives that follow.
-  void set_deadline(Deadline deadline) { deadline_ = deadline; }
+  void set_deadline(Deadline deadline) {
+    deadline_ = deadline;
+    patience_.reset();
+  }
   /// Instead of a deadline: each exchange with the other ranks may take this long.
   void set_patience(double seconds) { patience_ = seconds; }
   /// After a GroupError, for good. Any thread may ask.
   bool broken() const { return broken_; }
+
+  /// Fails the collective in progress and all later ones, on all ranks. Any thread may call it.
+  void abort();
 
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override;
   void sum(std::span<int64_t> values) override;

@@ -254,6 +254,22 @@ SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
   return sealed(std::move(form));
 }
 
+void plan_for(const Form& form, std::span<PlannedEngine* const> engines) {
+  plan(Model{.conversions = form.conversions}, form, engines);
+  for (size_t i = 0; i < engines.size(); ++i) {
+    const PlannedEngine& engine = *engines[i];
+    for (size_t slot = 0; slot < engine.tensors.size(); ++slot) {
+      const size_t source = engine.plan.sources[slot];
+      const TensorInfo& theirs = engine.tensors[slot];
+      if (source == Plan::kNone || form.manifest[source].dtype == theirs.dtype) continue;
+      throw Unfit(i, {Error::kMismatch, cat(theirs.name(), " is ", name_of(theirs.dtype),
+                                            " in the engine, but the "
+                                            "version has it in ",
+                                            name_of(form.manifest[source].dtype))});
+    }
+  }
+}
+
 SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding) {
   const bool is_module = model.conversions && model.conversions->holder == Conversions::kModule;
   const SharedConversions& conversions = is_module ? model.conversions : sent->conversions;

@@ -58,6 +58,9 @@ struct Unfit : Error {
 SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
                     const Encoding& encoding);
 
+/// Likewise for a form that is settled, in whose dtypes the engines must be.
+void plan_for(const Form& form, std::span<PlannedEngine* const> engines);
+
 /// For a checkpoint: the model's own form, in `encoding`, or else in the dtypes that are sent.
 SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding);
 

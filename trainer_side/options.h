@@ -7,7 +7,9 @@
 namespace weightsync::trainer_side {
 
 struct PublisherOptions {
-  std::vector<std::string> urls;               // rank 0's rule
+  std::vector<std::string> urls;  // rank 0's rule
+  /// In their place. It is also called from another thread, but by one at a time.
+  std::function<std::vector<std::string>()> list_urls;
   std::vector<Control> receivers;              // in this rank's process
   std::vector<std::shared_ptr<Taker>> takers;  // likewise
   SaveOptions checkpoints;
@@ -19,11 +21,12 @@ struct PublisherOptions {
   bool snapshot = true;
   int64_t bucket_bytes = 16 << 20;  // of a version that has no snapshot
   std::string in_flight = "finish";
+  std::string require = "all";
+  std::string backlog = "wait";
+  std::string run_id;
   Token token;  // rank 0's counts
   double timeout = 60;
   double connect_timeout = 60;
-  /// Runs now and then while the constructor waits for an engine, and may throw to end the wait.
-  std::function<void()> check_interrupt = [] {};
   /// Runs after each bucket of a version that has no snapshot, with the share of a pass that is
   /// done.
   std::function<void(double)> on_bucket;

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "trainer_side/attempt.h"
-#include "trainer_side/engine_list.h"
+#include "trainer_side/fleet/engine_list.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -14,21 +14,33 @@ namespace {
 enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLost, kSaving };
 constexpr uint64_t kLostLink = 1;
 constexpr uint64_t kLostCrew = 2;
+constexpr uint64_t kRelisted = 4;
+constexpr uint64_t kReturner = 8;
+constexpr uint64_t kDelivering = 16;
+
+constexpr size_t kLongestRunId = 256;
 
 // An engine in this process takes whole tensors, of which the largest leaves little room.
 constexpr int64_t kBucketBesideWholeTensors = 1 << 20;
 
 // Collective. Ranks that captured in different dtypes would write over each other.
 void require_same_options(Group& group, const PublisherOptions& options) {
-  const std::string mine = cat("dtype=", options.encoding.text(), ", transport=", options.transport,
-                               ", checkpoint dtype=", options.checkpoint_encoding.text(),
-                               options.checkpoints.policy.cadence.final ? ", final=True" : "",
-                               ", snapshot=", options.snapshot ? "True" : "False");
+  const std::string mine =
+      cat("dtype=", options.encoding.text(), ", transport=", options.transport,
+          ", checkpoint dtype=", options.checkpoint_encoding.text(),
+          options.checkpoints.policy.cadence.final ? ", final=True" : "",
+          ", snapshot=", options.snapshot ? "True" : "False", ", require=", options.require,
+          ", backlog=", options.backlog, options.run_id.empty() ? "" : ", run_id=", options.run_id);
   const std::string first = group.ask([&] { return Json(mine); });
   group.agree([&] {
     if (mine != first)
       throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
     in_flight_named(options.in_flight);
+    Requirement::named(options.require);
+    if (options.backlog != "wait" && options.backlog != "skip")
+      throw Error(cat("backlog must be wait or skip, not '", options.backlog, "'"));
+    if (options.run_id.size() > kLongestRunId)
+      throw Error(cat("run_id may have ", kLongestRunId, " bytes, not ", options.run_id.size()));
     options.encoding.check();
     options.checkpoint_encoding.check();
   });
@@ -78,21 +90,42 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
     options_.bucket_bytes = std::min(options_.bucket_bytes, kBucketBesideWholeTensors);
     main_.buckets.resize(options_.bucket_bytes);
   }
-  const Deadline deadline = after(options_.connect_timeout);
-  std::vector<Engine> engines = list_engines(*group_, options_, turns_, deadline);
-  if (!engines.empty() && options_.transport == "folder")
-    throw Error(cat("the transport folder is for stock engines, unlike ", engines.front().name));
-  if (engines.empty() && !turns_.empty()) options_.encoding = turns_.first_encoding();
-  fleet_ = std::make_unique<Fleet>(std::move(engines), options_.transport,
-                                   Credentials{incarnation_, options_.is_push, options_.force},
-                                   capture_crew_.is_local());
+  connect(roll);
+}
+
+void Publisher::connect(const Roll& roll) {
+  EngineList list = list_engines(*group_, options_, turns_, after(options_.connect_timeout));
+  if (!list.engines.empty() && options_.transport == "folder") {
+    throw Error(
+        cat("the transport folder is for stock engines, unlike ", list.engines.front().name));
+  }
+  if (list.engines.empty() && !turns_.empty()) options_.encoding = turns_.first_encoding();
+  can_change_ = list.can_change;
+  lookout_ = list.lookout;
+  Credentials credentials = credentials_now(incarnation_);
+  credentials.is_push = options_.is_push;
+  credentials.force = options_.force;
+  credentials.run_id = options_.run_id;
+  fleet_ = std::make_unique<Fleet>(
+      std::move(list.engines),
+      Fleet::Options{options_.transport, credentials, Requirement::named(options_.require),
+                     capture_crew_.is_local(), list.others,
+                     [lookout = lookout_](const std::string& name) {
+                       return lookout ? lookout->news(name) : std::nullopt;
+                     }});
   background_.connect(*group_);
   const auto failure = failure_of([&] {
     turns_.check(roll.model);
-    fleet_->connect(*group_, roll, options_.encoding, deadline, options_.check_interrupt);
+    fleet_->connect(*group_, cargo_of(roll, options_.encoding), options_.timeout);
     turns_.connect(incarnation_, roll.model.device, after(options_.timeout));
   });
-  if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
+  if (failure) {
+    fleet_->leave();
+    throw restated(*failure, has_engines() ? "cannot publish to " : "");
+  }
+  if (!lookout_ || options_.is_push) return;
+  catch_up_ = std::make_unique<CatchUp>(*group_, lookout_, fleet_->credentials(), options_.timeout);
+  background_.dispatch().on_delivered = [this](const Delivery& each) { catch_up_->offer(each); };
 }
 
 std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step,
@@ -140,23 +173,44 @@ void Publisher::in_step(const std::function<void()>& call) {
   if (closed_) throw Error("the publisher is closed");
   if (out_of_step_)
     throw Error("the ranks fell out of step in an earlier call; restart the trainer");
+  // The other ranks have gone on without this one.
+  const auto note_interrupt = [&] {
+    const Interrupt* ours = Interrupt::current();
+    out_of_step_ |= group_->size() > 1 && ours != nullptr && ours->is_raised();
+  };
   try {
     call();
   } catch (const GroupError&) {
     out_of_step_ = true;
     throw;
+  } catch (const Error&) {
+    note_interrupt();
+    throw;
   }
 }
 
-std::shared_ptr<Update> Publisher::run(const Call& call) {
-  std::shared_ptr<Update> update;
-  in_step([&] { update = capture_and_start(call); });
+bool Publisher::may_queue(const Call& call) const {
+  return options_.backlog == "skip" && call.intent.call == Intent::kPublish &&
+         !fleet_->sends_by_kernel();
+}
+
+std::shared_ptr<Update> Publisher::run(Call call) {
+  auto update = std::make_shared<Update>();
+  // With few deliveries and one save at most behind us, the pool of snapshots stays small.
+  if (may_queue(call)) background_.dispatch().skip_queued();
+  background_.wait(1, !may_queue(call));
+  in_step([&] {
+    Withdrawal withdrawal(call.intent.call == Intent::kPublish ? catch_up_.get() : nullptr);
+    call.withdrawal = &withdrawal;
+    capture_and_start(call, update);
+  });
   return update;
 }
 
 void Publisher::release() {
   in_step([&] {
     background_.wait(0);
+    if (catch_up_) catch_up_->withdraw();
     const Roll roll = call_roll(*group_, {.call = Intent::kRelease}, nullptr, flags());
     fleet_->release(after(options_.timeout));
     for (const auto& [store, flag] : {std::pair(&main_, kLeased), {&recast_, kRecastLeased}}) {
@@ -170,20 +224,39 @@ void Publisher::release() {
   });
 }
 
-Flags Publisher::flags() const {
+Flags Publisher::flags() {
+  const bool is_delivering = background_.dispatch().is_busy();
   const auto [running, failed, reported] = background_.progress();
   Flags flags{running, failed, reported};
   flags[kLeased] = main_.snapshots.leased();
   flags[kRecastLeased] = recast_.snapshots.leased();
   if (fleet_->has_lost_a_link()) flags[kLost] |= kLostLink;
   if (background_.is_cut_off()) flags[kLost] |= kLostCrew;
+  if (is_delivering) flags[kLost] |= kDelivering;
+  if (fleet_->has_a_returner()) flags[kLost] |= kReturner;
   return flags;
 }
 
-Roll Publisher::open_call(const Call& call) {
-  // With one delivery and one save at most behind us, the pool of snapshots stays small.
-  background_.wait(1);
+void Publisher::mend_fleet(uint64_t faults, const std::vector<std::string>& urls) {
+  if ((faults & kLostCrew) != 0) background_.connect(*group_);
+  if ((faults & kRelisted) != 0) {
+    const bool leads = group_->rank() == 0;
+    std::vector<Engine> engines;
+    for (const std::string url : group_->ask([&] { return leads ? Json(urls) : Json(); }))
+      engines.push_back(engine_at(url, options_.token, leads));
+    fleet_->relist(std::move(engines));
+  }
+  if ((faults & (kLostLink | kRelisted)) == 0) return;
+  for (const uint64_t id : fleet_->drop_lost_links(*group_, main_.snapshots.ids()))
+    main_.snapshots.retire(id);
+}
+
+Roll Publisher::open_call(Call& call) {
+  const bool lists = can_change_ && group_->rank() == 0 && call.intent.call == Intent::kPublish;
+  const std::vector<std::string> urls = lists ? lookout_->urls() : std::vector<std::string>();
   Flags mine = flags();
+  call.withdrawal->hold();
+  if (lists && urls != fleet_->urls()) mine[kLost] |= kRelisted;
   std::exception_ptr refusal;
   trainer_side::attempt(
       refusal, [&] { mine[kSaving] = saver_.propose(call.intent, call.save, call.occasion); });
@@ -192,14 +265,24 @@ Roll Publisher::open_call(const Call& call) {
     return call.describe();
   };
   Roll roll = call_roll(*group_, call.intent, checked, mine, &stages_);
+  const uint64_t faults = roll.flags[kLost] & ~kDelivering;
+  call.is_queued = (roll.flags[kLost] & kDelivering) != 0;
+  if (call.is_queued &&
+      (faults != 0 || !fleet_->is_planned_for(cargo_of(roll, options_.encoding)))) {
+    // Links can change only between two deliveries.
+    call.is_queued = false;
+    background_.dispatch().wait();
+    if (catch_up_) catch_up_->withdraw();
+    Flags again = flags();
+    again[kLost] |= faults;
+    again[kSaving] = roll.flags[kSaving];
+    roll.flags = call_roll(*group_, call.intent, nullptr, again).flags;
+  }
   main_.snapshots.note_leases(roll.flags[kLeased]);
   recast_.snapshots.note_leases(roll.flags[kRecastLeased]);
   if (std::exchange(devices_hash_, roll.devices_hash) != roll.devices_hash)
     capturers_.on_gpu.release();
-  if ((roll.flags[kLost] & kLostCrew) != 0) {
-    background_.connect(*group_);
-  }
-  if ((roll.flags[kLost] & kLostLink) != 0) fleet_->drop_lost_links(*group_, main_.snapshots);
+  mend_fleet(roll.flags[kLost], urls);
   return roll;
 }
 
@@ -208,9 +291,10 @@ Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const SharedForm& 
   Snapshots::Capture made;
   const auto capture = [&] { made = pool.capture(roll, form, placement); };
   std::optional<Error> failure = failure_of(capture);
-  if (failure && roll.model.device.is_gpu() && background_.has_saves()) {
-    // The card may have no room for a snapshot beside the one that is being saved.
+  if (failure && roll.model.device.is_gpu() && (background_.has_saves() || pool.has_leases())) {
+    // The card may have no room for a snapshot beside those that are being saved or sent.
     background_.wait(0);
+    if (catch_up_) catch_up_->withdraw();
     const std::vector<uint64_t> leased = group_->gather(pool.leased());
     pool.note_leases(std::reduce(leased.begin(), leased.end(), uint64_t{0}, std::bit_or()));
     failure = failure_of(capture);
@@ -244,9 +328,12 @@ void Publisher::capture_export(const Call& call, Roll& roll, Captures& captures)
   if (saved.failure) saved.failure = cannot_save(call.intent.step, *saved.failure);
 }
 
-Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool saves) {
+Captures Publisher::capture(const Roll& roll, const Call& call, bool delivers, bool saves,
+                            Update& update) {
+  const int64_t step = call.intent.step;
   Captures captures;
   const auto into = [&](Store& store, const SharedForm& form, Placement placement, bool is_read) {
+    if (&store == &main_) call.withdrawal->give_up();
     Attempt made = capture_into(store, roll, form, placement, is_read, captures);
     if (made.failure) made.failure = refused(step, *made.failure);
     return made;
@@ -256,16 +343,20 @@ Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool 
     return failure ? std::optional(cannot_publish(step, *failure)) : std::nullopt;
   };
 
+  const Cargo cargo = cargo_of(roll, options_.encoding);
+  const Clock::time_point start = Clock::now();
   const std::optional<Error> unconnected = with_engines([&] {
     turns_.check(roll.model);
-    fleet_->connect(*group_, roll, options_.encoding, after(options_.timeout));
+    if (!call.is_queued) fleet_->connect(*group_, cargo, options_.timeout);
   });
-  const SharedForm form = fleet_->form(roll.model, options_.encoding);
+  if (delivers)
+    update.amend([&](Report& report) { report.phases["connect"] = seconds_since(start); });
+  const SharedForm form = fleet_->form(cargo);
   const SharedForm stored = saves ? form_to_store(roll.model, form) : nullptr;
   const bool saves_as_sent = saves && stored->hash == form->hash;
 
   // Takers are fed from the model itself.
-  const bool is_read = saves_as_sent || !fleet_->empty() || turns_.empty();
+  const bool is_read = saves_as_sent || has_receivers() || turns_.empty();
   Attempt main;
   if (saves_as_sent || (delivers ? !unconnected : !saves))
     main = into(main_, form, fleet_->placement(), is_read);
@@ -279,9 +370,10 @@ Captures Publisher::capture(const Roll& roll, int64_t step, bool delivers, bool 
   return captures;
 }
 
-std::shared_ptr<Update> Publisher::capture_and_start(const Call& call) {
-  const auto& [intent, save, describe, occasion] = call;
-  auto update = std::make_shared<Update>();
+void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& update) {
+  const Intent& intent = call.intent;
+  const Occasion& occasion = call.occasion;
+  const double waited = update->elapsed();
   const Roll roll = open_call(call);
   const Schedule::Due due = Saver::decide(roll.flags[kSaving]);
   // A failed engine or upload never cancels a save, so an earlier one is thrown once the save has
@@ -296,7 +388,7 @@ std::shared_ptr<Update> Publisher::capture_and_start(const Call& call) {
   const bool saves_model = saves && occasion.exports && !occasion.exported;
   Captures captures;
   if (delivers || saves_model || !saves || options_.checkpoints.policy.cadence.final)
-    captures = capture(roll, intent.step, delivers, saves_model);
+    captures = capture(roll, call, delivers, saves_model, *update);
   const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
   Last last{intent.step, due, update, {}, roll.layout_hash};
   if (seen) last.version = {.order = seen->order, .verdict = seen->verdict};
@@ -309,19 +401,25 @@ std::shared_ptr<Update> Publisher::capture_and_start(const Call& call) {
     if (sent.failure && is_refusal(*sent.failure) && (!saves || occasion.exports))
       throw Error(*sent.failure);
   }
-  update->amend([&](Report& report) { report = {intent.step, "", update->elapsed()}; });
+  update->amend([&](Report& report) { report.step = intent.step; });
   const Background::Job job = background_.identify(update, {intent.step, incarnation_, ++sequence_},
                                                    std::move(captures), !delivers);
   if (saves) start_save(job, std::move(saved), occasion, due.state);
   saver_.note(intent.step, occasion, due);
   last_ = std::move(last);
+  update->amend([&](Report& report) {
+    const auto connected = report.phases.find("connect");
+    report.capture_seconds = update->elapsed();
+    report.phases["capture"] = report.capture_seconds - waited -
+                               (connected == report.phases.end() ? 0 : connected->second);
+    report.phases["wait"] = waited;
+  });
   if (earlier) throw Error(*earlier);
-  if (delivers) deliver(roll, job, std::move(sent));
+  if (delivers) deliver(roll, job, std::move(sent), call.is_queued);
   if (!options_.snapshot || !options_.receivers.empty() || (delivers && !turns_.empty()))
-    background_.wait_for_delivery();
+    background_.dispatch().wait();
   const double seconds = update->elapsed();
   update->amend([&](Report& report) { report.capture_seconds = seconds; });
-  return update;
 }
 
 // An engine that serves an adapter by its own means needs that as PEFT would save it.
@@ -339,7 +437,8 @@ Json Publisher::notes_on(const Form& form) {
 }
 
 // What cannot roll back comes last, and only if all else has gone well.
-void Publisher::deliver(const Roll& roll, const Background::Job& job, Attempt sent) {
+void Publisher::deliver(const Roll& roll, const Background::Job& job, Attempt sent,
+                        bool is_queued) {
   const int64_t step = job.label.step;
   Json notes;
   if (!sent.failure) {
@@ -347,9 +446,10 @@ void Publisher::deliver(const Roll& roll, const Background::Job& job, Attempt se
     if (failure) sent = {nullptr, refused(step, *failure)};
   }
   const std::shared_ptr<const Captured> captured = turns_.empty() ? nullptr : sent.captured;
-  background_.deliver(job, std::move(sent), *fleet_, main_.snapshots.ids(), std::move(notes));
+  background_.deliver(job, std::move(sent), *fleet_, main_.snapshots.ids(), std::move(notes),
+                      is_queued);
   if (!captured) return;
-  background_.wait_for_delivery();
+  background_.dispatch().wait();
   const Version version = job.version.get();
   std::optional<Error> failure = failure_of([&] {
     capture_crew_.agree([&] {
@@ -388,12 +488,20 @@ void Publisher::start_save(const Background::Job& job, Attempt saved, Occasion o
   if (blocks) capture_crew_.set_patience(options_.timeout + kGraceSeconds);
 }
 
+void Publisher::hurry() {
+  background_.dispatch().hurry();
+  if (catch_up_) catch_up_->stop(true);
+}
+
 void Publisher::close(bool collective) {
-  if (std::exchange(closed_, true)) return;
+  if (closed_) return;
+  if (catch_up_) catch_up_->stop(false);
   background_.wait(0);
+  closed_ = true;
   Flags mine = flags();
   mine[kSaving] = saver_.has_uploads() ? 1 : 0;
   last_.reset();
+  if (collective) fleet_->leave();
   fleet_->disconnect();
   turns_.clear();
   options_.takers.clear();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "trainer_side/background.h"
+#include "trainer_side/fleet/catch_up.h"
 #include "trainer_side/options.h"
 #include "trainer_side/turns.h"
 
@@ -33,6 +34,8 @@ class Publisher {
   /// Finishes pending work, and throws a failure that no wait reported. Unless `collective`, that
   /// is judged on this rank alone.
   void close(bool collective);
+  /// Gives deliveries up, so that `close` waits for saves alone.
+  void hurry();
 
  private:
   /// Where versions in one form are captured.
@@ -48,6 +51,8 @@ class Publisher {
     std::optional<bool> save;
     const Describe& describe;
     const Occasion& occasion;
+    bool is_queued = false;  // behind a delivery that is under way
+    Withdrawal* withdrawal = nullptr;
   };
   /// What `save_final` needs to know of the last call.
   struct Last {
@@ -58,15 +63,20 @@ class Publisher {
     std::string layout_hash;
   };
 
+  void connect(const Roll& roll);
   void in_step(const std::function<void()>& call);
-  std::shared_ptr<Update> run(const Call& call);
-  std::shared_ptr<Update> capture_and_start(const Call& call);
-  Roll open_call(const Call& call);
-  bool has_engines() const { return !fleet_->empty() || !turns_.empty(); }
-  Flags flags() const;
+  std::shared_ptr<Update> run(Call call);
+  void capture_and_start(Call& call, const std::shared_ptr<Update>& update);
+  bool may_queue(const Call& call) const;
+  Roll open_call(Call& call);
+  /// Collective, with no delivery under way.
+  void mend_fleet(uint64_t faults, const std::vector<std::string>& urls);
+  bool has_receivers() const { return !fleet_->empty() || can_change_; }
+  bool has_engines() const { return has_receivers() || !turns_.empty(); }
+  Flags flags();
   SharedForm form_to_store(const Model& model, const SharedForm& sent);
   /// The rest are collective. `saves` is of the model that is published.
-  Captures capture(const Roll& roll, int64_t step, bool delivers, bool saves);
+  Captures capture(const Roll& roll, const Call& call, bool delivers, bool saves, Update& update);
   Attempt capture_into(Store& store, const Roll& roll, const SharedForm& form, Placement placement,
                        bool is_read, Captures& captures);
   Attempt attempt(Snapshots& pool, const Roll& roll, const SharedForm& form, Placement placement,
@@ -74,7 +84,7 @@ class Publisher {
   /// `roll` is filled, and must live until the save has begun.
   void capture_export(const Call& call, Roll& roll, Captures& captures);
   Json notes_on(const Form& form);
-  void deliver(const Roll& roll, const Background::Job& job, Attempt sent);
+  void deliver(const Roll& roll, const Background::Job& job, Attempt sent, bool is_queued);
   void start_save(const Background::Job& job, Attempt saved, Occasion occasion, bool with_state);
   bool is_as_last_captured(const Describe& describe);
 
@@ -97,7 +107,10 @@ class Publisher {
   Saver saver_;
   std::optional<Last> last_;
   Turns turns_;
+  bool can_change_ = false;  // the list of engines
+  std::shared_ptr<Lookout> lookout_;
   std::unique_ptr<Fleet> fleet_;
+  std::unique_ptr<CatchUp> catch_up_;
   Background background_;  // last, as its jobs use the others
 };
 

@@ -1,5 +1,7 @@
 #include "trainer_side/snapshots.h"
 
+#include "trainer_side/update.h"
+
 namespace weightsync::trainer_side {
 namespace {
 
@@ -25,6 +27,15 @@ void allocate(Snapshot& snapshot, int64_t size, Placement placement, Device devi
 }
 
 }  // namespace
+
+std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
+  try {
+    captured.digests();
+    return std::nullopt;
+  } catch (const std::exception& cause) {
+    return refused(step, cause);
+  }
+}
 
 std::shared_ptr<Snapshot> new_snapshot(Crew& crew, uint64_t id, int64_t size, Placement placement,
                                        Device device) {

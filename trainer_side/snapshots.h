@@ -31,6 +31,9 @@ struct Captured {
   const std::vector<std::string>& digests() const { return verdict.get(); }
 };
 
+/// Waits for the verdict.
+std::optional<Error> refusal_of(const Captured& captured, int64_t step);
+
 /// Collective.
 std::shared_ptr<Snapshot> new_snapshot(Crew& crew, uint64_t id, int64_t size, Placement placement,
                                        Device device);
@@ -52,6 +55,8 @@ class Snapshots {
   /// A bit for each snapshot that is leased on this rank.
   uint64_t leased() const;
   std::vector<uint64_t> ids() const;
+  /// On any rank, as last noted.
+  bool has_leases() const { return std::ranges::any_of(pool_, &Pooled::leased); }
 
   /// Never uses the snapshot again: an engine that we have lost may still be serving it.
   void retire(uint64_t id);

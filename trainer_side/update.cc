@@ -4,6 +4,18 @@
 
 namespace weightsync::trainer_side {
 
+Error cannot_publish(int64_t step, const std::exception& cause) {
+  return restated(cause, cat("cannot publish step ", step, " to "), Error::kEngine);
+}
+
+Error cannot_save(int64_t step, const std::exception& cause) {
+  return restated(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
+}
+
+Error refused(int64_t step, const std::exception& cause) {
+  return restated(cause, cat("step ", step, " was refused: "));
+}
+
 Error joined(const std::optional<Error>& first, const Error& second) {
   if (!first || std::string_view(first->what()) == second.what()) return second;
   return {first->kind(), cat(first->what(), "\n", second.what())};

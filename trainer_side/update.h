@@ -48,6 +48,11 @@ class Update {
   Report report_;
 };
 
+/// Each says which step it was.
+Error refused(int64_t step, const std::exception& cause);
+Error cannot_publish(int64_t step, const std::exception& cause);
+Error cannot_save(int64_t step, const std::exception& cause);
+
 /// One error that says both.
 Error joined(const std::optional<Error>& first, const Error& second);
 

@@ -22,6 +22,7 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
   require_seconds("connect_timeout", connect_timeout);
   trainer_side::require_sidecar_names(options.files);
   return {.urls = options.engines,
+          .list_urls = options.list_engines,
           .checkpoints = {.folder = options.checkpoints.empty()
                                         ? Path()
                                         : std::filesystem::absolute(options.checkpoints),
@@ -35,6 +36,9 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
           .transport = options.transport,
           .snapshot = options.snapshot,
           .in_flight = options.in_flight,
+          .require = options.require,
+          .backlog = options.backlog,
+          .run_id = options.run_id,
           .token = Token::from(options.token),
           .timeout = options.timeout,
           .connect_timeout = connect_timeout};

@@ -67,6 +67,11 @@ struct PublisherOptions {
   double timeout = 60;
   std::optional<double> connect_timeout;
   bool overwrite = false;  // checkpoints, and another run's folder of them
+  /// In place of `engines`. It is also called from a thread of weightsync's, but by one at a time.
+  std::function<std::vector<std::string>()> list_engines;
+  std::string require = "all";  // or a number or a fraction, as "3" or "0.75"
+  std::string backlog = "wait";
+  std::string run_id;
 };
 
 struct PublishOptions {

@@ -42,6 +42,9 @@ struct ReceiverOptions {
   Workers workers;
   /// Runs on a thread of weightsync's, and may do so before the constructor has returned.
   std::function<void(int64_t step)> on_commit;
+  bool wait_for_version = false;  // /ready fails until the first
+  std::string certificate;        // these two are PEM files, for HTTPS
+  std::string private_key;
 };
 
 /// While it or a copy of it lives, the weights hold still. Any thread may destroy it.
@@ -88,6 +91,9 @@ class WEIGHTSYNC_API Receiver {
   bool staged() const;
   /// Swaps to that version, if there is one, and says whether it did.
   bool commit();
+
+  /// On worker 0: goes back to the previous version, and returns its step.
+  int64_t rollback();
 
   /// On worker 0: frees the memory that all workers keep for the next version.
   void release();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,10 @@ struct Report {
   double saved_seconds = 0;
   std::vector<EngineReport> engines;
   std::string checkpoint;  // empty until one is saved
+  /// The seconds of each that it has been through: wait, connect, capture, stage, commit and save.
+  std::map<std::string, double> phases;
+  std::map<std::string, std::string> left_behind;  // why, by the engine's name
+  bool skipped = false;                            // a newer version took its place
 };
 
 }  // namespace weightsync

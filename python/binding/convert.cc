@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "sync/interrupt.h"
+
 namespace weightsync::python {
 namespace {
 
@@ -44,6 +46,24 @@ void raise(const Error& error) {
   const nb::object message =
       nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
   PyErr_SetObject(exception_type(error.kind()).ptr(), message.ptr());
+}
+
+void interruptibly(const std::function<void()>& step) {
+  std::optional<nb::python_error> raised;
+  Interrupt interrupt([&] {
+    return in_python([&] {
+      if (PyErr_CheckSignals() != 0) raised.emplace();
+      return raised.has_value();
+    });
+  });
+  try {
+    const Interrupt::Scope scope(&interrupt);
+    const WithoutGil released;
+    step();
+  } catch (const std::exception&) {
+    if (!raised) throw;
+  }
+  if (raised) throw nb::python_error(std::move(*raised));
 }
 
 DType to_dtype(nb::handle name) {

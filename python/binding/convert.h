@@ -77,6 +77,30 @@ auto in_python(const Step& step) {
   }
 }
 
+/// Runs `step` without the GIL, and lets Python's signal handlers run within its waits. If one
+/// raises, as that of Ctrl-C does, the waits end, and so does this with that exception.
+void interruptibly(const std::function<void()>& step);
+
+template <typename Step>
+auto result_of(const Step& step) {
+  decltype(step()) result{};
+  interruptibly([&] { result = step(); });
+  return result;
+}
+
+template <typename T, typename... Arguments>
+void construct_interruptibly(T* place, Arguments&&... arguments) {
+  bool is_made = false;
+  try {
+    interruptibly(
+        [&] { is_made = new (place) T(std::forward<Arguments>(arguments)...) != nullptr; });
+  } catch (const std::exception&) {
+    const WithoutGil released;
+    if (is_made) place->~T();
+    throw;
+  }
+}
+
 DType to_dtype(nb::handle name);
 std::optional<DType> to_optional_dtype(nb::handle name);
 std::string to_token(nb::handle text);

@@ -2,6 +2,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "python/binding/convert.h"
+#include "sync/log.h"
 #include "sync/names.h"
 
 namespace weightsync::python {
@@ -70,6 +71,7 @@ void bind(nb::module_& module) {
         new (self) HeldConversions{conversions_from(parse_json(text, "the conversions"))};
       });
   module.def("clean_names", [](const std::vector<std::string>& keys) { return clean_names(keys); });
+  module.def("log_to", log::divert_to);
   bind_kernels(module);
   bind_checkpoints(module);
   bind_loaders(module);

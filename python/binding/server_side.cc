@@ -89,6 +89,7 @@ nb::object from_version(const std::optional<Version>& version) {
 
 ReceiverOptions to_options(const nb::kwargs& given) {
   const nb::tuple workers(given["workers"]);
+  const auto text_of = [](const nb::bytes& path) { return std::string(path.c_str(), path.size()); };
   ReceiverOptions options{
       .listen = nb::cast<std::optional<std::string>>(given["listen"]).value_or(""),
       .data_port = nb::cast<int>(given["data_port"]),
@@ -97,7 +98,10 @@ ReceiverOptions to_options(const nb::kwargs& given) {
       .swap_timeout = nb::cast<double>(given["swap_timeout"]),
       .manual_commit = nb::cast<bool>(given["manual_commit"]),
       .workers = {nb::cast<int>(workers[0]), nb::cast<int>(workers[1]),
-                  nb::cast<std::string>(workers[2]), nb::cast<double>(workers[3])}};
+                  nb::cast<std::string>(workers[2]), nb::cast<double>(workers[3])},
+      .wait_for_version = nb::cast<bool>(given["wait_for_version"]),
+      .certificate = text_of(nb::bytes(nb::object(given["certificate"]))),
+      .private_key = text_of(nb::bytes(nb::object(given["private_key"])))};
   if (const nb::object on_commit = given["on_commit"]; !on_commit.is_none()) {
     options.on_commit = [hook = share(on_commit)](int64_t step) {
       in_python([&] { (*hook)(step); });
@@ -111,9 +115,8 @@ void construct(Receiver* self, const nb::kwargs& given) {
   const ReceiverOptions options = to_options(given);
   const Embedding embedding{!given["listen"].is_none(), to_routes(given["routes"])};
   const nb::object declare = given["declare"];
-  const WithoutGil released;
-  new (self) Receiver([&] { return in_python([&] { return to_declared(declare()); }); }, options,
-                      embedding);
+  construct_interruptibly(
+      self, [&] { return in_python([&] { return to_declared(declare()); }); }, options, embedding);
 }
 
 std::optional<HeldPin> pin(Receiver& self, uint8_t nesting, double seconds) {
@@ -145,7 +148,8 @@ void bind_server_side(nb::module_& module) {
       .def("version", [](const Receiver& self) { return from_version(self.version()); })
       .def("pin", pin)
       .def("staged", &Receiver::staged)
-      .def("commit", &Receiver::commit, ReleasesGil())
+      .def("commit", [](Receiver& self) { return result_of([&] { return self.commit(); }); })
+      .def("rollback", [](Receiver& self) { return result_of([&] { return self.rollback(); }); })
       .def("control", [](const Receiver& self) { return LocalControl{self.control()}; })
       .def("feeder", [](const Receiver& self) { return Feeder{self.own_lead()}; })
       .def("release", &Receiver::release, ReleasesGil())

@@ -153,14 +153,17 @@ PublisherOptions to_options(const nb::kwargs& given) {
                            .snapshot = nb::cast<bool>(given["snapshot"]),
                            .bucket_bytes = nb::cast<int64_t>(given["bucket_bytes"]),
                            .in_flight = nb::cast<std::string>(given["in_flight"]),
+                           .require = nb::cast<std::string>(given["require"]),
+                           .backlog = nb::cast<std::string>(given["backlog"]),
+                           .run_id = nb::cast<std::string>(given["run_id"]),
                            .token = Token::from(to_token(given["token"])),
                            .timeout = nb::cast<double>(given["timeout"]),
                            .connect_timeout = nb::cast<double>(given["connect_timeout"])};
-  options.check_interrupt = [] {
-    in_python([] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    });
-  };
+  if (const nb::object list = given["list_urls"]; !list.is_none()) {
+    options.list_urls = [list = share(list)] {
+      return in_python([&] { return nb::cast<std::vector<std::string>>((*list)()); });
+    };
+  }
   if (const nb::object tool = given["tool"]; !tool.is_none()) {
     options.is_push = true;
     options.force = nb::cast<bool>(tool.attr("force"));
@@ -182,7 +185,8 @@ nb::object from_report(const Report& report) {
                                   engine.pause_seconds, nb::tuple(nb::cast(engine.notes))));
   return nb::make_tuple(report.step, report.version_id, report.capture_seconds,
                         report.serving_seconds, report.saved_seconds, engines,
-                        nb::bytes(report.checkpoint.data(), report.checkpoint.size()));
+                        nb::bytes(report.checkpoint.data(), report.checkpoint.size()),
+                        report.phases, report.left_behind, report.skipped);
 }
 
 // Python closes every publisher before it drops it, so the destructor never waits with the GIL.
@@ -193,32 +197,32 @@ void bind_publisher(nb::module_& module) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
              const Describe describe = to_describe(given["describe"]);
              PublisherOptions options = to_options(given);
-             const WithoutGil released;
-             new (self) Publisher(group, describe, std::move(options));
+             construct_interruptibly(self, group, describe, std::move(options));
            })
       .def(
           "publish",
           [](Publisher& self, nb::handle describe, int64_t step, std::optional<bool> save,
              nb::handle given) {
             const Occasion occasion = to_occasion(given);
-            const WithoutGil released;
-            return self.publish(to_describe(describe), step, save, occasion);
+            return result_of(
+                [&] { return self.publish(to_describe(describe), step, save, occasion); });
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("save",
            [](Publisher& self, nb::handle describe, int64_t step, nb::handle given) {
              const Occasion occasion = to_occasion(given);
-             const WithoutGil released;
-             return self.save(to_describe(describe), step, occasion);
+             return result_of([&] { return self.save(to_describe(describe), step, occasion); });
            })
       .def("save_final",
            [](Publisher& self, nb::handle describe, nb::handle given) {
              const Occasion occasion = to_occasion(given);
-             const WithoutGil released;
-             return self.save_final(to_describe(describe), occasion);
+             return result_of([&] { return self.save_final(to_describe(describe), occasion); });
            })
-      .def("release", &Publisher::release, ReleasesGil())
-      .def("close", &Publisher::close, ReleasesGil());
+      .def("release", [](Publisher& self) { interruptibly([&] { self.release(); }); })
+      .def("hurry", [](Publisher& self) { interruptibly([&] { self.hurry(); }); })
+      .def("close", [](Publisher& self, bool collective) {
+        interruptibly([&] { self.close(collective); });
+      });
 
   nb::class_<Update>(module, "Update")
       .def("done", &Update::done)

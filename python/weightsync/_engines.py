@@ -1,6 +1,8 @@
 """Sorts what a user lists as engines by how a version reaches each."""
 
-from collections.abc import Iterable
+import functools
+import numbers
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from weightsync import _native
@@ -10,13 +12,19 @@ from weightsync._takers import Client, Colocated, Taker, is_client
 
 Engine = str | Receiver | Any  # or a client, or on the other ranks None in its place
 
+Listed = Iterable[Engine] | Engine | Callable[[], Iterable[str]]
+
 
 class Engines:
-    def __init__(self, engines: Iterable[Engine] | Engine, rank: int) -> None:
+    def __init__(self, engines: Listed, rank: int) -> None:
         self.urls: list[str] = []
         self.receivers: list[_native.Control] = []
         self.takers: list[Taker] = []
         self.has_clients = False
+        self.list_urls: Callable[[], list[str]] | None = None
+        if callable(engines) and not is_client(engines):
+            self.list_urls = functools.partial(_urls_from, engines)
+            return
         is_one = isinstance(engines, str) or is_client(engines) or not isinstance(engines, Iterable)
         listed: Any = [engines] if is_one else engines
         for engine in {id(each): each for each in listed}.values():
@@ -39,3 +47,21 @@ class Engines:
                 "an engine must be a URL or a Receiver, or a client that has update_named_params "
                 f"or update_named_param, not {engine!r}"
             )
+
+
+def _urls_from(function: Callable[[], object]) -> list[str]:
+    given = function()
+    urls = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for url in urls:
+        if not isinstance(url, str):
+            raise Error(f"a function given as engines must return URLs, not {url!r}")
+    return urls
+
+
+def requirement_of(require: object) -> str:
+    """As the core reads it."""
+    if isinstance(require, numbers.Real) and not isinstance(require, bool):
+        return str(int(require) if isinstance(require, numbers.Integral) else float(require))
+    if require == "all":
+        return "all"
+    raise Error(f"require must be 'all', a number of engines, or a fraction, not {require!r}")

@@ -20,10 +20,14 @@ def require_unforked(owner: Any) -> None:
         raise Error(f"this {type(owner).__name__} belongs to the process that this one forked from")
 
 
+def keep_for_good(native: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
+
+
 def _disown() -> None:
     for owner in list(_owners):
         owner._forked = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner._native))
+        keep_for_good(owner._native)
 
 
 os.register_at_fork(after_in_child=_disown)

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from weightsync._errors import Error
+
+_SLICE = 0.2  # seconds
 
 
 class TorchGroup:
@@ -37,13 +40,25 @@ class TorchGroup:
             if queues:
                 work.wait()  # the stream waits, and the core has a deadline for that
             else:
-                work.wait(datetime.timedelta(seconds=self._timeout))
+                self._await(work)
         except RuntimeError as error:
             raise Error(
                 f"another rank has died, or did not make this call within {self._timeout:g} s. "
                 f"Every rank of the group must make it, or else pass {self._option}=. "
                 f"torch says: {error}"
             ) from error
+
+    def _await(self, work: Any) -> None:
+        # Gloo's wait can be taken up again, so Ctrl-C gets its chance. NCCL's aborts the group.
+        deadline = time.monotonic() + self._timeout
+        while not self.waits_for_gpu and time.monotonic() + 2 * _SLICE < deadline:
+            try:
+                work.wait(datetime.timedelta(seconds=_SLICE))
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    break
+        work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), _SLICE)))
 
     def all_gather(self, mine: memoryview, everyone: memoryview) -> None:
         room = self._room(len(everyone) + len(mine))

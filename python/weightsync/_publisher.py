@@ -1,6 +1,7 @@
 import contextlib
 import operator
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -10,14 +11,14 @@ from typing import Any, Literal, Protocol
 
 import torch.distributed as dist
 
-from weightsync import _forks, _full_tensors, _native
+from weightsync import _forks, _full_tensors, _logging, _native
 from weightsync._adapters import Choice, checked_choice
 from weightsync._checkpoints.options import Checkpoints
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.saving import Metrics, Saving
 from weightsync._checkpoints.sidecars import Sidecars
 from weightsync._describe import Described, Description, Model
-from weightsync._engines import Engine, Engines
+from weightsync._engines import Engines, Listed, requirement_of
 from weightsync._errors import Error, seconds
 from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
@@ -51,7 +52,7 @@ class Publisher:
         self,
         model: Model,
         *,
-        engines: Iterable[Engine] | Engine = (),
+        engines: Listed = (),
         checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
         adapter: Choice = None,
         merge: bool = True,
@@ -62,6 +63,9 @@ class Publisher:
         transport: str = "auto",
         snapshot: bool = True,
         in_flight: Literal["finish", "keep", "abort"] = "finish",
+        require: Literal["all"] | float = "all",
+        backlog: Literal["wait", "skip"] = "wait",
+        run_id: str | None = None,
         group: dist.ProcessGroup | None = None,
         token: str | None = None,
         timeout: float = 60,
@@ -79,6 +83,9 @@ class Publisher:
         for name, flag in (("merge", merge), ("snapshot", snapshot)):
             if not isinstance(flag, bool):
                 raise Error(f"{name} must be True or False, not {flag!r}")
+        if not (run_id is None or (isinstance(run_id, str) and run_id and run_id.isprintable())):
+            raise Error(f"run_id must be a name, not {run_id!r}")
+        _logging.start()
 
         self._ranks = ranks
         self._model = model
@@ -96,6 +103,7 @@ class Publisher:
                 group=ranks,
                 describe=describe,
                 urls=listed.urls,
+                list_urls=listed.list_urls,
                 receivers=listed.receivers,
                 takers=listed.takers,
                 checkpoints=self._saving if checkpoints else None,
@@ -106,13 +114,17 @@ class Publisher:
                 snapshot=snapshot,
                 bucket_bytes=_full_tensors.BUCKET_BYTES,
                 in_flight=str(in_flight),
+                require=requirement_of(require),
+                backlog=str(backlog),
+                run_id=run_id or "",
                 token=token,
                 timeout=timeout,
                 connect_timeout=patience,
                 tool=self._tool,
             )
         _forks.guard(self)
-        self._abandon = weakref.finalize(self, _abandon, self._native, self._lock, os.getpid())
+        self._pid = os.getpid()
+        self._abandon = weakref.finalize(self, _abandon, self._native, self._lock, self._pid)
 
     def publish(
         self,
@@ -191,8 +203,8 @@ class Publisher:
     ) -> None:
         if kind is None:
             self.close()
-        else:
-            self._abandon()  # the other ranks may not be coming
+        elif self._abandon.detach():  # with no collective, as the other ranks may not be coming
+            _abandon(self._native, self._lock, self._pid, issubclass(kind, KeyboardInterrupt))
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[Callable[[], Described]]:
@@ -231,14 +243,26 @@ def _checked(step: int) -> int:
     raise Error(f"step must be a whole number from 0 to 2**63 - 1, not {step!r}")
 
 
-def _abandon(native: _native.Publisher, lock: threading.Lock, pid: int) -> None:
-    """Closes with no collective. It cannot raise, so it warns."""
+def _abandon(
+    native: _native.Publisher, lock: threading.Lock, pid: int, hurries: bool = False
+) -> None:
+    """Closes with no collective, and warns of a failure. After Ctrl-C, it waits for saves alone."""
     # A daemon thread may be in a call as the program ends.
     if os.getpid() != pid or not lock.acquire(timeout=_GRACE_SECONDS):
         return
     try:
+        if hurries or _ends_by_ctrl_c():
+            native.hurry()
         native.close(False)
     except Error as error:
         warnings.warn(f"weightsync: {error}", RuntimeWarning, stacklevel=1)
+    except BaseException:
+        _forks.keep_for_good(native)  # its destructor would wait, and with the GIL
+        raise
     finally:
         lock.release()
+
+
+def _ends_by_ctrl_c() -> bool:
+    is_ending = not threading.main_thread().is_alive()
+    return is_ending and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)

@@ -1,5 +1,6 @@
 import atexit
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from weightsync import _forks, _native
+from weightsync import _forks, _logging, _native
 from weightsync._errors import Error, seconds
 from weightsync._loaders import Function, Loader, LoadWeights
 from weightsync._names import Naming, Renames, Skips
@@ -46,6 +47,9 @@ class Receiver:
         data_port: int = 0,
         token: str | None = None,
         insecure: bool = False,
+        certificate: str | os.PathLike[str] | None = None,
+        private_key: str | os.PathLike[str] | None = None,
+        wait_for_version: bool = False,
         swap: Literal["flip", "copy", "in_place"] | None = None,
         swap_timeout: float = 30,
         manual_commit: bool = False,
@@ -56,7 +60,12 @@ class Receiver:
             raise Error(f"listen must be an address such as '127.0.0.1:8001', not {listen!r}")
         if type(data_port) is not int or not 0 <= data_port <= 65535:
             raise Error(f"data_port must be a whole number from 0 to 65535, not {data_port!r}")
-        for name, flag in (("insecure", insecure), ("manual_commit", manual_commit)):
+        flags = {
+            "insecure": insecure,
+            "manual_commit": manual_commit,
+            "wait_for_version": wait_for_version,
+        }
+        for name, flag in flags.items():
             if not isinstance(flag, bool):  # the text "false" must not open the engine
                 raise Error(f"{name} must be True or False, not a {type(flag).__name__}")
         if not (on_commit is None or callable(on_commit)):
@@ -77,6 +86,7 @@ class Receiver:
             self._function = Function(model, naming)
             return self._function
 
+        _logging.start()
         self._native = _native.Receiver(
             declare=declare,
             swap_timeout=self._swap_timeout,
@@ -86,6 +96,9 @@ class Receiver:
             data_port=data_port,
             token=token,
             insecure=insecure,
+            wait_for_version=wait_for_version,
+            certificate=_path("certificate", certificate),
+            private_key=_path("private_key", private_key),
             on_commit=on_commit,
             routes=self._routes,
         )
@@ -124,6 +137,12 @@ class Receiver:
         _forks.require_unforked(self)
         return self._native.commit()
 
+    def rollback(self) -> int:
+        """On worker 0: goes back to the previous version, and returns its step."""
+        _forks.require_unforked(self)
+        self._refuse_within_loader("rollback")
+        return self._native.rollback()
+
     def release(self) -> None:
         """On worker 0: frees the memory that all workers keep for the next version."""
         _forks.require_unforked(self)
@@ -145,6 +164,14 @@ class Receiver:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _path(name: str, given: object) -> bytes:
+    if given is None:
+        return b""
+    if isinstance(given, str | os.PathLike) and (path := os.fsencode(given)) and b"\0" not in path:
+        return os.path.expanduser(path)
+    raise Error(f"{name} must be the path of a PEM file")
 
 
 @atexit.register

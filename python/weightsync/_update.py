@@ -1,6 +1,7 @@
 import dataclasses
 import math
 import os
+import re
 import time
 from pathlib import Path
 from typing import Literal
@@ -36,16 +37,32 @@ class Report:
     """The payload, over all ranks and engines."""
     engines: tuple[EngineReport, ...]
     checkpoint: Path | None
+    phases: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    """The seconds of each that it has been through: wait, connect, capture, stage, commit, save."""
+    left_behind: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    """Why, by the name of each engine that has not taken the version."""
+    skipped: bool = False
+    """Whether a newer version took its place before it was sent."""
 
     def metrics(self) -> dict[str, float]:
         """Numbers for an experiment tracker."""
         pause = max((engine.pause_seconds for engine in self.engines), default=0.0)
-        return {
-            "weightsync/seconds": self.seconds,
-            "weightsync/capture_seconds": self.capture_seconds,
-            "weightsync/pause_seconds": pause,
-            "weightsync/bytes_sent": self.bytes_sent,
+        numbers = {
+            "seconds": self.seconds,
+            "capture_seconds": self.capture_seconds,
+            "pause_seconds": pause,
+            "bytes_sent": self.bytes_sent,
+            "engines": len(self.engines),
+            "left_behind": len(self.left_behind),
+            "skipped": int(self.skipped),
         }
+        numbers |= {f"phase/{name}_seconds": seconds for name, seconds in self.phases.items()}
+        for engine in self.engines:
+            # Trackers allow few characters in a key.
+            name = re.sub(r"[^\w-]+", "_", engine.name.split("://")[-1], flags=re.ASCII).strip("_")
+            numbers[f"engine/{name}/bytes_sent"] = engine.bytes_sent
+            numbers[f"engine/{name}/pause_seconds"] = engine.pause_seconds
+        return {f"weightsync/{key}": number for key, number in numbers.items()}
 
 
 class Update:
@@ -75,7 +92,9 @@ class Update:
         while not (found := self._native.wait(part, min(_SLICE, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 raise WaitTimeout(f"the update is still in progress after {timeout:g} s")
-        step, version_id, captured, serving, saved, engines, checkpoint = found
+        step, version_id, captured, serving, saved, engines, checkpoint, phases, left, skipped = (
+            found
+        )
         reports = tuple(EngineReport(*engine) for engine in engines)
         return Report(
             step=step,
@@ -85,4 +104,7 @@ class Update:
             bytes_sent=sum(engine.bytes_sent for engine in reports),
             engines=reports,
             checkpoint=Path(os.fsdecode(checkpoint)) if checkpoint else None,
+            phases=phases,
+            left_behind=left,
+            skipped=skipped,
         )

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "sync/interrupt.h"
+
 namespace weightsync::gpu {
 namespace {
 
@@ -28,8 +30,12 @@ void release_later(const Mark& mark, std::set<std::shared_ptr<const void>> memor
 
 void poll(const std::function<bool()>& is_done, Deadline deadline) {
   const Clock::time_point start = Clock::now();
-  while (!is_done()) {
+  for (Deadline check_at = next_check(); !is_done();) {
     const Clock::time_point now = Clock::now();
+    if (now >= check_at) {
+      check_interrupt();
+      check_at = next_check();
+    }
     if (now >= deadline) throw Error("timed out waiting for the GPU");
     // A wait lasts at most a hundredth longer than it must.
     std::this_thread::sleep_for(std::clamp<Clock::duration>(

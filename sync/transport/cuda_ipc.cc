@@ -72,6 +72,7 @@ std::unique_ptr<Inlet> listen(const End& engine) {
 
 std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
   Socket socket = Socket::dial_local(address, rank.key, deadline);
+  require_same_user(socket);
   Fd probe;  // which the engine tries to map
   gpu::allocate(rank.device.index, 1, &probe);
   socket.send_value(card_id(rank.device.index), deadline);

@@ -47,8 +47,9 @@ std::unique_ptr<Inlet> listen(const End& engine) {
 
 std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
   create_memory_file(1);  // a sandbox may forbid it
-  return std::make_unique<StreamSender>(Socket::dial_local(address, rank.key, deadline),
-                                        kLargestClaim, true);
+  Socket socket = Socket::dial_local(address, rank.key, deadline);
+  require_same_user(socket);
+  return std::make_unique<StreamSender>(std::move(socket), kLargestClaim, true);
 }
 
 }  // namespace

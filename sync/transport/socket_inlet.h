@@ -6,6 +6,12 @@
 
 namespace weightsync {
 
+/// Over a local socket memory is shared, and either side could change it under the other.
+inline void require_same_user(const Socket& socket) {
+  if (!socket.leads_to_same_user())
+    throw Error("the trainer and the engine run as different users, and so share no memory");
+}
+
 /// An inlet with a socket to each sender, whose closing tells that a peer has gone.
 class SocketInlet : public Inlet {
  public:
@@ -20,6 +26,8 @@ class SocketInlet : public Inlet {
     if (!listener_) throw Error("the senders are already connected");
     while (std::ssize(sockets_) < senders) sockets_.push_back(listener_->accept(key_, deadline));
     listener_.reset();
+    for (Socket& socket : sockets_)
+      socket.is_local() ? require_same_user(socket) : socket.keep_alive();
     greet(deadline);
   }
   bool connected() const final {

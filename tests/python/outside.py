@@ -52,6 +52,24 @@ def dead_engine(accepts):
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
+@contextlib.contextmanager
+def relaying(*arguments):
+    """Gives the process of `weightsync relay`, with its `url`, and expects it to end in good order."""
+    command = [COMMAND, "relay", "--listen=127.0.0.1:0", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.url = process.stdout.readline().split()[-1]
+            yield process
+            process.terminate()
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
+
+
+def status(url):
+    return request(url, "/v1/weights")[1]
+
+
 def until(condition):
     deadline = time.monotonic() + 30
     while not condition():

@@ -140,14 +140,14 @@ def test_transformers_fp8_modules_take_what_a_cold_load_gives(
     # With no GPU it would dequantise. Its FP8 modules hold their weights here, but cannot run.
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
     model = wide("moe")
-    first = publish_to(wide("moe", seed=1), dtype=E4M3, checkpoints=tmp_path).save(0).wait()
+    first = publish_to(wide("moe", seed=1), dtype=E4M3, checkpoints=tmp_path / "a").save(0).wait()
     engine = type(model).from_pretrained(first.checkpoint)
     assert engine.model.layers[0].mlp.experts.down_proj.dtype == E4M3
     receiver = receive(engine)
-    saved = publish_to(model, receiver, checkpoints=tmp_path).publish(1, save=True).wait()
+    saved = publish_to(model, receiver, checkpoints=tmp_path / "b").publish(1, save=True).wait()
     assert_same(engine, type(model).from_pretrained(saved.checkpoint))
 
-    dense = weightsync.Checkpoints(tmp_path, dtype=torch.float32)
+    dense = weightsync.Checkpoints(tmp_path / "c", dtype=torch.float32)
     saved = publish_to(model, receiver, checkpoints=dense).publish(2, save=True).wait()
     assert_same(type(model).from_pretrained(saved.checkpoint), model)
 
@@ -155,7 +155,7 @@ def test_transformers_fp8_modules_take_what_a_cold_load_gives(
 def test_a_model_that_was_dequantised_as_it_loaded_is_stored_dense(publish_to, tmp_path):
     saved = publish_to(wide("moe"), dtype=E4M3, checkpoints=tmp_path).save(0).wait().checkpoint
     model = hf.Qwen3MoeForCausalLM.from_pretrained(saved)
-    saved = publish_to(model, checkpoints=tmp_path).save(1).wait().checkpoint
+    saved = publish_to(model, checkpoints=tmp_path / "dense").save(1).wait().checkpoint
     assert dict(weightsync.full_tensors(model)).keys() == architectures.as_saved(wide("moe")).keys()
     assert_same(hf.Qwen3MoeForCausalLM.from_pretrained(saved), model)
 

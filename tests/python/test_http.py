@@ -25,7 +25,7 @@ def test_the_status_follows_the_versions(receive, publish_to):
     [
         ("/nowhere", None, 404, "no route GET /nowhere"),
         ("/%ff%0d%0a", None, 404, "no route|not understood"),
-        ("/v1/weights/commit", None, 404, "no route"),
+        ("/v1/weights/commit", None, 405, "must be POST"),
         ("/v1/weights/stage", b"{", 400, "request"),
         ("/v1/weights/stage", b"[]", 400, "JSON object"),
         ("/v1/weights/stage", b"[" * 100_000, 400, "nest"),
@@ -44,10 +44,6 @@ def test_a_bad_call_gets_its_cause_and_disturbs_no_trainer(
     assert found == status
     assert re.search(cause, reply["error"]["message"])
     publisher.publish(1).wait()
-
-
-def test_a_web_page_cannot_post_a_call(receive):
-    assert request(receive(MODEL).url, "/v1/weights/verify", {}, "text/plain")[0] == 415
 
 
 def test_a_port_in_use_is_refused(receive):

@@ -148,7 +148,7 @@ def test_a_model_that_cannot_be_read_is_refused(model, message):
         ({"timeout": 0}, "timeout must be"),
         ({"connect_timeout": float("nan")}, "connect_timeout must be"),
         ({"engines": [8001]}, "must be a URL"),
-        ({"engines": ["https://127.0.0.1:1"]}, "only http"),
+        ({"engines": ["ftp://127.0.0.1:1"]}, "only http"),
         ({"engines": ["127.0.0.1"]}, "no port"),
         ({"checkpoints": ""}, "need a folder"),
         ({"group": 3}, "group must be"),

@@ -39,7 +39,7 @@ class TestEngine {
     return slots;
   }
   static ReceiverOptions on_any_port(ReceiverOptions options) {
-    options.listen = "127.0.0.1:0";
+    if (options.listen == ReceiverOptions().listen) options.listen = "127.0.0.1:0";
     return options;
   }
   Host host() {

@@ -39,7 +39,7 @@ TEST(Plan, CountsTheFaultsThatItDoesNotShow) {
 TEST(Plan, SendsTiedTensorsOnceWhicheverSideTiesThem) {
   const Manifest tied{{{"embed", "head"}, {3}}};
   const Manifest untied{{{"embed"}, {3}}, {{"head"}, {3}}};
-  EXPECT_EQ(make_plan(tied, untied).leaders(), (std::vector<size_t>{0, 0}));
+  EXPECT_EQ(make_plan(tied, untied).leaders, (std::vector<size_t>{0, 0}));
   EXPECT_EQ(make_plan(untied, tied).must_equal, (std::vector<std::pair<size_t, size_t>>{{0, 1}}));
   EXPECT_TRUE(make_plan({untied[0]}, tied).must_equal.empty());
 }

@@ -6,8 +6,8 @@
 #include "tests/failure.h"
 #include "tests/trainer_side/example.h"
 #include "tests/trainer_side/ranks.h"
+#include "trainer_side/fleet/shipping.h"
 #include "trainer_side/full_tensors.h"
-#include "trainer_side/shipping.h"
 #include "trainer_side/snapshots.h"
 
 namespace weightsync::trainer_side {

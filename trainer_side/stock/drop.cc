@@ -14,7 +14,11 @@ Drop::~Drop() {
 }
 
 void Drop::begin() {
-  if (root_.empty()) root_ = fs::temp_directory_path() / cat("weightsync-", random_key());
+  if (root_.empty()) {
+    root_ = fs::temp_directory_path() / cat("weightsync-", random_key());
+    fs::create_directories(root_);
+    fs::permissions(root_, fs::perms::owner_all);
+  }
   folder_ = root_ / cat(kPrefix, random_key());
   fs::create_directories(folder_);
   files_ = Json::object();

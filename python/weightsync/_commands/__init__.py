@@ -38,6 +38,11 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--insecure", action="store_true", help="listen beyond loopback with no token"
     )
+    serve.add_argument("--certificate", help="a PEM file, for HTTPS")
+    serve.add_argument("--private-key", help="its key, if that is not in that file")
+    serve.add_argument(
+        "--wait-for-version", action="store_true", help="/ready fails until the first version"
+    )
     serve.add_argument("--tokenizer", help="where the tokenizer is, if not with the model")
     serve.add_argument(
         "--dtype",
@@ -100,7 +105,17 @@ def _parser() -> argparse.ArgumentParser:
     parts = bench.add_mutually_exclusive_group()
     parts.add_argument(
         "--only",
-        choices=("sync", "slices", "variants", "colocated", "saves", "pause", "kernel", "memory"),
+        choices=(
+            "sync",
+            "slices",
+            "fleet",
+            "variants",
+            "colocated",
+            "saves",
+            "pause",
+            "kernel",
+            "memory",
+        ),
         help="one part",
     )
     parts.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")

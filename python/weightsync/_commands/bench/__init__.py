@@ -12,7 +12,7 @@ import torch
 
 from weightsync import _native
 from weightsync._commands import workers
-from weightsync._commands.bench import kernel, on_gpu, saves, sliced, variants
+from weightsync._commands.bench import fleet, kernel, on_gpu, saves, sliced, variants
 from weightsync._commands.bench.engine import Engine
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
@@ -36,6 +36,8 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
         _sync(tiny, rounds, elements)
     if only in (None, "slices"):
         _slices(tiny, rounds)
+    if only in (None, "fleet"):
+        fleet.run(tiny, rounds)
     if only in (None, "variants"):
         variants.run(tiny, rounds)
     if only in (None, "colocated"):

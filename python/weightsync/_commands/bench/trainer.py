@@ -26,10 +26,12 @@ class Trainer:
         self._step = 0
         self._floor: tuple[torch.Tensor, torch.Tensor] | None = None
 
-    def connect(self, transport: str, url: str, folder: Path, way: str = "") -> None:
+    def connect(
+        self, transport: str, urls: str | list[str], folder: Path | None, way: str = ""
+    ) -> None:
         self._publishers[way or transport] = Publisher(
             self._model,
-            engines=[url],
+            engines=urls,
             transport=transport,
             checkpoints=folder,
             merge=self._case.merge,

@@ -1,7 +1,6 @@
-#include "trainer_side/handshake.h"
+#include "trainer_side/fleet/handshake.h"
 
-#include <future>
-
+#include "sync/interrupt.h"
 #include "sync/protocol.h"
 
 namespace weightsync::trainer_side {
@@ -15,7 +14,7 @@ Json call(Group& group, const Engine& engine, const std::string& name, const Jso
 
 // Collective. The ranks join while the engine does, within its answer to `attach`.
 void attach(Group& group, const Engine& engine, Connection& connection, Deadline deadline) {
-  auto joining = std::async(std::launch::async, [&] { connection.senders.join(deadline); });
+  auto joining = beside([&] { connection.senders.join(deadline); });
   const Json body{{"session", connection.session}, {"timeout", callee_timeout(deadline)}};
   std::optional<Error> refusal;
   try {
@@ -27,6 +26,7 @@ void attach(Group& group, const Engine& engine, Connection& connection, Deadline
   if (refusal) connection.senders.abort();
   group.agree([&] {
     try {
+      join(joining);
       joining.get();
     } catch (const gpu::Failure&) {
       throw;  // the engine has only seen this rank go
@@ -38,6 +38,24 @@ void attach(Group& group, const Engine& engine, Connection& connection, Deadline
 }
 
 }  // namespace
+
+Credentials credentials_now(const std::string& incarnation) {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return {.incarnation = incarnation, .epoch = now / std::chrono::milliseconds(1)};
+}
+
+PlannedEngine engine_in(const Json& slots, const std::string& name) {
+  try {
+    PlannedEngine engine{.name = name, .tensors = slots.at("slots"), .hash = slots.at("hash")};
+    check_names(engine.tensors);
+    engine.layout = layout_from(slots.at("workers"), engine.tensors);
+    engine.conversions = conversions_from(slots.at("conversions"));
+    if (slots.value("has_loader", false)) engine.declared = engine.tensors.size();
+    return engine;
+  } catch (const Json::exception& error) {
+    throw Error(Error::kEngine, cat("its list of slots is malformed: ", error.what()));
+  }
+}
 
 Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
                        const Credentials& credentials, const std::vector<Transport>& transports,
@@ -58,8 +76,11 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
                               {"incarnation", credentials.incarnation},
                               {"push", credentials.is_push},
                               {"force", credentials.force},
+                              {"epoch", credentials.epoch},
+                              {"run_id", credentials.run_id},
+                              {"catch_up", credentials.catches_up},
                               {"senders", group.size()},
-                              {"leaders", planned.plan.leaders()},
+                              {"leaders", planned.plan.leaders},
                               {"kept", kept},
                               {"offered", offered},
                               {"transport", transport.name},

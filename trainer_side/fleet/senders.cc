@@ -1,4 +1,4 @@
-#include "trainer_side/senders.h"
+#include "trainer_side/fleet/senders.h"
 
 #include "sync/in_parallel.h"
 

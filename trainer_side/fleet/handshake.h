@@ -1,8 +1,8 @@
 #pragma once
 
 #include "sync/control.h"
+#include "trainer_side/fleet/senders.h"
 #include "trainer_side/group.h"
-#include "trainer_side/senders.h"
 
 namespace weightsync::trainer_side {
 
@@ -10,13 +10,22 @@ struct Engine {
   std::string name;
   std::string host;
   Control control;  // only on the rank that makes its control calls
+  bool has_url = false;
 };
 
 struct Credentials {
   std::string incarnation;
   bool is_push = false;
   bool force = false;
+  int64_t epoch = 0;  // higher for a later publisher
+  std::string run_id;
+  bool catches_up = false;
 };
+
+Credentials credentials_now(const std::string& incarnation);
+
+/// From the answer to `slots`.
+PlannedEngine engine_in(const Json& slots, const std::string& name);
 
 /// One rank's end of a session.
 struct Connection {

@@ -1,4 +1,4 @@
-#include "trainer_side/shipping.h"
+#include "trainer_side/fleet/shipping.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -48,7 +48,7 @@ void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
 template <typename Visit>
 void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit& visit) {
   const std::vector<Slice>& slots = engine.layout[worker];
-  const std::vector<size_t> leaders = leaders_among(slots, engine.plan.leaders());
+  const std::vector<size_t> leaders = leaders_among(slots, engine.plan.leaders);
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     if (leaders[slot] == slot && !engine.plan.kept[slots[slot].tensor]) visit(slots[slot], slot);
   }

@@ -1,0 +1,120 @@
+// Plans a trillion-parameter mixture of experts, from 256 ranks to 128 workers, with no data.
+#include <sys/resource.h>
+
+#include <iomanip>
+#include <iostream>
+#include <numeric>
+
+#include "kernels/cpu/parallel.h"
+#include "trainer_side/fleet/handshake.h"
+#include "trainer_side/fleet/shipping.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+constexpr int kRanks = 256;
+constexpr int kWorkers = 128;
+constexpr int kLayers = 61;
+constexpr int kExperts = 768;
+constexpr int64_t kHidden = 7168;
+
+// The ranks hold rows, as under FSDP2. The engine has expert and tensor parallelism.
+struct Workload {
+  Model model;
+  Manifest slots;
+  Layout layout{kWorkers};
+
+  Workload() {
+    add("model.embed_tokens.weight", {163840, kHidden}, 0);
+    for (int layer = 0; layer < kLayers; ++layer) {
+      const std::string at = cat("model.layers.", layer, ".");
+      for (const char* name : {"input_layernorm", "post_attention_layernorm"})
+        add(cat(at, name, ".weight"), {kHidden}, std::nullopt);
+      for (const char* name : {"q_proj", "k_proj", "v_proj"})
+        add(cat(at, "self_attn.", name, ".weight"), {8192, kHidden}, 0);
+      add(at + "self_attn.o_proj.weight", {kHidden, 8192}, 1);
+      add(at + "mlp.gate.weight", {kExperts, kHidden}, std::nullopt);
+      for (int expert = 0; expert < kExperts; ++expert) {
+        const std::string of = cat(at, "mlp.experts.", expert, ".");
+        const int worker = expert * kWorkers / kExperts;
+        add(of + "gate_proj.weight", {1024, kHidden}, std::nullopt, worker);
+        add(of + "up_proj.weight", {1024, kHidden}, std::nullopt, worker);
+        add(of + "down_proj.weight", {kHidden, 1024}, std::nullopt, worker);
+      }
+    }
+    add("lm_head.weight", {163840, kHidden}, 0);
+  }
+
+  void add(const std::string& name, const Shape& shape, std::optional<int> sliced,
+           std::optional<int> only = std::nullopt) {
+    const int64_t rows = (shape[0] + kRanks - 1) / kRanks;
+    model.tensors.push_back({{.info = {{name}, shape, DType::kF32},
+                              .sharding = {.chunk = rows * element_count(shape) / shape[0]}}});
+    for (int worker = only.value_or(0); worker <= only.value_or(kWorkers - 1); ++worker) {
+      Region region = whole_of(shape);
+      if (sliced) region.offsets[*sliced] = worker * (region.extents[*sliced] /= kWorkers);
+      layout[worker].push_back({slots.size(), region});
+    }
+    slots.push_back({{name}, shape, DType::kBF16});
+  }
+};
+
+int64_t load_of(const Model& model, const SharedForm& form, const Deal& deal,
+                const PlannedEngine& engine, int rank) {
+  const Order order = order_for_snapshot(model, form, deal, rank, false);
+  int64_t bytes = 0;
+  for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
+    for (const Chunk& chunk : chunks_for(engine, worker, order.pieces)) bytes += chunk.size;
+  }
+  return bytes;
+}
+
+void run() {
+  const Workload workload;
+  const Model& model = workload.model;
+  const std::string answer = dump_json({{"slots", workload.slots},
+                                        {"workers", layout_json(workload.layout, workload.slots)},
+                                        {"conversions", conversions_json(nullptr)},
+                                        {"hash", ""}});
+  std::vector<Positions> positions(kRanks);
+  for (int rank = 0; rank < kRanks; ++rank) positions[rank][0] = rank;
+
+  const Clock::time_point start = Clock::now();
+  PlannedEngine engine = engine_in(parse_json(answer, "the slots"), "the engine");
+  form_key(model);
+  const SharedForm form = form_for(model, std::array{&engine}, {});
+  const Deal deal(model, positions, Deal::kDealtOut);
+  load_of(model, form, deal, engine, 0);
+  const double seconds = seconds_since(start);
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+
+  std::vector<int64_t> loads(kRanks);
+  cpu::parallel_for(cpu::thread_share(), kRanks, [&](int64_t rank) {
+    loads[rank] = load_of(model, form, deal, engine, static_cast<int>(rank));
+  });
+  const int64_t total = std::reduce(loads.begin(), loads.end());
+  if (total != payload_of(engine)) throw Error("the ranks' chunks do not add up to the slots");
+  double parameters = 0;
+  for (const TensorInfo& info : workload.slots) parameters += static_cast<double>(info.count());
+  std::cout << std::fixed << std::setprecision(2) << parameters / 1e12 << " T parameters in "
+            << model.tensors.size() << " tensors, from " << kRanks << " ranks to " << kWorkers
+            << " workers\n\n| a rank's time | its peak memory | the list of slots | the highest "
+               "load, of the mean |\n|---|---|---|---|\n| "
+            << seconds << " s | " << usage.ru_maxrss * 1024 / 1'000'000 << " MB | "
+            << answer.size() / 1'000'000 << " MB | " << std::setprecision(3)
+            << static_cast<double>(std::ranges::max(loads) * kRanks) / static_cast<double>(total)
+            << " |\n";
+}
+
+}  // namespace
+}  // namespace weightsync::trainer_side
+
+int main() {
+  try {
+    weightsync::trainer_side::run();
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

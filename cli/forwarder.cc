@@ -1,0 +1,155 @@
+#include "cli/forwarder.h"
+
+#include "sync/log.h"
+
+namespace weightsync::cli {
+namespace {
+
+using namespace trainer_side;
+using server_side::Area;
+
+// The rest of a call's time is for telling the trainer what has happened.
+constexpr double kShareOfTheTime = 0.8;
+
+// The answer of the first engine that gives one.
+Json await_engines(const std::vector<Engine>& engines, const Requirement& requirement,
+                   double timeout) {
+  std::vector<Json> answers(engines.size());
+  std::vector<Attendee> attendees(engines.size());
+  for (size_t i = 0; i < engines.size(); ++i)
+    attendees[i].call = [&, i] { answers[i] = await_slots(engines[i].control, after(timeout)); };
+  const size_t required = std::max<size_t>(requirement.of(engines.size()), 1);
+  if (required > engines.size()) throw shortfall({}, engines.size(), required);
+  const auto failures = await_quorum(attendees, required);
+  std::vector<Absence> absent;
+  for (size_t i = 0; i < engines.size(); ++i) {
+    if (failures[i]) absent.push_back({engines[i].name, error_of(failures[i])});
+  }
+  if (engines.size() - absent.size() < required) throw shortfall(absent, engines.size(), required);
+  return *std::ranges::find_if_not(answers, &Json::is_null);
+}
+
+template <typename T>
+std::shared_future<T> ready(T value) {
+  std::promise<T> promise;
+  promise.set_value(std::move(value));
+  return promise.get_future();
+}
+
+// As if a trainer of one rank had captured it. `notes` are a loader's.
+std::shared_ptr<Captured> as_captured(Manifest tensors, const Area& area, const Json& notes) {
+  for (const TensorInfo info : notes.at("offered")) tensors.push_back(info);
+  for (const size_t i : notes.at("kept")) tensors.at(i).is_kept = true;
+  const auto form = std::make_shared<Form>(Form{.hash = manifest_hash(tensors)});
+  const auto order = std::make_shared<Order>(Order{form});
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    std::vector<Piece>& pieces = order->pieces.emplace_back();
+    if (!tensors[i].is_kept && tensors[i].count() > 0)
+      pieces.push_back({.tensor = i, .length = tensors[i].count(), .at = area.offsets[i]});
+  }
+  form->manifest = std::move(tensors);
+  return std::make_shared<Captured>(Captured{
+      .order = order, .verdict = ready(notes.at("digests").get<std::vector<std::string>>())});
+}
+
+}  // namespace
+
+Forwarder::Forwarder(const RelayArguments& arguments, const Access& access) {
+  const Requirement requirement = Requirement::named(arguments.require);
+  const std::vector<std::string> urls = distinct_urls(arguments.engines);
+  std::vector<Engine> engines(urls.size());
+  for (size_t i = 0; i < urls.size(); ++i) engines[i] = engine_at(urls[i], access.token, true);
+  Json slots;
+  try {
+    slots = await_engines(engines, requirement, access.timeout);
+  } catch (const Error& error) {
+    throw restated(error, "cannot relay to ");
+  }
+  tensors_ = slots.at("slots");
+  // A trainer offers a loader its adapter.
+  std::erase_if(tensors_, [](const TensorInfo& info) { return info.role == Role::kAdapter; });
+  rules_ = load_rules_in(slots);
+
+  const auto lookout = std::make_shared<Lookout>(
+      Lookout::Options{.urls = urls, .token = access.token, .timeout = access.timeout});
+  Credentials credentials = credentials_now(random_key().substr(0, 16));
+  credentials.epoch = std::max(credentials.epoch, slots.value("epoch", int64_t{0}) + 1);
+  fleet_.emplace(std::move(engines), Fleet::Options{.transport = "auto",
+                                                    .credentials = credentials,
+                                                    .requirement = requirement,
+                                                    .news = [lookout](const std::string& url) {
+                                                      return lookout->news(url);
+                                                    }});
+  catch_up_.emplace(alone_, lookout, credentials, access.timeout);
+}
+
+server_side::Declared Forwarder::declared() {
+  server_side::Declared declared{.holdings = {tensors_}, .rules = rules_};
+  for (const TensorInfo& info : tensors_) declared.holdings.regions.push_back(whole_of(info.shape));
+  declared.host.loader = {.stage = [this](const Manifest& /*tensors*/, const Area& area,
+                                          const Json& notes) { stage(area, notes); },
+                          .pause = [](InFlight /*in_flight*/, Deadline /*deadline*/) {},
+                          .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
+                          .end = [this] { end(); },
+                          .room = [this](const Manifest& tensors) { return room(tensors); }};
+  return declared;
+}
+
+std::vector<uint64_t> Forwarder::pooled() const {
+  std::vector<uint64_t> ids(pool_.size());
+  std::ranges::transform(pool_, ids.begin(), [](const auto& snapshot) { return snapshot->id; });
+  return ids;
+}
+
+std::shared_ptr<Area> Forwarder::room(const Manifest& tensors) {
+  catch_up_->withdraw();
+  for (const uint64_t id : fleet_->drop_lost_links(alone_, pooled()))
+    std::erase_if(pool_, [&](const auto& snapshot) { return snapshot->id == id; });
+  return Area::allocate(tensors, [&](int64_t size) {
+    std::shared_ptr<Snapshot> taken;
+    std::erase_if(pool_, [&](const std::shared_ptr<Snapshot>& snapshot) {
+      if (snapshot.use_count() > 1) return false;
+      if (!taken && snapshot->memory->size() == size + kAlignment) taken = snapshot;
+      return taken != snapshot;
+    });
+    if (!taken) {
+      taken = pool_.emplace_back(
+          new_snapshot(crew_, ++last_id_, size + kAlignment, Placement::kSharedHost, Device()));
+    }
+    return std::shared_ptr<Memory>(taken, taken->memory.get());  // which is a lease
+  });
+}
+
+void Forwarder::stage(const Area& area, const Json& notes) {
+  const Deadline deadline = after(notes.at("timeout").get<double>() * kShareOfTheTime);
+  const std::shared_ptr<Captured> captured = as_captured(tensors_, area, notes);
+  captured->snapshot = *std::ranges::find(
+      pool_, area.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
+  const Json& call = notes.at("call");
+  const Version version{call.at("step"), call.value("origin", call.at("incarnation")),
+                        call.at("sequence"), call.at("digest")};
+  const Json passed_on{{"origin", version.incarnation},
+                       {"in_flight", call.value("in_flight", "finish")},
+                       {"adapter", notes.at("adapter")}};
+
+  fleet_->connect(alone_, cargo_of(captured->order->form, Device()), seconds_until(deadline) / 2);
+  courier_.emplace(fleet_->round(), Delivery{captured, version.sequence, ready(version), passed_on},
+                   seconds_until(deadline));
+  courier_->start(pooled());
+  courier_->stage(crew_);
+}
+
+void Forwarder::commit(Deadline deadline) {
+  courier_->commit(crew_, after(seconds_until(deadline) * kShareOfTheTime));
+  const int64_t step = courier_->delivery().version.get().step;
+  for (const auto& [name, cause] : courier_->absent())
+    log::warning("step ", step, " leaves ", name, " behind: ", cause.what());
+  catch_up_->offer(courier_->delivery());
+}
+
+void Forwarder::end() {
+  if (courier_) courier_->abort();  // of those that have staged, and were not told to commit
+  courier_.reset();
+}
+
+}  // namespace weightsync::cli

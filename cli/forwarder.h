@@ -1,0 +1,41 @@
+// A relay's loader. The relay's receiver stages each version in memory that this shares with the
+// host's engines, and it stages and commits on those as the receiver does.
+#pragma once
+
+#include "cli/commands.h"
+#include "server_side/slots.h"
+#include "trainer_side/fleet/catch_up.h"
+
+namespace weightsync::cli {
+
+/// The receiver calls it from one thread at a time, and must be closed first.
+class Forwarder {
+ public:
+  /// Waits for enough engines. It takes them over with its first version.
+  Forwarder(const RelayArguments& arguments, const Access& access);
+  ~Forwarder() { fleet_->leave(); }
+  Forwarder(const Forwarder&) = delete;
+  Forwarder& operator=(const Forwarder&) = delete;
+
+  /// The first engine's tensors, whole.
+  server_side::Declared declared();
+
+ private:
+  std::shared_ptr<server_side::Area> room(const Manifest& tensors);
+  void stage(const server_side::Area& area, const Json& notes);
+  void commit(Deadline deadline);
+  void end();
+  std::vector<uint64_t> pooled() const;
+
+  trainer_side::Alone alone_;
+  trainer_side::Crew crew_{alone_, after(1)};
+  Manifest tensors_;
+  LoadRules rules_;
+  std::vector<std::shared_ptr<Snapshot>> pool_;
+  uint64_t last_id_ = 0;
+  std::optional<trainer_side::Fleet> fleet_;
+  std::optional<trainer_side::Courier> courier_;
+  std::optional<trainer_side::CatchUp> catch_up_;
+};
+
+}  // namespace weightsync::cli

@@ -1,0 +1,80 @@
+#include <iostream>
+
+#include "cli/commands.h"
+#include "sync/engine_control.h"
+#include "sync/run_folder.h"
+
+namespace weightsync::cli {
+namespace {
+
+struct WayBack {
+  std::string url;
+  Control control;
+  bool is_held = false;
+  std::optional<Path> checkpoint;
+};
+
+std::optional<Path> checkpoint_of(const Json& version, const std::vector<Listed>& all) {
+  for (const Listed& each : all) {
+    if (each.record && each.record->exported == "model" &&
+        each.record->version_id == version.at("version_id")) {
+      return each.path;
+    }
+  }
+  return std::nullopt;
+}
+
+WayBack way_back(const Address& address, const std::string& from, const Access& access) {
+  WayBack way{address.url(), engine_control(address, access.token)};
+  const Json previous = way.control("", nullptr, after(access.timeout)).at("previous");
+  if (previous.is_null()) throw Error("it has no earlier version to go back to");
+  way.is_held = previous.at("held");
+  if (!from.empty()) way.checkpoint = checkpoint_of(previous, list_checkpoints(from));
+  if (way.is_held || way.checkpoint) return way;
+  throw Error(cat("it no longer holds step ", previous.at("version"),
+                  from.empty() ? ". Add --from with the run's checkpoints, or push one of them"
+                               : cat(", and ", from, " has no checkpoint of that version")));
+}
+
+void go_back(const WayBack& way, const Access& access) {
+  try {
+    if (way.is_held) {
+      const Deadline deadline = after(access.timeout);
+      const Json done = way.control("rollback", {{"timeout", callee_timeout(deadline)}}, deadline);
+      std::cout << way.url << " serves step " << done.at("version") << " (no transfer)\n";
+      return;
+    }
+  } catch (const Error&) {
+    // It may have found only now that the memory was reused.
+    if (!way.checkpoint) throw;
+  }
+  push({.source = way.checkpoint->string(), .urls = {way.url}, .force = true}, access);
+}
+
+}  // namespace
+
+int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access) {
+  std::vector<WayBack> ways;
+  for (const std::string& url : urls) {
+    const Address address = Address::parse(url);
+    try {
+      if (std::ranges::count(ways, address.url(), &WayBack::url) == 0)
+        ways.push_back(way_back(address, from, access));
+    } catch (const std::exception& error) {
+      throw restated(error, cat("nothing was rolled back, because of ", address.url(), ": "));
+    }
+  }
+  int status = 0;
+  for (const WayBack& way : ways) {
+    try {
+      go_back(way, access);
+    } catch (const std::exception& error) {
+      std::cerr << printable(cat("weightsync: cannot roll ", way.url, " back: ", error.what()))
+                << '\n';
+      status = 1;
+    }
+  }
+  return status;
+}
+
+}  // namespace weightsync::cli

@@ -1,0 +1,28 @@
+// Hands the served weights to a caller that brings another engine up to date. Thread-safe.
+#pragma once
+
+#include <deque>
+
+#include "sync/interrupt.h"
+#include "sync/json.h"
+#include "sync/manifest.h"
+#include "sync/socket.h"
+
+namespace weightsync::server_side {
+
+class Lending {
+ public:
+  /// Returns the port to dial, and the key to open with.
+  Json offer(std::shared_ptr<Listener> listener);
+  /// Sends each tensor's elements, in row-major order, to whoever has dialled with that key.
+  void send(const std::string& key, const Manifest& tensors, const std::vector<TensorView>& views,
+            Deadline deadline);
+  void close() { closing_.raise(); }
+
+ private:
+  Interrupt closing_;
+  std::mutex mutex_;
+  std::deque<std::pair<std::string, std::shared_ptr<Listener>>> offers_;
+};
+
+}  // namespace weightsync::server_side

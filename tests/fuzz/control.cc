@@ -1,0 +1,41 @@
+// Lines of a call's name and its body, to an engine. A session that is opened is also dialled, and
+// later lines use its key.
+#include "server_side/receiver.h"
+#include "sync/log.h"
+#include "tests/fuzz/fuzz.h"
+
+namespace weightsync {
+
+void fuzz(std::string_view input) {
+  using namespace server_side;
+  log::divert_to(-1);
+  const Manifest slots{{{"a"}, {0, 8}, DType::kBF16}, {{"b"}, {3}, DType::kF32}};
+  std::vector<float> memory(3);
+  const std::vector views{
+      TensorView::contiguous(nullptr, DType::kBF16, {0, 8}),
+      TensorView::contiguous(reinterpret_cast<std::byte*>(memory.data()), DType::kF32, {3})};
+  const Declared declared{{slots, {whole_of({0, 8}), whole_of({3})}}, {[&] { return views; }}};
+  const server_side::Receiver receiver([&] { return Declared(declared); }, {}, {.listens = false});
+  const std::shared_ptr<Lead> lead = receiver.own_lead();
+  const Json hash = lead->control("slots", nullptr)["hash"];
+
+  Json session;
+  std::unique_ptr<Sender> sender;
+  std::istringstream lines{std::string(input)};
+  for (std::string call, text; lines >> call && std::getline(lines, text);) {
+    may_refuse([&] {
+      Json body = parse_json(text, "the request");
+      if (!body.is_object() || !lead->has_call(call, true) || call == "lend") return;
+      body["timeout"] = 0;
+      if (body.value("slots_hash", Json()) == "") body["slots_hash"] = hash;
+      if (body.value("session", Json()) == "") body["session"] = session;
+      const Json answer = lead->control(call, body);
+      if (!answer.contains("addresses") || body["transport"] != "shm") return;
+      session = answer["session"];
+      sender = shm_transport().dial({.key = session}, answer["addresses"][0], after(5));
+    });
+  }
+  lead->control("", nullptr);
+}
+
+}  // namespace weightsync

@@ -1,0 +1,20 @@
+// A target may throw Error, and nothing else. `./run sanitize fuzz` runs them under libFuzzer.
+#pragma once
+
+#include <string_view>
+
+#include "sync/error.h"
+
+namespace weightsync {
+
+void fuzz(std::string_view input);
+
+inline void may_refuse(const auto& step) {
+  try {
+    step();
+  } catch (const Error&) {
+    return;
+  }
+}
+
+}  // namespace weightsync

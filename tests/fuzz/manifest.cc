@@ -1,0 +1,25 @@
+// An engine's answer to `slots`, as a trainer reads it and plans for it.
+#include "tests/fuzz/fuzz.h"
+#include "trainer_side/fleet/handshake.h"
+#include "trainer_side/fleet/shipping.h"
+
+namespace weightsync {
+
+void fuzz(std::string_view input) {
+  using namespace trainer_side;
+  PlannedEngine engine = engine_in(parse_json(input, "the answer"), "the engine");
+  Model model;
+  for (const TensorInfo& info : engine.tensors) {
+    if (info.count() > 1 << 16) return;  // no trainer's model would fit
+    model.tensors.push_back({{.info = info}});
+  }
+  const SharedForm form = form_for(model, std::array{&engine}, {});
+  const Order order = order_for_snapshot(model, form, Deal(model, {{}}, Deal::kDealtOut), 0, false);
+  for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
+    for (const Chunk& chunk : chunks_for(engine, worker, order.pieces)) {
+      if (!chunk.lies_within(order.floors.back())) std::abort();
+    }
+  }
+}
+
+}  // namespace weightsync

@@ -1,0 +1,42 @@
+// The frames after `begin`, over tcp or shm, into staging that copies or adopts.
+#include "server_side/staging.h"
+#include "sync/transport/frame.h"
+#include "sync/transport/loans.h"
+#include "tests/fuzz/fuzz.h"
+
+namespace weightsync {
+
+void fuzz(std::string_view input) {
+  using namespace server_side;
+  if (input.empty()) return;
+  const bool lends = (input.front() & 1) != 0;
+  const bool adopts = lends && (input.front() & 2) != 0;
+  const Manifest slots{{{"a"}, {4, 8}, DType::kBF16}, {{"b"}, {3}, DType::kF32}, {{"c"}, {0}}};
+  std::vector<Cut> cuts;
+  Staging::Destinations to;
+  std::vector<std::vector<std::byte>> memory;  // apart, so that the sanitizer sees an overrun
+  for (const TensorInfo& info : slots) {
+    cuts.emplace_back(info.shape, whole_of(info.shape));
+    std::byte* data = memory.emplace_back(info.bytes()).data();
+    if (!adopts) to.views.push_back(TensorView::contiguous(data, info.dtype, info.shape));
+  }
+
+  // Over a local socket, as TCP would run out of ports.
+  const Deadline soon = after(5);
+  const auto inlet = (lends ? shm_transport() : tcp_transport())
+                         .listen({.key = "key", .fixed_port = Listener::local()});
+  Socket socket = Socket::dial_local(inlet->address(), "key", soon);
+  inlet->accept(1, soon);
+  socket.send_value(make_frame(Frame::kBegin, 0), soon);
+  if (lends) {
+    const auto snapshot = std::make_shared<Snapshot>(Snapshot{.file = create_memory_file(4096)});
+    snapshot->memory = Mapping::shared(snapshot->file);
+    lend(socket, {.snapshot = snapshot}, soon);
+  }
+  socket.send(std::as_bytes(std::span(input.substr(1))), {}, soon);
+  const auto staging = stage_on_host(slots, cuts, {0, 1, 2}, to);
+  inlet->receive(0, *staging, Clock::now());
+  staging->verify({"", "", ""});
+}
+
+}  // namespace weightsync

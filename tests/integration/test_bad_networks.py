@@ -1,0 +1,102 @@
+"""A trainer and two engines on three hosts, which are network namespaces. nftables drops packets."""
+
+import contextlib
+import os
+import subprocess
+import time
+
+import pytest
+
+from namespaces import ip, until
+from peers import Peer
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("CONTAINERS") != "namespaces", reason="it makes namespaces"
+)
+HOSTS = {"trainer": 1, "near": 2, "far": 3}
+
+
+def on(host):
+    return ["ip", "netns", "exec", host]
+
+
+def drop(host, rule):
+    """Of what arrives at that host and what leaves it. With no rule, nothing."""
+    chains = (
+        f"chain {hook}s {{ type filter hook {hook} priority 0; {rule} drop; }};"
+        for hook in ("prerouting", "postrouting")
+    )
+    rules = f"flush ruleset\ntable inet test {{ {' '.join(chains) if rule else ''} }}"
+    subprocess.run([*on(host), "nft", "-f", "-"], input=rules, text=True, check=True, timeout=60)
+
+
+@pytest.fixture
+def start(monkeypatch):
+    monkeypatch.setenv("WEIGHTSYNC_TOKEN", "t")
+    subprocess.run(["mount", "-t", "tmpfs", "run", "/run"], check=True, timeout=60)
+    ip("netns add switch")
+    ip("-n switch link add name hub type bridge")
+    ip("-n switch link set hub up")
+    for host, number in HOSTS.items():
+        ip(f"netns add {host}")
+        ip(f"link add port{number} netns switch type veth peer name eth0 netns {host}")
+        ip(f"-n switch link set port{number} master hub up")
+        ip(f"-n {host} address add 192.0.2.{number}/24 dev eth0")
+        ip(f"-n {host} link set eth0 up")
+    with contextlib.ExitStack() as stack:
+
+        def start(host, *words):
+            if host == "trainer":
+                words = "trainer", "auto", *words, "192.0.2.2:8001", "192.0.2.3:8001"
+            else:
+                words = "engine", "flip", "0.0.0.0:8001", 8002
+            peer = stack.enter_context(contextlib.closing(Peer(*words, within=on(host))))
+            assert peer.answer(60) == "ready"
+            return peer
+
+        yield start
+
+
+def test_every_version_arrives_whole_while_packets_are_lost(start):
+    engines, trainer = [start("near"), start("far")], start("trainer", "all", 60)
+    drop("far", "numgen random mod 100 < 3 counter")
+    for step in range(1, 16):
+        assert trainer.ask(f"publish {step}", 130) == "ok"
+        assert [engine.ask("check", 10) for engine in engines] == [str(step)] * 2
+    rules = subprocess.check_output([*on("far"), "nft", "list", "ruleset"], text=True, timeout=60)
+    assert rules.count("packets 0 ") < rules.count("packets ")
+
+
+def test_a_partition_costs_one_deadline_and_the_engine_catches_up_after_it(start):
+    near, far, trainer = start("near"), start("far"), start("trainer", "1", 2)
+    assert trainer.ask("publish 1", 10) == "ok"
+    drop("far", "ip version 4")
+    for step in range(2, 6):
+        assert trainer.ask(f"publish {step}", 10).startswith("partly")
+        assert (near.ask("check", 10), far.ask("check", 10)) == (str(step), "1")
+    drop("far", None)
+    until(lambda: far.ask("check", 10) == "5", "the engine to catch up", 90)
+
+
+def test_with_all_required_a_partition_changes_no_engine(start):
+    near, far, trainer = start("near"), start("far"), start("trainer", "all", 2)
+    assert trainer.ask("publish 1", 10) == "ok"
+    drop("far", "ip version 4")
+    assert "192.0.2.3" in trainer.ask("publish 2", 10)
+    assert near.ask("check", 10) == far.ask("check", 10) == "1"
+    drop("far", None)
+    assert trainer.ask("publish 3", 10) == "ok"
+    assert near.ask("check", 10) == far.ask("check", 10) == "3"
+
+
+def test_an_engine_that_was_replaced_unseen_catches_up_and_takes_the_next_version(start):
+    _, far, trainer = start("near"), start("far"), start("trainer", "all", 2)
+    assert trainer.ask("publish 1", 10) == "ok"
+    drop("far", "tcp sport 8002")  # the trainer never hears of its links' end
+    far.kill()
+    time.sleep(0.1)
+    subprocess.run([*on("far"), "ss", "-K", "sport = :8002"], capture_output=True, timeout=60)
+    far = start("far")
+    drop("far", None)
+    until(lambda: far.ask("check", 10) == "1", "the engine to catch up", 30)
+    assert trainer.ask("publish 2", 10) == "ok"

@@ -1,0 +1,101 @@
+"""The real command, between a trainer and engines."""
+
+import peft
+import pytest
+import torch
+
+import models
+import outside
+import weightsync
+from outside import relaying, until
+from plain import file_under, model, send, shared_files, value_of
+from reference import assert_same
+
+
+def test_engines_share_one_copy_that_came_in_one_transfer(receive, publish_to, stack, transport):
+    engines, trainer = [model(dtype=torch.bfloat16) for _ in range(4)], model()
+    receivers = [receive(engine) for engine in engines]
+    relay = stack.enter_context(relaying(*(each.url for each in receivers)))
+    publisher = publish_to(trainer, relay, transport=transport)
+    for step in range(1, 8):
+        report = send(publisher, trainer, step).wait()
+        assert {each.version_id for each in receivers} == {report.version_id}
+        assert set(map(value_of, engines)) == {step}
+        (inode,) = set(map(file_under, engines))
+        assert int(inode) in shared_files(relay.pid)
+    assert report.bytes_sent == sum(each.nbytes for each in engines[0].parameters())
+    assert len(shared_files(relay.pid)) == 2
+
+
+def test_none_commits_unless_all_behind_it_have_staged(receive, publish_to, stack):
+    staying, leaving, direct, trainer = receive(model()), receive(model()), receive(model()), model()
+    publisher = publish_to(trainer, stack.enter_context(relaying(staying.url, leaving.url)), direct)
+    send(publisher, trainer, 1).wait()
+    leaving.close()
+    with pytest.raises(weightsync.EngineError, match=leaving.url):
+        send(publisher, trainer, 2).wait()
+    assert staying.version == direct.version == 1
+
+
+def test_an_engine_that_it_loses_keeps_its_weights_and_catches_up(receive, publish_to, stack):
+    steady, lost, trainer = receive(model()), receive(kept := model()), model()
+    relay = stack.enter_context(relaying(steady.url, lost.url, "--require=1", "--timeout=5"))
+    publisher = publish_to(trainer, relay)
+    send(publisher, trainer, 1).wait()
+    lost.close()
+    for step in range(2, 6):
+        send(publisher, trainer, step).wait()
+    assert value_of(kept) == 1
+    publisher.close()
+    back = receive(engine := model(), listen=lost.url)
+    until(lambda: back.version == 5)
+    assert value_of(engine) == 5
+    publish_to(model(2), relay).publish(2).wait()  # a new trainer, from an earlier step
+    assert steady.version == back.version == value_of(engine) == 2
+
+
+def test_it_follows_a_folder_and_passes_damage_over(receive, stack, tmp_path):
+    trainer, folder = models.llama(), tmp_path / "a rün"
+    receiver = receive(engine := models.llama(1))
+    with weightsync.Publisher(trainer, checkpoints=folder) as publisher:
+        publisher.save(1).wait()
+        weights = publisher.save(2).wait().checkpoint / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-1] + b"\x55")
+        stack.enter_context(relaying(receiver.url, "--follow", folder))
+        until(lambda: receiver.version == 1)
+        trainer.load_state_dict(models.llama(3).state_dict())
+        publisher.save(3)
+    until(lambda: receiver.version == 3)
+    assert_same(engine, trainer)
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_it_hands_adapters_on(receive, publish_to, stack, merge):
+    def with_adapter(is_trained):
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=not is_trained)
+        return peft.get_peft_model(models.llama(), config).eval()
+
+    trainer, engine, tokens = with_adapter(True), with_adapter(False), torch.arange(8)[None]
+    relay = stack.enter_context(relaying(receive(engine).url))
+    assert not torch.allclose(engine(tokens).logits, trainer(tokens).logits, atol=1e-4)
+    publish_to(trainer, relay, merge=merge).publish(1).wait()
+    assert torch.allclose(engine(tokens).logits, trainer(tokens).logits, atol=1e-4)
+
+
+def test_it_feeds_a_loader(receive, publish_to, stack):
+    loaded = {}
+    relay = stack.enter_context(relaying(receive(lambda weights: loaded.update(weights)).url))
+    publish_to(trainer := model(3), relay).publish(1).wait()
+    assert_same(loaded, trainer.state_dict())
+
+
+def test_a_bad_start_names_its_cause():
+    with outside.dead_engine(accepts=False) as url:
+        for flag, cause in [
+            ("--timeout=0.2", "cannot connect"),
+            ("--require=most", "require must be"),
+            ("--listen=0.0.0.0:0", "with no token"),
+            (f"--follow={__file__}", "needs a run's folder"),
+        ]:
+            done = outside.run("relay", url, flag, timeout=30)
+            assert done.returncode == 1 and cause in done.stderr

@@ -1,0 +1,131 @@
+#include "trainer_side/fleet/catch_up.h"
+
+#include "sync/log.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+Credentials for_catching_up(Credentials credentials) {
+  credentials.is_push = credentials.catches_up = true;
+  return credentials;
+}
+
+}  // namespace
+
+CatchUp::CatchUp(Group& group, std::shared_ptr<Lookout> lookout, Credentials credentials,
+                 double timeout)
+    : lookout_(std::move(lookout)),
+      credentials_(for_catching_up(std::move(credentials))),
+      timeout_(timeout),
+      crew_(group, after(timeout)),
+      thread_(std::async(std::launch::async, [this] { watch(); })) {}
+
+CatchUp::~CatchUp() {
+  const Interrupt::Scope none(nullptr);
+  stop(true);
+}
+
+void CatchUp::offer(const Delivery& delivery) {
+  const std::lock_guard lock(mutex_);
+  if (!delivery.captured->snapshot || stopping_.is_raised()) return;
+  if (!current_ || current_->sequence < delivery.sequence) current_ = delivery;
+}
+
+std::optional<Delivery> CatchUp::withdraw() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(current_, std::nullopt);
+}
+
+void CatchUp::stop(bool hurries) {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_.raise();
+    if (hurries) hurrying_.raise();
+    if (!is_delivering_) crew_.abort();
+    current_.reset();
+  }
+  stopped_.notify_all();
+  await(thread_);
+}
+
+std::optional<Json> CatchUp::next_errand() {
+  const Interrupt::Scope scope(&stopping_);
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (stopped_.wait_until(lock, after(lookout_->interval()),
+                            [&] { return stopping_.is_raised(); }))
+      return std::nullopt;
+    // What an engine has said before the version was offered may be of the one before.
+    const uint64_t sequence = current_ ? current_->sequence : 0;
+    const std::optional<Version> version =
+        current_ ? std::optional(current_->version.get()) : std::nullopt;
+    lock.unlock();
+    lookout_->look(credentials_);
+    if (!version) continue;
+    const std::vector<std::string> urls = lookout_->behind(*version);
+    if (!urls.empty()) return Json{{"urls", urls}, {"sequence", sequence}};
+  }
+}
+
+void CatchUp::run(const Json& errand) {
+  const Interrupt::Scope scope(&hurrying_);
+  std::optional<Delivery> delivery;
+  {
+    const std::lock_guard lock(mutex_);
+    if (current_ && current_->sequence == errand.at("sequence")) delivery = current_;
+    is_delivering_ = true;
+  }
+  crew_.set_patience(timeout_ + kGraceSeconds);
+  if (std::ranges::min(crew_.gather(delivery ? 1 : 0)) == 0) return;  // a call has withdrawn it
+
+  const bool leads = crew_.rank() == 0;
+  const int64_t step = delivery->version.get().step;
+  std::vector<Engine> engines;
+  for (const std::string url : errand["urls"])
+    engines.push_back(engine_at(url, lookout_->token(), leads));
+  Fleet fleet(std::move(engines),
+              {.transport = "tcp",
+               .credentials = credentials_,
+               .requirement = Requirement::named("0"),
+               .news = [](const std::string& /*name*/) { return News{Deadline::max(), true}; }});
+  fleet.connect(crew_, cargo_of(delivery->captured->order->form, Device()), timeout_);
+  Courier courier(fleet.round(), *std::exchange(delivery, std::nullopt), timeout_);
+  courier.start({});
+  const Report report = courier.deliver(crew_);
+  if (!leads) return;
+  for (const EngineReport& engine : report.engines)
+    log::info(engine.name, " has caught up with step ", step);
+  for (const auto& [name, cause] : report.left_behind)
+    log::info(name, " could not catch up with step ", step, ": ", cause);
+}
+
+void CatchUp::watch() {
+  try {
+    while (!stopping_.is_raised()) {
+      const std::optional<Json> own = crew_.rank() == 0 ? next_errand() : Json();
+      if (!own) break;
+      crew_.set_patience(1e9);  // `stop` ends this wait
+      const Json errand = crew_.ask([&] { return *own; });
+      if (const auto failure = failure_of([&] { run(errand); }))
+        log::debug("catching up has failed: ", failure->what());
+      const std::lock_guard lock(mutex_);
+      is_delivering_ = false;
+    }
+  } catch (const std::exception& error) {
+    log::debug("engines catch up no more: ", error.what());  // a rank has closed, or died
+  }
+  crew_.abort();
+}
+
+Withdrawal::Withdrawal(CatchUp* from) : from_(from) {
+  if (from_ != nullptr) delivery_ = from_->withdraw();
+  if (!delivery_) return;
+  *version_ = *std::exchange(delivery_->captured, version_);
+  snapshot_ = std::exchange(version_->snapshot, nullptr);
+}
+
+Withdrawal::~Withdrawal() {
+  if (delivery_) from_->offer(*delivery_);
+}
+
+}  // namespace weightsync::trainer_side

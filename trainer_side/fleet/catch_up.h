@@ -1,0 +1,72 @@
+// Brings engines that are new or have restarted to the last version, between two of the trainer's
+// calls. It has a thread, a crew and sessions of its own, so no call waits for it. The bytes go
+// over tcp, which takes a snapshot wherever it lies, and leaves no engine serving that.
+#pragma once
+
+#include <condition_variable>
+
+#include "sync/interrupt.h"
+#include "trainer_side/fleet/lookout.h"
+
+namespace weightsync::trainer_side {
+
+/// Every rank has one. Its methods are thread-safe.
+class CatchUp {
+ public:
+  /// Collective. Only rank 0's lookout is asked.
+  CatchUp(Group& group, std::shared_ptr<Lookout> lookout, Credentials credentials, double timeout);
+  ~CatchUp();
+  CatchUp(const CatchUp&) = delete;
+  CatchUp& operator=(const CatchUp&) = delete;
+
+  /// A version that enough engines have taken. It is leased until it is withdrawn, or a later one
+  /// is offered. Once it is, only a delivery that has begun still has a lease.
+  void offer(const Delivery& delivery);
+  std::optional<Delivery> withdraw();
+
+  /// Waits for a delivery that has begun, unless it `hurries`.
+  void stop(bool hurries);
+
+ private:
+  void watch();
+  /// Empty once it is to stop.
+  std::optional<Json> next_errand();
+  void run(const Json& errand);
+
+  const std::shared_ptr<Lookout> lookout_;
+  const Credentials credentials_;
+  const double timeout_;
+  Crew crew_;
+  Interrupt stopping_;  // ends the waits between deliveries
+  Interrupt hurrying_;
+
+  std::mutex mutex_;
+  std::condition_variable stopped_;
+  std::optional<Delivery> current_;
+  bool is_delivering_ = false;
+  std::future<void> thread_;
+};
+
+/// Withdraws the last version, so that its snapshot can be reused. It offers it again at its end,
+/// unless that has come about.
+class Withdrawal {
+ public:
+  /// `from` may be null.
+  explicit Withdrawal(CatchUp* from);
+  ~Withdrawal();
+  Withdrawal(const Withdrawal&) = delete;
+  Withdrawal& operator=(const Withdrawal&) = delete;
+
+  /// Once the leases have been counted: keeps the snapshot, even if the pool retires it.
+  void hold() { version_->snapshot = snapshot_.lock(); }
+  /// Before a capture.
+  void give_up() { version_->snapshot.reset(); }
+
+ private:
+  CatchUp* from_;
+  std::optional<Delivery> delivery_;
+  std::shared_ptr<Captured> version_ = std::make_shared<Captured>();
+  std::weak_ptr<const Snapshot> snapshot_;
+};
+
+}  // namespace weightsync::trainer_side

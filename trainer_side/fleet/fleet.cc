@@ -1,0 +1,350 @@
+#include "trainer_side/fleet/fleet.h"
+
+#include "sync/in_parallel.h"
+#include "sync/log.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+constexpr double kRestFactor = 10;  // so handshakes that time out take a tenth of the time at most
+
+// What all ranks need of the answer to `slots`.
+Json essentials_of(Json slots) {
+  return {{"slots", std::move(slots.at("slots"))},
+          {"workers", std::move(slots.at("workers"))},
+          {"conversions", std::move(slots.at("conversions"))},
+          {"has_loader", slots.value("has_loader", false)},
+          {"epoch", slots.value("epoch", int64_t{0})},
+          {"hash", slots.at("hash").get<std::string>()},
+          {"serves", slots.at("serves").get<std::string>()}};
+}
+
+SharedForm fit(const Cargo& cargo, const std::vector<Link*>& links) {
+  std::vector<PlannedEngine*> engines(links.size());
+  std::ranges::transform(links, engines.begin(), [](Link* link) { return &link->planned; });
+  return cargo.fit(engines);
+}
+
+Error with_version(const Error& cause, const Link& link) {
+  return {cause.kind(), cat(cause.what(), ". ", link.serves)};
+}
+
+}  // namespace
+
+Cargo cargo_of(const Roll& roll, const Encoding& encoding) {
+  return {form_key(roll.model),
+          [&roll, encoding](std::span<PlannedEngine* const> engines) {
+            return form_for(roll.model, engines, encoding);
+          },
+          roll.model.device, roll.devices_hash};
+}
+
+Cargo cargo_of(const SharedForm& form, Device device) {
+  return {form->hash,
+          [form](std::span<PlannedEngine* const> engines) {
+            plan_for(*form, engines);
+            return form;
+          },
+          device, device.name()};
+}
+
+Fleet::Fleet(std::vector<Engine> engines, Options options) : options_(std::move(options)) {
+  for (Engine& engine : engines) links_.emplace_back().engine = std::move(engine);
+}
+
+bool Fleet::has_a_loader() const {
+  return std::ranges::any_of(links_,
+                             [](const Link& link) { return link.planned.declared.has_value(); });
+}
+
+bool Fleet::sends_by_kernel() const {
+  return std::ranges::any_of(links_,
+                             [](const Link& link) { return link.transport.sends_by_kernel; });
+}
+
+std::vector<std::string> Fleet::urls() const {
+  std::vector<std::string> urls;
+  for (const Link& link : links_) {
+    if (link.engine.has_url) urls.push_back(link.engine.name);
+  }
+  std::ranges::sort(urls);
+  return urls;
+}
+
+void Fleet::relist(std::vector<Engine> engines) {
+  for (Link& link : links_) {
+    const auto is_it = [&](const Engine& engine) { return engine.name == link.engine.name; };
+    link.is_listed = !link.engine.has_url || std::erase_if(engines, is_it) > 0;
+  }
+  for (Engine& engine : engines) links_.emplace_back().engine = std::move(engine);
+}
+
+bool Fleet::has_answered(const Link& link) const {
+  const std::optional<News> news = options_.news ? options_.news(link.engine.name) : std::nullopt;
+  return news && news->asked > link.changed;
+}
+
+// A host that has gone closes no connection, but the engine that takes its place can tell.
+bool Fleet::is_lost(const Link& link) const {
+  if (link.senders.empty()) return !link.leases.empty();
+  const std::optional<News> news = options_.news ? options_.news(link.engine.name) : std::nullopt;
+  return !link.senders.connected() || (news && news->asked > link.changed && !news->is_linked);
+}
+
+bool Fleet::has_lost_a_link() const {
+  return std::ranges::any_of(links_, [&](const Link& link) { return is_lost(link); });
+}
+
+bool Fleet::has_a_returner() const {
+  return std::ranges::any_of(links_, [&](const Link& link) {
+    return link.absence && link.absence->kind() == Error::kEngine && has_answered(link) &&
+           Clock::now() >= link.rests_until;
+  });
+}
+
+std::vector<uint64_t> Fleet::drop_lost_links(Group& group, const std::vector<uint64_t>& pooled) {
+  std::vector<int64_t> lost;
+  lost.reserve(links_.size());
+  for (const Link& link : links_) lost.push_back(!link.is_listed || is_lost(link) ? 1 : 0);
+  group.sum(lost);
+  // Ranks that lost touch during a delivery may disagree on the leases.
+  std::vector<int64_t> at_risk(pooled.size() + 1);
+  for (auto is_dropped = lost.begin(); Link& link : links_) {
+    if (*is_dropped++ == 0) continue;
+    for (const auto& lease : std::exchange(link.leases, {}))
+      at_risk[std::ranges::find(pooled, lease->id) - pooled.begin()] = 1;
+    link.senders.clear();
+    link.changed = Clock::now();
+  }
+  std::erase_if(links_, [](const Link& link) { return !link.is_listed; });
+  group.sum(at_risk);
+  std::vector<uint64_t> retired;
+  for (size_t i = 0; i < pooled.size(); ++i) {
+    if (at_risk[i] > 0) retired.push_back(pooled[i]);
+  }
+  return retired;
+}
+
+std::vector<Absence> Fleet::absences() const {
+  std::vector<Absence> absent;
+  for (const Link& link : links_) {
+    if (link.absence) absent.push_back({link.engine.name, *link.absence});
+  }
+  return absent;
+}
+
+void Fleet::require_enough(const std::vector<Absence>& absent) const {
+  if (listed() - absent.size() < required()) throw shortfall(absent, listed(), required());
+}
+
+std::vector<Link*> Fleet::present() {
+  std::vector<Link*> links;
+  for (Link& link : links_) {
+    if (!link.absence) links.push_back(&link);
+  }
+  return links;
+}
+
+bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo& cargo,
+                      double timeout) {
+  const Deadline deadline = after(timeout);
+  std::vector<Json> replies(links.size());
+  std::vector<Attendee> attendees(links.size());
+  for (size_t i = 0; i < links.size(); ++i) {
+    const Link& link = *links[i];
+    attendees[i].call = [&link, &reply = replies[i], deadline] {
+      if (link.engine.control)
+        reply = essentials_of(link.engine.control("slots", nullptr, deadline));
+    };
+    // The trainer waits meanwhile, and not again for one that has kept it waiting.
+    if (link.is_silent) attendees[i].grace = 0;
+    if (!link.engine.has_url || has_answered(link)) attendees[i].grace = timeout;
+    if (Clock::now() < link.rests_until) attendees[i].grace = 0;
+  }
+  const size_t linked = listed() - links.size();
+  const auto failures = await_quorum(attendees, required() - std::min(required(), linked));
+
+  bool has_news = false;
+  for (size_t i = 0; i < links.size(); ++i) {
+    Link& link = *links[i];
+    const std::optional<Error> failure = failure_of([&] {
+      const Json reply = group.ask([&] {
+        if (link.absence && is_silence(failures[i])) throw Error(*link.absence);
+        if (failures[i]) std::rethrow_exception(failures[i]);
+        return std::move(replies[i]);
+      });
+      link.planned = engine_in(reply, link.engine.name);
+      link.serves = reply["serves"];
+      // Whatever the clocks say, the publisher that is made last is the newest.
+      int64_t& epoch = options_.credentials.epoch;
+      if (!has_connected_ && !options_.credentials.catches_up)
+        epoch = std::max(epoch, std::min(reply["epoch"].get<int64_t>(), INT64_MAX - 1) + 1);
+    });
+    link.absence = failure ? std::optional(restated(*failure, "", Error::kEngine)) : std::nullopt;
+    link.heard_for = failure ? "" : cargo.key;
+    link.is_silent = is_silence(failures[i]) || (failure && Clock::now() >= deadline);
+    if (failure) link.changed = Clock::now();
+    if (!failure && link.misfit && link.misfit->first == cargo.key + link.planned.hash)
+      link.absence = with_version(link.misfit->second, link);
+    has_news |= !link.absence;
+  }
+  return has_news;
+}
+
+// Those that have a link keep it.
+void Fleet::plan_one_by_one(const Cargo& cargo) {
+  std::vector<Link*> candidates = present();
+  std::ranges::partition(candidates,
+                                [](const Link* link) { return !link->senders.empty(); });
+  std::vector<Link*> fitting;
+  for (Link* link : candidates) {
+    fitting.push_back(link);
+    const std::optional<Error> failure = failure_of([&] { fit(cargo, fitting); });
+    if (!failure) continue;
+    fitting.pop_back();
+    link->absence = with_version(*failure, *link);
+    link->senders.clear();
+    if (failure_of([&] { fit(cargo, {link}); }))
+      link->misfit.emplace(cargo.key + link->planned.hash, *failure);
+  }
+  form_ = fit(cargo, fitting);
+}
+
+void Fleet::plan(const Cargo& cargo) {
+  const std::vector<Link*> links = present();
+  std::vector<std::pair<Plan, Manifest>> before(links.size());
+  for (size_t i = 0; i < links.size(); ++i) {
+    if (!links[i]->senders.empty()) before[i] = {links[i]->planned.plan, links[i]->planned.tensors};
+  }
+  planned_for_.clear();
+  const bool can_spare_one = links.size() + options_.others > required();
+  try {
+    form_ = fit(cargo, links);
+  } catch (const Error& error) {
+    const auto* unfit = dynamic_cast<const Unfit*>(&error);
+    if (!can_spare_one && unfit == nullptr) throw;
+    if (can_spare_one) {
+      plan_one_by_one(cargo);
+    } else {
+      links[unfit->engine]->absence = with_version(error, *links[unfit->engine]);
+    }
+  }
+  for (size_t i = 0; i < links.size(); ++i) {
+    const PlannedEngine& now = links[i]->planned;
+    if (now.plan != before[i].first || now.tensors != before[i].second) links[i]->senders.clear();
+  }
+  require_enough(absences());
+  planned_for_ = cargo.key;
+}
+
+void Fleet::shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadline deadline) {
+  std::vector<Transport> transports = transports_from(cargo.device, options_.transport);
+  if (!options_.on_one_host && transports.size() > 1) {
+    std::erase_if(transports, [](const Transport& each) {
+      return each.name == "shm" || each.name == "cuda_ipc";
+    });
+  }
+  static_cast<Connection&>(link) = shake_hands(
+      group, link.engine, link.planned, options_.credentials, transports, cargo.device, deadline);
+  link.connected_from = cargo.devices_hash;
+  if (link.engine.control)
+    log::debug("connected to ", link.engine.name, " over ", link.transport.name);
+}
+
+void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
+  std::vector<Link*> stale;
+  for (Link& link : links_) {
+    if (!link.absence && !link.senders.empty() && link.heard_for == cargo.key &&
+        link.connected_from == cargo.devices_hash) {
+      continue;
+    }
+    link.senders.clear();  // the session was opened for the old plan
+    stale.push_back(&link);
+  }
+  if (!stale.empty() && hear_from(group, stale, cargo, timeout)) planned_for_.clear();
+  has_connected_ = true;
+  // All is checked first, because a handshake takes the engine from the trainer that has it.
+  require_enough(absences());
+  if (cargo.key != planned_for_) plan(cargo);
+  devices_hash_ = cargo.devices_hash;
+  for (Link* link : present()) {
+    if (!link->senders.empty()) continue;
+    const Clock::time_point start = Clock::now();
+    const auto failure = failure_of([&] { shake_hands_with(group, *link, cargo, after(timeout)); });
+    link->changed = Clock::now();
+    if (!failure) continue;
+    link->absence = restated(*failure, "", Error::kEngine);
+    if (seconds_since(start) > 1) link->rests_until = after(kRestFactor * seconds_since(start));
+    require_enough(absences());
+  }
+}
+
+bool Fleet::is_planned_for(const Cargo& cargo) const {
+  return cargo.key == planned_for_ && cargo.devices_hash == devices_hash_ &&
+         std::ranges::none_of(
+             links_, [](const Link& link) { return !link.absence && link.senders.empty(); });
+}
+
+SharedForm Fleet::form(const Cargo& cargo) const {
+  if (cargo.key == planned_for_) return form_;
+  std::list<PlannedEngine> copies;
+  std::vector<PlannedEngine*> engines;
+  for (const Link& link : links_) {
+    if (!link.planned.layout.empty()) engines.push_back(&copies.emplace_back(link.planned));
+  }
+  try {
+    return cargo.fit(engines);
+  } catch (const Error&) {
+    return cargo.fit({});  // `connect` reports it, and a save goes on
+  }
+}
+
+Placement Fleet::placement() const {
+  for (const Link& link : links_) {
+    if (link.transport.placement != Placement::kAnywhere) return link.transport.placement;
+  }
+  return Placement::kAnywhere;
+}
+
+void Fleet::require_equal_twins(const Captured& captured) const {
+  std::vector<Absence> absent = absences();
+  for (const Link& link : links_) {
+    if (link.absence) continue;
+    const auto failure = failure_of(
+        [&] { link.planned.plan.require_equal_twins(captured.manifest(), captured.digests()); });
+    if (failure) absent.insert(absent.begin(), {link.engine.name, *failure});
+  }
+  require_enough(absent);
+}
+
+Courier::Round Fleet::round() {
+  return {present(), absences(), listed(), required(), options_.credentials.incarnation};
+}
+
+// One that misses this only keeps its memory or its claim.
+void Fleet::tell(const std::string& call, Deadline deadline) {
+  std::vector<const Link*> links;
+  for (const Link& link : links_) {
+    if (link.engine.control && (!link.is_silent || has_answered(link))) links.push_back(&link);
+  }
+  const Json body{{"incarnation", options_.credentials.incarnation},
+                  {"timeout", callee_timeout(deadline)}};
+  in_parallel(links.size(), [&](size_t i) { links[i]->engine.control(call, body, deadline); });
+}
+
+void Fleet::release(Deadline deadline) {
+  tell("release", deadline);
+}
+
+void Fleet::leave() {
+  if (!options_.credentials.is_push) tell("leave", after(1));
+}
+
+void Fleet::disconnect() {
+  for (Link& link : links_) {
+    link.senders.clear();
+    link.leases.clear();
+  }
+}
+
+}  // namespace weightsync::trainer_side

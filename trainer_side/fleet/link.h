@@ -1,0 +1,26 @@
+#pragma once
+
+#include "trainer_side/fleet/handshake.h"
+
+namespace weightsync::trainer_side {
+
+/// What one rank knows of one engine.
+struct Link : Connection {
+  Engine engine;
+  PlannedEngine planned;
+  std::string heard_for;       // the key of the model for which its slots were asked
+  std::string serves;          // as a sentence
+  std::string connected_from;  // the hash of the ranks' devices
+  std::vector<std::shared_ptr<const Snapshot>> leases;  // what the engine may be serving
+
+  /// Why it has no part in the next version.
+  std::optional<Error> absence;
+  /// Of the model's key and the engine's slots, if the two did not fit, and why not.
+  std::optional<std::pair<std::string, Error>> misfit;
+  bool is_silent = false;
+  Deadline rests_until;  // after a handshake that took long to fail
+  bool is_listed = true;
+  Clock::time_point changed = Clock::now();  // when it was last dialled or dropped
+};
+
+}  // namespace weightsync::trainer_side
