@@ -25,6 +25,7 @@ struct PushArguments {
   std::vector<std::string> urls;
   std::string transport = "auto";
   bool force = false;
+  bool rolls_back = false;
 };
 int push(const PushArguments& arguments, const Access& access);
 
@@ -35,6 +36,7 @@ struct StatusArguments {
   std::vector<std::string> urls;
   bool as_json = false;
   bool watches = false;
+  bool needs_version = false;
 };
 int status(const StatusArguments& arguments, const Access& access);
 

@@ -102,7 +102,6 @@ std::vector<uint64_t> Forwarder::pooled() const {
 }
 
 std::shared_ptr<Area> Forwarder::room(const Manifest& tensors) {
-  catch_up_->withdraw();
   for (const uint64_t id : fleet_->drop_lost_links(alone_, pooled()))
     std::erase_if(pool_, [&](const auto& snapshot) { return snapshot->id == id; });
   return Area::allocate(tensors, [&](int64_t size) {
@@ -130,7 +129,10 @@ void Forwarder::stage(const Area& area, const Json& notes) {
                         call.at("sequence"), call.at("digest")};
   const Json passed_on{{"origin", version.incarnation},
                        {"in_flight", call.value("in_flight", "finish")},
-                       {"adapter", notes.at("adapter")}};
+                       {"adapter", notes.at("adapter")},
+                       // The trainer's commit may wait for its other engines.
+                       {"linger", call.value("linger", 0.0) + kGraceSeconds +
+                                      notes["timeout"].get<double>() * (1 - kShareOfTheTime)}};
 
   fleet_->connect(alone_, cargo_of(captured->order->form, Device()), seconds_until(deadline) / 2);
   courier_.emplace(fleet_->round(), Delivery{captured, version.sequence, ready(version), passed_on},

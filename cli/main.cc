@@ -113,6 +113,7 @@ int run(int argc, char** argv) {
   status_command->add_option("URL", shown.urls, "Engines")->required();
   status_command->add_flag("--json", shown.as_json,
                            "Print a JSON list, with an object for each engine");
+  status_command->add_flag("--has-version", shown.needs_version, "Also fail if one has none yet");
   status_command->add_flag("--watch", shown.watches, "Show a table, anew each second");
   add_access(status_command, status_timeout);
 

@@ -29,7 +29,8 @@ int push(const PushArguments& arguments, const Access& access) {
                                  .token = access.token,
                                  .timeout = access.timeout,
                                  .connect_timeout = access.timeout,
-                                 .force = arguments.force});
+                                 .force = arguments.force,
+                                 .rolls_back = arguments.rolls_back});
   for (const EngineReport& engine : report.engines) {
     std::cout << engine.name << " serves step " << report.step << std::fixed << std::setprecision(1)
               << " (" << static_cast<double>(engine.bytes_sent) / 1e6 << " MB over "

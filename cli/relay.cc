@@ -29,10 +29,12 @@ class Follower {
       });
       if (newest == listed_.rend() || newest->record->version_id == done_) return;
       id = newest->record->version_id;
-      // What the trainer has sent is newer, also after it has gone.
-      if (relay_("", nullptr, after(timeout_)).at("trainer_connected") == false) {
-        push_to(source_in(newest->path), relay_("slots", nullptr, after(timeout_)),
-                {.receivers = {relay_}, .snapshot = false, .timeout = timeout_});
+      if (!is_outdated(id)) {
+        const Source source = source_in(newest->path);
+        if (!is_outdated(id)) {
+          push_to(source, relay_("slots", nullptr, after(timeout_)),
+                  {.receivers = {relay_}, .snapshot = false, .timeout = timeout_});
+        }
       }
       done_ = id;
     } catch (const std::exception& error) {
@@ -44,6 +46,17 @@ class Follower {
   }
 
  private:
+  // What a trainer has sent may be newer, also after it has gone.
+  bool is_outdated(const std::string& id) const {
+    const Json status = relay_("", nullptr, after(timeout_));
+    if (status.at("trainer_connected") == true) return true;
+    const Json& sent = status.at("newest");
+    const std::string prefix =
+        sent.is_null() ? "" : sent.at("incarnation").get<std::string>() + "-";
+    return !sent.is_null() && id.starts_with(prefix) &&
+           std::stoull(id.substr(prefix.size())) <= sent.at("sequence").get<uint64_t>();
+  }
+
   Path folder_;
   Control relay_;
   double timeout_;

@@ -10,6 +10,7 @@ namespace {
 struct WayBack {
   std::string url;
   Control control;
+  Json version;
   bool is_held = false;
   std::optional<Path> checkpoint;
 };
@@ -28,6 +29,7 @@ WayBack way_back(const Address& address, const std::string& from, const Access& 
   WayBack way{address.url(), engine_control(address, access.token)};
   const Json previous = way.control("", nullptr, after(access.timeout)).at("previous");
   if (previous.is_null()) throw Error("it has no earlier version to go back to");
+  way.version = previous;
   way.is_held = previous.at("held");
   if (!from.empty()) way.checkpoint = checkpoint_of(previous, list_checkpoints(from));
   if (way.is_held || way.checkpoint) return way;
@@ -40,7 +42,10 @@ void go_back(const WayBack& way, const Access& access) {
   try {
     if (way.is_held) {
       const Deadline deadline = after(access.timeout);
-      const Json done = way.control("rollback", {{"timeout", callee_timeout(deadline)}}, deadline);
+      const Json done = way.control(
+          "rollback",
+          {{"version_id", way.version.at("version_id")}, {"timeout", callee_timeout(deadline)}},
+          deadline);
       std::cout << way.url << " serves step " << done.at("version") << " (no transfer)\n";
       return;
     }
@@ -48,7 +53,8 @@ void go_back(const WayBack& way, const Access& access) {
     // It may have found only now that the memory was reused.
     if (!way.checkpoint) throw;
   }
-  push({.source = way.checkpoint->string(), .urls = {way.url}, .force = true}, access);
+  push({.source = way.checkpoint->string(), .urls = {way.url}, .force = true, .rolls_back = true},
+       access);
 }
 
 }  // namespace
@@ -60,6 +66,11 @@ int rollback(const std::vector<std::string>& urls, const std::string& from, cons
     try {
       if (std::ranges::count(ways, address.url(), &WayBack::url) == 0)
         ways.push_back(way_back(address, from, access));
+      if (ways.back().version.at("version_id") != ways.front().version.at("version_id")) {
+        throw Error(cat("it would go back to step ", ways.back().version["version"], ", and ",
+                        ways.front().url, " to another version, of step ",
+                        ways.front().version["version"], ". Push one checkpoint to all"));
+      }
     } catch (const std::exception& error) {
       throw restated(error, cat("nothing was rolled back, because of ", address.url(), ": "));
     }

@@ -131,8 +131,9 @@ int status(const StatusArguments& arguments, const Access& access) {
       std::cout << printable(cat(status["url"].get<std::string>(), "  ", describe(status))) << '\n';
     print_differences(all);
   }
-  const auto is_unwell = [](const Json& status) {
-    return status["state"] == "unreachable" || status["state"] == "broken";
+  const auto is_unwell = [&](const Json& status) {
+    return status["state"] == "unreachable" || status["state"] == "broken" ||
+           (arguments.needs_version && status["version"].is_null());
   };
   return std::any_of(all.begin(), all.end(), is_unwell) ? 1 : 0;
 }

@@ -47,6 +47,7 @@ paths:
     post:
       summary: Goes back to the previous version, if the engine still holds it
       security: [token: []]
+      description: With a `version_id` in the body, it fails unless that is the previous version's.
       requestBody: { $ref: "#/components/requestBodies/Call" }
       responses:
         "200":

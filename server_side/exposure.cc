@@ -46,7 +46,7 @@ Exposure::Exposure(const ReceiverOptions& options)
 }
 
 bool Exposure::admits_host(std::string_view header) const {
-  if (token_ || !is_loopback(numeric_host_) || header.empty()) return true;
+  if (!is_loopback(numeric_host_) || header.empty()) return true;
   try {
     const std::string host = Address::parse(cat("http://", header)).host;
     return is_numeric(host) || host == "localhost" || host == given_host_ || is_own_name(host);

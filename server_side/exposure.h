@@ -19,7 +19,7 @@ class Exposure {
   const std::string& certificate() const { return certificate_; }
   const std::string& private_key() const { return private_key_; }
 
-  /// With no token, a web page could reach loopback under a name of its own that it points there.
+  /// A web page could reach loopback under a name of its own that it points there.
   bool admits_host(std::string_view header) const;
 
  private:

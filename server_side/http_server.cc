@@ -3,8 +3,8 @@
 #include <httplib.h>
 
 #include <future>
-#include <list>
 
+#include "server_side/connections.h"
 #include "server_side/metrics.h"
 #include "server_side/service.h"
 #include "sync/http.h"
@@ -13,45 +13,31 @@ namespace weightsync::server_side {
 namespace {
 
 constexpr int kBacklog = 1024;
-// Beyond the first, an engine's own routes are refused. Beyond the second, connections wait.
-constexpr int kBusyConnections = 256;
-constexpr int kMostConnections = 512;
+constexpr size_t kLargestOtherBody = 8 << 20;
 constexpr std::chrono::seconds kLongestSilence(5);
 constexpr double kLongestBody = 120;  // seconds
 
-// With a fixed pool, slow completions could take every thread and keep a commit out.
 class ThreadPerConnection final : public httplib::TaskQueue {
  public:
   // void in older releases of cpp-httplib, bool in newer ones.
   using Queued = decltype(std::declval<httplib::TaskQueue>().enqueue(nullptr));
 
-  explicit ThreadPerConnection(std::atomic<int>& open) : open_(open) {}
+  explicit ThreadPerConnection(Connections& connections) : connections_(connections) {}
 
   Queued enqueue(std::function<void()> task) override {
-    open_.wait(kMostConnections);
-    ++open_;
-    const auto counted = [this, task = std::move(task)] {
-      task();
-      --open_;
-      open_.notify_one();
-    };
-    running_.remove_if([](const auto& future) {
-      return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-    });
-    try {
-      running_.push_back(std::async(std::launch::async, counted));
-    } catch (const std::system_error&) {
-      counted();  // out of threads: accept no more connections until this one is served
-    }
+    connections_.serve(task);
     return Queued(true);
   }
-
-  void shutdown() override { running_.clear(); }
+  void on_idle() override { connections_.sweep(); }
+  void shutdown() override { connections_.close(); }
 
  private:
-  std::atomic<int>& open_;
-  std::list<std::future<void>> running_;
+  Connections& connections_;
 };
+
+bool is_allowed(const std::string& method) {
+  return method == "GET" || method == "HEAD" || method == "POST";
+}
 
 Reply json_reply(int status, Json body) {
   body["protocol"] = kProtocolVersion;
@@ -98,31 +84,43 @@ Reply unauthorized(const httplib::Request& request) {
 
 // cpp-httplib would keep all of a chunked body, however long. Returns why it was refused.
 std::optional<Reply> read_body(const httplib::Request& request,
-                               const httplib::ContentReader& reader, std::string* kept) {
+                               const httplib::ContentReader& reader, size_t largest,
+                               std::string* kept) {
   if (request.is_multipart_form_data()) return failure(415, Error("the body must be JSON"));
-  const Reply too_large = failure(413, Error("the request is larger than 128 MiB"));
-  if (std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10) >
-      kLargestControlMessage) {
+  const Reply too_large =
+      failure(413, Error(cat("the request is larger than ", largest >> 20, " MiB")));
+  if (std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10) > largest) {
     return too_large;
   }
   size_t size = 0;
   const Deadline deadline = after(kLongestBody);
   const bool is_whole = reader([&](const char* data, size_t length) {
     size += length;
-    if (size <= kLargestControlMessage && kept != nullptr) kept->append(data, length);
-    return size <= kLargestControlMessage && Clock::now() < deadline;
+    if (size <= largest && kept != nullptr) kept->append(data, length);
+    return size <= largest && Clock::now() < deadline;
   });
   if (is_whole) return std::nullopt;
-  return size > kLargestControlMessage ? too_large
-                                       : failure(400, Error("the request was not understood"));
+  return size > largest ? too_large : failure(400, Error("the request was not understood"));
 }
 
 // Browsers say where a page is from, and no other caller does.
 std::optional<Reply> refusal_of_a_page(const Exposure& exposure, const httplib::Request& request) {
-  if (request.has_header("Origin")) return failure(403, Error("web pages may not call an engine"));
+  if (exposure.token()) return std::nullopt;
+  if (request.has_header("Origin"))
+    return failure(403, Error("web pages may not call an engine that has no token"));
   if (exposure.admits_host(request.get_header_value("Host"))) return std::nullopt;
   return failure(403, Error("with no token, the engine answers only to an address, to localhost "
                             "and to its host's name. Set WEIGHTSYNC_TOKEN on both sides"));
+}
+
+// Empty for a route that is not ours.
+std::string method_for(const Service& service, std::string path) {
+  if (path.ends_with('/')) path.pop_back();
+  if (path == "/health" || path == "/ready" || path == "/metrics" || path == kWeightsRoute)
+    return "GET";
+  if (!path.starts_with(cat(kWeightsRoute, "/"))) return "";
+  const std::string call = path.substr(kWeightsRoute.size() + 1);
+  return service.has_call(call, true) ? "POST" : service.has_call(call, false) ? "GET" : "";
 }
 
 // `reader` is null for a request with no body.
@@ -140,10 +138,12 @@ Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra
   const std::string prefix = cat(kWeightsRoute, "/");
   const bool is_barred =
       path.starts_with(prefix) && token && !token.is_in(request.get_header_value("Authorization"));
+  const size_t largest = path.starts_with(prefix) ? kLargestControlMessage : kLargestOtherBody;
   std::string body;
   // Even a body that is not wanted is read, or closing could take the answer with it.
-  const auto refusal =
-      reader != nullptr ? read_body(request, *reader, is_barred ? nullptr : &body) : std::nullopt;
+  const auto refusal = reader != nullptr
+                           ? read_body(request, *reader, largest, is_barred ? nullptr : &body)
+                           : std::nullopt;
   if (is_barred) return unauthorized(request);
   if (refusal) return *refusal;
   if (std::optional<Reply> reply = refusal_of_a_page(exposure, request)) return *reply;
@@ -153,11 +153,9 @@ Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra
     std::string call = path.substr(prefix.size());
     if (!call.empty()) call.pop_back();
     if (service.has_call(call, posts)) return control(service, call, request, body);
-    if (service.has_call(call, !posts))
-      return failure(405, Error(cat("the method must be ", posts ? "GET" : "POST")));
   }
   if (is_busy)
-    return failure(503, Error(cat("more than ", kBusyConnections, " connections are open")));
+    return failure(503, Error(cat("more than ", Connections::kBusy, " connections are open")));
   if (std::optional<Reply> reply = extra ? extra(request.method, request.path, body) : std::nullopt)
     return *reply;
   return failure(404, Error(cat("there is no route ", request.method, " ", request.path)));
@@ -166,7 +164,6 @@ Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra
 void send(const Reply& reply, httplib::Response& response) {
   response.status = reply.status;
   if (reply.status == 401) response.set_header("WWW-Authenticate", "Bearer");
-  if (reply.status == 405) response.set_header("Allow", "GET, POST");
   if (!reply.events) {
     response.set_header(kDigestHeader, digest_of_body(reply.body));
     return response.set_content(reply.body, reply.type);
@@ -182,6 +179,15 @@ void send(const Reply& reply, httplib::Response& response) {
         sink.done();
         return true;
       });
+}
+
+void refuse_method(const Service& service, const httplib::Request& request,
+                   httplib::Response& response) {
+  // One that cpp-httplib does not know leaves only the target.
+  std::string methods = method_for(service, request.target.substr(0, request.target.find('?')));
+  if (methods.empty()) methods = "GET, POST";
+  response.set_header("Allow", methods);
+  send(failure(405, Error("the method must be " + methods)), response);
 }
 
 std::unique_ptr<httplib::Server> server_for(const Exposure& exposure) {
@@ -202,7 +208,7 @@ std::unique_ptr<httplib::Server> server_for(const Exposure& exposure) {
 
 struct HttpServer::Running {
   std::unique_ptr<httplib::Server> server;
-  std::atomic<int> connections = 0;
+  Connections connections;
   int listening_socket = -1;
   std::future<bool> loop;
 };
@@ -211,8 +217,9 @@ HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes e
     : address_(exposure.address()), running_(std::make_unique<Running>()) {
   running_->server = server_for(exposure);
   httplib::Server& server = *running_->server;
-  std::atomic<int>& connections = running_->connections;
+  Connections& connections = running_->connections;
   server.new_task_queue = [&connections] { return new ThreadPerConnection(connections); };
+  server.set_idle_interval(1);
   server.set_read_timeout(kLongestSilence);
   server.set_write_timeout(kLongestSilence);
   server.set_keep_alive_timeout(kLongestSilence.count());
@@ -228,9 +235,13 @@ HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes e
   const auto handle = [&service, &connections, exposure, extra = std::move(extra)](
                           const httplib::Request& request, httplib::Response& response,
                           const httplib::ContentReader* reader) {
+    const std::string method = method_for(service, request.path);
+    if (!method.empty() && (method == "POST") != (request.method == "POST")) {
+      if (reader != nullptr) read_body(request, *reader, kLargestOtherBody, nullptr);
+      return refuse_method(service, request, response);
+    }
     try {
-      send(route(service, exposure, extra, connections > kBusyConnections, request, reader),
-           response);
+      send(route(service, exposure, extra, connections.is_busy(), request, reader), response);
     } catch (const std::exception& error) {
       send(failure(500, error), response);
     }
@@ -241,16 +252,20 @@ HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes e
   server.Post(
       ".*", [handle](const httplib::Request& request, httplib::Response& response,
                      const httplib::ContentReader& reader) { handle(request, response, &reader); });
-  server.set_pre_routing_handler([](const httplib::Request& request, httplib::Response& response) {
-    if (request.method == "GET" || request.method == "HEAD" || request.method == "POST")
-      return httplib::Server::HandlerResponse::Unhandled;
-    send(failure(405, Error("the method must be GET or POST")), response);
-    return httplib::Server::HandlerResponse::Handled;
-  });
-  server.set_error_handler([](const httplib::Request& /*request*/, httplib::Response& response) {
-    if (!response.body.empty()) return;
-    send(failure(response.status, Error("the request was not understood")), response);
-  });
+  server.set_pre_routing_handler(
+      [&connections, &service](const httplib::Request& request, httplib::Response& response) {
+        connections.note_head(request.remote_port);
+        if (is_allowed(request.method)) return httplib::Server::HandlerResponse::Unhandled;
+        refuse_method(service, request, response);
+        return httplib::Server::HandlerResponse::Handled;
+      });
+  server.set_error_handler(
+      [&service](const httplib::Request& request, httplib::Response& response) {
+        if (!response.body.empty()) return;
+        if (request.version.starts_with("HTTP/1") && !is_allowed(request.method))
+          return refuse_method(service, request, response);
+        send(failure(response.status, Error("the request was not understood")), response);
+      });
 
   const Address& address = exposure.address();
   const std::string& host = exposure.numeric_host();
@@ -258,6 +273,7 @@ HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes e
   if (address.port == 0 ? address_.port < 0 : !server.bind_to_port(host, address.port)) {
     throw system_failure("cannot listen on ", address.url());
   }
+  connections.set_address(host, address_.port);
   ::listen(running_->listening_socket, kBacklog);  // cpp-httplib's own backlog is 5
   running_->loop = std::async(std::launch::async, [&server] { return server.listen_after_bind(); });
   // `stop` does nothing to a server whose loop has not begun.

@@ -210,9 +210,11 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
   const Sessions& sessions = team_.own().sessions();
   const std::shared_ptr<Session> session =
       sessions.find(body.at("session"), body.at("incarnation"));
+  team_.own().recall_loan();
   const std::unique_lock lock(updating_, deadline);
   try {
     if (!lock) throw Error("another update is still in progress");
+    sessions.find(session->key, session->incarnation);  // it may have ended meanwhile
     return step(*session, deadline);
   } catch (const std::exception& cause) {
     std::optional<Error> takeover;  // which is the better explanation
@@ -381,13 +383,12 @@ Json Lead::swap_in(const Json& body, std::string_view way, History::Source sourc
   return done;
 }
 
-void Lead::take_over(const std::string& incarnation) {
-  team_.own().take_over(incarnation);
+void Lead::take_over(const std::string& incarnation, const std::string& run_id) {
+  team_.own().take_over(incarnation, run_id);
 }
 
 double Lead::load_with(const Version& version, const std::function<void()>& load,
                        Deadline deadline) {
-  take_over(version.incarnation);
   const std::unique_lock lock(updating_, deadline);
   if (!lock) throw Error("another update is still in progress");
   if (pending_) call_off(kCalledOff);
@@ -427,7 +428,10 @@ Json Lead::commit(const Json& body) {
       throw Error("the version is not staged; another update may have replaced it");
     if (!is_in_place()) pause(body, deadline);
     Json done = swap_in(body, session.transport.name,
-                        session.claims() ? History::kTrainer : History::kPush, deadline);
+                        session.claims()     ? History::kTrainer
+                        : session.rolls_back ? History::kRollback
+                                             : History::kPush,
+                        deadline);
     if (session.is_push) team_.tell("end", header_of(body));
     return done;
   });
@@ -435,8 +439,11 @@ Json Lead::commit(const Json& body) {
 
 Json Lead::rollback(const Json& body) {
   const Deadline deadline = deadline_for(body);
+  team_.own().recall_loan();
   const auto lock = lock_between_updates(deadline);
   const std::shared_ptr<const Served> previous = history_.held_previous();
+  if (body.value("version_id", previous->version.id()) != previous->version.id())
+    throw Error(cat("that is not the previous version, which is step ", previous->version.step));
   const auto& [step, incarnation, sequence, digest] = previous->version;
   const Json order{
       {"step", step}, {"incarnation", incarnation}, {"sequence", sequence}, {"digest", digest}};

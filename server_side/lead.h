@@ -24,7 +24,7 @@ class Lead final : public Service {
   std::string why_not_ready() override;
 
   /// These two are for a trainer in this process that feeds the loader itself.
-  void take_over(const std::string& incarnation);
+  void take_over(const std::string& incarnation, const std::string& run_id);
   /// As Swapper::load_with.
   double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
 

@@ -46,6 +46,11 @@ Json Lending::offer(std::shared_ptr<Listener> listener) {
   return offer;
 }
 
+void Lending::recall() {
+  const std::lock_guard lock(mutex_);
+  if (const auto sending = sending_.lock()) sending->raise();
+}
+
 void Lending::send(const std::string& key, const Manifest& tensors,
                    const std::vector<TensorView>& views, Deadline deadline) {
   std::unique_lock lock(mutex_);
@@ -53,9 +58,11 @@ void Lending::send(const std::string& key, const Manifest& tensors,
   if (found == offers_.end()) throw Error("no such loan was offered");
   const std::shared_ptr<Listener> listener = found->second;
   offers_.erase(found);
+  const auto recalled = std::make_shared<Interrupt>();
+  sending_ = recalled;
   lock.unlock();
 
-  const Interrupt::Scope scope(&closing_);
+  const Interrupt::Scope scope(recalled.get());
   Socket socket = listener->accept(key, std::min(deadline, after(5)));
   Reader reader;
   for (size_t i = 0; i < views.size(); ++i) {
@@ -63,8 +70,10 @@ void Lending::send(const std::string& key, const Manifest& tensors,
     if (view.device.is_gpu() && !view.is_contiguous())
       throw Error(cat(tensors[i].name(), " is strided on a GPU, so this engine cannot be a peer"));
     const int64_t most = kBufferBytes / size_of(view.dtype);
-    for (int64_t done = 0; done < view.count(); done += most)
+    for (int64_t done = 0; done < view.count(); done += most) {
+      if (recalled->is_raised()) throw Error("an update has come meanwhile; try again");
       socket.send({}, reader.read(view, done, std::min(most, view.count() - done)), deadline);
+    }
   }
 }
 

@@ -17,11 +17,12 @@ class Lending {
   /// Sends each tensor's elements, in row-major order, to whoever has dialled with that key.
   void send(const std::string& key, const Manifest& tensors, const std::vector<TensorView>& views,
             Deadline deadline);
-  void close() { closing_.raise(); }
+  /// Fails the `send` in progress.
+  void recall();
 
  private:
-  Interrupt closing_;
   std::mutex mutex_;
+  std::weak_ptr<Interrupt> sending_;
   std::deque<std::pair<std::string, std::shared_ptr<Listener>>> offers_;
 };
 

@@ -44,7 +44,8 @@ void Sessions::require_admissible(const Session& session) const {
                 cat("the engine belongs to the run '", holder_.run_id,
                     "' until a publisher with that run_id closes, or the engine restarts"));
   }
-  if (session.epoch < holder_.epoch) throw Error(Error::kFenced, kTakenOver);
+  if (session.epoch < holder_.epoch && (!holder_.has_ended || session.catches_up))
+    throw Error(Error::kFenced, kTakenOver);
 }
 
 void Sessions::offer(std::shared_ptr<Session> session) {
@@ -96,18 +97,18 @@ void Sessions::hand_to(const Claim& claim) {
   holder_ = claim;
 }
 
-void Sessions::take_over(const std::string& incarnation) {
+void Sessions::take_over(const std::string& incarnation, const std::string& run_id) {
   std::vector<std::shared_ptr<Session>> ended;
   const std::lock_guard lock(mutex_);
-  require_admissible({.incarnation = incarnation, .epoch = holder_.epoch});
+  require_admissible({.incarnation = incarnation, .epoch = holder_.epoch, .run_id = run_id});
   if (holder_.incarnation == incarnation) return;
   ended = {cut_off(trainer_), cut_off(push_)};
-  hand_to({incarnation, holder_.epoch});
+  hand_to({incarnation, holder_.epoch, run_id});
 }
 
 void Sessions::leave(const std::string& incarnation) {
   const std::lock_guard lock(mutex_);
-  if (holder_.incarnation == incarnation) holder_ = {incarnation};
+  if (holder_.incarnation == incarnation) holder_ = {incarnation, holder_.epoch, "", true};
 }
 
 Claim Sessions::holder() const {

@@ -18,6 +18,7 @@ struct Claim {
   /// Later publishers have higher ones, so that an old one yields even if it comes second.
   int64_t epoch = 0;
   std::string run_id;
+  bool has_ended = false;
 };
 
 /// One handshake's result. It ends with its first failure.
@@ -28,6 +29,7 @@ struct Session {
   std::string run_id;
   bool is_push = false;
   bool forced = false;
+  bool rolls_back = false;  // a push of the previous version
   bool catches_up = false;  // a push by a trainer, which claims the engine
   int senders = 0;
   Deadline offered_until;
@@ -51,7 +53,7 @@ class Sessions {
   /// Connects an offered session. A trainer's takes the engine over, and fences the one before.
   std::shared_ptr<Session> attach(const std::string& key, Deadline deadline);
   /// Likewise, for a trainer in this process that needs no session.
-  void take_over(const std::string& incarnation);
+  void take_over(const std::string& incarnation, const std::string& run_id);
   /// Throws unless the session may update the engine now.
   std::shared_ptr<Session> find(const std::string& key, const std::string& incarnation) const;
   void end(const std::string& key);

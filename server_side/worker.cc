@@ -53,7 +53,7 @@ Json Worker::answer(const std::string& call, const Json& body) {
 
 Json Worker::retire(const Json& /*body*/) {
   sessions_.close();
-  lending_.close();
+  lending_.recall();
   gate_->cancel_swaps();
   return Json::object();
 }
@@ -104,6 +104,7 @@ Json Worker::open(const Json& body) {
               .run_id = body.value("run_id", ""),
               .is_push = body.value("push", false),
               .forced = body.value("force", false),
+              .rolls_back = body.value("rollback", false),
               .catches_up = body.value("catch_up", false),
               .senders = body.at("senders"),
               .offered_until = deadline_in(body),

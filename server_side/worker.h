@@ -32,7 +32,11 @@ class Worker final : public Service {
   std::string fault() override { return gate_->state().fault; }
 
   bool has_loader() const { return slots_.host().loader.has_value(); }
-  void take_over(const std::string& incarnation) { sessions_.take_over(incarnation); }
+  void take_over(const std::string& incarnation, const std::string& run_id) {
+    sessions_.take_over(incarnation, run_id);
+  }
+  /// Ends a `send` to a peer, which would keep an update waiting.
+  void recall_loan() { lending_.recall(); }
   /// As Swapper::load_with.
   double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
 

@@ -9,6 +9,11 @@ namespace {
 
 // Has vLLM's first worker start its receiver, or say where that listens.
 Control plugin_control(const ForeignServer& vllm, bool publishes, Deadline deadline) {
+  if (vllm.address.is_secure) {
+    throw Error(Error::kEngine,
+                "vLLM's plugin has no HTTPS, and the token would reach it in the clear. "
+                "Give vLLM's http URL, on a network that you trust");
+  }
   const Json request{{"call", "listen"},
                      {"url", vllm.address.url()},
                      {"token", vllm.token ? vllm.token.header() : ""},

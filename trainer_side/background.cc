@@ -61,7 +61,7 @@ void Background::deliver(const Job& job, Attempt sent, Fleet& fleet,
                                          std::move(notes), streaming->get_future()},
                                 timeout_);
   if (!streams) {
-    if (!is_queued) courier->start(pooled);
+    is_queued ? dispatch_.skip_queued() : courier->start(pooled);
     return dispatch_.send({job.update, job.label.step, std::move(courier),
                            is_queued ? std::optional(pooled) : std::nullopt});
   }

@@ -32,6 +32,7 @@ struct PublisherOptions {
   std::function<void(double)> on_bucket;
   bool is_push = false;
   bool force = false;
+  bool rolls_back = false;
 };
 
 }  // namespace weightsync::trainer_side

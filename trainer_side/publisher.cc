@@ -2,8 +2,6 @@
 
 #include <malloc.h>
 
-#include <numeric>
-
 #include "trainer_side/attempt.h"
 #include "trainer_side/fleet/engine_list.h"
 
@@ -17,6 +15,7 @@ constexpr uint64_t kLostCrew = 2;
 constexpr uint64_t kRelisted = 4;
 constexpr uint64_t kReturner = 8;
 constexpr uint64_t kDelivering = 16;
+constexpr uint64_t kLostCatchUp = 32;
 
 constexpr size_t kLongestRunId = 256;
 
@@ -105,6 +104,7 @@ void Publisher::connect(const Roll& roll) {
   Credentials credentials = credentials_now(incarnation_);
   credentials.is_push = options_.is_push;
   credentials.force = options_.force;
+  credentials.rolls_back = options_.rolls_back;
   credentials.run_id = options_.run_id;
   fleet_ = std::make_unique<Fleet>(
       std::move(list.engines),
@@ -123,9 +123,15 @@ void Publisher::connect(const Roll& roll) {
     fleet_->leave();
     throw restated(*failure, has_engines() ? "cannot publish to " : "");
   }
-  if (!lookout_ || options_.is_push) return;
+  if (lookout_ && !options_.is_push) begin_catching_up();
+}
+
+void Publisher::begin_catching_up() {
+  catch_up_.reset();
   catch_up_ = std::make_unique<CatchUp>(*group_, lookout_, fleet_->credentials(), options_.timeout);
-  background_.dispatch().on_delivered = [this](const Delivery& each) { catch_up_->offer(each); };
+  background_.dispatch().on_delivered = [this](const Delivery& each) {
+    if (catch_up_) catch_up_->offer(each);
+  };
 }
 
 std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step,
@@ -197,13 +203,8 @@ bool Publisher::may_queue(const Call& call) const {
 std::shared_ptr<Update> Publisher::run(Call call) {
   auto update = std::make_shared<Update>();
   // With few deliveries and one save at most behind us, the pool of snapshots stays small.
-  if (may_queue(call)) background_.dispatch().skip_queued();
   background_.wait(1, !may_queue(call));
-  in_step([&] {
-    Withdrawal withdrawal(call.intent.call == Intent::kPublish ? catch_up_.get() : nullptr);
-    call.withdrawal = &withdrawal;
-    capture_and_start(call, update);
-  });
+  in_step([&] { capture_and_start(call, update); });
   return update;
 }
 
@@ -232,6 +233,7 @@ Flags Publisher::flags() {
   flags[kRecastLeased] = recast_.snapshots.leased();
   if (fleet_->has_lost_a_link()) flags[kLost] |= kLostLink;
   if (background_.is_cut_off()) flags[kLost] |= kLostCrew;
+  if (catch_up_ && catch_up_->has_ended()) flags[kLost] |= kLostCatchUp;
   if (is_delivering) flags[kLost] |= kDelivering;
   if (fleet_->has_a_returner()) flags[kLost] |= kReturner;
   return flags;
@@ -239,6 +241,7 @@ Flags Publisher::flags() {
 
 void Publisher::mend_fleet(uint64_t faults, const std::vector<std::string>& urls) {
   if ((faults & kLostCrew) != 0) background_.connect(*group_);
+  if ((faults & kLostCatchUp) != 0) begin_catching_up();
   if ((faults & kRelisted) != 0) {
     const bool leads = group_->rank() == 0;
     std::vector<Engine> engines;
@@ -255,7 +258,6 @@ Roll Publisher::open_call(Call& call) {
   const bool lists = can_change_ && group_->rank() == 0 && call.intent.call == Intent::kPublish;
   const std::vector<std::string> urls = lists ? lookout_->urls() : std::vector<std::string>();
   Flags mine = flags();
-  call.withdrawal->hold();
   if (lists && urls != fleet_->urls()) mine[kLost] |= kRelisted;
   std::exception_ptr refusal;
   trainer_side::attempt(
@@ -272,7 +274,6 @@ Roll Publisher::open_call(Call& call) {
     // Links can change only between two deliveries.
     call.is_queued = false;
     background_.dispatch().wait();
-    if (catch_up_) catch_up_->withdraw();
     Flags again = flags();
     again[kLost] |= faults;
     again[kSaving] = roll.flags[kSaving];
@@ -295,8 +296,7 @@ Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const SharedForm& 
     // The card may have no room for a snapshot beside those that are being saved or sent.
     background_.wait(0);
     if (catch_up_) catch_up_->withdraw();
-    const std::vector<uint64_t> leased = group_->gather(pool.leased());
-    pool.note_leases(std::reduce(leased.begin(), leased.end(), uint64_t{0}, std::bit_or()));
+    pool.count_leases();
     failure = failure_of(capture);
   }
   if (made.judge) captures.judges.push_back(std::move(made.judge));
@@ -333,7 +333,6 @@ Captures Publisher::capture(const Roll& roll, const Call& call, bool delivers, b
   const int64_t step = call.intent.step;
   Captures captures;
   const auto into = [&](Store& store, const SharedForm& form, Placement placement, bool is_read) {
-    if (&store == &main_) call.withdrawal->give_up();
     Attempt made = capture_into(store, roll, form, placement, is_read, captures);
     if (made.failure) made.failure = refused(step, *made.failure);
     return made;
@@ -358,8 +357,12 @@ Captures Publisher::capture(const Roll& roll, const Call& call, bool delivers, b
   // Takers are fed from the model itself.
   const bool is_read = saves_as_sent || has_receivers() || turns_.empty();
   Attempt main;
-  if (saves_as_sent || (delivers ? !unconnected : !saves))
+  if (saves_as_sent || (delivers ? !unconnected : !saves)) {
+    std::optional<Withdrawal> withdrawal;
+    if (catch_up_ && options_.snapshot && delivers && !unconnected)
+      withdrawal.emplace(*catch_up_, main_.snapshots);
     main = into(main_, form, fleet_->placement(), is_read);
+  }
   if (saves)
     captures.saved = saves_as_sent ? main : into(recast_, stored, Placement::kAnywhere, true);
   if (saves && !delivers) return captures;
@@ -501,7 +504,11 @@ void Publisher::close(bool collective) {
   Flags mine = flags();
   mine[kSaving] = saver_.has_uploads() ? 1 : 0;
   last_.reset();
-  if (collective) fleet_->leave();
+  if (collective) {
+    fleet_->leave();
+    if (lookout_) lookout_->leave(fleet_->credentials());
+    for (const auto& taker : options_.takers) taker->leave(incarnation_);
+  }
   fleet_->disconnect();
   turns_.clear();
   options_.takers.clear();

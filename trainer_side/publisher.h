@@ -52,7 +52,6 @@ class Publisher {
     const Describe& describe;
     const Occasion& occasion;
     bool is_queued = false;  // behind a delivery that is under way
-    Withdrawal* withdrawal = nullptr;
   };
   /// What `save_final` needs to know of the last call.
   struct Last {
@@ -64,6 +63,7 @@ class Publisher {
   };
 
   void connect(const Roll& roll);
+  void begin_catching_up();
   void in_step(const std::function<void()>& call);
   std::shared_ptr<Update> run(Call call);
   void capture_and_start(Call& call, const std::shared_ptr<Update>& update);

@@ -57,6 +57,18 @@ void Snapshots::note_leases(uint64_t leased) {
   for (size_t i = 0; i < pool_.size(); ++i) pool_[i].leased = (leased >> i & 1) != 0;
 }
 
+void Snapshots::count_leases() {
+  uint64_t all = 0;
+  for (const uint64_t each : crew_.gather(leased())) all |= each;
+  note_leases(all);
+}
+
+bool Snapshots::is_written_after(uint64_t id, uint64_t captures) const {
+  return std::ranges::any_of(pool_, [&](const Pooled& pooled) {
+    return pooled.snapshot->id == id && pooled.written > captures;
+  });
+}
+
 std::vector<uint64_t> Snapshots::ids() const {
   std::vector<uint64_t> ids;
   ids.reserve(pool_.size());
@@ -98,6 +110,7 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
     layout_ = layout;
   }
   const std::shared_ptr<Snapshot> snapshot = take(order_->floors.back(), placement, model.device);
+  std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
   const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
   const auto captured = std::make_shared<Captured>(
       Captured{order_, snapshot, model.device.is_gpu(), verdict->get_future()});

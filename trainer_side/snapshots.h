@@ -65,6 +65,11 @@ class Snapshots {
   void clear() { pool_.clear(); }
   /// Takes the union of all ranks' `leased`, before any other change to the pool.
   void note_leases(uint64_t leased);
+  /// Collective. Finds that union anew.
+  void count_leases();
+  uint64_t captures() const { return captures_; }
+  /// Whether it is in the pool, and has been taken by a capture after so many.
+  bool is_written_after(uint64_t id, uint64_t captures) const;
 
   struct Capture {
     std::shared_ptr<const Captured> captured;
@@ -81,6 +86,7 @@ class Snapshots {
     std::shared_ptr<Snapshot> snapshot;
     bool leased = false;
     int passed_over = 0;
+    uint64_t written = 0;  // by which capture
   };
   std::shared_ptr<Snapshot> take(int64_t size, Placement placement, Device device);
 
@@ -91,6 +97,7 @@ class Snapshots {
   std::shared_ptr<const Order> order_;  // for that
   std::vector<Pooled> pool_;
   uint64_t last_id_ = 0;
+  uint64_t captures_ = 0;
   std::shared_ptr<Judge> judge_ = std::make_shared<Judge>();
 };
 

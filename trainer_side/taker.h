@@ -21,6 +21,8 @@ class Taker {
   /// After `take` has failed: whether it wants the same version once more.
   virtual bool wants_repair() const { return false; }
   virtual void release() {}
+  /// The publisher has closed in good order.
+  virtual void leave(const std::string& /*incarnation*/) {}
 };
 
 }  // namespace weightsync::trainer_side

@@ -26,20 +26,27 @@ void fill(LentFeed& lent, const std::vector<uintptr_t>& addresses) {
 
 class PythonTaker final : public trainer_side::Taker {
  public:
-  explicit PythonTaker(nb::handle taker)
-      : taker_(share(nb::borrow(taker))), name_(nb::cast<std::string>(taker.attr("name"))) {
+  PythonTaker(nb::handle taker, std::string run_id)
+      : taker_(share(nb::borrow(taker))),
+        name_(nb::cast<std::string>(taker.attr("name"))),
+        run_id_(std::move(run_id)) {
     if (const nb::object feeder = taker.attr("feeder"); !feeder.is_none())
       feeder_ = nb::cast<Feeder>(feeder);
   }
 
   void connect(const std::string& incarnation, Device /*device*/, Deadline /*deadline*/) override {
-    if (feeder_) named([&] { lead()->take_over(incarnation); });
+    if (feeder_) named([&] { lead()->take_over(incarnation, run_id_); });
+  }
+  void leave(const std::string& incarnation) override {
+    if (const auto own = feeder_.value_or(Feeder()).lead.lock())
+      own->control("leave", {{"incarnation", incarnation}});
   }
 
   std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override {
     EngineReport report{name_, "direct"};
     for (const TensorInfo& info : feed.manifest()) report.bytes_sent += info.bytes();
     const Clock::time_point start = Clock::now();
+    connect(version.incarnation, feed.device(), deadline);
     named([&] {
       if (!feeder_) read(feed);
       report.pause_seconds = feeder_ ? lead()->load_with(
@@ -78,6 +85,7 @@ class PythonTaker final : public trainer_side::Taker {
 
   Shared taker_;
   std::string name_;
+  std::string run_id_;
   std::optional<Feeder> feeder_;
 };
 
@@ -163,8 +171,8 @@ server_side::Loader to_loader(const nb::object& loader) {
           .end = [held] { in_python([&] { held->attr("end")(); }); }};
 }
 
-std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker) {
-  return std::make_shared<PythonTaker>(taker);
+std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker, const std::string& run_id) {
+  return std::make_shared<PythonTaker>(taker, run_id);
 }
 
 void bind_loaders(nb::module_& module) {

@@ -15,6 +15,6 @@ struct Feeder {
 /// From weightsync._loaders.Loader.
 server_side::Loader to_loader(const nb::object& loader);
 /// From weightsync._takers.Taker.
-std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker);
+std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker, const std::string& run_id);
 
 }  // namespace weightsync::python

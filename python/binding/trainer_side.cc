@@ -174,7 +174,7 @@ PublisherOptions to_options(const nb::kwargs& given) {
   for (const nb::handle receiver : nb::list(given["receivers"]))
     options.receivers.push_back(nb::cast<LocalControl&>(receiver).control);
   for (const nb::handle taker : nb::list(given["takers"]))
-    options.takers.push_back(to_taker(taker));
+    options.takers.push_back(to_taker(taker, options.run_id));
   return options;
 }
 

@@ -51,7 +51,9 @@ class Engines:
 
 def _urls_from(function: Callable[[], object]) -> list[str]:
     given = function()
-    urls = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    urls: list[Any] = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
     for url in urls:
         if not isinstance(url, str):
             raise Error(f"a function given as engines must return URLs, not {url!r}")

@@ -124,7 +124,7 @@ class Publisher:
             )
         _forks.guard(self)
         self._pid = os.getpid()
-        self._abandon = weakref.finalize(self, _abandon, self._native, self._lock, self._pid)
+        self._abandon = weakref.finalize(self, _finalize, self._native, self._lock, self._pid)
 
     def publish(
         self,
@@ -241,6 +241,14 @@ def _checked(step: int) -> int:
         if not isinstance(step, bool) and 0 <= operator.index(step) < 2**63:
             return operator.index(step)
     raise Error(f"step must be a whole number from 0 to 2**63 - 1, not {step!r}")
+
+
+def _finalize(*arguments: Any) -> None:
+    # The collector may run on a thread of the core's, which closing waits for.
+    if threading.current_thread().name.startswith("Dummy-"):
+        threading.Thread(target=_abandon, args=arguments, daemon=False).start()
+    else:
+        _abandon(*arguments)
 
 
 def _abandon(

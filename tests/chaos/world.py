@@ -210,7 +210,8 @@ class World:
 
     def strike(self, phase, fault):
         if not self._usual:
-            self._heal()
+            for _ in range(3):  # until the pool of snapshots is full
+                self._heal()
             self._require_no_leak()
         self._phase, self._fault, self._frozen = phase, fault, None
         self._struck.clear()

@@ -1,4 +1,4 @@
-"""A trainer and two engines on three hosts, which are network namespaces. nftables drops packets."""
+"""A trainer and two engines in three network namespaces. nftables drops packets."""
 
 import contextlib
 import os

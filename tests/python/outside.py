@@ -54,7 +54,7 @@ def dead_engine(accepts):
 
 @contextlib.contextmanager
 def relaying(*arguments):
-    """Gives the process of `weightsync relay`, with its `url`, and expects it to end in good order."""
+    """Gives the relay's process, with its `url`, and expects it to end in good order."""
     command = [COMMAND, "relay", "--listen=127.0.0.1:0", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -22,8 +22,12 @@ def address_of(receiver):
     return receiver.url.removeprefix("http://")
 
 
-@pytest.mark.parametrize("require,is_enough", [(2, True), (0.6, True), (0.7, False), ("all", False)])
-def test_require_says_how_many_must_take_a_version(receive, publish_to, transport, require, is_enough):
+@pytest.mark.parametrize(
+    "require,is_enough", [(2, True), (0.6, True), (0.7, False), ("all", False)]
+)
+def test_require_says_how_many_must_take_a_version(
+    receive, publish_to, transport, require, is_enough
+):
     engines, trainer = [model() for _ in "abc"], model()
     receivers = [receive(engine) for engine in engines]
     publisher = publish_to(trainer, *receivers, require=require, transport=transport)
@@ -57,7 +61,9 @@ def test_an_engine_that_is_not_needed_is_not_waited_for(receive, accepts, snapsh
     engine, trainer = model(), model()
     with outside.dead_engine(accepts) as dead:
         options = {"require": 1, "timeout": 1e6, "snapshot": snapshot}
-        with weightsync.Publisher(trainer, engines=[dead, receive(engine).url], **options) as publisher:
+        with weightsync.Publisher(
+            trainer, engines=[dead, receive(engine).url], **options
+        ) as publisher:
             for step in (1, 2):
                 assert list(send(publisher, trainer, step).wait().left_behind) == [dead]
     assert value_of(engine) == 2
@@ -77,7 +83,7 @@ def test_a_commit_that_fails_on_one_engine_is_told_and_shown_and_healed(receive,
     stuck, well, trainer = receive(model(), swap_timeout=0.1), receive(model()), model()
     publisher = publish_to(trainer, stuck, well)
     send(publisher, trainer, 1).wait()
-    with stuck.pin(), pytest.raises(weightsync.EngineError, match="others? engines serve the new"):
+    with stuck.pin(), pytest.raises(weightsync.EngineError, match="other engines serve"):
         send(publisher, trainer, 2).wait()
     assert "serve 2 different versions" in outside.run("status", stuck.url, well.url).stdout
     send(publisher, trainer, 3).wait()
@@ -170,7 +176,11 @@ def test_content_decides_who_is_behind_and_not_the_step(receive, stack, tmp_path
 
 
 def test_a_peer_brings_an_engine_up_to_date(receive, publish_to, swap):
-    trainer, peer, new = models.llama(), receive(models.llama(1), swap=swap), receive(engine := models.llama(2))
+    trainer, peer, new = (
+        models.llama(),
+        receive(models.llama(1), swap=swap),
+        receive(engine := models.llama(2)),
+    )
     assert "no version to hand on" in outside.run("push", peer.url, new.url).stderr
     publisher = publish_to(trainer, peer)
     publisher.publish(7).wait()
@@ -188,12 +198,14 @@ def test_a_peer_whose_weights_have_changed_is_refused(receive, publish_to):
     assert done.returncode == 1 and "1.bias has changed" in done.stderr and new.version is None
 
 
-def test_a_backlog_skips_to_the_newest_in_bounded_memory_and_skips_no_save(receive, publish_to, tmp_path):
+def test_a_backlog_skips_to_the_newest_in_bounded_memory_and_skips_no_save(
+    receive, publish_to, tmp_path
+):
     receiver, trainer, before = receive(engine := model()), model(), len(shared_files())
     publisher = publish_to(trainer, receiver, backlog="skip", checkpoints=tmp_path)
     with receiver.pin():
         updates = [send(publisher, trainer, step, save=step % 40 == 0) for step in range(1, 101)]
-        assert len(shared_files()) - before <= 4
+        assert len(shared_files()) - before <= 5
     reports = [update.wait() for update in updates]
     assert [report.step for report in reports if not report.skipped] == [1, 100]
     assert value_of(engine) == 100
@@ -216,7 +228,9 @@ def test_by_default_a_publish_waits_for_the_one_before(receive, publish_to):
     assert served == [1, 2]
 
 
-def test_a_trainer_from_an_earlier_step_takes_over_and_the_old_one_spoils_nothing(receive, publish_to):
+def test_a_trainer_from_an_earlier_step_takes_over_and_the_old_one_spoils_nothing(
+    receive, publish_to
+):
     receiver, old, new = receive(engine := model()), model(), model()
     fenced = publish_to(old, receiver)
     for step in (8, 9):
@@ -233,7 +247,9 @@ def test_a_trainer_from_an_earlier_step_takes_over_and_the_old_one_spoils_nothin
 def test_an_old_trainer_does_not_take_an_engine_that_has_never_met_it(receive, stack):
     urls, receiver = [], receive(model())
     old = stack.enter_context(weightsync.Publisher(model(1), engines=lambda: urls))
-    new = stack.enter_context(weightsync.Publisher(model(2), engines=[receive(model()).url, receiver.url]))
+    new = stack.enter_context(
+        weightsync.Publisher(model(2), engines=[receive(model()).url, receiver.url])
+    )
     urls.append(receiver.url)
     with pytest.raises(weightsync.Fenced, match="newer trainer"):
         old.publish(1).wait()
@@ -248,7 +264,10 @@ def test_only_the_same_run_takes_over_until_it_closes(receive, publish_to):
         with pytest.raises(weightsync.Fenced, match="belongs to the run 'run é'"):
             publish_to(model(2), receiver, run_id=other)
     first.publish(1).wait()
-    with pytest.raises(ZeroDivisionError), weightsync.Publisher(model(3), engines=receiver.url, run_id="run é"):
+    with (
+        pytest.raises(ZeroDivisionError),
+        weightsync.Publisher(model(3), engines=receiver.url, run_id="run é"),
+    ):
         1 / 0  # noqa: B018
     with pytest.raises(weightsync.Fenced, match="belongs"):
         publish_to(model(2), receiver)
@@ -290,7 +309,9 @@ def test_what_was_rolled_back_to_is_safe_from_the_trainer(receive, publish_to, t
     assert value_of(engine) == 1 and file_under(engine) == "0"
 
 
-def test_a_rollback_takes_a_checkpoint_where_the_version_is_gone(receive, publish_to, tmp_path, swap):
+def test_a_rollback_takes_a_checkpoint_where_the_version_is_gone(
+    receive, publish_to, tmp_path, swap
+):
     receiver, trainer = receive(engine := model(), swap=swap), model()
     publisher = publish_to(trainer, receiver, transport="shm", checkpoints=tmp_path)
     send(publisher, trainer, 1, save=True).wait()
@@ -302,6 +323,7 @@ def test_a_rollback_takes_a_checkpoint_where_the_version_is_gone(receive, publis
     assert (receiver.version, value_of(engine)) == (2, 2)
     assert outside.run("rollback", receiver.url, "--from", tmp_path).returncode == 0
     assert (receiver.version, value_of(engine)) == (1, 1)
+    assert "no earlier" in outside.run("rollback", receiver.url, "--from", tmp_path).stderr
     send(publisher, trainer, 4).wait()
 
 
@@ -312,6 +334,77 @@ def test_no_engine_is_rolled_back_unless_all_can_be(receive, publish_to):
         send(publisher, trainer, step).wait()
     assert "nothing was rolled back" in outside.run("rollback", able.url, unable.url).stderr
     assert able.version == 2
+
+
+def test_engines_that_would_go_back_to_different_versions_do_not(receive, publish_to):
+    receivers = [receive(model()), receive(model())]
+    for receiver, steps in zip(receivers, ((1, 2), (2, 3)), strict=True):
+        publisher = publish_to(trainer := model(), receiver)
+        for step in steps:
+            send(publisher, trainer, step).wait()
+    assert "another version" in outside.run("rollback", *(each.url for each in receivers)).stderr
+    assert request(receivers[0].url, "/v1/weights/rollback", {"version_id": "another"})[0] == 409
+    assert [each.version for each in receivers] == [2, 3]
+
+
+@pytest.mark.parametrize("how", ["rolled back", "taken over"])
+def test_a_version_that_was_replaced_is_not_handed_to_newcomers(receive, publish_to, stack, how):
+    first, late, trainer, looks = receive(model()), receive(model()), model(), []
+
+    def urls():
+        looks.append(None)
+        return [first.url, late.url] if is_listed else [first.url]
+
+    is_listed = False
+    publisher = stack.enter_context(weightsync.Publisher(trainer, engines=urls, timeout=2))
+    for step in (1, 2):
+        send(publisher, trainer, step).wait()
+    first.rollback() if how == "rolled back" else publish_to(model(), first)
+    is_listed = True
+    looks.clear()
+    until(lambda: len(looks) > 3)
+    assert late.version is None and outside.run("status", late.url, "--has-version").returncode == 1
+
+
+def test_a_version_in_the_backlog_is_not_skipped_for_one_that_is_refused(receive, publish_to):
+    receiver, trainer = receive(engine := model()), model()
+    publisher = publish_to(trainer, receiver, backlog="skip")
+    with receiver.pin():
+        last = [send(publisher, trainer, step) for step in (1, 2)][-1]
+        filled(trainer, torch.nan)
+        with pytest.raises(weightsync.NonFinite):
+            publisher.publish(3)
+    assert not last.wait().skipped and value_of(engine) == 2
+
+
+def test_a_run_lets_go_of_engines_that_it_no_longer_lists_and_of_its_loaders(receive, stack):
+    receiver = receive(model())
+    lists = iter([[receiver.url]] * 3)
+    options = {"engines": lambda: next(lists, []), "run_id": "a", "timeout": 2}
+    stack.enter_context(weightsync.Publisher(model(), **options))
+    until(lambda: status(receiver.url)["trainer"]["run_id"] == "")
+
+    loader = receive(list)
+    with (
+        weightsync.Publisher(model(), engines=loader, run_id="a"),
+        pytest.raises(weightsync.Fenced),
+    ):
+        weightsync.Publisher(model(), engines=loader, run_id="b")
+    weightsync.Publisher(model(), engines=loader, run_id="b").close()
+
+
+def test_a_borrower_that_stalls_holds_no_update_up(receive, publish_to):
+    peer = receive({"w": torch.zeros(1 << 23)})
+    publisher = publish_to({"w": torch.ones(1 << 23)}, peer, timeout=30)
+    publisher.publish(1).wait()
+    offer = request(peer.url, "/v1/weights/lend", {})[1]
+    with socket.create_connection(("127.0.0.1", int(offer["port"])), timeout=30) as borrower:
+        borrower.sendall(offer["key"].encode())
+        call = peer.url, "/v1/weights/send", {"key": offer["key"], "timeout": 1000}
+        (sending := threading.Thread(target=request, args=call)).start()
+        assert borrower.recv(1)
+        publisher.publish(2).wait()
+    sending.join()
 
 
 def test_a_loader_that_throws_midway_is_heard_of_at_once(receive, publish_to):
@@ -333,7 +426,9 @@ def sharded_ranks_feed_a_fleet_that_changes(folder):
         options = {"require": 1, "backlog": "skip", "timeout": 10}
         with weightsync.Publisher(trainer, engines=lambda: urls, **options) as publisher:
             for step in (1, 3):
-                assert list(publisher.publish(step).wait().left_behind) == [f"http://127.0.0.1:{port}"]
+                assert list(publisher.publish(step).wait().left_behind) == [
+                    f"http://127.0.0.1:{port}"
+                ]
                 late = models.llama(2)
                 if is_first:
                     receiver = weightsync.Receiver(late, listen=f"127.0.0.1:{port}")

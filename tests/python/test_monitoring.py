@@ -36,7 +36,13 @@ def test_prometheus_reads_the_metrics(receive, publish_to):
     receiver.rollback()
     with receiver.pin(), pytest.raises(weightsync.EngineError):
         send(publisher, trainer, 13).wait()
-    expected = {"ready": 1, "version": 11, "versions_total": 2, "rollbacks_total": 1, "failures_total": 1}
+    expected = {
+        "ready": 1,
+        "version": 11,
+        "versions_total": 2,
+        "rollbacks_total": 1,
+        "failures_total": 1,
+    }
     expected["received_bytes_total"] = 3 * sum(each.nbytes for each in trainer.parameters())
     found = scraped(receiver.url)
     assert {name: found[f"weightsync_{name}"] for name in expected} == expected
@@ -44,7 +50,9 @@ def test_prometheus_reads_the_metrics(receive, publish_to):
 
 def test_a_report_has_each_phase_and_engine_and_mlflow_takes_it(receive, publish_to, tmp_path):
     receivers, trainer = [receive(model()), receive(model())], model()
-    report = publish_to(trainer, *receivers, checkpoints=tmp_path / "run").publish(1, save=True).wait()
+    report = (
+        publish_to(trainer, *receivers, checkpoints=tmp_path / "run").publish(1, save=True).wait()
+    )
     assert report.phases.keys() == {"wait", "connect", "capture", "stage", "commit", "save"}
     assert all(0 < seconds <= report.seconds for seconds in report.phases.values())
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
@@ -86,7 +94,11 @@ def test_the_watch_follows_the_fleet(receive, publish_to, flags):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch:
             assert watch.stdout.readline()
             publish_to(model(), receiver).publish(4242).wait()
-            line = next(line for line in watch.stdout if "4242" in line.replace(receiver.url, "").split() or '"version":4242' in line)
+            line = next(
+                line
+                for line in watch.stdout
+                if "4242" in line.replace(receiver.url, "").split() or '"version":4242' in line
+            )
             if flags:
                 assert [each["state"] for each in json.loads(line)] == ["serving", "unreachable"]
             else:
@@ -101,7 +113,13 @@ def test_the_server_keeps_to_its_openapi_file(receive, publish_to, tmp_path):
     publisher = publish_to(trainer, receiver, token="t")
     for step in (1, 2):
         send(publisher, trainer, step).wait()
-    command = [Path(outside.COMMAND).with_name("schemathesis"), "run", OPENAPI, "--url", receiver.url]
+    command = [
+        Path(outside.COMMAND).with_name("schemathesis"),
+        "run",
+        OPENAPI,
+        "--url",
+        receiver.url,
+    ]
     command += ["--header=Authorization: Bearer t", "--seed=1", "--max-examples=20", "--checks=all"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
     assert done.returncode == 0, done.stdout

@@ -63,7 +63,8 @@ def test_a_program_may_end_while_daemon_threads_are_in_calls(call, tmp_path):
 
 def test_a_dataloaders_forked_workers_come_and_go_while_versions_do():
     script = """
-        loader = torch.utils.data.DataLoader(range(3), num_workers=2, multiprocessing_context="fork")
+        from torch.utils.data import DataLoader
+        loader = DataLoader(range(3), num_workers=2, multiprocessing_context="fork")
         receiver = weightsync.Receiver(engine, listen="127.0.0.1:0")
         publisher = weightsync.Publisher(model, engines=lambda: [receiver.url], timeout=5)
         for _ in range(3):
@@ -120,7 +121,8 @@ def test_ctrl_c_ends_every_wait():
 
 def test_after_ctrl_c_a_program_finishes_its_save_and_waits_for_no_engine(receive, tmp_path):
     script = """
-        publisher = weightsync.Publisher(model, engines=sys.argv[1], checkpoints=sys.argv[2], timeout=1000)
+        _, url, folder = sys.argv
+        publisher = weightsync.Publisher(model, engines=url, checkpoints=folder, timeout=1000)
         publisher.publish(1, save=True)
         raise KeyboardInterrupt
     """
@@ -134,7 +136,8 @@ def test_after_ctrl_c_a_program_finishes_its_save_and_waits_for_no_engine(receiv
 def test_ctrl_c_ends_the_wait_for_another_rank(tmp_path):
     script = """
         rank = 1 if os.fork() == 0 else 0
-        torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+        store = f"file://{sys.argv[1]}"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         if rank == 0:
             threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
             try:

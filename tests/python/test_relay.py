@@ -1,5 +1,7 @@
 """The real command, between a trainer and engines."""
 
+import time
+
 import peft
 import pytest
 import torch
@@ -24,11 +26,16 @@ def test_engines_share_one_copy_that_came_in_one_transfer(receive, publish_to, s
         (inode,) = set(map(file_under, engines))
         assert int(inode) in shared_files(relay.pid)
     assert report.bytes_sent == sum(each.nbytes for each in engines[0].parameters())
-    assert len(shared_files(relay.pid)) == 2
+    assert len(shared_files(relay.pid)) == 2 + (transport == "shm")  # and the trainer's
 
 
 def test_none_commits_unless_all_behind_it_have_staged(receive, publish_to, stack):
-    staying, leaving, direct, trainer = receive(model()), receive(model()), receive(model()), model()
+    staying, leaving, direct, trainer = (
+        receive(model()),
+        receive(model()),
+        receive(model()),
+        model(),
+    )
     publisher = publish_to(trainer, stack.enter_context(relaying(staying.url, leaving.url)), direct)
     send(publisher, trainer, 1).wait()
     leaving.close()
@@ -67,6 +74,21 @@ def test_it_follows_a_folder_and_passes_damage_over(receive, stack, tmp_path):
         publisher.save(3)
     until(lambda: receiver.version == 3)
     assert_same(engine, trainer)
+
+
+def test_it_follows_no_checkpoint_that_is_older_than_what_a_trainer_has_sent(
+    receive, stack, tmp_path
+):
+    receiver, trainer = receive(model()), model()
+    relay = stack.enter_context(relaying(receiver.url, "--follow", tmp_path / "seen"))
+    with weightsync.Publisher(
+        trainer, engines=relay.url, checkpoints=tmp_path / "run"
+    ) as publisher:
+        for step in (1, 2):
+            send(publisher, trainer, step, save=step == 1)
+    (tmp_path / "run").rename(tmp_path / "seen")
+    time.sleep(1.2)  # two looks
+    assert receiver.version == 2
 
 
 @pytest.mark.parametrize("merge", [True, False])

@@ -26,7 +26,15 @@ def connection_to(receiver):
     return socket.create_connection(("127.0.0.1", int(receiver.url.rsplit(":")[-1])), timeout=30)
 
 
-@pytest.mark.parametrize("path,body", [("/v1/weights", None), ("/v1/weights/rollback", {}), ("/metrics", None), ("/v1/completions", {})])
+@pytest.mark.parametrize(
+    "path,body",
+    [
+        ("/v1/weights", None),
+        ("/v1/weights/rollback", {}),
+        ("/metrics", None),
+        ("/v1/completions", {}),
+    ],
+)
 @pytest.mark.parametrize(
     "header",
     [
@@ -54,13 +62,22 @@ def test_a_token_admits_any_name_and_a_probe_needs_none(receive):
     assert request(url, "/v1/weights", Authorization="Bearer t", **named)[0] == 200
 
 
-@pytest.mark.parametrize("kind,status", [("text/plain", 415), ("application/x-www-form-urlencoded", 415), ("Application/JSON; charset=utf-8", 200)])
+@pytest.mark.parametrize(
+    "kind,status",
+    [
+        ("text/plain", 415),
+        ("application/x-www-form-urlencoded", 415),
+        ("Application/JSON; charset=utf-8", 200),
+    ],
+)
 def test_a_call_must_say_that_it_is_json(receive, kind, status):
     assert request(receive(model()).url, "/v1/weights/verify", {}, kind)[0] == status
 
 
 def test_a_call_that_was_damaged_on_the_way_is_refused(receive):
-    found, reply = request(receive(model()).url, "/v1/weights/verify", {}, **{"X-Weightsync-Digest": "0"})
+    found, reply = request(
+        receive(model()).url, "/v1/weights/verify", {}, **{"X-Weightsync-Digest": "0"}
+    )
     assert found == 400 and "damaged" in reply["error"]["message"]
 
 
@@ -112,7 +129,9 @@ def test_the_count_of_tensors_has_a_limit(receive):
     url = receive(lambda weights: None).url
     offered = [{"names": ["w"], "shape": [], "dtype": "F32"}] * 500_001
     body = {"protocol": 1, "slots_hash": request(url, "/v1/weights/slots")[1]["hash"]}
-    reply = request(url, "/v1/weights/open", body | {"senders": 1, "leaders": [], "offered": offered})
+    reply = request(
+        url, "/v1/weights/open", body | {"senders": 1, "leaders": [], "offered": offered}
+    )
     assert "may have 500000 tensors" in reply[1]["error"]["message"]
 
 
@@ -123,6 +142,17 @@ def test_idle_connections_are_ended_and_keep_no_update_out(receive, publish_to, 
     assert found == 503 and "more than 256 connections" in reply["error"]["message"]
     publish_to(model(1), receiver).publish(1).wait()
     assert value_of(engine) == 1
+    dripping = stack.enter_context(connection_to(receiver))
+    dripping.sendall(b"GET /health HTTP/1.1\r\n")
+    dripping.settimeout(0.5)
+    with contextlib.suppress(ConnectionError):
+        for _ in range(60):
+            dripping.sendall(b"A: b\r\n")
+            with contextlib.suppress(TimeoutError):
+                if not dripping.recv(1000):
+                    break
+        else:
+            pytest.fail("a head may take for ever")
     assert all(each.recv(1) == b"" for each in idle)
     assert request(receiver.url, "/v1/completions", {})[0] == 404
 
@@ -135,7 +165,9 @@ def authority(tmp_path, monkeypatch):
 
     def issue(host, by=authority):
         issued, paths = by.issue_cert(host), [tmp_path / "chain.pem", tmp_path / "key é.pem"]
-        for path, text in zip(paths, (issued.cert_chain_pems[0], issued.private_key_pem), strict=True):
+        for path, text in zip(
+            paths, (issued.cert_chain_pems[0], issued.private_key_pem), strict=True
+        ):
             path.write_bytes(text.bytes())
         return {"certificate": paths[0], "private_key": paths[1]}
 
@@ -147,9 +179,14 @@ def test_control_goes_over_https(receive, publish_to, authority, host):
     receiver = receive(engine := model(), listen=f"{host}:0", token="t", **authority(host))
     assert receiver.url.startswith(f"https://{host}:")
     publish_to(model(1), receiver, token="t", transport="tcp").publish(1).wait()
-    assert value_of(engine) == 1 and "step 1" in outside.run("status", receiver.url, "--token=t").stdout
+    assert (
+        value_of(engine) == 1
+        and "step 1" in outside.run("status", receiver.url, "--token=t").stdout
+    )
     context = ssl.create_default_context(cafile=os.environ["WEIGHTSYNC_CA_FILE"])
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+    )
     with opener.open(f"{receiver.url}/ready", timeout=30) as reply:
         assert reply.status == 200
 
@@ -163,7 +200,10 @@ def test_a_certificate_must_be_trusted_and_for_the_host(receive, publish_to, aut
 def test_the_wrong_scheme_and_a_wrong_key_are_named(receive, authority, tmp_path):
     secure, plain = receive(model(), **authority("127.0.0.1")).url, receive(model()).url
     assert "its URL is https" in outside.run("status", secure.replace("https", "http")).stdout
-    assert "Is its URL http?" in outside.run("status", plain.replace("http", "https"), "--timeout=20").stdout
+    assert (
+        "Is its URL http?"
+        in outside.run("status", plain.replace("http", "https"), "--timeout=20").stdout
+    )
     with pytest.raises(weightsync.Error, match="cannot use the certificate"):
         receive(model(), certificate=tmp_path / "chain.pem", private_key=tmp_path / "ca.pem")
     with pytest.raises(weightsync.Error, match="needs a certificate"):
@@ -185,7 +225,10 @@ def test_another_protocol_or_service_says_so(answer, cause):
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
 
-    with http.server.HTTPServer(("127.0.0.1", 0), StandIn) as server, contextlib.ExitStack() as stack:
+    with (
+        http.server.HTTPServer(("127.0.0.1", 0), StandIn) as server,
+        contextlib.ExitStack() as stack,
+    ):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         stack.callback(server.shutdown)
         with pytest.raises(weightsync.EngineError, match=cause):

@@ -160,7 +160,9 @@ def test_a_saved_adapter_counts_its_names_from_the_module_that_peft_wraps(publis
         return torch.nn.ModuleDict({"net": build("llama")})
 
     around = peft.get_peft_model(held(), peft.LoraConfig(**ATTENTION, init_lora_weights=False))
-    saved = publish_to(around, merge=False, checkpoints=tmp_path / "around").save(2).wait().checkpoint
+    saved = (
+        publish_to(around, merge=False, checkpoints=tmp_path / "around").save(2).wait().checkpoint
+    )
     found = peft.PeftModel.from_pretrained(held(), saved)
     assert_computes(found.net, "llama", logits_of(around.net, "llama"))
 

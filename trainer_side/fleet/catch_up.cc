@@ -117,15 +117,19 @@ void CatchUp::watch() {
   crew_.abort();
 }
 
-Withdrawal::Withdrawal(CatchUp* from) : from_(from) {
-  if (from_ != nullptr) delivery_ = from_->withdraw();
-  if (!delivery_) return;
-  *version_ = *std::exchange(delivery_->captured, version_);
-  snapshot_ = std::exchange(version_->snapshot, nullptr);
+Withdrawal::Withdrawal(CatchUp& from, Snapshots& pool)
+    : from_(from), pool_(pool), delivery_(from.withdraw()) {
+  if (delivery_) {
+    *version_ = *std::exchange(delivery_->captured, version_);
+    snapshot_ = std::exchange(version_->snapshot, nullptr);
+  }
+  pool.count_leases();
 }
 
 Withdrawal::~Withdrawal() {
-  if (delivery_) from_->offer(*delivery_);
+  version_->snapshot = snapshot_.lock();
+  if (version_->snapshot && !pool_.is_written_after(version_->snapshot->id, captures_))
+    from_.offer(*delivery_);
 }
 
 }  // namespace weightsync::trainer_side

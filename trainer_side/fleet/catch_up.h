@@ -24,6 +24,8 @@ class CatchUp {
   void offer(const Delivery& delivery);
   std::optional<Delivery> withdraw();
 
+  /// Before `stop`, that means that the ranks have lost touch.
+  bool has_ended() const { return thread_.wait_until(Clock::now()) == std::future_status::ready; }
   /// Waits for a delivery that has begun, unless it `hurries`.
   void stop(bool hurries);
 
@@ -47,23 +49,20 @@ class CatchUp {
   std::future<void> thread_;
 };
 
-/// Withdraws the last version, so that its snapshot can be reused. It offers it again at its end,
-/// unless that has come about.
+/// Withdraws the last version for a capture, which can then reuse its snapshot. If that has not
+/// happened by its end, it offers the version again.
 class Withdrawal {
  public:
-  /// `from` may be null.
-  explicit Withdrawal(CatchUp* from);
+  /// Collective.
+  Withdrawal(CatchUp& from, Snapshots& pool);
   ~Withdrawal();
   Withdrawal(const Withdrawal&) = delete;
   Withdrawal& operator=(const Withdrawal&) = delete;
 
-  /// Once the leases have been counted: keeps the snapshot, even if the pool retires it.
-  void hold() { version_->snapshot = snapshot_.lock(); }
-  /// Before a capture.
-  void give_up() { version_->snapshot.reset(); }
-
  private:
-  CatchUp* from_;
+  CatchUp& from_;
+  const Snapshots& pool_;
+  uint64_t captures_ = pool_.captures();
   std::optional<Delivery> delivery_;
   std::shared_ptr<Captured> version_ = std::make_shared<Captured>();
   std::weak_ptr<const Snapshot> snapshot_;

@@ -6,6 +6,8 @@
 namespace weightsync::trainer_side {
 namespace {
 
+constexpr int kLongestRest = 10;  // timeouts
+
 Json version_json(const Version& version) {
   return {{"step", version.step}, {"digest", version.digest}};
 }
@@ -164,7 +166,11 @@ void Courier::stage(Crew& crew) {
   const Failures failures = on_each_link([&](Link& link, size_t /*i*/) { stage_on(link); });
   try {
     delivery_.captured->digests();  // a refusal is no fault of the engines, which may have received
-    for (Link* link : leave_behind(crew, failures)) end_lease(*link);
+    for (Link* link : leave_behind(crew, failures)) {
+      end_lease(*link);
+      if (seconds_until(deadline_) < timeout_ / 5 && ++link->timeouts > 1)
+        link->rests_until = after(timeout_ * std::min(link->timeouts, kLongestRest));
+    }
     require_enough();
   } catch (const Error&) {
     abort();
@@ -191,6 +197,7 @@ std::vector<EngineReport> Courier::commit(Crew& crew, Deadline deadline) {
     Link& link = *round_.links[i];
     const int64_t* outcome = &outcomes[kFields * i];
     if (outcome[kDone] == 0) continue;
+    link.timeouts = 0;
     link.leases.clear();
     if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery_.captured->snapshot);
     reports.push_back({link.engine.name, std::string(link.transport.name), payload_of(link.planned),

@@ -160,6 +160,7 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
     if (link.is_silent) attendees[i].grace = 0;
     if (!link.engine.has_url || has_answered(link)) attendees[i].grace = timeout;
     if (Clock::now() < link.rests_until) attendees[i].grace = 0;
+    if (!link.engine.control) attendees[i].grace = timeout;  // the rank that calls it decides
   }
   const size_t linked = listed() - links.size();
   const auto failures = await_quorum(attendees, required() - std::min(required(), linked));
@@ -194,8 +195,7 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
 // Those that have a link keep it.
 void Fleet::plan_one_by_one(const Cargo& cargo) {
   std::vector<Link*> candidates = present();
-  std::ranges::partition(candidates,
-                                [](const Link* link) { return !link->senders.empty(); });
+  std::ranges::partition(candidates, [](const Link* link) { return !link->senders.empty(); });
   std::vector<Link*> fitting;
   for (Link* link : candidates) {
     fitting.push_back(link);
@@ -267,10 +267,16 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
   require_enough(absences());
   if (cargo.key != planned_for_) plan(cargo);
   devices_hash_ = cargo.devices_hash;
+  Deadline of_the_spare = Deadline::max();  // those that are not needed share one
   for (Link* link : present()) {
     if (!link->senders.empty()) continue;
+    const auto linked =
+        std::ranges::count_if(links_, [](const Link& each) { return !each.senders.empty(); });
+    if (linked + options_.others >= required())
+      of_the_spare = std::min(of_the_spare, after(timeout));
+    const Deadline deadline = std::min(of_the_spare, after(timeout));
     const Clock::time_point start = Clock::now();
-    const auto failure = failure_of([&] { shake_hands_with(group, *link, cargo, after(timeout)); });
+    const auto failure = failure_of([&] { shake_hands_with(group, *link, cargo, deadline); });
     link->changed = Clock::now();
     if (!failure) continue;
     link->absence = restated(*failure, "", Error::kEngine);

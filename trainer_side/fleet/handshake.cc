@@ -79,6 +79,7 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
                               {"epoch", credentials.epoch},
                               {"run_id", credentials.run_id},
                               {"catch_up", credentials.catches_up},
+                              {"rollback", credentials.rolls_back},
                               {"senders", group.size()},
                               {"leaders", planned.plan.leaders},
                               {"kept", kept},

@@ -20,6 +20,7 @@ struct Credentials {
   int64_t epoch = 0;  // higher for a later publisher
   std::string run_id;
   bool catches_up = false;
+  bool rolls_back = false;
 };
 
 Credentials credentials_now(const std::string& incarnation);

@@ -18,7 +18,9 @@ struct Link : Connection {
   /// Of the model's key and the engine's slots, if the two did not fit, and why not.
   std::optional<std::pair<std::string, Error>> misfit;
   bool is_silent = false;
-  Deadline rests_until;  // after a handshake that took long to fail
+  /// It is not waited for meanwhile, after a slow handshake or deliveries that timed out.
+  Deadline rests_until;
+  int timeouts = 0;  // in a row
   bool is_listed = true;
   Clock::time_point changed = Clock::now();  // when it was last dialled or dropped
 };

@@ -24,18 +24,21 @@ class Lookout {
     Token token;
     double timeout = 60;
   };
-  explicit Lookout(Options options) : options_(std::move(options)), urls_(options_.urls) {}
+  explicit Lookout(Options options) : options_(std::move(options)) { keep(options_.urls); }
 
   const Token& token() const { return options_.token; }
   /// Asks for them anew, and sorts them. If that fails, they stay as they were.
   std::vector<std::string> urls();
   /// Asks each engine for its status.
   void look(const Credentials& ours);
+  /// Ends the claim on those that it has seen to be ours.
+  void leave(const Credentials& ours);
   /// Seconds from one look to the next.
   double interval() const { return std::clamp(options_.timeout / 20, 0.02, 1.0); }
 
   std::optional<News> news(const std::string& url) const;
-  /// Those with no link that lack this version, and that have not been tried too lately.
+  /// Those with no link that lack this version, and that have not been tried too lately. None,
+  /// if any engine shows that the version or its trainer has been replaced.
   std::vector<std::string> behind(const Version& version);
 
  private:
@@ -49,11 +52,14 @@ class Lookout {
     Deadline next_try;
   };
 
+  void keep(std::vector<std::string> urls);
+  void leave(const Credentials& ours, const std::vector<std::string>& staying);
+
   const Options options_;
-  std::mutex listing_;
-  std::vector<std::string> urls_;
+  std::timed_mutex listing_;
   std::string complaint_;
   mutable std::mutex mutex_;
+  std::vector<std::string> urls_;
   std::map<std::string, Sighting> sightings_;
 };
 

@@ -199,7 +199,7 @@ def _hash(pieces: list[Piece], per_rank: tuple[str, ...], rank: int) -> str:
 
 
 def _sample(pieces: list[Piece]) -> str:
-    """Ranks may give one name to what is each one's own, as pipeline stages and local experts do."""
+    """Ranks may give one name to what each has alone, as pipeline stages and local experts do."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for *_, tensor in pieces:
         few = tensor.reshape(-1)[:: tensor.numel() // 7 + 1]
