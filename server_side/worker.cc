@@ -93,6 +93,7 @@ void Worker::await_lead(Deadline deadline) {
 
 Json Worker::status(const Json& /*body*/) {
   sessions_.sweep();
+  if (data_listener_) data_listener_->sweep();
   return {{"fault", fault()}};
 }
 

@@ -10,7 +10,7 @@ build() {
   CXX=${CLANG:-clang++-19} cmake -S . -B "$folder" -G Ninja --log-level=WARNING \
     -DCMAKE_BUILD_TYPE=Sanitized -DWEIGHTSYNC_{CPP,CUDA}=OFF -DWEIGHTSYNC_TESTS=ON \
     -DWEIGHTSYNC_FUZZ=$fuzz \
-    -DCMAKE_CXX_FLAGS="-O1 -gline-tables-only -fsanitize=$2 -fno-sanitize-recover=all"
+    -DCMAKE_CXX_FLAGS="-O1 -w -gline-tables-only -fsanitize=$2 -fno-sanitize-recover=all"
   cmake --build "$folder" --parallel "$(nproc)" --target "${@:3}" -- --quiet
 }
 

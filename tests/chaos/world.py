@@ -247,7 +247,9 @@ class World:
         self._require_no_leak()
 
     def _judge(self, outcome):
-        if "trainer" not in self._fault and self._require == "1":
+        if (self._fault, self._phase, self._transport) == ("corrupt", "transfer", "shm"):
+            assert "does not match the trainer's digest" in outcome  # both engines share that byte
+        elif "trainer" not in self._fault and self._require == "1":
             assert not outcome.startswith("failed"), outcome
         if outcome.startswith(("ok", "partly")) and "trainer" not in self._fault:
             assert self._bystander.ask("check", PIN_DEADLINE) == str(self._step)
