@@ -72,6 +72,7 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access) {
 
   const auto lookout = std::make_shared<Lookout>(
       Lookout::Options{.urls = urls, .token = access.token, .timeout = access.timeout});
+  lookout->know(engines);
   Credentials credentials = credentials_now(random_key().substr(0, 16));
   credentials.epoch = std::max(credentials.epoch, slots.value("epoch", int64_t{0}) + 1);
   fleet_.emplace(std::move(engines), Fleet::Options{.transport = "auto",

@@ -135,6 +135,7 @@ void run_trainer(const std::vector<std::string>& words) {
   const PublisherOptions options{.urls = {words.begin() + 4, words.end()},
                                  .transport = words.at(1),
                                  .require = words.at(2),
+                                 .token = Token::from(""),
                                  .timeout = std::stod(words.at(3)),
                                  .connect_timeout = std::stod(words.at(3))};
   on_ranks(kRanks, [&](Group& group, Crew& /*crew*/) {

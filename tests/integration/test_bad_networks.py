@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import time
 
 import pytest
 
@@ -18,6 +17,15 @@ HOSTS = {"trainer": 1, "near": 2, "far": 3}
 
 def on(host):
     return ["ip", "netns", "exec", host]
+
+
+def add(host):
+    number = HOSTS[host]
+    ip(f"netns add {host}")
+    ip(f"link add port{number} netns switch type veth peer name eth0 netns {host}")
+    ip(f"-n switch link set port{number} master hub up")
+    ip(f"-n {host} address add 192.0.2.{number}/24 dev eth0")
+    ip(f"-n {host} link set eth0 address 02:00:00:00:00:0{number} up")
 
 
 def drop(host, rule):
@@ -37,12 +45,8 @@ def start(monkeypatch):
     ip("netns add switch")
     ip("-n switch link add name hub type bridge")
     ip("-n switch link set hub up")
-    for host, number in HOSTS.items():
-        ip(f"netns add {host}")
-        ip(f"link add port{number} netns switch type veth peer name eth0 netns {host}")
-        ip(f"-n switch link set port{number} master hub up")
-        ip(f"-n {host} address add 192.0.2.{number}/24 dev eth0")
-        ip(f"-n {host} link set eth0 up")
+    for host in HOSTS:
+        add(host)
     with contextlib.ExitStack() as stack:
 
         def start(host, *words):
@@ -92,11 +96,10 @@ def test_with_all_required_a_partition_changes_no_engine(start):
 def test_an_engine_that_was_replaced_unseen_catches_up_and_takes_the_next_version(start):
     _, far, trainer = start("near"), start("far"), start("trainer", "all", 2)
     assert trainer.ask("publish 1", 10) == "ok"
-    drop("far", "tcp sport 8002")  # the trainer never hears of its links' end
+    ip("-n switch link delete port3")  # the trainer never hears of its links' end
     far.kill()
-    time.sleep(0.1)
-    subprocess.run([*on("far"), "ss", "-K", "sport = :8002"], capture_output=True, timeout=60)
+    ip("netns delete far")
+    add("far")
     far = start("far")
-    drop("far", None)
     until(lambda: far.ask("check", 10) == "1", "the engine to catch up", 30)
     assert trainer.ask("publish 2", 10) == "ok"

@@ -82,6 +82,7 @@ EngineList list_engines(Group& group, const PublisherOptions& options, Turns& tu
   if (list.can_change || !list.engines.empty()) {
     list.lookout = std::make_shared<Lookout>(
         Lookout::Options{urls, options.list_urls, stock_urls, options.token, options.timeout});
+    list.lookout->know(list.engines);
   }
 
   if (!stock_urls.empty()) {

@@ -51,6 +51,11 @@ Engine engine_at(const std::string& url, const Token& token, bool makes_calls) {
           true};
 }
 
+void Lookout::know(const std::vector<Engine>& engines) {
+  const std::lock_guard lock(mutex_);
+  for (const Engine& engine : engines) sightings_[engine.name].control = engine.control;
+}
+
 void Lookout::keep(std::vector<std::string> urls) {
   std::erase_if(urls, [&](const std::string& url) { return options_.ignored.contains(url); });
   std::ranges::sort(urls);

@@ -26,6 +26,9 @@ class Lookout {
   };
   explicit Lookout(Options options) : options_(std::move(options)) { keep(options_.urls); }
 
+  /// Before the first look: these have been found already, which costs a vLLM several calls.
+  void know(const std::vector<Engine>& engines);
+
   const Token& token() const { return options_.token; }
   /// Asks for them anew, and sorts them. If that fails, they stay as they were.
   std::vector<std::string> urls();
