@@ -1,5 +1,6 @@
-weightsync_library(kernels digest.cc dtype.cc cpu/fp8.cc cpu/kernels.cc cpu/norms.cc
-                   cpu/parallel.cc cpu/portable.cc cpu/simd.cc cpu/unpacking.cc cuda/batch.cc)
+weightsync_library(kernels delta.cc digest.cc dtype.cc cpu/changes.cc cpu/fp8.cc cpu/kernels.cc
+                   cpu/norms.cc cpu/parallel.cc cpu/portable.cc cpu/simd.cc
+                   cpu/unpacking.cc cuda/batch.cc)
 target_link_libraries(weightsync_kernels PUBLIC Threads::Threads PRIVATE hwy::hwy)
 # Only the FMAs that the source spells out may be fused.
 target_compile_options(weightsync_kernels PRIVATE -O3 -ffp-contract=off)

@@ -72,8 +72,8 @@ std::shared_ptr<const Served> History::held_previous() const {
   if (!previous_) throw Error("the engine has no earlier version to go back to");
   if (holds_previous_) return previous_;
   throw Error(cat("the engine no longer holds step ", previous_->version.step,
-                  ": only the swap mode flip does, until the next version arrives. Run `weightsync "
-                  "rollback` with --from and the run's checkpoints"));
+                  ": only a flip or a delta leaves it, until the next version arrives. Run "
+                  "`weightsync rollback` with --from and the run's checkpoints"));
 }
 
 Json History::outcome_of(const Version& version) const {

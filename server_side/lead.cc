@@ -26,6 +26,20 @@ std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Js
   return digests_across(catalog.layout, catalog.tensors, sums);
 }
 
+// Of the tensors that have a digest. A worker that gives no sums has found all wrong.
+std::vector<size_t> wrong_among(const Catalog& catalog, const std::vector<Json>& answers,
+                                const std::vector<std::string>& digests) {
+  const auto has_sums = [](const Json& answer) { return answer.contains("sums"); };
+  const std::vector<std::string> found = std::ranges::all_of(answers, has_sums)
+                                             ? digests_in(catalog, answers)
+                                             : std::vector<std::string>(digests.size());
+  std::vector<size_t> wrong;
+  for (size_t i = 0; i < digests.size(); ++i) {
+    if (!digests[i].empty() && found[i] != digests[i]) wrong.push_back(i);
+  }
+  return wrong;
+}
+
 int64_t bytes_taken(const Catalog& catalog, const std::vector<std::string>& arriving) {
   int64_t bytes = 0;
   for (const std::vector<Slice>& slots : catalog.layout) {
@@ -173,7 +187,7 @@ Json Lead::open(const Json& body) {
     }
     return own;
   };
-  Json opened{{"session", key}, {"receives_early", !is_in_place()}};
+  Json opened{{"session", key}, {"receives_early", !is_in_place()}, {"in_place", is_in_place()}};
   const std::vector<Json> answers = team_.ask("open", offer, deadline_for(body));
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     if (answers[worker].contains("refusal"))
@@ -270,7 +284,8 @@ void Lead::call_off(const std::string& reason) {
 // Until all workers have stopped at one count of pins, each goes on to the furthest one's.
 void Lead::pause(const Json& body, Deadline deadline) {
   const Deadline pins_by = after(options_.swap_timeout);
-  pending_->word_due = (is_in_place() ? commit_due(body, deadline) : deadline) + kGrace / 2;
+  pending_->word_due =
+      (pending_->arrives_in_place ? commit_due(body, deadline) : deadline) + kGrace / 2;
   Json order = header_of(body);
   for (int64_t pins = 0;;) {
     order["pins"] = pins;
@@ -321,17 +336,24 @@ Json Lead::receive(const Json& body) {
 Json Lead::stage(const Json& body) {
   const Version version = version_in(body);
   const auto digests = body.at("digests").get<std::vector<std::string>>();
+  const Json delta = body.value("delta", Json());
   return update(body, [&](const Session& session, Deadline deadline) {
     const auto catalog = catalog_with(session.offered);
     if (digests.size() != catalog->tensors.size())
       throw Error("there must be one digest for each tensor");
     std::vector<std::string> arriving = digests;
     for (const size_t i : session.kept) arriving[i].clear();
+    if (std::ranges::count(arriving, "") != std::ssize(session.kept))
+      throw Error("there must be one digest for each tensor");
+    const int64_t bytes = delta.is_null() ? bytes_taken(*catalog, arriving)
+                                          : std::clamp<int64_t>(delta.at("bytes"), 0,
+                                                                bytes_taken(*catalog, arriving));
     const auto order = [&](size_t worker) {
       Json own = header_of(body);
       Json& listed = own["digests"] = Json::array();
       for (const auto& [tensor, region] : catalog->layout[worker])
         listed.push_back(region.extents == catalog->tensors[tensor].shape ? arriving[tensor] : "");
+      if (!delta.is_null()) own["compact"] = delta.at("compact");
       if (team_.own().has_loader())
         own["notes"] = {{"digests", digests},         {"kept", session.kept},
                         {"offered", session.offered}, {"adapter", body.value("adapter", Json())},
@@ -341,15 +363,21 @@ Json Lead::stage(const Json& body) {
     const Clock::time_point start = Clock::now();
     begin(version, session);
     require_base(session, digests, deadline);
-    if (is_in_place()) pause(body, deadline);
-    pending_->has_touched = is_in_place();
-    std::vector<std::string> found = digests_in(*catalog, team_.ask("stage", order, deadline));
-    for (const size_t i : session.kept) found[i] = digests[i];
-    if (const auto wrong = std::ranges::mismatch(found, digests).in1; wrong != found.end())
-      throw wrong_digest(catalog->tensors[wrong - found.begin()]);
+    pending_->arrives_in_place = is_in_place() && delta.is_null();
+    if (pending_->arrives_in_place) pause(body, deadline);
+    pending_->has_touched = pending_->arrives_in_place;
+    const auto wrong = wrong_among(*catalog, team_.ask("stage", order, deadline), arriving);
+    if (!wrong.empty()) {
+      if (delta.is_null()) throw wrong_digest(catalog->tensors[wrong.front()]);
+      log::info("a delta does not fit ", catalog->tensors[wrong.front()].name(), ", so ",
+                wrong.size(), " of the tensors are asked for in full");
+      call_off(kCalledOff);
+      staging_ = false;
+      return Json{{"resend", wrong}};
+    }
     pending_->catalog = catalog;
     pending_->digests = digests;
-    history_.note_staged(version, bytes_taken(*catalog, arriving), seconds_since(start));
+    history_.note_staged(version, bytes, seconds_since(start));
     staging_ = false;
     return Json::object();
   });
@@ -371,10 +399,11 @@ Json Lead::swap_in(const Json& body, std::string_view way, History::Source sourc
   Json done{{"transport", way},
             {"pause_seconds", most(pauses, "pause_seconds")},
             {"serves_snapshot", most(answers, "serves_snapshot")},
-            {"staged_on_host", most(answers, "staged_on_host")}};
+            {"staged_on_host", most(answers, "staged_on_host")},
+            {"wants_full", most(answers, "wants_full")}};
   Pending served = *std::exchange(pending_, std::nullopt);
   history_.note_commit({served.version, served.catalog, std::move(served.digests)}, source,
-                       team_.own().swap_mode() == SwapMode::kFlip, done);
+                       most(answers, "holds_previous"), done);
   log::info("serving step ", served.version.step, " (", way, ")");
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     const std::string failure = answers[worker].at("hook_failure");
@@ -426,7 +455,7 @@ Json Lead::commit(const Json& body) {
     if (Json done = done_before(); !done.is_null()) return done;
     if (!pending_ || pending_->digests.empty() || pending_->version.id() != id)
       throw Error("the version is not staged; another update may have replaced it");
-    if (!is_in_place()) pause(body, deadline);
+    if (!pending_->arrives_in_place) pause(body, deadline);
     Json done = swap_in(body, session.transport.name,
                         session.claims()     ? History::kTrainer
                         : session.rolls_back ? History::kRollback
@@ -450,8 +479,8 @@ Json Lead::rollback(const Json& body) {
   ++attempt_;
   pending_ = {previous->version, "", previous->catalog, previous->digests};
   try {
-    if (digests_in(*previous->catalog, team_.ask("restage", header_of(order), deadline)) !=
-        previous->digests) {
+    const std::vector<Json> answers = team_.ask("restage", header_of(order), deadline);
+    if (!wrong_among(*previous->catalog, answers, previous->digests).empty()) {
       history_.let_previous_go();
       history_.held_previous();  // which says what to do
     }

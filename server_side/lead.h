@@ -82,6 +82,8 @@ class Lead final : public Service {
     std::string session;
     std::shared_ptr<const Catalog> catalog;  // these two once it is staged
     std::vector<std::string> digests;
+    /// Whether it arrives in the weights themselves, with the workers paused.
+    bool arrives_in_place = false;
     /// Whether a worker's weights may have changed, so that the engine is a mixture.
     bool has_touched = false;
     /// After it, a worker that has paused may have given its weights up.

@@ -28,7 +28,18 @@ void Loading::release() {
   std::erase_if(areas_, is_free);
 }
 
-void Loading::stage(const Manifest& slots, const std::shared_ptr<Area>& area, const Json& notes) {
+std::optional<Area> Loading::last_loaded(const Manifest& slots) const {
+  const Area area{loaded_.memory.lock(), loaded_.offsets};
+  if (!area.memory || area.offsets.size() != slots.size()) return std::nullopt;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i].bytes() > area.memory->size() - area.offsets[i]) return std::nullopt;
+  }
+  return area;
+}
+
+void Loading::stage(const Manifest& slots, const std::shared_ptr<Area>& area, bool is_ours,
+                    const Json& notes) {
+  staged_ = is_ours ? Trace{area->memory, area->offsets} : Trace();
   const auto token = std::make_shared<std::shared_ptr<Area>>(area);
   lent_ = token;
   has_begun_ = true;
@@ -36,6 +47,7 @@ void Loading::stage(const Manifest& slots, const std::shared_ptr<Area>& area, co
 }
 
 bool Loading::load(int64_t step, Deadline deadline) {
+  loaded_ = std::exchange(staged_, {});
   loader_.load(step, deadline);
   return !lent_.expired();
 }

@@ -32,14 +32,26 @@ class Loading {
   /// Frees the room that the loader does not hold.
   void release();
 
-  void stage(const Manifest& slots, const std::shared_ptr<Area>& area, const Json& notes);
+  /// The version that was last loaded, if that is still in our own memory. Its area may be free.
+  std::optional<Area> last_loaded(const Manifest& slots) const;
+
+  /// `is_ours` unless the area is a trainer's snapshot.
+  void stage(const Manifest& slots, const std::shared_ptr<Area>& area, bool is_ours,
+             const Json& notes);
   void pause(InFlight in_flight, Deadline deadline) const { loader_.pause(in_flight, deadline); }
   /// Returns whether the loader still holds the version's memory.
   bool load(int64_t step, Deadline deadline);
   void end();
 
  private:
+  struct Trace {
+    std::weak_ptr<Memory> memory;
+    std::vector<int64_t> offsets;
+  };
+
   Loader loader_;
+  Trace staged_;
+  Trace loaded_;
   std::vector<std::shared_ptr<Area>> areas_;
   std::weak_ptr<const void> lent_;
   bool has_begun_ = false;

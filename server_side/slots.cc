@@ -105,7 +105,9 @@ void Slots::check(const std::vector<TensorView>& views) const {
 std::vector<DigestSum> Slots::sums() {
   if (host_.loader)
     throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
-  return sums_of(locate_all());
+  const std::vector<TensorView> views = locate_all();
+  const std::shared_ptr<void> held = hold();
+  return sums_of(views);
 }
 
 std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
@@ -125,11 +127,26 @@ std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
   return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *card_, *intake_);
 }
 
+std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
+                                            std::vector<TensorView> base) {
+  return stage_as_edits(manifest_, cuts_, std::move(leaders), std::move(base));
+}
+
+std::vector<DigestSum> Slots::sums_after(const Edits& edits) {
+  const std::vector<TensorView> views = locate();
+  const std::shared_ptr<void> held = hold();
+  std::vector<DigestSum> after = edits.preview(manifest_, cuts_, views);
+  const std::vector<DigestSum> now = kept_.empty() ? after : sums();
+  for (const size_t i : kept_) after[i] = now[i];
+  return after;
+}
+
 void Slots::await_queued_work(Deadline deadline) const {
   if (card_) card_->await_queued_work(deadline);
 }
 
 void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
+  if (staged.edits) return staged.edits->apply(views);
   if (card_) return card_->write(views, staged.portions, staged.keep);
   const std::vector<Stretch> stretches = stretches_of(views);
   cpu::parallel_for(cpu::thread_share(), std::ssize(stretches), [&](int64_t i) {

@@ -17,6 +17,8 @@ namespace weightsync::server_side {
 struct Host {
   /// Where the slots are now.
   std::function<std::vector<TensorView>()> locate;
+  /// Optional. Keeps the memory just located alive, while it is read outside a pause.
+  std::function<std::shared_ptr<void>()> hold;
   /// For flips, and empty if it cannot flip: builds Area::tensors, outside the pause.
   std::function<std::shared_ptr<void>(const Area&)> prepare;
   /// For flips: points the model at Area::tensors. What it returns is dropped after the pause, as
@@ -63,6 +65,7 @@ class Slots {
   std::vector<TensorView> locate() const;
   /// Likewise, with those that are kept.
   std::vector<TensorView> locate_all() const;
+  std::shared_ptr<void> hold() const { return host_.hold ? host_.hold() : nullptr; }
   /// Hashes all slots anew, or a copy of them.
   std::vector<DigestSum> sums();
   std::vector<DigestSum> sums_of(const std::vector<TensorView>& views);
@@ -70,6 +73,10 @@ class Slots {
   /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
   Area::Allocate allocator(bool for_model) const;
   std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Destinations to);
+  /// These two are for slots on the host. The second gives what the slots' sums would be, with
+  /// those that are kept.
+  std::unique_ptr<Staging> begin_edits(std::vector<size_t> leaders, std::vector<TensorView> base);
+  std::vector<DigestSum> sums_after(const Edits& edits);
   /// Work that was queued on a GPU under a pin may outlast the pin.
   void await_queued_work(Deadline deadline) const;
   /// Skips each slot that the version lies in already.

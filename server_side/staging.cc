@@ -6,6 +6,23 @@ Error wrong_digest(const TensorInfo& tensor) {
   return Error(cat(tensor.name(), " does not match the trainer's digest"));
 }
 
+const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum>& sums,
+                              const std::vector<std::string>& digests) {
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (!digests.at(i).empty() && slots[i].digest(sums[i]) != digests[i]) return &slots[i];
+  }
+  return nullptr;
+}
+
+std::byte* Staging::claim_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/) {
+  throw Error("a delta came that was not announced");
+}
+
+gpu::Mark Staging::copy(std::span<const Chunk> /*chunks*/, const std::shared_ptr<Memory>& /*from*/,
+                        const gpu::Event* /*ready*/) {
+  throw Error("a chunk came on a GPU, and the engine has none");
+}
+
 std::byte* Staging::destination_of(const Chunk& chunk) {
   if (adopts()) throw Error("a chunk came by copy where a snapshot was to be shared");
   arrivals_.record(chunk);
@@ -26,16 +43,12 @@ std::vector<Portion> Staging::followers() const {
 Staged Staging::verify(const std::vector<std::string>& digests) {
   arrivals_.require_coverage();
   Staged staged{whole_portions(to_.views), memory(), to_.area};
-  const auto first_wrong = [&]() -> const TensorInfo* {
+  const auto check = [&] {
     complete(staged);
-    for (size_t i = 0; i < slots_.size(); ++i) {
-      if (!digests.at(i).empty() && slots_[i].digest(staged.sums[i]) != digests[i])
-        return &slots_[i];
-    }
-    return nullptr;
+    return first_wrong(slots_, staged.sums, digests);
   };
-  const TensorInfo* wrong = first_wrong();
-  if (wrong != nullptr && recover(staged)) wrong = first_wrong();
+  const TensorInfo* wrong = check();
+  if (wrong != nullptr && recover(staged)) wrong = check();
   if (wrong != nullptr) throw wrong_digest(*wrong);
   return staged;
 }

@@ -6,6 +6,7 @@
 #include "server_side/area.h"
 #include "server_side/arrivals.h"
 #include "server_side/card.h"
+#include "server_side/edits.h"
 
 namespace weightsync::server_side {
 
@@ -15,9 +16,13 @@ struct Staged {
   std::shared_ptr<const void> keep;  // holds their memory, unless that is the slots'
   std::shared_ptr<Area> area;        // if they lie in one
   std::vector<DigestSum> sums;       // of each slot
+  std::shared_ptr<Edits> edits;      // in place of portions
 };
 
 Error wrong_digest(const TensorInfo& tensor);
+/// The first slot whose sum does not give its digest, if any. An empty digest is not checked.
+const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum>& sums,
+                              const std::vector<std::string>& digests);
 
 /// Chunks are written to contiguous destinations, one for each slot, which may lie in an area. If
 /// there are none, the chunks are adopted where they lie.
@@ -26,7 +31,14 @@ class Staging : public Sink {
   struct Destinations {
     std::vector<TensorView> views;
     std::shared_ptr<Area> area;
+    std::vector<TensorView> base;  // of deltas, if any are to come
   };
+
+  /// Unless a kind of staging takes them, these are refused.
+  std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) override;
+  gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                 const gpu::Event* ready) override;
+  void settle(Deadline /*deadline*/) override {}
 
   /// After the last chunk. Throws, naming the tensor, unless every byte of every slot came exactly
   /// once and the memory that it lies in has these digests. That of a slice is empty, as only the
@@ -53,6 +65,7 @@ class Staging : public Sink {
 
   const Manifest& slots() const { return slots_; }
   const std::vector<TensorView>& destinations() const { return to_.views; }
+  const std::vector<TensorView>& base() const { return to_.base; }
   std::shared_ptr<Memory> memory() const { return to_.area ? to_.area->memory : nullptr; }
   Arrivals& arrivals() { return arrivals_; }
 
@@ -67,6 +80,9 @@ class Intake;
 
 std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const Cut> cuts,
                                        std::vector<size_t> leaders, Staging::Destinations to);
+/// Writes nothing, and verifies what the edits would make of `base`.
+std::unique_ptr<Staging> stage_as_edits(const Manifest& slots, std::span<const Cut> cuts,
+                                        std::vector<size_t> leaders, std::vector<TensorView> base);
 /// For an engine with a GPU. A destination on the host must be pinned.
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
                                         Staging::Destinations to, Card& card, Intake& intake);

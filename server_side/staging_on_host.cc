@@ -11,6 +11,7 @@ class HostStaging final : public Staging {
               Destinations to)
       : Staging(slots, std::move(leaders), std::move(to)),
         cuts_(cuts),
+        deltas_(slots),
         sums_(slots.size()),
         loan_offsets_(slots.size()) {}
 
@@ -42,11 +43,11 @@ class HostStaging final : public Staging {
     sums_[chunk.slot] += sum;
   }
 
-  gpu::Mark copy(std::span<const Chunk> /*chunks*/, const std::shared_ptr<Memory>& /*from*/,
-                 const gpu::Event* /*ready*/) override {
-    throw Error("a chunk came on a GPU, and the engine has none");
+  std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) override {
+    if (base().empty()) return Staging::claim_delta(chunk, coded_size);
+    destination_of(chunk);
+    return deltas_.add_delta(chunk, coded_size);
   }
-  void settle(Deadline /*deadline*/) override {}
 
  protected:
   void complete(Staged& staged) override {
@@ -56,6 +57,8 @@ class HostStaging final : public Staging {
       staged = {whole_portions(views), area->memory, area, sum_tensors(views)};
       return;
     }
+    const std::vector<DigestSum> rebuilt = deltas_.preview(slots(), cuts_, base(), destinations());
+    for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += rebuilt[i];
     for (const Portion& follower : followers()) {
       const int64_t size = slots()[follower.slot].bytes();
       std::memcpy(destinations()[follower.slot].data, follower.data, size);
@@ -81,6 +84,7 @@ class HostStaging final : public Staging {
   }
 
   std::span<const Cut> cuts_;
+  Edits deltas_;
   std::mutex mutex_;
   std::vector<DigestSum> sums_;
   std::shared_ptr<Loan> loan_;

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstring>
 
+#include "server_side/overlap.h"
+
 namespace weightsync::server_side {
 namespace {
 
@@ -15,6 +17,15 @@ bool is_one_to_one(const std::vector<size_t>& leaders) {
     if (leaders[i] != i) return false;
   }
   return true;
+}
+
+bool lie_apart(const Manifest& slots, const std::vector<TensorView>& views) {
+  try {
+    require_apart(slots, views);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 void receive_all(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
@@ -64,28 +75,33 @@ void Swapper::follow(const Session& session) {
   if (slots_.keep(session.kept_slots, session.offered)) spare_.reset();
 }
 
+void Swapper::make_way() {
+  next_.reset();
+  previous_.reset();
+  undo_.reset();
+}
+
+Staging::Destinations Swapper::second_copy() {
+  const Manifest& slots = slots_.manifest();
+  if (!loading_ && !spare_)
+    spare_ = Area::allocate(slots, slots_.allocator(mode_ == SwapMode::kFlip));
+  const std::shared_ptr<Area> area = loading_ ? loading_->free_area(slots) : spare_;
+  return {area->views(slots), area};
+}
+
 void Swapper::receive(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
                       Deadline deadline) {
   if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
-  next_.reset();
-  previous_.reset();
+  make_way();
   locate();
   const bool flips = mode_ == SwapMode::kFlip;
   // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
   const bool adopts = session.inlet->lends() && !rounds && slots_.are_whole() &&
                       is_one_to_one(session.leaders) && (!loading_ || loading_->may_adopt()) &&
                       !(flips && slots_.device().is_gpu());
-  Staging::Destinations to;
-  if (adopts) {
-    release();
-  } else if (loading_) {
-    const std::shared_ptr<Area> area = loading_->free_area(slots_.manifest());
-    to = {area->views(slots_.manifest()), area};
-  } else {
-    if (!spare_) spare_ = Area::allocate(slots_.manifest(), slots_.allocator(flips));
-    to = {spare_->views(slots_.manifest()), spare_};
-  }
-  std::unique_ptr<Staging> staging = slots_.begin_staging(session.leaders, std::move(to));
+  if (adopts) release();
+  std::unique_ptr<Staging> staging =
+      slots_.begin_staging(session.leaders, adopts ? Staging::Destinations() : second_copy());
   receive_all(session, sequence, rounds, *staging, deadline);
   next_ = {.version = {.incarnation = session.incarnation, .sequence = sequence},
            .staging = std::move(staging),
@@ -106,14 +122,53 @@ std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& a
   Next next = *std::exchange(next_, std::nullopt);
   next.version = version;
   next.staged = std::exchange(next.staging, nullptr)->verify(announced.digests);
-  if (loading_) loading_->stage(slots_.manifest(), next.staged.area, announced.notes);
-  if (mode_ == SwapMode::kFlip && !next.staged.area->tensors)
-    next.staged.area->tensors = slots_.host().prepare(*next.staged.area);
-  next_ = std::move(next);
+  make_ready(std::move(next), announced.notes);
   return next_->staged.sums;
 }
 
+void Swapper::make_ready(Next next, const Json& notes) {
+  const std::shared_ptr<Area>& area = next.staged.area;
+  if (loading_) loading_->stage(slots_.manifest(), area, !next.adopted, notes);
+  if (mode_ == SwapMode::kFlip && !area->tensors) area->tensors = slots_.host().prepare(*area);
+  next_ = std::move(next);
+}
+
+std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& session,
+                                                           const Announced& announced,
+                                                           Deadline deadline) {
+  const Manifest& slots = slots_.manifest();
+  const bool edits =
+      announced.form == Announced::kCompactDelta && mode_ != SwapMode::kFlip && !loading_;
+  if (slots_.device().is_gpu() || (mode_ == SwapMode::kInPlace && !edits))
+    throw Error("the engine cannot take such a delta");
+  make_way();
+  const std::optional<Area> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
+  std::vector<TensorView> base = loaded ? loaded->views(slots) : locate();
+  const std::shared_ptr<void> held = slots_.hold();
+  if (edits) slots_overlap_ = !lie_apart(slots, base);
+  const bool declines = base.empty() || (edits && slots_overlap_);
+
+  std::unique_ptr<Staging> staging;
+  if (edits || declines) {
+    staging = slots_.begin_edits(session.leaders, std::move(base));
+  } else {
+    Staging::Destinations to = second_copy();
+    to.base = std::move(base);
+    staging = slots_.begin_staging(session.leaders, std::move(to));
+  }
+  session.inlet->receive(announced.version.sequence, *staging, deadline);
+  if (declines) return std::nullopt;
+  const Staged staged = staging->verify(std::vector<std::string>(slots.size()));
+  if (first_wrong(slots, staged.sums, announced.digests) == nullptr)
+    make_ready({.version = announced.version, .staged = staged}, announced.notes);
+  return staged.sums;
+}
+
 std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
+  if (undo_) {
+    next_ = {.version = version, .staged = {.sums = slots_.sums_after(*undo_), .edits = undo_}};
+    return next_->staged.sums;
+  }
   if (!previous_) throw Error("the engine no longer holds the previous version");
   const Manifest& slots = slots_.manifest();
   locate();
@@ -155,6 +210,7 @@ Staging::Destinations Swapper::places_within(const std::vector<TensorView>& view
 void Swapper::stage_in_place(const Session& session, const Announced& announced,
                              Deadline deadline) {
   if (!pause_) throw Error("the update was called off");
+  make_way();
   const std::unique_ptr<Staging> staging =
       slots_.begin_staging(session.leaders, places_within(pause_->views));
   try {
@@ -197,11 +253,14 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
     previous_ = std::exchange(latest_, next.staged.area);
   } else {
     slots_.write(pause_->views, next.staged);
+    undo_ = next.staged.edits;
   }
 
   const std::shared_ptr<Area>& area = next.staged.area;
   return {.serves_snapshot = holds_memory && next.adopted,
           .staged_on_host = area && area->memory->device() != slots_.device(),
+          .holds_previous = mode_ == SwapMode::kFlip || undo_,
+          .wants_full = slots_.device().is_gpu() || slots_overlap_ || (loading_ && next.adopted),
           .hook_failure = install(next.version)};
 }
 
@@ -259,6 +318,7 @@ double Swapper::load_with(const Version& version, const std::function<void()>& l
 }
 
 void Swapper::release() {
+  undo_.reset();
   previous_.reset();
   spare_.reset();
   if (loading_) loading_->release();

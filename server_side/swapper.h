@@ -18,6 +18,9 @@ struct Announced {
   std::optional<size_t> rounds;
   Json notes;  // for a loader
   Deadline commit_due;
+  /// A compact one is small enough to be held beside the weights.
+  enum Form : uint8_t { kFull, kDelta, kCompactDelta };
+  Form form = kFull;
 };
 
 class Swapper {
@@ -36,17 +39,24 @@ class Swapper {
   std::vector<DigestSum> stage(const Session& session, const Announced& announced,
                                Deadline deadline);
 
-  /// In place of `stage`: what the last flip has left. The caller must check the sums.
+  /// In place of `stage`, for a version with deltas. It hashes what they make of the weights, and
+  /// has staged nothing unless the sums are right. There are none if it has no base for them.
+  std::optional<std::vector<DigestSum>> stage_delta(const Session& session,
+                                                    const Announced& announced, Deadline deadline);
+
+  /// In place of `stage`: what the last flip or delta has left. The caller must check the sums.
   std::vector<DigestSum> restage_previous(const Version& version);
 
   /// As Gate::close. If that closes, it also finds all that could make a commit fail before it
-  /// begins. It precedes `commit`, or in place, `stage`.
+  /// begins. It precedes `commit`, or for a full version in place, `stage`.
   int64_t pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline);
 
   struct Committed {
     bool serves_snapshot = false;
     bool staged_on_host = false;  // for want of room on the GPU
-    std::string hook_failure;     // the version is served all the same
+    bool holds_previous = false;
+    bool wants_full = false;   // as it could not take a delta next
+    std::string hook_failure;  // the version is served all the same
   };
   Committed commit(const Version& version, Deadline deadline);
   /// Opens the gate. Returns the seconds since the last pin's end.
@@ -75,6 +85,11 @@ class Swapper {
     std::optional<Next> committed;
   };
 
+  /// Drops what is staged, and what is kept for a rollback.
+  void make_way();
+  Staging::Destinations second_copy();
+  /// Of a version that is verified.
+  void make_ready(Next next, const Json& notes);
   void stage_in_place(const Session& session, const Announced& announced, Deadline deadline);
   Staging::Destinations places_within(const std::vector<TensorView>& views);
   std::vector<TensorView> locate() const;
@@ -93,7 +108,9 @@ class Swapper {
   /// Of the last two flips. Each is one of the above, or a trainer's snapshot.
   std::shared_ptr<Area> latest_;
   std::shared_ptr<Area> previous_;
-  std::vector<size_t> aside_;  // in place: the slots that the spare has room for
+  std::shared_ptr<Edits> undo_;  // of the last commit
+  bool slots_overlap_ = false;   // so that an edit of one would change another
+  std::vector<size_t> aside_;    // in place: the slots that the spare has room for
 };
 
 }  // namespace weightsync::server_side

@@ -157,6 +157,11 @@ Json Worker::stage(const Json& body) {
   Announced announced{version_in(body), body.at("digests"), std::nullopt,
                       body.value("notes", Json()), commit_due(body, deadline)};
   if (body.contains("rounds")) announced.rounds = body["rounds"].get<size_t>();
+  if (body.contains("compact")) {
+    announced.form = body["compact"].get<bool>() ? Announced::kCompactDelta : Announced::kDelta;
+    const auto sums = swapper_.stage_delta(*session_in(body), announced, deadline);
+    return sums ? sums_json(*sums) : Json::object();
+  }
   const auto sums = swapper_.stage(*session_in(body), announced, deadline);
   await_lead(announced.commit_due);
   return sums_json(sums);
@@ -194,6 +199,8 @@ Json Worker::swap_in(const Json& body) {
     await_lead(std::max(deadline, Clock::now()));
     return {{"serves_snapshot", committed.serves_snapshot},
             {"staged_on_host", committed.staged_on_host},
+            {"holds_previous", committed.holds_previous},
+            {"wants_full", committed.wants_full},
             {"hook_failure", committed.hook_failure}};
   } catch (const std::exception& error) {
     swapper_.call_off(cat("a swap failed (", error.what(), ")"), true);

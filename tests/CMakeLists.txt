@@ -33,11 +33,12 @@ target_link_libraries(weightsync_stand_in PUBLIC weightsync_trainer_side weights
 
 weightsync_test(
   weightsync_tests
-  kernels/kernels_test.cc
+  kernels/delta_test.cc kernels/kernels_test.cc
   server_side/coverage_test.cc server_side/gate_test.cc server_side/worker_test.cc
   sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/safetensors_test.cc
-  trainer_side/capture_test.cc trainer_side/policy_test.cc trainer_side/saves_test.cc
+  trainer_side/capture_test.cc trainer_side/delta_test.cc
+  trainer_side/policy_test.cc trainer_side/saves_test.cc
   trainer_side/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)

@@ -1,11 +1,12 @@
 weightsync_library(
   trainer_side
-  background.cc buckets.cc capture.cc crew.cc deal.cc exchange.cc
+  background.cc buckets.cc capture.cc crew.cc deal.cc delta.cc exchange.cc
   feed.cc form.cc full_tensors.cc gpu_capture.cc group.cc judge.cc merger.cc
   model.cc norms.cc order.cc passes.cc patch.cc placer.cc publisher.cc roll_call.cc scales.cc
   sharding.cc snapshots.cc stages.cc turns.cc update.cc window.cc
-  fleet/catch_up.cc fleet/courier.cc fleet/dispatch.cc fleet/engine_list.cc fleet/fleet.cc
-  fleet/handshake.cc fleet/lookout.cc fleet/quorum.cc fleet/senders.cc fleet/shipping.cc
+  fleet/catch_up.cc fleet/courier.cc fleet/dispatch.cc fleet/division.cc fleet/engine_list.cc
+  fleet/fleet.cc fleet/handshake.cc fleet/load.cc fleet/lookout.cc fleet/quorum.cc fleet/senders.cc
+  fleet/shipping.cc
   checkpoints/export.cc checkpoints/keeper.cc checkpoints/retention.cc checkpoints/saver.cc
   checkpoints/schedule.cc checkpoints/scribe.cc checkpoints/state_files.cc
   checkpoints/training_run.cc checkpoints/twins.cc checkpoints/writer.cc

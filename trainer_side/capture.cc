@@ -16,11 +16,13 @@ constexpr int64_t kScratchElements = 64 << 10;  // which stay in cache
 
 class CpuKernels final : public Kernels {
  public:
-  explicit CpuKernels(int64_t scratch_count) : count_(scratch_count) {}
+  CpuKernels(int64_t scratch_count, Comparer* comparer)
+      : count_(scratch_count), comparer_(comparer) {}
 
   void aim(size_t target) override { tally_ = &tallies[target]; }
   void capture(const Run& run, const LowRank* update) override {
-    const Tally found = cpu::capture(run, update);
+    const Tally found =
+        comparer_ != nullptr ? comparer_->capture(run, update) : cpu::capture(run, update);
     *tally_ += run.is_scratch ? Tally{.peak = found.peak} : found;
   }
   void digest(const Run& run, int64_t index, Gaps gaps) override {
@@ -49,6 +51,7 @@ class CpuKernels final : public Kernels {
 
  private:
   int64_t count_;
+  Comparer* comparer_;
   Tally* tally_ = nullptr;
   std::unique_ptr<std::byte, decltype(&std::free)> scratch_{nullptr, std::free};
 };
@@ -67,10 +70,11 @@ int64_t scratch_for(const Window& window, const Window::Job& job) {
 // The tallies of an order's tensors, to which any thread may add.
 class Totals {
  public:
-  Totals(std::span<Tally> tallies, size_t first) : tallies_(tallies), first_(first) {}
+  Totals(std::span<Tally> tallies, size_t first, Comparer* comparer)
+      : tallies_(tallies), first_(first), comparer_(comparer) {}
 
   void with_kernels(int64_t scratch_count, const std::function<void(Kernels&)>& step) {
-    CpuKernels kernels(scratch_count);
+    CpuKernels kernels(scratch_count, comparer_);
     step(kernels);
     const std::lock_guard lock(mutex_);
     for (const auto& [target, tally] : kernels.tallies) tallies_[target - first_] += tally;
@@ -79,6 +83,7 @@ class Totals {
  private:
   std::span<Tally> tallies_;
   size_t first_;
+  Comparer* comparer_;
   std::mutex mutex_;
 };
 
@@ -138,9 +143,9 @@ void Capturer::release() {
 }
 
 Capturer::Result Capturer::capture(const Model& model, const Deal& deal, const Order& order,
-                                   const std::byte* origin) {
+                                   const std::byte* origin, Comparer* comparer) {
   Result result{std::vector<Tally>(order.targets()), nullptr};
-  Totals totals(result.tallies, order.begin.target);
+  Totals totals(result.tallies, order.begin.target, comparer);
   for (Form::Break done = order.begin; done.source < order.end.source;) {
     const Window window(model, deal, group_, order, done, window_bytes_);
     gather_factors(window);

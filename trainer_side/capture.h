@@ -3,6 +3,7 @@
 
 #include <exception>
 
+#include "trainer_side/delta.h"
 #include "trainer_side/window.h"
 
 namespace weightsync::trainer_side {
@@ -19,7 +20,8 @@ class Capturer {
     std::exception_ptr failure;
   };
   /// Collective. All ranks name the same tensors. The order's places count from `origin`.
-  Result capture(const Model& model, const Deal& deal, const Order& order, const std::byte* origin);
+  Result capture(const Model& model, const Deal& deal, const Order& order, const std::byte* origin,
+                 Comparer* comparer = nullptr);
 
   /// On all ranks.
   void release();

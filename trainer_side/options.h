@@ -23,6 +23,7 @@ struct PublisherOptions {
   std::string in_flight = "finish";
   std::string require = "all";
   std::string backlog = "wait";
+  std::optional<bool> delta;  // unless it is given, where that is faster
   std::string run_id;
   Token token;  // rank 0's counts
   double timeout = 60;

@@ -29,7 +29,11 @@ void require_same_options(Group& group, const PublisherOptions& options) {
           ", checkpoint dtype=", options.checkpoint_encoding.text(),
           options.checkpoints.policy.cadence.final ? ", final=True" : "",
           ", snapshot=", options.snapshot ? "True" : "False", ", require=", options.require,
-          ", backlog=", options.backlog, options.run_id.empty() ? "" : ", run_id=", options.run_id);
+          ", backlog=", options.backlog, ", delta=",
+          !options.delta   ? "auto"
+          : *options.delta ? "True"
+                           : "False",
+          options.run_id.empty() ? "" : ", run_id=", options.run_id);
   const std::string first = group.ask([&] { return Json(mine); });
   group.agree([&] {
     if (mine != first)
@@ -38,6 +42,8 @@ void require_same_options(Group& group, const PublisherOptions& options) {
     Requirement::named(options.require);
     if (options.backlog != "wait" && options.backlog != "skip")
       throw Error(cat("backlog must be wait or skip, not '", options.backlog, "'"));
+    if (options.delta == true && !options.snapshot)
+      throw Error("delta=True compares with the last snapshot, so it needs snapshot=True");
     if (options.run_id.size() > kLongestRunId)
       throw Error(cat("run_id may have ", kLongestRunId, " bytes, not ", options.run_id.size()));
     options.encoding.check();
@@ -112,7 +118,8 @@ void Publisher::connect(const Roll& roll) {
                      capture_crew_.is_local(), list.others,
                      [lookout = lookout_](const std::string& name) {
                        return lookout ? lookout->news(name) : std::nullopt;
-                     }});
+                     },
+                     options_.delta});
   background_.connect(*group_);
   const auto failure = failure_of([&] {
     turns_.check(roll.model);
@@ -288,9 +295,9 @@ Roll Publisher::open_call(Call& call) {
 }
 
 Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const SharedForm& form,
-                           Placement placement, Captures& captures) {
+                           Placement placement, Captures& captures, const Comparison& comparison) {
   Snapshots::Capture made;
-  const auto capture = [&] { made = pool.capture(roll, form, placement); };
+  const auto capture = [&] { made = pool.capture(roll, form, placement, comparison); };
   std::optional<Error> failure = failure_of(capture);
   if (failure && roll.model.device.is_gpu() && (background_.has_saves() || pool.has_leases())) {
     // The card may have no room for a snapshot beside those that are being saved or sent.
@@ -309,9 +316,10 @@ SharedForm Publisher::form_to_store(const Model& model, const SharedForm& sent) 
 }
 
 Attempt Publisher::capture_into(Store& store, const Roll& roll, const SharedForm& form,
-                                Placement placement, bool is_read, Captures& captures) {
+                                Placement placement, bool is_read, Captures& captures,
+                                const Comparison& comparison) {
   if (options_.snapshot && is_read)
-    return attempt(store.snapshots, roll, form, placement, captures);
+    return attempt(store.snapshots, roll, form, placement, captures, comparison);
   Attempt made;
   made.failure = failure_of([&] { made.captured = store.buckets.check(roll, form, placement); });
   return made;
@@ -332,8 +340,9 @@ Captures Publisher::capture(const Roll& roll, const Call& call, bool delivers, b
                             Update& update) {
   const int64_t step = call.intent.step;
   Captures captures;
-  const auto into = [&](Store& store, const SharedForm& form, Placement placement, bool is_read) {
-    Attempt made = capture_into(store, roll, form, placement, is_read, captures);
+  const auto into = [&](Store& store, const SharedForm& form, Placement placement, bool is_read,
+                        const Comparison& comparison = {}) {
+    Attempt made = capture_into(store, roll, form, placement, is_read, captures, comparison);
     if (made.failure) made.failure = refused(step, *made.failure);
     return made;
   };
@@ -361,7 +370,10 @@ Captures Publisher::capture(const Roll& roll, const Call& call, bool delivers, b
     std::optional<Withdrawal> withdrawal;
     if (catch_up_ && options_.snapshot && delivers && !unconnected)
       withdrawal.emplace(*catch_up_, main_.snapshots);
-    main = into(main_, form, fleet_->placement(), is_read);
+    // A version that is queued may be skipped, so the engines will hold the one that is under way.
+    Comparison comparison{delivers ? fleet_->densest_delta() : 0};
+    if (call.is_queued) comparison.base = background_.dispatch().under_way();
+    main = into(main_, form, fleet_->placement(), is_read, comparison);
   }
   if (saves)
     captures.saved = saves_as_sent ? main : into(recast_, stored, Placement::kAnywhere, true);

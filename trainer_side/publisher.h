@@ -78,9 +78,9 @@ class Publisher {
   /// The rest are collective. `saves` is of the model that is published.
   Captures capture(const Roll& roll, const Call& call, bool delivers, bool saves, Update& update);
   Attempt capture_into(Store& store, const Roll& roll, const SharedForm& form, Placement placement,
-                       bool is_read, Captures& captures);
+                       bool is_read, Captures& captures, const Comparison& comparison = {});
   Attempt attempt(Snapshots& pool, const Roll& roll, const SharedForm& form, Placement placement,
-                  Captures& captures);
+                  Captures& captures, const Comparison& comparison);
   /// `roll` is filled, and must live until the save has begun.
   void capture_export(const Call& call, Roll& roll, Captures& captures);
   Json notes_on(const Form& form);

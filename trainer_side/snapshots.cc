@@ -98,8 +98,29 @@ std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Dev
   return taken;
 }
 
-Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
-                                      Placement placement) {
+void Snapshots::capture_on_host(const Model& model, const Deal& deal, const Comparison& comparison,
+                                Captured& captured) {
+  const Captured* wanted = comparison.base.get();
+  const Base base = wanted != nullptr && wanted->order == order_ && wanted->snapshot
+                        ? Base{wanted->snapshot, wanted->verdict}
+                        : last_;
+  if (last_.snapshot.lock() == captured.snapshot) last_ = {};
+  const Memory& memory = *captured.snapshot->memory;
+  const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
+  std::optional<Comparer> comparer;
+  if (before && comparison.densest > 0)
+    comparer.emplace(memory, *before->memory, comparison.densest);
+  std::promise<std::vector<std::string>> verdict;
+  verdict.set_value((*judge_)(crew_, captured.manifest(),
+                              capturers_.on_host.capture(model, deal, *order_, memory.data(),
+                                                         comparer ? &*comparer : nullptr)));
+  captured.verdict = verdict.get_future();
+  if (comparer) captured.delta = std::make_shared<Delta>(Delta{base.digests, comparer->finish()});
+  last_ = {captured.snapshot, captured.verdict};
+}
+
+Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form, Placement placement,
+                                      const Comparison& comparison) {
   const Model& model = roll.model;
   const Deal deal(model, roll.positions, Deal::kDealtOut);
   const std::string layout = cat(roll.layout_hash, form->hash, static_cast<int>(placement));
@@ -107,20 +128,22 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form,
     order_ = std::make_shared<Order>(
         order_for_snapshot(model, form, deal, crew_.rank(), placement == Placement::kSharedHost));
     pool_.clear();
+    last_ = {};
     layout_ = layout;
   }
   const std::shared_ptr<Snapshot> snapshot = take(order_->floors.back(), placement, model.device);
   std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
-  const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
-  const auto captured = std::make_shared<Captured>(
-      Captured{order_, snapshot, model.device.is_gpu(), verdict->get_future()});
-  const std::byte* origin = snapshot->memory->data();
+  const auto captured =
+      std::make_shared<Captured>(Captured{order_, snapshot, model.device.is_gpu()});
   if (!captured->is_early) {
-    verdict->set_value(
-        (*judge_)(crew_, form->manifest, capturers_.on_host.capture(model, deal, *order_, origin)));
+    capture_on_host(model, deal, comparison, *captured);
     return {captured, nullptr};
   }
 
+  last_ = {};
+  const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
+  captured->verdict = verdict->get_future();
+  const std::byte* origin = snapshot->memory->data();
   const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
   stream->hold(snapshot->memory);
   const auto queued = capturers_.on_gpu.capture(model, deal, *order_, origin, *stream, tallies_);

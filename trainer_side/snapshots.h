@@ -17,7 +17,8 @@ struct Captured {
   std::shared_ptr<const Snapshot> snapshot;
   /// Whether it was handed out before its verdict, with a GPU still at work on it.
   bool is_early = false;
-  std::shared_future<std::vector<std::string>> verdict;
+  SharedDigests verdict;
+  std::shared_ptr<const Delta> delta;  // if it was compared with an earlier capture
 
   /// If it has no snapshot, this captures it anew, and visits each of so many buckets. It is
   /// collective, and for the caller's thread. `visit` must not throw.
@@ -29,6 +30,12 @@ struct Captured {
   const Manifest& manifest() const { return order->form->manifest; }
   /// Of the whole tensors. Waits for the verdict, and throws if that is a refusal.
   const std::vector<std::string>& digests() const { return verdict.get(); }
+};
+
+/// Whether a rank's capture is to look for a delta. Ranks may differ in it.
+struct Comparison {
+  double densest = 0;                    // as for cpu::capture_changes; with 0 it does not look
+  std::shared_ptr<const Captured> base;  // if that is not the last capture
 };
 
 /// Waits for the verdict.
@@ -79,7 +86,8 @@ class Snapshots {
   };
   /// Collective. Captures the model in that form, and refuses NaN and infinity.
   /// Unless the snapshot is shared, each rank's has only its own pieces.
-  Capture capture(const Roll& roll, const SharedForm& form, Placement placement);
+  Capture capture(const Roll& roll, const SharedForm& form, Placement placement,
+                  const Comparison& comparison = {});
 
  private:
   struct Pooled {
@@ -88,6 +96,13 @@ class Snapshots {
     int passed_over = 0;
     uint64_t written = 0;  // by which capture
   };
+  struct Base {
+    std::weak_ptr<const Snapshot> snapshot;
+    SharedDigests digests;
+  };
+  /// Fills in the verdict, and the delta.
+  void capture_on_host(const Model& model, const Deal& deal, const Comparison& comparison,
+                       Captured& captured);
   std::shared_ptr<Snapshot> take(int64_t size, Placement placement, Device device);
 
   Crew& crew_;
@@ -96,6 +111,7 @@ class Snapshots {
   std::string layout_;
   std::shared_ptr<const Order> order_;  // for that
   std::vector<Pooled> pool_;
+  Base last_;  // the last capture on the host that was not refused
   uint64_t last_id_ = 0;
   uint64_t captures_ = 0;
   std::shared_ptr<Judge> judge_ = std::make_shared<Judge>();

@@ -38,6 +38,7 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
           .in_flight = options.in_flight,
           .require = options.require,
           .backlog = options.backlog,
+          .delta = options.delta,
           .run_id = options.run_id,
           .token = Token::from(options.token),
           .timeout = options.timeout,

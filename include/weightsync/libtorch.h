@@ -71,6 +71,7 @@ struct PublisherOptions {
   std::function<std::vector<std::string>()> list_engines;
   std::string require = "all";  // or a number or a fraction, as "3" or "0.75"
   std::string backlog = "wait";
+  std::optional<bool> delta;  // unless it is given, where that is faster
   std::string run_id;
 };
 

@@ -21,6 +21,9 @@ struct InstructionSet {
   /// As in Fp8Work.
   uint32_t (*peak_of)(const float* values, int64_t count);
   void (*quantise)(const float* values, int64_t count, float multiplier, std::byte* out);
+  /// Sets a bit for each 16-bit word that differs, and counts them.
+  int64_t (*mark_changes)(const std::byte* now, const std::byte* before, int64_t words,
+                          uint64_t* marks);
 };
 
 const InstructionSet& portable_set();

@@ -67,11 +67,23 @@ void quantise(const float* values, int64_t count, float multiplier, std::byte* o
     out[i] = static_cast<std::byte>(e4m3::rounded(values[i] * multiplier));
 }
 
+int64_t mark_changes(const std::byte* now, const std::byte* before, int64_t words,
+                     uint64_t* marks) {
+  std::fill_n(marks, (words + 63) / 64, 0);
+  int64_t count = 0;
+  for (int64_t i = 0; i < words; ++i) {
+    if (scalar::read<uint16_t>(now, i) == scalar::read<uint16_t>(before, i)) continue;
+    marks[i / 64] |= uint64_t{1} << i % 64;
+    ++count;
+  }
+  return count;
+}
+
 }  // namespace
 
 const InstructionSet& portable_set() {
   static constexpr InstructionSet kSet{"portable",  convert, sum_words, bare_cast,
-                                       add_squares, peak_of, quantise};
+                                       add_squares, peak_of, quantise,  mark_changes};
   return kSet;
 }
 

@@ -11,6 +11,7 @@
 #include <hwy/highway.h>
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || defined(__aarch64__)
+#include "kernels/cpu/changes-inl.h"
 #include "kernels/cpu/fp8-inl.h"
 #include "kernels/cpu/merge-inl.h"
 #include "kernels/cpu/norms-inl.h"
@@ -46,7 +47,7 @@ HWY_AFTER_NAMESPACE();
 #define WEIGHTSYNC_SET(name, space)                                                               \
   InstructionSet {                                                                                \
     name, space::convert, space::sum_words, space::bare_cast, space::add_squares, space::peak_of, \
-        space::quantise                                                                           \
+        space::quantise, space::mark_changes                                                      \
   }
 
 namespace weightsync::cpu {

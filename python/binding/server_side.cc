@@ -25,6 +25,9 @@ Host to_host(const nb::object& slots) {
       return views;
     });
   };
+  host.hold = [held]() -> std::shared_ptr<void> {
+    return in_python([&] { return share(held->attr("hold")()); });
+  };
   if (nb::cast<bool>(slots.attr("may_have_adapter"))) {
     host.require_idle_adapter = [held] {
       in_python([&] { held->attr("require_idle_adapter")(); });

@@ -155,6 +155,7 @@ PublisherOptions to_options(const nb::kwargs& given) {
                            .in_flight = nb::cast<std::string>(given["in_flight"]),
                            .require = nb::cast<std::string>(given["require"]),
                            .backlog = nb::cast<std::string>(given["backlog"]),
+                           .delta = nb::cast<std::optional<bool>>(given["delta"]),
                            .run_id = nb::cast<std::string>(given["run_id"]),
                            .token = Token::from(to_token(given["token"])),
                            .timeout = nb::cast<double>(given["timeout"]),

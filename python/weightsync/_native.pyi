@@ -79,6 +79,7 @@ class Publisher:
         in_flight: str,
         require: str,
         backlog: str,
+        delta: bool | None,
         run_id: str,
         token: str | None,
         timeout: float,

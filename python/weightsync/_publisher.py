@@ -62,6 +62,7 @@ class Publisher:
         dtype: DType = None,
         transport: str = "auto",
         snapshot: bool = True,
+        delta: Literal["auto"] | bool = "auto",
         in_flight: Literal["finish", "keep", "abort"] = "finish",
         require: Literal["all"] | float = "all",
         backlog: Literal["wait", "skip"] = "wait",
@@ -83,6 +84,8 @@ class Publisher:
         for name, flag in (("merge", merge), ("snapshot", snapshot)):
             if not isinstance(flag, bool):
                 raise Error(f"{name} must be True or False, not {flag!r}")
+        if not (isinstance(delta, bool) or delta == "auto"):
+            raise Error(f'delta must be "auto", True or False, not {delta!r}')
         if not (run_id is None or (isinstance(run_id, str) and run_id and run_id.isprintable())):
             raise Error(f"run_id must be a name, not {run_id!r}")
         _logging.start()
@@ -116,6 +119,7 @@ class Publisher:
                 in_flight=str(in_flight),
                 require=requirement_of(require),
                 backlog=str(backlog),
+                delta=delta if isinstance(delta, bool) else None,
                 run_id=run_id or "",
                 token=token,
                 timeout=timeout,

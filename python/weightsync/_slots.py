@@ -180,6 +180,9 @@ class Slots:
                 self._homes = Homes(self._model)
         return views
 
+    def hold(self) -> object:
+        return [each.tensors[0].untyped_storage() for each in self._residents]
+
     def _make_writable(self, views: list[View]) -> None:
         """A tensor that lies in a mapped file is detached from it."""
         spans = []

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <memory>
+#include <span>
+#include <vector>
+
 #include "kernels/gaps.h"
 
 namespace weightsync {
@@ -28,6 +32,23 @@ struct Chunk {
     return gaps.gap > 0 && gaps.gap < kLongest && gaps.run > 0 && gaps.run < kLongest &&
            (offset % gaps.run + size - 1) / gaps.run <= (snapshot - at - size) / gaps.gap;
   }
+};
+
+/// A delta, as DeltaWriter makes it, or null if nothing has changed.
+using Coded = std::shared_ptr<const std::vector<std::byte>>;
+
+inline Coded share_coded(std::vector<std::byte> bytes) {
+  return bytes.empty() ? nullptr : std::make_shared<std::vector<std::byte>>(std::move(bytes));
+}
+
+/// Bytes [offset, offset + size) of a slot, as they differ from those that it has.
+struct CodedChunk {
+  uint64_t slot = 0;
+  int64_t offset = 0;
+  int64_t size = 0;
+  Coded coded;  // shorter than `size`
+
+  std::span<const std::byte> bytes() const { return coded ? *coded : std::span<const std::byte>(); }
 };
 
 }  // namespace weightsync

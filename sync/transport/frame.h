@@ -15,7 +15,8 @@ static_assert(std::endian::native == std::endian::little,
 struct Frame {
   enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone };
   static constexpr uint32_t kMagic = 0x31465357;  // "WSF1"
-  static constexpr uint16_t kRaw = 0;
+  /// In the frame of a delta, `chunk.at` is the length of its code.
+  enum Encoding : uint16_t { kRaw, kDelta };
 
   uint32_t magic = kMagic;
   uint16_t kind = 0;
@@ -32,7 +33,9 @@ inline Frame make_frame(Frame::Kind kind, uint64_t sequence, const Chunk& chunk 
 inline Frame read_frame(Socket& socket, uint64_t sequence, std::initializer_list<uint16_t> expected,
                         Deadline deadline) {
   const auto frame = socket.receive_value<Frame>(deadline);
-  if (frame.magic != Frame::kMagic || frame.encoding != Frame::kRaw ||
+  const bool is_delta = frame.encoding == Frame::kDelta && frame.kind == Frame::kChunk &&
+                        frame.chunk.at >= 0 && frame.chunk.at < frame.chunk.size;
+  if (frame.magic != Frame::kMagic || (frame.encoding != Frame::kRaw && !is_delta) ||
       std::ranges::find(expected, frame.kind) == expected.end()) {
     throw Error("a frame was damaged or out of order");
   }

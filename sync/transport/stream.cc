@@ -17,17 +17,42 @@ void StreamSender::start(Shipment shipment, Deadline deadline) {
 void StreamSender::finish(Deadline deadline) {
   const Shipment shipment = std::exchange(shipment_, {});
   try {
-    send_chunks(shipment, deadline);
+    const Frame first = read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline);
+    const Clock::time_point start = Clock::now();
+    send_deltas(shipment, deadline);
+    send_chunks(shipment, first.chunk.size, deadline);
     while (read_frame(socket_, shipment.sequence, {Frame::kCredit, Frame::kDone}, deadline).kind !=
            Frame::kDone) {
     }
+    seconds_taken_ = seconds_since(start);
   } catch (...) {
     abort();  // so that the engine does not wait for the rest
     throw;
   }
 }
 
-void StreamSender::send_chunks(const Shipment& shipment, Deadline deadline) {
+// They need no credit, as the engine only puts them aside. Small ones share a system call.
+void StreamSender::send_deltas(const Shipment& shipment, Deadline deadline) {
+  constexpr size_t kBatchBytes = 64 << 10;
+  std::vector<std::byte> batch;
+  for (const CodedChunk& delta : shipment.deltas) {
+    const std::span<const std::byte> coded = delta.bytes();
+    Frame frame = make_frame(Frame::kChunk, shipment.sequence,
+                             {delta.slot, delta.offset, delta.size, std::ssize(coded)});
+    frame.encoding = Frame::kDelta;
+    const auto header = std::as_bytes(std::span(&frame, 1));
+    batch.insert(batch.end(), header.begin(), header.end());
+    if (batch.size() + coded.size() < kBatchBytes) {
+      batch.insert(batch.end(), coded.begin(), coded.end());
+    } else {
+      socket_.send(batch, coded, deadline);
+      batch.clear();
+    }
+  }
+  if (!batch.empty()) socket_.send(batch, {}, deadline);
+}
+
+void StreamSender::send_chunks(const Shipment& shipment, int64_t credit, Deadline deadline) {
   std::vector<Frame> queued;  // frames with no payload share one system call
   const auto flush = [&](std::span<const std::byte> bytes) {
     socket_.send(std::as_bytes(std::span(queued)), bytes, deadline);
@@ -35,7 +60,6 @@ void StreamSender::send_chunks(const Shipment& shipment, Deadline deadline) {
   };
   const Snapshot& snapshot = *shipment.snapshot;
   const SnapshotReader::Reading reading(reader_);
-  int64_t credit = 0;
   for (const Chunk& whole : shipment.chunks) {
     for (int64_t done = 0; done < whole.size;) {
       // Cuts fall on multiples of the largest size, so that chunks start on whole digest blocks.
@@ -93,6 +117,10 @@ void StreamInlet::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline 
     const Frame frame = read_frame(socket, sequence, {Frame::kChunk, Frame::kEnd}, deadline);
     if (frame.kind == Frame::kEnd) break;
     const Chunk& chunk = frame.chunk;
+    if (frame.encoding == Frame::kDelta) {
+      socket.receive({sink.claim_delta(chunk, chunk.at), static_cast<size_t>(chunk.at)}, deadline);
+      continue;
+    }
     if (loan && !chunk.lies_within(loan->pages->size()))
       throw Error("a chunk lies outside its snapshot");
     take(socket, loan, chunk, sink, deadline);

@@ -20,17 +20,20 @@ class StreamSender : public Sender {
 
   void start(Shipment shipment, Deadline deadline) final;
   void finish(Deadline deadline) final;
+  double seconds_taken() const final { return seconds_taken_; }
   bool connected() const final { return socket_.connected(); }
   void abort() final { socket_.shut_down(); }
 
  private:
-  void send_chunks(const Shipment& shipment, Deadline deadline);
+  void send_deltas(const Shipment& shipment, Deadline deadline);
+  void send_chunks(const Shipment& shipment, int64_t credit, Deadline deadline);
 
   Socket socket_;
   int64_t largest_chunk_;
   bool lent_;
   Shipment shipment_;
   SnapshotReader reader_;
+  double seconds_taken_ = 0;
 };
 
 class StreamInlet : public SocketInlet {

@@ -23,6 +23,7 @@ struct Shipment {
   std::vector<Chunk> chunks;
   /// The snapshots that the trainer may use again. The engine can forget all others.
   std::vector<uint64_t> pooled;
+  std::vector<CodedChunk> deltas;  // only for shm and tcp
 };
 
 class Sender {
@@ -35,6 +36,8 @@ class Sender {
   /// Runs on a background thread, until the engine has taken every chunk. It follows every `start`,
   /// also one that failed.
   virtual void finish(Deadline deadline) = 0;
+  /// How long the last shipment took once the engine was ready for it; 0 if that is not known.
+  virtual double seconds_taken() const { return 0; }
   virtual bool connected() const = 0;
   virtual void abort() = 0;
 };
@@ -58,6 +61,8 @@ class Sink {
   /// Where on the host to write a chunk of up to kLargestClaim bytes.
   virtual std::byte* claim(const Chunk& chunk) = 0;
   virtual void landed(const Chunk& chunk) = 0;
+  /// Where to write the delta that stands for a chunk, which is shorter than that.
+  virtual std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) = 0;
   /// Queues a copy of chunks that lie on a GPU, `at` bytes into `from`, once `ready` has happened.
   /// That may be null.
   virtual gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,

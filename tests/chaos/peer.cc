@@ -2,7 +2,7 @@
 //   engine SWAP LISTEN DATA_PORT         check | hold
 //   trainer TRANSPORT REQUIRE TIMEOUT URL...    publish STEP | hold STEP
 // After `hold`, it says "held" in the midst of its next swap or capture, and waits for a byte on
-// the descriptor in GO.
+// the descriptor in GO. If SPARSE is set, few words change, and versions travel as deltas.
 #include <sys/mman.h>
 
 #include <csignal>
@@ -27,9 +27,12 @@ Manifest tensors() {
   return manifest;
 }
 
-// Every word differs from step to step.
+bool is_sparse = false;
+
+// From step to step every word differs, or one in 64.
 uint16_t word_of(int64_t step, int tensor, int64_t index) {
-  return 0x3000 + (step + 131 * tensor + 7 * index + index / 1021) % 0x1000;
+  const int64_t mixed = step + 131 * tensor + 7 * index + index / 1021;
+  return 0x3000 + (is_sparse ? mixed / 64 : mixed) % 0x1000;
 }
 
 void say(const std::string& line) {
@@ -135,6 +138,7 @@ void run_trainer(const std::vector<std::string>& words) {
   const PublisherOptions options{.urls = {words.begin() + 4, words.end()},
                                  .transport = words.at(1),
                                  .require = words.at(2),
+                                 .delta = is_sparse ? std::optional(true) : std::nullopt,
                                  .token = Token::from(""),
                                  .timeout = std::stod(words.at(3)),
                                  .connect_timeout = std::stod(words.at(3))};
@@ -169,6 +173,7 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string> words(argv + 1, argv + argc);
     const char* given = std::getenv("GO");  // NOLINT(concurrency-mt-unsafe): there is one thread
+    is_sparse = std::getenv("SPARSE") != nullptr;  // NOLINT(concurrency-mt-unsafe)
     if (given != nullptr) go = std::stoi(given);
     words.at(0) == "engine" ? run_engine(words) : run_trainer(words);
   } catch (const std::exception& error) {

@@ -12,17 +12,20 @@ PROGRAM = Path(__file__).parents[2] / "build/tests/weightsync_chaos_peer"
 
 
 class Peer:
-    def __init__(self, *words, within=()):
+    def __init__(self, *words, within=(), sparse=False):
         self.on_hold = None
         self._lines = queue.Queue()
         self._is_killed = False
         theirs, self._go = os.pipe()
+        settings = {"GO": str(theirs), "WEIGHTSYNC_LOG": "off"} | (
+            {"SPARSE": "1"} if sparse else {}
+        )
         self._process = subprocess.Popen(
             [*within, PROGRAM, *map(str, words)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | {"GO": str(theirs), "WEIGHTSYNC_LOG": "off"},
+            env=os.environ | settings,
             pass_fds=[theirs],
         )
         os.close(theirs)

@@ -13,6 +13,7 @@ from world import FAULTS, PHASES, World, can_happen
 COUNT = int(os.environ.get("CHAOS_FAULTS", "48"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 WORLDS = list(itertools.product(("shm", "tcp"), ("flip", "copy", "in_place"), ("all", "1")))
+WORLDS += [("delta", "flip", "all"), ("delta", "copy", "1"), ("delta", "in_place", "all")]
 
 
 def live_through(number):

@@ -14,6 +14,7 @@ SLACK = 3.0  # for a busy machine
 CALL_DEADLINE = 5 * TIMEOUT + SLACK
 PIN_DEADLINE = TIMEOUT + 5 + SLACK  # in place, for a commit that never comes
 VERSION_BYTES = 3 * 2 * (128 << 10)
+DELTA_BYTES = 6000  # at least
 
 PHASES = ("handshake", "capture", "transfer", "staged", "swap", "reply", "idle", "catch-up")
 FAULTS = ("kill trainer", "kill engine", "freeze trainer", "freeze engine", "disconnect", "corrupt")
@@ -23,11 +24,14 @@ def can_happen(phase, fault, transport):
     """In these phases no message is on its way, and over shm no connection passes the wire."""
     if phase not in ("capture", "swap", "idle"):
         return True
-    return fault != "corrupt" and (fault != "disconnect" or transport == "tcp" or phase == "swap")
+    return fault != "corrupt" and (fault != "disconnect" or transport != "shm" or phase == "swap")
 
 
 class World:
     def __init__(self, number, transport, swap, require, seed):
+        """The transport "delta" is tcp, with weights of which few change."""
+        self._is_sparse = transport == "delta"
+        transport = "tcp" if self._is_sparse else transport
         self._number, self._transport, self._swap, self._require = number, transport, swap, require
         self._chance = random.Random(seed)
         self.hits = collections.Counter()
@@ -56,7 +60,8 @@ class World:
 
     def _engine(self, host):
         wire = self._wire
-        engine = Peer("engine", self._swap, f"{self._host(host)}:{wire.port}", wire.data_port)
+        address = f"{self._host(host)}:{wire.port}"
+        engine = Peer("engine", self._swap, address, wire.data_port, sparse=self._is_sparse)
         engine.on_hold = lambda: self._tap(("held", ""), b"")
         assert engine.answer(CALL_DEADLINE) == "ready"
         return engine
@@ -68,7 +73,9 @@ class World:
 
     def _start_trainer(self):
         urls = [f"{self._host(host)}:{self._wire.port}" for host in (1, 3)]
-        self._trainer = Peer("trainer", self._transport, self._require, TIMEOUT, *urls)
+        self._trainer = Peer(
+            "trainer", self._transport, self._require, TIMEOUT, *urls, sparse=self._is_sparse
+        )
         self._trainer.on_hold = lambda: self._tap(("held", ""), b"")
 
     def _begin_publish(self, verb="publish"):
@@ -154,7 +161,8 @@ class World:
 
     def _trigger_for(self, phase):
         if phase == "transfer" and self._transport == "tcp":
-            at = self._wire.passed + self._chance.randrange(VERSION_BYTES)
+            size = DELTA_BYTES if self._is_sparse else VERSION_BYTES
+            at = self._wire.passed + self._chance.randrange(size)
             return lambda event: event[0] == "data" and event[1] > at
         calls = ("slots", "open", "attach")
         handshake = [(way, call) for way in ("ask", "answer") for call in calls]

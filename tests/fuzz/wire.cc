@@ -1,4 +1,4 @@
-// The frames after `begin`, over tcp or shm, into staging that copies or adopts.
+// The frames after `begin`, over tcp or shm, into staging that copies, adopts or edits.
 #include "server_side/staging.h"
 #include "sync/transport/frame.h"
 #include "sync/transport/loans.h"
@@ -11,6 +11,7 @@ void fuzz(std::string_view input) {
   if (input.empty()) return;
   const bool lends = (input.front() & 1) != 0;
   const bool adopts = lends && (input.front() & 2) != 0;
+  const bool edits = !adopts && (input.front() & 4) != 0;
   const Manifest slots{{{"a"}, {4, 8}, DType::kBF16}, {{"b"}, {3}, DType::kF32}, {{"c"}, {0}}};
   std::vector<Cut> cuts;
   Staging::Destinations to;
@@ -34,9 +35,12 @@ void fuzz(std::string_view input) {
     lend(socket, {.snapshot = snapshot}, soon);
   }
   socket.send(std::as_bytes(std::span(input.substr(1))), {}, soon);
-  const auto staging = stage_on_host(slots, cuts, {0, 1, 2}, to);
+  to.base = to.views;
+  const auto staging = edits ? stage_as_edits(slots, cuts, {0, 1, 2}, to.base)
+                             : stage_on_host(slots, cuts, {0, 1, 2}, to);
   inlet->receive(0, *staging, Clock::now());
-  staging->verify({"", "", ""});
+  const Staged staged = staging->verify({"", "", ""});
+  if (edits) staged.edits->apply(to.base);
 }
 
 }  // namespace weightsync

@@ -31,3 +31,13 @@ def test_the_benchmark_sees_the_slices_cross_the_loopback_interface():
     done = outside.run("bench", "--tiny", "--rounds=1", "--only=slices", timeout=550)
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"^\| tcp .* ([\d.]+) \|$", done.stdout, re.MULTILINE).group(1)) >= 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("part", "rows"), [("delta", 12), ("peers", 6), ("scaling", 3), ("fleet", 2)]
+)
+def test_a_part_of_the_benchmark_fills_its_tables(part, rows):
+    done = outside.run("bench", "--tiny", "--rounds=1", f"--only={part}", timeout=550)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"^\|.* ms \|", done.stdout, re.MULTILINE)) == rows

@@ -28,6 +28,9 @@ class OneSlot final : public Sink {
     return memory_->data() + chunk.offset;
   }
   void landed(const Chunk& chunk) override { count += chunk.size; }
+  std::byte* claim_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/) override {
+    throw Error("no delta was sent");
+  }
   gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                  const gpu::Event* ready) override {
     const std::lock_guard lock(mutex_);

@@ -6,7 +6,8 @@
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr int kLongestRest = 10;  // timeouts
+constexpr int kLongestRest = 10;              // timeouts
+constexpr int64_t kLeastToMeasure = 1 << 20;  // bytes; the time of less is mostly latency
 
 Json version_json(const Version& version) {
   return {{"step", version.step}, {"digest", version.digest}};
@@ -58,15 +59,36 @@ void Courier::start(const std::vector<uint64_t>& pooled) {
     return link->transport.sends_by_kernel && !link->receives_early;
   };
   if (std::ranges::any_of(round_.links, would_wait)) delivery_.version.wait();
+  pooled_ = pooled;
   for (Link* link : round_.links) {
-    std::vector<Shipment> shipments;
-    shipments.reserve(link->planned.layout.size());
-    for (size_t worker = 0; worker < link->planned.layout.size(); ++worker) {
-      shipments.push_back({delivery_.sequence, captured.snapshot,
-                           chunks_for(link->planned, worker, captured.order->pieces), pooled});
-    }
+    Load& load = loads_.try_emplace(link, *link, captured).first->second;
     if (link->transport.lends) link->leases.push_back(captured.snapshot);
-    link->senders.start(std::move(shipments), deadline_);
+    if (load.may_have_deltas()) continue;
+    load.pack();
+    ship(*link);
+  }
+}
+
+void Courier::ship(Link& link) {
+  std::vector<Shipment> shipments = loads_.at(&link).ship();
+  for (Shipment& shipment : shipments) {
+    shipment.sequence = delivery_.sequence;
+    shipment.pooled = pooled_;
+  }
+  link.senders.start(std::move(shipments), deadline_);
+}
+
+void Courier::settle_and_ship(Crew& crew, const std::vector<Link*>& links) {
+  if (links.empty()) return;
+  std::vector<int64_t> sums;
+  for (const Link* link : links) {
+    const auto [bytes, deltas] = loads_.at(link).pack();
+    sums.insert(sums.end(), {bytes, deltas});
+  }
+  crew.sum(sums);
+  for (size_t i = 0; i < links.size(); ++i) {
+    loads_.at(links[i]).settle({sums[2 * i], sums[2 * i + 1]});
+    ship(*links[i]);
   }
 }
 
@@ -118,21 +140,24 @@ Json Courier::call(const Link& link, const std::string& name, Json body, Deadlin
   return link.engine.control(name, body, deadline);
 }
 
-void Courier::stage_on(Link& link) const {
+Json Courier::stage_on(Link& link) const {
   const Captured& captured = *delivery_.captured;
+  const Load* load = captured.snapshot ? &loads_.at(&link) : nullptr;
   auto sending = beside([&] {
     if (captured.snapshot) link.senders.finish(deadline_);
   });
   std::exception_ptr failure;
+  Json answer;
   try {
     if (captured.is_early && link.receives_early) call(link, "receive", {}, deadline_);
     Json body = version_json(delivery_.version.get());
     for (const size_t source : link.planned.plan.sources)
       body["digests"].push_back(source == Plan::kNone ? "" : captured.digests()[source]);
-    if (!captured.snapshot) body["rounds"] = captured.rounds;
+    if (load == nullptr) body["rounds"] = captured.rounds;
+    if (load != nullptr && !load->announcement().is_null()) body["delta"] = load->announcement();
     if (round_.links.size() > 1) body["linger"] = kGraceSeconds;  // another may take all its time
     link.planned.plan.require_equal_twins(captured.manifest(), captured.digests());
-    call(link, "stage", std::move(body), deadline_);
+    answer = call(link, "stage", std::move(body), deadline_);
   } catch (const std::exception&) {
     failure = std::current_exception();
     link.senders.abort();
@@ -147,6 +172,59 @@ void Courier::stage_on(Link& link) const {
     link.senders.abort();
   }
   if (failure) std::rethrow_exception(failure);
+  const double seconds = link.senders.seconds_taken();
+  if (load != nullptr && load->own_bytes() >= kLeastToMeasure && seconds > 0)
+    link.speed = static_cast<double>(load->own_bytes()) / seconds;
+  return answer;
+}
+
+Courier::Failures Courier::stage_on_all(Crew& crew) {
+  const std::vector<Link*>& links = round_.links;
+  std::vector<Link*> unshipped;
+  for (Link* link : links) {
+    if (delivery_.captured->snapshot && loads_.at(link).may_have_deltas())
+      unshipped.push_back(link);
+  }
+  Failures failures(links.size());
+  for (std::vector<Link*> due = links; !due.empty(); unshipped = due) {
+    settle_and_ship(crew, unshipped);
+    std::vector<std::vector<size_t>> wrong(links.size());
+    const Failures found = on_each_link([&](Link& link, size_t i) {
+      if (std::ranges::find(due, &link) == due.end()) return;
+      const Json answer = stage_on(link);
+      if (answer.contains("resend")) wrong[i] = answer["resend"].get<std::vector<size_t>>();
+      if (!wrong[i].empty() &&
+          (!loads_.contains(&link) || loads_.at(&link).announcement().is_null()))
+        throw Error(Error::kEngine, "it has asked again for what was sent in full");
+    });
+    std::vector<int64_t> asks(links.size());
+    for (size_t i = 0; i < links.size(); ++i) {
+      if (found[i]) failures[i] = found[i];
+      asks[i] = !found[i] && !wrong[i].empty() ? 1 : 0;
+    }
+    if (!unshipped.empty()) crew.sum(asks);
+    due.clear();
+    for (size_t i = 0; i < links.size(); ++i) {
+      if (asks[i] == 0) continue;
+      const Json tensors = crew.ask([&] { return wrong[i].empty() ? Json() : Json(wrong[i]); });
+      loads_.at(due.emplace_back(links[i])).resend(tensors);
+    }
+  }
+  return failures;
+}
+
+std::optional<std::string> Courier::note_base(Link& link, bool wants_full) const {
+  const Captured& captured = *delivery_.captured;
+  // Lent pages cost nothing to send.
+  const bool is_wanted = round_.delta.value_or(!link.transport.lends);
+  const bool takes_delta = is_wanted && !wants_full && captured.snapshot && !captured.is_early;
+  link.holds = takes_delta ? captured.verdict : SharedDigests();
+  link.densest_delta = !takes_delta ? 0 : round_.delta ? kDensestDelta : break_even(link.speed);
+  if (takes_delta || round_.delta != true) return std::nullopt;
+  return captured.is_early
+             ? "it gets no deltas: the trainer's model is on a GPU"
+             : "it gets no deltas: its weights are on a GPU, overlap in memory, or go "
+               "to a loader that is lent the trainer's pages";
 }
 
 // No engine is told to serve a version that was not staged.
@@ -163,7 +241,7 @@ void Courier::abort() {
 }
 
 void Courier::stage(Crew& crew) {
-  const Failures failures = on_each_link([&](Link& link, size_t /*i*/) { stage_on(link); });
+  const Failures failures = stage_on_all(crew);
   try {
     delivery_.captured->digests();  // a refusal is no fault of the engines, which may have received
     for (Link* link : leave_behind(crew, failures)) {
@@ -179,7 +257,14 @@ void Courier::stage(Crew& crew) {
 }
 
 std::vector<EngineReport> Courier::commit(Crew& crew, Deadline deadline) {
-  enum Field : uint8_t { kDone, kPauseNanoseconds, kServesSnapshot, kStagedOnHost, kFields };
+  enum Field : uint8_t {
+    kDone,
+    kPauseNanoseconds,
+    kServesSnapshot,
+    kStagedOnHost,
+    kWantsFull,
+    kFields
+  };
   std::vector<int64_t> outcomes(kFields * round_.links.size());
   const Failures failures = on_each_link([&](Link& link, size_t i) {
     const Json done = call(link, "commit", version_json(delivery_.version.get()), deadline);
@@ -187,7 +272,7 @@ std::vector<EngineReport> Courier::commit(Crew& crew, Deadline deadline) {
     const std::array<int64_t, kFields> outcome{
         1, static_cast<int64_t>(done.at("pause_seconds").get<double>() * 1e9),
         done.at("serves_snapshot").get<bool>() ? 1 : 0,
-        done.at("staged_on_host").get<bool>() ? 1 : 0};
+        done.at("staged_on_host").get<bool>() ? 1 : 0, done.value("wants_full", true) ? 1 : 0};
     std::ranges::copy(outcome, &outcomes[kFields * i]);
   });
   crew.sum(outcomes);
@@ -200,12 +285,20 @@ std::vector<EngineReport> Courier::commit(Crew& crew, Deadline deadline) {
     link.timeouts = 0;
     link.leases.clear();
     if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery_.captured->snapshot);
-    reports.push_back({link.engine.name, std::string(link.transport.name), payload_of(link.planned),
+    const Load* load = delivery_.captured->snapshot ? &loads_.at(&link) : nullptr;
+    reports.push_back({link.engine.name, std::string(link.transport.name),
+                       load != nullptr ? load->bytes_sent() : payload_of(link.planned),
                        static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
     if (outcome[kStagedOnHost] != 0) {
       reports.back().notes.emplace_back(
           "staged in pinned host memory: the engine's GPU has no room for a second copy");
     }
+    if (load != nullptr && load->resent() > 0) {
+      reports.back().notes.push_back(cat("it did not hold the delta's base, and got ",
+                                         load->resent(), " of its tensors in full"));
+    }
+    if (auto note = note_base(link, outcome[kWantsFull] != 0))
+      reports.back().notes.push_back(std::move(*note));
   }
   if (reports.size() < round_.links.size()) leave_behind(crew, failures);
   round_.links.clear();

@@ -3,9 +3,8 @@
 #pragma once
 
 #include "sync/protocol.h"
-#include "trainer_side/fleet/link.h"
+#include "trainer_side/fleet/load.h"
 #include "trainer_side/fleet/quorum.h"
-#include "trainer_side/snapshots.h"
 #include "trainer_side/update.h"
 
 namespace weightsync::trainer_side {
@@ -30,6 +29,7 @@ class Courier {
     size_t listed = 0;  // with engines that have no links, and take their turns later
     size_t required = 0;
     std::string incarnation;
+    std::optional<bool> delta = false;  // as the publisher's
   };
   Courier(Round round, Delivery delivery, double timeout)
       : round_(std::move(round)), delivery_(std::move(delivery)), timeout_(timeout) {}
@@ -59,7 +59,15 @@ class Courier {
   void require_enough() const;
   /// Only the rank that makes the engine's control calls gets an answer.
   Json call(const Link& link, const std::string& name, Json body, Deadline deadline) const;
-  void stage_on(Link& link) const;
+  void ship(Link& link);
+  /// Collective. Ships what `start` has left.
+  void settle_and_ship(Crew& crew, const std::vector<Link*>& links);
+  /// Returns the engine's answer, as `call` does.
+  Json stage_on(Link& link) const;
+  /// Collective. Sends again what an engine could not make of a delta.
+  Failures stage_on_all(Crew& crew);
+  /// Of an engine that has committed. Returns why it takes no delta, if one was asked for.
+  std::optional<std::string> note_base(Link& link, bool wants_full) const;
   void end_lease(Link& link) const;
   /// Collective. Leaves behind each link that has failed on any rank, and returns those.
   std::vector<Link*> leave_behind(Crew& crew, const Failures& failures);
@@ -69,6 +77,8 @@ class Courier {
   Delivery delivery_;
   double timeout_;
   Deadline deadline_ = after(timeout_);
+  std::vector<uint64_t> pooled_;
+  std::map<const Link*, Load> loads_;  // from `start` on
 };
 
 }  // namespace weightsync::trainer_side

@@ -40,6 +40,11 @@ bool Dispatch::is_busy() const {
   return is_working_;
 }
 
+std::shared_ptr<const Captured> Dispatch::under_way() const {
+  const std::lock_guard lock(mutex_);
+  return is_working_ ? under_way_.lock() : nullptr;
+}
+
 void Dispatch::wait() const {
   if (thread_.valid()) await(thread_);
 }
@@ -51,6 +56,7 @@ void Dispatch::work() {
     if (!is_working_) return;
     Errand errand = std::move(queue_.front());
     queue_.pop_front();
+    if (errand.courier) under_way_ = errand.courier->delivery().captured;
     lock.unlock();
     run(std::move(errand));
   }

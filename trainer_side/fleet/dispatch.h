@@ -31,6 +31,8 @@ class Dispatch {
   void skip_queued();
 
   bool is_busy() const;
+  /// What is being delivered, if anything.
+  std::shared_ptr<const Captured> under_way() const;
   void wait() const;
   /// Fails the delivery under way, and all later ones.
   void hurry() { hurrying_.raise(); }
@@ -47,6 +49,7 @@ class Dispatch {
   mutable std::mutex mutex_;
   std::deque<Errand> queue_;  // one that was skipped has no update, and the ranks must still agree
   bool is_working_ = false;
+  std::weak_ptr<const Captured> under_way_;
   std::future<void> thread_;
 };
 

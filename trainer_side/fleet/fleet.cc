@@ -247,6 +247,7 @@ void Fleet::shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadl
   static_cast<Connection&>(link) = shake_hands(
       group, link.engine, link.planned, options_.credentials, transports, cargo.device, deadline);
   link.connected_from = cargo.devices_hash;
+  link.densest_delta = 0;
   if (link.engine.control)
     log::debug("connected to ", link.engine.name, " over ", link.transport.name);
 }
@@ -312,6 +313,14 @@ Placement Fleet::placement() const {
   return Placement::kAnywhere;
 }
 
+double Fleet::densest_delta() const {
+  double densest = 0;
+  for (const Link& link : links_) {
+    if (!link.absence) densest = std::max(densest, link.densest_delta.load());
+  }
+  return densest;
+}
+
 void Fleet::require_equal_twins(const Captured& captured) const {
   std::vector<Absence> absent = absences();
   for (const Link& link : links_) {
@@ -324,7 +333,8 @@ void Fleet::require_equal_twins(const Captured& captured) const {
 }
 
 Courier::Round Fleet::round() {
-  return {present(), absences(), listed(), required(), options_.credentials.incarnation};
+  return {present(),     absences(), listed(), required(), options_.credentials.incarnation,
+          options_.delta};
 }
 
 // One that misses this only keeps its memory or its claim.

@@ -39,6 +39,7 @@ class Fleet {
     size_t others = 0;
     /// The latest of the engine with that name, if this rank has any.
     std::function<std::optional<News>(const std::string&)> news;
+    std::optional<bool> delta = false;  // as the publisher's
   };
   Fleet(std::vector<Engine> engines, Options options);
 
@@ -66,6 +67,8 @@ class Fleet {
   /// The form that the engines took when last heard from, if they fit the cargo, and else its own.
   SharedForm form(const Cargo& cargo) const;
   Placement placement() const;
+  /// The highest of the links'.
+  double densest_delta() const;
 
   /// Refuses tensors whose values differ, if too many engines tie them.
   void require_equal_twins(const Captured& captured) const;

@@ -96,6 +96,7 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
         if (opened.contains("refusal")) throw Error(opened["refusal"].get<std::string>());
         connection.session = opened.at("session");
         connection.receives_early = opened.at("receives_early");
+        connection.swaps_in_place = opened.value("in_place", false);
         const End rank{.host = engine.host,
                        .key = connection.session,
                        .device = device,

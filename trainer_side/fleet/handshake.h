@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sync/control.h"
+#include "trainer_side/delta.h"
 #include "trainer_side/fleet/senders.h"
 #include "trainer_side/group.h"
 
@@ -35,6 +36,10 @@ struct Connection {
   Senders senders;
   /// Whether the engine takes a version before its digests are known.
   bool receives_early = false;
+  bool swaps_in_place = false;
+  /// Of the version that the engine has last taken from us, if the next may come as a delta.
+  SharedDigests holds;
+  double speed = 1.25e9;  // in bytes a second from this rank: 10 Gbit/s, until it is measured
   /// Why each transport before it was passed over.
   std::vector<std::string> notes;
 };

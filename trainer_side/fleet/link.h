@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "trainer_side/fleet/handshake.h"
 
 namespace weightsync::trainer_side {
@@ -12,6 +14,8 @@ struct Link : Connection {
   std::string serves;          // as a sentence
   std::string connected_from;  // the hash of the ranks' devices
   std::vector<std::shared_ptr<const Snapshot>> leases;  // what the engine may be serving
+  /// Up to what share of changed words it is worth a delta. It is read during deliveries.
+  std::atomic<double> densest_delta = 0;
 
   /// Why it has no part in the next version.
   std::optional<Error> absence;

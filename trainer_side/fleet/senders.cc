@@ -45,6 +45,12 @@ void Senders::finish(Deadline deadline) {
   throw_first(failures);
 }
 
+double Senders::seconds_taken() const {
+  double longest = 0;
+  for (const auto& sender : senders_) longest = std::max(longest, sender->seconds_taken());
+  return longest;
+}
+
 bool Senders::connected() const {
   return !empty() && std::ranges::all_of(senders_, &Sender::connected);
 }

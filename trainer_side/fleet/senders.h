@@ -15,6 +15,7 @@ class Senders {
   /// Leaves a failure for `finish` to throw.
   void start(std::vector<Shipment> shipments, Deadline deadline);
   void finish(Deadline deadline);
+  double seconds_taken() const;
   bool connected() const;
   void abort();
 

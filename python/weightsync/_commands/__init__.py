@@ -107,6 +107,9 @@ def _parser() -> argparse.ArgumentParser:
         "--only",
         choices=(
             "sync",
+            "peers",
+            "scaling",
+            "delta",
             "slices",
             "fleet",
             "variants",

@@ -12,7 +12,17 @@ import torch
 
 from weightsync import _native
 from weightsync._commands import workers
-from weightsync._commands.bench import fleet, kernel, on_gpu, saves, sliced, variants
+from weightsync._commands.bench import (
+    delta,
+    fleet,
+    kernel,
+    on_gpu,
+    peers,
+    saves,
+    scaling,
+    sliced,
+    variants,
+)
 from weightsync._commands.bench.engine import Engine
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
@@ -34,6 +44,12 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
     )
     if only in (None, "sync"):
         _sync(tiny, rounds, elements)
+    if only in (None, "peers"):
+        peers.run(tiny, rounds, elements)
+    if only in (None, "scaling"):
+        scaling.run(rounds, elements)
+    if only in (None, "delta"):
+        delta.run(tiny, rounds)
     if only in (None, "slices"):
         _slices(tiny, rounds)
     if only in (None, "fleet"):

@@ -25,8 +25,8 @@ _SECONDS = 120
 _WRAPPERS = ("_fsdp_wrapped_module.", "base_model.model.", "base_layer.")
 
 
-def _pair(store: str, rank: int) -> Any:
-    """The group of the trainer's rank 0 and the engine."""
+def pair(store: str, rank: int) -> Any:
+    """The group of one of the trainer's ranks and the engine."""
     timeout = datetime.timedelta(seconds=_SECONDS)
     return dist.ProcessGroupGloo(dist.FileStore(store, 2), rank, 2, timeout)
 
@@ -53,7 +53,7 @@ def listen(model: torch.nn.Module, store: str) -> int:
 
     def serve() -> None:
         nonlocal group
-        group = _pair(store, 1)
+        group = pair(store, 1)
         server.serve_forever()
 
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
@@ -70,7 +70,7 @@ class Loop:
         self._model = model
         self._case = case
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_SECONDS)
-        self._group = _pair(store, 0) if dist.get_rank() == 0 else None
+        self._group = pair(store, 0) if dist.get_rank() == 0 else None
 
     @torch.no_grad()
     def sync(self) -> None:

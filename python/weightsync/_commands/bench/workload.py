@@ -87,6 +87,10 @@ def sharded(case: Case, tiny: bool) -> Any:
             use_orig_params=True,
             device_id=torch.device("cpu"),
         )
+    return fsdp2(model, layers)
+
+
+def fsdp2(model: Any, layers: list[Any]) -> Any:
     shard = functools.partial(fully_shard, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     for layer in layers:
         shard(layer)

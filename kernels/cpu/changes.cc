@@ -1,0 +1,89 @@
+#include "kernels/cpu/changes.h"
+
+#include <bit>
+#include <cstring>
+#include <memory>
+
+#include "kernels/delta.h"
+
+namespace weightsync::cpu {
+namespace {
+
+// A part is captured into cache, and compared there. A merge packs its factors for each.
+constexpr int64_t kCastPart = 8 << 10;
+constexpr int64_t kMergePart = 256 << 10;
+// Changes come in clusters, as in the rows of an embedding that a batch has used.
+constexpr int64_t kBenefitOfTheDoubt = 64 << 10;  // words
+
+int64_t part_length(const LowRank* update) {
+  if (update == nullptr || update->columns > kMergePart) return update ? kMergePart : kCastPart;
+  return kMergePart / update->columns * update->columns;
+}
+
+// Writes the places of the set bits, and up to two more. Most marks have two at most, and a branch
+// on how many would often be mispredicted.
+void list_marked(const uint64_t* marks, int64_t words, uint32_t* places) {
+  constexpr uint64_t kLast = uint64_t{1} << 63;
+  for (uint32_t first = 0; first < words; first += 64) {
+    uint64_t bits = marks[first / 64];
+    const auto take = [&] {
+      *places = first + std::countr_zero(bits | kLast);
+      places += bits != 0 ? 1 : 0;
+      bits &= bits - 1;
+    };
+    take();
+    take();
+    while (bits != 0) take();
+  }
+}
+
+}  // namespace
+
+Compared capture_changes(const Run& run, const LowRank* update, const std::byte* before,
+                         double densest, const InstructionSet& set) {
+  const int64_t size = size_of(run.to);
+  const int64_t length = part_length(update);
+  const int64_t most_words = std::min(length, run.count) * size / 2;
+  const auto values = std::make_unique_for_overwrite<uint16_t[]>(most_words);
+  const auto marks = std::make_unique_for_overwrite<uint64_t[]>(most_words / 64 + 1);
+  const auto places = std::make_unique_for_overwrite<uint32_t[]>(most_words + 2);
+  auto* const now = reinterpret_cast<std::byte*>(values.get());
+
+  Tally tally;
+  DeltaWriter writer;
+  int64_t changes = 0;
+  const int64_t end = run.first + run.count;
+  for (int64_t at = run.first; at < end;) {
+    const int64_t next = std::min(end, (at / length + 1) * length);
+    const int64_t seen = (at - run.first) * size / 2;
+    const int64_t words = (next - at) * size / 2;
+    const std::byte* old = before + 2 * seen;
+    std::byte* out = run.out + 2 * seen;
+    Run part = run.part(at, next);
+    part.out = now;
+    part.is_scratch = true;
+    const uint32_t peak = capture(part, update, set).peak;
+    tally += {digest(now, run.to, at, next - at, set), peak};
+    at = next;
+
+    const int64_t found = set.mark_changes(now, old, words, marks.get());
+    changes += found;
+    const auto judged = static_cast<double>(std::max(seen + words, kBenefitOfTheDoubt));
+    if (static_cast<double>(changes) > densest * judged) {
+      std::memcpy(out, now, 2 * words);
+      tally += capture(run.part(at, end), update, set);
+      return {tally, std::nullopt};
+    }
+    if (found > 0) list_marked(marks.get(), words, places.get());
+    for (int64_t i = 0; i < found; ++i) {
+      const uint32_t word = places[i];
+      writer.add({static_cast<uint32_t>(seen + word),
+                  static_cast<uint16_t>(values[word] - scalar::read<uint16_t>(old, word))});
+      if (out == old) std::memcpy(out + size_t{2} * word, &values[word], 2);
+    }
+    if (out != old) std::memcpy(out, now, 2 * words);
+  }
+  return {tally, writer.finish()};
+}
+
+}  // namespace weightsync::cpu

@@ -1,0 +1,21 @@
+// A capture that also finds what has changed since an earlier one.
+#pragma once
+
+#include <optional>
+
+#include "kernels/cpu/kernels.h"
+
+namespace weightsync::cpu {
+
+struct Compared {
+  Tally tally;
+  /// As DeltaWriter makes it. There is none if too much has changed.
+  std::optional<std::vector<std::byte>> delta;
+};
+
+/// As `capture`, for elements of two bytes or more. `before` has the run's earlier output, and may
+/// be `run.out`. It stops comparing once the share of words that differ is clearly above `densest`.
+Compared capture_changes(const Run& run, const LowRank* update, const std::byte* before,
+                         double densest, const InstructionSet& set = instruction_sets().front());
+
+}  // namespace weightsync::cpu

@@ -1,0 +1,48 @@
+"""A slow link: it forwards two ports to the same ports of another loopback address."""
+
+import contextlib
+import socket
+import threading
+import time
+
+OUTER, INNER = "127.0.0.1", "127.0.0.2"
+_BURST_SECONDS = 0.002
+
+
+class Throttle:
+    """All that goes inwards shares one rate, in bytes a second."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
+        doors = [socket.create_server((OUTER, 0)) for _ in range(2)]
+        self.port, self.data_port = (int(door.getsockname()[1]) for door in doors)
+        for door in doors:
+            threading.Thread(target=self._accept, args=[door], daemon=True).start()
+
+    def _accept(self, door: socket.socket) -> None:
+        while True:
+            threading.Thread(target=self._serve, args=[door.accept()[0]], daemon=True).start()
+
+    def _serve(self, caller: socket.socket) -> None:
+        address = INNER, caller.getsockname()[1]
+        with contextlib.suppress(OSError), caller, socket.create_connection(address) as engine:
+            back = threading.Thread(target=self._pump, args=[engine, caller, False], daemon=True)
+            back.start()
+            self._pump(caller, engine, True)
+            back.join()
+
+    def _pump(self, source: socket.socket, sink: socket.socket, is_slow: bool) -> None:
+        buffer = memoryview(bytearray(256 << 10))
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while size := source.recv_into(buffer):
+                if is_slow:
+                    self._wait_for(size)
+                sink.sendall(buffer[:size])
+            sink.shutdown(socket.SHUT_WR)
+
+    def _wait_for(self, size: int) -> None:
+        with self._lock:
+            start = max(self._free_at, time.perf_counter() - _BURST_SECONDS)
+            self._free_at = due = start + size / self._rate
+        time.sleep(max(0.0, due - time.perf_counter()))

@@ -1,0 +1,48 @@
+// A version as what sets it apart from the one before: deltas, and the values of other chunks.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "sync/manifest.h"
+#include "sync/transport/chunk.h"
+
+namespace weightsync::server_side {
+
+/// For slots on the host.
+class Edits {
+ public:
+  explicit Edits(const Manifest& slots);
+
+  /// These two are thread-safe. They take a chunk that fits its slot, and give room for its bytes.
+  std::byte* add_delta(const Chunk& chunk, int64_t coded_size);
+  std::byte* add_values(const Chunk& chunk);
+  /// Gives each slot that follows another its leader's edits.
+  void follow(const std::vector<size_t>& leaders);
+
+  /// Reads `base` anew, and returns what the edited places would add to each slot's sum. If there
+  /// are `destinations`, which are contiguous, it writes the outcome there. Throws at damage.
+  std::vector<DigestSum> preview(const Manifest& slots, std::span<const Cut> cuts,
+                                 const std::vector<TensorView>& base,
+                                 const std::vector<TensorView>& destinations = {}) const;
+  /// Follows `preview`, on views that lie apart. The edits then lead back to what these held.
+  void apply(const std::vector<TensorView>& views);
+
+  struct Edit {
+    size_t slot = 0;
+    int64_t offset = 0;
+    int64_t size = 0;
+    bool is_delta = false;
+    std::vector<std::byte> bytes;
+  };
+
+ private:
+  std::byte* add(Edit edit, int64_t bytes);
+
+  std::mutex mutex_;
+  std::deque<Edit> edits_;
+  int64_t room_ = 0;  // which only a sender that repeats itself can use up
+  bool is_reversed_ = false;
+};
+
+}  // namespace weightsync::server_side
