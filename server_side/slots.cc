@@ -64,6 +64,15 @@ std::vector<TensorView> Slots::locate_all() const {
   return views;
 }
 
+// A tensor may move while the others are being located.
+Slots::Held Slots::locate_held(bool with_kept) const {
+  Held held;
+  if (host_.hold) held.holds[0] = host_.hold();
+  held.views = with_kept ? locate_all() : locate();
+  if (host_.hold) held.holds[1] = host_.hold();
+  return held;
+}
+
 bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
   if (slots == kept_ && !host_.loader) return false;
   manifest_ = declared_;
@@ -105,9 +114,7 @@ void Slots::check(const std::vector<TensorView>& views) const {
 std::vector<DigestSum> Slots::sums() {
   if (host_.loader)
     throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
-  const std::vector<TensorView> views = locate_all();
-  const std::shared_ptr<void> held = hold();
-  return sums_of(views);
+  return sums_of(locate_held(true).views);
 }
 
 std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
@@ -133,9 +140,7 @@ std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
 }
 
 std::vector<DigestSum> Slots::sums_after(const Edits& edits) {
-  const std::vector<TensorView> views = locate();
-  const std::shared_ptr<void> held = hold();
-  std::vector<DigestSum> after = edits.preview(manifest_, cuts_, views);
+  std::vector<DigestSum> after = edits.preview(manifest_, cuts_, locate_held().views);
   const std::vector<DigestSum> now = kept_.empty() ? after : sums();
   for (const size_t i : kept_) after[i] = now[i];
   return after;

@@ -17,7 +17,7 @@ namespace weightsync::server_side {
 struct Host {
   /// Where the slots are now.
   std::function<std::vector<TensorView>()> locate;
-  /// Optional. Keeps the memory just located alive, while it is read outside a pause.
+  /// Optional. Keeps alive the memory that the tensors last located have now.
   std::function<std::shared_ptr<void>()> hold;
   /// For flips, and empty if it cannot flip: builds Area::tensors, outside the pause.
   std::function<std::shared_ptr<void>(const Area&)> prepare;
@@ -65,7 +65,12 @@ class Slots {
   std::vector<TensorView> locate() const;
   /// Likewise, with those that are kept.
   std::vector<TensorView> locate_all() const;
-  std::shared_ptr<void> hold() const { return host_.hold ? host_.hold() : nullptr; }
+  /// For reading outside a pause: their memory stays, also if the engine moves its tensors.
+  struct Held {
+    std::vector<TensorView> views;
+    std::array<std::shared_ptr<void>, 2> holds;
+  };
+  Held locate_held(bool with_kept = false) const;
   /// Hashes all slots anew, or a copy of them.
   std::vector<DigestSum> sums();
   std::vector<DigestSum> sums_of(const std::vector<TensorView>& views);

@@ -143,10 +143,10 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& sessio
     throw Error("the engine cannot take such a delta");
   make_way();
   const std::optional<Area> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
-  std::vector<TensorView> base = loaded ? loaded->views(slots) : locate();
-  const std::shared_ptr<void> held = slots_.hold();
+  const Slots::Held held = slots_.locate_held();
+  std::vector<TensorView> base = loaded ? loaded->views(slots) : held.views;
   if (edits) slots_overlap_ = !lie_apart(slots, base);
-  const bool declines = base.empty() || (edits && slots_overlap_);
+  const bool declines = (loading_ && !loaded) || (edits && slots_overlap_);
 
   std::unique_ptr<Staging> staging;
   if (edits || declines) {

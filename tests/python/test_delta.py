@@ -1,6 +1,8 @@
 """Versions that travel as what has changed, after real optimizer steps."""
 
 import functools
+import threading
+import time
 
 import peft
 import pytest
@@ -203,8 +205,34 @@ def test_a_loader_gets_whole_tensors_and_may_write_to_them(receive, publish_to, 
     for step in range(3):
         if step == 2:
             publisher.release()
-        run.send(publisher)
+        report = run.send(publisher)
         assert_same(engine, run.weights())
+    assert not report.engines[0].notes
+
+
+def test_a_stalled_engine_does_not_keep_a_drifted_one_from_its_second_try(
+    receive, publish_to, engine
+):
+    stalls = threading.Event()
+
+    class Stalling(dict):
+        def items(self):
+            while stalls.is_set():
+                time.sleep(0.01)
+            return super().items()
+
+    run, stalled = Run(), receive(Stalling(build(2).to(HALF).state_dict()))
+    publisher = publish_to(
+        run.model, stalled, receive(engine), transport="tcp", require=1, timeout=2
+    )
+    run.send(publisher)
+    engine.model.norm.weight.data[0] = 7
+    stalls.set()
+    try:
+        assert list(run.send(publisher).left_behind) == [stalled.url]
+    finally:
+        stalls.clear()
+    assert_same(engine, run.weights())
 
 
 def test_a_relay_takes_deltas(receive, publish_to, stack, engine):

@@ -185,6 +185,9 @@ Courier::Failures Courier::stage_on_all(Crew& crew) {
     if (delivery_.captured->snapshot && loads_.at(link).may_have_deltas())
       unshipped.push_back(link);
   }
+  // A stalled engine uses up the deadline, and the others' second tries come after it.
+  const Deadline for_resending =
+      after(seconds_until(deadline_) + (links.size() > 1 ? kGraceSeconds / 2 : 0));
   Failures failures(links.size());
   for (std::vector<Link*> due = links; !due.empty(); unshipped = due) {
     settle_and_ship(crew, unshipped);
@@ -208,6 +211,7 @@ Courier::Failures Courier::stage_on_all(Crew& crew) {
       if (asks[i] == 0) continue;
       const Json tensors = crew.ask([&] { return wrong[i].empty() ? Json() : Json(wrong[i]); });
       loads_.at(due.emplace_back(links[i])).resend(tensors);
+      deadline_ = for_resending;
     }
   }
   return failures;
@@ -241,12 +245,13 @@ void Courier::abort() {
 }
 
 void Courier::stage(Crew& crew) {
-  const Failures failures = stage_on_all(crew);
+  const Deadline deadline = deadline_;
   try {
+    const Failures failures = stage_on_all(crew);
     delivery_.captured->digests();  // a refusal is no fault of the engines, which may have received
     for (Link* link : leave_behind(crew, failures)) {
       end_lease(*link);
-      if (seconds_until(deadline_) < timeout_ / 5 && ++link->timeouts > 1)
+      if (seconds_until(deadline) < timeout_ / 5 && ++link->timeouts > 1)
         link->rests_until = after(timeout_ * std::min(link->timeouts, kLongestRest));
     }
     require_enough();

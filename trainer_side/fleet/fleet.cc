@@ -349,6 +349,9 @@ void Fleet::tell(const std::string& call, Deadline deadline) {
 }
 
 void Fleet::release(Deadline deadline) {
+  for (Link& link : links_) {
+    if (link.planned.declared) link.holds = {};  // a loader's base is among what it frees
+  }
   tell("release", deadline);
 }
 
