@@ -13,7 +13,7 @@ import models
 import outside
 import ranks
 import weightsync
-from reference import assert_same, weights_of
+from reference import assert_same, cast, frozen, weights_of
 from wrappings import fsdp1, fsdp2, gathered_into
 
 HALF = torch.bfloat16
@@ -107,6 +107,28 @@ def test_a_drifted_tensor_alone_comes_in_full(receive, publish_to, engine, trans
     assert "1 of its tensors in full" in report.engines[0].notes[0]
 
 
+def test_a_tied_weight_is_edited_in_both_of_an_engine_s_tensors(receive, publish_to, swap):
+    run, untied = Run(), build(1, tie_word_embeddings=False).to(HALF)
+    publisher = publish_to(run.model, receive(untied, swap=swap), transport="tcp", delta=True)
+    run.send(publisher)
+    assert run.send(publisher).bytes_sent < size_of(untied) / 20
+    assert_same(untied, run.weights())
+    untied.lm_head.weight.data[0, 0] = 7
+    run.send(publisher)
+    assert_same(untied, run.weights())
+
+
+def test_an_adapter_alone_is_edited_and_rolled_back_beside_its_base(receive, publish_to):
+    run, served = Run(models.with_lora(build(), r=16)), models.with_lora(build(), r=16).to(HALF)
+    receiver = receive(served)
+    publisher = publish_to(run.model, receiver, transport="tcp", delta=True, merge=False)
+    full, previous = run.send(publisher).bytes_sent, frozen(served)
+    assert 0 < run.send(publisher).bytes_sent < full / 20
+    assert_same(served, cast(run.model.state_dict(), HALF))
+    assert receiver.rollback() == 1
+    assert_same(served, previous)
+
+
 def test_engines_on_different_bases_each_get_what_they_need(receive, publish_to, engine):
     run, other = Run(), build(2).to(HALF)
     steady, rolled = receive(engine), receive(other, swap="in_place")
@@ -192,10 +214,9 @@ def test_a_loader_gets_whole_tensors_and_may_write_to_them(receive, publish_to, 
     scribbles = []
 
     def load_weights(weights):
-        for name, tensor in weights:
-            engine.state_dict()[name].copy_(tensor)
-            if scribbles:
-                tensor.zero_()
+        engine.load_state_dict(given := dict(weights))
+        for tensor in given.values() if scribbles else ():
+            tensor.zero_()
 
     run = Run()
     publisher = publish_to(run.model, receive(load_weights), transport="tcp", dtype=HALF)

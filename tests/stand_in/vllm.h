@@ -128,8 +128,7 @@ class Vllm final : private server_side::Service {
 
   int64_t buffer_bytes_ = 0;
   std::vector<std::unique_ptr<Communicator>> communicators_;
-  server_side::HttpServer server_{*this,
-                                  server_side::Exposure({.listen = "127.0.0.1:0"}),
+  server_side::HttpServer server_{*this, server_side::Exposure({.listen = "127.0.0.1:0"}),
                                   [this](const std::string& /*method*/, const std::string& path,
                                          const std::string& body) { return reply(path, body); }};
 };

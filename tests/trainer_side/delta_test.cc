@@ -57,17 +57,17 @@ Describe describe(const Manifest& tensors, Values*& values, const Group& group) 
 
 class SlicedEngine {
  public:
-  // Slices may be replicated, also within a worker.
+  // Slices may be replicated.
   SlicedEngine(const Manifest& tensors, SwapMode swap, Chance& chance)
       : holdings_(swap == SwapMode::kFlip ? 1 : chance.between(1, 3)), workers_(holdings_.size()) {
     const bool slices = swap != SwapMode::kFlip;
     for (const TensorInfo& info : tensors) {
       for (const Region& region :
            any_tiling(info.shape, slices ? chance.between(1, 4) : 1, chance)) {
-        for (int64_t copy = slices ? chance.between(0, 1) : 0; copy >= 0; --copy) {
-          Holdings& own = holdings_[chance.between(0, std::ssize(holdings_) - 1)];
-          own.tensors.push_back(info);
-          own.regions.push_back(region);
+        const int64_t first = chance.between(0, std::ssize(holdings_) - 1);
+        for (int64_t i = chance.between(first, std::ssize(holdings_) - 1); i >= first; --i) {
+          holdings_[i].tensors.push_back(info);
+          holdings_[i].regions.push_back(region);
         }
       }
     }

@@ -1,5 +1,7 @@
 #include "trainer_side/fleet/division.h"
 
+#include <utility>
+
 #include "kernels/delta.h"
 
 namespace weightsync::trainer_side {
@@ -93,18 +95,18 @@ int64_t Division::bytes() const {
 }
 
 Division divide(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
-                const std::function<Holding(size_t slot)>& holding) {
+                const std::function<Basis(size_t slot)>& basis) {
   Division division;
   Slicer slicer;
   for (const Chunk& chunk : chunks) {
-    switch (holding(chunk.slot)) {
-      case Holding::kOther:
+    switch (basis(chunk.slot)) {
+      case Basis::kOther:
         division.raw.push_back(chunk);
         break;
-      case Holding::kBase:
+      case Basis::kBase:
         divide_by_spans(chunk, spans, slicer, division);
         break;
-      case Holding::kSame:
+      case Basis::kSame:
         add(chunk, nullptr, division);
     }
   }

@@ -14,7 +14,7 @@ constexpr double kDensestDelta = 0.25;
 double break_even(double speed);
 
 /// What a worker holds of a slot.
-enum class Holding : uint8_t { kOther, kBase, kSame };
+enum class Basis : uint8_t { kOther, kBase, kSame };
 
 struct Division {
   std::vector<Chunk> raw;
@@ -25,6 +25,6 @@ struct Division {
 
 /// What no span covers of a slot with its base goes raw.
 Division divide(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
-                const std::function<Holding(size_t slot)>& holding);
+                const std::function<Basis(size_t slot)>& basis);
 
 }  // namespace weightsync::trainer_side

@@ -10,13 +10,13 @@ constexpr int64_t kCompactPart = 4;
 
 }  // namespace
 
-Holding Load::holding_of(size_t tensor) const {
+Basis Load::basis_of(size_t tensor) const {
   const size_t source = link_.planned.plan.sources[tensor];
-  if (!may_have_deltas_ || in_full_.contains(source)) return Holding::kOther;
+  if (!may_have_deltas_ || in_full_.contains(source)) return Basis::kOther;
   const std::string& held = link_.holds.get().at(source);
-  if (held == captured_.digests()[source]) return Holding::kSame;
-  return captured_.delta && held == captured_.delta->base.get()[source] ? Holding::kBase
-                                                                        : Holding::kOther;
+  if (held == captured_.digests()[source]) return Basis::kSame;
+  return captured_.delta && held == captured_.delta->base.get()[source] ? Basis::kBase
+                                                                        : Basis::kOther;
 }
 
 Load::Sizes Load::pack() {
@@ -28,7 +28,7 @@ Load::Sizes Load::pack() {
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
     const Division& division = divisions_.emplace_back(
         divide(chunks_for(engine, worker, captured_.order->pieces), spans,
-               [&](size_t slot) { return holding_of(engine.layout[worker][slot].tensor); }));
+               [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); }));
     sizes.bytes += division.bytes();
     sizes.deltas += std::ssize(division.deltas);
   }

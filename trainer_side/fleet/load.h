@@ -44,7 +44,7 @@ class Load {
   size_t resent() const { return resent_; }
 
  private:
-  Holding holding_of(size_t tensor) const;
+  Basis basis_of(size_t tensor) const;
 
   const Link& link_;
   const Captured& captured_;
