@@ -2,6 +2,7 @@
 # The steps of `./run sanitize`. docs/development.md describes them.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+export WEIGHTSYNC_LOG=${WEIGHTSYNC_LOG:-off}
 
 # build NAME SANITIZERS TARGET...
 build() {

@@ -16,7 +16,8 @@ constexpr int64_t kMergePart = 256 << 10;
 constexpr int64_t kBenefitOfTheDoubt = 64 << 10;  // words
 
 int64_t part_length(const LowRank* update) {
-  if (update == nullptr || update->columns > kMergePart) return update ? kMergePart : kCastPart;
+  if (update == nullptr) return kCastPart;
+  if (update->columns > kMergePart) return kMergePart;
   return kMergePart / update->columns * update->columns;
 }
 
