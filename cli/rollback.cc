@@ -18,7 +18,7 @@ struct WayBack {
 std::optional<Path> checkpoint_of(const Json& version, const std::vector<Listed>& all) {
   for (const Listed& each : all) {
     if (each.record && each.record->exported == "model" &&
-        each.record->version_id == version.at("version_id")) {
+        version.at("version_id") == each.record->version_id) {
       return each.path;
     }
   }

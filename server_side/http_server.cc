@@ -87,10 +87,11 @@ std::optional<Reply> read_body(const httplib::Request& request,
                                const httplib::ContentReader& reader, size_t largest,
                                std::string* kept) {
   if (request.is_multipart_form_data()) return failure(415, Error("the body must be JSON"));
-  const Reply too_large =
-      failure(413, Error(cat("the request is larger than ", largest >> 20, " MiB")));
+  const auto too_large = [&] {
+    return failure(413, Error(cat("the request is larger than ", largest >> 20, " MiB")));
+  };
   if (std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10) > largest) {
-    return too_large;
+    return too_large();
   }
   size_t size = 0;
   const Deadline deadline = after(kLongestBody);
@@ -100,7 +101,7 @@ std::optional<Reply> read_body(const httplib::Request& request,
     return size <= largest && Clock::now() < deadline;
   });
   if (is_whole) return std::nullopt;
-  return size > largest ? too_large : failure(400, Error("the request was not understood"));
+  return size > largest ? too_large() : failure(400, Error("the request was not understood"));
 }
 
 // Browsers say where a page is from, and no other caller does.

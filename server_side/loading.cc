@@ -29,7 +29,7 @@ void Loading::release() {
 }
 
 std::optional<Area> Loading::last_loaded(const Manifest& slots) const {
-  const Area area{loaded_.memory.lock(), loaded_.offsets};
+  Area area{loaded_.memory.lock(), loaded_.offsets};
   if (!area.memory || area.offsets.size() != slots.size()) return std::nullopt;
   for (size_t i = 0; i < slots.size(); ++i) {
     if (slots[i].bytes() > area.memory->size() - area.offsets[i]) return std::nullopt;

@@ -78,7 +78,9 @@ std::vector<Damage> damage_in(const Path& checkpoint, const Record& record,
   size_t turn = 0;
   for (const auto& [name, stamp] : record.files) {
     const bool has_tensors = !stamp.tensors.empty();
-    if ((has_tensors ? turn++ : turn) % inspection.parts != inspection.part) continue;
+    const size_t part = turn % inspection.parts;
+    if (has_tensors) ++turn;
+    if (part != inspection.part) continue;
     const bool is_state = name.starts_with(kResumeFolder);
     const std::string change =
         change_in(checkpoint / name, stamp, is_state || inspection.with_exported_tensors);

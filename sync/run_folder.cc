@@ -83,11 +83,13 @@ std::vector<Listed> list_checkpoints(const Path& folder, const std::vector<Liste
     each.is_users = fs::is_symlink(each.path) || (each.record && each.record->name != each.name);
     each.is_linked_to = !targets.empty() && targets.contains(fs::canonical(each.path, gone));
   }
-  std::ranges::stable_sort(all, {}, [](const Listed& each) {
+  std::ranges::sort(all, {}, [](const Listed& each) {
+    using Age = std::array<int64_t, 4>;
     const auto& record = each.record;
-    return record ? std::array<int64_t, 4>{record->restarts, record->step, record->time,
-                                           each.is_users ? 0 : 1}
-                  : std::array<int64_t, 4>{INT64_MAX};
+    const Age age = record
+                        ? Age{record->restarts, record->step, record->time, each.is_users ? 0 : 1}
+                        : Age{INT64_MAX};
+    return std::pair(age, std::string_view(each.path.native()));
   });
   return all;
 }

@@ -11,7 +11,7 @@ void fuzz(std::string_view input) {
   log::divert_to(-1);
   const Manifest slots{{{"a"}, {0, 8}, DType::kBF16}, {{"b"}, {3}, DType::kF32}};
   std::vector<float> memory(3);
-  const std::vector views{
+  std::vector views{
       TensorView::contiguous(nullptr, DType::kBF16, {0, 8}),
       TensorView::contiguous(reinterpret_cast<std::byte*>(memory.data()), DType::kF32, {3})};
   const Declared declared{{slots, {whole_of({0, 8}), whole_of({3})}}, {[&] { return views; }}};
@@ -27,8 +27,9 @@ void fuzz(std::string_view input) {
       Json body = parse_json(text, "the request");
       if (!body.is_object() || !lead->has_call(call, true) || call == "lend") return;
       body["timeout"] = 0;
-      if (body.value("slots_hash", Json()) == "") body["slots_hash"] = hash;
-      if (body.value("session", Json()) == "") body["session"] = session;
+      const Json blank = "";
+      if (body.value("slots_hash", Json()) == blank) body["slots_hash"] = hash;
+      if (body.value("session", Json()) == blank) body["session"] = session;
       const Json answer = lead->control(call, body);
       if (!answer.contains("addresses") || body["transport"] != "shm") return;
       session = answer["session"];

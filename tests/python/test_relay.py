@@ -18,7 +18,7 @@ def test_engines_share_one_copy_that_came_in_one_transfer(receive, publish_to, s
     engines, trainer = [model(dtype=torch.bfloat16) for _ in range(4)], model()
     receivers = [receive(engine) for engine in engines]
     relay = stack.enter_context(relaying(*(each.url for each in receivers)))
-    publisher = publish_to(trainer, relay, transport=transport)
+    publisher = publish_to(trainer, relay, transport=transport, delta=False)
     for step in range(1, 8):
         report = send(publisher, trainer, step).wait()
         assert {each.version_id for each in receivers} == {report.version_id}

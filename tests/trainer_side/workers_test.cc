@@ -93,7 +93,9 @@ TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
       model.stream = stream.use();
       const auto describe = [&] { return model; };
       EXPECT_NO_THROW({
-        Publisher publisher({&group, [](Group*) {}}, describe, options());
+        PublisherOptions in_full = options();
+        in_full.delta = false;
+        Publisher publisher({&group, [](Group*) {}}, describe, in_full);
         publisher.publish(describe, 0, false);
         const auto report =
             publisher.publish(describe, 1, false)->wait(Update::kUntilAll, after(100));

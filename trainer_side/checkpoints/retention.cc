@@ -9,8 +9,9 @@ std::vector<size_t> best_of(const std::vector<Listed>& all, const Retention& ret
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].record->metrics.contains(retention.metric)) rated.push_back(i);
   }
-  std::ranges::stable_sort(rated, {}, [&](size_t i) {
-    return all[i].record->metrics.at(retention.metric) * (retention.higher_is_better ? -1 : 1);
+  std::ranges::sort(rated, {}, [&](size_t i) {
+    const double value = all[i].record->metrics.at(retention.metric);
+    return std::pair(retention.higher_is_better ? -value : value, i);
   });
   rated.resize(std::min<size_t>(rated.size(), retention.best));
   return rated;
