@@ -28,7 +28,7 @@ endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
-include(cmake/precompile.cmake)
+include(cmake/unity.cmake)
 
 add_library(weightsync_options INTERFACE)
 target_include_directories(weightsync_options INTERFACE ${PROJECT_SOURCE_DIR}

@@ -31,6 +31,7 @@ if(TARGET weightsync_torch)
   weightsync_shared(libtorch weightsync_libtorch libtorch/describe.cc libtorch/group.cc
                     libtorch/publisher.cc libtorch/receiver.cc libtorch/walk.cc)
   target_link_libraries(weightsync_shared_libtorch PRIVATE weightsync_trainer_side weightsync_torch)
+  weightsync_unite(weightsync_shared_libtorch)
   set_target_properties(weightsync_shared_libtorch PROPERTIES INSTALL_RPATH
                                                               ${WEIGHTSYNC_TORCH_LIBRARIES})
   if(WEIGHTSYNC_HAS_CUDA AND EXISTS ${WEIGHTSYNC_TORCH_LIBRARIES}/libc10_cuda.so)

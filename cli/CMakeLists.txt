@@ -2,7 +2,7 @@ add_executable(weightsync checkpoints.cc forwarder.cc main.cc push.cc relay.cc r
                           status.cc verify.cc)
 target_link_libraries(weightsync PRIVATE weightsync_trainer_side weightsync_server_side
                                          weightsync_vendor CLI11::CLI11)
-weightsync_precompile(weightsync)
+weightsync_unite(weightsync)
 target_compile_definitions(weightsync PRIVATE WEIGHTSYNC_VERSION="${PROJECT_VERSION}")
 if(SKBUILD)
   install(TARGETS weightsync DESTINATION ${SKBUILD_SCRIPTS_DIR})

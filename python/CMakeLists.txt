@@ -6,6 +6,6 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
                     binding/server_side.cc binding/trainer_side.cc)
 target_link_libraries(_native PRIVATE weightsync_trainer_side weightsync_server_side
                                       weightsync_vendor)
-weightsync_precompile(_native)
+weightsync_unite(_native)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _native LIBRARY DESTINATION weightsync)

@@ -5,4 +5,4 @@ weightsync_library(
   muster.cc overlap.cc receiver.cc sessions.cc slots.cc staging.cc staging_as_edits.cc
   staging_on_host.cc staging_with_gpu.cc swapper.cc team.cc worker.cc)
 target_link_libraries(weightsync_server_side PUBLIC weightsync_sync PRIVATE httplib::httplib)
-weightsync_precompile(weightsync_server_side)
+weightsync_unite(weightsync_server_side)

@@ -7,7 +7,7 @@
 namespace weightsync::server_side {
 namespace {
 
-struct Claim {
+struct Stake {
   Region region;
   size_t worker = 0;
 };
@@ -21,14 +21,14 @@ int64_t common_count(const Region& a, const Region& b) {
   return count;
 }
 
-bool covers(const std::vector<Claim>& apart, const Region& box) {
+bool covers(const std::vector<Stake>& apart, const Region& box) {
   int64_t count = 0;
-  for (const Claim& claim : apart) count += common_count(claim.region, box);
+  for (const Stake& stake : apart) count += common_count(stake.region, box);
   return count == element_count(box.extents);
 }
 
 // Halves a box that is not covered, until one element is left.
-Shape first_uncovered(const std::vector<Claim>& apart, Region box) {
+Shape first_uncovered(const std::vector<Stake>& apart, Region box) {
   for (size_t d = 0; d < box.offsets.size(); ++d) {
     while (box.extents[d] > 1) {
       const int64_t whole = box.extents[d];
@@ -49,14 +49,14 @@ class Coverage {
     const size_t tensor = find(worker, info, element_count(region.extents) == 0);
     layout_[worker].push_back({tensor, region});
     if (element_count(region.extents) == 0) return;
-    for (Claim& other : claims_[tensor]) {
+    for (Stake& other : stakes_[tensor]) {
       if (common_count(other.region, region) == 0) continue;
       if (other.region == region && std::exchange(other.worker, worker) != worker) return;
       throw Error(Error::kMismatch,
                   cat("the slots of ", info.name(), " overlap: ", to_string(other.region),
                       on(other.worker), " and ", to_string(region), on(worker)));
     }
-    claims_[tensor].push_back({region, worker});
+    stakes_[tensor].push_back({region, worker});
   }
 
   /// An empty slot has no memory to show what it is tied to, so those with some are heard first.
@@ -66,11 +66,11 @@ class Coverage {
     check_names(tensors_);
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const Region whole = whole_of(tensors_[i].shape);
-      if (covers(claims_[i], whole)) continue;
+      if (covers(stakes_[i], whole)) continue;
       throw Error(Error::kMismatch,
                   cat("the slots of ", tensors_[i].name(), " ", to_string(whole.extents),
                       " leave a gap: none holds its element ",
-                      to_string(first_uncovered(claims_[i], whole))));
+                      to_string(first_uncovered(stakes_[i], whole))));
     }
     return {std::move(tensors_), std::move(layout_)};
   }
@@ -84,7 +84,7 @@ class Coverage {
     if (known == info.names.end()) {
       for (const std::string& name : info.names) by_name_[name] = {tensors_.size(), worker};
       tensors_.push_back(info);
-      claims_.emplace_back();
+      stakes_.emplace_back();
       return tensors_.size() - 1;
     }
     const auto [tensor, first_worker] = by_name_[*known];
@@ -110,7 +110,7 @@ class Coverage {
   Layout layout_;
   bool is_shared_;
   std::map<std::string, std::pair<size_t, size_t>> by_name_;  // its tensor, and who had it first
-  std::vector<std::vector<Claim>> claims_;                    // of each tensor, without replicas
+  std::vector<std::vector<Stake>> stakes_;                    // of each tensor, without replicas
 };
 
 }  // namespace

@@ -51,15 +51,19 @@ Json Worker::answer(const std::string& call, const Json& body) {
   return (this->*calls().at(call))(body);
 }
 
-Json Worker::retire(const Json& /*body*/) {
+void Worker::cut_off() {
   sessions_.close();
   lending_.recall();
   gate_->cancel_swaps();
+}
+
+Json Worker::retire(const Json& /*body*/) {
+  cut_off();
   return Json::object();
 }
 
 void Worker::close() {
-  retire(nullptr);
+  cut_off();
   const std::lock_guard lock(updating_);  // the step in progress has just been cut off
   // Once all have paused, the others may swap without this one.
   swapper_.call_off("the receiver was closed during an update",

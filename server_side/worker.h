@@ -67,6 +67,7 @@ class Worker final : public Service {
   Json lend(const Json& body);
   Json send(const Json& body);
 
+  void cut_off();
   std::shared_ptr<Session> session_in(const Json& body) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
   /// Refuses a step of an update that is over: after a stall, calls run in any order.

@@ -10,7 +10,7 @@ weightsync_library(
   transport/nccl/nccl.cc transport/nccl/packing.cc transport/nccl/parcels.cc)
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE httplib::httplib spdlog::spdlog_header_only)
-weightsync_precompile(weightsync_sync)
+weightsync_unite(weightsync_sync)
 # A Debian spdlog takes the system's fmt, which then need not be there at run time.
 set_source_files_properties(log.cc PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY)
 

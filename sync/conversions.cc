@@ -5,7 +5,7 @@
 namespace weightsync {
 namespace {
 
-bool stays_inside(const Move& move) {
+bool stays_in_bounds(const Move& move) {
   int64_t room = element_count(move.shape) - 1 - move.origin;
   if (move.origin < 0 || room < 0 || move.strides.size() != move.box.extents.size()) return false;
   for (size_t d = 0; d < move.strides.size(); ++d) {
@@ -36,7 +36,7 @@ Conversions::Rearranged rearranged_from(const std::string& name, const Json& jso
   for (const Json& row : json.at("moves")) {
     const Move& move = rearranged.moves.emplace_back(
         Move{row.at(0), shape_from(row.at(1)), {row.at(2), row.at(3)}, row.at(4), row.at(5)});
-    if (rearranged.shape.empty() || !fits(move.box, rearranged.shape) || !stays_inside(move) ||
+    if (rearranged.shape.empty() || !fits(move.box, rearranged.shape) || !stays_in_bounds(move) ||
         !repeats_none(move))
       throw Error(cat("a part of ", name, " does not fit ", move.name));
   }

@@ -6,14 +6,14 @@
 namespace weightsync {
 namespace {
 
-constexpr int64_t kWindow = 1 << 19;
+constexpr int64_t kHashedAtOnce = 1 << 19;
 
 std::string digest_at(const File& file, const TensorInfo& info, int64_t offset) {
   const int64_t size = size_of(info.dtype);
-  std::vector<std::byte> window(std::min(kWindow, info.bytes()));
+  std::vector<std::byte> window(std::min(kHashedAtOnce, info.bytes()));
   DigestSum sum;
-  for (int64_t first = 0; first < info.count(); first += kWindow / size) {
-    const int64_t count = std::min(kWindow / size, info.count() - first);
+  for (int64_t first = 0; first < info.count(); first += kHashedAtOnce / size) {
+    const int64_t count = std::min(kHashedAtOnce / size, info.count() - first);
     file.read(std::span(window).first(count * size), offset + first * size);
     sum += cpu::digest(window.data(), info.dtype, first, count);
   }

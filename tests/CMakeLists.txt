@@ -11,7 +11,7 @@ add_library(
                                trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc)
 target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
-weightsync_precompile(weightsync_card_tests <gtest/gtest.h>)
+weightsync_unite(weightsync_card_tests)
 
 if(WEIGHTSYNC_HAS_CUDA)
   weightsync_test(weightsync_gpu_tests real_cards.cc)
@@ -31,6 +31,7 @@ endif()
 add_library(weightsync_stand_in OBJECT stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc
                                        stand_in/work.cc)
 target_link_libraries(weightsync_stand_in PUBLIC weightsync_trainer_side weightsync_server_side)
+weightsync_unite(weightsync_stand_in)
 
 weightsync_test(
   weightsync_tests
@@ -42,7 +43,7 @@ weightsync_test(
   trainer_side/policy_test.cc trainer_side/saves_test.cc
   trainer_side/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)
-weightsync_precompile(weightsync_tests <gtest/gtest.h>)
+weightsync_unite(weightsync_tests)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)
 
 weightsync_test(weightsync_chaos_peer chaos/peer.cc)

@@ -13,4 +13,4 @@ weightsync_library(
   stock/audit.cc stock/broadcaster.cc stock/drop.cc stock/fit.cc stock/server.cc stock/sglang.cc
   stock/stock.cc stock/vllm.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)
-weightsync_precompile(weightsync_trainer_side)
+weightsync_unite(weightsync_trainer_side)

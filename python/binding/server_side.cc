@@ -90,7 +90,7 @@ nb::object from_version(const std::optional<Version>& version) {
                  : nb::make_tuple(nb::none(), nb::none());
 }
 
-ReceiverOptions to_options(const nb::kwargs& given) {
+ReceiverOptions receiver_options(const nb::kwargs& given) {
   const nb::tuple workers(given["workers"]);
   const auto text_of = [](const nb::bytes& path) { return std::string(path.c_str(), path.size()); };
   ReceiverOptions options{
@@ -115,7 +115,7 @@ ReceiverOptions to_options(const nb::kwargs& given) {
 
 // Python closes every receiver before it drops it, so the destructor never waits with the GIL.
 void construct(Receiver* self, const nb::kwargs& given) {
-  const ReceiverOptions options = to_options(given);
+  const ReceiverOptions options = receiver_options(given);
   const Embedding embedding{!given["listen"].is_none(), to_routes(given["routes"])};
   const nb::object declare = given["declare"];
   construct_interruptibly(

@@ -143,7 +143,7 @@ Occasion to_occasion(nb::handle given) {
   return occasion;
 }
 
-PublisherOptions to_options(const nb::kwargs& given) {
+PublisherOptions publisher_options(const nb::kwargs& given) {
   PublisherOptions options{.urls = nb::cast<std::vector<std::string>>(given["urls"]),
                            .checkpoints = to_save_options(given["checkpoints"]),
                            .sidecars = to_sidecars(given["sidecars"]),
@@ -197,7 +197,7 @@ void bind_publisher(nb::module_& module) {
            [](Publisher* self, const nb::kwargs& given) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
              const Describe describe = to_describe(given["describe"]);
-             PublisherOptions options = to_options(given);
+             PublisherOptions options = publisher_options(given);
              construct_interruptibly(self, group, describe, std::move(options));
            })
       .def(

@@ -9,7 +9,7 @@
 namespace weightsync {
 namespace {
 
-constexpr int64_t kLargestChunk = 256 << 20;
+constexpr int64_t kLargestOnCard = 256 << 20;
 constexpr int64_t kNoWindow = int64_t{1} << 60;  // nothing is buffered
 using CardId = std::array<char, 32>;
 
@@ -65,25 +65,26 @@ class IpcInlet final : public StreamInlet {
   std::jthread watcher_;
 };
 
-std::unique_ptr<Inlet> listen(const End& engine) {
+std::unique_ptr<Inlet> listen_cuda_ipc(const End& engine) {
   require_gpu(engine);
   return std::make_unique<IpcInlet>(engine);
 }
 
-std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
+std::unique_ptr<Sender> dial_cuda_ipc(const End& rank, const std::string& address,
+                                      Deadline deadline) {
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
   Fd probe;  // which the engine tries to map
   gpu::allocate(rank.device.index, 1, &probe);
   socket.send_value(card_id(rank.device.index), deadline);
   socket.send_descriptor(probe, deadline);
-  return std::make_unique<StreamSender>(std::move(socket), kLargestChunk, true);
+  return std::make_unique<StreamSender>(std::move(socket), kLargestOnCard, true);
 }
 
 }  // namespace
 
 Transport cuda_ipc_transport() {
-  return {"cuda_ipc", Placement::kCard, true, false, listen, dial};
+  return {"cuda_ipc", Placement::kCard, true, false, listen_cuda_ipc, dial_cuda_ipc};
 }
 
 }  // namespace weightsync

@@ -41,11 +41,11 @@ class ShmInlet final : public StreamInlet {
   Loans loans_;
 };
 
-std::unique_ptr<Inlet> listen(const End& engine) {
+std::unique_ptr<Inlet> listen_shm(const End& engine) {
   return std::make_unique<ShmInlet>(engine);
 }
 
-std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
+std::unique_ptr<Sender> dial_shm(const End& rank, const std::string& address, Deadline deadline) {
   create_memory_file(1);  // a sandbox may forbid it
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
@@ -55,7 +55,7 @@ std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadli
 }  // namespace
 
 Transport shm_transport() {
-  return {"shm", Placement::kSharedHost, true, false, listen, dial};
+  return {"shm", Placement::kSharedHost, true, false, listen_shm, dial_shm};
 }
 
 }  // namespace weightsync

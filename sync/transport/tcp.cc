@@ -18,11 +18,11 @@ class TcpInlet final : public StreamInlet {
   }
 };
 
-std::unique_ptr<Inlet> listen(const End& engine) {
+std::unique_ptr<Inlet> listen_tcp(const End& engine) {
   return std::make_unique<TcpInlet>(engine.tcp_listener(), engine.key);
 }
 
-std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
+std::unique_ptr<Sender> dial_tcp(const End& rank, const std::string& address, Deadline deadline) {
   return std::make_unique<StreamSender>(Socket::dial_tcp(rank.host, address, rank.key, deadline),
                                         kLargestChunk, false);
 }
@@ -30,7 +30,7 @@ std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadli
 }  // namespace
 
 Transport tcp_transport() {
-  return {"tcp", Placement::kAnywhere, false, false, listen, dial};
+  return {"tcp", Placement::kAnywhere, false, false, listen_tcp, dial_tcp};
 }
 
 }  // namespace weightsync

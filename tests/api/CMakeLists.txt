@@ -2,6 +2,7 @@
 weightsync_test(weightsync_libtorch_tests libtorch_test.cc)
 target_link_libraries(weightsync_libtorch_tests PRIVATE weightsync::libtorch weightsync_torch
                                                         GTest::gtest_main)
+weightsync_unite(weightsync_libtorch_tests)
 # It brings LibTorch's CUDA kernels, and nothing refers to it.
 target_link_libraries(weightsync_libtorch_tests PRIVATE -Wl,--push-state,--no-as-needed
                       ${WEIGHTSYNC_TORCH_LIBRARIES}/libtorch.so -Wl,--pop-state)

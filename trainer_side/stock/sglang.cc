@@ -4,7 +4,7 @@ namespace weightsync::trainer_side::stock {
 namespace {
 
 // It tells only of a quantisation that a flag has asked for, though a model's name often does.
-Served served_in(const Json& info) {
+Served served_by_sglang(const Json& info) {
   const std::string model = text_at(info, "/model_path");
   const bool is_quantised = !text_at(info, "/quantization").empty() ||
                             model.find("FP8") != std::string::npos ||
@@ -81,7 +81,7 @@ std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity&
   const std::string drafting = text_at(identity.info, "/speculative_algorithm");
   if (!drafting.empty() && drafting != "NGRAM")
     throw Error(cat("SGLang would load each version into its ", drafting, " draft model too"));
-  return std::make_unique<Sglang>(http, served_in(identity.info));
+  return std::make_unique<Sglang>(http, served_by_sglang(identity.info));
 }
 
 }  // namespace weightsync::trainer_side::stock

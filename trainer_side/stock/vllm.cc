@@ -12,7 +12,7 @@ constexpr int kNewest = 35;
 // As its version, this also tells a later trainer that the pause is not the user's.
 constexpr const char* kIncomplete = "weightsync-incomplete";
 
-Served served_in(const Json& config) {
+Served served_by_vllm(const Json& config) {
   return {text_at(config, "/model"), text_at(config, "/tokenizer"), text_at(config, "/revision"),
           dtype_from_torch(text_at(config, "/dtype")), !text_at(config, "/quantization").empty()};
 }
@@ -24,7 +24,7 @@ bool is_set(const Json& config, const char* flag) {
 class Vllm final : public Server {
  public:
   Vllm(const ForeignServer& http, const Identity& identity, const Json& config)
-      : Server(http, served_in(config.at("model_config"))),
+      : Server(http, served_by_vllm(config.at("model_config"))),
         release_(identity.release),
         has_nccl_(text_at(config, "/weight_transfer_config/backend") == "nccl"),
         shares_its_replicas_(is_set(config, "data_parallel_external_lb") ||

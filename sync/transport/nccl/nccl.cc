@@ -228,13 +228,13 @@ class NcclInlet final : public SocketInlet {
   std::optional<Communicator> communicator_;
 };
 
-std::unique_ptr<Inlet> listen(const End& engine) {
+std::unique_ptr<Inlet> listen_nccl(const End& engine) {
   require_gpu(engine);
   gpu::nccl::version();
   return std::make_unique<NcclInlet>(engine);
 }
 
-std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadline deadline) {
+std::unique_ptr<Sender> dial_nccl(const End& rank, const std::string& address, Deadline deadline) {
   const Introduction own = Introduction::of(rank.rank + 1, rank.device.index);
   Socket socket = Socket::dial_tcp(rank.host, address, rank.key, deadline);
   socket.send_value(own, deadline);
@@ -244,7 +244,7 @@ std::unique_ptr<Sender> dial(const End& rank, const std::string& address, Deadli
 }  // namespace
 
 Transport nccl_transport() {
-  return {"nccl", Placement::kCard, false, true, listen, dial};
+  return {"nccl", Placement::kCard, false, true, listen_nccl, dial_nccl};
 }
 
 }  // namespace weightsync
