@@ -56,7 +56,7 @@ std::unique_ptr<httplib::ClientImpl> client_for(const Address& address) {
   if (error == httplib::Error::SSLLoadingCerts) fail("WEIGHTSYNC_CA_FILE holds no certificates");
   if (error == httplib::Error::SSLConnection) fail("the TLS handshake failed. Is its URL http?");
   throw Error(Error::kEngine, cat("the connection was lost before it answered",
-                                  address.is_secure ? "" : ", as it is if its URL is https"));
+                                  address.is_secure ? "" : ". Should its URL be https?"));
 }
 
 }  // namespace

@@ -70,6 +70,7 @@ class Peer:
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
@@ -81,7 +82,8 @@ class Peer:
         for pipe in (self._process.stdin, self._process.stdout):
             pipe.close()
         os.close(self._go)
-        assert self._process.returncode in (0, -signal.SIGKILL), list(self._lines.queue)
+        status = self._process.returncode
+        assert status in (0, -signal.SIGKILL), (self._process.args, status, self._lines.queue)
 
     def holdings(self):
         own = Path(f"/proc/{self._process.pid}")

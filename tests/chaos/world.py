@@ -1,6 +1,7 @@
 """A trainer of two ranks and two engines, of which one is behind a wire that faults can strike."""
 
 import collections
+import contextlib
 import random
 import threading
 import time
@@ -47,13 +48,14 @@ class World:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         self._wire.close()
         peers = list(filter(None, (self._trainer, self._victim, self._bystander)))
         for peer in peers:
             peer.kill()
         for peer in peers:
-            peer.close()
+            with contextlib.suppress(*[AssertionError] if failure else []):  # the first says more
+                peer.close()
 
     def _host(self, last):
         return f"127.77.{self._number}.{last}"
@@ -133,6 +135,7 @@ class World:
                     if path.stat().st_size == VERSION_BYTES and file.read(2) == first:
                         file.seek(self._chance.randrange(VERSION_BYTES // 2) * 2 + 1)
                         file.write(b"\x01")
+                        self._bystander.thaw()
                         return data
             raise AssertionError("the snapshot was not found")
         # The wire itself goes by a message's head, so the byte is in the body where there is one.
@@ -194,6 +197,8 @@ class World:
         if phase == "idle":
             self._tap(("held", ""), b"")
             return False
+        if (self._fault, phase, self._transport) == ("corrupt", "transfer", "shm"):
+            self._bystander.freeze()  # or it may have verified the pages before they are struck
         if phase == "swap":
             self._victim.ask("hold", CALL_DEADLINE)
         self._begin_publish("hold" if phase == "capture" else "publish")

@@ -110,7 +110,7 @@ def test_engines_follow_the_trainer_under_load_and_through_a_restart(project, to
 
     assert project.exit_status("client") == 0
     trainer, client = project.logs("trainer"), project.logs("client")
-    assert re.search(r"engine-b:8001.*Trying again", trainer)
+    assert re.search(r"engine-b:8001.*\n?.*Trying again", trainer)
     assert "engine-a:8001 over tcp, http://engine-b:8001 over tcp" in trainer
     assert re.search(r"engine-a:8001: \d+ answers from \d\d+ versions, 0 requests missed", client)
     assert int(re.search(r"right, and (\d+) differ", client)[1]) > 1

@@ -199,7 +199,9 @@ def test_a_certificate_must_be_trusted_and_for_the_host(receive, publish_to, aut
 
 def test_the_wrong_scheme_and_a_wrong_key_are_named(receive, authority, tmp_path):
     secure, plain = receive(model(), **authority("127.0.0.1")).url, receive(model()).url
-    assert "its URL is https" in outside.run("status", secure.replace("https", "http")).stdout
+    assert (
+        "Should its URL be https?" in outside.run("status", secure.replace("https", "http")).stdout
+    )
     assert (
         "Is its URL http?"
         in outside.run("status", plain.replace("http", "https"), "--timeout=20").stdout
