@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import json
 import os
 import pty
 import subprocess
@@ -176,6 +177,25 @@ def test_a_shifted_base_is_not_shifted_again_and_no_kernel_is_fetched(convert, t
     out = convert(tmp_path / "state.pt", config=config, adapter=tmp_path / "adapter")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
     torch.testing.assert_close(models.loss_of(loaded, 0), models.loss_of(model, 0))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("base/config.json", {"hidden_act": "SILU"}, "the value 'SILU' is unknown"),
+        ("base/config.json", {"vocab_size": "64"}, "vocab_size"),
+        ("base/generation_config.json", {"max_new_tokens": -1}, "max_new_tokens"),
+        ("adapter/adapter_config.json", {"peft_type": "lora"}, "the value 'lora' is unknown"),
+        ("adapter/adapter_config.json", {"lora_dropout": 7}, "dropout"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_file(convert, tmp_path, file, change, cause):
+    models.llama().save_pretrained(tmp_path / "base")
+    models.with_lora(models.llama()).save_pretrained(tmp_path / "adapter")
+    path = tmp_path / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(weightsync.CheckpointError, match=f"{file} has a setting .*{cause}"):
+        convert(tmp_path / "base", adapter=tmp_path / "adapter")
 
 
 def test_with_no_config_it_takes_the_model_out_of_its_holder(convert, tmp_path):

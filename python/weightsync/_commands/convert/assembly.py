@@ -1,8 +1,10 @@
 """Builds the model that a config describes, with a checkpoint's tensors and perhaps an adapter."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,18 @@ def settings_in(path: Path) -> dict[str, Any]:
     return settings
 
 
+@contextlib.contextmanager
+def _built_from(path: Path) -> Iterator[None]:
+    """transformers and PEFT name no file, and meet most bad values only where they use them."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        cause = f"the value {error} is unknown" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{path} has a setting that cannot be used: {cause}") from error
+
+
 def _without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
     """transformers would download and import those that a config names."""
     return {
@@ -51,13 +65,16 @@ def empty_model(folder: Path) -> Any:
             f"transformers has no model of the type {kind}, which {folder / 'config.json'} names, "
             "and no code is run from a folder"
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
-    cls = getattr(transformers, (config.architectures or [""])[0], None)
-    with torch.device("meta"):
-        model = cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config)
-    if (folder / "generation_config.json").exists():
-        generation = settings_in(folder / "generation_config.json")
-        model.generation_config = transformers.GenerationConfig.from_dict(generation)
+    with _built_from(folder / "config.json"):
+        config = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
+        cls = getattr(transformers, (config.architectures or [""])[0], None)
+        with torch.device("meta"):
+            model = cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config)
+    if (generation := folder / "generation_config.json").exists():
+        with _built_from(generation):
+            model.generation_config = transformers.GenerationConfig.from_dict(
+                settings_in(generation)
+            )
     return model
 
 
@@ -168,18 +185,20 @@ def with_adapter(model: Any, folder: Path, in_source: dict[str, Lazy]) -> Any:
     """Its weights are the checkpoint's, if that has any, and else the folder's."""
     import peft
 
-    config = peft.PeftConfig.from_peft_type(**settings_in(folder / "adapter_config.json"))
-    if in_source:
-        config.init_lora_weights = True  # PiSSA and its like have already shifted that base
-        wrapped = peft.PeftModel(model, config)
-        state = {f"base_model.model.{name}": read(name, in_source) for name in in_source}
-        loaded = wrapped.load_state_dict(state, strict=False)
-    else:
+    if not in_source:
         file = folder / "adapter_model.safetensors"
         if not file.exists():
             raise CheckpointError(f"{folder} has no {file.name}")
         _grow_vocabulary(model, _native.map_file(os.fsencode(file)))
+    with _built_from(path := folder / "adapter_config.json"):
+        config = peft.PeftConfig.from_peft_type(**settings_in(path))
+        if in_source:
+            config.init_lora_weights = True  # PiSSA and its like have already shifted that base
         wrapped = peft.PeftModel(model, config)
+    if in_source:
+        state = {f"base_model.model.{name}": read(name, in_source) for name in in_source}
+        loaded = wrapped.load_state_dict(state, strict=False)
+    else:
         loaded = wrapped.load_adapter(str(folder), "default", torch_device="cpu")
     missing = [name for name in loaded.missing_keys if ".default" in name]
     for names, fault in ((loaded.unexpected_keys, "has no place for"), (missing, "calls for")):
