@@ -45,11 +45,11 @@ def check(model, architecture, expected, folder):
             ranks.engine_on_rank_0(engine) as url,
             weightsync.Publisher(model, engines=url, **options) as publisher,
         ):
-            publisher.publish(1).wait()
+            sent = publisher.publish(1).wait().bytes_sent
             report = publisher.publish(2, save=True).wait()
         whole = dict(weightsync.full_tensors(model))
         if dist.get_rank() == 0:
-            assert report.bytes_sent == sum(t.nbytes for t in as_saved(engine).values())
+            assert sent == sum(t.nbytes for t in as_saved(engine).values())
             assert_same(whole, as_saved(engine, ties=whole))
             assert_computes(engine, architecture, expected)
             assert_computes(type(engine).from_pretrained(report.checkpoint), architecture, expected)
