@@ -27,6 +27,8 @@ class Card {
 
   /// Waits for all that this process has queued on the card, on any stream.
   void await_queued_work(Deadline deadline) const;
+  /// Waits for what a call that failed has left on this stream.
+  void settle() { stream_.drain(gpu::soon()); }
   /// Memory for the model to compute on. Its end waits for the work that is queued by then.
   std::shared_ptr<Memory> allocate_for_model(int64_t size) const;
 

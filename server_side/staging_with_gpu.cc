@@ -9,6 +9,7 @@ class GpuStaging final : public Staging {
   GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to, Card& card,
              Intake& intake)
       : Staging(slots, std::move(leaders), std::move(to)), card_(card), intake_(intake) {
+    card_.settle();  // a failed version's kernels may still use the same memory
     intake_.begin(memory());
   }
   ~GpuStaging() override {
