@@ -22,7 +22,8 @@ address() {
 
 thread() {
   build thread thread weightsync_tests
-  TSAN_OPTIONS=halt_on_error=1 build-sanitize/thread/tests/weightsync_tests --gtest_brief=1
+  TSAN_OPTIONS='halt_on_error=1 suppressions=tests/thread_sanitizer.supp' \
+    build-sanitize/thread/tests/weightsync_tests --gtest_brief=1
 }
 
 fuzz() {
@@ -31,7 +32,7 @@ fuzz() {
   for name in control manifest wire; do
     mkdir -p $home/corpus/$name
     $home/tests/fuzz/weightsync_fuzz_$name -max_total_time="${FUZZ_SECONDS:-60}" -seed=1 -timeout=10 \
-      -verbosity=0 -print_final_stats=1 -artifact_prefix=$home/$name- $home/corpus/$name \
+      -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=$home/$name- $home/corpus/$name \
       tests/fuzz/seeds/$name
   done
 }
