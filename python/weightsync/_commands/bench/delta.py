@@ -20,7 +20,7 @@ from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RATES = (2e-6, 5e-6, 2e-5, 1e-3)
+RATES = (2e-6, 7.5e-6, 2e-5, 1e-3)
 TOKENS = 64  # of each rank's batch
 GIGABIT = 125e6
 CHOICES = (False, True, "auto")
@@ -139,7 +139,7 @@ def run(tiny: bool, rounds: int) -> None:
     for rate, of in zip(RATES, medians, strict=True):
         size, pause = of[forced, "bytes"], of[edited, "pause"]
         row(
-            f"{rate:.0e}",
+            f"{rate:.1e}",
             f"{of['changed']:.2%}",
             mb(size) if size > 1e7 else f"{size / 1e6:.2f} MB",
             f"{of[full, 'bytes'] / size:.1f}x",
