@@ -42,6 +42,18 @@ def test_after_each_sync_it_says_what_a_cold_start_says(kind, transport, vllm, v
             assert spans_of(again) == [str(step)]
 
 
+def test_after_a_delta_it_says_what_a_cold_start_says(vllm, versions):
+    model = versions.trainer("full", "a")
+    for parameter in model.parameters():
+        parameter.data.view(-1)[::101] = 0
+    with weightsync.Publisher(model, engines=vllm.url, transport="tcp", delta=True) as publisher:
+        full = publisher.publish(1).wait().bytes_sent
+        assert vllm.says() != versions.cold("full", "a")
+        versions.become(model, "a")
+        assert publisher.publish(2).wait().bytes_sent < full / 20
+    assert vllm.says() == versions.cold("full", "a")
+
+
 def spans_of(reply):
     return [span["version"] for span in reply["choices"][0]["weight_versions"]]
 
