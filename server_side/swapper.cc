@@ -19,12 +19,13 @@ bool is_one_to_one(const std::vector<size_t>& leaders) {
   return true;
 }
 
-bool lie_apart(const Manifest& slots, const std::vector<TensorView>& views) {
+void require_writable_apart(const Manifest& slots, const std::vector<TensorView>& views) {
   try {
     require_apart(slots, views);
-    return true;
-  } catch (const Error&) {
-    return false;
+  } catch (const Error& error) {
+    throw Error(Error::kMismatch, cat(error.what(),
+                                      ", so one write would undo another. Give each tensor of the "
+                                      "engine memory of its own, or use the swap mode flip"));
   }
 }
 
@@ -53,14 +54,14 @@ Swapper::Swapper(Slots& slots, SwapMode mode, Gate& gate)
     if (mode_ != SwapMode::kCopy) throw Error("a loader has no swap mode but copy");
     loading_.emplace(*loader);
   }
-  if (mode_ != SwapMode::kFlip) return;
-  if (!slots_.host().flip || !slots_.are_whole())
+  if (mode_ == SwapMode::kFlip && (!slots_.host().flip || !slots_.are_whole()))
     throw Error("a flip cannot move slots or slices. Use the swap mode copy or in_place");
-  if (slots_.device().is_gpu()) locate();
+  locate();
 }
 
 std::vector<TensorView> Swapper::locate() const {
   std::vector<TensorView> views = slots_.locate();
+  if (mode_ != SwapMode::kFlip) require_writable_apart(slots_.manifest(), views);
   for (size_t i = 0; mode_ == SwapMode::kFlip && i < views.size(); ++i) {
     if (views[i].device == slots_.device()) continue;
     throw Error(cat("a flip would move ", slots_.manifest()[i].name(), " from the CPU to ",
@@ -145,8 +146,7 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& sessio
   const std::optional<Area> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
   const Slots::Held held = slots_.locate_held();
   std::vector<TensorView> base = loaded ? loaded->views(slots) : held.views;
-  if (edits) slots_overlap_ = !lie_apart(slots, base);
-  const bool declines = (loading_ && !loaded) || (edits && slots_overlap_);
+  const bool declines = loading_ && !loaded;
 
   std::unique_ptr<Staging> staging;
   if (edits || declines) {
@@ -260,7 +260,7 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   return {.serves_snapshot = holds_memory && next.adopted,
           .staged_on_host = area && area->memory->device() != slots_.device(),
           .holds_previous = mode_ == SwapMode::kFlip || undo_,
-          .wants_full = slots_.device().is_gpu() || slots_overlap_ || (loading_ && next.adopted),
+          .wants_full = slots_.device().is_gpu() || (loading_ && next.adopted),
           .hook_failure = install(next.version)};
 }
 

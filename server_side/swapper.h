@@ -92,6 +92,7 @@ class Swapper {
   void make_ready(Next next, const Json& notes);
   void stage_in_place(const Session& session, const Announced& announced, Deadline deadline);
   Staging::Destinations places_within(const std::vector<TensorView>& views);
+  /// Refuses slots that this mode cannot swap.
   std::vector<TensorView> locate() const;
   /// Returns the failure of `on_commit`, if any.
   std::string install(const Version& version);
@@ -109,7 +110,6 @@ class Swapper {
   std::shared_ptr<Area> latest_;
   std::shared_ptr<Area> previous_;
   std::shared_ptr<Edits> undo_;  // of the last commit
-  bool slots_overlap_ = false;   // so that an edit of one would change another
   std::vector<size_t> aside_;    // in place: the slots that the spare has room for
 };
 

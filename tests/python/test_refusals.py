@@ -104,6 +104,45 @@ def test_a_buffer_may_be_infinite_but_not_nan(receive, publish_to):
         publisher.publish(2)
 
 
+SHARERS = {"rows": lambda a: a[:2], "columns": lambda a: a[:, 1:], "transposed": lambda a: a.T}
+
+
+def pair_of(share, shared):
+    model = torch.nn.Module()
+    model.a = torch.nn.Parameter(torch.randn(4, 4))
+    model.b = torch.nn.Parameter(share(model.a.data if shared else torch.randn(4, 4)))
+    return model
+
+
+@pytest.mark.parametrize("share", SHARERS.values(), ids=SHARERS)
+def test_engine_tensors_that_overlap_are_parted_or_refused(receive, publish_to, swap, share):
+    trainer, engine = pair_of(share, shared=False), pair_of(share, shared=True)
+    if swap != "flip":
+        with pytest.raises(weightsync.Mismatch, match=r"a and b overlap in memory.*flip"):
+            receive(engine, swap=swap)
+        return
+    publish_to(trainer, receive(engine, swap=swap)).publish(1).wait()
+    torch.testing.assert_close(engine.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("swap", ["copy", "in_place"])
+def test_engine_tensors_that_come_to_overlap_are_not_written(receive, publish_to, transport, swap):
+    trainer, engine = (pair_of(SHARERS["rows"], shared=False) for _ in range(2))
+    receiver = receive(engine, swap=swap)
+    publisher = publish_to(trainer, receiver, transport=transport)
+    publisher.publish(1).wait()
+    served, apart = engine.a.detach().clone(), engine.b.data
+    engine.b.data = engine.a.data[:2]
+    trainer.a.data += 1
+    with pytest.raises(weightsync.Error, match="a and b overlap in memory"):
+        publisher.publish(2).wait()
+    with receiver.pin():
+        assert engine.a.equal(served)
+    engine.b.data = apart
+    publisher.publish(3).wait()
+    torch.testing.assert_close(engine.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+
 def test_what_the_engine_ties_must_be_equal(receive, publish_to):
     model, engine = models.llama(tie_word_embeddings=False), models.llama(1)
     publisher = publish_to(model, receive(engine))
