@@ -7,6 +7,7 @@ Arguments pick model types.
 
 import collections
 import contextlib
+import copy
 import io
 import re
 import sys
@@ -50,9 +51,18 @@ def tensors_in(folder):
     return safetensors.torch.load_file(Path(folder, "model.safetensors"))
 
 
-def assert_computes(model, expected):
+def assert_same_logits(model, trainer):
+    expected = small.logits_of(trainer)
     tolerance = 1e-3 * float(expected.abs().max())
     torch.testing.assert_close(small.logits_of(model), expected, rtol=0, atol=tolerance)
+
+
+def assert_computes(model, trainer):
+    """fp64 decides where fp32 fails, as some forward passes round by as much as the tolerance."""
+    try:
+        assert_same_logits(model, trainer)
+    except AssertionError:
+        assert_same_logits(copy.deepcopy(model).double(), copy.deepcopy(trainer).double())
 
 
 def check_lora(build, folder):
@@ -64,12 +74,13 @@ def check_lora(build, folder):
         weightsync.Publisher(model, engines=receiver.url, checkpoints=folder) as publisher,
     ):
         saved = publisher.publish(1, save=True).wait().checkpoint
-    assert_computes(engine, expected)
+    assert small.logits_of(model).equal(expected)
+    assert_computes(engine, model)
     engine.save_pretrained(folder / "theirs")
     ours, theirs = tensors_in(saved), tensors_in(folder / "theirs")
     assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
     assert all(ours[name].equal(theirs[name]) for name in ours)
-    assert_computes(type(engine).from_pretrained(saved, dtype=torch.float32), expected)
+    assert_computes(type(engine).from_pretrained(saved, dtype=torch.float32), model)
 
 
 def check_fp8(build, folder):
