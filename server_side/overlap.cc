@@ -1,5 +1,6 @@
 #include "server_side/overlap.h"
 
+#include <cstring>
 #include <numeric>
 
 #include "sync/error.h"
@@ -61,6 +62,15 @@ bool folds_onto_itself(const TensorView& view) {
   return false;
 }
 
+std::string describe(const Manifest& slots, const std::vector<TensorView>& views,
+                     std::pair<size_t, size_t> pair) {
+  const auto [a, b] = pair;
+  if (a != b)
+    return cat("the slots of ", slots[a].name(), " and ", slots[b].name(), " overlap in memory");
+  return cat("the strides ", to_string(views[a].strides), " of ", slots[a].name(),
+             " do not keep its elements ", to_string(views[a].shape), " apart");
+}
+
 }  // namespace
 
 std::pair<uintptr_t, size_t> span_of(const TensorView& view) {
@@ -78,24 +88,47 @@ bool share_memory(const TensorView& a, const TensorView& b) {
   return distance >= 0 && can_walk(distance, steps.begin(), steps.end(), tries);
 }
 
-void require_apart(const Manifest& slots, const std::vector<TensorView>& views) {
+std::vector<std::pair<size_t, size_t>> overlaps_among(const std::vector<TensorView>& views) {
+  std::vector<std::pair<size_t, size_t>> pairs;
   std::multimap<intptr_t, size_t> by_start;
   for (size_t i = 0; i < views.size(); ++i) {
     if (views[i].count() == 0) continue;
-    if (folds_onto_itself(views[i])) {
-      throw Error(Error::kMismatch,
-                  cat("the strides ", to_string(views[i].strides), " of ", slots[i].name(),
-                      " do not keep its elements ", to_string(views[i].shape), " apart"));
-    }
+    if (folds_onto_itself(views[i])) pairs.emplace_back(i, i);
     by_start.emplace(first_byte(views[i]), i);
   }
   for (auto one = by_start.begin(); one != by_start.end(); ++one) {
     const intptr_t last = last_byte(views[one->second]);
     for (auto other = std::next(one); other != by_start.end() && other->first <= last; ++other) {
-      if (!share_memory(views[one->second], views[other->second])) continue;
-      throw Error(Error::kMismatch, cat("the slots of ", slots[one->second].name(), " and ",
-                                        slots[other->second].name(), " overlap in memory"));
+      if (share_memory(views[one->second], views[other->second]))
+        pairs.emplace_back(one->second, other->second);
     }
+  }
+  return pairs;
+}
+
+void require_apart(const Manifest& slots, const std::vector<TensorView>& views,
+                   std::string_view advice) {
+  const std::vector<std::pair<size_t, size_t>> pairs = overlaps_among(views);
+  if (!pairs.empty())
+    throw Error(Error::kMismatch, cat(describe(slots, views, pairs.front()), advice));
+}
+
+void require_agreement(const Manifest& slots, const std::vector<TensorView>& views,
+                       const std::function<const std::byte*(size_t)>& bytes_of) {
+  for (const auto& [first, second] : overlaps_among(views)) {
+    TensorView a = views[first];
+    TensorView b = views[second];
+    std::vector<std::byte> scratch(std::max(last_byte(a), last_byte(b)) + 1 - first_byte(a));
+    b.data = scratch.data() + (first_byte(b) - first_byte(a));
+    a.data = scratch.data();
+    a.write(0, a.count(), bytes_of(first));
+    b.write(0, b.count(), bytes_of(second));
+    std::vector<std::byte> left(a.count() * size_of(a.dtype));
+    a.read(0, a.count(), left.data());
+    if (std::memcmp(left.data(), bytes_of(first), left.size()) == 0) continue;
+    throw Error(Error::kMismatch,
+                cat(describe(slots, views, {first, second}),
+                    ", but their values differ in the trainer. Give each its own in the engine"));
   }
 }
 

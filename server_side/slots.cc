@@ -154,7 +154,8 @@ void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
   if (staged.edits) return staged.edits->apply(views);
   if (card_) return card_->write(views, staged.portions, staged.keep);
   const std::vector<Stretch> stretches = stretches_of(views);
-  cpu::parallel_for(cpu::thread_share(), std::ssize(stretches), [&](int64_t i) {
+  const int threads = overlaps_among(views).empty() ? cpu::thread_share() : 1;
+  cpu::parallel_for(threads, std::ssize(stretches), [&](int64_t i) {
     const auto [tensor, first, count] = stretches[i];
     const TensorView& view = views[tensor];
     const std::byte* whole = staged.portions[tensor].data;  // on the host, each slot has one

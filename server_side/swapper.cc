@@ -19,16 +19,6 @@ bool is_one_to_one(const std::vector<size_t>& leaders) {
   return true;
 }
 
-void require_writable_apart(const Manifest& slots, const std::vector<TensorView>& views) {
-  try {
-    require_apart(slots, views);
-  } catch (const Error& error) {
-    throw Error(Error::kMismatch, cat(error.what(),
-                                      ", so one write would undo another. Give each tensor of the "
-                                      "engine memory of its own, or use the swap mode flip"));
-  }
-}
-
 void receive_all(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
                  Staging& staging, Deadline deadline) {
   for (size_t round = 0; round < rounds.value_or(1); ++round)
@@ -56,18 +46,28 @@ Swapper::Swapper(Slots& slots, SwapMode mode, Gate& gate)
   }
   if (mode_ == SwapMode::kFlip && (!slots_.host().flip || !slots_.are_whole()))
     throw Error("a flip cannot move slots or slices. Use the swap mode copy or in_place");
-  locate();
+  if (mode_ == SwapMode::kInPlace || slots_.device().is_gpu()) locate();
 }
 
 std::vector<TensorView> Swapper::locate() const {
   std::vector<TensorView> views = slots_.locate();
-  if (mode_ != SwapMode::kFlip) require_writable_apart(slots_.manifest(), views);
+  if (mode_ == SwapMode::kInPlace || (mode_ == SwapMode::kCopy && slots_.device().is_gpu())) {
+    require_apart(slots_.manifest(), views,
+                  ". Give each its own in the engine, or use the swap mode flip");
+  }
   for (size_t i = 0; mode_ == SwapMode::kFlip && i < views.size(); ++i) {
     if (views[i].device == slots_.device()) continue;
     throw Error(cat("a flip would move ", slots_.manifest()[i].name(), " from the CPU to ",
                     slots_.device().name(), ". Use the swap mode copy"));
   }
   return views;
+}
+
+// Overlap can be right: PEFT ties an adapter on a head to the transpose of the embeddings'.
+void Swapper::require_room(const std::vector<TensorView>& views, const Staged& staged) const {
+  if (mode_ != SwapMode::kCopy) return;
+  if (staged.edits) return require_apart(slots_.manifest(), views);
+  require_agreement(slots_.manifest(), views, [&](size_t i) { return staged.portions[i].data; });
 }
 
 void Swapper::follow(const Session& session) {
@@ -94,7 +94,7 @@ void Swapper::receive(const Session& session, uint64_t sequence, std::optional<s
                       Deadline deadline) {
   if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
   make_way();
-  locate();
+  std::vector<TensorView> views = locate();
   const bool flips = mode_ == SwapMode::kFlip;
   // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
   const bool adopts = session.inlet->lends() && !rounds && slots_.are_whole() &&
@@ -106,7 +106,8 @@ void Swapper::receive(const Session& session, uint64_t sequence, std::optional<s
   receive_all(session, sequence, rounds, *staging, deadline);
   next_ = {.version = {.incarnation = session.incarnation, .sequence = sequence},
            .staging = std::move(staging),
-           .adopted = adopts};
+           .adopted = adopts,
+           .located = std::move(views)};
 }
 
 std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& announced,
@@ -123,6 +124,7 @@ std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& a
   Next next = *std::exchange(next_, std::nullopt);
   next.version = version;
   next.staged = std::exchange(next.staging, nullptr)->verify(announced.digests);
+  require_room(next.located, next.staged);
   make_ready(std::move(next), announced.notes);
   return next_->staged.sums;
 }
@@ -146,7 +148,8 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& sessio
   const std::optional<Area> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
   const Slots::Held held = slots_.locate_held();
   std::vector<TensorView> base = loaded ? loaded->views(slots) : held.views;
-  const bool declines = loading_ && !loaded;
+  if (edits) slots_overlap_ = !overlaps_among(base).empty();
+  const bool declines = (loading_ && !loaded) || (edits && slots_overlap_);
 
   std::unique_ptr<Staging> staging;
   if (edits || declines) {
@@ -232,6 +235,7 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   if (loading_) loading_->pause(in_flight, deadline);
   Pause pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
               mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
+  if (next_ && !next_->staging) require_room(pause.views, next_->staged);
   slots_.await_queued_work(deadline);
   pause_ = std::move(pause);
   return taken;
@@ -260,7 +264,7 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   return {.serves_snapshot = holds_memory && next.adopted,
           .staged_on_host = area && area->memory->device() != slots_.device(),
           .holds_previous = mode_ == SwapMode::kFlip || undo_,
-          .wants_full = slots_.device().is_gpu() || (loading_ && next.adopted),
+          .wants_full = slots_.device().is_gpu() || slots_overlap_ || (loading_ && next.adopted),
           .hook_failure = install(next.version)};
 }
 

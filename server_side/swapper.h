@@ -77,6 +77,7 @@ class Swapper {
     std::unique_ptr<Staging> staging;  // until it is verified
     Staged staged;
     bool adopted = false;
+    std::vector<TensorView> located;  // as it began to arrive; for their layout alone
   };
   struct Pause {
     Clock::time_point start;
@@ -94,6 +95,8 @@ class Swapper {
   Staging::Destinations places_within(const std::vector<TensorView>& views);
   /// Refuses slots that this mode cannot swap.
   std::vector<TensorView> locate() const;
+  /// Refuses a version that would not fit into slots that overlap.
+  void require_room(const std::vector<TensorView>& views, const Staged& staged) const;
   /// Returns the failure of `on_commit`, if any.
   std::string install(const Version& version);
 
@@ -110,6 +113,7 @@ class Swapper {
   std::shared_ptr<Area> latest_;
   std::shared_ptr<Area> previous_;
   std::shared_ptr<Edits> undo_;  // of the last commit
+  bool slots_overlap_ = false;   // so that an edit of one would change another
   std::vector<size_t> aside_;    // in place: the slots that the spare has room for
 };
 

@@ -115,14 +115,31 @@ def pair_of(share, shared):
 
 
 @pytest.mark.parametrize("share", SHARERS.values(), ids=SHARERS)
-def test_engine_tensors_that_overlap_are_parted_or_refused(receive, publish_to, swap, share):
+def test_engine_tensors_that_overlap_are_parted_by_a_flip_and_refused_in_place(
+    receive, publish_to, share
+):
     trainer, engine = pair_of(share, shared=False), pair_of(share, shared=True)
-    if swap != "flip":
-        with pytest.raises(weightsync.Mismatch, match=r"a and b overlap in memory.*flip"):
-            receive(engine, swap=swap)
-        return
-    publish_to(trainer, receive(engine, swap=swap)).publish(1).wait()
+    with pytest.raises(weightsync.Mismatch, match=r"a and b overlap in memory.*flip"):
+        receive(engine, swap="in_place")
+    publish_to(trainer, receive(engine, swap="flip")).publish(1).wait()
     torch.testing.assert_close(engine.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("share", SHARERS.values(), ids=SHARERS)
+def test_engine_tensors_that_overlap_are_copied_into_while_their_values_agree(
+    receive, publish_to, transport, share
+):
+    trainer, engine = pair_of(share, shared=True), pair_of(share, shared=True)
+    receiver = receive(engine, swap="copy")
+    publisher = publish_to(trainer, receiver, transport=transport)
+    publisher.publish(1).wait()
+    served = {name: tensor.clone() for name, tensor in trainer.state_dict().items()}
+    trainer.b.data = trainer.b.data.clone()
+    trainer.b.data[-1, -1] += 1
+    with pytest.raises(weightsync.Mismatch, match="a and b overlap in memory"):
+        publisher.publish(2).wait()
+    with receiver.pin():
+        torch.testing.assert_close(engine.state_dict(), served, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("swap", ["copy", "in_place"])

@@ -187,14 +187,29 @@ TEST_F(DeltaPair, AStridedSlotIsEditedAndRestored) {
 }
 
 // A difference would be added to the same word twice.
-TEST_F(DeltaPair, SlotsThatComeToShareMemoryAreNotEdited) {
+TEST_F(DeltaPair, SlotsThatShareMemoryGetFullVersions) {
+  for (Values& version : versions) version[1] = version[0];
+  TestEngine engine(tensors, Device(), {.swap = SwapMode::kCopy});
+  engine.views[1] = engine.views[0];
+  connect(engine);
+  for (int step = 0; step < 3; ++step) {
+    deliver(step);
+    EXPECT_EQ(engine.bytes(0), versions[step][0]);
+  }
+  const EngineReport last = deliver(3);
+  EXPECT_EQ(last.bytes_sent, 2 * tensors[0].bytes());
+  EXPECT_NE(last.notes.at(0).find("overlap"), std::string::npos);
+}
+
+TEST_F(DeltaPair, ARollbackIsRefusedIfSlotsHaveComeToShareMemory) {
   for (Values& version : versions) version[1] = version[0];
   TestEngine engine(tensors, Device(), {.swap = SwapMode::kCopy});
   connect(engine);
   deliver(0);
+  deliver(1);
   engine.views[1] = engine.views[0];
-  EXPECT_TRUE(fails_with("overlap in memory", [&] { deliver(1); }));
-  EXPECT_EQ(engine.bytes(0), versions[0][0]);
+  EXPECT_TRUE(fails_with("overlap in memory", [&] { engine.receiver.rollback(); }));
+  EXPECT_EQ(engine.bytes(0), versions[1][0]);
 }
 
 TEST_F(DeltaPair, ARollbackIsRefusedIfTheWeightsHaveDriftedSince) {

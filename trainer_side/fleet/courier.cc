@@ -225,9 +225,10 @@ std::optional<std::string> Courier::note_base(Link& link, bool wants_full) const
   link.holds = takes_delta ? captured.verdict : SharedDigests();
   link.densest_delta = !takes_delta ? 0 : round_.delta ? kDensestDelta : break_even(link.speed);
   if (takes_delta || round_.delta != true) return std::nullopt;
-  return captured.is_early ? "it gets no deltas: the trainer's model is on a GPU"
-                           : "it gets no deltas: its weights are on a GPU, or go "
-                             "to a loader that is lent the trainer's pages";
+  return captured.is_early
+             ? "it gets no deltas: the trainer's model is on a GPU"
+             : "it gets no deltas: its weights are on a GPU, overlap in memory, or go "
+               "to a loader that is lent the trainer's pages";
 }
 
 // No engine is told to serve a version that was not staged.
