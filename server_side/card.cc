@@ -83,7 +83,7 @@ void Card::write(const std::vector<TensorView>& slots, const std::vector<Portion
 std::vector<DigestSum> Card::sum(const std::vector<TensorView>& views,
                                  std::shared_ptr<const void> keep) {
   stream_.hold(std::move(keep));
-  Tally* tallies = tallies_.clear(stream_, views.size());
+  Tally* tallies = begin_sums(views.size());
   std::vector<TensorView> on_host(views.size(), {.shape = {0}, .strides = {1}});
   cuda::Batches batches;
   for (const Portion& whole : whole_portions(views)) {
@@ -114,7 +114,7 @@ std::vector<DigestSum> Card::sum(const std::vector<TensorView>& views,
 std::vector<DigestSum> Card::sum(const Manifest& slots, const std::vector<Portion>& portions,
                                  std::shared_ptr<const void> keep) {
   stream_.hold(std::move(keep));
-  Tally* tallies = tallies_.clear(stream_, slots.size());
+  Tally* tallies = begin_sums(slots.size());
   cuda::Batches batches;
   for (const Portion& portion : portions)
     digest(batches, portion, slots[portion.slot].dtype, tallies);

@@ -41,11 +41,15 @@ class Card {
   std::vector<DigestSum> sum(const Manifest& slots, const std::vector<Portion>& portions,
                              std::shared_ptr<const void> keep);
 
+  /// For other work: sums are added up in the tallies that the first gives, one for each slot.
+  Tally* begin_sums(size_t slots) { return tallies_.clear(stream_, slots); }
+  void digest(cuda::Batches& batches, const Portion& portion, DType dtype, Tally* tallies) const;
+  std::vector<DigestSum> finish_sums(const cuda::Batches& batches);
+  gpu::Stream& stream() { return stream_; }
+
  private:
   /// Pinned.
   std::byte* scratch();
-  void digest(cuda::Batches& batches, const Portion& portion, DType dtype, Tally* tallies) const;
-  std::vector<DigestSum> finish_sums(const cuda::Batches& batches);
 
   std::span<const Cut> cuts_;
   gpu::Tallies tallies_;

@@ -4,15 +4,24 @@
 #include <deque>
 #include <mutex>
 
+#include "sync/error.h"
 #include "sync/manifest.h"
 #include "sync/transport/chunk.h"
 
 namespace weightsync::server_side {
 
-/// For slots on the host.
-class Edits {
+struct Edit {
+  size_t slot = 0;
+  int64_t offset = 0;
+  int64_t size = 0;
+  bool is_delta = false;
+  std::vector<std::byte> bytes;
+};
+
+/// Takes them as they arrive.
+class EditList {
  public:
-  explicit Edits(const Manifest& slots);
+  explicit EditList(const Manifest& slots);
 
   /// These two are thread-safe. They take a chunk that fits its slot, and give room for its bytes.
   std::byte* add_delta(const Chunk& chunk, int64_t coded_size);
@@ -20,21 +29,7 @@ class Edits {
   /// Gives each slot that follows another its leader's edits.
   void follow(const std::vector<size_t>& leaders);
 
-  /// Reads `base` anew, and returns what the edited places would add to each slot's sum. If there
-  /// are `destinations`, which are contiguous, it writes the outcome there. Throws at damage.
-  std::vector<DigestSum> preview(const Manifest& slots, std::span<const Cut> cuts,
-                                 const std::vector<TensorView>& base,
-                                 const std::vector<TensorView>& destinations = {}) const;
-  /// Follows `preview`, on views that lie apart. The edits then lead back to what these held.
-  void apply(const std::vector<TensorView>& views);
-
-  struct Edit {
-    size_t slot = 0;
-    int64_t offset = 0;
-    int64_t size = 0;
-    bool is_delta = false;
-    std::vector<std::byte> bytes;
-  };
+  std::deque<Edit> take() { return std::exchange(edits_, {}); }
 
  private:
   std::byte* add(Edit edit, int64_t bytes);
@@ -42,7 +37,19 @@ class Edits {
   std::mutex mutex_;
   std::deque<Edit> edits_;
   int64_t room_ = 0;  // which only a sender that repeats itself can use up
-  bool is_reversed_ = false;
 };
+
+/// All of a version's, on the device of its slots.
+class Edits {
+ public:
+  virtual ~Edits() = default;
+  /// Reads `base` anew, and returns what the edited places would add to each slot's sum. Throws at
+  /// damage.
+  virtual std::vector<DigestSum> preview(const std::vector<TensorView>& base) = 0;
+  /// Follows `preview`, on views that lie apart. The edits then lead back to what these held.
+  virtual void apply(const std::vector<TensorView>& views) = 0;
+};
+
+Error damaged_delta(const TensorInfo& slot);
 
 }  // namespace weightsync::server_side

@@ -2,6 +2,7 @@
 
 #include "kernels/cpu/parallel.h"
 #include "server_side/file_backed.h"
+#include "server_side/host_edits.h"
 #include "server_side/overlap.h"
 
 namespace weightsync::server_side {
@@ -131,16 +132,35 @@ Area::Allocate Slots::allocator(bool for_model) const {
 std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
                                               Staging::Destinations to) {
   if (!card_) return stage_on_host(manifest_, cuts_, std::move(leaders), std::move(to));
-  return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *card_, *intake_);
+  return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *card_, *intake_, edit_room_);
+}
+
+const TensorInfo* Slots::first_offloaded(const std::vector<TensorView>& views) const {
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].device != device_ && views[i].count() > 0) return &manifest_[i];
+  }
+  return nullptr;
+}
+
+void Slots::require_editable(const std::vector<TensorView>& views) const {
+  require_apart(manifest_, views);
+  if (const TensorInfo* slot = first_offloaded(views))
+    throw Error(cat(slot->name(), " has left ", device_.name(), ", where its delta is"));
 }
 
 std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
                                             std::vector<TensorView> base) {
-  return stage_as_edits(manifest_, cuts_, std::move(leaders), std::move(base));
+  const auto make = [this](std::deque<Edit> edits) -> std::shared_ptr<Edits> {
+    if (!card_) return std::make_shared<HostEdits>(manifest_, cuts_, std::move(edits));
+    return std::make_shared<GpuEdits>(manifest_, edits, *card_, *intake_, edit_room_);
+  };
+  return stage_as_edits(manifest_, std::move(leaders), std::move(base), make);
 }
 
-std::vector<DigestSum> Slots::sums_after(const Edits& edits) {
-  std::vector<DigestSum> after = edits.preview(manifest_, cuts_, locate_held().views);
+std::vector<DigestSum> Slots::sums_after(Edits& edits) {
+  const Held held = locate_held();
+  require_editable(held.views);
+  std::vector<DigestSum> after = edits.preview(held.views);
   const std::vector<DigestSum> now = kept_.empty() ? after : sums();
   for (const size_t i : kept_) after[i] = now[i];
   return after;

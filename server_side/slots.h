@@ -78,10 +78,14 @@ class Slots {
   /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
   Area::Allocate allocator(bool for_model) const;
   std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Destinations to);
-  /// These two are for slots on the host. The second gives what the slots' sums would be, with
-  /// those that are kept.
+  /// The first that is not on the engine's device, if any. Such a slot cannot take a delta.
+  const TensorInfo* first_offloaded(const std::vector<TensorView>& views) const;
+  void require_editable(const std::vector<TensorView>& views) const;
   std::unique_ptr<Staging> begin_edits(std::vector<size_t> leaders, std::vector<TensorView> base);
-  std::vector<DigestSum> sums_after(const Edits& edits);
+  /// What the slots' sums would be, with those that are kept.
+  std::vector<DigestSum> sums_after(Edits& edits);
+  /// Frees what deltas were worked on in.
+  void release() { edit_room_ = {}; }
   /// Work that was queued on a GPU under a pin may outlast the pin.
   void await_queued_work(Deadline deadline) const;
   /// Skips each slot that the version lies in already.
@@ -99,6 +103,7 @@ class Slots {
   Device device_;
   std::optional<Card> card_;
   std::optional<Intake> intake_;
+  GpuEdits::Room edit_room_;
 };
 
 }  // namespace weightsync::server_side

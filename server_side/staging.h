@@ -5,8 +5,7 @@
 
 #include "server_side/area.h"
 #include "server_side/arrivals.h"
-#include "server_side/card.h"
-#include "server_side/edits.h"
+#include "server_side/gpu_edits.h"
 
 namespace weightsync::server_side {
 
@@ -34,8 +33,8 @@ class Staging : public Sink {
     std::vector<TensorView> base;  // of deltas, if any are to come
   };
 
-  /// Unless a kind of staging takes them, these are refused.
-  std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) override;
+  std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) final;
+  /// Unless a kind of staging takes these, they are refused.
   gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                  const gpu::Event* ready) override;
   void settle(Deadline /*deadline*/) override {}
@@ -51,7 +50,7 @@ class Staging : public Sink {
 
  protected:
   Staging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
-      : slots_(slots), arrivals_(slots, std::move(leaders)), to_(std::move(to)) {}
+      : slots_(slots), arrivals_(slots, std::move(leaders)), to_(std::move(to)), edits_(slots) {}
 
   /// Fills the slots that follow others, and sets all slots' sums.
   virtual void complete(Staged& staged) = 0;
@@ -68,23 +67,26 @@ class Staging : public Sink {
   const std::vector<TensorView>& base() const { return to_.base; }
   std::shared_ptr<Memory> memory() const { return to_.area ? to_.area->memory : nullptr; }
   Arrivals& arrivals() { return arrivals_; }
+  EditList& edits() { return edits_; }
 
  private:
   const Manifest& slots_;
   Arrivals arrivals_;
   Destinations to_;
+  EditList edits_;
   std::atomic<bool> has_written_ = false;
 };
 
-class Intake;
+using MakeEdits = std::function<std::shared_ptr<Edits>(std::deque<Edit> edits)>;
 
 std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const Cut> cuts,
                                        std::vector<size_t> leaders, Staging::Destinations to);
 /// Writes nothing, and verifies what the edits would make of `base`.
-std::unique_ptr<Staging> stage_as_edits(const Manifest& slots, std::span<const Cut> cuts,
-                                        std::vector<size_t> leaders, std::vector<TensorView> base);
+std::unique_ptr<Staging> stage_as_edits(const Manifest& slots, std::vector<size_t> leaders,
+                                        std::vector<TensorView> base, MakeEdits make);
 /// For an engine with a GPU. A destination on the host must be pinned.
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, Card& card, Intake& intake);
+                                        Staging::Destinations to, Card& card, Intake& intake,
+                                        GpuEdits::Room& room);
 
 }  // namespace weightsync::server_side

@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "server_side/host_edits.h"
 #include "server_side/staging.h"
 
 namespace weightsync::server_side {
@@ -11,7 +12,6 @@ class HostStaging final : public Staging {
               Destinations to)
       : Staging(slots, std::move(leaders), std::move(to)),
         cuts_(cuts),
-        deltas_(slots),
         sums_(slots.size()),
         loan_offsets_(slots.size()) {}
 
@@ -43,12 +43,6 @@ class HostStaging final : public Staging {
     sums_[chunk.slot] += sum;
   }
 
-  std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) override {
-    if (base().empty()) return Staging::claim_delta(chunk, coded_size);
-    destination_of(chunk);
-    return deltas_.add_delta(chunk, coded_size);
-  }
-
  protected:
   void complete(Staged& staged) override {
     if (adopts()) {
@@ -57,7 +51,8 @@ class HostStaging final : public Staging {
       staged = {whole_portions(views), area->memory, area, sum_tensors(views)};
       return;
     }
-    const std::vector<DigestSum> rebuilt = deltas_.preview(slots(), cuts_, base(), destinations());
+    const std::vector<DigestSum> rebuilt =
+        HostEdits(slots(), cuts_, edits().take()).rebuild(base(), destinations());
     for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += rebuilt[i];
     for (const Portion& follower : followers()) {
       const int64_t size = slots()[follower.slot].bytes();
@@ -84,7 +79,6 @@ class HostStaging final : public Staging {
   }
 
   std::span<const Cut> cuts_;
-  Edits deltas_;
   std::mutex mutex_;
   std::vector<DigestSum> sums_;
   std::shared_ptr<Loan> loan_;

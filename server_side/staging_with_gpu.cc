@@ -7,8 +7,11 @@ namespace {
 class GpuStaging final : public Staging {
  public:
   GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to, Card& card,
-             Intake& intake)
-      : Staging(slots, std::move(leaders), std::move(to)), card_(card), intake_(intake) {
+             Intake& intake, GpuEdits::Room& room)
+      : Staging(slots, std::move(leaders), std::move(to)),
+        card_(card),
+        intake_(intake),
+        room_(room) {
     card_.settle();  // a failed version's kernels may still use the same memory
     intake_.begin(memory());
   }
@@ -61,6 +64,10 @@ class GpuStaging final : public Staging {
       staged = {adopted_, loans_, nullptr, card_.sum(slots(), adopted_, loans_)};
       return;
     }
+    if (!base().empty()) {
+      GpuEdits deltas(slots(), edits().take(), card_, intake_, room_);
+      deltas.rebuild(base(), destinations(), staged.keep);
+    }
     card_.write(destinations(), followers(), staged.keep);
     staged.sums = card_.sum(destinations(), staged.keep);
   }
@@ -77,6 +84,7 @@ class GpuStaging final : public Staging {
   using Lent = std::set<std::shared_ptr<Memory>>;
   Card& card_;
   Intake& intake_;
+  GpuEdits::Room& room_;
   std::mutex mutex_;
   std::vector<Portion> adopted_;
   std::shared_ptr<Lent> loans_ = std::make_shared<Lent>();
@@ -85,8 +93,9 @@ class GpuStaging final : public Staging {
 }  // namespace
 
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, Card& card, Intake& intake) {
-  return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), card, intake);
+                                        Staging::Destinations to, Card& card, Intake& intake,
+                                        GpuEdits::Room& room) {
+  return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), card, intake, room);
 }
 
 }  // namespace weightsync::server_side

@@ -65,8 +65,8 @@ std::vector<TensorView> Swapper::locate() const {
 
 // Overlap can be right: PEFT ties an adapter on a head to the transpose of the embeddings'.
 void Swapper::require_room(const std::vector<TensorView>& views, const Staged& staged) const {
+  if (staged.edits) return slots_.require_editable(views);
   if (mode_ != SwapMode::kCopy) return;
-  if (staged.edits) return require_apart(slots_.manifest(), views);
   require_agreement(slots_.manifest(), views, [&](size_t i) { return staged.portions[i].data; });
 }
 
@@ -142,14 +142,14 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& sessio
   const Manifest& slots = slots_.manifest();
   const bool edits =
       announced.form == Announced::kCompactDelta && mode_ != SwapMode::kFlip && !loading_;
-  if (slots_.device().is_gpu() || (mode_ == SwapMode::kInPlace && !edits))
-    throw Error("the engine cannot take such a delta");
+  if (mode_ == SwapMode::kInPlace && !edits) throw Error("the engine cannot take such a delta");
   make_way();
   const std::optional<Area> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
   const Slots::Held held = slots_.locate_held();
   std::vector<TensorView> base = loaded ? loaded->views(slots) : held.views;
   if (edits) slots_overlap_ = !overlaps_among(base).empty();
-  const bool declines = (loading_ && !loaded) || (edits && slots_overlap_);
+  const bool declines =
+      (loading_ && !loaded) || (edits && slots_overlap_) || slots_.first_offloaded(base) != nullptr;
 
   std::unique_ptr<Staging> staging;
   if (edits || declines) {
@@ -264,7 +264,8 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   return {.serves_snapshot = holds_memory && next.adopted,
           .staged_on_host = area && area->memory->device() != slots_.device(),
           .holds_previous = mode_ == SwapMode::kFlip || undo_,
-          .wants_full = slots_.device().is_gpu() || slots_overlap_ || (loading_ && next.adopted),
+          .wants_full = slots_.first_offloaded(pause_->views) != nullptr || slots_overlap_ ||
+                        (loading_ && next.adopted),
           .hook_failure = install(next.version)};
 }
 
@@ -325,6 +326,7 @@ void Swapper::release() {
   undo_.reset();
   previous_.reset();
   spare_.reset();
+  slots_.release();
   if (loading_) loading_->release();
 }
 

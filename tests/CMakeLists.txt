@@ -7,7 +7,8 @@ endfunction()
 add_library(
   weightsync_card_tests OBJECT main.cc server_side/receiver_test.cc sync/remote_rank.cc
                                sync/transport_test.cc trainer_side/buckets_test.cc
-                               trainer_side/form_test.cc
+                               server_side/gpu_edits_test.cc trainer_side/delta_test.cc
+                               trainer_side/form_test.cc trainer_side/gpu_delta_test.cc
                                trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc)
 target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
@@ -39,7 +40,7 @@ weightsync_test(
   server_side/coverage_test.cc server_side/gate_test.cc server_side/worker_test.cc
   sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/safetensors_test.cc
-  trainer_side/capture_test.cc trainer_side/delta_test.cc
+  trainer_side/capture_test.cc
   trainer_side/policy_test.cc trainer_side/saves_test.cc
   trainer_side/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)

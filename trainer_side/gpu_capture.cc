@@ -18,13 +18,15 @@ std::byte* data_of(const std::shared_ptr<Memory>& memory) {
 class GpuKernels final : public Kernels {
  public:
   /// Each of the order's tensors has two tallies. Of the second, only the peak counts.
-  GpuKernels(gpu::Stream& stream, std::byte* scratch, Tally* tallies, size_t first)
-      : stream_(stream), scratch_(scratch), tallies_(tallies), first_(first) {}
+  GpuKernels(gpu::Stream& stream, std::byte* scratch, Tally* tallies, size_t first,
+             GpuComparer* comparer)
+      : stream_(stream), scratch_(scratch), tallies_(tallies), first_(first), comparer_(comparer) {}
 
   void aim(size_t target) override { tally_ = tallies_ + 2 * (target - first_); }
   void capture(const Run& run, const LowRank* update) override {
-    if (!run.is_scratch) return batches_.capture(run, update, tally_);
-    alone([&] { batches_.capture(run, update, tally_ + 1); });
+    if (run.is_scratch) return alone([&] { batches_.capture(run, update, tally_ + 1); });
+    comparer_ != nullptr ? comparer_->capture(run, update, tally_, batches_)
+                         : batches_.capture(run, update, tally_);
   }
   void digest(const Run& run, int64_t index, Gaps gaps) override {
     alone([&] { batches_.digest(run, index, gaps, tally_); });
@@ -47,7 +49,9 @@ class GpuKernels final : public Kernels {
   std::byte* scratch(Scratch which) override { return scratch_ + which * kScratchBytes; }
   int64_t scratch_count() const override { return kLargestScratch; }
 
-  void flush() { stream_.launch(std::exchange(batches_, {})); }
+  void flush() {
+    comparer_ != nullptr ? comparer_->flush(batches_) : stream_.launch(std::exchange(batches_, {}));
+  }
 
  private:
   void alone(const std::function<void()>& queue) {
@@ -60,6 +64,7 @@ class GpuKernels final : public Kernels {
   std::byte* scratch_;
   Tally* tallies_;
   size_t first_;
+  GpuComparer* comparer_;
   Tally* tally_ = nullptr;
   cuda::Batches batches_;
 };
@@ -119,11 +124,11 @@ void GpuCapturer::prepare(const Window& window, gpu::Stream& stream, Queued& que
   note(queued, exchange_.complete(parts, stream));
 }
 
-void GpuCapturer::queue(const Workspace& space, Tally* tallies, gpu::Stream& stream,
-                        Queued& queued) {
+void GpuCapturer::queue(const Workspace& space, Tally* tallies, GpuComparer* comparer,
+                        gpu::Stream& stream, Queued& queued) {
   const Window& window = space.window;
   const Order& order = window.order();
-  GpuKernels kernels(stream, data_of(scratch_), tallies, order.begin.target);
+  GpuKernels kernels(stream, data_of(scratch_), tallies, order.begin.target, comparer);
   const auto end_bucket = [&](size_t next) {
     kernels.flush();
     queued.buckets.emplace_back(next, stream.mark());
@@ -154,7 +159,7 @@ void GpuCapturer::queue(const Workspace& space, Tally* tallies, gpu::Stream& str
 
 GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal, const Order& order,
                                          const std::byte* origin, gpu::Stream& stream,
-                                         gpu::Tallies& tallies) {
+                                         gpu::Tallies& tallies, GpuComparer* comparer) {
   Queued queued;
   Tally* on_card = nullptr;
   attempt(queued.failure, [&] { on_card = tallies.clear(stream, 2 * order.targets()); });
@@ -162,7 +167,7 @@ GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal, c
     const Window window(model, deal, group_, order, done, window_bytes_);
     prepare(window, stream, queued);
     queue({window, std::bit_cast<intptr_t>(origin), data_of(factors_), data_of(reduced_)}, on_card,
-          stream, queued);
+          comparer, stream, queued);
     done = window.end();
   }
   attempt(queued.failure, [&] {

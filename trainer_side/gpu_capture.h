@@ -6,6 +6,7 @@
 
 #include "sync/gpu/tallies.h"
 #include "trainer_side/capture.h"
+#include "trainer_side/gpu_delta.h"
 #include "trainer_side/placer.h"
 
 namespace weightsync::trainer_side {
@@ -35,7 +36,7 @@ class GpuCapturer {
   };
   /// As Capturer::capture. The GPU must be able to write the order's places.
   Queued capture(const Model& model, const Deal& deal, const Order& order, const std::byte* origin,
-                 gpu::Stream& stream, gpu::Tallies& tallies);
+                 gpu::Stream& stream, gpu::Tallies& tallies, GpuComparer* comparer = nullptr);
 
   /// On all ranks, if any has moved to another card.
   void release();
@@ -46,7 +47,8 @@ class GpuCapturer {
   /// These three are collective.
   void reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream);
   void prepare(const Window& window, gpu::Stream& stream, Queued& queued);
-  void queue(const Workspace& space, Tally* tallies, gpu::Stream& stream, Queued& queued);
+  void queue(const Workspace& space, Tally* tallies, GpuComparer* comparer, gpu::Stream& stream,
+             Queued& queued);
 
   Group& group_;
   GpuExchange exchange_;

@@ -1,5 +1,7 @@
 #include "trainer_side/snapshots.h"
 
+#include "kernels/cpu/parallel.h"
+#include "trainer_side/attempt.h"
 #include "trainer_side/update.h"
 
 namespace weightsync::trainer_side {
@@ -82,6 +84,7 @@ void Snapshots::retire(uint64_t id) {
 
 void Snapshots::release() {
   std::erase_if(pool_, [](const Pooled& pooled) { return !pooled.leased; });
+  comparing_ = {};
 }
 
 std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Device device) {
@@ -98,18 +101,25 @@ std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Dev
   return taken;
 }
 
+Snapshots::Base Snapshots::base_for(const Comparison& comparison, const Captured& captured) {
+  const Captured* wanted = comparison.base.get();
+  Base base = wanted != nullptr && wanted->order == order_ && wanted->snapshot
+                  ? Base{wanted->snapshot, wanted->verdict}
+                  : last_;
+  if (last_.snapshot.lock() == captured.snapshot) last_ = {};
+  if (comparison.densest == 0 || base.snapshot.expired()) return {};
+  std::exception_ptr refusal;
+  attempt(refusal, [&] { base.digests.get(); });  // its judge has run, or is gone
+  return refusal ? Base() : base;
+}
+
 void Snapshots::capture_on_host(const Model& model, const Deal& deal, const Comparison& comparison,
                                 Captured& captured) {
-  const Captured* wanted = comparison.base.get();
-  const Base base = wanted != nullptr && wanted->order == order_ && wanted->snapshot
-                        ? Base{wanted->snapshot, wanted->verdict}
-                        : last_;
-  if (last_.snapshot.lock() == captured.snapshot) last_ = {};
+  const Base base = base_for(comparison, captured);
   const Memory& memory = *captured.snapshot->memory;
   const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
   std::optional<Comparer> comparer;
-  if (before && comparison.densest > 0)
-    comparer.emplace(memory, *before->memory, comparison.densest);
+  if (before) comparer.emplace(memory, *before->memory, comparison.densest);
   std::promise<std::vector<std::string>> verdict;
   verdict.set_value((*judge_)(crew_, captured.manifest(),
                               capturers_.on_host.capture(model, deal, *order_, memory.data(),
@@ -117,6 +127,49 @@ void Snapshots::capture_on_host(const Model& model, const Deal& deal, const Comp
   captured.verdict = verdict.get_future();
   if (comparer) captured.delta = std::make_shared<Delta>(Delta{base.digests, comparer->finish()});
   last_ = {captured.snapshot, captured.verdict};
+}
+
+std::function<void(Deadline)> Snapshots::capture_on_gpu(const Model& model, const Deal& deal,
+                                                        const Comparison& comparison,
+                                                        const std::shared_ptr<Snapshot>& snapshot,
+                                                        const std::shared_ptr<Captured>& captured) {
+  const Base base = base_for(comparison, *captured);
+  const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
+  captured->verdict = verdict->get_future();
+  const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
+  stream->hold(snapshot->memory);
+  std::exception_ptr failure;
+  std::shared_ptr<GpuComparer> comparer;
+  attempt(failure, [&] {
+    const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
+    if (!before) return;
+    if (!comparing_.on_card) comparing_ = GpuComparer::Room::for_order(*order_, stream->device());
+    if (!comparing_.on_card) return;
+    comparer = std::make_shared<GpuComparer>(comparing_, snapshot->memory, before->memory,
+                                             comparison.densest, *stream);
+  });
+  auto queued = capturers_.on_gpu.capture(model, deal, *order_, snapshot->memory->data(), *stream,
+                                          tallies_, comparer.get());
+  if (failure) queued.failure = failure;
+  snapshot->progress.clear();
+  for (const auto& [next, mark] : queued.buckets)
+    snapshot->progress.push_back({order_->floors[next], mark});
+  last_ = {snapshot, captured->verdict};
+  return
+      [this, captured, verdict, stream, queued, comparer, from = base.digests](Deadline deadline) {
+        const Manifest& manifest = captured->manifest();
+        Capturer::Result result = queued.result(manifest.size(), *stream, deadline);
+        attempt(result.failure, [&] {
+          if (!comparer) return;
+          captured->delta = std::make_shared<Delta>(
+              Delta{from, comparer->finish(cpu::thread_share(crew_.size()), deadline)});
+        });
+        try {
+          verdict->set_value((*judge_)(crew_, manifest, result));
+        } catch (const std::exception&) {
+          verdict->set_exception(std::current_exception());
+        }
+      };
 }
 
 Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form, Placement placement,
@@ -129,36 +182,17 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form, 
         order_for_snapshot(model, form, deal, crew_.rank(), placement == Placement::kSharedHost));
     pool_.clear();
     last_ = {};
+    comparing_ = {};
     layout_ = layout;
   }
   const std::shared_ptr<Snapshot> snapshot = take(order_->floors.back(), placement, model.device);
   std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
   const auto captured =
       std::make_shared<Captured>(Captured{order_, snapshot, model.device.is_gpu()});
-  if (!captured->is_early) {
-    capture_on_host(model, deal, comparison, *captured);
-    return {captured, nullptr};
-  }
-
-  last_ = {};
-  const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
-  captured->verdict = verdict->get_future();
-  const std::byte* origin = snapshot->memory->data();
-  const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
-  stream->hold(snapshot->memory);
-  const auto queued = capturers_.on_gpu.capture(model, deal, *order_, origin, *stream, tallies_);
-  snapshot->progress.clear();
-  for (const auto& [next, mark] : queued.buckets)
-    snapshot->progress.push_back({order_->floors[next], mark});
-  return {captured, [this, captured, verdict, stream, queued](Deadline deadline) {
-            const Manifest& manifest = captured->manifest();
-            const Capturer::Result result = queued.result(manifest.size(), *stream, deadline);
-            try {
-              verdict->set_value((*judge_)(crew_, manifest, result));
-            } catch (const std::exception&) {
-              verdict->set_exception(std::current_exception());
-            }
-          }};
+  if (captured->is_early)
+    return {captured, capture_on_gpu(model, deal, comparison, snapshot, captured)};
+  capture_on_host(model, deal, comparison, *captured);
+  return {captured, nullptr};
 }
 
 }  // namespace weightsync::trainer_side

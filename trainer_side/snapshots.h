@@ -18,7 +18,8 @@ struct Captured {
   /// Whether it was handed out before its verdict, with a GPU still at work on it.
   bool is_early = false;
   SharedDigests verdict;
-  std::shared_ptr<const Delta> delta;  // if it was compared with an earlier capture
+  /// If it was compared with an earlier capture. Read it only after the verdict.
+  std::shared_ptr<const Delta> delta;
 
   /// If it has no snapshot, this captures it anew, and visits each of so many buckets. It is
   /// collective, and for the caller's thread. `visit` must not throw.
@@ -69,7 +70,10 @@ class Snapshots {
   void retire(uint64_t id);
   /// Frees those that no rank has a lease on.
   void release();
-  void clear() { pool_.clear(); }
+  void clear() {
+    pool_.clear();
+    comparing_ = {};
+  }
   /// Takes the union of all ranks' `leased`, before any other change to the pool.
   void note_leases(uint64_t leased);
   /// Collective. Finds that union anew.
@@ -100,9 +104,15 @@ class Snapshots {
     std::weak_ptr<const Snapshot> snapshot;
     SharedDigests digests;
   };
-  /// Fills in the verdict, and the delta.
+  /// It has no snapshot if there is nothing to compare with.
+  Base base_for(const Comparison& comparison, const Captured& captured);
+  /// These fill in the verdict and the delta. The second leaves that to the judge that it returns.
   void capture_on_host(const Model& model, const Deal& deal, const Comparison& comparison,
                        Captured& captured);
+  std::function<void(Deadline)> capture_on_gpu(const Model& model, const Deal& deal,
+                                               const Comparison& comparison,
+                                               const std::shared_ptr<Snapshot>& snapshot,
+                                               const std::shared_ptr<Captured>& captured);
   std::shared_ptr<Snapshot> take(int64_t size, Placement placement, Device device);
 
   Crew& crew_;
@@ -111,7 +121,8 @@ class Snapshots {
   std::string layout_;
   std::shared_ptr<const Order> order_;  // for that
   std::vector<Pooled> pool_;
-  Base last_;  // the last capture on the host that was not refused
+  Base last_;  // the last capture, unless it is known to have been refused
+  GpuComparer::Room comparing_;
   uint64_t last_id_ = 0;
   uint64_t captures_ = 0;
   std::shared_ptr<Judge> judge_ = std::make_shared<Judge>();

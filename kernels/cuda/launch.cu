@@ -26,6 +26,10 @@ struct GpuBlock {
     if (part > *peak) atomicMax(peak, part);
   }
 
+  __device__ uint64_t claim(uint64_t* count, uint32_t more) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(count), more);
+  }
+
   __device__ void add(Tally* total, const Tally& part) {
     constexpr unsigned kAll = 0xffffffff;
     if (total == nullptr) return;
@@ -58,6 +62,13 @@ __global__ void __launch_bounds__(kThreads) step_kernel(const __grid_constant__ 
 }
 
 template <typename Work>
+__global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__ Work work) {
+  __shared__ ChangesShared shared;
+  GpuBlock block;
+  run_tile(block, shared, work, blockIdx.x);
+}
+
+template <typename Work>
 cudaError_t launch_tiles(void (*kernel)(Work), const Work& work, uint32_t tiles,
                          cudaStream_t stream) {
   void* argument = const_cast<Work*>(&work);
@@ -74,6 +85,8 @@ void load_kernels() {
   cudaFuncGetAttributes(&unused, step_kernel<NormWork>);
   cudaFuncGetAttributes(&unused, step_kernel<Unpacking>);
   cudaFuncGetAttributes(&unused, step_kernel<Fp8Work>);
+  cudaFuncGetAttributes(&unused, delta_kernel<FindChanges>);
+  cudaFuncGetAttributes(&unused, delta_kernel<AddChanges>);
 }
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream) {
@@ -89,6 +102,15 @@ cudaError_t launch(const Step& step, cudaStream_t stream) {
   return std::visit(
       [&](const auto& work) {
         return launch_tiles(step_kernel<std::decay_t<decltype(work)>>, work, tiles_of(work),
+                            stream);
+      },
+      step);
+}
+
+cudaError_t launch(const DeltaStep& step, cudaStream_t stream) {
+  return std::visit(
+      [&](const auto& work) {
+        return launch_tiles(delta_kernel<std::decay_t<decltype(work)>>, work, tiles_of(work),
                             stream);
       },
       step);

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/batch.h"
+#include "kernels/cuda/changes.h"
 
 namespace weightsync::cuda {
 
@@ -12,6 +13,7 @@ void load_kernels();
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream);
 cudaError_t launch(const Step& step, cudaStream_t stream);
+cudaError_t launch(const DeltaStep& step, cudaStream_t stream);
 cudaError_t launch(const StridedCopy& copy, cudaStream_t stream);
 
 }  // namespace weightsync::cuda

@@ -5,9 +5,11 @@
 //   add(total, part)  adds to a tally, unless that is null; all threads call it together
 //   add(sum, part)    adds to a double, atomically
 //   raise(peak, part) raises an integer, atomically
+//   claim(count, n)   adds to a count, atomically, and returns what it was
 //   PerThread<T>      gives each thread a T, by its number
 #pragma once
 
+#include "kernels/cuda/changes_tile.h"
 #include "kernels/cuda/flat_tile.h"
 #include "kernels/cuda/merge_tile.h"
 #include "kernels/cuda/norm_tile.h"

@@ -311,4 +311,9 @@ void launch(int device, Handle stream, const Step& step) {
   check(cuda::launch(step, as_stream(stream)), "launch a kernel, which needs sm_80 or later");
 }
 
+void launch(int device, Handle stream, const cuda::DeltaStep& step) {
+  const Current current(device);
+  check(cuda::launch(step, as_stream(stream)), "launch a kernel, which needs sm_80 or later");
+}
+
 }  // namespace weightsync::gpu::driver

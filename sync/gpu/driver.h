@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/cuda/batch.h"
+#include "kernels/cuda/changes.h"
 #include "sync/error.h"
 #include "sync/fd.h"
 
@@ -60,6 +61,7 @@ void zero(int device, Handle stream, std::byte* data, int64_t size);
 void launch(int device, Handle stream, const cuda::Batch& batch);
 void launch(int device, Handle stream, const cuda::StridedCopy& copy);
 void launch(int device, Handle stream, const Step& step);
+void launch(int device, Handle stream, const cuda::DeltaStep& step);
 
 /// Makes the card this thread's current one, for NCCL.
 class Current {

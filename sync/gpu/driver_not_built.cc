@@ -35,6 +35,7 @@ void zero(int /*device*/, Handle /*stream*/, std::byte* /*data*/, int64_t /*size
 void launch(int /*device*/, Handle /*stream*/, const cuda::Batch& /*batch*/) { refuse(); }
 void launch(int /*device*/, Handle /*stream*/, const cuda::StridedCopy& /*copy*/) { refuse(); }
 void launch(int /*device*/, Handle /*stream*/, const Step& /*step*/) { refuse(); }
+void launch(int /*device*/, Handle /*stream*/, const cuda::DeltaStep& /*step*/) { refuse(); }
 // clang-format on
 
 }  // namespace weightsync::gpu::driver

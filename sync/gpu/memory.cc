@@ -37,10 +37,15 @@ std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
                     driver::room(device).free >> 20, " MiB free"));
 }
 
-std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
+std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size) {
   const auto [free, total] = driver::room(device);
   std::byte* data = free - size >= total / 20 ? driver::allocate(device, size, nullptr) : nullptr;
-  return data != nullptr ? std::make_shared<OnCard>(device, data, size) : pinned(device, size);
+  return data != nullptr ? std::make_shared<OnCard>(device, data, size) : nullptr;
+}
+
+std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
+  std::shared_ptr<Memory> memory = allocate_if_spare(device, size);
+  return memory ? memory : pinned(device, size);
 }
 
 std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file) {

@@ -9,8 +9,9 @@ namespace weightsync::gpu {
 
 /// Throws if the card has no room. Given `file`, other processes can map it through that.
 std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file = nullptr);
-/// On the card if that leaves a twentieth of it free for the model's own work, and else in pinned
-/// host memory.
+/// Null unless that leaves a twentieth of the card free for the model's own work.
+std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size);
+/// Likewise, or else in pinned host memory.
 std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size);
 /// Another process's allocation, which may be on another card.
 std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file);

@@ -57,6 +57,7 @@ class Stream {
   void launch(const cuda::Batches& batches);
   void launch(const cuda::StridedCopy& copy) { driver::launch(device_, use(), copy); }
   void launch(const Step& step) { driver::launch(device_, use(), step); }
+  void launch(const cuda::DeltaStep& step) { driver::launch(device_, use(), step); }
 
   /// Keeps memory that queued work uses, until the stream has been drained.
   void hold(std::shared_ptr<const void> memory) { held_.insert(std::move(memory)); }

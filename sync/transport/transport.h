@@ -23,7 +23,7 @@ struct Shipment {
   std::vector<Chunk> chunks;
   /// The snapshots that the trainer may use again. The engine can forget all others.
   std::vector<uint64_t> pooled;
-  std::vector<CodedChunk> deltas;  // only for shm and tcp
+  std::vector<CodedChunk> deltas;  // if the transport carries them
 };
 
 class Sender {
@@ -125,6 +125,9 @@ struct Transport {
   /// These two are also probes: they fail, at once, where the transport cannot work.
   std::unique_ptr<Inlet> (*listen)(const End& engine);
   std::unique_ptr<Sender> (*dial)(const End& rank, const std::string& address, Deadline deadline);
+
+  /// Those between cards leave the host out, and it is the host that codes a delta.
+  bool carries_deltas() const { return placement != Placement::kCard; }
 };
 
 Transport nccl_transport();

@@ -404,5 +404,72 @@ TEST(CudaKernels, PackAndUnpackAStridedTensor) {
   }
 }
 
+template <typename T>
+std::vector<T> items_in(const Buffer& buffer) {
+  const Bytes bytes = buffer.bytes();
+  std::vector<T> items(bytes.size() / sizeof(T));
+  std::ranges::copy(bytes, reinterpret_cast<std::byte*>(items.data()));
+  return items;
+}
+
+TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
+  using Listing = FindChanges::Listing;
+  for (int seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    Chance chance(seed);
+    const int64_t words = chance.between(1, int64_t{5} * FindChanges::kTile);
+    const Bytes old = chance.bytes(2 * words);
+    Bytes changed = old;
+    const int64_t longest_gap = std::array{1, 4, 6, 100, 9000}[seed % 5];
+    std::vector<uint32_t> counts(tiles_of(FindChanges{.words = words}));
+    for (int64_t word = seed % 2; word < words; word += chance.between(1, longest_gap)) {
+      changed[2 * word + chance.between(0, 1)] ^= static_cast<std::byte>(chance.between(1, 255));
+      ++counts[word / FindChanges::kTile];
+    }
+    const int64_t shift = seed % 3 == 0 ? 2 * chance.between(1, 7) : 0;
+    const auto room = static_cast<uint32_t>(seed % 7 == 3 ? words / 200 + 1 : words);
+    const Buffer now(changed, shift);
+    const Buffer before(old, shift);
+    const Buffer out = seed % 4 < 2 ? before : Buffer(poison(2 * words), shift);
+    const Buffer listings(poison(std::ssize(counts) * int64_t{sizeof(Listing)}));
+    const Buffer list(poison(room * int64_t{sizeof(Listed)}));
+    const Buffer claimed(Bytes(8, std::byte{0}));
+    auto* const first = reinterpret_cast<Listed*>(list.data());
+    rig::run(FindChanges{now.data(), before.data(), out.data(), words,
+                         reinterpret_cast<Listing*>(listings.data()), first, room,
+                         reinterpret_cast<uint64_t*>(claimed.data())});
+    ASSERT_EQ(out.bytes(), changed);
+
+    Bytes expected = old;
+    std::vector<AddChanges::Tile> tiles;
+    const std::vector<Listed> listed = items_in<Listed>(list);
+    for (const Listing& listing : items_in<Listing>(listings)) {
+      const int64_t at = 2 * std::ssize(tiles) * FindChanges::kTile;
+      ASSERT_EQ(listing.count, counts[tiles.size()]);
+      tiles.emplace_back();
+      if (listing.first == Listing::kUnlisted) {
+        EXPECT_TRUE(listing.count > FindChanges::kMostInTile ||
+                    items_in<uint64_t>(claimed)[0] > room);
+        std::copy_n(&changed[at],
+                    std::min<int64_t>(int64_t{2} * FindChanges::kTile, 2 * words - at),
+                    &expected[at]);
+        continue;
+      }
+      EXPECT_TRUE(std::ranges::is_sorted(std::span(listed).subspan(listing.first, listing.count),
+                                         {}, &Listed::word));
+      tiles.back() = {out.data() + at, first + listing.first, listing.count};
+    }
+    const auto laid = std::as_bytes(std::span(tiles));
+    const Buffer placed(Bytes(laid.begin(), laid.end()));
+    AddChanges adding{reinterpret_cast<AddChanges::Tile*>(placed.data()),
+                      static_cast<uint32_t>(tiles.size()), true};
+    rig::run(adding);
+    EXPECT_EQ(out.bytes(), expected);
+    adding.is_reversed = false;
+    rig::run(adding);
+    EXPECT_EQ(out.bytes(), changed);
+  }
+}
+
 }  // namespace
 }  // namespace weightsync::cuda

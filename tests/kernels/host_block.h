@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "kernels/cuda/tiles.h"
 
@@ -19,6 +20,7 @@ struct HostBlock {
   void sync() {}
   void add(double* sum, double part) { *sum += part; }
   void raise(uint32_t* peak, uint32_t part) { *peak = std::max(*peak, part); }
+  uint64_t claim(uint64_t* count, uint32_t more) { return std::exchange(*count, *count + more); }
   void add(Tally* total, const Tally& part) {
     if (total != nullptr) *total += part;
   }
@@ -48,6 +50,20 @@ inline void run_on_host(const Step& step) {
   std::visit(
       [&](const auto& work) {
         for (uint32_t tile = 0; tile < tiles_of(work); ++tile) run_tile(block, work, tile);
+      },
+      step);
+}
+
+// Backwards, as a GPU's blocks run in any order.
+inline void run_on_host(const DeltaStep& step) {
+  HostBlock block;
+  std::visit(
+      [&](const auto& work) {
+        for (uint32_t tile = tiles_of(work); tile-- > 0;) {
+          ChangesShared shared{};
+          std::memset(&shared, 0xff, sizeof shared);
+          run_tile(block, shared, work, tile);
+        }
       },
       step);
 }

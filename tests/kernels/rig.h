@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "kernels/cuda/batch.h"
+#include "kernels/cuda/changes.h"
 
 namespace weightsync::rig {
 
@@ -13,6 +14,7 @@ std::shared_ptr<std::byte> allocate(size_t size);
 void copy(void* to, const void* from, size_t size);
 void run(const cuda::Batch& batch);
 void run(const Step& step);
+void run(const cuda::DeltaStep& step);
 void run(const cuda::StridedCopy& copy);
 
 }  // namespace weightsync::rig

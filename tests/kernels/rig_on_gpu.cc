@@ -30,6 +30,10 @@ void run(const Step& step) {
   check(cuda::launch(step, nullptr));
 }
 
+void run(const cuda::DeltaStep& step) {
+  check(cuda::launch(step, nullptr));
+}
+
 void run(const cuda::StridedCopy& copy) {
   check(cuda::launch(copy, nullptr));
 }

@@ -19,6 +19,10 @@ void run(const Step& step) {
   cuda::run_on_host(step);
 }
 
+void run(const cuda::DeltaStep& step) {
+  cuda::run_on_host(step);
+}
+
 void run(const cuda::StridedCopy& copy) {
   cuda::run_on_host(copy);
 }

@@ -30,13 +30,15 @@ void relocate(cuda::Job& job) {
   relocate(job.update.right, 0);
 }
 
+template <typename T>
+T* reach_all(T* first, int64_t count) {
+  return reinterpret_cast<T*>(
+      reach(reinterpret_cast<const std::byte*>(first), count * int64_t{sizeof(T)}));
+}
+
 template <typename... Types>
 void find(Types*&... pointers) {
-  const auto one = []<typename T>(T*& at) {
-    using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
-    if (at != nullptr) at = reinterpret_cast<T*>(reach(reinterpret_cast<Byte*>(at), 1));
-  };
-  (one(pointers), ...);
+  ((pointers = pointers == nullptr ? nullptr : reach_all(pointers, 1)), ...);
 }
 
 void relocate(NormWork& work) {
@@ -51,6 +53,27 @@ void relocate(Unpacking& work) {
 
 void relocate(Fp8Work& work) {
   find(work.in, work.out, work.peaks);
+}
+
+void run(cuda::FindChanges work) {
+  work.now = reach(work.now, 2 * work.words);
+  work.before = reach(work.before, 2 * work.words);
+  work.out = reach(work.out, 2 * work.words);
+  work.listings = reach_all(work.listings, tiles_of(work));
+  work.list = reach_all(work.list, work.room);
+  find(work.claimed);
+  cuda::run_on_host(work);
+}
+
+void run(cuda::AddChanges work) {
+  const auto* first = reach_all(work.tiles, work.count);
+  std::vector tiles(first, first + work.count);
+  for (auto& [words, list, count] : tiles) {
+    list = reach_all(list, count);
+    words = reach(words, 2 * (int64_t{list[count - 1].word} + 1));
+  }
+  work.tiles = tiles.data();
+  cuda::run_on_host(work);
 }
 
 }  // namespace
@@ -91,6 +114,13 @@ void launch(int /*device*/, Handle stream, const Step& step) {
     std::visit([](auto& work) { relocate(work); }, own);
     cuda::run_on_host(own);
   });
+}
+
+void launch(int /*device*/, Handle stream, const cuda::DeltaStep& step) {
+  stand_in::may_fail("launch a kernel");
+  if (std::visit([](const auto& work) { return tiles_of(work) == 0; }, step))
+    stand_in::breach("a kernel was launched with no blocks");
+  stand_in::enqueue(stream, [step] { std::visit([](const auto& work) { run(work); }, step); });
 }
 
 }  // namespace weightsync::gpu::driver

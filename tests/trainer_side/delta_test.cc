@@ -39,26 +39,47 @@ std::vector<Values> versions_of(const Manifest& tensors, size_t count, Chance& c
 }
 
 // Flat shards of `values`, which the model follows.
-Describe describe(const Manifest& tensors, Values*& values, const Group& group) {
-  return [&] {
-    Model model{.positions = {group.rank()}};
-    for (const TensorInfo& info : tensors) {
+Describe describe(const Manifest& tensors, Values*& values, const Group& group, Device device) {
+  const auto area = server_side::Area::allocate(
+      tensors, [&](int64_t size) { return cards::allocate(device, size); });
+  const auto stream = device.is_gpu() ? std::make_shared<gpu::Stream>(device.index) : nullptr;
+  return [&, device, area, stream] {
+    Model model{.positions = {group.rank()}, .device = device};
+    for (TensorView view : area->views(tensors)) {
+      const TensorInfo& info = tensors[model.tensors.size()];
+      cards::put(device, view.data, (*values)[model.tensors.size()]);
       const int64_t share = (info.count() + group.size() - 1) / group.size();
       const int64_t first = std::min(info.count(), share * group.rank());
-      std::byte* data = (*values)[model.tensors.size()].data() + first * size_of(info.dtype);
-      const Shape shape{std::min(share, info.count() - first)};
-      model.tensors.push_back({{.info = info,
-                                .sharding = {.chunk = share},
-                                .view = TensorView::contiguous(data, info.dtype, shape)}});
+      view = {view.data + first * size_of(info.dtype),
+              info.dtype,
+              {std::min(share, info.count() - first)},
+              {1},
+              device};
+      model.tensors.push_back({{.info = info, .sharding = {.chunk = share}, .view = view}});
     }
+    if (stream) model.stream = stream->use();
     return model;
   };
 }
 
+void flip_a_bit(const TensorView& view) {
+  cards::put(view.device, view.data, {cards::get(view.device, view.data, 1)[0] ^ std::byte{0x10}});
+}
+
+struct Ends {
+  bool from_gpu = false;
+  bool to_gpu = false;
+
+  Device trainer(int rank = 0) const { return from_gpu ? cards::card(rank) : Device(); }
+  Device engine() const { return to_gpu ? cards::card(0) : Device(); }
+};
+
+class Deltas : public testing::TestWithParam<Ends> {};
+
 class SlicedEngine {
  public:
   // Slices may be replicated.
-  SlicedEngine(const Manifest& tensors, SwapMode swap, Chance& chance)
+  SlicedEngine(const Manifest& tensors, SwapMode swap, Device device, Chance& chance)
       : holdings_(swap == SwapMode::kFlip ? 1 : chance.between(1, 3)), workers_(holdings_.size()) {
     const bool slices = swap != SwapMode::kFlip;
     for (const TensorInfo& info : tensors) {
@@ -74,7 +95,7 @@ class SlicedEngine {
     const std::string name = random_key();
     const auto failures = in_parallel(workers_.size(), [&](size_t i) {
       const Workers place{static_cast<int>(i), static_cast<int>(workers_.size()), name};
-      workers_[i] = std::make_unique<TestEngine>(holdings_[i], Device(),
+      workers_[i] = std::make_unique<TestEngine>(holdings_[i], device,
                                                  ReceiverOptions{.swap = swap, .workers = place});
     });
     if (failures[0]) std::rethrow_exception(failures[0]);
@@ -101,7 +122,7 @@ class SlicedEngine {
     for (const auto& worker : workers_) {
       const auto found = std::ranges::find_if(worker->views, &TensorView::count);
       if (found == worker->views.end()) continue;
-      *found->data ^= std::byte{0x10};
+      flip_a_bit(*found);
       return;
     }
   }
@@ -111,17 +132,18 @@ class SlicedEngine {
   std::vector<std::unique_ptr<TestEngine>> workers_;
 };
 
-TEST(Deltas, BringEachSlotItsBitsAfterDriftAndRollbackToo) {
+TEST_P(Deltas, BringEachSlotItsBitsAfterDriftAndRollbackToo) {
   enum Step : uint8_t { kFull, kPlain, kUndone, kAfterRollback, kDrifted, kPlainAgain, kSteps };
   for (int seed = 0; seed < 18; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     Chance chance(seed);
     const Manifest tensors = any_tensors(chance);
     std::vector<Values> versions = versions_of(tensors, kSteps, chance);
-    const SlicedEngine engine(tensors, static_cast<SwapMode>(seed % 3), chance);
+    const SlicedEngine engine(tensors, static_cast<SwapMode>(seed % 3), GetParam().engine(),
+                              chance);
     on_ranks(1 + seed / 6, [&](Group& group, Crew& /*crew*/) {
       Values* values = versions.data();
-      const Describe model = describe(tensors, values, group);
+      const Describe model = describe(tensors, values, group, GetParam().trainer(group.rank()));
       Publisher publisher({std::shared_ptr<void>(), &group}, model,
                           {.urls = {engine.lead().url()},
                            .transport = seed % 2 == 0 ? "tcp" : "shm",
@@ -148,7 +170,7 @@ TEST(Deltas, BringEachSlotItsBitsAfterDriftAndRollbackToo) {
 }
 
 // One rank, and a version of which few words change.
-class DeltaPair : public testing::Test {
+class DeltaPair : public Deltas {
  protected:
   EngineReport deliver(int step) {
     values = &versions[step];
@@ -156,9 +178,10 @@ class DeltaPair : public testing::Test {
         ->wait(Update::kUntilAll, after(60))
         ->engines.at(0);
   }
-  void connect(const TestEngine& engine) {
-    publisher.emplace(alone, model,
-                      PublisherOptions{.urls = {engine.url()}, .transport = "tcp", .delta = true});
+  void connect(const TestEngine& engine, const std::string& transport = "auto") {
+    publisher.emplace(
+        alone, model,
+        PublisherOptions{.urls = {engine.url()}, .transport = transport, .delta = true});
   }
 
   Chance chance{1};
@@ -166,16 +189,18 @@ class DeltaPair : public testing::Test {
   std::vector<Values> versions = versions_of(tensors, 4, chance);
   Values* values = versions.data();
   std::shared_ptr<Group> alone = std::make_shared<Alone>();
-  Describe model = describe(tensors, values, *alone);
+  Describe model = describe(tensors, values, *alone, GetParam().trainer());
   std::optional<Publisher> publisher;
 };
 
-TEST_F(DeltaPair, AStridedSlotIsEditedAndRestored) {
-  TestEngine engine(tensors, Device(), {.swap = SwapMode::kInPlace});
+TEST_P(DeltaPair, AStridedSlotIsEditedAndRestored) {
+  TestEngine engine(tensors, GetParam().engine(), {.swap = SwapMode::kInPlace});
   engine.views[0].strides = {1, 60};
   const auto held = [&] {
     std::vector<std::byte> bytes(tensors[0].bytes());
-    engine.views[0].read(0, tensors[0].count(), bytes.data());
+    std::vector<std::byte> laid = engine.bytes(0);
+    TensorView{laid.data(), DType::kI32, {60, 50}, {1, 60}}.read(0, tensors[0].count(),
+                                                                 bytes.data());
     return bytes;
   };
   connect(engine);
@@ -187,9 +212,10 @@ TEST_F(DeltaPair, AStridedSlotIsEditedAndRestored) {
 }
 
 // A difference would be added to the same word twice.
-TEST_F(DeltaPair, SlotsThatShareMemoryGetFullVersions) {
+TEST_P(DeltaPair, SlotsThatShareMemoryGetFullVersions) {
+  if (GetParam().to_gpu) GTEST_SKIP() << "a GPU refuses such slots";
   for (Values& version : versions) version[1] = version[0];
-  TestEngine engine(tensors, Device(), {.swap = SwapMode::kCopy});
+  TestEngine engine(tensors, GetParam().engine(), {.swap = SwapMode::kCopy});
   engine.views[1] = engine.views[0];
   connect(engine);
   for (int step = 0; step < 3; ++step) {
@@ -201,9 +227,9 @@ TEST_F(DeltaPair, SlotsThatShareMemoryGetFullVersions) {
   EXPECT_NE(last.notes.at(0).find("overlap"), std::string::npos);
 }
 
-TEST_F(DeltaPair, ARollbackIsRefusedIfSlotsHaveComeToShareMemory) {
+TEST_P(DeltaPair, ARollbackIsRefusedIfSlotsHaveComeToShareMemory) {
   for (Values& version : versions) version[1] = version[0];
-  TestEngine engine(tensors, Device(), {.swap = SwapMode::kCopy});
+  TestEngine engine(tensors, GetParam().engine(), {.swap = SwapMode::kCopy});
   connect(engine);
   deliver(0);
   deliver(1);
@@ -212,25 +238,70 @@ TEST_F(DeltaPair, ARollbackIsRefusedIfSlotsHaveComeToShareMemory) {
   EXPECT_EQ(engine.bytes(0), versions[1][0]);
 }
 
-TEST_F(DeltaPair, ARollbackIsRefusedIfTheWeightsHaveDriftedSince) {
-  TestEngine engine(tensors, Device(), {.swap = SwapMode::kInPlace});
+TEST_P(DeltaPair, ARollbackIsRefusedIfTheWeightsHaveDriftedSince) {
+  TestEngine engine(tensors, GetParam().engine(), {.swap = SwapMode::kInPlace});
   connect(engine);
   deliver(0);
   deliver(1);
-  *engine.views[1].data ^= std::byte{1};
+  flip_a_bit(engine.views[1]);
   EXPECT_TRUE(fails_with("no longer holds step 0", [&] { engine.receiver.rollback(); }));
   EXPECT_EQ(engine.bytes(0), versions[1][0]);
 }
 
-TEST_F(DeltaPair, AnEngineOnAGpuGetsFullVersionsAndSaysSo) {
-  const TestEngine engine(tensors, cards::card(0));
+TEST_P(DeltaPair, ARefusedOrReleasedVersionIsNoBase) {
+  for (TensorInfo& tensor : tensors) tensor.dtype = DType::kF32;
+  versions.assign(4, {chance.numbers(DType::kF32, 3000), chance.numbers(DType::kF32, 3000)});
+  for (int step = 1; step < 4; ++step) versions[step][0][size_t{4} * step] ^= std::byte{1};
+  std::ranges::fill(versions[1][1], std::byte{0xff});
+  const TestEngine engine(tensors, GetParam().engine(), {.swap = SwapMode::kInPlace});
   connect(engine);
+  deliver(0);
+  EXPECT_TRUE(fails_with("b holds NaN", [&] { deliver(1); }));
+  EXPECT_EQ(engine.bytes(0), versions[0][0]);
+  EXPECT_TRUE(deliver(2).notes.empty());
+  EXPECT_LT(deliver(3).bytes_sent, 20);
+  publisher->release();
+  EXPECT_TRUE(deliver(0).notes.empty());
+  EXPECT_EQ(engine.bytes(0), versions[0][0]);
+  EXPECT_EQ(engine.bytes(1), versions[0][1]);
+}
+
+class CardPair : public DeltaPair {};
+
+TEST_P(CardPair, ASlotThatLeavesTheCardGetsFullVersionsUntilItIsBack) {
+  TestEngine engine(tensors, cards::card(0), {.swap = SwapMode::kCopy});
+  connect(engine);
+  deliver(0);
+  deliver(1);
+  std::vector<std::byte> offloaded = engine.bytes(1);
+  const TensorView on_card = std::exchange(
+      engine.views[1], TensorView::contiguous(offloaded.data(), DType::kI32, {60, 50}));
+  EXPECT_TRUE(fails_with("b has left cuda:0", [&] { engine.receiver.rollback(); }));
+  EXPECT_NE(deliver(2).notes.back().find("off their GPU"), std::string::npos);
+  EXPECT_EQ(offloaded, versions[2][1]);
+  engine.views[1] = on_card;
+  deliver(3);
+  EXPECT_LT(deliver(2).bytes_sent, 300);
+  EXPECT_EQ(engine.bytes(1), versions[2][1]);
+}
+
+TEST_P(CardPair, ATransportBetweenCardsSendsFullVersionsAndSaysSo) {
+  const TestEngine engine(tensors, cards::card(0));
+  connect(engine, "cuda_ipc");
   deliver(0);
   const EngineReport sent = deliver(1);
   EXPECT_EQ(sent.bytes_sent, 2 * tensors[0].bytes());
-  EXPECT_NE(sent.notes.at(0).find("GPU"), std::string::npos);
+  EXPECT_EQ(sent.notes.at(0), "it gets no deltas over cuda_ipc");
   EXPECT_EQ(engine.bytes(0), versions[1][0]);
 }
+
+std::string name_of_ends(const testing::TestParamInfo<Ends>& info) {
+  return cat(info.param.from_gpu ? "gpu" : "cpu", "_to_", info.param.to_gpu ? "gpu" : "cpu");
+}
+constexpr std::array<Ends, 4> kEnds{{{false, false}, {false, true}, {true, false}, {true, true}}};
+INSTANTIATE_TEST_SUITE_P(Each, Deltas, testing::ValuesIn(kEnds), name_of_ends);
+INSTANTIATE_TEST_SUITE_P(Each, DeltaPair, testing::ValuesIn(kEnds), name_of_ends);
+INSTANTIATE_TEST_SUITE_P(Each, CardPair, testing::Values(kEnds.back()), name_of_ends);
 
 TEST(BreakEven, FallsAsTheLinkGetsFaster) {
   EXPECT_EQ(break_even(125e6), kDensestDelta);

@@ -52,6 +52,66 @@ TEST_P(GpuFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersionArr
   EXPECT_GT(failures, 20);
 }
 
+// Of a tensor's 64 words, one changes.
+TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersionArrives) {
+  const Manifest tensors{{{"only"}, {64}, DType::kI16}};
+  const auto version = [](int step) {
+    std::vector<std::byte> bytes(128);
+    bytes[step] = std::byte{1};
+    return bytes;
+  };
+  const std::array weights{gpu::allocate(0, 128), gpu::allocate(0, 128), gpu::allocate(0, 128)};
+  for (int step = 0; step < 3; ++step)
+    cards::put(cards::card(0), weights[step]->data(), version(step));
+  gpu::Stream stream(0);
+  const auto at = [&](int step) -> Describe {
+    return [&, step] {
+      const TensorView view{weights[step]->data(), DType::kI16, {64}, {1}, cards::card(0)};
+      return Model{.tensors = {{{.info = tensors[0], .view = view}}},
+                   .device = view.device,
+                   .stream = stream.use()};
+    };
+  };
+  for (const SwapMode swap : {SwapMode::kFlip, SwapMode::kInPlace}) {
+    int failures = 0;
+    for (int64_t nth = 1;; ++nth) {
+      SCOPED_TRACE(cat("call ", nth));
+      const TestEngine engine(tensors, cards::card(0), {.swap = swap});
+      Publisher publisher(std::make_shared<Alone>(), at(0),
+                          {.urls = {engine.url()}, .delta = true});
+      const auto deliver = [&](int step) {
+        return publisher.publish(at(step), step, false)
+            ->wait(Update::kUntilAll, after(100))
+            ->engines.at(0)
+            .bytes_sent;
+      };
+      deliver(0);
+      stand_in::fail_call(nth);
+      const auto failure = failure_of([&] { EXPECT_LT(deliver(1), 10); });
+      if (!stand_in::fail_call(0)) break;
+      failures += failure ? 1 : 0;
+      const Json status = engine.control("", nullptr);
+      if (status["state"] != "broken") {
+        ASSERT_EQ(status["version"], failure ? 0 : 1);
+        ASSERT_EQ(engine.bytes(0), version(status["version"]));
+      }
+      deliver(2);
+      ASSERT_EQ(engine.bytes(0), version(2));
+    }
+    EXPECT_GT(failures, 20);
+  }
+}
+
+TEST(GpuRoom, WithNoneToCompareInVersionsGoInFull) {
+  TestTrainer trainer(1 << 20);
+  TestEngine engine(trainer.manifest, Device());
+  trainer.connect({.urls = {engine.url()}, .delta = true});
+  trainer.deliver(1);
+  const auto others = gpu::allocate(0, gpu::driver::room(0).free - (1 << 20));
+  EXPECT_EQ(trainer.deliver(2).engines.at(0).bytes_sent, 4 << 20);
+  EXPECT_TRUE(trainer.is_served_by(engine, 2));
+}
+
 TEST(GpuRoom, WithNoneForASnapshotTheErrorSaysWhatToDoAndThatWorks) {
   TestTrainer trainer(1 << 20);
   TestEngine engine(trainer.manifest, cards::card(0));

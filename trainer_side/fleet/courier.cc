@@ -55,8 +55,11 @@ void Courier::set_out(Crew& crew) {
 void Courier::start(const std::vector<uint64_t>& pooled) {
   const Captured& captured = *delivery_.captured;
   // A send that waits on the GPU for the verdict could block the CUDA calls that the verdict needs.
-  const auto would_wait = [](const Link* link) {
-    return link->transport.sends_by_kernel && !link->receives_early;
+  // With a delta for any engine, none is called before the verdict.
+  const bool calls_late =
+      std::ranges::any_of(round_.links, [](const Link* link) { return link->holds.valid(); });
+  const auto would_wait = [&](const Link* link) {
+    return link->transport.sends_by_kernel && (calls_late || !link->receives_early);
   };
   if (std::ranges::any_of(round_.links, would_wait)) delivery_.version.wait();
   pooled_ = pooled;
@@ -149,7 +152,8 @@ Json Courier::stage_on(Link& link) const {
   std::exception_ptr failure;
   Json answer;
   try {
-    if (captured.is_early && link.receives_early) call(link, "receive", {}, deadline_);
+    if (captured.is_early && link.receives_early && !link.holds.valid())
+      call(link, "receive", {}, deadline_);
     Json body = version_json(delivery_.version.get());
     for (const size_t source : link.planned.plan.sources)
       body["digests"].push_back(source == Plan::kNone ? "" : captured.digests()[source]);
@@ -221,14 +225,14 @@ std::optional<std::string> Courier::note_base(Link& link, bool wants_full) const
   const Captured& captured = *delivery_.captured;
   // Lent pages cost nothing to send.
   const bool is_wanted = round_.delta.value_or(!link.transport.lends);
-  const bool takes_delta = is_wanted && !wants_full && captured.snapshot && !captured.is_early;
+  const bool takes_delta =
+      is_wanted && !wants_full && captured.snapshot && link.transport.carries_deltas();
   link.holds = takes_delta ? captured.verdict : SharedDigests();
   link.densest_delta = !takes_delta ? 0 : round_.delta ? kDensestDelta : break_even(link.speed);
   if (takes_delta || round_.delta != true) return std::nullopt;
-  return captured.is_early
-             ? "it gets no deltas: the trainer's model is on a GPU"
-             : "it gets no deltas: its weights are on a GPU, overlap in memory, or go "
-               "to a loader that is lent the trainer's pages";
+  if (!link.transport.carries_deltas()) return cat("it gets no deltas over ", link.transport.name);
+  return "it gets no deltas: its weights are partly off their GPU, overlap in memory, or go to a "
+         "loader that is lent the trainer's pages";
 }
 
 // No engine is told to serve a version that was not staged.

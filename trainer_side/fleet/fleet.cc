@@ -244,6 +244,8 @@ void Fleet::shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadl
       return each.name == "shm" || each.name == "cuda_ipc";
     });
   }
+  if (options_.delta == true && transports.size() > 1)
+    std::erase_if(transports, [](const Transport& each) { return !each.carries_deltas(); });
   static_cast<Connection&>(link) = shake_hands(
       group, link.engine, link.planned, options_.credentials, transports, cargo.device, deadline);
   link.connected_from = cargo.devices_hash;

@@ -22,7 +22,8 @@ Basis Load::basis_of(size_t tensor) const {
 Load::Sizes Load::pack() {
   const PlannedEngine& engine = link_.planned;
   std::span<const Delta::Span> spans;
-  if (captured_.delta) spans = captured_.delta->spans;
+  if (may_have_deltas_) captured_.digests();
+  if (may_have_deltas_ && captured_.delta) spans = captured_.delta->spans;
   Sizes sizes;
   divisions_.clear();
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {

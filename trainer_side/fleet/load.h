@@ -15,7 +15,7 @@ class Load {
   Load(const Link& link, const Captured& captured)
       : link_(link),
         captured_(captured),
-        may_have_deltas_(link.holds.valid() && captured.snapshot && !captured.is_early) {}
+        may_have_deltas_(link.holds.valid() && captured.snapshot) {}
 
   /// If so, the ranks must `settle` how it travels before it is shipped.
   bool may_have_deltas() const { return may_have_deltas_; }
@@ -24,7 +24,7 @@ class Load {
     int64_t bytes = 0;
     int64_t deltas = 0;  // chunks
   };
-  /// Divides this rank's chunks.
+  /// Divides this rank's chunks. If it may have deltas, that waits for the verdict.
   Sizes pack();
   /// Takes the sums over all ranks.
   void settle(Sizes all);

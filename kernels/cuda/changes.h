@@ -1,0 +1,63 @@
+// A GPU finds and applies a delta's changes as a plain list. The host codes and decodes that.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+namespace weightsync::cuda {
+
+/// As a Change, but its word counts from the start of its tile.
+struct alignas(4) Listed {
+  uint16_t word = 0;
+  uint16_t difference = 0;
+};
+
+/// Copies 16-bit words from `now` to `out`, and lists those that differ from `before`, which may
+/// be `out`. Each tile's changes lie together, in order, wherever the list has room.
+struct FindChanges {
+  static constexpr int kTile = 4096;  // words
+  /// The low halves of fp32 weights all change, and would crowd out the rest.
+  static constexpr uint32_t kMostInTile = 3 * kTile / 8;
+
+  struct Listing {
+    static constexpr uint32_t kUnlisted = UINT32_MAX;  // too many, or no room
+    uint32_t first = 0;
+    uint32_t count = 0;
+  };
+
+  const std::byte* now = nullptr;
+  const std::byte* before = nullptr;
+  std::byte* out = nullptr;
+  int64_t words = 0;
+  Listing* listings = nullptr;  // one for each tile
+  Listed* list = nullptr;
+  uint32_t room = 0;
+  uint64_t* claimed = nullptr;  // of the list, by all launches; it may pass `room`
+};
+
+/// Adds listed differences to words, or takes them off.
+struct AddChanges {
+  static constexpr int64_t kTile = 64 << 10;  // words
+
+  struct Tile {
+    std::byte* words = nullptr;
+    const Listed* first = nullptr;
+    uint32_t count = 0;
+  };
+
+  const Tile* tiles = nullptr;
+  uint32_t count = 0;
+  bool is_reversed = false;
+};
+
+using DeltaStep = std::variant<FindChanges, AddChanges>;
+
+constexpr uint32_t tiles_of(const FindChanges& work) {
+  return (work.words + FindChanges::kTile - 1) / FindChanges::kTile;
+}
+constexpr uint32_t tiles_of(const AddChanges& work) {
+  return work.count;
+}
+
+}  // namespace weightsync::cuda
