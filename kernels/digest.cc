@@ -15,9 +15,10 @@ Hasher& Hasher::add(std::string_view text) {
 }
 
 std::string Hasher::hex() const {
-  std::string text;
+  std::string text(32, '0');
+  char* next = text.data();
   for (const uint64_t half : {a_, b_}) {
-    for (int shift = 60; shift >= 0; shift -= 4) text += "0123456789abcdef"[(half >> shift) & 15];
+    for (int shift = 60; shift >= 0; shift -= 4) *next++ = "0123456789abcdef"[(half >> shift) & 15];
   }
   return text;
 }

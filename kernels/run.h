@@ -20,13 +20,21 @@ struct Run {
   DType to = DType::kF32;
   int64_t first = 0;
   int64_t count = 0;
-  bool is_scratch = false;  // so `out` should stay in cache, and its sum does not count
+  bool is_scratch = false;      // so `out` should stay in cache, and its sum does not count
+  bool stays_in_cache = false;  // though its sum counts
 
   /// The part of this run from element `begin` up to element `end` of the tensor.
   Run part(int64_t begin, int64_t end) const {
     const int64_t skipped = begin - first;
     std::byte* rest = out == nullptr ? nullptr : out + skipped * size_of(to);
-    return {in + skipped * size_of(from), from, rest, to, begin, end - begin, is_scratch};
+    return {in + skipped * size_of(from),
+            from,
+            rest,
+            to,
+            begin,
+            end - begin,
+            is_scratch,
+            stays_in_cache};
   }
 };
 

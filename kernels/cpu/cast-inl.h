@@ -89,11 +89,11 @@ class Writer {
         ragged_step(in, chains, out, at, n);
       } else {
         n = std::min(end - end % kStep, (block + 1) * kBlock) - at;
-        const bool stream = !run_.is_scratch && is_aligned(out);
+        const bool stream = streams_to(out);
         for (int64_t i = 0; i < n; i += kStep) {
           if constexpr (!kMerges) prefetch(in + i * kSize<kFrom>);
           step(in + i * kSize<kFrom>, kMerges ? chains + i : nullptr, out + i * kSize<kTo>, at + i,
-               stream);
+               stream, sum_);
         }
       }
       if (!run_.is_scratch) sum_.end_block(block);
@@ -102,10 +102,30 @@ class Writer {
     }
   }
 
+  /// As `write`, for elements that make whole sweeps of output. It returns their sum.
+  HWY_INLINE DigestSum write_sweeps(int64_t first, int64_t end) {
+    constexpr int64_t kWordsEach = kSize<kTo> / 2;
+    constexpr int64_t kTurn = kTurnWords / kWordsEach;
+    const Run part = run_.part(first, end);
+    const bool stream = streams_to(part.out);
+    return sum_sweeps(
+        first * kWordsEach, part.count * kWordsEach, [&](int64_t word, VectorSum& sum) HWY_ATTR {
+          const int64_t at = word / kWordsEach;
+          const std::byte* in = part.in + at * kSize<kFrom>;
+          prefetch_turn(in, kTurn * kSize<kFrom>, kSweepWords / kWordsEach * kSize<kFrom>);
+          for (int64_t i = 0; i < kTurn; i += kStep)
+            step(in + i * kSize<kFrom>, nullptr, part.out + (at + i) * kSize<kTo>, at + i, stream,
+                 sum);
+        });
+  }
+
   HWY_INLINE Tally finish() const {
     hwy::FlushStream();
     return {sum_.result(), static_cast<uint32_t>(hn::GetLane(hn::MaxOfLanes(kInts, peak_)))};
   }
+
+ private:
+  static constexpr int64_t kBlock = kDigestBlock * 2 / kSize<kTo>;  // elements
 
   static HWY_INLINE void prefetch(const std::byte* in) {
     for (int64_t line = 0; line < kStep * kSize<kFrom>; line += kCacheLine) {
@@ -113,8 +133,9 @@ class Writer {
     }
   }
 
- private:
-  static constexpr int64_t kBlock = kDigestBlock * 2 / kSize<kTo>;  // elements
+  HWY_INLINE bool streams_to(const std::byte* out) const {
+    return !run_.is_scratch && !run_.stays_in_cache && is_aligned(out);
+  }
 
   HWY_INLINE Floats value(const std::byte* in, const float* chains, int64_t offset) {
     Floats values = load_floats<kFrom>(in + offset * kSize<kFrom>);
@@ -123,20 +144,21 @@ class Writer {
     return values;
   }
 
-  HWY_INLINE void put(Words words, std::byte* out, int64_t word, bool stream) {
+  HWY_INLINE void put(Words words, std::byte* out, int64_t word, bool stream,
+                      VectorSum& sum) const {
     store_words(words, out, stream);
-    if (!run_.is_scratch) sum_.add(words, word);
+    if (!run_.is_scratch) sum.add(words, word);
   }
 
   HWY_INLINE void step(const std::byte* in, const float* chains, std::byte* out, int64_t at,
-                       bool stream) {
+                       bool stream, VectorSum& sum) {
     const Floats first = value(in, chains, 0);
     const Floats second = value(in, chains, kLanes);
     if constexpr (kTo == DType::kF32) {
-      put(hn::BitCast(kWords, first), out, 2 * at, stream);
-      put(hn::BitCast(kWords, second), out + kVectorBytes, 2 * at + kStep, stream);
+      put(hn::BitCast(kWords, first), out, 2 * at, stream, sum);
+      put(hn::BitCast(kWords, second), out + kVectorBytes, 2 * at + kStep, stream, sum);
     } else {
-      put(narrow<kTo>(first, second), out, at, stream);
+      put(narrow<kTo>(first, second), out, at, stream, sum);
     }
   }
 
@@ -149,7 +171,7 @@ class Writer {
     float padded_chains[kStep] = {};
     std::memcpy(padded_in + lead * kSize<kFrom>, in, n * kSize<kFrom>);
     if constexpr (kMerges) std::memcpy(padded_chains + lead, chains, n * sizeof(float));
-    step(padded_in, padded_chains, padded_out, at - lead, false);
+    step(padded_in, padded_chains, padded_out, at - lead, false, sum_);
     std::memcpy(out, padded_out + lead * kSize<kTo>, n * kSize<kTo>);
   }
 
@@ -162,20 +184,31 @@ class Writer {
 template <DType kFrom, DType kTo>
 Tally cast(const Run& run) {
   Writer<kFrom, kTo, false> writer(run, 0);
-  writer.write(run.first, run.first + run.count, nullptr);
-  return writer.finish();
+  constexpr int64_t kWordsEach = kSize<kTo> / 2;
+  const int64_t last = run.first + run.count;
+  const auto [begin, end] = sweeps_in(run.first * kWordsEach, last * kWordsEach);
+  writer.write(run.first, begin / kWordsEach, nullptr);
+  Tally tally;
+  if (begin < end) tally.sum = writer.write_sweeps(begin / kWordsEach, end / kWordsEach);
+  writer.write(end / kWordsEach, last, nullptr);
+  return tally += writer.finish();
 }
 
 inline void bare_cast(const Run& run) {
   const bool stream = is_aligned(run.out);
-  const std::byte* in = run.in;
-  std::byte* out = run.out;
-  const int64_t whole = run.count - run.count % kStep;
-  for (int64_t i = 0; i < whole; i += kStep) {
-    Writer<DType::kF32, DType::kBF16, false>::prefetch(in + 4 * i);
-    store_words(narrow<DType::kBF16>(load_floats<DType::kF32>(in + 4 * i),
-                                     load_floats<DType::kF32>(in + 4 * (i + kLanes))),
-                out + 2 * i, stream);
+  const int64_t whole = run.count - run.count % kSweepWords;
+  for (int64_t done = 0; done < whole; done += kSweepWords) {
+    const std::byte* in = run.in + 4 * done;
+    std::byte* out = run.out + 2 * done;
+    const auto turn = [&](int /*strand*/, int64_t at) HWY_ATTR {
+      prefetch_turn(in + 4 * at, 4 * kTurnWords, 4 * kSweepWords);
+      for (int64_t i = at; i < at + kTurnWords; i += kStep) {
+        store_words(narrow<DType::kBF16>(load_floats<DType::kF32>(in + 4 * i),
+                                         load_floats<DType::kF32>(in + 4 * (i + kLanes))),
+                    out + 2 * i, stream);
+      }
+    };
+    sweep(turn, [](int /*strand*/, int64_t /*at*/) {});
   }
   hwy::FlushStream();
   portable_set().bare_cast(run.part(run.first + whole, run.first + run.count));

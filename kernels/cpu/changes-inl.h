@@ -15,9 +15,7 @@ inline int64_t mark_changes(const std::byte* now, const std::byte* before, int64
                             uint64_t* marks) {
   const int64_t whole = words - words % 64;
   int64_t count = 0;
-  for (int64_t at = 0; at < whole; at += 64) {
-    __builtin_prefetch(before + 2 * at + kPrefetchBytes);
-    __builtin_prefetch(before + 2 * at + kPrefetchBytes + kCacheLine);
+  const auto mark = [&](int64_t at) HWY_ATTR {
     uint64_t same = 0;
 #pragma GCC unroll 8
     for (int64_t i = 0; i < 64; i += kStep) {
@@ -29,7 +27,16 @@ inline int64_t mark_changes(const std::byte* now, const std::byte* before, int64
     }
     marks[at / 64] = ~same;
     count += static_cast<int64_t>(hwy::PopCount(~same));
+  };
+  int64_t done = 0;
+  for (; done + kSweepWords <= words; done += kSweepWords) {
+    const auto turn = [&](int /*strand*/, int64_t at) HWY_ATTR {
+      prefetch_turn(before + 2 * (done + at), 2 * kTurnWords, 2 * kSweepWords);
+      for (int64_t i = 0; i < kTurnWords; i += 64) mark(done + at + i);
+    };
+    sweep(turn, [](int /*strand*/, int64_t /*at*/) {});
   }
+  for (; done < whole; done += 64) mark(done);
   return count + portable_set().mark_changes(now + 2 * whole, before + 2 * whole, words - whole,
                                              marks + whole / 64);
 }

@@ -10,10 +10,11 @@ namespace weightsync::cpu {
 namespace {
 
 // A part is captured into cache, and compared there. A merge packs its factors for each.
-constexpr int64_t kCastPart = 8 << 10;
+constexpr int64_t kCastPart = 32 << 10;
 constexpr int64_t kMergePart = 256 << 10;
-// Changes come in clusters, as in the rows of an embedding that a batch has used.
-constexpr int64_t kBenefitOfTheDoubt = 64 << 10;  // words
+// Changes come in clusters, as in the rows of an embedding that a batch has used. So a run is
+// judged by no less than this part of it.
+constexpr int64_t kLeastJudgedPart = 16;
 
 int64_t part_length(const LowRank* update) {
   if (update == nullptr) return kCastPart;
@@ -62,14 +63,14 @@ Compared capture_changes(const Run& run, const LowRank* update, const std::byte*
     std::byte* out = run.out + 2 * seen;
     Run part = run.part(at, next);
     part.out = now;
-    part.is_scratch = true;
-    const uint32_t peak = capture(part, update, set).peak;
-    tally += {digest(now, run.to, at, next - at, set), peak};
+    part.stays_in_cache = true;
+    tally += capture(part, update, set);
     at = next;
 
     const int64_t found = set.mark_changes(now, old, words, marks.get());
     changes += found;
-    const auto judged = static_cast<double>(std::max(seen + words, kBenefitOfTheDoubt));
+    const auto judged =
+        static_cast<double>(std::max(seen + words, run.count * size / 2 / kLeastJudgedPart));
     if (static_cast<double>(changes) > densest * judged) {
       std::memcpy(out, now, 2 * words);
       tally += capture(run.part(at, end), update, set);

@@ -78,7 +78,58 @@ class VectorSum {
   Ints high_[kDigestLanes];
 };
 
-inline DigestSum sum_words(const std::byte* words, int64_t first, int64_t count) {
+// One core moves about a third more if it takes turns among several pages than if it goes through
+// them in order. So memory is taken in sweeps, which have a strand for each of those pages.
+constexpr int kStrands = 4;
+constexpr int64_t kStrandWords = 2 * kDigestBlock;
+constexpr int64_t kSweepWords = kStrands * kStrandWords;
+constexpr int64_t kTurnWords = 128;
+
+/// Calls turn(strand, the first word of the turn) for one sweep, and end_block(strand, a word of
+/// the block) whenever a strand has finished a digest block. Words count from the sweep's start.
+template <typename Turn, typename EndBlock>
+HWY_INLINE void sweep(const Turn& turn, const EndBlock& end_block) {
+  for (int64_t block = 0; block < kStrandWords; block += kDigestBlock) {
+    for (int64_t at = block; at < block + kDigestBlock; at += kTurnWords) {
+#pragma GCC unroll 4
+      for (int strand = 0; strand < kStrands; ++strand) turn(strand, strand * kStrandWords + at);
+    }
+#pragma GCC unroll 4
+    for (int strand = 0; strand < kStrands; ++strand)
+      end_block(strand, strand * kStrandWords + block);
+  }
+}
+
+/// Asks for the same bytes of the next sweep, which is `ahead` bytes on.
+HWY_INLINE void prefetch_turn(const std::byte* at, int64_t bytes, int64_t ahead) {
+#pragma GCC unroll 8
+  for (int64_t line = 0; line < bytes; line += kCacheLine)
+    __builtin_prefetch(at + ahead + line, 0, 2);
+}
+
+/// Of whole sweeps from word `first` on, which begins a block. `step(i, sum)` adds the turn that
+/// begins i words in.
+template <typename Step>
+HWY_INLINE DigestSum sum_sweeps(int64_t first, int64_t count, const Step& step) {
+  VectorSum sums[kStrands];
+  for (int64_t done = 0; done < count; done += kSweepWords) {
+    sweep([&](int strand, int64_t at) HWY_ATTR { step(done + at, sums[strand]); },
+          [&](int strand, int64_t at)
+              HWY_ATTR { sums[strand].end_block((first + done + at) / kDigestBlock); });
+  }
+  DigestSum total;
+#pragma GCC unroll 4
+  for (const VectorSum& sum : sums) total += sum.result();
+  return total;
+}
+
+/// The words of [first, end) that make whole sweeps. There may be none.
+HWY_INLINE std::pair<int64_t, int64_t> sweeps_in(int64_t first, int64_t end) {
+  const int64_t begin = std::min(end, (first + kDigestBlock - 1) / kDigestBlock * kDigestBlock);
+  return {begin, end - (end - begin) % kSweepWords};
+}
+
+inline DigestSum sum_in_order(const std::byte* words, int64_t first, int64_t count) {
   VectorSum sum;
   const int64_t end = first + count;
   for (int64_t at = first; at < end;) {
@@ -100,6 +151,20 @@ inline DigestSum sum_words(const std::byte* words, int64_t first, int64_t count)
     sum.end_block(block);
   }
   return sum.result();
+}
+
+inline DigestSum sum_words(const std::byte* words, int64_t first, int64_t count) {
+  const auto [begin, end] = sweeps_in(first, first + count);
+  if (begin == end) return sum_in_order(words, first, count);
+  const std::byte* swept = words + 2 * (begin - first);
+  DigestSum total = sum_sweeps(begin, end - begin, [&](int64_t at, VectorSum& sum) HWY_ATTR {
+    prefetch_turn(swept + 2 * at, 2 * kTurnWords, 2 * kSweepWords);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kTurnWords; i += kStep)
+      sum.add(load_words(swept + 2 * (at + i)), at % kDigestBlock + i);
+  });
+  total += sum_in_order(words, first, begin - first);
+  return total += sum_in_order(words + 2 * (end - first), end, first + count - end);
 }
 
 }  // namespace weightsync::cpu::HWY_NAMESPACE

@@ -2,21 +2,35 @@
 
 #include <cfenv>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 namespace weightsync::cpu {
 
 /// A trainer may run with subnormals flushed to zero, which must not change a merge.
 class DefaultFloatMode {
  public:
+#ifdef __x86_64__
+  // The whole environment, with the x87's, takes longer to switch than a small tensor to cast.
+  DefaultFloatMode() { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultFloatMode() { _mm_setcsr(saved_); }
+#else
   DefaultFloatMode() {
     std::fegetenv(&saved_);
     std::fesetenv(FE_DFL_ENV);
   }
   ~DefaultFloatMode() { std::fesetenv(&saved_); }
+#endif
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
  private:
+#ifdef __x86_64__
+  unsigned saved_ = _mm_getcsr();
+#else
   std::fenv_t saved_{};
+#endif
 };
 
 }  // namespace weightsync::cpu

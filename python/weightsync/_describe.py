@@ -54,6 +54,7 @@ class Description:
         self._adapter = adapter
         self._model = model
         self._axes: dict[Hashable, int] = {}
+        self._shardings: dict[Hashable, tuple[Any, ...]] = {}  # of DTensors, which are much alike
         self._positions: list[int] = []
         self._alive: list[torch.Tensor] = []
         self._devices: set[int] = set()
@@ -152,19 +153,27 @@ class Description:
         return (of_a, of_b, of_m, settings), (a, b, *settings, m)
 
     def _hold(self, name: str, value: Value, role: int) -> tuple[Hashable, Holding]:
-        if not isinstance(value, Shard):
-            if not isinstance(value, DTensor):
-                view = view_of(value, name)
-                usable = self._usable(value, view, name)
-                holding = ([name], view[2], view[1], role, role in _AGREED, 0, 0, 0, (), usable)
-                return identity_of(value, view), holding
-            value = _fsdp2.shard_of(value, name)
-        local, shape, identity, over, position, offset, chunk, splits, _ = value
-        axis = self._axis(over, position) if chunk else 0
-        rules = tuple((self._axis(*each[:2]), *each[2:]) for each in splits) if splits else ()
+        if isinstance(value, Shard):
+            local, shape, identity = value[:3]
+            sharding = self._sharding(value)
+        elif isinstance(value, DTensor):
+            spec = value._spec
+            local, shape, identity = value._local_tensor, spec.shape, id(value)
+            key = id(spec.mesh), spec.placements, shape
+            if (sharding := self._shardings.get(key, ())) == ():
+                sharding = self._shardings[key] = self._sharding(_fsdp2.shard_of(value, name))
+        else:
+            view = view_of(value, name)
+            usable = self._usable(value, view, name)
+            holding = ([name], view[2], view[1], role, role in _AGREED, 0, 0, 0, (), usable)
+            return identity_of(value, view), holding
         view = self._usable(local, view_of(local, name), name)
-        sharding = axis, offset, chunk, rules
         return identity, ([name], shape, view[1], role, role != BUFFER, *sharding, view)
+
+    def _sharding(self, shard: Shard) -> tuple[Any, ...]:
+        axis = self._axis(shard.axis, shard.position) if shard.chunk else 0
+        splits = tuple((self._axis(*s[:2]), *s[2:]) for s in shard.splits)
+        return axis, shard.offset, shard.chunk, splits
 
     def _axis(self, over: Hashable, position: int) -> int:
         axis = self._axes.setdefault(over, len(self._axes))

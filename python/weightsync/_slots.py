@@ -1,6 +1,5 @@
 """An engine's tensors, as the places that versions go to."""
 
-import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,36 +10,20 @@ from weightsync import _flips, _native, _unmerged
 from weightsync._adapters import Change, change_nothing
 from weightsync._errors import Error
 from weightsync._flips import Prepared, Resident
+from weightsync._homes import Homes
 from weightsync._names import Names, Naming
 from weightsync._places import Place, places_of
 from weightsync._quantised import Quantised
 from weightsync._slices import Slot, slots_of
 from weightsync._tensors import DTYPES, UNKNOWN, Info, Shard, View, identity_of, view_of
 from weightsync._walk import Walk
-from weightsync._wrappers import is_fsdp2
+from weightsync._wrappers import Kind, classify, is_fsdp2
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slot]
 Region = tuple[Sequence[int], Sequence[int]]  # offsets and extents
 
 
-class Homes:
-    """Which tensor or module is under which name. A check takes a tenth of the time of a walk."""
-
-    def __init__(self, model: torch.nn.Module | Mapping[str, torch.Tensor]) -> None:
-        self._tables: list[Mapping[str, Any]]
-        if isinstance(model, torch.nn.Module):
-            all_tables = ((m._modules, m._parameters, m._buffers) for m in model.modules())
-            self._tables = [table for tables in all_tables for table in tables if table]
-        else:
-            self._tables = [model]
-        self._residents = self._now()
-
-    def _now(self) -> list[Any]:
-        return [value for table in self._tables for value in table.values()]
-
-    def are_unchanged(self) -> bool:
-        now = self._now()
-        return len(now) == len(self._residents) and all(map(operator.is_, now, self._residents))
+_INERT = (Kind.PLAIN, Kind.WRAPPER)
 
 
 class _Found(NamedTuple):
@@ -92,8 +75,21 @@ class Slots:
         )
         self.swap = str(swap) if swap is not None else "flip" if flips else "copy"
         self.prefix, self.ignored = _load_rules(self._names and self._names.model)
-        self._homes = Homes(model if isinstance(model, torch.nn.Module | Mapping) else {})
+        self._note_homes()
+        self._spans: tuple[list[View], list[tuple[int, int]]] = [], []
         self._outgoing: list[torch.Tensor] = []
+
+    def _note_homes(self) -> None:
+        """Follows a walk."""
+        model = self._model
+        self._homes = Homes({} if self._is_by_hand else model)
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        # An adapter can be switched on, and a tensor re-sharded, with nothing else changing.
+        self._needs_walks = (
+            not self.can_flip
+            or any(resident.places for resident in self._residents)
+            or any(classify(cls)[0] not in _INERT for cls in set(map(type, modules)))
+        )
 
     def require_idle_adapter(self) -> None:
         for name, _, _, changes in Walk(self._model, None, self._naming).entries:
@@ -165,6 +161,29 @@ class Slots:
 
     def locate(self) -> list[View]:
         """Where the slots are now: the engine may have replaced or moved its tensors."""
+        is_as_before = self._homes.are_unchanged()
+        views = self._views_at_home() if is_as_before and not self._needs_walks else None
+        if views is None:
+            views = self._views_by_a_walk()
+            if not is_as_before:
+                self._note_homes()
+        if self.swap != "flip":
+            self._make_writable(views)
+        elif self.can_flip:
+            self._outgoing = [each.tensors[0].detach() for each in self._residents]
+        return views
+
+    def _views_at_home(self) -> list[View] | None:
+        """None unless the same tensors are tied as before."""
+        views = []
+        for (tensors, _, _), (names, _, _, _) in zip(self._residents, self.manifest, strict=True):
+            views.append(view := view_of(tensors[0], names[0]))
+            if len(tensors) > 1 and any(view_of(each, names[0]) != view for each in tensors):
+                return None
+        return views if len({view[0] for view in views}) == len(views) else None
+
+    def _views_by_a_walk(self) -> list[View]:
+        was_simple, self._needs_walks = not self._needs_walks, True  # unless this ends well
         manifest, offsets, views = self._find()
         if [info[0] for info in manifest] != [info[0] for info in self.manifest]:
             raise Error(
@@ -172,12 +191,7 @@ class Slots:
             )
         if offsets != self._offsets:
             raise Error("the engine's model has been sharded anew; create its Receiver again")
-        if self.swap != "flip":
-            self._make_writable(views)
-        elif self.can_flip:
-            self._outgoing = [each.tensors[0].detach() for each in self._residents]
-            if not self._homes.are_unchanged():
-                self._homes = Homes(self._model)
+        self._needs_walks = not was_simple
         return views
 
     def hold(self) -> object:
@@ -185,6 +199,11 @@ class Slots:
 
     def _make_writable(self, views: list[View]) -> None:
         """A tensor that lies in a mapped file is detached from it."""
+        if views != self._spans[0]:
+            self._spans = views, self._spans_on_host(views)
+        _native.detach_from_files(self._spans[1])
+
+    def _spans_on_host(self, views: list[View]) -> list[tuple[int, int]]:
         spans = []
         for info, (address, dtype, shape, strides, device) in zip(
             self.manifest, views, strict=True
@@ -196,7 +215,7 @@ class Slots:
                 raise Error(f"{info[0][0]} is an expanded view, which cannot be written; clone it")
             if device < 0:
                 spans.append((address, (sum(reaches) + 1) * DTYPES[dtype].itemsize))
-        _native.detach_from_files(spans)
+        return spans
 
     def prepare(self, pages: _native.Pages, offsets: list[int]) -> Prepared:
         return _flips.prepare(self._residents, pages, offsets)

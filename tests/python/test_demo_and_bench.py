@@ -1,6 +1,10 @@
 """Both run to their end, on tiny models. No time is judged here."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -34,10 +38,21 @@ def test_the_benchmark_sees_the_slices_cross_the_loopback_interface():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("part", "rows"), [("delta", 12), ("peers", 6), ("scaling", 3), ("fleet", 2)]
-)
-def test_a_part_of_the_benchmark_fills_its_tables(part, rows):
-    done = outside.run("bench", "--tiny", "--rounds=1", f"--only={part}", timeout=550)
+def test_the_benchmark_of_a_fleet_fills_its_table():
+    done = outside.run("bench", "--tiny", "--rounds=1", "--only=fleet", timeout=550)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"^\|.* ms \|", done.stdout, re.MULTILINE)) == rows
+    assert len(re.findall(r"^\|.* ms \|", done.stdout, re.MULTILINE)) == 2
+
+
+@pytest.mark.slow
+def test_one_command_judges_the_targets_and_draws_the_times_that_it_prints(tmp_path):
+    script, chart = Path(__file__).parents[2] / "bench/targets.py", tmp_path / "chart.svg"
+    command = [sys.executable, script, "--tiny", "--rounds=1", "--chart", chart]
+    printed = subprocess.check_output(command, text=True, timeout=550)
+    assert len(re.findall(r"^\|.* ms \|", printed, re.MULTILINE)) == 7 + 3 + 12
+    assert len(re.findall(r"\| (yes|\*\*no\*\*) \|$", printed, re.MULTILINE)) == 12
+    _, *texts = (each.text for each in ElementTree.parse(chart).iterfind("{*}text"))
+    assert len(texts) == 2 * 5
+    for label, drawn in zip(texts[::2], texts[1::2], strict=True):
+        time = re.search(rf"\| {label} \| ([\d.]+) ms", printed).group(1)
+        assert float(drawn.removesuffix(" ms")) == pytest.approx(float(time), abs=0.6)

@@ -32,9 +32,8 @@ from weightsync._commands.workers import Workers
 TRANSPORTS = ("shm", "tcp")
 
 
-def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
-    if gpu:
-        return on_gpu.run(rounds, tiny)
+def describe_run(tiny: bool, rounds: int) -> int:
+    """Returns the number of parameters."""
     with torch.device("meta"):
         elements = llama(tiny, torch.bfloat16).num_parameters()
     print(
@@ -42,10 +41,17 @@ def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
         f"{len(os.sched_getaffinity(0))} CPUs with {_native.instruction_sets()[0]}, "
         f"torch {torch.__version__}. Medians of {rounds} interleaved rounds."
     )
+    return int(elements)
+
+
+def run(only: str | None, rounds: int, tiny: bool, gpu: bool) -> None:
+    if gpu:
+        return on_gpu.run(rounds, tiny)
+    elements = describe_run(tiny, rounds)
     if only in (None, "sync"):
         _sync(tiny, rounds, elements)
     if only in (None, "peers"):
-        peers.run(tiny, rounds, elements)
+        peers.run(tiny, rounds, elements, {})
     if only in (None, "scaling"):
         scaling.run(rounds, elements)
     if only in (None, "delta"):

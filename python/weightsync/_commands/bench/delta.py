@@ -5,7 +5,7 @@ import functools
 import statistics
 import time
 from pydoc_data.topics import topics  # English prose that comes with Python
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,11 +23,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATES = (2e-6, 7.5e-6, 2e-5, 1e-3)
 TOKENS = 64  # of each rank's batch
 GIGABIT = 125e6
+SLOW = "1 Gbit/s"
+LINKS = ("loopback", SLOW)
 CHOICES = (False, True, "auto")
 
 Way = tuple[str, str, Any]  # the link, the swap mode, and the option `delta`
-WAYS: list[Way] = [(link, "flip", each) for link in ("loopback", "1 Gbit/s") for each in CHOICES]
+WAYS: list[Way] = [(link, "flip", each) for link in LINKS for each in CHOICES]
 WAYS += [("loopback", "copy", False), ("loopback", "in_place", True)]
+Medians = dict[Any, float]  # at one rate, by way and quantity
 
 
 class Engine:
@@ -101,8 +104,7 @@ class Trainer:
             publisher.close()
 
 
-def _measure(tiny: bool, rounds: int) -> list[dict[Any, float]]:
-    """The medians at each rate, by way and quantity."""
+def _measure(tiny: bool, rounds: int) -> list[Medians]:
     with (
         workers.start(functools.partial(Engine, tiny), 1) as engine,
         workers.start(functools.partial(Trainer, tiny), RANKS) as ranks,
@@ -131,29 +133,61 @@ def _measure(tiny: bool, rounds: int) -> list[dict[Any, float]]:
     return medians
 
 
-def run(tiny: bool, rounds: int) -> None:
-    medians = _measure(tiny, rounds)
+class Ratios(NamedTuple):
+    """Other sizes, of the delta's; and the delta's times, of a full version's."""
+
+    full: float
+    zstd: float
+    capture: float
+    pause: float
+
+
+def ratios(of: Medians) -> Ratios:
     full, forced, *_, copied, edited = WAYS
+    return Ratios(
+        of[full, "bytes"] / of[forced, "bytes"],
+        of["zstd"] / of[forced, "bytes"],
+        of[forced, "capture"] / of[full, "capture"],
+        of[edited, "pause"] / of[copied, "pause"],
+    )
+
+
+def _times(of: Medians, link: str) -> list[float]:
+    return [of[(link, "flip", each), "time"] for each in CHOICES]
+
+
+def gain(of: Medians, link: str) -> float:
+    never, always, _ = _times(of, link)
+    return never / always
+
+
+def regret(of: Medians, link: str) -> float:
+    never, always, auto = _times(of, link)
+    return auto / min(never, always)
+
+
+def run(tiny: bool, rounds: int) -> list[Medians]:
+    medians = _measure(tiny, rounds)
     columns = "payload", "smaller than full", "than XOR with zstd", "capture, of a plain one"
     table("Deltas of AdamW steps", "rate", "changed", *columns, "pause in place", "of a full copy")
     for rate, of in zip(RATES, medians, strict=True):
-        size, pause = of[forced, "bytes"], of[edited, "pause"]
+        size, found = of[WAYS[1], "bytes"], ratios(of)
         row(
             f"{rate:.1e}",
             f"{of['changed']:.2%}",
             mb(size) if size > 1e7 else f"{size / 1e6:.2f} MB",
-            f"{of[full, 'bytes'] / size:.1f}x",
-            f"{of['zstd'] / size:.2f}x",
-            f"{of[forced, 'capture'] / of[full, 'capture']:.2f}",
-            ms(pause),
-            f"{pause / of[copied, 'pause']:.2f}",
+            f"{found.full:.1f}x",
+            f"{found.zstd:.2f}x",
+            f"{found.capture:.2f}",
+            ms(of[WAYS[-1], "pause"]),
+            f"{found.pause:.2f}",
         )
     columns = "False", "True", "auto", "True is faster"
     table(
         "From publish until serving, by `delta`", "link", "changed", *columns, "auto, of the better"
     )
-    for link in ("loopback", "1 Gbit/s"):
+    for link in LINKS:
         for of in medians:
-            never, always, auto = times = [of[(link, "flip", each), "time"] for each in CHOICES]
-            ratios = f"{never / always:.2f}x", f"{auto / min(never, always):.2f}"
-            row(link, f"{of['changed']:.2%}", *map(ms, times), *ratios)
+            shown = f"{gain(of, link):.2f}x", f"{regret(of, link):.2f}"
+            row(link, f"{of['changed']:.2%}", *map(ms, _times(of, link)), *shown)
+    return medians

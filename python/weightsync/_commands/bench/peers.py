@@ -10,7 +10,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,17 @@ HALF = torch.bfloat16
 BUCKET = 4 << 20  # elements
 PEERS = ("gloo", "file", "socket")  # the last brings no weights
 TRANSPORTS = ("shm", "tcp")
+FLOORS = ("floor", "cast and socket")
+TITLES = {
+    "shm": "weightsync, shared memory",
+    "tcp": "weightsync, TCP",
+    "gloo": "Gloo, in pipelined buckets",
+    "file": "a safetensors file in RAM",
+    "torchstore": "torchstore",
+    "loop": "the usual loop",
+    "floor": "a bare cast",
+    "cast and socket": "a bare cast, then a bare socket",
+}
 
 Bucket = list[torch.Tensor]
 
@@ -67,10 +78,13 @@ class _End:
 
 class Engine:
     def __init__(self, tiny: bool) -> None:
-        self._models = {way: llama(tiny, HALF) for way in (*TRANSPORTS, *PEERS[:2])}
+        self._models = {way: llama(tiny, HALF) for way in (*TRANSPORTS, *PEERS[:2], "loop")}
 
     def url(self, way: str) -> str | None:
         return Receiver(self._models[way], listen="127.0.0.1:0").url
+
+    def listen_for_loop(self, store: str) -> int:
+        return loop.listen(self._models["loop"], store)
 
     def listen(self, way: str, folder: Path, rank: int) -> int:
         door = socket.create_server(("127.0.0.1", 0))
@@ -154,8 +168,12 @@ class Trainer(trainer.Trainer):
             end.agree_on(0)
 
 
-def run(tiny: bool, rounds: int, elements: int) -> None:
-    times: dict[str, list[float]] = {way: [] for way in (*TRANSPORTS, *PEERS, "floor")}
+def run(
+    tiny: bool, rounds: int, elements: int, others: Mapping[str, Callable[[], float]]
+) -> dict[str, float]:
+    """Each of the `others` times one version of its own. Returns the medians."""
+    ways = *TRANSPORTS, "floor", *PEERS, *others, "loop"
+    times: dict[str, list[float]] = {way: [] for way in ways}
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as ram,
         workers.start(functools.partial(Engine, tiny), 1) as engine,
@@ -167,15 +185,20 @@ def run(tiny: bool, rounds: int, elements: int) -> None:
             (folder := Path(ram, way)).mkdir()
             ports = [engine.call("listen", way, folder, rank)[0] for rank in range(RANKS)]
             ranks.call("dial", way, folder, ports)
+        store = str(Path(ram, "store"))
+        ranks.call("connect_loop", *engine.call("listen_for_loop", store), store)
         for _ in range(WARM_UP + rounds):
             ranks.call("change")
             for way, seconds in times.items():
-                seconds.append(max(ranks.call("seconds_of", way, elements)))
+                seconds.append(
+                    others[way]() if way in others else max(ranks.call("seconds_of", way, elements))
+                )
         engine.call("require_agreement")
         ranks.call("close")
     of = {way: statistics.median(seconds[WARM_UP:]) for way, seconds in times.items()}
     of["cast and socket"] = of["floor"] + of["socket"]
     table("All values changed, on FSDP2", "way", "time", "of shm's", "of tcp's")
-    titles = {"gloo": "Gloo, in buckets", "file": "safetensors in RAM", "floor": "a bare cast"}
-    for way in (*TRANSPORTS, *PEERS[:2], "floor", "cast and socket"):
-        row(titles.get(way, way), ms(of[way]), *(f"{of[way] / of[t]:.2f}" for t in TRANSPORTS))
+    of = {way: of[way] for way in TITLES if way in of}
+    for way, median in of.items():
+        row(TITLES[way], ms(median), *(f"{median / of[ours]:.2f}" for ours in TRANSPORTS))
+    return of

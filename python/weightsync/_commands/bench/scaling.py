@@ -49,7 +49,7 @@ class Trainer:
             publisher.close()
 
 
-def run(rounds: int, elements: int) -> None:
+def run(rounds: int, elements: int) -> list[float]:
     sizes = [(elements, TENSORS), (10 * elements, TENSORS), (elements, 100 * TENSORS)]
     times: dict[Size, list[float]] = {size: [] for size in sizes}
     with (
@@ -66,3 +66,4 @@ def run(rounds: int, elements: int) -> None:
     medians = [statistics.median(seconds[WARM_UP:]) for seconds in times.values()]
     for (parameters, tensors), median in zip(sizes, medians, strict=True):
         row(f"{parameters / 1e6:.1f} M", tensors, ms(median), f"{median / medians[0]:.1f}")
+    return medians
