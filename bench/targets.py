@@ -30,7 +30,8 @@ def torchstore(environment: Path, elements: int) -> Iterator[Callable[[], float]
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=os.environ | {"LD_LIBRARY_PATH": str(environment / "lib")},
+            env=os.environ
+            | {"LD_LIBRARY_PATH": str(environment / "lib"), "TORCHSTORE_RDMA_ENABLED": "0"},
             bufsize=0,
             pass_fds=[theirs],
             start_new_session=True,  # its actors can outlive it

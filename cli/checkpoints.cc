@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "cli/commands.h"
+#include "cli/progress.h"
 #include "sync/integrity.h"
 #include "trainer_side/checkpoints/keeper.h"
 
@@ -20,7 +21,9 @@ int64_t bytes_of(const Record& record) {
 
 std::string damage_of(const Listed& listed, bool hashes) {
   if (!listed.record) return listed.fault;
-  const auto found = hashes ? damage_in(listed.path, *listed.record) : std::vector<Damage>();
+  if (!hashes) return "";
+  const Progress progress("Hashing " + listed.name);
+  const auto found = damage_in(listed.path, *listed.record);
   return found.empty() ? "" : found.front().text;
 }
 
@@ -107,6 +110,7 @@ void copy(const Listed& source, Keeper& keeper, Disk& disk) {
       return;
     throw Error(cat(place.string(), " already exists, and is not the same. Move it away"));
   }
+  const Progress progress("Copying " + source.name);
   const Path draft = keeper.begin(source.name);
   try {
     for (const auto& [name, stamp] : record.files) {

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "sync/file.h"
+#include "sync/json.h"
 #include "sync/log.h"
 #include "sync/token.h"
 #include "trainer_side/checkpoints/retention.h"
@@ -17,6 +19,9 @@ struct Access {
   double timeout = 60;
 };
 
+/// Which runs the commands that need PyTorch. It need not exist.
+Path python_script();
+
 /// Otherwise it is a folder.
 bool is_url(const std::string& subject);
 
@@ -27,10 +32,13 @@ struct PushArguments {
   bool force = false;
   bool rolls_back = false;
 };
-int push(const PushArguments& arguments, const Access& access);
+/// Returns an object for each engine, as `print_served` takes them.
+Json push(const PushArguments& arguments, const Access& access);
+void print_served(const Json& engines, bool as_json);
 
 /// `from` is a run's folder, or empty.
-int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access);
+int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access,
+             bool as_json);
 
 struct StatusArguments {
   std::vector<std::string> urls;
@@ -49,7 +57,9 @@ struct RelayArguments {
 int relay(const RelayArguments& arguments, const Access& access);
 
 /// Of one or two folders or URLs.
-int verify(const std::vector<std::string>& subjects, const Access& access);
+int verify(const std::vector<std::string>& subjects, const Access& access, bool as_json);
+
+int doctor(const std::vector<std::string>& urls, const Access& access, bool as_json);
 
 struct CheckpointsArguments {
   std::string folder;

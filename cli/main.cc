@@ -21,10 +21,29 @@ constexpr std::array<std::pair<const char*, const char*>, 4> kPythonCommands{
      {"demo", "Train a LoRA on two ranks, and publish each step to a running engine"},
      {"bench", "Measure weightsync against the loop that it replaces"}}};
 
-// The script beside this program belongs to the Python that the package was installed into.
+void add_examples(CLI::App& app) {
+  const std::map<std::string, std::vector<const char*>> examples{
+      {"push", {"ckpt/step-100 127.0.0.1:8001", "engine-a:8001 engine-b:8001"}},
+      {"status", {"127.0.0.1:8001", "engine-a:8001 engine-b:8001 --watch"}},
+      {"verify", {"ckpt/step-100", "ckpt/step-100 127.0.0.1:8001"}},
+      {"rollback", {"127.0.0.1:8001", "engine-a:8001 engine-b:8001 --from ckpt"}},
+      {"relay", {"127.0.0.1:8001 127.0.0.1:8002 --listen 127.0.0.1:8100"}},
+      {"checkpoints", {"ckpt --verify", "ckpt --prune --keep-last 3 --dry-run"}},
+      {"doctor", {"--json", "engine-a:8001"}}};
+  for (const auto& [name, lines] : examples) {
+    std::string footer = "Examples:";
+    for (const char* line : lines) footer += cat("\n  weightsync ", name, " ", line);
+    app.get_subcommand(name)->footer(footer);
+  }
+  app.footer(
+      "Examples:\n  weightsync demo\n  weightsync doctor 127.0.0.1:8001\n  weightsync push "
+      "--help\n\n"
+      "A command exits with 0 if all is well, 1 if it has failed or found a fault, and 2 on "
+      "misuse.");
+}
+
 [[noreturn]] void run_in_python(char** argv) {
-  std::string script =
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("weightsync-python");
+  std::string script = python_script().string();
   argv[0] = script.data();
   execv(script.c_str(), argv);
   throw system_failure("'", argv[1], "' needs the Python package (pip install), and cannot run ",
@@ -90,6 +109,11 @@ int run(int argc, char** argv) {
         ->capture_default_str();
   };
 
+  bool as_json = false;
+  const auto add_json = [&](CLI::App* command) {
+    return command->add_flag("--json", as_json, "Print JSON");
+  };
+
   PushArguments pushed;
   double push_timeout = 60;
   CLI::App* push_command =
@@ -102,9 +126,10 @@ int run(int argc, char** argv) {
       ->capture_default_str();
   push_command->add_flag("--force", pushed.force,
                          "Push even while a live trainer holds the engine");
-  const CLI::Option* adapter = push_command->add_option(
+  CLI::Option* adapter = push_command->add_option(
       "--adapter", "A PEFT adapter to merge into the folder's model on the way. It needs PEFT");
   add_access(push_command, push_timeout);
+  add_json(push_command)->excludes(adapter);
 
   std::vector<std::string> subjects;
   StatusArguments shown;
@@ -124,6 +149,7 @@ int run(int argc, char** argv) {
       ->required()
       ->expected(1, 2);
   add_access(verify_command, verify_timeout);
+  add_json(verify_command);
 
   std::string from;
   double rollback_timeout = 60;
@@ -132,6 +158,14 @@ int run(int argc, char** argv) {
   rollback_command->add_option("--from", from,
                                "The run's checkpoints, for engines that no longer hold it");
   add_access(rollback_command, rollback_timeout);
+  add_json(rollback_command);
+
+  double doctor_timeout = 5;
+  CLI::App* doctor_command = app.add_subcommand(
+      "doctor", "Say what works on this machine and to engines, and how to fix the rest");
+  doctor_command->add_option("URL", subjects, "Engines");
+  add_access(doctor_command, doctor_timeout);
+  add_json(doctor_command);
 
   RelayArguments relayed;
   double relay_timeout = 600;
@@ -140,6 +174,7 @@ int run(int argc, char** argv) {
 
   CheckpointsArguments of_checkpoints;
   const CLI::App* checkpoints_command = add_checkpoints(app, of_checkpoints);
+  add_examples(app);
 
   try {
     app.parse(argc, argv);
@@ -156,12 +191,16 @@ int run(int argc, char** argv) {
   const auto access = [&](double timeout) { return Access{Token::from(token), timeout}; };
   if (*adapter) run_in_python(argv);
   if (*checkpoints_command) return checkpoints(of_checkpoints);
-  if (*push_command) return push(pushed, access(push_timeout));
+  if (*push_command) {
+    print_served(push(pushed, access(push_timeout)), as_json);
+    return 0;
+  }
+  if (*doctor_command) return doctor(subjects, access(doctor_timeout), as_json);
   if (*status_command) return status(shown, access(status_timeout));
-  if (*rollback_command) return rollback(subjects, from, access(rollback_timeout));
+  if (*rollback_command) return rollback(subjects, from, access(rollback_timeout), as_json);
   relayed.receiver.token = token;
   if (*relay_command) return relay(relayed, access(relay_timeout));
-  if (*verify_command) return verify(subjects, access(verify_timeout));
+  if (*verify_command) return verify(subjects, access(verify_timeout), as_json);
   std::cerr << app.help();
   return kMisused;
 }

@@ -2,6 +2,7 @@
 #include <iostream>
 #include <regex>
 
+#include "cli/progress.h"
 #include "cli/source.h"
 #include "sync/engine_control.h"
 
@@ -12,10 +13,11 @@ bool is_url(const std::string& subject) {
          std::regex_search(subject, std::regex("://|:[0-9]+(/v1)?/?$"));
 }
 
-int push(const PushArguments& arguments, const Access& access) {
+Json push(const PushArguments& arguments, const Access& access) {
   const Source source = is_url(arguments.source)
                             ? source_at(Address::parse(arguments.source), access)
                             : source_in(arguments.source);
+  const Progress progress(cat("Pushing step ", source.step));
   const Address first = Address::parse(arguments.urls.front());
   Json slots;
   try {
@@ -31,13 +33,33 @@ int push(const PushArguments& arguments, const Access& access) {
                                  .connect_timeout = access.timeout,
                                  .force = arguments.force,
                                  .rolls_back = arguments.rolls_back});
+  Json served = Json::array();
   for (const EngineReport& engine : report.engines) {
-    std::cout << engine.name << " serves step " << report.step << std::fixed << std::setprecision(1)
-              << " (" << static_cast<double>(engine.bytes_sent) / 1e6 << " MB over "
-              << engine.transport << " in " << std::setprecision(2) << report.serving_seconds
-              << " s)\n";
+    served.push_back({{"url", engine.name},
+                      {"version", report.step},
+                      {"transport", engine.transport},
+                      {"bytes_sent", engine.bytes_sent},
+                      {"seconds", report.serving_seconds}});
   }
-  return 0;
+  return served;
+}
+
+void print_served(const Json& engines, bool as_json) {
+  if (as_json) {
+    std::cout << dump_json(engines, 2) << '\n';
+    return;
+  }
+  for (const Json& engine : engines) {
+    std::cout << engine["url"].get<std::string>() << " serves step " << engine["version"];
+    if (engine["transport"].is_null()) {
+      std::cout << " (no transfer)\n";
+      continue;
+    }
+    std::cout << std::fixed << std::setprecision(1) << " ("
+              << engine["bytes_sent"].get<double>() / 1e6 << " MB over "
+              << engine["transport"].get<std::string>() << " in " << std::setprecision(2)
+              << engine["seconds"].get<double>() << " s)\n";
+  }
 }
 
 }  // namespace weightsync::cli

@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "cli/commands.h"
+#include "cli/progress.h"
 #include "sync/engine_control.h"
 #include "sync/run_folder.h"
 
@@ -38,28 +39,36 @@ WayBack way_back(const Address& address, const std::string& from, const Access& 
                                : cat(", and ", from, " has no checkpoint of that version")));
 }
 
-void go_back(const WayBack& way, const Access& access) {
+Json go_back(const WayBack& way, const Access& access) {
   try {
     if (way.is_held) {
+      const Progress progress("Rolling back " + way.url);
       const Deadline deadline = after(access.timeout);
       const Json done = way.control(
           "rollback",
           {{"version_id", way.version.at("version_id")}, {"timeout", callee_timeout(deadline)}},
           deadline);
-      std::cout << way.url << " serves step " << done.at("version") << " (no transfer)\n";
-      return;
+      return {{"url", way.url},
+              {"version", done.at("version")},
+              {"transport", nullptr},
+              {"bytes_sent", 0}};
     }
   } catch (const Error&) {
     // It may have found only now that the memory was reused.
     if (!way.checkpoint) throw;
   }
-  push({.source = way.checkpoint->string(), .urls = {way.url}, .force = true, .rolls_back = true},
-       access);
+  return push({.source = way.checkpoint->string(),
+               .urls = {way.url},
+               .force = true,
+               .rolls_back = true},
+              access)
+      .at(0);
 }
 
 }  // namespace
 
-int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access) {
+int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access,
+             bool as_json) {
   std::vector<WayBack> ways;
   for (const std::string& url : urls) {
     const Address address = Address::parse(url);
@@ -76,15 +85,17 @@ int rollback(const std::vector<std::string>& urls, const std::string& from, cons
     }
   }
   int status = 0;
+  Json served = Json::array();
   for (const WayBack& way : ways) {
     try {
-      go_back(way, access);
+      served.push_back(go_back(way, access));
     } catch (const std::exception& error) {
       std::cerr << printable(cat("weightsync: cannot roll ", way.url, " back: ", error.what()))
                 << '\n';
       status = 1;
     }
   }
+  print_served(served, as_json);
   return status;
 }
 

@@ -1,5 +1,6 @@
 #include "cli/source.h"
 
+#include "cli/progress.h"
 #include "sync/checkpoint_folder.h"
 #include "sync/engine_control.h"
 #include "trainer_side/publisher.h"
@@ -10,38 +11,13 @@ namespace {
 using namespace trainer_side;
 
 Source fetch(const Address& peer, const Access& access) {
-  const Control control = engine_control(peer, access.token);
-  const Deadline deadline = after(access.timeout);
-  const Json offer = control("lend", Json::object(), deadline);
-  const Manifest tensors = engine_in(control("slots", nullptr, deadline), "").tensors;
-  int64_t size = 0;
-  for (const TensorInfo& info : tensors) size = align_up(size + info.bytes());
-  const std::shared_ptr<Memory> memory = Mapping::anonymous(size);
-
-  Socket socket = Socket::dial_tcp(peer.host, offer.at("port"), offer.at("key"), deadline);
-  std::vector<TensorView> views;
-  auto receiving = beside([&] {
-    std::byte* at = memory->data();
-    for (const TensorInfo& info : tensors) {
-      socket.receive({at, static_cast<size_t>(info.bytes())}, deadline);
-      views.push_back(TensorView::contiguous(at, info.dtype, info.shape));
-      at += align_up(info.bytes());
-    }
-  });
-  Json sent;
-  try {
-    sent =
-        control("send", {{"key", offer["key"]}, {"timeout", callee_timeout(deadline)}}, deadline);
-  } catch (const std::exception&) {
-    socket.shut_down();
-    throw;
-  }
-  receiving.get();
-
-  Source source{.step = sent.at("version"), .memory = memory};
+  const Lent lent = borrow(peer, access, [](size_t /*tensor*/) { return true; });
+  const Manifest& tensors = lent.all.tensors;
+  const std::vector<TensorView>& views = lent.all.views;
+  Source source{.step = lent.all.step, .memory = lent.all.memory};
   const std::vector<std::string> digests = digests_of(tensors, views);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::string committed = sent.at("digests").at(i);
+    const std::string& committed = lent.digests.at(i);
     if (committed.empty()) continue;  // an adapter that is idle
     if (committed != digests[i])
       throw Error(
@@ -53,6 +29,71 @@ Source fetch(const Address& peer, const Access& access) {
 }
 
 }  // namespace
+
+Lent borrow(const Address& peer, const Access& access,
+            const std::function<bool(size_t)>& is_wanted) {
+  constexpr int64_t kPassedOver = 1 << 20;  // bytes at a time
+  Progress progress("Fetching from " + peer.url());
+  const Control control = engine_control(peer, access.token);
+  const Deadline deadline = after(access.timeout);
+  const Json offer = control("lend", Json::object(), deadline);
+  Source source{.tensors = engine_in(control("slots", nullptr, deadline), "").tensors};
+  const Manifest& tensors = source.tensors;
+  std::vector<int64_t> places;
+  int64_t size = kPassedOver;
+  int64_t total = 0;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    places.push_back(is_wanted(i) ? std::exchange(size, align_up(size + tensors[i].bytes())) : 0);
+    total += tensors[i].bytes();
+  }
+  const std::shared_ptr<Memory> memory = Mapping::anonymous(size);
+  source.memory = memory;
+
+  Socket socket = Socket::dial_tcp(peer.host, offer.at("port"), offer.at("key"), deadline);
+  auto receiving = beside([&] {
+    int64_t done = 0;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const int64_t bytes = tensors[i].bytes();
+      const int64_t step = places[i] > 0 ? bytes : kPassedOver;
+      std::byte* place = memory->data() + places[i];
+      for (int64_t at = 0; at < bytes; at += step)
+        socket.receive({place, static_cast<size_t>(std::min(step, bytes - at))}, deadline);
+      source.views.push_back(TensorView::contiguous(places[i] > 0 ? place : nullptr,
+                                                    tensors[i].dtype, tensors[i].shape));
+      progress.set(static_cast<double>(done += bytes) / static_cast<double>(total + 1));
+    }
+  });
+  Json sent;
+  try {
+    sent =
+        control("send", {{"key", offer["key"]}, {"timeout", callee_timeout(deadline)}}, deadline);
+  } catch (const std::exception&) {
+    socket.shut_down();
+    throw;
+  }
+  receiving.get();
+  source.step = sent.at("version");
+  return {source, sent.at("digests")};
+}
+
+std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder) {
+  constexpr int64_t kAtOnce = 256 << 20;  // bytes
+  Progress progress("Hashing " + folder.string());
+  int64_t total = 1;
+  for (const TensorInfo& info : files.tensors) total += info.bytes();
+  std::vector<DigestSum> sums;
+  for (int64_t done = 0; sums.size() < files.views.size();) {
+    std::vector<TensorView> some;
+    for (const int64_t end = done + kAtOnce;
+         done < end && sums.size() + some.size() < files.views.size();) {
+      done += files.tensors[sums.size() + some.size()].bytes();
+      some.push_back(files.views[sums.size() + some.size()]);
+    }
+    std::ranges::move(sum_tensors(some), std::back_inserter(sums));
+    progress.set(static_cast<double>(done) / static_cast<double>(total));
+  }
+  return digests_from(files.tensors, sums);
+}
 
 Source source_in(const Path& folder) {
   const auto files = std::make_shared<CheckpointFolder>(folder);
@@ -66,7 +107,7 @@ Source source_in(const Path& folder) {
                 : " was saved with export=\"" + record->exported + "\", and holds no whole model"));
   }
   const std::vector<std::string> damage =
-      record ? files->damage(digests_of(files->tensors, files->views)) : std::vector<std::string>();
+      record ? files->damage(digests_in(*files, folder)) : std::vector<std::string>();
   if (!damage.empty()) {
     throw Error(Error::kCheckpoint,
                 cat(folder.string(), " is damaged, and was not pushed: ", damage.front(),

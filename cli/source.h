@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/commands.h"
+#include "sync/checkpoint_folder.h"
 #include "trainer_side/options.h"
 #include "weightsync/report.h"
 
@@ -13,6 +14,17 @@ struct Source {
   std::vector<TensorView> views;
   std::shared_ptr<const void> memory;  // of those
 };
+
+/// What a peer has now, and the digests that were committed there.
+struct Lent {
+  Source all;  // whose views have no data unless they were wanted
+  std::vector<std::string> digests;
+};
+Lent borrow(const Address& peer, const Access& access,
+            const std::function<bool(size_t)>& is_wanted);
+
+/// Hashes them anew, and shows how far it is.
+std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder);
 
 /// Both check it against its digests, if it has any.
 Source source_in(const Path& folder);

@@ -1,109 +1,71 @@
 #include <iostream>
 
-#include "cli/commands.h"
-#include "sync/checkpoint_folder.h"
-#include "sync/engine_control.h"
-#include "sync/integrity.h"
-#include "sync/run_folder.h"
+#include "cli/difference.h"
+#include "cli/progress.h"
+#include "cli/weights.h"
+#include "kernels/cpu/parallel.h"
 
 namespace weightsync::cli {
 namespace {
 
-// A folder or an engine, hashed anew.
-struct Weights {
-  std::string name;
-  Manifest tensors;
-  std::vector<std::string> digests;
-  std::optional<LoadRules> rules;  // of an engine
-  std::optional<int64_t> step;     // if there are digests to check against
-  std::vector<std::string> damage;
-  std::string unit = "tensors";
+struct Inequality {
+  std::string tensor;
+  std::string text;
+  std::optional<std::array<size_t, 2>> positions;  // in both, if they have one shape
+  std::optional<Difference> difference;
 };
 
-// With no export, two checkpoints are equal only if the same ranks saved the same tensors.
-Weights with_files_as_tensors(Weights weights, const Record& record) {
-  for (const auto& [name, stamp] : record.files) {
-    if (stamp.tensors.empty()) continue;
-    weights.tensors.push_back({{name}, {stamp.bytes}, DType::kU8});
-    weights.digests.push_back(stamp.tensors);
-  }
-  weights.unit = "files of tensors";
-  return weights;
-}
-
-Weights hash_folder(const std::string& path) {
-  Weights weights{path};
-  if (is_a_checkpoint(path) && !std::filesystem::exists(Path(path) / kRecordFile)) {
-    weights.damage.push_back(cat(kRecordFile, " is missing"));
-  } else if (is_a_checkpoint(path)) {
-    const Record record = Record::read(path);
-    weights.step = record.step;
-    for (const Damage& damage : damage_in(path, record, {.with_exported_tensors = false}))
-      weights.damage.push_back(damage.text);
-    if (record.exported == "none") return with_files_as_tensors(std::move(weights), record);
-  }
-  try {
-    const CheckpointFolder folder(path);
-    weights.tensors = folder.tensors;
-    weights.digests = digests_of(folder.tensors, folder.views);
-    std::ranges::move(folder.damage(weights.digests), std::back_inserter(weights.damage));
-  } catch (const Error& error) {
-    if (weights.damage.empty()) throw;
-    weights.damage.emplace_back(error.what());
-  }
-  return weights;
-}
-
-Weights hash_engine(const Address& address, const Access& access) {
-  try {
-    const Json reply = engine_control(address, access.token)(
-        "verify", {{"timeout", access.timeout * 0.9}}, after(access.timeout));
-    Weights weights{address.url(), reply.at("slots"), reply.at("digests"), load_rules_in(reply)};
-    if (weights.digests.size() != weights.tensors.size()) throw Error("its answer is malformed");
-    if (!reply.at("version").is_null()) weights.step = reply["version"];
-    for (const std::string name : reply.at("changed"))
-      weights.damage.push_back(cat(name, " has changed since it was committed"));
-    return weights;
-  } catch (const std::exception& error) {
-    throw restated(error, address.url() + ": ");
-  }
-}
-
-Weights hash(const std::string& subject, const Access& access) {
-  return is_url(subject) ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
-}
-
-// Leaves what the engine would load of a folder, under the engine's names.
-void load_as(Weights& folder, const Weights& engine) {
-  if (folder.rules || !engine.rules) return;
-  Manifest tensors = std::exchange(folder.tensors, {});
-  const std::vector<std::string> digests = std::exchange(folder.digests, {});
-  for (const size_t i : apply_load_rules(tensors, engine.tensors, *engine.rules)) {
-    folder.tensors.push_back(tensors[i]);
-    folder.digests.push_back(digests[i]);
-  }
-}
-
 // A tied tensor matches under any of its names, as files may store only one.
-void compare(const Weights& a, const Weights& b, bool values, std::vector<std::string>& lines) {
+void compare(const Weights& a, const Weights& b, bool values, std::vector<Inequality>& found) {
   const auto in_b = positions_of(b.tensors);
   for (size_t i = 0; i < a.tensors.size(); ++i) {
     const TensorInfo& ours = a.tensors[i];
     bool matched = false;
     for (const std::string& name : ours.names) {
-      const auto found = in_b.find(name);
-      matched = matched || found != in_b.end();
-      if (found == in_b.end() || !values || a.digests[i] == b.digests[found->second]) continue;
-      const TensorInfo& theirs = b.tensors[found->second];
-      lines.push_back(ours.shape == theirs.shape && ours.dtype == theirs.dtype
-                          ? cat(name, " differs")
-                          : cat(name, " is ", name_of(ours.dtype), " ", to_string(ours.shape),
-                                " in ", a.name, " but ", name_of(theirs.dtype), " ",
-                                to_string(theirs.shape), " in ", b.name));
+      const auto twin = in_b.find(name);
+      matched = matched || twin != in_b.end();
+      if (twin == in_b.end() || !values || a.digests[i] == b.digests[twin->second]) continue;
+      const TensorInfo& theirs = b.tensors[twin->second];
+      found.push_back({name, ours.shape == theirs.shape && ours.dtype == theirs.dtype
+                                 ? "differs"
+                                 : cat("is ", name_of(ours.dtype), " ", to_string(ours.shape),
+                                       " in ", a.name, " but ", name_of(theirs.dtype), " ",
+                                       to_string(theirs.shape), " in ", b.name)});
+      if (ours.shape == theirs.shape) found.back().positions = {i, twin->second};
     }
     if (!matched && ours.role != Role::kAdapter)
-      lines.push_back(cat(ours.name(), " is only in ", a.name));
+      found.push_back({ours.name(), "is only in " + a.name});
   }
+}
+
+// Returns why it could not, for each side.
+std::vector<std::string> measure(std::vector<Weights>& both, std::vector<Inequality>& found,
+                                 const Access& access) {
+  std::vector<std::string> notes;
+  for (size_t side = 0; side < both.size(); ++side) {
+    std::vector<size_t> wanted;
+    for (const Inequality& each : found) {
+      if (each.positions) wanted.push_back((*each.positions)[side]);
+    }
+    try {
+      if (both[side].rules && !wanted.empty()) fetch_values(both[side], wanted, access);
+    } catch (const std::exception& error) {
+      notes.push_back(cat("By how much is not known, as ", both[side].name,
+                          " did not give its values: ", error.what()));
+    }
+  }
+  if (both[0].views.empty() || both[1].views.empty()) return notes;
+  Progress progress("Comparing");
+  cpu::parallel_for(cpu::thread_share(), std::ssize(found), [&](int64_t i) {
+    progress.set(static_cast<double>(i) / static_cast<double>(found.size()));
+    Inequality& each = found[i];
+    if (!each.positions) return;
+    const TensorView& first = both[0].views[(*each.positions)[0]];
+    const TensorView& second = both[1].views[(*each.positions)[1]];
+    if (first.data != nullptr && second.data != nullptr)
+      each.difference = difference_between(first, second);
+  });
+  return notes;
 }
 
 void print(const std::string& headline, const std::vector<std::string>& lines) {
@@ -119,25 +81,42 @@ std::string verdict(const Weights& weights) {
 
 }  // namespace
 
-int verify(const std::vector<std::string>& subjects, const Access& access) {
+int verify(const std::vector<std::string>& subjects, const Access& access, bool as_json) {
   std::vector<Weights> all;
+  Json told{{"equal", nullptr}, {"differences", Json::array()}, {"notes", Json::array()}};
   bool well = true;
   for (const std::string& subject : subjects) {
     const Weights& weights = all.emplace_back(hash(subject, access));
-    print(cat(weights.name, ": ", verdict(weights), " (", weights.tensors.size(), " ", weights.unit,
-              ")"),
-          weights.damage);
+    told["weights"].push_back({{"name", weights.name},
+                               {"version", weights.step ? Json(*weights.step) : Json()},
+                               {"tensors", weights.tensors.size()},
+                               {"damage", weights.damage}});
+    if (!as_json)
+      print(cat(weights.name, ": ", verdict(weights), " (", weights.tensors.size(), " ",
+                weights.unit, ")"),
+            weights.damage);
     well = well && weights.damage.empty();
   }
   if (all.size() == 2) {
     load_as(all[0], all[1]);
     load_as(all[1], all[0]);
-    std::vector<std::string> differences;
-    compare(all[0], all[1], true, differences);
-    compare(all[1], all[0], false, differences);
-    print(differences.empty() ? "equal" : "not equal", differences);
-    well = well && differences.empty();
+    std::vector<Inequality> found;
+    compare(all[0], all[1], true, found);
+    compare(all[1], all[0], false, found);
+    const std::vector<std::string> notes = measure(all, found, access);
+    std::vector<std::string> lines;
+    for (const auto& [tensor, text, positions, difference] : found) {
+      lines.push_back(cat(tensor, " ", text, difference ? ": " + difference->text() : ""));
+      Json& entry =
+          told["differences"].emplace_back(difference ? difference->json() : Json::object());
+      entry.update({{"tensor", tensor}, {"text", lines.back()}});
+    }
+    lines.insert(lines.end(), notes.begin(), notes.end());
+    told.update({{"equal", found.empty()}, {"notes", notes}});
+    if (!as_json) print(found.empty() ? "equal" : "not equal", lines);
+    well = well && found.empty();
   }
+  if (as_json) std::cout << dump_json(told, 2) << '\n';
   return well ? 0 : 1;
 }
 

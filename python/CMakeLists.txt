@@ -1,7 +1,12 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
+# With nanobind's runtime in a package of its own, one module serves every Python from 3.10 on.
+set(runtime NB_STATIC)
+if(SKBUILD_SABI_VERSION)
+  set(runtime BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_native ${runtime} NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
                     binding/checkpoints.cc binding/convert.cc binding/loaders.cc binding/module.cc
                     binding/server_side.cc binding/trainer_side.cc)
 target_link_libraries(_native PRIVATE weightsync_trainer_side weightsync_server_side

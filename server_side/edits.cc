@@ -13,25 +13,38 @@ EditList::EditList(const Manifest& slots) {
   for (const TensorInfo& slot : slots) room_ += slot.bytes();
 }
 
-std::byte* EditList::add(Edit edit, int64_t bytes) {
-  std::unique_lock lock(mutex_);
-  room_ -= edit.size;
+void EditList::spend(int64_t size) {
+  const std::lock_guard lock(mutex_);
+  room_ -= size;
   if (room_ < 0) throw Error("more has arrived than the slots hold");
-  Edit& added = edits_.emplace_back(std::move(edit));
-  lock.unlock();
-  added.bytes.resize(bytes);
-  return added.bytes.data();
 }
 
-std::byte* EditList::add_delta(const Chunk& chunk, int64_t coded_size) {
-  if (coded_size > 0) return add({chunk.slot, chunk.offset, chunk.size, true}, coded_size);
-  for (int64_t done = 0; done < chunk.size; done += kLongestUnchanged)
-    add({chunk.slot, chunk.offset + done, std::min(kLongestUnchanged, chunk.size - done), true}, 0);
-  return nullptr;
+std::byte* EditList::add(Edit edit) {
+  const std::lock_guard lock(mutex_);
+  return edits_.emplace_back(std::move(edit)).bytes.data();
+}
+
+void EditList::add_delta(const Chunk& chunk, int64_t coded_size, const Sink::Read& read) {
+  spend(chunk.size);
+  for (int64_t done = 0; coded_size == 0 && done < chunk.size; done += kLongestUnchanged)
+    add({chunk.slot, chunk.offset + done, std::min(kLongestUnchanged, chunk.size - done), true});
+  if (coded_size == 0) return;
+  std::vector<std::byte> coded(coded_size);
+  read(coded);
+  add({chunk.slot, chunk.offset, chunk.size, true, std::move(coded)});
 }
 
 std::byte* EditList::add_values(const Chunk& chunk) {
-  return add({chunk.slot, chunk.offset, chunk.size, false}, chunk.size);
+  spend(chunk.size);
+  return add({chunk.slot, chunk.offset, chunk.size, false, std::vector<std::byte>(chunk.size)});
+}
+
+std::optional<Edit> EditList::take_one() {
+  const std::lock_guard lock(mutex_);
+  if (edits_.empty()) return std::nullopt;
+  Edit first = std::move(edits_.front());
+  edits_.pop_front();
+  return first;
 }
 
 void EditList::follow(const std::vector<size_t>& leaders) {

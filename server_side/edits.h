@@ -6,7 +6,7 @@
 
 #include "sync/error.h"
 #include "sync/manifest.h"
-#include "sync/transport/chunk.h"
+#include "sync/transport/transport.h"
 
 namespace weightsync::server_side {
 
@@ -23,16 +23,20 @@ class EditList {
  public:
   explicit EditList(const Manifest& slots);
 
-  /// These two are thread-safe. They take a chunk that fits its slot, and give room for its bytes.
-  std::byte* add_delta(const Chunk& chunk, int64_t coded_size);
+  /// These three are thread-safe. The first two take a chunk that fits its slot.
+  void add_delta(const Chunk& chunk, int64_t coded_size, const Sink::Read& read);
+  /// Gives room for its bytes.
   std::byte* add_values(const Chunk& chunk);
+  /// For a list that has only deltas.
+  std::optional<Edit> take_one();
   /// Gives each slot that follows another its leader's edits.
   void follow(const std::vector<size_t>& leaders);
 
   std::deque<Edit> take() { return std::exchange(edits_, {}); }
 
  private:
-  std::byte* add(Edit edit, int64_t bytes);
+  void spend(int64_t size);
+  std::byte* add(Edit edit);
 
   std::mutex mutex_;
   std::deque<Edit> edits_;

@@ -102,25 +102,28 @@ void exchange_values(Edit& edit, const TensorView& view) {
 
 }  // namespace
 
+DigestSum HostEdits::rebuild(const Edit& edit, const std::vector<TensorView>& base,
+                             const std::vector<TensorView>& destinations) const {
+  const TensorInfo& slot = slots_[edit.slot];
+  const Cut& cut = cuts_[edit.slot];
+  const int64_t size = size_of(slot.dtype);
+  std::byte* to = destinations.empty() ? nullptr : destinations[edit.slot].data;
+  if (!edit.is_delta) {
+    if (to != nullptr) std::memcpy(to + edit.offset, edit.bytes.data(), edit.size);
+    return cut.sum(edit.bytes.data(), slot.dtype, edit.offset / size, edit.size / size);
+  }
+  if (size < 2 && !edit.bytes.empty()) throw damaged_delta(slot);
+  Cursor cursor(edit, is_reversed_);
+  const DigestSum sum = preview_delta(edit, cursor, base[edit.slot], cut, to);
+  if (cursor.is_damaged()) throw damaged_delta(slot);
+  return sum;
+}
+
 std::vector<DigestSum> HostEdits::rebuild(const std::vector<TensorView>& base,
                                           const std::vector<TensorView>& destinations) const {
   std::vector<DigestSum> parts(edits_.size());
-  cpu::parallel_for(cpu::thread_share(), std::ssize(edits_), [&](int64_t i) {
-    const Edit& edit = edits_[i];
-    const TensorInfo& slot = slots_[edit.slot];
-    const int64_t size = size_of(slot.dtype);
-    std::byte* to = destinations.empty() ? nullptr : destinations[edit.slot].data;
-    if (!edit.is_delta) {
-      if (to != nullptr) std::memcpy(to + edit.offset, edit.bytes.data(), edit.size);
-      parts[i] =
-          cuts_[edit.slot].sum(edit.bytes.data(), slot.dtype, edit.offset / size, edit.size / size);
-      return;
-    }
-    Cursor cursor(edit, is_reversed_);
-    if (size >= 2 || edit.bytes.empty())
-      parts[i] = preview_delta(edit, cursor, base[edit.slot], cuts_[edit.slot], to);
-    if (cursor.is_damaged() || cursor.has_change_before(edit.size)) throw damaged_delta(slot);
-  });
+  cpu::parallel_for(cpu::thread_share(), std::ssize(edits_),
+                    [&](int64_t i) { parts[i] = rebuild(edits_[i], base, destinations); });
   std::vector<DigestSum> sums(slots_.size());
   for (size_t i = 0; i < parts.size(); ++i) sums[edits_[i].slot] += parts[i];
   return sums;

@@ -16,6 +16,9 @@ class HostEdits final : public Edits {
   /// As `preview`, and writes the outcome to the destinations, which are contiguous.
   std::vector<DigestSum> rebuild(const std::vector<TensorView>& base,
                                  const std::vector<TensorView>& destinations) const;
+  /// Likewise for one edit, which need not be its own.
+  DigestSum rebuild(const Edit& edit, const std::vector<TensorView>& base,
+                    const std::vector<TensorView>& destinations) const;
 
  private:
   const Manifest& slots_;

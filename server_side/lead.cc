@@ -68,7 +68,8 @@ const std::map<std::string, Lead::Call>& Lead::calls(bool with_body) {
       {"open", &Lead::open},     {"attach", &Lead::attach},   {"receive", &Lead::receive},
       {"stage", &Lead::stage},   {"commit", &Lead::commit},   {"abort", &Lead::abort},
       {"verify", &Lead::verify}, {"release", &Lead::release}, {"rollback", &Lead::rollback},
-      {"leave", &Lead::leave},   {"lend", &Lead::lend},       {"send", &Lead::send}};
+      {"leave", &Lead::leave},   {"lend", &Lead::lend},       {"send", &Lead::send},
+      {"probe", &Lead::probe}};
   return with_body ? kActions : kReads;
 }
 
@@ -531,6 +532,10 @@ Json Lead::send(const Json& body) {
   if (pending_ && pending_->has_touched) throw Error("an update is in progress; try again");
   team_.ask("send", {{"key", body.at("key").get<std::string>()}}, deadline);
   return {{"version", served->version.step}, {"digests", served->digests}};
+}
+
+Json Lead::probe(const Json& body) {
+  return team_.own().control("probe", body);
 }
 
 Json Lead::verify(const Json& body) {

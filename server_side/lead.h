@@ -50,6 +50,7 @@ class Lead final : public Service {
   Json leave(const Json& body);
   Json lend(const Json& body);
   Json send(const Json& body);
+  Json probe(const Json& body);
 
   /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
   Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);

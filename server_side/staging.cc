@@ -14,10 +14,10 @@ const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum
   return nullptr;
 }
 
-std::byte* Staging::claim_delta(const Chunk& chunk, int64_t coded_size) {
+void Staging::take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) {
   if (to_.base.empty()) throw Error("a delta came that was not announced");
   arrivals_.record(chunk);
-  return edits_.add_delta(chunk, coded_size);
+  edits_.add_delta(chunk, coded_size, read);
 }
 
 gpu::Mark Staging::copy(std::span<const Chunk> /*chunks*/, const std::shared_ptr<Memory>& /*from*/,

@@ -33,7 +33,7 @@ class Staging : public Sink {
     std::vector<TensorView> base;  // of deltas, if any are to come
   };
 
-  std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) final;
+  void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) final;
   /// Unless a kind of staging takes these, they are refused.
   gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                  const gpu::Event* ready) override;

@@ -43,6 +43,15 @@ class HostStaging final : public Staging {
     sums_[chunk.slot] += sum;
   }
 
+  bool work_ahead() override {
+    const std::optional<Edit> edit = edits().take_one();
+    if (!edit) return false;
+    const DigestSum sum = HostEdits(slots(), cuts_, {}).rebuild(*edit, base(), destinations());
+    const std::lock_guard lock(mutex_);
+    sums_[edit->slot] += sum;
+    return true;
+  }
+
  protected:
   void complete(Staged& staged) override {
     if (adopts()) {

@@ -1,5 +1,6 @@
 #include "server_side/worker.h"
 
+#include "sync/gpu/nccl.h"
 #include "sync/socket.h"
 
 namespace weightsync::server_side {
@@ -39,7 +40,8 @@ const std::map<std::string, Worker::Call>& Worker::calls() {
       {"stage", &Worker::stage},   {"resume", &Worker::resume},   {"retire", &Worker::retire},
       {"pause", &Worker::pause},   {"swap", &Worker::swap_in},    {"call_off", &Worker::call_off},
       {"hash", &Worker::hash},     {"release", &Worker::release}, {"restage", &Worker::restage},
-      {"leave", &Worker::leave},   {"lend", &Worker::lend},       {"send", &Worker::send}};
+      {"leave", &Worker::leave},   {"lend", &Worker::lend},       {"send", &Worker::send},
+      {"probe", &Worker::probe}};
   return kCalls;
 }
 
@@ -247,8 +249,25 @@ Json Worker::leave(const Json& body) {
   return Json::object();
 }
 
+std::shared_ptr<Listener> Worker::data_listener() const {
+  return data_listener_ ? data_listener_ : Listener::tcp(options_.data_host);
+}
+
+Json Worker::probe(const Json& body) {
+  if (body.contains("key"))
+    return {{"arrived", probes_.has_arrived(body["key"], std::min(deadline_in(body), after(2)))}};
+  Json offer = probes_.offer(data_listener());
+  offer["device"] = slots_.device().name();
+  try {
+    offer["nccl"] = slots_.device().is_gpu() ? gpu::nccl::version() : 0;
+  } catch (const Error&) {
+    offer["nccl"] = 0;
+  }
+  return offer;
+}
+
 Json Worker::lend(const Json& /*body*/) {
-  return lending_.offer(data_listener_ ? data_listener_ : Listener::tcp(options_.data_host));
+  return lending_.offer(data_listener());
 }
 
 Json Worker::send(const Json& body) {

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "server_side/lending.h"
+#include "server_side/probes.h"
 #include "server_side/service.h"
 #include "server_side/swapper.h"
 
@@ -66,7 +67,9 @@ class Worker final : public Service {
   Json leave(const Json& body);
   Json lend(const Json& body);
   Json send(const Json& body);
+  Json probe(const Json& body);
 
+  std::shared_ptr<Listener> data_listener() const;
   void cut_off();
   std::shared_ptr<Session> session_in(const Json& body) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
@@ -81,6 +84,7 @@ class Worker final : public Service {
   std::shared_ptr<Listener> data_listener_;  // if its port is fixed
   Sessions sessions_;
   Lending lending_;
+  Probes probes_;
 
   std::atomic<uint64_t> called_off_ = 0;  // the lead numbers its attempts
   std::timed_mutex updating_;

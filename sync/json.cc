@@ -13,16 +13,12 @@ constexpr std::array<std::string_view, 6> kKinds{"error",  "mismatch", "non_fini
 bool nests_too_deep(std::string_view text) {
   constexpr int kDeepest = 64;
   int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (quoted && c == '\\') ++i;
-    if (c == '"') quoted = !quoted;
-    if (quoted) continue;
-    if ((c == '[' || c == '{') && ++depth > kDeepest) return true;
+  int deepest = 0;
+  for_each_unquoted(text, [&](char c) {
+    if (c == '[' || c == '{') deepest = std::max(deepest, ++depth);
     if (c == ']' || c == '}') --depth;
-  }
-  return false;
+  });
+  return deepest > kDeepest;
 }
 
 }  // namespace

@@ -21,4 +21,16 @@ Json error_json(const std::exception& error);
 bool is_error(const Json& message);
 Error error_in(const Json& message);
 
+/// Visits what lies outside the strings of JSON text, which need not be valid.
+template <typename Visit>
+void for_each_unquoted(std::string_view text, const Visit& visit) {
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (quoted && c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (!quoted) visit(c);
+  }
+}
+
 }  // namespace weightsync

@@ -26,15 +26,10 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t dat
 size_t outer_keys_in(std::string_view text) {
   size_t keys = 0;
   int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (quoted && c == '\\') ++i;
-    if (c == '"') quoted = !quoted;
-    if (quoted) continue;
+  for_each_unquoted(text, [&](char c) {
     if (c == '{' || c == '}') depth += c == '{' ? 1 : -1;
     if (c == ':' && depth == 1) ++keys;
-  }
+  });
   return keys;
 }
 

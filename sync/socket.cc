@@ -168,6 +168,10 @@ void Socket::receive(std::span<std::byte> into, Deadline deadline) {
   }
 }
 
+size_t Socket::receive_ready(std::span<std::byte> into) {
+  return std::max<ssize_t>(recv(fd_.get(), into.data(), into.size(), MSG_DONTWAIT), 0);
+}
+
 void Socket::send_descriptor(const Fd& fd, Deadline deadline) {
   DescriptorMessage message;
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);

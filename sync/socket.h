@@ -31,6 +31,8 @@ class Socket {
 
   void send(std::span<const std::byte> head, std::span<const std::byte> body, Deadline deadline);
   void receive(std::span<std::byte> into, Deadline deadline);
+  /// Takes what has arrived, and returns its size. It never waits, and leaves errors to `receive`.
+  size_t receive_ready(std::span<std::byte> into);
 
   template <typename T>
   void send_value(const T& value, Deadline deadline) {

@@ -50,7 +50,7 @@ build() {
   rm -rf build-gpu/site
   CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
     python3 -m pip install -q --no-index --no-build-isolation --no-deps --target build-gpu/site . \
-    -Cbuild-dir=build-gpu "${defines[@]/#/-Ccmake.define.}"
+    -Cbuild-dir=build-gpu -Cwheel.py-api= "${defines[@]/#/-Ccmake.define.}"
   [[ -x build-gpu/tests/weightsync_gpu_tests ]] || fail "nvcc 12.5 or later was not found"
 }
 

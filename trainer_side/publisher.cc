@@ -4,6 +4,7 @@
 
 #include "trainer_side/attempt.h"
 #include "trainer_side/fleet/engine_list.h"
+#include "trainer_side/fleet/shipping.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -213,6 +214,38 @@ std::shared_ptr<Update> Publisher::run(Call call) {
   background_.wait(1, !may_queue(call));
   in_step([&] { capture_and_start(call, update); });
   return update;
+}
+
+Preview Publisher::preview(const Describe& describe) {
+  Preview preview;
+  in_step([&] {
+    background_.wait(1);
+    const Roll roll = call_roll(*group_, {.call = Intent::kExplain}, describe, flags(), &stages_);
+    main_.snapshots.note_leases(roll.flags[kLeased]);
+    mend_fleet(roll.flags[kLost] & kLostLink, {});
+    const Cargo cargo = cargo_of(roll, options_.encoding);
+    const auto failure = failure_of([&] {
+      turns_.check(roll.model);
+      fleet_->connect(*group_, cargo, options_.timeout);
+    });
+    if (failure) throw restated(*failure, "cannot publish to ");
+    preview.form = fleet_->form(cargo);
+    const Courier::Round round = fleet_->round();
+    for (const Link* link : round.links) {
+      preview.engines.push_back({link->engine.name, std::string(link->transport.name),
+                                 payload_of(link->planned), 0, link->notes});
+      if (link->transport.lends && options_.snapshot && !roll.model.device.is_gpu())
+        preview.snapshots = 2;
+    }
+    for (const auto& [name, cause] : round.absent) preview.left_behind[name] = cause.what();
+    std::ranges::move(turns_.routes(), std::back_inserter(preview.engines));
+    const Deal deal(roll.model, roll.positions, Deal::kDealtOut);
+    preview.snapshot_bytes =
+        order_for_snapshot(roll.model, preview.form, deal, group_->rank(), false).floors.back();
+    if (!options_.snapshot || !(has_receivers() || turns_.empty()))
+      preview.snapshot_bytes = std::min(preview.snapshot_bytes, options_.bucket_bytes);
+  });
+  return preview;
 }
 
 void Publisher::release() {

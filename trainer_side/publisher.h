@@ -4,6 +4,7 @@
 #include "trainer_side/background.h"
 #include "trainer_side/fleet/catch_up.h"
 #include "trainer_side/options.h"
+#include "trainer_side/preview.h"
 #include "trainer_side/turns.h"
 
 namespace weightsync::trainer_side {
@@ -27,6 +28,9 @@ class Publisher {
   /// Saves the last call's step, unless that is done. If the model has changed since that call, no
   /// one knows its step: it is then saved as "final", not to be resumed, and this returns false.
   bool save_final(const Describe& describe, Occasion occasion);
+
+  /// Waits for deliveries, and refuses what `publish` would before it reads any value.
+  Preview preview(const Describe& describe);
 
   /// Finishes pending work, and frees the memory that both sides keep for the next version.
   void release();

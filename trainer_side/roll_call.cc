@@ -80,6 +80,8 @@ std::string Intent::text() const {
       return "close()";
     case kRelease:
       return "release()";
+    case kExplain:
+      return "explain()";
     default:
       return "full_tensors()";
   }

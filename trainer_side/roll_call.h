@@ -10,7 +10,7 @@ using Describe = std::function<Model()>;
 
 /// What a rank is doing. It must be the same on all.
 struct Intent {
-  enum Call : int32_t { kConnect, kPublish, kSave, kClose, kFullTensors, kRelease };
+  enum Call : int32_t { kConnect, kPublish, kSave, kClose, kFullTensors, kRelease, kExplain };
   Call call = kConnect;
   int32_t save = 0;
   int64_t step = 0;

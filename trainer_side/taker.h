@@ -17,6 +17,8 @@ class Taker {
   /// Follows the first check.
   virtual void connect(const std::string& /*incarnation*/, Device /*device*/,
                        Deadline /*deadline*/) {}
+  /// Follows `connect`: how a version of so many bytes would go.
+  virtual std::vector<EngineReport> routes(int64_t bytes) const = 0;
   virtual std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) = 0;
   /// After `take` has failed: whether it wants the same version once more.
   virtual bool wants_repair() const { return false; }

@@ -60,6 +60,16 @@ void Turns::connect(const std::string& incarnation, Device device, Deadline dead
   }
 }
 
+std::vector<EngineReport> Turns::routes() {
+  std::vector<EngineReport> own;
+  for (const Turn& turn : turns_) {
+    int64_t bytes = 0;
+    for (const TensorInfo& info : turn.form->manifest) bytes += info.bytes();
+    if (turn.own) std::ranges::move(turn.own->routes(bytes), std::back_inserter(own));
+  }
+  return reports_of_all(crew_, own);
+}
+
 std::vector<EngineReport> Turns::take(const Turn& turn, const Roll& roll, const Captured& checked,
                                       const Version& version, Deadline deadline) {
   capturers_.on_gpu.exchange().release();  // the group has one room, which the feed now takes

@@ -21,9 +21,10 @@ class Turns {
   bool empty() const { return turns_.empty(); }
   const Encoding& first_encoding() const { return turns_.front().encoding; }
 
-  /// The next three are collective. This one refuses a model that some taker would not take.
+  /// The next four are collective. This one refuses a model that some taker would not take.
   void check(const Model& model);
   void connect(const std::string& incarnation, Device device, Deadline deadline);
+  std::vector<EngineReport> routes();
   /// `captured` has passed its verdict. A failure does not keep later turns from being taken.
   std::optional<Error> deliver(const Roll& roll, const Captured& captured, const Version& version,
                                double timeout, std::vector<EngineReport>& reports);

@@ -42,6 +42,9 @@ class PythonTaker final : public trainer_side::Taker {
       own->control("leave", {{"incarnation", incarnation}});
   }
 
+  std::vector<EngineReport> routes(int64_t bytes) const override {
+    return {{name_, "direct", bytes}};
+  }
   std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override {
     EngineReport report{name_, "direct"};
     for (const TensorInfo& info : feed.manifest()) report.bytes_sent += info.bytes();

@@ -10,10 +10,11 @@ using namespace trainer_side;
 
 template <typename T>
 nb::object memory_of(std::span<T> values) {
+  constexpr int kWritable = 0x200;  // PyBUF_WRITE, which the stable ABI names only from 3.11
   // Writable even where it is only read, because torch warns of read-only buffers.
   auto* data = const_cast<char*>(reinterpret_cast<const char*>(values.data()));
   return nb::steal(
-      PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
+      PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(values.size_bytes()), kWritable));
 }
 
 class TorchGroup final : public Group {
@@ -179,13 +180,17 @@ PublisherOptions publisher_options(const nb::kwargs& given) {
   return options;
 }
 
-nb::object from_report(const Report& report) {
+nb::list from_engines(const std::vector<EngineReport>& reports) {
   nb::list engines;
-  for (const EngineReport& engine : report.engines)
+  for (const EngineReport& engine : reports)
     engines.append(nb::make_tuple(engine.name, engine.transport, engine.bytes_sent,
                                   engine.pause_seconds, nb::tuple(nb::cast(engine.notes))));
+  return engines;
+}
+
+nb::object from_report(const Report& report) {
   return nb::make_tuple(report.step, report.version_id, report.capture_seconds,
-                        report.serving_seconds, report.saved_seconds, engines,
+                        report.serving_seconds, report.saved_seconds, from_engines(report.engines),
                         nb::bytes(report.checkpoint.data(), report.checkpoint.size()),
                         report.phases, report.left_behind, report.skipped);
 }
@@ -218,6 +223,14 @@ void bind_publisher(nb::module_& module) {
            [](Publisher& self, nb::handle describe, nb::handle given) {
              const Occasion occasion = to_occasion(given);
              return result_of([&] { return self.save_final(to_describe(describe), occasion); });
+           })
+      .def("preview",
+           [](Publisher& self, nb::handle describe) {
+             const Preview preview = result_of([&] { return self.preview(to_describe(describe)); });
+             Manifest sent = preview.form->manifest;
+             std::erase_if(sent, [](const TensorInfo& info) { return info.is_kept; });
+             return nb::make_tuple(from_manifest(sent), from_engines(preview.engines),
+                                   preview.left_behind, preview.snapshot_bytes * preview.snapshots);
            })
       .def("release", [](Publisher& self) { interruptibly([&] { self.release(); }); })
       .def("hurry", [](Publisher& self) { interruptibly([&] { self.hurry(); }); })

@@ -4,6 +4,7 @@ from weightsync._checkpoints.entries import PerRank
 from weightsync._checkpoints.options import Checkpoints
 from weightsync._checkpoints.resume import Saved, peek, resume
 from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mismatch, NonFinite
+from weightsync._explanation import Explanation
 from weightsync._fp8 import Fp8
 from weightsync._full_tensors import full_tensors
 from weightsync._own_wrappers import Wrapper
@@ -19,6 +20,7 @@ __all__ = [
     "EngineError",
     "EngineReport",
     "Error",
+    "Explanation",
     "Fenced",
     "Fp8",
     "Mismatch",

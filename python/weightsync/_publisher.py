@@ -20,6 +20,7 @@ from weightsync._checkpoints.sidecars import Sidecars
 from weightsync._describe import Described, Description, Model
 from weightsync._engines import Engines, Listed, requirement_of
 from weightsync._errors import Error, seconds
+from weightsync._explanation import Explanation, explanation_of
 from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
 from weightsync._names import Naming, Renames, Skips
@@ -169,6 +170,11 @@ class Publisher:
         if self._saving.checkpoints and self._saving.checkpoints.final:
             self._last = given[:4]
 
+    def explain(self) -> Explanation:
+        """Says what `publish` would do now, and refuses what would not fit. It sends nothing."""
+        with self._call() as describe:
+            return explanation_of(self._model, describe, self._native.preview(describe))
+
     def release(self) -> None:
         """Finishes pending work, and frees the memory that both sides keep for the next version."""
         with self._call():
@@ -211,7 +217,7 @@ class Publisher:
             _abandon(self._native, self._lock, self._pid, issubclass(kind, KeyboardInterrupt))
 
     @contextlib.contextmanager
-    def _call(self) -> Iterator[Callable[[], Described]]:
+    def _call(self) -> Iterator[Description]:
         _forks.require_unforked(self)
         if not self._lock.acquire(blocking=False):
             raise Error("another thread is in a call of this publisher")

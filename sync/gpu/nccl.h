@@ -11,6 +11,9 @@ namespace weightsync::gpu::nccl {
 
 /// As 22809 for 2.28.9. Throws what is missing, unless this process can use NCCL.
 int version();
+inline std::string name_of_version(int version) {
+  return cat(version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
 
 using Id = std::array<char, 128>;
 Id new_id();

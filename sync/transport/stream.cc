@@ -118,7 +118,12 @@ void StreamInlet::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline 
     if (frame.kind == Frame::kEnd) break;
     const Chunk& chunk = frame.chunk;
     if (frame.encoding == Frame::kDelta) {
-      socket.receive({sink.claim_delta(chunk, chunk.at), static_cast<size_t>(chunk.at)}, deadline);
+      sink.take_delta(chunk, chunk.at, [&](std::span<std::byte> coded) {
+        while (!coded.empty()) {
+          coded = coded.subspan(socket.receive_ready(coded));
+          if (!coded.empty() && !sink.work_ahead()) return socket.receive(coded, deadline);
+        }
+      });
       continue;
     }
     if (loan && !chunk.lies_within(loan->pages->size()))

@@ -61,8 +61,11 @@ class Sink {
   /// Where on the host to write a chunk of up to kLargestClaim bytes.
   virtual std::byte* claim(const Chunk& chunk) = 0;
   virtual void landed(const Chunk& chunk) = 0;
-  /// Where to write the delta that stands for a chunk, which is shorter than that.
-  virtual std::byte* claim_delta(const Chunk& chunk, int64_t coded_size) = 0;
+  /// Has `read` fill in the delta that stands for a chunk, which is shorter than that.
+  using Read = std::function<void(std::span<std::byte>)>;
+  virtual void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) = 0;
+  /// For while nothing arrives: does a little of what it has put aside. False if nothing is left.
+  virtual bool work_ahead() { return false; }
   /// Queues a copy of chunks that lie on a GPU, `at` bytes into `from`, once `ready` has happened.
   /// That may be null.
   virtual gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,

@@ -3,11 +3,14 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from weightsync import _commands
 
 COMMAND = str(Path(sys.executable).with_name("weightsync"))
 
@@ -15,6 +18,17 @@ COMMAND = str(Path(sys.executable).with_name("weightsync"))
 def run(*arguments, timeout=300):
     command = [COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+
+
+def assert_parses(arguments):
+    """The command has these flags. It is not run, as its arguments name places of others."""
+    if arguments[0] in _commands._EXAMPLES:
+        _commands._parser().parse_args(arguments)
+        return
+    shown = run(arguments[0], "--help")
+    assert shown.returncode == 0 and f"weightsync {arguments[0]} [OPTIONS]" in shown.stdout
+    flags = {each.partition("=")[0] for each in arguments if each.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", shown.stdout.partition("Examples:")[0]))
 
 
 @contextlib.contextmanager

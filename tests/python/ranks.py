@@ -23,6 +23,21 @@ import torch.distributed as dist
 import weightsync
 
 
+def adding_to(cases):
+    """A decorator that adds a function to them, once for each tuple of its first arguments."""
+
+    def case(*variants):
+        def add(function):
+            for variant in variants or [()]:
+                name = "-".join([function.__name__, *map(str, variant)])
+                cases[name] = functools.partial(function, *variant)
+            return function
+
+        return add
+
+    return case
+
+
 @functools.cache
 def launch(module, ranks):
     with tempfile.TemporaryDirectory() as folder:

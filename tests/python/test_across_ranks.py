@@ -30,6 +30,22 @@ def is_last_rank():
     return dist.get_rank() == dist.get_world_size() - 1
 
 
+@case
+def explain_tells_each_rank_the_whole_version_and_its_own_share(folder):
+    engine = models.llama(1)
+    model = fsdp2(models.with_lora(models.llama()))
+    with (
+        ranks.engine_on_rank_0(engine) as url,
+        weightsync.Publisher(model, engines=[url], transport="tcp") as publisher,
+    ):
+        told = publisher.explain()
+        assert told.tensors == {name: (p.dtype, p.shape) for name, p in engine.named_parameters()}
+        assert told.merges.keys() == {n for n, _ in model.named_parameters() if "base_layer" in n}
+        sent = publisher.publish(1).wait().bytes_sent
+    assert told.engines[0].bytes_sent == sent
+    assert told.memory_bytes == pytest.approx(sent / dist.get_world_size(), rel=0.2)
+
+
 def assert_arrives(model, build, expected, **options):
     engine = build(seed=1)
     with (

@@ -20,16 +20,7 @@ from test_adapters import ALL, DORA, EXPERTS, trained
 from wrappings import fsdp1, fsdp2
 
 CASES = {}
-
-
-def case(*variants):
-    def add(function):
-        for variant in variants or [()]:
-            name = "-".join([function.__name__, *map(str, variant)])
-            CASES[name] = functools.partial(function, *variant)
-        return function
-
-    return add
+case = ranks.adding_to(CASES)
 
 
 @functools.cache

@@ -218,6 +218,28 @@ def test_closing_fails_a_swap_that_waits(receive, publish_to):
     assert_same(engine, filled(0))
 
 
+def rename_a_weight(engine):
+    engine.model.norm._parameters["gain"] = engine.model.norm._parameters.pop("weight")
+
+
+def add_a_first_buffer(engine):
+    engine.model.norm.register_buffer("count", torch.zeros(1))
+
+
+def tie_by_data(engine):
+    engine.model.norm.weight.data = engine.model.layers[0].input_layernorm.weight.data
+
+
+@pytest.mark.parametrize("change", [rename_a_weight, add_a_first_buffer, tie_by_data])
+def test_an_engine_whose_tensors_change_unseen_refuses(receive, publish_to, swap, change):
+    engine = models.llama(1)
+    publisher = publish_to(models.llama(), receive(engine, swap=swap))
+    publisher.publish(1).wait()
+    change(engine)
+    with pytest.raises(weightsync.EngineError, match="gained, lost or untied"):
+        publisher.publish(2).wait()
+
+
 def test_tensors_replaced_while_a_swap_waits_get_the_version(receive, publish_to, swap):
     model, engine = models.llama(), models.llama(1)
     receiver = receive(engine, swap=swap)

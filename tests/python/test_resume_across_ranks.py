@@ -27,16 +27,7 @@ from weightsync._checkpoints import places
 from wrappings import WRAPPINGS, fsdp1, fsdp2
 
 CASES = {}
-
-
-def case(*variants):
-    def add(function):
-        for variant in variants or [()]:
-            name = "-".join([function.__name__, *map(str, variant)])
-            CASES[name] = functools.partial(function, *variant)
-        return function
-
-    return add
+case = ranks.adding_to(CASES)
 
 
 def tensor_parallel(model):

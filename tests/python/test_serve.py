@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 import transformers
 
 import models
@@ -71,6 +72,25 @@ def test_a_completion_is_what_transformers_generates(client, model, generate):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (7, 24)
     assert reply.choices[0].finish_reason == "length"
     assert reply.weight_version == {"first": 0, "last": 0}
+
+
+def test_log_probabilities_are_the_models_own_at_any_temperature(client, model):
+    asked = {"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 1.7, "seed": 3, "logprobs": 2}
+    (choice,) = client.completions.create(
+        model="any", extra_body={"return_token_ids": True}, **asked
+    ).choices
+    made = choice.token_ids
+    expected = model(torch.tensor([[5, 6, 7, *made]])).logits[0, 2:-1].log_softmax(-1).detach()
+    assert choice.logprobs.token_logprobs == pytest.approx(
+        expected[range(len(made)), made], abs=1e-5
+    )
+    likeliest = [max(each.values()) for each in choice.logprobs.top_logprobs]
+    assert likeliest == pytest.approx(expected.max(-1).values, abs=1e-5)
+    for refused in ({"stream": True}, {"logprobs": 21}):
+        with pytest.raises(openai.BadRequestError, match="logprobs"):
+            client.completions.create(model="any", **asked | refused)
+    with pytest.raises(openai.BadRequestError, match="logprobs"):
+        client.chat.completions.create(messages=MESSAGES, logprobs=True, **GREEDY)
 
 
 def test_a_chat_goes_through_the_template_and_streams_the_same(client, model, generate):

@@ -28,7 +28,7 @@ class OneSlot final : public Sink {
     return memory_->data() + chunk.offset;
   }
   void landed(const Chunk& chunk) override { count += chunk.size; }
-  std::byte* claim_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/) override {
+  void take_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/, const Read& /*read*/) override {
     throw Error("no delta was sent");
   }
   gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,

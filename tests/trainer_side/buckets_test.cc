@@ -22,6 +22,7 @@ class Keeper final : public Taker {
     }
     return {{"keeper"}};
   }
+  std::vector<EngineReport> routes(int64_t /*bytes*/) const override { return {}; }
   std::vector<std::vector<std::byte>> kept;
 };
 

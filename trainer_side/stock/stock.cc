@@ -164,10 +164,22 @@ void Engines::end(Member& member, const Version& version, const Path& folder,
   member.server->end(version.step, deadline);
   member.folder = member.broadcaster ? Path() : folder;
   member.version_id = version.id();
-  member.report = {member.name(), member.broadcaster ? "nccl" : "folder", bytes_,
-                   seconds_since(member.paused)};
+  member.report = route_to(member, bytes_);
+  member.report.pause_seconds = seconds_since(member.paused);
+}
+
+EngineReport Engines::route_to(const Member& member, int64_t bytes) const {
+  EngineReport report{member.name(), member.broadcaster ? "nccl" : "folder", bytes};
   if (!member.broadcaster && transport_ != "folder")
-    member.report.notes.push_back("nccl was passed over: " + member.why_a_folder);
+    report.notes.push_back("nccl was passed over: " + member.why_a_folder);
+  return report;
+}
+
+std::vector<EngineReport> Engines::routes(int64_t bytes) const {
+  std::vector<EngineReport> all;
+  all.reserve(members_.size());
+  for (const Member& member : members_) all.push_back(route_to(member, bytes));
+  return all;
 }
 
 Error Engines::recover(Member& member, Deadline deadline) {

@@ -21,6 +21,7 @@ class Engines final : public Taker {
 
   void check(const Manifest& manifest, Device device) const override;
   void connect(const std::string& incarnation, Device device, Deadline deadline) override;
+  std::vector<EngineReport> routes(int64_t bytes) const override;
   std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override;
   bool wants_repair() const override { return wants_repair_; }
   void release() override { wire_.reset(); }
@@ -49,6 +50,7 @@ class Engines final : public Taker {
   std::string try_nccl(const Member& member, Device device,
                        const std::function<void(int64_t)>& connect) const;
   void find_route(Member& member, Device device, Deadline deadline) const;
+  EngineReport route_to(const Member& member, int64_t bytes) const;
   void begin(Member& member, Deadline deadline) const;
   /// Returns the folder, if any of them takes one.
   Path hand_over(const std::vector<Member*>& members, Feed& feed, Deadline deadline);

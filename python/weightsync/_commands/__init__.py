@@ -19,6 +19,14 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
+_EXAMPLES = {
+    "serve": ["HuggingFaceTB/SmolLM2-135M-Instruct --port 8001", "ckpt/latest --dtype bfloat16"],
+    "convert": ["last.ckpt model --config base", "base merged --adapter lora"],
+    "demo": ["--tiny"],
+    "bench": ["--only sync --rounds 5"],
+}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="weightsync")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -124,6 +132,11 @@ def _parser() -> argparse.ArgumentParser:
     parts.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")
     bench.add_argument("--rounds", type=_whole(1, 1000), default=9, help="for each median (9)")
     bench.add_argument("--tiny", action="store_true", help="a small model, to see that it runs")
+
+    for name, examples in _EXAMPLES.items():
+        command = commands.choices[name]
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
+        command.epilog = "\n".join(["Examples:", *(f"  weightsync {name} {e}" for e in examples)])
     return parser
 
 
@@ -137,9 +150,12 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that all is closed in order
     try:
         needs = {"serve": ["transformers"], "convert": []}.get(command, ["transformers", "peft"])
+        extra = "serve" if command == "serve" else "demo"
         for package in needs:
             if importlib.util.find_spec(package) is None:
-                raise Error(f"{command} needs {package}. Install weightsync with its [demo] extra")
+                raise Error(
+                    f"{command} needs {package}. Install weightsync with its [{extra}] extra"
+                )
         importlib.import_module(f"{__name__}.{command}").run(**arguments)
     except Error as error:
         print(f"weightsync: {error}", file=sys.stderr)

@@ -20,7 +20,7 @@ std::string name_of(const Introduction& one) {
 }
 
 std::string version_of(const Introduction& one) {
-  return cat(one.version / 10000, ".", one.version / 100 % 100, ".", one.version % 100);
+  return gpu::nccl::name_of_version(one.version);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from weightsync._commands.serve.request import Request
 from weightsync._receiver import Receiver
 
+_IMPOSSIBLE = -9999.0  # as JSON has no infinity
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model, and release of transformers
 
 
@@ -19,6 +21,7 @@ class Generation:
     def __init__(self, request: Request, model: Any, tokenizer: Any) -> None:
         self.request = request
         self.tokens: list[int] = []
+        self._chances: list[dict[int, float]] = []  # for each: the logarithms that were asked for
         self.versions: list[int | None] = []  # that each token was computed on
         self.version_id: str | None = None  # of the last
         self.finish_reason = "length"
@@ -64,6 +67,21 @@ class Generation:
         if text[sent:]:
             yield text[sent:]
 
+    def logprobs(self) -> dict[str, Any] | None:
+        """The model's own, before the temperature and top_p."""
+        if self.request.logprobs is None:
+            return None
+        decode = self._tokenizer.decode
+        texts = [decode([token]) for token in self.tokens]
+        return {  # of tokens with one text, the likeliest counts
+            "tokens": texts,
+            "text_offset": [0, *itertools.accumulate(map(len, texts[:-1]))],
+            "token_logprobs": [of[t] for t, of in zip(self.tokens, self._chances, strict=True)],
+            "top_logprobs": [
+                {decode([t]): of[t] for t in sorted(of, key=of.__getitem__)} for of in self._chances
+            ],
+        }
+
     def _text(self) -> str:
         # Decoded alone, the first token would lose its leading space in some tokenizers.
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -75,7 +93,12 @@ class Generation:
     @torch.no_grad()
     def _next_token(self) -> int:
         output = self._model(**self._inputs, use_cache=True)
-        token = self._sample(output.logits[0, -1].cpu().double())
+        logits = output.logits[0, -1].cpu().double()
+        token = self._sample(logits)
+        if self.request.logprobs is not None:
+            chances = logits.log_softmax(0).clamp(min=_IMPOSSIBLE)
+            likeliest = chances.topk(min(self.request.logprobs, len(chances))).indices.tolist()
+            self._chances.append({each: float(chances[each]) for each in [*likeliest, token]})
         cache = output.get(self._cache_name)
         unseen = [token] if cache is not None else [*self.request.prompt, *self.tokens, token]
         self._inputs["input_ids"] = torch.tensor([unseen], device=self._model.device)

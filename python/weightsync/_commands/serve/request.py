@@ -9,13 +9,13 @@ from weightsync._errors import Error
 
 _LARGEST_BODY = 4 << 20
 _MOST_STOPS = 16
+_MOST_LOGPROBS = 20
 
 # Ignoring one of these would give a wrong answer, so each is taken only at its neutral value.
 _NOT_SUPPORTED = {
     "n": 1,
     "best_of": 1,
     "echo": False,
-    "logprobs": False,
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "logit_bias": {},
@@ -38,6 +38,8 @@ class Request:
     seed: int | None
     stop: list[str]
     stream: bool
+    logprobs: int | None  # how many of the likeliest tokens, beside the one that was taken
+    return_token_ids: bool
 
 
 def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: int) -> Request:
@@ -70,8 +72,15 @@ def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: 
     stop = stop if isinstance(stop, list) else [stop]
     if len(stop) > _MOST_STOPS or not all(isinstance(text, str) and text for text in stop):
         raise BadRequest(f"stop must be a string, or a list of up to {_MOST_STOPS}, none empty")
-    if not isinstance(given.get("stream", False), bool):
-        raise BadRequest("stream must be true or false")
+    for flag in ("stream", "return_token_ids"):
+        if not isinstance(given.get(flag, False), bool):
+            raise BadRequest(f"{flag} must be true or false")
+    if given.get("logprobs") is False:
+        del given["logprobs"]
+    if "logprobs" in given and is_chat:
+        raise BadRequest("logprobs is not supported in a chat. Use /v1/completions")
+    if given.get("stream") and ("logprobs" in given or given.get("return_token_ids")):
+        raise BadRequest("logprobs and return_token_ids are not supported with stream")
     return Request(
         prompt=prompt,
         max_tokens=_number(given, limit, int, 1, room, room if is_chat else min(16, room)),
@@ -80,6 +89,8 @@ def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: 
         seed=_number(given, "seed", int, -(2**63), 2**63 - 1, None),
         stop=stop,
         stream=given.get("stream", False),
+        logprobs=_number(given, "logprobs", int, 0, _MOST_LOGPROBS, None),
+        return_token_ids=given.get("return_token_ids", False),
     )
 
 

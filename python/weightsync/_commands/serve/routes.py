@@ -93,9 +93,11 @@ def _reply(done: Generation, head: dict[str, Any], field: str, text: str, is_las
     choice = {
         "index": 0,
         field: text if field == "text" else {"role": "assistant", "content": text},
-        "logprobs": None,
+        "logprobs": done.logprobs(),
         "finish_reason": done.finish_reason if is_last else None,
     }
+    if done.request.return_token_ids:
+        choice["token_ids"] = done.tokens
     given, made = len(done.request.prompt), len(done.tokens)
     usage = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
     tail = {

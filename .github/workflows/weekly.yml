@@ -1,0 +1,19 @@
+name: weekly
+
+on:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  run:
+    strategy:
+      fail-fast: false
+      matrix:
+        job: [slow, chaos, sanitize, models, neon, grpo, install]
+    uses: ./.github/workflows/run.yml
+    with:
+      job: ${{ matrix.job }}

@@ -1,0 +1,132 @@
+#include "cli/checkup.h"
+#include "sync/engine_control.h"
+#include "sync/gpu/nccl.h"
+#include "sync/transport/socket_inlet.h"
+#include "trainer_side/stock/server.h"
+
+namespace weightsync::cli {
+namespace {
+
+using Findings = std::vector<Finding>;
+
+// `step` says what works, or throws what does not.
+Finding tried(const std::string& check, Finding::Verdict otherwise, const std::string& fix,
+              const std::function<std::string()>& step) {
+  try {
+    return {check, Finding::kWorks, step()};
+  } catch (const Error& error) {
+    return {check, otherwise, error.what(), fix};
+  }
+}
+
+Findings of_stock(const ForeignServer& http, const Identity& identity) {
+  namespace stock = trainer_side::stock;
+  const bool is_vllm = identity.kind != Identity::kSglang;
+  const auto server =
+      is_vllm ? stock::vllm_server(http, identity) : stock::sglang_server(http, identity);
+  Findings found{
+      {"control", Finding::kWorks, cat("stock ", is_vllm ? "vLLM " : "SGLang ", identity.release)}};
+  if (is_vllm) {
+    found.push_back(
+        {"plugin", Finding::kMissing, "without it, versions are not verified in the engine",
+         R"(Install weightsync beside vLLM, and start that with --weight-transfer-config '{"backend": "weightsync"}')"});
+  }
+  found.push_back(tried("nccl", Finding::kMissing, "", [&] {
+    server->packing();
+    return "it is set to take broadcasts from a trainer on a GPU";
+  }));
+  const bool has_another_way = found.back().verdict == Finding::kWorks;
+  found.push_back(tried("folder", has_another_way ? Finding::kMissing : Finding::kFails, "", [&] {
+    server->require_loads_folders();
+    return "it is set to load one, which it must see under the trainer's path";
+  }));
+  return found;
+}
+
+Finding of_state(const Json& status) {
+  if (status.at("state") == "broken")
+    return {"state", Finding::kFails, cat("broken: ", text_at(status, "/last_error")),
+            "Publish or push a version, which repairs it"};
+  const Json& step = status.at("version");
+  return {"state", Finding::kWorks,
+          cat(step.is_null() ? "no version yet" : cat("step ", step), ", swap mode ",
+              text_at(status, "/swap"), ", ",
+              status.at("trainer_connected") == true
+                  ? "a trainer is connected, which a new one would take it from"
+                  : "no trainer")};
+}
+
+Finding of_token(const Address& address, const Access& access) {
+  const int status =
+      http_request(address, {}, std::string(kWeightsRoute), nullptr, after(access.timeout)).status;
+  if (status != 200)
+    return {"token", Finding::kWorks, access.token ? "accepted" : "none is needed"};
+  if (is_loopback(numeric_address(address.host)))
+    return {"token", Finding::kWorks, "none is needed"};
+  return {"token", Finding::kMissing, "whoever reaches this engine can replace its weights",
+          "Set WEIGHTSYNC_TOKEN for it, and for the trainer"};
+}
+
+Finding of_nccl(const Json& offer, const Machine& machine) {
+  const int theirs = offer.at("nccl");
+  if (theirs == 0)
+    return {
+        "nccl", Finding::kMissing,
+        cat("the engine takes versions on ", text_at(offer, "/device"), ", and has no NCCL there")};
+  const std::string text = cat("the engine has NCCL ", gpu::nccl::name_of_version(theirs));
+  if (theirs == machine.nccl) return {"nccl", Finding::kWorks, text + ", as this machine does"};
+  return {"nccl", Finding::kMissing, text + ", and this machine does not",
+          "Install one version of nvidia-nccl on both sides"};
+}
+
+void add_data_paths(const Control& control, const Address& address, const Access& access,
+                    const Machine& machine, Findings& found) {
+  const Json offer = control("probe", Json::object(), after(access.timeout));
+  const std::string key = offer.at("key");
+  const std::string port = offer.at("port");
+  found.push_back(
+      tried("shm", Finding::kMissing,
+            "It needs one host, network namespace and user. Otherwise tcp is taken", [&] {
+              require_same_user(Socket::dial_local(offer.at("socket"), key, after(access.timeout)));
+              return "the engine is on this host";
+            }));
+  found.push_back(tried(
+      "tcp", found.back().verdict == Finding::kWorks ? Finding::kMissing : Finding::kFails,
+      "Fix the engine's data port (--data-port, data_port= or WEIGHTSYNC_DATA_PORT), and open or "
+      "forward it under the same number",
+      [&] {
+        const Socket socket = Socket::dial_tcp(address.host, port, key, after(access.timeout));
+        const Deadline deadline = after(access.timeout);
+        if (control("probe", {{"key", key}, {"timeout", callee_timeout(deadline)}}, deadline)
+                .at("arrived") != true)
+          throw Error(cat("port ", port, " leads to something else than the engine"));
+        return cat("its data port, ", port, ", is reached");
+      }));
+  found.push_back(of_nccl(offer, machine));
+}
+
+}  // namespace
+
+Findings check_engine(const Address& address, const Access& access, const Machine& machine) {
+  const Control control = engine_control(address, access.token);
+  Findings found;
+  try {
+    try {
+      const Json status = control("", nullptr, after(access.timeout));
+      found = {{"control", Finding::kWorks, cat("a receiver, of protocol ", kProtocolVersion)},
+               of_token(address, access),
+               of_state(status)};
+      add_data_paths(control, address, access, machine, found);
+    } catch (const IsStock& stock) {
+      found = of_stock({address, access.token}, stock.identity());
+    }
+  } catch (const Unreachable& error) {
+    found.push_back({"control", Finding::kFails, error.what(),
+                     "An engine listens on loopback alone, unless it is given --host or listen="});
+  } catch (const std::exception& error) {
+    found.push_back({"control", Finding::kFails, error.what()});
+  }
+  return found;
+}
+
+}  // namespace weightsync::cli

@@ -1,0 +1,110 @@
+#include <dlfcn.h>
+
+#include "cli/checkup.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/parallel.h"
+#include "sync/gpu/nccl.h"
+#include "sync/mapping.h"
+
+namespace weightsync::cli {
+namespace {
+
+Finding check_processor() {
+  const std::string_view set = cpu::instruction_sets().front().name;
+  const std::string text = cat(set, " kernels on ", cpu::thread_share(), " threads");
+  if (set != cpu::portable_set().name) return {"CPU", Finding::kWorks, text};
+  return {"CPU", Finding::kMissing, text,
+          "They are far slower than those for AVX2 or NEON. In a virtual machine, pass the host's "
+          "CPU type through"};
+}
+
+Finding check_shared_memory() {
+  try {
+    const Fd file = create_memory_file(1 << 20);
+    *Mapping::shared(file)->data() = std::byte{1};
+    if (*Mapping::copy_on_write(file)->data() != std::byte{1})
+      throw Error("two mappings of it differ");
+    return {"shared memory", Finding::kWorks, "memfd, so the size of /dev/shm does not matter"};
+  } catch (const Error& error) {
+    return {"shared memory", Finding::kMissing, error.what(),
+            "Allow memfd_create in the sandbox. Until then, versions go over tcp"};
+  }
+}
+
+// Where the environment that this command is in keeps its packages.
+std::vector<Path> package_folders() {
+  std::vector<Path> folders;
+  std::error_code unread;
+  for (const auto& each :
+       std::filesystem::directory_iterator(python_script().parent_path() / "../lib", unread)) {
+    for (const char* name : {"site-packages", "dist-packages"}) {
+      if (std::filesystem::is_directory(each.path() / name, unread))
+        folders.push_back(each.path() / name);
+    }
+  }
+  return folders;
+}
+
+std::string release_of(const std::string& package, const std::vector<Path>& folders) {
+  std::error_code unread;
+  for (const Path& folder : folders) {
+    for (const auto& each : std::filesystem::directory_iterator(folder, unread)) {
+      const std::string name = each.path().stem().string();
+      if (each.path().extension() == ".dist-info" && name.starts_with(package + "-"))
+        return name.substr(package.size() + 1);
+    }
+  }
+  return "";
+}
+
+Finding check_packages(const std::vector<Path>& folders) {
+  if (!std::filesystem::exists(python_script())) {
+    return {"Python", Finding::kMissing, "the package is not beside this command",
+            "For serve, convert, demo and bench, install weightsync with pip"};
+  }
+  Finding found{"Python"};
+  for (const std::string package : {"torch", "transformers", "peft"}) {
+    const std::string release = release_of(package, folders);
+    found.text += cat(found.text.empty() ? "" : ", ",
+                      release.empty() ? "no " + package : cat(package, " ", release));
+    if (!release.empty()) continue;
+    found.verdict = Finding::kMissing;
+    found.fix = "For serve, demo and bench, install weightsync with its [demo] extra";
+  }
+  return found;
+}
+
+void check_gpu(const std::vector<Path>& folders, Machine& machine) {
+  try {
+    gpu::driver::require();
+    const auto [free, total] = gpu::driver::room(0);
+    machine.findings.push_back({"CUDA", Finding::kWorks,
+                                cat("cuda:0 has ", free >> 20, " of ", total >> 20, " MiB free")});
+  } catch (const Error& error) {
+    machine.findings.push_back(
+        {"CUDA", Finding::kMissing, error.what(),
+         "Models on the CPU need none. For a GPU, nvidia-smi must work here, and nvcc 12.5 or "
+         "later must be on the PATH when weightsync is built"});
+    machine.findings.push_back({"NCCL", Finding::kMissing, "it needs CUDA"});
+    return;
+  }
+  for (const Path& folder : folders)  // the one that torch would have loaded
+    dlopen((folder / "nvidia/nccl/lib/libnccl.so.2").c_str(), RTLD_NOW | RTLD_LOCAL);
+  try {
+    machine.nccl = gpu::nccl::version();
+    machine.findings.push_back({"NCCL", Finding::kWorks, gpu::nccl::name_of_version(machine.nccl)});
+  } catch (const Error& error) {
+    machine.findings.push_back({"NCCL", Finding::kMissing, error.what()});
+  }
+}
+
+}  // namespace
+
+Machine check_machine() {
+  const std::vector<Path> folders = package_folders();
+  Machine machine{{check_processor(), check_shared_memory(), check_packages(folders)}};
+  check_gpu(folders, machine);
+  return machine;
+}
+
+}  // namespace weightsync::cli

@@ -1,0 +1,103 @@
+#include "cli/weights.h"
+
+#include <set>
+
+#include "cli/progress.h"
+#include "sync/engine_control.h"
+#include "sync/integrity.h"
+#include "sync/run_folder.h"
+
+namespace weightsync::cli {
+namespace {
+
+// With no export, two checkpoints are equal only if the same ranks saved the same tensors.
+Weights with_files_as_tensors(Weights weights, const Record& record) {
+  for (const auto& [name, stamp] : record.files) {
+    if (stamp.tensors.empty()) continue;
+    weights.tensors.push_back({{name}, {stamp.bytes}, DType::kU8});
+    weights.digests.push_back(stamp.tensors);
+  }
+  weights.unit = "files of tensors";
+  return weights;
+}
+
+Weights hash_folder(const std::string& path) {
+  Weights weights{path};
+  if (is_a_checkpoint(path) && !std::filesystem::exists(Path(path) / kRecordFile)) {
+    weights.damage.push_back(cat(kRecordFile, " is missing"));
+  } else if (is_a_checkpoint(path)) {
+    const Progress progress("Checking the files of " + path);
+    const Record record = Record::read(path);
+    weights.step = record.step;
+    for (const Damage& damage : damage_in(path, record, {.with_exported_tensors = false}))
+      weights.damage.push_back(damage.text);
+    if (record.exported == "none") return with_files_as_tensors(std::move(weights), record);
+  }
+  try {
+    const auto folder = std::make_shared<CheckpointFolder>(path);
+    weights.tensors = folder->tensors;
+    weights.digests = digests_in(*folder, path);
+    weights.views = folder->views;
+    weights.memory = folder;
+    std::ranges::move(folder->damage(weights.digests), std::back_inserter(weights.damage));
+  } catch (const Error& error) {
+    if (weights.damage.empty()) throw;
+    weights.damage.emplace_back(error.what());
+  }
+  return weights;
+}
+
+Weights hash_engine(const Address& address, const Access& access) {
+  const Progress progress("Hashing in " + address.url());
+  try {
+    const Json reply = engine_control(address, access.token)(
+        "verify", {{"timeout", access.timeout * 0.9}}, after(access.timeout));
+    Weights weights{address.url(), reply.at("slots"),   reply.at("digests"), {},
+                    nullptr,       load_rules_in(reply)};
+    if (weights.digests.size() != weights.tensors.size()) throw Error("its answer is malformed");
+    if (!reply.at("version").is_null()) weights.step = reply["version"];
+    for (const std::string name : reply.at("changed"))
+      weights.damage.push_back(cat(name, " has changed since it was committed"));
+    return weights;
+  } catch (const std::exception& error) {
+    throw restated(error, address.url() + ": ");
+  }
+}
+
+}  // namespace
+
+Weights hash(const std::string& subject, const Access& access) {
+  return is_url(subject) ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
+}
+
+void load_as(Weights& folder, const Weights& engine) {
+  if (folder.rules || !engine.rules) return;
+  Manifest tensors = std::exchange(folder.tensors, {});
+  const std::vector<std::string> digests = std::exchange(folder.digests, {});
+  const std::vector<TensorView> views = std::exchange(folder.views, {});
+  for (const size_t i : apply_load_rules(tensors, engine.tensors, *engine.rules)) {
+    folder.tensors.push_back(tensors[i]);
+    folder.digests.push_back(digests[i]);
+    if (!views.empty()) folder.views.push_back(views[i]);
+  }
+}
+
+void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Access& access) {
+  int64_t room = int64_t{4} << 30;
+  std::set<size_t> taken;
+  for (const size_t i : wanted) {
+    if (engine.tensors[i].bytes() <= room && taken.insert(i).second)
+      room -= engine.tensors[i].bytes();
+  }
+  const Source lent =
+      borrow(Address::parse(engine.name), access, [&](size_t i) { return taken.contains(i); }).all;
+  const auto is_as_hashed = [&](size_t i) {
+    return digests_of({lent.tensors[i]}, {lent.views[i]}).front() == engine.digests[i];
+  };
+  if (lent.tensors != engine.tensors || !std::ranges::all_of(taken, is_as_hashed))
+    throw Error("its weights have changed since they were hashed");
+  engine.views = lent.views;
+  engine.memory = lent.memory;
+}
+
+}  // namespace weightsync::cli

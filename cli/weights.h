@@ -1,0 +1,30 @@
+// A folder or an engine, hashed anew.
+#pragma once
+
+#include "cli/source.h"
+#include "sync/plan.h"
+
+namespace weightsync::cli {
+
+struct Weights {
+  std::string name;
+  Manifest tensors;
+  std::vector<std::string> digests;
+  std::vector<TensorView> views;       // of a folder's tensors
+  std::shared_ptr<const void> memory;  // of those
+  std::optional<LoadRules> rules;      // of an engine
+  std::optional<int64_t> step;         // if there are digests to check against
+  std::vector<std::string> damage;
+  std::string unit = "tensors";
+};
+
+Weights hash(const std::string& subject, const Access& access);
+
+/// Leaves what the engine would load of a folder, under the engine's names.
+void load_as(Weights& folder, const Weights& engine);
+
+/// Gives an engine's weights the views of those that are wanted, as far as memory is spared for
+/// that. The others' have no data. Throws why it cannot.
+void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Access& access);
+
+}  // namespace weightsync::cli
