@@ -15,7 +15,7 @@ from pathlib import Path
 import curve
 
 COMMAND = str(Path(sys.executable).with_name("weightsync"))
-WIDEST_GAP = 1e-3  # between log-probabilities; a version that is one step old is far beyond it
+WIDEST_GAP = 1e-3  # between log-probabilities, which fp32 rounds a few times 1e-5 apart
 Step = dict[str, float]
 
 

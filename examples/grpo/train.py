@@ -54,7 +54,8 @@ def log_probabilities(model: Any, tokens: torch.Tensor) -> torch.Tensor:
 def learn(model: Any, tokenizer: Any, url: str, step: int) -> tuple[float, float]:
     """Adds the gradient of one batch. Returns its reward, and its widest gap to the engine."""
     chance = random.Random(f"{step} {dist.get_rank()}")
-    rows, rewards = [], []
+    rows: list[list[int]] = []
+    rewards = []
     served = torch.full((PROBLEMS * GROUP, TOKENS), torch.nan)  # NaN past a completion's end
     for _ in range(PROBLEMS):
         a, b = chance.randint(1, 9), chance.randint(1, 9)

@@ -90,7 +90,7 @@ class Engine(Receiver):
 
 
 def _reply(done: Generation, head: dict[str, Any], field: str, text: str, is_last: bool) -> str:
-    choice = {
+    choice: dict[str, Any] = {
         "index": 0,
         field: text if field == "text" else {"role": "assistant", "content": text},
         "logprobs": done.logprobs(),
