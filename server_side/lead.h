@@ -32,6 +32,8 @@ class Lead final : public Service {
   void close();
 
  private:
+  static constexpr const char* kCalledOff = "an update in place was called off";
+
   using Call = Json (Lead::*)(const Json&);
   static const std::map<std::string, Call>& calls(bool with_body);
   Json answer(const std::string& call, const Json& body) override;

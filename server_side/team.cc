@@ -56,4 +56,10 @@ void Team::tell(const std::string& call, const Json& body) const {
   }
 }
 
+std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Json>& answers) {
+  std::vector<std::vector<DigestSum>> sums(answers.size());
+  std::ranges::transform(answers, sums.begin(), sums_in);
+  return digests_across(catalog.layout, catalog.tensors, sums);
+}
+
 }  // namespace weightsync::server_side

@@ -29,4 +29,7 @@ class Team {
   std::vector<Control> others_;
 };
 
+/// Of the tensors, from all workers' sums of their slices.
+std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Json>& answers);
+
 }  // namespace weightsync::server_side
