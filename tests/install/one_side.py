@@ -26,11 +26,15 @@ else:
     dist.init_process_group("gloo")
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    with weightsync.Publisher(model, engines=sys.argv[2:], delta=True) as publisher:
+    state, folder = {"optimizer": optimizer}, "ckpt"
+    with weightsync.Publisher(model, engines=sys.argv[2:], checkpoints=folder) as publisher:
         for step in (1, 2, 3):
-            model(torch.rand(2, 300)).square().sum().backward()
+            for each in model.parameters():  # on a CPU, an old FSDP2 can run no forward pass
+                each.grad = each.detach().clone()
             optimizer.step()
-            publisher.publish(step).wait()
+            publisher.publish(step, save=True, state=state).wait()
+    optimizer.step()
+    assert weightsync.resume(folder, model, state=state) == 3
     whole = [each.full_tensor() for each in model.parameters()]
     if dist.get_rank() == 0:
         tell(whole)
