@@ -57,14 +57,17 @@ Finding of_state(const Json& status) {
 }
 
 Finding of_token(const Address& address, const Access& access) {
-  const int status =
-      http_request(address, {}, std::string(kWeightsRoute), nullptr, after(access.timeout)).status;
-  if (status != 200)
-    return {"token", Finding::kWorks, access.token ? "accepted" : "none is needed"};
+  const auto answers = [&](const Token& token) {
+    const std::string route(kWeightsRoute);
+    return http_request(address, token, route, nullptr, after(access.timeout)).status == 200;
+  };
+  const bool is_plugin = !answers(access.token);  // which has a port of its own
+  if (!is_plugin && !answers({})) return {"token", Finding::kWorks, "accepted"};
   if (is_loopback(numeric_address(address.host)))
     return {"token", Finding::kWorks, "none is needed"};
   return {"token", Finding::kMissing, "whoever reaches this engine can replace its weights",
-          "Set WEIGHTSYNC_TOKEN for it, and for the trainer"};
+          is_plugin ? "No token closes vLLM's dev mode. Keep it on a network that you trust"
+                    : "Set WEIGHTSYNC_TOKEN for it, and for the trainer"};
 }
 
 Finding of_nccl(const Json& offer, const Machine& machine) {

@@ -1,5 +1,7 @@
 #include <dlfcn.h>
 
+#include <sstream>
+
 #include "cli/checkup.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
@@ -31,9 +33,12 @@ Finding check_shared_memory() {
   }
 }
 
-// Where the environment that this command is in keeps its packages.
+// PYTHONPATH, and where the environment that this command is in keeps its own packages.
 std::vector<Path> package_folders() {
   std::vector<Path> folders;
+  const char* added = std::getenv("PYTHONPATH");
+  std::istringstream paths(added != nullptr ? added : "");
+  for (std::string path; std::getline(paths, path, ':');) folders.emplace_back(path);
   std::error_code unread;
   for (const auto& each :
        std::filesystem::directory_iterator(python_script().parent_path() / "../lib", unread)) {
@@ -69,7 +74,9 @@ Finding check_packages(const std::vector<Path>& folders) {
                       release.empty() ? "no " + package : cat(package, " ", release));
     if (!release.empty()) continue;
     found.verdict = Finding::kMissing;
-    found.fix = "For serve, demo and bench, install weightsync with its [demo] extra";
+    found.fix =
+        "For serve, demo and bench, install weightsync with its [demo] extra. Packages that an "
+        "environment inherits from the system are not seen here";
   }
   return found;
 }

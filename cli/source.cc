@@ -32,7 +32,6 @@ Source fetch(const Address& peer, const Access& access) {
 
 Lent borrow(const Address& peer, const Access& access,
             const std::function<bool(size_t)>& is_wanted) {
-  constexpr int64_t kPassedOver = 1 << 20;  // bytes at a time
   Progress progress("Fetching from " + peer.url());
   const Control control = engine_control(peer, access.token);
   const Deadline deadline = after(access.timeout);
@@ -40,33 +39,32 @@ Lent borrow(const Address& peer, const Access& access,
   Source source{.tensors = engine_in(control("slots", nullptr, deadline), "").tensors};
   const Manifest& tensors = source.tensors;
   std::vector<int64_t> places;
-  int64_t size = kPassedOver;
-  int64_t total = 0;
+  std::set<size_t> without;
+  int64_t size = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    places.push_back(is_wanted(i) ? std::exchange(size, align_up(size + tensors[i].bytes())) : 0);
-    total += tensors[i].bytes();
+    if (!is_wanted(i)) without.insert(i);
+    places.push_back(size);
+    if (!without.contains(i)) size = align_up(size + tensors[i].bytes());
   }
-  const std::shared_ptr<Memory> memory = Mapping::anonymous(size);
+  const std::shared_ptr<Memory> memory = Mapping::anonymous(size + 1);
   source.memory = memory;
 
   Socket socket = Socket::dial_tcp(peer.host, offer.at("port"), offer.at("key"), deadline);
   auto receiving = beside([&] {
-    int64_t done = 0;
     for (size_t i = 0; i < tensors.size(); ++i) {
-      const int64_t bytes = tensors[i].bytes();
-      const int64_t step = places[i] > 0 ? bytes : kPassedOver;
-      std::byte* place = memory->data() + places[i];
-      for (int64_t at = 0; at < bytes; at += step)
-        socket.receive({place, static_cast<size_t>(std::min(step, bytes - at))}, deadline);
-      source.views.push_back(TensorView::contiguous(places[i] > 0 ? place : nullptr,
-                                                    tensors[i].dtype, tensors[i].shape));
-      progress.set(static_cast<double>(done += bytes) / static_cast<double>(total + 1));
+      std::byte* place = without.contains(i) ? nullptr : memory->data() + places[i];
+      progress.set(static_cast<double>(places[i]) / static_cast<double>(size + 1));
+      if (place != nullptr)
+        socket.receive({place, static_cast<size_t>(tensors[i].bytes())}, deadline);
+      source.views.push_back(TensorView::contiguous(place, tensors[i].dtype, tensors[i].shape));
     }
   });
   Json sent;
   try {
-    sent =
-        control("send", {{"key", offer["key"]}, {"timeout", callee_timeout(deadline)}}, deadline);
+    sent = control(
+        "send",
+        {{"key", offer["key"]}, {"without", without}, {"timeout", callee_timeout(deadline)}},
+        deadline);
   } catch (const std::exception&) {
     socket.shut_down();
     throw;

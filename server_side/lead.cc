@@ -211,7 +211,10 @@ Json Lead::send(const Json& body) {
   const auto lock = lock_between_updates(deadline);
   const std::shared_ptr<const Served> served = served_to_lend();
   if (pending_ && pending_->has_touched) throw Error("an update is in progress; try again");
-  team_.ask("send", {{"key", body.at("key").get<std::string>()}}, deadline);
+  team_.ask("send",
+            {{"key", body.at("key").get<std::string>()},
+             {"without", body.value("without", std::set<size_t>())}},
+            deadline);
   return {{"version", served->version.step}, {"digests", served->digests}};
 }
 

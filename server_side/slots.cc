@@ -166,6 +166,17 @@ std::vector<DigestSum> Slots::sums_after(Edits& edits) {
   return after;
 }
 
+// Waiting for the card before the first hash would break a graph that is captured under a pin.
+void Slots::require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const {
+  if (!card_) return;
+  std::vector<DigestSum> now = staged.edits->preview(views);
+  for (const size_t i : kept_) now[i] = staged.sums[i];
+  const auto other = std::ranges::mismatch(now, staged.sums).in1;
+  if (other == now.end()) return;
+  throw Error(cat("the engine has written to ", manifest_[other - now.begin()].name(),
+                  " since the delta was verified. If it does so as a rule, pass delta=False"));
+}
+
 void Slots::await_queued_work(Deadline deadline) const {
   if (card_) card_->await_queued_work(deadline);
 }

@@ -84,6 +84,8 @@ class Slots {
   std::unique_ptr<Staging> begin_edits(std::vector<size_t> leaders, std::vector<TensorView> base);
   /// What the slots' sums would be, with those that are kept.
   std::vector<DigestSum> sums_after(Edits& edits);
+  /// On a GPU, writes that were queued before staged edits were verified may have run after.
+  void require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const;
   /// Frees what deltas were worked on in.
   void release() { edit_room_ = {}; }
   /// Work that was queued on a GPU under a pin may outlast the pin.

@@ -237,6 +237,7 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
               mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
   if (next_ && !next_->staging) require_room(pause.views, next_->staged);
   slots_.await_queued_work(deadline);
+  if (next_ && next_->staged.edits) slots_.require_same_outcome(pause.views, next_->staged);
   pause_ = std::move(pause);
   return taken;
 }

@@ -274,7 +274,16 @@ Json Worker::send(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = lock_by(deadline);
   require_whole(fault());
-  lending_.send(body.at("key"), slots_.manifest(), slots_.locate_all(), deadline);
+  const auto without = body.value("without", std::set<size_t>());
+  const std::vector<TensorView> all = slots_.locate_all();
+  Manifest tensors;
+  std::vector<TensorView> views;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (without.contains(i)) continue;
+    tensors.push_back(slots_.manifest()[i]);
+    views.push_back(all[i]);
+  }
+  lending_.send(body.at("key"), tensors, views, deadline);
   return Json::object();
 }
 

@@ -44,7 +44,11 @@ GpuComparer::Room GpuComparer::Room::for_order(const Order& order, int device,
   room.tiles = 2 * (bytes / 2 / kTileWords + pieces + bytes / room.buffer_bytes);
   room.changes = std::min<int64_t>(bytes / 2 / kWordsForEachChange + kLeastJudged, INT32_MAX);
   room.on_card = gpu::allocate_if_spare(device, buffer_at(room) + room.buffer_bytes);
-  if (room.on_card) room.on_host = gpu::pinned(device, buffer_at(room));
+  try {
+    if (room.on_card) room.on_host = gpu::pinned(device, buffer_at(room));
+  } catch (const Error&) {
+    room.on_card.reset();
+  }
   return room;
 }
 

@@ -18,7 +18,7 @@ class GpuComparer {
     std::shared_ptr<Memory> on_card;  // the count, the listings, the list, and the buffer
     std::shared_ptr<Memory> on_host;  // the first three
 
-    /// It has no memory if the card cannot spare that.
+    /// It has no memory if the card or the host cannot spare that.
     static Room for_order(const Order& order, int device, int64_t most_buffer_bytes = 128 << 20);
   };
 

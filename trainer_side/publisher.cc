@@ -218,9 +218,11 @@ Preview Publisher::preview(const Describe& describe) {
   Preview preview;
   in_step([&] {
     background_.wait(1);
-    const Roll roll = call_roll(*group_, {.call = Intent::kExplain}, describe, flags(), &stages_);
+    Flags mine = flags();
+    const std::vector<std::string> urls = list_anew(mine);
+    const Roll roll = call_roll(*group_, {.call = Intent::kExplain}, describe, mine, &stages_);
     main_.snapshots.note_leases(roll.flags[kLeased]);
-    mend_fleet(roll.flags[kLost] & kLostLink, {});
+    mend_fleet(roll.flags[kLost] & (kLostLink | kRelisted), urls);
     const Cargo cargo = cargo_of(roll, options_.encoding);
     const auto failure = failure_of([&] {
       turns_.check(roll.model);
@@ -292,11 +294,17 @@ void Publisher::mend_fleet(uint64_t faults, const std::vector<std::string>& urls
     main_.snapshots.retire(id);
 }
 
+std::vector<std::string> Publisher::list_anew(Flags& flags) {
+  if (!can_change_ || group_->rank() != 0) return {};
+  std::vector<std::string> urls = lookout_->urls();
+  if (urls != fleet_->urls()) flags[kLost] |= kRelisted;
+  return urls;
+}
+
 Roll Publisher::open_call(Call& call) {
-  const bool lists = can_change_ && group_->rank() == 0 && call.intent.call == Intent::kPublish;
-  const std::vector<std::string> urls = lists ? lookout_->urls() : std::vector<std::string>();
   Flags mine = flags();
-  if (lists && urls != fleet_->urls()) mine[kLost] |= kRelisted;
+  const std::vector<std::string> urls =
+      call.intent.call == Intent::kPublish ? list_anew(mine) : std::vector<std::string>();
   std::exception_ptr refusal;
   trainer_side::attempt(
       refusal, [&] { mine[kSaving] = saver_.propose(call.intent, call.save, call.occasion); });

@@ -78,6 +78,8 @@ class Publisher {
   bool has_receivers() const { return !fleet_->empty() || can_change_; }
   bool has_engines() const { return has_receivers() || !turns_.empty(); }
   Flags flags();
+  /// On rank 0: the engines that the user lists now. It notes in `flags` if they are others.
+  std::vector<std::string> list_anew(Flags& flags);
   SharedForm form_to_store(const Model& model, const SharedForm& sent);
   /// The rest are collective. `saves` is of the model that is published.
   Captures capture(const Roll& roll, const Call& call, bool delivers, bool saves, Update& update);

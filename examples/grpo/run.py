@@ -40,7 +40,7 @@ def train(arguments: list[object], killed_after: int | None) -> Iterator[Step]:
                 continue
             yield (step := json.loads(line))
             if step["step"] == killed_after:
-                ranks = subprocess.check_output(["pgrep", "-P", str(launcher.pid)], timeout=10)
+                ranks = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text()
                 for pid in (launcher.pid, *map(int, ranks.split())):
                     os.kill(pid, signal.SIGKILL)
                 print("The ranks have been killed. The engine goes on serving.", flush=True)

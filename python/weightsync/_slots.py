@@ -56,6 +56,7 @@ class Slots:
         self.may_have_adapter = swap != "flip" and _has_one_adapter(model, naming)
         if self.may_have_adapter:
             _unmerged.settle_biases(self._model)
+        self._homes = self._new_homes()
         self.manifest, self._offsets, views = self._find()
         self.conversions = self._names.native if self._names else None
         self.regions: list[Region] = [
@@ -75,20 +76,26 @@ class Slots:
         )
         self.swap = str(swap) if swap is not None else "flip" if flips else "copy"
         self.prefix, self.ignored = _load_rules(self._names and self._names.model)
-        self._note_homes()
+        self._is_simple = self._has_only_plain_tensors()
+        self._are_home = self._is_simple and self._homes_match_the_walk()
         self._spans: tuple[list[View], list[tuple[int, int]]] = [], []
         self._outgoing: list[torch.Tensor] = []
 
-    def _note_homes(self) -> None:
-        """Follows a walk."""
-        model = self._model
-        self._homes = Homes({} if self._is_by_hand else model)
-        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-        # An adapter can be switched on, and a tensor re-sharded, with nothing else changing.
-        self._needs_walks = (
-            not self.can_flip
-            or any(resident.places for resident in self._residents)
-            or any(classify(cls)[0] not in _INERT for cls in set(map(type, modules)))
+    def _new_homes(self) -> Homes:
+        """Precedes a walk, so that a change during that shows afterwards."""
+        return Homes({} if self._is_by_hand else self._model)
+
+    def _homes_match_the_walk(self) -> bool:
+        """It may have met a tensor that was put in only for a while."""
+        return self._homes.house(t for resident in self._residents for t in resident.tensors)
+
+    def _has_only_plain_tensors(self) -> bool:
+        """An adapter can be switched on, and a tensor re-sharded, with nothing else changing."""
+        modules = self._model.modules() if isinstance(self._model, torch.nn.Module) else ()
+        return (
+            self.can_flip
+            and not any(resident.places for resident in self._residents)
+            and all(classify(cls)[0] in _INERT for cls in set(map(type, modules)))
         )
 
     def require_idle_adapter(self) -> None:
@@ -162,11 +169,14 @@ class Slots:
     def locate(self) -> list[View]:
         """Where the slots are now: the engine may have replaced or moved its tensors."""
         is_as_before = self._homes.are_unchanged()
-        views = self._views_at_home() if is_as_before and not self._needs_walks else None
+        views = self._views_at_home() if is_as_before and self._are_home else None
         if views is None:
-            views = self._views_by_a_walk()
+            self._are_home = False  # unless this ends well
+            homes = self._homes if is_as_before else self._new_homes()
+            views, self._homes = self._views_by_a_walk(), homes
             if not is_as_before:
-                self._note_homes()
+                self._is_simple = self._has_only_plain_tensors()
+            self._are_home = self._is_simple and self._homes_match_the_walk()
         if self.swap != "flip":
             self._make_writable(views)
         elif self.can_flip:
@@ -183,7 +193,6 @@ class Slots:
         return views if len({view[0] for view in views}) == len(views) else None
 
     def _views_by_a_walk(self) -> list[View]:
-        was_simple, self._needs_walks = not self._needs_walks, True  # unless this ends well
         manifest, offsets, views = self._find()
         if [info[0] for info in manifest] != [info[0] for info in self.manifest]:
             raise Error(
@@ -191,7 +200,6 @@ class Slots:
             )
         if offsets != self._offsets:
             raise Error("the engine's model has been sharded anew; create its Receiver again")
-        self._needs_walks = not was_simple
         return views
 
     def hold(self) -> object:
@@ -222,7 +230,8 @@ class Slots:
 
     def flip(self, prepared: Prepared) -> list[torch.Tensor]:
         """Returns the old weights, for the core to free after the pause."""
-        if not self._homes.are_unchanged():  # by a request that the swap has waited for
+        # A request that the swap has waited for may have changed them.
+        if not self._homes.are_unchanged() or (self._is_simple and not self._are_home):
             self.locate()
         _flips.flip(self._residents, prepared)
         outgoing, self._outgoing = self._outgoing, []

@@ -93,6 +93,13 @@ def test_the_wheel_brings_its_libraries(install, wheel):
             assert GIVEN.search(line) or f"=> {folder}/" in line, line
 
 
+def test_the_command_runs_from_outside_an_environment(install, wheel, tmp_path):
+    install("--no-deps", "--target", tmp_path, wheel)
+    command = [tmp_path / "bin/weightsync", "--version"]
+    printed = subprocess.check_output(command, env={"PYTHONPATH": str(tmp_path)}, text=True)
+    assert printed.strip() == wheel.name.split("-")[1]
+
+
 @pytest.mark.parametrize("python", PYTHONS)
 def test_the_demo_runs_from_the_wheel(install, wheel, python):
     tools = install(f"weightsync[demo] @ {wheel.as_uri()}", python=python)

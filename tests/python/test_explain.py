@@ -80,3 +80,12 @@ def test_it_has_the_engines_that_take_whole_tensors(receive):
     assert [(e.name, e.transport, e.bytes_sent, e.notes) for e in told.engines] == [
         (e.name, e.transport, e.bytes_sent, e.notes) for e in sent.engines
     ]
+
+
+def test_it_lists_the_engines_anew(receive, stack):
+    first, second = receive(models.llama(1)), receive(models.llama(2))
+    urls = [first.url]
+    publisher = stack.enter_context(weightsync.Publisher(models.llama(), engines=lambda: urls))
+    urls = [second.url]
+    first.close()
+    assert [engine.name for engine in publisher.explain().engines] == [second.url]

@@ -218,6 +218,51 @@ def test_closing_fails_a_swap_that_waits(receive, publish_to):
     assert_same(engine, filled(0))
 
 
+def test_a_table_that_is_bound_anew_gets_the_version(receive, publish_to, swap):
+    model, engine = models.llama(), models.llama(1)
+    publisher = publish_to(model, receive(engine, swap=swap))
+    engine.model.norm._parameters = {"weight": torch.nn.Parameter(torch.zeros(28))}
+    publisher.publish(1).wait()
+    assert_same(engine, model)
+
+
+@pytest.mark.parametrize("puts_back", [False, True])
+def test_a_tensor_replaced_during_a_walk_gets_later_versions(receive, publish_to, swap, puts_back):
+    def meddle():
+        if not puts_back:
+            engine[0].bias = torch.nn.Parameter(torch.zeros(3))
+        elif engine[0].bias is not own:
+            engine[0].bias = own
+
+    class Meddling(dict):
+        """A walk reads it once, where another thread could get its turn."""
+
+        act = None
+
+        def items(self):
+            act, self.act = self.act, None
+            if act:
+                act()
+            return super().items()
+
+    model, engine = (torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in "ab")) for _ in "ab")
+    own = engine[0].bias
+    engine._buffers, engine[1]._buffers = Meddling(), Meddling()
+    engine[1]._buffers.act = meddle
+    if puts_back:
+        engine._buffers.act = lambda: setattr(engine[0], "bias", torch.nn.Parameter(torch.zeros(3)))
+    publish_to(model, receive(engine, swap=swap)).publish(1).wait()
+    assert engine[1]._buffers.act is None
+    assert_same(engine, model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_engine_may_be_in_torchscript(receive, publish_to, swap):
+    model, engine = torch.nn.Linear(3, 3), torch.jit.script(torch.nn.Linear(3, 3))
+    publish_to(model, receive(engine, swap=swap)).publish(1).wait()
+    assert torch.equal(engine(torch.ones(3)), model(torch.ones(3)))
+
+
 def rename_a_weight(engine):
     engine.model.norm._parameters["gain"] = engine.model.norm._parameters.pop("weight")
 

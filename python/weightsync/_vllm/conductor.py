@@ -59,7 +59,8 @@ class Conductor(Loader):
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
         """Whoever can make this call can change the weights already, and so gets the key."""
-        self._routes = self._routes.with_url(request["url"], request["token"])
+        if request["publishes"]:  # one who only looks may have come through a tunnel
+            self._routes = self._routes.with_url(request["url"], request["token"])
         stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
         address = os.environ.get("WEIGHTSYNC_LISTEN") or (
             "127.0.0.1:0" if stays_local else "0.0.0.0:0"
