@@ -74,6 +74,7 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
   };
   for (const SwapMode swap : {SwapMode::kFlip, SwapMode::kInPlace}) {
     int failures = 0;
+    int in_full = 0;
     for (int64_t nth = 1;; ++nth) {
       SCOPED_TRACE(cat("call ", nth));
       const TestEngine engine(tensors, cards::card(0), {.swap = swap});
@@ -87,7 +88,7 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
       };
       deliver(0);
       stand_in::fail_call(nth);
-      const auto failure = failure_of([&] { EXPECT_LT(deliver(1), 10); });
+      const auto failure = failure_of([&] { in_full += deliver(1) < 10 ? 0 : 1; });
       if (!stand_in::fail_call(0)) break;
       failures += failure ? 1 : 0;
       const Json status = engine.control("", nullptr);
@@ -98,6 +99,7 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
       deliver(2);
       ASSERT_EQ(engine.bytes(0), version(2));
     }
+    EXPECT_EQ(in_full, 1);  // when the list of changes cannot be pinned
     EXPECT_GT(failures, 20);
   }
 }
