@@ -118,6 +118,20 @@ def test_a_trainer_and_an_engine_may_differ_in_torch_and_python(install, wheel):
         assert sent[-2] != served[0] and sent[-1] == served[1]
 
 
+def test_an_engine_may_be_in_torchscript_which_only_older_torch_has(install, wheel):
+    script = """if True:
+        import torch, weightsync
+        for swap in ("flip", "copy", "in_place"):
+            model, engine = torch.nn.Linear(3, 3), torch.jit.script(torch.nn.Linear(3, 3))
+            with weightsync.Receiver(engine, listen="127.0.0.1:0", swap=swap) as receiver:
+                with weightsync.Publisher(model, engines=[receiver.url]) as publisher:
+                    publisher.publish(1).wait()
+            print(torch.equal(engine(torch.ones(3)), model(torch.ones(3))))
+    """
+    tools = install(wheel, OLDEST, python=PYTHONS[0])
+    assert output_of(tools, "python", "-c", script).split() == ["True"] * 3
+
+
 @pytest.mark.parametrize("source", ["the source package", "a git URL"])
 def test_the_demo_runs_from_source(install, source, monkeypatch):
     (package,) = ROOT.glob("dist/*.tar.gz")

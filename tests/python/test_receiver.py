@@ -256,13 +256,6 @@ def test_a_tensor_replaced_during_a_walk_gets_later_versions(receive, publish_to
     assert_same(engine, model)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_an_engine_may_be_in_torchscript(receive, publish_to, swap):
-    model, engine = torch.nn.Linear(3, 3), torch.jit.script(torch.nn.Linear(3, 3))
-    publish_to(model, receive(engine, swap=swap)).publish(1).wait()
-    assert torch.equal(engine(torch.ones(3)), model(torch.ones(3)))
-
-
 def rename_a_weight(engine):
     engine.model.norm._parameters["gain"] = engine.model.norm._parameters.pop("weight")
 
