@@ -36,7 +36,7 @@ Finding check_shared_memory() {
 // PYTHONPATH, and where the environment that this command is in keeps its own packages.
 std::vector<Path> package_folders() {
   std::vector<Path> folders;
-  const char* added = std::getenv("PYTHONPATH");
+  const char* added = std::getenv("PYTHONPATH");  // NOLINT(concurrency-mt-unsafe): only read
   std::istringstream paths(added != nullptr ? added : "");
   for (std::string path; std::getline(paths, path, ':');) folders.emplace_back(path);
   std::error_code unread;

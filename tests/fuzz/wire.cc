@@ -1,4 +1,5 @@
 // The frames after `begin`, over tcp or shm, into staging that copies, adopts or edits.
+#include "server_side/host_edits.h"
 #include "server_side/staging.h"
 #include "sync/transport/frame.h"
 #include "sync/transport/loans.h"
@@ -36,7 +37,10 @@ void fuzz(std::string_view input) {
   }
   socket.send(std::as_bytes(std::span(input.substr(1))), {}, soon);
   to.base = to.views;
-  const auto staging = edits ? stage_as_edits(slots, cuts, {0, 1, 2}, to.base)
+  const auto make = [&](std::deque<Edit> all) {
+    return std::make_shared<HostEdits>(slots, cuts, std::move(all));
+  };
+  const auto staging = edits ? stage_as_edits(slots, {0, 1, 2}, to.base, make)
                              : stage_on_host(slots, cuts, {0, 1, 2}, to);
   inlet->receive(0, *staging, Clock::now());
   const Staged staged = staging->verify({"", "", ""});
