@@ -239,6 +239,7 @@ def test_the_cpp_snippets_compile():
     given = "void* embeddings, std::shared_ptr<torch::nn::Module> net, decltype(net) sharded, "
     given += "c10::intrusive_ptr<c10d::ProcessGroup> process_group, int64_t rank, int64_t step"
     source = "#include <weightsync/libtorch.h>\n"
+    source += "#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>\n"
     source += "".join(f"void f{i}({given}) {{\n{b}}}\n" for i, b in enumerate(blocks("cpp")))
     headers = Path(torch.__file__).with_name("include")
     folders = ROOT / "include", headers, headers / "torch/csrc/api/include"
