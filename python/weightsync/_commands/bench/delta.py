@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import random
 import statistics
 import time
 from pydoc_data.topics import topics  # English prose that comes with Python
@@ -118,11 +119,12 @@ def _measure(tiny: bool, rounds: int) -> list[Medians]:
                 url = f"{throttle.OUTER}:{link.port}"
             ranks.call("connect", way, url)
         medians = []
+        order = random.Random(0)  # a way is slower after a long wait, so none may always follow one
         for rate in RATES:
             samples = collections.defaultdict[Any, list[float]](list)
-            for turn in range(WARM_UP + rounds):
+            for _ in range(WARM_UP + rounds):
                 ranks.call("train", rate)
-                for way in WAYS[turn % len(WAYS) :] + WAYS[: turn % len(WAYS)]:
+                for way in order.sample(WAYS, len(WAYS)):
                     found = ranks.call("publish", way)
                     for key in found[0]:
                         samples[way, key].append(max(each[key] for each in found))
