@@ -3,12 +3,14 @@
 TRL itself measures how far vLLM's log-probabilities are from the trainer's. It prints those.
 """
 
+import functools
 import json
 import sys
 
 import datasets
 import peft
 import trl
+from trl.generation import vllm_generation
 
 from weightsync.trl import GRPOTrainer
 
@@ -18,6 +20,8 @@ def reward(completions, **_):
 
 
 def main(model, folder, url=None):
+    # TRL leaves it at 16 bits, which only some CPUs repack, and many are slow at.
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype="float32")
     where = (
         {"vllm_mode": "server", "vllm_server_base_url": url} if url else {"vllm_mode": "colocate"}
     )

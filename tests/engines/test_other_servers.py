@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import models
+import outside
 import weightsync
 from servers import PLUGIN, serving, small_llama
 
@@ -21,10 +22,14 @@ from servers import PLUGIN, serving, small_llama
 def test_stock_vllm_takes_each_version_through_a_folder(versions, tmp_path):
     model = versions.trainer("full")
     with (
-        serving(versions.start) as vllm,
+        serving(versions.start, VLLM_RELOAD_MODE="layerwise") as vllm,
         weightsync.Publisher(model, engines=vllm.url, checkpoints=tmp_path) as publisher,
     ):
         vllm.says()
+        status, found = outside.doctor(vllm.url)
+        assert status == 0
+        assert outside.verdicts(found, "plugin", "folder") == ["missing", "works"]
+        assert "--weight-transfer-config" in found["nccl"]["text"]
         for step, letter in enumerate("aba", 1):
             versions.become(model, letter)
             assert publisher.publish(step).wait().engines[0].transport == "folder"
@@ -32,6 +37,19 @@ def test_stock_vllm_takes_each_version_through_a_folder(versions, tmp_path):
             assert vllm.ask("/weight_info") == {"weight_version": str(step)}
         with pytest.raises(weightsync.Mismatch, match="more tensors do not match"):
             weightsync.Publisher(models.llama(), engines=vllm.url)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is about vLLM's CPU backend")
+def test_stock_vllm_that_would_fail_midway_is_refused_while_it_serves(versions, tmp_path):
+    model = versions.save_small(tmp_path)
+    with serving(tmp_path) as vllm:
+        with pytest.raises(weightsync.EngineError, match="VLLM_RELOAD_MODE=layerwise"):
+            weightsync.Publisher(model, engines=vllm.url)
+        status, found = outside.doctor(vllm.url)
+        assert status == 1 and "VLLM_RELOAD_MODE=layerwise" in found["folder"]["text"]
+        assert vllm.says()
+        with pytest.raises(urllib.error.HTTPError, match="500"):  # so the refusal is still needed
+            vllm.reload(tmp_path)
 
 
 def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions, tmp_path):

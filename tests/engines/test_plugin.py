@@ -165,6 +165,24 @@ def test_the_commands_and_takeovers_work_as_with_any_receiver(vllm, versions):
     assert (status["state"], status["version"]) == ("serving", 0)
 
 
+def test_doctor_and_a_dry_run_leave_it_and_its_trainer_be(vllm, versions):
+    model = versions.trainer("full", "a")
+    with weightsync.Publisher(model, engines=vllm.url) as publisher:
+        publisher.publish(1).wait()
+        status, found = outside.doctor(vllm.url)
+        assert status == 0
+        assert outside.verdicts(found, "control", "token", "shm", "tcp") == ["works"] * 4
+        assert found["token"]["text"] == "none is needed"  # its worker's key keeps nobody out
+        assert "step 1," in found["state"]["text"]
+
+        versions.become(model, "b")
+        (told,) = publisher.explain().engines
+        assert vllm.ask("/weight_info") == {"weight_version": "1"}
+        (sent,) = publisher.publish(2).wait().engines
+        assert (told.transport, told.bytes_sent) == (sent.transport, sent.bytes_sent)
+    assert vllm.says() == versions.cold("full", "b")
+
+
 def test_a_trainer_that_dies_during_the_swap_leaves_it_serving_the_new_version(vllm, versions):
     script = (
         "import sys, transformers, weightsync\n"

@@ -14,10 +14,7 @@ from servers import PLUGIN, environment, free_port, serving
 @pytest.mark.parametrize("mode", ["server", "colocate"])
 def test_rollouts_come_from_the_policy_of_each_step(mode, versions, tmp_path):
     script = Path(__file__).with_name("grpo.py")
-    model = versions.start
-    if mode == "colocate":  # where TRL has vLLM compute in 16 bits, which many CPUs are slow at
-        versions.save_small(model := tmp_path / "small")
-    command = [os.environ["VLLM_PYTHON"], script, model, tmp_path]
+    command = [os.environ["VLLM_PYTHON"], script, versions.start, tmp_path]
     with contextlib.ExitStack() as stack:
         if mode == "server":
             flags = "--logprobs-mode=processed_logprobs", "--enable-scale-out"

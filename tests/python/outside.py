@@ -20,6 +20,17 @@ def run(*arguments, timeout=300):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout)
 
 
+def doctor(*arguments):
+    """The exit status, and the findings on the last subject, by check."""
+    done = run("doctor", "--json", *arguments)
+    found = json.loads(done.stdout)
+    return done.returncode, {f["check"]: f for f in found if f["subject"] == found[-1]["subject"]}
+
+
+def verdicts(found, *checks):
+    return [found[check]["verdict"] for check in checks]
+
+
 def assert_parses(arguments):
     """The command has these flags. It is not run, as its arguments name places of others."""
     if arguments[0] in _commands._EXAMPLES:

@@ -89,6 +89,7 @@ class Vllm(StandIn):
         super().__init__(model, release, **options)
         self.sleep_level = 0
         self.quantization = None
+        self.environment = {}
 
     def failure(self, error):
         return 500, {"error": {"message": str(error), "type": "InternalServerError", "code": 500}}
@@ -102,7 +103,8 @@ class Vllm(StandIn):
     def get_server_info(self, config_format):
         model = {"model": self.path, "tokenizer": self.tokenizer, "dtype": str(self.model.dtype)}
         model["quantization"] = self.quantization
-        return {"vllm_config": {"model_config": model, "weight_transfer_config": None} | self.flags}
+        config = {"model_config": model, "weight_transfer_config": None, "lora_config": None}
+        return {"vllm_config": config | self.flags, "vllm_env": self.environment}
 
     def get_metrics(self):
         states = {"awake": 0, "weights_offloaded": 1, "discard_all": 2}

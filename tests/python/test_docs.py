@@ -131,8 +131,9 @@ def a_loader(snippet):
 
 @setting("from weightsync.trl import")
 def trl(snippet):
-    pytest.importorskip("trl", reason="`./run engines` has TRL")
-    assert issubclass(snippet.run().GRPOTrainer, transformers.Trainer)
+    """TRL is only in vLLM's environment, where `./run engines` runs this script."""
+    script = (ROOT / "tests/engines/grpo.py").read_text()
+    assert snippet.code.partition("#")[0].strip() in script.splitlines()
 
 
 @setting("PublishCallback(")

@@ -1,5 +1,4 @@
 import importlib.metadata
-import json
 import socket
 
 import pytest
@@ -8,19 +7,9 @@ import torch
 import models
 import outside
 import plain
+from outside import doctor, verdicts
 from stand_ins import Sglang, Vllm
 from weightsync._commands.bench import throttle
-
-
-def doctor(*arguments):
-    """The exit status, and the findings on the last subject, by check."""
-    done = outside.run("doctor", "--json", *arguments)
-    found = json.loads(done.stdout)
-    return done.returncode, {f["check"]: f for f in found if f["subject"] == found[-1]["subject"]}
-
-
-def verdicts(found, *checks):
-    return [found[check]["verdict"] for check in checks]
 
 
 def test_it_sees_the_machine_as_torch_does():

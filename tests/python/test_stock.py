@@ -165,6 +165,33 @@ def test_an_engine_that_a_folder_would_spoil_is_refused(kind, flags, text, start
         weightsync.Publisher(models.llama(), engines=engine.url)
 
 
+@pytest.mark.parametrize(
+    ("device", "release", "mode", "flags", "is_refused"),
+    [
+        ("cpu", "0.36.0+cpu", "auto", {}, True),
+        ("cpu", "0.35.0", "auto", {"weight_transfer_config": {"backend": "nccl"}}, True),
+        ("cpu", "0.35.0", "direct", {}, True),
+        ("cpu", "0.36.0", "layerwise", {}, False),
+        ("cpu", "0.36.0", "auto", {"lora_config": {"max_lora_rank": 8}}, False),
+        ("cpu", "0.35.0", "auto", {}, False),
+        ("cpu", "0.30.0", None, {"weight_transfer_config": {"backend": "nccl"}}, False),
+        ("cuda", "0.36.0", "auto", {}, False),
+    ],
+)
+def test_a_vllm_whose_reload_would_fail_midway_is_refused_untouched(
+    device, release, mode, flags, is_refused, start, publish_to
+):
+    engine, model = start(Vllm, release=release), models.llama()
+    engine.flags = flags | {"device_config": {"device_type": device}}
+    engine.environment = {"VLLM_RELOAD_MODE": mode} if mode else {}
+    if is_refused:
+        with pytest.raises(weightsync.EngineError, match="VLLM_RELOAD_MODE=layerwise"):
+            publish_to(model, engine)
+        assert engine.calls == []
+    else:
+        assert publish_to(model, engine).publish(1).wait().engines[0].transport == "folder"
+
+
 def test_codes_go_only_to_an_engine_that_was_started_from_codes(start):
     engine = start(Vllm)
     with pytest.raises(weightsync.Mismatch, match="not in FP8"):

@@ -1,5 +1,5 @@
 // A stand-in for a vLLM server with its nccl backend, which needs GPUs. It is written from the
-// sources of vLLM 0.30 to 0.35, and receives over the stand-in for NCCL.
+// sources of vLLM 0.30 to 0.36, and receives over the stand-in for NCCL.
 #pragma once
 
 #include "server_side/http_server.h"

@@ -56,7 +56,7 @@ class StockVllm : public testing::Test {
 TEST_F(StockVllm, EveryWorkerOfEachReleaseUnpacksTheTrainersBits) {
   for (int seed = 0; seed < 4; ++seed) {
     stand_in::Vllm unpadded(30 + seed, 1 + seed % 2);
-    stand_in::Vllm padded(35, 2 - seed % 2);
+    stand_in::Vllm padded(35 + seed / 2, 2 - seed % 2);
     build(seed);
     connect({unpadded.url(), padded.url()});
     publish(1);
@@ -104,7 +104,7 @@ TEST_F(StockVllm, AFailedRoundIsRepairedByAWholeNewOneAndTheEngineIsPausedUntilT
 
 TEST_F(StockVllm, AReleaseWhoseLayoutIsNotKnownGetsNoBroadcast) {
   build(0);
-  for (const int minor : {29, 36}) {
+  for (const int minor : {29, 37}) {
     const stand_in::Vllm engine(minor, 1);
     EXPECT_TRUE(
         fails_with("takes broadcasts is not known", [&] { connect({engine.url()}, "nccl"); }));

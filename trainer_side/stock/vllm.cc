@@ -7,7 +7,8 @@ namespace {
 constexpr int kOldest = 28;
 constexpr int kFirstToTakeAnId = 30;  // of NCCL's
 constexpr int kFirstToAlign = 35;
-constexpr int kNewest = 35;
+constexpr int kFirstToAlwaysReloadDirectly = 36;  // before, only with a weight transfer config
+constexpr int kNewest = 36;
 
 // As its version, this also tells a later trainer that the pause is not the user's.
 constexpr const char* kIncomplete = "weightsync-incomplete";
@@ -21,6 +22,17 @@ bool is_set(const Json& config, const char* flag) {
   return config.value(Json::json_pointer(cat("/parallel_config/", flag)), Json()) == true;
 }
 
+// That way of reloading fails midway on the weights that its CPU backend has repacked.
+bool reloads_directly_on_a_cpu(const Identity& identity, const Json& config) {
+  if (text_at(config, "/device_config/device_type") != "cpu") return false;
+  const std::string mode = text_at(identity.info, "/vllm_env/VLLM_RELOAD_MODE");
+  if (mode != "auto") return mode == "direct";
+  const auto has = [&](const char* part) { return !config.value(part, Json()).is_null(); };
+  if (has("lora_config")) return false;
+  return has("weight_transfer_config") ||
+         minor_release(identity.release).value_or(kNewest) >= kFirstToAlwaysReloadDirectly;
+}
+
 class Vllm final : public Server {
  public:
   Vllm(const ForeignServer& http, const Identity& identity, const Json& config)
@@ -29,6 +41,7 @@ class Vllm final : public Server {
         has_nccl_(text_at(config, "/weight_transfer_config/backend") == "nccl"),
         shares_its_replicas_(is_set(config, "data_parallel_external_lb") ||
                              is_set(config, "data_parallel_hybrid_lb")),
+        cannot_reload_(reloads_directly_on_a_cpu(identity, config)),
         load_format_(text_at(config, "/load_config/load_format")),
         sources_{{"default", served().model}} {}
 
@@ -46,6 +59,11 @@ class Vllm final : public Server {
   }
 
   void require_loads_folders() const override {
+    if (cannot_reload_) {
+      throw Error(
+          "on a CPU it cannot reload a folder in its direct way. Start it with "
+          "VLLM_RELOAD_MODE=layerwise, or use the plugin");
+    }
     for (const char* format :
          {"", "auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"}) {
       if (load_format_ == format) return;
@@ -130,6 +148,7 @@ class Vllm final : public Server {
   std::string release_;
   bool has_nccl_;
   bool shares_its_replicas_;
+  bool cannot_reload_;
   std::string load_format_;
   std::map<std::string, Path> sources_;  // of the version that it may be serving
   std::string before_;
