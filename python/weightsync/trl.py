@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer, with vLLM synced through weightsync. Import it from here instead."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,6 +27,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._publishing = contextlib.ExitStack()
         self._publisher: Publisher | None = None
         self._published_model: object = None
+        if not torch.accelerator.is_available():
+            # vLLM's direct reload fails midway on the weights that its CPU backend has repacked.
+            os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         with _without_trls_own_transfer():
             super().__init__(*arguments, **options)
         if not hasattr(getattr(self, "vllm_generation", None), "sync_weights"):

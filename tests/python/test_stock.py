@@ -182,7 +182,7 @@ def test_a_vllm_whose_reload_would_fail_midway_is_refused_untouched(
     device, release, mode, flags, is_refused, start, publish_to
 ):
     engine, model = start(Vllm, release=release), models.llama()
-    engine.flags = flags | {"device_config": {"device_type": device}}
+    engine.flags = flags | {"device_config": {"device": device}}
     engine.environment = {"VLLM_RELOAD_MODE": mode} if mode else {}
     if is_refused:
         with pytest.raises(weightsync.EngineError, match="VLLM_RELOAD_MODE=layerwise"):

@@ -24,7 +24,7 @@ bool is_set(const Json& config, const char* flag) {
 
 // That way of reloading fails midway on the weights that its CPU backend has repacked.
 bool reloads_directly_on_a_cpu(const Identity& identity, const Json& config) {
-  if (text_at(config, "/device_config/device_type") != "cpu") return false;
+  if (text_at(config, "/device_config/device") != "cpu") return false;
   const std::string mode = text_at(identity.info, "/vllm_env/VLLM_RELOAD_MODE");
   if (mode != "auto") return mode == "direct";
   const auto has = [&](const char* part) { return !config.value(part, Json()).is_null(); };
