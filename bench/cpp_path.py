@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from weightsync._commands import bench
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import ms, row, table
-from weightsync._commands.bench.workload import CASES, RANKS, WARM_UP, Case, llama
+from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
 
 PROGRAM = Path(__file__).parents[1] / "build/bench/weightsync_libtorch_bench"
 COMMAND = Path(sys.executable).with_name("weightsync")
@@ -58,17 +59,20 @@ def compare(case: Case, tiny: bool, rounds: int) -> None:
         model = model_file(case, tiny, folder)
         urls = stack.enter_context(programs([model]))("urls")[0].split()
         say = stack.enter_context(programs(*([model, r, folder, *urls] for r in range(RANKS))))
-        times: dict[str, list[tuple[float, float]]] = {way: [] for way in bench.TRANSPORTS}
-        for _ in range(WARM_UP + rounds):
+        times: dict[tuple[str, bool], list[float]] = {
+            (way, in_cpp): [] for way in bench.TRANSPORTS for in_cpp in (False, True)
+        }
+        for order in shuffled(times, rounds):
             ranks.call("change")
             say("change")
-            for way, pairs in times.items():
-                pairs.append((max(ranks.call("seconds_of", way, 0)), max(map(float, say(way)))))
+            for way, in_cpp in order:
+                seconds = say(way) if in_cpp else ranks.call("seconds_of", way, 0)
+                times[way, in_cpp].append(max(map(float, seconds)))
         saved = say("save")[0]
         for url in urls:
             subprocess.run([COMMAND, "verify", saved, url], check=True, stdout=subprocess.DEVNULL)
-    for way, pairs in times.items():
-        timed = pairs[WARM_UP:]
+    for way in bench.TRANSPORTS:
+        timed = list(zip(times[way, False], times[way, True], strict=True))[WARM_UP:]
         ratio = statistics.median(cpp / python for python, cpp in timed)
         medians = map(statistics.median, zip(*timed, strict=True))
         row(case, way, *map(ms, medians), f"{ratio:.2f}")

@@ -13,8 +13,8 @@ import transformers
 
 import weightsync
 from servers import MODEL, PLUGIN, serving
+from weightsync._commands.bench.rounds import WARM_UP
 from weightsync._commands.bench.tables import ms, row, table
-from weightsync._commands.bench.workload import WARM_UP
 
 
 def by_disk(vllm: Any, model: Any, folder: Path) -> tuple[float, float]:

@@ -24,9 +24,10 @@ from weightsync._commands.bench import (
     variants,
 )
 from weightsync._commands.bench.engine import Engine
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
-from weightsync._commands.bench.workload import CASES, RANKS, WARM_UP, Case, llama
+from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
 from weightsync._commands.workers import Workers
 
 TRANSPORTS = ("shm", "tcp")
@@ -39,7 +40,7 @@ def describe_run(tiny: bool, rounds: int) -> int:
     print(
         f"{elements / 1e6:.1f} M parameters, {RANKS} fp32 ranks, a bf16 engine. "
         f"{len(os.sched_getaffinity(0))} CPUs with {_native.instruction_sets()[0]}, "
-        f"torch {torch.__version__}. Medians of {rounds} interleaved rounds."
+        f"torch {torch.__version__}. Medians of {rounds} shuffled rounds."
     )
     return int(elements)
 
@@ -100,10 +101,10 @@ def _sync(tiny: bool, rounds: int, elements: int) -> None:
             ranks.call("connect_loop", *engine.call("listen_for_loop", store), store)
             for transport in TRANSPORTS:
                 connect(engine, ranks, transport, folder)
-            for _ in range(WARM_UP + rounds):
+            for ways in shuffled(times, rounds):
                 ranks.call("change")
-                for way, seconds in times.items():
-                    seconds.append(max(ranks.call("seconds_of", way, elements)))
+                for way in ways:
+                    times[way].append(max(ranks.call("seconds_of", way, elements)))
             engine.call("require_agreement")
         loop, shm, tcp, floor = (statistics.median(each[WARM_UP:]) for each in times.values())
         ratios = f"{loop / shm:.1f}x", f"{loop / tcp:.1f}x"
@@ -122,12 +123,10 @@ def _slices(tiny: bool, rounds: int) -> None:
             connect(whole, ranks, transport, folder)
             ranks.call("connect", transport, engine.call("url", transport)[0], folder, "sliced")
             samples = []
-            for _ in range(WARM_UP + rounds):
+            for ways in shuffled((transport, "sliced"), rounds):
                 ranks.call("change")
-                alone = max(ranks.call("seconds_of", transport, 0))
-                before = sliced.loopback_bytes()
-                together = max(ranks.call("seconds_of", "sliced", 0))
-                samples.append((alone, together, sliced.loopback_bytes() - before))
+                found = {way: sliced.seconds_and_bytes(ranks, way) for way in ways}
+                samples.append((found[transport][0], *found["sliced"]))
             alone, together, moved = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
             wire = (mb(moved), f"{moved / held:.3f}") if transport == "tcp" else ("", "")
             row(transport, ms(alone), ms(together), mb(held), *wire)

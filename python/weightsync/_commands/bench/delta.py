@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import random
 import statistics
 import time
 from pydoc_data.topics import topics  # English prose that comes with Python
@@ -14,8 +13,9 @@ import zstandard
 
 from weightsync._commands import pretrained, workers
 from weightsync._commands.bench import throttle
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
-from weightsync._commands.bench.workload import RANKS, WARM_UP, fsdp2, llama
+from weightsync._commands.bench.workload import RANKS, fsdp2, llama
 from weightsync._errors import Error
 from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
@@ -119,12 +119,11 @@ def _measure(tiny: bool, rounds: int) -> list[Medians]:
                 url = f"{throttle.OUTER}:{link.port}"
             ranks.call("connect", way, url)
         medians = []
-        order = random.Random(0)  # a way is slower after a long wait, so none may always follow one
         for rate in RATES:
             samples = collections.defaultdict[Any, list[float]](list)
-            for _ in range(WARM_UP + rounds):
+            for ways in shuffled(WAYS, rounds):
                 ranks.call("train", rate)
-                for way in order.sample(WAYS, len(WAYS)):
+                for way in ways:
                     found = ranks.call("publish", way)
                     for key in found[0]:
                         samples[way, key].append(max(each[key] for each in found))

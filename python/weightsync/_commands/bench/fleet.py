@@ -13,9 +13,10 @@ import torch
 
 from weightsync._commands import workers
 from weightsync._commands.bench import sliced
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
-from weightsync._commands.bench.workload import CASES, RANKS, WARM_UP, llama
+from weightsync._commands.bench.workload import CASES, RANKS, llama
 from weightsync._errors import Error
 from weightsync._receiver import Receiver
 
@@ -79,12 +80,10 @@ def run(tiny: bool, rounds: int) -> None:
                 urls = relays.enter_context(_relay(urls))
             ranks.call("connect", "tcp" if "relay" in way else "shm", urls, None, way)
         samples: dict[str, list[tuple[float, int]]] = {way: [] for way in WAYS}
-        for _ in range(WARM_UP + rounds):
+        for ways in shuffled(WAYS, rounds):
             ranks.call("change")
-            for way, each in samples.items():
-                before = sliced.loopback_bytes()
-                seconds = max(ranks.call("seconds_of", way, 0))
-                each.append((seconds, sliced.loopback_bytes() - before))
+            for way in ways:
+                samples[way].append(sliced.seconds_and_bytes(ranks, way))
         for title, one, many in (("shm", *WAYS[:2]), ("tcp, to a relay", *WAYS[2:])):
             alone = statistics.median(seconds for seconds, _ in samples[one][WARM_UP:])
             together, moved = map(statistics.median, zip(*samples[many][WARM_UP:], strict=True))

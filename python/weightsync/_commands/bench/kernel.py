@@ -1,12 +1,12 @@
 """The fused LoRA kernel against ATen, over all of the model's projections, on one thread."""
 
-import statistics
 import time
 from collections.abc import Callable
 
 import torch
 
 from weightsync import _native
+from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.workload import is_close, llama
 from weightsync._errors import Error
 from weightsync._tensors import view_of
@@ -43,8 +43,8 @@ def measure(tiny: bool, rank: int, rounds: int) -> tuple[float, float]:
     fused()
     if not all(map(is_close, outs, expected)):
         raise Error("the kernel and ATen disagree")
-    theirs, ours = zip(*[(_timed(by_aten), _timed(fused)) for _ in range(rounds)], strict=True)
-    return statistics.median(theirs), statistics.median(ours)
+    theirs, ours = medians((lambda: _timed(by_aten), lambda: _timed(fused)), rounds)
+    return theirs, ours
 
 
 def _timed(work: Callable[[], None]) -> float:

@@ -20,8 +20,9 @@ import torch.distributed as dist
 
 from weightsync._commands import workers
 from weightsync._commands.bench import loop, trainer
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import ms, row, table
-from weightsync._commands.bench.workload import CASES, RANKS, WARM_UP, llama
+from weightsync._commands.bench.workload import CASES, RANKS, llama
 from weightsync._errors import Error
 from weightsync._receiver import Receiver
 
@@ -187,10 +188,10 @@ def run(
             ranks.call("dial", way, folder, ports)
         store = str(Path(ram, "store"))
         ranks.call("connect_loop", *engine.call("listen_for_loop", store), store)
-        for _ in range(WARM_UP + rounds):
+        for order in shuffled(ways, rounds):
             ranks.call("change")
-            for way, seconds in times.items():
-                seconds.append(
+            for way in order:
+                times[way].append(
                     others[way]() if way in others else max(ranks.call("seconds_of", way, elements))
                 )
         engine.call("require_agreement")

@@ -21,9 +21,10 @@ from weightsync._checkpoints.options import Checkpoints
 from weightsync._commands import workers
 from weightsync._commands.bench import memory
 from weightsync._commands.bench.engine import Engine
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
-from weightsync._commands.bench.workload import RANKS, WARM_UP, Case
+from weightsync._commands.bench.workload import RANKS, Case
 from weightsync._publisher import Publisher
 
 WAYS = ("publish", "save", "save_pretrained", "async_save", "save_state", "async_save_state")
@@ -129,8 +130,8 @@ def run(tiny: bool, rounds: int) -> None:
                 ranks.call("change")
                 ranks.call("measure", way)
             peaks[way] = max(ranks.call("extra_memory"))
-        for _ in range(WARM_UP + rounds):
-            for way in (*WAYS, "save_alone"):
+        for ways in shuffled((*WAYS, "save_alone"), rounds):
+            for way in ways:
                 ranks.call("change")
                 os.sync()
                 stall, rest, sizes[way] = map(max, zip(*ranks.call("measure", way), strict=True))

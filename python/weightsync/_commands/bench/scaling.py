@@ -6,8 +6,8 @@ import time
 import torch
 
 from weightsync._commands import workers
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import ms, row, table
-from weightsync._commands.bench.workload import WARM_UP
 from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
 
@@ -58,9 +58,9 @@ def run(rounds: int, elements: int) -> list[float]:
     ):
         for size in sizes:
             rank.call("connect", size, *engine.call("url", size))
-        for _ in range(WARM_UP + rounds):
-            for size, seconds in times.items():
-                seconds += rank.call("seconds_of", size)
+        for order in shuffled(sizes, rounds):
+            for size in order:
+                times[size] += rank.call("seconds_of", size)
         rank.call("close")
     table("One rank over shm, at other sizes", "parameters", "tensors", "time", "ratio")
     medians = [statistics.median(seconds[WARM_UP:]) for seconds in times.values()]

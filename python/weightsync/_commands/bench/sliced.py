@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from weightsync._commands.bench.workload import llama
+from weightsync._commands.workers import Workers
 from weightsync._receiver import Receiver
 from weightsync._slices import Slot
 
@@ -37,7 +38,13 @@ def _slot(name: str, shape: torch.Size, kv_heads: int) -> Slot:
     return Slot(name, torch.zeros(extents, dtype=torch.bfloat16), shape=shape, offsets=offsets)
 
 
-def loopback_bytes() -> int:
+def seconds_and_bytes(ranks: Workers, way: str) -> tuple[float, int]:
+    """One version's time, and what has crossed the loopback interface meanwhile."""
+    before = _loopback_bytes()
+    return max(ranks.call("seconds_of", way, 0)), _loopback_bytes() - before
+
+
+def _loopback_bytes() -> int:
     """All that the interface has carried, with headers, for any process."""
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line[line.index(":") + 1 :].split()[0]) for line in lines if " lo:" in line)

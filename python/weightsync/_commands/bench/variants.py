@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +11,10 @@ from typing import Any
 import torch
 
 from weightsync._commands import workers
+from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
-from weightsync._commands.bench.workload import RANKS, WARM_UP, Case, llama, with_lora
+from weightsync._commands.bench.workload import RANKS, Case, llama, with_lora
 from weightsync._receiver import Receiver
 
 VARIANTS: dict[str, dict[str, bool]] = {
@@ -85,8 +85,7 @@ def run(tiny: bool, rounds: int) -> None:
                     row(f"FSDP{fsdp}", name, "needs bitsandbytes", *[""] * 5)
                     continue
                 with _pair(Case(fsdp, True, **options), tiny) as other:
-                    samples = [(plain.seconds(), other.seconds()) for _ in range(WARM_UP + rounds)]
-                    base, own = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
+                    base, own = medians((plain.seconds, other.seconds), rounds)
                     sent = mb(other.bytes_sent())
                     if other.adapter_bytes:
                         sent += f", {other.bytes_sent() / other.adapter_bytes:.3f} of the adapter"

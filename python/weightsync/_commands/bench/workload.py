@@ -14,7 +14,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 RANKS = 2
-WARM_UP = 2  # rounds, which fill both snapshots' pages
 
 
 @dataclasses.dataclass(frozen=True)
