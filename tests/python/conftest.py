@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import hypothesis
 import pytest
@@ -7,6 +8,9 @@ import weightsync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
