@@ -111,7 +111,7 @@ int run(int argc, char** argv) {
 
   bool as_json = false;
   const auto add_json = [&](CLI::App* command) {
-    return command->add_flag("--json", as_json, "Print JSON");
+    command->add_flag("--json", as_json, "Print JSON");
   };
 
   PushArguments pushed;
@@ -129,7 +129,7 @@ int run(int argc, char** argv) {
   CLI::Option* adapter = push_command->add_option(
       "--adapter", "A PEFT adapter to merge into the folder's model on the way. It needs PEFT");
   add_access(push_command, push_timeout);
-  add_json(push_command)->excludes(adapter);
+  add_json(push_command);
 
   std::vector<std::string> subjects;
   StatusArguments shown;

@@ -263,6 +263,10 @@ def test_push_merges_an_adapter_and_convert_keeps_the_tokenizer(
     done = outside.run("push", tmp_path / "base", receiver.url, "--adapter", saved)
     assert "serves step 7" in done.stdout, done.stderr
     assert_same(engine, weights_of(model, torch.float32))
+    command = "push", tmp_path / "base", receiver.url, "--json"
+    (plain,) = json.loads(outside.run(*command).stdout)
+    (merged,) = json.loads(outside.run(*command, "--adapter", saved).stdout)
+    assert merged == plain | {"version": 7, "seconds": merged["seconds"]}
     folders = convert(tmp_path / "base", adapter=saved), tmp_path / "base"
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, folders)
     assert ours.encode("hello") == theirs.encode("hello")

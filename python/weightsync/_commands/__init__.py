@@ -97,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument("--adapter", required=True)
     push.add_argument("--transport", default="auto")
     push.add_argument("--force", action="store_true")
+    push.add_argument("--json", dest="as_json", action="store_true")
     push.add_argument("--token")
     push.add_argument("--timeout", type=float, default=60)
 

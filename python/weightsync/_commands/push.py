@@ -23,6 +23,7 @@ def run(
     adapter: str,
     transport: str,
     force: bool,
+    as_json: bool,
     token: str | None,
     timeout: float,
 ) -> None:
@@ -34,6 +35,19 @@ def run(
         options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
         with convert.tool_for(spill, model, **options) as publisher:
             report = publisher.publish(step).wait()
+    if as_json:
+        served = [
+            {
+                "url": engine.name,
+                "version": step,
+                "transport": engine.transport,
+                "bytes_sent": engine.bytes_sent,
+                "seconds": report.seconds,
+            }
+            for engine in report.engines
+        ]
+        print(json.dumps(served, indent=2))
+        return
     for engine in report.engines:
         sent = f"{engine.bytes_sent / 1e6:.1f} MB over {engine.transport}"
         print(f"{engine.name} serves step {step} ({sent} in {report.seconds:.2f} s)")
