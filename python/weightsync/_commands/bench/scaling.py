@@ -1,12 +1,12 @@
 """How the time of a version grows with its parameters, and with its tensors."""
 
-import statistics
+import functools
 import time
 
 import torch
 
 from weightsync._commands import workers
-from weightsync._commands.bench.rounds import WARM_UP, shuffled
+from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.tables import ms, row, table
 from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
@@ -51,19 +51,19 @@ class Trainer:
 
 def run(rounds: int, elements: int) -> list[float]:
     sizes = [(elements, TENSORS), (10 * elements, TENSORS), (elements, 100 * TENSORS)]
-    times: dict[Size, list[float]] = {size: [] for size in sizes}
     with (
         workers.start(Engine, 1) as engine,
         workers.start(Trainer, 1) as rank,
     ):
+
+        def seconds_of(size: Size) -> float:
+            return float(rank.call("seconds_of", size)[0])
+
         for size in sizes:
             rank.call("connect", size, *engine.call("url", size))
-        for order in shuffled(sizes, rounds):
-            for size in order:
-                times[size] += rank.call("seconds_of", size)
+        times = medians([functools.partial(seconds_of, size) for size in sizes], rounds)
         rank.call("close")
     table("One rank over shm, at other sizes", "parameters", "tensors", "time", "ratio")
-    medians = [statistics.median(seconds[WARM_UP:]) for seconds in times.values()]
-    for (parameters, tensors), median in zip(sizes, medians, strict=True):
-        row(f"{parameters / 1e6:.1f} M", tensors, ms(median), f"{median / medians[0]:.1f}")
-    return medians
+    for (parameters, tensors), median in zip(sizes, times, strict=True):
+        row(f"{parameters / 1e6:.1f} M", tensors, ms(median), f"{median / times[0]:.1f}")
+    return times

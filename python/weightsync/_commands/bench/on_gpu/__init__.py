@@ -10,11 +10,11 @@ import torch
 
 from weightsync._commands import workers
 from weightsync._commands.bench.on_gpu.sides import Engine, Trainer
+from weightsync._commands.bench.rounds import WARM_UP
 from weightsync._commands.bench.tables import ms, row, table
 from weightsync._commands.workers import Workers
 from weightsync._errors import Error
 
-_WARM_UP = 2  # rounds
 _KERNELS = (
     ("fp32 to bf16", torch.float32, torch.bfloat16, 0),
     ("fp32 to fp16", torch.float32, torch.float16, 0),
@@ -40,7 +40,7 @@ def run(rounds: int, tiny: bool) -> None:
 
 
 def _medians(samples: Sequence[tuple[float, ...]]) -> list[float]:
-    return [statistics.median(column) for column in zip(*samples[_WARM_UP:], strict=True)]
+    return [statistics.median(column) for column in zip(*samples[WARM_UP:], strict=True)]
 
 
 def _together(trainer: Workers, engine: Workers, method: str) -> float:
@@ -56,19 +56,17 @@ def _together(trainer: Workers, engine: Workers, method: str) -> float:
 def _kernels(trainer: Workers, rounds: int) -> None:
     table("The capture, in bytes read and written", "pass", "bandwidth", "a copy's", "share")
     for name, source, target, rank in _KERNELS:
-        ours, copy = _medians(
-            trainer.call("bandwidths", source, target, rank, _WARM_UP + rounds)[0]
-        )
+        ours, copy = _medians(trainer.call("bandwidths", source, target, rank, WARM_UP + rounds)[0])
         row(name, f"{ours / 1e9:.0f} GB/s", f"{copy / 1e9:.0f} GB/s", f"{ours / copy:.0%}")
 
 
 def _cuda_ipc(trainer: Workers, engine: Workers, rounds: int) -> None:
-    alone = statistics.median(trainer.call("captures_alone", 32, _WARM_UP + rounds)[0][_WARM_UP:])
+    alone = statistics.median(trainer.call("captures_alone", 32, WARM_UP + rounds)[0][WARM_UP:])
     url = engine.call("serve", 32)[0]
     size = trainer.call("connect", 32, url, "cuda_ipc")[0]
     _together(trainer, engine, "connect_loop")
     samples = []
-    for _ in range(_WARM_UP + rounds):
+    for _ in range(WARM_UP + rounds):
         trainer.call("change")
         loop = _together(trainer, engine, "loop")
         trainer.call("change")
@@ -92,7 +90,7 @@ def _nccl(trainer: Workers, engine: Workers, rounds: int) -> None:
     size = trainer.call("connect", 1, url, "nccl")[0]
     _together(trainer, engine, "connect_bare")
     samples = []
-    for _ in range(_WARM_UP + rounds):
+    for _ in range(WARM_UP + rounds):
         trainer.call("change")
         samples.append((_together(trainer, engine, "bare"), trainer.call("publish")[0][0]))
         _require_agreement(trainer, engine)
