@@ -3,6 +3,7 @@
 #include "cli/progress.h"
 #include "sync/checkpoint_folder.h"
 #include "sync/engine_control.h"
+#include "sync/load_rules.h"
 #include "trainer_side/publisher.h"
 
 namespace weightsync::cli {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/source.h"
-#include "sync/plan.h"
+#include "sync/load_rules.h"
 
 namespace weightsync::cli {
 

@@ -23,4 +23,9 @@ constexpr bool is_castable(DType dtype) {
   return dtype == DType::kF32 || dtype == DType::kBF16 || dtype == DType::kF16;
 }
 
+constexpr bool is_float8(DType dtype) {
+  return dtype == DType::kF8E4M3 || dtype == DType::kF8E5M2 || dtype == DType::kF8E8M0 ||
+         dtype == DType::kF8E4M3Fnuz || dtype == DType::kF8E5M2Fnuz;
+}
+
 }  // namespace weightsync

@@ -75,6 +75,11 @@ constexpr uint32_t copied_peak(DType dtype, uint64_t bits) {
       return against(bits & 0x7f, 0x7c);
     case DType::kF8E4M3:
       return (bits & 0x7f) == 0x7f ? kNaN : 0;
+    case DType::kF8E8M0:
+      return (bits & 0xff) == 0xff ? kNaN : 0;
+    case DType::kF8E4M3Fnuz:
+    case DType::kF8E5M2Fnuz:
+      return (bits & 0xff) == 0x80 ? kNaN : 0;
     default:
       return 0;
   }

@@ -104,15 +104,14 @@ Json Lead::status(const Json& /*body*/) {
 }
 
 Json Lead::slots(const Json& /*body*/) {
-  return {{"slots", options_.declared->tensors},
-          {"has_loader", team_.own().has_loader()},
-          {"workers", layout_json_},
-          {"hash", hash_},
-          {"epoch", team_.own().sessions().holder().epoch},
-          {"prefix", options_.rules.prefix},
-          {"ignored", options_.rules.ignored},
-          {"conversions", conversions_json(options_.rules.conversions)},
-          {"serves", serving_sentence()}};
+  Json answer{{"slots", options_.declared->tensors},
+              {"has_loader", team_.own().has_loader()},
+              {"workers", layout_json_},
+              {"hash", hash_},
+              {"epoch", team_.own().sessions().holder().epoch},
+              {"serves", serving_sentence()}};
+  answer.update(load_rules_json(options_.rules));
+  return answer;
 }
 
 std::shared_ptr<const Catalog> Lead::catalog_with(const Manifest& offered) const {

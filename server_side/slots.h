@@ -8,6 +8,7 @@
 #include "server_side/intake.h"
 #include "server_side/loading.h"
 #include "server_side/staging.h"
+#include "sync/load_rules.h"
 #include "sync/plan.h"
 #include "weightsync/receiver.h"
 

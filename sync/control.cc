@@ -52,9 +52,4 @@ double callee_timeout(Deadline deadline) {
   return left - std::min(left / 10, 1.0);
 }
 
-LoadRules load_rules_in(const Json& slots) {
-  return {slots.at("prefix"), slots.at("ignored").get<std::vector<std::string>>(),
-          conversions_from(slots.at("conversions"))};
-}
-
 }  // namespace weightsync

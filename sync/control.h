@@ -30,6 +30,4 @@ Json await_slots(const Control& control, Deadline deadline);
 /// arrives.
 double callee_timeout(Deadline deadline);
 
-LoadRules load_rules_in(const Json& slots);
-
 }  // namespace weightsync

@@ -101,16 +101,6 @@ void refuse(const std::vector<std::string>& misfits, const Side& trainer, const 
               more == 0 ? text : cat(text, ". ", more, " more tensors do not match"));
 }
 
-bool matches_any(const std::string& name, const std::vector<std::string>& patterns) {
-  return std::ranges::any_of(patterns, [&](const std::string& pattern) {
-    try {
-      return std::regex_search(name, std::regex(pattern));
-    } catch (const std::regex_error&) {
-      return false;  // syntax that only Python has: the tensor is then refused, not dropped
-    }
-  });
-}
-
 }  // namespace
 
 void Plan::require_equal_twins(const Manifest& tensors,
@@ -207,32 +197,6 @@ Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* cons
     for (const auto& [sent, twin] : engine->plan.must_equal) choose(twin, encoded[sent], *engine);
   }
   return encoded;
-}
-
-std::vector<size_t> apply_load_rules(Manifest& checkpoint, const Manifest& engine,
-                                     const LoadRules& rules) {
-  const auto slots = positions_of(engine);
-  const auto is_known = [&](const std::string& name) {
-    const SharedConversions& in_memory = rules.conversions;
-    return slots.contains(name) || (in_memory && (in_memory->renamed.contains(name) ||
-                                                  in_memory->rearranged.contains(name)));
-  };
-  const std::string prefix = rules.prefix + ".";
-  std::vector<size_t> kept;
-  for (size_t i = 0; i < checkpoint.size(); ++i) {
-    bool placed = false;
-    for (std::string& name : checkpoint[i].names) {
-      const std::string stripped = name.starts_with(prefix) ? name.substr(prefix.size()) : name;
-      for (const std::string& candidate : {name, prefix + name, stripped}) {
-        if (!is_known(candidate)) continue;
-        name = candidate;
-        placed = true;
-        break;
-      }
-    }
-    if (placed || !matches_any(checkpoint[i].name(), rules.ignored)) kept.push_back(i);
-  }
-  return kept;
 }
 
 }  // namespace weightsync

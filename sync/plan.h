@@ -53,16 +53,4 @@ struct PlannedEngine {
 Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
                           std::optional<DType> dtype);
 
-/// How a model says that a checkpoint may differ from it.
-struct LoadRules {
-  std::string prefix;                // a segment that the checkpoint may lack, or have in addition
-  std::vector<std::string> ignored;  // patterns for tensors that the model has no use for
-  SharedConversions conversions;
-};
-
-/// Renames a checkpoint's tensors to the engine's names, and returns the indices of those that the
-/// engine does not declare useless.
-std::vector<size_t> apply_load_rules(Manifest& checkpoint, const Manifest& engine,
-                                     const LoadRules& rules);
-
 }  // namespace weightsync

@@ -6,10 +6,29 @@
 namespace weightsync {
 namespace {
 
+// A file counts each 4-bit float, and a tensor in memory counts the bytes that hold two of them.
+Shape shape_in_memory(Shape stored, DType dtype) {
+  if (dtype != DType::kF4x2) return stored;
+  if (stored.empty() || stored.back() % 2 != 0)
+    throw Error("its dtype is F4, which torch can hold only if the last dimension is even");
+  stored.back() /= 2;
+  return stored;
+}
+
+Shape shape_in_a_file(const TensorInfo& info) {
+  Shape shape = info.shape;
+  if (info.dtype != DType::kF4x2) return shape;
+  if (shape.empty())
+    throw Error(cat("safetensors cannot hold ", info.name(), ", as it is F4 with no dimensions"));
+  shape.back() *= 2;
+  return shape;
+}
+
 StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t data_start) {
   try {
+    const DType dtype = dtype_from(entry.at("dtype"));
     const TensorInfo info{
-        {name}, shape_from(entry.at("shape")), dtype_from(entry.at("dtype")), Role::kUnknown};
+        {name}, shape_in_memory(shape_from(entry.at("shape")), dtype), dtype, Role::kUnknown};
     const Json& range = entry.at("data_offsets");
     if (range.size() != 2 || !range.at(0).is_number_unsigned() ||
         !range.at(1).is_number_unsigned() || range[0].get<uint64_t>() > (uint64_t{1} << 62) ||
@@ -91,7 +110,7 @@ std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, bool is_reco
         throw Error(cat("safetensors cannot hold a tensor named ", info.name()));
       tensor.offset = std::exchange(end, end + info.bytes());
       header[info.name()] = {{"dtype", name_of(info.dtype)},
-                             {"shape", info.shape},
+                             {"shape", shape_in_a_file(info)},
                              {"data_offsets", {tensor.offset, end}}};
     }
   }

@@ -89,6 +89,8 @@ std::optional<DType> dtype_of(at::ScalarType type) {
                                                        {at::kDouble, DType::kF64},
                                                        {at::kFloat8_e4m3fn, DType::kF8E4M3},
                                                        {at::kFloat8_e5m2, DType::kF8E5M2},
+                                                       {at::kFloat8_e4m3fnuz, DType::kF8E4M3Fnuz},
+                                                       {at::kFloat8_e5m2fnuz, DType::kF8E5M2Fnuz},
                                                        {at::kComplexFloat, DType::kC64},
                                                        {at::kBool, DType::kBool},
                                                        {at::kByte, DType::kU8},

@@ -26,6 +26,10 @@ enum class DType : uint8_t {
   kI32,
   kU64,
   kI64,
+  kF8E8M0,
+  kF8E4M3Fnuz,
+  kF8E5M2Fnuz,
+  kF4x2,  // an element is a byte with two 4-bit floats, as in torch's float4_e2m1fn_x2
 };
 
 struct Device {

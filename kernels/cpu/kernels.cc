@@ -25,6 +25,12 @@ uint32_t peak_of_copied(const Run& run) {
       return peak_of<DType::kF8E5M2, uint8_t>(run);
     case DType::kF8E4M3:
       return peak_of<DType::kF8E4M3, uint8_t>(run);
+    case DType::kF8E8M0:
+      return peak_of<DType::kF8E8M0, uint8_t>(run);
+    case DType::kF8E4M3Fnuz:
+      return peak_of<DType::kF8E4M3Fnuz, uint8_t>(run);
+    case DType::kF8E5M2Fnuz:
+      return peak_of<DType::kF8E5M2Fnuz, uint8_t>(run);
     default:
       return 0;
   }

@@ -13,7 +13,7 @@ template <int kFrom, int kTo>
 WEIGHTSYNC_DEVICE Octet<kTo> converted(const Octet<kFrom>& octet, DType from, DType to,
                                        uint32_t& peak) {
   if constexpr (kFrom == 1) {
-    if (from == DType::kF8E4M3 || from == DType::kF8E5M2) {
+    if (is_float8(from)) {
       WEIGHTSYNC_UNROLL
       for (int i = 0; i < kOctet; ++i) peak = std::max(peak, scalar::copied_peak(from, octet[i]));
     }

@@ -45,12 +45,20 @@ Host to_host(const nb::object& slots) {
   return host;
 }
 
+LoadRules to_load_rules(const nb::object& slots) {
+  const nb::object given = slots.attr("load_rules");
+  LoadRules rules{nb::cast<std::string>(given.attr("prefix")),
+                  nb::cast<std::vector<std::string>>(given.attr("ignored")),
+                  to_conversions(slots.attr("conversions"))};
+  for (const auto& row : nb::cast<std::vector<std::vector<std::string>>>(given.attr("renames")))
+    rules.renames.push_back({row.at(0), row.at(1), row.at(2)});
+  return rules;
+}
+
 // From weightsync._slots.Slots.
 Declared to_declared(const nb::object& slots) {
   Declared declared{.host = to_host(slots),
-                    .rules = {nb::cast<std::string>(slots.attr("prefix")),
-                              nb::cast<std::vector<std::string>>(slots.attr("ignored")),
-                              to_conversions(slots.attr("conversions"))},
+                    .rules = to_load_rules(slots),
                     .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
                     .is_by_hand = !nb::cast<bool>(slots.attr("can_flip"))};
   for (const nb::handle info : nb::list(slots.attr("manifest")))

@@ -14,6 +14,7 @@ import torch
 from weightsync import _native
 from weightsync._errors import EngineError
 from weightsync._names import Naming
+from weightsync._load_rules import LoadRules
 from weightsync._tensors import DTYPES, Info
 
 Named = tuple[str, torch.Tensor]
@@ -23,13 +24,12 @@ LoadWeights = Callable[[Iterator[Named]], object]
 class Loader(abc.ABC):
     """As Loader in server_side/loading.h. The attributes are as those of Slots."""
 
-    prefix, conversions, swap, can_flip = "", None, "copy", False
+    load_rules, conversions, swap, can_flip = LoadRules(), None, "copy", False
 
     def __init__(self, manifest: list[Info]) -> None:
         """With no tensors, it takes whichever the trainer has."""
         self.manifest = manifest
         self.regions = [([0] * len(shape), shape) for _, shape, *_ in manifest]
-        self.ignored: list[str] = []
 
     @abc.abstractmethod
     def stage(

@@ -11,6 +11,7 @@ from weightsync._adapters import Change, change_nothing
 from weightsync._errors import Error
 from weightsync._flips import Prepared, Resident
 from weightsync._homes import Homes
+from weightsync._load_rules import load_rules_of
 from weightsync._names import Names, Naming
 from weightsync._places import Place, places_of
 from weightsync._quantised import Quantised
@@ -75,7 +76,7 @@ class Slots:
             and all(resident.lies_in_order() for resident in self._residents)
         )
         self.swap = str(swap) if swap is not None else "flip" if flips else "copy"
-        self.prefix, self.ignored = _load_rules(self._names and self._names.model)
+        self.load_rules = load_rules_of(self._names and self._names.model)
         self._is_simple = self._has_only_plain_tensors()
         self._are_home = self._is_simple and self._homes_match_the_walk()
         self._spans: tuple[list[View], list[tuple[int, int]]] = [], []
@@ -262,19 +263,3 @@ def _refuse_fsdp2(model: torch.nn.Module) -> None:
     for prefix, module in model.named_modules():
         if is_fsdp2(type(module)):
             raise _sharded_by_fsdp(prefix or "the model")
-
-
-def _load_rules(model: Any) -> tuple[str, list[str]]:
-    """What from_pretrained lets a checkpoint get away with: a prefix, and tensors to ignore."""
-    if not hasattr(model, "base_model_prefix"):
-        return "", []
-    ignored = sorted(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
-    buffers = [name for name, _ in model.named_buffers()]
-    # Old checkpoints store these buffers, which models now compute.
-    for name, pattern in (
-        ("rotary_emb.inv_freq", r"rotary_emb\.inv_freq$"),
-        ("position_ids", r"(^|\.)position_ids$"),
-    ):
-        if any(buffer.endswith(name) for buffer in buffers):
-            ignored.append(pattern)
-    return model.base_model_prefix, ignored

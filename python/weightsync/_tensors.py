@@ -29,6 +29,12 @@ DTYPES = {
     "I32": torch.int32,
     "U64": torch.uint64,
     "I64": torch.int64,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+} | {  # torch has these from 2.7 and 2.8
+    name: getattr(torch, attribute)
+    for name, attribute in (("F8_E8M0", "float8_e8m0fnu"), ("F4", "float4_e2m1fn_x2"))
+    if hasattr(torch, attribute)
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 CASTABLE = ("F32", "BF16", "F16")

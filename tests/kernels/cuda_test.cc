@@ -169,7 +169,7 @@ TEST(CudaKernels, RoundEveryExponentAndEveryHalfAsTheCpuDoes) {
 TEST(CudaKernels, CopyCheckAndDigestEveryOtherDtype) {
   for (int seed = 0; seed < 130; ++seed) {
     Chance chance(seed);
-    const auto dtype = static_cast<DType>(3 + seed % 13);
+    const auto dtype = static_cast<DType>(3 + seed % 17);
     const int64_t count = chance.between(1, seed < 13 ? kFlatTile + 999 : 150);
     Case one{chance.bytes(count * size_of(dtype)), dtype, dtype};
     place(one, chance, kFlatTile);
@@ -180,7 +180,7 @@ TEST(CudaKernels, CopyCheckAndDigestEveryOtherDtype) {
 TEST(CudaKernels, ACopyKeepsEveryBitAndADigestWritesNothing) {
   for (int seed = 0; seed < 48; ++seed) {
     Chance chance(seed);
-    const auto dtype = static_cast<DType>(seed % 16);
+    const auto dtype = static_cast<DType>(seed % 20);
     const int64_t count = chance.between(1, 5000);
     const int64_t first = chance.between(0, 5000);
     const Bytes bytes = chance.bytes(count * size_of(dtype));  // with NaNs of all kinds
@@ -218,7 +218,7 @@ TEST(CudaKernels, OneLaunchMovesManyPiecesOfAnyAlignment) {
 TEST(CudaKernels, PackAndDigestSomeColumnsOfAMatrix) {
   for (int seed = 0; seed < 96; ++seed) {
     Chance chance(seed);
-    const auto dtype = static_cast<DType>(seed % 16);
+    const auto dtype = static_cast<DType>(seed % 20);
     const int64_t size = size_of(dtype);
     const int64_t grain = seed / 16 % 2 == 0 ? kOctet : 1;
     const Gaps gaps{grain * chance.between(1, 200), grain * chance.between(1, 20)};

@@ -7,6 +7,17 @@ import safetensors.torch
 import torch
 from peft.tuners import lora
 
+# The dtypes of safetensors that torch can convert values to, which are all but F4 and F6.
+CONVERTIBLE = {
+    name: getattr(torch, name)
+    for names in (
+        "float32 bfloat16 float16 float64 complex64 bool",
+        "uint8 int8 uint16 int16 uint32 int32 uint64 int64",
+        "float8_e4m3fn float8_e5m2 float8_e8m0fnu float8_e4m3fnuz float8_e5m2fnuz",
+    )
+    for name in names.split()
+}
+
 
 def fma(a, b, c):
     """fp32 a * b + c with one rounding: the fp64 sum is rounded to odd, which makes that exact."""

@@ -14,10 +14,9 @@ import transformers
 import models
 import outside
 import weightsync
-from reference import assert_same, digest, fold, frozen, weights_of
+from reference import CONVERTIBLE, assert_same, digest, fold, frozen, weights_of
 from runs import names_in
 from weightsync._commands.demo.tiny import save_tiny_model
-from weightsync._tensors import DTYPES
 
 HALF = torch.bfloat16
 
@@ -97,7 +96,7 @@ def test_saves_that_lag_each_hold_their_own_step(receive, publish_to, tmp_path, 
 
 
 def test_the_record_has_the_documented_digests(publish_to, tmp_path):
-    model = {name: (torch.rand(3, 700) * 99).to(dtype) for name, dtype in DTYPES.items()}
+    model = {name: (torch.rand(3, 700) * 99).to(dtype) for name, dtype in CONVERTIBLE.items()}
     model |= {"scalar": torch.tensor(1.5), "empty": torch.ones(0, 2)}
     report = publish_to(model, checkpoints=tmp_path).save(4).wait()
     assert_same(safetensors.torch.load_file(report.checkpoint / "model.safetensors"), model)

@@ -19,7 +19,7 @@ import architectures
 import models
 import outside
 import weightsync
-from reference import assert_same, weights_of
+from reference import CONVERTIBLE, assert_same, weights_of
 from runs import names_in
 from weightsync._commands import convert as command
 from weightsync._commands.demo.tiny import save_tiny_model
@@ -121,7 +121,7 @@ def test_wrapper_prefixes_go_and_no_code_in_the_file_runs(convert, tmp_path):
 
 def test_views_and_every_dtype_are_read_as_torch_reads_them(convert, tmp_path):
     whole = torch.rand(6, 8) * 99
-    state = {str(d): whole.to(d)[1:, ::3].T for d in weightsync._tensors.DTYPES.values()}
+    state = {str(d): whole.to(d)[1:, ::3].T for d in CONVERTIBLE.values()}
     torch.save(state | {"none": whole[:0], "one": whole[2, 2]}, tmp_path / "state.pt")
     found = safetensors.torch.load_file(convert(tmp_path / "state.pt") / "model.safetensors")
     assert_same(found, torch.load(tmp_path / "state.pt"))

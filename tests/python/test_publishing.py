@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 import models
 import outside
 import weightsync
-from reference import assert_same, cast, frozen, weights_of
-from weightsync._tensors import DTYPES
+from reference import CONVERTIBLE, assert_same, cast, frozen, weights_of
 
 HALF = torch.bfloat16
 
@@ -81,7 +80,7 @@ def test_a_tensor_that_rarely_changes_never_goes_back(receive, publish_to, trans
 @st.composite
 def tensors(draw):
     shape = draw(st.lists(st.integers(0, 9) | st.just(131), max_size=3))
-    dtype = draw(st.sampled_from([torch.float32, HALF, *DTYPES.values()]))
+    dtype = draw(st.sampled_from([torch.float32, HALF, *CONVERTIBLE.values()]))
     made = (torch.rand([2 * extent for extent in shape]) * 100).to(dtype)
     view = made[tuple(slice(None, None, 2) if draw(st.booleans()) else slice(n) for n in shape)]
     return view.permute(draw(st.permutations(range(len(shape)))))

@@ -10,10 +10,9 @@ import torch
 from hypothesis import strategies as st
 
 import weightsync
-from reference import bits
+from reference import CONVERTIBLE, bits
 from weightsync import _native
 from weightsync._checkpoints.stored import Mapped
-from weightsync._tensors import DTYPES
 
 
 @st.composite
@@ -22,7 +21,7 @@ def files(draw):
     for name in draw(st.sets(st.text(min_size=1, max_size=4), max_size=4)):
         shape = draw(st.lists(st.integers(0, 3), max_size=3))
         values = torch.arange(torch.Size(shape).numel()).view(shape)
-        tensors[name] = values.to(draw(st.sampled_from(list(DTYPES.values()))))
+        tensors[name] = values.to(draw(st.sampled_from(list(CONVERTIBLE.values()))))
     return safetensors.torch.save(tensors, draw(st.sampled_from([None, {"a": "b"}])))
 
 

@@ -1,5 +1,6 @@
 #include "sync/plan.h"
 
+#include "sync/load_rules.h"
 #include "tests/chance.h"
 #include "tests/failure.h"
 

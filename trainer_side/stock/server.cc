@@ -19,7 +19,11 @@ const std::map<std::string_view, std::string>& torch_names() {
                                                               {"U32", "uint32"},
                                                               {"I32", "int32"},
                                                               {"U64", "uint64"},
-                                                              {"I64", "int64"}};
+                                                              {"I64", "int64"},
+                                                              {"F8_E8M0", "float8_e8m0fnu"},
+                                                              {"F8_E4M3FNUZ", "float8_e4m3fnuz"},
+                                                              {"F8_E5M2FNUZ", "float8_e5m2fnuz"},
+                                                              {"F4", "float4_e2m1fn_x2"}};
   return kNames;
 }
 
