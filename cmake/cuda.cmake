@@ -1,21 +1,29 @@
-# Sets WEIGHTSYNC_HAS_CUDA. CMAKE_CUDA_ARCHITECTURES, or CUDAARCHS in the environment, picks the cards.
+# Sets WEIGHTSYNC_HAS_CUDA. CMAKE_CUDA_ARCHITECTURES, or CUDAARCHS in the environment, picks the GPUs.
 option(WEIGHTSYNC_CUDA "Build the CUDA kernels, if nvcc is found" ON)
 set(WEIGHTSYNC_HAS_CUDA OFF)
 if(NOT WEIGHTSYNC_CUDA)
   return()
 endif()
 
+if(NOT CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER $ENV{CUDACXX})
+endif()
+if(IS_ABSOLUTE "${CMAKE_CUDA_COMPILER}")
+  set(CUDAToolkit_NVCC_EXECUTABLE ${CMAKE_CUDA_COMPILER})
+endif()
 find_package(CUDAToolkit 12.5 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-  message(STATUS "No nvcc 12.5 or later was found, so weightsync will refuse CUDA tensors")
-  return()
-endif()
-
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  include(${CMAKE_CURRENT_LIST_DIR}/cuda_wheels.cmake)
+  if(NOT WEIGHTSYNC_CUDA_WHEELS)
+    message(STATUS "No nvcc 12.5 or later was found, so weightsync will refuse CUDA tensors")
+    return()
+  endif()
+elseif(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 endif()
+
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # An entry with no suffix also has PTX, which the driver compiles for later cards.
+  # An entry with no suffix also has PTX, which the driver compiles for later GPUs.
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
   else()
@@ -25,5 +33,9 @@ endif()
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
-string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")  # CMake knows this flag only from 3.25.2
+set(CMAKE_CUDA_STANDARD 20)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which is the first to know that nvcc has this flag
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 set(WEIGHTSYNC_HAS_CUDA ON)
