@@ -12,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 
+from weightsync._checkpoints import low_bit
 from weightsync._checkpoints.holdings import Member
 from weightsync._checkpoints.places import Place, place_of
 from weightsync._checkpoints.stored import Stored
@@ -94,8 +95,8 @@ def describe(
         for parameter in group["params"]:
             own = _members_of(parameter, members, path)
             names += [member.name for member in own]
-            if state := inner.state.get(parameter):
-                entry = dict(_describe_state(path, state, parameter, own, encode, pieces))
+            if inner.state.get(parameter):
+                entry = dict(_describe_state(path, inner, parameter, own, encode, pieces))
                 states |= {member.name: entry for member in own}
         settings = {key: value for key, value in group.items() if key not in _LISTS}
         groups.append({"params": names, "settings": encode(settings, path)})
@@ -110,10 +111,18 @@ def describe(
 
 
 def _describe_state(
-    path: str, state: Any, parameter: Any, own: list[Member], encode: Encoder, pieces: list[Piece]
+    path: str,
+    optimizer: Any,
+    parameter: Any,
+    own: list[Member],
+    encode: Encoder,
+    pieces: list[Piece],
 ) -> Iterator[tuple[str, Any]]:
     places = [place_of(member.shard) for member in own]
-    for key, value in state.items():
+    for key, value in optimizer.state[parameter].items():
+        if _is_like(value, parameter, own) and low_bit.is_low_bit(optimizer):
+            yield key, low_bit.describe(f"{path}:{own[0].name}:{key}", value, places, pieces)
+            continue
         if _is_like(value, parameter, own):
             for member, place in zip(own, places, strict=True):
                 pieces.append((f"{path}:{member.name}:{key}", place, _part(value, member)))
@@ -157,7 +166,7 @@ class Restorer:
         self._groups: list[tuple[dict[str, Any], Any]] = []
         self._states: dict[Any, dict[str, Any]] = {}
         saved = [(r, d["optimizers"][path]) for r, d in stored.nearest() if path in d["optimizers"]]
-        self._first = saved[0]
+        self._first, self._all = saved[0], [each["state"] for _, each in saved]
         if (kind := saved[0][1]["class"]) != type(self._inner).__name__:
             raise Mismatch(
                 f"{path} is a {type(self._inner).__name__}, and was saved as a {kind}. Leave it "
@@ -193,6 +202,15 @@ class Restorer:
             return
         rank, saved = self._saved[having[0]]
         for key, entry in saved.items():
+            if "parts" in entry:
+                state[key] = low_bit.Moment(
+                    f"{key} of {names[0]} in {self._path}",
+                    [place_of(member.shard) for member in own],
+                    own[0].begin is not None,
+                    [each[having[0]][key] for each in self._all if having[0] in each],
+                    self._stored,
+                )
+                continue
             if "pieces" in entry:
                 state[key] = self._plan_pieces(parameter, own, names, key, entry["pieces"])
                 continue
@@ -253,5 +271,8 @@ class Restorer:
         self._inner.state.update(self._stored.decode(saved["common"], rank))
         for parameter, state in self._states.items():
             self._inner.state.pop(parameter, None)
+            for key, value in state.items():
+                if isinstance(value, low_bit.Moment):
+                    state[key] = value.build(self._inner, parameter, key)
             if state:
                 self._inner.state[parameter] = state
