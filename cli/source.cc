@@ -112,7 +112,7 @@ Source source_in(const Path& folder) {
                 cat(folder.string(), " is damaged, and was not pushed: ", damage.front(),
                     ". `weightsync verify` lists every such tensor"));
   }
-  return {record ? record->step : 0, files->tensors, files->views, files};
+  return {record ? record->step : 0, files->tensors, files->views, files, config_in(folder)};
 }
 
 Source source_at(const Address& peer, const Access& access) {
@@ -123,11 +123,19 @@ Source source_at(const Address& peer, const Access& access) {
   }
 }
 
+std::string note_on_unexpected(const std::vector<std::string>& names) {
+  return cat("The engine's model has no place for ", names.front(),
+             names.size() > 1 ? cat(" and ", names.size() - 1, " more") : "",
+             " of the folder's tensors, which from_pretrained would skip too");
+}
+
 Report push_to(const Source& source, const Json& slots, PublisherOptions options) {
   // The tensors go under the names by which the engine would load them.
   Manifest tensors = source.tensors;
   Model model;
-  for (const size_t i : apply_load_rules(tensors, slots.at("slots"), load_rules_in(slots))) {
+  const Selection selection =
+      apply_load_rules(tensors, source.config, slots.at("slots"), load_rules_in(slots));
+  for (const size_t i : selection.kept) {
     if (tensors[i].role != Role::kAdapter) tensors[i].role = Role::kUnknown;
     model.tensors.push_back({{.info = tensors[i], .view = source.views[i]}});
   }
@@ -136,7 +144,9 @@ Report push_to(const Source& source, const Json& slots, PublisherOptions options
   Publisher publisher(std::make_shared<Alone>(), describe, std::move(options));
   const auto update = publisher.publish(describe, source.step, false);
   publisher.close(false);
-  return update->wait(Update::kUntilAll, Clock::now()).value_or(Report());
+  Report report = update->wait(Update::kUntilAll, Clock::now()).value_or(Report());
+  if (!selection.unexpected.empty()) log::warning(note_on_unexpected(selection.unexpected));
+  return report;
 }
 
 }  // namespace weightsync::cli

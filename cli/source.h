@@ -13,6 +13,7 @@ struct Source {
   Manifest tensors;
   std::vector<TensorView> views;
   std::shared_ptr<const void> memory;  // of those
+  Json config;                         // null if it has none
 };
 
 /// What a peer has now, and the digests that were committed there.
@@ -29,6 +30,9 @@ std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& f
 /// Both check it against its digests, if it has any.
 Source source_in(const Path& folder);
 Source source_at(const Address& peer, const Access& access);
+
+/// A sentence on the tensors of a folder that an engine does not load.
+std::string note_on_unexpected(const std::vector<std::string>& names);
 
 /// `slots` is an engine's answer to that call. It fences no trainer.
 Report push_to(const Source& source, const Json& slots, trainer_side::PublisherOptions options);

@@ -98,12 +98,13 @@ int verify(const std::vector<std::string>& subjects, const Access& access, bool 
     well = well && weights.damage.empty();
   }
   if (all.size() == 2) {
-    load_as(all[0], all[1]);
-    load_as(all[1], all[0]);
+    std::vector<std::string> unexpected = load_as(all[0], all[1]);
+    std::ranges::move(load_as(all[1], all[0]), std::back_inserter(unexpected));
     std::vector<Inequality> found;
     compare(all[0], all[1], true, found);
     compare(all[1], all[0], false, found);
-    const std::vector<std::string> notes = measure(all, found, access);
+    std::vector<std::string> notes = measure(all, found, access);
+    if (!unexpected.empty()) notes.push_back(note_on_unexpected(unexpected));
     std::vector<std::string> lines;
     for (const auto& [tensor, text, positions, difference] : found) {
       lines.push_back(cat(tensor, " ", text, difference ? ": " + difference->text() : ""));

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "cli/progress.h"
+#include "cli/stored_form.h"
 #include "sync/engine_control.h"
 #include "sync/integrity.h"
 #include "sync/run_folder.h"
@@ -40,6 +41,7 @@ Weights hash_folder(const std::string& path) {
     weights.views = folder->views;
     weights.memory = folder;
     std::ranges::move(folder->damage(weights.digests), std::back_inserter(weights.damage));
+    weights.config = config_in(path);
   } catch (const Error& error) {
     if (weights.damage.empty()) throw;
     weights.damage.emplace_back(error.what());
@@ -70,16 +72,21 @@ Weights hash(const std::string& subject, const Access& access) {
   return is_url(subject) ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
 }
 
-void load_as(Weights& folder, const Weights& engine) {
-  if (folder.rules || !engine.rules) return;
+std::vector<std::string> load_as(Weights& folder, const Weights& engine) {
+  if (folder.rules || !engine.rules) return {};
   Manifest tensors = std::exchange(folder.tensors, {});
   const std::vector<std::string> digests = std::exchange(folder.digests, {});
   const std::vector<TensorView> views = std::exchange(folder.views, {});
-  for (const size_t i : apply_load_rules(tensors, engine.tensors, *engine.rules)) {
+  const Selection selection =
+      apply_load_rules(tensors, folder.config, engine.tensors, *engine.rules);
+  for (const size_t i : selection.kept) {
     folder.tensors.push_back(tensors[i]);
     folder.digests.push_back(digests[i]);
     if (!views.empty()) folder.views.push_back(views[i]);
   }
+  if (!selection.is_in_stored_form && !views.empty())
+    to_stored_form(folder, *engine.rules->conversions);
+  return selection.unexpected;
 }
 
 void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Access& access) {

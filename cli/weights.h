@@ -16,12 +16,14 @@ struct Weights {
   std::optional<int64_t> step;         // if there are digests to check against
   std::vector<std::string> damage;
   std::string unit = "tensors";
+  Json config;  // null if it has none
 };
 
 Weights hash(const std::string& subject, const Access& access);
 
-/// Leaves what the engine would load of a folder, under the engine's names.
-void load_as(Weights& folder, const Weights& engine);
+/// Leaves what the engine would load of a folder, under the engine's names. Returns the
+/// tensors that it left out and that the model does not declare it ignores.
+std::vector<std::string> load_as(Weights& folder, const Weights& engine);
 
 /// Gives an engine's weights the views of those that are wanted, as far as memory is spared for
 /// that. The others' have no data. Throws why it cannot.

@@ -40,9 +40,13 @@ Listing listing_from(const Json& index) {
 
 Listing list_weights(const Path& folder) {
   if (!fs::is_directory(folder)) throw Error(cat(folder.string(), " is not a folder"));
-  // As in from_pretrained, a single file goes before an index.
-  if (fs::exists(folder / kSingleFile)) return {{kSingleFile, {}}};
-  if (fs::exists(folder / kIndexFile)) return read_json(folder / kIndexFile, listing_from);
+  for (const char* stem : {kModelStem, kDiffusersStem}) {
+    // As in from_pretrained, a single file goes before an index.
+    const std::string single = cat(stem, kSingleSuffix);
+    if (fs::exists(folder / single)) return {{single, {}}};
+    const Path index = folder / cat(stem, kIndexSuffix);
+    if (fs::exists(index)) return read_json(index, listing_from);
+  }
   for (const char* file : {kAdapterFile, kTrainableFile}) {
     if (fs::exists(folder / file) && fs::exists(folder / kRecordFile)) return {{file, {}}};
   }
@@ -50,7 +54,8 @@ Listing list_weights(const Path& folder) {
   if (fs::exists(folder / "adapter_config.json")) hint = ". It holds an adapter, not a whole model";
   if (const std::vector<Listed> within = list_checkpoints(folder); !within.empty())
     hint = cat(". Name one checkpoint in it, such as ", within.back().path.string());
-  throw Error(cat(folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile, hint));
+  throw Error(
+      cat(folder.string(), " has neither ", kModelStem, kSingleSuffix, " nor ", kIndexFile, hint));
 }
 
 void read_weights(CheckpointFolder& into, const Path& path, std::set<std::string> listed) {
@@ -83,7 +88,40 @@ void restore_ties(Manifest& tensors, const Record& record) {
   }
 }
 
+// Python writes infinities and NaN as bare words, which JSON lacks. transformers 5 writes them as
+// objects, and so does this function.
+std::string with_floats_as_objects(std::string_view text) {
+  std::string rewritten;
+  bool is_quoted = false;
+  while (!text.empty()) {
+    size_t length = is_quoted && text[0] == '\\' ? 2 : 1;
+    if (text[0] == '"') is_quoted = !is_quoted;
+    std::string piece(text.substr(0, length));
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (is_quoted || !text.starts_with(word)) continue;
+      length = word.size();
+      piece = cat(R"({"__float__":")", word, R"("})");
+    }
+    rewritten += piece;
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return rewritten;
+}
+
 }  // namespace
+
+Json config_in(const Path& folder) {
+  const Path path = folder / kConfigFile;
+  if (!fs::exists(path)) return nullptr;
+  try {
+    Json config =
+        parse_json(with_floats_as_objects(read_text(path, kLargestHeader)), path.string());
+    if (!config.is_object()) throw Error(cat(path.string(), " does not hold a JSON object"));
+    return config;
+  } catch (const std::exception& error) {
+    throw Error(Error::kCheckpoint, error.what());
+  }
+}
 
 CheckpointFolder::CheckpointFolder(const Path& folder) {
   try {
@@ -91,6 +129,7 @@ CheckpointFolder::CheckpointFolder(const Path& folder) {
     if (record && record->exported == "none") return;
     for (const auto& [file, listed] : list_weights(folder))
       read_weights(*this, folder / file, listed);
+    if (record && record->files.contains(kExtraFile)) read_weights(*this, folder / kExtraFile, {});
     if (tensors.empty()) throw Error(cat(folder.string(), " holds no tensors"));
     check_names(tensors);
     if (record) restore_ties(tensors, *record);

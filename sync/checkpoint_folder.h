@@ -9,7 +9,15 @@
 
 namespace weightsync {
 
-constexpr const char* kSingleFile = "model.safetensors";
+/// What the names of a model's files begin with, in transformers and in diffusers.
+constexpr const char* kModelStem = "model";
+constexpr const char* kDiffusersStem = "diffusion_pytorch_model";
+constexpr const char* kSingleSuffix = ".safetensors";
+constexpr const char* kIndexSuffix = ".safetensors.index.json";
+
+constexpr const char* kConfigFile = "config.json";
+/// Holds the tensors that lie beside the model, such as a value head.
+constexpr const char* kExtraFile = "extra.safetensors";
 constexpr const char* kAdapterFile = "adapter_model.safetensors";
 constexpr const char* kTrainableFile = "trainable.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
@@ -28,5 +36,8 @@ struct CheckpointFolder {
   std::optional<Record> record;    // only in a folder of ours
   std::vector<std::shared_ptr<Mapping>> files;
 };
+
+/// The folder's config.json, or null if it has none. Throws a checkpoint error that names the file.
+Json config_in(const Path& folder);
 
 }  // namespace weightsync

@@ -20,15 +20,28 @@ struct LoadRules {
   std::vector<std::string> ignored;  // patterns for tensors that the model has no use for
   SharedConversions conversions;
   std::vector<Rename> renames;  // in the order in which they apply
+  /// Names in memory. A checkpoint whose config ties the embeddings may store only one of them.
+  std::vector<std::string> embeddings;
+  /// Whether the engine is a model that from_pretrained makes, which skips unexpected tensors.
+  bool skips_unexpected = false;
 };
 
 /// The fields of an engine's answer to the `slots` call that hold its rules.
 nlohmann::json load_rules_json(const LoadRules& rules);
 LoadRules load_rules_in(const nlohmann::json& slots);
 
-/// Renames a checkpoint's tensors to the engine's names, and returns the indices of those that the
-/// engine does not declare useless.
-std::vector<size_t> apply_load_rules(Manifest& checkpoint, const Manifest& engine,
-                                     const LoadRules& rules);
+struct Selection {
+  std::vector<size_t> kept;  // indices of the checkpoint's tensors
+  /// Tensors that were left out, although the model does not declare that it ignores them.
+  std::vector<std::string> unexpected;
+  /// False if the kept tensors have the names and layouts that the model has in memory.
+  bool is_in_stored_form = true;
+};
+
+/// Renames a checkpoint's tensors to the engine's names, and selects those that the engine loads.
+/// `config` is the checkpoint's config.json, or null. Without a config, nothing shows that the
+/// checkpoint is of the engine's model, so unexpected tensors are kept, for the plan to refuse.
+Selection apply_load_rules(Manifest& checkpoint, const nlohmann::json& config,
+                           const Manifest& engine, const LoadRules& rules);
 
 }  // namespace weightsync

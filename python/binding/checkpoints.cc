@@ -55,6 +55,16 @@ std::optional<Resumed> to_resumed(nb::handle given) {
                  nb::cast<std::optional<double>>(given[2]), nb::cast<bool>(given[3])};
 }
 
+// The addresses are those of contiguous tensors on the host.
+void add_tensors(nb::handle infos, nb::handle addresses, Manifest& tensors,
+                 std::vector<TensorView>& views) {
+  for (const nb::handle info : nb::list(infos)) tensors.push_back(to_info(info));
+  for (const uintptr_t address : nb::cast<std::vector<uintptr_t>>(addresses)) {
+    const TensorInfo& info = tensors.at(views.size());
+    views.push_back(TensorView::contiguous(to_pointer(address), info.dtype, info.shape));
+  }
+}
+
 // From (name, bytes), or (name, infos, addresses, whether it refuses NaN, stamp or None).
 StateFile to_state_file(const nb::tuple& items) {
   StateFile file{nb::cast<std::string>(items[0])};
@@ -62,11 +72,7 @@ StateFile to_state_file(const nb::tuple& items) {
     file.text = to_bytes(items[1]);
     return file;
   }
-  for (const nb::handle info : nb::list(items[1])) file.tensors.push_back(to_info(info));
-  for (const uintptr_t address : nb::cast<std::vector<uintptr_t>>(items[2])) {
-    const TensorInfo& info = file.tensors.at(file.views.size());
-    file.views.push_back(TensorView::contiguous(to_pointer(address), info.dtype, info.shape));
-  }
+  add_tensors(items[1], items[2], file.tensors, file.views);
   file.refuses_nan = nb::cast<bool>(items[3]);
   if (!items[4].is_none()) file.twin = nb::cast<Stamp>(items[4]);
   return file;
@@ -178,9 +184,17 @@ std::function<Sidecars(const Form&)> to_sidecars(nb::handle make) {
       const auto listed = nb::cpp_function(
           [&] { return nb::make_tuple(from_manifest(form.manifest), all.renamed, all.wrappers); });
       const nb::object made = (*make)(form.hash + all.hash, listed);
-      return Sidecars{to_files(made[0]), nb::cast<std::set<std::string>>(made[1]),
-                      nb::cast<std::map<std::string, std::string>>(made[2]),
-                      nb::cast<bool>(made[3])};
+      Sidecars sidecars{to_files(made.attr("files")),
+                        nb::cast<std::set<std::string>>(made.attr("tied")),
+                        nb::cast<std::map<std::string, std::string>>(made.attr("adapter_names")),
+                        nb::cast<bool>(made.attr("is_trainable_only")),
+                        nb::cast<std::string>(made.attr("stem")),
+                        nb::cast<std::set<std::string>>(made.attr("extra"))};
+      const nb::object carried = made.attr("carried");
+      add_tensors(carried.attr("infos"), carried.attr("addresses"), sidecars.carried.tensors,
+                  sidecars.carried.views);
+      sidecars.carried.lease = share(carried);
+      return sidecars;
     });
   };
 }

@@ -46,12 +46,9 @@ Host to_host(const nb::object& slots) {
 }
 
 LoadRules to_load_rules(const nb::object& slots) {
-  const nb::object given = slots.attr("load_rules");
-  LoadRules rules{nb::cast<std::string>(given.attr("prefix")),
-                  nb::cast<std::vector<std::string>>(given.attr("ignored")),
-                  to_conversions(slots.attr("conversions"))};
-  for (const auto& row : nb::cast<std::vector<std::vector<std::string>>>(given.attr("renames")))
-    rules.renames.push_back({row.at(0), row.at(1), row.at(2)});
+  const auto text = nb::cast<std::string>(slots.attr("load_rules").attr("json")());
+  LoadRules rules = load_rules_in(parse_json(text, "the model's load rules"));
+  rules.conversions = to_conversions(slots.attr("conversions"));
   return rules;
 }
 

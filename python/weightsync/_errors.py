@@ -36,3 +36,11 @@ def seconds(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e7:
         raise Error(f"{name} must be a number of seconds above 0 and up to 1e7, not {value!r}")
     return float(value)
+
+
+def require_utf8(what: str, text: str, kind: type[Error] = Error) -> None:
+    """A string that Python has made from other bytes, such as a file's name, may not be."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise kind(f"{what} must be valid UTF-8, and {text!r} is not") from None

@@ -13,8 +13,8 @@ import torch
 
 from weightsync import _native
 from weightsync._errors import EngineError
-from weightsync._names import Naming
 from weightsync._load_rules import LoadRules
+from weightsync._names import Naming
 from weightsync._tensors import DTYPES, Info
 
 Named = tuple[str, torch.Tensor]

@@ -31,10 +31,13 @@ _ROUTERS = re.compile(r"(^|\.)(lm_head|gate|router|shared_expert_gate)$")
 class Naming:
     """The user's rules. It keeps what they gave last, as tracing a large model takes seconds."""
 
+    prefix: str | None = None  # of the model within the module, unless that is to be found out
+
     def __init__(self, rename: Renames, skip: Skips, wrappers: Iterable[Wrapper]) -> None:
         self._renames = [_rule(rule) for rule in _listed("rename", _pairs(rename))]
         self._skips = [_compiled("skip", pattern) for pattern in _listed("skip", skip)]
         self.has_skips = bool(self._skips)
+        self.has_rules = bool(self._skips or self._renames)
         self.wrappers: list[Wrapper] = _listed("wrappers", wrappers)
         for wrapper in self.wrappers:
             if not isinstance(wrapper, Wrapper):
@@ -70,7 +73,7 @@ class Names:
         shapes = {name: value.shape for name, value, role, _ in walk.entries if role != ADAPTER}
         self.skipped = {entry[0] for entry in walk.entries if naming.skips(entry[0])}
         kept = {name: shape for name, shape in shapes.items() if name not in self.skipped}
-        self.prefix = _prefix_of_model(walk, list(kept))
+        self.prefix = _prefix_of_model(walk, list(kept)) if naming.prefix is None else naming.prefix
         self.model: Any = walk.modules.get(self.prefix)
         self.departures = [p[:-1] for p in walk.skipped if p.startswith(self.prefix)]
         """What the user's rules leave out of the model, or rename."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from weightsync._errors import CheckpointError, Error
+from weightsync._errors import CheckpointError, Error, require_utf8
 
 _LARGEST_SIDECAR = 64 << 20
 
@@ -43,14 +43,24 @@ class Wrapper:
         name = self.sidecar
         if PurePosixPath(name).name != name or not name.endswith(".json") or "\0" in name:
             raise Error(f"sidecar must be a file's name that ends in .json, not {name!r}")
+        require_utf8("sidecar", name)
 
     def restore(self, model: torch.nn.Module, folder: str | os.PathLike[str]) -> torch.nn.Module:
         """Wraps the model's layers as they were when the checkpoint was saved, and returns it."""
         if self.sidecar is None or self.wrap is None:
             raise Error("this Wrapper has no sidecar to restore from")
         path = Path(folder, self.sidecar)
-        wrapped = {}
-        for name, settings in _read_sidecar(path).items():
+        layers, wrapped = _read_sidecar(path), {}
+        if (
+            layers
+            and Path(folder, "adapter_config.json").exists()
+            and hasattr(model, "peft_config")
+        ):
+            raise Error(
+                f"the adapter in {folder} belongs on the wrapped model. Restore the wrappers on "
+                "the base model first, and then load the adapter"
+            )
+        for name, settings in layers.items():
             try:
                 layer = model.get_submodule(name)
             except AttributeError:
@@ -84,11 +94,19 @@ def note_of(wrapper: Wrapper, module: torch.nn.Module, name: str) -> list[Any]:
 
 def _read_sidecar(path: Path) -> dict[str, Any]:
     try:
-        if not path.is_file() or path.stat().st_size > _LARGEST_SIDECAR:
-            raise ValueError(f"it is not a file of up to {_LARGEST_SIDECAR >> 20} MiB")
+        if not path.is_file():
+            raise ValueError("it is not a regular file" if path.exists() else _why_absent(path))
+        if path.stat().st_size > _LARGEST_SIDECAR:
+            raise ValueError(f"it is larger than the limit of {_LARGEST_SIDECAR >> 20} MiB")
         layers = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
     if not isinstance(layers, dict):
         raise CheckpointError(f"{path} must hold an object with each layer's settings")
     return layers
+
+
+def _why_absent(path: Path) -> str:
+    if not path.parent.is_dir():
+        return f"there is no folder {path.parent}"
+    return "the file does not exist. Was the checkpoint saved with this Wrapper in wrappers=?"

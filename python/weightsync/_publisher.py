@@ -98,7 +98,7 @@ class Publisher:
         self._adapter = checked_choice(adapter)
         self._lock = threading.Lock()
         self._saving = Saving(
-            checkpoints, Ranks(ranks), self._naming, merges=merge, copies=snapshot
+            checkpoints, Ranks(ranks), model, self._adapter, self._naming, merge, copies=snapshot
         )
         self._sidecars = _OfTheCall(Sidecars(checkpoints, self._naming))
         self._last: tuple[Any, ...] | None = None  # the last call's occasion, for a final save

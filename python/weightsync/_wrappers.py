@@ -64,6 +64,10 @@ def is_pretrained(module: object) -> bool:
     return derives(type(module), "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_diffusers(module: object) -> bool:
+    return derives(type(module), "diffusers.models.modeling_utils", "ModelMixin")
+
+
 def own_class(cls: type) -> type:
     """The class as it was before `fully_shard` replaced it."""
     return next(c for c in cls.__mro__ if issubclass(c, torch.nn.Module) and not is_fsdp2(c))

@@ -160,12 +160,6 @@ def test_renames_apply_in_order_and_skipped_tensors_stay_as_they_are(receive, pu
     assert_same(as_saved(engine), as_saved(model) | skipped)
 
 
-@pytest.mark.parametrize("rule", [{"skip": "lm_head"}, {"rename": {"lm_head": "head"}}])
-def test_a_checkpoint_that_the_rules_make_unloadable_is_warned_of(rule, publish_to, tmp_path):
-    with pytest.warns(RuntimeWarning, match="from_pretrained will not find lm_head"):
-        publish_to(build("llama"), checkpoints=tmp_path, **rule).save(1).wait()
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

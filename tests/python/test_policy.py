@@ -273,3 +273,29 @@ def test_the_command_lists_prunes_and_copies_and_spares_the_last_good_one(tmp_pa
 def test_an_option_that_cannot_work_is_refused_at_once(tmp_path, options):
     with pytest.raises(weightsync.Error, match=f"(?i){next(iter(options))}|Hub URL"):
         weightsync.Publisher({"w": torch.ones(1)}, checkpoints=Checkpoints(tmp_path, **options))
+
+
+@pytest.mark.parametrize("name", ["step-{stpe}", "{global_step:06d}", "{}", "{step}-{loss}"])
+def test_an_unknown_field_in_a_name_is_refused_by_the_constructor(tmp_path, name):
+    with pytest.raises(weightsync.Error, match=r"unknown field .* such as \{loss:\.3f\}"):
+        Checkpoints(tmp_path, name=name)
+
+
+def test_the_metric_of_keep_best_may_be_a_field_with_no_format(publish_to, tmp_path):
+    checkpoints = Checkpoints(tmp_path, name="{loss}", keep_best=1, metric="loss")
+    publisher = publish_to({"w": torch.ones(1)}, checkpoints=checkpoints)
+    assert publisher.save(1, metrics={"loss": 0.5}).wait().checkpoint.name == "0.5"
+
+
+def test_a_name_that_is_not_utf8_is_said_to_be(publish_to, tmp_path):
+    bad = b"caf\xe9".decode(errors="surrogateescape")
+    publisher = publish_to({"w": torch.ones(1)}, checkpoints=tmp_path)
+    for call in (
+        lambda: publisher.save(1, metrics={bad: 1}).wait(),
+        lambda: publisher.save(1, name=bad).wait(),
+        lambda: publisher.save(1, state={bad: torch.nn.Linear(1, 1)}).wait(),
+        lambda: Checkpoints(tmp_path, name=bad),
+        lambda: Checkpoints(tmp_path, metric=bad, keep_best=1),
+    ):
+        with pytest.raises(weightsync.Error, match=r"must be valid UTF-8, and 'caf\\udce9' is not"):
+            call()

@@ -473,3 +473,17 @@ def test_a_writer_killed_at_any_moment_resumes_from_a_whole_checkpoint(tmp_path)
             steps.append(step)
     assert steps == sorted(set(steps))
     assert {outside.run("verify", each).returncode for each in tmp_path.glob("step-*")} == {0}
+
+
+def test_an_object_that_cannot_give_its_state_is_named_with_the_cause(publish_to, tmp_path):
+    class Broken:
+        state_dict, load_state_dict = (lambda self: self.absent), print
+
+    loader = accelerate.data_loader.DataLoaderShard(range(4))
+    publisher = publish_to({"w": torch.ones(1)}, checkpoints=tmp_path)
+    for value, cause in [
+        (loader, "is a data loader of Accelerate's .*use_stateful_dataloader=True"),
+        (Broken(), "failed to give its state, with AttributeError: .*absent"),
+    ]:
+        with pytest.raises(weightsync.CheckpointError, match=rf"state\['data'\] {cause}"):
+            publisher.save(1, state={"data": value}).wait()

@@ -150,9 +150,6 @@ def test_a_saved_adapter_counts_its_names_from_the_module_that_peft_wraps(publis
     with pytest.raises(weightsync.CheckpointError, match="policy and reference both have adapters"):
         publish_to(holder, **options).save(1).wait()
     holder["value"] = torch.nn.Linear(16, 1)
-    with pytest.raises(weightsync.CheckpointError, match=r"value\.bias .* outside the PEFT model"):
-        publish_to(holder, skip="^reference", **options).save(1).wait()
-    holder["value"].requires_grad_(False)
     saved = publish_to(holder, skip="^reference", **options).save(1).wait().checkpoint
     assert_computes(reloaded("llama", saved), "llama", logits_of(model, "llama"))
 

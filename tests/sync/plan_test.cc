@@ -1,5 +1,6 @@
 #include "sync/plan.h"
 
+#include "sync/json.h"
 #include "sync/load_rules.h"
 #include "tests/chance.h"
 #include "tests/failure.h"
@@ -48,7 +49,7 @@ TEST(Plan, SendsTiedTensorsOnceWhicheverSideTiesThem) {
 TEST(LoadRules, AddOrDropThePrefixAndIgnoreOnlyWhatIsDeclared) {
   const Manifest engine{{{"base.a"}}, {{"b"}}, {{"base.kept.mask"}}};
   Manifest stored{{{"a"}}, {{"base.b"}}, {{"old.mask"}}, {{"kept.mask"}}, {{"stray"}}};
-  EXPECT_EQ(apply_load_rules(stored, engine, {"base", {"(?<=python)", R"(\.mask$)"}}),
+  EXPECT_EQ(apply_load_rules(stored, nullptr, engine, {"base", {"(?<=python)", R"(\.mask$)"}}).kept,
             (std::vector<size_t>{0, 1, 3, 4}));
   EXPECT_EQ(stored[0].name(), "base.a");
   EXPECT_EQ(stored[1].name(), "b");

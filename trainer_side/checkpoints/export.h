@@ -3,13 +3,22 @@
 
 #include <set>
 
-#include "sync/record.h"
+#include "sync/checkpoint_folder.h"
 #include "sync/safetensors.h"
 #include "sync/snapshot_reader.h"
 #include "trainer_side/checkpoints/scribe.h"
 #include "trainer_side/snapshots.h"
 
 namespace weightsync::trainer_side {
+
+/// Tensors that the trainer does not hold, which are copied from the folder that its model came
+/// from. Only rank 0 has the views, which are contiguous and on the host.
+struct Carried {
+  Manifest tensors;
+  std::vector<TensorView> views;
+  std::shared_ptr<void> lease;       // on the views' memory
+  std::vector<std::string> digests;  // which the writer fills in
+};
 
 /// What the framework adds to the weights.
 struct Sidecars {
@@ -20,6 +29,10 @@ struct Sidecars {
   /// If only an adapter is saved: the name that each of its tensors has in the file.
   std::map<std::string, std::string> adapter_names;
   bool is_trainable_only = false;
+  std::string stem = kModelStem;
+  /// Names of tensors that are no part of the model, and go into kExtraFile.
+  std::set<std::string> extra;
+  Carried carried;
 };
 
 /// Refuses a path that leaves the checkpoint, or that one of its own files may have.
@@ -31,8 +44,8 @@ class Export {
   Export(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes);
 
   void describe_in(Record& record) const;
-  /// Empty unless it is a whole model.
-  std::string index() const;
+  /// The index file, by its name. There is none unless a whole model is saved.
+  std::map<std::string, std::string> index() const;
   void create_files(Disk& disk, const Path& draft) const;
   /// Collective, if the version has no snapshot.
   void write_pieces(Scribe& scribe, SnapshotReader& reader) const;
@@ -44,14 +57,19 @@ class Export {
     std::vector<StoredTensor> tensors;
     std::vector<size_t> places;  // of those, in tensors_
   };
-  void plan_shards(const std::set<std::string>& tied, int64_t limit);
+  void plan_shards(const Sidecars& sidecars, int64_t limit);
+  std::string name_of_shard(size_t index) const;
+  void write_carried(Scribe& scribe) const;
 
   const Captured& captured_;
   std::string kind_;
-  // The version's tensors that are not kept, under the names that they are stored by.
+  std::string stem_;
+  Carried carried_;
+  // The version's tensors that are not kept, under the names that they are stored by, and then
+  // those that are carried.
   Manifest tensors_;
   std::vector<std::string> digests_;
-  std::vector<size_t> targets_;  // in the version
+  std::vector<size_t> targets_;  // in the version, of those that are not carried
   std::vector<Shard> shards_;
 };
 

@@ -23,12 +23,28 @@ std::optional<Export> export_of(Crew& crew, const Captured* captured, const Save
   const Json told = crew.ask([&]() -> Json {
     if (crew.rank() != 0) return nullptr;
     const Sidecars& sidecars = request.sidecars;
-    return Json::array(
-        {sidecars.tied, sidecars.adapter_names, sidecars.is_trainable_only, request.shard_bytes});
+    const Carried& carried = sidecars.carried;
+    return {{"tied", sidecars.tied},
+            {"adapter_names", sidecars.adapter_names},
+            {"is_trainable_only", sidecars.is_trainable_only},
+            {"stem", sidecars.stem},
+            {"extra", sidecars.extra},
+            {"carried", carried.tensors},
+            {"carried_digests", digests_of(carried.tensors, carried.views)},
+            {"shard_bytes", request.shard_bytes}};
   });
   std::optional<Export> exported;
-  crew.agree(
-      [&] { exported.emplace(*captured, Sidecars{{}, told[0], told[1], told[2]}, told[3]); });
+  crew.agree([&] {
+    const Sidecars sidecars{.tied = told["tied"],
+                            .adapter_names = told["adapter_names"],
+                            .is_trainable_only = told["is_trainable_only"],
+                            .stem = told["stem"],
+                            .extra = told["extra"],
+                            .carried = {.tensors = told["carried"].get<Manifest>(),
+                                        .views = request.sidecars.carried.views,
+                                        .digests = told["carried_digests"]}};
+    exported.emplace(*captured, sidecars, told["shard_bytes"]);
+  });
   return exported;
 }
 
@@ -58,8 +74,7 @@ void add_files(Disk& disk, const Path& draft, const std::map<std::string, std::s
 
 void add_sidecars(Disk& disk, const Path& draft, const std::optional<Export>& exported,
                   const SaveRequest& request, Record& record) {
-  if (const std::string index = exported ? exported->index() : ""; !index.empty())
-    add_files(disk, draft, {{kIndexFile, index}}, record);
+  if (exported) add_files(disk, draft, exported->index(), record);
   add_files(disk, draft, request.sidecars.files, record);
   const auto& checksums = request.run->policy().checksums;
   if (!checksums) return;

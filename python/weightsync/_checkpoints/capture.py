@@ -10,7 +10,7 @@ import torch
 
 from weightsync import _native
 from weightsync._checkpoints import generators, optimizers
-from weightsync._checkpoints.entries import Entries
+from weightsync._checkpoints.entries import Entries, call_entry
 from weightsync._checkpoints.optimizers import Piece
 from weightsync._checkpoints.places import place_of, whole
 from weightsync._checkpoints.ranks import Ranks
@@ -177,7 +177,7 @@ def _describe(entries: Entries, document: dict[str, Any], pieces: dict[str, list
     }
     document |= {"objects": {}, "values": {}, "per_rank": sorted(entries.per_rank)}
     for path, entry in entries.others.items():
-        value = encode(entry.get(), f"state[{path!r}]")
+        value = encode(call_entry(path, entry.get), f"state[{path!r}]")
         document["objects" if entry.is_object else "values"][path] = value
     pieces["rank"] += [(name, whole(t.shape), t) for name, t in encode.tensors.items()]
     for kind, each in pieces.items():

@@ -10,6 +10,8 @@ from weightsync import _native
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._errors import CheckpointError
 
+_ADAPTER_FILE = "adapter_model.safetensors"
+
 
 class Choice(NamedTuple):
     path: Path
@@ -35,7 +37,12 @@ def _candidates(folder: Path, name: str | None) -> list[tuple[str, dict[str, Any
         seen = (path for pattern in patterns for path in folder.glob(pattern))
         if other := next((p for p in seen if ".weightsync-" not in p.parent.name), None):
             raise CheckpointError(
-                f"{other.parent} is not a checkpoint of weightsync's, and has no resume state"
+                f"{other.parent} is not a checkpoint of weightsync's, and has no resume state. "
+                + (
+                    "To take its weights, pass that folder with weights_only=True"
+                    if other.suffix
+                    else "To take its weights, run `weightsync convert` on it first"
+                )
             )
     return found
 
@@ -57,6 +64,23 @@ def _damage(ranks: Ranks, path: Path, record: dict[str, Any]) -> tuple[list[Any]
         return json.loads(_native.damage_in(os.fsencode(path), part, len(seeing)))
 
     return [each for found in ranks.poll(inspect) for each in found], len(seeing) == ranks.size
+
+
+def choose_foreign(ranks: Ranks, folder: Path, prefers_adapter: bool) -> Choice | None:
+    """Collective. The folder itself, as step 0, if transformers, diffusers or PEFT has saved it."""
+
+    def sizes_in(path: Path) -> dict[str, int]:
+        return {file.name: file.stat().st_size for file in path.glob("*.safetensors")}
+
+    path, sizes = ranks.ask_first(
+        lambda: (str(folder), {} if _listed(folder) else sizes_in(folder))
+    )
+    if not sizes:
+        return None
+    record: dict[str, Any] = {"step": 0, "export": "model", "has_state": False, "files": []}
+    if _ADAPTER_FILE in sizes and (prefers_adapter or len(sizes) == 1):
+        record |= {"export": "adapter", "file": _ADAPTER_FILE}
+    return Choice(Path(path), record, all(ranks.poll(lambda: sizes_in(Path(path)) == sizes)), False)
 
 
 def choose(ranks: Ranks, folder: Path, name: str | None, needs_state: bool) -> Choice | None:

@@ -10,7 +10,7 @@ import torch
 
 from weightsync._checkpoints import generators
 from weightsync._checkpoints.holdings import Held, Holdings, Member
-from weightsync._errors import CheckpointError
+from weightsync._errors import CheckpointError, Error, require_utf8
 from weightsync._wrappers import derives
 
 # These change with where and how a model was loaded, and leave its function as it is.
@@ -36,6 +36,19 @@ class Entry:
     set: Callable[[Any], Any]
     is_object: bool = False
     is_of_a_module: bool = False
+
+
+def call_entry(path: str, method: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls an entry's `get` or `set`, which may be the user's own code, and says which failed."""
+    try:
+        return method(*arguments)
+    except Error:
+        raise
+    except Exception as error:
+        action = "take its saved state" if arguments else "give its state"
+        raise CheckpointError(
+            f"state[{path!r}] failed to {action}, with {type(error).__name__}: {error}"
+        ) from error
 
 
 def _is_live(value: Any) -> bool:
@@ -73,6 +86,7 @@ class Entries:
             return self._add(path, vars(value), "value", True)
         if path in self._paths:
             raise CheckpointError(f"state has {path} twice")
+        require_utf8("a key of state", path, CheckpointError)
         self._paths.add(path)
         if is_per_rank:
             self.per_rank.add(path)
@@ -92,6 +106,7 @@ class Entries:
             for inner in value if isinstance(value, dict) else range(len(value)):
                 self._add(f"{path}/{inner}", value, inner, is_per_rank)
         else:
+            _require_own_state(path, value)
             get, put = generators.access_to(value) or (value.state_dict, _loader_of(value))
             self.others[path] = Entry(get, put, is_object=True)
 
@@ -148,6 +163,18 @@ def _extra_state_of(module: Any) -> Entry | None:
     if cls.state_dict is torch.nn.Module.state_dict or module._modules or module._parameters:
         return None
     return Entry(module.state_dict, module.load_state_dict, True, True)
+
+
+def _require_own_state(path: str, value: Any) -> None:
+    """Accelerate's loaders all have state_dict, which works only if they wrap torchdata's."""
+    if derives(type(value), "accelerate.data_loader", "DataLoaderAdapter") and not getattr(
+        value, "use_stateful_dataloader", False
+    ):
+        raise CheckpointError(
+            f"state[{path!r}] is a data loader of Accelerate's that does not record its position. "
+            "Create the Accelerator with "
+            "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)"
+        )
 
 
 def _loader_of(value: Any) -> Callable[[Any], Any]:

@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 
-from weightsync._checkpoints import adapter_files, places
+from weightsync._checkpoints import draft_layers, places
+from weightsync._checkpoints.adapter_files import PeftNames
 from weightsync._checkpoints.holdings import Held, Holdings, shard_of
+from weightsync._checkpoints.matching import Matching
 from weightsync._checkpoints.stored import Pieces, Stored
 from weightsync._checkpoints.weights import Complain, Loader
+from weightsync._checkpoints.whole_model import is_loadable
 from weightsync._conversions import Move
 from weightsync._describe import Description
 from weightsync._errors import Mismatch
+from weightsync._load_rules import embeddings_of
 from weightsync._names import Naming
 from weightsync._quantised import Quantised
 from weightsync._tensors import ADAPTER
@@ -26,47 +30,42 @@ def place_part(whole: torch.Tensor, move: Move, stored: torch.Tensor) -> None:
     whole[box] = stored.as_strided(extents, strides, stored.storage_offset() + origin)
 
 
-def settings_of_export(stored: Stored) -> dict[str, Any]:
-    """Collective. By the keys of Entries.settings, without what the export makes true anew."""
+def settings_of_export(config: dict[str, Any], adapter: dict[str, Any]) -> dict[str, Any]:
+    """By the keys of Entries.settings, without what the export makes true anew."""
     settings: dict[str, Any] = {}
 
     def add(config: dict[str, Any], prefix: str) -> None:
         for key, value in config.items():
-            if key not in ("tie_word_embeddings", "vocab_size"):
+            if key not in ("tie_word_embeddings", "vocab_size", *draft_layers.COUNTS):
                 settings[prefix + key] = value
             if isinstance(value, dict):
                 add(value, f"{prefix}{key}.")
 
-    add(stored.sidecar("config.json"), "config.")
-    adapter = stored.sidecar("adapter_config.json")
+    add(config, "config.")
     return settings | {
-        f"active_adapter.{key}": adapter[key]
+        f"adapter.default.{key}": adapter[key]
         for key in ("r", "lora_alpha", "use_rslora")
         if key in adapter
     }
 
 
-def want_export(
-    model: Any, holdings: Holdings, kind: str, stored: Stored, loader: Loader, complain: Complain
+def want_trainable(holdings: Holdings, stored: Stored, loader: Loader) -> None:
+    saved = [each for each in holdings.held if each.peft_name in stored.catalog]
+    loader.want_all(saved, lambda each: each.peft_name)
+    loader.used |= {each.peft_name for each in saved}
+
+
+def want_adapter(
+    model: Any, adapter: str | None, holdings: Holdings, stored: Stored, loader: Loader
 ) -> None:
-    if kind == "trainable":
-        saved = [each for each in holdings.held if each.peft_name in stored.catalog]
-        loader.want_all(saved, lambda each: each.peft_name)
-        loader.used |= {each.peft_name for each in saved}
-    elif kind == "adapter":
-        _want_adapter(model, holdings, stored, loader)
-    else:
-        _want_model(model, holdings, stored, loader, complain)
-
-
-def _want_adapter(model: Any, holdings: Holdings, stored: Stored, loader: Loader) -> None:
+    """Loads into `adapter`, or else into the active one."""
     if not any(each.is_adapter for each in holdings.held):
         raise Mismatch("the checkpoint holds an adapter, and the model has none. Add one with PEFT")
-    description = Description(model, None, Naming((), (), ()), merges=False)
+    description = Description(model, adapter, Naming((), (), ()), merges=False)
     manifest = [holding[:4] for holding, *_ in description()[0]]
     renamed = description.names.renamed
     manifest = [([renamed.get(name, name) for name in info[0]], *info[1:]) for info in manifest]
-    names = adapter_files.stored_names(manifest, renamed, description)
+    names = PeftNames(description, (), {}).stored(manifest, renamed, allows_extra=True)[0]
     by_identity = {each.shard.identity: each for each in holdings.held}
     for name, value, role, _ in description.walk.entries:
         held = by_identity.get(shard_of(value, name).identity)
@@ -75,26 +74,42 @@ def _want_adapter(model: Any, holdings: Holdings, stored: Stored, loader: Loader
             loader.want(held, name)
 
 
-def _want_model(
-    model: Any, holdings: Holdings, stored: Stored, loader: Loader, complain: Complain
+def want_model(
+    model: Any,
+    config: dict[str, Any],
+    holdings: Holdings,
+    stored: Stored,
+    loader: Loader,
+    complain: Complain,
 ) -> None:
+    """`config` is the export's."""
     walk = Walk(model)
-    names = Naming((), (), ()).anew(walk)
-    by_identity = {each.shard.identity: each for each in holdings.held}
+    matching = Matching(walk, {name: known.shape for name, known in stored.catalog.items()})
+    sources = {name: matching.source_of(name) for name, *_ in walk.entries}
+    embeddings = [matching.prefix + name for name in embeddings_of(matching.model)]
+    is_tied = config.get("text_config", {}).get("tie_word_embeddings")
+    is_tied = config.get("tie_word_embeddings", is_tied)
+    for name, other in zip(embeddings, embeddings[::-1], strict=True) if is_tied else ():
+        sources[name] = sources.get(name) or sources.get(other)
+    tied: dict[object, list[str]] = {}
     for name, value, *_ in walk.entries:
         if isinstance(value, Quantised):
             raise Mismatch(f"{name} is quantised. Load the export with from_pretrained")
-        held = by_identity[shard_of(value, name).identity]
-        if name not in names.moves:
-            loader.want(held, names.stored_names(name)[0])
-            continue
-        moves = names.moves[name]
-        loader.used |= {move.name for move in moves}
-        unfit = [m for m in moves if getattr(stored.catalog.get(m.name), "shape", 0) != m.shape]
-        if unfit or held.shard.local.is_meta:
-            complain(f"{name} cannot be filled from {(unfit or moves)[0].name}")
+        tied.setdefault(shard_of(value, name).identity, []).append(name)
+    by_identity = {each.shard.identity: each for each in holdings.held}
+    for identity, names in tied.items():
+        held, source = by_identity[identity], next(filter(None, map(sources.get, names)), None)
+        if is_tied is False and embeddings and all(n in names and sources[n] for n in embeddings):
+            complain(f"the model ties {' to '.join(embeddings)}, and the checkpoint does not")
+        if not isinstance(source, list):
+            loader.want(held, source or names[0])
+        elif held.shard.local.is_meta:
+            complain(f"{names[0]} is on the meta device, and the checkpoint has it in parts")
         else:
-            _want_parts(held, moves, stored)
+            _want_parts(held, source, stored)
+    # With a config to show that it is the same model, from_pretrained skips the other tensors.
+    skips = is_loadable(matching.model) and config and not config.get("quantization_config")
+    loader.used |= stored.catalog.keys() if skips else matching.used
 
 
 def _want_parts(held: Held, moves: Sequence[Move], stored: Stored) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from weightsync._errors import Error
+from weightsync._checkpoints.name_template import check_template
+from weightsync._errors import Error, require_utf8
 from weightsync._fp8 import DType, encoding_of
 
 Folder = str | os.PathLike[str]
@@ -76,15 +77,25 @@ class Checkpoints:
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("metric", "mlflow"):
             self._require(name, isinstance(getattr(self, name), str | None), "a name")
+            require_utf8(name, getattr(self, name) or "")
         if (self.keep_best is None) != (self.metric is None):
             raise Error("keep_best and metric go together")
         self._require("name", isinstance(self.name, str), "a template such as 'step-{step}'")
+        check_template(self.name, self.metric)
         places = listed(self.upload)
         self._require("upload", all(p and isinstance(p, str | os.PathLike) for p in places), "URLs")
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise Error(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout(Checkpoints):
+    """For `convert`, which saves a dict of tensors in the files of the folder that it came from."""
+
+    stem: str = "model"
+    extra: frozenset[str] = frozenset()
 
 
 def listed(given: Any) -> list[Any]:

@@ -1,17 +1,16 @@
 import dataclasses
 import functools
 import os
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from weightsync._checkpoints import generators, optimizers
-from weightsync._checkpoints.choice import Choice, choose, warn
-from weightsync._checkpoints.entries import Entries
-from weightsync._checkpoints.exports import settings_of_export, want_export
+from weightsync._checkpoints import adapter_names, exports, generators, optimizers
+from weightsync._checkpoints.choice import Choice, choose, choose_foreign, warn
+from weightsync._checkpoints.entries import Entries, call_entry
 from weightsync._checkpoints.options import Checkpoints, Folder, local_folder
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.stored import Stored
@@ -55,6 +54,7 @@ def resume(
     name: str | None = None,
     strict: bool = True,
     weights_only: bool | Literal["adapter"] = False,
+    adapters: Mapping[str, str] | None = None,
     mapped: bool = False,
     group: dist.ProcessGroup | None = None,
     timeout: float = 1800,
@@ -68,14 +68,17 @@ def resume(
     ranks = Ranks(group_for(group, seconds("timeout", timeout)))
     if weights_only not in (False, True, "adapter"):
         raise Error(f"weights_only must be True, False or 'adapter', not {weights_only!r}")
-    choice = choose(ranks, path, name, needs_state=not weights_only)
+    adapter_names.check_option(adapters, weights_only)
+    may_be_foreign = ranks.ask_first(lambda: bool(weights_only) and name is None)
+    choice = choose_foreign(ranks, path, weights_only == "adapter") if may_be_foreign else None
+    choice = choice or choose(ranks, path, name, needs_state=not weights_only)
     if choice is None and weights_only:
         raise CheckpointError(f"{path} has no checkpoint to take weights from")
     if choice is None:
         RESUMED.pop(path.resolve(), None)
         return None
     with torch.inference_mode(False), torch.no_grad():
-        _Restoring(ranks, choice, strict, weights_only, mapped).run(model, state)
+        _Restoring(ranks, choice, strict, weights_only, mapped).run(model, state, adapters)
     if not weights_only:
         RESUMED[Path(os.path.realpath(choice.path.parent))] = choice
     return int(choice.record["step"])
@@ -92,6 +95,7 @@ class _Restoring:
         self._complaints: list[str] = []
         self._notes: list[str] = []
         self._commits: list[Any] = []
+        self._sources: dict[str, str] = {}  # by the model's adapter; empty if names stay
 
     def _complain(self, text: str) -> None:
         if self._strict:
@@ -100,8 +104,13 @@ class _Restoring:
             )
         self._complaints.append(text)
 
-    def run(self, model: Model, state: MutableMapping[str, Any] | None) -> None:
-        record = self._choice.record
+    def run(
+        self,
+        model: Model,
+        state: MutableMapping[str, Any] | None,
+        adapters: Mapping[str, str] | None,
+    ) -> None:
+        record, self._asked_adapters = self._choice.record, adapters
         self._state = None if self._weights_only else state
         has_adapter = any(self._ranks.poll(functools.partial(self._look_at, model)))
         stored = Stored(self._ranks, self._choice, record["has_state"])
@@ -109,7 +118,9 @@ class _Restoring:
         if self._weights_only is True and has_merged and not has_adapter:
             stored = Stored(self._ranks, self._choice, of_state=False)
         stored.fetch_values()
-        self._exported = {} if stored.documents else settings_of_export(stored)
+        if not stored.documents:
+            self._config = stored.sidecar("config.json")
+            self._adapter_config = stored.sidecar("adapter_config.json")
         unused = self._ranks.poll(functools.partial(self._plan, model, stored))
         for text in sorted(set.intersection(*map(set, unused))):
             self._complain(text)
@@ -136,17 +147,12 @@ class _Restoring:
         casts = bool(self._weights_only) or not self._strict
         loader = Loader(stored, self._complain, casts, self._mapped)
         if not stored.documents:
-            kind = self._choice.record["export"]
-            if self._weights_only == "adapter" and kind == "model":
-                raise Mismatch(f"{self._choice.path} has only merged weights, and no adapter")
-            self._compare_settings(self._exported)
-            for each in self._entries.passing():
-                loader.want_passing(each, is_alike=False)
-            want_export(model, self._entries.models[""], kind, stored, loader, self._complain)
-            return [f"the model has no {name}" for name in stored.catalog.keys() - loader.used]
+            return self._plan_export(model, stored, loader)
         document, entries = stored.documents[stored.own], self._entries
         per_rank = set() if stored.has_same_ranks else entries.per_rank | set(document["per_rank"])
         entries.drop(per_rank)
+        if self._weights_only:
+            self._choose_adapters(document["settings"])
         self._compare_settings(document["settings"])
         for each in entries.passing():
             loader.want_passing(each, not self._complaints and self._weights_only != "adapter")
@@ -166,19 +172,46 @@ class _Restoring:
             )
         return unused
 
+    def _plan_export(self, model: Model, stored: Stored, loader: Loader) -> list[str]:
+        kind, holdings = self._choice.record["export"], self._entries.models[""]
+        if kind == "model" and (self._weights_only == "adapter" or self._asked_adapters):
+            raise Mismatch(f"{self._choice.path} has only merged weights, and no adapter")
+        settings = exports.settings_of_export(self._config, self._adapter_config)
+        if kind == "adapter":
+            active = adapter_names.active_in(holdings)
+            self._sources = {active: "default"} if active else {}  # a file's adapter has no name
+            if self._asked_adapters:
+                self._choose_adapters({"adapter.default.r": None})
+        self._compare_settings(settings)
+        for each in self._entries.passing():
+            loader.want_passing(each, is_alike=False)
+        if kind == "trainable":
+            exports.want_trainable(holdings, stored, loader)
+        elif kind == "adapter":
+            target = next(iter(self._sources)) if self._asked_adapters else None
+            exports.want_adapter(model, target, holdings, stored, loader)
+        else:
+            exports.want_model(model, self._config, holdings, stored, loader, self._complain)
+        return [f"the model has no {name}" for name in stored.catalog.keys() - loader.used]
+
+    def _choose_adapters(self, saved: dict[str, Any]) -> None:
+        self._sources = adapter_names.sources_for(
+            self._entries.models[""], self._entries.settings(), saved, self._asked_adapters
+        )
+
     def _compare_settings(self, saved: dict[str, Any]) -> None:
-        modules = (module for _, module in self._entries.models[""].modules)
-        names = (vars(module).get("active_adapter") for module in modules)
-        active = f"adapter.{next((name for name in names if isinstance(name, str)), 'default')}."
         for key, value in self._entries.settings().items():
-            # An exported adapter has no name.
-            old = saved.get(key, saved.get(f"active_adapter.{key.removeprefix(active)}", value))
+            old = saved.get(adapter_names.saved_setting(key, self._sources), value)
             if old != value:
                 self._complain(f"{key} is {value!r}, and was saved as {old!r}")
 
     def _plan_weights(self, stored: Stored, loader: Loader) -> list[str]:
         adapters = {name for each in stored.documents for name in each["adapters"]}
+        # Quantised layers give some of their parts as copies, and a copy differs each time.
+        places = {each.name: each.shard.local.data_ptr() for each in self._before.held()}
         held = self._entries.held()
+        copies = {each.name for each in held if places[each.name] != each.shard.local.data_ptr()}
+        held = adapter_names.under_saved_names(held, self._sources)
         expected = {name for name in stored.catalog if ":" not in name}
         for path in self._entries.models:
             expected |= {name for name in stored.catalog if name.startswith(f"{path}:")}
@@ -192,13 +225,13 @@ class _Restoring:
                 held = [each for each in held if each.name in expected]
                 if not adapters:
                     raise Mismatch(f"{self._choice.path} has no adapter")
-            owners = {_adapter_in(each.name) for each in held if each.is_adapter}
+            owners = {adapter_names.adapter_in(each.name) for each in held if each.is_adapter}
             if owners:
-                expected -= {name for name in adapters if _adapter_in(name) not in owners}
-        # Quantised layers give some of their parts as copies, and a copy differs each time.
-        places = {each.name: each.shard.local.data_ptr() for each in self._before.held()}
+                expected -= {
+                    name for name in adapters if adapter_names.adapter_in(name) not in owners
+                }
         for each in held:
-            if places[each.name] != each.shard.local.data_ptr():
+            if each.name in copies:
                 loader.want_equal(each)
         loader.want_all(held, lambda each: each.name)
         return [f"the model has no {name}" for name in expected - loader.used]
@@ -209,7 +242,7 @@ class _Restoring:
             saved = document["objects" if entry.is_object else "values"]
             if path in saved:
                 value = stored.decode(saved[path], stored.own)
-                self._commits.append(functools.partial(entry.set, value))
+                self._commits.append(functools.partial(call_entry, path, entry.set, value))
             elif stored.has_same_ranks or not entry.is_of_a_module:
                 self._complain(f"state[{path!r}] was not saved")
 
@@ -242,7 +275,3 @@ class _Restoring:
         ):
             self._notes.append(f"state lacks {', '.join(left)}, which the checkpoint has")
         return unused
-
-
-def _adapter_in(name: str) -> str:
-    return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]

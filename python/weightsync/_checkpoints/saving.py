@@ -13,13 +13,15 @@ from weightsync import _native
 from weightsync._adapters import Choice
 from weightsync._checkpoints.capture import Capturer
 from weightsync._checkpoints.holdings import Holdings
+from weightsync._checkpoints.name_template import name_from, require_name
 from weightsync._checkpoints.options import Checkpoints, bytes_in, listed, local_folder
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.resume import RESUMED
 from weightsync._checkpoints.sidecars import Sidecars
 from weightsync._checkpoints.uploads import Uploads
+from weightsync._checkpoints.whole_model import ExportDescription, export_naming
 from weightsync._describe import Description, Model
-from weightsync._errors import CheckpointError, Error
+from weightsync._errors import CheckpointError, Error, require_utf8
 from weightsync._names import Naming
 from weightsync._tensors import PARAMETER
 from weightsync._walk import Walk
@@ -44,6 +46,8 @@ class Saving:
         self,
         checkpoints: Checkpoints | None,
         ranks: Ranks,
+        model: Model,
+        adapter: Choice,
         naming: Naming,
         merges: bool,
         copies: bool,
@@ -53,26 +57,30 @@ class Saving:
         self.shard_bytes = bytes_in(checkpoints.shard_size) if checkpoints else 0
         self.uploads: Uploads | None = None
         self.checksums: Callable[[bytes, list[str]], dict[str, bytes]] | None = None
-        self._export_sidecars = Sidecars(checkpoints, naming)
-        self._export_naming = naming.twin()
         self._export, places = ranks.ask_first(self._set_up)
-        if self._export == ("model" if merges else "adapter"):
-            self._export = "auto"
+        as_sent = "model" if merges else "adapter"
+        if self._export == "auto":
+            self._export = as_sent
+        is_loaded = self._export in ("model", "adapter")
+        own_naming = export_naming(model, adapter, naming, ranks) if is_loaded else None
+        if self._export is None or (self._export == as_sent and own_naming is None):
+            self._export = "auto"  # what the engines get, which needs no capture of its own
+        self._export_naming = own_naming or naming.twin()
+        self._export_sidecars = Sidecars(checkpoints, self._export_naming)
         twins = _native.Twins(list(map(os.fsencode, places))) if places else None
         self._capturer = Capturer(ranks, twins, copies)
 
-    def _set_up(self) -> tuple[str, list[str]]:
-        """Returns the kind of export, and where a base to share may be."""
+    def _set_up(self) -> tuple[str | None, list[str]]:
+        """Returns the kind of export, if there is a folder, and where a base to share may be."""
         given = self.checkpoints
         if given is None:
-            return "auto", []
+            return None, []
         folder = local_folder(given)
         nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             # It is told now, as the save that fails may be hours into the run.
             message = f"saving to {folder} will fail: {nearest} is not a folder that can be written"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        self._name_of(1, 1, _Any())
         if given.upload or given.mlflow:
             self.uploads = Uploads(given, folder)
         if given.checksums:
@@ -108,7 +116,8 @@ class Saving:
         if self._export == "trainable":
             description = _OfTrainable(model, None, Naming((), (), ()))
         elif self._export in ("model", "adapter"):
-            description = Description(model, adapter, self._export_naming, self._export == "model")
+            merges = self._export == "model"
+            description = ExportDescription(model, adapter, self._export_naming, merges)
         if epoch is not None and not 0 <= (epoch := _number("epoch", epoch)) < 2**53:
             raise Error(f"epoch must be a number from 0, not {epoch!r}")
         return (
@@ -126,39 +135,17 @@ class Saving:
         assert self.checkpoints is not None
         if not isinstance(metrics, Mapping) or not all(type(key) is str for key in metrics):
             raise CheckpointError("metrics must be a dict of numbers, by their names")
+        for key in metrics:
+            require_utf8("the name of a metric", key, CheckpointError)
         numbers = {key: _number(key, value) for key, value in metrics.items()}
         if numbers and (self.checkpoints.metric or next(iter(numbers))) not in numbers:
             message = (
                 f"step {step} has no metric {self.checkpoints.metric!r}, so keep_best skips it"
             )
             warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=1)
-        own = self._name_of(step, epoch, numbers) if name is None else str(name)
-        _native.require_checkpoint_name(own)
+        own = name_from(self.checkpoints.name, step, epoch, numbers) if name is None else str(name)
+        require_name(own)
         return own, name is not None, {k: v for k, v in numbers.items() if math.isfinite(v)}
-
-    def _name_of(self, step: int, epoch: float | None, metrics: dict[str, float]) -> str:
-        assert self.checkpoints is not None
-        fields = type(metrics)(metrics, step=step)
-        if epoch is not None:
-            fields["epoch"] = int(epoch) if epoch == int(epoch) else epoch
-        template = self.checkpoints.name
-        try:
-            name = template.format_map(fields)
-        except KeyError as error:
-            raise CheckpointError(
-                f"the name {template!r} needs {error}, which was not given"
-            ) from None
-        except (ValueError, LookupError, AttributeError, TypeError) as error:
-            raise CheckpointError(f"{template!r} is no template for a name: {error}") from None
-        _native.require_checkpoint_name(name)
-        return name
-
-
-class _Any(dict[str, float]):
-    """Metrics for trying a template out."""
-
-    def __missing__(self, key: str) -> float:
-        return 1.0
 
 
 def _number(name: str, value: Any) -> float:

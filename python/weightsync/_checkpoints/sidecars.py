@@ -5,27 +5,38 @@ import copy
 import json
 import math
 import tempfile
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from weightsync import _fp8
-from weightsync._checkpoints import adapter_files
-from weightsync._checkpoints.options import Checkpoints
+from weightsync._checkpoints import adapter_files, draft_layers
+from weightsync._checkpoints.draft_layers import Carried
+from weightsync._checkpoints.options import Checkpoints, Layout
+from weightsync._checkpoints.whole_model import ExportNaming, built_from, is_loadable
 from weightsync._describe import Description
 from weightsync._errors import CheckpointError
 from weightsync._names import Naming
 from weightsync._tensors import CASTABLE, DTYPES, Info
 from weightsync._walk import Walk
-from weightsync._wrappers import is_pretrained, own_class
+from weightsync._wrappers import is_diffusers, is_pretrained, own_class
 
 Files = dict[str, bytes]
-Made = tuple[Files, list[str], dict[str, str]]
 # The manifest, what is renamed, and users' wrappers, of all stages.
 Form = tuple[list[Info], dict[str, str], dict[str, str]]
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+
+
+class Made(NamedTuple):
+    """As Sidecars in trainer_side/checkpoints/export.h."""
+
+    files: Files
+    tied: Sequence[str] = ()
+    adapter_names: dict[str, str] = {}  # noqa: RUF012
+    is_trainable_only: bool = False
+    stem: str = "model"
+    extra: Collection[str] = ()
+    carried: Carried = Carried({})
 
 
 class Sidecars:
@@ -36,6 +47,7 @@ class Sidecars:
 
     def __init__(self, checkpoints: Checkpoints | None, naming: Naming) -> None:
         self._naming = naming
+        self._layout = checkpoints if isinstance(checkpoints, Layout) else None
         self._is_trainable_only = checkpoints is not None and checkpoints.export == "trainable"
         savers = (checkpoints.processor, checkpoints.tokenizer) if checkpoints else ()
         self._savers = [saver for saver in savers if saver is not None]
@@ -43,15 +55,13 @@ class Sidecars:
         self._last: tuple[object, Made] | None = None
         self._whole: set[str] = set()  # names that were found to be the whole model
 
-    def __call__(
-        self, described: Description, form_hash: str, form: Callable[[], Form]
-    ) -> tuple[Files, list[str], dict[str, str], bool]:
-        """As Sidecars in trainer_side/checkpoints/export.h."""
+    def __call__(self, described: Description, form_hash: str, form: Callable[[], Form]) -> Made:
         key = form_hash, _settings_of(described)
         if self._last is None or self._last[0] != key:
             self._last = key, self._make(described, *form())
-        files, tied, adapter_names = self._last[1]
-        return self._files_of_savers() | files, tied, adapter_names, self._is_trainable_only
+        made = self._last[1]
+        files = self._files_of_savers() | made.files
+        return made._replace(files=files, is_trainable_only=self._is_trainable_only)
 
     def _make(
         self,
@@ -60,22 +70,31 @@ class Sidecars:
         renamed: dict[str, str],
         wrappers: dict[str, str],
     ) -> Made:
-        tied: list[str] = []
-        adapter_names: dict[str, str] = {}
-        files: Files = {}
+        model = described.names.model
         if not described.walk.merges:
-            files = saved_files(adapter_files.config_of(described.walk).save_pretrained)
-            adapter_names = adapter_files.stored_names(manifest, renamed, described)
-        elif is_pretrained(described.names.model):
-            files, tied = self._of_model(described, manifest, renamed)
+            layers = adapter_files.PeftNames(described, self._naming.wrappers, wrappers)
+            # An engine has no place for what lies beside the model, but an export has.
+            names, extra = layers.stored(manifest, renamed, isinstance(self._naming, ExportNaming))
+            files = saved_files(layers.config(manifest, renamed).save_pretrained)
+            made = Made(files, adapter_names=names, extra=extra)
+        elif is_pretrained(model):
+            made = self._of_model(described, manifest, renamed)
+        elif is_diffusers(model):
+            made = Made({"config.json": _config_of_diffusers(model, manifest)}, stem=DIFFUSERS_STEM)
+        elif self._layout:
+            made = Made({}, stem=self._layout.stem, extra=self._layout.extra)
+        else:
+            made = Made({})
+        if described.walk.merges and is_loadable(model):
+            made = made._replace(extra=_beside_the_model(described))
         for name, text in self._of_wrappers(wrappers).items():
-            if files.setdefault(name, text) is not text or name in self._files_of_savers():
+            if made.files.setdefault(name, text) is not text or name in self._files_of_savers():
                 raise CheckpointError(f"a wrapper's sidecar cannot be named {name}, which is taken")
-        return files, tied, adapter_names
+        return made
 
     def _of_model(
         self, described: Description, manifest: list[Info], renamed: dict[str, str]
-    ) -> tuple[Files, list[str]]:
+    ) -> Made:
         model, prefix = described.names.model, described.names.prefix
         config = copy.deepcopy(model.config)
         config.architectures = [own_class(type(model)).__name__]
@@ -91,11 +110,11 @@ class Sidecars:
         moved = ((old, move.name) for old, moves in described.names.moves.items() for move in moves)
         for old, new in (*renamed.items(), *moved):
             in_memory[new].append(old.removeprefix(prefix))
-        if method in (None, "bitsandbytes") and (fp8 := _fp8.config_for(manifest, in_memory)):
+        carried = draft_layers.carry_over(model, config, {n for info in manifest for n in info[0]})
+        if method in (None, "bitsandbytes") and (
+            fp8 := _fp8.config_for(manifest + carried.infos, in_memory)
+        ):
             config.quantization_config = fp8
-        if departures := described.names.departures:
-            message = f"weightsync: from_pretrained will not find {departures[0]} in the checkpoint"
-            warnings.warn(f"{message}, as it is renamed or skipped", RuntimeWarning, stacklevel=1)
         tied = [renamed.get(prefix + name, name) for name in _declared_ties(model)]
         if any(set(names) <= set(tied) for names, *_ in manifest):
             # The loader would put the embeddings in place of a head that has moved away from them.
@@ -105,14 +124,14 @@ class Sidecars:
         files |= saved_files(config.save_pretrained)
         if model.can_generate() and model.generation_config is not None:
             files["generation_config.json"] = model.generation_config.to_json_string().encode()
-        return files, tied
+        return Made(files, tied, carried=carried)
 
     def _require_whole(self, described: Description, config: Any, manifest: list[Info]) -> None:
         """With no engine to say so, only the config knows what stages should add up to."""
         stored = {name for names, *_ in manifest for name in names}
         if not described.is_a_stage(stored) or stored == self._whole:
             return
-        whole = _built_from(config, described.names.model)
+        whole = built_from(config, described.names.model)
         whole._weight_conversions = getattr(described.names.model, "_weight_conversions", None)
         walk = Walk(whole)
         names = self._naming.anew(walk)
@@ -156,14 +175,29 @@ def _settings_of(described: Description) -> object:
         scales = [layer.scaling[walk.adapter_name()] for layer in walk.lora_layers.values()]
         return repr(walk.configs), walk.adapter_name(), scales
     if not is_pretrained(model):
-        return None
+        return repr(model.config) if is_diffusers(model) else None
     configs = model.config, getattr(model, "generation_config", None)
     return [repr(vars(each)) for each in configs if each is not None], model._auto_class
 
 
-def _built_from(config: Any, model: Any) -> Any:
-    with torch.device("meta"):
-        return own_class(type(model))(copy.deepcopy(config))
+def _beside_the_model(described: Description) -> set[str]:
+    names = described.names
+    outside = (name for name, *_ in described.walk.entries if not name.startswith(names.prefix))
+    return {stored for name in outside for stored in names.stored_names(name)}
+
+
+def _config_of_diffusers(model: Any, manifest: list[Info]) -> bytes:
+    stored = {name: dtype for names, _, dtype, _ in manifest for name in names}
+    coded = (name for name, dtype in stored.items() if dtype == "F8_E4M3")
+    if any(f"{name}_scale" in stored or f"{name}_scale_inv" in stored for name in coded):
+        raise CheckpointError(
+            "diffusers cannot load FP8 weights with scales. Give Checkpoints another dtype"
+        )
+    settings = json.loads(model.to_json_string())
+    settings["_class_name"] = own_class(type(model)).__name__
+    if (settings.get("quantization_config") or {}).get("quant_method") == "bitsandbytes":
+        del settings["quantization_config"]  # the export is dense
+    return f"{json.dumps(settings, indent=2, sort_keys=True)}\n".encode()
 
 
 def _code_of(model: Any, config: Any) -> Files:
@@ -188,7 +222,7 @@ def _set_vocabulary(config: Any, described: Description) -> None:
     size = getattr(text, "vocab_size", None)
     if len(rows) == 1 and size is not None and size not in rows:
         # Some models have more rows than their config says.
-        expected = _built_from(config, model).get_input_embeddings().weight.shape[0]
+        expected = built_from(config, model).get_input_embeddings().weight.shape[0]
         text.vocab_size += rows.pop() - expected
 
 

@@ -56,6 +56,7 @@ class Stored:
 
     def __init__(self, ranks: Ranks, choice: Choice, of_state: bool) -> None:
         self._ranks, self._path = ranks, choice.path
+        self._export_file = choice.record.get("file")  # if the folder does not tell
         self._is_relayed = not choice.is_seen_by_all
         self._files: dict[str, Mapped] = {}
         self._wants: dict[str, list[tuple[list[Place], Callable[[Pieces], None]]]] = {}
@@ -82,11 +83,11 @@ class Stored:
     def _contents(self, names: list[str]) -> dict[str, Any]:
         contents = {}
         for name in names:
-            path = self._path / name
+            path = self._path / (name or self._export_file or "")
             if name.endswith(".json"):
                 contents[name] = json.loads(path.read_bytes())
             else:
-                read = _native.map_file if name else _native.map_folder
+                read = _native.map_folder if path == self._path else _native.map_file
                 self._files[name] = Mapped(read(os.fsencode(path)))
                 contents[name] = self._files[name].infos
         return contents

@@ -30,7 +30,7 @@ def run(
     with contextlib.closing(Spill(Path(tempfile.gettempdir()), "sending", force)) as spill:
         with convert.errors_of(f"push {folder} with {adapter}"):
             base, added = (convert.located(each, with_weights=True) for each in (folder, adapter))
-            model = convert.load(base, base, added, None, spill)
+            model = convert.load(base, convert.tensors_in(base), base, added, None, spill)
             step = _step_of(added)
         options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
         with convert.tool_for(spill, model, **options) as publisher:

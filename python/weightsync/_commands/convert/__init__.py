@@ -13,34 +13,13 @@ from typing import Any
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints.options import Checkpoints
-from weightsync._commands.convert import assembly, selection, sources
+from weightsync._checkpoints.options import Layout
+from weightsync._commands.convert import assembly, other_files, selection, sources
 from weightsync._commands.convert.archives import Lazy
 from weightsync._commands.convert.spill import Spill
+from weightsync._commands.convert.verbatim import Verbatim
 from weightsync._errors import CheckpointError, Error
 from weightsync._publisher import Publisher
-
-_OF_A_TOKENIZER = (
-    *("tokenizer*", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.*", "*processor_config.json"),
-)
-
-
-class _Copies:
-    """In place of a tokenizer, as loading one may run its code."""
-
-    def __init__(self, *folders: Path | None) -> None:
-        """Later ones count."""
-        self._files = [
-            file
-            for each in filter(None, folders)
-            for name in _OF_A_TOKENIZER
-            for file in each.glob(name)
-        ]
-
-    def save_pretrained(self, folder: str) -> None:
-        for file in filter(Path.is_file, self._files):
-            Path(folder, file.name).write_bytes(file.read_bytes())
 
 
 def located(name: str, with_weights: bool) -> Path:
@@ -51,8 +30,9 @@ def located(name: str, with_weights: bool) -> Path:
         return path
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", *_OF_A_TOKENIZER, *(["*.safetensors"] if with_weights else [])]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+    wanted = None if with_weights else list(other_files.OF_A_CONFIG)
+    unwanted = list(other_files.OTHER_FORMATS)
+    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
 
 
 @contextlib.contextmanager
@@ -78,26 +58,36 @@ def require_intact(folder: Path) -> None:
                 raise CheckpointError(f"{folder} is damaged: {text}")
 
 
-def load(
-    source: Path, config: Path | None, adapter: Path | None, key: str | None, spill: Spill
-) -> Any:
-    for folder in filter(None, (source, adapter)):
-        require_intact(folder)
+def tensors_in(source: Path) -> dict[str, Lazy]:
+    require_intact(source)
     tensors = selection.unwrapped(sources.tensors_in(source))
     if not tensors:
         raise CheckpointError("it holds no tensors")
+    return tensors
+
+
+def load(
+    source: Path,
+    tensors: dict[str, Lazy],
+    config: Path | None,
+    adapter: Path | None,
+    key: str | None,
+    spill: Spill,
+) -> Any:
+    if adapter is not None:
+        require_intact(adapter)
     if config is not None:
-        return assembly.model_from(tensors, config, key, adapter, spill)
+        return assembly.model_from(tensors, config, config == source, key, adapter, spill)
     if adapter is not None:
         raise CheckpointError("an adapter is merged only into a model that has a --config")
+    if any(".lora_" in name for name in tensors if name.startswith(key or "")):
+        raise CheckpointError("it has LoRA's factors. To merge them, give --config and --adapter")
     if key is None:
         key = selection.key_without_a_config(tensors)
     return _as_they_are(selection.under(key, tensors), spill)
 
 
 def _as_they_are(tensors: dict[str, Lazy], spill: Spill) -> dict[str, torch.Tensor]:
-    if any(".lora_" in name for name in tensors):
-        raise CheckpointError("it has LoRA's factors. To merge them, give --config and --adapter")
     made: dict[object, torch.Tensor] = {}
     for done, (name, lazy) in enumerate(tensors.items(), 1):
         if lazy.identity not in made:
@@ -105,6 +95,26 @@ def _as_they_are(tensors: dict[str, Lazy], spill: Spill) -> dict[str, torch.Tens
             made[lazy.identity] = spill.empty(value.shape, value.dtype).copy_(value)
         spill.advance("reading", done / len(tensors))
     return {name: made[lazy.identity] for name, lazy in tensors.items()}
+
+
+def _verbatim(source: Path, tensors: dict[str, Lazy], dtype: str | None) -> Verbatim | None:
+    """None, unless from_pretrained would load the folder as it is."""
+    if (source / ".metadata").exists() or assembly.split_off_adapter(tensors)[1]:
+        return None
+    verbatim = Verbatim(source, tensors, dtype)
+    return None if verbatim.is_under_a_key() else verbatim
+
+
+def _other_files(source: Path, config: Path, adapter: Path | None) -> dict[str, Path]:
+    if config == source and not (source / ".metadata").exists():
+        files = other_files.all_in(source)
+    else:
+        files = other_files.matching(config, other_files.OF_A_CONFIG)
+    if adapter is None:
+        return files
+    # from_pretrained would add an adapter that it finds there to the merged weights.
+    files = {name: path for name, path in files.items() if not name.startswith("adapter_")}
+    return files | other_files.matching(adapter, other_files.OF_A_TOKENIZER)
 
 
 def run(
@@ -126,21 +136,36 @@ def run(
             if home.name != "config.json":
                 raise CheckpointError(f"--config must be a folder or its config.json, not {config}")
             home = home.parent
+        home = path if home.resolve() == path.resolve() else home
         has_config = bool(config) or (home / "config.json").exists()
         added = located(adapter, with_weights=True) if adapter else None
+        tensors = tensors_in(path)
+        verbatim = None
+        if has_config and not (config or adapter or key):
+            verbatim = _verbatim(path, tensors, dtype)
+        copies = other_files.Copies(
+            _other_files(path, home, added) if has_config else {},
+            {"config.json": verbatim.config_text()} if verbatim else {},
+        )
         target.parent.mkdir(parents=True, exist_ok=True)
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(".tmp", ".convert-", target.parent)
         )
-        checkpoints = Checkpoints(
+        checkpoints = Layout(
             folder,
-            tokenizer=_Copies(home, added) if has_config else None,
+            tokenizer=copies,
             dtype=getattr(torch, dtype) if dtype else None,
             shard_size=shard_size,
+            stem=verbatim.stem if verbatim else "model",
+            extra=verbatim.extra if verbatim else frozenset(),
         )
         spill = stack.enter_context(contextlib.closing(Spill(Path(folder))))
-        model = load(path, home if has_config else None, added, key, spill)
+        if verbatim:
+            model = _as_they_are(verbatim.tensors, spill)
+        else:
+            model = load(path, tensors, home if has_config else None, added, key, spill)
         with tool_for(spill, model, checkpoints=checkpoints) as publisher:
-            saved = publisher.save(0).wait().checkpoint
-        os.rename(str(saved), target)
+            saved = Path(str(publisher.save(0).wait().checkpoint))
+        copies.copy_the_rest(saved)
+        os.rename(saved, target)
     print(target if has_config else f"{target} (with no config.json, as no --config was given)")

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 
 from weightsync import _native
+from weightsync._checkpoints import draft_layers
 from weightsync._checkpoints.exports import place_part
+from weightsync._checkpoints.matching import Matching
 from weightsync._commands.convert import selection
 from weightsync._commands.convert.archives import Lazy
 from weightsync._commands.convert.spill import Spill
 from weightsync._errors import CheckpointError, Error
-from weightsync._names import Names, Naming
+from weightsync._load_rules import ignored_by
+from weightsync._names import Naming
 from weightsync._walk import Walk
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
@@ -25,6 +28,8 @@ _OF_AN_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 def settings_in(path: Path) -> dict[str, Any]:
     try:
         settings = json.loads(path.read_bytes())  # which takes a byte order mark, and UTF-16
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} does not exist") from None
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
     if not isinstance(settings, dict):
@@ -53,6 +58,20 @@ def _without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _auto_class(config: Any) -> Any:
+    """For a config that names no class of this release of transformers."""
+    import transformers
+
+    if (
+        config.is_encoder_decoder
+        and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    ):
+        return transformers.AutoModelForSeq2SeqLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
+
+
 def empty_model(folder: Path) -> Any:
     import transformers
 
@@ -69,7 +88,7 @@ def empty_model(folder: Path) -> Any:
         config = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
         cls = getattr(transformers, (config.architectures or [""])[0], None)
         with torch.device("meta"):
-            model = cls(config) if cls else transformers.AutoModelForCausalLM.from_config(config)
+            model = cls(config) if cls else _auto_class(config).from_config(config)
     if (generation := folder / "generation_config.json").exists():
         with _built_from(generation):
             model.generation_config = transformers.GenerationConfig.from_dict(
@@ -92,41 +111,31 @@ def split_off_adapter(tensors: dict[str, Lazy]) -> tuple[dict[str, Lazy], dict[s
     return {segments.sub("", name) if adapter else name: tensors[name] for name in base}, adapter
 
 
+def known_names(model: Any) -> set[str]:
+    """Of the model's tensors, both in memory and in a checkpoint."""
+    walk = Walk(model)
+    names, own = Naming((), (), ()).anew(walk), [entry[0] for entry in walk.entries]
+    return {*own, *(each for name in own for each in names.stored_names(name))}
+
+
 class Filler:
-    """A checkpoint may have the names and layouts in memory, or those on disk."""
+    """Puts a checkpoint's tensors into a model that has no memory."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, tensors: dict[str, Lazy]) -> None:
+        self._model, self._tensors = model, tensors
         self._walk = Walk(model)
-        self._names: Names = Naming((), (), ()).anew(self._walk)
-        self._used: set[str] = set()
+        self._matching = Matching(self._walk, {name: each.shape for name, each in tensors.items()})
 
-    def known_names(self) -> set[str]:
-        own = [entry[0] for entry in self._walk.entries]
-        return {*own, *(each for name in own for each in self._names.stored_names(name))}
-
-    def _find(self, name: str, tensors: dict[str, Lazy]) -> str | None:
-        bare = name.removeprefix(f"{self._model.base_model_prefix}.")
-        found = next((each for each in (name, bare) if each in tensors), None)
-        self._used.add(found or "")
-        return found
-
-    def _read(self, name: str, tensors: dict[str, Lazy], spill: Spill, shape: Any) -> Any:
+    def _read(self, name: str, spill: Spill, shape: Any) -> Any:
         """None, if the checkpoint lacks it."""
-        moves = self._names.moves.get(name)
-        parts = [self._find(move.name, tensors) for move in moves or ()]
-        if moves and all(
-            p and tensors[p].shape == m.shape for p, m in zip(parts, moves, strict=True)
-        ):
-            whole = spill.empty(shape, tensors[str(parts[0])].dtype)
-            for move, part in zip(moves, parts, strict=True):
-                place_part(whole, move, read(str(part), tensors).contiguous())
-            return whole
-        found = self._find(self._names.renamed.get(name, name), tensors) or self._find(
-            name, tensors
-        )
+        tensors, found = self._tensors, self._matching.source_of(name)
         if found is None:
             return None
+        if isinstance(found, list):
+            whole = spill.empty(shape, tensors[found[0].name].dtype)
+            for move in found:
+                place_part(whole, move, read(move.name, tensors).contiguous())
+            return whole
         value = read(found, tensors)
         is_resized = value.shape[1:] == shape[1:] and shape[:1] == (self._vocabulary(),)
         if value.shape != shape and not is_resized:
@@ -138,13 +147,13 @@ class Filler:
     def _vocabulary(self) -> int | None:
         return getattr(self._model.config.get_text_config(), "vocab_size", None)
 
-    def fill(self, tensors: dict[str, Lazy], spill: Spill) -> None:
+    def fill(self, spill: Spill) -> None:
         tied: dict[int, list[Any]] = {}
         for entry in self._walk.entries:
             tied.setdefault(id(entry[1]), []).append(entry)
         for done, entries in enumerate(tied.values(), 1):
             old = entries[0][1]
-            values = [self._read(name, tensors, spill, old.shape) for name, *_ in entries]
+            values = [self._read(name, spill, old.shape) for name, *_ in entries]
             first = next((value for value in values if value is not None), None)
             if first is None:
                 raise CheckpointError(f"it lacks {entries[0][0]}, which the config calls for")
@@ -157,14 +166,23 @@ class Filler:
                 _put(self._model, name, made.setdefault(id(value), own))
             spill.advance("reading", done / len(tied))
         self._follow_vocabulary()
-        ignored = [*(self._model._keys_to_ignore_on_load_unexpected or ()), r"\.inv_freq$"]
-        ignored += [r"\.position_ids$", r"\.attn\.(masked_)?bias$"]  # which older releases stored
-        for name in sorted(tensors.keys() - self._used):
-            if not any(re.search(pattern, name) for pattern in ignored):
-                raise CheckpointError(
-                    f"it has {name}, for which the config has no place. Without --config, all "
-                    "tensors are kept as they are"
-                )
+        unused = self._tensors.keys() - self._matching.used
+        if draft := sorted(
+            unused.intersection(draft_layers.names_among(self._tensors, self._model))
+        ):
+            draft_layers.provide(self._model, {name: self._copy(name, spill) for name in draft})
+            self._matching.used.update(draft)
+
+    def _copy(self, name: str, spill: Spill) -> torch.Tensor:
+        value = read(name, self._tensors)
+        return spill.empty(value.shape, value.dtype).copy_(value)
+
+    def unexpected(self) -> list[str]:
+        """After `fill`: the tensors that the model neither took nor declares that it ignores."""
+        ignored = [*ignored_by(self._model), r"\.inv_freq$", r"\.position_ids$"]
+        ignored += [r"\.attn\.(masked_)?bias$"]  # which older releases stored
+        unused = sorted(self._tensors.keys() - self._matching.used)
+        return [name for name in unused if not any(re.search(each, name) for each in ignored)]
 
     def _follow_vocabulary(self) -> None:
         for module in self._model.modules():
@@ -217,17 +235,27 @@ def _grow_vocabulary(model: Any, found: list[Any]) -> None:
 
 
 def model_from(
-    tensors: dict[str, Lazy], config: Path, key: str | None, adapter: Path | None, spill: Spill
+    tensors: dict[str, Lazy],
+    config: Path,
+    is_own_config: bool,
+    key: str | None,
+    adapter: Path | None,
+    spill: Spill,
 ) -> Any:
+    """With the checkpoint's own config, unexpected tensors are skipped, as in from_pretrained."""
     model = empty_model(config)
-    filler = Filler(model)
+    model.config.name_or_path = str(config)  # for its draft layers, if the checkpoint has none
     base, in_source = split_off_adapter(selection.under(key or "", tensors))
-    key = selection.key_for(filler.known_names(), base)
+    key = selection.key_for(known_names(model), base)
     in_source = {n.removeprefix(key): t for n, t in in_source.items() if n.startswith(key)}
     if in_source and adapter is None:
         raise CheckpointError(
             f"it has an adapter's {next(iter(in_source))}, and a name does not tell its scale. "
             "Give as --adapter the folder with its adapter_config.json"
         )
-    filler.fill(selection.under(key, base), spill)
+    filler = Filler(model, selection.under(key, base))
+    filler.fill(spill)
+    if not is_own_config and (unexpected := filler.unexpected()):
+        advice = "" if adapter else ". Without --config, all tensors are kept as they are"
+        raise CheckpointError(f"it has {unexpected[0]}, for which the config has no place{advice}")
     return model if adapter is None else with_adapter(model, adapter, in_source)

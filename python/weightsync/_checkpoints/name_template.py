@@ -1,0 +1,46 @@
+"""The template for checkpoints' names, such as "step-{step}"."""
+
+import re
+import string
+from collections.abc import Mapping
+
+from weightsync import _native
+from weightsync._errors import CheckpointError, require_utf8
+
+_OF_A_FLOAT = re.compile(r"(\.\d+|[eEfFgG%])$")
+
+
+def check_template(template: str, metric: str | None) -> None:
+    """Metrics come only with a save, so a field counts as one if it is formatted as a float."""
+    try:
+        fields = [(field, spec) for _, field, spec, _ in string.Formatter().parse(template)]
+    except ValueError as error:
+        raise _unusable(template, error) from None
+    for field, spec in fields:
+        if field not in (None, "step", "epoch", metric) and not _OF_A_FLOAT.search(spec or ""):
+            raise CheckpointError(
+                f"the name {template!r} has the unknown field {{{field}}}. A name may have "
+                "{step}, {epoch}, and metrics with the format of a float, such as {loss:.3f}"
+            )
+    require_name(name_from(template, 1, 1, {field: 1.0 for field, _ in fields if field}))
+
+
+def name_from(template: str, step: int, epoch: float | None, metrics: Mapping[str, float]) -> str:
+    fields = {**metrics, "step": step}
+    if epoch is not None:
+        fields["epoch"] = int(epoch) if epoch == int(epoch) else epoch
+    try:
+        return template.format_map(fields)
+    except KeyError as error:
+        raise CheckpointError(f"the name {template!r} needs {error}, which was not given") from None
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        raise _unusable(template, error) from None
+
+
+def require_name(name: str) -> None:
+    require_utf8("the name of a checkpoint", name, CheckpointError)
+    _native.require_checkpoint_name(name)
+
+
+def _unusable(template: str, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{template!r} is no template for a name: {error}")

@@ -1,0 +1,81 @@
+"""Converts a Hugging Face folder that has its own config: each tensor keeps its name and shape."""
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from weightsync import _native
+from weightsync._checkpoints import draft_layers
+from weightsync._checkpoints.matching import Matching
+from weightsync._checkpoints.sidecars import DIFFUSERS_STEM
+from weightsync._commands.convert import assembly, selection
+from weightsync._commands.convert.archives import Lazy
+from weightsync._errors import CheckpointError
+from weightsync._walk import Walk
+
+
+class Verbatim:
+    def __init__(self, folder: Path, tensors: dict[str, Lazy], dtype: str | None) -> None:
+        self._folder, self._dtype = folder, dtype
+        self._settings = assembly.settings_in(folder / "config.json")
+        # A name that only the record lists is that of a tied tensor, which is stored once.
+        self.tensors = {
+            name: each
+            for name, each in tensors.items()
+            if each.identity == name or each.identity not in tensors
+        }
+        self.model = self._empty_model()
+        self.stem = DIFFUSERS_STEM if any(folder.glob(f"{DIFFUSERS_STEM}*")) else "model"
+        extra = folder / "extra.safetensors"
+        found = _native.map_file(os.fsencode(extra)) if extra.exists() else []
+        self.extra = frozenset(info[0][0] for info, *_ in found)
+
+    def _empty_model(self) -> Any:
+        """None, if transformers cannot build it. Only a cast needs to know the model."""
+        if "model_type" not in self._settings:
+            return None
+        if self._dtype is None and not importlib.util.find_spec("transformers"):
+            return None
+        try:
+            return assembly.empty_model(self._folder)
+        except CheckpointError:
+            if self._dtype is not None:
+                raise
+            return None
+
+    def is_under_a_key(self) -> bool:
+        """Whether the names are those of a module that holds the model, and so would not load."""
+        if self.model is None:
+            return False
+        walk = Walk(self.model)
+        matching = Matching(walk, {name: each.shape for name, each in self.tensors.items()})
+        if any(matching.source_of(name) for name, *_ in walk.entries):
+            return False
+        return bool(selection.key_for(assembly.known_names(self.model), self.tensors))
+
+    def config_text(self) -> bytes:
+        """The file's own bytes, unless the dtype changes, or it names absent draft layers."""
+        changes: dict[str, Any] = {}
+        if self._dtype is not None:
+            changes |= {"dtype": self._dtype, "torch_dtype": self._dtype}
+        if self.model is not None and not draft_layers.names_among(self.tensors, self.model):
+            changes |= dict.fromkeys(draft_layers.COUNTS, 0)
+        settings = _changed(self._settings, changes)
+        if self.model is not None and self._dtype and "torch_dtype" not in settings:
+            settings["dtype"] = self._dtype
+        text = (self._folder / "config.json").read_bytes()
+        if settings == self._settings and text.lstrip().startswith(b"{") and b"\0" not in text:
+            return text
+        return f"{json.dumps(settings, indent=2)}\n".encode()
+
+
+def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """In the configs of sub-models too. A setting that is absent or null stays so."""
+    return {
+        key: _changed(value, changes)
+        if isinstance(value, dict)
+        else value and changes.get(key, value)
+        for key, value in settings.items()
+    }
