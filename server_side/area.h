@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -17,7 +18,8 @@ struct Area {
   std::vector<int64_t> offsets;  // of each slot
   /// The framework's tensors over this memory, built once, ahead of the first flip to it.
   std::shared_ptr<void> tensors;
-  std::shared_ptr<const Fd> file;  // if other processes can map the memory
+  std::shared_ptr<const Fd> file;                  // if other processes can map the memory
+  std::shared_ptr<std::atomic<bool>> is_detached;  // Loan::is_detached, if it is a snapshot
 
   /// Of each slot in an area of our own, and then its size.
   static std::vector<int64_t> offsets_of(const Manifest& slots) {

@@ -71,6 +71,11 @@ void detach_from_files(const Spans& spans) {
   detach(spans, ranges_where([](const Mapped& it) { return it.is_read_only || it.reaches_file; }));
 }
 
+void detach_memory(const std::byte* data, size_t size) {
+  const auto address = std::bit_cast<uintptr_t>(data);
+  replace_with_copy(address, address + size);
+}
+
 void detach_read_only(const Spans& spans) {
   detach(spans, ranges_where(&Mapped::is_read_only));
 }

@@ -12,6 +12,9 @@ namespace weightsync::server_side {
 /// puts a private copy at the same address, so that every view of that memory follows.
 void detach_from_files(const std::vector<std::pair<uintptr_t, size_t>>& spans);
 
+/// Likewise, whatever the span is mapped from.
+void detach_memory(const std::byte* data, size_t size);
+
 /// Likewise, but only where a write would fault.
 void detach_read_only(const std::vector<std::pair<uintptr_t, size_t>>& spans);
 

@@ -27,7 +27,9 @@ Lead::Lead(Team team, Options options)
       hash_(Hasher()
                 .add(manifest_hash(options_.declared->tensors))
                 .add(dump_json(layout_json_))
-                .hex()) {}
+                .add(config_hash(options_.config))
+                .hex()),
+      instance_(random_key()) {}
 
 const std::map<std::string, Lead::Call>& Lead::calls(bool with_body) {
   static const std::map<std::string, Call> kReads{{"", &Lead::status}, {"slots", &Lead::slots}};
@@ -109,6 +111,8 @@ Json Lead::slots(const Json& /*body*/) {
               {"workers", layout_json_},
               {"hash", hash_},
               {"epoch", team_.own().sessions().holder().epoch},
+              {"config", config_json(options_.config)},
+              {"instance", instance_},
               {"serves", serving_sentence()}};
   answer.update(load_rules_json(options_.rules));
   return answer;

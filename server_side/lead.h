@@ -16,6 +16,7 @@ class Lead final : public Service {
     LoadRules rules;
     double swap_timeout = 30;
     bool waits_for_version = false;
+    SharedConfig config;
   };
   Lead(Team team, Options options);
 
@@ -78,6 +79,7 @@ class Lead final : public Service {
   const Options options_;
   const Json layout_json_;
   const std::string hash_;
+  const std::string instance_;  // random, so that a trainer can tell two URLs of one engine
   std::timed_mutex attaching_;  // so that all workers agree on which trainer is the newest
 
   struct Pending {

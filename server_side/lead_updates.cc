@@ -116,9 +116,8 @@ void Lead::require_base(const Session& session, const std::vector<std::string>& 
                         Deadline deadline) const {
   if (team_.own().has_loader()) return;  // it alone knows what it holds
   const Manifest& tensors = options_.declared->tensors;
-  const auto is_idle = [&](size_t i) {
-    return digests[i].empty() && tensors[i].role == Role::kAdapter;
-  };
+  // The version has no such tensor: it belongs to an adapter that is idle, or is not written.
+  const auto is_idle = [&](size_t i) { return digests[i].empty(); };
   if (std::ranges::all_of(session.kept, is_idle)) return;
   const std::vector<std::string> found =
       digests_in(*options_.declared, team_.ask("hash", {{"kept_only", true}}, deadline));

@@ -59,7 +59,8 @@ Receiver::Receiver(const std::function<Declared()>& declare, const ReceiverOptio
       gate_(std::make_shared<Gate>(is_manual_)) {
   if (is_manual_) standing_ = await_pin(Gate::kOutermost);
   std::optional<Exposure> exposure;
-  LoadRules rules;
+  Lead::Options of_lead{.swap_timeout = swap_timeout_,
+                        .waits_for_version = options.wait_for_version};
   url_ = muster(
       checked_workers(options, embedding),
       [&] {
@@ -67,11 +68,12 @@ Receiver::Receiver(const std::function<Declared()>& declare, const ReceiverOptio
         if (embedding.listens) exposure.emplace(options);
         Declared declared = declare();
         declared.host.on_commit = options.on_commit;
-        rules = declared.rules;
+        of_lead.rules = declared.rules;
+        of_lead.config = declared.config;
         return introduce(declared, options, exposure);
       },
       [&](const std::vector<Json>& workers) {
-        lead(workers, rules, options.wait_for_version);
+        lead(workers, of_lead);
         if (exposure) server_ = std::make_unique<HttpServer>(*lead_, *exposure, embedding.routes);
         return Json(server_ ? server_->address().url() : "");
       });
@@ -105,8 +107,7 @@ Json Receiver::introduce(const Declared& declared, const ReceiverOptions& option
   return says;
 }
 
-void Receiver::lead(const std::vector<Json>& workers, const LoadRules& rules,
-                    bool waits_for_version) {
+void Receiver::lead(const std::vector<Json>& workers, Lead::Options options) {
   require_same_options(workers);
   std::vector<Holdings> holdings;
   std::vector<Control> others;
@@ -118,10 +119,8 @@ void Receiver::lead(const std::vector<Json>& workers, const LoadRules& rules,
   }
   auto [tensors, layout] = lay_out(holdings);
   if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
-  lead_ = std::make_shared<Lead>(
-      Team(worker_, std::move(others)),
-      Lead::Options{std::make_shared<Catalog>(Catalog{std::move(tensors), std::move(layout)}),
-                    rules, swap_timeout_, waits_for_version});
+  options.declared = std::make_shared<Catalog>(Catalog{std::move(tensors), std::move(layout)});
+  lead_ = std::make_shared<Lead>(Team(worker_, std::move(others)), std::move(options));
   lead_for_callers_ = lead_;
 }
 

@@ -49,7 +49,8 @@ class Receiver {
  private:
   Json introduce(const Declared& declared, const ReceiverOptions& options,
                  const std::optional<Exposure>& exposure);
-  void lead(const std::vector<Json>& workers, const LoadRules& rules, bool waits_for_version);
+  /// `options` has all but the catalog, which the workers' tensors make up.
+  void lead(const std::vector<Json>& workers, Lead::Options options);
   /// As Gate::pin_as_they_are.
   std::unique_ptr<Pin> await_pin(Gate::Nesting nesting);
   void refuse_manual() const;

@@ -23,8 +23,12 @@ struct Host {
   /// For flips, and empty if it cannot flip: builds Area::tensors, outside the pause.
   std::function<std::shared_ptr<void>(const Area&)> prepare;
   /// For flips: points the model at Area::tensors. What it returns is dropped after the pause, as
-  /// freeing the old weights takes longer than the flip.
+  /// freeing the old weights takes longer than the flip. It returns null, and changes nothing, if
+  /// the version must be copied in because something holds a view of a weight.
   std::function<std::shared_ptr<void>(const Area&)> flip;
+  /// Optional. Runs in the pause, once a version has been copied in, and tells the framework that
+  /// its tensors have changed. A flip does that by itself.
+  std::function<void()> after_write;
   /// Optional. Runs in the pause, on the new weights.
   std::function<void(int64_t step)> on_commit;
   /// For a model with an adapter: throws if that would change what merged weights compute.
@@ -42,6 +46,7 @@ struct Declared {
   /// Whether the user has placed the slots. They are then refused if they overlap in memory, and
   /// copied out of any mapping that is read-only.
   bool is_by_hand = false;
+  SharedConfig config;
 };
 
 class Slots {

@@ -82,8 +82,8 @@ class HostStaging final : public Staging {
     if (!loan_) return Area::allocate(slots());  // every slot is empty
     auto area = std::static_pointer_cast<Area>(loan_->attachment);
     if (!area || area->offsets != loan_offsets_)
-      loan_->attachment = area =
-          std::make_shared<Area>(Area{loan_->pages, loan_offsets_, nullptr, loan_->file});
+      loan_->attachment = area = std::make_shared<Area>(
+          Area{loan_->pages, loan_offsets_, nullptr, loan_->file, loan_->is_detached});
     return area;
   }
 

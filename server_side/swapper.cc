@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "server_side/file_backed.h"
 #include "server_side/overlap.h"
 
 namespace weightsync::server_side {
@@ -242,6 +243,32 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   return taken;
 }
 
+bool Swapper::flip(Pause& pause, const Staged& staged) {
+  pause.outgoing = slots_.host().flip(*staged.area);
+  if (pause.outgoing) {
+    std::swap(serving_, spare_);
+    previous_ = std::exchange(latest_, staged.area);
+    return true;
+  }
+  has_touched_ = false;
+  pause.views = locate();
+  require_agreement(slots_.manifest(), pause.views,
+                    [&](size_t i) { return staged.portions[i].data; });
+  give_up_served_area();
+  has_touched_ = true;
+  return false;
+}
+
+void Swapper::give_up_served_area() {
+  if (latest_ && latest_->is_detached) {
+    detach_memory(latest_->memory->data(), latest_->memory->size());
+    *latest_->is_detached = true;
+  }
+  latest_.reset();
+  serving_.reset();
+  previous_.reset();
+}
+
 Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   if (!pause_ || !next_ || next_->staging || next_->version.id() != version.id())
     throw Error("the update was called off");
@@ -249,22 +276,20 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   // What the pause holds is freed after it.
   const Next& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
   has_touched_ = true;
-  bool holds_memory = mode_ == SwapMode::kFlip;
+  const bool has_flipped = mode_ == SwapMode::kFlip && flip(*pause_, next.staged);
+  bool holds_memory = has_flipped;
   if (loading_) {
     holds_memory = loading_->load(version.step, deadline);
-  } else if (mode_ == SwapMode::kFlip) {
-    pause_->outgoing = slots_.host().flip(*next.staged.area);
-    std::swap(serving_, spare_);
-    previous_ = std::exchange(latest_, next.staged.area);
-  } else {
+  } else if (!has_flipped) {
     slots_.write(pause_->views, next.staged);
     undo_ = next.staged.edits;
+    if (slots_.host().after_write) slots_.host().after_write();
   }
 
   const std::shared_ptr<Area>& area = next.staged.area;
   return {.serves_snapshot = holds_memory && next.adopted,
           .staged_on_host = area && area->memory->device() != slots_.device(),
-          .holds_previous = mode_ == SwapMode::kFlip || undo_,
+          .holds_previous = has_flipped || undo_,
           .wants_full = slots_.first_offloaded(pause_->views) != nullptr || slots_overlap_ ||
                         (loading_ && next.adopted),
           .hook_failure = install(next.version)};

@@ -97,6 +97,10 @@ class Swapper {
   std::vector<TensorView> locate() const;
   /// Refuses a version that would not fit into slots that overlap.
   void require_room(const std::vector<TensorView>& views, const Staged& staged) const;
+  /// Points the model at the staged area, unless the host asks for a copy. Says whether it has.
+  bool flip(Pause& pause, const Staged& staged);
+  /// Leaves the memory that the model is in to the model alone, so that nothing else writes it.
+  void give_up_served_area();
   /// Returns the failure of `on_commit`, if any.
   std::string install(const Version& version);
 

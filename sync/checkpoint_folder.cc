@@ -88,34 +88,13 @@ void restore_ties(Manifest& tensors, const Record& record) {
   }
 }
 
-// Python writes infinities and NaN as bare words, which JSON lacks. transformers 5 writes them as
-// objects, and so does this function.
-std::string with_floats_as_objects(std::string_view text) {
-  std::string rewritten;
-  bool is_quoted = false;
-  while (!text.empty()) {
-    size_t length = is_quoted && text[0] == '\\' ? 2 : 1;
-    if (text[0] == '"') is_quoted = !is_quoted;
-    std::string piece(text.substr(0, length));
-    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
-      if (is_quoted || !text.starts_with(word)) continue;
-      length = word.size();
-      piece = cat(R"({"__float__":")", word, R"("})");
-    }
-    rewritten += piece;
-    text.remove_prefix(std::min(length, text.size()));
-  }
-  return rewritten;
-}
-
 }  // namespace
 
 Json config_in(const Path& folder) {
   const Path path = folder / kConfigFile;
   if (!fs::exists(path)) return nullptr;
   try {
-    Json config =
-        parse_json(with_floats_as_objects(read_text(path, kLargestHeader)), path.string());
+    Json config = parse_python_json(read_text(path, kLargestHeader), path.string());
     if (!config.is_object()) throw Error(cat(path.string(), " does not hold a JSON object"));
     return config;
   } catch (const std::exception& error) {

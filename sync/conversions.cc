@@ -54,10 +54,14 @@ Json conversions_json(const SharedConversions& conversions) {
       moves.push_back(Json::array({name, shape, box.offsets, box.extents, origin, strides}));
     rearranged[from] = {{"shape", entry.shape}, {"moves", std::move(moves)}};
   }
+  Json in_fp32 = Json::object();
+  for (const auto& [dtype, names] : conversions->in_fp32) in_fp32[name_of(dtype)] = names;
   return {{"holder", conversions->holder == Conversions::kDict ? "dict" : "module"},
           {"renamed", conversions->renamed},
           {"rearranged", std::move(rearranged)},
           {"linears", conversions->linears},
+          {"in_fp32", std::move(in_fp32)},
+          {"adapters", conversions->adapters},
           {"wrappers", conversions->wrappers}};
 }
 
@@ -69,6 +73,10 @@ SharedConversions conversions_from(const Json& json) {
   for (const auto& [name, entry] : json.at("rearranged").items())
     conversions->rearranged[name] = rearranged_from(name, entry);
   json.at("linears").get_to(conversions->linears);
+  const Json in_fp32 = json.value("in_fp32", Json::object());
+  for (const auto& [dtype, names] : in_fp32.items())
+    names.get_to(conversions->in_fp32[dtype_from(dtype)]);
+  conversions->adapters = json.value("adapters", std::set<std::string>());
   json.at("wrappers").get_to(conversions->wrappers);
   conversions->hash = Hasher().add(dump_json(json)).hex();
   return conversions;

@@ -35,6 +35,12 @@ struct Conversions {
   std::map<std::string, Rearranged> rearranged;
   /// By their stored names, the weights that FP8 suits.
   std::set<std::string> linears;
+  /// By their names in memory, the tensors that stay in fp32 when the model is loaded in BF16, and
+  /// in F16. It is empty if the framework does not say.
+  std::map<DType, std::set<std::string>> in_fp32;
+  /// The name of a trainer's adapter that is not merged, or the names of an engine's adapters that
+  /// are not active.
+  std::set<std::string> adapters;
   /// The settings of users' wrappers, by module.
   std::map<std::string, std::string> wrappers;
   std::string hash;

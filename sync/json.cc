@@ -23,6 +23,34 @@ bool nests_too_deep(std::string_view text) {
 
 }  // namespace
 
+namespace {
+
+// Python writes infinities and NaN as bare words, which JSON lacks. transformers 5 writes them as
+// objects, and so does this function.
+std::string with_floats_as_objects(std::string_view text) {
+  std::string rewritten;
+  bool is_quoted = false;
+  while (!text.empty()) {
+    size_t length = is_quoted && text[0] == '\\' ? 2 : 1;
+    if (text[0] == '"') is_quoted = !is_quoted;
+    std::string piece(text.substr(0, length));
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (is_quoted || !text.starts_with(word)) continue;
+      length = word.size();
+      piece = cat(R"({"__float__":")", word, R"("})");
+    }
+    rewritten += piece;
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return rewritten;
+}
+
+}  // namespace
+
+Json parse_python_json(std::string_view text, std::string_view what) {
+  return parse_json(with_floats_as_objects(text), what);
+}
+
 Json parse_json(std::string_view text, std::string_view what) {
   if (nests_too_deep(text)) throw Error(cat(what, " nests deeper than 64 levels"));
   try {

@@ -12,6 +12,8 @@ using Json = nlohmann::json;
 
 /// Skips a byte order mark, and refuses nesting deeper than 64. Errors begin with `what`.
 Json parse_json(std::string_view text, std::string_view what);
+/// Likewise, for JSON as Python writes it, with Infinity and NaN.
+Json parse_python_json(std::string_view text, std::string_view what);
 
 /// Never fails: bytes that are not UTF-8 are replaced.
 std::string dump_json(const Json& value, int indent = -1);

@@ -22,6 +22,13 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+// An engine lists an inactive adapter's tensor as "NAME (adapter ADAPTER)".
+constexpr std::string_view kOfAdapter = " (adapter ";
+
+bool is_of_inactive_adapter(const TensorInfo& slot) {
+  return slot.role == Role::kAdapter && slot.name().find(kOfAdapter) != std::string::npos;
+}
+
 struct Side {
   std::string_view name;
   const Manifest& tensors;
@@ -153,7 +160,8 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
         source = found->second;
       }
     }
-    if (!source && !(is_merged && engine[slot].role == Role::kAdapter))
+    if (!source && !(is_merged && engine[slot].role == Role::kAdapter) &&
+        !is_of_inactive_adapter(engine[slot]))
       theirs.unmatched.push_back(slot);
     plan.sources.push_back(source.value_or(Plan::kNone));
     plan.kept.push_back(!source || trainer[*source].is_kept);
@@ -167,34 +175,76 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
   return plan;
 }
 
+Plan make_plan(const Manifest& trainer, const SharedConversions& conversions,
+               const PlannedEngine& engine) {
+  const bool is_named = conversions && conversions->adapters.size() == 1 && engine.conversions &&
+                        engine.conversions->adapters.contains(*conversions->adapters.begin());
+  if (!is_named) return make_plan(trainer, engine.tensors);
+  const std::string& adapter = *conversions->adapters.begin();
+  const std::string suffix = cat(kOfAdapter, adapter, ")");
+  std::set<std::string> own;
+  for (const TensorInfo& slot : engine.tensors) {
+    for (const std::string& name : slot.names) {
+      if (name.ends_with(suffix)) own.insert(name.substr(0, name.size() - suffix.size()));
+    }
+  }
+  if (own.empty()) {
+    throw Error(Error::kMismatch,
+                cat("its adapter '", adapter, "' can be written only while it is the active one"));
+  }
+  // The slots as the engine would list them with that adapter active.
+  Manifest slots = engine.tensors;
+  for (TensorInfo& slot : slots) {
+    const bool is_replaced = slot.role == Role::kAdapter || own.contains(slot.name());
+    if (is_replaced) slot.role = Role::kAdapter;
+    for (std::string& name : slot.names) {
+      if (name.ends_with(suffix)) {
+        name.resize(name.size() - suffix.size());
+      } else if (is_replaced) {
+        name += cat(kOfAdapter, "not written)");
+      }
+    }
+  }
+  return make_plan(trainer, slots);
+}
+
 Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
-                          std::optional<DType> dtype) {
+                          std::optional<DType> dtype, const std::set<size_t>& in_fp32) {
   Manifest encoded = trainer;
-  for (TensorInfo& info : encoded) {
-    if (dtype && is_castable(info.dtype)) info.dtype = *dtype;
+  for (size_t i = 0; dtype && i < encoded.size(); ++i) {
+    if (is_castable(encoded[i].dtype))
+      encoded[i].dtype = in_fp32.contains(i) ? DType::kF32 : *dtype;
   }
   std::vector<const PlannedEngine*> chosen_by(trainer.size());
-  const auto choose = [&](size_t tensor, const TensorInfo& slot, const PlannedEngine& engine) {
-    TensorInfo& info = encoded[tensor];
-    if (info.role == Role::kUnknown) info.role = slot.role;
-    const PlannedEngine* earlier = std::exchange(chosen_by[tensor], &engine);
-    if (info.dtype == slot.dtype) return;
-    if (earlier != nullptr || (dtype && info.role != Role::kBuffer && slot.role != Role::kBuffer &&
-                               info.role != Role::kAdapter)) {
-      throw Error(Error::kMismatch,
-                  cat(slot.name(), " is ", name_of(slot.dtype), " in ", engine.name, " but ",
-                      name_of(info.dtype),
-                      earlier != nullptr ? " in " + earlier->name : " by the dtype option",
-                      ". A publisher sends each tensor in one dtype"));
+  for (size_t index = 0; index < engines.size(); ++index) {
+    const PlannedEngine& engine = *engines[index];
+    // An engine that is in the option's dtype may keep some tensors in fp32.
+    const bool has_the_dtype =
+        dtype &&
+        std::ranges::find(engine.tensors, *dtype, &TensorInfo::dtype) != engine.tensors.end();
+    const auto choose = [&](size_t tensor, const TensorInfo& slot) {
+      TensorInfo& info = encoded[tensor];
+      if (info.role == Role::kUnknown) info.role = slot.role;
+      const PlannedEngine* earlier = std::exchange(chosen_by[tensor], &engine);
+      if (info.dtype == slot.dtype) return;
+      const bool is_exempt = info.role == Role::kBuffer || slot.role == Role::kBuffer ||
+                             info.role == Role::kAdapter || slot.dtype == dtype ||
+                             (slot.dtype == DType::kF32 && has_the_dtype);
+      if (earlier != nullptr || (dtype && !is_exempt)) {
+        throw Unfit(index,
+                    {Error::kMismatch,
+                     cat("it holds ", slot.name(), " in ", name_of(slot.dtype), ", but ",
+                         earlier != nullptr ? earlier->name + " holds it in "
+                                            : "the dtype option asks for ",
+                         name_of(info.dtype), ". A publisher sends each tensor in one dtype")});
+      }
+      info.dtype = slot.dtype;
+    };
+    for (size_t slot = 0; slot < engine.declared.value_or(engine.tensors.size()); ++slot) {
+      if (const size_t source = engine.plan.sources[slot]; source != Plan::kNone)
+        choose(source, engine.tensors[slot]);
     }
-    info.dtype = slot.dtype;
-  };
-  for (const PlannedEngine* engine : engines) {
-    for (size_t slot = 0; slot < engine->declared.value_or(engine->tensors.size()); ++slot) {
-      if (const size_t source = engine->plan.sources[slot]; source != Plan::kNone)
-        choose(source, engine->tensors[slot], *engine);
-    }
-    for (const auto& [sent, twin] : engine->plan.must_equal) choose(twin, encoded[sent], *engine);
+    for (const auto& [sent, twin] : engine.plan.must_equal) choose(twin, encoded[sent]);
   }
   return encoded;
 }

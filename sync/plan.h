@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "sync/conversions.h"
+#include "sync/error.h"
 #include "sync/layout.h"
+#include "sync/model_config.h"
 
 namespace weightsync {
 
@@ -43,14 +45,27 @@ struct PlannedEngine {
   /// Set for an engine that has a loader of its own: how many of `tensors` it has declared. The
   /// rest are offered by the trainer: all of its own if none are declared, and else its adapter's.
   std::optional<size_t> declared;
+  SharedConfig config;
 
   /// Sets those, and their layout, for a version with these tensors.
   void offer(const Manifest& version);
 };
 
+/// As make_plan, with the trainer's adapter going to the engine's adapter of the same name if there
+/// is one, and else to the active one.
+Plan make_plan(const Manifest& trainer, const SharedConversions& conversions,
+               const PlannedEngine& engine);
+
+/// A plan has failed for the engine with this index.
+struct Unfit : Error {
+  Unfit(size_t index, const Error& cause) : Error(cause), engine(index) {}
+  size_t engine;
+};
+
 /// The manifest of the snapshot: the trainer's tensors, each in the one dtype that it is captured
-/// in. That is the engines', or else `dtype`, or else its own.
+/// in. That is the engines', or else `dtype`, or else its own. `dtype` gives F32 to the tensors
+/// whose indices are `in_fp32`. Throws Unfit.
 Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
-                          std::optional<DType> dtype);
+                          std::optional<DType> dtype, const std::set<size_t>& in_fp32 = {});
 
 }  // namespace weightsync

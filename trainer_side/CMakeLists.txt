@@ -3,6 +3,7 @@ weightsync_library(
   background.cc buckets.cc capture.cc crew.cc deal.cc delta.cc exchange.cc
   feed.cc form.cc full_tensors.cc gpu_capture.cc gpu_delta.cc group.cc judge.cc merger.cc
   model.cc norms.cc order.cc passes.cc patch.cc placer.cc publisher.cc publisher_version.cc
+  precision.cc replicas.cc
   roll_call.cc scales.cc sharding.cc snapshots.cc stages.cc turns.cc update.cc window.cc
   fleet/catch_up.cc fleet/courier.cc fleet/dispatch.cc fleet/division.cc fleet/engine_list.cc
   fleet/fleet.cc fleet/handshake.cc fleet/load.cc fleet/lookout.cc fleet/quorum.cc fleet/senders.cc

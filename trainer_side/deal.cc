@@ -58,13 +58,17 @@ Deal::Grid Deal::grid_of(const Key& key) const {
   const auto& [stage, axes] = key;
   Grid grid{.fewest_replicas = static_cast<int>(ranks_.size())};
   std::map<std::vector<int32_t>, int> at_position;
+  std::map<std::vector<int32_t>, int> first_at_position;
   for (const Positions& positions : ranks_) {
     std::vector<int32_t> position;
     for (int axis = 0; axis < kMostAxes; ++axis) {
       if ((axes >> axis & 1) != 0) position.push_back(positions[axis]);
     }
     const bool takes_part = !stage || *stage == positions[kStageAxis];
+    const auto rank = static_cast<int>(grid.replica.size());
     grid.replica.push_back(takes_part ? at_position[position]++ : -1);
+    grid.first.push_back(takes_part ? first_at_position.try_emplace(position, rank).first->second
+                                    : rank);
   }
   for (const auto& [position, count] : at_position) {
     grid.fewest_replicas = std::min(grid.fewest_replicas, count);
@@ -103,6 +107,18 @@ Share Deal::held_by_replica(const Holding& holding, int replica, int rank) const
 
 Share Deal::held_first(const Holding& holding, int rank) const {
   return held_by_replica(holding, 0, rank);
+}
+
+std::vector<int> Deal::first_replicas(const Holding& holding) const {
+  if (!holding.sharding.stated) return grids_.at(key_of(holding.sharding)).first;
+  std::map<std::pair<int64_t, int64_t>, int> first_with_range;
+  std::vector<int> first;
+  for (const auto& [begin, count] : holding.sharding.by_rank) {
+    const auto rank = static_cast<int>(first.size());
+    first.push_back(count == 0 ? rank
+                               : first_with_range.try_emplace({begin, count}, rank).first->second);
+  }
+  return first;
 }
 
 bool Deal::captured_by_all(size_t tensor) const {

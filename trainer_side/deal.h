@@ -24,12 +24,15 @@ class Deal {
   Share held(const Holding& holding, int rank) const;
   /// What `rank` holds, unless a lower rank holds the same.
   Share held_first(const Holding& holding, int rank) const;
+  /// For each rank, the lowest rank that holds the same part. A rank of another stage is its own.
+  std::vector<int> first_replicas(const Holding& holding) const;
 
  private:
   using Key = std::pair<std::optional<int32_t>, uint32_t>;  // a stage, and a bit for each axis
   // The ranks of that stage that share a position on those axes are replicas of each other.
   struct Grid {
     std::vector<int> replica;  // of each rank: how many lower ranks share its position
+    std::vector<int> first;    // of each rank: the lowest rank that shares its position
     int fewest_replicas = 0;
     int64_t covered = 0;  // how many positions have a rank; on one axis, counted from 0 to a gap
   };

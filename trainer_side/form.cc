@@ -1,6 +1,7 @@
 #include "trainer_side/form.h"
 
 #include "sync/error.h"
+#include "trainer_side/precision.h"
 #include "trainer_side/scales.h"
 
 namespace weightsync::trainer_side {
@@ -152,7 +153,19 @@ void plan(const Model& model, const Form& form, std::span<PlannedEngine* const> 
     try {
       require_same_wrappers(model.conversions, engines[i]->conversions);
       engines[i]->offer(form.manifest);
-      engines[i]->plan = make_plan(form.manifest, engines[i]->tensors);
+      engines[i]->plan = make_plan(form.manifest, model.conversions, *engines[i]);
+    } catch (const Error& error) {
+      throw Unfit{i, error};
+    }
+  }
+}
+
+void require_same_configs(const SharedConfig& config, std::span<PlannedEngine* const> engines) {
+  std::set<std::string> compared;
+  for (size_t i = 0; i < engines.size(); ++i) {
+    try {
+      if (compared.insert(config_hash(engines[i]->config)).second)
+        require_same_config(config, engines[i]->config);
     } catch (const Error& error) {
       throw Unfit{i, error};
     }
@@ -229,7 +242,8 @@ void Encoding::check() const {
 }
 
 std::string form_key(const Model& model) {
-  return manifest_hash(model.manifest()) + (model.conversions ? model.conversions->hash : "");
+  return manifest_hash(model.manifest()) + (model.conversions ? model.conversions->hash : "") +
+         config_hash(model.config);
 }
 
 SharedForm own_form(const Model& model, const Encoding& encoding) {
@@ -249,13 +263,17 @@ SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
     if (!other) throw;
     form = std::move(*other);
   }
-  form.manifest = choose_encodings(form.manifest, engines, cast_of(encoding));
+  require_same_configs(model.config, engines);
+  form.config = model.config;
+  form.manifest = choose_encodings(form.manifest, engines, cast_of(encoding),
+                                   kept_in_fp32(model, form, cast_of(encoding)));
   for (PlannedEngine* engine : engines) engine->offer(form.manifest);  // in their final dtypes
   return sealed(std::move(form));
 }
 
 void plan_for(const Form& form, std::span<PlannedEngine* const> engines) {
   plan(Model{.conversions = form.conversions}, form, engines);
+  require_same_configs(form.config, engines);
   for (size_t i = 0; i < engines.size(); ++i) {
     const PlannedEngine& engine = *engines[i];
     for (size_t slot = 0; slot < engine.tensors.size(); ++slot) {
@@ -270,24 +288,33 @@ void plan_for(const Form& form, std::span<PlannedEngine* const> engines) {
   }
 }
 
-SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding) {
+SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding,
+                       bool keeps_fp8) {
   const bool is_module = model.conversions && model.conversions->holder == Conversions::kModule;
   const SharedConversions& conversions = is_module ? model.conversions : sent->conversions;
   const auto hash_of = [](const SharedConversions& each) { return each ? each->hash : ""; };
-  if (hash_of(conversions) == hash_of(sent->conversions) && !encoding.dtype) return sent;
+  if (keeps_fp8 && !encoding.dtype && hash_of(conversions) == hash_of(sent->conversions))
+    return sent;
 
   Form form = build(model, conversions, {}, encoding);
+  const std::optional<DType> commonest = commonest_dtype_in(*sent);
+  const std::set<size_t> wide = kept_in_fp32(model, form, commonest);
   for (size_t i = 0; i < form.uses.size(); ++i) {
     for (const Form::Use& use : form.uses[i]) {
       if (sent->uses[i].empty()) continue;
       TensorInfo& stored = form.manifest[use.target];
-      const TensorInfo& as_sent = sent->manifest[sent->uses[i].front().target];
+      const size_t target = sent->uses[i].front().target;
+      const TensorInfo& as_sent = sent->manifest[target];
       stored.role = as_sent.role;
-      if (is_castable(stored.dtype) && is_castable(as_sent.dtype)) stored.dtype = as_sent.dtype;
+      if (!is_castable(stored.dtype) || (stored.dtype == DType::kF32 && wide.contains(use.target)))
+        continue;
+      stored.dtype = sent->has_scales(target) ? commonest.value_or(stored.dtype) : as_sent.dtype;
     }
   }
-  form.manifest = choose_encodings(form.manifest, {}, cast_of(encoding));
-  return sealed(std::move(form));
+  form.manifest = choose_encodings(form.manifest, {}, cast_of(encoding),
+                                   kept_in_fp32(model, form, cast_of(encoding)));
+  const SharedForm stored = sealed(std::move(form));
+  return stored->hash == sent->hash ? sent : stored;
 }
 
 }  // namespace weightsync::trainer_side

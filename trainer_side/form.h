@@ -37,24 +37,20 @@ struct Form {
   std::vector<Break> breaks;      // with the beginning and the end
   SharedConversions conversions;  // which hold the moves
   std::string hash;
+  SharedConfig config;  // the model's, which the hash leaves out
 
   bool has_scales(size_t target) const { return blocks[target].height > 0; }
 };
 using SharedForm = std::shared_ptr<const Form>;
 
-/// Of the model's names, shapes and conversions, which are all that a form depends on.
+/// Of the model's names, shapes, conversions and config, which are all that a form depends on.
 std::string form_key(const Model& model);
 
 /// As its checkpoint has it.
 SharedForm own_form(const Model& model, const Encoding& encoding);
 
-/// A plan has failed for the engine with this index.
-struct Unfit : Error {
-  Unfit(size_t index, const Error& cause) : Error(cause), engine(index) {}
-  size_t engine;
-};
 /// The form that the engines take, whose plans it sets: the model's own, or else as the first
-/// engine would store it, or else as it is in memory. Throws Unfit, or an error about dtypes.
+/// engine would store it, or else as it is in memory. Throws Unfit.
 SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
                     const Encoding& encoding);
 
@@ -62,6 +58,8 @@ SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
 void plan_for(const Form& form, std::span<PlannedEngine* const> engines);
 
 /// For a checkpoint: the model's own form, in `encoding`, or else in the dtypes that are sent.
-SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding);
+/// What is sent in FP8 is stored so only if `keeps_fp8`, and the model's fp32 tensors stay in fp32.
+SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding,
+                       bool keeps_fp8);
 
 }  // namespace weightsync::trainer_side

@@ -4,6 +4,7 @@
 
 #include "kernels/unpacking.h"
 #include "sync/conversions.h"
+#include "sync/model_config.h"
 #include "trainer_side/sharding.h"
 
 namespace weightsync::trainer_side {
@@ -75,6 +76,7 @@ struct Model {
   Device device;
   void* stream = nullptr;
   SharedConversions conversions;
+  SharedConfig config;
 
   Manifest manifest() const;
   /// Of all that must be the same on every rank, except for the adapters' scales.

@@ -80,7 +80,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
     crew->set_patience(options_.timeout + options_.connect_timeout + kGraceSeconds);
     group_ = crew;
   }
-  const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {}, &stages_);
+  const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {}, &roll_cache_);
   const Deal covers_the_model(roll.model, roll.positions, Deal::kDealtOut);
   require_same_options(*group_, options_);
   group_->agree([&] {
@@ -153,7 +153,7 @@ std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
 bool Publisher::is_as_last_captured(const Describe& describe) {
   const Captured& version = last_->version;
   if (!version.order) return true;
-  const Roll roll = call_roll(*group_, {.call = Intent::kClose}, describe, {}, &stages_);
+  const Roll roll = call_roll(*group_, {.call = Intent::kClose}, describe, {}, &roll_cache_);
   bool is_same = false;
   if (roll.layout_hash != last_->layout_hash) return false;
   failure_of([&] {
@@ -220,7 +220,7 @@ Preview Publisher::preview(const Describe& describe) {
     background_.wait(1);
     Flags mine = flags();
     const std::vector<std::string> urls = list_anew(mine);
-    const Roll roll = call_roll(*group_, {.call = Intent::kExplain}, describe, mine, &stages_);
+    const Roll roll = call_roll(*group_, {.call = Intent::kExplain}, describe, mine, &roll_cache_);
     main_.snapshots.note_leases(roll.flags[kLeased]);
     mend_fleet(roll.flags[kLost] & (kLostLink | kRelisted), urls);
     const Cargo cargo = cargo_of(roll, options_.encoding);
@@ -234,6 +234,8 @@ Preview Publisher::preview(const Describe& describe) {
     for (const Link* link : round.links) {
       preview.engines.push_back({link->engine.name, std::string(link->transport.name),
                                  payload_of(link->planned), 0, link->notes});
+      const std::string note = not_compared(roll.model.config, link->planned.config);
+      if (!note.empty()) preview.engines.back().notes.push_back(note);
       if (link->transport.lends && options_.snapshot && !roll.model.device.is_gpu())
         preview.snapshots = 2;
     }
@@ -312,7 +314,7 @@ Roll Publisher::open_call(Call& call) {
     if (refusal) std::rethrow_exception(refusal);
     return call.describe();
   };
-  Roll roll = call_roll(*group_, call.intent, checked, mine, &stages_);
+  Roll roll = call_roll(*group_, call.intent, checked, mine, &roll_cache_);
   const uint64_t faults = roll.flags[kLost] & ~kDelivering;
   call.is_queued = (roll.flags[kLost] & kDelivering) != 0;
   if (call.is_queued &&

@@ -103,7 +103,8 @@ class Publisher {
   bool closed_ = false;
   bool out_of_step_ = false;
 
-  Stages stages_;
+  RollCache roll_cache_;
+  RollCache export_roll_cache_;  // of the model that an export of another kind describes
   std::pair<SharedForm, SharedForm> forms_;  // one that was sent, and what is stored beside it
   Crew capture_crew_;
   Capturers capturers_;

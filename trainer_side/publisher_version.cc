@@ -24,7 +24,10 @@ Attempt Publisher::attempt(Snapshots& pool, const Roll& roll, const SharedForm& 
 }
 
 SharedForm Publisher::form_to_store(const Model& model, const SharedForm& sent) {
-  if (forms_.first != sent) forms_ = {sent, stored_form(model, sent, options_.checkpoint_encoding)};
+  if (forms_.first == sent) return forms_.second;
+  // Engines that take whole tensors need the dtype option to be FP8, so there it asks for no more.
+  const bool is_fp8_asked = options_.encoding.dtype == DType::kF8E4M3 && turns_.empty();
+  forms_ = {sent, stored_form(model, sent, options_.checkpoint_encoding, is_fp8_asked)};
   return forms_.second;
 }
 
@@ -42,7 +45,7 @@ void Publisher::capture_export(const Call& call, Roll& roll, Captures& captures)
   Attempt& saved = captures.saved;
   SharedForm form;
   saved.failure = failure_of([&] {
-    roll = call_roll(*group_, call.intent, call.occasion.exported, {}, &saver_.stages);
+    roll = call_roll(*group_, call.intent, call.occasion.exported, {}, &export_roll_cache_);
     form = saver_.form_of(roll.model, options_.checkpoint_encoding);
   });
   if (form) saved = capture_into(recast_, roll, form, Placement::kAnywhere, true, captures);

@@ -1,5 +1,7 @@
 #include "trainer_side/roll_call.h"
 
+#include "trainer_side/replicas.h"
+
 namespace weightsync::trainer_side {
 namespace {
 
@@ -8,6 +10,7 @@ struct Answer {
   int64_t failed = 0;
   std::array<char, 32> structure{};
   std::array<char, 32> hash{};  // of that, and the scales
+  std::array<char, 32> config{};
   Positions positions{};
   int64_t card = -1;
   Flags flags{};
@@ -66,6 +69,25 @@ void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
   }
 }
 
+// Collective. All ranks must plan from one config, though each stage knows only its own modules.
+// The lowest rank's value of each setting counts.
+void share_config(Group& group, const std::vector<Answer>& answers, Model& model,
+                  RollCache& cache) {
+  const auto is_as_first = [&](const Answer& each) { return each.config == answers[0].config; };
+  if (std::ranges::all_of(answers, is_as_first)) return;
+  Hasher hasher;
+  for (const Answer& answer : answers) hasher.add({answer.config.data(), answer.config.size()});
+  if (hasher.hex() != cache.configs_hash) {
+    const auto first_alike =
+        std::ranges::find(answers, answers[group.rank()].config, &Answer::config);
+    const bool speaks = first_alike - answers.begin() == group.rank();
+    cache.config =
+        merged_config(group.poll([&] { return speaks ? config_json(model.config) : Json(); }));
+    cache.configs_hash = hasher.hex();
+  }
+  model.config = cache.config;
+}
+
 }  // namespace
 
 std::string Intent::text() const {
@@ -88,7 +110,9 @@ std::string Intent::text() const {
 }
 
 Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags,
-               Stages* stages) {
+               RollCache* cache) {
+  RollCache fresh;
+  RollCache& known = cache != nullptr ? *cache : fresh;
   Roll roll;
   Answer mine{.intent = intent, .flags = flags};
   std::optional<Error> failure;
@@ -105,6 +129,7 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
         with_scales.add(std::bit_cast<uint32_t>(adapter.scale));
     }
     with_scales.hex().copy(mine.hash.data(), mine.hash.size());
+    config_hash(roll.model.config).copy(mine.config.data(), mine.config.size());
     mine.positions = roll.model.positions;
     if (roll.model.device.is_gpu()) mine.card = roll.model.device.index;
   } catch (const std::exception& error) {
@@ -138,8 +163,7 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
     for (size_t i = 0; i < flags.size(); ++i) roll.flags[i] |= answer.flags[i];
   }
   if (std::ranges::count(hashes, hashes.front()) < group.size()) {
-    Stages fresh;
-    const auto numbers = (stages != nullptr ? *stages : fresh).join(group, hashes, roll.model);
+    const auto numbers = known.stages.join(group, hashes, roll.model);
     if (!numbers) explain_difference(group, roll.model);
     for (int rank = 0; rank < group.size(); ++rank) {
       roll.positions[rank][kStageAxis] = (*numbers)[rank];
@@ -149,6 +173,13 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
   gather_stated_ranges(group, roll.model, layout);
   roll.devices_hash = devices.hex();
   roll.layout_hash = layout.add(roll.devices_hash).hex();
+  share_config(group, answers, roll.model, known);
+  // A publisher may be made before the ranks have loaded their weights.
+  const bool reads_values = describe && intent.call != Intent::kConnect;
+  if (reads_values && known.compared != roll.layout_hash) {
+    require_equal_replicas(group, roll.model, roll.positions);
+    known.compared = roll.layout_hash;
+  }
   return roll;
 }
 

@@ -32,9 +32,17 @@ struct Roll {
   Flags flags{};
 };
 
-/// Collective. `describe` may be empty, for a call that needs no model. `stages` lets
-/// one call save the next some work.
+/// What one call has learnt of the other ranks, so that the next need not ask again.
+struct RollCache {
+  Stages stages;
+  std::string configs_hash;  // of all ranks' configs, if they differ
+  SharedConfig config;       // that all ranks use in that case
+  std::string compared;      // the layout_hash for which the replicas were found equal
+};
+
+/// Collective. `describe` may be empty, for a call that needs no model. The first call that reads
+/// the values of a layout refuses replicas that differ.
 Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags,
-               Stages* stages = nullptr);
+               RollCache* cache = nullptr);
 
 }  // namespace weightsync::trainer_side

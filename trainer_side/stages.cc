@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "sync/gpu/tallies.h"
+#include "trainer_side/replicas.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -69,7 +69,11 @@ void add_conversions(Json& all, const Json& more) {
     return;
   }
   for (const char* key : {"renamed", "rearranged", "wrappers"}) all[key].update(more[key]);
-  all["linears"].insert(all["linears"].end(), more["linears"].begin(), more["linears"].end());
+  const auto append = [](Json& list, const Json& items) {
+    for (const Json& item : items) list.push_back(item);
+  };
+  append(all["linears"], more["linears"]);
+  for (const auto& [dtype, names] : more["in_fp32"].items()) append(all["in_fp32"][dtype], names);
 }
 
 bool has_a_hollow_stage(const std::vector<Json>& stages) {
@@ -88,19 +92,6 @@ bool has_a_hollow_stage(const std::vector<Json>& stages) {
   return false;
 }
 
-DigestSum sum_of(const TensorView& view, const Model& model) {
-  if (!model.device.is_gpu()) return sum_tensors({view}).front();
-  gpu::Stream stream(model.device.index, model.stream);
-  gpu::Tallies tallies;
-  cuda::Batches batches;
-  batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()},
-               tallies.clear(stream, 1));
-  stream.launch(batches);
-  const std::span<const Tally> found = tallies.fetch(stream);
-  stream.drain(gpu::soon());
-  return found.front().sum;
-}
-
 // Of which elements this rank holds, and of their values.
 using Witness = std::array<char, 32>;
 
@@ -108,8 +99,8 @@ Witness witness_of(const ModelTensor& tensor, const Model& model) {
   Hasher hasher;
   for_each_holding(tensor, [&](const Holding& holding) {
     hasher.add(holding.sharding.held(holding.info.shape, model.positions).first);
-    hasher.add(holding.info.digest(
-        holding.info.role == Role::kBuffer ? DigestSum() : sum_of(holding.view, model)));
+    if (holding.info.role != Role::kBuffer)
+      hasher.add(holding.info.digest(sums_on_device({holding.view}, model).front()));
   });
   Witness witness{};
   hasher.hex().copy(witness.data(), witness.size());

@@ -2,10 +2,15 @@
 
 #include <span>
 
+#include "trainer_side/group.h"
+
 namespace weightsync::trainer_side {
 
 Error cannot_publish(int64_t step, const std::exception& cause) {
-  return restated(cause, cat("cannot publish step ", step, " to "), Error::kEngine);
+  // Any other cause begins with an engine's name.
+  const bool is_of_the_ranks = dynamic_cast<const GroupError*>(&cause) != nullptr;
+  return restated(cause, cat("cannot publish step ", step, is_of_the_ranks ? ": " : " to "),
+                  Error::kEngine);
 }
 
 Error cannot_save(int64_t step, const std::exception& cause) {

@@ -30,7 +30,9 @@ std::vector<Slot> slots_of(const std::vector<Entry>& entries) {
 // Walks the model anew at each call, so as never to fill tensors that it no longer has.
 class Engine {
  public:
-  explicit Engine(Model model) : model_(std::move(model)), first_(slots_of(walk(model_))) {}
+  /// Unless it `must_flip`, it asks for a copy while something holds a view of a weight.
+  Engine(Model model, bool must_flip)
+      : model_(std::move(model)), first_(slots_of(walk(model_))), must_flip_(must_flip) {}
 
   const Placed& first() const { return first_; }
   std::vector<TensorView> locate() const { return now().second.views; }
@@ -52,20 +54,46 @@ class Engine {
     return prepared;
   }
 
-  /// Returns the old weights.
-  std::shared_ptr<void> flip(const Area& area) const {
+  /// As Host::flip.
+  std::shared_ptr<void> flip(const Area& area) {
     const auto [entries, placed] = now();
-    const Tensors& prepared = *static_cast<const Tensors*>(area.tensors.get());
+    if (!must_flip_ && is_viewed(entries)) return nullptr;
+    served_ = *static_cast<const Tensors*>(area.tensors.get());
     const auto outgoing = std::make_shared<std::vector<c10::Storage>>();
     for (size_t i = 0; i < entries.size(); ++i) {
       const at::Tensor& tensor = entries[i].tensor;
       outgoing->push_back(tensor.storage());
-      if (tensor.numel() > 0) tensor.set_data(prepared[placed.positions[i]]);
+      if (tensor.numel() > 0) tensor.set_data(served_[placed.positions[i]]);
     }
+    bump_versions(entries);
     return outgoing;
   }
 
+  void after_write() const { bump_versions(walk(model_)); }
+
  private:
+  // As an in-place write does, so that what was derived from a tensor is seen to be stale.
+  static void bump_versions(const std::vector<Entry>& entries) {
+    for (const Entry& entry : entries) {
+      if (!entry.tensor.is_inference()) entry.tensor.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+
+  // Whether a storage has more users than the tensors that we know of.
+  bool is_viewed(const std::vector<Entry>& entries) const {
+    std::map<const c10::StorageImpl*, std::set<const c10::TensorImpl*>> known;
+    const auto add = [&](const at::Tensor& tensor) {
+      known[tensor.storage().unsafeGetStorageImpl()].insert(tensor.unsafeGetTensorImpl());
+    };
+    std::ranges::for_each(served_, add);
+    std::ranges::for_each(entries, add, &Entry::tensor);
+    return std::ranges::any_of(entries, [&](const Entry& entry) {
+      const c10::Storage& storage = entry.tensor.storage();
+      return entry.tensor.numel() > 0 &&
+             storage.use_count() > known[storage.unsafeGetStorageImpl()].size();
+    });
+  }
+
   std::pair<std::vector<Entry>, Placed> now() const {
     std::vector<Entry> entries = walk(model_);
     Placed placed(slots_of(entries));
@@ -80,6 +108,8 @@ class Engine {
 
   const Model model_;
   const Placed first_;
+  const bool must_flip_;
+  Tensors served_;  // that the last flip has pointed the model at
 };
 
 // A flip would leave the tensor that it is a view of on the old weights. Null if there is none.
@@ -94,7 +124,7 @@ const Entry* first_view(const std::vector<Entry>& entries) {
 server_side::Declared declare(const Model& model, std::optional<SwapMode> chosen) {
   if (!model.adapters.empty())
     throw Error("an engine's model must have no adapters, as the weights arrive merged");
-  const auto engine = std::make_shared<const Engine>(model);
+  const auto engine = std::make_shared<Engine>(model, chosen == SwapMode::kFlip);
   const bool is_on_cpu =
       std::ranges::none_of(engine->first().views, &Device::is_gpu, &TensorView::device);
   const std::vector<Entry> entries = walk(model);
@@ -114,7 +144,8 @@ server_side::Declared declare(const Model& model, std::optional<SwapMode> chosen
                    .flip =
                        [engine](const Area& area) {
                          return in_torch([&] { return engine->flip(area); });
-                       }},
+                       },
+                   .after_write = [engine] { in_torch([&] { engine->after_write(); }); }},
           .swap = swap,
           .is_by_hand = swap != SwapMode::kFlip};
 }

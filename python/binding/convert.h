@@ -129,6 +129,14 @@ inline SharedConversions to_conversions(nb::handle held) {
   return held.is_none() ? nullptr : nb::cast<HeldConversions&>(held).conversions;
 }
 
+/// Likewise.
+struct HeldConfig {
+  SharedConfig config;
+};
+inline SharedConfig to_config(nb::handle held) {
+  return held.is_none() ? nullptr : nb::cast<HeldConfig&>(held).config;
+}
+
 /// Keeps memory mapped for as long as a tensor lies in it.
 struct Pages {
   std::shared_ptr<Memory> memory;

@@ -70,6 +70,10 @@ void bind(nb::module_& module) {
       .def("__init__", [](HeldConversions* self, const std::string& text) {
         new (self) HeldConversions{conversions_from(parse_json(text, "the conversions"))};
       });
+  nb::class_<HeldConfig>(module, "Config")
+      .def("__init__", [](HeldConfig* self, const std::string& text) {
+        new (self) HeldConfig{config_from(parse_python_json(text, "the model's config"))};
+      });
   module.def("clean_names", [](const std::vector<std::string>& keys) { return clean_names(keys); });
   module.def("log_to", log::divert_to);
   bind_kernels(module);

@@ -28,6 +28,7 @@ Host to_host(const nb::object& slots) {
   host.hold = [held]() -> std::shared_ptr<void> {
     return in_python([&] { return share(held->attr("hold")()); });
   };
+  host.after_write = [held] { in_python([&] { held->attr("after_write")(); }); };
   if (nb::cast<bool>(slots.attr("may_have_adapter"))) {
     host.require_idle_adapter = [held] {
       in_python([&] { held->attr("require_idle_adapter")(); });
@@ -39,8 +40,10 @@ Host to_host(const nb::object& slots) {
         [&] { return share(held->attr("prepare")(Pages{area.memory}, area.offsets)); });
   };
   host.flip = [held](const Area& area) -> std::shared_ptr<void> {
-    return in_python(
-        [&] { return share(held->attr("flip")(*static_cast<nb::object*>(area.tensors.get()))); });
+    return in_python([&] {
+      const nb::object outgoing = held->attr("flip")(*static_cast<nb::object*>(area.tensors.get()));
+      return outgoing.is_none() ? nullptr : share(outgoing);
+    });
   };
   return host;
 }
@@ -57,7 +60,8 @@ Declared to_declared(const nb::object& slots) {
   Declared declared{.host = to_host(slots),
                     .rules = to_load_rules(slots),
                     .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
-                    .is_by_hand = !nb::cast<bool>(slots.attr("can_flip"))};
+                    .is_by_hand = !nb::cast<bool>(slots.attr("can_flip")),
+                    .config = to_config(slots.attr("config"))};
   for (const nb::handle info : nb::list(slots.attr("manifest")))
     declared.holdings.tensors.push_back(to_info(info));
   for (const nb::handle region : nb::list(slots.attr("regions")))

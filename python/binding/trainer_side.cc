@@ -121,6 +121,7 @@ Model to_model(const nb::tuple& described) {
   model.device = to_device(described[2]);
   model.stream = to_pointer(nb::cast<uintptr_t>(described[3]));
   model.conversions = to_conversions(described[4]);
+  model.config = to_config(described[5]);
   return model;
 }
 

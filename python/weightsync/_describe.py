@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from weightsync import _fsdp2, _native, _unmerged
+from weightsync import _computed, _configs, _fsdp2, _native, _rwkv, _unmerged
 from weightsync._adapters import Change, Choice, Tokens, Value
 from weightsync._errors import Error
+from weightsync._module_state import ModuleState, StateWatch
 from weightsync._names import Names, Naming
 from weightsync._quantised import Quantised
 from weightsync._tensors import (
@@ -25,6 +26,7 @@ from weightsync._tensors import (
     stream_of,
     torch_device,
     view_of,
+    without_float8_wrapper,
 )
 from weightsync._walk import Walk
 
@@ -35,11 +37,22 @@ Model = (
 Holding = tuple[Any, ...]
 # With what adapters do to it, whether it is kept, and how it is quantised.
 Held = tuple[Holding, tuple[tuple[Any, ...], ...], bool, tuple[Any, ...] | None]
-# Then the positions, device, stream and conversions.
-Described = tuple[list[Held], list[int], int, int, _native.Conversions]
+# Then the positions, device, stream, conversions and config.
+Described = tuple[list[Held], list[int], int, int, _native.Conversions, _native.Config]
 
 
 _AGREED = (PARAMETER, ADAPTER)
+
+
+class Reading:
+    """How a publisher reads its model, and what it remembers of it from one call to the next."""
+
+    def __init__(self, ignore_config: object = ()) -> None:
+        self.config = _configs.ConfigReader(_configs.checked_names(ignore_config))
+        self.watch = StateWatch(self.config.ignored)
+        self.computes = True
+        """Whether a weight that is computed goes out as it is computed, or else as its sources."""
+        self.has_computed = False
 
 
 class Description:
@@ -47,8 +60,17 @@ class Description:
 
     walk: Walk
     names: Names
+    state: ModuleState
 
-    def __init__(self, model: Model, adapter: Choice, naming: Naming, merges: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        adapter: Choice,
+        naming: Naming,
+        merges: bool = True,
+        reading: Reading | None = None,
+    ) -> None:
+        self._reading = reading or Reading()
         self._naming = naming
         self._merges = merges
         self._adapter = adapter
@@ -64,21 +86,38 @@ class Description:
 
     def __call__(self) -> Described:
         try:
-            self.walk = walk = self._new_walk()
-            if not self._merges:
-                walk.adapter_name()
-                walk.entries = _unmerged.beside_their_base(walk.entries)
-            self.names = self._naming.of(walk)
+            config = self.read()
+            walk = self.walk
             tensors = self._describe(walk)
             self.device = max(self._devices, default=-1)
             if len(self._devices) > 1:
                 self.device = _home_of(tensors)
                 self._is_scattered = True
                 tensors = self._describe(walk)
-            return tensors, self._positions, self.device, stream_of(self.device), self.names.native
+            stream = stream_of(self.device)
+            return tensors, self._positions, self.device, stream, self.names.native, config
         except Exception as error:
             self.failure = error
             raise
+
+    def read(self) -> _native.Config:
+        """Sets `walk`, `state` and `names`."""
+        reading = self._reading
+        self.walk = walk = self._new_walk()
+        if not self._merges:
+            walk.adapter_name()
+            walk.entries = _unmerged.beside_their_base(walk.entries)
+        _rwkv.undo_rescaling(walk)
+        reading.has_computed = True  # also if that is refused
+        reading.has_computed = _computed.rewrite(walk, reading.computes)
+        self.state = ModuleState(walk.irregular, self._naming.skips)
+        reading.watch.check(self.state)
+        walk.entries += [(name, value, BUFFER, ()) for name, value in self.state.tensors.items()]
+        self.names = self._naming.of(walk)
+        if not walk.modules:
+            return reading.config.read(_configs.owner_of(self._model), None)
+        state = self.state.summaries() | ({} if reading.computes else _computed.quantisers_of(walk))
+        return reading.config.read(self.names.config_owners, state, not reading.computes)
 
     def _new_walk(self) -> Walk:
         return Walk(self._model, self._adapter, self._naming, self._merges)
@@ -163,10 +202,12 @@ class Description:
             if (sharding := self._shardings.get(key, ())) == ():
                 sharding = self._shardings[key] = self._sharding(_fsdp2.shard_of(value, name))
         else:
+            value = without_float8_wrapper(value)
             view = view_of(value, name)
             usable = self._usable(value, view, name)
             holding = ([name], view[2], view[1], role, role in _AGREED, 0, 0, 0, (), usable)
             return identity_of(value, view), holding
+        local = without_float8_wrapper(local)
         view = self._usable(local, view_of(local, name), name)
         return identity, ([name], shape, view[1], role, role != BUFFER, *sharding, view)
 

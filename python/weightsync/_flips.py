@@ -42,6 +42,9 @@ class Prepared(NamedTuple):
     tensors: list[torch.Tensor]
     copies: list[tuple[torch.Tensor, torch.Tensor]]  # to and from, for slots that lie apart
 
+    def all_tensors(self) -> list[torch.Tensor]:
+        return self.tensors + [to for to, _ in self.copies]
+
 
 class _OnGpu:
     """Bytes that torch can make a tensor over. The tensor keeps this, and this the pages."""
@@ -68,7 +71,8 @@ def prepare(residents: list[Resident], pages: _native.Pages, offsets: list[int])
         if pages.is_on_gpu:
             held = _OnGpu(pages, offset, count * like.element_size())
             return torch.as_tensor(held, device=like.device).view(like.dtype).view(shape)
-        return torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset).view(shape)
+        flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
+        return flat.view(shape).data  # which keeps no second tensor over the storage alive
 
     prepared = Prepared([], [])
     for resident in residents:

@@ -22,20 +22,27 @@ class Fp8:
             raise Error(f"FP8's scales must be 'block' or 'channel', not {self.scales!r}")
 
 
-DType = torch.dtype | Fp8 | None
+DType = torch.dtype | Fp8 | str | None
 Encoding = tuple[str | None, bool]  # as in trainer_side/form.h
 
 
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
+
+
 def encoding_of(dtype: DType) -> Encoding:
-    """Checks a `dtype` option."""
+    """Checks a `dtype` option, which may be torch's name for one, as a config file gives it."""
+    if isinstance(dtype, str):
+        name = dtype.lower().removeprefix("torch.")
+        named = vars(torch).get(_SHORT_NAMES.get(name, name))
+        dtype = None if name == "auto" else named if isinstance(named, torch.dtype) else dtype
     if isinstance(dtype, Fp8) or dtype is torch.float8_e4m3fn:
         return "F8_E4M3", dtype == Fp8("channel")
     if dtype is None:
         return None, False
     if not isinstance(dtype, torch.dtype) or NAMES.get(dtype) not in CASTABLE:
         raise Error(
-            "dtype must be torch.float32, torch.bfloat16 or torch.float16, or a weightsync.Fp8, "
-            f"not {dtype!r}"
+            "dtype must be torch.float32, torch.bfloat16 or torch.float16, the name of one, or a "
+            f"weightsync.Fp8, not {dtype!r}"
         )
     return NAMES[dtype], False
 

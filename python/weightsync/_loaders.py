@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from weightsync import _native
+from weightsync._configs import ConfigReader, owner_of
 from weightsync._errors import EngineError
 from weightsync._load_rules import LoadRules
 from weightsync._names import Naming
@@ -25,6 +26,7 @@ class Loader(abc.ABC):
     """As Loader in server_side/loading.h. The attributes are as those of Slots."""
 
     load_rules, conversions, swap, can_flip = LoadRules(), None, "copy", False
+    config: _native.Config | None = None
 
     def __init__(self, manifest: list[Info]) -> None:
         """With no tensors, it takes whichever the trainer has."""
@@ -53,6 +55,7 @@ class Function(Loader):
         super().__init__([])
         self._load_weights = load_weights
         self._naming = naming
+        self.config = ConfigReader().read(owner_of(load_weights), None)
         self._staged: list[Named] = []
         self._card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.thread: int | None = None  # that is within the function

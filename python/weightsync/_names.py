@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from weightsync import _native
+from weightsync import _megatron, _native
+from weightsync._configs import outermost_configs
 from weightsync._conversions import Move, Stored, stored_forms
 from weightsync._errors import Error
 from weightsync._own_wrappers import Wrapper
+from weightsync._precision import kept_in_fp32
 from weightsync._tensors import ADAPTER
 from weightsync._walk import Walk
 from weightsync._wrappers import Kind, classify, derives, is_pretrained, own_class
@@ -33,10 +35,15 @@ class Naming:
 
     prefix: str | None = None  # of the model within the module, unless that is to be found out
 
-    def __init__(self, rename: Renames, skip: Skips, wrappers: Iterable[Wrapper]) -> None:
+    def __init__(
+        self, rename: Renames, skip: Skips, wrappers: Iterable[Wrapper], is_engine: bool = False
+    ) -> None:
+        self.is_engine = is_engine
         self._renames = [_rule(rule) for rule in _listed("rename", _pairs(rename))]
         self._skips = [_compiled("skip", pattern) for pattern in _listed("skip", skip)]
         self.has_skips = bool(self._skips)
+        self.unmatched = {pattern.pattern for pattern in self._skips}
+        """The patterns of `skip` that have matched no name so far."""
         self.has_rules = bool(self._skips or self._renames)
         self.wrappers: list[Wrapper] = _listed("wrappers", wrappers)
         for wrapper in self.wrappers:
@@ -49,7 +56,9 @@ class Naming:
         return Naming(self._renames, self._skips, self.wrappers)
 
     def skips(self, name: str) -> bool:
-        return any(pattern.search(name) for pattern in self._skips)
+        matching = [pattern.pattern for pattern in self._skips if pattern.search(name)]
+        self.unmatched.difference_update(matching)
+        return bool(matching)
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self._renames:
@@ -57,7 +66,7 @@ class Naming:
         return name
 
     def of(self, walk: Walk) -> "Names":
-        key = [entry[0] for entry in walk.entries], walk.wrapped
+        key = [entry[0] for entry in walk.entries], walk.wrapped, _adapters_of(walk, self)
         if self._last is None or self._last[0] != key or not self._last[1].still_fit(walk):
             self._last = key, self.anew(walk)
         return self._last[1]
@@ -75,6 +84,8 @@ class Names:
         kept = {name: shape for name, shape in shapes.items() if name not in self.skipped}
         self.prefix = _prefix_of_model(walk, list(kept)) if naming.prefix is None else naming.prefix
         self.model: Any = walk.modules.get(self.prefix)
+        self.config_owners = outermost_configs(walk.modules)
+        _megatron.require_unsplit(walk.modules.values())
         self.departures = [p[:-1] for p in walk.skipped if p.startswith(self.prefix)]
         """What the user's rules leave out of the model, or rename."""
         self.departures += sorted(name for name in self.skipped if name.startswith(self.prefix))
@@ -85,7 +96,7 @@ class Names:
             if name not in self.skipped:
                 self._add(name, forms.get(name, name.removeprefix(self.prefix)), naming)
         self._shapes = {name: shapes[name] for name in self.moves}
-        self.native = _native.Conversions(json.dumps(self._table(walk)))
+        self.native = _native.Conversions(json.dumps(self._table(walk, naming)))
 
     def still_fit(self, walk: Walk) -> bool:
         return walk.modules.get(self.prefix) is self.model and (
@@ -134,17 +145,27 @@ class Names:
         else:
             self.skipped.add(name)
 
-    def _stored_linears(self, walk: Walk) -> Iterable[str]:
+    def _in_fp32(self, walk: Walk) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for prefix, model in self.config_owners.items():
+            if is_pretrained(model):
+                own = (e[0][len(prefix) :] for e in walk.entries if e[0].startswith(prefix))
+                for dtype, names in kept_in_fp32(model, own).items():
+                    found.setdefault(dtype, []).extend(prefix + name for name in names)
+        return found
+
+    def _stored_linears(self, walk: Walk, in_fp32: Container[str]) -> Iterable[str]:
         """Those that transformers finds the scales of, which it does by their names."""
         for name in _linears(walk):
             is_stack = not name.endswith("weight")
-            if is_stack == (name in self.moves):
+            if is_stack == (name in self.moves) and name not in in_fp32:
                 names = self.stored_names(name)
                 if all(_PLAINLY_NAMED.fullmatch(each) for each in names):
                     yield from names
 
-    def _table(self, walk: Walk) -> dict[str, Any]:
+    def _table(self, walk: Walk, naming: Naming) -> dict[str, Any]:
         """As in sync/conversions.h."""
+        in_fp32 = {} if naming.is_engine else self._in_fp32(walk)  # an engine's slots show theirs
         rearranged = {
             name: {"shape": self._shapes[name], "moves": [(*m[:2], *m.part[1:]) for m in moves]}
             for name, moves in self.moves.items()
@@ -153,9 +174,18 @@ class Names:
             "holder": "module" if walk.modules else "dict",
             "renamed": self.renamed,
             "rearranged": rearranged,
-            "linears": list(self._stored_linears(walk)),
+            "linears": list(self._stored_linears(walk, set(in_fp32.get("BF16", ())))),
+            "in_fp32": in_fp32,
+            "adapters": _adapters_of(walk, naming),
             "wrappers": {name[:-1]: text for name, text in self._within(walk.wrapped).items()},
         }
+
+
+def _adapters_of(walk: Walk, naming: Naming) -> list[str]:
+    """As Conversions::adapters."""
+    if walk.merges:
+        return []
+    return sorted(walk.inactive_adapters() if naming.is_engine else walk.adapters)
 
 
 def _prefix_of_model(walk: Walk, names: list[str]) -> str:
@@ -189,6 +219,14 @@ def _linears(walk: Walk) -> Iterable[str]:
                 yield f"{prefix}weight"
         elif prefix.endswith(".experts.") and not getattr(module, "is_transposed", False):
             yield from (prefix + name for name in ("gate_up_proj", "up_proj", "down_proj"))
+
+
+def refuse_unmatched(patterns: Iterable[str]) -> None:
+    for pattern in sorted(patterns):
+        raise Error(
+            f"{pattern!r} in skip matches no tensor or module of the model. Correct it, or leave "
+            "it out"
+        )
 
 
 def _pairs(rename: Renames) -> Any:

@@ -11,21 +11,23 @@ from typing import Any, Literal, Protocol
 
 import torch.distributed as dist
 
-from weightsync import _forks, _full_tensors, _logging, _native
+from weightsync import _forks, _full_tensors, _logging, _native, _views
 from weightsync._adapters import Choice, checked_choice
 from weightsync._checkpoints.options import Checkpoints
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.saving import Metrics, Saving
 from weightsync._checkpoints.sidecars import Sidecars
-from weightsync._describe import Described, Description, Model
+from weightsync._describe import Described, Description, Model, Reading
 from weightsync._engines import Engines, Listed, requirement_of
-from weightsync._errors import Error, seconds
+from weightsync._errors import CheckpointError, Error, Mismatch, seconds
 from weightsync._explanation import Explanation, explanation_of
 from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
-from weightsync._names import Naming, Renames, Skips
+from weightsync._module_state import EXTRA_STATE
+from weightsync._names import Naming, Renames, Skips, refuse_unmatched
 from weightsync._own_wrappers import Wrapper
 from weightsync._update import Update
+from weightsync._wrappers import is_pretrained
 
 # How much longer ranks wait for each other than for an engine, so that its failure reaches all.
 _GRACE_SECONDS = 5
@@ -60,6 +62,7 @@ class Publisher:
         rename: Renames = (),
         skip: Skips = (),
         wrappers: Iterable[Wrapper] = (),
+        ignore_config: str | Iterable[str] = (),
         dtype: DType = None,
         transport: str = "auto",
         snapshot: bool = True,
@@ -96,14 +99,18 @@ class Publisher:
         self._merges = merge
         self._naming = Naming(rename, skip, wrappers)
         self._adapter = checked_choice(adapter)
+        self._reading = Reading(ignore_config)
         self._lock = threading.Lock()
+        if self._naming.has_skips:
+            self._require_skips_to_match()
         self._saving = Saving(
             checkpoints, Ranks(ranks), model, self._adapter, self._naming, merge, copies=snapshot
         )
         self._sidecars = _OfTheCall(Sidecars(checkpoints, self._naming))
         self._last: tuple[Any, ...] | None = None  # the last call's occasion, for a final save
-        with self._call() as describe:
-            self._native = _native.Publisher(
+
+        def connect(describe: Description) -> _native.Publisher:
+            return _native.Publisher(
                 group=ranks,
                 describe=describe,
                 urls=listed.urls,
@@ -127,9 +134,47 @@ class Publisher:
                 connect_timeout=patience,
                 tool=self._tool,
             )
+
+        self._native = self._connected(connect, bool(listed.takers))
+        _views.register(self, model)
         _forks.guard(self)
         self._pid = os.getpid()
         self._abandon = weakref.finalize(self, _finalize, self._native, self._lock, self._pid)
+
+    def _require_skips_to_match(self) -> None:
+        """Collective, as a pattern may match on one pipeline stage alone."""
+        description = self._description()
+        with contextlib.suppress(Exception):
+            description.read()
+        # A model that cannot be read is refused as the publisher connects.
+        unmatched = sorted(self._naming.unmatched) if hasattr(description, "names") else []
+        refuse_unmatched(set.intersection(*map(set, Ranks(self._ranks).poll(lambda: unmatched))))
+
+    def _connected(
+        self, connect: Callable[[Description], _native.Publisher], has_takers: bool
+    ) -> _native.Publisher:
+        """Engines that do not take the computed weights may compute them as the trainer does."""
+        try:
+            with self._call() as describe:
+                return connect(describe)
+        except Mismatch as error:
+            refusal = error
+        checkpoints = self._saving.checkpoints
+        exports = checkpoints is not None and checkpoints.export in ("auto", "model")
+        mine = self._reading.has_computed, has_takers, describe.failure is not None, exports
+        told = zip(*Ranks(self._ranks).poll(lambda: mine), strict=True)
+        has_computed, has_takers, cannot_compute, exports = map(any, told)
+        if not has_computed or has_takers or (exports and cannot_compute):
+            raise refusal
+        self._reading.computes = False
+        self._saving.export_apart()
+        try:
+            with self._call() as describe:
+                return connect(describe)
+        except Mismatch as error:
+            raise Mismatch(
+                f"{refusal}\nThe tensors as they are do not fit either: {error}"
+            ) from None
 
     def publish(
         self,
@@ -216,12 +261,15 @@ class Publisher:
         elif self._abandon.detach():  # with no collective, as the other ranks may not be coming
             _abandon(self._native, self._lock, self._pid, issubclass(kind, KeyboardInterrupt))
 
+    def _description(self) -> Description:
+        return Description(self._model, self._adapter, self._naming, self._merges, self._reading)
+
     @contextlib.contextmanager
     def _call(self) -> Iterator[Description]:
         _forks.require_unforked(self)
         if not self._lock.acquire(blocking=False):
             raise Error("another thread is in a call of this publisher")
-        description = Description(self._model, self._adapter, self._naming, self._merges)
+        description = self._description()
         self._sidecars.description = description
         try:
             yield description
@@ -243,6 +291,13 @@ class _OfTheCall:
 
     def __call__(self, *form: Any) -> Any:
         assert self.description is not None
+        if is_pretrained(self.description.names.model):
+            for name in self.description.state.tensors:
+                if not name.endswith(EXTRA_STATE):
+                    raise CheckpointError(
+                        f"from_pretrained would not load {name}, as it restores only extra state "
+                        "that is one tensor. Return a tensor from get_extra_state"
+                    )
         return self._sidecars(self.description, *form)
 
 

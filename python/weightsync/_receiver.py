@@ -11,7 +11,7 @@ import torch.distributed as dist
 from weightsync import _forks, _logging, _native
 from weightsync._errors import Error, seconds
 from weightsync._loaders import Function, Loader, LoadWeights
-from weightsync._names import Naming, Renames, Skips
+from weightsync._names import Naming, Renames, Skips, refuse_unmatched
 from weightsync._own_wrappers import Wrapper
 from weightsync._pin import Pin
 from weightsync._slots import Model, Slots
@@ -76,11 +76,14 @@ class Receiver:
         self._is_alone = team.count == 1
 
         def declare() -> Slots | Loader:
-            naming = Naming(rename, skip, wrappers)
+            naming = Naming(rename, skip, wrappers, is_engine=True)
             if isinstance(model, Loader):
                 return model
             if isinstance(model, torch.nn.Module) or not callable(model):
-                return Slots(model, swap, naming)
+                slots = Slots(model, swap, naming)
+                if self._is_alone:  # a pattern may be for another worker's tensors
+                    refuse_unmatched(naming.unmatched)
+                return slots
             if swap not in (None, "copy"):
                 raise Error(f"a load_weights function has no swap mode {swap!r}")
             self._function = Function(model, naming)

@@ -1,13 +1,15 @@
 """An engine's tensors, as the places that versions go to."""
 
+import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from weightsync import _flips, _native, _unmerged
+from weightsync import _after_swap, _computed, _flips, _module_state, _native, _unmerged, _views
 from weightsync._adapters import Change, change_nothing
+from weightsync._configs import ConfigReader
 from weightsync._errors import Error
 from weightsync._flips import Prepared, Resident
 from weightsync._homes import Homes
@@ -16,8 +18,18 @@ from weightsync._names import Names, Naming
 from weightsync._places import Place, places_of
 from weightsync._quantised import Quantised
 from weightsync._slices import Slot, slots_of
-from weightsync._tensors import DTYPES, UNKNOWN, Info, Shard, View, identity_of, view_of
-from weightsync._walk import Walk
+from weightsync._tensors import (
+    ADAPTER,
+    BUFFER,
+    DTYPES,
+    UNKNOWN,
+    Info,
+    Shard,
+    View,
+    identity_of,
+    view_of,
+)
+from weightsync._walk import Entry, Walk
 from weightsync._wrappers import Kind, classify, is_fsdp2
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slot]
@@ -52,6 +64,13 @@ class Slots:
         self._names: Names | None = None
         self._places: dict[Hashable, list[Place]] = {}
         self._residents: list[Resident] = []
+        self._modules: dict[str, Any] = {}
+        self._listeners: list[Any] = []
+        self._dtensors: list[torch.Tensor] = []
+        self._extra_state: dict[str, torch.Tensor] = {}  # where it arrives, to be set from there
+        self._state: dict[str, str] = {}
+        self._settings: dict[Hashable, torch.Tensor] = {}  # of inactive adapters
+        self._must_flip = swap == "flip"
         self.can_flip = not self._is_by_hand
         # A flip would move the base along with the adapter.
         self.may_have_adapter = swap != "flip" and _has_one_adapter(model, naming)
@@ -60,6 +79,8 @@ class Slots:
         self._homes = self._new_homes()
         self.manifest, self._offsets, views = self._find()
         self.conversions = self._names.native if self._names else None
+        owners = self._names.config_owners if self._names else {}
+        self.config = ConfigReader().read(owners, self._state if self._modules else None)
         self.regions: list[Region] = [
             (offsets or [0] * len(view[2]), view[2])
             for offsets, view in zip(self._offsets, views, strict=True)
@@ -80,7 +101,9 @@ class Slots:
         self._is_simple = self._has_only_plain_tensors()
         self._are_home = self._is_simple and self._homes_match_the_walk()
         self._spans: tuple[list[View], list[tuple[int, int]]] = [], []
-        self._outgoing: list[torch.Tensor] = []
+        self._served = Prepared([], [])
+        self._outgoing: _views.Storages | None = None
+        _views.register(self, model)
 
     def _new_homes(self) -> Homes:
         """Precedes a walk, so that a change during that shows afterwards."""
@@ -103,19 +126,47 @@ class Slots:
         for name, _, _, changes in Walk(self._model, None, self._naming).entries:
             _require_idle(name, changes)
 
+    def _walk(self) -> Walk:
+        walk = Walk(self._model, None, self._naming, not self.may_have_adapter)
+        if self.may_have_adapter:
+            walk.entries = _unmerged.beside_their_base(walk.entries)
+        _computed.rewrite(walk, computes=False)
+        if self._names is None:
+            state = _module_state.ModuleState(walk.irregular, self._naming.skips)
+            self._extra_state = {name: each.clone() for name, each in state.tensors.items()}
+            self._state = state.summaries() | _computed.quantisers_of(walk)
+        walk.entries += [(name, each, BUFFER, ()) for name, each in self._extra_state.items()]
+        self._modules, self._listeners = walk.modules, _after_swap.listeners_among(walk.modules)
+        return walk
+
+    def _of_inactive_adapters(self, active: Walk) -> Iterator[Entry]:
+        """Under the names that make_plan in sync/plan.cc knows them by."""
+        adapters = sorted(active.inactive_adapters()) if self.may_have_adapter else []
+        listed = {entry[0]: entry[1] for entry in active.entries if adapters}
+        for adapter in adapters:
+            with contextlib.suppress(Error):  # a trainer that names it is refused
+                walk = Walk(self._model, adapter, self._naming, merges=False)
+                own = self._naming.anew(walk)
+                for name, value, role, _ in walk.entries:
+                    is_own = role == ADAPTER or listed.get(name) is not value
+                    if is_own and isinstance(value, torch.Tensor) and name not in own.skipped:
+                        if name.endswith(_unmerged.SETTINGS):
+                            value = self._settings.setdefault((adapter, name), value.clone())
+                        stored = own.renamed.get(name, name)
+                        yield f"{stored} (adapter {adapter})", value, ADAPTER, ()
+
     def _entries(self) -> Iterator[tuple[str, torch.Tensor, int, Slot | None]]:
         if self._is_by_hand:
             for slot in self._model:
                 if not self._naming.skips(slot.name):
                     yield self._naming.renamed(slot.name), slot.tensor, UNKNOWN, slot
             return
-        walk = Walk(self._model, None, self._naming, not self.may_have_adapter)
-        if self.may_have_adapter:
-            walk.entries = _unmerged.beside_their_base(walk.entries)
+        walk = self._walk()
         names = self._naming.of(walk)
         if self._names is not names:
             self._names, self._places = names, {}
-        for name, value, role, changes in walk.entries:
+        self._dtensors = [entry[1] for entry in walk.entries if isinstance(entry[1], DTensor)]
+        for name, value, role, changes in [*walk.entries, *self._of_inactive_adapters(walk)]:
             if name in names.skipped:
                 continue
             if isinstance(value, Quantised):
@@ -181,8 +232,11 @@ class Slots:
         if self.swap != "flip":
             self._make_writable(views)
         elif self.can_flip:
-            self._outgoing = [each.tensors[0].detach() for each in self._residents]
+            self._outgoing = _views.Storages(self._tensors(), self._served.all_tensors())
         return views
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [tensor for resident in self._residents for tensor in resident.tensors]
 
     def _views_at_home(self) -> list[View] | None:
         """None unless the same tensors are tied as before."""
@@ -229,14 +283,35 @@ class Slots:
     def prepare(self, pages: _native.Pages, offsets: list[int]) -> Prepared:
         return _flips.prepare(self._residents, pages, offsets)
 
-    def flip(self, prepared: Prepared) -> list[torch.Tensor]:
-        """Returns the old weights, for the core to free after the pause."""
+    def flip(self, prepared: Prepared) -> _views.Storages | None:
+        """Returns the old weights, for the core to free after the pause. None asks for a copy."""
         # A request that the swap has waited for may have changed them.
-        if not self._homes.are_unchanged() or (self._is_simple and not self._are_home):
+        is_stale = not self._homes.are_unchanged() or (self._is_simple and not self._are_home)
+        if is_stale or self._outgoing is None:
             self.locate()
+        outgoing, self._outgoing = self._outgoing, None
+        assert outgoing is not None
+        if not self._must_flip and outgoing.are_viewed() and self._readies_a_copy(outgoing):
+            return None
         _flips.flip(self._residents, prepared)
-        outgoing, self._outgoing = self._outgoing, []
+        self._served = prepared
+        self.after_write()
         return outgoing
+
+    def _readies_a_copy(self, storages: _views.Storages) -> bool:
+        if storages.are_shared_with_another_model(self._model):
+            return False
+        try:
+            self._make_writable(self.locate())
+        except Error:  # an expanded buffer keeps the tensor that it was expanded from
+            return False
+        return True
+
+    def after_write(self) -> None:
+        _after_swap.bump_versions([*self._tensors(), *self._dtensors])
+        if self._extra_state:
+            _module_state.set_extra_state(self._modules, self._extra_state)
+        _after_swap.notify(self._listeners)
 
 
 def _has_one_adapter(model: Model, naming: Naming) -> bool:

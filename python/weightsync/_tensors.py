@@ -82,6 +82,13 @@ def view_of(tensor: torch.Tensor, name: str) -> View:
     return address, dtype, tensor.shape, tensor.stride(), tensor.get_device()
 
 
+def without_float8_wrapper(tensor: torch.Tensor) -> torch.Tensor:
+    """torchao's float8 training wraps a master weight, so that FSDP gathers it in FP8."""
+    if type(tensor) in _PLAIN or not type(tensor).__module__.startswith("torchao.float8"):
+        return tensor
+    return getattr(tensor, "_tensor", tensor)
+
+
 def stream_of(device: int) -> int:
     """The CUDA stream that this thread's work goes on. As in a View, the CPU is -1."""
     return 0 if device < 0 else torch.cuda.current_stream(device).cuda_stream

@@ -1,5 +1,6 @@
 """Lists a model's tensors under their clean names, by walking its real wrappers."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from weightsync import _fsdp1, _fsdp2, _native, _unmerged
+from weightsync import _computed, _fsdp1, _fsdp2, _native, _rwkv, _uncalled, _unmerged
 from weightsync._adapters import Adapters, Change, Choice, Value, unsupported
 from weightsync._errors import Error
+from weightsync._module_state import has_extra_state
 from weightsync._own_wrappers import note_of
 from weightsync._quantised import Quantised, weight_of
 from weightsync._tensors import ADAPTER, BUFFER, PARAMETER, UNKNOWN, Shard, view_of
@@ -60,7 +62,9 @@ class Walk:
         # These two are by prefix: the modules inside all wrappers, and what users' wrappers do.
         self.modules: dict[str, Any] = {}
         self.wrapped: dict[str, str] = {}
-        # These three are only filled if it does not merge.
+        # Of those modules, the few that may have more to them than their tensors.
+        self.irregular: dict[str, Any] = {}
+        # These two are only filled if it does not merge.
         self.lora_layers: dict[str, Any] = {}
         self.trained: set[str] = set()  # the base's tensors that go with the adapter
         self.configs: dict[str, Mapping[str, Any]] = {}  # by the prefix of each PEFT model
@@ -91,6 +95,9 @@ class Walk:
             )
         return next(iter(self.adapters))
 
+    def inactive_adapters(self) -> set[str]:
+        return {name for each in self.configs.values() for name in each} - self.adapters
+
     def _configs(self) -> list[Any]:
         return [config for each in self.configs.values() for config in each.values()]
 
@@ -114,7 +121,7 @@ class Walk:
         """There is no prefix within an adapter's layer."""
         while True:
             kind, child, is_fsdp2 = classify(module.__class__)
-            if not self.merges and "peft_config" in module.__dict__ and prefix is not None:
+            if "peft_config" in module.__dict__ and prefix is not None:
                 self.configs.setdefault(prefix, module.peft_config)
             if is_fsdp2 or kind is Kind.FSDP1:
                 self._in_unit = True
@@ -136,7 +143,7 @@ class Walk:
                 _require_bare(module, child)
             module = module._modules[child]
 
-    def _parameters(self, module: Any) -> Mapping[str, Any]:
+    def parameters_of(self, module: Any) -> Mapping[str, Any]:
         own: dict[str, Any] = module._parameters
         sharded = self._sharded.get(id(module)) if self._sharded else None
         if sharded is None:
@@ -153,10 +160,17 @@ class Walk:
             self._visit_adapted(module, kind, prefix, changes)
             return
         self.modules[prefix] = module
+        if (
+            module._forward_pre_hooks
+            or module._state_dict_hooks
+            or module._non_persistent_buffers_set
+            or _is_irregular(type(module))
+        ):
+            self.irregular[prefix] = module
         in_unit = self._in_unit
         if not in_unit and "_is_fsdp_managed_module" in module.__dict__:
             _require_own_shards(module, prefix)
-        parameters = self._parameters(module)
+        parameters = self.parameters_of(module)
         if kind is Kind.QUANTISED:
             weight = weight_of(module, parameters["weight"], f"{prefix}weight")
             parameters = {**parameters, "weight": weight}
@@ -172,14 +186,24 @@ class Walk:
         for name, value in module._buffers.items():
             if value is not None and name not in module._non_persistent_buffers_set:
                 self.entries.append((prefix + name, value, BUFFER, ()))
-        for name, child in module._modules.items():
+        for key, child in module._modules.items():
             if child is not None:
-                name = f"{prefix}{name}."
+                name = f"{prefix}{key}."
                 if self._skips and self._skips(name):
                     self.skipped.append(name)
                     continue
-                self._visit(*self._unwrap(child, name), name)
+                first = len(self.entries)
+                child, kind = self._unwrap(child, name)
+                self._visit(child, kind, name)
                 self._in_unit = in_unit
+                if kind is Kind.LORA and _uncalled.is_passed_by(type(module), key):
+                    self._keep_changes_that_count(type(module), key, first)
+
+    def _keep_changes_that_count(self, parent: type, child: str, first: int) -> None:
+        for index in range(first, len(self.entries)) if self.merges else ():
+            name, value, role, changes = self.entries[index]
+            changes = _uncalled.changes_that_count(parent, child, name, changes, self._configs())
+            self.entries[index] = name, value, role, changes
 
     def _is_trained(self, name: str, value: Any, is_adapted: bool) -> bool:
         if isinstance(value, Quantised):
@@ -234,7 +258,12 @@ class Walk:
     def _parameters_within(self, module: Any) -> Mapping[str, Any]:
         if type(module) is not torch.nn.Linear:
             module = self._unwrap(module)[0]
-        return self._parameters(module)
+        return self.parameters_of(module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_irregular(cls: type[torch.nn.Module]) -> bool:
+    return has_extra_state(cls) or _computed.may_compute(cls) or _rwkv.rescales(cls)
 
 
 def _require_bare(wrapper: torch.nn.Module, child: str, remakes_buffers: bool = False) -> None:

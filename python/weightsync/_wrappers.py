@@ -56,6 +56,13 @@ def derives(cls: type, module: str, name: str) -> bool:
     return base is not None and issubclass(cls, base)
 
 
+def library_of(code: object) -> str:
+    """The top-level package that a class, a function or a hook comes from."""
+    while inner := getattr(code, "hook" if type(code).__name__ == "_WrappedHook" else "func", None):
+        code = inner
+    return str(getattr(code, "__module__", "")).partition(".")[0]
+
+
 def is_fsdp2(cls: type) -> bool:
     return derives(cls, "torch.distributed.fsdp", "FSDPModule")
 

@@ -39,7 +39,8 @@ std::shared_ptr<Loan> Loans::borrow(Socket& socket, const Map& map, Deadline dea
     at = stays ? std::next(at) : loans_.erase(at);
   }
   std::shared_ptr<Loan>& loan = loans_[id];
-  if (loan) return loan;
+  if (loan && !*loan->is_detached) return loan;
+  ended.push_back(loan);
   loan = std::make_shared<Loan>(Loan{map(file, size)});
   if (!loan->pages->device().is_gpu()) loan->file = std::make_shared<Fd>(std::move(file));
   return loan;

@@ -3,6 +3,7 @@
 // one at a time. After a failure both ends are spent, and the peers shake hands again.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <string>
@@ -48,6 +49,8 @@ struct Loan {
   /// Whatever the sink has built on these pages, kept for as long as they may come again.
   std::shared_ptr<void> attachment;
   std::shared_ptr<const Fd> file;  // of pages on the host
+  /// The engine has made the pages its own, so the snapshot must be mapped anew if it comes again.
+  std::shared_ptr<std::atomic<bool>> is_detached = std::make_shared<std::atomic<bool>>(false);
 };
 
 constexpr int64_t kLargestClaim = 2 << 20;

@@ -26,7 +26,7 @@ SIZES = {
     2: """num_attention_heads num_key_value_heads n_head n_heads num_heads num_kv_heads
         encoder_attention_heads decoder_attention_heads attention_heads linear_num_key_heads
         linear_num_value_heads num_experts_per_tok moe_topk moe_k top_k_experts index_n_heads
-        num_encoder_attention_heads num_decoder_attention_heads o_groups""",
+        num_encoder_attention_heads num_decoder_attention_heads o_groups rescale_every""",
     1: "n_group num_group topk_group n_groups mamba_n_groups n_shared_experts",
     128: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
 }

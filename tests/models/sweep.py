@@ -1,8 +1,9 @@
-"""Publishes every causal language model that transformers can build small, with LoRA on it.
+"""Publishes every causal language model that transformers can build small.
 
-The unmerged trainer's logits are the oracle for the engine's and the checkpoint's, and
-save_pretrained for the names and bytes. Each is also saved in FP8, and loaded.
-Arguments pick model types.
+Each engine answers a request before the publish. With LoRA, the unmerged trainer's logits are the
+oracle for the engine's and the checkpoint's, and save_pretrained for the names and bytes. In bf16,
+from_pretrained is. Each model is also saved in FP8, and each setting of its config is changed.
+Arguments pick model types, and the checks lora, bf16, fp8 and settings.
 """
 
 import collections
@@ -22,28 +23,30 @@ import torch
 import transformers as hf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+import settings
 import small
 import weightsync
 
 LEAST_SHARE = 0.95
 
 
+class NotBuilt(Exception):
+    """transformers itself cannot run the model so."""
+
+
 def with_lora(model):
-    """On each plain linear layer that the forward pass calls, as only those can be trained."""
-    called, head = set(), model.get_output_embeddings()
-    hooks = [
-        layer.register_forward_hook(lambda *_, name=name: called.add(name))
+    """On each plain linear layer, whether or not the forward pass calls it."""
+    head = model.get_output_embeddings()
+    targets = [
+        name
         for name, layer in model.named_modules()
         if type(layer) in (torch.nn.Linear, hf.pytorch_utils.Conv1D) and layer is not head
         if not re.search(r"(mixer|mamba)\.out_proj$", name)  # which PEFT refuses
         if "lm_head" not in name
     ]
-    small.logits_of(model)
-    for hook in hooks:
-        hook.remove()
-    if not called:
+    if not targets:
         return model
-    config = peft.LoraConfig(r=2, target_modules=sorted(called), init_lora_weights=False)
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     return peft.get_peft_model(model, config).eval()
 
 
@@ -83,6 +86,35 @@ def check_lora(build, folder):
     assert_computes(type(engine).from_pretrained(saved, dtype=torch.float32), model)
 
 
+def check_bf16(build, folder):
+    """From a trainer in fp32 and from one in bf16, to an engine, a checkpoint and full_tensors."""
+    cls = type(build(0))
+    for seed in (0, 1):
+        build(seed).save_pretrained(folder / str(seed))
+
+    def loaded(source, dtype=torch.bfloat16):
+        return cls.from_pretrained(folder / source, dtype=dtype)
+
+    loaded("0").save_pretrained(folder / "theirs")
+    theirs = tensors_in(folder / "theirs")
+    try:
+        expected = small.logits_of(loaded("0"))
+    except (RuntimeError, ValueError) as error:
+        raise NotBuilt from error
+    for model in (loaded("0", torch.float32), loaded("0")):
+        engine = loaded("1")
+        small.logits_of(engine)
+        options = {"dtype": torch.bfloat16, "checkpoints": folder / str(model.dtype)}
+        with (
+            weightsync.Receiver(engine, listen=None) as receiver,
+            weightsync.Publisher(model, engines=receiver, **options) as publisher,
+        ):
+            saved = publisher.publish(1, save=True).wait().checkpoint
+        torch.testing.assert_close(small.logits_of(engine), expected, rtol=0, atol=0)
+        for ours in (tensors_in(saved), dict(weightsync.full_tensors(model, dtype="bfloat16"))):
+            torch.testing.assert_close({n: ours[n] for n in theirs}, theirs, rtol=0, atol=0)
+
+
 def check_fp8(build, folder):
     """Weights are compared, as some small models are too sensitive for their logits to tell."""
     model = build(0)
@@ -111,6 +143,8 @@ def outcome_of(check, build):
     with tempfile.TemporaryDirectory() as folder:
         try:
             check(build, Path(folder))
+        except NotBuilt:
+            return "not built", ""
         except weightsync.Error as error:
             return "refused", str(error)
         except Exception:
@@ -118,24 +152,36 @@ def outcome_of(check, build):
     return "right", ""
 
 
-def main(kinds):
+def main(arguments):
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity(hf.logging.CRITICAL)
     hf.logging.disable_progress_bar()
-    counts = {check: collections.Counter() for check in (check_lora, check_fp8)}
+    checks = {"lora": check_lora, "bf16": check_bf16, "fp8": check_fp8}
+    names = [*checks, "settings"]
+    counts = {name: collections.Counter() for name in names if name in arguments}
+    counts = counts or {name: collections.Counter() for name in names}
+    kinds = [each for each in arguments if each not in names]
     for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         build = small.build(kind)
-        for check, own in counts.items():
+        for name, own in counts.items():
+            if name == "settings":
+                with contextlib.suppress(weightsync.Error):  # the other checks report a refusal
+                    own += settings.sweep(kind, build) if build else collections.Counter()
+                continue
             with contextlib.redirect_stderr(io.StringIO()):  # the loaders' progress bars
-                outcome, detail = outcome_of(check, build)
+                outcome, detail = outcome_of(checks[name], build)
             own[outcome] += 1
             if outcome != "right":
-                print(f"{kind}, {check.__name__}: {outcome}. {detail}", flush=True)
-    for check, own in counts.items():
-        print(f"transformers {hf.__version__}, {check.__name__}: {dict(own)}")
-    lora = counts[check_lora]
-    is_enough = lora["right"] >= max(LEAST_SHARE * (lora.total() - lora["not built"]), 1)
-    return int(not is_enough or any(own["wrong"] for own in counts.values()))
+                print(f"{kind}, {name}: {outcome}. {detail}", flush=True)
+    for name, own in counts.items():
+        print(f"transformers {hf.__version__}, {name}: {dict(own)}")
+    is_enough = all(
+        own["right"] >= max(LEAST_SHARE * (own.total() - own["not built"]), 1)
+        for name, own in counts.items()
+        if name in ("lora", "bf16")
+    )
+    faults = sum(own["wrong"] + own["wrongly refused"] for own in counts.values())
+    return int(not is_enough or faults > 0)
 
 
 if __name__ == "__main__":

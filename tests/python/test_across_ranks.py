@@ -7,7 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
+from torch.distributed.fsdp import (
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor, Partial
 
 import models
@@ -299,6 +304,81 @@ def a_wrong_token_is_an_error_on_every_rank(folder):
                 weightsync.Publisher(models.llama(), engines=url, token=token)
         with weightsync.Publisher(models.llama(), engines=url, token="right") as publisher:
             publisher.publish(1).wait()
+
+
+@case
+def ranks_whose_replicas_differ_are_refused_by_name(folder):
+    folder, last = ranks.from_rank_0(folder), dist.get_world_size() - 1
+    for name, as_given in (
+        ("model.norm.weight", lambda model: model),
+        ("model.layers.1.mlp.up_proj.weight", lambda model: model.state_dict()),
+    ):
+        model = models.llama()
+        with weightsync.Publisher(as_given(model), checkpoints=folder) as publisher:
+            if is_last_rank():
+                model.get_parameter(name).data[-1] += 1
+            told = f"ranks 0 and {last} hold different values of {name},"
+            with pytest.raises(weightsync.Mismatch, match=told):
+                publisher.save(1)
+            with pytest.raises(weightsync.Mismatch, match=told):
+                weightsync.full_tensors(as_given(model))
+    assert not list(folder.glob("step-*"))
+
+
+@case
+def an_adapter_that_each_rank_made_with_its_own_seed_is_refused(folder):
+    base = models.llama()
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(weightsync.Mismatch, match=r"values of .*q_proj\.weight \(LoRA A\)"):
+        weightsync.full_tensors(models.with_lora(base))
+
+
+@case
+def replicas_of_shards_are_compared_too(folder):
+    if dist.get_world_size() % 2:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(), 1))
+    else:
+        mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2))
+    model = fully_shard(models.llama(), mesh=mesh)
+    assert_same(dict(weightsync.full_tensors(model)), models.llama().state_dict())
+    if is_last_rank():
+        model.model.norm.weight.data.to_local().add_(1)
+    with pytest.raises(weightsync.Mismatch, match=r"different values of model\.norm\.weight"):
+        weightsync.full_tensors(model)
+
+
+@case
+def stages_that_each_number_their_layers_from_0_are_refused(folder):
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(weightsync.Mismatch, match=r"values of 0\.weight.*pipeline stages must"):
+        weightsync.full_tensors(torch.nn.Sequential(torch.nn.Linear(3, 3)))
+
+
+@case
+def running_statistics_may_differ_and_come_from_the_lowest_rank(folder):
+    model = torch.nn.BatchNorm1d(3)
+    model(torch.randn(4, 3, generator=torch.Generator().manual_seed(dist.get_rank())))
+    for given in (model, model.state_dict()):
+        assert_same(dict(weightsync.full_tensors(given)), ranks.from_rank_0(model.state_dict()))
+
+
+@case
+def all_ranks_refuse_a_config_even_if_their_own_differ(folder):
+    model = models.llama(hidden_act="relu" if dist.get_rank() == 0 else "silu")
+    with (
+        ranks.engine_on_rank_0(models.llama(1)) as url,
+        pytest.raises(weightsync.Mismatch, match='hidden_act is "relu" in the trainer'),
+    ):
+        weightsync.Publisher(model, engines=url)
+
+
+@case
+def a_skip_needs_to_match_on_one_stage_only(folder):
+    model = torch.nn.ModuleDict({f"layer{dist.get_rank()}": torch.nn.Linear(3, 3)})
+    with weightsync.Publisher(model, skip=r"layer0\.bias") as publisher:
+        assert len(publisher.explain().tensors) == 2 * dist.get_world_size() - 1
+    with pytest.raises(weightsync.Error, match="'layer9' in skip matches no tensor"):
+        weightsync.Publisher(model, skip="layer9")
 
 
 @case

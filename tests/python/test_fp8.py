@@ -144,7 +144,8 @@ def test_transformers_fp8_modules_take_what_a_cold_load_gives(
     engine = type(model).from_pretrained(first.checkpoint)
     assert engine.model.layers[0].mlp.experts.down_proj.dtype == E4M3
     receiver = receive(engine)
-    saved = publish_to(model, receiver, checkpoints=tmp_path / "b").publish(1, save=True).wait()
+    publisher = publish_to(model, receiver, dtype=E4M3, checkpoints=tmp_path / "b")
+    saved = publisher.publish(1, save=True).wait()
     assert_same(engine, type(model).from_pretrained(saved.checkpoint))
 
     dense = weightsync.Checkpoints(tmp_path / "c", dtype=torch.float32)
@@ -178,7 +179,7 @@ def test_ragged_blocks_are_left_out_or_warned_of(receive, publish_to, tmp_path):
     assert whole["model.layers.0.mlp.up_proj.weight"].dtype == torch.float32
     engine = receive(zeros(in_fp8(model.state_dict())))
     with pytest.warns(RuntimeWarning, match=r"is \[192, 16\], and with no GPU"):
-        publish_to(model, engine, checkpoints=tmp_path).publish(1, save=True).wait()
+        publish_to(model, engine, dtype=E4M3, checkpoints=tmp_path).publish(1, save=True).wait()
     with pytest.raises(weightsync.Error, match="This model has none"):
         publish_to(model.state_dict(), checkpoints=weightsync.Checkpoints(tmp_path, dtype=E4M3))
 

@@ -172,9 +172,9 @@ def test_what_the_engine_ties_must_be_equal(receive, publish_to):
 
 def test_engines_that_disagree_on_a_dtype_are_refused(receive, publish_to):
     receivers = receive(models.llama().half()), receive(models.llama().bfloat16())
-    with pytest.raises(weightsync.Mismatch, match=r"is BF16 in .* but F16 in"):
+    with pytest.raises(weightsync.Mismatch, match=r"in BF16, but .* holds it in F16"):
         publish_to(models.llama(), *receivers)
-    with pytest.raises(weightsync.Mismatch, match="BF16 by the dtype option"):
+    with pytest.raises(weightsync.Mismatch, match="the dtype option asks for BF16"):
         publish_to(models.llama(), receivers[0], dtype=torch.bfloat16)
 
 
@@ -238,3 +238,22 @@ def test_a_gpu_transport_says_what_is_missing(transport):
         weightsync.Publisher({"w": torch.zeros(3)}, transport=transport)
     if ctypes.util.find_library("cuda") is None:
         assert re.search("no NVIDIA driver is installed|built without CUDA", str(caught.value))
+
+
+def test_a_skip_that_matches_nothing_is_refused_by_the_constructor(receive):
+    with pytest.raises(weightsync.Error, match="'value_haed' in skip matches no tensor or module"):
+        weightsync.Publisher(models.llama(), skip=["model.norm", "value_haed"])
+    with pytest.raises(weightsync.Error, match="'value_haed' in skip matches no tensor or module"):
+        receive(models.llama(), skip="value_haed")
+
+
+@pytest.mark.parametrize("alias", ["localhost", "127.1"])
+def test_an_engine_that_is_listed_under_two_names_counts_once(alias, receive):
+    receiver = receive(models.llama(1), token="secret")
+    urls = [receiver.url, receiver.url.replace("127.0.0.1", alias)]
+    with weightsync.Publisher(models.llama(), engines=urls, token="secret") as publisher:
+        for step in (1, 2):
+            report = publisher.publish(step).wait()
+            assert ([each.name for each in report.engines], report.left_behind) == (urls[:1], {})
+    with pytest.raises(weightsync.EngineError, match="2 engines, as only 1"):
+        weightsync.Publisher(models.llama(), engines=urls, token="secret", require=2)

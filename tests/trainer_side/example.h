@@ -84,6 +84,8 @@ class Example {
     Model model = whole_;
     model.device = device;
     model.positions = positions(rank);
+    // Its dtypes are mixed at random, and none of its tensors needs fp32.
+    model.conversions = std::make_shared<Conversions>(Conversions{.in_fp32 = {{DType::kBF16, {}}}});
     for (ModelTensor& tensor : model.tensors) {
       tensor.quantised ? cut_codes(tensor, *tensor.quantised, model) : cut(tensor, model);
       for_each_factor(tensor, [&](Holding& factor) { cut(factor, model); });

@@ -45,8 +45,6 @@ class Saver {
   bool has_uploads() const { return run_ && run_->policy().uploads; }
   void close();
 
-  Stages stages;  // of such a model
-
  private:
   void throw_upload_failure();
 

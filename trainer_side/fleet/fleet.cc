@@ -13,6 +13,8 @@ Json essentials_of(Json slots) {
   return {{"slots", std::move(slots.at("slots"))},
           {"workers", std::move(slots.at("workers"))},
           {"conversions", std::move(slots.at("conversions"))},
+          {"config", slots.value("config", Json())},
+          {"instance", slots.value("instance", "")},
           {"has_loader", slots.value("has_loader", false)},
           {"epoch", slots.value("epoch", int64_t{0})},
           {"hash", slots.at("hash").get<std::string>()},
@@ -125,10 +127,22 @@ std::vector<uint64_t> Fleet::drop_lost_links(Group& group, const std::vector<uin
   return retired;
 }
 
+size_t Fleet::listed() const {
+  return std::ranges::count(links_, false, &Link::is_alias) + options_.others;
+}
+
+void Fleet::find_aliases() {
+  std::set<std::string> instances;
+  for (Link& link : links_) {
+    link.is_alias = !link.instance.empty() && !instances.insert(link.instance).second;
+    if (link.is_alias) link.senders.clear();
+  }
+}
+
 std::vector<Absence> Fleet::absences() const {
   std::vector<Absence> absent;
   for (const Link& link : links_) {
-    if (link.absence) absent.push_back({link.engine.name, *link.absence});
+    if (link.absence && !link.is_alias) absent.push_back({link.engine.name, *link.absence});
   }
   return absent;
 }
@@ -140,7 +154,7 @@ void Fleet::require_enough(const std::vector<Absence>& absent) const {
 std::vector<Link*> Fleet::present() {
   std::vector<Link*> links;
   for (Link& link : links_) {
-    if (!link.absence) links.push_back(&link);
+    if (!link.absence && !link.is_alias) links.push_back(&link);
   }
   return links;
 }
@@ -162,7 +176,7 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
     if (Clock::now() < link.rests_until) attendees[i].grace = 0;
     if (!link.engine.control) attendees[i].grace = timeout;  // the rank that calls it decides
   }
-  const size_t linked = listed() - links.size();
+  const size_t linked = listed() - std::min(listed(), links.size());
   const auto failures = await_quorum(attendees, required() - std::min(required(), linked));
 
   bool has_news = false;
@@ -176,6 +190,7 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
       });
       link.planned = engine_in(reply, link.engine.name);
       link.serves = reply["serves"];
+      link.instance = reply["instance"];
       // Whatever the clocks say, the publisher that is made last is the newest.
       int64_t& epoch = options_.credentials.epoch;
       if (!has_connected_ && !options_.credentials.catches_up)
@@ -189,6 +204,7 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
       link.absence = with_version(link.misfit->second, link);
     has_news |= !link.absence;
   }
+  find_aliases();
   return has_news;
 }
 
@@ -222,11 +238,13 @@ void Fleet::plan(const Cargo& cargo) {
     form_ = fit(cargo, links);
   } catch (const Error& error) {
     const auto* unfit = dynamic_cast<const Unfit*>(&error);
-    if (!can_spare_one && unfit == nullptr) throw;
+    if (links.empty()) throw;
     if (can_spare_one) {
       plan_one_by_one(cargo);
     } else {
-      links[unfit->engine]->absence = with_version(error, *links[unfit->engine]);
+      // The form follows the first engine, so any other failure is of a form that it asks for.
+      Link& link = *links[unfit != nullptr ? unfit->engine : 0];
+      link.absence = with_version(error, link);
     }
   }
   for (size_t i = 0; i < links.size(); ++i) {
@@ -256,7 +274,9 @@ void Fleet::shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadl
 
 void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
   std::vector<Link*> stale;
+  find_aliases();
   for (Link& link : links_) {
+    if (link.is_alias) continue;
     if (!link.absence && !link.senders.empty() && link.heard_for == cargo.key &&
         link.connected_from == cargo.devices_hash) {
       continue;
@@ -290,8 +310,9 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
 
 bool Fleet::is_planned_for(const Cargo& cargo) const {
   return cargo.key == planned_for_ && cargo.devices_hash == devices_hash_ &&
-         std::ranges::none_of(
-             links_, [](const Link& link) { return !link.absence && link.senders.empty(); });
+         std::ranges::none_of(links_, [](const Link& link) {
+           return !link.absence && !link.is_alias && link.senders.empty();
+         });
 }
 
 SharedForm Fleet::form(const Cargo& cargo) const {
@@ -299,7 +320,8 @@ SharedForm Fleet::form(const Cargo& cargo) const {
   std::list<PlannedEngine> copies;
   std::vector<PlannedEngine*> engines;
   for (const Link& link : links_) {
-    if (!link.planned.layout.empty()) engines.push_back(&copies.emplace_back(link.planned));
+    if (!link.planned.layout.empty() && !link.is_alias)
+      engines.push_back(&copies.emplace_back(link.planned));
   }
   try {
     return cargo.fit(engines);
@@ -326,7 +348,7 @@ double Fleet::densest_delta() const {
 void Fleet::require_equal_twins(const Captured& captured) const {
   std::vector<Absence> absent = absences();
   for (const Link& link : links_) {
-    if (link.absence) continue;
+    if (link.absence || link.is_alias) continue;
     const auto failure = failure_of(
         [&] { link.planned.plan.require_equal_twins(captured.manifest(), captured.digests()); });
     if (failure) absent.insert(absent.begin(), {link.engine.name, *failure});

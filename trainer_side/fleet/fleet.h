@@ -82,7 +82,9 @@ class Fleet {
   void disconnect();
 
  private:
-  size_t listed() const { return links_.size() + options_.others; }
+  size_t listed() const;
+  /// Of links that reach one receiver, all but the first are aliases, and are left out of all else.
+  void find_aliases();
   size_t required() const { return options_.requirement.of(listed()); }
   std::vector<Absence> absences() const;
   void require_enough(const std::vector<Absence>& absent) const;

@@ -50,6 +50,7 @@ PlannedEngine engine_in(const Json& slots, const std::string& name) {
     check_names(engine.tensors);
     engine.layout = layout_from(slots.at("workers"), engine.tensors);
     engine.conversions = conversions_from(slots.at("conversions"));
+    engine.config = config_from(slots.value("config", Json()));
     if (slots.value("has_loader", false)) engine.declared = engine.tensors.size();
     return engine;
   } catch (const Json::exception& error) {

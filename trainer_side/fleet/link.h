@@ -21,6 +21,8 @@ struct Link : Connection {
   std::optional<Error> absence;
   /// Of the model's key and the engine's slots, if the two did not fit, and why not.
   std::optional<std::pair<std::string, Error>> misfit;
+  std::string instance;   // which is random for each receiver
+  bool is_alias = false;  // another link reaches the same receiver, by another URL
   bool is_silent = false;
   /// It is not waited for meanwhile, after a slow handshake or deliveries that timed out.
   Deadline rests_until;

@@ -38,9 +38,13 @@ bool has_moved_on(const Json& status, const Version& version) {
 
 std::vector<std::string> distinct_urls(const std::vector<std::string>& given) {
   std::vector<std::string> urls;
+  std::set<std::string> seen;
   for (const std::string& text : given) {
-    std::string url = Address::parse(text).url();
-    if (std::ranges::find(urls, url) == urls.end()) urls.push_back(std::move(url));
+    const Address address = Address::parse(text);
+    // Other names are not resolved, as a proxy may serve several engines at one address.
+    Address plain = address;
+    if (plain.host == "localhost") plain.host = "127.0.0.1";
+    if (seen.insert(plain.url()).second) urls.push_back(address.url());
   }
   return urls;
 }

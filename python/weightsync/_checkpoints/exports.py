@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from weightsync import _state_dict_hooks
 from weightsync._checkpoints import draft_layers, places
 from weightsync._checkpoints.adapter_files import PeftNames
 from weightsync._checkpoints.holdings import Held, Holdings, shard_of
@@ -17,6 +18,7 @@ from weightsync._conversions import Move
 from weightsync._describe import Description
 from weightsync._errors import Mismatch
 from weightsync._load_rules import embeddings_of
+from weightsync._module_state import ModuleState, set_extra_state
 from weightsync._names import Naming
 from weightsync._quantised import Quantised
 from weightsync._tensors import ADAPTER
@@ -84,6 +86,8 @@ def want_model(
 ) -> None:
     """`config` is the export's."""
     walk = Walk(model)
+    _state_dict_hooks.rewrite(walk, computes=False)  # an export has what such a hook gives
+    _want_extra_state(walk, stored, loader)
     matching = Matching(walk, {name: known.shape for name, known in stored.catalog.items()})
     sources = {name: matching.source_of(name) for name, *_ in walk.entries}
     embeddings = [matching.prefix + name for name in embeddings_of(matching.model)]
@@ -110,6 +114,17 @@ def want_model(
     # With a config to show that it is the same model, from_pretrained skips the other tensors.
     skips = is_loadable(matching.model) and config and not config.get("quantization_config")
     loader.used |= stored.catalog.keys() if skips else matching.used
+
+
+def _want_extra_state(walk: Walk, stored: Stored, loader: Loader) -> None:
+    def take(name: str, pieces: Pieces) -> None:
+        set_extra_state(walk.irregular, {name: pieces[0][1].to(own[name].device)})
+
+    own = ModuleState(walk.irregular, lambda _: False).tensors
+    for name in sorted(own.keys() & stored.catalog.keys()):
+        loader.used.add(name)
+        whole = places.whole(stored.catalog[name].shape)
+        stored.want_pieces(name, whole, functools.partial(take, name))
 
 
 def _want_parts(held: Held, moves: Sequence[Move], stored: Stored) -> None:

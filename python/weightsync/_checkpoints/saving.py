@@ -97,6 +97,11 @@ class Saving:
             return None
         return *(choice.record[key] for key in ("run", "step", "epoch")), choice.is_newest
 
+    def export_apart(self) -> None:
+        """The engines get other tensors than a checkpoint needs."""
+        if self._export == "auto":
+            self._export = "model"
+
     def release(self) -> None:
         self._capturer.release()
 

@@ -1,0 +1,57 @@
+"""A transformers model as its class builds it from its config, with tensors that have no memory."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from weightsync._wrappers import library_of, own_class
+
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
+_FACTORIES |= {torch.tensor, torch.arange, torch.linspace, torch.eye}
+
+
+class _DefaultDtype(TorchFunctionMode):
+    """Unlike torch.set_default_dtype, this leaves other threads as they are."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_default = func in _FACTORIES and (kwargs or {}).get("dtype") is None
+        return result.to(self._dtype) if is_default and result.dtype is torch.float32 else result
+
+
+def built_on_meta(model: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """None if the class needs more than its config. The random generators are left as they are."""
+    cls = own_class(type(model))
+    # A constructor of the user's own may download or allocate.
+    cls = next((c for c in cls.__mro__ if c.__module__.startswith("transformers.models.")), cls)
+    if library_of(cls) not in ("transformers", "transformers_modules"):
+        return None
+    config = copy.deepcopy(model.config)
+    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        if part is not None:
+            vars(part).update({key: None for key in ("dtype", "torch_dtype") if key in vars(part)})
+    try:
+        with (
+            warnings.catch_warnings(),
+            torch.random.fork_rng(devices=[]),
+            torch.device("meta"),
+            _DefaultDtype(dtype),
+        ):
+            warnings.simplefilter("ignore")
+            return cls(config)
+    except Exception:  # each class has exceptions of its own
+        return None

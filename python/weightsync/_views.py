@@ -1,0 +1,57 @@
+"""Whether something outside an engine's model holds a view of its weights."""
+
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+# The models of this process's publishers and receivers.
+_MODELS: "weakref.WeakKeyDictionary[object, Any]" = weakref.WeakKeyDictionary()
+
+
+def register(owner: object, model: Any) -> None:
+    _MODELS[owner] = model
+
+
+class Storages:
+    """The memory that the weights are in now, which it keeps alive."""
+
+    def __init__(self, weights: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> None:
+        """`others` are the tensors of our own that may lie in that memory."""
+        tensors = {id(tensor): tensor for tensor in weights if tensor.numel()}
+        self._storages = [tensor.untyped_storage() for tensor in tensors.values()]
+        users = Counter(storage._cdata for storage in self._storages)
+        for tensor in others:
+            if (key := tensor.untyped_storage()._cdata) in users:
+                users[key] += 1
+        self._keys = list(users)
+        self._known = [count + 1 for count in users.values()]  # with the storage's Python object
+
+    def are_viewed(self) -> bool:
+        return any(map(operator.gt, map(torch._C._storage_Use_Count, self._keys), self._known))
+
+    def are_shared_with_another_model(self, own: Any) -> bool:
+        """A copy into that memory would change a trainer, or an engine that is not paused."""
+        keys = set(self._keys)
+        return any(
+            tensor.untyped_storage()._cdata in keys
+            for model in list(_MODELS.values())
+            if model is not own
+            for tensor in _plain_tensors_of(model)
+        )
+
+
+def _plain_tensors_of(model: Any) -> Iterator[torch.Tensor]:
+    model = getattr(model, "__self__", model)
+    tensors: Iterable[Any] = ()
+    if isinstance(model, torch.nn.Module):
+        tensors = [*model.parameters(), *model.buffers()]
+    elif isinstance(model, Mapping):
+        tensors = list(model.values())
+    for tensor in tensors:
+        local = getattr(tensor, "_local_tensor", tensor)
+        if type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided:
+            yield local

@@ -1,0 +1,182 @@
+#include "sync/config_settings.h"
+
+#include <map>
+#include <regex>
+
+namespace weightsync {
+namespace {
+
+// A setting that is not listed counts, so a new one is refused rather than overlooked.
+constexpr const char* kInertEverywhere =
+    // Descriptions of the model, and what the tensors' shapes show.
+    "_.*|architectures|auto_map|.*_version|name_or_path|custom_pipelines|task_specific_params|"
+    "finetuning_task|tokenizer_class|transformers\\.js_config|transformers_weights|unsloth_.*|"
+    "id2label|label2id|num_labels|problem_type|vocab_size|"
+    // Dtypes, quantisation and tying.
+    ".*dtype|use_bfloat16|bf16|fp16|fp32|.*_in_fp32|reorder_and_upcast_attn|quantization_config|"
+    "compression_config|tie_.*|"
+    // Which kernels run, and what a forward pass returns.
+    ".*_implementation|use_flash_att.*|use_.*kernels?|use_.*mambapy|use_associative_scan|"
+    "chunk_size_feed_forward|pretraining_tp|ep_size|base_model_.*_plan|gradient_checkpointing|"
+    "torchscript|tf_legacy_loss|use_cache|return_dict|num_logits_to_keep|"
+    "output_(attentions|hidden_states|router_logits|past)|"
+    // Training and initialisation.
+    ".*dropout.*|.*pdrop|.*layerdrop|.*drop_path.*|.*drop_rate|.*jitter.*|.*initializer.*|"
+    "init_std|.*loss_(coef|coefficient|weight|alpha|factor)|seq_aux|ignore_index|"
+    // Draft layers, which only speculative decoding runs.
+    "num_nextn_predict_layers|(num_)?mtp.*|"
+    // Limits of length. One that scales RoPE is copied into its parameters.
+    "(original_)?max_position_embeddings|n_positions|n_ctx|max_seq_len(gth)?|max_sequence_length|"
+    "model_max_length|"
+    // Defaults of generation.
+    "(bos|eos|pad|sep|unk|decoder_start|forced_bos|forced_eos)_token_id|prefix|(max|min)_length|"
+    "do_sample|early_stopping|num_beams|num_beam_groups|temperature|top_p|typical_p|"
+    "(diversity|repetition|length|exponential_decay_length)_penalty|.*no_repeat_ngram_size|"
+    "bad_words_ids|num_return_sequences|output_scores|return_dict_in_generate|"
+    "remove_invalid_values|(begin_)?suppress_tokens";
+
+// These models count their positions from the padding token's id.
+constexpr const char* kPositionsFollowPadding =
+    ".*roberta.*|altclip_text_model|bridgetower_text_model|camembert|clap_text_model|"
+    "data2vec-text|esm|fsmt|ibert|kosmos_2.*text_model|layoutlmv3|lilt|longformer|luke|m2m_100|"
+    "markuplm|mpnet|nllb-moe|seamless_m4t.*|speech_to_text|speecht5|trocr|xmod";
+
+// Settings that a type of model declares, and that its language model never reads.
+const std::map<std::string, std::regex>& inert_by_model_type() {
+  static const std::map<std::string, std::regex> kInert{
+      {"gpt2", std::regex("summary_.*")},
+  };
+  return kInert;
+}
+
+// Removes the setting, and returns its value, or null.
+Json take_setting(Json& settings, const std::string& name) {
+  Json value = settings.value(name, Json());
+  settings.erase(name);
+  return value;
+}
+
+void respell_one_rope(Json& rope) {
+  if (const Json type = take_setting(rope, "type"); !rope.contains("rope_type"))
+    rope["rope_type"] = type;
+  Json& type = rope["rope_type"];
+  if (type.is_null() || type == "mrope" || type == "axial") type = "default";
+  if (type == "su") type = "longrope";
+  const Json implied{{"beta_fast", 32}, {"beta_slow", 1}, {"truncate", true}};
+  for (auto at = rope.begin(); at != rope.end();) {
+    const bool is_implied = at->is_null() || implied.value(at.key(), Json()) == *at;
+    at = is_implied ? rope.erase(at) : std::next(at);
+  }
+}
+
+// Where each type of layer has parameters of its own, those of full attention move to the top,
+// which is where transformers 4 has them.
+void respell_rope(Json& settings) {
+  const bool is_mentioned = settings.contains("rope_scaling");
+  const Json scaling = take_setting(settings, "rope_scaling");
+  Json rope = take_setting(settings, kRope);
+  if (scaling.is_object() && !scaling.empty()) rope = scaling;
+  if (!rope.is_object()) rope = Json::object();
+  if (const Json full = take_setting(rope, "full_attention"); full.is_object()) rope.update(full);
+
+  const auto move_in = [&](const char* from, const char* to) {
+    const Json value = take_setting(settings, from);
+    if (!value.is_null()) rope.emplace(to, value);
+  };
+  for (const char* name : {"rope_theta", "rotary_emb_base", "global_rope_theta"})
+    move_in(name, "rope_theta");
+  for (const char* name : {"partial_rotary_factor", "rotary_pct"})
+    move_in(name, "partial_rotary_factor");
+  for (const char* name : {"rope_local_base_freq", "local_rope_theta"}) {
+    const Json theta = take_setting(settings, name);
+    if (!theta.is_null()) rope.emplace("sliding_attention", Json{{"rope_theta", theta}});
+  }
+  if (rope.empty() && !is_mentioned) return;
+
+  for (Json& nested : rope) {
+    if (nested.is_object()) respell_one_rope(nested);
+  }
+  const auto is_own = [](const Json& value) { return !value.is_object() && !value.is_null(); };
+  if (rope.empty() || std::any_of(rope.begin(), rope.end(), is_own)) respell_one_rope(rope);
+  settings[kRope] = std::move(rope);
+}
+
+void respell_value(Json& value) {
+  static const std::map<std::string, std::string> kSynonyms{
+      {"swish", "silu"},
+      {"gelu_new", "gelu_pytorch_tanh"},
+      {"gelu_fast", "gelu_pytorch_tanh"},
+      {"gelu_python", "gelu"},
+      {"mamba", "linear_attention"},
+      {"attention", "full_attention"},
+      {"deepseek_sparse_attention", "indexed_attention"},
+      {"qwen_sparse_attention", "indexed_attention"},
+      {"minimax_m3_sparse", "indexed_attention"}};
+  const auto synonym = value.is_string() ? kSynonyms.find(value) : kSynonyms.end();
+  if (synonym != kSynonyms.end()) value = synonym->second;
+  if (value.contains("__float__")) value = Json(value["__float__"]);
+}
+
+void add_lengths_to_rope(Json& rope, const Json& settings) {
+  if (!rope.is_object()) return;
+  for (Json& nested : rope) add_lengths_to_rope(nested, settings);
+  const Json type = rope.value("rope_type", Json());
+  const Json longest = settings.value("max_position_embeddings", Json());
+  constexpr const char* kOriginal = "original_max_position_embeddings";
+  const bool extends = type == "yarn" || type == "longrope";
+  if (type == "dynamic" || (extends && !rope.contains("factor")))
+    rope["max_position_embeddings"] = longest;
+  if (!extends && type != "llama3") {
+    rope.erase(kOriginal);
+  } else if (settings.contains(kOriginal)) {
+    rope[kOriginal] = settings[kOriginal];
+  } else {
+    rope.emplace(kOriginal, longest);
+  }
+}
+
+void reset_unused_window(Json& settings) {
+  const Json layers = settings.value("layer_types", Json());
+  const auto is_full = [](const Json& type) { return type == "full_attention"; };
+  const bool is_off = settings.value("use_sliding_window", Json()) == false;
+  if (is_off || (layers.is_array() && std::all_of(layers.begin(), layers.end(), is_full)))
+    settings["sliding_window"] = nullptr;
+  settings.erase("use_sliding_window");
+  if (layers.is_array() || is_off) settings.erase("max_window_layers");
+  if (layers.is_array()) settings.erase("sliding_window_pattern");
+}
+
+}  // namespace
+
+void respell(Json& settings) {
+  respell_rope(settings);
+  for (Json& value : settings) {
+    respell_value(value);
+    if (value.is_array()) std::for_each(value.begin(), value.end(), respell_value);
+  }
+}
+
+bool is_inert(const std::string& setting, const std::string& model_type) {
+  static const std::regex kEverywhere(kInertEverywhere);
+  static const std::regex kFollowPadding(kPositionsFollowPadding);
+  constexpr size_t kLongestName = 100;  // std::regex takes stack space for each character
+  if (setting.size() > kLongestName || model_type.size() > kLongestName) return false;
+  if (setting == "pad_token_id") return !std::regex_match(model_type, kFollowPadding);
+  const auto own = inert_by_model_type().find(model_type);
+  return std::regex_match(setting, kEverywhere) ||
+         (own != inert_by_model_type().end() && std::regex_match(setting, own->second));
+}
+
+void reset_unused(Json& settings) {
+  reset_unused_window(settings);
+  if (settings.contains(kRope)) add_lengths_to_rope(settings[kRope], settings);
+  // Models that declare no head_dim take this quotient.
+  const Json width = settings.value("hidden_size", Json());
+  const Json heads = settings.value("num_attention_heads", Json());
+  if (width.is_number() && heads.is_number() && settings.value("head_dim", Json()).is_null() &&
+      heads != 0) {
+    settings["head_dim"] = static_cast<int64_t>(width.get<double>() / heads.get<double>());
+  }
+}
+
+}  // namespace weightsync
