@@ -29,7 +29,7 @@ def active_in(holdings: Holdings) -> str | None:
     names = (vars(module).get("active_adapter") for _, module in holdings.modules)
     active = next((name for name in names if isinstance(name, str)), None)
     configs = (vars(module).get("peft_config") for _, module in holdings.modules)
-    own = next(filter(None, configs), {})
+    own: Mapping[str, Any] = next(filter(None, configs), {})
     return active or (next(iter(own)) if len(own) == 1 else None)
 
 

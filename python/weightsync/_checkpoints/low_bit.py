@@ -67,7 +67,8 @@ class Moment:
         self._shards: list[tuple[tuple[Place, ...], int | None, dict[str, torch.Tensor]]] = []
         for where, entry in shards.items():
             if list(where) == own or (where[0].count and where[0].may_overlap(own[0])):
-                self._shards.append((where, entry["block"], parts := {}))
+                parts: dict[str, torch.Tensor] = {}
+                self._shards.append((where, entry["block"], parts))
                 for part, key in entry["parts"].items():
                     whole = places.whole(stored.catalog[key].shape)
                     stored.want_pieces(key, whole, _keeper(parts, part))

@@ -196,7 +196,7 @@ class Restorer:
                 self._groups.append((group, stored.decode(found[0][1]["settings"], found[0][0])))
 
     def _plan(self, parameter: Any, own: list[Member], names: list[str]) -> None:
-        self._states[parameter] = state = {}
+        state = self._states.setdefault(parameter, {})
         having = [name for name in names if name in self._saved]
         if not having or (_shape_of(parameter, own).numel() == 0 and own[0].shard.chunk):
             return
