@@ -157,6 +157,17 @@ def a_fleet(snippet):
     assert [each.version for each in receivers] == [5, 5, 5]
 
 
+@setting('resume("models/base"')
+def a_warm_start(snippet):
+    trained, model = models.with_lora(models.llama()), models.with_lora(models.llama(1))
+    model.add_adapter("reference", model.peft_config["default"])
+    models.llama().save_pretrained("models/base")
+    trained.save_pretrained("sft")
+    snippet.run(model=model)
+    model.set_adapter("reference")
+    assert models.loss_of(model, 0) == models.loss_of(trained, 0)
+
+
 @setting("weightsync.Wrapper(")
 def a_wrapper(snippet):
     from hadamard import HADAMARD
