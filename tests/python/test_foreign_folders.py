@@ -215,6 +215,17 @@ def test_convert_brings_other_files_along_but_no_other_weights(tmp_path):
     assert run("verify", source, out).returncode == 0
 
 
+def test_a_folder_of_pickled_weights_is_converted_and_the_rest_say_so(tmp_path):
+    model, source = models.llama(), tmp_path / "source"
+    model.config.save_pretrained(source)
+    torch.save(model.state_dict(), source / "pytorch_model.bin")
+    assert_same(type(model).from_pretrained(convert(source, tmp_path / "out")), model)
+    assert "weightsync convert" in run("verify", source).stderr
+    for weights_only in (False, True):
+        with pytest.raises(weightsync.CheckpointError, match="run `weightsync convert` on it"):
+            weightsync.resume(source, model, weights_only=weights_only)
+
+
 NARROW = ["float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"]
 
 

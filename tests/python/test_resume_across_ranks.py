@@ -1,19 +1,27 @@
 """Real ranks resume in every wrapping, and from each other's."""
 
+import copy
 import functools
 import itertools
 import json
 import warnings
+from unittest import mock
 
 import hypothesis
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import transformers
 from hypothesis import strategies as st
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -21,8 +29,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import models
 import ranks
 import weightsync
-from reference import assert_same
+from draft_layers import save_with_draft_layer
+from reference import assert_same, frozen
 from runs import BUILDS, Run, flip_a_bit
+from value_head import WithValueHead
 from weightsync._checkpoints import places
 from wrappings import WRAPPINGS, fsdp1, fsdp2
 
@@ -122,6 +132,31 @@ def loads_on_another_number_of_ranks(way, folder):
     with pytest.warns(RuntimeWarning, match="saved by 1 ranks"):
         again.resume(folder / str(dist.get_rank()))
     assert_same(gathered(again)[0], gathered(many)[0])
+
+
+@case(("fsdp1",), ("fsdp2",))
+def a_foreign_folder_goes_in_and_a_whole_model_comes_out(way, folder):
+    if dist.get_rank() == 0:
+        with mock.patch.object(dist, "is_initialized", bool):  # as in a process of its own
+            save_with_draft_layer(folder / "source")
+    dist.barrier()
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder / "source")
+    torch.manual_seed(0)
+    model = WithValueHead(copy.deepcopy(expected))
+    head = {f"v_head.{name}": t for name, t in frozen(model.v_head).items()}
+    models.perturb(model.pretrained_model)
+    model = (
+        FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+        if way == "fsdp1"
+        else fully_shard(model)
+    )
+    with pytest.warns(RuntimeWarning, match=r"v_head\.\w+ is not in the checkpoint"):
+        weightsync.resume(folder / "source", model, weights_only=True, strict=False)
+    with weightsync.Publisher(model, checkpoints=folder / "run", skip="lm_head") as publisher:
+        saved = publisher.save(1).wait().checkpoint
+    files = (each / "model.safetensors" for each in (saved, folder / "source"))
+    assert_same(*map(safetensors.torch.load_file, files))
+    assert_same(safetensors.torch.load_file(saved / "extra.safetensors"), head)
 
 
 @case()

@@ -26,6 +26,8 @@ def _listed(folder: Path) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _candidates(folder: Path, name: str | None) -> list[tuple[str, dict[str, Any]]]:
+    if folder.is_file():
+        raise CheckpointError(f"{folder} is a file. Pass the folder that holds it")
     found = _listed(folder)
     if name not in (None, "latest"):
         names = ", ".join(record["name"] for _, record in found[-10:]) or "none"
@@ -33,14 +35,14 @@ def _candidates(folder: Path, name: str | None) -> list[tuple[str, dict[str, Any
         if not found:
             raise CheckpointError(f"{folder} has no checkpoint named {name!r}. It has {names}")
     if not found and folder.is_dir():
-        patterns = ("*.safetensors", "*/*.safetensors", "*/.metadata")
+        patterns = ("*.safetensors", "*/*.safetensors", "*/.metadata", "pytorch_model*.bin")
         seen = (path for pattern in patterns for path in folder.glob(pattern))
         if other := next((p for p in seen if ".weightsync-" not in p.parent.name), None):
             raise CheckpointError(
                 f"{other.parent} is not a checkpoint of weightsync's, and has no resume state. "
                 + (
                     "To take its weights, pass that folder with weights_only=True"
-                    if other.suffix
+                    if other.suffix == ".safetensors"
                     else "To take its weights, run `weightsync convert` on it first"
                 )
             )
@@ -73,7 +75,7 @@ def choose_foreign(ranks: Ranks, folder: Path, prefers_adapter: bool) -> Choice 
         return {file.name: file.stat().st_size for file in path.glob("*.safetensors")}
 
     path, sizes = ranks.ask_first(
-        lambda: (str(folder), {} if _listed(folder) else sizes_in(folder))
+        lambda: (str(folder), sizes_in(folder) if folder.is_dir() and not _listed(folder) else {})
     )
     if not sizes:
         return None

@@ -60,6 +60,10 @@ class Holdings:
         if isinstance(model, torch.nn.Module):
             self._visit(model, _Way(prefix, prefix))
             return
+        if not (isinstance(model, Mapping) or callable(model)):
+            raise CheckpointError(
+                f"the model must be a module or a dict of tensors, not {type(model)}"
+            )
         for name, tensor in model.items() if isinstance(model, Mapping) else model():
             self._add(_Way(prefix, prefix), name, tensor)
 

@@ -73,7 +73,8 @@ def resume(
     choice = choose_foreign(ranks, path, weights_only == "adapter") if may_be_foreign else None
     choice = choice or choose(ranks, path, name, needs_state=not weights_only)
     if choice is None and weights_only:
-        raise CheckpointError(f"{path} has no checkpoint to take weights from")
+        cause = "" if ranks.ask_first(path.exists) else ", as it does not exist"
+        raise CheckpointError(f"{path} has no checkpoint to take weights from{cause}")
     if choice is None:
         RESUMED.pop(path.resolve(), None)
         return None

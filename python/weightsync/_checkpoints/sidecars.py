@@ -15,7 +15,7 @@ from weightsync._checkpoints.draft_layers import Carried
 from weightsync._checkpoints.options import Checkpoints, Layout
 from weightsync._checkpoints.whole_model import ExportNaming, built_from, is_loadable
 from weightsync._describe import Description
-from weightsync._errors import CheckpointError
+from weightsync._errors import CheckpointError, Error, require_utf8
 from weightsync._names import Naming
 from weightsync._tensors import CASTABLE, DTYPES, Info
 from weightsync._walk import Walk
@@ -156,7 +156,7 @@ class Sidecars:
     def _files_of_savers(self) -> Files:
         key = [(repr(each), repr(getattr(each, "chat_template", None))) for each in self._savers]
         if key != self._of_savers[0]:
-            made = (saved_files(saver.save_pretrained) for saver in self._savers)
+            made = map(_files_of, self._savers)
             self._of_savers = key, {name: text for each in made for name, text in each.items()}
         return self._of_savers[1]
 
@@ -165,7 +165,21 @@ def saved_files(save: Callable[[str], object]) -> Files:
     with tempfile.TemporaryDirectory() as folder:
         save(folder)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
-        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    for name in files:
+        require_utf8("the name of a file beside the weights", name, CheckpointError)
+    return files
+
+
+def _files_of(saver: Any) -> Files:
+    try:
+        return saved_files(saver.save_pretrained)
+    except Error:
+        raise
+    except Exception as error:  # a tokenizer or a processor has exceptions of its own
+        raise CheckpointError(
+            f"{type(saver).__name__}.save_pretrained failed with {type(error).__name__}: {error}"
+        ) from error
 
 
 def _settings_of(described: Description) -> object:

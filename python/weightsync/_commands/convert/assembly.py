@@ -203,6 +203,8 @@ def with_adapter(model: Any, folder: Path, in_source: dict[str, Lazy]) -> Any:
     """Its weights are the checkpoint's, if that has any, and else the folder's."""
     import peft
 
+    if not folder.is_dir():
+        raise CheckpointError(f"the adapter {folder} is not a folder")
     if not in_source:
         file = folder / "adapter_model.safetensors"
         if not file.exists():

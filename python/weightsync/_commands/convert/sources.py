@@ -23,6 +23,9 @@ def tensors_in(path: Path) -> dict[str, Lazy]:
     if path.is_dir():
         if any(path.glob("*.distcp")):
             raise CheckpointError("it has no .metadata, so its save has not ended")
+        pickled = sorted([*path.glob("pytorch_model.bin"), *path.glob("pytorch_model-*-of-*.bin")])
+        if pickled and not any(path.glob("model*.safetensors")):
+            return {name: each for file in pickled for name, each in tensors_in(file).items()}
         return _of_safetensors(_native.map_folder(os.fsencode(path)))
     if not path.is_file():
         raise CheckpointError("there is no such file or folder")
