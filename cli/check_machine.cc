@@ -90,8 +90,8 @@ void check_gpu(const std::vector<Path>& folders, Machine& machine) {
   } catch (const Error& error) {
     machine.findings.push_back(
         {"CUDA", Finding::kMissing, error.what(),
-         "Models on the CPU need none. For a GPU, nvidia-smi must work here, and nvcc 12.5 or "
-         "later must be on the PATH when weightsync is built"});
+         "Models on the CPU need none. For a GPU, nvidia-smi must work here. A driver older than "
+         "CUDA 13 also needs its own toolkit's nvcc on the PATH when weightsync is built"});
     machine.findings.push_back({"NCCL", Finding::kMissing, "it needs CUDA"});
     return;
   }

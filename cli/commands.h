@@ -25,12 +25,16 @@ Path python_script();
 /// Otherwise it is a folder.
 bool is_url(const std::string& subject);
 
+/// The settings of a model's config that may differ.
+using IgnoredSettings = std::vector<std::string>;
+
 struct PushArguments {
   std::string source;
   std::vector<std::string> urls;
   std::string transport = "auto";
   bool force = false;
   bool rolls_back = false;
+  IgnoredSettings ignored;
 };
 /// Returns an object for each engine, as `print_served` takes them.
 Json push(const PushArguments& arguments, const Access& access);
@@ -53,11 +57,13 @@ struct RelayArguments {
   ReceiverOptions receiver{.listen = "127.0.0.1:8100"};
   std::string require = "all";
   std::string follow;
+  IgnoredSettings ignored;
 };
 int relay(const RelayArguments& arguments, const Access& access);
 
 /// Of one or two folders or URLs.
-int verify(const std::vector<std::string>& subjects, const Access& access, bool as_json);
+int verify(const std::vector<std::string>& subjects, const IgnoredSettings& ignored,
+           const Access& access, bool as_json);
 
 int doctor(const std::vector<std::string>& urls, const Access& access, bool as_json);
 

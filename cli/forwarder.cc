@@ -37,7 +37,8 @@ std::shared_future<T> ready(T value) {
 }
 
 // As if a trainer of one rank had captured it. `notes` are a loader's.
-std::shared_ptr<Captured> as_captured(Manifest tensors, const Area& area, const Json& notes) {
+std::shared_ptr<Captured> as_captured(Manifest tensors, const SharedConfig& config,
+                                      const Area& area, const Json& notes) {
   for (const TensorInfo info : notes.at("offered")) tensors.push_back(info);
   for (const size_t i : notes.at("kept")) tensors.at(i).is_kept = true;
   const auto form = std::make_shared<Form>(Form{.hash = manifest_hash(tensors)});
@@ -48,6 +49,7 @@ std::shared_ptr<Captured> as_captured(Manifest tensors, const Area& area, const 
       pieces.push_back({.tensor = i, .length = tensors[i].count(), .at = area.offsets[i]});
   }
   form->manifest = std::move(tensors);
+  form->config = config;
   return std::make_shared<Captured>(Captured{
       .order = order, .verdict = ready(notes.at("digests").get<std::vector<std::string>>())});
 }
@@ -69,6 +71,7 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access) {
   // A trainer offers a loader its adapter.
   std::erase_if(tensors_, [](const TensorInfo& info) { return info.role == Role::kAdapter; });
   rules_ = load_rules_in(slots);
+  config_ = ignoring(config_from(slots.value("config", Json())), arguments.ignored);
 
   const auto lookout = std::make_shared<Lookout>(
       Lookout::Options{.urls = urls, .token = access.token, .timeout = access.timeout});
@@ -85,7 +88,7 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access) {
 }
 
 server_side::Declared Forwarder::declared() {
-  server_side::Declared declared{.holdings = {tensors_}, .rules = rules_};
+  server_side::Declared declared{.holdings = {tensors_}, .rules = rules_, .config = config_};
   for (const TensorInfo& info : tensors_) declared.holdings.regions.push_back(whole_of(info.shape));
   declared.host.loader = {.stage = [this](const Manifest& /*tensors*/, const Area& area,
                                           const Json& notes) { stage(area, notes); },
@@ -122,7 +125,7 @@ std::shared_ptr<Area> Forwarder::room(const Manifest& tensors) {
 
 void Forwarder::stage(const Area& area, const Json& notes) {
   const Deadline deadline = after(notes.at("timeout").get<double>() * kShareOfTheTime);
-  const std::shared_ptr<Captured> captured = as_captured(tensors_, area, notes);
+  const std::shared_ptr<Captured> captured = as_captured(tensors_, config_, area, notes);
   captured->snapshot = *std::ranges::find(
       pool_, area.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
   const Json& call = notes.at("call");

@@ -31,6 +31,8 @@ class Forwarder {
   trainer_side::Crew crew_{alone_, after(1)};
   Manifest tensors_;
   LoadRules rules_;
+  /// The first engine's. Trainers and folders are compared with it, and so are the other engines.
+  SharedConfig config_;
   std::vector<std::shared_ptr<Snapshot>> pool_;
   uint64_t last_id_ = 0;
   std::optional<trainer_side::Fleet> fleet_;

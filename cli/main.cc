@@ -114,6 +114,16 @@ int run(int argc, char** argv) {
     command->add_flag("--json", as_json, "Print JSON");
   };
 
+  IgnoredSettings ignored;
+  const auto add_ignore_config = [&](CLI::App* command) {
+    command
+        ->add_option("--ignore-config", ignored,
+                     "Settings of the model's config that may differ, with commas between")
+        ->type_name("SETTINGS")
+        ->allow_extra_args(false)
+        ->delimiter(',');
+  };
+
   PushArguments pushed;
   double push_timeout = 60;
   CLI::App* push_command =
@@ -128,6 +138,7 @@ int run(int argc, char** argv) {
                          "Push even while a live trainer holds the engine");
   CLI::Option* adapter = push_command->add_option(
       "--adapter", "A PEFT adapter to merge into the folder's model on the way. It needs PEFT");
+  add_ignore_config(push_command);
   add_access(push_command, push_timeout);
   add_json(push_command);
 
@@ -148,6 +159,7 @@ int run(int argc, char** argv) {
   verify_command->add_option("WEIGHTS", subjects, "One or two folders or URLs")
       ->required()
       ->expected(1, 2);
+  add_ignore_config(verify_command);
   add_access(verify_command, verify_timeout);
   add_json(verify_command);
 
@@ -170,6 +182,7 @@ int run(int argc, char** argv) {
   RelayArguments relayed;
   double relay_timeout = 600;
   CLI::App* relay_command = add_relay(app, relayed);
+  add_ignore_config(relay_command);
   add_access(relay_command, relay_timeout);
 
   CheckpointsArguments of_checkpoints;
@@ -190,6 +203,7 @@ int run(int argc, char** argv) {
   }
   const auto access = [&](double timeout) { return Access{Token::from(token), timeout}; };
   if (*adapter) run_in_python(argv);
+  pushed.ignored = relayed.ignored = ignored;
   if (*checkpoints_command) return checkpoints(of_checkpoints);
   if (*push_command) {
     print_served(push(pushed, access(push_timeout)), as_json);
@@ -200,7 +214,7 @@ int run(int argc, char** argv) {
   if (*rollback_command) return rollback(subjects, from, access(rollback_timeout), as_json);
   relayed.receiver.token = token;
   if (*relay_command) return relay(relayed, access(relay_timeout));
-  if (*verify_command) return verify(subjects, access(verify_timeout), as_json);
+  if (*verify_command) return verify(subjects, ignored, access(verify_timeout), as_json);
   std::cerr << app.help();
   return kMisused;
 }

@@ -25,7 +25,7 @@ Json push(const PushArguments& arguments, const Access& access) {
   } catch (const std::exception& error) {
     throw restated(error, cat("cannot push to ", first.url(), ": "));
   }
-  const Report report = push_to(source, slots,
+  const Report report = push_to(source, slots, arguments.ignored,
                                 {.urls = arguments.urls,
                                  .transport = arguments.transport,
                                  .token = access.token,

@@ -32,7 +32,7 @@ class Follower {
       if (!is_outdated(id)) {
         const Source source = source_in(newest->path);
         if (!is_outdated(id)) {
-          push_to(source, relay_("slots", nullptr, after(timeout_)),
+          push_to(source, relay_("slots", nullptr, after(timeout_)), {},
                   {.receivers = {relay_}, .snapshot = false, .timeout = timeout_});
         }
       }

@@ -1,5 +1,7 @@
 #include "cli/source.h"
 
+#include <regex>
+
 #include "cli/progress.h"
 #include "sync/checkpoint_folder.h"
 #include "sync/engine_control.h"
@@ -15,7 +17,7 @@ Source fetch(const Address& peer, const Access& access) {
   const Lent lent = borrow(peer, access, [](size_t /*tensor*/) { return true; });
   const Manifest& tensors = lent.all.tensors;
   const std::vector<TensorView>& views = lent.all.views;
-  Source source{.step = lent.all.step, .memory = lent.all.memory};
+  Source source{.step = lent.all.step, .memory = lent.all.memory, .config = lent.all.config};
   const std::vector<std::string> digests = digests_of(tensors, views);
   for (size_t i = 0; i < tensors.size(); ++i) {
     const std::string& committed = lent.digests.at(i);
@@ -29,6 +31,22 @@ Source fetch(const Address& peer, const Access& access) {
   return source;
 }
 
+Report publish_once(const Model& model, const Source& source, PublisherOptions options) {
+  const Describe describe = [&] { return Model(model); };
+  options.is_push = true;
+  try {
+    Publisher publisher(std::make_shared<Alone>(), describe, std::move(options));
+    const auto update = publisher.publish(describe, source.step, false);
+    publisher.close(false);
+    return update->wait(Update::kUntilAll, Clock::now()).value_or(Report());
+  } catch (const Error& error) {
+    // A publisher calls its side the trainer.
+    throw Error(error.kind(),
+                std::regex_replace(error.what(), std::regex("(in|what) the trainer"),
+                                   source.is_folder ? "$1 the folder" : "$1 the source"));
+  }
+}
+
 }  // namespace
 
 Lent borrow(const Address& peer, const Access& access,
@@ -37,7 +55,8 @@ Lent borrow(const Address& peer, const Access& access,
   const Control control = engine_control(peer, access.token);
   const Deadline deadline = after(access.timeout);
   const Json offer = control("lend", Json::object(), deadline);
-  Source source{.tensors = engine_in(control("slots", nullptr, deadline), "").tensors};
+  const Json slots = control("slots", nullptr, deadline);
+  Source source{.tensors = engine_in(slots, "").tensors, .config = slots.value("config", Json())};
   const Manifest& tensors = source.tensors;
   std::vector<int64_t> places;
   std::set<size_t> without;
@@ -112,7 +131,7 @@ Source source_in(const Path& folder) {
                 cat(folder.string(), " is damaged, and was not pushed: ", damage.front(),
                     ". `weightsync verify` lists every such tensor"));
   }
-  return {record ? record->step : 0, files->tensors, files->views, files, config_in(folder)};
+  return {record ? record->step : 0, files->tensors, files->views, files, config_in(folder), true};
 }
 
 Source source_at(const Address& peer, const Access& access) {
@@ -129,22 +148,20 @@ std::string note_on_unexpected(const std::vector<std::string>& names) {
              " of the folder's tensors, which from_pretrained would skip too");
 }
 
-Report push_to(const Source& source, const Json& slots, PublisherOptions options) {
+Report push_to(const Source& source, const Json& slots, const IgnoredSettings& ignored,
+               PublisherOptions options) {
   // The tensors go under the names by which the engine would load them.
   Manifest tensors = source.tensors;
   Model model;
-  const Selection selection =
-      apply_load_rules(tensors, source.config, slots.at("slots"), load_rules_in(slots));
+  // A rollback brings back a version that the engine has served already.
+  if (!options.rolls_back) model.config = ignoring(config_from(source.config), ignored);
+  const Selection selection = apply_load_rules(tensors, source.is_folder ? source.config : Json(),
+                                               slots.at("slots"), load_rules_in(slots));
   for (const size_t i : selection.kept) {
     if (tensors[i].role != Role::kAdapter) tensors[i].role = Role::kUnknown;
     model.tensors.push_back({{.info = tensors[i], .view = source.views[i]}});
   }
-  const Describe describe = [&] { return Model(model); };
-  options.is_push = true;
-  Publisher publisher(std::make_shared<Alone>(), describe, std::move(options));
-  const auto update = publisher.publish(describe, source.step, false);
-  publisher.close(false);
-  Report report = update->wait(Update::kUntilAll, Clock::now()).value_or(Report());
+  Report report = publish_once(model, source, std::move(options));
   if (!selection.unexpected.empty()) log::warning(note_on_unexpected(selection.unexpected));
   return report;
 }

@@ -14,6 +14,7 @@ struct Source {
   std::vector<TensorView> views;
   std::shared_ptr<const void> memory;  // of those
   Json config;                         // null if it has none
+  bool is_folder = false;
 };
 
 /// What a peer has now, and the digests that were committed there.
@@ -35,6 +36,7 @@ Source source_at(const Address& peer, const Access& access);
 std::string note_on_unexpected(const std::vector<std::string>& names);
 
 /// `slots` is an engine's answer to that call. It fences no trainer.
-Report push_to(const Source& source, const Json& slots, trainer_side::PublisherOptions options);
+Report push_to(const Source& source, const Json& slots, const IgnoredSettings& ignored,
+               trainer_side::PublisherOptions options);
 
 }  // namespace weightsync::cli

@@ -4,6 +4,7 @@
 #include "cli/progress.h"
 #include "cli/weights.h"
 #include "kernels/cpu/parallel.h"
+#include "sync/model_config.h"
 
 namespace weightsync::cli {
 namespace {
@@ -68,6 +69,16 @@ std::vector<std::string> measure(std::vector<Weights>& both, std::vector<Inequal
   return notes;
 }
 
+ConfigComparison compare_settings(const Weights& a, const Weights& b,
+                                  const IgnoredSettings& ignored) {
+  const auto named = [&](const Weights& weights) {
+    Json config = weights.config;
+    if (config.is_object() && !(a.rules && b.rules)) config.erase("_state");  // no folder has that
+    return NamedConfig{ignoring(config_from(config), ignored), weights.name};
+  };
+  return compare_configs(named(a), named(b));
+}
+
 void print(const std::string& headline, const std::vector<std::string>& lines) {
   std::cout << printable(headline) << '\n';
   for (const std::string& line : lines) std::cout << "  " << printable(line) << '\n';
@@ -81,9 +92,13 @@ std::string verdict(const Weights& weights) {
 
 }  // namespace
 
-int verify(const std::vector<std::string>& subjects, const Access& access, bool as_json) {
+int verify(const std::vector<std::string>& subjects, const IgnoredSettings& ignored,
+           const Access& access, bool as_json) {
   std::vector<Weights> all;
-  Json told{{"equal", nullptr}, {"differences", Json::array()}, {"notes", Json::array()}};
+  Json told{{"equal", nullptr},
+            {"differences", Json::array()},
+            {"settings", Json::array()},
+            {"notes", Json::array()}};
   bool well = true;
   for (const std::string& subject : subjects) {
     const Weights& weights = all.emplace_back(hash(subject, access));
@@ -105,7 +120,9 @@ int verify(const std::vector<std::string>& subjects, const Access& access, bool 
     compare(all[1], all[0], false, found);
     std::vector<std::string> notes = measure(all, found, access);
     if (!unexpected.empty()) notes.push_back(note_on_unexpected(unexpected));
-    std::vector<std::string> lines;
+    const auto [settings, not_compared] = compare_settings(all[0], all[1], ignored);
+    const bool are_equal = found.empty() && settings.empty();
+    std::vector<std::string> lines = settings;
     for (const auto& [tensor, text, positions, difference] : found) {
       lines.push_back(cat(tensor, " ", text, difference ? ": " + difference->text() : ""));
       Json& entry =
@@ -113,9 +130,13 @@ int verify(const std::vector<std::string>& subjects, const Access& access, bool 
       entry.update({{"tensor", tensor}, {"text", lines.back()}});
     }
     lines.insert(lines.end(), notes.begin(), notes.end());
-    told.update({{"equal", found.empty()}, {"notes", notes}});
-    if (!as_json) print(found.empty() ? "equal" : "not equal", lines);
-    well = well && found.empty();
+    told.update({{"equal", are_equal},
+                 {"settings", settings},
+                 {"not_compared", not_compared},
+                 {"notes", notes}});
+    if (!as_json && !not_compared.empty()) print(not_compared, {});
+    if (!as_json) print(are_equal ? "equal" : "not equal", lines);
+    well = well && are_equal;
   }
   if (as_json) std::cout << dump_json(told, 2) << '\n';
   return well ? 0 : 1;

@@ -57,6 +57,7 @@ Weights hash_engine(const Address& address, const Access& access) {
     Weights weights{address.url(), reply.at("slots"),   reply.at("digests"), {},
                     nullptr,       load_rules_in(reply)};
     if (weights.digests.size() != weights.tensors.size()) throw Error("its answer is malformed");
+    weights.config = reply.value("config", Json());
     if (!reply.at("version").is_null()) weights.step = reply["version"];
     for (const std::string name : reply.at("changed"))
       weights.damage.push_back(cat(name, " has changed since it was committed"));

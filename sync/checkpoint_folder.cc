@@ -52,6 +52,9 @@ Listing list_weights(const Path& folder) {
   }
   std::string hint;
   if (fs::exists(folder / "adapter_config.json")) hint = ". It holds an adapter, not a whole model";
+  if (fs::exists(folder / "pytorch_model.bin") ||
+      fs::exists(folder / "pytorch_model.bin.index.json"))
+    hint = ". Its weights are pickled. Run `weightsync convert` on it first";
   if (const std::vector<Listed> within = list_checkpoints(folder); !within.empty())
     hint = cat(". Name one checkpoint in it, such as ", within.back().path.string());
   throw Error(

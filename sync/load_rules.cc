@@ -133,7 +133,8 @@ Selection apply_load_rules(Manifest& checkpoint, const Json& config, const Manif
                            const LoadRules& rules) {
   const NameResolver resolver(engine, rules);
   // A quantiser's own tensors change what the weights mean.
-  const bool skips = rules.skips_unexpected && config.is_object() &&
+  const bool skips = rules.skips_unexpected &&
+                     (config.contains("model_type") || config.contains("_class_name")) &&
                      config.value("quantization_config", Json()).is_null();
   const auto slots = positions_of(engine);
   Selection selection;

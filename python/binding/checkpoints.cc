@@ -228,6 +228,10 @@ void bind_checkpoints(nb::module_& module) {
   bind_reading(module);
   module.def("require_checkpoint_name", require_checkpoint_name);
   module.def("is_in_memory", [](nb::handle path) { return is_in_memory(to_bytes(path)); });
+  module.def("config_differences", [](nb::handle of_model, nb::handle saved) {
+    return compare_configs({to_config(of_model), "the model"}, {to_config(saved), "the checkpoint"})
+        .differences;
+  });
   module.def("digest_of", [](nb::handle given) {
     const TensorView view = to_view(given);
     return tensor_digest(sum_tensors({view}).front(), view.dtype, view.shape);

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from weightsync import _native
-from weightsync._errors import Error
+from weightsync._errors import Error, require_utf8
 from weightsync._receiver import Receiver
 from weightsync._takers import Client, Colocated, Taker, is_client
 
@@ -32,6 +32,7 @@ class Engines:
 
     def _add(self, engine: Engine, rank: int) -> None:
         if isinstance(engine, str):
+            require_utf8("an engine's address", engine)
             self.urls.append(engine)
         elif isinstance(engine, Receiver) and engine._function and engine._is_alone:
             name = f"loader {len(self.takers)} of rank {rank}"

@@ -10,12 +10,12 @@ import torch
 from weightsync import _megatron, _native
 from weightsync._configs import outermost_configs
 from weightsync._conversions import Move, Stored, stored_forms
-from weightsync._errors import Error
+from weightsync._errors import Error, require_utf8
 from weightsync._own_wrappers import Wrapper
 from weightsync._precision import kept_in_fp32
 from weightsync._tensors import ADAPTER
 from weightsync._walk import Walk
-from weightsync._wrappers import Kind, classify, derives, is_pretrained, own_class
+from weightsync._wrappers import Kind, classify, derives, is_diffusers, is_pretrained, own_class
 
 Pattern = str | re.Pattern[str]
 Renames = Mapping[str, str] | Iterable[tuple[Pattern, str]]
@@ -148,7 +148,7 @@ class Names:
     def _in_fp32(self, walk: Walk) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for prefix, model in self.config_owners.items():
-            if is_pretrained(model):
+            if is_pretrained(model) or is_diffusers(model):
                 own = (e[0][len(prefix) :] for e in walk.entries if e[0].startswith(prefix))
                 for dtype, names in kept_in_fp32(model, own).items():
                     found.setdefault(dtype, []).extend(prefix + name for name in names)
@@ -254,6 +254,7 @@ def _rule(rule: Any) -> tuple[re.Pattern[str], str]:
     if not (isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[1], str)):
         raise Error(f"a rename rule is a pattern and its replacement, not {rule!r}")
     pattern = _compiled("rename", rule[0])
+    require_utf8("a replacement in rename", rule[1])
     try:
         pattern.sub(rule[1], "")
     except (re.error, IndexError) as error:

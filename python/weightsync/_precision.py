@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from weightsync._on_meta import built_on_meta
+from weightsync._wrappers import is_diffusers
 
 
 def kept_in_fp32(model: Any, names: Iterable[str]) -> dict[str, list[str]]:
-    """Of these names in a transformers model: those that stay beside "BF16", and beside "F16"."""
+    """Of these names in a model: those that stay beside "BF16", and beside "F16"."""
+    if is_diffusers(model):
+        return dict.fromkeys(("BF16", "F16"), kept_by_diffusers(model, names))
     built = built_on_meta(model, torch.bfloat16)
     tensors = [*built.named_parameters(), *built.named_buffers()] if built is not None else []
     made_so = {name for name, tensor in tensors if tensor.dtype is torch.float32}
@@ -23,3 +26,9 @@ def kept_in_fp32(model: Any, names: Iterable[str]) -> dict[str, list[str]]:
         return [name for name in names if name in made_so or pattern.search(name)]
 
     return {"BF16": matching(always), "F16": matching(beside_fp16)}
+
+
+def kept_by_diffusers(model: Any, names: Iterable[str]) -> list[str]:
+    """Of these names in a diffusers model, or in one of that class: those that stay beside both."""
+    modules = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    return [name for name in names if modules.intersection(name.split("."))]

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from weightsync import _computed, _fsdp1, _fsdp2, _native, _rwkv, _uncalled, _unmerged
 from weightsync._adapters import Adapters, Change, Choice, Value, unsupported
-from weightsync._errors import Error
+from weightsync._errors import Error, require_utf8
 from weightsync._module_state import has_extra_state
 from weightsync._own_wrappers import note_of
 from weightsync._quantised import Quantised, weight_of
@@ -31,6 +31,7 @@ def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
     for key, tensor in pairs:
         if not isinstance(key, str) or not isinstance(tensor, torch.Tensor):
             raise Error(f"expected a name and a tensor, but {key!r} is a {type(tensor).__name__}")
+        require_utf8("the name of a tensor", key)
         if ".quant_state.bitsandbytes__" in key or key.endswith(".SCB"):
             raise Error(f"{key} belongs to a quantised weight. Pass the module, not its tensors")
         role = PARAMETER if isinstance(tensor, torch.nn.Parameter) else UNKNOWN

@@ -294,6 +294,9 @@ def test_a_name_that_is_not_utf8_is_said_to_be(publish_to, tmp_path):
         lambda: publisher.save(1, metrics={bad: 1}).wait(),
         lambda: publisher.save(1, name=bad).wait(),
         lambda: publisher.save(1, state={bad: torch.nn.Linear(1, 1)}).wait(),
+        lambda: weightsync.Publisher({bad: torch.ones(1)}),
+        lambda: weightsync.Publisher({"w": torch.ones(1)}, rename={"w": bad}),
+        lambda: weightsync.Publisher({"w": torch.ones(1)}, engines=bad),
         lambda: Checkpoints(tmp_path, name=bad),
         lambda: Checkpoints(tmp_path, metric=bad, keep_best=1),
     ):

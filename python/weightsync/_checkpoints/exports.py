@@ -1,19 +1,21 @@
 """Asks for a model's weights from a checkpoint's export, which has other names and layouts."""
 
 import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from weightsync import _state_dict_hooks
-from weightsync._checkpoints import draft_layers, places
+from weightsync import _native, _state_dict_hooks
+from weightsync._checkpoints import places
 from weightsync._checkpoints.adapter_files import PeftNames
 from weightsync._checkpoints.holdings import Held, Holdings, shard_of
 from weightsync._checkpoints.matching import Matching
 from weightsync._checkpoints.stored import Pieces, Stored
 from weightsync._checkpoints.weights import Complain, Loader
 from weightsync._checkpoints.whole_model import is_loadable
+from weightsync._configs import config_of, native_config
 from weightsync._conversions import Move
 from weightsync._describe import Description
 from weightsync._errors import Mismatch
@@ -32,23 +34,19 @@ def place_part(whole: torch.Tensor, move: Move, stored: torch.Tensor) -> None:
     whole[box] = stored.as_strided(extents, strides, stored.storage_offset() + origin)
 
 
-def settings_of_export(config: dict[str, Any], adapter: dict[str, Any]) -> dict[str, Any]:
-    """By the keys of Entries.settings, without what the export makes true anew."""
-    settings: dict[str, Any] = {}
+def adapter_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Those of an adapter_config.json that scale the adapter, by the keys of Entries.settings."""
+    keys = (key for key in ("r", "lora_alpha", "use_rslora") if key in config)
+    return {f"adapter.default.{key}": config[key] for key in keys}
 
-    def add(config: dict[str, Any], prefix: str) -> None:
-        for key, value in config.items():
-            if key not in ("tie_word_embeddings", "vocab_size", *draft_layers.COUNTS):
-                settings[prefix + key] = value
-            if isinstance(value, dict):
-                add(value, f"{prefix}{key}.")
 
-    add(config, "config.")
-    return settings | {
-        f"adapter.default.{key}": adapter[key]
-        for key in ("r", "lora_alpha", "use_rslora")
-        if key in adapter
-    }
+def _config_differences(model: Any, config: dict[str, Any]) -> list[str]:
+    """The settings of an export's config by which `model` would compute something else."""
+    if not config or config_of(model) is None:
+        return []
+    # Embeddings that were replaced leave the config as it was, and their shapes are compared.
+    saved = _native.Config(json.dumps(config | {"_ignored": ["vocab_size"]}))
+    return _native.config_differences(native_config(config_of(model)), saved)
 
 
 def want_trainable(holdings: Holdings, stored: Stored, loader: Loader) -> None:
@@ -89,6 +87,8 @@ def want_model(
     _state_dict_hooks.rewrite(walk, computes=False)  # an export has what such a hook gives
     _want_extra_state(walk, stored, loader)
     matching = Matching(walk, {name: known.shape for name, known in stored.catalog.items()})
+    for difference in _config_differences(matching.model, config):
+        complain(difference)
     sources = {name: matching.source_of(name) for name, *_ in walk.entries}
     embeddings = [matching.prefix + name for name in embeddings_of(matching.model)]
     is_tied = config.get("text_config", {}).get("tie_word_embeddings")

@@ -177,7 +177,7 @@ class _Restoring:
         kind, holdings = self._choice.record["export"], self._entries.models[""]
         if kind == "model" and (self._weights_only == "adapter" or self._asked_adapters):
             raise Mismatch(f"{self._choice.path} has only merged weights, and no adapter")
-        settings = exports.settings_of_export(self._config, self._adapter_config)
+        settings = exports.adapter_settings(self._adapter_config)
         if kind == "adapter":
             active = adapter_names.active_in(holdings)
             self._sources = {active: "default"} if active else {}  # a file's adapter has no name

@@ -96,6 +96,9 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument("urls", nargs="+")
     push.add_argument("--adapter", required=True)
     push.add_argument("--transport", default="auto")
+    push.add_argument(
+        "--ignore-config", action="extend", type=lambda text: text.split(","), default=[]
+    )
     push.add_argument("--force", action="store_true")
     push.add_argument("--json", dest="as_json", action="store_true")
     push.add_argument("--token")

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 
 from weightsync import _native
 from weightsync._commands import convert
 from weightsync._commands.convert.spill import Spill
+from weightsync._errors import Mismatch
 
 
 def _step_of(adapter: Path) -> int:
@@ -22,6 +24,7 @@ def run(
     urls: list[str],
     adapter: str,
     transport: str,
+    ignore_config: list[str],
     force: bool,
     as_json: bool,
     token: str | None,
@@ -33,8 +36,13 @@ def run(
             model = convert.load(base, convert.tensors_in(base), base, added, None, spill)
             step = _step_of(added)
         options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
-        with convert.tool_for(spill, model, **options) as publisher:
-            report = publisher.publish(step).wait()
+        try:
+            with convert.tool_for(
+                spill, model, ignore_config=ignore_config, **options
+            ) as publisher:
+                report = publisher.publish(step).wait()
+        except Mismatch as error:  # a publisher calls its side the trainer
+            raise Mismatch(re.sub("(in|what) the trainer", r"\1 the folder", str(error))) from None
     if as_json:
         served = [
             {

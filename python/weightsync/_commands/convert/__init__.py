@@ -18,7 +18,7 @@ from weightsync._commands.convert import assembly, other_files, selection, sourc
 from weightsync._commands.convert.archives import Lazy
 from weightsync._commands.convert.spill import Spill
 from weightsync._commands.convert.verbatim import Verbatim
-from weightsync._errors import CheckpointError, Error
+from weightsync._errors import CheckpointError, Error, NonFinite
 from weightsync._publisher import Publisher
 
 
@@ -87,12 +87,18 @@ def load(
     return _as_they_are(selection.under(key, tensors), spill)
 
 
-def _as_they_are(tensors: dict[str, Lazy], spill: Spill) -> dict[str, torch.Tensor]:
+def _as_they_are(
+    tensors: dict[str, Lazy], spill: Spill, dtypes: dict[str, torch.dtype] | None = None
+) -> dict[str, torch.Tensor]:
+    """Only the tensors that `dtypes` lists are cast."""
     made: dict[object, torch.Tensor] = {}
     for done, (name, lazy) in enumerate(tensors.items(), 1):
         if lazy.identity not in made:
             value = assembly.read(name, tensors)
-            made[lazy.identity] = spill.empty(value.shape, value.dtype).copy_(value)
+            dtype = (dtypes or {}).get(name, value.dtype)
+            made[lazy.identity] = copy = spill.empty(value.shape, dtype).copy_(value)
+            if dtype != value.dtype and not torch.equal(copy.isinf(), value.isinf()):
+                raise NonFinite(f"{name} has values that are too large for {dtype}")
         spill.advance("reading", done / len(tensors))
     return {name: made[lazy.identity] for name, lazy in tensors.items()}
 
@@ -143,6 +149,7 @@ def run(
         verbatim = None
         if has_config and not (config or adapter or key):
             verbatim = _verbatim(path, tensors, dtype)
+        dtypes = verbatim.dtypes() if verbatim else None
         copies = other_files.Copies(
             _other_files(path, home, added) if has_config else {},
             {"config.json": verbatim.config_text()} if verbatim else {},
@@ -154,14 +161,14 @@ def run(
         checkpoints = Layout(
             folder,
             tokenizer=copies,
-            dtype=getattr(torch, dtype) if dtype else None,
+            dtype=getattr(torch, dtype) if dtype and dtypes is None else None,
             shard_size=shard_size,
             stem=verbatim.stem if verbatim else "model",
             extra=verbatim.extra if verbatim else frozenset(),
         )
         spill = stack.enter_context(contextlib.closing(Spill(Path(folder))))
         if verbatim:
-            model = _as_they_are(verbatim.tensors, spill)
+            model = _as_they_are(verbatim.tensors, spill, dtypes)
         else:
             model = load(path, tensors, home if has_config else None, added, key, spill)
         with tool_for(spill, model, checkpoints=checkpoints) as publisher:

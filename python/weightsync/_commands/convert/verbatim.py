@@ -3,8 +3,11 @@
 import importlib.util
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from weightsync import _native
 from weightsync._checkpoints import draft_layers
@@ -13,6 +16,8 @@ from weightsync._checkpoints.sidecars import DIFFUSERS_STEM
 from weightsync._commands.convert import assembly, selection
 from weightsync._commands.convert.archives import Lazy
 from weightsync._errors import CheckpointError
+from weightsync._precision import kept_by_diffusers, kept_in_fp32
+from weightsync._tensors import CASTABLE, NAMES
 from weightsync._walk import Walk
 
 
@@ -26,6 +31,7 @@ class Verbatim:
             for name, each in tensors.items()
             if each.identity == name or each.identity not in tensors
         }
+        self._shapes = {name: each.shape for name, each in self.tensors.items()}
         self.model = self._empty_model()
         self.stem = DIFFUSERS_STEM if any(folder.glob(f"{DIFFUSERS_STEM}*")) else "model"
         extra = folder / "extra.safetensors"
@@ -50,10 +56,39 @@ class Verbatim:
         if self.model is None:
             return False
         walk = Walk(self.model)
-        matching = Matching(walk, {name: each.shape for name, each in self.tensors.items()})
+        matching = Matching(walk, self._shapes)
         if any(matching.source_of(name) for name, *_ in walk.entries):
             return False
         return bool(selection.key_for(assembly.known_names(self.model), self.tensors))
+
+    def dtypes(self) -> dict[str, torch.dtype] | None:
+        """What from_pretrained(dtype=) makes of each tensor. None with no dtype, or no model."""
+        if self._dtype is None or (in_fp32 := self._kept_in_fp32()) is None:
+            return None
+        dtype = getattr(torch, self._dtype)
+        castable = (name for name, each in self.tensors.items() if NAMES[each.dtype] in CASTABLE)
+        return {name: torch.float32 if name in in_fp32 else dtype for name in castable}
+
+    def _kept_in_fp32(self) -> set[str] | None:
+        if self.model is None:
+            return self._kept_by_diffusers() if "_diffusers_version" in self._settings else None
+        walk, kind = Walk(self.model), NAMES[getattr(torch, str(self._dtype))]
+        matching, kept = Matching(walk, self._shapes), set()
+        for name in kept_in_fp32(self.model, (entry[0] for entry in walk.entries)).get(kind, ()):
+            source = matching.source_of(name)
+            kept.update([source] if isinstance(source, str) else (m.name for m in source or ()))
+        # A draft layer has the modules of the other layers.
+        endings = tuple({re.split(r"\.layers\.\d+(?=\.)", name)[-1] for name in kept})
+        draft = draft_layers.names_among(self.tensors, self.model)
+        return kept | {name for name in draft if name.endswith(endings)}
+
+    def _kept_by_diffusers(self) -> set[str]:
+        if not importlib.util.find_spec("diffusers"):
+            raise CheckpointError("diffusers must be installed to tell which tensors stay in fp32")
+        cls = getattr(
+            importlib.import_module("diffusers"), self._settings.get("_class_name", ""), None
+        )
+        return set(kept_by_diffusers(cls, self.tensors))
 
     def config_text(self) -> bytes:
         """The file's own bytes, unless the dtype changes, or it names absent draft layers."""
