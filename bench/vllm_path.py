@@ -1,7 +1,6 @@
 """A sync to a real vLLM with our plugin, beside its own loader and its own reload from disk."""
 
 import argparse
-import os
 import statistics
 import tempfile
 import time
@@ -12,7 +11,7 @@ import torch
 import transformers
 
 import weightsync
-from servers import MODEL, PLUGIN, serving
+from servers import IS_OWN_VLLM, MODEL, PLUGIN, serving
 from weightsync._commands.bench.rounds import WARM_UP
 from weightsync._commands.bench.tables import ms, row, table
 
@@ -41,9 +40,10 @@ def by_its_loader(vllm: Any, folder: Path) -> tuple[float, float]:
 def main(rounds: int) -> None:
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    settings = {"PYTHONPATH": f"{os.environ['VLLM_PYTHONPATH']}:{Path(__file__).resolve().parent}"}
-    if not torch.cuda.is_available():
-        settings["VLLM_RELOAD_MODE"] = "layerwise"  # its default fails there
+    settings: dict[str, Any] = {"paths": [Path(__file__).resolve().parent]}
+    settings["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    if IS_OWN_VLLM or not torch.cuda.is_available():
+        settings["VLLM_RELOAD_MODE"] = "layerwise"  # as the plugin reloads on a CPU
     flags = *PLUGIN, "--worker-extension-cls=vllm_timer.Timer"
     with (
         tempfile.TemporaryDirectory() as name,

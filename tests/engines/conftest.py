@@ -1,35 +1,31 @@
 import functools
-import shutil
 
-import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
 
 from reference import weights_of
-from servers import MODEL, serving, small_llama
+from servers import MODEL, PROMPT, serving, small_llama
 
 
 class Versions:
-    """Two full versions and two adapters of a real model, in fp32, as trainers have them."""
+    """Two full versions and two adapters of a small model, in fp32, as trainers have them."""
 
     def __init__(self, root):
         self.root = root
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
         self.start = root / "start"
-        self.start.mkdir()
-        for name in ("config.json", "model.safetensors"):
-            shutil.copy(huggingface_hub.hf_hub_download(MODEL, name), self.start)
-        self.tokenizer.save_pretrained(self.start)
+        self.save_small(self.start)
         self.cold = functools.cache(self._cold)
         self.folder = functools.cache(self._folder)
 
-    def save_small(self, folder):
-        model = transformers.LlamaForCausalLM(small_llama(self.tokenizer))
+    def save_small(self, folder, model=None):
+        torch.manual_seed(0)
+        model = model or transformers.LlamaForCausalLM(small_llama(self.tokenizer))
         for part in (model, self.tokenizer):
             part.save_pretrained(folder)
-        return model
+        return model.eval()
 
     def base(self):
         return transformers.AutoModelForCausalLM.from_pretrained(self.start, dtype=torch.float32)
@@ -49,6 +45,18 @@ class Versions:
             if parameter.requires_grad:
                 parameter.copy_(start.get(name, 0) + torch.randn_like(parameter) * 0.02)
         return model
+
+    def assert_computes(self, engine, model, tolerance=1e-4):
+        """The engine's greedy tokens and log-probabilities are those of a transformers model."""
+        tokens = self.tokenizer.encode(PROMPT)
+        said, likeliest = engine.says()
+        for token, top in zip(said, likeliest, strict=True):
+            with torch.no_grad():
+                expected = model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1).topk(3)
+            tokens.append(expected.indices[0].item())
+            assert token == self.tokenizer.decode(tokens[-1:])
+            found = sorted(top.values(), reverse=True)
+            assert found == pytest.approx(expected.values.tolist()[: len(found)], abs=tolerance)
 
     def _folder(self, kind, letter):
         """Written by transformers."""

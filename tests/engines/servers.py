@@ -1,8 +1,10 @@
-"""Real vLLM servers, from the environment whose Python is VLLM_PYTHON."""
+"""Real vLLM and SGLang servers on loopback, from the environments that `./run engines` sets up."""
 
 import contextlib
+import ipaddress
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,38 +14,53 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-import torch
+import psutil
 import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLUGIN = ("--weight-transfer-config", '{"backend": "weightsync"}')
+ADMIN_KEY = "admin-key"
 # Longer than two blocks of the prefix cache.
 PROMPT = "The heron stood in the shallows and watched the boats go by. " * 22 + "Then it"
 SETTINGS = {
-    "VLLM_SERVER_DEV_MODE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",  # PyTorch's threads spin when they share a core
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_USE_CPU_ENGINE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each worker needs a NUMA node
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",
 }
+ENVIRONMENTS = Path(__file__).resolve().parents[2] / ".venv/engines"
+IS_OWN_VLLM = not os.environ.get("VLLM_PYTHON")
+VLLM_PYTHON = os.environ.get("VLLM_PYTHON") or ENVIRONMENTS / "vllm/bin/python"
+SGLANG_PYTHON = ENVIRONMENTS / "sglang/bin/python"
 
 
-def environment(**settings):
-    """In which vLLM's Python finds this checkout's weightsync."""
-    return os.environ | SETTINGS | {"PYTHONPATH": os.environ["VLLM_PYTHONPATH"]} | settings
+def environment(*paths, **settings):
+    """In which vLLM's Python finds this checkout's weightsync, and the modules in `paths`."""
+    own = {"CUDA_VISIBLE_DEVICES": "", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    if not IS_OWN_VLLM:
+        own, paths = {}, (*paths, ENVIRONMENTS / "beside-vllm")
+    return os.environ | SETTINGS | own | {"PYTHONPATH": ":".join(map(str, paths))} | settings
 
 
-def small_llama(tokenizer):
+def small_llama(tokenizer, **changes):
+    settings = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    settings |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
     return transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.1,
-        architectures=["LlamaForCausalLM"],
+        vocab_size=len(tokenizer), architectures=["LlamaForCausalLM"], **settings | changes
     )
+
+
+def spans_of(reply):
+    """The versions that made the tokens of one of vLLM's completions."""
+    return [span["version"] for span in reply["choices"][0]["weight_versions"]]
 
 
 def free_port():
@@ -56,11 +73,14 @@ class Server:
     def __init__(self, url, log):
         self.url, self.log, self.headers = url, log, {}
 
-    def ask(self, path, body=None):
+    def open(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"} | self.headers
         request = urllib.request.Request(self.url + path, data, headers)
-        with urllib.request.urlopen(request, timeout=300) as answer:
+        return urllib.request.urlopen(request, timeout=300)
+
+    def ask(self, path, body=None):
+        with self.open(path, body) as answer:
             return json.loads(answer.read() or "null")
 
     def complete(self, **options):
@@ -72,36 +92,110 @@ class Server:
         found = self.complete(**options)["choices"][0]["logprobs"]
         return found["tokens"], found["top_logprobs"]
 
+
+class Vllm(Server):
+    def metric(self, name):
+        with self.open("/metrics") as answer:
+            values = re.findall(rf"^vllm:{name}{{.* (\S+)$", answer.read().decode(), re.MULTILINE)
+        return sum(map(float, values))
+
+    def is_paused(self):
+        return self.ask("/is_paused")["is_paused"]
+
+    def version(self):
+        return self.ask("/weight_info")["weight_version"]
+
+    @contextlib.contextmanager
+    def slowed(self, seconds):
+        """Each step takes so much longer. The requests that are left at the end are aborted."""
+        self.ask("/collective_rpc", {"method": "slow_down", "args": [seconds]})
+        try:
+            yield
+        finally:
+            self.ask("/abort_requests", {})
+            self.ask("/collective_rpc", {"method": "slow_down", "args": [0]})
+
     def sleep_and_forget(self):
         """On a CPU, a sleep frees nothing."""
+        config = self.ask("/server_info?config_format=json")["vllm_config"]
         self.ask("/sleep?level=2", {})
-        if not torch.cuda.is_available():
+        if config["device_config"]["device"] == "cpu":
             self.ask("/weight_checker", {"action": "reset"})
 
+    def reload_weights(self, **source):
+        self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": source})
+
     def reload(self, folder=None):
-        given = {"weights_path": str(folder)} if folder else {}
         self.ask("/pause?mode=wait", {})
-        self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": given})
+        self.reload_weights(**{"weights_path": str(folder)} if folder else {})
         self.ask("/resume", {})
 
 
-@contextlib.contextmanager
-def serving(model, *flags, dtype="float32", **settings):
-    """Many CPUs are a hundred times as slow in bfloat16."""
-    port = free_port()
-    command = [os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-    command += ["--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}", "--enforce-eager"]
+class Sglang(Server):
+    def version(self):
+        return self.ask("/model_info")["weight_version"]
+
+    def running(self):
+        return self.ask("/v1/loads")["loads"][0]["num_running_reqs"]
+
+    @contextlib.contextmanager
+    def slowed(self, seconds):
+        """Each step takes so much longer. The requests that are left at the end are aborted."""
+        self.ask("/slow_down", {"forward_sleep_time": seconds})
+        try:
+            yield
+        finally:
+            self.ask("/abort_request", {"abort_all": True})
+            self.ask("/slow_down", {"forward_sleep_time": None})
+
+    def is_paused(self):
+        try:
+            self.ask("/ready")
+        except urllib.error.HTTPError:
+            return True
+        return False
+
+
+def serving(model, *flags, dtype="float32", paths=(), **settings):
+    """Starts vLLM. Many CPUs are a hundred times as slow in bfloat16."""
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model, f"--dtype={dtype}"]
     command += ["--max-model-len=1024", "--max-num-seqs=4", "--gpu-memory-utilization=0.2"]
-    command += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *map(str, flags)]
+    command += ["--enforce-eager", "--enable-prefix-caching", "--enable-prompt-tokens-details"]
+    command += ["--worker-extension-cls=worker_extension.Extension"]
+    settings = environment(Path(__file__).parent, *paths, **settings)
+    return _started(Vllm, [*command, *flags], settings, "/health")
+
+
+@contextlib.contextmanager
+def serving_sglang(model, *flags, dtype="float32", admin_key=ADMIN_KEY):
+    command = [SGLANG_PYTHON, "-m", "sglang.launch_server", f"--model-path={model}"]
+    command += [f"--dtype={dtype}", "--device=cpu", "--attention-backend=torch_native"]
+    command += ["--disable-overlap-schedule", "--grammar-backend=none", "--max-total-tokens=2048"]
+    command += [f"--admin-api-key={admin_key}"] if admin_key else []
+    with tempfile.TemporaryDirectory() as folder:
+        # PyTorch's TCP store would listen on every interface.
+        own = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store"}
+        settings = os.environ | SETTINGS | own | {"CUDA_VISIBLE_DEVICES": ""}
+        with _started(Sglang, [*command, *flags], settings, "/ready") as server:
+            server.headers["Authorization"] = f"Bearer {admin_key}"
+            yield server
+
+
+@contextlib.contextmanager
+def _started(kind, command, settings, health):
+    port = free_port()
+    command = [*map(str, command), "--host=127.0.0.1", f"--port={port}"]
     with (
         tempfile.NamedTemporaryFile("w") as log,
         subprocess.Popen(
-            command, stdout=log, stderr=log, env=environment(**settings), start_new_session=True
+            command, stdout=log, stderr=log, env=settings, start_new_session=True
         ) as process,
     ):
-        server = Server(f"http://127.0.0.1:{port}", Path(log.name))
+        server = kind(f"http://127.0.0.1:{port}", Path(log.name))
         try:
-            _await_start(server, process)
+            _await_start(server, process, health)
+            if IS_OWN_VLLM or kind is Sglang:
+                _require_loopback(psutil.Process(process.pid))
             yield server
         except BaseException:
             print(server.log.read_text(errors="replace"))
@@ -111,10 +205,19 @@ def serving(model, *flags, dtype="float32", **settings):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _await_start(server, process):
+def _await_start(server, process, health):
     deadline = time.monotonic() + 500
     while True:
-        assert process.poll() is None and time.monotonic() < deadline, "vLLM did not start"
+        assert process.poll() is None and time.monotonic() < deadline, "the engine did not start"
         with contextlib.suppress(OSError):
-            return server.ask("/health")
+            return server.ask(health)
         time.sleep(0.5)
+
+
+def _require_loopback(process):
+    for each in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in each.net_connections():
+                if connection.status == psutil.CONN_LISTEN:
+                    address = ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
+                    assert address.is_loopback, f"{each.name()} listens on {connection.laddr}"

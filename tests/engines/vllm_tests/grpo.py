@@ -21,7 +21,9 @@ def reward(completions, **_):
 
 def main(model, folder, url=None):
     # TRL leaves it at 16 bits, which only some CPUs repack, and many are slow at.
-    vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype="float32")
+    vllm_generation.LLM = functools.partial(
+        vllm_generation.LLM, dtype="float32", enforce_eager=True
+    )
     where = (
         {"vllm_mode": "server", "vllm_server_base_url": url} if url else {"vllm_mode": "colocate"}
     )

@@ -2,28 +2,29 @@
 
 import contextlib
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from servers import PLUGIN, environment, free_port, serving
+from servers import PLUGIN, VLLM_PYTHON, environment, free_port, serving
 
 
-@pytest.mark.parametrize("mode", ["server", "colocate"])
+@pytest.mark.parametrize("mode", ["plugin", "stock", "colocate"])
 def test_rollouts_come_from_the_policy_of_each_step(mode, versions, tmp_path):
     script = Path(__file__).with_name("grpo.py")
-    command = [os.environ["VLLM_PYTHON"], script, versions.start, tmp_path]
+    command = [VLLM_PYTHON, script, versions.start, tmp_path]
     with contextlib.ExitStack() as stack:
-        if mode == "server":
-            flags = "--logprobs-mode=processed_logprobs", "--enable-scale-out"
-            vllm = stack.enter_context(serving(versions.start, *PLUGIN, *flags))
+        if mode != "colocate":
+            flags = ["--logprobs-mode=processed_logprobs", "--enable-scale-out"]
+            # With LoRA serving, TRL would prepare to send the adapter by itself.
+            flags += PLUGIN if mode == "plugin" else ["--enable-lora", "--max-lora-rank=1"]
+            vllm = stack.enter_context(serving(versions.start, *flags))
             command.append(vllm.url)
         settings = environment(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=900)
         assert "RESULT" in done.stdout, done.stdout[-4000:] + done.stderr[-8000:]
-        if mode == "server":
+        if mode != "colocate":
             assert vllm.ask("/weight_info") == {"weight_version": "2"}
     result = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
     print(result)

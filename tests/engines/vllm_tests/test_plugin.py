@@ -1,10 +1,8 @@
-"""A real vLLM with our plugin, and a real model."""
+"""A real vLLM with our plugin."""
 
 import json
-import re
 import subprocess
 import sys
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,17 +10,17 @@ import torch
 
 import outside
 import weightsync
-from servers import MODEL, PLUGIN, serving
+from servers import PLUGIN, serving, spans_of
 
 
 @pytest.fixture(scope="module")
-def vllm():
-    with serving(MODEL, *PLUGIN) as server:
+def vllm(versions):
+    with serving(versions.start, *PLUGIN) as server:
         server.said_at_start = server.says()
         yield server
 
 
-def test_unchanged_weights_change_no_logit_though_it_repacks_them(vllm, versions):
+def test_unchanged_weights_change_no_logit(vllm, versions):
     with weightsync.Publisher(versions.base(), engines=vllm.url) as publisher:
         assert publisher.publish(0).wait().engines[0].transport == "shm"
     assert vllm.says() == vllm.said_at_start
@@ -52,60 +50,6 @@ def test_after_a_delta_it_says_what_a_cold_start_says(vllm, versions):
         versions.become(model, "a")
         assert publisher.publish(2).wait().bytes_sent < full / 20
     assert vllm.says() == versions.cold("full", "a")
-
-
-def spans_of(reply):
-    return [span["version"] for span in reply["choices"][0]["weight_versions"]]
-
-
-def running(vllm):
-    with urllib.request.urlopen(f"{vllm.url}/metrics", timeout=60) as answer:
-        return re.search(rb"^vllm:num_requests_running.* [1-9]", answer.read(), re.MULTILINE)
-
-
-@pytest.mark.parametrize(
-    ("in_flight", "ending", "spans"),
-    [("finish", "length", ["1"]), ("keep", "length", ["1", "2"]), ("abort", "abort", ["1"])],
-)
-def test_a_request_in_flight_meets_the_chosen_fate_and_new_ones_only_wait(
-    in_flight, ending, spans, vllm, versions
-):
-    options = {"prompt": "Once", "ignore_eos": True, "return_weight_versions": True}
-    with (
-        weightsync.Publisher(
-            versions.base(), engines=vllm.url, in_flight=in_flight, timeout=200
-        ) as publisher,
-        ThreadPoolExecutor() as pool,
-    ):
-        publisher.publish(1).wait()
-        long = pool.submit(vllm.complete, max_tokens=80, **options)
-        outside.until(lambda: running(vllm))
-        update = publisher.publish(2)
-        outside.until(lambda: vllm.ask("/is_paused")["is_paused"])
-        newcomer = vllm.complete(max_tokens=2, **options)
-        update.wait()
-    assert (long.result()["choices"][0]["finish_reason"], spans_of(long.result())) == (
-        ending,
-        spans,
-    )
-    assert spans_of(newcomer) == ["2"]
-
-
-def test_requests_that_outlast_the_timeout_go_on_and_the_version_is_dropped(vllm, versions):
-    with (
-        weightsync.Publisher(versions.base(), engines=vllm.url, timeout=8) as publisher,
-        ThreadPoolExecutor() as pool,
-    ):
-        before = vllm.ask("/weight_info")
-        pool.submit(vllm.complete, prompt="Once", max_tokens=1000, ignore_eos=True)
-        outside.until(lambda: running(vllm))
-        try:
-            with pytest.raises(weightsync.EngineError, match="in_flight='keep' or 'abort'"):
-                publisher.publish(77).wait()
-            assert not vllm.ask("/is_paused")["is_paused"]
-            assert vllm.ask("/weight_info") == before
-        finally:
-            vllm.ask("/abort_requests", {})
 
 
 def test_it_comes_back_to_the_current_version_after_a_sleep_or_a_reload(vllm, versions):
@@ -183,17 +127,45 @@ def test_doctor_and_a_dry_run_leave_it_and_its_trainer_be(vllm, versions):
     assert vllm.says() == versions.cold("full", "b")
 
 
-def test_a_trainer_that_dies_during_the_swap_leaves_it_serving_the_new_version(vllm, versions):
+def test_a_trainer_that_dies_during_the_swap_leaves_it_serving_one_whole_version(vllm, versions):
+    vllm.ask("/reset_prefix_cache", {})
+    before = vllm.version(), vllm.says()
     script = (
         "import sys, transformers, weightsync\n"
         "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])\n"
         "publisher = weightsync.Publisher(model, engines=sys.argv[2])\n"
         "print(flush=True)\n"
+        "sys.stdin.read()\n"
         "publisher.publish(5).wait()\n"
     )
     command = [sys.executable, "-c", script, versions.folder("full", "b"), vllm.url]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer:
-        trainer.stdout.readline()
-        outside.until(lambda: vllm.ask("/is_paused")["is_paused"])
-        trainer.kill()
-    assert vllm.says() == versions.cold("full", "b")
+    with vllm.slowed(0.1), ThreadPoolExecutor() as pool:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+            trainer.stdout.readline()
+            pool.submit(vllm.complete, prompt="Once", max_tokens=50, ignore_eos=True)
+            outside.until(lambda: vllm.metric("num_requests_running"))
+            trainer.stdin.close()
+            outside.until(vllm.is_paused)
+            trainer.kill()
+        outside.until(lambda: not vllm.is_paused())
+    vllm.ask("/reset_prefix_cache", {})
+    assert (vllm.version(), vllm.says()) in (before, ("5", versions.cold("full", "b")))
+
+
+def test_a_draft_in_the_checkpoint_is_restored_after_a_deep_sleep(vllm, versions):
+    """The draft is a stand-in, which stays. So this test comes last."""
+
+    def holds_its_draft():
+        return vllm.ask("/collective_rpc", {"method": "holds_its_draft"})["results"] == [[True]]
+
+    vllm.ask("/collective_rpc", {"method": "add_stand_in_draft"})
+    with weightsync.Publisher(versions.trainer("full", "a"), engines=vllm.url) as publisher:
+        publisher.publish(1).wait()
+        for restore in (lambda: None, vllm.reload_weights, lambda: publisher.publish(2).wait()):
+            vllm.sleep_and_forget()
+            assert not holds_its_draft()
+            vllm.ask("/wake_up?tags=weights", {})
+            restore()
+            vllm.ask("/wake_up?tags=kv_cache", {})
+            assert holds_its_draft()
+            assert vllm.says() == versions.cold("full", "a")

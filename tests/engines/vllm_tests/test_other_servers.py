@@ -16,7 +16,7 @@ import transformers
 import models
 import outside
 import weightsync
-from servers import PLUGIN, serving, small_llama
+from servers import IS_OWN_VLLM, PLUGIN, serving, small_llama
 
 
 def test_stock_vllm_takes_each_version_through_a_folder(versions, tmp_path):
@@ -48,8 +48,9 @@ def test_stock_vllm_that_would_fail_midway_is_refused_while_it_serves(versions, 
         status, found = outside.doctor(vllm.url)
         assert status == 1 and "VLLM_RELOAD_MODE=layerwise" in found["folder"]["text"]
         assert vllm.says()
-        with pytest.raises(urllib.error.HTTPError, match="500"):  # so the refusal is still needed
-            vllm.reload(tmp_path)
+        if not IS_OWN_VLLM:  # the compiled CPU backend repacks its weights, so it needs the refusal
+            with pytest.raises(urllib.error.HTTPError, match="500"):
+                vllm.reload(tmp_path)
 
 
 def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions, tmp_path):
@@ -68,7 +69,7 @@ def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions
                 return each.publish(1).wait()
 
         for letter in "aba":
-            assert publish(versions.become(model, letter), merge=False).bytes_sent < 10e6
+            assert publish(versions.become(model, letter), merge=False).bytes_sent < 1e6
             assert vllm.says(model="weightsync") == cold[letter]
         with pytest.raises(weightsync.EngineError, match="max_lora_rank"):
             publish(models.with_lora(versions.base(), r=16), merge=False)

@@ -1,0 +1,45 @@
+import os
+import socket
+import sys
+from unittest import mock
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+from plain_cpu import operators
+
+
+class PlainCpuPlatform(CpuPlatform):
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True  # the other runner needs Triton for CPUs, which is not on PyPI
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        parallel = vllm_config.parallel_config
+        executor = parallel.distributed_executor_backend
+        # The base class wants Triton on x86, and its changes to the environment tune OpenMP.
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True), mock.patch.dict(os.environ):
+            super().check_and_update_config(vllm_config)
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+        parallel.distributed_executor_backend = executor  # as on a GPU
+        vllm_config.compilation_config.custom_ops = ["none"]  # vLLM's own PyTorch layers
+
+    @classmethod
+    def import_kernels(cls):
+        for operator in operators.ALL:
+            setattr(torch.ops._C, operator.__name__, operator)
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "plain_cpu.communicator.Communicator"
+
+
+def _store_on_loopback(host_name, port, world_size=None, is_master=False, *others, **options):
+    """PyTorch's store would listen on every interface, whichever host it is given."""
+    if is_master:
+        options["master_listen_fd"] = socket.create_server(("127.0.0.1", port)).detach()
+    return torch.distributed.TCPStore(host_name, port, world_size, is_master, *others, **options)
+
+
+sys.modules["torch.distributed.rendezvous"].TCPStore = _store_on_loopback
