@@ -13,6 +13,8 @@ Json json_in(const HttpAnswer& answer) {
   }
 }
 
+}  // namespace
+
 Error complaint(const std::string& path, const HttpAnswer& answer) {
   constexpr size_t kLongest = 2000;
   Json said = json_in(answer);
@@ -25,7 +27,9 @@ Error complaint(const std::string& path, const HttpAnswer& answer) {
           cat(path.substr(0, path.find('?')), " answered HTTP ", answer.status, ": ", text)};
 }
 
-}  // namespace
+bool has_passed(Deadline deadline) {
+  return seconds_until(deadline) < 0.005;
+}
 
 std::string text_at(const Json& json, const char* pointer) {
   const Json::json_pointer at(pointer);
@@ -58,6 +62,18 @@ std::optional<Identity> identify(const ForeignServer& server, Deadline deadline)
   if (info.is_null()) info = get("/get_server_info");
   if (!text_at(info, "/model_path").empty() && info.contains("tp_size"))
     return Identity{Identity::kSglang, text_at(info, "/version"), info};
+  // vLLM tells its version to anyone, and SGLang only whether it is ready.
+  const auto tells_readiness = [&] {
+    const int status = http_request(server.address, {}, "/ready", nullptr, deadline).status;
+    return status == 200 || status == 503;
+  };
+  if (release.empty() && described.status == 401 &&
+      text_at(json_in(described), "/error") == "Unauthorized" && tells_readiness()) {
+    throw Error(
+        Error::kEngine,
+        "SGLang describes itself only with its --api-key. Give that key as token= or in "
+        "WEIGHTSYNC_TOKEN, and its --admin-api-key in WEIGHTSYNC_ADMIN_KEY if that differs");
+  }
   if (release.empty()) return std::nullopt;
   // With an API key that we lack, only its metrics tell.
   const auto has_vllm_metrics = [&] {
@@ -84,16 +100,6 @@ std::optional<int> minor_release(const std::string& release) {
     return std::nullopt;
   }
   return minor;
-}
-
-// /pause would turn new requests away while the others end. A sleep of level 0 queues them. The
-// cache of processed images stays: it owes nothing to the weights, and queued requests refer to it.
-void pause_vllm(const ForeignServer& server, InFlight in_flight, Deadline deadline) {
-  if (in_flight != InFlight::kKeep) {
-    server.ask(cat("/sleep?level=0&mode=", in_flight == InFlight::kAbort ? "abort" : "wait"),
-               Json::object(), deadline);
-  }
-  server.ask("/pause?mode=keep&clear_cache=true", Json::object(), deadline);
 }
 
 }  // namespace weightsync

@@ -18,6 +18,11 @@ struct ForeignServer {
   Json ask_if_there(const std::string& path, const Json& body, Deadline deadline) const;
 };
 
+/// What an answer other than 200 from the route `path` says.
+Error complaint(const std::string& path, const HttpAnswer& answer);
+/// Whether a request that has failed ran into its deadline.
+bool has_passed(Deadline deadline);
+
 /// Empty if no text is at that JSON pointer.
 std::string text_at(const Json& json, const char* pointer);
 
@@ -33,8 +38,5 @@ std::optional<Identity> identify(const ForeignServer& server, Deadline deadline)
 
 /// As 35 for "0.35.1+cpu". Nothing for any other form, such as a build between releases.
 std::optional<int> minor_release(const std::string& release);
-
-/// Stops vLLM's generation and clears the caches that depend on its weights. New requests wait.
-void pause_vllm(const ForeignServer& server, InFlight in_flight, Deadline deadline);
 
 }  // namespace weightsync

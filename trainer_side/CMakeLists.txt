@@ -12,6 +12,6 @@ weightsync_library(
   checkpoints/schedule.cc checkpoints/scribe.cc checkpoints/state_files.cc
   checkpoints/training_run.cc checkpoints/twins.cc checkpoints/writer.cc
   stock/audit.cc stock/broadcaster.cc stock/drop.cc stock/fit.cc stock/server.cc stock/sglang.cc
-  stock/stock.cc stock/vllm.cc)
+  stock/stock.cc stock/vllm.cc stock/nccl_peer.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)
 weightsync_unite(weightsync_trainer_side)

@@ -1,8 +1,8 @@
 #include "python/binding/loaders.h"
 
 #include "kernels/cpu/kernels.h"
-#include "sync/foreign.h"
 #include "sync/loaded_tensors.h"
+#include "sync/vllm_pause.h"
 
 namespace weightsync::python {
 namespace {
@@ -129,24 +129,34 @@ void bind_vllm(nb::module_& module) {
            })
       .def("manifest", [](const StartingPoint& self) { return from_manifest(self.loaded.tensors); })
       .def("digests", &StartingPoint::digests, ReleasesGil());
-  nb::class_<ForeignServer>(module, "Vllm")
+  nb::class_<VllmPause>(module, "Vllm")
       .def("__init__",
-           [](ForeignServer* self, const std::string& url, const std::string& token) {
+           [](VllmPause* self, const std::string& url, const std::string& token) {
              new (self)
-                 ForeignServer{Address::parse(url), token.empty() ? Token() : Token::from(token)};
+                 VllmPause({Address::parse(url), token.empty() ? Token() : Token::from(token)});
            })
       .def(
           "ask",
-          [](const ForeignServer& self, const std::string& path, const std::string& body,
+          [](const VllmPause& self, const std::string& path, const std::string& body,
              double seconds) {
-            return dump_json(self.ask(path, parse_json(body, "the request"), after(seconds)));
+            return dump_json(
+                self.server().ask(path, parse_json(body, "the request"), after(seconds)));
           },
           ReleasesGil())
       .def(
           "pause",
-          [](const ForeignServer& self, uint8_t in_flight, double seconds) {
-            pause_vllm(self, static_cast<InFlight>(in_flight), after(seconds));
+          [](VllmPause& self, uint8_t in_flight, double seconds) {
+            self.pause(static_cast<InFlight>(in_flight), after(seconds));
           },
+          ReleasesGil())
+      .def(
+          "extend_pause",
+          [](VllmPause& self, uint8_t in_flight, bool is_half_loaded, double seconds) {
+            self.extend(static_cast<InFlight>(in_flight), is_half_loaded, after(seconds));
+          },
+          ReleasesGil())
+      .def(
+          "resume", [](const VllmPause& self, double seconds) { self.resume(after(seconds)); },
           ReleasesGil());
 }
 

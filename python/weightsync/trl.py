@@ -4,9 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 import trl
+from trl.generation import vllm_generation
 from trl.generation.vllm_client import VLLMClient
 
 from weightsync._errors import Error, Mismatch
@@ -81,13 +83,16 @@ def _url_of(generation: Any) -> str:
 
 @contextlib.contextmanager
 def _without_trls_own_transfer() -> Iterator[None]:
-    """TRL's constructor would form an NCCL group with the server."""
-    original = VLLMClient.init_communicator
-    VLLMClient.init_communicator = lambda *arguments, **options: None
-    try:
+    """TRL's constructor would prepare a transfer, and refuse what only that cannot serve."""
+    with contextlib.ExitStack() as patches:
+        for owner, name in (
+            (VLLMClient, "init_communicator"),
+            (VLLMClient, "_check_weight_transfer"),
+            (vllm_generation, "select_adapter_sync"),
+        ):
+            if hasattr(owner, name):  # each release has some of them
+                patches.enter_context(mock.patch.object(owner, name, return_value=False))
         yield
-    finally:
-        VLLMClient.init_communicator = original
 
 
 class _Colocated:

@@ -1,6 +1,6 @@
-"""Stand-ins for stock vLLM and SGLang, written from the sources of vLLM 0.35 and SGLang 1.0.
+"""Stand-ins for stock vLLM and SGLang, written from the sources of vLLM 0.35 and SGLang 1.0.1.
 
-Each loads folders into a real transformers model. tests/engines has the real vLLM.
+Each loads folders into a real transformers model. tests/engines has the real engines.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ import safetensors.torch
 
 from reference import bits
 
+ADMIN_KEY = "admin-key"
+
 
 class StandIn:
     def __init__(self, model, release, started_from="some/model"):
@@ -23,6 +25,7 @@ class StandIn:
         self.tokenizer, self.calls = self.path, []
         self.failing_loads = 0  # so many more fail, after their first tensor
         self.loads_nothing = False
+        self.has_crashed = False  # it has touched weights whose memory was released
         self.flags = {}  # as its /server_info has them
         self.missing = set()  # routes
 
@@ -34,7 +37,10 @@ class StandIn:
                 url = urllib.parse.urlsplit(self.path)
                 text = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 given = dict(urllib.parse.parse_qsl(url.query)) | json.loads(text or "{}")
-                status, answer = engine.answer(self.command, url.path, given)
+                key = self.headers.get("Authorization", "").removeprefix("Bearer ")
+                status, answer = engine.refusal(url.path, key, given) or engine.answer(
+                    self.command, url.path, given
+                )
                 body = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
                 self.send_response(status)
                 self.send_header("Content-Length", str(len(body)))
@@ -54,6 +60,9 @@ class StandIn:
     def __exit__(self, *_):
         self._server.shutdown()
         self._server.server_close()
+
+    def refusal(self, path, key, given):
+        return None
 
     def answer(self, method, path, given):
         route = getattr(self, method.lower() + path.replace("/", "_"), None)
@@ -90,6 +99,8 @@ class Vllm(StandIn):
         self.sleep_level = 0
         self.quantization = None
         self.environment = {}
+        self.worker_attributes = set()
+        self.has_metrics = True
 
     def failure(self, error):
         return 500, {"error": {"message": str(error), "type": "InternalServerError", "code": 500}}
@@ -108,10 +119,14 @@ class Vllm(StandIn):
 
     def get_metrics(self):
         states = {"awake": 0, "weights_offloaded": 1, "discard_all": 2}
-        return "".join(
-            f'\nvllm:engine_sleep_state{{sleep_state="{state}"}} {float(self.sleep_level == level)}'
+        values = {
+            f'engine_sleep_state{{sleep_state="{state}"}}': self.sleep_level == level
             for state, level in states.items()
-        )
+        }
+        for name in ("num_requests_running", "num_requests_waiting", "num_preemptions_total"):
+            values[f'{name}{{engine="0"}}'] = 0
+        lines = (f"\nvllm:{name} {float(value)}" for name, value in values.items())
+        return "".join(lines) if self.has_metrics else "\n"
 
     def get_weight_info(self):
         return {"weight_version": self.version}
@@ -141,20 +156,56 @@ class Vllm(StandIn):
     def post_reset_encoder_cache(self):
         pass
 
-    def post_collective_rpc(self, method, kwargs):
+    def post_abort_requests(self):
+        pass
+
+    def post_collective_rpc(self, method, args=(), kwargs=None):
+        if method == "__dir__":
+            return {"results": [sorted(self.worker_attributes)]}
+        if method == "__setattr__":
+            return self.worker_attributes.add(args[0])
+        if method == "__delattr__":
+            return self.worker_attributes.remove(args[0])
         assert method == "reload_weights" and self.is_paused and self.sleep_level == 0
-        self.load(kwargs["weights_path"])
+        return self.load(kwargs["weights_path"])
 
     def post_weight_checker(self, action):
+        self.has_crashed |= self.sleep_level > 0
         return {"checksums": {f"dp0:pp0:pcp0:tp0:{k}": v for k, v in self.checksums().items()}}
 
 
 class Sglang(StandIn):
     def __init__(self, model, release="1.0.1", **options):
         super().__init__(model, release, **options)
+        self.admin_key, self.api_key = ADMIN_KEY, None
+        self.released = set()  # tags of memory
+
+    def refusal(self, path, key, given):
+        if path == "/ready":
+            return 503 if self.is_paused else 200, ""
+        if not hasattr(self, "post" + path.replace("/", "_")):
+            return None if self.api_key in (None, key) else (401, {"error": "Unauthorized"})
+        if self.admin_key is None:
+            return 403, {"error": "Forbidden"}
+        if key != self.admin_key:
+            return 401, {"error": "Unauthorized"}
+        if path == "/update_weights_from_disk" and "model_path" not in given:
+            return 400, {"object": "error", "message": "2 validation errors"}
+        return None
 
     def failure(self, error):
+        if "Cannot find any model weights" in str(error):
+            return 400, {"success": False, "message": f"Failed to get weights iterator: {error}."}
         return 400, {"success": False, "message": f"Failed to update weights: {error}."}
+
+    def get_model_info(self):
+        return {"model_path": self.path, "weight_version": self.version}
+
+    def post_update_weight_version(self, new_version, abort_all_requests):
+        self.version = new_version
+
+    def post_resume_memory_occupation(self, tags):
+        self.released -= set(tags)
 
     def get_server_info(self, **_):
         dtype = str(self.model.dtype).removeprefix("torch.")
@@ -170,6 +221,7 @@ class Sglang(StandIn):
     def post_update_weights_from_disk(
         self, model_path, weight_version, abort_all_requests, load_format, flush_cache
     ):
+        self.has_crashed |= "weights" in self.released
         self.load(model_path)
         self.version = weight_version
         if flush_cache:
@@ -177,6 +229,7 @@ class Sglang(StandIn):
         return {"success": True, "message": "Succeeded to update model weights."}
 
     def post_weights_checker(self, action):
+        self.has_crashed |= "weights" in self.released
         return {"success": True, "per_engine_checksum": str(hash(str(self.checksums())))}
 
 

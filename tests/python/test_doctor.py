@@ -8,7 +8,7 @@ import models
 import outside
 import plain
 from outside import doctor, verdicts
-from stand_ins import Sglang, Vllm
+from stand_ins import ADMIN_KEY, Sglang, Vllm
 from weightsync._commands.bench import throttle
 
 
@@ -86,6 +86,6 @@ def test_it_names_the_flags_that_a_stock_engine_lacks():
         vllm.missing = {"/server_info"}
         status, found = doctor(vllm.url)
         assert status == 1 and "VLLM_SERVER_DEV_MODE=1" in found["control"]["text"]
-        status, found = doctor(sglang.url)
+        status, found = doctor(sglang.url, f"--token={ADMIN_KEY}")
         assert status == 0 and "SGLang" in found["control"]["text"]
         assert vllm.calls == sglang.calls == []

@@ -1,6 +1,7 @@
 """Stock engines, through a folder. The servers are stand-ins."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -10,7 +11,7 @@ import models
 import outside
 import weightsync
 from reference import assert_same, frozen, weights_of
-from stand_ins import Sglang, Vllm, untouched
+from stand_ins import ADMIN_KEY, Sglang, Vllm, untouched
 
 HALF = torch.bfloat16
 
@@ -21,11 +22,17 @@ def kind(request):
 
 
 @pytest.fixture
-def start(stack):
+def start(stack, monkeypatch):
+    monkeypatch.setenv("WEIGHTSYNC_ADMIN_KEY", ADMIN_KEY)
+
     def start(kind, model=None, **options):
         return stack.enter_context(kind(model or models.llama(1).to(HALF), **options))
 
     return start
+
+
+def drafting(method, draft):
+    return {"speculative_config": {"method": method, "draft_model_config": {"model": draft}}}
 
 
 def saved(model, folder):
@@ -46,7 +53,7 @@ def test_each_version_arrives_merged_in_the_engines_dtype_under_its_step(kind, s
             assert (engine.version, engine.is_paused, engine.cache) == (str(step), False, set())
             assert (told.name, told.transport) == (engine.url, "folder")
             assert "nccl was passed over" in told.notes[0]
-    assert engines[0].path == engines[1].path
+    assert Path(engines[0].path).resolve() == Path(engines[1].path).resolve()
 
 
 def test_only_the_served_folder_is_kept_and_a_temporary_one_goes_with_the_publisher(
@@ -87,7 +94,7 @@ def test_beside_a_receiver_it_goes_last_and_only_if_that_has_committed(start, re
     ("in_flight", "of_vllm", "of_sglang"),
     [
         ("finish", ["wait", "keep"], [False]),
-        ("keep", ["keep"], ["retract", False]),
+        ("keep", ["keep"], ["retract", False, False, False]),
         ("abort", ["abort", "keep"], [True]),
     ],
 )
@@ -155,14 +162,32 @@ def test_a_head_that_a_tied_checkpoint_also_stores_must_equal_the_embeddings(
     [
         (Vllm, {"load_config": {"load_format": "dummy"}}, "cannot reload a folder"),
         (Sglang, {"speculative_algorithm": "EAGLE3"}, "draft model too"),
+        (Sglang, {"version": "0.5.23", "enable_memory_saver": True}, "released its weights"),
+        (Sglang, {"served_model_name": "policy"}, "without --served-model-name"),
+        (Vllm, drafting("mtp", "some/model"), "holds no draft layers"),
         (Sglang, {"model_path": "some/model-FP8"}, "it is quantised"),
     ],
 )
 def test_an_engine_that_a_folder_would_spoil_is_refused(kind, flags, text, start):
-    engine = start(kind)
+    engine = start(kind, release="0.36.0")
     engine.flags = flags
     with pytest.raises(weightsync.Error, match=text):
         weightsync.Publisher(models.llama(), engines=engine.url)
+
+
+@pytest.mark.parametrize(
+    ("release", "flags"),
+    [
+        ("0.35.0", drafting("mtp", "some/model")),
+        ("0.36.0", drafting("ngram", "some/model")),
+        ("0.36.0", drafting("eagle3", "some/draft")),
+    ],
+)
+def test_a_draft_that_vllm_does_not_reload_is_no_obstacle(release, flags, start, publish_to):
+    model, engine = models.llama(), start(Vllm, release=release)
+    engine.flags = flags
+    publish_to(model, engine).publish(1).wait()
+    assert_same(engine.model, weights_of(model, HALF))
 
 
 @pytest.mark.parametrize(
@@ -279,6 +304,77 @@ def test_a_pause_or_sleep_of_the_users_own_outlasts_the_version(level, start, pu
     assert_same(engine.model, weights_of(model, HALF))
     assert engine.is_paused
     assert any(path == "/wake_up" for path, _ in engine.calls) == (level > 0)
+    assert not engine.has_crashed
+
+
+@pytest.mark.parametrize("in_flight", ["finish", "keep"])
+def test_sglangs_released_weights_are_resumed_first_and_its_pause_stays(
+    in_flight, start, publish_to
+):
+    model, engine = models.llama(), start(Sglang)
+    engine.is_paused, engine.released = True, {"weights", "kv_cache"}
+    publish_to(model, engine, in_flight=in_flight).publish(1).wait()
+    assert_same(engine.model, weights_of(model, HALF))
+    assert (engine.has_crashed, engine.released) == (False, {"kv_cache"})
+    assert (engine.is_paused, engine.version) == (True, "1")
+
+
+def test_sglang_that_cannot_see_the_folder_goes_on_serving(start, publish_to):
+    engine = start(Sglang)
+    load = engine.load
+    engine.load = lambda folder: load(f"{folder}/on-another-host")
+    with untouched(engine), pytest.raises(weightsync.EngineError, match=r"checkpoints=.*before"):
+        publish_to(models.llama(), engine).publish(1).wait()
+
+
+@pytest.mark.parametrize(
+    ("admin_key", "api_key", "token", "text"),
+    [
+        (None, None, "a", "Start it with --admin-api-key KEY"),
+        ("a", None, None, "only with its --admin-api-key"),
+        ("a", "b", "b", "in WEIGHTSYNC_ADMIN_KEY if the token is its --api-key"),
+        ("a", "b", "a", "only with its --api-key"),
+    ],
+)
+def test_sglang_is_refused_at_once_unless_its_keys_are_given(
+    admin_key, api_key, token, text, start, publish_to, monkeypatch
+):
+    monkeypatch.delenv("WEIGHTSYNC_ADMIN_KEY")
+    engine = start(Sglang)
+    engine.admin_key, engine.api_key = admin_key, api_key
+    with pytest.raises(weightsync.EngineError, match=text):
+        publish_to(models.llama(), engine, token=token)
+    assert engine.calls == []
+
+
+def test_a_vllm_with_no_metrics_cannot_promise_that_requests_finish(start, publish_to):
+    model, engine = models.llama(), start(Vllm)
+    engine.has_metrics = False
+    with untouched(engine), pytest.raises(weightsync.EngineError, match="--disable-log-stats"):
+        publish_to(model, engine).publish(1).wait()
+    publish_to(model, engine, in_flight="abort").publish(1).wait()
+    assert_same(engine.model, weights_of(model, HALF))
+
+
+def test_a_pause_that_could_not_be_lifted_is_not_taken_for_the_users(start, publish_to):
+    model, engine = models.llama(), start(Vllm)
+    engine.missing = {"/wake_up", "/pause"}
+    with pytest.raises(weightsync.EngineError, match="could not be resumed"):
+        publish_to(model, engine).publish(1).wait()
+    assert (engine.is_paused, engine.version) == (True, "default")
+    engine.missing = set()
+    publish_to(model, engine).publish(2).wait()
+    assert (engine.is_paused, engine.worker_attributes) == (False, set())
+
+
+def test_a_half_loaded_vllm_is_not_paused_again_which_could_run_it(start, publish_to):
+    engine = start(Vllm)
+    engine.failing_loads = 1  # and it has no earlier folder to go back to
+    publish_to(models.llama(), engine).publish(1).wait()
+    assert [path for path, _ in engine.calls if path in ("/sleep", "/pause")] == [
+        "/sleep",
+        "/pause",
+    ]
 
 
 def test_a_vllm_without_its_flags_gets_an_error_that_prints_them(start):

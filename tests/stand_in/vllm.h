@@ -26,7 +26,9 @@ class Vllm final : private server_side::Service {
   std::vector<std::vector<std::string>> calls;
   std::string version = "default";
   bool is_paused = false;
-  bool is_open = false;     // a round
+  bool is_open = false;  // a round
+  int joins = 0;
+  Json system_env;          // as in its /server_info
   int failing_updates = 0;  // so many more fail before they receive
 
  private:
@@ -51,6 +53,7 @@ class Vllm final : private server_side::Service {
   }
 
   void join(const Json& terms) {
+    ++joins;
     const std::string digits = terms.at("nccl_unique_id_b64");
     if (terms.size() != 5 || terms.at("packed") != true || digits.size() != 172)
       throw Error("Invalid init_info");
@@ -99,9 +102,11 @@ class Vllm final : private server_side::Service {
 
   Json route(const std::string& path, const Json& body) {
     const Json config{{"model_config", {{"model", "some/model"}, {"dtype", "torch.bfloat16"}}},
+                      {"parallel_config",
+                       {{"world_size", weights.size()}, {"distributed_executor_backend", "mp"}}},
                       {"weight_transfer_config", {{"backend", "nccl"}}}};
     if (path == "/version") return {{"version", cat("0.", minor_, ".0")}};
-    if (path == "/server_info") return {{"vllm_config", config}};
+    if (path == "/server_info") return {{"vllm_config", config}, {"system_env", system_env}};
     if (path == "/get_world_size") return {{"world_size", weights.size()}};
     if (path == "/weight_info") return {{"weight_version", version}};
     if (path == "/is_paused") return {{"is_paused", is_paused}};
@@ -113,12 +118,18 @@ class Vllm final : private server_side::Service {
       throw Error("already active");
     if (path == "/finish_weight_update" && !std::exchange(is_open, false))
       throw Error("none active");
-    if (path == "/collective_rpc") throw Error("the stand-in reads no folder");
+    if (path == "/collective_rpc" && body.at("method") == "reload_weights")
+      throw Error("the stand-in reads no folder");
     return Json::object();
   }
 
   server_side::Reply reply(const std::string& path, const std::string& body) {
     if (path.starts_with("/v1/")) return {404, R"({"detail": "Not Found"})"};
+    if (path == "/metrics") {
+      return {200,
+              "vllm:num_requests_running{} 0.0\nvllm:num_requests_waiting{} 0.0\n"
+              "vllm:num_preemptions_total{} 0.0\n"};
+    }
     try {
       return {200, dump_json(route(path, body.empty() ? Json() : Json::parse(body)))};
     } catch (const std::exception& error) {

@@ -5,6 +5,7 @@
 #include "tests/stand_in/vllm.h"
 #include "trainer_side/publisher.h"
 #include "trainer_side/stock/broadcaster.h"
+#include "trainer_side/stock/server.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -108,6 +109,42 @@ TEST_F(StockVllm, AReleaseWhoseLayoutIsNotKnownGetsNoBroadcast) {
     const stand_in::Vllm engine(minor, 1);
     EXPECT_TRUE(
         fails_with("takes broadcasts is not known", [&] { connect({engine.url()}, "nccl"); }));
+  }
+}
+
+// The lines have the form in which vLLM 0.36 gives them. The stand-in for NCCL is 2.28.9.
+TEST_F(StockVllm, AnotherVersionOfNcclIsFoundBeforeItsWorkersJoin) {
+  build(0);
+  stand_in::Vllm engine(35, 2);
+  engine.system_env["pip_packages"] = "numpy==2.3.5\nnvidia-nccl-cu13==2.30.7\ntorch==2.14.0";
+  EXPECT_TRUE(fails_with("vLLM has nvidia-nccl-cu13==2.30.7 and the trainer has NCCL 2.28.9",
+                         [&] { connect({engine.url()}, "nccl"); }));
+  connect({engine.url()});
+  EXPECT_EQ(engine.joins, 0);
+
+  engine.system_env["pip_packages"] = "nvidia-nccl-cu12==2.27.5\nnvidia-nccl-cu13==2.28.9";
+  connect({engine.url()});
+  EXPECT_EQ(publish(1).engines.at(0).transport, "nccl");
+  publisher.reset();
+}
+
+TEST_F(StockVllm, AGpuThatItSharesWithTheTrainerIsFoundBeforeItsWorkersJoin) {
+  for (const char* name :
+       {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_HOSTID"}) {
+    if (!stock::variable(name).empty()) GTEST_SKIP() << name << " renumbers the trainer's GPUs";
+  }
+  build(0);
+  stand_in::Vllm engine(35, 2);
+  for (const char* shared : {"VLLM_SERVER_DEV_MODE=1\n", "CUDA_VISIBLE_DEVICES=3,0\n"}) {
+    engine.system_env["env_vars"] = shared;
+    EXPECT_TRUE(fails_with("both on GPU 0", [&] { connect({engine.url()}, "nccl"); })) << shared;
+  }
+  EXPECT_EQ(engine.joins, 0);
+  for (const char* apart : {"CUDA_VISIBLE_DEVICES=1,2,0\n", "NVIDIA_VISIBLE_DEVICES=4,5\n"}) {
+    engine.system_env["env_vars"] = apart;
+    connect({engine.url()}, "nccl");
+    EXPECT_EQ(publish(1).engines.at(0).transport, "nccl") << apart;
+    publisher.reset();
   }
 }
 

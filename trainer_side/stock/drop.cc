@@ -53,11 +53,35 @@ Path Drop::finish() {
   return folder_;
 }
 
+Path Drop::point_link(const Path& root, const Path& target) {
+  const Path made = root / cat(kPrefix, random_key());
+  std::error_code failure;
+  fs::create_directory_symlink(target, made, failure);
+  if (!failure) fs::rename(made, root / kLink, failure);
+  if (!failure) return root / kLink;
+  throw Error(cat("SGLang loads each version through a symbolic link, which cannot be made in ",
+                  root.string(), " (", failure.message(),
+                  "). Give as checkpoints= a folder that can hold links"));
+}
+
+Path Drop::link_to(const Path& folder) {
+  return point_link(folder.parent_path(), folder.filename());
+}
+
+// A path that does not exist would be looked for on the Hugging Face Hub.
+void Drop::unlink(const Path& folder) {
+  point_link(folder.parent_path(), ".");
+}
+
 void Drop::keep_only(const std::vector<Path>& folders) const {
   std::error_code ignored;
+  const Path linked = root_ / fs::read_symlink(root_ / kLink, ignored);
   for (const auto& entry : fs::directory_iterator(root_, ignored)) {
-    if (may_have_made(entry.path()) && std::ranges::count(folders, entry.path()) == 0)
-      fs::remove_all(entry.path(), ignored);
+    const Path& path = entry.path();
+    if (path.filename().string().starts_with(kPrefix) && path != linked &&
+        std::ranges::count(folders, path) == 0) {
+      fs::remove_all(path, ignored);
+    }
   }
 }
 

@@ -19,10 +19,7 @@ int64_t depth_after(int64_t depth, const std::string& name) {
 }
 
 Path hub_cache() {
-  const auto setting = [](const char* name) {
-    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-    return Path(value == nullptr ? "" : value);
-  };
+  const auto setting = [](const char* name) { return Path(variable(name)); };
   if (!setting("HF_HUB_CACHE").empty()) return setting("HF_HUB_CACHE");
   if (!setting("HF_HOME").empty()) return setting("HF_HOME") / "hub";
   const Path caches = setting("XDG_CACHE_HOME");

@@ -29,6 +29,16 @@ const std::map<std::string_view, std::string>& torch_names() {
 
 }  // namespace
 
+Error failure_to_load(const Error& cause, const Path& folder) {
+  return Error(cat(cause.what(), ". It was to load ", folder.string(),
+                   ". If it cannot read that, give as checkpoints= a folder that it can"));
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : value;
+}
+
 std::optional<DType> dtype_from_torch(const std::string& name) {
   for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
     if (name == torch_name_of(dtype) || name == "torch." + torch_name_of(dtype)) return dtype;

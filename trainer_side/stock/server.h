@@ -35,8 +35,14 @@ class Server {
 
   /// What each tensor's offset in a packed broadcast is a multiple of. Throws why it takes none.
   virtual int64_t packing() const = 0;
+  /// Throws if NCCL would refuse to join it with a trainer on that GPU.
+  virtual void require_nccl_fits(int /*device*/) const {}
   virtual void require_loads_folders() const {}
+  /// `link` is the path at which each version is offered. It is empty if that is temporary.
+  virtual void require_keeps_its_name(const Path& /*link*/) const {}
 
+  /// Reading or loading weights whose memory has been released would end the server.
+  virtual void wake_weights(Deadline deadline) = 0;
   virtual void begin(InFlight in_flight, Deadline deadline) = 0;
   virtual void load(const Path& folder, int64_t step, Deadline deadline) = 0;
   virtual Checksums checksums(Deadline deadline) const = 0;
@@ -52,6 +58,16 @@ class Server {
 constexpr const char* kServesAsBefore = "The engine serves what it did before.";
 constexpr const char* kServesNothing =
     "The engine may hold a mixture, so it stays paused until the next version repairs it.";
+constexpr const char* kStaysPaused =
+    "The engine could not be resumed, so it stays paused until the next version.";
+
+/// As an engine's version, this also tells a later trainer that the pause is not the user's.
+constexpr const char* kIncomplete = "weightsync-incomplete";
+
+/// Adds the likeliest remedy to an engine's complaint about a folder.
+Error failure_to_load(const Error& cause, const Path& folder);
+/// Of this process's environment. Empty if it is not set.
+std::string variable(const char* name);
 
 /// These two refuse a release that lacks what a round needs.
 std::unique_ptr<Server> vllm_server(const ForeignServer& http, const Identity& identity);

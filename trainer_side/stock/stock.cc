@@ -73,6 +73,7 @@ std::string Engines::try_nccl(const Member& member, Device device,
     if (transport_ == "folder") throw Error("the transport is folder");
     const int64_t alignment = member.server->packing();
     if (!device.is_gpu()) throw Error("the trainer's model is on the CPU");
+    member.server->require_nccl_fits(device.index);
     connect(alignment);
     return "";
   } catch (const Stuck&) {
@@ -82,6 +83,7 @@ std::string Engines::try_nccl(const Member& member, Device device,
     why = error.what();
   }
   member.server->require_loads_folders();
+  member.server->require_keeps_its_name(drop_.lasting_link());
   if (drop_.is_temporary() && !is_loopback(numeric_address(member.server->http().address.host))) {
     throw Error(cat("it can only load a folder, as ", why,
                     ". Give as checkpoints= one that it reads under the same path"));
@@ -103,6 +105,7 @@ void Engines::connect(const std::string& /*incarnation*/, Device device, Deadlin
 }
 
 void Engines::begin(Member& member, Deadline deadline) const {
+  member.server->wake_weights(deadline);
   member.has_begun = true;
   member.server->begin(in_flight_, deadline);
   member.paused = Clock::now();
@@ -153,12 +156,7 @@ void Engines::end(Member& member, const Version& version, const Path& folder,
     member.broadcaster->finish(deadline);
   } else {
     begin(member, deadline);
-    try {
-      member.server->load(folder, version.step, deadline);
-    } catch (const Error& error) {
-      throw Error(cat(error.what(), ". It was to load ", folder.string(),
-                      ". If it cannot read that, give as checkpoints= a folder that it can"));
-    }
+    member.server->load(folder, version.step, deadline);
   }
   member.audit.after(*member.server, version.digest, samples_, deadline);
   member.server->end(version.step, deadline);
@@ -215,6 +213,7 @@ std::vector<EngineReport> Engines::take(const Version& version, Feed& feed, Dead
   };
   on_each([&](Member& member) {
     member.fit.require_equal_twins(feed.manifest(), feed.digests());
+    if (member.audit.is_due()) member.server->wake_weights(deadline);
     member.audit.before(*member.server, deadline);
     member.fit.require_as_deep(feed.manifest(), member.audit.found());
     if (!member.broadcaster) return;
@@ -230,7 +229,7 @@ std::vector<EngineReport> Engines::take(const Version& version, Feed& feed, Dead
   });
 
   // After a timeout, that is within the time that the other ranks still wait.
-  const Deadline recovered_by = std::max(deadline, after(2));
+  const Deadline recovered_by = std::max(deadline, after(4));
   std::optional<Error> failures;
   std::vector<EngineReport> reports;
   std::vector<Path> folders;

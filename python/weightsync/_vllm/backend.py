@@ -36,6 +36,7 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         self._versions: dict[str, Shared] = {}
         self._current: str | None = None
         self._asleep: set[str] = set()
+        self._draft_is_stale = False
         # vLLM looks for the method that a call names here, before it asks its worker.
         WorkerWrapperBase.weightsync = _answer
         WorkerWrapperBase.sleep = _sleep
@@ -104,6 +105,7 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         self._asleep = {"weights", "kv_cache"}
         self._weights.are_asleep = True
         self._weights.are_stale |= level == 2
+        self._draft_is_stale |= level == 2
 
     def note_waking(self, tags: list[str] | None) -> bool:
         """Whether to restore the weights now. Until all is awake, a newer version may yet come."""
@@ -112,6 +114,10 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         return self._weights.are_stale and not self._asleep
 
     def _load(self, worker: Any) -> None:
+        # Only vLLM's own reload restores a draft. The version then replaces the rest.
+        if self._draft_is_stale and _has_draft_in_checkpoint(worker):
+            worker.reload_weights()
+        self._draft_is_stale = False
         worker.start_weight_update()
         worker.update_weights({"key": self._current})
         worker.finish_weight_update()
@@ -123,16 +129,25 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             self._versions[self._current].unmap()
         elif self._weights.have_an_adapter and not self._weights.are_foreign:
             worker.reload_weights()
-            self._weights.are_stale = False
+            self.note_reload()
         else:
             return False
         return True
 
     def note_reload(self) -> None:
-        self._weights.are_stale = False
+        self._weights.are_stale = self._draft_is_stale = False
 
     def note_other_weights(self) -> None:
         self._current, self._weights.are_foreign = None, True
+
+
+def _has_draft_in_checkpoint(worker: Any) -> bool:
+    """As MTP layers are. No version holds those."""
+    config = worker.vllm_config
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    if draft is None or draft is config.model_config or config.load_config.load_format == "dummy":
+        return False
+    return bool(draft.model == config.model_config.model)
 
 
 def _answer(wrapper: Any, text: str) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from weightsync._vllm.base_weights import BaseWeights
 from weightsync._vllm.routes import Routes
 
 _LOAD_SECONDS = 600  # a load that has begun is worth ending, even if the trainer has given up
-_KEEP = 1  # InFlight::kKeep
 
 
 @dataclasses.dataclass
@@ -128,8 +127,11 @@ class Conductor(Loader):
     def pause(self, in_flight: int, seconds: float) -> None:
         is_paused = self._routes.get("/is_paused")["is_paused"]
         self._must_resume |= not is_paused  # a pause of the user's own is left to the user
-        # That leaves time to resume, and to tell the trainer why.
-        self._routes.pause(_KEEP if is_paused else in_flight, seconds - min(seconds / 2, 3))
+        seconds -= min(seconds / 2, 3)  # which leaves time to resume, and to tell the trainer why
+        if is_paused and (self._is_spoilt or not self._must_resume):
+            self._routes.extend_pause(in_flight, self._is_spoilt, seconds)
+        else:
+            self._routes.pause(in_flight, seconds)
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, None
@@ -150,7 +152,7 @@ class Conductor(Loader):
     def end(self) -> None:
         self._staged = None
         if self._must_resume and not self._is_spoilt:
-            self._routes.post("/wake_up?tags=scheduling", {})
+            self._routes.resume()
             self._must_resume = False
         self._routes.tidy()
 

@@ -55,13 +55,13 @@ class Routes:
         return answers
 
     def pause(self, in_flight: int, seconds: float) -> None:
-        try:
-            self._server().pause(in_flight, seconds)
-        except Error as error:
-            raise EngineError(
-                f"vLLM did not pause: {error}. If its requests take longer than the publisher's "
-                "timeout, raise that, or give in_flight='keep' or 'abort'"
-            ) from None
+        self._server().pause(in_flight, seconds)
+
+    def extend_pause(self, in_flight: int, is_half_loaded: bool, seconds: float) -> None:
+        self._server().extend_pause(in_flight, is_half_loaded, seconds)
+
+    def resume(self) -> None:
+        self._server().resume(_SECONDS)
 
     def tidy(self) -> None:
         """Workers that miss this do it after the next version."""

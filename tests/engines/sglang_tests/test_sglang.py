@@ -95,17 +95,12 @@ def test_requests_that_the_user_has_frozen_are_not_carried_into_a_version(mode, 
 
 
 @pytest.mark.parametrize("in_flight", ["finish", "keep"])
-def test_a_version_that_comes_while_its_memory_is_released_is_served_afterwards(
-    in_flight, sglang, versions
-):
-    """On a CPU, a release frees nothing. tests/python has a stand-in that would crash."""
+def test_a_pause_of_the_users_own_outlasts_the_version(in_flight, sglang, versions):
     model = versions.trainer("full", in_flight[0])
     sglang.ask("/pause_generation", {"mode": "retract"})
-    sglang.ask("/release_memory_occupation", {})
     with publishing(model, sglang, in_flight=in_flight) as publisher:
         publisher.publish(4).wait()
     assert sglang.is_paused()
-    sglang.ask("/resume_memory_occupation", {})
     sglang.ask("/continue_generation", {})
     versions.assert_computes(sglang, model)
 

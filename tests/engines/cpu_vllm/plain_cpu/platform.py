@@ -35,11 +35,16 @@ class PlainCpuPlatform(CpuPlatform):
         return "plain_cpu.communicator.Communicator"
 
 
-def _store_on_loopback(host_name, port, world_size=None, is_master=False, *others, **options):
+class LoopbackStore(torch.distributed.TCPStore):
     """PyTorch's store would listen on every interface, whichever host it is given."""
-    if is_master:
-        options["master_listen_fd"] = socket.create_server(("127.0.0.1", port)).detach()
-    return torch.distributed.TCPStore(host_name, port, world_size, is_master, *others, **options)
+
+    def __init__(self, host_name, port, world_size=None, is_master=False, *others, **options):
+        if is_master and options.get("master_listen_fd") is None:
+            listener = socket.create_server(("127.0.0.1", port))
+            port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+        super().__init__(host_name, port, world_size, is_master, *others, **options)
 
 
-sys.modules["torch.distributed.rendezvous"].TCPStore = _store_on_loopback
+for name in ("torch.distributed", "torch.distributed.rendezvous", "vllm.distributed.utils"):
+    if name in sys.modules:
+        sys.modules[name].TCPStore = LoopbackStore
