@@ -5,6 +5,7 @@
 #include "cli/progress.h"
 #include "cli/source.h"
 #include "sync/engine_control.h"
+#include "sync/load_rules.h"
 
 namespace weightsync::cli {
 
@@ -22,6 +23,9 @@ Json push(const PushArguments& arguments, const Access& access) {
   Json slots;
   try {
     slots = await_slots(engine_control(first, access.token), after(access.timeout));
+  } catch (const IsStock&) {  // whose own loader takes the folder's names
+    slots = load_rules_json({});
+    slots["slots"] = Json::array();
   } catch (const std::exception& error) {
     throw restated(error, cat("cannot push to ", first.url(), ": "));
   }

@@ -130,6 +130,14 @@ std::optional<DType> cast_of(const Encoding& encoding) {
   return encoding.dtype == DType::kF8E4M3 ? std::nullopt : encoding.dtype;
 }
 
+std::set<size_t> in_fp32_under(const Encoding& encoding, const Model& model, const Form& form) {
+  std::set<size_t> kept = kept_in_fp32(model, form, cast_of(encoding));
+  for (size_t i = 0; i < form.manifest.size(); ++i) {
+    if (encoding.in_fp32.contains(form.manifest[i].name())) kept.insert(i);
+  }
+  return kept;
+}
+
 void require_same_wrappers(const SharedConversions& ours, const SharedConversions& theirs) {
   const auto is_module = [](const SharedConversions& side) {
     return side && side->holder == Conversions::kModule;
@@ -266,7 +274,7 @@ SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
   require_same_configs(model.config, engines);
   form.config = model.config;
   form.manifest = choose_encodings(form.manifest, engines, cast_of(encoding),
-                                   kept_in_fp32(model, form, cast_of(encoding)));
+                                   in_fp32_under(encoding, model, form));
   for (PlannedEngine* engine : engines) engine->offer(form.manifest);  // in their final dtypes
   return sealed(std::move(form));
 }
@@ -311,8 +319,8 @@ SharedForm stored_form(const Model& model, const SharedForm& sent, const Encodin
       stored.dtype = sent->has_scales(target) ? commonest.value_or(stored.dtype) : as_sent.dtype;
     }
   }
-  form.manifest = choose_encodings(form.manifest, {}, cast_of(encoding),
-                                   kept_in_fp32(model, form, cast_of(encoding)));
+  form.manifest =
+      choose_encodings(form.manifest, {}, cast_of(encoding), in_fp32_under(encoding, model, form));
   const SharedForm stored = sealed(std::move(form));
   return stored->hash == sent->hash ? sent : stored;
 }

@@ -11,7 +11,8 @@ namespace weightsync::trainer_side {
 /// A dtype option. FP8 is for the linear layers alone.
 struct Encoding {
   std::optional<DType> dtype;
-  bool per_channel = false;  // FP8's scales, which are otherwise for blocks
+  bool per_channel = false;       // FP8's scales, which are otherwise for blocks
+  std::set<std::string> in_fp32;  // the names of tensors that a stock engine wants so
 
   std::string text() const;
   /// Refuses a dtype that tensors cannot be converted to.

@@ -13,12 +13,12 @@ class Taker {
   virtual ~Taker() = default;
 
   /// Refuses what it would not take, and changes nothing.
-  virtual void check(const Manifest& /*manifest*/, Device /*device*/) const {}
+  virtual void check(const Form& /*form*/, Device /*device*/) const {}
   /// Follows the first check.
   virtual void connect(const std::string& /*incarnation*/, Device /*device*/,
                        Deadline /*deadline*/) {}
-  /// Follows `connect`: how a version of so many bytes would go.
-  virtual std::vector<EngineReport> routes(int64_t bytes) const = 0;
+  /// Follows `connect`: how a version of so many bytes would go, and what was not compared.
+  virtual std::vector<EngineReport> routes(const Form& form, int64_t bytes) const = 0;
   virtual std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) = 0;
   /// After `take` has failed: whether it wants the same version once more.
   virtual bool wants_repair() const { return false; }

@@ -46,7 +46,7 @@ void Turns::check(const Model& model) {
   crew_.agree([&] {
     for (Turn& turn : turns_) {
       turn.form = own_form(model, turn.encoding);
-      if (turn.own) turn.own->check(turn.form->manifest, model.device);
+      if (turn.own) turn.own->check(*turn.form, model.device);
     }
   });
   checked_for_ = form_key(model);
@@ -65,7 +65,7 @@ std::vector<EngineReport> Turns::routes() {
   for (const Turn& turn : turns_) {
     int64_t bytes = 0;
     for (const TensorInfo& info : turn.form->manifest) bytes += info.bytes();
-    if (turn.own) std::ranges::move(turn.own->routes(bytes), std::back_inserter(own));
+    if (turn.own) std::ranges::move(turn.own->routes(*turn.form, bytes), std::back_inserter(own));
   }
   return reports_of_all(crew_, own);
 }

@@ -1,6 +1,7 @@
 #include "python/binding/loaders.h"
 
 #include "kernels/cpu/kernels.h"
+#include "sync/engine_config.h"
 #include "sync/loaded_tensors.h"
 #include "sync/vllm_pause.h"
 
@@ -29,11 +30,15 @@ class PythonTaker final : public trainer_side::Taker {
   PythonTaker(nb::handle taker, std::string run_id)
       : taker_(share(nb::borrow(taker))),
         name_(nb::cast<std::string>(taker.attr("name"))),
+        config_(to_config(taker.attr("config"))),
         run_id_(std::move(run_id)) {
     if (const nb::object feeder = taker.attr("feeder"); !feeder.is_none())
       feeder_ = nb::cast<Feeder>(feeder);
   }
 
+  void check(const trainer_side::Form& form, Device /*device*/) const override {
+    named([&] { require_same_config(form.config, config_); });
+  }
   void connect(const std::string& incarnation, Device /*device*/, Deadline /*deadline*/) override {
     if (feeder_) named([&] { lead()->take_over(incarnation, run_id_); });
   }
@@ -42,8 +47,11 @@ class PythonTaker final : public trainer_side::Taker {
       own->control("leave", {{"incarnation", incarnation}});
   }
 
-  std::vector<EngineReport> routes(int64_t bytes) const override {
-    return {{name_, "direct", bytes}};
+  std::vector<EngineReport> routes(const trainer_side::Form& form, int64_t bytes) const override {
+    EngineReport report{name_, "direct", bytes};
+    const std::string note = not_compared(form.config, config_);
+    if (!note.empty()) report.notes.push_back(note);
+    return {report};
   }
   std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override {
     EngineReport report{name_, "direct"};
@@ -88,6 +96,7 @@ class PythonTaker final : public trainer_side::Taker {
 
   Shared taker_;
   std::string name_;
+  SharedConfig config_;
   std::string run_id_;
   std::optional<Feeder> feeder_;
 };
@@ -129,6 +138,10 @@ void bind_vllm(nb::module_& module) {
            })
       .def("manifest", [](const StartingPoint& self) { return from_manifest(self.loaded.tensors); })
       .def("digests", &StartingPoint::digests, ReleasesGil());
+  module.def("config_in_vllm", [](const std::string& stored, const std::string& settings) {
+    return HeldConfig{config_from(config_in_vllm(parse_python_json(stored, "config.json"),
+                                                 parse_python_json(settings, "its overrides")))};
+  });
   nb::class_<VllmPause>(module, "Vllm")
       .def("__init__",
            [](VllmPause* self, const std::string& url, const std::string& token) {

@@ -55,7 +55,9 @@ class Function(Loader):
         super().__init__([])
         self._load_weights = load_weights
         self._naming = naming
-        self.config = ConfigReader().read(owner_of(load_weights), None)
+        own = getattr(load_weights, "config", None)  # as that for TRL's colocated vLLM has
+        is_given = isinstance(own, _native.Config)
+        self.config = own if is_given else ConfigReader().read(owner_of(load_weights), None)
         self._staged: list[Named] = []
         self._card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.thread: int | None = None  # that is within the function

@@ -19,6 +19,7 @@ class Taker(abc.ABC):
 
     name: str
     feeder: _native.Feeder | None = None
+    config: _native.Config | None = None
 
     def take(self, manifest: list[Info], ends: list[int], device: int, feed: _native.Feed) -> None:
         self.read(manifest, in_buckets(manifest, ends, device, lambda _, outs: feed.fill(outs)))
@@ -30,6 +31,7 @@ class Taker(abc.ABC):
 class Colocated(Taker):
     def __init__(self, name: str, loader: Function, feeder: _native.Feeder) -> None:
         self.name, self.feeder, self._loader = name, feeder, loader
+        self.config = loader.config
 
     def read(self, manifest: list[Info], tensors: Iterator[Named]) -> None:
         self._loader.take(tensors, [name for names, *_ in manifest for name in names])

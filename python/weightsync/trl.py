@@ -99,7 +99,10 @@ class _Colocated:
     """Unlike a bare load_weights, vLLM's reload also rebuilds what it has fused or repacked."""
 
     def __init__(self, llm: Any) -> None:
+        from weightsync._vllm.config import config_in_vllm
+
         self._llm = llm
+        self.config = config_in_vllm(llm.llm_engine.model_config)
 
     def __call__(self, tensors: Iterator[Named]) -> None:
         engine = self._llm.llm_engine

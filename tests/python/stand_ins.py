@@ -97,7 +97,7 @@ class Vllm(StandIn):
     def __init__(self, model, release="0.35.0", **options):
         super().__init__(model, release, **options)
         self.sleep_level = 0
-        self.quantization = None
+        self.quantization, self.hf_overrides = None, {}
         self.environment = {}
         self.worker_attributes = set()
         self.has_metrics = True
@@ -113,7 +113,7 @@ class Vllm(StandIn):
 
     def get_server_info(self, config_format):
         model = {"model": self.path, "tokenizer": self.tokenizer, "dtype": str(self.model.dtype)}
-        model["quantization"] = self.quantization
+        model |= {"quantization": self.quantization, "hf_overrides": self.hf_overrides}
         config = {"model_config": model, "weight_transfer_config": None, "lora_config": None}
         return {"vllm_config": config | self.flags, "vllm_env": self.environment}
 
@@ -209,8 +209,8 @@ class Sglang(StandIn):
 
     def get_server_info(self, **_):
         dtype = str(self.model.dtype).removeprefix("torch.")
-        told = {"model_path": self.path, "tp_size": 1, "dtype": dtype, "version": self.release}
-        return told | self.flags
+        told = {"model_path": self.tokenizer, "tokenizer_path": self.tokenizer}  # as at its start
+        return told | {"tp_size": 1, "dtype": dtype, "version": self.release} | self.flags
 
     def post_pause_generation(self, mode):
         self.is_paused = True

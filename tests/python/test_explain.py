@@ -77,7 +77,8 @@ def test_it_has_the_engines_that_take_whole_tensors(receive):
             told = publisher.explain()
             assert calls == vllm.calls == []
             sent = publisher.publish(1).wait()
-    assert [(e.name, e.transport, e.bytes_sent, e.notes) for e in told.engines] == [
+    assert all("configs were not compared" in e.notes[-1] for e in told.engines)
+    assert [(e.name, e.transport, e.bytes_sent, e.notes[:-1]) for e in told.engines] == [
         (e.name, e.transport, e.bytes_sent, e.notes) for e in sent.engines
     ]
 

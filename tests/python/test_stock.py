@@ -1,5 +1,6 @@
 """Stock engines, through a folder. The servers are stand-ins."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -126,6 +127,48 @@ def test_another_model_is_refused_before_the_engine_is_touched(
     with pytest.raises(weightsync.Mismatch, match=text):
         weightsync.Publisher(models.llama(**changes), engines=engine.url)
     assert engine.calls == []
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 10000.0}
+
+
+def override(engine, settings):
+    engine.hf_overrides = settings
+    if isinstance(engine, Sglang):
+        engine.flags["json_model_override_args"] = json.dumps(settings)
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_overrides_are_compared_whether_or_not_its_config_can_be_read(
+    kind, is_readable, start, publish_to, tmp_path
+):
+    engine = start(kind, **saved(models.llama(1), tmp_path) if is_readable else {})
+    override(engine, {"rope_scaling": YARN, "max_position_embeddings": 4096})
+    with pytest.raises(weightsync.Mismatch, match='"default" in the trainer but "yarn" in'):
+        publish_to(models.llama(), engine)
+    assert engine.calls == []
+    publish_to(models.llama(), engine, ignore_config=["rope_parameters"]).publish(1).wait()
+
+    override(engine, {"max_position_embeddings": 4096})
+    (told,) = publish_to(models.llama(), engine).explain().engines
+    assert any("cannot be read" in note for note in told.notes) != is_readable
+
+
+def test_what_its_checkpoint_has_in_fp32_is_sent_and_saved_so(kind, start, publish_to, tmp_path):
+    served = models.llama(1, tie_word_embeddings=False).to(HALF)
+    served.model.norm.float()
+    engine = start(kind, **saved(served, tmp_path / "start"))
+    model = models.llama(tie_word_embeddings=False)
+    models.perturb(model)
+    norm = model.model.norm.weight
+    assert not torch.equal(norm, norm.to(HALF).float())
+    publisher = publish_to(model.state_dict(), engine, checkpoints=tmp_path / "run")
+    folder = publisher.publish(1, save=True).wait().checkpoint
+    assert torch.equal(served.model.norm.weight, norm)
+
+    served.model.norm.weight.data.zero_()
+    assert outside.run("push", folder, engine.url).returncode == 0
+    assert torch.equal(served.model.norm.weight, norm)
 
 
 def test_with_no_checkpoint_to_read_its_layers_are_still_counted(start, publish_to):

@@ -22,7 +22,9 @@ class Keeper final : public Taker {
     }
     return {{"keeper"}};
   }
-  std::vector<EngineReport> routes(int64_t /*bytes*/) const override { return {}; }
+  std::vector<EngineReport> routes(const Form& /*form*/, int64_t /*bytes*/) const override {
+    return {};
+  }
   std::vector<std::vector<std::byte>> kept;
 };
 

@@ -92,6 +92,8 @@ EngineList list_engines(Group& group, const PublisherOptions& options, Turns& tu
       return dtype ? Json(name_of(*dtype)) : Json();
     });
     if (!theirs.is_null()) encoding.dtype = dtype_from(theirs);
+    encoding.in_fp32 =
+        with_engines([&] { return Json(stock->in_fp32()); }).get<std::set<std::string>>();
     turns.add(leads ? stock : nullptr, encoding, kForStock);
   }
   for (size_t i = 0; i < std::ranges::max(takers); ++i) {

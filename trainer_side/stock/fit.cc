@@ -26,9 +26,7 @@ Path hub_cache() {
   return (caches.empty() ? setting("HOME") / ".cache" : caches) / "huggingface/hub";
 }
 
-Path folder_of(const Served& served) {
-  // Once it has loaded a folder of ours, only its tokenizer is where it was started from.
-  std::string name = Drop::may_have_made(served.model) ? served.tokenizer : served.model;
+Path folder_of(std::string name, const Served& served) {
   if (name.starts_with('/') || fs::is_directory(name)) return name;
   if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
   const Path repository = hub_cache() / ("models--" + name);
@@ -53,8 +51,13 @@ Fit::Fit(Served served) : served_(std::move(served)) {
 }
 
 void Fit::read_checkpoint() {
-  const Path folder = folder_of(served_);
-  const Json config = parse_json(read_text(folder / "config.json", 16 << 20), "its config");
+  // Once it has loaded a folder of ours, only its tokenizer is where it was started from.
+  const Path folder =
+      folder_of(Drop::may_have_made(served_.model) ? served_.tokenizer : served_.model, served_);
+  const Json stored =
+      config_in(served_.config_source.empty() ? folder : folder_of(served_.config_source, served_));
+  config_ = config_from(served_.with_overrides(stored));
+  const Json config = config_ ? config_json(config_) : stored;
   const std::string architecture = config.at("architectures").at(0);
   const Json& of_text = config.contains("text_config") ? config["text_config"] : config;
   const LoadSettings settings{
@@ -62,6 +65,23 @@ void Fit::read_checkpoint() {
       .ties_head = config.value("tie_word_embeddings", of_text.value("tie_word_embeddings", false)),
       .has_head = architecture.ends_with("ForCausalLM") || architecture.ends_with("LMHeadModel")};
   tensors_ = loaded_tensors(CheckpointFolder(folder), settings).tensors;
+}
+
+std::set<std::string> Fit::in_fp32() const {
+  std::set<std::string> names;
+  for (const TensorInfo& info : tensors_) {
+    if (info.dtype == DType::kF32 && info.role == Role::kBuffer) names.insert(info.name());
+  }
+  return names;
+}
+
+// Where its checkpoint cannot be read, its overrides must still leave the trainer's config as it
+// is.
+void Fit::require_config(const SharedConfig& trainers) const {
+  const Json ours = config_json(trainers);
+  require_same_config(trainers, config_ || !ours.contains("model_type")
+                                    ? config_
+                                    : config_from(served_.with_overrides(ours)));
 }
 
 void Fit::require(const Manifest& version) const {

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "sync/model_config.h"
 #include "trainer_side/stock/server.h"
 
 namespace weightsync::trainer_side::stock {
@@ -15,6 +16,11 @@ class Fit {
   const std::optional<DType>& dtype() const { return served_.dtype; }
   /// Whether it has this tensor apart from any that the trainer ties it to.
   bool has_untied(const std::string& name) const { return first_names_.contains(name); }
+  /// The tensors that its checkpoint has in fp32, beside weights in a narrower dtype.
+  std::set<std::string> in_fp32() const;
+  /// Null if it cannot be read.
+  const SharedConfig& config() const { return config_; }
+  void require_config(const SharedConfig& trainers) const;
   void require(const Manifest& version) const;
   void require_equal_twins(const Manifest& version, const std::vector<std::string>& digests) const;
   /// If not, the names of its checksums still tell how many layers it has.
@@ -24,6 +30,7 @@ class Fit {
   void read_checkpoint();
 
   Served served_;
+  SharedConfig config_;
   Manifest tensors_;
   std::set<std::string> first_names_;
 };

@@ -1,6 +1,7 @@
 // One vLLM or SGLang server that has nothing of ours installed.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "sync/file.h"
@@ -17,6 +18,9 @@ struct Served {
   std::string revision;
   std::optional<DType> dtype;
   std::optional<bool> is_quantised;
+  std::string config_source;  // likewise, if its config is not the model's
+  /// Makes the config that it runs with from its checkpoint's. Gives null if that is not known.
+  std::function<Json(const Json&)> with_overrides;
 };
 
 /// By the engine's names, which may end in a checkpoint's. Empty if it has no such route.

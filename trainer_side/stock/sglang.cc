@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "sync/engine_config.h"
 #include "sync/interrupt.h"
 #include "trainer_side/stock/drop.h"
 #include "trainer_side/stock/server.h"
@@ -15,9 +16,13 @@ Served served_by_sglang(const Json& info) {
   const bool is_quantised = !text_at(info, "/quantization").empty() ||
                             model.find("FP8") != std::string::npos ||
                             model.find("-fp8") != std::string::npos;
-  return {model, text_at(info, "/tokenizer_path"), text_at(info, "/revision"),
+  return {model,
+          text_at(info, "/tokenizer_path"),
+          text_at(info, "/revision"),
           dtype_from_torch(text_at(info, "/dtype")),
-          is_quantised ? std::optional(true) : std::nullopt};
+          is_quantised ? std::optional(true) : std::nullopt,
+          "",
+          [info](const Json& stored) { return config_in_sglang(stored, info); }};
 }
 
 // An empty request passes the check of the key, and then fails validation.

@@ -57,10 +57,17 @@ std::optional<DType> Engines::dtype() const {
   return first == nullptr ? std::nullopt : first->fit.dtype();
 }
 
-void Engines::check(const Manifest& manifest, Device device) const {
+std::set<std::string> Engines::in_fp32() const {
+  std::set<std::string> names;
+  for (const Member& member : members_) names.merge(member.fit.in_fp32());
+  return names;
+}
+
+void Engines::check(const Form& form, Device device) const {
   for (const Member& member : members_) {
     for_engine(member.name(), [&] {
-      member.fit.require(manifest);
+      member.fit.require(form.manifest);
+      member.fit.require_config(form.config);
       try_nccl(member, device, [](int64_t /*alignment*/) {});
     });
   }
@@ -173,10 +180,14 @@ EngineReport Engines::route_to(const Member& member, int64_t bytes) const {
   return report;
 }
 
-std::vector<EngineReport> Engines::routes(int64_t bytes) const {
+std::vector<EngineReport> Engines::routes(const Form& form, int64_t bytes) const {
   std::vector<EngineReport> all;
   all.reserve(members_.size());
-  for (const Member& member : members_) all.push_back(route_to(member, bytes));
+  for (const Member& member : members_) {
+    all.push_back(route_to(member, bytes));
+    const std::string note = not_compared(form.config, member.fit.config());
+    if (!note.empty()) all.back().notes.push_back(note);
+  }
   return all;
 }
 

@@ -18,10 +18,11 @@ class Engines final : public Taker {
   bool empty() const { return members_.empty(); }
   /// That they compute in. Refuses engines that differ.
   std::optional<DType> dtype() const;
+  std::set<std::string> in_fp32() const;
 
-  void check(const Manifest& manifest, Device device) const override;
+  void check(const Form& form, Device device) const override;
   void connect(const std::string& incarnation, Device device, Deadline deadline) override;
-  std::vector<EngineReport> routes(int64_t bytes) const override;
+  std::vector<EngineReport> routes(const Form& form, int64_t bytes) const override;
   std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override;
   bool wants_repair() const override { return wants_repair_; }
   void release() override { wire_.reset(); }

@@ -1,3 +1,4 @@
+#include "sync/engine_config.h"
 #include "sync/gpu/nccl.h"
 #include "sync/socket.h"
 #include "sync/vllm_pause.h"
@@ -20,8 +21,13 @@ constexpr int kNewest = 36;
 constexpr const char* kPauseMark = "paused_by_weightsync";
 
 Served served_by_vllm(const Json& config) {
-  return {text_at(config, "/model"), text_at(config, "/tokenizer"), text_at(config, "/revision"),
-          dtype_from_torch(text_at(config, "/dtype")), !text_at(config, "/quantization").empty()};
+  return {text_at(config, "/model"),
+          text_at(config, "/tokenizer"),
+          text_at(config, "/revision"),
+          dtype_from_torch(text_at(config, "/dtype")),
+          !text_at(config, "/quantization").empty(),
+          text_at(config, "/hf_config_path"),
+          [config](const Json& stored) { return config_in_vllm(stored, config); }};
 }
 
 bool is_set(const Json& config, const char* flag) {

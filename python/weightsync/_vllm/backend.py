@@ -12,6 +12,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from weightsync._errors import EngineError
 from weightsync._vllm.conductor import Conductor, Weights
+from weightsync._vllm.config import config_in_vllm
 from weightsync._vllm.shared import Shared
 
 
@@ -32,6 +33,7 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         # On a CPU it would pick its direct reload, which cannot undo the repacking there.
         self._is_layerwise = self.device.type == "cpu"
         self._weights = Weights()
+        self._model_settings = config_in_vllm(self.model_config)  # before the file can change
         self._conductor: Conductor | None = None
         self._versions: dict[str, Shared] = {}
         self._current: str | None = None
@@ -81,7 +83,9 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         """The conductor's calls, and the first of a trainer."""
         call = request["call"]
         if call == "listen" and rank == 0:
-            self._conductor = self._conductor or Conductor(self.vllm_config, self._weights)
+            self._conductor = self._conductor or Conductor(
+                self.vllm_config, self._model_settings, self._weights
+            )
             return self._conductor.listen(request)
         if call == "name" and self._conductor is not None:
             return {"name": self._conductor.name}

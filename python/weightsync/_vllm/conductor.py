@@ -43,9 +43,10 @@ class _Version:
 
 
 class Conductor(Loader):
-    def __init__(self, config: Any, weights: Weights) -> None:
+    def __init__(self, config: Any, model_settings: _native.Config, weights: Weights) -> None:
         self._base = BaseWeights(config)
         super().__init__(self._base.manifest)
+        self.config = model_settings
         self.name = secrets.token_hex(16)
         self._config, self._weights = config, weights
         self._receiver: Receiver | None = None
