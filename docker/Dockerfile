@@ -1,4 +1,5 @@
-# The CUDA kernels are built if BUILD_IMAGE has nvcc. Both images must be one release of Debian or Ubuntu.
+# The CUDA kernels are built with the nvcc of BUILD_IMAGE, or else that of NVIDIA's wheels.
+# Both images must be one release of Debian or Ubuntu.
 ARG BUILD_IMAGE=debian:bookworm-slim
 ARG RUN_IMAGE=debian:bookworm-slim
 

@@ -76,6 +76,18 @@ def test_verify_compares_folders_and_engines_in_every_pairing(receive, folder, t
     assert done.returncode == 0 and f"not compared, as that of {folder} cannot" in done.stdout
 
 
+def test_a_rollback_brings_back_what_a_trainer_was_allowed_to_send(receive, tmp_path):
+    model, engine = models.llama(rms_norm_eps=0.1), models.llama(1)
+    url = receive(engine, swap="in_place").url
+    options = {"checkpoints": tmp_path, "ignore_config": ["rms_norm_eps"]}
+    with weightsync.Publisher(model, engines=url, **options) as publisher:
+        for step in (1, 2):
+            publisher.publish(step, save=True).wait()
+            models.perturb(model)
+    assert "MB over" in run("rollback", url, "--from", tmp_path).stdout
+    assert_same(engine, models.llama())
+
+
 def test_a_config_that_is_not_json_is_named(receive, folder):
     (folder / "config.json").write_text("{")
     for arguments in (["verify", folder], ["push", folder, receive(models.llama()).url]):

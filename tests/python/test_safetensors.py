@@ -85,3 +85,11 @@ def test_the_limits_of_the_format_hold():
         b"\xef\xbb\xbf" + good,
     ):
         assert ours(joined(header, b"1")) is None
+
+
+def test_f4_counts_values_in_a_file_and_pairs_in_memory():
+    pairs = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    data = safetensors.torch.save({"t": pairs.view(torch.float4_e2m1fn_x2)})
+    assert theirs(data) == {"t": ([2, 6], "F4", bytes(range(6)))}
+    assert ours(data) == {"t": ([2, 3], "F4", bytes(range(6)))}
+    assert ours(data.replace(b"[2,6]", b"[4,3]")) is None  # which torch cannot hold

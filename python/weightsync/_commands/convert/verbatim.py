@@ -35,7 +35,8 @@ class Verbatim:
         self.model = self._empty_model()
         self.stem = DIFFUSERS_STEM if any(folder.glob(f"{DIFFUSERS_STEM}*")) else "model"
         extra = folder / "extra.safetensors"
-        found = _native.map_file(os.fsencode(extra)) if extra.exists() else []
+        is_ours = extra.exists() and (folder / "weightsync.json").exists()
+        found = _native.map_file(os.fsencode(extra)) if is_ours else []
         self.extra = frozenset(info[0][0] for info, *_ in found)
 
     def _empty_model(self) -> Any:
@@ -73,7 +74,8 @@ class Verbatim:
         if self.model is None:
             return self._kept_by_diffusers() if "_diffusers_version" in self._settings else None
         walk, kind = Walk(self.model), NAMES[getattr(torch, str(self._dtype))]
-        matching, kept = Matching(walk, self._shapes), set()
+        matching = Matching(walk, self._shapes)
+        kept: set[str] = set()
         for name in kept_in_fp32(self.model, (entry[0] for entry in walk.entries)).get(kind, ()):
             source = matching.source_of(name)
             kept.update([source] if isinstance(source, str) else (m.name for m in source or ()))
