@@ -2,7 +2,14 @@
 
 import copy
 import time
-import types
+
+
+class StandInSpeculativeConfig:
+    def __init__(self, draft_model_config):
+        self.draft_model_config = draft_model_config
+
+    def __getattr__(self, name):
+        return None
 
 
 class Extension:
@@ -31,7 +38,7 @@ class Extension:
         self.sleep, self.reload_weights, self.has_draft = sleeping, reloading, True
         self.vllm_config = copy.copy(self.vllm_config)
         draft = copy.copy(self.model_config)
-        self.vllm_config.speculative_config = types.SimpleNamespace(draft_model_config=draft)
+        self.vllm_config.speculative_config = StandInSpeculativeConfig(draft)
 
     def holds_its_draft(self):
         return [self.has_draft]

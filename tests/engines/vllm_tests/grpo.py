@@ -12,6 +12,7 @@ import peft
 import trl
 from trl.generation import vllm_generation
 
+from weightsync import Mismatch
 from weightsync.trl import GRPOTrainer
 
 
@@ -57,7 +58,12 @@ def main(model, folder, url=None):
         moved = (trained - trainer.model(tokens).logits.log_softmax(-1)).abs().mean().item()
     key = "sampling/sampling_logp_difference/mean"
     gaps = [entry[key] for entry in trainer.state.log_history if key in entry]
-    print("\nRESULT", json.dumps({"gaps": gaps, "moved": moved}), flush=True)
+    trainer.model.config.rms_norm_eps, refusal = 0.5, ""
+    try:
+        trainer.vllm_generation.sync_weights()
+    except Mismatch as error:
+        refusal = str(error)
+    print("\nRESULT", json.dumps({"gaps": gaps, "moved": moved, "refusal": refusal}), flush=True)
 
 
 if __name__ == "__main__":

@@ -30,3 +30,4 @@ def test_rollouts_come_from_the_policy_of_each_step(mode, versions, tmp_path):
     print(result)
     assert len(result["gaps"]) == 3
     assert max(result["gaps"]) < result["moved"] / 4
+    assert "rms_norm_eps is 0.5 in the trainer but 1e-06 in the engine" in result["refusal"]
