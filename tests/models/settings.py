@@ -11,6 +11,7 @@ import copy
 
 import torch
 import transformers as hf
+from transformers.initialization import no_init_weights
 
 import weightsync
 
@@ -93,17 +94,11 @@ def rebuilt(model, settings):
         with torch.device("meta"):
             if shapes_of(type(model)(copy.deepcopy(config))) != shapes_of(model):
                 return None  # which is refused by its shapes
-        if config.to_dict().get("tie_word_embeddings") is not settings_tie(model):
-            return config, logits_of(model)  # tying shows in the weights
-        with hf.initialization.no_init_weights():
+        with no_init_weights():
             changed = type(model)(config).eval()
-        changed.load_state_dict(model.state_dict())
+        changed.load_state_dict(model.state_dict())  # no_init_weights has left it untied
         return config, logits_of(changed)
     return None
-
-
-def settings_tie(model):
-    return model.config.to_dict().get("tie_word_embeddings")
 
 
 def sweep(kind, build):
@@ -141,4 +136,5 @@ def sweep(kind, build):
             counts[outcome] += 1
             if outcome.startswith("wrong"):
                 print(f"{kind}, {path}={value}: {outcome}", flush=True)
+    assert counts["refused"] or kind not in COMMON, f"no change of {kind} has moved its logits"
     return counts
