@@ -11,7 +11,7 @@ constexpr const char* kInertEverywhere =
     // Descriptions of the model, and what the tensors' shapes show.
     "_.*|architectures|auto_map|.*_version|name_or_path|custom_pipelines|task_specific_params|"
     "finetuning_task|tokenizer_class|transformers\\.js_config|transformers_weights|unsloth_.*|"
-    "id2label|label2id|num_labels|problem_type|vocab_size|"
+    "is_encoder_decoder|id2label|label2id|num_labels|problem_type|vocab_size|"
     // Dtypes, quantisation and tying.
     ".*dtype|use_bfloat16|bf16|fp16|fp32|.*_in_fp32|reorder_and_upcast_attn|quantization_config|"
     "compression_config|tie_.*|"
@@ -41,12 +41,22 @@ constexpr const char* kPositionsFollowPadding =
     "data2vec-text|esm|fsmt|ibert|kosmos_2.*text_model|layoutlmv3|lilt|longformer|luke|m2m_100|"
     "markuplm|mpnet|nllb-moe|seamless_m4t.*|speech_to_text|speecht5|trocr|xmod";
 
-// Settings that a type of model declares, and that its language model never reads.
-const std::map<std::string, std::regex>& inert_by_model_type() {
-  static const std::map<std::string, std::regex> kInert{
-      {"gpt2", std::regex("summary_.*")},
-  };
-  return kInert;
+// By a pattern for the type of model: settings that its config may have, and that transformers'
+// forward pass does not read. Other engines may.
+constexpr std::array<std::pair<const char*, const char*>, 6> kUnreadByTransformers{{
+    {"gpt2", "summary_.*"},
+    {"gpt_oss", "hidden_act"},
+    {"gemma3_text", "attn_logit_softcapping"},
+    {"qwen[23]_moe|deepseek_v3", "intermediate_size"},  // which else shows in the shapes
+    {"deepseek_v3", "qk_head_dim|num_key_value_heads"},
+    {"llama|mistral|mixtral|qwen[23](_moe)?|gemma2?|gemma3_text|deepseek_v3|olmo2",
+     "partial_rotary_factor"},
+}};
+
+// std::regex takes stack space for each character.
+bool matches_name(const std::string& name, const std::regex& pattern) {
+  constexpr size_t kLongestName = 100;
+  return name.size() <= kLongestName && std::regex_match(name, pattern);
 }
 
 // Removes the setting, and returns its value, or null.
@@ -146,6 +156,18 @@ void reset_unused_window(Json& settings) {
   if (layers.is_array()) settings.erase("sliding_window_pattern");
 }
 
+void reset_unused_rope(Json& rope, const Json& layers) {
+  if (!rope.contains("sliding_attention") || !layers.is_array()) return;
+  const auto has = [&](const char* type) {
+    return std::find(layers.begin(), layers.end(), type) != layers.end();
+  };
+  if (!has("sliding_attention")) {
+    rope.erase("sliding_attention");
+  } else if (!has("full_attention")) {
+    rope = {{"sliding_attention", rope["sliding_attention"]}};
+  }
+}
+
 }  // namespace
 
 void respell(Json& settings) {
@@ -159,17 +181,23 @@ void respell(Json& settings) {
 bool is_inert(const std::string& setting, const std::string& model_type) {
   static const std::regex kEverywhere(kInertEverywhere);
   static const std::regex kFollowPadding(kPositionsFollowPadding);
-  constexpr size_t kLongestName = 100;  // std::regex takes stack space for each character
-  if (setting.size() > kLongestName || model_type.size() > kLongestName) return false;
-  if (setting == "pad_token_id") return !std::regex_match(model_type, kFollowPadding);
-  const auto own = inert_by_model_type().find(model_type);
-  return std::regex_match(setting, kEverywhere) ||
-         (own != inert_by_model_type().end() && std::regex_match(setting, own->second));
+  return setting == "pad_token_id" ? !matches_name(model_type, kFollowPadding)
+                                   : matches_name(setting, kEverywhere);
+}
+
+bool is_unread_by_transformers(const std::string& setting, const std::string& model_type) {
+  return std::ranges::any_of(kUnreadByTransformers, [&](const auto& rule) {
+    return matches_name(model_type, std::regex(rule.first)) &&
+           matches_name(setting, std::regex(rule.second));
+  });
 }
 
 void reset_unused(Json& settings) {
   reset_unused_window(settings);
-  if (settings.contains(kRope)) add_lengths_to_rope(settings[kRope], settings);
+  if (settings.contains(kRope)) {
+    reset_unused_rope(settings[kRope], settings.value("layer_types", Json()));
+    add_lengths_to_rope(settings[kRope], settings);
+  }
   // Models that declare no head_dim take this quotient.
   const Json width = settings.value("hidden_size", Json());
   const Json heads = settings.value("num_attention_heads", Json());

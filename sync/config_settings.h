@@ -14,6 +14,9 @@ void respell(Json& settings);
 /// Whether the setting leaves the logits as they are, in a model of this type, whatever its value.
 bool is_inert(const std::string& setting, const std::string& model_type);
 
+/// Likewise, but only for transformers' own forward pass.
+bool is_unread_by_transformers(const std::string& setting, const std::string& model_type);
+
 /// Resets the settings that are switched off by others, such as a window that no layer uses.
 void reset_unused(Json& settings);
 

@@ -152,7 +152,8 @@ std::string some_of(const std::vector<std::string>& items, const char* separator
 class ConfigComparer {
  public:
   ConfigComparer(const NamedConfig& first, const NamedConfig& second)
-      : holders_{first.holder, second.holder} {
+      : holders_{first.holder, second.holder},
+        runs_transformers_(second.config && second.config->json.contains("_state")) {
     for (const SharedConfig& config : {first.config, second.config}) {
       for (const Json& name : config ? config->json.value("_ignored", Json()) : Json()) {
         if (name.is_string()) ignored_.push_back(cat(".", name.get<std::string>(), "."));
@@ -164,6 +165,7 @@ class ConfigComparer {
     align_configs(pair);
     const std::string model_type = model_type_of(pair[0]);
     for (const std::string& name : keys_of(pair)) {
+      model_type_ = model_type;
       if (is_inert(name, model_type)) continue;
       const std::array<Json, 2> values = values_of(pair, name);
       if (!pair[0].contains(name) || !pair[1].contains(name)) {
@@ -221,7 +223,9 @@ class ConfigComparer {
         cat(path, " is ", first, " in ", holders_[0], " but ", second, " in ", holders_[1]));
   }
   void compare_values(const std::array<Json, 2>& values, const std::string& path) {
-    if (values[0] != values[1] && !is_ignored(path))
+    if (values[0] == values[1] || is_ignored(path)) return;
+    const std::string name = path.substr(path.rfind('.') + 1);
+    if (!runs_transformers_ || !is_unread_by_transformers(name, model_type_))
       add_difference(path, shown(values[0]), shown(values[1]));
   }
 
@@ -247,6 +251,8 @@ class ConfigComparer {
   }
 
   std::array<std::string, 2> holders_;
+  bool runs_transformers_;            // the second side, which holds modules
+  std::string model_type_;            // of the level that is being compared
   std::vector<std::string> ignored_;  // each between dots
 };
 

@@ -101,9 +101,17 @@ def rebuilt(model, settings):
     return None
 
 
+def with_a_short_window(model):
+    text = model.config.get_text_config()
+    if isinstance(vars(text).get("sliding_window"), int) and text.sliding_window > SHORT:
+        text.sliding_window = SHORT
+        return type(model)(model.config).eval()
+    return model
+
+
 def sweep(kind, build):
     """Counts the outcomes, and prints those that are faults."""
-    model, counts = build(0), collections.Counter()
+    model, counts = with_a_short_window(build(0)), collections.Counter()
     for parameter in model.parameters():  # large enough for each setting to show
         parameter.data.add_(torch.randn_like(parameter) * 0.3)
     try:
@@ -111,7 +119,7 @@ def sweep(kind, build):
     except Exception:
         return counts
     with (
-        weightsync.Receiver(build(1), listen=None) as receiver,
+        weightsync.Receiver(with_a_short_window(build(1)), listen=None) as receiver,
         weightsync.Publisher(model, engines=receiver) as publisher,
     ):
         for path, value, settings in changes_of(own):
