@@ -47,7 +47,7 @@ constexpr std::array<std::pair<const char*, const char*>, 6> kUnreadByTransforme
     {"gpt2", "summary_.*"},
     {"gpt_oss", "hidden_act"},
     {"gemma3_text", "attn_logit_softcapping"},
-    {"qwen[23]_moe|deepseek_v3", "intermediate_size"},  // which else shows in the shapes
+    {".*", "hidden_size|intermediate_size"},  // unless they show in the shapes
     {"deepseek_v3", "qk_head_dim|num_key_value_heads"},
     {"llama|mistral|mixtral|qwen[23](_moe)?|gemma2?|gemma3_text|deepseek_v3|olmo2",
      "partial_rotary_factor"},
@@ -93,9 +93,9 @@ void respell_rope(Json& settings) {
     const Json value = take_setting(settings, from);
     if (!value.is_null()) rope.emplace(to, value);
   };
-  for (const char* name : {"rope_theta", "rotary_emb_base", "global_rope_theta"})
+  for (const char* name : {"rotary_emb_base", "rope_theta", "global_rope_theta"})
     move_in(name, "rope_theta");
-  for (const char* name : {"partial_rotary_factor", "rotary_pct"})
+  for (const char* name : {"rotary_pct", "partial_rotary_factor"})
     move_in(name, "partial_rotary_factor");
   for (const char* name : {"rope_local_base_freq", "local_rope_theta"}) {
     const Json theta = take_setting(settings, name);
@@ -190,6 +190,19 @@ bool is_unread_by_transformers(const std::string& setting, const std::string& mo
     return matches_name(model_type, std::regex(rule.first)) &&
            matches_name(setting, std::regex(rule.second));
   });
+}
+
+std::string architecture_of(const std::string& model_type) {
+  static const std::map<std::string, std::string> kAlike{
+      {"mistral", "llama"}, {"ministral", "llama"}, {"kimik2", "deepseekv3"}};
+  std::string name;
+  for (const unsigned char c : model_type) {
+    if (std::isalnum(c) != 0) name += static_cast<char>(std::tolower(c));
+  }
+  for (const std::string_view end : {"model", "text"}) {
+    if (name.ends_with(end)) name.resize(name.size() - end.size());
+  }
+  return kAlike.contains(name) ? kAlike.at(name) : name;
 }
 
 void reset_unused(Json& settings) {

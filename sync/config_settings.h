@@ -17,6 +17,9 @@ bool is_inert(const std::string& setting, const std::string& model_type);
 /// Likewise, but only for transformers' own forward pass.
 bool is_unread_by_transformers(const std::string& setting, const std::string& model_type);
 
+/// Is equal for types of model that compute the same under the same settings.
+std::string architecture_of(const std::string& model_type);
+
 /// Resets the settings that are switched off by others, such as a window that no layer uses.
 void reset_unused(Json& settings);
 

@@ -166,7 +166,8 @@ class ConfigComparer {
     const std::string model_type = model_type_of(pair[0]);
     for (const std::string& name : keys_of(pair)) {
       model_type_ = model_type;
-      if (is_inert(name, model_type)) continue;
+      if (is_inert(name, model_type) || (name == "model_type" && is_one_type(pair, prefix)))
+        continue;
       const std::array<Json, 2> values = values_of(pair, name);
       if (!pair[0].contains(name) || !pair[1].contains(name)) {
         if (values[0] != values[1]) note_one_sided(prefix + name);
@@ -207,6 +208,12 @@ class ConfigComparer {
   }
   static std::array<Json, 2> values_of(const std::array<Json, 2>& pair, const std::string& name) {
     return {pair[0].value(name, Json()), pair[1].value(name, Json())};
+  }
+
+  // Releases name the types of other parts, such as vision towers, in different ways.
+  static bool is_one_type(const std::array<Json, 2>& pair, const std::string& prefix) {
+    return (!prefix.empty() && !prefix.ends_with("text_config.")) ||
+           architecture_of(model_type_of(pair[0])) == architecture_of(model_type_of(pair[1]));
   }
 
   bool is_ignored(const std::string& path) const {

@@ -30,7 +30,7 @@ def listeners_among(modules: Mapping[str, Any]) -> list[Any]:
     return [
         module
         for module in reversed(list(modules.values()))
-        if _class_listens(type(module))
+        if _class_listens(module.__class__)
         or module._load_state_dict_pre_hooks
         or module._load_state_dict_post_hooks
     ]
@@ -56,7 +56,7 @@ def _is_inference(value: object) -> bool:
 
 def _runs_code_to_load(module: Any) -> bool:
     """Code that undoes a state-dict hook is not run, as that hook has not been either."""
-    if overrides_saving(type(module)) or any(map(is_users, module._state_dict_hooks.values())):
+    if overrides_saving(module.__class__) or any(map(is_users, module._state_dict_hooks.values())):
         return False
     hooks = module._load_state_dict_pre_hooks.values()
     return is_users(type(module)._load_from_state_dict) or any(map(is_users, hooks))

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from weightsync._wrappers import derives
 
 # transformers' masks and caches read these of any model, whether or not its class declares them.
 _READ_BY_ALL = {"is_causal": True, "sliding_window": None, "attention_chunk_size": None}
+
+# Makes a config of these settings, as its class would, and gives all of its settings.
+Remake = Callable[[dict[str, Any]], Any]
 
 
 def checked_names(given: object) -> list[str]:
@@ -78,7 +82,9 @@ class ConfigReader:
         key = _snapshot(configs), state, has_sources
         if self._last is None or self._last[0] != key:
             settings = {name: settings_of(config) for name, config in configs.items()}
-            whole = next(iter(settings.values())) if len(settings) == 1 else settings
+            whole: dict[str, Any] = (
+                next(iter(settings.values())) if len(settings) == 1 else settings
+            )
             whole["_ignored"] = self.ignored
             if has_sources:
                 whole["_has_sources"] = True
@@ -105,29 +111,41 @@ def _as_json(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
-def settings_of(config: Any) -> dict[str, Any]:
+def settings_of(config: Any, remake: Remake | None = None) -> dict[str, Any]:
+    """`remake` is for a nested config, which the one around it may change."""
     if not _is_config(config):
         return dict(config)
     given = config.to_dict()
+    remake = remake or functools.partial(_remade, type(config))
     settings = dict(given)
     for name, part in vars(config).items():
         if _is_config(part):
-            settings[name] = settings_of(part)
-    defaults, derived = _defaults_of(type(config), given)
+            settings[name] = settings_of(part, functools.partial(_nested, remake, given, name))
+    defaults, derived = _defaults_of(type(config), given, remake)
     return settings | {"_defaults": defaults, "_derived": derived, "_aliases": config.attribute_map}
 
 
-def _defaults_of(cls: type, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _remade(cls: type, settings: dict[str, Any]) -> Any:
+    own = {key: value for key, value in settings.items() if key != "model_type"}
+    return cls(**copy.deepcopy(own)).to_dict()
+
+
+def _nested(remake: Remake, outer: dict[str, Any], name: str, settings: dict[str, Any]) -> Any:
+    return remake(outer | {name: settings})[name]
+
+
+def _defaults_of(
+    cls: type, given: dict[str, Any], remake: Remake
+) -> tuple[dict[str, Any], list[str]]:
     """What the class makes of each setting that a file leaves out, and which it computes."""
-    declared = {
-        name: parameter.default
-        for name, parameter in inspect.signature(cls).parameters.items()
-        if isinstance(parameter.default, str | int | float | list | tuple | None)
+    declared: dict[str, Any] = {
+        name: value for name, value in _READ_BY_ALL.items() if not hasattr(cls, name)
     }
-    defaults = {name: value for name, value in _READ_BY_ALL.items() if not hasattr(cls, name)}
-    derived = []
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if isinstance(parameter.default, str | int | float | list | tuple | None):
+            declared[name] = parameter.default
+    defaults, derived = dict(declared), []
     for name, default in declared.items():
-        defaults[name] = default
         if name not in given or (default is None) == (given[name] is None):
             continue
         del defaults[name]
@@ -135,8 +153,7 @@ def _defaults_of(cls: type, given: dict[str, Any]) -> tuple[dict[str, Any], list
             continue
         # A class may fail in any way on what is left.
         with contextlib.suppress(Exception), _quiet():
-            rest = {key: value for key, value in given.items() if key not in (name, "model_type")}
-            defaults[name] = cls(**copy.deepcopy(rest)).to_dict()[name]
+            defaults[name] = remake({k: v for k, v in given.items() if k != name}).get(name)
             if default is None and defaults[name] is not None:
                 derived.append(name)
     return defaults, derived

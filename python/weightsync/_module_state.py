@@ -106,9 +106,9 @@ class ModuleState:
 
 def _held_by(module: Any) -> Iterator[tuple[str, Any]]:
     for name in sorted(module._non_persistent_buffers_set):
-        if _may_be_trained(type(module), name):
+        if _may_be_trained(module.__class__, name):
             yield name, module._buffers.get(name)
-    if has_extra_state(type(module)):
+    if has_extra_state(module.__class__):
         yield EXTRA_STATE, module.get_extra_state()
 
 
@@ -119,7 +119,7 @@ def _summary_of(leaf: Any) -> str:
         leaf = leaf.bfloat16().float() if leaf.is_floating_point() else leaf
         if leaf.numel() <= 4:
             return str(leaf.tolist())
-        return f"a tensor with the hash {_native_digest(leaf)}"
+        return f"a tensor with the hash {_digest_of(leaf)}"
     if isinstance(leaf, str | int | float):
         return repr(leaf)
     with contextlib.suppress(Exception):  # pickling may fail in any way
@@ -128,7 +128,7 @@ def _summary_of(leaf: Any) -> str:
     return f"a {type(leaf).__name__}"
 
 
-def _native_digest(tensor: torch.Tensor) -> str:
+def _digest_of(tensor: torch.Tensor) -> str:
     return _native.digest_of(view_of(tensor.contiguous(), "a buffer"))[:12]
 
 
@@ -144,9 +144,9 @@ class StateWatch:
             if any(each in f".{name}." for each in self._ignored):
                 continue
             is_tensor = isinstance(leaf, torch.Tensor)
-            now = getattr(leaf, "_local_tensor", leaf).detach() if is_tensor else _summary_of(leaf)
+            now: Any = getattr(leaf, "_local_tensor", leaf) if is_tensor else _summary_of(leaf)
             if name not in self._first:
-                self._first[name] = now.clone() if is_tensor else now
+                self._first[name] = now.detach().clone() if is_tensor else now
             if _has_moved(self._first[name], now):
                 is_buffer = EXTRA_STATE not in name
                 raise Mismatch(
@@ -182,5 +182,5 @@ def set_extra_state(modules: Mapping[str, Any], tensors: Mapping[str, torch.Tens
 
     for prefix, module in modules.items():
         name = prefix + EXTRA_STATE
-        if has_extra_state(type(module)) and any(each.startswith(name) for each in tensors):
+        if has_extra_state(module.__class__) and any(each.startswith(name) for each in tensors):
             module.set_extra_state(_map_leaves(module.get_extra_state(), name, new_leaf))

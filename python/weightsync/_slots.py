@@ -79,7 +79,7 @@ class Slots:
         self._homes = self._new_homes()
         self.manifest, self._offsets, views = self._find()
         self.conversions = self._names.native if self._names else None
-        owners = self._names.config_owners if self._names else {}
+        owners: dict[str, Any] = self._names.config_owners if self._names else {}
         self.config = ConfigReader().read(owners, self._state if self._modules else None)
         self.regions: list[Region] = [
             (offsets or [0] * len(view[2]), view[2])

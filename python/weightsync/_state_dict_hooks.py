@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from weightsync._errors import Mismatch
-from weightsync._wrappers import library_of, own_class
+from weightsync._wrappers import library_of
 
 if TYPE_CHECKING:
     from weightsync._walk import Entry, Walk
@@ -36,7 +36,7 @@ def rewrite(walk: "Walk", computes: bool) -> bool:
     has_any = False
     for prefix, module in reversed(walk.irregular.items()):  # children first, as in state_dict
         hooks = [hook for hook in module._state_dict_hooks.values() if is_users(hook)]
-        if not (hooks or overrides_saving(type(module))) or _is_stock(module):
+        if not (hooks or overrides_saving(module.__class__)) or _is_stock(module):
             continue
         own = {
             e[0][len(prefix) :]: i for i, e in enumerate(walk.entries) if e[0].startswith(prefix)
@@ -64,7 +64,7 @@ def rewrite(walk: "Walk", computes: bool) -> bool:
 def _is_stock(module: Any) -> bool:
     """Whether its forward pass is known to use its tensors as they are, whatever a hook saves."""
     return not any(
-        is_users(own_class(type(each)).forward)
+        is_users(type(each).forward)
         or any(map(is_users, (*each._forward_pre_hooks.values(), *each._forward_hooks.values())))
         or ("forward" in vars(each) and is_users(each.forward))
         for each in module.modules()

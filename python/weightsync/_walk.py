@@ -165,7 +165,7 @@ class Walk:
             module._forward_pre_hooks
             or module._state_dict_hooks
             or module._non_persistent_buffers_set
-            or _is_irregular(type(module))
+            or _is_irregular(module.__class__)
         ):
             self.irregular[prefix] = module
         in_unit = self._in_unit
@@ -263,7 +263,7 @@ class Walk:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_irregular(cls: type[torch.nn.Module]) -> bool:
+def _is_irregular(cls: Any) -> bool:
     return has_extra_state(cls) or _computed.may_compute(cls) or _rwkv.rescales(cls)
 
 

@@ -14,6 +14,8 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor, Partial
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.quantization.qat import FakeQuantizedLinear, IntxFakeQuantizeConfig
 
 import models
 import outside
@@ -335,10 +337,9 @@ def an_adapter_that_each_rank_made_with_its_own_seed_is_refused(folder):
 
 @case
 def replicas_of_shards_are_compared_too(folder):
-    if dist.get_world_size() % 2:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(), 1))
-    else:
-        mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2))
+    shards = 1 if dist.get_world_size() % 2 else 2
+    sizes = dist.get_world_size() // shards, shards
+    mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("replicas", "shards"))
     model = fully_shard(models.llama(), mesh=mesh)
     assert_same(dict(weightsync.full_tensors(model)), models.llama().state_dict())
     if is_last_rank():
@@ -379,6 +380,44 @@ def a_skip_needs_to_match_on_one_stage_only(folder):
         assert len(publisher.explain().tensors) == 2 * dist.get_world_size() - 1
     with pytest.raises(weightsync.Error, match="'layer9' in skip matches no tensor"):
         weightsync.Publisher(model, skip="layer9")
+
+
+@case
+def float8_training_is_published_saved_and_resumed(folder):
+    folder = ranks.from_rank_0(folder)
+    sizes = {"hidden_size": 48, "intermediate_size": 48, "num_key_value_heads": 2}
+
+    def trainer(seed):
+        config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+        model = models.llama(seed, **sizes)
+        convert_to_float8_training(model.model.layers, config=config)
+        return fsdp2(model)
+
+    model, engine, expected = trainer(0), models.llama(1, **sizes), models.llama(**sizes)
+    assert "Float8" in type(model.model.layers[0].mlp.up_proj.weight.to_local()).__name__
+    with (
+        ranks.engine_on_rank_0(engine) as url,
+        weightsync.Publisher(model, engines=url, checkpoints=folder) as publisher,
+    ):
+        saved = publisher.publish(1, save=True, state={}).wait().checkpoint
+    assert_same(type(engine).from_pretrained(saved), expected)
+    if dist.get_rank() == 0:
+        assert_same(engine, expected)
+    for options in ({"state": {}}, {"weights_only": True}):
+        resumed = trainer(2)
+        weightsync.resume(folder, resumed, **options)
+        assert_same(dict(weightsync.full_tensors(resumed)), expected.state_dict())
+
+
+@case
+def fake_quantised_shards_go_out_as_the_forward_pass_uses_them(folder):
+    def layer():
+        torch.manual_seed(0)
+        weights = IntxFakeQuantizeConfig(torch.int4, group_size=8)
+        return FakeQuantizedLinear(16, 7, bias=False, weight_config=weights)
+
+    found = dict(weightsync.full_tensors(fully_shard(layer())))
+    assert_same(found, {"weight": layer()(torch.eye(16)).T.detach()})
 
 
 @case
