@@ -2,6 +2,7 @@
 
 #include <map>
 #include <regex>
+#include <span>
 
 namespace weightsync {
 namespace {
@@ -35,15 +36,23 @@ constexpr const char* kInertEverywhere =
     "bad_words_ids|num_return_sequences|output_scores|return_dict_in_generate|"
     "remove_invalid_values|(begin_)?suppress_tokens";
 
-// These models count their positions from the padding token's id.
-constexpr const char* kPositionsFollowPadding =
-    ".*roberta.*|altclip_text_model|bridgetower_text_model|camembert|clap_text_model|"
-    "data2vec-text|esm|fsmt|ibert|kosmos_2.*text_model|layoutlmv3|lilt|longformer|luke|m2m_100|"
-    "markuplm|mpnet|nllb-moe|seamless_m4t.*|speech_to_text|speecht5|trocr|xmod";
+// A pattern for the type of model, and one for its settings.
+using SettingRule = std::pair<const char*, const char*>;
 
-// By a pattern for the type of model: settings that its config may have, and that transformers'
-// forward pass does not read. Other engines may.
-constexpr std::array<std::pair<const char*, const char*>, 6> kUnreadByTransformers{{
+// Exceptions to that list.
+constexpr std::array<SettingRule, 3> kCountAfterAll{{
+    // These count their positions from the padding token's id.
+    {".*roberta.*|altclip_text_model|bridgetower_text_model|camembert|clap_text_model|"
+     "data2vec-text|esm|fsmt|ibert|kosmos_2.*text_model|layoutlmv3|lilt|longformer|luke|m2m_100|"
+     "markuplm|mpnet|nllb-moe|prophetnet|seamless_m4t.*|speech_to_text|speecht5|trocr|xglm|xmod",
+     "pad_token_id"},
+    {"phimoe", "router_jitter_noise"},
+    {"dory", "initializer_range"},
+}};
+
+// Settings that a config may have, and that transformers' forward pass does not read. Other engines
+// may read them.
+constexpr std::array<SettingRule, 6> kUnreadByTransformers{{
     {"gpt2", "summary_.*"},
     {"gpt_oss", "hidden_act"},
     {"gemma3_text", "attn_logit_softcapping"},
@@ -57,6 +66,14 @@ constexpr std::array<std::pair<const char*, const char*>, 6> kUnreadByTransforme
 bool matches_name(const std::string& name, const std::regex& pattern) {
   constexpr size_t kLongestName = 100;
   return name.size() <= kLongestName && std::regex_match(name, pattern);
+}
+
+bool has_rule_for(std::span<const SettingRule> rules, const std::string& setting,
+                  const std::string& model_type) {
+  return std::ranges::any_of(rules, [&](const SettingRule& rule) {
+    return matches_name(setting, std::regex(rule.second)) &&
+           matches_name(model_type, std::regex(rule.first));
+  });
 }
 
 // Removes the setting, and returns its value, or null.
@@ -87,6 +104,10 @@ void respell_rope(Json& settings) {
   Json rope = take_setting(settings, kRope);
   if (scaling.is_object() && !scaling.empty()) rope = scaling;
   if (!rope.is_object()) rope = Json::object();
+  for (const auto& item : rope.items()) {
+    if (item.key().ends_with("_attention") && item.value().is_null())
+      item.value() = {{"rope_type", "none"}};
+  }
   if (const Json full = take_setting(rope, "full_attention"); full.is_object()) rope.update(full);
 
   const auto move_in = [&](const char* from, const char* to) {
@@ -180,16 +201,11 @@ void respell(Json& settings) {
 
 bool is_inert(const std::string& setting, const std::string& model_type) {
   static const std::regex kEverywhere(kInertEverywhere);
-  static const std::regex kFollowPadding(kPositionsFollowPadding);
-  return setting == "pad_token_id" ? !matches_name(model_type, kFollowPadding)
-                                   : matches_name(setting, kEverywhere);
+  return matches_name(setting, kEverywhere) && !has_rule_for(kCountAfterAll, setting, model_type);
 }
 
 bool is_unread_by_transformers(const std::string& setting, const std::string& model_type) {
-  return std::ranges::any_of(kUnreadByTransformers, [&](const auto& rule) {
-    return matches_name(model_type, std::regex(rule.first)) &&
-           matches_name(setting, std::regex(rule.second));
-  });
+  return has_rule_for(kUnreadByTransformers, setting, model_type);
 }
 
 std::string architecture_of(const std::string& model_type) {

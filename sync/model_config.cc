@@ -210,9 +210,12 @@ class ConfigComparer {
     return {pair[0].value(name, Json()), pair[1].value(name, Json())};
   }
 
-  // Releases name the types of other parts, such as vision towers, in different ways.
+  // Releases name the types of other parts, such as vision towers, in different ways. One class may
+  // also serve several types.
   static bool is_one_type(const std::array<Json, 2>& pair, const std::string& prefix) {
+    const std::array<Json, 2> classes = values_of(pair, "architectures");
     return (!prefix.empty() && !prefix.ends_with("text_config.")) ||
+           (classes[0].is_array() && classes[0] == classes[1]) ||
            architecture_of(model_type_of(pair[0])) == architecture_of(model_type_of(pair[1]));
   }
 

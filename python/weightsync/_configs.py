@@ -13,7 +13,7 @@ import torch
 
 from weightsync import _native
 from weightsync._errors import Error
-from weightsync._wrappers import derives
+from weightsync._wrappers import derives, own_class
 
 # transformers' masks and caches read these of any model, whether or not its class declares them.
 _READ_BY_ALL = {"is_causal": True, "sliding_window": None, "attention_chunk_size": None}
@@ -82,6 +82,8 @@ class ConfigReader:
         key = _snapshot(configs), state, has_sources
         if self._last is None or self._last[0] != key:
             settings = {name: settings_of(config) for name, config in configs.items()}
+            for prefix, module in owners.items():  # the config names the class that saved it
+                settings[prefix[:-1]]["architectures"] = [own_class(type(module)).__name__]
             whole: dict[str, Any] = (
                 next(iter(settings.values())) if len(settings) == 1 else settings
             )

@@ -35,6 +35,8 @@ COMMON = [
 # Longer than the windows and lengths that the changes give, and with the ids of special tokens.
 TOKENS = torch.arange(24)[None]
 SHORT = 8
+# This changes the logits under flash attention alone, which needs a GPU.
+UNSEEN = [("gemma2", "use_bidirectional_attention")]
 ROPES = [
     {"rope_theta": 7.0},
     {"partial_rotary_factor": 0.5},
@@ -87,12 +89,12 @@ def shapes_of(model):
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
-def rebuilt(model, settings):
+def rebuilt(model, shapes, settings):
     """The changed config, and its logits with the model's weights. None if there are none."""
     with contextlib.suppress(Exception):
         config = type(model.config).from_dict(copy.deepcopy(settings))
         with torch.device("meta"):
-            if shapes_of(type(model)(copy.deepcopy(config))) != shapes_of(model):
+            if shapes_of(type(model)(copy.deepcopy(config))) != shapes:
                 return None  # which is refused by its shapes
         with no_init_weights():
             changed = type(model)(config).eval()
@@ -122,8 +124,9 @@ def sweep(kind, build):
         weightsync.Receiver(with_a_short_window(build(1)), listen=None) as receiver,
         weightsync.Publisher(model, engines=receiver) as publisher,
     ):
+        shapes = shapes_of(model)
         for path, value, settings in changes_of(own):
-            if not (found := rebuilt(model, settings)):
+            if not (found := rebuilt(model, shapes, settings)):
                 continue
             model.config, logits = found
             try:
@@ -135,11 +138,12 @@ def sweep(kind, build):
             is_same = logits.shape == expected.shape and torch.allclose(
                 logits, expected, rtol=0, atol=1e-5 * float(expected.abs().max()), equal_nan=True
             )
+            is_common = kind in COMMON and (kind, path) not in UNSEEN
             outcome = {
                 (True, False): "right",
                 (False, True): "refused",
                 (False, False): "wrong",
-                (True, True): "wrongly refused" if kind in COMMON else "refused, though equal",
+                (True, True): "wrongly refused" if is_common else "refused, though equal",
             }[is_same, is_refused]
             counts[outcome] += 1
             if outcome.startswith("wrong"):

@@ -85,6 +85,19 @@ def test_ignore_config_takes_only_names(given):
         weightsync.Publisher(llama(), ignore_config=given)
 
 
+def test_the_type_counts_only_if_the_classes_differ(receive, publish_to):
+    settings = architectures.TEXT | {"head_dim": 8, "tie_word_embeddings": False}
+    engine = receive(llama(1))
+    granite = hf.GraniteForCausalLM(
+        hf.GraniteConfig(**settings, architectures=["LlamaForCausalLM"])
+    )
+    with pytest.raises(weightsync.Mismatch, match='model_type is "granite" in the trainer'):
+        publish_to(granite, engine)
+    own = type("OwnConfig", (hf.LlamaConfig,), {"model_type": "own"})
+    publish_to(hf.LlamaForCausalLM(own(**settings)), engine).publish(1).wait()
+    assert engine.version == 1
+
+
 def test_a_nested_setting_is_named_by_its_path(receive, publish_to):
     model, engine = architectures.build("llava"), architectures.build("llava", 1)
     engine.config.vision_config.layer_norm_eps = 0.5

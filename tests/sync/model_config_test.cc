@@ -39,6 +39,22 @@ TEST(ModelConfig, EachTypeOfLayerHasItsOwnRope) {
             Texts{"rope_parameters.sliding_attention.rope_theta is 10000.0 in a but 5 in b"});
 }
 
+TEST(ModelConfig, ATypeOfLayerMayHaveNoRope) {
+  EXPECT_EQ(compared(R"({"rope_parameters": {"full_attention": null}})",
+                     R"({"rope_parameters": {"full_attention": {"rope_theta": 7}}})")
+                .differences,
+            Texts{R"(rope_parameters.rope_type is "none" in a but "default" in b)"});
+}
+
+TEST(ModelConfig, ThePaddingTokenCountsWherePositionsFollowIt) {
+  const auto differences = [](const char* type) {
+    const std::string start = cat(R"({"model_type": ")", type, R"(", "pad_token_id": )");
+    return compared(start + "0}", start + "1}").differences;
+  };
+  EXPECT_EQ(differences("llama"), Texts());
+  EXPECT_EQ(differences("xlm-roberta"), Texts{"pad_token_id is 0 in a but 1 in b"});
+}
+
 TEST(ModelConfig, WhatAFileLeavesOutHasItsDefault) {
   const char* live = R"({"eps": 0.1, "heads": 2, "_defaults": {"eps": 0.5, "heads": 4},
       "_aliases": {"n_head": "heads"}})";
