@@ -4,6 +4,7 @@
 
 #include "api/libtorch/describe.h"
 #include "api/libtorch/group.h"
+#include "api/libtorch/trainer_storages.h"
 #include "api/libtorch/walk.h"
 
 namespace weightsync::libtorch {
@@ -79,7 +80,12 @@ class Publisher::Core {
     }
     trainer_side::Model operator()() const {
       if (fault_) throw Error(*fault_);
-      return in_torch([&] { return describe(core_.model_(), alive_); });
+      trainer_side::Model model = in_torch([&] { return describe(core_.model_(), alive_); });
+      std::set<const void*> storages;
+      for (const at::Tensor& tensor : alive_)
+        storages.insert(tensor.storage().unsafeGetStorageImpl());
+      core_.storages_.replace(std::move(storages));
+      return model;
     }
 
    private:
@@ -100,6 +106,7 @@ class Publisher::Core {
  private:
   const std::function<Model()> model_;
   std::mutex mutex_;
+  TrainerStorages storages_;
 };
 
 Publisher::Publisher(Model model, const PublisherOptions& options)

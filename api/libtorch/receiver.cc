@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 
+#include "api/libtorch/trainer_storages.h"
 #include "api/libtorch/walk.h"
 #include "api/placed.h"
 
@@ -57,7 +58,8 @@ class Engine {
   /// As Host::flip.
   std::shared_ptr<void> flip(const Area& area) {
     const auto [entries, placed] = now();
-    if (!must_flip_ && is_viewed(entries)) return nullptr;
+    if (!must_flip_ && is_viewed(entries) && std::ranges::none_of(entries, is_of_a_trainer))
+      return nullptr;
     served_ = *static_cast<const Tensors*>(area.tensors.get());
     const auto outgoing = std::make_shared<std::vector<c10::Storage>>();
     for (size_t i = 0; i < entries.size(); ++i) {
@@ -77,6 +79,10 @@ class Engine {
     for (const Entry& entry : entries) {
       if (!entry.tensor.is_inference()) entry.tensor.unsafeGetTensorImpl()->bump_version();
     }
+  }
+
+  static bool is_of_a_trainer(const Entry& entry) {
+    return TrainerStorages::any_has(entry.tensor.storage().unsafeGetStorageImpl());
   }
 
   // Whether a storage has more users than the tensors that we know of.

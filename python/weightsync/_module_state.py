@@ -16,7 +16,7 @@ import torch
 
 from weightsync import _native
 from weightsync._errors import Mismatch
-from weightsync._source import uses_in
+from weightsync._source import uses_in_forward, uses_of
 from weightsync._tensors import view_of
 from weightsync._wrappers import library_of, own_class
 
@@ -43,11 +43,11 @@ def _may_be_trained(cls: type, name: str) -> bool:
     """Whether the forward pass may read this non-persistent buffer, and training move it."""
     if _DERIVED_OR_CACHED.search(name):
         return False
-    uses = uses_in(cls)
     if library_of(own_class(cls)) in _DERIVE_BUFFERS and name in _names_in(own_class(cls)):
         return False
-    is_only_written = name in uses.written and name not in uses.read
-    return not is_only_written and name not in uses.written_in_eval
+    is_counter = {use.writes() for use in uses_of(cls, name)} == {True}
+    in_eval_mode = (u for u in uses_in_forward(cls, name) if u.is_reached(None) is not False)
+    return not is_counter and not any(use.writes() for use in in_eval_mode)
 
 
 def _names_in(cls: type) -> set[object]:

@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from weightsync._wrappers import library_of, own_class
-
-_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
-_FACTORIES |= {torch.tensor, torch.arange, torch.linspace, torch.eye}
 
 
 class _DefaultDtype(TorchFunctionMode):
@@ -29,8 +27,11 @@ class _DefaultDtype(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_default = func in _FACTORIES and (kwargs or {}).get("dtype") is None
-        return result.to(self._dtype) if is_default and result.dtype is torch.float32 else result
+        if getattr(result, "dtype", None) is not torch.float32 or func is torch.Tensor.float:
+            return result
+        given = tree_leaves((args, kwargs))
+        is_asked = any(getattr(each, "dtype", each) is torch.float32 for each in given)
+        return result if is_asked else result.to(self._dtype)
 
 
 def built_on_meta(model: Any, dtype: torch.dtype = torch.float32) -> Any:

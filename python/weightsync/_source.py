@@ -1,4 +1,7 @@
-"""What a module's code does with its own attributes, read from the source of its class."""
+"""What a module's code does with its own attributes, read from the source of its class.
+
+A class whose source is not there seems to do nothing.
+"""
 
 import ast
 import functools
@@ -6,99 +9,97 @@ import inspect
 import itertools
 import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 # What tells of a tensor, and not of its values.
 _DESCRIPTIVE = {"dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad"}
-_BRANCHES = (ast.If, ast.IfExp)
+_LOOKS = {"hasattr": hasattr, "getattr": getattr}
 
 
-class Uses(NamedTuple):
-    """Each is a set of attributes' names. All are empty for a class whose source is not there."""
-
-    called: set[str]
-    """Children that some method calls, or hands to other code."""
-    weight_read: set[str]
-    """Children whose weight the forward pass computes with by itself, in eval mode."""
-    weight_always_read: set[str]
-    """Of those, the ones for which it does so outside any branch."""
-    read: set[str]
-    written: set[str]
-    written_in_eval: set[str]
-    """What the forward pass writes in eval mode."""
-
-
-class _Use(NamedTuple):
+class Use(NamedTuple):
     """One `self.name` in a method."""
 
     name: str
     path: list[ast.AST]  # from that expression outwards
-    is_conditional: bool
-    is_for_training: bool
+    conditions: tuple[tuple[ast.expr, bool], ...]  # each test on the way to it, and its outcome
+
+    def calls(self) -> bool:
+        """Handing it to other code counts, and looking at one of its attributes does not."""
+        return _passes_on(self.path)
+
+    def reads_weight(self) -> bool:
+        if not (isinstance(self.path[1], ast.Attribute) and self.path[1].attr == "weight"):
+            return False
+        if isinstance(self.path[2], ast.Attribute):
+            return self.path[2].attr not in _DESCRIPTIVE
+        return _passes_on(self.path[1:])
+
+    def writes(self) -> bool:
+        """As `self.x = y`, `self.x[i] += y`, `self.x.data.copy_(y)` and register_buffer do."""
+        if isinstance(self.path[0], ast.Call):
+            return True
+        for node, outer in itertools.pairwise(self.path):
+            if isinstance(getattr(node, "ctx", None), ast.Store):
+                return True
+            if not isinstance(outer, ast.Attribute | ast.Subscript) or outer.value is not node:
+                is_method = isinstance(node, ast.Attribute) and node is not self.path[0]
+                return is_method and ast.unparse(node).endswith("_")
+        return False
+
+    def is_reached(self, module: Any) -> bool | None:
+        """In eval mode. None if that depends on the inputs. `module` may be None."""
+        outcomes = [(_outcome_of(test, module), wanted) for test, wanted in self.conditions]
+        if any(found is not None and found != wanted for found, wanted in outcomes):
+            return False
+        return None if any(found is None for found, _ in outcomes) else True
 
 
 @functools.lru_cache(maxsize=1024)
-def uses_in(cls: type) -> Uses:
-    methods: dict[str, list[_Use]] = {}
+def _methods_of(cls: type) -> dict[str, list[Use]]:
+    methods: dict[str, list[Use]] = {}
     for owner in cls.__mro__[: cls.__mro__.index(torch.nn.Module)]:
         for name, member in vars(owner).items():
             function = member.fget if isinstance(member, property) else member
             if inspect.isfunction(function) and name != "__init__":
-                methods.setdefault(name, []).extend(_uses_of(function))
-    uses = Uses(set(), set(), set(), set(), set(), set())
-    for use in (use for each in methods.values() for use in each):
-        (uses.written if _writes(use.path) else uses.read).add(use.name)
-        if _passes_on(use.path):
-            uses.called.add(use.name)
-    for use in _reached(methods, "forward", set()):
-        if use.is_for_training:
-            continue
-        if _reads_weight(use.path):
-            uses.weight_read.add(use.name)
-            if not use.is_conditional:
-                uses.weight_always_read.add(use.name)
-        if _writes(use.path):
-            uses.written_in_eval.add(use.name)
-    return uses
+                methods.setdefault(name, []).extend(_uses_in(function))
+    return methods
 
 
-def _reached(methods: dict[str, list[_Use]], name: str, callers: set[str]) -> Iterator[_Use]:
-    """The uses in a method, and in the methods that it calls."""
-    for use in methods.get(name, ()) if name not in callers else ():
+def uses_of(cls: type, name: str) -> list[Use]:
+    """Of that attribute, in any method but the constructor."""
+    return [use for uses in _methods_of(cls).values() for use in uses if use.name == name]
+
+
+def uses_in_forward(cls: type, name: str) -> list[Use]:
+    """Likewise, in `forward` and in the methods that it calls."""
+    return [use for use in _reached(_methods_of(cls), "forward", set()) if use.name == name]
+
+
+def _reached(methods: dict[str, list[Use]], method: str, callers: set[str]) -> Iterator[Use]:
+    for use in methods.get(method, ()) if method not in callers else ():
         yield use
-        for inner in _reached(methods, use.name, callers | {name}):
-            yield inner._replace(
-                is_conditional=inner.is_conditional or use.is_conditional,
-                is_for_training=inner.is_for_training or use.is_for_training,
-            )
+        for inner in _reached(methods, use.name, callers | {method}):
+            yield inner._replace(conditions=use.conditions + inner.conditions)
 
 
-def _uses_of(function: object) -> list[_Use]:
+def _uses_in(function: Any) -> Iterator[Use]:
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))  # type: ignore[arg-type]
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):  # it was typed in, or generated
-        return []
-    found = []
+        return
     stack: list[list[ast.AST]] = [[tree]]
     while stack:
         path = stack.pop()
         stack += ([child, *path] for child in ast.iter_child_nodes(path[0]))
         if name := _attribute_in(path[0]):
-            is_conditional = any(isinstance(node, _BRANCHES) for node in path)
-            is_for_training = any(map(_is_branch_for_training, path, path[1:]))
-            found.append(_Use(name, path, is_conditional, is_for_training))
-    return found
-
-
-def _is_branch_for_training(node: ast.AST, outer: ast.AST) -> bool:
-    if not isinstance(outer, _BRANCHES) or node is outer.test:
-        return False
-    in_body = node is outer.body or (isinstance(outer.body, list) and node in outer.body)
-    is_joined = isinstance(outer.test, ast.BoolOp) and isinstance(outer.test.op, ast.And) == in_body
-    tests = outer.test.values if isinstance(outer.test, ast.BoolOp) and is_joined else [outer.test]
-    return ("self.training" if in_body else "not self.training") in map(ast.unparse, tests)
+            conditions = (
+                (outer.test, node in (outer.body if isinstance(outer, ast.If) else [outer.body]))
+                for node, outer in itertools.pairwise(path)
+                if isinstance(outer, ast.If | ast.IfExp) and node is not outer.test
+            )
+            yield Use(name, path, tuple(conditions))
 
 
 def _attribute_in(node: ast.AST) -> str | None:
@@ -111,7 +112,6 @@ def _attribute_in(node: ast.AST) -> str | None:
 
 
 def _passes_on(path: list[ast.AST]) -> bool:
-    """Whether it is used in any way but to look at one of its attributes."""
     match path[1]:
         case ast.Attribute(attr=name):
             return name in ("forward", "__call__")
@@ -120,21 +120,22 @@ def _passes_on(path: list[ast.AST]) -> bool:
     return True
 
 
-def _reads_weight(path: list[ast.AST]) -> bool:
-    if not (isinstance(path[1], ast.Attribute) and path[1].attr == "weight"):
-        return False
-    if isinstance(path[2], ast.Attribute):
-        return path[2].attr not in _DESCRIPTIVE
-    return _passes_on(path[1:])
-
-
-def _writes(path: list[ast.AST]) -> bool:
-    """As `self.x = ...`, `self.x[i] += ...`, `self.x.data.copy_(...)` and register_buffer do."""
-    if isinstance(path[0], ast.Call):
-        return True
-    for node, outer in itertools.pairwise(path):
-        if isinstance(getattr(node, "ctx", None), ast.Store):
-            return True
-        if not isinstance(outer, ast.Attribute | ast.Subscript) or outer.value is not node:
-            return isinstance(node, ast.Attribute) and node is not path[0] and node.attr[-1] == "_"
-    return False
+def _outcome_of(test: ast.expr, module: Any) -> bool | None:
+    """Of a test that only looks at the module's attributes, in eval mode. Otherwise None."""
+    match test:
+        case ast.Attribute(ast.Name("self"), "training"):
+            return False
+        case ast.UnaryOp(ast.Not(), operand):
+            return None if (found := _outcome_of(operand, module)) is None else not found
+        case ast.BoolOp(operator, values):
+            deciding = isinstance(operator, ast.Or)
+            outcomes = [_outcome_of(value, module) for value in values]
+            return deciding if deciding in outcomes else None if None in outcomes else not deciding
+    calls = (node.func for node in ast.walk(test) if isinstance(node, ast.Call))
+    if module is None or not all(ast.unparse(function) in _LOOKS for function in calls):
+        return None
+    try:
+        code = compile(ast.Expression(test), "<condition>", "eval")
+        return bool(eval(code, {"__builtins__": _LOOKS, "self": module}))
+    except Exception:  # it names a local variable, or the attribute is not there yet
+        return None

@@ -3,40 +3,48 @@
 Mamba does that with `dt_proj`, and `MultiheadAttention` with `out_proj`.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from weightsync._adapters import Change, Lora
 from weightsync._errors import Error
-from weightsync._source import uses_in
+from weightsync._source import Use, uses_in_forward, uses_of
 from weightsync._tensors import Shard
-from weightsync._wrappers import library_of
+from weightsync._wrappers import library_of, own_class
 
 # The values of init_lora_weights under which an adapter adds nothing until it is trained.
 _STARTS_AT_ZERO = (True, "gaussian", "eva")
 
 
-def is_passed_by(parent: type, child: str) -> bool:
-    return child in uses_in(parent).weight_read
+@functools.lru_cache(maxsize=4096)
+def reads_of_weight(parent: type, child: str) -> list[Use]:
+    """Where the parent's forward pass may compute with that child's weight by itself."""
+    uses = uses_in_forward(parent, child)
+    return [use for use in uses if use.reads_weight() and use.is_reached(None) is not False]
 
 
 def changes_that_count(
-    parent: type, child: str, name: str, changes: Sequence[Change], configs: Iterable[Any]
+    parent: Any, child: str, name: str, changes: Sequence[Change], configs: Iterable[Any]
 ) -> Sequence[Change]:
-    """Those to merge, for a child that `is_passed_by`. Refuses where the source does not tell."""
-    uses, library = uses_in(parent), library_of(parent)
-    if child not in uses.called and library in ("torch", "transformers"):
+    """Those to merge into the child's weight. Refuses where the source does not tell."""
+    cls = own_class(type(parent))
+    reads = {use.is_reached(parent) for use in reads_of_weight(cls, child)}
+    if reads <= {False}:
+        return changes
+    is_called = any(u.calls() and u.is_reached(parent) is not False for u in uses_of(cls, child))
+    if not is_called and library_of(cls) in ("torch", "transformers"):
         return ()
-    is_either_way = child in uses.called and child not in uses.weight_always_read
-    starts = [getattr(config, "init_lora_weights", True) for config in configs]
-    # In one branch or the other, an adapter that has moved from zero must have been called. torch's
+    # If it is called for some inputs, an adapter that has moved from zero has been called. torch's
     # own layers read the weight only on a fast path for inference.
-    if is_either_way and (library == "torch" or all(each in _STARTS_AT_ZERO for each in starts)):
+    starts = [getattr(config, "init_lora_weights", True) for config in configs]
+    has_been_called = library_of(cls) == "torch" or all(each in _STARTS_AT_ZERO for each in starts)
+    if is_called and True not in reads and has_been_called:
         return changes
     if all(isinstance(change, Lora) and _is_zero(change) for change in changes):
         return changes
     raise Error(
-        f"{parent.__name__} computes with {name} directly, which leaves out the adapter on that "
+        f"{cls.__name__} computes with {name} directly, which leaves out the adapter on that "
         f"layer, so no merged weight gives the same result. Leave {child} out of target_modules"
     )
 

@@ -197,10 +197,10 @@ class Walk:
                 child, kind = self._unwrap(child, name)
                 self._visit(child, kind, name)
                 self._in_unit = in_unit
-                if kind is Kind.LORA and _uncalled.is_passed_by(type(module), key):
-                    self._keep_changes_that_count(type(module), key, first)
+                if kind is Kind.LORA and _uncalled.reads_of_weight(module.__class__, key):
+                    self._keep_changes_that_count(module, key, first)
 
-    def _keep_changes_that_count(self, parent: type, child: str, first: int) -> None:
+    def _keep_changes_that_count(self, parent: Any, child: str, first: int) -> None:
         for index in range(first, len(self.entries)) if self.merges else ():
             name, value, role, changes = self.entries[index]
             changes = _uncalled.changes_that_count(parent, child, name, changes, self._configs())

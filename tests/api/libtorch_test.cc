@@ -90,6 +90,37 @@ TEST_P(LibTorch, AModuleArrivesCastAndTiedVersionAfterVersionAndOutlivesItsRecei
   EXPECT_TRUE(engine->steps.equal(trainer->steps));
 }
 
+TEST(LibTorchSwap, AViewShowsTheServedVersionAndVersionCountersMove) {
+  const auto trainer = std::make_shared<Net>(at::kCPU);
+  const auto engine = std::make_shared<Net>(at::kCPU);
+  const Receiver receiver({engine}, any_port());
+  Publisher publisher({trainer}, {.engines = {receiver.url()}});
+  at::Tensor view;
+  for (int64_t step = 1; step <= 6; ++step) {
+    if (step == 2 || step == 5) view = step == 2 ? engine->weight.detach().t() : at::Tensor();
+    trainer->weight.set_data(trainer->weight + 1);
+    const void* address = engine->weight.data_ptr();
+    const int64_t version = engine->weight._version();
+    publisher.publish(step).wait();
+    EXPECT_GT(engine->weight._version(), version);
+    EXPECT_EQ(engine->weight.data_ptr() == address, view.defined());
+    EXPECT_TRUE((view.defined() ? view.t() : engine->weight).equal(trainer->weight));
+  }
+}
+
+TEST(LibTorchSwap, ATrainerThatSharesTheEnginesMemoryIsNotWritten) {
+  const auto trainer = std::make_shared<Net>(at::kCPU);
+  const auto engine = std::make_shared<Net>(at::kCPU);
+  engine->weight.set_data(trainer->weight);
+  const at::Tensor before = trainer->weight.detach().clone();
+  deliver({.module = trainer,
+           .tensors = {{"a", at::ones({1, 5})}, {"b", at::ones({5, 1})}},
+           .adapters = {{"inner.weight", {"a", "b", 1}}}},
+          Receiver({engine}, any_port()));
+  EXPECT_TRUE(trainer->weight.equal(before));
+  EXPECT_TRUE(engine->weight.equal(before + 1));
+}
+
 TEST_P(LibTorch, LoraIsMergedUnderCleanNamesAndUntiesWhatItAdapts) {
   const auto any = [](at::IntArrayRef shape) { return at::randn(shape, on_device()); };
   const at::Tensor tied = any({6, 6});
@@ -322,7 +353,7 @@ TEST(Slots, BadOnesAreRefusedByName) {
       {{{.name = "w", .shape = {2}, .dtype = DType::kF32}}, "w has no memory"},
       {{{.name = "w"}}, "of w needs a dtype"},
       {{slot({int64_t{1} << 44, 1})}, "of w is not all in host memory"},
-      {{{.name = "w", .dtype = static_cast<DType>(16)}}, "of w needs a dtype"},
+      {{{.name = "w", .dtype = static_cast<DType>(100)}}, "of w needs a dtype"},
       {{slot({1})}, "w has the strides [1]"},
       {{slot({2, -1})}, "of w do not keep"},
       {{slot({0, 1})}, "of w do not keep"},

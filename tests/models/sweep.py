@@ -89,15 +89,15 @@ def check_lora(build, folder):
 def check_bf16(build, folder):
     """From a trainer in fp32 and from one in bf16, to an engine, a checkpoint and full_tensors."""
     cls = type(build(0))
-    for seed in (0, 1):
-        build(seed).save_pretrained(folder / str(seed))
 
     def loaded(source, dtype=torch.bfloat16):
         return cls.from_pretrained(folder / source, dtype=dtype)
 
-    loaded("0").save_pretrained(folder / "theirs")
-    theirs = tensors_in(folder / "theirs")
     try:
+        for seed in (0, 1):
+            build(seed).save_pretrained(folder / str(seed))
+        loaded("0").save_pretrained(folder / "theirs")
+        theirs = tensors_in(folder / "theirs")
         expected = small.logits_of(loaded("0"))
     except (RuntimeError, ValueError) as error:
         raise NotBuilt from error

@@ -270,6 +270,7 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
       std::vector<std::byte*> outs;
       for (const TensorView& view : area->views(manifest)) outs.push_back(view.data);
       gpu::Stream stream(device.index);
+      model.stream = stream.use();
       FullTensors(trainer, [&] { return model; }, {DType::kBF16})
           .fill(0, outs, stream.use(), gpu::soon());
       for (size_t i = 0; i < outs.size(); ++i)
