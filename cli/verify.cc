@@ -79,6 +79,40 @@ ConfigComparison compare_settings(const Weights& a, const Weights& b,
   return compare_configs(named(a), named(b));
 }
 
+// For an engine that loads its weights by itself, as vLLM and SGLang do, the configs are all that
+// can be compared. Returns a sentence on them, or nothing.
+std::string remark_on_configs(const std::vector<std::string>& subjects,
+                              const IgnoredSettings& ignored, const Access& access) {
+  std::array<Weights, 2> both;
+  try {
+    for (size_t i = 0; i < both.size(); ++i)
+      both[i] = {.name = subjects.at(i), .config = config_of(subjects.at(i), access)};
+  } catch (const std::exception&) {
+    return "";  // the failure to hash says why
+  }
+  const auto [settings, not_compared] = compare_settings(both[0], both[1], ignored);
+  std::string remark;
+  for (const std::string& setting : settings)
+    remark += cat(remark.empty() ? "The configs are not equal: " : "; ", setting);
+  if (!remark.empty()) return remark + ".";
+  return not_compared.empty() ? "The configs are equal." : not_compared;
+}
+
+Weights hash_or_compare_configs(const std::string& subject,
+                                const std::vector<std::string>& subjects,
+                                const IgnoredSettings& ignored, const Access& access) {
+  const Deadline deadline = after(access.timeout);
+  try {
+    return hash(subject, access);
+  } catch (const Error& error) {
+    Access rest = access;  // an engine that is silent is not waited for twice
+    rest.timeout = seconds_until(deadline);
+    if (subjects.size() != 2 || !is_url(subject) || rest.timeout <= 0) throw;
+    const std::string remark = remark_on_configs(subjects, ignored, rest);
+    throw Error(error.kind(), cat(error.what(), remark.empty() ? "" : ". ", remark));
+  }
+}
+
 void print(const std::string& headline, const std::vector<std::string>& lines) {
   std::cout << printable(headline) << '\n';
   for (const std::string& line : lines) std::cout << "  " << printable(line) << '\n';
@@ -101,7 +135,8 @@ int verify(const std::vector<std::string>& subjects, const IgnoredSettings& igno
             {"notes", Json::array()}};
   bool well = true;
   for (const std::string& subject : subjects) {
-    const Weights& weights = all.emplace_back(hash(subject, access));
+    const Weights& weights =
+        all.emplace_back(hash_or_compare_configs(subject, subjects, ignored, access));
     told["weights"].push_back({{"name", weights.name},
                                {"version", weights.step ? Json(*weights.step) : Json()},
                                {"tensors", weights.tensors.size()},

@@ -7,6 +7,7 @@
 #include "sync/engine_control.h"
 #include "sync/integrity.h"
 #include "sync/run_folder.h"
+#include "trainer_side/stock/fit.h"
 
 namespace weightsync::cli {
 namespace {
@@ -71,6 +72,18 @@ Weights hash_engine(const Address& address, const Access& access) {
 
 Weights hash(const std::string& subject, const Access& access) {
   return is_url(subject) ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
+}
+
+Json config_of(const std::string& subject, const Access& access) {
+  if (!is_url(subject)) return config_in(subject);
+  const Address address = Address::parse(subject);
+  try {
+    const Control control = engine_control(address, access.token);
+    return control("slots", nullptr, after(access.timeout)).value("config", Json());
+  } catch (const IsStock& stock) {
+    const auto server = trainer_side::stock::server_for({address, access.token}, stock.identity());
+    return config_json(trainer_side::stock::Fit(server->served()).config());
+  }
 }
 
 std::vector<std::string> load_as(Weights& folder, const Weights& engine) {

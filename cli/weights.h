@@ -21,6 +21,10 @@ struct Weights {
 
 Weights hash(const std::string& subject, const Access& access);
 
+/// The config of a folder or an engine, also of one whose weights cannot be hashed. It is null if
+/// there is none.
+Json config_of(const std::string& subject, const Access& access);
+
 /// Leaves what the engine would load of a folder, under the engine's names. Returns the
 /// tensors that it left out and that the model does not declare it ignores.
 std::vector<std::string> load_as(Weights& folder, const Weights& engine);

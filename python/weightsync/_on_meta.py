@@ -1,4 +1,4 @@
-"""A transformers model as its class builds it from its config, with tensors that have no memory."""
+"""A model as its class builds it from its config, with tensors that have no memory."""
 
 import copy
 import warnings
@@ -34,8 +34,14 @@ class _DefaultDtype(TorchFunctionMode):
         return result if is_asked else result.to(self._dtype)
 
 
+def built_from(config: Any, cls: Any) -> Any:
+    """Of transformers or diffusers. The random generators are left as they are."""
+    with torch.random.fork_rng(devices=()), torch.device("meta"):
+        return cls.from_config(config) if isinstance(config, dict) else cls(copy.deepcopy(config))
+
+
 def built_on_meta(model: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """None if the class needs more than its config. The random generators are left as they are."""
+    """None if the class needs more than its config."""
     cls = own_class(type(model))
     # A constructor of the user's own may download or allocate.
     cls = next((c for c in cls.__mro__ if c.__module__.startswith("transformers.models.")), cls)
@@ -46,13 +52,8 @@ def built_on_meta(model: Any, dtype: torch.dtype = torch.float32) -> Any:
         if part is not None:
             vars(part).update({key: None for key in ("dtype", "torch_dtype") if key in vars(part)})
     try:
-        with (
-            warnings.catch_warnings(),
-            torch.random.fork_rng(devices=[]),
-            torch.device("meta"),
-            _DefaultDtype(dtype),
-        ):
+        with warnings.catch_warnings(), _DefaultDtype(dtype):
             warnings.simplefilter("ignore")
-            return cls(config)
+            return built_from(config, cls)
     except Exception:  # each class has exceptions of its own
         return None

@@ -8,6 +8,7 @@ import transformers as hf
 
 import architectures
 import models
+import outside
 import weightsync
 from architectures import assert_computes, logits_of
 
@@ -138,6 +139,12 @@ def test_a_method_of_a_model_brings_that_models_config(receive, publish_to):
         publish_to(model, receive(Engine(llama().config).load_weights))
     with pytest.raises(weightsync.Mismatch, match="hidden_act"):
         publish_to(model.named_parameters, receive(llama()))
+
+
+def test_verify_compares_the_config_of_an_engine_that_loads_by_itself(receive, tmp_path):
+    llama(hidden_act="relu").save_pretrained(tmp_path)
+    done = outside.run("verify", tmp_path, receive(Engine(llama().config).load_weights).url)
+    assert 'cannot be hashed. The configs are not equal: hidden_act is "relu"' in done.stderr
 
 
 def test_explain_says_what_was_not_compared(receive, publish_to):

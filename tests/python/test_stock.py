@@ -154,6 +154,15 @@ def test_overrides_are_compared_whether_or_not_its_config_can_be_read(
     assert any("cannot be read" in note for note in told.notes) != is_readable
 
 
+def test_verify_compares_the_configs_though_it_cannot_hash(kind, start, tmp_path):
+    engine = start(kind, **saved(models.llama(1), tmp_path))
+    done = outside.run("verify", tmp_path, engine.url)
+    assert done.returncode != 0 and done.stderr.endswith("The configs are equal.\n")
+    override(engine, {"rms_norm_eps": 0.1})
+    told = f"rms_norm_eps is 1e-06 in {tmp_path} but 0.1 in {engine.url}"
+    assert told in outside.run("verify", tmp_path, engine.url).stderr
+
+
 def test_what_its_checkpoint_has_in_fp32_is_sent_and_saved_so(kind, start, publish_to, tmp_path):
     served = models.llama(1, tie_word_embeddings=False).to(HALF)
     served.model.norm.float()

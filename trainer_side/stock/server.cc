@@ -39,6 +39,11 @@ std::string variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+std::unique_ptr<Server> server_for(const ForeignServer& http, const Identity& identity) {
+  return identity.kind == Identity::kSglang ? sglang_server(http, identity)
+                                            : vllm_server(http, identity);
+}
+
 std::optional<DType> dtype_from_torch(const std::string& name) {
   for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
     if (name == torch_name_of(dtype) || name == "torch." + torch_name_of(dtype)) return dtype;

@@ -73,6 +73,8 @@ Error failure_to_load(const Error& cause, const Path& folder);
 /// Of this process's environment. Empty if it is not set.
 std::string variable(const char* name);
 
+/// For whichever it is.
+std::unique_ptr<Server> server_for(const ForeignServer& http, const Identity& identity);
 /// These two refuse a release that lacks what a round needs.
 std::unique_ptr<Server> vllm_server(const ForeignServer& http, const Identity& identity);
 std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity& identity);

@@ -37,9 +37,7 @@ Engines::Engines(std::string transport, InFlight in_flight, const Path& checkpoi
       drop_(checkpoints.empty() ? Path() : checkpoints / ".serving") {}
 
 void Engines::add(const ForeignServer& http, const Identity& identity) {
-  std::unique_ptr<Server> server = identity.kind == Identity::kSglang
-                                       ? sglang_server(http, identity)
-                                       : vllm_server(http, identity);
+  std::unique_ptr<Server> server = server_for(http, identity);
   Fit fit(server->served());
   members_.push_back({std::move(server), std::move(fit)});
 }

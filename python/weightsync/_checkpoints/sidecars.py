@@ -13,10 +13,11 @@ from weightsync import _fp8
 from weightsync._checkpoints import adapter_files, draft_layers
 from weightsync._checkpoints.draft_layers import Carried
 from weightsync._checkpoints.options import Checkpoints, Layout
-from weightsync._checkpoints.whole_model import ExportNaming, built_from, is_loadable
+from weightsync._checkpoints.whole_model import ExportNaming, is_loadable
 from weightsync._describe import Description
 from weightsync._errors import CheckpointError, Error, require_utf8
 from weightsync._names import Naming
+from weightsync._on_meta import built_from
 from weightsync._tensors import CASTABLE, DTYPES, Info
 from weightsync._walk import Walk
 from weightsync._wrappers import is_diffusers, is_pretrained, own_class
@@ -131,7 +132,7 @@ class Sidecars:
         stored = {name for names, *_ in manifest for name in names}
         if not described.is_a_stage(stored) or stored == self._whole:
             return
-        whole = built_from(config, described.names.model)
+        whole = built_from(config, own_class(type(described.names.model)))
         whole._weight_conversions = getattr(described.names.model, "_weight_conversions", None)
         walk = Walk(whole)
         names = self._naming.anew(walk)
@@ -236,7 +237,7 @@ def _set_vocabulary(config: Any, described: Description) -> None:
     size = getattr(text, "vocab_size", None)
     if len(rows) == 1 and size is not None and size not in rows:
         # Some models have more rows than their config says.
-        expected = built_from(config, model).get_input_embeddings().weight.shape[0]
+        expected = built_from(config, own_class(type(model))).get_input_embeddings().weight.shape[0]
         text.vocab_size += rows.pop() - expected
 
 

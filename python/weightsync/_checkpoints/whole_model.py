@@ -5,10 +5,8 @@ from_pretrained looks for. A model that another module holds is exported under i
 """
 
 import contextlib
-import copy
 import math
 import re
-from typing import Any
 
 import torch
 
@@ -17,6 +15,7 @@ from weightsync._checkpoints.ranks import Ranks
 from weightsync._describe import Description, Model
 from weightsync._errors import Error
 from weightsync._names import Naming
+from weightsync._on_meta import built_from
 from weightsync._walk import Walk
 from weightsync._wrappers import is_diffusers, is_pretrained, own_class
 
@@ -27,13 +26,6 @@ _OF_AN_ADAPTER = re.compile(r"(?<=\.)(base_layer\.)*(lora_|token_adapter\.|(trai
 
 def is_loadable(module: object) -> bool:
     return is_pretrained(module) or is_diffusers(module)
-
-
-def built_from(config: Any, model: Any) -> Any:
-    """A model of the same class, with no memory."""
-    cls: Any = own_class(type(model))
-    with torch.random.fork_rng(devices=()), torch.device("meta"):
-        return cls.from_config(config) if is_diffusers(model) else cls(copy.deepcopy(config))
 
 
 def prefix_of_model(walk: Walk, naming: Naming) -> str | None:
@@ -114,7 +106,7 @@ def _walk_of_class(model: Model, rules: Naming, walk: Walk, prefix: str) -> Walk
     inner = walk.modules[prefix]
     if rules.has_rules:
         with contextlib.suppress(Exception):  # its constructor may take more than a config
-            built = built_from(inner.config, inner)
+            built = built_from(inner.config, own_class(type(inner)))
             built._weight_conversions = getattr(inner, "_weight_conversions", None)
             return Walk(built)
     outside = [f"^{re.escape(name)}" for name in walk.skipped if not name.startswith(prefix)]
