@@ -11,6 +11,13 @@ from weightsync import _rwkv
 from weightsync._state_dict_hooks import is_users, overrides_saving
 
 
+class _AlreadyLoaded(dict[str, Any]):
+    """A module's own tensors, so that loading them copies nothing. A hook cannot replace one."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        pass
+
+
 def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
     """What a layer has derived from a tensor is then seen to be stale."""
     torch.autograd.graph.increment_version(tensors)
@@ -42,10 +49,10 @@ def notify(modules: list[Any]) -> None:
         if type(module).train is not torch.nn.Module.train:
             _clear_caches_of_eval_mode(module)
         if _runs_code_to_load(module):
-            # With the tensors that it has by now, so that nothing is copied.
-            own = module.state_dict(keep_vars=True)
+            own = _AlreadyLoaded(module.state_dict(keep_vars=True))
+            metadata = {"version": module._version}
             with torch.inference_mode(any(map(_is_inference, own.values()))):
-                module._load_from_state_dict(own, "", {}, False, [], [], [])
+                module._load_from_state_dict(own, "", metadata, False, [], [], [])
         for hook in filter(is_users, module._load_state_dict_post_hooks.values()):
             hook(module, _IncompatibleKeys([], []))
 

@@ -4,6 +4,7 @@ A plain engine, and a checkpoint, need the computed weight. An engine that is bu
 needs the tensors themselves. Those go by names that no plain layer has, so the two are never mixed.
 """
 
+import contextlib
 import copy
 import functools
 import weakref
@@ -18,9 +19,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from weightsync import _state_dict_hooks
 from weightsync._errors import Mismatch
-from weightsync._on_meta import built_on_meta
+from weightsync._on_meta import built_from
 from weightsync._tensors import PARAMETER, Shard
-from weightsync._wrappers import is_pretrained
+from weightsync._wrappers import is_pretrained, own_class
 
 if TYPE_CHECKING:
     from weightsync._walk import Entry, Walk
@@ -152,15 +153,18 @@ def _is_added_to_a_pretrained_model(walk: "Walk", prefix: str, name: str) -> boo
     if model is None:
         return False
     if model not in _BUILT:
-        built = built_on_meta(model)
-        _BUILT[model] = set(built.state_dict()) if built is not None else set()
+        _BUILT[model] = set()
+        with contextlib.suppress(Exception):  # its constructor may take more than a config
+            _BUILT[model] = set(built_from(model.config, own_class(type(model))).state_dict())
     return prefix.removeprefix(start) + name in _BUILT[model]
 
 
 def _is_on(quantiser: Any) -> bool:
-    is_quantiser = "FakeQuant" in str([each.__name__ for each in type(quantiser).__mro__])
-    switches = (getattr(quantiser, name, True) for name in ("enabled", "fake_quant_enabled"))
-    return is_quantiser and all(switches)
+    return (
+        quantiser is not None
+        and any("FakeQuant" in each.__name__ for each in type(quantiser).__mro__)
+        and all(getattr(quantiser, name, True) for name in ("enabled", "fake_quant_enabled"))
+    )
 
 
 def _fake_quantised(walk: "Walk", prefix: str, module: Any) -> Iterator[Computed]:

@@ -53,7 +53,7 @@ class Naming:
 
     def twin(self) -> "Naming":
         """With the same rules, for another view of the model."""
-        return Naming(self._renames, self._skips, self.wrappers)
+        return Naming(self._renames, self._skips, self.wrappers, self.is_engine)
 
     def skips(self, name: str) -> bool:
         matching = [pattern.pattern for pattern in self._skips if pattern.search(name)]

@@ -73,7 +73,11 @@ class Slots:
         self._must_flip = swap == "flip"
         self.can_flip = not self._is_by_hand
         # A flip would move the base along with the adapter.
-        self.may_have_adapter = swap != "flip" and _has_one_adapter(model, naming)
+        active, inactive = _adapters_in(model, naming) if swap != "flip" else ([], [])
+        self.may_have_adapter = len(active) == 1
+        # Among several, the engine may switch for each request, so each is followed by its name.
+        self._adapter = active[0] if self.may_have_adapter and inactive else None
+        self._inactive = {name: naming.twin() for name in inactive if self.may_have_adapter}
         if self.may_have_adapter:
             _unmerged.settle_biases(self._model)
         self._homes = self._new_homes()
@@ -127,7 +131,7 @@ class Slots:
             _require_idle(name, changes)
 
     def _walk(self) -> Walk:
-        walk = Walk(self._model, None, self._naming, not self.may_have_adapter)
+        walk = Walk(self._model, self._adapter, self._naming, not self.may_have_adapter)
         if self.may_have_adapter:
             walk.entries = _unmerged.beside_their_base(walk.entries)
         _computed.rewrite(walk, computes=False)
@@ -141,12 +145,11 @@ class Slots:
 
     def _of_inactive_adapters(self, active: Walk) -> Iterator[Entry]:
         """Under the names that make_plan in sync/plan.cc knows them by."""
-        adapters = sorted(active.inactive_adapters()) if self.may_have_adapter else []
-        listed = {entry[0]: entry[1] for entry in active.entries if adapters}
-        for adapter in adapters:
+        listed = {entry[0]: entry[1] for entry in active.entries} if self._inactive else {}
+        for adapter, naming in self._inactive.items():
             with contextlib.suppress(Error):  # a trainer that names it is refused
                 walk = Walk(self._model, adapter, self._naming, merges=False)
-                own = self._naming.anew(walk)
+                own = naming.of(walk)
                 for name, value, role, _ in walk.entries:
                     is_own = role == ADAPTER or listed.get(name) is not value
                     if is_own and isinstance(value, torch.Tensor) and name not in own.skipped:
@@ -314,10 +317,12 @@ class Slots:
         _after_swap.notify(self._listeners)
 
 
-def _has_one_adapter(model: Model, naming: Naming) -> bool:
+def _adapters_in(model: Model, naming: Naming) -> tuple[list[str], list[str]]:
+    """The names of those that are active, and of the others."""
     if not isinstance(model, torch.nn.Module):
-        return False
-    return len(Walk(model, None, naming).adapters) == 1
+        return [], []
+    walk = Walk(model, None, naming)
+    return sorted(walk.adapters), sorted(walk.inactive_adapters())
 
 
 def _require_idle(name: str, changes: Sequence[Change]) -> None:

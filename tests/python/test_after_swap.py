@@ -41,8 +41,10 @@ class ClearedOnLoad(nn.Linear):
     kept = None
     forward = ClearedByAHook.forward
 
-    def _load_from_state_dict(self, *arguments):
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == self._version
+        state[f"{prefix}weight"] = state[f"{prefix}weight"].T.clone()  # which a swap must not do
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
         self.kept = None
 
 

@@ -49,6 +49,16 @@ def test_each_publisher_writes_its_own_adapter(alice, bob, receive, publish_to):
         assert logits_under(engine, adapter).equal(logits_under(model, adapter))
 
 
+def test_the_engine_may_switch_and_add_adapters_while_it_serves(receive, publish_to):
+    model, engine = (with_adapters(seed, alice={}, bob={}) for seed in (0, 1))
+    publisher = publish_to(model, receive(engine), merge=False)
+    engine.add_adapter("carol", peft.LoraConfig(target_modules=["q_proj"]))
+    bobs = logits_under(engine, "bob")
+    publisher.publish(1).wait()
+    assert logits_of(engine, "llama").equal(bobs)
+    assert logits_under(engine, "alice").equal(logits_under(model, "alice"))
+
+
 def test_an_adapter_of_another_name_goes_to_the_active_one(receive, publish_to):
     model, engine = with_adapters(0, default={}), with_adapters(1, alice={}, bob={})
     publish_to(model, receive(engine), merge=False).publish(1).wait()

@@ -252,7 +252,10 @@ def test_an_engine_that_is_listed_under_two_names_counts_once(alias, receive):
     receiver = receive(models.llama(1), token="secret")
     urls = [receiver.url, receiver.url.replace("127.0.0.1", alias)]
     with weightsync.Publisher(models.llama(), engines=urls, token="secret") as publisher:
-        for step in (1, 2):
+        for step in (1, 2, 3):
+            if step == 3:
+                receiver.close()
+                receiver = receive(models.llama(1), token="secret", listen=receiver.url)
             report = publisher.publish(step).wait()
             assert ([each.name for each in report.engines], report.left_behind) == (urls[:1], {})
     with pytest.raises(weightsync.EngineError, match="2 engines, as only 1"):

@@ -179,7 +179,6 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
   const size_t linked = listed() - std::min(listed(), links.size());
   const auto failures = await_quorum(attendees, required() - std::min(required(), linked));
 
-  bool has_news = false;
   for (size_t i = 0; i < links.size(); ++i) {
     Link& link = *links[i];
     const std::optional<Error> failure = failure_of([&] {
@@ -202,10 +201,10 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
     if (failure) link.changed = Clock::now();
     if (!failure && link.misfit && link.misfit->first == cargo.key + link.planned.hash)
       link.absence = with_version(link.misfit->second, link);
-    has_news |= !link.absence;
   }
   find_aliases();
-  return has_news;
+  return std::ranges::any_of(links,
+                             [](const Link* link) { return !link->absence && !link->is_alias; });
 }
 
 // Those that have a link keep it.
@@ -283,6 +282,9 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
     }
     link.senders.clear();  // the session was opened for the old plan
     stale.push_back(&link);
+  }
+  for (Link& link : links_) {  // an engine that has restarted is a new instance under each URL
+    if (link.is_alias && !stale.empty()) stale.push_back(&link);
   }
   if (!stale.empty() && hear_from(group, stale, cargo, timeout)) planned_for_.clear();
   has_connected_ = true;
