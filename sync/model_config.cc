@@ -153,8 +153,11 @@ class ConfigComparer {
  public:
   ConfigComparer(const NamedConfig& first, const NamedConfig& second)
       : holders_{first.holder, second.holder},
-        runs_transformers_(second.config && second.config->json.contains("_state")) {
+        holds_modules_(second.config && second.config->json.contains("_state")) {
     for (const SharedConfig& config : {first.config, second.config}) {
+      const std::string classes =
+          config ? dump_json(config->json.value("architectures", Json())) : "";
+      pools_by_padding_ |= classes.find("ForSequenceClassification") != std::string::npos;
       for (const Json& name : config ? config->json.value("_ignored", Json()) : Json()) {
         if (name.is_string()) ignored_.push_back(cat(".", name.get<std::string>(), "."));
       }
@@ -166,7 +169,8 @@ class ConfigComparer {
     const std::string model_type = model_type_of(pair[0]);
     for (const std::string& name : keys_of(pair)) {
       model_type_ = model_type;
-      if (is_inert(name, model_type) || (name == "model_type" && is_one_type(pair, prefix)))
+      if ((is_inert(name, model_type) && !(name == "pad_token_id" && pools_by_padding_)) ||
+          (name == "model_type" && is_one_type(pair, prefix)))
         continue;
       const std::array<Json, 2> values = values_of(pair, name);
       if (!pair[0].contains(name) || !pair[1].contains(name)) {
@@ -181,16 +185,23 @@ class ConfigComparer {
     }
   }
 
-  /// Only what both sides hold counts, as a module may make a buffer when it first needs it.
+  /// A buffer's name ends in its shape. One of another shape was made for another length.
   void compare_state(const std::array<Json, 2>& pair) {
+    const auto without_shape = [](const std::string& name) {
+      return name.substr(0, name.find(' '));
+    };
+    const auto text = [](const Json& each) {
+      return each.is_string() ? each.get<std::string>() : shown(each);
+    };
+    std::set<std::string> held;
+    for (const auto& item : pair[1].items()) held.insert(without_shape(item.key()));
     for (const auto& [name, value] : pair[0].items()) {
-      if (!pair[1].contains(name)) {
+      const Json other = pair[1].value(name, Json());
+      if (value == other || is_ignored(without_shape(name))) continue;
+      if (other.is_null() && (!holds_modules_ || held.contains(without_shape(name)))) {
         note_one_sided(name);
-      } else if (value != pair[1][name] && !is_ignored(name)) {
-        const auto text = [](const Json& each) {
-          return each.is_string() ? each.get<std::string>() : shown(each);
-        };
-        add_difference(name, text(value), text(pair[1][name]));
+      } else {
+        add_difference(name, text(value), text(other));
       }
     }
   }
@@ -220,7 +231,10 @@ class ConfigComparer {
   }
 
   bool is_ignored(const std::string& path) const {
-    const std::string dotted = cat(".", path.substr(0, path.find(' ')), ".");  // a shape may follow
+    // transformers 4 has all of RoPE's parameters but the base in rope_scaling.
+    const bool is_of_scaling =
+        path.find(kRope) != std::string::npos && !path.ends_with("rope_theta");
+    const std::string dotted = cat(".", path, is_of_scaling ? ".rope_scaling." : ".");
     return std::ranges::any_of(
         ignored_, [&](const std::string& name) { return dotted.find(name) != std::string::npos; });
   }
@@ -235,8 +249,9 @@ class ConfigComparer {
   void compare_values(const std::array<Json, 2>& values, const std::string& path) {
     if (values[0] == values[1] || is_ignored(path)) return;
     const std::string name = path.substr(path.rfind('.') + 1);
-    if (!runs_transformers_ || !is_unread_by_transformers(name, model_type_))
-      add_difference(path, shown(values[0]), shown(values[1]));
+    if (!holds_modules_ || !is_unread_by_transformers(name, model_type_))
+      add_difference(name == "max_position_embeddings" ? name : path, shown(values[0]),
+                     shown(values[1]));
   }
 
   // A parameter of the scaling that one side lacks is a difference, as no default fills it in.
@@ -261,7 +276,8 @@ class ConfigComparer {
   }
 
   std::array<std::string, 2> holders_;
-  bool runs_transformers_;            // the second side, which holds modules
+  bool pools_by_padding_ = false;     // a classifier reads the last token that is not padding
+  bool holds_modules_;                // the second side, so that transformers' own code runs there
   std::string model_type_;            // of the level that is being compared
   std::vector<std::string> ignored_;  // each between dots
 };
@@ -329,10 +345,11 @@ void require_same_config(const SharedConfig& trainer, const SharedConfig& engine
   const std::vector<std::string> differences =
       compare_configs({trainer, "the trainer"}, {engine, "the engine"}).differences;
   if (differences.empty()) return;
-  throw Error(Error::kMismatch,
-              cat(some_of(differences, "; "),
-                  ". The engine would not compute what the trainer does. Set both up alike, or "
-                  "list what may differ in ignore_config (for a command, --ignore-config)"));
+  throw Error(
+      Error::kMismatch,
+      cat(some_of(differences, "; "),
+          ". The engine might not compute what the trainer does. Build both from one config, or "
+          "list what may differ in ignore_config (for a command, --ignore-config)"));
 }
 
 std::string not_compared(const SharedConfig& trainer, const SharedConfig& engine) {

@@ -35,6 +35,14 @@ struct Side {
   std::vector<size_t> unmatched;
 };
 
+// A module that holds the model is looked through once all that lies beside the model is skipped.
+std::string advice_on_prefix(const Side& side, const std::string& prefix) {
+  const auto beside = std::ranges::find_if(
+      side.tensors, [&](const TensorInfo& info) { return !info.name().starts_with(prefix); });
+  if (beside == side.tensors.end()) return "";
+  return cat(" (if ", beside->name(), " is not part of the model, list it in skip)");
+}
+
 // Says that a tensor is on one side only, and what it may have been meant to match.
 std::string describe_unmatched(const TensorInfo& info, const Side& has, const Side& lacks) {
   const std::string& name = info.name();
@@ -51,9 +59,10 @@ std::string describe_unmatched(const TensorInfo& info, const Side& has, const Si
     const bool longer = name.size() > other.size();
     const auto [whole, tail] = longer ? std::tie(name, other) : std::tie(other, name);
     if (whole.ends_with("." + tail)) {
+      const std::string prefix = whole.substr(0, whole.size() - tail.size());
       return cat(text, ", which has ", other, ". The ", longer ? has.name : lacks.name,
-                 "'s names seem to have the prefix '", whole.substr(0, whole.size() - tail.size()),
-                 "'");
+                 "'s names seem to have the prefix '", prefix, "'",
+                 advice_on_prefix(longer ? has : lacks, prefix));
     }
     consider(lacks.tensors[i]);
   }

@@ -90,7 +90,12 @@ class Adapters:
     def of_lora(self, layer: Any, base: Any, name: str, is_stale: bool) -> Changes:
         changes: Changes = []
         for adapter in self._unmerged(layer, layer.r, name, is_stale):
-            lora = self._factors(layer, adapter)
+            try:
+                lora = self._factors(layer, adapter)
+            except KeyError:
+                raise unsupported(
+                    name, "LoRA whose factors are pruned or otherwise computed"
+                ) from None
             if variant := layer.lora_variant.get(adapter):
                 if type(variant).__name__ not in _DORA:
                     raise unsupported(name, type(variant).__name__)

@@ -89,7 +89,8 @@ def _with(
 
 
 def _marked(walk: "Walk", found: list[Computed]) -> Iterator["Entry"]:
-    marks = {each.name: f"{each.name} (before {each.by})" for each in found}
+    """The other kinds of source have names of their own already."""
+    marks = {each.name: f"{each.name} (before fake quantisation)" for each in found}
     return ((marks.get(name, name), *rest) for name, *rest in walk.entries)  # type: ignore[misc]
 
 
@@ -97,7 +98,7 @@ def _value_of(walk: "Walk", computed: Computed) -> torch.Tensor:
     if computed.compute is None:
         raise Mismatch(
             f"{computed.name} is subject to {computed.by}, which weightsync cannot turn into a "
-            "plain weight here, so a plain engine or a checkpoint would compute something else. "
+            "plain weight, so a plain engine or a checkpoint would compute something else. "
             "Build the engine in the same way. To publish or save the tensors as they are, pass "
             "model.state_dict in place of the model"
         )
@@ -114,7 +115,10 @@ def _reparametrised(walk: "Walk", prefix: str, module: Any) -> Iterator[Computed
     for name, by, sources, compute in _reparametrisations_of(module):
         if _is_added_to_a_pretrained_model(walk, prefix, name):
             sources = tuple(prefix + each for each in sources)
-            yield Computed(prefix + name, by, sources, compute if _is_whole(walk, module) else None)
+            if _is_whole(walk, module):
+                yield Computed(prefix + name, by, sources, compute)
+            else:
+                yield Computed(prefix + name, f"{by} on its shards", sources, None)
 
 
 def _reparametrisations_of(module: Any) -> Iterator[Computed]:
@@ -181,7 +185,7 @@ def _fake_quantised(walk: "Walk", prefix: str, module: Any) -> Iterator[Computed
         compute = functools.partial(_quantise, quantiser, weight)
         yield Computed(sources[0], "fake quantisation", sources, compute)
     else:
-        yield Computed(sources[0], "fake quantisation", sources, None)
+        yield Computed(sources[0], "fake quantisation under FSDP1", sources, None)
 
 
 def _quantise(quantiser: Any, weight: torch.Tensor) -> Any:
@@ -192,10 +196,12 @@ def _quantise(quantiser: Any, weight: torch.Tensor) -> Any:
     return distribute_tensor(whole, weight.device_mesh, weight.placements).clone()
 
 
-def quantisers_of(walk: "Walk") -> dict[str, str]:
+def quantisers_of(walk: "Walk", start: str) -> dict[str, str]:
     """The settings of each fake quantiser, for two sides that both hold the sources."""
     return {
-        prefix + name: repr(getattr(quantiser, "config", type(quantiser).__name__))
+        prefix.removeprefix(start) + name: repr(
+            getattr(quantiser, "config", type(quantiser).__name__)
+        )
         for prefix, module in walk.irregular.items()
         for name in (*_WEIGHT_QUANTISERS, *_INPUT_QUANTISERS)
         if _is_on(quantiser := module._modules.get(name))

@@ -116,7 +116,9 @@ class Description:
         self.names = self._naming.of(walk)
         if not walk.modules:
             return reading.config.read(_configs.owner_of(self._model), None)
-        state = self.state.summaries() | ({} if reading.computes else _computed.quantisers_of(walk))
+        state = self.state.summaries(self.names.prefix)
+        if not reading.computes:
+            state |= _computed.quantisers_of(walk, self.names.prefix)
         return reading.config.read(self.names.config_owners, state, not reading.computes)
 
     def _new_walk(self) -> Walk:

@@ -27,7 +27,7 @@ _FOR_TRAINING = ("transformer_engine", "megatron")
 # The buffers that these libraries' own modules do not save all derive from the config.
 _DERIVE_BUFFERS = ("torch", "transformers", "transformers_modules", "diffusers", "timm")
 _DERIVED_OR_CACHED = re.compile(
-    r"cache|scratch|workspace|freq|rope|rotary|mask|position|(\b|_)(cos|sin|pos|pe)(\b|_)"
+    r"cache|scratch|workspace|inv_freq|freqs|rope|rotary|causal|position_ids|(\b|_)(cos|sin)(\b|_)"
 )
 _NUMBERS: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -96,12 +96,17 @@ class ModuleState:
         elif not isinstance(leaf, torch.Tensor) or not leaf.is_meta:
             self.others[name] = leaf
 
-    def summaries(self) -> dict[str, str]:
-        """A buffer of another shape is one for another length, so the shape is part of its name."""
+    def summaries(self, prefix: str) -> dict[str, str]:
+        """Of the model at that prefix. The shape is part of a name, as it may follow a length."""
         return {
-            name + (f" {list(leaf.shape)}" if getattr(leaf, "ndim", 0) else ""): _summary_of(leaf)
+            name.removeprefix(prefix) + _shape_of(leaf): _summary_of(leaf)
             for name, leaf in self.others.items()
+            if name.startswith(prefix)
         }
+
+
+def _shape_of(leaf: Any) -> str:
+    return f" {list(leaf.shape)}" if getattr(leaf, "ndim", 0) else ""
 
 
 def _held_by(module: Any) -> Iterator[tuple[str, Any]]:

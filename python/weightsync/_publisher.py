@@ -19,15 +19,13 @@ from weightsync._checkpoints.saving import Metrics, Saving
 from weightsync._checkpoints.sidecars import Sidecars
 from weightsync._describe import Described, Description, Model, Reading
 from weightsync._engines import Engines, Listed, requirement_of
-from weightsync._errors import CheckpointError, Error, Mismatch, seconds
+from weightsync._errors import Error, Mismatch, seconds
 from weightsync._explanation import Explanation, explanation_of
 from weightsync._fp8 import DType, encoding_of
 from weightsync._group import group_for
-from weightsync._module_state import EXTRA_STATE
 from weightsync._names import Naming, Renames, Skips, refuse_unmatched
 from weightsync._own_wrappers import Wrapper
 from weightsync._update import Update
-from weightsync._wrappers import is_pretrained
 
 # How much longer ranks wait for each other than for an engine, so that its failure reaches all.
 _GRACE_SECONDS = 5
@@ -291,13 +289,6 @@ class _OfTheCall:
 
     def __call__(self, *form: Any) -> Any:
         assert self.description is not None
-        if is_pretrained(self.description.names.model):
-            for name in self.description.state.tensors:
-                if not name.endswith(EXTRA_STATE):
-                    raise CheckpointError(
-                        f"from_pretrained would not load {name}, as it restores only extra state "
-                        "that is one tensor. Return a tensor from get_extra_state"
-                    )
         return self._sidecars(self.description, *form)
 
 

@@ -135,11 +135,14 @@ class Slots:
         if self.may_have_adapter:
             walk.entries = _unmerged.beside_their_base(walk.entries)
         _computed.rewrite(walk, computes=False)
+        state = None
         if self._names is None:
             state = _module_state.ModuleState(walk.irregular, self._naming.skips)
             self._extra_state = {name: each.clone() for name, each in state.tensors.items()}
-            self._state = state.summaries() | _computed.quantisers_of(walk)
         walk.entries += [(name, each, BUFFER, ()) for name, each in self._extra_state.items()]
+        if state is not None:
+            prefix = self._naming.of(walk).prefix
+            self._state = state.summaries(prefix) | _computed.quantisers_of(walk, prefix)
         self._modules, self._listeners = walk.modules, _after_swap.listeners_among(walk.modules)
         return walk
 

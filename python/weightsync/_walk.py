@@ -177,7 +177,9 @@ class Walk:
             parameters = {**parameters, "weight": weight}
         for name, _ in changes:
             if parameters.get(name) is None:
-                raise unsupported(prefix[:-1], f"LoRA on a {type(module).__name__}")
+                is_computed = isinstance(getattr(module, name, None), torch.Tensor)
+                what = f"whose {name} is pruned or otherwise computed" * is_computed
+                raise unsupported(prefix[:-1], f"LoRA on a {type(module).__name__} {what}".rstrip())
         for name, value in parameters.items():
             if value is not None and name != "_flat_param":
                 own = [change for target, change in changes if target == name] if changes else ()

@@ -43,6 +43,6 @@ def test_no_type_of_model_is_refused_its_own_config(tmp_path):
             done = outside.run("push", folder, receiver.url)
         pushed += 1
         if done.returncode:
-            refused[folder.name] = done.stderr.partition(". The engine would not")[0]
+            refused[folder.name] = done.stderr.partition(". The engine might not")[0]
     assert pushed > 200
     assert not refused, "\n".join(map(str, refused.items()))

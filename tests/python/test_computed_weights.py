@@ -122,6 +122,14 @@ def test_fake_quantised_inputs_need_an_engine_that_has_them_too(receive, publish
     assert_computes(engine, "qwen3", logits_of(model, "qwen3"))
 
 
+@pytest.mark.parametrize("part", ["base_layer", "lora_A.default"])
+def test_pruning_under_an_adapter_is_refused_by_name(part):
+    model = models.with_lora(models.llama(), target_modules=["q_proj"])
+    LAYERS["pruned"](model.get_submodule(f"model.model.layers.0.self_attn.q_proj.{part}"))
+    with pytest.raises(weightsync.Error, match=r"q_proj uses LoRA .* pruned or otherwise computed"):
+        weightsync.full_tensors(model)
+
+
 def with_pissa(model, targets):
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights="pissa")
     model = peft.get_peft_model(model, config)

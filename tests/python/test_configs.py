@@ -86,6 +86,22 @@ def test_ignore_config_takes_only_names(given):
         weightsync.Publisher(llama(), ignore_config=given)
 
 
+def test_the_padding_token_counts_for_a_reward_model(receive, publish_to):
+    model, engine = (hf.LlamaForSequenceClassification(llama().config).eval() for _ in range(2))
+    engine.load_state_dict(model.state_dict())
+    model.config.pad_token_id = int(architectures.TOKENS[0, -1])
+    assert not torch.allclose(logits_of(model, "llama"), logits_of(engine, "llama"))
+    with pytest.raises(weightsync.Mismatch, match="pad_token_id is 11 in the trainer but not set"):
+        publish_to(model, receive(engine))
+
+
+def test_rope_scaling_stands_for_all_of_rope_but_its_base(receive, publish_to):
+    receiver = receive(llama(1))
+    publish_to(llama(**rope(**YARN)), receiver, ignore_config="rope_scaling").publish(1).wait()
+    with pytest.raises(weightsync.Mismatch, match=r": rope_parameters\.rope_theta is [^;]*$"):
+        publish_to(llama(**rope(**YARN, rope_theta=5.0)), receiver, ignore_config="rope_scaling")
+
+
 def test_the_type_counts_only_if_the_classes_differ(receive, publish_to):
     settings = architectures.TEXT | {"head_dim": 8, "tie_word_embeddings": False}
     engine = receive(llama(1))

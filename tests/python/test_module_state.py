@@ -83,6 +83,21 @@ def test_a_buffer_that_was_hung_on_a_librarys_module_counts(receive, publish_to)
         publish_to(model, receive(engine))
 
 
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_a_layer_that_the_engine_or_from_pretrained_lacks_is_refused(
+    is_persistent, receive, publish_to, tmp_path
+):
+    model = architectures.build("qwen3")
+    layer = model.model.layers[0].mlp.down_proj
+    layer.__class__ = Gained
+    layer.register_buffer("gain", torch.tensor(3.0), persistent=is_persistent)
+    holder = nn.ModuleDict({"held": model})
+    with pytest.raises(weightsync.Mismatch, match=r" model\.layers\.0\.mlp\.down_proj\.gain"):
+        publish_to(holder, receive(architectures.build("qwen3")))
+    with pytest.raises(weightsync.CheckpointError, match="a Linear in place of the Gained that"):
+        publish_to(model, checkpoints=tmp_path).save(1).wait()
+
+
 class Stateful(nn.Linear):
     def __init__(self, state):
         super().__init__(2, 2)

@@ -260,3 +260,9 @@ def test_an_engine_that_is_listed_under_two_names_counts_once(alias, receive):
             assert ([each.name for each in report.engines], report.left_behind) == (urls[:1], {})
     with pytest.raises(weightsync.EngineError, match="2 engines, as only 1"):
         weightsync.Publisher(models.llama(), engines=urls, token="secret", require=2)
+
+
+def test_a_value_head_beside_the_model_is_named_as_the_thing_to_skip(receive):
+    model = torch.nn.ModuleDict({"inner": models.llama(), "v_head": torch.nn.Linear(28, 1)})
+    with pytest.raises(weightsync.Mismatch, match=r"if v_head\.weight is not part of the model"):
+        weightsync.Publisher(model, engines=receive(models.llama()).url)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from weightsync import _fp8
 from weightsync._checkpoints import adapter_files, draft_layers
 from weightsync._checkpoints.draft_layers import Carried
+from weightsync._checkpoints.loadable import require_loadable
 from weightsync._checkpoints.options import Checkpoints, Layout
 from weightsync._checkpoints.whole_model import ExportNaming, is_loadable
 from weightsync._describe import Description
@@ -59,6 +60,7 @@ class Sidecars:
     def __call__(self, described: Description, form_hash: str, form: Callable[[], Form]) -> Made:
         key = form_hash, _settings_of(described)
         if self._last is None or self._last[0] != key:
+            require_loadable(described)
             self._last = key, self._make(described, *form())
         made = self._last[1]
         files = self._files_of_savers() | made.files
