@@ -169,7 +169,8 @@ int verify(const std::vector<std::string>& subjects, const IgnoredSettings& igno
                  {"settings", settings},
                  {"not_compared", not_compared},
                  {"notes", notes}});
-    if (!as_json && !not_compared.empty()) print(not_compared, {});
+    const bool has_a_config = !all[0].config.is_null() || !all[1].config.is_null();
+    if (!as_json && has_a_config && !not_compared.empty()) print(not_compared, {});
     if (!as_json) print(are_equal ? "equal" : "not equal", lines);
     well = well && are_equal;
   }
