@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as ShardPlacement
 
 from weightsync._errors import Error
-from weightsync._tensors import Shard, Split
+from weightsync._tensors import Shard, Split, without_float8_wrapper
 
 
 def hidden_shards(unit: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
@@ -52,7 +52,7 @@ def splits_of(tensor: DTensor, name: str) -> list[Split]:
 
 def shard_of(tensor: DTensor, name: str) -> Shard:
     splits, shape = splits_of(tensor, name), tensor._spec.shape
-    held = tensor._local_tensor, shape, id(tensor)
+    held = without_float8_wrapper(tensor._local_tensor), shape, id(tensor)
     if len(splits) == 1 and splits[0].dim == 0 and splits[0].packs == 1:
         axis, position, _, _, ranks = splits[0]
         chunk = -(-shape[0] // ranks) * math.prod(shape[1:])

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from weightsync import _fsdp1, _fsdp2
 from weightsync._errors import CheckpointError
 from weightsync._quantised import Quantised, weight_of
-from weightsync._tensors import NAMES, Shard, identity_of, view_of
+from weightsync._tensors import NAMES, Shard, identity_of, view_of, without_float8_wrapper
 from weightsync._wrappers import Kind, classify, is_pretrained, own_class
 
 # A PEFT layer's children that lead to its base.
@@ -45,8 +45,9 @@ def shard_of(value: Any, name: str) -> Shard:
         return value
     if isinstance(value, DTensor):
         return _fsdp2.shard_of(value, name)
-    identity = id(value) if value.is_meta else identity_of(value, view_of(value, name))
-    return Shard(value.detach(), value.shape, identity, is_trained=value.requires_grad)
+    local = without_float8_wrapper(value)
+    identity = id(value) if value.is_meta else identity_of(local, view_of(local, name))
+    return Shard(local.detach(), value.shape, identity, is_trained=value.requires_grad)
 
 
 class Holdings:
