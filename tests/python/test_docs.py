@@ -132,7 +132,7 @@ def a_loader(snippet):
 @setting("from weightsync.trl import")
 def trl(snippet):
     """TRL is only in vLLM's environment, where `./run engines` runs this script."""
-    script = (ROOT / "tests/engines/grpo.py").read_text()
+    script = (ROOT / "tests/engines/vllm_tests/grpo.py").read_text()
     assert snippet.code.partition("#")[0].strip() in script.splitlines()
 
 
@@ -211,6 +211,15 @@ def a_batching_loop(snippet):
     with pytest.raises(StopIteration):
         snippet.run(url, slots=[weightsync.Slot("w", weight)], run_batch=run_batch)
     assert weight.tolist() == [1, 1, 1, 1]
+
+
+@setting("ignore_config=")
+def a_config_that_differs(snippet):
+    _, engine, receiver = snippet.pair()
+    model = models.llama(rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 9.0})
+    with snippet.run(model=model, urls=[receiver.url]).publisher as publisher:
+        publisher.publish(1).wait()
+    assert_same(engine, model)
 
 
 @setting("publisher.explain()")
