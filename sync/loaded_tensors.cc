@@ -1,6 +1,7 @@
 #include "sync/loaded_tensors.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 namespace weightsync {
@@ -33,6 +34,14 @@ std::string prefix_lacking_in(const Manifest& tensors) {
 
 bool is_scales(const std::string& name) {
   return name.ends_with("_scale") || name.ends_with("_scale_inv");
+}
+
+// Routers and the decays of state-space layers, which engines keep in fp32 whatever their dtype.
+// One that does not casts them as it loads.
+bool may_be_held_in_fp32(const std::string& name) {
+  return std::ranges::any_of(std::array{".gate.weight", ".router.weight",
+                                        ".e_score_correction_bias", ".expert_bias", ".A_log"},
+                             [&](const char* end) { return name.ends_with(end); });
 }
 
 DType commonest_dtype(const Manifest& tensors) {
@@ -68,7 +77,8 @@ LoadedTensors loaded_tensors(const CheckpointFolder& folder, const LoadSettings&
     TensorInfo info = folder.tensors[i];
     info.names = {(info.name().starts_with("lm_head.") ? "" : prefix) + info.name()};
     if (is_unused(info.name(), settings.layers)) continue;
-    if (info.dtype == commonest && !is_scales(info.name())) {
+    const bool stays_wide = info.dtype == DType::kF32 && may_be_held_in_fp32(info.name());
+    if (info.dtype == commonest && !is_scales(info.name()) && !stays_wide) {
       info.dtype = settings.dtype.value_or(commonest);
       info.role = Role::kUnknown;
     } else {

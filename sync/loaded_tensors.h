@@ -20,7 +20,7 @@ struct LoadedTensors {
 };
 
 /// The tensors that a version must have, in place of the folder's, for an engine whose own loader
-/// takes them. Those in the folder's commonest dtype get the engine's.
+/// takes them. Those in the folder's commonest dtype get the engine's, except for fp32 routers.
 LoadedTensors loaded_tensors(const CheckpointFolder& folder, const LoadSettings& settings);
 
 }  // namespace weightsync

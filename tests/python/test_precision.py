@@ -1,6 +1,7 @@
 """Tensors that a model keeps in fp32 stay so, and a checkpoint is in FP8 only if that is asked."""
 
 import functools
+import os
 
 import pytest
 import safetensors.torch
@@ -94,6 +95,14 @@ def test_a_checkpoint_keeps_the_router_that_its_engine_rounds(load, receive, pub
     model, engine = load("deepseek_v3", torch.float32), load("deepseek_v3", BF16).to(BF16)
     report = publish_to(model, receive(engine), checkpoints=tmp_path).publish(1, save=True).wait()
     assert_same(tensors_in(report.checkpoint), as_saved(load("deepseek_v3", BF16)))
+
+
+def test_the_plugin_takes_in_fp32_the_router_of_an_fp32_checkpoint(load):
+    folder = os.fsencode(load("deepseek_v3", torch.float32).name_or_path)
+    slots = weightsync._native.StartingPoint(folder, "BF16", 2, False, True).manifest()
+    saved = as_saved(load("deepseek_v3", BF16))
+    expected = {name for name, tensor in saved.items() if tensor.dtype is torch.float32}
+    assert {names[0] for names, _, dtype, _ in slots if dtype == "F32"} == expected
 
 
 def test_an_fp8_engine_leaves_the_checkpoint_dense(receive, publish_to, tmp_path):
