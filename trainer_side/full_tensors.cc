@@ -27,7 +27,9 @@ FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding&
       deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
       form_(own_form(roll_.model, encoding)),
       capturer_(group),
-      gpu_capturer_(group, group) {}
+      gpu_capturer_(group, group) {
+  compare_replicas(group, roll_);
+}
 
 FullTensors::FullTensors(Group& group, Group& trainer, Roll roll, SharedForm form)
     : group_(group),

@@ -221,6 +221,7 @@ Preview Publisher::preview(const Describe& describe) {
     Flags mine = flags();
     const std::vector<std::string> urls = list_anew(mine);
     const Roll roll = call_roll(*group_, {.call = Intent::kExplain}, describe, mine, &roll_cache_);
+    compare_replicas(*group_, roll, &roll_cache_);
     main_.snapshots.note_leases(roll.flags[kLeased]);
     mend_fleet(roll.flags[kLost] & (kLostLink | kRelisted), urls);
     const Cargo cargo = cargo_of(roll, options_.encoding);

@@ -46,6 +46,7 @@ void Publisher::capture_export(const Call& call, Roll& roll, Captures& captures)
   SharedForm form;
   saved.failure = failure_of([&] {
     roll = call_roll(*group_, call.intent, call.occasion.exported, {}, &export_roll_cache_);
+    compare_replicas(*group_, roll, &export_roll_cache_);
     form = saver_.form_of(roll.model, options_.checkpoint_encoding);
   });
   if (form) saved = capture_into(recast_, roll, form, Placement::kAnywhere, true, captures);
@@ -55,6 +56,7 @@ void Publisher::capture_export(const Call& call, Roll& roll, Captures& captures)
 Captures Publisher::capture(const Roll& roll, const Call& call, bool delivers, bool saves,
                             Update& update) {
   const int64_t step = call.intent.step;
+  if (delivers || saves) compare_replicas(*group_, roll, &roll_cache_);
   Captures captures;
   const auto into = [&](Store& store, const SharedForm& form, Placement placement, bool is_read,
                         const Comparison& comparison = {}) {

@@ -174,13 +174,13 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
   roll.devices_hash = devices.hex();
   roll.layout_hash = layout.add(roll.devices_hash).hex();
   share_config(group, answers, roll.model, known);
-  // A publisher may be made before the ranks have loaded their weights.
-  const bool reads_values = describe && intent.call != Intent::kConnect;
-  if (reads_values && known.compared != roll.layout_hash) {
-    require_equal_replicas(group, roll.model, roll.positions);
-    known.compared = roll.layout_hash;
-  }
   return roll;
+}
+
+void compare_replicas(Group& group, const Roll& roll, RollCache* cache) {
+  if (cache != nullptr && cache->compared == roll.layout_hash) return;
+  require_equal_replicas(group, roll.model, roll.positions);
+  if (cache != nullptr) cache->compared = roll.layout_hash;
 }
 
 }  // namespace weightsync::trainer_side

@@ -40,9 +40,13 @@ struct RollCache {
   std::string compared;      // the layout_hash for which the replicas were found equal
 };
 
-/// Collective. `describe` may be empty, for a call that needs no model. The first call that reads
-/// the values of a layout refuses replicas that differ.
+/// Collective. `describe` may be empty, for a call that needs no model.
 Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags,
                RollCache* cache = nullptr);
+
+/// Collective. Refuses replicas that differ, unless this layout has been compared before. It
+/// precedes whatever makes one model of the ranks' parts. Resume state keeps each rank's own
+/// values.
+void compare_replicas(Group& group, const Roll& roll, RollCache* cache = nullptr);
 
 }  // namespace weightsync::trainer_side

@@ -67,7 +67,15 @@ MODELS = BUILDS | {"even": functools.partial(models.llama, hidden_size=24, inter
 
 
 def start(way, build, seed, optimizer="adamw"):
-    return Run(WAYS[way](MODELS[build](seed)), seed, OPTIMIZERS[optimizer])
+    model = MODELS[build](seed)
+    for scalar in (p for p in model.parameters() if p.dim() == 0):  # which FSDP is told to ignore
+        scalar.register_hook(summed_over_ranks)
+    return Run(WAYS[way](model), seed, OPTIMIZERS[optimizer])
+
+
+def summed_over_ranks(gradient):
+    dist.all_reduce(total := gradient.clone())
+    return total
 
 
 @case(
