@@ -130,6 +130,7 @@ def check_fp8(build, folder):
         except (ValueError, NotImplementedError) as error:
             raise weightsync.Error(f"by transformers, as it loads: {error}") from error
         assert not notes["missing_keys"], notes
+        small.logits_of(model)  # as RWKV rescales its weights at its first forward pass
         loaded = found.state_dict()
         for name, tensor in model.state_dict().items():
             assert (
