@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from weightsync import _computed, _configs, _fsdp2, _native, _rwkv, _unmerged
 from weightsync._adapters import Change, Choice, Tokens, Value
 from weightsync._errors import Error
-from weightsync._module_state import ModuleState, StateWatch
+from weightsync._module_state import ModuleState, UnsentStateCheck
 from weightsync._names import Names, Naming
 from weightsync._quantised import Quantised
 from weightsync._tensors import (
@@ -44,12 +44,12 @@ Described = tuple[list[Held], list[int], int, int, _native.Conversions, _native.
 _AGREED = (PARAMETER, ADAPTER)
 
 
-class Reading:
+class DescriptionState:
     """How a publisher reads its model, and what it remembers of it from one call to the next."""
 
     def __init__(self, ignore_config: object = ()) -> None:
         self.config = _configs.ConfigReader(_configs.checked_names(ignore_config))
-        self.watch = StateWatch(self.config.ignored)
+        self.unsent_state = UnsentStateCheck(self.config.ignored)
         self.computes = True
         """Whether a weight that is computed goes out as it is computed, or else as its sources."""
         self.has_computed = False
@@ -68,9 +68,9 @@ class Description:
         adapter: Choice,
         naming: Naming,
         merges: bool = True,
-        reading: Reading | None = None,
+        lasting: DescriptionState | None = None,
     ) -> None:
-        self._reading = reading or Reading()
+        self._lasting = lasting or DescriptionState()
         self._naming = naming
         self._merges = merges
         self._adapter = adapter
@@ -102,24 +102,24 @@ class Description:
 
     def read(self) -> _native.Config:
         """Sets `walk`, `state` and `names`."""
-        reading = self._reading
+        lasting = self._lasting
         self.walk = walk = self._new_walk()
         if not self._merges:
             walk.adapter_name()
             walk.entries = _unmerged.beside_their_base(walk.entries)
         _rwkv.undo_rescaling(walk)
-        reading.has_computed = True  # also if that is refused
-        reading.has_computed = _computed.rewrite(walk, reading.computes)
+        lasting.has_computed = True  # also if that is refused
+        lasting.has_computed = _computed.rewrite(walk, lasting.computes)
         self.state = ModuleState(walk.irregular, self._naming.skips)
-        reading.watch.check(self.state)
+        lasting.unsent_state.check(self.state)
         walk.entries += [(name, value, BUFFER, ()) for name, value in self.state.tensors.items()]
         self.names = self._naming.of(walk)
         if not walk.modules:
-            return reading.config.read(_configs.owner_of(self._model), None)
+            return lasting.config.read(_configs.owner_of(self._model), None)
         state = self.state.summaries(self.names.prefix)
-        if not reading.computes:
+        if not lasting.computes:
             state |= _computed.quantisers_of(walk, self.names.prefix)
-        return reading.config.read(self.names.config_owners, state, not reading.computes)
+        return lasting.config.read(self.names.config_owners, state, not lasting.computes)
 
     def _new_walk(self) -> Walk:
         return Walk(self._model, self._adapter, self._naming, self._merges)

@@ -137,7 +137,7 @@ def _digest_of(tensor: torch.Tensor) -> str:
     return _native.digest_of(view_of(tensor.contiguous(), "a buffer"))[:12]
 
 
-class StateWatch:
+class UnsentStateCheck:
     """Refuses state that training has moved, as no engine or checkpoint would get it."""
 
     def __init__(self, ignored: list[str]) -> None:

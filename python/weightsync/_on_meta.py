@@ -40,7 +40,7 @@ def built_from(config: Any, cls: Any) -> Any:
         return cls.from_config(config) if isinstance(config, dict) else cls(copy.deepcopy(config))
 
 
-def built_on_meta(model: Any, dtype: torch.dtype = torch.float32) -> Any:
+def built_on_meta(model: Any, dtype: torch.dtype) -> Any:
     """None if the class needs more than its config."""
     cls = own_class(type(model))
     # A constructor of the user's own may download or allocate.

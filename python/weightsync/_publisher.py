@@ -17,7 +17,7 @@ from weightsync._checkpoints.options import Checkpoints
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.saving import Metrics, Saving
 from weightsync._checkpoints.sidecars import Sidecars
-from weightsync._describe import Described, Description, Model, Reading
+from weightsync._describe import Described, Description, DescriptionState, Model
 from weightsync._engines import Engines, Listed, requirement_of
 from weightsync._errors import Error, Mismatch, seconds
 from weightsync._explanation import Explanation, explanation_of
@@ -97,7 +97,7 @@ class Publisher:
         self._merges = merge
         self._naming = Naming(rename, skip, wrappers)
         self._adapter = checked_choice(adapter)
-        self._reading = Reading(ignore_config)
+        self._description_state = DescriptionState(ignore_config)
         self._lock = threading.Lock()
         if self._naming.has_skips:
             self._require_skips_to_match()
@@ -159,12 +159,17 @@ class Publisher:
             refusal = error
         checkpoints = self._saving.checkpoints
         exports = checkpoints is not None and checkpoints.export in ("auto", "model")
-        mine = self._reading.has_computed, has_takers, describe.failure is not None, exports
+        mine = (
+            self._description_state.has_computed,
+            has_takers,
+            describe.failure is not None,
+            exports,
+        )
         told = zip(*Ranks(self._ranks).poll(lambda: mine), strict=True)
         has_computed, has_takers, cannot_compute, exports = map(any, told)
         if not has_computed or has_takers or (exports and cannot_compute):
             raise refusal
-        self._reading.computes = False
+        self._description_state.computes = False
         self._saving.export_apart()
         try:
             with self._call() as describe:
@@ -260,7 +265,9 @@ class Publisher:
             _abandon(self._native, self._lock, self._pid, issubclass(kind, KeyboardInterrupt))
 
     def _description(self) -> Description:
-        return Description(self._model, self._adapter, self._naming, self._merges, self._reading)
+        return Description(
+            self._model, self._adapter, self._naming, self._merges, self._description_state
+        )
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[Description]:
