@@ -45,11 +45,16 @@ if(NOT httplib_FOUND AND PkgConfig_FOUND)
   endif()
 endif()
 if(NOT httplib_FOUND)
-  foreach(part ZLIB BROTLI)
+  foreach(part ZLIB BROTLI OPENSSL)
     set(HTTPLIB_USE_${part}_IF_AVAILABLE OFF CACHE BOOL "")
   endforeach()
   weightsync_fetch(httplib yhirose/cpp-httplib v0.18.7)
+  # With `select`, the example's server and its test would fail from the 1,024th descriptor on.
+  target_compile_definitions(httplib INTERFACE CPPHTTPLIB_USE_POLL)
 endif()
+
+# Without it, certificates and https URLs are refused.
+find_package(OpenSSL 1.1.1 QUIET)
 
 if(WEIGHTSYNC_TESTS)
   find_package(GTest CONFIG QUIET)

@@ -1,122 +1,225 @@
 #include "server_side/connections.h"
 
-#include <fcntl.h>
-#include <netdb.h>
-#include <netinet/in.h>
-#include <sys/stat.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 
 #include <array>
-#include <filesystem>
-
-#include "sync/fd.h"
 
 namespace weightsync::server_side {
 namespace {
 
 constexpr size_t kMostOpen = 512;
-constexpr double kHalfTheTimeForAHead = 5;  // seconds
+constexpr double kLongestSilence = 5;  // seconds, as are the next three
+// No connection is cut to make room before its client has kept it waiting for this long.
+constexpr double kLeastPatience = 0.25;
+constexpr double kLongestWaitForMemory = 0.5;
+constexpr double kForAReplyWhenClosing = 1;
+constexpr size_t kOwnBytes = 64 << 10;  // which each connection may hold without asking
+constexpr size_t kSentAtOnce = 64 << 10;
 
-// Zero for anything but an end of a TCP connection.
-template <typename End>
-int port_of(int socket, const End& end) {
-  sockaddr_in6 address{};  // IPv4 has its port in the same place
-  socklen_t size = sizeof address;
-  const bool has_one = end(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
-                       (address.sin6_family == AF_INET || address.sin6_family == AF_INET6);
-  return has_one ? ntohs(address.sin6_port) : 0;
+size_t shared_bytes_for(Caller caller) {
+  return caller == Caller::kAdmitted ? size_t{1} << 30 : size_t{256} << 20;
 }
 
-// Another server of this process may have the same port at another address.
-bool is_at(int socket, const std::string& host) {
-  sockaddr_in6 address{};
-  socklen_t size = sizeof address;
-  std::array<char, NI_MAXHOST> text{};
-  auto* own = reinterpret_cast<sockaddr*>(&address);
-  return host == "0.0.0.0" || host == "::" ||
-         (getsockname(socket, own, &size) == 0 &&
-          getnameinfo(own, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0 &&
-          host == text.data());
+// The engine needs descriptors too.
+size_t most_open_here() {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::min<size_t>(kMostOpen, limit.rlim_cur / 2);
 }
 
 }  // namespace
 
-void Connections::serve(const std::function<void()>& task) {
-  threads_.remove_if([](const auto& thread) {
-    return thread.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  });
-  sweep();
-  std::unique_lock lock(mutex_);
-  while (!ended_.wait_until(lock, after(1), [&] { return open_.size() < kMostOpen; })) {
-    lock.unlock();
-    sweep();
-    lock.lock();
-  }
-  const auto counted = [this, task, own = open_.emplace(open_.end())] {
-    std::unique_lock guard(mutex_);
-    own->thread = std::this_thread::get_id();
-    guard.unlock();
-    task();
-    guard.lock();
-    open_.erase(own);
-    ended_.notify_all();
-  };
+double Connection::seconds_waited() const {
+  return seconds_waited_before_ + (wait_ == Wait::kNone ? 0 : seconds_since(waits_since_));
+}
+
+void Connection::cut() {
+  is_cut_ = true;
+  socket_.shut_down();
+}
+
+void Connection::allow_seconds(double seconds) {
+  may_wait_until_ = seconds_waited() + seconds;
+}
+
+size_t Connection::await_client(Wait wait, const std::function<size_t(Deadline)>& transfer) {
+  const Deadline deadline = after(std::min(kLongestSilence, may_wait_until_ - seconds_waited()));
+  std::unique_lock lock(all_.mutex_);
+  if (is_cut_) throw Error("the connection was closed");
+  wait_ = wait;
+  waits_since_ = Clock::now();
   lock.unlock();
+  const auto stop_waiting = [&](size_t moved) {
+    lock.lock();
+    seconds_waited_before_ = seconds_waited();
+    wait_ = Wait::kNone;
+    bytes_moved_ += moved;
+    return moved;
+  };
   try {
-    threads_.push_back(std::async(std::launch::async, counted));
-  } catch (const std::system_error&) {
-    counted();  // out of threads: accept no more connections until this one is served
+    return stop_waiting(transfer(deadline));
+  } catch (const std::exception&) {
+    stop_waiting(0);
+    throw;
   }
 }
 
-void Connections::note_head(int remote_port) {
-  const std::lock_guard lock(mutex_);
-  std::ranges::find(open_, std::this_thread::get_id(), &Open::thread)->remote_port = remote_port;
+size_t Connection::receive(std::span<std::byte> into) {
+  if (is_server_closing()) throw Error("the receiver was closed");
+  return await_client(Wait::kToReceive,
+                      [&](Deadline deadline) { return socket_.receive_some(into, deadline); });
 }
 
-bool Connections::is_busy() const {
-  const std::lock_guard lock(mutex_);
-  return open_.size() > kBusy;
+void Connection::send(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const auto piece = bytes.first(std::min(bytes.size(), kSentAtOnce));
+    bytes = bytes.subspan(await_client(Wait::kToSend, [&](Deadline deadline) {
+      socket_.send(piece, {}, deadline);
+      return piece.size();
+    }));
+  }
 }
 
-// Those that have been seen with no head for so long.
-void Connections::cut_headless(double seconds) {
-  std::map<uint64_t, Clock::time_point> headless;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
-    const int number = std::stoi(entry.path().filename());
-    if (port_of(number, getsockname) != port_) continue;
-    const Fd socket(fcntl(number, F_DUPFD_CLOEXEC, 0));  // the number may be reused at any time
-    const int remote = port_of(socket.get(), getpeername);
-    struct stat status{};
-    if (remote == 0 || port_of(socket.get(), getsockname) != port_ || !is_at(socket.get(), host_) ||
-        fstat(socket.get(), &status) != 0) {
-      continue;
+void Connection::finish(size_t bytes) {
+  std::unique_lock lock(all_.mutex_);
+  bytes_held_ = 0;
+  is_long_ = false;
+  lock.unlock();
+  socket_.end_sending();
+  allow_seconds(kLongestSilence);
+  std::vector<std::byte> discarded(16 << 10);
+  while (const size_t size = bytes == 0 ? 0 : receive(discarded)) bytes -= std::min(bytes, size);
+}
+
+bool Connection::hold(Caller caller, size_t bytes) {
+  bytes -= std::min(bytes, kOwnBytes);
+  const auto competes = [&](const Connection& other) {
+    return &other != this && other.caller_ == caller && other.bytes_held_ > 0;
+  };
+  const auto fits = [&] {
+    size_t total = bytes;
+    for (const Connection& other : all_.open_) total += competes(other) ? other.bytes_held_ : 0;
+    return total <= shared_bytes_for(caller);
+  };
+  const Deadline deadline = after(kLongestWaitForMemory);
+  std::unique_lock lock(all_.mutex_);
+  while (bytes > 0 && !fits()) {
+    if (Clock::now() >= deadline) return false;
+    all_.cut_slowest(competes);
+    all_.await_change(lock);
+  }
+  caller_ = caller;
+  bytes_held_ = bytes;
+  return true;
+}
+
+bool Connection::begin_long_request() {
+  const std::lock_guard lock(all_.mutex_);
+  const size_t others = std::ranges::count_if(all_.open_, &Connection::is_long_);
+  return is_long_ = others < all_.most_open_ / 2;
+}
+
+bool Connection::is_server_closing() const {
+  const std::lock_guard lock(all_.mutex_);
+  return all_.is_closing_;
+}
+
+Connections::Connections(Fd listening, std::shared_ptr<const Certificate> certificate,
+                         std::function<void(Connection&)> serve)
+    : listening_(std::move(listening)),
+      certificate_(std::move(certificate)),
+      serve_(std::move(serve)),
+      most_open_(most_open_here()),
+      accepting_([this] { accept_all(); }) {}
+
+Connections::~Connections() {
+  std::unique_lock lock(mutex_);
+  is_closing_ = true;
+  lock.unlock();
+  shutdown(listening_.get(), SHUT_RDWR);  // which ends the poll, and frees the port
+  accepting_.join();
+  for (lock.lock(); !open_.empty(); await_change(lock)) {
+    for (Connection& each : open_) {
+      if (each.wait_ == Connection::Wait::kToReceive ||
+          (each.wait_ == Connection::Wait::kToSend &&
+           each.seconds_waited() > kForAReplyWhenClosing)) {
+        each.cut();
+      }
     }
-    const std::lock_guard lock(mutex_);
-    if (std::ranges::find(open_, remote, &Open::remote_port) != open_.end()) continue;
-    const auto since = first_seen_.try_emplace(status.st_ino, Clock::now()).first->second;
-    headless[status.st_ino] = since;
-    if (seconds_since(since) >= seconds) shutdown(socket.get(), SHUT_RDWR);
   }
-  first_seen_ = std::move(headless);
+  lock.unlock();
+  join_ended();
 }
 
-void Connections::sweep() {
-  if (Clock::now() < next_sweep_) return;
-  next_sweep_ = after(0.5);
-  if (has_headless(kHalfTheTimeForAHead)) cut_headless(kHalfTheTimeForAHead);
+void Connections::await_change(std::unique_lock<std::mutex>& lock) {
+  changed_.wait_until(lock, after(0.02));  // time alone makes a connection slow
 }
 
-bool Connections::has_headless(double seconds) const {
+void Connections::cut_slowest(const std::function<bool(const Connection&)>& among) {
+  // Among clients that have sent next to nothing, the oldest is the slowest.
+  const auto speed = [](const Connection& each) {
+    return static_cast<double>(each.bytes_moved_ + 1024) / each.seconds_waited();
+  };
+  Connection* slowest = nullptr;
+  for (Connection& each : open_) {
+    if (each.wait_ == Connection::Wait::kNone || !among(each)) continue;
+    if (each.is_cut_) return;
+    if (each.seconds_waited() < kLeastPatience) continue;
+    if (slowest == nullptr || speed(each) < speed(*slowest)) slowest = &each;
+  }
+  if (slowest != nullptr) slowest->cut();
+}
+
+void Connections::accept_all() {
+  while (true) {
+    pollfd entry{listening_.get(), POLLIN, 0};
+    const bool is_called = poll(&entry, 1, 1000) > 0;
+    join_ended();
+    std::unique_lock lock(mutex_);
+    if (is_closing_) return;
+    if (!is_called) continue;
+    if (open_.size() < most_open_) {
+      try {
+        admit();
+        continue;
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): no descriptor or no thread
+      }
+    }
+    cut_slowest([](const Connection& /*each*/) { return true; });
+    await_change(lock);
+  }
+}
+
+void Connections::admit() {
+  std::optional<Socket> socket = Socket::accept(listening_, certificate_.get());
+  if (!socket) return;
+  std::list<Connection> made;
+  made.emplace_back(*this, std::move(*socket));
+  // The thread needs the lock before it looks at the list.
+  made.front().thread_ = std::thread([this, connection = made.begin()] { run(connection); });
+  open_.splice(open_.end(), made);
+}
+
+void Connections::run(std::list<Connection>::iterator connection) {
+  try {
+    serve_(*connection);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the client has gone
+  }
   const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(open_, [&](const Open& open) {
-    return open.remote_port == 0 && seconds_since(open.since) >= seconds;
-  });
+  connection->cut();  // a forked child may have a copy of the descriptor
+  connection->socket_ = Socket(Fd());
+  ended_.splice(ended_.end(), open_, connection);
+  changed_.notify_all();
 }
 
-void Connections::close() {
-  if (has_headless(0)) cut_headless(0);
-  threads_.clear();
+void Connections::join_ended() {
+  std::list<Connection> ended;
+  std::unique_lock lock(mutex_);
+  ended.swap(ended_);
+  lock.unlock();
+  for (Connection& each : ended) each.thread_.join();
 }
 
 }  // namespace weightsync::server_side

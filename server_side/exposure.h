@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sync/address.h"
+#include "sync/tls.h"
 #include "sync/token.h"
 #include "weightsync/receiver.h"
 
@@ -15,10 +16,12 @@ class Exposure {
   const Address& address() const { return address_; }
   const std::string& numeric_host() const { return numeric_host_; }
   const Token& token() const { return token_; }
-  /// Both are empty for plain HTTP.
-  const std::string& certificate() const { return certificate_; }
-  const std::string& private_key() const { return private_key_; }
+  /// Null if nothing is encrypted.
+  const std::shared_ptr<const Certificate>& certificate() const { return certificate_; }
 
+  /// With no token and no `insecure`, only this process's user and root may use the control routes.
+  /// Returns why the peer of that socket may not, or an empty string.
+  std::string why_user_is_barred(int socket) const;
   /// A web page could reach loopback under a name of its own that it points there.
   bool admits_host(std::string_view header) const;
 
@@ -27,8 +30,8 @@ class Exposure {
   std::string given_host_;
   std::string numeric_host_;
   Token token_;
-  std::string certificate_;
-  std::string private_key_;
+  bool checks_user_;
+  std::shared_ptr<const Certificate> certificate_;
 };
 
 }  // namespace weightsync::server_side

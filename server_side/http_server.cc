@@ -1,10 +1,7 @@
 #include "server_side/http_server.h"
 
-#include <httplib.h>
+#include <strings.h>
 
-#include <future>
-
-#include "server_side/connections.h"
 #include "server_side/metrics.h"
 #include "server_side/service.h"
 #include "sync/http.h"
@@ -12,279 +9,143 @@
 namespace weightsync::server_side {
 namespace {
 
-constexpr int kBacklog = 1024;
 constexpr size_t kLargestOtherBody = 8 << 20;
-constexpr std::chrono::seconds kLongestSilence(5);
-constexpr double kLongestBody = 120;  // seconds
+// What a control call may take in memory once it is parsed. It has up to one object for a tensor.
+constexpr size_t kParsedBytesForAnyCall = 16 << 20;
+constexpr size_t kParsedBytesForATensor = 1536;
+constexpr size_t kObjectsForAnyCall = 1 << 16;
 
-class ThreadPerConnection final : public httplib::TaskQueue {
- public:
-  // void in older releases of cpp-httplib, bool in newer ones.
-  using Queued = decltype(std::declval<httplib::TaskQueue>().enqueue(nullptr));
-
-  explicit ThreadPerConnection(Connections& connections) : connections_(connections) {}
-
-  Queued enqueue(std::function<void()> task) override {
-    connections_.serve(task);
-    return Queued(true);
-  }
-  void on_idle() override { connections_.sweep(); }
-  void shutdown() override { connections_.close(); }
-
- private:
-  Connections& connections_;
-};
-
-bool is_allowed(const std::string& method) {
-  return method == "GET" || method == "HEAD" || method == "POST";
-}
-
-Reply json_reply(int status, Json body) {
+Reply json_reply(Json body) {
   body["protocol"] = kProtocolVersion;
-  return {status, dump_json(body), nullptr};
+  return {200, dump_json(body)};
 }
 
-Reply failure(int status, const std::exception& error) {
-  return json_reply(status, error_json(error));
-}
-
-Reply control(Service& service, const std::string& call, const httplib::Request& request,
-              const std::string& text) {
-  Json body;
-  if (request.method == "POST") {
-    // A web page cannot send this content type to another origin without asking first.
-    constexpr std::string_view kJson = "application/json";
-    if (strncasecmp(request.get_header_value("Content-Type").c_str(), kJson.data(), kJson.size()) !=
-        0)
-      return failure(415, Error("the content type must be application/json"));
-    if (request.has_header(kDigestHeader) &&
-        request.get_header_value(kDigestHeader) != digest_of_body(text)) {
-      return failure(400, Error("the request was damaged on the way"));
-    }
-    try {
-      body = parse_json(text, "the request");
-      if (!body.is_object()) throw Error("the request must be a JSON object");
-    } catch (const Error& error) {
-      return failure(400, error);
-    }
+Json control_body(const Service& service, HttpRequest& request) {
+  // A web page cannot send this content type to another origin without asking first.
+  constexpr std::string_view kJson = "application/json";
+  const std::string type = request.header("Content-Type").value_or("");
+  const size_t tensors = service.most_tensors();
+  const size_t most_bytes = kParsedBytesForAnyCall + tensors * kParsedBytesForATensor;
+  const std::string text = request.read_body(std::min(most_bytes, kLargestControlMessage));
+  if (strncasecmp(type.c_str(), kJson.data(), kJson.size()) != 0)
+    throw Refusal(415, "the content type must be application/json");
+  if (const auto digest = request.header(kDigestHeader); digest && *digest != digest_of_body(text))
+    throw Refusal(400, "the request was damaged on the way");
+  const JsonSize size = measure_json(text);
+  if (size.bytes_parsed > most_bytes || size.objects > kObjectsForAnyCall + tensors) {
+    throw Refusal(413, cat("the request holds more JSON than any call about ", tensors,
+                           " tensors does. Was it meant for this engine?"));
   }
+  request.hold_more(size.bytes_parsed);
   try {
-    return json_reply(200, service.control(call, body));
+    Json body = parse_json(text, "the request");
+    if (!body.is_object()) throw Error("the request must be a JSON object");
+    return body;
+  } catch (const Error& error) {
+    throw Refusal(400, error.what());
+  }
+}
+
+Reply control(Service& service, const std::string& call, HttpRequest& request) {
+  const Json body = request.method() == "POST" ? control_body(service, request) : Json();
+  try {
+    return json_reply(service.control(call, body));
   } catch (const Error& error) {
     return failure(409, error);
   }
 }
 
-Reply unauthorized(const httplib::Request& request) {
-  return failure(401,
-                 Error(cat(request.has_header("Authorization") ? "the token is not the engine's"
-                                                               : "the engine needs a token",
-                           ". Give its token as token=, --token or WEIGHTSYNC_TOKEN")));
-}
-
-// cpp-httplib would keep all of a chunked body, however long. Returns why it was refused.
-std::optional<Reply> read_body(const httplib::Request& request,
-                               const httplib::ContentReader& reader, size_t largest,
-                               std::string* kept) {
-  if (request.is_multipart_form_data()) return failure(415, Error("the body must be JSON"));
-  const auto too_large = [&] {
-    return failure(413, Error(cat("the request is larger than ", largest >> 20, " MiB")));
-  };
-  if (std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10) > largest) {
-    return too_large();
+void require_admitted(const Exposure& exposure, HttpRequest& request) {
+  const std::optional<std::string> given = request.header("Authorization");
+  if (exposure.token() && !exposure.token().is_in(given.value_or(""))) {
+    throw Refusal(401, cat(given ? "the token is not the engine's" : "the engine needs a token",
+                           ". Give its token as token=, --token or WEIGHTSYNC_TOKEN"));
   }
-  size_t size = 0;
-  const Deadline deadline = after(kLongestBody);
-  const bool is_whole = reader([&](const char* data, size_t length) {
-    size += length;
-    if (size <= largest && kept != nullptr) kept->append(data, length);
-    return size <= largest && Clock::now() < deadline;
-  });
-  if (is_whole) return std::nullopt;
-  return size > largest ? too_large() : failure(400, Error("the request was not understood"));
+  const std::string why = exposure.why_user_is_barred(request.connection().descriptor());
+  if (!why.empty()) throw Refusal(403, why);
+  request.admit();
 }
 
 // Browsers say where a page is from, and no other caller does.
-std::optional<Reply> refusal_of_a_page(const Exposure& exposure, const httplib::Request& request) {
-  if (exposure.token()) return std::nullopt;
-  if (request.has_header("Origin"))
-    return failure(403, Error("web pages may not call an engine that has no token"));
-  if (exposure.admits_host(request.get_header_value("Host"))) return std::nullopt;
-  return failure(403, Error("with no token, the engine answers only to an address, to localhost "
-                            "and to its host's name. Set WEIGHTSYNC_TOKEN on both sides"));
+void refuse_web_pages(const Exposure& exposure, const HttpRequest& request) {
+  if (exposure.token()) return;
+  if (request.header("Origin"))
+    throw Refusal(403, "web pages may not call an engine that has no token");
+  if (exposure.admits_host(request.header("Host").value_or(""))) return;
+  throw Refusal(403,
+                "with no token, the engine answers only to an address, to localhost and to its "
+                "host's name. Set WEIGHTSYNC_TOKEN on both sides");
+}
+
+Reply not_found(const HttpRequest& request) {
+  return failure(404, Error(cat("there is no route ", request.method(), " ", request.path())));
+}
+
+Reply extra_route(const ExtraRoutes& extra, HttpRequest& request) {
+  if (!extra) return not_found(request);
+  const std::string body = request.read_body(kLargestOtherBody);
+  if (!request.connection().begin_long_request())
+    throw Refusal(503, "the engine has as many requests in progress as it takes. Try again later");
+  std::optional<Reply> reply = extra(request.method(), request.path(), body);
+  return reply ? std::move(*reply) : not_found(request);
+}
+
+// The name of the call, for a path under the control routes.
+std::optional<std::string> call_at(const std::string& path) {
+  if (path == kWeightsRoute) return "";
+  if (!path.starts_with(cat(kWeightsRoute, "/"))) return std::nullopt;
+  return path.substr(kWeightsRoute.size() + 1);
 }
 
 // Empty for a route that is not ours.
-std::string method_for(const Service& service, std::string path) {
-  if (path.ends_with('/')) path.pop_back();
+std::string method_for(const Service& service, const std::string& path) {
   if (path == "/health" || path == "/ready" || path == "/metrics" || path == kWeightsRoute)
     return "GET";
-  if (!path.starts_with(cat(kWeightsRoute, "/"))) return "";
-  const std::string call = path.substr(kWeightsRoute.size() + 1);
-  return service.has_call(call, true) ? "POST" : service.has_call(call, false) ? "GET" : "";
+  const std::optional<std::string> call = call_at(path);
+  if (!call) return "";
+  return service.has_call(*call, true) ? "POST" : service.has_call(*call, false) ? "GET" : "";
 }
 
-// `reader` is null for a request with no body.
-Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra, bool is_busy,
-            const httplib::Request& request, const httplib::ContentReader* reader) {
-  const Token& token = exposure.token();
-  const bool posts = request.method == "POST";
-  const std::string path = request.path.ends_with('/') ? request.path : request.path + "/";
-  if (!posts && path == "/health/") return json_reply(200, {{"alive", true}});
-  if (!posts && path == "/ready/") {
+Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra,
+            HttpRequest& request) {
+  std::string path = request.path();
+  if (path.ends_with('/')) path.pop_back();
+  const std::string method = request.method() == "HEAD" ? "GET" : request.method();
+  const std::string expected = method_for(service, path);
+  if (expected.empty() ? method != "GET" && method != "POST" : method != expected) {
+    const std::string methods = expected.empty() ? "GET, POST" : expected;
+    Reply reply = failure(405, Error("the method must be " + methods));
+    reply.allowed_methods = methods;
+    return reply;
+  }
+  if (path == "/health") return json_reply({{"alive", true}});
+  if (path == "/ready") {
     const std::string fault = service.why_not_ready();
-    return fault.empty() ? json_reply(200, {{"ready", true}})
+    return fault.empty() ? json_reply({{"ready", true}})
                          : failure(503, Error(Error::kEngine, fault));
   }
-  const std::string prefix = cat(kWeightsRoute, "/");
-  const bool is_barred =
-      path.starts_with(prefix) && token && !token.is_in(request.get_header_value("Authorization"));
-  const size_t largest = path.starts_with(prefix) ? kLargestControlMessage : kLargestOtherBody;
-  std::string body;
-  // Even a body that is not wanted is read, or closing could take the answer with it.
-  const auto refusal = reader != nullptr
-                           ? read_body(request, *reader, largest, is_barred ? nullptr : &body)
-                           : std::nullopt;
-  if (is_barred) return unauthorized(request);
-  if (refusal) return *refusal;
-  if (std::optional<Reply> reply = refusal_of_a_page(exposure, request)) return *reply;
-  if (!posts && path == "/metrics/" && service.has_call("", false))
+  refuse_web_pages(exposure, request);
+  if (path == "/metrics" && service.has_call("", false))
     return {200, metrics_of(service.control("", nullptr)), nullptr, "text/plain; version=0.0.4"};
-  if (path.starts_with(prefix)) {
-    std::string call = path.substr(prefix.size());
-    if (!call.empty()) call.pop_back();
-    if (service.has_call(call, posts)) return control(service, call, request, body);
+  if (const std::optional<std::string> call = call_at(path)) {
+    require_admitted(exposure, request);
+    if (service.has_call(*call, method == "POST")) return control(service, *call, request);
   }
-  if (is_busy)
-    return failure(503, Error(cat("more than ", Connections::kBusy, " connections are open")));
-  if (std::optional<Reply> reply = extra ? extra(request.method, request.path, body) : std::nullopt)
-    return *reply;
-  return failure(404, Error(cat("there is no route ", request.method, " ", request.path)));
-}
-
-void send(const Reply& reply, httplib::Response& response) {
-  response.status = reply.status;
-  if (reply.status == 401) response.set_header("WWW-Authenticate", "Bearer");
-  if (!reply.events) {
-    response.set_header(kDigestHeader, digest_of_body(reply.body));
-    return response.set_content(reply.body, reply.type);
-  }
-  response.set_chunked_content_provider(
-      "text/event-stream", [events = reply.events](size_t /*offset*/, httplib::DataSink& sink) {
-        try {
-          if (const std::optional<std::string> event = events())
-            return sink.write(event->data(), event->size());
-        } catch (const std::exception&) {
-          return false;  // the client sees the stream cut short
-        }
-        sink.done();
-        return true;
-      });
-}
-
-void refuse_method(const Service& service, const httplib::Request& request,
-                   httplib::Response& response) {
-  // One that cpp-httplib does not know leaves only the target.
-  std::string methods = method_for(service, request.target.substr(0, request.target.find('?')));
-  if (methods.empty()) methods = "GET, POST";
-  response.set_header("Allow", methods);
-  send(failure(405, Error("the method must be " + methods)), response);
-}
-
-std::unique_ptr<httplib::Server> server_for(const Exposure& exposure) {
-  if (!exposure.address().is_secure) return std::make_unique<httplib::Server>();
-#ifdef CPPHTTPLIB_OPENSSL_SUPPORT
-  auto server = std::make_unique<httplib::SSLServer>(
-      exposure.certificate().c_str(), exposure.private_key().c_str(), nullptr, nullptr, "-");
-  if (server->is_valid()) return server;
-  throw Error(cat("cannot use the certificate ", exposure.certificate(), " with the key ",
-                  exposure.private_key(),
-                  ". They must be PEM files that belong together, with no password"));
-#else
-  throw Error(kBuiltWithoutTls);
-#endif
+  return extra_route(extra, request);
 }
 
 }  // namespace
 
-struct HttpServer::Running {
-  std::unique_ptr<httplib::Server> server;
-  Connections connections;
-  int listening_socket = -1;
-  std::future<bool> loop;
-};
-
 HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes extra)
-    : address_(exposure.address()), running_(std::make_unique<Running>()) {
-  running_->server = server_for(exposure);
-  httplib::Server& server = *running_->server;
-  Connections& connections = running_->connections;
-  server.new_task_queue = [&connections] { return new ThreadPerConnection(connections); };
-  server.set_idle_interval(1);
-  server.set_read_timeout(kLongestSilence);
-  server.set_write_timeout(kLongestSilence);
-  server.set_keep_alive_timeout(kLongestSilence.count());
-  server.set_tcp_nodelay(true);
-  server.set_payload_max_length(kLargestControlMessage);
-  server.set_keep_alive_max_count(1);  // an idle connection would hold up closing
-  // The default, SO_REUSEPORT, would let two engines share a port and split its calls.
-  server.set_socket_options([running = running_.get()](int socket) {
-    const int on = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    running->listening_socket = socket;
-  });
-  const auto handle = [&service, &connections, exposure, extra = std::move(extra)](
-                          const httplib::Request& request, httplib::Response& response,
-                          const httplib::ContentReader* reader) {
-    const std::string method = method_for(service, request.path);
-    if (!method.empty() && (method == "POST") != (request.method == "POST")) {
-      if (reader != nullptr) read_body(request, *reader, kLargestOtherBody, nullptr);
-      return refuse_method(service, request, response);
-    }
-    try {
-      send(route(service, exposure, extra, connections.is_busy(), request, reader), response);
-    } catch (const std::exception& error) {
-      send(failure(500, error), response);
-    }
-  };
-  server.Get(".*", [handle](const httplib::Request& request, httplib::Response& response) {
-    handle(request, response, nullptr);
-  });
-  server.Post(
-      ".*", [handle](const httplib::Request& request, httplib::Response& response,
-                     const httplib::ContentReader& reader) { handle(request, response, &reader); });
-  server.set_pre_routing_handler(
-      [&connections, &service](const httplib::Request& request, httplib::Response& response) {
-        connections.note_head(request.remote_port);
-        if (is_allowed(request.method)) return httplib::Server::HandlerResponse::Unhandled;
-        refuse_method(service, request, response);
-        return httplib::Server::HandlerResponse::Handled;
-      });
-  server.set_error_handler(
-      [&service](const httplib::Request& request, httplib::Response& response) {
-        if (!response.body.empty()) return;
-        if (request.version.starts_with("HTTP/1") && !is_allowed(request.method))
-          return refuse_method(service, request, response);
-        send(failure(response.status, Error("the request was not understood")), response);
-      });
-
-  const Address& address = exposure.address();
-  const std::string& host = exposure.numeric_host();
-  if (address.port == 0) address_.port = server.bind_to_any_port(host);
-  if (address.port == 0 ? address_.port < 0 : !server.bind_to_port(host, address.port)) {
-    throw system_failure("cannot listen on ", address.url());
-  }
-  connections.set_address(host, address_.port);
-  ::listen(running_->listening_socket, kBacklog);  // cpp-httplib's own backlog is 5
-  running_->loop = std::async(std::launch::async, [&server] { return server.listen_after_bind(); });
-  // `stop` does nothing to a server whose loop has not begun.
-  while (!server.is_running() &&
-         running_->loop.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
-  }
-}
-
-HttpServer::~HttpServer() {
-  running_->server->stop();
+    : address_(exposure.address()) {
+  Fd listening = listen_tcp(exposure.numeric_host(), address_.port);
+  if (!listening) throw system_failure("cannot listen on ", address_.url());
+  address_.port = port_of(listening);
+  connections_ = std::make_unique<Connections>(
+      std::move(listening), exposure.certificate(),
+      http_exchange([&service, exposure, extra = std::move(extra)](HttpRequest& request) {
+        return route(service, exposure, extra, request);
+      }));
 }
 
 }  // namespace weightsync::server_side

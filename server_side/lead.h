@@ -23,6 +23,9 @@ class Lead final : public Service {
   bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override;
   std::string why_not_ready() override;
+  size_t most_tensors() const override {
+    return team_.own().has_loader() ? kMostTensors : options_.declared->tensors.size();
+  }
 
   /// These two are for a trainer in this process that feeds the loader itself.
   void take_over(const std::string& incarnation, const std::string& run_id);

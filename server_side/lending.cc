@@ -39,9 +39,10 @@ class Reader {
 }  // namespace
 
 Json Lending::offer(std::shared_ptr<Listener> listener) {
-  Json offer{{"port", listener->address()}, {"key", random_key()}};
+  auto invitation = std::make_unique<Invitation>(std::move(listener));
+  Json offer{{"port", invitation->address()}, {"key", invitation->key()}};
   const std::lock_guard lock(mutex_);
-  offers_.emplace_back(offer["key"], std::move(listener));
+  offers_.push_back(std::move(invitation));
   if (offers_.size() > kMostOffers) offers_.pop_front();
   return offer;
 }
@@ -54,16 +55,16 @@ void Lending::recall() {
 void Lending::send(const std::string& key, const Manifest& tensors,
                    const std::vector<TensorView>& views, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  const auto found = std::ranges::find(offers_, key, &decltype(offers_)::value_type::first);
+  const auto found = std::ranges::find(offers_, key, &Invitation::key);
   if (found == offers_.end()) throw Error("no such loan was offered");
-  const std::shared_ptr<Listener> listener = found->second;
+  const std::unique_ptr<Invitation> invitation = std::move(*found);
   offers_.erase(found);
   const auto recalled = std::make_shared<Interrupt>();
   sending_ = recalled;
   lock.unlock();
 
   const Interrupt::Scope scope(recalled.get());
-  Socket socket = listener->accept(key, std::min(deadline, after(5)));
+  Socket socket = invitation->accept(std::min(deadline, after(5)));
   Reader reader;
   for (size_t i = 0; i < views.size(); ++i) {
     const TensorView& view = views[i];

@@ -5,8 +5,8 @@
 
 #include "sync/interrupt.h"
 #include "sync/json.h"
+#include "sync/listener.h"
 #include "sync/manifest.h"
-#include "sync/socket.h"
 
 namespace weightsync::server_side {
 
@@ -23,7 +23,7 @@ class Lending {
  private:
   std::mutex mutex_;
   std::weak_ptr<Interrupt> sending_;
-  std::deque<std::pair<std::string, std::shared_ptr<Listener>>> offers_;
+  std::deque<std::unique_ptr<Invitation>> offers_;
 };
 
 }  // namespace weightsync::server_side

@@ -4,6 +4,7 @@
 
 #include "kernels/digest.h"
 #include "sync/interrupt.h"
+#include "sync/listener.h"
 #include "sync/socket_json.h"
 
 namespace weightsync::server_side {
@@ -56,9 +57,9 @@ Json follow(const Workers& workers, const Json& mine) {
 
 // Leaves in `callers` all that are owed an answer.
 std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<Socket>& callers) {
-  std::shared_ptr<Listener> listener;
+  std::optional<Invitation> invitation;
   try {
-    listener = Listener::local(socket_name(workers));
+    invitation.emplace(Listener::local(socket_name(workers)), kGreeting);
   } catch (const Error& error) {
     throw restated(error, cat("is there another worker 0 of '", workers.name, "'? It "));
   }
@@ -68,7 +69,7 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
   all[0] = mine;
   while (std::ssize(callers) < workers.count - 1) {
     try {
-      callers.push_back(listener->accept(kGreeting, deadline));
+      callers.push_back(invitation->accept(deadline));
     } catch (const Error&) {
       if (fault) break;
       throw Error(cat("worker ", std::ranges::find_if(all, &Json::is_null) - all.begin(), " of '",

@@ -6,19 +6,22 @@ Json Probes::offer(std::shared_ptr<Listener> tcp) {
   constexpr size_t kMostKept = 8;
   const std::lock_guard lock(mutex_);
   if (offers_.size() == kMostKept) offers_.pop_front();
-  const Offer& made = offers_.emplace_back(Offer{random_key(), std::move(tcp), Listener::local()});
-  return {{"key", made.key}, {"port", made.tcp->address()}, {"socket", made.local->address()}};
+  const Offer& made =
+      offers_.emplace_back(Offer{std::make_unique<Invitation>(std::move(tcp)), Listener::local()});
+  return {
+      {"key", made.tcp->key()}, {"port", made.tcp->address()}, {"socket", made.local->address()}};
 }
 
 bool Probes::has_arrived(const std::string& key, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  const auto found = std::ranges::find(offers_, key, &Offer::key);
+  const auto found =
+      std::ranges::find(offers_, key, [](const Offer& each) { return each.tcp->key(); });
   if (found == offers_.end()) throw Error("no such probe was offered");
   const Offer offer = std::move(*found);
   offers_.erase(found);
   lock.unlock();
   try {
-    offer.tcp->accept(key, deadline);
+    offer.tcp->accept(deadline);
     return true;
   } catch (const Error&) {
     return false;

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "sync/json.h"
-#include "sync/socket.h"
+#include "sync/listener.h"
 
 namespace weightsync::server_side {
 
@@ -19,8 +19,7 @@ class Probes {
 
  private:
   struct Offer {
-    std::string key;
-    std::shared_ptr<Listener> tcp;
+    std::unique_ptr<Invitation> tcp;
     std::shared_ptr<Listener> local;
   };
   std::mutex mutex_;

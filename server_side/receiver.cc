@@ -87,7 +87,8 @@ Json Receiver::introduce(const Declared& declared, const ReceiverOptions& option
       Worker::Options{.swap = swap,
                       .is_alone = options.workers.count == 1,
                       .data_host = exposure ? exposure->numeric_host() : "127.0.0.1",
-                      .data_port = data_port_of(options)});
+                      .data_port = data_port_of(options),
+                      .certificate = exposure ? exposure->certificate() : nullptr});
   Json says{{"tensors", declared.holdings.tensors},
             {"regions", Json::array()},
             {"options",

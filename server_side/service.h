@@ -2,6 +2,7 @@
 
 #include "sync/deadline.h"
 #include "sync/json.h"
+#include "sync/manifest.h"
 #include "sync/protocol.h"
 
 namespace weightsync::server_side {
@@ -16,6 +17,8 @@ class Service {
   virtual std::string fault() = 0;
   /// Why it should get no requests; empty if it may.
   virtual std::string why_not_ready() { return fault(); }
+  /// How many tensors a call may be about, which limits its size.
+  virtual size_t most_tensors() const { return kMostTensors; }
 
   /// The far end of a Control.
   Json control(const std::string& call, const Json& body) {

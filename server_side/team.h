@@ -1,6 +1,7 @@
 // An engine's workers, as the lead sees them. Thread-safe.
 #pragma once
 
+#include "server_side/history.h"
 #include "server_side/worker.h"
 #include "sync/control.h"
 

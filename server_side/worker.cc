@@ -28,9 +28,9 @@ Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options opt
     : slots_(declared),
       options_(std::move(options)),
       gate_(std::move(gate)),
-      data_listener_(options_.data_port == 0
-                         ? nullptr
-                         : Listener::tcp(options_.data_host, options_.data_port)),
+      data_listener_(options_.data_port == 0 ? nullptr
+                                             : Listener::tcp(options_.data_host, options_.data_port,
+                                                             options_.certificate)),
       swapper_(slots_, options_.swap, *gate_) {}
 
 const std::map<std::string, Worker::Call>& Worker::calls() {
@@ -99,7 +99,6 @@ void Worker::await_lead(Deadline deadline) {
 
 Json Worker::status(const Json& /*body*/) {
   sessions_.sweep();
-  if (data_listener_) data_listener_->sweep();
   return {{"fault", fault()}};
 }
 
@@ -125,7 +124,8 @@ Json Worker::open(const Json& body) {
     session->inlet = session->transport.listen({.host = options_.data_host,
                                                 .key = session->key,
                                                 .device = slots_.device(),
-                                                .fixed_port = data_listener_});
+                                                .fixed_port = data_listener_,
+                                                .certificate = options_.certificate});
   } catch (const Error& error) {
     return {{"refusal", error.what()}};  // the trainer may have another transport to try
   }
@@ -250,7 +250,8 @@ Json Worker::leave(const Json& body) {
 }
 
 std::shared_ptr<Listener> Worker::data_listener() const {
-  return data_listener_ ? data_listener_ : Listener::tcp(options_.data_host);
+  return data_listener_ ? data_listener_
+                        : Listener::tcp(options_.data_host, 0, options_.certificate);
 }
 
 Json Worker::probe(const Json& body) {

@@ -20,8 +20,9 @@ class Worker final : public Service {
   struct Options {
     SwapMode swap = SwapMode::kCopy;
     bool is_alone = true;
-    std::string data_host;  // where transports listen
-    int data_port = 0;      // 0 picks one for each session
+    std::string data_host;                           // where transports listen
+    int data_port = 0;                               // 0 picks one for each session
+    std::shared_ptr<const Certificate> certificate;  // with which the data ports encrypt
   };
   Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options options);
 

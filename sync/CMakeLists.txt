@@ -9,7 +9,14 @@ weightsync_library(
   transport/cuda_ipc.cc transport/loans.cc transport/shm.cc transport/stream.cc transport/tcp.cc
   transport/transport.cc transport/nccl/communicator.cc transport/nccl/introduction.cc
   transport/nccl/nccl.cc transport/nccl/packing.cc transport/nccl/parcels.cc
-  vllm_pause.cc engine_config.cc)
+  vllm_pause.cc engine_config.cc
+  http_stream.cc listener.cc peer_user.cc)
+if(OpenSSL_FOUND)
+  target_sources(weightsync_sync PRIVATE tls.cc)
+  target_link_libraries(weightsync_sync PRIVATE OpenSSL::SSL)
+else()
+  target_sources(weightsync_sync PRIVATE tls_not_built.cc)
+endif()
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE httplib::httplib spdlog::spdlog_header_only)
 weightsync_unite(weightsync_sync)

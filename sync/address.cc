@@ -1,5 +1,7 @@
 #include "sync/address.h"
 
+#include <arpa/inet.h>
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -47,6 +49,12 @@ Address Address::parse(std::string_view text) {
 std::string Address::url() const {
   return cat(is_secure ? "https://" : "http://",
              host.find(':') == std::string::npos ? host : "[" + host + "]", ":", port);
+}
+
+bool is_numeric_host(const std::string& host) {
+  in6_addr unused{};
+  return inet_pton(AF_INET, host.c_str(), &unused) == 1 ||
+         inet_pton(AF_INET6, host.c_str(), &unused) == 1;
 }
 
 }  // namespace weightsync

@@ -15,4 +15,7 @@ struct Address {
   std::string url() const;
 };
 
+/// Whether `host` is an IPv4 or IPv6 address, and not a name.
+bool is_numeric_host(const std::string& host);
+
 }  // namespace weightsync

@@ -19,9 +19,6 @@ class Unreachable : public Error {
 constexpr const char* kDigestHeader = "X-Weightsync-Digest";
 std::string digest_of_body(std::string_view body);
 
-constexpr const char* kBuiltWithoutTls =
-    "HTTPS needs OpenSSL, whose headers were not there when weightsync was built";
-
 struct HttpAnswer {
   int status = 0;
   std::string text;

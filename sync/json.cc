@@ -61,6 +61,34 @@ Json parse_json(std::string_view text, std::string_view what) {
   }
 }
 
+JsonSize measure_json(std::string_view text) {
+  JsonSize size{.bytes_parsed = text.size()};
+  // The parser keeps a copy of what it has read since the last string began, and makes more copies
+  // for an error, in which each control character takes 8 bytes.
+  size_t stretch = 0;
+  size_t longest = 0;
+  bool is_quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    longest = std::max(longest, stretch += static_cast<unsigned char>(c) < ' ' ? 8 : 1);
+    if (c == '"') {
+      is_quoted = !is_quoted;
+      if (is_quoted) stretch = 0;
+      size.bytes_parsed += 32;
+    } else if (is_quoted) {
+      if (c == '\\') ++i, ++stretch;
+    } else if (c == '{' || c == '[' || c == ',') {
+      size.values += 1;
+      size.objects += c == '{' ? 1 : 0;
+      size.bytes_parsed += c == ',' ? 48 : 64;  // an array that grows has its elements three times
+    } else if (c == ':') {
+      size.bytes_parsed += 32;
+    }
+  }
+  size.bytes_parsed += 8 * longest;
+  return size;
+}
+
 std::string dump_json(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }

@@ -15,6 +15,14 @@ Json parse_json(std::string_view text, std::string_view what);
 /// Likewise, for JSON as Python writes it, with Infinity and NaN.
 Json parse_python_json(std::string_view text, std::string_view what);
 
+/// What parsing a text would build. It is found without parsing, and the text need not be valid.
+struct JsonSize {
+  size_t values = 1;
+  size_t objects = 0;
+  size_t bytes_parsed = 0;  // an upper estimate of the memory that `parse_json` needs at its peak
+};
+JsonSize measure_json(std::string_view text);
+
 /// Never fails: bytes that are not UTF-8 are replaced.
 std::string dump_json(const Json& value, int indent = -1);
 

@@ -12,18 +12,18 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
-#include <random>
 
-#include "kernels/digest.h"
 #include "sync/error.h"
 #include "sync/interrupt.h"
-#include "sync/token.h"
+#include "sync/peer_user.h"
 
 namespace weightsync {
 namespace {
 
 constexpr int kStream = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
 constexpr int kBacklog = 1024;
+constexpr const char* kNoDescriptors =
+    "this process has run out of file descriptors. Raise its limit, as with ulimit -n";
 
 void await(const Fd& fd, short events, Deadline deadline) {
   pollfd entry{fd.get(), static_cast<short>(events | POLLRDHUP), 0};
@@ -40,17 +40,29 @@ void await(const Fd& fd, short events, Deadline deadline) {
   }
 }
 
-// Repeats a call that moves bytes until it has moved some.
-template <typename Call>
-size_t transfer(const Fd& fd, short events, Deadline deadline, const Call& call) {
+// From the result of a system call that moves bytes once `events` have happened.
+Transferred outcome_of(ssize_t moved, short events) {
+  if (moved > 0) return {static_cast<size_t>(moved)};
+  if (moved == 0 || errno == EPIPE || errno == ECONNRESET) return {};
+  if (errno != EAGAIN && errno != EINTR) throw system_failure("the connection failed");
+  return {0, events};
+}
+
+// Repeats an attempt until it has moved some bytes, or the peer has closed.
+template <typename Attempt>
+size_t transfer_or_end(const Fd& fd, Deadline deadline, const Attempt& attempt) {
   while (true) {
-    const ssize_t moved = call();
-    if (moved > 0) return moved;
-    if (moved == 0 || errno == EPIPE || errno == ECONNRESET)
-      throw Error("the connection was closed");
-    if (errno != EAGAIN && errno != EINTR) throw system_failure("the connection failed");
-    await(fd, events, deadline);
+    const Transferred outcome = attempt();
+    if (outcome.awaits == 0) return outcome.size;
+    await(fd, outcome.awaits, deadline);
   }
+}
+
+template <typename Attempt>
+size_t transfer(const Fd& fd, Deadline deadline, const Attempt& attempt) {
+  const size_t size = transfer_or_end(fd, deadline, attempt);
+  if (size == 0) throw Error("the connection was closed");
+  return size;
 }
 
 struct LocalAddress {
@@ -69,7 +81,8 @@ std::shared_ptr<addrinfo> resolve(const std::string& host, const std::string& po
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   const int status = getaddrinfo(host.c_str(), port.c_str(), &hints, &found);
-  if (status != 0) throw Error(cat("cannot resolve ", host, ": ", gai_strerror(status)));
+  if (status != 0)
+    throw NobodyListens(Error(cat("cannot resolve ", host, ": ", gai_strerror(status))));
   return {found, freeaddrinfo};
 }
 
@@ -92,10 +105,9 @@ bool connect_to(const Fd& fd, const sockaddr* address, socklen_t size, Deadline 
   return code == 0;
 }
 
-Socket introduce(Fd fd, const std::string& key, Deadline deadline) {
-  send_at_once(fd);
-  Socket socket(std::move(fd));
-  socket.send(std::as_bytes(std::span(key)), {}, deadline);
+Socket introduce(Socket socket, const std::string& key, Deadline deadline) {
+  const std::string sent = key_as_sent(key);
+  socket.send(std::as_bytes(std::span(sent)), {}, deadline);
   return socket;
 }
 
@@ -119,10 +131,18 @@ struct DescriptorMessage {
 }  // namespace
 
 std::string random_key() {
-  std::random_device source;
-  Hasher hasher;
-  for (int i = 0; i < 4; ++i) hasher.add(source());
-  return hasher.hex();
+  std::array<unsigned char, kKeyBytes / 2> bytes{};
+  if (getentropy(bytes.data(), bytes.size()) != 0) throw system_failure("cannot make a random key");
+  std::string key;
+  for (const unsigned char byte : bytes) {
+    for (const int digit : {byte >> 4, byte & 15}) key += "0123456789abcdef"[digit];
+  }
+  return key;
+}
+
+std::string key_as_sent(std::string key) {
+  key.resize(kKeyBytes);
+  return key;
 }
 
 Socket Socket::dial_local(const std::string& name, const std::string& key, Deadline deadline) {
@@ -131,45 +151,85 @@ Socket Socket::dial_local(const std::string& name, const std::string& key, Deadl
   if (!connect_to(fd, address.get(), address.size, deadline)) {
     throw system_failure("cannot reach a local socket, as happens across hosts and containers");
   }
-  return introduce(std::move(fd), key, deadline);
+  return introduce(Socket(std::move(fd)), key, deadline);
 }
 
 Socket Socket::dial_tcp(const std::string& host, const std::string& port, const std::string& key,
-                        Deadline deadline) {
+                        Deadline deadline, bool verifies) {
+  Socket socket = connect(host, port.substr(0, port.find(kEncryptedPort)), deadline);
+  if (port.ends_with(kEncryptedPort)) socket.encrypt(verifies ? host : "", deadline);
+  return introduce(std::move(socket), key, deadline);
+}
+
+Socket Socket::connect(const std::string& host, const std::string& port, Deadline deadline) {
   const auto found = resolve(host, port);
   for (const addrinfo* entry = found.get();; entry = entry->ai_next) {
     Fd fd(socket(entry->ai_family, kStream, 0));
-    if (connect_to(fd, entry->ai_addr, entry->ai_addrlen, deadline))
-      return introduce(std::move(fd), key, deadline);
-    if (entry->ai_next == nullptr) throw system_failure("cannot connect to ", host, " port ", port);
+    if (!fd && errno == EMFILE) throw Error(kNoDescriptors);
+    if (connect_to(fd, entry->ai_addr, entry->ai_addrlen, deadline)) {
+      send_at_once(fd);
+      return Socket(std::move(fd));
+    }
+    if (entry->ai_next == nullptr)
+      throw NobodyListens(system_failure("cannot connect to ", host, " port ", port));
   }
+}
+
+void Socket::encrypt(const std::string& host, Deadline deadline) {
+  tls_ = tls_client(fd_.get(), host);
+  while (const short awaits = tls_->handshake()) await(fd_, awaits, deadline);
+}
+
+std::optional<Socket> Socket::accept(const Fd& listening, const Certificate* certificate) {
+  Fd fd(accept4(listening.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!fd && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return std::nullopt;
+  if (!fd && errno == EMFILE) throw Error(kNoDescriptors);
+  if (!fd) throw system_failure("cannot accept a connection");
+  send_at_once(fd);
+  Socket socket(std::move(fd));
+  if (certificate != nullptr) socket.tls_ = certificate->serve(socket.descriptor());
+  return socket;
 }
 
 void Socket::send(std::span<const std::byte> head, std::span<const std::byte> body,
                   Deadline deadline) {
   while (!head.empty() || !body.empty()) {
-    std::array<iovec, 2> parts{{{const_cast<std::byte*>(head.data()), head.size()},
-                                {const_cast<std::byte*>(body.data()), body.size()}}};
-    msghdr message{};
-    message.msg_iov = parts.data();
-    message.msg_iovlen = parts.size();
-    const size_t sent = transfer(fd_, POLLOUT, deadline,
-                                 [&] { return sendmsg(fd_.get(), &message, MSG_NOSIGNAL); });
+    const size_t sent = transfer(fd_, deadline, [&] {
+      if (tls_) return head.empty() ? tls_->write(body, false) : tls_->write(head, !body.empty());
+      std::array<iovec, 2> parts{{{const_cast<std::byte*>(head.data()), head.size()},
+                                  {const_cast<std::byte*>(body.data()), body.size()}}};
+      msghdr message{};
+      message.msg_iov = parts.data();
+      message.msg_iovlen = parts.size();
+      return outcome_of(sendmsg(fd_.get(), &message, MSG_NOSIGNAL), POLLOUT);
+    });
     const size_t of_head = std::min(sent, head.size());
     head = head.subspan(of_head);
     body = body.subspan(sent - of_head);
   }
 }
 
+Transferred Socket::try_receive(std::span<std::byte> into) {
+  return tls_ ? tls_->read(into) : outcome_of(recv(fd_.get(), into.data(), into.size(), 0), POLLIN);
+}
+
 void Socket::receive(std::span<std::byte> into, Deadline deadline) {
-  while (!into.empty()) {
-    into = into.subspan(transfer(fd_, POLLIN, deadline,
-                                 [&] { return recv(fd_.get(), into.data(), into.size(), 0); }));
-  }
+  while (!into.empty())
+    into = into.subspan(transfer(fd_, deadline, [&] { return try_receive(into); }));
+}
+
+size_t Socket::receive_some(std::span<std::byte> into, Deadline deadline) {
+  return transfer_or_end(fd_, deadline, [&] { return try_receive(into); });
 }
 
 size_t Socket::receive_ready(std::span<std::byte> into) {
-  return std::max<ssize_t>(recv(fd_.get(), into.data(), into.size(), MSG_DONTWAIT), 0);
+  size_t size = 0;
+  while (size < into.size()) {
+    const size_t more = try_receive(into.subspan(size)).size;
+    if (more == 0) break;
+    size += more;
+  }
+  return size;
 }
 
 void Socket::send_descriptor(const Fd& fd, Deadline deadline) {
@@ -180,14 +240,15 @@ void Socket::send_descriptor(const Fd& fd, Deadline deadline) {
   rights->cmsg_len = CMSG_LEN(sizeof(int));
   const int number = fd.get();
   std::memcpy(CMSG_DATA(rights), &number, sizeof number);
-  transfer(fd_, POLLOUT, deadline,
-           [&] { return sendmsg(fd_.get(), &message.header, MSG_NOSIGNAL); });
+  transfer(fd_, deadline,
+           [&] { return outcome_of(sendmsg(fd_.get(), &message.header, MSG_NOSIGNAL), POLLOUT); });
 }
 
 Fd Socket::receive_descriptor(Deadline deadline) {
   DescriptorMessage message;
-  transfer(fd_, POLLIN, deadline,
-           [&] { return recvmsg(fd_.get(), &message.header, MSG_CMSG_CLOEXEC); });
+  transfer(fd_, deadline, [&] {
+    return outcome_of(recvmsg(fd_.get(), &message.header, MSG_CMSG_CLOEXEC), POLLIN);
+  });
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) {
     throw Error("no file descriptor arrived. Has this process run out of them?");
@@ -198,9 +259,7 @@ Fd Socket::receive_descriptor(Deadline deadline) {
 }
 
 bool Socket::leads_to_same_user() const {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(fd_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+  return peer_user(fd_.get()) == geteuid();
 }
 
 bool Socket::is_local() const {
@@ -230,80 +289,43 @@ void Socket::await_closing() const {
   }
 }
 
+void Socket::end_sending() {
+  if (tls_) tls_->end_writing();
+  shutdown(fd_.get(), SHUT_WR);
+}
+
 void Socket::shut_down() {
   shutdown(fd_.get(), SHUT_RDWR);
 }
 
-std::shared_ptr<Listener> Listener::local(const std::string& name) {
+Fd listen_local(const std::string& name) {
   Fd fd(socket(AF_UNIX, kStream, 0));
   const LocalAddress address(name);
   if (!fd || bind(fd.get(), address.get(), address.size) != 0 || listen(fd.get(), kBacklog) != 0) {
     throw system_failure("cannot listen on a local socket");
   }
-  return std::make_shared<Listener>(std::move(fd), name);
+  return fd;
 }
 
-std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port) {
+Fd listen_tcp(const std::string& host, int port) {
   const auto found = resolve(host, std::to_string(port));
   Fd fd(socket(found->ai_family, kStream, 0));
   const int on = 1;  // an engine that restarts gets its port back at once
-  if (!fd || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      bind(fd.get(), found->ai_addr, found->ai_addrlen) != 0 || listen(fd.get(), kBacklog) != 0 ||
-      getsockname(fd.get(), found->ai_addr, &found->ai_addrlen) != 0) {
-    throw system_failure("cannot listen for data on ", host, " port ", port);
-  }
-  std::array<char, NI_MAXSERV> bound{};
-  getnameinfo(found->ai_addr, found->ai_addrlen, nullptr, 0, bound.data(), bound.size(),
-              NI_NUMERICSERV);
-  return std::make_shared<Listener>(std::move(fd), bound.data());
+  const int off = 0;
+  if (fd && found->ai_family == AF_INET6)
+    setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  const bool listens = fd && setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+                       bind(fd.get(), found->ai_addr, found->ai_addrlen) == 0 &&
+                       listen(fd.get(), kBacklog) == 0;
+  return listens ? std::move(fd) : Fd();
 }
 
-Fd Listener::find(const std::string& key) {
-  constexpr size_t kMostUnclaimed = 256;
-  const auto opens_with_key = [&](const Fd& fd) {
-    std::string given(key.size(), 0);
-    return !key.empty() &&
-           recv(fd.get(), given.data(), given.size(), MSG_PEEK) == std::ssize(key) &&
-           is_same_secret(given, key) && recv(fd.get(), given.data(), given.size(), 0) > 0;
-  };
-  const std::lock_guard lock(mutex_);
-  if (const auto found = std::ranges::find_if(unclaimed_, opens_with_key);
-      found != unclaimed_.end()) {
-    Fd fd = std::move(*found);
-    unclaimed_.erase(found);
-    return fd;
-  }
-  std::erase_if(unclaimed_, [](const Fd& fd) {
-    pollfd entry{fd.get(), POLLRDHUP, 0};
-    return poll(&entry, 1, 0) > 0;
-  });
-  for (int taken = 0; taken <= kBacklog; ++taken) {
-    Fd fd(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!fd && errno == EAGAIN) break;
-    if (!fd && errno != EINTR && errno != ECONNABORTED)
-      throw system_failure("cannot accept a connection");
-    if (!fd) continue;
-    if (opens_with_key(fd)) return fd;
-    unclaimed_.push_back(std::move(fd));
-    if (unclaimed_.size() > kMostUnclaimed) unclaimed_.pop_front();
-  }
-  return {};
-}
-
-Socket Listener::accept(const std::string& key, Deadline deadline) {
-  for (Deadline check_at = next_check();;) {
-    if (Fd fd = find(key)) {
-      send_at_once(fd);
-      return Socket(std::move(fd));
-    }
-    if (Clock::now() >= deadline) throw Error("timed out");
-    if (Clock::now() >= check_at) {
-      check_interrupt();
-      check_at = next_check();
-    }
-    pollfd entry{fd_.get(), POLLIN, 0};
-    poll(&entry, 1, 1);  // a key may also come on a connection that was taken before
-  }
+int port_of(const Fd& listening) {
+  sockaddr_in6 address{};  // IPv4 has its port in the same place
+  socklen_t size = sizeof address;
+  if (getsockname(listening.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0)
+    throw system_failure("cannot learn a socket's port");
+  return ntohs(address.sin6_port);
 }
 
 std::string numeric_address(const std::string& host) {

@@ -1,22 +1,37 @@
 #pragma once
 
 #include <cstddef>
-#include <deque>
 #include <memory>
-#include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "sync/deadline.h"
 #include "sync/fd.h"
+#include "sync/tls.h"
 
 namespace weightsync {
 
 /// 128 random bits as text, for keys and for socket names.
 std::string random_key();
 
-/// A connected stream. One thread may send while another receives; any may call `shut_down`.
+constexpr size_t kKeyBytes = 32;
+/// A key takes kKeyBytes on the wire, as a random one does. Any other is padded or cut.
+std::string key_as_sent(std::string key);
+
+/// It follows the number of a data port that speaks TLS, as in "8002/tls". The engine gives out
+/// that text, and so every caller that dials the port encrypts.
+constexpr std::string_view kEncryptedPort = "/tls";
+
+/// The host is not known, or it has refused the connection.
+class NobodyListens : public Error {
+ public:
+  explicit NobodyListens(const Error& cause) : Error(cause) {}
+};
+
+/// A connected stream, which may be encrypted. One thread may send while another receives; any may
+/// call `shut_down`.
 ///
 /// Whoever dials opens with a key that it was given beforehand, so that a stray connection is never
 /// taken for a peer.
@@ -26,12 +41,25 @@ class Socket {
 
   /// Dials an abstract Unix socket, which only this host's network namespace can reach.
   static Socket dial_local(const std::string& name, const std::string& key, Deadline deadline);
+  /// Encrypts if the port says so. `verifies` may be false only for a port on loopback whose number
+  /// came from the listener's own process.
   static Socket dial_tcp(const std::string& host, const std::string& port, const std::string& key,
-                         Deadline deadline);
+                         Deadline deadline, bool verifies = true);
+
+  /// These three send and expect no key. A TCP connection to a numeric port.
+  static Socket connect(const std::string& host, const std::string& port, Deadline deadline);
+  /// Runs a client's TLS handshake. `host` is as for `tls_client`.
+  void encrypt(const std::string& host, Deadline deadline);
+  /// The next connection of a listening socket, if one waits. `certificate` may be null.
+  static std::optional<Socket> accept(const Fd& listening, const Certificate* certificate);
 
   void send(std::span<const std::byte> head, std::span<const std::byte> body, Deadline deadline);
   void receive(std::span<std::byte> into, Deadline deadline);
-  /// Takes what has arrived, and returns its size. It never waits, and leaves errors to `receive`.
+  /// Waits for at least one byte, and returns their count, or 0 once the peer has closed.
+  size_t receive_some(std::span<std::byte> into, Deadline deadline);
+  /// One read that does not wait.
+  Transferred try_receive(std::span<std::byte> into);
+  /// Takes what has arrived, and returns its size. It never waits.
   size_t receive_ready(std::span<std::byte> into);
 
   template <typename T>
@@ -45,6 +73,8 @@ class Socket {
     return value;
   }
 
+  /// For `poll`, and for questions to the kernel.
+  int descriptor() const { return fd_.get(); }
   bool is_local() const;
   /// Has a TCP connection close once its peer's host has been silent for a minute.
   void keep_alive();
@@ -58,38 +88,21 @@ class Socket {
   bool connected() const;
   /// Returns once that is so. It has no deadline, as `shut_down` ends it.
   void await_closing() const;
+  /// Tells the peer that nothing more will be sent.
+  void end_sending();
   /// Fails every call in progress and to come, at both ends.
   void shut_down();
 
  private:
   Fd fd_;
+  std::unique_ptr<Tls> tls_;
 };
 
-/// Thread-safe. Callers that wait for different keys can share one.
-class Listener {
- public:
-  static std::shared_ptr<Listener> local(const std::string& name = "weightsync-" + random_key());
-  /// Port 0 picks one.
-  static std::shared_ptr<Listener> tcp(const std::string& host, int port = 0);
-
-  Listener(Fd fd, std::string address) : fd_(std::move(fd)), address_(std::move(address)) {}
-
-  /// The name of a local socket, or a TCP port.
-  const std::string& address() const { return address_; }
-
-  /// The next connection that opens with `key`. One that says nothing holds up no other.
-  Socket accept(const std::string& key, Deadline deadline);
-  /// Empties the system's queue of connections, which strangers may have filled.
-  void sweep() { find(""); }
-
- private:
-  Fd find(const std::string& key);
-
-  Fd fd_;
-  std::string address_;
-  std::mutex mutex_;
-  std::deque<Fd> unclaimed_;  // the oldest first
-};
+/// Listens on an abstract Unix socket.
+Fd listen_local(const std::string& name);
+/// Port 0 picks a port. On failure, it returns no descriptor and sets errno.
+Fd listen_tcp(const std::string& host, int port);
+int port_of(const Fd& listening);
 
 /// One of the host's numeric addresses. A loopback one comes first, and then one of IPv4.
 std::string numeric_address(const std::string& host);

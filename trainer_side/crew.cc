@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "sync/listener.h"
+
 namespace weightsync::trainer_side {
 
 namespace {
@@ -34,11 +36,11 @@ std::shared_ptr<Listener> listen_everywhere() {
   }
 }
 
-std::vector<Socket> accept_peers(Listener& listener, const std::string& key, int ranks, bool greets,
+std::vector<Socket> accept_peers(Invitation& invitation, int ranks, bool greets,
                                  Deadline deadline) {
   std::map<int, Socket> by_rank;
   for (int i = 1; i < ranks; ++i) {
-    Socket socket = listener.accept(key, deadline);
+    Socket socket = invitation.accept(deadline);
     const int peer = socket.receive_value<int>(deadline);
     if (greets) socket.send_value(peer, deadline);
     by_rank.emplace(peer, std::move(socket));
@@ -54,11 +56,11 @@ std::vector<Socket> accept_peers(Listener& listener, const std::string& key, int
 Crew::Crew(Group& trainer, Deadline deadline)
     : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
   if (size() == 1) return;
-  std::shared_ptr<Listener> listener;
+  std::optional<Invitation> invitation;
   const Json door = trainer.ask([&]() -> Json {
     if (rank() != 0) return nullptr;
-    listener = Listener::local();
-    return {{"address", listener->address()}, {"key", random_key()}};
+    invitation.emplace(Listener::local());
+    return {{"address", invitation->address()}, {"key", invitation->key()}};
   });
   is_local_ = !failure_of([&] {
     trainer.agree([&] {
@@ -72,23 +74,23 @@ Crew::Crew(Group& trainer, Deadline deadline)
     return;
   }
   trainer.agree([&] {
-    if (rank() == 0) peers_ = accept_peers(*listener, door["key"], size(), false, deadline);
+    if (rank() == 0) peers_ = accept_peers(*invitation, size(), false, deadline);
   });
 }
 
 void Crew::connect_over_tcp(Group& trainer) {
   peers_.clear();
-  std::shared_ptr<Listener> listener;
+  std::optional<Invitation> invitation;
   const Json door = trainer.ask([&]() -> Json {
     if (rank() != 0) return nullptr;
-    listener = listen_everywhere();
-    return {{"hosts", own_addresses()}, {"port", listener->address()}, {"key", random_key()}};
+    invitation.emplace(listen_everywhere());
+    return {
+        {"hosts", own_addresses()}, {"port", invitation->address()}, {"key", invitation->key()}};
   });
   std::optional<Error> unheard;  // which says less than the rank that did not get through
   trainer.agree([&] {
     if (rank() != 0) return peers_.push_back(dial_any(door, rank(), deadline_));
-    unheard =
-        failure_of([&] { peers_ = accept_peers(*listener, door["key"], size(), true, deadline_); });
+    unheard = failure_of([&] { peers_ = accept_peers(*invitation, size(), true, deadline_); });
   });
   trainer.agree([&] {
     if (unheard) throw restated(*unheard, "rank 0 has not heard from all ranks: ");

@@ -75,6 +75,9 @@ void bind(nb::module_& module) {
         new (self) HeldConfig{config_from(parse_python_json(text, "the model's config"))};
       });
   module.def("clean_names", [](const std::vector<std::string>& keys) { return clean_names(keys); });
+  module.def("count_json_values", [](const nb::bytes& text) {
+    return measure_json({text.c_str(), text.size()}).values;
+  });
   module.def("log_to", log::divert_to);
   bind_kernels(module);
   bind_checkpoints(module);

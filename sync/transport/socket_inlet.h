@@ -16,16 +16,15 @@ inline void require_same_user(const Socket& socket) {
 class SocketInlet : public Inlet {
  public:
   SocketInlet(std::shared_ptr<Listener> listener, std::string key)
-      : address_(listener->address()), listener_(std::move(listener)), key_(std::move(key)) {
-    listener_->sweep();
-  }
+      : address_(listener->address()),
+        invitation_(std::in_place, std::move(listener), std::move(key)) {}
   ~SocketInlet() override { abort(); }
 
   std::string address() const final { return address_; }
   void accept(int senders, Deadline deadline) final {
-    if (!listener_) throw Error("the senders are already connected");
-    while (std::ssize(sockets_) < senders) sockets_.push_back(listener_->accept(key_, deadline));
-    listener_.reset();
+    if (!invitation_) throw Error("the senders are already connected");
+    while (std::ssize(sockets_) < senders) sockets_.push_back(invitation_->accept(deadline));
+    invitation_.reset();
     for (Socket& socket : sockets_)
       socket.is_local() ? require_same_user(socket) : socket.keep_alive();
     greet(deadline);
@@ -44,8 +43,7 @@ class SocketInlet : public Inlet {
 
  private:
   std::string address_;
-  std::shared_ptr<Listener> listener_;
-  std::string key_;
+  std::optional<Invitation> invitation_;
   std::vector<Socket> sockets_;
 };
 

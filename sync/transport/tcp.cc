@@ -18,19 +18,18 @@ class TcpInlet final : public StreamInlet {
   }
 };
 
-std::unique_ptr<Inlet> listen_tcp(const End& engine) {
+std::unique_ptr<Inlet> listen_for_tcp(const End& engine) {
   return std::make_unique<TcpInlet>(engine.tcp_listener(), engine.key);
 }
 
 std::unique_ptr<Sender> dial_tcp(const End& rank, const std::string& address, Deadline deadline) {
-  return std::make_unique<StreamSender>(Socket::dial_tcp(rank.host, address, rank.key, deadline),
-                                        kLargestChunk, false);
+  return std::make_unique<StreamSender>(rank.dial_tcp(address, deadline), kLargestChunk, false);
 }
 
 }  // namespace
 
 Transport tcp_transport() {
-  return {"tcp", Placement::kAnywhere, false, false, listen_tcp, dial_tcp};
+  return {"tcp", Placement::kAnywhere, false, false, listen_for_tcp, dial_tcp};
 }
 
 }  // namespace weightsync

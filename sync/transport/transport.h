@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "sync/deadline.h"
+#include "sync/listener.h"
 #include "sync/snapshot.h"
-#include "sync/socket.h"
 #include "sync/transport/chunk.h"
 
 namespace weightsync {
@@ -108,9 +108,19 @@ struct End {
   std::shared_ptr<Listener> fixed_port;
   /// For a sender whose chunks may be spread out, or leave much of the snapshot out.
   bool is_sparse = false;
+  /// For an engine that encrypts its TCP connections.
+  std::shared_ptr<const Certificate> certificate;
+  /// For a sender that was given the engine as an object. No URL names that engine, so there is no
+  /// host name for its certificate to have, and the sender dials loopback.
+  bool is_given_as_object = false;
+  /// For a sender whose user has asked for this transport by its name.
+  bool is_named = false;
 
   std::shared_ptr<Listener> tcp_listener() const {
-    return fixed_port ? fixed_port : Listener::tcp(host);
+    return fixed_port ? fixed_port : Listener::tcp(host, 0, certificate);
+  }
+  Socket dial_tcp(const std::string& port, Deadline deadline) const {
+    return Socket::dial_tcp(host, port, key, deadline, !is_given_as_object || !is_loopback(host));
   }
 };
 
@@ -135,6 +145,11 @@ struct Transport {
   /// Those between cards leave the host out, and it is the host that codes a delta.
   bool carries_deltas() const { return placement != Placement::kCard; }
 };
+
+/// Why "auto" passes NCCL over for an engine that has a certificate.
+constexpr const char* kNcclDoesNotEncrypt =
+    "the engine has a certificate, and NCCL cannot encrypt. To send the weights in the clear all "
+    "the same, give transport=\"nccl\"";
 
 Transport nccl_transport();
 Transport cuda_ipc_transport();

@@ -67,6 +67,17 @@ def request(url, path, body=None, content_type="application/json", **headers):
         return response.status, json.load(response)
 
 
+def free_port(count=1):
+    """The first of `count` free ports in a row."""
+    for _ in range(100):
+        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as stack:
+            first = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for port in range(first + 1, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise AssertionError("no ports are free")
+
+
 @contextlib.contextmanager
 def dead_engine(accepts):
     """The URL of a port of ours that refuses connections, or takes them and says nothing."""

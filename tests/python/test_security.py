@@ -1,25 +1,22 @@
-"""What a receiver refuses. test_tokens.py has the token."""
+"""What a receiver refuses. Tokens, users, limits and encryption have files of their own."""
 
 import contextlib
 import http.server
 import json
 import os
 import socket
-import ssl
 import subprocess
 import threading
-import urllib.request
 
 import pytest
 import safetensors.torch
 import torch
-import trustme
 
 import outside
 import weightsync
 from outside import request
 from peers import PROGRAM
-from plain import model, shared_files, value_of
+from plain import model, shared_files
 
 
 def connection_to(receiver):
@@ -133,83 +130,6 @@ def test_the_count_of_tensors_has_a_limit(receive):
         url, "/v1/weights/open", body | {"senders": 1, "leaders": [], "offered": offered}
     )
     assert "may have 500000 tensors" in reply[1]["error"]["message"]
-
-
-def test_idle_connections_are_ended_and_keep_no_update_out(receive, publish_to, stack):
-    receiver = receive(engine := model())
-    idle = [stack.enter_context(connection_to(receiver)) for _ in range(300)]
-    found, reply = request(receiver.url, "/v1/completions", {})
-    assert found == 503 and "more than 256 connections" in reply["error"]["message"]
-    publish_to(model(1), receiver).publish(1).wait()
-    assert value_of(engine) == 1
-    dripping = stack.enter_context(connection_to(receiver))
-    dripping.sendall(b"GET /health HTTP/1.1\r\n")
-    dripping.settimeout(0.5)
-    with contextlib.suppress(ConnectionError):
-        for _ in range(60):
-            dripping.sendall(b"A: b\r\n")
-            with contextlib.suppress(TimeoutError):
-                if not dripping.recv(1000):
-                    break
-        else:
-            pytest.fail("a head may take for ever")
-    assert all(each.recv(1) == b"" for each in idle)
-    assert request(receiver.url, "/v1/completions", {})[0] == 404
-
-
-@pytest.fixture
-def authority(tmp_path, monkeypatch):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    monkeypatch.setenv("WEIGHTSYNC_CA_FILE", str(tmp_path / "ca.pem"))
-
-    def issue(host, by=authority):
-        issued, paths = by.issue_cert(host), [tmp_path / "chain.pem", tmp_path / "key é.pem"]
-        for path, text in zip(
-            paths, (issued.cert_chain_pems[0], issued.private_key_pem), strict=True
-        ):
-            path.write_bytes(text.bytes())
-        return {"certificate": paths[0], "private_key": paths[1]}
-
-    return issue
-
-
-@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-def test_control_goes_over_https(receive, publish_to, authority, host):
-    receiver = receive(engine := model(), listen=f"{host}:0", token="t", **authority(host))
-    assert receiver.url.startswith(f"https://{host}:")
-    publish_to(model(1), receiver, token="t", transport="tcp").publish(1).wait()
-    assert (
-        value_of(engine) == 1
-        and "step 1" in outside.run("status", receiver.url, "--token=t").stdout
-    )
-    context = ssl.create_default_context(cafile=os.environ["WEIGHTSYNC_CA_FILE"])
-    opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-    )
-    with opener.open(f"{receiver.url}/ready", timeout=30) as reply:
-        assert reply.status == 200
-
-
-def test_a_certificate_must_be_trusted_and_for_the_host(receive, publish_to, authority):
-    for host, by in (("127.0.0.1", [trustme.CA()]), ("another.example", [])):
-        with pytest.raises(weightsync.EngineError, match="certificate is not trusted"):
-            publish_to(model(), receive(model(), **authority(host, *by)))
-
-
-def test_the_wrong_scheme_and_a_wrong_key_are_named(receive, authority, tmp_path):
-    secure, plain = receive(model(), **authority("127.0.0.1")).url, receive(model()).url
-    assert (
-        "Should its URL be https?" in outside.run("status", secure.replace("https", "http")).stdout
-    )
-    assert (
-        "Is its URL http?"
-        in outside.run("status", plain.replace("http", "https"), "--timeout=20").stdout
-    )
-    with pytest.raises(weightsync.Error, match="cannot use the certificate"):
-        receive(model(), certificate=tmp_path / "chain.pem", private_key=tmp_path / "ca.pem")
-    with pytest.raises(weightsync.Error, match="needs a certificate"):
-        receive(model(), listen="https://127.0.0.1:0")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """`weightsync serve`, through the openai client, against transformers' own generation."""
 
+import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,6 +14,7 @@ import models
 import outside
 import weightsync
 from weightsync._commands.demo.tiny import save_tiny_model
+from weightsync._commands.serve.request import parse
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 24}
@@ -173,6 +176,10 @@ def test_with_token_pins_a_reply_spans_versions(folder, model):
         ("completions", {"prompt": ["a", "b"]}, "one string"),
         ("completions", {"prompt": [257]}, "outside the model's 257"),
         ("completions", {"prompt": "a" * 512}, "512 tokens"),
+        ("completions", {"prompt": "a" * 4_000_000}, "has over 32752 tokens"),
+        ("chat/completions", {"messages": [{"role": "u", "content": "a" * 99_999}]}, "has over"),
+        ("completions", b"[" + b"{}," * 1_000_000, "2000002 JSON values"),
+        ("completions", "[]".encode("utf-16"), "not JSON text"),
         ("completions", {"prompt": "a", "max_tokens": 512}, "max_tokens must be.* to 511"),
         ("completions", {"prompt": "a", "temperature": "hot"}, "temperature must be"),
         ("completions", {"prompt": "a", "n": 2}, "n is not supported"),
@@ -186,6 +193,22 @@ def test_a_bad_request_gets_its_cause(url, route, body, cause):
     status, reply = outside.request(url, f"/v1/{route}", body)
     assert status == 400
     assert re.search(cause, reply["error"]["message"])
+
+
+def test_a_long_prompt_that_just_fits_is_tokenized_whole(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["a long word"])  # which a cut between two pieces makes several tokens
+    text = "a long word" * 9000
+    body = json.dumps({"prompt": text}).encode()
+    assert list(parse(body, False, tokenizer, 300, 9001).prompt) == tokenizer.encode(text)
+
+
+def test_a_completion_has_the_limits_of_any_request(url):
+    head = b"POST /v1/completions HTTP/1.1\r\n%s\r\n\r\n"
+    for header in (b"Transfer-Encoding: chunked", b"Content-Length: 8388609"):
+        with socket.create_connection(("127.0.0.1", int(url.rsplit(":")[-1])), 30) as caller:
+            caller.sendall(head % header + b"0" * 100_000)
+            assert caller.recv(12) == b"HTTP/1.1 413"
 
 
 def test_a_checkpoint_with_no_tokenizer_still_takes_versions_from_its_trainer(tmp_path):

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import weightsync
-from outside import request, run
+from outside import free_port, request, run
 
 TOKEN = "s3cr3t-Token_/+="
 WRONG = "s3cr3t-Token_/+?"
@@ -25,11 +25,6 @@ def ones():
 
 def zeros():
     return {"w": torch.zeros(3)}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return held.getsockname()[1]
 
 
 @pytest.mark.parametrize(

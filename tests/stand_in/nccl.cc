@@ -8,7 +8,7 @@
 #include <set>
 #include <thread>
 
-#include "sync/socket.h"
+#include "sync/listener.h"
 #include "tests/stand_in/stand_in.h"
 
 namespace weightsync::gpu::nccl {
@@ -26,9 +26,9 @@ class Communicator {
  public:
   Communicator(int rank, int size) : rank_(rank), size_(size) {}
 
-  void begin(const std::string& address, std::shared_ptr<Listener> listener) {
-    pending_ = std::async(std::launch::async, [=, this, door = std::move(listener)]() mutable {
-      or_hang([&] { door ? admit(*door, address) : dial(address); });
+  void begin(const std::string& address, std::shared_ptr<Invitation> invitation) {
+    pending_ = std::async(std::launch::async, [=, this, door = std::move(invitation)]() mutable {
+      or_hang([&] { door ? admit(*door) : dial(address); });
     });
   }
 
@@ -112,11 +112,11 @@ class Communicator {
     if (!peers_.emplace(rank, std::move(socket)).second) stand_in::breach("a rank came twice");
   }
 
-  void admit(Listener& listener, const std::string& key) {
+  void admit(Invitation& invitation) {
     while (std::ssize(peers_) < size_ - 1 && !aborted_) {
       std::optional<Socket> socket;
       try {
-        socket = listener.accept(key, after(0.02));
+        socket = invitation.accept(after(0.02));
       } catch (const Error&) {
         continue;
       }
@@ -184,7 +184,7 @@ class Communicator {
 };
 
 // Rank 0 begins on the thread that made the id.
-thread_local std::shared_ptr<Listener> rendezvous;
+thread_local std::shared_ptr<Invitation> rendezvous;
 
 }  // namespace
 
@@ -195,17 +195,18 @@ int version() {
 
 Id new_id() {
   stand_in::may_fail("open a rendezvous");
-  rendezvous = Listener::local();
+  const auto listener = Listener::local();
+  rendezvous = std::make_shared<Invitation>(listener, listener->address());
   Id id{};
   rendezvous->address().copy(id.data(), id.size());
   return id;
 }
 
 Handle begin(int /*device*/, const Id& id, int rank, int size) {
-  auto listener = std::exchange(rendezvous, nullptr);
+  auto invitation = std::exchange(rendezvous, nullptr);
   stand_in::may_fail("connect");
   auto* communicator = new Communicator(rank, size);
-  communicator->begin(id.data(), rank == 0 ? std::move(listener) : nullptr);
+  communicator->begin(id.data(), rank == 0 ? std::move(invitation) : nullptr);
   return communicator;
 }
 

@@ -15,7 +15,8 @@ class Vllm final : private server_side::Service {
  public:
   using Tensors = std::map<std::string, std::vector<std::byte>>;
 
-  Vllm(int minor, size_t workers) : minor_(minor), weights(workers), communicators_(workers) {}
+  Vllm(int minor, size_t workers, const std::string& certificate = "")
+      : minor_(minor), weights(workers), communicators_(workers), certificate_(certificate) {}
   std::string url() const { return server_.address().url(); }
 
  private:
@@ -139,9 +140,12 @@ class Vllm final : private server_side::Service {
 
   int64_t buffer_bytes_ = 0;
   std::vector<std::unique_ptr<Communicator>> communicators_;
-  server_side::HttpServer server_{*this, server_side::Exposure({.listen = "127.0.0.1:0"}),
-                                  [this](const std::string& /*method*/, const std::string& path,
-                                         const std::string& body) { return reply(path, body); }};
+  std::string certificate_;
+  server_side::HttpServer server_{
+      *this, server_side::Exposure({.listen = "127.0.0.1:0", .certificate = certificate_}),
+      [this](const std::string& /*method*/, const std::string& path, const std::string& body) {
+        return reply(path, body);
+      }};
 };
 
 }  // namespace weightsync::stand_in

@@ -78,6 +78,7 @@ RemoteRank::RemoteRank(int rank, std::vector<std::string> settings) {
   if (cards::count() < 3) settings.push_back(cat("NCCL_HOSTID=rank", rank));
   for (char** setting = environ; *setting != nullptr; ++setting) settings.emplace_back(*setting);
   const auto listener = Listener::local();
+  Invitation invitation(listener, listener->address());
   std::vector<std::string> arguments{"/proc/self/exe", std::string(kFlag), listener->address()};
   const auto pointers = [](std::vector<std::string>& texts) {
     std::vector<char*> list(texts.size() + 1);
@@ -88,7 +89,7 @@ RemoteRank::RemoteRank(int rank, std::vector<std::string> settings) {
                   pointers(settings).data()) != 0) {
     throw Error("cannot start a rank");
   }
-  socket_ = listener->accept(listener->address(), after(60));
+  socket_ = invitation.accept(after(60));
 }
 
 RemoteRank::~RemoteRank() {

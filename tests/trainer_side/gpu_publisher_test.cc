@@ -1,6 +1,7 @@
 // From a publisher to its receivers, with a GPU on either side.
 #include "sync/checkpoint_folder.h"
 #include "sync/socket.h"
+#include "tests/certificate.h"
 #include "tests/failure.h"
 #include "tests/routes.h"
 #include "tests/trainer_side/engines.h"
@@ -186,6 +187,25 @@ TEST(GpuPublisher, AutoTakesNcclBetweenCards) {
   TestEngine engine(trainer.manifest, cards::card(1));
   trainer.connect({.urls = {engine.url()}});
   EXPECT_EQ(trainer.deliver(1).engines[0].transport, "nccl");
+}
+
+TEST(GpuPublisher, WithACertificateNcclIsTakenOnlyByName) {
+  const TestCertificate certificate;
+  if (cards::count() < 2 || certificate.path.empty())
+    GTEST_SKIP() << "it needs two cards and openssl";
+  TestTrainer trainer;
+  TestEngine engine(trainer.manifest, cards::card(1), {.certificate = certificate.path});
+  trainer.connect({.urls = {engine.url()}});
+  const EngineReport report = trainer.deliver(1).engines[0];
+  EXPECT_EQ(report.transport, "cuda_ipc");
+  EXPECT_EQ(report.notes.at(0), cat("nccl was passed over: ", kNcclDoesNotEncrypt));
+  uint8_t value = 1;
+  for (const char* transport : {"nccl", "tcp"}) {
+    trainer.connect({.urls = {engine.url()}, .transport = transport});
+    EXPECT_EQ(trainer.deliver(++value).engines[0].transport, transport);
+    EXPECT_TRUE(trainer.is_served_by(engine, value));
+  }
+  trainer.publisher.reset();
 }
 
 TEST(GpuPublisher, ARefusalThatNoWaitReportedIsRaisedByTheNextCall) {

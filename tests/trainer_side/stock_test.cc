@@ -1,5 +1,6 @@
 // Stock vLLM over NCCL, on stand-ins for both. tests/python has the way through a folder.
 #include "sync/sha256.h"
+#include "tests/certificate.h"
 #include "tests/chance.h"
 #include "tests/failure.h"
 #include "tests/stand_in/vllm.h"
@@ -113,6 +114,19 @@ TEST_F(StockVllm, AReleaseWhoseLayoutIsNotKnownGetsNoBroadcast) {
 }
 
 // The lines have the form in which vLLM 0.36 gives them. The stand-in for NCCL is 2.28.9.
+TEST_F(StockVllm, BehindHttpsItGetsABroadcastOnlyIfNcclIsNamed) {
+  const TestCertificate certificate;
+  if (certificate.path.empty()) GTEST_SKIP() << "it needs openssl";
+  stand_in::Vllm engine(36, 1, certificate.path);
+  build(0);
+  connect({engine.url()});
+  EXPECT_TRUE(fails_with("the stand-in reads no folder", [&] { publish(1); }));
+  EXPECT_EQ(engine.joins, 0);
+  connect({engine.url()}, "nccl");
+  EXPECT_EQ(publish(2).engines.at(0).transport, "nccl");
+  publisher.reset();
+}
+
 TEST_F(StockVllm, AnotherVersionOfNcclIsFoundBeforeItsWorkersJoin) {
   build(0);
   stand_in::Vllm engine(35, 2);

@@ -104,7 +104,9 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
                        .rank = group.rank(),
                        .senders = group.size(),
                        .is_sparse = planned.layout.size() > 1 ||
-                                    planned.layout[0].size() > planned.tensors.size()};
+                                    planned.layout[0].size() > planned.tensors.size(),
+                       .is_given_as_object = !engine.has_url,
+                       .is_named = transports.size() == 1};
         for (size_t worker = 0; worker < planned.layout.size(); ++worker)
           connection.senders.add(transport.dial(rank, opened.at("addresses").at(worker), by));
       });

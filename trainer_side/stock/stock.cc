@@ -1,7 +1,7 @@
 #include "trainer_side/stock/stock.h"
 
 #include "sync/in_parallel.h"
-#include "sync/socket.h"
+#include "sync/transport/transport.h"
 #include "trainer_side/attempt.h"
 #include "trainer_side/update.h"
 
@@ -78,6 +78,8 @@ std::string Engines::try_nccl(const Member& member, Device device,
     if (transport_ == "folder") throw Error("the transport is folder");
     const int64_t alignment = member.server->packing();
     if (!device.is_gpu()) throw Error("the trainer's model is on the CPU");
+    if (member.server->http().address.is_secure && transport_ != "nccl")
+      throw Error(kNcclDoesNotEncrypt);
     member.server->require_nccl_fits(device.index);
     connect(alignment);
     return "";

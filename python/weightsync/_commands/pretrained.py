@@ -31,10 +31,18 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def chat_tokens(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
-    """The prompt for the next reply. A model with no chat template gets a plain transcript."""
+def chat_text(tokenizer: Any, messages: list[dict[str, str]]) -> tuple[str, bool]:
+    """The prompt for the next reply, and whether it still needs the tokenizer's special tokens.
+
+    A model with no chat template gets a plain transcript.
+    """
     if tokenizer.chat_template is None:
         lines = [f"{message['role']}: {message['content']}\n" for message in messages]
-        return list(tokenizer.encode("".join(lines) + "assistant:"))
+        return "".join(lines) + "assistant:", True
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    return text, False
+
+
+def chat_tokens(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    text, needs_special_tokens = chat_text(tokenizer, messages)
+    return list(tokenizer.encode(text, add_special_tokens=needs_special_tokens))

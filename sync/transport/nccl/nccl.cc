@@ -235,8 +235,9 @@ std::unique_ptr<Inlet> listen_nccl(const End& engine) {
 }
 
 std::unique_ptr<Sender> dial_nccl(const End& rank, const std::string& address, Deadline deadline) {
+  if (address.ends_with(kEncryptedPort) && !rank.is_named) throw Error(kNcclDoesNotEncrypt);
   const Introduction own = Introduction::of(rank.rank + 1, rank.device.index);
-  Socket socket = Socket::dial_tcp(rank.host, address, rank.key, deadline);
+  Socket socket = rank.dial_tcp(address, deadline);
   socket.send_value(own, deadline);
   return std::make_unique<NcclSender>(rank, std::move(socket));
 }

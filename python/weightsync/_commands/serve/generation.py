@@ -29,9 +29,8 @@ class Generation:
         self._tokenizer = tokenizer
         ends = model.generation_config.eos_token_id
         self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self._inputs: dict[str, Any] = {
-            "input_ids": torch.tensor([request.prompt], device=model.device)
-        }
+        self._unseen = request.prompt  # the tokens that the model's cache does not have
+        self._inputs: dict[str, Any] = {}
         takes = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in takes), "")
         if "logits_to_keep" in takes:
@@ -85,14 +84,15 @@ class Generation:
     def _text(self) -> str:
         # Decoded alone, the first token would lose its leading space in some tokenizers.
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        lead = self.request.prompt[-4:]
+        lead = list(self.request.prompt[-4:])
         before = self._tokenizer.decode(lead, **options)
         whole: str = self._tokenizer.decode(lead + self.tokens, **options)
         return whole[len(before) :]
 
     @torch.no_grad()
     def _next_token(self) -> int:
-        output = self._model(**self._inputs, use_cache=True)
+        unseen = torch.tensor([list(self._unseen)], device=self._model.device)
+        output = self._model(input_ids=unseen, **self._inputs, use_cache=True)
         logits = output.logits[0, -1].cpu().double()
         token = self._sample(logits)
         if self.request.logprobs is not None:
@@ -100,8 +100,7 @@ class Generation:
             likeliest = chances.topk(min(self.request.logprobs, len(chances))).indices.tolist()
             self._chances.append({each: float(chances[each]) for each in [*likeliest, token]})
         cache = output.get(self._cache_name)
-        unseen = [token] if cache is not None else [*self.request.prompt, *self.tokens, token]
-        self._inputs["input_ids"] = torch.tensor([unseen], device=self._model.device)
+        self._unseen = [token] if cache is not None else [*self._unseen, token]
         if cache is not None:
             self._inputs[self._cache_name] = cache
         return token

@@ -1,13 +1,20 @@
 """Reads and checks the body of a completion request."""
 
+import array
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from weightsync._commands.pretrained import chat_tokens
+from weightsync import _native
+from weightsync._commands.pretrained import chat_text
 from weightsync._errors import Error
 
 _LARGEST_BODY = 4 << 20
+_JSON_VALUES_FOR_A_TOKEN = 2  # a chat message has more values than tokens
+_OTHER_JSON_VALUES = 10_000
+_PIECE = 1 << 15  # characters that are tokenized at once, to count a long prompt's tokens
+_TOKENS_FOR_A_CUT = 16  # by which a cut between two pieces may raise that count
 _MOST_STOPS = 16
 _MOST_LOGPROBS = 20
 
@@ -31,7 +38,7 @@ class BadRequest(Error):
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    prompt: list[int]
+    prompt: Sequence[int]
     max_tokens: int
     temperature: float
     top_p: float
@@ -45,8 +52,14 @@ class Request:
 def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: int) -> Request:
     if len(body) > _LARGEST_BODY:
         raise BadRequest(f"the request is over {_LARGEST_BODY >> 20} MiB")
+    values = _native.count_json_values(body)
+    if values > _JSON_VALUES_FOR_A_TOKEN * context + _OTHER_JSON_VALUES:
+        raise BadRequest(
+            f"the request has {values} JSON values, which is too many for the model's context of "
+            f"{context} tokens"
+        )
     try:
-        given = json.loads(body)
+        given = json.loads(body.decode("utf-8-sig"))  # the count above is right only for UTF-8
         json.dumps(given, ensure_ascii=False).encode()  # a lone surrogate is not text
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"the request is not JSON text: {error}") from error
@@ -58,7 +71,7 @@ def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: 
             raise BadRequest(f"{name} is not supported")
 
     read = _chat_prompt if is_chat else _text_prompt
-    prompt = read(given.get("messages" if is_chat else "prompt"), tokenizer)
+    prompt = read(given.get("messages" if is_chat else "prompt"), tokenizer, context)
     if not prompt:
         raise BadRequest("the prompt is empty")
     if not all(0 <= token < vocabulary for token in prompt):
@@ -82,7 +95,7 @@ def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: 
     if given.get("stream") and ("logprobs" in given or given.get("return_token_ids")):
         raise BadRequest("logprobs and return_token_ids are not supported with stream")
     return Request(
-        prompt=prompt,
+        prompt=array.array("i", prompt),  # a tenth of a list's memory, while the request waits
         max_tokens=_number(given, limit, int, 1, room, room if is_chat else min(16, room)),
         temperature=_number(given, "temperature", float, 0, 2, 1),
         top_p=_number(given, "top_p", float, 0, 1, 1),
@@ -103,17 +116,30 @@ def _number(given: dict[str, Any], name: str, kind: type, low: int, high: int, d
     return given[name]
 
 
-def _text_prompt(prompt: object, tokenizer: Any) -> list[int]:
+def _tokens_of(text: str, needs_special_tokens: bool, tokenizer: Any, context: int) -> list[int]:
+    """A tokenizer takes hundreds of bytes for each token, so a long text is counted first."""
+    least = 0
+    for start in range(0, len(text) if len(text) > _PIECE else 0, _PIECE):
+        piece = tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)
+        least += len(piece) - _TOKENS_FOR_A_CUT
+        if least > context:
+            raise BadRequest(
+                f"the prompt has over {least} tokens, and the model's context {context}"
+            )
+    return list(tokenizer.encode(text, add_special_tokens=needs_special_tokens))
+
+
+def _text_prompt(prompt: object, tokenizer: Any, context: int) -> list[int]:
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         prompt = prompt[0]
     if isinstance(prompt, str):
-        return list(tokenizer.encode(prompt))
+        return _tokens_of(prompt, True, tokenizer, context)
     if isinstance(prompt, list) and all(type(token) is int for token in prompt):
         return prompt
     raise BadRequest("prompt must be one string, or one list of token ids")
 
 
-def _chat_prompt(messages: Any, tokenizer: Any) -> list[int]:
+def _chat_prompt(messages: Any, tokenizer: Any, context: int) -> list[int]:
     plain = []
     try:
         for message in messages:
@@ -125,6 +151,7 @@ def _chat_prompt(messages: Any, tokenizer: Any) -> list[int]:
     if not plain:
         raise BadRequest("messages must be a list of objects, each with a role and text content")
     try:
-        return chat_tokens(tokenizer, plain)
+        text, needs_special_tokens = chat_text(tokenizer, plain)
     except Exception as error:  # a template may raise anything
         raise BadRequest(f"the model's chat template refuses the messages: {error}") from error
+    return _tokens_of(text, needs_special_tokens, tokenizer, context)

@@ -1,5 +1,6 @@
 """OpenAI's completion routes, beside the receiver's own."""
 
+import contextlib
 import json
 import threading
 import time
@@ -30,6 +31,7 @@ class Engine(Receiver):
         self._context = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
         self._started = int(time.time())
         self._turns = threading.Semaphore(_MOST_AT_ONCE)
+        self._parsing = threading.Semaphore(1)  # so that only one request has a tokenizer's memory
         self._stopping = False
         self._routes = self._answer
         super().__init__(model, **options)
@@ -53,7 +55,8 @@ class Engine(Receiver):
     def _complete(self, body: bytes, is_chat: bool) -> str | Iterator[str]:
         if self._tokenizer is None:
             raise BadRequest("the engine has no tokenizer. Start it with --tokenizer")
-        request = parse(body, is_chat, self._tokenizer, self._vocabulary, self._context)
+        with self._in_turn(self._parsing):
+            request = parse(body, is_chat, self._tokenizer, self._vocabulary, self._context)
         generation = Generation(request, self._model, self._tokenizer)
         kind = "chat.completion" if is_chat else "text_completion"
         head = {
@@ -77,12 +80,18 @@ class Engine(Receiver):
         yield "data: [DONE]\n\n"
 
     def _pieces(self, generation: Generation) -> Iterator[str]:
-        if not self._turns.acquire(timeout=_QUEUE_SECONDS):
+        with self._in_turn(self._turns):
+            yield from generation.pieces(self, self._pins_tokens, self._require_running)
+
+    @contextlib.contextmanager
+    def _in_turn(self, turns: threading.Semaphore) -> Iterator[None]:
+        if not turns.acquire(timeout=_QUEUE_SECONDS):
             raise Error(f"the request waited {_QUEUE_SECONDS} s behind others")
         try:
-            yield from generation.pieces(self, self._pins_tokens, self._require_running)
+            self._require_running()
+            yield
         finally:
-            self._turns.release()
+            turns.release()
 
     def _require_running(self) -> None:
         if self._stopping:

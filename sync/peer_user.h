@@ -1,0 +1,19 @@
+// Which user of this host owns the other end of a connection.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+
+namespace weightsync {
+
+/// For a Unix socket, or a TCP connection within one network namespace. It returns nothing if the
+/// kernel cannot tell: the peer is elsewhere, it has closed its socket, or its user has no id in
+/// this process's user namespace.
+std::optional<uid_t> peer_user(int socket);
+
+/// The two sources for TCP. The second is slower, and serves where a sandbox has no sock_diag.
+std::optional<uid_t> tcp_peer_by_sock_diag(int socket);
+std::optional<uid_t> tcp_peer_by_proc(int socket);
+
+}  // namespace weightsync
