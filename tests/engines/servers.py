@@ -138,6 +138,27 @@ class Sglang(Server):
     def running(self):
         return self.ask("/v1/loads")["loads"][0]["num_running_reqs"]
 
+    def generate(self, tokens):
+        """Why the request ended, and the versions that made its tokens."""
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        told = self.ask("/generate", {"text": "Once", "sampling_params": sampling})["meta_info"]
+        return told["finish_reason"]["type"], [span["version"] for span in told["weight_versions"]]
+
+    @contextlib.contextmanager
+    def released(self, *tags):
+        """With no tags, all of its memory."""
+        self.ask("/release_memory_occupation", {"tags": tags})
+        try:
+            yield
+        finally:
+            self.ask("/resume_memory_occupation", {"tags": tags})
+
+    def why_it_cannot_be_captured(self):
+        try:
+            return self.ask("/checkpoint/status")["message"]
+        except urllib.error.HTTPError as refusal:
+            return json.load(refusal)["message"]
+
     @contextlib.contextmanager
     def slowed(self, seconds):
         """Each step takes so much longer. The requests that are left at the end are aborted."""
@@ -171,6 +192,7 @@ def serving_sglang(model, *flags, dtype="float32", admin_key=ADMIN_KEY):
     command = [SGLANG_PYTHON, "-m", "sglang.launch_server", f"--model-path={model}"]
     command += [f"--dtype={dtype}", "--device=cpu", "--attention-backend=torch_native"]
     command += ["--disable-overlap-schedule", "--grammar-backend=none", "--max-total-tokens=2048"]
+    command += ["--sleep-on-idle"]  # or its scheduler spins on a core
     command += [f"--admin-api-key={admin_key}"] if admin_key else []
     with tempfile.TemporaryDirectory() as folder:
         # PyTorch's TCP store would listen on every interface.

@@ -25,6 +25,10 @@ Served served_by_sglang(const Json& info) {
           [info](const Json& stored) { return config_in_sglang(stored, info); }};
 }
 
+bool has_memory_saver(const Json& info) {
+  return info.value("enable_memory_saver", Json()) == true;
+}
+
 // An empty request passes the check of the key, and then fails validation.
 ForeignServer admin_of(const ForeignServer& http) {
   const std::string key = variable("WEIGHTSYNC_ADMIN_KEY");
@@ -54,6 +58,7 @@ class Sglang final : public Server {
         admin_(admin_of(http)),
         name_(text_at(identity.info, "/served_model_name")),
         is_before_1_(identity.release.starts_with("0.")),
+        may_release_memory_(has_memory_saver(identity.info)),
         has_one_host_(identity.info.value("nnodes", Json(1)) == 1) {}
 
   int64_t packing() const override {
@@ -82,11 +87,13 @@ class Sglang final : public Server {
     waiting_reload_.clear();
     before_ = label(deadline);
     resumes_ |= before_ == kIncomplete;
-    is_paused_ = is_not_ready(deadline);
-    if (is_paused_ && in_flight == InFlight::kFinish) require_none_frozen(deadline);
+    read_state(deadline);
+    if (in_flight == InFlight::kFinish) require_none_frozen(deadline);
     // A pause in place leaves requests running, and the cache cannot be cleared under those.
-    if (is_paused_ ? count("num_running_reqs", deadline) > 0 : in_flight == InFlight::kKeep)
-      pause("retract", deadline);
+    // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
+    const bool needs_pause = is_paused_ ? count("num_running_reqs", deadline) > 0
+                                        : in_flight == InFlight::kKeep || lacks_kv_cache_;
+    if (needs_pause) pause("retract", deadline);
   }
 
   void load(const Path& folder, int64_t step, Deadline deadline) override {
@@ -158,8 +165,13 @@ class Sglang final : public Server {
     admin_.ask("/update_weight_version", {{"new_version", version}, {"abort_all_requests", false}},
                deadline);
   }
-  bool is_not_ready(Deadline deadline) const {
-    return http_request(http().address, {}, "/ready", nullptr, deadline).status == 503;
+  void read_state(Deadline deadline) {
+    is_paused_ = http_request(http().address, {}, "/ready", nullptr, deadline).status == 503;
+    if (!may_release_memory_) return;
+    // Only this route lists the released memory, as its reason against a process checkpoint.
+    const std::string told =
+        http_request(admin_.address, admin_.token, "/checkpoint/status", nullptr, deadline).text;
+    lacks_kv_cache_ = told.find("'kv_cache'") != std::string::npos;
   }
   int64_t count(const char* requests, Deadline deadline) const {
     const Json answer = http().ask_if_there("/v1/loads", nullptr, deadline);
@@ -172,16 +184,17 @@ class Sglang final : public Server {
   // SGLang is not ready during its warm-up request either, which ends by itself.
   void require_none_frozen(Deadline deadline) {
     const Deadline latest = after(std::min(seconds_until(deadline) / 2, 30.0));
-    while (is_paused_ &&
+    while ((is_paused_ || lacks_kv_cache_) &&
            count("num_running_reqs", deadline) + count("num_waiting_reqs", deadline) > 0) {
       if (Clock::now() > latest) {
-        throw Error(
-            "SGLang is paused with requests in flight, which cannot finish on the old version. "
-            "Continue it or abort them first, or give in_flight='keep' or 'abort'");
+        throw Error(cat("SGLang ", is_paused_ ? "is paused" : "has released its KV cache",
+                        " with requests in flight, which cannot finish on the old version. ",
+                        is_paused_ ? "Continue it" : "Resume its memory",
+                        " or abort them first, or give in_flight='keep' or 'abort'"));
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
       check_interrupt();
-      is_paused_ = is_not_ready(deadline);
+      read_state(deadline);
     }
   }
 
@@ -210,6 +223,7 @@ class Sglang final : public Server {
   ForeignServer admin_;
   std::string name_;
   bool is_before_1_;
+  bool may_release_memory_;
   bool has_one_host_;
   bool resumes_ = false;  // the pause is ours, which outlasts a round
 
@@ -217,6 +231,7 @@ class Sglang final : public Server {
   InFlight in_flight_ = InFlight::kFinish;
   std::string before_;
   bool is_paused_ = false;
+  bool lacks_kv_cache_ = false;
   bool is_touched_ = false;
   Path waiting_reload_;  // the folder of a reload that has had no answer, and may not have begun
 };
@@ -229,8 +244,7 @@ std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity&
   const std::string drafting = text_at(identity.info, "/speculative_algorithm");
   if (!drafting.empty() && drafting != "NGRAM")
     throw Error(cat("SGLang would load each version into its ", drafting, " draft model too"));
-  if (identity.release.starts_with("0.") &&
-      identity.info.value("enable_memory_saver", Json()) == true) {
+  if (identity.release.starts_with("0.") && has_memory_saver(identity.info)) {
     throw Error(cat("SGLang ", identity.release,
                     " does not tell whether it has released its weights' memory, and a reload into "
                     "that would crash it. Use SGLang 1.0, or start it without "

@@ -25,19 +25,12 @@ def names(sglang):
     return [each["id"] for each in sglang.ask("/v1/models")["data"]]
 
 
-def generate(sglang, tokens):
-    """Why it ended, and the versions that made its tokens."""
-    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    told = sglang.ask("/generate", {"text": "Once", "sampling_params": sampling})["meta_info"]
-    return told["finish_reason"]["type"], [span["version"] for span in told["weight_versions"]]
-
-
 @contextlib.contextmanager
 def in_flight_at_step_1(sglang, model, tokens, **options):
     with publishing(model, sglang, **options) as publisher, ThreadPoolExecutor() as pool:
         publisher.publish(1).wait()
         with sglang.slowed(0.1):
-            request = pool.submit(generate, sglang, tokens)
+            request = pool.submit(sglang.generate, tokens)
             outside.until(sglang.running)
             yield publisher, request
 
@@ -65,7 +58,7 @@ def test_a_request_in_flight_meets_the_chosen_fate(in_flight, fate, sglang, vers
     with in_flight_at_step_1(sglang, versions.base(), 60, in_flight=in_flight) as (publisher, long):
         publisher.publish(2).wait()
         assert not sglang.is_paused()
-        assert (long.result(), generate(sglang, 2)) == (fate, ("length", ["2"]))
+        assert (long.result(), sglang.generate(2)) == (fate, ("length", ["2"]))
 
 
 def test_a_request_that_outlasts_the_timeout_ends_on_the_old_version(sglang, versions):
@@ -75,7 +68,7 @@ def test_a_request_that_outlasts_the_timeout_ends_on_the_old_version(sglang, ver
         with pytest.raises(weightsync.EngineError, match=r"'keep' or 'abort'.*what it did before"):
             publisher.publish(2).wait()
         assert not sglang.is_paused()
-        assert long.result() == generate(sglang, 2) == ("length", ["1"])
+        assert long.result() == sglang.generate(2) == ("length", ["1"])
         versions.assert_computes(sglang, versions.trainer("full", "a"))
         publisher.publish(3).wait()
         versions.assert_computes(sglang, model)
