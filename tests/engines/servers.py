@@ -50,6 +50,12 @@ def environment(*paths, **settings):
     return os.environ | SETTINGS | own | {"PYTHONPATH": ":".join(map(str, paths))} | settings
 
 
+def has_plain_operators():
+    """Whether vLLM runs on those of cpu_vllm/. VLLM_PYTHON may name such a build too."""
+    command = [VLLM_PYTHON, "-c", "import plain_cpu"]
+    return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
+
+
 def small_llama(tokenizer, **changes):
     settings = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     settings |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
@@ -121,6 +127,7 @@ class Vllm(Server):
         self.ask("/sleep?level=2", {})
         if config["device_config"]["device"] == "cpu":
             self.ask("/weight_checker", {"action": "reset"})
+            self.ask("/collective_rpc", {"method": "zero_draft"})
 
     def reload_weights(self, **source):
         self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": source})

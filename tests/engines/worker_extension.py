@@ -1,15 +1,6 @@
-"""An extension of vLLM's worker, with which tests change its pace and look at its weights."""
+"""An extension of vLLM's worker, with which tests change its pace and look at its draft."""
 
-import copy
 import time
-
-
-class StandInSpeculativeConfig:
-    def __init__(self, draft_model_config):
-        self.draft_model_config = draft_model_config
-
-    def __getattr__(self, name):
-        return None
 
 
 class Extension:
@@ -23,22 +14,21 @@ class Extension:
 
         self.execute_model = slowly
 
-    def add_stand_in_draft(self):
-        """The CPU runner has no MTP. As on a GPU, only vLLM's own reload undoes a sleep's loss."""
-        sleep, reload = self.sleep, self.reload_weights
+    def zero_draft(self):
+        """vLLM's own reset leaves the draft out."""
+        draft = self.get_draft_model()
+        for parameter in () if draft is None else draft.parameters():
+            parameter.data.zero_()
 
-        def sleeping(level):
-            self.has_draft &= level < 2
-            return sleep(level)
+    def record_proposals(self):
+        speculator, self._proposals = self.model_runner.speculator, []
 
-        def reloading(*arguments, **options):
-            self.has_draft = True
-            return reload(*arguments, **options)
+        def recording(*arguments, **options):
+            tokens = type(speculator).propose(speculator, *arguments, **options)
+            self._proposals += tokens.flatten().tolist()
+            return tokens
 
-        self.sleep, self.reload_weights, self.has_draft = sleeping, reloading, True
-        self.vllm_config = copy.copy(self.vllm_config)
-        draft = copy.copy(self.model_config)
-        self.vllm_config.speculative_config = StandInSpeculativeConfig(draft)
+        speculator.propose = recording
 
-    def holds_its_draft(self):
-        return [self.has_draft]
+    def recorded_proposals(self):
+        return self._proposals

@@ -6,6 +6,7 @@
 #include "tests/stand_in/vllm.h"
 #include "trainer_side/publisher.h"
 #include "trainer_side/stock/broadcaster.h"
+#include "trainer_side/stock/nccl_peer.h"
 #include "trainer_side/stock/server.h"
 
 namespace weightsync::trainer_side {
@@ -160,6 +161,17 @@ TEST_F(StockVllm, AGpuThatItSharesWithTheTrainerIsFoundBeforeItsWorkersJoin) {
     EXPECT_EQ(publish(1).engines.at(0).transport, "nccl") << apart;
     publisher.reset();
   }
+}
+
+// tests/engines runs this against a real vLLM with one worker, and gives the version of its NCCL.
+TEST(RealVllm, DISABLED_TellsItsNcclAndItsGpu) {
+  const ForeignServer http{Address::parse(stock::variable("VLLM_URL"))};
+  const Json info = identify(http, after(60)).value().info;
+  const int version = std::stoi(stock::variable("VLLM_NCCL"));
+  const auto join = [&](const stock::NcclTrainer& trainer) { require_nccl_peer(info, trainer); };
+  EXPECT_NO_THROW(join({version, 1, true}));
+  EXPECT_TRUE(fails_with("only between equal versions", [&] { join({version + 1, 1, true}); }));
+  EXPECT_TRUE(fails_with("both on GPU 0", [&] { join({version, 0, true}); }));
 }
 
 // The size, and the offsets of all that have bytes, are those of vLLM 0.35's own unpacker.

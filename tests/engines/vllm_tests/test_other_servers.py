@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import resource
+import subprocess
 import urllib.error
 from pathlib import Path
 
@@ -16,27 +17,41 @@ import transformers
 import models
 import outside
 import weightsync
-from servers import IS_OWN_VLLM, PLUGIN, serving, small_llama
+from servers import IS_OWN_VLLM, PLUGIN, environment, has_plain_operators, serving, small_llama
 
 
-def test_stock_vllm_takes_each_version_through_a_folder(versions, tmp_path):
+@pytest.fixture(scope="module")
+def stock(versions):
+    with serving(versions.start, VLLM_RELOAD_MODE="layerwise") as server:
+        yield server
+
+
+def test_stock_vllm_takes_each_version_through_a_folder(stock, versions, tmp_path):
     model = versions.trainer("full")
-    with (
-        serving(versions.start, VLLM_RELOAD_MODE="layerwise") as vllm,
-        weightsync.Publisher(model, engines=vllm.url, checkpoints=tmp_path) as publisher,
-    ):
-        vllm.says()
-        status, found = outside.doctor(vllm.url)
+    with weightsync.Publisher(model, engines=stock.url, checkpoints=tmp_path) as publisher:
+        stock.says()
+        status, found = outside.doctor(stock.url)
         assert status == 0
         assert outside.verdicts(found, "plugin", "folder") == ["missing", "works"]
         assert "--weight-transfer-config" in found["nccl"]["text"]
         for step, letter in enumerate("aba", 1):
             versions.become(model, letter)
             assert publisher.publish(step).wait().engines[0].transport == "folder"
-            assert vllm.says() == versions.cold("full", letter)
-            assert vllm.ask("/weight_info") == {"weight_version": str(step)}
+            assert stock.says() == versions.cold("full", letter)
+            assert stock.ask("/weight_info") == {"weight_version": str(step)}
         with pytest.raises(weightsync.Mismatch, match="more tensors do not match"):
-            weightsync.Publisher(models.llama(), engines=vllm.url)
+            weightsync.Publisher(models.llama(), engines=stock.url)
+
+
+@pytest.mark.skipif(not IS_OWN_VLLM, reason="another build has another NCCL, or none")
+def test_stock_vllm_tells_the_version_of_its_nccl_and_its_gpu(stock):
+    """Only a trainer on a GPU asks, so a C++ test makes the calls."""
+    major, minor, patch = torch.cuda.nccl.version()[:3]  # this vLLM has the same PyTorch
+    settings = environment(VLLM_URL=stock.url, VLLM_NCCL=f"{major}{minor:02}{patch:02}")
+    command = [Path(__file__).parents[3] / "build/tests/weightsync_tests"]
+    command += ["--gtest_filter=RealVllm.*", "--gtest_also_run_disabled_tests"]
+    done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=120)
+    assert "[  PASSED  ] 1 test" in done.stdout, done.stdout
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it is about vLLM's CPU backend")
@@ -48,7 +63,7 @@ def test_stock_vllm_that_would_fail_midway_is_refused_while_it_serves(versions, 
         status, found = outside.doctor(vllm.url)
         assert status == 1 and "VLLM_RELOAD_MODE=layerwise" in found["folder"]["text"]
         assert vllm.says()
-        if not IS_OWN_VLLM:  # the compiled CPU backend repacks its weights, so it needs the refusal
+        if not has_plain_operators():  # the compiled ones repack weights, and need the refusal
             with pytest.raises(urllib.error.HTTPError, match="500"):
                 vllm.reload(tmp_path)
 

@@ -150,22 +150,3 @@ def test_a_trainer_that_dies_during_the_swap_leaves_it_serving_one_whole_version
         outside.until(lambda: not vllm.is_paused())
     vllm.ask("/reset_prefix_cache", {})
     assert (vllm.version(), vllm.says()) in (before, ("5", versions.cold("full", "b")))
-
-
-def test_a_draft_in_the_checkpoint_is_restored_after_a_deep_sleep(vllm, versions):
-    """The draft is a stand-in, which stays. So this test comes last."""
-
-    def holds_its_draft():
-        return vllm.ask("/collective_rpc", {"method": "holds_its_draft"})["results"] == [[True]]
-
-    vllm.ask("/collective_rpc", {"method": "add_stand_in_draft"})
-    with weightsync.Publisher(versions.trainer("full", "a"), engines=vllm.url) as publisher:
-        publisher.publish(1).wait()
-        for restore in (lambda: None, vllm.reload_weights, lambda: publisher.publish(2).wait()):
-            vllm.sleep_and_forget()
-            assert not holds_its_draft()
-            vllm.ask("/wake_up?tags=weights", {})
-            restore()
-            vllm.ask("/wake_up?tags=kv_cache", {})
-            assert holds_its_draft()
-            assert vllm.says() == versions.cold("full", "a")

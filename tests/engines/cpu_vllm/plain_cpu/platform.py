@@ -12,7 +12,9 @@ from plain_cpu import operators
 class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls):
-        return True  # the other runner needs Triton for CPUs, which is not on PyPI
+        # The other runner is the GPU's. Triton for CPUs is not on PyPI, so its kernels need
+        # Triton's interpreter, which is slow. Only that runner has speculative decoding.
+        return os.environ.get("TRITON_INTERPRET") != "1"
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
