@@ -1,4 +1,4 @@
-"""Times a steady publish beside that of another commit, which is installed in the given folder.
+"""Times a steady publish, and a save's stall, beside the commit that is installed in a folder.
 
 Each commit runs a trainer and an engine in a process of its own, and the two take turns. This file
 imports weightsync late, once it is settled which commit's that is.
@@ -9,6 +9,7 @@ import functools
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -29,14 +30,19 @@ def _pair(name: str) -> tuple[Any, Any]:
     return model, workload.llama(False, torch.bfloat16)
 
 
-def serve(name: str, folder: str) -> None:
-    """For each line that it reads, publishes and prints the seconds and the engine's pause."""
+def _import_from(folder: str) -> None:
     if folder:  # this checkout is installed through a finder of its own
         sys.meta_path[:] = [f for f in sys.meta_path if "weightsync" not in type(f).__module__]
         sys.path.insert(0, folder)
     import weightsync
 
     assert weightsync.__file__.startswith(folder)
+
+
+def publish(name: str) -> None:
+    """For each line that it reads, publishes and prints the seconds and the engine's pause."""
+    import weightsync
+
     model, engine = _pair(name)
     with (
         weightsync.Receiver(engine, listen="127.0.0.1:0") as receiver,
@@ -49,21 +55,49 @@ def serve(name: str, folder: str) -> None:
             print(time.perf_counter() - start, report.engines[0].pause_seconds, flush=True)
 
 
-def compare(name: str, folder: str, rounds: int) -> None:
+def save(name: str) -> None:
+    """For each line that it reads, saves with state, and prints the stall and the whole time."""
+    import torch
+
+    import weightsync
+
+    model = _pair(name)[0]
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained)
+    for each in trained:
+        each.grad = torch.ones_like(each)
+    optimizer.step()
+    optimizer.zero_grad()
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = weightsync.Checkpoints(folder, every=1, keep_last=1, dtype=torch.bfloat16)
+        with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:
+            for step, _ in enumerate(sys.stdin, 1):
+                trained[0].data.add_(1e-3)
+                start = time.perf_counter()
+                update = publisher.publish(step, state={"optimizer": optimizer})
+                stall = time.perf_counter() - start
+                update.wait()
+                print(stall, time.perf_counter() - start, flush=True)
+
+
+WORKS = {"publish": publish, "save": save}
+
+
+def compare(work: str, name: str, folder: str, rounds: int) -> None:
     from weightsync._commands.bench.rounds import medians
     from weightsync._commands.bench.tables import ms, row
 
-    pauses: list[list[float]] = [[], []]
+    others: list[list[float]] = [[], []]
 
     def seconds_of(side: int) -> float:
         process = sides[side]
         assert process.stdin and process.stdout
         print(file=process.stdin, flush=True)
-        seconds, pause = map(float, process.stdout.readline().split())
-        pauses[side].append(pause)
+        seconds, other = map(float, process.stdout.readline().split())
+        others[side].append(other)
         return seconds
 
-    command = [sys.executable, __file__, "--serve", name]
+    command = [sys.executable, __file__, "--only", work, "--serve", name]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         subprocess.Popen([*command, folder], **pipes) as theirs,
@@ -71,23 +105,30 @@ def compare(name: str, folder: str, rounds: int) -> None:
     ):
         sides = theirs, ours
         before, now = medians([functools.partial(seconds_of, side) for side in (0, 1)], rounds)
-    row(name, ms(before), ms(now), f"{now / before:.2f}", *map(ms, map(statistics.median, pauses)))
+    row(name, ms(before), ms(now), f"{now / before:.2f}", *map(ms, map(statistics.median, others)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--only", choices=WORKS)
     parser.add_argument("--serve", choices=MODELS, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.serve:
-        return serve(given.serve, given.folder)
+        _import_from(given.folder)
+        return WORKS[given.only](given.serve)
     from weightsync._commands.bench.tables import table
 
-    columns = "that commit", "this one", "ratio", "its pause", "this one's"
-    table("One rank over shm, from publish until serving", "model", *columns)
-    for name in MODELS:
-        compare(name, given.folder, given.rounds)
+    titles = {
+        "publish": ("One rank over shm, from publish until serving", "its pause"),
+        "save": ("One rank with AdamW's state, the stall of a save", "its time until saved"),
+    }
+    for work in [given.only] if given.only else WORKS:
+        title, other = titles[work]
+        table(title, "model", "that commit", "this one", "ratio", other, "this one's")
+        for name in MODELS:
+            compare(work, name, given.folder, given.rounds)
 
 
 if __name__ == "__main__":
