@@ -5,7 +5,7 @@
 #include "cli/commands.h"
 #include "cli/progress.h"
 #include "sync/integrity.h"
-#include "trainer_side/checkpoints/keeper.h"
+#include "trainer_side/checkpoints/training_run.h"
 
 namespace weightsync::cli {
 namespace {
@@ -74,30 +74,36 @@ int list(const std::vector<Listed>& all, const CheckpointsArguments& arguments) 
   return well || !arguments.verify ? 0 : 1;
 }
 
-void prune(const CheckpointsArguments& arguments) {
+// Returns false if a checkpoint could not be deleted.
+bool prune(const CheckpointsArguments& arguments) {
   const trainer_side::Retention& retention = arguments.retention;
   if (retention.keeps_all()) throw Error("--prune needs --keep-last, --keep-every or --keep-best");
   Disk disk;
   std::optional<Keeper> keeper;
   if (!arguments.dry_run) keeper.emplace(arguments.folder, disk).recover();
-  std::vector<Listed> all = list_checkpoints(arguments.folder);
-  std::erase_if(all, [](const Listed& each) { return !each.record; });
+  const bool has_latest = fs::exists(fs::symlink_status(Path(arguments.folder) / kLatest));
+  if (keeper) keeper->clear_copy_at_latest();
+  const std::vector<Listed> all = list_entries(arguments.folder);
+  const Listed* newest = newest_of(all);
+  if (newest == nullptr) return true;
+  if (keeper && has_latest) keeper->point_latest_to(newest->name);  // a crash may leave it behind
   const auto is_rated = [&](const Listed& each) {
-    return each.record->metrics.contains(retention.metric);
+    return each.record && each.record->metrics.contains(retention.metric);
   };
-  if (retention.best > 0 && !all.empty() && std::ranges::none_of(all, is_rated))
+  if (retention.best > 0 && std::ranges::none_of(all, is_rated))
     throw Error(cat("no checkpoint has the metric ", retention.metric, ", so nothing was deleted"));
-  std::map<std::string, bool> verdicts;
-  const auto is_intact = [&](const Listed& each) {
-    const auto [verdict, is_new] = verdicts.try_emplace(each.name);
-    if (is_new) verdict->second = vital_damage_in(each.path, *each.record).empty();
-    return verdict->second;
-  };
-  for (const Listed& each : surplus_of(all, retention, is_intact)) {
-    if (keeper) keeper->remove(each.name);
-    (arguments.as_json ? std::cerr : std::cout)
-        << (keeper ? "deleted " : "would delete ") << printable(each.name) << '\n';
+  bool well = true;
+  for (const Listed& each : surplus_of(all, retention, trainer_side::hashing_each_once())) {
+    try {
+      if (keeper) keeper->remove(each, *newest);
+      (arguments.as_json ? std::cerr : std::cout)
+          << (keeper ? "deleted " : "would delete ") << printable(each.name) << '\n';
+    } catch (const Error& error) {
+      std::cerr << printable(cat("weightsync: ", error.what())) << '\n';
+      well = false;
+    }
   }
+  return well;
 }
 
 // A file that has been edited is copied as it is, and the record goes on telling so.
@@ -146,24 +152,23 @@ int copy_newest(const std::vector<Listed>& all, const CheckpointsArguments& argu
     if (each->record->can_resume()) break;
   }
   if (!keeper) throw Error(cat(arguments.folder, " holds no intact checkpoint"));
-  std::vector<Listed> there = list_checkpoints(keeper->folder());
-  std::erase_if(there, [](const Listed& listed) { return !listed.record; });
-  keeper->point_latest_to(there.back().name);
+  keeper->clear_copy_at_latest();
+  keeper->point_latest_to(newest_of(list_checkpoints(keeper->folder()))->name);
   return 0;
 }
 
 }  // namespace
 
 int checkpoints(const CheckpointsArguments& arguments) {
-  const Path folder = arguments.folder;
+  const Path folder = resolve_latest(arguments.folder);
   if (!fs::is_directory(folder)) throw Error(cat(arguments.folder, " is not a folder"));
   const bool is_one = is_a_checkpoint(folder);
   if (arguments.prune && is_one)
     throw Error(cat(arguments.folder, " is one checkpoint. Name the folder that it is in"));
-  if (arguments.prune) prune(arguments);
+  const int status = arguments.prune && !prune(arguments) ? 1 : 0;
   if (arguments.dry_run) return 0;
   const auto all = is_one ? std::vector{look_at(fs::canonical(folder))} : list_checkpoints(folder);
-  return arguments.copy_to.empty() ? list(all, arguments) : copy_newest(all, arguments);
+  return status | (arguments.copy_to.empty() ? list(all, arguments) : copy_newest(all, arguments));
 }
 
 }  // namespace weightsync::cli

@@ -7,6 +7,7 @@
 
 #include "cli/commands.h"
 #include "sync/error.h"
+#include "sync/run_folder.h"
 
 namespace weightsync::cli {
 
@@ -204,6 +205,10 @@ int run(int argc, char** argv) {
   const auto access = [&](double timeout) { return Access{Token::from(token), timeout}; };
   if (*adapter) run_in_python(argv);
   pushed.ignored = relayed.ignored = ignored;
+  if (*push_command && !is_url(pushed.source)) pushed.source = resolve_latest(pushed.source);
+  for (std::string& subject : subjects) {
+    if (*verify_command && !is_url(subject)) subject = resolve_latest(subject);
+  }
   if (*checkpoints_command) return checkpoints(of_checkpoints);
   if (*push_command) {
     print_served(push(pushed, access(push_timeout)), as_json);

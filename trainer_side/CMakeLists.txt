@@ -8,8 +8,8 @@ weightsync_library(
   fleet/catch_up.cc fleet/courier.cc fleet/dispatch.cc fleet/division.cc fleet/engine_list.cc
   fleet/fleet.cc fleet/handshake.cc fleet/load.cc fleet/lookout.cc fleet/quorum.cc fleet/senders.cc
   fleet/shipping.cc
-  checkpoints/export.cc checkpoints/keeper.cc checkpoints/retention.cc checkpoints/saver.cc
-  checkpoints/schedule.cc checkpoints/scribe.cc checkpoints/state_files.cc
+  checkpoints/export.cc checkpoints/folder_lock.cc checkpoints/keeper.cc checkpoints/retention.cc
+  checkpoints/saver.cc checkpoints/schedule.cc checkpoints/scribe.cc checkpoints/state_files.cc
   checkpoints/training_run.cc checkpoints/twins.cc checkpoints/writer.cc
   stock/audit.cc stock/broadcaster.cc stock/drop.cc stock/fit.cc stock/server.cc stock/sglang.cc
   stock/stock.cc stock/vllm.cc stock/nccl_peer.cc)

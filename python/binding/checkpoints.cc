@@ -31,11 +31,8 @@ class PythonUploads final : public Uploads {
  public:
   explicit PythonUploads(nb::object uploads) : uploads_(share(std::move(uploads))) {}
 
-  void add(const Path& checkpoint) override {
-    in_python([&] { uploads_->attr("add")(from_path(checkpoint)); });
-  }
-  std::set<std::string> pending() override {
-    return in_python([&] { return nb::cast<std::set<std::string>>(uploads_->attr("pending")()); });
+  void add(const Path& checkpoint, const Path& mark) override {
+    in_python([&] { uploads_->attr("add")(from_path(checkpoint), from_path(mark)); });
   }
   void check() override {
     in_python([&] { uploads_->attr("check")(); });
@@ -48,11 +45,14 @@ class PythonUploads final : public Uploads {
   Shared uploads_;
 };
 
-// From None, or (run, step, epoch, whether it was the newest).
 std::optional<Resumed> to_resumed(nb::handle given) {
   if (given.is_none()) return std::nullopt;
-  return Resumed{nb::cast<std::string>(given[0]), nb::cast<int64_t>(given[1]),
-                 nb::cast<std::optional<double>>(given[2]), nb::cast<bool>(given[3])};
+  return Resumed{.run = nb::cast<std::string>(given.attr("run")),
+                 .step = nb::cast<int64_t>(given.attr("step")),
+                 .epoch = nb::cast<std::optional<double>>(given.attr("epoch")),
+                 .restarts = nb::cast<int64_t>(given.attr("restarts")),
+                 .number = nb::cast<int64_t>(given.attr("number")),
+                 .is_from_upload = nb::cast<bool>(given.attr("is_from_upload"))};
 }
 
 // The addresses are those of contiguous tensors on the host.
@@ -97,12 +97,20 @@ void add_mapped(nb::list& all, const TensorInfo& info, const std::byte* data,
 }
 
 void bind_reading(nb::module_& module) {
-  module.def("list_checkpoints", [](nb::handle path) {
-    const Path folder = to_bytes(path);
+  // Each path is a checkpoint, or a folder of them. Of two that are the same, the later path's
+  // counts as newer.
+  module.def("list_checkpoints", [](const nb::args& paths) {
     nb::list all;
     try {
-      for (const Listed& each :
-           is_a_checkpoint(folder) ? std::vector{look_at(folder)} : list_checkpoints(folder))
+      std::vector<Listed> found;
+      for (const nb::handle path : paths) {
+        const Path folder = resolve_latest(to_bytes(path));
+        std::ranges::move(
+            is_a_checkpoint(folder) ? std::vector{look_at(folder)} : list_checkpoints(folder),
+            std::back_inserter(found));
+      }
+      sort_by_age(found);
+      for (const Listed& each : found)
         all.append(nb::make_tuple(from_path(each.path), text_of(each)));
     } catch (const std::exception& error) {
       throw restated(error, "", Error::kCheckpoint);
@@ -222,6 +230,10 @@ std::function<StateFiles()> to_state(nb::handle make) {
       return state;
     });
   };
+}
+
+std::function<void()> to_check(nb::handle check) {
+  return [check = share(nb::borrow(check))] { in_python([&] { (*check)(); }); };
 }
 
 void bind_checkpoints(nb::module_& module) {

@@ -142,6 +142,7 @@ Occasion to_occasion(nb::handle given) {
   if (!given[3].is_none()) occasion.sidecars = to_sidecars(given[3]);
   occasion.label = to_label(given[4]);
   if (!given[5].is_none()) occasion.state = to_state(given[5]);
+  if (!given[6].is_none()) occasion.check_state = to_check(given[6]);
   return occasion;
 }
 

@@ -8,12 +8,13 @@ from unittest import mock
 
 import torch
 import trl
+from transformers import TrainerCallback
 from trl.generation import vllm_generation
 from trl.generation.vllm_client import VLLMClient
 
 from weightsync._errors import Error, Mismatch
 from weightsync._loaders import Named
-from weightsync._pacing import checked_options
+from weightsync._pacing import TrainerSaves, checked_options, metrics_at_this_step
 from weightsync._publisher import Publisher
 from weightsync._receiver import Receiver
 
@@ -29,6 +30,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._publishing = contextlib.ExitStack()
         self._publisher: Publisher | None = None
         self._published_model: object = None
+        self._saver = _SaveCallback()
         if not torch.accelerator.is_available():
             # vLLM's direct reload fails midway on the weights that its CPU backend has repacked.
             os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
@@ -37,13 +39,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if not hasattr(getattr(self, "vllm_generation", None), "sync_weights"):
             raise Error("the trainer has no vLLM to sync. Set use_vllm=True")
         self.vllm_generation.sync_weights = self._sync_weights
+        self.add_callback(self._saver)
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         try:
             with self._publishing:
                 return super().train(*arguments, **options)
         finally:
-            self._publisher = None
+            self._publisher = self._saver.saves = None
 
     def _sync_weights(self) -> None:
         generation = self.vllm_generation
@@ -55,7 +58,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self._publisher is None or self._published_model is not self.model:
             self._publishing.close()
             self._publisher, self._published_model = self._connect(), self.model
-        self._publisher.publish(self.state.global_step).wait("serving")
+            self._saver.saves = TrainerSaves(self._publisher, self.state.global_step)
+        self._publisher.publish(self.state.global_step, epoch=self.state.epoch or 0).wait("serving")
         if generation.mode == "colocate":
             self._publisher.release()
 
@@ -74,6 +78,18 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         others = options.pop("engines", ())
         engines = [engine, *([others] if isinstance(others, str | Receiver) else others)]
         return self._publishing.enter_context(Publisher(self.model, engines=engines, **options))
+
+
+class _SaveCallback(TrainerCallback):  # type: ignore[misc]
+    saves: TrainerSaves | None = None
+
+    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self.saves:
+            self.saves.save(state.global_step, state.epoch, metrics_at_this_step(state))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if not (args.load_best_model_at_end and state.best_model_checkpoint):
+            self.on_save(args, state, control)
 
 
 def _url_of(generation: Any) -> str:

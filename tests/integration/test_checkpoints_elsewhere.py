@@ -1,6 +1,7 @@
 """Checkpoints on a real S3 server, and of ranks on two hosts that share no folder."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -42,10 +43,21 @@ def s3(tmp_path, monkeypatch):
         port = next(ports)
         command += [f"-{part}.port={port}", f"-{part}.port.grpc={next(ports)}"]
     keys = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": uuid.uuid4().hex}
+    within_a_prefix = [f"{action}:bucket/team/*" for action in ("Read", "Write", "List")]
+    identities = [
+        {
+            "name": name,
+            "credentials": [{"accessKey": name, "secretKey": keys["AWS_SECRET_ACCESS_KEY"]}],
+            "actions": actions,
+        }
+        for name, actions in [("tester", ["Admin"]), ("limited", within_a_prefix)]
+    ]
+    (tmp_path / "s3.json").write_text(json.dumps({"identities": identities}))
+    command.append(f"-s3.config={tmp_path / 's3.json'}")
     keys |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
     for name, value in keys.items():
         monkeypatch.setenv(name, value)
-    system = s3fs.S3FileSystem()
+    system = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
 
     def takes_files():
         assert server.poll() is None
@@ -72,9 +84,59 @@ def test_a_run_resumes_from_what_was_uploaded_to_s3(s3, tmp_path):
     losses = first.train(2)
     s3.get("bucket/a rün", str(tmp_path / "fetched"), recursive=True)
     assert outside.run("checkpoints", tmp_path / "fetched", "--verify").stdout.count("intact") == 2
-    second = Run(models.llama(1), seed=1)
-    assert second.resume(tmp_path / "fetched") == 2
-    assert second.train(2) == losses
+    elsewhere = weightsync.Checkpoints(tmp_path / "empty", upload="s3://bucket/a rün")
+    for source in (tmp_path / "fetched", "s3://bucket/a rün", elsewhere):
+        second = Run(models.llama(1), seed=1)
+        assert second.resume(source) == 2
+        assert second.train(2) == losses
+    assert second.resume("s3://bucket/another run") is None
+
+
+def test_a_bucket_that_does_not_exist_is_refused_and_not_created(s3, tmp_path):
+    checkpoints = weightsync.Checkpoints(tmp_path / "run", upload="s3://bukcet/run")
+    for call in (
+        lambda: weightsync.Publisher({"w": torch.ones(1)}, checkpoints=checkpoints),
+        lambda: weightsync.resume(checkpoints, {"w": torch.ones(1)}),
+    ):
+        with pytest.raises(weightsync.CheckpointError, match="there is no bucket bukcet"):
+            call()
+    assert s3.ls("") == ["bucket"]
+
+
+def test_credentials_that_are_limited_to_a_prefix_upload_and_resume(s3, tmp_path, monkeypatch):
+    limited = s3fs.S3FileSystem(key="limited", secret=os.environ["AWS_SECRET_ACCESS_KEY"])
+    with pytest.raises(PermissionError):
+        limited.info("bucket")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "limited")
+    checkpoints = weightsync.Checkpoints(tmp_path / "run", upload="s3://bucket/team/run")
+    assert weightsync.resume(checkpoints, {"w": torch.ones(1)}) is None
+    with weightsync.Publisher({"w": torch.ones(1)}, checkpoints=checkpoints) as publisher:
+        publisher.save(1, state={})
+    assert weightsync.resume("s3://bucket/team/run", {"w": torch.ones(1)}) == 1
+    with pytest.raises(weightsync.CheckpointError, match=r"cannot tell whether.*PermissionError"):
+        weightsync.resume("s3://bucket/others", {"w": torch.ones(1)})
+
+
+KILLED = """if True:
+    import os, signal, sys, torch, weightsync
+    checkpoints = weightsync.Checkpoints(sys.argv[1], upload="s3://bucket/run", keep_last=1)
+    publisher = weightsync.Publisher({"w": torch.ones(1)}, checkpoints=checkpoints)
+    os.environ["AWS_ACCESS_KEY_ID"] = "limited"  # so that no upload can end first
+    for step in (1, 2):
+        publisher.save(step, state={}).wait()
+    os.killpg(0, signal.SIGKILL)
+"""
+
+
+def test_the_next_run_finishes_the_uploads_of_one_that_was_killed(s3, tmp_path):
+    command = [sys.executable, "-c", KILLED, tmp_path / "run"]
+    assert subprocess.run(command, start_new_session=True, timeout=300).returncode == -9
+    assert not s3.exists("bucket/run")
+    checkpoints = weightsync.Checkpoints(tmp_path / "run", upload="s3://bucket/run")
+    weightsync.Publisher({"w": torch.ones(1)}, checkpoints=checkpoints).close()
+    for step in (1, 2):
+        found = weightsync.resume("s3://bucket/run", {"w": torch.ones(1)}, name=f"step-{step}")
+        assert found == step
 
 
 RANK = """if True:

@@ -18,6 +18,11 @@ class Flaky(LocalFileSystem):
     def _strip_protocol(cls, path):
         return path.removeprefix("flaky://")
 
+    def ls(self, path, **options):
+        if (self._steering / "unreachable").exists():
+            raise ConnectionRefusedError("the link is down")
+        return super().ls(path, **options)
+
     def put_file(self, source, target, **options):
         while (self._steering / "hangs").exists():
             (self._steering / "has hung").touch()

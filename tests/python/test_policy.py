@@ -1,10 +1,12 @@
 """When checkpoints are saved, what they are called, and which are kept."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
+import warnings
 
 import pytest
 import safetensors.torch
@@ -47,7 +49,7 @@ def weight_in(checkpoint):
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
-        ({}, []),
+        ({"state_every": 4}, [-4, -8]),
         ({"every": 4}, [-4, -8]),
         ({"every": 4, "first": True, "final": True}, [-1, -4, -8, -10]),
         ({"every": 5, "final": True}, [-5, -10]),
@@ -111,7 +113,7 @@ def test_names_follow_the_template_and_one_that_is_given_is_never_pruned(tmp_pat
             publisher.save(step, epoch=1, metrics={"loss": 0.25 * step})
         with pytest.raises(CheckpointError, match="needs 'epoch'"):
             publisher.save(4).wait()
-        for name in ("../up", ".hidden", "latest", "", "a" * 181):
+        for name in ("../up", ".hidden", "latest", "weightsync.json", "", "a" * 181):
             with pytest.raises(CheckpointError, match="cannot be named"):
                 publisher.save(4, name=name).wait()
     assert names_in(tmp_path) == ["warm", "é 1-003-0.8"]
@@ -196,12 +198,219 @@ def test_a_forked_child_does_not_keep_the_folder_locked(tmp_path):
     assert steps_in(tmp_path) == [1, 2]
 
 
-def test_a_run_that_went_back_resumes_on_its_new_branch(tmp_path):
-    train(Checkpoints(tmp_path, every=10), [10, 20], with_state)
-    weightsync.resume(tmp_path, {"w": torch.zeros(3)}, name="step-10")
-    with pytest.raises(CheckpointError, match="step-20 already exists"):
-        train(Checkpoints(tmp_path, every=5), [15, 20], with_state, offset=50)
-    assert weightsync.peek(tmp_path).step == 15
+def resume(checkpoints, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "weightsync: passing over")
+        return weightsync.resume(checkpoints, {"w": torch.zeros(3)}, **options)
+
+
+def weights_by_name(folder):
+    return {name: weight_in(folder / name) for name in names_in(folder) if name[0] != "."}
+
+
+def test_the_best_checkpoint_outlives_a_resumed_run_that_does_worse(tmp_path):
+    checkpoints = Checkpoints(tmp_path, every=1, state_every=10, keep_best=1, metric="loss")
+
+    def with_loss(best):
+        return lambda step: with_state(step) | {"metrics": {"loss": best if step == 13 else 9}}
+
+    train(checkpoints, range(10, 15), with_loss(1))
+    assert resume(checkpoints) == 10
+    train(checkpoints, range(11, 14), with_loss(2), offset=50)
+    assert weights_by_name(tmp_path) == {
+        "latest": 63,
+        "step-10": 10,
+        "step-13": 13,
+        "step-13-v2": 63,
+        "step-14": 14,
+    }
+    assert resume(checkpoints) == 10
+    train(checkpoints, range(11, 16), with_loss(0), offset=70)
+    assert weights_by_name(tmp_path) == {"latest": 85, "step-10": 10, "step-13": 83, "step-15": 85}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_named_linked_or_write_protected_checkpoint_is_never_replaced(tmp_path, overwrite):
+    checkpoints = Checkpoints(tmp_path, every=1, keep_last=9, overwrite=overwrite)
+    train(checkpoints, [1, 2, 3], with_state)
+    resume(checkpoints)
+    with weightsync.Publisher({"w": torch.full((3,), 4.0)}, checkpoints=checkpoints) as publisher:
+        publisher.save(4, name="step-4")
+    (tmp_path / "served.safetensors").symlink_to("step-2/model.safetensors")
+    (tmp_path / "step-3").chmod(0o555)
+    resume(checkpoints, name="step-1")
+    train(checkpoints, [2, 3, 4], with_state, offset=50)
+    for step in (2, 3, 4):
+        assert [weight_in(tmp_path / f"step-{step}{v}") for v in ("", "-v2")] == [step, step + 50]
+    assert weightsync.peek(tmp_path).path == tmp_path / "step-4-v2"
+
+
+def test_one_name_for_all_saves_follows_them_and_spares_the_last_resume_state(tmp_path):
+    checkpoints = Checkpoints(tmp_path, every=1, state_every=3, name="last", overwrite=True)
+    (tmp_path / "served").symlink_to("last")
+    train(checkpoints, range(1, 5), with_state)
+    assert weights_by_name(tmp_path) == {"last": 3, "served": 3, "last-v2": 4, "latest": 4}
+    assert resume(checkpoints) == 3
+
+
+@pytest.mark.parametrize("offset", [0, 50])
+def test_checkpoints_ahead_of_a_run_that_went_back_stay_until_it_passes_them(tmp_path, offset):
+    checkpoints = Checkpoints(tmp_path, every=1, keep_last=3)
+    train(checkpoints, [20, 30, 40], with_state)
+    resume(checkpoints, name="step-20")
+    train(checkpoints, [21, 22, 23], with_state, offset=offset)
+    assert steps_in(tmp_path) == [-30, -40, -21, -22, -23]
+    assert resume(checkpoints) == 23
+    train(checkpoints, [30], with_state, offset=offset)
+    assert (steps_in(tmp_path), weight_in(tmp_path / "latest")) == (
+        [-40, -22, -23, -30],
+        30 + offset,
+    )
+    train(checkpoints, [41], with_state, offset=offset)
+    assert steps_in(tmp_path) == [-23, -30, -41]
+
+
+def test_a_run_that_goes_back_beside_its_publisher_resumes_on_its_new_branch(tmp_path):
+    model, checkpoints = {"w": torch.zeros(3)}, Checkpoints(tmp_path, every=1, state_every=2)
+    with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:
+        for step in (2, 3, 4):
+            publisher.publish(step, state={}).wait()
+        weightsync.resume(checkpoints, model, name="step-2")
+        model["w"] += 1
+        publisher.publish(3, state={})
+    assert (resume(checkpoints), weight_in(tmp_path / "latest")) == (3, 1)
+
+
+def test_the_counters_of_one_run_never_rank_anothers(tmp_path):
+    ours, theirs = (Checkpoints(tmp_path / name, every=1, keep_last=2) for name in "ab")
+    for step in (500, 501, 502):
+        resume(theirs)
+        train(theirs, [step], with_state)
+    with weightsync.Publisher({"w": torch.zeros(3)}, checkpoints=ours) as publisher:
+        publisher.save(1, state={}).wait()
+        shutil.copytree(tmp_path / "b" / "step-502", tmp_path / "a" / "step-502")
+        publisher.save(2, state={})
+    resume(theirs)
+    train(theirs, [503], with_state)
+    shutil.copytree(tmp_path / "b" / "step-503", tmp_path / "a" / "baseline")
+    assert (resume(ours), (tmp_path / "a" / "latest").readlink().name) == (2, "step-2")
+    left = listed(tmp_path / "a", "--prune", "--keep-last=1")
+    assert [each["name"] for each in left] == ["step-502", "baseline", "step-2"]
+
+
+@pytest.mark.parametrize("keep_last", [None, 2])
+@pytest.mark.parametrize("damaged", [None, "model.safetensors", "weightsync.json"])
+def test_disk_use_stays_bounded_through_any_number_of_resumes(tmp_path, keep_last, damaged):
+    checkpoints = Checkpoints(tmp_path, every=1, state_every=10, keep_last=keep_last, final=True)
+    model, counts = {"w": torch.zeros(3)}, []
+    train(checkpoints, [1], with_state)
+    for attempt in range(8):
+        assert resume(checkpoints) == 1
+        with (
+            pytest.warns(RuntimeWarning, match="saved as 'final'"),
+            weightsync.Publisher(model, checkpoints=checkpoints) as publisher,
+        ):
+            model["w"].fill_(attempt)
+            publisher.publish(2, state={})
+            model["w"] += 0.5
+        if damaged:
+            flip_a_bit(tmp_path / "step-2" / damaged)
+        counts.append(len(list(tmp_path.rglob("*"))))
+    assert len(set(counts[3:])) == 1, names_in(tmp_path)
+    assert keep_last or weight_in(tmp_path / "final.set-aside") == 0.5
+
+
+def test_a_resumed_run_saves_beside_the_files_that_pruning_has_left(tmp_path):
+    checkpoints = Checkpoints(tmp_path, every=1, state_every=10, keep_last=1)
+    with weightsync.Publisher({"w": torch.zeros(3)}, checkpoints=checkpoints) as publisher:
+        for step in (1, 2, 3):
+            (publisher.publish(step, state={}).wait().checkpoint / "score").write_text("mine")
+    assert resume(checkpoints) == 1
+    train(checkpoints, [2], with_state, offset=50)
+    assert (names_in(tmp_path / "step-2"), weight_in(tmp_path / "latest")) == (["score"], 52)
+
+
+@pytest.mark.parametrize(
+    "copy", ["cp -rL run copy", "mkdir copy && tar -ch -C run . | tar -x -C copy"]
+)
+def test_latest_is_right_in_a_copy_that_followed_links(receive, tmp_path, copy):
+    train(Checkpoints(tmp_path / "run", every=1), [1, 2], with_state)
+    subprocess.run(copy, shell=True, cwd=tmp_path, check=True, timeout=60)
+    folder, engine = tmp_path / "copy", {"w": torch.zeros(3)}
+    url = receive(engine).url
+    # With latest=False, the writer leaves the outdated copy, as the release before did.
+    for step, latest in [(3, False), (4, True)]:
+        assert resume(folder / "latest") == step - 1
+        train(Checkpoints(folder, every=1, latest=latest), [step], with_state)
+        assert outside.run("push", folder / "latest", url).returncode == 0
+        assert engine["w"][0] == step
+    assert weights_by_name(folder) == {"latest": 4} | {f"step-{n}": n for n in (1, 2, 3, 4)}
+
+
+def test_a_copy_of_latest_alone_is_resumed_and_kept(tmp_path):
+    train(Checkpoints(tmp_path / "run", every=1), [1, 2], with_state)
+    shutil.copytree(tmp_path / "run" / "latest", tmp_path / "copy" / "latest")
+    checkpoints = Checkpoints(tmp_path / "copy", every=1, keep_last=1)
+    assert resume(checkpoints) == 2
+    train(checkpoints, [3])
+    assert weights_by_name(tmp_path / "copy") == {"latest": 3, "step-2": 2, "step-3": 3}
+
+
+def test_a_failure_to_prune_stops_no_save(tmp_path):
+    script = """if True:
+        import pathlib, sys, torch, weightsync
+        folder = pathlib.Path(sys.argv[1])
+        checkpoints = weightsync.Checkpoints(folder, every=1, keep_last=1)
+        with weightsync.Publisher({"w": torch.ones(1)}, checkpoints=checkpoints) as publisher:
+            publisher.publish(1, state={}).wait().checkpoint.chmod(0o555)
+            (publisher.publish(2, state={}).wait().checkpoint / "resume").chmod(0o555)
+            for step in (3, 4, 5):
+                publisher.publish(step, state={})
+    """
+    as_a_user = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
+    command = [*as_a_user, sys.executable, "-c", script, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr.count("Permission denied")) == (0, 1), done.stderr
+    assert [each["step"] for each in listed(tmp_path, "--verify")] == [1, 5]
+
+
+def test_the_lock_holds_when_the_folder_is_removed_and_made_anew(publish_to, tmp_path):
+    folder = tmp_path / "run"
+    first, second = (publish_to({"w": torch.ones(1)}, checkpoints=folder) for _ in range(2))
+    first.save(1).wait()
+    shutil.rmtree(folder)
+    folder.mkdir()
+    for step in (2, 3):
+        with pytest.raises(CheckpointError, match="another writer"):
+            second.save(9).wait()
+        first.save(step).wait()
+    assert names_in(folder) == [".weightsync-lock", "latest", "step-2", "step-3"]
+
+
+def test_a_checkpoint_is_not_taken_for_a_runs_folder(publish_to, tmp_path):
+    train(Checkpoints(tmp_path, every=1), [1], with_state)
+    with pytest.raises(CheckpointError, match="is one checkpoint"):
+        publish_to({"w": torch.ones(1)}, checkpoints=tmp_path / "step-1").save(2).wait()
+    (tmp_path / "step-1").rename(tmp_path / "weightsync.json")  # which was once allowed
+    assert resume(tmp_path) == 1
+
+
+def test_state_that_would_never_be_saved_is_refused_by_the_first_call(publish_to, tmp_path):
+    class Scheduler:
+        state_dict, load_state_dict = (lambda self: {"rate": print}), print
+
+    rarely = Checkpoints(tmp_path / "rarely", every=1000)
+    for checkpoints, state, text in [
+        (None, {}, "no folder to save the state to"),
+        (tmp_path, {}, "would never be saved.*every=100"),
+        (Checkpoints(tmp_path, keep_last=1), {}, "would never be saved"),
+        (rarely, {"scheduler": Scheduler()}, r"state\['scheduler'\]\['rate'\] is a builtin"),
+    ]:
+        publisher = publish_to({"w": torch.ones(1)}, checkpoints=checkpoints)
+        with pytest.raises(CheckpointError, match=text):
+            publisher.publish(1, state=state)
+        publisher.publish(1).wait()
+    publish_to({"w": torch.ones(1)}, checkpoints=tmp_path).publish(1, save=False, state={})
 
 
 def test_it_never_deletes_what_it_did_not_write(tmp_path):

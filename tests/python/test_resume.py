@@ -7,6 +7,7 @@ import json
 import os
 import pathlib
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ import lightning
 import numpy
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torchmetrics
 from hypothesis import strategies as st
 
@@ -216,15 +218,30 @@ def test_a_folder_that_cannot_be_resumed_is_an_error_and_never_a_fresh_start(pub
     model = models.llama()
     publish_to(model, checkpoints=tmp_path / "ours").save(1).wait()
     model.save_pretrained(tmp_path / "theirs" / "checkpoint-5")
+    for folder in ("dcp", "nested/actor/step-5"):
+        dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / folder, no_dist=True)
+    (tmp_path / "pickled").mkdir()
+    torch.save({}, tmp_path / "pickled" / "step-5.pt")
+    for copy_of_ours in ("runs/first/step-1", "aside/step-1.set-aside"):
+        shutil.copytree(tmp_path / "ours" / "step-1", tmp_path / copy_of_ours)
+    (tmp_path / "unmounted").symlink_to(tmp_path / "disk")
     for folder, options, text in [
         (tmp_path / "ours", {}, "step-1 has no resume state.*weights_only"),
         (tmp_path / "ours", {"name": "step-2"}, "no checkpoint named 'step-2'. It has step-1"),
         (tmp_path / "theirs", {}, "checkpoint-5 is not a checkpoint of weightsync's"),
         (tmp_path / "none", {"weights_only": True}, "no checkpoint to take weights from"),
-        ("s3://bucket/run", {}, "begins a URL"),
+        (tmp_path / "dcp", {}, "is not a checkpoint of weightsync's.*weightsync convert"),
+        (tmp_path / "nested", {}, "actor/step-5 is not a checkpoint of weightsync's"),
+        (tmp_path / "pickled", {}, "holds step-5.pt"),
+        (tmp_path / "runs", {}, r"no checkpoint of its own, but .*first/step-1 is one"),
+        (tmp_path / "aside", {}, r"no checkpoint of its own, but .*set-aside is one"),
+        (tmp_path / "unmounted" / "run", {}, "is a link to .*which does not exist"),
     ]:
         with pytest.raises(weightsync.Error, match=text):
             weightsync.resume(folder, model, **options)
+    (tmp_path / "new" / "logs").mkdir(parents=True)
+    (tmp_path / "new" / "logs" / "train.log").touch()
+    assert weightsync.resume(tmp_path / "new", model) is None
 
 
 def merged(model):

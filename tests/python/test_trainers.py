@@ -1,13 +1,16 @@
 """Beside real trainers, alone and on two ranks. Each `case` runs on both of those."""
 
 import functools
+import json
 
 import accelerate
 import lightning
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import models
 import ranks
@@ -24,7 +27,7 @@ HALF = torch.bfloat16
 TOKENS = torch.randint(67, (20, 5), generator=torch.Generator().manual_seed(0))
 
 
-def train_with_transformers(model, folder, **options):
+def train_with_transformers(model, folder, saves_every=None, resumes_at=None, **options):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=5,
@@ -32,13 +35,16 @@ def train_with_transformers(model, folder, **options):
         gradient_accumulation_steps=2,
         learning_rate=0.01,
         use_cpu=True,
-        save_strategy="no",
+        save_strategy="steps" if saves_every else "no",
+        save_steps=saves_every or 500,
+        logging_steps=1,
         disable_tqdm=True,
         ddp_backend="gloo" if dist.is_initialized() else None,
     )
     data = [{"input_ids": row, "labels": row} for row in TOKENS]
     callback = weightsync.transformers.PublishCallback(**options)
-    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback])
+    trainer.train(resumes_at and str(folder / f"checkpoint-{resumes_at}"))
 
 
 class Lit(lightning.LightningModule):
@@ -47,7 +53,8 @@ class Lit(lightning.LightningModule):
         self.policy = model
 
     def training_step(self, batch):
-        return self.policy(input_ids=batch, labels=batch).loss
+        self.log("loss", loss := self.policy(input_ids=batch, labels=batch).loss)
+        return loss
 
     def configure_optimizers(self):
         return models.optimizer_for(self)
@@ -59,16 +66,26 @@ def on_these_ranks():
     return {"accelerator": "cpu", "strategy": "ddp", "devices": dist.get_world_size()}
 
 
-def train_with_lightning(model, folder, **options):
+def train_with_lightning(
+    model, folder, saves_every=None, resumes_at=None, weights_only=False, **options
+):
+    callbacks = [weightsync.lightning.PublishCallback(**options)]
+    if saves_every:
+        how = {"save_top_k": -1, "save_weights_only": weights_only}
+        callbacks.append(ModelCheckpoint(folder, "{step}", every_n_train_steps=saves_every, **how))
     trainer = lightning.Trainer(
         max_steps=5,
         accumulate_grad_batches=2,
-        callbacks=[weightsync.lightning.PublishCallback(**options)],
-        barebones=True,
+        callbacks=callbacks,
+        enable_checkpointing=bool(saves_every),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        logger=False,
         default_root_dir=folder,
         **on_these_ranks(),
     )
-    trainer.fit(Lit(model), torch.utils.data.DataLoader(TOKENS))
+    saved = resumes_at and folder / f"step={resumes_at}.ckpt"
+    trainer.fit(Lit(model), torch.utils.data.DataLoader(TOKENS), ckpt_path=saved)
 
 
 def a_callback_publishes_at_the_start_every_so_often_and_at_the_end(train, folder):
@@ -84,6 +101,41 @@ def a_callback_publishes_at_the_start_every_so_often_and_at_the_end(train, folde
     assert_same(seen[0], start)
     assert_same(seen[5], weights_of(model, torch.float32))
     assert len({str(weights) for weights in seen.values()}) == 4
+
+
+def saved_in(folder):
+    """The weights of each checkpoint, by its step."""
+    return {
+        int(path.name.removeprefix("step-")): safetensors.torch.load_file(
+            path / "model.safetensors"
+        )
+        for path in sorted(folder.glob("step-*"))
+    }
+
+
+def a_callback_saves_when_its_trainer_does_and_at_the_end(train, folder):
+    engine, seen = models.llama(1, tie_word_embeddings=False), {}
+
+    def build():
+        return models.llama(tie_word_embeddings=False)
+
+    def note(step):
+        seen[step] = frozen(engine)
+
+    def assert_saved(name, steps):
+        saved = saved_in(folder / name)
+        assert list(saved) == steps
+        for step, weights in saved.items():
+            assert_same({n.removeprefix("policy."): t for n, t in weights.items()}, seen[step])
+
+    with weightsync.Receiver(engine, listen=None, on_commit=note) as receiver:
+        train(build(), folder / "own", 2, engines=[receiver], checkpoints=folder / "ours")
+        assert_saved("ours", [2, 4, 5])
+        assert "loss" in json.loads((folder / "ours/step-4/weightsync.json").read_text())["metrics"]
+    with weightsync.Receiver(engine, listen=None, on_commit=note) as receiver:
+        checkpoints = weightsync.Checkpoints(folder / "ours", keep_last=2)
+        train(build(), folder / "own", 2, 2, engines=[receiver], checkpoints=checkpoints)
+        assert_saved("ours", [4, 5])
 
 
 def prepared_by_accelerate(model):
@@ -120,6 +172,10 @@ ALONE = {
     f"{check.__name__}-{library.__name__}": functools.partial(check, library)
     for check, libraries in {
         a_callback_publishes_at_the_start_every_so_often_and_at_the_end: (
+            train_with_transformers,
+            train_with_lightning,
+        ),
+        a_callback_saves_when_its_trainer_does_and_at_the_end: (
             train_with_transformers,
             train_with_lightning,
         ),
@@ -207,3 +263,17 @@ def test_a_callback_refuses_bad_options_before_training(module):
         module.PublishCallback(engine="localhost:1")
     with pytest.raises(weightsync.Error, match="every must be"):
         module.PublishCallback(every=0)
+
+
+@pytest.mark.parametrize(
+    ("train", "options", "cadence", "steps"),
+    [
+        (train_with_transformers, {}, {}, [5]),
+        (train_with_transformers, {"saves_every": 2}, {"every": 3}, [3]),
+        (train_with_lightning, {"saves_every": 2, "weights_only": True}, {}, [2, 4, 5]),
+    ],
+)
+def test_which_steps_a_callback_saves(tmp_path, train, options, cadence, steps):
+    checkpoints = weightsync.Checkpoints(tmp_path / "ours", **cadence)
+    train(models.llama(), tmp_path / "own", checkpoints=checkpoints, **options)
+    assert list(saved_in(tmp_path / "ours")) == steps

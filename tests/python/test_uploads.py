@@ -4,19 +4,24 @@ import base64
 import http.server
 import json
 import random
+import shutil
 import threading
+import types
 
 import fsspec
 import mlflow
 import pytest
 import torch
+from mlflow.protos import databricks_pb2
+from mlflow.store.entities import PagedList
+from mlflow.utils import _unity_catalog_oss_utils
 
 import models
 import outside
 import weightsync
-from runs import names_in
+from runs import flip_a_bit, names_in
 from weightsync import Checkpoints
-from weightsync._checkpoints import uploads
+from weightsync._checkpoints import uploader, uploads
 
 
 @pytest.fixture
@@ -94,6 +99,89 @@ def test_a_failed_upload_is_raised_and_made_up_for_behind_the_next(link, tmp_pat
         publisher.save(1)
 
 
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_the_next_run_finishes_the_uploads_that_a_crash_cut_off(link, tmp_path, goes_on):
+    (link / "hangs").touch()
+    with publisher_for(tmp_path) as publisher:
+        for step in (1, 2):
+            publisher.save(step, state={}).wait()
+        outside.until((link / "has hung").exists)
+        shutil.copytree(tmp_path / "run", tmp_path / "crashed", symlinks=True)
+        (link / "hangs").unlink()
+    (tmp_path / "far" / "step-1" / "weightsync.json").unlink()
+    shutil.rmtree(tmp_path / "far" / "step-2")
+    assert (
+        outside.run("checkpoints", tmp_path / "crashed", "--prune", "--keep-last=1").stdout.count(
+            "step-"
+        )
+        == 2
+    )
+    with publisher_for(tmp_path, "crashed") as publisher:
+        if goes_on:
+            weightsync.resume(tmp_path / "crashed", models.llama())
+            publisher.publish(2)
+            outside.until((tmp_path / "far" / "step-2" / "weightsync.json").exists)
+            publisher.save(3, state={})
+    found = outside.run("checkpoints", tmp_path / "far", "--verify").stdout
+    assert found.count("intact") == 2 + goes_on
+    left = ["step-3"] if goes_on else ["step-1", "step-2"]
+    assert names_in(tmp_path / "crashed") == ["latest", *left]
+
+
+def train(checkpoints, steps, loss):
+    """The weights are the step and the loss."""
+    model = {"w": torch.zeros(2)}
+    with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:
+        for step in steps:
+            model["w"].copy_(torch.tensor([step, loss]))
+            publisher.publish(step, state={"at": step}, metrics={"loss": loss})
+
+
+def resumed(source, **options):
+    model = {"w": torch.zeros(2)}
+    step = weightsync.resume(source, model, **options)
+    return step, model["w"].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:weightsync. passing over")
+def test_a_run_moves_between_machines_through_its_upload(link, tmp_path):
+    url = f"flaky://{tmp_path}/far"
+    policy = {"every": 1, "state_every": 10, "keep_best": 1, "metric": "loss"}
+    first, second, third = (Checkpoints(tmp_path / name, upload=url, **policy) for name in "abc")
+    assert resumed(first)[0] is None
+    train(first, [500, 501], loss=1)
+    saved = weightsync.peek(second)
+    assert (saved.step, saved.path, saved.state) == (500, f"{url}/step-500", {"at": 500})
+    assert not (tmp_path / "b").exists()
+    assert (resumed(second), names_in(tmp_path / "b")) == ((500, [500, 1]), [])
+    train(second, [501], loss=2)
+    assert resumed(first) == (501, [501, 2])  # whose own folder is behind
+    assert resumed(f"{url}/step-501", weights_only=True) == (501, [501, 1])  # the best has stayed
+    assert resumed(url, name="step-500") == (500, [500, 1])
+    train(third, [502], loss=3)
+    flip_a_bit(tmp_path / "far" / "step-502" / "model.safetensors")
+    assert resumed(third) == (502, [502, 3])
+    assert resumed(f"{url}/latest") == (501, [501, 2])
+
+
+def test_an_upload_that_cannot_be_resumed_is_an_error_and_never_a_fresh_start(link, tmp_path):
+    url = f"flaky://{tmp_path}/far"
+    used, empty = (Checkpoints(tmp_path / name, upload=url, every=1) for name in "ab")
+    train(used, [1], loss=1)
+    (link / "unreachable").touch()
+    with pytest.raises(weightsync.CheckpointError, match=r"cannot tell whether .*the link is down"):
+        resumed(empty)
+    with pytest.warns(RuntimeWarning, match="cannot be read: .*the link is down"):
+        assert resumed(used)[0] == 1
+    (link / "unreachable").unlink()
+    (tmp_path / "far" / "step-1" / "resume" / "rank-0.json").unlink()
+    with pytest.raises(weightsync.CheckpointError, match="step-1 is damaged: resume/rank-0"):
+        resumed(empty)
+    (tmp_path / "far" / "step-1" / "weightsync.json").unlink()
+    with pytest.raises(weightsync.CheckpointError, match="If an upload was cut off"):
+        resumed(empty)
+
+
 class StandInForTheHub(http.server.BaseHTTPRequestHandler):
     """Written from huggingface_hub's source. It has no large-file storage."""
 
@@ -151,3 +239,41 @@ def test_mlflow_gets_a_model_version_for_each_checkpoint(tmp_path, monkeypatch):
     assert second.source == f"file://{tmp_path}/far/step-2"
     fetched = mlflow.artifacts.download_artifacts(first.source, dst_path=tmp_path / "fetched")
     assert outside.run("verify", fetched, tmp_path / "run" / "latest").returncode == 0
+
+
+def test_mlflow_gets_the_files_of_an_upload_that_it_cannot_read(link, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    with publisher_for(tmp_path, mlflow="it's mine") as publisher:
+        publisher.save(1)
+    [version] = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_model_versions()
+    fetched = mlflow.artifacts.download_artifacts(version.source, dst_path=tmp_path / "fetched")
+    assert outside.run("verify", fetched, tmp_path / "far" / "step-1").returncode == 0
+
+
+def test_a_registry_with_the_limits_of_unity_catalog_gets_each_version_once(tmp_path, monkeypatch):
+    """Its client's own filter parser, before a stand-in that has no tags and pages of one."""
+    versions = []
+
+    class Client:
+        def log_metric(self, *arguments, step):
+            pass
+
+        def create_registered_model(self, name):
+            raise mlflow.MlflowException("it exists", databricks_pb2.ALREADY_EXISTS)
+
+        def search_model_versions(self, query, page_token=None):
+            assert _unity_catalog_oss_utils.parse_model_name(query) == "a.b.c"
+            at = page_token or 0
+            return PagedList(versions[at : at + 1], at + 1 if at + 1 < len(versions) else None)
+
+        def create_model_version(self, name, source, run, tags, description):
+            versions.append(types.SimpleNamespace(source=source, description=description))
+
+    monkeypatch.setattr(mlflow, "MlflowClient", Client)
+    train(Checkpoints(tmp_path, every=1), [1, 2], loss=1)
+    for step in (1, 2, 2):
+        copies = [f"hf://me/model/step-{step}", f"s3://bucket/step-{step}"]
+        job = {"uris": (), "model": "a.b.c", "run": "run", "copies": copies}
+        uploader.to_mlflow(job | {"checkpoint": tmp_path / f"step-{step}"})
+    assert [each.source for each in versions] == ["s3://bucket/step-1", "s3://bucket/step-2"]

@@ -126,6 +126,7 @@ TEST_P(Saves, AreSplitIntoFilesThatTheIndexListsAndShareTheirBase) {
 TEST_P(Saves, SurviveTheFailureOfAnyCall) {
   for (const bool stays_full : {false, true}) {
     int failing = 0;
+    int unfailed = 0;
     for (;; ++failing) {
       SCOPED_TRACE(cat("call ", failing));
       const auto disk = std::make_shared<StandInDisk>();
@@ -136,12 +137,19 @@ TEST_P(Saves, SurviveTheFailureOfAnyCall) {
       };
       const std::string failure = trainer.save(2);
       if (disk->calls <= failing) break;
-      EXPECT_NE(failure.find(stays_full ? "No space left" : "Input/output"), std::string::npos);
-      EXPECT_GE(trainer.newest_step(), 1);
+      // A failure to delete old files fails no save.
+      if (failure.empty()) {
+        EXPECT_EQ(Record::read(trainer.folder / kLatest).step, 2);
+        ++unfailed;
+      } else {
+        EXPECT_NE(failure.find(stays_full ? "No space left" : "Input/output"), std::string::npos);
+      }
+      EXPECT_GE(trainer.newest_step(), failure.empty() ? 2 : 1);
       disk->before = [](int /*call*/) {};
       trainer.expect_the_next_save_to_work();
     }
     EXPECT_GT(failing, 60);
+    EXPECT_TRUE(stays_full || unfailed > 10) << unfailed;
   }
 }
 

@@ -1,12 +1,7 @@
 #include "trainer_side/checkpoints/keeper.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-
-#include <set>
-
+#include "sync/integrity.h"
+#include "sync/log.h"
 #include "sync/socket.h"
 
 namespace weightsync::trainer_side {
@@ -14,37 +9,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kLockFile = ".weightsync-lock";
 constexpr std::string_view kDraft = ".weightsync-draft";
 constexpr std::string_view kPruned = ".weightsync-pruned";
 
 bool is_there(const Path& path) {
   return fs::exists(fs::symlink_status(path));
-}
-
-// The system frees the lock when its process ends, however that happens. It is held through a
-// mapping, as a forked child, such as a data loader's worker, would keep a descriptor open.
-std::shared_ptr<Mapping> lock(const Path& folder) {
-  const Path path = folder / kLockFile;
-  // A keeper that leaves removes the file, perhaps between our opening and our locking it.
-  for (int attempt = 0; attempt < 10; ++attempt) {
-    Fd file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
-    if (!file) throw system_failure("cannot write in ", folder.string());
-    if (flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
-      if (errno == EWOULDBLOCK) break;
-      return nullptr;  // on a file system that has no locks
-    }
-    struct stat held{};
-    struct stat named{};
-    if (fstat(file.get(), &held) != 0 || stat(path.c_str(), &named) != 0 ||
-        held.st_ino != named.st_ino)
-      continue;
-    auto mapping = Mapping::copy_on_write(file);
-    madvise(mapping->data(), 1, MADV_DONTFORK);
-    return mapping;
-  }
-  throw Error(Error::kCheckpoint, cat("another writer is saving to ", folder.string(),
-                                      ". End it, or save to another folder"));
 }
 
 // That the files lie in, the deepest first, and `root` last.
@@ -61,40 +30,63 @@ std::set<Path, std::greater<>> folders_of(const Path& root, const Stamps& files)
 
 Keeper::Keeper(const Path& folder, Disk& disk) : folder_(fs::absolute(folder)), disk_(disk) {
   disk_.make_folders(folder_);
-  lock_ = lock(folder_);
-}
-
-Keeper::~Keeper() {
-  unlink((folder_ / kLockFile).c_str());
+  lock_.emplace(folder_);
 }
 
 Path Keeper::hidden(const std::string& name, std::string_view suffix) const {
   return folder_ / cat(".", name, suffix);
 }
 
-Path Keeper::draft_for(const std::string& name) const {
-  return hidden(cat(name, ".", random_key().substr(0, 16)), kDraft);
+Path Keeper::unique_hidden(const std::string& name, std::string_view suffix) const {
+  return hidden(cat(name, ".", random_key().substr(0, 16)), suffix);
+}
+
+Path Keeper::hide(const std::string& name, std::string_view suffix) {
+  // What could not be deleted earlier must neither block the name, nor come back under it.
+  for (const std::string_view earlier : {kReplaced, kPruned}) {
+    if (is_there(hidden(name, earlier))) set_aside(hidden(name, earlier), name);
+  }
+  disk_.rename(folder_ / name, hidden(name, suffix));
+  return hidden(name, suffix);
+}
+
+void Keeper::try_to_free_space(const std::function<void()>& step) {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    if (!logged_.insert(error.what()).second) return;
+    log::warning("Saving goes on, but old files stay in ", folder_.string(),
+                 " until they can be deleted: ", error.what());
+  }
 }
 
 void Keeper::recover() {
-  for (const Path& entry : entries_of(folder_)) {
+  disk_.make_folders(folder_);
+  lock_->renew();
+  const std::vector<Path> entries = entries_of(folder_);
+  for (const Path& entry : entries) {
     const std::string file = entry.filename();
     if (!file.starts_with('.')) continue;
-    if (file.ends_with(kDraft)) disk_.remove_tree(entry);
+    if (file.ends_with(kDraft)) try_to_free_space([&] { disk_.remove_tree(entry); });
     for (const std::string_view suffix : {kReplaced, kPruned}) {
       if (!file.ends_with(suffix) || file.size() < suffix.size() + 2) continue;
       const std::string name = file.substr(1, file.size() - 1 - suffix.size());
       if (suffix == kReplaced && !is_there(folder_ / name)) {
         disk_.rename(entry, folder_ / name);
       } else {
-        clear_away(entry, name);
+        try_to_free_space([&] { clear_away(entry, name); });
       }
     }
+  }
+  for (const Path& entry : entries) {
+    const std::string name = marked_for_upload(entry);
+    if (!name.empty() && !is_a_checkpoint(folder_ / name))
+      try_to_free_space([&] { disk_.remove(entry); });
   }
 }
 
 Path Keeper::begin(const std::string& name) {
-  Path draft = draft_for(name);
+  Path draft = unique_hidden(name, kDraft);
   disk_.make_folder(draft);
   return draft;
 }
@@ -102,30 +94,39 @@ Path Keeper::begin(const std::string& name) {
 void Keeper::complete(const Path& draft, const Record& record, const std::string& name) {
   disk_.write_new_file(draft / kRecordFile, record.text());
   for (const Path& each : folders_of(draft, record.files)) disk_.sync_folder(each);
-  const bool replaces = is_there(folder_ / name);
-  if (replaces) disk_.rename(folder_ / name, hidden(name, kReplaced));
+  const Path replaced = is_there(folder_ / name) ? hide(name, kReplaced) : Path();
   disk_.rename(draft, folder_ / name);
   disk_.sync_folder(folder_);
-  if (replaces) clear_away(hidden(name, kReplaced), name);
+  if (!replaced.empty()) try_to_free_space([&] { clear_away(replaced, name); });
 }
 
 void Keeper::amend(const std::string& name, const Record& record) {
-  const Path draft = draft_for(name);
+  const Path draft = unique_hidden(name, kDraft);
   disk_.write_new_file(draft, record.text());
   disk_.rename(draft, folder_ / name / kRecordFile);
   disk_.sync_folder(folder_ / name);
 }
 
-void Keeper::set_aside(const Path& path, const std::string& name) {
-  Path place = folder_ / cat(name, kSetAside);
-  for (int number = 2; is_there(place); ++number)
-    place = folder_ / cat(name, kSetAside, "-", number);
-  disk_.rename(path, place);
+void Keeper::mark_for_upload(const std::string& name) {
+  disk_.write_new_file(unique_hidden(name, kUploadMark), "");
+  disk_.sync_folder(folder_);
 }
 
-void Keeper::remove(const std::string& name) {
-  disk_.rename(folder_ / name, hidden(name, kPruned));
-  clear_away(hidden(name, kPruned), name);
+std::string Keeper::set_aside(const Path& path, const std::string& name) {
+  const std::string stem = cat(name.substr(0, name.find(kSetAside)), kSetAside);
+  std::string place = stem;
+  for (int number = 2; is_there(folder_ / place); ++number) place = cat(stem, "-", number);
+  disk_.rename(path, folder_ / place);
+  return place;
+}
+
+void Keeper::remove(const Listed& checkpoint, const Listed& alike) {
+  if (!checkpoint.record) {
+    Record record = *alike.record;
+    record.name = checkpoint.name.substr(0, checkpoint.name.find(kSetAside));
+    amend(checkpoint.name, record);
+  }
+  clear_away(hide(checkpoint.name, kPruned), checkpoint.name);
 }
 
 // The record goes last, as it says which files are ours.
@@ -137,7 +138,10 @@ void Keeper::clear_away(const Path& path, const std::string& name) {
   }
   if (is_there(path / kRecordFile)) {
     const std::optional<Record> record = look_at(path).record;
-    if (!record) return set_aside(path, name);
+    if (!record) {
+      set_aside(path, name);
+      return;
+    }
     for (const auto& [file, stamp] : record->files) disk_.remove(path / file);
     for (const Path& each : folders_of(path, record->files)) {
       if (each == path || !disk_.remove(each)) disk_.sync_folder(each);
@@ -159,10 +163,22 @@ void Keeper::move_over(const Path& from, const Path& to) {
   disk_.remove(from);
 }
 
+void Keeper::clear_copy_at_latest() {
+  const Path latest = folder_ / kLatest;
+  if (fs::is_symlink(latest) || !is_a_checkpoint(latest)) return;
+  const Listed copy = look_at(latest);
+  const Path home = copy.record ? folder_ / Path(copy.record->name).filename() : latest;
+  if (!is_there(home)) return disk_.rename(latest, home);
+  const Listed aside = look_at(folder_ / set_aside(latest, kLatest));
+  const std::optional<Record> original = look_at(home).record;
+  if (original && original->files == copy.record->files && vital_damage_in(home, *original).empty())
+    try_to_free_space([&] { remove(aside, aside); });
+}
+
 void Keeper::point_latest_to(const std::string& name) {
   const Path latest = folder_ / kLatest;
   if (is_there(latest) && !fs::is_symlink(latest)) return;
-  const Path draft = draft_for(kLatest);
+  const Path draft = unique_hidden(kLatest, kDraft);
   if (!disk_.symbolic_link(name, draft)) return;
   disk_.rename(draft, latest);
   disk_.sync_folder(folder_);

@@ -3,8 +3,12 @@
 // drafts.
 #pragma once
 
+#include <functional>
+#include <set>
+
 #include "sync/disk.h"
 #include "sync/run_folder.h"
+#include "trainer_side/checkpoints/folder_lock.h"
 
 namespace weightsync::trainer_side {
 
@@ -13,11 +17,9 @@ class Keeper {
  public:
   /// Creates the folder, and refuses one that has another keeper, in any process.
   Keeper(const Path& folder, Disk& disk);
-  ~Keeper();
-  Keeper(const Keeper&) = delete;
-  Keeper& operator=(const Keeper&) = delete;
 
   const Path& folder() const { return folder_; }
+  /// Also creates and locks the folder again, if it has been removed.
   void recover();
 
   /// A new, empty folder that no reader looks at.
@@ -27,20 +29,31 @@ class Keeper {
   void complete(const Path& draft, const Record& record, const std::string& name);
   /// Replaces the record alone.
   void amend(const std::string& name, const Record& record);
-  void set_aside(const Path& path, const std::string& name);
-  void remove(const std::string& name);
+  void mark_for_upload(const std::string& name);
+  /// Returns the name that it has now.
+  std::string set_aside(const Path& path, const std::string& name);
+  /// If it has lost its record, the files that `alike` lists count as ours.
+  void remove(const Listed& checkpoint, const Listed& alike);
+
+  /// Clears away a copy of a checkpoint that has taken the place of the link `latest`.
+  void clear_copy_at_latest();
   /// Leaves a `latest` that is the user's own, and does nothing where there are no links.
   void point_latest_to(const std::string& name);
 
+  /// Runs a step that only frees space. Its failure is logged, once, and is not thrown.
+  void try_to_free_space(const std::function<void()>& step);
+
  private:
   Path hidden(const std::string& name, std::string_view suffix) const;
-  Path draft_for(const std::string& name) const;
+  Path unique_hidden(const std::string& name, std::string_view suffix) const;
+  Path hide(const std::string& name, std::string_view suffix);
   void clear_away(const Path& path, const std::string& name);
   void move_over(const Path& from, const Path& to);
 
   Path folder_;
   Disk& disk_;
-  std::shared_ptr<Mapping> lock_;
+  std::optional<FolderLock> lock_;
+  std::set<std::string> logged_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -19,13 +19,15 @@ Saver::Saver(int rank, const SaveOptions& options)
 
 uint64_t Saver::propose(const Intent& intent, std::optional<bool> save, const Occasion& occasion) {
   const bool has_state = occasion.state != nullptr;
+  if (occasion.check_state) occasion.check_state();  // first, as it may have collectives
   Schedule::Due due;
   if (run_) {
     due = run_->plan(intent.step, occasion.epoch, save, has_state);
     due.state |= due.checkpoint && has_state && (intent.call == Intent::kSave || !occasion.exports);
-  } else if (leads_ && save.value_or(false)) {
+  } else if (leads_ && (save.value_or(false) || has_state)) {
     throw Error(Error::kCheckpoint,
-                "there is no folder to save to. Give the Publisher one as checkpoints=");
+                cat("there is no folder to save ", has_state ? "the state " : "",
+                    "to. Give the Publisher one as checkpoints="));
   }
   if (due.checkpoint && !occasion.exports && !has_state)
     throw Error(Error::kCheckpoint, "with no export, there is nothing to save without state=");
@@ -57,6 +59,7 @@ void Saver::note(int64_t step, const Occasion& occasion, const Schedule::Due& du
 SaveRequest Saver::request_for(Group& group, const Occasion& occasion, const Form* form,
                                bool with_state) {
   SaveRequest request{.run = run_ ? &*run_ : nullptr, .shard_bytes = shard_bytes_};
+  if (run_) request.start = run_->start();
   group.agree([&] {
     if (with_state) request.state = occasion.state();  // first, as it may have collectives
     if (!leads_) return;

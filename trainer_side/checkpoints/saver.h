@@ -22,6 +22,8 @@ struct Occasion {
   std::function<Sidecars(const Form&)> sidecars;
   std::function<Label()> label;  // on rank 0
   std::function<StateFiles()> state;
+  /// Refuses state that could never be saved. It runs whether or not the call saves.
+  std::function<void()> check_state;
 };
 
 class Saver {

@@ -15,7 +15,9 @@ struct Cadence {
   bool final = false;
   int64_t state_steps = 0;
 
-  bool is_set() const { return steps > 0 || epochs > 0 || minutes > 0 || first || final; }
+  bool is_set() const {
+    return steps > 0 || epochs > 0 || minutes > 0 || first || final || state_steps > 0;
+  }
 };
 
 struct Moment {
@@ -40,6 +42,8 @@ class Schedule {
   /// `save` overrides whether a checkpoint is due.
   Due at(const Moment& now, std::optional<bool> save, bool has_state) const;
   void note(const Moment& now, const Due& done);
+  /// The next checkpoint has resume state, whatever its step.
+  void require_state() { last_state_.reset(); }
 
  private:
   Cadence cadence_;

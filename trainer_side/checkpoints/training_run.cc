@@ -3,6 +3,7 @@
 #include "sync/deadline.h"
 #include "sync/integrity.h"
 #include "sync/socket.h"
+#include "trainer_side/group.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -13,173 +14,215 @@ Moment now_at(int64_t step, std::optional<double> epoch) {
   return {step, epoch, seconds_since({}) / 60};
 }
 
-// Random number generators move on with any evaluation, which makes no new checkpoint.
-Stamps state_in(const Record& record) {
-  Stamps state = record.files;
-  std::erase_if(state, [](const auto& file) {
-    return !file.first.starts_with(kResumeFolder) ||
-           file.first.starts_with(cat(kResumeFolder, "random-"));
-  });
-  return state;
+// A new checkpoint is later than all others in the folder, also if this host's clock is behind.
+int64_t time_after(const std::vector<Listed>& all) {
+  int64_t time = std::chrono::duration_cast<std::chrono::milliseconds>(
+                     std::chrono::system_clock::now().time_since_epoch())
+                     .count();
+  for (const Listed& each : all) {
+    if (each.record) time = std::max(time, each.record->time + 1);
+  }
+  return time;
 }
 
-// Or nothing, if one of the two has all that the other has.
-std::string difference_between(const Record& old, const Record& record) {
-  if (old.step != record.step) return cat("it holds step ", old.step);
-  if (version_digest(old.tensors, old.digests) != version_digest(record.tensors, record.digests))
-    return "it holds other weights";
-  if (old.can_resume() && record.can_resume() && state_in(old) != state_in(record))
-    return "it holds other resume state";
-  return "";
+// Whether `resume` would take that checkpoint by itself.
+bool is_newest_resumable(const Resumed& resumed, const std::vector<Listed>& all) {
+  const auto newest = std::find_if(all.rbegin(), all.rend(), [](const Listed& each) {
+    return each.record && each.record->can_resume();
+  });
+  return newest != all.rend() && newest->record->run == resumed.run &&
+         newest->record->step == resumed.step;
 }
 
 }  // namespace
+
+IsIntact hashing_each_once() {
+  return [verdicts = std::make_shared<std::map<Path, bool>>()](const Listed& each) {
+    const auto [verdict, is_new] = verdicts->try_emplace(each.path);
+    if (is_new) verdict->second = vital_damage_in(each.path, *each.record).empty();
+    return verdict->second;
+  };
+}
 
 Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
                                 bool has_state) {
   if (policy_.cadence.epochs > 0 && !save && !epoch)
     throw Error(Error::kCheckpoint, "every_epochs needs epoch= in each publish");
-  if (!schedule_) {
-    if (policy_.resumed) resumed_ = policy_.resumed();
-    const auto is_theirs = [&](const Listed& each) {
-      return each.record && each.record->run == resumed_->run;
-    };
-    if (resumed_ && std::ranges::none_of(list_checkpoints(folder_), is_theirs)) resumed_.reset();
-    first_step_ = step;
-    if (policy_.cadence.is_set()) take_folder(step);
-    schedule_.emplace(policy_.cadence,
-                      resumed_ ? now_at(resumed_->step, resumed_->epoch) : now_at(step, epoch),
-                      resumed_.has_value());
+  if (has_state && !save && !policy_.cadence.is_set()) {
+    throw Error(Error::kCheckpoint,
+                "the state would never be saved, as nothing says when to save. Pass save=, or give "
+                "the Publisher a policy such as Checkpoints(folder, every=100)");
   }
+  if (!schedule_ || step <= last_step_) notice_start(step, epoch);
+  last_step_ = step;
   return schedule_->at(now_at(step, epoch), save, has_state);
+}
+
+void TrainingRun::notice_start(int64_t step, std::optional<double> epoch) {
+  std::optional<Resumed> resumed = policy_.resumed ? policy_.resumed() : std::nullopt;
+  const int64_t resume_number = resumed ? resumed->number : 0;
+  if (schedule_ && (!resumed || resume_number == resume_number_)) return;
+  const std::vector<Listed> all = resumed ? list_checkpoints(folder_) : std::vector<Listed>();
+  const auto is_theirs = [&](const Listed& each) {
+    return each.record && each.record->run == resumed->run;
+  };
+  if (resumed && !resumed->is_from_upload && std::ranges::none_of(all, is_theirs)) resumed.reset();
+  const Start start{resumed, step, start_.number + 1};
+  if (!schedule_) {
+    if (policy_.cadence.is_set()) take_folder(start);
+    take_over_uploads();
+  }
+  start_ = start;
+  resume_number_ = resume_number;
+  schedule_.emplace(policy_.cadence,
+                    resumed ? now_at(resumed->step, resumed->epoch) : now_at(step, epoch),
+                    resumed.has_value());
+  // Otherwise the next resume would not find where this one has gone on from.
+  if (resumed && !is_newest_resumable(*resumed, all)) schedule_->require_state();
 }
 
 void TrainingRun::note(int64_t step, std::optional<double> epoch, const Schedule::Due& done) {
   schedule_->note(now_at(step, epoch), done);
 }
 
-void TrainingRun::take_folder(int64_t step) {
-  keeper_.emplace(folder_, disk_);
-  try {
-    std::vector<Listed> all = list_checkpoints(folder_);
-    std::erase_if(all, [](const Listed& each) { return !each.record; });
-    id_ = resumed_ ? resumed_->run : random_key().substr(0, 16);
-    if (all.empty()) return;
-    const Record& newest = *all.back().record;
-    const bool is_afresh = !resumed_ && first_step_.value_or(step) < newest.step;
-    if (is_afresh && !policy_.overwrite) {
-      throw Error(Error::kCheckpoint,
-                  cat(folder_.string(), " holds another run, up to step ", newest.step,
-                      ". Go on with it by weightsync.resume, or save to another folder, or pass "
-                      "Checkpoints(folder, overwrite=True)"));
-    }
-    restarts_ = newest.restarts + (resumed_ || is_afresh ? 1 : 0);
-  } catch (...) {
-    keeper_.reset();
-    throw;
-  }
+const std::vector<Listed>& TrainingRun::list_anew(const std::string& changed) {
+  std::erase_if(listed_, [&](const Listed& each) { return each.name == changed; });
+  return listed_ = list_entries(folder_, listed_);
 }
 
-bool TrainingRun::judge_existing(const std::string& name, const Record& record) {
-  const Path path = folder_ / name;
-  if (fs::is_directory(path) && fs::is_empty(path)) return true;
-  const Listed found = look_at(path);
-  const bool is_ours = is_a_checkpoint(path) && !found.has_newer_format;
-  std::string difference = is_ours ? "" : "is no checkpoint that this release can read";
-  if (is_ours) {
-    is_in_the_way_ = !found.record;
-    if (is_in_the_way_) return true;
-    Record old = Record::read(path);
-    difference = difference_between(old, record);
-    const bool is_stale = resumed_ && resumed_->was_newest && old.run == id_ &&
-                          old.restarts < restarts_ && old.step > resumed_->step;
-    const bool would_be_pruned = !policy_.retention.keeps_all() && !old.is_named;
-    if (!difference.empty() && (policy_.overwrite || (is_stale && would_be_pruned))) return true;
-    is_in_the_way_ = (!difference.empty() && (is_stale || record.is_past_step)) ||
-                     !vital_damage_in(path, old).empty();
-    if (is_in_the_way_) return true;
-    if (difference.empty()) {
-      const Metrics before = old.metrics;
-      for (const auto& [metric, value] : record.metrics) old.metrics[metric] = value;
-      if (old.metrics != before) keeper_->amend(name, old);
-      return record.can_resume() && !old.can_resume();
-    }
+TrainingRun::Lineage TrainingRun::take_folder(const Start& start) {
+  if (fs::is_regular_file(folder_ / kRecordFile)) {
+    throw Error(Error::kCheckpoint, cat(folder_.string(),
+                                        " is one checkpoint, and cannot hold others. Save to the "
+                                        "folder that it is in, or to a new one"));
   }
-  is_in_the_way_ = policy_.overwrite;
-  if (is_in_the_way_) return true;
-  throw Error(
-      cat(path.string(), " already exists, and ", difference,
-          ". Move it away, save to another folder, or pass Checkpoints(folder, overwrite=True)"));
+  if (!keeper_) keeper_.emplace(folder_, disk_);
+  const std::vector<Listed>& all = list_anew();
+  if (const std::optional<Resumed>& resumed = start.resumed) {
+    int64_t restarts = resumed->restarts;
+    for (const Listed& each : all) {
+      if (each.record && each.record->run == resumed->run)
+        restarts = std::max(restarts, each.record->restarts);
+    }
+    return {resumed->run, restarts + 1, resumed->step};
+  }
+  const Listed* newest = newest_of(all);
+  if (newest != nullptr && start.step < newest->record->step && !policy_.overwrite) {
+    keeper_.reset();
+    throw Error(Error::kCheckpoint,
+                cat(folder_.string(), " holds another run, up to step ", newest->record->step,
+                    ". Go on with it by weightsync.resume, or save to another folder, or pass "
+                    "Checkpoints(folder, overwrite=True)"));
+  }
+  return {random_key().substr(0, 16)};
 }
 
-std::optional<Path> TrainingRun::begin(const std::string& name, Record& record) {
-  require_checkpoint_name(name);
-  if (keeper_ && !fs::exists(folder_)) keeper_.reset();
-  if (!std::exchange(has_begun_, true) && resumed_ && record.step < resumed_->step) {
-    resumed_.reset();  // by some other run of this process
-    keeper_.reset();
-    first_step_ = record.step;
+std::optional<Path> TrainingRun::begin(const Start& start, Record& record) {
+  require_checkpoint_name(record.name);
+  if (start.number != start_of_saves_.number) {
+    // A step below the one that was resumed belongs to some other run of this process.
+    const bool goes_on = !start.resumed || record.step >= start.resumed->step;
+    start_of_saves_ = goes_on ? start : Start{std::nullopt, record.step, start.number};
+    lineage_.reset();
   }
-  if (!keeper_) take_folder(record.step);
+  if (!lineage_) lineage_ = take_folder(start_of_saves_);
   keeper_->recover();
-  record.name = name;
-  record.run = id_;
-  record.restarts = restarts_;
-  record.time = std::chrono::duration_cast<std::chrono::milliseconds>(
-                    std::chrono::system_clock::now().time_since_epoch())
-                    .count();
-  is_in_the_way_ = false;
-  if (fs::exists(fs::symlink_status(folder_ / name))) {
-    if (!judge_existing(name, record)) return std::nullopt;
-    const std::optional<Record> old = look_at(folder_ / name).record;
-    const bool gains_state = !is_in_the_way_ && old && old->step == record.step &&
-                             old->run == id_ && !old->can_resume() && record.can_resume();
-    if (gains_state) record.metrics.insert(old->metrics.begin(), old->metrics.end());
+  if (policy_.latest) keeper_->clear_copy_at_latest();
+  const std::vector<Listed>& all = list_anew(record.name);
+  record.run = lineage_->run;
+  record.restarts = lineage_->restarts;
+  record.time = time_after(all);
+  destination_ = destination_of(listed_from(record), all,
+                                {policy_.retention, policy_.overwrite, lineage_->resumed_step},
+                                hashing_each_once());
+  record.name = destination_.name;
+  const Destination::Action action = destination_.action;
+  if (action == Destination::kWrite || action == Destination::kSetAsideAndWrite)
+    return keeper_->begin(record.name);
+
+  Record old = Record::read(folder_ / record.name);
+  record.metrics.merge(old.metrics);
+  record.is_named |= old.is_named;
+  if (action == Destination::kAddState) return keeper_->begin(record.name);
+  if (policy_.uploads) keeper_->mark_for_upload(record.name);
+  if (action == Destination::kAmend) {
+    old.metrics = record.metrics;
+    old.is_named = record.is_named;
+    if (old.run == record.run && old.restarts != record.restarts) {
+      old.restarts = record.restarts;
+      old.time = record.time;
+    }
+    keeper_->amend(record.name, old);
   }
-  return keeper_->begin(name);
+  return std::nullopt;
 }
 
-void TrainingRun::complete(const Path& draft, const Record& record, const std::string& name) {
-  if (is_in_the_way_) keeper_->set_aside(folder_ / name, name);
-  keeper_->complete(draft, record, name);
+void TrainingRun::complete(const Path& draft, const Record& record) {
+  if (policy_.uploads) keeper_->mark_for_upload(record.name);
+  if (destination_.action == Destination::kSetAsideAndWrite)
+    keeper_->set_aside(folder_ / record.name, record.name);
+  keeper_->complete(draft, record, record.name);
 }
 
 Path TrainingRun::tidy(const std::string& name) {
   try {
-    if (policy_.uploads) policy_.uploads->add(folder_ / name);
-    prune(name);
+    const Listed* newest = newest_of(list_anew(name));
+    hand_over_uploads();
+    if (policy_.latest && newest != nullptr) keeper_->point_latest_to(newest->name);
   } catch (const std::exception& error) {
     throw restated(error, cat(name, " itself is saved, but: "));
   }
+  prune(name);
   return folder_ / name;
 }
 
+// Uploads that another live writer has marked are left to it.
+void TrainingRun::take_over_uploads() {
+  if (!policy_.uploads || !fs::is_directory(folder_)) return;
+  if (std::ranges::all_of(entries_of(folder_), &std::string::empty, marked_for_upload)) return;
+  if (!keeper_ && failure_of([&] { keeper_.emplace(folder_, disk_); })) return;
+  keeper_->recover();
+  list_anew();
+  hand_over_uploads();
+}
+
+void TrainingRun::hand_over_uploads() {
+  if (!policy_.uploads) return;
+  std::set<Path> marks;
+  for (const Listed& each : listed_) {
+    for (const Path& mark : each.upload_marks) {
+      marks.insert(mark);
+      if (!handed_over_.contains(mark)) policy_.uploads->add(folder_ / each.name, mark);
+    }
+  }
+  handed_over_ = std::move(marks);
+}
+
 void TrainingRun::prune(const std::string& fresh) {
-  std::erase_if(listed_, [&](const Listed& each) { return each.name == fresh; });
-  std::vector<Listed> all = listed_ = list_checkpoints(folder_, listed_);
-  std::erase_if(all, [](const Listed& each) { return !each.record; });
-  if (policy_.latest && !all.empty()) keeper_->point_latest_to(all.back().name);
-  std::erase_if(all, [&](const Listed& each) { return each.record->run != id_; });
-  std::set<std::string> spared =
-      policy_.uploads ? policy_.uploads->pending() : std::set<std::string>();
-  spared.insert(fresh);
-  const auto is_intact = [&](const Listed& each) {
-    return each.name == fresh || vital_damage_in(each.path, *each.record).empty();
+  std::vector<Listed> own = listed_;
+  std::erase_if(
+      own, [&](const Listed& each) { return each.record && each.record->run != lineage_->run; });
+  const Listed* newest = newest_of(own);
+  if (newest == nullptr) return;
+  const auto is_intact = [&, hash = hashing_each_once()](const Listed& each) {
+    return each.name == fresh || hash(each);
   };
-  for (const Listed& each : surplus_of(all, policy_.retention, is_intact)) {
-    if (!spared.contains(each.name)) keeper_->remove(each.name);
+  for (const Listed& each : surplus_of(own, policy_.retention, is_intact)) {
+    if (each.name != fresh) keeper_->try_to_free_space([&] { keeper_->remove(each, *newest); });
   }
 }
 
 void TrainingRun::close() {
-  try {
-    if (policy_.uploads) policy_.uploads->finish();
-    if (policy_.uploads && keeper_) prune("");
-  } catch (...) {
-    keeper_.reset();
-    throw;
-  }
+  const std::optional<Error> failure = failure_of([&] {
+    if (!policy_.uploads) return;
+    if (!schedule_) take_over_uploads();
+    policy_.uploads->finish();
+    if (!keeper_ || !lineage_) return;
+    list_anew();
+    prune("");
+  });
   keeper_.reset();
+  if (failure) throw Error(*failure);
 }
 
 }  // namespace weightsync::trainer_side

@@ -1,4 +1,4 @@
-// One training run's rules for its folder: what it may write there, and what it then removes.
+// One training run in its folder. It carries out what the schedule and retention decide.
 #pragma once
 
 #include <set>
@@ -9,21 +9,29 @@
 
 namespace weightsync::trainer_side {
 
-/// Where this process has resumed from, in the folder that it saves to.
+/// Where this process has resumed from, in the folder that it saves to or in that folder's upload.
 struct Resumed {
   std::string run;
   int64_t step = 0;
   std::optional<double> epoch;
-  bool was_newest = false;  // so that later steps are stale, and give way to this process's
+  int64_t restarts = 0;  // the most that any of the run's checkpoints had
+  int64_t number = 0;    // tells this process's resumes apart
+  bool is_from_upload = false;
+};
+
+/// How a stretch of training began: at the publisher's first call, or with a later resume.
+struct Start {
+  std::optional<Resumed> resumed;
+  int64_t step = 0;    // of its first call
+  int64_t number = 0;  // tells a publisher's starts apart
 };
 
 /// Takes checkpoints elsewhere, on a thread of its own.
 class Uploads {
  public:
   virtual ~Uploads() = default;
-  virtual void add(const Path& checkpoint) = 0;
-  /// The names of those that have not arrived, which are not pruned.
-  virtual std::set<std::string> pending() = 0;
+  /// Deletes the file `mark` once the checkpoint has arrived.
+  virtual void add(const Path& checkpoint, const Path& mark) = 0;
   /// Throws a failure that has not been thrown yet. `finish` first waits, up to a deadline.
   virtual void check() = 0;
   virtual void finish() = 0;
@@ -42,8 +50,11 @@ struct Policy {
   std::shared_ptr<Uploads> uploads;
 };
 
-/// It lives on rank 0. `plan` and `note` are for the trainer's thread, and the rest for one save at
-/// a time.
+/// Compares a checkpoint's files with its record, and remembers the result.
+IsIntact hashing_each_once();
+
+/// It lives on rank 0. `plan`, `note` and `start` are for the trainer's thread, and the rest for
+/// one save at a time.
 class TrainingRun {
  public:
   TrainingRun(Path folder, Policy policy, Disk& disk)
@@ -51,38 +62,55 @@ class TrainingRun {
 
   const Policy& policy() const { return policy_; }
 
-  /// If the policy will save, the first call refuses a folder that is not this run's to write.
+  /// If the policy will save, the first call refuses a folder that is not this run's to write. It
+  /// also begins the uploads that an earlier process has left unfinished.
   Schedule::Due plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
                      bool has_state);
   void note(int64_t step, std::optional<double> epoch, const Schedule::Due& done);
+  const Start& start() const { return start_; }
 
-  /// Makes `record` this run's, and returns a draft for it. Returns nothing if a checkpoint of that
-  /// name has this content already.
-  std::optional<Path> begin(const std::string& name, Record& record);
-  void complete(const Path& draft, const Record& record, const std::string& name);
+  /// Makes `record` this run's, settles its name, and returns a draft for it. Returns nothing if
+  /// the checkpoint is there already.
+  std::optional<Path> begin(const Start& start, Record& record);
+  void complete(const Path& draft, const Record& record);
   /// After `begin` has returned nothing, or after `complete`. Returns the checkpoint's path.
   Path tidy(const std::string& name);
   /// Waits for uploads, and frees the folder for another writer.
   void close();
 
  private:
-  void take_folder(int64_t step);
-  /// Whether it is still to be written.
-  bool judge_existing(const std::string& name, const Record& record);
+  /// What the checkpoints since a start have in common.
+  struct Lineage {
+    std::string run;
+    int64_t restarts = 0;
+    std::optional<int64_t> resumed_step;
+  };
+
+  void notice_start(int64_t step, std::optional<double> epoch);
+  /// Locks the folder, and refuses one that holds another run which is further on.
+  Lineage take_folder(const Start& start);
+  const std::vector<Listed>& list_anew(const std::string& changed = "");
+  void take_over_uploads();
+  void hand_over_uploads();
   void prune(const std::string& fresh);
 
   Path folder_;
   Policy policy_;
   Disk& disk_;
-  std::optional<Resumed> resumed_;
-  std::optional<int64_t> first_step_;
+
+  // Of the trainer's thread.
+  Start start_;
+  int64_t resume_number_ = 0;
+  int64_t last_step_ = 0;
   std::optional<Schedule> schedule_;
+
+  // Of the save in progress, or of the trainer's thread before the first save and in `close`.
   std::optional<Keeper> keeper_;
+  Start start_of_saves_;
+  std::optional<Lineage> lineage_;
   std::vector<Listed> listed_;
-  std::string id_;
-  int64_t restarts_ = 0;
-  bool has_begun_ = false;
-  bool is_in_the_way_ = false;  // a folder with the name of the save in progress
+  std::set<Path> handed_over_;  // upload marks
+  Destination destination_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -50,13 +50,15 @@ std::optional<Export> export_of(Crew& crew, const Captured* captured, const Save
 
 // Collective. It lacks the sidecars.
 Record record_for(Crew& crew, const std::optional<Export>& exported, const SaveRequest& request) {
-  Record record{.step = request.version.step,
-                .version_id = request.version.id(),
-                .epoch = request.label.epoch,
-                .metrics = request.label.metrics,
-                .is_named = request.label.is_named,
-                .is_past_step = request.label.is_past_step,
-                .exported = "none"};
+  Record record{
+      .step = request.version.step,
+      .version_id = request.version.id(),
+      .epoch = request.label.epoch,
+      .metrics = request.label.metrics,
+      .name = request.label.name.empty() ? cat("step-", request.version.step) : request.label.name,
+      .is_named = request.label.is_named,
+      .is_past_step = request.label.is_past_step,
+      .exported = "none"};
   if (exported && crew.rank() == 0) exported->describe_in(record);
   for (const Json& stamps : crew.poll([&] { return Json(request.state.stamps()); }))
     record.files.merge(stamps.get<Stamps>());
@@ -102,15 +104,13 @@ void fill(Crew& crew, Disk& disk, const Path& draft, const std::optional<Export>
 Path write_checkpoint(Crew& crew, Disk& disk, const Captured* captured, const SaveRequest& request,
                       SnapshotReader& reader) {
   const bool leads = crew.rank() == 0;
-  const std::string name =
-      request.label.name.empty() ? cat("step-", request.version.step) : request.label.name;
   const std::optional<Export> exported = export_of(crew, captured, request);
   Record record = record_for(crew, exported, request);
   std::optional<Path> draft;
   try {
     const Json begun = crew.ask([&]() -> Json {
       if (!leads) return nullptr;
-      draft = request.run->begin(name, record);
+      draft = request.run->begin(request.start, record);
       if (!draft) return nullptr;
       if (exported) exported->create_files(disk, *draft);
       if (record.has_state()) disk.make_folder(*draft / kResumeFolder);
@@ -121,9 +121,9 @@ Path write_checkpoint(Crew& crew, Disk& disk, const Captured* captured, const Sa
       if (!leads) return nullptr;
       if (draft) {
         add_sidecars(disk, *draft, exported, request, record);
-        request.run->complete(*draft, record, name);
+        request.run->complete(*draft, record);
       }
-      return as_bytes(request.run->tidy(name));
+      return as_bytes(request.run->tidy(record.name));
     }));
   } catch (...) {
     std::exception_ptr left_for_the_next_save;

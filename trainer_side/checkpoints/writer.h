@@ -19,6 +19,7 @@ struct Label {
 struct SaveRequest {
   /// Only rank 0's count, and only it has a run.
   TrainingRun* run = nullptr;
+  Start start;
   Label label;
   Sidecars sidecars;
   int64_t shard_bytes = 5'000'000'000;

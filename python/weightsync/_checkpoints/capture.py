@@ -1,5 +1,6 @@
 """Makes this rank's files of resume state, for the core to write. docs/formats.md has them."""
 
+import collections
 import hashlib
 import json
 import weakref
@@ -57,10 +58,22 @@ class Capturer:
     def __init__(self, ranks: Ranks, twins: _native.Twins | None, copies: bool) -> None:
         self._ranks, self._twins = ranks, twins
         self._staging = _Staging() if copies else None
+        self._checked: set[str] | None = None  # the keys of the last state that could be saved
 
     def release(self) -> None:
         if self._staging:
             self._staging.release()
+
+    def check(self, model: Any, state: Mapping[str, Any]) -> None:
+        """Refuses state that could never be saved, when its keys are first seen."""
+        if isinstance(state, Mapping) and set(state) == self._checked:
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            entries = Entries(model, state)
+            # Asking a data loader for its state may start it, which draws random numbers.
+            entries.drop({path for path, each in entries.others.items() if each.is_data_loader})
+            _describe(entries, {}, collections.defaultdict(list))
+        self._checked = set(state)
 
     def __call__(self, model: Any, state: Mapping[str, Any]) -> tuple[Any, ...]:
         """Collective. As to_state in binding/checkpoints.cc has it."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from weightsync._checkpoints import generators
+from weightsync._checkpoints import data_loaders, generators
 from weightsync._checkpoints.holdings import Held, Holdings, Member
+from weightsync._checkpoints.master_copies import refuse_deepspeed_state
 from weightsync._errors import CheckpointError, Error, require_utf8
-from weightsync._wrappers import derives
 
 # These change with where and how a model was loaded, and leave its function as it is.
 _INCIDENTAL = frozenset(
@@ -36,6 +36,10 @@ class Entry:
     set: Callable[[Any], Any]
     is_object: bool = False
     is_of_a_module: bool = False
+    is_data_loader: bool = False
+    misfit: Callable[[Any], str | None] | None = (
+        None  # why a saved value cannot be restored exactly
+    )
 
 
 def call_entry(path: str, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -90,6 +94,7 @@ class Entries:
         self._paths.add(path)
         if is_per_rank:
             self.per_rank.add(path)
+        refuse_deepspeed_state(path, value)
         is_tensor = isinstance(value, torch.Tensor)
         is_model = isinstance(value, torch.nn.Module) or (is_tensor and _is_live(value))
         if is_model:
@@ -105,9 +110,13 @@ class Entries:
                 self.dicts[path] = value
             for inner in value if isinstance(value, dict) else range(len(value)):
                 self._add(f"{path}/{inner}", value, inner, is_per_rank)
+        elif data_loaders.is_data_loader(value):
+            loader = data_loaders.Position(path, value)
+            self.others[path] = Entry(
+                loader.get, loader.set, is_object=True, is_data_loader=True, misfit=loader.misfit
+            )
         else:
-            _require_own_state(path, value)
-            get, put = generators.access_to(value) or (value.state_dict, _loader_of(value))
+            get, put = generators.access_to(value) or (value.state_dict, value.load_state_dict)
             self.others[path] = Entry(get, put, is_object=True)
 
     def drop(self, paths: set[str]) -> None:
@@ -163,27 +172,6 @@ def _extra_state_of(module: Any) -> Entry | None:
     if cls.state_dict is torch.nn.Module.state_dict or module._modules or module._parameters:
         return None
     return Entry(module.state_dict, module.load_state_dict, True, True)
-
-
-def _require_own_state(path: str, value: Any) -> None:
-    """Accelerate's loaders all have state_dict, which works only if they wrap torchdata's."""
-    if derives(type(value), "accelerate.data_loader", "DataLoaderAdapter") and not getattr(
-        value, "use_stateful_dataloader", False
-    ):
-        raise CheckpointError(
-            f"state[{path!r}] is a data loader of Accelerate's that does not record its position. "
-            "Create the Accelerator with "
-            "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)"
-        )
-
-
-def _loader_of(value: Any) -> Callable[[Any], Any]:
-    def load(state: Any) -> None:
-        value.load_state_dict(state)
-        if derives(type(value), "torchdata.stateful_dataloader", "StatefulDataLoader"):
-            value.state_dict()  # makes its iterator now, as that draws from torch's generator
-
-    return load
 
 
 def _flatten(config: Any, prefix: str, flat: dict[str, Any]) -> None:

@@ -102,6 +102,10 @@ def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and bool(re.match(r"(?i)[a-z][a-z0-9+]*://", place))
+
+
 def local_folder(folder: "Folder | Checkpoints") -> Path:
     if isinstance(folder, Checkpoints):
         folder = folder.folder
@@ -110,10 +114,10 @@ def local_folder(folder: "Folder | Checkpoints") -> Path:
         raise Error(f"checkpoints need a folder, not {folder!r}")
     if "\0" in text:
         raise Error("the name of the checkpoint folder holds a null character")
-    if scheme := re.match(r"[a-z][a-z0-9+]*://", text, re.IGNORECASE):
+    if is_url(text):
         raise Error(
-            f"checkpoints need a folder on this host, and {scheme[0]} begins a URL. Give that as "
-            "Checkpoints(folder, upload=URL), and download a checkpoint to resume from it"
+            f"checkpoints need a folder on this host, and {text.partition('://')[0]}:// begins a "
+            "URL. Give that as Checkpoints(folder, upload=URL)"
         )
     return Path(text).expanduser().absolute()
 

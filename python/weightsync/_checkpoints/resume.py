@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-import os
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Literal
@@ -8,25 +7,27 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from weightsync._checkpoints import adapter_names, exports, generators, optimizers
+from weightsync._checkpoints import adapter_names, exports, generators, optimizers, resumed
 from weightsync._checkpoints.choice import Choice, choose, choose_foreign, warn
 from weightsync._checkpoints.entries import Entries, call_entry
-from weightsync._checkpoints.options import Checkpoints, Folder, local_folder
+from weightsync._checkpoints.master_copies import refuse_master_copies
+from weightsync._checkpoints.options import Checkpoints, Folder
 from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.sources import Sources
 from weightsync._checkpoints.stored import Stored
 from weightsync._checkpoints.weights import Loader
 from weightsync._describe import Model
 from weightsync._errors import CheckpointError, Error, Mismatch, seconds
 from weightsync._group import group_for
 
-# By the run's folder. A publisher of this process that saves there goes on with that run.
-RESUMED: dict[Path, Choice] = {}
+_TIMEOUT = 1800
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
     step: int
-    path: Path
+    path: Path | str
+    """The checkpoint's folder, or its URL if it is not on this host."""
     state: dict[str, Any]
     """The plain values of rank 0's `state`."""
     epoch: float | None
@@ -36,14 +37,17 @@ class Saved:
 def peek(folder: Folder | Checkpoints, *, name: str | None = None) -> Saved | None:
     """What `resume` would take. It needs no model, and no other rank."""
     ranks = Ranks(None)
-    choice = choose(ranks, local_folder(folder), name, needs_state=True)
-    if choice is None:
-        return None
-    stored = Stored(ranks, choice, of_state=True)
-    stored.fetch_values()
-    state = {path: stored.decode(each, 0) for path, each in stored.documents[0]["values"].items()}
+    with Sources(folder, _TIMEOUT, may_write=False) as sources:
+        choice = choose(ranks, sources, name, needs_state=True)
+        if choice is None:
+            return None
+        stored = Stored(ranks, choice, of_state=True)
+        stored.fetch_values()
+        values = stored.documents[0]["values"]
+        state = {path: stored.decode(each, 0) for path, each in values.items()}
     record = choice.record
-    return Saved(record["step"], choice.path, state, record["epoch"], record["metrics"])
+    path = record.get("url", choice.path)
+    return Saved(record["step"], path, state, record["epoch"], record["metrics"])
 
 
 def resume(
@@ -57,32 +61,44 @@ def resume(
     adapters: Mapping[str, str] | None = None,
     mapped: bool = False,
     group: dist.ProcessGroup | None = None,
-    timeout: float = 1800,
+    timeout: float = _TIMEOUT,
 ) -> int | None:
     """Loads the newest intact checkpoint into `model` and `state`, and returns its step.
 
-    Returns None if the folder has none yet. Every rank of `group` must call it.
+    Returns None if neither the folder nor its upload has one. Every rank of `group` must call it.
     docs/checkpoints.md describes the options.
     """
-    path = local_folder(folder)
-    ranks = Ranks(group_for(group, seconds("timeout", timeout)))
+    sources = Sources(folder, seconds("timeout", timeout), may_write=True)
+    ranks = Ranks(group_for(group, float(timeout)))
     if weights_only not in (False, True, "adapter"):
         raise Error(f"weights_only must be True, False or 'adapter', not {weights_only!r}")
     adapter_names.check_option(adapters, weights_only)
-    may_be_foreign = ranks.ask_first(lambda: bool(weights_only) and name is None)
-    choice = choose_foreign(ranks, path, weights_only == "adapter") if may_be_foreign else None
-    choice = choice or choose(ranks, path, name, needs_state=not weights_only)
-    if choice is None and weights_only:
-        cause = "" if ranks.ask_first(path.exists) else ", as it does not exist"
-        raise CheckpointError(f"{path} has no checkpoint to take weights from{cause}")
-    if choice is None:
-        RESUMED.pop(path.resolve(), None)
-        return None
-    with torch.inference_mode(False), torch.no_grad():
+    with sources, torch.inference_mode(False), torch.no_grad():
+        choice = _choose(ranks, sources, name, weights_only)
+        if choice is None:
+            resumed.forget(sources.locations())
+            return None
         _Restoring(ranks, choice, strict, weights_only, mapped).run(model, state, adapters)
     if not weights_only:
-        RESUMED[Path(os.path.realpath(choice.path.parent))] = choice
+        record = choice.record
+        home = (sources.folder or record["home"]) if "url" in record else choice.path.parent
+        resumed.remember(home, record)
     return int(choice.record["step"])
+
+
+def _choose(
+    ranks: Ranks, sources: Sources, name: str | None, weights_only: bool | str
+) -> Choice | None:
+    """Collective."""
+    folder = sources.folder
+    may_be_foreign = ranks.ask_first(lambda: bool(weights_only) and name is None)
+    choice = choose_foreign(ranks, folder, weights_only == "adapter") if may_be_foreign else None
+    choice = choice or choose(ranks, sources, name, needs_state=not weights_only)
+    if choice is None and weights_only:
+        is_absent = ranks.ask_first(lambda: folder is not None and not folder.exists())
+        cause = ", as it does not exist" if is_absent else ""
+        raise CheckpointError(f"{sources.shown} has no checkpoint to take weights from{cause}")
+    return choice
 
 
 class _Restoring:
@@ -101,7 +117,7 @@ class _Restoring:
     def _complain(self, text: str) -> None:
         if self._strict:
             raise Mismatch(
-                f"cannot load {self._choice.path}: {text}. Pass strict=False to load the rest"
+                f"cannot load {self._choice.shown}: {text}. Pass strict=False to load the rest"
             )
         self._complaints.append(text)
 
@@ -137,6 +153,8 @@ class _Restoring:
         for holdings in Entries(model, state).models.values():
             holdings.reshard()
         self._before, self._entries = Entries(model, state), Entries(model, state)
+        for holdings in self._entries.models.values():
+            refuse_master_copies(holdings)
         return any(each.is_adapter for each in self._entries.held())
 
     def _commit(self) -> None:
@@ -167,7 +185,7 @@ class _Restoring:
             self._commits.append(functools.partial(generators.restore, random, entries.cards()))
         elif not self._weights_only:
             self._notes.append(
-                f"{self._choice.path} was saved by {len(stored.documents)} ranks, and there are "
+                f"{self._choice.shown} was saved by {len(stored.documents)} ranks, and there are "
                 f"{self._ranks.size} now. So the run does not go on bit for bit, and these stay "
                 f"as they are: {', '.join(['the random number generators', *sorted(per_rank)])}"
             )
@@ -176,7 +194,7 @@ class _Restoring:
     def _plan_export(self, model: Model, stored: Stored, loader: Loader) -> list[str]:
         kind, holdings = self._choice.record["export"], self._entries.models[""]
         if kind == "model" and (self._weights_only == "adapter" or self._asked_adapters):
-            raise Mismatch(f"{self._choice.path} has only merged weights, and no adapter")
+            raise Mismatch(f"{self._choice.shown} has only merged weights, and no adapter")
         settings = exports.adapter_settings(self._adapter_config)
         if kind == "adapter":
             active = adapter_names.active_in(holdings)
@@ -225,7 +243,7 @@ class _Restoring:
                 expected = {n for n in expected if any("/weights-" in file for file in files[n])}
                 held = [each for each in held if each.name in expected]
                 if not adapters:
-                    raise Mismatch(f"{self._choice.path} has no adapter")
+                    raise Mismatch(f"{self._choice.shown} has no adapter")
             owners = {adapter_names.adapter_in(each.name) for each in held if each.is_adapter}
             if owners:
                 expected -= {
@@ -243,6 +261,8 @@ class _Restoring:
             saved = document["objects" if entry.is_object else "values"]
             if path in saved:
                 value = stored.decode(saved[path], stored.own)
+                if entry.misfit and (misfit := entry.misfit(value)):
+                    self._complain(f"state[{path!r}] {misfit}")
                 self._commits.append(functools.partial(call_entry, path, entry.set, value))
             elif stored.has_same_ranks or not entry.is_of_a_module:
                 self._complain(f"state[{path!r}] was not saved")

@@ -16,7 +16,7 @@ from weightsync._checkpoints.holdings import Holdings
 from weightsync._checkpoints.name_template import name_from, require_name
 from weightsync._checkpoints.options import Checkpoints, bytes_in, listed, local_folder
 from weightsync._checkpoints.ranks import Ranks
-from weightsync._checkpoints.resume import RESUMED
+from weightsync._checkpoints.resumed import Resumed, last_for
 from weightsync._checkpoints.sidecars import Sidecars
 from weightsync._checkpoints.uploads import Uploads
 from weightsync._checkpoints.whole_model import ExportDescription, export_naming
@@ -91,11 +91,9 @@ class Saving:
             places.insert(0, local_folder(share))
         return given.export, list(map(str, places))
 
-    def resumed(self) -> tuple[Any, ...] | None:
-        choice = RESUMED.get(Path(os.path.realpath(os.fsdecode(self.folder))))
-        if choice is None:
-            return None
-        return *(choice.record[key] for key in ("run", "step", "epoch")), choice.is_newest
+    def resumed(self) -> Resumed | None:
+        assert self.checkpoints is not None
+        return last_for(self.checkpoints, Path(os.fsdecode(self.folder)))
 
     def export_apart(self) -> None:
         """The engines get other tensors than a checkpoint needs."""
@@ -132,6 +130,7 @@ class Saving:
             description and functools.partial(self._export_sidecars, description),
             functools.partial(self._label, step, metrics or {}, epoch, name),
             None if state is None else functools.partial(self._capturer, model, state),
+            None if state is None else functools.partial(self._capturer.check, model, state),
         )
 
     def _label(

@@ -1,0 +1,177 @@
+"""The places that `resume` was told of: a folder, and the URLs that it is uploaded to."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from weightsync import _native
+from weightsync._checkpoints import remote
+from weightsync._checkpoints.options import Checkpoints, Folder, is_url, listed, local_folder
+from weightsync._checkpoints.uploader import RECORD, Job
+from weightsync._errors import CheckpointError
+
+# A path, and the record as text_of in binding/checkpoints.cc has it. For a checkpoint at a URL, the
+# path holds only the record, which also has its "url" and that of its run, as "home".
+Candidate = tuple[str, dict[str, Any]]
+
+_DEPTH = 3  # of the files that show a checkpoint in a folder
+_OF_CHECKPOINTS = (RECORD, "*.safetensors", ".metadata", "*.distcp")
+_PICKLES = ("*.pt", "*.pth", "*.ckpt", "pytorch_model*.bin")
+_DOWNLOAD = ".download.weightsync-draft"  # which the next save deletes, if a crash has left it
+_LONGEST_LISTING = 300  # seconds
+
+
+def checkpoints_in(*folders: Path) -> list[Candidate]:
+    """From the oldest to the newest. Each folder may also be one checkpoint."""
+    found = _native.list_checkpoints(*map(os.fsencode, folders))
+    return [(os.fsdecode(path), json.loads(record)) for path, record in found]
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise CheckpointError(f"cannot tell whether {folder} holds checkpoints: {error}")
+
+    for root, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        within = Path(root).relative_to(folder)
+        is_deepest = len(within.parts) + 1 == _DEPTH
+        folders[:] = sorted(
+            name for name in folders if not (is_deepest or name[0] == "." or name == "lost+found")
+        )
+        yield from (str(within / name) for name in sorted(files, key=lambda name: name != RECORD))
+
+
+def _refuse_other_checkpoints(place: str, files: Iterator[str]) -> None:
+    """Of a place that has no checkpoint to offer. A run must not start over beside these files."""
+    for file in map(PurePosixPath, files):
+        is_hidden = any(part.startswith(".") for part in file.parent.parts)
+        if is_hidden or not any(map(file.match, _OF_CHECKPOINTS + _PICKLES)):
+            continue
+        folder = "/".join((place, *file.parent.parts))
+        if file.name == RECORD:
+            raise CheckpointError(
+                f"{place} has no checkpoint of its own, but {folder} is one. Pass that folder to "
+                "resume from it, or start afresh in an empty folder"
+            )
+        if is_url(place):
+            advice = "If an upload was cut off, a run with its local folder will finish it"
+        elif file.suffix == ".safetensors":
+            advice = "To take its weights, pass that folder with weights_only=True"
+        else:
+            advice = "To take its weights, run `weightsync convert` on it first"
+        raise CheckpointError(
+            f"{folder} is not a checkpoint of weightsync's, but holds {file.name}. {advice}. To "
+            "start afresh, save to an empty place"
+        )
+
+
+class Sources:
+    """Only rank 0 calls its methods. What it has downloaded is deleted when its `with` ends.
+
+    A download goes into the run's folder if `may_write` is true, and else into a temporary one.
+    """
+
+    def __init__(self, given: Folder | Checkpoints, timeout: float, may_write: bool) -> None:
+        self.folder = None if is_url(given) else local_folder(given)
+        self._urls = listed(given.upload) if isinstance(given, Checkpoints) else []
+        if self.folder is None:
+            self._urls = [str(given).rstrip("/").removesuffix("/latest")]
+        self.shown = str(self.folder or remote.without_secrets(self._urls[0]))
+        self.notes: list[str] = []
+        self._timeout, self._may_write = timeout, may_write
+        self._jobs: dict[Path, Job] = {}  # by the folder that has the records from their URL
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Sources":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._stack.close()
+
+    def locations(self) -> list[str]:
+        return [remote.location_of(each) for each in (self.folder, *self._urls) if each]
+
+    def candidates(self, of_any_run: bool) -> list[Candidate]:
+        """From the oldest to the newest. It is empty only if no place has any checkpoint."""
+        folders = [self._checked_folder(self.folder)] if self.folder else []
+        local = checkpoints_in(*folders)
+        others = [
+            self._fetch_records(remote.job_for(url), is_needed=not local) for url in self._urls
+        ]
+        found = checkpoints_in(*self._jobs, *folders) if self._jobs else local
+        for path, record in found:
+            if origin := self._origin_of(path):
+                job, name = origin
+                record["url"] = f"{job['shown']}/{name}".rstrip("/")
+                record["home"] = job["url"] if name else job["url"].rpartition("/")[0]
+        runs = [record["run"] for _, record in local if "run" in record]
+        if runs and not of_any_run:  # a URL may also take the uploads of other folders' runs
+            found = [(p, r) for p, r in found if "url" not in r or r.get("run") == runs[-1]]
+        if not found:
+            for folder in folders:
+                _refuse_other_checkpoints(str(folder), _files_in(folder))
+            for shown, files in others:
+                _refuse_other_checkpoints(shown, iter(files))
+        return found
+
+    def download(self, path: str, record: dict[str, Any]) -> str:
+        """Returns a folder that has the whole of a candidate."""
+        origin = self._origin_of(path)
+        assert origin is not None
+        job, name = origin
+        if self.folder and self._may_write:
+            into = self.folder / _DOWNLOAD
+            shutil.rmtree(into, ignore_errors=True)
+            into.mkdir(parents=True)
+            self._stack.callback(shutil.rmtree, into, ignore_errors=True)
+        else:
+            into = self._temporary_folder()
+        files = record["files"]
+        done = remote.run("fetch_files", job, self._timeout, name=name, files=files, into=str(into))
+        if done.failure:
+            raise CheckpointError(f"cannot download {record['url']}: {done.failure}")
+        shutil.copy(Path(path, RECORD), into)
+        return str(into)
+
+    def _checked_folder(self, folder: Path) -> Path:
+        if folder.is_file():
+            raise CheckpointError(f"{folder} is a file. Pass the folder that holds it")
+        for path in (folder, *folder.parents):
+            if path.is_symlink() and not path.exists() and path.name != "latest":
+                raise CheckpointError(
+                    f"{path} is a link to {path.readlink()}, which does not exist. Mount or create "
+                    "that folder, or remove the link"
+                )
+        return folder
+
+    def _temporary_folder(self) -> Path:
+        made = tempfile.TemporaryDirectory(prefix="weightsync-", ignore_cleanup_errors=True)
+        return Path(self._stack.enter_context(made))
+
+    def _fetch_records(self, job: Job, is_needed: bool) -> tuple[str, list[str]]:
+        """Returns the URL, and the files that it has in place of checkpoints."""
+        into, patience = self._temporary_folder(), min(_LONGEST_LISTING, self._timeout / 2)
+        done = remote.run("fetch_records", job, patience, into=str(into), depth=_DEPTH)
+        if done.failure and is_needed:
+            raise CheckpointError(
+                f"cannot tell whether {job['shown']} holds checkpoints: {done.failure}"
+            )
+        if done.failure:
+            self.notes.append(
+                f"only {self.folder} is searched, as {job['shown']} cannot be read: {done.failure}"
+            )
+        else:
+            self._jobs[into] = job
+        return job["shown"], done.answer or []
+
+    def _origin_of(self, path: str) -> tuple[Job, str] | None:
+        """The job for a candidate's URL, and its name there, which is empty if it is all of it."""
+        for folder, job in self._jobs.items():
+            if Path(path).is_relative_to(folder):
+                return job, "".join(Path(path).relative_to(folder).parts)
+        return None
