@@ -50,6 +50,8 @@ add_test(NAME weightsync_tests COMMAND weightsync_tests)
 
 weightsync_test(weightsync_chaos_peer chaos/peer.cc)
 target_link_libraries(weightsync_chaos_peer PRIVATE weightsync_stand_in)
+add_library(weightsync_crash_at MODULE chaos/crash_at.cc)
+target_link_libraries(weightsync_crash_at PRIVATE ${CMAKE_DL_LIBS})
 weightsync_test(weightsync_plan_bench ${PROJECT_SOURCE_DIR}/bench/plan_scale.cc)
 target_link_libraries(weightsync_plan_bench PRIVATE weightsync_trainer_side weightsync_vendor)
 add_subdirectory(fuzz)
