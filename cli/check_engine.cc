@@ -85,6 +85,11 @@ Finding of_nccl(const Json& offer, const Machine& machine) {
 void add_data_paths(const Control& control, const Address& address, const Access& access,
                     const Machine& machine, Findings& found) {
   const Json offer = control("probe", Json::object(), after(access.timeout));
+  if (offer.contains("closed")) {
+    found.push_back({"tcp", Finding::kMissing, offer["closed"],
+                     "Run doctor again once a trainer has connected"});
+    return;
+  }
   const std::string key = offer.at("key");
   const std::string port = offer.at("port");
   found.push_back(
@@ -111,7 +116,7 @@ void add_data_paths(const Control& control, const Address& address, const Access
 }  // namespace
 
 Findings check_engine(const Address& address, const Access& access, const Machine& machine) {
-  const Control control = engine_control(address, access.token);
+  const Control control = inspection_control(address, access.token);
   Findings found;
   try {
     try {

@@ -33,8 +33,9 @@ struct PushArguments {
   std::vector<std::string> urls;
   std::string transport = "auto";
   bool force = false;
-  bool rolls_back = false;
   IgnoredSettings ignored;
+  std::string rollback;  // these two as in PublisherOptions
+  std::function<void()> before_commit;
 };
 /// Returns an object for each engine, as `print_served` takes them.
 Json push(const PushArguments& arguments, const Access& access);

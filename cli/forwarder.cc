@@ -1,6 +1,8 @@
 #include "cli/forwarder.h"
 
+#include "sync/in_parallel.h"
 #include "sync/log.h"
+#include "sync/snapshot_generation.h"
 
 namespace weightsync::cli {
 namespace {
@@ -56,11 +58,14 @@ std::shared_ptr<Captured> as_captured(Manifest tensors, const SharedConfig& conf
 
 }  // namespace
 
-Forwarder::Forwarder(const RelayArguments& arguments, const Access& access) {
+Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
+    : urls_(distinct_urls(arguments.engines)),
+      access_(access),
+      own_{.sender = random_key(), .watches = true} {
   const Requirement requirement = Requirement::named(arguments.require);
-  const std::vector<std::string> urls = distinct_urls(arguments.engines);
-  std::vector<Engine> engines(urls.size());
-  for (size_t i = 0; i < urls.size(); ++i) engines[i] = engine_at(urls[i], access.token, true);
+  std::vector<Engine> engines;
+  for (const std::string& url : urls_)
+    controls_.push_back(engines.emplace_back(engine_at(url, access.token, true)).control);
   Json slots;
   try {
     slots = await_engines(engines, requirement, access.timeout);
@@ -73,18 +78,43 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access) {
   rules_ = load_rules_in(slots);
   config_ = ignoring(config_from(slots.value("config", Json())), arguments.ignored);
 
-  const auto lookout = std::make_shared<Lookout>(
-      Lookout::Options{.urls = urls, .token = access.token, .timeout = access.timeout});
+  const auto keep_up = [this](const VersionOrder& order) {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<server_side::Lead> lead = lead_.lock();
+    lock.unlock();
+    if (lead) lead->advance_to(order);
+  };
+  const auto lookout = std::make_shared<Lookout>(Lookout::Options{
+      .urls = urls_, .token = access.token, .timeout = access.timeout, .on_order = keep_up});
   lookout->know(engines);
-  Credentials credentials = credentials_now(random_key().substr(0, 16));
-  credentials.epoch = std::max(credentials.epoch, slots.value("epoch", int64_t{0}) + 1);
   fleet_.emplace(std::move(engines), Fleet::Options{.transport = "auto",
-                                                    .credentials = credentials,
+                                                    .credentials = own_,
                                                     .requirement = requirement,
                                                     .news = [lookout](const std::string& url) {
                                                       return lookout->news(url);
                                                     }});
-  catch_up_.emplace(alone_, lookout, credentials, access.timeout);
+  catch_up_.emplace(alone_, lookout, own_, access.timeout);
+}
+
+std::set<int64_t> Forwarder::start(const std::shared_ptr<server_side::Lead>& lead) {
+  std::set<int64_t> rolled_back;
+  in_parallel(controls_.size(), [&](size_t i) {
+    const double asked = clock_reading();
+    const Json status = controls_[i]("", nullptr, after(std::min(access_.timeout, kWatchLease)));
+    lead->advance_to(EngineState::from(status, asked).order);
+    const std::lock_guard lock(mutex_);
+    if (!status.at("rolled_back").is_null())
+      rolled_back.insert(status["rolled_back"].at("version").get<int64_t>());
+  });
+  const std::lock_guard lock(mutex_);
+  lead_ = lead;
+  return rolled_back;
+}
+
+void Forwarder::pass_on_leave(const std::string& incarnation) const {
+  in_parallel(controls_.size(), [&](size_t i) {
+    controls_[i]("leave", {{"incarnation", incarnation}}, after(0.5));  // within its own second
+  });
 }
 
 server_side::Declared Forwarder::declared() {
@@ -119,6 +149,7 @@ std::shared_ptr<Area> Forwarder::room(const Manifest& tensors) {
       taken = pool_.emplace_back(
           new_snapshot(crew_, ++last_id_, size + kAlignment, Placement::kSharedHost, Device()));
     }
+    begin_generation(taken->file);
     return std::shared_ptr<Memory>(taken, taken->memory.get());  // which is a lease
   });
 }
@@ -138,24 +169,37 @@ void Forwarder::stage(const Area& area, const Json& notes) {
                        {"linger", call.value("linger", 0.0) + kGraceSeconds +
                                       notes["timeout"].get<double>() * (1 - kShareOfTheTime)}};
 
+  staged_ = {captured, version.sequence, ready(version), passed_on, {}, notes.at("order")};
+  Credentials credentials = notes.at("credentials");
+  credentials.run_id.clear();  // the relay has checked it
+  credentials.sender = own_.sender;
+  credentials.watches = true;
+  if (credentials.is_push) credentials.order = staged_->order;
+  fleet_->act_for(credentials);
+  // The engines may have the version already, so the relay's own catch-up decides who gets it.
+  if (credentials.catches_up) return;
+
   fleet_->connect(alone_, cargo_of(captured->order->form, Device()), seconds_until(deadline) / 2);
-  courier_.emplace(fleet_->round(), Delivery{captured, version.sequence, ready(version), passed_on},
-                   seconds_until(deadline));
+  courier_.emplace(fleet_->round(), *staged_, seconds_until(deadline));
   courier_->start(pooled());
   courier_->stage(crew_);
 }
 
 void Forwarder::commit(Deadline deadline) {
-  courier_->commit(crew_, after(seconds_until(deadline) * kShareOfTheTime));
-  const int64_t step = courier_->delivery().version.get().step;
-  for (const auto& [name, cause] : courier_->absent())
-    log::warning("step ", step, " leaves ", name, " behind: ", cause.what());
-  catch_up_->offer(courier_->delivery());
+  if (courier_) {
+    courier_->commit(crew_, after(seconds_until(deadline) * kShareOfTheTime));
+    for (const auto& [name, cause] : courier_->absent())
+      log::warning("step ", staged_->version.get().step, " leaves ", name,
+                   " behind: ", cause.what());
+  }
+  catch_up_->withdraw();
+  catch_up_->offer(courier_ ? courier_->delivery() : *staged_);
 }
 
 void Forwarder::end() {
   if (courier_) courier_->abort();  // of those that have staged, and were not told to commit
   courier_.reset();
+  staged_.reset();
 }
 
 }  // namespace weightsync::cli

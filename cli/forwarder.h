@@ -1,9 +1,10 @@
 // A relay's loader. The relay's receiver stages each version in memory that this shares with the
-// host's engines, and it stages and commits on those as the receiver does.
+// host's engines, and it stages and commits on those as the receiver does. It does so in the name
+// of the version's own trainer or push, so the engines order versions as they would with no relay.
 #pragma once
 
 #include "cli/commands.h"
-#include "server_side/slots.h"
+#include "server_side/lead.h"
 #include "trainer_side/fleet/catch_up.h"
 
 namespace weightsync::cli {
@@ -11,7 +12,7 @@ namespace weightsync::cli {
 /// The receiver calls it from one thread at a time, and must be closed first.
 class Forwarder {
  public:
-  /// Waits for enough engines. It takes them over with its first version.
+  /// Waits for enough engines.
   Forwarder(const RelayArguments& arguments, const Access& access);
   ~Forwarder() { fleet_->leave(); }
   Forwarder(const Forwarder&) = delete;
@@ -19,6 +20,13 @@ class Forwarder {
 
   /// The first engine's tensors, whole.
   server_side::Declared declared();
+  /// From now on the relay's place in the order of versions keeps up with its engines'. Returns
+  /// the steps that those have just been rolled back from.
+  std::set<int64_t> start(const std::shared_ptr<server_side::Lead>& lead);
+
+  /// Any thread may call these two.
+  const std::vector<std::string>& urls() const { return urls_; }
+  void pass_on_leave(const std::string& incarnation) const;
 
  private:
   std::shared_ptr<server_side::Area> room(const Manifest& tensors);
@@ -27,6 +35,12 @@ class Forwarder {
   void end();
   std::vector<uint64_t> pooled() const;
 
+  const std::vector<std::string> urls_;
+  const Access access_;
+  const Credentials own_;  // which name no trainer
+  std::vector<Control> controls_;
+  std::mutex mutex_;
+  std::weak_ptr<server_side::Lead> lead_;  // under that lock
   trainer_side::Alone alone_;
   trainer_side::Crew crew_{alone_, after(1)};
   Manifest tensors_;
@@ -36,7 +50,8 @@ class Forwarder {
   std::vector<std::shared_ptr<Snapshot>> pool_;
   uint64_t last_id_ = 0;
   std::optional<trainer_side::Fleet> fleet_;
-  std::optional<trainer_side::Courier> courier_;
+  std::optional<trainer_side::Delivery> staged_;
+  std::optional<trainer_side::Courier> courier_;  // unless that is a catch-up
   std::optional<trainer_side::CatchUp> catch_up_;
 };
 

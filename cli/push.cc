@@ -15,9 +15,12 @@ bool is_url(const std::string& subject) {
 }
 
 Json push(const PushArguments& arguments, const Access& access) {
-  const Source source = is_url(arguments.source)
-                            ? source_at(Address::parse(arguments.source), access)
-                            : source_in(arguments.source);
+  return push(is_url(arguments.source) ? source_at(Address::parse(arguments.source), access)
+                                       : source_in(arguments.source),
+              arguments, access);
+}
+
+Json push(const Source& source, const PushArguments& arguments, const Access& access) {
   const Progress progress(cat("Pushing step ", source.step));
   const Address first = Address::parse(arguments.urls.front());
   Json slots;
@@ -36,7 +39,8 @@ Json push(const PushArguments& arguments, const Access& access) {
                                  .timeout = access.timeout,
                                  .connect_timeout = access.timeout,
                                  .force = arguments.force,
-                                 .rolls_back = arguments.rolls_back});
+                                 .rollback = arguments.rollback,
+                                 .before_commit = arguments.before_commit});
   Json served = Json::array();
   for (const EngineReport& engine : report.engines) {
     served.push_back({{"url", engine.name},

@@ -52,7 +52,7 @@ Report publish_once(const Model& model, const Source& source, PublisherOptions o
 Lent borrow(const Address& peer, const Access& access,
             const std::function<bool(size_t)>& is_wanted) {
   Progress progress("Fetching from " + peer.url());
-  const Control control = engine_control(peer, access.token);
+  const Control control = inspection_control(peer, access.token);
   const Deadline deadline = after(access.timeout);
   const Json offer = control("lend", Json::object(), deadline);
   const Json slots = control("slots", nullptr, deadline);
@@ -154,7 +154,7 @@ Report push_to(const Source& source, const Json& slots, const IgnoredSettings& i
   Manifest tensors = source.tensors;
   Model model;
   // A rollback brings back a version that the engine has served already.
-  if (!options.rolls_back) model.config = ignoring(config_from(source.config), ignored);
+  if (options.rollback.empty()) model.config = ignoring(config_from(source.config), ignored);
   const Selection selection = apply_load_rules(tensors, source.is_folder ? source.config : Json(),
                                                slots.at("slots"), load_rules_in(slots));
   for (const size_t i : selection.kept) {

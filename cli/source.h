@@ -35,6 +35,9 @@ Source source_at(const Address& peer, const Access& access);
 /// A sentence on the tensors of a folder that an engine does not load.
 std::string note_on_unexpected(const std::vector<std::string>& names);
 
+/// As the command. `arguments.source` is not used.
+Json push(const Source& source, const PushArguments& arguments, const Access& access);
+
 /// `slots` is an engine's answer to that call. It fences no trainer.
 Report push_to(const Source& source, const Json& slots, const IgnoredSettings& ignored,
                trainer_side::PublisherOptions options);

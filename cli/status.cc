@@ -19,6 +19,17 @@ std::string age_of(const Json& update) {
              " s ago");
 }
 
+// Empty unless it is a relay that follows a folder, and does not serve its newest checkpoint.
+std::string lag_of(const Json& status) {
+  const Json follow = status.value("follow", Json());
+  if (follow.is_null() || follow.at("behind") == false) return "";
+  return cat(
+      "behind ",
+      follow.at("awaited_step").is_null() ? "" : cat("step ", follow["awaited_step"], " of "),
+      follow.at("folder").get<std::string>(), ": ",
+      follow.at("error").is_null() ? "loading it" : follow["error"].get<std::string>());
+}
+
 std::string describe(const Json& status) {
   if (status.contains("error")) return cat("unreachable: ", status["error"].get<std::string>());
   std::ostringstream line;
@@ -34,6 +45,7 @@ std::string describe(const Json& status) {
     line << ", step " << status["staged"].at("version") << " is staged but not committed";
   if (status.at("ready") == false) line << ", not ready";
   if (status.at("trainer_connected") == true) line << ", a trainer is connected";
+  if (const std::string lag = lag_of(status); !lag.empty()) line << ", " << lag;
   if (!status.at("last_error").is_null())
     line << ". Last error: " << status["last_error"].get<std::string>();
   return line.str();
@@ -43,7 +55,7 @@ Json statuses_of(const std::vector<Address>& addresses, const Access& access) {
   Json all(addresses.size(), Json());
   in_parallel(addresses.size(), [&](size_t i) {
     try {
-      all[i] = engine_control(addresses[i], access.token)("", nullptr, after(access.timeout));
+      all[i] = inspection_control(addresses[i], access.token)("", nullptr, after(access.timeout));
       describe(all[i]);  // so that all else may count on its fields
     } catch (const std::exception& error) {
       all[i] = {{"state", "unreachable"}, {"error", error.what()}};
@@ -70,15 +82,20 @@ std::vector<std::string> row_of(const Json& status) {
     return status[at].is_string() ? status[at].get<std::string>() : dump_json(status[at]);
   };
   const Json update = status.value("last_update", Json());
+  std::string state = text("/state");
+  if (state == "serving" && !lag_of(status).empty()) state = "behind";
+  if (state == "serving" && status["ready"] == false) state = "waiting";
+  std::string error = text(status.contains("error") ? "/error" : "/last_error");
+  if (error == "-") error = text("/follow/error");
   return {text("/url"),
-          status["state"] == "serving" && status["ready"] == false ? "waiting" : text("/state"),
+          state,
           text("/version"),
           text("/digest").substr(0, 8),
           text("/staged/version"),
           update.is_null() ? "-" : age_of(update),
           text("/last_update/transport"),
           status.value("trainer_connected", Json()) == true ? "yes" : "no",
-          text(status.contains("error") ? "/error" : "/last_error").substr(0, 60)};
+          error.substr(0, 60)};
 }
 
 void print_table(const Json& all) {
@@ -133,6 +150,7 @@ int status(const StatusArguments& arguments, const Access& access) {
   }
   const auto is_unwell = [&](const Json& status) {
     return status["state"] == "unreachable" || status["state"] == "broken" ||
+           (status.contains("follow") && !status["follow"]["error"].is_null()) ||
            (arguments.needs_version && status["version"].is_null());
   };
   return std::any_of(all.begin(), all.end(), is_unwell) ? 1 : 0;

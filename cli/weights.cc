@@ -53,7 +53,7 @@ Weights hash_folder(const std::string& path) {
 Weights hash_engine(const Address& address, const Access& access) {
   const Progress progress("Hashing in " + address.url());
   try {
-    const Json reply = engine_control(address, access.token)(
+    const Json reply = inspection_control(address, access.token)(
         "verify", {{"timeout", access.timeout * 0.9}}, after(access.timeout));
     Weights weights{address.url(), reply.at("slots"),   reply.at("digests"), {},
                     nullptr,       load_rules_in(reply)};
@@ -78,7 +78,7 @@ Json config_of(const std::string& subject, const Access& access) {
   if (!is_url(subject)) return config_in(subject);
   const Address address = Address::parse(subject);
   try {
-    const Control control = engine_control(address, access.token);
+    const Control control = inspection_control(address, access.token);
     return control("slots", nullptr, after(access.timeout)).value("config", Json());
   } catch (const IsStock& stock) {
     const auto server = trainer_side::stock::server_for({address, access.token}, stock.identity());

@@ -133,15 +133,27 @@ components:
           properties:
             version: { type: integer }
             version_id: { type: string }
-            held: { type: boolean, description: Whether a rollback may need no transfer. }
+            held: { type: boolean, description: Whether a rollback needs no transfer. }
         trainer:
-          description: The newest that has taken the engine over.
+          description: The last trainer that has sent a version.
           type: [object, "null"]
           required: [incarnation, run_id]
           properties:
             incarnation: { type: string }
             run_id: { type: string }
         trainer_connected: { type: boolean }
+        rolled_back:
+          description: The version that the last commit has rolled back.
+          oneOf: [{ $ref: "#/components/schemas/Version" }, { type: "null" }]
+        follow:
+          description: Only from a relay that follows a folder.
+          type: object
+          required: [folder, behind, awaited_step, error]
+          properties:
+            folder: { type: string }
+            behind: { type: boolean, description: Whether the newest checkpoint is not served. }
+            awaited_step: { type: [integer, "null"], description: The step of that checkpoint. }
+            error: { type: [string, "null"], description: Why the relay cannot serve it. }
         last_update:
           type: [object, "null"]
           required: [time, transport, pause_seconds]

@@ -23,14 +23,21 @@ Json version_json(const std::optional<Version>& version) {
   return {{"version", version->step}, {"version_id", version->id()}};
 }
 
-void History::note_commit(Served served, Source source, bool holds_previous, Json& done) {
+void History::note_commit(Served served, const VersionOrder& order, Source source,
+                          bool holds_previous, Json& done) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   done["time"] = now.count();
   const std::lock_guard lock(mutex_);
-  if (source == kTrainer) newest_ = served.version;
-  previous_ = std::exchange(served_, std::make_shared<Served>(std::move(served)));
-  if (source == kRollback) previous_.reset();  // or a second one would undo it
-  holds_previous_ = holds_previous;
+  order_ = source == kTrainer ? order : later_of(order, order_);
+  const bool repairs = served_ && served_->version.id() == served.version.id();
+  const auto replaced = std::exchange(served_, std::make_shared<Served>(std::move(served)));
+  if (!repairs) previous_ = replaced;
+  holds_previous_ = holds_previous && !repairs;
+  rolled_back_.reset();
+  if (source == kRollback) {
+    if (replaced) rolled_back_ = replaced->version;
+    previous_.reset();  // or a second rollback would undo this one
+  }
   content_.clear();
   staged_.reset();
   last_update_ = done;
@@ -81,10 +88,16 @@ Json History::outcome_of(const Version& version) const {
   return served_ && served_->version.id() == version.id() ? last_update_ : Json();
 }
 
-bool History::is_outdated(const Version& version) const {
+VersionOrder History::order() const {
   const std::lock_guard lock(mutex_);
-  return newest_ && newest_->incarnation == version.incarnation &&
-         newest_->sequence > version.sequence;
+  return order_;
+}
+
+bool History::advance_to(const VersionOrder& order) {
+  const std::lock_guard lock(mutex_);
+  if (!order_.precedes(order)) return false;
+  order_ = order;
+  return true;
 }
 
 Json History::status(const std::optional<Version>& current) {
@@ -101,9 +114,8 @@ Json History::status(const std::optional<Version>& current) {
   status["staged"] = staged_ ? version_json(staged_) : Json();
   status["previous"] = previous_ ? version_json(previous_->version) : Json();
   if (previous_) status["previous"]["held"] = holds_previous_;
-  status["newest"] =
-      newest_ ? Json{{"incarnation", newest_->incarnation}, {"sequence", newest_->sequence}}
-              : Json();
+  status["order"] = order_;
+  status["rolled_back"] = rolled_back_ ? version_json(rolled_back_) : Json();
   status["last_update"] = last_update_;
   status["last_error"] = last_error_.empty() ? Json() : Json(last_error_);
   status["totals"] = {{"versions", versions_},           {"rollbacks", rollbacks_},

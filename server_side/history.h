@@ -7,6 +7,7 @@
 #include "sync/json.h"
 #include "sync/layout.h"
 #include "sync/protocol.h"
+#include "sync/version_order.h"
 
 namespace weightsync::server_side {
 
@@ -27,7 +28,10 @@ class History {
   enum Source : uint8_t { kTrainer, kPush, kRollback };
 
   /// Adds the time to `done`. `holds_previous` if the weights that it replaces are still there.
-  void note_commit(Served served, Source source, bool holds_previous, Json& done);
+  void note_commit(Served served, const VersionOrder& order, Source source, bool holds_previous,
+                   Json& done);
+  /// A relay's engines have come this far. Returns whether that is further than the relay.
+  bool advance_to(const VersionOrder& order);
   void note_staged(const Version& version, int64_t bytes, double seconds);
   void note_unstaged();
   void note_failure(const std::string& cause);
@@ -39,8 +43,8 @@ class History {
   std::shared_ptr<const Served> held_previous() const;
   /// What its commit has answered, or null unless that was the last.
   Json outcome_of(const Version& version) const;
-  /// Whether its trainer has committed a later one here.
-  bool is_outdated(const Version& version) const;
+  /// The place of the last commit, even if the weights have been spoilt since.
+  VersionOrder order() const;
 
   /// Its part of the engine's status, for one that serves `current`.
   Json status(const std::optional<Version>& current);
@@ -52,7 +56,8 @@ class History {
   std::shared_ptr<const Served> previous_;
   bool holds_previous_ = false;
   std::optional<Version> staged_;
-  std::optional<Version> newest_;  // from a trainer
+  VersionOrder order_;
+  std::optional<Version> rolled_back_;  // by the last commit
   Json last_update_;
   std::string last_error_;
 

@@ -6,6 +6,7 @@ namespace weightsync::server_side {
 namespace {
 
 constexpr int kMostSenders = 1024;
+constexpr size_t kMostFencedShown = 16;
 constexpr const char* kMisfit = "the plan does not fit the engine's slots";
 
 void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& tensors) {
@@ -38,7 +39,8 @@ const std::map<std::string, Lead::Call>& Lead::calls(bool with_body) {
       {"stage", &Lead::stage},   {"commit", &Lead::commit},   {"abort", &Lead::abort},
       {"verify", &Lead::verify}, {"release", &Lead::release}, {"rollback", &Lead::rollback},
       {"leave", &Lead::leave},   {"lend", &Lead::lend},       {"send", &Lead::send},
-      {"probe", &Lead::probe}};
+      {"probe", &Lead::probe},   {"watch", &Lead::watch},     {"restage", &Lead::restage},
+      {"hold", &Lead::hold}};
   return with_body ? kActions : kReads;
 }
 
@@ -96,13 +98,34 @@ Json Lead::status(const Json& /*body*/) {
   status["workers"] = team_.size();
   status["trainer_connected"] = team_.own().sessions().has_live_trainer();
   const Claim holder = team_.own().sessions().holder();
-  status["trainer"] = holder.incarnation.empty() ? Json()
-                                                 : Json{{"incarnation", holder.incarnation},
-                                                        {"epoch", holder.epoch},
-                                                        {"run_id", holder.run_id}};
+  status["trainer"] = holder.incarnation.empty()
+                          ? Json()
+                          : Json{{"incarnation", holder.incarnation},
+                                 {"started", holder.started},
+                                 {"run_id", holder.run_id},
+                                 {"replaces", team_.own().sessions().fenced(kMostFencedShown)}};
+  if (!status["previous"].is_null() && team_.own().is_previous_overwritten())
+    status["previous"]["held"] = false;
+  status["instance"] = instance_;
+  status["clock"] = clock_reading();
   status["ready"] = broken.empty() && !awaits_first_version();
   if (!broken.empty()) status["last_error"] = broken;
+  if (options_.relay.amend_status) options_.relay.amend_status(status);
   return status;
+}
+
+Json Lead::watch(const Json& body) {
+  const std::string sender = body.at("sender");
+  const std::string unacknowledged = watch_lease_.renew(sender, body.value("acknowledges", ""));
+  Json answer = status(body);
+  answer["link"] = team_.own().sessions().link_of(sender);
+  if (!unacknowledged.empty()) answer["acknowledge"] = unacknowledged;
+  return answer;
+}
+
+void Lead::advance_to(const VersionOrder& order) {
+  if (history_.advance_to(order) && order.overrides > 0)
+    watch_lease_.await_acknowledgement(after(kWatchLease));
 }
 
 Json Lead::slots(const Json& /*body*/) {
@@ -110,7 +133,8 @@ Json Lead::slots(const Json& /*body*/) {
               {"has_loader", team_.own().has_loader()},
               {"workers", layout_json_},
               {"hash", hash_},
-              {"epoch", team_.own().sessions().holder().epoch},
+              {"clock", clock_reading()},
+              {"holder", team_.own().sessions().holder().incarnation},
               {"config", config_json(options_.config)},
               {"instance", instance_},
               {"serves", serving_sentence()}};
@@ -125,6 +149,16 @@ std::shared_ptr<const Catalog> Lead::catalog_with(const Manifest& offered) const
   tensors.insert(tensors.end(), offered.begin(), offered.end());
   check_names(tensors);
   return std::make_shared<Catalog>(Catalog{tensors, whole_layout(tensors, team_.size())});
+}
+
+void Lead::require_admissible(const Credentials& credentials) const {
+  team_.own().sessions().require_admissible(credentials);
+  require_current(credentials);
+}
+
+void Lead::require_current(const Credentials& credentials) const {
+  if (credentials.catches_up && credentials.order->precedes(history_.order()))
+    throw Error("the engine has had a later version");
 }
 
 Json Lead::open(const Json& body) {
@@ -145,6 +179,8 @@ Json Lead::open(const Json& body) {
   for (size_t i = 0; !kept.empty() && i < leaders.size(); ++i) {
     if (leaders[i] != i && kept.contains(leaders[i])) throw Error(kMisfit);
   }
+
+  require_admissible(body.get<Credentials>());
 
   const std::string key = random_key();
   const auto offer = [&](size_t worker) {
@@ -172,14 +208,11 @@ Json Lead::attach(const Json& body) {
   const Deadline deadline = deadline_for(body);
   Json session{{"session", body.at("session").get<std::string>()}};
   try {
-    if (const std::unique_lock lock(attaching_, deadline); lock) {
-      session.update(team_.ask("accept", session, deadline).front());
-    } else {
-      throw Error("another trainer is still connecting");
-    }
+    session.update(team_.ask("accept", session, deadline).front());
     // What is staged may be a dead trainer's snapshot, whose memory the new trainer needs.
     if (const std::unique_lock lock(updating_, std::try_to_lock);
-        lock && pending_ && session["push"] == false) {
+        lock && pending_ && !pending_->session.empty() &&
+        !team_.own().sessions().has(pending_->session)) {
       call_off(kCalledOff);
     }
     team_.ask("join", session, deadline);
@@ -190,9 +223,17 @@ Json Lead::attach(const Json& body) {
   return Json::object();
 }
 
-// Under it the weights hold still, and the history is theirs.
-std::unique_lock<std::timed_mutex> Lead::lock_between_updates(Deadline deadline) {
+std::unique_lock<std::timed_mutex> Lead::try_lock(Deadline deadline, const std::string& rollback) {
   std::unique_lock lock(updating_, deadline);
+  const auto is_free = [&] { return !is_held_ || pending_->rollback == rollback; };
+  if (lock && !hold_changed_.wait_until(lock, deadline, is_free)) lock.unlock();
+  return lock;
+}
+
+// Under it the weights hold still, and the history is theirs.
+std::unique_lock<std::timed_mutex> Lead::lock_between_updates(Deadline deadline,
+                                                              const std::string& rollback) {
+  auto lock = try_lock(deadline, rollback);
   if (!lock) throw Error("an update is in progress; try again");
   return lock;
 }

@@ -5,20 +5,6 @@
 namespace weightsync::server_side {
 namespace {
 
-// Of the tensors that have a digest. A worker that gives no sums has found all wrong.
-std::vector<size_t> wrong_among(const Catalog& catalog, const std::vector<Json>& answers,
-                                const std::vector<std::string>& digests) {
-  const auto has_sums = [](const Json& answer) { return answer.contains("sums"); };
-  const std::vector<std::string> found = std::ranges::all_of(answers, has_sums)
-                                             ? digests_in(catalog, answers)
-                                             : std::vector<std::string>(digests.size());
-  std::vector<size_t> wrong;
-  for (size_t i = 0; i < digests.size(); ++i) {
-    if (!digests[i].empty() && found[i] != digests[i]) wrong.push_back(i);
-  }
-  return wrong;
-}
-
 int64_t bytes_taken(const Catalog& catalog, const std::vector<std::string>& arriving) {
   int64_t bytes = 0;
   for (const std::vector<Slice>& slots : catalog.layout) {
@@ -30,7 +16,29 @@ int64_t bytes_taken(const Catalog& catalog, const std::vector<std::string>& arri
   return bytes;
 }
 
+VersionOrder place_of(const Version& version, const Credentials& credentials,
+                      const VersionOrder& served) {
+  if (!credentials.is_push) return {credentials.incarnation, credentials.started, version.sequence};
+  if (credentials.catches_up) return *credentials.order;
+  return later_of(served.overridden(), credentials.order.value_or(VersionOrder()));
+}
+
+History::Source source_of(const Credentials& credentials) {
+  if (!credentials.is_push || credentials.catches_up) return History::kTrainer;
+  return credentials.rollback.empty() ? History::kPush : History::kRollback;
+}
+
 }  // namespace
+
+void Lead::activate(const Session& session, Deadline deadline) {
+  if (!team_.own().sessions().is_idle(session.key)) return;
+  // It would end the session of a rollback that other engines may be committing.
+  if (is_held_) lock_between_updates(deadline, session.credentials.rollback);
+  const std::unique_lock lock(activating_, deadline);
+  if (!lock) throw Error("another trainer is still taking the engine over");
+  require_admissible(session.credentials);
+  team_.ask("activate", {{"session", session.key}}, deadline);
+}
 
 Json Lead::update(const Json& body, const std::function<Json(const Session&, Deadline)>& step) {
   const Deadline deadline = deadline_for(body);
@@ -38,15 +46,18 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
   const std::shared_ptr<Session> session =
       sessions.find(body.at("session"), body.at("incarnation"));
   team_.own().recall_loan();
-  const std::unique_lock lock(updating_, deadline);
+  const Credentials& credentials = session->credentials;
+  std::unique_lock<std::timed_mutex> lock;
   try {
+    activate(*session, deadline);
+    lock = try_lock(deadline, credentials.rollback);
     if (!lock) throw Error("another update is still in progress");
-    sessions.find(session->key, session->incarnation);  // it may have ended meanwhile
+    sessions.find(session->key, credentials.incarnation);  // it may have ended meanwhile
     return step(*session, deadline);
   } catch (const std::exception& cause) {
     std::optional<Error> takeover;  // which is the better explanation
     try {
-      sessions.find(session->key, session->incarnation);
+      sessions.find(session->key, credentials.incarnation);
     } catch (const Error& error) {
       takeover = error;
     }
@@ -74,29 +85,41 @@ Json Lead::header_of(const Json& body) const {
 
 // A version replaces any other that was not committed.
 void Lead::begin(const Version& version, const Session& session) {
-  if (session.catches_up && history_.is_outdated(version))
-    throw Error("the engine has had a later version");
-  const bool was_received = pending_ && pending_->digests.empty() &&
-                            pending_->version.incarnation == version.incarnation &&
-                            pending_->version.sequence == version.sequence;
-  if (pending_ && !was_received) call_off(kCalledOff);
-  if (!was_received) ++attempt_;
-  pending_ = {version, session.key};
+  const Credentials& credentials = session.credentials;
+  require_current(credentials);
+  const bool goes_on =
+      is_held_ || (pending_ && pending_->session == session.key && pending_->digests.empty() &&
+                   pending_->version.sequence == version.sequence);
+  if (!goes_on) {
+    if (pending_) call_off(kCalledOff);
+    ++attempt_;
+    pending_.emplace(Pending{.rollback = credentials.rollback});
+  }
+  pending_->version = version;
+  pending_->session = session.key;
+  pending_->order = place_of(version, credentials, history_.order());
+  pending_->digests.clear();
   history_.let_previous_go();
   staging_ = true;
 }
 
+Lead::Pending Lead::take_pending() {
+  is_held_ = false;
+  hold_changed_.notify_all();
+  return *std::exchange(pending_, std::nullopt);
+}
+
 void Lead::call_off(const std::string& reason) {
   // A worker that is alone knows better whether it has written anything.
-  const Pending pending = *std::exchange(pending_, std::nullopt);
+  const Pending pending = take_pending();
   history_.note_unstaged();
   const bool spoils = team_.size() > 1 && (pending.has_touched || Clock::now() >= pending.word_due);
   team_.tell("call_off", {{"attempt", attempt_}, {"reason", reason}, {"spoils", spoils}});
 }
 
 // Until all workers have stopped at one count of pins, each goes on to the furthest one's.
-void Lead::pause(const Json& body, Deadline deadline) {
-  const Deadline pins_by = after(options_.swap_timeout);
+void Lead::pause(const Json& body, Deadline deadline, Deadline pins_by) {
+  pins_by = std::min(pins_by, after(options_.swap_timeout));
   pending_->word_due =
       (pending_->arrives_in_place ? commit_due(body, deadline) : deadline) + kGrace / 2;
   Json order = header_of(body);
@@ -106,7 +129,7 @@ void Lead::pause(const Json& body, Deadline deadline) {
     for (const Json& answer : team_.ask("pause", order, deadline))
       pins = std::max<int64_t>(pins, answer.at("pins"));
     if (order["pins"] == pins || team_.size() == 1) return;
-    if (Clock::now() >= std::min(pins_by, deadline))
+    if (Clock::now() >= pins_by)
       throw Error("the swap gave up, as new pins kept coming within open ones. Pin for less long");
   }
 }
@@ -167,16 +190,21 @@ Json Lead::stage(const Json& body) {
         listed.push_back(region.extents == catalog->tensors[tensor].shape ? arriving[tensor] : "");
       if (!delta.is_null()) own["compact"] = delta.at("compact");
       if (team_.own().has_loader())
-        own["notes"] = {{"digests", digests},         {"kept", session.kept},
-                        {"offered", session.offered}, {"adapter", body.value("adapter", Json())},
-                        {"call", header_of(body)},    {"timeout", seconds_until(deadline)}};
+        own["notes"] = {{"digests", digests},
+                        {"kept", session.kept},
+                        {"offered", session.offered},
+                        {"adapter", body.value("adapter", Json())},
+                        {"call", header_of(body)},
+                        {"timeout", seconds_until(deadline)},
+                        {"credentials", session.credentials},
+                        {"order", pending_->order}};
       return own;
     };
     const Clock::time_point start = Clock::now();
     begin(version, session);
     require_base(session, digests, deadline);
     pending_->arrives_in_place = is_in_place() && delta.is_null();
-    if (pending_->arrives_in_place) pause(body, deadline);
+    if (pending_->arrives_in_place) pause(body, deadline, deadline);
     pending_->has_touched = pending_->arrives_in_place;
     const auto wrong = wrong_among(*catalog, team_.ask("stage", order, deadline), arriving);
     if (!wrong.empty()) {
@@ -213,9 +241,9 @@ Json Lead::swap_in(const Json& body, std::string_view way, History::Source sourc
             {"serves_snapshot", most(answers, "serves_snapshot")},
             {"staged_on_host", most(answers, "staged_on_host")},
             {"wants_full", most(answers, "wants_full")}};
-  Pending served = *std::exchange(pending_, std::nullopt);
-  history_.note_commit({served.version, served.catalog, std::move(served.digests)}, source,
-                       most(answers, "holds_previous"), done);
+  Pending served = take_pending();
+  history_.note_commit({served.version, served.catalog, std::move(served.digests)}, served.order,
+                       source, most(answers, "holds_previous"), done);
   log::info("serving step ", served.version.step, " (", way, ")");
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     const std::string failure = answers[worker].at("hook_failure");
@@ -224,19 +252,17 @@ Json Lead::swap_in(const Json& body, std::string_view way, History::Source sourc
   return done;
 }
 
-void Lead::take_over(const std::string& incarnation, const std::string& run_id) {
-  team_.own().take_over(incarnation, run_id);
-}
-
-double Lead::load_with(const Version& version, const std::function<void()>& load,
-                       Deadline deadline) {
-  const std::unique_lock lock(updating_, deadline);
+double Lead::load_with(const Credentials& credentials, const Version& version,
+                       const std::function<void()>& load, Deadline deadline) {
+  team_.own().take_over(credentials);
+  const auto lock = try_lock(deadline, "");
   if (!lock) throw Error("another update is still in progress");
   if (pending_) call_off(kCalledOff);
   const double seconds =
       team_.own().load_with(version, load, std::min(deadline, after(options_.swap_timeout)));
   Json done{{"transport", "direct"}, {"pause_seconds", seconds}};
-  history_.note_commit({version}, History::kTrainer, false, done);
+  history_.note_commit({version}, place_of(version, credentials, {}), History::kTrainer, false,
+                       done);
   return seconds;
 }
 
@@ -250,8 +276,11 @@ Json Lead::release(const Json& body) {
 }
 
 Json Lead::leave(const Json& body) {
-  team_.ask("leave", {{"incarnation", body.at("incarnation").get<std::string>()}},
+  const std::string incarnation = body.at("incarnation");
+  watch_lease_.end(body.value("sender", ""));
+  team_.ask("leave", {{"incarnation", incarnation}, {"run_id", body.value("run_id", "")}},
             deadline_for(body));
+  if (options_.relay.on_leave) options_.relay.on_leave(incarnation);
   return Json::object();
 }
 
@@ -263,55 +292,35 @@ Json Lead::commit(const Json& body) {
     return served && served->id() == id ? history_.outcome_of(version) : Json();
   };
   if (Json done = done_before(); !done.is_null()) return done;
-  return update(body, [&](const Session& session, Deadline deadline) {
+  const Deadline answer_by = deadline_for(body);
+  bool overrides = false;  // what another sender may be offering to engines that restart
+  Json outcome = update(body, [&](const Session& session, Deadline deadline) {
     if (Json done = done_before(); !done.is_null()) return done;
-    if (!pending_ || pending_->digests.empty() || pending_->version.id() != id)
+    const Credentials& credentials = session.credentials;
+    if (!pending_ || pending_->session != session.key || pending_->digests.empty() ||
+        pending_->version.id() != id)
       throw Error("the version is not staged; another update may have replaced it");
-    if (!pending_->arrives_in_place) pause(body, deadline);
-    Json done = swap_in(body, session.transport.name,
-                        session.claims()     ? History::kTrainer
-                        : session.rolls_back ? History::kRollback
-                                             : History::kPush,
-                        deadline);
-    if (session.is_push) team_.tell("end", header_of(body));
+    if (!credentials.rollback.empty() && !is_held_) throw Error("the rollback was called off");
+    if (!pending_->arrives_in_place && !is_held_) pause(body, deadline, deadline);
+    Json done = swap_in(body, session.transport.name, source_of(credentials), deadline);
+    if (credentials.watches) watch_lease_.grant(credentials.sender);
+    overrides = credentials.is_push && !credentials.watches;
+    if (credentials.is_push) team_.tell("end", header_of(body));
     return done;
   });
+  if (overrides) watch_lease_.await_acknowledgement(answer_by);
+  return outcome;
 }
 
-Json Lead::rollback(const Json& body) {
-  const Deadline deadline = deadline_for(body);
-  team_.own().recall_loan();
-  const auto lock = lock_between_updates(deadline);
-  const std::shared_ptr<const Served> previous = history_.held_previous();
-  if (body.value("version_id", previous->version.id()) != previous->version.id())
-    throw Error(cat("that is not the previous version, which is step ", previous->version.step));
-  const auto& [step, incarnation, sequence, digest] = previous->version;
-  const Json order{
-      {"step", step}, {"incarnation", incarnation}, {"sequence", sequence}, {"digest", digest}};
-  ++attempt_;
-  pending_ = {previous->version, "", previous->catalog, previous->digests};
-  try {
-    const std::vector<Json> answers = team_.ask("restage", header_of(order), deadline);
-    if (!wrong_among(*previous->catalog, answers, previous->digests).empty()) {
-      history_.let_previous_go();
-      history_.held_previous();  // which says what to do
-    }
-    pause(order, deadline);
-    swap_in(order, "rollback", History::kRollback, deadline);
-  } catch (const std::exception& cause) {
-    if (pending_) call_off(cat("a rollback failed (", cause.what(), ")"));
-    throw Error(restated(cause).kind(), cat(cause.what(), ". ", serving_sentence()));
-  }
-  return version_json(previous->version);
-}
-
-// Needs no session: the trainer calls it after a failure, which may have ended that.
+// The session may have ended: the trainer calls this after a failure.
 Json Lead::abort(const Json& body) {
-  const std::string incarnation = origin_in(body);
-  const uint64_t sequence = body.at("sequence");
+  const std::string rollback = body.value("rollback", "");
+  const std::string session = rollback.empty() ? body.at("session").get<std::string>() : "";
+  const uint64_t sequence = rollback.empty() ? body.at("sequence").get<uint64_t>() : 0;
   const std::unique_lock lock(updating_, deadline_in(body));
-  if (lock && pending_ && pending_->version.incarnation == incarnation &&
-      pending_->version.sequence == sequence) {
+  if (!lock || !pending_) return Json::object();
+  if (rollback.empty() ? pending_->session == session && pending_->version.sequence == sequence
+                       : pending_->rollback == rollback) {
     call_off(kCalledOff);
   }
   return Json::object();

@@ -2,12 +2,13 @@
 
 namespace weightsync::server_side {
 
-Json Probes::offer(std::shared_ptr<Listener> tcp) {
+Json Probes::offer() {
   constexpr size_t kMostKept = 8;
   const std::lock_guard lock(mutex_);
   if (offers_.size() == kMostKept) offers_.pop_front();
-  const Offer& made =
-      offers_.emplace_back(Offer{std::make_unique<Invitation>(std::move(tcp)), Listener::local()});
+  const std::string key = random_key();
+  const Offer& made = offers_.emplace_back(
+      Offer{std::make_unique<Invitation>(tcp_, key), std::make_unique<Invitation>(local_, key)});
   return {
       {"key", made.tcp->key()}, {"port", made.tcp->address()}, {"socket", made.local->address()}};
 }

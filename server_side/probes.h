@@ -1,4 +1,5 @@
-// Lets a caller find out which of the engine's data paths it can reach, with no session.
+// Lets a caller find out which of the engine's data paths it can reach, with no session. Its
+// listeners are there from the start, so a probe opens none.
 #pragma once
 
 #include <deque>
@@ -12,16 +13,20 @@ namespace weightsync::server_side {
 /// Thread-safe.
 class Probes {
  public:
+  explicit Probes(std::shared_ptr<Listener> tcp) : tcp_(std::move(tcp)) {}
+
   /// Gives a key, the listener's port and a local socket's name, to be dialled.
-  Json offer(std::shared_ptr<Listener> tcp);
+  Json offer();
   /// Whether a connection with that key has come over TCP.
   bool has_arrived(const std::string& key, Deadline deadline);
 
  private:
   struct Offer {
     std::unique_ptr<Invitation> tcp;
-    std::shared_ptr<Listener> local;
+    std::unique_ptr<Invitation> local;
   };
+  const std::shared_ptr<Listener> tcp_;
+  const std::shared_ptr<Listener> local_ = Listener::local();
   std::mutex mutex_;
   std::deque<Offer> offers_;
 };

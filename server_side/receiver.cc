@@ -24,11 +24,12 @@ Workers checked_workers(const ReceiverOptions& options, const Embedding& embeddi
   return workers;
 }
 
-int data_port_of(const ReceiverOptions& options) {
+std::optional<int> data_port_of(const ReceiverOptions& options, bool listens) {
   const int highest = 65536 - options.workers.count;
   if (options.data_port < 0 || options.data_port > highest)
     throw Error(cat("data_port must be from 0 to ", highest, ", not ", options.data_port));
-  return options.data_port == 0 ? 0 : options.data_port + options.workers.rank;
+  if (options.data_port != 0) return options.data_port + options.workers.rank;
+  return listens ? std::optional(0) : std::nullopt;
 }
 
 void require_same_options(const std::vector<Json>& workers) {
@@ -60,7 +61,8 @@ Receiver::Receiver(const std::function<Declared()>& declare, const ReceiverOptio
   if (is_manual_) standing_ = await_pin(Gate::kOutermost);
   std::optional<Exposure> exposure;
   Lead::Options of_lead{.swap_timeout = swap_timeout_,
-                        .waits_for_version = options.wait_for_version};
+                        .waits_for_version = options.wait_for_version,
+                        .relay = embedding.relay};
   url_ = muster(
       checked_workers(options, embedding),
       [&] {
@@ -87,7 +89,7 @@ Json Receiver::introduce(const Declared& declared, const ReceiverOptions& option
       Worker::Options{.swap = swap,
                       .is_alone = options.workers.count == 1,
                       .data_host = exposure ? exposure->numeric_host() : "127.0.0.1",
-                      .data_port = data_port_of(options),
+                      .data_port = data_port_of(options, exposure.has_value()),
                       .certificate = exposure ? exposure->certificate() : nullptr});
   Json says{{"tensors", declared.holdings.tensors},
             {"regions", Json::array()},

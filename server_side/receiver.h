@@ -11,6 +11,7 @@ namespace weightsync::server_side {
 struct Embedding {
   bool listens = true;  // if not, only this process can publish to it
   ExtraRoutes routes;
+  RelayHooks relay;
 };
 
 class Receiver {
@@ -28,7 +29,7 @@ class Receiver {
   /// For a publisher in this process. It may outlive the receiver.
   Control control() const;
 
-  /// For one that feeds the loader itself.
+  /// For one that feeds the loader itself, and for a relay.
   std::shared_ptr<Lead> own_lead() const;
 
   /// As Gate::pin.

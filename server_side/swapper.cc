@@ -5,6 +5,7 @@
 
 #include "server_side/file_backed.h"
 #include "server_side/overlap.h"
+#include "sync/snapshot_generation.h"
 
 namespace weightsync::server_side {
 namespace {
@@ -105,7 +106,7 @@ void Swapper::receive(const Session& session, uint64_t sequence, std::optional<s
   std::unique_ptr<Staging> staging =
       slots_.begin_staging(session.leaders, adopts ? Staging::Destinations() : second_copy());
   receive_all(session, sequence, rounds, *staging, deadline);
-  next_ = {.version = {.incarnation = session.incarnation, .sequence = sequence},
+  next_ = {.version = {.incarnation = session.credentials.incarnation, .sequence = sequence},
            .staging = std::move(staging),
            .adopted = adopts,
            .located = std::move(views)};
@@ -183,6 +184,7 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
                   previous_->memory->data() + previous_->offsets[i], slots[i].bytes());
     }
     previous_ = own;
+    note_previous({});
   }
   spare_ = previous_;
   if (!spare_->tensors) spare_->tensors = slots_.host().prepare(*spare_);
@@ -190,6 +192,17 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
   next_ = {.version = version,
            .staged = {whole_portions(views), spare_->memory, spare_, slots_.sums_of(views)}};
   return next_->staged.sums;
+}
+
+void Swapper::note_previous(Adopted adopted) {
+  const std::lock_guard lock(previous_mutex_);
+  previous_adopted_ = std::move(adopted);
+}
+
+bool Swapper::is_previous_overwritten() const {
+  const std::lock_guard lock(previous_mutex_);
+  const std::shared_ptr<const Fd> file = previous_adopted_.file.lock();
+  return file && generation_of(*file) != previous_adopted_.generation;
 }
 
 // A slot that is strided, or off the engine's device, arrives in an area of only such slots.
@@ -248,6 +261,9 @@ bool Swapper::flip(Pause& pause, const Staged& staged) {
   if (pause.outgoing) {
     std::swap(serving_, spare_);
     previous_ = std::exchange(latest_, staged.area);
+    const std::shared_ptr<const Fd>& file = staged.area->file;
+    note_previous(
+        std::exchange(latest_adopted_, file ? Adopted{file, generation_of(*file)} : Adopted()));
     return true;
   }
   has_touched_ = false;
@@ -265,6 +281,8 @@ void Swapper::give_up_served_area() {
     *latest_->is_detached = true;
   }
   latest_.reset();
+  latest_adopted_ = {};
+  note_previous({});
   serving_.reset();
   previous_.reset();
 }

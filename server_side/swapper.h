@@ -47,6 +47,10 @@ class Swapper {
   /// In place of `stage`: what the last flip or delta has left. The caller must check the sums.
   std::vector<DigestSum> restage_previous(const Version& version);
 
+  /// Whether the last flip has left a trainer's snapshot which the trainer has begun to write
+  /// again. Any thread may ask.
+  bool is_previous_overwritten() const;
+
   /// As Gate::close. If that closes, it also finds all that could make a commit fail before it
   /// begins. It precedes `commit`, or for a full version in place, `stage`.
   int64_t pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline);
@@ -86,6 +90,13 @@ class Swapper {
     std::optional<Next> committed;
   };
 
+  /// A trainer's snapshot, as it was when the model was flipped to it.
+  struct Adopted {
+    std::weak_ptr<const Fd> file;
+    std::chrono::nanoseconds generation{};
+  };
+
+  void note_previous(Adopted adopted);
   /// Drops what is staged, and what is kept for a rollback.
   void make_way();
   Staging::Destinations second_copy();
@@ -116,6 +127,9 @@ class Swapper {
   /// Of the last two flips. Each is one of the above, or a trainer's snapshot.
   std::shared_ptr<Area> latest_;
   std::shared_ptr<Area> previous_;
+  Adopted latest_adopted_;
+  mutable std::mutex previous_mutex_;
+  Adopted previous_adopted_;     // under that lock
   std::shared_ptr<Edits> undo_;  // of the last commit
   bool slots_overlap_ = false;   // so that an edit of one would change another
   std::vector<size_t> aside_;    // in place: the slots that the spare has room for

@@ -62,4 +62,17 @@ std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Js
   return digests_across(catalog.layout, catalog.tensors, sums);
 }
 
+std::vector<size_t> wrong_among(const Catalog& catalog, const std::vector<Json>& answers,
+                                const std::vector<std::string>& digests) {
+  const auto has_sums = [](const Json& answer) { return answer.contains("sums"); };
+  const std::vector<std::string> found = std::ranges::all_of(answers, has_sums)
+                                             ? digests_in(catalog, answers)
+                                             : std::vector<std::string>(digests.size());
+  std::vector<size_t> wrong;
+  for (size_t i = 0; i < digests.size(); ++i) {
+    if (!digests[i].empty() && found[i] != digests[i]) wrong.push_back(i);
+  }
+  return wrong;
+}
+
 }  // namespace weightsync::server_side

@@ -32,5 +32,8 @@ class Team {
 
 /// Of the tensors, from all workers' sums of their slices.
 std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Json>& answers);
+/// Of the tensors that have a digest. A worker that gives no sums has found all wrong.
+std::vector<size_t> wrong_among(const Catalog& catalog, const std::vector<Json>& answers,
+                                const std::vector<std::string>& digests);
 
 }  // namespace weightsync::server_side

@@ -28,20 +28,21 @@ Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options opt
     : slots_(declared),
       options_(std::move(options)),
       gate_(std::move(gate)),
-      data_listener_(options_.data_port == 0 ? nullptr
-                                             : Listener::tcp(options_.data_host, options_.data_port,
-                                                             options_.certificate)),
-      swapper_(slots_, options_.swap, *gate_) {}
+      swapper_(slots_, options_.swap, *gate_) {
+  if (!options_.data_port) return;
+  data_listener_ = Listener::tcp(options_.data_host, *options_.data_port, options_.certificate);
+  probes_.emplace(data_listener_);
+}
 
 const std::map<std::string, Worker::Call>& Worker::calls() {
   static const std::map<std::string, Call> kCalls{
-      {"status", &Worker::status}, {"open", &Worker::open},       {"accept", &Worker::accept},
-      {"join", &Worker::join},     {"end", &Worker::end},         {"receive", &Worker::receive},
-      {"stage", &Worker::stage},   {"resume", &Worker::resume},   {"retire", &Worker::retire},
-      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},    {"call_off", &Worker::call_off},
-      {"hash", &Worker::hash},     {"release", &Worker::release}, {"restage", &Worker::restage},
-      {"leave", &Worker::leave},   {"lend", &Worker::lend},       {"send", &Worker::send},
-      {"probe", &Worker::probe}};
+      {"status", &Worker::status}, {"open", &Worker::open},        {"accept", &Worker::accept},
+      {"join", &Worker::join},     {"end", &Worker::end},          {"receive", &Worker::receive},
+      {"stage", &Worker::stage},   {"resume", &Worker::resume},    {"retire", &Worker::retire},
+      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},     {"call_off", &Worker::call_off},
+      {"hash", &Worker::hash},     {"release", &Worker::release},  {"restage", &Worker::restage},
+      {"leave", &Worker::leave},   {"lend", &Worker::lend},        {"send", &Worker::send},
+      {"probe", &Worker::probe},   {"activate", &Worker::activate}};
   return kCalls;
 }
 
@@ -88,8 +89,11 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
   if (attempt <= called_off_ || attempt < attempt_) throw Error("the update was called off");
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.call_off("an update was never committed", gate_->state().closed);
-    if (body.contains("session")) swapper_.follow(*session_in(body));  // a rollback has none
+    follows_session_ = false;
   }
+  // A rollback has no session, or gets one only after its pause.
+  if (body.contains("session") && !std::exchange(follows_session_, true))
+    swapper_.follow(*session_in(body));
   return lock;
 }
 
@@ -105,13 +109,7 @@ Json Worker::status(const Json& /*body*/) {
 Json Worker::open(const Json& body) {
   const auto session = std::make_shared<Session>(
       Session{.key = body.at("session"),
-              .incarnation = body.at("incarnation"),
-              .epoch = body.value("epoch", int64_t{0}),
-              .run_id = body.value("run_id", ""),
-              .is_push = body.value("push", false),
-              .forced = body.value("force", false),
-              .rolls_back = body.value("rollback", false),
-              .catches_up = body.value("catch_up", false),
+              .credentials = body.get<Credentials>(),
               .senders = body.at("senders"),
               .offered_until = deadline_in(body),
               .leaders = body.at("leaders").get<std::vector<size_t>>(),
@@ -137,11 +135,16 @@ Json Worker::accept(const Json& body) {
   // The senders have dialled by now, so this is quick, and `close` need not interrupt it.
   const std::shared_ptr<Session> session =
       sessions_.attach(body.at("session"), std::min(deadline_in(body), after(5)));
-  return {{"incarnation", session->incarnation}, {"push", session->is_push}};
+  return {{"incarnation", session->credentials.incarnation}};
 }
 
 Json Worker::join(const Json& body) {
   session_in(body)->inlet->join(deadline_in(body));
+  return Json::object();
+}
+
+Json Worker::activate(const Json& body) {
+  sessions_.activate(body.at("session"));
   return Json::object();
 }
 
@@ -245,19 +248,15 @@ Json Worker::release(const Json& body) {
 }
 
 Json Worker::leave(const Json& body) {
-  sessions_.leave(body.at("incarnation"));
+  sessions_.leave(body.at("incarnation"), body.at("run_id"));
   return Json::object();
 }
 
-std::shared_ptr<Listener> Worker::data_listener() const {
-  return data_listener_ ? data_listener_
-                        : Listener::tcp(options_.data_host, 0, options_.certificate);
-}
-
 Json Worker::probe(const Json& body) {
+  if (!probes_) throw Error("the receiver does not listen");
   if (body.contains("key"))
-    return {{"arrived", probes_.has_arrived(body["key"], std::min(deadline_in(body), after(2)))}};
-  Json offer = probes_.offer(data_listener());
+    return {{"arrived", probes_->has_arrived(body["key"], std::min(deadline_in(body), after(2)))}};
+  Json offer = probes_->offer();
   offer["device"] = slots_.device().name();
   try {
     offer["nccl"] = slots_.device().is_gpu() ? gpu::nccl::version() : 0;
@@ -268,7 +267,8 @@ Json Worker::probe(const Json& body) {
 }
 
 Json Worker::lend(const Json& /*body*/) {
-  return lending_.offer(data_listener());
+  if (!data_listener_) throw Error("the receiver does not listen");
+  return lending_.offer(data_listener_);
 }
 
 Json Worker::send(const Json& body) {

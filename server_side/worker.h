@@ -20,8 +20,9 @@ class Worker final : public Service {
   struct Options {
     SwapMode swap = SwapMode::kCopy;
     bool is_alone = true;
-    std::string data_host;                           // where transports listen
-    int data_port = 0;                               // 0 picks one for each session
+    std::string data_host;  // where transports listen
+    /// 0 picks a port. With none, each session opens its own.
+    std::optional<int> data_port;
     std::shared_ptr<const Certificate> certificate;  // with which the data ports encrypt
   };
   Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options options);
@@ -34,9 +35,8 @@ class Worker final : public Service {
   std::string fault() override { return gate_->state().fault; }
 
   bool has_loader() const { return slots_.host().loader.has_value(); }
-  void take_over(const std::string& incarnation, const std::string& run_id) {
-    sessions_.take_over(incarnation, run_id);
-  }
+  void take_over(const Credentials& credentials) { sessions_.take_over(credentials); }
+  bool is_previous_overwritten() const { return swapper_.is_previous_overwritten(); }
   /// Ends a `send` to a peer, which would keep an update waiting.
   void recall_loan() { lending_.recall(); }
   /// As Swapper::load_with.
@@ -54,6 +54,7 @@ class Worker final : public Service {
   Json open(const Json& body);
   Json accept(const Json& body);
   Json join(const Json& body);
+  Json activate(const Json& body);
   Json end(const Json& body);
   Json receive(const Json& body);
   Json stage(const Json& body);
@@ -70,7 +71,6 @@ class Worker final : public Service {
   Json send(const Json& body);
   Json probe(const Json& body);
 
-  std::shared_ptr<Listener> data_listener() const;
   void cut_off();
   std::shared_ptr<Session> session_in(const Json& body) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
@@ -82,14 +82,15 @@ class Worker final : public Service {
   Slots slots_;
   const Options options_;
   const std::shared_ptr<Gate> gate_;
-  std::shared_ptr<Listener> data_listener_;  // if its port is fixed
+  std::shared_ptr<Listener> data_listener_;  // unless the receiver does not listen
+  std::optional<Probes> probes_;             // likewise
   Sessions sessions_;
   Lending lending_;
-  Probes probes_;
 
   std::atomic<uint64_t> called_off_ = 0;  // the lead numbers its attempts
   std::timed_mutex updating_;
   std::atomic<uint64_t> attempt_ = 0;
+  bool follows_session_ = false;  // in this attempt
   Swapper swapper_;
 };
 

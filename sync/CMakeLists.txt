@@ -3,7 +3,7 @@ weightsync_library(
   address.cc checkpoint_folder.cc control.cc conversions.cc cut.cc disk.cc engine_control.cc file.cc
   foreign.cc http.cc integrity.cc interrupt.cc json.cc layout.cc load_rules.cc loaded_tensors.cc log.cc
   manifest.cc mapping.cc names.cc
-  config_settings.cc model_config.cc
+  config_settings.cc credentials.cc model_config.cc version_order.cc
   plan.cc record.cc run_folder.cc safetensors.cc sha256.cc snapshot_reader.cc socket.cc tensor_view.cc
   token.cc gpu/memory.cc gpu/stream.cc gpu/tallies.cc
   transport/cuda_ipc.cc transport/loans.cc transport/shm.cc transport/stream.cc transport/tcp.cc

@@ -30,7 +30,15 @@ Json interpret(const HttpAnswer& answer) {
 Control http_control(const Address& address, const Token& token) {
   return [address, token](const std::string& name, const Json& body, Deadline deadline) {
     const std::string path = cat(kWeightsRoute, name.empty() ? "" : "/", name);
-    return interpret(http_request(address, token, path, body, deadline));
+    HttpAnswer answer;
+    try {
+      answer = http_request(address, token, path, body, deadline);
+    } catch (const Unreachable&) {
+      throw;
+    } catch (const Error& error) {
+      throw Unanswered(error);
+    }
+    return interpret(answer);
   };
 }
 
@@ -43,6 +51,18 @@ Json await_slots(const Control& control, Deadline deadline) {
       if (Clock::now() + 2 * kRetry >= deadline) throw;
       std::this_thread::sleep_for(kRetry);
       check_interrupt();
+    }
+  }
+}
+
+Json repeat_if_unanswered(const std::function<Json()>& call) {
+  try {
+    return call();
+  } catch (const Unanswered& first) {
+    try {
+      return call();
+    } catch (const Error&) {
+      throw Error(first);
     }
   }
 }

@@ -21,10 +21,20 @@ class NotAReceiver : public Error {
                            "right address?")) {}
 };
 
+/// The call or its answer was lost on the way, or took too long.
+class Unanswered : public Error {
+ public:
+  explicit Unanswered(const Error& cause) : Error(cause) {}
+};
+
 Control http_control(const Address& address, const Token& token);
 
 /// The answer to the `slots` call, waiting until the deadline for an engine that is starting.
 Json await_slots(const Control& control, Deadline deadline);
+
+/// For a call that changes nothing if it is repeated. If it is Unanswered, it is made once more.
+/// It throws the first failure if both fail.
+Json repeat_if_unanswered(const std::function<Json()>& call);
 
 /// The timeout for whoever is called. It gives up a little before the caller, so that its reason
 /// arrives.

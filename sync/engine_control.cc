@@ -7,8 +7,10 @@
 namespace weightsync {
 namespace {
 
-// Has vLLM's first worker start its receiver, or say where that listens.
-Control plugin_control(const ForeignServer& vllm, bool publishes, Deadline deadline) {
+// Has vLLM's first worker say where its receiver listens. It opens that port only for a caller that
+// `publishes`. To any other caller that has no way to the port, it gives the answer to `name`.
+Json ask_plugin(const ForeignServer& vllm, const std::string& name, bool publishes,
+                Deadline deadline) {
   if (vllm.address.is_secure) {
     throw Error(Error::kEngine,
                 "vLLM's plugin has no HTTPS, and the token would reach it in the clear. "
@@ -18,21 +20,20 @@ Control plugin_control(const ForeignServer& vllm, bool publishes, Deadline deadl
                      {"url", vllm.address.url()},
                      {"token", vllm.token ? vllm.token.header() : ""},
                      {"is_local", is_loopback(numeric_address(vllm.address.host))},
-                     {"publishes", publishes}};
-  const Json answer = vllm.ask("/collective_rpc",
-                               {{"method", "weightsync"}, {"args", {dump_json(request)}}}, deadline)
-                          .at("results")
-                          .at(0);
+                     {"publishes", publishes},
+                     {"name", name}};
+  Json answer = vllm.ask("/collective_rpc",
+                         {{"method", "weightsync"}, {"args", {dump_json(request)}}}, deadline)
+                    .at("results")
+                    .at(0);
   if (is_error(answer)) throw restated(error_in(answer), "", Error::kEngine);
-  const std::string key = answer.at("key");
-  return http_control({vllm.address.host, answer.at("port")},
-                      key.empty() ? vllm.token : Token::from(key));
+  return answer;
 }
 
 class Router {
  public:
-  Router(const Address& address, const Token& token)
-      : server_{address, token}, direct_(http_control(address, token)) {}
+  Router(const Address& address, const Token& token, bool publishes)
+      : server_{address, token}, direct_(http_control(address, token)), publishes_(publishes) {}
 
   Json call(const std::string& name, const Json& body, Deadline deadline) {
     // A connection begins with `slots`. By then the engine may have started again, on other ports.
@@ -47,7 +48,14 @@ class Router {
       if (!identity) throw;
       if (identity->kind != Identity::kVllmWithPlugin) throw IsStock(*identity);
     }
-    plugin = plugin_control(server_, name == "slots", deadline);
+    const Json told = ask_plugin(server_, name, publishes_ && name == "slots", deadline);
+    if (told.contains("answer")) {
+      remember(nullptr);
+      return told["answer"];
+    }
+    const std::string key = told.at("key");
+    plugin = http_control({server_.address.host, told.at("port")},
+                          key.empty() ? server_.token : Token::from(key));
     remember(plugin);
     try {
       return plugin(name, body, deadline);
@@ -70,9 +78,17 @@ class Router {
 
   const ForeignServer server_;
   const Control direct_;
+  const bool publishes_;
   std::mutex mutex_;
   Control plugin_;
 };
+
+Control routed(const Address& address, const Token& token, bool publishes) {
+  return [router = std::make_shared<Router>(address, token, publishes)](
+             const std::string& name, const Json& body, Deadline deadline) {
+    return router->call(name, body, deadline);
+  };
+}
 
 }  // namespace
 
@@ -82,10 +98,11 @@ IsStock::IsStock(Identity identity)
       identity_(std::make_shared<Identity>(std::move(identity))) {}
 
 Control engine_control(const Address& address, const Token& token) {
-  return [router = std::make_shared<Router>(address, token)](const std::string& name,
-                                                             const Json& body, Deadline deadline) {
-    return router->call(name, body, deadline);
-  };
+  return routed(address, token, true);
+}
+
+Control inspection_control(const Address& address, const Token& token) {
+  return routed(address, token, false);
 }
 
 }  // namespace weightsync

@@ -16,6 +16,9 @@ class IsStock : public Error {
 };
 
 /// For whatever is behind a URL: a receiver, or a vLLM whose plugin has one. Calls throw IsStock.
+/// The plugin opens its ports for a `slots` call, which begins a connection, and for no other.
 Control engine_control(const Address& address, const Token& token);
+/// Likewise, for a caller that sends no version. None of its calls opens a port.
+Control inspection_control(const Address& address, const Token& token);
 
 }  // namespace weightsync

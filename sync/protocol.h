@@ -9,7 +9,7 @@
 
 namespace weightsync {
 
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 constexpr std::string_view kWeightsRoute = "/v1/weights";
 constexpr size_t kLargestControlMessage = size_t{128} << 20;
 

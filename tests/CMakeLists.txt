@@ -41,7 +41,7 @@ weightsync_test(
   sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
   sync/model_config_test.cc sync/safetensors_test.cc
   server_side/connections_test.cc sync/socket_test.cc
-  trainer_side/capture_test.cc
+  trainer_side/capture_test.cc trainer_side/catch_up_policy_test.cc
   trainer_side/policy_test.cc trainer_side/saves_test.cc
   trainer_side/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)

@@ -5,7 +5,7 @@ weightsync_library(
   model.cc norms.cc order.cc passes.cc patch.cc placer.cc publisher.cc publisher_version.cc
   precision.cc replicas.cc
   roll_call.cc scales.cc sharding.cc snapshots.cc stages.cc turns.cc update.cc window.cc
-  fleet/catch_up.cc fleet/courier.cc fleet/dispatch.cc fleet/division.cc fleet/engine_list.cc
+  fleet/catch_up.cc fleet/catch_up_policy.cc fleet/courier.cc fleet/dispatch.cc fleet/division.cc fleet/engine_list.cc
   fleet/fleet.cc fleet/handshake.cc fleet/load.cc fleet/lookout.cc fleet/quorum.cc fleet/senders.cc
   fleet/shipping.cc
   checkpoints/export.cc checkpoints/folder_lock.cc checkpoints/keeper.cc checkpoints/retention.cc

@@ -33,7 +33,8 @@ struct PublisherOptions {
   std::function<void(double)> on_bucket;
   bool is_push = false;
   bool force = false;
-  bool rolls_back = false;
+  std::string rollback;                 // as in Credentials
+  std::function<void()> before_commit;  // as in Courier::Round
 };
 
 }  // namespace weightsync::trainer_side

@@ -86,7 +86,6 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   group_->agree([&] {
     if (options_.transport != "folder") transports_from(roll.model.device, options_.transport);
   });
-  // Before any engine is taken over.
   if (options_.checkpoint_encoding.dtype) own_form(roll.model, options_.checkpoint_encoding);
   incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
   const bool has_takers = std::ranges::max(group_->gather(options_.takers.size())) > 0;
@@ -106,11 +105,13 @@ void Publisher::connect(const Roll& roll) {
   if (list.engines.empty() && !turns_.empty()) options_.encoding = turns_.first_encoding();
   can_change_ = list.can_change;
   lookout_ = list.lookout;
-  Credentials credentials = credentials_now(incarnation_);
-  credentials.is_push = options_.is_push;
-  credentials.force = options_.force;
-  credentials.rolls_back = options_.rolls_back;
-  credentials.run_id = options_.run_id;
+  const Credentials credentials{.incarnation = incarnation_,
+                                .run_id = options_.run_id,
+                                .is_push = options_.is_push,
+                                .force = options_.force,
+                                .rollback = options_.rollback,
+                                .sender = incarnation_,
+                                .watches = options_.snapshot && !options_.is_push};
   fleet_ = std::make_unique<Fleet>(
       std::move(list.engines),
       Fleet::Options{options_.transport, credentials, Requirement::named(options_.require),
@@ -118,24 +119,22 @@ void Publisher::connect(const Roll& roll) {
                      [lookout = lookout_](const std::string& name) {
                        return lookout ? lookout->news(name) : std::nullopt;
                      },
-                     options_.delta});
+                     options_.delta, options_.before_commit});
   background_.connect(*group_);
   const auto failure = failure_of([&] {
     turns_.check(roll.model);
     fleet_->connect(*group_, cargo_of(roll, options_.encoding), options_.timeout);
     turns_.connect(incarnation_, roll.model.device, after(options_.timeout));
   });
-  if (failure) {
-    fleet_->leave();
-    throw restated(*failure, has_engines() ? "cannot publish to " : "");
-  }
+  if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
   if (lookout_ && !options_.is_push) begin_catching_up();
 }
 
 void Publisher::begin_catching_up() {
   catch_up_.reset();
   catch_up_ = std::make_unique<CatchUp>(*group_, lookout_, fleet_->credentials(), options_.timeout);
-  background_.dispatch().on_delivered = [this](const Delivery& each) {
+  background_.dispatch().on_delivered = [this](Delivery each) {
+    each.order = {incarnation_, fleet_->credentials().started, each.sequence};
     if (catch_up_) catch_up_->offer(each);
   };
 }

@@ -110,7 +110,7 @@ class Publisher {
   Capturers capturers_;
   std::string devices_hash_;
   Store main_;
-  Store recast_;  // for checkpoints in a form of their own
+  Store recast_;  // for checkpoints that cannot share a snapshot with a delivery
   Saver saver_;
   std::optional<Last> last_;
   Turns turns_;

@@ -84,10 +84,16 @@ Captures Publisher::capture(const Roll& roll, const Call& call, bool delivers, b
   // Takers are fed from the model itself.
   const bool is_read = saves_as_sent || has_receivers() || turns_.empty();
   Attempt main;
-  if (saves_as_sent || (delivers ? !unconnected : !saves)) {
+  const bool sends = delivers && !unconnected;
+  const bool captures_as_sent = saves_as_sent || (delivers ? sends : !saves);
+  // An engine that serves one snapshot keeps the one before for a rollback, with no lease on it.
+  const bool keeps_way_back =
+      !sends && fleet_->placement() == Placement::kSharedHost && main_.snapshots.has_leases();
+  if (captures_as_sent && keeps_way_back) {
+    main = into(recast_, form, Placement::kAnywhere, saves_as_sent);
+  } else if (captures_as_sent) {
     std::optional<Withdrawal> withdrawal;
-    if (catch_up_ && options_.snapshot && delivers && !unconnected)
-      withdrawal.emplace(*catch_up_, main_.snapshots);
+    if (catch_up_ && options_.snapshot && sends) withdrawal.emplace(*catch_up_, main_.snapshots);
     // A version that is queued may be skipped, so the engines will hold the one that is under way.
     Comparison comparison{delivers ? fleet_->densest_delta() : 0};
     if (call.is_queued) comparison.base = background_.dispatch().under_way();

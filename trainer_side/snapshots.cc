@@ -1,6 +1,7 @@
 #include "trainer_side/snapshots.h"
 
 #include "kernels/cpu/parallel.h"
+#include "sync/snapshot_generation.h"
 #include "trainer_side/attempt.h"
 #include "trainer_side/update.h"
 
@@ -187,6 +188,7 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form, 
   }
   const std::shared_ptr<Snapshot> snapshot = take(order_->floors.back(), placement, model.device);
   std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
+  if (placement == Placement::kSharedHost) begin_generation(snapshot->file);
   const auto captured =
       std::make_shared<Captured>(Captured{order_, snapshot, model.device.is_gpu()});
   if (captured->is_early)

@@ -31,7 +31,7 @@ class PythonTaker final : public trainer_side::Taker {
       : taker_(share(nb::borrow(taker))),
         name_(nb::cast<std::string>(taker.attr("name"))),
         config_(to_config(taker.attr("config"))),
-        run_id_(std::move(run_id)) {
+        credentials_{.run_id = std::move(run_id)} {
     if (const nb::object feeder = taker.attr("feeder"); !feeder.is_none())
       feeder_ = nb::cast<Feeder>(feeder);
   }
@@ -40,7 +40,9 @@ class PythonTaker final : public trainer_side::Taker {
     named([&] { require_same_config(form.config, config_); });
   }
   void connect(const std::string& incarnation, Device /*device*/, Deadline /*deadline*/) override {
-    if (feeder_) named([&] { lead()->take_over(incarnation, run_id_); });
+    credentials_.incarnation = incarnation;
+    credentials_.started = clock_reading();
+    if (feeder_) named([&] { lead()->require_admissible(credentials_); });
   }
   void leave(const std::string& incarnation) override {
     if (const auto own = feeder_.value_or(Feeder()).lead.lock())
@@ -57,11 +59,10 @@ class PythonTaker final : public trainer_side::Taker {
     EngineReport report{name_, "direct"};
     for (const TensorInfo& info : feed.manifest()) report.bytes_sent += info.bytes();
     const Clock::time_point start = Clock::now();
-    connect(version.incarnation, feed.device(), deadline);
     named([&] {
       if (!feeder_) read(feed);
       report.pause_seconds = feeder_ ? lead()->load_with(
-                                           version, [&] { read(feed); }, deadline)
+                                           credentials_, version, [&] { read(feed); }, deadline)
                                      : seconds_since(start);
     });
     return {report};
@@ -97,7 +98,7 @@ class PythonTaker final : public trainer_side::Taker {
   Shared taker_;
   std::string name_;
   SharedConfig config_;
-  std::string run_id_;
+  Credentials credentials_;
   std::optional<Feeder> feeder_;
 };
 

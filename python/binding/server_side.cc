@@ -163,6 +163,12 @@ void bind_server_side(nb::module_& module) {
       .def("commit", [](Receiver& self) { return result_of([&] { return self.commit(); }); })
       .def("rollback", [](Receiver& self) { return result_of([&] { return self.rollback(); }); })
       .def("control", [](const Receiver& self) { return LocalControl{self.control()}; })
+      .def(
+          "read",
+          [](const Receiver& self, const std::string& name) {
+            return dump_json(self.control()(name, nullptr, after(5)));
+          },
+          ReleasesGil())
       .def("feeder", [](const Receiver& self) { return Feeder{self.own_lead()}; })
       .def("release", &Receiver::release, ReleasesGil())
       .def("close", &Receiver::close, ReleasesGil());

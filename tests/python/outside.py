@@ -89,9 +89,9 @@ def dead_engine(accepts):
 
 
 @contextlib.contextmanager
-def relaying(*arguments):
+def relaying(*arguments, listen="127.0.0.1:0"):
     """Gives the relay's process, with its `url`, and expects it to end in good order."""
-    command = [COMMAND, "relay", "--listen=127.0.0.1:0", *map(str, arguments)]
+    command = [COMMAND, "relay", f"--listen={listen}", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             process.url = process.stdout.readline().split()[-1]

@@ -1,5 +1,7 @@
 import importlib.metadata
+import os
 import socket
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,6 +74,29 @@ def test_it_finds_a_data_port_that_is_not_forwarded(receive, stack, is_taken, sa
     _, found = doctor(f"{throttle.OUTER}:{link.port}")
     assert verdicts(found, "shm", "tcp") == ["works", "missing"]
     assert said in found["tcp"]["text"] and "--data-port" in found["tcp"]["fix"]
+
+
+def listeners():
+    """Of this process, by their inodes."""
+    own = {os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()}
+    tcp, local = (
+        [line.split() for line in Path("/proc/net", name).read_text().splitlines()]
+        for name in ("tcp", "unix")
+    )
+    inodes = [row[9] for row in tcp if row[3] == "0A"]
+    inodes += [row[6] for row in local if row[3] == "00010000"]
+    return {inode for inode in inodes if any(each.endswith(f"socket:[{inode}]") for each in own)}
+
+
+def test_a_look_opens_no_listener(receive, publish_to):
+    before = listeners()
+    receiver = receive(plain.model())
+    publisher = publish_to(plain.model(), receiver, transport="tcp")
+    assert (opened := listeners()) > before
+    assert doctor(receiver.url)[0] == outside.run("status", receiver.url).returncode == 0
+    outside.request(receiver.url, "/v1/weights/probe", {})  # as a doctor that is interrupted
+    publisher.explain()
+    assert listeners() == opened
 
 
 def test_it_names_the_flags_that_a_stock_engine_lacks():

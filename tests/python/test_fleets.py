@@ -13,7 +13,7 @@ import outside
 import ranks
 import weightsync
 from outside import request, status, until
-from plain import file_under, filled, model, send, shared_files, value_of
+from plain import filled, model, send, shared_files, value_of
 from reference import assert_same
 from wrappings import fsdp2
 
@@ -231,11 +231,13 @@ def test_by_default_a_publish_waits_for_the_one_before(receive, publish_to):
 def test_a_trainer_from_an_earlier_step_takes_over_and_the_old_one_spoils_nothing(
     receive, publish_to
 ):
-    receiver, old, new = receive(engine := model()), model(), model()
+    receiver, old, new = receive(engine := model(), swap_timeout=0.1), model(), model()
     fenced = publish_to(old, receiver)
     for step in (8, 9):
         send(fenced, old, step).wait()
     publisher = publish_to(new, receiver)
+    with receiver.pin(), pytest.raises(weightsync.EngineError, match="still open"):
+        send(publisher, new, 4).wait()
     for step in (10, 11, 12):  # the engine still serves the old trainer's pages
         with pytest.raises(weightsync.Fenced):
             send(fenced, old, step, save=False).wait()
@@ -250,6 +252,7 @@ def test_an_old_trainer_does_not_take_an_engine_that_has_never_met_it(receive, s
     new = stack.enter_context(
         weightsync.Publisher(model(2), engines=[receive(model()).url, receiver.url])
     )
+    new.publish(2).wait()
     urls.append(receiver.url)
     with pytest.raises(weightsync.Fenced, match="newer trainer"):
         old.publish(1).wait()
@@ -260,91 +263,21 @@ def test_an_old_trainer_does_not_take_an_engine_that_has_never_met_it(receive, s
 def test_only_the_same_run_takes_over_until_it_closes(receive, publish_to):
     receiver = receive(engine := model())
     first = publish_to(model(1), receiver, run_id="run é")
+    first.publish(1).wait()
     for other in ("another", None):
         with pytest.raises(weightsync.Fenced, match="belongs to the run 'run é'"):
             publish_to(model(2), receiver, run_id=other)
-    first.publish(1).wait()
     with (
         pytest.raises(ZeroDivisionError),
-        weightsync.Publisher(model(3), engines=receiver.url, run_id="run é"),
+        weightsync.Publisher(model(3), engines=receiver.url, run_id="run é") as second,
     ):
+        second.publish(2).wait()
         1 / 0  # noqa: B018
     with pytest.raises(weightsync.Fenced, match="belongs"):
         publish_to(model(2), receiver)
-    publish_to(model(3), receiver, run_id="run é").close()
+    publish_to(model(3), receiver, run_id="run é").close()  # with no version
     publish_to(model(4), receiver, run_id="another").publish(4).wait()
     assert value_of(engine) == 4
-
-
-def test_a_rollback_needs_no_transfer_and_fences_no_trainer(receive, publish_to, transport):
-    served, trainer = [], model()
-    receiver = receive(engine := model(), on_commit=served.append)
-    publisher = publish_to(trainer, receiver, transport=transport)
-    ways = (
-        receiver.rollback,
-        lambda: request(receiver.url, "/v1/weights/rollback", {})[1]["version"],
-        lambda: int(outside.run("rollback", receiver.url).stdout.split()[3]),
-    )
-    for step, way in zip((1, 3, 5), ways, strict=True):
-        good = send(publisher, trainer, step).wait()
-        send(publisher, trainer, step + 1).wait()
-        taken = status(receiver.url)["totals"]["received_bytes"]
-        assert way() == step
-        assert (receiver.version_id, value_of(engine)) == (good.version_id, step)
-        assert status(receiver.url)["totals"]["received_bytes"] == taken
-        assert outside.run("verify", receiver.url).returncode == 0
-        with pytest.raises(weightsync.EngineError, match="no earlier version"):
-            receiver.rollback()
-    assert served == [1, 2, 1, 3, 4, 3, 5, 6, 5]
-
-
-def test_what_was_rolled_back_to_is_safe_from_the_trainer(receive, publish_to, tmp_path):
-    receiver, trainer = receive(engine := model()), model()
-    publisher = publish_to(trainer, receiver, transport="shm", checkpoints=tmp_path)
-    for step in (1, 2):
-        send(publisher, trainer, step).wait()
-    receiver.rollback()
-    filled(trainer, 3)
-    publisher.save(3).wait()  # into the snapshot that step 1 came in
-    assert value_of(engine) == 1 and file_under(engine) == "0"
-
-
-def test_a_rollback_takes_a_checkpoint_where_the_version_is_gone(
-    receive, publish_to, tmp_path, swap
-):
-    receiver, trainer = receive(engine := model(), swap=swap), model()
-    publisher = publish_to(trainer, receiver, transport="shm", checkpoints=tmp_path)
-    send(publisher, trainer, 1, save=True).wait()
-    send(publisher, trainer, 2).wait()
-    filled(trainer, 3)
-    publisher.save(3).wait()
-    done = outside.run("rollback", receiver.url)
-    assert done.returncode == 1 and "no longer holds step 1" in done.stderr
-    assert (receiver.version, value_of(engine)) == (2, 2)
-    assert outside.run("rollback", receiver.url, "--from", tmp_path).returncode == 0
-    assert (receiver.version, value_of(engine)) == (1, 1)
-    assert "no earlier" in outside.run("rollback", receiver.url, "--from", tmp_path).stderr
-    send(publisher, trainer, 4).wait()
-
-
-def test_no_engine_is_rolled_back_unless_all_can_be(receive, publish_to):
-    able, unable, trainer = receive(model()), receive(model(), swap="copy"), model()
-    publisher = publish_to(trainer, able, unable)
-    for step in (1, 2):
-        send(publisher, trainer, step).wait()
-    assert "nothing was rolled back" in outside.run("rollback", able.url, unable.url).stderr
-    assert able.version == 2
-
-
-def test_engines_that_would_go_back_to_different_versions_do_not(receive, publish_to):
-    receivers = [receive(model()), receive(model())]
-    for receiver, steps in zip(receivers, ((1, 2), (2, 3)), strict=True):
-        publisher = publish_to(trainer := model(), receiver)
-        for step in steps:
-            send(publisher, trainer, step).wait()
-    assert "another version" in outside.run("rollback", *(each.url for each in receivers)).stderr
-    assert request(receivers[0].url, "/v1/weights/rollback", {"version_id": "another"})[0] == 409
-    assert [each.version for each in receivers] == [2, 3]
 
 
 @pytest.mark.parametrize("how", ["rolled back", "taken over"])
@@ -359,7 +292,7 @@ def test_a_version_that_was_replaced_is_not_handed_to_newcomers(receive, publish
     publisher = stack.enter_context(weightsync.Publisher(trainer, engines=urls, timeout=2))
     for step in (1, 2):
         send(publisher, trainer, step).wait()
-    first.rollback() if how == "rolled back" else publish_to(model(), first)
+    first.rollback() if how == "rolled back" else publish_to(model(), first).publish(0).wait()
     is_listed = True
     looks.clear()
     until(lambda: len(looks) > 3)
@@ -379,17 +312,18 @@ def test_a_version_in_the_backlog_is_not_skipped_for_one_that_is_refused(receive
 
 def test_a_run_lets_go_of_engines_that_it_no_longer_lists_and_of_its_loaders(receive, stack):
     receiver = receive(model())
-    lists = iter([[receiver.url]] * 3)
-    options = {"engines": lambda: next(lists, []), "run_id": "a", "timeout": 2}
-    stack.enter_context(weightsync.Publisher(model(), **options))
+    urls = [receiver.url]
+    options = {"engines": lambda: urls, "run_id": "a", "timeout": 2}
+    stack.enter_context(weightsync.Publisher(model(), **options)).publish(1).wait()
+    assert status(receiver.url)["trainer"]["run_id"] == "a"
+    urls = []
     until(lambda: status(receiver.url)["trainer"]["run_id"] == "")
 
     loader = receive(list)
-    with (
-        weightsync.Publisher(model(), engines=loader, run_id="a"),
-        pytest.raises(weightsync.Fenced),
-    ):
-        weightsync.Publisher(model(), engines=loader, run_id="b")
+    with weightsync.Publisher(model(), engines=loader, run_id="a") as publisher:
+        publisher.publish(1)
+        with pytest.raises(weightsync.Fenced):
+            weightsync.Publisher(model(), engines=loader, run_id="b")
     weightsync.Publisher(model(), engines=loader, run_id="b").close()
 
 

@@ -141,7 +141,7 @@ def test_a_compressed_body_is_refused_unread(receive):
 )
 def test_a_header_cannot_have_a_reply_copied_or_compressed(receive, header):
     asked = b"GET /health HTTP/1.1\r\n%s\r\n\r\n" % header
-    assert reply_to(receive(model()).url, asked) == (200, b'{"alive":true,"protocol":1}')
+    assert reply_to(receive(model()).url, asked) == (200, b'{"alive":true,"protocol":2}')
 
 
 def test_json_is_measured_before_it_is_parsed(url):

@@ -1,6 +1,6 @@
 """The real command, between a trainer and engines."""
 
-import time
+import shutil
 
 import peft
 import pytest
@@ -9,7 +9,7 @@ import torch
 import models
 import outside
 import weightsync
-from outside import relaying, until
+from outside import relaying, status, until
 from plain import file_under, model, send, shared_files, value_of
 from reference import assert_same
 
@@ -87,8 +87,70 @@ def test_it_follows_no_checkpoint_that_is_older_than_what_a_trainer_has_sent(
         for step in (1, 2):
             send(publisher, trainer, step, save=step == 1)
     (tmp_path / "run").rename(tmp_path / "seen")
-    time.sleep(1.2)  # two looks
+    until(lambda: not status(relay.url)["follow"]["behind"])
     assert receiver.version == 2
+
+
+def saved_run(folder, *steps):
+    with weightsync.Publisher(trainer := model(), checkpoints=folder) as publisher:
+        for step in steps:
+            send(publisher, trainer, step, save=True)
+    return folder
+
+
+@pytest.mark.parametrize("written", [None, 1000, -1])
+def test_it_serves_a_checkpoint_once_its_copy_is_whole_and_is_behind_until_then(
+    receive, stack, tmp_path, written
+):
+    run, copy = saved_run(tmp_path / "run", 1, 2), tmp_path / "copy"
+    shutil.copytree(run / "step-1", copy / "step-1")
+    receiver = receive(engine := model())
+    relay = stack.enter_context(relaying(receiver.url, "--follow", copy))
+    until(lambda: receiver.version == 1)
+    shutil.copytree(run / "step-2", arriving := tmp_path / "arriving")
+    weights = (whole := run / "step-2/model.safetensors").read_bytes()
+    (arriving / whole.name).write_bytes(weights[:written])
+    if written is None:
+        (arriving / whole.name).unlink()
+    arriving.rename(copy / "step-2")
+    until(lambda: status(relay.url)["follow"]["error"])
+    done = outside.run("status", relay.url)
+    assert done.returncode == 1 and f"behind step 2 of {copy}" in done.stdout
+
+    shutil.copy(whole, copy / "step-2")
+    until(lambda: not status(relay.url)["follow"]["behind"])
+    assert value_of(engine) == 2 and outside.run("status", relay.url).returncode == 0
+
+
+def test_it_says_that_its_folder_is_missing_and_never_goes_back(receive, stack, tmp_path):
+    receiver, run = receive(model()), saved_run(tmp_path / "run", 1, 2)
+    relay = stack.enter_context(relaying(receiver.url, "--follow", seen := tmp_path / "seen"))
+    done = outside.run("status", relay.url)
+    assert done.returncode == 1 and f"{seen}: the folder does not exist" in done.stdout
+    run.rename(seen)
+    until(lambda: receiver.version == 2)
+    seen.rename(run)
+    until(lambda: status(relay.url)["follow"]["behind"])
+    shutil.rmtree(run / "step-2")
+    run.rename(seen)
+    until(lambda: not status(relay.url)["follow"]["behind"])
+    assert receiver.version == 2
+
+
+def test_a_follower_that_restarts_does_not_undo_a_rollback(receive, tmp_path):
+    receiver, run = receive(model()), saved_run(tmp_path / "run", 1, 2)
+    (run / "step-2").rename(tmp_path / "step-2")
+    with relaying(receiver.url, "--follow", run):
+        until(lambda: receiver.version == 1)
+        (tmp_path / "step-2").rename(run / "step-2")
+        until(lambda: receiver.version == 2)
+        assert receiver.rollback() == 1
+    with relaying(receiver.url, "--follow", run) as relay:
+        run.rename(tmp_path / "away")
+        until(lambda: status(relay.url)["follow"]["behind"])
+        (tmp_path / "away").rename(run)
+        until(lambda: not status(relay.url)["follow"]["behind"])
+    assert receiver.version == 1
 
 
 @pytest.mark.parametrize("merge", [True, False])
@@ -118,6 +180,7 @@ def test_a_bad_start_names_its_cause():
             ("--require=most", "require must be"),
             ("--listen=0.0.0.0:0", "with no token"),
             (f"--follow={__file__}", "needs a run's folder"),
+            ("--follow=s3://bucket/run", "cannot read the URL"),
         ]:
             done = outside.run("relay", url, flag, timeout=30)
             assert done.returncode == 1 and cause in done.stderr

@@ -125,7 +125,7 @@ def test_nesting_has_a_limit(receive, depth, status):
 def test_the_count_of_tensors_has_a_limit(receive):
     url = receive(lambda weights: None).url
     offered = [{"names": ["w"], "shape": [], "dtype": "F32"}] * 500_001
-    body = {"protocol": 1, "slots_hash": request(url, "/v1/weights/slots")[1]["hash"]}
+    body = {"protocol": 2, "slots_hash": request(url, "/v1/weights/slots")[1]["hash"]}
     reply = request(
         url, "/v1/weights/open", body | {"senders": 1, "leaders": [], "offered": offered}
     )
@@ -135,8 +135,8 @@ def test_the_count_of_tensors_has_a_limit(receive):
 @pytest.mark.parametrize(
     "answer,cause",
     [
-        ({"protocol": 2}, "it speaks protocol 2, and this side 1"),
-        ({"protocol": 1}, "slots"),
+        ({"protocol": 3}, "it speaks protocol 3, and this side 2"),
+        ({"protocol": 2}, "slots"),
         ({"hello": "world"}, "Is this the right address"),
     ],
 )

@@ -43,6 +43,32 @@ def start(receive):
 
 
 @pytest.mark.parametrize("swap", ["copy", "in_place"])
+def test_engines_of_several_workers_roll_back_together_or_not_at_all(
+    start, publish_to, tmp_path, swap
+):
+    engines = [start(2, swap=swap, swap_timeout=0.3) for _ in range(2)]
+    workers = [each for receivers, _ in engines for each in receivers]
+    trainer = {"w": torch.zeros(SHAPE)}
+    publisher = publish_to(trainer, *workers[::2], checkpoints=tmp_path, timeout=10)
+    for step in (1, 2):
+        trainer["w"].fill_(step)
+        publisher.publish(step, save=True).wait()
+
+    def served():
+        for worker in workers:
+            with worker.pin():
+                pass
+        return [weight.unique().item() for _, weights in engines for weight in weights]
+
+    command = "rollback", workers[0].url, workers[2].url, "--from", tmp_path
+    with workers[2].pin(), workers[3].pin():
+        assert "nothing was rolled back" in outside.run(*command).stderr
+    assert served() == [2] * 4
+    done = outside.run(*command)
+    assert served() == [1] * 4, done.stderr
+
+
+@pytest.mark.parametrize("swap", ["copy", "in_place"])
 @pytest.mark.parametrize("manual", [False, True])
 def test_workers_that_drift_apart_compute_each_batch_on_one_version(
     start, publish_to, manual, swap

@@ -90,6 +90,29 @@ TEST(Fleets, AFlipOnAGpuRollsBackAndLendsItsWeights) {
   trainer.publisher.reset();
 }
 
+TEST(Fleets, AnEngineThatIsHeldForARollbackSwapsOnceOrResumes) {
+  TestTrainer trainer;
+  TestEngine engine(trainer.manifest, cards::card(0), {.swap = SwapMode::kFlip});
+  trainer.connect({.urls = {engine.url()}, .transport = "cuda_ipc", .timeout = 10});
+  trainer.deliver(1);
+  trainer.deliver(2);
+  const auto hold = [&](const char* name, double seconds) {
+    for (const char* call : {"restage", "hold"})
+      engine.control(call, {{"rollback", name}, {"seconds", seconds}});
+  };
+  hold("abandoned", 0.5);
+  EXPECT_EQ(engine.receiver.pin()->version().value_or(Version()).step, 2);
+  EXPECT_TRUE(
+      fails_with("called off", [&] { engine.control("rollback", {{"rollback", "abandoned"}}); }));
+
+  hold("finished", 60);
+  EXPECT_EQ(engine.receiver.pin(server_side::Gate::kOutermost, after(0)), nullptr);
+  for (int call = 0; call < 2; ++call)
+    EXPECT_EQ(engine.control("rollback", {{"rollback", "finished"}})["version"], 1);
+  EXPECT_TRUE(trainer.is_served_by(engine, 1));
+  trainer.publisher.reset();
+}
+
 // The ranks race each other to begin the version that is queued, or to skip it.
 TEST(Fleets, RanksAgreeOnWhatIsSkippedAndTheLastVersionIsServed) {
   constexpr int64_t kShare = 1000;

@@ -105,6 +105,19 @@ TEST_F(StockVllm, AFailedRoundIsRepairedByAWholeNewOneAndTheEngineIsPausedUntilT
   EXPECT_FALSE(engine.is_paused);
 }
 
+TEST_F(StockVllm, APublisherThatOnlyExplainsLeavesTheLiveTrainerItsCommunicator) {
+  build(0);
+  const stand_in::Vllm engine(36, 1);
+  connect({engine.url()});
+  publish(1);
+  const Describe describe = [this] { return model; };
+  Publisher onlooker(std::make_shared<Alone>(), describe, {.urls = {engine.url()}});
+  EXPECT_EQ(onlooker.preview(describe).engines.at(0).transport, "nccl");
+  EXPECT_EQ(engine.joins, 1);
+  EXPECT_EQ(publish(2).engines.at(0).transport, "nccl");
+  publisher.reset();
+}
+
 TEST_F(StockVllm, AReleaseWhoseLayoutIsNotKnownGetsNoBroadcast) {
   build(0);
   for (const int minor : {29, 37}) {

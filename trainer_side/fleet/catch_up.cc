@@ -5,8 +5,11 @@
 namespace weightsync::trainer_side {
 namespace {
 
-Credentials for_catching_up(Credentials credentials) {
+Credentials for_catching_up(Credentials credentials, const VersionOrder& order) {
   credentials.is_push = credentials.catches_up = true;
+  credentials.incarnation = order.trainer;
+  credentials.started = order.started;
+  credentials.order = order;
   return credentials;
 }
 
@@ -15,7 +18,7 @@ Credentials for_catching_up(Credentials credentials) {
 CatchUp::CatchUp(Group& group, std::shared_ptr<Lookout> lookout, Credentials credentials,
                  double timeout)
     : lookout_(std::move(lookout)),
-      credentials_(for_catching_up(std::move(credentials))),
+      credentials_(std::move(credentials)),
       timeout_(timeout),
       crew_(group, after(timeout)),
       thread_(std::async(std::launch::async, [this] { watch(); })) {}
@@ -28,7 +31,7 @@ CatchUp::~CatchUp() {
 void CatchUp::offer(const Delivery& delivery) {
   const std::lock_guard lock(mutex_);
   if (!delivery.captured->snapshot || stopping_.is_raised()) return;
-  if (!current_ || current_->sequence < delivery.sequence) current_ = delivery;
+  if (!current_ || current_->order.precedes(delivery.order)) current_ = delivery;
 }
 
 std::optional<Delivery> CatchUp::withdraw() {
@@ -56,14 +59,13 @@ std::optional<Json> CatchUp::next_errand() {
                             [&] { return stopping_.is_raised(); }))
       return std::nullopt;
     // What an engine has said before the version was offered may be of the one before.
-    const uint64_t sequence = current_ ? current_->sequence : 0;
-    const std::optional<Version> version =
-        current_ ? std::optional(current_->version.get()) : std::nullopt;
+    std::optional<OfferedVersion> offered;
+    if (current_) offered = {current_->version.get(), current_->order, current_->was_committed};
     lock.unlock();
     lookout_->look(credentials_);
-    if (!version) continue;
-    const std::vector<std::string> urls = lookout_->behind(*version);
-    if (!urls.empty()) return Json{{"urls", urls}, {"sequence", sequence}};
+    if (!offered) continue;
+    const std::vector<std::string> urls = lookout_->behind(*offered);
+    if (!urls.empty()) return Json{{"urls", urls}, {"version_id", offered->version.id()}};
   }
 }
 
@@ -72,7 +74,7 @@ void CatchUp::run(const Json& errand) {
   std::optional<Delivery> delivery;
   {
     const std::lock_guard lock(mutex_);
-    if (current_ && current_->sequence == errand.at("sequence")) delivery = current_;
+    if (current_ && current_->version.get().id() == errand.at("version_id")) delivery = current_;
     is_delivering_ = true;
   }
   crew_.set_patience(timeout_ + kGraceSeconds);
@@ -83,11 +85,19 @@ void CatchUp::run(const Json& errand) {
   std::vector<Engine> engines;
   for (const std::string url : errand["urls"])
     engines.push_back(engine_at(url, lookout_->token(), leads));
+  // The transfer takes a while, in which the other engines may have been rolled back.
+  const auto require_current = [&, order = delivery->order] {
+    crew_.agree([&] {
+      if (leads) lookout_->look(credentials_);
+      if (leads && lookout_->is_replaced(order)) throw Error("the version has been replaced");
+    });
+  };
   Fleet fleet(std::move(engines),
               {.transport = "tcp",
-               .credentials = credentials_,
+               .credentials = for_catching_up(credentials_, delivery->order),
                .requirement = Requirement::named("0"),
-               .news = [](const std::string& /*name*/) { return News{Deadline::max(), true}; }});
+               .news = [](const std::string& /*name*/) { return News{Deadline::max(), true}; },
+               .before_commit = require_current});
   fleet.connect(crew_, cargo_of(delivery->captured->order->form, Device()), timeout_);
   Courier courier(fleet.round(), *std::exchange(delivery, std::nullopt), timeout_);
   courier.start({});

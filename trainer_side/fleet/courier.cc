@@ -276,7 +276,8 @@ std::vector<EngineReport> Courier::commit(Crew& crew, Deadline deadline) {
   };
   std::vector<int64_t> outcomes(kFields * round_.links.size());
   const Failures failures = on_each_link([&](Link& link, size_t i) {
-    const Json done = call(link, "commit", version_json(delivery_.version.get()), deadline);
+    const Json done = repeat_if_unanswered(
+        [&] { return call(link, "commit", version_json(delivery_.version.get()), deadline); });
     if (!link.engine.control) return;
     const std::array<int64_t, kFields> outcome{
         1, static_cast<int64_t>(done.at("pause_seconds").get<double>() * 1e9),
@@ -309,6 +310,7 @@ std::vector<EngineReport> Courier::commit(Crew& crew, Deadline deadline) {
     if (auto note = note_base(link, outcome[kWantsFull] != 0))
       reports.back().notes.push_back(std::move(*note));
   }
+  delivery_.was_committed = !reports.empty();
   if (reports.size() < round_.links.size()) leave_behind(crew, failures);
   round_.links.clear();
   if (const auto failure = failure_of([&] { require_enough(); })) {
@@ -327,8 +329,13 @@ Report Courier::deliver(Crew& crew) {
     crew.set_deadline(after(seconds_until(deadline_) + kGraceSeconds));
     stage(crew);
     const double staged = report.phases["stage"] = seconds_since(start);
+    if (const auto refusal =
+            round_.before_commit ? failure_of(round_.before_commit) : std::nullopt) {
+      abort();
+      throw Error(*refusal);
+    }
     // The slowest engine must not use up the others' time.
-    const Deadline by = links.size() > 1 ? after(timeout_) : deadline_;
+    const Deadline by = links.size() > 1 || round_.before_commit ? after(timeout_) : deadline_;
     crew.set_deadline(after(seconds_until(by) + kGraceSeconds));
     report.engines = commit(crew, by);
     report.phases["commit"] = seconds_since(start) - staged;

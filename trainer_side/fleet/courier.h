@@ -19,6 +19,8 @@ struct Delivery {
   Json notes;                           // for the engines, in every call
   /// With no snapshot: ready once `stream` has ended.
   std::shared_future<void> streamed;
+  VersionOrder order;          // these two are for a catch-up
+  bool was_committed = false;  // by any engine
 };
 
 class Courier {
@@ -30,6 +32,8 @@ class Courier {
     size_t required = 0;
     std::string incarnation;
     std::optional<bool> delta = false;  // as the publisher's
+    /// Runs between the two steps of `deliver`. If it throws, no engine commits.
+    std::function<void()> before_commit;
   };
   Courier(Round round, Delivery delivery, double timeout)
       : round_(std::move(round)), delivery_(std::move(delivery)), timeout_(timeout) {}

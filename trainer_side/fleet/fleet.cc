@@ -16,7 +16,8 @@ Json essentials_of(Json slots) {
           {"config", slots.value("config", Json())},
           {"instance", slots.value("instance", "")},
           {"has_loader", slots.value("has_loader", false)},
-          {"epoch", slots.value("epoch", int64_t{0})},
+          {"clock", slots.at("clock").get<double>()},
+          {"holder", slots.at("holder").get<std::string>()},
           {"hash", slots.at("hash").get<std::string>()},
           {"serves", slots.at("serves").get<std::string>()}};
 }
@@ -163,12 +164,14 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
                       double timeout) {
   const Deadline deadline = after(timeout);
   std::vector<Json> replies(links.size());
+  std::vector<double> offsets(links.size());
   std::vector<Attendee> attendees(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
     const Link& link = *links[i];
-    attendees[i].call = [&link, &reply = replies[i], deadline] {
-      if (link.engine.control)
-        reply = essentials_of(link.engine.control("slots", nullptr, deadline));
+    attendees[i].call = [&link, &reply = replies[i], &offset = offsets[i], deadline] {
+      if (!link.engine.control) return;
+      reply = essentials_of(link.engine.control("slots", nullptr, deadline));
+      offset = reply["clock"].get<double>() - clock_reading();
     };
     // The trainer waits meanwhile, and not again for one that has kept it waiting.
     if (link.is_silent) attendees[i].grace = 0;
@@ -189,11 +192,10 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
       });
       link.planned = engine_in(reply, link.engine.name);
       link.serves = reply["serves"];
+      link.holder = reply["holder"];
+      const bool is_known = link.instance == reply["instance"];
       link.instance = reply["instance"];
-      // Whatever the clocks say, the publisher that is made last is the newest.
-      int64_t& epoch = options_.credentials.epoch;
-      if (!has_connected_ && !options_.credentials.catches_up)
-        epoch = std::max(epoch, std::min(reply["epoch"].get<int64_t>(), INT64_MAX - 1) + 1);
+      link.clock_offset = is_known ? std::max(link.clock_offset, offsets[i]) : offsets[i];
     });
     link.absence = failure ? std::optional(restated(*failure, "", Error::kEngine)) : std::nullopt;
     link.heard_for = failure ? "" : cargo.key;
@@ -263,12 +265,35 @@ void Fleet::shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadl
   }
   if (options_.delta == true && transports.size() > 1)
     std::erase_if(transports, [](const Transport& each) { return !each.carries_deltas(); });
-  static_cast<Connection&>(link) = shake_hands(
-      group, link.engine, link.planned, options_.credentials, transports, cargo.device, deadline);
+  Credentials credentials = options_.credentials.translated(link.clock_offset);
+  credentials.watches &= link.engine.has_url;
+  static_cast<Connection&>(link) = shake_hands(group, link.engine, link.planned, credentials,
+                                               transports, cargo.device, deadline);
   link.connected_from = cargo.devices_hash;
   link.densest_delta = 0;
   if (link.engine.control)
     log::debug("connected to ", link.engine.name, " over ", link.transport.name);
+}
+
+void Fleet::yield_to_newer_trainer(const std::vector<Link*>& connected) {
+  const auto taken =
+      std::ranges::find_if(links_, [](const Link& link) { return !link.taken_on.empty(); });
+  for (Link* link : connected) {
+    if (taken == links_.end() || link->holder == options_.credentials.incarnation) continue;
+    link->senders.clear();
+    link->absence = Error(Error::kFenced, cat("a newer trainer has taken ", taken->engine.name,
+                                              " over, so this trainer takes no further engine"));
+  }
+  require_enough(absences());
+}
+
+void Fleet::act_for(const Credentials& credentials) {
+  const bool is_another = credentials.incarnation != options_.credentials.incarnation;
+  for (Link& link : links_) {
+    if (is_another || credentials.is_push || options_.credentials.is_push) link.senders.clear();
+    if (is_another) link.taken_on.clear();
+  }
+  options_.credentials = credentials;
 }
 
 void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
@@ -287,12 +312,15 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
     if (link.is_alias && !stale.empty()) stale.push_back(&link);
   }
   if (!stale.empty() && hear_from(group, stale, cargo, timeout)) planned_for_.clear();
-  has_connected_ = true;
-  // All is checked first, because a handshake takes the engine from the trainer that has it.
+  // A publisher starts once its engines have first answered. So on their clocks it follows every
+  // publisher that was made before, however slow the answers were.
+  if (options_.credentials.started == kNeverStarted && !options_.credentials.is_push)
+    options_.credentials.started = clock_reading();
   require_enough(absences());
   if (cargo.key != planned_for_) plan(cargo);
   devices_hash_ = cargo.devices_hash;
   Deadline of_the_spare = Deadline::max();  // those that are not needed share one
+  std::vector<Link*> connected;
   for (Link* link : present()) {
     if (!link->senders.empty()) continue;
     const auto linked =
@@ -303,11 +331,17 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
     const Clock::time_point start = Clock::now();
     const auto failure = failure_of([&] { shake_hands_with(group, *link, cargo, deadline); });
     link->changed = Clock::now();
-    if (!failure) continue;
+    if (!failure) {
+      connected.push_back(link);
+      if (link->taken_on == link->instance) link->taken_on.clear();  // that trainer has closed
+      continue;
+    }
+    if (std::string_view(failure->what()).ends_with(kTakenOver)) link->taken_on = link->instance;
     link->absence = restated(*failure, "", Error::kEngine);
     if (seconds_since(start) > 1) link->rests_until = after(kRestFactor * seconds_since(start));
     require_enough(absences());
   }
+  yield_to_newer_trainer(connected);
 }
 
 bool Fleet::is_planned_for(const Cargo& cargo) const {
@@ -359,8 +393,13 @@ void Fleet::require_equal_twins(const Captured& captured) const {
 }
 
 Courier::Round Fleet::round() {
-  return {present(),     absences(), listed(), required(), options_.credentials.incarnation,
-          options_.delta};
+  return {present(),
+          absences(),
+          listed(),
+          required(),
+          options_.credentials.incarnation,
+          options_.delta,
+          options_.before_commit};
 }
 
 // One that misses this only keeps its memory or its claim.
@@ -370,6 +409,8 @@ void Fleet::tell(const std::string& call, Deadline deadline) {
     if (link.engine.control && (!link.is_silent || has_answered(link))) links.push_back(&link);
   }
   const Json body{{"incarnation", options_.credentials.incarnation},
+                  {"sender", options_.credentials.sender},
+                  {"run_id", options_.credentials.run_id},
                   {"timeout", callee_timeout(deadline)}};
   in_parallel(links.size(), [&](size_t i) { links[i]->engine.control(call, body, deadline); });
 }

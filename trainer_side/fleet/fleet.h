@@ -39,7 +39,8 @@ class Fleet {
     size_t others = 0;
     /// The latest of the engine with that name, if this rank has any.
     std::function<std::optional<News>(const std::string&)> news;
-    std::optional<bool> delta = false;  // as the publisher's
+    std::optional<bool> delta = false;    // as the publisher's
+    std::function<void()> before_commit;  // as in Courier::Round
   };
   Fleet(std::vector<Engine> engines, Options options);
 
@@ -47,6 +48,8 @@ class Fleet {
   bool has_a_loader() const;
   bool sends_by_kernel() const;
   const Credentials& credentials() const { return options_.credentials; }
+  /// For a relay, before `connect`: the next version is sent in that trainer's or push's name.
+  void act_for(const Credentials& credentials);
   /// Those that are reached by a URL, in order.
   std::vector<std::string> urls() const;
   /// Makes these the ones. `drop_lost_links` must follow.
@@ -95,6 +98,8 @@ class Fleet {
   /// These two are collective. This one returns whether any has answered.
   bool hear_from(Group& group, const std::vector<Link*>& links, const Cargo& cargo, double timeout);
   void shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadline deadline);
+  /// A trainer that a newer one has replaced on any engine takes no further engine.
+  void yield_to_newer_trainer(const std::vector<Link*>& connected);
   void plan(const Cargo& cargo);
   void plan_one_by_one(const Cargo& cargo);
   void tell(const std::string& call, Deadline deadline);
@@ -104,7 +109,6 @@ class Fleet {
   SharedForm form_;
   std::string planned_for_;  // the key of the cargo that has that form
   std::string devices_hash_;
-  bool has_connected_ = false;
 };
 
 }  // namespace weightsync::trainer_side

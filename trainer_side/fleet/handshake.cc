@@ -39,11 +39,6 @@ void attach(Group& group, const Engine& engine, Connection& connection, Deadline
 
 }  // namespace
 
-Credentials credentials_now(const std::string& incarnation) {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return {.incarnation = incarnation, .epoch = now / std::chrono::milliseconds(1)};
-}
-
 PlannedEngine engine_in(const Json& slots, const std::string& name) {
   try {
     PlannedEngine engine{.name = name, .tensors = slots.at("slots"), .hash = slots.at("hash")};
@@ -68,26 +63,18 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
   const Manifest offered(planned.tensors.begin() + static_cast<ptrdiff_t>(planned.declared.value_or(
                                                        planned.tensors.size())),
                          planned.tensors.end());
+  Json offer = credentials;
+  offer.update({{"protocol", kProtocolVersion},
+                {"slots_hash", planned.hash},
+                {"senders", group.size()},
+                {"leaders", planned.plan.leaders},
+                {"kept", kept},
+                {"offered", offered}});
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
-    const Json opened = call(group, engine, "open",
-                             {{"protocol", kProtocolVersion},
-                              {"slots_hash", planned.hash},
-                              {"incarnation", credentials.incarnation},
-                              {"push", credentials.is_push},
-                              {"force", credentials.force},
-                              {"epoch", credentials.epoch},
-                              {"run_id", credentials.run_id},
-                              {"catch_up", credentials.catches_up},
-                              {"rollback", credentials.rolls_back},
-                              {"senders", group.size()},
-                              {"leaders", planned.plan.leaders},
-                              {"kept", kept},
-                              {"offered", offered},
-                              {"transport", transport.name},
-                              {"timeout", callee_timeout(deadline)}},
-                             deadline);
+    offer.update({{"transport", transport.name}, {"timeout", callee_timeout(deadline)}});
+    const Json opened = call(group, engine, "open", offer, deadline);
     // One that hangs leaves time for the next.
     const Deadline by =
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sync/control.h"
+#include "sync/credentials.h"
 #include "trainer_side/delta.h"
 #include "trainer_side/fleet/senders.h"
 #include "trainer_side/group.h"
@@ -13,18 +14,6 @@ struct Engine {
   Control control;  // only on the rank that makes its control calls
   bool has_url = false;
 };
-
-struct Credentials {
-  std::string incarnation;
-  bool is_push = false;
-  bool force = false;
-  int64_t epoch = 0;  // higher for a later publisher
-  std::string run_id;
-  bool catches_up = false;
-  bool rolls_back = false;
-};
-
-Credentials credentials_now(const std::string& incarnation);
 
 /// From the answer to `slots`.
 PlannedEngine engine_in(const Json& slots, const std::string& name);
@@ -44,7 +33,8 @@ struct Connection {
   std::vector<std::string> notes;
 };
 
-/// Collective. Opens a session over the first of `transports` that works from `device`.
+/// Collective. Opens a session over the first of `transports` that works from `device`. The
+/// credentials are on the engine's clock.
 Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
                        const Credentials& credentials, const std::vector<Transport>& transports,
                        Device device, Deadline deadline);

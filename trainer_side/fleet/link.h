@@ -23,6 +23,13 @@ struct Link : Connection {
   std::optional<std::pair<std::string, Error>> misfit;
   std::string instance;   // which is random for each receiver
   bool is_alias = false;  // another link reaches the same receiver, by another URL
+  /// How far that instance's clock is ahead of ours, at the least. Only the rank that makes the
+  /// control calls knows it.
+  double clock_offset = 0;
+  std::string holder;  // the trainer that had the engine when it was last heard from
+  /// The instance that has refused this trainer for a newer one. The engine may forget that as it
+  /// restarts.
+  std::string taken_on;
   bool is_silent = false;
   /// It is not waited for meanwhile, after a slow handshake or deliveries that timed out.
   Deadline rests_until;

@@ -11,28 +11,8 @@ namespace {
 
 constexpr double kPatience = 2;        // seconds, for a status
 constexpr double kPatienceToMeet = 5;  // vLLM answers between two of its steps
-constexpr double kLongestPause = 60;   // between two tries to catch an engine up
-
-Json field(const Json& status, const char* pointer) {
-  const Json::json_pointer at(pointer);
-  return status.contains(at) ? status[at] : Json();
-}
-
-bool has_had(const Json& status, const Version& version) {
-  return field(status, "/newest/incarnation") == version.incarnation &&
-         field(status, "/newest/sequence") >= version.sequence;
-}
-
-bool lacks(const Json& status, const Version& version) {
-  return field(status, "/state") == "broken" ||
-         (!has_had(status, version) && field(status, "/digest") != version.digest);
-}
-
-// By a rollback or a push, or by a later version.
-bool has_moved_on(const Json& status, const Version& version) {
-  const Json served = field(status, "/version_id");
-  return has_had(status, version) && !served.is_null() && served != version.id();
-}
+constexpr double kTimerSlack = 0.2;
+constexpr double kLongestPause = 60;  // between two tries to catch an engine up
 
 }  // namespace
 
@@ -92,39 +72,54 @@ void Lookout::leave(const Credentials& ours, const std::vector<std::string>& sta
   std::unique_lock lock(mutex_);
   std::erase_if(sightings_, [&](const auto& each) {
     if (std::ranges::binary_search(staying, each.first)) return false;
-    const Sighting& seen = each.second;
-    if (!ours.run_id.empty() &&
-        (seen.tries > 0 || field(seen.status, "/trainer/incarnation") == ours.incarnation))
+    policy_.forget(each.first);
+    if (!ours.run_id.empty())
       left.push_back(engine_control(Address::parse(each.first), options_.token));
     return true;
   });
   lock.unlock();
-  in_parallel(left.size(),
-              [&](size_t i) { left[i]("leave", {{"incarnation", ours.incarnation}}, after(1)); });
+  in_parallel(left.size(), [&](size_t i) {
+    left[i]("leave", {{"incarnation", ours.incarnation}, {"sender", ours.sender}}, after(1));
+  });
+}
+
+void Lookout::look_at(const std::string& url, const Credentials& ours, Clock::time_point renewed) {
+  std::unique_lock lock(mutex_);
+  // After a failure it is found anew, as it may have come back on other ports.
+  Control control = std::exchange(sightings_[url].control, nullptr);
+  policy_.note_silence(url);
+  lock.unlock();
+  const double patience = std::min(options_.timeout, control ? kPatience : kPatienceToMeet);
+  if (!control) control = engine_control(Address::parse(url), options_.token);
+  const Clock::time_point asked = Clock::now();
+  Json answer;
+  const auto failure =
+      failure_of([&] { answer = control("watch", {{"sender", ours.sender}}, after(patience)); });
+  // An engine that lets the call time out is taken for dead. Any other delay is our own.
+  const bool has_timed_out = failure && std::abs(seconds_since(asked) - patience) < kTimerSlack;
+  if (!has_timed_out && seconds_since(renewed) > kWatchLease) lease_lapsed_ = true;
+  if (failure) return;
+  const EngineState state = EngineState::from(answer, clock_reading(asked));
+
+  lock.lock();
+  Sighting& sighting = sightings_[url];
+  sighting.control = control;
+  sighting.news = {asked, answer.value("link", "none") != "none"};
+  policy_.note(url, state);
+  lock.unlock();
+  if (options_.on_order) options_.on_order(state.order);
+  if (answer.contains("acknowledge")) {
+    control("watch", {{"sender", ours.sender}, {"acknowledges", answer["acknowledge"]}},
+            after(patience));
+  }
 }
 
 void Lookout::look(const Credentials& ours) {
   const std::vector<std::string> listed = urls();
   leave(ours, listed);
-  in_parallel(listed.size(), [&](size_t i) {
-    std::unique_lock lock(mutex_);
-    Sighting& sighting = sightings_[listed[i]];
-    // After a failure it is found anew, as it may have come back on other ports.
-    Control control = std::exchange(sighting.control, nullptr);
-    sighting.status = nullptr;
-    lock.unlock();
-    const double patience = control ? kPatience : kPatienceToMeet;
-    if (!control) control = engine_control(Address::parse(listed[i]), options_.token);
-    const Clock::time_point asked = Clock::now();
-    Json status = control("", nullptr, after(std::min(options_.timeout, patience)));
-    const bool is_ours = field(status, "/trainer/incarnation") == ours.incarnation;
-    lock.lock();
-    sighting.control = control;
-    sighting.news = {asked, is_ours && field(status, "/trainer_connected") == true};
-    sighting.is_taken =
-        !is_ours && (sighting.is_taken || field(status, "/trainer/epoch") > ours.epoch);
-    sighting.status = std::move(status);
-  });
+  const Clock::time_point renewed = std::exchange(last_look_, Clock::now());
+  if (seconds_since(renewed) > kWatchLease) lease_lapsed_ = true;
+  in_parallel(listed.size(), [&](size_t i) { look_at(listed[i], ours, renewed); });
 }
 
 std::optional<News> Lookout::news(const std::string& url) const {
@@ -133,19 +128,21 @@ std::optional<News> Lookout::news(const std::string& url) const {
   return found == sightings_.end() ? std::nullopt : found->second.news;
 }
 
-std::vector<std::string> Lookout::behind(const Version& version) {
+bool Lookout::is_replaced(const VersionOrder& order) const {
+  const std::lock_guard lock(mutex_);
+  return policy_.is_replaced(order);
+}
+
+std::vector<std::string> Lookout::behind(const OfferedVersion& offered) {
+  const std::string id = offered.version.id();
   std::vector<std::string> urls;
   const std::lock_guard lock(mutex_);
-  const auto outdates = [&](const auto& each) {
-    return each.second.is_taken || has_moved_on(each.second.status, version);
-  };
-  if (std::ranges::any_of(sightings_, outdates)) return urls;
+  const std::vector<std::string> lacking = policy_.behind(offered, lease_lapsed_.exchange(false));
   for (auto& [url, seen] : sightings_) {
-    const bool is_behind =
-        !seen.status.is_null() && !seen.news->is_linked && lacks(seen.status, version);
-    if (!is_behind || seen.tried != version.id()) seen.tries = 0;
+    const bool is_behind = std::ranges::binary_search(lacking, url);
+    if (!is_behind || seen.tried != id) seen.tries = 0;
     if (!is_behind || (seen.tries > 0 && Clock::now() < seen.next_try)) continue;
-    seen.tried = version.id();
+    seen.tried = id;
     seen.next_try =
         after(std::min(kLongestPause, std::ldexp(interval(), std::min(++seen.tries, 20))));
     urls.push_back(url);

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 
+#include "trainer_side/fleet/catch_up_policy.h"
 #include "trainer_side/fleet/fleet.h"
 
 namespace weightsync::trainer_side {
@@ -23,6 +24,8 @@ class Lookout {
     std::set<std::string> ignored;  // stock engines
     Token token;
     double timeout = 60;
+    /// Gets each engine's place in the order, before the engine is told that we know of it.
+    std::function<void(const VersionOrder&)> on_order;
   };
   explicit Lookout(Options options) : options_(std::move(options)) { keep(options_.urls); }
 
@@ -32,29 +35,29 @@ class Lookout {
   const Token& token() const { return options_.token; }
   /// Asks for them anew, and sorts them. If that fails, they stay as they were.
   std::vector<std::string> urls();
-  /// Asks each engine for its status.
+  /// Calls `watch` on each engine. One thread at a time may look.
   void look(const Credentials& ours);
-  /// Ends the claim on those that it has seen to be ours.
+  /// Ends our run's claim on the engines.
   void leave(const Credentials& ours);
   /// Seconds from one look to the next.
   double interval() const { return std::clamp(options_.timeout / 20, 0.02, 1.0); }
 
   std::optional<News> news(const std::string& url) const;
-  /// Those with no link that lack this version, and that have not been tried too lately. None,
-  /// if any engine shows that the version or its trainer has been replaced.
-  std::vector<std::string> behind(const Version& version);
+  /// After a look: those of CatchUpPolicy::behind that have not been tried too lately.
+  std::vector<std::string> behind(const OfferedVersion& offered);
+  bool is_replaced(const VersionOrder& order) const;
 
  private:
   struct Sighting {
     Control control;
     std::optional<News> news;
-    Json status;            // null unless it answered the last time
-    bool is_taken = false;  // by a newer trainer, which it may forget as it restarts
-    std::string tried;      // the version
+    std::string tried;  // the version
     int tries = 0;
     Deadline next_try;
   };
 
+  /// `renewed` is when the look before began.
+  void look_at(const std::string& url, const Credentials& ours, Clock::time_point renewed);
   void keep(std::vector<std::string> urls);
   void leave(const Credentials& ours, const std::vector<std::string>& staying);
 
@@ -64,6 +67,9 @@ class Lookout {
   mutable std::mutex mutex_;
   std::vector<std::string> urls_;
   std::map<std::string, Sighting> sightings_;
+  CatchUpPolicy policy_;
+  Clock::time_point last_look_ = Clock::now();  // when it began
+  std::atomic<bool> lease_lapsed_ = false;      // since `behind` was last called
 };
 
 }  // namespace weightsync::trainer_side

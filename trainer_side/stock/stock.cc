@@ -106,9 +106,14 @@ void Engines::find_route(Member& member, Device device, Deadline deadline) const
   });
 }
 
-void Engines::connect(const std::string& /*incarnation*/, Device device, Deadline deadline) {
-  for (Member& member : members_)
-    for_engine(member.name(), [&] { find_route(member, device, deadline); });
+// A vLLM that joined our communicator now would leave the live trainer's. So it joins only for the
+// first version.
+void Engines::connect(const std::string& /*incarnation*/, Device device, Deadline /*deadline*/) {
+  for (Member& member : members_) {
+    for_engine(member.name(), [&] {
+      member.why_a_folder = try_nccl(member, device, [](int64_t /*alignment*/) {});
+    });
+  }
 }
 
 void Engines::begin(Member& member, Deadline deadline) const {
@@ -174,8 +179,9 @@ void Engines::end(Member& member, const Version& version, const Path& folder,
 }
 
 EngineReport Engines::route_to(const Member& member, int64_t bytes) const {
-  EngineReport report{member.name(), member.broadcaster ? "nccl" : "folder", bytes};
-  if (!member.broadcaster && transport_ != "folder")
+  const bool takes_folder = !member.why_a_folder.empty();
+  EngineReport report{member.name(), takes_folder ? "folder" : "nccl", bytes};
+  if (takes_folder && transport_ != "folder")
     report.notes.push_back("nccl was passed over: " + member.why_a_folder);
   return report;
 }

@@ -59,35 +59,49 @@ class Conductor(Loader):
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
         """Whoever can make this call can change the weights already, and so gets the key."""
+        chosen = os.environ.get("WEIGHTSYNC_LISTEN")
+        stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
+        address = chosen or ("127.0.0.1:0" if stays_local else "0.0.0.0:0")
         if request["publishes"]:  # one who only looks may have come through a tunnel
             self._routes = self._routes.with_url(request["url"], request["token"])
-        stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
-        address = os.environ.get("WEIGHTSYNC_LISTEN") or (
-            "127.0.0.1:0" if stays_local else "0.0.0.0:0"
-        )
         if self._receiver is None or address != self._address:
-            self._require_idle(request["publishes"])
+            if not request["publishes"]:
+                return {"answer": self._answer_without_port(request["name"])}
+            self._require_idle()
             self.stop_listening()
             has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
             self._address, self._key = address, "" if has_token else secrets.token_hex(16)
-            self._receiver = Receiver(
-                self,  # type: ignore[arg-type]
-                listen=address,
-                data_port=_data_port(),
-                token=self._key or None,
-                swap_timeout=1e7,  # which leaves it to the publisher's timeout
-            )
+            self._receiver = self._new_receiver(address, _data_port(), self._key or None)
         return {"port": int(str(self._receiver.url).rpartition(":")[2]), "key": self._key}
 
-    def _require_idle(self, caller_publishes: bool) -> None:
-        """A new receiver would know neither the version nor whom the old one has fenced."""
-        if self._receiver is None:
-            return
-        token = self._key or os.environ["WEIGHTSYNC_TOKEN"]
-        status = json.loads(
-            _native.Vllm(str(self._receiver.url), token).ask("/v1/weights", "null", 5)
+    def _new_receiver(self, address: str | None, data_port: int, token: str | None) -> Receiver:
+        return Receiver(
+            self,  # type: ignore[arg-type]
+            listen=address,
+            data_port=data_port,
+            token=token,
+            swap_timeout=1e7,  # which leaves it to the publisher's timeout
         )
-        if status["trainer_connected"] or (status["version"] is not None and not caller_publishes):
+
+    def _read(self, name: str) -> Any:
+        self._receiver = self._receiver or self._new_receiver(None, 0, None)
+        return json.loads(self._receiver._native.read(name))
+
+    def _answer_without_port(self, name: str) -> Any:
+        if name in ("", "watch", "slots"):
+            return self._read("slots" if name == "slots" else "")
+        why = (
+            "vLLM's plugin listens on loopback alone, for a trainer on its own host"
+            if self._address
+            else "vLLM's plugin has no port until a trainer or a push connects"
+        )
+        if name == "probe":
+            return {"closed": why}
+        raise EngineError(why)
+
+    def _require_idle(self) -> None:
+        """A new receiver would know neither the version nor whom the old one has fenced."""
+        if self._receiver is not None and self._read("")["trainer_connected"]:
             raise EngineError(
                 "it listens on loopback, for a trainer on its own host. Call from there, or start "
                 "vLLM with WEIGHTSYNC_LISTEN=0.0.0.0:0"

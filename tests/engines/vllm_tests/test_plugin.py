@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -17,7 +18,47 @@ from servers import PLUGIN, serving, spans_of
 def vllm(versions):
     with serving(versions.start, *PLUGIN) as server:
         server.said_at_start = server.says()
+        server.seen_idle = look_at(server)
         yield server
+
+
+def look_at(vllm):
+    """What `status` and `doctor` say, and the ports that they and a look from elsewhere open."""
+
+    def ports():
+        listening = [each for each in psutil.net_connections() if each.status == "LISTEN"]
+        (server,) = {each.pid for each in listening if vllm.url.endswith(f":{each.laddr.port}")}
+        pids = {server, *(each.pid for each in psutil.Process(server).children(recursive=True))}
+        return {each.laddr for each in listening if each.pid in pids}
+
+    before = ports()
+    (status,) = json.loads(outside.run("status", "--json", vllm.url).stdout)
+    findings = outside.doctor(vllm.url)[1]
+    call = {"call": "listen", "name": "", "publishes": False, "is_local": False}
+    answer = vllm.ask("/collective_rpc", {"method": "weightsync", "args": [json.dumps(call)]})
+    assert answer["results"][0]["answer"]["version"] == status["version"]
+    return status, findings, ports() - before
+
+
+def test_a_look_opens_no_port_and_moves_none(vllm, versions):
+    status, findings, opened = vllm.seen_idle
+    assert (status["state"], status["version"], opened) == ("serving", None, set())
+    assert "has no port until a trainer" in findings["tcp"]["text"]
+    with weightsync.Publisher(versions.base(), engines=vllm.url):
+        pass
+    _, findings, opened = look_at(vllm)
+    assert (findings["tcp"]["verdict"], opened) == ("works", set())
+
+
+def test_it_rolls_back_to_a_checkpoint(vllm, versions, tmp_path):
+    model = versions.trainer("full", "a")
+    with weightsync.Publisher(model, engines=vllm.url, checkpoints=tmp_path) as publisher:
+        publisher.publish(1, save=True).wait()
+        versions.become(model, "b")
+        publisher.publish(2).wait()
+        done = outside.run("rollback", vllm.url, "--from", tmp_path)
+        assert done.returncode == 0, done.stderr
+    assert not vllm.is_paused() and vllm.says() == versions.cold("full", "a")
 
 
 def test_unchanged_weights_change_no_logit(vllm, versions):
@@ -97,12 +138,10 @@ def test_another_model_or_nan_is_refused_while_it_serves(vllm, versions):
 
 def test_the_commands_and_takeovers_work_as_with_any_receiver(vllm, versions):
     older = weightsync.Publisher(versions.base(), engines=vllm.url)
-    with (
-        older,
-        weightsync.Publisher(versions.base(), engines=vllm.url),
-        pytest.raises(weightsync.Fenced),
-    ):
-        older.publish(1).wait()
+    with older, weightsync.Publisher(versions.base(), engines=vllm.url) as newer:
+        newer.publish(1).wait()
+        with pytest.raises(weightsync.Fenced):
+            older.publish(1).wait()
     assert outside.run("push", versions.folder("full", "a"), vllm.url).returncode == 0
     assert vllm.says() == versions.cold("full", "a")
     (status,) = json.loads(outside.run("status", "--json", vllm.url).stdout)

@@ -1,0 +1,171 @@
+#include "cli/follower.h"
+
+#include <ranges>
+
+#include "cli/source.h"
+#include "sync/version_order.h"
+
+namespace weightsync::cli {
+namespace {
+
+constexpr double kRetryAfter = 10;  // seconds, after the engines have refused a checkpoint
+
+// It changes for as long as a copy of the checkpoint is being written.
+std::string sizes_and_times_in(const Path& checkpoint) {
+  std::set<std::string> files;
+  std::error_code gone;
+  for (const auto& file : std::filesystem::directory_iterator(checkpoint, gone)) {
+    files.insert(cat(file.path().filename(), file.file_size(gone), " ",
+                     file.last_write_time(gone).time_since_epoch().count(), " ",
+                     static_cast<int>(file.status(gone).permissions())));
+  }
+  return dump_json(files);
+}
+
+// What a trainer has sent may be newer, also after the trainer has gone.
+bool is_outdated(const std::string& version_id, const Json& status) {
+  if (status.at("trainer_connected") == true) return true;
+  const auto is_by = [&](const std::string& trainer) {
+    return version_id.starts_with(trainer + "-");
+  };
+  const Json& holder = status.at("trainer");
+  if (!holder.is_null() &&
+      std::ranges::any_of(holder.at("replaces").get<std::vector<std::string>>(), is_by))
+    return true;
+  const VersionOrder sent = status.at("order");
+  if (!is_by(sent.trainer)) return false;
+  const uint64_t sequence = std::stoull(version_id.substr(sent.trainer.size() + 1));
+  // A relay that has restarted needs the served version again, for engines that catch up.
+  const bool holds_it = sent.overrides > 0 || !status.at("version").is_null();
+  return sequence < sent.sequence || (sequence == sent.sequence && holds_it);
+}
+
+}  // namespace
+
+Follower::Follower(const std::string& folder, double timeout) : folder_(folder), timeout_(timeout) {
+  if (folder.find("://") != std::string::npos) {
+    throw Error(cat("--follow cannot read the URL ", folder,
+                    ". Give it a folder that the run's checkpoints are written or copied to"));
+  }
+  if (std::filesystem::exists(folder_) && !std::filesystem::is_directory(folder_))
+    throw Error(cat("--follow needs a run's folder of checkpoints, unlike ", folder));
+  if (is_a_checkpoint(folder_))
+    throw Error(cat("--follow needs a run's folder, and ", folder, " is one of its checkpoints"));
+}
+
+void Follower::list() {
+  if (!std::filesystem::exists(folder_)) throw Error("the folder does not exist");
+  listed_ = list_checkpoints(folder_, listed_);
+}
+
+void Follower::start(const std::set<int64_t>& rolled_back) {
+  try {
+    list();
+  } catch (const std::exception& error) {
+    report(std::nullopt, error.what());
+  }
+  for (const Listed& each : listed_) {
+    if (each.record && rolled_back.contains(each.record->step)) pass(each);
+  }
+}
+
+void Follower::pass(const Listed& checkpoint) {
+  for (const Listed& each : listed_) {
+    if (each.record) {
+      passed_.insert(each.record->version_id);
+      damaged_.erase(each.record->version_id);
+    }
+    if (&each == &checkpoint) return;
+  }
+}
+
+std::string Follower::serve(const Listed& checkpoint, const Control& relay) {
+  const std::string& id = checkpoint.record->version_id;
+  const auto is_wanted = [&] { return !is_outdated(id, relay("", nullptr, after(timeout_))); };
+  if (!is_wanted()) return "";
+  const std::string files = sizes_and_times_in(checkpoint.path);
+  if (const auto known = damaged_.find(id); known != damaged_.end() && known->second.files == files)
+    return known->second.cause;
+  if (const std::lock_guard lock(mutex_); !awaited_) awaited_ = checkpoint.record->step;
+  std::optional<Source> source;
+  try {
+    source = source_in(checkpoint.path);
+  } catch (const std::exception& error) {
+    return (damaged_[id] = {files, error.what()}).cause;
+  }
+  try {
+    if (is_wanted()) {
+      push_to(*source, relay("slots", nullptr, after(timeout_)), {},
+              {.receivers = {relay}, .snapshot = false, .timeout = timeout_});
+    }
+  } catch (const std::exception&) {
+    rests_until_ = after(kRetryAfter);
+    throw;
+  }
+  return "";
+}
+
+std::string Follower::serve_newest(const Control& relay) {
+  list();
+  auto last_record = std::filesystem::file_time_type::min();
+  for (const Listed& each : listed_) {
+    if (each.record) last_record = std::max(last_record, each.written);
+  }
+  const auto holds_a_model = [](const Listed& each) {
+    return each.record && each.record->exported == "model";
+  };
+  std::string first_failure;
+  for (const Listed& each : std::views::reverse(listed_)) {
+    std::string failure;
+    if (!each.record) {  // it has no place in the order, so its time tells whether it is new
+      std::error_code gone;
+      if (std::filesystem::last_write_time(each.path, gone) >= last_record) failure = each.fault;
+    } else if (passed_.contains(each.record->version_id)) {
+      break;
+    } else if (holds_a_model(each)) {
+      failure = serve(each, relay);
+      if (failure.empty()) {
+        pass(each);
+        break;
+      }
+    } else if (std::ranges::none_of(listed_, holds_a_model)) {
+      failure = cat(each.path.string(), " holds no whole model. Save with export=\"model\"");
+    }
+    if (first_failure.empty()) first_failure = failure;
+  }
+  return first_failure;
+}
+
+void Follower::look(const Control& relay) {
+  if (Clock::now() < rests_until_) return;
+  std::string failure;
+  try {
+    failure = serve_newest(relay);
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  std::optional<int64_t> awaited;
+  for (const Listed& each : listed_) {
+    if (each.record && each.record->exported == "model" &&
+        !passed_.contains(each.record->version_id))
+      awaited = each.record->step;
+  }
+  report(awaited, failure);
+}
+
+void Follower::report(std::optional<int64_t> awaited, const std::string& error) {
+  const std::lock_guard lock(mutex_);
+  awaited_ = awaited;
+  if (std::exchange(error_, error) != error && !error.empty())
+    log::warning("cannot follow ", folder_.string(), ": ", error);
+}
+
+Json Follower::status() const {
+  const std::lock_guard lock(mutex_);
+  return {{"folder", folder_.string()},
+          {"behind", awaited_.has_value() || !error_.empty()},
+          {"awaited_step", awaited_ ? Json(*awaited_) : Json()},
+          {"error", error_.empty() ? Json() : Json(error_)}};
+}
+
+}  // namespace weightsync::cli

@@ -1,0 +1,54 @@
+// Has a relay serve the newest intact checkpoint of a run's folder, unless a trainer holds the
+// relay. It never goes back to a checkpoint that is older than one which it has served or passed
+// over.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "sync/control.h"
+#include "sync/run_folder.h"
+
+namespace weightsync::cli {
+
+class Follower {
+ public:
+  /// Refuses what can never become a run's folder.
+  Follower(const std::string& folder, double timeout);
+
+  /// These two are for one thread. The first takes the steps that the relay's engines have been
+  /// rolled back from, and passes over the checkpoints that are there already with those steps.
+  void start(const std::set<int64_t>& rolled_back);
+  void look(const Control& relay);
+
+  /// Its part of the relay's status. Any thread may ask.
+  Json status() const;
+
+ private:
+  struct Damage {
+    std::string files;  // their sizes and times
+    std::string cause;
+  };
+
+  void list();
+  /// Returns why the newest checkpoint is not served; empty if it is.
+  std::string serve_newest(const Control& relay);
+  /// Likewise, for this one.
+  std::string serve(const Listed& checkpoint, const Control& relay);
+  void pass(const Listed& checkpoint);
+  void report(std::optional<int64_t> awaited, const std::string& error);
+
+  const Path folder_;
+  const double timeout_;
+  std::vector<Listed> listed_;
+  std::set<std::string> passed_;           // by the id of the version
+  std::map<std::string, Damage> damaged_;  // likewise
+  Deadline rests_until_;
+
+  mutable std::mutex mutex_;
+  std::optional<int64_t> awaited_;  // the step of a checkpoint that is newer than what is served
+  std::string error_;
+};
+
+}  // namespace weightsync::cli

@@ -1,0 +1,40 @@
+#include "server_side/watch_lease.h"
+
+#include "sync/credentials.h"
+#include "sync/socket.h"
+
+namespace weightsync::server_side {
+
+void WatchLease::grant(const std::string& sender) {
+  const std::lock_guard lock(mutex_);
+  sender_ = sender;
+  expires_ = after(kWatchLease);
+  unacknowledged_.clear();
+  changed_.notify_all();
+}
+
+std::string WatchLease::renew(const std::string& sender, const std::string& acknowledged) {
+  const std::lock_guard lock(mutex_);
+  if (sender_.empty() || sender != sender_) return "";
+  expires_ = after(kWatchLease);
+  if (acknowledged == unacknowledged_) unacknowledged_.clear();
+  changed_.notify_all();
+  return unacknowledged_;
+}
+
+void WatchLease::end(const std::string& sender) {
+  const std::lock_guard lock(mutex_);
+  if (sender != sender_) return;
+  sender_.clear();
+  expires_ = Deadline::min();
+  changed_.notify_all();
+}
+
+void WatchLease::await_acknowledgement(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  unacknowledged_ = random_key();
+  while (!unacknowledged_.empty() && Clock::now() < std::min(expires_, deadline))
+    changed_.wait_until(lock, Deadline(std::min(expires_, deadline)));
+}
+
+}  // namespace weightsync::server_side
