@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [slow, chaos, sanitize, models, neon, engines, grpo, install]
+        job: [slow, chaos, model-check, sanitize, models, neon, engines, grpo, install]
     uses: ./.github/workflows/run.yml
     with:
       job: ${{ matrix.job }}
