@@ -5,6 +5,7 @@ Every server runs in a process of its own, on loopback.
 
 import argparse
 import contextlib
+import ctypes
 import functools
 import gzip
 import http.client
@@ -12,6 +13,7 @@ import json
 import os
 import resource
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,10 +28,8 @@ import torch
 import trustme
 
 import weightsync
-from weightsync._commands.bench import workload
-from weightsync._commands.bench.rounds import medians
+from weightsync._commands.bench.rounds import WARM_UP, medians
 from weightsync._commands.bench.tables import mb, ms, row, table
-from weightsync._commands.demo.tiny import save_tiny_model
 
 COMMAND = str(Path(sys.executable).with_name("weightsync"))
 MEMORY_CAP = 1500e6  # a server that grows by more is killed
@@ -38,7 +38,12 @@ CONTROL, COMPLETIONS = "/v1/weights/verify", "/v1/completions"
 
 
 def _model(name: str) -> torch.nn.Module:
-    return workload.llama(False, torch.bfloat16) if name == "135M" else torch.nn.Linear(2, 2)
+    if name == "tiny":
+        return torch.nn.Linear(2, 2)
+    from weightsync._commands.bench import workload  # transformers takes seconds to import
+
+    model: torch.nn.Module = workload.llama(False, torch.bfloat16)
+    return model
 
 
 def run_engine(name: str, certificate: str) -> None:
@@ -65,35 +70,55 @@ def _engine(name: str, certificate: str = "") -> tuple[str, ...]:
     return sys.executable, __file__, "--engine", name, certificate
 
 
+def _cpu_clock_of(process: int) -> int:
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(process, ctypes.byref(clock))
+    return clock.value
+
+
+def _compared(plain: float, encrypted: float) -> list[str]:
+    return [ms(plain), ms(encrypted), f"{encrypted / plain:.2f}"]
+
+
 def encryption(folder: Path, rounds: int) -> None:
     authority, certificate = trustme.CA(), str(folder / "engine.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
     authority.cert_pem.write_to_path(str(folder / "ca.pem"))
     os.environ["WEIGHTSYNC_CA_FILE"] = str(folder / "ca.pem")
 
-    def seconds_of(publisher: weightsync.Publisher) -> float:
-        start = time.perf_counter()
+    def time_publish(
+        publisher: weightsync.Publisher, engine: int, cpu_seconds: list[float]
+    ) -> float:
+        def cpu_clock() -> float:
+            return time.process_time() + time.clock_gettime(_cpu_clock_of(engine))
+
+        start, cpu_start = time.perf_counter(), cpu_clock()
         publisher.publish(0).wait()
+        cpu_seconds.append(cpu_clock() - cpu_start)
         return time.perf_counter() - start
 
     columns = "no certificate", "with one", "ratio"
-    table("One rank, from publish until serving", "model", "size", "transport", *columns)
+    title = "One rank, from publish until serving; then the CPU time of both processes"
+    table(title, "model", "transport", *columns, *columns)
     for name in ("135M", "tiny"):
         model = _model(name)
-        size = sum(each.nbytes for each in model.parameters())
         with _server(*_engine(name)) as plain, _server(*_engine(name, certificate)) as secure:
             for transport in ("tcp", "shm"):
+                cpu: list[list[float]] = [[], []]
                 with contextlib.ExitStack() as stack:
-                    publishers = [
-                        weightsync.Publisher(model, engines=url, transport=transport, delta=False)
-                        for _, url in (plain, secure)
-                    ]
-                    ways = [
-                        functools.partial(seconds_of, stack.enter_context(each))
-                        for each in publishers
-                    ]
-                    before, now = medians(ways, rounds)
-                row(name, mb(size), transport, ms(before), ms(now), f"{now / before:.2f}")
+                    ways = []
+                    for (process, url), samples in zip((plain, secure), cpu, strict=True):
+                        publisher = stack.enter_context(
+                            weightsync.Publisher(
+                                model, engines=url, transport=transport, delta=False
+                            )
+                        )
+                        ways.append(
+                            functools.partial(time_publish, publisher, process.pid, samples)
+                        )
+                    seconds = medians(ways, rounds)
+                cpu_seconds = [statistics.median(each[WARM_UP:]) for each in cpu]
+                row(name, transport, *_compared(*seconds), *_compared(*cpu_seconds))
 
 
 def _head(path: str, *headers: str) -> bytes:
@@ -132,10 +157,12 @@ def _many(url: str, pieces: list[bytes], count: int) -> str:
         return ", ".join(sorted(set(pool.map(_send, repeat(url, count), repeat(pieces)))))
 
 
-def _probe_beside_slow_bodies(url: str, path: str) -> str:
+def _probe_beside_slow_bodies(url: str, path: str, *headers: str) -> str:
     with contextlib.ExitStack() as stack:
         for _ in range(600):
-            stack.enter_context(_connect(url)).sendall(_head(path, "Content-Length: 99") + b" ")
+            stack.enter_context(_connect(url)).sendall(
+                _head(path, "Content-Length: 99", *headers) + b" "
+            )
         start = time.perf_counter()
         probe = http.client.HTTPConnection(url.removeprefix("http://"), timeout=3)
         with contextlib.closing(probe), contextlib.suppress(OSError):
@@ -150,12 +177,17 @@ def _cases(url: str, path: str) -> dict[str, Callable[[], str]]:
         largest = 4 << 20
     objects = b"[" + b"{}," * (largest // 3 - 2) + b"{}]"
     packed = gzip.compress(b" " * (120 << 20), 1)
+    long_path = path + "?" + "&".join(map(str, range(1700)))
+    long_lines = [f"A: {'a' * 190}"] * 120
     cases = {
         "a head with no end": lambda: _endless(url, b"GET / HTTP/1.1\r\n", b"A: b\r\n"),
         "a chunk size line with no end": lambda: _endless(url, chunked, b"0"),
         "120 MiB, compressed": lambda: _send(url, _whole(path, packed, "Content-Encoding: gzip")),
         f"{largest >> 20} MiB of empty objects": lambda: _send(url, _whole(path, objects)),
         "/health beside 600 slow bodies": lambda: _probe_beside_slow_bodies(url, path),
+        "the same, with the largest heads": lambda: _probe_beside_slow_bodies(
+            url, long_path, *long_lines
+        ),
         "300 bodies of 8 MB at once": lambda: _many(url, _whole(path, b" " * 8_000_000), 300),
     }
     if path == COMPLETIONS:
@@ -189,6 +221,8 @@ def _measure(process: subprocess.Popen[str], case: Callable[[], str]) -> list[st
 
 
 def limits(folder: Path) -> None:
+    from weightsync._commands.demo.tiny import save_tiny_model
+
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4096), hard))
     save_tiny_model(folder)

@@ -82,8 +82,8 @@ CLI::App* add_relay(CLI::App& app, RelayArguments& given) {
   command->add_option("--listen", own.listen, "The relay's address")->capture_default_str();
   command->add_option("--data-port", own.data_port, "For weights; 0 picks one")
       ->check(CLI::Range(0, 65535));
-  command->add_flag("--insecure", own.insecure, "Listen beyond loopback with no token");
-  command->add_option("--certificate", own.certificate, "A PEM file, for HTTPS");
+  command->add_flag("--insecure", own.insecure, "With no token, admit any user and any host");
+  command->add_option("--certificate", own.certificate, "A PEM file, to encrypt calls and weights");
   command->add_option("--private-key", own.private_key, "Its key, if that is not in that file");
   command
       ->add_option("--require", given.require,

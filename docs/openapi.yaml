@@ -89,8 +89,8 @@ components:
   responses:
     Error:
       description: >
-        400, a malformed body; 401, no right token; 403, a web page; 409, the call has failed; 413,
-        too large; 415, not JSON; 503, not ready.
+        400, a malformed body; 401, no right token; 403, a web page or another user; 408, too slow;
+        409, the call has failed; 413 and 431, too large; 415, not plain JSON; 503, not ready or busy.
       content:
         application/json:
           schema:

@@ -101,7 +101,7 @@ class Exchange final : public HttpRequest {
     const bool is_served = request.method == "GET" || request.method == "HEAD" ||
                            request.method == "POST" || !request.version.starts_with("HTTP/1");
     if (is_served) return fill_in(failure(response.status, not_understood()), response);
-    path_ = request.target.substr(0, request.target.find('?'));
+    path_ = request.target;
     answer(route, request, nullptr, response);
   }
 

@@ -65,6 +65,7 @@ HttpAnswer http_request(const Address& address, const Token& token, const std::s
                         is_heard = false;  // a server that refuses a body may have said why
                       }
                     });
+  stream.allow(kLongestHeadLine);  // after "100 Continue", a status line comes here
   std::string text;
   request.content_receiver = [&](const char* data, size_t size, auto /*offset*/, auto /*total*/) {
     text.append(data, size);

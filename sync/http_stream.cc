@@ -3,7 +3,6 @@
 namespace weightsync {
 namespace {
 
-constexpr size_t kLongestHeadLine = 8 << 10;
 constexpr size_t kMostHeadLines = 128;
 constexpr size_t kReceivedAtOnce = 16 << 10;
 
@@ -14,6 +13,13 @@ bool asks_for_work(const std::string& line) {
                              [&](std::string_view name) {
                                return strncasecmp(line.c_str(), name.data(), name.size()) == 0;
                              });
+}
+
+// No route has parameters, and the library would keep each in a map.
+void drop_query(std::string& request_line) {
+  const size_t start = request_line.find('?');
+  if (start != std::string::npos)
+    request_line.erase(start, request_line.find_first_of(" \r\n", start) - start);
 }
 
 }  // namespace
@@ -49,7 +55,7 @@ bool HttpStream::await_head() {
     if (size == 0 && std::isalpha(static_cast<unsigned char>(line[0])) == 0)
       return fail(Fault::kNotHttp);
     if (line.back() != '\n') continue;
-    ++lines;
+    if (lines++ == 0) drop_query(line);
     if (!asks_for_work(line)) head += line;
     line.clear();
   }

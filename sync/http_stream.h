@@ -14,6 +14,7 @@ namespace weightsync {
 
 /// The most for a head, and for the chunk size lines and trailers between two pieces of a body.
 constexpr size_t kLargestHead = 32 << 10;
+constexpr size_t kLongestHeadLine = 8 << 10;
 
 /// Serves one request and its reply. The library keeps all that it reads, so it may read only as
 /// much as was allowed. After the first failure to read, every read fails, and likewise for writes.

@@ -81,27 +81,25 @@ bool may_stand_for_others(uid_t user) {
   return count != UINT32_MAX;
 }
 
-}  // namespace
-
-std::optional<uid_t> tcp_peer_by_sock_diag(int socket) {
-  const auto peer = endpoint_of(socket, getpeername);
-  const auto own = endpoint_of(socket, getsockname);
+// The owner of the socket at `from` that is connected to `to`.
+std::optional<uid_t> owner_by_sock_diag(const std::optional<Endpoint>& from,
+                                        const std::optional<Endpoint>& to) {
   const Fd netlink(::socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
-  if (!peer || !own || !netlink) return std::nullopt;
+  if (!from || !to || !netlink) return std::nullopt;
   struct {
     nlmsghdr header;
     inet_diag_req_v2 body;
   } request{};
   request.header = {sizeof request, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST};
-  request.body.sdiag_family = peer->is_v4() ? AF_INET : AF_INET6;
+  request.body.sdiag_family = from->is_v4() ? AF_INET : AF_INET6;
   request.body.sdiag_protocol = IPPROTO_TCP;
   request.body.idiag_states = ~0U;
   inet_diag_sockid& id = request.body.id;
-  id.idiag_sport = peer->port;
-  id.idiag_dport = own->port;
-  const int first = peer->is_v4() ? 3 : 0;
-  std::copy(peer->words.begin() + first, peer->words.end(), id.idiag_src);
-  std::copy(own->words.begin() + first, own->words.end(), id.idiag_dst);
+  id.idiag_sport = from->port;
+  id.idiag_dport = to->port;
+  const int first = from->is_v4() ? 3 : 0;
+  std::copy(from->words.begin() + first, from->words.end(), id.idiag_src);
+  std::copy(to->words.begin() + first, to->words.end(), id.idiag_dst);
   id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
 
   struct {
@@ -109,12 +107,19 @@ std::optional<uid_t> tcp_peer_by_sock_diag(int socket) {
     inet_diag_msg body;
   } reply{};
   // The kernel answers within `send`. With no such connection, it may answer with a socket that
-  // listens on the peer's port, which has no remote port.
+  // listens on that port, which has no remote port.
   const bool is_found = send(netlink.get(), &request, sizeof request, 0) == sizeof request &&
                         recv(netlink.get(), &reply, sizeof reply, MSG_DONTWAIT) == sizeof reply &&
                         reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY &&
-                        reply.body.id.idiag_dport == own->port && reply.body.idiag_inode != 0;
+                        reply.body.id.idiag_dport == to->port && reply.body.idiag_inode != 0;
   return is_found ? std::optional(reply.body.idiag_uid) : std::nullopt;
+}
+
+}  // namespace
+
+bool has_sock_diag(int socket) {
+  return owner_by_sock_diag(endpoint_of(socket, getsockname), endpoint_of(socket, getpeername))
+      .has_value();
 }
 
 std::optional<uid_t> tcp_peer_by_proc(int socket) {
@@ -134,8 +139,9 @@ std::optional<uid_t> tcp_peer_by_proc(int socket) {
 
 std::optional<uid_t> peer_user(int socket) {
   if (endpoint_of(socket, getsockname)) {
-    std::optional<uid_t> user = tcp_peer_by_sock_diag(socket);
-    if (!user) user = tcp_peer_by_proc(socket);
+    auto user =
+        owner_by_sock_diag(endpoint_of(socket, getpeername), endpoint_of(socket, getsockname));
+    if (!user && !has_sock_diag(socket)) user = tcp_peer_by_proc(socket);
     return user && may_stand_for_others(*user) ? std::nullopt : user;
   }
   ucred peer{};

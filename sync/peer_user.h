@@ -12,8 +12,9 @@ namespace weightsync {
 /// this process's user namespace.
 std::optional<uid_t> peer_user(int socket);
 
-/// The two sources for TCP. The second is slower, and serves where a sandbox has no sock_diag.
-std::optional<uid_t> tcp_peer_by_sock_diag(int socket);
+/// Whether the kernel's sock_diag knows this end of a TCP connection. A sandbox may have none.
+bool has_sock_diag(int socket);
+/// What `peer_user` falls back on then. It reads the list of all sockets, which is much slower.
 std::optional<uid_t> tcp_peer_by_proc(int socket);
 
 }  // namespace weightsync

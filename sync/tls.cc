@@ -18,8 +18,12 @@ namespace {
 
 using TlsContext = std::shared_ptr<SSL_CTX>;
 
-constexpr size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
-constexpr size_t kReadAheadBytes = 64 << 10;
+// A record has at most 16 KiB, so one system call moves several. Larger buffers measured no faster.
+constexpr long kTlsBufferBytes = 68 << 10;
+// Records that carry no data, such as key updates, would otherwise keep one read busy without end.
+// So a peer may send this much for the handshake, and then so much for each byte of data.
+constexpr int64_t kWireBytesAtFirst = 256 << 10;
+constexpr int64_t kWireBytesForAByte = 32;
 
 // Also empties the thread's queue of errors, which Python's ssl module may share.
 std::string openssl_reason() {
@@ -41,7 +45,7 @@ TlsContext new_context(const SSL_METHOD* method) {
   SSL_CTX_set_num_tickets(raw, 0);
   SSL_CTX_set_session_cache_mode(raw, SSL_SESS_CACHE_OFF);
   SSL_CTX_set_read_ahead(raw, 1);
-  SSL_CTX_set_default_read_buffer_len(raw, kReadAheadBytes);
+  SSL_CTX_set_default_read_buffer_len(raw, kTlsBufferBytes);
   return context;
 }
 
@@ -93,11 +97,15 @@ class OpenSslTls final : public Tls {
  public:
   OpenSslTls(const TlsContext& context, int socket, bool is_server, std::string host)
       : socket_(socket), host_(std::move(host)), ssl_(SSL_new(context.get()), SSL_free) {
-    BIO* bio = ssl_ ? BIO_new(socket_method()) : nullptr;
-    if (bio == nullptr) throw Error(cat("OpenSSL cannot start: ", openssl_reason()));
-    BIO_set_data(bio, this);
-    BIO_set_init(bio, 1);
-    SSL_set_bio(ssl_.get(), bio, bio);
+    std::unique_ptr<BIO, decltype(&BIO_free)> bio(BIO_new(socket_method()), BIO_free);
+    std::unique_ptr<BIO, decltype(&BIO_free)> buffer(BIO_new(BIO_f_buffer()), BIO_free);
+    if (!ssl_ || !bio || !buffer || BIO_set_write_buffer_size(buffer.get(), kTlsBufferBytes) != 1)
+      throw Error(cat("OpenSSL cannot start: ", openssl_reason()));
+    BIO_set_data(bio.get(), this);
+    BIO_set_init(bio.get(), 1);
+    BIO_up_ref(bio.get());  // one reference for reading, and one behind the buffer
+    SSL_set0_rbio(ssl_.get(), bio.get());
+    SSL_set0_wbio(ssl_.get(), BIO_push(buffer.release(), bio.release()));
     is_server ? SSL_set_accept_state(ssl_.get()) : SSL_set_connect_state(ssl_.get());
     if (!host_.empty() && !is_numeric_host(host_))
       SSL_set_tlsext_host_name(ssl_.get(), host_.c_str());
@@ -113,24 +121,25 @@ class OpenSslTls final : public Tls {
     if (const short awaits = advance_handshake()) return {0, awaits};
     size_t size = 0;
     ERR_clear_error();
-    return SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) == 1 ? Transferred{size}
-                                                                         : obstacle();
+    if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) != 1) return obstacle();
+    may_receive_ += kWireBytesForAByte * static_cast<int64_t>(size);
+    return {size};
   }
 
-  // One record at a time, so that the kernel can join all but the last into full segments.
   Transferred write(std::span<const std::byte> bytes, bool more_follows) override {
     const std::lock_guard lock(mutex_);
     if (const short awaits = advance_handshake()) return {0, awaits};
-    size_t size = std::min(bytes.size(), kRecordBytes);
-    more_follows_ = more_follows || size < bytes.size();
     ERR_clear_error();
-    return SSL_write_ex(ssl_.get(), bytes.data(), size, &size) == 1 ? Transferred{size}
-                                                                    : obstacle();
+    size_t size = bytes.size();
+    if (!awaits_flush_ && SSL_write_ex(ssl_.get(), bytes.data(), bytes.size(), &size) != 1)
+      return obstacle();
+    awaits_flush_ = !more_follows && BIO_flush(SSL_get_wbio(ssl_.get())) != 1;
+    if (!awaits_flush_) return {size};
+    return is_closed_ ? Transferred{} : Transferred{0, POLLOUT};
   }
 
   void end_writing() override {
     const std::lock_guard lock(mutex_);
-    more_follows_ = false;
     if (is_established_ && !has_failed_) SSL_shutdown(ssl_.get());
     ERR_clear_error();
   }
@@ -176,18 +185,19 @@ class OpenSslTls final : public Tls {
     throw Error(cat("the encrypted connection failed: ", reason));
   }
 
-  // OpenSSL's own socket BIO would raise SIGPIPE, and has no MSG_MORE.
+  // OpenSSL's own socket BIO would raise SIGPIPE.
   static const BIO_METHOD* socket_method() {
     static const BIO_METHOD* const kMethod = [] {
       BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "weightsync");
       BIO_meth_set_read(method, [](BIO* bio, char* into, int size) {
         auto& self = *static_cast<OpenSslTls*>(BIO_get_data(bio));
-        return self.note(bio, BIO_FLAGS_READ, recv(self.socket_, into, size, 0));
+        const ssize_t moved = self.may_receive_ > 0 ? recv(self.socket_, into, size, 0) : 0;
+        self.may_receive_ -= std::max<ssize_t>(moved, 0);
+        return self.note(bio, BIO_FLAGS_READ, moved);
       });
       BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
         auto& self = *static_cast<OpenSslTls*>(BIO_get_data(bio));
-        const int flags = MSG_NOSIGNAL | (self.more_follows_ ? MSG_MORE : 0);
-        return self.note(bio, BIO_FLAGS_WRITE, send(self.socket_, bytes, size, flags));
+        return self.note(bio, BIO_FLAGS_WRITE, send(self.socket_, bytes, size, MSG_NOSIGNAL));
       });
       BIO_meth_set_ctrl(method, [](BIO* /*bio*/, int command, long /*number*/, void* /*data*/) {
         return command == BIO_CTRL_FLUSH ? 1L : 0L;
@@ -209,8 +219,9 @@ class OpenSslTls final : public Tls {
   const std::string host_;  // which the peer's certificate must name, unless this is empty
   std::mutex mutex_;
   const std::unique_ptr<SSL, decltype(&SSL_free)> ssl_;
+  int64_t may_receive_ = kWireBytesAtFirst;
   bool is_established_ = false;
-  bool more_follows_ = false;
+  bool awaits_flush_ = false;  // all of the last write is in the buffer
   bool is_closed_ = false;
   bool has_failed_ = false;
 };

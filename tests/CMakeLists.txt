@@ -45,6 +45,10 @@ weightsync_test(
   trainer_side/policy_test.cc trainer_side/saves_test.cc
   trainer_side/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)
+if(OpenSSL_FOUND)
+  target_sources(weightsync_tests PRIVATE sync/tls_test.cc)
+  target_link_libraries(weightsync_tests PRIVATE OpenSSL::SSL)
+endif()
 weightsync_unite(weightsync_tests)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)
 

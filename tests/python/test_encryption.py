@@ -137,6 +137,17 @@ def test_every_worker_encrypts(receive, tap, access):
     assert_hidden_if(access, tap)
 
 
+def test_a_worker_cannot_go_without_the_certificate(receive, authority):
+    name, access = secrets.token_hex(), [authority("127.0.0.1"), {}]
+
+    def start(rank):
+        with pytest.raises(weightsync.Error, match=r"worker 1 has listen=.http:.*https:"):
+            receive(model(), workers=weightsync.Workers(rank, 2, name=name), **access[rank])
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(start, (0, 1)))
+
+
 def test_a_peer_lends_its_weights_encrypted(receive, publish_to, tap, access):
     peer = receive(model(), data_port=(port := outside.free_port()), **access)
     publish_to(model(WEIGHT), peer).publish(1).wait()

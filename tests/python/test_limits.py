@@ -140,8 +140,9 @@ def test_a_compressed_body_is_refused_unread(receive):
     "header", [b"rAnge: bytes=" + b"0-," * 2000 + b"0-", b"Accept-Encoding: br"]
 )
 def test_a_header_cannot_have_a_reply_copied_or_compressed(receive, header):
-    asked = b"GET /health HTTP/1.1\r\n%s\r\n\r\n" % header
-    assert reply_to(receive(model()).url, asked) == (200, b'{"alive":true,"protocol":2}')
+    asked = b"GET /health?a=b?c HTTP/1.1\r\n%s\r\n\r\n" % header
+    status, reply = reply_to(receive(model()).url, asked)
+    assert status == 200 and json.loads(reply)["alive"]
 
 
 def test_json_is_measured_before_it_is_parsed(url):

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 #include <poll.h>
 
+#include <set>
+
 #include "sync/json.h"
 #include "sync/listener.h"
 #include "sync/peer_user.h"
@@ -23,7 +25,13 @@ Ends ends_at(const Fd& listening, const std::string& host) {
   return ends;
 }
 
-constexpr std::array kSourcesOfUsers{tcp_peer_by_sock_diag, tcp_peer_by_proc};
+TEST(PeerUser, SockDiagIsUsedWhereTheKernelHasIt) {
+  const Fd listening = listen_tcp("127.0.0.1", 0);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe,bugprone-command-processor)
+  if (std::system("ss -tle 2>/dev/null | grep -q ' sk:[1-9a-f]'") != 0)
+    GTEST_SKIP() << "ss does not show that it has";
+  EXPECT_TRUE(has_sock_diag(ends_at(listening, "127.0.0.1").server->descriptor()));
+}
 
 TEST(PeerUser, BothSourcesKnowItInEachFamilyWhileThePeerHasItsSocket) {
   for (const auto& [listens, dials] : {std::pair("127.0.0.1", "127.0.0.1"),
@@ -38,11 +46,12 @@ TEST(PeerUser, BothSourcesKnowItInEachFamilyWhileThePeerHasItsSocket) {
     ASSERT_EQ(fchown(ends.client->descriptor(), user, -1), 0);
     EXPECT_EQ(peer_user(socket), user);
     EXPECT_EQ(tcp_peer_by_proc(socket), user);
-    EXPECT_EQ(tcp_peer_by_sock_diag(socket).value_or(user), user);  // a sandbox may have none
+    EXPECT_EQ(has_sock_diag(socket), has_sock_diag(ends.client->descriptor()));
     ends.client->end_sending();
     EXPECT_EQ(peer_user(socket), user);
     ends.client.reset();
-    for (const auto source : kSourcesOfUsers) EXPECT_EQ(source(socket), std::nullopt);
+    EXPECT_EQ(peer_user(socket), std::nullopt);
+    EXPECT_EQ(tcp_peer_by_proc(socket), std::nullopt);
   }
 }
 

@@ -44,9 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--token", help="what trainers must give (WEIGHTSYNC_TOKEN)")
     serve.add_argument(
-        "--insecure", action="store_true", help="listen beyond loopback with no token"
+        "--insecure", action="store_true", help="with no token, admit any user and any host"
     )
-    serve.add_argument("--certificate", help="a PEM file, for HTTPS")
+    serve.add_argument("--certificate", help="a PEM file, to encrypt calls and weights")
     serve.add_argument("--private-key", help="its key, if that is not in that file")
     serve.add_argument(
         "--wait-for-version", action="store_true", help="/ready fails until the first version"
