@@ -53,9 +53,7 @@ class Router {
       remember(nullptr);
       return told["answer"];
     }
-    const std::string key = told.at("key");
-    plugin = http_control({server_.address.host, told.at("port")},
-                          key.empty() ? server_.token : Token::from(key));
+    plugin = http_control({server_.address.host, told.at("port")}, server_.token);
     remember(plugin);
     try {
       return plugin(name, body, deadline);

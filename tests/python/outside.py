@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import socket
 import subprocess
@@ -65,6 +66,16 @@ def request(url, path, body=None, content_type="application/json", **headers):
         connection.request(method, path, body, {"Content-Type": content_type, **headers})
         response = connection.getresponse()
         return response.status, json.load(response)
+
+
+@contextlib.contextmanager
+def acting_as(user):
+    """For root. A socket belongs to the user who has made it."""
+    os.seteuid(user)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
 
 
 def free_port(count=1):

@@ -104,12 +104,14 @@ def test_a_client_that_goes_on_after_its_refusal_is_cut_off(receive):
 
 
 def test_a_workers_own_server_has_the_same_limits_and_needs_its_key(receive):
-    before, name = listening_ports(), secrets.token_hex()
+    before, name, data = listening_ports(), secrets.token_hex(), outside.free_port(2)
+
+    def start(rank):
+        return receive(model(), workers=weightsync.Workers(rank, 2, name=name), data_port=data)
+
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        first, _ = pool.map(
-            lambda rank: receive(model(), workers=weightsync.Workers(rank, 2, name=name)), (0, 1)
-        )
-    (port,) = listening_ports() - before - {int(first.url.rsplit(":")[-1])}
+        first, _ = pool.map(start, (0, 1))
+    (port,) = listening_ports() - before - {int(first.url.rsplit(":")[-1]), data, data + 1}
     assert reply_to(port, b"GET /", b"a" * 100_000)[0] == 431
     assert reply_to(port, CHUNKED.replace(b"verify", b"hash"), b"0" * 100_000)[0] == 401
 

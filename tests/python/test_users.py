@@ -1,6 +1,5 @@
 """With no token, only an engine's own user and root may use it. The other users here are real."""
 
-import contextlib
 import os
 import shutil
 import socket
@@ -18,7 +17,10 @@ from plain import model, value_of
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="it runs programs as other users")
 
 OWNER, OTHER = 61001, 61002
-CALLS = "open attach receive stage commit abort verify release rollback leave lend send probe"
+CALLS = (
+    "open attach receive stage commit abort verify release rollback leave lend send probe watch "
+    "restage hold"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -62,18 +64,8 @@ def relay_to(public, stack):
     return relay_to
 
 
-@contextlib.contextmanager
-def acting_as(user):
-    """A socket belongs to the user who has made it."""
-    os.seteuid(user)
-    try:
-        yield
-    finally:
-        os.seteuid(0)
-
-
 def socket_of(user, url):
-    with acting_as(user):
+    with outside.acting_as(user):
         made = socket.socket()
     made.settimeout(30)
     made.connect(("127.0.0.1", int(url.rsplit(":")[-1])))

@@ -50,7 +50,7 @@ class Conductor(Loader):
         self.name = secrets.token_hex(16)
         self._config, self._weights = config, weights
         self._receiver: Receiver | None = None
-        self._address = self._key = ""
+        self._address = ""
         self._routes = Routes([], self.name)
         self._staged: _Version | Adapter | None = None
         self._version: _Version | None = None  # kept, for when vLLM wakes
@@ -58,33 +58,34 @@ class Conductor(Loader):
         self._must_resume = self._is_spoilt = False
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Whoever can make this call can change the weights already, and so gets the key."""
+        """Anyone may make this call, so it gives out no secret: the receiver admits its callers."""
         chosen = os.environ.get("WEIGHTSYNC_LISTEN")
         stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
         address = chosen or ("127.0.0.1:0" if stays_local else "0.0.0.0:0")
         if request["publishes"]:  # one who only looks may have come through a tunnel
+            _require_guarded(address)
             self._routes = self._routes.with_url(request["url"], request["token"])
         if self._receiver is None or address != self._address:
             if not request["publishes"]:
                 return {"answer": self._answer_without_port(request["name"])}
             self._require_idle()
             self.stop_listening()
-            has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
-            self._address, self._key = address, "" if has_token else secrets.token_hex(16)
-            self._receiver = self._new_receiver(address, _data_port(), self._key or None)
-        return {"port": int(str(self._receiver.url).rpartition(":")[2]), "key": self._key}
+            self._address = ""
+            self._receiver = self._new_receiver(address, _data_port())
+            self._address = address
+        return {"port": int(str(self._receiver.url).rpartition(":")[2])}
 
-    def _new_receiver(self, address: str | None, data_port: int, token: str | None) -> Receiver:
+    def _new_receiver(self, address: str | None, data_port: int) -> Receiver:
         return Receiver(
             self,  # type: ignore[arg-type]
             listen=address,
             data_port=data_port,
-            token=token,
+            insecure=_is_insecure(),
             swap_timeout=1e7,  # which leaves it to the publisher's timeout
         )
 
     def _read(self, name: str) -> Any:
-        self._receiver = self._receiver or self._new_receiver(None, 0, None)
+        self._receiver = self._receiver or self._new_receiver(None, 0)
         return json.loads(self._receiver._native.read(name))
 
     def _answer_without_port(self, name: str) -> Any:
@@ -170,6 +171,21 @@ class Conductor(Loader):
             self._routes.resume()
             self._must_resume = False
         self._routes.tidy()
+
+
+def _is_insecure() -> bool:
+    return os.environ.get("WEIGHTSYNC_INSECURE", "").strip() == "1"
+
+
+def _require_guarded(address: str) -> None:
+    """The receiver would refuse too, but only after the old one has been closed."""
+    has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
+    if address.startswith(("0.0.0.0", "[::]")) and not (has_token or _is_insecure()):
+        raise EngineError(
+            "vLLM's plugin does not listen beyond loopback with no token. Set WEIGHTSYNC_TOKEN for "
+            "vLLM and for the trainer, or on a network that you trust, WEIGHTSYNC_INSECURE=1 for "
+            "vLLM"
+        )
 
 
 def _data_port() -> int:

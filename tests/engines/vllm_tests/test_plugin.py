@@ -1,6 +1,7 @@
 """A real vLLM with our plugin."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +49,23 @@ def test_a_look_opens_no_port_and_moves_none(vllm, versions):
         pass
     _, findings, opened = look_at(vllm)
     assert (findings["tcp"]["verdict"], opened) == ("works", set())
+
+
+def test_with_no_token_its_port_admits_only_its_user_and_stays_on_loopback(vllm):
+    def listen(is_local):
+        call = {"call": "listen", "name": "slots", "publishes": True, "is_local": is_local}
+        arguments = [json.dumps(call | {"url": vllm.url, "token": ""})]
+        told = vllm.ask("/collective_rpc", {"method": "weightsync", "args": arguments})
+        return told["results"][0]
+
+    opened = listen(True)
+    assert opened.keys() == {"port"}
+    assert "Set WEIGHTSYNC_TOKEN" in listen(False)["error"]["message"]
+    url = f"http://127.0.0.1:{opened['port']}"
+    assert outside.request(url, "/v1/weights")[0] == 200
+    if os.geteuid() == 0:
+        with outside.acting_as(61002):
+            assert outside.request(url, "/v1/weights")[0] == 403
 
 
 def test_it_rolls_back_to_a_checkpoint(vllm, versions, tmp_path):
@@ -155,7 +173,7 @@ def test_doctor_and_a_dry_run_leave_it_and_its_trainer_be(vllm, versions):
         status, found = outside.doctor(vllm.url)
         assert status == 0
         assert outside.verdicts(found, "control", "token", "shm", "tcp") == ["works"] * 4
-        assert found["token"]["text"] == "none is needed"  # its worker's key keeps nobody out
+        assert found["token"]["text"] == "none is needed"
         assert "step 1," in found["state"]["text"]
 
         versions.become(model, "b")
