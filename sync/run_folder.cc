@@ -42,7 +42,7 @@ std::string name_of_entry(const Path& entry) {
 bool is_write_protected(const Path& folder) {
   std::error_code gone;
   return (fs::status(folder, gone).permissions() & fs::perms::owner_write) == fs::perms::none ||
-         faccessat(AT_FDCWD, folder.c_str(), W_OK, AT_EACCESS) != 0;
+         (faccessat(AT_FDCWD, folder.c_str(), W_OK, AT_EACCESS) != 0 && errno == EACCES);
 }
 
 // Whether the entry has a name that weightsync would have given it.
@@ -61,6 +61,7 @@ std::set<std::string> link_targets(const Path& folder, const std::vector<Path>& 
   std::error_code gone;
   for (const Path& entry : entries) {
     if (entry.filename() == kLatest || !fs::is_symlink(entry, gone)) continue;
+    if (fs::read_symlink(entry, gone).filename() == kLatest) continue;  // it follows the saves
     const Path within = fs::canonical(entry, gone).lexically_relative(fs::canonical(folder, gone));
     if (!within.empty()) names.insert(*within.begin());
   }
@@ -103,6 +104,7 @@ Listed look_at(const Path& checkpoint) {
   listed.name = checkpoint.filename();
   listed.path = checkpoint;
   listed.written = written;
+  listed.is_write_protected = is_write_protected(checkpoint);
   return listed;
 }
 
@@ -115,15 +117,22 @@ void sort_by_age(std::vector<Listed>& all) {
     LastSave& last = last_saves[each.record->run];
     last = std::max(last, {!each.is_users && each.kind == Listed::kCheckpoint, each.record->time});
   }
-  std::ranges::stable_sort(all, {}, [&](const Listed& each) {
-    using Age = std::tuple<bool, LastSave, std::string_view, int64_t, int64_t, int64_t, bool>;
+  using Age = std::tuple<bool, LastSave, std::string, int64_t, int64_t, int64_t, bool>;
+  const auto age_of = [&](const Listed& each) {
     if (!each.record) return Age{true, {}, "", 0, 0, 0, false};
     const Record& record = *each.record;
     return Age{false,         last_saves.at(record.run),
                record.run,    record.restarts,
                record.step,   record.time,
                !each.is_users};
-  });
+  };
+  std::multimap<Age, Listed> sorted;  // which keeps the order of equals
+  for (Listed& each : all) {
+    Age age = age_of(each);
+    sorted.emplace(std::move(age), std::move(each));
+  }
+  all.clear();
+  for (auto& [age, each] : sorted) all.push_back(std::move(each));
 }
 
 std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& earlier) {

@@ -42,8 +42,11 @@ def metrics_at_this_step(state: Any) -> dict[str, Any]:
 class TrainerSaves:
     """Saves when the trainer does, and as it ends, unless the checkpoints have a cadence."""
 
-    def __init__(self, publisher: Publisher, step: int) -> None:
-        """Collective, and before the publisher's first call. `step` is where training begins."""
+    def __init__(self, publisher: Publisher, step: int, releases: bool = False) -> None:
+        """Collective, and before the publisher's first call. `step` is where training begins.
+
+        With `releases`, each save ends before training goes on, and frees its memory.
+        """
         checkpoints = publisher._saving.checkpoints
 
         def has_no_cadence() -> bool:
@@ -52,13 +55,15 @@ class TrainerSaves:
             remember_trainers_resume(checkpoints, step)
             return not (checkpoints.every or checkpoints.every_epochs or checkpoints.every_minutes)
 
-        self._publisher, self._last = publisher, step
+        self._publisher, self._last, self._releases = publisher, step, releases
         self._is_on = Ranks(publisher._ranks).ask_first(has_no_cadence)
 
     def save(self, step: int, epoch: float | None, metrics: Metrics | None = None) -> None:
         if self._is_on and step != self._last:
             self._publisher.save(step, epoch=epoch, metrics=metrics)
             self._last = step
+            if self._releases:
+                self._publisher.release()
 
 
 class Pacer:

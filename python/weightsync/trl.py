@@ -58,7 +58,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self._publisher is None or self._published_model is not self.model:
             self._publishing.close()
             self._publisher, self._published_model = self._connect(), self.model
-            self._saver.saves = TrainerSaves(self._publisher, self.state.global_step)
+            self._saver.saves = TrainerSaves(
+                self._publisher, self.state.global_step, releases=generation.mode == "colocate"
+            )
         self._publisher.publish(self.state.global_step, epoch=self.state.epoch or 0).wait("serving")
         if generation.mode == "colocate":
             self._publisher.release()

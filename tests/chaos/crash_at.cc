@@ -17,7 +17,7 @@ std::atomic<int> changes_left = -1;
 
 template <typename Result, typename... Arguments>
 Result call_unless_it_crashes(const char* name, Arguments... arguments) {
-  if (changes_left >= 0 && changes_left-- == 0) raise(SIGKILL);
+  if (changes_left >= 0 && changes_left.fetch_sub(1) == 0) raise(SIGKILL);
   return reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_NEXT, name))(arguments...);
 }
 

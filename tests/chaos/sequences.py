@@ -16,12 +16,17 @@ class Machine(stateful.RuleBasedStateMachine):
     """Its rules are the operations. Each compares the real code with the model."""
 
     operations = 0
-    _is_set_up = False
+    _counts = False
+
+    @stateful.rule()
+    def _skip(self):
+        """Shrinking first turns needless operations into the first rule, so that must be free."""
+        self._counts = False
 
     @stateful.invariant()
     def count_the_operation(self):
-        type(self).operations += self._is_set_up
-        self._is_set_up = True
+        type(self).operations += self._counts
+        self._counts = True
 
 
 def run_sequences(machine, quick, length=50):

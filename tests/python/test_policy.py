@@ -170,15 +170,26 @@ def test_a_run_that_starts_from_0_after_a_resume_is_another_run(tmp_path):
     weightsync.resume(tmp_path, {"w": torch.zeros(3)})
     with pytest.raises(CheckpointError, match="holds another run"):
         train(checkpoints, [1, 5, 10], with_state)
+    with pytest.raises(CheckpointError, match="holds another run"):
+        train(tmp_path, [0, 1, 200], lambda step: {"save": step == 200})
     assert steps_in(tmp_path) == [-95, -100]
+    train(checkpoints, [0, 105], with_state)  # the engines get the resumed weights as step 0
+    assert steps_in(tmp_path) == [-100, -105]
 
 
 def test_a_checkpoint_that_the_user_has_copied_or_linked_to_is_never_pruned(publish_to, tmp_path):
     publisher = publish_to({"w": torch.ones(1)}, checkpoints=Checkpoints(tmp_path, keep_last=1))
     (tmp_path / "best").symlink_to(publisher.save(1).wait().checkpoint)
+    (tmp_path / "current").symlink_to("latest")
     shutil.copytree(publisher.save(2).wait().checkpoint, tmp_path / "keep me")
     publisher.save(3).wait()
-    assert [each["name"] for each in listed(tmp_path)] == ["best", "step-1", "keep me", "step-3"]
+    assert [each["name"] for each in listed(tmp_path)] == [
+        "best",
+        "step-1",
+        "keep me",
+        "current",
+        "step-3",
+    ]
 
 
 def test_a_forked_child_does_not_keep_the_folder_locked(tmp_path):

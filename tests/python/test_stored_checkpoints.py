@@ -58,6 +58,14 @@ def on_as_many_ranks_it_goes_on_as_a_run_that_never_stopped(kind, folder):
     assert run.state["seen"] == unbroken.state["seen"]
 
 
+@case()
+def all_ranks_resume_from_a_download(folder):
+    count = dist.get_world_size() if dist.is_initialized() else 1
+    run = start("full", seed=1)
+    assert run.resume(weightsync.Checkpoints(folder, upload=folder_of("full", count))) == 2
+    assert_same(run.local_tensors(), resumed("full", count).local_tensors())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_in_one_process(name, tmp_path):
     CASES[name](tmp_path)

@@ -7,6 +7,7 @@ import random
 import shutil
 import threading
 import types
+import urllib.parse
 
 import fsspec
 import mlflow
@@ -185,39 +186,86 @@ def test_an_upload_that_cannot_be_resumed_is_an_error_and_never_a_fresh_start(li
 class StandInForTheHub(http.server.BaseHTTPRequestHandler):
     """Written from huggingface_hub's source. It has no large-file storage."""
 
+    def answer(self, body, status=200, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def entry(self, path):
+        size = len(self.server.files.get(path, b""))
+        kind = "file" if path in self.server.files else "directory"
+        return {"type": kind, "path": path, "size": size, "oid": "0" * 40}
+
+    def do_GET(self):
+        path, files = urllib.parse.unquote(self.path.partition("?")[0]), self.server.files
+        if path == "/api/whoami-v2":
+            return self.answer({}, 200 if "valid" in self.headers["Authorization"] else 401)
+        if not files or "valid" not in self.headers["Authorization"]:
+            return self.answer({}, 404, X_Error_Code="RepoNotFound")
+        if "/resolve/main/" in path:
+            return self.answer(files[path.partition("/resolve/main/")[2]])
+        if "/tree/main" not in path:
+            return self.answer({"id": "me/model"})
+        folder = f"{path.partition('/tree/main')[2]}/".lstrip("/")
+        within = {
+            name[len(folder) :].partition("/")[0] for name in files if name.startswith(folder)
+        }
+        self.answer([self.entry(folder + name) for name in within])
+
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         url = f"http://127.0.0.1:{self.server.server_port}/me/model"
         answer = {"url": url, "commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40}
-        if "/preupload/" in self.path:
+        if "/paths-info/" in self.path:
+            answer = list(map(self.entry, urllib.parse.parse_qs(body.decode())["paths"]))
+        elif "/preupload/" in self.path:
             mode = {"uploadMode": "regular", "shouldIgnore": False}
             answer["files"] = [mode | {"path": each["path"]} for each in json.loads(body)["files"]]
         else:
-            self.server.calls.append((self.path, list(map(json.loads, body.splitlines()))))
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+            self.server.calls.append((self.path, lines := list(map(json.loads, body.splitlines()))))
+            for file in (each["value"] for each in lines[1:]):
+                self.server.files[file["path"]] = base64.b64decode(file["content"])
+        self.answer(answer)
 
     def log_message(self, *_):
         pass
 
 
-def test_the_hub_gets_one_commit_in_a_private_repository(tmp_path, monkeypatch):
-    with http.server.HTTPServer(("127.0.0.1", 0), StandInForTheHub) as hub:
-        hub.calls = []
+@pytest.fixture
+def hub(monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), StandInForTheHub) as hub:
+        hub.calls, hub.files = [], {}
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        monkeypatch.setenv("HF_TOKEN", "unused")
+        monkeypatch.setenv("HF_TOKEN", "valid")
         monkeypatch.setattr(uploads, "PAUSES", ())
-        with publisher_for(tmp_path, upload="hf://me/model/runs") as publisher:
-            saved = publisher.save(1, state={}).wait().checkpoint
+        yield hub
         hub.shutdown()
-    (_, [created]), (path, lines) = hub.calls
+
+
+def test_the_hub_gets_one_commit_in_a_private_repository(hub, tmp_path):
+    with publisher_for(tmp_path, upload="hf://me/model/runs") as publisher:
+        saved = publisher.save(1, state={}).wait().checkpoint
+    (_, [created]), (path, _) = hub.calls
     assert created.get("private") or created["visibility"] == "private"
     assert path == "/api/models/me/model/commit/main"
-    sent = {each["value"]["path"]: base64.b64decode(each["value"]["content"]) for each in lines[1:]}
     files = filter(lambda each: each.is_file(), saved.rglob("*"))
-    assert sent == {f"runs/step-1/{each.relative_to(saved)}": each.read_bytes() for each in files}
+    assert hub.files == {f"runs/step-1/{f.relative_to(saved)}": f.read_bytes() for f in files}
+
+
+def test_a_run_resumes_from_the_hub_and_never_starts_over_for_a_bad_token(
+    hub, tmp_path, monkeypatch
+):
+    used, empty = (Checkpoints(tmp_path / name, upload="hf://me/model", every=1) for name in "ab")
+    assert resumed(used)[0] is None
+    train(used, [7], loss=1)
+    assert resumed(empty) == (7, [7, 1])
+    monkeypatch.setenv("HF_TOKEN", "expired")
+    with pytest.raises(weightsync.CheckpointError, match="cannot tell whether hf://me/model"):
+        resumed(empty)
 
 
 def test_mlflow_gets_a_model_version_for_each_checkpoint(tmp_path, monkeypatch):

@@ -2,9 +2,9 @@
 
 #include <set>
 
+#include "sync/socket.h"
 #include "tests/chance.h"
-#include "trainer_side/checkpoints/retention.h"
-#include "trainer_side/checkpoints/schedule.h"
+#include "trainer_side/checkpoints/training_run.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -90,6 +90,49 @@ TEST(Retention, NeverDropsTheLastGoodOneOrTheLastThatResumes) {
     }
     EXPECT_EQ(kept(all, retention, damaged), expected) << seed;
   }
+}
+
+TEST(Retention, KeepsOneCheckpointOfEachMultipleHoweverOftenTheRunTookThatStep) {
+  std::vector<Listed> all{listed(10, true), listed(10, true), listed(11, true)};
+  all[1].record->restarts = all[2].record->restarts = 1;
+  const auto surplus = surplus_of(all, {.every = 10}, [](const Listed& /*each*/) { return true; });
+  ASSERT_EQ(surplus.size(), 1);
+  EXPECT_EQ(surplus[0].record->restarts, 0);
+}
+
+TEST(Retention, ReplacesTheBestOnlyByABetterOneOrIfItIsDamaged) {
+  const auto destination = [](double loss, bool is_intact) {
+    Listed incoming = listed(13, false, {{"loss", loss}});
+    incoming.digest = "other weights";
+    incoming.record->name = incoming.name;
+    incoming.record->restarts = 1;
+    return destination_of(incoming, {listed(10, true), listed(13, false, {{"loss", 1}})},
+                          {.retention = {.best = 1, .metric = "loss"}, .resumed_step = 10},
+                          [&](const Listed& /*each*/) { return is_intact; });
+  };
+  EXPECT_EQ(destination(2, true), Destination{"13-v2"});
+  EXPECT_EQ(destination(1, true), Destination{"13-v2"});
+  EXPECT_EQ(destination(0, true), Destination{"13"});
+  EXPECT_EQ(destination(2, false), Destination{"13"});
+}
+
+TEST(TrainingRun, IsTheNewestThoughTheClockOfTheRunBeforeWasAhead) {
+  const Path folder = std::filesystem::temp_directory_path() / random_key();
+  Disk disk;
+  {
+    Keeper keeper(folder, disk);
+    const Record earlier{.step = 9, .run = "a", .restarts = 5, .time = INT64_MAX / 2, .name = "a"};
+    keeper.complete(keeper.begin("a"), earlier, "a");
+  }
+  TrainingRun run(folder, {.overwrite = true}, disk);
+  run.plan(1, std::nullopt, true, false);
+  Record record{.step = 1, .name = "b"};
+  const std::optional<Path> draft = run.begin(run.start(), record);
+  run.complete(*draft, record);
+  run.tidy("b");
+  run.close();
+  EXPECT_EQ(Record::read(folder / kLatest).name, "b");
+  std::filesystem::remove_all(folder);
 }
 
 }  // namespace

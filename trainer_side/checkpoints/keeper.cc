@@ -170,6 +170,7 @@ void Keeper::clear_copy_at_latest() {
   const Path home = copy.record ? folder_ / Path(copy.record->name).filename() : latest;
   if (!is_there(home)) return disk_.rename(latest, home);
   const Listed aside = look_at(folder_ / set_aside(latest, kLatest));
+  if (aside.is_write_protected) return;
   const std::optional<Record> original = look_at(home).record;
   if (original && original->files == copy.record->files && vital_damage_in(home, *original).empty())
     try_to_free_space([&] { remove(aside, aside); });

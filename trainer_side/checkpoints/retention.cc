@@ -32,9 +32,11 @@ bool is_claimed(const Listed& each) {
 Entries best_of(Entries own, const Retention& retention) {
   std::erase_if(
       own, [&](const Listed* each) { return !each->record->metrics.contains(retention.metric); });
-  std::ranges::stable_sort(own, {}, [&](const Listed* each) {
-    const double value = each->record->metrics.at(retention.metric);
-    return retention.higher_is_better ? -value : value;
+  std::ranges::sort(own, {}, [&](const Listed* each) {
+    const Record& record = *each->record;
+    const double value = record.metrics.at(retention.metric);
+    return std::tuple(retention.higher_is_better ? -value : value, record.restarts, record.step,
+                      record.time);
   });
   own.resize(std::min<size_t>(own.size(), retention.best));
   return own;
@@ -99,7 +101,8 @@ void add_surplus_of_set_aside(const std::vector<Listed>& all, const Retention& r
         &each);
   }
   for (auto& [key, group] : groups) {
-    std::ranges::stable_sort(group, {}, [](const Listed* each) { return time_of(*each); });
+    std::ranges::sort(group, {},
+                      [](const Listed* each) { return std::pair(time_of(*each), each); });
     for (size_t i = retention.keeps_all() ? 1 : 0; i + 1 < group.size(); ++i)
       surplus.push_back(*group[i]);
   }

@@ -53,32 +53,43 @@ Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::
                 "the state would never be saved, as nothing says when to save. Pass save=, or give "
                 "the Publisher a policy such as Checkpoints(folder, every=100)");
   }
-  if (!schedule_ || step <= last_step_) notice_start(step, epoch);
+  if (!schedule_ || step <= last_step_) notice_resume(step, epoch);
   last_step_ = step;
+  if (start_.resumed && !has_gone_on_) {
+    // A lower step belongs to some other run of this process, unless it only gives engines step 0.
+    has_gone_on_ = step >= start_.resumed->step;
+    if (!has_gone_on_ && (step > 0 || save == true)) start_at(step, epoch, std::nullopt);
+  }
+  if (!has_looked_) {
+    if (policy_.cadence.is_set()) take_folder(start_);
+    take_over_uploads();
+    has_looked_ = true;
+  }
   return schedule_->at(now_at(step, epoch), save, has_state);
 }
 
-void TrainingRun::notice_start(int64_t step, std::optional<double> epoch) {
+void TrainingRun::notice_resume(int64_t step, std::optional<double> epoch) {
   std::optional<Resumed> resumed = policy_.resumed ? policy_.resumed() : std::nullopt;
-  const int64_t resume_number = resumed ? resumed->number : 0;
-  if (schedule_ && (!resumed || resume_number == resume_number_)) return;
-  const std::vector<Listed> all = resumed ? list_checkpoints(folder_) : std::vector<Listed>();
+  if (schedule_ && (!resumed || resumed->number == resume_number_)) return;
+  if (!resumed) return start_at(step, epoch, std::nullopt);
+  const std::vector<Listed> all = list_checkpoints(folder_);
+  resume_number_ = resumed->number;
   const auto is_theirs = [&](const Listed& each) {
     return each.record && each.record->run == resumed->run;
   };
-  if (resumed && !resumed->is_from_upload && std::ranges::none_of(all, is_theirs)) resumed.reset();
-  const Start start{resumed, step, start_.number + 1};
-  if (!schedule_) {
-    if (policy_.cadence.is_set()) take_folder(start);
-    take_over_uploads();
-  }
-  start_ = start;
-  resume_number_ = resume_number;
+  if (!resumed->is_from_upload && std::ranges::none_of(all, is_theirs)) resumed.reset();
+  start_at(step, epoch, resumed);
+  // Otherwise the next resume would not find where this one has gone on from.
+  if (resumed && !is_newest_resumable(*resumed, all)) schedule_->require_state();
+}
+
+void TrainingRun::start_at(int64_t step, std::optional<double> epoch,
+                           const std::optional<Resumed>& resumed) {
+  start_ = {resumed, step, start_.number + 1};
+  has_gone_on_ = false;
   schedule_.emplace(policy_.cadence,
                     resumed ? now_at(resumed->step, resumed->epoch) : now_at(step, epoch),
                     resumed.has_value());
-  // Otherwise the next resume would not find where this one has gone on from.
-  if (resumed && !is_newest_resumable(*resumed, all)) schedule_->require_state();
 }
 
 void TrainingRun::note(int64_t step, std::optional<double> epoch, const Schedule::Due& done) {
@@ -104,7 +115,7 @@ TrainingRun::Lineage TrainingRun::take_folder(const Start& start) {
       if (each.record && each.record->run == resumed->run)
         restarts = std::max(restarts, each.record->restarts);
     }
-    return {resumed->run, restarts + 1, resumed->step};
+    return {start.number, resumed->run, restarts + 1, resumed->step};
   }
   const Listed* newest = newest_of(all);
   if (newest != nullptr && start.step < newest->record->step && !policy_.overwrite) {
@@ -114,18 +125,13 @@ TrainingRun::Lineage TrainingRun::take_folder(const Start& start) {
                     ". Go on with it by weightsync.resume, or save to another folder, or pass "
                     "Checkpoints(folder, overwrite=True)"));
   }
-  return {random_key().substr(0, 16)};
+  return {start.number, random_key().substr(0, 16)};
 }
 
 std::optional<Path> TrainingRun::begin(const Start& start, Record& record) {
   require_checkpoint_name(record.name);
-  if (start.number != start_of_saves_.number) {
-    // A step below the one that was resumed belongs to some other run of this process.
-    const bool goes_on = !start.resumed || record.step >= start.resumed->step;
-    start_of_saves_ = goes_on ? start : Start{std::nullopt, record.step, start.number};
-    lineage_.reset();
-  }
-  if (!lineage_) lineage_ = take_folder(start_of_saves_);
+  if (!keeper_ || !lineage_ || lineage_->start_number != start.number)
+    lineage_ = take_folder(start);
   keeper_->recover();
   if (policy_.latest) keeper_->clear_copy_at_latest();
   const std::vector<Listed>& all = list_anew(record.name);
@@ -215,7 +221,7 @@ void TrainingRun::prune(const std::string& fresh) {
 void TrainingRun::close() {
   const std::optional<Error> failure = failure_of([&] {
     if (!policy_.uploads) return;
-    if (!schedule_) take_over_uploads();
+    if (!has_looked_) take_over_uploads();
     policy_.uploads->finish();
     if (!keeper_ || !lineage_) return;
     list_anew();

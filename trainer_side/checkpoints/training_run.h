@@ -81,12 +81,14 @@ class TrainingRun {
  private:
   /// What the checkpoints since a start have in common.
   struct Lineage {
+    int64_t start_number = 0;
     std::string run;
     int64_t restarts = 0;
     std::optional<int64_t> resumed_step;
   };
 
-  void notice_start(int64_t step, std::optional<double> epoch);
+  void notice_resume(int64_t step, std::optional<double> epoch);
+  void start_at(int64_t step, std::optional<double> epoch, const std::optional<Resumed>& resumed);
   /// Locks the folder, and refuses one that holds another run which is further on.
   Lineage take_folder(const Start& start);
   const std::vector<Listed>& list_anew(const std::string& changed = "");
@@ -102,11 +104,12 @@ class TrainingRun {
   Start start_;
   int64_t resume_number_ = 0;
   int64_t last_step_ = 0;
+  bool has_gone_on_ = false;  // from the step that was resumed
+  bool has_looked_ = false;   // at the folder, as the first call does
   std::optional<Schedule> schedule_;
 
   // Of the save in progress, or of the trainer's thread before the first save and in `close`.
   std::optional<Keeper> keeper_;
-  Start start_of_saves_;
   std::optional<Lineage> lineage_;
   std::vector<Listed> listed_;
   std::set<Path> handed_over_;  // upload marks

@@ -46,8 +46,10 @@ def last_for(checkpoints: Checkpoints, folder: Path) -> Resumed | None:
 
 
 def remember_trainers_resume(checkpoints: Checkpoints, step: int) -> None:
-    """A trainer has resumed from its own files. It goes on with the run that saved that step."""
+    """A trainer that has resumed from its own files goes on with the run that saved that step."""
     folder = local_folder(checkpoints)
     records = [record for _, record in checkpoints_in(folder) if record.get("step") == step]
-    if records and step > 0:
+    if step == 0:
+        forget([location_of(each) for each in (folder, *listed(checkpoints.upload))])
+    elif records:
         remember(folder, records[-1])

@@ -38,7 +38,7 @@ def main(model, folder, url=None):
         num_generations=2,
         max_completion_length=8,
         logging_steps=1,
-        save_strategy="no",
+        save_steps=2,
         gradient_checkpointing=False,
         bf16=False,
         **where,
@@ -49,6 +49,7 @@ def main(model, folder, url=None):
         arguments,
         train_dataset=datasets.Dataset.from_dict({"prompt": ["The heron stood in the"] * 8}),
         peft_config=peft.LoraConfig(r=8, target_modules="all-linear"),
+        weightsync={"checkpoints": f"{folder}/ours"},
     )
     trainer.train()
     tokens = trainer.processing_class("The heron stood in the river.", return_tensors="pt")

@@ -28,6 +28,7 @@ def test_rollouts_come_from_the_policy_of_each_step(mode, versions, tmp_path):
             assert vllm.ask("/weight_info") == {"weight_version": "2"}
     result = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
     print(result)
+    assert sorted(each.name for each in tmp_path.glob("ours/step-*")) == ["step-2", "step-3"]
     assert len(result["gaps"]) == 3
     assert max(result["gaps"]) < result["moved"] / 4
     assert "rms_norm_eps is 0.5 in the trainer but 1e-06 in the engine" in result["refusal"]
