@@ -34,7 +34,10 @@ std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port,
   Fd fd = listen_tcp(host, port);
   if (!fd) throw system_failure("cannot listen for data on ", host, " port ", port);
   std::string address = cat(port_of(fd), certificate ? kEncryptedPort : "");
-  return std::make_shared<Listener>(std::move(fd), std::move(address), std::move(certificate));
+  auto listener =
+      std::make_shared<Listener>(std::move(fd), std::move(address), std::move(certificate));
+  listener->thread_ = std::thread(&Listener::run, listener.get());
+  return listener;
 }
 
 Listener::~Listener() {
@@ -116,7 +119,7 @@ Invitation::Invitation(std::shared_ptr<Listener> listener, std::string key)
     : listener_(std::move(listener)), key_(std::move(key)) {
   Listener& own = *listener_;
   const std::lock_guard lock(own.mutex_);
-  if (!own.thread_.joinable()) own.thread_ = std::thread([&own] { own.run(); });
+  if (!own.thread_.joinable()) own.thread_ = std::thread(&Listener::run, &own);
   expected_ = own.expected_.insert(own.expected_.end(), {key_as_sent(key_)});
 }
 

@@ -14,10 +14,11 @@ namespace weightsync {
 /// A listening socket whose connections open with a key. Callers that wait for different keys can
 /// share one listener, each through an Invitation. Thread-safe.
 ///
-/// From the first invitation on, one thread accepts connections, completes their TLS handshakes,
-/// reads their keys, and hands each connection to the invitation that has its key. Until then a
-/// connection is *unclaimed*. Unclaimed connections are limited in number and in time, and they
-/// never displace a connection that was handed over.
+/// One thread accepts connections, completes their TLS handshakes, reads their keys, and hands each
+/// connection to the invitation that has its key. Until then a connection is *unclaimed*. Unclaimed
+/// connections are limited in number and in time, and they never displace a connection that was
+/// handed over. For a local socket, whose name and key a peer may know beforehand, the thread
+/// starts only with the first invitation.
 class Listener {
  public:
   static std::shared_ptr<Listener> local(const std::string& name = "weightsync-" + random_key());
