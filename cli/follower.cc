@@ -1,6 +1,7 @@
 #include "cli/follower.h"
 
 #include <ranges>
+#include <regex>
 
 #include "cli/source.h"
 #include "sync/version_order.h"
@@ -22,22 +23,38 @@ std::string sizes_and_times_in(const Path& checkpoint) {
   return dump_json(files);
 }
 
-// What a trainer has sent may be newer, also after the trainer has gone.
-bool is_outdated(const std::string& version_id, const Json& status) {
-  if (status.at("trainer_connected") == true) return true;
-  const auto is_by = [&](const std::string& trainer) {
-    return version_id.starts_with(trainer + "-");
-  };
+bool is_by(const std::string& version_id, const std::string& trainer) {
+  return version_id.starts_with(trainer + "-");
+}
+
+bool is_by_fenced_trainer(const std::string& version_id, const Json& status) {
   const Json& holder = status.at("trainer");
-  if (!holder.is_null() &&
-      std::ranges::any_of(holder.at("replaces").get<std::vector<std::string>>(), is_by))
-    return true;
-  const VersionOrder sent = status.at("order");
-  if (!is_by(sent.trainer)) return false;
+  return !holder.is_null() && std::ranges::any_of(holder.at("replaces"), [&](const Json& trainer) {
+    return is_by(version_id, trainer);
+  });
+}
+
+// What a trainer has sent may be newer, also after the trainer has gone.
+bool is_outdated(const std::string& version_id, const Json& relay) {
+  if (relay.at("trainer_connected") == true || is_by_fenced_trainer(version_id, relay)) return true;
+  const VersionOrder sent = relay.at("order");
+  if (!is_by(version_id, sent.trainer)) return false;
   const uint64_t sequence = std::stoull(version_id.substr(sent.trainer.size() + 1));
   // A relay that has restarted needs the served version again, for engines that catch up.
-  const bool holds_it = sent.overrides > 0 || !status.at("version").is_null();
+  const bool holds_it = sent.overrides > 0 || !relay.at("version").is_null();
   return sequence < sent.sequence || (sequence == sent.sequence && holds_it);
+}
+
+// For a checkpoint that was there before the relay. Nothing says whether it was saved before the
+// engine got its version, so the steps decide.
+bool would_take_back(const Record& record, const Json& engine) {
+  const Json& rolled_back = engine.at("rolled_back");
+  if (!rolled_back.is_null() && rolled_back.at("version") == record.step) return true;
+  if (engine.at("version").is_null()) return false;
+  if (is_by_fenced_trainer(record.version_id, engine)) return true;
+  if (engine["version"] != record.step) return engine["version"] > record.step;
+  const bool was_pushed = engine.at("order").at("overrides") > 0;  // perhaps in another dtype
+  return !was_pushed && !is_same_version(engine, record.step, record.version_id);
 }
 
 }  // namespace
@@ -56,16 +73,26 @@ Follower::Follower(const std::string& folder, double timeout) : folder_(folder),
 void Follower::list() {
   if (!std::filesystem::exists(folder_)) throw Error("the folder does not exist");
   listed_ = list_checkpoints(folder_, listed_);
+  const Listed* newest = newest_of(listed_);
+  for (const Json& engine : std::exchange(engines_at_start_, {})) {
+    for (const Listed& each : listed_) {
+      if (!each.record || passed_.contains(each.record->version_id) ||
+          !would_take_back(*each.record, engine))
+        continue;
+      pass(each);
+      if (&each != newest) continue;
+      log::info("the engines stay at step ", engine["version"], ", as ", each.path.string(),
+                " is older or was rolled back. The next checkpoint will be served");
+    }
+  }
 }
 
-void Follower::start(const std::set<int64_t>& rolled_back) {
+void Follower::start(const std::vector<Json>& engines) {
+  engines_at_start_ = engines;
   try {
     list();
   } catch (const std::exception& error) {
     report(std::nullopt, error.what());
-  }
-  for (const Listed& each : listed_) {
-    if (each.record && rolled_back.contains(each.record->step)) pass(each);
   }
 }
 
@@ -98,9 +125,11 @@ std::string Follower::serve(const Listed& checkpoint, const Control& relay) {
       push_to(*source, relay("slots", nullptr, after(timeout_)), {},
               {.receivers = {relay}, .snapshot = false, .timeout = timeout_});
     }
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
     rests_until_ = after(kRetryAfter);
-    throw;
+    // The publisher takes the relay for an engine in its own process.
+    throw Error(std::regex_replace(
+        error.what(), std::regex("publish (step \\S+) to receiver 0 of rank 0"), "serve $1"));
   }
   return "";
 }

@@ -17,9 +17,8 @@ class Follower {
   /// Refuses what can never become a run's folder.
   Follower(const std::string& folder, double timeout);
 
-  /// These two are for one thread. The first takes the steps that the relay's engines have been
-  /// rolled back from, and passes over the checkpoints that are there already with those steps.
-  void start(const std::set<int64_t>& rolled_back);
+  /// These two are for one thread. The first takes the statuses of the relay's engines.
+  void start(const std::vector<Json>& engines);
   void look(const Control& relay);
 
   /// Its part of the relay's status. Any thread may ask.
@@ -41,6 +40,7 @@ class Follower {
 
   const Path folder_;
   const double timeout_;
+  std::vector<Json> engines_at_start_;  // until the folder has first been read
   std::vector<Listed> listed_;
   std::set<std::string> passed_;           // by the id of the version
   std::map<std::string, Damage> damaged_;  // likewise

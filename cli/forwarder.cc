@@ -96,19 +96,18 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
   catch_up_.emplace(alone_, lookout, own_, access.timeout);
 }
 
-std::set<int64_t> Forwarder::start(const std::shared_ptr<server_side::Lead>& lead) {
-  std::set<int64_t> rolled_back;
+std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Lead>& lead) {
+  std::vector<Json> statuses(controls_.size());
   in_parallel(controls_.size(), [&](size_t i) {
     const double asked = clock_reading();
-    const Json status = controls_[i]("", nullptr, after(std::min(access_.timeout, kWatchLease)));
+    Json status = controls_[i]("", nullptr, after(std::min(access_.timeout, kWatchLease)));
     lead->advance_to(EngineState::from(status, asked).order);
-    const std::lock_guard lock(mutex_);
-    if (!status.at("rolled_back").is_null())
-      rolled_back.insert(status["rolled_back"].at("version").get<int64_t>());
+    statuses[i] = std::move(status);
   });
+  std::erase(statuses, Json());
   const std::lock_guard lock(mutex_);
   lead_ = lead;
-  return rolled_back;
+  return statuses;
 }
 
 void Forwarder::pass_on_leave(const std::string& incarnation) const {

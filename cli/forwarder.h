@@ -21,8 +21,8 @@ class Forwarder {
   /// The first engine's tensors, whole.
   server_side::Declared declared();
   /// From now on the relay's place in the order of versions keeps up with its engines'. Returns
-  /// the steps that those have just been rolled back from.
-  std::set<int64_t> start(const std::shared_ptr<server_side::Lead>& lead);
+  /// the statuses of those that answer.
+  std::vector<Json> start(const std::shared_ptr<server_side::Lead>& lead);
 
   /// Any thread may call these two.
   const std::vector<std::string>& urls() const { return urls_; }

@@ -52,8 +52,8 @@ int relay(const RelayArguments& arguments, const Access& access) {
       .on_leave = [&](const std::string& incarnation) { forwarder.pass_on_leave(incarnation); }};
   const server_side::Receiver receiver([&] { return forwarder.declared(); }, options,
                                        {.relay = hooks});
-  const std::set<int64_t> rolled_back = forwarder.start(receiver.own_lead());
-  if (follower) follower->start(rolled_back);
+  const std::vector<Json> engines = forwarder.start(receiver.own_lead());
+  if (follower) follower->start(engines);
   std::cout << "Relaying at " << receiver.url() << '\n' << std::flush;
   do {
     if (follower) follower->look(receiver.control());

@@ -27,7 +27,7 @@ std::optional<Path> checkpoint_of(const Json& version, const std::string& from) 
   if (from.empty()) return std::nullopt;
   for (const Listed& each : list_checkpoints(from)) {
     if (each.record && each.record->exported == "model" &&
-        version.at("version_id") == each.record->version_id) {
+        is_same_version(version, each.record->step, each.record->version_id)) {
       return each.path;
     }
   }
@@ -49,7 +49,8 @@ void add_way_back(const Address& address, const Access& access, std::vector<WayB
     throw Error(
         cat("it is a relay. Name its engines: ", dump_json(way.status["relay"]["engines"])));
   if (way.version().is_null()) throw Error("it has no earlier version to go back to");
-  if (!ways.empty() && way.version().at("version_id") != ways.front().version().at("version_id")) {
+  if (!ways.empty() && !is_same_version(ways.front().version(), way.version().at("version"),
+                                        way.version().at("version_id"))) {
     throw Error(cat("it would go back to step ", way.version()["version"], ", and ",
                     ways.front().url, " to another version, of step ",
                     ways.front().version()["version"], ". Push one checkpoint to all"));
@@ -101,7 +102,7 @@ class Rollback {
     const std::optional<Path> checkpoint = checkpoint_of(version, from);
     const auto failures = in_parallel(ways_.size(), [&](size_t i) {
       if (ways_[i].is_from_memory)
-        call(ways_[i], "restage", {{"version_id", version["version_id"]}});
+        call(ways_[i], "restage", {{"version_id", ways_[i].version()["version_id"]}});
     });
     for (size_t i = 0; i < ways_.size(); ++i) {
       if (failures[i] && !checkpoint)

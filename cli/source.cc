@@ -142,6 +142,11 @@ Source source_at(const Address& peer, const Access& access) {
   }
 }
 
+bool is_same_version(const Json& version, int64_t step, const std::string& id) {
+  const auto digest_in = [](const std::string& text) { return text.substr(text.rfind('-') + 1); };
+  return version.at("version") == step && digest_in(version.at("version_id")) == digest_in(id);
+}
+
 std::string note_on_unexpected(const std::vector<std::string>& names) {
   return cat("The engine's model has no place for ", names.front(),
              names.size() > 1 ? cat(" and ", names.size() - 1, " more") : "",

@@ -32,6 +32,10 @@ std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& f
 Source source_in(const Path& folder);
 Source source_at(const Address& peer, const Access& access);
 
+/// Whether an engine's `version` and `version_id` name the same step and weights. The rest of an id
+/// differs between a publish and the save that follows it, and between two pushes.
+bool is_same_version(const Json& version, int64_t step, const std::string& id);
+
 /// A sentence on the tensors of a folder that an engine does not load.
 std::string note_on_unexpected(const std::vector<std::string>& names);
 

@@ -34,13 +34,16 @@ std::string describe(const Json& status) {
   if (status.contains("error")) return cat("unreachable: ", status["error"].get<std::string>());
   std::ostringstream line;
   line << status.at("state").get<std::string>() << ", ";
+  if (status.contains("relay")) line << "a relay with ";
   if (status.at("version").is_null()) {
-    line << "the weights that it started with";
+    line << (status.contains("relay") ? "no version" : "the weights that it started with");
   } else {
     line << "step " << status["version"];
   }
-  if (const Json& update = status.at("last_update"); !update.is_null())
-    line << ", updated " << age_of(update) << " over " << update.at("transport").get<std::string>();
+  if (const Json& update = status.at("last_update"); !update.is_null()) {
+    const std::string way = update.at("transport");
+    line << ", updated " << age_of(update) << (way == "rollback" ? " by a " : " over ") << way;
+  }
   if (!status.at("staged").is_null())
     line << ", step " << status["staged"].at("version") << " is staged but not committed";
   if (status.at("ready") == false) line << ", not ready";
@@ -69,7 +72,7 @@ Json statuses_of(const std::vector<Address>& addresses, const Access& access) {
 void print_differences(const Json& all) {
   std::set<Json> contents;
   for (const Json& status : all) {
-    if (status.contains("digest")) contents.insert(status["digest"]);
+    if (status.contains("digest") && !status.contains("relay")) contents.insert(status["digest"]);
   }
   if (contents.size() > 1)
     std::cout << "The engines serve " << contents.size() << " different versions.\n";

@@ -80,7 +80,7 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
 }
 
 std::string Gate::why_not_closed() const {
-  const char* remedy = ", or raise swap_timeout and the publisher's timeout";
+  const char* remedy = ", or raise swap_timeout and the timeout of the publisher or the command";
   if (is_manual_) {
     return cat("waiting for the engine to call commit(). Call it ",
                taken_ < allowed_ ? "as often on all workers" : "more often", remedy);

@@ -96,7 +96,8 @@ Json Lead::status(const Json& /*body*/) {
                                     : "serving";
   status["swap"] = name_of(team_.own().swap_mode());
   status["workers"] = team_.size();
-  status["trainer_connected"] = team_.own().sessions().has_live_trainer();
+  status["trainer_connected"] =
+      team_.own().sessions().has_live_trainer() || !watch_lease_.live_trainer().empty();
   const Claim holder = team_.own().sessions().holder();
   status["trainer"] = holder.incarnation.empty()
                           ? Json()
@@ -154,6 +155,10 @@ std::shared_ptr<const Catalog> Lead::catalog_with(const Manifest& offered) const
 void Lead::require_admissible(const Credentials& credentials) const {
   team_.own().sessions().require_admissible(credentials);
   require_current(credentials);
+  const std::string watcher = watch_lease_.live_trainer();
+  if (!credentials.claims() && !credentials.force && !watcher.empty() &&
+      watcher != credentials.sender)
+    throw Error(Error::kFenced, kHasLiveTrainer);
 }
 
 void Lead::require_current(const Credentials& credentials) const {
@@ -281,6 +286,14 @@ Json Lead::verify(const Json& body) {
       reply["changed"].push_back(options_.declared->tensors[i].name());
   }
   return reply;
+}
+
+Error Lead::with_state(const std::exception& cause) const {
+  std::string text = cause.what();
+  // A relay's failure says what its engines serve.
+  if (!options_.relay.amend_status)
+    text += cat(text.ends_with('.') || text.ends_with('?') ? " " : ". ", serving_sentence());
+  return {restated(cause).kind(), text};
 }
 
 std::string Lead::serving_sentence() const {

@@ -110,6 +110,8 @@ class Lead final : public Service {
   Deadline deadline_for(const Json& body) const;
   bool is_in_place() const { return team_.own().swap_mode() == SwapMode::kInPlace; }
   std::string serving_sentence() const;
+  /// The failure, followed by that sentence.
+  Error with_state(const std::exception& cause) const;
 
   const Team team_;
   const Options options_;

@@ -30,7 +30,7 @@ void Lead::roll_back_step(const std::function<void()>& step) {
     step();
   } catch (const std::exception& cause) {
     if (pending_) call_off(cat("a rollback failed (", cause.what(), ")"));
-    throw Error(restated(cause).kind(), cat(cause.what(), ". ", serving_sentence()));
+    throw with_state(cause);
   }
 }
 

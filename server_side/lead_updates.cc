@@ -67,9 +67,9 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
       call_off(
           cat(is_in_place() ? "an update in place" : "a swap", " failed (", cause.what(), ")"));
     history_.note_failure(cause.what());
-    log::warning("an update has failed: ", cause.what(), ". ", serving_sentence());
-    throw takeover.value_or(
-        Error(restated(cause).kind(), cat(cause.what(), ". ", serving_sentence())));
+    const Error failure = with_state(cause);
+    log::warning("an update has failed: ", failure.what());
+    throw takeover.value_or(failure);
   }
 }
 
@@ -303,7 +303,9 @@ Json Lead::commit(const Json& body) {
     if (!credentials.rollback.empty() && !is_held_) throw Error("the rollback was called off");
     if (!pending_->arrives_in_place && !is_held_) pause(body, deadline, deadline);
     Json done = swap_in(body, session.transport.name, source_of(credentials), deadline);
-    if (credentials.watches) watch_lease_.grant(credentials.sender);
+    if (credentials.watches)
+      watch_lease_.grant(credentials.sender,
+                         credentials.catches_up && credentials.order->overrides == 0);
     overrides = credentials.is_push && !credentials.watches;
     if (credentials.is_push) team_.tell("end", header_of(body));
     return done;

@@ -49,8 +49,7 @@ void Sessions::check(const Credentials& credentials) const {
   require_unfenced(credentials.incarnation);
   if (!credentials.claims()) {
     if (!is_holder_connected() || credentials.force) return;
-    throw Error(Error::kFenced,
-                "a live trainer holds the engine; add --force to push all the same");
+    throw Error(Error::kFenced, kHasLiveTrainer);
   }
   if (credentials.incarnation == holder_.incarnation) {
     if (credentials.catches_up && is_connected(trainer_))

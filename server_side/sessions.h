@@ -40,6 +40,9 @@ struct Session {
   std::unique_ptr<Inlet> inlet;
 };
 
+constexpr const char* kHasLiveTrainer =
+    "a live trainer holds the engine; add --force to push all the same";
+
 class Sessions {
  public:
   /// Throws why a version with these credentials would be refused.

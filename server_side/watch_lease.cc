@@ -5,8 +5,14 @@
 
 namespace weightsync::server_side {
 
-void WatchLease::grant(const std::string& sender) {
+std::string WatchLease::live_trainer() const {
   const std::lock_guard lock(mutex_);
+  return shows_trainer_ && Clock::now() < expires_ ? sender_ : "";
+}
+
+void WatchLease::grant(const std::string& sender, bool shows_trainer) {
+  const std::lock_guard lock(mutex_);
+  shows_trainer_ = shows_trainer;
   sender_ = sender;
   expires_ = after(kWatchLease);
   unacknowledged_.clear();

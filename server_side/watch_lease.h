@@ -14,8 +14,11 @@ namespace weightsync::server_side {
 
 class WatchLease {
  public:
-  /// The sender has committed a version here.
-  void grant(const std::string& sender);
+  /// The sender has committed a version here. After a catch-up it has no connection, and so the
+  /// lease `shows_trainer` to be alive.
+  void grant(const std::string& sender, bool shows_trainer);
+  /// The sender, while its lease shows a live trainer; otherwise empty.
+  std::string live_trainer() const;
   /// Returns what the sender is to acknowledge once it has taken note of a status that was read
   /// after this call. That is empty if nothing waits for the sender.
   std::string renew(const std::string& sender, const std::string& acknowledged);
@@ -25,10 +28,11 @@ class WatchLease {
   void await_acknowledgement(Deadline deadline);
 
  private:
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::string sender_;
   Deadline expires_ = Deadline::min();
+  bool shows_trainer_ = false;
   std::string unacknowledged_;  // random
 };
 

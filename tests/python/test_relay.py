@@ -137,6 +137,24 @@ def test_it_says_that_its_folder_is_missing_and_never_goes_back(receive, stack, 
     assert receiver.version == 2
 
 
+@pytest.mark.parametrize(("sent", "served"), [(50, 50), (2, 2), (1, 2)])
+def test_a_follower_that_starts_takes_no_engine_back(receive, tmp_path, sent, served):
+    receiver, run = receive(engine := model()), saved_run(tmp_path / "run", 1, 2)
+    with weightsync.Publisher(model(-1), engines=receiver.url) as publisher:
+        publisher.publish(sent)
+    with relaying(receiver.url, "--follow", run) as relay:
+        await_a_look(relay, run)
+    assert (receiver.version, value_of(engine)) == (served, -1 if served == sent else served)
+
+
+def await_a_look(relay, folder):
+    """The follower reports an error and its end only once it has served what it will."""
+    away = folder.rename(folder.with_name("away"))
+    until(lambda: status(relay.url)["follow"]["error"])
+    away.rename(folder)
+    until(lambda: not status(relay.url)["follow"]["error"])
+
+
 def test_a_follower_that_restarts_does_not_undo_a_rollback(receive, tmp_path):
     receiver, run = receive(model()), saved_run(tmp_path / "run", 1, 2)
     (run / "step-2").rename(tmp_path / "step-2")
@@ -146,10 +164,7 @@ def test_a_follower_that_restarts_does_not_undo_a_rollback(receive, tmp_path):
         until(lambda: receiver.version == 2)
         assert receiver.rollback() == 1
     with relaying(receiver.url, "--follow", run) as relay:
-        run.rename(tmp_path / "away")
-        until(lambda: status(relay.url)["follow"]["behind"])
-        (tmp_path / "away").rename(run)
-        until(lambda: not status(relay.url)["follow"]["behind"])
+        await_a_look(relay, run)
     assert receiver.version == 1
 
 

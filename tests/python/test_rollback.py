@@ -109,6 +109,21 @@ def test_a_save_keeps_the_way_back(receive, stack, tmp_path, transport, by_url):
     assert [each.version for each in receivers] == [1, 1] and value_of(engine) == 1
 
 
+@pytest.mark.parametrize("how", ["saved after its publish", "pushed to each engine apart"])
+def test_a_checkpoint_with_the_same_step_and_weights_is_that_version(
+    receive, publish_to, tmp_path, how
+):
+    receivers, trainer = [receive(engine := model(), swap="copy"), receive(model())], model()
+    publisher = publish_to(trainer, *receivers, checkpoints=tmp_path)
+    send(publisher, trainer, 1)
+    checkpoint = publisher.save(1).wait().checkpoint
+    for receiver in receivers if how.startswith("pushed") else ():
+        assert outside.run("push", checkpoint, receiver.url, "--force").returncode == 0
+    send(publisher, trainer, 2).wait()
+    done = outside.run("rollback", *(each.url for each in receivers), "--from", tmp_path)
+    assert [each.version for each in receivers] == [1, 1] and value_of(engine) == 1, done.stderr
+
+
 def test_the_status_says_when_a_refused_version_has_ended_the_way_back(
     receive, publish_to, tmp_path
 ):

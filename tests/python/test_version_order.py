@@ -208,6 +208,17 @@ def test_a_publisher_that_only_explains_changes_nothing(receive, stack, kind, tr
     assert engine.version == 3 and status(engine.url)["totals"]["failures"] == 0
 
 
+def test_a_push_is_refused_after_a_catch_up_until_the_trainer_closes(receive, publish_to, tmp_path):
+    receiver = receive(model())
+    publisher = publish_to(model(1), receiver, checkpoints=tmp_path, **QUICK)
+    checkpoint = publisher.publish(1, save=True).wait().checkpoint
+    receiver = restart(receive, receiver)
+    until(lambda: status(receiver.url)["trainer_connected"])
+    assert "a live trainer holds" in outside.run("push", checkpoint, receiver.url).stderr
+    publisher.close()
+    assert outside.run("push", checkpoint, receiver.url).returncode == 0
+
+
 def test_a_version_that_is_refused_takes_no_engine_over(receive, publish_to):
     receiver = receive(engine := model())
     (live := publish_to(model(1), receiver)).publish(1).wait()
