@@ -35,6 +35,8 @@ Record record_from(Json json) {
                 .tensors = json.at("tensors").get<Manifest>(),
                 .files = json.at("files")};
   if (!json.at("epoch").is_null()) record.epoch = json["epoch"];
+  if (json.contains("resumed_from"))
+    record.resumed_from = {json["resumed_from"].at("restarts"), json["resumed_from"].at("step")};
   for (const Json& tensor : json["tensors"]) record.digests.push_back(tensor.at("digest"));
   check_names(record.tensors);
   for (const auto& [name, stamp] : record.files) {
@@ -91,6 +93,8 @@ std::string Record::text() const {
   fields["format"] = kRecordFormat;
   fields["digest"] = version_digest(tensors, digests);
   fields["files"] = files;
+  if (resumed_from)
+    fields["resumed_from"] = {{"restarts", resumed_from->restarts}, {"step", resumed_from->step}};
   fields["checksum"] = checksum_of(fields);
   return dump_json(fields, 1);
 }

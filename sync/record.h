@@ -28,6 +28,12 @@ void from_json(const Json& json, Stamp& stamp);
 
 using Metrics = std::map<std::string, double>;
 
+/// A checkpoint's place in its run.
+struct PlaceInRun {
+  int64_t restarts = 0;
+  int64_t step = 0;
+};
+
 struct Record {
   int64_t step = 0;
   std::string version_id;
@@ -44,6 +50,7 @@ struct Record {
   Manifest tensors;
   std::vector<std::string> digests;
   Stamps files;
+  std::optional<PlaceInRun> resumed_from;  // by the process that saved it
 
   /// Throws a checkpoint error that names the file.
   static Record read(const Path& checkpoint);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <ranges>
 #include <set>
 
 #include "sync/safetensors.h"
@@ -40,8 +41,11 @@ std::string name_of_entry(const Path& entry) {
 
 // The mode counts also for root, who could write all the same.
 bool is_write_protected(const Path& folder) {
-  std::error_code gone;
-  return (fs::status(folder, gone).permissions() & fs::perms::owner_write) == fs::perms::none ||
+  const auto is_read_only = [](const Path& path) {
+    std::error_code gone;
+    return (fs::status(path, gone).permissions() & fs::perms::owner_write) == fs::perms::none;
+  };
+  return is_read_only(folder) || is_read_only(folder / kRecordFile) ||
          (faccessat(AT_FDCWD, folder.c_str(), W_OK, AT_EACCESS) != 0 && errno == EACCES);
 }
 
@@ -66,6 +70,25 @@ std::set<std::string> link_targets(const Path& folder, const std::vector<Path>& 
     if (!within.empty()) names.insert(*within.begin());
   }
   return names;
+}
+
+// Follows each run from its newest checkpoint back through the resumes that led there.
+void mark_abandoned(std::vector<Listed>& by_age) {
+  struct Line {
+    PlaceInRun last;                   // the oldest checkpoint so far that is not abandoned
+    std::optional<PlaceInRun> source;  // of the process that saved it
+  };
+  std::map<std::string, Line> lines;  // by run
+  for (Listed& each : std::views::reverse(by_age)) {
+    if (!each.record) continue;
+    const Record& record = *each.record;
+    const Line own{{record.restarts, record.step}, record.resumed_from};
+    Line& line = lines.try_emplace(record.run, own).first->second;
+    const PlaceInRun bound =
+        record.restarts == line.last.restarts ? line.last : line.source.value_or(line.last);
+    each.is_abandoned = record.restarts > bound.restarts || record.step > bound.step;
+    if (!each.is_abandoned) line = own;
+  }
 }
 
 }  // namespace
@@ -133,6 +156,7 @@ void sort_by_age(std::vector<Listed>& all) {
   }
   all.clear();
   for (auto& [age, each] : sorted) all.push_back(std::move(each));
+  mark_abandoned(all);
 }
 
 std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& earlier) {

@@ -28,6 +28,8 @@ struct Listed {
   bool is_users = false;      // a link, a copy, or one that was renamed
   bool is_linked_to = false;  // by a link in the same folder
   bool is_write_protected = false;
+  /// The run has gone back to an earlier checkpoint, and its newest does not descend from this one.
+  bool is_abandoned = false;
   std::vector<Path> upload_marks;
   std::filesystem::file_time_type written;  // of the record
 };
@@ -40,6 +42,7 @@ Listed listed_from(Record record);
 
 /// Sorts from the oldest to the newest. Runs are in the order in which they last saved, and one
 /// run's checkpoints in the order of restarts, step and time. Entries with no record come last.
+/// It also sets `is_abandoned`.
 void sort_by_age(std::vector<Listed>& all);
 
 /// All entries but hidden ones, empty folders and the link `latest`, sorted by age. A folder that

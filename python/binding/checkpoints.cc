@@ -52,7 +52,8 @@ std::optional<Resumed> to_resumed(nb::handle given) {
                  .epoch = nb::cast<std::optional<double>>(given.attr("epoch")),
                  .restarts = nb::cast<int64_t>(given.attr("restarts")),
                  .number = nb::cast<int64_t>(given.attr("number")),
-                 .is_from_upload = nb::cast<bool>(given.attr("is_from_upload"))};
+                 .is_from_upload = nb::cast<bool>(given.attr("is_from_upload")),
+                 .own_restarts = nb::cast<int64_t>(given.attr("own_restarts"))};
 }
 
 // The addresses are those of contiguous tensors on the host.
@@ -82,6 +83,7 @@ std::string text_of(const Listed& listed) {
   Json json = listed.record ? listed.record->summary() : Json{{"fault", listed.fault}};
   json["name"] = listed.name;
   json["has_newer_format"] = listed.has_newer_format;
+  json["is_abandoned"] = listed.is_abandoned;
   json["can_resume"] = listed.record && listed.record->can_resume();
   json["has_state"] = listed.record && listed.record->has_state();
   json["files"] = Json::array();

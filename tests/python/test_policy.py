@@ -281,6 +281,35 @@ def test_checkpoints_ahead_of_a_run_that_went_back_stay_until_it_passes_them(tmp
     assert steps_in(tmp_path) == [-23, -30, -41]
 
 
+@pytest.mark.parametrize(
+    ("resumes", "expected"),
+    [([("step-3", 4)], 3), ([("step-3", 6)], 3), ([("step-2", 3), ("step-5", 6)], 5)],
+)
+def test_in_place_of_a_damaged_checkpoint_a_run_takes_none_that_it_has_gone_back_from(
+    tmp_path, resumes, expected
+):
+    checkpoints = Checkpoints(tmp_path, every=1)
+    train(checkpoints, range(1, 6), with_state)
+    for name, step in resumes:
+        resume(checkpoints, name=name)
+        train(checkpoints, [step], with_state, offset=100)
+    flip_a_bit(tmp_path / "latest" / "model.safetensors")
+    for _ in ("before pruning", "after it"):
+        with pytest.warns(RuntimeWarning, match=f"passing over step-{step}, which is damaged"):
+            assert weightsync.resume(checkpoints, {"w": torch.zeros(3)}) == expected
+        assert outside.run("checkpoints", tmp_path, "--prune", "--keep-last=1").returncode == 0
+
+
+def test_a_checkpoint_whose_files_are_write_protected_is_not_pruned(tmp_path):
+    checkpoints = Checkpoints(tmp_path, every=1, keep_last=1)
+    train(checkpoints, [1], with_state)
+    for file in (tmp_path / "step-1").glob("*.*"):
+        file.chmod(0o444)
+    resume(checkpoints)
+    train(checkpoints, [2, 3], with_state)
+    assert steps_in(tmp_path) == [-1, -3]
+
+
 def test_a_run_that_goes_back_beside_its_publisher_resumes_on_its_new_branch(tmp_path):
     model, checkpoints = {"w": torch.zeros(3)}, Checkpoints(tmp_path, every=1, state_every=2)
     with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:

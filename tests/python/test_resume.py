@@ -225,7 +225,14 @@ def test_a_folder_that_cannot_be_resumed_is_an_error_and_never_a_fresh_start(pub
     for copy_of_ours in ("runs/first/step-1", "aside/step-1.set-aside"):
         shutil.copytree(tmp_path / "ours" / "step-1", tmp_path / copy_of_ours)
     (tmp_path / "unmounted").symlink_to(tmp_path / "disk")
+    for name in ("step-1", "latest"):
+        (tmp_path / f"lost-{name}").mkdir()
+        (tmp_path / f"lost-{name}" / name).symlink_to(tmp_path / "disk")
     for folder, options, text in [
+        (tmp_path / "lost-step-1", {}, "step-1 is a link to .*which does not exist"),
+        (tmp_path / "lost-latest", {}, "latest is a link to .*which does not exist"),
+        (tmp_path / "lost-latest" / "latest", {}, "latest is a link to .*which does not exist"),
+        (tmp_path / "ours" / "step-9", {}, "step-9 does not exist, but .*ours is a run's folder"),
         (tmp_path / "ours", {}, "step-1 has no resume state.*weights_only"),
         (tmp_path / "ours", {"name": "step-2"}, "no checkpoint named 'step-2'. It has step-1"),
         (tmp_path / "theirs", {}, "checkpoint-5 is not a checkpoint of weightsync's"),

@@ -71,10 +71,16 @@ void add_surplus_of_run(const Entries& own, const Retention& retention, const Is
     while (oldest_at_risk < own.size() &&
            (kept.contains(own[oldest_at_risk]) || !counts(oldest_at_risk)))
       ++oldest_at_risk;
+    // In place of a damaged checkpoint, `resume` takes one that the run has not abandoned.
+    bool has_met_damage = false;
     for (size_t i = own.size(); i-- > oldest_at_risk;) {
-      if (!counts(i) || !is_intact(*own[i])) continue;
+      if (!counts(i)) continue;
+      if (!is_intact(*own[i])) {
+        has_met_damage = true;
+        continue;
+      }
       kept.insert(own[i]);
-      break;
+      if (!has_met_damage || !own[i]->is_abandoned) break;
     }
   }
   for (const Listed* each : own) {

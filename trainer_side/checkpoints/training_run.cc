@@ -115,7 +115,8 @@ TrainingRun::Lineage TrainingRun::take_folder(const Start& start) {
       if (each.record && each.record->run == resumed->run)
         restarts = std::max(restarts, each.record->restarts);
     }
-    return {start.number, resumed->run, restarts + 1, resumed->step};
+    return {start.number, resumed->run, restarts + 1,
+            PlaceInRun{resumed->own_restarts, resumed->step}};
   }
   const Listed* newest = newest_of(all);
   if (newest != nullptr && start.step < newest->record->step && !policy_.overwrite) {
@@ -137,10 +138,13 @@ std::optional<Path> TrainingRun::begin(const Start& start, Record& record) {
   const std::vector<Listed>& all = list_anew(record.name);
   record.run = lineage_->run;
   record.restarts = lineage_->restarts;
+  record.resumed_from = lineage_->resumed_from;
   record.time = time_after(all);
-  destination_ = destination_of(listed_from(record), all,
-                                {policy_.retention, policy_.overwrite, lineage_->resumed_step},
-                                hashing_each_once());
+  const auto resumed_step =
+      record.resumed_from ? std::optional(record.resumed_from->step) : std::nullopt;
+  destination_ =
+      destination_of(listed_from(record), all, {policy_.retention, policy_.overwrite, resumed_step},
+                     hashing_each_once());
   record.name = destination_.name;
   const Destination::Action action = destination_.action;
   if (action == Destination::kWrite || action == Destination::kSetAsideAndWrite)
@@ -156,6 +160,7 @@ std::optional<Path> TrainingRun::begin(const Start& start, Record& record) {
     old.is_named = record.is_named;
     if (old.run == record.run && old.restarts != record.restarts) {
       old.restarts = record.restarts;
+      old.resumed_from = record.resumed_from;
       old.time = record.time;
     }
     keeper_->amend(record.name, old);

@@ -17,6 +17,7 @@ struct Resumed {
   int64_t restarts = 0;  // the most that any of the run's checkpoints had
   int64_t number = 0;    // tells this process's resumes apart
   bool is_from_upload = false;
+  int64_t own_restarts = 0;  // of that checkpoint
 };
 
 /// How a stretch of training began: at the publisher's first call, or with a later resume.
@@ -84,7 +85,7 @@ class TrainingRun {
     int64_t start_number = 0;
     std::string run;
     int64_t restarts = 0;
-    std::optional<int64_t> resumed_step;
+    std::optional<PlaceInRun> resumed_from;
   };
 
   void notice_resume(int64_t step, std::optional<double> epoch);

@@ -89,7 +89,9 @@ def choose(ranks: Ranks, sources: Sources, name: str | None, needs_state: bool) 
     """Collective. Only rank 0's sources and name count."""
     candidates = ranks.ask_first(lambda: _candidates(sources, name))
     reasons: dict[str, str] = {}
-    for path, record in reversed(candidates):
+    left = list(candidates)
+    while left:
+        path, record = left.pop()
         if record["has_newer_format"]:
             raise CheckpointError(record["fault"])
         if "fault" in record:
@@ -103,9 +105,12 @@ def choose(ranks: Ranks, sources: Sources, name: str | None, needs_state: bool) 
         damage, is_seen_by_all = _damage(ranks, Path(path), record)
         if vital := [text for text, is_vital in damage if is_vital]:
             reasons[record["name"]] = f"is damaged: {vital[0]}"
+            left.sort(key=lambda each: not each[1]["is_abandoned"])
             continue
         for passed, reason in reasons.items():
             warn(f"passing over {passed}, which {reason}")
+        if reasons and record["is_abandoned"]:
+            warn(f"resuming from {record['name']}, although the run has gone back from there")
         for text, _ in damage:
             warn(f"in {record.get('url', path)}, {text}. Resuming does not read that file")
         return Choice(Path(path), record, is_seen_by_all)

@@ -39,8 +39,9 @@ def _unwrapped(optimizer: Any) -> tuple[Any, Any]:
 def _members_of(parameter: Any, members: Members, path: str) -> list[Member]:
     if id(parameter) not in members:
         raise CheckpointError(
-            f"{path} has a parameter of shape {list(parameter.shape)} that is neither in the model "
-            "nor in state. Add its module to state, or make the optimizer after wrapping the model"
+            f"state[{path!r}] has a parameter of shape {list(parameter.shape)} that is neither in "
+            "the model nor in state. Add its module to state, or make the optimizer after wrapping "
+            "the model"
         )
     return members[id(parameter)]
 

@@ -264,6 +264,10 @@ class _Restoring:
                 if entry.misfit and (misfit := entry.misfit(value)):
                     self._complain(f"state[{path!r}] {misfit}")
                 self._commits.append(functools.partial(call_entry, path, entry.set, value))
+            elif path in document["objects"]:
+                self._complain(
+                    f"state[{path!r}] was saved from an object. Pass such an object to load it into"
+                )
             elif stored.has_same_ranks or not entry.is_of_a_module:
                 self._complain(f"state[{path!r}] was not saved")
 

@@ -18,6 +18,7 @@ class Resumed(NamedTuple):
     restarts: int
     number: int
     is_from_upload: bool
+    own_restarts: int
 
 
 _BY_LOCATION: dict[str, Resumed] = {}
@@ -27,7 +28,13 @@ _NUMBERS = itertools.count(1)
 def remember(location: str | Path, record: dict[str, Any]) -> None:
     restarts = record.get("most_restarts", record["restarts"])
     _BY_LOCATION[location_of(location)] = Resumed(
-        record["run"], record["step"], record["epoch"], restarts, next(_NUMBERS), "url" in record
+        record["run"],
+        record["step"],
+        record["epoch"],
+        restarts,
+        next(_NUMBERS),
+        "url" in record,
+        record["restarts"],
     )
 
 

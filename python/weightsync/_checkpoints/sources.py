@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -70,6 +70,27 @@ def _refuse_other_checkpoints(place: str, files: Iterator[str]) -> None:
         )
 
 
+def _refuse_broken_links(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_symlink() and not path.exists():
+            raise CheckpointError(
+                f"{path} is a link to {path.readlink()}, which does not exist. Mount or create "
+                "that folder, or remove the link"
+            )
+
+
+def _refuse_missing_checkpoints(folder: Path) -> None:
+    """Of a folder that has no checkpoint to offer, but shows that there should be one."""
+    if folder.is_dir():
+        _refuse_broken_links(each for each in sorted(folder.iterdir()) if each.name[0] != ".")
+    elif (folder.parent / "latest").is_symlink():
+        _refuse_broken_links([folder.parent / "latest"])
+        raise CheckpointError(
+            f"{folder} does not exist, but {folder.parent} is a run's folder. Pass that folder or "
+            f"one of its checkpoints, or create {folder} to start afresh there"
+        )
+
+
 class Sources:
     """Only rank 0 calls its methods. What it has downloaded is deleted when its `with` ends.
 
@@ -115,6 +136,7 @@ class Sources:
         if not found:
             for folder in folders:
                 _refuse_other_checkpoints(str(folder), _files_in(folder))
+                _refuse_missing_checkpoints(folder)
             for shown, files in others:
                 _refuse_other_checkpoints(shown, iter(files))
         return found
@@ -141,12 +163,7 @@ class Sources:
     def _checked_folder(self, folder: Path) -> Path:
         if folder.is_file():
             raise CheckpointError(f"{folder} is a file. Pass the folder that holds it")
-        for path in (folder, *folder.parents):
-            if path.is_symlink() and not path.exists() and path.name != "latest":
-                raise CheckpointError(
-                    f"{path} is a link to {path.readlink()}, which does not exist. Mount or create "
-                    "that folder, or remove the link"
-                )
+        _refuse_broken_links(each for each in (folder, *folder.parents) if each.name != "latest")
         return folder
 
     def _temporary_folder(self) -> Path:
