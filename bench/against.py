@@ -80,7 +80,28 @@ def save(name: str) -> None:
                 print(stall, time.perf_counter() - start, flush=True)
 
 
-WORKS = {"publish": publish, "save": save}
+def save_apart(name: str) -> None:
+    """Likewise, for a save of the weights that comes between two publishes to an engine."""
+    import weightsync
+
+    model, engine = _pair(name)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = weightsync.Checkpoints(folder, keep_last=1)
+        with (
+            weightsync.Receiver(engine, listen="127.0.0.1:0") as receiver,
+            weightsync.Publisher(model, engines=receiver.url, checkpoints=checkpoints) as publisher,
+        ):
+            for step, _ in enumerate(sys.stdin, 1):
+                next(model.parameters()).data.add_(1e-3)
+                publisher.publish(step).wait()
+                start = time.perf_counter()
+                update = publisher.save(step)
+                stall = time.perf_counter() - start
+                update.wait()
+                print(stall, time.perf_counter() - start, flush=True)
+
+
+WORKS = {"publish": publish, "save": save, "save-apart": save_apart}
 
 
 def compare(work: str, name: str, folder: str, rounds: int) -> None:
@@ -123,6 +144,7 @@ def main() -> None:
     titles = {
         "publish": ("One rank over shm, from publish until serving", "its pause"),
         "save": ("One rank with AdamW's state, the stall of a save", "its time until saved"),
+        "save-apart": ("One rank over shm, the stall of a save alone", "its time until saved"),
     }
     for work in [given.only] if given.only else WORKS:
         title, other = titles[work]

@@ -215,7 +215,12 @@ class Fleet(Machine):
     def await_catch_up(self):
         deadline = time.monotonic() + 60
         while self.offered_by and any(each.value != self.current for each in self.engines):
-            assert time.monotonic() < deadline, "an engine has not caught up"
+            self.only_the_current_version_is_ever_committed()
+            if time.monotonic() > deadline:
+                statuses = command("status", "--json", *self.urls, *self.targets).stdout
+                raise AssertionError(
+                    f"{self.offered_by} brought no step {self.current}: {statuses}"
+                )
             time.sleep(0.01)
         for engine in self.engines:  # on_commit runs before the commit has ended
             with engine.receiver.pin():

@@ -67,6 +67,12 @@ TEST_F(CatchingUp, ANewerTrainerCountsForAsLongAsItsEngineIsListed) {
   EXPECT_EQ(behind(), Urls{"b"});
 }
 
+TEST_F(CatchingUp, ATrainerThatWasFencedStaysSoEvenIfItsSuccessorSeemsOlder) {
+  policy.note("a", {.instance = "first", .order = {"newer", 100.01, 1}, .fenced = {"ours"}});
+  policy.note("a", {.instance = "second", .order = {"newer", 99.99, 1}});
+  EXPECT_EQ(behind(), Urls());
+}
+
 TEST_F(CatchingUp, AnEngineOfAnEarlierTrainerIsBehindHoweverFarThatTrainerCame) {
   policy.note("a", {"first", {"older", 50, 900, 3}, "theirs"});
   EXPECT_EQ(behind(), Urls{"a"});
@@ -91,7 +97,7 @@ TEST(EngineStates, AreOnOurOwnClock) {
               {"clock", 90'000.0}, {"order", VersionOrder{"older", 89'000, 7}},
               {"trainer", nullptr}};
   EXPECT_EQ(EngineState::from(answer, 5000).order.started, 4000);
-  answer["trainer"] = {{"incarnation", "newer"}, {"started", 89'990.0}};
+  answer["trainer"] = {{"incarnation", "newer"}, {"started", 89'990.0}, {"replaces", {"older"}}};
   EXPECT_EQ(EngineState::from(answer, 5000).order.started, 4990);
 }
 

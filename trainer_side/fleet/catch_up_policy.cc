@@ -7,14 +7,18 @@ EngineState EngineState::from(const Json& answer, double asked) {
     return answer.at(key).is_null() ? "" : answer[key].get<std::string>();
   };
   VersionOrder order = answer.at("order");
-  if (const Json& holder = answer.at("trainer"); !holder.is_null())
+  std::set<std::string> fenced;
+  if (const Json& holder = answer.at("trainer"); !holder.is_null()) {
     order = later_of(order, {holder.at("incarnation"), holder.at("started")});
+    holder.at("replaces").get_to(fenced);
+  }
   return {.instance = text("instance"),
           .order = order.translated(asked - answer.at("clock").get<double>()),
           .version_id = text("version_id"),
           .digest = text("digest"),
           .is_broken = answer.at("state") == "broken",
-          .gets_our_versions = answer.value("link", "") == "active"};
+          .gets_our_versions = answer.value("link", "") == "active",
+          .fenced = std::move(fenced)};
 }
 
 void CatchUpPolicy::note(const std::string& url, const EngineState& state) {
@@ -23,8 +27,11 @@ void CatchUpPolicy::note(const std::string& url, const EngineState& state) {
   Furthest& furthest = furthest_[url];
   if (furthest.instance == state.instance || !state.order.precedes(furthest.order) ||
       state.gets_our_versions) {
-    furthest = {state.instance, state.order};
+    furthest.instance = state.instance;
+    furthest.order = state.order;
   }
+  furthest.fenced.insert(state.fenced.begin(), state.fenced.end());
+  if (state.gets_our_versions) furthest.fenced.erase(state.order.trainer);
   if (state.order.overrides > 0) {
     VersionOrder& last = overrides_.try_emplace(state.order.trainer, state.order).first->second;
     last = later_of(last, state.order);
@@ -39,8 +46,9 @@ void CatchUpPolicy::forget(const std::string& url) {
 bool CatchUpPolicy::is_replaced(const VersionOrder& order) const {
   const auto last = overrides_.find(order.trainer);
   return (last != overrides_.end() && order.precedes(last->second)) ||
-         std::ranges::any_of(furthest_,
-                             [&](const auto& each) { return order.precedes(each.second.order); });
+         std::ranges::any_of(furthest_, [&](const auto& each) {
+           return order.precedes(each.second.order) || each.second.fenced.contains(order.trainer);
+         });
 }
 
 std::vector<std::string> CatchUpPolicy::behind(const OfferedVersion& offered, bool lease_lapsed) {

@@ -23,6 +23,7 @@ struct EngineState {
   std::string digest;
   bool is_broken = false;
   bool gets_our_versions = false;  // over a session that has sent it some
+  std::set<std::string> fenced;    // trainers
 
   /// `asked` is our own clock when the call began.
   static EngineState from(const Json& answer, double asked);
@@ -53,6 +54,9 @@ class CatchUpPolicy {
   struct Furthest {
     std::string instance;
     VersionOrder order;
+    /// On any instance. These need no clock, so they also hold for a trainer that was made only a
+    /// call's latency before its successor.
+    std::set<std::string> fenced;
   };
 
   std::map<std::string, EngineState> states_;      // by URL, of those that have answered
