@@ -189,7 +189,7 @@ Json Lead::stage(const Json& body) {
       for (const auto& [tensor, region] : catalog->layout[worker])
         listed.push_back(region.extents == catalog->tensors[tensor].shape ? arriving[tensor] : "");
       if (!delta.is_null()) own["compact"] = delta.at("compact");
-      if (team_.own().has_loader())
+      if (team_.own().has_loader()) {
         own["notes"] = {{"digests", digests},
                         {"kept", session.kept},
                         {"offered", session.offered},
@@ -198,6 +198,7 @@ Json Lead::stage(const Json& body) {
                         {"timeout", seconds_until(deadline)},
                         {"credentials", session.credentials},
                         {"order", pending_->order}};
+      }
       return own;
     };
     const Clock::time_point start = Clock::now();

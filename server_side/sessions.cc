@@ -124,8 +124,8 @@ void Sessions::activate(const std::string& key) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find(idle_, key, &Session::key);
   if (found == idle_.end()) return;  // the version's next step finds out whether it has ended
-  const Shared session = *found;
-  check(session->credentials);
+  check((*found)->credentials);
+  const Shared session = std::move(*found);
   idle_.erase(found);
   ended.push_back(cut_off(push_));
   if (session->credentials.claims()) {

@@ -74,7 +74,7 @@ void CatchUp::run(const Json& errand) {
   std::optional<Delivery> delivery;
   {
     const std::lock_guard lock(mutex_);
-    if (current_ && current_->version.get().id() == errand.at("version_id")) delivery = current_;
+    if (current_ && errand.at("version_id") == current_->version.get().id()) delivery = current_;
     is_delivering_ = true;
   }
   crew_.set_patience(timeout_ + kGraceSeconds);

@@ -193,7 +193,7 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
       link.planned = engine_in(reply, link.engine.name);
       link.serves = reply["serves"];
       link.holder = reply["holder"];
-      const bool is_known = link.instance == reply["instance"];
+      const bool is_known = reply["instance"] == link.instance;
       link.instance = reply["instance"];
       link.clock_offset = is_known ? std::max(link.clock_offset, offsets[i]) : offsets[i];
     });
