@@ -1,6 +1,8 @@
 """Runs fleet_model.py in several processes, because a fleet spends most of its time waiting."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +25,7 @@ def test_no_sequence_serves_a_stale_version_or_splits_the_fleet(tmp_path):
                 env=os.environ | {name: str(value) for name, value in own.items()},
                 stdout=log,
                 stderr=log,
+                start_new_session=True,
             )
 
     processes = [start(number) for number in range(PROCESSES)]
@@ -33,7 +36,8 @@ def test_no_sequence_serves_a_stale_version_or_splits_the_fleet(tmp_path):
             assert status == 0, printed
             done += int(printed.rpartition("Fleet: ")[2].split()[0])
     finally:
-        for process in processes:
-            process.kill()
+        for process in processes:  # with its relay, which would keep its address
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     print(f"Fleet: {done} operations with no violation")
     assert done >= OPERATIONS
