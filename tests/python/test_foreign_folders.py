@@ -256,7 +256,7 @@ def test_nan_in_a_narrow_dtype_is_refused(publish_to, tmp_path, name):
 
 def test_only_a_warm_start_takes_a_foreign_folder_and_it_checks_the_config(tmp_path):
     models.llama().save_pretrained(tmp_path)
-    with pytest.raises(weightsync.CheckpointError, match=r"no resume state.*weights_only=True"):
+    with pytest.raises(weightsync.CheckpointError, match=r"not a checkpoint.*weights_only=True"):
         weightsync.resume(tmp_path, models.llama(1))
     with pytest.raises(weightsync.Mismatch, match="rms_norm_eps"):
         weightsync.resume(tmp_path, models.llama(rms_norm_eps=0.1), weights_only=True)

@@ -162,7 +162,7 @@ def test_a_run_moves_between_machines_through_its_upload(link, tmp_path):
     train(third, [502], loss=3)
     flip_a_bit(tmp_path / "far" / "step-502" / "model.safetensors")
     assert resumed(third) == (502, [502, 3])
-    assert resumed(f"{url}/latest") == (501, [501, 2])
+    assert resumed(f"{url}/latest") == (500, [500, 1])  # from which step 502 has gone on
 
 
 def test_an_upload_that_cannot_be_resumed_is_an_error_and_never_a_fresh_start(link, tmp_path):

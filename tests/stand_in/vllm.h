@@ -131,6 +131,7 @@ class Vllm final : private server_side::Service {
               "vllm:num_requests_running{} 0.0\nvllm:num_requests_waiting{} 0.0\n"
               "vllm:num_preemptions_total{} 0.0\n"};
     }
+    const std::lock_guard lock(mutex_);  // vLLM's workers take one call at a time
     try {
       return {200, dump_json(route(path, body.empty() ? Json() : Json::parse(body)))};
     } catch (const std::exception& error) {
@@ -138,6 +139,7 @@ class Vllm final : private server_side::Service {
     }
   }
 
+  std::mutex mutex_;
   int64_t buffer_bytes_ = 0;
   std::vector<std::unique_ptr<Communicator>> communicators_;
   std::string certificate_;
