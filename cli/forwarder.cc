@@ -1,5 +1,7 @@
 #include "cli/forwarder.h"
 
+#include <numeric>
+
 #include "sync/in_parallel.h"
 #include "sync/log.h"
 #include "sync/snapshot_generation.h"
@@ -29,6 +31,17 @@ Json await_engines(const std::vector<Engine>& engines, const Requirement& requir
   }
   if (engines.size() - absent.size() < required) throw shortfall(absent, engines.size(), required);
   return *std::ranges::find_if_not(answers, &Json::is_null);
+}
+
+// A push follows all that the engines serve, of which the relay may not have heard yet.
+VersionOrder place_after(const std::vector<Control>& engines, const VersionOrder& earliest) {
+  std::vector<VersionOrder> places(engines.size(), earliest);
+  in_parallel(engines.size(), [&](size_t i) {
+    const double asked = clock_reading();
+    const Json status = engines[i]("", nullptr, after(kWatchLease));
+    places[i] = EngineState::from(status, asked).order.overridden();
+  });
+  return std::accumulate(places.begin(), places.end(), earliest, later_of);
 }
 
 template <typename T>
@@ -173,6 +186,8 @@ void Forwarder::stage(const Area& area, const Json& notes) {
   credentials.run_id.clear();  // the relay has checked it
   credentials.sender = own_.sender;
   credentials.watches = true;
+  if (credentials.is_push && !credentials.catches_up)
+    staged_->order = place_after(controls_, staged_->order);
   if (credentials.is_push) credentials.order = staged_->order;
   fleet_->act_for(credentials);
   // The engines may have the version already, so the relay's own catch-up decides who gets it.

@@ -90,6 +90,19 @@ def test_it_does_not_return_through_a_relay_that_restarts_too(receive, stack):
     assert (status(relay.url)["version"], receiver.version) == (None, None)
 
 
+def test_a_relay_hands_on_a_push_that_closely_follows_a_push_to_its_engine(
+    receive, publish_to, stack, tmp_path
+):
+    publisher = publish_to(trainer := model(), checkpoints=tmp_path)
+    folders = [send(publisher, trainer, step, save=True).wait().checkpoint for step in (1, 2)]
+    receiver = receive(model())
+    relay = stack.enter_context(relaying(receiver.url))
+    for folder, url in zip(folders, (receiver.url, relay.url), strict=True):
+        assert outside.run("push", folder, url).returncode == 0
+    receiver = restart(receive, receiver)
+    until(lambda: receiver.version == 2)
+
+
 def test_a_relay_that_restarts_leaves_its_engines_their_way_back(receive, publish_to, stack):
     receiver, trainer = receive(engine := model()), model()
     with relaying(receiver.url) as relay:
