@@ -10,6 +10,8 @@ namespace weightsync::cli {
 namespace {
 
 constexpr double kRetryAfter = 10;  // seconds, after the engines have refused a checkpoint
+constexpr double kFirstRereadAfter = 1;
+constexpr double kLongestRereadAfter = 600;
 
 // It changes for as long as a copy of the checkpoint is being written.
 std::string sizes_and_times_in(const Path& checkpoint) {
@@ -100,7 +102,7 @@ void Follower::pass(const Listed& checkpoint) {
   for (const Listed& each : listed_) {
     if (each.record) {
       passed_.insert(each.record->version_id);
-      damaged_.erase(each.record->version_id);
+      failed_reads_.erase(each.record->version_id);
     }
     if (&each == &checkpoint) return;
   }
@@ -111,14 +113,17 @@ std::string Follower::serve(const Listed& checkpoint, const Control& relay) {
   const auto is_wanted = [&] { return !is_outdated(id, relay("", nullptr, after(timeout_))); };
   if (!is_wanted()) return "";
   const std::string files = sizes_and_times_in(checkpoint.path);
-  if (const auto known = damaged_.find(id); known != damaged_.end() && known->second.files == files)
-    return known->second.cause;
+  FailedRead& last = failed_reads_[id];
+  if (last.files != files) last = {.files = files};
+  if (Clock::now() < last.next_read) return last.cause;
   if (const std::lock_guard lock(mutex_); !awaited_) awaited_ = checkpoint.record->step;
   std::optional<Source> source;
   try {
     source = source_in(checkpoint.path);
   } catch (const std::exception& error) {
-    return (damaged_[id] = {files, error.what()}).cause;
+    last.interval = std::clamp(2 * last.interval, kFirstRereadAfter, kLongestRereadAfter);
+    last.next_read = after(last.interval);
+    return last.cause = error.what();
   }
   try {
     if (is_wanted()) {

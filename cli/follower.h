@@ -25,9 +25,13 @@ class Follower {
   Json status() const;
 
  private:
-  struct Damage {
+  /// A checkpoint that could not be read. The fault may have been the file system's, so the
+  /// checkpoint is read again when its files change, and otherwise at growing intervals.
+  struct FailedRead {
     std::string files;  // their sizes and times
     std::string cause;
+    double interval = 0;  // seconds
+    Deadline next_read;
   };
 
   void list();
@@ -42,8 +46,8 @@ class Follower {
   const double timeout_;
   std::vector<Json> engines_at_start_;  // until the folder has first been read
   std::vector<Listed> listed_;
-  std::set<std::string> passed_;           // by the id of the version
-  std::map<std::string, Damage> damaged_;  // likewise
+  std::set<std::string> passed_;                    // by the id of the version
+  std::map<std::string, FailedRead> failed_reads_;  // likewise
   Deadline rests_until_;
 
   mutable std::mutex mutex_;

@@ -1,5 +1,6 @@
 """The real command, between a trainer and engines."""
 
+import os
 import shutil
 
 import peft
@@ -120,6 +121,25 @@ def test_it_serves_a_checkpoint_once_its_copy_is_whole_and_is_behind_until_then(
     shutil.copy(whole, copy / "step-2")
     until(lambda: not status(relay.url)["follow"]["behind"])
     assert value_of(engine) == 2 and outside.run("status", relay.url).returncode == 0
+
+
+def test_it_reads_a_checkpoint_again_though_its_files_look_unchanged(receive, stack, tmp_path):
+    receiver, run = receive(engine := model()), saved_run(tmp_path / "run", 1)
+    weights = run / "step-1/model.safetensors"
+    intact, written = weights.read_bytes(), weights.stat().st_mtime_ns
+
+    def replace_with(content):
+        (copy := tmp_path / "copy").write_bytes(content)
+        shutil.copymode(weights, copy)
+        os.utime(copy, ns=(written, written))
+        copy.replace(weights)
+
+    replace_with(intact[:-1] + b"\x55")
+    relay = stack.enter_context(relaying(receiver.url, "--follow", run))
+    until(lambda: status(relay.url)["follow"]["error"])
+    replace_with(intact)
+    until(lambda: receiver.version == 1)
+    assert value_of(engine) == 1
 
 
 def test_it_says_that_its_folder_is_missing_and_never_goes_back(receive, stack, tmp_path):
