@@ -1,6 +1,6 @@
 #include "api/placed.h"
 
-#include "sync/error.h"
+#include "sync/base/error.h"
 
 namespace weightsync {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server_side/coverage.h"
+#include "server_side/memory/shard_layout.h"
 #include "weightsync/receiver.h"
 
 namespace weightsync {

@@ -7,7 +7,7 @@
 
 #include "kernels/cpu/parallel.h"
 #include "trainer_side/fleet/handshake.h"
-#include "trainer_side/fleet/shipping.h"
+#include "trainer_side/plan/send_plan.h"
 
 namespace weightsync::trainer_side {
 namespace {

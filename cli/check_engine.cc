@@ -1,8 +1,8 @@
 #include "cli/checkup.h"
-#include "sync/engine_control.h"
+#include "sync/engines/engine_control.h"
 #include "sync/gpu/nccl.h"
-#include "sync/transport/socket_inlet.h"
-#include "trainer_side/stock/server.h"
+#include "sync/transport/socket_receiver.h"
+#include "trainer_side/gathered/stock/server.h"
 
 namespace weightsync::cli {
 namespace {

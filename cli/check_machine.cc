@@ -5,8 +5,8 @@
 #include "cli/checkup.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
+#include "sync/base/mapping.h"
 #include "sync/gpu/nccl.h"
-#include "sync/mapping.h"
 
 namespace weightsync::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "cli/commands.h"
 #include "cli/progress.h"
-#include "sync/integrity.h"
-#include "trainer_side/checkpoints/training_run.h"
+#include "sync/checkpoint/integrity.h"
+#include "trainer_side/checkpoint/training_run.h"
 
 namespace weightsync::cli {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/commands.h"
-#include "sync/address.h"
+#include "sync/net/address.h"
 
 namespace weightsync::cli {
 

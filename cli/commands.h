@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "sync/file.h"
-#include "sync/json.h"
-#include "sync/log.h"
-#include "sync/token.h"
-#include "trainer_side/checkpoints/retention.h"
+#include "sync/base/file.h"
+#include "sync/base/json.h"
+#include "sync/base/log.h"
+#include "sync/net/token.h"
+#include "trainer_side/checkpoint/retention.h"
 #include "weightsync/receiver.h"
 
 namespace weightsync::cli {

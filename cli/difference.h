@@ -1,8 +1,8 @@
 // Where, and by how much, two tensors of one shape differ.
 #pragma once
 
-#include "sync/json.h"
-#include "sync/tensor_view.h"
+#include "sync/base/json.h"
+#include "sync/tensor/tensor_view.h"
 
 namespace weightsync::cli {
 

@@ -3,8 +3,8 @@
 
 #include "cli/checkup.h"
 #include "cli/progress.h"
-#include "sync/in_parallel.h"
-#include "sync/json.h"
+#include "sync/base/in_parallel.h"
+#include "sync/base/json.h"
 
 namespace weightsync::cli {
 

@@ -4,7 +4,7 @@
 #include <regex>
 
 #include "cli/source.h"
-#include "sync/version_order.h"
+#include "sync/protocol/version_order.h"
 
 namespace weightsync::cli {
 namespace {

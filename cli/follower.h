@@ -7,8 +7,8 @@
 #include <mutex>
 #include <set>
 
-#include "sync/control.h"
-#include "sync/run_folder.h"
+#include "sync/checkpoint/listing.h"
+#include "sync/protocol/control.h"
 
 namespace weightsync::cli {
 

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "sync/in_parallel.h"
-#include "sync/log.h"
-#include "sync/snapshot_generation.h"
+#include "sync/base/in_parallel.h"
+#include "sync/base/log.h"
+#include "sync/transport/snapshot_generation.h"
 
 namespace weightsync::cli {
 namespace {

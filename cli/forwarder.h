@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cli/commands.h"
-#include "server_side/lead.h"
+#include "server_side/coordinator/coordinator.h"
 #include "trainer_side/fleet/catch_up.h"
 
 namespace weightsync::cli {

@@ -6,8 +6,8 @@
 #include <iostream>
 
 #include "cli/commands.h"
-#include "sync/error.h"
-#include "sync/run_folder.h"
+#include "sync/base/error.h"
+#include "sync/checkpoint/listing.h"
 
 namespace weightsync::cli {
 

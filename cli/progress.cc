@@ -5,8 +5,8 @@
 #include <condition_variable>
 #include <iostream>
 
-#include "sync/deadline.h"
-#include "sync/log.h"
+#include "sync/base/deadline.h"
+#include "sync/base/log.h"
 
 namespace weightsync::cli {
 

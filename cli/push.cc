@@ -4,8 +4,8 @@
 
 #include "cli/progress.h"
 #include "cli/source.h"
-#include "sync/engine_control.h"
-#include "sync/load_rules.h"
+#include "sync/engines/engine_control.h"
+#include "sync/model/load_rules.h"
 
 namespace weightsync::cli {
 

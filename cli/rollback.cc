@@ -1,12 +1,13 @@
-// Rolls several engines back together. server_side/lead_rollback.cc describes the calls.
+// Rolls several engines back together. server_side/coordinator/coordinator_rollback.cc describes
+// the calls.
 #include <iostream>
 
 #include "cli/progress.h"
 #include "cli/source.h"
-#include "sync/engine_control.h"
-#include "sync/in_parallel.h"
-#include "sync/run_folder.h"
-#include "sync/socket.h"
+#include "sync/base/in_parallel.h"
+#include "sync/checkpoint/listing.h"
+#include "sync/engines/engine_control.h"
+#include "sync/net/socket.h"
 
 namespace weightsync::cli {
 namespace {

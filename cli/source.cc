@@ -3,9 +3,9 @@
 #include <regex>
 
 #include "cli/progress.h"
-#include "sync/checkpoint_folder.h"
-#include "sync/engine_control.h"
-#include "sync/load_rules.h"
+#include "sync/checkpoint/reader.h"
+#include "sync/engines/engine_control.h"
+#include "sync/model/load_rules.h"
 #include "trainer_side/publisher.h"
 
 namespace weightsync::cli {

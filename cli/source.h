@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/commands.h"
-#include "sync/checkpoint_folder.h"
+#include "sync/checkpoint/reader.h"
 #include "trainer_side/options.h"
 #include "weightsync/report.h"
 

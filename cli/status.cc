@@ -5,8 +5,8 @@
 #include <set>
 
 #include "cli/commands.h"
-#include "sync/engine_control.h"
-#include "sync/in_parallel.h"
+#include "sync/base/in_parallel.h"
+#include "sync/engines/engine_control.h"
 
 namespace weightsync::cli {
 namespace {

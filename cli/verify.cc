@@ -4,7 +4,7 @@
 #include "cli/progress.h"
 #include "cli/weights.h"
 #include "kernels/cpu/parallel.h"
-#include "sync/model_config.h"
+#include "sync/model/model_config.h"
 
 namespace weightsync::cli {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "cli/progress.h"
 #include "cli/stored_form.h"
-#include "sync/engine_control.h"
-#include "sync/integrity.h"
-#include "sync/run_folder.h"
-#include "trainer_side/stock/fit.h"
+#include "sync/checkpoint/integrity.h"
+#include "sync/checkpoint/listing.h"
+#include "sync/engines/engine_control.h"
+#include "trainer_side/gathered/stock/compatibility.h"
 
 namespace weightsync::cli {
 namespace {

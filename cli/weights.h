@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/source.h"
-#include "sync/load_rules.h"
+#include "sync/model/load_rules.h"
 
 namespace weightsync::cli {
 

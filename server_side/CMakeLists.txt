@@ -1,10 +1,15 @@
 weightsync_library(
   server_side
-  arrivals.cc card.cc connections.cc coverage.cc edits.cc exposure.cc file_backed.cc gate.cc
-  gpu_edits.cc history.cc host_edits.cc http_exchange.cc http_server.cc
-  intake.cc lead.cc lead_updates.cc lending.cc
-  loading.cc metrics.cc muster.cc overlap.cc probes.cc receiver.cc sessions.cc slots.cc staging.cc
-  staging_as_edits.cc staging_on_host.cc staging_with_gpu.cc swapper.cc team.cc worker.cc
-  lead_rollback.cc watch_lease.cc)
+  memory/file_backed.cc memory/gpu_ops.cc memory/h2d_copier.cc memory/overlap.cc
+  memory/shard_layout.cc
+  staging/as_edits.cc staging/edits.cc staging/gpu.cc staging/gpu_edits.cc staging/host.cc
+  staging/host_edits.cc staging/received_ranges.cc staging/staging.cc
+  swap/gate.cc swap/loader.cc swap/sessions.cc swap/slots.cc swap/swapper.cc
+  http/connections.cc http/exchange.cc http/listen_policy.cc http/metrics.cc http/server.cc
+  worker/peer_export.cc worker/probes.cc worker/worker.cc
+  coordinator/coordinator.cc coordinator/coordinator_rollback.cc coordinator/coordinator_updates.cc
+  coordinator/history.cc coordinator/rendezvous.cc coordinator/watch_lease.cc
+  coordinator/worker_group.cc
+  receiver.cc)
 target_link_libraries(weightsync_server_side PUBLIC weightsync_sync PRIVATE httplib::httplib)
 weightsync_unite(weightsync_server_side)

@@ -1,7 +1,7 @@
 #include "server_side/receiver.h"
 
-#include "server_side/muster.h"
-#include "sync/socket.h"
+#include "server_side/coordinator/rendezvous.h"
+#include "sync/net/socket.h"
 
 namespace weightsync::server_side {
 namespace {

@@ -2,8 +2,8 @@
 // server. Every method is thread-safe.
 #pragma once
 
-#include "server_side/http_server.h"
-#include "server_side/lead.h"
+#include "server_side/coordinator/coordinator.h"
+#include "server_side/http/server.h"
 
 namespace weightsync::server_side {
 

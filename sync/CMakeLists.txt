@@ -1,27 +1,32 @@
 weightsync_library(
   sync
-  address.cc checkpoint_folder.cc control.cc conversions.cc cut.cc disk.cc engine_control.cc file.cc
-  foreign.cc http.cc integrity.cc interrupt.cc json.cc layout.cc load_rules.cc loaded_tensors.cc log.cc
-  manifest.cc mapping.cc names.cc
-  config_settings.cc credentials.cc model_config.cc version_order.cc
-  plan.cc record.cc run_folder.cc safetensors.cc sha256.cc snapshot_reader.cc socket.cc tensor_view.cc
-  token.cc gpu/memory.cc gpu/stream.cc gpu/tallies.cc
-  transport/cuda_ipc.cc transport/loans.cc transport/shm.cc transport/stream.cc transport/tcp.cc
-  transport/transport.cc transport/nccl/communicator.cc transport/nccl/introduction.cc
-  transport/nccl/nccl.cc transport/nccl/packing.cc transport/nccl/parcels.cc
-  vllm_pause.cc engine_config.cc
-  http_stream.cc listener.cc peer_user.cc)
+  base/file.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc base/random_key.cc
+  tensor/layout.cc tensor/manifest.cc tensor/region_map.cc tensor/tensor_view.cc
+  model/config_settings.cc model/conversions.cc model/load_rules.cc model/model_config.cc
+  model/name_match.cc model/names.cc
+  gpu/memory.cc gpu/stream.cc gpu/tensor_stats.cc gpu/usable_view.cc
+  net/address.cc net/http_client.cc net/http_stream.cc net/listener.cc net/peer_user.cc
+  net/socket.cc net/token.cc
+  checkpoint/disk.cc checkpoint/integrity.cc checkpoint/listing.cc checkpoint/loaded_tensors.cc
+  checkpoint/metadata.cc checkpoint/reader.cc checkpoint/safetensors.cc
+  protocol/control.cc protocol/credentials.cc protocol/version_order.cc
+  engines/engine_api.cc engines/engine_config.cc engines/engine_control.cc engines/sha256.cc
+  engines/vllm_pause.cc
+  transport/cuda_ipc/cuda_ipc.cc transport/framed.cc transport/mapped_snapshots.cc
+  transport/nccl/communicator.cc transport/nccl/messages.cc transport/nccl/nccl.cc
+  transport/nccl/packing.cc transport/nccl/rank_info.cc transport/shm/shm.cc
+  transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc)
 if(OpenSSL_FOUND)
-  target_sources(weightsync_sync PRIVATE tls.cc)
+  target_sources(weightsync_sync PRIVATE net/tls.cc)
   target_link_libraries(weightsync_sync PRIVATE OpenSSL::SSL)
 else()
-  target_sources(weightsync_sync PRIVATE tls_not_built.cc)
+  target_sources(weightsync_sync PRIVATE net/tls_not_built.cc)
 endif()
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE httplib::httplib spdlog::spdlog_header_only)
 weightsync_unite(weightsync_sync)
 # A Debian spdlog takes the system's fmt, which then need not be there at run time.
-set_source_files_properties(log.cc PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY)
+set_source_files_properties(base/log.cc PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY)
 
 # The far side of the seams to CUDA and NCCL. Every program links it, or the tests' stand-in.
 add_library(weightsync_vendor OBJECT gpu/nccl.cc)

@@ -5,17 +5,17 @@ endfunction()
 
 # These run on the stand-in, and again on real cards.
 add_library(
-  weightsync_card_tests OBJECT main.cc server_side/receiver_test.cc sync/remote_rank.cc
-                               sync/transport_test.cc trainer_side/buckets_test.cc
-                               server_side/gpu_edits_test.cc trainer_side/delta_test.cc
-                               trainer_side/form_test.cc trainer_side/gpu_delta_test.cc
-                               trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc)
+  weightsync_card_tests OBJECT support/main.cc server_side/receiver_test.cc sync/transport/remote_rank.cc
+                               sync/transport/transport_test.cc trainer_side/capture/bucketed_capture_test.cc
+                               server_side/staging/gpu_edits_test.cc trainer_side/fleet/delta_test.cc
+                               trainer_side/plan/version_schema_test.cc trainer_side/capture/gpu_delta_test.cc
+                               trainer_side/gpu_publisher_test.cc trainer_side/fleet/workers_test.cc)
 target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
 weightsync_unite(weightsync_card_tests)
 
 if(WEIGHTSYNC_HAS_CUDA)
-  weightsync_test(weightsync_gpu_tests real_cards.cc)
+  weightsync_test(weightsync_gpu_tests support/real_cards.cc)
   target_link_libraries(weightsync_gpu_tests PRIVATE weightsync_card_tests weightsync_vendor
                                                      CUDA::cudart_static)
   weightsync_test(weightsync_gpu_kernel_tests kernels/cuda_test.cc kernels/rig_on_gpu.cc)
@@ -29,24 +29,24 @@ if(WEIGHTSYNC_TESTS STREQUAL "GPU")
   return()
 endif()
 
-add_library(weightsync_stand_in OBJECT stand_in/memory.cc stand_in/nccl.cc stand_in/streams.cc
-                                       stand_in/work.cc)
+add_library(weightsync_stand_in OBJECT support/stand_in/memory.cc support/stand_in/nccl.cc support/stand_in/streams.cc
+                                       support/stand_in/work.cc)
 target_link_libraries(weightsync_stand_in PUBLIC weightsync_trainer_side weightsync_server_side)
 weightsync_unite(weightsync_stand_in)
 
 weightsync_test(
   weightsync_tests
   kernels/delta_test.cc kernels/kernels_test.cc
-  server_side/coverage_test.cc server_side/gate_test.cc server_side/worker_test.cc
-  sync/address_test.cc sync/cut_test.cc sync/names_test.cc sync/nccl_test.cc sync/plan_test.cc
-  sync/model_config_test.cc sync/safetensors_test.cc
-  server_side/connections_test.cc sync/socket_test.cc
-  trainer_side/capture_test.cc trainer_side/catch_up_policy_test.cc
-  trainer_side/policy_test.cc trainer_side/saves_test.cc
-  trainer_side/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/stock_test.cc)
+  server_side/memory/shard_layout_test.cc server_side/swap/gate_test.cc server_side/worker/worker_test.cc
+  sync/net/address_test.cc sync/tensor/region_map_test.cc sync/model/names_test.cc sync/transport/nccl_test.cc sync/model/name_match_test.cc
+  sync/model/model_config_test.cc sync/checkpoint/safetensors_test.cc
+  server_side/http/connections_test.cc sync/net/socket_test.cc
+  trainer_side/capture/capture_test.cc trainer_side/fleet/catch_up_policy_test.cc
+  trainer_side/checkpoint/policy_test.cc trainer_side/checkpoint/saves_test.cc
+  trainer_side/fleet/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)
 if(OpenSSL_FOUND)
-  target_sources(weightsync_tests PRIVATE sync/tls_test.cc)
+  target_sources(weightsync_tests PRIVATE sync/net/tls_test.cc)
   target_link_libraries(weightsync_tests PRIVATE OpenSSL::SSL)
 endif()
 weightsync_unite(weightsync_tests)
@@ -69,5 +69,5 @@ target_link_options(weightsync_tile_tests PRIVATE ${sanitizers})
 add_test(NAME weightsync_tile_tests COMMAND weightsync_tile_tests)
 
 # A kernel reads memory as whichever type moves it fastest.
-set_source_files_properties(stand_in/work.cc kernels/rig_on_host.cc
+set_source_files_properties(support/stand_in/work.cc kernels/rig_on_host.cc
                             PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)

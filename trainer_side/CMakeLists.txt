@@ -1,17 +1,25 @@
 weightsync_library(
   trainer_side
-  background.cc buckets.cc capture.cc crew.cc deal.cc delta.cc exchange.cc
-  feed.cc form.cc full_tensors.cc gpu_capture.cc gpu_delta.cc group.cc judge.cc merger.cc
-  model.cc norms.cc order.cc passes.cc patch.cc placer.cc publisher.cc publisher_version.cc
-  precision.cc replicas.cc
-  roll_call.cc scales.cc sharding.cc snapshots.cc stages.cc turns.cc update.cc window.cc
-  fleet/catch_up.cc fleet/catch_up_policy.cc fleet/courier.cc fleet/dispatch.cc fleet/division.cc fleet/engine_list.cc
-  fleet/fleet.cc fleet/handshake.cc fleet/load.cc fleet/lookout.cc fleet/quorum.cc fleet/senders.cc
-  fleet/shipping.cc
-  checkpoints/export.cc checkpoints/folder_lock.cc checkpoints/keeper.cc checkpoints/retention.cc
-  checkpoints/saver.cc checkpoints/schedule.cc checkpoints/scribe.cc checkpoints/state_files.cc
-  checkpoints/training_run.cc checkpoints/twins.cc checkpoints/writer.cc
-  stock/audit.cc stock/broadcaster.cc stock/drop.cc stock/fit.cc stock/server.cc stock/sglang.cc
-  stock/stock.cc stock/vllm.cc stock/nccl_peer.cc)
+  collective/chunked_gather.cc collective/group.cc collective/socket_group.cc
+  report/update.cc
+  model/call_header.cc model/model.cc model/pipeline_stages.cc model/replicas.cc
+  model/shard_assignment.cc model/sharding.cc
+  plan/capture_plan.cc plan/copy_region.cc plan/version_schema.cc plan/fp8_scales.cc
+  plan/precision.cc plan/send_plan.cc
+  capture/bucketed_capture.cc capture/cpu_capture.cc capture/cpu_delta.cc capture/digest_reducer.cc
+  capture/dora_norms.cc capture/full_tensors.cc capture/gpu_capture.cc capture/gpu_delta.cc
+  capture/lora_batch.cc capture/lora_merger.cc capture/passes.cc capture/region_writer.cc
+  capture/snapshot_pool.cc
+  fleet/catch_up.cc fleet/catch_up_policy.cc fleet/delivery_queue.cc fleet/delta_split.cc
+  fleet/fleet.cc fleet/handshake.cc fleet/health_monitor.cc fleet/payload.cc fleet/quorum.cc
+  fleet/senders.cc fleet/transaction.cc
+  gathered/delivery.cc gathered/stock/checksums.cc gathered/stock/compatibility.cc
+  gathered/stock/engines.cc gathered/stock/handoff_dir.cc gathered/stock/nccl_broadcast.cc
+  gathered/stock/nccl_peer.cc gathered/stock/server.cc gathered/stock/sglang.cc
+  gathered/stock/vllm.cc gathered/tensor_stream.cc
+  checkpoint/checkpoint_dir.cc checkpoint/folder_lock.cc checkpoint/hardlinks.cc
+  checkpoint/hf_export.cc checkpoint/resume_files.cc checkpoint/retention.cc checkpoint/saver.cc
+  checkpoint/schedule.cc checkpoint/shard_writer.cc checkpoint/training_run.cc checkpoint/writer.cc
+  background_jobs.cc engine_discovery.cc publisher.cc publisher_version.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)
 weightsync_unite(weightsync_trainer_side)

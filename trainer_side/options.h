@@ -1,8 +1,8 @@
 #pragma once
 
-#include "sync/control.h"
-#include "trainer_side/checkpoints/saver.h"
-#include "trainer_side/taker.h"
+#include "sync/protocol/control.h"
+#include "trainer_side/checkpoint/saver.h"
+#include "trainer_side/gathered/sink.h"
 
 namespace weightsync::trainer_side {
 

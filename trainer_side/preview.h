@@ -1,6 +1,6 @@
 #pragma once
 
-#include "trainer_side/form.h"
+#include "trainer_side/plan/version_schema.h"
 #include "weightsync/report.h"
 
 namespace weightsync::trainer_side {

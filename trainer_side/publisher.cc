@@ -1,8 +1,8 @@
 #include "trainer_side/publisher.h"
 
-#include "trainer_side/attempt.h"
-#include "trainer_side/fleet/engine_list.h"
-#include "trainer_side/fleet/shipping.h"
+#include "trainer_side/collective/deferred_error.h"
+#include "trainer_side/engine_discovery.h"
+#include "trainer_side/plan/send_plan.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -1,11 +1,11 @@
 // The trainer's side of weightsync. Every rank makes the same calls, from one thread at a time.
 #pragma once
 
-#include "trainer_side/background.h"
+#include "trainer_side/background_jobs.h"
 #include "trainer_side/fleet/catch_up.h"
+#include "trainer_side/gathered/delivery.h"
 #include "trainer_side/options.h"
 #include "trainer_side/preview.h"
-#include "trainer_side/turns.h"
 
 namespace weightsync::trainer_side {
 

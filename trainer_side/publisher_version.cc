@@ -1,8 +1,8 @@
 // What a publisher does with one version, once the ranks agree on the call.
 #include <malloc.h>
 
-#include "trainer_side/attempt.h"
-#include "trainer_side/fleet/shipping.h"
+#include "trainer_side/collective/deferred_error.h"
+#include "trainer_side/plan/send_plan.h"
 #include "trainer_side/publisher.h"
 
 namespace weightsync::trainer_side {

@@ -2,7 +2,7 @@
 
 #include "api/libtorch/stream.h"
 #include "api/libtorch/walk.h"
-#include "sync/error.h"
+#include "sync/base/error.h"
 
 namespace weightsync::libtorch {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "trainer_side/model.h"
+#include "trainer_side/model/model.h"
 #include "weightsync/libtorch.h"
 
 namespace weightsync::libtorch {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "trainer_side/group.h"
+#include "trainer_side/collective/group.h"
 #include "weightsync/libtorch.h"
 
 namespace weightsync::libtorch {

@@ -4,8 +4,8 @@
 
 #include <set>
 
-#include "sync/error.h"
-#include "sync/names.h"
+#include "sync/base/error.h"
+#include "sync/model/names.h"
 
 namespace weightsync::libtorch {
 namespace {

@@ -1,7 +1,7 @@
 // A LibTorch model's tensors as they are now, under their clean names.
 #pragma once
 
-#include "sync/manifest.h"
+#include "sync/tensor/manifest.h"
 #include "weightsync/libtorch.h"
 
 namespace weightsync::libtorch {

@@ -2,8 +2,8 @@
 
 #include <nanobind/stl/set.h>
 
-#include "sync/checkpoint_folder.h"
-#include "sync/integrity.h"
+#include "sync/checkpoint/integrity.h"
+#include "sync/checkpoint/reader.h"
 
 namespace weightsync::python {
 

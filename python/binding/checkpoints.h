@@ -2,7 +2,7 @@
 #pragma once
 
 #include "python/binding/convert.h"
-#include "trainer_side/checkpoints/saver.h"
+#include "trainer_side/checkpoint/saver.h"
 
 namespace weightsync::python {
 

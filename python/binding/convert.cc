@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "sync/interrupt.h"
+#include "sync/base/interrupt.h"
 
 namespace weightsync::python {
 namespace {

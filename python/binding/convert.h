@@ -12,9 +12,9 @@
 
 #include <memory>
 
-#include "sync/control.h"
-#include "sync/conversions.h"
-#include "sync/mapping.h"
+#include "sync/base/mapping.h"
+#include "sync/model/conversions.h"
+#include "sync/protocol/control.h"
 
 namespace weightsync::python {
 

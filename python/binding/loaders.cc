@@ -1,9 +1,9 @@
 #include "python/binding/loaders.h"
 
 #include "kernels/cpu/kernels.h"
-#include "sync/engine_config.h"
-#include "sync/loaded_tensors.h"
-#include "sync/vllm_pause.h"
+#include "sync/checkpoint/loaded_tensors.h"
+#include "sync/engines/engine_config.h"
+#include "sync/engines/vllm_pause.h"
 
 namespace weightsync::python {
 namespace {

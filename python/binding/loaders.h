@@ -2,8 +2,8 @@
 #pragma once
 
 #include "python/binding/convert.h"
-#include "server_side/lead.h"
-#include "trainer_side/taker.h"
+#include "server_side/coordinator/coordinator.h"
+#include "trainer_side/gathered/sink.h"
 
 namespace weightsync::python {
 
@@ -12,9 +12,9 @@ struct Feeder {
   std::weak_ptr<server_side::Lead> lead;
 };
 
-/// From weightsync._loaders.Loader.
+/// From weightsync._engine.loaders.Loader.
 server_side::Loader to_loader(const nb::object& loader);
-/// From weightsync._takers.Taker.
+/// From weightsync._trainer.sinks.Taker.
 std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker, const std::string& run_id);
 
 }  // namespace weightsync::python

@@ -2,8 +2,8 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "python/binding/convert.h"
-#include "sync/log.h"
-#include "sync/names.h"
+#include "sync/base/log.h"
+#include "sync/model/names.h"
 
 namespace weightsync::python {
 namespace {

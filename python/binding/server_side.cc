@@ -1,5 +1,5 @@
 #include "python/binding/loaders.h"
-#include "server_side/file_backed.h"
+#include "server_side/memory/file_backed.h"
 #include "server_side/receiver.h"
 
 namespace weightsync::python {
@@ -55,7 +55,7 @@ LoadRules to_load_rules(const nb::object& slots) {
   return rules;
 }
 
-// From weightsync._slots.Slots.
+// From weightsync._engine.slots.Slots.
 Declared to_declared(const nb::object& slots) {
   Declared declared{.host = to_host(slots),
                     .rules = to_load_rules(slots),

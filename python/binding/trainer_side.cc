@@ -1,6 +1,6 @@
 #include "python/binding/checkpoints.h"
 #include "python/binding/loaders.h"
-#include "trainer_side/full_tensors.h"
+#include "trainer_side/capture/full_tensors.h"
 #include "trainer_side/publisher.h"
 
 namespace weightsync::python {

@@ -1,18 +1,18 @@
 """Moves a model's weights from a running trainer into running inference engines."""
 
-from weightsync._checkpoints.entries import PerRank
 from weightsync._checkpoints.options import Checkpoints
-from weightsync._checkpoints.resume import Saved, peek, resume
+from weightsync._checkpoints.resume.resume import Saved, peek, resume
+from weightsync._checkpoints.state.entries import PerRank
+from weightsync._engine.receiver import Receiver
+from weightsync._engine.slices import Slot
+from weightsync._engine.workers import Workers
 from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mismatch, NonFinite
-from weightsync._explanation import Explanation
-from weightsync._fp8 import Fp8
-from weightsync._full_tensors import full_tensors
-from weightsync._own_wrappers import Wrapper
-from weightsync._publisher import Publisher
-from weightsync._receiver import Receiver
-from weightsync._slices import Slot
-from weightsync._update import EngineReport, Report, Update
-from weightsync._workers import Workers
+from weightsync._model.fp8 import Fp8
+from weightsync._model.user_wrappers import Wrapper
+from weightsync._trainer.explanation import Explanation
+from weightsync._trainer.full_tensors import full_tensors
+from weightsync._trainer.publisher import Publisher
+from weightsync._trainer.update import EngineReport, Report, Update
 
 __all__ = [
     "CheckpointError",

@@ -11,7 +11,7 @@ import threading
 
 from weightsync import _native
 
-_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)  # as in sync/log.h
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)  # as in sync/base/log.h
 _served: set[int] = set()  # processes; a forked child needs a thread of its own
 
 

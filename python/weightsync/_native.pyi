@@ -1,15 +1,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from weightsync._checkpoints.saving import Saving
-from weightsync._describe import Described
-from weightsync._fp8 import Encoding
+from weightsync._checkpoints.save.saving import Saving
+from weightsync._engine.loaders import Loader
+from weightsync._engine.slots import Slots
 from weightsync._group import TorchGroup
-from weightsync._loaders import Loader
-from weightsync._publisher import Tool
-from weightsync._slots import Slots
-from weightsync._takers import Taker
-from weightsync._tensors import Info, View
+from weightsync._model.describe import Described
+from weightsync._model.fp8 import Encoding
+from weightsync._model.tensors import Info, View
+from weightsync._trainer.publisher import Tool
+from weightsync._trainer.sinks import Taker
 
 def clean_names(keys: Sequence[str], /) -> list[str]: ...
 def count_json_values(text: bytes, /) -> int: ...

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import Any
 
-from weightsync._pacing import Pacer, numbers_in
+from weightsync._trainer.callbacks import Pacer, numbers_in
 
 if importlib.util.find_spec("lightning") is not None:
     from lightning.pytorch import Callback

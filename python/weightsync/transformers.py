@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from weightsync._pacing import Pacer, metrics_at_this_step
+from weightsync._trainer.callbacks import Pacer, metrics_at_this_step
 
 __all__ = ["PublishCallback"]
 

@@ -12,11 +12,11 @@ from transformers import TrainerCallback
 from trl.generation import vllm_generation
 from trl.generation.vllm_client import VLLMClient
 
+from weightsync._engine.loaders import Named
+from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error, Mismatch
-from weightsync._loaders import Named
-from weightsync._pacing import TrainerSaves, checked_options, metrics_at_this_step
-from weightsync._publisher import Publisher
-from weightsync._receiver import Receiver
+from weightsync._trainer.callbacks import TrainerSaves, checked_options, metrics_at_this_step
+from weightsync._trainer.publisher import Publisher
 
 __all__ = ["GRPOTrainer"]
 

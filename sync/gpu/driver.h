@@ -6,8 +6,8 @@
 
 #include "kernels/cuda/batch.h"
 #include "kernels/cuda/changes.h"
-#include "sync/error.h"
-#include "sync/fd.h"
+#include "sync/base/error.h"
+#include "sync/base/fd.h"
 
 namespace weightsync::gpu {
 

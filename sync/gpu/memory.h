@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "sync/mapping.h"
+#include "sync/base/mapping.h"
 
 namespace weightsync::gpu {
 

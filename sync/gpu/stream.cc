@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "sync/interrupt.h"
+#include "sync/base/interrupt.h"
 
 namespace weightsync::gpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <set>
 
-#include "sync/deadline.h"
+#include "sync/base/deadline.h"
 #include "sync/gpu/driver.h"
 
 namespace weightsync::gpu {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/batch.h"
-#include "sync/tensor_view.h"
+#include "sync/tensor/tensor_view.h"
 
 namespace weightsync::gpu {
 

@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "sync/error.h"
-#include "sync/socket.h"
+#include "sync/base/error.h"
+#include "sync/net/socket.h"
 #include "sync/transport/transport.h"
 
 namespace weightsync {

@@ -1,6 +1,6 @@
 #include "sync/transport/transport.h"
 
-#include "sync/error.h"
+#include "sync/base/error.h"
 
 namespace weightsync {
 

@@ -10,10 +10,10 @@
 #include <string_view>
 #include <vector>
 
-#include "sync/deadline.h"
-#include "sync/listener.h"
-#include "sync/snapshot.h"
+#include "sync/base/deadline.h"
+#include "sync/net/listener.h"
 #include "sync/transport/chunk.h"
+#include "sync/transport/snapshot.h"
 
 namespace weightsync {
 

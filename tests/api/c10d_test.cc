@@ -6,8 +6,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "tests/chance.h"
-#include "tests/failure.h"
+#include "tests/support/chance.h"
+#include "tests/support/failure.h"
 #include "weightsync/libtorch.h"
 
 namespace weightsync::libtorch {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <future>
 
-#include "sync/json.h"
+#include "sync/base/json.h"
 #include "tests/api/process.h"
 
 namespace weightsync {

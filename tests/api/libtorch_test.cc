@@ -9,7 +9,7 @@
 #include <future>
 #include <random>
 
-#include "tests/failure.h"
+#include "tests/support/failure.h"
 
 namespace weightsync::libtorch {
 namespace {

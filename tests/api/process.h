@@ -9,8 +9,8 @@
 #include <optional>
 #include <vector>
 
-#include "sync/deadline.h"
-#include "sync/fd.h"
+#include "sync/base/deadline.h"
+#include "sync/base/fd.h"
 
 namespace weightsync {
 

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <iostream>
 
-#include "sync/log.h"
+#include "sync/base/log.h"
 #include "tests/server_side/engine.h"
 #include "tests/trainer_side/ranks.h"
 #include "trainer_side/publisher.h"

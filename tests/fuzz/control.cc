@@ -1,7 +1,7 @@
 // Lines of a call's name and its body, to an engine. A session that is opened is also dialled, and
 // later lines use its key.
 #include "server_side/receiver.h"
-#include "sync/log.h"
+#include "sync/base/log.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace weightsync {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "sync/error.h"
+#include "sync/base/error.h"
 
 namespace weightsync {
 

@@ -1,7 +1,7 @@
 // An engine's answer to `slots`, as a trainer reads it and plans for it.
 #include "tests/fuzz/fuzz.h"
 #include "trainer_side/fleet/handshake.h"
-#include "trainer_side/fleet/shipping.h"
+#include "trainer_side/plan/send_plan.h"
 
 namespace weightsync {
 

@@ -1,8 +1,8 @@
 // The frames after `begin`, over tcp or shm, into staging that copies, adopts or edits.
-#include "server_side/host_edits.h"
-#include "server_side/staging.h"
+#include "server_side/staging/host_edits.h"
+#include "server_side/staging/staging.h"
 #include "sync/transport/frame.h"
-#include "sync/transport/loans.h"
+#include "sync/transport/mapped_snapshots.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace weightsync {

@@ -1,12 +1,12 @@
-// The CUDA kernels against the CPU's, which tests/python/test_kernels.py checks against ATen.
+// The CUDA kernels against the CPU's, which tests/python/model/test_kernels.py checks against ATen.
 #include <gtest/gtest.h>
 
 #include <functional>
 #include <numeric>
 
 #include "kernels/cpu/kernels.h"
-#include "tests/chance.h"
 #include "tests/kernels/rig.h"
+#include "tests/support/chance.h"
 
 namespace weightsync::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "kernels/cpu/changes.h"
-#include "tests/chance.h"
+#include "tests/support/chance.h"
 
 namespace weightsync::cpu {
 namespace {

@@ -1,5 +1,5 @@
-// tests/python/test_kernels.py checks whole tensors against ATen. These check that pieces, and
-// every instruction set, give the same; they need no Python, so they also run on emulated Arm.
+// tests/python/model/test_kernels.py checks whole tensors against ATen. These check that pieces,
+// and every instruction set, give the same; they need no Python, so they also run on emulated Arm.
 #include "kernels/cpu/kernels.h"
 
 #include <gtest/gtest.h>
@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "kernels/cpu/parallel.h"
-#include "tests/chance.h"
+#include "tests/support/chance.h"
 
 namespace weightsync::cpu {
 namespace {

@@ -20,7 +20,7 @@
 #define KEEPS_WEIGHTS 1
 #define SPOILS 2
 
-typedef Worker {   /* server_side/worker.h, swapper.h and gate.h */
+typedef Worker {   /* server_side/worker/worker.h, swapper.h and gate.h */
   unsigned attempt : 2;
   unsigned called_off : 2;
   unsigned answered : 3;   /* the step of the lead's attempt that it has answered */
@@ -38,7 +38,7 @@ typedef Attempt {   /* the calls that the lead has sent to its workers */
   unsigned ending : 2   /* how it was called off */
 };
 
-typedef Engine {   /* server_side/lead.h and sessions.h */
+typedef Engine {   /* server_side/coordinator/coordinator.h and sessions.h */
   unsigned holder : 2;
   unsigned committed : 2;
   unsigned attempt : 2;

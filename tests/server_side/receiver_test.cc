@@ -2,10 +2,10 @@
 #include <cstring>
 #include <future>
 
-#include "tests/failure.h"
-#include "tests/routes.h"
 #include "tests/server_side/engine.h"
-#include "tests/sync/remote_rank.h"
+#include "tests/support/failure.h"
+#include "tests/support/routes.h"
+#include "tests/sync/transport/remote_rank.h"
 
 namespace weightsync::server_side {
 namespace {

@@ -4,9 +4,9 @@
 #include <mutex>
 
 #include "kernels/cpu/kernels.h"
-#include "tests/cards.h"
-#include "tests/regions.h"
-#include "trainer_side/capture.h"
+#include "tests/support/cards.h"
+#include "tests/support/regions.h"
+#include "trainer_side/capture/cpu_capture.h"
 
 namespace weightsync::trainer_side {
 

@@ -1,8 +1,8 @@
 // What only the stand-in can show.
-#include "sync/socket.h"
-#include "tests/failure.h"
-#include "tests/routes.h"
-#include "tests/stand_in/stand_in.h"
+#include "sync/net/socket.h"
+#include "tests/support/failure.h"
+#include "tests/support/routes.h"
+#include "tests/support/stand_in/stand_in.h"
 #include "tests/trainer_side/engines.h"
 
 namespace weightsync::trainer_side {

@@ -1,13 +1,13 @@
 // From a publisher to its receivers, with a GPU on either side.
-#include "sync/checkpoint_folder.h"
-#include "sync/socket.h"
-#include "tests/certificate.h"
-#include "tests/failure.h"
-#include "tests/routes.h"
+#include "sync/checkpoint/reader.h"
+#include "sync/net/socket.h"
+#include "tests/support/certificate.h"
+#include "tests/support/failure.h"
+#include "tests/support/routes.h"
 #include "tests/trainer_side/engines.h"
 #include "tests/trainer_side/example.h"
 #include "tests/trainer_side/ranks.h"
-#include "trainer_side/full_tensors.h"
+#include "trainer_side/capture/full_tensors.h"
 
 namespace weightsync::trainer_side {
 namespace {

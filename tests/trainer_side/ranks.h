@@ -5,8 +5,8 @@
 #include <numeric>
 #include <thread>
 
-#include "tests/cards.h"
-#include "trainer_side/crew.h"
+#include "tests/support/cards.h"
+#include "trainer_side/collective/socket_group.h"
 
 namespace weightsync::trainer_side {
 

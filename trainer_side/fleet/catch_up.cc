@@ -1,6 +1,6 @@
 #include "trainer_side/fleet/catch_up.h"
 
-#include "sync/log.h"
+#include "sync/base/log.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <condition_variable>
 
-#include "sync/interrupt.h"
-#include "trainer_side/fleet/lookout.h"
+#include "sync/base/interrupt.h"
+#include "trainer_side/fleet/health_monitor.h"
 
 namespace weightsync::trainer_side {
 

@@ -8,8 +8,8 @@
 #include <map>
 #include <set>
 
-#include "sync/protocol.h"
-#include "sync/version_order.h"
+#include "sync/protocol/version.h"
+#include "sync/protocol/version_order.h"
 
 namespace weightsync::trainer_side {
 

@@ -1,7 +1,7 @@
 #include "trainer_side/fleet/fleet.h"
 
-#include "sync/in_parallel.h"
-#include "sync/log.h"
+#include "sync/base/in_parallel.h"
+#include "sync/base/log.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "trainer_side/fleet/courier.h"
+#include "trainer_side/fleet/transaction.h"
 
 namespace weightsync::trainer_side {
 

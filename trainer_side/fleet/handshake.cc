@@ -1,7 +1,7 @@
 #include "trainer_side/fleet/handshake.h"
 
-#include "sync/interrupt.h"
-#include "sync/protocol.h"
+#include "sync/base/interrupt.h"
+#include "sync/protocol/version.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "sync/control.h"
-#include "sync/credentials.h"
-#include "trainer_side/delta.h"
+#include "sync/protocol/control.h"
+#include "sync/protocol/credentials.h"
+#include "trainer_side/capture/cpu_delta.h"
+#include "trainer_side/collective/group.h"
 #include "trainer_side/fleet/senders.h"
-#include "trainer_side/group.h"
 
 namespace weightsync::trainer_side {
 

@@ -5,7 +5,7 @@
 #include <condition_variable>
 #include <deque>
 
-#include "sync/interrupt.h"
+#include "sync/base/interrupt.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "sync/error.h"
+#include "sync/base/error.h"
 
 namespace weightsync::trainer_side {
 

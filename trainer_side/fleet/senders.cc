@@ -1,6 +1,6 @@
 #include "trainer_side/fleet/senders.h"
 
-#include "sync/in_parallel.h"
+#include "sync/base/in_parallel.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from weightsync._checkpoints.name_template import check_template
 from weightsync._errors import Error, require_utf8
-from weightsync._fp8 import DType, encoding_of
+from weightsync._model.fp8 import DType, encoding_of
 
 Folder = str | os.PathLike[str]
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from weightsync._checkpoints.options import Checkpoints, listed, local_folder
-from weightsync._checkpoints.remote import location_of
 from weightsync._checkpoints.sources import checkpoints_in
+from weightsync._checkpoints.upload.remote import location_of
 
 
 class Resumed(NamedTuple):
-    """As in trainer_side/checkpoints/training_run.h."""
+    """As in trainer_side/checkpoint/training_run.h."""
 
     run: str
     step: int

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from weightsync import _native
-from weightsync._checkpoints import remote
 from weightsync._checkpoints.options import Checkpoints, Folder, is_url, listed, local_folder
-from weightsync._checkpoints.uploader import RECORD, Job
+from weightsync._checkpoints.upload import remote
+from weightsync._checkpoints.upload.uploader import RECORD, Job
 from weightsync._errors import CheckpointError
 
 # A path, and the record as text_of in binding/checkpoints.cc has it. For a checkpoint at a URL, the

@@ -13,9 +13,9 @@ from vllm import envs
 from vllm.lora.peft_helper import PEFTHelper
 
 from weightsync import _native
+from weightsync._engine.loaders import memory_of, tensors_in
 from weightsync._errors import EngineError, Error, Mismatch
-from weightsync._loaders import memory_of, tensors_in
-from weightsync._tensors import Info
+from weightsync._model.tensors import Info
 from weightsync._vllm.routes import Routes
 
 _NAME = "weightsync"  # the model that requests name

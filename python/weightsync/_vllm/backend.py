@@ -11,9 +11,9 @@ from vllm.model_executor.model_loader import reload
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from weightsync._errors import EngineError
-from weightsync._vllm.conductor import Conductor, Weights
 from weightsync._vllm.config import config_in_vllm
 from weightsync._vllm.shared import Shared
+from weightsync._vllm.update_driver import Conductor, Weights
 
 
 @dataclasses.dataclass

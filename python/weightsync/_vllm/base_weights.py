@@ -6,8 +6,8 @@ from typing import Any
 
 from weightsync import _native
 from weightsync._errors import CheckpointError, Mismatch
-from weightsync._names import Naming
-from weightsync._tensors import NAMES, Info
+from weightsync._model.hf_layout.names import Naming
+from weightsync._model.tensors import NAMES, Info
 
 
 class BaseWeights:

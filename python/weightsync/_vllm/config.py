@@ -6,7 +6,7 @@ from typing import Any
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from weightsync import _native
-from weightsync._configs import native_config
+from weightsync._model.configs import native_config
 
 
 def config_in_vllm(model: Any) -> _native.Config:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightsync import _native
+from weightsync._engine.loaders import Named, tensors_in
 from weightsync._errors import EngineError
-from weightsync._loaders import Named, tensors_in
-from weightsync._tensors import Info
+from weightsync._model.tensors import Info
 
 _POPULATE_READ = 22  # madvise has it from Linux 5.14
 

@@ -6,9 +6,9 @@
 #include "sync/gpu/memory.h"
 #include "sync/transport/frame.h"
 #include "sync/transport/nccl/communicator.h"
-#include "sync/transport/nccl/introduction.h"
 #include "sync/transport/nccl/packing.h"
-#include "sync/transport/socket_inlet.h"
+#include "sync/transport/nccl/rank_info.h"
+#include "sync/transport/socket_receiver.h"
 
 namespace weightsync {
 namespace {

@@ -2,7 +2,7 @@
 // parcels carry nothing else. A pure function.
 #pragma once
 
-#include "sync/transport/nccl/parcels.h"
+#include "sync/transport/nccl/messages.h"
 
 namespace weightsync {
 

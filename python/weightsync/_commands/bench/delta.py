@@ -16,9 +16,9 @@ from weightsync._commands.bench import throttle
 from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.workload import RANKS, fsdp2, llama
+from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error
-from weightsync._publisher import Publisher
-from weightsync._receiver import Receiver
+from weightsync._trainer.publisher import Publisher
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATES = (2e-6, 7.5e-6, 2e-5, 1e-3)

@@ -6,8 +6,8 @@ import torch
 
 from weightsync._commands.bench import loop, memory
 from weightsync._commands.bench.workload import is_close, llama
+from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error
-from weightsync._receiver import Receiver
 
 
 class Engine:

@@ -17,8 +17,8 @@ from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import CASES, RANKS, llama
+from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error
-from weightsync._receiver import Receiver
 
 ENGINES = 8
 WAYS = ("one", "all", "one behind a relay", "all behind a relay")

@@ -9,7 +9,7 @@ from weightsync import _native
 from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.workload import is_close, llama
 from weightsync._errors import Error
-from weightsync._tensors import view_of
+from weightsync._model.tensors import view_of
 
 _SCALE = 2.0
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from weightsync._commands.bench.workload import Case
-from weightsync._fsdp1 import own_modules
+from weightsync._model.sharding.fsdp1 import own_modules
 
 _SECONDS = 120
 _WRAPPERS = ("_fsdp_wrapped_module.", "base_model.model.", "base_layer.")

@@ -23,8 +23,8 @@ from weightsync._commands.bench import loop, trainer
 from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import ms, row, table
 from weightsync._commands.bench.workload import CASES, RANKS, llama
+from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error
-from weightsync._receiver import Receiver
 
 HALF = torch.bfloat16
 BUCKET = 4 << 20  # elements

@@ -25,7 +25,7 @@ from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import RANKS, Case
-from weightsync._publisher import Publisher
+from weightsync._trainer.publisher import Publisher
 
 WAYS = ("publish", "save", "save_pretrained", "async_save", "save_state", "async_save_state")
 Finish = Callable[[], object]

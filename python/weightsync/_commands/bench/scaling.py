@@ -8,8 +8,8 @@ import torch
 from weightsync._commands import workers
 from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.tables import ms, row, table
-from weightsync._publisher import Publisher
-from weightsync._receiver import Receiver
+from weightsync._engine.receiver import Receiver
+from weightsync._trainer.publisher import Publisher
 
 TENSORS = 272  # as the benchmark's model has
 Size = tuple[int, int]  # parameters and tensors

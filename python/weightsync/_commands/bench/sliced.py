@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from weightsync._commands.bench.workload import llama
 from weightsync._commands.workers import Workers
-from weightsync._receiver import Receiver
-from weightsync._slices import Slot
+from weightsync._engine.receiver import Receiver
+from weightsync._engine.slices import Slot
 
 WORKERS = 4
 

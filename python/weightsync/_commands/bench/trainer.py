@@ -12,10 +12,10 @@ from weightsync import _native
 from weightsync._commands.bench import memory
 from weightsync._commands.bench.loop import Loop
 from weightsync._commands.bench.workload import RANKS, Case, llama, sharded
-from weightsync._publisher import Publisher
-from weightsync._receiver import Receiver
-from weightsync._tensors import view_of
-from weightsync._update import Report
+from weightsync._engine.receiver import Receiver
+from weightsync._model.tensors import view_of
+from weightsync._trainer.publisher import Publisher
+from weightsync._trainer.update import Report
 
 
 class Trainer:

@@ -15,7 +15,7 @@ from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import RANKS, Case, llama, with_lora
-from weightsync._receiver import Receiver
+from weightsync._engine.receiver import Receiver
 
 VARIANTS: dict[str, dict[str, bool]] = {
     "DoRA": {"dora": True},

@@ -19,7 +19,7 @@ from weightsync._commands.convert.archives import Lazy
 from weightsync._commands.convert.spill import Spill
 from weightsync._commands.convert.verbatim import Verbatim
 from weightsync._errors import CheckpointError, Error, NonFinite
-from weightsync._publisher import Publisher
+from weightsync._trainer.publisher import Publisher
 
 
 def located(name: str, with_weights: bool) -> Path:

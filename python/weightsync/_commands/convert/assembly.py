@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints import draft_layers
-from weightsync._checkpoints.exports import place_part
-from weightsync._checkpoints.matching import Matching
+from weightsync._checkpoints.export import draft_layers
+from weightsync._checkpoints.resume.exports import place_part
+from weightsync._checkpoints.resume.matching import Matching
 from weightsync._commands.convert import selection
 from weightsync._commands.convert.archives import Lazy
 from weightsync._commands.convert.spill import Spill
 from weightsync._errors import CheckpointError, Error
-from weightsync._load_rules import ignored_by
-from weightsync._names import Naming
-from weightsync._walk import Walk
+from weightsync._model.hf_layout.load_rules import ignored_by
+from weightsync._model.hf_layout.names import Naming
+from weightsync._model.walk import Walk
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints.stored import Mapped
+from weightsync._checkpoints.state.stored import Mapped
 from weightsync._commands.convert.archives import Archive, Lazy, dtype_named
 from weightsync._commands.convert.inert import unpickle
 from weightsync._errors import CheckpointError
-from weightsync._tensors import DTYPES
+from weightsync._model.tensors import DTYPES
 
 
 def tensors_in(path: Path) -> dict[str, Lazy]:

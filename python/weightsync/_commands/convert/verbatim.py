@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints import draft_layers
-from weightsync._checkpoints.matching import Matching
-from weightsync._checkpoints.sidecars import DIFFUSERS_STEM
+from weightsync._checkpoints.export import draft_layers
+from weightsync._checkpoints.export.sidecars import DIFFUSERS_STEM
+from weightsync._checkpoints.resume.matching import Matching
 from weightsync._commands.convert import assembly, selection
 from weightsync._commands.convert.archives import Lazy
 from weightsync._errors import CheckpointError
-from weightsync._precision import kept_by_diffusers, kept_in_fp32
-from weightsync._tensors import CASTABLE, NAMES
-from weightsync._walk import Walk
+from weightsync._model.precision import kept_by_diffusers, kept_in_fp32
+from weightsync._model.tensors import CASTABLE, NAMES
+from weightsync._model.walk import Walk
 
 
 class Verbatim:

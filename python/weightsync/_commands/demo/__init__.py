@@ -17,7 +17,7 @@ from weightsync._commands.demo.tiny import save_tiny_model
 from weightsync._commands.demo.trainer import Trainer
 from weightsync._commands.pretrained import load_model, load_tokenizer
 from weightsync._errors import Error
-from weightsync._update import Report
+from weightsync._trainer.update import Report
 
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 _QUESTIONS = ["Who brings you your weights?", "Where do your weights come from?"]  # one for a rank

@@ -9,8 +9,8 @@ import torch
 
 from weightsync._commands.pretrained import load_model, load_tokenizer
 from weightsync._commands.serve.routes import Engine
+from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error
-from weightsync._receiver import Receiver
 
 
 def run(

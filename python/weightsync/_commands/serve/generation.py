@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from weightsync._commands.serve.request import Request
-from weightsync._receiver import Receiver
+from weightsync._engine.receiver import Receiver
 
 _IMPOSSIBLE = -9999.0  # as JSON has no infinity
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model, and release of transformers

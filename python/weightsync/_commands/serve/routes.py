@@ -10,8 +10,8 @@ from typing import Any
 
 from weightsync._commands.serve.generation import Generation
 from weightsync._commands.serve.request import BadRequest, parse
+from weightsync._engine.receiver import Receiver, Reply
 from weightsync._errors import Error
-from weightsync._receiver import Receiver, Reply
 
 _MOST_AT_ONCE = 4  # requests; more only share the same cores, and hold their pins for longer
 _QUEUE_SECONDS = 600

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import reduce_tensor
 
 from weightsync._commands.bench.on_gpu import workload
-from weightsync._publisher import Publisher
-from weightsync._receiver import Receiver
+from weightsync._engine.receiver import Receiver
+from weightsync._trainer.publisher import Publisher
 
 _BUSY_CYCLES = 200_000_000  # about 100 ms
 

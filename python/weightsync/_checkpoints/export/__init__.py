@@ -1,0 +1,1 @@
+"""The files that make an export load in transformers, PEFT and diffusers."""

@@ -1,0 +1,262 @@
+"""The files that lie beside a checkpoint's weights."""
+
+import collections
+import copy
+import json
+import math
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from weightsync._checkpoints.export import adapter_files, draft_layers
+from weightsync._checkpoints.export.draft_layers import Carried
+from weightsync._checkpoints.export.loadable import require_loadable
+from weightsync._checkpoints.export.whole_model import ExportNaming, is_loadable
+from weightsync._checkpoints.options import Checkpoints, Layout
+from weightsync._errors import CheckpointError, Error, require_utf8
+from weightsync._model import fp8
+from weightsync._model.describe import Description
+from weightsync._model.hf_layout.names import Naming
+from weightsync._model.module_kinds import is_diffusers, is_pretrained, own_class
+from weightsync._model.on_meta import built_from
+from weightsync._model.tensors import CASTABLE, DTYPES, Info
+from weightsync._model.walk import Walk
+
+Files = dict[str, bytes]
+# The manifest, what is renamed, and users' wrappers, of all stages.
+Form = tuple[list[Info], dict[str, str], dict[str, str]]
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+
+
+class Made(NamedTuple):
+    """As Sidecars in trainer_side/checkpoint/hf_export.h."""
+
+    files: Files
+    tied: Sequence[str] = ()
+    adapter_names: dict[str, str] = {}  # noqa: RUF012
+    is_trainable_only: bool = False
+    stem: str = "model"
+    extra: Collection[str] = ()
+    carried: Carried = Carried({})
+
+
+class Sidecars:
+    """Makes the config and tokenizer files for what is about to be saved.
+
+    That takes longer than capturing a small model, so it is redone only on a change.
+    """
+
+    def __init__(self, checkpoints: Checkpoints | None, naming: Naming) -> None:
+        self._naming = naming
+        self._layout = checkpoints if isinstance(checkpoints, Layout) else None
+        self._is_trainable_only = checkpoints is not None and checkpoints.export == "trainable"
+        savers = (checkpoints.processor, checkpoints.tokenizer) if checkpoints else ()
+        self._savers = [saver for saver in savers if saver is not None]
+        self._of_savers: tuple[object, Files] = None, {}
+        self._last: tuple[object, Made] | None = None
+        self._whole: set[str] = set()  # names that were found to be the whole model
+
+    def __call__(self, described: Description, form_hash: str, form: Callable[[], Form]) -> Made:
+        key = form_hash, _settings_of(described)
+        if self._last is None or self._last[0] != key:
+            require_loadable(described)
+            self._last = key, self._make(described, *form())
+        made = self._last[1]
+        files = self._files_of_savers() | made.files
+        return made._replace(files=files, is_trainable_only=self._is_trainable_only)
+
+    def _make(
+        self,
+        described: Description,
+        manifest: list[Info],
+        renamed: dict[str, str],
+        wrappers: dict[str, str],
+    ) -> Made:
+        model = described.names.model
+        if not described.walk.merges:
+            layers = adapter_files.PeftNames(described, self._naming.wrappers, wrappers)
+            # An engine has no place for what lies beside the model, but an export has.
+            names, extra = layers.stored(manifest, renamed, isinstance(self._naming, ExportNaming))
+            files = saved_files(layers.config(manifest, renamed).save_pretrained)
+            made = Made(files, adapter_names=names, extra=extra)
+        elif is_pretrained(model):
+            made = self._of_model(described, manifest, renamed)
+        elif is_diffusers(model):
+            made = Made({"config.json": _config_of_diffusers(model, manifest)}, stem=DIFFUSERS_STEM)
+        elif self._layout:
+            made = Made({}, stem=self._layout.stem, extra=self._layout.extra)
+        else:
+            made = Made({})
+        if described.walk.merges and is_loadable(model):
+            made = made._replace(extra=_beside_the_model(described))
+        for name, text in self._of_wrappers(wrappers).items():
+            if made.files.setdefault(name, text) is not text or name in self._files_of_savers():
+                raise CheckpointError(f"a wrapper's sidecar cannot be named {name}, which is taken")
+        return made
+
+    def _of_model(
+        self, described: Description, manifest: list[Info], renamed: dict[str, str]
+    ) -> Made:
+        model, prefix = described.names.model, described.names.prefix
+        config = copy.deepcopy(model.config)
+        config.architectures = [own_class(type(model)).__name__]
+        _set_dtype(config, manifest)
+        method = vars(config).get("quantization_config") or {}
+        method = method.get("quant_method") if isinstance(method, dict) else method.quant_method
+        if method == "bitsandbytes":
+            del config.quantization_config
+            vars(config).pop("_pre_quantization_dtype", None)
+        _set_vocabulary(config, described)
+        self._require_whole(described, config, manifest)
+        in_memory = collections.defaultdict(list)
+        moved = ((old, move.name) for old, moves in described.names.moves.items() for move in moves)
+        for old, new in (*renamed.items(), *moved):
+            in_memory[new].append(old.removeprefix(prefix))
+        carried = draft_layers.carry_over(model, config, {n for info in manifest for n in info[0]})
+        if method in (None, "bitsandbytes") and (
+            quantization := fp8.config_for(manifest + carried.infos, in_memory)
+        ):
+            config.quantization_config = quantization
+        tied = [renamed.get(prefix + name, name) for name in _declared_ties(model)]
+        if any(set(names) <= set(tied) for names, *_ in manifest):
+            # The loader would put the embeddings in place of a head that has moved away from them.
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            tied = []
+        files = _code_of(model, config)
+        files |= saved_files(config.save_pretrained)
+        if model.can_generate() and model.generation_config is not None:
+            files["generation_config.json"] = model.generation_config.to_json_string().encode()
+        return Made(files, tied, carried=carried)
+
+    def _require_whole(self, described: Description, config: Any, manifest: list[Info]) -> None:
+        """With no engine to say so, only the config knows what stages should add up to."""
+        stored = {name for names, *_ in manifest for name in names}
+        if not described.is_a_stage(stored) or stored == self._whole:
+            return
+        whole = built_from(config, own_class(type(described.names.model)))
+        whole._weight_conversions = getattr(described.names.model, "_weight_conversions", None)
+        walk = Walk(whole)
+        names = self._naming.anew(walk)
+        homes = collections.defaultdict(list)
+        for name, tensor, *_ in walk.entries:
+            homes[id(tensor)].append(names.stored_names(name))
+        for tied in homes.values():
+            if not any(stored.issuperset(each) for each in tied):
+                missing = next(name for name in tied[0] if name not in stored)
+                raise CheckpointError(f"the stages leave a gap: no rank holds {missing}")
+        self._whole = stored
+
+    def _of_wrappers(self, wrappers: dict[str, str]) -> Files:
+        sidecars: dict[str, dict[str, Any]] = {
+            wrapper.sidecar: {} for wrapper in self._naming.wrappers if wrapper.sidecar
+        }
+        for layer, notes in wrappers.items():
+            for sidecar, settings in json.loads(notes):
+                sidecars.setdefault(sidecar, {})[layer] = settings
+        return {name: f"{json.dumps(each, indent=2)}\n".encode() for name, each in sidecars.items()}
+
+    def _files_of_savers(self) -> Files:
+        key = [(repr(each), repr(getattr(each, "chat_template", None))) for each in self._savers]
+        if key != self._of_savers[0]:
+            made = map(_files_of, self._savers)
+            self._of_savers = key, {name: text for each in made for name, text in each.items()}
+        return self._of_savers[1]
+
+
+def saved_files(save: Callable[[str], object]) -> Files:
+    with tempfile.TemporaryDirectory() as folder:
+        save(folder)
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    for name in files:
+        require_utf8("the name of a file beside the weights", name, CheckpointError)
+    return files
+
+
+def _files_of(saver: Any) -> Files:
+    try:
+        return saved_files(saver.save_pretrained)
+    except Error:
+        raise
+    except Exception as error:  # a tokenizer or a processor has exceptions of its own
+        raise CheckpointError(
+            f"{type(saver).__name__}.save_pretrained failed with {type(error).__name__}: {error}"
+        ) from error
+
+
+def _settings_of(described: Description) -> object:
+    """All that the files depend on, beside the tensors' names, shapes and dtypes."""
+    walk, model = described.walk, described.names.model
+    if not walk.merges:
+        scales = [layer.scaling[walk.adapter_name()] for layer in walk.lora_layers.values()]
+        return repr(walk.configs), walk.adapter_name(), scales
+    if not is_pretrained(model):
+        return repr(model.config) if is_diffusers(model) else None
+    configs = model.config, getattr(model, "generation_config", None)
+    return [repr(vars(each)) for each in configs if each is not None], model._auto_class
+
+
+def _beside_the_model(described: Description) -> set[str]:
+    names = described.names
+    outside = (name for name, *_ in described.walk.entries if not name.startswith(names.prefix))
+    return {stored for name in outside for stored in names.stored_names(name)}
+
+
+def _config_of_diffusers(model: Any, manifest: list[Info]) -> bytes:
+    stored = {name: dtype for names, _, dtype, _ in manifest for name in names}
+    coded = (name for name, dtype in stored.items() if dtype == "F8_E4M3")
+    if any(f"{name}_scale" in stored or f"{name}_scale_inv" in stored for name in coded):
+        raise CheckpointError(
+            "diffusers cannot load FP8 weights with scales. Give Checkpoints another dtype"
+        )
+    settings = json.loads(model.to_json_string())
+    settings["_class_name"] = own_class(type(model)).__name__
+    if (settings.get("quantization_config") or {}).get("quant_method") == "bitsandbytes":
+        del settings["quantization_config"]  # the export is dense
+    return f"{json.dumps(settings, indent=2, sort_keys=True)}\n".encode()
+
+
+def _code_of(model: Any, config: Any) -> Files:
+    """Of a model whose class is not in transformers. This also names the class in the config."""
+    if model._auto_class is None:
+        return {}
+    from transformers.dynamic_module_utils import custom_object_save
+
+    bare: Any = object.__new__(own_class(type(model)))
+    return saved_files(lambda folder: custom_object_save(bare, folder, config=config))
+
+
+def _set_vocabulary(config: Any, described: Description) -> None:
+    """Embeddings that were replaced by hand have left the config as it was."""
+    text, model = config.get_text_config(), described.names.model
+    try:
+        inner = set(model.get_input_embeddings().modules())
+    except (AttributeError, NotImplementedError):  # a stage may lack them
+        return
+    names = [f"{prefix}weight" for prefix, each in described.walk.modules.items() if each in inner]
+    rows = {entry[1].shape[0] for entry in described.walk.entries if entry[0] in names}
+    size = getattr(text, "vocab_size", None)
+    if len(rows) == 1 and size is not None and size not in rows:
+        # Some models have more rows than their config says.
+        expected = built_from(config, own_class(type(model))).get_input_embeddings().weight.shape[0]
+        text.vocab_size += rows.pop() - expected
+
+
+def _declared_ties(model: Any) -> list[str]:
+    if hasattr(model, "all_tied_weights_keys"):
+        return list(model.all_tied_weights_keys)
+    ties = getattr(model.config, "tie_word_embeddings", False)
+    return list(model._tied_weights_keys or ()) if ties else []
+
+
+def _set_dtype(config: Any, manifest: list[Info]) -> None:
+    counts: collections.Counter[str] = collections.Counter()
+    for _, shape, dtype, _ in manifest:
+        if dtype in CASTABLE:
+            counts[dtype] += math.prod(shape)
+    if counts:
+        field = "torch_dtype" if "torch_dtype" in vars(config) else "dtype"
+        for part in (config, *(getattr(config, key) for key in config.sub_configs)):
+            if part is not None:
+                setattr(part, field, DTYPES[counts.most_common(1)[0][0]])

@@ -1,0 +1,1 @@
+"""Loads a checkpoint into a model and its training state."""

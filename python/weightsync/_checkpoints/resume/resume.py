@@ -1,0 +1,304 @@
+import dataclasses
+import functools
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from weightsync._checkpoints import resumed
+from weightsync._checkpoints.choice import Choice, choose, choose_foreign, warn
+from weightsync._checkpoints.options import Checkpoints, Folder
+from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.resume import adapter_names, exports
+from weightsync._checkpoints.resume.weights import Loader
+from weightsync._checkpoints.sources import Sources
+from weightsync._checkpoints.state import generators, optimizers
+from weightsync._checkpoints.state.entries import Entries, call_entry
+from weightsync._checkpoints.state.master_copies import refuse_master_copies
+from weightsync._checkpoints.state.stored import Stored
+from weightsync._errors import CheckpointError, Error, Mismatch, seconds
+from weightsync._group import group_for
+from weightsync._model.describe import Model
+
+_TIMEOUT = 1800
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    step: int
+    path: Path | str
+    """The checkpoint's folder, or its URL if it is not on this host."""
+    state: dict[str, Any]
+    """The plain values of rank 0's `state`."""
+    epoch: float | None
+    metrics: dict[str, float]
+
+
+def peek(folder: Folder | Checkpoints, *, name: str | None = None) -> Saved | None:
+    """What `resume` would take. It needs no model, and no other rank."""
+    ranks = Ranks(None)
+    with Sources(folder, _TIMEOUT, may_write=False) as sources:
+        choice = choose(ranks, sources, name, needs_state=True)
+        if choice is None:
+            return None
+        stored = Stored(ranks, choice, of_state=True)
+        stored.fetch_values()
+        values = stored.documents[0]["values"]
+        state = {path: stored.decode(each, 0) for path, each in values.items()}
+    record = choice.record
+    path = record.get("url", choice.path)
+    return Saved(record["step"], path, state, record["epoch"], record["metrics"])
+
+
+def resume(
+    folder: Folder | Checkpoints,
+    model: Model,
+    *,
+    state: MutableMapping[str, Any] | None = None,
+    name: str | None = None,
+    strict: bool = True,
+    weights_only: bool | Literal["adapter"] = False,
+    adapters: Mapping[str, str] | None = None,
+    mapped: bool = False,
+    group: dist.ProcessGroup | None = None,
+    timeout: float = _TIMEOUT,
+) -> int | None:
+    """Loads the newest intact checkpoint into `model` and `state`, and returns its step.
+
+    Returns None if neither the folder nor its upload has one. Every rank of `group` must call it.
+    docs/checkpoints.md describes the options.
+    """
+    sources = Sources(folder, seconds("timeout", timeout), may_write=True)
+    ranks = Ranks(group_for(group, float(timeout)))
+    if weights_only not in (False, True, "adapter"):
+        raise Error(f"weights_only must be True, False or 'adapter', not {weights_only!r}")
+    adapter_names.check_option(adapters, weights_only)
+    with sources, torch.inference_mode(False), torch.no_grad():
+        choice = _choose(ranks, sources, name, weights_only)
+        if choice is None:
+            resumed.forget(sources.locations())
+            return None
+        _Restoring(ranks, choice, strict, weights_only, mapped).run(model, state, adapters)
+    if not weights_only:
+        record = choice.record
+        home = (sources.folder or record["home"]) if "url" in record else choice.path.parent
+        resumed.remember(home, record)
+    return int(choice.record["step"])
+
+
+def _choose(
+    ranks: Ranks, sources: Sources, name: str | None, weights_only: bool | str
+) -> Choice | None:
+    """Collective."""
+    folder = sources.folder
+    may_be_foreign = ranks.ask_first(lambda: bool(weights_only) and name is None)
+    choice = choose_foreign(ranks, folder, weights_only == "adapter") if may_be_foreign else None
+    choice = choice or choose(ranks, sources, name, needs_state=not weights_only)
+    if choice is None and weights_only:
+        is_absent = ranks.ask_first(lambda: folder is not None and not folder.exists())
+        cause = ", as it does not exist" if is_absent else ""
+        raise CheckpointError(f"{sources.shown} has no checkpoint to take weights from{cause}")
+    return choice
+
+
+class _Restoring:
+    """All ranks check all that they can, before any changes anything."""
+
+    def __init__(
+        self, ranks: Ranks, choice: Choice, strict: bool, weights_only: bool | str, mapped: bool
+    ) -> None:
+        self._ranks, self._choice = ranks, choice
+        self._strict, self._weights_only, self._mapped = strict, weights_only, mapped
+        self._complaints: list[str] = []
+        self._notes: list[str] = []
+        self._commits: list[Any] = []
+        self._sources: dict[str, str] = {}  # by the model's adapter; empty if names stay
+
+    def _complain(self, text: str) -> None:
+        if self._strict:
+            raise Mismatch(
+                f"cannot load {self._choice.shown}: {text}. Pass strict=False to load the rest"
+            )
+        self._complaints.append(text)
+
+    def run(
+        self,
+        model: Model,
+        state: MutableMapping[str, Any] | None,
+        adapters: Mapping[str, str] | None,
+    ) -> None:
+        record, self._asked_adapters = self._choice.record, adapters
+        self._state = None if self._weights_only else state
+        has_adapter = any(self._ranks.poll(functools.partial(self._look_at, model)))
+        stored = Stored(self._ranks, self._choice, record["has_state"])
+        has_merged = record["export"] == "model" and any(d["adapters"] for d in stored.documents)
+        if self._weights_only is True and has_merged and not has_adapter:
+            stored = Stored(self._ranks, self._choice, of_state=False)
+        stored.fetch_values()
+        if not stored.documents:
+            self._config = stored.sidecar("config.json")
+            self._adapter_config = stored.sidecar("adapter_config.json")
+        unused = self._ranks.poll(functools.partial(self._plan, model, stored))
+        for text in sorted(set.intersection(*map(set, unused))):
+            self._complain(text)
+        for text in self._notes + self._complaints[:3]:
+            warn(text)
+        if len(self._complaints) > 3:
+            warn(f"{len(self._complaints) - 3} more things do not fit")
+        stored.load()
+        self._ranks.poll(self._commit)
+
+    def _look_at(self, model: Model) -> bool:
+        state = {} if self._state is None else self._state
+        for holdings in Entries(model, state).models.values():
+            holdings.reshard()
+        self._before, self._entries = Entries(model, state), Entries(model, state)
+        for holdings in self._entries.models.values():
+            refuse_master_copies(holdings)
+        return any(each.is_adapter for each in self._entries.held())
+
+    def _commit(self) -> None:
+        for commit in self._commits:
+            commit()
+
+    def _plan(self, model: Model, stored: Stored) -> list[str]:
+        """Returns what this rank has no use for, as complaints."""
+        casts = bool(self._weights_only) or not self._strict
+        loader = Loader(stored, self._complain, casts, self._mapped)
+        if not stored.documents:
+            return self._plan_export(model, stored, loader)
+        document, entries = stored.documents[stored.own], self._entries
+        per_rank = set() if stored.has_same_ranks else entries.per_rank | set(document["per_rank"])
+        entries.drop(per_rank)
+        if self._weights_only:
+            self._choose_adapters(document["settings"])
+        self._compare_settings(document["settings"])
+        for each in entries.passing():
+            loader.want_passing(each, not self._complaints and self._weights_only != "adapter")
+        unused = self._plan_weights(stored, loader)
+        if self._weights_only != "adapter":
+            self._plan_others(stored)
+        if self._state is not None:
+            unused += self._plan_state(stored, per_rank)
+        if not self._weights_only and stored.has_same_ranks:
+            random = stored.decode(stored.random, stored.own)
+            self._commits.append(functools.partial(generators.restore, random, entries.cards()))
+        elif not self._weights_only:
+            self._notes.append(
+                f"{self._choice.shown} was saved by {len(stored.documents)} ranks, and there are "
+                f"{self._ranks.size} now. So the run does not go on bit for bit, and these stay "
+                f"as they are: {', '.join(['the random number generators', *sorted(per_rank)])}"
+            )
+        return unused
+
+    def _plan_export(self, model: Model, stored: Stored, loader: Loader) -> list[str]:
+        kind, holdings = self._choice.record["export"], self._entries.models[""]
+        if kind == "model" and (self._weights_only == "adapter" or self._asked_adapters):
+            raise Mismatch(f"{self._choice.shown} has only merged weights, and no adapter")
+        settings = exports.adapter_settings(self._adapter_config)
+        if kind == "adapter":
+            active = adapter_names.active_in(holdings)
+            self._sources = {active: "default"} if active else {}  # a file's adapter has no name
+            if self._asked_adapters:
+                self._choose_adapters({"adapter.default.r": None})
+        self._compare_settings(settings)
+        for each in self._entries.passing():
+            loader.want_passing(each, is_alike=False)
+        if kind == "trainable":
+            exports.want_trainable(holdings, stored, loader)
+        elif kind == "adapter":
+            target = next(iter(self._sources)) if self._asked_adapters else None
+            exports.want_adapter(model, target, holdings, stored, loader)
+        else:
+            exports.want_model(model, self._config, holdings, stored, loader, self._complain)
+        return [f"the model has no {name}" for name in stored.catalog.keys() - loader.used]
+
+    def _choose_adapters(self, saved: dict[str, Any]) -> None:
+        self._sources = adapter_names.sources_for(
+            self._entries.models[""], self._entries.settings(), saved, self._asked_adapters
+        )
+
+    def _compare_settings(self, saved: dict[str, Any]) -> None:
+        for key, value in self._entries.settings().items():
+            old = saved.get(adapter_names.saved_setting(key, self._sources), value)
+            if old != value:
+                self._complain(f"{key} is {value!r}, and was saved as {old!r}")
+
+    def _plan_weights(self, stored: Stored, loader: Loader) -> list[str]:
+        adapters = {name for each in stored.documents for name in each["adapters"]}
+        # Quantised layers give some of their parts as copies, and a copy differs each time.
+        places = {each.name: each.shard.local.data_ptr() for each in self._before.held()}
+        held = self._entries.held()
+        copies = {each.name for each in held if places[each.name] != each.shard.local.data_ptr()}
+        held = adapter_names.under_saved_names(held, self._sources)
+        expected = {name for name in stored.catalog if ":" not in name}
+        for path in self._entries.models:
+            expected |= {name for name in stored.catalog if name.startswith(f"{path}:")}
+        expected -= {name for each in stored.documents for name in each["passing"]}
+        if self._weights_only:
+            # Adapters that only one side has are left, unless that leaves nothing of the run.
+            held = [each for each in held if not each.is_adapter or each.name in adapters]
+            if self._weights_only == "adapter":
+                files = {name: known.files.values() for name, known in stored.catalog.items()}
+                expected = {n for n in expected if any("/weights-" in file for file in files[n])}
+                held = [each for each in held if each.name in expected]
+                if not adapters:
+                    raise Mismatch(f"{self._choice.shown} has no adapter")
+            owners = {adapter_names.adapter_in(each.name) for each in held if each.is_adapter}
+            if owners:
+                expected -= {
+                    name for name in adapters if adapter_names.adapter_in(name) not in owners
+                }
+        for each in held:
+            if each.name in copies:
+                loader.want_equal(each)
+        loader.want_all(held, lambda each: each.name)
+        return [f"the model has no {name}" for name in expected - loader.used]
+
+    def _plan_others(self, stored: Stored) -> None:
+        document = stored.documents[stored.own]
+        for path, entry in self._entries.others.items():
+            saved = document["objects" if entry.is_object else "values"]
+            if path in saved:
+                value = stored.decode(saved[path], stored.own)
+                if entry.misfit and (misfit := entry.misfit(value)):
+                    self._complain(f"state[{path!r}] {misfit}")
+                self._commits.append(functools.partial(call_entry, path, entry.set, value))
+            elif path in document["objects"]:
+                self._complain(
+                    f"state[{path!r}] was saved from an object. Pass such an object to load it into"
+                )
+            elif stored.has_same_ranks or not entry.is_of_a_module:
+                self._complain(f"state[{path!r}] was not saved")
+
+    def _plan_state(self, stored: Stored, per_rank: set[str]) -> list[str]:
+        entries, unused = self._entries, []
+        members = entries.members()
+        for path, optimizer in entries.optimizers.items():
+            if not any(path in each["optimizers"] for each in stored.documents):
+                self._complain(f"state[{path!r}] was not saved")
+                continue
+            restorer = optimizers.Restorer(path, optimizer, members, stored, self._complain)
+            unused += [f"{path} has no {name}" for name in restorer.unused]
+            self._commits.append(restorer.commit)
+        document = stored.documents[stored.own]
+        for path, each in document["values"].items():
+            within, _, key = path.rpartition("/")
+            if (
+                within in entries.dicts
+                and key not in entries.dicts[within]
+                and path not in {*per_rank, *entries.others}
+            ):
+                value = stored.decode(each, stored.own)
+                self._commits.append(
+                    functools.partial(entries.dicts[within].__setitem__, key, value)
+                )
+        saved = {*document["objects"], *document["optimizers"]}
+        saved |= {name.partition(":")[0] for name in stored.catalog if ":" in name}
+        if left := sorted(
+            saved - {*per_rank, *entries.others, *entries.optimizers, *entries.models}
+        ):
+            self._notes.append(f"state lacks {', '.join(left)}, which the checkpoint has")
+        return unused

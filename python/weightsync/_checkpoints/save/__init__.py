@@ -1,0 +1,1 @@
+"""Prepares a save for the C++ core, on the trainer's thread."""

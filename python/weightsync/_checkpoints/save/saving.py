@@ -1,0 +1,176 @@
+"""What a publisher tells the core about its checkpoints, as binding/checkpoints.cc takes it."""
+
+import functools
+import hashlib
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from weightsync import _native
+from weightsync._checkpoints.export.sidecars import Sidecars
+from weightsync._checkpoints.export.whole_model import ExportDescription, export_naming
+from weightsync._checkpoints.name_template import name_from, require_name
+from weightsync._checkpoints.options import Checkpoints, bytes_in, listed, local_folder
+from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.resumed import Resumed, last_for
+from weightsync._checkpoints.save.capture import Capturer
+from weightsync._checkpoints.state.holdings import Holdings
+from weightsync._checkpoints.upload.uploads import Uploads
+from weightsync._errors import CheckpointError, Error, require_utf8
+from weightsync._model.describe import Description, Model
+from weightsync._model.hf_layout.names import Naming
+from weightsync._model.peft.adapters import Choice
+from weightsync._model.tensors import PARAMETER
+from weightsync._model.walk import Walk
+
+Metrics = Mapping[str, Any]
+
+
+class _OfTrainable(Description):
+    def _new_walk(self) -> Walk:
+        walk = Walk({})
+        trainable = Holdings(self._model).trainable()
+        walk.entries = [(each.peft_name, each.shard, PARAMETER, ()) for each in trainable]
+        if not walk.entries:
+            raise CheckpointError("export='trainable' finds no parameter that requires a gradient")
+        return walk
+
+
+class Saving:
+    """Only rank 0's checkpoints count, and other ranks may have none."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints | None,
+        ranks: Ranks,
+        model: Model,
+        adapter: Choice,
+        naming: Naming,
+        merges: bool,
+        copies: bool,
+    ) -> None:
+        self.checkpoints = checkpoints
+        self.folder = os.fsencode(local_folder(checkpoints)) if checkpoints else b""
+        self.shard_bytes = bytes_in(checkpoints.shard_size) if checkpoints else 0
+        self.uploads: Uploads | None = None
+        self.checksums: Callable[[bytes, list[str]], dict[str, bytes]] | None = None
+        self._export, places = ranks.ask_first(self._set_up)
+        as_sent = "model" if merges else "adapter"
+        if self._export == "auto":
+            self._export = as_sent
+        is_loaded = self._export in ("model", "adapter")
+        own_naming = export_naming(model, adapter, naming, ranks) if is_loaded else None
+        if self._export is None or (self._export == as_sent and own_naming is None):
+            self._export = "auto"  # what the engines get, which needs no capture of its own
+        self._export_naming = own_naming or naming.twin()
+        self._export_sidecars = Sidecars(checkpoints, self._export_naming)
+        twins = _native.Twins(list(map(os.fsencode, places))) if places else None
+        self._capturer = Capturer(ranks, twins, copies)
+
+    def _set_up(self) -> tuple[str | None, list[str]]:
+        """Returns the kind of export, if there is a folder, and where a base to share may be."""
+        given = self.checkpoints
+        if given is None:
+            return None, []
+        folder = local_folder(given)
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            # It is told now, as the save that fails may be hours into the run.
+            message = f"saving to {folder} will fail: {nearest} is not a folder that can be written"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        if given.upload or given.mlflow:
+            self.uploads = Uploads(given, folder)
+        if given.checksums:
+            self.checksums = functools.partial(_checksums, listed(given.checksums))
+        share = _native.is_in_memory(os.fsencode(nearest)) if given.share is None else given.share
+        places = [] if share is False else [folder]
+        if not isinstance(share, bool):
+            places.insert(0, local_folder(share))
+        return given.export, list(map(str, places))
+
+    def resumed(self) -> Resumed | None:
+        assert self.checkpoints is not None
+        return last_for(self.checkpoints, Path(os.fsdecode(self.folder)))
+
+    def export_apart(self) -> None:
+        """The engines get other tensors than a checkpoint needs."""
+        if self._export == "auto":
+            self._export = "model"
+
+    def release(self) -> None:
+        self._capturer.release()
+
+    def occasion(
+        self,
+        model: Model,
+        adapter: Choice,
+        step: int,
+        state: Mapping[str, Any] | None,
+        metrics: Metrics | None,
+        epoch: float | None,
+        name: str | None = None,
+    ) -> tuple[Any, ...]:
+        if self.uploads:
+            self.uploads.prepare()
+        description: Description | None = None
+        if self._export == "trainable":
+            description = _OfTrainable(model, None, Naming((), (), ()))
+        elif self._export in ("model", "adapter"):
+            merges = self._export == "model"
+            description = ExportDescription(model, adapter, self._export_naming, merges)
+        if epoch is not None and not 0 <= (epoch := _number("epoch", epoch)) < 2**53:
+            raise Error(f"epoch must be a number from 0, not {epoch!r}")
+        return (
+            epoch,
+            self._export != "none",
+            description,
+            description and functools.partial(self._export_sidecars, description),
+            functools.partial(self._label, step, metrics or {}, epoch, name),
+            None if state is None else functools.partial(self._capturer, model, state),
+            None if state is None else functools.partial(self._capturer.check, model, state),
+        )
+
+    def _label(
+        self, step: int, metrics: Metrics, epoch: float | None, name: str | None
+    ) -> tuple[str, bool, dict[str, float]]:
+        assert self.checkpoints is not None
+        if not isinstance(metrics, Mapping) or not all(type(key) is str for key in metrics):
+            raise CheckpointError("metrics must be a dict of numbers, by their names")
+        for key in metrics:
+            require_utf8("the name of a metric", key, CheckpointError)
+        numbers = {key: _number(key, value) for key, value in metrics.items()}
+        if numbers and (self.checkpoints.metric or next(iter(numbers))) not in numbers:
+            message = (
+                f"step {step} has no metric {self.checkpoints.metric!r}, so keep_best skips it"
+            )
+            warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=1)
+        own = name_from(self.checkpoints.name, step, epoch, numbers) if name is None else str(name)
+        require_name(own)
+        return own, name is not None, {k: v for k, v in numbers.items() if math.isfinite(v)}
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, str | bytes):
+        try:
+            return float(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            pass
+    raise CheckpointError(f"{name} must be a number, not {value!r}")
+
+
+def _checksums(kinds: Sequence[str], draft: bytes, names: list[str]) -> dict[str, bytes]:
+    lines = dict.fromkeys(kinds, "")
+    for name in names:
+        hashes = {kind: hashlib.new(kind, usedforsecurity=False) for kind in lines}
+        with Path(os.fsdecode(draft), name).open("rb") as file:
+            while block := file.read(4 << 20):
+                for each in hashes.values():
+                    each.update(block)
+        shown = name.replace("\\", "\\\\").replace("\n", "\\n")
+        mark = "" if shown == name else "\\"  # as coreutils has it
+        for kind, each in hashes.items():
+            lines[kind] += f"{mark}{each.hexdigest()}  {shown}\n"
+    return {f"{kind.upper()}SUMS": text.encode() for kind, text in lines.items()}

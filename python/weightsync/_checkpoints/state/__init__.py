@@ -1,0 +1,1 @@
+"""What resume state holds, for both saving and resuming."""

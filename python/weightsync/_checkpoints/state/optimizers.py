@@ -1,0 +1,279 @@
+"""An optimizer's state by the names of its parameters, so that it fits any wrapping.
+
+It is read from `state` and `param_groups` themselves. torch's own ways to it take a step if there
+has been none, gather FSDP1's shards, and cast the state to its parameter's dtype.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import Shard as ShardPlacement
+
+from weightsync._checkpoints.state import low_bit
+from weightsync._checkpoints.state.holdings import Member
+from weightsync._checkpoints.state.places import Place, place_of
+from weightsync._checkpoints.state.stored import Stored
+from weightsync._checkpoints.state.values import Encoder
+from weightsync._errors import CheckpointError, Mismatch
+from weightsync._model.module_kinds import derives
+
+Piece = tuple[str, Place, torch.Tensor]
+Members = Mapping[int, list[Member]]
+_LISTS = ("params", "param_names")
+
+
+def _unwrapped(optimizer: Any) -> tuple[Any, Any]:
+    """That which has the groups, and that which has this rank's state."""
+    while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer) and derives(
+        type(optimizer), "accelerate.optimizer", "AcceleratedOptimizer"
+    ):
+        optimizer = optimizer.optimizer
+    optimizer = vars(optimizer).get("_optimizer", optimizer)  # Fabric's
+    is_zero = derives(type(optimizer), "torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return optimizer, optimizer.optim if is_zero else optimizer
+
+
+def _members_of(parameter: Any, members: Members, path: str) -> list[Member]:
+    if id(parameter) not in members:
+        raise CheckpointError(
+            f"state[{path!r}] has a parameter of shape {list(parameter.shape)} that is neither in "
+            "the model nor in state. Add its module to state, or make the optimizer after wrapping "
+            "the model"
+        )
+    return members[id(parameter)]
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _part(tensor: torch.Tensor, member: Member) -> torch.Tensor:
+    if member.begin is None:
+        return _local(tensor).detach()
+    return tensor.detach()[member.begin : member.begin + member.shard.local.numel()]
+
+
+def _shape_of(parameter: Any, own: list[Member]) -> torch.Size:
+    """After a forward pass, FSDP1's parameters show their gathered shapes."""
+    if isinstance(parameter, DTensor):
+        return parameter.shape
+    return own[0].shard.local.shape if own[0].begin is None else parameter._sharded_size
+
+
+def _is_like(value: Any, parameter: Any, own: list[Member]) -> bool:
+    """Whether it has an element for each of the parameter's."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dim() > 0
+        and value.shape == _shape_of(parameter, own)
+        and getattr(value, "placements", None) == getattr(parameter, "placements", None)
+    )
+
+
+def _extras_of(optimizer: Any) -> dict[Any, Any]:
+    """What a subclass keeps beside its parameters' state. One that wraps others keeps all."""
+    if type(optimizer).state_dict is torch.optim.Optimizer.state_dict:
+        return {}
+    whole = dict(optimizer.state_dict())
+    if len(whole.get("state", ())) <= len(optimizer.state) and "state" in whole:
+        del whole["state"]
+        whole.pop("param_groups", None)
+    return whole
+
+
+def describe(
+    path: str, optimizer: Any, members: Members, encode: Encoder, pieces: list[Piece]
+) -> dict[str, Any]:
+    """Adds to `pieces` the state that is sharded as its parameter is."""
+    outer, inner = _unwrapped(optimizer)
+    groups = []
+    states: dict[str, Any] = {}
+    for group in outer.param_groups:
+        names = []
+        for parameter in group["params"]:
+            own = _members_of(parameter, members, path)
+            names += [member.name for member in own]
+            if inner.state.get(parameter):
+                entry = dict(_describe_state(path, inner, parameter, own, encode, pieces))
+                states |= {member.name: entry for member in own}
+        settings = {key: value for key, value in group.items() if key not in _LISTS}
+        groups.append({"params": names, "settings": encode(settings, path)})
+    common = {key: value for key, value in inner.state.items() if not torch.is_tensor(key)}
+    return {
+        "class": type(inner).__name__,
+        "groups": groups,
+        "state": states,
+        "common": encode(common, path),
+        "extras": encode(_extras_of(inner), path),
+    }
+
+
+def _describe_state(
+    path: str,
+    optimizer: Any,
+    parameter: Any,
+    own: list[Member],
+    encode: Encoder,
+    pieces: list[Piece],
+) -> Iterator[tuple[str, Any]]:
+    places = [place_of(member.shard) for member in own]
+    for key, value in optimizer.state[parameter].items():
+        if _is_like(value, parameter, own) and low_bit.is_low_bit(optimizer):
+            yield key, low_bit.describe(f"{path}:{own[0].name}:{key}", value, places, pieces)
+            continue
+        if _is_like(value, parameter, own):
+            for member, place in zip(own, places, strict=True):
+                pieces.append((f"{path}:{member.name}:{key}", place, _part(value, member)))
+            yield key, {"pieces": "host" if value.is_cpu and not parameter.is_cpu else "beside"}
+            continue
+        before = len(encode.tensors)
+        is_spread = isinstance(value, DTensor)
+        entry = {"value": encode(_local(value) if is_spread else value, f"{key} in {path}")}
+        if is_spread:
+            entry["spread"] = [list(value.shape), list(map(_text_of, value.placements))]
+        if is_spread or len(encode.tensors) > before:
+            entry["only_for"] = places
+        yield key, entry
+
+
+def _text_of(placement: Any) -> int | str | None:
+    if type(placement) not in (ShardPlacement, Replicate, Partial):
+        raise CheckpointError(f"optimizer state that is placed as {placement} cannot be saved")
+    return getattr(placement, "dim", getattr(placement, "reduce_op", None))
+
+
+def _placement_from(text: Any) -> Any:
+    if text is None:
+        return Replicate()
+    return Partial(text) if isinstance(text, str) else ShardPlacement(text)
+
+
+class Restorer:
+    """Checks the saved state, and asks for its tensors. `commit` then gives it to the optimizer."""
+
+    def __init__(
+        self,
+        path: str,
+        optimizer: Any,
+        members: Members,
+        stored: Stored,
+        complain: Callable[[str], None],
+    ) -> None:
+        self._path, self._stored = path, stored
+        self._outer, self._inner = _unwrapped(optimizer)
+        self._groups: list[tuple[dict[str, Any], Any]] = []
+        self._states: dict[Any, dict[str, Any]] = {}
+        saved = [(r, d["optimizers"][path]) for r, d in stored.nearest() if path in d["optimizers"]]
+        self._first, self._all = saved[0], [each["state"] for _, each in saved]
+        if (kind := saved[0][1]["class"]) != type(self._inner).__name__:
+            raise Mismatch(
+                f"{path} is a {type(self._inner).__name__}, and was saved as a {kind}. Leave it "
+                "out of state to begin it afresh"
+            )
+        if "state" in saved[0][1]["extras"] and not stored.has_same_ranks:
+            raise Mismatch(f"{path} keeps its state in its own way, which fits only as many ranks")
+        self._saved = {n: (r, s) for r, each in saved[::-1] for n, s in each["state"].items()}
+        groups = {n: (r, g) for r, each in saved[::-1] for g in each["groups"] for n in g["params"]}
+        self.unused = set(groups)
+        mine = {id(p) for group in self._inner.param_groups for p in group["params"]}
+        for group in self._outer.param_groups:
+            found = []
+            for parameter in group["params"]:
+                own = _members_of(parameter, members, path)
+                names = [stored.ties.get(member.name, member.name) for member in own]
+                self.unused -= set(names)
+                if absent := [name for name in names if name not in groups]:
+                    complain(f"{path} was saved without {absent[0]}")
+                    continue
+                found += [groups[name] for name in names]
+                if id(parameter) in mine:
+                    self._plan(parameter, own, names)
+            if any(each["settings"] != found[0][1]["settings"] for _, each in found):
+                complain(f"the parameter groups of {path} differ from those that were saved")
+            elif found:
+                self._groups.append((group, stored.decode(found[0][1]["settings"], found[0][0])))
+
+    def _plan(self, parameter: Any, own: list[Member], names: list[str]) -> None:
+        state = self._states.setdefault(parameter, {})
+        having = [name for name in names if name in self._saved]
+        if not having or (_shape_of(parameter, own).numel() == 0 and own[0].shard.chunk):
+            return
+        rank, saved = self._saved[having[0]]
+        for key, entry in saved.items():
+            if "parts" in entry:
+                state[key] = low_bit.Moment(
+                    f"{key} of {names[0]} in {self._path}",
+                    [place_of(member.shard) for member in own],
+                    own[0].begin is not None,
+                    [each[having[0]][key] for each in self._all if having[0] in each],
+                    self._stored,
+                )
+                continue
+            if "pieces" in entry:
+                state[key] = self._plan_pieces(parameter, own, names, key, entry["pieces"])
+                continue
+            places = json.loads(json.dumps([place_of(member.shard) for member in own]))
+            if entry.get("only_for", places) != places:
+                raise Mismatch(
+                    f"{key} of {names[0]} in {self._path} fits only the ranks and the wrapping "
+                    "that it was saved with, as it has no element for each of its parameter's"
+                )
+            state[key] = value = self._stored.decode(entry["value"], rank)
+            if torch.is_tensor(value) and value.is_cuda:
+                state[key] = value = value.to(parameter.device)
+            if "spread" in entry:
+                shape, placements = entry["spread"]
+                state[key] = DTensor.from_local(
+                    value,
+                    parameter.device_mesh,
+                    list(map(_placement_from, placements)),
+                    shape=torch.Size(shape),
+                    stride=torch.empty(shape, device="meta").stride(),
+                )
+
+    def _plan_pieces(
+        self, parameter: Any, own: list[Member], names: list[str], key: str, where: str
+    ) -> torch.Tensor:
+        stored = [f"{self._path}:{name}:{key}" for name in names]
+        known = self._stored.catalog
+        dtype = next(known[name].dtype for name in stored if name in known)
+        value = self._inner.state.get(parameter, {}).get(key)
+        if not (_is_like(value, parameter, own) and value.dtype == dtype):
+            device = "cpu" if where == "host" else parameter.device
+            if parameter.shape == _shape_of(parameter, own):
+                value = torch.zeros_like(parameter, dtype=dtype, device=device)
+            else:
+                value = torch.zeros(_shape_of(parameter, own), dtype=dtype, device=device)
+        for name, member in zip(stored, own, strict=True):
+            if name in known:  # a part of a flat parameter may never have had a gradient
+                self._stored.want(name, _part(value, member), place_of(member.shard))
+        assert isinstance(value, torch.Tensor)
+        return value
+
+    def commit(self) -> None:
+        rank, saved = self._first
+        extras = self._stored.decode(saved["extras"], rank)
+        if "state" in extras:
+            self._inner.load_state_dict(extras)
+            return
+        if extras:
+            groups = self._inner.param_groups
+            self._inner.load_state_dict(self._inner.state_dict() | extras)
+            self._inner.param_groups = groups
+        for group, settings in self._groups:
+            for key, value in settings.items():
+                if torch.is_tensor(group.get(key)):
+                    group[key].fill_(value)
+                else:
+                    group[key] = value
+        self._inner.state.update(self._stored.decode(saved["common"], rank))
+        for parameter, state in self._states.items():
+            self._inner.state.pop(parameter, None)
+            for key, value in state.items():
+                if isinstance(value, low_bit.Moment):
+                    state[key] = value.build(self._inner, parameter, key)
+            if state:
+                self._inner.state[parameter] = state

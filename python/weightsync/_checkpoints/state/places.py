@@ -1,0 +1,97 @@
+"""Which elements of a tensor a piece has, and how to make one piece from others."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from weightsync._model.tensors import Shard
+
+
+class Place(NamedTuple):
+    """The elements [first, first + count) in row-major order, unless there are splits."""
+
+    shape: tuple[int, ...]
+    first: int
+    count: int  # type: ignore[assignment]
+    splits: tuple[tuple[int, ...], ...] = ()  # each is (dimension, packs, parts, position)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.splits and self.count == math.prod(self.shape)
+
+    def may_overlap(self, other: "Place") -> bool:
+        if self.splits or other.splits:
+            return True
+        return max(self.first, other.first) < min(
+            self.first + self.count, other.first + other.count
+        )
+
+
+def whole(shape: Sequence[int]) -> Place:
+    return Place(tuple(shape), 0, math.prod(shape))
+
+
+def place_of(shard: Shard) -> Place:
+    shape, count = tuple(shard.shape), shard.local.numel()
+    if shard.splits:
+        splits = tuple((s.dim, s.packs, s.parts, s.position) for s in shard.splits)
+        return Place(shape, 0, count, splits)
+    first = max(shard.position * shard.chunk - shard.offset, 0) if count else 0
+    return Place(shape, first, count)
+
+
+def place_from(json: Any) -> Place:
+    return Place(tuple(json[0]), json[1], json[2], tuple(map(tuple, json[3])))
+
+
+def _chunk(indices: torch.Tensor, parts: int, number: int) -> torch.Tensor:
+    size = -(-len(indices) // parts)
+    return indices[number * size : (number + 1) * size]
+
+
+def _grid(place: Place) -> tuple[torch.Tensor, ...]:
+    """As Split in trainer_side/model/sharding.h."""
+    indices = [torch.arange(extent, device="cpu") for extent in place.shape]
+    for dim, packs, parts, position in place.splits:
+        own = (_chunk(_chunk(indices[dim], packs, i), parts, position) for i in range(packs))
+        indices[dim] = torch.cat(list(own))
+    return torch.meshgrid(*indices, indexing="ij")
+
+
+def _as_bytes(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Indexing is not there for every dtype."""
+    return tensor.reshape(-1).view(torch.uint8).view(*shape, tensor.itemsize)
+
+
+def fill(target: torch.Tensor, place: Place, pieces: Sequence[tuple[Place, torch.Tensor]]) -> None:
+    """The pieces must cover the place. At most one whole tensor is made on the way."""
+    if pieces[0][0] == place:
+        target.copy_(pieces[0][1].reshape(target.shape))
+    elif target.is_contiguous() and not place.splits and not any(p.splits for p, _ in pieces):
+        for (_, first, count, _), tensor in pieces:
+            begin, end = max(first, place.first), min(first + count, place.first + place.count)
+            part = tensor.reshape(-1)[begin - first : end - first]
+            target.view(-1)[begin - place.first : end - place.first].copy_(part)
+    else:
+        target.copy_(_part_of(_joined(pieces), place).reshape(target.shape))
+
+
+def _joined(pieces: Sequence[tuple[Place, torch.Tensor]]) -> torch.Tensor:
+    if pieces[0][0].is_whole:
+        return pieces[0][1]
+    joined = pieces[0][1].new_empty(pieces[0][0].shape)
+    for place, tensor in pieces:
+        if place.splits:
+            grid = _grid(place)
+            _as_bytes(joined, place.shape)[grid] = _as_bytes(tensor, grid[0].shape)
+        else:
+            joined.view(-1)[place.first : place.first + place.count] = tensor.reshape(-1)
+    return joined
+
+
+def _part_of(tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    if place.splits:
+        return _as_bytes(tensor, place.shape)[_grid(place)].view(tensor.dtype)
+    return tensor.reshape(-1)[place.first : place.first + place.count]

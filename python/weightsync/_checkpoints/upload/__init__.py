@@ -1,0 +1,1 @@
+"""Copies checkpoints to object stores, the Hub and MLflow."""

@@ -1,0 +1,64 @@
+import asyncio
+import contextvars
+import time
+
+from weightsync import _native
+from weightsync._errors import EngineError, Error
+
+# As Gate::Nesting in server_side/swap/gate.h.
+_BY_THREAD, _NESTED, _OUTERMOST = range(3)
+_SLICE = 0.1  # seconds between chances for Ctrl-C
+_POLL = 0.001
+
+_entered: contextvars.ContextVar[tuple["Pin", ...]] = contextvars.ContextVar("pins", default=())
+
+
+class Pin:
+    """Holds the weights still inside `with` or `async with`, and gives the step that they are."""
+
+    def __init__(self, receiver: _native.Receiver, timeout: float) -> None:
+        self._receiver = receiver
+        self._timeout = timeout
+        self._deadline = 0.0
+        self._held: _native.Pin | None = None
+
+    def __enter__(self) -> int | None:
+        # Blocking behind a swap while another task on this thread holds a pin would stop that task.
+        nesting = self._begin(_BY_THREAD)
+        held = self._receiver.pin(nesting, 0)
+        while held is None:
+            self._check_deadline()
+            held = self._receiver.pin(nesting, _SLICE)
+        return self._hold(held)
+
+    async def __aenter__(self) -> int | None:
+        nesting = self._begin(_OUTERMOST)
+        while (held := self._receiver.pin(nesting, 0)) is None:
+            self._check_deadline()
+            await asyncio.sleep(_POLL)
+        return self._hold(held)
+
+    def __exit__(self, *_: object) -> None:
+        if self._held is not None:
+            self._held.release()
+            self._held = None
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
+
+    def _begin(self, otherwise: int) -> int:
+        if self._held is not None:
+            raise Error("this pin is in use. Call pin() again for each `with`")
+        self._deadline = time.monotonic() + self._timeout
+        inside = any(pin._held and pin._receiver is self._receiver for pin in _entered.get())
+        return _NESTED if inside else otherwise
+
+    def _check_deadline(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise EngineError(f"a swap has kept the weights for over {self._timeout:g} s")
+
+    def _hold(self, held: _native.Pin) -> int | None:
+        # Never reset: a generator may leave its pin in another context than it entered it in.
+        _entered.set((*(pin for pin in _entered.get() if pin._held), self))
+        self._held = held
+        return held.version()[0]

@@ -1,0 +1,78 @@
+"""Slots that hold a region of their tensor: those that users place, and those of a DTensor."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from weightsync._errors import Error
+from weightsync._model.sharding.dtensor import splits_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """`tensor` holds the checkpoint's tensor `name`, or the region of it from `offsets` on."""
+
+    name: str
+    tensor: torch.Tensor
+    _: dataclasses.KW_ONLY
+    shape: Sequence[int] | None = None
+    """Of the whole tensor. By default, that of `tensor`."""
+    offsets: Sequence[int] | None = None
+    """One for each dimension. By default, zeros."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not isinstance(self.tensor, torch.Tensor):
+            raise Error(
+                f"a slot needs a name and a tensor, not {self.name!r} and a "
+                f"{type(self.tensor).__name__}"
+            )
+        self._settle("shape", self.tensor.shape)
+        self._settle("offsets", [0] * self.tensor.ndim)
+
+    def _settle(self, field: str, default: Sequence[int]) -> None:
+        given = getattr(self, field)
+        try:
+            numbers = tuple(map(operator.index, default if given is None else given))
+            if all(abs(number) < 2**63 for number in numbers):
+                return object.__setattr__(self, field, numbers)
+        except TypeError:
+            pass
+        raise Error(f"the {field} of {self.name} must be a list of whole numbers, not {given!r}")
+
+
+def slots_of(tensor: DTensor, name: str) -> Iterator[Slot]:
+    """A packed weight, such as gate_up_proj, has several."""
+    local = tensor._local_tensor.detach()
+    cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
+    for _, position, dim, packs, parts in splits_of(tensor, name):
+        cuts[dim].append((packs, parts, position))
+    runs = [_runs(size, tuple(each)) for size, each in zip(tensor.shape, cuts, strict=True)]
+    if [sum(length for _, _, length in each) for each in runs] != list(local.shape):
+        raise Error(
+            f"this rank holds {list(local.shape)} of {name} {list(tensor.shape)}, which is not "
+            f"what {tensor.placements} gives it"
+        )
+    for box in itertools.product(*runs):
+        part = local[tuple(slice(at, at + length) for at, _, length in box)]
+        yield Slot(name, part, shape=tensor.shape, offsets=[offset for _, offset, _ in box])
+
+
+@functools.lru_cache(maxsize=4096)
+def _runs(size: int, cuts: tuple[tuple[int, int, int], ...]) -> list[tuple[int, int, int]]:
+    """Where each run of a rank's indices starts, locally and in the tensor, and its length."""
+    held = list(range(size))
+    for packs, ranks, rank in cuts:
+        held = [i for pack in range(packs) for i in _chunk(_chunk(held, packs, pack), ranks, rank)]
+    starts = [at for at in range(len(held)) if at == 0 or held[at] != held[at - 1] + 1]
+    pairs = itertools.pairwise([*starts, len(held)])
+    return [(at, held[at], end - at) for at, end in pairs] or [(0, 0, 0)]
+
+
+def _chunk(items: list[int], count: int, index: int) -> list[int]:
+    size = -(-len(items) // count)
+    return items[index * size : (index + 1) * size]

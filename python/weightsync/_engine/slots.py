@@ -1,0 +1,351 @@
+"""An engine's tensors, as the places that versions go to."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from weightsync import _native
+from weightsync._engine import after_swap, flips, outside_views
+from weightsync._engine.flips import Prepared, Resident
+from weightsync._engine.parameter_index import Homes
+from weightsync._engine.slices import Slot, slots_of
+from weightsync._engine.slot_views import Place, places_of
+from weightsync._errors import Error
+from weightsync._model import computed, module_state
+from weightsync._model.bitsandbytes import Quantised
+from weightsync._model.configs import ConfigReader
+from weightsync._model.hf_layout.load_rules import load_rules_of
+from weightsync._model.hf_layout.names import Names, Naming
+from weightsync._model.module_kinds import Kind, classify, is_fsdp2
+from weightsync._model.peft import unmerged
+from weightsync._model.peft.adapters import Change, change_nothing
+from weightsync._model.tensors import (
+    ADAPTER,
+    BUFFER,
+    DTYPES,
+    UNKNOWN,
+    Info,
+    Shard,
+    View,
+    identity_of,
+    view_of,
+)
+from weightsync._model.walk import Entry, Walk
+
+Model = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slot]
+Region = tuple[Sequence[int], Sequence[int]]  # offsets and extents
+
+
+_INERT = (Kind.PLAIN, Kind.WRAPPER)
+
+
+class _Found(NamedTuple):
+    """One slot."""
+
+    info: Info
+    offsets: Sequence[int] | None
+    view: View
+
+
+class Slots:
+    """The core calls these methods from its own threads, one at a time."""
+
+    def __init__(self, model: Model, swap: str | None, naming: Naming) -> None:
+        self._is_by_hand = isinstance(model, list | tuple)
+        self._model: Any = list(model) if isinstance(model, list | tuple) else model
+        if not isinstance(self._model, torch.nn.Module | Mapping) and not (
+            self._is_by_hand and all(isinstance(slot, Slot) for slot in self._model)
+        ):
+            raise Error(
+                "the model must be a module or a dict of tensors, or a list that holds only "
+                f"Slots, or a load_weights function, not {type(model)}"
+            )
+        self._naming = naming
+        self._names: Names | None = None
+        self._places: dict[Hashable, list[Place]] = {}
+        self._residents: list[Resident] = []
+        self._modules: dict[str, Any] = {}
+        self._listeners: list[Any] = []
+        self._dtensors: list[torch.Tensor] = []
+        self._extra_state: dict[str, torch.Tensor] = {}  # where it arrives, to be set from there
+        self._state: dict[str, str] = {}
+        self._settings: dict[Hashable, torch.Tensor] = {}  # of inactive adapters
+        self._must_flip = swap == "flip"
+        self.can_flip = not self._is_by_hand
+        # A flip would move the base along with the adapter.
+        active, inactive = _adapters_in(model, naming) if swap != "flip" else ([], [])
+        self.may_have_adapter = len(active) == 1
+        # Among several, the engine may switch for each request, so each is followed by its name.
+        self._adapter = active[0] if self.may_have_adapter and inactive else None
+        self._inactive = {name: naming.twin() for name in inactive if self.may_have_adapter}
+        if self.may_have_adapter:
+            unmerged.settle_biases(self._model)
+        self._homes = self._new_homes()
+        self.manifest, self._offsets, views = self._find()
+        self.conversions = self._names.native if self._names else None
+        owners: dict[str, Any] = self._names.config_owners if self._names else {}
+        self.config = ConfigReader().read(owners, self._state if self._modules else None)
+        self.regions: list[Region] = [
+            (offsets or [0] * len(view[2]), view[2])
+            for offsets, view in zip(self._offsets, views, strict=True)
+        ]
+        if isinstance(model, torch.nn.Module) and not self.can_flip:
+            _refuse_fsdp2(model)
+        if not all(resident.covers_all() for resident in self._residents):
+            self.can_flip = False
+        can_flip = (
+            isinstance(model, torch.nn.Module)
+            and self.can_flip
+            and not self.may_have_adapter
+            and all(view[4] < 0 for view in views)
+            and all(resident.lies_in_order() for resident in self._residents)
+        )
+        self.swap = str(swap) if swap is not None else "flip" if can_flip else "copy"
+        self.load_rules = load_rules_of(self._names and self._names.model)
+        self._is_simple = self._has_only_plain_tensors()
+        self._are_home = self._is_simple and self._homes_match_the_walk()
+        self._spans: tuple[list[View], list[tuple[int, int]]] = [], []
+        self._served = Prepared([], [])
+        self._outgoing: outside_views.Storages | None = None
+        outside_views.register(self, model)
+
+    def _new_homes(self) -> Homes:
+        """Precedes a walk, so that a change during that shows afterwards."""
+        return Homes({} if self._is_by_hand else self._model)
+
+    def _homes_match_the_walk(self) -> bool:
+        """It may have met a tensor that was put in only for a while."""
+        return self._homes.house(t for resident in self._residents for t in resident.tensors)
+
+    def _has_only_plain_tensors(self) -> bool:
+        """An adapter can be switched on, and a tensor re-sharded, with nothing else changing."""
+        modules = self._model.modules() if isinstance(self._model, torch.nn.Module) else ()
+        return (
+            self.can_flip
+            and not any(resident.places for resident in self._residents)
+            and all(classify(cls)[0] in _INERT for cls in set(map(type, modules)))
+        )
+
+    def require_idle_adapter(self) -> None:
+        for name, _, _, changes in Walk(self._model, None, self._naming).entries:
+            _require_idle(name, changes)
+
+    def _walk(self) -> Walk:
+        walk = Walk(self._model, self._adapter, self._naming, not self.may_have_adapter)
+        if self.may_have_adapter:
+            walk.entries = unmerged.beside_their_base(walk.entries)
+        computed.rewrite(walk, computes=False)
+        state = None
+        if self._names is None:
+            state = module_state.ModuleState(walk.irregular, self._naming.skips)
+            self._extra_state = {name: each.clone() for name, each in state.tensors.items()}
+        walk.entries += [(name, each, BUFFER, ()) for name, each in self._extra_state.items()]
+        if state is not None:
+            prefix = self._naming.of(walk).prefix
+            self._state = state.summaries(prefix) | computed.quantisers_of(walk, prefix)
+        self._modules, self._listeners = walk.modules, after_swap.listeners_among(walk.modules)
+        return walk
+
+    def _of_inactive_adapters(self, active: Walk) -> Iterator[Entry]:
+        """Under the names that make_plan in sync/model/name_match.cc knows them by."""
+        listed = {entry[0]: entry[1] for entry in active.entries} if self._inactive else {}
+        for adapter, naming in self._inactive.items():
+            with contextlib.suppress(Error):  # a trainer that names it is refused
+                walk = Walk(self._model, adapter, self._naming, merges=False)
+                own = naming.of(walk)
+                for name, value, role, _ in walk.entries:
+                    is_own = role == ADAPTER or listed.get(name) is not value
+                    if is_own and isinstance(value, torch.Tensor) and name not in own.skipped:
+                        if name.endswith(unmerged.SETTINGS):
+                            value = self._settings.setdefault((adapter, name), value.clone())
+                        stored = own.renamed.get(name, name)
+                        yield f"{stored} (adapter {adapter})", value, ADAPTER, ()
+
+    def _entries(self) -> Iterator[tuple[str, torch.Tensor, int, Slot | None]]:
+        if self._is_by_hand:
+            for slot in self._model:
+                if not self._naming.skips(slot.name):
+                    yield self._naming.renamed(slot.name), slot.tensor, UNKNOWN, slot
+            return
+        walk = self._walk()
+        names = self._naming.of(walk)
+        if self._names is not names:
+            self._names, self._places = names, {}
+        self._dtensors = [entry[1] for entry in walk.entries if isinstance(entry[1], DTensor)]
+        for name, value, role, changes in [*walk.entries, *self._of_inactive_adapters(walk)]:
+            if name in names.skipped:
+                continue
+            if isinstance(value, Quantised):
+                raise Error(f"{name} is quantised by bitsandbytes in the engine. Serve it dense")
+            if isinstance(value, Shard):
+                if value.chunk or value.splits or value.axis is not None:
+                    raise _sharded_by_fsdp(name)
+                value, self.can_flip = value.local, False
+            if changes and not self.may_have_adapter:
+                _require_idle(name, changes)
+            if isinstance(value, DTensor):
+                self.can_flip = False
+                yield from ((name, slot.tensor, role, slot) for slot in slots_of(value, name))
+            else:
+                yield name, value, role, None
+
+    def _places_in(self, name: str, view: View, slot: Slot | None) -> list[Place]:
+        assert self._names is not None
+        offsets = (slot and slot.offsets) or (0,) * len(view[2])
+        key = name, offsets, view[2], view[3]
+        if key not in self._places:
+            self._places[key] = list(places_of(self._names.moves[name], offsets, *view[2:4]))
+        return self._places[key]
+
+    def _find(self) -> tuple[list[Info], list[Sequence[int] | None], list[View]]:
+        found: list[_Found] = []
+        residents: dict[Hashable, Resident] = {}
+        for name, tensor, role, slot in self._entries():
+            view, names = view_of(tensor, name), self._names
+            identity = identity_of(tensor, view)
+            if names and name in names.moves:
+                places, size = self._places_in(name, view, slot), tensor.element_size()
+                slots = list(range(len(found), len(found) + len(places)))
+                residents[name, identity] = Resident([tensor], slots, places)
+                for stored, whole, at, skipped, extents, strides in places:
+                    within = view[0] + skipped * size, view[1], extents, strides, view[4]
+                    found.append(_Found(([stored], whole, view[1], role), at, within))
+                continue
+            shape, offsets = (slot.shape or (), slot.offsets) if slot else (view[2], None)
+            key = (identity, shape, offsets) if slot else identity
+            if key not in residents:
+                residents[key] = Resident([], [len(found)], ())
+                found.append(_Found(([], shape, view[1], role), offsets, view))
+            resident = residents[key]
+            resident.tensors.append(tensor)
+            found[resident.slots[0]].info[0].append(
+                names.renamed.get(name, name) if names else name
+            )
+        self._residents = list(residents.values())
+        return [s.info for s in found], [s.offsets for s in found], [s.view for s in found]
+
+    def locate(self) -> list[View]:
+        """Where the slots are now: the engine may have replaced or moved its tensors."""
+        is_as_before = self._homes.are_unchanged()
+        views = self._views_at_home() if is_as_before and self._are_home else None
+        if views is None:
+            self._are_home = False  # unless this ends well
+            homes = self._homes if is_as_before else self._new_homes()
+            views, self._homes = self._views_by_a_walk(), homes
+            if not is_as_before:
+                self._is_simple = self._has_only_plain_tensors()
+            self._are_home = self._is_simple and self._homes_match_the_walk()
+        if self.swap != "flip":
+            self._make_writable(views)
+        elif self.can_flip:
+            self._outgoing = outside_views.Storages(self._tensors(), self._served.all_tensors())
+        return views
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [tensor for resident in self._residents for tensor in resident.tensors]
+
+    def _views_at_home(self) -> list[View] | None:
+        """None unless the same tensors are tied as before."""
+        views = []
+        for (tensors, _, _), (names, _, _, _) in zip(self._residents, self.manifest, strict=True):
+            views.append(view := view_of(tensors[0], names[0]))
+            if len(tensors) > 1 and any(view_of(each, names[0]) != view for each in tensors):
+                return None
+        return views if len({view[0] for view in views}) == len(views) else None
+
+    def _views_by_a_walk(self) -> list[View]:
+        manifest, offsets, views = self._find()
+        if [info[0] for info in manifest] != [info[0] for info in self.manifest]:
+            raise Error(
+                "the engine's model has gained, lost or untied tensors; create its Receiver again"
+            )
+        if offsets != self._offsets:
+            raise Error("the engine's model has been sharded anew; create its Receiver again")
+        return views
+
+    def hold(self) -> object:
+        return [each.tensors[0].untyped_storage() for each in self._residents]
+
+    def _make_writable(self, views: list[View]) -> None:
+        """A tensor that lies in a mapped file is detached from it."""
+        if views != self._spans[0]:
+            self._spans = views, self._spans_on_host(views)
+        _native.detach_from_files(self._spans[1])
+
+    def _spans_on_host(self, views: list[View]) -> list[tuple[int, int]]:
+        spans = []
+        for info, (address, dtype, shape, strides, device) in zip(
+            self.manifest, views, strict=True
+        ):
+            if 0 in shape:
+                continue
+            reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
+            if any(reach == 0 and extent > 1 for extent, reach in zip(shape, reaches, strict=True)):
+                raise Error(f"{info[0][0]} is an expanded view, which cannot be written; clone it")
+            if device < 0:
+                spans.append((address, (sum(reaches) + 1) * DTYPES[dtype].itemsize))
+        return spans
+
+    def prepare(self, pages: _native.Pages, offsets: list[int]) -> Prepared:
+        return flips.prepare(self._residents, pages, offsets)
+
+    def flip(self, prepared: Prepared) -> outside_views.Storages | None:
+        """Returns the old weights, for the core to free after the pause. None asks for a copy."""
+        # A request that the swap has waited for may have changed them.
+        is_stale = not self._homes.are_unchanged() or (self._is_simple and not self._are_home)
+        if is_stale or self._outgoing is None:
+            self.locate()
+        outgoing, self._outgoing = self._outgoing, None
+        assert outgoing is not None
+        if not self._must_flip and outgoing.are_viewed() and self._readies_a_copy(outgoing):
+            return None
+        flips.flip(self._residents, prepared)
+        self._served = prepared
+        self.after_write()
+        return outgoing
+
+    def _readies_a_copy(self, storages: outside_views.Storages) -> bool:
+        if storages.are_shared_with_another_model(self._model):
+            return False
+        try:
+            self._make_writable(self.locate())
+        except Error:  # an expanded buffer keeps the tensor that it was expanded from
+            return False
+        return True
+
+    def after_write(self) -> None:
+        after_swap.bump_versions([*self._tensors(), *self._dtensors])
+        if self._extra_state:
+            module_state.set_extra_state(self._modules, self._extra_state)
+        after_swap.notify(self._listeners)
+
+
+def _adapters_in(model: Model, naming: Naming) -> tuple[list[str], list[str]]:
+    """The names of those that are active, and of the others."""
+    if not isinstance(model, torch.nn.Module):
+        return [], []
+    walk = Walk(model, None, naming)
+    return sorted(walk.adapters), sorted(walk.inactive_adapters())
+
+
+def _require_idle(name: str, changes: Sequence[Change]) -> None:
+    if not change_nothing(changes):
+        raise Error(
+            f"{name} has an active LoRA adapter in the engine, which would be added to weights "
+            "that are merged already. Serve the base model, or publish with merge=False"
+        )
+
+
+def _sharded_by_fsdp(name: str) -> Error:
+    return Error(
+        f"{name} is sharded in the engine by FSDP, whose gathered copies a swap would not reach"
+    )
+
+
+def _refuse_fsdp2(model: torch.nn.Module) -> None:
+    for prefix, module in model.named_modules():
+        if is_fsdp2(type(module)):
+            raise _sharded_by_fsdp(prefix or "the model")

@@ -1,0 +1,1 @@
+"""One module for each way in which a trainer shards its parameters."""

@@ -1,0 +1,60 @@
+"""FSDP2 modules, and DTensors in general."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard as ShardPlacement
+
+from weightsync._errors import Error
+from weightsync._model.tensors import Shard, Split, without_float8_wrapper
+
+
+def hidden_shards(unit: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
+    """The shards of parameters that show their gathered copy now, as after a forward pass."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in [state._fsdp_param_group] if groups is None else groups:
+        for parameter in group.fsdp_params if group else ():
+            if parameter.sharded_state.name == "SHARDED":
+                continue
+            info = parameter._module_info
+            yield info.module, info.param_name, parameter.sharded_param
+            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
+                yield module, name, parameter.sharded_param
+
+
+def splits_of(tensor: DTensor, name: str) -> list[Split]:
+    spec = tensor._spec
+    mesh = spec.mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise Error(f"{name} is on a device mesh that leaves this rank out")
+    splits = []
+    placement: Any
+    for axis, placement in enumerate(spec.placements):
+        ranks = mesh.size(axis)
+        if ranks == 1 or placement.is_replicate():
+            continue
+        if type(placement) is not ShardPlacement and type(placement).__name__ != "_StridedShard":
+            raise Error(
+                f"{name} is placed as {spec.placements}. weightsync reads DTensors that are "
+                "replicated or sharded"
+            )
+        packs = int(getattr(placement, "split_factor", 1))
+        splits.append(
+            Split((mesh, axis), coordinate[axis], placement.dim % len(spec.shape), packs, ranks)
+        )
+    return splits
+
+
+def shard_of(tensor: DTensor, name: str) -> Shard:
+    splits, shape = splits_of(tensor, name), tensor._spec.shape
+    held = without_float8_wrapper(tensor._local_tensor), shape, id(tensor)
+    if len(splits) == 1 and splits[0].dim == 0 and splits[0].packs == 1:
+        axis, position, _, _, ranks = splits[0]
+        chunk = -(-shape[0] // ranks) * math.prod(shape[1:])
+        return Shard(*held, axis, position, 0, chunk, (), tensor.requires_grad)
+    return Shard(*held, splits=tuple(splits), is_trained=tensor.requires_grad)

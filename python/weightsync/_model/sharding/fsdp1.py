@@ -1,0 +1,128 @@
+"""Finds each parameter's piece in an FSDP1 unit's flat shard."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from weightsync._errors import Error
+from weightsync._model.tensors import Shard
+
+Placed = tuple[torch.nn.Module, str, Shard]
+
+
+def pieces_of(unit: Any, may_gather: bool = True) -> list[Placed]:
+    """The unit's own parameters, without those of nested units. A gather gives only copies."""
+    if unit.training_state.name == "SUMMON_FULL_PARAMS":
+        raise Error("weightsync reads the shards themselves. Call it outside summon_full_params")
+    if unit._handle and any(getattr(unit._handle.flat_param, "_param_extensions", ())):
+        raise Error("weightsync cannot read FSDP1 on top of tensor parallelism. Use fully_shard")
+    try:
+        return _read_flat_parameter(unit._handle)
+    except (AttributeError, TypeError, ValueError, LookupError) as error:
+        if not may_gather:
+            raise Error(f"weightsync cannot read this FSDP unit's shards: {error}") from error
+        warnings.warn(
+            f"weightsync cannot read this FSDP unit's shards ({error}), so it gathers the unit "
+            "instead. The result is the same, but slower",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return _gather(unit)
+
+
+def _read_flat_parameter(handle: Any) -> list[Placed]:
+    if handle is None:
+        return []
+    flat = handle.flat_param
+    if not all(getattr(flat, "_contiguities", ())):
+        raise ValueError("a parameter is not contiguous")
+    # After a forward pass, `flat.data` may be the gathered copy, in low precision.
+    shard = getattr(flat, "_local_shard", flat).detach()
+    chunk = flat._sharded_size.numel() if handle.uses_sharded_strategy else 0
+    start = chunk * handle.rank
+    # These views are the truth: FSDP writes a replaced one back at the next forward pass.
+    has_views = (
+        handle._use_orig_params
+        and flat.data_ptr() == shard.data_ptr()
+        and not handle._skipped_use_sharded_views
+    )
+    offsets, end = [], 0
+    for count, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
+        if not is_padding:
+            offsets.append(end)
+        end += count
+
+    axis, position, size = id(handle.process_group), handle.rank, shard.numel()
+    placed = []
+    originals = flat._params or [flat] * len(offsets)
+    for (name, module, _), shape, offset, told, original in zip(
+        flat._param_infos, flat._shapes, offsets, flat._shard_param_infos, originals, strict=True
+    ):
+        begin = min(max(offset - start, 0), size)
+        count = min(max(offset + shape.numel() - start, 0), size) - begin
+        if count and (told.offset_in_shard, told.numel_in_shard) != (begin, count):
+            # Only this rank may see it, so it cannot start a gather.
+            raise Error(f"FSDP has laid out {name} in a way that weightsync does not know")
+        local = module._parameters.get(name) if has_views else None
+        if local is None:
+            local = shard[begin : begin + count]
+        piece = Shard(
+            local,
+            shape,
+            (id(flat), offset),
+            axis,
+            position,
+            offset,
+            chunk,
+            (),
+            original.requires_grad,
+        )
+        placed.append((module, name, piece))
+    if flat._shared_param_infos:
+        first = {(id(module), name): piece for module, name, piece in placed}
+        for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+            placed.append((module, name, first[id(first_module), first_name]))
+    return placed
+
+
+def own_modules(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+    """Those outside nested units, each with the prefix of its tensors' names."""
+    if not isinstance(module, FullyShardedDataParallel):
+        yield prefix, module
+        for name, child in module.named_children():
+            yield from own_modules(child, f"{prefix}{name}.")
+
+
+def _gather(unit: Any) -> list[Placed]:
+    """Through FSDP's public interface. Each rank keeps a copy of only its share."""
+    group = unit.process_group
+    pieces: dict[int, Shard] = {}
+    placed = []
+    # Summoning a nested unit before the root has started up would make FSDP take it for the root.
+    unit.check_is_root()
+    with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+        for _, module in own_modules(unit.module):
+            for name, whole in module._parameters.items():
+                if whole is None or name == "_flat_param":
+                    continue
+                if id(whole) not in pieces:
+                    chunk = -(-whole.numel() // group.size())
+                    start = chunk * group.rank()
+                    local = whole.detach().reshape(-1)[start : start + chunk].clone()
+                    identity = (id(unit), len(pieces))
+                    pieces[id(whole)] = Shard(
+                        local,
+                        whole.shape,
+                        identity,
+                        id(group),
+                        group.rank(),
+                        0,
+                        chunk,
+                        (),
+                        whole.requires_grad,
+                    )
+                placed.append((module, name, pieces[id(whole)]))
+    return placed

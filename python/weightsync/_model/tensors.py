@@ -1,0 +1,103 @@
+"""torch tensors as the C++ core sees them: an address, a dtype, a shape and strides."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from weightsync._errors import Error
+
+View = tuple[int, str, Sequence[int], Sequence[int], int]
+Info = tuple[list[str], Sequence[int], str, int]  # names, shape, dtype, role
+
+PARAMETER, BUFFER, UNKNOWN, ADAPTER = range(4)
+
+DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+} | {  # torch has these from 2.7 and 2.8
+    name: getattr(torch, attribute)
+    for name, attribute in (("F8_E8M0", "float8_e8m0fnu"), ("F4", "float4_e2m1fn_x2"))
+    if hasattr(torch, attribute)
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+CASTABLE = ("F32", "BF16", "F16")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Shard(NamedTuple):
+    """This rank's part of a tensor. The rules are as in trainer_side/model/sharding.h."""
+
+    local: torch.Tensor
+    shape: Sequence[int]
+    identity: Hashable  # tied tensors share it
+    axis: Hashable = None  # what it is sharded over
+    position: int = 0
+    offset: int = 0
+    chunk: int = 0
+    splits: tuple["Split", ...] = ()
+    is_trained: bool = False
+
+
+class Split(NamedTuple):
+    axis: Hashable
+    position: int
+    dim: int
+    packs: int
+    parts: int
+
+
+def view_of(tensor: torch.Tensor, name: str) -> View:
+    """Refuses a tensor whose memory is not simply its values."""
+    if type(tensor) not in _PLAIN:
+        raise Error(f"{name} is a {type(tensor).__name__}, which weightsync cannot read")
+    dtype = NAMES.get(tensor.dtype)
+    if dtype is None:
+        raise Error(f"{name} has the dtype {tensor.dtype}, which weightsync does not support")
+    if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_conj():
+        raise Error(f"{name} is sparse, or a negated or conjugated view; make it a dense tensor")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise Error(f"{name} is on the {tensor.device.type} device, which weightsync cannot read")
+    address = tensor.data_ptr()
+    if not address and hasattr(tensor, "ds_id"):
+        raise Error(f"{name} is sharded by DeepSpeed, which weightsync does not support")
+    if not address and tensor.numel():
+        raise Error(f"{name} has no memory: its storage was freed")
+    return address, dtype, tensor.shape, tensor.stride(), tensor.get_device()
+
+
+def without_float8_wrapper(tensor: torch.Tensor) -> torch.Tensor:
+    """torchao's float8 training wraps a master weight, so that FSDP gathers it in FP8."""
+    if type(tensor) in _PLAIN or not type(tensor).__module__.startswith("torchao.float8"):
+        return tensor
+    return getattr(tensor, "_tensor", tensor)
+
+
+def stream_of(device: int) -> int:
+    """The CUDA stream that this thread's work goes on. As in a View, the CPU is -1."""
+    return 0 if device < 0 else torch.cuda.current_stream(device).cuda_stream
+
+
+def torch_device(device: int) -> torch.device:
+    return torch.device("cpu") if device < 0 else torch.device("cuda", device)
+
+
+def identity_of(tensor: torch.Tensor, view: View) -> Hashable:
+    """Equal for tied tensors, which may be different objects over one memory."""
+    return view if view[0] and 0 not in view[2] else id(tensor)

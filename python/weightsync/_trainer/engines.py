@@ -1,0 +1,70 @@
+"""Sorts what a user lists as engines by how a version reaches each."""
+
+import functools
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from weightsync import _native
+from weightsync._engine.receiver import Receiver
+from weightsync._errors import Error, require_utf8
+from weightsync._trainer.sinks import Client, Colocated, Taker, is_client
+
+Engine = str | Receiver | Any  # or a client, or on the other ranks None in its place
+
+Listed = Iterable[Engine] | Engine | Callable[[], Iterable[str]]
+
+
+class Engines:
+    def __init__(self, engines: Listed, rank: int) -> None:
+        self.urls: list[str] = []
+        self.receivers: list[_native.Control] = []
+        self.takers: list[Taker] = []
+        self.has_clients = False
+        self.list_urls: Callable[[], list[str]] | None = None
+        if callable(engines) and not is_client(engines):
+            self.list_urls = functools.partial(_urls_from, engines)
+            return
+        is_one = isinstance(engines, str) or is_client(engines) or not isinstance(engines, Iterable)
+        listed: Any = [engines] if is_one else engines
+        for engine in {id(each): each for each in listed}.values():
+            self._add(engine, rank)
+
+    def _add(self, engine: Engine, rank: int) -> None:
+        if isinstance(engine, str):
+            require_utf8("an engine's address", engine)
+            self.urls.append(engine)
+        elif isinstance(engine, Receiver) and engine._function and engine._is_alone:
+            name = f"loader {len(self.takers)} of rank {rank}"
+            self.takers.append(Colocated(name, engine._function, engine._native.feeder()))
+        elif isinstance(engine, Receiver):
+            self.receivers.append(engine._native.control())
+        elif is_client(engine) or (engine is None and rank != 0):
+            self.has_clients = True
+            if rank == 0:
+                self.takers.append(Client(engine))
+        else:
+            raise Error(
+                "an engine must be a URL or a Receiver, or a client that has update_named_params "
+                f"or update_named_param, not {engine!r}"
+            )
+
+
+def _urls_from(function: Callable[[], object]) -> list[str]:
+    given = function()
+    urls: list[Any] = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
+    for url in urls:
+        if not isinstance(url, str):
+            raise Error(f"a function given as engines must return URLs, not {url!r}")
+    return urls
+
+
+def requirement_of(require: object) -> str:
+    """As the core reads it."""
+    if isinstance(require, numbers.Real) and not isinstance(require, bool):
+        return str(int(require) if isinstance(require, numbers.Integral) else float(require))
+    if require == "all":
+        return "all"
+    raise Error(f"require must be 'all', a number of engines, or a fraction, not {require!r}")

@@ -1,0 +1,195 @@
+"""The part of the plugin that runs in vLLM's first worker alone, on our threads.
+
+It has a receiver, and takes vLLM through each swap by vLLM's own routes. So a trainer that dies
+never leaves vLLM paused.
+"""
+
+import dataclasses
+import json
+import os
+import secrets
+import threading
+import time
+from typing import Any
+
+from weightsync import _native
+from weightsync._engine.loaders import Loader
+from weightsync._engine.receiver import Receiver
+from weightsync._errors import EngineError, Error
+from weightsync._model.tensors import Info
+from weightsync._vllm import shared
+from weightsync._vllm.adapter import Adapter, LoraServing, require_lora_flags
+from weightsync._vllm.base_weights import BaseWeights
+from weightsync._vllm.routes import Routes
+
+_LOAD_SECONDS = 600  # a load that has begun is worth ending, even if the trainer has given up
+
+
+@dataclasses.dataclass
+class Weights:
+    """What the conductor and the worker's own thread tell each other."""
+
+    are_asleep: bool = False
+    are_stale: bool = False  # dropped in a sleep, or older than the current version
+    are_foreign: bool = False  # loaded by other means
+    have_an_adapter: bool = False
+
+
+@dataclasses.dataclass
+class _Version:
+    key: str
+    pages: _native.Pages
+    digests: list[str]
+
+
+class Conductor(Loader):
+    def __init__(self, config: Any, model_settings: _native.Config, weights: Weights) -> None:
+        self._base = BaseWeights(config)
+        super().__init__(self._base.manifest)
+        self.config = model_settings
+        self.name = secrets.token_hex(16)
+        self._config, self._weights = config, weights
+        self._receiver: Receiver | None = None
+        self._address = ""
+        self._routes = Routes([], self.name)
+        self._staged: _Version | Adapter | None = None
+        self._version: _Version | None = None  # kept, for when vLLM wakes
+        self._lora = LoraServing()
+        self._must_resume = self._is_spoilt = False
+
+    def listen(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Anyone may make this call, so it gives out no secret: the receiver admits its callers."""
+        chosen = os.environ.get("WEIGHTSYNC_LISTEN")
+        stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
+        address = chosen or ("127.0.0.1:0" if stays_local else "0.0.0.0:0")
+        if request["publishes"]:  # one who only looks may have come through a tunnel
+            _require_guarded(address)
+            self._routes = self._routes.with_url(request["url"], request["token"])
+        if self._receiver is None or address != self._address:
+            if not request["publishes"]:
+                return {"answer": self._answer_without_port(request["name"])}
+            self._require_idle()
+            self.stop_listening()
+            self._address = ""
+            self._receiver = self._new_receiver(address, _data_port())
+            self._address = address
+        return {"port": int(str(self._receiver.url).rpartition(":")[2])}
+
+    def _new_receiver(self, address: str | None, data_port: int) -> Receiver:
+        return Receiver(
+            self,  # type: ignore[arg-type]
+            listen=address,
+            data_port=data_port,
+            insecure=_is_insecure(),
+            swap_timeout=1e7,  # which leaves it to the publisher's timeout
+        )
+
+    def _read(self, name: str) -> Any:
+        self._receiver = self._receiver or self._new_receiver(None, 0)
+        return json.loads(self._receiver._native.read(name))
+
+    def _answer_without_port(self, name: str) -> Any:
+        if name in ("", "watch", "slots"):
+            return self._read("slots" if name == "slots" else "")
+        why = (
+            "vLLM's plugin listens on loopback alone, for a trainer on its own host"
+            if self._address
+            else "vLLM's plugin has no port until a trainer or a push connects"
+        )
+        if name == "probe":
+            return {"closed": why}
+        raise EngineError(why)
+
+    def _require_idle(self) -> None:
+        """A new receiver would know neither the version nor whom the old one has fenced."""
+        if self._receiver is not None and self._read("")["trainer_connected"]:
+            raise EngineError(
+                "it listens on loopback, for a trainer on its own host. Call from there, or start "
+                "vLLM with WEIGHTSYNC_LISTEN=0.0.0.0:0"
+            )
+
+    def stop_listening(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:  # an update in progress may be waiting for the caller's thread
+            threading.Thread(target=receiver.close, daemon=True).start()
+
+    def stage(
+        self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: str
+    ) -> None:
+        noted = json.loads(notes)
+        if noted["adapter"] is not None:
+            require_lora_flags(self._config)
+            if self._weights.are_asleep:
+                raise EngineError("vLLM's weights are asleep. Wake them before an adapter comes")
+            is_known = not (self._weights.are_foreign or self._is_spoilt)
+            if self._weights.are_stale and self._version is None:  # nothing would restore them
+                is_known &= self._weights.have_an_adapter
+            self._base.require(
+                noted["digests"], self._version.digests if self._version else None, is_known
+            )
+            self._staged = Adapter(manifest, pages, offsets, noted)
+            self._staged.try_out(self._routes)
+            return
+        self._base.require_plausible(manifest)
+        key = secrets.token_hex(16)
+        self._staged = _Version(key, pages, noted["digests"])
+        self._routes.ask_workers("map", key=key, version=shared.describe(manifest, pages, offsets))
+        until = time.monotonic() + 30
+        while time.monotonic() < until:
+            if all(each["is_warm"] for each in self._routes.ask_workers("warm", key=key)):
+                break
+            time.sleep(0.005)
+
+    def pause(self, in_flight: int, seconds: float) -> None:
+        is_paused = self._routes.get("/is_paused")["is_paused"]
+        self._must_resume |= not is_paused  # a pause of the user's own is left to the user
+        seconds -= min(seconds / 2, 3)  # which leaves time to resume, and to tell the trainer why
+        if is_paused and (self._is_spoilt or not self._must_resume):
+            self._routes.extend_pause(in_flight, self._is_spoilt, seconds)
+        else:
+            self._routes.pause(in_flight, seconds)
+
+    def load(self, step: int, seconds: float) -> None:
+        staged, self._staged = self._staged, None
+        assert staged is not None
+        seconds = max(seconds, _LOAD_SECONDS)
+        if isinstance(staged, Adapter):
+            self._lora.serve(staged, self._routes, seconds)
+            self._weights.have_an_adapter = True
+        else:
+            self._version, self._is_spoilt = staged, True
+            if self._weights.have_an_adapter:
+                self._lora.withdraw(self._routes)
+                self._weights.have_an_adapter = False
+            self._routes.ask_workers("load", seconds, key=staged.key)
+            self._is_spoilt = False
+        self._routes.post("/update_weight_version", {"new_version": str(step)})
+
+    def end(self) -> None:
+        self._staged = None
+        if self._must_resume and not self._is_spoilt:
+            self._routes.resume()
+            self._must_resume = False
+        self._routes.tidy()
+
+
+def _is_insecure() -> bool:
+    return os.environ.get("WEIGHTSYNC_INSECURE", "").strip() == "1"
+
+
+def _require_guarded(address: str) -> None:
+    """The receiver would refuse too, but only after the old one has been closed."""
+    has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
+    if address.startswith(("0.0.0.0", "[::]")) and not (has_token or _is_insecure()):
+        raise EngineError(
+            "vLLM's plugin does not listen beyond loopback with no token. Set WEIGHTSYNC_TOKEN for "
+            "vLLM and for the trainer, or on a network that you trust, WEIGHTSYNC_INSECURE=1 for "
+            "vLLM"
+        )
+
+
+def _data_port() -> int:
+    text = os.environ.get("WEIGHTSYNC_DATA_PORT", "").strip() or "0"
+    if not (text.isascii() and text.isdigit()):
+        raise Error(f"WEIGHTSYNC_DATA_PORT must be a port, not {text!r}")
+    return int(text)

@@ -1,0 +1,122 @@
+// The lead's calls that go back to the previous version.
+//
+// One engine rolls back in a single call. Several roll back together in three, under one random
+// name. `restage` verifies the previous version, `hold` pauses the engine, and `rollback` swaps. An
+// engine that no longer has that version gets it by a push under the same name, whose `stage` and
+// `commit` replace the first call and the last. The caller swaps on none until all have paused.
+#include "server_side/coordinator/coordinator.h"
+
+namespace weightsync::server_side {
+namespace {
+
+// As a trainer names a version in its calls.
+Json call_for(const Version& version) {
+  return {{"step", version.step},
+          {"incarnation", version.incarnation},
+          {"sequence", version.sequence},
+          {"digest", version.digest}};
+}
+
+std::string name_in(const Json& body) {
+  std::string name = body.at("rollback");
+  if (name.empty()) throw Error("a rollback needs a name");
+  return name;
+}
+
+}  // namespace
+
+void Lead::roll_back_step(const std::function<void()>& step) {
+  try {
+    step();
+  } catch (const std::exception& cause) {
+    if (pending_) call_off(cat("a rollback failed (", cause.what(), ")"));
+    throw with_state(cause);
+  }
+}
+
+void Lead::stage_previous(const Json& body, Deadline deadline) {
+  const std::shared_ptr<const Served> previous = history_.held_previous();
+  if (body.value("version_id", previous->version.id()) != previous->version.id())
+    throw Error(cat("that is not the previous version, which is step ", previous->version.step));
+  if (pending_) call_off(kCalledOff);
+  ++attempt_;
+  pending_ = {.version = previous->version,
+              .rollback = body.value("rollback", ""),
+              .order = history_.order().overridden(),
+              .catalog = previous->catalog,
+              .digests = previous->digests};
+  roll_back_step([&] {
+    const auto answers = team_.ask("restage", header_of(call_for(previous->version)), deadline);
+    if (wrong_among(*previous->catalog, answers, previous->digests).empty()) return;
+    history_.let_previous_go();
+    history_.held_previous();  // which says what to do
+  });
+}
+
+Json Lead::restage(const Json& body) {
+  const Deadline deadline = deadline_for(body);
+  team_.own().recall_loan();
+  const auto lock = lock_between_updates(deadline, name_in(body));
+  stage_previous(body, deadline);
+  return Json::object();
+}
+
+Json Lead::hold(const Json& body) {
+  const Deadline deadline = deadline_for(body);
+  const std::string name = name_in(body);
+  const Deadline until = after(body.at("seconds"));
+  team_.own().recall_loan();
+  const auto lock = lock_between_updates(deadline, name);
+  if (!pending_ || pending_->rollback != name) {
+    // An engine that swaps in place must pause before its version arrives.
+    if (!is_in_place() || !body.value("before_stage", false))
+      throw Error(cat("another update has replaced the rollback. ", serving_sentence()));
+    if (pending_) call_off(kCalledOff);
+    ++attempt_;
+    pending_ = {.rollback = name};
+  }
+  roll_back_step([&] { pause(Json::object(), until, deadline); });
+  pending_->held_until = until;
+  is_held_ = true;
+  hold_changed_.notify_all();
+  if (!hold_timer_.joinable())
+    hold_timer_ = std::jthread([this](const std::stop_token& stop) { end_late_holds(stop); });
+  return Json::object();
+}
+
+void Lead::end_late_holds(const std::stop_token& stop) {
+  std::unique_lock lock(updating_);
+  while (hold_changed_.wait(lock, stop, [&] { return is_held_.load(); })) {
+    const Deadline until = pending_->held_until;
+    const auto is_over = [&] { return !is_held_ || pending_->held_until != until; };
+    if (hold_changed_.wait_until(lock, stop, until, is_over)) continue;
+    if (stop.stop_requested()) return;
+    call_off("a rollback was never committed");
+  }
+}
+
+Json Lead::rollback(const Json& body) {
+  const Deadline deadline = deadline_for(body);
+  const std::string name = body.value("rollback", "");
+  team_.own().recall_loan();
+  auto lock = lock_between_updates(deadline, name);
+  if (name.empty() || name != last_rollback_) {  // a call that is repeated changes nothing
+    if (name.empty()) {
+      stage_previous(body, deadline);
+    } else if (!is_held_ || !pending_->session.empty() || pending_->digests.empty()) {
+      throw Error(cat("the rollback was called off. ", serving_sentence()));
+    }
+    const Json call = call_for(pending_->version);
+    roll_back_step([&] {
+      if (!is_held_) pause(call, deadline, deadline);
+      swap_in(call, "rollback", History::kRollback, deadline);
+    });
+    last_rollback_ = name;
+  }
+  const Version served = history_.served()->version;
+  lock.unlock();
+  watch_lease_.await_acknowledgement(deadline);
+  return version_json(served);
+}
+
+}  // namespace weightsync::server_side

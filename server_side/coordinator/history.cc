@@ -1,0 +1,127 @@
+#include "server_side/coordinator/history.h"
+
+namespace weightsync::server_side {
+namespace {
+
+// Unlike the version's own digest, it is of the engine's tensors, whoever has sent them.
+std::string content_of(const Served& served) {
+  if (served.digests.empty()) return served.version.digest;
+  Manifest tensors;
+  std::vector<std::string> digests;
+  for (size_t i = 0; i < served.digests.size(); ++i) {
+    if (served.digests[i].empty()) continue;
+    tensors.push_back({served.catalog->tensors[i].names});
+    digests.push_back(served.digests[i]);
+  }
+  return version_digest(tensors, digests);
+}
+
+}  // namespace
+
+Json version_json(const std::optional<Version>& version) {
+  if (!version) return {{"version", nullptr}, {"version_id", nullptr}};
+  return {{"version", version->step}, {"version_id", version->id()}};
+}
+
+void History::note_commit(Served served, const VersionOrder& order, Source source,
+                          bool holds_previous, Json& done) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  done["time"] = now.count();
+  const std::lock_guard lock(mutex_);
+  order_ = source == kTrainer ? order : later_of(order, order_);
+  const bool repairs = served_ && served_->version.id() == served.version.id();
+  const auto replaced = std::exchange(served_, std::make_shared<Served>(std::move(served)));
+  if (!repairs) previous_ = replaced;
+  holds_previous_ = holds_previous && !repairs;
+  rolled_back_.reset();
+  if (source == kRollback) {
+    if (replaced) rolled_back_ = replaced->version;
+    previous_.reset();  // or a second rollback would undo this one
+  }
+  content_.clear();
+  staged_.reset();
+  last_update_ = done;
+  last_error_.clear();
+  ++(source == kRollback ? rollbacks_ : versions_);
+  pause_seconds_ += done.at("pause_seconds").get<double>();
+}
+
+void History::note_staged(const Version& version, int64_t bytes, double seconds) {
+  const std::lock_guard lock(mutex_);
+  staged_ = version;
+  bytes_ += bytes;
+  stage_seconds_ += seconds;
+}
+
+void History::note_unstaged() {
+  const std::lock_guard lock(mutex_);
+  staged_.reset();
+}
+
+void History::note_failure(const std::string& cause) {
+  const std::lock_guard lock(mutex_);
+  last_error_ = cause;
+  ++failures_;
+}
+
+void History::let_previous_go() {
+  const std::lock_guard lock(mutex_);
+  holds_previous_ = false;
+}
+
+std::shared_ptr<const Served> History::served() const {
+  const std::lock_guard lock(mutex_);
+  return served_;
+}
+
+std::shared_ptr<const Served> History::held_previous() const {
+  const std::lock_guard lock(mutex_);
+  if (!previous_) throw Error("the engine has no earlier version to go back to");
+  if (holds_previous_) return previous_;
+  throw Error(cat("the engine no longer holds step ", previous_->version.step,
+                  ": only a flip or a delta leaves it, until the next version arrives. Run "
+                  "`weightsync rollback` with --from and the run's checkpoints"));
+}
+
+Json History::outcome_of(const Version& version) const {
+  const std::lock_guard lock(mutex_);
+  return served_ && served_->version.id() == version.id() ? last_update_ : Json();
+}
+
+VersionOrder History::order() const {
+  const std::lock_guard lock(mutex_);
+  return order_;
+}
+
+bool History::advance_to(const VersionOrder& order) {
+  const std::lock_guard lock(mutex_);
+  if (!order_.precedes(order)) return false;
+  order_ = order;
+  return true;
+}
+
+Json History::status(const std::optional<Version>& current) {
+  std::unique_lock lock(mutex_);
+  if (const auto served = served_; served && content_.empty()) {
+    lock.unlock();  // which a commit must not wait for
+    std::string content = content_of(*served);
+    lock.lock();
+    if (served == served_) content_ = std::move(content);
+  }
+  const bool is_served = current && served_ && served_->version.id() == current->id();
+  Json status = version_json(current);
+  status["digest"] = is_served && !content_.empty() ? Json(content_) : Json();
+  status["staged"] = staged_ ? version_json(staged_) : Json();
+  status["previous"] = previous_ ? version_json(previous_->version) : Json();
+  if (previous_) status["previous"]["held"] = holds_previous_;
+  status["order"] = order_;
+  status["rolled_back"] = rolled_back_ ? version_json(rolled_back_) : Json();
+  status["last_update"] = last_update_;
+  status["last_error"] = last_error_.empty() ? Json() : Json(last_error_);
+  status["totals"] = {{"versions", versions_},           {"rollbacks", rollbacks_},
+                      {"failures", failures_},           {"received_bytes", bytes_},
+                      {"stage_seconds", stage_seconds_}, {"pause_seconds", pause_seconds_}};
+  return status;
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,126 @@
+#include "server_side/coordinator/rendezvous.h"
+
+#include <thread>
+
+#include "kernels/digest.h"
+#include "sync/base/interrupt.h"
+#include "sync/net/listener.h"
+#include "sync/net/socket_json.h"
+
+namespace weightsync::server_side {
+namespace {
+
+constexpr const char* kGreeting = "weightsync worker";
+constexpr const char* kHint =
+    ". All must be on one host, run as one user, and have one name or listen address";
+constexpr double kGraceSeconds = 5;
+
+std::string socket_name(const Workers& workers) {
+  return "weightsync-workers-" + Hasher().add(workers.name).hex();
+}
+
+Json result_or_error(const std::function<Json()>& step, const std::string& context) {
+  try {
+    return step();
+  } catch (const std::exception& error) {
+    return error_json(restated(error, context));
+  }
+}
+
+Socket dial_first(const Workers& workers) {
+  const Deadline deadline = after(workers.timeout);
+  while (true) {
+    try {
+      Socket socket = Socket::dial_local(socket_name(workers), kGreeting, deadline);
+      if (socket.leads_to_same_user()) return socket;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has not come yet
+    }
+    if (Clock::now() >= deadline) {
+      throw Error(cat("worker 0 of '", workers.name, "' did not come within ", workers.timeout,
+                      " s", kHint));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    check_interrupt();
+  }
+}
+
+Json follow(const Workers& workers, const Json& mine) {
+  Socket socket = dial_first(workers);
+  const Deadline deadline = after(workers.timeout + kGraceSeconds);
+  try {
+    send_json(socket, {{"rank", workers.rank}, {"count", workers.count}, {"says", mine}}, deadline);
+    return receive_json(socket, "a worker's message", deadline);
+  } catch (const Error& error) {
+    throw restated(error, "worker 0 did not answer: ");
+  }
+}
+
+// Leaves in `callers` all that are owed an answer.
+std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<Socket>& callers) {
+  std::optional<Invitation> invitation;
+  try {
+    invitation.emplace(Listener::local(socket_name(workers)), kGreeting);
+  } catch (const Error& error) {
+    throw restated(error, cat("is there another worker 0 of '", workers.name, "'? It "));
+  }
+  Deadline deadline = after(workers.timeout);
+  std::optional<Error> fault;  // which those that come a moment later should hear too
+  std::vector<Json> all(workers.count);
+  all[0] = mine;
+  while (std::ssize(callers) < workers.count - 1) {
+    try {
+      callers.push_back(invitation->accept(deadline));
+    } catch (const Error&) {
+      if (fault) break;
+      throw Error(cat("worker ", std::ranges::find_if(all, &Json::is_null) - all.begin(), " of '",
+                      workers.name, "' did not come within ", workers.timeout, " s", kHint));
+    }
+    if (!callers.back().leads_to_same_user()) {
+      callers.pop_back();
+      continue;
+    }
+    Json message = receive_json(callers.back(), "a worker's list of slots", deadline);
+    const int rank = message.at("rank");
+    if (fault) continue;
+    if (message.at("count") != workers.count) {
+      fault.emplace(cat("worker ", rank, " counts ", message["count"], " workers, and worker 0 ",
+                        workers.count));
+    } else if (!std::exchange(all.at(rank), std::move(message.at("says"))).is_null()) {
+      fault.emplace(cat("two workers have the rank ", rank));
+    }
+    if (fault) deadline = std::min(deadline, after(kGraceSeconds));
+  }
+  if (fault) throw Error(*fault);
+  return all;
+}
+
+Json lead(const Workers& workers, const Json& mine,
+          const std::function<Json(const std::vector<Json>&)>& decide) {
+  std::vector<Socket> callers;
+  Json verdict = result_or_error(
+      [&] {
+        const std::vector<Json> all = gather(workers, mine, callers);
+        const auto failed = std::ranges::find_if(all, is_error);
+        return failed != all.end() ? *failed : decide(all);
+      },
+      "");
+  // One that has gone shows in the engine's state.
+  for (Socket& socket : callers) {
+    result_or_error([&] { return send_json(socket, verdict, after(kGraceSeconds)), Json(); }, "");
+  }
+  return verdict;
+}
+
+}  // namespace
+
+Json muster(const Workers& workers, const std::function<Json()>& introduce,
+            const std::function<Json(const std::vector<Json>&)>& decide) {
+  if (workers.count == 1) return decide(std::vector<Json>(1, introduce()));
+  const Json mine = result_or_error(introduce, cat("worker ", workers.rank, ": "));
+  Json verdict = result_or_error(
+      [&] { return workers.rank == 0 ? lead(workers, mine, decide) : follow(workers, mine); }, "");
+  if (is_error(verdict)) throw error_in(is_error(mine) ? mine : verdict);
+  return verdict;
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,102 @@
+// The connections of an HTTP server, and the limits on their number, time and memory.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "sync/net/socket.h"
+
+namespace weightsync::server_side {
+
+class Connections;
+
+/// Callers that may use the control routes have memory of their own, which others cannot use up.
+enum class Caller : uint8_t { kAnyone, kAdmitted };
+
+/// One client's connection. Only its own thread may call these methods.
+class Connection {
+ public:
+  Connection(Connections& all, Socket socket) : all_(all), socket_(std::move(socket)) {}
+
+  /// From now on, `receive` and `send` may wait so long for the client in total.
+  void allow_seconds(double seconds);
+  /// These two throw if the client is too slow, or if the connection was cut. The first returns 0
+  /// once the client has closed.
+  size_t receive(std::span<std::byte> into);
+  void send(std::span<const std::byte> bytes);
+  /// Ends the reply, and discards what the client still sends, up to `bytes`. Closing with unread
+  /// data would reset the connection, and the client could lose the reply.
+  void finish(size_t bytes);
+
+  /// Sets how much memory the request holds. Returns false if the server cannot spare that.
+  [[nodiscard]] bool hold(Caller caller, size_t bytes);
+  /// Counts the request among those that may take long, such as completions. Returns false if half
+  /// of the server's connections are such requests already.
+  [[nodiscard]] bool begin_long_request();
+  bool is_server_closing() const;
+  int descriptor() const { return socket_.descriptor(); }
+
+ private:
+  friend class Connections;
+  enum class Wait : uint8_t { kNone, kToReceive, kToSend };
+
+  size_t await_client(Wait wait, const std::function<size_t(Deadline)>& transfer);
+  double seconds_waited() const;
+  void cut();
+
+  Connections& all_;
+  Socket socket_;
+  std::thread thread_;
+  double may_wait_until_ = 0;  // on the scale of `seconds_waited`
+  // The server's mutex guards the rest.
+  Wait wait_ = Wait::kNone;
+  Clock::time_point waits_since_;
+  double seconds_waited_before_ = 0;
+  size_t bytes_moved_ = 0;
+  Caller caller_ = Caller::kAnyone;
+  size_t bytes_held_ = 0;  // of the memory that connections share
+  bool is_long_ = false;
+  bool is_cut_ = false;
+};
+
+/// One thread accepts, and each connection has a thread of its own, so that no request waits for
+/// another. A connection either works, or waits for its client.
+///
+/// When connections or memory run out, the server cuts the slowest connection that waits for its
+/// client. So slow clients cannot keep a fast one out, however many they are. A connection that
+/// works is never cut.
+class Connections {
+ public:
+  /// With a certificate, every connection is encrypted.
+  Connections(Fd listening, std::shared_ptr<const Certificate> certificate,
+              std::function<void(Connection&)> serve);
+  /// Cuts the connections that wait for their clients, and waits for those that work.
+  ~Connections();
+
+ private:
+  friend class Connection;
+
+  void accept_all();
+  void admit();
+  void run(std::list<Connection>::iterator connection);
+  void join_ended();
+  /// These two need the lock. The second does nothing while an earlier cut is taking effect.
+  void await_change(std::unique_lock<std::mutex>& lock);
+  void cut_slowest(const std::function<bool(const Connection&)>& among);
+
+  const Fd listening_;
+  const std::shared_ptr<const Certificate> certificate_;
+  const std::function<void(Connection&)> serve_;
+  const size_t most_open_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::list<Connection> open_;
+  std::list<Connection> ended_;  // whose threads are yet to be joined
+  bool is_closing_ = false;
+  std::thread accepting_;
+};
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,54 @@
+// One HTTP request and its reply, within limits of size and time. cpp-httplib parses and formats.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "server_side/http/connections.h"
+
+namespace weightsync::server_side {
+
+struct Reply {
+  int status = 200;
+  std::string body;
+  /// If set, the reply is instead a stream of server-sent events, until this returns nothing.
+  std::function<std::optional<std::string>()> events;
+  const char* type = "application/json";  // of the body
+  std::string allowed_methods;            // with the status 405
+};
+
+/// The reply that carries an error.
+Reply failure(int status, const std::exception& error);
+
+/// Thrown to answer a request with that status.
+class Refusal : public Error {
+ public:
+  Refusal(int status, const std::string& message) : Error(message), status_(status) {}
+  int status() const { return status_; }
+
+ private:
+  int status_;
+};
+
+/// A request whose head has come. Its body is kept only if a route asks for it.
+class HttpRequest {
+ public:
+  virtual ~HttpRequest() = default;
+
+  virtual const std::string& method() const = 0;
+  virtual const std::string& path() const = 0;
+  virtual std::optional<std::string> header(const char* name) const = 0;
+  virtual Connection& connection() = 0;
+  /// From now on, the request's memory counts as that of a caller who may use the control routes.
+  virtual void admit() = 0;
+  /// Call it at most once. `largest` counts chunk size lines and trailers too. Throws a Refusal.
+  virtual std::string read_body(size_t largest) = 0;
+  /// Counts memory that the request needs beside its body. Throws a Refusal.
+  virtual void hold_more(size_t bytes) = 0;
+};
+
+/// Returns what serves a connection: it reads one request, and sends what `route` answers.
+std::function<void(Connection&)> http_exchange(std::function<Reply(HttpRequest&)> route);
+
+}  // namespace weightsync::server_side

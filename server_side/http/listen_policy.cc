@@ -1,0 +1,66 @@
+#include "server_side/http/listen_policy.h"
+
+#include <array>
+#include <climits>
+#include <cstring>
+
+#include "sync/net/peer_user.h"
+#include "sync/net/socket.h"
+
+namespace weightsync::server_side {
+namespace {
+
+bool is_own_name(const std::string& host) {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 &&
+         strcasecmp(name.data(), host.c_str()) == 0;
+}
+
+}  // namespace
+
+Exposure::Exposure(const ReceiverOptions& options)
+    : address_(Address::parse(options.listen)),
+      given_host_(address_.host),
+      numeric_host_(numeric_address(address_.host)),
+      token_(Token::from(options.token)),
+      checks_user_(!token_ && !options.insecure) {
+  if (options.certificate.empty() && (address_.is_secure || !options.private_key.empty()))
+    throw Error("HTTPS needs a certificate, as a PEM file");
+  address_.is_secure = !options.certificate.empty();
+  if (address_.is_secure) {
+    certificate_ =
+        Certificate::load(options.certificate,
+                          options.private_key.empty() ? options.certificate : options.private_key);
+  }
+  if (is_loopback(numeric_host_)) {
+    // A caller might take "localhost" for the other family's.
+    if (!address_.is_secure) address_.host = numeric_host_;
+  } else if (checks_user_) {
+    throw Error(cat("cannot listen on ", address_.host,
+                    " with no token: anyone who reached it could replace the weights. Set "
+                    "WEIGHTSYNC_TOKEN on both sides, or on a network that you trust, insecure"));
+  }
+}
+
+std::string Exposure::why_user_is_barred(int socket) const {
+  if (!checks_user_) return "";
+  const std::optional<uid_t> user = peer_user(socket);
+  if (user == geteuid() || user == uid_t{0}) return "";
+  return cat("with no token, only the engine's own user (", geteuid(),
+             ") and root may call it, and ",
+             user ? cat("this call is from user ", *user)
+                  : "the kernel does not say which user this call is from",
+             ". Set WEIGHTSYNC_TOKEN on both sides");
+}
+
+bool Exposure::admits_host(std::string_view header) const {
+  if (!is_loopback(numeric_host_) || header.empty()) return true;
+  try {
+    const std::string host = Address::parse(cat("http://", header)).host;
+    return is_numeric_host(host) || host == "localhost" || host == given_host_ || is_own_name(host);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace weightsync::server_side

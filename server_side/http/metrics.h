@@ -1,0 +1,10 @@
+#pragma once
+
+#include "sync/base/json.h"
+
+namespace weightsync::server_side {
+
+/// An engine's status, in Prometheus's text format.
+std::string metrics_of(const Json& status);
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,60 @@
+#include "server_side/memory/h2d_copier.h"
+
+#include "sync/gpu/memory.h"
+
+namespace weightsync::server_side {
+namespace {
+
+constexpr size_t kBuffersInFlight = 8;
+
+}  // namespace
+
+void Intake::begin(std::shared_ptr<const void> destinations) {
+  const std::lock_guard lock(mutex_);
+  borrowed_.clear();  // by an update that failed
+  stream_.hold(std::move(destinations));
+}
+
+std::byte* Intake::borrow() {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<Memory>& mine = borrowed_[std::this_thread::get_id()];
+  if (buffers_.size() < kBuffersInFlight) {
+    mine = gpu::pinned(stream_.device(), kLargestClaim);
+  } else {
+    buffers_.front().emptied->wait(gpu::soon());
+    mine = std::move(buffers_.front().memory);
+    buffers_.pop_front();
+  }
+  return mine->data();
+}
+
+void Intake::upload(std::byte* to, int64_t size) {
+  const std::lock_guard lock(mutex_);
+  const std::shared_ptr<Memory> mine = borrowed_.extract(std::this_thread::get_id()).mapped();
+  stream_.hold(mine);
+  stream_.copy(to, mine->data(), size);
+  buffers_.push_back({mine, stream_.mark()});
+}
+
+gpu::Mark Intake::copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
+                       const gpu::Event* ready) {
+  const std::lock_guard lock(mutex_);
+  if (ready != nullptr) stream_.wait_for(*ready);
+  stream_.hold(from);
+  stream_.launch(batches);
+  return stream_.mark();
+}
+
+void Intake::settle(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const gpu::Mark queued = stream_.mark();
+  lock.unlock();
+  queued->wait(deadline);
+}
+
+void Intake::end(Deadline deadline) {
+  const std::lock_guard lock(mutex_);
+  stream_.drain(deadline);
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,153 @@
+#include "server_side/memory/shard_layout.h"
+
+#include <utility>
+
+#include "sync/base/error.h"
+
+namespace weightsync::server_side {
+namespace {
+
+struct Stake {
+  Region region;
+  size_t worker = 0;
+};
+
+int64_t common_count(const Region& a, const Region& b) {
+  int64_t count = 1;
+  for (size_t d = 0; d < a.offsets.size(); ++d) {
+    const int64_t end = std::min(a.offsets[d] + a.extents[d], b.offsets[d] + b.extents[d]);
+    count *= std::max<int64_t>(end - std::max(a.offsets[d], b.offsets[d]), 0);
+  }
+  return count;
+}
+
+bool covers(const std::vector<Stake>& apart, const Region& box) {
+  int64_t count = 0;
+  for (const Stake& stake : apart) count += common_count(stake.region, box);
+  return count == element_count(box.extents);
+}
+
+// Halves a box that is not covered, until one element is left.
+Shape first_uncovered(const std::vector<Stake>& apart, Region box) {
+  for (size_t d = 0; d < box.offsets.size(); ++d) {
+    while (box.extents[d] > 1) {
+      const int64_t whole = box.extents[d];
+      box.extents[d] = whole / 2;
+      if (!covers(apart, box)) continue;
+      box.offsets[d] += whole / 2;
+      box.extents[d] = whole - whole / 2;
+    }
+  }
+  return box.offsets;
+}
+
+class Coverage {
+ public:
+  explicit Coverage(size_t workers) : layout_(workers), is_shared_(workers > 1) {}
+
+  void add(size_t worker, const TensorInfo& info, const Region& region) {
+    const size_t tensor = find(worker, info, element_count(region.extents) == 0);
+    layout_[worker].push_back({tensor, region});
+    if (element_count(region.extents) == 0) return;
+    for (Stake& other : stakes_[tensor]) {
+      if (common_count(other.region, region) == 0) continue;
+      if (other.region == region && std::exchange(other.worker, worker) != worker) return;
+      throw Error(Error::kMismatch,
+                  cat("the slots of ", info.name(), " overlap: ", to_string(other.region),
+                      on(other.worker), " and ", to_string(region), on(worker)));
+    }
+    stakes_[tensor].push_back({region, worker});
+  }
+
+  /// An empty slot has no memory to show what it is tied to, so those with some are heard first.
+  void introduce(size_t worker, const TensorInfo& info) { find(worker, info, false); }
+
+  std::pair<Manifest, Layout> finish() {
+    check_names(tensors_);
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      const Region whole = whole_of(tensors_[i].shape);
+      if (covers(stakes_[i], whole)) continue;
+      throw Error(Error::kMismatch,
+                  cat("the slots of ", tensors_[i].name(), " ", to_string(whole.extents),
+                      " leave a gap: none holds its element ",
+                      to_string(first_uncovered(stakes_[i], whole))));
+    }
+    return {std::move(tensors_), std::move(layout_)};
+  }
+
+ private:
+  std::string on(size_t worker) const { return is_shared_ ? cat(" on worker ", worker) : ""; }
+
+  size_t find(size_t worker, const TensorInfo& info, bool is_empty) {
+    const auto known = std::ranges::find_if(
+        info.names, [&](const std::string& name) { return by_name_.contains(name); });
+    if (known == info.names.end()) {
+      for (const std::string& name : info.names) by_name_[name] = {tensors_.size(), worker};
+      tensors_.push_back(info);
+      stakes_.emplace_back();
+      return tensors_.size() - 1;
+    }
+    const auto [tensor, first_worker] = by_name_[*known];
+    const TensorInfo& first = tensors_[tensor];
+    if (first.shape != info.shape || first.dtype != info.dtype) {
+      throw Error(Error::kMismatch,
+                  cat(*known, " is ", name_of(first.dtype), " ", to_string(first.shape),
+                      " in one slot", on(first_worker), " but ", name_of(info.dtype), " ",
+                      to_string(info.shape), " in another", on(worker)));
+    }
+    const auto is_ours = [&](const std::string& name) {
+      return std::ranges::find(first.names, name) != first.names.end();
+    };
+    if (!std::ranges::all_of(info.names, is_ours) ||
+        (!is_empty && info.names.size() != first.names.size())) {
+      throw Error(Error::kMismatch, cat(*known, " is tied to other tensors in one slot",
+                                        on(first_worker), " than in another", on(worker)));
+    }
+    return tensor;
+  }
+
+  Manifest tensors_;
+  Layout layout_;
+  bool is_shared_;
+  std::map<std::string, std::pair<size_t, size_t>> by_name_;  // its tensor, and who had it first
+  std::vector<std::vector<Stake>> stakes_;                    // of each tensor, without replicas
+};
+
+}  // namespace
+
+void require_inside(const Holdings& holdings) {
+  for (size_t i = 0; i < holdings.tensors.size(); ++i) {
+    const TensorInfo& info = holdings.tensors[i];
+    const Region& region = holdings.regions[i];
+    require_possible(info.shape, info.name());
+    if (fits(region, info.shape)) continue;
+    if (region.offsets.size() != info.shape.size() || region.extents.size() != info.shape.size()) {
+      throw Error(Error::kMismatch,
+                  cat("a slot of ", info.name(), " ", to_string(info.shape), " has the offsets ",
+                      to_string(region.offsets), " and the extents ", to_string(region.extents),
+                      ", but needs one of each for each dimension"));
+    }
+    throw Error(
+        Error::kMismatch,
+        cat("the slot ", to_string(region), " falls outside ", info.name(), " ",
+            to_string(info.shape), ". Give the whole tensor's shape, and leave any padding out"));
+  }
+}
+
+std::pair<Manifest, Layout> lay_out(const std::vector<Holdings>& workers) {
+  Coverage coverage(workers.size());
+  for (size_t worker = 0; worker < workers.size(); ++worker) {
+    const auto& [tensors, regions] = workers[worker];
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (element_count(regions[i].extents) > 0 || tensors[i].count() == 0)
+        coverage.introduce(worker, tensors[i]);
+    }
+  }
+  for (size_t worker = 0; worker < workers.size(); ++worker) {
+    const auto& [tensors, regions] = workers[worker];
+    for (size_t i = 0; i < tensors.size(); ++i) coverage.add(worker, tensors[i], regions[i]);
+  }
+  return coverage.finish();
+}
+
+}  // namespace weightsync::server_side

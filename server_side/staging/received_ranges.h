@@ -1,0 +1,31 @@
+#pragma once
+
+#include <mutex>
+
+#include "sync/tensor/manifest.h"
+#include "sync/transport/transport.h"
+
+namespace weightsync::server_side {
+
+/// Which bytes of a version have come. Thread-safe.
+class Arrivals {
+ public:
+  /// `leaders` is as leaders_among gives them.
+  Arrivals(const Manifest& slots, std::vector<size_t> leaders)
+      : slots_(slots), leaders_(std::move(leaders)), ranges_(slots.size()) {}
+
+  const std::vector<size_t>& leaders() const { return leaders_; }
+
+  /// Throws unless the chunk lies, in whole elements, within a slot that expects data.
+  void record(const Chunk& chunk);
+  /// Throws, naming the tensor, unless every byte came exactly once.
+  void require_coverage();
+
+ private:
+  const Manifest& slots_;
+  std::vector<size_t> leaders_;
+  std::mutex mutex_;
+  std::vector<std::vector<std::pair<int64_t, int64_t>>> ranges_;  // of bytes, by slot
+};
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,175 @@
+#include "server_side/swap/gate.h"
+
+#include "sync/base/interrupt.h"
+
+namespace weightsync::server_side {
+
+void require_whole(const std::string& fault) {
+  if (fault.empty()) return;
+  throw Error(Error::kEngine, cat("the engine's weights are not whole, as ", fault,
+                                  ". The next version repairs them."));
+}
+
+Pin::~Pin() {
+  gate_->release(thread_);
+}
+
+void Pin::require_whole() const {
+  server_side::require_whole(fault_);
+}
+
+std::unique_ptr<Pin> Gate::pin(Nesting nesting, Deadline deadline) {
+  std::unique_ptr<Pin> pin = pin_as_they_are(nesting, deadline);
+  if (pin) pin->require_whole();
+  return pin;
+}
+
+std::unique_ptr<Pin> Gate::pin_as_they_are(Nesting nesting, Deadline deadline) {
+  const std::thread::id thread = std::this_thread::get_id();
+  std::unique_lock lock(mutex_);
+  while (hook_ != thread) {
+    const Clock::time_point now = Clock::now();
+    const bool is_held = now < held_until_;
+    const bool nested =
+        nesting == kNested ? !holders_.empty() : nesting == kByThread && holders_.contains(thread);
+    if (closed_ ? now >= spoils_at_ : nested || !is_held || taken_ < allowed_) {
+      if (++taken_ > allowed_) changed_.notify_all();
+      break;
+    }
+    if (now >= deadline) return nullptr;
+    changed_.wait_until(lock, std::min(deadline, closed_ ? spoils_at_ : held_until_));
+  }
+  holders_.insert(thread);
+  return std::unique_ptr<Pin>(new Pin(shared_from_this(), version_, fault()));
+}
+
+void Gate::release(std::thread::id thread) {
+  const std::lock_guard lock(mutex_);
+  holders_.erase(holders_.find(thread));
+  if (holders_.empty()) changed_.notify_all();
+}
+
+int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
+  const Clock::time_point start = Clock::now();
+  std::unique_lock lock(mutex_);
+  settle();
+  allowed_ = pins.value_or(0);
+  const auto has_passed = [&] { return pins && taken_ > *pins; };
+  const auto has_drained = [&] { return holders_.empty() && taken_ >= allowed_; };
+  closed_ = interrupted_ = has_expired_ = false;
+  held_until_ = Deadline::max();
+  swap_waits_ = !has_passed();
+  changed_.notify_all();
+  const auto is_over = [&] { return has_passed() || has_drained() || interrupted_ || cancelled_; };
+  while (!changed_.wait_until(lock, next_check(deadline), is_over) && Clock::now() < deadline) {
+    lock.unlock();
+    const bool is_interrupted = Interrupt::is_due();
+    lock.lock();
+    interrupted_ |= is_interrupted;
+  }
+  swap_waits_ = false;
+  const bool goes_on = (has_passed() || has_drained()) && !interrupted_ && !cancelled_;
+  closed_ = goes_on && !has_passed();
+  held_until_ = goes_on && has_passed() ? deadline : Deadline::min();
+  changed_.notify_all();
+  if (goes_on) return taken_;
+  if (cancelled_) throw Error("the receiver was closed");
+  if (interrupted_) throw Error("the update was called off");
+  throw Error(cat("the swap gave up after ", static_cast<int>(seconds_since(start) * 10) / 10.0,
+                  " s, ", why_not_closed()));
+}
+
+std::string Gate::why_not_closed() const {
+  const char* remedy = ", or raise swap_timeout and the timeout of the publisher or the command";
+  if (is_manual_) {
+    return cat("waiting for the engine to call commit(). Call it ",
+               taken_ < allowed_ ? "as often on all workers" : "more often", remedy);
+  }
+  if (holders_.empty()) {
+    return cat("having taken ", taken_, " pin(s) where another worker has taken ", allowed_,
+               ". All workers must take the same pins");
+  }
+  return cat("with ", holders_.size(), " pin(s) still open. Pin for less long", remedy,
+             allowed_ > 0
+                 ? ". Another worker may also have taken fewer pins, and left this one waiting"
+                 : "");
+}
+
+void Gate::install(const Version& version, const std::function<void()>& hook) {
+  {
+    const std::lock_guard lock(mutex_);
+    version_ = version;
+    fault_.clear();
+    hook_ = std::this_thread::get_id();
+  }
+  hook();
+  const std::lock_guard lock(mutex_);
+  hook_ = {};
+}
+
+void Gate::open() {
+  const std::lock_guard lock(mutex_);
+  settle();
+  closed_ = false;
+  held_until_ = Deadline::min();
+  changed_.notify_all();
+}
+
+void Gate::spoil(const std::string& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    settle();
+    fault_ = reason;
+    version_.reset();
+  }
+  open();
+}
+
+void Gate::spoil_at(Deadline deadline) {
+  const std::lock_guard lock(mutex_);
+  settle();
+  spoils_at_ = deadline;
+  changed_.notify_all();
+}
+
+void Gate::claim() {
+  const std::lock_guard lock(mutex_);
+  settle();
+  if (has_expired_) throw Error("timed out, with the engine paused");
+}
+
+void Gate::interrupt() {
+  const std::lock_guard lock(mutex_);
+  interrupted_ = true;
+  changed_.notify_all();
+}
+
+void Gate::cancel_swaps() {
+  const std::lock_guard lock(mutex_);
+  cancelled_ = true;
+  changed_.notify_all();
+}
+
+std::string Gate::fault() const {
+  return Clock::now() >= spoils_at_ ? "an update was never committed" : fault_;
+}
+
+void Gate::settle() {
+  has_expired_ |= Clock::now() >= spoils_at_;
+  fault_ = fault();
+  if (!fault_.empty()) version_.reset();
+  spoils_at_ = Deadline::max();
+}
+
+Gate::State Gate::state() const {
+  const std::lock_guard lock(mutex_);
+  std::string why = fault();
+  return {why.empty() ? version_ : std::nullopt, closed_, swap_waits_, std::move(why)};
+}
+
+bool Gate::is_in_hook() const {
+  const std::lock_guard lock(mutex_);
+  return hook_ == std::this_thread::get_id();
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,198 @@
+#include "server_side/swap/slots.h"
+
+#include "kernels/cpu/parallel.h"
+#include "server_side/memory/file_backed.h"
+#include "server_side/memory/overlap.h"
+#include "server_side/staging/host_edits.h"
+#include "sync/gpu/usable_view.h"
+
+namespace weightsync::server_side {
+namespace {
+
+void make_writable(const Manifest& slots, const std::vector<TensorView>& views) {
+  require_apart(slots, views);
+  std::vector<std::pair<uintptr_t, size_t>> spans;
+  std::vector<const TensorInfo*> owners;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].device.is_gpu() || views[i].count() == 0) continue;
+    spans.push_back(span_of(views[i]));
+    owners.push_back(&slots[i]);
+  }
+  if (const std::optional<size_t> bad = first_unreadable(spans)) {
+    throw Error(
+        cat("a slot of ", owners[*bad]->name(),
+            " is not all in host memory. Are its device, address, dtype and strides right?"));
+  }
+  detach_read_only(spans);
+}
+
+}  // namespace
+
+Slots::Slots(const Declared& declared)
+    : manifest_(declared.holdings.tensors), host_(declared.host) {
+  require_inside(declared.holdings);
+  for (size_t i = 0; i < manifest_.size(); ++i) {
+    const Region& region = declared.holdings.regions[i];
+    cuts_.emplace_back(manifest_[i].shape, region);
+    are_whole_ = std::exchange(manifest_[i].shape, region.extents) == region.extents && are_whole_;
+  }
+  declared_ = manifest_;
+  if (host_.loader) return;
+  const std::vector<TensorView> views = host_.locate();
+  for (const TensorView& view : views) {
+    if (!device_.is_gpu()) device_ = view.device;
+  }
+  check(views);
+  if (declared.is_by_hand) make_writable(manifest_, views);
+  if (!device_.is_gpu()) return;
+  card_.emplace(device_.index, cuts_);
+  intake_.emplace(device_.index);
+}
+
+std::vector<TensorView> Slots::locate() const {
+  if (host_.loader) return {};
+  require_keepable(kept_);
+  std::vector<TensorView> views = locate_all();
+  for (const size_t i : kept_) {
+    views[i].shape = {0};
+    views[i].strides = {1};
+  }
+  return views;
+}
+
+std::vector<TensorView> Slots::locate_all() const {
+  std::vector<TensorView> views = host_.locate();
+  check(views);
+  return views;
+}
+
+// A tensor may move while the others are being located.
+Slots::Held Slots::locate_held(bool with_kept) const {
+  Held held;
+  if (host_.hold) held.holds[0] = host_.hold();
+  held.views = with_kept ? locate_all() : locate();
+  if (host_.hold) held.holds[1] = host_.hold();
+  return held;
+}
+
+bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
+  if (slots == kept_ && !host_.loader) return false;
+  manifest_ = declared_;
+  cuts_.erase(cuts_.begin() + std::ssize(declared_), cuts_.end());
+  for (const TensorInfo& info : offered) {
+    manifest_.push_back(info);
+    cuts_.emplace_back(info.shape, whole_of(info.shape));
+  }
+  kept_ = slots;
+  for (const size_t i : kept_) manifest_.at(i).shape = {0};
+  return true;
+}
+
+void Slots::require_keepable(const std::vector<size_t>& slots) const {
+  if (!host_.require_idle_adapter) return;
+  const auto is_adapter = [](const TensorInfo& slot) { return slot.role == Role::kAdapter; };
+  const auto kept =
+      std::ranges::count_if(slots, [&](size_t i) { return is_adapter(declared_.at(i)); });
+  if (kept == std::ranges::count_if(declared_, is_adapter)) host_.require_idle_adapter();
+}
+
+void Slots::check(const std::vector<TensorView>& views) const {
+  if (views.size() != manifest_.size())
+    throw Error("the engine's model has gained or lost tensors; create its Receiver again");
+  for (size_t i = 0; i < views.size(); ++i) {
+    const TensorInfo& slot = declared_[i];
+    require_usable(views[i], slot.name());
+    if (views[i].shape != slot.shape || views[i].dtype != slot.dtype) {
+      throw Error(
+          cat(slot.name(), " has changed shape or dtype in the engine; create its Receiver again"));
+    }
+    if (views[i].device.is_gpu() && views[i].device != device_) {
+      throw Error(cat(slot.name(), " is on ", views[i].device.name(), ", and the receiver on ",
+                      device_.name(), ". Put the model on one GPU, and then create its Receiver"));
+    }
+  }
+}
+
+std::vector<DigestSum> Slots::sums() {
+  if (host_.loader)
+    throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
+  return sums_of(locate_held(true).views);
+}
+
+std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
+  return card_ ? card_->sum(views, nullptr) : sum_tensors(views, cuts_);
+}
+
+Area::Allocate Slots::allocator(bool for_model) const {
+  if (!card_) return Mapping::anonymous;
+  return [this, for_model](int64_t size) {
+    return for_model ? card_->allocate_for_model(size) : gpu::allocate_or_pin(device_.index, size);
+  };
+}
+
+std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
+                                              Staging::Destinations to) {
+  if (!card_) return stage_on_host(manifest_, cuts_, std::move(leaders), std::move(to));
+  return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *card_, *intake_, edit_room_);
+}
+
+const TensorInfo* Slots::first_offloaded(const std::vector<TensorView>& views) const {
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].device != device_ && views[i].count() > 0) return &manifest_[i];
+  }
+  return nullptr;
+}
+
+void Slots::require_editable(const std::vector<TensorView>& views) const {
+  require_apart(manifest_, views);
+  if (const TensorInfo* slot = first_offloaded(views))
+    throw Error(cat(slot->name(), " has left ", device_.name(), ", where its delta is"));
+}
+
+std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
+                                            std::vector<TensorView> base) {
+  const auto make = [this](std::deque<Edit> edits) -> std::shared_ptr<Edits> {
+    if (!card_) return std::make_shared<HostEdits>(manifest_, cuts_, std::move(edits));
+    return std::make_shared<GpuEdits>(manifest_, edits, *card_, *intake_, edit_room_);
+  };
+  return stage_as_edits(manifest_, std::move(leaders), std::move(base), make);
+}
+
+std::vector<DigestSum> Slots::sums_after(Edits& edits) {
+  const Held held = locate_held();
+  require_editable(held.views);
+  std::vector<DigestSum> after = edits.preview(held.views);
+  const std::vector<DigestSum> now = kept_.empty() ? after : sums();
+  for (const size_t i : kept_) after[i] = now[i];
+  return after;
+}
+
+// Waiting for the card before the first hash would break a graph that is captured under a pin.
+void Slots::require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const {
+  if (!card_) return;
+  std::vector<DigestSum> now = staged.edits->preview(views);
+  for (const size_t i : kept_) now[i] = staged.sums[i];
+  const auto other = std::ranges::mismatch(now, staged.sums).in1;
+  if (other == now.end()) return;
+  throw Error(cat("the engine has written to ", manifest_[other - now.begin()].name(),
+                  " since the delta was verified. If it does so as a rule, pass delta=False"));
+}
+
+void Slots::await_queued_work(Deadline deadline) const {
+  if (card_) card_->await_queued_work(deadline);
+}
+
+void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
+  if (staged.edits) return staged.edits->apply(views);
+  if (card_) return card_->write(views, staged.portions, staged.keep);
+  const std::vector<Stretch> stretches = stretches_of(views);
+  const int threads = overlaps_among(views).empty() ? cpu::thread_share() : 1;
+  cpu::parallel_for(threads, std::ssize(stretches), [&](int64_t i) {
+    const auto [tensor, first, count] = stretches[i];
+    const TensorView& view = views[tensor];
+    const std::byte* whole = staged.portions[tensor].data;  // on the host, each slot has one
+    if (whole != view.data) view.write(first, count, whole + first * size_of(view.dtype));
+  });
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,81 @@
+#include "server_side/worker/peer_export.h"
+
+#include "sync/gpu/memory.h"
+#include "sync/gpu/stream.h"
+
+namespace weightsync::server_side {
+namespace {
+
+constexpr size_t kMostOffers = 32;
+constexpr int64_t kBufferBytes = 8 << 20;
+
+// Brings a stretch of a tensor to the host, packed.
+class Reader {
+ public:
+  std::span<const std::byte> read(const TensorView& view, int64_t first, int64_t count) {
+    const int64_t each = size_of(view.dtype);
+    const auto size = static_cast<size_t>(count * each);
+    if (view.device.is_gpu()) {
+      if (!stream_) {
+        buffer_ = gpu::pin(view.device.index, buffer_);
+        stream_.emplace(view.device.index);
+      }
+      stream_->hold(buffer_);
+      stream_->copy(buffer_->data(), view.data + first * each, count * each);
+      stream_->drain(gpu::soon());
+    } else if (view.is_contiguous()) {
+      return {view.data + first * each, size};
+    } else {
+      view.read(first, count, buffer_->data());
+    }
+    return {buffer_->data(), size};
+  }
+
+ private:
+  std::shared_ptr<Memory> buffer_ = Mapping::anonymous(kBufferBytes);
+  std::optional<gpu::Stream> stream_;
+};
+
+}  // namespace
+
+Json Lending::offer(std::shared_ptr<Listener> listener) {
+  auto invitation = std::make_unique<Invitation>(std::move(listener));
+  Json offer{{"port", invitation->address()}, {"key", invitation->key()}};
+  const std::lock_guard lock(mutex_);
+  offers_.push_back(std::move(invitation));
+  if (offers_.size() > kMostOffers) offers_.pop_front();
+  return offer;
+}
+
+void Lending::recall() {
+  const std::lock_guard lock(mutex_);
+  if (const auto sending = sending_.lock()) sending->raise();
+}
+
+void Lending::send(const std::string& key, const Manifest& tensors,
+                   const std::vector<TensorView>& views, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const auto found = std::ranges::find(offers_, key, &Invitation::key);
+  if (found == offers_.end()) throw Error("no such loan was offered");
+  const std::unique_ptr<Invitation> invitation = std::move(*found);
+  offers_.erase(found);
+  const auto recalled = std::make_shared<Interrupt>();
+  sending_ = recalled;
+  lock.unlock();
+
+  const Interrupt::Scope scope(recalled.get());
+  Socket socket = invitation->accept(std::min(deadline, after(5)));
+  Reader reader;
+  for (size_t i = 0; i < views.size(); ++i) {
+    const TensorView& view = views[i];
+    if (view.device.is_gpu() && !view.is_contiguous())
+      throw Error(cat(tensors[i].name(), " is strided on a GPU, so this engine cannot be a peer"));
+    const int64_t most = kBufferBytes / size_of(view.dtype);
+    for (int64_t done = 0; done < view.count(); done += most) {
+      if (recalled->is_raised()) throw Error("an update has come meanwhile; try again");
+      socket.send({}, reader.read(view, done, std::min(most, view.count() - done)), deadline);
+    }
+  }
+}
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,29 @@
+// Hands the served weights to a caller that brings another engine up to date. Thread-safe.
+#pragma once
+
+#include <deque>
+
+#include "sync/base/interrupt.h"
+#include "sync/base/json.h"
+#include "sync/net/listener.h"
+#include "sync/tensor/manifest.h"
+
+namespace weightsync::server_side {
+
+class Lending {
+ public:
+  /// Returns the port to dial, and the key to open with.
+  Json offer(std::shared_ptr<Listener> listener);
+  /// Sends each tensor's elements, in row-major order, to whoever has dialled with that key.
+  void send(const std::string& key, const Manifest& tensors, const std::vector<TensorView>& views,
+            Deadline deadline);
+  /// Fails the `send` in progress.
+  void recall();
+
+ private:
+  std::mutex mutex_;
+  std::weak_ptr<Interrupt> sending_;
+  std::deque<std::unique_ptr<Invitation>> offers_;
+};
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,34 @@
+// Lets a caller find out which of the engine's data paths it can reach, with no session. Its
+// listeners are there from the start, so a probe opens none.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "sync/base/json.h"
+#include "sync/net/listener.h"
+
+namespace weightsync::server_side {
+
+/// Thread-safe.
+class Probes {
+ public:
+  explicit Probes(std::shared_ptr<Listener> tcp) : tcp_(std::move(tcp)) {}
+
+  /// Gives a key, the listener's port and a local socket's name, to be dialled.
+  Json offer();
+  /// Whether a connection with that key has come over TCP.
+  bool has_arrived(const std::string& key, Deadline deadline);
+
+ private:
+  struct Offer {
+    std::unique_ptr<Invitation> tcp;
+    std::unique_ptr<Invitation> local;
+  };
+  const std::shared_ptr<Listener> tcp_;
+  const std::shared_ptr<Listener> local_ = Listener::local();
+  std::mutex mutex_;
+  std::deque<Offer> offers_;
+};
+
+}  // namespace weightsync::server_side

@@ -1,0 +1,99 @@
+#include "sync/checkpoint/integrity.h"
+
+#include "kernels/cpu/kernels.h"
+#include "sync/checkpoint/safetensors.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int64_t kHashedAtOnce = 1 << 19;
+
+std::string digest_at(const File& file, const TensorInfo& info, int64_t offset) {
+  const int64_t size = size_of(info.dtype);
+  std::vector<std::byte> window(std::min(kHashedAtOnce, info.bytes()));
+  DigestSum sum;
+  for (int64_t first = 0; first < info.count(); first += kHashedAtOnce / size) {
+    const int64_t count = std::min(kHashedAtOnce / size, info.count() - first);
+    file.read(std::span(window).first(count * size), offset + first * size);
+    sum += cpu::digest(window.data(), info.dtype, first, count);
+  }
+  return info.digest(sum);
+}
+
+std::string tensors_digest_of(const File& file) {
+  const auto mapping = file.map();  // of which only the header is read, and that once more
+  Manifest tensors;
+  std::vector<std::string> digests;
+  for (auto& [info, offset] :
+       parse_safetensors({mapping->data(), static_cast<size_t>(mapping->size())})) {
+    digests.push_back(digest_at(file, info, offset));
+    tensors.push_back(std::move(info));
+  }
+  return version_digest(tensors, digests);
+}
+
+}  // namespace
+
+Stamp stamp_of(std::string_view bytes) {
+  const int64_t size = std::ssize(bytes);
+  const auto* data = reinterpret_cast<const std::byte*>(bytes.data());
+  return {size, tensor_digest(cpu::digest(data, DType::kU8, 0, size), DType::kU8, Shape{size})};
+}
+
+Stamp stamp_of(std::string_view header, const Manifest& tensors,
+               const std::vector<std::string>& digests) {
+  Stamp stamp = stamp_of(header);
+  for (const TensorInfo& info : tensors) stamp.bytes += info.bytes();
+  stamp.tensors = version_digest(tensors, digests);
+  return stamp;
+}
+
+std::string change_in(const Path& file, const Stamp& saved, bool with_tensors) {
+  try {
+    if (!std::filesystem::exists(file)) return "is missing";
+    const File open(file, File::kRead);
+    if (open.size() != saved.bytes) {
+      return cat(open.size() < saved.bytes ? "is cut short" : "has grown", ": it has ", open.size(),
+                 " bytes, and was saved with ", saved.bytes);
+    }
+    const bool has_tensors = !saved.tensors.empty();
+    int64_t hashed = saved.bytes;
+    if (has_tensors) {
+      uint64_t length = 0;
+      open.read(std::as_writable_bytes(std::span(&length, 1)), 0);
+      hashed = 8 + static_cast<int64_t>(std::min<uint64_t>(length, saved.bytes - 8));
+    }
+    const bool is_same =
+        digest_at(open, {{}, {hashed}, DType::kU8}, 0) == saved.digest &&
+        (!has_tensors || !with_tensors || tensors_digest_of(open) == saved.tensors);
+    return is_same ? "" : "has changed since it was saved";
+  } catch (const std::exception& error) {
+    return cat("cannot be read: ", error.what());
+  }
+}
+
+std::vector<Damage> damage_in(const Path& checkpoint, const Record& record,
+                              const Inspection& inspection) {
+  std::vector<Damage> found;
+  size_t turn = 0;
+  for (const auto& [name, stamp] : record.files) {
+    const bool has_tensors = !stamp.tensors.empty();
+    const size_t part = turn % inspection.parts;
+    if (has_tensors) ++turn;
+    if (part != inspection.part) continue;
+    const bool is_state = name.starts_with(kResumeFolder);
+    const std::string change =
+        change_in(checkpoint / name, stamp, is_state || inspection.with_exported_tensors);
+    if (!change.empty()) found.push_back({cat(name, " ", change), is_state || has_tensors});
+  }
+  return found;
+}
+
+std::string vital_damage_in(const Path& checkpoint, const Record& record) {
+  for (const Damage& damage : damage_in(checkpoint, record)) {
+    if (damage.is_vital) return damage.text;
+  }
+  return "";
+}
+
+}  // namespace weightsync

@@ -1,0 +1,240 @@
+#include "sync/checkpoint/listing.h"
+
+#include <fcntl.h>
+
+#include <ranges>
+#include <set>
+
+#include "sync/checkpoint/safetensors.h"
+
+namespace weightsync {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kLongestName = 180;  // leaves room for the names of drafts
+
+bool has_our_weights(const Path& file) {
+  try {
+    if (file.extension() != ".safetensors") return false;
+    const auto mapping = File(file, File::kRead).map();
+    return is_marked({mapping->data(), static_cast<size_t>(mapping->size())});
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+fs::file_time_type time_of_record(const Path& checkpoint) {
+  std::error_code absent;
+  return fs::last_write_time(checkpoint / kRecordFile, absent);
+}
+
+// Empty if the entry is hidden. A checkpoint counts under its name until it has been replaced.
+std::string name_of_entry(const Path& entry) {
+  std::string name = entry.filename();
+  if (name.starts_with('.') && name.ends_with(kReplaced) && name.size() > kReplaced.size()) {
+    name = name.substr(1, name.size() - 1 - kReplaced.size());
+    if (fs::exists(entry.parent_path() / name)) return "";
+  }
+  return name.starts_with('.') ? "" : name;
+}
+
+// The mode counts also for root, who could write all the same.
+bool is_write_protected(const Path& folder) {
+  const auto is_read_only = [](const Path& path) {
+    std::error_code gone;
+    return (fs::status(path, gone).permissions() & fs::perms::owner_write) == fs::perms::none;
+  };
+  return is_read_only(folder) || is_read_only(folder / kRecordFile) ||
+         (faccessat(AT_FDCWD, folder.c_str(), W_OK, AT_EACCESS) != 0 && errno == EACCES);
+}
+
+// Whether the entry has a name that weightsync would have given it.
+bool has_its_own_name(const Listed& listed) {
+  const size_t end = listed.name.find(kSetAside);
+  const std::string stem = listed.name.substr(0, end);
+  const bool has_its_stem = !listed.record || listed.record->name == stem;
+  if (end == std::string::npos) return has_its_stem;
+  return (has_its_stem || stem == kLatest) &&
+         listed.name.find_first_not_of("-0123456789", end + kSetAside.size()) == std::string::npos;
+}
+
+// The names of the folder's entries that the links among `entries` lead to or into.
+std::set<std::string> link_targets(const Path& folder, const std::vector<Path>& entries) {
+  std::set<std::string> names;
+  std::error_code gone;
+  for (const Path& entry : entries) {
+    if (entry.filename() == kLatest || !fs::is_symlink(entry, gone)) continue;
+    if (fs::read_symlink(entry, gone).filename() == kLatest) continue;  // it follows the saves
+    const Path within = fs::canonical(entry, gone).lexically_relative(fs::canonical(folder, gone));
+    if (!within.empty()) names.insert(*within.begin());
+  }
+  return names;
+}
+
+// Follows each run from its newest checkpoint back through the resumes that led there.
+void mark_abandoned(std::vector<Listed>& by_age) {
+  struct Line {
+    PlaceInRun last;                   // the oldest checkpoint so far that is not abandoned
+    std::optional<PlaceInRun> source;  // of the process that saved it
+  };
+  std::map<std::string, Line> lines;  // by run
+  for (Listed& each : std::views::reverse(by_age)) {
+    if (!each.record) continue;
+    const Record& record = *each.record;
+    const Line own{{record.restarts, record.step}, record.resumed_from};
+    Line& line = lines.try_emplace(record.run, own).first->second;
+    const PlaceInRun bound =
+        record.restarts == line.last.restarts ? line.last : line.source.value_or(line.last);
+    each.is_abandoned = record.restarts > bound.restarts || record.step > bound.step;
+    if (!each.is_abandoned) line = own;
+  }
+}
+
+}  // namespace
+
+bool is_a_checkpoint(const Path& folder) {
+  std::error_code unreadable;  // such as lost+found
+  if (!fs::is_directory(folder, unreadable)) return false;
+  if (fs::is_regular_file(folder / kRecordFile, unreadable) ||
+      fs::exists(folder / kResumeFolder / "rank-0.json", unreadable))
+    return true;
+  // A run's folder may have a link to a checkpoint's weights, or a copy of them.
+  const auto has_a_record = [&](const Path& entry) {
+    return fs::is_regular_file(entry / kRecordFile, unreadable);
+  };
+  return std::ranges::any_of(fs::directory_iterator(folder, unreadable), has_our_weights) &&
+         std::ranges::none_of(fs::directory_iterator(folder, unreadable), has_a_record);
+}
+
+Listed listed_from(Record record) {
+  Listed listed{.name = record.name, .digest = version_digest(record.tensors, record.digests)};
+  record.tensors = Manifest();
+  record.digests = std::vector<std::string>();
+  listed.record = std::move(record);
+  return listed;
+}
+
+Listed look_at(const Path& checkpoint) {
+  const fs::file_time_type written = time_of_record(checkpoint);
+  Listed listed;
+  try {
+    listed = listed_from(Record::read(checkpoint));
+  } catch (const Error& error) {
+    listed.fault = error.what();
+    listed.has_newer_format = dynamic_cast<const NewerFormat*>(&error) != nullptr;
+  }
+  listed.name = checkpoint.filename();
+  listed.path = checkpoint;
+  listed.written = written;
+  listed.is_write_protected = is_write_protected(checkpoint);
+  return listed;
+}
+
+void sort_by_age(std::vector<Listed>& all) {
+  // A run of which the user has only brought copies never outranks one that saved in this folder.
+  using LastSave = std::pair<bool, int64_t>;
+  std::map<std::string, LastSave> last_saves;
+  for (const Listed& each : all) {
+    if (!each.record) continue;
+    LastSave& last = last_saves[each.record->run];
+    last = std::max(last, {!each.is_users && each.kind == Listed::kCheckpoint, each.record->time});
+  }
+  using Age = std::tuple<bool, LastSave, std::string, int64_t, int64_t, int64_t, bool>;
+  const auto age_of = [&](const Listed& each) {
+    if (!each.record) return Age{true, {}, "", 0, 0, 0, false};
+    const Record& record = *each.record;
+    return Age{false,         last_saves.at(record.run),
+               record.run,    record.restarts,
+               record.step,   record.time,
+               !each.is_users};
+  };
+  std::multimap<Age, Listed> sorted;  // which keeps the order of equals
+  for (Listed& each : all) {
+    Age age = age_of(each);
+    sorted.emplace(std::move(age), std::move(each));
+  }
+  all.clear();
+  for (auto& [age, each] : sorted) all.push_back(std::move(each));
+  mark_abandoned(all);
+}
+
+std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& earlier) {
+  if (!fs::exists(folder)) return {};
+  std::map<Path, const Listed*> known;
+  for (const Listed& each : earlier) {
+    if (each.record && each.written == time_of_record(each.path)) known[each.path] = &each;
+  }
+  const std::vector<Path> entries = entries_of(folder);
+  const std::set<std::string> linked = link_targets(folder, entries);
+  std::map<std::string, std::vector<Path>> marks;
+  for (const Path& entry : entries) marks[marked_for_upload(entry)].push_back(entry);
+
+  std::vector<Listed> all;
+  for (const Path& entry : entries) {
+    std::error_code gone;
+    const std::string name = name_of_entry(entry);
+    const bool is_link = fs::is_symlink(entry, gone);
+    if (name.empty() || (is_link && name == kLatest)) continue;
+    if (!is_link && fs::is_directory(entry, gone) && fs::is_empty(entry, gone)) continue;
+    if (!is_a_checkpoint(entry)) {
+      all.push_back({.name = name, .path = entry, .kind = Listed::kOther});
+      continue;
+    }
+    Listed& listed = all.emplace_back(known.contains(entry) ? *known[entry] : look_at(entry));
+    listed.name = name;
+    if (name.find(kSetAside) != std::string::npos) listed.kind = Listed::kSetAsideCheckpoint;
+    listed.is_users = is_link || !has_its_own_name(listed);
+    listed.is_linked_to = linked.contains(name);
+    listed.is_write_protected = is_write_protected(entry);
+    listed.upload_marks = marks[name];
+    // A copy in place of the link counts only if its original is gone.
+    if (name == kLatest && (!listed.record || is_a_checkpoint(folder / listed.record->name)))
+      all.pop_back();
+  }
+  sort_by_age(all);
+  return all;
+}
+
+std::vector<Listed> list_checkpoints(const Path& folder, const std::vector<Listed>& earlier) {
+  std::vector<Listed> all = list_entries(folder, earlier);
+  std::erase_if(all, [](const Listed& each) { return each.kind != Listed::kCheckpoint; });
+  return all;
+}
+
+const Listed* newest_of(const std::vector<Listed>& all) {
+  const auto found = std::find_if(all.rbegin(), all.rend(), [](const Listed& each) {
+    return each.record && each.kind == Listed::kCheckpoint;
+  });
+  return found == all.rend() ? nullptr : &*found;
+}
+
+Path resolve_latest(const Path& path) {
+  const Path latest = path.has_filename() ? path : path.parent_path();
+  if (latest.filename() != kLatest) return path;
+  if (fs::exists(latest) && (fs::is_symlink(latest) || !is_a_checkpoint(latest))) return path;
+  const std::vector<Listed> all = list_checkpoints(fs::absolute(latest).parent_path());
+  const Listed* newest = newest_of(all);
+  return newest == nullptr ? path : newest->path;
+}
+
+std::string marked_for_upload(const Path& file) {
+  const std::string name = file.filename();
+  if (!name.starts_with('.') || !name.ends_with(kUploadMark)) return "";
+  return file.stem().stem().string().substr(1);
+}
+
+void require_checkpoint_name(const std::string& name) {
+  const bool is_plain = std::ranges::none_of(
+      name, [](char c) { return c == '/' || static_cast<unsigned char>(c) < 0x20; });
+  const bool is_reserved = name.starts_with('.') || name.find(kSetAside) != std::string::npos ||
+                           name == kLatest || name == kRecordFile;
+  if (is_plain && !is_reserved && !name.empty() && name.size() <= kLongestName) return;
+  throw Error(
+      Error::kCheckpoint,
+      cat("a checkpoint cannot be named '", name.substr(0, kLongestName), "'. A name has 1 to ",
+          kLongestName, " bytes and no slash, does not begin with a dot or hold '", kSetAside,
+          "', and is neither '", kLatest, "' nor '", kRecordFile, "'"));
+}
+
+}  // namespace weightsync

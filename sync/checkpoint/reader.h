@@ -1,0 +1,43 @@
+// Reads a Hugging Face safetensors folder, ours or anyone's. docs/formats.md has the layout.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sync/checkpoint/metadata.h"
+
+namespace weightsync {
+
+/// What the names of a model's files begin with, in transformers and in diffusers.
+constexpr const char* kModelStem = "model";
+constexpr const char* kDiffusersStem = "diffusion_pytorch_model";
+constexpr const char* kSingleSuffix = ".safetensors";
+constexpr const char* kIndexSuffix = ".safetensors.index.json";
+
+constexpr const char* kConfigFile = "config.json";
+/// Holds the tensors that lie beside the model, such as a value head.
+constexpr const char* kExtraFile = "extra.safetensors";
+constexpr const char* kAdapterFile = "adapter_model.safetensors";
+constexpr const char* kTrainableFile = "trainable.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+struct CheckpointFolder {
+  /// Maps the files, and reads no tensor. Throws a checkpoint error that names the file at fault.
+  explicit CheckpointFolder(const Path& folder);
+
+  /// Compares the digests that the tensors have now with the record. A line for each problem.
+  std::vector<std::string> damage(const std::vector<std::string>& digests) const;
+
+  /// A tied name that the record lists and the files leave out is another name of its tensor.
+  Manifest tensors;
+  std::vector<TensorView> views;
+  std::vector<std::string> homes;  // the file that each lies in
+  std::optional<Record> record;    // only in a folder of ours
+  std::vector<std::shared_ptr<Mapping>> files;
+};
+
+/// The folder's config.json, or null if it has none. Throws a checkpoint error that names the file.
+Json config_in(const Path& folder);
+
+}  // namespace weightsync

@@ -1,0 +1,94 @@
+#include "sync/net/http_client.h"
+
+#include "kernels/digest.h"
+#include "sync/base/interrupt.h"
+#include "sync/net/http_stream.h"
+#include "sync/net/message_limit.h"
+#include "sync/net/socket.h"
+
+namespace weightsync {
+namespace {
+
+class StreamClient final : public httplib::ClientImpl {
+ public:
+  using ClientImpl::ClientImpl;
+  using ClientImpl::process_request;
+};
+
+void require_time_left(Deadline deadline) {
+  check_interrupt();
+  if (Clock::now() >= deadline) throw Error(Error::kEngine, "timed out waiting for its answer");
+}
+
+Socket connection_to(const Address& address, Deadline deadline) {
+  try {
+    Socket socket = Socket::connect(address.host, std::to_string(address.port), deadline);
+    if (address.is_secure) socket.encrypt(address.host, deadline);
+    return socket;
+  } catch (const NobodyListens&) {
+    throw Unreachable("cannot connect. Is the engine running there?");
+  } catch (const Error& error) {
+    require_time_left(deadline);
+    throw restated(error, "", Error::kEngine);
+  }
+}
+
+httplib::Request request_of(const Token& token, const std::string& path, const Json& body) {
+  httplib::Request request;
+  request.method = body.is_null() ? "GET" : "POST";
+  request.path = path;
+  if (token) request.set_header("Authorization", token.header());
+  if (!body.is_null()) {
+    request.body = dump_json(body);
+    request.set_header("Content-Type", "application/json");
+    request.set_header(kDigestHeader, digest_of_body(request.body));
+  }
+  return request;
+}
+
+}  // namespace
+
+std::string digest_of_body(std::string_view body) {
+  return Hasher().add(body).hex();
+}
+
+HttpAnswer http_request(const Address& address, const Token& token, const std::string& path,
+                        const Json& body, Deadline deadline) {
+  httplib::Request request = request_of(token, path, body);
+  Socket socket = connection_to(address, deadline);
+  bool is_heard = true;
+  HttpStream stream([&](std::span<std::byte> into) { return socket.receive_some(into, deadline); },
+                    [&](std::span<const std::byte> bytes) {
+                      try {
+                        if (is_heard) socket.send(bytes, {}, deadline);
+                      } catch (const Error&) {
+                        is_heard = false;  // a server that refuses a body may have said why
+                      }
+                    });
+  stream.allow(kLongestHeadLine);  // after "100 Continue", a status line comes here
+  std::string text;
+  request.content_receiver = [&](const char* data, size_t size, auto /*offset*/, auto /*total*/) {
+    text.append(data, size);
+    stream.allow(kLargestHead);
+    return std::max(text.size(), stream.bytes_after_head()) <= kLargestControlMessage;
+  };
+  httplib::Response response;
+  httplib::Error error = httplib::Error::Success;
+  const bool is_answered = StreamClient(address.host, address.port)
+                               .process_request(stream, request, response, true, error);
+  socket.shut_down();  // a forked child may have a copy of the descriptor
+  if (!is_answered || stream.fault() != HttpStream::Fault::kNone) {
+    if (error == httplib::Error::Canceled || stream.fault() == HttpStream::Fault::kTooLarge)
+      throw Error(Error::kEngine, "its answer is too large");
+    require_time_left(deadline);
+    throw Error(Error::kEngine, cat("the connection was lost before it answered",
+                                    address.is_secure ? "" : ". Should its URL be https?"));
+  }
+  if (response.has_header(kDigestHeader) &&
+      response.get_header_value(kDigestHeader) != digest_of_body(text)) {
+    throw Error(Error::kEngine, "its answer was damaged on the way");
+  }
+  return {response.status, std::move(text)};
+}
+
+}  // namespace weightsync

@@ -1,0 +1,146 @@
+#include "sync/net/listener.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "sync/base/interrupt.h"
+#include "sync/net/token.h"
+
+namespace weightsync {
+namespace {
+
+constexpr size_t kMostUnclaimed = 256;
+constexpr double kSecondsForAKey = 30;
+// When the most are unclaimed, the oldest gives way to a new connection once it has had this long.
+constexpr double kLeastSecondsForAKey = 0.5;
+constexpr size_t kMostArrived = 1 << 16;  // for one key
+
+}  // namespace
+
+struct Listener::Unclaimed {
+  Socket socket;
+  Clock::time_point since = Clock::now();
+  std::string key = std::string(kKeyBytes, '\0');
+  size_t received = 0;
+  short awaits = POLLIN;
+};
+
+std::shared_ptr<Listener> Listener::local(const std::string& name) {
+  return std::make_shared<Listener>(listen_local(name), name, nullptr);
+}
+
+std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port,
+                                        std::shared_ptr<const Certificate> certificate) {
+  Fd fd = listen_tcp(host, port);
+  if (!fd) throw system_failure("cannot listen for data on ", host, " port ", port);
+  std::string address = cat(port_of(fd), certificate ? kEncryptedPort : "");
+  auto listener =
+      std::make_shared<Listener>(std::move(fd), std::move(address), std::move(certificate));
+  listener->thread_ = std::thread(&Listener::run, listener.get());
+  return listener;
+}
+
+Listener::~Listener() {
+  is_closing_ = true;
+  shutdown(fd_.get(), SHUT_RDWR);  // which ends the thread's poll
+  if (thread_.joinable()) thread_.join();
+}
+
+void Listener::run() {
+  std::list<Unclaimed> unclaimed;  // the oldest first
+  while (!is_closing_) {
+    const bool has_room = unclaimed.size() < kMostUnclaimed ||
+                          seconds_since(unclaimed.front().since) >= kLeastSecondsForAKey;
+    std::vector<pollfd> entries{{fd_.get(), static_cast<short>(has_room ? POLLIN : 0), 0}};
+    for (const Unclaimed& each : unclaimed)
+      entries.push_back({each.socket.descriptor(), static_cast<short>(each.awaits | POLLRDHUP), 0});
+    const Clock::time_point polled = Clock::now();
+    poll(entries.data(), entries.size(), has_room ? 1000 : 20);
+    auto connection = unclaimed.begin();
+    for (const pollfd& entry : std::span(entries).subspan(1)) {
+      const bool is_done = (entry.revents != 0 && advance(*connection)) ||
+                           seconds_since(connection->since) > kSecondsForAKey;
+      connection = is_done ? unclaimed.erase(connection) : std::next(connection);
+    }
+    if (entries.front().revents != 0 && !is_closing_) accept_waiting(unclaimed, polled);
+  }
+}
+
+// A connection's age counts up to `polled`, as it has not been looked at since.
+void Listener::accept_waiting(std::list<Unclaimed>& unclaimed, Clock::time_point polled) {
+  const auto oldest_may_go = [&] {
+    const std::chrono::duration<double> least(kLeastSecondsForAKey);
+    return !unclaimed.empty() && polled - unclaimed.front().since >= least;
+  };
+  while (unclaimed.size() < kMostUnclaimed || oldest_may_go()) {
+    std::string failure;
+    try {
+      std::optional<Socket> socket = Socket::accept(fd_, certificate_.get());
+      if (!socket) return;
+      if (unclaimed.size() == kMostUnclaimed) unclaimed.pop_front();
+      unclaimed.push_back({std::move(*socket)});
+    } catch (const Error& error) {
+      failure = error.what();
+    }
+    std::unique_lock lock(mutex_);
+    failure_ = failure;
+    lock.unlock();
+    if (failure.empty()) continue;
+    if (oldest_may_go()) return unclaimed.pop_front();  // which frees a descriptor
+    return std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
+
+bool Listener::advance(Unclaimed& connection) {
+  if (connection.received == kKeyBytes) return true;  // its key was wrong, and it has closed
+  try {
+    while (connection.received < kKeyBytes) {
+      const Transferred read = connection.socket.try_receive(
+          std::as_writable_bytes(std::span(connection.key)).subspan(connection.received));
+      connection.received += read.size;
+      connection.awaits = read.awaits;
+      if (read.size == 0) return read.awaits == 0;
+    }
+  } catch (const Error&) {
+    return true;
+  }
+  const std::lock_guard lock(mutex_);
+  for (Expected& expected : expected_) {
+    if (!is_same_secret(connection.key, expected.key)) continue;
+    if (expected.arrived.size() < kMostArrived)
+      expected.arrived.push_back(std::move(connection.socket));
+    has_arrived_.notify_all();
+    return true;
+  }
+  return false;
+}
+
+Invitation::Invitation(std::shared_ptr<Listener> listener, std::string key)
+    : listener_(std::move(listener)), key_(std::move(key)) {
+  Listener& own = *listener_;
+  const std::lock_guard lock(own.mutex_);
+  if (!own.thread_.joinable()) own.thread_ = std::thread(&Listener::run, &own);
+  expected_ = own.expected_.insert(own.expected_.end(), {key_as_sent(key_)});
+}
+
+Invitation::~Invitation() {
+  const std::lock_guard lock(listener_->mutex_);
+  listener_->expected_.erase(expected_);
+}
+
+Socket Invitation::accept(Deadline deadline) {
+  std::deque<Socket>& arrived = expected_->arrived;
+  for (;; check_interrupt()) {
+    std::unique_lock lock(listener_->mutex_);
+    if (listener_->has_arrived_.wait_until(lock, next_check(deadline),
+                                           [&] { return !arrived.empty(); })) {
+      Socket socket = std::move(arrived.front());
+      arrived.pop_front();
+      return socket;
+    }
+    if (Clock::now() >= deadline)
+      throw Error(listener_->failure_.empty() ? "timed out" : listener_->failure_);
+  }
+}
+
+}  // namespace weightsync

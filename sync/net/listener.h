@@ -1,0 +1,81 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "sync/net/socket.h"
+
+namespace weightsync {
+
+/// A listening socket whose connections open with a key. Callers that wait for different keys can
+/// share one listener, each through an Invitation. Thread-safe.
+///
+/// One thread accepts connections, completes their TLS handshakes, reads their keys, and hands each
+/// connection to the invitation that has its key. Until then a connection is *unclaimed*. Unclaimed
+/// connections are limited in number and in time, and they never displace a connection that was
+/// handed over. For a local socket, whose name and key a peer may know beforehand, the thread
+/// starts only with the first invitation.
+class Listener {
+ public:
+  static std::shared_ptr<Listener> local(const std::string& name = "weightsync-" + random_key());
+  /// Port 0 picks a port. With a certificate, every connection is encrypted.
+  static std::shared_ptr<Listener> tcp(const std::string& host, int port = 0,
+                                       std::shared_ptr<const Certificate> certificate = nullptr);
+
+  Listener(Fd fd, std::string address, std::shared_ptr<const Certificate> certificate)
+      : fd_(std::move(fd)), address_(std::move(address)), certificate_(std::move(certificate)) {}
+  ~Listener();
+
+  /// What Socket::dial_local or Socket::dial_tcp takes.
+  const std::string& address() const { return address_; }
+
+ private:
+  friend class Invitation;
+  struct Expected {
+    std::string key;
+    std::deque<Socket> arrived;
+  };
+  struct Unclaimed;
+
+  void run();
+  void accept_waiting(std::list<Unclaimed>& unclaimed, Clock::time_point polled);
+  /// Reads what has come of the key. Returns true if the listener is done with the connection.
+  bool advance(Unclaimed& connection);
+
+  const Fd fd_;
+  const std::string address_;
+  const std::shared_ptr<const Certificate> certificate_;
+  std::atomic<bool> is_closing_ = false;
+  std::mutex mutex_;
+  std::condition_variable has_arrived_;
+  std::list<Expected> expected_;
+  std::string failure_;  // of the last `accept`, if it failed
+  std::thread thread_;
+};
+
+/// While it lives, its listener keeps the connections that open with its key. Make it before a peer
+/// can learn the key. Thread-safe.
+class Invitation {
+ public:
+  Invitation(std::shared_ptr<Listener> listener, std::string key = random_key());
+  ~Invitation();
+  Invitation(const Invitation&) = delete;
+  Invitation& operator=(const Invitation&) = delete;
+
+  const std::string& address() const { return listener_->address(); }
+  const std::string& key() const { return key_; }
+
+  /// The next connection that has opened with the key.
+  Socket accept(Deadline deadline);
+
+ private:
+  const std::shared_ptr<Listener> listener_;
+  const std::string key_;
+  std::list<Listener::Expected>::iterator expected_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,34 @@
+// What trainers and engines agree on. docs/protocol.md describes the calls.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "sync/base/error.h"
+
+namespace weightsync {
+
+constexpr int kProtocolVersion = 2;
+constexpr std::string_view kWeightsRoute = "/v1/weights";
+
+/// What becomes of the requests that an engine with a scheduler of its own is working on.
+enum class InFlight : uint8_t { kFinish, kKeep, kAbort };
+
+inline InFlight in_flight_named(std::string_view name) {
+  if (name == "finish") return InFlight::kFinish;
+  if (name == "keep") return InFlight::kKeep;
+  if (name == "abort") return InFlight::kAbort;
+  throw Error(cat("in_flight must be finish, keep or abort, not '", name, "'"));
+}
+
+struct Version {
+  int64_t step = 0;         // a label, which repeats after a resume
+  std::string incarnation;  // random, for each publisher
+  uint64_t sequence = 0;
+  std::string digest;
+
+  std::string id() const { return cat(incarnation, "-", sequence, "-", digest); }
+};
+
+}  // namespace weightsync

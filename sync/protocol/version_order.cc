@@ -1,0 +1,29 @@
+#include "sync/protocol/version_order.h"
+
+#include <tuple>
+
+namespace weightsync {
+
+bool VersionOrder::precedes(const VersionOrder& other) const {
+  // Two translations of one trainer's start differ by the latency of a call.
+  if (trainer == other.trainer)
+    return std::tie(sequence, overrides) < std::tie(other.sequence, other.overrides);
+  return std::tie(started, trainer) < std::tie(other.started, other.trainer);
+}
+
+VersionOrder VersionOrder::translated(double offset) const {
+  return {trainer, trainer.empty() ? kNeverStarted : started + offset, sequence, overrides};
+}
+
+void to_json(Json& json, const VersionOrder& order) {
+  json = {{"trainer", order.trainer},
+          {"started", order.started},
+          {"sequence", order.sequence},
+          {"overrides", order.overrides}};
+}
+
+void from_json(const Json& json, VersionOrder& order) {
+  order = {json.at("trainer"), json.at("started"), json.at("sequence"), json.at("overrides")};
+}
+
+}  // namespace weightsync

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/digest.h"
+#include "kernels/dtype.h"
+#include "sync/base/memory.h"
+#include "sync/tensor/region_map.h"
+
+namespace weightsync {
+
+int64_t element_count(const Shape& shape);
+/// Of a packed tensor, in elements.
+Shape strides_of(const Shape& shape);
+/// As "[32000, 4096]".
+std::string to_string(const Shape& shape);
+
+/// Strided memory that someone else owns. Strides are in elements.
+struct TensorView {
+  std::byte* data = nullptr;
+  DType dtype = DType::kF32;
+  Shape shape;
+  Shape strides;
+  Device device;
+
+  static TensorView contiguous(std::byte* data, DType dtype, Shape shape);
+
+  int64_t count() const { return element_count(shape); }
+  bool is_contiguous() const;
+  bool operator==(const TensorView&) const = default;
+
+  /// Copies elements [first, first + n), in row-major order, out of the view or into it.
+  void read(int64_t first, int64_t n, std::byte* out) const;
+  void write(int64_t first, int64_t n, const std::byte* in) const;
+};
+
+/// A stretch of one tensor's elements, small enough to share out among threads.
+struct Stretch {
+  size_t tensor;
+  int64_t first;
+  int64_t count;
+};
+std::vector<Stretch> stretches_of(const std::vector<TensorView>& views);
+
+/// Hashes views on the host anew, on all of the caller's cores. With no `cuts`, they are whole
+/// tensors.
+std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
+                                   std::span<const Cut> cuts = {});
+
+}  // namespace weightsync

@@ -1,0 +1,39 @@
+#include "sync/transport/nccl/messages.h"
+
+#include <map>
+
+#include "sync/base/error.h"
+
+namespace weightsync {
+
+std::vector<Parcel> parcels_of(const std::vector<Chunk>& chunks, int senders) {
+  constexpr int64_t kLargestSnapshot = int64_t{1} << 40;
+  const int64_t largest = kRoundBytes / senders / kAlignment * kAlignment;
+  std::map<int64_t, std::vector<Chunk>> cells;
+  int64_t room = kLargestSnapshot * 2;  // tied slots may take the same bytes
+  for (const auto& [slot, offset, size, at, gaps] : chunks) {
+    if (at < 0 || offset < 0 || size <= 0 || size > kLargestSnapshot - std::max(at, offset) ||
+        size > room || gaps.gap != 0) {
+      throw Error("a chunk lies outside its snapshot");
+    }
+    room -= size;
+    for (int64_t done = 0; done < size;) {
+      const int64_t part = std::min(size - done, largest - (at + done) % largest);
+      cells[(at + done) / largest].push_back({slot, offset + done, part, at + done});
+      done += part;
+    }
+  }
+  std::vector<Parcel> parcels;
+  for (auto& [cell, within] : cells) {
+    Parcel& parcel = parcels.emplace_back();
+    parcel.at = std::ranges::min(within, {}, &Chunk::at).at / kAlignment * kAlignment;
+    parcel.chunks = std::move(within);
+    for (Chunk& chunk : parcel.chunks) {
+      chunk.at -= parcel.at;
+      parcel.size = std::max(parcel.size, chunk.at + chunk.size);
+    }
+  }
+  return parcels;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,61 @@
+// The engine gets the snapshot's descriptor and maps it. Frames only say where each chunk lies.
+#include <cstring>
+
+#include "sync/transport/framed.h"
+#include "sync/transport/mapped_snapshots.h"
+
+namespace weightsync {
+namespace {
+
+std::shared_ptr<Memory> map_sealed(const Fd& file, int64_t /*size*/) {
+  if (!cannot_shrink(file)) throw Error("the snapshot is not sealed shared memory");
+  return Mapping::copy_on_write(file);
+}
+
+class ShmInlet final : public StreamInlet {
+ public:
+  explicit ShmInlet(const End& engine)
+      : StreamInlet(Listener::local(), engine.key), device_(engine.device) {}
+
+  bool lends() const override { return !device_.is_gpu(); }
+  void release() override { loans_.clear(); }
+
+ protected:
+  std::shared_ptr<Loan> borrow(Socket& socket, Deadline deadline) override {
+    return loans_.borrow(socket, map_sealed, deadline);
+  }
+
+  void take(Socket& /*socket*/, const std::shared_ptr<Loan>& loan, const Chunk& chunk, Sink& sink,
+            Deadline /*deadline*/) override {
+    if (sink.adopt(chunk, loan)) return;
+    std::byte* to = sink.claim(chunk);
+    const std::byte* from = loan->pages->data() + chunk.at;
+    chunk.gaps.for_each_run(chunk.offset, chunk.size, [&](int64_t done, int64_t at, int64_t size) {
+      std::memcpy(to + done, from + at, size);
+    });
+    sink.landed(chunk);
+  }
+
+ private:
+  Device device_;
+  Loans loans_;
+};
+
+std::unique_ptr<Inlet> listen_shm(const End& engine) {
+  return std::make_unique<ShmInlet>(engine);
+}
+
+std::unique_ptr<Sender> dial_shm(const End& rank, const std::string& address, Deadline deadline) {
+  create_memory_file(1);  // a sandbox may forbid it
+  Socket socket = Socket::dial_local(address, rank.key, deadline);
+  require_same_user(socket);
+  return std::make_unique<StreamSender>(std::move(socket), kLargestClaim, true);
+}
+
+}  // namespace
+
+Transport shm_transport() {
+  return {"shm", Placement::kSharedHost, true, false, listen_shm, dial_shm};
+}
+
+}  // namespace weightsync

@@ -1,0 +1,35 @@
+// Each rank sends its own pieces, and the engine reads them straight into their destination.
+#include "sync/transport/framed.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int64_t kLargestChunk = 512 << 10;  // still in L2 when it is hashed
+
+class TcpInlet final : public StreamInlet {
+ public:
+  using StreamInlet::StreamInlet;
+
+ protected:
+  void take(Socket& socket, const std::shared_ptr<Loan>& /*loan*/, const Chunk& chunk, Sink& sink,
+            Deadline deadline) override {
+    socket.receive({sink.claim(chunk), static_cast<size_t>(chunk.size)}, deadline);
+    sink.landed(chunk);
+  }
+};
+
+std::unique_ptr<Inlet> listen_for_tcp(const End& engine) {
+  return std::make_unique<TcpInlet>(engine.tcp_listener(), engine.key);
+}
+
+std::unique_ptr<Sender> dial_tcp(const End& rank, const std::string& address, Deadline deadline) {
+  return std::make_unique<StreamSender>(rank.dial_tcp(address, deadline), kLargestChunk, false);
+}
+
+}  // namespace
+
+Transport tcp_transport() {
+  return {"tcp", Placement::kAnywhere, false, false, listen_for_tcp, dial_tcp};
+}
+
+}  // namespace weightsync

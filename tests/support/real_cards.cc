@@ -1,0 +1,28 @@
+#include <cuda_runtime_api.h>
+
+#include <future>
+
+#include "tests/support/cards.h"
+
+namespace weightsync::cards {
+
+int count() {
+  gpu::driver::require();
+  int cards = 0;
+  cudaGetDeviceCount(&cards);
+  return cards;
+}
+
+std::shared_ptr<void> stall(gpu::Stream& stream) {
+  auto release = std::make_shared<std::promise<void>>();
+  const gpu::driver::Current current(stream.device());
+  const auto wait = [](void* released) {
+    std::unique_ptr<std::future<void>>(static_cast<std::future<void>*>(released))
+        ->wait_for(std::chrono::seconds(20));
+  };
+  cudaLaunchHostFunc(static_cast<cudaStream_t>(stream.use()), wait,
+                     new std::future<void>(release->get_future()));
+  return release;
+}
+
+}  // namespace weightsync::cards

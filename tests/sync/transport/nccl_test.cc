@@ -1,0 +1,126 @@
+// What only the nccl transport has, on the stand-in.
+#include "sync/transport/nccl/communicator.h"
+#include "sync/transport/nccl/packing.h"
+#include "sync/transport/nccl/rank_info.h"
+#include "tests/support/cards.h"
+#include "tests/support/chance.h"
+#include "tests/support/failure.h"
+#include "tests/sync/transport/remote_rank.h"
+
+namespace weightsync {
+namespace {
+
+void shake_hands(RemoteRank& rank, int card) {
+  const std::string key = random_key();
+  const auto inlet = nccl_transport().listen({"127.0.0.1", key, cards::card(0)});
+  rank.dial(nccl_transport(), {"", key, cards::card(card)}, inlet->address());
+  inlet->accept(1, after(10));
+}
+
+TEST(Nccl, DifferingVersionsAreExplainedAtTheHandshake) {
+  RemoteRank rank(0, {"STAND_IN_NCCL_VERSION=22810"});
+  EXPECT_TRUE(
+      fails_with("rank 0 has NCCL 2.28.10 and the engine 2.28.9", [&] { shake_hands(rank, 1); }));
+}
+
+TEST(Nccl, TwoRanksOnOneCardAreExplainedUnlessTheyPassForTwoHosts) {
+  RemoteRank plain(0);
+  EXPECT_TRUE(fails_with("rank 0 and the engine are on one card", [&] { shake_hands(plain, 0); }));
+  RemoteRank elsewhere(0, {"NCCL_HOSTID=elsewhere"});
+  EXPECT_NO_THROW(shake_hands(elsewhere, 0));
+}
+
+TEST(Nccl, RanksShareACardOnlyIfBothAllowIt) {
+  std::array<Introduction, 3> ranks{
+      {{0, 23000, 0, {'a'}}, {1, 23000, 1, {'b'}}, {2, 23000, 1, {'b'}}}};
+  EXPECT_NO_THROW(require_compatible(ranks));
+  ranks[1].may_share_card = 0;
+  EXPECT_TRUE(fails_with("rank 1 and rank 0 are on one card", [&] { require_compatible(ranks); }));
+}
+
+TEST(Nccl, ASendIsAbortedWithNoHelpFromTheThreadThatQueuedIt) {
+  for (const bool hangs_up : {false, true}) {
+    std::atomic<bool> connected = true;
+    Communicator engine(0, [] { return true; });
+    Communicator rank(1, [&] { return connected.load(); });
+    const gpu::nccl::Id id = gpu::nccl::new_id();
+    auto joining = std::async(std::launch::async, [&] { rank.connect(id, 1, 2, after(30)); });
+    engine.connect(id, 0, 2, after(30));
+    joining.get();
+
+    const std::shared_ptr<Memory> memory = gpu::allocate(1, 64);
+    const Communicator::Transfer send{.data = memory->data(), .size = 64};
+    rank.queue({&send, 1}, after(hangs_up ? 1000 : 0.5));
+    connected = !hangs_up;
+    EXPECT_NO_THROW(
+        rank.stream().drain(after(30)));  // as a call that waits for the whole card does
+    EXPECT_TRUE(fails_with(hangs_up ? "was closed" : "timed out", [&] { rank.drain(after(30)); }));
+  }
+}
+
+TEST(Parcels, CarryEachChunkOnceAndStayWithinTheirShare) {
+  for (int seed = 0; seed < 200; ++seed) {
+    Chance chance(seed);
+    const auto senders = static_cast<int>(chance.between(1, 1024));
+    std::vector<Chunk> chunks;
+    for (int64_t at = 0; std::ssize(chunks) < seed % 30; at += chunks.back().size) {
+      at += chance.between(0, 1000);
+      chunks.push_back(
+          {chunks.size(), chance.between(0, 99), chance.between(1, 1 << seed % 28), at});
+    }
+    std::vector<int64_t> carried(chunks.size());
+    int64_t end = 0;
+    for (const Parcel& parcel : parcels_of({chunks.rbegin(), chunks.rend()}, senders)) {
+      ASSERT_TRUE(parcel.at >= end && parcel.at % 64 == 0 && parcel.size <= kRoundBytes / senders);
+      end = parcel.at + parcel.size;
+      for (const Chunk& part : parcel.chunks) {
+        const Chunk& whole = chunks[part.slot];
+        ASSERT_EQ(part.offset, whole.offset + carried[part.slot]) << "seed " << seed;
+        ASSERT_EQ(parcel.at + part.at, whole.at + carried[part.slot]) << "seed " << seed;
+        ASSERT_TRUE(part.at >= 0 && part.at + part.size <= parcel.size) << "seed " << seed;
+        carried[part.slot] += part.size;
+      }
+    }
+    for (const Chunk& whole : chunks) ASSERT_EQ(carried[whole.slot], whole.size) << "seed " << seed;
+  }
+}
+
+TEST(Parcels, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Chance chance(seed);
+    const auto senders = static_cast<int>(chance.between(1, 8));
+    std::vector<Chunk> chunks;
+    int64_t payload = 0;
+    for (int64_t at = 0; std::ssize(chunks) < 20; at = chunks.back().end() + (1 << 20)) {
+      chunks.push_back({chunks.size(),
+                        chance.between(0, 999),
+                        chance.between(1, 1 << seed % 27),
+                        at,
+                        {chance.between(1, 999), chance.between(0, 3) * 1000}});
+      payload += chunks.back().size;
+    }
+    const Packing packing = packing_of(chunks, senders);
+    const std::vector<Parcel> expected = parcels_of(packing.chunks, senders);
+    auto next = expected.begin();
+    int64_t sent = 0;
+    for (const Packing::Load& load : packing.loads) {
+      for (const Parcel& parcel : load.parcels) {
+        ASSERT_TRUE(next != expected.end() && parcel.size == next->size) << "seed " << seed;
+        ++next;
+        ASSERT_LE(parcel.at + parcel.size, load_bytes(senders)) << "seed " << seed;
+        sent += parcel.size;
+      }
+    }
+    ASSERT_TRUE(next == expected.end()) << "seed " << seed;
+    ASSERT_LE(sent, payload + 2 * kAlignment * std::ssize(chunks)) << "seed " << seed;
+  }
+}
+
+TEST(Parcels, ImpossibleChunksAreRefused) {
+  for (const Chunk& chunk :
+       {Chunk{0, 0, 8, -8}, {0, 0, 0, 0}, {0, 0, INT64_MAX, 8}, {0, INT64_MAX, 8, 0}})
+    EXPECT_TRUE(fails_with("a chunk lies outside", [&] { parcels_of({chunk}, 1); }));
+}
+
+}  // namespace
+}  // namespace weightsync

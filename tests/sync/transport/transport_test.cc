@@ -1,0 +1,224 @@
+// One suite for every transport, with each sender in a process of its own.
+#include <future>
+
+#include "sync/transport/nccl/messages.h"
+#include "tests/support/cards.h"
+#include "tests/support/chance.h"
+#include "tests/support/failure.h"
+#include "tests/support/routes.h"
+#include "tests/sync/transport/remote_rank.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int64_t kSize = 40 << 20;  // more than the window of credits
+
+class OneSlot final : public Sink {
+ public:
+  OneSlot(Device device, int64_t size)
+      : memory_(device.is_gpu() ? gpu::pinned(device.index, size) : Mapping::anonymous(size)) {
+    if (device.is_gpu()) stream_.emplace(device.index);
+  }
+
+  bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<Loan>& /*loan*/) override {
+    return false;
+  }
+  std::byte* claim(const Chunk& chunk) override {
+    if (chunk.slot != 0) throw Error("no such slot");
+    return memory_->data() + chunk.offset;
+  }
+  void landed(const Chunk& chunk) override { count += chunk.size; }
+  void take_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/, const Read& /*read*/) override {
+    throw Error("no delta was sent");
+  }
+  gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                 const gpu::Event* ready) override {
+    const std::lock_guard lock(mutex_);
+    if (ready != nullptr) stream_->wait_for(*ready);
+    stream_->hold(from);
+    cuda::Batches copies;
+    for (const Chunk& chunk : chunks) {
+      copies.pack(claim(chunk), from->data() + chunk.at, chunk.offset, chunk.size, chunk.gaps);
+      landed(chunk);
+    }
+    stream_->launch(copies);
+    return stream_->mark();
+  }
+  void settle(Deadline deadline) override {
+    const std::lock_guard lock(mutex_);
+    if (stream_) stream_->drain(deadline);
+  }
+
+  bool holds(const std::vector<std::byte>& bytes) const {
+    return std::memcmp(memory_->data(), bytes.data(), bytes.size()) == 0;
+  }
+
+  std::atomic<int64_t> count = 0;
+
+ private:
+  std::shared_ptr<Memory> memory_;
+  std::mutex mutex_;
+  std::optional<gpu::Stream> stream_;
+};
+
+// They serve one test after another, so each link but the first is a fresh one in an old process.
+std::array<std::unique_ptr<RemoteRank>, 2> ranks;
+
+class Transports : public testing::TestWithParam<Route> {
+ protected:
+  static Device device(int n) { return GetParam().from_gpu ? cards::card(n) : Device(); }
+
+  void SetUp() override {
+    listen();
+    for (int rank = 0; rank < 2; ++rank) {
+      if (!ranks[rank]) ranks[rank] = std::make_unique<RemoteRank>(rank);
+    }
+    for (const int rank : {1, 0}) dial(rank, key);
+    inlet->accept(2, after(10));
+    auto first = std::async(std::launch::async, [] { ranks[0]->join(); });
+    auto second = std::async(std::launch::async, [] { ranks[1]->join(); });
+    inlet->join(after(60));
+    first.get();
+    second.get();
+  }
+
+  void TearDown() override {
+    inlet.reset();
+    for (const auto& rank : ranks) {
+      if (rank) rank->hang_up();
+    }
+  }
+
+  void listen() { inlet = GetParam().transport.listen({"127.0.0.1", key, device(0)}); }
+
+  /// Rank 1 is sparse.
+  void dial(int rank, const std::string& with) const {
+    ranks[rank]->dial(GetParam().transport,
+                      {"", with, device(rank + 1), rank, 2, nullptr, rank == 1}, inlet->address());
+  }
+
+  static std::future<int> send(int rank, uint64_t sequence, const std::vector<Chunk>& chunks,
+                               int64_t size = kSize) {
+    ranks[rank]->start(sequence, size, chunks);
+    return std::async(std::launch::async, [=] { return ranks[rank]->finish(30); });
+  }
+
+  const std::string key = random_key();
+  std::unique_ptr<Inlet> inlet;
+  OneSlot sink{device(0), kSize};
+};
+
+// Only the sending end tells a GPU's snapshot from the host's.
+std::vector<Route> routes_to_like() {
+  std::vector<Route> all = routes();
+  std::erase_if(all, [](const Route& route) {
+    return route.from_gpu != route.to_gpu ||
+           (route.from_gpu && route.transport.placement == Placement::kSharedHost);
+  });
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Transports, testing::ValuesIn(routes_to_like()),
+                         [](const auto& info) { return info.param.name(); });
+
+TEST_P(Transports, DeliversEachByteOnceVersionAfterVersion) {
+  Chance chance(0);
+  for (uint64_t sequence = 1; sequence <= 3; ++sequence) {
+    const int64_t cut = chance.between(1, 5000);
+    auto first = send(0, sequence, {{0, 0, cut, 0}});
+    auto second = send(1, sequence, {{0, cut, kSize - cut, cut}});
+    inlet->receive(sequence, sink, after(30));
+    EXPECT_EQ(first.get() + second.get(), 0) << "a finished send still holds its lease";
+    EXPECT_EQ(sink.count.exchange(0), kSize);
+    EXPECT_TRUE(sink.holds(pattern(sequence, kSize)));
+  }
+}
+
+TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
+  constexpr int64_t kLarge = 2 * kRoundBytes + 12345;  // five rounds, as one of two senders
+  constexpr int64_t kCut = kLarge / 3;
+  OneSlot large(device(0), kLarge);
+  auto first = send(0, 1, {{0, kCut, kLarge - kCut, kCut}, {0, 999, kCut - 999, 999}}, kLarge);
+  auto second = send(1, 1, {{0, 0, 999, 0}});
+  inlet->receive(1, large, after(30));
+  EXPECT_EQ(large.count, kLarge);
+  EXPECT_TRUE(large.holds(pattern(1, kLarge)));
+}
+
+TEST_P(Transports, DeliversSomeColumnsOfMoreThanAnyBufferHolds) {
+  constexpr Gaps kGaps{3002, 1000};
+  constexpr int64_t kRows = kRoundBytes * 3 / 4 / kGaps.run;
+  constexpr int64_t kRow = kGaps.run + kGaps.gap;
+  OneSlot columns(device(0), kRows * kGaps.run);
+  auto first = send(0, 1, {{0, 0, 10, 0}});
+  auto second = send(1, 1, {{0, 10, kRows * kGaps.run - 10, 10, kGaps}}, kRows * kRow);
+  inlet->receive(1, columns, after(30));
+  const std::vector<std::byte> matrix = pattern(1, kRows * kRow);
+  std::vector<std::byte> expected;
+  for (auto row = matrix.begin(); row != matrix.end(); row += kRow)
+    expected.insert(expected.end(), row, row + kGaps.run);
+  EXPECT_EQ(columns.count, std::ssize(expected));
+  EXPECT_TRUE(columns.holds(expected));
+}
+
+TEST_P(Transports, ASenderMayHaveNothingToSend) {
+  auto first = send(0, 1, {});
+  auto second = send(1, 1, {{0, 0, 1, 0}});
+  inlet->receive(1, sink, after(30));
+  EXPECT_EQ(sink.count, 1);
+}
+
+TEST_P(Transports, TheEngineStopsWaitingForASilentSender) {
+  auto sending = send(0, 1, {});
+  EXPECT_TRUE(fails_with("timed out", [&] { inlet->receive(1, sink, after(0.05)); }));
+  EXPECT_FALSE(inlet->connected());
+}
+
+TEST_P(Transports, ASenderStopsWaitingForASilentEngine) {
+  ranks[0]->start(1, kSize, {{0, 0, kSize, 0}});
+  EXPECT_TRUE(fails_with("timed out", [&] { ranks[0]->finish(0.05); }));
+}
+
+TEST_P(Transports, ASenderThatDiesFailsTheEngineAndTheOthers) {
+  ranks[1]->start(1, kSize, {{0, 0, kSize, 0}});
+  ranks[1].reset();
+  auto sending = send(0, 1, {{0, 0, kSize, 0}});
+  EXPECT_TRUE(fails_with("connection", [&] { inlet->receive(1, sink, after(1000)); }));
+  EXPECT_THROW(sending.get(), Error);
+}
+
+TEST_P(Transports, AnEngineThatGoesFailsASendInProgress) {
+  auto sending = send(0, 1, {{0, 0, kSize, 0}});
+  inlet.reset();
+  const Clock::time_point start = Clock::now();
+  EXPECT_THROW(sending.get(), Error);
+  EXPECT_LT(seconds_since(start), 25) << "it only ran into its deadline";
+}
+
+TEST_P(Transports, AChunkThatTheSinkRefusesFailsBothEnds) {
+  auto sending = send(0, 1, {{7, 0, kSize, 0}});
+  auto idle = send(1, 1, {});
+  EXPECT_TRUE(fails_with("no such slot", [&] { inlet->receive(1, sink, after(1000)); }));
+  EXPECT_TRUE(fails_with("was closed", [&] { sending.get(); }));
+}
+
+TEST_P(Transports, ChunksOfAnotherVersionAreRefused) {
+  auto sending = send(0, 1, {{0, 0, 8, 0}});
+  EXPECT_TRUE(fails_with("during update 2", [&] { inlet->receive(2, sink, after(1000)); }));
+  EXPECT_EQ(sink.count, 0);
+}
+
+TEST_P(Transports, AbortEndsAWaitFromAnotherThread) {
+  auto waiting = std::async(std::launch::async, [&] { inlet->receive(1, sink, after(1000)); });
+  inlet->abort();
+  EXPECT_THROW(waiting.get(), Error);
+}
+
+TEST_P(Transports, ADiallerWithTheWrongKeyIsNoSender) {
+  listen();
+  dial(0, random_key());
+  EXPECT_TRUE(fails_with("timed out", [&] { inlet->accept(1, after(0.05)); }));
+}
+
+}  // namespace
+}  // namespace weightsync

@@ -1,0 +1,107 @@
+// Versions that have no snapshot: in rounds to receivers and files, and whole to takers.
+#include "sync/checkpoint/reader.h"
+#include "sync/net/socket.h"
+#include "tests/support/failure.h"
+#include "tests/support/routes.h"
+#include "tests/trainer_side/engines.h"
+#include "tests/trainer_side/example.h"
+#include "tests/trainer_side/ranks.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Keeper final : public Taker {
+ public:
+  std::vector<EngineReport> take(const Version& /*version*/, Feed& feed,
+                                 Deadline /*deadline*/) override {
+    for (size_t i = 0; i < feed.ends().size(); ++i) {
+      for (const TensorView& view : feed.next())
+        kept.push_back(cards::get(view.device, view.data, view.count() * size_of(view.dtype)));
+    }
+    return {{"keeper"}};
+  }
+  std::vector<EngineReport> routes(const Form& /*form*/, int64_t /*bytes*/) const override {
+    return {};
+  }
+  std::vector<std::vector<std::byte>> kept;
+};
+
+class NoSnapshot : public testing::TestWithParam<Route> {
+ protected:
+  static bool by_nccl() { return GetParam().transport.name == "nccl"; }
+  void SetUp() override {
+    if (by_nccl() && cards::count() < 3)
+      GTEST_SKIP() << "within one process, NCCL needs more cards";
+  }
+  void TearDown() override { fs::remove_all(folder); }
+
+  const Path folder = fs::temp_directory_path() / random_key();
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, NoSnapshot, testing::ValuesIn(routes()),
+                         [](const auto& info) { return info.param.name(); });
+
+TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket) {
+  const Route route = GetParam();
+  for (int seed = 0; seed < 6; ++seed) {
+    const int ranks = 1 + seed % 2;
+    const Example example(seed, seed == 3 ? 1 : ranks);
+    TestEngine engine(choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16),
+                      route.to_gpu ? cards::card(by_nccl() ? 2 : 0) : Device(),
+                      {.swap = static_cast<SwapMode>(seed % 3)});
+    const auto keeper = std::make_shared<Keeper>();
+    on_ranks(ranks, [&](Group& group, Crew& /*crew*/) {
+      Model model =
+          example.on_rank(group.rank(), route.from_gpu ? cards::card(group.rank()) : Device());
+      gpu::Stream stream(cards::card(group.rank()).index);
+      model.stream = stream.use();
+      PublisherOptions options{.urls = {engine.url()},
+                               .checkpoints = {folder},
+                               .encoding = {DType::kBF16},
+                               .transport = std::string(route.transport.name),
+                               .snapshot = false,
+                               .bucket_bytes = int64_t{256} << (3 * (seed / 2))};
+      if (group.rank() == ranks - 1) options.takers = {keeper};
+      Publisher publisher({&group, [](Group*) {}}, [&] { return model; }, options);
+      const auto update = publisher.publish([&] { return model; }, seed, true);
+      EXPECT_TRUE(update->done());
+      publisher.release();
+      EXPECT_NO_THROW(publisher.close(true));
+    });
+    ASSERT_EQ(keeper->kept, example.expected) << "seed " << seed;
+    const CheckpointFolder saved(folder / cat("step-", seed));
+    for (size_t i = 0; i < example.expected.size(); ++i) {
+      ASSERT_EQ(engine.bytes(i), example.expected[i]) << "seed " << seed;
+      const TensorView& view = saved.views[positions_of(saved.tensors).at(engine.slots[i].name())];
+      ASSERT_EQ(cards::get({}, view.data, engine.slots[i].bytes()), example.expected[i]);
+    }
+  }
+}
+
+TEST(Buckets, HoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDigests) {
+  constexpr int64_t kBytes = 8 << 10;
+  for (int seed = 0; seed < 6; ++seed) {
+    const int ranks = 1 + seed % 3;
+    Example example(seed, ranks);
+    example.add_large();
+    on_ranks(ranks, [&](Group& group, Crew& crew) {
+      const Roll roll = call_roll(crew, {}, [&] { return example.on_rank(group.rank()); }, {});
+      const SharedForm form = own_form(roll.model, {DType::kBF16});
+      Capturers capturers(crew, group);
+      Buckets buckets(crew, capturers, kBytes);
+      const auto checked = buckets.check(roll, form, Placement::kAnywhere);
+      Snapshots snapshots(crew, capturers);
+      EXPECT_EQ(checked->digests(),
+                snapshots.capture(roll, form, Placement::kAnywhere).captured->digests());
+      checked->in_rounds([&](const Order& /*order*/, const auto& bucket) {
+        EXPECT_LT(bucket->memory->size(), kBytes * 3 / 2);
+      });
+      EXPECT_GT(checked->rounds, 4);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,62 @@
+#include <gtest/gtest.h>
+
+#include "tests/trainer_side/example.h"
+#include "tests/trainer_side/ranks.h"
+#include "trainer_side/capture/cpu_capture.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
+  for (int seed = 0; seed < 120; ++seed) {
+    const int shards = 1 + seed % 5;
+    const int ranks = shards + seed % 3;
+    const Example example(seed, shards);
+    std::vector<Positions> positions(ranks);
+    for (int rank = 0; rank < ranks; ++rank) positions[rank] = example.positions(rank);
+    auto found = example.expected;
+    for (auto& tensor : found) std::ranges::fill(tensor, std::byte{0});
+    std::vector<DigestSum> sums(found.size());
+    std::mutex mutex;
+
+    on_ranks(ranks, [&](Group& trainer, Crew& crew) {
+      Group& group = seed % 2 == 0 ? crew : trainer;  // with common memory, and without
+      const Model model = example.on_rank(crew.rank());
+      model.check();
+      const Deal deal(model, positions, Deal::kDealtOut);
+      std::vector<std::byte*> outs(found.size());
+      for (size_t i = 0; i < found.size(); ++i) outs[i] = found[i].data();
+      const Order order = order_into(model, deal, crew.rank(), outs);
+      const auto result =
+          Capturer(group, int64_t{1} << (seed % 17)).capture(model, deal, order, nullptr);
+      const std::lock_guard lock(mutex);
+      for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.tallies[i].sum;
+    });
+    ASSERT_EQ(found, example.expected) << "seed " << seed;
+    ASSERT_EQ(sums, example.sums) << "seed " << seed;  // so no piece was captured twice
+  }
+}
+
+TEST(Exchange, GivesTheSameBytesAtEveryBucketSize) {
+  constexpr int kRanks = 3;
+  const std::vector<std::byte> expected = Chance(0).bytes(1600);
+  for (const int64_t bucket : {1, 3, 7, 100, 1599, 1 << 30}) {
+    on_ranks(kRanks, [&](Group& /*trainer*/, Crew& crew) {
+      Chance chance(bucket);
+      std::vector<std::byte> found(expected.size());
+      Exchange::Parts parts(kRanks);
+      for (int64_t at = 0; at < std::ssize(found);) {
+        const int64_t size = chance.between(0, std::ssize(found) - at);
+        const int64_t owner = chance.between(0, kRanks - 1);
+        parts[owner].emplace_back(&found[at], size);
+        if (owner == crew.rank()) std::memcpy(&found[at], &expected[at], size);
+        at += size;
+      }
+      Exchange(crew, bucket).complete(parts);
+      EXPECT_EQ(found, expected) << "bucket " << bucket;
+    });
+  }
+}
+
+}  // namespace
+}  // namespace weightsync::trainer_side

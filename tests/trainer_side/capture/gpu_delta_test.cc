@@ -1,0 +1,70 @@
+#include <gtest/gtest.h>
+
+#include "kernels/delta.h"
+#include "tests/trainer_side/example.h"
+#include "trainer_side/capture/gpu_capture.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// The base is the outcome with some words changed, and one stretch of them all.
+TEST(GpuComparer, ItsSpansLeadFromTheBaseToTheCpusBits) {
+  for (int seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    Example example(seed, 1);
+    example.add_large();
+    Alone alone;
+    const Model on_host = example.on_rank(0);
+    const Deal deal(on_host, {on_host.positions}, Deal::kDealtOut);
+    const Order order =
+        order_for_snapshot(on_host, own_form(on_host, {DType::kBF16}), deal, 0, false);
+    const int64_t size = order.floors.back();
+    const auto expected = Mapping::anonymous(size);
+    const auto tallies = Capturer(alone).capture(on_host, deal, order, expected->data()).tallies;
+    const std::vector<std::byte> outcome(expected->data(), expected->data() + size);
+
+    Chance chance(seed);
+    std::vector<std::byte> old = outcome;
+    const Piece& dense = order.pieces[order.pieces.size() - 2].front();
+    for (const auto& pieces : order.pieces) {
+      for (const Piece& piece : pieces) {
+        for (int64_t i = 0; i < piece.length; ++i) {
+          if (chance.between(0, 50) == 0 || (&piece == &dense && i / 5000 == 2))
+            old[piece.at + 2 * i] ^= std::byte{5};
+        }
+      }
+    }
+    const auto base = gpu::allocate(0, size);
+    const auto snapshot = seed % 2 == 0 ? base : gpu::allocate(0, size);
+    for (const auto& memory : {base, snapshot}) cards::put(cards::card(0), memory->data(), old);
+
+    const Model model = example.on_rank(0, cards::card(0));
+    gpu::Stream stream(0);
+    GpuComparer comparer(GpuComparer::Room::for_order(order, 0, seed % 3 == 0 ? 40'000 : 1 << 20),
+                         snapshot, base, 0.25, stream);
+    gpu::Tallies found;
+    GpuCapturer capturer(alone, alone);
+    const auto result =
+        capturer.capture(model, deal, order, snapshot->data(), stream, found, &comparer)
+            .result(tallies.size(), stream, gpu::soon());
+    ASSERT_FALSE(result.failure);
+    EXPECT_TRUE(std::ranges::equal(result.tallies, tallies, {}, &Tally::sum, &Tally::sum));
+    EXPECT_TRUE(cards::get(cards::card(0), snapshot->data(), size) == outcome);
+
+    int64_t of_dense = 0;
+    for (const auto& [at, length, coded] : comparer.finish(2, gpu::soon())) {
+      DeltaReader reader(coded ? *coded : std::span<const std::byte>(), length / 2);
+      for (auto group = reader.next(); !group.empty(); group = reader.next()) {
+        for (const Change& change : group)
+          reinterpret_cast<uint16_t*>(&old[at])[change.word] += change.difference;
+      }
+      EXPECT_TRUE(std::equal(&old[at], old.data() + at + length, &outcome[at])) << "at " << at;
+      if (at >= dense.at && at < dense.at + 2 * dense.length) of_dense += length / 2;
+    }
+    EXPECT_GE(of_dense, dense.length - 3 * cuda::FindChanges::kTile);
+    EXPECT_LT(of_dense, dense.length);
+  }
+}
+
+}  // namespace
+}  // namespace weightsync::trainer_side

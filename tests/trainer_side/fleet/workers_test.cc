@@ -1,0 +1,146 @@
+// From a publisher to an engine of several workers, with slices on any device.
+#include "sync/base/in_parallel.h"
+#include "sync/net/socket.h"
+#include "tests/support/failure.h"
+#include "tests/support/regions.h"
+#include "tests/support/routes.h"
+#include "tests/trainer_side/engines.h"
+#include "tests/trainer_side/example.h"
+#include "tests/trainer_side/ranks.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+using server_side::Holdings;
+
+class SlicedEngines : public testing::TestWithParam<Route> {
+ protected:
+  static bool by_nccl() { return GetParam().transport.name == "nccl"; }
+  void SetUp() override {
+    if (by_nccl() && cards::count() < 3)
+      GTEST_SKIP() << "within one process, NCCL needs more cards";
+  }
+
+  void start(const std::vector<Holdings>& holdings, SwapMode swap) {
+    const std::string name = random_key();
+    const Device device = GetParam().to_gpu ? cards::card(by_nccl() ? 2 : 0) : Device();
+    workers.clear();
+    workers.resize(holdings.size());
+    const auto failures = in_parallel(workers.size(), [&](size_t i) {
+      const Workers place{static_cast<int>(i), static_cast<int>(workers.size()), name};
+      workers[i] = std::make_unique<TestEngine>(holdings[i], device,
+                                                ReceiverOptions{.swap = swap, .workers = place});
+    });
+    if (failures[0]) std::rethrow_exception(failures[0]);
+  }
+
+  PublisherOptions options() const {
+    return {.urls = {workers.back()->url()},
+            .transport = std::string(GetParam().transport.name),
+            .timeout = 30};
+  }
+
+  /// Halves the columns of the trainer's first tensor, and replicates its second.
+  void start_halves(SwapMode swap) {
+    const Manifest& tensors = trainer.manifest;
+    const int64_t half = tensors[0].shape[1] / 2;
+    const Region replica = whole_of(tensors[1].shape);
+    start({{tensors, {{{0, 0}, {2, half}}, replica}}, {tensors, {{{0, half}, {2, half}}, replica}}},
+          swap);
+    trainer.is_offloaded = !GetParam().from_gpu;
+    trainer.connect(options());
+    trainer.deliver(1);
+  }
+
+  void expect_all_serve(uint8_t value) {
+    for (const auto& worker : workers) {
+      EXPECT_EQ(worker->receiver.pin()->version().value_or(Version()).step, value);
+      EXPECT_EQ(worker->bytes(0), std::vector(worker->slots[0].bytes(), std::byte{value}));
+    }
+  }
+
+  std::vector<std::unique_ptr<TestEngine>> workers;
+  TestTrainer trainer;
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, SlicedEngines, testing::ValuesIn(routes()),
+                         [](const auto& info) { return info.param.name(); });
+
+TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
+  for (int seed = 0; seed < 12; ++seed) {
+    Chance chance(seed);
+    const int ranks = 1 + seed % (by_nccl() ? 2 : 3);
+    const Example example(seed, ranks);
+    const Manifest tensors = choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16);
+    std::vector<Holdings> holdings(chance.between(1, 4));
+    int64_t payload = 0;
+    for (const TensorInfo& info : tensors) {
+      for (const Region& region : any_tiling(info.shape, chance.between(1, 5), chance)) {
+        const int64_t first = chance.between(0, std::ssize(holdings) - 1);
+        const int64_t last = chance.between(first, std::ssize(holdings) - 1);
+        for (int64_t worker = first; worker <= last; ++worker) {
+          holdings[worker].tensors.push_back(info);
+          holdings[worker].regions.push_back(region);
+          payload += 2 * element_count(region.extents);
+        }
+      }
+    }
+    start(holdings, seed / 3 % 2 == 0 ? SwapMode::kCopy : SwapMode::kInPlace);
+    on_ranks(ranks, [&](Group& group, Crew& /*crew*/) {
+      const Device device = GetParam().from_gpu ? cards::card(group.rank()) : Device();
+      Model model = example.on_rank(group.rank(), device);
+      gpu::Stream stream(device.index);
+      model.stream = stream.use();
+      const auto describe = [&] { return model; };
+      EXPECT_NO_THROW({
+        PublisherOptions in_full = options();
+        in_full.delta = false;
+        Publisher publisher({&group, [](Group*) {}}, describe, in_full);
+        publisher.publish(describe, 0, false);
+        const auto report =
+            publisher.publish(describe, 1, false)->wait(Update::kUntilAll, after(100));
+        EXPECT_EQ(report.value().engines.at(0).bytes_sent, payload);
+      });
+    });
+
+    const auto positions = positions_of(tensors);
+    for (size_t worker = 0; worker < workers.size(); ++worker) {
+      const auto& [held, regions] = holdings[worker];
+      for (size_t i = 0; i < held.size(); ++i) {
+        const auto whole = example.expected[positions.at(held[i].name())].begin();
+        std::vector<std::byte> expected;
+        for (const int64_t index : indices_of(regions[i], held[i].shape))
+          expected.insert(expected.end(), whole + 2 * index, whole + 2 * index + 2);
+        ASSERT_EQ(workers[worker]->bytes(i), expected) << "seed " << seed;
+      }
+    }
+    ASSERT_EQ(workers[0]->control("verify", Json::object())["changed"], Json::array());
+  }
+}
+
+TEST_P(SlicedEngines, IfOneWorkerFailsToStageNoneCommits) {
+  for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
+    start_halves(swap);
+    workers[1]->views[1].dtype = DType::kF16;
+    EXPECT_TRUE(
+        fails_with("worker 1: second has changed shape or dtype", [&] { trainer.deliver(2); }));
+    expect_all_serve(1);
+    workers[1]->views[1].dtype = DType::kBF16;
+    trainer.deliver(3);
+    expect_all_serve(3);
+  }
+}
+
+TEST_P(SlicedEngines, AChangedBitInOneSliceOrOneReplicaIsNamed) {
+  start_halves(SwapMode::kCopy);
+  Json changed = Json::array();
+  for (const size_t slot : {0, 1}) {
+    const TensorView& view = workers[1]->views[slot];
+    cards::put(view.device, view.data + 100, {std::byte{3}});
+    changed.push_back(trainer.manifest[slot].name());
+    EXPECT_EQ(workers[0]->control("verify", Json::object())["changed"], changed);
+  }
+}
+
+}  // namespace
+}  // namespace weightsync::trainer_side

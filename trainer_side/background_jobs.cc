@@ -1,0 +1,157 @@
+#include "trainer_side/background_jobs.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+constexpr double kSlowestDisk = 10e6;  // bytes a second
+constexpr double kLongestStall = 600;  // seconds
+constexpr double kLongestUpload = 86400;
+
+}  // namespace
+
+void Background::connect(Group& group) {
+  dispatch_.connect(group, timeout_);
+  save_crew_ = std::make_shared<Crew>(group, after(timeout_));
+}
+
+Background::Job Background::identify(const std::shared_ptr<Update>& update, const Version& label,
+                                     Captures captures, bool is_last) {
+  const bool is_early = !captures.judges.empty();
+  const bool ends_serving = is_early && is_last;
+  if (ends_serving) {
+    pending_.push_back({update, Update::kServing});
+    update->begin(Update::kServing);
+  }
+  std::promise<Version> identified;
+  Job job{update, label, identified.get_future()};
+  auto work = [=, version = label, leases = std::move(captures), identified = std::move(identified),
+               deadline = after(timeout_)]() mutable {
+    std::optional<Error> refusal;
+    {
+      const auto [sent, saved, judges] = std::move(leases);
+      for (const auto& judge : judges) judge(deadline);
+      for (const auto& captured : {sent.captured, saved.captured}) {
+        if (captured && version.digest.empty() && !refusal_of(*captured, version.step))
+          version.digest = version_digest(captured->manifest(), captured->digests());
+      }
+      if (sent.captured && !saved.captured) refusal = refusal_of(*sent.captured, version.step);
+    }
+    update->amend([&](Report& report) { report.version_id = version.id(); });
+    identified.set_value(version);
+    if (ends_serving) update->finish(Update::kServing, refusal);
+  };
+  if (is_early) {
+    verdicts_ = std::async(std::launch::async, std::move(work));
+  } else {
+    work();
+  }
+  return job;
+}
+
+void Background::deliver(const Job& job, Attempt sent, Fleet& fleet,
+                         const std::vector<uint64_t>& pooled, Json notes, bool is_queued) {
+  pending_.push_back({job.update, Update::kServing});
+  if (sent.failure) return job.update->finish(Update::kServing, sent.failure);
+  job.update->begin(Update::kServing);
+  const bool streams = !sent.captured->snapshot;
+  std::optional<std::promise<void>> streaming(std::in_place);
+  auto courier =
+      std::make_shared<Courier>(fleet.round(),
+                                Delivery{std::move(sent.captured), job.label.sequence, job.version,
+                                         std::move(notes), streaming->get_future()},
+                                timeout_);
+  if (!streams) {
+    is_queued ? dispatch_.skip_queued() : courier->start(pooled);
+    return dispatch_.send({job.update, job.label.step, std::move(courier),
+                           is_queued ? std::optional(pooled) : std::nullopt});
+  }
+  dispatch_.send({job.update, job.label.step, courier});
+  const auto failure = failure_of([&] { courier->stream(); });
+  streaming.reset();
+  dispatch_.wait();
+  if (failure) job.update->finish(Update::kServing, refused(job.label.step, *failure));
+}
+
+void Background::save(const Job& job, Attempt saved, SaveRequest request, Disk& disk) {
+  pending_.push_back({job.update, Update::kSaved});
+  if (saved.failure) return job.update->finish(Update::kSaved, saved.failure);
+  job.update->begin(Update::kSaved);
+  const double patience = patience_for_saving(saved.captured.get(), request.state);
+  const bool blocks = (saved.captured && !saved.captured->snapshot) || request.state.are_live;
+  auto work = [job, patience, &disk, &reader = save_reader_, crew = save_crew_,
+               held = std::move(request), lease = std::move(saved.captured),
+               before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
+    if (before.valid()) std::exchange(before, {}).wait();
+    const Clock::time_point start = Clock::now();
+    std::optional<Error> failure;
+    try {
+      const auto captured = std::move(lease);
+      SaveRequest request = std::move(held);
+      request.version = job.version.get();
+      if (captured) failure = refusal_of(*captured, job.label.step);
+      crew->set_deadline(after(patience));
+      const Path path =
+          failure ? Path() : write_checkpoint(*crew, disk, captured.get(), request, reader);
+      job.update->amend([&](Report& report) {
+        report.checkpoint = path.string();
+        report.phases["save"] = seconds_since(start);
+      });
+    } catch (const std::exception& error) {
+      failure = cannot_save(job.label.step, error);
+    }
+    job.update->finish(Update::kSaved, failure);
+  };
+  if (blocks) return work();
+  saves_.push_back(std::async(std::launch::async, std::move(work)));
+}
+
+double Background::patience_for_saving(const Captured* captured, const StateFiles& state) const {
+  int64_t bytes = state.bytes() * save_crew_->size();
+  for (size_t i = 0; captured != nullptr && i < captured->manifest().size(); ++i)
+    bytes += captured->manifest()[i].bytes();
+  return timeout_ + kLongestStall + static_cast<double>(bytes) / kSlowestDisk;
+}
+
+void Background::agree_slowly(const std::function<void()>& step) {
+  save_crew_->set_deadline(after(kLongestUpload));
+  save_crew_->agree(step);
+}
+
+void Background::wait(size_t saves_left, bool for_deliveries) {
+  if (verdicts_.valid()) await(verdicts_);
+  if (for_deliveries) dispatch_.wait();
+  for (; saves_.size() > saves_left; saves_.pop_front()) await(saves_.front());
+}
+
+Background::Progress Background::progress() const {
+  Progress progress;
+  for (size_t i = 0; i < pending_.size(); ++i) {
+    const Update::State state = pending_[i].update->state(pending_[i].part);
+    if (!state.done) progress.running |= uint64_t{1} << i;
+    if (state.failure) progress.failed |= uint64_t{1} << i;
+    if (state.reported) progress.reported |= uint64_t{1} << i;
+  }
+  return progress;
+}
+
+Background::Unreported Background::settle(Group& group, const Progress& all) {
+  Unreported unreported;
+  const std::vector<Pending> parts = std::exchange(pending_, {});
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const auto has = [&](uint64_t bits) { return (bits >> i & 1) != 0; };
+    if (has(all.failed) && !has(all.reported)) {
+      const auto failure = failure_of([&] {
+        group.agree([&] {
+          if (const auto mine = parts[i].update->state(parts[i].part).failure) throw Error(*mine);
+        });
+      });
+      if (failure) unreported.failure = joined(unreported.failure, *failure);
+      unreported.of_a_save |= parts[i].part == Update::kSaved;
+    } else if (!has(all.failed) && has(all.running)) {
+      pending_.push_back(parts[i]);
+    }
+  }
+  return unreported;
+}
+
+}  // namespace weightsync::trainer_side

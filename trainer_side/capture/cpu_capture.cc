@@ -1,0 +1,165 @@
+#include "trainer_side/capture/cpu_capture.h"
+
+#include <cstring>
+#include <mutex>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/parallel.h"
+#include "sync/base/mapping.h"
+#include "trainer_side/capture/passes.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+constexpr int64_t kTaskElements = 1 << 20;
+constexpr int64_t kScratchElements = 64 << 10;  // which stay in cache
+
+class CpuKernels final : public Kernels {
+ public:
+  CpuKernels(int64_t scratch_count, Comparer* comparer)
+      : count_(scratch_count), comparer_(comparer) {}
+
+  void aim(size_t target) override { tally_ = &tallies[target]; }
+  void capture(const Run& run, const LowRank* update) override {
+    const Tally found =
+        comparer_ != nullptr ? comparer_->capture(run, update) : cpu::capture(run, update);
+    *tally_ += run.is_scratch ? Tally{.peak = found.peak} : found;
+  }
+  void digest(const Run& run, int64_t index, Gaps gaps) override {
+    gaps.for_each_run(0, run.count, [&](int64_t done, int64_t at, int64_t count) {
+      tally_->sum += cpu::digest(run.in + done * size_of(run.from), run.from, index + at, count);
+    });
+  }
+  void prepare(const Run& run, const LowRank* update) override { cpu::capture(run, update); }
+  void pack(const TensorView& from, int64_t first, int64_t count, std::byte* to) override {
+    from.read(first, count, to);
+  }
+  void spread(std::byte* from, const TensorView& to) override { to.write(0, to.count(), from); }
+  void run(const Step& step) override {
+    std::visit([](const auto& work) { cpu::run(work); }, step);
+  }
+  std::byte* scratch(Scratch which) override {
+    const int64_t each = align_up((count_ + kScratchSlack) * 4);
+    if (!scratch_)
+      scratch_.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, kScratches * each)));
+    if (!scratch_) throw std::bad_alloc();
+    return scratch_.get() + which * each;
+  }
+  int64_t scratch_count() const override { return count_; }
+
+  std::map<size_t, Tally> tallies;
+
+ private:
+  int64_t count_;
+  Comparer* comparer_;
+  Tally* tally_ = nullptr;
+  std::unique_ptr<std::byte, decltype(&std::free)> scratch_{nullptr, std::free};
+};
+
+// Enough for a band of FP8 blocks, which is then merged only once.
+int64_t scratch_for(const Window& window, const Window::Job& job) {
+  int64_t count = kScratchElements;
+  for (const Form::Use& use : window.order().form->uses[job.index]) {
+    const Blocks& blocks = window.order().form->blocks[use.target];
+    const int64_t band = blocks.height * blocks.columns;
+    if (band <= Kernels::kLargestScratch) count = std::max(count, band);
+  }
+  return count;
+}
+
+// The tallies of an order's tensors, to which any thread may add.
+class Totals {
+ public:
+  Totals(std::span<Tally> tallies, size_t first, Comparer* comparer)
+      : tallies_(tallies), first_(first), comparer_(comparer) {}
+
+  void with_kernels(int64_t scratch_count, const std::function<void(Kernels&)>& step) {
+    CpuKernels kernels(scratch_count, comparer_);
+    step(kernels);
+    const std::lock_guard lock(mutex_);
+    for (const auto& [target, tally] : kernels.tallies) tallies_[target - first_] += tally;
+  }
+
+ private:
+  std::span<Tally> tallies_;
+  size_t first_;
+  Comparer* comparer_;
+  std::mutex mutex_;
+};
+
+void run(Pass pass, const Workspace& space, Totals& totals) {
+  struct Task {
+    const Window::Job* job;
+    int64_t scratch;
+    Patch patch;
+  };
+  std::vector<Task> tasks;
+  for (const Window::Job& job : space.window.jobs()) {
+    const int64_t scratch = scratch_for(space.window, job);
+    for (const Patch& patch :
+         patches_for(pass, space.window, job, std::max(kTaskElements, scratch)))
+      tasks.push_back({&job, scratch, patch});
+  }
+  cpu::parallel_for(cpu::thread_share(space.window.ranks()), std::ssize(tasks), [&](int64_t i) {
+    totals.with_kernels(tasks[i].scratch, [&](Kernels& kernels) {
+      Placer(space, *tasks[i].job, kernels).run(pass, tasks[i].patch);
+    });
+  });
+}
+
+void put_factor(const TensorView& own, int64_t first, std::span<std::byte> place) {
+  own.read(first, std::ssize(place) / size_of(own.dtype), place.data());
+}
+
+}  // namespace
+
+void Capturer::gather_factors(const Window& window) {
+  if (window.bytes() > factors_->size()) {
+    std::shared_ptr<Mapping> memory = group_.common_memory(window.bytes());
+    const bool is_common = memory != nullptr;
+    if (!is_common) group_.agree([&] { memory = Mapping::anonymous(window.bytes()); });
+    factors_ = std::move(memory);
+    factors_are_common_ = is_common;
+  }
+  if (!factors_are_common_) return exchange_.complete(window.parts(factors_->data(), put_factor));
+  group_.barrier();  // no rank still reads the window before
+  window.parts(factors_->data(), put_factor);
+  group_.barrier();
+}
+
+void Capturer::clear_reduced(int64_t bytes) {
+  if (bytes > reduced_->size()) {
+    std::shared_ptr<Mapping> larger;
+    group_.agree([&] { larger = Mapping::anonymous(bytes); });
+    reduced_ = std::move(larger);
+  }
+  if (bytes > 0) std::memset(reduced_->data(), 0, bytes);
+}
+
+void Capturer::release() {
+  factors_ = reduced_ = Mapping::anonymous(0);
+  factors_are_common_ = false;
+  exchange_.release();
+}
+
+Capturer::Result Capturer::capture(const Model& model, const Deal& deal, const Order& order,
+                                   const std::byte* origin, Comparer* comparer) {
+  Result result{std::vector<Tally>(order.targets()), nullptr};
+  Totals totals(result.tallies, order.begin.target, comparer);
+  for (Form::Break done = order.begin; done.source < order.end.source;) {
+    const Window window(model, deal, group_, order, done, window_bytes_);
+    gather_factors(window);
+    clear_reduced(window.reduced_bytes());
+    const Workspace space{window, std::bit_cast<intptr_t>(origin), factors_->data(),
+                          reduced_->data()};
+    run_passes(space,
+               {[&](Pass pass) { run(pass, space, totals); },
+                [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
+                [&](const Exchange::Parts& parts) { exchange_.complete(parts); }},
+               result.failure);
+    done = window.end();
+  }
+  return result;
+}
+
+}  // namespace weightsync::trainer_side

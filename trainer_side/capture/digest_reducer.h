@@ -1,0 +1,21 @@
+#pragma once
+
+#include "trainer_side/capture/cpu_capture.h"
+
+namespace weightsync::trainer_side {
+
+/// Gives the verdict on each of a model's captures.
+class Judge {
+ public:
+  /// Collective. Returns the whole tensors' digests. Refuses NaN and infinity, and throws any
+  /// rank's failure.
+  std::vector<std::string> operator()(Group& group, const Manifest& manifest,
+                                      const Capturer::Result& result);
+
+  using Digests = std::map<std::pair<std::string, DType>, std::string>;
+
+ private:
+  Digests first_digests_;  // of each buffer
+};
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,91 @@
+#include "trainer_side/capture/dora_norms.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// A rank shares all lines, or else the two rows that its range may begin and end within.
+bool shares_all(const ModelTensor& tensor, const Adapter& adapter) {
+  return adapter.transposed || !tensor.sharding.splits.empty();
+}
+
+int64_t shared_lines(const ModelTensor& tensor, const Adapter& adapter) {
+  return shares_all(tensor, adapter) ? adapter.outputs() : 2;
+}
+
+// The sums of its lines, then each rank's shared ones, then its lines' gains.
+int64_t bytes_of(const ModelTensor& tensor, const Adapter& adapter, int ranks) {
+  if (!adapter.magnitude) return 0;
+  const int64_t sums = adapter.outputs() + ranks * shared_lines(tensor, adapter);
+  return align_up(sums * int64_t{sizeof(SquareSum)} + adapter.outputs() * int64_t{sizeof(float)});
+}
+
+std::vector<Range> lines_shared_by(const ModelTensor& tensor, const Adapter& adapter,
+                                   const Share& piece) {
+  if (piece.count == 0 || piece.elements() == tensor.info.count()) return {};
+  const Range lines = lines_of(adapter, piece);
+  if (shares_all(tensor, adapter)) return {lines};
+  std::vector<Range> cut;
+  if (piece.first % adapter.columns() != 0) cut.push_back({lines.first, 1});
+  if (piece.end() % adapter.columns() != 0 && (cut.empty() || lines.count > 1))
+    cut.push_back({lines.end() - 1, 1});
+  return cut;
+}
+
+}  // namespace
+
+Range lines_of(const Adapter& adapter, const Range& elements) {
+  if (elements.count == 0) return {};
+  return adapter.transposed ? Range{0, adapter.outputs()} : elements.over(adapter.columns());
+}
+
+int64_t norm_bytes(const ModelTensor& tensor, int ranks) {
+  int64_t bytes = 0;
+  for (const Adapter& adapter : tensor.adapters) bytes += bytes_of(tensor, adapter, ranks);
+  return bytes;
+}
+
+NormWork Norms::work(NormWork::Kind kind, const Window::Job& job, size_t adapter) const {
+  const std::vector<Adapter>& adapters = job.tensor->adapters;
+  std::byte* at = memory_ + job.norms_at;
+  for (size_t i = 0; i < adapter; ++i) at += bytes_of(*job.tensor, adapters[i], window_.ranks());
+  const Adapter& own = adapters[adapter];
+  auto* sums = reinterpret_cast<SquareSum*>(at);
+  return {.kind = kind,
+          .sums = sums,
+          .gains = reinterpret_cast<float*>(sums + own.outputs() +
+                                            window_.ranks() * shared_lines(*job.tensor, own)),
+          .columns = own.columns(),
+          .by_column = own.transposed};
+}
+
+void Norms::share(const Window::Job& job, size_t adapter, Sharing& sharing) const {
+  const Adapter& own = job.tensor->adapters[adapter];
+  const Range mine = lines_of(own, job.piece);
+  NormWork addition = work(NormWork::kAdd, job, adapter);
+  for (int rank = 0; rank < window_.ranks(); ++rank) {
+    SquareSum* room = addition.sums + own.outputs() + rank * shared_lines(*job.tensor, own);
+    for (const Range& lines : lines_shared_by(*job.tensor, own, window_.piece(job, rank))) {
+      const bool is_own = rank == window_.rank();
+      const std::span sums(is_own ? addition.sums + lines.first : room, lines.count);
+      sharing.parts[rank].push_back(std::as_writable_bytes(sums));
+      room += lines.count;
+      if (is_own || lines.end() <= mine.first || mine.end() <= lines.first) continue;
+      addition.first = lines.first;
+      addition.count = lines.count;
+      addition.in = std::as_bytes(sums).data();
+      sharing.additions.push_back(addition);
+    }
+  }
+}
+
+Norms::Sharing Norms::sharing() const {
+  Sharing sharing{Exchange::Parts(window_.ranks())};
+  for (const Window::Job& job : window_.jobs()) {
+    for (size_t i = 0; i < job.tensor->adapters.size(); ++i) {
+      if (job.tensor->adapters[i].magnitude) share(job, i, sharing);
+    }
+  }
+  return sharing;
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,112 @@
+#include "trainer_side/capture/full_tensors.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// An engine in the trainer's process leaves little memory, and the crew's rounds cost little.
+constexpr int64_t kFeedBuffers = 1 << 20;
+
+// As "model.layers.0.self_attn" of "model.layers.0.self_attn.q_proj.weight".
+std::string_view grandparent_of(std::string_view name) {
+  for (int i = 0; i < 2; ++i) {
+    const size_t dot = name.rfind('.');
+    name = name.substr(0, dot == std::string_view::npos ? 0 : dot);
+  }
+  return name;
+}
+
+bool are_siblings(const TensorInfo& a, const TensorInfo& b) {
+  return !grandparent_of(a.name()).empty() && grandparent_of(a.name()) == grandparent_of(b.name());
+}
+
+}  // namespace
+
+FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding& encoding)
+    : group_(group),
+      roll_(call_roll(group, {.call = Intent::kFullTensors}, describe, {})),
+      deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
+      form_(own_form(roll_.model, encoding)),
+      capturer_(group),
+      gpu_capturer_(group, group) {
+  compare_replicas(group, roll_);
+}
+
+FullTensors::FullTensors(Group& group, Group& trainer, Roll roll, SharedForm form)
+    : group_(group),
+      roll_(std::move(roll)),
+      deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
+      form_(std::move(form)),
+      capturer_(group, kFeedBuffers, kFeedBuffers),
+      gpu_capturer_(group, trainer) {}
+
+std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {
+  std::vector<size_t> ends;
+  int64_t filled = 0;
+  size_t begin = 0;
+  for (const auto& [source, end] : form_->breaks) {
+    if (end == begin || (cutting.keeps_siblings && end < manifest().size() &&
+                         are_siblings(manifest()[end - 1], manifest()[end]))) {
+      continue;
+    }
+    int64_t size = 0;
+    for (; begin < end; ++begin) size += manifest()[begin].bytes();
+    if (ends.empty() || (filled > 0 && filled + size > cutting.bytes)) {
+      ends.emplace_back();
+      filled = 0;
+    }
+    ends.back() = end;
+    filled += size;
+  }
+  return ends;
+}
+
+Order FullTensors::order_of(int rank, size_t first, std::span<const int64_t> places) const {
+  const auto break_at = [&](size_t target) {
+    const auto found = std::ranges::lower_bound(form_->breaks, target, {}, &Form::Break::target);
+    if (found == form_->breaks.end() || found->target != target)
+      throw Error("these tensors are not a whole bucket");
+    return *found;
+  };
+  return order_within(roll_.model, form_, deal_, rank, break_at(first),
+                      break_at(first + places.size()), places);
+}
+
+void FullTensors::add_parts(const Order& order, std::vector<std::span<std::byte>>& parts) const {
+  for (size_t i = 0; i < order.patches.size(); ++i) {
+    if (deal_.captured_by_all(order.begin.source + i)) continue;
+    for (const Patch& patch : order.patches[i]) {
+      const int64_t size = size_of(manifest()[patch.piece.tensor].dtype);
+      for (int64_t line = 0; line < patch.piece.lines; ++line) {
+        parts.emplace_back(std::bit_cast<std::byte*>(patch.piece.line(line, size).at),
+                           patch.piece.length * size);
+      }
+    }
+  }
+}
+
+void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream,
+                       Deadline deadline) {
+  std::vector<int64_t> addresses;
+  for (std::byte* out : outs) addresses.push_back(std::bit_cast<int64_t>(out));
+  const Order order = order_of(group_.rank(), first, addresses);
+  Exchange::Parts parts(group_.size());
+  for (int rank = 0; rank < group_.size(); ++rank)
+    add_parts(order_of(rank, first, addresses), parts[rank]);
+  if (roll_.model.device.is_gpu()) {
+    gpu::Stream queue(roll_.model.device.index, stream);
+    const auto captured =
+        gpu_capturer_.capture(roll_.model, deal_, order, nullptr, queue, tallies_).failure;
+    const auto exchanged = gpu_capturer_.exchange().complete(parts, queue);
+    return group_.agree([&] {
+      if (captured || exchanged) std::rethrow_exception(captured ? captured : exchanged);
+      queue.drain(deadline);
+    });
+  }
+  const Capturer::Result result = capturer_.capture(roll_.model, deal_, order, nullptr);
+  group_.agree([&] {
+    if (result.failure) std::rethrow_exception(result.failure);
+  });
+  capturer_.exchange().complete(parts);
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,200 @@
+#include "trainer_side/capture/snapshot_pool.h"
+
+#include "kernels/cpu/parallel.h"
+#include "sync/transport/snapshot_generation.h"
+#include "trainer_side/collective/deferred_error.h"
+#include "trainer_side/report/update.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// Fresh pages are slow to fill, so the spare that a lagging save left is kept for a few versions.
+constexpr int kSpareLifetime = 3;
+
+void allocate(Snapshot& snapshot, int64_t size, Placement placement, Device device) {
+  if (placement == Placement::kSharedHost) {
+    snapshot.memory = Mapping::shared(snapshot.file);
+    if (device.is_gpu()) snapshot.memory = gpu::pin(device.index, snapshot.memory);
+  } else if (!device.is_gpu()) {
+    snapshot.memory = Mapping::anonymous(size);
+  } else if (placement == Placement::kAnywhere) {
+    snapshot.memory = gpu::allocate_or_pin(device.index, size);
+  } else {
+    try {
+      snapshot.memory = gpu::allocate(device.index, size, &snapshot.file);
+    } catch (const Error& error) {
+      throw Error(
+          cat(error.what(), ". With the transport shm or tcp, the snapshot can be on the host"));
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
+  try {
+    captured.digests();
+    return std::nullopt;
+  } catch (const std::exception& cause) {
+    return refused(step, cause);
+  }
+}
+
+std::shared_ptr<Snapshot> new_snapshot(Crew& crew, uint64_t id, int64_t size, Placement placement,
+                                       Device device) {
+  auto snapshot = std::make_shared<Snapshot>(Snapshot{.id = id});
+  if (placement == Placement::kSharedHost) snapshot->file = crew.common_file(size);
+  crew.agree([&] { allocate(*snapshot, size, placement, device); });
+  return snapshot;
+}
+
+uint64_t Snapshots::leased() const {
+  uint64_t bits = 0;
+  for (size_t i = 0; i < pool_.size(); ++i) {
+    if (pool_[i].snapshot.use_count() > 1) bits |= uint64_t{1} << i;
+  }
+  return bits;
+}
+
+void Snapshots::note_leases(uint64_t leased) {
+  for (size_t i = 0; i < pool_.size(); ++i) pool_[i].leased = (leased >> i & 1) != 0;
+}
+
+void Snapshots::count_leases() {
+  uint64_t all = 0;
+  for (const uint64_t each : crew_.gather(leased())) all |= each;
+  note_leases(all);
+}
+
+bool Snapshots::is_written_after(uint64_t id, uint64_t captures) const {
+  return std::ranges::any_of(pool_, [&](const Pooled& pooled) {
+    return pooled.snapshot->id == id && pooled.written > captures;
+  });
+}
+
+std::vector<uint64_t> Snapshots::ids() const {
+  std::vector<uint64_t> ids;
+  ids.reserve(pool_.size());
+  for (const Pooled& pooled : pool_) ids.push_back(pooled.snapshot->id);
+  return ids;
+}
+
+void Snapshots::retire(uint64_t id) {
+  std::erase_if(pool_, [&](const Pooled& pooled) { return pooled.snapshot->id == id; });
+}
+
+void Snapshots::release() {
+  std::erase_if(pool_, [](const Pooled& pooled) { return !pooled.leased; });
+  comparing_ = {};
+}
+
+std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Device device) {
+  std::shared_ptr<Snapshot> taken;
+  for (Pooled& pooled : pool_) {
+    pooled.passed_over = pooled.leased || !taken ? 0 : pooled.passed_over + 1;
+    if (!pooled.leased && !taken) taken = pooled.snapshot;
+  }
+  std::erase_if(pool_, [](const Pooled& pooled) { return pooled.passed_over > kSpareLifetime; });
+  if (taken) return taken;
+
+  taken = new_snapshot(crew_, ++last_id_, size, placement, device);
+  pool_.push_back({taken});
+  return taken;
+}
+
+Snapshots::Base Snapshots::base_for(const Comparison& comparison, const Captured& captured) {
+  const Captured* wanted = comparison.base.get();
+  Base base = wanted != nullptr && wanted->order == order_ && wanted->snapshot
+                  ? Base{wanted->snapshot, wanted->verdict}
+                  : last_;
+  if (last_.snapshot.lock() == captured.snapshot) last_ = {};
+  if (comparison.densest == 0 || base.snapshot.expired()) return {};
+  std::exception_ptr refusal;
+  attempt(refusal, [&] { base.digests.get(); });  // its judge has run, or is gone
+  return refusal ? Base() : base;
+}
+
+void Snapshots::capture_on_host(const Model& model, const Deal& deal, const Comparison& comparison,
+                                Captured& captured) {
+  const Base base = base_for(comparison, captured);
+  const Memory& memory = *captured.snapshot->memory;
+  const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
+  std::optional<Comparer> comparer;
+  if (before) comparer.emplace(memory, *before->memory, comparison.densest);
+  std::promise<std::vector<std::string>> verdict;
+  verdict.set_value((*judge_)(crew_, captured.manifest(),
+                              capturers_.on_host.capture(model, deal, *order_, memory.data(),
+                                                         comparer ? &*comparer : nullptr)));
+  captured.verdict = verdict.get_future();
+  if (comparer) captured.delta = std::make_shared<Delta>(Delta{base.digests, comparer->finish()});
+  last_ = {captured.snapshot, captured.verdict};
+}
+
+std::function<void(Deadline)> Snapshots::capture_on_gpu(const Model& model, const Deal& deal,
+                                                        const Comparison& comparison,
+                                                        const std::shared_ptr<Snapshot>& snapshot,
+                                                        const std::shared_ptr<Captured>& captured) {
+  const Base base = base_for(comparison, *captured);
+  const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
+  captured->verdict = verdict->get_future();
+  const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
+  stream->hold(snapshot->memory);
+  std::exception_ptr failure;
+  std::shared_ptr<GpuComparer> comparer;
+  attempt(failure, [&] {
+    const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
+    if (!before) return;
+    if (!comparing_.on_card) comparing_ = GpuComparer::Room::for_order(*order_, stream->device());
+    if (!comparing_.on_card) return;
+    comparer = std::make_shared<GpuComparer>(comparing_, snapshot->memory, before->memory,
+                                             comparison.densest, *stream);
+  });
+  auto queued = capturers_.on_gpu.capture(model, deal, *order_, snapshot->memory->data(), *stream,
+                                          tallies_, comparer.get());
+  if (failure) queued.failure = failure;
+  snapshot->progress.clear();
+  for (const auto& [next, mark] : queued.buckets)
+    snapshot->progress.push_back({order_->floors[next], mark});
+  last_ = {snapshot, captured->verdict};
+  return
+      [this, captured, verdict, stream, queued, comparer, from = base.digests](Deadline deadline) {
+        const Manifest& manifest = captured->manifest();
+        Capturer::Result result = queued.result(manifest.size(), *stream, deadline);
+        attempt(result.failure, [&] {
+          if (!comparer) return;
+          captured->delta = std::make_shared<Delta>(
+              Delta{from, comparer->finish(cpu::thread_share(crew_.size()), deadline)});
+        });
+        try {
+          verdict->set_value((*judge_)(crew_, manifest, result));
+        } catch (const std::exception&) {
+          verdict->set_exception(std::current_exception());
+        }
+      };
+}
+
+Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form, Placement placement,
+                                      const Comparison& comparison) {
+  const Model& model = roll.model;
+  const Deal deal(model, roll.positions, Deal::kDealtOut);
+  const std::string layout = cat(roll.layout_hash, form->hash, static_cast<int>(placement));
+  if (layout != layout_) {
+    order_ = std::make_shared<Order>(
+        order_for_snapshot(model, form, deal, crew_.rank(), placement == Placement::kSharedHost));
+    pool_.clear();
+    last_ = {};
+    comparing_ = {};
+    layout_ = layout;
+  }
+  const std::shared_ptr<Snapshot> snapshot = take(order_->floors.back(), placement, model.device);
+  std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
+  if (placement == Placement::kSharedHost) begin_generation(snapshot->file);
+  const auto captured =
+      std::make_shared<Captured>(Captured{order_, snapshot, model.device.is_gpu()});
+  if (captured->is_early)
+    return {captured, capture_on_gpu(model, deal, comparison, snapshot, captured)};
+  capture_on_host(model, deal, comparison, *captured);
+  return {captured, nullptr};
+}
+
+}  // namespace weightsync::trainer_side

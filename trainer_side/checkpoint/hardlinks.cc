@@ -1,0 +1,48 @@
+#include "trainer_side/checkpoint/hardlinks.h"
+
+#include <sys/stat.h>
+
+#include "sync/checkpoint/integrity.h"
+
+namespace weightsync::trainer_side {
+
+std::vector<std::pair<Path, Twins::Identity>> Twins::candidates(const Stamp& stamp) {
+  std::vector<std::pair<Path, Identity>> found;
+  const std::lock_guard lock(mutex_);
+  for (auto& [place, listed] : places_) {
+    listed = is_a_checkpoint(place) ? std::vector{look_at(place)} : list_checkpoints(place, listed);
+    for (const Listed& each : listed) {
+      for (const auto& [name, theirs] : each.record ? each.record->files : Stamps()) {
+        struct stat status{};
+        if (theirs != stamp || stat((each.path / name).c_str(), &status) != 0) continue;
+        const Identity identity{static_cast<int64_t>(status.st_dev),
+                                static_cast<int64_t>(status.st_ino), status.st_size,
+                                status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+        const auto known = is_intact_.find(identity);
+        if (known == is_intact_.end() || known->second)
+          found.emplace_back(each.path / name, identity);
+      }
+    }
+  }
+  return found;
+}
+
+bool Twins::may_have(const Stamp& stamp) {
+  return !candidates(stamp).empty();
+}
+
+std::optional<Path> Twins::find(const Stamp& stamp) {
+  for (const auto& [path, identity] : candidates(stamp)) {
+    std::unique_lock lock(mutex_);
+    if (!is_intact_.contains(identity)) {
+      lock.unlock();
+      const bool is_intact = change_in(path, stamp).empty();
+      lock.lock();
+      is_intact_[identity] = is_intact;
+    }
+    if (is_intact_[identity]) return path;
+  }
+  return std::nullopt;
+}
+
+}  // namespace weightsync::trainer_side

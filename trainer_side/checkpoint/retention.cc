@@ -1,0 +1,268 @@
+#include "trainer_side/checkpoint/retention.h"
+
+#include <set>
+
+namespace weightsync::trainer_side {
+namespace {
+
+using Entries = std::vector<const Listed*>;  // from the oldest to the newest
+
+// The checkpoints that a run's counts apply to.
+Entries checkpoints_of(const std::string& run, const std::vector<Listed>& all) {
+  Entries own;
+  for (const Listed& each : all) {
+    if (each.kind == Listed::kCheckpoint && !each.is_users && each.record &&
+        each.record->run == run)
+      own.push_back(&each);
+  }
+  return own;
+}
+
+// The save at `close` of a model that has changed gets its name from weightsync.
+bool is_named_by_user(const Listed& each) {
+  return each.record && each.record->is_named && !each.record->is_past_step;
+}
+
+// Whether the user has done something to the entry itself.
+bool is_claimed(const Listed& each) {
+  return each.is_users || each.is_linked_to || each.is_write_protected;
+}
+
+// Of two that are as good, the older counts.
+Entries best_of(Entries own, const Retention& retention) {
+  std::erase_if(
+      own, [&](const Listed* each) { return !each->record->metrics.contains(retention.metric); });
+  std::ranges::sort(own, {}, [&](const Listed* each) {
+    const Record& record = *each->record;
+    const double value = record.metrics.at(retention.metric);
+    return std::tuple(retention.higher_is_better ? -value : value, record.restarts, record.step,
+                      record.time);
+  });
+  own.resize(std::min<size_t>(own.size(), retention.best));
+  return own;
+}
+
+std::set<const Listed*> kept_by_counts(const Entries& own, const Retention& retention) {
+  const Entries best = best_of(own, retention);
+  std::set<const Listed*> kept(best.begin(), best.end());
+  std::set<int64_t> multiples;  // of which only the newest checkpoint stays
+  int64_t behind = 0;
+  for (auto each = own.rbegin(); each != own.rend(); ++each) {
+    const Record& record = *(*each)->record;
+    const bool is_ahead = record.step > own.back()->record->step;
+    const bool is_recent = !is_ahead && behind++ < std::max<int64_t>(retention.last, 1);
+    const bool is_multiple = retention.every > 0 && record.step % retention.every == 0 &&
+                             !record.is_named && multiples.insert(record.step).second;
+    if (is_ahead || is_recent || is_multiple) kept.insert(*each);
+  }
+  return kept;
+}
+
+void add_surplus_of_run(const Entries& own, const Retention& retention, const IsIntact& is_intact,
+                        std::vector<Listed>& surplus) {
+  std::set<const Listed*> kept = kept_by_counts(own, retention);
+  for (const Listed* each : own) {
+    if (is_claimed(*each) || each->record->is_named || !each->upload_marks.empty())
+      kept.insert(each);
+  }
+  for (const bool with_state : {true, false}) {
+    const auto counts = [&](size_t i) { return !with_state || own[i]->record->can_resume(); };
+    size_t oldest_at_risk = 0;
+    while (oldest_at_risk < own.size() &&
+           (kept.contains(own[oldest_at_risk]) || !counts(oldest_at_risk)))
+      ++oldest_at_risk;
+    // In place of a damaged checkpoint, `resume` takes one that the run has not abandoned.
+    bool has_met_damage = false;
+    for (size_t i = own.size(); i-- > oldest_at_risk;) {
+      if (!counts(i)) continue;
+      if (!is_intact(*own[i])) {
+        has_met_damage = true;
+        continue;
+      }
+      kept.insert(own[i]);
+      if (!has_met_damage || !own[i]->is_abandoned) break;
+    }
+  }
+  for (const Listed* each : own) {
+    if (!kept.contains(each)) surplus.push_back(*each);
+  }
+}
+
+// In milliseconds since 1970.
+int64_t time_of(const Listed& each) {
+  if (each.record) return each.record->time;
+  const auto written = std::chrono::file_clock::to_sys(each.written).time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::milliseconds>(written).count();
+}
+
+void add_surplus_of_set_aside(const std::vector<Listed>& all, const Retention& retention,
+                              std::vector<Listed>& surplus) {
+  std::map<std::pair<std::string, std::string>, Entries> groups;  // by run and name
+  for (const Listed& each : all) {
+    if (each.kind != Listed::kSetAsideCheckpoint || each.has_newer_format || is_claimed(each) ||
+        is_named_by_user(each))
+      continue;
+    const std::string name = each.name.substr(0, each.name.find(kSetAside));
+    groups[{each.record ? each.record->run : "", retention.keeps_all() ? name : ""}].push_back(
+        &each);
+  }
+  for (auto& [key, group] : groups) {
+    std::ranges::sort(group, {},
+                      [](const Listed* each) { return std::pair(time_of(*each), each); });
+    for (size_t i = retention.keeps_all() ? 1 : 0; i + 1 < group.size(); ++i)
+      surplus.push_back(*group[i]);
+  }
+}
+
+// Random number generators move on with any evaluation, which makes no new checkpoint.
+Stamps state_in(const Record& record) {
+  Stamps state = record.files;
+  std::erase_if(state, [](const auto& file) {
+    return !file.first.starts_with(kResumeFolder) ||
+           file.first.starts_with(cat(kResumeFolder, "random-"));
+  });
+  return state;
+}
+
+// Empty if one of the two has all that the other has.
+std::string difference_between(const Listed& old, const Listed& incoming) {
+  if (old.record->step != incoming.record->step) return cat("it holds step ", old.record->step);
+  if (old.digest != incoming.digest) return "it holds other weights";
+  if (old.record->can_resume() && incoming.record->can_resume() &&
+      state_in(*old.record) != state_in(*incoming.record))
+    return "it holds other resume state";
+  return "";
+}
+
+// Judges the entries that have the names which one new checkpoint might take.
+class NameConflict {
+ public:
+  /// Empty if the entry must stay as it is.
+  using Verdict = std::optional<Destination::Action>;
+
+  NameConflict(const Listed& incoming, const std::vector<Listed>& all, const Writer& writer,
+               const IsIntact& is_intact)
+      : incoming_(incoming),
+        record_(*incoming.record),
+        all_(all),
+        writer_(writer),
+        is_intact_(is_intact) {}
+
+  Verdict judge(const Listed& old) const {
+    if (old.kind == Listed::kOther || old.has_newer_format) {
+      // Pruning leaves the user's own files, in a folder whose step a resumed run may take again.
+      if (old.name != record_.name || (writer_.resumed_step && !writer_.overwrite)) return {};
+      if (writer_.overwrite) return Destination::kSetAsideAndWrite;
+      throw refusal(old, "is no checkpoint that this release can read");
+    }
+    if (!old.record) return of_damaged(old);
+    const std::string difference = difference_between(old, incoming_);
+    if (difference.empty() && (is_of_this_run(old) || !writer_.overwrite)) return of_same(old);
+
+    const bool is_superseded = writer_.resumed_step && is_of_this_run(old) &&
+                               !is_of_this_process(old) && old.record->step > *writer_.resumed_step;
+    if (!writer_.overwrite && !is_superseded && !record_.is_past_step) {
+      if (old.name != record_.name && !is_of_this_process(old)) return {};
+      if (!is_intact_(old)) return of_damaged(old);
+      throw refusal(old, difference);
+    }
+    if (is_protected(old)) return {};
+    const bool would_be_pruned = !writer_.retention.keeps_all() && !record_.is_past_step;
+    return writer_.overwrite || would_be_pruned ? Destination::kWrite
+                                                : Destination::kSetAsideAndWrite;
+  }
+
+  bool is_of_this_process(const Listed& old) const {
+    return is_of_this_run(old) && old.record->restarts == record_.restarts;
+  }
+
+ private:
+  bool is_of_this_run(const Listed& old) const {
+    return old.record && old.record->run == record_.run;
+  }
+
+  static Error refusal(const Listed& old, const std::string& reason) {
+    return Error(
+        cat(old.path.string(), " already exists, and ", reason,
+            ". Move it away, save to another folder, or pass Checkpoints(folder, overwrite=True)"));
+  }
+
+  static Verdict of_damaged(const Listed& old) {
+    return is_claimed(old) ? Verdict() : Destination::kSetAsideAndWrite;
+  }
+
+  Verdict of_same(const Listed& old) const {
+    if (!is_intact_(old)) return of_damaged(old);
+    const bool gains_state = record_.can_resume() && !old.record->can_resume();
+    const bool gains_more =
+        !std::ranges::includes(old.record->metrics, record_.metrics) ||
+        (record_.is_named && !old.record->is_named) ||
+        (is_of_this_run(old) && !is_of_this_process(old));  // it becomes the run's newest
+    if (!gains_state && !gains_more) return Destination::kNothing;
+    if (old.is_users || old.is_write_protected) return {};
+    return gains_state ? Destination::kAddState : Destination::kAmend;
+  }
+
+  bool is_protected(const Listed& old) const {
+    if (old.is_users || old.is_write_protected) return true;
+    if (writer_.overwrite && is_named_by_user(incoming_)) return false;  // as the user asks
+    // A link to a name that every save takes, such as "last", is meant to follow the saves.
+    const bool is_reused = writer_.overwrite && old.record->step != record_.step;
+    if (is_named_by_user(old) || (old.is_linked_to && !is_reused)) return true;
+
+    Entries own = checkpoints_of(old.record->run, all_);
+    if (is_of_this_run(old)) own.push_back(&incoming_);
+    if (std::ranges::count(best_of(own, writer_.retention), &old) > 0) return is_intact_(old);
+    if (!is_of_this_run(old) || record_.can_resume() || !old.record->can_resume()) return false;
+    const auto resumable = std::find_if(own.rbegin(), own.rend(), [&](const Listed* each) {
+      return each->record->can_resume() && is_intact_(*each);
+    });
+    return resumable != own.rend() && *resumable == &old;
+  }
+
+  const Listed& incoming_;
+  const Record& record_;
+  const std::vector<Listed>& all_;
+  const Writer& writer_;
+  const IsIntact& is_intact_;
+};
+
+bool is_a_version_of(const std::string& name, const std::string& first) {
+  const std::string stem = first + "-v";
+  return name.starts_with(stem) &&
+         name.find_first_not_of("0123456789", stem.size()) == std::string::npos;
+}
+
+}  // namespace
+
+std::vector<Listed> surplus_of(const std::vector<Listed>& all, const Retention& retention,
+                               const IsIntact& is_intact) {
+  std::vector<Listed> surplus;
+  std::set<std::string> runs;
+  for (const Listed& each : all) {
+    if (!retention.keeps_all() && each.record && runs.insert(each.record->run).second)
+      add_surplus_of_run(checkpoints_of(each.record->run, all), retention, is_intact, surplus);
+  }
+  add_surplus_of_set_aside(all, retention, surplus);
+  return surplus;
+}
+
+Destination destination_of(const Listed& incoming, const std::vector<Listed>& all,
+                           const Writer& writer, const IsIntact& is_intact) {
+  const NameConflict conflict(incoming, all, writer, is_intact);
+  // A step that is saved again goes where it went before.
+  for (const Listed* each : checkpoints_of(incoming.record->run, all)) {
+    if (!conflict.is_of_this_process(*each) || each->record->step != incoming.record->step ||
+        !is_a_version_of(each->name, incoming.name))
+      continue;
+    if (const auto action = conflict.judge(*each)) return {each->name, *action};
+  }
+  for (int version = 1;; ++version) {
+    const std::string name = version == 1 ? incoming.name : cat(incoming.name, "-v", version);
+    const auto old = std::ranges::find(all, name, &Listed::name);
+    if (old == all.end()) return {name, Destination::kWrite};
+    if (const auto action = conflict.judge(*old)) return {name, *action};
+  }
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,85 @@
+#include "trainer_side/checkpoint/saver.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+constexpr uint64_t kDue = 1;
+constexpr uint64_t kStateDue = 2;
+constexpr uint64_t kHasState = 4;
+constexpr uint64_t kLacksState = 8;
+constexpr uint64_t kUploadFailed = 16;
+
+}  // namespace
+
+Saver::Saver(int rank, const SaveOptions& options)
+    : leads_(rank == 0), shard_bytes_(options.shard_bytes) {
+  if (leads_ && !options.folder.empty())
+    run_.emplace(options.folder, options.policy, *options.disk);
+}
+
+uint64_t Saver::propose(const Intent& intent, std::optional<bool> save, const Occasion& occasion) {
+  const bool has_state = occasion.state != nullptr;
+  if (occasion.check_state) occasion.check_state();  // first, as it may have collectives
+  Schedule::Due due;
+  if (run_) {
+    due = run_->plan(intent.step, occasion.epoch, save, has_state);
+    due.state |= due.checkpoint && has_state && (intent.call == Intent::kSave || !occasion.exports);
+  } else if (leads_ && (save.value_or(false) || has_state)) {
+    throw Error(Error::kCheckpoint,
+                cat("there is no folder to save ", has_state ? "the state " : "",
+                    "to. Give the Publisher one as checkpoints="));
+  }
+  if (due.checkpoint && !occasion.exports && !has_state)
+    throw Error(Error::kCheckpoint, "with no export, there is nothing to save without state=");
+  if (has_uploads() && !upload_failure_)
+    upload_failure_ = failure_of([&] { run_->policy().uploads->check(); });
+  return (upload_failure_ ? kUploadFailed : 0) | (due.checkpoint ? kDue : 0) |
+         (due.state ? kStateDue : 0) | (has_state ? kHasState : kLacksState);
+}
+
+Schedule::Due Saver::decide(uint64_t flags) {
+  if ((flags & kHasState) != 0 && (flags & kLacksState) != 0)
+    throw Error(Error::kCheckpoint, "some ranks gave state=, and others did not. Give it on all");
+  return {(flags & kDue) != 0, (flags & kStateDue) != 0};
+}
+
+std::optional<Error> Saver::upload_failure(Group& group, uint64_t flags) {
+  if ((flags & kUploadFailed) == 0) return std::nullopt;
+  return failure_of([&] { group.agree([&] { throw_upload_failure(); }); });
+}
+
+void Saver::throw_upload_failure() {
+  if (const auto failure = std::exchange(upload_failure_, std::nullopt)) throw Error(*failure);
+}
+
+void Saver::note(int64_t step, const Occasion& occasion, const Schedule::Due& due) {
+  if (run_) run_->note(step, occasion.epoch, due);
+}
+
+SaveRequest Saver::request_for(Group& group, const Occasion& occasion, const Form* form,
+                               bool with_state) {
+  SaveRequest request{.run = run_ ? &*run_ : nullptr, .shard_bytes = shard_bytes_};
+  if (run_) request.start = run_->start();
+  group.agree([&] {
+    if (with_state) request.state = occasion.state();  // first, as it may have collectives
+    if (!leads_) return;
+    if (occasion.label) request.label = occasion.label();
+    request.label.epoch = occasion.epoch;
+    if (form != nullptr && occasion.sidecars) request.sidecars = occasion.sidecars(*form);
+    require_sidecar_names(request.sidecars.files);
+  });
+  return request;
+}
+
+SharedForm Saver::form_of(const Model& model, const Encoding& encoding) {
+  if (std::string key = form_key(model); key != form_.first)
+    form_ = {std::move(key), own_form(model, encoding)};
+  return form_.second;
+}
+
+void Saver::close() {
+  if (run_) run_->close();
+  throw_upload_failure();
+}
+
+}  // namespace weightsync::trainer_side

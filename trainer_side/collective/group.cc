@@ -1,0 +1,69 @@
+#include "trainer_side/collective/group.h"
+
+#include <cstring>
+
+namespace weightsync::trainer_side {
+
+Json Group::ask(const std::function<Json()>& step) {
+  struct Answer {
+    int64_t size;
+    int64_t failed;
+  };
+  std::string text;
+  bool failed = false;
+  try {
+    if (const Json result = step(); !result.is_null()) text = dump_json(result);
+  } catch (const std::exception& error) {
+    text = dump_json(error_json(error));
+    failed = true;
+  }
+  const std::vector<Answer> answers = gather(Answer{std::ssize(text), failed ? 1 : 0});
+  auto speaker = std::ranges::find(answers, 1, &Answer::failed);
+  if (speaker == answers.end())
+    speaker = std::ranges::find_if(answers, [](const Answer& answer) { return answer.size > 0; });
+  if (speaker == answers.end()) return nullptr;
+
+  // The others add zeros, which makes the sum a broadcast.
+  std::vector<int64_t> words((speaker->size + 7) / 8);
+  if (speaker - answers.begin() == rank_) std::memcpy(words.data(), text.data(), text.size());
+  sum(words);
+  Json result =
+      parse_json({reinterpret_cast<const char*>(words.data()), static_cast<size_t>(speaker->size)},
+                 "a rank's answer");
+  if (speaker->failed != 0) throw error_in(result);
+  return result;
+}
+
+void Group::agree(const std::function<void()>& step) {
+  ask([&] {
+    step();
+    return Json();
+  });
+}
+
+std::vector<Json> Group::poll(const std::function<Json()>& step) {
+  std::string mine;
+  agree([&] { mine = dump_json(step()); });
+  const std::vector<size_t> sizes = gather(mine.size());
+  mine.resize(std::ranges::max(sizes));
+  std::string all(mine.size() * size_, ' ');
+  all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+  std::vector<Json> results;
+  results.reserve(size_);
+  for (int rank = 0; rank < size_; ++rank)
+    results.push_back(parse_json({&all[rank * mine.size()], sizes[rank]}, "a rank's answer"));
+  return results;
+}
+
+std::optional<Error> failure_of(const std::function<void()>& step) {
+  try {
+    step();
+    return std::nullopt;
+  } catch (const GroupError&) {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  }
+}
+
+}  // namespace weightsync::trainer_side

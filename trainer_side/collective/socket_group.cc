@@ -1,0 +1,175 @@
+#include "trainer_side/collective/socket_group.h"
+
+#include <map>
+
+#include "sync/net/listener.h"
+
+namespace weightsync::trainer_side {
+
+namespace {
+
+constexpr double kSecondsForAnAddress = 3;
+
+// Rank 0's first address that answers. Another program may listen there, on a bridge that each host
+// has of its own, so the greeting is waited for.
+Socket dial_any(const Json& door, int rank, Deadline deadline) {
+  std::string failures;
+  for (const std::string host : door["hosts"]) {
+    try {
+      const Deadline by = std::min(deadline, after(kSecondsForAnAddress));
+      Socket socket = Socket::dial_tcp(host, door["port"], door["key"], by);
+      socket.send_value(rank, deadline);
+      if (socket.receive_value<int>(deadline) == rank) return socket;
+    } catch (const Error& error) {
+      failures += cat("; ", host, ": ", error.what());
+    }
+  }
+  throw Error(
+      cat("rank ", rank, " is on another host, and cannot reach rank 0 over TCP", failures));
+}
+
+std::shared_ptr<Listener> listen_everywhere() {
+  try {
+    return Listener::tcp("::");
+  } catch (const Error&) {
+    return Listener::tcp("0.0.0.0");
+  }
+}
+
+std::vector<Socket> accept_peers(Invitation& invitation, int ranks, bool greets,
+                                 Deadline deadline) {
+  std::map<int, Socket> by_rank;
+  for (int i = 1; i < ranks; ++i) {
+    Socket socket = invitation.accept(deadline);
+    const int peer = socket.receive_value<int>(deadline);
+    if (greets) socket.send_value(peer, deadline);
+    by_rank.emplace(peer, std::move(socket));
+  }
+  std::vector<Socket> peers;
+  peers.reserve(by_rank.size());
+  for (auto& [peer, socket] : by_rank) peers.push_back(std::move(socket));
+  return peers;
+}
+
+}  // namespace
+
+Crew::Crew(Group& trainer, Deadline deadline)
+    : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
+  if (size() == 1) return;
+  std::optional<Invitation> invitation;
+  const Json door = trainer.ask([&]() -> Json {
+    if (rank() != 0) return nullptr;
+    invitation.emplace(Listener::local());
+    return {{"address", invitation->address()}, {"key", invitation->key()}};
+  });
+  is_local_ = !failure_of([&] {
+    trainer.agree([&] {
+      if (rank() == 0) return;
+      peers_.push_back(Socket::dial_local(door["address"], door["key"], deadline));
+      peers_.back().send_value(rank(), deadline);
+    });
+  });
+  if (!is_local_) {
+    connect_over_tcp(trainer);
+    return;
+  }
+  trainer.agree([&] {
+    if (rank() == 0) peers_ = accept_peers(*invitation, size(), false, deadline);
+  });
+}
+
+void Crew::connect_over_tcp(Group& trainer) {
+  peers_.clear();
+  std::optional<Invitation> invitation;
+  const Json door = trainer.ask([&]() -> Json {
+    if (rank() != 0) return nullptr;
+    invitation.emplace(listen_everywhere());
+    return {
+        {"hosts", own_addresses()}, {"port", invitation->address()}, {"key", invitation->key()}};
+  });
+  std::optional<Error> unheard;  // which says less than the rank that did not get through
+  trainer.agree([&] {
+    if (rank() != 0) return peers_.push_back(dial_any(door, rank(), deadline_));
+    unheard = failure_of([&] { peers_ = accept_peers(*invitation, size(), true, deadline_); });
+  });
+  trainer.agree([&] {
+    if (unheard) throw restated(*unheard, "rank 0 has not heard from all ranks: ");
+  });
+}
+
+void Crew::with_peer(size_t index, const std::function<void(Socket&, size_t)>& talk) {
+  if (patience_) deadline_ = after(*patience_);
+  const size_t peer = rank() == 0 ? index + 1 : 0;
+  try {
+    talk(peers_[index], peer);
+  } catch (const std::exception& error) {
+    broken_ = true;
+    abort();
+    throw GroupError(cat("rank ", rank(), " lost touch with rank ", peer, ": ", error.what()));
+  }
+}
+
+void Crew::abort() {
+  for (Socket& socket : peers_) socket.shut_down();
+}
+
+void Crew::with_peers(const std::function<void(Socket&, size_t)>& talk) {
+  for (size_t i = 0; i < peers_.size(); ++i) with_peer(i, talk);
+}
+
+void Crew::send_to_first(std::span<const std::byte> head, std::span<const std::byte> body) {
+  with_peer(0, [&](Socket& leader, size_t /*peer*/) { leader.send(head, body, deadline_); });
+}
+
+void Crew::receive_from(int rank, std::span<std::byte> into) {
+  with_peer(rank - 1, [&](Socket& socket, size_t /*peer*/) { socket.receive(into, deadline_); });
+}
+
+void Crew::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
+  if (rank() != 0) {
+    with_peers([&](Socket& leader, size_t /*peer*/) {
+      leader.send(mine, {}, deadline_);
+      leader.receive(all, deadline_);
+    });
+    return;
+  }
+  std::ranges::copy(mine, all.begin());
+  with_peers([&](Socket& socket, size_t peer) {
+    socket.receive(all.subspan(peer * mine.size(), mine.size()), deadline_);
+  });
+  with_peers([&](Socket& socket, size_t /*peer*/) { socket.send(all, {}, deadline_); });
+}
+
+void Crew::sum(std::span<int64_t> values) {
+  std::vector<int64_t> all(values.size() * size());
+  all_gather(std::as_bytes(values), std::as_writable_bytes(std::span(all)));
+  std::ranges::fill(values, 0);
+  for (size_t i = 0; i < all.size(); ++i) values[i % values.size()] += all[i];
+}
+
+Fd Crew::common_file(int64_t size) {
+  if (!is_local_) throw Error("the ranks are on several hosts, and so share no memory");
+  Fd descriptor;
+  agree([&] {
+    if (rank() == 0) descriptor = create_memory_file(size);
+  });
+  with_peers([&](Socket& socket, size_t /*peer*/) {
+    if (rank() == 0) {
+      socket.send_descriptor(descriptor, deadline_);
+    } else {
+      descriptor = socket.receive_descriptor(deadline_);
+    }
+  });
+  return descriptor;
+}
+
+std::shared_ptr<Mapping> Crew::common_memory(int64_t size) {
+  std::shared_ptr<Mapping> memory;
+  const auto forbidden = failure_of([&] {
+    const Fd file = common_file(size);
+    agree([&] { memory = Mapping::shared(file); });
+  });
+  return forbidden ? nullptr : memory;
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,112 @@
+#include "trainer_side/engine_discovery.h"
+
+#include <numeric>
+
+#include "sync/engines/engine_control.h"
+#include "trainer_side/gathered/stock/engines.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// Each costs a stock engine a call.
+constexpr FullTensors::Cutting kForStock{128 << 20, true};
+
+// Returns the URLs of the stock engines, which it adds to the others.
+std::set<std::string> meet(const std::vector<std::string>& urls, size_t in_process,
+                           const PublisherOptions& options, stock::Engines& stock,
+                           Deadline deadline) {
+  std::vector<std::optional<Identity>> identities(urls.size());
+  std::vector<Attendee> attendees(urls.size());
+  for (size_t i = 0; i < urls.size(); ++i) {
+    attendees[i].call = [&, i] {
+      try {
+        await_slots(engine_control(Address::parse(urls[i]), options.token), deadline);
+      } catch (const IsStock& found) {
+        identities[i] = found.identity();
+      }
+    };
+  }
+  const size_t listed = urls.size() + in_process;
+  const size_t required = Requirement::named(options.require).of(listed);
+  if (required > listed) throw shortfall({}, listed, required);
+  const auto failures = await_quorum(attendees, required - std::min(required, in_process));
+  std::vector<Absence> absent;
+  std::set<std::string> found;
+  for (size_t i = 0; i < urls.size(); ++i) {
+    try {
+      if (failures[i]) std::rethrow_exception(failures[i]);
+      if (!identities[i]) continue;
+      stock.add({Address::parse(urls[i]), options.token}, *identities[i]);
+      found.insert(urls[i]);
+    } catch (const std::exception& cause) {
+      absent.push_back({urls[i], restated(cause)});
+    }
+  }
+  if (listed - absent.size() < required) throw shortfall(absent, listed, required);
+  return found;
+}
+
+}  // namespace
+
+EngineList list_engines(Group& group, const PublisherOptions& options, Turns& turns,
+                        Deadline deadline) {
+  const bool leads = group.rank() == 0;
+  const auto stock = std::make_shared<stock::Engines>(
+      options.transport, in_flight_named(options.in_flight), options.checkpoints.folder);
+  const auto with_engines = [&](const std::function<Json()>& step) {
+    return group.ask([&]() -> Json {
+      try {
+        return leads ? step() : Json();
+      } catch (const Error& error) {
+        throw restated(error, "cannot publish to ");
+      }
+    });
+  };
+  const Json given = group.ask([&]() -> Json {
+    if (!leads) return nullptr;
+    return {{"urls", distinct_urls(options.list_urls ? options.list_urls() : options.urls)},
+            {"can_change", options.list_urls != nullptr}};
+  });
+  const std::vector<std::string> urls = given["urls"];
+  const std::vector<size_t> takers = group.gather(options.takers.size());
+  const std::vector<size_t> receivers = group.gather(options.receivers.size());
+  EngineList list{.others = std::reduce(takers.begin(), takers.end()),
+                  .can_change = given["can_change"]};
+  const size_t in_process = std::reduce(receivers.begin(), receivers.end(), list.others);
+  const std::set<std::string> stock_urls =
+      with_engines([&] { return Json(meet(urls, in_process, options, *stock, deadline)); });
+  list.others += stock_urls.size();
+  for (const std::string& url : urls) {
+    if (!stock_urls.contains(url)) list.engines.push_back(engine_at(url, options.token, leads));
+  }
+  if (list.can_change || !list.engines.empty()) {
+    list.lookout = std::make_shared<Lookout>(
+        Lookout::Options{urls, options.list_urls, stock_urls, options.token, options.timeout});
+    list.lookout->know(list.engines);
+  }
+
+  if (!stock_urls.empty()) {
+    Encoding encoding = options.encoding;
+    const Json theirs = with_engines([&] {
+      const std::optional<DType> dtype = encoding.dtype ? std::nullopt : stock->dtype();
+      return dtype ? Json(name_of(*dtype)) : Json();
+    });
+    if (!theirs.is_null()) encoding.dtype = dtype_from(theirs);
+    encoding.in_fp32 =
+        with_engines([&] { return Json(stock->in_fp32()); }).get<std::set<std::string>>();
+    turns.add(leads ? stock : nullptr, encoding, kForStock);
+  }
+  for (size_t i = 0; i < std::ranges::max(takers); ++i) {
+    turns.add(i < options.takers.size() ? options.takers[i] : nullptr, options.encoding,
+              {options.bucket_bytes});
+  }
+  for (int rank = 0; rank < group.size(); ++rank) {
+    for (size_t i = 0; i < receivers[rank]; ++i) {
+      list.engines.push_back({cat("receiver ", i, " of rank ", rank), "127.0.0.1",
+                              rank == group.rank() ? options.receivers[i] : nullptr});
+    }
+  }
+  return list;
+}
+
+}  // namespace weightsync::trainer_side

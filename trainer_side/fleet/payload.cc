@@ -1,0 +1,76 @@
+#include "trainer_side/fleet/payload.h"
+
+#include "trainer_side/plan/send_plan.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// An engine holds a compact version beside its weights. It is at most this part of a full one.
+constexpr int64_t kCompactPart = 4;
+
+}  // namespace
+
+Basis Load::basis_of(size_t tensor) const {
+  const size_t source = link_.planned.plan.sources[tensor];
+  if (!may_have_deltas_ || in_full_.contains(source)) return Basis::kOther;
+  const std::string& held = link_.holds.get().at(source);
+  if (held == captured_.digests()[source]) return Basis::kSame;
+  return captured_.delta && held == captured_.delta->base.get()[source] ? Basis::kBase
+                                                                        : Basis::kOther;
+}
+
+Load::Sizes Load::pack() {
+  const PlannedEngine& engine = link_.planned;
+  std::span<const Delta::Span> spans;
+  if (may_have_deltas_) captured_.digests();
+  if (may_have_deltas_ && captured_.delta) spans = captured_.delta->spans;
+  Sizes sizes;
+  divisions_.clear();
+  for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
+    const Division& division = divisions_.emplace_back(
+        divide(chunks_for(engine, worker, captured_.order->pieces), spans,
+               [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); }));
+    sizes.bytes += division.bytes();
+    sizes.deltas += std::ssize(division.deltas);
+  }
+  return sizes;
+}
+
+void Load::settle(Sizes all) {
+  const bool is_compact = all.bytes <= payload_of(link_.planned) / kCompactPart;
+  if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
+    announcement_ = {{"bytes", all.bytes}, {"compact", is_compact}};
+    delta_bytes_ += all.bytes;
+    return;
+  }
+  may_have_deltas_ = false;
+  if (all.deltas > 0) pack();
+}
+
+std::vector<Shipment> Load::ship() {
+  std::vector<Shipment> shipments;
+  own_bytes_ = 0;
+  for (Division& division : std::exchange(divisions_, {})) {
+    own_bytes_ += division.bytes();
+    shipments.push_back({.snapshot = captured_.snapshot,
+                         .chunks = std::move(division.raw),
+                         .deltas = std::move(division.deltas)});
+  }
+  return shipments;
+}
+
+void Load::resend(const std::vector<size_t>& tensors) {
+  announcement_ = nullptr;
+  may_have_deltas_ = resent_ == 0;
+  resent_ += tensors.size();
+  const std::vector<size_t>& sources = link_.planned.plan.sources;
+  for (const size_t tensor : tensors) {
+    if (tensor < sources.size()) in_full_.insert(sources[tensor]);
+  }
+}
+
+int64_t Load::bytes_sent() const {
+  return delta_bytes_ + (announcement_.is_null() ? payload_of(link_.planned) : 0);
+}
+
+}  // namespace weightsync::trainer_side

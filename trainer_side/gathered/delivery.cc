@@ -1,0 +1,124 @@
+#include "trainer_side/gathered/delivery.h"
+
+#include "trainer_side/collective/deferred_error.h"
+#include "trainer_side/report/update.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// Collective.
+std::vector<EngineReport> reports_of_all(Group& group, const std::vector<EngineReport>& own) {
+  std::vector<EngineReport> all;
+  const std::vector<size_t> counts = group.gather(own.size());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (counts[rank] == 0) continue;
+    const Json told = group.ask([&] {
+      Json rows;
+      for (size_t i = 0; rank == group.rank() && i < own.size(); ++i) {
+        const auto& [name, transport, bytes, pause, notes] = own[i];
+        rows.push_back(Json::array({name, transport, bytes, pause, notes}));
+      }
+      return rows;
+    });
+    for (const Json& row : told) all.push_back({row[0], row[1], row[2], row[3], row[4]});
+  }
+  return all;
+}
+
+}  // namespace
+
+void Turns::add(std::shared_ptr<Taker> own, const Encoding& encoding,
+                const FullTensors::Cutting& cutting) {
+  turns_.push_back({std::move(own), encoding, cutting});
+}
+
+void Turns::check(const Model& model) {
+  if (empty() || form_key(model) == checked_for_) return;
+  checked_for_.clear();
+  const auto is_adapter = [](const ModelTensor& tensor) {
+    return tensor.info.role == Role::kAdapter;
+  };
+  if (std::ranges::any_of(model.tensors, is_adapter)) {
+    throw Error(Error::kMismatch,
+                "a stock engine, a client or a loader with merge=False: only a receiver around a "
+                "PEFT model, or vLLM's plugin, can compare its base with the trainer's");
+  }
+  crew_.agree([&] {
+    for (Turn& turn : turns_) {
+      turn.form = own_form(model, turn.encoding);
+      if (turn.own) turn.own->check(*turn.form, model.device);
+    }
+  });
+  checked_for_ = form_key(model);
+}
+
+void Turns::connect(const std::string& incarnation, Device device, Deadline deadline) {
+  for (const Turn& turn : turns_) {
+    crew_.agree([&] {
+      if (turn.own) turn.own->connect(incarnation, device, deadline);
+    });
+  }
+}
+
+std::vector<EngineReport> Turns::routes() {
+  std::vector<EngineReport> own;
+  for (const Turn& turn : turns_) {
+    int64_t bytes = 0;
+    for (const TensorInfo& info : turn.form->manifest) bytes += info.bytes();
+    if (turn.own) std::ranges::move(turn.own->routes(*turn.form, bytes), std::back_inserter(own));
+  }
+  return reports_of_all(crew_, own);
+}
+
+std::vector<EngineReport> Turns::take(const Turn& turn, const Roll& roll, const Captured& checked,
+                                      const Version& version, Deadline deadline) {
+  capturers_.on_gpu.exchange().release();  // the group has one room, which the feed now takes
+  Feed feed(crew_, trainer_, roll, checked, turn.cutting, deadline);
+  std::vector<EngineReport> reports;
+  std::exception_ptr failure;
+  attempt(failure, [&] {
+    if (turn.own) reports = turn.own->take(version, feed, deadline);
+  });
+  const std::optional<Error> unfed = failure_of([&] { feed.finish(); });
+  crew_.agree([&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+  if (unfed) throw Error(*unfed);
+  return reports_of_all(crew_, reports);
+}
+
+std::optional<Error> Turns::deliver(const Roll& roll, const Captured& captured,
+                                    const Version& version, double timeout,
+                                    std::vector<EngineReport>& reports) {
+  std::optional<Error> failures;
+  for (const Turn& turn : turns_) {
+    std::shared_ptr<const Captured> own;
+    const auto once = [&] {
+      if (!own && turn.form->hash != captured.order->form->hash)
+        own = buckets_.check(roll, turn.form, Placement::kAnywhere);
+      const auto taken = take(turn, roll, own ? *own : captured, version, after(timeout));
+      reports.insert(reports.end(), taken.begin(), taken.end());
+    };
+    std::optional<Error> failure = failure_of(once);
+    const auto wants_repair = [&] {
+      return turn.own && turn.own->wants_repair() ? Json(true) : Json();
+    };
+    if (failure && crew_.ask(wants_repair) == true) failure = failure_of(once);
+    if (failure) failures = joined(failures, *failure);
+  }
+  return failures;
+}
+
+void Turns::release() {
+  buckets_.clear();
+  for (const Turn& turn : turns_) {
+    if (turn.own) turn.own->release();
+  }
+}
+
+void Turns::clear() {
+  buckets_.clear();
+  turns_.clear();
+}
+
+}  // namespace weightsync::trainer_side

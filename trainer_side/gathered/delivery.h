@@ -1,0 +1,52 @@
+// The takers of one publisher. In each turn the version is gathered once, for at most one taker on
+// each rank. Every rank has one of these, and makes the same calls on it.
+#pragma once
+
+#include "trainer_side/capture/bucketed_capture.h"
+#include "trainer_side/gathered/sink.h"
+
+namespace weightsync::trainer_side {
+
+class Turns {
+ public:
+  Turns(Crew& crew, Group& trainer, Capturers& capturers, int64_t bucket_bytes)
+      : crew_(crew),
+        trainer_(trainer),
+        capturers_(capturers),
+        buckets_(crew, capturers, bucket_bytes) {}
+
+  /// `own` may be null.
+  void add(std::shared_ptr<Taker> own, const Encoding& encoding,
+           const FullTensors::Cutting& cutting);
+  bool empty() const { return turns_.empty(); }
+  const Encoding& first_encoding() const { return turns_.front().encoding; }
+
+  /// The next four are collective. This one refuses a model that some taker would not take.
+  void check(const Model& model);
+  void connect(const std::string& incarnation, Device device, Deadline deadline);
+  std::vector<EngineReport> routes();
+  /// `captured` has passed its verdict. A failure does not keep later turns from being taken.
+  std::optional<Error> deliver(const Roll& roll, const Captured& captured, const Version& version,
+                               double timeout, std::vector<EngineReport>& reports);
+  void release();
+  void clear();
+
+ private:
+  struct Turn {
+    std::shared_ptr<Taker> own;
+    Encoding encoding;
+    FullTensors::Cutting cutting;
+    SharedForm form;
+  };
+  std::vector<EngineReport> take(const Turn& turn, const Roll& roll, const Captured& checked,
+                                 const Version& version, Deadline deadline);
+
+  Crew& crew_;
+  Group& trainer_;
+  Capturers& capturers_;
+  Buckets buckets_;
+  std::vector<Turn> turns_;
+  std::string checked_for_;
+};
+
+}  // namespace weightsync::trainer_side

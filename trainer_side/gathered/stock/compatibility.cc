@@ -1,0 +1,117 @@
+#include "trainer_side/gathered/stock/compatibility.h"
+
+#include "sync/checkpoint/loaded_tensors.h"
+#include "sync/model/name_match.h"
+#include "trainer_side/gathered/stock/handoff_dir.h"
+
+namespace weightsync::trainer_side::stock {
+namespace {
+
+namespace fs = std::filesystem;
+
+// One more than the highest number that follows "layers.".
+int64_t depth_after(int64_t depth, const std::string& name) {
+  constexpr std::string_view kLayers = "layers.";
+  const size_t at = name.find(kLayers);
+  if (at == std::string::npos) return depth;
+  const int64_t number = std::strtoll(&name[at + kLayers.size()], nullptr, 10);
+  return std::max(depth, std::min<int64_t>(number, INT32_MAX) + 1);
+}
+
+Path hub_cache() {
+  const auto setting = [](const char* name) { return Path(variable(name)); };
+  if (!setting("HF_HUB_CACHE").empty()) return setting("HF_HUB_CACHE");
+  if (!setting("HF_HOME").empty()) return setting("HF_HOME") / "hub";
+  const Path caches = setting("XDG_CACHE_HOME");
+  return (caches.empty() ? setting("HOME") / ".cache" : caches) / "huggingface/hub";
+}
+
+Path folder_of(std::string name, const Served& served) {
+  if (name.starts_with('/') || fs::is_directory(name)) return name;
+  if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
+  const Path repository = hub_cache() / ("models--" + name);
+  const std::string revision = served.revision.empty() ? "main" : served.revision;
+  const Path reference = repository / "refs" / revision;
+  return repository / "snapshots" / (fs::exists(reference) ? read_text(reference, 100) : revision);
+}
+
+bool has_codes(const Manifest& tensors) {
+  return std::ranges::find(tensors, DType::kF8E4M3, &TensorInfo::dtype) != tensors.end();
+}
+
+}  // namespace
+
+Fit::Fit(Served served) : served_(std::move(served)) {
+  try {
+    read_checkpoint();
+  } catch (const std::exception&) {
+    tensors_.clear();  // it is on the engine's own disk
+  }
+  for (const TensorInfo& info : tensors_) first_names_.insert(info.name());
+}
+
+void Fit::read_checkpoint() {
+  // Once it has loaded a folder of ours, only its tokenizer is where it was started from.
+  const Path folder =
+      folder_of(Drop::may_have_made(served_.model) ? served_.tokenizer : served_.model, served_);
+  const Json stored =
+      config_in(served_.config_source.empty() ? folder : folder_of(served_.config_source, served_));
+  config_ = config_from(served_.with_overrides(stored));
+  const Json config = config_ ? config_json(config_) : stored;
+  const std::string architecture = config.at("architectures").at(0);
+  const Json& of_text = config.contains("text_config") ? config["text_config"] : config;
+  const LoadSettings settings{
+      .layers = of_text.value("num_hidden_layers", 0),
+      .ties_head = config.value("tie_word_embeddings", of_text.value("tie_word_embeddings", false)),
+      .has_head = architecture.ends_with("ForCausalLM") || architecture.ends_with("LMHeadModel")};
+  tensors_ = loaded_tensors(CheckpointFolder(folder), settings).tensors;
+}
+
+std::set<std::string> Fit::in_fp32() const {
+  std::set<std::string> names;
+  for (const TensorInfo& info : tensors_) {
+    if (info.dtype == DType::kF32 && info.role == Role::kBuffer) names.insert(info.name());
+  }
+  return names;
+}
+
+// Where its checkpoint cannot be read, its overrides must still leave the trainer's config as it
+// is.
+void Fit::require_config(const SharedConfig& trainers) const {
+  const Json ours = config_json(trainers);
+  require_same_config(trainers, config_ || !ours.contains("model_type")
+                                    ? config_
+                                    : config_from(served_.with_overrides(ours)));
+}
+
+void Fit::require(const Manifest& version) const {
+  // A loader would take values for codes, or codes for values, without a word.
+  const bool needs_codes =
+      tensors_.empty() ? served_.is_quantised.value_or(has_codes(version)) : has_codes(tensors_);
+  if (needs_codes != has_codes(version)) {
+    throw Error(Error::kMismatch,
+                needs_codes
+                    ? "it is quantised. If its checkpoint is in FP8, give the Publisher "
+                      "dtype=Fp8() with the same kind of scales. If that is dense, it must "
+                      "be readable here, under the same name"
+                    : "it was started from a checkpoint that is not in FP8. Give another dtype");
+  }
+  if (!tensors_.empty()) make_plan(version, tensors_);
+}
+
+void Fit::require_equal_twins(const Manifest& version,
+                              const std::vector<std::string>& digests) const {
+  if (!tensors_.empty()) make_plan(version, tensors_).require_equal_twins(version, digests);
+}
+
+void Fit::require_as_deep(const Manifest& version, const Checksums& checksums) const {
+  if (!tensors_.empty()) return;
+  int64_t ours = 0;
+  int64_t theirs = 0;
+  for (const TensorInfo& info : version) ours = depth_after(ours, info.name());
+  for (const auto& [name, checksum] : checksums) theirs = depth_after(theirs, name);
+  if (ours == theirs || ours == 0 || theirs == 0) return;
+  throw Error(Error::kMismatch, cat("its model has ", theirs, " layers, and the trainer's ", ours));
+}
+
+}  // namespace weightsync::trainer_side::stock

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "sync/tensor/manifest.h"
+
+namespace weightsync::trainer_side::stock {
+
+/// A whole, contiguous tensor, under one of its names.
+struct Named {
+  TensorInfo info;
+  std::byte* data = nullptr;
+};
+
+}  // namespace weightsync::trainer_side::stock

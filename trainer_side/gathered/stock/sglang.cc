@@ -1,0 +1,256 @@
+#include <thread>
+
+#include "sync/base/interrupt.h"
+#include "sync/engines/engine_config.h"
+#include "trainer_side/gathered/stock/handoff_dir.h"
+#include "trainer_side/gathered/stock/server.h"
+
+namespace weightsync::trainer_side::stock {
+namespace {
+
+constexpr const char* kReloadRoute = "/update_weights_from_disk";
+
+// It tells only of a quantisation that a flag has asked for, though a model's name often does.
+Served served_by_sglang(const Json& info) {
+  const std::string model = text_at(info, "/model_path");
+  const bool is_quantised = !text_at(info, "/quantization").empty() ||
+                            model.find("FP8") != std::string::npos ||
+                            model.find("-fp8") != std::string::npos;
+  return {model,
+          text_at(info, "/tokenizer_path"),
+          text_at(info, "/revision"),
+          dtype_from_torch(text_at(info, "/dtype")),
+          is_quantised ? std::optional(true) : std::nullopt,
+          "",
+          [info](const Json& stored) { return config_in_sglang(stored, info); }};
+}
+
+bool has_memory_saver(const Json& info) {
+  return info.value("enable_memory_saver", Json()) == true;
+}
+
+// An empty request passes the check of the key, and then fails validation.
+ForeignServer admin_of(const ForeignServer& http) {
+  const std::string key = variable("WEIGHTSYNC_ADMIN_KEY");
+  ForeignServer admin{http.address, key.empty() ? http.token : Token::from(key)};
+  const int status =
+      http_request(admin.address, admin.token, kReloadRoute, Json::object(), after(10)).status;
+  if (status == 403) {
+    throw Error(Error::kEngine,
+                "SGLang has no admin key, without which it takes no weights. Start it with "
+                "--admin-api-key KEY, and give that key as token= or in WEIGHTSYNC_TOKEN");
+  }
+  if (status == 401) {
+    throw Error(Error::kEngine,
+                "SGLang takes weights only with its --admin-api-key. Give that key as token= or in "
+                "WEIGHTSYNC_TOKEN, or in WEIGHTSYNC_ADMIN_KEY if the token is its --api-key");
+  }
+  return admin;
+}
+
+// Unless SGLang is paused, its reload waits for the requests in flight, and holds new ones back.
+// That is its only drain, and a reload that has timed out goes on waiting. So `recover` must not
+// pause then, which would let a second reload pass the requests. It takes the folder away instead.
+class Sglang final : public Server {
+ public:
+  Sglang(const ForeignServer& http, const Identity& identity)
+      : Server(http, served_by_sglang(identity.info)),
+        admin_(admin_of(http)),
+        name_(text_at(identity.info, "/served_model_name")),
+        is_before_1_(identity.release.starts_with("0.")),
+        may_release_memory_(has_memory_saver(identity.info)),
+        has_one_host_(identity.info.value("nnodes", Json(1)) == 1) {}
+
+  int64_t packing() const override {
+    throw Error("SGLang takes broadcasts only from a torch process group");
+  }
+
+  // By default its name is its path, which it is meant to follow.
+  void require_keeps_its_name(const Path& link) const override {
+    if (name_.empty() || name_ == served().model || name_ == link.string()) return;
+    if (Drop::may_have_made(served().model)) return;
+    throw Error(Error::kEngine,
+                cat("SGLang renames its model after the path that it reloads, so it would stop "
+                    "answering to '",
+                    name_, "'. Start it without --served-model-name",
+                    link.empty() ? "" : cat(", or with --served-model-name ", link.string())));
+  }
+
+  // From 1.0, this does nothing to weights that have not been released.
+  void wake_weights(Deadline deadline) override {
+    if (!is_before_1_) admin_.ask("/resume_memory_occupation", {{"tags", {"weights"}}}, deadline);
+  }
+
+  void begin(InFlight in_flight, Deadline deadline) override {
+    in_flight_ = in_flight;
+    is_touched_ = false;
+    waiting_reload_.clear();
+    before_ = label(deadline);
+    resumes_ |= before_ == kIncomplete;
+    read_state(deadline);
+    if (in_flight == InFlight::kFinish) require_none_frozen(deadline);
+    // A pause in place leaves requests running, and the cache cannot be cleared under those.
+    // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
+    const bool needs_pause = is_paused_ ? count("num_running_reqs", deadline) > 0
+                                        : in_flight == InFlight::kKeep || lacks_kv_cache_;
+    if (needs_pause) pause("retract", deadline);
+  }
+
+  void load(const Path& folder, int64_t step, Deadline deadline) override {
+    const Json request{{"model_path", Drop::link_to(folder).string()},
+                       {"weight_version", resumes_ && is_paused_ ? kIncomplete : cat(step)},
+                       {"abort_all_requests", in_flight_ == InFlight::kAbort},
+                       {"load_format", "auto"},
+                       {"flush_cache", true}};
+    is_touched_ = is_paused_;
+    if (!is_paused_) waiting_reload_ = folder;
+    HttpAnswer answer;
+    try {
+      answer = http_request(admin_.address, admin_.token, kReloadRoute, request, deadline);
+    } catch (const Error&) {
+      if (is_paused_ || in_flight_ != InFlight::kFinish || !has_passed(deadline)) throw;
+      throw Error(
+          "SGLang did not finish its requests in flight and load the version in time. Raise the "
+          "publisher's timeout, or give in_flight='keep' or 'abort'");
+    }
+    waiting_reload_.clear();
+    const bool is_refused = answer.status == 401 || answer.status == 403;
+    const bool found_no_files =
+        answer.text.find("Failed to get weights iterator") != std::string::npos;
+    is_touched_ = !is_refused && !(found_no_files && has_one_host_ &&
+                                   answer.text.find("Succeeded") == std::string::npos);
+    if (answer.status == 200 && parse_json(answer.text, "the answer").at("success") == true) return;
+    const Error cause = complaint(kReloadRoute, answer);
+    throw is_refused ? cause : failure_to_load(cause, folder);
+  }
+
+  Checksums checksums(Deadline deadline) const override {
+    const Json answer = admin_.ask_if_there("/weights_checker", {{"action", "checksum"}}, deadline);
+    if (!answer.contains("per_engine_checksum")) return {};
+    return {{"", dump_json(answer["per_engine_checksum"])}};
+  }
+
+  void end(int64_t step, Deadline deadline) override {
+    if (resumes_) set_label(cat(step), deadline);
+    is_touched_ = false;
+    before_ = cat(step);
+    resume(deadline);
+  }
+
+  // Not every release can roll back, and none says reliably whether it has.
+  std::string recover(Deadline deadline) override {
+    if (!waiting_reload_.empty()) return call_off_reload(deadline);
+    if (is_touched_) {
+      // The requests that have begun since the reload have met a mixture.
+      pause(is_paused_ ? "retract" : "abort", deadline);
+      return kServesNothing;
+    }
+    if (before_ == kIncomplete) return kServesNothing;
+    try {
+      if (resumes_ && !before_.empty()) set_label(before_, deadline);
+      resume(deadline);
+    } catch (const Error&) {
+      return kStaysPaused;
+    }
+    return kServesAsBefore;
+  }
+
+ private:
+  std::string label(Deadline deadline) const {
+    Json info = http().ask_if_there("/model_info", nullptr, deadline);
+    if (info.is_null()) info = http().ask_if_there("/get_model_info", nullptr, deadline);
+    return text_at(info, "/weight_version");
+  }
+  void set_label(const std::string& version, Deadline deadline) const {
+    admin_.ask("/update_weight_version", {{"new_version", version}, {"abort_all_requests", false}},
+               deadline);
+  }
+  void read_state(Deadline deadline) {
+    is_paused_ = http_request(http().address, {}, "/ready", nullptr, deadline).status == 503;
+    if (!may_release_memory_) return;
+    // Only this route lists the released memory, as its reason against a process checkpoint.
+    const std::string told =
+        http_request(admin_.address, admin_.token, "/checkpoint/status", nullptr, deadline).text;
+    lacks_kv_cache_ = told.find("'kv_cache'") != std::string::npos;
+  }
+  int64_t count(const char* requests, Deadline deadline) const {
+    const Json answer = http().ask_if_there("/v1/loads", nullptr, deadline);
+    int64_t sum = 0;
+    for (const Json& replica : answer.contains("loads") ? answer["loads"] : Json::array())
+      sum += replica.value<int64_t>(requests, 0);
+    return sum;
+  }
+
+  // SGLang is not ready during its warm-up request either, which ends by itself.
+  void require_none_frozen(Deadline deadline) {
+    const Deadline latest = after(std::min(seconds_until(deadline) / 2, 30.0));
+    while ((is_paused_ || lacks_kv_cache_) &&
+           count("num_running_reqs", deadline) + count("num_waiting_reqs", deadline) > 0) {
+      if (Clock::now() > latest) {
+        throw Error(cat("SGLang ", is_paused_ ? "is paused" : "has released its KV cache",
+                        " with requests in flight, which cannot finish on the old version. ",
+                        is_paused_ ? "Continue it" : "Resume its memory",
+                        " or abort them first, or give in_flight='keep' or 'abort'"));
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      check_interrupt();
+      read_state(deadline);
+    }
+  }
+
+  void pause(const char* mode, Deadline deadline) {
+    is_paused_ = resumes_ = true;
+    admin_.ask("/pause_generation", {{"mode", mode}}, deadline);
+    set_label(kIncomplete, deadline);
+  }
+  void resume(Deadline deadline) {
+    if (resumes_) admin_.ask("/continue_generation", Json::object(), deadline);
+    resumes_ = false;
+  }
+
+  std::string call_off_reload(Deadline deadline) const {
+    try {
+      http().ask("/get_server_info", nullptr, deadline);  // which a scheduler that loads holds up
+    } catch (const Error&) {
+      return "The engine does not answer. If it is loading the version, it serves that afterwards.";
+    }
+    Drop::unlink(waiting_reload_);
+    if (label(deadline) != before_)
+      return "The engine has loaded the version since, and serves it.";
+    return cat(kServesAsBefore, " It holds new requests back until those in flight have ended.");
+  }
+
+  ForeignServer admin_;
+  std::string name_;
+  bool is_before_1_;
+  bool may_release_memory_;
+  bool has_one_host_;
+  bool resumes_ = false;  // the pause is ours, which outlasts a round
+
+  // These are of the round in progress.
+  InFlight in_flight_ = InFlight::kFinish;
+  std::string before_;
+  bool is_paused_ = false;
+  bool lacks_kv_cache_ = false;
+  bool is_touched_ = false;
+  Path waiting_reload_;  // the folder of a reload that has had no answer, and may not have begun
+};
+
+}  // namespace
+
+std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity& identity) {
+  if (minor_release(identity.release).value_or(5) < 5)
+    throw Error(cat("it is SGLang ", identity.release, ", and 0.5 is the oldest that works"));
+  const std::string drafting = text_at(identity.info, "/speculative_algorithm");
+  if (!drafting.empty() && drafting != "NGRAM")
+    throw Error(cat("SGLang would load each version into its ", drafting, " draft model too"));
+  if (identity.release.starts_with("0.") && has_memory_saver(identity.info)) {
+    throw Error(cat("SGLang ", identity.release,
+                    " does not tell whether it has released its weights' memory, and a reload into "
+                    "that would crash it. Use SGLang 1.0, or start it without "
+                    "--enable-memory-saver"));
+  }
+  return std::make_unique<Sglang>(http, identity);
+}
+
+}  // namespace weightsync::trainer_side::stock

@@ -1,0 +1,238 @@
+#include "sync/engines/engine_config.h"
+#include "sync/engines/vllm_pause.h"
+#include "sync/gpu/nccl.h"
+#include "sync/net/socket.h"
+#include "trainer_side/gathered/stock/nccl_peer.h"
+#include "trainer_side/gathered/stock/server.h"
+
+namespace weightsync::trainer_side::stock {
+namespace {
+
+// The sources of these releases have been read.
+constexpr int kOldest = 28;
+constexpr int kFirstToTakeAnId = 30;  // of NCCL's
+constexpr int kFirstToAlign = 35;
+constexpr int kFirstToAlwaysReloadDirectly = 36;  // before, only with a weight transfer config
+constexpr int kFirstToReloadItsDraft = 36;
+constexpr int kNewest = 36;
+
+// While its workers have this attribute, vLLM's pause is a trainer's, who may have died. The
+// version cannot say so during a drain, as it labels the tokens of the requests in flight.
+constexpr const char* kPauseMark = "paused_by_weightsync";
+
+Served served_by_vllm(const Json& config) {
+  return {text_at(config, "/model"),
+          text_at(config, "/tokenizer"),
+          text_at(config, "/revision"),
+          dtype_from_torch(text_at(config, "/dtype")),
+          !text_at(config, "/quantization").empty(),
+          text_at(config, "/hf_config_path"),
+          [config](const Json& stored) { return config_in_vllm(stored, config); }};
+}
+
+bool is_set(const Json& config, const char* flag) {
+  return config.value(Json::json_pointer(cat("/parallel_config/", flag)), Json()) == true;
+}
+
+// That way of reloading fails midway on the weights that its CPU backend has repacked.
+bool reloads_directly_on_a_cpu(const Identity& identity, const Json& config) {
+  if (text_at(config, "/device_config/device") != "cpu") return false;
+  const std::string mode = text_at(identity.info, "/vllm_env/VLLM_RELOAD_MODE");
+  if (mode != "auto") return mode == "direct";
+  const auto has = [&](const char* part) { return !config.value(part, Json()).is_null(); };
+  if (has("lora_config")) return false;
+  return has("weight_transfer_config") ||
+         minor_release(identity.release).value_or(kNewest) >= kFirstToAlwaysReloadDirectly;
+}
+
+// It reloads a draft model that is stored in the model's checkpoint from the same folder.
+bool reloads_a_draft(const Identity& identity, const Json& config) {
+  const std::string draft = text_at(config, "/speculative_config/draft_model_config/model");
+  const std::string method = text_at(config, "/speculative_config/method");
+  return !draft.empty() && draft == text_at(config, "/model_config/model") &&
+         !method.starts_with("ngram") && method != "suffix" &&
+         minor_release(identity.release).value_or(kNewest) >= kFirstToReloadItsDraft;
+}
+
+class Vllm final : public Server {
+ public:
+  Vllm(const ForeignServer& http, const Identity& identity, const Json& config)
+      : Server(http, served_by_vllm(config.at("model_config"))),
+        pause_(http),
+        info_(identity.info),
+        release_(identity.release),
+        has_nccl_(text_at(config, "/weight_transfer_config/backend") == "nccl"),
+        shares_its_replicas_(is_set(config, "data_parallel_external_lb") ||
+                             is_set(config, "data_parallel_hybrid_lb")),
+        cannot_reload_(reloads_directly_on_a_cpu(identity, config)),
+        reloads_a_draft_(reloads_a_draft(identity, config)),
+        load_format_(text_at(config, "/load_config/load_format")),
+        sources_{{"default", served().model}} {}
+
+  int64_t packing() const override {
+    const int minor = minor_release(release_).value_or(0);
+    if (minor < kFirstToTakeAnId || minor > kNewest) {
+      throw Error(cat("how vLLM ", release_, " takes broadcasts is not known. 0.", kFirstToTakeAnId,
+                      " to 0.", kNewest, " are"));
+    }
+    if (!has_nccl_)
+      throw Error("vLLM was started without --weight-transfer-config '{\"backend\": \"nccl\"}'");
+    if (shares_its_replicas_)
+      throw Error("some of its data-parallel replicas are behind other URLs");
+    return minor < kFirstToAlign ? 1 : 16;
+  }
+
+  void require_nccl_fits(int device) const override {
+    require_nccl_peer(
+        info_, {gpu::nccl::version(), device, is_loopback(numeric_address(http().address.host))});
+  }
+
+  void require_loads_folders() const override {
+    if (reloads_a_draft_) {
+      throw Error(
+          "vLLM would also reload its speculative draft from the folder, which holds no draft "
+          "layers. Use the plugin or its nccl backend, or start it without --speculative-config");
+    }
+    if (cannot_reload_) {
+      throw Error(
+          "on a CPU it cannot reload a folder in its direct way. Start it with "
+          "VLLM_RELOAD_MODE=layerwise, or use the plugin");
+    }
+    for (const char* format :
+         {"", "auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"}) {
+      if (load_format_ == format) return;
+    }
+    throw Error(
+        cat("with --load-format ", load_format_, " it cannot reload a folder. Use the plugin"));
+  }
+
+  void wake_weights(Deadline deadline) override {
+    if (!is_paused(deadline) || !is_asleep(deadline).value_or(version(deadline) != kIncomplete))
+      return;
+    // If nothing else was asleep, that has lifted the pause.
+    http().ask("/wake_up?tags=weights", Json::object(), deadline);
+    if (!is_paused(deadline))
+      http().ask("/pause?mode=keep&clear_cache=false", Json::object(), deadline);
+  }
+
+  void begin(InFlight in_flight, Deadline deadline) override {
+    is_touched_ = resumes_ = has_ended_ = false;
+    before_ = version(deadline);
+    const bool was_paused = is_paused(deadline);
+    const bool is_half_loaded = before_ == kIncomplete;
+    const bool may_run = !was_paused || (!is_half_loaded && is_marked(deadline));
+    resumes_ = may_run || is_half_loaded;
+    if (resumes_) on_workers("__setattr__", {kPauseMark, ""}, deadline);
+    // A load that begins at the deadline would fail midway.
+    const double left = seconds_until(deadline);
+    may_run ? pause_.pause(in_flight, after(left - std::min(left / 4, 5.0)))
+            : pause_.extend(in_flight, is_half_loaded, deadline);
+    is_touched_ = true;
+    loaded_.clear();
+    label(kIncomplete, deadline);
+  }
+
+  void load(const Path& folder, int64_t /*step*/, Deadline deadline) override {
+    const Json call{{"method", "reload_weights"}, {"kwargs", {{"weights_path", folder.string()}}}};
+    try {
+      http().ask("/collective_rpc", call, deadline);
+    } catch (const Error& cause) {
+      throw failure_to_load(cause, folder);
+    }
+    loaded_ = folder;
+  }
+
+  Checksums checksums(Deadline deadline) const override {
+    const Json answer = http().ask_if_there("/weight_checker", {{"action", "checksum"}}, deadline);
+    return answer.contains("checksums") ? answer["checksums"].get<Checksums>() : Checksums();
+  }
+
+  void end(int64_t step, Deadline deadline) override {
+    pause_.clear_caches(deadline);  // which not every release does as it pauses
+    label(cat(step), deadline);
+    sources_ = {{cat(step), loaded_}};
+    is_touched_ = false;
+    has_ended_ = true;
+    resume(deadline);
+  }
+
+  std::string recover(Deadline deadline) override {
+    if (is_touched_) {
+      const auto source = sources_.find(before_);
+      if (source == sources_.end() || source->second.empty()) return kServesNothing;
+      load(source->second, 0, deadline);
+      label(before_, deadline);
+    }
+    if (before_ == kIncomplete && !has_ended_) return kServesNothing;
+    try {
+      resume(deadline);
+    } catch (const Error&) {
+      return kStaysPaused;
+    }
+    return has_ended_ ? "The engine serves the new version all the same." : kServesAsBefore;
+  }
+
+ private:
+  std::string version(Deadline deadline) const {
+    return http().ask("/weight_info", nullptr, deadline).at("weight_version");
+  }
+  bool is_paused(Deadline deadline) const {
+    return http().ask("/is_paused", nullptr, deadline).at("is_paused");
+  }
+  Json on_workers(const char* method, const std::vector<std::string>& arguments,
+                  Deadline deadline) const {
+    return http().ask("/collective_rpc", {{"method", method}, {"args", arguments}}, deadline);
+  }
+  bool is_marked(Deadline deadline) const {
+    const Json names = on_workers("__dir__", {}, deadline).at("results").at(0);
+    return std::find(names.begin(), names.end(), kPauseMark) != names.end();
+  }
+  void label(const std::string& version, Deadline deadline) const {
+    http().ask("/update_weight_version", {{"new_version", version}}, deadline);
+  }
+  void resume(Deadline deadline) {
+    if (!resumes_) return;
+    pause_.resume(deadline);
+    resumes_ = false;
+    try {
+      on_workers("__delattr__", {kPauseMark}, deadline);
+    } catch (const Error&) {
+      return;  // it serves, and the next round removes the mark
+    }
+  }
+
+  // Only its metrics tell a sleep from a pause, which waking would lift for a moment.
+  std::optional<bool> is_asleep(Deadline deadline) const {
+    const std::string metrics =
+        http_request(http().address, {}, "/metrics", nullptr, deadline).text;
+    const auto all = metric_in(metrics, "vllm:engine_sleep_state");
+    if (!all) return std::nullopt;
+    return *all > metric_in(metrics, "vllm:engine_sleep_state", "\"awake\"").value_or(0);
+  }
+
+  VllmPause pause_;
+  Json info_;
+  std::string release_;
+  bool has_nccl_;
+  bool shares_its_replicas_;
+  bool cannot_reload_;
+  bool reloads_a_draft_;
+  std::string load_format_;
+  std::map<std::string, Path> sources_;  // of the version that it may be serving
+  std::string before_;
+  Path loaded_;
+  bool resumes_ = false;
+  bool is_touched_ = false;
+  bool has_ended_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Server> vllm_server(const ForeignServer& http, const Identity& identity) {
+  if (minor_release(identity.release).value_or(kOldest) < kOldest)
+    throw Error(
+        cat("it is vLLM ", identity.release, ", and 0.", kOldest, " is the oldest that works"));
+  return std::make_unique<Vllm>(http, identity, identity.info.at("vllm_config"));
+}
+
+}  // namespace weightsync::trainer_side::stock

@@ -1,0 +1,224 @@
+#include "trainer_side/model/pipeline_stages.h"
+
+#include <set>
+
+#include "trainer_side/model/replicas.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// A ModelTensor, which may be const, and its factors.
+template <typename Tensor, typename Visit>
+void for_each_holding(Tensor& tensor, const Visit& visit) {
+  visit(tensor);
+  for_each_factor(tensor, visit);
+}
+
+Json json_of(const Holding& holding) {
+  const Sharding& sharding = holding.sharding;
+  Json splits = Json::array();
+  for (const auto& [axis, dimension, packs, parts] : sharding.splits)
+    splits.push_back({axis, dimension, packs, parts});
+  return Json::array({holding.info, holding.replicas_agree, sharding.axis, sharding.offset,
+                      sharding.chunk, splits, sharding.stated.has_value()});
+}
+
+Holding holding_from(const Json& json, int32_t stage) {
+  Holding holding{json[0], {json[2], json[3], json[4]}, json[1]};
+  for (const Json& split : json[5])
+    holding.sharding.splits.push_back({split[0], split[1], split[2], split[3]});
+  if (json[6]) holding.sharding.stated = Range();
+  holding.sharding.stage = stage;
+  holding.view = TensorView::contiguous(nullptr, holding.info.dtype, {0});
+  return holding;
+}
+
+Json json_of(const Model& model) {
+  Json tensors = Json::array();
+  for (const ModelTensor& tensor : model.tensors) {
+    Json changes = Json::array();
+    for (const auto& [a, b, transposed, scale, experts, magnitude] : tensor.adapters) {
+      changes.push_back(Json::array({json_of(a), json_of(b), transposed, scale, experts,
+                                     magnitude ? json_of(*magnitude) : Json()}));
+    }
+    for (const auto& [rows, indices] : tensor.tokens)
+      changes.push_back(Json::array({json_of(rows), indices}));
+    tensors.push_back(Json::array({json_of(tensor), changes, tensor.quantised.has_value()}));
+  }
+  return {{"tensors", tensors}, {"conversions", conversions_json(model.conversions)}};
+}
+
+ModelTensor tensor_from(const Json& json, int32_t stage) {
+  ModelTensor tensor{holding_from(json[0], stage)};
+  for (const Json& change : json[1]) {
+    if (change.size() == 2) {
+      tensor.tokens.push_back({holding_from(change[0], stage), change[1]});
+      continue;
+    }
+    tensor.adapters.push_back({holding_from(change[0], stage), holding_from(change[1], stage),
+                               change[2], change[3], change[4]});
+    if (!change[5].is_null()) tensor.adapters.back().magnitude = holding_from(change[5], stage);
+  }
+  if (json[2]) tensor.quantised.emplace();
+  return tensor;
+}
+
+void add_conversions(Json& all, const Json& more) {
+  if (all.is_null() || more.is_null()) {
+    if (all.is_null()) all = more;
+    return;
+  }
+  for (const char* key : {"renamed", "rearranged", "wrappers"}) all[key].update(more[key]);
+  const auto append = [](Json& list, const Json& items) {
+    for (const Json& item : items) list.push_back(item);
+  };
+  append(all["linears"], more["linears"]);
+  for (const auto& [dtype, names] : more["in_fp32"].items()) append(all["in_fp32"][dtype], names);
+}
+
+bool has_a_hollow_stage(const std::vector<Json>& stages) {
+  std::vector<std::set<std::string>> names;
+  for (const Json& stage : stages) {
+    std::set<std::string>& own = names.emplace_back();
+    for (const Json& tensor : stage["tensors"]) {
+      for (const std::string name : tensor[0][0]["names"]) own.insert(name);
+    }
+  }
+  for (const auto& one : names) {
+    for (const auto& other : names) {
+      if (&one != &other && std::ranges::includes(other, one)) return true;
+    }
+  }
+  return false;
+}
+
+// Of which elements this rank holds, and of their values.
+using Witness = std::array<char, 32>;
+
+Witness witness_of(const ModelTensor& tensor, const Model& model) {
+  Hasher hasher;
+  for_each_holding(tensor, [&](const Holding& holding) {
+    hasher.add(holding.sharding.held(holding.info.shape, model.positions).first);
+    if (holding.info.role != Role::kBuffer)
+      hasher.add(holding.info.digest(sums_on_device({holding.view}, model).front()));
+  });
+  Witness witness{};
+  hasher.hex().copy(witness.data(), witness.size());
+  return witness;
+}
+
+// Collective. Stages may share a tensor, such as tied embeddings. Stages that each number their
+// layers from 0 only seem to. `own` has this rank's of each such tensor, or null.
+void require_same_values(Group& group, const Model& model, const std::vector<int32_t>& stages,
+                         const std::map<std::string, const ModelTensor*>& own) {
+  std::vector<Witness> mine;
+  group.agree([&] {
+    for (const auto& [name, tensor] : own)
+      mine.push_back(tensor != nullptr ? witness_of(*tensor, model) : Witness());
+  });
+  std::vector<Witness> all(own.size() * group.size());
+  group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+  size_t index = 0;
+  for (const auto& [name, tensor] : own) {
+    std::map<int32_t, std::set<Witness>> by_stage;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const Witness& witness = all[rank * own.size() + index];
+      if (witness != Witness()) by_stage[stages[rank]].insert(witness);
+    }
+    const auto rank_of = [&](int32_t stage) {
+      return std::ranges::find(stages, stage) - stages.begin();
+    };
+    for (const auto& [stage, witnesses] : by_stage) {
+      if (witnesses == by_stage.begin()->second) continue;
+      throw Error(
+          Error::kMismatch,
+          cat("the stages overlap: ranks ", rank_of(by_stage.begin()->first), " and ",
+              rank_of(stage), " hold different parts of the model, and each a different ", name,
+              ". A stage must keep the names that its layers have in the whole, and tied weights "
+              "must stay equal"));
+    }
+    ++index;
+  }
+}
+
+}  // namespace
+
+bool Stages::learn(Group& group, const Model& model) {
+  std::vector<Json> told;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (stages_[rank] != std::ssize(told)) continue;
+    told.push_back(group.ask([&] { return rank == group.rank() ? json_of(model) : Json(); }));
+  }
+  if (has_a_hollow_stage(told)) return false;
+
+  tensors_.clear();
+  places_.clear();
+  shared_.clear();
+  Json conversions;
+  std::map<std::string, size_t> known;
+  std::map<size_t, std::optional<size_t>> own;
+  for (int32_t stage = 0; stage < std::ssize(told); ++stage) {
+    add_conversions(conversions, told[stage]["conversions"]);
+    for (const Json& json : told[stage]["tensors"]) {
+      ModelTensor tensor = tensor_from(json, stage);
+      const std::vector<std::string> names = tensor.info.names;
+      const auto twin =
+          std::ranges::find_if(names, [&](const auto& name) { return known.contains(name); });
+      const bool is_new = twin == names.end();
+      const size_t place = is_new ? tensors_.size() : known[*twin];
+      if (is_new) tensors_.push_back(std::move(tensor));
+      if (!is_new) shared_[place] = std::nullopt;
+      for (const std::string& name : names) {
+        if (known.emplace(name, place).second && !is_new)
+          tensors_[place].info.names.push_back(name);
+      }
+      if (stage != stages_[group.rank()]) continue;
+      own[place] = places_.size();
+      places_.push_back(is_new ? std::optional(place) : std::nullopt);
+    }
+  }
+  for (auto& [place, index] : shared_) index = own[place];
+  conversions_ = conversions_from(conversions);
+  return true;
+}
+
+// Replicas are trusted to stay equal, but it is easy to forget to keep tied weights so.
+void Stages::compare_shared(Group& group, const Model& model, bool only_tied) const {
+  std::map<std::string, const ModelTensor*> own;
+  for (const auto& [place, index] : shared_) {
+    const TensorInfo& info = tensors_[place].info;
+    if (!only_tied || info.names.size() > 1)
+      own[info.name()] = index ? &model.tensors[*index] : nullptr;
+  }
+  if (!own.empty()) require_same_values(group, model, stages_, own);
+}
+
+std::optional<std::vector<int32_t>> Stages::join(Group& group,
+                                                 const std::vector<std::string>& hashes,
+                                                 Model& model) {
+  const bool is_known = hashes == hashes_;
+  if (!is_known) {
+    hashes_.clear();
+    stages_.clear();
+    std::map<std::string, int32_t> numbers;
+    for (const std::string& hash : hashes)
+      stages_.push_back(numbers.emplace(hash, numbers.size()).first->second);
+    if (!learn(group, model)) return std::nullopt;
+  }
+  compare_shared(group, model, is_known);
+  hashes_ = hashes;
+  const int32_t stage = stages_[group.rank()];
+  std::vector<ModelTensor> own = std::exchange(model.tensors, tensors_);
+  for (size_t i = 0; i < own.size(); ++i) {
+    const std::optional<size_t> place = places_[i];
+    if (!place) continue;
+    own[i].info.names = tensors_[*place].info.names;
+    for_each_holding(own[i], [&](Holding& holding) { holding.sharding.stage = stage; });
+    model.tensors[*place] = std::move(own[i]);
+  }
+  model.positions[kStageAxis] = stage;
+  model.conversions = conversions_;
+  return stages_;
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,119 @@
+#include "trainer_side/model/replicas.h"
+
+#include "sync/gpu/tensor_stats.h"
+#include "trainer_side/model/shard_assignment.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// Holdings whose replicas are on the same ranks.
+struct ReplicaSet {
+  const std::vector<int>* first_replicas = nullptr;
+  std::vector<const Holding*> holdings;
+};
+
+// Buffers may differ under DDP. A dict does not tell which of its tensors are buffers, except by
+// the names that torch's own have.
+bool may_differ(const TensorInfo& info) {
+  const auto is_named = [&](const char* end) { return info.name().ends_with(end); };
+  return info.role == Role::kBuffer ||
+         (info.role == Role::kUnknown &&
+          std::ranges::any_of(std::array{"running_mean", "running_var", "num_batches_tracked"},
+                              is_named));
+}
+
+bool has_replicas(const std::vector<int>& first_replicas) {
+  for (int rank = 0; rank < std::ssize(first_replicas); ++rank) {
+    if (first_replicas[rank] != rank) return true;
+  }
+  return false;
+}
+
+std::vector<std::string> digests_of_set(const ReplicaSet& set, const Model& model) {
+  std::vector<TensorView> views;
+  views.reserve(set.holdings.size());
+  for (const Holding* holding : set.holdings) views.push_back(holding->view);
+  const std::vector<DigestSum> sums = sums_on_device(views, model);
+  std::vector<std::string> digests(sums.size());
+  for (size_t i = 0; i < sums.size(); ++i) digests[i] = set.holdings[i]->info.digest(sums[i]);
+  return digests;
+}
+
+// Collective. `digests` are this rank's, of the set on which the two ranks disagree.
+void name_the_difference(Group& group, const ReplicaSet& set,
+                         const std::vector<std::string>& digests, int first, int other) {
+  const std::vector<std::string> expected =
+      group.ask([&] { return group.rank() == first ? Json(digests) : Json(); });
+  group.agree([&] {
+    if (group.rank() != other) return;
+    const auto differing = std::ranges::mismatch(digests, expected).in1;
+    const TensorInfo& info = set.holdings.at(differing - digests.begin())->info;
+    throw Error(
+        Error::kMismatch,
+        cat("ranks ", first, " and ", other, " hold different values of ", info.name(),
+            ", which should be replicated. Keep the ranks in step, as DDP does. Tensor-parallel "
+            "shards must be DTensors, and pipeline stages must number their layers as the whole "
+            "model does",
+            info.role == Role::kUnknown ? ". If it is a buffer, pass the module, not a dict" : ""));
+  });
+}
+
+}  // namespace
+
+std::vector<DigestSum> sums_on_device(const std::vector<TensorView>& views, const Model& model) {
+  if (!model.device.is_gpu()) return sum_tensors(views);
+  gpu::Stream stream(model.device.index, model.stream);
+  gpu::Tallies tallies;
+  cuda::Batches batches;
+  Tally* tally = tallies.clear(stream, views.size());
+  for (const TensorView& view : views)
+    batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, tally++);
+  stream.launch(batches);
+  const std::span<const Tally> found = tallies.fetch(stream);
+  stream.drain(gpu::soon());
+  std::vector<DigestSum> sums(views.size());
+  std::ranges::transform(found, sums.begin(), &Tally::sum);
+  return sums;
+}
+
+void require_equal_replicas(Group& group, const Model& model,
+                            const std::vector<Positions>& positions) {
+  if (group.size() == 1) return;
+  const Deal deal(model, positions, Deal::kDealtOut);
+  std::map<std::vector<int>, std::vector<const Holding*>> by_ranks;
+  const auto add = [&](const Holding& holding) {
+    if (!may_differ(holding.info)) by_ranks[deal.first_replicas(holding)].push_back(&holding);
+  };
+  for (const ModelTensor& tensor : model.tensors) {
+    add(tensor);
+    for_each_factor(tensor, add);
+  }
+  std::vector<ReplicaSet> sets;
+  for (auto& [ranks, holdings] : by_ranks) {
+    if (has_replicas(ranks)) sets.push_back({&ranks, std::move(holdings)});
+  }
+  if (sets.empty()) return;
+
+  using SetHash = std::array<char, 32>;
+  std::vector<std::vector<std::string>> digests;
+  std::vector<SetHash> mine;
+  group.agree([&] {
+    for (const ReplicaSet& set : sets) {
+      Hasher hasher;
+      for (const std::string& digest : digests.emplace_back(digests_of_set(set, model)))
+        hasher.add(digest);
+      hasher.hex().copy(mine.emplace_back().data(), sizeof(SetHash));
+    }
+  });
+  std::vector<SetHash> all(sets.size() * group.size());
+  group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+  for (size_t i = 0; i < sets.size(); ++i) {
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const int first = (*sets[i].first_replicas)[rank];
+      if (all[rank * sets.size() + i] != all[first * sets.size() + i])
+        name_the_difference(group, sets[i], digests[i], first, rank);
+    }
+  }
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,140 @@
+#include "trainer_side/model/shard_assignment.h"
+
+#include <algorithm>
+
+#include "sync/base/error.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+// Ranks that state the very same range are replicas.
+void require_tiling(const Holding& holding) {
+  std::vector<Range> ranges = holding.sharding.by_rank;
+  std::erase_if(ranges, [](const Range& range) { return range.count == 0; });
+  std::ranges::sort(ranges, {},
+                    [](const Range& range) { return std::pair(range.first, range.count); });
+  ranges.erase(std::unique(ranges.begin(), ranges.end()), ranges.end());
+  ranges.push_back({holding.info.count(), 0});
+  int64_t covered = 0;
+  for (const Range& range : ranges) {
+    if (range.first != covered) {
+      throw Error(Error::kMismatch, cat("the ranks' shards of ", holding.info.name(), " ",
+                                        to_string(holding.info.shape),
+                                        range.first < covered ? " overlap" : " leave a gap",
+                                        " from element ", std::min(covered, range.first)));
+    }
+    covered = range.end();
+  }
+}
+
+}  // namespace
+
+Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
+    : model_(model), ranks_(std::move(ranks)), replicas_(replicas) {
+  std::map<Key, std::vector<int64_t>> loads;
+  for (const ModelTensor& tensor : model.tensors) {
+    admit(tensor);
+    for_each_factor(tensor, [&](const Holding& factor) { admit(factor); });
+    if (tensor.sharding.stated) {
+      chosen_.push_back(0);
+      continue;
+    }
+    const Key key = key_of(tensor.sharding);
+    std::vector<int64_t>& load = loads[key];
+    load.resize(grids_[key].fewest_replicas);
+    const auto lightest = tensor.replicas_agree ? std::ranges::min_element(load) : load.begin();
+    *lightest += tensor.info.bytes();
+    chosen_.push_back(static_cast<int>(lightest - load.begin()));
+  }
+}
+
+Deal::Key Deal::key_of(const Sharding& sharding) {
+  uint32_t axes = sharding.chunk > 0 ? 1U << sharding.axis : 0;
+  for (const Split& split : sharding.splits) axes |= 1U << split.axis;
+  return {sharding.stage, axes};
+}
+
+Deal::Grid Deal::grid_of(const Key& key) const {
+  const auto& [stage, axes] = key;
+  Grid grid{.fewest_replicas = static_cast<int>(ranks_.size())};
+  std::map<std::vector<int32_t>, int> at_position;
+  std::map<std::vector<int32_t>, int> first_at_position;
+  for (const Positions& positions : ranks_) {
+    std::vector<int32_t> position;
+    for (int axis = 0; axis < kMostAxes; ++axis) {
+      if ((axes >> axis & 1) != 0) position.push_back(positions[axis]);
+    }
+    const bool takes_part = !stage || *stage == positions[kStageAxis];
+    const auto rank = static_cast<int>(grid.replica.size());
+    grid.replica.push_back(takes_part ? at_position[position]++ : -1);
+    grid.first.push_back(takes_part ? first_at_position.try_emplace(position, rank).first->second
+                                    : rank);
+  }
+  for (const auto& [position, count] : at_position) {
+    grid.fewest_replicas = std::min(grid.fewest_replicas, count);
+    if (position.size() != 1 || position.front() == grid.covered) ++grid.covered;
+  }
+  return grid;
+}
+
+void Deal::admit(const Holding& holding) {
+  const Sharding& sharding = holding.sharding;
+  if (sharding.stated) return require_tiling(holding);
+  const auto [found, is_new] = grids_.try_emplace(key_of(sharding));
+  if (is_new) found->second = grid_of(found->first);
+  const int64_t count = holding.info.count();
+  int64_t needed =
+      sharding.chunk > 0 ? Range{0, sharding.offset + count}.over(sharding.chunk).count : 1;
+  for (const Split& split : sharding.splits) needed *= split.parts;
+  if (count > 0 && found->second.covered < needed) {
+    throw Error(cat(holding.info.name(), " has shards on ranks outside the group. Pass as group= ",
+                    "a process group that holds the whole model"));
+  }
+}
+
+Share Deal::held(const Holding& holding, int rank) const {
+  if (holding.sharding.stated) return {holding.sharding.by_rank[rank]};
+  return holding.sharding.held(holding.info.shape, ranks_[rank]);
+}
+
+Share Deal::held_by_replica(const Holding& holding, int replica, int rank) const {
+  const std::vector<Range>& ranges = holding.sharding.by_rank;
+  const int64_t own = holding.sharding.stated
+                          ? std::count(ranges.begin(), ranges.begin() + rank, ranges[rank])
+                          : grids_.at(key_of(holding.sharding)).replica[rank];
+  return own == replica ? held(holding, rank) : Share();
+}
+
+Share Deal::held_first(const Holding& holding, int rank) const {
+  return held_by_replica(holding, 0, rank);
+}
+
+std::vector<int> Deal::first_replicas(const Holding& holding) const {
+  if (!holding.sharding.stated) return grids_.at(key_of(holding.sharding)).first;
+  std::map<std::pair<int64_t, int64_t>, int> first_with_range;
+  std::vector<int> first;
+  for (const auto& [begin, count] : holding.sharding.by_rank) {
+    const auto rank = static_cast<int>(first.size());
+    first.push_back(count == 0 ? rank
+                               : first_with_range.try_emplace({begin, count}, rank).first->second);
+  }
+  return first;
+}
+
+bool Deal::captured_by_all(size_t tensor) const {
+  const Holding& holding = model_.tensors[tensor];
+  return replicas_ == kCapturedByAll && holding.sharding.replicated() && !holding.sharding.stage &&
+         holding.replicas_agree;
+}
+
+bool Deal::takes_turn(size_t turn, int rank) const {
+  return replicas_ == kCapturedByAll || turn % ranks_.size() == static_cast<size_t>(rank);
+}
+
+Share Deal::piece(size_t tensor, int rank) const {
+  const Holding& holding = model_.tensors[tensor];
+  return captured_by_all(tensor) ? held(holding, rank)
+                                 : held_by_replica(holding, chosen_[tensor], rank);
+}
+
+}  // namespace weightsync::trainer_side

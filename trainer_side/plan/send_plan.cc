@@ -1,0 +1,96 @@
+#include "trainer_side/plan/send_plan.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+void add(const Chunk& chunk, std::vector<Chunk>& chunks) {
+  if (!chunks.empty()) {
+    Chunk& last = chunks.back();
+    if (last.slot == chunk.slot && !last.is_spread() && !chunk.is_spread() &&
+        last.offset + last.size == chunk.offset && last.end() == chunk.at) {
+      last.size += chunk.size;
+      return;
+    }
+  }
+  chunks.push_back(chunk);
+}
+
+// Each turn finds the slot's next element, and takes the line that has it, if any does.
+void add_overlap(size_t slot, const Cut& cut, const Piece& piece, int64_t size,
+                 std::vector<Chunk>& chunks) {
+  const int64_t last = cut.before(piece.end());
+  for (int64_t number = 0; number < piece.lines; ++number) {
+    const Piece line = piece.line(number, size);
+    const int64_t first = cut.before(line.first);
+    if (first == last) return;
+    const int64_t count = cut.before(line.end()) - first;
+    if (count == 0)
+      number =
+          std::max(number, (cut.stripes(first, 1).front().index - piece.first) / piece.pitch - 1);
+    for (const Stripe& stripe : cut.stripes(first, count)) {
+      const bool is_unbroken = stripe.gaps.unbroken(stripe.first, stripe.count) == stripe.count;
+      add({slot, stripe.first * size, stripe.count * size,
+           line.at + (stripe.index - line.first) * size,
+           is_unbroken ? Gaps() : stripe.gaps.times(size)},
+          chunks);
+    }
+  }
+}
+
+void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
+                  const std::vector<Piece>& pieces, std::vector<Chunk>& chunks) {
+  const TensorInfo& tensor = engine.tensors[slice.tensor];
+  const Cut cut(tensor.shape, slice.region);
+  for (const Piece& piece : pieces) add_overlap(slot, cut, piece, size_of(tensor.dtype), chunks);
+}
+
+// Calls `visit` with each of the worker's slots that takes data, and its number.
+template <typename Visit>
+void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit& visit) {
+  const std::vector<Slice>& slots = engine.layout[worker];
+  const std::vector<size_t> leaders = leaders_among(slots, engine.plan.leaders);
+  for (size_t slot = 0; slot < slots.size(); ++slot) {
+    if (leaders[slot] == slot && !engine.plan.kept[slots[slot].tensor]) visit(slots[slot], slot);
+  }
+}
+
+}  // namespace
+
+std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
+                              const std::vector<std::vector<Piece>>& pieces) {
+  std::vector<Chunk> chunks;
+  for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
+    add_overlaps(engine, slice, slot, pieces[engine.plan.sources[slice.tensor]], chunks);
+  });
+  return chunks;
+}
+
+BucketShipping::BucketShipping(const PlannedEngine& engine, size_t worker)
+    : engine_(engine), worker_(worker) {
+  for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
+    slots_.emplace(engine.plan.sources[slice.tensor], slot);
+  });
+}
+
+std::vector<Chunk> BucketShipping::chunks_for(const Order& order) const {
+  std::vector<Chunk> chunks;
+  const auto end = slots_.lower_bound(order.end.target);
+  for (auto at = slots_.lower_bound(order.begin.target); at != end; ++at) {
+    const auto [source, slot] = *at;
+    add_overlaps(engine_, engine_.layout[worker_][slot], slot,
+                 order.pieces[source - order.begin.target], chunks);
+  }
+  return chunks;
+}
+
+int64_t payload_of(const PlannedEngine& engine) {
+  int64_t bytes = 0;
+  for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
+    for_each_receiving(engine, worker, [&](const Slice& slice, size_t /*slot*/) {
+      bytes += element_count(slice.region.extents) * size_of(engine.tensors[slice.tensor].dtype);
+    });
+  }
+  return bytes;
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,328 @@
+#include "trainer_side/plan/version_schema.h"
+
+#include "sync/base/error.h"
+#include "trainer_side/plan/fp8_scales.h"
+#include "trainer_side/plan/precision.h"
+
+namespace weightsync::trainer_side {
+namespace {
+
+template <typename Map>
+const Map::mapped_type* find_in(const Map& map, const std::string& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : &found->second;
+}
+
+class Builder {
+ public:
+  Builder(const SharedConversions& conversions, const Scales& scales)
+      : conversions_(conversions ? *conversions : none_), scales_(scales) {
+    form_.conversions = conversions;
+  }
+
+  void add(const TensorInfo& source) {
+    if (open_ == 0) form_.breaks.push_back({form_.uses.size(), form_.manifest.size()});
+    form_.uses.emplace_back();
+    TensorInfo whole = source;
+    whole.names.clear();
+    for (const std::string& name : source.names) {
+      if (const auto* rearranged = find_in(conversions_.rearranged, name)) {
+        add_moves(name, source, *rearranged);
+      } else {
+        const std::string* renamed = find_in(conversions_.renamed, name);
+        whole.names.push_back(renamed != nullptr ? *renamed : name);
+      }
+    }
+    if (!whole.names.empty()) form_.uses.back().push_back({add_target(std::move(whole))});
+  }
+
+  Form finish() {
+    for (const auto& [name, target] : targets_) {
+      if (target.missing != 0) throw misfit(name, "is made of tensors of which some are missing");
+    }
+    check_names(form_.manifest);
+    form_.breaks.push_back({form_.uses.size(), form_.manifest.size()});
+    return std::move(form_);
+  }
+
+ private:
+  struct Target {
+    size_t index = 0;
+    int64_t missing = 0;  // elements
+  };
+
+  static Error misfit(const std::string& name, const std::string& how) {
+    return {Error::kMismatch, cat(name, " ", how)};
+  }
+
+  size_t add_target(TensorInfo info) {
+    const size_t index = form_.manifest.size();
+    const std::optional<TensorInfo> scales = scales_for(info, scales_);
+    form_.blocks.push_back(scales ? blocks_of(info, *scales) : Blocks());
+    if (scales) info.dtype = DType::kF8E4M3;
+    form_.manifest.push_back(std::move(info));
+    if (!scales) return index;
+    form_.blocks.emplace_back();
+    form_.manifest.push_back(*scales);
+    return index;
+  }
+
+  void add_moves(const std::string& name, const TensorInfo& source,
+                 const Conversions::Rearranged& rearranged) {
+    if (source.shape != rearranged.shape)
+      throw misfit(name,
+                   cat("is ", to_string(source.shape), ", not ", to_string(rearranged.shape)));
+    for (const Move& move : rearranged.moves) {
+      const auto [found, is_new] = targets_.try_emplace(move.name);
+      auto& [index, missing] = found->second;
+      if (is_new) {
+        index = add_target({{move.name}, move.shape, source.dtype, source.role, source.is_kept});
+        missing = element_count(move.shape);
+        ++open_;
+      }
+      TensorInfo& target = form_.manifest[index];
+      const bool converts =
+          is_castable(source.dtype) && (is_castable(target.dtype) || form_.has_scales(index));
+      missing -= element_count(move.box.extents);
+      if (target.shape != move.shape || missing < 0 || (target.dtype != source.dtype && !converts))
+        throw misfit(name, cat("does not fit the other parts of ", move.name));
+      if (converts && !form_.has_scales(index) && target.dtype != source.dtype)
+        target.dtype = DType::kF32;
+      target.is_kept = target.is_kept && source.is_kept;
+      if (form_.has_scales(index)) form_.manifest[index + 1].is_kept = target.is_kept;
+      if (missing == 0) --open_;
+      form_.uses.back().push_back({index, &move});
+    }
+  }
+
+  const Conversions none_;
+  const Conversions& conversions_;
+  const Scales& scales_;
+  Form form_;
+  std::map<std::string, Target> targets_;  // of moves
+  int64_t open_ = 0;                       // of those, how many still lack a part
+};
+
+Form build(const Model& model, const SharedConversions& conversions, const Scales& scales) {
+  Builder builder(conversions, scales);
+  for (const ModelTensor& tensor : model.tensors) builder.add(tensor.info);
+  return builder.finish();
+}
+
+// The scales are those that the engine has, or else those that the option asks for.
+Form build(const Model& model, const SharedConversions& conversions, const Manifest& engine,
+           const Encoding& encoding) {
+  Form plain = build(model, conversions, {});
+  Scales scales = scales_among(engine, plain.manifest);
+  if (scales.empty() && encoding.dtype == DType::kF8E4M3)
+    scales = scales_of_linears(plain.manifest, model.conversions, encoding.per_channel);
+  return scales.empty() ? plain : build(model, conversions, scales);
+}
+
+SharedForm sealed(Form form) {
+  Hasher hasher;
+  hasher.add(manifest_hash(form.manifest)).add(form.conversions ? form.conversions->hash : "");
+  form.hash = hasher.hex();
+  return std::make_shared<const Form>(std::move(form));
+}
+
+std::optional<DType> cast_of(const Encoding& encoding) {
+  return encoding.dtype == DType::kF8E4M3 ? std::nullopt : encoding.dtype;
+}
+
+std::set<size_t> in_fp32_under(const Encoding& encoding, const Model& model, const Form& form) {
+  std::set<size_t> kept = kept_in_fp32(model, form, cast_of(encoding));
+  for (size_t i = 0; i < form.manifest.size(); ++i) {
+    if (encoding.in_fp32.contains(form.manifest[i].name())) kept.insert(i);
+  }
+  return kept;
+}
+
+void require_same_wrappers(const SharedConversions& ours, const SharedConversions& theirs) {
+  const auto is_module = [](const SharedConversions& side) {
+    return side && side->holder == Conversions::kModule;
+  };
+  if (!is_module(ours) || !is_module(theirs)) return;
+  for (const SharedConversions& side : {ours, theirs}) {
+    for (const auto& [name, settings] : side->wrappers) {
+      const auto* mine = find_in(ours->wrappers, name);
+      const auto* other = find_in(theirs->wrappers, name);
+      if (mine != nullptr && other != nullptr && *mine == *other) continue;
+      throw Error(Error::kMismatch,
+                  cat(name,
+                      " is not wrapped in the engine as it is in the trainer, so the two "
+                      "would compute different things. Wrap it alike, and give both wrappers="));
+    }
+  }
+}
+
+void plan(const Model& model, const Form& form, std::span<PlannedEngine* const> engines) {
+  for (size_t i = 0; i < engines.size(); ++i) {
+    try {
+      require_same_wrappers(model.conversions, engines[i]->conversions);
+      engines[i]->offer(form.manifest);
+      engines[i]->plan = make_plan(form.manifest, model.conversions, *engines[i]);
+    } catch (const Error& error) {
+      throw Unfit{i, error};
+    }
+  }
+}
+
+void require_same_configs(const SharedConfig& config, std::span<PlannedEngine* const> engines) {
+  std::set<std::string> compared;
+  for (size_t i = 0; i < engines.size(); ++i) {
+    try {
+      if (compared.insert(config_hash(engines[i]->config)).second)
+        require_same_config(config, engines[i]->config);
+    } catch (const Error& error) {
+      throw Unfit{i, error};
+    }
+  }
+}
+
+// Whether the model has a name that only the stored form has.
+bool is_converted_already(const Model& model, const Conversions& conversions) {
+  const auto names = positions_of(model.manifest());
+  const auto tells = [&](const std::string& stored) {
+    return names.contains(stored) && !conversions.renamed.contains(stored) &&
+           !conversions.rearranged.contains(stored);
+  };
+  for (const auto& [name, rearranged] : conversions.rearranged) {
+    if (std::ranges::any_of(rearranged.moves, tells, &Move::name)) return true;
+  }
+  return std::ranges::any_of(conversions.renamed,
+                             [&](const auto& pair) { return tells(pair.second); });
+}
+
+std::optional<Form> if_it_fits(const Model& model, const SharedConversions& conversions,
+                               std::span<PlannedEngine* const> engines, const Encoding& encoding) {
+  try {
+    Form form = build(model, conversions, engines.front()->tensors, encoding);
+    plan(model, form, engines);
+    return form;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+bool is_dict(const SharedConversions& side) {
+  return side && side->holder == Conversions::kDict;
+}
+
+// The form that the first engine may take in place of the model's own.
+std::optional<Form> other_form(const Model& model, std::span<PlannedEngine* const> engines,
+                               const Encoding& encoding) {
+  const SharedConversions& theirs = engines.front()->conversions;
+  if (is_dict(theirs)) return if_it_fits(model, nullptr, engines, encoding);
+  if (!theirs || is_converted_already(model, *theirs)) return std::nullopt;
+  return if_it_fits(model, theirs, engines, encoding);
+}
+
+// A dict does not say which form it is in, and some forms differ in no name and no shape.
+void refuse_ambiguity(const Model& model, std::span<PlannedEngine* const> engines, size_t index,
+                      const Encoding& encoding) {
+  const auto alone = engines.subspan(index, 1);
+  if (!is_dict(model.conversions) && !is_dict(alone.front()->conversions)) return;
+  const std::optional<Form> own = if_it_fits(model, model.conversions, alone, encoding);
+  const std::optional<Form> other = other_form(model, alone, encoding);
+  if (!own || !other) return;
+  for (const Form* form : {&*own, &*other}) {
+    for (const std::vector<Form::Use>& uses : form->uses) {
+      if (uses.empty() || uses.front().move == nullptr) continue;
+      throw Unfit(index,
+                  {Error::kMismatch,
+                   cat(uses.front().move->name,
+                       " has one layout in memory and another in a "
+                       "checkpoint, and a dict does not tell which it has. Pass the module")});
+    }
+  }
+}
+
+}  // namespace
+
+std::string Encoding::text() const {
+  return cat(dtype ? name_of(*dtype) : "None", per_channel ? " per channel" : "");
+}
+
+void Encoding::check() const {
+  if (dtype && !is_castable(*dtype) && dtype != DType::kF8E4M3)
+    throw Error(cat("dtype must be F32, BF16 or F16, or F8_E4M3, not ", name_of(*dtype)));
+}
+
+std::string form_key(const Model& model) {
+  return manifest_hash(model.manifest()) + (model.conversions ? model.conversions->hash : "") +
+         config_hash(model.config);
+}
+
+SharedForm own_form(const Model& model, const Encoding& encoding) {
+  return form_for(model, {}, encoding);
+}
+
+SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
+                    const Encoding& encoding) {
+  for (PlannedEngine* engine : engines) engine->offer({});
+  for (size_t i = 0; i < engines.size(); ++i) refuse_ambiguity(model, engines, i, encoding);
+  Form form = build(model, model.conversions,
+                    engines.empty() ? Manifest() : engines.front()->tensors, encoding);
+  try {
+    plan(model, form, engines);
+  } catch (const Unfit&) {
+    std::optional<Form> other = other_form(model, engines, encoding);
+    if (!other) throw;
+    form = std::move(*other);
+  }
+  require_same_configs(model.config, engines);
+  form.config = model.config;
+  form.manifest = choose_encodings(form.manifest, engines, cast_of(encoding),
+                                   in_fp32_under(encoding, model, form));
+  for (PlannedEngine* engine : engines) engine->offer(form.manifest);  // in their final dtypes
+  return sealed(std::move(form));
+}
+
+void plan_for(const Form& form, std::span<PlannedEngine* const> engines) {
+  plan(Model{.conversions = form.conversions}, form, engines);
+  require_same_configs(form.config, engines);
+  for (size_t i = 0; i < engines.size(); ++i) {
+    const PlannedEngine& engine = *engines[i];
+    for (size_t slot = 0; slot < engine.tensors.size(); ++slot) {
+      const size_t source = engine.plan.sources[slot];
+      const TensorInfo& theirs = engine.tensors[slot];
+      if (source == Plan::kNone || form.manifest[source].dtype == theirs.dtype) continue;
+      throw Unfit(i, {Error::kMismatch, cat(theirs.name(), " is ", name_of(theirs.dtype),
+                                            " in the engine, but the "
+                                            "version has it in ",
+                                            name_of(form.manifest[source].dtype))});
+    }
+  }
+}
+
+SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding,
+                       bool keeps_fp8) {
+  const bool is_module = model.conversions && model.conversions->holder == Conversions::kModule;
+  const SharedConversions& conversions = is_module ? model.conversions : sent->conversions;
+  const auto hash_of = [](const SharedConversions& each) { return each ? each->hash : ""; };
+  if (keeps_fp8 && !encoding.dtype && hash_of(conversions) == hash_of(sent->conversions))
+    return sent;
+
+  Form form = build(model, conversions, {}, encoding);
+  const std::optional<DType> commonest = commonest_dtype_in(*sent);
+  const std::set<size_t> wide = kept_in_fp32(model, form, commonest);
+  for (size_t i = 0; i < form.uses.size(); ++i) {
+    for (const Form::Use& use : form.uses[i]) {
+      if (sent->uses[i].empty()) continue;
+      TensorInfo& stored = form.manifest[use.target];
+      const size_t target = sent->uses[i].front().target;
+      const TensorInfo& as_sent = sent->manifest[target];
+      stored.role = as_sent.role;
+      if (!is_castable(stored.dtype) || (stored.dtype == DType::kF32 && wide.contains(use.target)))
+        continue;
+      stored.dtype = sent->has_scales(target) ? commonest.value_or(stored.dtype) : as_sent.dtype;
+    }
+  }
+  form.manifest =
+      choose_encodings(form.manifest, {}, cast_of(encoding), in_fp32_under(encoding, model, form));
+  const SharedForm stored = sealed(std::move(form));
+  return stored->hash == sent->hash ? sent : stored;
+}
+
+}  // namespace weightsync::trainer_side

@@ -1,0 +1,67 @@
+#include "trainer_side/report/update.h"
+
+#include <span>
+
+#include "trainer_side/collective/group.h"
+
+namespace weightsync::trainer_side {
+
+Error cannot_publish(int64_t step, const std::exception& cause) {
+  // Any other cause begins with an engine's name.
+  const bool is_of_the_ranks = dynamic_cast<const GroupError*>(&cause) != nullptr;
+  return restated(cause, cat("cannot publish step ", step, is_of_the_ranks ? ": " : " to "),
+                  Error::kEngine);
+}
+
+Error cannot_save(int64_t step, const std::exception& cause) {
+  return restated(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
+}
+
+Error refused(int64_t step, const std::exception& cause) {
+  return restated(cause, cat("step ", step, " was refused: "));
+}
+
+Error joined(const std::optional<Error>& first, const Error& second) {
+  if (!first || std::string_view(first->what()) == second.what()) return second;
+  return {first->kind(), cat(first->what(), "\n", second.what())};
+}
+
+std::optional<Report> Update::wait(Until until, Deadline deadline) {
+  const std::span<State> awaited =
+      until == kUntilAll ? std::span<State>(parts_) : std::span<State>(parts_).subspan(until, 1);
+  std::unique_lock lock(mutex_);
+  if (!changed_.wait_until(lock, deadline,
+                           [&] { return std::ranges::all_of(awaited, &State::done); }))
+    return std::nullopt;
+  std::optional<Error> failure;
+  for (State& part : awaited) {
+    if (part.failure) failure = joined(failure, *part.failure);
+    part.reported = true;
+  }
+  if (failure) throw Error(*failure);
+  return report_;
+}
+
+bool Update::done() const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(parts_, &State::done);
+}
+
+Update::State Update::state(Part part) const {
+  const std::lock_guard lock(mutex_);
+  return parts_[part];
+}
+
+void Update::begin(Part part) {
+  const std::lock_guard lock(mutex_);
+  parts_[part].done = false;
+}
+
+void Update::finish(Part part, std::optional<Error> failure) {
+  const std::lock_guard lock(mutex_);
+  parts_[part] = {true, false, std::move(failure)};
+  (part == kServing ? report_.serving_seconds : report_.saved_seconds) = elapsed();
+  changed_.notify_all();
+}
+
+}  // namespace weightsync::trainer_side

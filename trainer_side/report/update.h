@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "sync/base/deadline.h"
+#include "sync/base/error.h"
+#include "weightsync/report.h"
+
+namespace weightsync::trainer_side {
+
+/// The progress of one version, on one rank. Every method is thread-safe.
+class Update {
+ public:
+  enum Part : uint8_t { kServing, kSaved };
+  enum Until : uint8_t { kUntilServing, kUntilSaved, kUntilAll };
+
+  /// The report, or nothing at the deadline. Throws the failure of a part that it waited for, which
+  /// then counts as reported.
+  std::optional<Report> wait(Until until, Deadline deadline);
+  bool done() const;
+
+  struct State {
+    bool done = true;
+    bool reported = false;
+    std::optional<Error> failure;
+  };
+  State state(Part part) const;
+
+  /// For the publisher. A part that is never begun counts as done.
+  void begin(Part part);
+  void finish(Part part, std::optional<Error> failure);
+  template <typename Change>
+  void amend(const Change& change) {
+    const std::lock_guard lock(mutex_);
+    change(report_);
+  }
+  double elapsed() const { return seconds_since(start_); }
+
+ private:
+  const Clock::time_point start_ = Clock::now();
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::array<State, 2> parts_;
+  Report report_;
+};
+
+/// Each says which step it was.
+Error refused(int64_t step, const std::exception& cause);
+Error cannot_publish(int64_t step, const std::exception& cause);
+Error cannot_save(int64_t step, const std::exception& cause);
+
+/// One error that says both.
+Error joined(const std::optional<Error>& first, const Error& second);
+
+}  // namespace weightsync::trainer_side
