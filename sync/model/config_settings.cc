@@ -232,7 +232,8 @@ void reset_unused(Json& settings) {
   const Json heads = settings.value("num_attention_heads", Json());
   if (width.is_number() && heads.is_number() && settings.value("head_dim", Json()).is_null() &&
       heads != 0) {
-    settings["head_dim"] = static_cast<int64_t>(width.get<double>() / heads.get<double>());
+    const double quotient = width.get<double>() / heads.get<double>();
+    settings["head_dim"] = static_cast<int64_t>(std::clamp(quotient, -1e18, 1e18));
   }
 }
 
