@@ -9,7 +9,7 @@ namespace weightsync {
 struct Placed {
   explicit Placed(const std::vector<Slot>& slots);
 
-  server_side::Holdings holdings;
+  server_side::SlotRegions holdings;
   std::vector<TensorView> views;
   std::vector<size_t> positions;  // in the two above, of each slot that was given
 };

@@ -5,7 +5,7 @@
 namespace weightsync {
 namespace {
 
-server_side::Declared declare(const std::vector<Slot>& slots) {
+server_side::EngineModel declare(const std::vector<Slot>& slots) {
   const Placed placed(slots);
   return {.holdings = placed.holdings,
           .host = {.locate = [views = placed.views] { return views; }},

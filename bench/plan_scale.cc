@@ -59,9 +59,9 @@ struct Workload {
   }
 };
 
-int64_t load_of(const Model& model, const SharedForm& form, const Deal& deal,
+int64_t load_of(const Model& model, const SharedSchema& schema, const ShardAssignment& assignment,
                 const PlannedEngine& engine, int rank) {
-  const Order order = order_for_snapshot(model, form, deal, rank, false);
+  const CapturePlan order = plan_for_snapshot(model, schema, assignment, rank, false);
   int64_t bytes = 0;
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
     for (const Chunk& chunk : chunks_for(engine, worker, order.pieces)) bytes += chunk.size;
@@ -81,17 +81,17 @@ void run() {
 
   const Clock::time_point start = Clock::now();
   PlannedEngine engine = engine_in(parse_json(answer, "the slots"), "the engine");
-  form_key(model);
-  const SharedForm form = form_for(model, std::array{&engine}, {});
-  const Deal deal(model, positions, Deal::kDealtOut);
-  load_of(model, form, deal, engine, 0);
+  schema_key(model);
+  const SharedSchema schema = schema_for(model, std::array{&engine}, {});
+  const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
+  load_of(model, schema, assignment, engine, 0);
   const double seconds = seconds_since(start);
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
 
   std::vector<int64_t> loads(kRanks);
   cpu::parallel_for(cpu::thread_share(), kRanks, [&](int64_t rank) {
-    loads[rank] = load_of(model, form, deal, engine, static_cast<int>(rank));
+    loads[rank] = load_of(model, schema, assignment, engine, static_cast<int>(rank));
   });
   const int64_t total = std::reduce(loads.begin(), loads.end());
   if (total != payload_of(engine)) throw Error("the ranks' chunks do not add up to the slots");

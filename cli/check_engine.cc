@@ -19,9 +19,9 @@ Finding tried(const std::string& check, Finding::Verdict otherwise, const std::s
   }
 }
 
-Findings of_stock(const ForeignServer& http, const Identity& identity) {
+Findings of_stock(const EngineApi& http, const EngineIdentity& identity) {
   namespace stock = trainer_side::stock;
-  const bool is_vllm = identity.kind != Identity::kSglang;
+  const bool is_vllm = identity.kind != EngineIdentity::kSglang;
   const auto server =
       is_vllm ? stock::vllm_server(http, identity) : stock::sglang_server(http, identity);
   Findings found{

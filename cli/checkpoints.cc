@@ -11,15 +11,15 @@ namespace weightsync::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using trainer_side::Keeper;
+using trainer_side::CheckpointDir;
 
-int64_t bytes_of(const Record& record) {
+int64_t bytes_of(const CheckpointMetadata& record) {
   int64_t total = 0;
-  for (const auto& [name, stamp] : record.files) total += stamp.bytes;
+  for (const auto& [name, checksum] : record.files) total += checksum.bytes;
   return total;
 }
 
-std::string damage_of(const Listed& listed, bool hashes) {
+std::string damage_of(const FolderEntry& listed, bool hashes) {
   if (!listed.record) return listed.fault;
   if (!hashes) return "";
   const Progress progress("Hashing " + listed.name);
@@ -27,7 +27,7 @@ std::string damage_of(const Listed& listed, bool hashes) {
   return found.empty() ? "" : found.front().text;
 }
 
-Json json_of(const Listed& listed, const std::string& damage) {
+Json json_of(const FolderEntry& listed, const std::string& damage) {
   Json json = listed.record ? listed.record->summary() : Json::object();
   json["name"] = listed.name;
   json["path"] = listed.path.string();
@@ -37,7 +37,7 @@ Json json_of(const Listed& listed, const std::string& damage) {
   return json;
 }
 
-std::string line_of(const Record& record) {
+std::string line_of(const CheckpointMetadata& record) {
   const std::time_t seconds = record.time / 1000;
   std::tm local{};
   localtime_r(&seconds, &local);
@@ -52,12 +52,12 @@ std::string line_of(const Record& record) {
   return line;
 }
 
-int list(const std::vector<Listed>& all, const CheckpointsArguments& arguments) {
+int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments) {
   size_t width = 0;
-  for (const Listed& each : all) width = std::max(width, each.name.size());
+  for (const FolderEntry& each : all) width = std::max(width, each.name.size());
   Json listed = Json::array();
   bool well = true;
-  for (const Listed& each : all) {
+  for (const FolderEntry& each : all) {
     const std::string damage = damage_of(each, arguments.verify);
     well = well && damage.empty();
     listed.push_back(json_of(each, damage));
@@ -79,25 +79,26 @@ bool prune(const CheckpointsArguments& arguments) {
   const trainer_side::Retention& retention = arguments.retention;
   if (retention.keeps_all()) throw Error("--prune needs --keep-last, --keep-every or --keep-best");
   Disk disk;
-  std::optional<Keeper> keeper;
-  if (!arguments.dry_run) keeper.emplace(arguments.folder, disk).recover();
+  std::optional<CheckpointDir> checkpoint_dir;
+  if (!arguments.dry_run) checkpoint_dir.emplace(arguments.folder, disk).recover();
   const bool has_latest = fs::exists(fs::symlink_status(Path(arguments.folder) / kLatest));
-  if (keeper) keeper->clear_copy_at_latest();
-  const std::vector<Listed> all = list_entries(arguments.folder);
-  const Listed* newest = newest_of(all);
+  if (checkpoint_dir) checkpoint_dir->clear_copy_at_latest();
+  const std::vector<FolderEntry> all = list_entries(arguments.folder);
+  const FolderEntry* newest = newest_of(all);
   if (newest == nullptr) return true;
-  if (keeper && has_latest) keeper->point_latest_to(newest->name);  // a crash may leave it behind
-  const auto is_rated = [&](const Listed& each) {
+  if (checkpoint_dir && has_latest)
+    checkpoint_dir->point_latest_to(newest->name);  // a crash may leave it behind
+  const auto is_rated = [&](const FolderEntry& each) {
     return each.record && each.record->metrics.contains(retention.metric);
   };
   if (retention.best > 0 && std::ranges::none_of(all, is_rated))
     throw Error(cat("no checkpoint has the metric ", retention.metric, ", so nothing was deleted"));
   bool well = true;
-  for (const Listed& each : surplus_of(all, retention, trainer_side::hashing_each_once())) {
+  for (const FolderEntry& each : surplus_of(all, retention, trainer_side::hashing_each_once())) {
     try {
-      if (keeper) keeper->remove(each, *newest);
+      if (checkpoint_dir) checkpoint_dir->remove(each, *newest);
       (arguments.as_json ? std::cerr : std::cout)
-          << (keeper ? "deleted " : "would delete ") << printable(each.name) << '\n';
+          << (checkpoint_dir ? "deleted " : "would delete ") << printable(each.name) << '\n';
     } catch (const Error& error) {
       std::cerr << printable(cat("weightsync: ", error.what())) << '\n';
       well = false;
@@ -107,19 +108,19 @@ bool prune(const CheckpointsArguments& arguments) {
 }
 
 // A file that has been edited is copied as it is, and the record goes on telling so.
-void copy(const Listed& source, Keeper& keeper, Disk& disk) {
-  const Record record = Record::read(source.path);
-  const Path place = keeper.folder() / source.name;
+void copy(const FolderEntry& source, CheckpointDir& checkpoint_dir, Disk& disk) {
+  const CheckpointMetadata record = CheckpointMetadata::read(source.path);
+  const Path place = checkpoint_dir.folder() / source.name;
   if (fs::exists(place)) {
-    const Listed found = look_at(place);
+    const FolderEntry found = look_at(place);
     if (found.record && found.record->files == record.files && damage_of(found, true).empty())
       return;
     throw Error(cat(place.string(), " already exists, and is not the same. Move it away"));
   }
   const Progress progress("Copying " + source.name);
-  const Path draft = keeper.begin(source.name);
+  const Path draft = checkpoint_dir.begin(source.name);
   try {
-    for (const auto& [name, stamp] : record.files) {
+    for (const auto& [name, checksum] : record.files) {
       disk.make_folders((draft / name).parent_path());
       if (!fs::exists(source.path / name)) continue;
       const auto file = File(source.path / name, File::kRead).map();
@@ -128,32 +129,32 @@ void copy(const Listed& source, Keeper& keeper, Disk& disk) {
     }
     if (const std::string damage = vital_damage_in(draft, record); !damage.empty())
       throw Error(cat("the copy of ", source.name, " is damaged: ", damage));
-    keeper.complete(draft, record, source.name);
+    checkpoint_dir.complete(draft, record, source.name);
   } catch (...) {
     disk.remove_tree(draft);
     throw;
   }
 }
 
-int copy_newest(const std::vector<Listed>& all, const CheckpointsArguments& arguments) {
+int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments) {
   Disk disk;
-  std::optional<Keeper> keeper;
+  std::optional<CheckpointDir> checkpoint_dir;
   for (auto each = all.rbegin(); each != all.rend(); ++each) {
-    if (keeper && !(each->record && each->record->can_resume())) continue;
+    if (checkpoint_dir && !(each->record && each->record->can_resume())) continue;
     const std::string damage =
         each->record ? vital_damage_in(each->path, *each->record) : each->fault;
     if (!damage.empty()) {
       std::cerr << printable(cat("weightsync: passing over ", each->name, ": ", damage)) << '\n';
       continue;
     }
-    if (!keeper) keeper.emplace(arguments.copy_to, disk).recover();
-    copy(*each, *keeper, disk);
-    std::cout << printable((keeper->folder() / each->name).string()) << '\n';
+    if (!checkpoint_dir) checkpoint_dir.emplace(arguments.copy_to, disk).recover();
+    copy(*each, *checkpoint_dir, disk);
+    std::cout << printable((checkpoint_dir->folder() / each->name).string()) << '\n';
     if (each->record->can_resume()) break;
   }
-  if (!keeper) throw Error(cat(arguments.folder, " holds no intact checkpoint"));
-  keeper->clear_copy_at_latest();
-  keeper->point_latest_to(newest_of(list_checkpoints(keeper->folder()))->name);
+  if (!checkpoint_dir) throw Error(cat(arguments.folder, " holds no intact checkpoint"));
+  checkpoint_dir->clear_copy_at_latest();
+  checkpoint_dir->point_latest_to(newest_of(list_checkpoints(checkpoint_dir->folder()))->name);
   return 0;
 }
 

@@ -49,7 +49,7 @@ bool is_outdated(const std::string& version_id, const Json& relay) {
 
 // For a checkpoint that was there before the relay. Nothing says whether it was saved before the
 // engine got its version, so the steps decide.
-bool would_take_back(const Record& record, const Json& engine) {
+bool would_take_back(const CheckpointMetadata& record, const Json& engine) {
   const Json& rolled_back = engine.at("rolled_back");
   if (!rolled_back.is_null() && rolled_back.at("version") == record.step) return true;
   if (engine.at("version").is_null()) return false;
@@ -75,9 +75,9 @@ Follower::Follower(const std::string& folder, double timeout) : folder_(folder),
 void Follower::list() {
   if (!std::filesystem::exists(folder_)) throw Error("the folder does not exist");
   listed_ = list_checkpoints(folder_, listed_);
-  const Listed* newest = newest_of(listed_);
+  const FolderEntry* newest = newest_of(listed_);
   for (const Json& engine : std::exchange(engines_at_start_, {})) {
-    for (const Listed& each : listed_) {
+    for (const FolderEntry& each : listed_) {
       if (!each.record || passed_.contains(each.record->version_id) ||
           !would_take_back(*each.record, engine))
         continue;
@@ -98,8 +98,8 @@ void Follower::start(const std::vector<Json>& engines) {
   }
 }
 
-void Follower::pass(const Listed& checkpoint) {
-  for (const Listed& each : listed_) {
+void Follower::pass(const FolderEntry& checkpoint) {
+  for (const FolderEntry& each : listed_) {
     if (each.record) {
       passed_.insert(each.record->version_id);
       failed_reads_.erase(each.record->version_id);
@@ -108,7 +108,7 @@ void Follower::pass(const Listed& checkpoint) {
   }
 }
 
-std::string Follower::serve(const Listed& checkpoint, const Control& relay) {
+std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay) {
   const std::string& id = checkpoint.record->version_id;
   const auto is_wanted = [&] { return !is_outdated(id, relay("", nullptr, after(timeout_))); };
   if (!is_wanted()) return "";
@@ -142,14 +142,14 @@ std::string Follower::serve(const Listed& checkpoint, const Control& relay) {
 std::string Follower::serve_newest(const Control& relay) {
   list();
   auto last_record = std::filesystem::file_time_type::min();
-  for (const Listed& each : listed_) {
+  for (const FolderEntry& each : listed_) {
     if (each.record) last_record = std::max(last_record, each.written);
   }
-  const auto holds_a_model = [](const Listed& each) {
+  const auto holds_a_model = [](const FolderEntry& each) {
     return each.record && each.record->exported == "model";
   };
   std::string first_failure;
-  for (const Listed& each : std::views::reverse(listed_)) {
+  for (const FolderEntry& each : std::views::reverse(listed_)) {
     std::string failure;
     if (!each.record) {  // it has no place in the order, so its time tells whether it is new
       std::error_code gone;
@@ -179,7 +179,7 @@ void Follower::look(const Control& relay) {
     failure = error.what();
   }
   std::optional<int64_t> awaited;
-  for (const Listed& each : listed_) {
+  for (const FolderEntry& each : listed_) {
     if (each.record && each.record->exported == "model" &&
         !passed_.contains(each.record->version_id))
       awaited = each.record->step;

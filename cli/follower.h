@@ -38,14 +38,14 @@ class Follower {
   /// Returns why the newest checkpoint is not served; empty if it is.
   std::string serve_newest(const Control& relay);
   /// Likewise, for this one.
-  std::string serve(const Listed& checkpoint, const Control& relay);
-  void pass(const Listed& checkpoint);
+  std::string serve(const FolderEntry& checkpoint, const Control& relay);
+  void pass(const FolderEntry& checkpoint);
   void report(std::optional<int64_t> awaited, const std::string& error);
 
   const Path folder_;
   const double timeout_;
   std::vector<Json> engines_at_start_;  // until the folder has first been read
-  std::vector<Listed> listed_;
+  std::vector<FolderEntry> listed_;
   std::set<std::string> passed_;                    // by the id of the version
   std::map<std::string, FailedRead> failed_reads_;  // likewise
   Deadline rests_until_;

@@ -10,7 +10,7 @@ namespace weightsync::cli {
 namespace {
 
 using namespace trainer_side;
-using server_side::Area;
+using server_side::WeightBuffer;
 
 // The rest of a call's time is for telling the trainer what has happened.
 constexpr double kShareOfTheTime = 0.8;
@@ -19,13 +19,13 @@ constexpr double kShareOfTheTime = 0.8;
 Json await_engines(const std::vector<Engine>& engines, const Requirement& requirement,
                    double timeout) {
   std::vector<Json> answers(engines.size());
-  std::vector<Attendee> attendees(engines.size());
+  std::vector<QuorumCall> calls(engines.size());
   for (size_t i = 0; i < engines.size(); ++i)
-    attendees[i].call = [&, i] { answers[i] = await_slots(engines[i].control, after(timeout)); };
+    calls[i].call = [&, i] { answers[i] = await_slots(engines[i].control, after(timeout)); };
   const size_t required = std::max<size_t>(requirement.of(engines.size()), 1);
   if (required > engines.size()) throw shortfall({}, engines.size(), required);
-  const auto failures = await_quorum(attendees, required);
-  std::vector<Absence> absent;
+  const auto failures = await_quorum(calls, required);
+  std::vector<EngineFailure> absent;
   for (size_t i = 0; i < engines.size(); ++i) {
     if (failures[i]) absent.push_back({engines[i].name, error_of(failures[i])});
   }
@@ -53,18 +53,19 @@ std::shared_future<T> ready(T value) {
 
 // As if a trainer of one rank had captured it. `notes` are a loader's.
 std::shared_ptr<Captured> as_captured(Manifest tensors, const SharedConfig& config,
-                                      const Area& area, const Json& notes) {
+                                      const WeightBuffer& buffer, const Json& notes) {
   for (const TensorInfo info : notes.at("offered")) tensors.push_back(info);
   for (const size_t i : notes.at("kept")) tensors.at(i).is_kept = true;
-  const auto form = std::make_shared<Form>(Form{.hash = manifest_hash(tensors)});
-  const auto order = std::make_shared<Order>(Order{form});
+  const auto schema =
+      std::make_shared<VersionSchema>(VersionSchema{.hash = manifest_hash(tensors)});
+  const auto order = std::make_shared<CapturePlan>(CapturePlan{schema});
   for (size_t i = 0; i < tensors.size(); ++i) {
-    std::vector<Piece>& pieces = order->pieces.emplace_back();
+    std::vector<OutputRange>& pieces = order->pieces.emplace_back();
     if (!tensors[i].is_kept && tensors[i].count() > 0)
-      pieces.push_back({.tensor = i, .length = tensors[i].count(), .at = area.offsets[i]});
+      pieces.push_back({.tensor = i, .length = tensors[i].count(), .at = buffer.offsets[i]});
   }
-  form->manifest = std::move(tensors);
-  form->config = config;
+  schema->manifest = std::move(tensors);
+  schema->config = config;
   return std::make_shared<Captured>(Captured{
       .order = order, .verdict = ready(notes.at("digests").get<std::vector<std::string>>())});
 }
@@ -93,33 +94,33 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
 
   const auto keep_up = [this](const VersionOrder& order) {
     std::unique_lock lock(mutex_);
-    const std::shared_ptr<server_side::Lead> lead = lead_.lock();
+    const std::shared_ptr<server_side::Coordinator> coordinator = coordinator_.lock();
     lock.unlock();
-    if (lead) lead->advance_to(order);
+    if (coordinator) coordinator->advance_to(order);
   };
-  const auto lookout = std::make_shared<Lookout>(Lookout::Options{
+  const auto monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
       .urls = urls_, .token = access.token, .timeout = access.timeout, .on_order = keep_up});
-  lookout->know(engines);
+  monitor->know(engines);
   fleet_.emplace(std::move(engines), Fleet::Options{.transport = "auto",
                                                     .credentials = own_,
                                                     .requirement = requirement,
-                                                    .news = [lookout](const std::string& url) {
-                                                      return lookout->news(url);
+                                                    .health = [monitor](const std::string& url) {
+                                                      return monitor->health(url);
                                                     }});
-  catch_up_.emplace(alone_, lookout, own_, access.timeout);
+  catch_up_.emplace(single_rank_, monitor, own_, access.timeout);
 }
 
-std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Lead>& lead) {
+std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinator>& coordinator) {
   std::vector<Json> statuses(controls_.size());
   in_parallel(controls_.size(), [&](size_t i) {
     const double asked = clock_reading();
     Json status = controls_[i]("", nullptr, after(std::min(access_.timeout, kWatchLease)));
-    lead->advance_to(EngineState::from(status, asked).order);
+    coordinator->advance_to(EngineState::from(status, asked).order);
     statuses[i] = std::move(status);
   });
   std::erase(statuses, Json());
   const std::lock_guard lock(mutex_);
-  lead_ = lead;
+  coordinator_ = coordinator;
   return statuses;
 }
 
@@ -129,11 +130,11 @@ void Forwarder::pass_on_leave(const std::string& incarnation) const {
   });
 }
 
-server_side::Declared Forwarder::declared() {
-  server_side::Declared declared{.holdings = {tensors_}, .rules = rules_, .config = config_};
+server_side::EngineModel Forwarder::declared() {
+  server_side::EngineModel declared{.holdings = {tensors_}, .rules = rules_, .config = config_};
   for (const TensorInfo& info : tensors_) declared.holdings.regions.push_back(whole_of(info.shape));
-  declared.host.loader = {.stage = [this](const Manifest& /*tensors*/, const Area& area,
-                                          const Json& notes) { stage(area, notes); },
+  declared.host.loader = {.stage = [this](const Manifest& /*tensors*/, const WeightBuffer& buffer,
+                                          const Json& notes) { stage(buffer, notes); },
                           .pause = [](InFlight /*in_flight*/, Deadline /*deadline*/) {},
                           .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
                           .end = [this] { end(); },
@@ -147,10 +148,10 @@ std::vector<uint64_t> Forwarder::pooled() const {
   return ids;
 }
 
-std::shared_ptr<Area> Forwarder::room(const Manifest& tensors) {
-  for (const uint64_t id : fleet_->drop_lost_links(alone_, pooled()))
+std::shared_ptr<WeightBuffer> Forwarder::room(const Manifest& tensors) {
+  for (const uint64_t id : fleet_->drop_lost_links(single_rank_, pooled()))
     std::erase_if(pool_, [&](const auto& snapshot) { return snapshot->id == id; });
-  return Area::allocate(tensors, [&](int64_t size) {
+  return WeightBuffer::allocate(tensors, [&](int64_t size) {
     std::shared_ptr<Snapshot> taken;
     std::erase_if(pool_, [&](const std::shared_ptr<Snapshot>& snapshot) {
       if (snapshot.use_count() > 1) return false;
@@ -158,19 +159,19 @@ std::shared_ptr<Area> Forwarder::room(const Manifest& tensors) {
       return taken != snapshot;
     });
     if (!taken) {
-      taken = pool_.emplace_back(
-          new_snapshot(crew_, ++last_id_, size + kAlignment, Placement::kSharedHost, Device()));
+      taken = pool_.emplace_back(new_snapshot(socket_group_, ++last_id_, size + kAlignment,
+                                              Placement::kSharedHost, Device()));
     }
     begin_generation(taken->file);
     return std::shared_ptr<Memory>(taken, taken->memory.get());  // which is a lease
   });
 }
 
-void Forwarder::stage(const Area& area, const Json& notes) {
+void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
   const Deadline deadline = after(notes.at("timeout").get<double>() * kShareOfTheTime);
-  const std::shared_ptr<Captured> captured = as_captured(tensors_, config_, area, notes);
+  const std::shared_ptr<Captured> captured = as_captured(tensors_, config_, buffer, notes);
   captured->snapshot = *std::ranges::find(
-      pool_, area.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
+      pool_, buffer.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
   const Json& call = notes.at("call");
   const Version version{call.at("step"), call.value("origin", call.at("incarnation")),
                         call.at("sequence"), call.at("digest")};
@@ -193,26 +194,28 @@ void Forwarder::stage(const Area& area, const Json& notes) {
   // The engines may have the version already, so the relay's own catch-up decides who gets it.
   if (credentials.catches_up) return;
 
-  fleet_->connect(alone_, cargo_of(captured->order->form, Device()), seconds_until(deadline) / 2);
-  courier_.emplace(fleet_->round(), *staged_, seconds_until(deadline));
-  courier_->start(pooled());
-  courier_->stage(crew_);
+  fleet_->connect(single_rank_, plan_request_for(captured->order->schema, Device()),
+                  seconds_until(deadline) / 2);
+  transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline));
+  transaction_->start(pooled());
+  transaction_->stage(socket_group_);
 }
 
 void Forwarder::commit(Deadline deadline) {
-  if (courier_) {
-    courier_->commit(crew_, after(seconds_until(deadline) * kShareOfTheTime));
-    for (const auto& [name, cause] : courier_->absent())
+  if (transaction_) {
+    transaction_->commit(socket_group_, after(seconds_until(deadline) * kShareOfTheTime));
+    for (const auto& [name, cause] : transaction_->absent())
       log::warning("step ", staged_->version.get().step, " leaves ", name,
                    " behind: ", cause.what());
   }
   catch_up_->withdraw();
-  catch_up_->offer(courier_ ? courier_->delivery() : *staged_);
+  catch_up_->offer(transaction_ ? transaction_->delivery() : *staged_);
 }
 
 void Forwarder::end() {
-  if (courier_) courier_->abort();  // of those that have staged, and were not told to commit
-  courier_.reset();
+  if (transaction_)
+    transaction_->abort();  // of those that have staged, and were not told to commit
+  transaction_.reset();
   staged_.reset();
 }
 

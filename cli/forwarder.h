@@ -19,18 +19,18 @@ class Forwarder {
   Forwarder& operator=(const Forwarder&) = delete;
 
   /// The first engine's tensors, whole.
-  server_side::Declared declared();
+  server_side::EngineModel declared();
   /// From now on the relay's place in the order of versions keeps up with its engines'. Returns
   /// the statuses of those that answer.
-  std::vector<Json> start(const std::shared_ptr<server_side::Lead>& lead);
+  std::vector<Json> start(const std::shared_ptr<server_side::Coordinator>& coordinator);
 
   /// Any thread may call these two.
   const std::vector<std::string>& urls() const { return urls_; }
   void pass_on_leave(const std::string& incarnation) const;
 
  private:
-  std::shared_ptr<server_side::Area> room(const Manifest& tensors);
-  void stage(const server_side::Area& area, const Json& notes);
+  std::shared_ptr<server_side::WeightBuffer> room(const Manifest& tensors);
+  void stage(const server_side::WeightBuffer& buffer, const Json& notes);
   void commit(Deadline deadline);
   void end();
   std::vector<uint64_t> pooled() const;
@@ -40,9 +40,9 @@ class Forwarder {
   const Credentials own_;  // which name no trainer
   std::vector<Control> controls_;
   std::mutex mutex_;
-  std::weak_ptr<server_side::Lead> lead_;  // under that lock
-  trainer_side::Alone alone_;
-  trainer_side::Crew crew_{alone_, after(1)};
+  std::weak_ptr<server_side::Coordinator> coordinator_;  // under that lock
+  trainer_side::SingleRankGroup single_rank_;
+  trainer_side::SocketGroup socket_group_{single_rank_, after(1)};
   Manifest tensors_;
   LoadRules rules_;
   /// The first engine's. Trainers and folders are compared with it, and so are the other engines.
@@ -51,7 +51,7 @@ class Forwarder {
   uint64_t last_id_ = 0;
   std::optional<trainer_side::Fleet> fleet_;
   std::optional<trainer_side::Delivery> staged_;
-  std::optional<trainer_side::Courier> courier_;  // unless that is a catch-up
+  std::optional<trainer_side::UpdateTransaction> transaction_;  // unless that is a catch-up
   std::optional<trainer_side::CatchUp> catch_up_;
 };
 

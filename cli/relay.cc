@@ -33,7 +33,7 @@ class Signals {
 
 int relay(const RelayArguments& arguments, const Access& access) {
   log::set_default_level(log::kInfo);
-  const server_side::Exposure fails_before_the_wait(arguments.receiver);
+  const server_side::ListenPolicy fails_before_the_wait(arguments.receiver);
   std::optional<Follower> follower;
   if (!arguments.follow.empty()) follower.emplace(arguments.follow, access.timeout);
   const Signals signals;
@@ -52,7 +52,7 @@ int relay(const RelayArguments& arguments, const Access& access) {
       .on_leave = [&](const std::string& incarnation) { forwarder.pass_on_leave(incarnation); }};
   const server_side::Receiver receiver([&] { return forwarder.declared(); }, options,
                                        {.relay = hooks});
-  const std::vector<Json> engines = forwarder.start(receiver.own_lead());
+  const std::vector<Json> engines = forwarder.start(receiver.own_coordinator());
   if (follower) follower->start(engines);
   std::cout << "Relaying at " << receiver.url() << '\n' << std::flush;
   do {

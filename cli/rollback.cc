@@ -26,7 +26,7 @@ struct WayBack {
 
 std::optional<Path> checkpoint_of(const Json& version, const std::string& from) {
   if (from.empty()) return std::nullopt;
-  for (const Listed& each : list_checkpoints(from)) {
+  for (const FolderEntry& each : list_checkpoints(from)) {
     if (each.record && each.record->exported == "model" &&
         is_same_version(version, each.record->step, each.record->version_id)) {
       return each.path;

@@ -35,7 +35,7 @@ Report publish_once(const Model& model, const Source& source, PublisherOptions o
   const Describe describe = [&] { return Model(model); };
   options.is_push = true;
   try {
-    Publisher publisher(std::make_shared<Alone>(), describe, std::move(options));
+    Publisher publisher(std::make_shared<SingleRankGroup>(), describe, std::move(options));
     const auto update = publisher.publish(describe, source.step, false);
     publisher.close(false);
     return update->wait(Update::kUntilAll, Clock::now()).value_or(Report());
@@ -70,7 +70,7 @@ Lent borrow(const Address& peer, const Access& access,
   source.memory = memory;
 
   Socket socket = Socket::dial_tcp(peer.host, offer.at("port"), offer.at("key"), deadline);
-  auto receiving = beside([&] {
+  auto receiving = spawn([&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
       std::byte* place = without.contains(i) ? nullptr : memory->data() + places[i];
       progress.set(static_cast<double>(places[i]) / static_cast<double>(size + 1));
@@ -115,7 +115,7 @@ std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& f
 
 Source source_in(const Path& folder) {
   const auto files = std::make_shared<CheckpointFolder>(folder);
-  const std::optional<Record>& record = files->record;
+  const std::optional<CheckpointMetadata>& record = files->record;
   if (record && record->exported != "model") {
     throw Error(
         Error::kCheckpoint,

@@ -13,11 +13,11 @@ namespace weightsync::cli {
 namespace {
 
 // With no export, two checkpoints are equal only if the same ranks saved the same tensors.
-Weights with_files_as_tensors(Weights weights, const Record& record) {
-  for (const auto& [name, stamp] : record.files) {
-    if (stamp.tensors.empty()) continue;
-    weights.tensors.push_back({{name}, {stamp.bytes}, DType::kU8});
-    weights.digests.push_back(stamp.tensors);
+Weights with_files_as_tensors(Weights weights, const CheckpointMetadata& record) {
+  for (const auto& [name, checksum] : record.files) {
+    if (checksum.tensors.empty()) continue;
+    weights.tensors.push_back({{name}, {checksum.bytes}, DType::kU8});
+    weights.digests.push_back(checksum.tensors);
   }
   weights.unit = "files of tensors";
   return weights;
@@ -25,11 +25,11 @@ Weights with_files_as_tensors(Weights weights, const Record& record) {
 
 Weights hash_folder(const std::string& path) {
   Weights weights{path};
-  if (is_a_checkpoint(path) && !std::filesystem::exists(Path(path) / kRecordFile)) {
-    weights.damage.push_back(cat(kRecordFile, " is missing"));
+  if (is_a_checkpoint(path) && !std::filesystem::exists(Path(path) / kMetadataFile)) {
+    weights.damage.push_back(cat(kMetadataFile, " is missing"));
   } else if (is_a_checkpoint(path)) {
     const Progress progress("Checking the files of " + path);
-    const Record record = Record::read(path);
+    const CheckpointMetadata record = CheckpointMetadata::read(path);
     weights.step = record.step;
     for (const Damage& damage : damage_in(path, record, {.with_exported_tensors = false}))
       weights.damage.push_back(damage.text);
@@ -82,7 +82,7 @@ Json config_of(const std::string& subject, const Access& access) {
     return control("slots", nullptr, after(access.timeout)).value("config", Json());
   } catch (const IsStock& stock) {
     const auto server = trainer_side::stock::server_for({address, access.token}, stock.identity());
-    return config_json(trainer_side::stock::Fit(server->served()).config());
+    return config_json(trainer_side::stock::CompatibilityCheck(server->served()).config());
   }
 }
 

@@ -61,11 +61,11 @@ struct LowRank {
   float scale = 0;
 };
 
-struct Tally {
+struct TensorStats {
   DigestSum sum;      // of the values written
   uint32_t peak = 0;  // the fp32 bits of the largest magnitude, before rounding
 
-  Tally& operator+=(const Tally& other) {
+  TensorStats& operator+=(const TensorStats& other) {
     sum += other.sum;
     peak = std::max(peak, other.peak);
     return *this;

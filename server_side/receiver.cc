@@ -10,7 +10,7 @@ constexpr int kMostWorkers = 256;
 // How long a pin waits for a swap, beyond the swap's own wait for older pins.
 constexpr double kPinSeconds = 600;
 
-Workers checked_workers(const ReceiverOptions& options, const Embedding& embedding) {
+Workers checked_workers(const ReceiverOptions& options, const ServerOptions& embedding) {
   Workers workers = options.workers;
   if (workers.count < 1 || workers.count > kMostWorkers)
     throw Error(cat("an engine has 1 to ", kMostWorkers, " workers, not ", workers.count));
@@ -43,8 +43,8 @@ void require_same_options(const std::vector<Json>& workers) {
   }
 }
 
-Holdings holdings_in(const Json& worker) {
-  Holdings holdings{worker.at("tensors")};
+SlotRegions holdings_in(const Json& worker) {
+  SlotRegions holdings{worker.at("tensors")};
   for (const Json& region : worker.at("regions"))
     holdings.regions.push_back({region.at(0), region.at(1)});
   return holdings;
@@ -52,50 +52,51 @@ Holdings holdings_in(const Json& worker) {
 
 }  // namespace
 
-Receiver::Receiver(const std::function<Declared()>& declare, const ReceiverOptions& options,
-                   const Embedding& embedding)
+Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOptions& options,
+                   const ServerOptions& embedding)
     : rank_(options.workers.rank),
       swap_timeout_(options.swap_timeout),
       is_manual_(options.manual_commit),
       gate_(std::make_shared<Gate>(is_manual_)) {
   if (is_manual_) standing_ = await_pin(Gate::kOutermost);
-  std::optional<Exposure> exposure;
-  Lead::Options of_lead{.swap_timeout = swap_timeout_,
-                        .waits_for_version = options.wait_for_version,
-                        .relay = embedding.relay};
-  url_ = muster(
+  std::optional<ListenPolicy> listen_policy;
+  Coordinator::Options of_coordinator{.swap_timeout = swap_timeout_,
+                                      .waits_for_version = options.wait_for_version,
+                                      .relay = embedding.relay};
+  url_ = rendezvous(
       checked_workers(options, embedding),
       [&] {
         require_seconds("swap_timeout", swap_timeout_);
-        if (embedding.listens) exposure.emplace(options);
-        Declared declared = declare();
+        if (embedding.listens) listen_policy.emplace(options);
+        EngineModel declared = declare();
         declared.host.on_commit = options.on_commit;
-        of_lead.rules = declared.rules;
-        of_lead.config = declared.config;
-        return introduce(declared, options, exposure);
+        of_coordinator.rules = declared.rules;
+        of_coordinator.config = declared.config;
+        return introduce(declared, options, listen_policy);
       },
       [&](const std::vector<Json>& workers) {
-        lead(workers, of_lead);
-        if (exposure) server_ = std::make_unique<HttpServer>(*lead_, *exposure, embedding.routes);
+        coordinator(workers, of_coordinator);
+        if (listen_policy)
+          server_ = std::make_unique<HttpServer>(*coordinator_, *listen_policy, embedding.routes);
         return Json(server_ ? server_->address().url() : "");
       });
 }
 
-Json Receiver::introduce(const Declared& declared, const ReceiverOptions& options,
-                         const std::optional<Exposure>& exposure) {
+Json Receiver::introduce(const EngineModel& declared, const ReceiverOptions& options,
+                         const std::optional<ListenPolicy>& listen_policy) {
   const SwapMode swap = options.swap.value_or(declared.swap);
   worker_ = std::make_shared<Worker>(
       declared, gate_,
       Worker::Options{.swap = swap,
                       .is_alone = options.workers.count == 1,
-                      .data_host = exposure ? exposure->numeric_host() : "127.0.0.1",
-                      .data_port = data_port_of(options, exposure.has_value()),
-                      .certificate = exposure ? exposure->certificate() : nullptr});
+                      .data_host = listen_policy ? listen_policy->numeric_host() : "127.0.0.1",
+                      .data_port = data_port_of(options, listen_policy.has_value()),
+                      .certificate = listen_policy ? listen_policy->certificate() : nullptr});
   Json says{{"tensors", declared.holdings.tensors},
             {"regions", Json::array()},
             {"options",
              {{"protocol", kProtocolVersion},
-              {"listen", exposure ? Json(exposure->address().url()) : Json()},
+              {"listen", listen_policy ? Json(listen_policy->address().url()) : Json()},
               {"swap", name_of(swap)},
               {"loader", worker_->has_loader()},
               {"manual_commit", is_manual_}}}};
@@ -104,15 +105,15 @@ Json Receiver::introduce(const Declared& declared, const ReceiverOptions& option
   if (rank_ == 0) return says;
   const std::string key = random_key();
   server_ = std::make_unique<HttpServer>(
-      *worker_, Exposure({.listen = "127.0.0.1:0", .token = key}), nullptr);
+      *worker_, ListenPolicy({.listen = "127.0.0.1:0", .token = key}), nullptr);
   says["port"] = server_->address().port;
   says["key"] = key;
   return says;
 }
 
-void Receiver::lead(const std::vector<Json>& workers, Lead::Options options) {
+void Receiver::coordinator(const std::vector<Json>& workers, Coordinator::Options options) {
   require_same_options(workers);
-  std::vector<Holdings> holdings;
+  std::vector<SlotRegions> holdings;
   std::vector<Control> others;
   for (const Json& worker : workers) {
     holdings.push_back(holdings_in(worker));
@@ -123,25 +124,27 @@ void Receiver::lead(const std::vector<Json>& workers, Lead::Options options) {
   auto [tensors, layout] = lay_out(holdings);
   if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
   options.declared = std::make_shared<Catalog>(Catalog{std::move(tensors), std::move(layout)});
-  lead_ = std::make_shared<Lead>(Team(worker_, std::move(others)), std::move(options));
-  lead_for_callers_ = lead_;
+  coordinator_ =
+      std::make_shared<Coordinator>(WorkerGroup(worker_, std::move(others)), std::move(options));
+  coordinator_for_callers_ = coordinator_;
 }
 
 Control Receiver::control() const {
-  return [weak = lead_for_callers_, rank = rank_](const std::string& call, const Json& body,
-                                                  Deadline /*deadline*/) {
+  return [weak = coordinator_for_callers_, rank = rank_](const std::string& call, const Json& body,
+                                                         Deadline /*deadline*/) {
     if (rank != 0) {
       throw Error(Error::kEngine, cat("it is worker ", rank,
                                       " of its engine. Publish to its URL, or to worker 0 alone"));
     }
-    const std::shared_ptr<Lead> lead = weak.lock();
-    if (!lead) throw Error(Error::kEngine, "the receiver was closed");
-    return lead->control(call, body);
+    const std::shared_ptr<Coordinator> coordinator = weak.lock();
+    if (!coordinator) throw Error(Error::kEngine, "the receiver was closed");
+    return coordinator->control(call, body);
   };
 }
 
-std::shared_ptr<Lead> Receiver::own_lead() const {
-  if (std::shared_ptr<Lead> lead = lead_for_callers_.lock()) return lead;
+std::shared_ptr<Coordinator> Receiver::own_coordinator() const {
+  if (std::shared_ptr<Coordinator> coordinator = coordinator_for_callers_.lock())
+    return coordinator;
   throw Error(Error::kEngine, "the receiver was closed");
 }
 
@@ -149,7 +152,7 @@ int64_t Receiver::rollback() {
   if (gate_->is_in_hook()) throw Error("on_commit cannot roll back the commit that it is part of");
   if (rank_ != 0) throw Error(cat("worker 0 rolls all workers back, and this is worker ", rank_));
   try {
-    return own_lead()->control("rollback", {{"timeout", swap_timeout_ + 60}}).at("version");
+    return own_coordinator()->control("rollback", {{"timeout", swap_timeout_ + 60}}).at("version");
   } catch (const Error& error) {
     throw restated(error, "cannot roll back: ", Error::kEngine);
   }
@@ -157,8 +160,8 @@ int64_t Receiver::rollback() {
 
 void Receiver::release() {
   if (gate_->is_in_hook()) throw Error("on_commit cannot release what the commit is using");
-  if (const std::shared_ptr<Lead> lead = lead_for_callers_.lock())
-    lead->control("release", Json::object());
+  if (const std::shared_ptr<Coordinator> coordinator = coordinator_for_callers_.lock())
+    coordinator->control("release", Json::object());
 }
 
 void Receiver::refuse_manual() const {
@@ -220,10 +223,10 @@ void Receiver::close() {
 
 void Receiver::shut_down() {
   const std::lock_guard lock(closing_);
-  if (lead_) lead_->close();
+  if (coordinator_) coordinator_->close();
   if (worker_) worker_->close();
   server_.reset();
-  lead_.reset();
+  coordinator_.reset();
   worker_.reset();
 }
 

@@ -8,7 +8,7 @@
 namespace weightsync::server_side {
 
 /// What a framework's adapter can choose, and its users cannot.
-struct Embedding {
+struct ServerOptions {
   bool listens = true;  // if not, only this process can publish to it
   ExtraRoutes routes;
   RelayHooks relay;
@@ -17,8 +17,8 @@ struct Embedding {
 class Receiver {
  public:
   /// Collective among the workers. A failure of `declare` reaches all of them.
-  Receiver(const std::function<Declared()>& declare, const ReceiverOptions& options,
-           const Embedding& embedding = {});
+  Receiver(const std::function<EngineModel()>& declare, const ReceiverOptions& options,
+           const ServerOptions& embedding = {});
   ~Receiver() { shut_down(); }
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
@@ -30,7 +30,7 @@ class Receiver {
   Control control() const;
 
   /// For one that feeds the loader itself, and for a relay.
-  std::shared_ptr<Lead> own_lead() const;
+  std::shared_ptr<Coordinator> own_coordinator() const;
 
   /// As Gate::pin.
   std::unique_ptr<Pin> pin(Gate::Nesting nesting, Deadline deadline);
@@ -48,10 +48,10 @@ class Receiver {
   void close();
 
  private:
-  Json introduce(const Declared& declared, const ReceiverOptions& options,
-                 const std::optional<Exposure>& exposure);
+  Json introduce(const EngineModel& declared, const ReceiverOptions& options,
+                 const std::optional<ListenPolicy>& listen_policy);
   /// `options` has all but the catalog, which the workers' tensors make up.
-  void lead(const std::vector<Json>& workers, Lead::Options options);
+  void coordinator(const std::vector<Json>& workers, Coordinator::Options options);
   /// As Gate::pin_as_they_are.
   std::unique_ptr<Pin> await_pin(Gate::Nesting nesting);
   void refuse_manual() const;
@@ -63,7 +63,7 @@ class Receiver {
   const bool is_manual_;
   const std::shared_ptr<Gate> gate_;
   std::string url_;
-  std::weak_ptr<Lead> lead_for_callers_;
+  std::weak_ptr<Coordinator> coordinator_for_callers_;
 
   // An engine that commits by hand holds a pin at all other times.
   std::mutex committing_;
@@ -71,7 +71,7 @@ class Receiver {
 
   std::mutex closing_;
   std::shared_ptr<Worker> worker_;
-  std::shared_ptr<Lead> lead_;
+  std::shared_ptr<Coordinator> coordinator_;
   std::unique_ptr<HttpServer> server_;
 };
 

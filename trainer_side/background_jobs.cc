@@ -9,13 +9,14 @@ constexpr double kLongestUpload = 86400;
 
 }  // namespace
 
-void Background::connect(Group& group) {
-  dispatch_.connect(group, timeout_);
-  save_crew_ = std::make_shared<Crew>(group, after(timeout_));
+void BackgroundJobs::connect(Group& group) {
+  delivery_queue_.connect(group, timeout_);
+  save_group_ = std::make_shared<SocketGroup>(group, after(timeout_));
 }
 
-Background::Job Background::identify(const std::shared_ptr<Update>& update, const Version& label,
-                                     Captures captures, bool is_last) {
+BackgroundJobs::Job BackgroundJobs::identify(const std::shared_ptr<Update>& update,
+                                             const Version& label, Captures captures,
+                                             bool is_last) {
   const bool is_early = !captures.judges.empty();
   const bool ends_serving = is_early && is_last;
   if (ends_serving) {
@@ -48,37 +49,37 @@ Background::Job Background::identify(const std::shared_ptr<Update>& update, cons
   return job;
 }
 
-void Background::deliver(const Job& job, Attempt sent, Fleet& fleet,
-                         const std::vector<uint64_t>& pooled, Json notes, bool is_queued) {
+void BackgroundJobs::deliver(const Job& job, CaptureAttempt sent, Fleet& fleet,
+                             const std::vector<uint64_t>& pooled, Json notes, bool is_queued) {
   pending_.push_back({job.update, Update::kServing});
   if (sent.failure) return job.update->finish(Update::kServing, sent.failure);
   job.update->begin(Update::kServing);
   const bool streams = !sent.captured->snapshot;
   std::optional<std::promise<void>> streaming(std::in_place);
-  auto courier =
-      std::make_shared<Courier>(fleet.round(),
-                                Delivery{std::move(sent.captured), job.label.sequence, job.version,
-                                         std::move(notes), streaming->get_future()},
-                                timeout_);
+  auto transaction = std::make_shared<UpdateTransaction>(
+      fleet.participants(),
+      Delivery{std::move(sent.captured), job.label.sequence, job.version, std::move(notes),
+               streaming->get_future()},
+      timeout_);
   if (!streams) {
-    is_queued ? dispatch_.skip_queued() : courier->start(pooled);
-    return dispatch_.send({job.update, job.label.step, std::move(courier),
-                           is_queued ? std::optional(pooled) : std::nullopt});
+    is_queued ? delivery_queue_.skip_queued() : transaction->start(pooled);
+    return delivery_queue_.send({job.update, job.label.step, std::move(transaction),
+                                 is_queued ? std::optional(pooled) : std::nullopt});
   }
-  dispatch_.send({job.update, job.label.step, courier});
-  const auto failure = failure_of([&] { courier->stream(); });
+  delivery_queue_.send({job.update, job.label.step, transaction});
+  const auto failure = failure_of([&] { transaction->stream(); });
   streaming.reset();
-  dispatch_.wait();
+  delivery_queue_.wait();
   if (failure) job.update->finish(Update::kServing, refused(job.label.step, *failure));
 }
 
-void Background::save(const Job& job, Attempt saved, SaveRequest request, Disk& disk) {
+void BackgroundJobs::save(const Job& job, CaptureAttempt saved, SaveRequest request, Disk& disk) {
   pending_.push_back({job.update, Update::kSaved});
   if (saved.failure) return job.update->finish(Update::kSaved, saved.failure);
   job.update->begin(Update::kSaved);
-  const double patience = patience_for_saving(saved.captured.get(), request.state);
+  const double patience = timeout_for_saving(saved.captured.get(), request.state);
   const bool blocks = (saved.captured && !saved.captured->snapshot) || request.state.are_live;
-  auto work = [job, patience, &disk, &reader = save_reader_, crew = save_crew_,
+  auto work = [job, patience, &disk, &reader = save_reader_, socket_group = save_group_,
                held = std::move(request), lease = std::move(saved.captured),
                before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
     if (before.valid()) std::exchange(before, {}).wait();
@@ -89,9 +90,9 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request, Disk& 
       SaveRequest request = std::move(held);
       request.version = job.version.get();
       if (captured) failure = refusal_of(*captured, job.label.step);
-      crew->set_deadline(after(patience));
+      socket_group->set_deadline(after(patience));
       const Path path =
-          failure ? Path() : write_checkpoint(*crew, disk, captured.get(), request, reader);
+          failure ? Path() : write_checkpoint(*socket_group, disk, captured.get(), request, reader);
       job.update->amend([&](Report& report) {
         report.checkpoint = path.string();
         report.phases["save"] = seconds_since(start);
@@ -105,25 +106,26 @@ void Background::save(const Job& job, Attempt saved, SaveRequest request, Disk& 
   saves_.push_back(std::async(std::launch::async, std::move(work)));
 }
 
-double Background::patience_for_saving(const Captured* captured, const StateFiles& state) const {
-  int64_t bytes = state.bytes() * save_crew_->size();
+double BackgroundJobs::timeout_for_saving(const Captured* captured,
+                                          const ResumeFiles& state) const {
+  int64_t bytes = state.bytes() * save_group_->size();
   for (size_t i = 0; captured != nullptr && i < captured->manifest().size(); ++i)
     bytes += captured->manifest()[i].bytes();
   return timeout_ + kLongestStall + static_cast<double>(bytes) / kSlowestDisk;
 }
 
-void Background::agree_slowly(const std::function<void()>& step) {
-  save_crew_->set_deadline(after(kLongestUpload));
-  save_crew_->agree(step);
+void BackgroundJobs::agree_slowly(const std::function<void()>& step) {
+  save_group_->set_deadline(after(kLongestUpload));
+  save_group_->agree(step);
 }
 
-void Background::wait(size_t saves_left, bool for_deliveries) {
+void BackgroundJobs::wait(size_t saves_left, bool for_deliveries) {
   if (verdicts_.valid()) await(verdicts_);
-  if (for_deliveries) dispatch_.wait();
+  if (for_deliveries) delivery_queue_.wait();
   for (; saves_.size() > saves_left; saves_.pop_front()) await(saves_.front());
 }
 
-Background::Progress Background::progress() const {
+BackgroundJobs::Progress BackgroundJobs::progress() const {
   Progress progress;
   for (size_t i = 0; i < pending_.size(); ++i) {
     const Update::State state = pending_[i].update->state(pending_[i].part);
@@ -134,7 +136,7 @@ Background::Progress Background::progress() const {
   return progress;
 }
 
-Background::Unreported Background::settle(Group& group, const Progress& all) {
+BackgroundJobs::Unreported BackgroundJobs::settle(Group& group, const Progress& all) {
   Unreported unreported;
   const std::vector<Pending> parts = std::exchange(pending_, {});
   for (size_t i = 0; i < parts.size(); ++i) {

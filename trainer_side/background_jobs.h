@@ -13,30 +13,30 @@
 namespace weightsync::trainer_side {
 
 /// A capture, or why there is none. One that was not asked for has neither.
-struct Attempt {
+struct CaptureAttempt {
   std::shared_ptr<const Captured> captured;
   std::optional<Error> failure;
 };
 
 struct Captures {
-  Attempt sent;
-  Attempt saved;
+  CaptureAttempt sent;
+  CaptureAttempt saved;
   std::vector<std::function<void(Deadline)>> judges;
 };
 
-class Background {
+class BackgroundJobs {
  public:
-  explicit Background(double timeout) : timeout_(timeout) {}
-  ~Background() {
+  explicit BackgroundJobs(double timeout) : timeout_(timeout) {}
+  ~BackgroundJobs() {
     const Interrupt::Scope none(nullptr);
     wait(0);
   }
-  Background(const Background&) = delete;
-  Background& operator=(const Background&) = delete;
+  BackgroundJobs(const BackgroundJobs&) = delete;
+  BackgroundJobs& operator=(const BackgroundJobs&) = delete;
 
   /// Collective. Gives the jobs their own ways to the other ranks, at first and after `is_cut_off`.
   void connect(Group& group);
-  bool is_cut_off() const { return dispatch_.is_cut_off() || save_crew_->broken(); }
+  bool is_cut_off() const { return delivery_queue_.is_cut_off() || save_group_->broken(); }
 
   /// One version's jobs.
   struct Job {
@@ -49,19 +49,19 @@ class Background {
                bool is_last);
   /// For a version with no snapshot, these two return once they have ended. One that `is_queued`
   /// goes behind those that are under way.
-  void deliver(const Job& job, Attempt sent, Fleet& fleet, const std::vector<uint64_t>& pooled,
-               Json notes, bool is_queued);
-  void save(const Job& job, Attempt saved, SaveRequest request, Disk& disk);
+  void deliver(const Job& job, CaptureAttempt sent, Fleet& fleet,
+               const std::vector<uint64_t>& pooled, Json notes, bool is_queued);
+  void save(const Job& job, CaptureAttempt saved, SaveRequest request, Disk& disk);
 
   /// For a slow disk, which is no reason to give up, unlike a rank that has died.
-  double patience_for_saving(const Captured* captured, const StateFiles& state) const;
+  double timeout_for_saving(const Captured* captured, const ResumeFiles& state) const;
   /// Collective, once no save is left. `step` has a deadline of its own.
   void agree_slowly(const std::function<void()>& step);
 
   /// For all but the latest saves. Every job has deadlines of its own.
   void wait(size_t saves_left, bool for_deliveries = true);
   bool has_saves() const { return !saves_.empty(); }
-  Dispatch& dispatch() { return dispatch_; }
+  DeliveryQueue& delivery_queue() { return delivery_queue_; }
 
   /// A bit for each part of an update that the ranks have not yet all seen the end of.
   struct Progress {
@@ -85,11 +85,11 @@ class Background {
   };
 
   double timeout_;
-  std::shared_ptr<Crew> save_crew_;
+  std::shared_ptr<SocketGroup> save_group_;
   SnapshotReader save_reader_;
   std::vector<Pending> pending_;
   std::future<void> verdicts_;
-  Dispatch dispatch_;
+  DeliveryQueue delivery_queue_;
   std::deque<std::shared_future<void>> saves_;
 };
 

@@ -13,12 +13,12 @@ constexpr FullTensors::Cutting kForStock{128 << 20, true};
 
 // Returns the URLs of the stock engines, which it adds to the others.
 std::set<std::string> meet(const std::vector<std::string>& urls, size_t in_process,
-                           const PublisherOptions& options, stock::Engines& stock,
+                           const PublisherOptions& options, stock::StockEngines& stock,
                            Deadline deadline) {
-  std::vector<std::optional<Identity>> identities(urls.size());
-  std::vector<Attendee> attendees(urls.size());
+  std::vector<std::optional<EngineIdentity>> identities(urls.size());
+  std::vector<QuorumCall> calls(urls.size());
   for (size_t i = 0; i < urls.size(); ++i) {
-    attendees[i].call = [&, i] {
+    calls[i].call = [&, i] {
       try {
         await_slots(engine_control(Address::parse(urls[i]), options.token), deadline);
       } catch (const IsStock& found) {
@@ -29,8 +29,8 @@ std::set<std::string> meet(const std::vector<std::string>& urls, size_t in_proce
   const size_t listed = urls.size() + in_process;
   const size_t required = Requirement::named(options.require).of(listed);
   if (required > listed) throw shortfall({}, listed, required);
-  const auto failures = await_quorum(attendees, required - std::min(required, in_process));
-  std::vector<Absence> absent;
+  const auto failures = await_quorum(calls, required - std::min(required, in_process));
+  std::vector<EngineFailure> absent;
   std::set<std::string> found;
   for (size_t i = 0; i < urls.size(); ++i) {
     try {
@@ -48,10 +48,10 @@ std::set<std::string> meet(const std::vector<std::string>& urls, size_t in_proce
 
 }  // namespace
 
-EngineList list_engines(Group& group, const PublisherOptions& options, Turns& turns,
+EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& turns,
                         Deadline deadline) {
   const bool leads = group.rank() == 0;
-  const auto stock = std::make_shared<stock::Engines>(
+  const auto stock = std::make_shared<stock::StockEngines>(
       options.transport, in_flight_named(options.in_flight), options.checkpoints.folder);
   const auto with_engines = [&](const std::function<Json()>& step) {
     return group.ask([&]() -> Json {
@@ -68,9 +68,9 @@ EngineList list_engines(Group& group, const PublisherOptions& options, Turns& tu
             {"can_change", options.list_urls != nullptr}};
   });
   const std::vector<std::string> urls = given["urls"];
-  const std::vector<size_t> takers = group.gather(options.takers.size());
+  const std::vector<size_t> sinks = group.gather(options.sinks.size());
   const std::vector<size_t> receivers = group.gather(options.receivers.size());
-  EngineList list{.others = std::reduce(takers.begin(), takers.end()),
+  EngineList list{.others = std::reduce(sinks.begin(), sinks.end()),
                   .can_change = given["can_change"]};
   const size_t in_process = std::reduce(receivers.begin(), receivers.end(), list.others);
   const std::set<std::string> stock_urls =
@@ -80,9 +80,9 @@ EngineList list_engines(Group& group, const PublisherOptions& options, Turns& tu
     if (!stock_urls.contains(url)) list.engines.push_back(engine_at(url, options.token, leads));
   }
   if (list.can_change || !list.engines.empty()) {
-    list.lookout = std::make_shared<Lookout>(
-        Lookout::Options{urls, options.list_urls, stock_urls, options.token, options.timeout});
-    list.lookout->know(list.engines);
+    list.monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
+        urls, options.list_urls, stock_urls, options.token, options.timeout});
+    list.monitor->know(list.engines);
   }
 
   if (!stock_urls.empty()) {
@@ -96,8 +96,8 @@ EngineList list_engines(Group& group, const PublisherOptions& options, Turns& tu
         with_engines([&] { return Json(stock->in_fp32()); }).get<std::set<std::string>>();
     turns.add(leads ? stock : nullptr, encoding, kForStock);
   }
-  for (size_t i = 0; i < std::ranges::max(takers); ++i) {
-    turns.add(i < options.takers.size() ? options.takers[i] : nullptr, options.encoding,
+  for (size_t i = 0; i < std::ranges::max(sinks); ++i) {
+    turns.add(i < options.sinks.size() ? options.sinks[i] : nullptr, options.encoding,
               {options.bucket_bytes});
   }
   for (int rank = 0; rank < group.size(); ++rank) {

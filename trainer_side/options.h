@@ -10,11 +10,11 @@ struct PublisherOptions {
   std::vector<std::string> urls;  // rank 0's rule
   /// In their place. It is also called from another thread, but by one at a time.
   std::function<std::vector<std::string>()> list_urls;
-  std::vector<Control> receivers;              // in this rank's process
-  std::vector<std::shared_ptr<Taker>> takers;  // likewise
+  std::vector<Control> receivers;                      // in this rank's process
+  std::vector<std::shared_ptr<FullTensorSink>> sinks;  // likewise
   SaveOptions checkpoints;
   /// Called on rank 0, on the caller's thread, with what is about to be saved.
-  std::function<Sidecars(const Form&)> sidecars;
+  std::function<Sidecars(const VersionSchema&)> sidecars;
   Encoding encoding;
   Encoding checkpoint_encoding;
   std::string transport = "auto";
@@ -34,7 +34,7 @@ struct PublisherOptions {
   bool is_push = false;
   bool force = false;
   std::string rollback;                 // as in Credentials
-  std::function<void()> before_commit;  // as in Courier::Round
+  std::function<void()> before_commit;  // as in UpdateTransaction::Participants
 };
 
 }  // namespace weightsync::trainer_side

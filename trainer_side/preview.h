@@ -7,7 +7,7 @@ namespace weightsync::trainer_side {
 
 /// What a publish would do now.
 struct Preview {
-  SharedForm form;
+  SharedSchema schema;
   std::vector<EngineReport> engines;  // each with a full version's bytes
   std::map<std::string, std::string> left_behind;
   int64_t snapshot_bytes = 0;  // of this rank's share, or else of its bucket

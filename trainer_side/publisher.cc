@@ -10,9 +10,9 @@ namespace {
 // The indices of Flags. The first three are the background's progress.
 enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLost, kSaving };
 constexpr uint64_t kLostLink = 1;
-constexpr uint64_t kLostCrew = 2;
+constexpr uint64_t kLostGroup = 2;
 constexpr uint64_t kRelisted = 4;
-constexpr uint64_t kReturner = 8;
+constexpr uint64_t kRecoveredEngine = 8;
 constexpr uint64_t kDelivering = 16;
 constexpr uint64_t kLostCatchUp = 32;
 
@@ -26,7 +26,7 @@ void require_same_options(Group& group, const PublisherOptions& options) {
   const std::string mine =
       cat("dtype=", options.encoding.text(), ", transport=", options.transport,
           ", checkpoint dtype=", options.checkpoint_encoding.text(),
-          options.checkpoints.policy.cadence.final ? ", final=True" : "",
+          options.checkpoints.policy.interval.final ? ", final=True" : "",
           ", snapshot=", options.snapshot ? "True" : "False", ", require=", options.require,
           ", backlog=", options.backlog, ", delta=",
           !options.delta   ? "auto"
@@ -50,7 +50,7 @@ void require_same_options(Group& group, const PublisherOptions& options) {
   });
 }
 
-Background::Progress progress_in(const Flags& flags) {
+BackgroundJobs::Progress progress_in(const Flags& flags) {
   return {flags[kRunning], flags[kFailed], flags[kReported]};
 }
 
@@ -66,37 +66,39 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
     : trainer_(std::move(group)),
       group_(trainer_),
       options_(std::move(options)),
-      capture_crew_(*group_, after(options_.timeout)),
-      capturers_(capture_crew_, *trainer_),
-      main_(capture_crew_, capturers_, options_.bucket_bytes),
-      recast_(capture_crew_, capturers_, options_.bucket_bytes),
+      capture_group_(*group_, after(options_.timeout)),
+      capturers_(capture_group_, *trainer_),
+      main_(capture_group_, capturers_, options_.bucket_bytes),
+      recast_(capture_group_, capturers_, options_.bucket_bytes),
       saver_(group_->rank(), options_.checkpoints),
-      turns_(capture_crew_, *trainer_, capturers_, options_.bucket_bytes),
+      turns_(capture_group_, *trainer_, capturers_, options_.bucket_bytes),
       background_(options_.timeout) {
-  capture_crew_.set_patience(options_.timeout + kGraceSeconds);
+  capture_group_.set_timeout(options_.timeout + kGraceSeconds);
   main_.buckets.on_bucket = recast_.buckets.on_bucket = options_.on_bucket;
   if (trainer_->waits_for_gpu()) {
-    const auto crew = std::make_shared<Crew>(*trainer_, after(options_.timeout));
-    crew->set_patience(options_.timeout + options_.connect_timeout + kGraceSeconds);
-    group_ = crew;
+    const auto socket_group = std::make_shared<SocketGroup>(*trainer_, after(options_.timeout));
+    socket_group->set_timeout(options_.timeout + options_.connect_timeout + kGraceSeconds);
+    group_ = socket_group;
   }
-  const Roll roll = call_roll(*group_, {.call = Intent::kConnect}, describe, {}, &roll_cache_);
-  const Deal covers_the_model(roll.model, roll.positions, Deal::kDealtOut);
+  const GlobalModel global =
+      exchange_call_header(*group_, {.call = CallHeader::kConnect}, describe, {}, &model_cache_);
+  const ShardAssignment covers_the_model(global.model, global.positions,
+                                         ShardAssignment::kSpreadOverRanks);
   require_same_options(*group_, options_);
   group_->agree([&] {
-    if (options_.transport != "folder") transports_from(roll.model.device, options_.transport);
+    if (options_.transport != "folder") transports_from(global.model.device, options_.transport);
   });
-  if (options_.checkpoint_encoding.dtype) own_form(roll.model, options_.checkpoint_encoding);
+  if (options_.checkpoint_encoding.dtype) own_schema(global.model, options_.checkpoint_encoding);
   incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
-  const bool has_takers = std::ranges::max(group_->gather(options_.takers.size())) > 0;
-  if (has_takers && !options_.snapshot && !roll.model.device.is_gpu()) {
+  const bool has_sinks = std::ranges::max(group_->gather(options_.sinks.size())) > 0;
+  if (has_sinks && !options_.snapshot && !global.model.device.is_gpu()) {
     options_.bucket_bytes = std::min(options_.bucket_bytes, kBucketBesideWholeTensors);
     main_.buckets.resize(options_.bucket_bytes);
   }
-  connect(roll);
+  connect(global);
 }
 
-void Publisher::connect(const Roll& roll) {
+void Publisher::connect(const GlobalModel& global) {
   EngineList list = list_engines(*group_, options_, turns_, after(options_.connect_timeout));
   if (!list.engines.empty() && options_.transport == "folder") {
     throw Error(
@@ -104,7 +106,7 @@ void Publisher::connect(const Roll& roll) {
   }
   if (list.engines.empty() && !turns_.empty()) options_.encoding = turns_.first_encoding();
   can_change_ = list.can_change;
-  lookout_ = list.lookout;
+  monitor_ = list.monitor;
   const Credentials credentials{.incarnation = incarnation_,
                                 .run_id = options_.run_id,
                                 .is_push = options_.is_push,
@@ -115,68 +117,73 @@ void Publisher::connect(const Roll& roll) {
   fleet_ = std::make_unique<Fleet>(
       std::move(list.engines),
       Fleet::Options{options_.transport, credentials, Requirement::named(options_.require),
-                     capture_crew_.is_local(), list.others,
-                     [lookout = lookout_](const std::string& name) {
-                       return lookout ? lookout->news(name) : std::nullopt;
+                     capture_group_.is_local(), list.others,
+                     [monitor = monitor_](const std::string& name) {
+                       return monitor ? monitor->health(name) : std::nullopt;
                      },
                      options_.delta, options_.before_commit});
   background_.connect(*group_);
   const auto failure = failure_of([&] {
-    turns_.check(roll.model);
-    fleet_->connect(*group_, cargo_of(roll, options_.encoding), options_.timeout);
-    turns_.connect(incarnation_, roll.model.device, after(options_.timeout));
+    turns_.check(global.model);
+    fleet_->connect(*group_, plan_request_for(global, options_.encoding), options_.timeout);
+    turns_.connect(incarnation_, global.model.device, after(options_.timeout));
   });
   if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
-  if (lookout_ && !options_.is_push) begin_catching_up();
+  if (monitor_ && !options_.is_push) begin_catching_up();
 }
 
 void Publisher::begin_catching_up() {
   catch_up_.reset();
-  catch_up_ = std::make_unique<CatchUp>(*group_, lookout_, fleet_->credentials(), options_.timeout);
-  background_.dispatch().on_delivered = [this](Delivery each) {
+  catch_up_ = std::make_unique<CatchUp>(*group_, monitor_, fleet_->credentials(), options_.timeout);
+  background_.delivery_queue().on_delivered = [this](Delivery each) {
     each.order = {incarnation_, fleet_->credentials().started, each.sequence};
     if (catch_up_) catch_up_->offer(each);
   };
 }
 
 std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step,
-                                           std::optional<bool> save, const Occasion& occasion) {
-  return run({{Intent::kPublish, save.value_or(false) ? 1 : 0, step}, save, describe, occasion});
+                                           std::optional<bool> save, const SaveArgs& save_args) {
+  return run(
+      {{CallHeader::kPublish, save.value_or(false) ? 1 : 0, step}, save, describe, save_args});
 }
 
 std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
-                                        const Occasion& occasion) {
-  return run({{Intent::kSave, 1, step}, true, describe, occasion});
+                                        const SaveArgs& save_args) {
+  return run({{CallHeader::kSave, 1, step}, true, describe, save_args});
 }
 
 bool Publisher::is_as_last_captured(const Describe& describe) {
   const Captured& version = last_->version;
   if (!version.order) return true;
-  const Roll roll = call_roll(*group_, {.call = Intent::kClose}, describe, {}, &roll_cache_);
+  const GlobalModel global =
+      exchange_call_header(*group_, {.call = CallHeader::kClose}, describe, {}, &model_cache_);
   bool is_same = false;
-  if (roll.layout_hash != last_->layout_hash) return false;
+  if (global.layout_hash != last_->layout_hash) return false;
   failure_of([&] {
-    is_same = recast_.buckets.check(roll, version.order->form, Placement::kAnywhere)->digests() ==
-              version.digests();
+    is_same =
+        recast_.buckets.check(global, version.order->schema, Placement::kAnywhere)->digests() ==
+        version.digests();
   });
   return is_same;
 }
 
-bool Publisher::save_final(const Describe& describe, Occasion occasion) {
+bool Publisher::save_final(const Describe& describe, SaveArgs save_args) {
   if (!last_ || closed_ || out_of_step_) return true;
   bool is_same = true;
   in_step([&] {
     background_.wait(0);
     is_same = is_as_last_captured(describe);
   });
-  const bool is_saved = last_->saved.checkpoint && (last_->saved.state || !occasion.state) &&
+  const bool is_saved = last_->saved.checkpoint && (last_->saved.state || !save_args.state) &&
                         !last_->update->state(Update::kSaved).failure;
   if (is_same && is_saved) return true;
   if (!is_same) {
-    if (occasion.exports) occasion.state = nullptr;
-    occasion.label = [] { return Label{.name = "final", .is_named = true, .is_past_step = true}; };
+    if (save_args.exports) save_args.state = nullptr;
+    save_args.label = [] {
+      return CheckpointLabel{.name = "final", .is_named = true, .is_past_step = true};
+    };
   }
-  save(describe, last_->step, occasion);
+  save(describe, last_->step, save_args);
   return is_same;
 }
 
@@ -201,7 +208,7 @@ void Publisher::in_step(const std::function<void()>& call) {
 }
 
 bool Publisher::may_queue(const Call& call) const {
-  return options_.backlog == "skip" && call.intent.call == Intent::kPublish &&
+  return options_.backlog == "skip" && call.header.call == CallHeader::kPublish &&
          !fleet_->sends_by_kernel();
 }
 
@@ -219,31 +226,34 @@ Preview Publisher::preview(const Describe& describe) {
     background_.wait(1);
     Flags mine = flags();
     const std::vector<std::string> urls = list_anew(mine);
-    const Roll roll = call_roll(*group_, {.call = Intent::kExplain}, describe, mine, &roll_cache_);
-    compare_replicas(*group_, roll, &roll_cache_);
-    main_.snapshots.note_leases(roll.flags[kLeased]);
-    mend_fleet(roll.flags[kLost] & (kLostLink | kRelisted), urls);
-    const Cargo cargo = cargo_of(roll, options_.encoding);
+    const GlobalModel global = exchange_call_header(*group_, {.call = CallHeader::kExplain},
+                                                    describe, mine, &model_cache_);
+    compare_replicas(*group_, global, &model_cache_);
+    main_.snapshots.note_leases(global.flags[kLeased]);
+    mend_fleet(global.flags[kLost] & (kLostLink | kRelisted), urls);
+    const PlanRequest request = plan_request_for(global, options_.encoding);
     const auto failure = failure_of([&] {
-      turns_.check(roll.model);
-      fleet_->connect(*group_, cargo, options_.timeout);
+      turns_.check(global.model);
+      fleet_->connect(*group_, request, options_.timeout);
     });
     if (failure) throw restated(*failure, "cannot publish to ");
-    preview.form = fleet_->form(cargo);
-    const Courier::Round round = fleet_->round();
-    for (const Link* link : round.links) {
+    preview.schema = fleet_->schema(request);
+    const UpdateTransaction::Participants participants = fleet_->participants();
+    for (const Link* link : participants.links) {
       preview.engines.push_back({link->engine.name, std::string(link->transport.name),
                                  payload_of(link->planned), 0, link->notes});
-      const std::string note = not_compared(roll.model.config, link->planned.config);
+      const std::string note = not_compared(global.model.config, link->planned.config);
       if (!note.empty()) preview.engines.back().notes.push_back(note);
-      if (link->transport.lends && options_.snapshot && !roll.model.device.is_gpu())
+      if (link->transport.lends && options_.snapshot && !global.model.device.is_gpu())
         preview.snapshots = 2;
     }
-    for (const auto& [name, cause] : round.absent) preview.left_behind[name] = cause.what();
+    for (const auto& [name, cause] : participants.absent) preview.left_behind[name] = cause.what();
     std::ranges::move(turns_.routes(), std::back_inserter(preview.engines));
-    const Deal deal(roll.model, roll.positions, Deal::kDealtOut);
+    const ShardAssignment assignment(global.model, global.positions,
+                                     ShardAssignment::kSpreadOverRanks);
     preview.snapshot_bytes =
-        order_for_snapshot(roll.model, preview.form, deal, group_->rank(), false).floors.back();
+        plan_for_snapshot(global.model, preview.schema, assignment, group_->rank(), false)
+            .floors.back();
     if (!options_.snapshot || !(has_receivers() || turns_.empty()))
       preview.snapshot_bytes = std::min(preview.snapshot_bytes, options_.bucket_bytes);
   });
@@ -254,10 +264,11 @@ void Publisher::release() {
   in_step([&] {
     background_.wait(0);
     if (catch_up_) catch_up_->withdraw();
-    const Roll roll = call_roll(*group_, {.call = Intent::kRelease}, nullptr, flags());
+    const GlobalModel global =
+        exchange_call_header(*group_, {.call = CallHeader::kRelease}, nullptr, flags());
     fleet_->release(after(options_.timeout));
     for (const auto& [store, flag] : {std::pair(&main_, kLeased), {&recast_, kRecastLeased}}) {
-      store->snapshots.note_leases(roll.flags[flag]);
+      store->snapshots.note_leases(global.flags[flag]);
       store->snapshots.release();
       store->buckets.clear();
     }
@@ -268,21 +279,21 @@ void Publisher::release() {
 }
 
 Flags Publisher::flags() {
-  const bool is_delivering = background_.dispatch().is_busy();
+  const bool is_delivering = background_.delivery_queue().is_busy();
   const auto [running, failed, reported] = background_.progress();
   Flags flags{running, failed, reported};
   flags[kLeased] = main_.snapshots.leased();
   flags[kRecastLeased] = recast_.snapshots.leased();
   if (fleet_->has_lost_a_link()) flags[kLost] |= kLostLink;
-  if (background_.is_cut_off()) flags[kLost] |= kLostCrew;
+  if (background_.is_cut_off()) flags[kLost] |= kLostGroup;
   if (catch_up_ && catch_up_->has_ended()) flags[kLost] |= kLostCatchUp;
   if (is_delivering) flags[kLost] |= kDelivering;
-  if (fleet_->has_a_returner()) flags[kLost] |= kReturner;
+  if (fleet_->has_recovered_engine()) flags[kLost] |= kRecoveredEngine;
   return flags;
 }
 
 void Publisher::mend_fleet(uint64_t faults, const std::vector<std::string>& urls) {
-  if ((faults & kLostCrew) != 0) background_.connect(*group_);
+  if ((faults & kLostGroup) != 0) background_.connect(*group_);
   if ((faults & kLostCatchUp) != 0) begin_catching_up();
   if ((faults & kRelisted) != 0) {
     const bool leads = group_->rank() == 0;
@@ -298,79 +309,80 @@ void Publisher::mend_fleet(uint64_t faults, const std::vector<std::string>& urls
 
 std::vector<std::string> Publisher::list_anew(Flags& flags) {
   if (!can_change_ || group_->rank() != 0) return {};
-  std::vector<std::string> urls = lookout_->urls();
+  std::vector<std::string> urls = monitor_->urls();
   if (urls != fleet_->urls()) flags[kLost] |= kRelisted;
   return urls;
 }
 
-Roll Publisher::open_call(Call& call) {
+GlobalModel Publisher::open_call(Call& call) {
   Flags mine = flags();
   const std::vector<std::string> urls =
-      call.intent.call == Intent::kPublish ? list_anew(mine) : std::vector<std::string>();
+      call.header.call == CallHeader::kPublish ? list_anew(mine) : std::vector<std::string>();
   std::exception_ptr refusal;
   trainer_side::attempt(
-      refusal, [&] { mine[kSaving] = saver_.propose(call.intent, call.save, call.occasion); });
+      refusal, [&] { mine[kSaving] = saver_.propose(call.header, call.save, call.save_args); });
   const auto checked = [&] {
     if (refusal) std::rethrow_exception(refusal);
     return call.describe();
   };
-  Roll roll = call_roll(*group_, call.intent, checked, mine, &roll_cache_);
-  const uint64_t faults = roll.flags[kLost] & ~kDelivering;
-  call.is_queued = (roll.flags[kLost] & kDelivering) != 0;
+  GlobalModel global = exchange_call_header(*group_, call.header, checked, mine, &model_cache_);
+  const uint64_t faults = global.flags[kLost] & ~kDelivering;
+  call.is_queued = (global.flags[kLost] & kDelivering) != 0;
   if (call.is_queued &&
-      (faults != 0 || !fleet_->is_planned_for(cargo_of(roll, options_.encoding)))) {
+      (faults != 0 || !fleet_->is_planned_for(plan_request_for(global, options_.encoding)))) {
     // Links can change only between two deliveries.
     call.is_queued = false;
-    background_.dispatch().wait();
+    background_.delivery_queue().wait();
     Flags again = flags();
     again[kLost] |= faults;
-    again[kSaving] = roll.flags[kSaving];
-    roll.flags = call_roll(*group_, call.intent, nullptr, again).flags;
+    again[kSaving] = global.flags[kSaving];
+    global.flags = exchange_call_header(*group_, call.header, nullptr, again).flags;
   }
-  main_.snapshots.note_leases(roll.flags[kLeased]);
-  recast_.snapshots.note_leases(roll.flags[kRecastLeased]);
-  if (std::exchange(devices_hash_, roll.devices_hash) != roll.devices_hash)
+  main_.snapshots.note_leases(global.flags[kLeased]);
+  recast_.snapshots.note_leases(global.flags[kRecastLeased]);
+  if (std::exchange(devices_hash_, global.devices_hash) != global.devices_hash)
     capturers_.on_gpu.release();
-  mend_fleet(roll.flags[kLost], urls);
-  return roll;
+  mend_fleet(global.flags[kLost], urls);
+  return global;
 }
 
 void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& update) {
-  const Intent& intent = call.intent;
-  const Occasion& occasion = call.occasion;
+  const CallHeader& header = call.header;
+  const SaveArgs& save_args = call.save_args;
   const double waited = update->elapsed();
-  const Roll roll = open_call(call);
-  const Schedule::Due due = Saver::decide(roll.flags[kSaving]);
+  const GlobalModel global = open_call(call);
+  const Schedule::Due due = Saver::decide(global.flags[kSaving]);
   // A failed engine or upload never cancels a save, so an earlier one is thrown once the save has
   // begun. Nor does anything cancel a call that only saves, which may be the run's last chance.
-  auto [earlier, of_a_save] = background_.settle(*group_, progress_in(roll.flags));
-  if (const auto failure = saver_.upload_failure(*group_, roll.flags[kSaving]))
+  auto [earlier, of_a_save] = background_.settle(*group_, progress_in(global.flags));
+  if (const auto failure = saver_.upload_failure(*group_, global.flags[kSaving]))
     earlier = joined(earlier, *failure);
   const bool saves = due.checkpoint;
-  if (earlier && (!saves || (of_a_save && intent.call == Intent::kPublish))) throw Error(*earlier);
-  const bool delivers = intent.call == Intent::kPublish && has_engines() && !earlier;
+  if (earlier && (!saves || (of_a_save && header.call == CallHeader::kPublish)))
+    throw Error(*earlier);
+  const bool delivers = header.call == CallHeader::kPublish && has_engines() && !earlier;
 
-  const bool saves_model = saves && occasion.exports && !occasion.exported;
+  const bool saves_model = saves && save_args.exports && !save_args.exported;
   Captures captures;
-  if (delivers || saves_model || !saves || options_.checkpoints.policy.cadence.final)
-    captures = capture(roll, call, delivers, saves_model, *update);
+  if (delivers || saves_model || !saves || options_.checkpoints.policy.interval.final)
+    captures = capture(global, call, delivers, saves_model, *update);
   const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
-  Last last{intent.step, due, update, {}, roll.layout_hash};
+  LastCall last{header.step, due, update, {}, global.layout_hash};
   if (seen) last.version = {.order = seen->order, .verdict = seen->verdict};
-  Roll exported;
-  if (saves && occasion.exported) capture_export(call, exported, captures);
-  Attempt sent = captures.sent;
-  Attempt saved = captures.saved;
+  GlobalModel exported;
+  if (saves && save_args.exported) capture_export(call, exported, captures);
+  CaptureAttempt sent = captures.sent;
+  CaptureAttempt saved = captures.saved;
   if (!sent.captured && !saved.captured) {
     if (saved.failure) throw joined(earlier, *saved.failure);
-    if (sent.failure && is_refusal(*sent.failure) && (!saves || occasion.exports))
+    if (sent.failure && is_refusal(*sent.failure) && (!saves || save_args.exports))
       throw Error(*sent.failure);
   }
-  update->amend([&](Report& report) { report.step = intent.step; });
-  const Background::Job job = background_.identify(update, {intent.step, incarnation_, ++sequence_},
-                                                   std::move(captures), !delivers);
-  if (saves) start_save(job, std::move(saved), occasion, due.state);
-  saver_.note(intent.step, occasion, due);
+  update->amend([&](Report& report) { report.step = header.step; });
+  const BackgroundJobs::Job job = background_.identify(
+      update, {header.step, incarnation_, ++sequence_}, std::move(captures), !delivers);
+  if (saves) start_save(job, std::move(saved), save_args, due.state);
+  saver_.note(header.step, save_args, due);
   last_ = std::move(last);
   update->amend([&](Report& report) {
     const auto connected = report.phases.find("connect");
@@ -380,15 +392,15 @@ void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& upd
     report.phases["wait"] = waited;
   });
   if (earlier) throw Error(*earlier);
-  if (delivers) deliver(roll, job, std::move(sent), call.is_queued);
+  if (delivers) deliver(global, job, std::move(sent), call.is_queued);
   if (!options_.snapshot || !options_.receivers.empty() || (delivers && !turns_.empty()))
-    background_.dispatch().wait();
+    background_.delivery_queue().wait();
   const double seconds = update->elapsed();
   update->amend([&](Report& report) { report.capture_seconds = seconds; });
 }
 
-void Publisher::hurry() {
-  background_.dispatch().hurry();
+void Publisher::cancel() {
+  background_.delivery_queue().cancel();
   if (catch_up_) catch_up_->stop(true);
 }
 
@@ -402,18 +414,18 @@ void Publisher::close(bool collective) {
   last_.reset();
   if (collective) {
     fleet_->leave();
-    if (lookout_) lookout_->leave(fleet_->credentials());
-    for (const auto& taker : options_.takers) taker->leave(incarnation_);
+    if (monitor_) monitor_->leave(fleet_->credentials());
+    for (const auto& sink : options_.sinks) sink->leave(incarnation_);
   }
   fleet_->disconnect();
   turns_.clear();
-  options_.takers.clear();
-  for (Store* store : {&main_, &recast_}) {
+  options_.sinks.clear();
+  for (CaptureTarget* store : {&main_, &recast_}) {
     store->snapshots.clear();
     store->buckets.clear();
   }
   capturers_.on_gpu.release();
-  Alone alone;
+  SingleRankGroup alone;
   Group& group = collective && !out_of_step_ ? *group_ : alone;
   std::optional<Error> failure;
   const auto note = [&](const std::function<void()>& step) {
@@ -426,10 +438,11 @@ void Publisher::close(bool collective) {
   if (!saver_.has_uploads()) saver_.close();  // so that the folder is free once any rank returns
   bool waits_together = false;
   note([&] {
-    const Roll roll = call_roll(group, {.call = Intent::kClose}, nullptr, mine);
+    const GlobalModel global =
+        exchange_call_header(group, {.call = CallHeader::kClose}, nullptr, mine);
     waits_together =
-        &group != &alone && roll.flags[kSaving] != 0 && (roll.flags[kLost] & kLostCrew) == 0;
-    failure = background_.settle(group, progress_in(roll.flags)).failure;
+        &group != &alone && global.flags[kSaving] != 0 && (global.flags[kLost] & kLostGroup) == 0;
+    failure = background_.settle(group, progress_in(global.flags)).failure;
   });
   const auto close_saver = [&] { saver_.close(); };
   note([&] { waits_together ? background_.agree_slowly(close_saver) : close_saver(); });

@@ -22,12 +22,12 @@ class Publisher {
   /// earlier failure that no wait reported.
   /// With no `save`, the policy decides.
   std::shared_ptr<Update> publish(const Describe& describe, int64_t step, std::optional<bool> save,
-                                  const Occasion& occasion = {});
+                                  const SaveArgs& save_args = {});
   std::shared_ptr<Update> save(const Describe& describe, int64_t step,
-                               const Occasion& occasion = {});
+                               const SaveArgs& save_args = {});
   /// Saves the last call's step, unless that is done. If the model has changed since that call, no
   /// one knows its step: it is then saved as "final", not to be resumed, and this returns false.
-  bool save_final(const Describe& describe, Occasion occasion);
+  bool save_final(const Describe& describe, SaveArgs save_args);
 
   /// Waits for deliveries, and refuses what `publish` would before it reads any value.
   Preview preview(const Describe& describe);
@@ -39,26 +39,27 @@ class Publisher {
   /// is judged on this rank alone.
   void close(bool collective);
   /// Gives deliveries up, so that `close` waits for saves alone.
-  void hurry();
+  void cancel();
 
  private:
   /// Where versions in one form are captured.
-  struct Store {
-    Store(Crew& crew, Capturers& capturers, int64_t bucket_bytes)
-        : snapshots(crew, capturers), buckets(crew, capturers, bucket_bytes, snapshots.judge()) {}
-    Snapshots snapshots;
-    Buckets buckets;
+  struct CaptureTarget {
+    CaptureTarget(SocketGroup& socket_group, Capturers& capturers, int64_t bucket_bytes)
+        : snapshots(socket_group, capturers),
+          buckets(socket_group, capturers, bucket_bytes, snapshots.judge()) {}
+    SnapshotPool snapshots;
+    BucketedCapture buckets;
   };
 
   struct Call {
-    Intent intent;
+    CallHeader header;
     std::optional<bool> save;
     const Describe& describe;
-    const Occasion& occasion;
+    const SaveArgs& save_args;
     bool is_queued = false;  // behind a delivery that is under way
   };
   /// What `save_final` needs to know of the last call.
-  struct Last {
+  struct LastCall {
     int64_t step = 0;
     Schedule::Due saved;
     std::shared_ptr<Update> update;
@@ -66,13 +67,13 @@ class Publisher {
     std::string layout_hash;
   };
 
-  void connect(const Roll& roll);
+  void connect(const GlobalModel& global);
   void begin_catching_up();
   void in_step(const std::function<void()>& call);
   std::shared_ptr<Update> run(Call call);
   void capture_and_start(Call& call, const std::shared_ptr<Update>& update);
   bool may_queue(const Call& call) const;
-  Roll open_call(Call& call);
+  GlobalModel open_call(Call& call);
   /// Collective, with no delivery under way.
   void mend_fleet(uint64_t faults, const std::vector<std::string>& urls);
   bool has_receivers() const { return !fleet_->empty() || can_change_; }
@@ -80,18 +81,23 @@ class Publisher {
   Flags flags();
   /// On rank 0: the engines that the user lists now. It notes in `flags` if they are others.
   std::vector<std::string> list_anew(Flags& flags);
-  SharedForm form_to_store(const Model& model, const SharedForm& sent);
+  SharedSchema schema_to_store(const Model& model, const SharedSchema& sent);
   /// The rest are collective. `saves` is of the model that is published.
-  Captures capture(const Roll& roll, const Call& call, bool delivers, bool saves, Update& update);
-  Attempt capture_into(Store& store, const Roll& roll, const SharedForm& form, Placement placement,
-                       bool is_read, Captures& captures, const Comparison& comparison = {});
-  Attempt attempt(Snapshots& pool, const Roll& roll, const SharedForm& form, Placement placement,
-                  Captures& captures, const Comparison& comparison);
-  /// `roll` is filled, and must live until the save has begun.
-  void capture_export(const Call& call, Roll& roll, Captures& captures);
-  Json notes_on(const Form& form);
-  void deliver(const Roll& roll, const Background::Job& job, Attempt sent, bool is_queued);
-  void start_save(const Background::Job& job, Attempt saved, Occasion occasion, bool with_state);
+  Captures capture(const GlobalModel& global, const Call& call, bool delivers, bool saves,
+                   Update& update);
+  CaptureAttempt capture_into(CaptureTarget& store, const GlobalModel& global,
+                              const SharedSchema& schema, Placement placement, bool is_read,
+                              Captures& captures, const DeltaRequest& delta_request = {});
+  CaptureAttempt attempt(SnapshotPool& pool, const GlobalModel& global, const SharedSchema& schema,
+                         Placement placement, Captures& captures,
+                         const DeltaRequest& delta_request);
+  /// `global` is filled, and must live until the save has begun.
+  void capture_export(const Call& call, GlobalModel& global, Captures& captures);
+  Json notes_on(const VersionSchema& schema);
+  void deliver(const GlobalModel& global, const BackgroundJobs::Job& job, CaptureAttempt sent,
+               bool is_queued);
+  void start_save(const BackgroundJobs::Job& job, CaptureAttempt saved, SaveArgs save_args,
+                  bool with_state);
   bool is_as_last_captured(const Describe& describe);
 
   const std::shared_ptr<Group> trainer_;
@@ -103,22 +109,23 @@ class Publisher {
   bool closed_ = false;
   bool out_of_step_ = false;
 
-  RollCache roll_cache_;
-  RollCache export_roll_cache_;  // of the model that an export of another kind describes
-  std::pair<SharedForm, SharedForm> forms_;  // one that was sent, and what is stored beside it
-  Crew capture_crew_;
+  GlobalModelCache model_cache_;
+  GlobalModelCache export_model_cache_;  // of the model that an export of another kind describes
+  std::pair<SharedSchema, SharedSchema>
+      schemas_;  // one that was sent, and what is stored beside it
+  SocketGroup capture_group_;
   Capturers capturers_;
   std::string devices_hash_;
-  Store main_;
-  Store recast_;  // for checkpoints that cannot share a snapshot with a delivery
+  CaptureTarget main_;
+  CaptureTarget recast_;  // for checkpoints that cannot share a snapshot with a delivery
   Saver saver_;
-  std::optional<Last> last_;
-  Turns turns_;
+  std::optional<LastCall> last_;
+  GatheredDelivery turns_;
   bool can_change_ = false;  // the list of engines
-  std::shared_ptr<Lookout> lookout_;
+  std::shared_ptr<HealthMonitor> monitor_;
   std::unique_ptr<Fleet> fleet_;
   std::unique_ptr<CatchUp> catch_up_;
-  Background background_;  // last, as its jobs use the others
+  BackgroundJobs background_;  // last, as its jobs use the others
 };
 
 }  // namespace weightsync::trainer_side

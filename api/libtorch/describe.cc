@@ -7,7 +7,7 @@
 namespace weightsync::libtorch {
 namespace {
 
-using trainer_side::Holding;
+using trainer_side::LocalTensor;
 using trainer_side::ModelTensor;
 using trainer_side::Range;
 
@@ -23,7 +23,7 @@ Range range_of(const Shard& shard, const TensorView& view, const std::string& na
                 cat("the shard ", to_string(view.shape), " at ", to_string(shard.offsets),
                     " does not fit ", name, " ", to_string(shard.shape)));
   }
-  const std::vector<Stripe> stripes = Cut(shard.shape, region).stripes(0, count);
+  const std::vector<Stripe> stripes = RegionMap(shard.shape, region).stripes(0, count);
   if (stripes.size() > 1 || stripes[0].gaps.unbroken(0, count) < count) {
     throw Error(cat("the shard ", to_string(region), " of ", name, " has only some columns. ",
                     "A trainer's shard must be whole rows, or a range of the flattened tensor"));
@@ -34,32 +34,32 @@ Range range_of(const Shard& shard, const TensorView& view, const std::string& na
 // The device with most of the model, to which the rest is copied.
 at::Device home_of(const std::vector<Entry>& entries) {
   std::optional<at::Device> card;
-  int64_t lead = 0;  // of the card over the CPU
+  int64_t coordinator = 0;  // of the card over the CPU
   for (const Entry& entry : entries) {
     const at::Device device = entry.tensor.device();
     if (entry.tensor.numel() == 0 && !device.is_cuda()) continue;
     const int64_t count =
         entry.shard != nullptr ? element_count(entry.shard->shape) : entry.tensor.numel();
-    lead += device.is_cuda() ? count : -count;
+    coordinator += device.is_cuda() ? count : -count;
     if (device.is_cuda() && card.value_or(device) != device) {
       throw Error(cat(entry.name, " is on ", device, ", and other tensors on ", *card,
                       ". Each rank must keep its part of the model on one GPU"));
     }
     if (device.is_cuda()) card = device;
   }
-  return lead > 0 ? *card : at::Device(at::kCPU);
+  return coordinator > 0 ? *card : at::Device(at::kCPU);
 }
 
-Holding hold(const Found& found, at::Device home, std::vector<at::Tensor>& alive) {
+LocalTensor hold(const Found& found, at::Device home, std::vector<at::Tensor>& alive) {
   TensorView view = view_of(found.tensor, found.name);
   alive.push_back(found.tensor);
   if (found.tensor.device() != home || (home.is_cuda() && !view.is_contiguous())) {
     alive.push_back(found.tensor.detach().to(home).contiguous());
     view = view_of(alive.back(), found.name);
   }
-  Holding holding{.info = {{found.name}, view.shape, view.dtype, found.role},
-                  .replicas_agree = found.role == Role::kParameter,
-                  .view = view};
+  LocalTensor holding{.info = {{found.name}, view.shape, view.dtype, found.role},
+                      .replicas_agree = found.role == Role::kParameter,
+                      .view = view};
   if (found.shard == nullptr) return holding;
   holding.info.shape = found.shard->shape;
   holding.sharding.stated = range_of(*found.shard, view, found.name);

@@ -62,7 +62,7 @@ class C10dGroup final : public trainer_side::Group {
 
   bool waits_for_gpu() const override { return control_device_.is_cuda(); }
 
-  std::byte* gpu_room(int device, size_t size) override {
+  std::byte* gpu_buffer(int device, size_t size) override {
     if (!cuda_) throw Error("the process group has no backend for CUDA tensors");
     room_ = in_torch(
         [&] { return allocate(size, {at::kCUDA, static_cast<c10::DeviceIndex>(device)}); });
@@ -113,7 +113,7 @@ class C10dGroup final : public trainer_side::Group {
 
 std::shared_ptr<trainer_side::Group> group_for(
     const c10::intrusive_ptr<torch::CustomClassHolder>& group, double timeout, at::Device card) {
-  if (!group) return std::make_shared<trainer_side::Alone>();
+  if (!group) return std::make_shared<trainer_side::SingleRankGroup>();
   Backend cpu;
   Backend cuda;
   if (auto* backend = dynamic_cast<c10d::Backend*>(group.get())) {
@@ -128,7 +128,7 @@ std::shared_ptr<trainer_side::Group> group_for(
   if (!cpu && !cuda)
     throw Error(
         "group must be a c10d::Backend, or a c10d::ProcessGroup with one for the CPU or CUDA");
-  if ((cpu ? cpu : cuda)->getSize() == 1) return std::make_shared<trainer_side::Alone>();
+  if ((cpu ? cpu : cuda)->getSize() == 1) return std::make_shared<trainer_side::SingleRankGroup>();
   return std::make_shared<C10dGroup>(cpu, cuda, timeout, card);
 }
 

@@ -29,7 +29,7 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
                                         : std::filesystem::absolute(options.checkpoints),
                           .policy = {.overwrite = options.overwrite}},
           .sidecars =
-              [files = options.files](const trainer_side::Form& /*saved*/) {
+              [files = options.files](const trainer_side::VersionSchema& /*saved*/) {
                 return trainer_side::Sidecars{files};
               },
           .encoding = {cast_target(options.dtype)},
@@ -47,7 +47,7 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
 }
 
 // Also for a model that is about to be refused.
-at::Device card_of(const std::function<Model()>& model) {
+at::Device gpu_of(const std::function<Model()>& model) {
   try {
     for (const Entry& entry : walk(model())) {
       if (entry.tensor.is_cuda()) return entry.tensor.device();
@@ -68,7 +68,7 @@ class Publisher::Core {
     const auto fault = trainer_side::failure_of([&] { options = core_options(given); });
     const double patience = options.timeout + options.connect_timeout + trainer_side::kGraceSeconds;
     const Call call(*this, fault);
-    publisher.emplace(group_for(given.group, patience, card_of(model_)), std::cref(call), options);
+    publisher.emplace(group_for(given.group, patience, gpu_of(model_)), std::cref(call), options);
   }
 
   /// It describes the model, and keeps the tensors whose addresses it gave.

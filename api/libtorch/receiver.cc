@@ -10,7 +10,7 @@
 namespace weightsync::libtorch {
 namespace {
 
-using server_side::Area;
+using server_side::WeightBuffer;
 using Tensors = std::vector<at::Tensor>;
 
 std::vector<Slot> slots_of(const std::vector<Entry>& entries) {
@@ -39,7 +39,7 @@ class Engine {
   std::vector<TensorView> locate() const { return now().second.views; }
 
   /// For each slot, a tensor over the area.
-  std::shared_ptr<void> prepare(const Area& area) const {
+  std::shared_ptr<void> prepare(const WeightBuffer& buffer) const {
     const auto [entries, placed] = now();
     const auto prepared = std::make_shared<Tensors>(placed.views.size());
     for (size_t i = 0; i < entries.size(); ++i) {
@@ -49,18 +49,18 @@ class Engine {
       (*prepared)[slot] = old.numel() == 0
                               ? old
                               : at::from_blob(
-                                    area.memory->data() + area.offsets[slot], old.sizes(),
-                                    [memory = area.memory](void* /*data*/) {}, old.options());
+                                    buffer.memory->data() + buffer.offsets[slot], old.sizes(),
+                                    [memory = buffer.memory](void* /*data*/) {}, old.options());
     }
     return prepared;
   }
 
-  /// As Host::flip.
-  std::shared_ptr<void> flip(const Area& area) {
+  /// As EngineHooks::flip.
+  std::shared_ptr<void> flip(const WeightBuffer& buffer) {
     const auto [entries, placed] = now();
     if (!must_flip_ && is_viewed(entries) && std::ranges::none_of(entries, is_of_a_trainer))
       return nullptr;
-    served_ = *static_cast<const Tensors*>(area.tensors.get());
+    served_ = *static_cast<const Tensors*>(buffer.tensors.get());
     const auto outgoing = std::make_shared<std::vector<c10::Storage>>();
     for (size_t i = 0; i < entries.size(); ++i) {
       const at::Tensor& tensor = entries[i].tensor;
@@ -127,7 +127,7 @@ const Entry* first_view(const std::vector<Entry>& entries) {
   return found != entries.end() ? &*found : nullptr;
 }
 
-server_side::Declared declare(const Model& model, std::optional<SwapMode> chosen) {
+server_side::EngineModel declare(const Model& model, std::optional<SwapMode> chosen) {
   if (!model.adapters.empty())
     throw Error("an engine's model must have no adapters, as the weights arrive merged");
   const auto engine = std::make_shared<Engine>(model, chosen == SwapMode::kFlip);
@@ -144,12 +144,12 @@ server_side::Declared declare(const Model& model, std::optional<SwapMode> chosen
   return {.holdings = engine->first().holdings,
           .host = {.locate = [engine] { return in_torch([&] { return engine->locate(); }); },
                    .prepare =
-                       [engine](const Area& area) {
-                         return in_torch([&] { return engine->prepare(area); });
+                       [engine](const WeightBuffer& buffer) {
+                         return in_torch([&] { return engine->prepare(buffer); });
                        },
                    .flip =
-                       [engine](const Area& area) {
-                         return in_torch([&] { return engine->flip(area); });
+                       [engine](const WeightBuffer& buffer) {
+                         return in_torch([&] { return engine->flip(buffer); });
                        },
                    .after_write = [engine] { in_torch([&] { engine->after_write(); }); }},
           .swap = swap,

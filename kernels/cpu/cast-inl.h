@@ -119,7 +119,7 @@ class Writer {
         });
   }
 
-  HWY_INLINE Tally finish() const {
+  HWY_INLINE TensorStats finish() const {
     hwy::FlushStream();
     return {sum_.result(), static_cast<uint32_t>(hn::GetLane(hn::MaxOfLanes(kInts, peak_)))};
   }
@@ -165,14 +165,14 @@ class Writer {
   // Fewer than kStep elements, padded with zeros, which add nothing to the tally.
   HWY_INLINE void ragged_step(const std::byte* in, const float* chains, std::byte* out, int64_t at,
                               int64_t n) {
-    const int64_t lead = at % kStep;
+    const int64_t coordinator = at % kStep;
     std::byte padded_in[kStep * kSize<kFrom>] = {};
     std::byte padded_out[kStep * kSize<kTo>];
     float padded_chains[kStep] = {};
-    std::memcpy(padded_in + lead * kSize<kFrom>, in, n * kSize<kFrom>);
-    if constexpr (kMerges) std::memcpy(padded_chains + lead, chains, n * sizeof(float));
-    step(padded_in, padded_chains, padded_out, at - lead, false, sum_);
-    std::memcpy(out, padded_out + lead * kSize<kTo>, n * kSize<kTo>);
+    std::memcpy(padded_in + coordinator * kSize<kFrom>, in, n * kSize<kFrom>);
+    if constexpr (kMerges) std::memcpy(padded_chains + coordinator, chains, n * sizeof(float));
+    step(padded_in, padded_chains, padded_out, at - coordinator, false, sum_);
+    std::memcpy(out, padded_out + coordinator * kSize<kTo>, n * kSize<kTo>);
   }
 
   Run run_;
@@ -182,16 +182,16 @@ class Writer {
 };
 
 template <DType kFrom, DType kTo>
-Tally cast(const Run& run) {
+TensorStats cast(const Run& run) {
   Writer<kFrom, kTo, false> writer(run, 0);
   constexpr int64_t kWordsEach = kSize<kTo> / 2;
   const int64_t last = run.first + run.count;
   const auto [begin, end] = sweeps_in(run.first * kWordsEach, last * kWordsEach);
   writer.write(run.first, begin / kWordsEach, nullptr);
-  Tally tally;
-  if (begin < end) tally.sum = writer.write_sweeps(begin / kWordsEach, end / kWordsEach);
+  TensorStats stat;
+  if (begin < end) stat.sum = writer.write_sweeps(begin / kWordsEach, end / kWordsEach);
   writer.write(end / kWordsEach, last, nullptr);
-  return tally += writer.finish();
+  return stat += writer.finish();
 }
 
 inline void bare_cast(const Run& run) {

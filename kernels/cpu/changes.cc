@@ -51,7 +51,7 @@ Compared capture_changes(const Run& run, const LowRank* update, const std::byte*
   const auto places = std::make_unique_for_overwrite<uint32_t[]>(most_words + 2);
   auto* const now = reinterpret_cast<std::byte*>(values.get());
 
-  Tally tally;
+  TensorStats stat;
   DeltaWriter writer;
   int64_t changes = 0;
   const int64_t end = run.first + run.count;
@@ -64,7 +64,7 @@ Compared capture_changes(const Run& run, const LowRank* update, const std::byte*
     Run part = run.part(at, next);
     part.out = now;
     part.stays_in_cache = true;
-    tally += capture(part, update, set);
+    stat += capture(part, update, set);
     at = next;
 
     const int64_t found = set.mark_changes(now, old, words, marks.get());
@@ -73,8 +73,8 @@ Compared capture_changes(const Run& run, const LowRank* update, const std::byte*
         static_cast<double>(std::max(seen + words, run.count * size / 2 / kLeastJudgedPart));
     if (static_cast<double>(changes) > densest * judged) {
       std::memcpy(out, now, 2 * words);
-      tally += capture(run.part(at, end), update, set);
-      return {tally, std::nullopt};
+      stat += capture(run.part(at, end), update, set);
+      return {stat, std::nullopt};
     }
     if (found > 0) list_marked(marks.get(), words, places.get());
     for (int64_t i = 0; i < found; ++i) {
@@ -85,7 +85,7 @@ Compared capture_changes(const Run& run, const LowRank* update, const std::byte*
     }
     if (out != old) std::memcpy(out, now, 2 * words);
   }
-  return {tally, writer.finish()};
+  return {stat, writer.finish()};
 }
 
 }  // namespace weightsync::cpu

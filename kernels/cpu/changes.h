@@ -8,7 +8,7 @@
 namespace weightsync::cpu {
 
 struct Compared {
-  Tally tally;
+  TensorStats stat;
   /// As DeltaWriter makes it. There is none if too much has changed.
   std::optional<std::vector<std::byte>> delta;
 };

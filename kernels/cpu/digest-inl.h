@@ -134,12 +134,12 @@ inline DigestSum sum_in_order(const std::byte* words, int64_t first, int64_t cou
   const int64_t end = first + count;
   for (int64_t at = first; at < end;) {
     const int64_t block = at / kDigestBlock;
-    const int64_t lead = at % kStep;
-    if (lead != 0 || end - at < kStep) {  // a ragged edge, padded with zeros
-      const int64_t n = std::min(kStep - lead, end - at);
+    const int64_t coordinator = at % kStep;
+    if (coordinator != 0 || end - at < kStep) {  // a ragged edge, padded with zeros
+      const int64_t n = std::min(kStep - coordinator, end - at);
       std::byte padded[kVectorBytes] = {};
-      std::memcpy(padded + 2 * lead, words + 2 * (at - first), 2 * n);
-      sum.add(load_words(padded), at - lead);
+      std::memcpy(padded + 2 * coordinator, words + 2 * (at - first), 2 * n);
+      sum.add(load_words(padded), at - coordinator);
       at += n;
     } else {
       const int64_t stop = std::min(end - end % kStep, (block + 1) * kDigestBlock);

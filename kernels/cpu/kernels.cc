@@ -38,16 +38,16 @@ uint32_t peak_of_copied(const Run& run) {
 
 }  // namespace
 
-Tally capture(const Run& run, const LowRank* update, const InstructionSet& set) {
+TensorStats capture(const Run& run, const LowRank* update, const InstructionSet& set) {
   if (run.count == 0) return {};
   if (!is_castable(run.from)) {
     std::memcpy(run.out, run.in, run.count * size_of(run.from));
     return {digest(run.out, run.to, run.first, run.count, set), peak_of_copied(run)};
   }
   const DefaultFloatMode mode;
-  const Tally tally = set.convert(run, update);
+  const TensorStats stat = set.convert(run, update);
   // Vector rounding spends nothing on NaN, and may turn one into a number.
-  return tally.has_nan() ? portable_set().convert(run, update) : tally;
+  return stat.has_nan() ? portable_set().convert(run, update) : stat;
 }
 
 DigestSum digest(const std::byte* data, DType dtype, int64_t first, int64_t count,

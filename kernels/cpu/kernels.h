@@ -11,7 +11,7 @@ namespace weightsync::cpu {
 /// The routines for one instruction set. All sets give the same bits, except for NaN.
 struct InstructionSet {
   std::string_view name;
-  Tally (*convert)(const Run& run, const LowRank* update);
+  TensorStats (*convert)(const Run& run, const LowRank* update);
   DigestSum (*sum_words)(const std::byte* words, int64_t first, int64_t count);
   /// fp32 to bf16 with no digest and no checks: the floor that the benchmark compares with.
   void (*bare_cast)(const Run& run);
@@ -33,8 +33,8 @@ const std::vector<InstructionSet>& instruction_sets();
 
 /// Merges `update` (which may be null), casts, checks and digests, in one pass over memory.
 /// A dtype that is not castable is copied, and takes no update.
-Tally capture(const Run& run, const LowRank* update,
-              const InstructionSet& set = instruction_sets().front());
+TensorStats capture(const Run& run, const LowRank* update,
+                    const InstructionSet& set = instruction_sets().front());
 
 /// Several threads may add to the same sums, and raise the same peaks.
 void run(const NormWork& work, const InstructionSet& set = instruction_sets().front());

@@ -87,7 +87,7 @@ HWY_NOINLINE inline void multiply_strip(const float* left, const float* right, i
 }
 
 template <DType kFrom, DType kTo>
-Tally merge(const Run& run, const LowRank& update) {
+TensorStats merge(const Run& run, const LowRank& update) {
   const int64_t rank = update.rank;
   const int64_t columns = update.columns;
   const int64_t end = run.first + run.count;

@@ -24,8 +24,8 @@ DigestSum sum_words(const std::byte* words, int64_t first, int64_t count) {
   return sum;
 }
 
-Tally convert(const Run& run, const LowRank* update) {
-  Tally tally;
+TensorStats convert(const Run& run, const LowRank* update) {
+  TensorStats stat;
   for (int64_t i = 0; i < run.count; ++i) {
     float value = scalar::load(run.in, run.from, i);
     if (update != nullptr) {
@@ -37,12 +37,12 @@ Tally convert(const Run& run, const LowRank* update) {
       }
       value = std::fma(update->scale, chain, value);
     }
-    tally.peak = std::max(tally.peak, std::bit_cast<uint32_t>(value) & scalar::kMagnitude);
+    stat.peak = std::max(stat.peak, std::bit_cast<uint32_t>(value) & scalar::kMagnitude);
     scalar::store(run.out, run.to, i, value);
   }
   const int64_t words = size_of(run.to) / 2;
-  tally.sum = sum_words(run.out, run.first * words, run.count * words);
-  return tally;
+  stat.sum = sum_words(run.out, run.first * words, run.count * words);
+  return stat;
 }
 
 void bare_cast(const Run& run) {

@@ -21,18 +21,18 @@ namespace weightsync::cpu::HWY_NAMESPACE {
 namespace {
 
 template <DType kFrom, DType kTo>
-Tally convert_as(const Run& run, const LowRank* update) {
+TensorStats convert_as(const Run& run, const LowRank* update) {
   return update == nullptr ? cast<kFrom, kTo>(run) : merge<kFrom, kTo>(run, *update);
 }
 
 template <DType kFrom>
-Tally convert_from(const Run& run, const LowRank* update) {
+TensorStats convert_from(const Run& run, const LowRank* update) {
   if (run.to == DType::kBF16) return convert_as<kFrom, DType::kBF16>(run, update);
   if (run.to == DType::kF16) return convert_as<kFrom, DType::kF16>(run, update);
   return convert_as<kFrom, DType::kF32>(run, update);
 }
 
-Tally convert(const Run& run, const LowRank* update) {
+TensorStats convert(const Run& run, const LowRank* update) {
   if (run.from == DType::kBF16) return convert_from<DType::kBF16>(run, update);
   if (run.from == DType::kF16) return convert_from<DType::kF16>(run, update);
   return convert_from<DType::kF32>(run, update);

@@ -25,23 +25,23 @@ Run as_words(const Run& run) {
 
 }  // namespace
 
-void Batches::capture(const Run& run, const LowRank* update, Tally* tally) {
+void Batches::capture(const Run& run, const LowRank* update, TensorStats* stat) {
   if (run.from == DType::kF64 || run.from == DType::kC64)
-    return add(Job::kElements, run, nullptr, tally);
-  if (!is_castable(run.from) && size_of(run.from) > 2) return copy(run, tally);
+    return add(Job::kElements, run, nullptr, stat);
+  if (!is_castable(run.from) && size_of(run.from) > 2) return copy(run, stat);
 
   const int64_t grain = update != nullptr ? update->columns : kOctet;
-  if (run.count == 0 || grain % kOctet != 0) return add(Job::kElements, run, update, tally);
+  if (run.count == 0 || grain % kOctet != 0) return add(Job::kElements, run, update, stat);
   const int64_t last = run.first + run.count;
   const int64_t begin = std::min(parts_of(run.first, grain) * grain, last);
   const int64_t end = std::max(last / grain * grain, begin);
-  add(Job::kElements, run.part(run.first, begin), update, tally);
-  add(update != nullptr ? Job::kMerge : Job::kFlat, run.part(begin, end), update, tally);
-  add(Job::kElements, run.part(end, last), update, tally);
+  add(Job::kElements, run.part(run.first, begin), update, stat);
+  add(update != nullptr ? Job::kMerge : Job::kFlat, run.part(begin, end), update, stat);
+  add(Job::kElements, run.part(end, last), update, stat);
 }
 
-void Batches::copy(const Run& run, Tally* tally) {
-  capture(as_words(run), nullptr, tally);
+void Batches::copy(const Run& run, TensorStats* stat) {
+  capture(as_words(run), nullptr, stat);
 }
 
 void Batches::move(std::byte* to, const std::byte* from, int64_t size) {
@@ -62,20 +62,20 @@ void Batches::pack(std::byte* to, const std::byte* from, int64_t first, int64_t 
       {gaps.run / width, gaps.gap / width});
 }
 
-void Batches::digest(const Run& run, int64_t index, Gaps gaps, Tally* tally) {
-  if (gaps.gap == 0) return copy({run.in, run.from, nullptr, run.from, index, run.count}, tally);
+void Batches::digest(const Run& run, int64_t index, Gaps gaps, TensorStats* stat) {
+  if (gaps.gap == 0) return copy({run.in, run.from, nullptr, run.from, index, run.count}, stat);
   const int64_t words = parts_of(size_of(run.from), 2);
-  add(Job::kSpread, as_words(run), nullptr, tally, gaps.times(words), index * words);
+  add(Job::kSpread, as_words(run), nullptr, stat, gaps.times(words), index * words);
 }
 
-void Batches::add(Job::Kind kind, const Run& run, const LowRank* update, Tally* tally, Gaps gaps,
-                  int64_t index) {
+void Batches::add(Job::Kind kind, const Run& run, const LowRank* update, TensorStats* stat,
+                  Gaps gaps, int64_t index) {
   if (run.count == 0) return;
   if (batches_.empty() || batches_.back().size == Batch::kMostJobs) batches_.emplace_back();
   Batch& batch = batches_.back();
   const Job job{run,
                 update != nullptr ? *update : LowRank(),
-                tally,
+                stat,
                 static_cast<uint8_t>(size_of(run.from)),
                 static_cast<uint8_t>(size_of(run.to)),
                 kind,

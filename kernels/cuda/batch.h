@@ -27,7 +27,7 @@ struct Job {
   };
   Run run;
   LowRank update;  // with no columns if there is none
-  Tally* tally = nullptr;
+  TensorStats* stat = nullptr;
   uint8_t from_size = 0;
   uint8_t to_size = 0;
   Kind kind = kFlat;
@@ -50,19 +50,19 @@ struct Batch {
 class Batches {
  public:
   /// As cpu::capture.
-  void capture(const Run& run, const LowRank* update, Tally* tally);
+  void capture(const Run& run, const LowRank* update, TensorStats* stat);
   /// Takes bits as they are, and finds no peak. With no `out`, it only digests.
-  void copy(const Run& run, Tally* tally);
+  void copy(const Run& run, TensorStats* stat);
   void move(std::byte* to, const std::byte* from, int64_t size);
   /// Packs bytes [first, first + size) of a slice, which are spread out from `from` on.
   void pack(std::byte* to, const std::byte* from, int64_t first, int64_t size, Gaps gaps);
   /// Digests a run of a slice's packed elements, which begins at element `index` of the tensor.
-  void digest(const Run& run, int64_t index, Gaps gaps, Tally* tally);
+  void digest(const Run& run, int64_t index, Gaps gaps, TensorStats* stat);
 
   const std::vector<Batch>& all() const { return batches_; }
 
  private:
-  void add(Job::Kind kind, const Run& run, const LowRank* update, Tally* tally, Gaps gaps = {},
+  void add(Job::Kind kind, const Run& run, const LowRank* update, TensorStats* stat, Gaps gaps = {},
            int64_t index = 0);
 
   std::vector<Batch> batches_;

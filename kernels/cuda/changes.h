@@ -8,7 +8,7 @@
 namespace weightsync::cuda {
 
 /// As a Change, but its word counts from the start of its tile.
-struct alignas(4) Listed {
+struct alignas(4) FolderEntry {
   uint16_t word = 0;
   uint16_t difference = 0;
 };
@@ -31,7 +31,7 @@ struct FindChanges {
   std::byte* out = nullptr;
   int64_t words = 0;
   Listing* listings = nullptr;  // one for each tile
-  Listed* list = nullptr;
+  FolderEntry* list = nullptr;
   uint32_t room = 0;
   uint64_t* claimed = nullptr;  // of the list, by all launches; it may pass `room`
 };
@@ -42,7 +42,7 @@ struct AddChanges {
 
   struct Tile {
     std::byte* words = nullptr;
-    const Listed* first = nullptr;
+    const FolderEntry* first = nullptr;
     uint32_t count = 0;
   };
 

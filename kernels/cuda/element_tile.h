@@ -87,14 +87,14 @@ template <typename Block>
 WEIGHTSYNC_DEVICE void element_tile(Block& block, const Job& job, uint32_t tile) {
   block.each([&](int thread) {
     const int words = (job.to_size + 1) / 2;
-    Tally tally;
+    TensorStats stat;
     for_each_element(tile, thread, job.run.count, [&](int64_t i) {
-      const uint64_t bits = captured_element(job, i, tally.peak);
+      const uint64_t bits = captured_element(job, i, stat.peak);
       if (job.run.out != nullptr) store_element(job.run.out, job.to_size, i, bits);
       for (int word = 0; word < words; ++word)
-        digest_word(bits >> (16 * word) & 0xffff, (job.run.first + i) * words + word, tally.sum);
+        digest_word(bits >> (16 * word) & 0xffff, (job.run.first + i) * words + word, stat.sum);
     });
-    block.add(job.tally, tally);
+    block.add(job.stat, stat);
   });
 }
 

@@ -47,7 +47,7 @@ WEIGHTSYNC_DEVICE void flat_tile(Block& block, FlatShared& shared, const Job& jo
     const int64_t skipped = base - run.first;
     const bool reads_aligned = Octet<kFrom>::is_aligned(run.in);
     const bool writes_aligned = Octet<kTo>::is_aligned(run.out);
-    Tally tally;
+    TensorStats stat;
     for (int at = begin / kStep * kStep + thread * kOctet; at < end; at += kDepth * kStep) {
       const auto is_live = [&](int i) { return at + i * kStep >= begin && at + i * kStep < end; };
       std::array<Octet<kFrom>, kDepth> octets{};
@@ -62,13 +62,13 @@ WEIGHTSYNC_DEVICE void flat_tile(Block& block, FlatShared& shared, const Job& jo
       WEIGHTSYNC_UNROLL
       for (int i = 0; i < kDepth; ++i) {
         if (!is_live(i)) continue;
-        const Octet<kTo> out = converted<kFrom, kTo>(octets[i], run.from, run.to, tally.peak);
+        const Octet<kTo> out = converted<kFrom, kTo>(octets[i], run.from, run.to, stat.peak);
         if (run.out != nullptr)
           out.write(run.out + (skipped + at + i * kStep) * kTo, writes_aligned);
-        digest(out, (at + i * kStep) * kWords, shared.multipliers.data(), tally.sum);
+        digest(out, (at + i * kStep) * kWords, shared.multipliers.data(), stat.sum);
       }
     }
-    block.add(job.tally, tally);
+    block.add(job.stat, stat);
   });
 }
 

@@ -30,7 +30,7 @@ struct GpuBlock {
     return atomicAdd(reinterpret_cast<unsigned long long*>(count), more);
   }
 
-  __device__ void add(Tally* total, const Tally& part) {
+  __device__ void add(TensorStats* total, const TensorStats& part) {
     constexpr unsigned kAll = 0xffffffff;
     if (total == nullptr) return;
     const int position = threadIdx.x % kWarp;

@@ -57,7 +57,7 @@ class MergeTile {
       }
       block.each([&](int thread) { finish(states[thread], thread, pass); });
     }
-    block.each([&](int thread) { block.add(job_.tally, states[thread].tally); });
+    block.each([&](int thread) { block.add(job_.stat, states[thread].stat); });
   }
 
  private:
@@ -68,7 +68,7 @@ class MergeTile {
   struct State {
     std::array<Octet<kFrom>, kRows> weights{};
     std::array<Octet<4>, kRows> chains{};
-    Tally tally;
+    TensorStats stat;
   };
 
   WEIGHTSYNC_DEVICE static int first_row(int thread, int pass) {
@@ -176,11 +176,11 @@ class MergeTile {
       WEIGHTSYNC_UNROLL
       for (int j = 0; j < kOctet; ++j)
         merged.set(j, multiply_add(scale, state.chains[i][j], merged[j]));
-      const Octet<kTo> out = rounded<kTo>(merged, run.to, state.tally.peak);
+      const Octet<kTo> out = rounded<kTo>(merged, run.to, state.stat.peak);
       out.write(run.out + element(thread, row) * kTo, Octet<kTo>::is_aligned(run.out));
       const uint32_t word = static_cast<uint32_t>(first_word(row)) % uint32_t{kDigestBlock};
       digest(out, word + thread % kWarp * kOctet * kWords, shared_.multipliers[row].data(),
-             state.tally.sum);
+             state.stat.sum);
     }
   }
 

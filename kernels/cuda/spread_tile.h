@@ -39,12 +39,12 @@ WEIGHTSYNC_DEVICE void spread_tile(Block& block, const Job& job, uint32_t tile) 
   block.each([&](int thread) {
     const int64_t base = int64_t{tile} * kSpreadTile - job.run.first % kOctet;
     const int64_t end = std::min(base + kSpreadTile, job.run.count);
-    Tally tally;
+    TensorStats stat;
     for (int64_t octet = base + thread * kOctet; octet < end; octet += kThreads * kOctet) {
       const int64_t at = std::max<int64_t>(octet, 0);
-      spread_octet<kSize>(job, at, static_cast<int>(std::min(octet + kOctet, end) - at), tally.sum);
+      spread_octet<kSize>(job, at, static_cast<int>(std::min(octet + kOctet, end) - at), stat.sum);
     }
-    block.add(job.tally, tally);
+    block.add(job.stat, stat);
   });
 }
 

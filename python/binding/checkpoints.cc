@@ -67,19 +67,19 @@ void add_tensors(nb::handle infos, nb::handle addresses, Manifest& tensors,
 }
 
 // From (name, bytes), or (name, infos, addresses, whether it refuses NaN, stamp or None).
-StateFile to_state_file(const nb::tuple& items) {
-  StateFile file{nb::cast<std::string>(items[0])};
+ResumeFile to_state_file(const nb::tuple& items) {
+  ResumeFile file{nb::cast<std::string>(items[0])};
   if (items.size() == 2) {
     file.text = to_bytes(items[1]);
     return file;
   }
   add_tensors(items[1], items[2], file.tensors, file.views);
   file.refuses_nan = nb::cast<bool>(items[3]);
-  if (!items[4].is_none()) file.twin = nb::cast<Stamp>(items[4]);
+  if (!items[4].is_none()) file.hardlink = nb::cast<FileChecksum>(items[4]);
   return file;
 }
 
-std::string text_of(const Listed& listed) {
+std::string text_of(const FolderEntry& listed) {
   Json json = listed.record ? listed.record->summary() : Json{{"fault", listed.fault}};
   json["name"] = listed.name;
   json["has_newer_format"] = listed.has_newer_format;
@@ -87,7 +87,7 @@ std::string text_of(const Listed& listed) {
   json["can_resume"] = listed.record && listed.record->can_resume();
   json["has_state"] = listed.record && listed.record->has_state();
   json["files"] = Json::array();
-  for (const auto& [name, stamp] : listed.record ? listed.record->files : Stamps())
+  for (const auto& [name, checksum] : listed.record ? listed.record->files : FileChecksums())
     json["files"].push_back(name);
   return dump_json(json);
 }
@@ -104,7 +104,7 @@ void bind_reading(nb::module_& module) {
   module.def("list_checkpoints", [](const nb::args& paths) {
     nb::list all;
     try {
-      std::vector<Listed> found;
+      std::vector<FolderEntry> found;
       for (const nb::handle path : paths) {
         const Path folder = resolve_latest(to_bytes(path));
         std::ranges::move(
@@ -112,7 +112,7 @@ void bind_reading(nb::module_& module) {
             std::back_inserter(found));
       }
       sort_by_age(found);
-      for (const Listed& each : found)
+      for (const FolderEntry& each : found)
         all.append(nb::make_tuple(from_path(each.path), text_of(each)));
     } catch (const std::exception& error) {
       throw restated(error, "", Error::kCheckpoint);
@@ -123,7 +123,8 @@ void bind_reading(nb::module_& module) {
     const Path checkpoint = to_bytes(path);
     const WithoutGil released;
     Json all = Json::array();
-    for (const Damage& damage : damage_in(checkpoint, Record::read(checkpoint), {part, parts}))
+    for (const Damage& damage :
+         damage_in(checkpoint, CheckpointMetadata::read(checkpoint), {part, parts}))
       all.push_back(Json::array({damage.text, damage.is_vital}));
     return dump_json(all);
   });
@@ -160,13 +161,13 @@ SaveOptions to_save_options(nb::handle saving) {
   const auto flag = [&](const char* name) { return nb::cast<bool>(given.attr(name)); };
   SaveOptions options{.folder = to_bytes(saving.attr("folder")),
                       .shard_bytes = nb::cast<int64_t>(saving.attr("shard_bytes"))};
-  Policy& policy = options.policy;
-  policy.cadence = {count("every"),
-                    count("every_epochs"),
-                    nb::cast<std::optional<double>>(given.attr("every_minutes")).value_or(0),
-                    flag("first"),
-                    flag("final"),
-                    count("state_every")};
+  CheckpointPolicy& policy = options.policy;
+  policy.interval = {count("every"),
+                     count("every_epochs"),
+                     nb::cast<std::optional<double>>(given.attr("every_minutes")).value_or(0),
+                     flag("first"),
+                     flag("final"),
+                     count("state_every")};
   policy.retention = {count("keep_last"), count("keep_every"), count("keep_best"),
                       nb::cast<std::optional<std::string>>(given.attr("metric")).value_or(""),
                       flag("higher_is_better")};
@@ -186,14 +187,15 @@ SaveOptions to_save_options(nb::handle saving) {
   return options;
 }
 
-std::function<Sidecars(const Form&)> to_sidecars(nb::handle make) {
-  return [make = share(nb::borrow(make))](const Form& form) {
+std::function<Sidecars(const VersionSchema&)> to_sidecars(nb::handle make) {
+  return [make = share(nb::borrow(make))](const VersionSchema& schema) {
     return in_python([&] {
       const Conversions none;
-      const Conversions& all = form.conversions ? *form.conversions : none;
-      const auto listed = nb::cpp_function(
-          [&] { return nb::make_tuple(from_manifest(form.manifest), all.renamed, all.wrappers); });
-      const nb::object made = (*make)(form.hash + all.hash, listed);
+      const Conversions& all = schema.conversions ? *schema.conversions : none;
+      const auto listed = nb::cpp_function([&] {
+        return nb::make_tuple(from_manifest(schema.manifest), all.renamed, all.wrappers);
+      });
+      const nb::object made = (*make)(schema.hash + all.hash, listed);
       Sidecars sidecars{to_files(made.attr("files")),
                         nb::cast<std::set<std::string>>(made.attr("tied")),
                         nb::cast<std::map<std::string, std::string>>(made.attr("adapter_names")),
@@ -209,24 +211,24 @@ std::function<Sidecars(const Form&)> to_sidecars(nb::handle make) {
   };
 }
 
-std::function<Label()> to_label(nb::handle make) {
+std::function<CheckpointLabel()> to_label(nb::handle make) {
   return [make = share(nb::borrow(make))] {
     return in_python([&] {
       const nb::object made = (*make)();
-      return Label{nb::cast<std::string>(made[0]), nb::cast<bool>(made[1]), std::nullopt,
-                   nb::cast<Metrics>(made[2])};
+      return CheckpointLabel{nb::cast<std::string>(made[0]), nb::cast<bool>(made[1]), std::nullopt,
+                             nb::cast<Metrics>(made[2])};
     });
   };
 }
 
 // It gives (files, twins or None, lease, whether the tensors are the trainer's own).
-std::function<StateFiles()> to_state(nb::handle make) {
+std::function<ResumeFiles()> to_state(nb::handle make) {
   return [make = share(nb::borrow(make))] {
     return in_python([&] {
       const NoCollections paused;
       const nb::object made = (*make)();
-      StateFiles state{.lease = share(made[2]), .are_live = nb::cast<bool>(made[3])};
-      if (!made[1].is_none()) state.twins = nb::cast<std::shared_ptr<Twins>>(made[1]);
+      ResumeFiles state{.lease = share(made[2]), .are_live = nb::cast<bool>(made[3])};
+      if (!made[1].is_none()) state.hardlinks = nb::cast<std::shared_ptr<HardlinkIndex>>(made[1]);
       for (const nb::handle file : nb::list(made[0]))
         state.files.push_back(to_state_file(nb::cast<nb::tuple>(file)));
       return state;
@@ -250,21 +252,21 @@ void bind_checkpoints(nb::module_& module) {
     const TensorView view = to_view(given);
     return tensor_digest(sum_tensors({view}).front(), view.dtype, view.shape);
   });
-  nb::class_<Stamp>(module, "Stamp")
+  nb::class_<FileChecksum>(module, "FileChecksum")
       .def("__init__",
-           [](Stamp* self, const nb::list& infos, const std::vector<std::string>& digests) {
+           [](FileChecksum* self, const nb::list& infos, const std::vector<std::string>& digests) {
              Manifest tensors;
              for (const nb::handle info : infos) tensors.push_back(to_info(info));
-             new (self) Stamp(stamp_for(tensors, digests));
+             new (self) FileChecksum(checksum_for(tensors, digests));
            });
-  nb::class_<Twins>(module, "Twins")
+  nb::class_<HardlinkIndex>(module, "HardlinkIndex")
       .def("__init__",
-           [](Twins* self, const nb::list& given) {
+           [](HardlinkIndex* self, const nb::list& given) {
              std::vector<Path> places;
              for (const nb::handle place : given) places.emplace_back(to_bytes(place));
-             new (self) Twins(places);
+             new (self) HardlinkIndex(places);
            })
-      .def("may_have", &Twins::may_have, ReleasesGil());
+      .def("may_have", &HardlinkIndex::may_have, ReleasesGil());
 }
 
 }  // namespace weightsync::python

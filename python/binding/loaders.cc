@@ -8,69 +8,72 @@
 namespace weightsync::python {
 namespace {
 
-using trainer_side::Feed;
+using trainer_side::TensorStream;
 
 // Python may keep it past the call, or read it on another thread.
-struct LentFeed {
+struct BorrowedTensorStream {
   std::mutex mutex;
-  Feed* feed = nullptr;
+  TensorStream* tensor_stream = nullptr;
 };
 
-void fill(LentFeed& lent, const std::vector<uintptr_t>& addresses) {
+void fill(BorrowedTensorStream& lent, const std::vector<uintptr_t>& addresses) {
   std::vector<std::byte*> outs(addresses.size());
   std::ranges::transform(addresses, outs.begin(), to_pointer);
   const std::lock_guard lock(lent.mutex);
-  if (lent.feed == nullptr)
+  if (lent.tensor_stream == nullptr)
     throw Error("the tensors can be read only within the call that got them");
-  lent.feed->fill(outs);
+  lent.tensor_stream->fill(outs);
 }
 
-class PythonTaker final : public trainer_side::Taker {
+class PythonSink final : public trainer_side::FullTensorSink {
  public:
-  PythonTaker(nb::handle taker, std::string run_id)
-      : taker_(share(nb::borrow(taker))),
-        name_(nb::cast<std::string>(taker.attr("name"))),
-        config_(to_config(taker.attr("config"))),
+  PythonSink(nb::handle sink, std::string run_id)
+      : sink_(share(nb::borrow(sink))),
+        name_(nb::cast<std::string>(sink.attr("name"))),
+        config_(to_config(sink.attr("config"))),
         credentials_{.run_id = std::move(run_id)} {
-    if (const nb::object feeder = taker.attr("feeder"); !feeder.is_none())
+    if (const nb::object feeder = sink.attr("feeder"); !feeder.is_none())
       feeder_ = nb::cast<Feeder>(feeder);
   }
 
-  void check(const trainer_side::Form& form, Device /*device*/) const override {
-    named([&] { require_same_config(form.config, config_); });
+  void check(const trainer_side::VersionSchema& schema, Device /*device*/) const override {
+    named([&] { require_same_config(schema.config, config_); });
   }
   void connect(const std::string& incarnation, Device /*device*/, Deadline /*deadline*/) override {
     credentials_.incarnation = incarnation;
     credentials_.started = clock_reading();
-    if (feeder_) named([&] { lead()->require_admissible(credentials_); });
+    if (feeder_) named([&] { coordinator()->require_admissible(credentials_); });
   }
   void leave(const std::string& incarnation) override {
-    if (const auto own = feeder_.value_or(Feeder()).lead.lock())
+    if (const auto own = feeder_.value_or(Feeder()).coordinator.lock())
       own->control("leave", {{"incarnation", incarnation}});
   }
 
-  std::vector<EngineReport> routes(const trainer_side::Form& form, int64_t bytes) const override {
+  std::vector<EngineReport> routes(const trainer_side::VersionSchema& schema,
+                                   int64_t bytes) const override {
     EngineReport report{name_, "direct", bytes};
-    const std::string note = not_compared(form.config, config_);
+    const std::string note = not_compared(schema.config, config_);
     if (!note.empty()) report.notes.push_back(note);
     return {report};
   }
-  std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override {
+  std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
+                                 Deadline deadline) override {
     EngineReport report{name_, "direct"};
-    for (const TensorInfo& info : feed.manifest()) report.bytes_sent += info.bytes();
+    for (const TensorInfo& info : tensor_stream.manifest()) report.bytes_sent += info.bytes();
     const Clock::time_point start = Clock::now();
     named([&] {
-      if (!feeder_) read(feed);
-      report.pause_seconds = feeder_ ? lead()->load_with(
-                                           credentials_, version, [&] { read(feed); }, deadline)
-                                     : seconds_since(start);
+      if (!feeder_) read(tensor_stream);
+      report.pause_seconds =
+          feeder_ ? coordinator()->load_with(
+                        credentials_, version, [&] { read(tensor_stream); }, deadline)
+                  : seconds_since(start);
     });
     return {report};
   }
 
  private:
-  std::shared_ptr<server_side::Lead> lead() const {
-    if (auto lead = feeder_.value_or(Feeder()).lead.lock()) return lead;
+  std::shared_ptr<server_side::Coordinator> coordinator() const {
+    if (auto coordinator = feeder_.value_or(Feeder()).coordinator.lock()) return coordinator;
     throw Error("the receiver was closed");
   }
 
@@ -82,20 +85,21 @@ class PythonTaker final : public trainer_side::Taker {
     }
   }
 
-  void read(Feed& feed) const {
-    const auto lent = std::make_shared<LentFeed>();
-    lent->feed = &feed;
+  void read(TensorStream& tensor_stream) const {
+    const auto lent = std::make_shared<BorrowedTensorStream>();
+    lent->tensor_stream = &tensor_stream;
     const std::shared_ptr<void> recall(nullptr, [&](void* /*none*/) {
       const std::lock_guard lock(lent->mutex);
-      lent->feed = nullptr;
+      lent->tensor_stream = nullptr;
     });
     in_python([&] {
-      taker_->attr("take")(from_manifest(feed.manifest()), feed.ends(),
-                           feed.device().is_gpu() ? feed.device().index : -1, lent);
+      sink_->attr("take")(from_manifest(tensor_stream.manifest()), tensor_stream.ends(),
+                          tensor_stream.device().is_gpu() ? tensor_stream.device().index : -1,
+                          lent);
     });
   }
 
-  Shared taker_;
+  Shared sink_;
   std::string name_;
   SharedConfig config_;
   Credentials credentials_;
@@ -179,10 +183,11 @@ void bind_vllm(nb::module_& module) {
 server_side::Loader to_loader(const nb::object& loader) {
   const Shared held = share(loader);
   return {.stage =
-              [held](const Manifest& tensors, const server_side::Area& area, const Json& notes) {
+              [held](const Manifest& tensors, const server_side::WeightBuffer& buffer,
+                     const Json& notes) {
                 in_python([&] {
-                  held->attr("stage")(from_manifest(tensors), Pages{area.memory, area.file},
-                                      area.offsets, dump_json(notes));
+                  held->attr("stage")(from_manifest(tensors), Pages{buffer.memory, buffer.file},
+                                      buffer.offsets, dump_json(notes));
                 });
               },
           .pause =
@@ -198,13 +203,13 @@ server_side::Loader to_loader(const nb::object& loader) {
           .end = [held] { in_python([&] { held->attr("end")(); }); }};
 }
 
-std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker, const std::string& run_id) {
-  return std::make_shared<PythonTaker>(taker, run_id);
+std::shared_ptr<trainer_side::FullTensorSink> to_sink(nb::handle sink, const std::string& run_id) {
+  return std::make_shared<PythonSink>(sink, run_id);
 }
 
 void bind_loaders(nb::module_& module) {
   const nb::class_<Feeder> feeder(module, "Feeder");
-  nb::class_<LentFeed>(module, "Feed").def("fill", fill, ReleasesGil());
+  nb::class_<BorrowedTensorStream>(module, "Feed").def("fill", fill, ReleasesGil());
   bind_vllm(module);
 }
 

@@ -9,12 +9,12 @@ namespace weightsync::python {
 
 /// A receiver in this process, for a publisher that feeds its loader itself.
 struct Feeder {
-  std::weak_ptr<server_side::Lead> lead;
+  std::weak_ptr<server_side::Coordinator> coordinator;
 };
 
 /// From weightsync._engine.loaders.Loader.
 server_side::Loader to_loader(const nb::object& loader);
 /// From weightsync._trainer.sinks.Taker.
-std::shared_ptr<trainer_side::Taker> to_taker(nb::handle taker, const std::string& run_id);
+std::shared_ptr<trainer_side::FullTensorSink> to_sink(nb::handle sink, const std::string& run_id);
 
 }  // namespace weightsync::python

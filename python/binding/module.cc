@@ -41,10 +41,10 @@ void bind_kernels(nb::module_& module) {
       update = {to_matrix(to_view(factors[0])), to_matrix(right), right.shape[0], right.shape[1],
                 scale};
     }
-    const Tally tally = cpu::capture(run_between(to_view(source), out), update ? &*update : nullptr,
-                                     set_named(set));
-    return nb::make_tuple(tensor_digest(tally.sum, out.dtype, out.shape), tally.has_nan(),
-                          tally.is_finite_in(out.dtype));
+    const TensorStats stat = cpu::capture(run_between(to_view(source), out),
+                                          update ? &*update : nullptr, set_named(set));
+    return nb::make_tuple(tensor_digest(stat.sum, out.dtype, out.shape), stat.has_nan(),
+                          stat.is_finite_in(out.dtype));
   });
   module.def("bare_cast", [](nb::handle source, nb::handle target, int sharers) {
     constexpr int64_t kTask = 1 << 20;

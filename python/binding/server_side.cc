@@ -13,9 +13,9 @@ struct HeldPin {
   std::unique_ptr<Pin> pin;
 };
 
-Host to_host(const nb::object& slots) {
+EngineHooks to_host(const nb::object& slots) {
   const Shared held = share(slots);
-  Host host;
+  EngineHooks host;
   if (nb::hasattr(slots, "load")) return {.loader = to_loader(slots)};
   host.locate = [held] {
     return in_python([&] {
@@ -35,13 +35,14 @@ Host to_host(const nb::object& slots) {
     };
   }
   if (!nb::cast<bool>(slots.attr("can_flip"))) return host;
-  host.prepare = [held](const Area& area) -> std::shared_ptr<void> {
+  host.prepare = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
     return in_python(
-        [&] { return share(held->attr("prepare")(Pages{area.memory}, area.offsets)); });
+        [&] { return share(held->attr("prepare")(Pages{buffer.memory}, buffer.offsets)); });
   };
-  host.flip = [held](const Area& area) -> std::shared_ptr<void> {
+  host.flip = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
     return in_python([&] {
-      const nb::object outgoing = held->attr("flip")(*static_cast<nb::object*>(area.tensors.get()));
+      const nb::object outgoing =
+          held->attr("flip")(*static_cast<nb::object*>(buffer.tensors.get()));
       return outgoing.is_none() ? nullptr : share(outgoing);
     });
   };
@@ -56,12 +57,12 @@ LoadRules to_load_rules(const nb::object& slots) {
 }
 
 // From weightsync._engine.slots.Slots.
-Declared to_declared(const nb::object& slots) {
-  Declared declared{.host = to_host(slots),
-                    .rules = to_load_rules(slots),
-                    .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
-                    .is_by_hand = !nb::cast<bool>(slots.attr("can_flip")),
-                    .config = to_config(slots.attr("config"))};
+EngineModel to_declared(const nb::object& slots) {
+  EngineModel declared{.host = to_host(slots),
+                       .rules = to_load_rules(slots),
+                       .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
+                       .is_by_hand = !nb::cast<bool>(slots.attr("can_flip")),
+                       .config = to_config(slots.attr("config"))};
   for (const nb::handle info : nb::list(slots.attr("manifest")))
     declared.holdings.tensors.push_back(to_info(info));
   for (const nb::handle region : nb::list(slots.attr("regions")))
@@ -125,7 +126,7 @@ ReceiverOptions receiver_options(const nb::kwargs& given) {
 // Python closes every receiver before it drops it, so the destructor never waits with the GIL.
 void construct(Receiver* self, const nb::kwargs& given) {
   const ReceiverOptions options = receiver_options(given);
-  const Embedding embedding{!given["listen"].is_none(), to_routes(given["routes"])};
+  const ServerOptions embedding{!given["listen"].is_none(), to_routes(given["routes"])};
   const nb::object declare = given["declare"];
   construct_interruptibly(
       self, [&] { return in_python([&] { return to_declared(declare()); }); }, options, embedding);
@@ -169,7 +170,7 @@ void bind_server_side(nb::module_& module) {
             return dump_json(self.control()(name, nullptr, after(5)));
           },
           ReleasesGil())
-      .def("feeder", [](const Receiver& self) { return Feeder{self.own_lead()}; })
+      .def("feeder", [](const Receiver& self) { return Feeder{self.own_coordinator()}; })
       .def("release", &Receiver::release, ReleasesGil())
       .def("close", &Receiver::close, ReleasesGil());
 }

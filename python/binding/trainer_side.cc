@@ -32,9 +32,9 @@ class TorchGroup final : public Group {
   }
 
   bool waits_for_gpu() const override { return waits_for_gpu_; }
-  std::byte* gpu_room(int device, size_t size) override {
+  std::byte* gpu_buffer(int device, size_t size) override {
     return in_python(
-        [&] { return to_pointer(nb::cast<uintptr_t>(group_->attr("gpu_room")(device, size))); });
+        [&] { return to_pointer(nb::cast<uintptr_t>(group_->attr("gpu_buffer")(device, size))); });
   }
   void all_gather_on_gpu(size_t at, size_t size) override {
     run([&] { group_->attr("all_gather_on_gpu")(at, size); });
@@ -55,12 +55,12 @@ class TorchGroup final : public Group {
 };
 
 std::shared_ptr<Group> to_group(const nb::object& group) {
-  if (group.is_none()) return std::make_shared<Alone>();
+  if (group.is_none()) return std::make_shared<SingleRankGroup>();
   return std::make_shared<TorchGroup>(group);
 }
 
 // From (names, shape, dtype, role, whether replicas agree, axis, offset, chunk, splits, view).
-Holding to_holding(nb::handle holding) {
+LocalTensor to_holding(nb::handle holding) {
   const auto items = nb::cast<nb::tuple>(holding);
   Sharding sharding{nb::cast<int>(items[5]), nb::cast<int64_t>(items[6]),
                     nb::cast<int64_t>(items[7])};
@@ -136,14 +136,14 @@ Describe to_describe(nb::handle describe) {
 }
 
 // From (epoch, whether it exports, describe or None, sidecars or None, label, state or None).
-Occasion to_occasion(nb::handle given) {
-  Occasion occasion{nb::cast<std::optional<double>>(given[0]), nb::cast<bool>(given[1])};
-  if (!given[2].is_none()) occasion.exported = to_describe(given[2]);
-  if (!given[3].is_none()) occasion.sidecars = to_sidecars(given[3]);
-  occasion.label = to_label(given[4]);
-  if (!given[5].is_none()) occasion.state = to_state(given[5]);
-  if (!given[6].is_none()) occasion.check_state = to_check(given[6]);
-  return occasion;
+SaveArgs to_save_args(nb::handle given) {
+  SaveArgs save_args{nb::cast<std::optional<double>>(given[0]), nb::cast<bool>(given[1])};
+  if (!given[2].is_none()) save_args.exported = to_describe(given[2]);
+  if (!given[3].is_none()) save_args.sidecars = to_sidecars(given[3]);
+  save_args.label = to_label(given[4]);
+  if (!given[5].is_none()) save_args.state = to_state(given[5]);
+  if (!given[6].is_none()) save_args.check_state = to_check(given[6]);
+  return save_args;
 }
 
 PublisherOptions publisher_options(const nb::kwargs& given) {
@@ -177,8 +177,8 @@ PublisherOptions publisher_options(const nb::kwargs& given) {
   }
   for (const nb::handle receiver : nb::list(given["receivers"]))
     options.receivers.push_back(nb::cast<LocalControl&>(receiver).control);
-  for (const nb::handle taker : nb::list(given["takers"]))
-    options.takers.push_back(to_taker(taker, options.run_id));
+  for (const nb::handle sink : nb::list(given["sinks"]))
+    options.sinks.push_back(to_sink(sink, options.run_id));
   return options;
 }
 
@@ -211,31 +211,31 @@ void bind_publisher(nb::module_& module) {
           "publish",
           [](Publisher& self, nb::handle describe, int64_t step, std::optional<bool> save,
              nb::handle given) {
-            const Occasion occasion = to_occasion(given);
+            const SaveArgs save_args = to_save_args(given);
             return result_of(
-                [&] { return self.publish(to_describe(describe), step, save, occasion); });
+                [&] { return self.publish(to_describe(describe), step, save, save_args); });
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("save",
            [](Publisher& self, nb::handle describe, int64_t step, nb::handle given) {
-             const Occasion occasion = to_occasion(given);
-             return result_of([&] { return self.save(to_describe(describe), step, occasion); });
+             const SaveArgs save_args = to_save_args(given);
+             return result_of([&] { return self.save(to_describe(describe), step, save_args); });
            })
       .def("save_final",
            [](Publisher& self, nb::handle describe, nb::handle given) {
-             const Occasion occasion = to_occasion(given);
-             return result_of([&] { return self.save_final(to_describe(describe), occasion); });
+             const SaveArgs save_args = to_save_args(given);
+             return result_of([&] { return self.save_final(to_describe(describe), save_args); });
            })
       .def("preview",
            [](Publisher& self, nb::handle describe) {
              const Preview preview = result_of([&] { return self.preview(to_describe(describe)); });
-             Manifest sent = preview.form->manifest;
+             Manifest sent = preview.schema->manifest;
              std::erase_if(sent, [](const TensorInfo& info) { return info.is_kept; });
              return nb::make_tuple(from_manifest(sent), from_engines(preview.engines),
                                    preview.left_behind, preview.snapshot_bytes * preview.snapshots);
            })
       .def("release", [](Publisher& self) { interruptibly([&] { self.release(); }); })
-      .def("hurry", [](Publisher& self) { interruptibly([&] { self.hurry(); }); })
+      .def("cancel", [](Publisher& self) { interruptibly([&] { self.cancel(); }); })
       .def("close", [](Publisher& self, bool collective) {
         interruptibly([&] { self.close(collective); });
       });

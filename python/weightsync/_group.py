@@ -85,7 +85,7 @@ class TorchGroup:
     def release(self) -> None:
         self._buffer = self._gpu_room = torch.empty(0)
 
-    def gpu_room(self, device: int, size: int) -> int:
+    def gpu_buffer(self, device: int, size: int) -> int:
         with torch.inference_mode(False):
             self._gpu_room = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
         return self._gpu_room.data_ptr()

@@ -21,8 +21,8 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& t
 
 }  // namespace
 
-Lead::Lead(Team team, Options options)
-    : team_(std::move(team)),
+Coordinator::Coordinator(WorkerGroup workers, Options options)
+    : workers_(std::move(workers)),
       options_(std::move(options)),
       layout_json_(layout_json(options_.declared->layout, options_.declared->tensors)),
       hash_(Hasher()
@@ -32,32 +32,35 @@ Lead::Lead(Team team, Options options)
                 .hex()),
       instance_(random_key()) {}
 
-const std::map<std::string, Lead::Call>& Lead::calls(bool with_body) {
-  static const std::map<std::string, Call> kReads{{"", &Lead::status}, {"slots", &Lead::slots}};
+const std::map<std::string, Coordinator::Call>& Coordinator::calls(bool with_body) {
+  static const std::map<std::string, Call> kReads{{"", &Coordinator::status},
+                                                  {"slots", &Coordinator::slots}};
   static const std::map<std::string, Call> kActions{
-      {"open", &Lead::open},     {"attach", &Lead::attach},   {"receive", &Lead::receive},
-      {"stage", &Lead::stage},   {"commit", &Lead::commit},   {"abort", &Lead::abort},
-      {"verify", &Lead::verify}, {"release", &Lead::release}, {"rollback", &Lead::rollback},
-      {"leave", &Lead::leave},   {"lend", &Lead::lend},       {"send", &Lead::send},
-      {"probe", &Lead::probe},   {"watch", &Lead::watch},     {"restage", &Lead::restage},
-      {"hold", &Lead::hold}};
+      {"open", &Coordinator::open},         {"attach", &Coordinator::attach},
+      {"receive", &Coordinator::receive},   {"stage", &Coordinator::stage},
+      {"commit", &Coordinator::commit},     {"abort", &Coordinator::abort},
+      {"verify", &Coordinator::verify},     {"release", &Coordinator::release},
+      {"rollback", &Coordinator::rollback}, {"leave", &Coordinator::leave},
+      {"lend", &Coordinator::lend},         {"send", &Coordinator::send},
+      {"probe", &Coordinator::probe},       {"watch", &Coordinator::watch},
+      {"restage", &Coordinator::restage},   {"hold", &Coordinator::hold}};
   return with_body ? kActions : kReads;
 }
 
-bool Lead::has_call(const std::string& call, bool with_body) const {
+bool Coordinator::has_call(const std::string& call, bool with_body) const {
   return calls(with_body).contains(call);
 }
 
-Json Lead::answer(const std::string& call, const Json& body) {
+Json Coordinator::answer(const std::string& call, const Json& body) {
   return (this->*calls(!body.is_null()).at(call))(body);
 }
 
-std::string Lead::fault() {
+std::string Coordinator::fault() {
   try {
-    const std::vector<Json> answers = team_.ask("status", Json::object(), after(2));
+    const std::vector<Json> answers = workers_.ask("status", Json::object(), after(2));
     for (size_t worker = 0; worker < answers.size(); ++worker) {
       const std::string fault = answers[worker].at("fault");
-      if (!fault.empty()) return team_.prefix(worker) + fault;
+      if (!fault.empty()) return workers_.prefix(worker) + fault;
     }
     return "";
   } catch (const Error& error) {
@@ -65,47 +68,47 @@ std::string Lead::fault() {
   }
 }
 
-bool Lead::awaits_first_version() const {
-  return options_.waits_for_version && !team_.own().gate().state().version;
+bool Coordinator::awaits_first_version() const {
+  return options_.waits_for_version && !workers_.own().gate().state().version;
 }
 
-std::string Lead::why_not_ready() {
+std::string Coordinator::why_not_ready() {
   const std::string broken = fault();
   return broken.empty() && awaits_first_version() ? "the engine waits for its first version"
                                                   : broken;
 }
 
-void Lead::close() {
-  team_.tell("retire", Json::object());
+void Coordinator::close() {
+  workers_.tell("retire", Json::object());
   const std::lock_guard lock(updating_);
-  if (pending_) call_off(kCalledOff);
+  if (pending_) abort_update(kAborted);
 }
 
 // With other workers, it leaves the time to tell them of a failure.
-Deadline Lead::deadline_for(const Json& body) const {
-  return team_.size() > 1 ? after(callee_timeout(deadline_in(body))) : deadline_in(body);
+Deadline Coordinator::deadline_for(const Json& body) const {
+  return workers_.size() > 1 ? after(callee_timeout(deadline_in(body))) : deadline_in(body);
 }
 
-Json Lead::status(const Json& /*body*/) {
+Json Coordinator::status(const Json& /*body*/) {
   const std::string broken = fault();
-  const Gate::State gate = team_.own().gate().state();
+  const Gate::State gate = workers_.own().gate().state();
   Json status = history_.status(gate.version);
   status["state"] = !broken.empty() ? "broken"
                     : gate.closed   ? "swapping"
                     : staging_      ? "staging"
                                     : "serving";
-  status["swap"] = name_of(team_.own().swap_mode());
-  status["workers"] = team_.size();
+  status["swap"] = name_of(workers_.own().swap_mode());
+  status["workers"] = workers_.size();
   status["trainer_connected"] =
-      team_.own().sessions().has_live_trainer() || !watch_lease_.live_trainer().empty();
-  const Claim holder = team_.own().sessions().holder();
+      workers_.own().sessions().has_live_trainer() || !watch_lease_.live_trainer().empty();
+  const TrainerClaim holder = workers_.own().sessions().holder();
   status["trainer"] = holder.incarnation.empty()
                           ? Json()
                           : Json{{"incarnation", holder.incarnation},
                                  {"started", holder.started},
                                  {"run_id", holder.run_id},
-                                 {"replaces", team_.own().sessions().fenced(kMostFencedShown)}};
-  if (!status["previous"].is_null() && team_.own().is_previous_overwritten())
+                                 {"replaces", workers_.own().sessions().fenced(kMostFencedShown)}};
+  if (!status["previous"].is_null() && workers_.own().is_previous_overwritten())
     status["previous"]["held"] = false;
   status["instance"] = instance_;
   status["clock"] = clock_reading();
@@ -115,27 +118,27 @@ Json Lead::status(const Json& /*body*/) {
   return status;
 }
 
-Json Lead::watch(const Json& body) {
+Json Coordinator::watch(const Json& body) {
   const std::string sender = body.at("sender");
   const std::string unacknowledged = watch_lease_.renew(sender, body.value("acknowledges", ""));
   Json answer = status(body);
-  answer["link"] = team_.own().sessions().link_of(sender);
+  answer["link"] = workers_.own().sessions().link_of(sender);
   if (!unacknowledged.empty()) answer["acknowledge"] = unacknowledged;
   return answer;
 }
 
-void Lead::advance_to(const VersionOrder& order) {
+void Coordinator::advance_to(const VersionOrder& order) {
   if (history_.advance_to(order) && order.overrides > 0)
     watch_lease_.await_acknowledgement(after(kWatchLease));
 }
 
-Json Lead::slots(const Json& /*body*/) {
+Json Coordinator::slots(const Json& /*body*/) {
   Json answer{{"slots", options_.declared->tensors},
-              {"has_loader", team_.own().has_loader()},
+              {"has_loader", workers_.own().has_loader()},
               {"workers", layout_json_},
               {"hash", hash_},
               {"clock", clock_reading()},
-              {"holder", team_.own().sessions().holder().incarnation},
+              {"holder", workers_.own().sessions().holder().incarnation},
               {"config", config_json(options_.config)},
               {"instance", instance_},
               {"serves", serving_sentence()}};
@@ -143,17 +146,17 @@ Json Lead::slots(const Json& /*body*/) {
   return answer;
 }
 
-std::shared_ptr<const Catalog> Lead::catalog_with(const Manifest& offered) const {
+std::shared_ptr<const Catalog> Coordinator::catalog_with(const Manifest& offered) const {
   if (offered.empty()) return options_.declared;
-  if (!team_.own().has_loader()) throw Error(kMisfit);
+  if (!workers_.own().has_loader()) throw Error(kMisfit);
   Manifest tensors = options_.declared->tensors;
   tensors.insert(tensors.end(), offered.begin(), offered.end());
   check_names(tensors);
-  return std::make_shared<Catalog>(Catalog{tensors, whole_layout(tensors, team_.size())});
+  return std::make_shared<Catalog>(Catalog{tensors, whole_layout(tensors, workers_.size())});
 }
 
-void Lead::require_admissible(const Credentials& credentials) const {
-  team_.own().sessions().require_admissible(credentials);
+void Coordinator::require_admissible(const Credentials& credentials) const {
+  workers_.own().sessions().require_admissible(credentials);
   require_current(credentials);
   const std::string watcher = watch_lease_.live_trainer();
   if (!credentials.claims() && !credentials.force && !watcher.empty() &&
@@ -161,12 +164,12 @@ void Lead::require_admissible(const Credentials& credentials) const {
     throw Error(Error::kFenced, kHasLiveTrainer);
 }
 
-void Lead::require_current(const Credentials& credentials) const {
+void Coordinator::require_current(const Credentials& credentials) const {
   if (credentials.catches_up && credentials.order->precedes(history_.order()))
     throw Error("the engine has had a later version");
 }
 
-Json Lead::open(const Json& body) {
+Json Coordinator::open(const Json& body) {
   if (body.at("protocol") != kProtocolVersion)
     throw Error(cat("the engine speaks protocol ", kProtocolVersion,
                     " only. Install one weightsync release on both sides"));
@@ -200,35 +203,36 @@ Json Lead::open(const Json& body) {
     return own;
   };
   Json opened{{"session", key}, {"receives_early", !is_in_place()}, {"in_place", is_in_place()}};
-  const std::vector<Json> answers = team_.ask("open", offer, deadline_for(body));
+  const std::vector<Json> answers = workers_.ask("open", offer, deadline_for(body));
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     if (answers[worker].contains("refusal"))
-      return {{"refusal", team_.prefix(worker) + answers[worker]["refusal"].get<std::string>()}};
+      return {{"refusal", workers_.prefix(worker) + answers[worker]["refusal"].get<std::string>()}};
     opened["addresses"].push_back(answers[worker].at("address"));
   }
   return opened;
 }
 
-Json Lead::attach(const Json& body) {
+Json Coordinator::attach(const Json& body) {
   const Deadline deadline = deadline_for(body);
   Json session{{"session", body.at("session").get<std::string>()}};
   try {
-    session.update(team_.ask("accept", session, deadline).front());
+    session.update(workers_.ask("accept", session, deadline).front());
     // What is staged may be a dead trainer's snapshot, whose memory the new trainer needs.
     if (const std::unique_lock lock(updating_, std::try_to_lock);
         lock && pending_ && !pending_->session.empty() &&
-        !team_.own().sessions().has(pending_->session)) {
-      call_off(kCalledOff);
+        !workers_.own().sessions().has(pending_->session)) {
+      abort_update(kAborted);
     }
-    team_.ask("join", session, deadline);
+    workers_.ask("join", session, deadline);
   } catch (const std::exception&) {
-    team_.tell("end", session);
+    workers_.tell("end", session);
     throw;
   }
   return Json::object();
 }
 
-std::unique_lock<std::timed_mutex> Lead::try_lock(Deadline deadline, const std::string& rollback) {
+std::unique_lock<std::timed_mutex> Coordinator::try_lock(Deadline deadline,
+                                                         const std::string& rollback) {
   std::unique_lock lock(updating_, deadline);
   const auto is_free = [&] { return !is_held_ || pending_->rollback == rollback; };
   if (lock && !hold_changed_.wait_until(lock, deadline, is_free)) lock.unlock();
@@ -236,51 +240,51 @@ std::unique_lock<std::timed_mutex> Lead::try_lock(Deadline deadline, const std::
 }
 
 // Under it the weights hold still, and the history is theirs.
-std::unique_lock<std::timed_mutex> Lead::lock_between_updates(Deadline deadline,
-                                                              const std::string& rollback) {
+std::unique_lock<std::timed_mutex> Coordinator::lock_between_updates(Deadline deadline,
+                                                                     const std::string& rollback) {
   auto lock = try_lock(deadline, rollback);
   if (!lock) throw Error("an update is in progress; try again");
   return lock;
 }
 
-std::shared_ptr<const Served> Lead::served_to_lend() const {
-  if (team_.size() > 1 || team_.own().has_loader())
+std::shared_ptr<const ServedVersion> Coordinator::served_to_export() const {
+  if (workers_.size() > 1 || workers_.own().has_loader())
     throw Error("a peer must be one process that holds its tensors, with no workers and no loader");
-  if (!team_.own().gate().state().version) throw Error("it has no version to hand on");
+  if (!workers_.own().gate().state().version) throw Error("it has no version to hand on");
   return history_.served();
 }
 
-Json Lead::lend(const Json& body) {
-  served_to_lend();
-  return team_.ask("lend", Json::object(), deadline_for(body)).front();
+Json Coordinator::lend(const Json& body) {
+  served_to_export();
+  return workers_.ask("lend", Json::object(), deadline_for(body)).front();
 }
 
-Json Lead::send(const Json& body) {
+Json Coordinator::send(const Json& body) {
   const Deadline deadline = deadline_for(body);
   const auto lock = lock_between_updates(deadline);
-  const std::shared_ptr<const Served> served = served_to_lend();
+  const std::shared_ptr<const ServedVersion> served = served_to_export();
   if (pending_ && pending_->has_touched) throw Error("an update is in progress; try again");
-  team_.ask("send",
-            {{"key", body.at("key").get<std::string>()},
-             {"without", body.value("without", std::set<size_t>())}},
-            deadline);
+  workers_.ask("send",
+               {{"key", body.at("key").get<std::string>()},
+                {"without", body.value("without", std::set<size_t>())}},
+               deadline);
   return {{"version", served->version.step}, {"digests", served->digests}};
 }
 
-Json Lead::probe(const Json& body) {
-  return team_.own().control("probe", body);
+Json Coordinator::probe(const Json& body) {
+  return workers_.own().control("probe", body);
 }
 
-Json Lead::verify(const Json& body) {
+Json Coordinator::verify(const Json& body) {
   const Deadline deadline = deadline_for(body);
   const auto lock = lock_between_updates(deadline);
   const std::vector<std::string> digests =
-      digests_in(*options_.declared, team_.ask("hash", Json::object(), deadline));
+      digests_in(*options_.declared, workers_.ask("hash", Json::object(), deadline));
   Json reply = slots(body);
-  reply.update(version_json(team_.own().gate().state().version));
+  reply.update(version_json(workers_.own().gate().state().version));
   reply["digests"] = digests;
   reply["changed"] = Json::array();
-  const std::shared_ptr<const Served> served = history_.served();
+  const std::shared_ptr<const ServedVersion> served = history_.served();
   for (size_t i = 0; served && i < served->digests.size(); ++i) {
     if (!served->digests[i].empty() && digests[i] != served->digests[i])
       reply["changed"].push_back(options_.declared->tensors[i].name());
@@ -288,7 +292,7 @@ Json Lead::verify(const Json& body) {
   return reply;
 }
 
-Error Lead::with_state(const std::exception& cause) const {
+Error Coordinator::with_state(const std::exception& cause) const {
   std::string text = cause.what();
   // A relay's failure says what its engines serve.
   if (!options_.relay.amend_status)
@@ -296,8 +300,8 @@ Error Lead::with_state(const std::exception& cause) const {
   return {restated(cause).kind(), text};
 }
 
-std::string Lead::serving_sentence() const {
-  const Gate::State gate = team_.own().gate().state();
+std::string Coordinator::serving_sentence() const {
+  const Gate::State gate = workers_.own().gate().state();
   if (!gate.fault.empty()) return "The engine serves nothing until the next version repairs it.";
   return gate.version ? cat("The engine serves step ", gate.version->step, ".")
                       : "The engine serves the weights that it started with.";

@@ -17,7 +17,7 @@ struct RelayHooks {
   std::function<void(const std::string& incarnation)> on_leave;
 };
 
-class Lead final : public Service {
+class Coordinator final : public Service {
  public:
   struct Options {
     std::shared_ptr<const Catalog> declared;
@@ -27,13 +27,13 @@ class Lead final : public Service {
     SharedConfig config;
     RelayHooks relay;
   };
-  Lead(Team team, Options options);
+  Coordinator(WorkerGroup workers, Options options);
 
   bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override;
   std::string why_not_ready() override;
   size_t most_tensors() const override {
-    return team_.own().has_loader() ? kMostTensors : options_.declared->tensors.size();
+    return workers_.own().has_loader() ? kMostTensors : options_.declared->tensors.size();
   }
 
   /// These two are for a trainer in this process that feeds the loader itself.
@@ -50,9 +50,9 @@ class Lead final : public Service {
   void close();
 
  private:
-  static constexpr const char* kCalledOff = "an update in place was called off";
+  static constexpr const char* kAborted = "an update in place was called off";
 
-  using Call = Json (Lead::*)(const Json&);
+  using Call = Json (Coordinator::*)(const Json&);
   static const std::map<std::string, Call>& calls(bool with_body);
   Json answer(const std::string& call, const Json& body) override;
 
@@ -88,7 +88,7 @@ class Lead final : public Service {
   /// The workers expect the next step by `deadline`, and wait for their pins until `pins_by`.
   void pause(const Json& body, Deadline deadline, Deadline pins_by);
   Json swap_in(const Json& body, std::string_view way, History::Source source, Deadline deadline);
-  void call_off(const std::string& reason);
+  void abort_update(const std::string& reason);
   struct Pending;
   Pending take_pending();
   void stage_previous(const Json& body, Deadline deadline);
@@ -105,15 +105,15 @@ class Lead final : public Service {
   std::unique_lock<std::timed_mutex> try_lock(Deadline deadline, const std::string& rollback);
   std::unique_lock<std::timed_mutex> lock_between_updates(Deadline deadline,
                                                           const std::string& rollback = "");
-  std::shared_ptr<const Served> served_to_lend() const;
+  std::shared_ptr<const ServedVersion> served_to_export() const;
   bool awaits_first_version() const;
   Deadline deadline_for(const Json& body) const;
-  bool is_in_place() const { return team_.own().swap_mode() == SwapMode::kInPlace; }
+  bool is_in_place() const { return workers_.own().swap_mode() == SwapMode::kInPlace; }
   std::string serving_sentence() const;
   /// The failure, followed by that sentence.
   Error with_state(const std::exception& cause) const;
 
-  const Team team_;
+  const WorkerGroup workers_;
   const Options options_;
   const Json layout_json_;
   const std::string hash_;

@@ -25,20 +25,20 @@ std::string name_in(const Json& body) {
 
 }  // namespace
 
-void Lead::roll_back_step(const std::function<void()>& step) {
+void Coordinator::roll_back_step(const std::function<void()>& step) {
   try {
     step();
   } catch (const std::exception& cause) {
-    if (pending_) call_off(cat("a rollback failed (", cause.what(), ")"));
+    if (pending_) abort_update(cat("a rollback failed (", cause.what(), ")"));
     throw with_state(cause);
   }
 }
 
-void Lead::stage_previous(const Json& body, Deadline deadline) {
-  const std::shared_ptr<const Served> previous = history_.held_previous();
+void Coordinator::stage_previous(const Json& body, Deadline deadline) {
+  const std::shared_ptr<const ServedVersion> previous = history_.held_previous();
   if (body.value("version_id", previous->version.id()) != previous->version.id())
     throw Error(cat("that is not the previous version, which is step ", previous->version.step));
-  if (pending_) call_off(kCalledOff);
+  if (pending_) abort_update(kAborted);
   ++attempt_;
   pending_ = {.version = previous->version,
               .rollback = body.value("rollback", ""),
@@ -46,32 +46,32 @@ void Lead::stage_previous(const Json& body, Deadline deadline) {
               .catalog = previous->catalog,
               .digests = previous->digests};
   roll_back_step([&] {
-    const auto answers = team_.ask("restage", header_of(call_for(previous->version)), deadline);
+    const auto answers = workers_.ask("restage", header_of(call_for(previous->version)), deadline);
     if (wrong_among(*previous->catalog, answers, previous->digests).empty()) return;
     history_.let_previous_go();
     history_.held_previous();  // which says what to do
   });
 }
 
-Json Lead::restage(const Json& body) {
+Json Coordinator::restage(const Json& body) {
   const Deadline deadline = deadline_for(body);
-  team_.own().recall_loan();
+  workers_.own().cancel_peer_export();
   const auto lock = lock_between_updates(deadline, name_in(body));
   stage_previous(body, deadline);
   return Json::object();
 }
 
-Json Lead::hold(const Json& body) {
+Json Coordinator::hold(const Json& body) {
   const Deadline deadline = deadline_for(body);
   const std::string name = name_in(body);
   const Deadline until = after(body.at("seconds"));
-  team_.own().recall_loan();
+  workers_.own().cancel_peer_export();
   const auto lock = lock_between_updates(deadline, name);
   if (!pending_ || pending_->rollback != name) {
     // An engine that swaps in place must pause before its version arrives.
     if (!is_in_place() || !body.value("before_stage", false))
       throw Error(cat("another update has replaced the rollback. ", serving_sentence()));
-    if (pending_) call_off(kCalledOff);
+    if (pending_) abort_update(kAborted);
     ++attempt_;
     pending_ = {.rollback = name};
   }
@@ -84,21 +84,21 @@ Json Lead::hold(const Json& body) {
   return Json::object();
 }
 
-void Lead::end_late_holds(const std::stop_token& stop) {
+void Coordinator::end_late_holds(const std::stop_token& stop) {
   std::unique_lock lock(updating_);
   while (hold_changed_.wait(lock, stop, [&] { return is_held_.load(); })) {
     const Deadline until = pending_->held_until;
     const auto is_over = [&] { return !is_held_ || pending_->held_until != until; };
     if (hold_changed_.wait_until(lock, stop, until, is_over)) continue;
     if (stop.stop_requested()) return;
-    call_off("a rollback was never committed");
+    abort_update("a rollback was never committed");
   }
 }
 
-Json Lead::rollback(const Json& body) {
+Json Coordinator::rollback(const Json& body) {
   const Deadline deadline = deadline_for(body);
   const std::string name = body.value("rollback", "");
-  team_.own().recall_loan();
+  workers_.own().cancel_peer_export();
   auto lock = lock_between_updates(deadline, name);
   if (name.empty() || name != last_rollback_) {  // a call that is repeated changes nothing
     if (name.empty()) {

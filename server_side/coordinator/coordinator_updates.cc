@@ -30,22 +30,23 @@ History::Source source_of(const Credentials& credentials) {
 
 }  // namespace
 
-void Lead::activate(const Session& session, Deadline deadline) {
-  if (!team_.own().sessions().is_idle(session.key)) return;
+void Coordinator::activate(const Session& session, Deadline deadline) {
+  if (!workers_.own().sessions().is_idle(session.key)) return;
   // It would end the session of a rollback that other engines may be committing.
   if (is_held_) lock_between_updates(deadline, session.credentials.rollback);
   const std::unique_lock lock(activating_, deadline);
   if (!lock) throw Error("another trainer is still taking the engine over");
   require_admissible(session.credentials);
-  team_.ask("activate", {{"session", session.key}}, deadline);
+  workers_.ask("activate", {{"session", session.key}}, deadline);
 }
 
-Json Lead::update(const Json& body, const std::function<Json(const Session&, Deadline)>& step) {
+Json Coordinator::update(const Json& body,
+                         const std::function<Json(const Session&, Deadline)>& step) {
   const Deadline deadline = deadline_for(body);
-  const Sessions& sessions = team_.own().sessions();
+  const Sessions& sessions = workers_.own().sessions();
   const std::shared_ptr<Session> session =
       sessions.find(body.at("session"), body.at("incarnation"));
-  team_.own().recall_loan();
+  workers_.own().cancel_peer_export();
   const Credentials& credentials = session->credentials;
   std::unique_lock<std::timed_mutex> lock;
   try {
@@ -61,10 +62,10 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
     } catch (const Error& error) {
       takeover = error;
     }
-    team_.tell("end", {{"session", session->key}});
+    workers_.tell("end", {{"session", session->key}});
     if (lock) staging_ = false;
     if (lock && pending_ && pending_->session == session->key)
-      call_off(
+      abort_update(
           cat(is_in_place() ? "an update in place" : "a swap", " failed (", cause.what(), ")"));
     history_.note_failure(cause.what());
     const Error failure = with_state(cause);
@@ -74,7 +75,7 @@ Json Lead::update(const Json& body, const std::function<Json(const Session&, Dea
 }
 
 // What every step of an update tells the workers.
-Json Lead::header_of(const Json& body) const {
+Json Coordinator::header_of(const Json& body) const {
   Json header{{"attempt", attempt_}};
   for (const char* key : {"session", "incarnation", "origin", "sequence", "step", "digest",
                           "rounds", "in_flight", "linger"}) {
@@ -84,14 +85,14 @@ Json Lead::header_of(const Json& body) const {
 }
 
 // A version replaces any other that was not committed.
-void Lead::begin(const Version& version, const Session& session) {
+void Coordinator::begin(const Version& version, const Session& session) {
   const Credentials& credentials = session.credentials;
   require_current(credentials);
   const bool goes_on =
       is_held_ || (pending_ && pending_->session == session.key && pending_->digests.empty() &&
                    pending_->version.sequence == version.sequence);
   if (!goes_on) {
-    if (pending_) call_off(kCalledOff);
+    if (pending_) abort_update(kAborted);
     ++attempt_;
     pending_.emplace(Pending{.rollback = credentials.rollback});
   }
@@ -103,22 +104,24 @@ void Lead::begin(const Version& version, const Session& session) {
   staging_ = true;
 }
 
-Lead::Pending Lead::take_pending() {
+Coordinator::Pending Coordinator::take_pending() {
   is_held_ = false;
   hold_changed_.notify_all();
   return *std::exchange(pending_, std::nullopt);
 }
 
-void Lead::call_off(const std::string& reason) {
+void Coordinator::abort_update(const std::string& reason) {
   // A worker that is alone knows better whether it has written anything.
   const Pending pending = take_pending();
   history_.note_unstaged();
-  const bool spoils = team_.size() > 1 && (pending.has_touched || Clock::now() >= pending.word_due);
-  team_.tell("call_off", {{"attempt", attempt_}, {"reason", reason}, {"spoils", spoils}});
+  const bool invalidates =
+      workers_.size() > 1 && (pending.has_touched || Clock::now() >= pending.word_due);
+  workers_.tell("abort_update",
+                {{"attempt", attempt_}, {"reason", reason}, {"spoils", invalidates}});
 }
 
 // Until all workers have stopped at one count of pins, each goes on to the furthest one's.
-void Lead::pause(const Json& body, Deadline deadline, Deadline pins_by) {
+void Coordinator::pause(const Json& body, Deadline deadline, Deadline pins_by) {
   pins_by = std::min(pins_by, after(options_.swap_timeout));
   pending_->word_due =
       (pending_->arrives_in_place ? commit_due(body, deadline) : deadline) + kGrace / 2;
@@ -126,24 +129,24 @@ void Lead::pause(const Json& body, Deadline deadline, Deadline pins_by) {
   for (int64_t pins = 0;;) {
     order["pins"] = pins;
     order["patience"] = seconds_until(pins_by);
-    for (const Json& answer : team_.ask("pause", order, deadline))
+    for (const Json& answer : workers_.ask("pause", order, deadline))
       pins = std::max<int64_t>(pins, answer.at("pins"));
-    if (order["pins"] == pins || team_.size() == 1) return;
+    if (order["pins"] == pins || workers_.size() == 1) return;
     if (Clock::now() >= pins_by)
       throw Error("the swap gave up, as new pins kept coming within open ones. Pin for less long");
   }
 }
 
 // An adapter lands only on the base that it was trained on, and with the same settings.
-void Lead::require_base(const Session& session, const std::vector<std::string>& digests,
-                        Deadline deadline) const {
-  if (team_.own().has_loader()) return;  // it alone knows what it holds
+void Coordinator::require_base(const Session& session, const std::vector<std::string>& digests,
+                               Deadline deadline) const {
+  if (workers_.own().has_loader()) return;  // it alone knows what it holds
   const Manifest& tensors = options_.declared->tensors;
   // The version has no such tensor: it belongs to an adapter that is idle, or is not written.
   const auto is_idle = [&](size_t i) { return digests[i].empty(); };
   if (std::ranges::all_of(session.kept, is_idle)) return;
   const std::vector<std::string> found =
-      digests_in(*options_.declared, team_.ask("hash", {{"kept_only", true}}, deadline));
+      digests_in(*options_.declared, workers_.ask("hash", {{"kept_only", true}}, deadline));
   for (const size_t i : session.kept) {
     if (is_idle(i) || found[i] == digests[i]) continue;
     const TensorInfo& tensor = tensors[i];
@@ -158,17 +161,17 @@ void Lead::require_base(const Session& session, const std::vector<std::string>& 
   }
 }
 
-Json Lead::receive(const Json& body) {
+Json Coordinator::receive(const Json& body) {
   const Version label{.incarnation = body.at("incarnation"), .sequence = body.at("sequence")};
   return update(body, [&](const Session& session, Deadline deadline) {
     begin(label, session);
-    team_.ask("receive", header_of(body), deadline);
+    workers_.ask("receive", header_of(body), deadline);
     staging_ = false;
     return Json::object();
   });
 }
 
-Json Lead::stage(const Json& body) {
+Json Coordinator::stage(const Json& body) {
   const Version version = version_in(body);
   const auto digests = body.at("digests").get<std::vector<std::string>>();
   const Json delta = body.value("delta", Json());
@@ -189,7 +192,7 @@ Json Lead::stage(const Json& body) {
       for (const auto& [tensor, region] : catalog->layout[worker])
         listed.push_back(region.extents == catalog->tensors[tensor].shape ? arriving[tensor] : "");
       if (!delta.is_null()) own["compact"] = delta.at("compact");
-      if (team_.own().has_loader()) {
+      if (workers_.own().has_loader()) {
         own["notes"] = {{"digests", digests},
                         {"kept", session.kept},
                         {"offered", session.offered},
@@ -207,12 +210,12 @@ Json Lead::stage(const Json& body) {
     pending_->arrives_in_place = is_in_place() && delta.is_null();
     if (pending_->arrives_in_place) pause(body, deadline, deadline);
     pending_->has_touched = pending_->arrives_in_place;
-    const auto wrong = wrong_among(*catalog, team_.ask("stage", order, deadline), arriving);
+    const auto wrong = wrong_among(*catalog, workers_.ask("stage", order, deadline), arriving);
     if (!wrong.empty()) {
       if (delta.is_null()) throw wrong_digest(catalog->tensors[wrong.front()]);
       log::info("a delta does not fit ", catalog->tensors[wrong.front()].name(), ", so ",
                 wrong.size(), " of the tensors are asked for in full");
-      call_off(kCalledOff);
+      abort_update(kAborted);
       staging_ = false;
       return Json{{"resend", wrong}};
     }
@@ -224,16 +227,16 @@ Json Lead::stage(const Json& body) {
   });
 }
 
-Json Lead::swap_in(const Json& body, std::string_view way, History::Source source,
-                   Deadline deadline) {
+Json Coordinator::swap_in(const Json& body, std::string_view way, History::Source source,
+                          Deadline deadline) {
   pending_->has_touched = true;
   // Workers that have paused must not part ways for want of a moment. None resumes before all have
   // swapped, or it could begin a batch that another then refuses.
   deadline = std::max(deadline, after(5));
-  const std::vector<Json> answers = team_.ask("swap", header_of(body), deadline);
-  if (team_.size() > 1 && Clock::now() >= deadline)
+  const std::vector<Json> answers = workers_.ask("swap", header_of(body), deadline);
+  if (workers_.size() > 1 && Clock::now() >= deadline)
     throw Error("worker 0: timed out in its swap, or in on_commit");
-  const std::vector<Json> pauses = team_.ask("resume", header_of(body), after(5));
+  const std::vector<Json> pauses = workers_.ask("resume", header_of(body), after(5));
   const auto most = [](const std::vector<Json>& all, const char* key) -> Json {
     return std::ranges::max(all, {}, [&](const Json& answer) { return answer.at(key); })[key];
   };
@@ -248,48 +251,48 @@ Json Lead::swap_in(const Json& body, std::string_view way, History::Source sourc
   log::info("serving step ", served.version.step, " (", way, ")");
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     const std::string failure = answers[worker].at("hook_failure");
-    if (!failure.empty()) throw Error(team_.prefix(worker) + failure);
+    if (!failure.empty()) throw Error(workers_.prefix(worker) + failure);
   }
   return done;
 }
 
-double Lead::load_with(const Credentials& credentials, const Version& version,
-                       const std::function<void()>& load, Deadline deadline) {
-  team_.own().take_over(credentials);
+double Coordinator::load_with(const Credentials& credentials, const Version& version,
+                              const std::function<void()>& load, Deadline deadline) {
+  workers_.own().take_over(credentials);
   const auto lock = try_lock(deadline, "");
   if (!lock) throw Error("another update is still in progress");
-  if (pending_) call_off(kCalledOff);
+  if (pending_) abort_update(kAborted);
   const double seconds =
-      team_.own().load_with(version, load, std::min(deadline, after(options_.swap_timeout)));
+      workers_.own().load_with(version, load, std::min(deadline, after(options_.swap_timeout)));
   Json done{{"transport", "direct"}, {"pause_seconds", seconds}};
   history_.note_commit({version}, place_of(version, credentials, {}), History::kTrainer, false,
                        done);
   return seconds;
 }
 
-Json Lead::release(const Json& body) {
+Json Coordinator::release(const Json& body) {
   // What an update is using stays.
   if (const std::unique_lock lock(updating_, std::try_to_lock); lock && !pending_) {
     history_.let_previous_go();
-    team_.ask("release", Json::object(), deadline_for(body));
+    workers_.ask("release", Json::object(), deadline_for(body));
   }
   return Json::object();
 }
 
-Json Lead::leave(const Json& body) {
+Json Coordinator::leave(const Json& body) {
   const std::string incarnation = body.at("incarnation");
   watch_lease_.end(body.value("sender", ""));
-  team_.ask("leave", {{"incarnation", incarnation}, {"run_id", body.value("run_id", "")}},
-            deadline_for(body));
+  workers_.ask("leave", {{"incarnation", incarnation}, {"run_id", body.value("run_id", "")}},
+               deadline_for(body));
   if (options_.relay.on_leave) options_.relay.on_leave(incarnation);
   return Json::object();
 }
 
-Json Lead::commit(const Json& body) {
+Json Coordinator::commit(const Json& body) {
   const Version version = version_in(body);
   const std::string id = version.id();
   const auto done_before = [&] {
-    const std::optional<Version> served = team_.own().gate().state().version;
+    const std::optional<Version> served = workers_.own().gate().state().version;
     return served && served->id() == id ? history_.outcome_of(version) : Json();
   };
   if (Json done = done_before(); !done.is_null()) return done;
@@ -308,7 +311,7 @@ Json Lead::commit(const Json& body) {
       watch_lease_.grant(credentials.sender,
                          credentials.catches_up && credentials.order->overrides == 0);
     overrides = credentials.is_push && !credentials.watches;
-    if (credentials.is_push) team_.tell("end", header_of(body));
+    if (credentials.is_push) workers_.tell("end", header_of(body));
     return done;
   });
   if (overrides) watch_lease_.await_acknowledgement(answer_by);
@@ -316,7 +319,7 @@ Json Lead::commit(const Json& body) {
 }
 
 // The session may have ended: the trainer calls this after a failure.
-Json Lead::abort(const Json& body) {
+Json Coordinator::abort(const Json& body) {
   const std::string rollback = body.value("rollback", "");
   const std::string session = rollback.empty() ? body.at("session").get<std::string>() : "";
   const uint64_t sequence = rollback.empty() ? body.at("sequence").get<uint64_t>() : 0;
@@ -324,7 +327,7 @@ Json Lead::abort(const Json& body) {
   if (!lock || !pending_) return Json::object();
   if (rollback.empty() ? pending_->session == session && pending_->version.sequence == sequence
                        : pending_->rollback == rollback) {
-    call_off(kCalledOff);
+    abort_update(kAborted);
   }
   return Json::object();
 }

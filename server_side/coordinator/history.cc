@@ -4,7 +4,7 @@ namespace weightsync::server_side {
 namespace {
 
 // Unlike the version's own digest, it is of the engine's tensors, whoever has sent them.
-std::string content_of(const Served& served) {
+std::string content_of(const ServedVersion& served) {
   if (served.digests.empty()) return served.version.digest;
   Manifest tensors;
   std::vector<std::string> digests;
@@ -23,14 +23,14 @@ Json version_json(const std::optional<Version>& version) {
   return {{"version", version->step}, {"version_id", version->id()}};
 }
 
-void History::note_commit(Served served, const VersionOrder& order, Source source,
+void History::note_commit(ServedVersion served, const VersionOrder& order, Source source,
                           bool holds_previous, Json& done) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   done["time"] = now.count();
   const std::lock_guard lock(mutex_);
   order_ = source == kTrainer ? order : later_of(order, order_);
   const bool repairs = served_ && served_->version.id() == served.version.id();
-  const auto replaced = std::exchange(served_, std::make_shared<Served>(std::move(served)));
+  const auto replaced = std::exchange(served_, std::make_shared<ServedVersion>(std::move(served)));
   if (!repairs) previous_ = replaced;
   holds_previous_ = holds_previous && !repairs;
   rolled_back_.reset();
@@ -69,12 +69,12 @@ void History::let_previous_go() {
   holds_previous_ = false;
 }
 
-std::shared_ptr<const Served> History::served() const {
+std::shared_ptr<const ServedVersion> History::served() const {
   const std::lock_guard lock(mutex_);
   return served_;
 }
 
-std::shared_ptr<const Served> History::held_previous() const {
+std::shared_ptr<const ServedVersion> History::held_previous() const {
   const std::lock_guard lock(mutex_);
   if (!previous_) throw Error("the engine has no earlier version to go back to");
   if (holds_previous_) return previous_;

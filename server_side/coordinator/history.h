@@ -16,7 +16,7 @@ struct Catalog {
   Layout layout;
 };
 
-struct Served {
+struct ServedVersion {
   Version version;
   std::shared_ptr<const Catalog> catalog;
   /// Of the catalog's tensors: empty for one that is idle, and none if a loader was fed directly.
@@ -28,8 +28,8 @@ class History {
   enum Source : uint8_t { kTrainer, kPush, kRollback };
 
   /// Adds the time to `done`. `holds_previous` if the weights that it replaces are still there.
-  void note_commit(Served served, const VersionOrder& order, Source source, bool holds_previous,
-                   Json& done);
+  void note_commit(ServedVersion served, const VersionOrder& order, Source source,
+                   bool holds_previous, Json& done);
   /// A relay's engines have come this far. Returns whether that is further than the relay.
   bool advance_to(const VersionOrder& order);
   void note_staged(const Version& version, int64_t bytes, double seconds);
@@ -38,9 +38,9 @@ class History {
   /// The memory of the previous version is about to be reused, or freed.
   void let_previous_go();
 
-  std::shared_ptr<const Served> served() const;
+  std::shared_ptr<const ServedVersion> served() const;
   /// Throws why the engine cannot go back to it.
-  std::shared_ptr<const Served> held_previous() const;
+  std::shared_ptr<const ServedVersion> held_previous() const;
   /// What its commit has answered, or null unless that was the last.
   Json outcome_of(const Version& version) const;
   /// The place of the last commit, even if the weights have been spoilt since.
@@ -51,9 +51,9 @@ class History {
 
  private:
   mutable std::mutex mutex_;
-  std::shared_ptr<const Served> served_;
+  std::shared_ptr<const ServedVersion> served_;
   std::string content_;  // its digest, once that has been asked for
-  std::shared_ptr<const Served> previous_;
+  std::shared_ptr<const ServedVersion> previous_;
   bool holds_previous_ = false;
   std::optional<Version> staged_;
   VersionOrder order_;

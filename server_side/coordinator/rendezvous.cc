@@ -57,9 +57,9 @@ Json follow(const Workers& workers, const Json& mine) {
 
 // Leaves in `callers` all that are owed an answer.
 std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<Socket>& callers) {
-  std::optional<Invitation> invitation;
+  std::optional<KeyedAcceptor> acceptor;
   try {
-    invitation.emplace(Listener::local(socket_name(workers)), kGreeting);
+    acceptor.emplace(Listener::local(socket_name(workers)), kGreeting);
   } catch (const Error& error) {
     throw restated(error, cat("is there another worker 0 of '", workers.name, "'? It "));
   }
@@ -69,7 +69,7 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
   all[0] = mine;
   while (std::ssize(callers) < workers.count - 1) {
     try {
-      callers.push_back(invitation->accept(deadline));
+      callers.push_back(acceptor->accept(deadline));
     } catch (const Error&) {
       if (fault) break;
       throw Error(cat("worker ", std::ranges::find_if(all, &Json::is_null) - all.begin(), " of '",
@@ -94,8 +94,8 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
   return all;
 }
 
-Json lead(const Workers& workers, const Json& mine,
-          const std::function<Json(const std::vector<Json>&)>& decide) {
+Json coordinator(const Workers& workers, const Json& mine,
+                 const std::function<Json(const std::vector<Json>&)>& decide) {
   std::vector<Socket> callers;
   Json verdict = result_or_error(
       [&] {
@@ -113,12 +113,15 @@ Json lead(const Workers& workers, const Json& mine,
 
 }  // namespace
 
-Json muster(const Workers& workers, const std::function<Json()>& introduce,
-            const std::function<Json(const std::vector<Json>&)>& decide) {
+Json rendezvous(const Workers& workers, const std::function<Json()>& introduce,
+                const std::function<Json(const std::vector<Json>&)>& decide) {
   if (workers.count == 1) return decide(std::vector<Json>(1, introduce()));
   const Json mine = result_or_error(introduce, cat("worker ", workers.rank, ": "));
   Json verdict = result_or_error(
-      [&] { return workers.rank == 0 ? lead(workers, mine, decide) : follow(workers, mine); }, "");
+      [&] {
+        return workers.rank == 0 ? coordinator(workers, mine, decide) : follow(workers, mine);
+      },
+      "");
   if (is_error(verdict)) throw error_in(is_error(mine) ? mine : verdict);
   return verdict;
 }

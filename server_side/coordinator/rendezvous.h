@@ -10,7 +10,7 @@ namespace weightsync::server_side {
 
 /// Collective. Every worker runs `introduce`, and then worker 0 runs `decide` on the results, in
 /// order of rank. All get what that returns, or else the first failure.
-Json muster(const Workers& workers, const std::function<Json()>& introduce,
-            const std::function<Json(const std::vector<Json>&)>& decide);
+Json rendezvous(const Workers& workers, const std::function<Json()>& introduce,
+                const std::function<Json(const std::vector<Json>&)>& decide);
 
 }  // namespace weightsync::server_side

@@ -19,8 +19,9 @@ Error cause_of(const std::exception_ptr& failure) {
 
 }  // namespace
 
-std::vector<Json> Team::ask(const std::string& call, const std::function<Json(size_t)>& body_for,
-                            Deadline deadline) const {
+std::vector<Json> WorkerGroup::ask(const std::string& call,
+                                   const std::function<Json(size_t)>& body_for,
+                                   Deadline deadline) const {
   const double timeout = size() > 1 ? callee_timeout(deadline) : seconds_until(deadline);
   std::vector<Json> answers(size());
   const auto failures = in_parallel(size(), [&](size_t worker) {
@@ -44,11 +45,12 @@ std::vector<Json> Team::ask(const std::string& call, const std::function<Json(si
   return answers;
 }
 
-std::vector<Json> Team::ask(const std::string& call, const Json& body, Deadline deadline) const {
+std::vector<Json> WorkerGroup::ask(const std::string& call, const Json& body,
+                                   Deadline deadline) const {
   return ask(call, [&](size_t /*worker*/) { return body; }, deadline);
 }
 
-void Team::tell(const std::string& call, const Json& body) const {
+void WorkerGroup::tell(const std::string& call, const Json& body) const {
   try {
     ask(call, body, after(0.4));  // two of these fit into the time that a trainer leaves us
   } catch (const Error&) {

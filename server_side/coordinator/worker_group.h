@@ -7,10 +7,10 @@
 
 namespace weightsync::server_side {
 
-class Team {
+class WorkerGroup {
  public:
   /// `others` are workers 1 and up.
-  Team(std::shared_ptr<Worker> own, std::vector<Control> others)
+  WorkerGroup(std::shared_ptr<Worker> own, std::vector<Control> others)
       : own_(std::move(own)), others_(std::move(others)) {}
 
   Worker& own() const { return *own_; }

@@ -13,7 +13,7 @@ constexpr double kSecondsForABody = 120;  // of a request, and again of its repl
 
 using Route = std::function<Reply(HttpRequest&)>;
 
-Refusal not_understood() {
+HttpError not_understood() {
   return {400, "the request was not understood"};
 }
 
@@ -22,7 +22,7 @@ size_t length_of(const httplib::Request& request) {
 }
 
 // For a head or a body that did not come whole.
-Refusal refusal_for(const HttpStream& stream, Refusal too_large) {
+HttpError refusal_for(const HttpStream& stream, HttpError too_large) {
   if (stream.fault() == HttpStream::Fault::kTooLarge) return too_large;
   if (!stream.failure()) return not_understood();
   return {408, cat("the request did not arrive whole: ", stream.failure()->what())};
@@ -45,12 +45,12 @@ class Exchange final : public HttpRequest {
     const std::optional<std::string> framing = header("Transfer-Encoding");
     if (reader_ == nullptr) return "";
     if (framing && strcasecmp(framing->c_str(), "chunked") != 0) throw not_understood();
-    if (request_->is_multipart_form_data()) throw Refusal(415, "the body must be JSON");
+    if (request_->is_multipart_form_data()) throw HttpError(415, "the body must be JSON");
     if (header("Content-Encoding").value_or("identity") != "identity")
-      throw Refusal(415, "the body must not be compressed. Send it with no Content-Encoding");
-    const Refusal too_large(413, cat("the request is larger than ", largest >> 20, " MiB"));
+      throw HttpError(415, "the body must not be compressed. Send it with no Content-Encoding");
+    const HttpError too_large(413, cat("the request is larger than ", largest >> 20, " MiB"));
     const size_t most = framing ? largest : length_of(*request_);
-    if (most > largest) throw Refusal(too_large);
+    if (most > largest) throw HttpError(too_large);
 
     std::string body;
     bool has_memory = true;
@@ -69,7 +69,7 @@ class Exchange final : public HttpRequest {
       return true;
     });
     if (!has_memory) throw out_of_memory();
-    if (stream_.bytes_after_head() > largest) throw Refusal(too_large);
+    if (stream_.bytes_after_head() > largest) throw HttpError(too_large);
     if (is_whole && stream_.fault() == HttpStream::Fault::kNone) return body;
     throw refusal_for(stream_, {413, cat("the request's chunk size lines or trailers are over ",
                                          kLargestHead >> 10, " KiB")});
@@ -90,7 +90,7 @@ class Exchange final : public HttpRequest {
     reader_ = reader;
     try {
       fill_in(route(*this), response);
-    } catch (const Refusal& refusal) {
+    } catch (const HttpError& refusal) {
       fill_in(failure(refusal.status(), refusal), response);
     } catch (const std::exception& error) {
       fill_in(failure(500, error), response);
@@ -107,7 +107,7 @@ class Exchange final : public HttpRequest {
   }
 
  private:
-  static Refusal out_of_memory() {
+  static HttpError out_of_memory() {
     return {503, "other requests hold all the memory that the engine allows them. Try again later"};
   }
 
@@ -205,7 +205,7 @@ class StreamServer final : httplib::Server {
   }
 
   static void refuse_head(HttpStream& stream) {
-    const Refusal refusal =
+    const HttpError refusal =
         refusal_for(stream, {431, cat("the request's head is over ", kLargestHead >> 10,
                                       " KiB, or has too many lines or too long a line")});
     const std::string body = failure(refusal.status(), refusal).body;

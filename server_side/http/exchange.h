@@ -22,9 +22,9 @@ struct Reply {
 Reply failure(int status, const std::exception& error);
 
 /// Thrown to answer a request with that status.
-class Refusal : public Error {
+class HttpError : public Error {
  public:
-  Refusal(int status, const std::string& message) : Error(message), status_(status) {}
+  HttpError(int status, const std::string& message) : Error(message), status_(status) {}
   int status() const { return status_; }
 
  private:
@@ -42,9 +42,9 @@ class HttpRequest {
   virtual Connection& connection() = 0;
   /// From now on, the request's memory counts as that of a caller who may use the control routes.
   virtual void admit() = 0;
-  /// Call it at most once. `largest` counts chunk size lines and trailers too. Throws a Refusal.
+  /// Call it at most once. `largest` counts chunk size lines and trailers too. Throws a HttpError.
   virtual std::string read_body(size_t largest) = 0;
-  /// Counts memory that the request needs beside its body. Throws a Refusal.
+  /// Counts memory that the request needs beside its body. Throws a HttpError.
   virtual void hold_more(size_t bytes) = 0;
 };
 

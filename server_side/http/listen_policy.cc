@@ -18,7 +18,7 @@ bool is_own_name(const std::string& host) {
 
 }  // namespace
 
-Exposure::Exposure(const ReceiverOptions& options)
+ListenPolicy::ListenPolicy(const ReceiverOptions& options)
     : address_(Address::parse(options.listen)),
       given_host_(address_.host),
       numeric_host_(numeric_address(address_.host)),
@@ -42,7 +42,7 @@ Exposure::Exposure(const ReceiverOptions& options)
   }
 }
 
-std::string Exposure::why_user_is_barred(int socket) const {
+std::string ListenPolicy::why_user_is_barred(int socket) const {
   if (!checks_user_) return "";
   const std::optional<uid_t> user = peer_user(socket);
   if (user == geteuid() || user == uid_t{0}) return "";
@@ -53,7 +53,7 @@ std::string Exposure::why_user_is_barred(int socket) const {
              ". Set WEIGHTSYNC_TOKEN on both sides");
 }
 
-bool Exposure::admits_host(std::string_view header) const {
+bool ListenPolicy::admits_host(std::string_view header) const {
   if (!is_loopback(numeric_host_) || header.empty()) return true;
   try {
     const std::string host = Address::parse(cat("http://", header)).host;

@@ -8,10 +8,10 @@
 
 namespace weightsync::server_side {
 
-class Exposure {
+class ListenPolicy {
  public:
   /// Refuses an address beyond loopback, unless there is a token or `insecure` is set.
-  explicit Exposure(const ReceiverOptions& options);
+  explicit ListenPolicy(const ReceiverOptions& options);
 
   const Address& address() const { return address_; }
   const std::string& numeric_host() const { return numeric_host_; }

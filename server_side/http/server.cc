@@ -29,13 +29,13 @@ Json control_body(const Service& service, HttpRequest& request) {
   const size_t most_bytes = kParsedBytesForAnyCall + tensors * kParsedBytesForATensor;
   const std::string text = request.read_body(std::min(most_bytes, kLargestControlMessage));
   if (strncasecmp(type.c_str(), kJson.data(), kJson.size()) != 0)
-    throw Refusal(415, "the content type must be application/json");
+    throw HttpError(415, "the content type must be application/json");
   if (const auto digest = request.header(kDigestHeader); digest && *digest != digest_of_body(text))
-    throw Refusal(400, "the request was damaged on the way");
+    throw HttpError(400, "the request was damaged on the way");
   const JsonSize size = measure_json(text);
   if (size.bytes_parsed > most_bytes || size.objects > kObjectsForAnyCall + tensors) {
-    throw Refusal(413, cat("the request holds more JSON than any call about ", tensors,
-                           " tensors does. Was it meant for this engine?"));
+    throw HttpError(413, cat("the request holds more JSON than any call about ", tensors,
+                             " tensors does. Was it meant for this engine?"));
   }
   request.hold_more(size.bytes_parsed);
   try {
@@ -43,7 +43,7 @@ Json control_body(const Service& service, HttpRequest& request) {
     if (!body.is_object()) throw Error("the request must be a JSON object");
     return body;
   } catch (const Error& error) {
-    throw Refusal(400, error.what());
+    throw HttpError(400, error.what());
   }
 }
 
@@ -56,26 +56,26 @@ Reply control(Service& service, const std::string& call, HttpRequest& request) {
   }
 }
 
-void require_admitted(const Exposure& exposure, HttpRequest& request) {
+void require_admitted(const ListenPolicy& listen_policy, HttpRequest& request) {
   const std::optional<std::string> given = request.header("Authorization");
-  if (exposure.token() && !exposure.token().is_in(given.value_or(""))) {
-    throw Refusal(401, cat(given ? "the token is not the engine's" : "the engine needs a token",
-                           ". Give its token as token=, --token or WEIGHTSYNC_TOKEN"));
+  if (listen_policy.token() && !listen_policy.token().is_in(given.value_or(""))) {
+    throw HttpError(401, cat(given ? "the token is not the engine's" : "the engine needs a token",
+                             ". Give its token as token=, --token or WEIGHTSYNC_TOKEN"));
   }
-  const std::string why = exposure.why_user_is_barred(request.connection().descriptor());
-  if (!why.empty()) throw Refusal(403, why);
+  const std::string why = listen_policy.why_user_is_barred(request.connection().descriptor());
+  if (!why.empty()) throw HttpError(403, why);
   request.admit();
 }
 
 // Browsers say where a page is from, and no other caller does.
-void refuse_web_pages(const Exposure& exposure, const HttpRequest& request) {
-  if (exposure.token()) return;
+void refuse_web_pages(const ListenPolicy& listen_policy, const HttpRequest& request) {
+  if (listen_policy.token()) return;
   if (request.header("Origin"))
-    throw Refusal(403, "web pages may not call an engine that has no token");
-  if (exposure.admits_host(request.header("Host").value_or(""))) return;
-  throw Refusal(403,
-                "with no token, the engine answers only to an address, to localhost and to its "
-                "host's name. Set WEIGHTSYNC_TOKEN on both sides");
+    throw HttpError(403, "web pages may not call an engine that has no token");
+  if (listen_policy.admits_host(request.header("Host").value_or(""))) return;
+  throw HttpError(403,
+                  "with no token, the engine answers only to an address, to localhost and to its "
+                  "host's name. Set WEIGHTSYNC_TOKEN on both sides");
 }
 
 Reply not_found(const HttpRequest& request) {
@@ -86,7 +86,8 @@ Reply extra_route(const ExtraRoutes& extra, HttpRequest& request) {
   if (!extra) return not_found(request);
   const std::string body = request.read_body(kLargestOtherBody);
   if (!request.connection().begin_long_request())
-    throw Refusal(503, "the engine has as many requests in progress as it takes. Try again later");
+    throw HttpError(503,
+                    "the engine has as many requests in progress as it takes. Try again later");
   std::optional<Reply> reply = extra(request.method(), request.path(), body);
   return reply ? std::move(*reply) : not_found(request);
 }
@@ -107,7 +108,7 @@ std::string method_for(const Service& service, const std::string& path) {
   return service.has_call(*call, true) ? "POST" : service.has_call(*call, false) ? "GET" : "";
 }
 
-Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra,
+Reply route(Service& service, const ListenPolicy& listen_policy, const ExtraRoutes& extra,
             HttpRequest& request) {
   std::string path = request.path();
   if (path.ends_with('/')) path.pop_back();
@@ -125,11 +126,11 @@ Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra
     return fault.empty() ? json_reply({{"ready", true}})
                          : failure(503, Error(Error::kEngine, fault));
   }
-  refuse_web_pages(exposure, request);
+  refuse_web_pages(listen_policy, request);
   if (path == "/metrics" && service.has_call("", false))
     return {200, metrics_of(service.control("", nullptr)), nullptr, "text/plain; version=0.0.4"};
   if (const std::optional<std::string> call = call_at(path)) {
-    require_admitted(exposure, request);
+    require_admitted(listen_policy, request);
     if (service.has_call(*call, method == "POST")) return control(service, *call, request);
   }
   return extra_route(extra, request);
@@ -137,15 +138,15 @@ Reply route(Service& service, const Exposure& exposure, const ExtraRoutes& extra
 
 }  // namespace
 
-HttpServer::HttpServer(Service& service, const Exposure& exposure, ExtraRoutes extra)
-    : address_(exposure.address()) {
-  Fd listening = listen_tcp(exposure.numeric_host(), address_.port);
+HttpServer::HttpServer(Service& service, const ListenPolicy& listen_policy, ExtraRoutes extra)
+    : address_(listen_policy.address()) {
+  Fd listening = listen_tcp(listen_policy.numeric_host(), address_.port);
   if (!listening) throw system_failure("cannot listen on ", address_.url());
   address_.port = port_of(listening);
   connections_ = std::make_unique<Connections>(
-      std::move(listening), exposure.certificate(),
-      http_exchange([&service, exposure, extra = std::move(extra)](HttpRequest& request) {
-        return route(service, exposure, extra, request);
+      std::move(listening), listen_policy.certificate(),
+      http_exchange([&service, listen_policy, extra = std::move(extra)](HttpRequest& request) {
+        return route(service, listen_policy, extra, request);
       }));
 }
 

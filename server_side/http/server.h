@@ -15,7 +15,7 @@ using ExtraRoutes = std::function<std::optional<Reply>(
 /// Its destructor waits for the requests that are being answered: close the service first.
 class HttpServer {
  public:
-  HttpServer(Service& service, const Exposure& exposure, ExtraRoutes extra);
+  HttpServer(Service& service, const ListenPolicy& listen_policy, ExtraRoutes extra);
 
   /// With the port that was picked, if it was 0.
   const Address& address() const { return address_; }

@@ -7,12 +7,12 @@ namespace {
 
 constexpr int64_t kScratchElements = 1 << 20;  // of up to 8 bytes
 
-cuda::StridedCopy strided_copy(const TensorView& view, const Portion& portion, bool packs) {
-  return gpu::strided_copy(view, portion.first, portion.count, portion.data, packs);
+cuda::StridedCopy strided_copy(const TensorView& view, const SlotRange& slot_range, bool packs) {
+  return gpu::strided_copy(view, slot_range.first, slot_range.count, slot_range.data, packs);
 }
 
-Run run_of(const Portion& portion, DType dtype, std::byte* out) {
-  return {portion.data, dtype, out, dtype, portion.first, portion.count};
+Run run_of(const SlotRange& slot_range, DType dtype, std::byte* out) {
+  return {slot_range.data, dtype, out, dtype, slot_range.first, slot_range.count};
 }
 
 void await_all(int device, Deadline deadline) {
@@ -21,15 +21,15 @@ void await_all(int device, Deadline deadline) {
 
 }  // namespace
 
-std::vector<Portion> whole_portions(const std::vector<TensorView>& views) {
-  std::vector<Portion> portions;
-  portions.reserve(views.size());
+std::vector<SlotRange> whole_slot_ranges(const std::vector<TensorView>& views) {
+  std::vector<SlotRange> slot_ranges;
+  slot_ranges.reserve(views.size());
   for (const TensorView& view : views)
-    portions.push_back({portions.size(), 0, view.count(), view.data});
-  return portions;
+    slot_ranges.push_back({slot_ranges.size(), 0, view.count(), view.data});
+  return slot_ranges;
 }
 
-void Card::await_queued_work(Deadline deadline) const {
+void GpuOps::await_queued_work(Deadline deadline) const {
   try {
     await_all(device(), deadline);
   } catch (const Error& error) {
@@ -37,7 +37,7 @@ void Card::await_queued_work(Deadline deadline) const {
   }
 }
 
-std::shared_ptr<Memory> Card::allocate_for_model(int64_t size) const {
+std::shared_ptr<Memory> GpuOps::allocate_for_model(int64_t size) const {
   auto* owner = new std::shared_ptr(gpu::allocate(device(), size));
   return {owner->get(), [owner](const Memory* memory) {
             try {
@@ -49,55 +49,55 @@ std::shared_ptr<Memory> Card::allocate_for_model(int64_t size) const {
           }};
 }
 
-std::byte* Card::scratch() {
+std::byte* GpuOps::scratch() {
   if (!scratch_) scratch_ = gpu::pinned(device(), kScratchElements * 8);
   stream_.hold(scratch_);
   return scratch_->data();
 }
 
-void Card::write(const std::vector<TensorView>& slots, const std::vector<Portion>& portions,
-                 std::shared_ptr<const void> keep) {
+void GpuOps::write(const std::vector<TensorView>& slots, const std::vector<SlotRange>& slot_ranges,
+                   std::shared_ptr<const void> keep) {
   stream_.hold(std::move(keep));
   cuda::Batches batches;
-  for (const Portion& portion : portions) {
-    const TensorView& slot = slots[portion.slot];
+  for (const SlotRange& slot_range : slot_ranges) {
+    const TensorView& slot = slots[slot_range.slot];
     const int64_t size = size_of(slot.dtype);
-    if (portion.count == 0 || portion.data == slot.data) continue;
+    if (slot_range.count == 0 || slot_range.data == slot.data) continue;
     if (!slot.device.is_gpu()) {
-      for (int64_t done = 0; done < portion.count; done += kScratchElements) {
-        const int64_t count = std::min(kScratchElements, portion.count - done);
-        stream_.copy(scratch(), portion.data + done * size, count * size);
+      for (int64_t done = 0; done < slot_range.count; done += kScratchElements) {
+        const int64_t count = std::min(kScratchElements, slot_range.count - done);
+        stream_.copy(scratch(), slot_range.data + done * size, count * size);
         stream_.mark()->wait(gpu::soon());
-        slot.write(portion.first + done, count, scratch());
+        slot.write(slot_range.first + done, count, scratch());
       }
     } else if (slot.is_contiguous()) {
-      batches.copy(run_of(portion, slot.dtype, slot.data + portion.first * size), nullptr);
+      batches.copy(run_of(slot_range, slot.dtype, slot.data + slot_range.first * size), nullptr);
     } else {
-      stream_.launch(strided_copy(slot, portion, false));
+      stream_.launch(strided_copy(slot, slot_range, false));
     }
   }
   stream_.launch(batches);
   stream_.drain(gpu::soon());
 }
 
-std::vector<DigestSum> Card::sum(const std::vector<TensorView>& views,
-                                 std::shared_ptr<const void> keep) {
+std::vector<DigestSum> GpuOps::sum(const std::vector<TensorView>& views,
+                                   std::shared_ptr<const void> keep) {
   stream_.hold(std::move(keep));
-  Tally* tallies = begin_sums(views.size());
+  TensorStats* stats = begin_sums(views.size());
   std::vector<TensorView> on_host(views.size(), {.shape = {0}, .strides = {1}});
   cuda::Batches batches;
-  for (const Portion& whole : whole_portions(views)) {
+  for (const SlotRange& whole : whole_slot_ranges(views)) {
     const TensorView& view = views[whole.slot];
     if (!view.device.is_gpu()) {
       on_host[whole.slot] = view;
     } else if (view.is_contiguous()) {
-      digest(batches, whole, view.dtype, tallies);
+      digest(batches, whole, view.dtype, stats);
     } else {
       for (int64_t at = 0; at < whole.count; at += kScratchElements) {
-        const Portion packed{whole.slot, at, std::min(kScratchElements, whole.count - at),
-                             scratch()};
+        const SlotRange packed{whole.slot, at, std::min(kScratchElements, whole.count - at),
+                               scratch()};
         cuda::Batches of_scratch;
-        digest(of_scratch, packed, view.dtype, tallies);
+        digest(of_scratch, packed, view.dtype, stats);
         stream_.launch(strided_copy(view, packed, true));
         stream_.launch(of_scratch);
       }
@@ -111,29 +111,30 @@ std::vector<DigestSum> Card::sum(const std::vector<TensorView>& views,
   return sums;
 }
 
-std::vector<DigestSum> Card::sum(const Manifest& slots, const std::vector<Portion>& portions,
-                                 std::shared_ptr<const void> keep) {
+std::vector<DigestSum> GpuOps::sum(const Manifest& slots, const std::vector<SlotRange>& slot_ranges,
+                                   std::shared_ptr<const void> keep) {
   stream_.hold(std::move(keep));
-  Tally* tallies = begin_sums(slots.size());
+  TensorStats* stats = begin_sums(slots.size());
   cuda::Batches batches;
-  for (const Portion& portion : portions)
-    digest(batches, portion, slots[portion.slot].dtype, tallies);
+  for (const SlotRange& slot_range : slot_ranges)
+    digest(batches, slot_range, slots[slot_range.slot].dtype, stats);
   return finish_sums(batches);
 }
 
-void Card::digest(cuda::Batches& batches, const Portion& portion, DType dtype,
-                  Tally* tallies) const {
-  const Run run = run_of(portion, dtype, nullptr);
-  for (const auto& [first, count, index, gaps] : cuts_[portion.slot].stripes(run.first, run.count))
-    batches.digest(run.part(first, first + count), index, gaps, tallies + portion.slot);
+void GpuOps::digest(cuda::Batches& batches, const SlotRange& slot_range, DType dtype,
+                    TensorStats* stats) const {
+  const Run run = run_of(slot_range, dtype, nullptr);
+  for (const auto& [first, count, index, gaps] :
+       cuts_[slot_range.slot].stripes(run.first, run.count))
+    batches.digest(run.part(first, first + count), index, gaps, stats + slot_range.slot);
 }
 
-std::vector<DigestSum> Card::finish_sums(const cuda::Batches& batches) {
+std::vector<DigestSum> GpuOps::finish_sums(const cuda::Batches& batches) {
   stream_.launch(batches);
-  const std::span<const Tally> found = tallies_.fetch(stream_);
+  const std::span<const TensorStats> found = stats_.fetch(stream_);
   stream_.drain(gpu::soon());
   std::vector<DigestSum> sums(found.size());
-  std::ranges::transform(found, sums.begin(), &Tally::sum);
+  std::ranges::transform(found, sums.begin(), &TensorStats::sum);
   return sums;
 }
 

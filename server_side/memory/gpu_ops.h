@@ -8,7 +8,7 @@
 namespace weightsync::server_side {
 
 /// Elements [first, first + count) of a slot, packed, in memory that the GPU can reach.
-struct Portion {
+struct SlotRange {
   size_t slot = 0;
   int64_t first = 0;
   int64_t count = 0;
@@ -16,12 +16,12 @@ struct Portion {
 };
 
 /// A portion for each of the contiguous `views`.
-std::vector<Portion> whole_portions(const std::vector<TensorView>& views);
+std::vector<SlotRange> whole_slot_ranges(const std::vector<TensorView>& views);
 
-class Card {
+class GpuOps {
  public:
   /// `cuts` are the slots'. Sums are what the slots add to their tensors' digests.
-  Card(int device, std::span<const Cut> cuts) : cuts_(cuts), stream_(device) {}
+  GpuOps(int device, std::span<const RegionMap> cuts) : cuts_(cuts), stream_(device) {}
 
   int device() const { return stream_.device(); }
 
@@ -34,16 +34,17 @@ class Card {
 
   /// Slots and views may be strided, and on the card or the host. `keep` holds the portions'
   /// memory.
-  void write(const std::vector<TensorView>& slots, const std::vector<Portion>& portions,
+  void write(const std::vector<TensorView>& slots, const std::vector<SlotRange>& slot_ranges,
              std::shared_ptr<const void> keep);
   std::vector<DigestSum> sum(const std::vector<TensorView>& views,
                              std::shared_ptr<const void> keep);
-  std::vector<DigestSum> sum(const Manifest& slots, const std::vector<Portion>& portions,
+  std::vector<DigestSum> sum(const Manifest& slots, const std::vector<SlotRange>& slot_ranges,
                              std::shared_ptr<const void> keep);
 
   /// For other work: sums are added up in the tallies that the first gives, one for each slot.
-  Tally* begin_sums(size_t slots) { return tallies_.clear(stream_, slots); }
-  void digest(cuda::Batches& batches, const Portion& portion, DType dtype, Tally* tallies) const;
+  TensorStats* begin_sums(size_t slots) { return stats_.clear(stream_, slots); }
+  void digest(cuda::Batches& batches, const SlotRange& slot_range, DType dtype,
+              TensorStats* stats) const;
   std::vector<DigestSum> finish_sums(const cuda::Batches& batches);
   gpu::Stream& stream() { return stream_; }
 
@@ -51,8 +52,8 @@ class Card {
   /// Pinned.
   std::byte* scratch();
 
-  std::span<const Cut> cuts_;
-  gpu::Tallies tallies_;
+  std::span<const RegionMap> cuts_;
+  gpu::StatsBuffer stats_;
   std::shared_ptr<Memory> scratch_;
   gpu::Stream stream_;
 };

@@ -9,13 +9,13 @@ constexpr size_t kBuffersInFlight = 8;
 
 }  // namespace
 
-void Intake::begin(std::shared_ptr<const void> destinations) {
+void H2DCopier::begin(std::shared_ptr<const void> destinations) {
   const std::lock_guard lock(mutex_);
   borrowed_.clear();  // by an update that failed
   stream_.hold(std::move(destinations));
 }
 
-std::byte* Intake::borrow() {
+std::byte* H2DCopier::borrow() {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<Memory>& mine = borrowed_[std::this_thread::get_id()];
   if (buffers_.size() < kBuffersInFlight) {
@@ -28,7 +28,7 @@ std::byte* Intake::borrow() {
   return mine->data();
 }
 
-void Intake::upload(std::byte* to, int64_t size) {
+void H2DCopier::upload(std::byte* to, int64_t size) {
   const std::lock_guard lock(mutex_);
   const std::shared_ptr<Memory> mine = borrowed_.extract(std::this_thread::get_id()).mapped();
   stream_.hold(mine);
@@ -36,8 +36,8 @@ void Intake::upload(std::byte* to, int64_t size) {
   buffers_.push_back({mine, stream_.mark()});
 }
 
-gpu::Mark Intake::copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
-                       const gpu::Event* ready) {
+gpu::Mark H2DCopier::copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
+                          const gpu::Event* ready) {
   const std::lock_guard lock(mutex_);
   if (ready != nullptr) stream_.wait_for(*ready);
   stream_.hold(from);
@@ -45,14 +45,14 @@ gpu::Mark Intake::copy(const cuda::Batches& batches, const std::shared_ptr<Memor
   return stream_.mark();
 }
 
-void Intake::settle(Deadline deadline) {
+void H2DCopier::settle(Deadline deadline) {
   std::unique_lock lock(mutex_);
   const gpu::Mark queued = stream_.mark();
   lock.unlock();
   queued->wait(deadline);
 }
 
-void Intake::end(Deadline deadline) {
+void H2DCopier::end(Deadline deadline) {
   const std::lock_guard lock(mutex_);
   stream_.drain(deadline);
 }

@@ -12,9 +12,9 @@
 
 namespace weightsync::server_side {
 
-class Intake {
+class H2DCopier {
  public:
-  explicit Intake(int device) : stream_(device) {}
+  explicit H2DCopier(int device) : stream_(device) {}
 
   /// Before a version. `destinations` holds the memory that it goes to.
   void begin(std::shared_ptr<const void> destinations);

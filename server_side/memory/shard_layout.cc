@@ -115,7 +115,7 @@ class Coverage {
 
 }  // namespace
 
-void require_inside(const Holdings& holdings) {
+void require_inside(const SlotRegions& holdings) {
   for (size_t i = 0; i < holdings.tensors.size(); ++i) {
     const TensorInfo& info = holdings.tensors[i];
     const Region& region = holdings.regions[i];
@@ -134,7 +134,7 @@ void require_inside(const Holdings& holdings) {
   }
 }
 
-std::pair<Manifest, Layout> lay_out(const std::vector<Holdings>& workers) {
+std::pair<Manifest, Layout> lay_out(const std::vector<SlotRegions>& workers) {
   Coverage coverage(workers.size());
   for (size_t worker = 0; worker < workers.size(); ++worker) {
     const auto& [tensors, regions] = workers[worker];

@@ -9,18 +9,18 @@ class EditStaging final : public Staging {
               MakeEdits make)
       : Staging(slots, std::move(leaders), {.base = std::move(base)}), make_(std::move(make)) {}
 
-  bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<Loan>& /*loan*/) override {
+  bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<MappedSnapshot>& /*mapped*/) override {
     return false;
   }
   std::byte* claim(const Chunk& chunk) override {
-    arrivals().record(chunk);
+    received().record(chunk);
     return edits().add_values(chunk);
   }
   void landed(const Chunk& /*chunk*/) override {}
 
  protected:
   void complete(Staged& staged) override {
-    edits().follow(arrivals().leaders());
+    edits().follow(received().leaders());
     const std::shared_ptr<Edits> made = make_(edits().take());
     staged = {.sums = made->preview(base()), .edits = made};
   }

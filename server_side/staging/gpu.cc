@@ -6,43 +6,43 @@ namespace {
 
 class GpuStaging final : public Staging {
  public:
-  GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to, Card& card,
-             Intake& intake, GpuEdits::Room& room)
+  GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to, GpuOps& card,
+             H2DCopier& copier, GpuEdits::Workspace& room)
       : Staging(slots, std::move(leaders), std::move(to)),
-        card_(card),
-        intake_(intake),
+        gpu_(card),
+        copier_(copier),
         room_(room) {
-    card_.settle();  // a failed version's kernels may still use the same memory
-    intake_.begin(memory());
+    gpu_.settle();  // a failed version's kernels may still use the same memory
+    copier_.begin(memory());
   }
   ~GpuStaging() override {
     try {
-      intake_.end(after(10));
+      copier_.end(after(10));
     } catch (const std::exception&) {
       return;  // the intake keeps what its copies use
     }
   }
 
   // Each rank lends a snapshot of its own, so a slot may lie in several.
-  bool adopt(const Chunk& chunk, const std::shared_ptr<Loan>& loan) override {
+  bool adopt(const Chunk& chunk, const std::shared_ptr<MappedSnapshot>& mapped) override {
     if (!adopts()) return false;
-    arrivals().record(chunk);
-    const Portion portion = portion_of(chunk, *loan->pages);
+    received().record(chunk);
+    const SlotRange slot_range = slot_range_of(chunk, *mapped->pages);
     const std::lock_guard lock(mutex_);
-    adopted_.push_back(portion);
-    loans_->insert(loan->pages);
+    adopted_.push_back(slot_range);
+    mapped_snapshots_->insert(mapped->pages);
     return true;
   }
 
   std::byte* claim(const Chunk& chunk) override {
     if (chunk.size > kLargestClaim) throw Error("a chunk is larger than any sender makes them");
     std::byte* destination = destination_of(chunk);
-    return destinations()[chunk.slot].device.is_gpu() ? intake_.borrow() : destination;
+    return destinations()[chunk.slot].device.is_gpu() ? copier_.borrow() : destination;
   }
 
   void landed(const Chunk& chunk) override {
     const TensorView& view = destinations()[chunk.slot];
-    if (view.device.is_gpu()) intake_.upload(view.data + chunk.offset, chunk.size);
+    if (view.device.is_gpu()) copier_.upload(view.data + chunk.offset, chunk.size);
   }
 
   gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
@@ -50,31 +50,32 @@ class GpuStaging final : public Staging {
     cuda::Batches batches;
     for (const Chunk& chunk : chunks) {
       std::byte* destination = destination_of(chunk);
-      batches.pack(destination, portion_of(chunk, *from).data, chunk.offset, chunk.size,
+      batches.pack(destination, slot_range_of(chunk, *from).data, chunk.offset, chunk.size,
                    chunk.gaps);
     }
-    return intake_.copy(batches, from, ready);
+    return copier_.copy(batches, from, ready);
   }
 
-  void settle(Deadline deadline) override { intake_.settle(deadline); }
+  void settle(Deadline deadline) override { copier_.settle(deadline); }
 
  protected:
   void complete(Staged& staged) override {
     if (adopts()) {
-      staged = {adopted_, loans_, nullptr, card_.sum(slots(), adopted_, loans_)};
+      staged = {adopted_, mapped_snapshots_, nullptr,
+                gpu_.sum(slots(), adopted_, mapped_snapshots_)};
       return;
     }
     if (!base().empty()) {
-      GpuEdits deltas(slots(), edits().take(), card_, intake_, room_);
+      GpuEdits deltas(slots(), edits().take(), gpu_, copier_, room_);
       deltas.rebuild(base(), destinations(), staged.keep);
     }
-    card_.write(destinations(), followers(), staged.keep);
-    staged.sums = card_.sum(destinations(), staged.keep);
+    gpu_.write(destinations(), followers(), staged.keep);
+    staged.sums = gpu_.sum(destinations(), staged.keep);
   }
 
  private:
   // A misaligned access would end all of the engine's work on the GPU.
-  Portion portion_of(const Chunk& chunk, const Memory& from) const {
+  SlotRange slot_range_of(const Chunk& chunk, const Memory& from) const {
     const TensorInfo& slot = slots()[chunk.slot];
     const int64_t size = size_of(slot.dtype);
     if (chunk.at % size != 0) throw Error(cat("a chunk of ", slot.name(), " is misaligned"));
@@ -82,20 +83,20 @@ class GpuStaging final : public Staging {
   }
 
   using Lent = std::set<std::shared_ptr<Memory>>;
-  Card& card_;
-  Intake& intake_;
-  GpuEdits::Room& room_;
+  GpuOps& gpu_;
+  H2DCopier& copier_;
+  GpuEdits::Workspace& room_;
   std::mutex mutex_;
-  std::vector<Portion> adopted_;
-  std::shared_ptr<Lent> loans_ = std::make_shared<Lent>();
+  std::vector<SlotRange> adopted_;
+  std::shared_ptr<Lent> mapped_snapshots_ = std::make_shared<Lent>();
 };
 
 }  // namespace
 
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, Card& card, Intake& intake,
-                                        GpuEdits::Room& room) {
-  return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), card, intake, room);
+                                        Staging::Destinations to, GpuOps& card, H2DCopier& copier,
+                                        GpuEdits::Workspace& room) {
+  return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), card, copier, room);
 }
 
 }  // namespace weightsync::server_side

@@ -10,14 +10,14 @@ namespace weightsync::server_side {
 namespace {
 
 using cuda::AddChanges;
-using Part = GpuEdits::Part;
+using EditPart = GpuEdits::EditPart;
 
 constexpr int64_t kTileBytes = 2 * AddChanges::kTile;
 constexpr int64_t kLongestPart = 16 * kTileBytes;
 
 struct Decoded {
-  std::vector<Part> parts;  // whose places count from the start of `bytes`
-  std::vector<cuda::Listed> list;
+  std::vector<EditPart> parts;  // whose places count from the start of `bytes`
+  std::vector<cuda::FolderEntry> list;
   std::span<const std::byte> bytes;
 };
 
@@ -33,9 +33,9 @@ Decoded decode(const Edit& edit, const TensorInfo& slot) {
   for (auto group = reader.next(); !group.empty(); group = reader.next()) {
     for (const auto [word, difference] : group) {
       const int64_t byte = int64_t{2} * word;
-      Part& part = decoded.parts[byte / kLongestPart];
+      EditPart& part = decoded.parts[byte / kLongestPart];
       if (part.counts.empty()) {
-        part.at = std::ssize(decoded.list) * int64_t{sizeof(cuda::Listed)};
+        part.at = std::ssize(decoded.list) * int64_t{sizeof(cuda::FolderEntry)};
         part.counts.resize((part.size + kTileBytes - 1) / kTileBytes);
       }
       ++part.counts[byte % kLongestPart / kTileBytes];
@@ -48,18 +48,19 @@ Decoded decode(const Edit& edit, const TensorInfo& slot) {
 }
 
 // Each begins at a multiple of kAlignment. Small ones share a copy.
-void upload(const std::vector<Decoded>& all, const std::shared_ptr<Memory>& store, Intake& intake) {
-  intake.begin(store);
+void upload(const std::vector<Decoded>& all, const std::shared_ptr<Memory>& store,
+            H2DCopier& copier) {
+  copier.begin(store);
   std::byte* buffer = nullptr;
   int64_t sent = 0;
   int64_t held = 0;
   const auto send = [&] {
-    intake.upload(store->data() + sent, held);
+    copier.upload(store->data() + sent, held);
     sent += std::exchange(held, 0);
   };
   for (const Decoded& each : all) {
     for (std::span rest = each.bytes; !rest.empty();) {
-      if (held == 0) buffer = intake.borrow();
+      if (held == 0) buffer = copier.borrow();
       const int64_t size = std::min(std::ssize(rest), kLargestClaim - held);
       std::memcpy(buffer + held, rest.data(), size);
       rest = rest.subspan(size);
@@ -68,7 +69,7 @@ void upload(const std::vector<Decoded>& all, const std::shared_ptr<Memory>& stor
     }
   }
   if (held > 0) send();
-  intake.end(gpu::soon());
+  copier.end(gpu::soon());
 }
 
 template <typename Allocate>
@@ -84,37 +85,37 @@ void reserve(std::shared_ptr<Memory>& memory, int64_t size, const Allocate& allo
 class GpuEdits::Queue {
  public:
   Queue(GpuEdits& edits, const std::vector<TensorView>& views)
-      : edits_(edits), room_(edits.room_), views_(views), stream_(edits.card_.stream()) {
-    edits.card_.settle();  // a failed call's kernels may still read the tiles
+      : edits_(edits), room_(edits.room_), views_(views), stream_(edits.gpu_.stream()) {
+    edits.gpu_.settle();  // a failed call's kernels may still read the tiles
     for (const auto& memory : {room_.store, room_.scratch, room_.tiles}) stream_.hold(memory);
   }
 
-  std::byte* stored(const Part& part) const { return room_.store->data() + part.at; }
+  std::byte* stored(const EditPart& part) const { return room_.store->data() + part.at; }
   /// Null unless it lies packed in its slot.
-  std::byte* in_slot(const Part& part) const {
+  std::byte* in_slot(const EditPart& part) const {
     const TensorView& view = views_[part.slot];
     return view.is_contiguous() ? view.data + part.offset : nullptr;
   }
   /// Comes before the part's steps.
-  std::byte* scratch_for(const Part& part) {
+  std::byte* scratch_for(const EditPart& part) {
     const int64_t phase = part.offset % kAlignment;
     if (align_up(used_) + phase + part.size > room_.scratch->size()) flush();
     used_ = align_up(used_) + phase + part.size;
     return room_.scratch->data() + used_ - part.size;
   }
 
-  void read(const Part& part, std::byte* to) {
+  void read(const EditPart& part, std::byte* to) {
     if (std::byte* from = in_slot(part)) return reads_.move(to, from, part.size);
     stream_.launch(strided(part, to, true));
   }
-  void add_changes(const Part& part, std::byte* words) {
+  void add_changes(const EditPart& part, std::byte* words) {
     if (part.counts.empty()) return;
-    const auto* next = reinterpret_cast<const cuda::Listed*>(stored(part));
+    const auto* next = reinterpret_cast<const cuda::FolderEntry*>(stored(part));
     for (size_t i = 0; i < part.counts.size(); next += part.counts[i++]) {
       if (part.counts[i] > 0) tiles()[tiles_++] = {words + i * kTileBytes, next, part.counts[i]};
     }
   }
-  void write(const Part& part, std::byte* from) {
+  void write(const EditPart& part, std::byte* from) {
     if (std::byte* to = in_slot(part)) return writes_.move(to, from, part.size);
     strided_writes_.push_back(strided(part, from, false));
   }
@@ -139,14 +140,14 @@ class GpuEdits::Queue {
   AddChanges::Tile* tiles() const {
     return reinterpret_cast<AddChanges::Tile*>(room_.tiles->data());
   }
-  cuda::StridedCopy strided(const Part& part, std::byte* packed, bool packs) const {
+  cuda::StridedCopy strided(const EditPart& part, std::byte* packed, bool packs) const {
     const TensorView& view = views_[part.slot];
     const int64_t size = size_of(view.dtype);
     return gpu::strided_copy(view, part.offset / size, part.size / size, packed, packs);
   }
 
   const GpuEdits& edits_;
-  const Room& room_;
+  const Workspace& room_;
   const std::vector<TensorView>& views_;
   gpu::Stream& stream_;
   cuda::Batches reads_;
@@ -158,9 +159,9 @@ class GpuEdits::Queue {
   uint32_t launched_ = 0;
 };
 
-GpuEdits::GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, Card& card, Intake& intake,
-                   Room& room)
-    : slots_(slots), card_(card) {
+GpuEdits::GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, GpuOps& card,
+                   H2DCopier& copier, Workspace& room)
+    : slots_(slots), gpu_(card) {
   std::vector<Decoded> all(edits.size());
   cpu::parallel_for(cpu::thread_share(), std::ssize(edits),
                     [&](int64_t i) { all[i] = decode(edits[i], slots[edits[i].slot]); });
@@ -168,7 +169,7 @@ GpuEdits::GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, Card& c
   int64_t tiles = 0;
   int64_t spanned = 0;
   for (Decoded& each : all) {
-    for (Part& part : each.parts) {
+    for (EditPart& part : each.parts) {
       part.at += stored;
       tiles += std::ssize(part.counts);
       spanned += part.size + 2 * kAlignment;
@@ -185,13 +186,13 @@ GpuEdits::GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, Card& c
   reserve(room.scratch, std::min(spanned, std::max(room.scratch_bytes, kLongestPart + kAlignment)),
           [&](int64_t size) { return gpu::allocate_or_pin(device, size); });
   room_ = room;
-  upload(all, room_.store, intake);
+  upload(all, room_.store, copier);
 }
 
 std::vector<DigestSum> GpuEdits::preview(const std::vector<TensorView>& base) {
   Queue queue(*this, base);
-  Tally* tallies = card_.begin_sums(slots_.size());
-  for (const Part& part : parts_) {
+  TensorStats* stats = gpu_.begin_sums(slots_.size());
+  for (const EditPart& part : parts_) {
     std::byte* outcome = part.is_delta ? queue.in_slot(part) : queue.stored(part);
     if (outcome == nullptr || !part.counts.empty()) {
       outcome = queue.scratch_for(part);
@@ -200,19 +201,19 @@ std::vector<DigestSum> GpuEdits::preview(const std::vector<TensorView>& base) {
     }
     const DType dtype = slots_[part.slot].dtype;
     const int64_t size = size_of(dtype);
-    card_.digest(queue.last(), {part.slot, part.offset / size, part.size / size, outcome}, dtype,
-                 tallies);
+    gpu_.digest(queue.last(), {part.slot, part.offset / size, part.size / size, outcome}, dtype,
+                stats);
   }
   queue.flush();
-  return card_.finish_sums({});
+  return gpu_.finish_sums({});
 }
 
 void GpuEdits::rebuild(const std::vector<TensorView>& base,
                        const std::vector<TensorView>& destinations,
                        std::shared_ptr<const void> keep) {
   Queue queue(*this, base);
-  card_.stream().hold(std::move(keep));
-  for (const Part& part : parts_) {
+  gpu_.stream().hold(std::move(keep));
+  for (const EditPart& part : parts_) {
     std::byte* to = destinations[part.slot].data + part.offset;
     part.is_delta ? queue.read(part, to) : queue.last().move(to, queue.stored(part), part.size);
     queue.add_changes(part, to);
@@ -222,7 +223,7 @@ void GpuEdits::rebuild(const std::vector<TensorView>& base,
 
 void GpuEdits::apply(const std::vector<TensorView>& views) {
   Queue queue(*this, views);
-  for (const Part& part : parts_) {
+  for (const EditPart& part : parts_) {
     if (part.is_delta && part.counts.empty()) continue;
     if (std::byte* words = part.is_delta ? queue.in_slot(part) : nullptr) {
       queue.add_changes(part, words);

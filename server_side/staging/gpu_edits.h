@@ -11,7 +11,7 @@ namespace weightsync::server_side {
 class GpuEdits final : public Edits {
  public:
   /// What they lie and work in. It is used again once no edits hold it.
-  struct Room {
+  struct Workspace {
     int64_t scratch_bytes = 64 << 20;
     std::shared_ptr<Memory> store;  // the lists of changes, and the values
     std::shared_ptr<Memory> scratch;
@@ -19,8 +19,8 @@ class GpuEdits final : public Edits {
   };
 
   /// Throws at damage.
-  GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, Card& card, Intake& intake,
-           Room& room);
+  GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, GpuOps& card, H2DCopier& copier,
+           Workspace& room);
 
   std::vector<DigestSum> preview(const std::vector<TensorView>& base) override;
   void apply(const std::vector<TensorView>& views) override;
@@ -29,7 +29,7 @@ class GpuEdits final : public Edits {
                std::shared_ptr<const void> keep);
 
   /// Some of an edit, which fits the scratch memory.
-  struct Part {
+  struct EditPart {
     size_t slot = 0;
     int64_t offset = 0;
     int64_t size = 0;
@@ -42,9 +42,9 @@ class GpuEdits final : public Edits {
   class Queue;
 
   const Manifest& slots_;
-  Card& card_;
-  Room room_;
-  std::vector<Part> parts_;
+  GpuOps& gpu_;
+  Workspace room_;
+  std::vector<EditPart> parts_;
   bool is_reversed_ = false;
 };
 

@@ -8,25 +8,25 @@ namespace {
 
 class HostStaging final : public Staging {
  public:
-  HostStaging(const Manifest& slots, std::span<const Cut> cuts, std::vector<size_t> leaders,
+  HostStaging(const Manifest& slots, std::span<const RegionMap> cuts, std::vector<size_t> leaders,
               Destinations to)
       : Staging(slots, std::move(leaders), std::move(to)),
         cuts_(cuts),
         sums_(slots.size()),
-        loan_offsets_(slots.size()) {}
+        mapped_offsets_(slots.size()) {}
 
-  bool adopt(const Chunk& chunk, const std::shared_ptr<Loan>& loan) override {
+  bool adopt(const Chunk& chunk, const std::shared_ptr<MappedSnapshot>& mapped) override {
     if (!adopts()) return false;
-    arrivals().record(chunk);
+    received().record(chunk);
     const TensorInfo& slot = slots()[chunk.slot];
     const int64_t offset = chunk.at - chunk.offset;
     const std::lock_guard lock(mutex_);
-    if (offset < 0 || offset % kAlignment != 0 || slot.bytes() > loan->pages->size() - offset ||
-        (loan_ && loan_ != loan)) {
+    if (offset < 0 || offset % kAlignment != 0 || slot.bytes() > mapped->pages->size() - offset ||
+        (mapped_ && mapped_ != mapped)) {
       throw Error(cat(slot.name(), " does not lie whole in one snapshot"));
     }
-    loan_ = loan;
-    loan_offsets_[chunk.slot] = offset;
+    mapped_ = mapped;
+    mapped_offsets_[chunk.slot] = offset;
     return true;
   }
 
@@ -55,15 +55,15 @@ class HostStaging final : public Staging {
  protected:
   void complete(Staged& staged) override {
     if (adopts()) {
-      const std::shared_ptr<Area> area = adopted_area();
-      const std::vector<TensorView> views = area->views(slots());
-      staged = {whole_portions(views), area->memory, area, sum_tensors(views)};
+      const std::shared_ptr<WeightBuffer> buffer = adopted_buffer();
+      const std::vector<TensorView> views = buffer->views(slots());
+      staged = {whole_slot_ranges(views), buffer->memory, buffer, sum_tensors(views)};
       return;
     }
     const std::vector<DigestSum> rebuilt =
         HostEdits(slots(), cuts_, edits().take()).rebuild(base(), destinations());
     for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += rebuilt[i];
-    for (const Portion& follower : followers()) {
+    for (const SlotRange& follower : followers()) {
       const int64_t size = slots()[follower.slot].bytes();
       std::memcpy(destinations()[follower.slot].data, follower.data, size);
       landed({.slot = follower.slot, .size = size});
@@ -73,30 +73,30 @@ class HostStaging final : public Staging {
 
   // The engine may have written to these pages while it served them.
   bool recover(Staged& staged) override {
-    if (adopts()) staged.area->memory->forget_writes();
+    if (adopts()) staged.buffer->memory->forget_writes();
     return adopts();
   }
 
  private:
-  std::shared_ptr<Area> adopted_area() {
-    if (!loan_) return Area::allocate(slots());  // every slot is empty
-    auto area = std::static_pointer_cast<Area>(loan_->attachment);
-    if (!area || area->offsets != loan_offsets_)
-      loan_->attachment = area = std::make_shared<Area>(
-          Area{loan_->pages, loan_offsets_, nullptr, loan_->file, loan_->is_detached});
-    return area;
+  std::shared_ptr<WeightBuffer> adopted_buffer() {
+    if (!mapped_) return WeightBuffer::allocate(slots());  // every slot is empty
+    auto buffer = std::static_pointer_cast<WeightBuffer>(mapped_->attachment);
+    if (!buffer || buffer->offsets != mapped_offsets_)
+      mapped_->attachment = buffer = std::make_shared<WeightBuffer>(WeightBuffer{
+          mapped_->pages, mapped_offsets_, nullptr, mapped_->file, mapped_->is_detached});
+    return buffer;
   }
 
-  std::span<const Cut> cuts_;
+  std::span<const RegionMap> cuts_;
   std::mutex mutex_;
   std::vector<DigestSum> sums_;
-  std::shared_ptr<Loan> loan_;
-  std::vector<int64_t> loan_offsets_;
+  std::shared_ptr<MappedSnapshot> mapped_;
+  std::vector<int64_t> mapped_offsets_;
 };
 
 }  // namespace
 
-std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const Cut> cuts,
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const RegionMap> cuts,
                                        std::vector<size_t> leaders, Staging::Destinations to) {
   return std::make_unique<HostStaging>(slots, cuts, std::move(leaders), std::move(to));
 }

@@ -42,8 +42,8 @@ class Cursor {
 };
 
 // `to` is the slot's destination, or null.
-DigestSum preview_delta(const Edit& edit, Cursor& cursor, const TensorView& base, const Cut& cut,
-                        std::byte* to) {
+DigestSum preview_delta(const Edit& edit, Cursor& cursor, const TensorView& base,
+                        const RegionMap& cut, std::byte* to) {
   const int64_t size = size_of(base.dtype);
   const bool is_packed = base.is_contiguous();
   alignas(kAlignment) std::array<std::byte, kBlockBytes> scratch;  // NOLINT(*-member-init)
@@ -105,7 +105,7 @@ void exchange_values(Edit& edit, const TensorView& view) {
 DigestSum HostEdits::rebuild(const Edit& edit, const std::vector<TensorView>& base,
                              const std::vector<TensorView>& destinations) const {
   const TensorInfo& slot = slots_[edit.slot];
-  const Cut& cut = cuts_[edit.slot];
+  const RegionMap& cut = cuts_[edit.slot];
   const int64_t size = size_of(slot.dtype);
   std::byte* to = destinations.empty() ? nullptr : destinations[edit.slot].data;
   if (!edit.is_delta) {

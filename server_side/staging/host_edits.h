@@ -6,7 +6,7 @@ namespace weightsync::server_side {
 
 class HostEdits final : public Edits {
  public:
-  HostEdits(const Manifest& slots, std::span<const Cut> cuts, std::deque<Edit> edits)
+  HostEdits(const Manifest& slots, std::span<const RegionMap> cuts, std::deque<Edit> edits)
       : slots_(slots), cuts_(cuts), edits_(std::move(edits)) {}
 
   std::vector<DigestSum> preview(const std::vector<TensorView>& base) override {
@@ -22,7 +22,7 @@ class HostEdits final : public Edits {
 
  private:
   const Manifest& slots_;
-  std::span<const Cut> cuts_;
+  std::span<const RegionMap> cuts_;
   std::deque<Edit> edits_;
   bool is_reversed_ = false;
 };

@@ -4,7 +4,7 @@
 
 namespace weightsync::server_side {
 
-void Arrivals::record(const Chunk& chunk) {
+void ReceivedRanges::record(const Chunk& chunk) {
   if (chunk.slot >= slots_.size() || leaders_[chunk.slot] != chunk.slot) {
     throw Error(cat("a chunk came for slot ", chunk.slot, ", which expects none"));
   }
@@ -18,7 +18,7 @@ void Arrivals::record(const Chunk& chunk) {
   ranges_[chunk.slot].emplace_back(chunk.offset, chunk.offset + chunk.size);
 }
 
-void Arrivals::require_coverage() {
+void ReceivedRanges::require_coverage() {
   const std::lock_guard lock(mutex_);
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (leaders_[i] != i) continue;

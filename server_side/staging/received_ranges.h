@@ -8,10 +8,10 @@
 namespace weightsync::server_side {
 
 /// Which bytes of a version have come. Thread-safe.
-class Arrivals {
+class ReceivedRanges {
  public:
   /// `leaders` is as leaders_among gives them.
-  Arrivals(const Manifest& slots, std::vector<size_t> leaders)
+  ReceivedRanges(const Manifest& slots, std::vector<size_t> leaders)
       : slots_(slots), leaders_(std::move(leaders)), ranges_(slots.size()) {}
 
   const std::vector<size_t>& leaders() const { return leaders_; }

@@ -16,7 +16,7 @@ const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum
 
 void Staging::take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) {
   if (to_.base.empty()) throw Error("a delta came that was not announced");
-  arrivals_.record(chunk);
+  received_.record(chunk);
   edits_.add_delta(chunk, coded_size, read);
 }
 
@@ -27,24 +27,24 @@ gpu::Mark Staging::copy(std::span<const Chunk> /*chunks*/, const std::shared_ptr
 
 std::byte* Staging::destination_of(const Chunk& chunk) {
   if (adopts()) throw Error("a chunk came by copy where a snapshot was to be shared");
-  arrivals_.record(chunk);
+  received_.record(chunk);
   has_written_ = true;
   return to_.views[chunk.slot].data + chunk.offset;
 }
 
-std::vector<Portion> Staging::followers() const {
-  std::vector<Portion> portions;
+std::vector<SlotRange> Staging::followers() const {
+  std::vector<SlotRange> slot_ranges;
   for (size_t i = 0; i < to_.views.size(); ++i) {
-    const size_t leader = arrivals_.leaders()[i];
+    const size_t leader = received_.leaders()[i];
     if (leader != i && slots_[i].count() > 0)
-      portions.push_back({i, 0, slots_[i].count(), to_.views[leader].data});
+      slot_ranges.push_back({i, 0, slots_[i].count(), to_.views[leader].data});
   }
-  return portions;
+  return slot_ranges;
 }
 
 Staged Staging::verify(const std::vector<std::string>& digests) {
-  arrivals_.require_coverage();
-  Staged staged{whole_portions(to_.views), memory(), to_.area};
+  received_.require_coverage();
+  Staged staged{whole_slot_ranges(to_.views), memory(), to_.buffer};
   const auto check = [&] {
     complete(staged);
     return first_wrong(slots_, staged.sums, digests);

@@ -11,11 +11,11 @@ namespace weightsync::server_side {
 
 /// A verified version, where it waits for its commit.
 struct Staged {
-  std::vector<Portion> portions;
-  std::shared_ptr<const void> keep;  // holds their memory, unless that is the slots'
-  std::shared_ptr<Area> area;        // if they lie in one
-  std::vector<DigestSum> sums;       // of each slot
-  std::shared_ptr<Edits> edits;      // in place of portions
+  std::vector<SlotRange> slot_ranges;
+  std::shared_ptr<const void> keep;      // holds their memory, unless that is the slots'
+  std::shared_ptr<WeightBuffer> buffer;  // if they lie in one
+  std::vector<DigestSum> sums;           // of each slot
+  std::shared_ptr<Edits> edits;          // in place of portions
 };
 
 Error wrong_digest(const TensorInfo& tensor);
@@ -29,7 +29,7 @@ class Staging : public Sink {
  public:
   struct Destinations {
     std::vector<TensorView> views;
-    std::shared_ptr<Area> area;
+    std::shared_ptr<WeightBuffer> buffer;
     std::vector<TensorView> base;  // of deltas, if any are to come
   };
 
@@ -50,7 +50,7 @@ class Staging : public Sink {
 
  protected:
   Staging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
-      : slots_(slots), arrivals_(slots, std::move(leaders)), to_(std::move(to)), edits_(slots) {}
+      : slots_(slots), received_(slots, std::move(leaders)), to_(std::move(to)), edits_(slots) {}
 
   /// Fills the slots that follow others, and sets all slots' sums.
   virtual void complete(Staged& staged) = 0;
@@ -60,18 +60,18 @@ class Staging : public Sink {
   /// Records the chunk, and returns its place.
   std::byte* destination_of(const Chunk& chunk);
   /// For each slot that follows another, the leader's destination.
-  std::vector<Portion> followers() const;
+  std::vector<SlotRange> followers() const;
 
   const Manifest& slots() const { return slots_; }
   const std::vector<TensorView>& destinations() const { return to_.views; }
   const std::vector<TensorView>& base() const { return to_.base; }
-  std::shared_ptr<Memory> memory() const { return to_.area ? to_.area->memory : nullptr; }
-  Arrivals& arrivals() { return arrivals_; }
+  std::shared_ptr<Memory> memory() const { return to_.buffer ? to_.buffer->memory : nullptr; }
+  ReceivedRanges& received() { return received_; }
   EditList& edits() { return edits_; }
 
  private:
   const Manifest& slots_;
-  Arrivals arrivals_;
+  ReceivedRanges received_;
   Destinations to_;
   EditList edits_;
   std::atomic<bool> has_written_ = false;
@@ -79,14 +79,14 @@ class Staging : public Sink {
 
 using MakeEdits = std::function<std::shared_ptr<Edits>(std::deque<Edit> edits)>;
 
-std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const Cut> cuts,
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const RegionMap> cuts,
                                        std::vector<size_t> leaders, Staging::Destinations to);
 /// Writes nothing, and verifies what the edits would make of `base`.
 std::unique_ptr<Staging> stage_as_edits(const Manifest& slots, std::vector<size_t> leaders,
                                         std::vector<TensorView> base, MakeEdits make);
 /// For an engine with a GPU. A destination on the host must be pinned.
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, Card& card, Intake& intake,
-                                        GpuEdits::Room& room);
+                                        Staging::Destinations to, GpuOps& card, H2DCopier& copier,
+                                        GpuEdits::Workspace& room);
 
 }  // namespace weightsync::server_side

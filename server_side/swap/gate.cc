@@ -32,12 +32,12 @@ std::unique_ptr<Pin> Gate::pin_as_they_are(Nesting nesting, Deadline deadline) {
     const bool is_held = now < held_until_;
     const bool nested =
         nesting == kNested ? !holders_.empty() : nesting == kByThread && holders_.contains(thread);
-    if (closed_ ? now >= spoils_at_ : nested || !is_held || taken_ < allowed_) {
+    if (closed_ ? now >= invalid_at_ : nested || !is_held || taken_ < allowed_) {
       if (++taken_ > allowed_) changed_.notify_all();
       break;
     }
     if (now >= deadline) return nullptr;
-    changed_.wait_until(lock, std::min(deadline, closed_ ? spoils_at_ : held_until_));
+    changed_.wait_until(lock, std::min(deadline, closed_ ? invalid_at_ : held_until_));
   }
   holders_.insert(thread);
   return std::unique_ptr<Pin>(new Pin(shared_from_this(), version_, fault()));
@@ -115,7 +115,7 @@ void Gate::open() {
   changed_.notify_all();
 }
 
-void Gate::spoil(const std::string& reason) {
+void Gate::invalidate(const std::string& reason) {
   {
     const std::lock_guard lock(mutex_);
     settle();
@@ -125,10 +125,10 @@ void Gate::spoil(const std::string& reason) {
   open();
 }
 
-void Gate::spoil_at(Deadline deadline) {
+void Gate::invalidate_at(Deadline deadline) {
   const std::lock_guard lock(mutex_);
   settle();
-  spoils_at_ = deadline;
+  invalid_at_ = deadline;
   changed_.notify_all();
 }
 
@@ -151,14 +151,14 @@ void Gate::cancel_swaps() {
 }
 
 std::string Gate::fault() const {
-  return Clock::now() >= spoils_at_ ? "an update was never committed" : fault_;
+  return Clock::now() >= invalid_at_ ? "an update was never committed" : fault_;
 }
 
 void Gate::settle() {
-  has_expired_ |= Clock::now() >= spoils_at_;
+  has_expired_ |= Clock::now() >= invalid_at_;
   fault_ = fault();
   if (!fault_.empty()) version_.reset();
-  spoils_at_ = Deadline::max();
+  invalid_at_ = Deadline::max();
 }
 
 Gate::State Gate::state() const {

@@ -69,9 +69,9 @@ class Gate : public std::enable_shared_from_this<Gate> {
   void install(const Version& version, const std::function<void()>& hook);
   void open();
   /// Opens, but refuses pins, with `reason`, until a version is installed.
-  void spoil(const std::string& reason);
+  void invalidate(const std::string& reason);
   /// If the gate is still closed at `deadline`, it counts as spoilt from then on.
-  void spoil_at(Deadline deadline);
+  void invalidate_at(Deadline deadline);
   /// Stops that timer. Throws if it has run out since the gate closed, as pins have gone by then.
   void claim();
   /// Fails a `close` that is waiting.
@@ -92,7 +92,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   friend class Pin;
   void release(std::thread::id thread);
   std::string fault() const;
-  /// Makes a fault that is due to `spoil_at` last.
+  /// Makes a fault that is due to `invalidate_at` last.
   void settle();
   std::string why_not_closed() const;
 
@@ -109,7 +109,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   bool interrupted_ = false;
   bool cancelled_ = false;
   std::thread::id hook_;
-  Deadline spoils_at_ = Deadline::max();
+  Deadline invalid_at_ = Deadline::max();
   std::string fault_;
   std::optional<Version> version_;
 };

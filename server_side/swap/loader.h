@@ -13,30 +13,30 @@ namespace weightsync::server_side {
 struct Loader {
   /// Outside the pause, and it may refuse. Nothing writes to the area's memory while a copy of
   /// that pointer lives, until the next version is committed. `notes` are as in docs/protocol.md.
-  std::function<void(const Manifest& tensors, const Area& area, const Json& notes)> stage;
+  std::function<void(const Manifest& tensors, const WeightBuffer& buffer, const Json& notes)> stage;
   std::function<void(InFlight in_flight, Deadline deadline)> pause;
   std::function<void(int64_t step, Deadline deadline)> load;
   /// Follows any of the others, also one that failed.
   std::function<void()> end;
   /// Optional. Gives the room for each version, which then never stays in a trainer's snapshot.
-  std::function<std::shared_ptr<Area>(const Manifest& tensors)> room;
+  std::function<std::shared_ptr<WeightBuffer>(const Manifest& tensors)> room;
 };
 
-class Loading {
+class LoaderSession {
  public:
-  explicit Loading(Loader loader) : loader_(std::move(loader)) {}
+  explicit LoaderSession(Loader loader) : loader_(std::move(loader)) {}
 
   bool may_adopt() const { return !loader_.room; }
   /// Room for a version, which other processes can map too.
-  std::shared_ptr<Area> free_area(const Manifest& slots);
+  std::shared_ptr<WeightBuffer> free_buffer(const Manifest& slots);
   /// Frees the room that the loader does not hold.
   void release();
 
   /// The version that was last loaded, if that is still in our own memory. Its area may be free.
-  std::optional<Area> last_loaded(const Manifest& slots) const;
+  std::optional<WeightBuffer> last_loaded(const Manifest& slots) const;
 
   /// `is_ours` unless the area is a trainer's snapshot.
-  void stage(const Manifest& slots, const std::shared_ptr<Area>& area, bool is_ours,
+  void stage(const Manifest& slots, const std::shared_ptr<WeightBuffer>& buffer, bool is_ours,
              const Json& notes);
   void pause(InFlight in_flight, Deadline deadline) const { loader_.pause(in_flight, deadline); }
   /// Returns whether the loader still holds the version's memory.
@@ -44,15 +44,15 @@ class Loading {
   void end();
 
  private:
-  struct Trace {
+  struct BufferRef {
     std::weak_ptr<Memory> memory;
     std::vector<int64_t> offsets;
   };
 
   Loader loader_;
-  Trace staged_;
-  Trace loaded_;
-  std::vector<std::shared_ptr<Area>> areas_;
+  BufferRef staged_;
+  BufferRef loaded_;
+  std::vector<std::shared_ptr<WeightBuffer>> buffers_;
   std::weak_ptr<const void> lent_;
   bool has_begun_ = false;
 };

@@ -13,7 +13,7 @@ constexpr size_t kMostWaiting = 8;  // of the offered sessions, and of the idle 
 constexpr size_t kMostFenced = 4096;
 
 std::shared_ptr<Session> cut_off(std::shared_ptr<Session>& session) {
-  if (session) session->inlet->abort();
+  if (session) session->data_receiver->abort();
   return std::exchange(session, nullptr);
 }
 
@@ -27,7 +27,7 @@ void cut_off_if(std::deque<std::shared_ptr<Session>>& sessions,
 }
 
 bool is_connected(const std::shared_ptr<Session>& session) {
-  return session && session->inlet->connected();
+  return session && session->data_receiver->connected();
 }
 
 // A sender has one session for its versions, and one for a push or a catch-up.
@@ -83,7 +83,7 @@ void Sessions::sweep() {
   const std::lock_guard lock(mutex_);
   std::erase_if(offered_,
                 [](const auto& session) { return session->offered_until < Clock::now(); });
-  cut_off_if(idle_, ended, [](const Session& each) { return !each.inlet->connected(); });
+  cut_off_if(idle_, ended, [](const Session& each) { return !each.data_receiver->connected(); });
 }
 
 std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadline) {
@@ -96,13 +96,13 @@ std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadl
     // Earlier offers to the same publisher were for transports that failed their probe.
     std::erase_if(offered_, [&](const Shared& other) { return replaces(*session, *other); });
   }
-  session->inlet->accept(session->senders, deadline);
+  session->data_receiver->accept(session->senders, deadline);
 
   std::vector<Shared> ended;
   const std::lock_guard lock(mutex_);
   check(session->credentials);
   const auto is_over = [&](const Session& other) {
-    return replaces(*session, other) || !other.inlet->connected();
+    return replaces(*session, other) || !other.data_receiver->connected();
   };
   if (trainer_ && is_over(*trainer_)) ended.push_back(cut_off(trainer_));
   cut_off_if(idle_, ended, is_over);
@@ -164,7 +164,7 @@ void Sessions::leave(const std::string& incarnation, const std::string& run_id) 
     holder_ = {holder_.incarnation, holder_.started, "", true};
 }
 
-Claim Sessions::holder() const {
+TrainerClaim Sessions::holder() const {
   const std::lock_guard lock(mutex_);
   return holder_;
 }
@@ -178,7 +178,7 @@ void Sessions::release() {
   std::unique_lock lock(mutex_);
   const Shared trainer = trainer_;
   lock.unlock();
-  if (trainer) trainer->inlet->release();
+  if (trainer) trainer->data_receiver->release();
 }
 
 Sessions::Shared Sessions::connected_with(const std::string& key) const {

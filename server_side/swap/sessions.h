@@ -18,7 +18,7 @@
 namespace weightsync::server_side {
 
 /// The trainer that has the engine.
-struct Claim {
+struct TrainerClaim {
   std::string incarnation;
   double started = kNeverStarted;
   std::string run_id;
@@ -37,7 +37,7 @@ struct Session {
   std::vector<size_t> kept_slots;
   Manifest offered;  // to a loader
   Transport transport;
-  std::unique_ptr<Inlet> inlet;
+  std::unique_ptr<TransportReceiver> data_receiver;
 };
 
 constexpr const char* kHasLiveTrainer =
@@ -79,7 +79,7 @@ class Sessions {
   bool has_live_trainer() const;
   /// Of the session that a publisher or a relay keeps between versions: "none", "idle" or "active".
   std::string_view link_of(const std::string& sender) const;
-  Claim holder() const;
+  TrainerClaim holder() const;
   /// The trainers that were fenced last, up to `most`.
   std::vector<std::string> fenced(size_t most) const;
 
@@ -98,7 +98,7 @@ class Sessions {
   std::deque<Shared> idle_;
   Shared trainer_;  // these two are active
   Shared push_;
-  Claim holder_;  // which outlives its sessions
+  TrainerClaim holder_;  // which outlives its sessions
   std::deque<std::string> fenced_;
 };
 

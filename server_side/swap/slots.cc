@@ -28,7 +28,7 @@ void make_writable(const Manifest& slots, const std::vector<TensorView>& views) 
 
 }  // namespace
 
-Slots::Slots(const Declared& declared)
+Slots::Slots(const EngineModel& declared)
     : manifest_(declared.holdings.tensors), host_(declared.host) {
   require_inside(declared.holdings);
   for (size_t i = 0; i < manifest_.size(); ++i) {
@@ -45,8 +45,8 @@ Slots::Slots(const Declared& declared)
   check(views);
   if (declared.is_by_hand) make_writable(manifest_, views);
   if (!device_.is_gpu()) return;
-  card_.emplace(device_.index, cuts_);
-  intake_.emplace(device_.index);
+  gpu_.emplace(device_.index, cuts_);
+  copier_.emplace(device_.index);
 }
 
 std::vector<TensorView> Slots::locate() const {
@@ -120,20 +120,21 @@ std::vector<DigestSum> Slots::sums() {
 }
 
 std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
-  return card_ ? card_->sum(views, nullptr) : sum_tensors(views, cuts_);
+  return gpu_ ? gpu_->sum(views, nullptr) : sum_tensors(views, cuts_);
 }
 
-Area::Allocate Slots::allocator(bool for_model) const {
-  if (!card_) return Mapping::anonymous;
+WeightBuffer::Allocate Slots::allocator(bool for_model) const {
+  if (!gpu_) return Mapping::anonymous;
   return [this, for_model](int64_t size) {
-    return for_model ? card_->allocate_for_model(size) : gpu::allocate_or_pin(device_.index, size);
+    return for_model ? gpu_->allocate_for_model(size) : gpu::allocate_or_pin(device_.index, size);
   };
 }
 
 std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
                                               Staging::Destinations to) {
-  if (!card_) return stage_on_host(manifest_, cuts_, std::move(leaders), std::move(to));
-  return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *card_, *intake_, edit_room_);
+  if (!gpu_) return stage_on_host(manifest_, cuts_, std::move(leaders), std::move(to));
+  return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *gpu_, *copier_,
+                        edit_workspace_);
 }
 
 const TensorInfo* Slots::first_offloaded(const std::vector<TensorView>& views) const {
@@ -152,8 +153,8 @@ void Slots::require_editable(const std::vector<TensorView>& views) const {
 std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
                                             std::vector<TensorView> base) {
   const auto make = [this](std::deque<Edit> edits) -> std::shared_ptr<Edits> {
-    if (!card_) return std::make_shared<HostEdits>(manifest_, cuts_, std::move(edits));
-    return std::make_shared<GpuEdits>(manifest_, edits, *card_, *intake_, edit_room_);
+    if (!gpu_) return std::make_shared<HostEdits>(manifest_, cuts_, std::move(edits));
+    return std::make_shared<GpuEdits>(manifest_, edits, *gpu_, *copier_, edit_workspace_);
   };
   return stage_as_edits(manifest_, std::move(leaders), std::move(base), make);
 }
@@ -169,7 +170,7 @@ std::vector<DigestSum> Slots::sums_after(Edits& edits) {
 
 // Waiting for the card before the first hash would break a graph that is captured under a pin.
 void Slots::require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const {
-  if (!card_) return;
+  if (!gpu_) return;
   std::vector<DigestSum> now = staged.edits->preview(views);
   for (const size_t i : kept_) now[i] = staged.sums[i];
   const auto other = std::ranges::mismatch(now, staged.sums).in1;
@@ -179,18 +180,18 @@ void Slots::require_same_outcome(const std::vector<TensorView>& views, const Sta
 }
 
 void Slots::await_queued_work(Deadline deadline) const {
-  if (card_) card_->await_queued_work(deadline);
+  if (gpu_) gpu_->await_queued_work(deadline);
 }
 
 void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
   if (staged.edits) return staged.edits->apply(views);
-  if (card_) return card_->write(views, staged.portions, staged.keep);
+  if (gpu_) return gpu_->write(views, staged.slot_ranges, staged.keep);
   const std::vector<Stretch> stretches = stretches_of(views);
   const int threads = overlaps_among(views).empty() ? cpu::thread_share() : 1;
   cpu::parallel_for(threads, std::ssize(stretches), [&](int64_t i) {
     const auto [tensor, first, count] = stretches[i];
     const TensorView& view = views[tensor];
-    const std::byte* whole = staged.portions[tensor].data;  // on the host, each slot has one
+    const std::byte* whole = staged.slot_ranges[tensor].data;  // on the host, each slot has one
     if (whole != view.data) view.write(first, count, whole + first * size_of(view.dtype));
   });
 }

@@ -15,17 +15,17 @@
 namespace weightsync::server_side {
 
 /// The framework that holds the engine's tensors. Its functions are called on our threads.
-struct Host {
+struct EngineHooks {
   /// Where the slots are now.
   std::function<std::vector<TensorView>()> locate;
   /// Optional. Keeps alive the memory that the tensors last located have now.
   std::function<std::shared_ptr<void>()> hold;
-  /// For flips, and empty if it cannot flip: builds Area::tensors, outside the pause.
-  std::function<std::shared_ptr<void>(const Area&)> prepare;
-  /// For flips: points the model at Area::tensors. What it returns is dropped after the pause, as
-  /// freeing the old weights takes longer than the flip. It returns null, and changes nothing, if
-  /// the version must be copied in because something holds a view of a weight.
-  std::function<std::shared_ptr<void>(const Area&)> flip;
+  /// For flips, and empty if it cannot flip: builds WeightBuffer::tensors, outside the pause.
+  std::function<std::shared_ptr<void>(const WeightBuffer&)> prepare;
+  /// For flips: points the model at WeightBuffer::tensors. What it returns is dropped after the
+  /// pause, as freeing the old weights takes longer than the flip. It returns null, and changes
+  /// nothing, if the version must be copied in because something holds a view of a weight.
+  std::function<std::shared_ptr<void>(const WeightBuffer&)> flip;
   /// Optional. Runs in the pause, once a version has been copied in, and tells the framework that
   /// its tensors have changed. A flip does that by itself.
   std::function<void()> after_write;
@@ -38,9 +38,9 @@ struct Host {
 };
 
 /// What a framework says about the engine's model in one process.
-struct Declared {
-  Holdings holdings;
-  Host host;
+struct EngineModel {
+  SlotRegions holdings;
+  EngineHooks host;
   LoadRules rules;
   SwapMode swap = SwapMode::kCopy;  // unless the user chooses
   /// Whether the user has placed the slots. They are then refused if they overlap in memory, and
@@ -52,7 +52,7 @@ struct Declared {
 class Slots {
  public:
   /// Refuses slots that no version could fill.
-  explicit Slots(const Declared& declared);
+  explicit Slots(const EngineModel& declared);
 
   /// From now on, these slots count as empty, so that nothing writes them. Says if that is new.
   /// For a loader, `offered` follow those that were declared.
@@ -63,11 +63,11 @@ class Slots {
   /// The manifest has the shapes of the regions. An engine that
   /// began with a slot on a GPU has that device, and may keep any of its slots on the host.
   const Manifest& manifest() const { return manifest_; }
-  const Host& host() const { return host_; }
+  const EngineHooks& host() const { return host_; }
   Device device() const { return device_; }
   bool are_whole() const { return are_whole_; }
 
-  /// Host::locate, checked against the manifest.
+  /// EngineHooks::locate, checked against the manifest.
   std::vector<TensorView> locate() const;
   /// Likewise, with those that are kept.
   std::vector<TensorView> locate_all() const;
@@ -82,7 +82,7 @@ class Slots {
   std::vector<DigestSum> sums_of(const std::vector<TensorView>& views);
 
   /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
-  Area::Allocate allocator(bool for_model) const;
+  WeightBuffer::Allocate allocator(bool for_model) const;
   std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Destinations to);
   /// The first that is not on the engine's device, if any. Such a slot cannot take a delta.
   const TensorInfo* first_offloaded(const std::vector<TensorView>& views) const;
@@ -93,7 +93,7 @@ class Slots {
   /// On a GPU, writes that were queued before staged edits were verified may have run after.
   void require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const;
   /// Frees what deltas were worked on in.
-  void release() { edit_room_ = {}; }
+  void release() { edit_workspace_ = {}; }
   /// Work that was queued on a GPU under a pin may outlast the pin.
   void await_queued_work(Deadline deadline) const;
   /// Skips each slot that the version lies in already.
@@ -105,13 +105,13 @@ class Slots {
   Manifest declared_;
   std::vector<size_t> kept_;
   Manifest manifest_;
-  std::vector<Cut> cuts_;
+  std::vector<RegionMap> cuts_;
   bool are_whole_ = true;
-  Host host_;
+  EngineHooks host_;
   Device device_;
-  std::optional<Card> card_;
-  std::optional<Intake> intake_;
-  GpuEdits::Room edit_room_;
+  std::optional<GpuOps> gpu_;
+  std::optional<H2DCopier> copier_;
+  GpuEdits::Workspace edit_workspace_;
 };
 
 }  // namespace weightsync::server_side

@@ -24,7 +24,7 @@ bool is_one_to_one(const std::vector<size_t>& leaders) {
 void receive_all(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
                  Staging& staging, Deadline deadline) {
   for (size_t round = 0; round < rounds.value_or(1); ++round)
-    session.inlet->receive(sequence, staging, deadline);
+    session.data_receiver->receive(sequence, staging, deadline);
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ std::vector<TensorView> Swapper::locate() const {
 void Swapper::require_room(const std::vector<TensorView>& views, const Staged& staged) const {
   if (staged.edits) return slots_.require_editable(views);
   if (mode_ != SwapMode::kCopy) return;
-  require_agreement(slots_.manifest(), views, [&](size_t i) { return staged.portions[i].data; });
+  require_agreement(slots_.manifest(), views, [&](size_t i) { return staged.slot_ranges[i].data; });
 }
 
 void Swapper::follow(const Session& session) {
@@ -87,9 +87,9 @@ void Swapper::make_way() {
 Staging::Destinations Swapper::second_copy() {
   const Manifest& slots = slots_.manifest();
   if (!loading_ && !spare_)
-    spare_ = Area::allocate(slots, slots_.allocator(mode_ == SwapMode::kFlip));
-  const std::shared_ptr<Area> area = loading_ ? loading_->free_area(slots) : spare_;
-  return {area->views(slots), area};
+    spare_ = WeightBuffer::allocate(slots, slots_.allocator(mode_ == SwapMode::kFlip));
+  const std::shared_ptr<WeightBuffer> buffer = loading_ ? loading_->free_buffer(slots) : spare_;
+  return {buffer->views(slots), buffer};
 }
 
 void Swapper::receive(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
@@ -99,7 +99,7 @@ void Swapper::receive(const Session& session, uint64_t sequence, std::optional<s
   std::vector<TensorView> views = locate();
   const bool flips = mode_ == SwapMode::kFlip;
   // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
-  const bool adopts = session.inlet->lends() && !rounds && slots_.are_whole() &&
+  const bool adopts = session.data_receiver->lends() && !rounds && slots_.are_whole() &&
                       is_one_to_one(session.leaders) && (!loading_ || loading_->may_adopt()) &&
                       !(flips && slots_.device().is_gpu());
   if (adopts) release();
@@ -112,7 +112,7 @@ void Swapper::receive(const Session& session, uint64_t sequence, std::optional<s
            .located = std::move(views)};
 }
 
-std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& announced,
+std::vector<DigestSum> Swapper::stage(const Session& session, const IncomingVersion& announced,
                                       Deadline deadline) {
   const Version& version = announced.version;
   if (mode_ == SwapMode::kInPlace) {
@@ -123,7 +123,7 @@ std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& a
                             next_->version.incarnation == version.incarnation &&
                             next_->version.sequence == version.sequence;
   if (!was_received) receive(session, version.sequence, announced.rounds, deadline);
-  Next next = *std::exchange(next_, std::nullopt);
+  PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
   next.staged = std::exchange(next.staging, nullptr)->verify(announced.digests);
   require_room(next.located, next.staged);
@@ -131,22 +131,23 @@ std::vector<DigestSum> Swapper::stage(const Session& session, const Announced& a
   return next_->staged.sums;
 }
 
-void Swapper::make_ready(Next next, const Json& notes) {
-  const std::shared_ptr<Area>& area = next.staged.area;
-  if (loading_) loading_->stage(slots_.manifest(), area, !next.adopted, notes);
-  if (mode_ == SwapMode::kFlip && !area->tensors) area->tensors = slots_.host().prepare(*area);
+void Swapper::make_ready(PendingVersion next, const Json& notes) {
+  const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
+  if (loading_) loading_->stage(slots_.manifest(), buffer, !next.adopted, notes);
+  if (mode_ == SwapMode::kFlip && !buffer->tensors)
+    buffer->tensors = slots_.host().prepare(*buffer);
   next_ = std::move(next);
 }
 
 std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& session,
-                                                           const Announced& announced,
+                                                           const IncomingVersion& announced,
                                                            Deadline deadline) {
   const Manifest& slots = slots_.manifest();
   const bool edits =
-      announced.form == Announced::kCompactDelta && mode_ != SwapMode::kFlip && !loading_;
+      announced.kind == IncomingVersion::kCompactDelta && mode_ != SwapMode::kFlip && !loading_;
   if (mode_ == SwapMode::kInPlace && !edits) throw Error("the engine cannot take such a delta");
   make_way();
-  const std::optional<Area> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
+  const std::optional<WeightBuffer> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
   const Slots::Held held = slots_.locate_held();
   std::vector<TensorView> base = loaded ? loaded->views(slots) : held.views;
   if (edits) slots_overlap_ = !overlaps_among(base).empty();
@@ -161,7 +162,7 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& sessio
     to.base = std::move(base);
     staging = slots_.begin_staging(session.leaders, std::move(to));
   }
-  session.inlet->receive(announced.version.sequence, *staging, deadline);
+  session.data_receiver->receive(announced.version.sequence, *staging, deadline);
   if (declines) return std::nullopt;
   const Staged staged = staging->verify(std::vector<std::string>(slots.size()));
   if (first_wrong(slots, staged.sums, announced.digests) == nullptr)
@@ -178,7 +179,7 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
   const Manifest& slots = slots_.manifest();
   locate();
   if (previous_->file) {  // which its trainer is free to write again
-    const std::shared_ptr<Area> own = Area::allocate(slots, slots_.allocator(true));
+    const std::shared_ptr<WeightBuffer> own = WeightBuffer::allocate(slots, slots_.allocator(true));
     for (size_t i = 0; i < slots.size(); ++i) {
       std::memcpy(own->memory->data() + own->offsets[i],
                   previous_->memory->data() + previous_->offsets[i], slots[i].bytes());
@@ -190,11 +191,11 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
   if (!spare_->tensors) spare_->tensors = slots_.host().prepare(*spare_);
   const std::vector<TensorView> views = spare_->views(slots);
   next_ = {.version = version,
-           .staged = {whole_portions(views), spare_->memory, spare_, slots_.sums_of(views)}};
+           .staged = {whole_slot_ranges(views), spare_->memory, spare_, slots_.sums_of(views)}};
   return next_->staged.sums;
 }
 
-void Swapper::note_previous(Adopted adopted) {
+void Swapper::note_previous(AdoptedSnapshot adopted) {
   const std::lock_guard lock(previous_mutex_);
   previous_adopted_ = std::move(adopted);
 }
@@ -217,14 +218,14 @@ Staging::Destinations Swapper::places_within(const std::vector<TensorView>& view
   }
   if (aside.empty()) return to;
   if (std::exchange(aside_, positions) != positions) spare_.reset();
-  if (!spare_) spare_ = Area::allocate(aside, slots_.allocator(false));
-  to.area = spare_;
+  if (!spare_) spare_ = WeightBuffer::allocate(aside, slots_.allocator(false));
+  to.buffer = spare_;
   const std::vector<TensorView> places = spare_->views(aside);
   for (size_t i = 0; i < positions.size(); ++i) to.views[positions[i]] = places[i];
   return to;
 }
 
-void Swapper::stage_in_place(const Session& session, const Announced& announced,
+void Swapper::stage_in_place(const Session& session, const IncomingVersion& announced,
                              Deadline deadline) {
   if (!pause_) throw Error("the update was called off");
   make_way();
@@ -238,7 +239,7 @@ void Swapper::stage_in_place(const Session& session, const Announced& announced,
   }
   has_touched_ |= staging->has_written();
   next_ = {.version = announced.version, .staged = staging->verify(announced.digests)};
-  gate_.spoil_at(announced.commit_due);
+  gate_.invalidate_at(announced.commit_due);
 }
 
 int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline) {
@@ -247,8 +248,8 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   if (taken > pins.value_or(taken)) return taken;
   const Clock::time_point asked = Clock::now();
   if (loading_) loading_->pause(in_flight, deadline);
-  Pause pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
-              mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
+  PauseState pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
+                   mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
   if (next_ && !next_->staging) require_room(pause.views, next_->staged);
   slots_.await_queued_work(deadline);
   if (next_ && next_->staged.edits) slots_.require_same_outcome(pause.views, next_->staged);
@@ -256,26 +257,26 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   return taken;
 }
 
-bool Swapper::flip(Pause& pause, const Staged& staged) {
-  pause.outgoing = slots_.host().flip(*staged.area);
+bool Swapper::flip(PauseState& pause, const Staged& staged) {
+  pause.outgoing = slots_.host().flip(*staged.buffer);
   if (pause.outgoing) {
     std::swap(serving_, spare_);
-    previous_ = std::exchange(latest_, staged.area);
-    const std::shared_ptr<const Fd>& file = staged.area->file;
-    note_previous(
-        std::exchange(latest_adopted_, file ? Adopted{file, generation_of(*file)} : Adopted()));
+    previous_ = std::exchange(latest_, staged.buffer);
+    const std::shared_ptr<const Fd>& file = staged.buffer->file;
+    note_previous(std::exchange(
+        latest_adopted_, file ? AdoptedSnapshot{file, generation_of(*file)} : AdoptedSnapshot()));
     return true;
   }
   has_touched_ = false;
   pause.views = locate();
   require_agreement(slots_.manifest(), pause.views,
-                    [&](size_t i) { return staged.portions[i].data; });
-  give_up_served_area();
+                    [&](size_t i) { return staged.slot_ranges[i].data; });
+  give_up_served_buffer();
   has_touched_ = true;
   return false;
 }
 
-void Swapper::give_up_served_area() {
+void Swapper::give_up_served_buffer() {
   if (latest_ && latest_->is_detached) {
     detach_memory(latest_->memory->data(), latest_->memory->size());
     *latest_->is_detached = true;
@@ -292,7 +293,7 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
     throw Error("the update was called off");
   gate_.claim();
   // What the pause holds is freed after it.
-  const Next& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
+  const PendingVersion& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
   has_touched_ = true;
   const bool has_flipped = mode_ == SwapMode::kFlip && flip(*pause_, next.staged);
   bool holds_memory = has_flipped;
@@ -304,9 +305,9 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
     if (slots_.host().after_write) slots_.host().after_write();
   }
 
-  const std::shared_ptr<Area>& area = next.staged.area;
+  const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
   return {.serves_snapshot = holds_memory && next.adopted,
-          .staged_on_host = area && area->memory->device() != slots_.device(),
+          .staged_on_host = buffer && buffer->memory->device() != slots_.device(),
           .holds_previous = has_flipped || undo_,
           .wants_full = slots_.first_offloaded(pause_->views) != nullptr || slots_overlap_ ||
                         (loading_ && next.adopted),
@@ -331,7 +332,7 @@ double Swapper::resume() {
   if (!pause_ || !pause_->committed) throw Error("the update was called off");
   gate_.claim();
   if (loading_) loading_->end();
-  const Pause pause = *std::exchange(pause_, std::nullopt);
+  const PauseState pause = *std::exchange(pause_, std::nullopt);
   const double seconds = seconds_since(pause.start);
   has_touched_ = false;
   gate_.open();
@@ -339,14 +340,14 @@ double Swapper::resume() {
   return seconds;
 }
 
-void Swapper::call_off(const std::string& reason, bool spoils) {
-  std::exchange(has_touched_, false) || spoils ? gate_.spoil(reason) : gate_.open();
+void Swapper::abort_update(const std::string& reason, bool invalidates) {
+  std::exchange(has_touched_, false) || invalidates ? gate_.invalidate(reason) : gate_.open();
   next_.reset();
   pause_.reset();
   try {
     if (loading_) loading_->end();
   } catch (const std::exception& error) {
-    gate_.spoil(cat("it could not resume (", error.what(), ")"));
+    gate_.invalidate(cat("it could not resume (", error.what(), ")"));
   }
 }
 
@@ -357,7 +358,7 @@ double Swapper::load_with(const Version& version, const std::function<void()>& l
   try {
     load();
   } catch (const std::exception& error) {
-    gate_.spoil(cat("its loader failed (", error.what(), ")"));
+    gate_.invalidate(cat("its loader failed (", error.what(), ")"));
     throw restated(error, "its loader failed, and it serves nothing until the next version: ");
   }
   const std::string failure = install(version);

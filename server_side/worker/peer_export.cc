@@ -38,33 +38,33 @@ class Reader {
 
 }  // namespace
 
-Json Lending::offer(std::shared_ptr<Listener> listener) {
-  auto invitation = std::make_unique<Invitation>(std::move(listener));
-  Json offer{{"port", invitation->address()}, {"key", invitation->key()}};
+Json PeerExport::offer(std::shared_ptr<Listener> listener) {
+  auto acceptor = std::make_unique<KeyedAcceptor>(std::move(listener));
+  Json offer{{"port", acceptor->address()}, {"key", acceptor->key()}};
   const std::lock_guard lock(mutex_);
-  offers_.push_back(std::move(invitation));
+  offers_.push_back(std::move(acceptor));
   if (offers_.size() > kMostOffers) offers_.pop_front();
   return offer;
 }
 
-void Lending::recall() {
+void PeerExport::recall() {
   const std::lock_guard lock(mutex_);
   if (const auto sending = sending_.lock()) sending->raise();
 }
 
-void Lending::send(const std::string& key, const Manifest& tensors,
-                   const std::vector<TensorView>& views, Deadline deadline) {
+void PeerExport::send(const std::string& key, const Manifest& tensors,
+                      const std::vector<TensorView>& views, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  const auto found = std::ranges::find(offers_, key, &Invitation::key);
+  const auto found = std::ranges::find(offers_, key, &KeyedAcceptor::key);
   if (found == offers_.end()) throw Error("no such loan was offered");
-  const std::unique_ptr<Invitation> invitation = std::move(*found);
+  const std::unique_ptr<KeyedAcceptor> acceptor = std::move(*found);
   offers_.erase(found);
   const auto recalled = std::make_shared<Interrupt>();
   sending_ = recalled;
   lock.unlock();
 
   const Interrupt::Scope scope(recalled.get());
-  Socket socket = invitation->accept(std::min(deadline, after(5)));
+  Socket socket = acceptor->accept(std::min(deadline, after(5)));
   Reader reader;
   for (size_t i = 0; i < views.size(); ++i) {
     const TensorView& view = views[i];

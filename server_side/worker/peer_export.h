@@ -10,7 +10,7 @@
 
 namespace weightsync::server_side {
 
-class Lending {
+class PeerExport {
  public:
   /// Returns the port to dial, and the key to open with.
   Json offer(std::shared_ptr<Listener> listener);
@@ -23,7 +23,7 @@ class Lending {
  private:
   std::mutex mutex_;
   std::weak_ptr<Interrupt> sending_;
-  std::deque<std::unique_ptr<Invitation>> offers_;
+  std::deque<std::unique_ptr<KeyedAcceptor>> offers_;
 };
 
 }  // namespace weightsync::server_side

@@ -7,8 +7,8 @@ Json Probes::offer() {
   const std::lock_guard lock(mutex_);
   if (offers_.size() == kMostKept) offers_.pop_front();
   const std::string key = random_key();
-  const Offer& made = offers_.emplace_back(
-      Offer{std::make_unique<Invitation>(tcp_, key), std::make_unique<Invitation>(local_, key)});
+  const Offer& made = offers_.emplace_back(Offer{std::make_unique<KeyedAcceptor>(tcp_, key),
+                                                 std::make_unique<KeyedAcceptor>(local_, key)});
   return {
       {"key", made.tcp->key()}, {"port", made.tcp->address()}, {"socket", made.local->address()}};
 }

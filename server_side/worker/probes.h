@@ -22,8 +22,8 @@ class Probes {
 
  private:
   struct Offer {
-    std::unique_ptr<Invitation> tcp;
-    std::unique_ptr<Invitation> local;
+    std::unique_ptr<KeyedAcceptor> tcp;
+    std::unique_ptr<KeyedAcceptor> local;
   };
   const std::shared_ptr<Listener> tcp_;
   const std::shared_ptr<Listener> local_ = Listener::local();

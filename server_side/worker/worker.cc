@@ -24,7 +24,7 @@ std::vector<DigestSum> sums_in(const Json& answer) {
   return sums;
 }
 
-Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options options)
+Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options)
     : slots_(declared),
       options_(std::move(options)),
       gate_(std::move(gate)),
@@ -36,13 +36,16 @@ Worker::Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options opt
 
 const std::map<std::string, Worker::Call>& Worker::calls() {
   static const std::map<std::string, Call> kCalls{
-      {"status", &Worker::status}, {"open", &Worker::open},        {"accept", &Worker::accept},
-      {"join", &Worker::join},     {"end", &Worker::end},          {"receive", &Worker::receive},
-      {"stage", &Worker::stage},   {"resume", &Worker::resume},    {"retire", &Worker::retire},
-      {"pause", &Worker::pause},   {"swap", &Worker::swap_in},     {"call_off", &Worker::call_off},
-      {"hash", &Worker::hash},     {"release", &Worker::release},  {"restage", &Worker::restage},
-      {"leave", &Worker::leave},   {"lend", &Worker::lend},        {"send", &Worker::send},
-      {"probe", &Worker::probe},   {"activate", &Worker::activate}};
+      {"status", &Worker::status},   {"open", &Worker::open},
+      {"accept", &Worker::accept},   {"join", &Worker::join},
+      {"end", &Worker::end},         {"receive", &Worker::receive},
+      {"stage", &Worker::stage},     {"resume", &Worker::resume},
+      {"retire", &Worker::retire},   {"pause", &Worker::pause},
+      {"swap", &Worker::swap_in},    {"abort_update", &Worker::abort_update},
+      {"hash", &Worker::hash},       {"release", &Worker::release},
+      {"restage", &Worker::restage}, {"leave", &Worker::leave},
+      {"lend", &Worker::lend},       {"send", &Worker::send},
+      {"probe", &Worker::probe},     {"activate", &Worker::activate}};
   return kCalls;
 }
 
@@ -56,7 +59,7 @@ Json Worker::answer(const std::string& call, const Json& body) {
 
 void Worker::cut_off() {
   sessions_.close();
-  lending_.recall();
+  peer_export_.recall();
   gate_->cancel_swaps();
 }
 
@@ -69,8 +72,8 @@ void Worker::close() {
   cut_off();
   const std::lock_guard lock(updating_);  // the step in progress has just been cut off
   // Once all have paused, the others may swap without this one.
-  swapper_.call_off("the receiver was closed during an update",
-                    !options_.is_alone && gate_->state().closed);
+  swapper_.abort_update("the receiver was closed during an update",
+                        !options_.is_alone && gate_->state().closed);
 }
 
 std::shared_ptr<Session> Worker::session_in(const Json& body) const {
@@ -86,9 +89,9 @@ std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
 std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
   auto lock = lock_by(deadline_in(body));
   const uint64_t attempt = body.at("attempt");
-  if (attempt <= called_off_ || attempt < attempt_) throw Error("the update was called off");
+  if (attempt <= last_aborted_ || attempt < attempt_) throw Error("the update was called off");
   if (attempt_.exchange(attempt) != attempt) {
-    swapper_.call_off("an update was never committed", gate_->state().closed);
+    swapper_.abort_update("an update was never committed", gate_->state().closed);
     follows_session_ = false;
   }
   // A rollback has no session, or gets one only after its pause.
@@ -97,8 +100,8 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
   return lock;
 }
 
-void Worker::await_lead(Deadline deadline) {
-  if (!options_.is_alone && gate_->state().closed) gate_->spoil_at(deadline + kGrace);
+void Worker::await_coordinator(Deadline deadline) {
+  if (!options_.is_alone && gate_->state().closed) gate_->invalidate_at(deadline + kGrace);
 }
 
 Json Worker::status(const Json& /*body*/) {
@@ -119,16 +122,16 @@ Json Worker::open(const Json& body) {
               .transport = transports_named(body.at("transport").get<std::string>()).front()});
   slots_.require_keepable(session->kept_slots);
   try {
-    session->inlet = session->transport.listen({.host = options_.data_host,
-                                                .key = session->key,
-                                                .device = slots_.device(),
-                                                .fixed_port = data_listener_,
-                                                .certificate = options_.certificate});
+    session->data_receiver = session->transport.listen({.host = options_.data_host,
+                                                        .key = session->key,
+                                                        .device = slots_.device(),
+                                                        .fixed_port = data_listener_,
+                                                        .certificate = options_.certificate});
   } catch (const Error& error) {
     return {{"refusal", error.what()}};  // the trainer may have another transport to try
   }
   sessions_.offer(session);
-  return {{"address", session->inlet->address()}};
+  return {{"address", session->data_receiver->address()}};
 }
 
 Json Worker::accept(const Json& body) {
@@ -139,7 +142,7 @@ Json Worker::accept(const Json& body) {
 }
 
 Json Worker::join(const Json& body) {
-  session_in(body)->inlet->join(deadline_in(body));
+  session_in(body)->data_receiver->join(deadline_in(body));
   return Json::object();
 }
 
@@ -163,16 +166,17 @@ Json Worker::receive(const Json& body) {
 Json Worker::stage(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
-  Announced announced{version_in(body), body.at("digests"), std::nullopt,
-                      body.value("notes", Json()), commit_due(body, deadline)};
+  IncomingVersion announced{version_in(body), body.at("digests"), std::nullopt,
+                            body.value("notes", Json()), commit_due(body, deadline)};
   if (body.contains("rounds")) announced.rounds = body["rounds"].get<size_t>();
   if (body.contains("compact")) {
-    announced.form = body["compact"].get<bool>() ? Announced::kCompactDelta : Announced::kDelta;
+    announced.kind =
+        body["compact"].get<bool>() ? IncomingVersion::kCompactDelta : IncomingVersion::kDelta;
     const auto sums = swapper_.stage_delta(*session_in(body), announced, deadline);
     return sums ? sums_json(*sums) : Json::object();
   }
   const auto sums = swapper_.stage(*session_in(body), announced, deadline);
-  await_lead(announced.commit_due);
+  await_coordinator(announced.commit_due);
   return sums_json(sums);
 }
 
@@ -189,12 +193,12 @@ Json Worker::pause(const Json& body) {
         swapper_.pause(options_.is_alone ? std::nullopt : std::optional<int64_t>(body.at("pins")),
                        in_flight_named(body.value("in_flight", "finish")),
                        std::min(deadline, after(body.at("patience"))));
-    await_lead(deadline);
+    await_coordinator(deadline);
     // A newer trainer may have come while the pins drained.
     if (body.contains("session")) session_in(body);
     return {{"pins", taken}};
   } catch (const std::exception& error) {
-    swapper_.call_off(error.what(), false);  // no worker will swap
+    swapper_.abort_update(error.what(), false);  // no worker will swap
     throw;
   }
 }
@@ -205,14 +209,14 @@ Json Worker::swap_in(const Json& body) {
   const auto lock = begin_step(body);
   try {
     const Swapper::Committed committed = swapper_.commit(version_in(body), deadline);
-    await_lead(std::max(deadline, Clock::now()));
+    await_coordinator(std::max(deadline, Clock::now()));
     return {{"serves_snapshot", committed.serves_snapshot},
             {"staged_on_host", committed.staged_on_host},
             {"holds_previous", committed.holds_previous},
             {"wants_full", committed.wants_full},
             {"hook_failure", committed.hook_failure}};
   } catch (const std::exception& error) {
-    swapper_.call_off(cat("a swap failed (", error.what(), ")"), true);
+    swapper_.abort_update(cat("a swap failed (", error.what(), ")"), true);
     throw;
   }
 }
@@ -223,14 +227,14 @@ Json Worker::resume(const Json& body) {
 }
 
 // The lead does not wait for it, but it must not be lost behind a step that is slow to end.
-Json Worker::call_off(const Json& body) {
+Json Worker::abort_update(const Json& body) {
   const uint64_t attempt = body.at("attempt");
-  for (uint64_t known = called_off_; known < attempt;) {
-    if (called_off_.compare_exchange_strong(known, attempt)) break;
+  for (uint64_t known = last_aborted_; known < attempt;) {
+    if (last_aborted_.compare_exchange_strong(known, attempt)) break;
   }
   if (attempt >= attempt_) gate_->interrupt();
   const auto lock = lock_by(after(3600));
-  if (attempt >= attempt_) swapper_.call_off(body.at("reason"), body.at("spoils"));
+  if (attempt >= attempt_) swapper_.abort_update(body.at("reason"), body.at("spoils"));
   return Json::object();
 }
 
@@ -268,7 +272,7 @@ Json Worker::probe(const Json& body) {
 
 Json Worker::lend(const Json& /*body*/) {
   if (!data_listener_) throw Error("the receiver does not listen");
-  return lending_.offer(data_listener_);
+  return peer_export_.offer(data_listener_);
 }
 
 Json Worker::send(const Json& body) {
@@ -284,7 +288,7 @@ Json Worker::send(const Json& body) {
     tensors.push_back(slots_.manifest()[i]);
     views.push_back(all[i]);
   }
-  lending_.send(body.at("key"), tensors, views, deadline);
+  peer_export_.send(body.at("key"), tensors, views, deadline);
   return Json::object();
 }
 

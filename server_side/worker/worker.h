@@ -25,7 +25,7 @@ class Worker final : public Service {
     std::optional<int> data_port;
     std::shared_ptr<const Certificate> certificate;  // with which the data ports encrypt
   };
-  Worker(const Declared& declared, std::shared_ptr<Gate> gate, Options options);
+  Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options);
 
   const Gate& gate() const { return *gate_; }
   const Sessions& sessions() const { return sessions_; }
@@ -38,7 +38,7 @@ class Worker final : public Service {
   void take_over(const Credentials& credentials) { sessions_.take_over(credentials); }
   bool is_previous_overwritten() const { return swapper_.is_previous_overwritten(); }
   /// Ends a `send` to a peer, which would keep an update waiting.
-  void recall_loan() { lending_.recall(); }
+  void cancel_peer_export() { peer_export_.recall(); }
   /// As Swapper::load_with.
   double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
 
@@ -61,7 +61,7 @@ class Worker final : public Service {
   Json pause(const Json& body);
   Json swap_in(const Json& body);
   Json resume(const Json& body);
-  Json call_off(const Json& body);
+  Json abort_update(const Json& body);
   Json hash(const Json& body);
   Json release(const Json& body);
   Json retire(const Json& body);
@@ -77,7 +77,7 @@ class Worker final : public Service {
   /// Refuses a step of an update that is over: after a stall, calls run in any order.
   std::unique_lock<std::timed_mutex> begin_step(const Json& body);
   /// Its word is due by then, or the weights count as spoilt.
-  void await_lead(Deadline deadline);
+  void await_coordinator(Deadline deadline);
 
   Slots slots_;
   const Options options_;
@@ -85,9 +85,9 @@ class Worker final : public Service {
   std::shared_ptr<Listener> data_listener_;  // unless the receiver does not listen
   std::optional<Probes> probes_;             // likewise
   Sessions sessions_;
-  Lending lending_;
+  PeerExport peer_export_;
 
-  std::atomic<uint64_t> called_off_ = 0;  // the lead numbers its attempts
+  std::atomic<uint64_t> last_aborted_ = 0;  // the lead numbers its attempts
   std::timed_mutex updating_;
   std::atomic<uint64_t> attempt_ = 0;
   bool follows_session_ = false;  // in this attempt

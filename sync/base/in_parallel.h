@@ -14,7 +14,7 @@ inline std::vector<std::exception_ptr> in_parallel(size_t count,
                                                    const std::function<void(size_t)>& step) {
   std::vector<std::future<void>> running(count);
   for (size_t i = 0; i < count; ++i)
-    running[i] = i == 0 ? std::async(std::launch::deferred, step, i) : beside([&, i] { step(i); });
+    running[i] = i == 0 ? std::async(std::launch::deferred, step, i) : spawn([&, i] { step(i); });
   std::vector<std::exception_ptr> failures(count);
   for (size_t i = 0; i < count; ++i) {
     try {

@@ -62,7 +62,7 @@ void join(const Future& future) {
 
 /// Runs `step` on a new thread that has this one's interrupt. `join` it within the scope of that.
 template <typename Step>
-auto beside(Step step) {
+auto spawn(Step step) {
   return std::async(std::launch::async, [step = std::move(step), ours = Interrupt::current()] {
     const Interrupt::Scope scope(ours);
     return step();

@@ -34,21 +34,21 @@ std::string tensors_digest_of(const File& file) {
 
 }  // namespace
 
-Stamp stamp_of(std::string_view bytes) {
+FileChecksum checksum_of(std::string_view bytes) {
   const int64_t size = std::ssize(bytes);
   const auto* data = reinterpret_cast<const std::byte*>(bytes.data());
   return {size, tensor_digest(cpu::digest(data, DType::kU8, 0, size), DType::kU8, Shape{size})};
 }
 
-Stamp stamp_of(std::string_view header, const Manifest& tensors,
-               const std::vector<std::string>& digests) {
-  Stamp stamp = stamp_of(header);
-  for (const TensorInfo& info : tensors) stamp.bytes += info.bytes();
-  stamp.tensors = version_digest(tensors, digests);
-  return stamp;
+FileChecksum checksum_of(std::string_view header, const Manifest& tensors,
+                         const std::vector<std::string>& digests) {
+  FileChecksum checksum = checksum_of(header);
+  for (const TensorInfo& info : tensors) checksum.bytes += info.bytes();
+  checksum.tensors = version_digest(tensors, digests);
+  return checksum;
 }
 
-std::string change_in(const Path& file, const Stamp& saved, bool with_tensors) {
+std::string change_in(const Path& file, const FileChecksum& saved, bool with_tensors) {
   try {
     if (!std::filesystem::exists(file)) return "is missing";
     const File open(file, File::kRead);
@@ -72,24 +72,24 @@ std::string change_in(const Path& file, const Stamp& saved, bool with_tensors) {
   }
 }
 
-std::vector<Damage> damage_in(const Path& checkpoint, const Record& record,
+std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& record,
                               const Inspection& inspection) {
   std::vector<Damage> found;
   size_t turn = 0;
-  for (const auto& [name, stamp] : record.files) {
-    const bool has_tensors = !stamp.tensors.empty();
+  for (const auto& [name, checksum] : record.files) {
+    const bool has_tensors = !checksum.tensors.empty();
     const size_t part = turn % inspection.parts;
     if (has_tensors) ++turn;
     if (part != inspection.part) continue;
     const bool is_state = name.starts_with(kResumeFolder);
     const std::string change =
-        change_in(checkpoint / name, stamp, is_state || inspection.with_exported_tensors);
+        change_in(checkpoint / name, checksum, is_state || inspection.with_exported_tensors);
     if (!change.empty()) found.push_back({cat(name, " ", change), is_state || has_tensors});
   }
   return found;
 }
 
-std::string vital_damage_in(const Path& checkpoint, const Record& record) {
+std::string vital_damage_in(const Path& checkpoint, const CheckpointMetadata& record) {
   for (const Damage& damage : damage_in(checkpoint, record)) {
     if (damage.is_vital) return damage.text;
   }

@@ -5,13 +5,13 @@
 
 namespace weightsync {
 
-Stamp stamp_of(std::string_view bytes);
+FileChecksum checksum_of(std::string_view bytes);
 /// Of a safetensors file.
-Stamp stamp_of(std::string_view header, const Manifest& tensors,
-               const std::vector<std::string>& digests);
+FileChecksum checksum_of(std::string_view header, const Manifest& tensors,
+                         const std::vector<std::string>& digests);
 
 /// Hashes the file anew. Returns how it differs, as in "is missing", or nothing if it does not.
-std::string change_in(const Path& file, const Stamp& saved, bool with_tensors = true);
+std::string change_in(const Path& file, const FileChecksum& saved, bool with_tensors = true);
 
 struct Damage {
   std::string text;
@@ -26,9 +26,9 @@ struct Inspection {
   size_t parts = 1;
   bool with_exported_tensors = true;
 };
-std::vector<Damage> damage_in(const Path& checkpoint, const Record& record,
+std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& record,
                               const Inspection& inspection = {});
 /// The first that is vital, or nothing.
-std::string vital_damage_in(const Path& checkpoint, const Record& record);
+std::string vital_damage_in(const Path& checkpoint, const CheckpointMetadata& record);
 
 }  // namespace weightsync

@@ -26,7 +26,7 @@ bool has_our_weights(const Path& file) {
 
 fs::file_time_type time_of_record(const Path& checkpoint) {
   std::error_code absent;
-  return fs::last_write_time(checkpoint / kRecordFile, absent);
+  return fs::last_write_time(checkpoint / kMetadataFile, absent);
 }
 
 // Empty if the entry is hidden. A checkpoint counts under its name until it has been replaced.
@@ -45,12 +45,12 @@ bool is_write_protected(const Path& folder) {
     std::error_code gone;
     return (fs::status(path, gone).permissions() & fs::perms::owner_write) == fs::perms::none;
   };
-  return is_read_only(folder) || is_read_only(folder / kRecordFile) ||
+  return is_read_only(folder) || is_read_only(folder / kMetadataFile) ||
          (faccessat(AT_FDCWD, folder.c_str(), W_OK, AT_EACCESS) != 0 && errno == EACCES);
 }
 
 // Whether the entry has a name that weightsync would have given it.
-bool has_its_own_name(const Listed& listed) {
+bool has_its_own_name(const FolderEntry& listed) {
   const size_t end = listed.name.find(kSetAside);
   const std::string stem = listed.name.substr(0, end);
   const bool has_its_stem = !listed.record || listed.record->name == stem;
@@ -73,15 +73,15 @@ std::set<std::string> link_targets(const Path& folder, const std::vector<Path>& 
 }
 
 // Follows each run from its newest checkpoint back through the resumes that led there.
-void mark_abandoned(std::vector<Listed>& by_age) {
+void mark_abandoned(std::vector<FolderEntry>& by_age) {
   struct Line {
     PlaceInRun last;                   // the oldest checkpoint so far that is not abandoned
     std::optional<PlaceInRun> source;  // of the process that saved it
   };
   std::map<std::string, Line> lines;  // by run
-  for (Listed& each : std::views::reverse(by_age)) {
+  for (FolderEntry& each : std::views::reverse(by_age)) {
     if (!each.record) continue;
-    const Record& record = *each.record;
+    const CheckpointMetadata& record = *each.record;
     const Line own{{record.restarts, record.step}, record.resumed_from};
     Line& line = lines.try_emplace(record.run, own).first->second;
     const PlaceInRun bound =
@@ -96,30 +96,30 @@ void mark_abandoned(std::vector<Listed>& by_age) {
 bool is_a_checkpoint(const Path& folder) {
   std::error_code unreadable;  // such as lost+found
   if (!fs::is_directory(folder, unreadable)) return false;
-  if (fs::is_regular_file(folder / kRecordFile, unreadable) ||
+  if (fs::is_regular_file(folder / kMetadataFile, unreadable) ||
       fs::exists(folder / kResumeFolder / "rank-0.json", unreadable))
     return true;
   // A run's folder may have a link to a checkpoint's weights, or a copy of them.
   const auto has_a_record = [&](const Path& entry) {
-    return fs::is_regular_file(entry / kRecordFile, unreadable);
+    return fs::is_regular_file(entry / kMetadataFile, unreadable);
   };
   return std::ranges::any_of(fs::directory_iterator(folder, unreadable), has_our_weights) &&
          std::ranges::none_of(fs::directory_iterator(folder, unreadable), has_a_record);
 }
 
-Listed listed_from(Record record) {
-  Listed listed{.name = record.name, .digest = version_digest(record.tensors, record.digests)};
+FolderEntry listed_from(CheckpointMetadata record) {
+  FolderEntry listed{.name = record.name, .digest = version_digest(record.tensors, record.digests)};
   record.tensors = Manifest();
   record.digests = std::vector<std::string>();
   listed.record = std::move(record);
   return listed;
 }
 
-Listed look_at(const Path& checkpoint) {
+FolderEntry look_at(const Path& checkpoint) {
   const fs::file_time_type written = time_of_record(checkpoint);
-  Listed listed;
+  FolderEntry listed;
   try {
-    listed = listed_from(Record::read(checkpoint));
+    listed = listed_from(CheckpointMetadata::read(checkpoint));
   } catch (const Error& error) {
     listed.fault = error.what();
     listed.has_newer_format = dynamic_cast<const NewerFormat*>(&error) != nullptr;
@@ -131,26 +131,27 @@ Listed look_at(const Path& checkpoint) {
   return listed;
 }
 
-void sort_by_age(std::vector<Listed>& all) {
+void sort_by_age(std::vector<FolderEntry>& all) {
   // A run of which the user has only brought copies never outranks one that saved in this folder.
   using LastSave = std::pair<bool, int64_t>;
   std::map<std::string, LastSave> last_saves;
-  for (const Listed& each : all) {
+  for (const FolderEntry& each : all) {
     if (!each.record) continue;
     LastSave& last = last_saves[each.record->run];
-    last = std::max(last, {!each.is_users && each.kind == Listed::kCheckpoint, each.record->time});
+    last = std::max(last,
+                    {!each.is_users && each.kind == FolderEntry::kCheckpoint, each.record->time});
   }
   using Age = std::tuple<bool, LastSave, std::string, int64_t, int64_t, int64_t, bool>;
-  const auto age_of = [&](const Listed& each) {
+  const auto age_of = [&](const FolderEntry& each) {
     if (!each.record) return Age{true, {}, "", 0, 0, 0, false};
-    const Record& record = *each.record;
+    const CheckpointMetadata& record = *each.record;
     return Age{false,         last_saves.at(record.run),
                record.run,    record.restarts,
                record.step,   record.time,
                !each.is_users};
   };
-  std::multimap<Age, Listed> sorted;  // which keeps the order of equals
-  for (Listed& each : all) {
+  std::multimap<Age, FolderEntry> sorted;  // which keeps the order of equals
+  for (FolderEntry& each : all) {
     Age age = age_of(each);
     sorted.emplace(std::move(age), std::move(each));
   }
@@ -159,10 +160,10 @@ void sort_by_age(std::vector<Listed>& all) {
   mark_abandoned(all);
 }
 
-std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& earlier) {
+std::vector<FolderEntry> list_entries(const Path& folder, const std::vector<FolderEntry>& earlier) {
   if (!fs::exists(folder)) return {};
-  std::map<Path, const Listed*> known;
-  for (const Listed& each : earlier) {
+  std::map<Path, const FolderEntry*> known;
+  for (const FolderEntry& each : earlier) {
     if (each.record && each.written == time_of_record(each.path)) known[each.path] = &each;
   }
   const std::vector<Path> entries = entries_of(folder);
@@ -170,7 +171,7 @@ std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& 
   std::map<std::string, std::vector<Path>> marks;
   for (const Path& entry : entries) marks[marked_for_upload(entry)].push_back(entry);
 
-  std::vector<Listed> all;
+  std::vector<FolderEntry> all;
   for (const Path& entry : entries) {
     std::error_code gone;
     const std::string name = name_of_entry(entry);
@@ -178,12 +179,12 @@ std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& 
     if (name.empty() || (is_link && name == kLatest)) continue;
     if (!is_link && fs::is_directory(entry, gone) && fs::is_empty(entry, gone)) continue;
     if (!is_a_checkpoint(entry)) {
-      all.push_back({.name = name, .path = entry, .kind = Listed::kOther});
+      all.push_back({.name = name, .path = entry, .kind = FolderEntry::kOther});
       continue;
     }
-    Listed& listed = all.emplace_back(known.contains(entry) ? *known[entry] : look_at(entry));
+    FolderEntry& listed = all.emplace_back(known.contains(entry) ? *known[entry] : look_at(entry));
     listed.name = name;
-    if (name.find(kSetAside) != std::string::npos) listed.kind = Listed::kSetAsideCheckpoint;
+    if (name.find(kSetAside) != std::string::npos) listed.kind = FolderEntry::kSetAsideCheckpoint;
     listed.is_users = is_link || !has_its_own_name(listed);
     listed.is_linked_to = linked.contains(name);
     listed.is_write_protected = is_write_protected(entry);
@@ -196,15 +197,16 @@ std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& 
   return all;
 }
 
-std::vector<Listed> list_checkpoints(const Path& folder, const std::vector<Listed>& earlier) {
-  std::vector<Listed> all = list_entries(folder, earlier);
-  std::erase_if(all, [](const Listed& each) { return each.kind != Listed::kCheckpoint; });
+std::vector<FolderEntry> list_checkpoints(const Path& folder,
+                                          const std::vector<FolderEntry>& earlier) {
+  std::vector<FolderEntry> all = list_entries(folder, earlier);
+  std::erase_if(all, [](const FolderEntry& each) { return each.kind != FolderEntry::kCheckpoint; });
   return all;
 }
 
-const Listed* newest_of(const std::vector<Listed>& all) {
-  const auto found = std::find_if(all.rbegin(), all.rend(), [](const Listed& each) {
-    return each.record && each.kind == Listed::kCheckpoint;
+const FolderEntry* newest_of(const std::vector<FolderEntry>& all) {
+  const auto found = std::find_if(all.rbegin(), all.rend(), [](const FolderEntry& each) {
+    return each.record && each.kind == FolderEntry::kCheckpoint;
   });
   return found == all.rend() ? nullptr : &*found;
 }
@@ -213,8 +215,8 @@ Path resolve_latest(const Path& path) {
   const Path latest = path.has_filename() ? path : path.parent_path();
   if (latest.filename() != kLatest) return path;
   if (fs::exists(latest) && (fs::is_symlink(latest) || !is_a_checkpoint(latest))) return path;
-  const std::vector<Listed> all = list_checkpoints(fs::absolute(latest).parent_path());
-  const Listed* newest = newest_of(all);
+  const std::vector<FolderEntry> all = list_checkpoints(fs::absolute(latest).parent_path());
+  const FolderEntry* newest = newest_of(all);
   return newest == nullptr ? path : newest->path;
 }
 
@@ -228,13 +230,13 @@ void require_checkpoint_name(const std::string& name) {
   const bool is_plain = std::ranges::none_of(
       name, [](char c) { return c == '/' || static_cast<unsigned char>(c) < 0x20; });
   const bool is_reserved = name.starts_with('.') || name.find(kSetAside) != std::string::npos ||
-                           name == kLatest || name == kRecordFile;
+                           name == kLatest || name == kMetadataFile;
   if (is_plain && !is_reserved && !name.empty() && name.size() <= kLongestName) return;
   throw Error(
       Error::kCheckpoint,
       cat("a checkpoint cannot be named '", name.substr(0, kLongestName), "'. A name has 1 to ",
           kLongestName, " bytes and no slash, does not begin with a dot or hold '", kSetAside,
-          "', and is neither '", kLatest, "' nor '", kRecordFile, "'"));
+          "', and is neither '", kLatest, "' nor '", kMetadataFile, "'"));
 }
 
 }  // namespace weightsync

@@ -15,14 +15,14 @@ constexpr std::string_view kSetAside = ".set-aside";
 constexpr std::string_view kUploadMark = ".weightsync-upload";
 
 /// An entry of a run's folder.
-struct Listed {
+struct FolderEntry {
   enum Kind : uint8_t { kCheckpoint, kSetAsideCheckpoint, kOther };
 
   std::string name;
   Path path;
-  std::optional<Record> record;  // with no tensors
-  std::string digest;            // the version digest of the exported tensors
-  std::string fault;             // why there is no record
+  std::optional<CheckpointMetadata> record;  // with no tensors
+  std::string digest;                        // the version digest of the exported tensors
+  std::string fault;                         // why there is no record
   Kind kind = kCheckpoint;
   bool has_newer_format = false;
   bool is_users = false;      // a link, a copy, or one that was renamed
@@ -36,22 +36,24 @@ struct Listed {
 
 /// Whether weightsync has written the folder, as its record or its other files show.
 bool is_a_checkpoint(const Path& folder);
-Listed look_at(const Path& checkpoint);
+FolderEntry look_at(const Path& checkpoint);
 /// The entry that a checkpoint with this record would be.
-Listed listed_from(Record record);
+FolderEntry listed_from(CheckpointMetadata record);
 
 /// Sorts from the oldest to the newest. Runs are in the order in which they last saved, and one
 /// run's checkpoints in the order of restarts, step and time. Entries with no record come last.
 /// It also sets `is_abandoned`.
-void sort_by_age(std::vector<Listed>& all);
+void sort_by_age(std::vector<FolderEntry>& all);
 
 /// All entries but hidden ones, empty folders and the link `latest`, sorted by age. A folder that
 /// does not exist has none. Records that an `earlier` list has are not read again.
-std::vector<Listed> list_entries(const Path& folder, const std::vector<Listed>& earlier = {});
+std::vector<FolderEntry> list_entries(const Path& folder,
+                                      const std::vector<FolderEntry>& earlier = {});
 /// The entries that are checkpoints, and are not set aside.
-std::vector<Listed> list_checkpoints(const Path& folder, const std::vector<Listed>& earlier = {});
+std::vector<FolderEntry> list_checkpoints(const Path& folder,
+                                          const std::vector<FolderEntry>& earlier = {});
 /// The last checkpoint that has a record, or null.
-const Listed* newest_of(const std::vector<Listed>& all);
+const FolderEntry* newest_of(const std::vector<FolderEntry>& all);
 
 /// A copy of a run's folder may have an outdated checkpoint in place of the link `latest`, or lack
 /// the link. Given such a `latest`, this returns the newest checkpoint. Other paths stay as they

@@ -9,37 +9,37 @@ std::string checksum_of(const Json& fields) {
   return Hasher().add(dump_json(fields)).hex();
 }
 
-Record record_from(Json json) {
+CheckpointMetadata record_from(Json json) {
   if (!json.at("format").is_number()) throw Error("its format is not a number");
   const Json checksum = json.value("checksum", Json());
   json.erase("checksum");
   const bool is_intact = checksum == checksum_of(json);
-  if (json["format"] != kRecordFormat) {
+  if (json["format"] != kCheckpointFormat) {
     const std::string message =
         cat("it has format ", dump_json(json["format"]), ", and this release reads format ",
-            kRecordFormat, ". Upgrade weightsync");
+            kCheckpointFormat, ". Upgrade weightsync");
     if (is_intact) throw NewerFormat(Error::kCheckpoint, message);
     throw Error(message + ", unless the file is damaged");
   }
   if (!is_intact) throw Error("it does not match its checksum, so it was damaged or edited");
-  Record record{.step = json.at("step"),
-                .version_id = json.at("version_id"),
-                .run = json.at("run"),
-                .restarts = json.at("restarts"),
-                .time = json.at("time"),
-                .metrics = json.at("metrics"),
-                .name = json.at("name"),
-                .is_named = json.at("named"),
-                .is_past_step = json.at("past_step"),
-                .exported = json.at("export"),
-                .tensors = json.at("tensors").get<Manifest>(),
-                .files = json.at("files")};
+  CheckpointMetadata record{.step = json.at("step"),
+                            .version_id = json.at("version_id"),
+                            .run = json.at("run"),
+                            .restarts = json.at("restarts"),
+                            .time = json.at("time"),
+                            .metrics = json.at("metrics"),
+                            .name = json.at("name"),
+                            .is_named = json.at("named"),
+                            .is_past_step = json.at("past_step"),
+                            .exported = json.at("export"),
+                            .tensors = json.at("tensors").get<Manifest>(),
+                            .files = json.at("files")};
   if (!json.at("epoch").is_null()) record.epoch = json["epoch"];
   if (json.contains("resumed_from"))
     record.resumed_from = {json["resumed_from"].at("restarts"), json["resumed_from"].at("step")};
   for (const Json& tensor : json["tensors"]) record.digests.push_back(tensor.at("digest"));
   check_names(record.tensors);
-  for (const auto& [name, stamp] : record.files) {
+  for (const auto& [name, file_checksum] : record.files) {
     if (!stays_inside(name)) throw Error(cat(name, " lies outside the folder"));
   }
   return record;
@@ -47,17 +47,17 @@ Record record_from(Json json) {
 
 }  // namespace
 
-void to_json(Json& json, const Stamp& stamp) {
-  json = {{"bytes", stamp.bytes}, {"digest", stamp.digest}};
-  if (!stamp.tensors.empty()) json["tensors"] = stamp.tensors;
+void to_json(Json& json, const FileChecksum& file_checksum) {
+  json = {{"bytes", file_checksum.bytes}, {"digest", file_checksum.digest}};
+  if (!file_checksum.tensors.empty()) json["tensors"] = file_checksum.tensors;
 }
 
-void from_json(const Json& json, Stamp& stamp) {
-  stamp = {json.at("bytes"), json.at("digest"), json.value("tensors", "")};
+void from_json(const Json& json, FileChecksum& file_checksum) {
+  file_checksum = {json.at("bytes"), json.at("digest"), json.value("tensors", "")};
 }
 
-Record Record::read(const Path& checkpoint) {
-  const Path path = checkpoint / kRecordFile;
+CheckpointMetadata CheckpointMetadata::read(const Path& checkpoint) {
+  const Path path = checkpoint / kMetadataFile;
   Json json;
   try {
     json = parse_json(read_text(path, kLargestHeader), path.string());
@@ -73,7 +73,7 @@ Record Record::read(const Path& checkpoint) {
   }
 }
 
-Json Record::summary() const {
+Json CheckpointMetadata::summary() const {
   return {{"step", step},       {"version_id", version_id},
           {"run", run},         {"restarts", restarts},
           {"time", time},       {"epoch", epoch ? Json(*epoch) : Json()},
@@ -83,14 +83,14 @@ Json Record::summary() const {
 }
 
 // It ends with no newline, so that a cut of any length shows.
-std::string Record::text() const {
+std::string CheckpointMetadata::text() const {
   Json fields = summary();
   Json& listed = fields["tensors"] = tensors;
   for (size_t i = 0; i < tensors.size(); ++i) {
     listed[i].erase("role");
     listed[i]["digest"] = digests[i];
   }
-  fields["format"] = kRecordFormat;
+  fields["format"] = kCheckpointFormat;
   fields["digest"] = version_digest(tensors, digests);
   fields["files"] = files;
   if (resumed_from)

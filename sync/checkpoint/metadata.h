@@ -10,21 +10,21 @@
 
 namespace weightsync {
 
-constexpr const char* kRecordFile = "weightsync.json";
+constexpr const char* kMetadataFile = "weightsync.json";
 constexpr const char* kResumeFolder = "resume/";
-constexpr int kRecordFormat = 1;
+constexpr int kCheckpointFormat = 1;
 
 /// What a file was when it was saved.
-struct Stamp {
+struct FileChecksum {
   int64_t bytes = 0;
   std::string digest;   // of all bytes, or of a safetensors file's header
   std::string tensors;  // the version digest of a safetensors file's tensors
 
-  bool operator==(const Stamp&) const = default;
+  bool operator==(const FileChecksum&) const = default;
 };
-using Stamps = std::map<std::string, Stamp>;  // by path within the checkpoint
-void to_json(Json& json, const Stamp& stamp);
-void from_json(const Json& json, Stamp& stamp);
+using FileChecksums = std::map<std::string, FileChecksum>;  // by path within the checkpoint
+void to_json(Json& json, const FileChecksum& file_checksum);
+void from_json(const Json& json, FileChecksum& file_checksum);
 
 using Metrics = std::map<std::string, double>;
 
@@ -34,7 +34,7 @@ struct PlaceInRun {
   int64_t step = 0;
 };
 
-struct Record {
+struct CheckpointMetadata {
   int64_t step = 0;
   std::string version_id;
   std::string run;
@@ -49,11 +49,11 @@ struct Record {
   std::string exported = "model";
   Manifest tensors;
   std::vector<std::string> digests;
-  Stamps files;
+  FileChecksums files;
   std::optional<PlaceInRun> resumed_from;  // by the process that saved it
 
   /// Throws a checkpoint error that names the file.
-  static Record read(const Path& checkpoint);
+  static CheckpointMetadata read(const Path& checkpoint);
   std::string text() const;
   /// All but the tensors and the files.
   Json summary() const;

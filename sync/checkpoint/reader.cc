@@ -48,14 +48,14 @@ Listing list_weights(const Path& folder) {
     if (fs::exists(index)) return read_json(index, listing_from);
   }
   for (const char* file : {kAdapterFile, kTrainableFile}) {
-    if (fs::exists(folder / file) && fs::exists(folder / kRecordFile)) return {{file, {}}};
+    if (fs::exists(folder / file) && fs::exists(folder / kMetadataFile)) return {{file, {}}};
   }
   std::string hint;
   if (fs::exists(folder / "adapter_config.json")) hint = ". It holds an adapter, not a whole model";
   if (fs::exists(folder / "pytorch_model.bin") ||
       fs::exists(folder / "pytorch_model.bin.index.json"))
     hint = ". Its weights are pickled. Run `weightsync convert` on it first";
-  if (const std::vector<Listed> within = list_checkpoints(folder); !within.empty())
+  if (const std::vector<FolderEntry> within = list_checkpoints(folder); !within.empty())
     hint = cat(". Name one checkpoint in it, such as ", within.back().path.string());
   throw Error(
       cat(folder.string(), " has neither ", kModelStem, kSingleSuffix, " nor ", kIndexFile, hint));
@@ -79,7 +79,7 @@ void read_weights(CheckpointFolder& into, const Path& path, std::set<std::string
   }
 }
 
-void restore_ties(Manifest& tensors, const Record& record) {
+void restore_ties(Manifest& tensors, const CheckpointMetadata& record) {
   const auto stored = positions_of(tensors);
   for (const TensorInfo& recorded : record.tensors) {
     const auto kept = std::ranges::find_if(
@@ -107,7 +107,7 @@ Json config_in(const Path& folder) {
 
 CheckpointFolder::CheckpointFolder(const Path& folder) {
   try {
-    if (fs::exists(folder / kRecordFile)) record = Record::read(folder);
+    if (fs::exists(folder / kMetadataFile)) record = CheckpointMetadata::read(folder);
     if (record && record->exported == "none") return;
     for (const auto& [file, listed] : list_weights(folder))
       read_weights(*this, folder / file, listed);

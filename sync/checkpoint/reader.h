@@ -32,8 +32,8 @@ struct CheckpointFolder {
   /// A tied name that the record lists and the files leave out is another name of its tensor.
   Manifest tensors;
   std::vector<TensorView> views;
-  std::vector<std::string> homes;  // the file that each lies in
-  std::optional<Record> record;    // only in a folder of ours
+  std::vector<std::string> homes;            // the file that each lies in
+  std::optional<CheckpointMetadata> record;  // only in a folder of ours
   std::vector<std::shared_ptr<Mapping>> files;
 };
 

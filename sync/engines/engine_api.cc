@@ -36,19 +36,18 @@ std::string text_at(const Json& json, const char* pointer) {
   return json.is_object() && json.contains(at) && json[at].is_string() ? json[at] : "";
 }
 
-Json ForeignServer::ask(const std::string& path, const Json& body, Deadline deadline) const {
+Json EngineApi::ask(const std::string& path, const Json& body, Deadline deadline) const {
   const HttpAnswer answer = http_request(address, token, path, body, deadline);
   if (answer.status != 200) throw complaint(path, answer);
   return json_in(answer);
 }
 
-Json ForeignServer::ask_if_there(const std::string& path, const Json& body,
-                                 Deadline deadline) const {
+Json EngineApi::ask_if_there(const std::string& path, const Json& body, Deadline deadline) const {
   const HttpAnswer answer = http_request(address, token, path, body, deadline);
   return answer.status == 200 ? json_in(answer) : Json();
 }
 
-std::optional<Identity> identify(const ForeignServer& server, Deadline deadline) {
+std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadline) {
   const auto get = [&](const char* path) { return server.ask_if_there(path, nullptr, deadline); };
   const std::string release = text_at(get("/version"), "/version");
   const std::string route = "/server_info?config_format=json";
@@ -57,11 +56,12 @@ std::optional<Identity> identify(const ForeignServer& server, Deadline deadline)
   if (info.contains("vllm_config")) {
     const bool has_plugin =
         text_at(info, "/vllm_config/weight_transfer_config/backend") == "weightsync";
-    return Identity{has_plugin ? Identity::kVllmWithPlugin : Identity::kVllm, release, info};
+    return EngineIdentity{has_plugin ? EngineIdentity::kVllmWithPlugin : EngineIdentity::kVllm,
+                          release, info};
   }
   if (info.is_null()) info = get("/get_server_info");
   if (!text_at(info, "/model_path").empty() && info.contains("tp_size"))
-    return Identity{Identity::kSglang, text_at(info, "/version"), info};
+    return EngineIdentity{EngineIdentity::kSglang, text_at(info, "/version"), info};
   // vLLM tells its version to anyone, and SGLang only whether it is ready.
   const auto tells_readiness = [&] {
     const int status = http_request(server.address, {}, "/ready", nullptr, deadline).status;

@@ -8,7 +8,7 @@
 
 namespace weightsync {
 
-struct ForeignServer {
+struct EngineApi {
   Address address;
   Token token;
 
@@ -26,7 +26,7 @@ bool has_passed(Deadline deadline);
 /// Empty if no text is at that JSON pointer.
 std::string text_at(const Json& json, const char* pointer);
 
-struct Identity {
+struct EngineIdentity {
   enum Kind : uint8_t { kVllm, kVllmWithPlugin, kSglang };
   Kind kind = kVllm;
   std::string release;
@@ -34,7 +34,7 @@ struct Identity {
 };
 
 /// Nothing for another service. Throws the flags that a vLLM lacks.
-std::optional<Identity> identify(const ForeignServer& server, Deadline deadline);
+std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadline);
 
 /// As 35 for "0.35.1+cpu". Nothing for any other form, such as a build between releases.
 std::optional<int> minor_release(const std::string& release);

@@ -9,8 +9,7 @@ namespace {
 
 // Has vLLM's first worker say where its receiver listens. It opens that port only for a caller that
 // `publishes`. To any other caller that has no way to the port, it gives the answer to `name`.
-Json ask_plugin(const ForeignServer& vllm, const std::string& name, bool publishes,
-                Deadline deadline) {
+Json ask_plugin(const EngineApi& vllm, const std::string& name, bool publishes, Deadline deadline) {
   if (vllm.address.is_secure) {
     throw Error(Error::kEngine,
                 "vLLM's plugin has no HTTPS, and the token would reach it in the clear. "
@@ -44,9 +43,9 @@ class Router {
       remember(nullptr);
       return answer;
     } catch (const NotAReceiver&) {
-      const std::optional<Identity> identity = identify(server_, deadline);
+      const std::optional<EngineIdentity> identity = identify(server_, deadline);
       if (!identity) throw;
-      if (identity->kind != Identity::kVllmWithPlugin) throw IsStock(*identity);
+      if (identity->kind != EngineIdentity::kVllmWithPlugin) throw IsStock(*identity);
     }
     const Json told = ask_plugin(server_, name, publishes_ && name == "slots", deadline);
     if (told.contains("answer")) {
@@ -74,7 +73,7 @@ class Router {
     plugin_ = std::move(plugin);
   }
 
-  const ForeignServer server_;
+  const EngineApi server_;
   const Control direct_;
   const bool publishes_;
   std::mutex mutex_;
@@ -90,10 +89,10 @@ Control routed(const Address& address, const Token& token, bool publishes) {
 
 }  // namespace
 
-IsStock::IsStock(Identity identity)
-    : Error(kEngine, cat("it is ", identity.kind == Identity::kSglang ? "SGLang" : "vLLM",
+IsStock::IsStock(EngineIdentity identity)
+    : Error(kEngine, cat("it is ", identity.kind == EngineIdentity::kSglang ? "SGLang" : "vLLM",
                          " with no weightsync receiver, so it has none of weightsync's routes")),
-      identity_(std::make_shared<Identity>(std::move(identity))) {}
+      identity_(std::make_shared<EngineIdentity>(std::move(identity))) {}
 
 Control engine_control(const Address& address, const Token& token) {
   return routed(address, token, true);

@@ -16,8 +16,8 @@ std::optional<double> metric_in(const std::string& metrics, std::string_view nam
 
 class VllmPause {
  public:
-  explicit VllmPause(ForeignServer server) : server_(std::move(server)) {}
-  const ForeignServer& server() const { return server_; }
+  explicit VllmPause(EngineApi server) : server_(std::move(server)) {}
+  const EngineApi& server() const { return server_; }
 
   /// Deals with the requests in flight, and clears the caches that depend on the weights. New
   /// requests wait. After a failure, call `resume`.
@@ -41,7 +41,7 @@ class VllmPause {
   void drain(Deadline deadline);
   Json post(const std::string& path, Deadline deadline) const;
 
-  ForeignServer server_;
+  EngineApi server_;
   Requests settled_;  // at the last time when no preempted request can have been waiting
 };
 

@@ -66,8 +66,8 @@ const Entries& entries() {
                         ", and this build of weightsync needs ", needed / 1000, ".",
                         needed % 1000 / 10));
     }
-    int cards = 0;
-    check(cudaGetDeviceCount(&cards), "find a GPU");
+    int gpus = 0;
+    check(cudaGetDeviceCount(&gpus), "find a GPU");
     return Entries();
   }();
   return kEntries;
@@ -147,8 +147,8 @@ struct Allocation {
   CUmemGenericAllocationHandle handle = 0;
 };
 
-template <typename Record>
-Handle new_event(int device, const Record& record) {
+template <typename CheckpointMetadata>
+Handle new_event(int device, const CheckpointMetadata& record) {
   const Current current(device);
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
@@ -186,13 +186,13 @@ void require() {
   entries();
 }
 
-std::string card_id(int device) {
+std::string gpu_uuid(int device) {
   CUuuid uuid{};
   check(entries().uuid(&uuid, device), cat("identify cuda:", device));
   return Hasher().add({uuid.bytes, sizeof uuid.bytes}).hex();
 }
 
-Room room(int device) {
+MemoryInfo room(int device) {
   const Current current(device);
   size_t free = 0;
   size_t total = 0;

@@ -25,13 +25,13 @@ namespace driver {
 /// Throws what is missing, unless this process can use a GPU.
 void require();
 /// The same for one card in all processes, whatever number they know it by.
-std::string card_id(int device);
+std::string gpu_uuid(int device);
 
-struct Room {
+struct MemoryInfo {
   int64_t free = 0;
   int64_t total = 0;
 };
-Room room(int device);
+MemoryInfo room(int device);
 
 /// Null if the card has no room. Given `file`, the memory can be mapped through it, and lives on
 /// for as long as any process has it.

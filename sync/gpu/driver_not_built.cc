@@ -15,8 +15,8 @@ namespace {
 Current::Current(int /*device*/) { refuse(); }
 Current::~Current() { capture_mode_ = 0; }
 void require() { refuse(); }
-std::string card_id(int /*device*/) { refuse(); }
-Room room(int /*device*/) { refuse(); }
+std::string gpu_uuid(int /*device*/) { refuse(); }
+MemoryInfo room(int /*device*/) { refuse(); }
 std::byte* allocate(int /*device*/, int64_t /*size*/, Fd* /*file*/) { refuse(); }
 std::byte* map(int /*device*/, int64_t /*size*/, const Fd& /*file*/) { refuse(); }
 void unmap(int /*device*/, std::byte* /*data*/, int64_t /*size*/) noexcept {}

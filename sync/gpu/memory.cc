@@ -7,10 +7,10 @@
 namespace weightsync::gpu {
 namespace {
 
-class OnCard final : public Memory {
+class OnGpu final : public Memory {
  public:
-  OnCard(int device, std::byte* data, int64_t size) : Memory(data, size, {Device::kCuda, device}) {}
-  ~OnCard() override { driver::unmap(device().index, data(), size()); }
+  OnGpu(int device, std::byte* data, int64_t size) : Memory(data, size, {Device::kCuda, device}) {}
+  ~OnGpu() override { driver::unmap(device().index, data(), size()); }
 };
 
 class Pinned final : public Memory {
@@ -32,7 +32,7 @@ class Pinned final : public Memory {
 
 std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
   if (std::byte* data = driver::allocate(device, size, file))
-    return std::make_shared<OnCard>(device, data, size);
+    return std::make_shared<OnGpu>(device, data, size);
   throw Failure(cat("cuda:", device, " has no room for ", size >> 20, " MiB, with ",
                     driver::room(device).free >> 20, " MiB free"));
 }
@@ -40,7 +40,7 @@ std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
 std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size) {
   const auto [free, total] = driver::room(device);
   std::byte* data = free - size >= total / 20 ? driver::allocate(device, size, nullptr) : nullptr;
-  return data != nullptr ? std::make_shared<OnCard>(device, data, size) : nullptr;
+  return data != nullptr ? std::make_shared<OnGpu>(device, data, size) : nullptr;
 }
 
 std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
@@ -49,7 +49,7 @@ std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
 }
 
 std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file) {
-  return std::make_shared<OnCard>(device, driver::map(device, size, file), size);
+  return std::make_shared<OnGpu>(device, driver::map(device, size, file), size);
 }
 
 std::shared_ptr<Memory> pin(int device, std::shared_ptr<Memory> host) {

@@ -8,17 +8,17 @@
 namespace weightsync::gpu {
 
 /// Where kernels add up what they find. The memory is kept from one use to the next.
-class Tallies {
+class StatsBuffer {
  public:
   /// Queues the clearing of `count` tallies, and returns their address on the card.
-  Tally* clear(Stream& stream, size_t count);
+  TensorStats* clear(Stream& stream, size_t count);
   /// Queues their copy to the host. What it returns is valid once the stream has been drained, and
   /// until the next `clear`.
-  std::span<const Tally> fetch(Stream& stream);
+  std::span<const TensorStats> fetch(Stream& stream);
 
  private:
   size_t count_ = 0;
-  std::shared_ptr<Memory> on_card_;
+  std::shared_ptr<Memory> on_gpu_;
   std::shared_ptr<Memory> on_host_;
 };
 

@@ -318,22 +318,22 @@ ConfigComparison compare_configs(const NamedConfig& first, const NamedConfig& se
     return side.config ? side.config->json : Json::object();
   };
   const std::array<Json, 2> pair{json_of(first), json_of(second)};
-  ConfigComparer comparer(first, second);
+  ConfigComparer encoder(first, second);
   std::vector<std::string> notes;
   if (has_settings(pair[0]) && has_settings(pair[1])) {
-    comparer.compare_level(pair, "");
+    encoder.compare_level(pair, "");
   } else if (has_settings(pair[0]) || has_settings(pair[1])) {
     notes.push_back(cat("The configs were not compared, as that of ",
                         has_settings(pair[0]) ? second.holder : first.holder, " cannot be read."));
   } else if (!pair[0].contains("_state") || !pair[1].contains("_state")) {
     notes.emplace_back("The configs were not compared, as neither can be read.");
   }
-  comparer.compare_state({object_at(pair[0], "_state"), object_at(pair[1], "_state")});
-  if (!comparer.one_sided.empty()) {
+  encoder.compare_state({object_at(pair[0], "_state"), object_at(pair[1], "_state")});
+  if (!encoder.one_sided.empty()) {
     notes.push_back(cat("These were not compared, as only one side states them: ",
-                        some_of(comparer.one_sided, ", "), "."));
+                        some_of(encoder.one_sided, ", "), "."));
   }
-  return {std::move(comparer.differences), some_of(notes, " ")};
+  return {std::move(encoder.differences), some_of(notes, " ")};
 }
 
 void require_same_config(const SharedConfig& trainer, const SharedConfig& engine) {

@@ -37,10 +37,10 @@ struct Side {
 
 // A module that holds the model is looked through once all that lies beside the model is skipped.
 std::string advice_on_prefix(const Side& side, const std::string& prefix) {
-  const auto beside = std::ranges::find_if(
+  const auto spawn = std::ranges::find_if(
       side.tensors, [&](const TensorInfo& info) { return !info.name().starts_with(prefix); });
-  if (beside == side.tensors.end()) return "";
-  return cat(" (if ", beside->name(), " is not part of the model, list it in skip)");
+  if (spawn == side.tensors.end()) return "";
+  return cat(" (if ", spawn->name(), " is not part of the model, list it in skip)");
 }
 
 // Says that a tensor is on one side only, and what it may have been meant to match.
@@ -119,8 +119,8 @@ void refuse(const std::vector<std::string>& misfits, const Side& trainer, const 
 
 }  // namespace
 
-void Plan::require_equal_twins(const Manifest& tensors,
-                               const std::vector<std::string>& digests) const {
+void NameMatch::require_equal_tied(const Manifest& tensors,
+                                   const std::vector<std::string>& digests) const {
   for (const auto& [sent, twin] : must_equal) {
     if (digests[sent] == digests[twin]) continue;
     throw Error(Error::kMismatch,
@@ -145,7 +145,7 @@ void PlannedEngine::offer(const Manifest& version) {
   layout = whole_layout(tensors, layout.size());
 }
 
-Plan make_plan(const Manifest& trainer, const Manifest& engine) {
+NameMatch match_names(const Manifest& trainer, const Manifest& engine) {
   const auto by_name = positions_of(trainer);
   Side ours{"trainer", trainer, {}};
   Side theirs{"engine", engine, {}};
@@ -154,7 +154,7 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
   std::vector<size_t> first_slots(trainer.size(), SIZE_MAX);
   const bool is_merged =
       std::ranges::find(trainer, Role::kAdapter, &TensorInfo::role) == trainer.end();
-  Plan plan;
+  NameMatch plan;
   for (size_t slot = 0; slot < engine.size(); ++slot) {
     std::optional<size_t> source;
     for (const std::string& name : engine[slot].names) {
@@ -172,7 +172,7 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
     if (!source && !(is_merged && engine[slot].role == Role::kAdapter) &&
         !is_of_inactive_adapter(engine[slot]))
       theirs.unmatched.push_back(slot);
-    plan.sources.push_back(source.value_or(Plan::kNone));
+    plan.sources.push_back(source.value_or(NameMatch::kNone));
     plan.kept.push_back(!source || trainer[*source].is_kept);
     if (!plan.kept.back()) first_slots[*source] = std::min(first_slots[*source], slot);
     plan.leaders.push_back(plan.kept.back() ? slot : first_slots[*source]);
@@ -184,11 +184,11 @@ Plan make_plan(const Manifest& trainer, const Manifest& engine) {
   return plan;
 }
 
-Plan make_plan(const Manifest& trainer, const SharedConversions& conversions,
-               const PlannedEngine& engine) {
+NameMatch match_names(const Manifest& trainer, const SharedConversions& conversions,
+                      const PlannedEngine& engine) {
   const bool is_named = conversions && conversions->adapters.size() == 1 && engine.conversions &&
                         engine.conversions->adapters.contains(*conversions->adapters.begin());
-  if (!is_named) return make_plan(trainer, engine.tensors);
+  if (!is_named) return match_names(trainer, engine.tensors);
   const std::string& adapter = *conversions->adapters.begin();
   const std::string suffix = cat(kOfAdapter, adapter, ")");
   std::set<std::string> own;
@@ -214,7 +214,7 @@ Plan make_plan(const Manifest& trainer, const SharedConversions& conversions,
       }
     }
   }
-  return make_plan(trainer, slots);
+  return match_names(trainer, slots);
 }
 
 Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
@@ -250,7 +250,7 @@ Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* cons
       info.dtype = slot.dtype;
     };
     for (size_t slot = 0; slot < engine.declared.value_or(engine.tensors.size()); ++slot) {
-      if (const size_t source = engine.plan.sources[slot]; source != Plan::kNone)
+      if (const size_t source = engine.plan.sources[slot]; source != NameMatch::kNone)
         choose(source, engine.tensors[slot]);
     }
     for (const auto& [sent, twin] : engine.plan.must_equal) choose(twin, encoded[sent]);

@@ -13,7 +13,7 @@
 
 namespace weightsync {
 
-struct Plan {
+struct NameMatch {
   /// The source of an adapter's tensor, when merged weights are sent. The adapter must be idle.
   static constexpr size_t kNone = SIZE_MAX;
 
@@ -28,17 +28,17 @@ struct Plan {
   std::vector<size_t> leaders;
 
   /// Takes the trainer's tensors and their digests.
-  void require_equal_twins(const Manifest& tensors, const std::vector<std::string>& digests) const;
-  bool operator==(const Plan&) const = default;
+  void require_equal_tied(const Manifest& tensors, const std::vector<std::string>& digests) const;
+  bool operator==(const NameMatch&) const = default;
 };
 
 /// Throws a mismatch unless every tensor has a slot, every slot a tensor, and their shapes agree.
-Plan make_plan(const Manifest& trainer, const Manifest& engine);
+NameMatch match_names(const Manifest& trainer, const Manifest& engine);
 
 struct PlannedEngine {
   std::string name;
   Manifest tensors;
-  Plan plan;
+  NameMatch plan;
   Layout layout;
   std::string hash;  // by which the engine knows its tensors and layout
   SharedConversions conversions;
@@ -51,10 +51,10 @@ struct PlannedEngine {
   void offer(const Manifest& version);
 };
 
-/// As make_plan, with the trainer's adapter going to the engine's adapter of the same name if there
-/// is one, and else to the active one.
-Plan make_plan(const Manifest& trainer, const SharedConversions& conversions,
-               const PlannedEngine& engine);
+/// As match_names, with the trainer's adapter going to the engine's adapter of the same name if
+/// there is one, and else to the active one.
+NameMatch match_names(const Manifest& trainer, const SharedConversions& conversions,
+                      const PlannedEngine& engine);
 
 /// A plan has failed for the engine with this index.
 struct Unfit : Error {

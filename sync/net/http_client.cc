@@ -25,7 +25,7 @@ Socket connection_to(const Address& address, Deadline deadline) {
     Socket socket = Socket::connect(address.host, std::to_string(address.port), deadline);
     if (address.is_secure) socket.encrypt(address.host, deadline);
     return socket;
-  } catch (const NobodyListens&) {
+  } catch (const ConnectionRefused&) {
     throw Unreachable("cannot connect. Is the engine running there?");
   } catch (const Error& error) {
     require_time_left(deadline);

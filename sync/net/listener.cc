@@ -17,7 +17,7 @@ constexpr size_t kMostArrived = 1 << 16;  // for one key
 
 }  // namespace
 
-struct Listener::Unclaimed {
+struct Listener::PendingConnection {
   Socket socket;
   Clock::time_point since = Clock::now();
   std::string key = std::string(kKeyBytes, '\0');
@@ -47,38 +47,38 @@ Listener::~Listener() {
 }
 
 void Listener::run() {
-  std::list<Unclaimed> unclaimed;  // the oldest first
+  std::list<PendingConnection> pending;  // the oldest first
   while (!is_closing_) {
-    const bool has_room = unclaimed.size() < kMostUnclaimed ||
-                          seconds_since(unclaimed.front().since) >= kLeastSecondsForAKey;
+    const bool has_room = pending.size() < kMostUnclaimed ||
+                          seconds_since(pending.front().since) >= kLeastSecondsForAKey;
     std::vector<pollfd> entries{{fd_.get(), static_cast<short>(has_room ? POLLIN : 0), 0}};
-    for (const Unclaimed& each : unclaimed)
+    for (const PendingConnection& each : pending)
       entries.push_back({each.socket.descriptor(), static_cast<short>(each.awaits | POLLRDHUP), 0});
     const Clock::time_point polled = Clock::now();
     poll(entries.data(), entries.size(), has_room ? 1000 : 20);
-    auto connection = unclaimed.begin();
+    auto connection = pending.begin();
     for (const pollfd& entry : std::span(entries).subspan(1)) {
       const bool is_done = (entry.revents != 0 && advance(*connection)) ||
                            seconds_since(connection->since) > kSecondsForAKey;
-      connection = is_done ? unclaimed.erase(connection) : std::next(connection);
+      connection = is_done ? pending.erase(connection) : std::next(connection);
     }
-    if (entries.front().revents != 0 && !is_closing_) accept_waiting(unclaimed, polled);
+    if (entries.front().revents != 0 && !is_closing_) accept_waiting(pending, polled);
   }
 }
 
 // A connection's age counts up to `polled`, as it has not been looked at since.
-void Listener::accept_waiting(std::list<Unclaimed>& unclaimed, Clock::time_point polled) {
+void Listener::accept_waiting(std::list<PendingConnection>& pending, Clock::time_point polled) {
   const auto oldest_may_go = [&] {
     const std::chrono::duration<double> least(kLeastSecondsForAKey);
-    return !unclaimed.empty() && polled - unclaimed.front().since >= least;
+    return !pending.empty() && polled - pending.front().since >= least;
   };
-  while (unclaimed.size() < kMostUnclaimed || oldest_may_go()) {
+  while (pending.size() < kMostUnclaimed || oldest_may_go()) {
     std::string failure;
     try {
       std::optional<Socket> socket = Socket::accept(fd_, certificate_.get());
       if (!socket) return;
-      if (unclaimed.size() == kMostUnclaimed) unclaimed.pop_front();
-      unclaimed.push_back({std::move(*socket)});
+      if (pending.size() == kMostUnclaimed) pending.pop_front();
+      pending.push_back({std::move(*socket)});
     } catch (const Error& error) {
       failure = error.what();
     }
@@ -86,16 +86,16 @@ void Listener::accept_waiting(std::list<Unclaimed>& unclaimed, Clock::time_point
     failure_ = failure;
     lock.unlock();
     if (failure.empty()) continue;
-    if (oldest_may_go()) return unclaimed.pop_front();  // which frees a descriptor
+    if (oldest_may_go()) return pending.pop_front();  // which frees a descriptor
     return std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 }
 
-bool Listener::advance(Unclaimed& connection) {
+bool Listener::advance(PendingConnection& connection) {
   if (connection.received == kKeyBytes) return true;  // its key was wrong, and it has closed
   try {
     while (connection.received < kKeyBytes) {
-      const Transferred read = connection.socket.try_receive(
+      const IoResult read = connection.socket.try_receive(
           std::as_writable_bytes(std::span(connection.key)).subspan(connection.received));
       connection.received += read.size;
       connection.awaits = read.awaits;
@@ -105,7 +105,7 @@ bool Listener::advance(Unclaimed& connection) {
     return true;
   }
   const std::lock_guard lock(mutex_);
-  for (Expected& expected : expected_) {
+  for (AwaitedKey& expected : awaited_keys_) {
     if (!is_same_secret(connection.key, expected.key)) continue;
     if (expected.arrived.size() < kMostArrived)
       expected.arrived.push_back(std::move(connection.socket));
@@ -115,21 +115,21 @@ bool Listener::advance(Unclaimed& connection) {
   return false;
 }
 
-Invitation::Invitation(std::shared_ptr<Listener> listener, std::string key)
+KeyedAcceptor::KeyedAcceptor(std::shared_ptr<Listener> listener, std::string key)
     : listener_(std::move(listener)), key_(std::move(key)) {
   Listener& own = *listener_;
   const std::lock_guard lock(own.mutex_);
   if (!own.thread_.joinable()) own.thread_ = std::thread(&Listener::run, &own);
-  expected_ = own.expected_.insert(own.expected_.end(), {key_as_sent(key_)});
+  awaited_keys_ = own.awaited_keys_.insert(own.awaited_keys_.end(), {key_as_sent(key_)});
 }
 
-Invitation::~Invitation() {
+KeyedAcceptor::~KeyedAcceptor() {
   const std::lock_guard lock(listener_->mutex_);
-  listener_->expected_.erase(expected_);
+  listener_->awaited_keys_.erase(awaited_keys_);
 }
 
-Socket Invitation::accept(Deadline deadline) {
-  std::deque<Socket>& arrived = expected_->arrived;
+Socket KeyedAcceptor::accept(Deadline deadline) {
+  std::deque<Socket>& arrived = awaited_keys_->arrived;
   for (;; check_interrupt()) {
     std::unique_lock lock(listener_->mutex_);
     if (listener_->has_arrived_.wait_until(lock, next_check(deadline),

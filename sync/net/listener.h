@@ -12,7 +12,7 @@
 namespace weightsync {
 
 /// A listening socket whose connections open with a key. Callers that wait for different keys can
-/// share one listener, each through an Invitation. Thread-safe.
+/// share one listener, each through an KeyedAcceptor. Thread-safe.
 ///
 /// One thread accepts connections, completes their TLS handshakes, reads their keys, and hands each
 /// connection to the invitation that has its key. Until then a connection is *unclaimed*. Unclaimed
@@ -34,17 +34,17 @@ class Listener {
   const std::string& address() const { return address_; }
 
  private:
-  friend class Invitation;
-  struct Expected {
+  friend class KeyedAcceptor;
+  struct AwaitedKey {
     std::string key;
     std::deque<Socket> arrived;
   };
-  struct Unclaimed;
+  struct PendingConnection;
 
   void run();
-  void accept_waiting(std::list<Unclaimed>& unclaimed, Clock::time_point polled);
+  void accept_waiting(std::list<PendingConnection>& pending, Clock::time_point polled);
   /// Reads what has come of the key. Returns true if the listener is done with the connection.
-  bool advance(Unclaimed& connection);
+  bool advance(PendingConnection& connection);
 
   const Fd fd_;
   const std::string address_;
@@ -52,19 +52,19 @@ class Listener {
   std::atomic<bool> is_closing_ = false;
   std::mutex mutex_;
   std::condition_variable has_arrived_;
-  std::list<Expected> expected_;
+  std::list<AwaitedKey> awaited_keys_;
   std::string failure_;  // of the last `accept`, if it failed
   std::thread thread_;
 };
 
 /// While it lives, its listener keeps the connections that open with its key. Make it before a peer
 /// can learn the key. Thread-safe.
-class Invitation {
+class KeyedAcceptor {
  public:
-  Invitation(std::shared_ptr<Listener> listener, std::string key = random_key());
-  ~Invitation();
-  Invitation(const Invitation&) = delete;
-  Invitation& operator=(const Invitation&) = delete;
+  KeyedAcceptor(std::shared_ptr<Listener> listener, std::string key = random_key());
+  ~KeyedAcceptor();
+  KeyedAcceptor(const KeyedAcceptor&) = delete;
+  KeyedAcceptor& operator=(const KeyedAcceptor&) = delete;
 
   const std::string& address() const { return listener_->address(); }
   const std::string& key() const { return key_; }
@@ -75,7 +75,7 @@ class Invitation {
  private:
   const std::shared_ptr<Listener> listener_;
   const std::string key_;
-  std::list<Listener::Expected>::iterator expected_;
+  std::list<Listener::AwaitedKey>::iterator awaited_keys_;
 };
 
 }  // namespace weightsync

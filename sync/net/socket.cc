@@ -41,7 +41,7 @@ void await(const Fd& fd, short events, Deadline deadline) {
 }
 
 // From the result of a system call that moves bytes once `events` have happened.
-Transferred outcome_of(ssize_t moved, short events) {
+IoResult outcome_of(ssize_t moved, short events) {
   if (moved > 0) return {static_cast<size_t>(moved)};
   if (moved == 0 || errno == EPIPE || errno == ECONNRESET) return {};
   if (errno != EAGAIN && errno != EINTR) throw system_failure("the connection failed");
@@ -52,7 +52,7 @@ Transferred outcome_of(ssize_t moved, short events) {
 template <typename Attempt>
 size_t transfer_or_end(const Fd& fd, Deadline deadline, const Attempt& attempt) {
   while (true) {
-    const Transferred outcome = attempt();
+    const IoResult outcome = attempt();
     if (outcome.awaits == 0) return outcome.size;
     await(fd, outcome.awaits, deadline);
   }
@@ -82,7 +82,7 @@ std::shared_ptr<addrinfo> resolve(const std::string& host, const std::string& po
   addrinfo* found = nullptr;
   const int status = getaddrinfo(host.c_str(), port.c_str(), &hints, &found);
   if (status != 0)
-    throw NobodyListens(Error(cat("cannot resolve ", host, ": ", gai_strerror(status))));
+    throw ConnectionRefused(Error(cat("cannot resolve ", host, ": ", gai_strerror(status))));
   return {found, freeaddrinfo};
 }
 
@@ -161,7 +161,7 @@ Socket Socket::connect(const std::string& host, const std::string& port, Deadlin
       return Socket(std::move(fd));
     }
     if (entry->ai_next == nullptr)
-      throw NobodyListens(system_failure("cannot connect to ", host, " port ", port));
+      throw ConnectionRefused(system_failure("cannot connect to ", host, " port ", port));
   }
 }
 
@@ -199,7 +199,7 @@ void Socket::send(std::span<const std::byte> head, std::span<const std::byte> bo
   }
 }
 
-Transferred Socket::try_receive(std::span<std::byte> into) {
+IoResult Socket::try_receive(std::span<std::byte> into) {
   return tls_ ? tls_->read(into) : outcome_of(recv(fd_.get(), into.data(), into.size(), 0), POLLIN);
 }
 

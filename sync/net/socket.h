@@ -22,9 +22,9 @@ std::string key_as_sent(std::string key);
 constexpr std::string_view kEncryptedPort = "/tls";
 
 /// The host is not known, or it has refused the connection.
-class NobodyListens : public Error {
+class ConnectionRefused : public Error {
  public:
-  explicit NobodyListens(const Error& cause) : Error(cause) {}
+  explicit ConnectionRefused(const Error& cause) : Error(cause) {}
 };
 
 /// A connected stream, which may be encrypted. One thread may send while another receives; any may
@@ -55,7 +55,7 @@ class Socket {
   /// Waits for at least one byte, and returns their count, or 0 once the peer has closed.
   size_t receive_some(std::span<std::byte> into, Deadline deadline);
   /// One read that does not wait.
-  Transferred try_receive(std::span<std::byte> into);
+  IoResult try_receive(std::span<std::byte> into);
   /// Takes what has arrived, and returns its size. It never waits.
   size_t receive_ready(std::span<std::byte> into);
 

@@ -116,7 +116,7 @@ class OpenSslTls final : public Tls {
     return advance_handshake();
   }
 
-  Transferred read(std::span<std::byte> into) override {
+  IoResult read(std::span<std::byte> into) override {
     const std::lock_guard lock(mutex_);
     if (const short awaits = advance_handshake()) return {0, awaits};
     size_t size = 0;
@@ -126,7 +126,7 @@ class OpenSslTls final : public Tls {
     return {size};
   }
 
-  Transferred write(std::span<const std::byte> bytes, bool more_follows) override {
+  IoResult write(std::span<const std::byte> bytes, bool more_follows) override {
     const std::lock_guard lock(mutex_);
     if (const short awaits = advance_handshake()) return {0, awaits};
     ERR_clear_error();
@@ -135,7 +135,7 @@ class OpenSslTls final : public Tls {
       return obstacle();
     awaits_flush_ = !more_follows && BIO_flush(SSL_get_wbio(ssl_.get())) != 1;
     if (!awaits_flush_) return {size};
-    return is_closed_ ? Transferred{} : Transferred{0, POLLOUT};
+    return is_closed_ ? IoResult{} : IoResult{0, POLLOUT};
   }
 
   void end_writing() override {
@@ -176,7 +176,7 @@ class OpenSslTls final : public Tls {
   }
 
   // Why a read or a write has moved nothing.
-  Transferred obstacle() {
+  IoResult obstacle() {
     if (const short awaits = awaited(0)) return {0, awaits};
     const bool is_ended = SSL_get_error(ssl_.get(), 0) == SSL_ERROR_ZERO_RETURN;
     has_failed_ |= !is_ended;

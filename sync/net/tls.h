@@ -9,7 +9,7 @@
 namespace weightsync {
 
 /// The outcome of a read or a write that does not wait. If both fields are 0, the peer has closed.
-struct Transferred {
+struct IoResult {
   size_t size = 0;
   short awaits = 0;  // if no byte moved: the events to poll for before the next try
 };
@@ -22,10 +22,10 @@ class Tls {
 
   /// The events to poll for, or 0 once the handshake is complete and the server is verified.
   virtual short handshake() = 0;
-  virtual Transferred read(std::span<std::byte> into) = 0;
+  virtual IoResult read(std::span<std::byte> into) = 0;
   /// After a result that awaits an event, the next call must repeat the same bytes. If
   /// `more_follows`, the end of the bytes may stay in a buffer until the next write.
-  virtual Transferred write(std::span<const std::byte> bytes, bool more_follows) = 0;
+  virtual IoResult write(std::span<const std::byte> bytes, bool more_follows) = 0;
   /// Tells the peer that nothing follows, if the socket has room for that.
   virtual void end_writing() = 0;
 };

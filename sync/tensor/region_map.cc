@@ -24,7 +24,7 @@ std::string to_string(const Region& region) {
   return "[" + text + "]";
 }
 
-Cut::Cut(const Shape& shape, const Region& region) : dimensions_(1) {
+RegionMap::RegionMap(const Shape& shape, const Region& region) : dimensions_(1) {
   if (std::ranges::count(region.extents, 0) > 0) {
     dimensions_.front().extent = 0;
     return;
@@ -40,7 +40,7 @@ Cut::Cut(const Shape& shape, const Region& region) : dimensions_(1) {
   }
 }
 
-int64_t Cut::before(int64_t index) const {
+int64_t RegionMap::before(int64_t index) const {
   int64_t count = 0;
   int64_t volume = 1;  // of the region, in the dimensions so far
   for (const auto& [size, offset, extent] : dimensions_) {
@@ -53,7 +53,7 @@ int64_t Cut::before(int64_t index) const {
   return index > 0 ? volume : count;
 }
 
-std::vector<Stripe> Cut::stripes(int64_t first, int64_t count) const {
+std::vector<Stripe> RegionMap::stripes(int64_t first, int64_t count) const {
   const Dimension& inner = dimensions_.front();
   const bool is_spread = dimensions_.size() > 1;
   const int64_t longest = inner.extent * (is_spread ? dimensions_[1].extent : 1);
@@ -73,7 +73,7 @@ std::vector<Stripe> Cut::stripes(int64_t first, int64_t count) const {
   return stripes;
 }
 
-DigestSum Cut::sum(const std::byte* data, DType dtype, int64_t first, int64_t count) const {
+DigestSum RegionMap::sum(const std::byte* data, DType dtype, int64_t first, int64_t count) const {
   const int64_t size = size_of(dtype);
   DigestSum sum;
   for (const Stripe& stripe : stripes(first, count)) {

@@ -23,10 +23,10 @@ struct Stripe {
   Gaps gaps;
 };
 
-class Cut {
+class RegionMap {
  public:
   /// The region must fit.
-  Cut(const Shape& shape, const Region& region);
+  RegionMap(const Shape& shape, const Region& region);
 
   /// How many of the region's elements come before element `index` of the tensor.
   int64_t before(int64_t index) const;

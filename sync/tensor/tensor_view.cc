@@ -93,7 +93,7 @@ std::vector<Stretch> stretches_of(const std::vector<TensorView>& views) {
 }
 
 std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
-                                   std::span<const Cut> cuts) {
+                                   std::span<const RegionMap> cuts) {
   const std::vector<Stretch> stretches = stretches_of(views);
   std::vector<DigestSum> sums(views.size());
   std::mutex mutex;

@@ -48,6 +48,6 @@ std::vector<Stretch> stretches_of(const std::vector<TensorView>& views);
 /// Hashes views on the host anew, on all of the caller's cores. With no `cuts`, they are whole
 /// tensors.
 std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
-                                   std::span<const Cut> cuts = {});
+                                   std::span<const RegionMap> cuts = {});
 
 }  // namespace weightsync

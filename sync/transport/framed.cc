@@ -8,13 +8,13 @@
 
 namespace weightsync {
 
-void StreamSender::start(Shipment shipment, Deadline deadline) {
+void FramedSender::start(Shipment shipment, Deadline deadline) {
   shipment_ = std::move(shipment);
   socket_.send_value(make_frame(Frame::kBegin, shipment_.sequence), deadline);
   if (lent_) lend(socket_, shipment_, deadline);
 }
 
-void StreamSender::finish(Deadline deadline) {
+void FramedSender::finish(Deadline deadline) {
   const Shipment shipment = std::exchange(shipment_, {});
   try {
     const Frame first = read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline);
@@ -32,7 +32,7 @@ void StreamSender::finish(Deadline deadline) {
 }
 
 // They need no credit, as the engine only puts them aside. Small ones share a system call.
-void StreamSender::send_deltas(const Shipment& shipment, Deadline deadline) {
+void FramedSender::send_deltas(const Shipment& shipment, Deadline deadline) {
   constexpr size_t kBatchBytes = 64 << 10;
   std::vector<std::byte> batch;
   for (const CodedChunk& delta : shipment.deltas) {
@@ -52,7 +52,7 @@ void StreamSender::send_deltas(const Shipment& shipment, Deadline deadline) {
   if (!batch.empty()) socket_.send(batch, {}, deadline);
 }
 
-void StreamSender::send_chunks(const Shipment& shipment, int64_t credit, Deadline deadline) {
+void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, Deadline deadline) {
   std::vector<Frame> queued;  // frames with no payload share one system call
   const auto flush = [&](std::span<const std::byte> bytes) {
     socket_.send(std::as_bytes(std::span(queued)), bytes, deadline);
@@ -85,7 +85,7 @@ void StreamSender::send_chunks(const Shipment& shipment, int64_t credit, Deadlin
   flush({});
 }
 
-void StreamInlet::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
+void FramedReceiver::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
   std::once_flag failed;
   std::exception_ptr failure;
   {
@@ -105,9 +105,9 @@ void StreamInlet::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
   if (failure) std::rethrow_exception(failure);
 }
 
-void StreamInlet::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline) {
+void FramedReceiver::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline) {
   read_frame(socket, sequence, {Frame::kBegin}, deadline);
-  const std::shared_ptr<Loan> loan = borrow(socket, deadline);
+  const std::shared_ptr<MappedSnapshot> mapped = borrow(socket, deadline);
   int64_t owed = window_;
   while (true) {
     if (owed >= window_ / 4) {
@@ -126,9 +126,9 @@ void StreamInlet::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline 
       });
       continue;
     }
-    if (loan && !chunk.lies_within(loan->pages->size()))
+    if (mapped && !chunk.lies_within(mapped->pages->size()))
       throw Error("a chunk lies outside its snapshot");
-    take(socket, loan, chunk, sink, deadline);
+    take(socket, mapped, chunk, sink, deadline);
     owed += chunk.size;
   }
   sink.settle(deadline);

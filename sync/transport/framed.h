@@ -10,13 +10,13 @@ namespace weightsync {
 /// How many bytes a sender may be ahead of what the engine has taken.
 constexpr int64_t kWindow = 32 << 20;
 
-class StreamSender : public Sender {
+class FramedSender : public Sender {
  public:
   /// Chunks are cut to `largest_chunk` bytes, a multiple of 64. Unless they are `lent`, their bytes
   /// follow their frames.
-  StreamSender(Socket socket, int64_t largest_chunk, bool lent)
+  FramedSender(Socket socket, int64_t largest_chunk, bool lent)
       : socket_(std::move(socket)), largest_chunk_(largest_chunk), lent_(lent) {}
-  ~StreamSender() override { socket_.shut_down(); }
+  ~FramedSender() override { socket_.shut_down(); }
 
   void start(Shipment shipment, Deadline deadline) final;
   void finish(Deadline deadline) final;
@@ -36,20 +36,20 @@ class StreamSender : public Sender {
   double seconds_taken_ = 0;
 };
 
-class StreamInlet : public SocketInlet {
+class FramedReceiver : public SocketReceiver {
  public:
-  StreamInlet(std::shared_ptr<Listener> listener, std::string key, int64_t window = kWindow)
-      : SocketInlet(std::move(listener), std::move(key)), window_(window) {}
+  FramedReceiver(std::shared_ptr<Listener> listener, std::string key, int64_t window = kWindow)
+      : SocketReceiver(std::move(listener), std::move(key)), window_(window) {}
 
   void receive(uint64_t sequence, Sink& sink, Deadline deadline) final;
 
  protected:
   /// These two run on one thread for each sender. The first reads what precedes lent chunks.
-  virtual std::shared_ptr<Loan> borrow(Socket& /*socket*/, Deadline /*deadline*/) {
+  virtual std::shared_ptr<MappedSnapshot> borrow(Socket& /*socket*/, Deadline /*deadline*/) {
     return nullptr;
   }
-  virtual void take(Socket& socket, const std::shared_ptr<Loan>& loan, const Chunk& chunk,
-                    Sink& sink, Deadline deadline) = 0;
+  virtual void take(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
+                    const Chunk& chunk, Sink& sink, Deadline deadline) = 0;
 
  private:
   void drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline);

@@ -24,32 +24,33 @@ void lend(Socket& socket, const Shipment& shipment, Deadline deadline) {
   socket.send_descriptor(snapshot.file, deadline);
 }
 
-std::shared_ptr<Loan> Loans::borrow(Socket& socket, const Map& map, Deadline deadline) {
+std::shared_ptr<MappedSnapshot> MappedSnapshots::borrow(Socket& socket, const Map& map,
+                                                        Deadline deadline) {
   const auto [id, size, count] = socket.receive_value<Terms>(deadline);
   if (count > kMostPooled) throw Error("a frame was damaged or out of order");
   std::vector<uint64_t> pooled(count);
   socket.receive(std::as_writable_bytes(std::span(pooled)), deadline);
   Fd file = socket.receive_descriptor(deadline);
 
-  std::vector<std::shared_ptr<Loan>> ended;
+  std::vector<std::shared_ptr<MappedSnapshot>> ended;
   const std::lock_guard lock(mutex_);
-  for (auto at = loans_.begin(); at != loans_.end();) {
+  for (auto at = mapped_snapshots_.begin(); at != mapped_snapshots_.end();) {
     const bool stays = at->first == id || std::ranges::find(pooled, at->first) != pooled.end();
     if (!stays) ended.push_back(at->second);
-    at = stays ? std::next(at) : loans_.erase(at);
+    at = stays ? std::next(at) : mapped_snapshots_.erase(at);
   }
-  std::shared_ptr<Loan>& loan = loans_[id];
-  if (loan && !*loan->is_detached) return loan;
-  ended.push_back(loan);
-  loan = std::make_shared<Loan>(Loan{map(file, size)});
-  if (!loan->pages->device().is_gpu()) loan->file = std::make_shared<Fd>(std::move(file));
-  return loan;
+  std::shared_ptr<MappedSnapshot>& mapped = mapped_snapshots_[id];
+  if (mapped && !*mapped->is_detached) return mapped;
+  ended.push_back(mapped);
+  mapped = std::make_shared<MappedSnapshot>(MappedSnapshot{map(file, size)});
+  if (!mapped->pages->device().is_gpu()) mapped->file = std::make_shared<Fd>(std::move(file));
+  return mapped;
 }
 
-void Loans::clear() {
-  decltype(loans_) ended;
+void MappedSnapshots::clear() {
+  decltype(mapped_snapshots_) ended;
   const std::lock_guard lock(mutex_);
-  ended.swap(loans_);
+  ended.swap(mapped_snapshots_);
 }
 
 }  // namespace weightsync

@@ -13,17 +13,17 @@ void lend(Socket& socket, const Shipment& shipment, Deadline deadline);
 
 /// An engine's mappings of snapshots. They are kept because building their page tables anew costs
 /// more than hashing them. Thread-safe.
-class Loans {
+class MappedSnapshots {
  public:
   using Map = std::function<std::shared_ptr<Memory>(const Fd& file, int64_t size)>;
 
   /// Reads what `lend` sent, and forgets the snapshots that will not come again.
-  std::shared_ptr<Loan> borrow(Socket& socket, const Map& map, Deadline deadline);
+  std::shared_ptr<MappedSnapshot> borrow(Socket& socket, const Map& map, Deadline deadline);
   void clear();
 
  private:
   std::mutex mutex_;
-  std::map<uint64_t, std::shared_ptr<Loan>> loans_;
+  std::map<uint64_t, std::shared_ptr<MappedSnapshot>> mapped_snapshots_;
 };
 
 }  // namespace weightsync

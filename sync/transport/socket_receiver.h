@@ -13,18 +13,18 @@ inline void require_same_user(const Socket& socket) {
 }
 
 /// An inlet with a socket to each sender, whose closing tells that a peer has gone.
-class SocketInlet : public Inlet {
+class SocketReceiver : public TransportReceiver {
  public:
-  SocketInlet(std::shared_ptr<Listener> listener, std::string key)
+  SocketReceiver(std::shared_ptr<Listener> listener, std::string key)
       : address_(listener->address()),
-        invitation_(std::in_place, std::move(listener), std::move(key)) {}
-  ~SocketInlet() override { abort(); }
+        acceptor_(std::in_place, std::move(listener), std::move(key)) {}
+  ~SocketReceiver() override { abort(); }
 
   std::string address() const final { return address_; }
   void accept(int senders, Deadline deadline) final {
-    if (!invitation_) throw Error("the senders are already connected");
-    while (std::ssize(sockets_) < senders) sockets_.push_back(invitation_->accept(deadline));
-    invitation_.reset();
+    if (!acceptor_) throw Error("the senders are already connected");
+    while (std::ssize(sockets_) < senders) sockets_.push_back(acceptor_->accept(deadline));
+    acceptor_.reset();
     for (Socket& socket : sockets_)
       socket.is_local() ? require_same_user(socket) : socket.keep_alive();
     greet(deadline);
@@ -43,7 +43,7 @@ class SocketInlet : public Inlet {
 
  private:
   std::string address_;
-  std::optional<Invitation> invitation_;
+  std::optional<KeyedAcceptor> acceptor_;
   std::vector<Socket> sockets_;
 };
 

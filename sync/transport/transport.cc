@@ -20,9 +20,9 @@ std::vector<Transport> transports_from(Device device, std::string_view name) {
   std::vector<Transport> transports = transports_named(name);
   if (transports.size() > 1) {
     // A capture into host memory would hold the trainer's stream for as long as the bus takes.
-    const Placement unfit = device.is_gpu() ? Placement::kSharedHost : Placement::kCard;
+    const Placement unfit = device.is_gpu() ? Placement::kSharedHost : Placement::kGpu;
     std::erase_if(transports, [&](const Transport& each) { return each.placement == unfit; });
-  } else if (transports.front().placement == Placement::kCard && !device.is_gpu()) {
+  } else if (transports.front().placement == Placement::kGpu && !device.is_gpu()) {
     std::string missing;
     try {
       gpu::driver::require();
@@ -35,7 +35,7 @@ std::vector<Transport> transports_from(Device device, std::string_view name) {
   return transports;
 }
 
-void require_gpu(const End& engine) {
+void require_gpu(const Endpoint& engine) {
   if (!engine.device.is_gpu()) throw Error("the engine's model is on the CPU");
 }
 

@@ -1,6 +1,6 @@
-// How a snapshot's bytes reach an engine. Each of its workers has one Inlet, and each trainer rank
-// a Sender to that. `connected` and `abort` may be called from any thread; the other methods from
-// one at a time. After a failure both ends are spent, and the peers shake hands again.
+// How a snapshot's bytes reach an engine. Each of its workers has one TransportReceiver, and each
+// trainer rank a Sender to that. `connected` and `abort` may be called from any thread; the other
+// methods from one at a time. After a failure both ends are spent, and the peers shake hands again.
 #pragma once
 
 #include <atomic>
@@ -30,7 +30,7 @@ struct Shipment {
 class Sender {
  public:
   virtual ~Sender() = default;
-  /// Ends the handshake, on all ranks, while the engine is in Inlet::join.
+  /// Ends the handshake, on all ranks, while the engine is in TransportReceiver::join.
   virtual void join(Deadline /*deadline*/) {}
   /// Runs on the trainer's own thread, in one order on all ranks. It never waits for the engine.
   virtual void start(Shipment shipment, Deadline deadline) = 0;
@@ -44,7 +44,7 @@ class Sender {
 };
 
 /// A trainer's snapshot, mapped in the engine: copy-on-write, if it is on the host.
-struct Loan {
+struct MappedSnapshot {
   std::shared_ptr<Memory> pages;
   /// Whatever the sink has built on these pages, kept for as long as they may come again.
   std::shared_ptr<void> attachment;
@@ -60,7 +60,7 @@ class Sink {
  public:
   virtual ~Sink() = default;
   /// Offers a chunk where it lies. If this is declined, the chunk is copied instead.
-  virtual bool adopt(const Chunk& chunk, const std::shared_ptr<Loan>& loan) = 0;
+  virtual bool adopt(const Chunk& chunk, const std::shared_ptr<MappedSnapshot>& mapped) = 0;
   /// Where on the host to write a chunk of up to kLargestClaim bytes.
   virtual std::byte* claim(const Chunk& chunk) = 0;
   virtual void landed(const Chunk& chunk) = 0;
@@ -77,9 +77,9 @@ class Sink {
   virtual void settle(Deadline deadline) = 0;
 };
 
-class Inlet {
+class TransportReceiver {
  public:
-  virtual ~Inlet() = default;
+  virtual ~TransportReceiver() = default;
   /// What senders dial.
   virtual std::string address() const = 0;
   /// Takes the connections of senders that have dialled. It fails, at once, where the transport
@@ -98,7 +98,7 @@ class Inlet {
 };
 
 /// One end of a link.
-struct End {
+struct Endpoint {
   std::string host;  // the engine's
   std::string key;
   Device device;
@@ -128,7 +128,7 @@ struct End {
 enum class Placement : uint8_t {
   kAnywhere,
   kSharedHost,  // one for all ranks, which the engine can map
-  kCard
+  kGpu
 };
 
 struct Transport {
@@ -139,11 +139,12 @@ struct Transport {
   /// Whether `start` queues GPU work that ends only once the engine receives.
   bool sends_by_kernel;
   /// These two are also probes: they fail, at once, where the transport cannot work.
-  std::unique_ptr<Inlet> (*listen)(const End& engine);
-  std::unique_ptr<Sender> (*dial)(const End& rank, const std::string& address, Deadline deadline);
+  std::unique_ptr<TransportReceiver> (*listen)(const Endpoint& engine);
+  std::unique_ptr<Sender> (*dial)(const Endpoint& rank, const std::string& address,
+                                  Deadline deadline);
 
   /// Those between cards leave the host out, and it is the host that codes a delta.
-  bool carries_deltas() const { return placement != Placement::kCard; }
+  bool carries_deltas() const { return placement != Placement::kGpu; }
 };
 
 /// Why "auto" passes NCCL over for an engine that has a certificate.
@@ -161,6 +162,6 @@ std::vector<Transport> transports_named(std::string_view name);
 /// Those to try, in order, for a trainer on `device`. Throws what a named one lacks there.
 std::vector<Transport> transports_from(Device device, std::string_view name);
 
-void require_gpu(const End& engine);
+void require_gpu(const Endpoint& engine);
 
 }  // namespace weightsync

@@ -142,7 +142,7 @@ void run_trainer(const std::vector<std::string>& words) {
                                  .token = Token::from(""),
                                  .timeout = std::stod(words.at(3)),
                                  .connect_timeout = std::stod(words.at(3))};
-  on_ranks(kRanks, [&](Group& group, Crew& /*crew*/) {
+  on_ranks(kRanks, [&](Group& group, SocketGroup& /*socket_group*/) {
     const auto tell = [&](const std::function<std::string()>& step) {
       std::string outcome;
       const std::optional<Error> failure = failure_of([&] { outcome = step(); });

@@ -14,10 +14,11 @@ void fuzz(std::string_view input) {
   std::vector views{
       TensorView::contiguous(nullptr, DType::kBF16, {0, 8}),
       TensorView::contiguous(reinterpret_cast<std::byte*>(memory.data()), DType::kF32, {3})};
-  const Declared declared{{slots, {whole_of({0, 8}), whole_of({3})}}, {[&] { return views; }}};
-  const server_side::Receiver receiver([&] { return Declared(declared); }, {}, {.listens = false});
-  const std::shared_ptr<Lead> lead = receiver.own_lead();
-  const Json hash = lead->control("slots", nullptr)["hash"];
+  const EngineModel declared{{slots, {whole_of({0, 8}), whole_of({3})}}, {[&] { return views; }}};
+  const server_side::Receiver receiver([&] { return EngineModel(declared); }, {},
+                                       {.listens = false});
+  const std::shared_ptr<Coordinator> coordinator = receiver.own_coordinator();
+  const Json hash = coordinator->control("slots", nullptr)["hash"];
 
   Json session;
   std::unique_ptr<Sender> sender;
@@ -25,18 +26,18 @@ void fuzz(std::string_view input) {
   for (std::string call, text; lines >> call && std::getline(lines, text);) {
     may_refuse([&] {
       Json body = parse_json(text, "the request");
-      if (!body.is_object() || !lead->has_call(call, true) || call == "lend") return;
+      if (!body.is_object() || !coordinator->has_call(call, true) || call == "lend") return;
       body["timeout"] = 0;
       const Json blank = "";
       if (body.value("slots_hash", Json()) == blank) body["slots_hash"] = hash;
       if (body.value("session", Json()) == blank) body["session"] = session;
-      const Json answer = lead->control(call, body);
+      const Json answer = coordinator->control(call, body);
       if (!answer.contains("addresses") || body["transport"] != "shm") return;
       session = answer["session"];
       sender = shm_transport().dial({.key = session}, answer["addresses"][0], after(5));
     });
   }
-  lead->control("", nullptr);
+  coordinator->control("", nullptr);
 }
 
 }  // namespace weightsync

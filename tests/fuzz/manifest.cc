@@ -13,8 +13,9 @@ void fuzz(std::string_view input) {
     if (info.count() > 1 << 16) return;  // no trainer's model would fit
     model.tensors.push_back({{.info = info}});
   }
-  const SharedForm form = form_for(model, std::array{&engine}, {});
-  const Order order = order_for_snapshot(model, form, Deal(model, {{}}, Deal::kDealtOut), 0, false);
+  const SharedSchema schema = schema_for(model, std::array{&engine}, {});
+  const CapturePlan order = plan_for_snapshot(
+      model, schema, ShardAssignment(model, {{}}, ShardAssignment::kSpreadOverRanks), 0, false);
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
     for (const Chunk& chunk : chunks_for(engine, worker, order.pieces)) {
       if (!chunk.lies_within(order.floors.back())) std::abort();

@@ -14,7 +14,7 @@ void fuzz(std::string_view input) {
   const bool adopts = lends && (input.front() & 2) != 0;
   const bool edits = !adopts && (input.front() & 4) != 0;
   const Manifest slots{{{"a"}, {4, 8}, DType::kBF16}, {{"b"}, {3}, DType::kF32}, {{"c"}, {0}}};
-  std::vector<Cut> cuts;
+  std::vector<RegionMap> cuts;
   Staging::Destinations to;
   std::vector<std::vector<std::byte>> memory;  // apart, so that the sanitizer sees an overrun
   for (const TensorInfo& info : slots) {
@@ -25,10 +25,10 @@ void fuzz(std::string_view input) {
 
   // Over a local socket, as TCP would run out of ports.
   const Deadline soon = after(5);
-  const auto inlet = (lends ? shm_transport() : tcp_transport())
-                         .listen({.key = "key", .fixed_port = Listener::local()});
-  Socket socket = Socket::dial_local(inlet->address(), "key", soon);
-  inlet->accept(1, soon);
+  const auto data_receiver = (lends ? shm_transport() : tcp_transport())
+                                 .listen({.key = "key", .fixed_port = Listener::local()});
+  Socket socket = Socket::dial_local(data_receiver->address(), "key", soon);
+  data_receiver->accept(1, soon);
   socket.send_value(make_frame(Frame::kBegin, 0), soon);
   if (lends) {
     const auto snapshot = std::make_shared<Snapshot>(Snapshot{.file = create_memory_file(4096)});
@@ -42,7 +42,7 @@ void fuzz(std::string_view input) {
   };
   const auto staging = edits ? stage_as_edits(slots, {0, 1, 2}, to.base, make)
                              : stage_on_host(slots, cuts, {0, 1, 2}, to);
-  inlet->receive(0, *staging, Clock::now());
+  data_receiver->receive(0, *staging, Clock::now());
   const Staged staged = staging->verify({"", "", ""});
   if (edits) staged.edits->apply(to.base);
 }

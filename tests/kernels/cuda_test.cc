@@ -37,14 +37,14 @@ Bytes poison(int64_t size) {
   return Bytes(size, std::byte{0xa5});
 }
 
-Tally tally_of(const std::function<void(Batches&, Tally*)>& add) {
-  const Buffer total(Bytes(sizeof(Tally), std::byte{0}));
+TensorStats stats_of(const std::function<void(Batches&, TensorStats*)>& add) {
+  const Buffer total(Bytes(sizeof(TensorStats), std::byte{0}));
   Batches batches;
-  add(batches, reinterpret_cast<Tally*>(total.data()));
+  add(batches, reinterpret_cast<TensorStats*>(total.data()));
   for (const Batch& batch : batches.all()) rig::run(batch);
-  Tally tally;
-  rig::copy(&tally, total.data(), sizeof tally);
-  return tally;
+  TensorStats stat;
+  rig::copy(&stat, total.data(), sizeof stat);
+  return stat;
 }
 
 // `left` and `right` hold the update's factors.
@@ -73,13 +73,13 @@ struct Case {
     const int64_t count = std::ssize(in) / size_of(from);
     Bytes expected(count * size_of(to));
     const auto on_cpu = update_in(left.data(), right.data());
-    const Tally wanted = cpu::capture({in.data(), from, expected.data(), to, first, count},
-                                      on_cpu ? &*on_cpu : nullptr);
+    const TensorStats wanted = cpu::capture({in.data(), from, expected.data(), to, first, count},
+                                            on_cpu ? &*on_cpu : nullptr);
     const Buffer source(in, in_shift * size_of(from));
     const Buffer target(poison(std::ssize(expected)), out_shift * size_of(to));
     const std::array factors{Buffer(left), Buffer(right)};
     const auto on_rig = update_in(factors[0].data(), factors[1].data());
-    const Tally found = tally_of([&](Batches& batches, Tally* total) {
+    const TensorStats found = stats_of([&](Batches& batches, TensorStats* total) {
       batches.capture({source.data(), from, target.data(), to, first, count},
                       on_rig ? &*on_rig : nullptr, total);
     });
@@ -187,7 +187,7 @@ TEST(CudaKernels, ACopyKeepsEveryBitAndADigestWritesNothing) {
     const Buffer source(bytes);
     const Buffer target(poison(std::ssize(bytes)));
     for (std::byte* out : {target.data(), static_cast<std::byte*>(nullptr)}) {
-      const Tally found = tally_of([&](Batches& batches, Tally* total) {
+      const TensorStats found = stats_of([&](Batches& batches, TensorStats* total) {
         batches.copy({source.data(), dtype, out, dtype, first, count}, total);
       });
       ASSERT_EQ(found.sum, cpu::digest(bytes.data(), dtype, first, count)) << "seed " << seed;
@@ -202,7 +202,7 @@ TEST(CudaKernels, OneLaunchMovesManyPiecesOfAnyAlignment) {
   for (const int64_t shift : {0, 1, 2}) {
     const Buffer source(bytes, shift);
     const Buffer target(poison(std::ssize(bytes)));
-    tally_of([&](Batches& batches, Tally* /*total*/) {
+    stats_of([&](Batches& batches, TensorStats* /*total*/) {
       int pieces = 0;
       for (int64_t at = 0; at < std::ssize(bytes); ++pieces) {
         const int64_t size = std::min(chance.between(0, 1000), std::ssize(bytes) - at);
@@ -239,11 +239,11 @@ TEST(CudaKernels, PackAndDigestSomeColumnsOfAMatrix) {
     }
     const Buffer source(spread, place(first) % 16 * size);
     const Buffer target(poison(count * size), (first + seed % 7 / 6) % 16 * size);
-    tally_of([&](Batches& batches, Tally* /*total*/) {
+    stats_of([&](Batches& batches, TensorStats* /*total*/) {
       batches.pack(target.data(), source.data(), first * size, count * size, gaps.times(size));
     });
     ASSERT_EQ(target.bytes(), packed) << "seed " << seed;
-    const Tally found = tally_of([&](Batches& batches, Tally* total) {
+    const TensorStats found = stats_of([&](Batches& batches, TensorStats* total) {
       batches.digest({target.data(), dtype, nullptr, dtype, first, count}, origin + place(first),
                      gaps, total);
     });
@@ -432,9 +432,9 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
     const Buffer before(old, shift);
     const Buffer out = seed % 4 < 2 ? before : Buffer(poison(2 * words), shift);
     const Buffer listings(poison(std::ssize(counts) * int64_t{sizeof(Listing)}));
-    const Buffer list(poison(room * int64_t{sizeof(Listed)}));
+    const Buffer list(poison(room * int64_t{sizeof(FolderEntry)}));
     const Buffer claimed(Bytes(8, std::byte{0}));
-    auto* const first = reinterpret_cast<Listed*>(list.data());
+    auto* const first = reinterpret_cast<FolderEntry*>(list.data());
     rig::run(FindChanges{now.data(), before.data(), out.data(), words,
                          reinterpret_cast<Listing*>(listings.data()), first, room,
                          reinterpret_cast<uint64_t*>(claimed.data())});
@@ -442,7 +442,7 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
 
     Bytes expected = old;
     std::vector<AddChanges::Tile> tiles;
-    const std::vector<Listed> listed = items_in<Listed>(list);
+    const std::vector<FolderEntry> listed = items_in<FolderEntry>(list);
     for (const Listing& listing : items_in<Listing>(listings)) {
       const int64_t at = 2 * std::ssize(tiles) * FindChanges::kTile;
       ASSERT_EQ(listing.count, counts[tiles.size()]);
@@ -456,7 +456,7 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
         continue;
       }
       EXPECT_TRUE(std::ranges::is_sorted(std::span(listed).subspan(listing.first, listing.count),
-                                         {}, &Listed::word));
+                                         {}, &FolderEntry::word));
       tiles.back() = {out.data() + at, first + listing.first, listing.count};
     }
     const auto laid = std::as_bytes(std::span(tiles));

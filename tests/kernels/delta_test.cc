@@ -99,7 +99,7 @@ TEST_P(Changes, AreFoundByACaptureThatGivesThePlainOnesBitsAndTally) {
                         to,
                         first,
                         rows * columns - first};
-    const Tally plain = capture(run, update, portable_set());
+    const TensorStats plain = capture(run, update, portable_set());
     std::vector<uint16_t> before = expected;
     std::vector<Change> changes;
     const bool is_dense = seed % 5 == 0;
@@ -114,8 +114,8 @@ TEST_P(Changes, AreFoundByACaptureThatGivesThePlainOnesBitsAndTally) {
     run.out = bytes_of(out);
     const Compared found = capture_changes(run, update, bytes_of(before), 0.05, GetParam());
     ASSERT_EQ(out, expected) << "seed " << seed;
-    ASSERT_EQ(found.tally.sum, plain.sum) << "seed " << seed;
-    ASSERT_EQ(found.tally.peak, plain.peak) << "seed " << seed;
+    ASSERT_EQ(found.stat.sum, plain.sum) << "seed " << seed;
+    ASSERT_EQ(found.stat.peak, plain.peak) << "seed " << seed;
     ASSERT_TRUE(found.delta || is_dense) << "seed " << seed;
     if (found.delta) {
       ASSERT_EQ(decoded(*found.delta, words), changes) << "seed " << seed;

@@ -21,7 +21,7 @@ struct HostBlock {
   void add(double* sum, double part) { *sum += part; }
   void raise(uint32_t* peak, uint32_t part) { *peak = std::max(*peak, part); }
   uint64_t claim(uint64_t* count, uint32_t more) { return std::exchange(*count, *count + more); }
-  void add(Tally* total, const Tally& part) {
+  void add(TensorStats* total, const TensorStats& part) {
     if (total != nullptr) *total += part;
   }
 };

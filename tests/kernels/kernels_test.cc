@@ -47,9 +47,9 @@ TEST_P(Kernels, PiecesCutAnywhereGiveTheBitsAndDigestOfTheWhole) {
     std::vector<std::byte> expected(rows * columns * size_of(to));
     std::vector<std::byte> found(expected.size());
     weightsync::Run run{weight.data(), from, expected.data(), to, 0, rows * columns};
-    const Tally whole = capture(run, update, portable_set());
+    const TensorStats whole = capture(run, update, portable_set());
     run.out = found.data();
-    Tally pieces;
+    TensorStats pieces;
     for (int64_t at = 0; at < run.count;) {
       const int64_t end = chance.between(at, run.count);
       pieces += capture(run.part(std::exchange(at, end), end), update, GetParam());

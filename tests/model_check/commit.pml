@@ -62,7 +62,7 @@ bit has_crashed;
   (!(GRANTS_PINS(e, 0) && GRANTS_PINS(e, 1)) || engine[e].worker[0].serves == engine[e].worker[1].serves)
 #define ALL_ANSWERED(call) (E.pending && NOW.step == call && W(0).answered == call && W(1).answered == call)
 
-/* Swapper::call_off */
+/* Swapper::abort_update */
 inline reopen(w, spoils) {
 #ifndef WITHOUT_SPOILING
   W(w).spoilt = W(w).spoilt || W(w).touched || spoils;
@@ -99,7 +99,7 @@ inline take_step(w, nth, call) {
   fi
 }
 
-/* Worker::call_off */
+/* Worker::abort_update */
 inline take_call_off(w, nth) {
   if :: nth > W(w).called_off -> W(w).called_off = nth :: else fi;
   if :: nth >= W(w).attempt -> reopen(w, E.sent[nth].ending == SPOILS) :: else fi
@@ -111,8 +111,8 @@ inline ask(call) {
   take_step(0, E.attempt, call)
 }
 
-/* Lead::call_off, and the end of the session in Lead::update */
-inline call_off() {
+/* Lead::abort_update, and the end of the session in Lead::update */
+inline abort_update() {
   E.pending = 0; E.ended[NOW.version] = 1; W(0).answered = IDLE; W(1).answered = IDLE;
   NOW.ending = (NOW.step >= SWAP -> SPOILS : KEEPS_WEIGHTS);
   take_call_off(0, E.attempt)
@@ -128,7 +128,7 @@ inline call_off() {
 #define STAGE_ARRIVES(t) \
   :: d_step { !E.ended[t] && IS_ADMITTED(t) && E.attempt < ATTEMPTS && !(E.pending && NOW.step >= PAUSE) -> \
        E.holder = t; \
-       if :: E.pending -> call_off() :: else fi; \
+       if :: E.pending -> abort_update() :: else fi; \
        if \
        :: E.ended[t] || E.committed == t -> E.ended[t] = 1 \
        :: else -> E.attempt++; E.pending = 1; NOW.version = t; ask(STAGE) \
@@ -175,7 +175,7 @@ end:
   :: d_step { ALL_ANSWERED(RESUME) ->
        E.committed = NOW.version; E.pending = 0; W(0).answered = IDLE; W(1).answered = IDLE }
   /* A timeout, a failure or `abort` */
-  :: d_step { E.pending -> call_off() }
+  :: d_step { E.pending -> abort_update() }
   /* Gate::spoil_at: worker 1 is paused, and hears no more from the lead. */
   :: d_step { W(1).closed -> reopen(1, 1) }
   :: d_step { !has_crashed -> has_crashed = 1; restart(1); W(1).dead = 1 }

@@ -10,11 +10,12 @@ class TestEngine {
  public:
   TestEngine(const Manifest& tensors, Device device, ReceiverOptions options = {})
       : TestEngine(whole(tensors), device, std::move(options)) {}
-  TestEngine(const Holdings& holdings, Device device, ReceiverOptions options)
+  TestEngine(const SlotRegions& holdings, Device device, ReceiverOptions options)
       : slots(local(holdings)),
-        area_(Area::allocate(slots, [&](int64_t size) { return cards::allocate(device, size); })),
-        views(area_->views(slots)),
-        receiver([&] { return Declared{holdings, host()}; }, on_any_port(std::move(options))),
+        buffer_(WeightBuffer::allocate(slots,
+                                       [&](int64_t size) { return gpus::allocate(device, size); })),
+        views(buffer_->views(slots)),
+        receiver([&] { return EngineModel{holdings, host()}; }, on_any_port(std::move(options))),
         control_(receiver.control()) {}
 
   const std::string& url() const { return receiver.url(); }
@@ -22,18 +23,18 @@ class TestEngine {
     return control_(call, body, after(60));
   }
   std::vector<std::byte> bytes(size_t slot) const {
-    return cards::get(views[slot].device, views[slot].data, slots[slot].bytes());
+    return gpus::get(views[slot].device, views[slot].data, slots[slot].bytes());
   }
 
   const Manifest slots;
 
  private:
-  static Holdings whole(const Manifest& tensors) {
-    Holdings holdings{tensors};
+  static SlotRegions whole(const Manifest& tensors) {
+    SlotRegions holdings{tensors};
     for (const TensorInfo& info : tensors) holdings.regions.push_back(whole_of(info.shape));
     return holdings;
   }
-  static Manifest local(const Holdings& holdings) {
+  static Manifest local(const SlotRegions& holdings) {
     Manifest slots = holdings.tensors;
     for (size_t i = 0; i < slots.size(); ++i) slots[i].shape = holdings.regions[i].extents;
     return slots;
@@ -42,17 +43,17 @@ class TestEngine {
     if (options.listen == ReceiverOptions().listen) options.listen = "127.0.0.1:0";
     return options;
   }
-  Host host() {
+  EngineHooks host() {
     return {.locate = [this] { return views; },
-            .prepare = [](const Area& area) { return area.memory; },
+            .prepare = [](const WeightBuffer& buffer) { return buffer.memory; },
             .flip =
-                [this](const Area& area) {
-                  views = area.views(slots);
-                  return std::exchange(area_, std::make_shared<Area>(area));
+                [this](const WeightBuffer& buffer) {
+                  views = buffer.views(slots);
+                  return std::exchange(buffer_, std::make_shared<WeightBuffer>(buffer));
                 }};
   }
 
-  std::shared_ptr<Area> area_;
+  std::shared_ptr<WeightBuffer> buffer_;
 
  public:
   std::vector<TensorView> views;

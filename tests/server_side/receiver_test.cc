@@ -20,9 +20,9 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
   }
   static bool in_place() { return std::get<1>(GetParam()) == SwapMode::kInPlace; }
   static Route route() { return std::get<0>(GetParam()); }
-  static Device device() { return route().to_gpu ? cards::card(0) : Device(); }
+  static Device device() { return route().to_gpu ? gpus::card(0) : Device(); }
   static Device source() {
-    return route().from_gpu ? cards::card(route().transport.name == "nccl" ? 1 : 0) : Device();
+    return route().from_gpu ? gpus::card(route().transport.name == "nccl" ? 1 : 0) : Device();
   }
 
   void SetUp() override {
@@ -55,13 +55,13 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
   void stage(int step, Chunks chunks, const std::function<void(std::byte*)>& damage = nullptr) {
     const std::shared_ptr<Memory> bytes = Mapping::anonymous(2 * kBytes);
     std::memset(bytes->data(), step, 2 * kBytes);
-    body["digests"] = digests_of(slots, Area{bytes, {0, kBytes}}.views(slots));
+    body["digests"] = digests_of(slots, WeightBuffer{bytes, {0, kBytes}}.views(slots));
     body["step"] = body["sequence"] = step;
     if (damage) damage(bytes->data());
     const auto snapshot = make_snapshot(route().transport, source(), 2 * kBytes);
     snapshot->id = step;
-    cards::copy(snapshot->memory->device(), snapshot->memory->data(), bytes->data(), 2 * kBytes,
-                true);
+    gpus::copy(snapshot->memory->device(), snapshot->memory->data(), bytes->data(), 2 * kBytes,
+               true);
     sender->start({snapshot->id, snapshot, std::move(chunks), {}}, after(30));
     const auto sending = std::async(std::launch::async, [&] { sender->finish(after(30)); });
     call("stage");
@@ -72,7 +72,7 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
     ASSERT_TRUE(pin);
     EXPECT_EQ(pin->version().value_or(Version()).step, step);
     for (const TensorView& view : engine.views)
-      EXPECT_EQ(cards::get(view.device, view.data, kBytes),
+      EXPECT_EQ(gpus::get(view.device, view.data, kBytes),
                 std::vector(kBytes, static_cast<std::byte>(step)));
   }
 

@@ -6,7 +6,7 @@
 #include "sync/gpu/memory.h"
 #include "sync/gpu/stream.h"
 
-namespace weightsync::cards {
+namespace weightsync::gpus {
 
 int count();
 /// Card `n`, or with too few of them, an earlier one.
@@ -44,4 +44,4 @@ inline std::shared_ptr<Memory> allocate(Device device, int64_t size) {
   return device.is_gpu() ? gpu::allocate(device.index, size) : Mapping::anonymous(size);
 }
 
-}  // namespace weightsync::cards
+}  // namespace weightsync::gpus

@@ -4,13 +4,13 @@
 
 #include "tests/support/cards.h"
 
-namespace weightsync::cards {
+namespace weightsync::gpus {
 
 int count() {
   gpu::driver::require();
-  int cards = 0;
-  cudaGetDeviceCount(&cards);
-  return cards;
+  int gpus = 0;
+  cudaGetDeviceCount(&gpus);
+  return gpus;
 }
 
 std::shared_ptr<void> stall(gpu::Stream& stream) {
@@ -25,4 +25,4 @@ std::shared_ptr<void> stall(gpu::Stream& stream) {
   return release;
 }
 
-}  // namespace weightsync::cards
+}  // namespace weightsync::gpus

@@ -25,7 +25,7 @@ inline std::vector<Route> routes() {
   std::vector<Route> all;
   for (const Transport& transport : transports_named("auto")) {
     all.push_back({transport, true, true});
-    if (transport.placement == Placement::kCard) continue;
+    if (transport.placement == Placement::kGpu) continue;
     all.push_back({transport, true, false});
     all.push_back({transport, false, true});
     all.push_back({transport, false, false});

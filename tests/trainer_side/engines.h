@@ -23,14 +23,14 @@ class TestTrainer {
     if (*source->data() != byte)
       std::fill_n(source->data(), bytes_, byte);  // a copy may be reading
     for (const int64_t at : {int64_t{0}, bytes_}) {
-      stream.copy(on_card_->data() + at, source->data(), bytes_);
+      stream.copy(on_gpu_->data() + at, source->data(), bytes_);
       std::memcpy(on_host_->data() + at, source->data(), bytes_);
     }
   }
 
   Describe describe() {
     return [this] {
-      const Memory& memory = is_offloaded ? *on_host_ : *on_card_;
+      const Memory& memory = is_offloaded ? *on_host_ : *on_gpu_;
       Model model{.device = memory.device(), .stream = stream.use()};
       for (const TensorInfo& info : manifest) {
         std::byte* data = memory.data() + bytes_ * std::ssize(model.tensors);
@@ -44,7 +44,7 @@ class TestTrainer {
 
   void connect(PublisherOptions options) {
     publisher.reset();
-    publisher.emplace(std::make_shared<Alone>(), describe(), std::move(options));
+    publisher.emplace(std::make_shared<SingleRankGroup>(), describe(), std::move(options));
   }
   std::shared_ptr<Update> publish(uint8_t value, bool save = false) {
     write(value);
@@ -65,7 +65,7 @@ class TestTrainer {
 
  private:
   int64_t bytes_;
-  std::shared_ptr<Memory> on_card_ = gpu::allocate(0, 2 * bytes_);
+  std::shared_ptr<Memory> on_gpu_ = gpu::allocate(0, 2 * bytes_);
   std::shared_ptr<Memory> on_host_ = Mapping::anonymous(2 * bytes_);
   std::array<std::shared_ptr<Memory>, 4> values_{gpu::pinned(0, bytes_), gpu::pinned(0, bytes_),
                                                  gpu::pinned(0, bytes_), gpu::pinned(0, bytes_)};

@@ -11,12 +11,12 @@
 namespace weightsync::trainer_side {
 
 /// For a capture of the whole model in bf16, to whole tensors at these addresses.
-inline Order order_into(const Model& model, const Deal& deal, int rank,
-                        const std::vector<std::byte*>& outs) {
-  const SharedForm form = own_form(model, {DType::kBF16});
+inline CapturePlan order_into(const Model& model, const ShardAssignment& assignment, int rank,
+                              const std::vector<std::byte*>& outs) {
+  const SharedSchema schema = own_schema(model, {DType::kBF16});
   std::vector<int64_t> places(outs.size());
   std::ranges::transform(outs, places.begin(), std::bit_cast<int64_t, std::byte*>);
-  return order_within(model, form, deal, rank, {}, form->breaks.back(), places);
+  return plan_within(model, schema, assignment, rank, {}, schema->boundaries.back(), places);
 }
 
 /// Random tensors, adapters and shardings, with what one pass over each whole tensor gives.
@@ -75,7 +75,7 @@ class Example {
     Model model = whole_;
     for (ModelTensor& tensor : model.tensors) {
       tensor.sharding = {};
-      for_each_factor(tensor, [](Holding& factor) { factor.sharding = {}; });
+      for_each_factor(tensor, [](LocalTensor& factor) { factor.sharding = {}; });
     }
     return model;
   }
@@ -88,7 +88,7 @@ class Example {
     model.conversions = std::make_shared<Conversions>(Conversions{.in_fp32 = {{DType::kBF16, {}}}});
     for (ModelTensor& tensor : model.tensors) {
       tensor.quantised ? cut_codes(tensor, *tensor.quantised, model) : cut(tensor, model);
-      for_each_factor(tensor, [&](Holding& factor) { cut(factor, model); });
+      for_each_factor(tensor, [&](LocalTensor& factor) { cut(factor, model); });
     }
     return model;
   }
@@ -122,14 +122,14 @@ class Example {
     whole_.tensors.push_back(tensor);
 
     const Model model{{unsharded().tensors.back()}};
-    const Deal deal(model, {{}}, Deal::kDealtOut);
-    const Order order =
-        order_into(model, deal, 0, {expected.emplace_back(tensor.info.count() * 2).data()});
-    Alone alone;
-    sums.push_back(Capturer(alone).capture(model, deal, order, nullptr).tallies[0].sum);
+    const ShardAssignment assignment(model, {{}}, ShardAssignment::kSpreadOverRanks);
+    const CapturePlan order =
+        order_into(model, assignment, 0, {expected.emplace_back(tensor.info.count() * 2).data()});
+    SingleRankGroup alone;
+    sums.push_back(CpuCapturer(alone).capture(model, assignment, order, nullptr).stats[0].sum);
   }
 
-  Holding make(int64_t rows, int64_t columns) {
+  LocalTensor make(int64_t rows, int64_t columns) {
     const DType dtype = chance_.castable();
     std::byte* data = memory_.emplace_back(chance_.numbers(dtype, rows * columns)).data();
     const int64_t offset = chance_.between(0, 100);
@@ -144,12 +144,12 @@ class Example {
             .sharding = shardings[chance_.between(0, 3)],
             .view = TensorView::contiguous(data, dtype, {rows, columns})};
   }
-  static Matrix matrix(const Holding& factor) {
+  static Matrix matrix(const LocalTensor& factor) {
     return {factor.view.data, factor.view.dtype, factor.info.shape[1], 1};
   }
   // A copy, so that a read outside the piece cannot find the right values.
-  void cut(Holding& holding, const Model& model) const {
-    const Share held = holding.sharding.held(holding.info.shape, model.positions);
+  void cut(LocalTensor& holding, const Model& model) const {
+    const Shard held = holding.sharding.held(holding.info.shape, model.positions);
     const int64_t size = size_of(holding.info.dtype);
     std::vector<std::byte> bytes(held.elements() * size);
     // Each dimension's indices ascend, and so do the elements'.
@@ -162,8 +162,8 @@ class Example {
     for (const int64_t index : indices) holding.view.read(index, 1, &bytes[size * done++]);
     holding.view = copy_of(bytes, holding.info.dtype, model.device);
   }
-  void cut_codes(Holding& holding, Unpacking& unpacking, const Model& model) const {
-    const Share held = holding.sharding.held(holding.info.shape, model.positions);
+  void cut_codes(LocalTensor& holding, Unpacking& unpacking, const Model& model) const {
+    const Shard held = holding.sharding.held(holding.info.shape, model.positions);
     const std::byte* codes = holding.view.data;
     holding.view =
         copy_of({codes + held.first / 2, codes + held.end() / 2}, DType::kU8, model.device);
@@ -175,9 +175,9 @@ class Example {
     const std::lock_guard lock(mutex_);
     std::byte* data =
         device.is_gpu()
-            ? on_cards_.emplace_back(gpu::allocate(device.index, std::ssize(bytes)))->data()
+            ? on_gpus_.emplace_back(gpu::allocate(device.index, std::ssize(bytes)))->data()
             : memory_.emplace_back(bytes.size()).data();
-    cards::put(device, data, bytes);
+    gpus::put(device, data, bytes);
     return {data, dtype, {std::ssize(bytes) / size_of(dtype)}, {1}, device};
   }
 
@@ -187,7 +187,7 @@ class Example {
   std::vector<std::byte> arrays_;  // the table of the quantised weight, and then its absmax
   mutable std::mutex mutex_;
   mutable std::deque<std::vector<std::byte>> memory_;
-  mutable std::vector<std::shared_ptr<Memory>> on_cards_;
+  mutable std::vector<std::shared_ptr<Memory>> on_gpus_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -18,8 +18,7 @@ TEST_P(GpuFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersionArr
   TestTrainer trainer(64);
   int failures = 0;
   for (int64_t nth = 1;; ++nth) {
-    TestEngine engine(trainer.manifest,
-                      cards::card(std::string_view(GetParam()) == "nccl" ? 1 : 0));
+    TestEngine engine(trainer.manifest, gpus::card(std::string_view(GetParam()) == "nccl" ? 1 : 0));
     const PublisherOptions options{.urls = {engine.url()}, .transport = GetParam(), .timeout = 30};
     trainer.connect(options);
     trainer.deliver(1);
@@ -62,11 +61,11 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
   };
   const std::array weights{gpu::allocate(0, 128), gpu::allocate(0, 128), gpu::allocate(0, 128)};
   for (int step = 0; step < 3; ++step)
-    cards::put(cards::card(0), weights[step]->data(), version(step));
+    gpus::put(gpus::card(0), weights[step]->data(), version(step));
   gpu::Stream stream(0);
   const auto at = [&](int step) -> Describe {
     return [&, step] {
-      const TensorView view{weights[step]->data(), DType::kI16, {64}, {1}, cards::card(0)};
+      const TensorView view{weights[step]->data(), DType::kI16, {64}, {1}, gpus::card(0)};
       return Model{.tensors = {{{.info = tensors[0], .view = view}}},
                    .device = view.device,
                    .stream = stream.use()};
@@ -77,8 +76,8 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
     int in_full = 0;
     for (int64_t nth = 1;; ++nth) {
       SCOPED_TRACE(cat("call ", nth));
-      const TestEngine engine(tensors, cards::card(0), {.swap = swap});
-      Publisher publisher(std::make_shared<Alone>(), at(0),
+      const TestEngine engine(tensors, gpus::card(0), {.swap = swap});
+      Publisher publisher(std::make_shared<SingleRankGroup>(), at(0),
                           {.urls = {engine.url()}, .delta = true});
       const auto deliver = [&](int step) {
         return publisher.publish(at(step), step, false)
@@ -116,7 +115,7 @@ TEST(GpuRoom, WithNoneToCompareInVersionsGoInFull) {
 
 TEST(GpuRoom, WithNoneForASnapshotTheErrorSaysWhatToDoAndThatWorks) {
   TestTrainer trainer(1 << 20);
-  TestEngine engine(trainer.manifest, cards::card(0));
+  TestEngine engine(trainer.manifest, gpus::card(0));
   const auto others = gpu::allocate(0, gpu::driver::room(0).free - (1 << 20));
   trainer.connect({.urls = {engine.url()}});
   EXPECT_TRUE(fails_with("no room for 4 MiB, with 1 MiB free. With the transport shm or tcp",
@@ -129,7 +128,7 @@ TEST(GpuRoom, WithNoneForASnapshotTheErrorSaysWhatToDoAndThatWorks) {
 TEST(GpuRoom, WithRoomForOneSnapshotAPublishWaitsForTheSave) {
   const Path folder = std::filesystem::temp_directory_path() / random_key();
   TestTrainer trainer(1 << 20);
-  TestEngine engine(trainer.manifest, cards::card(0));
+  TestEngine engine(trainer.manifest, gpus::card(0));
   const auto others = gpu::allocate(0, gpu::driver::room(0).free - (5 << 20));
   trainer.connect({.urls = {engine.url()}, .checkpoints = {folder}});
   for (const uint8_t value : {1, 2, 3}) {

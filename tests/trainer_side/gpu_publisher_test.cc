@@ -18,11 +18,10 @@ class GpuPublishers : public testing::TestWithParam<Route> {
  protected:
   static bool by_nccl() { return GetParam().transport.name == "nccl"; }
   static Device engine_device() {
-    return GetParam().to_gpu ? cards::card(by_nccl() ? 2 : 0) : Device();
+    return GetParam().to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device();
   }
   void SetUp() override {
-    if (by_nccl() && cards::count() < 3)
-      GTEST_SKIP() << "within one process, NCCL needs more cards";
+    if (by_nccl() && gpus::count() < 3) GTEST_SKIP() << "within one process, NCCL needs more cards";
   }
   void TearDown() override {
     trainer.publisher.reset();
@@ -55,8 +54,8 @@ TEST_P(GpuPublishers, EngineAndCheckpointGetTheCpusBitsForAnyShardingAndSwap) {
     const Example example(seed, seed % 4 == 3 ? 1 : ranks);
     TestEngine engine(choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16),
                       engine_device(), {.swap = static_cast<SwapMode>(seed % 3)});
-    on_ranks(ranks, [&](Group& group, Crew& /*crew*/) {
-      Model model = example.on_rank(group.rank(), cards::card(group.rank()));
+    on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
+      Model model = example.on_rank(group.rank(), gpus::card(group.rank()));
       gpu::Stream stream(model.device.index);
       model.stream = stream.use();
       const auto describe = [&] { return model; };
@@ -68,7 +67,7 @@ TEST_P(GpuPublishers, EngineAndCheckpointGetTheCpusBitsForAnyShardingAndSwap) {
     for (size_t i = 0; i < example.expected.size(); ++i) {
       ASSERT_EQ(engine.bytes(i), example.expected[i]) << "seed " << seed;
       const TensorView& view = saved.views[positions_of(saved.tensors).at(engine.slots[i].name())];
-      ASSERT_EQ(cards::get({}, view.data, engine.slots[i].bytes()), example.expected[i]);
+      ASSERT_EQ(gpus::get({}, view.data, engine.slots[i].bytes()), example.expected[i]);
     }
   }
 }
@@ -77,7 +76,7 @@ TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeit
   TestEngine engine(trainer.manifest, engine_device());
   trainer.connect(options_for({engine.url()}));
   trainer.deliver(1);
-  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  std::shared_ptr<void> stall = gpus::stall(trainer.stream);
   const std::shared_ptr<Update> update = trainer.publish(2);
   trainer.write(3);
   EXPECT_FALSE(update->wait(Update::kUntilAll, after(0.05)));
@@ -91,7 +90,7 @@ TEST_P(GpuPublishers, OnlyAKernelThatWouldWaitForTheVerdictHoldsUpTheHost) {
   TestEngine engine(trainer.manifest, engine_device(), {.swap = SwapMode::kInPlace});
   trainer.connect(options_for({engine.url()}));
   trainer.deliver(1);
-  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  std::shared_ptr<void> stall = gpus::stall(trainer.stream);
   auto publishing = std::async(std::launch::async, [&] { return trainer.publish(2); });
   const auto patience = std::chrono::milliseconds(by_nccl() ? 100 : 15000);
   EXPECT_EQ(publishing.wait_for(patience) == std::future_status::timeout, by_nccl());
@@ -120,7 +119,7 @@ TEST_P(GpuPublishers, AnEnginesDeathLeavesTheOthersLinkUp) {
   auto doomed = std::make_unique<TestEngine>(trainer.manifest, engine_device());
   trainer.connect(options_for({doomed->url(), survivor.url()}));
   trainer.deliver(1);
-  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  std::shared_ptr<void> stall = gpus::stall(trainer.stream);
   const std::shared_ptr<Update> update = trainer.publish(2);
   const std::string url = doomed->url();
   // Closing waits for the copies that the engine has queued, and they for the stream.
@@ -140,7 +139,7 @@ TEST_P(GpuPublishers, AnEnginesDeathLeavesTheOthersLinkUp) {
 TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
   for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
     const Example example(5, 1);
-    Model model = example.on_rank(0, cards::card(0));
+    Model model = example.on_rank(0, gpus::card(0));
     model.stream = trainer.stream.use();
     TestEngine engine(choose_encodings(model.manifest(), {}, DType::kBF16), engine_device(),
                       {.swap = swap});
@@ -149,7 +148,7 @@ TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
     std::vector<std::byte> on_host(engine.slots[1].bytes());
     engine.views[1] = TensorView::contiguous(on_host.data(), DType::kBF16, engine.slots[1].shape);
     Publisher publisher(
-        std::make_shared<Alone>(), [&] { return model; }, options_for({engine.url()}));
+        std::make_shared<SingleRankGroup>(), [&] { return model; }, options_for({engine.url()}));
     publisher.publish([&] { return model; }, 1, false)->wait(Update::kUntilAll, after(100));
 
     ASSERT_TRUE(rows > 1 && columns > 1);
@@ -165,7 +164,7 @@ TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
 
 TEST(GpuPublisher, AutoSaysWhatItPassedOverAndFollowsAModelThatIsOffloaded) {
   TestTrainer trainer;
-  TestEngine on_gpu(trainer.manifest, cards::card(0));
+  TestEngine on_gpu(trainer.manifest, gpus::card(0));
   TestEngine on_cpu(trainer.manifest, {});
   trainer.connect({.urls = {on_gpu.url(), on_cpu.url()}});
   for (const uint8_t value : {1, 2, 3}) {
@@ -181,20 +180,20 @@ TEST(GpuPublisher, AutoSaysWhatItPassedOverAndFollowsAModelThatIsOffloaded) {
   }
 }
 
-TEST(GpuPublisher, AutoTakesNcclBetweenCards) {
-  if (cards::count() < 2) GTEST_SKIP() << "it needs two cards";
+TEST(GpuPublisher, AutoTakesNcclBetweenGpus) {
+  if (gpus::count() < 2) GTEST_SKIP() << "it needs two cards";
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, cards::card(1));
+  TestEngine engine(trainer.manifest, gpus::card(1));
   trainer.connect({.urls = {engine.url()}});
   EXPECT_EQ(trainer.deliver(1).engines[0].transport, "nccl");
 }
 
 TEST(GpuPublisher, WithACertificateNcclIsTakenOnlyByName) {
   const TestCertificate certificate;
-  if (cards::count() < 2 || certificate.path.empty())
+  if (gpus::count() < 2 || certificate.path.empty())
     GTEST_SKIP() << "it needs two cards and openssl";
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, cards::card(1), {.certificate = certificate.path});
+  TestEngine engine(trainer.manifest, gpus::card(1), {.certificate = certificate.path});
   trainer.connect({.urls = {engine.url()}});
   const EngineReport report = trainer.deliver(1).engines[0];
   EXPECT_EQ(report.transport, "cuda_ipc");
@@ -218,10 +217,10 @@ TEST(GpuPublisher, ARefusalThatNoWaitReportedIsRaisedByTheNextCall) {
 
 TEST(GpuPublisher, ATrainersStreamThatHangsEndsInAnError) {
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, cards::card(0));
+  TestEngine engine(trainer.manifest, gpus::card(0));
   trainer.connect({.urls = {engine.url()}, .timeout = 1});
   trainer.deliver(1);
-  std::shared_ptr<void> stall = cards::stall(trainer.stream);
+  std::shared_ptr<void> stall = gpus::stall(trainer.stream);
   const std::shared_ptr<Update> update = trainer.publish(2);
   EXPECT_TRUE(fails_with("timed out waiting for the GPU",
                          [&] { update->wait(Update::kUntilAll, after(100)); }));
@@ -234,12 +233,12 @@ TEST(GpuPublisher, ASwapWaitsForWorkThatWasQueuedUnderAPin) {
   TestTrainer trainer;
   trainer.is_offloaded = true;
   for (const SwapMode swap : {SwapMode::kFlip, SwapMode::kCopy, SwapMode::kInPlace}) {
-    TestEngine engine(trainer.manifest, cards::card(0), {.swap = swap});
+    TestEngine engine(trainer.manifest, gpus::card(0), {.swap = swap});
     trainer.connect({.urls = {engine.url()}});
     for (const uint8_t value : {2, 1}) trainer.deliver(value);
     gpu::Stream requests(0);
     const std::shared_ptr<Memory> seen = gpu::pinned(0, 1);
-    std::shared_ptr<void> stall = cards::stall(requests);
+    std::shared_ptr<void> stall = gpus::stall(requests);
     requests.copy(seen->data(), engine.views[0].data, 1);
     const std::shared_ptr<Update> update = trainer.publish(2);
     EXPECT_FALSE(update->wait(Update::kUntilAll, after(0.2)));
@@ -252,7 +251,7 @@ TEST(GpuPublisher, ASwapWaitsForWorkThatWasQueuedUnderAPin) {
 
 TEST(GpuPublisher, AFullCardStagesOnTheHostAndTheReportSaysSo) {
   TestTrainer trainer(1 << 20);
-  TestEngine engine(trainer.manifest, cards::card(0));
+  TestEngine engine(trainer.manifest, gpus::card(0));
   const auto [free, total] = gpu::driver::room(0);
   const std::shared_ptr<Memory> others = gpu::allocate(0, free - total / 25);
   trainer.connect({.urls = {engine.url()}, .transport = "tcp"});
@@ -264,7 +263,7 @@ TEST(GpuPublisher, AFullCardStagesOnTheHostAndTheReportSaysSo) {
 TEST(GpuPublisher, OverCudaIpcTheEngineTakesNoMemoryAndKeepsNoneOfAGoneTrainers) {
   constexpr int64_t kVersion = 32 << 20;
   TestTrainer trainer(kVersion / 4);
-  TestEngine engine(trainer.manifest, cards::card(0));
+  TestEngine engine(trainer.manifest, gpus::card(0));
   trainer.connect({.urls = {engine.url()}});
   trainer.deliver(1);
   const int64_t in_use = gpu::driver::room(0).free;
@@ -281,31 +280,32 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
     const int shards = 1 + seed % 3;
     const int ranks = shards + seed % 2;
     const Example example(seed, shards);
-    on_ranks(ranks, [&](Group& trainer, Crew& crew) {
-      const Device device = cards::card(crew.rank());
-      Model model = example.on_rank(crew.rank(), device);
+    on_ranks(ranks, [&](Group& trainer, SocketGroup& socket_group) {
+      const Device device = gpus::card(socket_group.rank());
+      Model model = example.on_rank(socket_group.rank(), device);
       const Manifest manifest = choose_encodings(model.manifest(), {}, DType::kBF16);
-      const auto area = server_side::Area::allocate(
-          manifest, [&](int64_t size) { return cards::allocate(device, size); });
+      const auto buffer = server_side::WeightBuffer::allocate(
+          manifest, [&](int64_t size) { return gpus::allocate(device, size); });
       std::vector<std::byte*> outs;
-      for (const TensorView& view : area->views(manifest)) outs.push_back(view.data);
+      for (const TensorView& view : buffer->views(manifest)) outs.push_back(view.data);
       gpu::Stream stream(device.index);
       model.stream = stream.use();
       FullTensors(trainer, [&] { return model; }, {DType::kBF16})
           .fill(0, outs, stream.use(), gpu::soon());
       for (size_t i = 0; i < outs.size(); ++i)
-        EXPECT_EQ(cards::get(device, outs[i], manifest[i].bytes()), example.expected[i]) << seed;
+        EXPECT_EQ(gpus::get(device, outs[i], manifest[i].bytes()), example.expected[i]) << seed;
 
-      stream.zero(area->memory->data(), area->memory->size());
-      const Deal deal(model, crew.gather(model.positions), Deal::kDealtOut);
-      const Order order = order_into(model, deal, crew.rank(), outs);
-      gpu::Tallies tallies;
-      GpuCapturer capturer(crew, trainer, int64_t{1} << seed % 12, int64_t{1} << seed % 11);
-      const auto queued = capturer.capture(model, deal, order, nullptr, stream, tallies);
+      stream.zero(buffer->memory->data(), buffer->memory->size());
+      const ShardAssignment assignment(model, socket_group.gather(model.positions),
+                                       ShardAssignment::kSpreadOverRanks);
+      const CapturePlan order = order_into(model, assignment, socket_group.rank(), outs);
+      gpu::StatsBuffer stats;
+      GpuCapturer capturer(socket_group, trainer, int64_t{1} << seed % 12, int64_t{1} << seed % 11);
+      const auto queued = capturer.capture(model, assignment, order, nullptr, stream, stats);
       stream.drain(gpu::soon());
       for (size_t i = 0; i < outs.size(); ++i) {
         DigestSum total;
-        for (const DigestSum& part : crew.gather(queued.tallies()[i].sum)) total += part;
+        for (const DigestSum& part : socket_group.gather(queued.stats()[i].sum)) total += part;
         EXPECT_EQ(total, example.sums[i]) << "seed " << seed;
       }
     });

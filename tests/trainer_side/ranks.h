@@ -10,8 +10,9 @@
 
 namespace weightsync::trainer_side {
 
-/// Runs `body` on a thread for each rank, with a real Crew. Real torch ranks are in tests/python.
-inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>& body) {
+/// Runs `body` on a thread for each rank, with a real SocketGroup. Real torch ranks are in
+/// tests/python.
+inline void on_ranks(int size, const std::function<void(Group& trainer, SocketGroup&)>& body) {
   // A stand-in for the trainer's process group, through which the crew finds itself.
   class Threads final : public Group {
    public:
@@ -31,7 +32,7 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>&
       }
     }
     bool waits_for_gpu() const override { return true; }
-    std::byte* gpu_room(int device, size_t size) override {
+    std::byte* gpu_buffer(int device, size_t size) override {
       rooms_.push_back(gpu::allocate(device, static_cast<int64_t>(size)));
       return rooms_.back()->data();
     }
@@ -40,8 +41,8 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>&
       gpu::Event(room.device().index, gpu::driver::record_all(room.device().index))
           .wait(gpu::soon());
       std::vector<std::byte> all(size * this->size());
-      all_gather(cards::get(room.device(), room.data() + at, static_cast<int64_t>(size)), all);
-      cards::put(room.device(), room.data(), all);
+      all_gather(gpus::get(room.device(), room.data() + at, static_cast<int64_t>(size)), all);
+      gpus::put(room.device(), room.data(), all);
     }
 
    private:
@@ -56,8 +57,8 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, Crew&)>&
   for (int rank = 0; rank < size; ++rank) {
     threads[rank] = std::jthread([&, rank] {
       Threads trainer(rank, shown, meeting);
-      Crew crew(trainer, after(60));
-      body(trainer, crew);
+      SocketGroup socket_group(trainer, after(60));
+      body(trainer, socket_group);
     });
   }
 }

@@ -4,8 +4,8 @@ namespace weightsync::trainer_side {
 namespace {
 
 struct Round {
-  Form::Break begin;
-  Form::Break end;
+  VersionSchema::Boundary begin;
+  VersionSchema::Boundary end;
   Fraction fraction;
 };
 
@@ -20,11 +20,12 @@ std::vector<int64_t> largest(Group& group, const std::vector<int64_t>& mine) {
 }
 
 // `sizes` are of what lies between the form's breaks.
-std::vector<Round> rounds_for(const Form& form, const std::vector<int64_t>& sizes, int64_t limit) {
+std::vector<Round> rounds_for(const VersionSchema& schema, const std::vector<int64_t>& sizes,
+                              int64_t limit) {
   std::vector<Round> rounds;
   int64_t room = -1;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    const auto& [begin, end] = std::tie(form.breaks[i], form.breaks[i + 1]);
+    const auto& [begin, end] = std::tie(schema.boundaries[i], schema.boundaries[i + 1]);
     if (sizes[i] <= room) {
       rounds.back().end = end;
       room -= sizes[i];
@@ -32,7 +33,7 @@ std::vector<Round> rounds_for(const Form& form, const std::vector<int64_t>& size
     }
     bool is_whole = sizes[i] <= limit;
     for (size_t target = begin.target; target < end.target; ++target)
-      is_whole |= form.has_scales(target);
+      is_whole |= schema.has_scales(target);
     const int64_t parts = is_whole ? 1 : (sizes[i] + limit - 1) / limit;
     for (int64_t part = 0; part < parts; ++part) rounds.push_back({begin, end, {part, parts}});
     room = limit - sizes[i];
@@ -42,83 +43,88 @@ std::vector<Round> rounds_for(const Form& form, const std::vector<int64_t>& size
 
 }  // namespace
 
-void Buckets::clear() {
+void BucketedCapture::clear() {
   layout_.clear();
   orders_.clear();
   bucket_.reset();
 }
 
-void Buckets::plan(const Model& model, const Deal& deal, const SharedForm& form,
-                   Placement placement) {
+void BucketedCapture::plan(const Model& model, const ShardAssignment& assignment,
+                           const SharedSchema& schema, Placement placement) {
   clear();
   const auto order_of = [&](const Round& round, int64_t floor) {
-    return order_for_bucket(model, form, deal, crew_.rank(), round.begin, round.end, round.fraction,
-                            floor);
+    return plan_for_bucket(model, schema, assignment, socket_group_.rank(), round.begin, round.end,
+                           round.fraction, floor);
   };
   std::vector<int64_t> sizes;
-  for (size_t i = 1; i < form->breaks.size(); ++i)
-    sizes.push_back(align_up(order_of({form->breaks[i - 1], form->breaks[i]}, 0).floors.back()));
-  const std::vector<Round> rounds = rounds_for(*form, largest(crew_, sizes), bytes_);
+  for (size_t i = 1; i < schema->boundaries.size(); ++i)
+    sizes.push_back(
+        align_up(order_of({schema->boundaries[i - 1], schema->boundaries[i]}, 0).floors.back()));
+  const std::vector<Round> rounds = rounds_for(*schema, largest(socket_group_, sizes), bytes_);
   int64_t size = kAlignment;
   for (const Round& round : rounds) size = std::max(size, order_of(round, 0).floors.back());
-  size = align_up(largest(crew_, {size}).front());
+  size = align_up(largest(socket_group_, {size}).front());
 
   // Ranks that share a bucket each have a part of it.
   const bool is_shared = placement == Placement::kSharedHost;
   for (const Round& round : rounds)
-    orders_.push_back(order_of(round, is_shared ? size * crew_.rank() : 0));
-  bucket_ = new_snapshot(crew_, ++last_id_, is_shared ? size * crew_.size() : size, placement,
-                         model.device);
+    orders_.push_back(order_of(round, is_shared ? size * socket_group_.rank() : 0));
+  bucket_ = new_snapshot(socket_group_, ++last_id_, is_shared ? size * socket_group_.size() : size,
+                         placement, model.device);
 }
 
-Capturer::Result Buckets::capture(const Model& model, const Deal& deal, const Order& order) {
+CpuCapturer::Result BucketedCapture::capture(const Model& model, const ShardAssignment& assignment,
+                                             const CapturePlan& order) {
   const std::byte* origin = bucket_->memory->data();
-  if (!model.device.is_gpu()) return capturers_.on_host.capture(model, deal, order, origin);
+  if (!model.device.is_gpu()) return capturers_.on_host.capture(model, assignment, order, origin);
   gpu::Stream stream(model.device.index, model.stream);
   stream.hold(bucket_->memory);
-  return capturers_.on_gpu.capture(model, deal, order, origin, stream, tallies_)
+  return capturers_.on_gpu.capture(model, assignment, order, origin, stream, stats_)
       .result(order.targets(), stream, gpu::soon());
 }
 
-std::shared_ptr<const Captured> Buckets::check(const Roll& roll, const SharedForm& form,
-                                               Placement placement) {
-  const auto deal = std::make_shared<Deal>(roll.model, roll.positions, Deal::kDealtOut);
-  const std::string layout = cat(roll.layout_hash, form->hash, static_cast<int>(placement));
-  if (layout != layout_) plan(roll.model, *deal, form, placement);
+std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global,
+                                                       const SharedSchema& schema,
+                                                       Placement placement) {
+  const auto assignment = std::make_shared<ShardAssignment>(global.model, global.positions,
+                                                            ShardAssignment::kSpreadOverRanks);
+  const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
+  if (layout != layout_) plan(global.model, *assignment, schema, placement);
   layout_ = layout;
 
-  const auto pass = [this, &roll, deal, form](const Captured::Visit& visit) {
-    Capturer::Result whole{std::vector<Tally>(form->manifest.size())};
-    for (const Order& order : orders_) {
-      const Capturer::Result part = capture(roll.model, *deal, order);
-      for (size_t i = 0; i < part.tallies.size(); ++i)
-        whole.tallies[order.begin.target + i] += part.tallies[i];
+  const auto pass = [this, &global, assignment, schema](const Captured::Visit& visit) {
+    CpuCapturer::Result whole{std::vector<TensorStats>(schema->manifest.size())};
+    for (const CapturePlan& order : orders_) {
+      const CpuCapturer::Result part = capture(global.model, *assignment, order);
+      for (size_t i = 0; i < part.stats.size(); ++i)
+        whole.stats[order.begin.target + i] += part.stats[i];
       if (!whole.failure) whole.failure = part.failure;
       if (on_bucket)
         on_bucket(static_cast<double>(&order - orders_.data() + 1) /
                   static_cast<double>(orders_.size()));
       if (!visit) continue;
-      crew_.agree([&] {
+      socket_group_.agree([&] {
         if (part.failure) std::rethrow_exception(part.failure);
       });
       visit(order, bucket_);
     }
-    return (*judge_)(crew_, form->manifest, whole);
+    return (*digest_reducer_)(socket_group_, schema->manifest, whole);
   };
   const std::vector<std::string> digests = pass(nullptr);
   std::promise<std::vector<std::string>> verdict;
   verdict.set_value(digests);
-  const auto in_rounds = [pass, digests, form](const Captured::Visit& visit) {
+  const auto in_rounds = [pass, digests, schema](const Captured::Visit& visit) {
     const std::vector<std::string> again = pass(visit);
     const auto changed = std::ranges::mismatch(digests, again).in1;
     if (changed == digests.end()) return;
     throw Error(
-        cat(form->manifest[changed - digests.begin()].name(), " has changed during the call"));
+        cat(schema->manifest[changed - digests.begin()].name(), " has changed during the call"));
   };
-  return std::make_shared<Captured>(Captured{.order = std::make_shared<Order>(Order{form}),
-                                             .verdict = verdict.get_future(),
-                                             .rounds = orders_.size(),
-                                             .in_rounds = in_rounds});
+  return std::make_shared<Captured>(
+      Captured{.order = std::make_shared<CapturePlan>(CapturePlan{schema}),
+               .verdict = verdict.get_future(),
+               .rounds = orders_.size(),
+               .in_rounds = in_rounds});
 }
 
 }  // namespace weightsync::trainer_side

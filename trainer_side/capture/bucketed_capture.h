@@ -6,15 +6,19 @@
 
 namespace weightsync::trainer_side {
 
-class Buckets {
+class BucketedCapture {
  public:
   /// A rank's share of a tensor in FP8 is never split, and may take more than `bytes`.
-  Buckets(Crew& crew, Capturers& capturers, int64_t bytes,
-          std::shared_ptr<Judge> judge = std::make_shared<Judge>())
-      : crew_(crew), capturers_(capturers), bytes_(bytes), judge_(std::move(judge)) {}
+  BucketedCapture(SocketGroup& socket_group, Capturers& capturers, int64_t bytes,
+                  std::shared_ptr<DigestReducer> judge = std::make_shared<DigestReducer>())
+      : socket_group_(socket_group),
+        capturers_(capturers),
+        bytes_(bytes),
+        digest_reducer_(std::move(judge)) {}
 
-  /// Collective. The result has no snapshot, and its `in_rounds` works for as long as `roll` lives.
-  std::shared_ptr<const Captured> check(const Roll& roll, const SharedForm& form,
+  /// Collective. The result has no snapshot, and its `in_rounds` works for as long as `global`
+  /// lives.
+  std::shared_ptr<const Captured> check(const GlobalModel& global, const SharedSchema& schema,
                                         Placement placement);
   void clear();
   /// Before the first check.
@@ -24,16 +28,18 @@ class Buckets {
 
  private:
   /// These are collective.
-  void plan(const Model& model, const Deal& deal, const SharedForm& form, Placement placement);
-  Capturer::Result capture(const Model& model, const Deal& deal, const Order& order);
+  void plan(const Model& model, const ShardAssignment& assignment, const SharedSchema& schema,
+            Placement placement);
+  CpuCapturer::Result capture(const Model& model, const ShardAssignment& assignment,
+                              const CapturePlan& order);
 
-  Crew& crew_;
+  SocketGroup& socket_group_;
   Capturers& capturers_;
   int64_t bytes_;
-  std::shared_ptr<Judge> judge_;
-  gpu::Tallies tallies_;
+  std::shared_ptr<DigestReducer> digest_reducer_;
+  gpu::StatsBuffer stats_;
   std::string layout_;
-  std::vector<Order> orders_;  // for that
+  std::vector<CapturePlan> orders_;  // for that
   std::shared_ptr<Snapshot> bucket_;
   uint64_t last_id_ = 0;
 };

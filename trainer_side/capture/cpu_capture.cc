@@ -16,18 +16,18 @@ constexpr int64_t kScratchElements = 64 << 10;  // which stay in cache
 
 class CpuKernels final : public Kernels {
  public:
-  CpuKernels(int64_t scratch_count, Comparer* comparer)
-      : count_(scratch_count), comparer_(comparer) {}
+  CpuKernels(int64_t scratch_count, DeltaEncoder* encoder)
+      : count_(scratch_count), encoder_(encoder) {}
 
-  void aim(size_t target) override { tally_ = &tallies[target]; }
+  void aim(size_t target) override { stat_ = &stats[target]; }
   void capture(const Run& run, const LowRank* update) override {
-    const Tally found =
-        comparer_ != nullptr ? comparer_->capture(run, update) : cpu::capture(run, update);
-    *tally_ += run.is_scratch ? Tally{.peak = found.peak} : found;
+    const TensorStats found =
+        encoder_ != nullptr ? encoder_->capture(run, update) : cpu::capture(run, update);
+    *stat_ += run.is_scratch ? TensorStats{.peak = found.peak} : found;
   }
   void digest(const Run& run, int64_t index, Gaps gaps) override {
     gaps.for_each_run(0, run.count, [&](int64_t done, int64_t at, int64_t count) {
-      tally_->sum += cpu::digest(run.in + done * size_of(run.from), run.from, index + at, count);
+      stat_->sum += cpu::digest(run.in + done * size_of(run.from), run.from, index + at, count);
     });
   }
   void prepare(const Run& run, const LowRank* update) override { cpu::capture(run, update); }
@@ -47,20 +47,20 @@ class CpuKernels final : public Kernels {
   }
   int64_t scratch_count() const override { return count_; }
 
-  std::map<size_t, Tally> tallies;
+  std::map<size_t, TensorStats> stats;
 
  private:
   int64_t count_;
-  Comparer* comparer_;
-  Tally* tally_ = nullptr;
+  DeltaEncoder* encoder_;
+  TensorStats* stat_ = nullptr;
   std::unique_ptr<std::byte, decltype(&std::free)> scratch_{nullptr, std::free};
 };
 
 // Enough for a band of FP8 blocks, which is then merged only once.
-int64_t scratch_for(const Window& window, const Window::Job& job) {
+int64_t scratch_for(const LoraBatch& window, const LoraBatch::Job& job) {
   int64_t count = kScratchElements;
-  for (const Form::Use& use : window.order().form->uses[job.index]) {
-    const Blocks& blocks = window.order().form->blocks[use.target];
+  for (const VersionSchema::Use& use : window.order().schema->uses[job.index]) {
+    const Blocks& blocks = window.order().schema->blocks[use.target];
     const int64_t band = blocks.height * blocks.columns;
     if (band <= Kernels::kLargestScratch) count = std::max(count, band);
   }
@@ -70,39 +70,39 @@ int64_t scratch_for(const Window& window, const Window::Job& job) {
 // The tallies of an order's tensors, to which any thread may add.
 class Totals {
  public:
-  Totals(std::span<Tally> tallies, size_t first, Comparer* comparer)
-      : tallies_(tallies), first_(first), comparer_(comparer) {}
+  Totals(std::span<TensorStats> stats, size_t first, DeltaEncoder* encoder)
+      : stats_(stats), first_(first), encoder_(encoder) {}
 
   void with_kernels(int64_t scratch_count, const std::function<void(Kernels&)>& step) {
-    CpuKernels kernels(scratch_count, comparer_);
+    CpuKernels kernels(scratch_count, encoder_);
     step(kernels);
     const std::lock_guard lock(mutex_);
-    for (const auto& [target, tally] : kernels.tallies) tallies_[target - first_] += tally;
+    for (const auto& [target, stat] : kernels.stats) stats_[target - first_] += stat;
   }
 
  private:
-  std::span<Tally> tallies_;
+  std::span<TensorStats> stats_;
   size_t first_;
-  Comparer* comparer_;
+  DeltaEncoder* encoder_;
   std::mutex mutex_;
 };
 
 void run(Pass pass, const Workspace& space, Totals& totals) {
   struct Task {
-    const Window::Job* job;
+    const LoraBatch::Job* job;
     int64_t scratch;
-    Patch patch;
+    CopyRegion patch;
   };
   std::vector<Task> tasks;
-  for (const Window::Job& job : space.window.jobs()) {
+  for (const LoraBatch::Job& job : space.window.jobs()) {
     const int64_t scratch = scratch_for(space.window, job);
-    for (const Patch& patch :
+    for (const CopyRegion& patch :
          patches_for(pass, space.window, job, std::max(kTaskElements, scratch)))
       tasks.push_back({&job, scratch, patch});
   }
   cpu::parallel_for(cpu::thread_share(space.window.ranks()), std::ssize(tasks), [&](int64_t i) {
     totals.with_kernels(tasks[i].scratch, [&](Kernels& kernels) {
-      Placer(space, *tasks[i].job, kernels).run(pass, tasks[i].patch);
+      RegionWriter(space, *tasks[i].job, kernels).run(pass, tasks[i].patch);
     });
   });
 }
@@ -113,7 +113,7 @@ void put_factor(const TensorView& own, int64_t first, std::span<std::byte> place
 
 }  // namespace
 
-void Capturer::gather_factors(const Window& window) {
+void CpuCapturer::gather_factors(const LoraBatch& window) {
   if (window.bytes() > factors_->size()) {
     std::shared_ptr<Mapping> memory = group_.common_memory(window.bytes());
     const bool is_common = memory != nullptr;
@@ -127,7 +127,7 @@ void Capturer::gather_factors(const Window& window) {
   group_.barrier();
 }
 
-void Capturer::clear_reduced(int64_t bytes) {
+void CpuCapturer::clear_reduced(int64_t bytes) {
   if (bytes > reduced_->size()) {
     std::shared_ptr<Mapping> larger;
     group_.agree([&] { larger = Mapping::anonymous(bytes); });
@@ -136,18 +136,19 @@ void Capturer::clear_reduced(int64_t bytes) {
   if (bytes > 0) std::memset(reduced_->data(), 0, bytes);
 }
 
-void Capturer::release() {
+void CpuCapturer::release() {
   factors_ = reduced_ = Mapping::anonymous(0);
   factors_are_common_ = false;
   exchange_.release();
 }
 
-Capturer::Result Capturer::capture(const Model& model, const Deal& deal, const Order& order,
-                                   const std::byte* origin, Comparer* comparer) {
-  Result result{std::vector<Tally>(order.targets()), nullptr};
-  Totals totals(result.tallies, order.begin.target, comparer);
-  for (Form::Break done = order.begin; done.source < order.end.source;) {
-    const Window window(model, deal, group_, order, done, window_bytes_);
+CpuCapturer::Result CpuCapturer::capture(const Model& model, const ShardAssignment& assignment,
+                                         const CapturePlan& order, const std::byte* origin,
+                                         DeltaEncoder* encoder) {
+  Result result{std::vector<TensorStats>(order.targets()), nullptr};
+  Totals totals(result.stats, order.begin.target, encoder);
+  for (VersionSchema::Boundary done = order.begin; done.source < order.end.source;) {
+    const LoraBatch window(model, assignment, group_, order, done, window_bytes_);
     gather_factors(window);
     clear_reduced(window.reduced_bytes());
     const Workspace space{window, std::bit_cast<intptr_t>(origin), factors_->data(),
@@ -155,7 +156,7 @@ Capturer::Result Capturer::capture(const Model& model, const Deal& deal, const O
     run_passes(space,
                {[&](Pass pass) { run(pass, space, totals); },
                 [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
-                [&](const Exchange::Parts& parts) { exchange_.complete(parts); }},
+                [&](const ChunkedGather::Parts& parts) { exchange_.complete(parts); }},
                result.failure);
     done = window.end();
   }

@@ -27,13 +27,13 @@ struct Delta {
 
 /// Captures runs on the host, and compares them with the same places of `base`. That may be the
 /// snapshot itself. Thread-safe.
-class Comparer {
+class DeltaEncoder {
  public:
-  Comparer(const Memory& snapshot, const Memory& base, double densest)
+  DeltaEncoder(const Memory& snapshot, const Memory& base, double densest)
       : snapshot_(snapshot), base_(base), densest_(densest) {}
 
   /// As cpu::capture.
-  Tally capture(const Run& run, const LowRank* update);
+  TensorStats capture(const Run& run, const LowRank* update);
   /// After the last run.
   std::vector<Delta::Span> finish();
 

@@ -9,7 +9,8 @@ enum Field : uint8_t { kNaN = kDigestLanes, kInfinite, kOverflows, kFields };
 // A buffer that is constant, such as a mask, may hold infinities. A running mean that has gained
 // one may not.
 void require_finite(const Manifest& manifest, const std::vector<std::string>& digests,
-                    const std::vector<int64_t>& totals, const Judge::Digests& first_digests) {
+                    const std::vector<int64_t>& totals,
+                    const DigestReducer::Digests& first_digests) {
   std::string first;
   int more = 0;
   for (size_t i = 0; i < manifest.size(); ++i) {
@@ -35,14 +36,14 @@ void require_finite(const Manifest& manifest, const std::vector<std::string>& di
 
 // Collective.
 std::vector<int64_t> add_up(Group& group, const Manifest& manifest,
-                            const Capturer::Result& result) {
+                            const CpuCapturer::Result& result) {
   std::vector<int64_t> totals;
   totals.reserve(manifest.size() * kFields + 1);
   for (size_t i = 0; i < manifest.size(); ++i) {
-    const Tally& tally = result.tallies[i];
-    totals.insert(totals.end(), tally.sum.lanes.begin(), tally.sum.lanes.end());
-    for (const bool found : {tally.has_nan(), !tally.is_finite_in(DType::kF32),
-                             !tally.is_finite_in(manifest[i].dtype)})
+    const TensorStats& stat = result.stats[i];
+    totals.insert(totals.end(), stat.sum.lanes.begin(), stat.sum.lanes.end());
+    for (const bool found :
+         {stat.has_nan(), !stat.is_finite_in(DType::kF32), !stat.is_finite_in(manifest[i].dtype)})
       totals.push_back(found ? 1 : 0);
   }
   totals.push_back(result.failure ? 1 : 0);
@@ -68,8 +69,8 @@ std::vector<std::string> digests_in(const std::vector<int64_t>& totals, const Ma
 
 }  // namespace
 
-std::vector<std::string> Judge::operator()(Group& group, const Manifest& manifest,
-                                           const Capturer::Result& result) {
+std::vector<std::string> DigestReducer::operator()(Group& group, const Manifest& manifest,
+                                                   const CpuCapturer::Result& result) {
   const std::vector<int64_t> totals = add_up(group, manifest, result);
   std::vector<std::string> digests = digests_in(totals, manifest);
   require_finite(manifest, digests, totals, first_digests_);

@@ -5,12 +5,12 @@
 namespace weightsync::trainer_side {
 
 /// Gives the verdict on each of a model's captures.
-class Judge {
+class DigestReducer {
  public:
   /// Collective. Returns the whole tensors' digests. Refuses NaN and infinity, and throws any
   /// rank's failure.
   std::vector<std::string> operator()(Group& group, const Manifest& manifest,
-                                      const Capturer::Result& result);
+                                      const CpuCapturer::Result& result);
 
   using Digests = std::map<std::pair<std::string, DType>, std::string>;
 

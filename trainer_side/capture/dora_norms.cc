@@ -20,7 +20,7 @@ int64_t bytes_of(const ModelTensor& tensor, const Adapter& adapter, int ranks) {
 }
 
 std::vector<Range> lines_shared_by(const ModelTensor& tensor, const Adapter& adapter,
-                                   const Share& piece) {
+                                   const Shard& piece) {
   if (piece.count == 0 || piece.elements() == tensor.info.count()) return {};
   const Range lines = lines_of(adapter, piece);
   if (shares_all(tensor, adapter)) return {lines};
@@ -44,7 +44,7 @@ int64_t norm_bytes(const ModelTensor& tensor, int ranks) {
   return bytes;
 }
 
-NormWork Norms::work(NormWork::Kind kind, const Window::Job& job, size_t adapter) const {
+NormWork DoraNorms::work(NormWork::Kind kind, const LoraBatch::Job& job, size_t adapter) const {
   const std::vector<Adapter>& adapters = job.tensor->adapters;
   std::byte* at = memory_ + job.norms_at;
   for (size_t i = 0; i < adapter; ++i) at += bytes_of(*job.tensor, adapters[i], window_.ranks());
@@ -58,7 +58,7 @@ NormWork Norms::work(NormWork::Kind kind, const Window::Job& job, size_t adapter
           .by_column = own.transposed};
 }
 
-void Norms::share(const Window::Job& job, size_t adapter, Sharing& sharing) const {
+void DoraNorms::share(const LoraBatch::Job& job, size_t adapter, Sharing& sharing) const {
   const Adapter& own = job.tensor->adapters[adapter];
   const Range mine = lines_of(own, job.piece);
   NormWork addition = work(NormWork::kAdd, job, adapter);
@@ -78,9 +78,9 @@ void Norms::share(const Window::Job& job, size_t adapter, Sharing& sharing) cons
   }
 }
 
-Norms::Sharing Norms::sharing() const {
-  Sharing sharing{Exchange::Parts(window_.ranks())};
-  for (const Window::Job& job : window_.jobs()) {
+DoraNorms::Sharing DoraNorms::sharing() const {
+  Sharing sharing{ChunkedGather::Parts(window_.ranks())};
+  for (const LoraBatch::Job& job : window_.jobs()) {
     for (size_t i = 0; i < job.tensor->adapters.size(); ++i) {
       if (job.tensor->adapters[i].magnitude) share(job, i, sharing);
     }

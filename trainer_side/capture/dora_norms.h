@@ -9,26 +9,26 @@ namespace weightsync::trainer_side {
 /// What a tensor's norms take, on every rank alike.
 int64_t norm_bytes(const ModelTensor& tensor, int ranks);
 
-class Norms {
+class DoraNorms {
  public:
   /// `memory` has the window's norm_bytes, all zero.
-  Norms(const Window& window, std::byte* memory) : window_(window), memory_(memory) {}
+  DoraNorms(const LoraBatch& window, std::byte* memory) : window_(window), memory_(memory) {}
 
   /// A step on that adapter's sums and gains, with its elements still to be filled in.
-  NormWork work(NormWork::Kind kind, const Window::Job& job, size_t adapter) const;
+  NormWork work(NormWork::Kind kind, const LoraBatch::Job& job, size_t adapter) const;
 
   struct Sharing {
     /// The sums of the lines that several ranks have parts of.
-    Exchange::Parts parts;
+    ChunkedGather::Parts parts;
     /// What to do once they have been exchanged.
     std::vector<NormWork> additions;
   };
   Sharing sharing() const;
 
  private:
-  void share(const Window::Job& job, size_t adapter, Sharing& sharing) const;
+  void share(const LoraBatch::Job& job, size_t adapter, Sharing& sharing) const;
 
-  const Window& window_;
+  const LoraBatch& window_;
   std::byte* memory_;
 };
 

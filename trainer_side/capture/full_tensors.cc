@@ -23,19 +23,19 @@ bool are_siblings(const TensorInfo& a, const TensorInfo& b) {
 
 FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding& encoding)
     : group_(group),
-      roll_(call_roll(group, {.call = Intent::kFullTensors}, describe, {})),
-      deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
-      form_(own_form(roll_.model, encoding)),
+      global_(exchange_call_header(group, {.call = CallHeader::kFullTensors}, describe, {})),
+      assignment_(global_.model, global_.positions, ShardAssignment::kCapturedByAll),
+      schema_(own_schema(global_.model, encoding)),
       capturer_(group),
       gpu_capturer_(group, group) {
-  compare_replicas(group, roll_);
+  compare_replicas(group, global_);
 }
 
-FullTensors::FullTensors(Group& group, Group& trainer, Roll roll, SharedForm form)
+FullTensors::FullTensors(Group& group, Group& trainer, GlobalModel global, SharedSchema schema)
     : group_(group),
-      roll_(std::move(roll)),
-      deal_(roll_.model, roll_.positions, Deal::kCapturedByAll),
-      form_(std::move(form)),
+      global_(std::move(global)),
+      assignment_(global_.model, global_.positions, ShardAssignment::kCapturedByAll),
+      schema_(std::move(schema)),
       capturer_(group, kFeedBuffers, kFeedBuffers),
       gpu_capturer_(group, trainer) {}
 
@@ -43,7 +43,7 @@ std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {
   std::vector<size_t> ends;
   int64_t filled = 0;
   size_t begin = 0;
-  for (const auto& [source, end] : form_->breaks) {
+  for (const auto& [source, end] : schema_->boundaries) {
     if (end == begin || (cutting.keeps_siblings && end < manifest().size() &&
                          are_siblings(manifest()[end - 1], manifest()[end]))) {
       continue;
@@ -60,21 +60,23 @@ std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {
   return ends;
 }
 
-Order FullTensors::order_of(int rank, size_t first, std::span<const int64_t> places) const {
+CapturePlan FullTensors::order_of(int rank, size_t first, std::span<const int64_t> places) const {
   const auto break_at = [&](size_t target) {
-    const auto found = std::ranges::lower_bound(form_->breaks, target, {}, &Form::Break::target);
-    if (found == form_->breaks.end() || found->target != target)
+    const auto found =
+        std::ranges::lower_bound(schema_->boundaries, target, {}, &VersionSchema::Boundary::target);
+    if (found == schema_->boundaries.end() || found->target != target)
       throw Error("these tensors are not a whole bucket");
     return *found;
   };
-  return order_within(roll_.model, form_, deal_, rank, break_at(first),
-                      break_at(first + places.size()), places);
+  return plan_within(global_.model, schema_, assignment_, rank, break_at(first),
+                     break_at(first + places.size()), places);
 }
 
-void FullTensors::add_parts(const Order& order, std::vector<std::span<std::byte>>& parts) const {
+void FullTensors::add_parts(const CapturePlan& order,
+                            std::vector<std::span<std::byte>>& parts) const {
   for (size_t i = 0; i < order.patches.size(); ++i) {
-    if (deal_.captured_by_all(order.begin.source + i)) continue;
-    for (const Patch& patch : order.patches[i]) {
+    if (assignment_.captured_by_all(order.begin.source + i)) continue;
+    for (const CopyRegion& patch : order.patches[i]) {
       const int64_t size = size_of(manifest()[patch.piece.tensor].dtype);
       for (int64_t line = 0; line < patch.piece.lines; ++line) {
         parts.emplace_back(std::bit_cast<std::byte*>(patch.piece.line(line, size).at),
@@ -88,21 +90,21 @@ void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Hand
                        Deadline deadline) {
   std::vector<int64_t> addresses;
   for (std::byte* out : outs) addresses.push_back(std::bit_cast<int64_t>(out));
-  const Order order = order_of(group_.rank(), first, addresses);
-  Exchange::Parts parts(group_.size());
+  const CapturePlan order = order_of(group_.rank(), first, addresses);
+  ChunkedGather::Parts parts(group_.size());
   for (int rank = 0; rank < group_.size(); ++rank)
     add_parts(order_of(rank, first, addresses), parts[rank]);
-  if (roll_.model.device.is_gpu()) {
-    gpu::Stream queue(roll_.model.device.index, stream);
+  if (global_.model.device.is_gpu()) {
+    gpu::Stream queue(global_.model.device.index, stream);
     const auto captured =
-        gpu_capturer_.capture(roll_.model, deal_, order, nullptr, queue, tallies_).failure;
+        gpu_capturer_.capture(global_.model, assignment_, order, nullptr, queue, stats_).failure;
     const auto exchanged = gpu_capturer_.exchange().complete(parts, queue);
     return group_.agree([&] {
       if (captured || exchanged) std::rethrow_exception(captured ? captured : exchanged);
       queue.drain(deadline);
     });
   }
-  const Capturer::Result result = capturer_.capture(roll_.model, deal_, order, nullptr);
+  const CpuCapturer::Result result = capturer_.capture(global_.model, assignment_, order, nullptr);
   group_.agree([&] {
     if (result.failure) std::rethrow_exception(result.failure);
   });

@@ -12,14 +12,14 @@ class FullTensors {
   /// Collective. The model's memory must stay put for as long as this lives.
   FullTensors(Group& group, const Describe& describe, const Encoding& encoding);
   /// Within a call that has its roll. `trainer` only gathers on a GPU.
-  FullTensors(Group& group, Group& trainer, Roll roll, SharedForm form);
+  FullTensors(Group& group, Group& trainer, GlobalModel global, SharedSchema schema);
 
   struct Cutting {
     int64_t bytes = 16 << 20;
     /// Whether the layers of one module stay together, as an engine may fuse them.
     bool keeps_siblings = false;
   };
-  const Manifest& manifest() const { return form_->manifest; }
+  const Manifest& manifest() const { return schema_->manifest; }
   /// Where in the manifest each ends. Tensors that are made together may take more than `bytes`.
   std::vector<size_t> buckets(const Cutting& cutting) const;
 
@@ -28,16 +28,16 @@ class FullTensors {
   void fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream, Deadline deadline);
 
  private:
-  Order order_of(int rank, size_t first, std::span<const int64_t> places) const;
-  void add_parts(const Order& order, std::vector<std::span<std::byte>>& parts) const;
+  CapturePlan order_of(int rank, size_t first, std::span<const int64_t> places) const;
+  void add_parts(const CapturePlan& order, std::vector<std::span<std::byte>>& parts) const;
 
   Group& group_;
-  Roll roll_;
-  Deal deal_;
-  SharedForm form_;
-  Capturer capturer_;
+  GlobalModel global_;
+  ShardAssignment assignment_;
+  SharedSchema schema_;
+  CpuCapturer capturer_;
   GpuCapturer gpu_capturer_;
-  gpu::Tallies tallies_;
+  gpu::StatsBuffer stats_;
 };
 
 }  // namespace weightsync::trainer_side

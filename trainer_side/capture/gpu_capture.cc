@@ -18,18 +18,18 @@ std::byte* data_of(const std::shared_ptr<Memory>& memory) {
 class GpuKernels final : public Kernels {
  public:
   /// Each of the order's tensors has two tallies. Of the second, only the peak counts.
-  GpuKernels(gpu::Stream& stream, std::byte* scratch, Tally* tallies, size_t first,
-             GpuComparer* comparer)
-      : stream_(stream), scratch_(scratch), tallies_(tallies), first_(first), comparer_(comparer) {}
+  GpuKernels(gpu::Stream& stream, std::byte* scratch, TensorStats* stats, size_t first,
+             GpuDeltaEncoder* encoder)
+      : stream_(stream), scratch_(scratch), stats_(stats), first_(first), encoder_(encoder) {}
 
-  void aim(size_t target) override { tally_ = tallies_ + 2 * (target - first_); }
+  void aim(size_t target) override { stat_ = stats_ + 2 * (target - first_); }
   void capture(const Run& run, const LowRank* update) override {
-    if (run.is_scratch) return alone([&] { batches_.capture(run, update, tally_ + 1); });
-    comparer_ != nullptr ? comparer_->capture(run, update, tally_, batches_)
-                         : batches_.capture(run, update, tally_);
+    if (run.is_scratch) return alone([&] { batches_.capture(run, update, stat_ + 1); });
+    encoder_ != nullptr ? encoder_->capture(run, update, stat_, batches_)
+                        : batches_.capture(run, update, stat_);
   }
   void digest(const Run& run, int64_t index, Gaps gaps) override {
-    alone([&] { batches_.digest(run, index, gaps, tally_); });
+    alone([&] { batches_.digest(run, index, gaps, stat_); });
   }
   void prepare(const Run& run, const LowRank* update) override {
     alone([&] { batches_.capture(run, update, nullptr); });
@@ -50,7 +50,7 @@ class GpuKernels final : public Kernels {
   int64_t scratch_count() const override { return kLargestScratch; }
 
   void flush() {
-    comparer_ != nullptr ? comparer_->flush(batches_) : stream_.launch(std::exchange(batches_, {}));
+    encoder_ != nullptr ? encoder_->flush(batches_) : stream_.launch(std::exchange(batches_, {}));
   }
 
  private:
@@ -62,10 +62,10 @@ class GpuKernels final : public Kernels {
 
   gpu::Stream& stream_;
   std::byte* scratch_;
-  Tally* tallies_;
+  TensorStats* stats_;
   size_t first_;
-  GpuComparer* comparer_;
-  Tally* tally_ = nullptr;
+  GpuDeltaEncoder* encoder_;
+  TensorStats* stat_ = nullptr;
   cuda::Batches batches_;
 };
 
@@ -75,19 +75,19 @@ void note(GpuCapturer::Queued& queued, const std::exception_ptr& failure) {
 
 }  // namespace
 
-std::vector<Tally> GpuCapturer::Queued::tallies() const {
-  std::vector<Tally> joined;
+std::vector<TensorStats> GpuCapturer::Queued::stats() const {
+  std::vector<TensorStats> joined;
   for (size_t i = 0; i < pairs.size(); i += 2)
-    joined.emplace_back(pairs[i]) += Tally{.peak = pairs[i + 1].peak};
+    joined.emplace_back(pairs[i]) += TensorStats{.peak = pairs[i + 1].peak};
   return joined;
 }
 
-Capturer::Result GpuCapturer::Queued::result(size_t count, gpu::Stream& stream,
-                                             Deadline deadline) const {
-  Capturer::Result result{std::vector<Tally>(count)};
+CpuCapturer::Result GpuCapturer::Queued::result(size_t count, gpu::Stream& stream,
+                                                Deadline deadline) const {
+  CpuCapturer::Result result{std::vector<TensorStats>(count)};
   attempt(result.failure, [&] {
     stream.drain(deadline);
-    std::ranges::copy(tallies(), result.tallies.begin());
+    std::ranges::copy(stats(), result.stats.begin());
   });
   if (failure) result.failure = failure;
   return result;
@@ -108,12 +108,12 @@ void GpuCapturer::release() {
   exchange_.release();
 }
 
-void GpuCapturer::prepare(const Window& window, gpu::Stream& stream, Queued& queued) {
+void GpuCapturer::prepare(const LoraBatch& window, gpu::Stream& stream, Queued& queued) {
   reserve(factors_, window.bytes(), stream);
   reserve(reduced_, window.reduced_bytes(), stream);
   reserve(scratch_, window.needs_scratch() ? Kernels::kScratches * kScratchBytes : 0, stream);
   cuda::Batches own;
-  const Exchange::Parts parts = window.parts(
+  const ChunkedGather::Parts parts = window.parts(
       data_of(factors_), [&](const TensorView& view, int64_t first, std::span<std::byte> place) {
         own.move(place.data(), view.data + first * size_of(view.dtype), std::ssize(place));
       });
@@ -124,27 +124,27 @@ void GpuCapturer::prepare(const Window& window, gpu::Stream& stream, Queued& que
   note(queued, exchange_.complete(parts, stream));
 }
 
-void GpuCapturer::queue(const Workspace& space, Tally* tallies, GpuComparer* comparer,
+void GpuCapturer::queue(const Workspace& space, TensorStats* stats, GpuDeltaEncoder* encoder,
                         gpu::Stream& stream, Queued& queued) {
-  const Window& window = space.window;
-  const Order& order = window.order();
-  GpuKernels kernels(stream, data_of(scratch_), tallies, order.begin.target, comparer);
+  const LoraBatch& window = space.window;
+  const CapturePlan& order = window.order();
+  GpuKernels kernels(stream, data_of(scratch_), stats, order.begin.target, encoder);
   const auto end_bucket = [&](size_t next) {
     kernels.flush();
     queued.buckets.emplace_back(next, stream.mark());
   };
   const auto run = [&](Pass pass) {
     int64_t filled = 0;
-    for (const Window::Job& job : window.jobs()) {
+    for (const LoraBatch::Job& job : window.jobs()) {
       // Scales come last, so a window that has some is one bucket.
       if (pass == Pass::kCapture && filled >= bucket_bytes_ && window.peaks() == 0) {
         end_bucket(job.index);
         filled = 0;
       }
-      Placer placer(space, job, kernels);
-      for (const Patch& patch : patches_for(pass, window, job, kUncut)) {
-        placer.run(pass, patch);
-        filled += patch.piece.count() * size_of(order.form->manifest[patch.piece.tensor].dtype);
+      RegionWriter writer(space, job, kernels);
+      for (const CopyRegion& patch : patches_for(pass, window, job, kUncut)) {
+        writer.run(pass, patch);
+        filled += patch.piece.count() * size_of(order.schema->manifest[patch.piece.tensor].dtype);
       }
     }
     kernels.flush();
@@ -152,26 +152,27 @@ void GpuCapturer::queue(const Workspace& space, Tally* tallies, GpuComparer* com
   run_passes(
       space,
       {run, [&](const auto& step) { step(kernels); },
-       [&](const Exchange::Parts& parts) { note(queued, exchange_.complete(parts, stream)); }},
+       [&](const ChunkedGather::Parts& parts) { note(queued, exchange_.complete(parts, stream)); }},
       queued.failure);
   attempt(queued.failure, [&] { end_bucket(window.end().source); });
 }
 
-GpuCapturer::Queued GpuCapturer::capture(const Model& model, const Deal& deal, const Order& order,
-                                         const std::byte* origin, gpu::Stream& stream,
-                                         gpu::Tallies& tallies, GpuComparer* comparer) {
+GpuCapturer::Queued GpuCapturer::capture(const Model& model, const ShardAssignment& assignment,
+                                         const CapturePlan& order, const std::byte* origin,
+                                         gpu::Stream& stream, gpu::StatsBuffer& stats,
+                                         GpuDeltaEncoder* encoder) {
   Queued queued;
-  Tally* on_card = nullptr;
-  attempt(queued.failure, [&] { on_card = tallies.clear(stream, 2 * order.targets()); });
-  for (Form::Break done = order.begin; done.source < order.end.source;) {
-    const Window window(model, deal, group_, order, done, window_bytes_);
+  TensorStats* on_gpu = nullptr;
+  attempt(queued.failure, [&] { on_gpu = stats.clear(stream, 2 * order.targets()); });
+  for (VersionSchema::Boundary done = order.begin; done.source < order.end.source;) {
+    const LoraBatch window(model, assignment, group_, order, done, window_bytes_);
     prepare(window, stream, queued);
-    queue({window, std::bit_cast<intptr_t>(origin), data_of(factors_), data_of(reduced_)}, on_card,
-          comparer, stream, queued);
+    queue({window, std::bit_cast<intptr_t>(origin), data_of(factors_), data_of(reduced_)}, on_gpu,
+          encoder, stream, queued);
     done = window.end();
   }
   attempt(queued.failure, [&] {
-    queued.pairs = tallies.fetch(stream);
+    queued.pairs = stats.fetch(stream);
     stream.mark();  // now, ahead of the trainer's next work
   });
   return queued;

@@ -24,34 +24,35 @@ class GpuCapturer {
 
   struct Queued {
     /// Of each of the order's tensors, once the stream has been drained.
-    std::vector<Tally> tallies() const;
+    std::vector<TensorStats> stats() const;
     /// Drains the stream, and gives those tallies, or else as many empty ones and the failure.
-    Capturer::Result result(size_t count, gpu::Stream& stream, Deadline deadline) const;
+    CpuCapturer::Result result(size_t count, gpu::Stream& stream, Deadline deadline) const;
 
-    std::span<const Tally> pairs;
+    std::span<const TensorStats> pairs;
     /// For each bucket: the model's first tensor after it, and when it is done.
     std::vector<std::pair<size_t, gpu::Mark>> buckets;
     /// What went wrong on this rank alone. The caller tells the others.
     std::exception_ptr failure;
   };
-  /// As Capturer::capture. The GPU must be able to write the order's places.
-  Queued capture(const Model& model, const Deal& deal, const Order& order, const std::byte* origin,
-                 gpu::Stream& stream, gpu::Tallies& tallies, GpuComparer* comparer = nullptr);
+  /// As CpuCapturer::capture. The GPU must be able to write the order's places.
+  Queued capture(const Model& model, const ShardAssignment& assignment, const CapturePlan& order,
+                 const std::byte* origin, gpu::Stream& stream, gpu::StatsBuffer& stats,
+                 GpuDeltaEncoder* encoder = nullptr);
 
   /// On all ranks, if any has moved to another card.
   void release();
 
-  GpuExchange& exchange() { return exchange_; }
+  GpuChunkedGather& exchange() { return exchange_; }
 
  private:
   /// These three are collective.
   void reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream);
-  void prepare(const Window& window, gpu::Stream& stream, Queued& queued);
-  void queue(const Workspace& space, Tally* tallies, GpuComparer* comparer, gpu::Stream& stream,
-             Queued& queued);
+  void prepare(const LoraBatch& window, gpu::Stream& stream, Queued& queued);
+  void queue(const Workspace& space, TensorStats* stats, GpuDeltaEncoder* encoder,
+             gpu::Stream& stream, Queued& queued);
 
   Group& group_;
-  GpuExchange exchange_;
+  GpuChunkedGather exchange_;
   int64_t window_bytes_;
   int64_t bucket_bytes_;
   std::shared_ptr<Memory> factors_;

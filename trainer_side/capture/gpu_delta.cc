@@ -16,11 +16,11 @@ constexpr int64_t kSpanWords = 1 << 20;
 constexpr int64_t kLeastJudged = 64 << 10;  // words, as changes come in clusters
 
 constexpr int64_t kListingsAt = kAlignment;
-int64_t list_at(const GpuComparer::Room& room) {
+int64_t list_at(const GpuDeltaEncoder::Buffers& room) {
   return align_up(kListingsAt + room.tiles * int64_t{sizeof(Listing)});
 }
-int64_t buffer_at(const GpuComparer::Room& room) {
-  return align_up(list_at(room) + room.changes * int64_t{sizeof(cuda::Listed)});
+int64_t buffer_at(const GpuDeltaEncoder::Buffers& room) {
+  return align_up(list_at(room) + room.changes * int64_t{sizeof(cuda::FolderEntry)});
 }
 
 template <typename T>
@@ -30,52 +30,52 @@ T* in(const Memory& memory, int64_t at) {
 
 }  // namespace
 
-GpuComparer::Room GpuComparer::Room::for_order(const Order& order, int device,
-                                               int64_t most_buffer_bytes) {
+GpuDeltaEncoder::Buffers GpuDeltaEncoder::Buffers::for_order(const CapturePlan& order, int device,
+                                                             int64_t most_buffer_bytes) {
   int64_t bytes = 0;
   int64_t pieces = 0;
-  for (const std::vector<Piece>& of_tensor : order.pieces) {
+  for (const std::vector<OutputRange>& of_tensor : order.pieces) {
     pieces += std::ssize(of_tensor);
-    for (const Piece& piece : of_tensor)
-      bytes += piece.count() * size_of(order.form->manifest[piece.tensor].dtype);
+    for (const OutputRange& piece : of_tensor)
+      bytes += piece.count() * size_of(order.schema->manifest[piece.tensor].dtype);
   }
-  Room room{.buffer_bytes = std::min(bytes + (pieces + 2) * kAlignment, most_buffer_bytes)};
+  Buffers room{.buffer_bytes = std::min(bytes + (pieces + 2) * kAlignment, most_buffer_bytes)};
   // A piece begins a tile, and so does each part of it that has a launch to itself.
   room.tiles = 2 * (bytes / 2 / kTileWords + pieces + bytes / room.buffer_bytes);
   room.changes = std::min<int64_t>(bytes / 2 / kWordsForEachChange + kLeastJudged, INT32_MAX);
-  room.on_card = gpu::allocate_if_spare(device, buffer_at(room) + room.buffer_bytes);
+  room.on_gpu = gpu::allocate_if_spare(device, buffer_at(room) + room.buffer_bytes);
   try {
-    if (room.on_card) room.on_host = gpu::pinned(device, buffer_at(room));
+    if (room.on_gpu) room.on_host = gpu::pinned(device, buffer_at(room));
   } catch (const Error&) {
-    room.on_card.reset();
+    room.on_gpu.reset();
   }
   return room;
 }
 
-GpuComparer::GpuComparer(Room room, std::shared_ptr<Memory> snapshot, std::shared_ptr<Memory> base,
-                         double densest, gpu::Stream& stream)
+GpuDeltaEncoder::GpuDeltaEncoder(Buffers room, std::shared_ptr<Memory> snapshot,
+                                 std::shared_ptr<Memory> base, double densest, gpu::Stream& stream)
     : room_(std::move(room)),
       snapshot_(std::move(snapshot)),
       base_(std::move(base)),
       densest_(densest),
       stream_(stream) {
-  stream_.hold(room_.on_card);
+  stream_.hold(room_.on_gpu);
   stream_.hold(base_);
-  stream_.zero(room_.on_card->data(), sizeof(uint64_t));
+  stream_.zero(room_.on_gpu->data(), sizeof(uint64_t));
 }
 
 // Tiles must not cut an element.
-bool GpuComparer::continues_last(int64_t at) const {
+bool GpuDeltaEncoder::continues_last(int64_t at) const {
   if (unflushed_.empty()) return false;
   const FindChanges& last = unflushed_.back();
   return last.out + 2 * last.words == snapshot_->data() + at && last.words % 4 == 0;
 }
 
-std::byte* GpuComparer::divert(int64_t at, int64_t size, cuda::Batches& batches) {
+std::byte* GpuDeltaEncoder::divert(int64_t at, int64_t size, cuda::Batches& batches) {
   if (align_up(buffered_) + kAlignment + size > room_.buffer_bytes) flush(batches);
   const int64_t used = tiles_ + (unflushed_.empty() ? 0 : tiles_of(unflushed_.back()));
   if (used + size / 2 / kTileWords + 1 > room_.tiles) return nullptr;
-  const Memory& card = *room_.on_card;
+  const Memory& card = *room_.on_gpu;
   if (!continues_last(at)) {
     tiles_ = used;
     buffered_ = align_up(buffered_) + at % kAlignment;
@@ -83,7 +83,7 @@ std::byte* GpuComparer::divert(int64_t at, int64_t size, cuda::Batches& batches)
                           .before = base_->data() + at,
                           .out = snapshot_->data() + at,
                           .listings = in<Listing>(card, kListingsAt) + tiles_,
-                          .list = in<cuda::Listed>(card, list_at(room_)),
+                          .list = in<cuda::FolderEntry>(card, list_at(room_)),
                           .room = static_cast<uint32_t>(room_.changes),
                           .claimed = in<uint64_t>(card, 0)});
   }
@@ -96,11 +96,11 @@ std::byte* GpuComparer::divert(int64_t at, int64_t size, cuda::Batches& batches)
   return card.data() + buffer_at(room_) + std::exchange(buffered_, buffered_ + size);
 }
 
-void GpuComparer::capture(const Run& run, const LowRank* update, Tally* tally,
-                          cuda::Batches& batches) {
+void GpuDeltaEncoder::capture(const Run& run, const LowRank* update, TensorStats* stat,
+                              cuda::Batches& batches) {
   const int64_t size = size_of(run.to);
   const int64_t at = std::bit_cast<intptr_t>(run.out) - std::bit_cast<intptr_t>(snapshot_->data());
-  if (size < 2 || at < 0 || at >= snapshot_->size()) return batches.capture(run, update, tally);
+  if (size < 2 || at < 0 || at >= snapshot_->size()) return batches.capture(run, update, stat);
   int64_t length = (room_.buffer_bytes - kAlignment) / size;
   if (update != nullptr && update->columns <= length) length -= length % update->columns;
   const int64_t end = run.first + run.count;
@@ -109,11 +109,11 @@ void GpuComparer::capture(const Run& run, const LowRank* update, Tally* tally,
     Run part = run.part(std::exchange(first, next), next);
     if (std::byte* place = divert(part.out - snapshot_->data(), part.count * size, batches))
       part.out = place;
-    batches.capture(part, update, tally);
+    batches.capture(part, update, stat);
   }
 }
 
-void GpuComparer::flush(cuda::Batches& batches) {
+void GpuDeltaEncoder::flush(cuda::Batches& batches) {
   stream_.launch(std::exchange(batches, {}));
   if (!unflushed_.empty()) tiles_ += tiles_of(unflushed_.back());
   for (const FindChanges& work : std::exchange(unflushed_, {})) stream_.launch(work);
@@ -121,9 +121,9 @@ void GpuComparer::flush(cuda::Batches& batches) {
 }
 
 // A tile that is not listed ends a span.
-void GpuComparer::code(const Compared& part, std::vector<Delta::Span>& spans) const {
+void GpuDeltaEncoder::code(const Compared& part, std::vector<Delta::Span>& spans) const {
   const Listing* listings = in<Listing>(*room_.on_host, kListingsAt);
-  const cuda::Listed* list = in<cuda::Listed>(*room_.on_host, list_at(room_));
+  const cuda::FolderEntry* list = in<cuda::FolderEntry>(*room_.on_host, list_at(room_));
   const int64_t end = part.word + part.size / 2;
   for (int64_t first = part.word, tile = first / kTileWords; first < end;
        first = ++tile * kTileWords) {
@@ -148,17 +148,17 @@ void GpuComparer::code(const Compared& part, std::vector<Delta::Span>& spans) co
   }
 }
 
-std::vector<Delta::Span> GpuComparer::finish(int threads, Deadline deadline) const {
+std::vector<Delta::Span> GpuDeltaEncoder::finish(int threads, Deadline deadline) const {
   gpu::Stream own(stream_.device());
   const auto fetch = [&](int64_t at, int64_t size) {
-    own.hold(room_.on_card);
+    own.hold(room_.on_gpu);
     own.hold(room_.on_host);
-    own.copy(room_.on_host->data() + at, room_.on_card->data() + at, size);
+    own.copy(room_.on_host->data() + at, room_.on_gpu->data() + at, size);
     own.drain(deadline);
   };
   fetch(0, kListingsAt + tiles_ * int64_t{sizeof(Listing)});
   const int64_t listed = std::min(*in<int64_t>(*room_.on_host, 0), room_.changes);
-  fetch(list_at(room_), listed * int64_t{sizeof(cuda::Listed)});
+  fetch(list_at(room_), listed * int64_t{sizeof(cuda::FolderEntry)});
 
   std::vector<std::vector<Delta::Span>> of_parts(compared_.size());
   cpu::parallel_for(threads, std::ssize(compared_),

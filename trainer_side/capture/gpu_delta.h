@@ -8,27 +8,28 @@
 
 namespace weightsync::trainer_side {
 
-class GpuComparer {
+class GpuDeltaEncoder {
  public:
   /// What it works in, which is kept from one capture to the next.
-  struct Room {
+  struct Buffers {
     int64_t buffer_bytes = 0;
     int64_t tiles = 0;
     int64_t changes = 0;
-    std::shared_ptr<Memory> on_card;  // the count, the listings, the list, and the buffer
+    std::shared_ptr<Memory> on_gpu;   // the count, the listings, the list, and the buffer
     std::shared_ptr<Memory> on_host;  // the first three
 
     /// It has no memory if the card or the host cannot spare that.
-    static Room for_order(const Order& order, int device, int64_t most_buffer_bytes = 128 << 20);
+    static Buffers for_order(const CapturePlan& order, int device,
+                             int64_t most_buffer_bytes = 128 << 20);
   };
 
-  /// As Comparer. It begins on `stream`, and all of its work is queued there.
-  GpuComparer(Room room, std::shared_ptr<Memory> snapshot, std::shared_ptr<Memory> base,
-              double densest, gpu::Stream& stream);
+  /// As DeltaEncoder. It begins on `stream`, and all of its work is queued there.
+  GpuDeltaEncoder(Buffers room, std::shared_ptr<Memory> snapshot, std::shared_ptr<Memory> base,
+                  double densest, gpu::Stream& stream);
 
   /// As Batches::capture. The run reaches the snapshot with a `flush` of those batches, which this
   /// may also do.
-  void capture(const Run& run, const LowRank* update, Tally* tally, cuda::Batches& batches);
+  void capture(const Run& run, const LowRank* update, TensorStats* stat, cuda::Batches& batches);
   void flush(cuda::Batches& batches);
 
   /// Once the stream has been drained, on any thread. It may use `threads` of them.
@@ -47,7 +48,7 @@ class GpuComparer {
   std::byte* divert(int64_t at, int64_t size, cuda::Batches& batches);
   void code(const Compared& part, std::vector<Delta::Span>& spans) const;
 
-  Room room_;
+  Buffers room_;
   std::shared_ptr<Memory> snapshot_;
   std::shared_ptr<Memory> base_;
   double densest_;

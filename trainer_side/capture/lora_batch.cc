@@ -4,11 +4,12 @@
 
 namespace weightsync::trainer_side {
 
-Window::Window(const Model& model, const Deal& deal, const Group& group, const Order& order,
-               Form::Break begin, int64_t limit)
-    : deal_(deal), group_(group), order_(order), begin_(begin), end_(begin) {
-  const std::vector<Form::Break>& breaks = order.form->breaks;
-  auto next = std::ranges::upper_bound(breaks, begin.source, {}, &Form::Break::source);
+LoraBatch::LoraBatch(const Model& model, const ShardAssignment& assignment, const Group& group,
+                     const CapturePlan& order, VersionSchema::Boundary begin, int64_t limit)
+    : assignment_(assignment), group_(group), order_(order), begin_(begin), end_(begin) {
+  const std::vector<VersionSchema::Boundary>& boundaries = order.schema->boundaries;
+  auto next =
+      std::ranges::upper_bound(boundaries, begin.source, {}, &VersionSchema::Boundary::source);
   do {
     for (size_t i = end_.source; i < next->source; ++i) add(model.tensors[i], i);
     end_ = *next++;
@@ -17,12 +18,12 @@ Window::Window(const Model& model, const Deal& deal, const Group& group, const O
 
 // Most factors need no gathering: FSDP1 lays them next to their weight, and FSDP2 cuts b as it cuts
 // the weight.
-void Window::place(const Job& job, const Holding& factor,
-                   const std::function<Range(const Range&)>& needed) {
+void LoraBatch::place(const Job& job, const LocalTensor& factor,
+                      const std::function<Range(const Range&)>& needed) {
   for (int rank = 0; rank < ranks(); ++rank) {
-    const Share own = piece(job, rank);
+    const Shard own = piece(job, rank);
     if (own.count == 0) continue;
-    const Share held = deal_.held(factor, rank);
+    const Shard held = assignment_.held(factor, rank);
     if (held.boxes.empty() && held.contains(needed(own))) continue;
     gathered_.push_back(&factor);
     places_[&factor] = std::exchange(bytes_, align_up(bytes_ + factor.info.bytes()));
@@ -30,16 +31,17 @@ void Window::place(const Job& job, const Holding& factor,
   }
 }
 
-void Window::add(const ModelTensor& tensor, size_t index) {
+void LoraBatch::add(const ModelTensor& tensor, size_t index) {
   const Job& job =
-      jobs_.emplace_back(Job{&tensor, index, deal_.piece(index, rank()),
+      jobs_.emplace_back(Job{&tensor, index, assignment_.piece(index, rank()),
                              order_.patches[index - order_.begin.source], norm_bytes_});
-  const Form& form = *order_.form;
+  const VersionSchema& schema = *order_.schema;
   needs_scratch_ |= tensor.needs_scratch() || tensor.quantised || !tensor.sharding.splits.empty();
-  for (const auto& [target, move] : form.uses[index]) {
-    needs_scratch_ |= move != nullptr || form.has_scales(target) || form.manifest[target].is_kept;
-    if (form.has_scales(target) && first_peaks_.emplace(target, peaks_).second)
-      peaks_ += form.manifest[target + 1].count();
+  for (const auto& [target, move] : schema.uses[index]) {
+    needs_scratch_ |=
+        move != nullptr || schema.has_scales(target) || schema.manifest[target].is_kept;
+    if (schema.has_scales(target) && first_peaks_.emplace(target, peaks_).second)
+      peaks_ += schema.manifest[target + 1].count();
   }
   norm_bytes_ += trainer_side::norm_bytes(tensor, ranks());
   for (const Adapter& adapter : tensor.adapters) {
@@ -59,12 +61,13 @@ void Window::add(const ModelTensor& tensor, size_t index) {
           [&](const Range& /*piece*/) { return Range{0, tokens.rows.info.count()}; });
 }
 
-Exchange::Parts Window::parts(std::byte* factors, const Put& put) const {
-  Exchange::Parts parts(ranks());
-  for (const Holding* factor : gathered_) {
+ChunkedGather::Parts LoraBatch::parts(std::byte* factors, const Put& put) const {
+  ChunkedGather::Parts parts(ranks());
+  for (const LocalTensor* factor : gathered_) {
     const int64_t size = size_of(factor->info.dtype);
     for (int rank = 0; rank < ranks(); ++rank) {
-      for (const Patch& patch : patches_of(factor->info.shape, deal_.held_first(*factor, rank))) {
+      for (const CopyRegion& patch :
+           patches_of(factor->info.shape, assignment_.held_first(*factor, rank))) {
         for (int64_t row = 0; row < patch.rows(); ++row) {
           const int64_t first = patch.source.first + row * patch.source.pitch;
           parts[rank].emplace_back(factors + places_.at(factor) + first * size,
@@ -78,14 +81,14 @@ Exchange::Parts Window::parts(std::byte* factors, const Put& put) const {
   return parts;
 }
 
-Window::Factors Window::factors_of(const Job& job, const std::byte* gathered) const {
+LoraBatch::Factors LoraBatch::factors_of(const Job& job, const std::byte* gathered) const {
   Factors factors;
-  for_each_factor(*job.tensor, [&](const Holding& factor) {
+  for_each_factor(*job.tensor, [&](const LocalTensor& factor) {
     if (const auto place = places_.find(&factor); place != places_.end()) {
       factors.origins[&factor] = gathered + place->second;
       return;
     }
-    const Share held = deal_.held(factor, rank());
+    const Shard held = assignment_.held(factor, rank());
     std::byte* data = factor.view.data;
     if (!factor.view.is_contiguous()) {
       data = factors.copies.emplace_back(factor.view.count() * size_of(factor.info.dtype)).data();

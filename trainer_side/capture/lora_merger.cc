@@ -2,15 +2,15 @@
 
 namespace weightsync::trainer_side {
 
-void Merger::for_each_part(const Run& run, int64_t unit,
-                           const std::function<void(const Run&)>& step) {
+void LoraMerger::for_each_part(const Run& run, int64_t unit,
+                               const std::function<void(const Run&)>& step) {
   for (int64_t at = run.first, end = at + run.count; at < end; at = (at / unit + 1) * unit)
     step(run.part(at, std::min(end, (at / unit + 1) * unit)));
 }
 
 // With adapters, some columns are a matrix of their own. Other patches go row by row.
-void Merger::for_each_run(const Patch& patch, Run whole,
-                          const std::function<void(const Run&)>& step) {
+void LoraMerger::for_each_run(const CopyRegion& patch, Run whole,
+                              const std::function<void(const Run&)>& step) {
   const int64_t columns = adapters_.empty() ? 0 : adapters_.front().columns();
   columns_ = {0, columns};
   whole.first = patch.source.first;
@@ -31,7 +31,7 @@ void Merger::for_each_run(const Patch& patch, Run whole,
 }
 
 // The weight's elements, packed.
-Run Merger::read(const Patch& patch) {
+Run LoraMerger::read(const CopyRegion& patch) {
   const TensorView& view = tensor_.view;
   const int64_t size = size_of(view.dtype);
   const bool is_packed = patch.rows() == 1 || patch.local.pitch == patch.width();
@@ -69,14 +69,14 @@ Run Merger::read(const Patch& patch) {
 }
 
 // Whole rows, if the scratch memory holds one.
-int64_t Merger::block() const {
+int64_t LoraMerger::block() const {
   const int64_t room = kernels_.scratch_count();
   return columns_.count <= room ? room / columns_.count * columns_.count : room;
 }
 
 // Of the expert that the element belongs to. Its rows of a lie together, and its columns of b
 // apart.
-LowRank Merger::update_of(size_t adapter, int64_t element) const {
+LowRank LoraMerger::update_of(size_t adapter, int64_t element) const {
   const Adapter& own = adapters_[adapter];
   const int64_t expert = element / (own.rows() * columns_.count);
   const Matrix a{factors_.element(own.a, expert * own.rank() * own.inputs()), own.a.info.dtype,
@@ -92,13 +92,13 @@ LowRank Merger::update_of(size_t adapter, int64_t element) const {
 }
 
 // Its elements are aligned there as in a whole tensor.
-Run Merger::into_scratch(const Run& run, int which) const {
+Run LoraMerger::into_scratch(const Run& run, int which) const {
   std::byte* out = kernels_.scratch(which == 0 ? Kernels::kEven : Kernels::kOdd) +
                    run.first % Kernels::kScratchSlack * sizeof(float);
   return {run.in, run.from, out, DType::kF32, run.first, run.count, true};
 }
 
-void Merger::run_norms(NormWork::Kind kind, size_t adapter, const Run& run) const {
+void LoraMerger::run_norms(NormWork::Kind kind, size_t adapter, const Run& run) const {
   NormWork work = norms_.work(kind, job_, adapter);
   work.first = run.first;
   work.count = run.count;
@@ -114,7 +114,7 @@ void Merger::run_norms(NormWork::Kind kind, size_t adapter, const Run& run) cons
 
 // Each adapter's norm is that of the base weight with its own update alone, as in PEFT's forward
 // pass.
-void Merger::measure(const Patch& patch) {
+void LoraMerger::measure(const CopyRegion& patch) {
   for_each_run(patch, read(patch), [&](const Run& run) {
     for (size_t i = 0; i < adapters_.size(); ++i) {
       if (!adapters_[i].magnitude) continue;
@@ -127,9 +127,9 @@ void Merger::measure(const Patch& patch) {
   });
 }
 
-void Merger::set_gains() {
+void LoraMerger::set_gains() {
   for (size_t i = 0; i < adapters_.size() && job_.piece.count > 0; ++i) {
-    const std::optional<Holding>& magnitude = adapters_[i].magnitude;
+    const std::optional<LocalTensor>& magnitude = adapters_[i].magnitude;
     if (!magnitude) continue;
     const Range lines = lines_of(adapters_[i], job_.piece);
     NormWork work = norms_.work(NormWork::kGain, job_, i);
@@ -142,7 +142,7 @@ void Merger::set_gains() {
 }
 
 // The digest counts elements as the version's tensor does.
-void Merger::finish(Run run, const LowRank* update) {
+void LoraMerger::finish(Run run, const LowRank* update) {
   run.first += shift_;
   if (update == nullptr) return kernels_.capture(run, nullptr);
   LowRank shifted = *update;
@@ -152,7 +152,7 @@ void Merger::finish(Run run, const LowRank* update) {
 }
 
 // All steps but the last go through scratch memory, in fp32.
-void Merger::make_block(const Run& run) {
+void LoraMerger::make_block(const Run& run) {
   Run rest = run;
   int steps = 0;
   const auto advance = [&] {
@@ -170,7 +170,7 @@ void Merger::make_block(const Run& run) {
   finish(rest, nullptr);
 }
 
-void Merger::make_with_tokens(const Run& run) {
+void LoraMerger::make_with_tokens(const Run& run) {
   const int64_t width = tensor_.info.shape[1];
   const int64_t end = run.first + run.count;
   std::map<int64_t, Run> replaced;
@@ -193,7 +193,7 @@ void Merger::make_with_tokens(const Run& run) {
   finish(run.part(at, end), nullptr);
 }
 
-void Merger::make(const Run& run) {
+void LoraMerger::make(const Run& run) {
   if (!tensor_.tokens.empty()) return make_with_tokens(run);
   if (adapters_.empty()) return finish(run, nullptr);
   for_each_part(run, adapters_.front().rows() * columns_.count, [&](const Run& expert) {
@@ -203,13 +203,13 @@ void Merger::make(const Run& run) {
   });
 }
 
-bool Merger::can_capture(const Patch& patch) const {
+bool LoraMerger::can_capture(const CopyRegion& patch) const {
   return patch.is_flat() &&
          (adapters_.empty() ||
           (patch.piece.first - patch.source.first) % adapters_.front().columns() == 0);
 }
 
-void Merger::capture(const Patch& patch, std::byte* out, DType dtype) {
+void LoraMerger::capture(const CopyRegion& patch, std::byte* out, DType dtype) {
   Run whole = read(patch);
   whole.out = out;
   whole.to = dtype;
@@ -217,7 +217,7 @@ void Merger::capture(const Patch& patch, std::byte* out, DType dtype) {
   for_each_run(patch, whole, [&](const Run& run) { make(run); });
 }
 
-std::byte* Merger::produce(const Patch& patch, DType dtype) {
+std::byte* LoraMerger::produce(const CopyRegion& patch, DType dtype) {
   Run whole = read(patch);
   whole.out = kernels_.scratch(Kernels::kOutput);
   whole.to = dtype;

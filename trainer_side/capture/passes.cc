@@ -5,21 +5,22 @@
 namespace weightsync::trainer_side {
 namespace {
 
-void complete_norms(const Workspace& space, const Runner& runner, std::exception_ptr& failure) {
+void complete_norms(const Workspace& space, const PassRunner& runner, std::exception_ptr& failure) {
   attempt(failure, [&] { runner.run(Pass::kNorms); });
-  const Norms::Sharing sharing = Norms(space.window, space.reduced).sharing();
+  const DoraNorms::Sharing sharing = DoraNorms(space.window, space.reduced).sharing();
   runner.exchange(sharing.parts);
   attempt(failure, [&] {
     runner.with_kernels([&](Kernels& kernels) {
       for (const NormWork& addition : sharing.additions) kernels.run(addition);
-      for (const Window::Job& job : space.window.jobs()) Placer(space, job, kernels).set_gains();
+      for (const LoraBatch::Job& job : space.window.jobs())
+        RegionWriter(space, job, kernels).set_gains();
     });
   });
 }
 
-void complete_peaks(const Workspace& space, const Runner& runner, std::exception_ptr& failure) {
-  const Window& window = space.window;
-  Exchange::Parts parts(window.ranks());
+void complete_peaks(const Workspace& space, const PassRunner& runner, std::exception_ptr& failure) {
+  const LoraBatch& window = space.window;
+  ChunkedGather::Parts parts(window.ranks());
   for (int rank = 0; rank < window.ranks(); ++rank)
     parts[rank] = {std::as_writable_bytes(std::span(space.peaks(rank), window.peaks()))};
   runner.exchange(parts);
@@ -38,7 +39,7 @@ void complete_peaks(const Workspace& space, const Runner& runner, std::exception
 
 }  // namespace
 
-void run_passes(const Workspace& space, const Runner& runner, std::exception_ptr& failure) {
+void run_passes(const Workspace& space, const PassRunner& runner, std::exception_ptr& failure) {
   const bool quantises = space.window.peaks() > 0;
   if (space.window.norm_bytes() > 0) complete_norms(space, runner, failure);
   if (quantises) {

@@ -8,14 +8,14 @@
 namespace weightsync::trainer_side {
 
 /// How a device goes about them.
-struct Runner {
+struct PassRunner {
   std::function<void(Pass)> run;
   std::function<void(const std::function<void(Kernels&)>&)> with_kernels;
   /// Collective.
-  std::function<void(const Exchange::Parts&)> exchange;
+  std::function<void(const ChunkedGather::Parts&)> exchange;
 };
 
 /// Collective. Keeps what goes wrong on this rank alone in `failure`.
-void run_passes(const Workspace& space, const Runner& runner, std::exception_ptr& failure);
+void run_passes(const Workspace& space, const PassRunner& runner, std::exception_ptr& failure);
 
 }  // namespace weightsync::trainer_side

@@ -6,7 +6,7 @@ namespace {
 constexpr int64_t kTransposedWidth = 256;  // so that a tile's lines are long too
 
 // Where a flat patch is cut: at whole rows of the weight, or at whole bands of FP8 blocks.
-int64_t length_from(const Patch& patch, int64_t done, int64_t limit, int64_t columns,
+int64_t length_from(const CopyRegion& patch, int64_t done, int64_t limit, int64_t columns,
                     const Blocks& blocks) {
   const int64_t band = blocks.height * blocks.columns;
   if (band == 0 || band > limit) {
@@ -21,8 +21,8 @@ int64_t length_from(const Patch& patch, int64_t done, int64_t limit, int64_t col
   return length <= left || left < band ? length : left / band * band;
 }
 
-void cut(const Patch& patch, const ModelTensor& tensor, const Blocks& blocks, int64_t size,
-         int64_t limit, std::vector<Patch>& parts) {
+void cut(const CopyRegion& patch, const ModelTensor& tensor, const Blocks& blocks, int64_t size,
+         int64_t limit, std::vector<CopyRegion>& parts) {
   if (patch.is_flat()) {
     const int64_t columns = tensor.adapters.empty() ? 1 : tensor.adapters.front().columns();
     for (int64_t done = 0; done < patch.width(); done += parts.back().width()) {
@@ -42,40 +42,40 @@ void cut(const Patch& patch, const ModelTensor& tensor, const Blocks& blocks, in
   }
 }
 
-void cut(Pass pass, const Patch& patch, const ModelTensor& tensor, const Form& form, int64_t limit,
-         std::vector<Patch>& parts) {
+void cut(Pass pass, const CopyRegion& patch, const ModelTensor& tensor, const VersionSchema& schema,
+         int64_t limit, std::vector<CopyRegion>& parts) {
   if (pass == Pass::kNorms) return cut(patch, tensor, {}, 0, limit, parts);
   const size_t target = patch.piece.tensor;
-  cut(patch, tensor, form.blocks[target], size_of(form.manifest[target].dtype), limit, parts);
+  cut(patch, tensor, schema.blocks[target], size_of(schema.manifest[target].dtype), limit, parts);
 }
 
 Fp8Work fp8_work(const Workspace& space, size_t target) {
-  const Form& form = *space.window.order().form;
+  const VersionSchema& schema = *space.window.order().schema;
   return {.peaks = space.peaks(space.window.rank()) + space.window.first_peak(target),
-          .blocks = form.blocks[target],
-          .scale_dtype = form.manifest[target + 1].dtype};
+          .blocks = schema.blocks[target],
+          .scale_dtype = schema.manifest[target + 1].dtype};
 }
 
 }  // namespace
 
-std::vector<Patch> patches_for(Pass pass, const Window& window, const Window::Job& job,
-                               int64_t limit) {
-  const Form& form = *window.order().form;
-  std::vector<Patch> parts;
+std::vector<CopyRegion> patches_for(Pass pass, const LoraBatch& window, const LoraBatch::Job& job,
+                                    int64_t limit) {
+  const VersionSchema& schema = *window.order().schema;
+  std::vector<CopyRegion> parts;
   if (pass == Pass::kNorms) {
     if (norm_bytes(*job.tensor, 1) == 0) return {};
-    for (const Patch& patch : patches_of(job.tensor->info.shape, job.piece))
-      cut(pass, patch, *job.tensor, form, limit, parts);
+    for (const CopyRegion& patch : patches_of(job.tensor->info.shape, job.piece))
+      cut(pass, patch, *job.tensor, schema, limit, parts);
     return parts;
   }
-  for (const Patch& patch : job.patches) {
-    if (pass == Pass::kCapture || form.has_scales(patch.piece.tensor))
-      cut(pass, patch, *job.tensor, form, limit, parts);
+  for (const CopyRegion& patch : job.patches) {
+    if (pass == Pass::kCapture || schema.has_scales(patch.piece.tensor))
+      cut(pass, patch, *job.tensor, schema, limit, parts);
   }
   return parts;
 }
 
-std::byte* Placer::lines_of(const Patch& patch, DType dtype) {
+std::byte* RegionWriter::lines_of(const CopyRegion& patch, DType dtype) {
   std::byte* rows = merger_.produce(patch, dtype);
   if (!patch.transposed) return rows;
   std::byte* lines = kernels_.scratch(Kernels::kEven);
@@ -84,17 +84,17 @@ std::byte* Placer::lines_of(const Patch& patch, DType dtype) {
   return lines;
 }
 
-void Placer::put(const Piece& piece, std::byte* packed, DType dtype) {
+void RegionWriter::put(const OutputRange& piece, std::byte* packed, DType dtype) {
   const Run run{packed, dtype, nullptr, dtype, 0, piece.count()};
   kernels_.digest(run, piece.first, piece.gaps());
-  if (form_.manifest[piece.tensor].is_kept) return;
+  if (schema_.manifest[piece.tensor].is_kept) return;
   kernels_.spread(packed,
                   {space_.place(piece), dtype, {piece.lines, piece.length}, {piece.at_pitch, 1}});
 }
 
 // Whole bands are measured while they are in cache anyway.
-void Placer::quantise(Pass pass, const Patch& patch) {
-  const Piece& piece = patch.piece;
+void RegionWriter::quantise(Pass pass, const CopyRegion& patch) {
+  const OutputRange& piece = patch.piece;
   Fp8Work work = fp8_work(space_, piece.tensor);
   const bool is_own = patch.is_flat() && work.blocks.begins_band(piece.first) &&
                       work.blocks.begins_band(piece.end());
@@ -111,23 +111,23 @@ void Placer::quantise(Pass pass, const Patch& patch) {
   put(piece, work.out, DType::kF8E4M3);
 }
 
-void Placer::run(Pass pass, const Patch& patch) {
-  const Piece& piece = patch.piece;
-  std::vector<Patch> parts;
+void RegionWriter::run(Pass pass, const CopyRegion& patch) {
+  const OutputRange& piece = patch.piece;
+  std::vector<CopyRegion> parts;
   if (pass == Pass::kNorms) {
-    cut(pass, patch, *job_.tensor, form_, kernels_.scratch_count(), parts);
-    for (const Patch& part : parts) merger_.measure(part);
+    cut(pass, patch, *job_.tensor, schema_, kernels_.scratch_count(), parts);
+    for (const CopyRegion& part : parts) merger_.measure(part);
     return;
   }
-  const TensorInfo& target = form_.manifest[piece.tensor];
-  const bool has_scales = form_.has_scales(piece.tensor);
+  const TensorInfo& target = schema_.manifest[piece.tensor];
+  const bool has_scales = schema_.has_scales(piece.tensor);
   const bool is_direct = !has_scales && !target.is_kept && merger_.can_capture(patch);
   kernels_.aim(piece.tensor);
   if (is_direct && merger_.reads_in_place())
     return merger_.capture(patch, space_.place(piece), target.dtype);
   const int64_t room = kernels_.scratch_count() / (size_of(target.dtype) > 4 ? 2 : 1);
-  cut(pass, patch, *job_.tensor, form_, room, parts);
-  for (const Patch& part : parts) {
+  cut(pass, patch, *job_.tensor, schema_, room, parts);
+  for (const CopyRegion& part : parts) {
     if (is_direct) {
       merger_.capture(part, space_.place(part.piece), target.dtype);
     } else if (has_scales) {
@@ -139,11 +139,11 @@ void Placer::run(Pass pass, const Patch& patch) {
 }
 
 void capture_scales(const Workspace& space, Kernels& kernels) {
-  const Order& order = space.window.order();
+  const CapturePlan& order = space.window.order();
   for (size_t target = space.window.begin().target; target < space.window.end().target; ++target) {
-    if (!order.form->has_scales(target)) continue;
-    const TensorInfo& scales = order.form->manifest[target + 1];
-    const std::vector<Piece>& pieces = order.pieces[target + 1 - order.begin.target];
+    if (!order.schema->has_scales(target)) continue;
+    const TensorInfo& scales = order.schema->manifest[target + 1];
+    const std::vector<OutputRange>& pieces = order.pieces[target + 1 - order.begin.target];
     if (scales.is_kept ? space.window.rank() != 0 : pieces.empty()) continue;
     kernels.aim(target + 1);
     for (int64_t done = 0; done < scales.count(); done += kernels.scratch_count()) {

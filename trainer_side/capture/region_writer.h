@@ -7,12 +7,12 @@ namespace weightsync::trainer_side {
 
 /// The memory of one window, on the model's device.
 struct Workspace {
-  const Window& window;
+  const LoraBatch& window;
   intptr_t origin;  // of the order's places
   std::byte* factors;
   std::byte* reduced;  // zero at first
 
-  std::byte* place(const Piece& piece) const {
+  std::byte* place(const OutputRange& piece) const {
     return std::bit_cast<std::byte*>(origin + static_cast<intptr_t>(piece.at));
   }
   /// As that rank has found them.
@@ -26,35 +26,35 @@ struct Workspace {
 enum class Pass : uint8_t { kNorms, kPeaks, kCapture };
 
 /// The patches that the pass takes, cut to at most about `limit` elements.
-std::vector<Patch> patches_for(Pass pass, const Window& window, const Window::Job& job,
-                               int64_t limit);
+std::vector<CopyRegion> patches_for(Pass pass, const LoraBatch& window, const LoraBatch::Job& job,
+                                    int64_t limit);
 
 /// For one job, on one thread.
-class Placer {
+class RegionWriter {
  public:
-  Placer(const Workspace& space, const Window::Job& job, Kernels& kernels)
+  RegionWriter(const Workspace& space, const LoraBatch::Job& job, Kernels& kernels)
       : space_(space),
-        form_(*space.window.order().form),
+        schema_(*space.window.order().schema),
         job_(job),
         kernels_(kernels),
         norms_(space.window, space.reduced),
         merger_(space.window, job, space.factors, norms_, kernels) {}
 
-  void run(Pass pass, const Patch& patch);
+  void run(Pass pass, const CopyRegion& patch);
   void set_gains() { merger_.set_gains(); }
 
  private:
   /// These take a patch that fits the scratch memory.
-  std::byte* lines_of(const Patch& patch, DType dtype);
-  void put(const Piece& piece, std::byte* packed, DType dtype);
-  void quantise(Pass pass, const Patch& patch);
+  std::byte* lines_of(const CopyRegion& patch, DType dtype);
+  void put(const OutputRange& piece, std::byte* packed, DType dtype);
+  void quantise(Pass pass, const CopyRegion& patch);
 
   const Workspace& space_;
-  const Form& form_;
-  const Window::Job& job_;
+  const VersionSchema& schema_;
+  const LoraBatch::Job& job_;
   Kernels& kernels_;
-  const Norms norms_;
-  Merger merger_;
+  const DoraNorms norms_;
+  LoraMerger merger_;
 };
 
 /// Once all peaks are known.

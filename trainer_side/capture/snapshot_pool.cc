@@ -40,15 +40,15 @@ std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
   }
 }
 
-std::shared_ptr<Snapshot> new_snapshot(Crew& crew, uint64_t id, int64_t size, Placement placement,
-                                       Device device) {
+std::shared_ptr<Snapshot> new_snapshot(SocketGroup& socket_group, uint64_t id, int64_t size,
+                                       Placement placement, Device device) {
   auto snapshot = std::make_shared<Snapshot>(Snapshot{.id = id});
-  if (placement == Placement::kSharedHost) snapshot->file = crew.common_file(size);
-  crew.agree([&] { allocate(*snapshot, size, placement, device); });
+  if (placement == Placement::kSharedHost) snapshot->file = socket_group.common_file(size);
+  socket_group.agree([&] { allocate(*snapshot, size, placement, device); });
   return snapshot;
 }
 
-uint64_t Snapshots::leased() const {
+uint64_t SnapshotPool::leased() const {
   uint64_t bits = 0;
   for (size_t i = 0; i < pool_.size(); ++i) {
     if (pool_[i].snapshot.use_count() > 1) bits |= uint64_t{1} << i;
@@ -56,39 +56,39 @@ uint64_t Snapshots::leased() const {
   return bits;
 }
 
-void Snapshots::note_leases(uint64_t leased) {
+void SnapshotPool::note_leases(uint64_t leased) {
   for (size_t i = 0; i < pool_.size(); ++i) pool_[i].leased = (leased >> i & 1) != 0;
 }
 
-void Snapshots::count_leases() {
+void SnapshotPool::count_leases() {
   uint64_t all = 0;
-  for (const uint64_t each : crew_.gather(leased())) all |= each;
+  for (const uint64_t each : socket_group_.gather(leased())) all |= each;
   note_leases(all);
 }
 
-bool Snapshots::is_written_after(uint64_t id, uint64_t captures) const {
+bool SnapshotPool::is_written_after(uint64_t id, uint64_t captures) const {
   return std::ranges::any_of(pool_, [&](const Pooled& pooled) {
     return pooled.snapshot->id == id && pooled.written > captures;
   });
 }
 
-std::vector<uint64_t> Snapshots::ids() const {
+std::vector<uint64_t> SnapshotPool::ids() const {
   std::vector<uint64_t> ids;
   ids.reserve(pool_.size());
   for (const Pooled& pooled : pool_) ids.push_back(pooled.snapshot->id);
   return ids;
 }
 
-void Snapshots::retire(uint64_t id) {
+void SnapshotPool::retire(uint64_t id) {
   std::erase_if(pool_, [&](const Pooled& pooled) { return pooled.snapshot->id == id; });
 }
 
-void Snapshots::release() {
+void SnapshotPool::release() {
   std::erase_if(pool_, [](const Pooled& pooled) { return !pooled.leased; });
   comparing_ = {};
 }
 
-std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Device device) {
+std::shared_ptr<Snapshot> SnapshotPool::take(int64_t size, Placement placement, Device device) {
   std::shared_ptr<Snapshot> taken;
   for (Pooled& pooled : pool_) {
     pooled.passed_over = pooled.leased || !taken ? 0 : pooled.passed_over + 1;
@@ -97,90 +97,93 @@ std::shared_ptr<Snapshot> Snapshots::take(int64_t size, Placement placement, Dev
   std::erase_if(pool_, [](const Pooled& pooled) { return pooled.passed_over > kSpareLifetime; });
   if (taken) return taken;
 
-  taken = new_snapshot(crew_, ++last_id_, size, placement, device);
+  taken = new_snapshot(socket_group_, ++last_id_, size, placement, device);
   pool_.push_back({taken});
   return taken;
 }
 
-Snapshots::Base Snapshots::base_for(const Comparison& comparison, const Captured& captured) {
-  const Captured* wanted = comparison.base.get();
+SnapshotPool::Base SnapshotPool::base_for(const DeltaRequest& delta_request,
+                                          const Captured& captured) {
+  const Captured* wanted = delta_request.base.get();
   Base base = wanted != nullptr && wanted->order == order_ && wanted->snapshot
                   ? Base{wanted->snapshot, wanted->verdict}
                   : last_;
   if (last_.snapshot.lock() == captured.snapshot) last_ = {};
-  if (comparison.densest == 0 || base.snapshot.expired()) return {};
+  if (delta_request.densest == 0 || base.snapshot.expired()) return {};
   std::exception_ptr refusal;
   attempt(refusal, [&] { base.digests.get(); });  // its judge has run, or is gone
   return refusal ? Base() : base;
 }
 
-void Snapshots::capture_on_host(const Model& model, const Deal& deal, const Comparison& comparison,
-                                Captured& captured) {
-  const Base base = base_for(comparison, captured);
+void SnapshotPool::capture_on_host(const Model& model, const ShardAssignment& assignment,
+                                   const DeltaRequest& delta_request, Captured& captured) {
+  const Base base = base_for(delta_request, captured);
   const Memory& memory = *captured.snapshot->memory;
   const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
-  std::optional<Comparer> comparer;
-  if (before) comparer.emplace(memory, *before->memory, comparison.densest);
+  std::optional<DeltaEncoder> encoder;
+  if (before) encoder.emplace(memory, *before->memory, delta_request.densest);
   std::promise<std::vector<std::string>> verdict;
-  verdict.set_value((*judge_)(crew_, captured.manifest(),
-                              capturers_.on_host.capture(model, deal, *order_, memory.data(),
-                                                         comparer ? &*comparer : nullptr)));
+  verdict.set_value(
+      (*digest_reducer_)(socket_group_, captured.manifest(),
+                         capturers_.on_host.capture(model, assignment, *order_, memory.data(),
+                                                    encoder ? &*encoder : nullptr)));
   captured.verdict = verdict.get_future();
-  if (comparer) captured.delta = std::make_shared<Delta>(Delta{base.digests, comparer->finish()});
+  if (encoder) captured.delta = std::make_shared<Delta>(Delta{base.digests, encoder->finish()});
   last_ = {captured.snapshot, captured.verdict};
 }
 
-std::function<void(Deadline)> Snapshots::capture_on_gpu(const Model& model, const Deal& deal,
-                                                        const Comparison& comparison,
-                                                        const std::shared_ptr<Snapshot>& snapshot,
-                                                        const std::shared_ptr<Captured>& captured) {
-  const Base base = base_for(comparison, *captured);
+std::function<void(Deadline)> SnapshotPool::capture_on_gpu(
+    const Model& model, const ShardAssignment& assignment, const DeltaRequest& delta_request,
+    const std::shared_ptr<Snapshot>& snapshot, const std::shared_ptr<Captured>& captured) {
+  const Base base = base_for(delta_request, *captured);
   const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
   captured->verdict = verdict->get_future();
   const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
   stream->hold(snapshot->memory);
   std::exception_ptr failure;
-  std::shared_ptr<GpuComparer> comparer;
+  std::shared_ptr<GpuDeltaEncoder> encoder;
   attempt(failure, [&] {
     const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
     if (!before) return;
-    if (!comparing_.on_card) comparing_ = GpuComparer::Room::for_order(*order_, stream->device());
-    if (!comparing_.on_card) return;
-    comparer = std::make_shared<GpuComparer>(comparing_, snapshot->memory, before->memory,
-                                             comparison.densest, *stream);
+    if (!comparing_.on_gpu)
+      comparing_ = GpuDeltaEncoder::Buffers::for_order(*order_, stream->device());
+    if (!comparing_.on_gpu) return;
+    encoder = std::make_shared<GpuDeltaEncoder>(comparing_, snapshot->memory, before->memory,
+                                                delta_request.densest, *stream);
   });
-  auto queued = capturers_.on_gpu.capture(model, deal, *order_, snapshot->memory->data(), *stream,
-                                          tallies_, comparer.get());
+  auto queued = capturers_.on_gpu.capture(model, assignment, *order_, snapshot->memory->data(),
+                                          *stream, stats_, encoder.get());
   if (failure) queued.failure = failure;
   snapshot->progress.clear();
   for (const auto& [next, mark] : queued.buckets)
     snapshot->progress.push_back({order_->floors[next], mark});
   last_ = {snapshot, captured->verdict};
   return
-      [this, captured, verdict, stream, queued, comparer, from = base.digests](Deadline deadline) {
+      [this, captured, verdict, stream, queued, encoder, from = base.digests](Deadline deadline) {
         const Manifest& manifest = captured->manifest();
-        Capturer::Result result = queued.result(manifest.size(), *stream, deadline);
+        CpuCapturer::Result result = queued.result(manifest.size(), *stream, deadline);
         attempt(result.failure, [&] {
-          if (!comparer) return;
+          if (!encoder) return;
           captured->delta = std::make_shared<Delta>(
-              Delta{from, comparer->finish(cpu::thread_share(crew_.size()), deadline)});
+              Delta{from, encoder->finish(cpu::thread_share(socket_group_.size()), deadline)});
         });
         try {
-          verdict->set_value((*judge_)(crew_, manifest, result));
+          verdict->set_value((*digest_reducer_)(socket_group_, manifest, result));
         } catch (const std::exception&) {
           verdict->set_exception(std::current_exception());
         }
       };
 }
 
-Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form, Placement placement,
-                                      const Comparison& comparison) {
-  const Model& model = roll.model;
-  const Deal deal(model, roll.positions, Deal::kDealtOut);
-  const std::string layout = cat(roll.layout_hash, form->hash, static_cast<int>(placement));
+SnapshotPool::Capture SnapshotPool::capture(const GlobalModel& global, const SharedSchema& schema,
+                                            Placement placement,
+                                            const DeltaRequest& delta_request) {
+  const Model& model = global.model;
+  const ShardAssignment assignment(model, global.positions, ShardAssignment::kSpreadOverRanks);
+  const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
   if (layout != layout_) {
-    order_ = std::make_shared<Order>(
-        order_for_snapshot(model, form, deal, crew_.rank(), placement == Placement::kSharedHost));
+    order_ = std::make_shared<CapturePlan>(plan_for_snapshot(
+        model, schema, assignment, socket_group_.rank(), placement == Placement::kSharedHost));
     pool_.clear();
     last_ = {};
     comparing_ = {};
@@ -192,8 +195,8 @@ Snapshots::Capture Snapshots::capture(const Roll& roll, const SharedForm& form, 
   const auto captured =
       std::make_shared<Captured>(Captured{order_, snapshot, model.device.is_gpu()});
   if (captured->is_early)
-    return {captured, capture_on_gpu(model, deal, comparison, snapshot, captured)};
-  capture_on_host(model, deal, comparison, *captured);
+    return {captured, capture_on_gpu(model, assignment, delta_request, snapshot, captured)};
+  capture_on_host(model, assignment, delta_request, *captured);
   return {captured, nullptr};
 }
 

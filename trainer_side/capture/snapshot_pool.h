@@ -13,7 +13,7 @@ namespace weightsync::trainer_side {
 
 /// This rank's part of one version. Holding it is a lease on its snapshot.
 struct Captured {
-  std::shared_ptr<const Order> order;
+  std::shared_ptr<const CapturePlan> order;
   std::shared_ptr<const Snapshot> snapshot;
   /// Whether it was handed out before its verdict, with a GPU still at work on it.
   bool is_early = false;
@@ -24,17 +24,17 @@ struct Captured {
   /// If it has no snapshot, this captures it anew, and visits each of so many buckets. It is
   /// collective, and for the caller's thread. `visit` must not throw.
   using Visit =
-      std::function<void(const Order& order, const std::shared_ptr<const Snapshot>& bucket)>;
+      std::function<void(const CapturePlan& order, const std::shared_ptr<const Snapshot>& bucket)>;
   size_t rounds = 0;
   std::function<void(const Visit& visit)> in_rounds;
 
-  const Manifest& manifest() const { return order->form->manifest; }
+  const Manifest& manifest() const { return order->schema->manifest; }
   /// Of the whole tensors. Waits for the verdict, and throws if that is a refusal.
   const std::vector<std::string>& digests() const { return verdict.get(); }
 };
 
 /// Whether a rank's capture is to look for a delta. Ranks may differ in it.
-struct Comparison {
+struct DeltaRequest {
   double densest = 0;                    // as for cpu::capture_changes; with 0 it does not look
   std::shared_ptr<const Captured> base;  // if that is not the last capture
 };
@@ -43,22 +43,24 @@ struct Comparison {
 std::optional<Error> refusal_of(const Captured& captured, int64_t step);
 
 /// Collective.
-std::shared_ptr<Snapshot> new_snapshot(Crew& crew, uint64_t id, int64_t size, Placement placement,
-                                       Device device);
+std::shared_ptr<Snapshot> new_snapshot(SocketGroup& socket_group, uint64_t id, int64_t size,
+                                       Placement placement, Device device);
 
 /// One for each kind of device.
 struct Capturers {
-  Capturers(Crew& crew, Group& trainer) : on_host(crew), on_gpu(crew, trainer) {}
-  Capturer on_host;
+  Capturers(SocketGroup& socket_group, Group& trainer)
+      : on_host(socket_group), on_gpu(socket_group, trainer) {}
+  CpuCapturer on_host;
   GpuCapturer on_gpu;
 };
 
 /// All ranks' pools hold the same snapshots, because all change them on the same information.
-class Snapshots {
+class SnapshotPool {
  public:
-  Snapshots(Crew& crew, Capturers& capturers) : crew_(crew), capturers_(capturers) {}
+  SnapshotPool(SocketGroup& socket_group, Capturers& capturers)
+      : socket_group_(socket_group), capturers_(capturers) {}
 
-  const std::shared_ptr<Judge>& judge() const { return judge_; }
+  const std::shared_ptr<DigestReducer>& judge() const { return digest_reducer_; }
 
   /// A bit for each snapshot that is leased on this rank.
   uint64_t leased() const;
@@ -90,8 +92,8 @@ class Snapshots {
   };
   /// Collective. Captures the model in that form, and refuses NaN and infinity.
   /// Unless the snapshot is shared, each rank's has only its own pieces.
-  Capture capture(const Roll& roll, const SharedForm& form, Placement placement,
-                  const Comparison& comparison = {});
+  Capture capture(const GlobalModel& global, const SharedSchema& schema, Placement placement,
+                  const DeltaRequest& delta_request = {});
 
  private:
   struct Pooled {
@@ -105,27 +107,28 @@ class Snapshots {
     SharedDigests digests;
   };
   /// It has no snapshot if there is nothing to compare with.
-  Base base_for(const Comparison& comparison, const Captured& captured);
+  Base base_for(const DeltaRequest& delta_request, const Captured& captured);
   /// These fill in the verdict and the delta. The second leaves that to the judge that it returns.
-  void capture_on_host(const Model& model, const Deal& deal, const Comparison& comparison,
-                       Captured& captured);
-  std::function<void(Deadline)> capture_on_gpu(const Model& model, const Deal& deal,
-                                               const Comparison& comparison,
+  void capture_on_host(const Model& model, const ShardAssignment& assignment,
+                       const DeltaRequest& delta_request, Captured& captured);
+  std::function<void(Deadline)> capture_on_gpu(const Model& model,
+                                               const ShardAssignment& assignment,
+                                               const DeltaRequest& delta_request,
                                                const std::shared_ptr<Snapshot>& snapshot,
                                                const std::shared_ptr<Captured>& captured);
   std::shared_ptr<Snapshot> take(int64_t size, Placement placement, Device device);
 
-  Crew& crew_;
+  SocketGroup& socket_group_;
   Capturers& capturers_;
-  gpu::Tallies tallies_;
+  gpu::StatsBuffer stats_;
   std::string layout_;
-  std::shared_ptr<const Order> order_;  // for that
+  std::shared_ptr<const CapturePlan> order_;  // for that
   std::vector<Pooled> pool_;
   Base last_;  // the last capture, unless it is known to have been refused
-  GpuComparer::Room comparing_;
+  GpuDeltaEncoder::Buffers comparing_;
   uint64_t last_id_ = 0;
   uint64_t captures_ = 0;
-  std::shared_ptr<Judge> judge_ = std::make_shared<Judge>();
+  std::shared_ptr<DigestReducer> digest_reducer_ = std::make_shared<DigestReducer>();
 };
 
 }  // namespace weightsync::trainer_side

@@ -17,9 +17,9 @@ bool is_there(const Path& path) {
 }
 
 // That the files lie in, the deepest first, and `root` last.
-std::set<Path, std::greater<>> folders_of(const Path& root, const Stamps& files) {
+std::set<Path, std::greater<>> folders_of(const Path& root, const FileChecksums& files) {
   std::set<Path, std::greater<>> folders{root};
-  for (const auto& [name, stamp] : files) {
+  for (const auto& [name, checksum] : files) {
     for (Path within = Path(name).parent_path(); !within.empty(); within = within.parent_path())
       folders.insert(root / within);
   }
@@ -28,20 +28,21 @@ std::set<Path, std::greater<>> folders_of(const Path& root, const Stamps& files)
 
 }  // namespace
 
-Keeper::Keeper(const Path& folder, Disk& disk) : folder_(fs::absolute(folder)), disk_(disk) {
+CheckpointDir::CheckpointDir(const Path& folder, Disk& disk)
+    : folder_(fs::absolute(folder)), disk_(disk) {
   disk_.make_folders(folder_);
   lock_.emplace(folder_);
 }
 
-Path Keeper::hidden(const std::string& name, std::string_view suffix) const {
+Path CheckpointDir::hidden(const std::string& name, std::string_view suffix) const {
   return folder_ / cat(".", name, suffix);
 }
 
-Path Keeper::unique_hidden(const std::string& name, std::string_view suffix) const {
+Path CheckpointDir::unique_hidden(const std::string& name, std::string_view suffix) const {
   return hidden(cat(name, ".", random_key().substr(0, 16)), suffix);
 }
 
-Path Keeper::hide(const std::string& name, std::string_view suffix) {
+Path CheckpointDir::hide(const std::string& name, std::string_view suffix) {
   // What could not be deleted earlier must neither block the name, nor come back under it.
   for (const std::string_view earlier : {kReplaced, kPruned}) {
     if (is_there(hidden(name, earlier))) set_aside(hidden(name, earlier), name);
@@ -50,7 +51,7 @@ Path Keeper::hide(const std::string& name, std::string_view suffix) {
   return hidden(name, suffix);
 }
 
-void Keeper::try_to_free_space(const std::function<void()>& step) {
+void CheckpointDir::try_to_free_space(const std::function<void()>& step) {
   try {
     step();
   } catch (const std::exception& error) {
@@ -60,7 +61,7 @@ void Keeper::try_to_free_space(const std::function<void()>& step) {
   }
 }
 
-void Keeper::recover() {
+void CheckpointDir::recover() {
   disk_.make_folders(folder_);
   lock_->renew();
   const std::vector<Path> entries = entries_of(folder_);
@@ -85,14 +86,15 @@ void Keeper::recover() {
   }
 }
 
-Path Keeper::begin(const std::string& name) {
+Path CheckpointDir::begin(const std::string& name) {
   Path draft = unique_hidden(name, kDraft);
   disk_.make_folder(draft);
   return draft;
 }
 
-void Keeper::complete(const Path& draft, const Record& record, const std::string& name) {
-  disk_.write_new_file(draft / kRecordFile, record.text());
+void CheckpointDir::complete(const Path& draft, const CheckpointMetadata& record,
+                             const std::string& name) {
+  disk_.write_new_file(draft / kMetadataFile, record.text());
   for (const Path& each : folders_of(draft, record.files)) disk_.sync_folder(each);
   const Path replaced = is_there(folder_ / name) ? hide(name, kReplaced) : Path();
   disk_.rename(draft, folder_ / name);
@@ -100,19 +102,19 @@ void Keeper::complete(const Path& draft, const Record& record, const std::string
   if (!replaced.empty()) try_to_free_space([&] { clear_away(replaced, name); });
 }
 
-void Keeper::amend(const std::string& name, const Record& record) {
+void CheckpointDir::amend(const std::string& name, const CheckpointMetadata& record) {
   const Path draft = unique_hidden(name, kDraft);
   disk_.write_new_file(draft, record.text());
-  disk_.rename(draft, folder_ / name / kRecordFile);
+  disk_.rename(draft, folder_ / name / kMetadataFile);
   disk_.sync_folder(folder_ / name);
 }
 
-void Keeper::mark_for_upload(const std::string& name) {
+void CheckpointDir::mark_for_upload(const std::string& name) {
   disk_.write_new_file(unique_hidden(name, kUploadMark), "");
   disk_.sync_folder(folder_);
 }
 
-std::string Keeper::set_aside(const Path& path, const std::string& name) {
+std::string CheckpointDir::set_aside(const Path& path, const std::string& name) {
   const std::string stem = cat(name.substr(0, name.find(kSetAside)), kSetAside);
   std::string place = stem;
   for (int number = 2; is_there(folder_ / place); ++number) place = cat(stem, "-", number);
@@ -120,9 +122,9 @@ std::string Keeper::set_aside(const Path& path, const std::string& name) {
   return place;
 }
 
-void Keeper::remove(const Listed& checkpoint, const Listed& alike) {
+void CheckpointDir::remove(const FolderEntry& checkpoint, const FolderEntry& alike) {
   if (!checkpoint.record) {
-    Record record = *alike.record;
+    CheckpointMetadata record = *alike.record;
     record.name = checkpoint.name.substr(0, checkpoint.name.find(kSetAside));
     amend(checkpoint.name, record);
   }
@@ -130,23 +132,23 @@ void Keeper::remove(const Listed& checkpoint, const Listed& alike) {
 }
 
 // The record goes last, as it says which files are ours.
-void Keeper::clear_away(const Path& path, const std::string& name) {
+void CheckpointDir::clear_away(const Path& path, const std::string& name) {
   disk_.sync_folder(folder_);  // so that it never comes back under its name, half deleted
   if (fs::is_symlink(path)) {
     disk_.remove(path);
     return;
   }
-  if (is_there(path / kRecordFile)) {
-    const std::optional<Record> record = look_at(path).record;
+  if (is_there(path / kMetadataFile)) {
+    const std::optional<CheckpointMetadata> record = look_at(path).record;
     if (!record) {
       set_aside(path, name);
       return;
     }
-    for (const auto& [file, stamp] : record->files) disk_.remove(path / file);
+    for (const auto& [file, checksum] : record->files) disk_.remove(path / file);
     for (const Path& each : folders_of(path, record->files)) {
       if (each == path || !disk_.remove(each)) disk_.sync_folder(each);
     }
-    disk_.remove(path / kRecordFile);
+    disk_.remove(path / kMetadataFile);
     disk_.sync_folder(path);
   }
   if (disk_.remove(path)) return;
@@ -155,7 +157,7 @@ void Keeper::clear_away(const Path& path, const std::string& name) {
 }
 
 // Leaves what would replace something.
-void Keeper::move_over(const Path& from, const Path& to) {
+void CheckpointDir::move_over(const Path& from, const Path& to) {
   if (!is_there(to)) return disk_.rename(from, to);
   if (!fs::is_directory(fs::symlink_status(from)) || !fs::is_directory(to)) return;
   for (const Path& entry : entries_of(from)) move_over(entry, to / entry.filename());
@@ -163,20 +165,20 @@ void Keeper::move_over(const Path& from, const Path& to) {
   disk_.remove(from);
 }
 
-void Keeper::clear_copy_at_latest() {
+void CheckpointDir::clear_copy_at_latest() {
   const Path latest = folder_ / kLatest;
   if (fs::is_symlink(latest) || !is_a_checkpoint(latest)) return;
-  const Listed copy = look_at(latest);
+  const FolderEntry copy = look_at(latest);
   const Path home = copy.record ? folder_ / Path(copy.record->name).filename() : latest;
   if (!is_there(home)) return disk_.rename(latest, home);
-  const Listed aside = look_at(folder_ / set_aside(latest, kLatest));
+  const FolderEntry aside = look_at(folder_ / set_aside(latest, kLatest));
   if (aside.is_write_protected) return;
-  const std::optional<Record> original = look_at(home).record;
+  const std::optional<CheckpointMetadata> original = look_at(home).record;
   if (original && original->files == copy.record->files && vital_damage_in(home, *original).empty())
     try_to_free_space([&] { remove(aside, aside); });
 }
 
-void Keeper::point_latest_to(const std::string& name) {
+void CheckpointDir::point_latest_to(const std::string& name) {
   const Path latest = folder_ / kLatest;
   if (is_there(latest) && !fs::is_symlink(latest)) return;
   const Path draft = unique_hidden(kLatest, kDraft);

@@ -13,10 +13,10 @@
 namespace weightsync::trainer_side {
 
 /// One thread at a time may use it.
-class Keeper {
+class CheckpointDir {
  public:
   /// Creates the folder, and refuses one that has another keeper, in any process.
-  Keeper(const Path& folder, Disk& disk);
+  CheckpointDir(const Path& folder, Disk& disk);
 
   const Path& folder() const { return folder_; }
   /// Also creates and locks the folder again, if it has been removed.
@@ -26,14 +26,14 @@ class Keeper {
   Path begin(const std::string& name);
   /// Adds the record to a draft whose files are synced, and gives it its name. A checkpoint of that
   /// name is replaced, and the user's own files in it are moved over.
-  void complete(const Path& draft, const Record& record, const std::string& name);
+  void complete(const Path& draft, const CheckpointMetadata& record, const std::string& name);
   /// Replaces the record alone.
-  void amend(const std::string& name, const Record& record);
+  void amend(const std::string& name, const CheckpointMetadata& record);
   void mark_for_upload(const std::string& name);
   /// Returns the name that it has now.
   std::string set_aside(const Path& path, const std::string& name);
   /// If it has lost its record, the files that `alike` lists count as ours.
-  void remove(const Listed& checkpoint, const Listed& alike);
+  void remove(const FolderEntry& checkpoint, const FolderEntry& alike);
 
   /// Clears away a copy of a checkpoint that has taken the place of the link `latest`.
   void clear_copy_at_latest();

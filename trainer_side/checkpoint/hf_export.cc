@@ -10,7 +10,7 @@ namespace weightsync::trainer_side {
 void require_sidecar_names(const std::map<std::string, std::string>& files) {
   for (const auto& [name, bytes] : files) {
     const Path path = name;
-    if (stays_inside(name) && !name.ends_with(kIndexSuffix) && path != kRecordFile &&
+    if (stays_inside(name) && !name.ends_with(kIndexSuffix) && path != kMetadataFile &&
         !name.starts_with(kResumeFolder) && path.extension() != ".safetensors")
       continue;
     throw Error(Error::kCheckpoint,
@@ -18,7 +18,7 @@ void require_sidecar_names(const std::map<std::string, std::string>& files) {
   }
 }
 
-Export::Export(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes)
+HfExport::HfExport(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes)
     : captured_(captured),
       kind_(sidecars.adapter_names.empty() ? "model" : "adapter"),
       stem_(sidecars.stem),
@@ -38,9 +38,9 @@ Export::Export(const Captured& captured, const Sidecars& sidecars, int64_t shard
   plan_shards(sidecars, kind_ == "model" ? shard_bytes : INT64_MAX);
 }
 
-void Export::plan_shards(const Sidecars& sidecars, int64_t limit) {
+void HfExport::plan_shards(const Sidecars& sidecars, int64_t limit) {
   shards_.resize(1);
-  Shard extra{kExtraFile};
+  WeightFile extra{kExtraFile};
   int64_t filled = 0;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const TensorInfo& info = tensors_[i];
@@ -53,7 +53,7 @@ void Export::plan_shards(const Sidecars& sidecars, int64_t limit) {
         shards_.emplace_back();
         filled = 0;
       }
-      Shard& shard = is_extra ? extra : shards_.back();
+      WeightFile& shard = is_extra ? extra : shards_.back();
       shard.tensors.push_back({{{name}, info.shape, info.dtype}});
       shard.places.push_back(i);
       filled += is_extra ? 0 : info.bytes();
@@ -61,36 +61,36 @@ void Export::plan_shards(const Sidecars& sidecars, int64_t limit) {
   }
   for (size_t i = 0; i < shards_.size(); ++i) shards_[i].name = name_of_shard(i);
   if (!extra.tensors.empty()) shards_.push_back(std::move(extra));
-  for (Shard& shard : shards_) shard.header = lay_out_safetensors(shard.tensors, true);
+  for (WeightFile& shard : shards_) shard.header = lay_out_safetensors(shard.tensors, true);
 }
 
-std::string Export::name_of_shard(size_t index) const {
+std::string HfExport::name_of_shard(size_t index) const {
   if (kind_ != "model") return kind_ == "adapter" ? kAdapterFile : kTrainableFile;
   if (shards_.size() == 1) return stem_ + kSingleSuffix;
   return cat(stem_, "-", std::setfill('0'), std::setw(5), index + 1, "-of-", std::setw(5),
              shards_.size(), kSingleSuffix);
 }
 
-void Export::describe_in(Record& record) const {
+void HfExport::describe_in(CheckpointMetadata& record) const {
   record.exported = kind_;
   record.tensors = tensors_;
   record.digests = digests_;
-  for (const Shard& shard : shards_) {
+  for (const WeightFile& shard : shards_) {
     Manifest tensors;
     std::vector<std::string> digests;
     for (size_t i = 0; i < shard.tensors.size(); ++i) {
       tensors.push_back(shard.tensors[i].info);
       digests.push_back(digests_[shard.places[i]]);
     }
-    record.files[shard.name] = stamp_of(shard.header, tensors, digests);
+    record.files[shard.name] = checksum_of(shard.header, tensors, digests);
   }
 }
 
-std::map<std::string, std::string> Export::index() const {
+std::map<std::string, std::string> HfExport::index() const {
   if (kind_ != "model") return {};
   Json files;
   int64_t total = 0;
-  for (const Shard& shard : shards_) {
+  for (const WeightFile& shard : shards_) {
     if (shard.name == kExtraFile) continue;
     for (const StoredTensor& stored : shard.tensors) {
       files[stored.info.name()] = shard.name;
@@ -101,60 +101,62 @@ std::map<std::string, std::string> Export::index() const {
   return {{stem_ + kIndexSuffix, dump_json(index, 2) + "\n"}};
 }
 
-void Export::create_files(Disk& disk, const Path& draft) const {
-  for (const Shard& shard : shards_) disk.write_new_file(draft / shard.name, shard.header);
+void HfExport::create_files(Disk& disk, const Path& draft) const {
+  for (const WeightFile& shard : shards_) disk.write_new_file(draft / shard.name, shard.header);
 }
 
-void Export::write_carried(Scribe& scribe) const {
+void HfExport::write_carried(ShardWriter& shard_writer) const {
   if (carried_.views.empty()) return;
-  for (const Shard& shard : shards_) {
+  for (const WeightFile& shard : shards_) {
     for (size_t i = 0; i < shard.tensors.size(); ++i) {
       if (shard.places[i] < targets_.size()) continue;
       const auto& [info, offset] = shard.tensors[i];
       const std::byte* data = carried_.views[shard.places[i] - targets_.size()].data;
-      scribe.write(shard.name, Scribe::kCommon, {data, static_cast<size_t>(info.bytes())}, offset);
+      shard_writer.write(shard.name, ShardWriter::kCommon,
+                         {data, static_cast<size_t>(info.bytes())}, offset);
     }
   }
 }
 
-void Export::write_pieces(Scribe& scribe, SnapshotReader& reader) const {
-  std::multimap<size_t, std::pair<const Shard*, const StoredTensor*>> homes;
-  for (const Shard& shard : shards_) {
+void HfExport::write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) const {
+  std::multimap<size_t, std::pair<const WeightFile*, const StoredTensor*>> homes;
+  for (const WeightFile& shard : shards_) {
     for (size_t i = 0; i < shard.tensors.size(); ++i) {
       if (shard.places[i] < targets_.size())
         homes.insert({targets_[shard.places[i]], {&shard, &shard.tensors[i]}});
     }
   }
-  const auto write_piece = [&](const Shard& shard, const StoredTensor& stored, const Piece& piece,
-                               const Snapshot& snapshot) {
+  const auto write_piece = [&](const WeightFile& shard, const StoredTensor& stored,
+                               const OutputRange& piece, const Snapshot& snapshot) {
     const int64_t size = size_of(stored.info.dtype);
     for (int64_t number = 0; number < piece.lines; ++number) {
-      const Piece line = piece.line(number, size);
+      const OutputRange line = piece.line(number, size);
       int64_t position = stored.offset + line.first * size;
       reader.read(snapshot, line.at, line.length * size, gpu::soon(),
                   [&](std::span<const std::byte> bytes) {
-                    scribe.write(shard.name, Scribe::kCommon, bytes,
-                                 std::exchange(position, position + std::ssize(bytes)));
+                    shard_writer.write(shard.name, ShardWriter::kCommon, bytes,
+                                       std::exchange(position, position + std::ssize(bytes)));
                   });
     }
   };
   std::exception_ptr failure;
-  const auto write = [&](const Order& order, const std::shared_ptr<const Snapshot>& snapshot) {
+  const auto write = [&](const CapturePlan& order,
+                         const std::shared_ptr<const Snapshot>& snapshot) {
     attempt(failure, [&] {
       const SnapshotReader::Reading reading(reader);
       const auto end = homes.lower_bound(order.end.target);
       for (auto at = homes.lower_bound(order.begin.target); at != end; ++at) {
-        for (const Piece& piece : order.pieces[at->first - order.begin.target])
+        for (const OutputRange& piece : order.pieces[at->first - order.begin.target])
           write_piece(*at->second.first, *at->second.second, piece, *snapshot);
       }
     });
     std::exception_ptr lost;
-    attempt(lost, [&] { scribe.relay(); });
+    attempt(lost, [&] { shard_writer.relay(); });
     if (!failure) failure = lost;
   };
   captured_.snapshot ? write(*captured_.order, captured_.snapshot) : captured_.in_rounds(write);
   if (failure) std::rethrow_exception(failure);
-  write_carried(scribe);
+  write_carried(shard_writer);
 }
 
 }  // namespace weightsync::trainer_side

@@ -13,7 +13,7 @@ namespace weightsync::trainer_side {
 
 /// Tensors that the trainer does not hold, which are copied from the folder that its model came
 /// from. Only rank 0 has the views, which are contiguous and on the host.
-struct Carried {
+struct CopiedTensors {
   Manifest tensors;
   std::vector<TensorView> views;
   std::shared_ptr<void> lease;       // on the views' memory
@@ -32,26 +32,26 @@ struct Sidecars {
   std::string stem = kModelStem;
   /// Names of tensors that are no part of the model, and go into kExtraFile.
   std::set<std::string> extra;
-  Carried carried;
+  CopiedTensors carried;
 };
 
 /// Refuses a path that leaves the checkpoint, or that one of its own files may have.
 void require_sidecar_names(const std::map<std::string, std::string>& files);
 
 /// Every rank works out the same one.
-class Export {
+class HfExport {
  public:
-  Export(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes);
+  HfExport(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes);
 
-  void describe_in(Record& record) const;
+  void describe_in(CheckpointMetadata& record) const;
   /// The index file, by its name. There is none unless a whole model is saved.
   std::map<std::string, std::string> index() const;
   void create_files(Disk& disk, const Path& draft) const;
   /// Collective, if the version has no snapshot.
-  void write_pieces(Scribe& scribe, SnapshotReader& reader) const;
+  void write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) const;
 
  private:
-  struct Shard {
+  struct WeightFile {
     std::string name;
     std::string header;
     std::vector<StoredTensor> tensors;
@@ -59,18 +59,18 @@ class Export {
   };
   void plan_shards(const Sidecars& sidecars, int64_t limit);
   std::string name_of_shard(size_t index) const;
-  void write_carried(Scribe& scribe) const;
+  void write_carried(ShardWriter& shard_writer) const;
 
   const Captured& captured_;
   std::string kind_;
   std::string stem_;
-  Carried carried_;
+  CopiedTensors carried_;
   // The version's tensors that are not kept, under the names that they are stored by, and then
   // those that are carried.
   Manifest tensors_;
   std::vector<std::string> digests_;
   std::vector<size_t> targets_;  // in the version, of those that are not carried
-  std::vector<Shard> shards_;
+  std::vector<WeightFile> shards_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -26,59 +26,61 @@ bool has_nan(const TensorView& view) {
   return false;
 }
 
-Stamp stamp_of_file(const StateFile& file) {
-  if (file.twin) return *file.twin;
-  if (file.tensors.empty()) return stamp_of(file.text);
+FileChecksum checksum_of_file(const ResumeFile& file) {
+  if (file.hardlink) return *file.hardlink;
+  if (file.tensors.empty()) return checksum_of(file.text);
   for (size_t i = 0; file.refuses_nan && i < file.views.size(); ++i) {
     if (has_nan(file.views[i]))
       throw Error(Error::kNonFinite, cat(file.tensors[i].name(), " holds NaN"));
   }
-  return stamp_for(file.tensors, digests_of(file.tensors, file.views));
+  return checksum_for(file.tensors, digests_of(file.tensors, file.views));
 }
 
-void write_tensors(Scribe& scribe, const std::string& name, const StateFile& file) {
+void write_tensors(ShardWriter& shard_writer, const std::string& name, const ResumeFile& file) {
   std::vector<StoredTensor> stored = unplaced(file.tensors);
   const std::string header = lay_out_safetensors(stored);
-  scribe.write(name, Scribe::kOwn, std::as_bytes(std::span(header)), 0);
+  shard_writer.write(name, ShardWriter::kOwn, std::as_bytes(std::span(header)), 0);
   for (size_t i = 0; i < stored.size(); ++i) {
     const std::span bytes(file.views[i].data, stored[i].info.bytes());
-    scribe.write(name, Scribe::kOwn, bytes, stored[i].offset);
+    shard_writer.write(name, ShardWriter::kOwn, bytes, stored[i].offset);
   }
 }
 
 }  // namespace
 
-Stamp stamp_for(const Manifest& tensors, const std::vector<std::string>& digests) {
+FileChecksum checksum_for(const Manifest& tensors, const std::vector<std::string>& digests) {
   std::vector<StoredTensor> stored = unplaced(tensors);
-  return stamp_of(lay_out_safetensors(stored), tensors, digests);
+  return checksum_of(lay_out_safetensors(stored), tensors, digests);
 }
 
-int64_t StateFiles::bytes() const {
+int64_t ResumeFiles::bytes() const {
   int64_t total = 0;
-  for (const StateFile& file : files) {
+  for (const ResumeFile& file : files) {
     for (const TensorInfo& info : file.tensors) total += info.bytes();
   }
   return total;
 }
 
-Stamps StateFiles::stamps() const {
-  Stamps all;
-  for (const StateFile& file : files) all[kResumeFolder + file.name] = stamp_of_file(file);
+FileChecksums ResumeFiles::file_checksums() const {
+  FileChecksums all;
+  for (const ResumeFile& file : files) all[kResumeFolder + file.name] = checksum_of_file(file);
   return all;
 }
 
-void StateFiles::write(Scribe& scribe) const {
-  for (const StateFile& file : files) {
+void ResumeFiles::write(ShardWriter& shard_writer) const {
+  for (const ResumeFile& file : files) {
     const std::string name = kResumeFolder + file.name;
-    const std::optional<Path> twin = file.twin ? twins->find(*file.twin) : std::nullopt;
-    if (twin && scribe.link(*twin, name)) continue;
+    const std::optional<Path> hardlink =
+        file.hardlink ? hardlinks->find(*file.hardlink) : std::nullopt;
+    if (hardlink && shard_writer.link(*hardlink, name)) continue;
     if (file.tensors.empty()) {
-      scribe.write(name, Scribe::kOwn, std::as_bytes(std::span(file.text)), 0);
+      shard_writer.write(name, ShardWriter::kOwn, std::as_bytes(std::span(file.text)), 0);
     } else if (!file.views.empty()) {
-      write_tensors(scribe, name, file);
-    } else if (twin) {
-      const auto mapping = File(*twin, File::kRead).map();
-      scribe.write(name, Scribe::kOwn, {mapping->data(), static_cast<size_t>(mapping->size())}, 0);
+      write_tensors(shard_writer, name, file);
+    } else if (hardlink) {
+      const auto mapping = File(*hardlink, File::kRead).map();
+      shard_writer.write(name, ShardWriter::kOwn,
+                         {mapping->data(), static_cast<size_t>(mapping->size())}, 0);
     } else {
       throw Error(cat("the file that ", name, " was to share is damaged or gone. The next save ",
                       "writes it anew"));

@@ -7,7 +7,7 @@
 
 namespace weightsync::trainer_side {
 
-struct StateFile {
+struct ResumeFile {
   std::string name;  // within resume/
   std::string text;
   /// Or else it is a safetensors file. The views are contiguous, and on the host.
@@ -15,23 +15,23 @@ struct StateFile {
   std::vector<TensorView> views;
   bool refuses_nan = false;
   /// Of frozen weights, which are linked to a twin if there is one. With no views, there must be.
-  std::optional<Stamp> twin;
+  std::optional<FileChecksum> hardlink;
 };
 
-struct StateFiles {
-  std::vector<StateFile> files;
-  std::shared_ptr<Twins> twins;
+struct ResumeFiles {
+  std::vector<ResumeFile> files;
+  std::shared_ptr<HardlinkIndex> hardlinks;
   std::shared_ptr<void> lease;  // on the views' memory
   /// Whether the views are the trainer's own tensors, so that the save must end before it goes on.
   bool are_live = false;
 
   int64_t bytes() const;
   /// By path within the checkpoint.
-  Stamps stamps() const;
-  void write(Scribe& scribe) const;
+  FileChecksums file_checksums() const;
+  void write(ShardWriter& shard_writer) const;
 };
 
 /// Of the file that these tensors would make.
-Stamp stamp_for(const Manifest& tensors, const std::vector<std::string>& digests);
+FileChecksum checksum_for(const Manifest& tensors, const std::vector<std::string>& digests);
 
 }  // namespace weightsync::trainer_side

@@ -5,13 +5,13 @@
 namespace weightsync::trainer_side {
 namespace {
 
-using Entries = std::vector<const Listed*>;  // from the oldest to the newest
+using Entries = std::vector<const FolderEntry*>;  // from the oldest to the newest
 
 // The checkpoints that a run's counts apply to.
-Entries checkpoints_of(const std::string& run, const std::vector<Listed>& all) {
+Entries checkpoints_of(const std::string& run, const std::vector<FolderEntry>& all) {
   Entries own;
-  for (const Listed& each : all) {
-    if (each.kind == Listed::kCheckpoint && !each.is_users && each.record &&
+  for (const FolderEntry& each : all) {
+    if (each.kind == FolderEntry::kCheckpoint && !each.is_users && each.record &&
         each.record->run == run)
       own.push_back(&each);
   }
@@ -19,21 +19,22 @@ Entries checkpoints_of(const std::string& run, const std::vector<Listed>& all) {
 }
 
 // The save at `close` of a model that has changed gets its name from weightsync.
-bool is_named_by_user(const Listed& each) {
+bool is_named_by_user(const FolderEntry& each) {
   return each.record && each.record->is_named && !each.record->is_past_step;
 }
 
 // Whether the user has done something to the entry itself.
-bool is_claimed(const Listed& each) {
+bool is_claimed(const FolderEntry& each) {
   return each.is_users || each.is_linked_to || each.is_write_protected;
 }
 
 // Of two that are as good, the older counts.
 Entries best_of(Entries own, const Retention& retention) {
-  std::erase_if(
-      own, [&](const Listed* each) { return !each->record->metrics.contains(retention.metric); });
-  std::ranges::sort(own, {}, [&](const Listed* each) {
-    const Record& record = *each->record;
+  std::erase_if(own, [&](const FolderEntry* each) {
+    return !each->record->metrics.contains(retention.metric);
+  });
+  std::ranges::sort(own, {}, [&](const FolderEntry* each) {
+    const CheckpointMetadata& record = *each->record;
     const double value = record.metrics.at(retention.metric);
     return std::tuple(retention.higher_is_better ? -value : value, record.restarts, record.step,
                       record.time);
@@ -42,13 +43,13 @@ Entries best_of(Entries own, const Retention& retention) {
   return own;
 }
 
-std::set<const Listed*> kept_by_counts(const Entries& own, const Retention& retention) {
+std::set<const FolderEntry*> kept_by_counts(const Entries& own, const Retention& retention) {
   const Entries best = best_of(own, retention);
-  std::set<const Listed*> kept(best.begin(), best.end());
+  std::set<const FolderEntry*> kept(best.begin(), best.end());
   std::set<int64_t> multiples;  // of which only the newest checkpoint stays
   int64_t behind = 0;
   for (auto each = own.rbegin(); each != own.rend(); ++each) {
-    const Record& record = *(*each)->record;
+    const CheckpointMetadata& record = *(*each)->record;
     const bool is_ahead = record.step > own.back()->record->step;
     const bool is_recent = !is_ahead && behind++ < std::max<int64_t>(retention.last, 1);
     const bool is_multiple = retention.every > 0 && record.step % retention.every == 0 &&
@@ -59,9 +60,9 @@ std::set<const Listed*> kept_by_counts(const Entries& own, const Retention& rete
 }
 
 void add_surplus_of_run(const Entries& own, const Retention& retention, const IsIntact& is_intact,
-                        std::vector<Listed>& surplus) {
-  std::set<const Listed*> kept = kept_by_counts(own, retention);
-  for (const Listed* each : own) {
+                        std::vector<FolderEntry>& surplus) {
+  std::set<const FolderEntry*> kept = kept_by_counts(own, retention);
+  for (const FolderEntry* each : own) {
     if (is_claimed(*each) || each->record->is_named || !each->upload_marks.empty())
       kept.insert(each);
   }
@@ -83,24 +84,24 @@ void add_surplus_of_run(const Entries& own, const Retention& retention, const Is
       if (!has_met_damage || !own[i]->is_abandoned) break;
     }
   }
-  for (const Listed* each : own) {
+  for (const FolderEntry* each : own) {
     if (!kept.contains(each)) surplus.push_back(*each);
   }
 }
 
 // In milliseconds since 1970.
-int64_t time_of(const Listed& each) {
+int64_t time_of(const FolderEntry& each) {
   if (each.record) return each.record->time;
   const auto written = std::chrono::file_clock::to_sys(each.written).time_since_epoch();
   return std::chrono::duration_cast<std::chrono::milliseconds>(written).count();
 }
 
-void add_surplus_of_set_aside(const std::vector<Listed>& all, const Retention& retention,
-                              std::vector<Listed>& surplus) {
+void add_surplus_of_set_aside(const std::vector<FolderEntry>& all, const Retention& retention,
+                              std::vector<FolderEntry>& surplus) {
   std::map<std::pair<std::string, std::string>, Entries> groups;  // by run and name
-  for (const Listed& each : all) {
-    if (each.kind != Listed::kSetAsideCheckpoint || each.has_newer_format || is_claimed(each) ||
-        is_named_by_user(each))
+  for (const FolderEntry& each : all) {
+    if (each.kind != FolderEntry::kSetAsideCheckpoint || each.has_newer_format ||
+        is_claimed(each) || is_named_by_user(each))
       continue;
     const std::string name = each.name.substr(0, each.name.find(kSetAside));
     groups[{each.record ? each.record->run : "", retention.keeps_all() ? name : ""}].push_back(
@@ -108,15 +109,15 @@ void add_surplus_of_set_aside(const std::vector<Listed>& all, const Retention& r
   }
   for (auto& [key, group] : groups) {
     std::ranges::sort(group, {},
-                      [](const Listed* each) { return std::pair(time_of(*each), each); });
+                      [](const FolderEntry* each) { return std::pair(time_of(*each), each); });
     for (size_t i = retention.keeps_all() ? 1 : 0; i + 1 < group.size(); ++i)
       surplus.push_back(*group[i]);
   }
 }
 
 // Random number generators move on with any evaluation, which makes no new checkpoint.
-Stamps state_in(const Record& record) {
-  Stamps state = record.files;
+FileChecksums state_in(const CheckpointMetadata& record) {
+  FileChecksums state = record.files;
   std::erase_if(state, [](const auto& file) {
     return !file.first.starts_with(kResumeFolder) ||
            file.first.starts_with(cat(kResumeFolder, "random-"));
@@ -125,7 +126,7 @@ Stamps state_in(const Record& record) {
 }
 
 // Empty if one of the two has all that the other has.
-std::string difference_between(const Listed& old, const Listed& incoming) {
+std::string difference_between(const FolderEntry& old, const FolderEntry& incoming) {
   if (old.record->step != incoming.record->step) return cat("it holds step ", old.record->step);
   if (old.digest != incoming.digest) return "it holds other weights";
   if (old.record->can_resume() && incoming.record->can_resume() &&
@@ -140,16 +141,16 @@ class NameConflict {
   /// Empty if the entry must stay as it is.
   using Verdict = std::optional<Destination::Action>;
 
-  NameConflict(const Listed& incoming, const std::vector<Listed>& all, const Writer& writer,
-               const IsIntact& is_intact)
+  NameConflict(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
+               const WriterSettings& writer, const IsIntact& is_intact)
       : incoming_(incoming),
         record_(*incoming.record),
         all_(all),
         writer_(writer),
         is_intact_(is_intact) {}
 
-  Verdict judge(const Listed& old) const {
-    if (old.kind == Listed::kOther || old.has_newer_format) {
+  Verdict judge(const FolderEntry& old) const {
+    if (old.kind == FolderEntry::kOther || old.has_newer_format) {
       // Pruning leaves the user's own files, in a folder whose step a resumed run may take again.
       if (old.name != record_.name || (writer_.resumed_step && !writer_.overwrite)) return {};
       if (writer_.overwrite) return Destination::kSetAsideAndWrite;
@@ -172,26 +173,26 @@ class NameConflict {
                                                 : Destination::kSetAsideAndWrite;
   }
 
-  bool is_of_this_process(const Listed& old) const {
+  bool is_of_this_process(const FolderEntry& old) const {
     return is_of_this_run(old) && old.record->restarts == record_.restarts;
   }
 
  private:
-  bool is_of_this_run(const Listed& old) const {
+  bool is_of_this_run(const FolderEntry& old) const {
     return old.record && old.record->run == record_.run;
   }
 
-  static Error refusal(const Listed& old, const std::string& reason) {
+  static Error refusal(const FolderEntry& old, const std::string& reason) {
     return Error(
         cat(old.path.string(), " already exists, and ", reason,
             ". Move it away, save to another folder, or pass Checkpoints(folder, overwrite=True)"));
   }
 
-  static Verdict of_damaged(const Listed& old) {
+  static Verdict of_damaged(const FolderEntry& old) {
     return is_claimed(old) ? Verdict() : Destination::kSetAsideAndWrite;
   }
 
-  Verdict of_same(const Listed& old) const {
+  Verdict of_same(const FolderEntry& old) const {
     if (!is_intact_(old)) return of_damaged(old);
     const bool gains_state = record_.can_resume() && !old.record->can_resume();
     const bool gains_more =
@@ -203,7 +204,7 @@ class NameConflict {
     return gains_state ? Destination::kAddState : Destination::kAmend;
   }
 
-  bool is_protected(const Listed& old) const {
+  bool is_protected(const FolderEntry& old) const {
     if (old.is_users || old.is_write_protected) return true;
     if (writer_.overwrite && is_named_by_user(incoming_)) return false;  // as the user asks
     // A link to a name that every save takes, such as "last", is meant to follow the saves.
@@ -214,16 +215,16 @@ class NameConflict {
     if (is_of_this_run(old)) own.push_back(&incoming_);
     if (std::ranges::count(best_of(own, writer_.retention), &old) > 0) return is_intact_(old);
     if (!is_of_this_run(old) || record_.can_resume() || !old.record->can_resume()) return false;
-    const auto resumable = std::find_if(own.rbegin(), own.rend(), [&](const Listed* each) {
+    const auto resumable = std::find_if(own.rbegin(), own.rend(), [&](const FolderEntry* each) {
       return each->record->can_resume() && is_intact_(*each);
     });
     return resumable != own.rend() && *resumable == &old;
   }
 
-  const Listed& incoming_;
-  const Record& record_;
-  const std::vector<Listed>& all_;
-  const Writer& writer_;
+  const FolderEntry& incoming_;
+  const CheckpointMetadata& record_;
+  const std::vector<FolderEntry>& all_;
+  const WriterSettings& writer_;
   const IsIntact& is_intact_;
 };
 
@@ -235,11 +236,11 @@ bool is_a_version_of(const std::string& name, const std::string& first) {
 
 }  // namespace
 
-std::vector<Listed> surplus_of(const std::vector<Listed>& all, const Retention& retention,
-                               const IsIntact& is_intact) {
-  std::vector<Listed> surplus;
+std::vector<FolderEntry> surplus_of(const std::vector<FolderEntry>& all, const Retention& retention,
+                                    const IsIntact& is_intact) {
+  std::vector<FolderEntry> surplus;
   std::set<std::string> runs;
-  for (const Listed& each : all) {
+  for (const FolderEntry& each : all) {
     if (!retention.keeps_all() && each.record && runs.insert(each.record->run).second)
       add_surplus_of_run(checkpoints_of(each.record->run, all), retention, is_intact, surplus);
   }
@@ -247,11 +248,11 @@ std::vector<Listed> surplus_of(const std::vector<Listed>& all, const Retention& 
   return surplus;
 }
 
-Destination destination_of(const Listed& incoming, const std::vector<Listed>& all,
-                           const Writer& writer, const IsIntact& is_intact) {
+Destination destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
+                           const WriterSettings& writer, const IsIntact& is_intact) {
   const NameConflict conflict(incoming, all, writer, is_intact);
   // A step that is saved again goes where it went before.
-  for (const Listed* each : checkpoints_of(incoming.record->run, all)) {
+  for (const FolderEntry* each : checkpoints_of(incoming.record->run, all)) {
     if (!conflict.is_of_this_process(*each) || each->record->step != incoming.record->step ||
         !is_a_version_of(each->name, incoming.name))
       continue;
@@ -259,7 +260,7 @@ Destination destination_of(const Listed& incoming, const std::vector<Listed>& al
   }
   for (int version = 1;; ++version) {
     const std::string name = version == 1 ? incoming.name : cat(incoming.name, "-v", version);
-    const auto old = std::ranges::find(all, name, &Listed::name);
+    const auto old = std::ranges::find(all, name, &FolderEntry::name);
     if (old == all.end()) return {name, Destination::kWrite};
     if (const auto action = conflict.judge(*old)) return {name, *action};
   }

@@ -20,18 +20,18 @@ struct Retention {
 };
 
 /// It is given entries that have records, and is asked as seldom as can be.
-using IsIntact = std::function<bool(const Listed&)>;
+using IsIntact = std::function<bool(const FolderEntry&)>;
 
 /// The entries to delete. Beside those that `retention` keeps, these stay:
 /// - what the user has named, copied, linked to or write-protected, and what awaits an upload;
 /// - a run's newest checkpoint, its newest that is intact, and its newest that can be resumed;
 /// - checkpoints that are ahead of a run that has gone back, until it reaches their step;
 /// - the last that was set aside, or if all are kept, the first and the last of each name.
-std::vector<Listed> surplus_of(const std::vector<Listed>& all, const Retention& retention,
-                               const IsIntact& is_intact);
+std::vector<FolderEntry> surplus_of(const std::vector<FolderEntry>& all, const Retention& retention,
+                                    const IsIntact& is_intact);
 
 /// The process that saves.
-struct Writer {
+struct WriterSettings {
   Retention retention;
   bool overwrite = false;
   std::optional<int64_t> resumed_step;
@@ -54,7 +54,7 @@ struct Destination {
 /// Where a new checkpoint goes. If the entry that has its name must stay, the name gets "-v2",
 /// "-v3" and so on. Throws if the name is taken by something that this writer has no reason to
 /// supersede.
-Destination destination_of(const Listed& incoming, const std::vector<Listed>& all,
-                           const Writer& writer, const IsIntact& is_intact);
+Destination destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
+                           const WriterSettings& writer, const IsIntact& is_intact);
 
 }  // namespace weightsync::trainer_side

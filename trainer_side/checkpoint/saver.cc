@@ -17,19 +17,21 @@ Saver::Saver(int rank, const SaveOptions& options)
     run_.emplace(options.folder, options.policy, *options.disk);
 }
 
-uint64_t Saver::propose(const Intent& intent, std::optional<bool> save, const Occasion& occasion) {
-  const bool has_state = occasion.state != nullptr;
-  if (occasion.check_state) occasion.check_state();  // first, as it may have collectives
+uint64_t Saver::propose(const CallHeader& header, std::optional<bool> save,
+                        const SaveArgs& save_args) {
+  const bool has_state = save_args.state != nullptr;
+  if (save_args.check_state) save_args.check_state();  // first, as it may have collectives
   Schedule::Due due;
   if (run_) {
-    due = run_->plan(intent.step, occasion.epoch, save, has_state);
-    due.state |= due.checkpoint && has_state && (intent.call == Intent::kSave || !occasion.exports);
+    due = run_->plan(header.step, save_args.epoch, save, has_state);
+    due.state |=
+        due.checkpoint && has_state && (header.call == CallHeader::kSave || !save_args.exports);
   } else if (leads_ && (save.value_or(false) || has_state)) {
     throw Error(Error::kCheckpoint,
                 cat("there is no folder to save ", has_state ? "the state " : "",
                     "to. Give the Publisher one as checkpoints="));
   }
-  if (due.checkpoint && !occasion.exports && !has_state)
+  if (due.checkpoint && !save_args.exports && !has_state)
     throw Error(Error::kCheckpoint, "with no export, there is nothing to save without state=");
   if (has_uploads() && !upload_failure_)
     upload_failure_ = failure_of([&] { run_->policy().uploads->check(); });
@@ -52,29 +54,29 @@ void Saver::throw_upload_failure() {
   if (const auto failure = std::exchange(upload_failure_, std::nullopt)) throw Error(*failure);
 }
 
-void Saver::note(int64_t step, const Occasion& occasion, const Schedule::Due& due) {
-  if (run_) run_->note(step, occasion.epoch, due);
+void Saver::note(int64_t step, const SaveArgs& save_args, const Schedule::Due& due) {
+  if (run_) run_->note(step, save_args.epoch, due);
 }
 
-SaveRequest Saver::request_for(Group& group, const Occasion& occasion, const Form* form,
+SaveRequest Saver::request_for(Group& group, const SaveArgs& save_args, const VersionSchema* schema,
                                bool with_state) {
   SaveRequest request{.run = run_ ? &*run_ : nullptr, .shard_bytes = shard_bytes_};
   if (run_) request.start = run_->start();
   group.agree([&] {
-    if (with_state) request.state = occasion.state();  // first, as it may have collectives
+    if (with_state) request.state = save_args.state();  // first, as it may have collectives
     if (!leads_) return;
-    if (occasion.label) request.label = occasion.label();
-    request.label.epoch = occasion.epoch;
-    if (form != nullptr && occasion.sidecars) request.sidecars = occasion.sidecars(*form);
+    if (save_args.label) request.label = save_args.label();
+    request.label.epoch = save_args.epoch;
+    if (schema != nullptr && save_args.sidecars) request.sidecars = save_args.sidecars(*schema);
     require_sidecar_names(request.sidecars.files);
   });
   return request;
 }
 
-SharedForm Saver::form_of(const Model& model, const Encoding& encoding) {
-  if (std::string key = form_key(model); key != form_.first)
-    form_ = {std::move(key), own_form(model, encoding)};
-  return form_.second;
+SharedSchema Saver::schema_of(const Model& model, const Encoding& encoding) {
+  if (std::string key = schema_key(model); key != schema_.first)
+    schema_ = {std::move(key), own_schema(model, encoding)};
+  return schema_.second;
 }
 
 void Saver::close() {

@@ -7,7 +7,7 @@
 namespace weightsync::trainer_side {
 
 /// A zero is never, except for `state_steps`, where it is always.
-struct Cadence {
+struct SaveInterval {
   int64_t steps = 0;
   int64_t epochs = 0;
   double minutes = 0;
@@ -20,7 +20,7 @@ struct Cadence {
   }
 };
 
-struct Moment {
+struct TrainingProgress {
   int64_t step = 0;
   std::optional<double> epoch;  // how many are done
   double minutes = 0;           // on any clock
@@ -37,18 +37,18 @@ class Schedule {
   };
 
   /// `start` is the first call, or else where the run was resumed.
-  Schedule(const Cadence& cadence, const Moment& start, bool is_resumed);
+  Schedule(const SaveInterval& interval, const TrainingProgress& start, bool is_resumed);
 
   /// `save` overrides whether a checkpoint is due.
-  Due at(const Moment& now, std::optional<bool> save, bool has_state) const;
-  void note(const Moment& now, const Due& done);
+  Due at(const TrainingProgress& now, std::optional<bool> save, bool has_state) const;
+  void note(const TrainingProgress& now, const Due& done);
   /// The next checkpoint has resume state, whatever its step.
   void require_state() { last_state_.reset(); }
 
  private:
-  Cadence cadence_;
+  SaveInterval interval_;
   bool is_first_;
-  Moment last_;  // its minutes are those of the last checkpoint
+  TrainingProgress last_;  // its minutes are those of the last checkpoint
   std::optional<int64_t> last_state_;
 };
 

@@ -7,10 +7,10 @@
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr size_t kLargestParcel = 4 << 20;
+constexpr size_t kLargestMessage = 4 << 20;
 
 // The file's name and the bytes follow. One with no name ends a rank's turn.
-struct Parcel {
+struct NcclMessage {
   int64_t offset = 0;
   uint32_t name_size = 0;
   uint32_t size = 0;
@@ -19,22 +19,22 @@ struct Parcel {
 
 }  // namespace
 
-Scribe::Scribe(Crew& crew, Disk& disk, Path draft)
-    : crew_(crew), disk_(disk), draft_(std::move(draft)) {
+ShardWriter::ShardWriter(SocketGroup& socket_group, Disk& disk, Path draft)
+    : socket_group_(socket_group), disk_(disk), draft_(std::move(draft)) {
   std::error_code unseen;
-  Reach mine{std::filesystem::is_directory(draft_, unseen)};
+  RankAccess mine{std::filesystem::is_directory(draft_, unseen)};
   std::ifstream("/proc/sys/kernel/random/boot_id").read(mine.host.data(), std::ssize(mine.host));
-  reaches_ = crew_.gather(mine);
+  access_ = socket_group_.gather(mine);
 }
 
 // Network file systems lose writes that two hosts make to one page.
-bool Scribe::writes_itself(int rank, Kind kind) const {
+bool ShardWriter::writes_itself(int rank, Kind kind) const {
   return rank == 0 ||
-         (reaches_[rank].sees_draft && (kind == kOwn || reaches_[rank].host == reaches_[0].host));
+         (access_[rank].sees_draft && (kind == kOwn || access_[rank].host == access_[0].host));
 }
 
-void Scribe::write_here(const std::string& file, Kind kind, std::span<const std::byte> bytes,
-                        int64_t offset) {
+void ShardWriter::write_here(const std::string& file, Kind kind, std::span<const std::byte> bytes,
+                             int64_t offset) {
   attempt(failure_, [&] {
     auto found = files_.find(file);
     if (found == files_.end()) {
@@ -45,45 +45,46 @@ void Scribe::write_here(const std::string& file, Kind kind, std::span<const std:
   });
 }
 
-void Scribe::write(const std::string& file, Kind kind, std::span<const std::byte> bytes,
-                   int64_t offset) {
-  if (writes_itself(crew_.rank(), kind)) return write_here(file, kind, bytes, offset);
+void ShardWriter::write(const std::string& file, Kind kind, std::span<const std::byte> bytes,
+                        int64_t offset) {
+  if (writes_itself(socket_group_.rank(), kind)) return write_here(file, kind, bytes, offset);
   do {
-    const auto part = bytes.first(std::min(bytes.size(), kLargestParcel));
-    const Parcel parcel{offset, static_cast<uint32_t>(file.size()),
-                        static_cast<uint32_t>(part.size()), kind};
-    crew_.send_to_first(std::as_bytes(std::span(&parcel, 1)), std::as_bytes(std::span(file)));
-    crew_.send_to_first(part);
+    const auto part = bytes.first(std::min(bytes.size(), kLargestMessage));
+    const NcclMessage message{offset, static_cast<uint32_t>(file.size()),
+                              static_cast<uint32_t>(part.size()), kind};
+    socket_group_.send_to_first(std::as_bytes(std::span(&message, 1)),
+                                std::as_bytes(std::span(file)));
+    socket_group_.send_to_first(part);
     bytes = bytes.subspan(part.size());
     offset += std::ssize(part);
   } while (!bytes.empty());
 }
 
-bool Scribe::link(const Path& source, const std::string& file) {
-  return writes_itself(crew_.rank(), kOwn) && disk_.hard_link(source, draft_ / file);
+bool ShardWriter::link(const Path& source, const std::string& file) {
+  return writes_itself(socket_group_.rank(), kOwn) && disk_.hard_link(source, draft_ / file);
 }
 
-void Scribe::relay() {
-  Parcel parcel;
-  if (!writes_itself(crew_.rank(), kCommon))
-    crew_.send_to_first(std::as_bytes(std::span(&parcel, 1)));
+void ShardWriter::relay() {
+  NcclMessage message;
+  if (!writes_itself(socket_group_.rank(), kCommon))
+    socket_group_.send_to_first(std::as_bytes(std::span(&message, 1)));
   std::vector<std::byte> bytes;
-  for (int rank = 1; crew_.rank() == 0 && rank < crew_.size(); ++rank) {
+  for (int rank = 1; socket_group_.rank() == 0 && rank < socket_group_.size(); ++rank) {
     while (!writes_itself(rank, kCommon)) {
-      crew_.receive_from(rank, std::as_writable_bytes(std::span(&parcel, 1)));
-      if (parcel.name_size == 0) break;
-      std::string file(parcel.name_size, ' ');
-      bytes.resize(parcel.size);
-      crew_.receive_from(rank, std::as_writable_bytes(std::span(file)));
-      crew_.receive_from(rank, bytes);
-      write_here(file, static_cast<Kind>(parcel.kind), bytes, parcel.offset);
+      socket_group_.receive_from(rank, std::as_writable_bytes(std::span(&message, 1)));
+      if (message.name_size == 0) break;
+      std::string file(message.name_size, ' ');
+      bytes.resize(message.size);
+      socket_group_.receive_from(rank, std::as_writable_bytes(std::span(file)));
+      socket_group_.receive_from(rank, bytes);
+      write_here(file, static_cast<Kind>(message.kind), bytes, message.offset);
     }
   }
 }
 
-void Scribe::finish() {
+void ShardWriter::finish() {
   relay();
-  crew_.agree([&] {
+  socket_group_.agree([&] {
     if (failure_) std::rethrow_exception(failure_);
     for (auto& [name, file] : files_) disk_.sync(file);
   });

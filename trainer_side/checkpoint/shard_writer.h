@@ -9,10 +9,10 @@
 
 namespace weightsync::trainer_side {
 
-class Scribe {
+class ShardWriter {
  public:
   /// Collective. Rank 0 has made the draft, and the files that several ranks write to.
-  Scribe(Crew& crew, Disk& disk, Path draft);
+  ShardWriter(SocketGroup& socket_group, Disk& disk, Path draft);
 
   enum Kind : uint8_t { kCommon, kOwn };
   /// A failure of the disk is kept for `finish`, so that the ranks stay in step.
@@ -25,7 +25,7 @@ class Scribe {
   void finish();
 
  private:
-  struct Reach {
+  struct RankAccess {
     bool sees_draft = false;
     std::array<char, 36> host{};
   };
@@ -33,10 +33,10 @@ class Scribe {
   void write_here(const std::string& file, Kind kind, std::span<const std::byte> bytes,
                   int64_t offset);
 
-  Crew& crew_;
+  SocketGroup& socket_group_;
   Disk& disk_;
   Path draft_;
-  std::vector<Reach> reaches_;
+  std::vector<RankAccess> access_;
   std::map<std::string, File> files_;
   std::exception_ptr failure_;
 };

@@ -10,24 +10,24 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Moment now_at(int64_t step, std::optional<double> epoch) {
+TrainingProgress now_at(int64_t step, std::optional<double> epoch) {
   return {step, epoch, seconds_since({}) / 60};
 }
 
 // A new checkpoint is later than all others in the folder, also if this host's clock is behind.
-int64_t time_after(const std::vector<Listed>& all) {
+int64_t time_after(const std::vector<FolderEntry>& all) {
   int64_t time = std::chrono::duration_cast<std::chrono::milliseconds>(
                      std::chrono::system_clock::now().time_since_epoch())
                      .count();
-  for (const Listed& each : all) {
+  for (const FolderEntry& each : all) {
     if (each.record) time = std::max(time, each.record->time + 1);
   }
   return time;
 }
 
 // Whether `resume` would take that checkpoint by itself.
-bool is_newest_resumable(const Resumed& resumed, const std::vector<Listed>& all) {
-  const auto newest = std::find_if(all.rbegin(), all.rend(), [](const Listed& each) {
+bool is_newest_resumable(const Resumed& resumed, const std::vector<FolderEntry>& all) {
+  const auto newest = std::find_if(all.rbegin(), all.rend(), [](const FolderEntry& each) {
     return each.record && each.record->can_resume();
   });
   return newest != all.rend() && newest->record->run == resumed.run &&
@@ -37,7 +37,7 @@ bool is_newest_resumable(const Resumed& resumed, const std::vector<Listed>& all)
 }  // namespace
 
 IsIntact hashing_each_once() {
-  return [verdicts = std::make_shared<std::map<Path, bool>>()](const Listed& each) {
+  return [verdicts = std::make_shared<std::map<Path, bool>>()](const FolderEntry& each) {
     const auto [verdict, is_new] = verdicts->try_emplace(each.path);
     if (is_new) verdict->second = vital_damage_in(each.path, *each.record).empty();
     return verdict->second;
@@ -46,9 +46,9 @@ IsIntact hashing_each_once() {
 
 Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
                                 bool has_state) {
-  if (policy_.cadence.epochs > 0 && !save && !epoch)
+  if (policy_.interval.epochs > 0 && !save && !epoch)
     throw Error(Error::kCheckpoint, "every_epochs needs epoch= in each publish");
-  if (has_state && !save && !policy_.cadence.is_set()) {
+  if (has_state && !save && !policy_.interval.is_set()) {
     throw Error(Error::kCheckpoint,
                 "the state would never be saved, as nothing says when to save. Pass save=, or give "
                 "the Publisher a policy such as Checkpoints(folder, every=100)");
@@ -61,7 +61,7 @@ Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::
     if (!has_gone_on_ && (step > 0 || save == true)) start_at(step, epoch, std::nullopt);
   }
   if (!has_looked_) {
-    if (policy_.cadence.is_set()) take_folder(start_);
+    if (policy_.interval.is_set()) take_folder(start_);
     take_over_uploads();
     has_looked_ = true;
   }
@@ -72,9 +72,9 @@ void TrainingRun::notice_resume(int64_t step, std::optional<double> epoch) {
   std::optional<Resumed> resumed = policy_.resumed ? policy_.resumed() : std::nullopt;
   if (schedule_ && (!resumed || resumed->number == resume_number_)) return;
   if (!resumed) return start_at(step, epoch, std::nullopt);
-  const std::vector<Listed> all = list_checkpoints(folder_);
+  const std::vector<FolderEntry> all = list_checkpoints(folder_);
   resume_number_ = resumed->number;
-  const auto is_theirs = [&](const Listed& each) {
+  const auto is_theirs = [&](const FolderEntry& each) {
     return each.record && each.record->run == resumed->run;
   };
   if (!resumed->is_from_upload && std::ranges::none_of(all, is_theirs)) resumed.reset();
@@ -87,7 +87,7 @@ void TrainingRun::start_at(int64_t step, std::optional<double> epoch,
                            const std::optional<Resumed>& resumed) {
   start_ = {resumed, step, start_.number + 1};
   has_gone_on_ = false;
-  schedule_.emplace(policy_.cadence,
+  schedule_.emplace(policy_.interval,
                     resumed ? now_at(resumed->step, resumed->epoch) : now_at(step, epoch),
                     resumed.has_value());
 }
@@ -96,31 +96,31 @@ void TrainingRun::note(int64_t step, std::optional<double> epoch, const Schedule
   schedule_->note(now_at(step, epoch), done);
 }
 
-const std::vector<Listed>& TrainingRun::list_anew(const std::string& changed) {
-  std::erase_if(listed_, [&](const Listed& each) { return each.name == changed; });
+const std::vector<FolderEntry>& TrainingRun::list_anew(const std::string& changed) {
+  std::erase_if(listed_, [&](const FolderEntry& each) { return each.name == changed; });
   return listed_ = list_entries(folder_, listed_);
 }
 
-TrainingRun::Lineage TrainingRun::take_folder(const Start& start) {
-  if (fs::is_regular_file(folder_ / kRecordFile)) {
+TrainingRun::RunIdentity TrainingRun::take_folder(const RunStart& start) {
+  if (fs::is_regular_file(folder_ / kMetadataFile)) {
     throw Error(Error::kCheckpoint, cat(folder_.string(),
                                         " is one checkpoint, and cannot hold others. Save to the "
                                         "folder that it is in, or to a new one"));
   }
-  if (!keeper_) keeper_.emplace(folder_, disk_);
-  const std::vector<Listed>& all = list_anew();
+  if (!checkpoint_dir_) checkpoint_dir_.emplace(folder_, disk_);
+  const std::vector<FolderEntry>& all = list_anew();
   if (const std::optional<Resumed>& resumed = start.resumed) {
     int64_t restarts = resumed->restarts;
-    for (const Listed& each : all) {
+    for (const FolderEntry& each : all) {
       if (each.record && each.record->run == resumed->run)
         restarts = std::max(restarts, each.record->restarts);
     }
     return {start.number, resumed->run, restarts + 1,
             PlaceInRun{resumed->own_restarts, resumed->step}};
   }
-  const Listed* newest = newest_of(all);
+  const FolderEntry* newest = newest_of(all);
   if (newest != nullptr && start.step < newest->record->step && !policy_.overwrite) {
-    keeper_.reset();
+    checkpoint_dir_.reset();
     throw Error(Error::kCheckpoint,
                 cat(folder_.string(), " holds another run, up to step ", newest->record->step,
                     ". Go on with it by weightsync.resume, or save to another folder, or pass "
@@ -129,16 +129,16 @@ TrainingRun::Lineage TrainingRun::take_folder(const Start& start) {
   return {start.number, random_key().substr(0, 16)};
 }
 
-std::optional<Path> TrainingRun::begin(const Start& start, Record& record) {
+std::optional<Path> TrainingRun::begin(const RunStart& start, CheckpointMetadata& record) {
   require_checkpoint_name(record.name);
-  if (!keeper_ || !lineage_ || lineage_->start_number != start.number)
-    lineage_ = take_folder(start);
-  keeper_->recover();
-  if (policy_.latest) keeper_->clear_copy_at_latest();
-  const std::vector<Listed>& all = list_anew(record.name);
-  record.run = lineage_->run;
-  record.restarts = lineage_->restarts;
-  record.resumed_from = lineage_->resumed_from;
+  if (!checkpoint_dir_ || !identity_ || identity_->start_number != start.number)
+    identity_ = take_folder(start);
+  checkpoint_dir_->recover();
+  if (policy_.latest) checkpoint_dir_->clear_copy_at_latest();
+  const std::vector<FolderEntry>& all = list_anew(record.name);
+  record.run = identity_->run;
+  record.restarts = identity_->restarts;
+  record.resumed_from = identity_->resumed_from;
   record.time = time_after(all);
   const auto resumed_step =
       record.resumed_from ? std::optional(record.resumed_from->step) : std::nullopt;
@@ -148,13 +148,13 @@ std::optional<Path> TrainingRun::begin(const Start& start, Record& record) {
   record.name = destination_.name;
   const Destination::Action action = destination_.action;
   if (action == Destination::kWrite || action == Destination::kSetAsideAndWrite)
-    return keeper_->begin(record.name);
+    return checkpoint_dir_->begin(record.name);
 
-  Record old = Record::read(folder_ / record.name);
+  CheckpointMetadata old = CheckpointMetadata::read(folder_ / record.name);
   record.metrics.merge(old.metrics);
   record.is_named |= old.is_named;
-  if (action == Destination::kAddState) return keeper_->begin(record.name);
-  if (policy_.uploads) keeper_->mark_for_upload(record.name);
+  if (action == Destination::kAddState) return checkpoint_dir_->begin(record.name);
+  if (policy_.uploads) checkpoint_dir_->mark_for_upload(record.name);
   if (action == Destination::kAmend) {
     old.metrics = record.metrics;
     old.is_named = record.is_named;
@@ -163,23 +163,23 @@ std::optional<Path> TrainingRun::begin(const Start& start, Record& record) {
       old.resumed_from = record.resumed_from;
       old.time = record.time;
     }
-    keeper_->amend(record.name, old);
+    checkpoint_dir_->amend(record.name, old);
   }
   return std::nullopt;
 }
 
-void TrainingRun::complete(const Path& draft, const Record& record) {
-  if (policy_.uploads) keeper_->mark_for_upload(record.name);
+void TrainingRun::complete(const Path& draft, const CheckpointMetadata& record) {
+  if (policy_.uploads) checkpoint_dir_->mark_for_upload(record.name);
   if (destination_.action == Destination::kSetAsideAndWrite)
-    keeper_->set_aside(folder_ / record.name, record.name);
-  keeper_->complete(draft, record, record.name);
+    checkpoint_dir_->set_aside(folder_ / record.name, record.name);
+  checkpoint_dir_->complete(draft, record, record.name);
 }
 
 Path TrainingRun::tidy(const std::string& name) {
   try {
-    const Listed* newest = newest_of(list_anew(name));
+    const FolderEntry* newest = newest_of(list_anew(name));
     hand_over_uploads();
-    if (policy_.latest && newest != nullptr) keeper_->point_latest_to(newest->name);
+    if (policy_.latest && newest != nullptr) checkpoint_dir_->point_latest_to(newest->name);
   } catch (const std::exception& error) {
     throw restated(error, cat(name, " itself is saved, but: "));
   }
@@ -191,8 +191,8 @@ Path TrainingRun::tidy(const std::string& name) {
 void TrainingRun::take_over_uploads() {
   if (!policy_.uploads || !fs::is_directory(folder_)) return;
   if (std::ranges::all_of(entries_of(folder_), &std::string::empty, marked_for_upload)) return;
-  if (!keeper_ && failure_of([&] { keeper_.emplace(folder_, disk_); })) return;
-  keeper_->recover();
+  if (!checkpoint_dir_ && failure_of([&] { checkpoint_dir_.emplace(folder_, disk_); })) return;
+  checkpoint_dir_->recover();
   list_anew();
   hand_over_uploads();
 }
@@ -200,7 +200,7 @@ void TrainingRun::take_over_uploads() {
 void TrainingRun::hand_over_uploads() {
   if (!policy_.uploads) return;
   std::set<Path> marks;
-  for (const Listed& each : listed_) {
+  for (const FolderEntry& each : listed_) {
     for (const Path& mark : each.upload_marks) {
       marks.insert(mark);
       if (!handed_over_.contains(mark)) policy_.uploads->add(folder_ / each.name, mark);
@@ -210,16 +210,18 @@ void TrainingRun::hand_over_uploads() {
 }
 
 void TrainingRun::prune(const std::string& fresh) {
-  std::vector<Listed> own = listed_;
-  std::erase_if(
-      own, [&](const Listed& each) { return each.record && each.record->run != lineage_->run; });
-  const Listed* newest = newest_of(own);
+  std::vector<FolderEntry> own = listed_;
+  std::erase_if(own, [&](const FolderEntry& each) {
+    return each.record && each.record->run != identity_->run;
+  });
+  const FolderEntry* newest = newest_of(own);
   if (newest == nullptr) return;
-  const auto is_intact = [&, hash = hashing_each_once()](const Listed& each) {
+  const auto is_intact = [&, hash = hashing_each_once()](const FolderEntry& each) {
     return each.name == fresh || hash(each);
   };
-  for (const Listed& each : surplus_of(own, policy_.retention, is_intact)) {
-    if (each.name != fresh) keeper_->try_to_free_space([&] { keeper_->remove(each, *newest); });
+  for (const FolderEntry& each : surplus_of(own, policy_.retention, is_intact)) {
+    if (each.name != fresh)
+      checkpoint_dir_->try_to_free_space([&] { checkpoint_dir_->remove(each, *newest); });
   }
 }
 
@@ -228,11 +230,11 @@ void TrainingRun::close() {
     if (!policy_.uploads) return;
     if (!has_looked_) take_over_uploads();
     policy_.uploads->finish();
-    if (!keeper_ || !lineage_) return;
+    if (!checkpoint_dir_ || !identity_) return;
     list_anew();
     prune("");
   });
-  keeper_.reset();
+  checkpoint_dir_.reset();
   if (failure) throw Error(*failure);
 }
 

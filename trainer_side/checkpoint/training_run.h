@@ -21,7 +21,7 @@ struct Resumed {
 };
 
 /// How a stretch of training began: at the publisher's first call, or with a later resume.
-struct Start {
+struct RunStart {
   std::optional<Resumed> resumed;
   int64_t step = 0;    // of its first call
   int64_t number = 0;  // tells a publisher's starts apart
@@ -39,8 +39,8 @@ class Uploads {
 };
 
 /// Only rank 0's counts.
-struct Policy {
-  Cadence cadence;
+struct CheckpointPolicy {
+  SaveInterval interval;
   Retention retention;
   bool overwrite = false;
   bool latest = true;
@@ -58,22 +58,22 @@ IsIntact hashing_each_once();
 /// one save at a time.
 class TrainingRun {
  public:
-  TrainingRun(Path folder, Policy policy, Disk& disk)
+  TrainingRun(Path folder, CheckpointPolicy policy, Disk& disk)
       : folder_(std::move(folder)), policy_(std::move(policy)), disk_(disk) {}
 
-  const Policy& policy() const { return policy_; }
+  const CheckpointPolicy& policy() const { return policy_; }
 
   /// If the policy will save, the first call refuses a folder that is not this run's to write. It
   /// also begins the uploads that an earlier process has left unfinished.
   Schedule::Due plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
                      bool has_state);
   void note(int64_t step, std::optional<double> epoch, const Schedule::Due& done);
-  const Start& start() const { return start_; }
+  const RunStart& start() const { return start_; }
 
   /// Makes `record` this run's, settles its name, and returns a draft for it. Returns nothing if
   /// the checkpoint is there already.
-  std::optional<Path> begin(const Start& start, Record& record);
-  void complete(const Path& draft, const Record& record);
+  std::optional<Path> begin(const RunStart& start, CheckpointMetadata& record);
+  void complete(const Path& draft, const CheckpointMetadata& record);
   /// After `begin` has returned nothing, or after `complete`. Returns the checkpoint's path.
   Path tidy(const std::string& name);
   /// Waits for uploads, and frees the folder for another writer.
@@ -81,7 +81,7 @@ class TrainingRun {
 
  private:
   /// What the checkpoints since a start have in common.
-  struct Lineage {
+  struct RunIdentity {
     int64_t start_number = 0;
     std::string run;
     int64_t restarts = 0;
@@ -91,18 +91,18 @@ class TrainingRun {
   void notice_resume(int64_t step, std::optional<double> epoch);
   void start_at(int64_t step, std::optional<double> epoch, const std::optional<Resumed>& resumed);
   /// Locks the folder, and refuses one that holds another run which is further on.
-  Lineage take_folder(const Start& start);
-  const std::vector<Listed>& list_anew(const std::string& changed = "");
+  RunIdentity take_folder(const RunStart& start);
+  const std::vector<FolderEntry>& list_anew(const std::string& changed = "");
   void take_over_uploads();
   void hand_over_uploads();
   void prune(const std::string& fresh);
 
   Path folder_;
-  Policy policy_;
+  CheckpointPolicy policy_;
   Disk& disk_;
 
   // Of the trainer's thread.
-  Start start_;
+  RunStart start_;
   int64_t resume_number_ = 0;
   int64_t last_step_ = 0;
   bool has_gone_on_ = false;  // from the step that was resumed
@@ -110,9 +110,9 @@ class TrainingRun {
   std::optional<Schedule> schedule_;
 
   // Of the save in progress, or of the trainer's thread before the first save and in `close`.
-  std::optional<Keeper> keeper_;
-  std::optional<Lineage> lineage_;
-  std::vector<Listed> listed_;
+  std::optional<CheckpointDir> checkpoint_dir_;
+  std::optional<RunIdentity> identity_;
+  std::vector<FolderEntry> listed_;
   std::set<Path> handed_over_;  // upload marks
   Destination destination_;
 };

@@ -18,12 +18,13 @@ Path path_from(const Json& bytes) {
 }
 
 // Collective.
-std::optional<Export> export_of(Crew& crew, const Captured* captured, const SaveRequest& request) {
+std::optional<HfExport> export_of(SocketGroup& socket_group, const Captured* captured,
+                                  const SaveRequest& request) {
   if (captured == nullptr) return std::nullopt;
-  const Json told = crew.ask([&]() -> Json {
-    if (crew.rank() != 0) return nullptr;
+  const Json told = socket_group.ask([&]() -> Json {
+    if (socket_group.rank() != 0) return nullptr;
     const Sidecars& sidecars = request.sidecars;
-    const Carried& carried = sidecars.carried;
+    const CopiedTensors& carried = sidecars.carried;
     return {{"tied", sidecars.tied},
             {"adapter_names", sidecars.adapter_names},
             {"is_trainable_only", sidecars.is_trainable_only},
@@ -33,8 +34,8 @@ std::optional<Export> export_of(Crew& crew, const Captured* captured, const Save
             {"carried_digests", digests_of(carried.tensors, carried.views)},
             {"shard_bytes", request.shard_bytes}};
   });
-  std::optional<Export> exported;
-  crew.agree([&] {
+  std::optional<HfExport> exported;
+  socket_group.agree([&] {
     const Sidecars sidecars{.tied = told["tied"],
                             .adapter_names = told["adapter_names"],
                             .is_trainable_only = told["is_trainable_only"],
@@ -49,8 +50,9 @@ std::optional<Export> export_of(Crew& crew, const Captured* captured, const Save
 }
 
 // Collective. It lacks the sidecars.
-Record record_for(Crew& crew, const std::optional<Export>& exported, const SaveRequest& request) {
-  Record record{
+CheckpointMetadata record_for(SocketGroup& socket_group, const std::optional<HfExport>& exported,
+                              const SaveRequest& request) {
+  CheckpointMetadata record{
       .step = request.version.step,
       .version_id = request.version.id(),
       .epoch = request.label.epoch,
@@ -59,56 +61,58 @@ Record record_for(Crew& crew, const std::optional<Export>& exported, const SaveR
       .is_named = request.label.is_named,
       .is_past_step = request.label.is_past_step,
       .exported = "none"};
-  if (exported && crew.rank() == 0) exported->describe_in(record);
-  for (const Json& stamps : crew.poll([&] { return Json(request.state.stamps()); }))
-    record.files.merge(stamps.get<Stamps>());
+  if (exported && socket_group.rank() == 0) exported->describe_in(record);
+  for (const Json& file_checksums :
+       socket_group.poll([&] { return Json(request.state.file_checksums()); }))
+    record.files.merge(file_checksums.get<FileChecksums>());
   return record;
 }
 
 void add_files(Disk& disk, const Path& draft, const std::map<std::string, std::string>& files,
-               Record& record) {
+               CheckpointMetadata& record) {
   for (const auto& [name, bytes] : files) {
     disk.make_folders((draft / name).parent_path());
     disk.write_new_file(draft / name, bytes);
-    record.files[name] = stamp_of(bytes);
+    record.files[name] = checksum_of(bytes);
   }
 }
 
-void add_sidecars(Disk& disk, const Path& draft, const std::optional<Export>& exported,
-                  const SaveRequest& request, Record& record) {
+void add_sidecars(Disk& disk, const Path& draft, const std::optional<HfExport>& exported,
+                  const SaveRequest& request, CheckpointMetadata& record) {
   if (exported) add_files(disk, draft, exported->index(), record);
   add_files(disk, draft, request.sidecars.files, record);
   const auto& checksums = request.run->policy().checksums;
   if (!checksums) return;
   std::vector<std::string> names;
   names.reserve(record.files.size());
-  for (const auto& [name, stamp] : record.files) names.push_back(name);
+  for (const auto& [name, checksum] : record.files) names.push_back(name);
   add_files(disk, draft, checksums(draft, names), record);
 }
 
 // Collective.
-void fill(Crew& crew, Disk& disk, const Path& draft, const std::optional<Export>& exported,
-          const StateFiles& state, SnapshotReader& reader) {
-  Scribe scribe(crew, disk, draft);
+void fill(SocketGroup& socket_group, Disk& disk, const Path& draft,
+          const std::optional<HfExport>& exported, const ResumeFiles& state,
+          SnapshotReader& reader) {
+  ShardWriter shard_writer(socket_group, disk, draft);
   std::exception_ptr failure;
-  if (exported) attempt(failure, [&] { exported->write_pieces(scribe, reader); });
-  attempt(failure, [&] { state.write(scribe); });
-  scribe.finish();
-  crew.agree([&] {
+  if (exported) attempt(failure, [&] { exported->write_pieces(shard_writer, reader); });
+  attempt(failure, [&] { state.write(shard_writer); });
+  shard_writer.finish();
+  socket_group.agree([&] {
     if (failure) std::rethrow_exception(failure);
   });
 }
 
 }  // namespace
 
-Path write_checkpoint(Crew& crew, Disk& disk, const Captured* captured, const SaveRequest& request,
-                      SnapshotReader& reader) {
-  const bool leads = crew.rank() == 0;
-  const std::optional<Export> exported = export_of(crew, captured, request);
-  Record record = record_for(crew, exported, request);
+Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* captured,
+                      const SaveRequest& request, SnapshotReader& reader) {
+  const bool leads = socket_group.rank() == 0;
+  const std::optional<HfExport> exported = export_of(socket_group, captured, request);
+  CheckpointMetadata record = record_for(socket_group, exported, request);
   std::optional<Path> draft;
   try {
-    const Json begun = crew.ask([&]() -> Json {
+    const Json begun = socket_group.ask([&]() -> Json {
       if (!leads) return nullptr;
       draft = request.run->begin(request.start, record);
       if (!draft) return nullptr;
@@ -116,8 +120,9 @@ Path write_checkpoint(Crew& crew, Disk& disk, const Captured* captured, const Sa
       if (record.has_state()) disk.make_folder(*draft / kResumeFolder);
       return as_bytes(*draft);
     });
-    if (!begun.is_null()) fill(crew, disk, path_from(begun), exported, request.state, reader);
-    return path_from(crew.ask([&]() -> Json {
+    if (!begun.is_null())
+      fill(socket_group, disk, path_from(begun), exported, request.state, reader);
+    return path_from(socket_group.ask([&]() -> Json {
       if (!leads) return nullptr;
       if (draft) {
         add_sidecars(disk, *draft, exported, request, record);

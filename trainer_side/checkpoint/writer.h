@@ -8,7 +8,7 @@
 
 namespace weightsync::trainer_side {
 
-struct Label {
+struct CheckpointLabel {
   std::string name;       // "step-N", if it is empty
   bool is_named = false;  // by the user, for this save alone
   std::optional<double> epoch;
@@ -19,18 +19,18 @@ struct Label {
 struct SaveRequest {
   /// Only rank 0's count, and only it has a run.
   TrainingRun* run = nullptr;
-  Start start;
-  Label label;
+  RunStart start;
+  CheckpointLabel label;
   Sidecars sidecars;
   int64_t shard_bytes = 5'000'000'000;
 
   Version version;
-  StateFiles state;
+  ResumeFiles state;
 };
 
 /// Collective: each rank writes its own pieces. `captured` is null if no weights are exported. The
 /// checkpoint appears whole or not at all. Returns its path.
-Path write_checkpoint(Crew& crew, Disk& disk, const Captured* captured, const SaveRequest& request,
-                      SnapshotReader& reader);
+Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* captured,
+                      const SaveRequest& request, SnapshotReader& reader);
 
 }  // namespace weightsync::trainer_side

@@ -26,7 +26,7 @@ struct Cursor {
 // All ranks' streams, taken a share of each at a time.
 class Rounds {
  public:
-  Rounds(const Exchange::Parts& parts, int rank, int64_t bucket_bytes) : rank_(rank) {
+  Rounds(const ChunkedGather::Parts& parts, int rank, int64_t bucket_bytes) : rank_(rank) {
     for (const auto& stream : parts) {
       size_t length = 0;
       for (const std::span<std::byte> part : stream) length += part.size();
@@ -65,7 +65,7 @@ class Rounds {
 
 }  // namespace
 
-void Exchange::complete(const Parts& parts) {
+void ChunkedGather::complete(const Parts& parts) {
   if (group_.size() == 1) return;
   Rounds rounds(parts, group_.rank(), bucket_bytes_);
   if (rounds.share() > mine_.size()) {
@@ -79,12 +79,13 @@ void Exchange::complete(const Parts& parts) {
   });
 }
 
-std::exception_ptr GpuExchange::complete(const Exchange::Parts& parts, gpu::Stream& stream) {
+std::exception_ptr GpuChunkedGather::complete(const ChunkedGather::Parts& parts,
+                                              gpu::Stream& stream) {
   if (group_.size() == 1) return nullptr;
   Rounds rounds(parts, group_.rank(), bucket_bytes_);
   if (const size_t share = align_up(static_cast<int64_t>(rounds.share())); share > largest_share_) {
     largest_share_ = 0;
-    group_.agree([&] { room_ = trainer_.gpu_room(stream.device(), share * (parts.size() + 1)); });
+    group_.agree([&] { room_ = trainer_.gpu_buffer(stream.device(), share * (parts.size() + 1)); });
     largest_share_ = share;
   }
   std::exception_ptr failure;

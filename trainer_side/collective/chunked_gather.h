@@ -6,12 +6,12 @@
 namespace weightsync::trainer_side {
 
 /// Completes memory of which each rank has filled some parts, through buffers of bounded size.
-class Exchange {
+class ChunkedGather {
  public:
   /// For each rank, the places in this process that take its parts, in one order on all ranks.
   using Parts = std::vector<std::vector<std::span<std::byte>>>;
 
-  explicit Exchange(Group& group, int64_t bucket_bytes = 8 << 20)
+  explicit ChunkedGather(Group& group, int64_t bucket_bytes = 8 << 20)
       : group_(group), bucket_bytes_(bucket_bytes) {}
 
   /// Collective.
@@ -29,13 +29,13 @@ class Exchange {
 };
 
 /// The same for memory on GPUs, over the trainer's own group. It only queues work.
-class GpuExchange {
+class GpuChunkedGather {
  public:
-  GpuExchange(Group& group, Group& trainer, int64_t bucket_bytes = 32 << 20)
+  GpuChunkedGather(Group& group, Group& trainer, int64_t bucket_bytes = 32 << 20)
       : group_(group), trainer_(trainer), bucket_bytes_(bucket_bytes) {}
 
   /// Collective. Returns what went wrong on this rank alone, if anything.
-  std::exception_ptr complete(const Exchange::Parts& parts, gpu::Stream& stream);
+  std::exception_ptr complete(const ChunkedGather::Parts& parts, gpu::Stream& stream);
   void release() { largest_share_ = 0; }
 
  private:

@@ -39,7 +39,7 @@ class Group {
   /// its GPU.
   virtual bool waits_for_gpu() const { return false; }
   /// Not collective: the group's own memory on a GPU, in place of any that it gave before.
-  virtual std::byte* gpu_room(int /*device*/, size_t /*size*/) {
+  virtual std::byte* gpu_buffer(int /*device*/, size_t /*size*/) {
     throw Error("this group cannot gather on a GPU");
   }
   /// Queues, on the trainer's stream, the gathering of `size` bytes from `at` in each rank's room
@@ -68,9 +68,9 @@ class Group {
 };
 
 /// The group of a trainer that is one process.
-class Alone final : public Group {
+class SingleRankGroup final : public Group {
  public:
-  Alone() : Group(0, 1) {}
+  SingleRankGroup() : Group(0, 1) {}
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
     std::ranges::copy(mine, all.begin());
   }

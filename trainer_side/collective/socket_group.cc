@@ -36,11 +36,11 @@ std::shared_ptr<Listener> listen_everywhere() {
   }
 }
 
-std::vector<Socket> accept_peers(Invitation& invitation, int ranks, bool greets,
+std::vector<Socket> accept_peers(KeyedAcceptor& acceptor, int ranks, bool greets,
                                  Deadline deadline) {
   std::map<int, Socket> by_rank;
   for (int i = 1; i < ranks; ++i) {
-    Socket socket = invitation.accept(deadline);
+    Socket socket = acceptor.accept(deadline);
     const int peer = socket.receive_value<int>(deadline);
     if (greets) socket.send_value(peer, deadline);
     by_rank.emplace(peer, std::move(socket));
@@ -53,14 +53,14 @@ std::vector<Socket> accept_peers(Invitation& invitation, int ranks, bool greets,
 
 }  // namespace
 
-Crew::Crew(Group& trainer, Deadline deadline)
+SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
     : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
   if (size() == 1) return;
-  std::optional<Invitation> invitation;
+  std::optional<KeyedAcceptor> acceptor;
   const Json door = trainer.ask([&]() -> Json {
     if (rank() != 0) return nullptr;
-    invitation.emplace(Listener::local());
-    return {{"address", invitation->address()}, {"key", invitation->key()}};
+    acceptor.emplace(Listener::local());
+    return {{"address", acceptor->address()}, {"key", acceptor->key()}};
   });
   is_local_ = !failure_of([&] {
     trainer.agree([&] {
@@ -74,30 +74,29 @@ Crew::Crew(Group& trainer, Deadline deadline)
     return;
   }
   trainer.agree([&] {
-    if (rank() == 0) peers_ = accept_peers(*invitation, size(), false, deadline);
+    if (rank() == 0) peers_ = accept_peers(*acceptor, size(), false, deadline);
   });
 }
 
-void Crew::connect_over_tcp(Group& trainer) {
+void SocketGroup::connect_over_tcp(Group& trainer) {
   peers_.clear();
-  std::optional<Invitation> invitation;
+  std::optional<KeyedAcceptor> acceptor;
   const Json door = trainer.ask([&]() -> Json {
     if (rank() != 0) return nullptr;
-    invitation.emplace(listen_everywhere());
-    return {
-        {"hosts", own_addresses()}, {"port", invitation->address()}, {"key", invitation->key()}};
+    acceptor.emplace(listen_everywhere());
+    return {{"hosts", own_addresses()}, {"port", acceptor->address()}, {"key", acceptor->key()}};
   });
   std::optional<Error> unheard;  // which says less than the rank that did not get through
   trainer.agree([&] {
     if (rank() != 0) return peers_.push_back(dial_any(door, rank(), deadline_));
-    unheard = failure_of([&] { peers_ = accept_peers(*invitation, size(), true, deadline_); });
+    unheard = failure_of([&] { peers_ = accept_peers(*acceptor, size(), true, deadline_); });
   });
   trainer.agree([&] {
     if (unheard) throw restated(*unheard, "rank 0 has not heard from all ranks: ");
   });
 }
 
-void Crew::with_peer(size_t index, const std::function<void(Socket&, size_t)>& talk) {
+void SocketGroup::with_peer(size_t index, const std::function<void(Socket&, size_t)>& talk) {
   if (patience_) deadline_ = after(*patience_);
   const size_t peer = rank() == 0 ? index + 1 : 0;
   try {
@@ -109,23 +108,23 @@ void Crew::with_peer(size_t index, const std::function<void(Socket&, size_t)>& t
   }
 }
 
-void Crew::abort() {
+void SocketGroup::abort() {
   for (Socket& socket : peers_) socket.shut_down();
 }
 
-void Crew::with_peers(const std::function<void(Socket&, size_t)>& talk) {
+void SocketGroup::with_peers(const std::function<void(Socket&, size_t)>& talk) {
   for (size_t i = 0; i < peers_.size(); ++i) with_peer(i, talk);
 }
 
-void Crew::send_to_first(std::span<const std::byte> head, std::span<const std::byte> body) {
+void SocketGroup::send_to_first(std::span<const std::byte> head, std::span<const std::byte> body) {
   with_peer(0, [&](Socket& leader, size_t /*peer*/) { leader.send(head, body, deadline_); });
 }
 
-void Crew::receive_from(int rank, std::span<std::byte> into) {
+void SocketGroup::receive_from(int rank, std::span<std::byte> into) {
   with_peer(rank - 1, [&](Socket& socket, size_t /*peer*/) { socket.receive(into, deadline_); });
 }
 
-void Crew::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
+void SocketGroup::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
   if (rank() != 0) {
     with_peers([&](Socket& leader, size_t /*peer*/) {
       leader.send(mine, {}, deadline_);
@@ -140,14 +139,14 @@ void Crew::all_gather(std::span<const std::byte> mine, std::span<std::byte> all)
   with_peers([&](Socket& socket, size_t /*peer*/) { socket.send(all, {}, deadline_); });
 }
 
-void Crew::sum(std::span<int64_t> values) {
+void SocketGroup::sum(std::span<int64_t> values) {
   std::vector<int64_t> all(values.size() * size());
   all_gather(std::as_bytes(values), std::as_writable_bytes(std::span(all)));
   std::ranges::fill(values, 0);
   for (size_t i = 0; i < all.size(); ++i) values[i % values.size()] += all[i];
 }
 
-Fd Crew::common_file(int64_t size) {
+Fd SocketGroup::common_file(int64_t size) {
   if (!is_local_) throw Error("the ranks are on several hosts, and so share no memory");
   Fd descriptor;
   agree([&] {
@@ -163,7 +162,7 @@ Fd Crew::common_file(int64_t size) {
   return descriptor;
 }
 
-std::shared_ptr<Mapping> Crew::common_memory(int64_t size) {
+std::shared_ptr<Mapping> SocketGroup::common_memory(int64_t size) {
   std::shared_ptr<Mapping> memory;
   const auto forbidden = failure_of([&] {
     const Fd file = common_file(size);

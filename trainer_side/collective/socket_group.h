@@ -10,10 +10,10 @@ namespace weightsync::trainer_side {
 /// The trainer's ranks again, over sockets of our own, so that a background thread can run
 /// collectives without touching the trainer's process group. It is also faster than Gloo. One
 /// thread at a time may use it.
-class Crew final : public Group {
+class SocketGroup final : public Group {
  public:
   /// Collective on `trainer`. Ranks on other hosts dial rank 0 over TCP.
-  Crew(Group& trainer, Deadline deadline);
+  SocketGroup(Group& trainer, Deadline deadline);
 
   /// Of the collectives that follow.
   void set_deadline(Deadline deadline) {
@@ -21,7 +21,7 @@ class Crew final : public Group {
     patience_.reset();
   }
   /// Instead of a deadline: each exchange with the other ranks may take this long.
-  void set_patience(double seconds) { patience_ = seconds; }
+  void set_timeout(double seconds) { patience_ = seconds; }
   /// After a GroupError, for good. Any thread may ask.
   bool broken() const { return broken_; }
 

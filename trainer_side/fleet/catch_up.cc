@@ -15,12 +15,12 @@ Credentials for_catching_up(Credentials credentials, const VersionOrder& order) 
 
 }  // namespace
 
-CatchUp::CatchUp(Group& group, std::shared_ptr<Lookout> lookout, Credentials credentials,
+CatchUp::CatchUp(Group& group, std::shared_ptr<HealthMonitor> monitor, Credentials credentials,
                  double timeout)
-    : lookout_(std::move(lookout)),
+    : monitor_(std::move(monitor)),
       credentials_(std::move(credentials)),
       timeout_(timeout),
-      crew_(group, after(timeout)),
+      socket_group_(group, after(timeout)),
       thread_(std::async(std::launch::async, [this] { watch(); })) {}
 
 CatchUp::~CatchUp() {
@@ -39,69 +39,73 @@ std::optional<Delivery> CatchUp::withdraw() {
   return std::exchange(current_, std::nullopt);
 }
 
-void CatchUp::stop(bool hurries) {
+void CatchUp::stop(bool cancels) {
   {
     const std::lock_guard lock(mutex_);
     stopping_.raise();
-    if (hurries) hurrying_.raise();
-    if (!is_delivering_) crew_.abort();
+    if (cancels) cancelled_.raise();
+    if (!is_delivering_) socket_group_.abort();
     current_.reset();
   }
   stopped_.notify_all();
   await(thread_);
 }
 
-std::optional<Json> CatchUp::next_errand() {
+std::optional<Json> CatchUp::next_job() {
   const Interrupt::Scope scope(&stopping_);
   while (true) {
     std::unique_lock lock(mutex_);
-    if (stopped_.wait_until(lock, after(lookout_->interval()),
+    if (stopped_.wait_until(lock, after(monitor_->interval()),
                             [&] { return stopping_.is_raised(); }))
       return std::nullopt;
     // What an engine has said before the version was offered may be of the one before.
     std::optional<OfferedVersion> offered;
     if (current_) offered = {current_->version.get(), current_->order, current_->was_committed};
     lock.unlock();
-    lookout_->look(credentials_);
+    monitor_->look(credentials_);
     if (!offered) continue;
-    const std::vector<std::string> urls = lookout_->behind(*offered);
+    const std::vector<std::string> urls = monitor_->behind(*offered);
     if (!urls.empty()) return Json{{"urls", urls}, {"version_id", offered->version.id()}};
   }
 }
 
-void CatchUp::run(const Json& errand) {
-  const Interrupt::Scope scope(&hurrying_);
+void CatchUp::run(const Json& job) {
+  const Interrupt::Scope scope(&cancelled_);
   std::optional<Delivery> delivery;
   {
     const std::lock_guard lock(mutex_);
-    if (current_ && errand.at("version_id") == current_->version.get().id()) delivery = current_;
+    if (current_ && job.at("version_id") == current_->version.get().id()) delivery = current_;
     is_delivering_ = true;
   }
-  crew_.set_patience(timeout_ + kGraceSeconds);
-  if (std::ranges::min(crew_.gather(delivery ? 1 : 0)) == 0) return;  // a call has withdrawn it
+  socket_group_.set_timeout(timeout_ + kGraceSeconds);
+  if (std::ranges::min(socket_group_.gather(delivery ? 1 : 0)) == 0)
+    return;  // a call has withdrawn it
 
-  const bool leads = crew_.rank() == 0;
+  const bool leads = socket_group_.rank() == 0;
   const int64_t step = delivery->version.get().step;
   std::vector<Engine> engines;
-  for (const std::string url : errand["urls"])
-    engines.push_back(engine_at(url, lookout_->token(), leads));
+  for (const std::string url : job["urls"])
+    engines.push_back(engine_at(url, monitor_->token(), leads));
   // The transfer takes a while, in which the other engines may have been rolled back.
   const auto require_current = [&, order = delivery->order] {
-    crew_.agree([&] {
-      if (leads) lookout_->look(credentials_);
-      if (leads && lookout_->is_replaced(order)) throw Error("the version has been replaced");
+    socket_group_.agree([&] {
+      if (leads) monitor_->look(credentials_);
+      if (leads && monitor_->is_replaced(order)) throw Error("the version has been replaced");
     });
   };
-  Fleet fleet(std::move(engines),
-              {.transport = "tcp",
-               .credentials = for_catching_up(credentials_, delivery->order),
-               .requirement = Requirement::named("0"),
-               .news = [](const std::string& /*name*/) { return News{Deadline::max(), true}; },
-               .before_commit = require_current});
-  fleet.connect(crew_, cargo_of(delivery->captured->order->form, Device()), timeout_);
-  Courier courier(fleet.round(), *std::exchange(delivery, std::nullopt), timeout_);
-  courier.start({});
-  const Report report = courier.deliver(crew_);
+  Fleet fleet(
+      std::move(engines),
+      {.transport = "tcp",
+       .credentials = for_catching_up(credentials_, delivery->order),
+       .requirement = Requirement::named("0"),
+       .health = [](const std::string& /*name*/) { return HealthReport{Deadline::max(), true}; },
+       .before_commit = require_current});
+  fleet.connect(socket_group_, plan_request_for(delivery->captured->order->schema, Device()),
+                timeout_);
+  UpdateTransaction transaction(fleet.participants(), *std::exchange(delivery, std::nullopt),
+                                timeout_);
+  transaction.start({});
+  const Report report = transaction.deliver(socket_group_);
   if (!leads) return;
   for (const EngineReport& engine : report.engines)
     log::info(engine.name, " has caught up with step ", step);
@@ -112,11 +116,11 @@ void CatchUp::run(const Json& errand) {
 void CatchUp::watch() {
   try {
     while (!stopping_.is_raised()) {
-      const std::optional<Json> own = crew_.rank() == 0 ? next_errand() : Json();
+      const std::optional<Json> own = socket_group_.rank() == 0 ? next_job() : Json();
       if (!own) break;
-      crew_.set_patience(1e9);  // `stop` ends this wait
-      const Json errand = crew_.ask([&] { return *own; });
-      if (const auto failure = failure_of([&] { run(errand); }))
+      socket_group_.set_timeout(1e9);  // `stop` ends this wait
+      const Json job = socket_group_.ask([&] { return *own; });
+      if (const auto failure = failure_of([&] { run(job); }))
         log::debug("catching up has failed: ", failure->what());
       const std::lock_guard lock(mutex_);
       is_delivering_ = false;
@@ -124,10 +128,10 @@ void CatchUp::watch() {
   } catch (const std::exception& error) {
     log::debug("engines catch up no more: ", error.what());  // a rank has closed, or died
   }
-  crew_.abort();
+  socket_group_.abort();
 }
 
-Withdrawal::Withdrawal(CatchUp& from, Snapshots& pool)
+Withdrawal::Withdrawal(CatchUp& from, SnapshotPool& pool)
     : from_(from), pool_(pool), delivery_(from.withdraw()) {
   if (delivery_) {
     *version_ = *std::exchange(delivery_->captured, version_);

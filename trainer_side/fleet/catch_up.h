@@ -14,7 +14,8 @@ namespace weightsync::trainer_side {
 class CatchUp {
  public:
   /// Collective. Only rank 0's lookout is asked.
-  CatchUp(Group& group, std::shared_ptr<Lookout> lookout, Credentials credentials, double timeout);
+  CatchUp(Group& group, std::shared_ptr<HealthMonitor> monitor, Credentials credentials,
+          double timeout);
   ~CatchUp();
   CatchUp(const CatchUp&) = delete;
   CatchUp& operator=(const CatchUp&) = delete;
@@ -26,21 +27,21 @@ class CatchUp {
 
   /// Before `stop`, that means that the ranks have lost touch.
   bool has_ended() const { return thread_.wait_until(Clock::now()) == std::future_status::ready; }
-  /// Waits for a delivery that has begun, unless it `hurries`.
-  void stop(bool hurries);
+  /// Waits for a delivery that has begun, unless it `cancels`.
+  void stop(bool cancels);
 
  private:
   void watch();
   /// Empty once it is to stop.
-  std::optional<Json> next_errand();
-  void run(const Json& errand);
+  std::optional<Json> next_job();
+  void run(const Json& job);
 
-  const std::shared_ptr<Lookout> lookout_;
+  const std::shared_ptr<HealthMonitor> monitor_;
   const Credentials credentials_;
   const double timeout_;
-  Crew crew_;
+  SocketGroup socket_group_;
   Interrupt stopping_;  // ends the waits between deliveries
-  Interrupt hurrying_;
+  Interrupt cancelled_;
 
   std::mutex mutex_;
   std::condition_variable stopped_;
@@ -54,14 +55,14 @@ class CatchUp {
 class Withdrawal {
  public:
   /// Collective.
-  Withdrawal(CatchUp& from, Snapshots& pool);
+  Withdrawal(CatchUp& from, SnapshotPool& pool);
   ~Withdrawal();
   Withdrawal(const Withdrawal&) = delete;
   Withdrawal& operator=(const Withdrawal&) = delete;
 
  private:
   CatchUp& from_;
-  const Snapshots& pool_;
+  const SnapshotPool& pool_;
   uint64_t captures_ = pool_.captures();
   std::optional<Delivery> delivery_;
   std::shared_ptr<Captured> version_ = std::make_shared<Captured>();

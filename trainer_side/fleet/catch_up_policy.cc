@@ -24,14 +24,14 @@ EngineState EngineState::from(const Json& answer, double asked) {
 void CatchUpPolicy::note(const std::string& url, const EngineState& state) {
   states_[url] = state;
   // One instance goes back in the order only if a trainer has closed, and left it to an older one.
-  Furthest& furthest = furthest_[url];
-  if (furthest.instance == state.instance || !state.order.precedes(furthest.order) ||
+  LatestSeen& latest_seen = latest_seen_[url];
+  if (latest_seen.instance == state.instance || !state.order.precedes(latest_seen.order) ||
       state.gets_our_versions) {
-    furthest.instance = state.instance;
-    furthest.order = state.order;
+    latest_seen.instance = state.instance;
+    latest_seen.order = state.order;
   }
-  furthest.fenced.insert(state.fenced.begin(), state.fenced.end());
-  if (state.gets_our_versions) furthest.fenced.erase(state.order.trainer);
+  latest_seen.fenced.insert(state.fenced.begin(), state.fenced.end());
+  if (state.gets_our_versions) latest_seen.fenced.erase(state.order.trainer);
   if (state.order.overrides > 0) {
     VersionOrder& last = overrides_.try_emplace(state.order.trainer, state.order).first->second;
     last = later_of(last, state.order);
@@ -40,13 +40,13 @@ void CatchUpPolicy::note(const std::string& url, const EngineState& state) {
 
 void CatchUpPolicy::forget(const std::string& url) {
   states_.erase(url);
-  furthest_.erase(url);
+  latest_seen_.erase(url);
 }
 
 bool CatchUpPolicy::is_replaced(const VersionOrder& order) const {
   const auto last = overrides_.find(order.trainer);
   return (last != overrides_.end() && order.precedes(last->second)) ||
-         std::ranges::any_of(furthest_, [&](const auto& each) {
+         std::ranges::any_of(latest_seen_, [&](const auto& each) {
            return order.precedes(each.second.order) || each.second.fenced.contains(order.trainer);
          });
 }

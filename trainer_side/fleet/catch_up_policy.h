@@ -51,7 +51,7 @@ class CatchUpPolicy {
   bool is_replaced(const VersionOrder& order) const;
 
  private:
-  struct Furthest {
+  struct LatestSeen {
     std::string instance;
     VersionOrder order;
     /// On any instance. These need no clock, so they also hold for a trainer that was made only a
@@ -60,7 +60,7 @@ class CatchUpPolicy {
   };
 
   std::map<std::string, EngineState> states_;      // by URL, of those that have answered
-  std::map<std::string, Furthest> furthest_;       // by URL
+  std::map<std::string, LatestSeen> latest_seen_;  // by URL
   std::map<std::string, VersionOrder> overrides_;  // the last push or rollback, by trainer
   std::string offered_;                            // the version's id
   bool was_served_ = false;                        // by any engine, at the last call

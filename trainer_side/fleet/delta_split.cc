@@ -51,20 +51,20 @@ class Slicer {
   std::vector<Change> changes_;
 };
 
-void add(const Chunk& chunk, Coded coded, Division& division) {
-  if (coded && std::ssize(*coded) >= chunk.size) return division.raw.push_back(chunk);
-  if (!coded && !division.deltas.empty()) {
-    CodedChunk& last = division.deltas.back();
+void add(const Chunk& chunk, Coded coded, DeltaSplit& split) {
+  if (coded && std::ssize(*coded) >= chunk.size) return split.raw.push_back(chunk);
+  if (!coded && !split.deltas.empty()) {
+    CodedChunk& last = split.deltas.back();
     if (!last.coded && last.slot == chunk.slot && last.offset + last.size == chunk.offset) {
       last.size += chunk.size;
       return;
     }
   }
-  division.deltas.push_back({chunk.slot, chunk.offset, chunk.size, std::move(coded)});
+  split.deltas.push_back({chunk.slot, chunk.offset, chunk.size, std::move(coded)});
 }
 
 void divide_by_spans(const Chunk& chunk, std::span<const Delta::Span> spans, Slicer& slicer,
-                     Division& division) {
+                     DeltaSplit& split) {
   int64_t done = 0;
   const auto end_of = [](const Delta::Span& span) { return span.at + span.size; };
   for (auto span = std::ranges::upper_bound(spans, chunk.at, {}, end_of);
@@ -72,12 +72,12 @@ void divide_by_spans(const Chunk& chunk, std::span<const Delta::Span> spans, Sli
     const int64_t from = bytes_before(chunk, span->at);
     const int64_t to = bytes_before(chunk, end_of(*span));
     if (from == to) continue;
-    if (from > done) division.raw.push_back(chunk.part(done, from - done));
+    if (from > done) split.raw.push_back(chunk.part(done, from - done));
     const Chunk part = chunk.part(from, to - from);
-    add(part, slicer.slice(*span, part), division);
+    add(part, slicer.slice(*span, part), split);
     done = to;
   }
-  if (done < chunk.size) division.raw.push_back(chunk.part(done, chunk.size - done));
+  if (done < chunk.size) split.raw.push_back(chunk.part(done, chunk.size - done));
 }
 
 }  // namespace
@@ -87,30 +87,30 @@ double break_even(double speed) {
                     0.0, kDensestDelta);
 }
 
-int64_t Division::bytes() const {
+int64_t DeltaSplit::bytes() const {
   int64_t bytes = 0;
   for (const Chunk& chunk : raw) bytes += chunk.size;
   for (const CodedChunk& chunk : deltas) bytes += std::ssize(chunk.bytes());
   return bytes;
 }
 
-Division divide(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
-                const std::function<Basis(size_t slot)>& basis) {
-  Division division;
+DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
+                        const std::function<Basis(size_t slot)>& basis) {
+  DeltaSplit split;
   Slicer slicer;
   for (const Chunk& chunk : chunks) {
     switch (basis(chunk.slot)) {
       case Basis::kOther:
-        division.raw.push_back(chunk);
+        split.raw.push_back(chunk);
         break;
       case Basis::kBase:
-        divide_by_spans(chunk, spans, slicer, division);
+        divide_by_spans(chunk, spans, slicer, split);
         break;
       case Basis::kSame:
-        add(chunk, nullptr, division);
+        add(chunk, nullptr, split);
     }
   }
-  return division;
+  return split;
 }
 
 }  // namespace weightsync::trainer_side

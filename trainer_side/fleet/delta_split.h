@@ -16,7 +16,7 @@ double break_even(double speed);
 /// What a worker holds of a slot.
 enum class Basis : uint8_t { kOther, kBase, kSame };
 
-struct Division {
+struct DeltaSplit {
   std::vector<Chunk> raw;
   std::vector<CodedChunk> deltas;
 
@@ -24,7 +24,7 @@ struct Division {
 };
 
 /// What no span covers of a slot with its base goes raw.
-Division divide(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
-                const std::function<Basis(size_t slot)>& basis);
+DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
+                        const std::function<Basis(size_t slot)>& basis);
 
 }  // namespace weightsync::trainer_side

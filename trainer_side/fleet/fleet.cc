@@ -22,10 +22,10 @@ Json essentials_of(Json slots) {
           {"serves", slots.at("serves").get<std::string>()}};
 }
 
-SharedForm fit(const Cargo& cargo, const std::vector<Link*>& links) {
+SharedSchema fit(const PlanRequest& request, const std::vector<Link*>& links) {
   std::vector<PlannedEngine*> engines(links.size());
   std::ranges::transform(links, engines.begin(), [](Link* link) { return &link->planned; });
-  return cargo.fit(engines);
+  return request.fit(engines);
 }
 
 Error with_version(const Error& cause, const Link& link) {
@@ -34,19 +34,19 @@ Error with_version(const Error& cause, const Link& link) {
 
 }  // namespace
 
-Cargo cargo_of(const Roll& roll, const Encoding& encoding) {
-  return {form_key(roll.model),
-          [&roll, encoding](std::span<PlannedEngine* const> engines) {
-            return form_for(roll.model, engines, encoding);
+PlanRequest plan_request_for(const GlobalModel& global, const Encoding& encoding) {
+  return {schema_key(global.model),
+          [&global, encoding](std::span<PlannedEngine* const> engines) {
+            return schema_for(global.model, engines, encoding);
           },
-          roll.model.device, roll.devices_hash};
+          global.model.device, global.devices_hash};
 }
 
-Cargo cargo_of(const SharedForm& form, Device device) {
-  return {form->hash,
-          [form](std::span<PlannedEngine* const> engines) {
-            plan_for(*form, engines);
-            return form;
+PlanRequest plan_request_for(const SharedSchema& schema, Device device) {
+  return {schema->hash,
+          [schema](std::span<PlannedEngine* const> engines) {
+            plan_for(*schema, engines);
+            return schema;
           },
           device, device.name()};
 }
@@ -83,22 +83,25 @@ void Fleet::relist(std::vector<Engine> engines) {
 }
 
 bool Fleet::has_answered(const Link& link) const {
-  const std::optional<News> news = options_.news ? options_.news(link.engine.name) : std::nullopt;
-  return news && news->asked > link.changed;
+  const std::optional<HealthReport> health =
+      options_.health ? options_.health(link.engine.name) : std::nullopt;
+  return health && health->asked > link.changed;
 }
 
 // A host that has gone closes no connection, but the engine that takes its place can tell.
 bool Fleet::is_lost(const Link& link) const {
   if (link.senders.empty()) return !link.leases.empty();
-  const std::optional<News> news = options_.news ? options_.news(link.engine.name) : std::nullopt;
-  return !link.senders.connected() || (news && news->asked > link.changed && !news->is_linked);
+  const std::optional<HealthReport> health =
+      options_.health ? options_.health(link.engine.name) : std::nullopt;
+  return !link.senders.connected() ||
+         (health && health->asked > link.changed && !health->is_linked);
 }
 
 bool Fleet::has_lost_a_link() const {
   return std::ranges::any_of(links_, [&](const Link& link) { return is_lost(link); });
 }
 
-bool Fleet::has_a_returner() const {
+bool Fleet::has_recovered_engine() const {
   return std::ranges::any_of(links_, [&](const Link& link) {
     return link.absence && link.absence->kind() == Error::kEngine && has_answered(link) &&
            Clock::now() >= link.rests_until;
@@ -140,15 +143,15 @@ void Fleet::find_aliases() {
   }
 }
 
-std::vector<Absence> Fleet::absences() const {
-  std::vector<Absence> absent;
+std::vector<EngineFailure> Fleet::absences() const {
+  std::vector<EngineFailure> absent;
   for (const Link& link : links_) {
     if (link.absence && !link.is_alias) absent.push_back({link.engine.name, *link.absence});
   }
   return absent;
 }
 
-void Fleet::require_enough(const std::vector<Absence>& absent) const {
+void Fleet::require_enough(const std::vector<EngineFailure>& absent) const {
   if (listed() - absent.size() < required()) throw shortfall(absent, listed(), required());
 }
 
@@ -160,27 +163,27 @@ std::vector<Link*> Fleet::present() {
   return links;
 }
 
-bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo& cargo,
+bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
                       double timeout) {
   const Deadline deadline = after(timeout);
   std::vector<Json> replies(links.size());
   std::vector<double> offsets(links.size());
-  std::vector<Attendee> attendees(links.size());
+  std::vector<QuorumCall> calls(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
     const Link& link = *links[i];
-    attendees[i].call = [&link, &reply = replies[i], &offset = offsets[i], deadline] {
+    calls[i].call = [&link, &reply = replies[i], &offset = offsets[i], deadline] {
       if (!link.engine.control) return;
       reply = essentials_of(link.engine.control("slots", nullptr, deadline));
       offset = reply["clock"].get<double>() - clock_reading();
     };
     // The trainer waits meanwhile, and not again for one that has kept it waiting.
-    if (link.is_silent) attendees[i].grace = 0;
-    if (!link.engine.has_url || has_answered(link)) attendees[i].grace = timeout;
-    if (Clock::now() < link.rests_until) attendees[i].grace = 0;
-    if (!link.engine.control) attendees[i].grace = timeout;  // the rank that calls it decides
+    if (link.is_silent) calls[i].grace = 0;
+    if (!link.engine.has_url || has_answered(link)) calls[i].grace = timeout;
+    if (Clock::now() < link.rests_until) calls[i].grace = 0;
+    if (!link.engine.control) calls[i].grace = timeout;  // the rank that calls it decides
   }
   const size_t linked = listed() - std::min(listed(), links.size());
-  const auto failures = await_quorum(attendees, required() - std::min(required(), linked));
+  const auto failures = await_quorum(calls, required() - std::min(required(), linked));
 
   for (size_t i = 0; i < links.size(); ++i) {
     Link& link = *links[i];
@@ -198,10 +201,10 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
       link.clock_offset = is_known ? std::max(link.clock_offset, offsets[i]) : offsets[i];
     });
     link.absence = failure ? std::optional(restated(*failure, "", Error::kEngine)) : std::nullopt;
-    link.heard_for = failure ? "" : cargo.key;
+    link.heard_for = failure ? "" : request.key;
     link.is_silent = is_silence(failures[i]) || (failure && Clock::now() >= deadline);
     if (failure) link.changed = Clock::now();
-    if (!failure && link.misfit && link.misfit->first == cargo.key + link.planned.hash)
+    if (!failure && link.misfit && link.misfit->first == request.key + link.planned.hash)
       link.absence = with_version(link.misfit->second, link);
   }
   find_aliases();
@@ -210,38 +213,38 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const Cargo
 }
 
 // Those that have a link keep it.
-void Fleet::plan_one_by_one(const Cargo& cargo) {
+void Fleet::plan_one_by_one(const PlanRequest& request) {
   std::vector<Link*> candidates = present();
   std::ranges::partition(candidates, [](const Link* link) { return !link->senders.empty(); });
   std::vector<Link*> fitting;
   for (Link* link : candidates) {
     fitting.push_back(link);
-    const std::optional<Error> failure = failure_of([&] { fit(cargo, fitting); });
+    const std::optional<Error> failure = failure_of([&] { fit(request, fitting); });
     if (!failure) continue;
     fitting.pop_back();
     link->absence = with_version(*failure, *link);
     link->senders.clear();
-    if (failure_of([&] { fit(cargo, {link}); }))
-      link->misfit.emplace(cargo.key + link->planned.hash, *failure);
+    if (failure_of([&] { fit(request, {link}); }))
+      link->misfit.emplace(request.key + link->planned.hash, *failure);
   }
-  form_ = fit(cargo, fitting);
+  schema_ = fit(request, fitting);
 }
 
-void Fleet::plan(const Cargo& cargo) {
+void Fleet::plan(const PlanRequest& request) {
   const std::vector<Link*> links = present();
-  std::vector<std::pair<Plan, Manifest>> before(links.size());
+  std::vector<std::pair<NameMatch, Manifest>> before(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
     if (!links[i]->senders.empty()) before[i] = {links[i]->planned.plan, links[i]->planned.tensors};
   }
   planned_for_.clear();
   const bool can_spare_one = links.size() + options_.others > required();
   try {
-    form_ = fit(cargo, links);
+    schema_ = fit(request, links);
   } catch (const Error& error) {
     const auto* unfit = dynamic_cast<const Unfit*>(&error);
     if (links.empty()) throw;
     if (can_spare_one) {
-      plan_one_by_one(cargo);
+      plan_one_by_one(request);
     } else {
       // The form follows the first engine, so any other failure is of a form that it asks for.
       Link& link = *links[unfit != nullptr ? unfit->engine : 0];
@@ -253,11 +256,12 @@ void Fleet::plan(const Cargo& cargo) {
     if (now.plan != before[i].first || now.tensors != before[i].second) links[i]->senders.clear();
   }
   require_enough(absences());
-  planned_for_ = cargo.key;
+  planned_for_ = request.key;
 }
 
-void Fleet::shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadline deadline) {
-  std::vector<Transport> transports = transports_from(cargo.device, options_.transport);
+void Fleet::handshake_with(Group& group, Link& link, const PlanRequest& request,
+                           Deadline deadline) {
+  std::vector<Transport> transports = transports_from(request.device, options_.transport);
   if (!options_.on_one_host && transports.size() > 1) {
     std::erase_if(transports, [](const Transport& each) {
       return each.name == "shm" || each.name == "cuda_ipc";
@@ -267,9 +271,9 @@ void Fleet::shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadl
     std::erase_if(transports, [](const Transport& each) { return !each.carries_deltas(); });
   Credentials credentials = options_.credentials.translated(link.clock_offset);
   credentials.watches &= link.engine.has_url;
-  static_cast<Connection&>(link) = shake_hands(group, link.engine, link.planned, credentials,
-                                               transports, cargo.device, deadline);
-  link.connected_from = cargo.devices_hash;
+  static_cast<Connection&>(link) = handshake(group, link.engine, link.planned, credentials,
+                                             transports, request.device, deadline);
+  link.connected_from = request.devices_hash;
   link.densest_delta = 0;
   if (link.engine.control)
     log::debug("connected to ", link.engine.name, " over ", link.transport.name);
@@ -296,13 +300,13 @@ void Fleet::act_for(const Credentials& credentials) {
   options_.credentials = credentials;
 }
 
-void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
+void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
   std::vector<Link*> stale;
   find_aliases();
   for (Link& link : links_) {
     if (link.is_alias) continue;
-    if (!link.absence && !link.senders.empty() && link.heard_for == cargo.key &&
-        link.connected_from == cargo.devices_hash) {
+    if (!link.absence && !link.senders.empty() && link.heard_for == request.key &&
+        link.connected_from == request.devices_hash) {
       continue;
     }
     link.senders.clear();  // the session was opened for the old plan
@@ -311,14 +315,14 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
   for (Link& link : links_) {  // an engine that has restarted is a new instance under each URL
     if (link.is_alias && !stale.empty()) stale.push_back(&link);
   }
-  if (!stale.empty() && hear_from(group, stale, cargo, timeout)) planned_for_.clear();
+  if (!stale.empty() && hear_from(group, stale, request, timeout)) planned_for_.clear();
   // A publisher starts once its engines have first answered. So on their clocks it follows every
   // publisher that was made before, however slow the answers were.
   if (options_.credentials.started == kNeverStarted && !options_.credentials.is_push)
     options_.credentials.started = clock_reading();
   require_enough(absences());
-  if (cargo.key != planned_for_) plan(cargo);
-  devices_hash_ = cargo.devices_hash;
+  if (request.key != planned_for_) plan(request);
+  devices_hash_ = request.devices_hash;
   Deadline of_the_spare = Deadline::max();  // those that are not needed share one
   std::vector<Link*> connected;
   for (Link* link : present()) {
@@ -329,7 +333,7 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
       of_the_spare = std::min(of_the_spare, after(timeout));
     const Deadline deadline = std::min(of_the_spare, after(timeout));
     const Clock::time_point start = Clock::now();
-    const auto failure = failure_of([&] { shake_hands_with(group, *link, cargo, deadline); });
+    const auto failure = failure_of([&] { handshake_with(group, *link, request, deadline); });
     link->changed = Clock::now();
     if (!failure) {
       connected.push_back(link);
@@ -344,15 +348,15 @@ void Fleet::connect(Group& group, const Cargo& cargo, double timeout) {
   yield_to_newer_trainer(connected);
 }
 
-bool Fleet::is_planned_for(const Cargo& cargo) const {
-  return cargo.key == planned_for_ && cargo.devices_hash == devices_hash_ &&
+bool Fleet::is_planned_for(const PlanRequest& request) const {
+  return request.key == planned_for_ && request.devices_hash == devices_hash_ &&
          std::ranges::none_of(links_, [](const Link& link) {
            return !link.absence && !link.is_alias && link.senders.empty();
          });
 }
 
-SharedForm Fleet::form(const Cargo& cargo) const {
-  if (cargo.key == planned_for_) return form_;
+SharedSchema Fleet::schema(const PlanRequest& request) const {
+  if (request.key == planned_for_) return schema_;
   std::list<PlannedEngine> copies;
   std::vector<PlannedEngine*> engines;
   for (const Link& link : links_) {
@@ -360,9 +364,9 @@ SharedForm Fleet::form(const Cargo& cargo) const {
       engines.push_back(&copies.emplace_back(link.planned));
   }
   try {
-    return cargo.fit(engines);
+    return request.fit(engines);
   } catch (const Error&) {
-    return cargo.fit({});  // `connect` reports it, and a save goes on
+    return request.fit({});  // `connect` reports it, and a save goes on
   }
 }
 
@@ -381,18 +385,18 @@ double Fleet::densest_delta() const {
   return densest;
 }
 
-void Fleet::require_equal_twins(const Captured& captured) const {
-  std::vector<Absence> absent = absences();
+void Fleet::require_equal_tied(const Captured& captured) const {
+  std::vector<EngineFailure> absent = absences();
   for (const Link& link : links_) {
     if (link.absence || link.is_alias) continue;
     const auto failure = failure_of(
-        [&] { link.planned.plan.require_equal_twins(captured.manifest(), captured.digests()); });
+        [&] { link.planned.plan.require_equal_tied(captured.manifest(), captured.digests()); });
     if (failure) absent.insert(absent.begin(), {link.engine.name, *failure});
   }
   require_enough(absent);
 }
 
-Courier::Round Fleet::round() {
+UpdateTransaction::Participants Fleet::participants() {
   return {present(),
           absences(),
           listed(),

@@ -8,20 +8,20 @@
 namespace weightsync::trainer_side {
 
 /// What the engines are to take, and from where.
-struct Cargo {
+struct PlanRequest {
   std::string key;  // which changes with anything that `fit` depends on
-  /// As form_for.
-  std::function<SharedForm(std::span<PlannedEngine* const>)> fit;
+  /// As schema_for.
+  std::function<SharedSchema(std::span<PlannedEngine* const>)> fit;
   Device device;
   std::string devices_hash;
 };
-/// `roll` must outlive it.
-Cargo cargo_of(const Roll& roll, const Encoding& encoding);
+/// `global` must outlive it.
+PlanRequest plan_request_for(const GlobalModel& global, const Encoding& encoding);
 /// Of a version that has been captured already, whose form no engine can change.
-Cargo cargo_of(const SharedForm& form, Device device);
+PlanRequest plan_request_for(const SharedSchema& schema, Device device);
 
 /// What an engine has said of itself.
-struct News {
+struct HealthReport {
   Clock::time_point asked;
   bool is_linked = false;  // to this publisher
 };
@@ -38,9 +38,9 @@ class Fleet {
     /// Engines that have no link, and count as present.
     size_t others = 0;
     /// The latest of the engine with that name, if this rank has any.
-    std::function<std::optional<News>(const std::string&)> news;
+    std::function<std::optional<HealthReport>(const std::string&)> health;
     std::optional<bool> delta = false;    // as the publisher's
-    std::function<void()> before_commit;  // as in Courier::Round
+    std::function<void()> before_commit;  // as in UpdateTransaction::Participants
   };
   Fleet(std::vector<Engine> engines, Options options);
 
@@ -58,25 +58,25 @@ class Fleet {
   /// Whether a connection of this rank's has ended.
   bool has_lost_a_link() const;
   /// Whether an engine that was absent may be able to take part again.
-  bool has_a_returner() const;
+  bool has_recovered_engine() const;
   /// Collective. Ends each link that any rank has lost. Returns those of the `pooled` snapshots
   /// that their engines may be serving, which must never be written again.
   std::vector<uint64_t> drop_lost_links(Group& group, const std::vector<uint64_t>& pooled);
 
   /// Collective. Plans the cargo for every engine, and connects to those that have no link. Throws
   /// unless enough are there. Each step may take `timeout` seconds.
-  void connect(Group& group, const Cargo& cargo, double timeout);
-  bool is_planned_for(const Cargo& cargo) const;
+  void connect(Group& group, const PlanRequest& request, double timeout);
+  bool is_planned_for(const PlanRequest& request) const;
   /// The form that the engines took when last heard from, if they fit the cargo, and else its own.
-  SharedForm form(const Cargo& cargo) const;
+  SharedSchema schema(const PlanRequest& request) const;
   Placement placement() const;
   /// The highest of the links'.
   double densest_delta() const;
 
   /// Refuses tensors whose values differ, if too many engines tie them.
-  void require_equal_twins(const Captured& captured) const;
+  void require_equal_tied(const Captured& captured) const;
   /// Who takes part in a version, as of the last `connect`.
-  Courier::Round round();
+  UpdateTransaction::Participants participants();
 
   /// Has the engines free what they keep for the next version.
   void release(Deadline deadline);
@@ -89,24 +89,25 @@ class Fleet {
   /// Of links that reach one receiver, all but the first are aliases, and are left out of all else.
   void find_aliases();
   size_t required() const { return options_.requirement.of(listed()); }
-  std::vector<Absence> absences() const;
-  void require_enough(const std::vector<Absence>& absent) const;
+  std::vector<EngineFailure> absences() const;
+  void require_enough(const std::vector<EngineFailure>& absent) const;
   std::vector<Link*> present();
   bool is_lost(const Link& link) const;
   bool has_answered(const Link& link) const;
 
   /// These two are collective. This one returns whether any has answered.
-  bool hear_from(Group& group, const std::vector<Link*>& links, const Cargo& cargo, double timeout);
-  void shake_hands_with(Group& group, Link& link, const Cargo& cargo, Deadline deadline);
+  bool hear_from(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
+                 double timeout);
+  void handshake_with(Group& group, Link& link, const PlanRequest& request, Deadline deadline);
   /// A trainer that a newer one has replaced on any engine takes no further engine.
   void yield_to_newer_trainer(const std::vector<Link*>& connected);
-  void plan(const Cargo& cargo);
-  void plan_one_by_one(const Cargo& cargo);
+  void plan(const PlanRequest& request);
+  void plan_one_by_one(const PlanRequest& request);
   void tell(const std::string& call, Deadline deadline);
 
   Options options_;
   std::list<Link> links_;
-  SharedForm form_;
+  SharedSchema schema_;
   std::string planned_for_;  // the key of the cargo that has that form
   std::string devices_hash_;
 };

@@ -14,7 +14,7 @@ Json call(Group& group, const Engine& engine, const std::string& name, const Jso
 
 // Collective. The ranks join while the engine does, within its answer to `attach`.
 void attach(Group& group, const Engine& engine, Connection& connection, Deadline deadline) {
-  auto joining = beside([&] { connection.senders.join(deadline); });
+  auto joining = spawn([&] { connection.senders.join(deadline); });
   const Json body{{"session", connection.session}, {"timeout", callee_timeout(deadline)}};
   std::optional<Error> refusal;
   try {
@@ -53,9 +53,9 @@ PlannedEngine engine_in(const Json& slots, const std::string& name) {
   }
 }
 
-Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
-                       const Credentials& credentials, const std::vector<Transport>& transports,
-                       Device device, Deadline deadline) {
+Connection handshake(Group& group, const Engine& engine, const PlannedEngine& planned,
+                     const Credentials& credentials, const std::vector<Transport>& transports,
+                     Device device, Deadline deadline) {
   std::vector<size_t> kept;
   for (size_t i = 0; i < planned.plan.kept.size(); ++i) {
     if (planned.plan.kept[i]) kept.push_back(i);
@@ -85,15 +85,15 @@ Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& 
         connection.session = opened.at("session");
         connection.receives_early = opened.at("receives_early");
         connection.swaps_in_place = opened.value("in_place", false);
-        const End rank{.host = engine.host,
-                       .key = connection.session,
-                       .device = device,
-                       .rank = group.rank(),
-                       .senders = group.size(),
-                       .is_sparse = planned.layout.size() > 1 ||
-                                    planned.layout[0].size() > planned.tensors.size(),
-                       .is_given_as_object = !engine.has_url,
-                       .is_named = transports.size() == 1};
+        const Endpoint rank{.host = engine.host,
+                            .key = connection.session,
+                            .device = device,
+                            .rank = group.rank(),
+                            .senders = group.size(),
+                            .is_sparse = planned.layout.size() > 1 ||
+                                         planned.layout[0].size() > planned.tensors.size(),
+                            .is_given_as_object = !engine.has_url,
+                            .is_named = transports.size() == 1};
         for (size_t worker = 0; worker < planned.layout.size(); ++worker)
           connection.senders.add(transport.dial(rank, opened.at("addresses").at(worker), by));
       });

@@ -35,8 +35,8 @@ struct Connection {
 
 /// Collective. Opens a session over the first of `transports` that works from `device`. The
 /// credentials are on the engine's clock.
-Connection shake_hands(Group& group, const Engine& engine, const PlannedEngine& planned,
-                       const Credentials& credentials, const std::vector<Transport>& transports,
-                       Device device, Deadline deadline);
+Connection handshake(Group& group, const Engine& engine, const PlannedEngine& planned,
+                     const Credentials& credentials, const std::vector<Transport>& transports,
+                     Device device, Deadline deadline);
 
 }  // namespace weightsync::trainer_side

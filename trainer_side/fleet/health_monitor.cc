@@ -35,19 +35,19 @@ Engine engine_at(const std::string& url, const Token& token, bool makes_calls) {
           true};
 }
 
-void Lookout::know(const std::vector<Engine>& engines) {
+void HealthMonitor::know(const std::vector<Engine>& engines) {
   const std::lock_guard lock(mutex_);
-  for (const Engine& engine : engines) sightings_[engine.name].control = engine.control;
+  for (const Engine& engine : engines) monitored_[engine.name].control = engine.control;
 }
 
-void Lookout::keep(std::vector<std::string> urls) {
+void HealthMonitor::keep(std::vector<std::string> urls) {
   std::erase_if(urls, [&](const std::string& url) { return options_.ignored.contains(url); });
   std::ranges::sort(urls);
   const std::lock_guard lock(mutex_);
   urls_ = std::move(urls);
 }
 
-std::vector<std::string> Lookout::urls() {
+std::vector<std::string> HealthMonitor::urls() {
   // The other thread's call may hang.
   if (const std::unique_lock turn(listing_, after(kPatience)); turn && options_.list) {
     try {
@@ -62,15 +62,15 @@ std::vector<std::string> Lookout::urls() {
   return urls_;
 }
 
-void Lookout::leave(const Credentials& ours) {
+void HealthMonitor::leave(const Credentials& ours) {
   leave(ours, {});
 }
 
 // It forgets all but those that are staying.
-void Lookout::leave(const Credentials& ours, const std::vector<std::string>& staying) {
+void HealthMonitor::leave(const Credentials& ours, const std::vector<std::string>& staying) {
   std::vector<Control> left;
   std::unique_lock lock(mutex_);
-  std::erase_if(sightings_, [&](const auto& each) {
+  std::erase_if(monitored_, [&](const auto& each) {
     if (std::ranges::binary_search(staying, each.first)) return false;
     policy_.forget(each.first);
     if (!ours.run_id.empty())
@@ -83,10 +83,11 @@ void Lookout::leave(const Credentials& ours, const std::vector<std::string>& sta
   });
 }
 
-void Lookout::look_at(const std::string& url, const Credentials& ours, Clock::time_point renewed) {
+void HealthMonitor::look_at(const std::string& url, const Credentials& ours,
+                            Clock::time_point renewed) {
   std::unique_lock lock(mutex_);
   // After a failure it is found anew, as it may have come back on other ports.
-  Control control = std::exchange(sightings_[url].control, nullptr);
+  Control control = std::exchange(monitored_[url].control, nullptr);
   policy_.note_silence(url);
   lock.unlock();
   const double patience = std::min(options_.timeout, control ? kPatience : kPatienceToMeet);
@@ -102,9 +103,9 @@ void Lookout::look_at(const std::string& url, const Credentials& ours, Clock::ti
   const EngineState state = EngineState::from(answer, clock_reading(asked));
 
   lock.lock();
-  Sighting& sighting = sightings_[url];
-  sighting.control = control;
-  sighting.news = {asked, answer.value("link", "none") != "none"};
+  MonitoredEngine& monitored = monitored_[url];
+  monitored.control = control;
+  monitored.health = {asked, answer.value("link", "none") != "none"};
   policy_.note(url, state);
   lock.unlock();
   if (options_.on_order) options_.on_order(state.order);
@@ -114,7 +115,7 @@ void Lookout::look_at(const std::string& url, const Credentials& ours, Clock::ti
   }
 }
 
-void Lookout::look(const Credentials& ours) {
+void HealthMonitor::look(const Credentials& ours) {
   const std::vector<std::string> listed = urls();
   leave(ours, listed);
   const Clock::time_point renewed = std::exchange(last_look_, Clock::now());
@@ -122,23 +123,23 @@ void Lookout::look(const Credentials& ours) {
   in_parallel(listed.size(), [&](size_t i) { look_at(listed[i], ours, renewed); });
 }
 
-std::optional<News> Lookout::news(const std::string& url) const {
+std::optional<HealthReport> HealthMonitor::health(const std::string& url) const {
   const std::lock_guard lock(mutex_);
-  const auto found = sightings_.find(url);
-  return found == sightings_.end() ? std::nullopt : found->second.news;
+  const auto found = monitored_.find(url);
+  return found == monitored_.end() ? std::nullopt : found->second.health;
 }
 
-bool Lookout::is_replaced(const VersionOrder& order) const {
+bool HealthMonitor::is_replaced(const VersionOrder& order) const {
   const std::lock_guard lock(mutex_);
   return policy_.is_replaced(order);
 }
 
-std::vector<std::string> Lookout::behind(const OfferedVersion& offered) {
+std::vector<std::string> HealthMonitor::behind(const OfferedVersion& offered) {
   const std::string id = offered.version.id();
   std::vector<std::string> urls;
   const std::lock_guard lock(mutex_);
   const std::vector<std::string> lacking = policy_.behind(offered, lease_lapsed_.exchange(false));
-  for (auto& [url, seen] : sightings_) {
+  for (auto& [url, seen] : monitored_) {
     const bool is_behind = std::ranges::binary_search(lacking, url);
     if (!is_behind || seen.tried != id) seen.tries = 0;
     if (!is_behind || (seen.tries > 0 && Clock::now() < seen.next_try)) continue;

@@ -16,7 +16,7 @@ using ListUrls = std::function<std::vector<std::string>()>;
 std::vector<std::string> distinct_urls(const std::vector<std::string>& given);
 Engine engine_at(const std::string& url, const Token& token, bool makes_calls);
 
-class Lookout {
+class HealthMonitor {
  public:
   struct Options {
     std::vector<std::string> urls;
@@ -27,7 +27,7 @@ class Lookout {
     /// Gets each engine's place in the order, before the engine is told that we know of it.
     std::function<void(const VersionOrder&)> on_order;
   };
-  explicit Lookout(Options options) : options_(std::move(options)) { keep(options_.urls); }
+  explicit HealthMonitor(Options options) : options_(std::move(options)) { keep(options_.urls); }
 
   /// Before the first look: these have been found already, which costs a vLLM several calls.
   void know(const std::vector<Engine>& engines);
@@ -42,15 +42,15 @@ class Lookout {
   /// Seconds from one look to the next.
   double interval() const { return std::clamp(options_.timeout / 20, 0.02, 1.0); }
 
-  std::optional<News> news(const std::string& url) const;
+  std::optional<HealthReport> health(const std::string& url) const;
   /// After a look: those of CatchUpPolicy::behind that have not been tried too lately.
   std::vector<std::string> behind(const OfferedVersion& offered);
   bool is_replaced(const VersionOrder& order) const;
 
  private:
-  struct Sighting {
+  struct MonitoredEngine {
     Control control;
-    std::optional<News> news;
+    std::optional<HealthReport> health;
     std::string tried;  // the version
     int tries = 0;
     Deadline next_try;
@@ -66,7 +66,7 @@ class Lookout {
   std::string complaint_;
   mutable std::mutex mutex_;
   std::vector<std::string> urls_;
-  std::map<std::string, Sighting> sightings_;
+  std::map<std::string, MonitoredEngine> monitored_;
   CatchUpPolicy policy_;
   Clock::time_point last_look_ = Clock::now();  // when it began
   std::atomic<bool> lease_lapsed_ = false;      // since `behind` was last called

@@ -10,7 +10,7 @@ constexpr int64_t kCompactPart = 4;
 
 }  // namespace
 
-Basis Load::basis_of(size_t tensor) const {
+Basis EnginePayload::basis_of(size_t tensor) const {
   const size_t source = link_.planned.plan.sources[tensor];
   if (!may_have_deltas_ || in_full_.contains(source)) return Basis::kOther;
   const std::string& held = link_.holds.get().at(source);
@@ -19,24 +19,24 @@ Basis Load::basis_of(size_t tensor) const {
                                                                         : Basis::kOther;
 }
 
-Load::Sizes Load::pack() {
+EnginePayload::Sizes EnginePayload::pack() {
   const PlannedEngine& engine = link_.planned;
   std::span<const Delta::Span> spans;
   if (may_have_deltas_) captured_.digests();
   if (may_have_deltas_ && captured_.delta) spans = captured_.delta->spans;
   Sizes sizes;
-  divisions_.clear();
+  splits_.clear();
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
-    const Division& division = divisions_.emplace_back(
-        divide(chunks_for(engine, worker, captured_.order->pieces), spans,
-               [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); }));
-    sizes.bytes += division.bytes();
-    sizes.deltas += std::ssize(division.deltas);
+    const DeltaSplit& split = splits_.emplace_back(
+        split_deltas(chunks_for(engine, worker, captured_.order->pieces), spans,
+                     [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); }));
+    sizes.bytes += split.bytes();
+    sizes.deltas += std::ssize(split.deltas);
   }
   return sizes;
 }
 
-void Load::settle(Sizes all) {
+void EnginePayload::settle(Sizes all) {
   const bool is_compact = all.bytes <= payload_of(link_.planned) / kCompactPart;
   if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
     announcement_ = {{"bytes", all.bytes}, {"compact", is_compact}};
@@ -47,19 +47,19 @@ void Load::settle(Sizes all) {
   if (all.deltas > 0) pack();
 }
 
-std::vector<Shipment> Load::ship() {
+std::vector<Shipment> EnginePayload::ship() {
   std::vector<Shipment> shipments;
   own_bytes_ = 0;
-  for (Division& division : std::exchange(divisions_, {})) {
-    own_bytes_ += division.bytes();
+  for (DeltaSplit& split : std::exchange(splits_, {})) {
+    own_bytes_ += split.bytes();
     shipments.push_back({.snapshot = captured_.snapshot,
-                         .chunks = std::move(division.raw),
-                         .deltas = std::move(division.deltas)});
+                         .chunks = std::move(split.raw),
+                         .deltas = std::move(split.deltas)});
   }
   return shipments;
 }
 
-void Load::resend(const std::vector<size_t>& tensors) {
+void EnginePayload::resend(const std::vector<size_t>& tensors) {
   announcement_ = nullptr;
   may_have_deltas_ = resent_ == 0;
   resent_ += tensors.size();
@@ -69,7 +69,7 @@ void Load::resend(const std::vector<size_t>& tensors) {
   }
 }
 
-int64_t Load::bytes_sent() const {
+int64_t EnginePayload::bytes_sent() const {
   return delta_bytes_ + (announcement_.is_null() ? payload_of(link_.planned) : 0);
 }
 

@@ -10,9 +10,9 @@
 namespace weightsync::trainer_side {
 
 /// All ranks make the same calls on theirs.
-class Load {
+class EnginePayload {
  public:
-  Load(const Link& link, const Captured& captured)
+  EnginePayload(const Link& link, const Captured& captured)
       : link_(link),
         captured_(captured),
         may_have_deltas_(link.holds.valid() && captured.snapshot) {}
@@ -50,7 +50,7 @@ class Load {
   const Captured& captured_;
   bool may_have_deltas_;
   std::set<size_t> in_full_;  // of the trainer's tensors
-  std::vector<Division> divisions_;
+  std::vector<DeltaSplit> splits_;
   Json announcement_;
   int64_t own_bytes_ = 0;
   int64_t delta_bytes_ = 0;

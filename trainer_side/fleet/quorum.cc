@@ -48,7 +48,7 @@ size_t Requirement::of(size_t listed) const {
       static_cast<size_t>(std::ceil(fraction_ * static_cast<double>(listed) * (1 - kSlack))));
 }
 
-Error shortfall(const std::vector<Absence>& absent, size_t listed, size_t required) {
+Error shortfall(const std::vector<EngineFailure>& absent, size_t listed, size_t required) {
   if (absent.empty())
     return {Error::kEngine, cat(required, " engines, as only ", listed, " are listed")};
   constexpr size_t kShown = 3;
@@ -63,9 +63,8 @@ Error shortfall(const std::vector<Absence>& absent, size_t listed, size_t requir
   return {kind == Error::kOther ? Error::kEngine : kind, text};
 }
 
-std::vector<std::exception_ptr> await_quorum(const std::vector<Attendee>& attendees,
-                                             size_t enough) {
-  const size_t count = attendees.size();
+std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& calls, size_t enough) {
+  const size_t count = calls.size();
   std::vector<std::exception_ptr> failures(count);
   std::mutex mutex;
   std::condition_variable changed;
@@ -78,8 +77,8 @@ std::vector<std::exception_ptr> await_quorum(const std::vector<Attendee>& attend
   const auto attend = [&](size_t i) {
     const Interrupt::Scope scope(&cuts[i]);
     try {
-      if (enough == 0 && attendees[i].grace == 0) throw Silent();
-      attendees[i].call();
+      if (enough == 0 && calls[i].grace == 0) throw Silent();
+      calls[i].call();
     } catch (const std::exception&) {
       failures[i] =
           cuts[i].is_raised() ? std::make_exception_ptr(Silent()) : std::current_exception();
@@ -98,7 +97,7 @@ std::vector<std::exception_ptr> await_quorum(const std::vector<Attendee>& attend
     lock.unlock();
     const bool is_interrupted = Interrupt::is_due();
     for (size_t i = 0; i < count; ++i) {
-      if (is_interrupted || waited >= attendees[i].grace) cuts[i].raise();
+      if (is_interrupted || waited >= calls[i].grace) cuts[i].raise();
     }
     lock.lock();
   }

@@ -22,23 +22,23 @@ class Requirement {
   double fraction_ = 1;
 };
 
-struct Absence {
+struct EngineFailure {
   std::string name;
   Error cause;
 };
 
 /// Why too few of the `listed` engines can take a version. It begins with an engine's name.
-Error shortfall(const std::vector<Absence>& absent, size_t listed, size_t required);
+Error shortfall(const std::vector<EngineFailure>& absent, size_t listed, size_t required);
 
 /// Asks one engine something, within a deadline of its own.
-struct Attendee {
+struct QuorumCall {
   std::function<void()> call;
   /// For how many seconds it is waited for once enough others have answered.
   double grace = 1;
 };
 
 /// Makes all calls at once. Returns what each threw, or null.
-std::vector<std::exception_ptr> await_quorum(const std::vector<Attendee>& attendees, size_t enough);
+std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& calls, size_t enough);
 /// Whether that says that the call was cut short.
 bool is_silence(const std::exception_ptr& failure);
 

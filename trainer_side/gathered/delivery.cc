@@ -27,13 +27,13 @@ std::vector<EngineReport> reports_of_all(Group& group, const std::vector<EngineR
 
 }  // namespace
 
-void Turns::add(std::shared_ptr<Taker> own, const Encoding& encoding,
-                const FullTensors::Cutting& cutting) {
+void GatheredDelivery::add(std::shared_ptr<FullTensorSink> own, const Encoding& encoding,
+                           const FullTensors::Cutting& cutting) {
   turns_.push_back({std::move(own), encoding, cutting});
 }
 
-void Turns::check(const Model& model) {
-  if (empty() || form_key(model) == checked_for_) return;
+void GatheredDelivery::check(const Model& model) {
+  if (empty() || schema_key(model) == checked_for_) return;
   checked_for_.clear();
   const auto is_adapter = [](const ModelTensor& tensor) {
     return tensor.info.role == Role::kAdapter;
@@ -43,80 +43,81 @@ void Turns::check(const Model& model) {
                 "a stock engine, a client or a loader with merge=False: only a receiver around a "
                 "PEFT model, or vLLM's plugin, can compare its base with the trainer's");
   }
-  crew_.agree([&] {
+  socket_group_.agree([&] {
     for (Turn& turn : turns_) {
-      turn.form = own_form(model, turn.encoding);
-      if (turn.own) turn.own->check(*turn.form, model.device);
+      turn.schema = own_schema(model, turn.encoding);
+      if (turn.own) turn.own->check(*turn.schema, model.device);
     }
   });
-  checked_for_ = form_key(model);
+  checked_for_ = schema_key(model);
 }
 
-void Turns::connect(const std::string& incarnation, Device device, Deadline deadline) {
+void GatheredDelivery::connect(const std::string& incarnation, Device device, Deadline deadline) {
   for (const Turn& turn : turns_) {
-    crew_.agree([&] {
+    socket_group_.agree([&] {
       if (turn.own) turn.own->connect(incarnation, device, deadline);
     });
   }
 }
 
-std::vector<EngineReport> Turns::routes() {
+std::vector<EngineReport> GatheredDelivery::routes() {
   std::vector<EngineReport> own;
   for (const Turn& turn : turns_) {
     int64_t bytes = 0;
-    for (const TensorInfo& info : turn.form->manifest) bytes += info.bytes();
-    if (turn.own) std::ranges::move(turn.own->routes(*turn.form, bytes), std::back_inserter(own));
+    for (const TensorInfo& info : turn.schema->manifest) bytes += info.bytes();
+    if (turn.own) std::ranges::move(turn.own->routes(*turn.schema, bytes), std::back_inserter(own));
   }
-  return reports_of_all(crew_, own);
+  return reports_of_all(socket_group_, own);
 }
 
-std::vector<EngineReport> Turns::take(const Turn& turn, const Roll& roll, const Captured& checked,
-                                      const Version& version, Deadline deadline) {
+std::vector<EngineReport> GatheredDelivery::take(const Turn& turn, const GlobalModel& global,
+                                                 const Captured& checked, const Version& version,
+                                                 Deadline deadline) {
   capturers_.on_gpu.exchange().release();  // the group has one room, which the feed now takes
-  Feed feed(crew_, trainer_, roll, checked, turn.cutting, deadline);
+  TensorStream tensor_stream(socket_group_, trainer_, global, checked, turn.cutting, deadline);
   std::vector<EngineReport> reports;
   std::exception_ptr failure;
   attempt(failure, [&] {
-    if (turn.own) reports = turn.own->take(version, feed, deadline);
+    if (turn.own) reports = turn.own->take(version, tensor_stream, deadline);
   });
-  const std::optional<Error> unfed = failure_of([&] { feed.finish(); });
-  crew_.agree([&] {
+  const std::optional<Error> unfed = failure_of([&] { tensor_stream.finish(); });
+  socket_group_.agree([&] {
     if (failure) std::rethrow_exception(failure);
   });
   if (unfed) throw Error(*unfed);
-  return reports_of_all(crew_, reports);
+  return reports_of_all(socket_group_, reports);
 }
 
-std::optional<Error> Turns::deliver(const Roll& roll, const Captured& captured,
-                                    const Version& version, double timeout,
-                                    std::vector<EngineReport>& reports) {
+std::optional<Error> GatheredDelivery::deliver(const GlobalModel& global, const Captured& captured,
+                                               const Version& version, double timeout,
+                                               std::vector<EngineReport>& reports) {
   std::optional<Error> failures;
   for (const Turn& turn : turns_) {
     std::shared_ptr<const Captured> own;
     const auto once = [&] {
-      if (!own && turn.form->hash != captured.order->form->hash)
-        own = buckets_.check(roll, turn.form, Placement::kAnywhere);
-      const auto taken = take(turn, roll, own ? *own : captured, version, after(timeout));
+      if (!own && turn.schema->hash != captured.order->schema->hash)
+        own = buckets_.check(global, turn.schema, Placement::kAnywhere);
+      const auto taken = take(turn, global, own ? *own : captured, version, after(timeout));
       reports.insert(reports.end(), taken.begin(), taken.end());
     };
     std::optional<Error> failure = failure_of(once);
     const auto wants_repair = [&] {
       return turn.own && turn.own->wants_repair() ? Json(true) : Json();
     };
-    if (failure && crew_.ask(wants_repair) == true) failure = failure_of(once);
+    if (failure && socket_group_.ask(wants_repair) == true) failure = failure_of(once);
     if (failure) failures = joined(failures, *failure);
   }
   return failures;
 }
 
-void Turns::release() {
+void GatheredDelivery::release() {
   buckets_.clear();
   for (const Turn& turn : turns_) {
     if (turn.own) turn.own->release();
   }
 }
 
-void Turns::clear() {
+void GatheredDelivery::clear() {
   buckets_.clear();
   turns_.clear();
 }

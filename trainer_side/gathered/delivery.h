@@ -1,4 +1,4 @@
-// The takers of one publisher. In each turn the version is gathered once, for at most one taker on
+// The sinks of one publisher. In each turn the version is gathered once, for at most one taker on
 // each rank. Every rank has one of these, and makes the same calls on it.
 #pragma once
 
@@ -7,16 +7,17 @@
 
 namespace weightsync::trainer_side {
 
-class Turns {
+class GatheredDelivery {
  public:
-  Turns(Crew& crew, Group& trainer, Capturers& capturers, int64_t bucket_bytes)
-      : crew_(crew),
+  GatheredDelivery(SocketGroup& socket_group, Group& trainer, Capturers& capturers,
+                   int64_t bucket_bytes)
+      : socket_group_(socket_group),
         trainer_(trainer),
         capturers_(capturers),
-        buckets_(crew, capturers, bucket_bytes) {}
+        buckets_(socket_group, capturers, bucket_bytes) {}
 
   /// `own` may be null.
-  void add(std::shared_ptr<Taker> own, const Encoding& encoding,
+  void add(std::shared_ptr<FullTensorSink> own, const Encoding& encoding,
            const FullTensors::Cutting& cutting);
   bool empty() const { return turns_.empty(); }
   const Encoding& first_encoding() const { return turns_.front().encoding; }
@@ -26,25 +27,27 @@ class Turns {
   void connect(const std::string& incarnation, Device device, Deadline deadline);
   std::vector<EngineReport> routes();
   /// `captured` has passed its verdict. A failure does not keep later turns from being taken.
-  std::optional<Error> deliver(const Roll& roll, const Captured& captured, const Version& version,
-                               double timeout, std::vector<EngineReport>& reports);
+  std::optional<Error> deliver(const GlobalModel& global, const Captured& captured,
+                               const Version& version, double timeout,
+                               std::vector<EngineReport>& reports);
   void release();
   void clear();
 
  private:
   struct Turn {
-    std::shared_ptr<Taker> own;
+    std::shared_ptr<FullTensorSink> own;
     Encoding encoding;
     FullTensors::Cutting cutting;
-    SharedForm form;
+    SharedSchema schema;
   };
-  std::vector<EngineReport> take(const Turn& turn, const Roll& roll, const Captured& checked,
-                                 const Version& version, Deadline deadline);
+  std::vector<EngineReport> take(const Turn& turn, const GlobalModel& global,
+                                 const Captured& checked, const Version& version,
+                                 Deadline deadline);
 
-  Crew& crew_;
+  SocketGroup& socket_group_;
   Group& trainer_;
   Capturers& capturers_;
-  Buckets buckets_;
+  BucketedCapture buckets_;
   std::vector<Turn> turns_;
   std::string checked_for_;
 };

@@ -8,18 +8,19 @@ namespace weightsync::trainer_side {
 
 /// Engines that take whole tensors from one rank, on the caller's thread, and cannot roll back.
 /// Errors begin with an engine's name.
-class Taker {
+class FullTensorSink {
  public:
-  virtual ~Taker() = default;
+  virtual ~FullTensorSink() = default;
 
   /// Refuses what it would not take, and changes nothing.
-  virtual void check(const Form& /*form*/, Device /*device*/) const {}
+  virtual void check(const VersionSchema& /*schema*/, Device /*device*/) const {}
   /// Follows the first check.
   virtual void connect(const std::string& /*incarnation*/, Device /*device*/,
                        Deadline /*deadline*/) {}
   /// Follows `connect`: how a version of so many bytes would go, and what was not compared.
-  virtual std::vector<EngineReport> routes(const Form& form, int64_t bytes) const = 0;
-  virtual std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) = 0;
+  virtual std::vector<EngineReport> routes(const VersionSchema& schema, int64_t bytes) const = 0;
+  virtual std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
+                                         Deadline deadline) = 0;
   /// After `take` has failed: whether it wants the same version once more.
   virtual bool wants_repair() const { return false; }
   virtual void release() {}

@@ -13,24 +13,25 @@ TensorView view_at(std::byte* data, const TensorInfo& info, Device device) {
 
 }  // namespace
 
-Feed::Feed(Group& crew, Group& trainer, const Roll& roll, const Captured& checked,
-           const FullTensors::Cutting& cutting, Deadline deadline)
-    : crew_(crew),
+TensorStream::TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
+                           const Captured& checked, const FullTensors::Cutting& cutting,
+                           Deadline deadline)
+    : socket_group_(socket_group),
       checked_(checked),
-      tensors_(crew, trainer, roll, checked.order->form),
-      device_(roll.model.device),
-      stream_(roll.model.stream),
+      tensors_(socket_group, trainer, global, checked.order->schema),
+      device_(global.model.device),
+      stream_(global.model.stream),
       deadline_(deadline),
       ends_(tensors_.buckets(cutting)) {}
 
-Manifest Feed::bucket() const {
+Manifest TensorStream::bucket() const {
   if (failure_) std::rethrow_exception(failure_);
   if (done_ == ends_.size()) throw Error("every tensor has been read");
   const std::span within = std::span(manifest()).subspan(first(), ends_[done_] - first());
   return {within.begin(), within.end()};
 }
 
-std::vector<TensorView> Feed::own_room() {
+std::vector<TensorView> TensorStream::own_room() {
   const Manifest tensors = bucket();
   int64_t size = kAlignment;
   for (const TensorInfo& info : tensors) size += align_up(info.bytes());
@@ -45,7 +46,7 @@ std::vector<TensorView> Feed::own_room() {
   return views;
 }
 
-void Feed::fill(std::span<std::byte* const> outs) {
+void TensorStream::fill(std::span<std::byte* const> outs) {
   const Manifest tensors = bucket();
   if (outs.size() != tensors.size()) throw Error("these tensors are not a whole bucket");
   std::vector<TensorView> views(outs.size());
@@ -53,21 +54,21 @@ void Feed::fill(std::span<std::byte* const> outs) {
   gather(true, [&] { return views; });
 }
 
-std::vector<TensorView> Feed::next() {
+std::vector<TensorView> TensorStream::next() {
   const std::vector<TensorView> views = own_room();
   gather(true, [&] { return views; });
   return views;
 }
 
-bool Feed::gather(bool reads, const std::function<std::vector<TensorView>()>& room) {
+bool TensorStream::gather(bool reads, const std::function<std::vector<TensorView>()>& room) {
   const size_t before = done_;
   const size_t start = first();
   std::vector<TensorView> views;
   attempt(failure_, [&] {
     std::array<int64_t, 1> readers{reads ? 1 : 0};
-    crew_.sum(readers);
+    socket_group_.sum(readers);
     if (readers[0] == 0) return;
-    crew_.agree([&] { views = room(); });
+    socket_group_.agree([&] { views = room(); });
     std::vector<std::byte*> outs(views.size());
     std::ranges::transform(views, outs.begin(), &TensorView::data);
     tensors_.fill(start, outs, stream_, deadline_);
@@ -78,18 +79,18 @@ bool Feed::gather(bool reads, const std::function<std::vector<TensorView>()>& ro
   return done_ != before;
 }
 
-void Feed::verify(const std::vector<TensorView>& views, size_t first) {
+void TensorStream::verify(const std::vector<TensorView>& views, size_t first) {
   std::vector<DigestSum> sums;
   if (device_.is_gpu()) {
     gpu::Stream stream(device_.index, stream_);
-    Tally* tallies = tallies_.clear(stream, views.size());
+    TensorStats* stats = stats_.clear(stream, views.size());
     cuda::Batches batches;
     for (const TensorView& view : views)
-      batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, tallies++);
+      batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, stats++);
     stream.launch(batches);
-    const std::span<const Tally> found = tallies_.fetch(stream);
+    const std::span<const TensorStats> found = stats_.fetch(stream);
     stream.drain(deadline_);
-    for (const Tally& tally : found) sums.push_back(tally.sum);
+    for (const TensorStats& stat : found) sums.push_back(stat.sum);
   } else {
     sums = sum_tensors(views);
   }
@@ -101,7 +102,7 @@ void Feed::verify(const std::vector<TensorView>& views, size_t first) {
   }
 }
 
-void Feed::finish() {
+void TensorStream::finish() {
   if (failure_) std::rethrow_exception(failure_);
   while (done_ < ends_.size() && gather(false, [&] { return own_room(); })) {
   }

@@ -6,11 +6,11 @@
 
 namespace weightsync::trainer_side {
 
-class Feed {
+class TensorStream {
  public:
   /// `checked` has the form, and the digests that each bucket is compared with.
-  Feed(Group& crew, Group& trainer, const Roll& roll, const Captured& checked,
-       const FullTensors::Cutting& cutting, Deadline deadline);
+  TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
+               const Captured& checked, const FullTensors::Cutting& cutting, Deadline deadline);
 
   const Manifest& manifest() const { return checked_.manifest(); }
   const std::vector<std::string>& digests() const { return checked_.digests(); }
@@ -34,7 +34,7 @@ class Feed {
   bool gather(bool reads, const std::function<std::vector<TensorView>()>& room);
   void verify(const std::vector<TensorView>& views, size_t first);
 
-  Group& crew_;
+  Group& socket_group_;
   const Captured& checked_;
   FullTensors tensors_;
   Device device_;
@@ -44,7 +44,7 @@ class Feed {
   size_t done_ = 0;
   std::exception_ptr failure_;  // which all ranks have had
   std::shared_ptr<Memory> room_;
-  gpu::Tallies tallies_;
+  gpu::StatsBuffer stats_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -6,7 +6,7 @@ namespace weightsync::trainer_side {
 namespace {
 
 struct Answer {
-  Intent intent;
+  CallHeader header;
   int64_t failed = 0;
   std::array<char, 32> structure{};
   std::array<char, 32> hash{};  // of that, and the scales
@@ -51,7 +51,7 @@ std::string line_of(const ModelTensor& tensor) {
 void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
   std::vector<Sharding*> shardings;
   std::vector<Range> mine;
-  const auto note = [&](Holding& holding) {
+  const auto note = [&](LocalTensor& holding) {
     if (!holding.sharding.stated) return;
     shardings.push_back(&holding.sharding);
     mine.push_back(*holding.sharding.stated);
@@ -72,7 +72,7 @@ void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
 // Collective. All ranks must plan from one config, though each stage knows only its own modules.
 // The lowest rank's value of each setting counts.
 void share_config(Group& group, const std::vector<Answer>& answers, Model& model,
-                  RollCache& cache) {
+                  GlobalModelCache& cache) {
   const auto is_as_first = [&](const Answer& each) { return each.config == answers[0].config; };
   if (std::ranges::all_of(answers, is_as_first)) return;
   Hasher hasher;
@@ -90,7 +90,7 @@ void share_config(Group& group, const std::vector<Answer>& answers, Model& model
 
 }  // namespace
 
-std::string Intent::text() const {
+std::string CallHeader::text() const {
   switch (call) {
     case kConnect:
       return "Publisher()";
@@ -109,29 +109,29 @@ std::string Intent::text() const {
   }
 }
 
-Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags,
-               RollCache* cache) {
-  RollCache fresh;
-  RollCache& known = cache != nullptr ? *cache : fresh;
-  Roll roll;
-  Answer mine{.intent = intent, .flags = flags};
+GlobalModel exchange_call_header(Group& group, const CallHeader& header, const Describe& describe,
+                                 const Flags& flags, GlobalModelCache* cache) {
+  GlobalModelCache fresh;
+  GlobalModelCache& known = cache != nullptr ? *cache : fresh;
+  GlobalModel global;
+  Answer mine{.header = header, .flags = flags};
   std::optional<Error> failure;
   Hasher layout;
   try {
     if (describe) {
-      roll.model = describe();
-      roll.model.check();
+      global.model = describe();
+      global.model.check();
     }
-    Hasher with_scales = Hasher().add(roll.model.structure_hash());
+    Hasher with_scales = Hasher().add(global.model.structure_hash());
     with_scales.hex().copy(mine.structure.data(), mine.structure.size());
-    for (const ModelTensor& tensor : roll.model.tensors) {
+    for (const ModelTensor& tensor : global.model.tensors) {
       for (const Adapter& adapter : tensor.adapters)
         with_scales.add(std::bit_cast<uint32_t>(adapter.scale));
     }
     with_scales.hex().copy(mine.hash.data(), mine.hash.size());
-    config_hash(roll.model.config).copy(mine.config.data(), mine.config.size());
-    mine.positions = roll.model.positions;
-    if (roll.model.device.is_gpu()) mine.card = roll.model.device.index;
+    config_hash(global.model.config).copy(mine.config.data(), mine.config.size());
+    mine.positions = global.model.positions;
+    if (global.model.device.is_gpu()) mine.card = global.model.device.index;
   } catch (const std::exception& error) {
     failure = restated(error, group.size() > 1 ? cat("on rank ", group.rank(), ": ") : "");
     mine.failed = 1;
@@ -147,9 +147,9 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
   std::vector<std::string> hashes;
   for (size_t rank = 0; rank < answers.size(); ++rank) {
     const Answer& answer = answers[rank];
-    if (answer.intent != answers[0].intent) {
-      throw Error(cat("rank ", rank, " called ", answer.intent.text(), " while rank 0 called ",
-                      answers[0].intent.text(), ". Every rank must make the same calls"));
+    if (answer.header != answers[0].header) {
+      throw Error(cat("rank ", rank, " called ", answer.header.text(), " while rank 0 called ",
+                      answers[0].header.text(), ". Every rank must make the same calls"));
     }
     hashes.emplace_back(answer.hash.begin(), answer.hash.end());
     layout.add({answer.structure.data(), answer.structure.size()});
@@ -158,29 +158,29 @@ Roll call_roll(Group& group, const Intent& intent, const Describe& describe, con
                       answer.card < 0 ? 0 : rank, " on a GPU. Move it alike on all ranks"));
     }
     devices.add(answer.card);
-    roll.positions.push_back(answer.positions);
+    global.positions.push_back(answer.positions);
     for (const int32_t position : answer.positions) layout.add(position);
-    for (size_t i = 0; i < flags.size(); ++i) roll.flags[i] |= answer.flags[i];
+    for (size_t i = 0; i < flags.size(); ++i) global.flags[i] |= answer.flags[i];
   }
   if (std::ranges::count(hashes, hashes.front()) < group.size()) {
-    const auto numbers = known.stages.join(group, hashes, roll.model);
-    if (!numbers) explain_difference(group, roll.model);
+    const auto numbers = known.stages.join(group, hashes, global.model);
+    if (!numbers) explain_difference(group, global.model);
     for (int rank = 0; rank < group.size(); ++rank) {
-      roll.positions[rank][kStageAxis] = (*numbers)[rank];
+      global.positions[rank][kStageAxis] = (*numbers)[rank];
       layout.add((*numbers)[rank]);
     }
   }
-  gather_stated_ranges(group, roll.model, layout);
-  roll.devices_hash = devices.hex();
-  roll.layout_hash = layout.add(roll.devices_hash).hex();
-  share_config(group, answers, roll.model, known);
-  return roll;
+  gather_stated_ranges(group, global.model, layout);
+  global.devices_hash = devices.hex();
+  global.layout_hash = layout.add(global.devices_hash).hex();
+  share_config(group, answers, global.model, known);
+  return global;
 }
 
-void compare_replicas(Group& group, const Roll& roll, RollCache* cache) {
-  if (cache != nullptr && cache->compared == roll.layout_hash) return;
-  require_equal_replicas(group, roll.model, roll.positions);
-  if (cache != nullptr) cache->compared = roll.layout_hash;
+void compare_replicas(Group& group, const GlobalModel& global, GlobalModelCache* cache) {
+  if (cache != nullptr && cache->compared == global.layout_hash) return;
+  require_equal_replicas(group, global.model, global.positions);
+  if (cache != nullptr) cache->compared = global.layout_hash;
 }
 
 }  // namespace weightsync::trainer_side

@@ -9,20 +9,20 @@ namespace weightsync::trainer_side {
 using Describe = std::function<Model()>;
 
 /// What a rank is doing. It must be the same on all.
-struct Intent {
+struct CallHeader {
   enum Call : int32_t { kConnect, kPublish, kSave, kClose, kFullTensors, kRelease, kExplain };
   Call call = kConnect;
   int32_t save = 0;
   int64_t step = 0;
 
   std::string text() const;
-  bool operator==(const Intent&) const = default;
+  bool operator==(const CallHeader&) const = default;
 };
 
 /// Sets of bits, of which each rank learns the union.
 using Flags = std::array<uint64_t, 7>;
 
-struct Roll {
+struct GlobalModel {
   Model model;
   std::vector<Positions> positions;  // of each rank
   /// Of all ranks' devices.
@@ -33,20 +33,20 @@ struct Roll {
 };
 
 /// What one call has learnt of the other ranks, so that the next need not ask again.
-struct RollCache {
-  Stages stages;
+struct GlobalModelCache {
+  PipelineStages stages;
   std::string configs_hash;  // of all ranks' configs, if they differ
   SharedConfig config;       // that all ranks use in that case
   std::string compared;      // the layout_hash for which the replicas were found equal
 };
 
 /// Collective. `describe` may be empty, for a call that needs no model.
-Roll call_roll(Group& group, const Intent& intent, const Describe& describe, const Flags& flags,
-               RollCache* cache = nullptr);
+GlobalModel exchange_call_header(Group& group, const CallHeader& header, const Describe& describe,
+                                 const Flags& flags, GlobalModelCache* cache = nullptr);
 
 /// Collective. Refuses replicas that differ, unless this layout has been compared before. It
 /// precedes whatever makes one model of the ranks' parts. Resume state keeps each rank's own
 /// values.
-void compare_replicas(Group& group, const Roll& roll, RollCache* cache = nullptr);
+void compare_replicas(Group& group, const GlobalModel& global, GlobalModelCache* cache = nullptr);
 
 }  // namespace weightsync::trainer_side

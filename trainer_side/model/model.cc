@@ -10,7 +10,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
-void add_to(Hasher& hasher, const Holding& holding) {
+void add_to(Hasher& hasher, const LocalTensor& holding) {
   const auto& [names, shape, dtype, role, is_kept] = holding.info;
   hasher.add(names.size()).add(shape.size());
   for (const std::string& name : names) hasher.add(name);
@@ -34,7 +34,7 @@ bool is_known(const Sharding& sharding, const Shape& shape) {
 }
 
 // `per_byte` is for a view of codes.
-void check_holding(const Holding& holding, const Model& model, int64_t per_byte = 0) {
+void check_holding(const LocalTensor& holding, const Model& model, int64_t per_byte = 0) {
   const std::string& name = holding.info.name();
   const Sharding& sharding = holding.sharding;
   if (!is_known(sharding, holding.info.shape))
@@ -123,7 +123,7 @@ std::string Model::structure_hash() const {
   for (const ModelTensor& tensor : tensors) {
     add_to(hasher, tensor);
     hasher.add(tensor.quantised ? 1 : 0);
-    for_each_factor(tensor, [&](const Holding& factor) { add_to(hasher, factor); });
+    for_each_factor(tensor, [&](const LocalTensor& factor) { add_to(hasher, factor); });
     for (const Adapter& adapter : tensor.adapters)
       hasher.add(adapter.transposed ? 1 : 0).add(adapter.experts);
     for (const Tokens& tokens : tensor.tokens) {
@@ -138,7 +138,7 @@ void Model::check() const {
   check_names(manifest());
   for (const ModelTensor& tensor : tensors) {
     check_holding(tensor, *this, tensor.quantised ? tensor.quantised->per_byte() : 0);
-    for_each_factor(tensor, [&](const Holding& factor) {
+    for_each_factor(tensor, [&](const LocalTensor& factor) {
       check_holding(factor, *this);
       for (const TensorInfo* info : {&tensor.info, &factor.info}) {
         if (is_castable(info->dtype)) continue;

@@ -9,7 +9,7 @@
 
 namespace weightsync::trainer_side {
 
-struct Holding {
+struct LocalTensor {
   TensorInfo info;
   Sharding sharding;
   /// Whether ranks that hold the same elements hold the same values, as they do of a parameter.
@@ -21,15 +21,15 @@ struct Holding {
 /// LoRA adds scale * b @ a to the weight, or that product's transpose. Each of the three is a
 /// matrix with its later dimensions flattened, as a convolution's are.
 struct Adapter {
-  Holding a;
-  Holding b;
+  LocalTensor a;
+  LocalTensor b;
   bool transposed = false;
   float scale = 0;
   /// The weight may be a stack of matrices. Number e has the rows [e * rank, (e + 1) * rank) of a,
   /// and the columns e, e + experts and so on of b.
   int64_t experts = 1;
   /// DoRA then scales each output's weights by its magnitude, over their norm.
-  std::optional<Holding> magnitude;
+  std::optional<LocalTensor> magnitude;
 
   int64_t rank() const { return a.info.shape[0] / experts; }
   int64_t inputs() const { return a.info.count() / a.info.shape[0]; }
@@ -40,12 +40,12 @@ struct Adapter {
 
 /// Rows that take the place of the weight's, at these indices.
 struct Tokens {
-  Holding rows;
+  LocalTensor rows;
   std::vector<int64_t> indices;
 };
 
 /// It has adapters, which count in their order, or else tokens.
-struct ModelTensor : Holding {
+struct ModelTensor : LocalTensor {
   std::vector<Adapter> adapters;
   std::vector<Tokens> tokens;
   /// If it is set, the view has the codes of the elements that this rank holds, as bytes.

@@ -14,7 +14,7 @@ void for_each_holding(Tensor& tensor, const Visit& visit) {
   for_each_factor(tensor, visit);
 }
 
-Json json_of(const Holding& holding) {
+Json json_of(const LocalTensor& holding) {
   const Sharding& sharding = holding.sharding;
   Json splits = Json::array();
   for (const auto& [axis, dimension, packs, parts] : sharding.splits)
@@ -23,8 +23,8 @@ Json json_of(const Holding& holding) {
                       sharding.chunk, splits, sharding.stated.has_value()});
 }
 
-Holding holding_from(const Json& json, int32_t stage) {
-  Holding holding{json[0], {json[2], json[3], json[4]}, json[1]};
+LocalTensor holding_from(const Json& json, int32_t stage) {
+  LocalTensor holding{json[0], {json[2], json[3], json[4]}, json[1]};
   for (const Json& split : json[5])
     holding.sharding.splits.push_back({split[0], split[1], split[2], split[3]});
   if (json[6]) holding.sharding.stated = Range();
@@ -97,7 +97,7 @@ using Witness = std::array<char, 32>;
 
 Witness witness_of(const ModelTensor& tensor, const Model& model) {
   Hasher hasher;
-  for_each_holding(tensor, [&](const Holding& holding) {
+  for_each_holding(tensor, [&](const LocalTensor& holding) {
     hasher.add(holding.sharding.held(holding.info.shape, model.positions).first);
     if (holding.info.role != Role::kBuffer)
       hasher.add(holding.info.digest(sums_on_device({holding.view}, model).front()));
@@ -143,7 +143,7 @@ void require_same_values(Group& group, const Model& model, const std::vector<int
 
 }  // namespace
 
-bool Stages::learn(Group& group, const Model& model) {
+bool PipelineStages::learn(Group& group, const Model& model) {
   std::vector<Json> told;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (stages_[rank] != std::ssize(told)) continue;
@@ -183,7 +183,7 @@ bool Stages::learn(Group& group, const Model& model) {
 }
 
 // Replicas are trusted to stay equal, but it is easy to forget to keep tied weights so.
-void Stages::compare_shared(Group& group, const Model& model, bool only_tied) const {
+void PipelineStages::compare_shared(Group& group, const Model& model, bool only_tied) const {
   std::map<std::string, const ModelTensor*> own;
   for (const auto& [place, index] : shared_) {
     const TensorInfo& info = tensors_[place].info;
@@ -193,9 +193,9 @@ void Stages::compare_shared(Group& group, const Model& model, bool only_tied) co
   if (!own.empty()) require_same_values(group, model, stages_, own);
 }
 
-std::optional<std::vector<int32_t>> Stages::join(Group& group,
-                                                 const std::vector<std::string>& hashes,
-                                                 Model& model) {
+std::optional<std::vector<int32_t>> PipelineStages::join(Group& group,
+                                                         const std::vector<std::string>& hashes,
+                                                         Model& model) {
   const bool is_known = hashes == hashes_;
   if (!is_known) {
     hashes_.clear();
@@ -213,7 +213,7 @@ std::optional<std::vector<int32_t>> Stages::join(Group& group,
     const std::optional<size_t> place = places_[i];
     if (!place) continue;
     own[i].info.names = tensors_[*place].info.names;
-    for_each_holding(own[i], [&](Holding& holding) { holding.sharding.stage = stage; });
+    for_each_holding(own[i], [&](LocalTensor& holding) { holding.sharding.stage = stage; });
     model.tensors[*place] = std::move(own[i]);
   }
   model.positions[kStageAxis] = stage;

@@ -7,7 +7,7 @@
 namespace weightsync::trainer_side {
 
 /// It remembers what the ranks have told each other, for as long as none of that changes.
-class Stages {
+class PipelineStages {
  public:
   /// Collective. `hashes` has each rank's of its model, and ranks with equal ones are a stage.
   /// Gives `model` the tensors of all stages, and returns each rank's stage. Returns nothing if one

@@ -9,7 +9,7 @@ namespace {
 // Holdings whose replicas are on the same ranks.
 struct ReplicaSet {
   const std::vector<int>* first_replicas = nullptr;
-  std::vector<const Holding*> holdings;
+  std::vector<const LocalTensor*> holdings;
 };
 
 // Buffers may differ under DDP. A dict does not tell which of its tensors are buffers, except by
@@ -32,7 +32,7 @@ bool has_replicas(const std::vector<int>& first_replicas) {
 std::vector<std::string> digests_of_set(const ReplicaSet& set, const Model& model) {
   std::vector<TensorView> views;
   views.reserve(set.holdings.size());
-  for (const Holding* holding : set.holdings) views.push_back(holding->view);
+  for (const LocalTensor* holding : set.holdings) views.push_back(holding->view);
   const std::vector<DigestSum> sums = sums_on_device(views, model);
   std::vector<std::string> digests(sums.size());
   for (size_t i = 0; i < sums.size(); ++i) digests[i] = set.holdings[i]->info.digest(sums[i]);
@@ -63,26 +63,26 @@ void name_the_difference(Group& group, const ReplicaSet& set,
 std::vector<DigestSum> sums_on_device(const std::vector<TensorView>& views, const Model& model) {
   if (!model.device.is_gpu()) return sum_tensors(views);
   gpu::Stream stream(model.device.index, model.stream);
-  gpu::Tallies tallies;
+  gpu::StatsBuffer stats;
   cuda::Batches batches;
-  Tally* tally = tallies.clear(stream, views.size());
+  TensorStats* stat = stats.clear(stream, views.size());
   for (const TensorView& view : views)
-    batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, tally++);
+    batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, stat++);
   stream.launch(batches);
-  const std::span<const Tally> found = tallies.fetch(stream);
+  const std::span<const TensorStats> found = stats.fetch(stream);
   stream.drain(gpu::soon());
   std::vector<DigestSum> sums(views.size());
-  std::ranges::transform(found, sums.begin(), &Tally::sum);
+  std::ranges::transform(found, sums.begin(), &TensorStats::sum);
   return sums;
 }
 
 void require_equal_replicas(Group& group, const Model& model,
                             const std::vector<Positions>& positions) {
   if (group.size() == 1) return;
-  const Deal deal(model, positions, Deal::kDealtOut);
-  std::map<std::vector<int>, std::vector<const Holding*>> by_ranks;
-  const auto add = [&](const Holding& holding) {
-    if (!may_differ(holding.info)) by_ranks[deal.first_replicas(holding)].push_back(&holding);
+  const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
+  std::map<std::vector<int>, std::vector<const LocalTensor*>> by_ranks;
+  const auto add = [&](const LocalTensor& holding) {
+    if (!may_differ(holding.info)) by_ranks[assignment.first_replicas(holding)].push_back(&holding);
   };
   for (const ModelTensor& tensor : model.tensors) {
     add(tensor);

@@ -8,7 +8,7 @@ namespace weightsync::trainer_side {
 namespace {
 
 // Ranks that state the very same range are replicas.
-void require_tiling(const Holding& holding) {
+void require_tiling(const LocalTensor& holding) {
   std::vector<Range> ranges = holding.sharding.by_rank;
   std::erase_if(ranges, [](const Range& range) { return range.count == 0; });
   std::ranges::sort(ranges, {},
@@ -29,12 +29,13 @@ void require_tiling(const Holding& holding) {
 
 }  // namespace
 
-Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
+ShardAssignment::ShardAssignment(const Model& model, std::vector<Positions> ranks,
+                                 Replicas replicas)
     : model_(model), ranks_(std::move(ranks)), replicas_(replicas) {
   std::map<Key, std::vector<int64_t>> loads;
   for (const ModelTensor& tensor : model.tensors) {
     admit(tensor);
-    for_each_factor(tensor, [&](const Holding& factor) { admit(factor); });
+    for_each_factor(tensor, [&](const LocalTensor& factor) { admit(factor); });
     if (tensor.sharding.stated) {
       chosen_.push_back(0);
       continue;
@@ -48,13 +49,13 @@ Deal::Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas)
   }
 }
 
-Deal::Key Deal::key_of(const Sharding& sharding) {
+ShardAssignment::Key ShardAssignment::key_of(const Sharding& sharding) {
   uint32_t axes = sharding.chunk > 0 ? 1U << sharding.axis : 0;
   for (const Split& split : sharding.splits) axes |= 1U << split.axis;
   return {sharding.stage, axes};
 }
 
-Deal::Grid Deal::grid_of(const Key& key) const {
+ShardAssignment::Grid ShardAssignment::grid_of(const Key& key) const {
   const auto& [stage, axes] = key;
   Grid grid{.fewest_replicas = static_cast<int>(ranks_.size())};
   std::map<std::vector<int32_t>, int> at_position;
@@ -77,7 +78,7 @@ Deal::Grid Deal::grid_of(const Key& key) const {
   return grid;
 }
 
-void Deal::admit(const Holding& holding) {
+void ShardAssignment::admit(const LocalTensor& holding) {
   const Sharding& sharding = holding.sharding;
   if (sharding.stated) return require_tiling(holding);
   const auto [found, is_new] = grids_.try_emplace(key_of(sharding));
@@ -92,24 +93,24 @@ void Deal::admit(const Holding& holding) {
   }
 }
 
-Share Deal::held(const Holding& holding, int rank) const {
+Shard ShardAssignment::held(const LocalTensor& holding, int rank) const {
   if (holding.sharding.stated) return {holding.sharding.by_rank[rank]};
   return holding.sharding.held(holding.info.shape, ranks_[rank]);
 }
 
-Share Deal::held_by_replica(const Holding& holding, int replica, int rank) const {
+Shard ShardAssignment::held_by_replica(const LocalTensor& holding, int replica, int rank) const {
   const std::vector<Range>& ranges = holding.sharding.by_rank;
   const int64_t own = holding.sharding.stated
                           ? std::count(ranges.begin(), ranges.begin() + rank, ranges[rank])
                           : grids_.at(key_of(holding.sharding)).replica[rank];
-  return own == replica ? held(holding, rank) : Share();
+  return own == replica ? held(holding, rank) : Shard();
 }
 
-Share Deal::held_first(const Holding& holding, int rank) const {
+Shard ShardAssignment::held_first(const LocalTensor& holding, int rank) const {
   return held_by_replica(holding, 0, rank);
 }
 
-std::vector<int> Deal::first_replicas(const Holding& holding) const {
+std::vector<int> ShardAssignment::first_replicas(const LocalTensor& holding) const {
   if (!holding.sharding.stated) return grids_.at(key_of(holding.sharding)).first;
   std::map<std::pair<int64_t, int64_t>, int> first_with_range;
   std::vector<int> first;
@@ -121,18 +122,18 @@ std::vector<int> Deal::first_replicas(const Holding& holding) const {
   return first;
 }
 
-bool Deal::captured_by_all(size_t tensor) const {
-  const Holding& holding = model_.tensors[tensor];
+bool ShardAssignment::captured_by_all(size_t tensor) const {
+  const LocalTensor& holding = model_.tensors[tensor];
   return replicas_ == kCapturedByAll && holding.sharding.replicated() && !holding.sharding.stage &&
          holding.replicas_agree;
 }
 
-bool Deal::takes_turn(size_t turn, int rank) const {
+bool ShardAssignment::takes_turn(size_t turn, int rank) const {
   return replicas_ == kCapturedByAll || turn % ranks_.size() == static_cast<size_t>(rank);
 }
 
-Share Deal::piece(size_t tensor, int rank) const {
-  const Holding& holding = model_.tensors[tensor];
+Shard ShardAssignment::piece(size_t tensor, int rank) const {
+  const LocalTensor& holding = model_.tensors[tensor];
   return captured_by_all(tensor) ? held(holding, rank)
                                  : held_by_replica(holding, chosen_[tensor], rank);
 }

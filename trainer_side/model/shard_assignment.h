@@ -8,24 +8,24 @@ namespace weightsync::trainer_side {
 
 /// Which rank captures which piece. It is pure, so all ranks come to the same deal, and it costs
 /// no more with more ranks.
-class Deal {
+class ShardAssignment {
  public:
   /// What becomes of a parameter that every rank holds whole.
-  enum Replicas : uint8_t { kDealtOut, kCapturedByAll };
+  enum Replicas : uint8_t { kSpreadOverRanks, kCapturedByAll };
 
   /// Refuses a tensor of which the ranks do not hold every element. `model` must outlive the deal.
-  Deal(const Model& model, std::vector<Positions> ranks, Replicas replicas);
+  ShardAssignment(const Model& model, std::vector<Positions> ranks, Replicas replicas);
 
-  Share piece(size_t tensor, int rank) const;
+  Shard piece(size_t tensor, int rank) const;
   bool captured_by_all(size_t tensor) const;
   /// For what any rank could do: whether it falls to this one.
   bool takes_turn(size_t turn, int rank) const;
 
-  Share held(const Holding& holding, int rank) const;
+  Shard held(const LocalTensor& holding, int rank) const;
   /// What `rank` holds, unless a lower rank holds the same.
-  Share held_first(const Holding& holding, int rank) const;
+  Shard held_first(const LocalTensor& holding, int rank) const;
   /// For each rank, the lowest rank that holds the same part. A rank of another stage is its own.
-  std::vector<int> first_replicas(const Holding& holding) const;
+  std::vector<int> first_replicas(const LocalTensor& holding) const;
 
  private:
   using Key = std::pair<std::optional<int32_t>, uint32_t>;  // a stage, and a bit for each axis
@@ -38,8 +38,8 @@ class Deal {
   };
   static Key key_of(const Sharding& sharding);
   Grid grid_of(const Key& key) const;
-  void admit(const Holding& holding);
-  Share held_by_replica(const Holding& holding, int replica, int rank) const;
+  void admit(const LocalTensor& holding);
+  Shard held_by_replica(const LocalTensor& holding, int replica, int rank) const;
 
   const Model& model_;
   std::vector<Positions> ranks_;

@@ -46,7 +46,7 @@ std::vector<Box> boxes_of(const std::vector<Runs>& dimensions) {
   return boxes;
 }
 
-Share share_of(const Shape& shape, const std::vector<Split>& splits, const Positions& positions) {
+Shard share_of(const Shape& shape, const std::vector<Split>& splits, const Positions& positions) {
   if (element_count(shape) == 0) return {};
   std::vector<Runs> dimensions;
   for (const int64_t extent : shape) dimensions.push_back({{0, extent}});
@@ -58,7 +58,7 @@ Share share_of(const Shape& shape, const std::vector<Split>& splits, const Posit
       keep_chunk(pack, parts, positions[axis], dimensions[dimension]);
     }
   }
-  Share share{{}, boxes_of(dimensions)};
+  Shard share{{}, boxes_of(dimensions)};
   if (share.boxes.empty()) return share;
   int64_t last = 0;
   for (size_t d = 0; d < shape.size(); ++d) {
@@ -72,13 +72,13 @@ Share share_of(const Shape& shape, const std::vector<Split>& splits, const Posit
 
 }  // namespace
 
-int64_t Share::elements() const {
+int64_t Shard::elements() const {
   int64_t total = boxes.empty() ? count : 0;
   for (const Box& box : boxes) total += element_count(box.region.extents);
   return total;
 }
 
-Share Sharding::held(const Shape& shape, const Positions& positions) const {
+Shard Sharding::held(const Shape& shape, const Positions& positions) const {
   if (stated) return {*stated};
   if (stage && *stage != positions[kStageAxis]) return {};
   if (!splits.empty()) return share_of(shape, splits, positions);

@@ -39,7 +39,7 @@ struct Box {
 
 /// What a rank holds: a range, or else boxes, from whose first to whose last element the range
 /// runs.
-struct Share : Range {
+struct Shard : Range {
   std::vector<Box> boxes;
 
   int64_t elements() const;
@@ -71,7 +71,7 @@ struct Sharding {
   /// Within its stage.
   bool replicated() const { return chunk == 0 && splits.empty() && !stated; }
   /// By a rank at these positions, or if it is stated, by this one.
-  Share held(const Shape& shape, const Positions& positions) const;
+  Shard held(const Shape& shape, const Positions& positions) const;
 };
 
 }  // namespace weightsync::trainer_side

@@ -8,14 +8,14 @@
 namespace weightsync::trainer_side {
 
 /// For the tensors between two breaks of a form. Its lists begin at the first of them.
-struct Order {
-  SharedForm form;
-  Form::Break begin;
-  Form::Break end;
+struct CapturePlan {
+  SharedSchema schema;
+  VersionSchema::Boundary begin;
+  VersionSchema::Boundary end;
   /// For each of the model's tensors.
-  std::vector<std::vector<Patch>> patches;
+  std::vector<std::vector<CopyRegion>> patches;
   /// For each of the version's: what this rank makes of it, or hands on.
-  std::vector<std::vector<Piece>> pieces;
+  std::vector<std::vector<OutputRange>> pieces;
   /// For each of the model's, and then the end: nothing from there on is written below it.
   std::vector<int64_t> floors;
 
@@ -23,8 +23,9 @@ struct Order {
 };
 
 /// The version's tensors lie whole, each from its place in `places` on.
-Order order_within(const Model& model, const SharedForm& form, const Deal& deal, int rank,
-                   Form::Break begin, Form::Break end, std::span<const int64_t> places);
+CapturePlan plan_within(const Model& model, const SharedSchema& schema,
+                        const ShardAssignment& assignment, int rank, VersionSchema::Boundary begin,
+                        VersionSchema::Boundary end, std::span<const int64_t> places);
 
 /// One of `count` parts of about one size.
 struct Fraction {
@@ -33,12 +34,14 @@ struct Fraction {
 };
 
 /// That fraction of this rank's pieces, packed from `floor` on. They end at the last floor.
-Order order_for_bucket(const Model& model, const SharedForm& form, const Deal& deal, int rank,
-                       Form::Break begin, Form::Break end, Fraction fraction, int64_t floor);
+CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
+                            const ShardAssignment& assignment, int rank,
+                            VersionSchema::Boundary begin, VersionSchema::Boundary end,
+                            Fraction fraction, int64_t floor);
 
 /// For a snapshot, whose size is the last floor. A shared one has the tensors whole, and another
 /// only this rank's pieces.
-Order order_for_snapshot(const Model& model, const SharedForm& form, const Deal& deal, int rank,
-                         bool is_shared);
+CapturePlan plan_for_snapshot(const Model& model, const SharedSchema& schema,
+                              const ShardAssignment& assignment, int rank, bool is_shared);
 
 }  // namespace weightsync::trainer_side

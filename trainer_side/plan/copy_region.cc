@@ -40,9 +40,9 @@ std::vector<Box> boxes_in(const Shape& shape, const Range& range) {
   return boxes;
 }
 
-void add(const Patch& patch, std::vector<Patch>& patches) {
+void add(const CopyRegion& patch, std::vector<CopyRegion>& patches) {
   if (!patches.empty() && patch.is_flat() && patches.back().is_flat()) {
-    Patch& last = patches.back();
+    CopyRegion& last = patches.back();
     const int64_t n = last.piece.length;
     if (Triple{last.source.first + n, last.local.first + n, last.piece.first + n} ==
         Triple{patch.source.first, patch.local.first, patch.piece.first}) {
@@ -55,7 +55,7 @@ void add(const Patch& patch, std::vector<Patch>& patches) {
 
 // Two dimensions make a patch, and each index in the others one more.
 void add_all(const Triple& origin, std::vector<Dimension> outer, size_t target,
-             std::vector<Patch>& patches) {
+             std::vector<CopyRegion>& patches) {
   const auto take = [&](bool is_there, std::vector<Dimension>::iterator at) {
     if (!is_there) return Dimension();
     const Dimension taken = *at;
@@ -88,7 +88,7 @@ void add_all(const Triple& origin, std::vector<Dimension> outer, size_t target,
 }
 
 void add_overlap(const Shape& strides, const Box& box, const Move& move, size_t target,
-                 std::vector<Patch>& patches) {
+                 std::vector<CopyRegion>& patches) {
   Triple origin{0, box.local, move.origin};
   std::vector<Dimension> dimensions;
   for (size_t d = 0; d < strides.size(); ++d) {
@@ -112,9 +112,9 @@ void add_overlap(const Shape& strides, const Box& box, const Move& move, size_t 
 
 }  // namespace
 
-Patch Patch::part(const Range& rows, const Range& columns, int64_t size) const {
+CopyRegion CopyRegion::part(const Range& rows, const Range& columns, int64_t size) const {
   const auto& [lines, along] = transposed ? std::tie(columns, rows) : std::tie(rows, columns);
-  Patch part = *this;
+  CopyRegion part = *this;
   part.piece.first += lines.first * piece.pitch + along.first;
   part.piece.at += (lines.first * piece.at_pitch + along.first) * size;
   part.piece.lines = lines.count;
@@ -124,20 +124,20 @@ Patch Patch::part(const Range& rows, const Range& columns, int64_t size) const {
   return part;
 }
 
-std::vector<Patch> patches_of(const Shape& shape, const Share& share, const Move* move,
-                              size_t target) {
+std::vector<CopyRegion> patches_of(const Shape& shape, const Shard& share, const Move* move,
+                                   size_t target) {
   if (share.count == 0) return {};
   if (move == nullptr && share.boxes.empty())
     return {{.piece = {target, share.first, 1, share.count}, .source = {share.first}}};
   const Move in_place{.box = whole_of(shape), .strides = strides_of(shape)};
-  std::vector<Patch> patches;
+  std::vector<CopyRegion> patches;
   for (const Box& box : share.boxes.empty() ? boxes_in(shape, share) : share.boxes)
     add_overlap(in_place.strides, box, move != nullptr ? *move : in_place, target, patches);
   return patches;
 }
 
 bool keeps_order(const Shape& shape, const Move& move) {
-  const std::vector<Patch> patches = patches_of(shape, {{0, element_count(shape)}}, &move);
+  const std::vector<CopyRegion> patches = patches_of(shape, {{0, element_count(shape)}}, &move);
   return patches.size() == 1 && patches.front().is_flat();
 }
 

@@ -7,7 +7,7 @@
 namespace weightsync::trainer_side {
 
 /// Elements of one of a version's tensors: `lines` runs of `length`, which begin `pitch` apart.
-struct Piece {
+struct OutputRange {
   size_t tensor = 0;
   int64_t first = 0;
   int64_t lines = 1;
@@ -21,18 +21,18 @@ struct Piece {
   int64_t end() const { return first + (lines - 1) * pitch + length; }
   Gaps gaps() const { return lines > 1 ? Gaps{length, pitch - length} : Gaps{}; }
   /// Of elements of `size` bytes.
-  Piece line(int64_t number, int64_t size) const {
+  OutputRange line(int64_t number, int64_t size) const {
     return {tensor, first + number * pitch, 1, length, 0, at + number * at_pitch * size};
   }
 };
 
 /// A piece, and the rows of the model's tensor that it is made of.
-struct Patch {
+struct CopyRegion {
   struct Rows {
     int64_t first = 0;
     int64_t pitch = 0;
   };
-  Piece piece;
+  OutputRange piece;
   Rows source;              // in the whole tensor
   Rows local;               // among the elements that the rank holds
   bool transposed = false;  // the piece's lines are their columns
@@ -41,13 +41,13 @@ struct Patch {
   int64_t width() const { return transposed ? piece.lines : piece.length; }
   bool is_flat() const { return !transposed && piece.lines == 1; }
   /// Of a piece whose elements have `size` bytes.
-  Patch part(const Range& rows, const Range& columns, int64_t size) const;
+  CopyRegion part(const Range& rows, const Range& columns, int64_t size) const;
 };
 
 /// Those that `move` makes of a share, for the version's tensor `target`. With no move, all
 /// elements keep their places. Where they are captured is still to be filled in.
-std::vector<Patch> patches_of(const Shape& shape, const Share& share, const Move* move = nullptr,
-                              size_t target = 0);
+std::vector<CopyRegion> patches_of(const Shape& shape, const Shard& share,
+                                   const Move* move = nullptr, size_t target = 0);
 
 /// Whether a range of the tensor stays one range.
 bool keeps_order(const Shape& shape, const Move& move);

@@ -15,15 +15,16 @@ std::optional<DType> commonest_castable(const Manifest& tensors) {
 
 }  // namespace
 
-std::optional<DType> commonest_dtype_in(const Form& form) {
+std::optional<DType> commonest_dtype_in(const VersionSchema& schema) {
   Manifest dense;
-  for (size_t i = 0; i < form.manifest.size(); ++i) {
-    if (i == 0 || !form.has_scales(i - 1)) dense.push_back(form.manifest[i]);
+  for (size_t i = 0; i < schema.manifest.size(); ++i) {
+    if (i == 0 || !schema.has_scales(i - 1)) dense.push_back(schema.manifest[i]);
   }
   return commonest_castable(dense);
 }
 
-std::set<size_t> kept_in_fp32(const Model& model, const Form& form, std::optional<DType> dtype) {
+std::set<size_t> kept_in_fp32(const Model& model, const VersionSchema& schema,
+                              std::optional<DType> dtype) {
   std::set<size_t> kept;
   if (!dtype || dtype == DType::kF32) return kept;
   const bool is_stated = model.conversions && model.conversions->in_fp32.contains(*dtype);
@@ -33,7 +34,7 @@ std::set<size_t> kept_in_fp32(const Model& model, const Form& form, std::optiona
     const bool stays = is_stated ? model.conversions->in_fp32.at(*dtype).contains(info.name())
                                  : info.dtype == DType::kF32;
     if (!stays) continue;
-    for (const Form::Use& use : form.uses[i]) kept.insert(use.target);
+    for (const VersionSchema::Use& use : schema.uses[i]) kept.insert(use.target);
   }
   return kept;
 }

@@ -16,11 +16,11 @@ void add(const Chunk& chunk, std::vector<Chunk>& chunks) {
 }
 
 // Each turn finds the slot's next element, and takes the line that has it, if any does.
-void add_overlap(size_t slot, const Cut& cut, const Piece& piece, int64_t size,
+void add_overlap(size_t slot, const RegionMap& cut, const OutputRange& piece, int64_t size,
                  std::vector<Chunk>& chunks) {
   const int64_t last = cut.before(piece.end());
   for (int64_t number = 0; number < piece.lines; ++number) {
-    const Piece line = piece.line(number, size);
+    const OutputRange line = piece.line(number, size);
     const int64_t first = cut.before(line.first);
     if (first == last) return;
     const int64_t count = cut.before(line.end()) - first;
@@ -38,10 +38,11 @@ void add_overlap(size_t slot, const Cut& cut, const Piece& piece, int64_t size,
 }
 
 void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
-                  const std::vector<Piece>& pieces, std::vector<Chunk>& chunks) {
+                  const std::vector<OutputRange>& pieces, std::vector<Chunk>& chunks) {
   const TensorInfo& tensor = engine.tensors[slice.tensor];
-  const Cut cut(tensor.shape, slice.region);
-  for (const Piece& piece : pieces) add_overlap(slot, cut, piece, size_of(tensor.dtype), chunks);
+  const RegionMap cut(tensor.shape, slice.region);
+  for (const OutputRange& piece : pieces)
+    add_overlap(slot, cut, piece, size_of(tensor.dtype), chunks);
 }
 
 // Calls `visit` with each of the worker's slots that takes data, and its number.
@@ -57,7 +58,7 @@ void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit&
 }  // namespace
 
 std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
-                              const std::vector<std::vector<Piece>>& pieces) {
+                              const std::vector<std::vector<OutputRange>>& pieces) {
   std::vector<Chunk> chunks;
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
     add_overlaps(engine, slice, slot, pieces[engine.plan.sources[slice.tensor]], chunks);
@@ -65,14 +66,14 @@ std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
   return chunks;
 }
 
-BucketShipping::BucketShipping(const PlannedEngine& engine, size_t worker)
+BucketSendPlan::BucketSendPlan(const PlannedEngine& engine, size_t worker)
     : engine_(engine), worker_(worker) {
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
     slots_.emplace(engine.plan.sources[slice.tensor], slot);
   });
 }
 
-std::vector<Chunk> BucketShipping::chunks_for(const Order& order) const {
+std::vector<Chunk> BucketSendPlan::chunks_for(const CapturePlan& order) const {
   std::vector<Chunk> chunks;
   const auto end = slots_.lower_bound(order.end.target);
   for (auto at = slots_.lower_bound(order.begin.target); at != end; ++at) {

@@ -9,16 +9,16 @@ namespace weightsync::trainer_side {
 
 /// What a rank with these pieces sends to the worker.
 std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
-                              const std::vector<std::vector<Piece>>& pieces);
+                              const std::vector<std::vector<OutputRange>>& pieces);
 
 /// What all ranks send to all workers.
 int64_t payload_of(const PlannedEngine& engine);
 
 /// The same for each of a version's buckets.
-class BucketShipping {
+class BucketSendPlan {
  public:
-  BucketShipping(const PlannedEngine& engine, size_t worker);
-  std::vector<Chunk> chunks_for(const Order& order) const;
+  BucketSendPlan(const PlannedEngine& engine, size_t worker);
+  std::vector<Chunk> chunks_for(const CapturePlan& order) const;
 
  private:
   const PlannedEngine& engine_;

@@ -17,12 +17,12 @@ class Builder {
  public:
   Builder(const SharedConversions& conversions, const Scales& scales)
       : conversions_(conversions ? *conversions : none_), scales_(scales) {
-    form_.conversions = conversions;
+    schema_.conversions = conversions;
   }
 
   void add(const TensorInfo& source) {
-    if (open_ == 0) form_.breaks.push_back({form_.uses.size(), form_.manifest.size()});
-    form_.uses.emplace_back();
+    if (open_ == 0) schema_.boundaries.push_back({schema_.uses.size(), schema_.manifest.size()});
+    schema_.uses.emplace_back();
     TensorInfo whole = source;
     whole.names.clear();
     for (const std::string& name : source.names) {
@@ -33,16 +33,16 @@ class Builder {
         whole.names.push_back(renamed != nullptr ? *renamed : name);
       }
     }
-    if (!whole.names.empty()) form_.uses.back().push_back({add_target(std::move(whole))});
+    if (!whole.names.empty()) schema_.uses.back().push_back({add_target(std::move(whole))});
   }
 
-  Form finish() {
+  VersionSchema finish() {
     for (const auto& [name, target] : targets_) {
       if (target.missing != 0) throw misfit(name, "is made of tensors of which some are missing");
     }
-    check_names(form_.manifest);
-    form_.breaks.push_back({form_.uses.size(), form_.manifest.size()});
-    return std::move(form_);
+    check_names(schema_.manifest);
+    schema_.boundaries.push_back({schema_.uses.size(), schema_.manifest.size()});
+    return std::move(schema_);
   }
 
  private:
@@ -56,14 +56,14 @@ class Builder {
   }
 
   size_t add_target(TensorInfo info) {
-    const size_t index = form_.manifest.size();
+    const size_t index = schema_.manifest.size();
     const std::optional<TensorInfo> scales = scales_for(info, scales_);
-    form_.blocks.push_back(scales ? blocks_of(info, *scales) : Blocks());
+    schema_.blocks.push_back(scales ? blocks_of(info, *scales) : Blocks());
     if (scales) info.dtype = DType::kF8E4M3;
-    form_.manifest.push_back(std::move(info));
+    schema_.manifest.push_back(std::move(info));
     if (!scales) return index;
-    form_.blocks.emplace_back();
-    form_.manifest.push_back(*scales);
+    schema_.blocks.emplace_back();
+    schema_.manifest.push_back(*scales);
     return index;
   }
 
@@ -80,60 +80,63 @@ class Builder {
         missing = element_count(move.shape);
         ++open_;
       }
-      TensorInfo& target = form_.manifest[index];
+      TensorInfo& target = schema_.manifest[index];
       const bool converts =
-          is_castable(source.dtype) && (is_castable(target.dtype) || form_.has_scales(index));
+          is_castable(source.dtype) && (is_castable(target.dtype) || schema_.has_scales(index));
       missing -= element_count(move.box.extents);
       if (target.shape != move.shape || missing < 0 || (target.dtype != source.dtype && !converts))
         throw misfit(name, cat("does not fit the other parts of ", move.name));
-      if (converts && !form_.has_scales(index) && target.dtype != source.dtype)
+      if (converts && !schema_.has_scales(index) && target.dtype != source.dtype)
         target.dtype = DType::kF32;
       target.is_kept = target.is_kept && source.is_kept;
-      if (form_.has_scales(index)) form_.manifest[index + 1].is_kept = target.is_kept;
+      if (schema_.has_scales(index)) schema_.manifest[index + 1].is_kept = target.is_kept;
       if (missing == 0) --open_;
-      form_.uses.back().push_back({index, &move});
+      schema_.uses.back().push_back({index, &move});
     }
   }
 
   const Conversions none_;
   const Conversions& conversions_;
   const Scales& scales_;
-  Form form_;
+  VersionSchema schema_;
   std::map<std::string, Target> targets_;  // of moves
   int64_t open_ = 0;                       // of those, how many still lack a part
 };
 
-Form build(const Model& model, const SharedConversions& conversions, const Scales& scales) {
+VersionSchema build(const Model& model, const SharedConversions& conversions,
+                    const Scales& scales) {
   Builder builder(conversions, scales);
   for (const ModelTensor& tensor : model.tensors) builder.add(tensor.info);
   return builder.finish();
 }
 
 // The scales are those that the engine has, or else those that the option asks for.
-Form build(const Model& model, const SharedConversions& conversions, const Manifest& engine,
-           const Encoding& encoding) {
-  Form plain = build(model, conversions, {});
+VersionSchema build(const Model& model, const SharedConversions& conversions,
+                    const Manifest& engine, const Encoding& encoding) {
+  VersionSchema plain = build(model, conversions, {});
   Scales scales = scales_among(engine, plain.manifest);
   if (scales.empty() && encoding.dtype == DType::kF8E4M3)
     scales = scales_of_linears(plain.manifest, model.conversions, encoding.per_channel);
   return scales.empty() ? plain : build(model, conversions, scales);
 }
 
-SharedForm sealed(Form form) {
+SharedSchema sealed(VersionSchema schema) {
   Hasher hasher;
-  hasher.add(manifest_hash(form.manifest)).add(form.conversions ? form.conversions->hash : "");
-  form.hash = hasher.hex();
-  return std::make_shared<const Form>(std::move(form));
+  hasher.add(manifest_hash(schema.manifest))
+      .add(schema.conversions ? schema.conversions->hash : "");
+  schema.hash = hasher.hex();
+  return std::make_shared<const VersionSchema>(std::move(schema));
 }
 
 std::optional<DType> cast_of(const Encoding& encoding) {
   return encoding.dtype == DType::kF8E4M3 ? std::nullopt : encoding.dtype;
 }
 
-std::set<size_t> in_fp32_under(const Encoding& encoding, const Model& model, const Form& form) {
-  std::set<size_t> kept = kept_in_fp32(model, form, cast_of(encoding));
-  for (size_t i = 0; i < form.manifest.size(); ++i) {
-    if (encoding.in_fp32.contains(form.manifest[i].name())) kept.insert(i);
+std::set<size_t> in_fp32_under(const Encoding& encoding, const Model& model,
+                               const VersionSchema& schema) {
+  std::set<size_t> kept = kept_in_fp32(model, schema, cast_of(encoding));
+  for (size_t i = 0; i < schema.manifest.size(); ++i) {
+    if (encoding.in_fp32.contains(schema.manifest[i].name())) kept.insert(i);
   }
   return kept;
 }
@@ -156,12 +159,13 @@ void require_same_wrappers(const SharedConversions& ours, const SharedConversion
   }
 }
 
-void plan(const Model& model, const Form& form, std::span<PlannedEngine* const> engines) {
+void plan(const Model& model, const VersionSchema& schema,
+          std::span<PlannedEngine* const> engines) {
   for (size_t i = 0; i < engines.size(); ++i) {
     try {
       require_same_wrappers(model.conversions, engines[i]->conversions);
-      engines[i]->offer(form.manifest);
-      engines[i]->plan = make_plan(form.manifest, model.conversions, *engines[i]);
+      engines[i]->offer(schema.manifest);
+      engines[i]->plan = match_names(schema.manifest, model.conversions, *engines[i]);
     } catch (const Error& error) {
       throw Unfit{i, error};
     }
@@ -194,12 +198,13 @@ bool is_converted_already(const Model& model, const Conversions& conversions) {
                              [&](const auto& pair) { return tells(pair.second); });
 }
 
-std::optional<Form> if_it_fits(const Model& model, const SharedConversions& conversions,
-                               std::span<PlannedEngine* const> engines, const Encoding& encoding) {
+std::optional<VersionSchema> if_it_fits(const Model& model, const SharedConversions& conversions,
+                                        std::span<PlannedEngine* const> engines,
+                                        const Encoding& encoding) {
   try {
-    Form form = build(model, conversions, engines.front()->tensors, encoding);
-    plan(model, form, engines);
-    return form;
+    VersionSchema schema = build(model, conversions, engines.front()->tensors, encoding);
+    plan(model, schema, engines);
+    return schema;
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -210,8 +215,9 @@ bool is_dict(const SharedConversions& side) {
 }
 
 // The form that the first engine may take in place of the model's own.
-std::optional<Form> other_form(const Model& model, std::span<PlannedEngine* const> engines,
-                               const Encoding& encoding) {
+std::optional<VersionSchema> other_schema(const Model& model,
+                                          std::span<PlannedEngine* const> engines,
+                                          const Encoding& encoding) {
   const SharedConversions& theirs = engines.front()->conversions;
   if (is_dict(theirs)) return if_it_fits(model, nullptr, engines, encoding);
   if (!theirs || is_converted_already(model, *theirs)) return std::nullopt;
@@ -223,11 +229,11 @@ void refuse_ambiguity(const Model& model, std::span<PlannedEngine* const> engine
                       const Encoding& encoding) {
   const auto alone = engines.subspan(index, 1);
   if (!is_dict(model.conversions) && !is_dict(alone.front()->conversions)) return;
-  const std::optional<Form> own = if_it_fits(model, model.conversions, alone, encoding);
-  const std::optional<Form> other = other_form(model, alone, encoding);
+  const std::optional<VersionSchema> own = if_it_fits(model, model.conversions, alone, encoding);
+  const std::optional<VersionSchema> other = other_schema(model, alone, encoding);
   if (!own || !other) return;
-  for (const Form* form : {&*own, &*other}) {
-    for (const std::vector<Form::Use>& uses : form->uses) {
+  for (const VersionSchema* schema : {&*own, &*other}) {
+    for (const std::vector<VersionSchema::Use>& uses : schema->uses) {
       if (uses.empty() || uses.front().move == nullptr) continue;
       throw Unfit(index,
                   {Error::kMismatch,
@@ -249,68 +255,68 @@ void Encoding::check() const {
     throw Error(cat("dtype must be F32, BF16 or F16, or F8_E4M3, not ", name_of(*dtype)));
 }
 
-std::string form_key(const Model& model) {
+std::string schema_key(const Model& model) {
   return manifest_hash(model.manifest()) + (model.conversions ? model.conversions->hash : "") +
          config_hash(model.config);
 }
 
-SharedForm own_form(const Model& model, const Encoding& encoding) {
-  return form_for(model, {}, encoding);
+SharedSchema own_schema(const Model& model, const Encoding& encoding) {
+  return schema_for(model, {}, encoding);
 }
 
-SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
-                    const Encoding& encoding) {
+SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engines,
+                        const Encoding& encoding) {
   for (PlannedEngine* engine : engines) engine->offer({});
   for (size_t i = 0; i < engines.size(); ++i) refuse_ambiguity(model, engines, i, encoding);
-  Form form = build(model, model.conversions,
-                    engines.empty() ? Manifest() : engines.front()->tensors, encoding);
+  VersionSchema schema = build(model, model.conversions,
+                               engines.empty() ? Manifest() : engines.front()->tensors, encoding);
   try {
-    plan(model, form, engines);
+    plan(model, schema, engines);
   } catch (const Unfit&) {
-    std::optional<Form> other = other_form(model, engines, encoding);
+    std::optional<VersionSchema> other = other_schema(model, engines, encoding);
     if (!other) throw;
-    form = std::move(*other);
+    schema = std::move(*other);
   }
   require_same_configs(model.config, engines);
-  form.config = model.config;
-  form.manifest = choose_encodings(form.manifest, engines, cast_of(encoding),
-                                   in_fp32_under(encoding, model, form));
-  for (PlannedEngine* engine : engines) engine->offer(form.manifest);  // in their final dtypes
-  return sealed(std::move(form));
+  schema.config = model.config;
+  schema.manifest = choose_encodings(schema.manifest, engines, cast_of(encoding),
+                                     in_fp32_under(encoding, model, schema));
+  for (PlannedEngine* engine : engines) engine->offer(schema.manifest);  // in their final dtypes
+  return sealed(std::move(schema));
 }
 
-void plan_for(const Form& form, std::span<PlannedEngine* const> engines) {
-  plan(Model{.conversions = form.conversions}, form, engines);
-  require_same_configs(form.config, engines);
+void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engines) {
+  plan(Model{.conversions = schema.conversions}, schema, engines);
+  require_same_configs(schema.config, engines);
   for (size_t i = 0; i < engines.size(); ++i) {
     const PlannedEngine& engine = *engines[i];
     for (size_t slot = 0; slot < engine.tensors.size(); ++slot) {
       const size_t source = engine.plan.sources[slot];
       const TensorInfo& theirs = engine.tensors[slot];
-      if (source == Plan::kNone || form.manifest[source].dtype == theirs.dtype) continue;
+      if (source == NameMatch::kNone || schema.manifest[source].dtype == theirs.dtype) continue;
       throw Unfit(i, {Error::kMismatch, cat(theirs.name(), " is ", name_of(theirs.dtype),
                                             " in the engine, but the "
                                             "version has it in ",
-                                            name_of(form.manifest[source].dtype))});
+                                            name_of(schema.manifest[source].dtype))});
     }
   }
 }
 
-SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding,
-                       bool keeps_fp8) {
+SharedSchema stored_schema(const Model& model, const SharedSchema& sent, const Encoding& encoding,
+                           bool keeps_fp8) {
   const bool is_module = model.conversions && model.conversions->holder == Conversions::kModule;
   const SharedConversions& conversions = is_module ? model.conversions : sent->conversions;
   const auto hash_of = [](const SharedConversions& each) { return each ? each->hash : ""; };
   if (keeps_fp8 && !encoding.dtype && hash_of(conversions) == hash_of(sent->conversions))
     return sent;
 
-  Form form = build(model, conversions, {}, encoding);
+  VersionSchema schema = build(model, conversions, {}, encoding);
   const std::optional<DType> commonest = commonest_dtype_in(*sent);
-  const std::set<size_t> wide = kept_in_fp32(model, form, commonest);
-  for (size_t i = 0; i < form.uses.size(); ++i) {
-    for (const Form::Use& use : form.uses[i]) {
+  const std::set<size_t> wide = kept_in_fp32(model, schema, commonest);
+  for (size_t i = 0; i < schema.uses.size(); ++i) {
+    for (const VersionSchema::Use& use : schema.uses[i]) {
       if (sent->uses[i].empty()) continue;
-      TensorInfo& stored = form.manifest[use.target];
+      TensorInfo& stored = schema.manifest[use.target];
       const size_t target = sent->uses[i].front().target;
       const TensorInfo& as_sent = sent->manifest[target];
       stored.role = as_sent.role;
@@ -319,9 +325,9 @@ SharedForm stored_form(const Model& model, const SharedForm& sent, const Encodin
       stored.dtype = sent->has_scales(target) ? commonest.value_or(stored.dtype) : as_sent.dtype;
     }
   }
-  form.manifest =
-      choose_encodings(form.manifest, {}, cast_of(encoding), in_fp32_under(encoding, model, form));
-  const SharedForm stored = sealed(std::move(form));
+  schema.manifest = choose_encodings(schema.manifest, {}, cast_of(encoding),
+                                     in_fp32_under(encoding, model, schema));
+  const SharedSchema stored = sealed(std::move(schema));
   return stored->hash == sent->hash ? sent : stored;
 }
 

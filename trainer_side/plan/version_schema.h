@@ -19,13 +19,13 @@ struct Encoding {
   void check() const;
 };
 
-struct Form {
+struct VersionSchema {
   struct Use {
     size_t target = 0;
     const Move* move = nullptr;  // null if all elements keep their places
   };
   /// Where no tensor of the version is made of both what comes before and what comes after.
-  struct Break {
+  struct Boundary {
     size_t source = 0;
     size_t target = 0;
   };
@@ -35,32 +35,32 @@ struct Form {
   std::vector<Blocks> blocks;
   /// For each of the model's tensors.
   std::vector<std::vector<Use>> uses;
-  std::vector<Break> breaks;      // with the beginning and the end
-  SharedConversions conversions;  // which hold the moves
+  std::vector<Boundary> boundaries;  // with the beginning and the end
+  SharedConversions conversions;     // which hold the moves
   std::string hash;
   SharedConfig config;  // the model's, which the hash leaves out
 
   bool has_scales(size_t target) const { return blocks[target].height > 0; }
 };
-using SharedForm = std::shared_ptr<const Form>;
+using SharedSchema = std::shared_ptr<const VersionSchema>;
 
 /// Of the model's names, shapes, conversions and config, which are all that a form depends on.
-std::string form_key(const Model& model);
+std::string schema_key(const Model& model);
 
 /// As its checkpoint has it.
-SharedForm own_form(const Model& model, const Encoding& encoding);
+SharedSchema own_schema(const Model& model, const Encoding& encoding);
 
 /// The form that the engines take, whose plans it sets: the model's own, or else as the first
 /// engine would store it, or else as it is in memory. Throws Unfit.
-SharedForm form_for(const Model& model, std::span<PlannedEngine* const> engines,
-                    const Encoding& encoding);
+SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engines,
+                        const Encoding& encoding);
 
 /// Likewise for a form that is settled, in whose dtypes the engines must be.
-void plan_for(const Form& form, std::span<PlannedEngine* const> engines);
+void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engines);
 
 /// For a checkpoint: the model's own form, in `encoding`, or else in the dtypes that are sent.
 /// What is sent in FP8 is stored so only if `keeps_fp8`, and the model's fp32 tensors stay in fp32.
-SharedForm stored_form(const Model& model, const SharedForm& sent, const Encoding& encoding,
-                       bool keeps_fp8);
+SharedSchema stored_schema(const Model& model, const SharedSchema& sent, const Encoding& encoding,
+                           bool keeps_fp8);
 
 }  // namespace weightsync::trainer_side

@@ -19,7 +19,7 @@ class Engines:
     def __init__(self, engines: Listed, rank: int) -> None:
         self.urls: list[str] = []
         self.receivers: list[_native.Control] = []
-        self.takers: list[Taker] = []
+        self.sinks: list[Taker] = []
         self.has_clients = False
         self.list_urls: Callable[[], list[str]] | None = None
         if callable(engines) and not is_client(engines):
@@ -35,14 +35,14 @@ class Engines:
             require_utf8("an engine's address", engine)
             self.urls.append(engine)
         elif isinstance(engine, Receiver) and engine._function and engine._is_alone:
-            name = f"loader {len(self.takers)} of rank {rank}"
-            self.takers.append(Colocated(name, engine._function, engine._native.feeder()))
+            name = f"loader {len(self.sinks)} of rank {rank}"
+            self.sinks.append(Colocated(name, engine._function, engine._native.feeder()))
         elif isinstance(engine, Receiver):
             self.receivers.append(engine._native.control())
         elif is_client(engine) or (engine is None and rank != 0):
             self.has_clients = True
             if rank == 0:
-                self.takers.append(Client(engine))
+                self.sinks.append(Client(engine))
         else:
             raise Error(
                 "an engine must be a URL or a Receiver, or a client that has update_named_params "

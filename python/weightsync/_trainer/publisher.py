@@ -116,7 +116,7 @@ class Publisher:
                 urls=listed.urls,
                 list_urls=listed.list_urls,
                 receivers=listed.receivers,
-                takers=listed.takers,
+                sinks=listed.sinks,
                 checkpoints=self._saving if checkpoints else None,
                 sidecars=self._sidecars,
                 dtype=encoding_of(dtype),
@@ -135,7 +135,7 @@ class Publisher:
                 tool=self._tool,
             )
 
-        self._native = self._connected(connect, bool(listed.takers))
+        self._native = self._connected(connect, bool(listed.sinks))
         outside_views.register(self, model)
         _forks.guard(self)
         self._pid = os.getpid()
@@ -151,7 +151,7 @@ class Publisher:
         refuse_unmatched(set.intersection(*map(set, Ranks(self._ranks).poll(lambda: unmatched))))
 
     def _connected(
-        self, connect: Callable[[Description], _native.Publisher], has_takers: bool
+        self, connect: Callable[[Description], _native.Publisher], has_sinks: bool
     ) -> _native.Publisher:
         """Engines that do not take the computed weights may compute them as the trainer does."""
         try:
@@ -163,13 +163,13 @@ class Publisher:
         exports = checkpoints is not None and checkpoints.export in ("auto", "model")
         mine = (
             self._description_state.has_computed,
-            has_takers,
+            has_sinks,
             describe.failure is not None,
             exports,
         )
         told = zip(*Ranks(self._ranks).poll(lambda: mine), strict=True)
-        has_computed, has_takers, cannot_compute, exports = map(any, told)
-        if not has_computed or has_takers or (exports and cannot_compute):
+        has_computed, has_sinks, cannot_compute, exports = map(any, told)
+        if not has_computed or has_sinks or (exports and cannot_compute):
             raise refusal
         self._description_state.computes = False
         self._saving.export_apart()
@@ -325,7 +325,7 @@ def _abandon(
         return
     try:
         if hurries or _ends_by_ctrl_c():
-            native.hurry()
+            native.cancel()
         native.close(False)
     except Error as error:
         warnings.warn(f"weightsync: {error}", RuntimeWarning, stacklevel=1)

@@ -9,34 +9,34 @@
 namespace weightsync {
 namespace {
 
-constexpr int64_t kLargestOnCard = 256 << 20;
+constexpr int64_t kLargestOnGpu = 256 << 20;
 constexpr int64_t kNoWindow = int64_t{1} << 60;  // nothing is buffered
-using CardId = std::array<char, 32>;
+using GpuUuid = std::array<char, 32>;
 
-CardId card_id(int device) {
-  CardId id{};
-  gpu::driver::card_id(device).copy(id.data(), id.size());
+GpuUuid gpu_uuid(int device) {
+  GpuUuid id{};
+  gpu::driver::gpu_uuid(device).copy(id.data(), id.size());
   return id;
 }
 
-class IpcInlet final : public StreamInlet {
+class IpcReceiver final : public FramedReceiver {
  public:
-  explicit IpcInlet(const End& engine)
-      : StreamInlet(Listener::local(), engine.key, kNoWindow), device_(engine.device.index) {}
-  ~IpcInlet() override { abort(); }  // ends the watcher
+  explicit IpcReceiver(const Endpoint& engine)
+      : FramedReceiver(Listener::local(), engine.key, kNoWindow), device_(engine.device.index) {}
+  ~IpcReceiver() override { abort(); }  // ends the watcher
 
   // From another card, a commit would copy at the speed of the link, with the engine paused.
-  bool lends() const override { return on_one_card_; }
+  bool lends() const override { return on_one_gpu_; }
   void release() override {
-    for (auto& [socket, loans] : loans_) loans.clear();
+    for (auto& [socket, mapped_snapshots] : mapped_snapshots_) mapped_snapshots.clear();
   }
 
  protected:
   void greet(Deadline deadline) override {
     for (Socket& socket : sockets()) {
-      on_one_card_ &= socket.receive_value<CardId>(deadline) == card_id(device_);
+      on_one_gpu_ &= socket.receive_value<GpuUuid>(deadline) == gpu_uuid(device_);
       gpu::map(device_, 1, socket.receive_descriptor(deadline));
-      loans_.try_emplace(&socket);
+      mapped_snapshots_.try_emplace(&socket);
     }
     // A trainer that starts again needs the memory that the mappings would keep.
     watcher_ = std::jthread([this] {
@@ -45,46 +45,46 @@ class IpcInlet final : public StreamInlet {
     });
   }
 
-  std::shared_ptr<Loan> borrow(Socket& socket, Deadline deadline) override {
+  std::shared_ptr<MappedSnapshot> borrow(Socket& socket, Deadline deadline) override {
     const auto map = [&](const Fd& file, int64_t size) { return gpu::map(device_, size, file); };
-    Loans& loans = loans_.at(&socket);
-    std::shared_ptr<Loan> loan = loans.borrow(socket, map, deadline);
-    if (!connected()) loans.clear();  // the watcher may have ended already
-    return loan;
+    MappedSnapshots& mapped_snapshots = mapped_snapshots_.at(&socket);
+    std::shared_ptr<MappedSnapshot> mapped = mapped_snapshots.borrow(socket, map, deadline);
+    if (!connected()) mapped_snapshots.clear();  // the watcher may have ended already
+    return mapped;
   }
 
-  void take(Socket& /*socket*/, const std::shared_ptr<Loan>& loan, const Chunk& chunk, Sink& sink,
-            Deadline /*deadline*/) override {
-    if (!sink.adopt(chunk, loan)) sink.copy({&chunk, 1}, loan->pages, nullptr);
+  void take(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped, const Chunk& chunk,
+            Sink& sink, Deadline /*deadline*/) override {
+    if (!sink.adopt(chunk, mapped)) sink.copy({&chunk, 1}, mapped->pages, nullptr);
   }
 
  private:
   int device_;
-  bool on_one_card_ = true;
-  std::map<const Socket*, Loans> loans_;
+  bool on_one_gpu_ = true;
+  std::map<const Socket*, MappedSnapshots> mapped_snapshots_;
   std::jthread watcher_;
 };
 
-std::unique_ptr<Inlet> listen_cuda_ipc(const End& engine) {
+std::unique_ptr<TransportReceiver> listen_cuda_ipc(const Endpoint& engine) {
   require_gpu(engine);
-  return std::make_unique<IpcInlet>(engine);
+  return std::make_unique<IpcReceiver>(engine);
 }
 
-std::unique_ptr<Sender> dial_cuda_ipc(const End& rank, const std::string& address,
+std::unique_ptr<Sender> dial_cuda_ipc(const Endpoint& rank, const std::string& address,
                                       Deadline deadline) {
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
   Fd probe;  // which the engine tries to map
   gpu::allocate(rank.device.index, 1, &probe);
-  socket.send_value(card_id(rank.device.index), deadline);
+  socket.send_value(gpu_uuid(rank.device.index), deadline);
   socket.send_descriptor(probe, deadline);
-  return std::make_unique<StreamSender>(std::move(socket), kLargestOnCard, true);
+  return std::make_unique<FramedSender>(std::move(socket), kLargestOnGpu, true);
 }
 
 }  // namespace
 
 Transport cuda_ipc_transport() {
-  return {"cuda_ipc", Placement::kCard, true, false, listen_cuda_ipc, dial_cuda_ipc};
+  return {"cuda_ipc", Placement::kGpu, true, false, listen_cuda_ipc, dial_cuda_ipc};
 }
 
 }  // namespace weightsync

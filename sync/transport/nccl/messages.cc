@@ -6,7 +6,7 @@
 
 namespace weightsync {
 
-std::vector<Parcel> parcels_of(const std::vector<Chunk>& chunks, int senders) {
+std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks, int senders) {
   constexpr int64_t kLargestSnapshot = int64_t{1} << 40;
   const int64_t largest = kRoundBytes / senders / kAlignment * kAlignment;
   std::map<int64_t, std::vector<Chunk>> cells;
@@ -23,17 +23,17 @@ std::vector<Parcel> parcels_of(const std::vector<Chunk>& chunks, int senders) {
       done += part;
     }
   }
-  std::vector<Parcel> parcels;
+  std::vector<NcclMessage> messages;
   for (auto& [cell, within] : cells) {
-    Parcel& parcel = parcels.emplace_back();
-    parcel.at = std::ranges::min(within, {}, &Chunk::at).at / kAlignment * kAlignment;
-    parcel.chunks = std::move(within);
-    for (Chunk& chunk : parcel.chunks) {
-      chunk.at -= parcel.at;
-      parcel.size = std::max(parcel.size, chunk.at + chunk.size);
+    NcclMessage& message = messages.emplace_back();
+    message.at = std::ranges::min(within, {}, &Chunk::at).at / kAlignment * kAlignment;
+    message.chunks = std::move(within);
+    for (Chunk& chunk : message.chunks) {
+      chunk.at -= message.at;
+      message.size = std::max(message.size, chunk.at + chunk.size);
     }
   }
-  return parcels;
+  return messages;
 }
 
 }  // namespace weightsync

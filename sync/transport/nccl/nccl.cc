@@ -33,11 +33,11 @@ void on_link(Link& link, std::optional<Communicator>& communicator, const Step& 
 
 class NcclSender final : public Sender {
  public:
-  NcclSender(const End& rank, Socket socket)
+  NcclSender(const Endpoint& rank, Socket socket)
       : rank_(rank),
         socket_(std::move(socket)),
         // Later, an allocation could have to wait for another link's sends.
-        load_(rank.is_sparse ? gpu::allocate(rank.device.index, load_bytes(rank.senders))
+        load_(rank.is_sparse ? gpu::allocate(rank.device.index, batch_bytes(rank.senders))
                              : nullptr),
         communicator_(std::in_place, rank.device.index, [this] { return connected(); }) {}
   ~NcclSender() override { abort(); }
@@ -81,12 +81,12 @@ class NcclSender final : public Sender {
 
  private:
   void queue_as_they_lie(const Snapshot& snapshot, Deadline deadline) {
-    const auto mark_of = [&](const Parcel& p) { return snapshot.mark_for(p.at + p.size); };
-    const std::vector<Parcel> parcels = parcels_of(chunks_, rank_.senders);
-    for (auto next = parcels.begin(); next != parcels.end();) {
+    const auto mark_of = [&](const NcclMessage& p) { return snapshot.mark_for(p.at + p.size); };
+    const std::vector<NcclMessage> messages = messages_of(chunks_, rank_.senders);
+    for (auto next = messages.begin(); next != messages.end();) {
       const gpu::Event* captured = mark_of(*next);
       std::vector<Transfer> group;
-      for (; next != parcels.end() && mark_of(*next) == captured; ++next)
+      for (; next != messages.end() && mark_of(*next) == captured; ++next)
         group.push_back({Transfer::kSend, 0, snapshot.memory->data() + next->at, next->size});
       if (captured != nullptr) communicator_->stream().wait_for(*captured);
       communicator_->queue(group, deadline);
@@ -99,23 +99,23 @@ class NcclSender final : public Sender {
     chunks_ = std::move(packing.chunks);
     gpu::Stream& stream = communicator_->stream();
     stream.hold(load_);
-    for (const Packing::Load& load : packing.loads) {
+    for (const Packing::PackedBatch& batch : packing.batches) {
       cuda::Batches copies;
-      for (const auto& [chunk, at] : load.copies) {
+      for (const auto& [chunk, at] : batch.copies) {
         copies.pack(load_->data() + at, snapshot.memory->data() + chunk.at, chunk.offset,
                     chunk.size, chunk.gaps);
       }
       std::vector<Transfer> group;
-      group.reserve(load.parcels.size());
-      for (const Parcel& parcel : load.parcels)
-        group.push_back({Transfer::kSend, 0, load_->data() + parcel.at, parcel.size});
-      if (const gpu::Event* captured = snapshot.mark_for(load.end)) stream.wait_for(*captured);
+      group.reserve(batch.messages.size());
+      for (const NcclMessage& message : batch.messages)
+        group.push_back({Transfer::kSend, 0, load_->data() + message.at, message.size});
+      if (const gpu::Event* captured = snapshot.mark_for(batch.end)) stream.wait_for(*captured);
       stream.launch(copies);
       communicator_->queue(group, deadline);
     }
   }
 
-  End rank_;
+  Endpoint rank_;
   Socket socket_;
   std::shared_ptr<Memory> load_;
   std::optional<Communicator> communicator_;
@@ -123,10 +123,10 @@ class NcclSender final : public Sender {
   std::vector<Chunk> chunks_;
 };
 
-class NcclInlet final : public SocketInlet {
+class NcclReceiver final : public SocketReceiver {
  public:
-  explicit NcclInlet(const End& engine)
-      : SocketInlet(engine.tcp_listener(), engine.key), device_(engine.device.index) {}
+  explicit NcclReceiver(const Endpoint& engine)
+      : SocketReceiver(engine.tcp_listener(), engine.key), device_(engine.device.index) {}
 
   void join(Deadline deadline) override {
     try {
@@ -144,11 +144,11 @@ class NcclInlet final : public SocketInlet {
 
   void receive(uint64_t sequence, Sink& sink, Deadline deadline) override {
     on_link(*this, communicator_, [&] {
-      std::vector<std::vector<Parcel>> parcels;
-      parcels.reserve(by_rank_.size());
+      std::vector<std::vector<NcclMessage>> messages;
+      messages.reserve(by_rank_.size());
       for (Socket* socket : by_rank_)
-        parcels.push_back(parcels_of(read_chunks(*socket, sequence, deadline), senders()));
-      receive_rounds(parcels, sink, deadline);
+        messages.push_back(messages_of(read_chunks(*socket, sequence, deadline), senders()));
+      receive_rounds(messages, sink, deadline);
       sink.settle(deadline);
       for (Socket* socket : by_rank_)
         socket->send_value(make_frame(Frame::kDone, sequence), deadline);
@@ -159,10 +159,10 @@ class NcclInlet final : public SocketInlet {
 
  protected:
   void greet(Deadline deadline) override {
-    std::vector<Introduction> ranks(sockets().size() + 1, Introduction::of(0, device_));
+    std::vector<RankInfo> ranks(sockets().size() + 1, RankInfo::of(0, device_));
     by_rank_.resize(sockets().size());
     for (Socket& socket : sockets()) {
-      const auto one = socket.receive_value<Introduction>(deadline);
+      const auto one = socket.receive_value<RankInfo>(deadline);
       if (one.rank < 1 || one.rank > senders()) throw Error("a sender claims an impossible rank");
       ranks[one.rank] = one;
       by_rank_[one.rank - 1] = &socket;
@@ -185,13 +185,14 @@ class NcclInlet final : public SocketInlet {
 
   // A round takes the next parcel of every sender into a part of the window, from where the sink
   // copies it while later rounds arrive.
-  void receive_rounds(const std::vector<std::vector<Parcel>>& parcels, Sink& sink,
+  void receive_rounds(const std::vector<std::vector<NcclMessage>>& messages, Sink& sink,
                       Deadline deadline) {
     size_t rounds = 0;
     int64_t stride = 0;
-    for (const std::vector<Parcel>& of_sender : parcels) {
+    for (const std::vector<NcclMessage>& of_sender : messages) {
       rounds = std::max(rounds, of_sender.size());
-      for (const Parcel& parcel : of_sender) stride = std::max(stride, align_up(parcel.size));
+      for (const NcclMessage& message : of_sender)
+        stride = std::max(stride, align_up(message.size));
     }
     const auto size = stride * senders() * static_cast<int64_t>(std::min(rounds, kRoundsInFlight));
     if (!window_ || window_->size() < size) window_ = gpu::allocate(device_, size);
@@ -207,12 +208,12 @@ class NcclInlet final : public SocketInlet {
       std::vector<Transfer> group;
       std::vector<Chunk> chunks;
       for (int sender = 0; sender < senders(); ++sender) {
-        if (round >= parcels[sender].size()) continue;
-        const Parcel& parcel = parcels[sender][round];
+        if (round >= messages[sender].size()) continue;
+        const NcclMessage& message = messages[sender][round];
         const int64_t at =
             (static_cast<int64_t>(round % kRoundsInFlight) * senders() + sender) * stride;
-        group.push_back({Transfer::kReceive, sender + 1, window_->data() + at, parcel.size});
-        for (const Chunk& chunk : parcel.chunks)
+        group.push_back({Transfer::kReceive, sender + 1, window_->data() + at, message.size});
+        for (const Chunk& chunk : message.chunks)
           chunks.push_back({chunk.slot, chunk.offset, chunk.size, at + chunk.at});
       }
       communicator_->queue(group, deadline);
@@ -228,15 +229,16 @@ class NcclInlet final : public SocketInlet {
   std::optional<Communicator> communicator_;
 };
 
-std::unique_ptr<Inlet> listen_nccl(const End& engine) {
+std::unique_ptr<TransportReceiver> listen_nccl(const Endpoint& engine) {
   require_gpu(engine);
   gpu::nccl::version();
-  return std::make_unique<NcclInlet>(engine);
+  return std::make_unique<NcclReceiver>(engine);
 }
 
-std::unique_ptr<Sender> dial_nccl(const End& rank, const std::string& address, Deadline deadline) {
+std::unique_ptr<Sender> dial_nccl(const Endpoint& rank, const std::string& address,
+                                  Deadline deadline) {
   if (address.ends_with(kEncryptedPort) && !rank.is_named) throw Error(kNcclDoesNotEncrypt);
-  const Introduction own = Introduction::of(rank.rank + 1, rank.device.index);
+  const RankInfo own = RankInfo::of(rank.rank + 1, rank.device.index);
   Socket socket = rank.dial_tcp(address, deadline);
   socket.send_value(own, deadline);
   return std::make_unique<NcclSender>(rank, std::move(socket));
@@ -245,7 +247,7 @@ std::unique_ptr<Sender> dial_nccl(const End& rank, const std::string& address, D
 }  // namespace
 
 Transport nccl_transport() {
-  return {"nccl", Placement::kCard, false, true, listen_nccl, dial_nccl};
+  return {"nccl", Placement::kGpu, false, true, listen_nccl, dial_nccl};
 }
 
 }  // namespace weightsync

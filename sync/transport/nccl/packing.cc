@@ -2,7 +2,7 @@
 
 namespace weightsync {
 
-int64_t load_bytes(int senders) {
+int64_t batch_bytes(int senders) {
   // Each load takes two launches, and a host that has queued too many waits for the engine.
   return kRoundBytes / std::min(senders, 2);
 }
@@ -19,17 +19,17 @@ Packing packing_of(std::vector<Chunk> chunks, int senders) {
     size = at + chunk.size;
   }
   int64_t origin = 0;
-  for (const Parcel& parcel : parcels_of(numbered, senders)) {
-    if (packing.loads.empty() || parcel.at + parcel.size - origin > load_bytes(senders)) {
-      packing.loads.emplace_back();
-      origin = parcel.at;
+  for (const NcclMessage& message : messages_of(numbered, senders)) {
+    if (packing.batches.empty() || message.at + message.size - origin > batch_bytes(senders)) {
+      packing.batches.emplace_back();
+      origin = message.at;
     }
-    Packing::Load& load = packing.loads.back();
-    load.parcels.push_back({parcel.at - origin, parcel.size});
-    for (const Chunk& part : parcel.chunks) {
+    Packing::PackedBatch& batch = packing.batches.back();
+    batch.messages.push_back({message.at - origin, message.size});
+    for (const Chunk& part : message.chunks) {
       const Chunk source = chunks[part.slot].part(part.offset, part.size);
-      load.copies.emplace_back(source, parcel.at - origin + part.at);
-      load.end = std::max(load.end, source.end());
+      batch.copies.emplace_back(source, message.at - origin + part.at);
+      batch.end = std::max(batch.end, source.end());
     }
   }
   return packing;

@@ -12,24 +12,24 @@ std::shared_ptr<Memory> map_sealed(const Fd& file, int64_t /*size*/) {
   return Mapping::copy_on_write(file);
 }
 
-class ShmInlet final : public StreamInlet {
+class ShmReceiver final : public FramedReceiver {
  public:
-  explicit ShmInlet(const End& engine)
-      : StreamInlet(Listener::local(), engine.key), device_(engine.device) {}
+  explicit ShmReceiver(const Endpoint& engine)
+      : FramedReceiver(Listener::local(), engine.key), device_(engine.device) {}
 
   bool lends() const override { return !device_.is_gpu(); }
-  void release() override { loans_.clear(); }
+  void release() override { mapped_snapshots_.clear(); }
 
  protected:
-  std::shared_ptr<Loan> borrow(Socket& socket, Deadline deadline) override {
-    return loans_.borrow(socket, map_sealed, deadline);
+  std::shared_ptr<MappedSnapshot> borrow(Socket& socket, Deadline deadline) override {
+    return mapped_snapshots_.borrow(socket, map_sealed, deadline);
   }
 
-  void take(Socket& /*socket*/, const std::shared_ptr<Loan>& loan, const Chunk& chunk, Sink& sink,
-            Deadline /*deadline*/) override {
-    if (sink.adopt(chunk, loan)) return;
+  void take(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped, const Chunk& chunk,
+            Sink& sink, Deadline /*deadline*/) override {
+    if (sink.adopt(chunk, mapped)) return;
     std::byte* to = sink.claim(chunk);
-    const std::byte* from = loan->pages->data() + chunk.at;
+    const std::byte* from = mapped->pages->data() + chunk.at;
     chunk.gaps.for_each_run(chunk.offset, chunk.size, [&](int64_t done, int64_t at, int64_t size) {
       std::memcpy(to + done, from + at, size);
     });
@@ -38,18 +38,19 @@ class ShmInlet final : public StreamInlet {
 
  private:
   Device device_;
-  Loans loans_;
+  MappedSnapshots mapped_snapshots_;
 };
 
-std::unique_ptr<Inlet> listen_shm(const End& engine) {
-  return std::make_unique<ShmInlet>(engine);
+std::unique_ptr<TransportReceiver> listen_shm(const Endpoint& engine) {
+  return std::make_unique<ShmReceiver>(engine);
 }
 
-std::unique_ptr<Sender> dial_shm(const End& rank, const std::string& address, Deadline deadline) {
+std::unique_ptr<Sender> dial_shm(const Endpoint& rank, const std::string& address,
+                                 Deadline deadline) {
   create_memory_file(1);  // a sandbox may forbid it
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
-  return std::make_unique<StreamSender>(std::move(socket), kLargestClaim, true);
+  return std::make_unique<FramedSender>(std::move(socket), kLargestClaim, true);
 }
 
 }  // namespace

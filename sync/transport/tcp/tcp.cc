@@ -6,24 +6,25 @@ namespace {
 
 constexpr int64_t kLargestChunk = 512 << 10;  // still in L2 when it is hashed
 
-class TcpInlet final : public StreamInlet {
+class TcpReceiver final : public FramedReceiver {
  public:
-  using StreamInlet::StreamInlet;
+  using FramedReceiver::FramedReceiver;
 
  protected:
-  void take(Socket& socket, const std::shared_ptr<Loan>& /*loan*/, const Chunk& chunk, Sink& sink,
-            Deadline deadline) override {
+  void take(Socket& socket, const std::shared_ptr<MappedSnapshot>& /*mapped*/, const Chunk& chunk,
+            Sink& sink, Deadline deadline) override {
     socket.receive({sink.claim(chunk), static_cast<size_t>(chunk.size)}, deadline);
     sink.landed(chunk);
   }
 };
 
-std::unique_ptr<Inlet> listen_for_tcp(const End& engine) {
-  return std::make_unique<TcpInlet>(engine.tcp_listener(), engine.key);
+std::unique_ptr<TransportReceiver> listen_for_tcp(const Endpoint& engine) {
+  return std::make_unique<TcpReceiver>(engine.tcp_listener(), engine.key);
 }
 
-std::unique_ptr<Sender> dial_tcp(const End& rank, const std::string& address, Deadline deadline) {
-  return std::make_unique<StreamSender>(rank.dial_tcp(address, deadline), kLargestChunk, false);
+std::unique_ptr<Sender> dial_tcp(const Endpoint& rank, const std::string& address,
+                                 Deadline deadline) {
+  return std::make_unique<FramedSender>(rank.dial_tcp(address, deadline), kLargestChunk, false);
 }
 
 }  // namespace

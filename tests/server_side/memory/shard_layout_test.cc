@@ -9,8 +9,8 @@
 namespace weightsync::server_side {
 namespace {
 
-std::vector<Holdings> one_each(const Shape& shape, const std::vector<Region>& regions) {
-  std::vector<Holdings> workers(regions.size());
+std::vector<SlotRegions> one_each(const Shape& shape, const std::vector<Region>& regions) {
+  std::vector<SlotRegions> workers(regions.size());
   for (size_t i = 0; i < regions.size(); ++i) workers[i] = {{{{"w"}, shape}}, {regions[i]}};
   return workers;
 }
@@ -48,16 +48,16 @@ TEST(Coverage, TakesAnyTilingWithReplicasAndNamesAnyOneFault) {
 }
 
 TEST(Coverage, OneWorkerMayNotHoldARegionTwice) {
-  const Holdings once{{{{"w"}, {4}}}, {{{0}, {4}}}};
-  const Holdings twice{{once.tensors[0], once.tensors[0]}, {once.regions[0], once.regions[0]}};
+  const SlotRegions once{{{{"w"}, {4}}}, {{{0}, {4}}}};
+  const SlotRegions twice{{once.tensors[0], once.tensors[0]}, {once.regions[0], once.regions[0]}};
   EXPECT_TRUE(fails_with("overlap: [0:4] on worker 1 and [0:4] on worker 1",
                          [&] { lay_out({once, twice}); }));
 }
 
 TEST(Coverage, WorkersMustAgreeOnShapeDtypeAndTyingButAnEmptySlotTiesNothing) {
-  const Holdings tied{{{{"embed", "head"}, {4}}}, {{{0}, {4}}}};
+  const SlotRegions tied{{{{"embed", "head"}, {4}}}, {{{0}, {4}}}};
   const auto apart = [](int64_t extent, const TensorInfo& embed) {
-    return Holdings{{embed, {{"head"}, {4}}}, {{{0}, {extent}}, {{0}, {extent}}}};
+    return SlotRegions{{embed, {{"head"}, {4}}}, {{{0}, {extent}}, {{0}, {extent}}}};
   };
   EXPECT_EQ(lay_out({apart(0, {{"embed"}, {4}}), tied}).first, tied.tensors);
   EXPECT_TRUE(fails_with("embed is tied", [&] { lay_out({tied, apart(4, {{"embed"}, {4}})}); }));

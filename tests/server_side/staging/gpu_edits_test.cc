@@ -14,9 +14,9 @@ namespace {
 using Packed = std::vector<std::byte>;
 
 // Slots that take several tiles, parts and rounds of scratch memory. The last is transposed.
-class OnCard : public testing::Test {
+class OnGpu : public testing::Test {
  protected:
-  OnCard() {
+  OnGpu() {
     views.back().strides = {1, slots.back().shape[0]};
     for (const TensorInfo& slot : slots) cuts.emplace_back(slot.shape, whole_of(slot.shape));
     card.emplace(0, cuts);
@@ -28,12 +28,12 @@ class OnCard : public testing::Test {
   void put(size_t slot, const Packed& values) const {
     Packed laid(values.size());
     on_host(slot, laid).write(0, slots[slot].count(), values.data());
-    cards::put(views[slot].device, views[slot].data, laid);
+    gpus::put(views[slot].device, views[slot].data, laid);
   }
   std::vector<Packed> held() const {
     std::vector<Packed> all;
     for (size_t slot = 0; slot < slots.size(); ++slot) {
-      Packed laid = cards::get(views[slot].device, views[slot].data, slots[slot].bytes());
+      Packed laid = gpus::get(views[slot].device, views[slot].data, slots[slot].bytes());
       on_host(slot, laid).read(0, slots[slot].count(), all.emplace_back(laid.size()).data());
     }
     return all;
@@ -61,16 +61,16 @@ class OnCard : public testing::Test {
   const Manifest slots{{{"a"}, {1300, 1001}, DType::kI16},
                        {{"b"}, {33, 5}, DType::kI64},
                        {{"c"}, {700, 801}, DType::kI32}};
-  std::shared_ptr<Area> area =
-      Area::allocate(slots, [](int64_t size) { return gpu::allocate(0, size); });
-  std::vector<TensorView> views = area->views(slots);
-  std::vector<Cut> cuts;
-  std::optional<Card> card;
-  Intake intake{0};
-  GpuEdits::Room room{.scratch_bytes = 0};
+  std::shared_ptr<WeightBuffer> buffer =
+      WeightBuffer::allocate(slots, [](int64_t size) { return gpu::allocate(0, size); });
+  std::vector<TensorView> views = buffer->views(slots);
+  std::vector<RegionMap> cuts;
+  std::optional<GpuOps> card;
+  H2DCopier copier{0};
+  GpuEdits::Workspace room{.scratch_bytes = 0};
 };
 
-TEST_F(OnCard, EditsAreForetoldAppliedUndoneAndRebuilt) {
+TEST_F(OnGpu, EditsAreForetoldAppliedUndoneAndRebuilt) {
   for (int seed = 0; seed < 6; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     Chance chance(seed);
@@ -90,13 +90,14 @@ TEST_F(OnCard, EditsAreForetoldAppliedUndoneAndRebuilt) {
       sums.push_back(cuts[slot].sum(next[slot].data(), slots[slot].dtype, 0, count));
     }
 
-    GpuEdits edits(slots, list, *card, intake, room);
+    GpuEdits edits(slots, list, *card, copier, room);
     EXPECT_EQ(edits.preview(views), sums);
-    const auto other = Area::allocate(slots, [](int64_t size) { return gpu::allocate(0, size); });
+    const auto other =
+        WeightBuffer::allocate(slots, [](int64_t size) { return gpu::allocate(0, size); });
     edits.rebuild(views, other->views(slots), other);
     for (size_t slot = 0; slot < slots.size(); ++slot) {
       const TensorView built = other->views(slots)[slot];
-      EXPECT_TRUE(cards::get(built.device, built.data, slots[slot].bytes()) == next[slot]);
+      EXPECT_TRUE(gpus::get(built.device, built.data, slots[slot].bytes()) == next[slot]);
     }
     EXPECT_TRUE(held() == before);
     edits.apply(views);
@@ -106,12 +107,12 @@ TEST_F(OnCard, EditsAreForetoldAppliedUndoneAndRebuilt) {
   }
 }
 
-TEST_F(OnCard, AChangePastItsChunkIsRefused) {
+TEST_F(OnGpu, AChangePastItsChunkIsRefused) {
   DeltaWriter writer;
   writer.add({50, 1});
   const std::deque<Edit> list{{0, 0, 100, true, writer.finish()}};
   EXPECT_TRUE(
-      fails_with("a delta of a is damaged", [&] { GpuEdits(slots, list, *card, intake, room); }));
+      fails_with("a delta of a is damaged", [&] { GpuEdits(slots, list, *card, copier, room); }));
 }
 
 }  // namespace

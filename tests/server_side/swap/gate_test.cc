@@ -46,7 +46,7 @@ TEST_F(Gates, ASwapThatGivesUpLetsPinsInAgain) {
 
 TEST_F(Gates, APinBehindAnUpdateThatNeverEndsIsRefused) {
   gate->close(0, after(1));
-  gate->spoil_at(after(0.02));
+  gate->invalidate_at(after(0.02));
   EXPECT_TRUE(fails_with("never committed", [&] { gate->pin(Gate::kOutermost, after(1000)); }));
   EXPECT_TRUE(fails_with("timed out", [&] { gate->claim(); }));
   gate->open();
@@ -73,7 +73,7 @@ TEST_F(Gates, PinsComeInUpToTheFurthestWorkersCountAndNoFurther) {
 }
 
 TEST_F(Gates, ARefusedPinCountsAndOneThatIsHeldBackForNothingGoesOn) {
-  gate->spoil("it was told so");
+  gate->invalidate("it was told so");
   EXPECT_THROW(try_pin(), Error);
   EXPECT_EQ(gate->close(0, after(0.02)), 1);
   EXPECT_THROW(gate->pin(Gate::kOutermost, after(1000)), Error);

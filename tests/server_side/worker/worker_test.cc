@@ -24,8 +24,8 @@ class Followers : public testing::Test {
     return worker.control(name, body);
   }
   void pause(int attempt) { call("pause", attempt, {{"pins", 0}, {"patience", 30}}); }
-  void call_off(int attempt, bool spoils) {
-    call("call_off", attempt, {{"reason", "another has failed"}, {"spoils", spoils}});
+  void abort_update(int attempt, bool invalidates) {
+    call("abort_update", attempt, {{"reason", "another has failed"}, {"spoils", invalidates}});
   }
   bool grants_a_pin() const { return gate->pin(Gate::kOutermost, after(0)) != nullptr; }
 
@@ -44,7 +44,7 @@ class Followers : public testing::Test {
 };
 
 TEST_F(Followers, APauseThatComesAfterItsCallOffHoldsNoPinBack) {
-  call_off(1, false);
+  abort_update(1, false);
   EXPECT_TRUE(fails_with("called off", [&] { pause(1); }));
   EXPECT_TRUE(grants_a_pin());
 }
@@ -57,16 +57,16 @@ TEST_F(Followers, APauseForASessionThatHasEndedOpensAgain) {
 
 TEST_F(Followers, ALateCallOffLeavesTheNextUpdateAlone) {
   pause(2);
-  call_off(1, true);
+  abort_update(1, true);
   EXPECT_FALSE(grants_a_pin());
-  call_off(2, false);
+  abort_update(2, false);
   EXPECT_TRUE(grants_a_pin());
 }
 
 TEST_F(Followers, APauseOfWhichNothingMoreWasHeardSpoilsTheWeightsUntilAVersionComes) {
   pause(1);
   pause(2);
-  call_off(2, false);
+  abort_update(2, false);
   EXPECT_TRUE(fails_with("never committed", [&] { grants_a_pin(); }));
 }
 

@@ -11,7 +11,7 @@
 namespace weightsync {
 namespace {
 
-constexpr int64_t kCardSize = int64_t{1} << 30;
+constexpr int64_t kGpuMemory = int64_t{1} << 30;
 constexpr int64_t kRegion = int64_t{1} << 39;
 constexpr int64_t kPage = 4096;
 
@@ -38,7 +38,7 @@ AddressSpace& space() {
 
 }  // namespace
 
-int cards::count() {
+int gpus::count() {
   return 3;
 }
 
@@ -54,15 +54,15 @@ std::byte* stand_in::reach(const std::byte* data, int64_t size) {
 
 namespace gpu::driver {
 
-Room room(int device) {
+MemoryInfo room(int device) {
   const std::lock_guard lock(space().mutex);
   std::map<ino_t, int64_t> files;
   for (const auto& [data, block] : space().blocks) {
     if (block.card == device) files[block.file] = block.size;
   }
-  int64_t free = kCardSize;
+  int64_t free = kGpuMemory;
   for (const auto& [file, size] : files) free -= size;
-  return {free, kCardSize};
+  return {free, kGpuMemory};
 }
 
 std::byte* allocate(int device, int64_t size, Fd* file) {

@@ -26,14 +26,14 @@ class Communicator {
  public:
   Communicator(int rank, int size) : rank_(rank), size_(size) {}
 
-  void begin(const std::string& address, std::shared_ptr<Invitation> invitation) {
-    pending_ = std::async(std::launch::async, [=, this, door = std::move(invitation)]() mutable {
+  void begin(const std::string& address, std::shared_ptr<KeyedAcceptor> acceptor) {
+    pending_ = std::async(std::launch::async, [=, this, door = std::move(acceptor)]() mutable {
       or_hang([&] { door ? admit(*door) : dial(address); });
     });
   }
 
   bool is_ready() {
-    const Alone alone(*this);
+    const SingleRankGroup alone(*this);
     if (!pending_.valid()) return true;
     if (polls_++ == 0 || pending_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
       return false;
@@ -44,7 +44,7 @@ class Communicator {
   }
 
   void transfer(Handle stream, std::span<const Transfer> transfers) {
-    const Alone alone(*this);
+    const SingleRankGroup alone(*this);
     if (pending_.valid()) stand_in::breach("NCCL was called while a call was in progress");
     std::vector<int> strangers;
     const auto add = [&](int peer, const Transfer& one) {
@@ -72,7 +72,7 @@ class Communicator {
   }
 
   void abort() {
-    const Alone alone(*this);
+    const SingleRankGroup alone(*this);
     aborted_ = true;
     aborted_.notify_all();
     {
@@ -85,14 +85,14 @@ class Communicator {
   }
 
  private:
-  class Alone {
+  class SingleRankGroup {
    public:
-    explicit Alone(Communicator& of) : in_use_(of.in_use_) {
+    explicit SingleRankGroup(Communicator& of) : in_use_(of.in_use_) {
       if (in_use_.exchange(true)) stand_in::breach("two threads are inside one communicator");
     }
-    ~Alone() { in_use_ = false; }
-    Alone(const Alone&) = delete;
-    Alone& operator=(const Alone&) = delete;
+    ~SingleRankGroup() { in_use_ = false; }
+    SingleRankGroup(const SingleRankGroup&) = delete;
+    SingleRankGroup& operator=(const SingleRankGroup&) = delete;
 
    private:
     std::atomic<bool>& in_use_;
@@ -112,11 +112,11 @@ class Communicator {
     if (!peers_.emplace(rank, std::move(socket)).second) stand_in::breach("a rank came twice");
   }
 
-  void admit(Invitation& invitation) {
+  void admit(KeyedAcceptor& acceptor) {
     while (std::ssize(peers_) < size_ - 1 && !aborted_) {
       std::optional<Socket> socket;
       try {
-        socket = invitation.accept(after(0.02));
+        socket = acceptor.accept(after(0.02));
       } catch (const Error&) {
         continue;
       }
@@ -184,7 +184,7 @@ class Communicator {
 };
 
 // Rank 0 begins on the thread that made the id.
-thread_local std::shared_ptr<Invitation> rendezvous;
+thread_local std::shared_ptr<KeyedAcceptor> rendezvous;
 
 }  // namespace
 
@@ -196,17 +196,17 @@ int version() {
 Id new_id() {
   stand_in::may_fail("open a rendezvous");
   const auto listener = Listener::local();
-  rendezvous = std::make_shared<Invitation>(listener, listener->address());
+  rendezvous = std::make_shared<KeyedAcceptor>(listener, listener->address());
   Id id{};
   rendezvous->address().copy(id.data(), id.size());
   return id;
 }
 
 Handle begin(int /*device*/, const Id& id, int rank, int size) {
-  auto invitation = std::exchange(rendezvous, nullptr);
+  auto acceptor = std::exchange(rendezvous, nullptr);
   stand_in::may_fail("connect");
   auto* communicator = new Communicator(rank, size);
-  communicator->begin(id.data(), rank == 0 ? std::move(invitation) : nullptr);
+  communicator->begin(id.data(), rank == 0 ? std::move(acceptor) : nullptr);
   return communicator;
 }
 

@@ -99,7 +99,7 @@ void stand_in::set_launch_pending(gpu::Handle stream, bool pending) {
   queue_of(stream)->launch_pending = pending;
 }
 
-std::shared_ptr<void> cards::stall(gpu::Stream& stream) {
+std::shared_ptr<void> gpus::stall(gpu::Stream& stream) {
   auto release = std::make_shared<std::promise<void>>();
   stand_in::enqueue(stream.use(), [released = release->get_future().share()] { released.wait(); });
   return release;
@@ -117,7 +117,7 @@ Current::~Current() {
 
 void require() {}
 
-std::string card_id(int device) {
+std::string gpu_uuid(int device) {
   return Hasher().add(device).hex();
 }
 

@@ -50,7 +50,7 @@ class Vllm final : private server_side::Service {
     const Communicator::Transfer transfer{how, 0, room->data(), size};
     communicators_[worker]->queue({&transfer, 1}, after(10));
     communicators_[worker]->drain(after(10));
-    return cards::get(cards::card(1), room->data(), size);
+    return gpus::get(gpus::card(1), room->data(), size);
   }
 
   void join(const Json& terms) {
@@ -144,7 +144,7 @@ class Vllm final : private server_side::Service {
   std::vector<std::unique_ptr<Communicator>> communicators_;
   std::string certificate_;
   server_side::HttpServer server_{
-      *this, server_side::Exposure({.listen = "127.0.0.1:0", .certificate = certificate_}),
+      *this, server_side::ListenPolicy({.listen = "127.0.0.1:0", .certificate = certificate_}),
       [this](const std::string& /*method*/, const std::string& path, const std::string& body) {
         return reply(path, body);
       }};

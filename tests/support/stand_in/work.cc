@@ -21,9 +21,9 @@ void relocate(cuda::Job& job) {
       run.out != nullptr ? job.gaps.distance(run.first, run.count - 1) + 1 : run.count;
   run.in = reach(run.in, read * job.from_size);
   if (run.out != nullptr) run.out = reach(run.out, run.count * job.to_size);
-  if (job.tally != nullptr) {
-    job.tally =
-        reinterpret_cast<Tally*>(reach(reinterpret_cast<std::byte*>(job.tally), sizeof(Tally)));
+  if (job.stat != nullptr) {
+    job.stat = reinterpret_cast<TensorStats*>(
+        reach(reinterpret_cast<std::byte*>(job.stat), sizeof(TensorStats)));
   }
   if (job.update.rank == 0) return;
   relocate(job.update.left, run.first / job.update.columns);

@@ -58,8 +58,8 @@ TEST(PeerUser, BothSourcesKnowItInEachFamilyWhileThePeerHasItsSocket) {
 TEST(Listener, KeepsMoreSendersThanItWouldKeepStrangers) {
   constexpr int kSenders = 300;
   const auto listener = Listener::tcp("127.0.0.1");
-  Invitation first(listener);
-  Invitation second(listener);
+  KeyedAcceptor first(listener);
+  KeyedAcceptor second(listener);
   std::vector<Socket> senders;
   for (int i = 0; i < kSenders; ++i) {
     senders.push_back(Socket::dial_tcp("127.0.0.1", first.address(), first.key(), after(10)));
@@ -75,13 +75,13 @@ TEST(Listener, KeepsMoreSendersThanItWouldKeepStrangers) {
 }
 
 TEST(Listener, TakesAKeyThatComesInPieces) {
-  Invitation invitation(Listener::tcp("127.0.0.1"));
-  Socket socket = Socket::connect("127.0.0.1", invitation.address(), after(10));
-  for (const char letter : invitation.key()) {
-    EXPECT_TRUE(fails_with("timed out", [&] { invitation.accept(after(0.001)); }));
+  KeyedAcceptor acceptor(Listener::tcp("127.0.0.1"));
+  Socket socket = Socket::connect("127.0.0.1", acceptor.address(), after(10));
+  for (const char letter : acceptor.key()) {
+    EXPECT_TRUE(fails_with("timed out", [&] { acceptor.accept(after(0.001)); }));
     socket.send_value(letter, after(10));
   }
-  EXPECT_TRUE(invitation.accept(after(10)).connected());
+  EXPECT_TRUE(acceptor.accept(after(10)).connected());
 }
 
 Json json_by_chance(Chance& chance, int depth, JsonSize& size) {

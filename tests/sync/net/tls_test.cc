@@ -18,20 +18,19 @@ class Encrypted : public testing::Test {
  protected:
   void SetUp() override {
     if (certificate_.path.empty()) GTEST_SKIP() << "it needs openssl";
-    invitation.emplace(
+    acceptor.emplace(
         Listener::tcp("127.0.0.1", 0, Certificate::load(certificate_.path, certificate_.path)));
   }
 
-  std::optional<Invitation> invitation;
+  std::optional<KeyedAcceptor> acceptor;
 
  private:
   TestCertificate certificate_;
 };
 
 TEST_F(Encrypted, BytesArriveHoweverTheyAreCutWhileBothEndsSendAndReceive) {
-  Socket client =
-      Socket::dial_tcp("127.0.0.1", invitation->address(), invitation->key(), after(60));
-  Socket server = invitation->accept(after(60));
+  Socket client = Socket::dial_tcp("127.0.0.1", acceptor->address(), acceptor->key(), after(60));
+  Socket server = acceptor->accept(after(60));
   const std::vector<std::byte> sent = Chance(0).bytes(12 << 20);
   const auto in_pieces = [&](int seed, const std::function<void(size_t, size_t)>& move) {
     Chance chance(seed);
@@ -41,7 +40,7 @@ TEST_F(Encrypted, BytesArriveHoweverTheyAreCutWhileBothEndsSendAndReceive) {
     }
   };
   const auto exchange = [&](Socket& socket, int seed) {
-    auto sending = beside([&] {
+    auto sending = spawn([&] {
       in_pieces(seed, [&](size_t at, size_t size) {
         const auto piece = std::span(sent).subspan(at, size);
         const size_t head = std::min<size_t>(size, at % 100);
@@ -56,7 +55,7 @@ TEST_F(Encrypted, BytesArriveHoweverTheyAreCutWhileBothEndsSendAndReceive) {
     sending.get();
     return received == sent;
   };
-  auto far = beside([&] { return exchange(server, 10); });
+  auto far = spawn([&] { return exchange(server, 10); });
   EXPECT_TRUE(exchange(client, 20));
   EXPECT_TRUE(far.get());
 }
@@ -64,7 +63,7 @@ TEST_F(Encrypted, BytesArriveHoweverTheyAreCutWhileBothEndsSendAndReceive) {
 TEST_F(Encrypted, APeerThatSendsOnlyKeyUpdatesIsCutOff) {
   std::signal(SIGPIPE, SIG_IGN);
   const Socket socket =
-      Socket::connect("127.0.0.1", std::to_string(std::stoi(invitation->address())), after(60));
+      Socket::connect("127.0.0.1", std::to_string(std::stoi(acceptor->address())), after(60));
   fcntl(socket.descriptor(), F_SETFL, 0);  // so that OpenSSL waits
   const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
   const std::shared_ptr<SSL> ssl(SSL_new(context.get()), SSL_free);

@@ -18,7 +18,7 @@ TEST(Cuts, FindEachElementOfAnyRegionAndTheirSumsAddUpToTheTensors) {
     const std::vector<std::byte> tensor = chance.bytes(element_count(shape) * size);
     DigestSum sum;
     for (const Region& region : any_tiling(shape, chance.between(1, 6), chance)) {
-      const Cut cut(shape, region);
+      const RegionMap cut(shape, region);
       const std::vector<int64_t> indices = indices_of(region, shape);
       for (int64_t i = 0; i <= element_count(shape); ++i)
         ASSERT_EQ(cut.before(i), std::ranges::lower_bound(indices, i) - indices.begin()) << seed;
@@ -43,7 +43,7 @@ TEST(Cuts, FindEachElementOfAnyRegionAndTheirSumsAddUpToTheTensors) {
 
 TEST(Cuts, ASliceOfStackedExpertsIsOneStripe) {
   for (const Region& region : {Region{{0, 0, 32}, {128, 64, 32}}, {{0, 16, 0}, {128, 16, 64}}})
-    EXPECT_EQ(Cut({128, 64, 64}, region).stripes(0, element_count(region.extents)).size(), 1);
+    EXPECT_EQ(RegionMap({128, 64, 64}, region).stripes(0, element_count(region.extents)).size(), 1);
 }
 
 TEST(Chunks, LieWithinASnapshotUpToTheirLastByteAndNeverWithImpossibleGaps) {

@@ -12,9 +12,9 @@ namespace {
 
 void shake_hands(RemoteRank& rank, int card) {
   const std::string key = random_key();
-  const auto inlet = nccl_transport().listen({"127.0.0.1", key, cards::card(0)});
-  rank.dial(nccl_transport(), {"", key, cards::card(card)}, inlet->address());
-  inlet->accept(1, after(10));
+  const auto data_receiver = nccl_transport().listen({"127.0.0.1", key, gpus::card(0)});
+  rank.dial(nccl_transport(), {"", key, gpus::card(card)}, data_receiver->address());
+  data_receiver->accept(1, after(10));
 }
 
 TEST(Nccl, DifferingVersionsAreExplainedAtTheHandshake) {
@@ -31,10 +31,9 @@ TEST(Nccl, TwoRanksOnOneCardAreExplainedUnlessTheyPassForTwoHosts) {
 }
 
 TEST(Nccl, RanksShareACardOnlyIfBothAllowIt) {
-  std::array<Introduction, 3> ranks{
-      {{0, 23000, 0, {'a'}}, {1, 23000, 1, {'b'}}, {2, 23000, 1, {'b'}}}};
+  std::array<RankInfo, 3> ranks{{{0, 23000, 0, {'a'}}, {1, 23000, 1, {'b'}}, {2, 23000, 1, {'b'}}}};
   EXPECT_NO_THROW(require_compatible(ranks));
-  ranks[1].may_share_card = 0;
+  ranks[1].may_share_gpu = 0;
   EXPECT_TRUE(fails_with("rank 1 and rank 0 are on one card", [&] { require_compatible(ranks); }));
 }
 
@@ -70,14 +69,15 @@ TEST(Parcels, CarryEachChunkOnceAndStayWithinTheirShare) {
     }
     std::vector<int64_t> carried(chunks.size());
     int64_t end = 0;
-    for (const Parcel& parcel : parcels_of({chunks.rbegin(), chunks.rend()}, senders)) {
-      ASSERT_TRUE(parcel.at >= end && parcel.at % 64 == 0 && parcel.size <= kRoundBytes / senders);
-      end = parcel.at + parcel.size;
-      for (const Chunk& part : parcel.chunks) {
+    for (const NcclMessage& message : messages_of({chunks.rbegin(), chunks.rend()}, senders)) {
+      ASSERT_TRUE(message.at >= end && message.at % 64 == 0 &&
+                  message.size <= kRoundBytes / senders);
+      end = message.at + message.size;
+      for (const Chunk& part : message.chunks) {
         const Chunk& whole = chunks[part.slot];
         ASSERT_EQ(part.offset, whole.offset + carried[part.slot]) << "seed " << seed;
-        ASSERT_EQ(parcel.at + part.at, whole.at + carried[part.slot]) << "seed " << seed;
-        ASSERT_TRUE(part.at >= 0 && part.at + part.size <= parcel.size) << "seed " << seed;
+        ASSERT_EQ(message.at + part.at, whole.at + carried[part.slot]) << "seed " << seed;
+        ASSERT_TRUE(part.at >= 0 && part.at + part.size <= message.size) << "seed " << seed;
         carried[part.slot] += part.size;
       }
     }
@@ -100,15 +100,15 @@ TEST(Parcels, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
       payload += chunks.back().size;
     }
     const Packing packing = packing_of(chunks, senders);
-    const std::vector<Parcel> expected = parcels_of(packing.chunks, senders);
+    const std::vector<NcclMessage> expected = messages_of(packing.chunks, senders);
     auto next = expected.begin();
     int64_t sent = 0;
-    for (const Packing::Load& load : packing.loads) {
-      for (const Parcel& parcel : load.parcels) {
-        ASSERT_TRUE(next != expected.end() && parcel.size == next->size) << "seed " << seed;
+    for (const Packing::PackedBatch& batch : packing.batches) {
+      for (const NcclMessage& message : batch.messages) {
+        ASSERT_TRUE(next != expected.end() && message.size == next->size) << "seed " << seed;
         ++next;
-        ASSERT_LE(parcel.at + parcel.size, load_bytes(senders)) << "seed " << seed;
-        sent += parcel.size;
+        ASSERT_LE(message.at + message.size, batch_bytes(senders)) << "seed " << seed;
+        sent += message.size;
       }
     }
     ASSERT_TRUE(next == expected.end()) << "seed " << seed;
@@ -119,7 +119,7 @@ TEST(Parcels, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
 TEST(Parcels, ImpossibleChunksAreRefused) {
   for (const Chunk& chunk :
        {Chunk{0, 0, 8, -8}, {0, 0, 0, 0}, {0, 0, INT64_MAX, 8}, {0, INT64_MAX, 8, 0}})
-    EXPECT_TRUE(fails_with("a chunk lies outside", [&] { parcels_of({chunk}, 1); }));
+    EXPECT_TRUE(fails_with("a chunk lies outside", [&] { messages_of({chunk}, 1); }));
 }
 
 }  // namespace

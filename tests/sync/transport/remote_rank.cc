@@ -32,7 +32,7 @@ class Rank {
     } else if (call == "start") {
       if (!snapshot_) snapshot_ = make_snapshot(transport_, device_, request["size"]);
       const Memory& memory = *snapshot_->memory;
-      cards::put(memory.device(), memory.data(), pattern(request["sequence"], memory.size()));
+      gpus::put(memory.device(), memory.data(), pattern(request["sequence"], memory.size()));
       sender_->start({request["sequence"], snapshot_, request["chunks"], {}}, after(10));
     } else if (call == "finish") {
       sender_->finish(after(request["seconds"]));
@@ -75,10 +75,10 @@ std::vector<std::byte> pattern(uint64_t seed, int64_t size) {
 
 RemoteRank::RemoteRank(int rank, std::vector<std::string> settings) {
   // With too few cards, the ranks pass for separate hosts. The first of two settings counts.
-  if (cards::count() < 3) settings.push_back(cat("NCCL_HOSTID=rank", rank));
+  if (gpus::count() < 3) settings.push_back(cat("NCCL_HOSTID=rank", rank));
   for (char** setting = environ; *setting != nullptr; ++setting) settings.emplace_back(*setting);
   const auto listener = Listener::local();
-  Invitation invitation(listener, listener->address());
+  KeyedAcceptor acceptor(listener, listener->address());
   std::vector<std::string> arguments{"/proc/self/exe", std::string(kFlag), listener->address()};
   const auto pointers = [](std::vector<std::string>& texts) {
     std::vector<char*> list(texts.size() + 1);
@@ -89,7 +89,7 @@ RemoteRank::RemoteRank(int rank, std::vector<std::string> settings) {
                   pointers(settings).data()) != 0) {
     throw Error("cannot start a rank");
   }
-  socket_ = invitation.accept(after(60));
+  socket_ = acceptor.accept(after(60));
 }
 
 RemoteRank::~RemoteRank() {
@@ -104,7 +104,7 @@ Json RemoteRank::call(const Json& request) {
   return reply;
 }
 
-void RemoteRank::dial(const Transport& transport, const End& end, const std::string& address) {
+void RemoteRank::dial(const Transport& transport, const Endpoint& end, const std::string& address) {
   call({{"call", "dial"},
         {"transport", transport.name},
         {"key", end.key},

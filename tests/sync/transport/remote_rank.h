@@ -23,7 +23,7 @@ class RemoteRank {
   RemoteRank(const RemoteRank&) = delete;
   RemoteRank& operator=(const RemoteRank&) = delete;
 
-  void dial(const Transport& transport, const End& end, const std::string& address);
+  void dial(const Transport& transport, const Endpoint& end, const std::string& address);
   void join();
   /// The snapshot has `size` bytes of the sequence number's pattern.
   void start(uint64_t sequence, int64_t size, const std::vector<Chunk>& chunks);

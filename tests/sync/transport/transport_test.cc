@@ -20,7 +20,7 @@ class OneSlot final : public Sink {
     if (device.is_gpu()) stream_.emplace(device.index);
   }
 
-  bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<Loan>& /*loan*/) override {
+  bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<MappedSnapshot>& /*mapped*/) override {
     return false;
   }
   std::byte* claim(const Chunk& chunk) override {
@@ -66,7 +66,7 @@ std::array<std::unique_ptr<RemoteRank>, 2> ranks;
 
 class Transports : public testing::TestWithParam<Route> {
  protected:
-  static Device device(int n) { return GetParam().from_gpu ? cards::card(n) : Device(); }
+  static Device device(int n) { return GetParam().from_gpu ? gpus::card(n) : Device(); }
 
   void SetUp() override {
     listen();
@@ -74,27 +74,28 @@ class Transports : public testing::TestWithParam<Route> {
       if (!ranks[rank]) ranks[rank] = std::make_unique<RemoteRank>(rank);
     }
     for (const int rank : {1, 0}) dial(rank, key);
-    inlet->accept(2, after(10));
+    data_receiver->accept(2, after(10));
     auto first = std::async(std::launch::async, [] { ranks[0]->join(); });
     auto second = std::async(std::launch::async, [] { ranks[1]->join(); });
-    inlet->join(after(60));
+    data_receiver->join(after(60));
     first.get();
     second.get();
   }
 
   void TearDown() override {
-    inlet.reset();
+    data_receiver.reset();
     for (const auto& rank : ranks) {
       if (rank) rank->hang_up();
     }
   }
 
-  void listen() { inlet = GetParam().transport.listen({"127.0.0.1", key, device(0)}); }
+  void listen() { data_receiver = GetParam().transport.listen({"127.0.0.1", key, device(0)}); }
 
   /// Rank 1 is sparse.
   void dial(int rank, const std::string& with) const {
     ranks[rank]->dial(GetParam().transport,
-                      {"", with, device(rank + 1), rank, 2, nullptr, rank == 1}, inlet->address());
+                      {"", with, device(rank + 1), rank, 2, nullptr, rank == 1},
+                      data_receiver->address());
   }
 
   static std::future<int> send(int rank, uint64_t sequence, const std::vector<Chunk>& chunks,
@@ -104,7 +105,7 @@ class Transports : public testing::TestWithParam<Route> {
   }
 
   const std::string key = random_key();
-  std::unique_ptr<Inlet> inlet;
+  std::unique_ptr<TransportReceiver> data_receiver;
   OneSlot sink{device(0), kSize};
 };
 
@@ -127,7 +128,7 @@ TEST_P(Transports, DeliversEachByteOnceVersionAfterVersion) {
     const int64_t cut = chance.between(1, 5000);
     auto first = send(0, sequence, {{0, 0, cut, 0}});
     auto second = send(1, sequence, {{0, cut, kSize - cut, cut}});
-    inlet->receive(sequence, sink, after(30));
+    data_receiver->receive(sequence, sink, after(30));
     EXPECT_EQ(first.get() + second.get(), 0) << "a finished send still holds its lease";
     EXPECT_EQ(sink.count.exchange(0), kSize);
     EXPECT_TRUE(sink.holds(pattern(sequence, kSize)));
@@ -140,7 +141,7 @@ TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
   OneSlot large(device(0), kLarge);
   auto first = send(0, 1, {{0, kCut, kLarge - kCut, kCut}, {0, 999, kCut - 999, 999}}, kLarge);
   auto second = send(1, 1, {{0, 0, 999, 0}});
-  inlet->receive(1, large, after(30));
+  data_receiver->receive(1, large, after(30));
   EXPECT_EQ(large.count, kLarge);
   EXPECT_TRUE(large.holds(pattern(1, kLarge)));
 }
@@ -152,7 +153,7 @@ TEST_P(Transports, DeliversSomeColumnsOfMoreThanAnyBufferHolds) {
   OneSlot columns(device(0), kRows * kGaps.run);
   auto first = send(0, 1, {{0, 0, 10, 0}});
   auto second = send(1, 1, {{0, 10, kRows * kGaps.run - 10, 10, kGaps}}, kRows * kRow);
-  inlet->receive(1, columns, after(30));
+  data_receiver->receive(1, columns, after(30));
   const std::vector<std::byte> matrix = pattern(1, kRows * kRow);
   std::vector<std::byte> expected;
   for (auto row = matrix.begin(); row != matrix.end(); row += kRow)
@@ -164,14 +165,14 @@ TEST_P(Transports, DeliversSomeColumnsOfMoreThanAnyBufferHolds) {
 TEST_P(Transports, ASenderMayHaveNothingToSend) {
   auto first = send(0, 1, {});
   auto second = send(1, 1, {{0, 0, 1, 0}});
-  inlet->receive(1, sink, after(30));
+  data_receiver->receive(1, sink, after(30));
   EXPECT_EQ(sink.count, 1);
 }
 
 TEST_P(Transports, TheEngineStopsWaitingForASilentSender) {
   auto sending = send(0, 1, {});
-  EXPECT_TRUE(fails_with("timed out", [&] { inlet->receive(1, sink, after(0.05)); }));
-  EXPECT_FALSE(inlet->connected());
+  EXPECT_TRUE(fails_with("timed out", [&] { data_receiver->receive(1, sink, after(0.05)); }));
+  EXPECT_FALSE(data_receiver->connected());
 }
 
 TEST_P(Transports, ASenderStopsWaitingForASilentEngine) {
@@ -183,13 +184,13 @@ TEST_P(Transports, ASenderThatDiesFailsTheEngineAndTheOthers) {
   ranks[1]->start(1, kSize, {{0, 0, kSize, 0}});
   ranks[1].reset();
   auto sending = send(0, 1, {{0, 0, kSize, 0}});
-  EXPECT_TRUE(fails_with("connection", [&] { inlet->receive(1, sink, after(1000)); }));
+  EXPECT_TRUE(fails_with("connection", [&] { data_receiver->receive(1, sink, after(1000)); }));
   EXPECT_THROW(sending.get(), Error);
 }
 
 TEST_P(Transports, AnEngineThatGoesFailsASendInProgress) {
   auto sending = send(0, 1, {{0, 0, kSize, 0}});
-  inlet.reset();
+  data_receiver.reset();
   const Clock::time_point start = Clock::now();
   EXPECT_THROW(sending.get(), Error);
   EXPECT_LT(seconds_since(start), 25) << "it only ran into its deadline";
@@ -198,26 +199,27 @@ TEST_P(Transports, AnEngineThatGoesFailsASendInProgress) {
 TEST_P(Transports, AChunkThatTheSinkRefusesFailsBothEnds) {
   auto sending = send(0, 1, {{7, 0, kSize, 0}});
   auto idle = send(1, 1, {});
-  EXPECT_TRUE(fails_with("no such slot", [&] { inlet->receive(1, sink, after(1000)); }));
+  EXPECT_TRUE(fails_with("no such slot", [&] { data_receiver->receive(1, sink, after(1000)); }));
   EXPECT_TRUE(fails_with("was closed", [&] { sending.get(); }));
 }
 
 TEST_P(Transports, ChunksOfAnotherVersionAreRefused) {
   auto sending = send(0, 1, {{0, 0, 8, 0}});
-  EXPECT_TRUE(fails_with("during update 2", [&] { inlet->receive(2, sink, after(1000)); }));
+  EXPECT_TRUE(fails_with("during update 2", [&] { data_receiver->receive(2, sink, after(1000)); }));
   EXPECT_EQ(sink.count, 0);
 }
 
 TEST_P(Transports, AbortEndsAWaitFromAnotherThread) {
-  auto waiting = std::async(std::launch::async, [&] { inlet->receive(1, sink, after(1000)); });
-  inlet->abort();
+  auto waiting =
+      std::async(std::launch::async, [&] { data_receiver->receive(1, sink, after(1000)); });
+  data_receiver->abort();
   EXPECT_THROW(waiting.get(), Error);
 }
 
 TEST_P(Transports, ADiallerWithTheWrongKeyIsNoSender) {
   listen();
   dial(0, random_key());
-  EXPECT_TRUE(fails_with("timed out", [&] { inlet->accept(1, after(0.05)); }));
+  EXPECT_TRUE(fails_with("timed out", [&] { data_receiver->accept(1, after(0.05)); }));
 }
 
 }  // namespace

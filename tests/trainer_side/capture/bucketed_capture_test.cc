@@ -1,4 +1,4 @@
-// Versions that have no snapshot: in rounds to receivers and files, and whole to takers.
+// Versions that have no snapshot: in rounds to receivers and files, and whole to sinks.
 #include "sync/checkpoint/reader.h"
 #include "sync/net/socket.h"
 #include "tests/support/failure.h"
@@ -12,17 +12,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class Keeper final : public Taker {
+class CheckpointDir final : public FullTensorSink {
  public:
-  std::vector<EngineReport> take(const Version& /*version*/, Feed& feed,
+  std::vector<EngineReport> take(const Version& /*version*/, TensorStream& tensor_stream,
                                  Deadline /*deadline*/) override {
-    for (size_t i = 0; i < feed.ends().size(); ++i) {
-      for (const TensorView& view : feed.next())
-        kept.push_back(cards::get(view.device, view.data, view.count() * size_of(view.dtype)));
+    for (size_t i = 0; i < tensor_stream.ends().size(); ++i) {
+      for (const TensorView& view : tensor_stream.next())
+        kept.push_back(gpus::get(view.device, view.data, view.count() * size_of(view.dtype)));
     }
     return {{"keeper"}};
   }
-  std::vector<EngineReport> routes(const Form& /*form*/, int64_t /*bytes*/) const override {
+  std::vector<EngineReport> routes(const VersionSchema& /*schema*/,
+                                   int64_t /*bytes*/) const override {
     return {};
   }
   std::vector<std::vector<std::byte>> kept;
@@ -32,8 +33,7 @@ class NoSnapshot : public testing::TestWithParam<Route> {
  protected:
   static bool by_nccl() { return GetParam().transport.name == "nccl"; }
   void SetUp() override {
-    if (by_nccl() && cards::count() < 3)
-      GTEST_SKIP() << "within one process, NCCL needs more cards";
+    if (by_nccl() && gpus::count() < 3) GTEST_SKIP() << "within one process, NCCL needs more cards";
   }
   void TearDown() override { fs::remove_all(folder); }
 
@@ -49,13 +49,13 @@ TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket)
     const int ranks = 1 + seed % 2;
     const Example example(seed, seed == 3 ? 1 : ranks);
     TestEngine engine(choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16),
-                      route.to_gpu ? cards::card(by_nccl() ? 2 : 0) : Device(),
+                      route.to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device(),
                       {.swap = static_cast<SwapMode>(seed % 3)});
-    const auto keeper = std::make_shared<Keeper>();
-    on_ranks(ranks, [&](Group& group, Crew& /*crew*/) {
+    const auto checkpoint_dir = std::make_shared<CheckpointDir>();
+    on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
       Model model =
-          example.on_rank(group.rank(), route.from_gpu ? cards::card(group.rank()) : Device());
-      gpu::Stream stream(cards::card(group.rank()).index);
+          example.on_rank(group.rank(), route.from_gpu ? gpus::card(group.rank()) : Device());
+      gpu::Stream stream(gpus::card(group.rank()).index);
       model.stream = stream.use();
       PublisherOptions options{.urls = {engine.url()},
                                .checkpoints = {folder},
@@ -63,39 +63,40 @@ TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket)
                                .transport = std::string(route.transport.name),
                                .snapshot = false,
                                .bucket_bytes = int64_t{256} << (3 * (seed / 2))};
-      if (group.rank() == ranks - 1) options.takers = {keeper};
+      if (group.rank() == ranks - 1) options.sinks = {checkpoint_dir};
       Publisher publisher({&group, [](Group*) {}}, [&] { return model; }, options);
       const auto update = publisher.publish([&] { return model; }, seed, true);
       EXPECT_TRUE(update->done());
       publisher.release();
       EXPECT_NO_THROW(publisher.close(true));
     });
-    ASSERT_EQ(keeper->kept, example.expected) << "seed " << seed;
+    ASSERT_EQ(checkpoint_dir->kept, example.expected) << "seed " << seed;
     const CheckpointFolder saved(folder / cat("step-", seed));
     for (size_t i = 0; i < example.expected.size(); ++i) {
       ASSERT_EQ(engine.bytes(i), example.expected[i]) << "seed " << seed;
       const TensorView& view = saved.views[positions_of(saved.tensors).at(engine.slots[i].name())];
-      ASSERT_EQ(cards::get({}, view.data, engine.slots[i].bytes()), example.expected[i]);
+      ASSERT_EQ(gpus::get({}, view.data, engine.slots[i].bytes()), example.expected[i]);
     }
   }
 }
 
-TEST(Buckets, HoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDigests) {
+TEST(BucketedCapture, HoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDigests) {
   constexpr int64_t kBytes = 8 << 10;
   for (int seed = 0; seed < 6; ++seed) {
     const int ranks = 1 + seed % 3;
     Example example(seed, ranks);
     example.add_large();
-    on_ranks(ranks, [&](Group& group, Crew& crew) {
-      const Roll roll = call_roll(crew, {}, [&] { return example.on_rank(group.rank()); }, {});
-      const SharedForm form = own_form(roll.model, {DType::kBF16});
-      Capturers capturers(crew, group);
-      Buckets buckets(crew, capturers, kBytes);
-      const auto checked = buckets.check(roll, form, Placement::kAnywhere);
-      Snapshots snapshots(crew, capturers);
+    on_ranks(ranks, [&](Group& group, SocketGroup& socket_group) {
+      const GlobalModel global =
+          exchange_call_header(socket_group, {}, [&] { return example.on_rank(group.rank()); }, {});
+      const SharedSchema schema = own_schema(global.model, {DType::kBF16});
+      Capturers capturers(socket_group, group);
+      BucketedCapture buckets(socket_group, capturers, kBytes);
+      const auto checked = buckets.check(global, schema, Placement::kAnywhere);
+      SnapshotPool snapshots(socket_group, capturers);
       EXPECT_EQ(checked->digests(),
-                snapshots.capture(roll, form, Placement::kAnywhere).captured->digests());
-      checked->in_rounds([&](const Order& /*order*/, const auto& bucket) {
+                snapshots.capture(global, schema, Placement::kAnywhere).captured->digests());
+      checked->in_rounds([&](const CapturePlan& /*order*/, const auto& bucket) {
         EXPECT_LT(bucket->memory->size(), kBytes * 3 / 2);
       });
       EXPECT_GT(checked->rounds, 4);

@@ -19,40 +19,40 @@ TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
     std::vector<DigestSum> sums(found.size());
     std::mutex mutex;
 
-    on_ranks(ranks, [&](Group& trainer, Crew& crew) {
-      Group& group = seed % 2 == 0 ? crew : trainer;  // with common memory, and without
-      const Model model = example.on_rank(crew.rank());
+    on_ranks(ranks, [&](Group& trainer, SocketGroup& socket_group) {
+      Group& group = seed % 2 == 0 ? socket_group : trainer;  // with common memory, and without
+      const Model model = example.on_rank(socket_group.rank());
       model.check();
-      const Deal deal(model, positions, Deal::kDealtOut);
+      const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
       std::vector<std::byte*> outs(found.size());
       for (size_t i = 0; i < found.size(); ++i) outs[i] = found[i].data();
-      const Order order = order_into(model, deal, crew.rank(), outs);
+      const CapturePlan order = order_into(model, assignment, socket_group.rank(), outs);
       const auto result =
-          Capturer(group, int64_t{1} << (seed % 17)).capture(model, deal, order, nullptr);
+          CpuCapturer(group, int64_t{1} << (seed % 17)).capture(model, assignment, order, nullptr);
       const std::lock_guard lock(mutex);
-      for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.tallies[i].sum;
+      for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.stats[i].sum;
     });
     ASSERT_EQ(found, example.expected) << "seed " << seed;
     ASSERT_EQ(sums, example.sums) << "seed " << seed;  // so no piece was captured twice
   }
 }
 
-TEST(Exchange, GivesTheSameBytesAtEveryBucketSize) {
+TEST(ChunkedGather, GivesTheSameBytesAtEveryBucketSize) {
   constexpr int kRanks = 3;
   const std::vector<std::byte> expected = Chance(0).bytes(1600);
   for (const int64_t bucket : {1, 3, 7, 100, 1599, 1 << 30}) {
-    on_ranks(kRanks, [&](Group& /*trainer*/, Crew& crew) {
+    on_ranks(kRanks, [&](Group& /*trainer*/, SocketGroup& socket_group) {
       Chance chance(bucket);
       std::vector<std::byte> found(expected.size());
-      Exchange::Parts parts(kRanks);
+      ChunkedGather::Parts parts(kRanks);
       for (int64_t at = 0; at < std::ssize(found);) {
         const int64_t size = chance.between(0, std::ssize(found) - at);
         const int64_t owner = chance.between(0, kRanks - 1);
         parts[owner].emplace_back(&found[at], size);
-        if (owner == crew.rank()) std::memcpy(&found[at], &expected[at], size);
+        if (owner == socket_group.rank()) std::memcpy(&found[at], &expected[at], size);
         at += size;
       }
-      Exchange(crew, bucket).complete(parts);
+      ChunkedGather(socket_group, bucket).complete(parts);
       EXPECT_EQ(found, expected) << "bucket " << bucket;
     });
   }

@@ -8,26 +8,28 @@ namespace weightsync::trainer_side {
 namespace {
 
 // The base is the outcome with some words changed, and one stretch of them all.
-TEST(GpuComparer, ItsSpansLeadFromTheBaseToTheCpusBits) {
+TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
   for (int seed = 0; seed < 12; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     Example example(seed, 1);
     example.add_large();
-    Alone alone;
+    SingleRankGroup alone;
     const Model on_host = example.on_rank(0);
-    const Deal deal(on_host, {on_host.positions}, Deal::kDealtOut);
-    const Order order =
-        order_for_snapshot(on_host, own_form(on_host, {DType::kBF16}), deal, 0, false);
+    const ShardAssignment assignment(on_host, {on_host.positions},
+                                     ShardAssignment::kSpreadOverRanks);
+    const CapturePlan order =
+        plan_for_snapshot(on_host, own_schema(on_host, {DType::kBF16}), assignment, 0, false);
     const int64_t size = order.floors.back();
     const auto expected = Mapping::anonymous(size);
-    const auto tallies = Capturer(alone).capture(on_host, deal, order, expected->data()).tallies;
+    const auto stats =
+        CpuCapturer(alone).capture(on_host, assignment, order, expected->data()).stats;
     const std::vector<std::byte> outcome(expected->data(), expected->data() + size);
 
     Chance chance(seed);
     std::vector<std::byte> old = outcome;
-    const Piece& dense = order.pieces[order.pieces.size() - 2].front();
+    const OutputRange& dense = order.pieces[order.pieces.size() - 2].front();
     for (const auto& pieces : order.pieces) {
-      for (const Piece& piece : pieces) {
+      for (const OutputRange& piece : pieces) {
         for (int64_t i = 0; i < piece.length; ++i) {
           if (chance.between(0, 50) == 0 || (&piece == &dense && i / 5000 == 2))
             old[piece.at + 2 * i] ^= std::byte{5};
@@ -36,23 +38,24 @@ TEST(GpuComparer, ItsSpansLeadFromTheBaseToTheCpusBits) {
     }
     const auto base = gpu::allocate(0, size);
     const auto snapshot = seed % 2 == 0 ? base : gpu::allocate(0, size);
-    for (const auto& memory : {base, snapshot}) cards::put(cards::card(0), memory->data(), old);
+    for (const auto& memory : {base, snapshot}) gpus::put(gpus::card(0), memory->data(), old);
 
-    const Model model = example.on_rank(0, cards::card(0));
+    const Model model = example.on_rank(0, gpus::card(0));
     gpu::Stream stream(0);
-    GpuComparer comparer(GpuComparer::Room::for_order(order, 0, seed % 3 == 0 ? 40'000 : 1 << 20),
-                         snapshot, base, 0.25, stream);
-    gpu::Tallies found;
+    GpuDeltaEncoder encoder(
+        GpuDeltaEncoder::Buffers::for_order(order, 0, seed % 3 == 0 ? 40'000 : 1 << 20), snapshot,
+        base, 0.25, stream);
+    gpu::StatsBuffer found;
     GpuCapturer capturer(alone, alone);
     const auto result =
-        capturer.capture(model, deal, order, snapshot->data(), stream, found, &comparer)
-            .result(tallies.size(), stream, gpu::soon());
+        capturer.capture(model, assignment, order, snapshot->data(), stream, found, &encoder)
+            .result(stats.size(), stream, gpu::soon());
     ASSERT_FALSE(result.failure);
-    EXPECT_TRUE(std::ranges::equal(result.tallies, tallies, {}, &Tally::sum, &Tally::sum));
-    EXPECT_TRUE(cards::get(cards::card(0), snapshot->data(), size) == outcome);
+    EXPECT_TRUE(std::ranges::equal(result.stats, stats, {}, &TensorStats::sum, &TensorStats::sum));
+    EXPECT_TRUE(gpus::get(gpus::card(0), snapshot->data(), size) == outcome);
 
     int64_t of_dense = 0;
-    for (const auto& [at, length, coded] : comparer.finish(2, gpu::soon())) {
+    for (const auto& [at, length, coded] : encoder.finish(2, gpu::soon())) {
       DeltaReader reader(coded ? *coded : std::span<const std::byte>(), length / 2);
       for (auto group = reader.next(); !group.empty(); group = reader.next()) {
         for (const Change& change : group)

@@ -12,14 +12,14 @@ namespace {
 using Steps = std::vector<int64_t>;
 
 // Each step takes a minute, and ten make an epoch. A step with state counts as its negative.
-Steps saved(const Cadence& cadence, const Steps& calls, std::optional<int64_t> resumed = {}) {
+Steps saved(const SaveInterval& interval, const Steps& calls, std::optional<int64_t> resumed = {}) {
   const auto at = [](int64_t step) {
-    return Moment{step, static_cast<double>(step) / 10, static_cast<double>(step)};
+    return TrainingProgress{step, static_cast<double>(step) / 10, static_cast<double>(step)};
   };
-  Schedule schedule(cadence, at(resumed.value_or(calls.front())), resumed.has_value());
+  Schedule schedule(interval, at(resumed.value_or(calls.front())), resumed.has_value());
   Steps steps;
   for (const int64_t step : calls) {
-    const Schedule::Due due = schedule.at(at(step), std::nullopt, cadence.state_steps > 0);
+    const Schedule::Due due = schedule.at(at(step), std::nullopt, interval.state_steps > 0);
     schedule.note(at(step), due);
     if (due.checkpoint) steps.push_back(due.state ? -step : step);
   }
@@ -42,23 +42,26 @@ TEST(Schedule, DoesNotSaveAgainWhereItResumed) {
   EXPECT_EQ(saved({.steps = 4, .epochs = 1, .first = true}, {20, 21, 24}, 20), (Steps{24}));
 }
 
-Listed listed(int64_t step, bool can_resume, Metrics metrics = {}) {
-  Listed made{cat(step), {}, Record{.step = step, .metrics = std::move(metrics)}};
+FolderEntry listed(int64_t step, bool can_resume, Metrics metrics = {}) {
+  FolderEntry made{cat(step), {}, CheckpointMetadata{.step = step, .metrics = std::move(metrics)}};
   if (can_resume) made.record->files["resume/rank-0.json"] = {};
   return made;
 }
 
-std::set<int64_t> kept(const std::vector<Listed>& all, const Retention& retention,
+std::set<int64_t> kept(const std::vector<FolderEntry>& all, const Retention& retention,
                        const std::set<int64_t>& damaged = {}) {
   std::set<int64_t> steps;
-  for (const Listed& each : all) steps.insert(each.record->step);
-  const auto is_intact = [&](const Listed& each) { return !damaged.contains(each.record->step); };
-  for (const Listed& each : surplus_of(all, retention, is_intact)) steps.erase(each.record->step);
+  for (const FolderEntry& each : all) steps.insert(each.record->step);
+  const auto is_intact = [&](const FolderEntry& each) {
+    return !damaged.contains(each.record->step);
+  };
+  for (const FolderEntry& each : surplus_of(all, retention, is_intact))
+    steps.erase(each.record->step);
   return steps;
 }
 
 TEST(Retention, KeepsTheLastEveryKthAndTheBest) {
-  std::vector<Listed> all;
+  std::vector<FolderEntry> all;
   for (int step = 1; step <= 9; ++step)
     all.push_back(listed(step, true, {{"loss", std::abs(step - 3.1)}}));
   EXPECT_EQ(kept(all, {}).size(), 9);
@@ -71,7 +74,7 @@ TEST(Retention, KeepsTheLastEveryKthAndTheBest) {
 TEST(Retention, NeverDropsTheLastGoodOneOrTheLastThatResumes) {
   for (int seed = 0; seed < 500; ++seed) {
     Chance chance(seed);
-    std::vector<Listed> all;
+    std::vector<FolderEntry> all;
     std::set<int64_t> damaged;
     std::array<int64_t, 2> last_good{};
     for (int64_t step = 1, count = chance.between(1, 8); step <= count; ++step) {
@@ -93,22 +96,23 @@ TEST(Retention, NeverDropsTheLastGoodOneOrTheLastThatResumes) {
 }
 
 TEST(Retention, KeepsOneCheckpointOfEachMultipleHoweverOftenTheRunTookThatStep) {
-  std::vector<Listed> all{listed(10, true), listed(10, true), listed(11, true)};
+  std::vector<FolderEntry> all{listed(10, true), listed(10, true), listed(11, true)};
   all[1].record->restarts = all[2].record->restarts = 1;
-  const auto surplus = surplus_of(all, {.every = 10}, [](const Listed& /*each*/) { return true; });
+  const auto surplus =
+      surplus_of(all, {.every = 10}, [](const FolderEntry& /*each*/) { return true; });
   ASSERT_EQ(surplus.size(), 1);
   EXPECT_EQ(surplus[0].record->restarts, 0);
 }
 
 TEST(Retention, ReplacesTheBestOnlyByABetterOneOrIfItIsDamaged) {
   const auto destination = [](double loss, bool is_intact) {
-    Listed incoming = listed(13, false, {{"loss", loss}});
+    FolderEntry incoming = listed(13, false, {{"loss", loss}});
     incoming.digest = "other weights";
     incoming.record->name = incoming.name;
     incoming.record->restarts = 1;
     return destination_of(incoming, {listed(10, true), listed(13, false, {{"loss", 1}})},
                           {.retention = {.best = 1, .metric = "loss"}, .resumed_step = 10},
-                          [&](const Listed& /*each*/) { return is_intact; });
+                          [&](const FolderEntry& /*each*/) { return is_intact; });
   };
   EXPECT_EQ(destination(2, true), Destination{"13-v2"});
   EXPECT_EQ(destination(1, true), Destination{"13-v2"});
@@ -120,18 +124,19 @@ TEST(TrainingRun, IsTheNewestThoughTheClockOfTheRunBeforeWasAhead) {
   const Path folder = std::filesystem::temp_directory_path() / random_key();
   Disk disk;
   {
-    Keeper keeper(folder, disk);
-    const Record earlier{.step = 9, .run = "a", .restarts = 5, .time = INT64_MAX / 2, .name = "a"};
-    keeper.complete(keeper.begin("a"), earlier, "a");
+    CheckpointDir checkpoint_dir(folder, disk);
+    const CheckpointMetadata earlier{
+        .step = 9, .run = "a", .restarts = 5, .time = INT64_MAX / 2, .name = "a"};
+    checkpoint_dir.complete(checkpoint_dir.begin("a"), earlier, "a");
   }
   TrainingRun run(folder, {.overwrite = true}, disk);
   run.plan(1, std::nullopt, true, false);
-  Record record{.step = 1, .name = "b"};
+  CheckpointMetadata record{.step = 1, .name = "b"};
   const std::optional<Path> draft = run.begin(run.start(), record);
   run.complete(*draft, record);
   run.tidy("b");
   run.close();
-  EXPECT_EQ(Record::read(folder / kLatest).name, "b");
+  EXPECT_EQ(CheckpointMetadata::read(folder / kLatest).name, "b");
   std::filesystem::remove_all(folder);
 }
 

@@ -30,11 +30,13 @@ struct Trainer {
     PublisherOptions options{.checkpoints = {folder, {.retention = {.last = 1}}, 400, disk},
                              .timeout = timeout};
     options.checkpoints.policy.overwrite = !name.empty();
-    if (const std::vector<Listed> all = list_checkpoints(folder); !all.empty())
+    if (const std::vector<FolderEntry> all = list_checkpoints(folder); !all.empty())
       options.checkpoints.policy.resumed = [run = all[0].record->run] { return Resumed{run}; };
-    options.sidecars = [](const Form& /*form*/) { return Sidecars{{{"more/config.json", "{}"}}}; };
+    options.sidecars = [](const VersionSchema& /*schema*/) {
+      return Sidecars{{{"more/config.json", "{}"}}};
+    };
     std::array<std::string, 2> failures;
-    on_ranks(2, [&](Group& trainer, Crew& /*crew*/) {
+    on_ranks(2, [&](Group& trainer, SocketGroup& /*socket_group*/) {
       const int rank = trainer.rank();
       const Describe describe = [&] {
         Model model{.positions = {rank}};
@@ -47,16 +49,17 @@ struct Trainer {
         return model;
       };
       const auto state = [&] {
-        StateFile frozen{cat("base-", rank, ".safetensors"),
-                         "",
-                         {{{"w"}, {300}, DType::kU8}},
-                         {TensorView::contiguous(&base[300 * rank], DType::kU8, {300})}};
-        frozen.twin = stamp_for(frozen.tensors, digests_of(frozen.tensors, frozen.views));
-        return StateFiles{{{cat("rank-", rank, ".json"), cat(step)}, frozen},
-                          std::make_shared<Twins>(std::vector{folder})};
+        ResumeFile frozen{cat("base-", rank, ".safetensors"),
+                          "",
+                          {{{"w"}, {300}, DType::kU8}},
+                          {TensorView::contiguous(&base[300 * rank], DType::kU8, {300})}};
+        frozen.hardlink = checksum_for(frozen.tensors, digests_of(frozen.tensors, frozen.views));
+        return ResumeFiles{{{cat("rank-", rank, ".json"), cat(step)}, frozen},
+                           std::make_shared<HardlinkIndex>(std::vector{folder})};
       };
       Publisher publisher({&trainer, [](Group* /*borrowed*/) {}}, describe, options);
-      publisher.save(describe, step, {.label = [&] { return Label{name}; }, .state = state});
+      publisher.save(describe, step,
+                     {.label = [&] { return CheckpointLabel{name}; }, .state = state});
       if (const auto failure = failure_of([&] { publisher.close(true); }))
         failures[rank] = failure->what();
     });
@@ -67,7 +70,7 @@ struct Trainer {
   /// Expects every checkpoint that a reader sees to be whole.
   int64_t newest_step() const {
     int64_t newest = 0;
-    for (const Listed& each : list_checkpoints(folder)) {
+    for (const FolderEntry& each : list_checkpoints(folder)) {
       EXPECT_EQ(each.fault, "");
       if (!each.record) continue;
       EXPECT_TRUE(damage_in(each.path, *each.record).empty()) << each.path;
@@ -86,7 +89,7 @@ struct Trainer {
     EXPECT_EQ(save(3), "");
     EXPECT_EQ(newest_step(), 3);
     EXPECT_EQ(list_checkpoints(folder).size(), 1);
-    EXPECT_EQ(Record::read(folder / kLatest).step, 3);
+    EXPECT_EQ(CheckpointMetadata::read(folder / kLatest).step, 3);
     for (const Path& entry : entries_of(folder))
       EXPECT_FALSE(entry.filename().string().starts_with('.')) << entry;
     EXPECT_EQ(read_text(folder / (name.empty() ? "step-1" : name) / "more/notes", 9), "mine");
@@ -139,7 +142,7 @@ TEST_P(Saves, SurviveTheFailureOfAnyCall) {
       if (disk->calls <= failing) break;
       // A failure to delete old files fails no save.
       if (failure.empty()) {
-        EXPECT_EQ(Record::read(trainer.folder / kLatest).step, 2);
+        EXPECT_EQ(CheckpointMetadata::read(trainer.folder / kLatest).step, 2);
         ++unfailed;
       } else {
         EXPECT_NE(failure.find(stays_full ? "No space left" : "Input/output"), std::string::npos);
@@ -190,14 +193,14 @@ TEST_P(Saves, OutlastTheTimeoutOnASlowDisk) {
 
 TEST_P(Saves, AreDamagedByAnyFlippedBitOrCut) {
   const Path path = start(std::make_shared<StandInDisk>()).folder / kLatest;
-  const Record record = Record::read(path);
+  const CheckpointMetadata record = CheckpointMetadata::read(path);
   for (const fs::directory_entry& file : fs::recursive_directory_iterator(path)) {
     const std::string name = file.path().lexically_relative(path);
     if (file.is_directory() || name == "more/notes") continue;
     const std::string bytes = read_text(file, SIZE_MAX);
     const auto is_told = [&] {
-      if (name == kRecordFile)
-        return static_cast<bool>(fails_with(name, [&] { Record::read(path); }));
+      if (name == kMetadataFile)
+        return static_cast<bool>(fails_with(name, [&] { CheckpointMetadata::read(path); }));
       return !change_in(file, record.files.at(name)).empty();
     };
     File open(file, File::kWrite);

@@ -9,7 +9,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
-using server_side::Holdings;
+using server_side::SlotRegions;
 using Values = std::vector<std::vector<std::byte>>;  // of each tensor
 
 // Integers, so that any bytes are finite.
@@ -40,14 +40,14 @@ std::vector<Values> versions_of(const Manifest& tensors, size_t count, Chance& c
 
 // Flat shards of `values`, which the model follows.
 Describe describe(const Manifest& tensors, Values*& values, const Group& group, Device device) {
-  const auto area = server_side::Area::allocate(
-      tensors, [&](int64_t size) { return cards::allocate(device, size); });
+  const auto buffer = server_side::WeightBuffer::allocate(
+      tensors, [&](int64_t size) { return gpus::allocate(device, size); });
   const auto stream = device.is_gpu() ? std::make_shared<gpu::Stream>(device.index) : nullptr;
-  return [&, device, area, stream] {
+  return [&, device, buffer, stream] {
     Model model{.positions = {group.rank()}, .device = device};
-    for (TensorView view : area->views(tensors)) {
+    for (TensorView view : buffer->views(tensors)) {
       const TensorInfo& info = tensors[model.tensors.size()];
-      cards::put(device, view.data, (*values)[model.tensors.size()]);
+      gpus::put(device, view.data, (*values)[model.tensors.size()]);
       const int64_t share = (info.count() + group.size() - 1) / group.size();
       const int64_t first = std::min(info.count(), share * group.rank());
       view = {view.data + first * size_of(info.dtype),
@@ -63,15 +63,15 @@ Describe describe(const Manifest& tensors, Values*& values, const Group& group, 
 }
 
 void flip_a_bit(const TensorView& view) {
-  cards::put(view.device, view.data, {cards::get(view.device, view.data, 1)[0] ^ std::byte{0x10}});
+  gpus::put(view.device, view.data, {gpus::get(view.device, view.data, 1)[0] ^ std::byte{0x10}});
 }
 
 struct Ends {
   bool from_gpu = false;
   bool to_gpu = false;
 
-  Device trainer(int rank = 0) const { return from_gpu ? cards::card(rank) : Device(); }
-  Device engine() const { return to_gpu ? cards::card(0) : Device(); }
+  Device trainer(int rank = 0) const { return from_gpu ? gpus::card(rank) : Device(); }
+  Device engine() const { return to_gpu ? gpus::card(0) : Device(); }
 };
 
 class Deltas : public testing::TestWithParam<Ends> {};
@@ -101,7 +101,7 @@ class SlicedEngine {
     if (failures[0]) std::rethrow_exception(failures[0]);
   }
 
-  TestEngine& lead() const { return *workers_[0]; }
+  TestEngine& coordinator() const { return *workers_[0]; }
 
   bool holds(const Manifest& tensors, const Values& values) const {
     for (size_t worker = 0; worker < workers_.size(); ++worker) {
@@ -128,7 +128,7 @@ class SlicedEngine {
   }
 
  private:
-  std::vector<Holdings> holdings_;
+  std::vector<SlotRegions> holdings_;
   std::vector<std::unique_ptr<TestEngine>> workers_;
 };
 
@@ -141,11 +141,11 @@ TEST_P(Deltas, BringEachSlotItsBitsAfterDriftAndRollbackToo) {
     std::vector<Values> versions = versions_of(tensors, kSteps, chance);
     const SlicedEngine engine(tensors, static_cast<SwapMode>(seed % 3), GetParam().engine(),
                               chance);
-    on_ranks(1 + seed / 6, [&](Group& group, Crew& /*crew*/) {
+    on_ranks(1 + seed / 6, [&](Group& group, SocketGroup& /*socket_group*/) {
       Values* values = versions.data();
       const Describe model = describe(tensors, values, group, GetParam().trainer(group.rank()));
       Publisher publisher({std::shared_ptr<void>(), &group}, model,
-                          {.urls = {engine.lead().url()},
+                          {.urls = {engine.coordinator().url()},
                            .transport = seed % 2 == 0 ? "tcp" : "shm",
                            .delta = true});
       int64_t full = 0;
@@ -161,7 +161,7 @@ TEST_P(Deltas, BringEachSlotItsBitsAfterDriftAndRollbackToo) {
         if (group.rank() > 0) continue;
         EXPECT_TRUE(engine.holds(tensors, *values)) << "step " << step;
         if (step != kUndone) continue;
-        EXPECT_EQ(engine.lead().receiver.rollback(), kPlain);
+        EXPECT_EQ(engine.coordinator().receiver.rollback(), kPlain);
         EXPECT_TRUE(engine.holds(tensors, versions[kPlain]));
       }
       publisher.close(true);
@@ -188,7 +188,7 @@ class DeltaPair : public Deltas {
   Manifest tensors{{{"a"}, {60, 50}, DType::kI32}, {{"b"}, {60, 50}, DType::kI32}};
   std::vector<Values> versions = versions_of(tensors, 4, chance);
   Values* values = versions.data();
-  std::shared_ptr<Group> alone = std::make_shared<Alone>();
+  std::shared_ptr<Group> alone = std::make_shared<SingleRankGroup>();
   Describe model = describe(tensors, values, *alone, GetParam().trainer());
   std::optional<Publisher> publisher;
 };
@@ -266,27 +266,27 @@ TEST_P(DeltaPair, ARefusedOrReleasedVersionIsNoBase) {
   EXPECT_EQ(engine.bytes(1), versions[0][1]);
 }
 
-class CardPair : public DeltaPair {};
+class GpuPair : public DeltaPair {};
 
-TEST_P(CardPair, ASlotThatLeavesTheCardGetsFullVersionsUntilItIsBack) {
-  TestEngine engine(tensors, cards::card(0), {.swap = SwapMode::kCopy});
+TEST_P(GpuPair, ASlotThatLeavesTheCardGetsFullVersionsUntilItIsBack) {
+  TestEngine engine(tensors, gpus::card(0), {.swap = SwapMode::kCopy});
   connect(engine);
   deliver(0);
   deliver(1);
   std::vector<std::byte> offloaded = engine.bytes(1);
-  const TensorView on_card = std::exchange(
+  const TensorView on_gpu = std::exchange(
       engine.views[1], TensorView::contiguous(offloaded.data(), DType::kI32, {60, 50}));
   EXPECT_TRUE(fails_with("b has left cuda:0", [&] { engine.receiver.rollback(); }));
   EXPECT_NE(deliver(2).notes.back().find("off their GPU"), std::string::npos);
   EXPECT_EQ(offloaded, versions[2][1]);
-  engine.views[1] = on_card;
+  engine.views[1] = on_gpu;
   deliver(3);
   EXPECT_LT(deliver(2).bytes_sent, 300);
   EXPECT_EQ(engine.bytes(1), versions[2][1]);
 }
 
-TEST_P(CardPair, ATransportBetweenCardsSendsFullVersionsAndSaysSo) {
-  const TestEngine engine(tensors, cards::card(0));
+TEST_P(GpuPair, ATransportBetweenCardsSendsFullVersionsAndSaysSo) {
+  const TestEngine engine(tensors, gpus::card(0));
   connect(engine, "cuda_ipc");
   deliver(0);
   const EngineReport sent = deliver(1);
@@ -299,14 +299,14 @@ std::string name_of_ends(const testing::TestParamInfo<Ends>& info) {
   return cat(info.param.from_gpu ? "gpu" : "cpu", "_to_", info.param.to_gpu ? "gpu" : "cpu");
 }
 constexpr std::array<Ends, 4> kEnds{{{false, false}, {false, true}, {true, false}, {true, true}}};
-TEST_P(CardPair, AWriteThatWasStillQueuedIsNotBuiltUpon) {
+TEST_P(GpuPair, AWriteThatWasStillQueuedIsNotBuiltUpon) {
   model = describe(tensors, values, *alone, Device());
   for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
     TestEngine engine(tensors, GetParam().engine(), {.swap = swap});
     connect(engine);
     for (const int step : {0, 1}) deliver(step);
     gpu::Stream requests(0);
-    std::shared_ptr<void> stall = cards::stall(requests);
+    std::shared_ptr<void> stall = gpus::stall(requests);
     requests.copy(engine.views[0].data, engine.views[1].data, 64);
     const std::jthread waking([&] {
       gpu::poll([&] { return engine.control("", nullptr)["state"] == "swapping"; }, after(60));
@@ -321,7 +321,7 @@ TEST_P(CardPair, AWriteThatWasStillQueuedIsNotBuiltUpon) {
 
 INSTANTIATE_TEST_SUITE_P(Each, Deltas, testing::ValuesIn(kEnds), name_of_ends);
 INSTANTIATE_TEST_SUITE_P(Each, DeltaPair, testing::ValuesIn(kEnds), name_of_ends);
-INSTANTIATE_TEST_SUITE_P(Each, CardPair, testing::Values(kEnds.back()), name_of_ends);
+INSTANTIATE_TEST_SUITE_P(Each, GpuPair, testing::Values(kEnds.back()), name_of_ends);
 
 TEST(BreakEven, FallsAsTheLinkGetsFaster) {
   EXPECT_EQ(break_even(125e6), kDensestDelta);

@@ -31,8 +31,8 @@ TEST(Requirement, IsANumberOrRoundsAFractionUp) {
 
 TEST(Fleets, AnEngineOnAGpuCatchesUpFromASnapshotOnAGpu) {
   TestTrainer trainer;
-  const TestEngine first(trainer.manifest, cards::card(0));
-  const TestEngine late(trainer.manifest, cards::card(1));
+  const TestEngine first(trainer.manifest, gpus::card(0));
+  const TestEngine late(trainer.manifest, gpus::card(1));
   std::atomic<bool> is_listed = false;
   trainer.connect({.list_urls =
                        [&] {
@@ -54,7 +54,7 @@ TEST(Fleets, ALostEngineIsLeftBehindOnEveryTransport) {
   for (const Transport& transport : transports_named("auto")) {
     SCOPED_TRACE(transport.name);
     TestTrainer trainer;
-    const Device device = cards::card(transport.name == "nccl" ? 1 : 0);
+    const Device device = gpus::card(transport.name == "nccl" ? 1 : 0);
     const TestEngine staying(trainer.manifest, device);
     TestEngine leaving(trainer.manifest, device);
     trainer.connect({.urls = {leaving.url(), staying.url()},
@@ -72,7 +72,7 @@ TEST(Fleets, ALostEngineIsLeftBehindOnEveryTransport) {
 
 TEST(Fleets, AFlipOnAGpuRollsBackAndLendsItsWeights) {
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, cards::card(0), {.swap = SwapMode::kFlip});
+  TestEngine engine(trainer.manifest, gpus::card(0), {.swap = SwapMode::kFlip});
   trainer.connect({.urls = {engine.url()}, .transport = "cuda_ipc"});
   trainer.deliver(1);
   trainer.deliver(2);
@@ -92,7 +92,7 @@ TEST(Fleets, AFlipOnAGpuRollsBackAndLendsItsWeights) {
 
 TEST(Fleets, AnEngineThatIsHeldForARollbackSwapsOnceOrResumes) {
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, cards::card(0), {.swap = SwapMode::kFlip});
+  TestEngine engine(trainer.manifest, gpus::card(0), {.swap = SwapMode::kFlip});
   trainer.connect({.urls = {engine.url()}, .transport = "cuda_ipc", .timeout = 10});
   trainer.deliver(1);
   trainer.deliver(2);
@@ -127,7 +127,7 @@ TEST(Fleets, RanksAgreeOnWhatIsSkippedAndTheLastVersionIsServed) {
     TestEngine engine({info}, Device(), {.swap = SwapMode::kFlip, .on_commit = check});
     served = &engine;
     std::array<std::vector<bool>, kRanks> skipped;
-    on_ranks(kRanks, [&](Group& group, Crew& /*crew*/) {
+    on_ranks(kRanks, [&](Group& group, SocketGroup& /*socket_group*/) {
       std::vector<std::byte> own(kShare);
       const Describe describe = [&] {
         const TensorView view = TensorView::contiguous(own.data(), info.dtype, {kShare});

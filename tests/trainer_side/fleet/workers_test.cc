@@ -11,19 +11,18 @@
 namespace weightsync::trainer_side {
 namespace {
 
-using server_side::Holdings;
+using server_side::SlotRegions;
 
 class SlicedEngines : public testing::TestWithParam<Route> {
  protected:
   static bool by_nccl() { return GetParam().transport.name == "nccl"; }
   void SetUp() override {
-    if (by_nccl() && cards::count() < 3)
-      GTEST_SKIP() << "within one process, NCCL needs more cards";
+    if (by_nccl() && gpus::count() < 3) GTEST_SKIP() << "within one process, NCCL needs more cards";
   }
 
-  void start(const std::vector<Holdings>& holdings, SwapMode swap) {
+  void start(const std::vector<SlotRegions>& holdings, SwapMode swap) {
     const std::string name = random_key();
-    const Device device = GetParam().to_gpu ? cards::card(by_nccl() ? 2 : 0) : Device();
+    const Device device = GetParam().to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device();
     workers.clear();
     workers.resize(holdings.size());
     const auto failures = in_parallel(workers.size(), [&](size_t i) {
@@ -72,7 +71,7 @@ TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
     const int ranks = 1 + seed % (by_nccl() ? 2 : 3);
     const Example example(seed, ranks);
     const Manifest tensors = choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16);
-    std::vector<Holdings> holdings(chance.between(1, 4));
+    std::vector<SlotRegions> holdings(chance.between(1, 4));
     int64_t payload = 0;
     for (const TensorInfo& info : tensors) {
       for (const Region& region : any_tiling(info.shape, chance.between(1, 5), chance)) {
@@ -86,8 +85,8 @@ TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
       }
     }
     start(holdings, seed / 3 % 2 == 0 ? SwapMode::kCopy : SwapMode::kInPlace);
-    on_ranks(ranks, [&](Group& group, Crew& /*crew*/) {
-      const Device device = GetParam().from_gpu ? cards::card(group.rank()) : Device();
+    on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
+      const Device device = GetParam().from_gpu ? gpus::card(group.rank()) : Device();
       Model model = example.on_rank(group.rank(), device);
       gpu::Stream stream(device.index);
       model.stream = stream.use();
@@ -136,7 +135,7 @@ TEST_P(SlicedEngines, AChangedBitInOneSliceOrOneReplicaIsNamed) {
   Json changed = Json::array();
   for (const size_t slot : {0, 1}) {
     const TensorView& view = workers[1]->views[slot];
-    cards::put(view.device, view.data + 100, {std::byte{3}});
+    gpus::put(view.device, view.data + 100, {std::byte{3}});
     changed.push_back(trainer.manifest[slot].name());
     EXPECT_EQ(workers[0]->control("verify", Json::object())["changed"], changed);
   }

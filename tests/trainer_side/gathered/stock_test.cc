@@ -17,12 +17,12 @@ class StockVllm : public testing::Test {
   /// Tensors of odd sizes and several dtypes, and an attention module that is larger than a call.
   void build(int seed, int64_t projection = 35) {
     Chance chance(seed);
-    model = {.device = cards::card(0), .stream = stream_.use()};
+    model = {.device = gpus::card(0), .stream = stream_.use()};
     const auto add = [&](const std::string& name, DType dtype, int64_t count) {
       std::vector<std::byte> bytes(count * size_of(dtype), static_cast<std::byte>(count % 2));
       if (is_castable(dtype) && count < 1000) bytes = chance.numbers(dtype, count);
       std::byte* data = memory_.emplace_back(gpu::allocate(0, std::ssize(bytes) + 1))->data();
-      cards::put(model.device, data, bytes);
+      gpus::put(model.device, data, bytes);
       model.tensors.push_back({{.info = {{name}, {count}, dtype, Role::kBuffer},
                                 .view = {data, dtype, {count}, {1}, model.device}}});
       expected[name] = std::move(bytes);
@@ -38,7 +38,7 @@ class StockVllm : public testing::Test {
 
   void connect(const std::vector<std::string>& urls, const std::string& transport = "auto") {
     publisher.emplace(
-        std::make_shared<Alone>(), [this] { return model; },
+        std::make_shared<SingleRankGroup>(), [this] { return model; },
         PublisherOptions{.urls = urls, .transport = transport, .timeout = 20});
   }
   Report publish(int64_t step) {
@@ -111,7 +111,7 @@ TEST_F(StockVllm, APublisherThatOnlyExplainsLeavesTheLiveTrainerItsCommunicator)
   connect({engine.url()});
   publish(1);
   const Describe describe = [this] { return model; };
-  Publisher onlooker(std::make_shared<Alone>(), describe, {.urls = {engine.url()}});
+  Publisher onlooker(std::make_shared<SingleRankGroup>(), describe, {.urls = {engine.url()}});
   EXPECT_EQ(onlooker.preview(describe).engines.at(0).transport, "nccl");
   EXPECT_EQ(engine.joins, 1);
   EXPECT_EQ(publish(2).engines.at(0).transport, "nccl");
@@ -178,7 +178,7 @@ TEST_F(StockVllm, AGpuThatItSharesWithTheTrainerIsFoundBeforeItsWorkersJoin) {
 
 // tests/engines runs this against a real vLLM with one worker, and gives the version of its NCCL.
 TEST(RealVllm, DISABLED_TellsItsNcclAndItsGpu) {
-  const ForeignServer http{Address::parse(stock::variable("VLLM_URL"))};
+  const EngineApi http{Address::parse(stock::variable("VLLM_URL"))};
   const Json info = identify(http, after(60)).value().info;
   const int version = std::stoi(stock::variable("VLLM_NCCL"));
   const auto join = [&](const stock::NcclTrainer& trainer) { require_nccl_peer(info, trainer); };
@@ -189,9 +189,9 @@ TEST(RealVllm, DISABLED_TellsItsNcclAndItsGpu) {
 
 // The size, and the offsets of all that have bytes, are those of vLLM 0.35's own unpacker.
 TEST(StockPacking, PadsAsVllmDoes) {
-  std::vector<stock::Named> tensors{{{{"a"}, {3}, DType::kF32}},  {{{"b"}, {0}, DType::kF32}},
-                                    {{{"c"}, {9}, DType::kBF16}}, {{{"d"}, {8}, DType::kBF16}},
-                                    {{{"e"}, {5}, DType::kU8}},   {{{"f"}, {0}, DType::kU8}}};
+  std::vector<stock::NamedTensor> tensors{
+      {{{"a"}, {3}, DType::kF32}},  {{{"b"}, {0}, DType::kF32}}, {{{"c"}, {9}, DType::kBF16}},
+      {{{"d"}, {8}, DType::kBF16}}, {{{"e"}, {5}, DType::kU8}},  {{{"f"}, {0}, DType::kU8}}};
   EXPECT_EQ(stock::pack(tensors, 16), (std::vector<int64_t>{0, 12, 16, 48, 64, 69, 69}));
 }
 

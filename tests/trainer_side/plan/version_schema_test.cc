@@ -70,7 +70,7 @@ SharedConversions any_conversions(const Model& model, Chance& chance) {
 std::map<std::string, std::vector<float>> values_of(const Example& example,
                                                     const Conversions& conversions) {
   Model model = example.unsharded();
-  Alone alone;
+  SingleRankGroup alone;
   FullTensors whole(alone, [&] { return model; }, {DType::kF32});
   std::map<std::string, std::vector<float>> values;
   for (size_t i = 0; i < model.tensors.size(); ++i) {
@@ -161,27 +161,28 @@ void expect_right_bytes(int seed, bool on_gpu) {
   stored.conversions = any_conversions(stored, chance);
   const auto values = values_of(example, *stored.conversions);
   Wanted wanted;
-  const SharedForm plain = own_form(stored, {});
+  const SharedSchema plain = own_schema(stored, {});
   for (const TensorInfo& info : plain->manifest) {
     const int64_t kind = chance.between(0, 3);
     kind < 2 ? wanted.add_dense(info, values.at(info.name()), chance)
              : wanted.add_fp8(info, values.at(info.name()), kind == 2, chance);
   }
-  const SharedForm form = form_for(stored, std::array{&wanted.engine}, {});
+  const SharedSchema schema = schema_for(stored, std::array{&wanted.engine}, {});
   const std::vector<Slice>& slots = wanted.engine.layout[0];
   std::vector<Bytes> found(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) found[i].resize(wanted.of_slot(slots[i]).size());
   std::atomic<int64_t> sent = 0;
 
-  on_ranks(shards + seed % 2, [&](Group& trainer, Crew& crew) {
-    Model model = example.on_rank(crew.rank(), on_gpu ? cards::card(crew.rank()) : Device());
+  on_ranks(shards + seed % 2, [&](Group& trainer, SocketGroup& socket_group) {
+    Model model =
+        example.on_rank(socket_group.rank(), on_gpu ? gpus::card(socket_group.rank()) : Device());
     model.conversions = stored.conversions;
     std::optional<gpu::Stream> stream;
     if (on_gpu) model.stream = stream.emplace(model.device.index).use();
-    Capturers capturers(crew, trainer);
-    Snapshots snapshots(crew, capturers);
+    Capturers capturers(socket_group, trainer);
+    SnapshotPool snapshots(socket_group, capturers);
     const auto [captured, judge] =
-        snapshots.capture(call_roll(crew, {}, [&] { return model; }, {}), form,
+        snapshots.capture(exchange_call_header(socket_group, {}, [&] { return model; }, {}), schema,
                           seed % 5 < 2 ? Placement::kSharedHost : Placement::kAnywhere);
     SnapshotReader reader;
     const SnapshotReader::Reading reading(reader);

@@ -37,13 +37,13 @@ void add_sample(Samples& samples, const TensorInfo& info, std::span<std::byte> b
   }
 }
 
-void Audit::before(const Server& server, Deadline deadline) {
+void ChecksumCheck::before(const Server& server, Deadline deadline) {
   if (is_due_ && found_.empty()) found_ = server.checksums(deadline);
   is_due_ = is_due_ && !found_.empty();
 }
 
-void Audit::after(const Server& server, const std::string& digest, const Samples& samples,
-                  Deadline deadline) {
+void ChecksumCheck::after(const Server& server, const std::string& digest, const Samples& samples,
+                          Deadline deadline) {
   if (!is_due_ || digest == digest_) return;
   const Checksums found = server.checksums(deadline);
   const bool is_second = !digest_.empty();

@@ -12,7 +12,7 @@ using Samples = std::map<std::string, std::vector<std::string>>;
 bool is_worth_sampling(const TensorInfo& info);
 void add_sample(Samples& samples, const TensorInfo& info, std::span<std::byte> bytes);
 
-class Audit {
+class ChecksumCheck {
  public:
   bool is_due() const { return is_due_; }
   void before(const Server& server, Deadline deadline);

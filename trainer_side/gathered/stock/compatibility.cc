@@ -26,7 +26,7 @@ Path hub_cache() {
   return (caches.empty() ? setting("HOME") / ".cache" : caches) / "huggingface/hub";
 }
 
-Path folder_of(std::string name, const Served& served) {
+Path folder_of(std::string name, const ServedModel& served) {
   if (name.starts_with('/') || fs::is_directory(name)) return name;
   if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
   const Path repository = hub_cache() / ("models--" + name);
@@ -41,7 +41,7 @@ bool has_codes(const Manifest& tensors) {
 
 }  // namespace
 
-Fit::Fit(Served served) : served_(std::move(served)) {
+CompatibilityCheck::CompatibilityCheck(ServedModel served) : served_(std::move(served)) {
   try {
     read_checkpoint();
   } catch (const std::exception&) {
@@ -50,10 +50,10 @@ Fit::Fit(Served served) : served_(std::move(served)) {
   for (const TensorInfo& info : tensors_) first_names_.insert(info.name());
 }
 
-void Fit::read_checkpoint() {
+void CompatibilityCheck::read_checkpoint() {
   // Once it has loaded a folder of ours, only its tokenizer is where it was started from.
-  const Path folder =
-      folder_of(Drop::may_have_made(served_.model) ? served_.tokenizer : served_.model, served_);
+  const Path folder = folder_of(
+      HandoffDir::may_have_made(served_.model) ? served_.tokenizer : served_.model, served_);
   const Json stored =
       config_in(served_.config_source.empty() ? folder : folder_of(served_.config_source, served_));
   config_ = config_from(served_.with_overrides(stored));
@@ -67,7 +67,7 @@ void Fit::read_checkpoint() {
   tensors_ = loaded_tensors(CheckpointFolder(folder), settings).tensors;
 }
 
-std::set<std::string> Fit::in_fp32() const {
+std::set<std::string> CompatibilityCheck::in_fp32() const {
   std::set<std::string> names;
   for (const TensorInfo& info : tensors_) {
     if (info.dtype == DType::kF32 && info.role == Role::kBuffer) names.insert(info.name());
@@ -77,14 +77,14 @@ std::set<std::string> Fit::in_fp32() const {
 
 // Where its checkpoint cannot be read, its overrides must still leave the trainer's config as it
 // is.
-void Fit::require_config(const SharedConfig& trainers) const {
+void CompatibilityCheck::require_config(const SharedConfig& trainers) const {
   const Json ours = config_json(trainers);
   require_same_config(trainers, config_ || !ours.contains("model_type")
                                     ? config_
                                     : config_from(served_.with_overrides(ours)));
 }
 
-void Fit::require(const Manifest& version) const {
+void CompatibilityCheck::require(const Manifest& version) const {
   // A loader would take values for codes, or codes for values, without a word.
   const bool needs_codes =
       tensors_.empty() ? served_.is_quantised.value_or(has_codes(version)) : has_codes(tensors_);
@@ -96,15 +96,16 @@ void Fit::require(const Manifest& version) const {
                       "be readable here, under the same name"
                     : "it was started from a checkpoint that is not in FP8. Give another dtype");
   }
-  if (!tensors_.empty()) make_plan(version, tensors_);
+  if (!tensors_.empty()) match_names(version, tensors_);
 }
 
-void Fit::require_equal_twins(const Manifest& version,
-                              const std::vector<std::string>& digests) const {
-  if (!tensors_.empty()) make_plan(version, tensors_).require_equal_twins(version, digests);
+void CompatibilityCheck::require_equal_tied(const Manifest& version,
+                                            const std::vector<std::string>& digests) const {
+  if (!tensors_.empty()) match_names(version, tensors_).require_equal_tied(version, digests);
 }
 
-void Fit::require_as_deep(const Manifest& version, const Checksums& checksums) const {
+void CompatibilityCheck::require_as_deep(const Manifest& version,
+                                         const Checksums& checksums) const {
   if (!tensors_.empty()) return;
   int64_t ours = 0;
   int64_t theirs = 0;

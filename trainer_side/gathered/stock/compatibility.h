@@ -9,9 +9,9 @@ namespace weightsync::trainer_side::stock {
 
 /// All that can be known of a stock engine's tensors before it is touched. If the checkpoint that
 /// it was started from is on this host, or in its cache of the Hub, that is each name and shape.
-class Fit {
+class CompatibilityCheck {
  public:
-  explicit Fit(Served served);
+  explicit CompatibilityCheck(ServedModel served);
 
   const std::optional<DType>& dtype() const { return served_.dtype; }
   /// Whether it has this tensor apart from any that the trainer ties it to.
@@ -22,14 +22,14 @@ class Fit {
   const SharedConfig& config() const { return config_; }
   void require_config(const SharedConfig& trainers) const;
   void require(const Manifest& version) const;
-  void require_equal_twins(const Manifest& version, const std::vector<std::string>& digests) const;
+  void require_equal_tied(const Manifest& version, const std::vector<std::string>& digests) const;
   /// If not, the names of its checksums still tell how many layers it has.
   void require_as_deep(const Manifest& version, const Checksums& checksums) const;
 
  private:
   void read_checkpoint();
 
-  Served served_;
+  ServedModel served_;
   SharedConfig config_;
   Manifest tensors_;
   std::set<std::string> first_names_;

@@ -16,7 +16,7 @@ void for_engine(const std::string& name, const std::function<void()>& step) {
   }
 }
 
-void sample(Samples& samples, const Named& tensor, const std::shared_ptr<Memory>& memory) {
+void sample(Samples& samples, const NamedTensor& tensor, const std::shared_ptr<Memory>& memory) {
   constexpr size_t kMost = 16;
   if (samples.size() == kMost || !is_worth_sampling(tensor.info)) return;
   SnapshotReader reader;
@@ -31,18 +31,18 @@ void sample(Samples& samples, const Named& tensor, const std::shared_ptr<Memory>
 
 }  // namespace
 
-Engines::Engines(std::string transport, InFlight in_flight, const Path& checkpoints)
+StockEngines::StockEngines(std::string transport, InFlight in_flight, const Path& checkpoints)
     : transport_(std::move(transport)),
       in_flight_(in_flight),
-      drop_(checkpoints.empty() ? Path() : checkpoints / ".serving") {}
+      handoff_dir_(checkpoints.empty() ? Path() : checkpoints / ".serving") {}
 
-void Engines::add(const ForeignServer& http, const Identity& identity) {
+void StockEngines::add(const EngineApi& http, const EngineIdentity& identity) {
   std::unique_ptr<Server> server = server_for(http, identity);
-  Fit fit(server->served());
+  CompatibilityCheck fit(server->served());
   members_.push_back({std::move(server), std::move(fit)});
 }
 
-std::optional<DType> Engines::dtype() const {
+std::optional<DType> StockEngines::dtype() const {
   const Member* first = nullptr;
   for (const Member& member : members_) {
     if (!member.fit.dtype()) continue;
@@ -55,24 +55,24 @@ std::optional<DType> Engines::dtype() const {
   return first == nullptr ? std::nullopt : first->fit.dtype();
 }
 
-std::set<std::string> Engines::in_fp32() const {
+std::set<std::string> StockEngines::in_fp32() const {
   std::set<std::string> names;
   for (const Member& member : members_) names.merge(member.fit.in_fp32());
   return names;
 }
 
-void Engines::check(const Form& form, Device device) const {
+void StockEngines::check(const VersionSchema& schema, Device device) const {
   for (const Member& member : members_) {
     for_engine(member.name(), [&] {
-      member.fit.require(form.manifest);
-      member.fit.require_config(form.config);
+      member.fit.require(schema.manifest);
+      member.fit.require_config(schema.config);
       try_nccl(member, device, [](int64_t /*alignment*/) {});
     });
   }
 }
 
-std::string Engines::try_nccl(const Member& member, Device device,
-                              const std::function<void(int64_t)>& connect) const {
+std::string StockEngines::try_nccl(const Member& member, Device device,
+                                   const std::function<void(int64_t)>& connect) const {
   std::string why;
   try {
     if (transport_ == "folder") throw Error("the transport is folder");
@@ -83,32 +83,34 @@ std::string Engines::try_nccl(const Member& member, Device device,
     member.server->require_nccl_fits(device.index);
     connect(alignment);
     return "";
-  } catch (const Stuck&) {
+  } catch (const NcclStuck&) {
     throw;
   } catch (const Error& error) {
     if (transport_ == "nccl") throw;
     why = error.what();
   }
   member.server->require_loads_folders();
-  member.server->require_keeps_its_name(drop_.lasting_link());
-  if (drop_.is_temporary() && !is_loopback(numeric_address(member.server->http().address.host))) {
+  member.server->require_keeps_its_name(handoff_dir_.lasting_link());
+  if (handoff_dir_.is_temporary() &&
+      !is_loopback(numeric_address(member.server->http().address.host))) {
     throw Error(cat("it can only load a folder, as ", why,
                     ". Give as checkpoints= one that it reads under the same path"));
   }
   return why;
 }
 
-void Engines::find_route(Member& member, Device device, Deadline deadline) const {
+void StockEngines::find_route(Member& member, Device device, Deadline deadline) const {
   if (member.broadcaster || !member.why_a_folder.empty()) return;
   member.why_a_folder = try_nccl(member, device, [&](int64_t alignment) {
     member.broadcaster =
-        std::make_unique<Broadcaster>(member.server->http(), device.index, alignment, deadline);
+        std::make_unique<NcclBroadcaster>(member.server->http(), device.index, alignment, deadline);
   });
 }
 
 // A vLLM that joined our communicator now would leave the live trainer's. So it joins only for the
 // first version.
-void Engines::connect(const std::string& /*incarnation*/, Device device, Deadline /*deadline*/) {
+void StockEngines::connect(const std::string& /*incarnation*/, Device device,
+                           Deadline /*deadline*/) {
   for (Member& member : members_) {
     for_engine(member.name(), [&] {
       member.why_a_folder = try_nccl(member, device, [](int64_t /*alignment*/) {});
@@ -116,7 +118,7 @@ void Engines::connect(const std::string& /*incarnation*/, Device device, Deadlin
   }
 }
 
-void Engines::begin(Member& member, Deadline deadline) const {
+void StockEngines::begin(Member& member, Deadline deadline) const {
   member.server->wake_weights(deadline);
   member.has_begun = true;
   member.server->begin(in_flight_, deadline);
@@ -124,11 +126,11 @@ void Engines::begin(Member& member, Deadline deadline) const {
 }
 
 // As in a checkpoint, a tied tensor comes under its first name alone.
-std::vector<Named> Engines::named(const Feed& feed, size_t first,
-                                  const std::vector<TensorView>& views) const {
-  std::vector<Named> tensors;
+std::vector<NamedTensor> StockEngines::named(const TensorStream& tensor_stream, size_t first,
+                                             const std::vector<TensorView>& views) const {
+  std::vector<NamedTensor> tensors;
   for (size_t i = 0; i < views.size(); ++i) {
-    const TensorInfo& info = feed.manifest()[first + i];
+    const TensorInfo& info = tensor_stream.manifest()[first + i];
     for (const std::string& name : info.names) {
       const auto needs_it = [&](const Member& member) { return member.fit.has_untied(name); };
       if (name == info.name() || std::ranges::any_of(members_, needs_it))
@@ -138,39 +140,41 @@ std::vector<Named> Engines::named(const Feed& feed, size_t first,
   return tensors;
 }
 
-Path Engines::hand_over(const std::vector<Member*>& members, Feed& feed, Deadline deadline) {
+Path StockEngines::hand_over(const std::vector<Member*>& members, TensorStream& tensor_stream,
+                             Deadline deadline) {
   const auto any = [&](const auto& is_so) { return std::ranges::any_of(members, is_so); };
   const bool drops = any([](const Member* each) { return !each->failure && !each->broadcaster; });
-  const bool samples = any([](const Member* each) { return each->audit.is_due(); });
-  if (drops) drop_.begin();
+  const bool samples = any([](const Member* each) { return each->checksum_check.is_due(); });
+  if (drops) handoff_dir_.begin();
   samples_.clear();
   bytes_ = 0;
   size_t first = 0;
-  for (const size_t end : feed.ends()) {
+  for (const size_t end : tensor_stream.ends()) {
     if (!any([](const Member* each) { return !each->failure; })) return {};
-    const std::vector<Named> tensors = named(feed, std::exchange(first, end), feed.next());
-    for (const Named& tensor : tensors) {
+    const std::vector<NamedTensor> tensors =
+        named(tensor_stream, std::exchange(first, end), tensor_stream.next());
+    for (const NamedTensor& tensor : tensors) {
       bytes_ += tensor.info.bytes();
-      if (samples) sample(samples_, tensor, feed.memory());
+      if (samples) sample(samples_, tensor, tensor_stream.memory());
     }
-    if (drops) drop_.add(tensors, feed.memory());
+    if (drops) handoff_dir_.add(tensors, tensor_stream.memory());
     for (Member* member : members) {
       if (!member->broadcaster) continue;
       attempt(member->failure, [&] { member->broadcaster->send(tensors, wire_, deadline); });
     }
   }
-  return drops ? drop_.finish() : Path();
+  return drops ? handoff_dir_.finish() : Path();
 }
 
-void Engines::end(Member& member, const Version& version, const Path& folder,
-                  Deadline deadline) const {
+void StockEngines::end(Member& member, const Version& version, const Path& folder,
+                       Deadline deadline) const {
   if (member.broadcaster) {
     member.broadcaster->finish(deadline);
   } else {
     begin(member, deadline);
     member.server->load(folder, version.step, deadline);
   }
-  member.audit.after(*member.server, version.digest, samples_, deadline);
+  member.checksum_check.after(*member.server, version.digest, samples_, deadline);
   member.server->end(version.step, deadline);
   member.folder = member.broadcaster ? Path() : folder;
   member.version_id = version.id();
@@ -178,7 +182,7 @@ void Engines::end(Member& member, const Version& version, const Path& folder,
   member.report.pause_seconds = seconds_since(member.paused);
 }
 
-EngineReport Engines::route_to(const Member& member, int64_t bytes) const {
+EngineReport StockEngines::route_to(const Member& member, int64_t bytes) const {
   const bool takes_folder = !member.why_a_folder.empty();
   EngineReport report{member.name(), takes_folder ? "folder" : "nccl", bytes};
   if (takes_folder && transport_ != "folder")
@@ -186,18 +190,18 @@ EngineReport Engines::route_to(const Member& member, int64_t bytes) const {
   return report;
 }
 
-std::vector<EngineReport> Engines::routes(const Form& form, int64_t bytes) const {
+std::vector<EngineReport> StockEngines::routes(const VersionSchema& schema, int64_t bytes) const {
   std::vector<EngineReport> all;
   all.reserve(members_.size());
   for (const Member& member : members_) {
     all.push_back(route_to(member, bytes));
-    const std::string note = not_compared(form.config, member.fit.config());
+    const std::string note = not_compared(schema.config, member.fit.config());
     if (!note.empty()) all.back().notes.push_back(note);
   }
   return all;
 }
 
-Error Engines::recover(Member& member, Deadline deadline) {
+Error StockEngines::recover(Member& member, Deadline deadline) {
   member.broadcaster.reset();
   std::string state = kServesAsBefore;
   try {
@@ -214,7 +218,8 @@ Error Engines::recover(Member& member, Deadline deadline) {
   }
 }
 
-std::vector<EngineReport> Engines::take(const Version& version, Feed& feed, Deadline deadline) {
+std::vector<EngineReport> StockEngines::take(const Version& version, TensorStream& tensor_stream,
+                                             Deadline deadline) {
   wants_repair_ = false;
   std::vector<Member*> behind;
   for (Member& member : members_) {
@@ -222,24 +227,24 @@ std::vector<EngineReport> Engines::take(const Version& version, Feed& feed, Dead
     behind.push_back(&member);
     member.has_begun = false;
     member.failure = nullptr;
-    attempt(member.failure, [&] { find_route(member, feed.device(), deadline); });
+    attempt(member.failure, [&] { find_route(member, tensor_stream.device(), deadline); });
   }
   const auto on_each = [&](const std::function<void(Member&)>& step) {
     in_parallel(behind.size(),
                 [&](size_t i) { attempt(behind[i]->failure, [&] { step(*behind[i]); }); });
   };
   on_each([&](Member& member) {
-    member.fit.require_equal_twins(feed.manifest(), feed.digests());
-    if (member.audit.is_due()) member.server->wake_weights(deadline);
-    member.audit.before(*member.server, deadline);
-    member.fit.require_as_deep(feed.manifest(), member.audit.found());
+    member.fit.require_equal_tied(tensor_stream.manifest(), tensor_stream.digests());
+    if (member.checksum_check.is_due()) member.server->wake_weights(deadline);
+    member.checksum_check.before(*member.server, deadline);
+    member.fit.require_as_deep(tensor_stream.manifest(), member.checksum_check.found());
     if (!member.broadcaster) return;
     begin(member, deadline);
     member.broadcaster->start(deadline);
   });
   Path folder;
   std::exception_ptr unfed;
-  attempt(unfed, [&] { folder = hand_over(behind, feed, deadline); });
+  attempt(unfed, [&] { folder = hand_over(behind, tensor_stream, deadline); });
   on_each([&](Member& member) {
     if (unfed) std::rethrow_exception(unfed);
     end(member, version, folder, deadline);
@@ -256,7 +261,7 @@ std::vector<EngineReport> Engines::take(const Version& version, Feed& feed, Dead
     reports.push_back(member.report);
     folders.push_back(member.folder);
   }
-  drop_.keep_only(folders);
+  handoff_dir_.keep_only(folders);
   if (failures) throw Error(*failures);
   return reports;
 }

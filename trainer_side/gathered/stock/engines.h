@@ -9,21 +9,22 @@
 
 namespace weightsync::trainer_side::stock {
 
-class Engines final : public Taker {
+class StockEngines final : public FullTensorSink {
  public:
   /// `transport` counts only if it is nccl or folder. `checkpoints` may be empty.
-  Engines(std::string transport, InFlight in_flight, const Path& checkpoints);
+  StockEngines(std::string transport, InFlight in_flight, const Path& checkpoints);
 
-  void add(const ForeignServer& http, const Identity& identity);
+  void add(const EngineApi& http, const EngineIdentity& identity);
   bool empty() const { return members_.empty(); }
   /// That they compute in. Refuses engines that differ.
   std::optional<DType> dtype() const;
   std::set<std::string> in_fp32() const;
 
-  void check(const Form& form, Device device) const override;
+  void check(const VersionSchema& schema, Device device) const override;
   void connect(const std::string& incarnation, Device device, Deadline deadline) override;
-  std::vector<EngineReport> routes(const Form& form, int64_t bytes) const override;
-  std::vector<EngineReport> take(const Version& version, Feed& feed, Deadline deadline) override;
+  std::vector<EngineReport> routes(const VersionSchema& schema, int64_t bytes) const override;
+  std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
+                                 Deadline deadline) override;
   bool wants_repair() const override { return wants_repair_; }
   void release() override { wire_.reset(); }
 
@@ -32,9 +33,9 @@ class Engines final : public Taker {
     std::string name() const { return server->http().address.url(); }
 
     std::unique_ptr<Server> server;
-    Fit fit;
-    Audit audit;
-    std::unique_ptr<Broadcaster> broadcaster;
+    CompatibilityCheck fit;
+    ChecksumCheck checksum_check;
+    std::unique_ptr<NcclBroadcaster> broadcaster;
     std::string why_a_folder;  // empty unless it takes one
 
     Path folder;  // that it has loaded
@@ -54,16 +55,17 @@ class Engines final : public Taker {
   EngineReport route_to(const Member& member, int64_t bytes) const;
   void begin(Member& member, Deadline deadline) const;
   /// Returns the folder, if any of them takes one.
-  Path hand_over(const std::vector<Member*>& members, Feed& feed, Deadline deadline);
+  Path hand_over(const std::vector<Member*>& members, TensorStream& tensor_stream,
+                 Deadline deadline);
   void end(Member& member, const Version& version, const Path& folder, Deadline deadline) const;
   Error recover(Member& member, Deadline deadline);
-  std::vector<Named> named(const Feed& feed, size_t first,
-                           const std::vector<TensorView>& views) const;
+  std::vector<NamedTensor> named(const TensorStream& tensor_stream, size_t first,
+                                 const std::vector<TensorView>& views) const;
 
   std::string transport_;
   InFlight in_flight_;
   std::vector<Member> members_;
-  Drop drop_;
+  HandoffDir handoff_dir_;
   std::shared_ptr<Memory> wire_;
   Samples samples_;
   int64_t bytes_ = 0;

@@ -8,12 +8,12 @@ namespace weightsync::trainer_side::stock {
 
 namespace fs = std::filesystem;
 
-Drop::~Drop() {
+HandoffDir::~HandoffDir() {
   std::error_code ignored;
   if (is_temporary_ && !root_.empty()) fs::remove_all(root_, ignored);
 }
 
-void Drop::begin() {
+void HandoffDir::begin() {
   if (root_.empty()) {
     root_ = fs::temp_directory_path() / cat("weightsync-", random_key());
     fs::create_directories(root_);
@@ -25,7 +25,8 @@ void Drop::begin() {
   count_ = 0;
 }
 
-void Drop::add(const std::vector<Named>& tensors, const std::shared_ptr<Memory>& memory) {
+void HandoffDir::add(const std::vector<NamedTensor>& tensors,
+                     const std::shared_ptr<Memory>& memory) {
   std::vector<StoredTensor> stored;
   std::map<std::string, int64_t> places;
   for (const auto& [info, data] : tensors) {
@@ -47,13 +48,13 @@ void Drop::add(const std::vector<Named>& tensors, const std::shared_ptr<Memory>&
   }
 }
 
-Path Drop::finish() {
+Path HandoffDir::finish() {
   const std::string index = dump_json({{"metadata", Json::object()}, {"weight_map", files_}});
   File(folder_ / kIndexFile, File::kCreate).write(std::as_bytes(std::span(index)), 0);
   return folder_;
 }
 
-Path Drop::point_link(const Path& root, const Path& target) {
+Path HandoffDir::point_link(const Path& root, const Path& target) {
   const Path made = root / cat(kPrefix, random_key());
   std::error_code failure;
   fs::create_directory_symlink(target, made, failure);
@@ -64,16 +65,16 @@ Path Drop::point_link(const Path& root, const Path& target) {
                   "). Give as checkpoints= a folder that can hold links"));
 }
 
-Path Drop::link_to(const Path& folder) {
+Path HandoffDir::link_to(const Path& folder) {
   return point_link(folder.parent_path(), folder.filename());
 }
 
 // A path that does not exist would be looked for on the Hugging Face Hub.
-void Drop::unlink(const Path& folder) {
+void HandoffDir::unlink(const Path& folder) {
   point_link(folder.parent_path(), ".");
 }
 
-void Drop::keep_only(const std::vector<Path>& folders) const {
+void HandoffDir::keep_only(const std::vector<Path>& folders) const {
   std::error_code ignored;
   const Path linked = root_ / fs::read_symlink(root_ / kLink, ignored);
   for (const auto& entry : fs::directory_iterator(root_, ignored)) {

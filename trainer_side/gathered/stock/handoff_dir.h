@@ -8,13 +8,13 @@
 namespace weightsync::trainer_side::stock {
 
 /// The folders that versions are left in, for engines to load. They hold only the weights.
-class Drop {
+class HandoffDir {
  public:
   /// With no `root`, they are in a temporary folder that ends with this.
-  explicit Drop(Path root) : root_(std::move(root)), is_temporary_(root_.empty()) {}
-  ~Drop();
-  Drop(const Drop&) = delete;
-  Drop& operator=(const Drop&) = delete;
+  explicit HandoffDir(Path root) : root_(std::move(root)), is_temporary_(root_.empty()) {}
+  ~HandoffDir();
+  HandoffDir(const HandoffDir&) = delete;
+  HandoffDir& operator=(const HandoffDir&) = delete;
 
   static bool may_have_made(const Path& folder) {
     return folder.filename().string().starts_with(kPrefix) || folder.filename() == kLink;
@@ -31,7 +31,7 @@ class Drop {
 
   void begin();
   /// The tensors lie in `memory`.
-  void add(const std::vector<Named>& tensors, const std::shared_ptr<Memory>& memory);
+  void add(const std::vector<NamedTensor>& tensors, const std::shared_ptr<Memory>& memory);
   Path finish();
   /// Removes every folder but these, and the one that the link points to.
   void keep_only(const std::vector<Path>& folders) const;

@@ -5,7 +5,7 @@
 namespace weightsync::trainer_side::stock {
 
 /// A whole, contiguous tensor, under one of its names.
-struct Named {
+struct NamedTensor {
   TensorInfo info;
   std::byte* data = nullptr;
 };

@@ -24,13 +24,13 @@ std::string base64(const gpu::nccl::Id& id) {
 
 }  // namespace
 
-std::vector<int64_t> pack(std::vector<Named>& tensors, int64_t alignment) {
-  std::multimap<int64_t, Named, std::greater<>> by_width;
-  for (const Named& tensor : tensors) by_width.emplace(size_of(tensor.info.dtype), tensor);
+std::vector<int64_t> pack(std::vector<NamedTensor>& tensors, int64_t alignment) {
+  std::multimap<int64_t, NamedTensor, std::greater<>> by_width;
+  for (const NamedTensor& tensor : tensors) by_width.emplace(size_of(tensor.info.dtype), tensor);
   std::ranges::transform(by_width, tensors.begin(), [](const auto& pair) { return pair.second; });
   std::vector<int64_t> offsets;
   int64_t size = 0;
-  for (const Named& tensor : tensors) {
+  for (const NamedTensor& tensor : tensors) {
     if (tensor.info.bytes() > 0) size = (size + alignment - 1) / alignment * alignment;
     offsets.push_back(std::exchange(size, size + tensor.info.bytes()));
   }
@@ -38,7 +38,7 @@ std::vector<int64_t> pack(std::vector<Named>& tensors, int64_t alignment) {
   return offsets;
 }
 
-Broadcaster::Broadcaster(ForeignServer server, int device, int64_t alignment, Deadline deadline)
+NcclBroadcaster::NcclBroadcaster(EngineApi server, int device, int64_t alignment, Deadline deadline)
     : server_(std::move(server)),
       alignment_(alignment),
       communicator_(std::in_place, device, [refused = has_refused_] { return !*refused; }) {
@@ -54,7 +54,7 @@ Broadcaster::Broadcaster(ForeignServer server, int device, int64_t alignment, De
                    {"world_size", ranks},
                    {"packed", true},
                    {"packed_buffer_size_bytes", kNeverReached}};
-  beside_call("/init_weight_transfer_engine", {{"init_info", terms}}, deadline, [&] {
+  during_call("/init_weight_transfer_engine", {{"init_info", terms}}, deadline, [&] {
     communicator_->join(id, 0, ranks, deadline);
     const Communicator::Transfer warm_up{Communicator::Transfer::kSum, 0, zero->data(), 4};
     communicator_->queue({&warm_up, 1}, deadline);
@@ -62,7 +62,7 @@ Broadcaster::Broadcaster(ForeignServer server, int device, int64_t alignment, De
   });
 }
 
-Broadcaster::~Broadcaster() {
+NcclBroadcaster::~NcclBroadcaster() {
   communicator_.reset();
   try {
     if (!is_in_round_)
@@ -72,8 +72,8 @@ Broadcaster::~Broadcaster() {
   }
 }
 
-void Broadcaster::beside_call(const std::string& path, const Json& body, Deadline deadline,
-                              const std::function<void()>& step) {
+void NcclBroadcaster::during_call(const std::string& path, const Json& body, Deadline deadline,
+                                  const std::function<void()>& step) {
   // Detached, as a worker that waits in NCCL keeps the answer back until the deadline.
   std::promise<void> answered;
   std::future<void> answer = answered.get_future();
@@ -92,14 +92,14 @@ void Broadcaster::beside_call(const std::string& path, const Json& body, Deadlin
     if (answer.wait_for(std::chrono::seconds(1)) == std::future_status::ready &&
         Clock::now() < deadline)
       answer.get();
-    throw Stuck(
+    throw NcclStuck(
         Error::kEngine,
         cat(error.what(), ". vLLM's workers may be waiting within NCCL, and then need a restart"));
   }
   answer.get();
 }
 
-void Broadcaster::start(Deadline deadline) {
+void NcclBroadcaster::start(Deadline deadline) {
   is_in_round_ = true;
   const auto post = [&](const char* path) {
     return server_.ask_if_there(path, Json::object(), deadline);
@@ -109,8 +109,8 @@ void Broadcaster::start(Deadline deadline) {
   server_.ask("/start_weight_update", Json::object(), deadline);
 }
 
-void Broadcaster::send(std::vector<Named> tensors, std::shared_ptr<Memory>& wire,
-                       Deadline deadline) {
+void NcclBroadcaster::send(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire,
+                           Deadline deadline) {
   const std::vector<int64_t> offsets = pack(tensors, alignment_);
   const int64_t size = offsets.back();
   if (size == 0) return;
@@ -128,7 +128,7 @@ void Broadcaster::send(std::vector<Named> tensors, std::shared_ptr<Memory>& wire
     info["shapes"].push_back(tensor.shape);
     if (tensor.bytes() > 0) stream.copy(wire->data() + offsets[i], tensors[i].data, tensor.bytes());
   }
-  beside_call("/update_weights", {{"update_info", info}}, deadline, [&] {
+  during_call("/update_weights", {{"update_info", info}}, deadline, [&] {
     const Communicator::Transfer broadcast{Communicator::Transfer::kBroadcast, 0, wire->data(),
                                            size};
     communicator_->queue({&broadcast, 1}, deadline);
@@ -136,7 +136,7 @@ void Broadcaster::send(std::vector<Named> tensors, std::shared_ptr<Memory>& wire
   });
 }
 
-void Broadcaster::finish(Deadline deadline) {
+void NcclBroadcaster::finish(Deadline deadline) {
   server_.ask("/finish_weight_update", Json::object(), deadline);
   is_in_round_ = false;
 }

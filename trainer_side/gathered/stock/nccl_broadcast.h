@@ -11,33 +11,33 @@ namespace weightsync::trainer_side::stock {
 
 /// Orders one call's tensors, and returns where each lies in its broadcast, and then the size. With
 /// the widest elements first, each is aligned to its own even where nothing is padded.
-std::vector<int64_t> pack(std::vector<Named>& tensors, int64_t alignment);
+std::vector<int64_t> pack(std::vector<NamedTensor>& tensors, int64_t alignment);
 
 /// The engine's workers may be waiting within NCCL, where no other way reaches them either.
-class Stuck : public Error {
+class NcclStuck : public Error {
  public:
   using Error::Error;
 };
 
-class Broadcaster {
+class NcclBroadcaster {
  public:
   /// Forms a communicator with all of the engine's workers. `alignment` is its release's.
-  Broadcaster(ForeignServer server, int device, int64_t alignment, Deadline deadline);
-  ~Broadcaster();
-  Broadcaster(const Broadcaster&) = delete;
-  Broadcaster& operator=(const Broadcaster&) = delete;
+  NcclBroadcaster(EngineApi server, int device, int64_t alignment, Deadline deadline);
+  ~NcclBroadcaster();
+  NcclBroadcaster(const NcclBroadcaster&) = delete;
+  NcclBroadcaster& operator=(const NcclBroadcaster&) = delete;
 
   void start(Deadline deadline);
   /// One call, and one broadcast. `wire` is for that, and is replaced if it is too small.
-  void send(std::vector<Named> tensors, std::shared_ptr<Memory>& wire, Deadline deadline);
+  void send(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire, Deadline deadline);
   void finish(Deadline deadline);
 
  private:
   /// The engine answers a call only once `step` has met it within NCCL.
-  void beside_call(const std::string& path, const Json& body, Deadline deadline,
+  void during_call(const std::string& path, const Json& body, Deadline deadline,
                    const std::function<void()>& step);
 
-  ForeignServer server_;
+  EngineApi server_;
   int64_t alignment_;
   std::shared_ptr<std::atomic<bool>> has_refused_ = std::make_shared<std::atomic<bool>>(false);
   std::optional<Communicator> communicator_;

@@ -39,9 +39,9 @@ std::string variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-std::unique_ptr<Server> server_for(const ForeignServer& http, const Identity& identity) {
-  return identity.kind == Identity::kSglang ? sglang_server(http, identity)
-                                            : vllm_server(http, identity);
+std::unique_ptr<Server> server_for(const EngineApi& http, const EngineIdentity& identity) {
+  return identity.kind == EngineIdentity::kSglang ? sglang_server(http, identity)
+                                                  : vllm_server(http, identity);
 }
 
 std::optional<DType> dtype_from_torch(const std::string& name) {

@@ -11,7 +11,7 @@
 namespace weightsync::trainer_side::stock {
 
 /// What a server says of its model.
-struct Served {
+struct ServedModel {
   /// These two are folders, or names on the Hugging Face Hub.
   std::string model;
   std::string tokenizer;
@@ -29,13 +29,13 @@ using Checksums = std::map<std::string, std::string>;
 /// A round is `begin`, a load, and `end`. If any of them fails, `recover` follows.
 class Server {
  public:
-  Server(ForeignServer http, Served served) : http_(std::move(http)), served_(std::move(served)) {}
+  Server(EngineApi http, ServedModel served) : http_(std::move(http)), served_(std::move(served)) {}
   virtual ~Server() = default;
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
 
-  const ForeignServer& http() const { return http_; }
-  const Served& served() const { return served_; }
+  const EngineApi& http() const { return http_; }
+  const ServedModel& served() const { return served_; }
 
   /// What each tensor's offset in a packed broadcast is a multiple of. Throws why it takes none.
   virtual int64_t packing() const = 0;
@@ -55,8 +55,8 @@ class Server {
   virtual std::string recover(Deadline deadline) = 0;
 
  private:
-  ForeignServer http_;
-  Served served_;
+  EngineApi http_;
+  ServedModel served_;
 };
 
 constexpr const char* kServesAsBefore = "The engine serves what it did before.";
@@ -74,10 +74,10 @@ Error failure_to_load(const Error& cause, const Path& folder);
 std::string variable(const char* name);
 
 /// For whichever it is.
-std::unique_ptr<Server> server_for(const ForeignServer& http, const Identity& identity);
+std::unique_ptr<Server> server_for(const EngineApi& http, const EngineIdentity& identity);
 /// These two refuse a release that lacks what a round needs.
-std::unique_ptr<Server> vllm_server(const ForeignServer& http, const Identity& identity);
-std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity& identity);
+std::unique_ptr<Server> vllm_server(const EngineApi& http, const EngineIdentity& identity);
+std::unique_ptr<Server> sglang_server(const EngineApi& http, const EngineIdentity& identity);
 
 /// From torch's name, with or without "torch.".
 std::optional<DType> dtype_from_torch(const std::string& name);

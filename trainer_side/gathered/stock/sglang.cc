@@ -11,7 +11,7 @@ namespace {
 constexpr const char* kReloadRoute = "/update_weights_from_disk";
 
 // It tells only of a quantisation that a flag has asked for, though a model's name often does.
-Served served_by_sglang(const Json& info) {
+ServedModel served_by_sglang(const Json& info) {
   const std::string model = text_at(info, "/model_path");
   const bool is_quantised = !text_at(info, "/quantization").empty() ||
                             model.find("FP8") != std::string::npos ||
@@ -30,9 +30,9 @@ bool has_memory_saver(const Json& info) {
 }
 
 // An empty request passes the check of the key, and then fails validation.
-ForeignServer admin_of(const ForeignServer& http) {
+EngineApi admin_of(const EngineApi& http) {
   const std::string key = variable("WEIGHTSYNC_ADMIN_KEY");
-  ForeignServer admin{http.address, key.empty() ? http.token : Token::from(key)};
+  EngineApi admin{http.address, key.empty() ? http.token : Token::from(key)};
   const int status =
       http_request(admin.address, admin.token, kReloadRoute, Json::object(), after(10)).status;
   if (status == 403) {
@@ -53,7 +53,7 @@ ForeignServer admin_of(const ForeignServer& http) {
 // pause then, which would let a second reload pass the requests. It takes the folder away instead.
 class Sglang final : public Server {
  public:
-  Sglang(const ForeignServer& http, const Identity& identity)
+  Sglang(const EngineApi& http, const EngineIdentity& identity)
       : Server(http, served_by_sglang(identity.info)),
         admin_(admin_of(http)),
         name_(text_at(identity.info, "/served_model_name")),
@@ -68,7 +68,7 @@ class Sglang final : public Server {
   // By default its name is its path, which it is meant to follow.
   void require_keeps_its_name(const Path& link) const override {
     if (name_.empty() || name_ == served().model || name_ == link.string()) return;
-    if (Drop::may_have_made(served().model)) return;
+    if (HandoffDir::may_have_made(served().model)) return;
     throw Error(Error::kEngine,
                 cat("SGLang renames its model after the path that it reloads, so it would stop "
                     "answering to '",
@@ -97,7 +97,7 @@ class Sglang final : public Server {
   }
 
   void load(const Path& folder, int64_t step, Deadline deadline) override {
-    const Json request{{"model_path", Drop::link_to(folder).string()},
+    const Json request{{"model_path", HandoffDir::link_to(folder).string()},
                        {"weight_version", resumes_ && is_paused_ ? kIncomplete : cat(step)},
                        {"abort_all_requests", in_flight_ == InFlight::kAbort},
                        {"load_format", "auto"},
@@ -139,7 +139,7 @@ class Sglang final : public Server {
 
   // Not every release can roll back, and none says reliably whether it has.
   std::string recover(Deadline deadline) override {
-    if (!waiting_reload_.empty()) return call_off_reload(deadline);
+    if (!waiting_reload_.empty()) return abort_reload(deadline);
     if (is_touched_) {
       // The requests that have begun since the reload have met a mixture.
       pause(is_paused_ ? "retract" : "abort", deadline);
@@ -208,19 +208,19 @@ class Sglang final : public Server {
     resumes_ = false;
   }
 
-  std::string call_off_reload(Deadline deadline) const {
+  std::string abort_reload(Deadline deadline) const {
     try {
       http().ask("/get_server_info", nullptr, deadline);  // which a scheduler that loads holds up
     } catch (const Error&) {
       return "The engine does not answer. If it is loading the version, it serves that afterwards.";
     }
-    Drop::unlink(waiting_reload_);
+    HandoffDir::unlink(waiting_reload_);
     if (label(deadline) != before_)
       return "The engine has loaded the version since, and serves it.";
     return cat(kServesAsBefore, " It holds new requests back until those in flight have ended.");
   }
 
-  ForeignServer admin_;
+  EngineApi admin_;
   std::string name_;
   bool is_before_1_;
   bool may_release_memory_;
@@ -238,7 +238,7 @@ class Sglang final : public Server {
 
 }  // namespace
 
-std::unique_ptr<Server> sglang_server(const ForeignServer& http, const Identity& identity) {
+std::unique_ptr<Server> sglang_server(const EngineApi& http, const EngineIdentity& identity) {
   if (minor_release(identity.release).value_or(5) < 5)
     throw Error(cat("it is SGLang ", identity.release, ", and 0.5 is the oldest that works"));
   const std::string drafting = text_at(identity.info, "/speculative_algorithm");

@@ -20,7 +20,7 @@ constexpr int kNewest = 36;
 // version cannot say so during a drain, as it labels the tokens of the requests in flight.
 constexpr const char* kPauseMark = "paused_by_weightsync";
 
-Served served_by_vllm(const Json& config) {
+ServedModel served_by_vllm(const Json& config) {
   return {text_at(config, "/model"),
           text_at(config, "/tokenizer"),
           text_at(config, "/revision"),
@@ -35,7 +35,7 @@ bool is_set(const Json& config, const char* flag) {
 }
 
 // That way of reloading fails midway on the weights that its CPU backend has repacked.
-bool reloads_directly_on_a_cpu(const Identity& identity, const Json& config) {
+bool reloads_directly_on_a_cpu(const EngineIdentity& identity, const Json& config) {
   if (text_at(config, "/device_config/device") != "cpu") return false;
   const std::string mode = text_at(identity.info, "/vllm_env/VLLM_RELOAD_MODE");
   if (mode != "auto") return mode == "direct";
@@ -46,7 +46,7 @@ bool reloads_directly_on_a_cpu(const Identity& identity, const Json& config) {
 }
 
 // It reloads a draft model that is stored in the model's checkpoint from the same folder.
-bool reloads_a_draft(const Identity& identity, const Json& config) {
+bool reloads_a_draft(const EngineIdentity& identity, const Json& config) {
   const std::string draft = text_at(config, "/speculative_config/draft_model_config/model");
   const std::string method = text_at(config, "/speculative_config/method");
   return !draft.empty() && draft == text_at(config, "/model_config/model") &&
@@ -56,7 +56,7 @@ bool reloads_a_draft(const Identity& identity, const Json& config) {
 
 class Vllm final : public Server {
  public:
-  Vllm(const ForeignServer& http, const Identity& identity, const Json& config)
+  Vllm(const EngineApi& http, const EngineIdentity& identity, const Json& config)
       : Server(http, served_by_vllm(config.at("model_config"))),
         pause_(http),
         info_(identity.info),
@@ -228,7 +228,7 @@ class Vllm final : public Server {
 
 }  // namespace
 
-std::unique_ptr<Server> vllm_server(const ForeignServer& http, const Identity& identity) {
+std::unique_ptr<Server> vllm_server(const EngineApi& http, const EngineIdentity& identity) {
   if (minor_release(identity.release).value_or(kOldest) < kOldest)
     throw Error(
         cat("it is vLLM ", identity.release, ", and 0.", kOldest, " is the oldest that works"));

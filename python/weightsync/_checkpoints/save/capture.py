@@ -55,7 +55,7 @@ class _Staging:
 
 
 class Capturer:
-    def __init__(self, ranks: Ranks, twins: _native.Twins | None, copies: bool) -> None:
+    def __init__(self, ranks: Ranks, twins: _native.HardlinkIndex | None, copies: bool) -> None:
         self._ranks, self._twins = ranks, twins
         self._staging = _Staging() if copies else None
         self._checked: set[str] | None = None  # the keys of the last state that could be saved
@@ -142,7 +142,7 @@ class Capturer:
         stamps = {}
         if self._twins and pieces["base"]:
             digests = [_digest(t.cpu(), name) for name, _, t in pieces["base"]]
-            stamps["base"] = _native.Stamp(infos["base"], digests)
+            stamps["base"] = _native.FileChecksum(infos["base"], digests)
             if self._twins.may_have(stamps["base"]):
                 pieces["base"] = []
         tensors = [tensor for each in pieces.values() for *_, tensor in each]

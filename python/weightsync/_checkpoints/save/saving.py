@@ -67,7 +67,7 @@ class Saving:
             self._export = "auto"  # what the engines get, which needs no capture of its own
         self._export_naming = own_naming or naming.twin()
         self._export_sidecars = Sidecars(checkpoints, self._export_naming)
-        twins = _native.Twins(list(map(os.fsencode, places))) if places else None
+        twins = _native.HardlinkIndex(list(map(os.fsencode, places))) if places else None
         self._capturer = Capturer(ranks, twins, copies)
 
     def _set_up(self) -> tuple[str | None, list[str]]:
