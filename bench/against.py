@@ -19,7 +19,8 @@ MODELS = ("135M", "135M with LoRA", "27,200 small tensors")
 def _pair(name: str) -> tuple[Any, Any]:
     import torch
 
-    from weightsync._commands.bench import scaling, workload
+    from suite import scaling
+    from weightsync._commands.bench import workload
 
     if name == MODELS[2]:
         size = 2_720_000, 27_200

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from weightsync._commands import bench
+from suite.processes import connect, processes
+from weightsync._commands.bench import TRANSPORTS
 from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import ms, row, table
 from weightsync._commands.bench.workload import CASES, RANKS, Case, llama
@@ -53,14 +54,14 @@ def model_file(case: Case, tiny: bool, folder: Path) -> Path:
 
 
 def compare(case: Case, tiny: bool, rounds: int) -> None:
-    with bench.processes(case, tiny) as (engine, ranks, folder), contextlib.ExitStack() as stack:
-        for transport in bench.TRANSPORTS:
-            bench.connect(engine, ranks, transport, folder)
+    with processes(case, tiny) as (engine, ranks, folder), contextlib.ExitStack() as stack:
+        for transport in TRANSPORTS:
+            connect(engine, ranks, transport, folder)
         model = model_file(case, tiny, folder)
         urls = stack.enter_context(programs([model]))("urls")[0].split()
         say = stack.enter_context(programs(*([model, r, folder, *urls] for r in range(RANKS))))
         times: dict[tuple[str, bool], list[float]] = {
-            (way, in_cpp): [] for way in bench.TRANSPORTS for in_cpp in (False, True)
+            (way, in_cpp): [] for way in TRANSPORTS for in_cpp in (False, True)
         }
         for order in shuffled(times, rounds):
             ranks.call("change")
@@ -71,7 +72,7 @@ def compare(case: Case, tiny: bool, rounds: int) -> None:
         saved = say("save")[0]
         for url in urls:
             subprocess.run([COMMAND, "verify", saved, url], check=True, stdout=subprocess.DEVNULL)
-    for way in bench.TRANSPORTS:
+    for way in TRANSPORTS:
         timed = list(zip(times[way, False], times[way, True], strict=True))[WARM_UP:]
         ratio = statistics.median(cpp / python for python, cpp in timed)
         medians = map(statistics.median, zip(*timed, strict=True))

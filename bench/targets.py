@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import chart
+from suite import delta, peers, scaling
 from weightsync import Error
-from weightsync._commands.bench import delta, describe_run, peers, scaling
+from weightsync._commands.bench import describe_run
 from weightsync._commands.bench.tables import row, table
 
 HERE = Path(__file__).parent

@@ -76,7 +76,7 @@ transports() {
 
 libtorch() { limited build-gpu/tests/api/weightsync_libtorch_tests --gtest_brief=1; }
 pytest() { limited python3 -m pytest -q tests/gpu; }
-bench() { limited python3 -m weightsync._commands bench --gpu; }
+bench() { limited python3 bench/main.py --gpu; }
 
 steps=("$@")
 ((${#steps[@]})) || steps=(build kernels transports libtorch pytest bench sanitizer)

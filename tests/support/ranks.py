@@ -1,7 +1,8 @@
 """Runs many cases under one torchrun launch, as starting the ranks takes longer than the cases.
 
-`python -m torch.distributed.run ranks.py MODULE FOLDER` runs each function in MODULE.CASES on
-every rank, and writes what became of it. MODULE.set_up_rank, if there is one, picks the backend.
+`python -m torch.distributed.run ranks.py MODULE FOLDER FIRST` runs the functions in MODULE.CASES,
+from number FIRST on, on every rank, and writes what became of each. MODULE.set_up_rank, if there is
+one, picks the backend.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -38,12 +40,12 @@ def adding_to(cases):
     return case
 
 
-@functools.cache
-def launch(module, ranks):
+def launch(module, ranks, first, seconds):
+    """Runs the cases from number `first` on, until one fails. Returns why each failed, or None."""
+    cases = sys.modules[module]
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command += ["--standalone", "--local-addr=127.0.0.1", __file__, module, folder]
-        cases = sys.modules[module]
+        command += ["--standalone", "--local-addr=127.0.0.1", __file__, module, folder, str(first)]
         paths = [str(Path(cases.__file__).parent), os.environ.get("PYTHONPATH", "")]
         settings = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         log = Path(folder, "log")  # a pipe would stay open for as long as any grandchild lives
@@ -52,20 +54,42 @@ def launch(module, ranks):
             subprocess.Popen(command, stdout=out, stderr=out, env=settings) as process,
         ):
             try:
-                process.wait(550)
+                process.wait(seconds)
             except subprocess.TimeoutExpired:
                 process.terminate()
         paths = (Path(folder, f"{rank}.json") for rank in range(ranks))
         outcomes = [json.loads(path.read_text()) if path.exists() else {} for path in paths]
-        return process.returncode, log.read_text(errors="replace"), outcomes
+        printed = log.read_text(errors="replace")[-4000:]
+
+    failures = {}
+    for case in chosen(cases)[first:]:
+        told = [outcome.get(case) for outcome in outcomes]
+        if all(each == "passed" for each in told):
+            failures[case] = None
+            continue
+        errors = [f"on rank {r}:\n{t}" for r, t in enumerate(told) if t not in (None, "passed")]
+        return failures | {case: "\n".join(errors) or f"it never ended:\n{printed}"}
+    if process.returncode != 0:
+        return dict.fromkeys(failures, f"the ranks failed as they ended:\n{printed}")
+    return failures
+
+
+@functools.cache
+def failures_of(module, ranks):
+    """A failed case leaves the ranks out of step, so the cases after it get new ranks."""
+    failures, deadline = {}, time.monotonic() + 550
+    while len(failures) < len(chosen(sys.modules[module])) and time.monotonic() < deadline:
+        failures |= launch(module, ranks, len(failures), deadline - time.monotonic())
+    return failures
 
 
 def assert_passes(module, ranks, case):
-    status, log, outcomes = launch(module, ranks)
-    for rank, outcome in enumerate(outcomes):
-        assert outcome.get(case, "") in ("", "passed"), f"on rank {rank}:\n{outcome[case]}"
-    assert all(case in outcome for outcome in outcomes), f"it never ended:\n{log[-4000:]}"
-    assert status == 0 or any(set(each.values()) != {"passed"} for each in outcomes), log[-4000:]
+    failure = failures_of(module, ranks).get(case, "it did not run")
+    assert failure is None, failure
+
+
+def chosen(cases):
+    return [name for name in cases.CASES if os.environ.get("ONLY_CASES", "") in name]
 
 
 def from_rank_0(value):
@@ -85,18 +109,16 @@ def engine_on_rank_0(model, **options):
         yield from_rank_0(url)
 
 
-def main(module, folder):
+def main(module, folder, first):
     warnings.filterwarnings("error", "weightsync")  # such as the slow way to read FSDP1
     cases = importlib.import_module(module)
     backend = cases.set_up_rank() if hasattr(cases, "set_up_rank") else "gloo"
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=60))
     outcomes = {}
-    for index, (name, case) in enumerate(cases.CASES.items()):
-        if os.environ.get("ONLY_CASES", "") not in name:
-            continue
+    for index, name in enumerate(chosen(cases)[int(first) :]):
         try:
             faulthandler.dump_traceback_later(getattr(cases, "CASE_SECONDS", 300), exit=True)
-            case(Path(folder, str(index)))
+            cases.CASES[name](Path(folder, str(index)))
             dist.barrier()
             outcomes[name] = "passed"
         except BaseException:

@@ -23,7 +23,7 @@ _EXAMPLES = {
     "serve": ["HuggingFaceTB/SmolLM2-135M-Instruct --port 8001", "ckpt/latest --dtype bfloat16"],
     "convert": ["last.ckpt model --config base", "base merged --adapter lora"],
     "demo": ["--tiny"],
-    "bench": ["--only sync --rounds 5"],
+    "bench": ["--rounds 5"],
 }
 
 
@@ -112,28 +112,8 @@ def _parser() -> argparse.ArgumentParser:
     models.add_argument("--tiny", action="store_true", help="a random model, with no download")
 
     bench = commands.add_parser(
-        "bench", description="Measures weightsync, the floor, and the loop that it replaces."
+        "bench", description="Times a sync on this machine, beside the loop that it replaces."
     )
-    parts = bench.add_mutually_exclusive_group()
-    parts.add_argument(
-        "--only",
-        choices=(
-            "sync",
-            "peers",
-            "scaling",
-            "delta",
-            "slices",
-            "fleet",
-            "variants",
-            "colocated",
-            "saves",
-            "pause",
-            "kernel",
-            "memory",
-        ),
-        help="one part",
-    )
-    parts.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")
     bench.add_argument("--rounds", type=_whole(1, 1000), default=9, help="for each median (9)")
     bench.add_argument("--tiny", action="store_true", help="a small model, to see that it runs")
 

@@ -11,7 +11,7 @@ import outside
 import plain
 from outside import doctor, verdicts
 from stand_ins import ADMIN_KEY, Sglang, Vllm
-from weightsync._commands.bench import throttle
+from suite import throttle
 
 
 def test_it_sees_the_machine_as_torch_does():

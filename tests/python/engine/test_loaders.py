@@ -283,7 +283,7 @@ def test_with_no_snapshot_weights_that_change_between_the_passes_are_not_saved(t
 
 @pytest.mark.parametrize("snapshot", [True, False])
 def test_release_frees_what_both_sides_keep(snapshot, transport, receive, publish_to):
-    from weightsync._commands.bench.memory import baseline
+    from suite.memory import baseline
 
     size = 64 << 20
     model, engine = ({"a": torch.full((size // 4,), value)} for value in (1.0, 2.0))

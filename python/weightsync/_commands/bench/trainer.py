@@ -1,7 +1,6 @@
 """One rank of the benchmark's trainer."""
 
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -9,10 +8,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from weightsync import _native
-from weightsync._commands.bench import memory
 from weightsync._commands.bench.loop import Loop
-from weightsync._commands.bench.workload import RANKS, Case, llama, sharded
-from weightsync._engine.receiver import Receiver
+from weightsync._commands.bench.workload import RANKS, Case, sharded
 from weightsync._model.tensors import view_of
 from weightsync._trainer.publisher import Publisher
 from weightsync._trainer.update import Report
@@ -36,27 +33,6 @@ class Trainer:
             checkpoints=folder,
             merge=self._case.merge,
         )
-
-    def build_own_engine(self, tiny: bool) -> None:
-        own = llama(tiny, torch.bfloat16).state_dict()
-
-        def load_weights(weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-            for name, tensor in weights:
-                own[name].copy_(tensor)
-
-        self._own_engine = Receiver(load_weights, listen=None)
-
-    def connect_without_snapshot(self, way: str, url: str | None) -> None:
-        self._publishers[way] = Publisher(
-            self._model,
-            engines=url or self._own_engine,
-            transport=way if url else "auto",
-            dtype=torch.bfloat16,
-            snapshot=False,
-        )
-
-    def release(self, way: str) -> None:
-        self._publishers[way].release()
 
     def connect_loop(self, port: int, store: str) -> None:
         self._loop = Loop(self._model, self._case, port, store)
@@ -90,12 +66,3 @@ class Trainer:
         else:
             self.publish(way)
         return time.perf_counter() - start
-
-    def baseline(self) -> int:
-        return memory.baseline()
-
-    def peak(self) -> int:
-        return memory.peak()
-
-    def resident(self) -> int:
-        return memory.resident()

@@ -11,14 +11,12 @@ import torch
 import torch.distributed as dist
 import zstandard
 
+from suite import throttle
+from weightsync import Error, Publisher, Receiver
 from weightsync._commands import pretrained, workers
-from weightsync._commands.bench import throttle
 from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
 from weightsync._commands.bench.workload import RANKS, fsdp2, llama
-from weightsync._engine.receiver import Receiver
-from weightsync._errors import Error
-from weightsync._trainer.publisher import Publisher
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATES = (2e-6, 7.5e-6, 2e-5, 1e-3)

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from suite.on_gpu.sides import Engine, Trainer
+from weightsync import Error
 from weightsync._commands import workers
-from weightsync._commands.bench.on_gpu.sides import Engine, Trainer
 from weightsync._commands.bench.rounds import WARM_UP
 from weightsync._commands.bench.tables import ms, row, table
 from weightsync._commands.workers import Workers
-from weightsync._errors import Error
 
 _KERNELS = (
     ("fp32 to bf16", torch.float32, torch.bfloat16, 0),

@@ -18,13 +18,12 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
+from weightsync import Error, Receiver
 from weightsync._commands import workers
 from weightsync._commands.bench import loop, trainer
 from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import ms, row, table
 from weightsync._commands.bench.workload import CASES, RANKS, llama
-from weightsync._engine.receiver import Receiver
-from weightsync._errors import Error
 
 HALF = torch.bfloat16
 BUCKET = 4 << 20  # elements

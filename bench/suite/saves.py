@@ -17,15 +17,13 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint import state_dict
 
-from weightsync._checkpoints.options import Checkpoints
+from suite import memory
+from suite.processes import Engine, Trainer
+from weightsync import Checkpoints, Publisher
 from weightsync._commands import workers
-from weightsync._commands.bench import memory
-from weightsync._commands.bench.engine import Engine
 from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
-from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import RANKS, Case
-from weightsync._trainer.publisher import Publisher
 
 WAYS = ("publish", "save", "save_pretrained", "async_save", "save_state", "async_save_state")
 Finish = Callable[[], object]

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import reduce_tensor
 
-from weightsync._commands.bench.on_gpu import workload
-from weightsync._engine.receiver import Receiver
-from weightsync._trainer.publisher import Publisher
+from suite.on_gpu import workload
+from weightsync import Publisher, Receiver
 
 _BUSY_CYCLES = 200_000_000  # about 100 ms
 

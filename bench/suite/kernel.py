@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from weightsync import _native
+from weightsync import Error, _native
 from weightsync._commands.bench.rounds import medians
+from weightsync._commands.bench.tables import ms, row, table
 from weightsync._commands.bench.workload import is_close, llama
-from weightsync._errors import Error
 from weightsync._model.tensors import view_of
 
 _SCALE = 2.0
@@ -51,3 +51,10 @@ def _timed(work: Callable[[], None]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def run(tiny: bool, rounds: int) -> None:
+    table("Merging LoRA and casting, on one thread", "rank", "ATen", "fused kernel", "faster")
+    for rank in (16, 128):
+        theirs, ours = measure(tiny, rank, rounds)
+        row(rank, ms(theirs), ms(ours), f"{theirs / ours:.1f}x")

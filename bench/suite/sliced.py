@@ -1,14 +1,20 @@
-"""One worker of the benchmark's tensor-parallel engine."""
+"""A tensor-parallel engine, beside one that holds whole tensors."""
 
+import functools
+import statistics
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from weightsync._commands.bench.workload import llama
+from suite.processes import connect, processes
+from weightsync import Receiver, Slot
+from weightsync._commands import workers
+from weightsync._commands.bench import TRANSPORTS
+from weightsync._commands.bench.rounds import WARM_UP, shuffled
+from weightsync._commands.bench.tables import mb, ms, row, table
+from weightsync._commands.bench.workload import CASES, llama
 from weightsync._commands.workers import Workers
-from weightsync._engine.receiver import Receiver
-from weightsync._engine.slices import Slot
 
 WORKERS = 4
 
@@ -48,3 +54,24 @@ def _loopback_bytes() -> int:
     """All that the interface has carried, with headers, for any process."""
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line[line.index(":") + 1 :].split()[0]) for line in lines if " lo:" in line)
+
+
+def run(tiny: bool, rounds: int) -> None:
+    title = f"{WORKERS} workers with slices, beside one engine with whole tensors"
+    table(title, "transport", "whole", "sliced", "their slots", "over loopback", "ratio")
+    with (
+        workers.start(functools.partial(SlicedWorker, tiny), WORKERS) as engine,
+        processes(CASES[1], tiny) as (whole, ranks, folder),
+    ):
+        held = sum(engine.call("slot_bytes"))
+        for transport in TRANSPORTS:
+            connect(whole, ranks, transport, folder)
+            ranks.call("connect", transport, engine.call("url", transport)[0], folder, "sliced")
+            samples = []
+            for ways in shuffled((transport, "sliced"), rounds):
+                ranks.call("change")
+                found = {way: seconds_and_bytes(ranks, way) for way in ways}
+                samples.append((found[transport][0], *found["sliced"]))
+            alone, together, moved = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
+            wire = (mb(moved), f"{moved / held:.3f}") if transport == "tcp" else ("", "")
+            row(transport, ms(alone), ms(together), mb(held), *wire)

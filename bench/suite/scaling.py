@@ -5,11 +5,10 @@ import time
 
 import torch
 
+from weightsync import Publisher, Receiver
 from weightsync._commands import workers
 from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.tables import ms, row, table
-from weightsync._engine.receiver import Receiver
-from weightsync._trainer.publisher import Publisher
 
 TENSORS = 272  # as the benchmark's model has
 Size = tuple[int, int]  # parameters and tensors

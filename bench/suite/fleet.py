@@ -11,14 +11,13 @@ from pathlib import Path
 
 import torch
 
+from suite import sliced
+from suite.processes import Trainer
+from weightsync import Error, Receiver
 from weightsync._commands import workers
-from weightsync._commands.bench import sliced
 from weightsync._commands.bench.rounds import WARM_UP, shuffled
 from weightsync._commands.bench.tables import mb, ms, row, table
-from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import CASES, RANKS, llama
-from weightsync._engine.receiver import Receiver
-from weightsync._errors import Error
 
 ENGINES = 8
 WAYS = ("one", "all", "one behind a relay", "all behind a relay")

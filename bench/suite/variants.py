@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from suite.processes import Trainer
+from weightsync import Receiver
 from weightsync._commands import workers
 from weightsync._commands.bench.rounds import medians
 from weightsync._commands.bench.tables import mb, ms, row, table
-from weightsync._commands.bench.trainer import Trainer
 from weightsync._commands.bench.workload import RANKS, Case, llama, with_lora
-from weightsync._engine.receiver import Receiver
 
 VARIANTS: dict[str, dict[str, bool]] = {
     "DoRA": {"dora": True},

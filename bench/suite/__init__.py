@@ -1,0 +1,1 @@
+"""The parts of `./run bench`. docs/performance.md has the method and the figures."""
