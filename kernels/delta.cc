@@ -9,7 +9,7 @@ namespace {
 
 constexpr unsigned kCountBits = 7;
 constexpr unsigned kParameterBits = 5;
-constexpr unsigned kLongestUnary = 24;  // that is written or read at once
+constexpr unsigned kLongestUnary = 24;  // most bits of a unary code to write or read at once
 constexpr unsigned kLongestDifference = 32;
 constexpr unsigned kPeekBits = 57;
 static_assert(kChangeGroup == 1U << kCountBits);
@@ -18,7 +18,7 @@ constexpr uint64_t low_bits(uint64_t value, unsigned count) {
   return value & ((uint64_t{1} << count) - 1);
 }
 
-// It writes up to eight bytes past its position.
+// Appends bits to a buffer. It may write up to eight bytes past its position.
 struct BitWriter {
   std::byte* at;
   unsigned held;
@@ -34,16 +34,16 @@ struct BitWriter {
   }
 };
 
-// The best lies at the logarithm of the mean, or just below.
+// Returns the Rice parameter for these gaps. The best is log2 of their mean, or one less.
 unsigned rice_parameter(std::span<const uint32_t> gaps, uint32_t total) {
   const auto highest = static_cast<unsigned>(std::bit_width(total / gaps.size() | 1U)) - 1;
   if (highest == 0) return 0;
-  uint32_t added = 0;  // to the unary parts, by one less
+  uint32_t added = 0;  // unary bits that a parameter of one less would add
   for (const uint32_t gap : gaps) added += (gap >> (highest - 1)) - (gap >> highest);
   return added < gaps.size() ? highest - 1 : highest;
 }
 
-// At least kPeekBits of them. Past the end they are zeros.
+// Returns at least kPeekBits bits from bit `position` on. Bits past the end are zeros.
 uint64_t peek(std::span<const std::byte> coded, uint64_t position) {
   const uint64_t byte = position / 8;
   uint64_t bits = 0;
@@ -68,8 +68,8 @@ void DeltaWriter::flush() {
     next_word_ = group_[i].word + 1;
   }
   const unsigned k = rice_parameter({gaps.data(), count}, total);
-  const size_t room = (bits_ + (total >> k) + count * (1 + k + kLongestDifference)) / 8 + 16;
-  if (room > bytes_.size()) bytes_.resize(2 * room);
+  const size_t needed = (bits_ + (total >> k) + count * (1 + k + kLongestDifference)) / 8 + 16;
+  if (needed > bytes_.size()) bytes_.resize(2 * needed);
 
   BitWriter out{bytes_.data() + bits_ / 8, static_cast<unsigned>(bits_ % 8)};
   count == kChangeGroup ? out.put(1, 1) : out.put(count << 1, 1 + kCountBits);

@@ -1,4 +1,5 @@
-// The code for what has changed in a stretch of 16-bit words. docs/protocol.md specifies it.
+// Encodes and decodes the changes in a range of 16-bit words. docs/protocol.md specifies the
+// format.
 #pragma once
 
 #include <array>
@@ -16,17 +17,17 @@ struct Change {
   bool operator==(const Change&) const = default;
 };
 
-/// Changes are coded in groups of so many, each with a Rice parameter of its own.
+/// Changes are encoded in groups of this size, each with its own Rice parameter.
 constexpr size_t kChangeGroup = 128;
 
 class DeltaWriter {
  public:
-  /// In ascending order of words.
+  /// Changes must be added in ascending order of their words.
   void add(Change change) {
     group_[held_++] = change;
     if (held_ == kChangeGroup) flush();
   }
-  /// No changes make no bytes.
+  /// Returns the encoded bytes, which are empty if there were no changes.
   std::vector<std::byte> finish();
 
  private:
@@ -39,12 +40,13 @@ class DeltaWriter {
   size_t bits_ = 0;
 };
 
-/// It is safe on any bytes.
+/// Decodes a delta. It is safe on any input, including damaged bytes.
 class DeltaReader {
  public:
   DeltaReader(std::span<const std::byte> coded, int64_t words);
 
-  /// The next group, which the call after overwrites. It is empty at the end, and at damage.
+  /// Returns the next group, which the next call overwrites. It is empty at the end of the input,
+  /// and if the input is damaged.
   std::span<const Change> next();
   bool is_damaged() const { return is_damaged_; }
 

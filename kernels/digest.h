@@ -1,5 +1,5 @@
 // The digest of a tensor's values. It is a stored format, specified in docs/formats.md: no constant
-// here may change. It is linear, so the sums of any pieces add up to the sum of their tensor.
+// here may change. It is linear, so the sums of a tensor's shards add up to the sum of the tensor.
 #pragma once
 
 #include <array>
@@ -23,14 +23,14 @@ constexpr uint64_t split_mix(uint64_t n) {
   return z ^ (z >> 31);
 }
 
-/// K[lane][i] is element lane * 1024 + i.
+/// The keys K of docs/formats.md. K[lane][i] is element lane * 1024 + i.
 alignas(64) inline constexpr auto kDigestKeys = [] {
   std::array<int16_t, kDigestLanes * kDigestBlock> keys{};
   for (size_t i = 0; i < keys.size(); ++i) keys[i] = static_cast<int16_t>(split_mix(i) | 1);
   return keys;
 }();
 
-/// M[block][lane].
+/// Returns the multiplier M[block][lane] of docs/formats.md.
 constexpr uint32_t block_multiplier(int64_t block, int lane) {
   return static_cast<uint32_t>(split_mix(kDigestKeys.size() + block * kDigestLanes + lane) | 1);
 }

@@ -1,3 +1,4 @@
+// The sizes, names and classes of dtypes.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace weightsync {
 
-/// Whether it is one of the enum's values.
+/// Whether `dtype` is a valid value of the enum.
 bool exists(DType dtype);
 
 /// Bytes per element.

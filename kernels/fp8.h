@@ -25,9 +25,9 @@ namespace e4m3 {
 constexpr float kLargest = 448;
 constexpr uint32_t kSmallestNormal = 0x3c800000;
 constexpr uint32_t kRebias = 120U << 23;
-constexpr float kSubnormalCut = 0x1p14F;  // whose last place is a subnormal's
+constexpr float kSubnormalCut = 0x1p14F;  // a float whose last place equals an e4m3 subnormal's
 
-/// To nearest even. What is too large becomes the largest value.
+/// Returns the e4m3 code of `value`, rounded to nearest even. Too large a value saturates.
 constexpr uint32_t rounded(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude =
@@ -41,20 +41,20 @@ constexpr uint32_t rounded(float value) {
 
 }  // namespace e4m3
 
-/// One step. A block's peak is the fp32 bits of its largest magnitude.
+/// One step of FP8 quantisation. A block's peak is the fp32 bits of its largest magnitude.
 struct Fp8Work {
   enum Kind : uint8_t {
-    kMeasure,   // raises the `peaks` to the fp32 elements at `in`
+    kMeasure,   // updates `peaks` with the fp32 elements at `in`
     kQuantise,  // writes the codes of those elements to `out`
-    kCombine,   // raises the `peaks` to those at `in`
+    kCombine,   // sets `peaks` to their maximum with the peaks at `in`
     kScales     // writes the scales of the `peaks` to `out`, in fp32
   };
   Kind kind = kMeasure;
   const std::byte* in = nullptr;
   std::byte* out = nullptr;
-  int64_t count = 0;  // of elements, or else of blocks
+  int64_t count = 0;  // elements, or blocks for kCombine and kScales
   uint32_t* peaks = nullptr;
-  /// The elements are packed. In the tensor, they lie from `index` on, with these gaps.
+  /// The elements at `in` are packed. In the tensor, they lie from `index` on, with these gaps.
   int64_t index = 0;
   Gaps gaps;
   Blocks blocks;
@@ -64,7 +64,8 @@ struct Fp8Work {
     int64_t block = 0;
     int64_t count = 0;
   };
-  /// The elements from number `at` on that lie together in one block, up to `most` of them.
+  /// Returns the block of packed element `at`, and how many elements from there on, up to `most`,
+  /// are contiguous within that block.
   constexpr Segment segment(int64_t at, int64_t most) const {
     const int64_t element = index + gaps.distance(0, at);
     const int64_t row = element / blocks.columns;
@@ -83,7 +84,7 @@ struct Fp8Work {
   }
   constexpr float exact_multiplier(int64_t block) const {
     if (peaks[block] == 0) return 1;
-    const uint32_t least = std::bit_cast<uint32_t>(0x1p-100F);  // which keeps it finite
+    const uint32_t least = std::bit_cast<uint32_t>(0x1p-100F);  // keeps the multiplier finite
     return 1 / std::bit_cast<float>(std::max(peaks[block], least)) * e4m3::kLargest;
   }
 };

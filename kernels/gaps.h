@@ -1,3 +1,4 @@
+// Index arithmetic for strided data, such as some columns of a matrix.
 #pragma once
 
 #include <algorithm>
@@ -5,8 +6,8 @@
 
 namespace weightsync {
 
-/// How packed items, counted from 0, lie in a larger array: after every `run` of them, `gap` places
-/// belong to others. So lie some columns of a matrix. With no gap, `run` does not matter.
+/// Describes how packed items, counted from 0, lie in a larger array: after every `run` items,
+/// `gap` places are skipped. If `gap` is 0, `run` does not matter.
 struct Gaps {
   int64_t run = 0;
   int64_t gap = 0;
@@ -19,7 +20,7 @@ struct Gaps {
   constexpr int64_t unbroken(int64_t first, int64_t n) const {
     return gap == 0 ? n : std::min(n, run - first % run);
   }
-  /// Of the items' parts, if each has `parts`.
+  /// Returns the same layout in smaller units, such as bytes, of which each item has `parts`.
   constexpr Gaps times(int64_t parts) const { return {run * parts, gap * parts}; }
 
   /// Calls step(items before it, places before it, its length) for each unbroken run among items

@@ -29,7 +29,7 @@ struct SquareSum {
   constexpr double total() const { return high + middle + low; }
 };
 
-/// One step. A line is a row of the weight, or else a column.
+/// One step of DoRA's normalisation. A line is a row of the weight, or a column if `by_column`.
 struct NormWork {
   enum Kind : uint8_t {
     kSquare,  // adds the squares of the elements at `in` to their lines' `sums`
@@ -38,13 +38,14 @@ struct NormWork {
     kScale    // writes the elements at `in` to `out`, times their lines' `gains`
   };
   Kind kind = kSquare;
-  /// Elements of the weight, in fp32, or else lines. `in` and `out` point at the first of them.
+  /// A range of the weight's fp32 elements, or of lines for kAdd and kGain. `in` and `out` point at
+  /// the start of the range.
   int64_t first = 0;
   int64_t count = 0;
   const std::byte* in = nullptr;
   float* out = nullptr;
   DType dtype = DType::kF32;  // of the magnitudes
-  /// These two have all of the weight's lines.
+  /// `sums` and `gains` have an entry for every line of the weight.
   SquareSum* sums = nullptr;
   float* gains = nullptr;
   int64_t columns = 0;

@@ -1,4 +1,4 @@
-// What a kernel is asked to do, and what it finds, on any device.
+// The inputs and results of the capture kernels, on any device.
 #pragma once
 
 #include <algorithm>
@@ -20,8 +20,8 @@ struct Run {
   DType to = DType::kF32;
   int64_t first = 0;
   int64_t count = 0;
-  bool is_scratch = false;      // so `out` should stay in cache, and its sum does not count
-  bool stays_in_cache = false;  // though its sum counts
+  bool is_scratch = false;      // `out` should stay in cache, and is not digested
+  bool stays_in_cache = false;  // `out` should stay in cache, but is digested
 
   /// The part of this run from element `begin` up to element `end` of the tensor.
   Run part(int64_t begin, int64_t end) const {
@@ -61,6 +61,7 @@ struct LowRank {
   float scale = 0;
 };
 
+/// What a kernel learns about the elements that it writes.
 struct TensorStats {
   DigestSum sum;      // of the values written
   uint32_t peak = 0;  // the fp32 bits of the largest magnitude, before rounding

@@ -54,14 +54,15 @@ constexpr uint32_t widen_f16(uint32_t half) {
   return sign | std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
 }
 
-/// The nearest value that fp32, bf16 or fp16 has.
+/// Returns the nearest value in `dtype`, which is fp32, bf16 or fp16.
 constexpr float rounded(float value, DType dtype) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if (dtype == DType::kBF16) return std::bit_cast<float>(uint32_t{round_to_bf16(bits)} << 16);
   return dtype == DType::kF16 ? std::bit_cast<float>(widen_f16(round_to_f16(bits))) : value;
 }
 
-/// For an element of a dtype that is only ever copied: kNaN, kInfinity, or 0 if it is finite.
+/// Returns the peak of an element whose dtype is only ever copied: kNaN, kInfinity, or 0 if it is
+/// finite.
 constexpr uint32_t copied_peak(DType dtype, uint64_t bits) {
   const auto against = [](uint64_t magnitude, uint64_t infinity) {
     return magnitude > infinity ? kNaN : magnitude == infinity ? kInfinity : 0;

@@ -1,3 +1,4 @@
+// The kernel steps that are not part of the fused capture pass.
 #pragma once
 
 #include <variant>
@@ -8,7 +9,7 @@
 
 namespace weightsync {
 
-/// Work beside the fused pass. On a GPU, each step is a launch of its own.
+/// On a GPU, each step is a separate launch.
 using Step = std::variant<NormWork, Unpacking, Fp8Work>;
 
 }  // namespace weightsync

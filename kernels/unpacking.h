@@ -1,23 +1,24 @@
-// The values of a weight that bitsandbytes has quantised, on any device.
+// Dequantises a weight that bitsandbytes has quantised, on any device.
 #pragma once
 
 #include "kernels/scalar.h"
 
 namespace weightsync {
 
-/// Writes elements [first, first + count) of the weight to `out`. The other arrays are whole.
+/// A step that writes elements [first, first + count) of the weight to `out`. The tables and absmax
+/// arrays cover the whole weight.
 struct Unpacking {
   const std::byte* codes = nullptr;  // at the byte of element `first`
   float* out = nullptr;
   int64_t first = 0;
   int64_t count = 0;
 
-  /// The meaning of each 4-bit code, of which a byte's upper one comes first. With no table, a code
-  /// is a signed byte.
+  /// The value of each 4-bit code. A byte's upper four bits come first. If there is no table, each
+  /// code is a signed byte.
   const float* table = nullptr;
   DType dtype = DType::kF32;  // to which 4-bit values are rounded
   int64_t block = 0;          // the elements that share an absmax
-  /// In fp32, or if there is a nested table, as codes of a byte.
+  /// One value for each block: fp32, or a one-byte code if there is a nested table.
   const std::byte* absmax = nullptr;
   const float* nested_table = nullptr;
   const float* nested_absmax = nullptr;

@@ -70,7 +70,7 @@ HWY_INLINE bool is_aligned(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
 }
 
-/// Writes parts of one run, and keeps their tally in vectors.
+/// Writes parts of one run, and accumulates their stats in vector registers.
 template <DType kFrom, DType kTo, bool kMerges>
 class Writer {
  public:
@@ -102,7 +102,7 @@ class Writer {
     }
   }
 
-  /// As `write`, for elements that make whole sweeps of output. It returns their sum.
+  /// Like `write`, for elements whose output makes up whole sweeps. Returns their digest sum.
   HWY_INLINE DigestSum write_sweeps(int64_t first, int64_t end) {
     constexpr int64_t kWordsEach = kSize<kTo> / 2;
     constexpr int64_t kTurn = kTurnWords / kWordsEach;
@@ -162,17 +162,17 @@ class Writer {
     }
   }
 
-  // Fewer than kStep elements, padded with zeros, which add nothing to the tally.
+  // Writes fewer than kStep elements. They are padded with zeros, which do not affect the stats.
   HWY_INLINE void ragged_step(const std::byte* in, const float* chains, std::byte* out, int64_t at,
                               int64_t n) {
-    const int64_t coordinator = at % kStep;
+    const int64_t padding = at % kStep;
     std::byte padded_in[kStep * kSize<kFrom>] = {};
     std::byte padded_out[kStep * kSize<kTo>];
     float padded_chains[kStep] = {};
-    std::memcpy(padded_in + coordinator * kSize<kFrom>, in, n * kSize<kFrom>);
-    if constexpr (kMerges) std::memcpy(padded_chains + coordinator, chains, n * sizeof(float));
-    step(padded_in, padded_chains, padded_out, at - coordinator, false, sum_);
-    std::memcpy(out, padded_out + coordinator * kSize<kTo>, n * kSize<kTo>);
+    std::memcpy(padded_in + padding * kSize<kFrom>, in, n * kSize<kFrom>);
+    if constexpr (kMerges) std::memcpy(padded_chains + padding, chains, n * sizeof(float));
+    step(padded_in, padded_chains, padded_out, at - padding, false, sum_);
+    std::memcpy(out, padded_out + padding * kSize<kTo>, n * kSize<kTo>);
   }
 
   Run run_;

@@ -9,11 +9,12 @@
 namespace weightsync::cpu {
 namespace {
 
-// A part is captured into cache, and compared there. A merge packs its factors for each.
+// A run is captured in parts of this many elements, which are compared while they are in cache.
+// Merges use larger parts, because they pack their factors again for each part.
 constexpr int64_t kCastPart = 32 << 10;
 constexpr int64_t kMergePart = 256 << 10;
-// Changes come in clusters, as in the rows of an embedding that a batch has used. So a run is
-// judged by no less than this part of it.
+// Changes come in clusters, such as the embedding rows that a batch has used. So density is
+// measured over at least 1 / kLeastJudgedPart of the run.
 constexpr int64_t kLeastJudgedPart = 16;
 
 int64_t part_length(const LowRank* update) {
@@ -22,8 +23,8 @@ int64_t part_length(const LowRank* update) {
   return kMergePart / update->columns * update->columns;
 }
 
-// Writes the places of the set bits, and up to two more. Most marks have two at most, and a branch
-// on how many would often be mispredicted.
+// Writes the indices of the set bits to `places`, which needs two spare entries. Most masks have at
+// most two bits set, and a branch on their number would often be mispredicted.
 void list_marked(const uint64_t* marks, int64_t words, uint32_t* places) {
   constexpr uint64_t kLast = uint64_t{1} << 63;
   for (uint32_t first = 0; first < words; first += 64) {

@@ -9,12 +9,12 @@ namespace weightsync::cpu {
 
 struct Compared {
   TensorStats stat;
-  /// As DeltaWriter makes it. There is none if too much has changed.
+  /// The output of DeltaWriter, or nothing if too much has changed.
   std::optional<std::vector<std::byte>> delta;
 };
 
-/// As `capture`, for elements of two bytes or more. `before` has the run's earlier output, and may
-/// be `run.out`. It stops comparing once the share of words that differ is clearly above `densest`.
+/// Like `capture`, for elements of two bytes or more. `before` has the run's earlier output, and
+/// may be `run.out`. Comparing stops once the fraction of changed words is clearly above `densest`.
 Compared capture_changes(const Run& run, const LowRank* update, const std::byte* before,
                          double densest, const InstructionSet& set = instruction_sets().front());
 

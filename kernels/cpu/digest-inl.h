@@ -78,8 +78,9 @@ class VectorSum {
   Ints high_[kDigestLanes];
 };
 
-// One core moves about a third more if it takes turns among several pages than if it goes through
-// them in order. So memory is taken in sweeps, which have a strand for each of those pages.
+// One core moves about a third more data if it interleaves several pages than if it reads them in
+// order. So memory is processed in sweeps. A sweep has one strand for each of those pages, and the
+// strands take turns of kTurnWords words.
 constexpr int kStrands = 4;
 constexpr int64_t kStrandWords = 2 * kDigestBlock;
 constexpr int64_t kSweepWords = kStrands * kStrandWords;
@@ -100,15 +101,15 @@ HWY_INLINE void sweep(const Turn& turn, const EndBlock& end_block) {
   }
 }
 
-/// Asks for the same bytes of the next sweep, which is `ahead` bytes on.
+/// Prefetches the same bytes of the next sweep, which is `ahead` bytes further on.
 HWY_INLINE void prefetch_turn(const std::byte* at, int64_t bytes, int64_t ahead) {
 #pragma GCC unroll 8
   for (int64_t line = 0; line < bytes; line += kCacheLine)
     __builtin_prefetch(at + ahead + line, 0, 2);
 }
 
-/// Of whole sweeps from word `first` on, which begins a block. `step(i, sum)` adds the turn that
-/// begins i words in.
+/// Returns the digest sum of whole sweeps from word `first` on, which must begin a digest block.
+/// `step(i, sum)` adds the turn that begins i words in.
 template <typename Step>
 HWY_INLINE DigestSum sum_sweeps(int64_t first, int64_t count, const Step& step) {
   VectorSum sums[kStrands];
@@ -123,7 +124,7 @@ HWY_INLINE DigestSum sum_sweeps(int64_t first, int64_t count, const Step& step) 
   return total;
 }
 
-/// The words of [first, end) that make whole sweeps. There may be none.
+/// Returns the part of the words [first, end) that makes up whole sweeps. It may be empty.
 HWY_INLINE std::pair<int64_t, int64_t> sweeps_in(int64_t first, int64_t end) {
   const int64_t begin = std::min(end, (first + kDigestBlock - 1) / kDigestBlock * kDigestBlock);
   return {begin, end - (end - begin) % kSweepWords};
@@ -134,12 +135,12 @@ inline DigestSum sum_in_order(const std::byte* words, int64_t first, int64_t cou
   const int64_t end = first + count;
   for (int64_t at = first; at < end;) {
     const int64_t block = at / kDigestBlock;
-    const int64_t coordinator = at % kStep;
-    if (coordinator != 0 || end - at < kStep) {  // a ragged edge, padded with zeros
-      const int64_t n = std::min(kStep - coordinator, end - at);
+    const int64_t padding = at % kStep;
+    if (padding != 0 || end - at < kStep) {  // a ragged edge, padded with zeros
+      const int64_t n = std::min(kStep - padding, end - at);
       std::byte padded[kVectorBytes] = {};
-      std::memcpy(padded + 2 * coordinator, words + 2 * (at - first), 2 * n);
-      sum.add(load_words(padded), at - coordinator);
+      std::memcpy(padded + 2 * padding, words + 2 * (at - first), 2 * n);
+      sum.add(load_words(padded), at - padding);
       at += n;
     } else {
       const int64_t stop = std::min(end - end % kStep, (block + 1) * kDigestBlock);

@@ -1,3 +1,4 @@
+// A scope guard that selects the default floating-point mode on this thread.
 #pragma once
 
 #include <cfenv>
@@ -12,7 +13,7 @@ namespace weightsync::cpu {
 class DefaultFloatMode {
  public:
 #ifdef __x86_64__
-  // The whole environment, with the x87's, takes longer to switch than a small tensor to cast.
+  // Only MXCSR is switched. Switching the x87 state too takes longer than casting a small tensor.
   DefaultFloatMode() { _mm_setcsr(_MM_MASK_MASK); }
   ~DefaultFloatMode() { _mm_setcsr(saved_); }
 #else

@@ -26,7 +26,8 @@ inline uint32_t peak_of(const float* values, int64_t count) {
   return std::max(peak, portable_set().peak_of(values + whole, count - whole));
 }
 
-/// As e4m3::rounded. Adding a power of two whose last place is the code's does the rounding.
+/// The vector form of e4m3::rounded. It rounds by adding a power of two whose last place equals the
+/// code's last place.
 HWY_INLINE Ints codes_of(Floats values) {
   const Ints magnitudes =
       hn::Min(magnitudes_of(values), hn::BitCast(kInts, hn::Set(kFloats, e4m3::kLargest)));

@@ -6,7 +6,7 @@
 namespace weightsync::cpu {
 namespace {
 
-// Other threads may have other parts of the block.
+// Takes the maximum atomically, because other threads may measure other parts of the block.
 void raise(uint32_t& total, uint32_t peak) {
   const std::atomic_ref shared(total);
   uint32_t known = shared.load(std::memory_order_relaxed);
@@ -14,7 +14,7 @@ void raise(uint32_t& total, uint32_t peak) {
   }
 }
 
-// Calls step(block, its first element's number, count). Within a row, it needs no division.
+// Calls visit(block, first element, count) for each segment. It needs no division within a row.
 template <typename Visit>
 void for_each_segment(const Fp8Work& work, const Visit& visit) {
   for (int64_t at = 0; at < work.count;) {

@@ -46,7 +46,7 @@ TensorStats capture(const Run& run, const LowRank* update, const InstructionSet&
   }
   const DefaultFloatMode mode;
   const TensorStats stat = set.convert(run, update);
-  // Vector rounding spends nothing on NaN, and may turn one into a number.
+  // Vector rounding does not handle NaN, and may turn it into a number, so such a run is redone.
   return stat.has_nan() ? portable_set().convert(run, update) : stat;
 }
 

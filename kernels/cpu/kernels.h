@@ -18,7 +18,7 @@ struct InstructionSet {
   /// Adds column i of a packed matrix to sums[i * step]. If `step` is 0, it must have one row.
   void (*add_squares)(const float* values, int64_t rows, int64_t width, int64_t step,
                       SquareSum* sums);
-  /// As in Fp8Work.
+  /// `peak_of` and `quantise` do Fp8Work's kMeasure and kQuantise, within one block.
   uint32_t (*peak_of)(const float* values, int64_t count);
   void (*quantise)(const float* values, int64_t count, float multiplier, std::byte* out);
   /// Sets a bit for each 16-bit word that differs, and counts them.
@@ -36,7 +36,7 @@ const std::vector<InstructionSet>& instruction_sets();
 TensorStats capture(const Run& run, const LowRank* update,
                     const InstructionSet& set = instruction_sets().front());
 
-/// Several threads may add to the same sums, and raise the same peaks.
+/// These run one step. Several threads may update the same sums and peaks at once.
 void run(const NormWork& work, const InstructionSet& set = instruction_sets().front());
 void run(const Fp8Work& work, const InstructionSet& set = instruction_sets().front());
 void run(const Unpacking& work, const InstructionSet& set = instruction_sets().front());

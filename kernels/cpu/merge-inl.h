@@ -19,7 +19,8 @@ namespace weightsync::cpu::HWY_NAMESPACE {
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  // AVX2 has half the registers
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
-constexpr int64_t kPackedFloats = 64 << 10;  // of the right factor at a time, to stay in L2
+/// Floats of the right factor to pack at a time, so that they stay in L2.
+constexpr int64_t kPackedFloats = 64 << 10;
 constexpr int64_t kMostColumns = 2048;
 
 /// Copies `count` values of a row to fp32, and pads them with zeros to `width`.
@@ -64,8 +65,8 @@ HWY_INLINE void multiply_tile(const float* left, const float* right, int64_t ran
   }
 }
 
-/// Where a strip's weights are. Rows cut by the run's ends reach outside it, so this is only ever
-/// prefetched.
+/// The address of a strip's weights. The run's first and last rows may be partial, so this can
+/// point outside the run, and is used only to prefetch.
 struct Weights {
   uintptr_t address;
   int64_t row_bytes;

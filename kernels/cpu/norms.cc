@@ -6,9 +6,9 @@
 namespace weightsync::cpu {
 namespace {
 
-constexpr int64_t kRowsAtOnce = 16;  // whose cache lines stay while their columns are summed
+constexpr int64_t kRowsAtOnce = 16;  // few enough to stay in cache while columns are summed
 
-// Other threads may have other parts of the line.
+// Adds atomically, because other threads may sum other parts of the line.
 void add_sum(SquareSum& total, const SquareSum& part) {
   std::atomic_ref(total.high).fetch_add(part.high, std::memory_order_relaxed);
   std::atomic_ref(total.middle).fetch_add(part.middle, std::memory_order_relaxed);

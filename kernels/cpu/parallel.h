@@ -1,3 +1,4 @@
+// Runs the CPU kernels' tasks on several threads.
 #pragma once
 
 #include <cstdint>

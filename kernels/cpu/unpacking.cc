@@ -4,7 +4,7 @@
 namespace weightsync::cpu {
 namespace {
 
-// Elements [at, end), of one block.
+// Dequantises elements [at, end), which lie in one block.
 template <DType kType>
 void unpack_nibbles(const Unpacking& work, int64_t at, int64_t end, float largest) {
   std::array<float, 16> values{};

@@ -1,5 +1,5 @@
-// What one launch does. It travels as the kernel's argument, so a launch needs no memory of its own
-// and no wait.
+// The jobs of one kernel launch. They are passed as the kernel's argument, so a launch needs no
+// device memory and no synchronisation.
 #pragma once
 
 #include <array>
@@ -10,8 +10,8 @@
 
 namespace weightsync::cuda {
 
-constexpr int kThreads = 128;  // of a block, which does one tile
-constexpr int kOctet = 8;      // the elements that a thread takes at a time
+constexpr int kThreads = 128;  // per thread block; each block processes one tile
+constexpr int kOctet = 8;      // an octet is the elements that a thread takes at a time
 constexpr int kFlatTile = 32 << 10;
 constexpr int kElementTile = kThreads * kOctet;
 constexpr int kSpreadTile = 8 * kElementTile;
@@ -22,36 +22,36 @@ struct Job {
   enum Kind : uint8_t {
     kFlat,     // whole octets
     kMerge,    // whole rows of whole octets, with an update
-    kSpread,   // words of a slice: packed if there is an `out`, and else digested
+    kSpread,   // words of a slice: packed if there is an `out`, otherwise digested
     kElements  // all else, one element at a time
   };
   Run run;
-  LowRank update;  // with no columns if there is none
+  LowRank update;  // `columns` is 0 if there is no update
   TensorStats* stat = nullptr;
   uint8_t from_size = 0;
   uint8_t to_size = 0;
   Kind kind = kFlat;
-  Gaps gaps;          // these two are for a slice
-  int64_t index = 0;  // of its first word in the tensor
+  Gaps gaps;          // for kSpread: the slice's layout
+  int64_t index = 0;  // for kSpread: the index of its first word in the tensor
 };
 
 struct Batch {
   static constexpr int kMostJobs = 100;
   int size = 0;
   bool merges = false;
-  std::array<uint32_t, kMostJobs> ends{};  // for each job: its tiles and all before them
+  std::array<uint32_t, kMostJobs> ends{};  // cumulative tile counts of the jobs
   std::array<Job, kMostJobs> jobs;
 
   uint32_t tiles() const { return ends[size - 1]; }
 };
 
-/// Cuts runs into jobs, and packs those into as few batches as hold them. Pointers must be aligned
-/// to their elements. A tally, which may be null, is added to.
+/// Cuts runs into jobs, and packs the jobs into as few batches as possible. Pointers must be
+/// aligned to their elements. Kernels add to `stat`, which may be null.
 class Batches {
  public:
-  /// As cpu::capture.
+  /// Adds the jobs that do what cpu::capture does.
   void capture(const Run& run, const LowRank* update, TensorStats* stat);
-  /// Takes bits as they are, and finds no peak. With no `out`, it only digests.
+  /// Copies and digests bits unchanged, and measures no peak. With no `out`, it only digests.
   void copy(const Run& run, TensorStats* stat);
   void move(std::byte* to, const std::byte* from, int64_t size);
   /// Packs bytes [first, first + size) of a slice, which are spread out from `from` on.

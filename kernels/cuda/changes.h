@@ -1,4 +1,5 @@
-// A GPU finds and applies a delta's changes as a plain list. The host codes and decodes that.
+// The GPU's steps for deltas. They find and apply changes as a plain list, which the host encodes
+// and decodes.
 #pragma once
 
 #include <cstddef>
@@ -7,21 +8,23 @@
 
 namespace weightsync::cuda {
 
-/// As a Change, but its word counts from the start of its tile.
+/// Like Change, but `word` counts from the start of its tile.
 struct alignas(4) FolderEntry {
   uint16_t word = 0;
   uint16_t difference = 0;
 };
 
-/// Copies 16-bit words from `now` to `out`, and lists those that differ from `before`, which may
-/// be `out`. Each tile's changes lie together, in order, wherever the list has room.
+/// Copies 16-bit words from `now` to `out`, and lists those that differ from `before`, which may be
+/// `out`. Each tile appends its changes to the list contiguously and in order, but tiles come in
+/// any order.
 struct FindChanges {
   static constexpr int kTile = 4096;  // words
-  /// The low halves of fp32 weights all change, and would crowd out the rest.
+  /// A tile with more changes is not listed. The low halves of fp32 weights all change, and would
+  /// fill the list.
   static constexpr uint32_t kMostInTile = 3 * kTile / 8;
 
   struct Listing {
-    static constexpr uint32_t kUnlisted = UINT32_MAX;  // too many, or no room
+    static constexpr uint32_t kUnlisted = UINT32_MAX;  // too many changes, or the list is full
     uint32_t first = 0;
     uint32_t count = 0;
   };
@@ -32,11 +35,11 @@ struct FindChanges {
   int64_t words = 0;
   Listing* listings = nullptr;  // one for each tile
   FolderEntry* list = nullptr;
-  uint32_t room = 0;
-  uint64_t* claimed = nullptr;  // of the list, by all launches; it may pass `room`
+  uint32_t room = 0;            // the list's capacity
+  uint64_t* claimed = nullptr;  // entries that all launches claimed; may exceed the capacity
 };
 
-/// Adds listed differences to words, or takes them off.
+/// Adds listed differences to words, or subtracts them if `is_reversed`.
 struct AddChanges {
   static constexpr int64_t kTile = 64 << 10;  // words
 

@@ -1,4 +1,4 @@
-// Finds and applies changes. To find them, each thread takes four octets that follow each other.
+// Finds and applies a delta's changes. To find them, each thread compares four consecutive octets.
 #pragma once
 
 #include "kernels/cuda/changes.h"
@@ -15,7 +15,8 @@ struct ChangesShared {
   uint32_t first;
 };
 
-/// Unlike `load`, it may read what this launch writes. Words from `count` on are zeros.
+/// Reads an octet. Unlike `load`, it may read what this launch writes. Words from `count` on are
+/// zeros.
 WEIGHTSYNC_DEVICE Octet<2> read_words(const std::byte* at, int64_t count) {
   Octet<2> octet;
   if (count >= kOctet && Octet<2>::is_aligned(at)) {
@@ -80,6 +81,9 @@ WEIGHTSYNC_DEVICE FindChanges::Listing claim_room(Block& block, const FindChange
   return {FindChanges::Listing::kUnlisted, count};
 }
 
+/// Steps: each thread compares its words and counts its changes. The counts are summed by group,
+/// and thread 0 claims that many list entries. Each thread then writes its changes at its prefix
+/// sum.
 template <typename Block>
 WEIGHTSYNC_DEVICE void run_tile(Block& block, ChangesShared& shared, const FindChanges& work,
                                 uint32_t tile) {

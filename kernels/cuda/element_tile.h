@@ -1,4 +1,5 @@
-// One element at a time: the ends of runs, rare dtypes and shapes, and strided tensors.
+// Tiles that work element by element: for the ends of runs, rare dtypes and shapes, and strided
+// tensors.
 #pragma once
 
 #include "kernels/cuda/octet.h"

@@ -1,4 +1,4 @@
-// Casts, checks and digests one aligned stretch of kFlatTile elements.
+// Casts, checks and digests one aligned range of kFlatTile elements.
 #pragma once
 
 #include "kernels/cuda/octet.h"
@@ -57,7 +57,7 @@ WEIGHTSYNC_DEVICE void flat_tile(Block& block, FlatShared& shared, const Job& jo
           if (is_live(i)) octets[i].read(run.in + (skipped + at + i * kStep) * kFrom, aligned);
         }
       };
-      // One branch around all loads lets them go out together.
+      // With a single branch around all the loads, they can be in flight together.
       reads_aligned ? read(true) : read(false);
       WEIGHTSYNC_UNROLL
       for (int i = 0; i < kDepth; ++i) {

@@ -46,7 +46,7 @@ struct GpuBlock {
   }
 };
 
-// These many blocks to a multiprocessor leave a thread enough registers not to spill, on sm_90.
+// On sm_90, this many blocks per multiprocessor leave each thread enough registers not to spill.
 template <bool kMerges>
 __global__ void __launch_bounds__(kThreads, kMerges ? 3 : 4)
     batch_kernel(const __grid_constant__ Batch batch) {

@@ -1,4 +1,4 @@
-// These act on the current context.
+// Launches the CUDA kernels in the current context.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,7 +8,8 @@
 
 namespace weightsync::cuda {
 
-/// Otherwise a kernel is loaded at its first launch, which then waits for all work on the card.
+/// Loads the kernels now. Otherwise each is loaded at its first launch, which then waits for all
+/// work on the GPU.
 void load_kernels();
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream);

@@ -61,7 +61,7 @@ class MergeTile {
   }
 
  private:
-  static constexpr int kRows = 4;  // of a thread
+  static constexpr int kRows = 4;  // rows per thread
   static constexpr int kPassRows = kRows * kThreads / kWarp;
   static constexpr int kWords = kTo / 2;
 
@@ -77,7 +77,7 @@ class MergeTile {
   WEIGHTSYNC_DEVICE bool is_live(int thread, int row) const {
     return row < rows_ && thread % kWarp * kOctet < columns_;
   }
-  /// In the run.
+  /// Returns the index, within the run, of the thread's first element in that row.
   WEIGHTSYNC_DEVICE int64_t element(int thread, int row) const {
     return skipped_ + row * stride_ + thread % kWarp * kOctet;
   }
@@ -111,7 +111,8 @@ class MergeTile {
     for (int k = 0; k < depth; ++k) put(k, load_widened(data, DType::kF16, at + k * step));
   }
 
-  /// Rows and columns past the tile's edge get those at the edge. Nothing is stored for them.
+  /// Loads factors into shared memory. Rows and columns past the tile's edge repeat the values at
+  /// the edge, and no output is stored for them.
   WEIGHTSYNC_DEVICE void fetch_factors(int thread, int k, int depth, bool with_left) const {
     const Matrix& left = job_.update.left;
     const Matrix& right = job_.update.right;
@@ -128,7 +129,7 @@ class MergeTile {
     }
   }
 
-  /// The weights are on their way while the chains are computed.
+  /// Starts loading the weights, so that the loads overlap with computing the FMA chains.
   WEIGHTSYNC_DEVICE void begin(State& state, int thread, int pass) const {
     const std::byte* in = job_.run.in;
     const auto read = [&](bool aligned) {
@@ -189,7 +190,7 @@ class MergeTile {
   int64_t stride_;
   int64_t row_;  // of the tile's corner, in the weight
   int64_t column_;
-  int64_t skipped_;  // the corner, in the run
+  int64_t skipped_;  // the index of the tile's corner in the run
   int rows_;
   int columns_;
 };

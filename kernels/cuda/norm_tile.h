@@ -1,4 +1,4 @@
-// DoRA's steps. To square, each thread takes up to kNormDepth elements of one line.
+// The tiles for DoRA's steps. In kSquare, each thread sums up to kNormDepth elements of one line.
 #pragma once
 
 #include "kernels/cuda/element_tile.h"

@@ -53,7 +53,7 @@ template <int kSize>
 using Bits =
     std::conditional_t<kSize == 1, uint8_t, std::conditional_t<kSize == 2, uint16_t, uint32_t>>;
 
-/// Of elements of `kSize` bytes, packed as in memory.
+/// Eight elements of `kSize` bytes each, packed as in memory.
 template <int kSize>
 struct Octet {
   static constexpr int kPerRegister = 4 / kSize;
@@ -68,7 +68,7 @@ struct Octet {
     return static_cast<Bits<kSize>>(registers[i / kPerRegister] >> (i % kPerRegister * kSize * 8));
   }
 
-  /// In ascending order of `i`.
+  /// Elements must be set in ascending order of `i`.
   WEIGHTSYNC_DEVICE void set(int i, uint32_t bits) {
     uint32_t& held = registers[i / kPerRegister];
     held = i % kPerRegister == 0 ? bits : held | bits << (i % kPerRegister * kSize * 8);
@@ -103,7 +103,7 @@ struct Octet {
     }
   }
 
-  /// Eight of the digest's words. Four-byte elements make two such halves.
+  /// Returns eight 16-bit words for the digest. An octet of four-byte elements has two such halves.
   WEIGHTSYNC_DEVICE Quad words(int half) const {
     Quad quad;
     WEIGHTSYNC_UNROLL
@@ -131,7 +131,7 @@ WEIGHTSYNC_DEVICE Octet<4> widened(const Octet<kSize>& octet, DType dtype) {
   return wide;
 }
 
-/// Also raises `peak`.
+/// Rounds an fp32 octet to `dtype`, and updates `peak` with its largest magnitude.
 template <int kSize>
 WEIGHTSYNC_DEVICE Octet<kSize> rounded(const Octet<4>& wide, DType dtype, uint32_t& peak) {
   WEIGHTSYNC_UNROLL

@@ -1,4 +1,4 @@
-// From a quantised base's codes, and to FP8's. Each thread takes an octet.
+// Tiles that dequantise a base weight, and tiles that quantise to FP8. Each thread takes an octet.
 #pragma once
 
 #include "kernels/cuda/element_tile.h"
@@ -18,7 +18,7 @@ WEIGHTSYNC_DEVICE void run_tile(Block& block, const Unpacking& work, uint32_t ti
   block.each([&](int thread) {
     const int64_t begin = int64_t{tile} * kElementTile + int64_t{thread} * kOctet;
     float largest = 0;
-    int64_t left = 0;  // of the elements that share it
+    int64_t left = 0;  // remaining elements that share this absmax
     for (int64_t i = begin; i < std::min(begin + kOctet, work.count); ++i, --left) {
       const int64_t element = work.first + i;
       if (left == 0) {

@@ -5,7 +5,7 @@
 
 namespace weightsync::cuda {
 
-/// Does elements [at, at + count) of the run, which lie within one octet.
+/// Packs or digests elements [at, at + count) of the run, which lie within one octet.
 template <int kSize>
 WEIGHTSYNC_DEVICE void spread_octet(const Job& job, int64_t at, int count, DigestSum& sum) {
   const Run& run = job.run;

@@ -1,10 +1,10 @@
-// What one block of a launch does. A Block stands for its threads:
+// Dispatches one thread block of a launch to its tile. The Block type abstracts its threads:
 //
 //   each(step)        runs step(thread) on every thread
 //   sync()            is a barrier
-//   add(total, part)  adds to a tally, unless that is null; all threads call it together
+//   add(total, part)  adds to a TensorStats, unless it is null; all threads call it together
 //   add(sum, part)    adds to a double, atomically
-//   raise(peak, part) raises an integer, atomically
+//   raise(peak, part) sets an integer to its maximum with `part`, atomically
 //   claim(count, n)   adds to a count, atomically, and returns what it was
 //   PerThread<T>      gives each thread a T, by its number
 #pragma once
@@ -18,7 +18,8 @@
 
 namespace weightsync::cuda {
 
-/// Batches with no merges have a kernel of their own, of which more blocks fit on the card.
+/// Shared memory. Batches without merges have their own kernel, which needs less of it, so that
+/// more blocks fit on the GPU.
 template <bool kMerges>
 union Shared {
   FlatShared flat;

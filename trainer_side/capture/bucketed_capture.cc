@@ -3,14 +3,14 @@
 namespace weightsync::trainer_side {
 namespace {
 
-struct Round {
+struct Bucket {
   VersionSchema::Boundary begin;
   VersionSchema::Boundary end;
   Fraction fraction;
 };
 
-// Collective.
-std::vector<int64_t> largest(Group& group, const std::vector<int64_t>& mine) {
+// Collective. Returns the element-wise maximum over the ranks.
+std::vector<int64_t> max_over_ranks(Group& group, const std::vector<int64_t>& mine) {
   std::vector<int64_t> all(mine.size() * group.size());
   group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
   for (size_t i = mine.size(); i < all.size(); ++i)
@@ -19,68 +19,70 @@ std::vector<int64_t> largest(Group& group, const std::vector<int64_t>& mine) {
   return all;
 }
 
-// `sizes` are of what lies between the form's breaks.
-std::vector<Round> rounds_for(const VersionSchema& schema, const std::vector<int64_t>& sizes,
-                              int64_t limit) {
-  std::vector<Round> rounds;
-  int64_t room = -1;
+// Groups the segments between the schema's boundaries, of `sizes` bytes, into buckets of about
+// `limit` bytes. A larger segment is split over several buckets, unless it has an FP8 tensor.
+std::vector<Bucket> buckets_for(const VersionSchema& schema, const std::vector<int64_t>& sizes,
+                                int64_t limit) {
+  std::vector<Bucket> buckets;
+  int64_t free_bytes = -1;
   for (size_t i = 0; i < sizes.size(); ++i) {
     const auto& [begin, end] = std::tie(schema.boundaries[i], schema.boundaries[i + 1]);
-    if (sizes[i] <= room) {
-      rounds.back().end = end;
-      room -= sizes[i];
+    if (sizes[i] <= free_bytes) {
+      buckets.back().end = end;
+      free_bytes -= sizes[i];
       continue;
     }
     bool is_whole = sizes[i] <= limit;
     for (size_t target = begin.target; target < end.target; ++target)
       is_whole |= schema.has_scales(target);
     const int64_t parts = is_whole ? 1 : (sizes[i] + limit - 1) / limit;
-    for (int64_t part = 0; part < parts; ++part) rounds.push_back({begin, end, {part, parts}});
-    room = limit - sizes[i];
+    for (int64_t part = 0; part < parts; ++part) buckets.push_back({begin, end, {part, parts}});
+    free_bytes = limit - sizes[i];
   }
-  return rounds;
+  return buckets;
 }
 
 }  // namespace
 
 void BucketedCapture::clear() {
   layout_.clear();
-  orders_.clear();
+  plans_.clear();
   bucket_.reset();
 }
 
-void BucketedCapture::plan(const Model& model, const ShardAssignment& assignment,
-                           const SharedSchema& schema, Placement placement) {
+void BucketedCapture::plan_buckets(const Model& model, const ShardAssignment& assignment,
+                                   const SharedSchema& schema, Placement placement) {
   clear();
-  const auto order_of = [&](const Round& round, int64_t floor) {
-    return plan_for_bucket(model, schema, assignment, socket_group_.rank(), round.begin, round.end,
-                           round.fraction, floor);
+  const auto plan_of = [&](const Bucket& bucket, int64_t start) {
+    return plan_for_bucket(model, schema, assignment, socket_group_.rank(), bucket.begin,
+                           bucket.end, bucket.fraction, start);
   };
   std::vector<int64_t> sizes;
   for (size_t i = 1; i < schema->boundaries.size(); ++i)
     sizes.push_back(
-        align_up(order_of({schema->boundaries[i - 1], schema->boundaries[i]}, 0).floors.back()));
-  const std::vector<Round> rounds = rounds_for(*schema, largest(socket_group_, sizes), bytes_);
+        align_up(plan_of({schema->boundaries[i - 1], schema->boundaries[i]}, 0).floors.back()));
+  const std::vector<Bucket> buckets =
+      buckets_for(*schema, max_over_ranks(socket_group_, sizes), bytes_);
   int64_t size = kAlignment;
-  for (const Round& round : rounds) size = std::max(size, order_of(round, 0).floors.back());
-  size = align_up(largest(socket_group_, {size}).front());
+  for (const Bucket& bucket : buckets) size = std::max(size, plan_of(bucket, 0).floors.back());
+  size = align_up(max_over_ranks(socket_group_, {size}).front());
 
-  // Ranks that share a bucket each have a part of it.
+  // If the ranks share the bucket's memory, each rank writes its own part.
   const bool is_shared = placement == Placement::kSharedHost;
-  for (const Round& round : rounds)
-    orders_.push_back(order_of(round, is_shared ? size * socket_group_.rank() : 0));
+  for (const Bucket& bucket : buckets)
+    plans_.push_back(plan_of(bucket, is_shared ? size * socket_group_.rank() : 0));
   bucket_ = new_snapshot(socket_group_, ++last_id_, is_shared ? size * socket_group_.size() : size,
                          placement, model.device);
 }
 
 CpuCapturer::Result BucketedCapture::capture(const Model& model, const ShardAssignment& assignment,
-                                             const CapturePlan& order) {
+                                             const CapturePlan& plan) {
   const std::byte* origin = bucket_->memory->data();
-  if (!model.device.is_gpu()) return capturers_.on_host.capture(model, assignment, order, origin);
+  if (!model.device.is_gpu()) return capturers_.on_host.capture(model, assignment, plan, origin);
   gpu::Stream stream(model.device.index, model.stream);
   stream.hold(bucket_->memory);
-  return capturers_.on_gpu.capture(model, assignment, order, origin, stream, stats_)
-      .result(order.targets(), stream, gpu::soon());
+  return capturers_.on_gpu.capture(model, assignment, plan, origin, stream, stats_)
+      .result(plan.targets(), stream, gpu::soon());
 }
 
 std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global,
@@ -89,24 +91,24 @@ std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global
   const auto assignment = std::make_shared<ShardAssignment>(global.model, global.positions,
                                                             ShardAssignment::kSpreadOverRanks);
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
-  if (layout != layout_) plan(global.model, *assignment, schema, placement);
+  if (layout != layout_) plan_buckets(global.model, *assignment, schema, placement);
   layout_ = layout;
 
   const auto pass = [this, &global, assignment, schema](const Captured::Visit& visit) {
     CpuCapturer::Result whole{std::vector<TensorStats>(schema->manifest.size())};
-    for (const CapturePlan& order : orders_) {
-      const CpuCapturer::Result part = capture(global.model, *assignment, order);
+    for (const CapturePlan& plan : plans_) {
+      const CpuCapturer::Result part = capture(global.model, *assignment, plan);
       for (size_t i = 0; i < part.stats.size(); ++i)
-        whole.stats[order.begin.target + i] += part.stats[i];
+        whole.stats[plan.begin.target + i] += part.stats[i];
       if (!whole.failure) whole.failure = part.failure;
       if (on_bucket)
-        on_bucket(static_cast<double>(&order - orders_.data() + 1) /
-                  static_cast<double>(orders_.size()));
+        on_bucket(static_cast<double>(&plan - plans_.data() + 1) /
+                  static_cast<double>(plans_.size()));
       if (!visit) continue;
       socket_group_.agree([&] {
         if (part.failure) std::rethrow_exception(part.failure);
       });
-      visit(order, bucket_);
+      visit(plan, bucket_);
     }
     return (*digest_reducer_)(socket_group_, schema->manifest, whole);
   };
@@ -123,7 +125,7 @@ std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global
   return std::make_shared<Captured>(
       Captured{.order = std::make_shared<CapturePlan>(CapturePlan{schema}),
                .verdict = verdict.get_future(),
-               .rounds = orders_.size(),
+               .rounds = plans_.size(),
                .in_rounds = in_rounds});
 }
 

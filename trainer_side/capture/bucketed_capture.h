@@ -1,5 +1,5 @@
-// Captures a version with no snapshot: a bucket at a time, and twice. The first pass only gives the
-// verdict, so that no engine or file is touched by a version that is then refused.
+// Captures a version without a snapshot, a bucket at a time. It captures twice. The first pass only
+// computes and checks the digests, so that a refused version never reaches an engine or a file.
 #pragma once
 
 #include "trainer_side/capture/snapshot_pool.h"
@@ -8,30 +8,31 @@ namespace weightsync::trainer_side {
 
 class BucketedCapture {
  public:
-  /// A rank's share of a tensor in FP8 is never split, and may take more than `bytes`.
+  /// `bytes` is the bucket size. A rank's shard of an FP8 tensor is never split, and may exceed it.
   BucketedCapture(SocketGroup& socket_group, Capturers& capturers, int64_t bytes,
-                  std::shared_ptr<DigestReducer> judge = std::make_shared<DigestReducer>())
+                  std::shared_ptr<DigestReducer> digest_reducer = std::make_shared<DigestReducer>())
       : socket_group_(socket_group),
         capturers_(capturers),
         bytes_(bytes),
-        digest_reducer_(std::move(judge)) {}
+        digest_reducer_(std::move(digest_reducer)) {}
 
-  /// Collective. The result has no snapshot, and its `in_rounds` works for as long as `global`
-  /// lives.
+  /// Collective. Runs the first pass. The result has no snapshot. Its `in_rounds` runs the second
+  /// pass, and is valid for as long as `global` lives.
   std::shared_ptr<const Captured> check(const GlobalModel& global, const SharedSchema& schema,
                                         Placement placement);
   void clear();
-  /// Before the first check.
+  /// Sets the bucket size. Call it before the first check.
   void resize(int64_t bytes) { bytes_ = bytes; }
 
+  /// Called after each bucket with the fraction of the pass that is done.
   std::function<void(double done)> on_bucket;
 
  private:
-  /// These are collective.
-  void plan(const Model& model, const ShardAssignment& assignment, const SharedSchema& schema,
-            Placement placement);
+  /// Both methods are collective.
+  void plan_buckets(const Model& model, const ShardAssignment& assignment,
+                    const SharedSchema& schema, Placement placement);
   CpuCapturer::Result capture(const Model& model, const ShardAssignment& assignment,
-                              const CapturePlan& order);
+                              const CapturePlan& plan);
 
   SocketGroup& socket_group_;
   Capturers& capturers_;
@@ -39,7 +40,7 @@ class BucketedCapture {
   std::shared_ptr<DigestReducer> digest_reducer_;
   gpu::StatsBuffer stats_;
   std::string layout_;
-  std::vector<CapturePlan> orders_;  // for that
+  std::vector<CapturePlan> plans_;  // one for each bucket, valid for `layout_`
   std::shared_ptr<Snapshot> bucket_;
   uint64_t last_id_ = 0;
 };

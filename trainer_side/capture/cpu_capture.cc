@@ -12,14 +12,14 @@ namespace weightsync::trainer_side {
 namespace {
 
 constexpr int64_t kTaskElements = 1 << 20;
-constexpr int64_t kScratchElements = 64 << 10;  // which stay in cache
+constexpr int64_t kScratchElements = 64 << 10;  // small enough to stay in cache
 
 class CpuKernels final : public Kernels {
  public:
   CpuKernels(int64_t scratch_count, DeltaEncoder* encoder)
       : count_(scratch_count), encoder_(encoder) {}
 
-  void aim(size_t target) override { stat_ = &stats[target]; }
+  void select_target(size_t target) override { stat_ = &stats[target]; }
   void capture(const Run& run, const LowRank* update) override {
     const TensorStats found =
         encoder_ != nullptr ? encoder_->capture(run, update) : cpu::capture(run, update);
@@ -56,18 +56,19 @@ class CpuKernels final : public Kernels {
   std::unique_ptr<std::byte, decltype(&std::free)> scratch_{nullptr, std::free};
 };
 
-// Enough for a band of FP8 blocks, which is then merged only once.
-int64_t scratch_for(const LoraBatch& window, const LoraBatch::Job& job) {
+// Returns the scratch size in elements. It holds a row of FP8 blocks, which is then merged only
+// once.
+int64_t scratch_for(const LoraBatch& batch, const LoraBatch::Job& job) {
   int64_t count = kScratchElements;
-  for (const VersionSchema::Use& use : window.order().schema->uses[job.index]) {
-    const Blocks& blocks = window.order().schema->blocks[use.target];
+  for (const VersionSchema::Use& use : batch.plan().schema->uses[job.index]) {
+    const Blocks& blocks = batch.plan().schema->blocks[use.target];
     const int64_t band = blocks.height * blocks.columns;
     if (band <= Kernels::kLargestScratch) count = std::max(count, band);
   }
   return count;
 }
 
-// The tallies of an order's tensors, to which any thread may add.
+// The stats of a plan's tensors. Any thread may add to them.
 class Totals {
  public:
   Totals(std::span<TensorStats> stats, size_t first, DeltaEncoder* encoder)
@@ -91,18 +92,18 @@ void run(Pass pass, const Workspace& space, Totals& totals) {
   struct Task {
     const LoraBatch::Job* job;
     int64_t scratch;
-    CopyRegion patch;
+    CopyRegion region;
   };
   std::vector<Task> tasks;
-  for (const LoraBatch::Job& job : space.window.jobs()) {
-    const int64_t scratch = scratch_for(space.window, job);
-    for (const CopyRegion& patch :
-         patches_for(pass, space.window, job, std::max(kTaskElements, scratch)))
-      tasks.push_back({&job, scratch, patch});
+  for (const LoraBatch::Job& job : space.batch.jobs()) {
+    const int64_t scratch = scratch_for(space.batch, job);
+    for (const CopyRegion& region :
+         regions_for(pass, space.batch, job, std::max(kTaskElements, scratch)))
+      tasks.push_back({&job, scratch, region});
   }
-  cpu::parallel_for(cpu::thread_share(space.window.ranks()), std::ssize(tasks), [&](int64_t i) {
+  cpu::parallel_for(cpu::thread_share(space.batch.ranks()), std::ssize(tasks), [&](int64_t i) {
     totals.with_kernels(tasks[i].scratch, [&](Kernels& kernels) {
-      RegionWriter(space, *tasks[i].job, kernels).run(pass, tasks[i].patch);
+      RegionWriter(space, *tasks[i].job, kernels).run(pass, tasks[i].region);
     });
   });
 }
@@ -113,17 +114,19 @@ void put_factor(const TensorView& own, int64_t first, std::span<std::byte> place
 
 }  // namespace
 
-void CpuCapturer::gather_factors(const LoraBatch& window) {
-  if (window.bytes() > factors_->size()) {
-    std::shared_ptr<Mapping> memory = group_.common_memory(window.bytes());
+// Ranks on one host write their shards of the factors into shared memory. Other ranks all-gather
+// them.
+void CpuCapturer::gather_factors(const LoraBatch& batch) {
+  if (batch.bytes() > factors_->size()) {
+    std::shared_ptr<Mapping> memory = group_.common_memory(batch.bytes());
     const bool is_common = memory != nullptr;
-    if (!is_common) group_.agree([&] { memory = Mapping::anonymous(window.bytes()); });
+    if (!is_common) group_.agree([&] { memory = Mapping::anonymous(batch.bytes()); });
     factors_ = std::move(memory);
     factors_are_common_ = is_common;
   }
-  if (!factors_are_common_) return exchange_.complete(window.parts(factors_->data(), put_factor));
-  group_.barrier();  // no rank still reads the window before
-  window.parts(factors_->data(), put_factor);
+  if (!factors_are_common_) return exchange_.complete(batch.parts(factors_->data(), put_factor));
+  group_.barrier();  // waits until no rank still reads the previous batch
+  batch.parts(factors_->data(), put_factor);
   group_.barrier();
 }
 
@@ -143,22 +146,22 @@ void CpuCapturer::release() {
 }
 
 CpuCapturer::Result CpuCapturer::capture(const Model& model, const ShardAssignment& assignment,
-                                         const CapturePlan& order, const std::byte* origin,
+                                         const CapturePlan& plan, const std::byte* origin,
                                          DeltaEncoder* encoder) {
-  Result result{std::vector<TensorStats>(order.targets()), nullptr};
-  Totals totals(result.stats, order.begin.target, encoder);
-  for (VersionSchema::Boundary done = order.begin; done.source < order.end.source;) {
-    const LoraBatch window(model, assignment, group_, order, done, window_bytes_);
-    gather_factors(window);
-    clear_reduced(window.reduced_bytes());
-    const Workspace space{window, std::bit_cast<intptr_t>(origin), factors_->data(),
+  Result result{std::vector<TensorStats>(plan.targets()), nullptr};
+  Totals totals(result.stats, plan.begin.target, encoder);
+  for (VersionSchema::Boundary done = plan.begin; done.source < plan.end.source;) {
+    const LoraBatch batch(model, assignment, group_, plan, done, batch_bytes_);
+    gather_factors(batch);
+    clear_reduced(batch.reduced_bytes());
+    const Workspace space{batch, std::bit_cast<intptr_t>(origin), factors_->data(),
                           reduced_->data()};
     run_passes(space,
                {[&](Pass pass) { run(pass, space, totals); },
                 [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
                 [&](const ChunkedGather::Parts& parts) { exchange_.complete(parts); }},
                result.failure);
-    done = window.end();
+    done = batch.end();
   }
   return result;
 }

@@ -1,4 +1,4 @@
-// The one pass over a rank's pieces on the host: merge LoRA, cast, check and digest.
+// Captures a rank's shards on the CPU. One fused pass merges LoRA, casts, checks and digests.
 #pragma once
 
 #include <exception>
@@ -10,33 +10,34 @@ namespace weightsync::trainer_side {
 
 class CpuCapturer {
  public:
-  /// At most about `window_bytes` of other ranks' LoRA factors are held at a time.
-  explicit CpuCapturer(Group& group, int64_t window_bytes = 16 << 20,
+  /// At most about `batch_bytes` of other ranks' LoRA factors are held at a time.
+  explicit CpuCapturer(Group& group, int64_t batch_bytes = 16 << 20,
                        int64_t exchange_bytes = 8 << 20)
-      : group_(group), exchange_(group, exchange_bytes), window_bytes_(window_bytes) {}
+      : group_(group), exchange_(group, exchange_bytes), batch_bytes_(batch_bytes) {}
 
   struct Result {
-    std::vector<TensorStats> stats;  // of each of the order's tensors
-    /// What went wrong on this rank alone. The caller tells the others.
+    std::vector<TensorStats> stats;  // of each of the plan's output tensors
+    /// This rank's local error. The caller must share it with the other ranks.
     std::exception_ptr failure;
   };
-  /// Collective. All ranks name the same tensors. The order's places count from `origin`.
-  Result capture(const Model& model, const ShardAssignment& assignment, const CapturePlan& order,
+  /// Collective. All ranks' plans must cover the same tensors. The plan's offsets count from
+  /// `origin`.
+  Result capture(const Model& model, const ShardAssignment& assignment, const CapturePlan& plan,
                  const std::byte* origin, DeltaEncoder* encoder = nullptr);
 
-  /// On all ranks.
+  /// Frees the working memory. All ranks must call it.
   void release();
 
   ChunkedGather& exchange() { return exchange_; }
 
  private:
-  /// These two are collective.
-  void gather_factors(const LoraBatch& window);
+  /// Both methods are collective.
+  void gather_factors(const LoraBatch& batch);
   void clear_reduced(int64_t bytes);
 
   Group& group_;
   ChunkedGather exchange_;
-  int64_t window_bytes_;
+  int64_t batch_bytes_;
   std::shared_ptr<Mapping> factors_ = Mapping::anonymous(0);
   bool factors_are_common_ = false;
   std::shared_ptr<Mapping> reduced_ = Mapping::anonymous(0);

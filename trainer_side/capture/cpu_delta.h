@@ -1,4 +1,4 @@
-// What has changed in a rank's snapshot since an earlier capture.
+// Finds what has changed in a rank's snapshot since an earlier capture, on the CPU.
 #pragma once
 
 #include <future>
@@ -10,31 +10,32 @@
 
 namespace weightsync::trainer_side {
 
-/// Of a version's tensors.
+/// The digests of a version's tensors, which may still be being computed.
 using SharedDigests = std::shared_future<std::vector<std::string>>;
 
 struct Delta {
-  /// Bytes of the snapshot whose changes are known.
+  /// A byte range of the snapshot, and its encoded changes.
   struct Span {
     int64_t at = 0;
     int64_t size = 0;
     Coded coded;
   };
 
+  /// The digests of the version that the changes are relative to.
   SharedDigests base;
-  std::vector<Span> spans;  // in order
+  std::vector<Span> spans;  // sorted by offset
 };
 
-/// Captures runs on the host, and compares them with the same places of `base`. That may be the
-/// snapshot itself. Thread-safe.
+/// Captures runs on the host, and compares them with the same offsets of `base`, which may be the
+/// snapshot itself. Several threads may call `capture` at once.
 class DeltaEncoder {
  public:
   DeltaEncoder(const Memory& snapshot, const Memory& base, double densest)
       : snapshot_(snapshot), base_(base), densest_(densest) {}
 
-  /// As cpu::capture.
+  /// Does what cpu::capture does, and records the run's changes if they are smaller than the run.
   TensorStats capture(const Run& run, const LowRank* update);
-  /// After the last run.
+  /// Returns the spans in order. Call it after the last run.
   std::vector<Delta::Span> finish();
 
  private:

@@ -3,11 +3,11 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// What the ranks add up for each tensor: the digest's lanes, then these.
+// The values that the ranks sum for each tensor: the digest's lanes, followed by these flags.
 enum Field : uint8_t { kNaN = kDigestLanes, kInfinite, kOverflows, kFields };
 
-// A buffer that is constant, such as a mask, may hold infinities. A running mean that has gained
-// one may not.
+// Throws if a tensor holds NaN or infinity. A constant buffer, such as a mask, may hold infinities.
+// A buffer that has changed since its first capture, such as a running mean, may not.
 void require_finite(const Manifest& manifest, const std::vector<std::string>& digests,
                     const std::vector<int64_t>& totals,
                     const DigestReducer::Digests& first_digests) {
@@ -34,7 +34,8 @@ void require_finite(const Manifest& manifest, const std::vector<std::string>& di
               more == 0 ? first : cat(first, ", and ", more, " more tensors are not finite"));
 }
 
-// Collective.
+// Collective. Sums every tensor's fields over the ranks, and throws any rank's failure on all
+// ranks.
 std::vector<int64_t> add_up(Group& group, const Manifest& manifest,
                             const CpuCapturer::Result& result) {
   std::vector<int64_t> totals;

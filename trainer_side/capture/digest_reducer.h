@@ -1,10 +1,11 @@
+// Reduces the ranks' partial digests to whole tensors' digests, and refuses non-finite values.
 #pragma once
 
 #include "trainer_side/capture/cpu_capture.h"
 
 namespace weightsync::trainer_side {
 
-/// Gives the verdict on each of a model's captures.
+/// Checks successive captures of one model. It remembers the first digest of each buffer.
 class DigestReducer {
  public:
   /// Collective. Returns the whole tensors' digests. Refuses NaN and infinity, and throws any

@@ -3,7 +3,8 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// A rank shares all lines, or else the two rows that its range may begin and end within.
+// Whether ranks exchange partial sums for all lines. Otherwise a rank exchanges at most two: the
+// rows within which its shard begins and ends.
 bool shares_all(const ModelTensor& tensor, const Adapter& adapter) {
   return adapter.transposed || !tensor.sharding.splits.empty();
 }
@@ -12,7 +13,8 @@ int64_t shared_lines(const ModelTensor& tensor, const Adapter& adapter) {
   return shares_all(tensor, adapter) ? adapter.outputs() : 2;
 }
 
-// The sums of its lines, then each rank's shared ones, then its lines' gains.
+// An adapter's memory holds the sums of its lines, then each rank's partial sums of shared lines,
+// then the gains of its lines.
 int64_t bytes_of(const ModelTensor& tensor, const Adapter& adapter, int ranks) {
   if (!adapter.magnitude) return 0;
   const int64_t sums = adapter.outputs() + ranks * shared_lines(tensor, adapter);
@@ -20,13 +22,13 @@ int64_t bytes_of(const ModelTensor& tensor, const Adapter& adapter, int ranks) {
 }
 
 std::vector<Range> lines_shared_by(const ModelTensor& tensor, const Adapter& adapter,
-                                   const Shard& piece) {
-  if (piece.count == 0 || piece.elements() == tensor.info.count()) return {};
-  const Range lines = lines_of(adapter, piece);
+                                   const Shard& shard) {
+  if (shard.count == 0 || shard.elements() == tensor.info.count()) return {};
+  const Range lines = lines_of(adapter, shard);
   if (shares_all(tensor, adapter)) return {lines};
   std::vector<Range> cut;
-  if (piece.first % adapter.columns() != 0) cut.push_back({lines.first, 1});
-  if (piece.end() % adapter.columns() != 0 && (cut.empty() || lines.count > 1))
+  if (shard.first % adapter.columns() != 0) cut.push_back({lines.first, 1});
+  if (shard.end() % adapter.columns() != 0 && (cut.empty() || lines.count > 1))
     cut.push_back({lines.end() - 1, 1});
   return cut;
 }
@@ -47,28 +49,28 @@ int64_t norm_bytes(const ModelTensor& tensor, int ranks) {
 NormWork DoraNorms::work(NormWork::Kind kind, const LoraBatch::Job& job, size_t adapter) const {
   const std::vector<Adapter>& adapters = job.tensor->adapters;
   std::byte* at = memory_ + job.norms_at;
-  for (size_t i = 0; i < adapter; ++i) at += bytes_of(*job.tensor, adapters[i], window_.ranks());
+  for (size_t i = 0; i < adapter; ++i) at += bytes_of(*job.tensor, adapters[i], batch_.ranks());
   const Adapter& own = adapters[adapter];
   auto* sums = reinterpret_cast<SquareSum*>(at);
   return {.kind = kind,
           .sums = sums,
           .gains = reinterpret_cast<float*>(sums + own.outputs() +
-                                            window_.ranks() * shared_lines(*job.tensor, own)),
+                                            batch_.ranks() * shared_lines(*job.tensor, own)),
           .columns = own.columns(),
           .by_column = own.transposed};
 }
 
 void DoraNorms::share(const LoraBatch::Job& job, size_t adapter, Sharing& sharing) const {
   const Adapter& own = job.tensor->adapters[adapter];
-  const Range mine = lines_of(own, job.piece);
+  const Range mine = lines_of(own, job.shard);
   NormWork addition = work(NormWork::kAdd, job, adapter);
-  for (int rank = 0; rank < window_.ranks(); ++rank) {
-    SquareSum* room = addition.sums + own.outputs() + rank * shared_lines(*job.tensor, own);
-    for (const Range& lines : lines_shared_by(*job.tensor, own, window_.piece(job, rank))) {
-      const bool is_own = rank == window_.rank();
-      const std::span sums(is_own ? addition.sums + lines.first : room, lines.count);
+  for (int rank = 0; rank < batch_.ranks(); ++rank) {
+    SquareSum* received = addition.sums + own.outputs() + rank * shared_lines(*job.tensor, own);
+    for (const Range& lines : lines_shared_by(*job.tensor, own, batch_.shard(job, rank))) {
+      const bool is_own = rank == batch_.rank();
+      const std::span sums(is_own ? addition.sums + lines.first : received, lines.count);
       sharing.parts[rank].push_back(std::as_writable_bytes(sums));
-      room += lines.count;
+      received += lines.count;
       if (is_own || lines.end() <= mine.first || mine.end() <= lines.first) continue;
       addition.first = lines.first;
       addition.count = lines.count;
@@ -79,8 +81,8 @@ void DoraNorms::share(const LoraBatch::Job& job, size_t adapter, Sharing& sharin
 }
 
 DoraNorms::Sharing DoraNorms::sharing() const {
-  Sharing sharing{ChunkedGather::Parts(window_.ranks())};
-  for (const LoraBatch::Job& job : window_.jobs()) {
+  Sharing sharing{ChunkedGather::Parts(batch_.ranks())};
+  for (const LoraBatch::Job& job : batch_.jobs()) {
     for (size_t i = 0; i < job.tensor->adapters.size(); ++i) {
       if (job.tensor->adapters[i].magnitude) share(job, i, sharing);
     }

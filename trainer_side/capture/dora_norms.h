@@ -1,4 +1,5 @@
-// The norms of a window's DoRA adapters: where they lie, and which parts the ranks must add up.
+// Lays out the DoRA norms of a LoraBatch, and finds the partial sums that the ranks must exchange.
+// A "line" is the weights of one output: a row, or a column if the adapter is transposed.
 #pragma once
 
 #include "kernels/norms.h"
@@ -6,21 +7,21 @@
 
 namespace weightsync::trainer_side {
 
-/// What a tensor's norms take, on every rank alike.
+/// Returns the bytes that a tensor's norms need. All ranks get the same number.
 int64_t norm_bytes(const ModelTensor& tensor, int ranks);
 
 class DoraNorms {
  public:
-  /// `memory` has the window's norm_bytes, all zero.
-  DoraNorms(const LoraBatch& window, std::byte* memory) : window_(window), memory_(memory) {}
+  /// `memory` must have the batch's norm_bytes(), all zero.
+  DoraNorms(const LoraBatch& batch, std::byte* memory) : batch_(batch), memory_(memory) {}
 
-  /// A step on that adapter's sums and gains, with its elements still to be filled in.
+  /// Returns a kernel step on that adapter's sums and gains. The caller fills in the elements.
   NormWork work(NormWork::Kind kind, const LoraBatch::Job& job, size_t adapter) const;
 
   struct Sharing {
-    /// The sums of the lines that several ranks have parts of.
+    /// The partial sums of the lines that are split between ranks.
     ChunkedGather::Parts parts;
-    /// What to do once they have been exchanged.
+    /// The steps that add the other ranks' sums to this rank's, after the exchange.
     std::vector<NormWork> additions;
   };
   Sharing sharing() const;
@@ -28,11 +29,11 @@ class DoraNorms {
  private:
   void share(const LoraBatch::Job& job, size_t adapter, Sharing& sharing) const;
 
-  const LoraBatch& window_;
+  const LoraBatch& batch_;
   std::byte* memory_;
 };
 
-/// The lines that elements of the weight lie in.
+/// Returns the lines that contain these elements of the weight.
 Range lines_of(const Adapter& adapter, const Range& elements);
 
 }  // namespace weightsync::trainer_side

@@ -3,10 +3,11 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// An engine in the trainer's process leaves little memory, and the crew's rounds cost little.
-constexpr int64_t kFeedBuffers = 1 << 20;
+// Gather buffers are small, because an engine in the trainer's process leaves little free memory,
+// and more rounds on the socket group cost little.
+constexpr int64_t kGatherBufferBytes = 1 << 20;
 
-// As "model.layers.0.self_attn" of "model.layers.0.self_attn.q_proj.weight".
+// Returns "model.layers.0.self_attn" for "model.layers.0.self_attn.q_proj.weight".
 std::string_view grandparent_of(std::string_view name) {
   for (int i = 0; i < 2; ++i) {
     const size_t dot = name.rfind('.');
@@ -36,7 +37,7 @@ FullTensors::FullTensors(Group& group, Group& trainer, GlobalModel global, Share
       global_(std::move(global)),
       assignment_(global_.model, global_.positions, ShardAssignment::kCapturedByAll),
       schema_(std::move(schema)),
-      capturer_(group, kFeedBuffers, kFeedBuffers),
+      capturer_(group, kGatherBufferBytes, kGatherBufferBytes),
       gpu_capturer_(group, trainer) {}
 
 std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {
@@ -60,51 +61,53 @@ std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {
   return ends;
 }
 
-CapturePlan FullTensors::order_of(int rank, size_t first, std::span<const int64_t> places) const {
-  const auto break_at = [&](size_t target) {
+CapturePlan FullTensors::plan_of(int rank, size_t first, std::span<const int64_t> places) const {
+  const auto boundary_at = [&](size_t target) {
     const auto found =
         std::ranges::lower_bound(schema_->boundaries, target, {}, &VersionSchema::Boundary::target);
     if (found == schema_->boundaries.end() || found->target != target)
       throw Error("these tensors are not a whole bucket");
     return *found;
   };
-  return plan_within(global_.model, schema_, assignment_, rank, break_at(first),
-                     break_at(first + places.size()), places);
+  return plan_within(global_.model, schema_, assignment_, rank, boundary_at(first),
+                     boundary_at(first + places.size()), places);
 }
 
-void FullTensors::add_parts(const CapturePlan& order,
+void FullTensors::add_parts(const CapturePlan& plan,
                             std::vector<std::span<std::byte>>& parts) const {
-  for (size_t i = 0; i < order.patches.size(); ++i) {
-    if (assignment_.captured_by_all(order.begin.source + i)) continue;
-    for (const CopyRegion& patch : order.patches[i]) {
-      const int64_t size = size_of(manifest()[patch.piece.tensor].dtype);
-      for (int64_t line = 0; line < patch.piece.lines; ++line) {
-        parts.emplace_back(std::bit_cast<std::byte*>(patch.piece.line(line, size).at),
-                           patch.piece.length * size);
+  for (size_t i = 0; i < plan.regions.size(); ++i) {
+    if (assignment_.captured_by_all(plan.begin.source + i)) continue;
+    for (const CopyRegion& region : plan.regions[i]) {
+      const int64_t size = size_of(manifest()[region.output.tensor].dtype);
+      for (int64_t line = 0; line < region.output.lines; ++line) {
+        parts.emplace_back(std::bit_cast<std::byte*>(region.output.line(line, size).at),
+                           region.output.length * size);
       }
     }
   }
 }
 
+// Each rank captures its own shards straight into `outs`, and then the ranks gather the rest. The
+// plans use absolute addresses as offsets, so their origin is null.
 void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream,
                        Deadline deadline) {
   std::vector<int64_t> addresses;
   for (std::byte* out : outs) addresses.push_back(std::bit_cast<int64_t>(out));
-  const CapturePlan order = order_of(group_.rank(), first, addresses);
+  const CapturePlan plan = plan_of(group_.rank(), first, addresses);
   ChunkedGather::Parts parts(group_.size());
   for (int rank = 0; rank < group_.size(); ++rank)
-    add_parts(order_of(rank, first, addresses), parts[rank]);
+    add_parts(plan_of(rank, first, addresses), parts[rank]);
   if (global_.model.device.is_gpu()) {
     gpu::Stream queue(global_.model.device.index, stream);
     const auto captured =
-        gpu_capturer_.capture(global_.model, assignment_, order, nullptr, queue, stats_).failure;
+        gpu_capturer_.capture(global_.model, assignment_, plan, nullptr, queue, stats_).failure;
     const auto exchanged = gpu_capturer_.exchange().complete(parts, queue);
     return group_.agree([&] {
       if (captured || exchanged) std::rethrow_exception(captured ? captured : exchanged);
       queue.drain(deadline);
     });
   }
-  const CpuCapturer::Result result = capturer_.capture(global_.model, assignment_, order, nullptr);
+  const CpuCapturer::Result result = capturer_.capture(global_.model, assignment_, plan, nullptr);
   group_.agree([&] {
     if (result.failure) std::rethrow_exception(result.failure);
   });

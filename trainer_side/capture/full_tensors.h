@@ -1,3 +1,4 @@
+// Gathers whole tensors, with their adapters merged, on every rank.
 #pragma once
 
 #include "trainer_side/capture/cpu_capture.h"
@@ -6,12 +7,12 @@
 
 namespace weightsync::trainer_side {
 
-/// Gives every rank whole, merged tensors, a few at a time. Values pass as they are, NaN too.
+/// Produces the tensors a bucket at a time. Values are not checked, so NaN passes too.
 class FullTensors {
  public:
-  /// Collective. The model's memory must stay put for as long as this lives.
+  /// Collective. The model's memory must not move for as long as this object lives.
   FullTensors(Group& group, const Describe& describe, const Encoding& encoding);
-  /// Within a call that has its roll. `trainer` only gathers on a GPU.
+  /// For a call that has already exchanged its header. `trainer` is used only to gather on a GPU.
   FullTensors(Group& group, Group& trainer, GlobalModel global, SharedSchema schema);
 
   struct Cutting {
@@ -20,16 +21,18 @@ class FullTensors {
     bool keeps_siblings = false;
   };
   const Manifest& manifest() const { return schema_->manifest; }
-  /// Where in the manifest each ends. Tensors that are made together may take more than `bytes`.
+  /// Returns the manifest index at which each bucket ends. Tensors that are made from the same
+  /// source stay in one bucket, which may then exceed `bytes`.
   std::vector<size_t> buckets(const Cutting& cutting) const;
 
-  /// Collective. Fills contiguous memory with whole buckets, from tensor number `first` on. The
-  /// memory is on the model's device. On a GPU, the work goes on `stream`, and is waited for.
+  /// Collective. Fills `outs` with the tensors from number `first` on, which must make up whole
+  /// buckets. Each out is contiguous memory on the model's device. On a GPU, the work is queued on
+  /// `stream`, and the call waits for it.
   void fill(size_t first, std::span<std::byte* const> outs, gpu::Handle stream, Deadline deadline);
 
  private:
-  CapturePlan order_of(int rank, size_t first, std::span<const int64_t> places) const;
-  void add_parts(const CapturePlan& order, std::vector<std::span<std::byte>>& parts) const;
+  CapturePlan plan_of(int rank, size_t first, std::span<const int64_t> places) const;
+  void add_parts(const CapturePlan& plan, std::vector<std::span<std::byte>>& parts) const;
 
   Group& group_;
   GlobalModel global_;

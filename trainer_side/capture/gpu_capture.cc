@@ -8,43 +8,45 @@ namespace weightsync::trainer_side {
 namespace {
 
 constexpr int64_t kScratchBytes = (Kernels::kLargestScratch + Kernels::kScratchSlack) * 4;
-constexpr int64_t kUncut = int64_t{1} << 60;
+constexpr int64_t kNoLimit = int64_t{1} << 60;  // a size limit that no region reaches
 
 std::byte* data_of(const std::shared_ptr<Memory>& memory) {
   return memory ? memory->data() : nullptr;
 }
 
-// Captures into the snapshot share their launches. Every other step waits for all before it.
+// Captures into the snapshot are batched into shared launches. Every other step is launched alone,
+// after all earlier work.
 class GpuKernels final : public Kernels {
  public:
-  /// Each of the order's tensors has two tallies. Of the second, only the peak counts.
+  /// `stats` has two entries for each of the plan's output tensors. The second entry is for runs
+  /// into scratch memory, and only its peak counts.
   GpuKernels(gpu::Stream& stream, std::byte* scratch, TensorStats* stats, size_t first,
              GpuDeltaEncoder* encoder)
       : stream_(stream), scratch_(scratch), stats_(stats), first_(first), encoder_(encoder) {}
 
-  void aim(size_t target) override { stat_ = stats_ + 2 * (target - first_); }
+  void select_target(size_t target) override { stat_ = stats_ + 2 * (target - first_); }
   void capture(const Run& run, const LowRank* update) override {
-    if (run.is_scratch) return alone([&] { batches_.capture(run, update, stat_ + 1); });
+    if (run.is_scratch) return launch_alone([&] { batches_.capture(run, update, stat_ + 1); });
     encoder_ != nullptr ? encoder_->capture(run, update, stat_, batches_)
                         : batches_.capture(run, update, stat_);
   }
   void digest(const Run& run, int64_t index, Gaps gaps) override {
-    alone([&] { batches_.digest(run, index, gaps, stat_); });
+    launch_alone([&] { batches_.digest(run, index, gaps, stat_); });
   }
   void prepare(const Run& run, const LowRank* update) override {
-    alone([&] { batches_.capture(run, update, nullptr); });
+    launch_alone([&] { batches_.capture(run, update, nullptr); });
   }
   void pack(const TensorView& from, int64_t first, int64_t count, std::byte* to) override {
-    alone([&] { stream_.launch(gpu::strided_copy(from, first, count, to, true)); });
+    launch_alone([&] { stream_.launch(gpu::strided_copy(from, first, count, to, true)); });
   }
   void spread(std::byte* from, const TensorView& to) override {
-    alone([&] {
+    launch_alone([&] {
       if (to.is_contiguous()) return batches_.move(to.data, from, to.count() * size_of(to.dtype));
       stream_.launch(gpu::strided_copy(to, 0, to.count(), from, false));
     });
   }
   void run(const Step& step) override {
-    alone([&] { stream_.launch(step); });
+    launch_alone([&] { stream_.launch(step); });
   }
   std::byte* scratch(Scratch which) override { return scratch_ + which * kScratchBytes; }
   int64_t scratch_count() const override { return kLargestScratch; }
@@ -54,7 +56,7 @@ class GpuKernels final : public Kernels {
   }
 
  private:
-  void alone(const std::function<void()>& queue) {
+  void launch_alone(const std::function<void()>& queue) {
     flush();
     queue();
     flush();
@@ -108,43 +110,44 @@ void GpuCapturer::release() {
   exchange_.release();
 }
 
-void GpuCapturer::prepare(const LoraBatch& window, gpu::Stream& stream, Queued& queued) {
-  reserve(factors_, window.bytes(), stream);
-  reserve(reduced_, window.reduced_bytes(), stream);
-  reserve(scratch_, window.needs_scratch() ? Kernels::kScratches * kScratchBytes : 0, stream);
+void GpuCapturer::prepare(const LoraBatch& batch, gpu::Stream& stream, Queued& queued) {
+  reserve(factors_, batch.bytes(), stream);
+  reserve(reduced_, batch.reduced_bytes(), stream);
+  reserve(scratch_, batch.needs_scratch() ? Kernels::kScratches * kScratchBytes : 0, stream);
   cuda::Batches own;
-  const ChunkedGather::Parts parts = window.parts(
+  const ChunkedGather::Parts parts = batch.parts(
       data_of(factors_), [&](const TensorView& view, int64_t first, std::span<std::byte> place) {
         own.move(place.data(), view.data + first * size_of(view.dtype), std::ssize(place));
       });
   attempt(queued.failure, [&] {
     stream.launch(own);
-    if (window.reduced_bytes() > 0) stream.zero(reduced_->data(), window.reduced_bytes());
+    if (batch.reduced_bytes() > 0) stream.zero(reduced_->data(), batch.reduced_bytes());
   });
   note(queued, exchange_.complete(parts, stream));
 }
 
 void GpuCapturer::queue(const Workspace& space, TensorStats* stats, GpuDeltaEncoder* encoder,
                         gpu::Stream& stream, Queued& queued) {
-  const LoraBatch& window = space.window;
-  const CapturePlan& order = window.order();
-  GpuKernels kernels(stream, data_of(scratch_), stats, order.begin.target, encoder);
+  const LoraBatch& batch = space.batch;
+  const CapturePlan& plan = batch.plan();
+  GpuKernels kernels(stream, data_of(scratch_), stats, plan.begin.target, encoder);
   const auto end_bucket = [&](size_t next) {
     kernels.flush();
     queued.buckets.emplace_back(next, stream.mark());
   };
   const auto run = [&](Pass pass) {
     int64_t filled = 0;
-    for (const LoraBatch::Job& job : window.jobs()) {
-      // Scales come last, so a window that has some is one bucket.
-      if (pass == Pass::kCapture && filled >= bucket_bytes_ && window.peaks() == 0) {
+    for (const LoraBatch::Job& job : batch.jobs()) {
+      // FP8 scales are written last, so a batch that has scales is a single bucket.
+      if (pass == Pass::kCapture && filled >= bucket_bytes_ && batch.peaks() == 0) {
         end_bucket(job.index);
         filled = 0;
       }
       RegionWriter writer(space, job, kernels);
-      for (const CopyRegion& patch : patches_for(pass, window, job, kUncut)) {
-        writer.run(pass, patch);
-        filled += patch.piece.count() * size_of(order.schema->manifest[patch.piece.tensor].dtype);
+      for (const CopyRegion& region : regions_for(pass, batch, job, kNoLimit)) {
+        writer.run(pass, region);
+        filled +=
+            region.output.count() * size_of(plan.schema->manifest[region.output.tensor].dtype);
       }
     }
     kernels.flush();
@@ -154,26 +157,26 @@ void GpuCapturer::queue(const Workspace& space, TensorStats* stats, GpuDeltaEnco
       {run, [&](const auto& step) { step(kernels); },
        [&](const ChunkedGather::Parts& parts) { note(queued, exchange_.complete(parts, stream)); }},
       queued.failure);
-  attempt(queued.failure, [&] { end_bucket(window.end().source); });
+  attempt(queued.failure, [&] { end_bucket(batch.end().source); });
 }
 
 GpuCapturer::Queued GpuCapturer::capture(const Model& model, const ShardAssignment& assignment,
-                                         const CapturePlan& order, const std::byte* origin,
+                                         const CapturePlan& plan, const std::byte* origin,
                                          gpu::Stream& stream, gpu::StatsBuffer& stats,
                                          GpuDeltaEncoder* encoder) {
   Queued queued;
   TensorStats* on_gpu = nullptr;
-  attempt(queued.failure, [&] { on_gpu = stats.clear(stream, 2 * order.targets()); });
-  for (VersionSchema::Boundary done = order.begin; done.source < order.end.source;) {
-    const LoraBatch window(model, assignment, group_, order, done, window_bytes_);
-    prepare(window, stream, queued);
-    queue({window, std::bit_cast<intptr_t>(origin), data_of(factors_), data_of(reduced_)}, on_gpu,
+  attempt(queued.failure, [&] { on_gpu = stats.clear(stream, 2 * plan.targets()); });
+  for (VersionSchema::Boundary done = plan.begin; done.source < plan.end.source;) {
+    const LoraBatch batch(model, assignment, group_, plan, done, batch_bytes_);
+    prepare(batch, stream, queued);
+    queue({batch, std::bit_cast<intptr_t>(origin), data_of(factors_), data_of(reduced_)}, on_gpu,
           encoder, stream, queued);
-    done = window.end();
+    done = batch.end();
   }
   attempt(queued.failure, [&] {
     queued.pairs = stats.fetch(stream);
-    stream.mark();  // now, ahead of the trainer's next work
+    stream.mark();  // recorded now, before the trainer queues more work
   });
   return queued;
 }

@@ -1,5 +1,5 @@
-// The capture of a model that is on a GPU. It is queued on the trainer's own stream, so it follows
-// the last write to the weights and precedes the next, and the host waits for neither.
+// Captures a model that is on a GPU. The work is queued on the trainer's own stream, so it runs
+// after the last write to the weights and before the next, and the host does not wait for it.
 #pragma once
 
 #include <exception>
@@ -13,47 +13,50 @@ namespace weightsync::trainer_side {
 
 class GpuCapturer {
  public:
-  /// Factors are gathered over `trainer`, and errors agreed on over `group`. A mark follows about
-  /// every `bucket_bytes` of output.
-  GpuCapturer(Group& group, Group& trainer, int64_t window_bytes = 16 << 20,
+  /// LoRA factors are gathered over `trainer`, and errors are shared over `group`. An event is
+  /// recorded after about every `bucket_bytes` of output.
+  GpuCapturer(Group& group, Group& trainer, int64_t batch_bytes = 16 << 20,
               int64_t bucket_bytes = 512 << 20)
       : group_(group),
         exchange_(group, trainer),
-        window_bytes_(window_bytes),
+        batch_bytes_(batch_bytes),
         bucket_bytes_(bucket_bytes) {}
 
   struct Queued {
-    /// Of each of the order's tensors, once the stream has been drained.
+    /// Returns the stats of each of the plan's output tensors. The stream must have been drained.
     std::vector<TensorStats> stats() const;
-    /// Drains the stream, and gives those tallies, or else as many empty ones and the failure.
+    /// Drains the stream and returns the stats of `count` tensors. If the capture has failed, the
+    /// result has the error, and its stats must not be used.
     CpuCapturer::Result result(size_t count, gpu::Stream& stream, Deadline deadline) const;
 
+    /// Two entries for each tensor: its stats, and the peak of its runs into scratch memory.
     std::span<const TensorStats> pairs;
-    /// For each bucket: the model's first tensor after it, and when it is done.
+    /// For each bucket: the index of the model's first tensor after it, and its completion event.
     std::vector<std::pair<size_t, gpu::Mark>> buckets;
-    /// What went wrong on this rank alone. The caller tells the others.
+    /// This rank's local error. The caller must share it with the other ranks.
     std::exception_ptr failure;
   };
-  /// As CpuCapturer::capture. The GPU must be able to write the order's places.
-  Queued capture(const Model& model, const ShardAssignment& assignment, const CapturePlan& order,
+  /// Collective. Queues what CpuCapturer::capture does. The GPU must be able to write the plan's
+  /// memory.
+  Queued capture(const Model& model, const ShardAssignment& assignment, const CapturePlan& plan,
                  const std::byte* origin, gpu::Stream& stream, gpu::StatsBuffer& stats,
                  GpuDeltaEncoder* encoder = nullptr);
 
-  /// On all ranks, if any has moved to another card.
+  /// Frees the working memory. All ranks must call it if any rank has moved to another GPU.
   void release();
 
   GpuChunkedGather& exchange() { return exchange_; }
 
  private:
-  /// These three are collective.
+  /// All three methods are collective.
   void reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::Stream& stream);
-  void prepare(const LoraBatch& window, gpu::Stream& stream, Queued& queued);
+  void prepare(const LoraBatch& batch, gpu::Stream& stream, Queued& queued);
   void queue(const Workspace& space, TensorStats* stats, GpuDeltaEncoder* encoder,
              gpu::Stream& stream, Queued& queued);
 
   Group& group_;
   GpuChunkedGather exchange_;
-  int64_t window_bytes_;
+  int64_t batch_bytes_;
   int64_t bucket_bytes_;
   std::shared_ptr<Memory> factors_;
   std::shared_ptr<Memory> reduced_;

@@ -13,14 +13,15 @@ using Listing = FindChanges::Listing;
 constexpr int64_t kTileWords = FindChanges::kTile;
 constexpr int64_t kWordsForEachChange = 16;  // so the list has an eighth of the snapshot's size
 constexpr int64_t kSpanWords = 1 << 20;
-constexpr int64_t kLeastJudged = 64 << 10;  // words, as changes come in clusters
+// Density is measured over at least this many words, because changes come in clusters.
+constexpr int64_t kMinDensityWords = 64 << 10;
 
 constexpr int64_t kListingsAt = kAlignment;
-int64_t list_at(const GpuDeltaEncoder::Buffers& room) {
-  return align_up(kListingsAt + room.tiles * int64_t{sizeof(Listing)});
+int64_t list_at(const GpuDeltaEncoder::Buffers& buffers) {
+  return align_up(kListingsAt + buffers.tiles * int64_t{sizeof(Listing)});
 }
-int64_t buffer_at(const GpuDeltaEncoder::Buffers& room) {
-  return align_up(list_at(room) + room.changes * int64_t{sizeof(cuda::FolderEntry)});
+int64_t buffer_at(const GpuDeltaEncoder::Buffers& buffers) {
+  return align_up(list_at(buffers) + buffers.changes * int64_t{sizeof(cuda::FolderEntry)});
 }
 
 template <typename T>
@@ -30,41 +31,42 @@ T* in(const Memory& memory, int64_t at) {
 
 }  // namespace
 
-GpuDeltaEncoder::Buffers GpuDeltaEncoder::Buffers::for_order(const CapturePlan& order, int device,
+GpuDeltaEncoder::Buffers GpuDeltaEncoder::Buffers::for_order(const CapturePlan& plan, int device,
                                                              int64_t most_buffer_bytes) {
   int64_t bytes = 0;
-  int64_t pieces = 0;
-  for (const std::vector<OutputRange>& of_tensor : order.pieces) {
-    pieces += std::ssize(of_tensor);
-    for (const OutputRange& piece : of_tensor)
-      bytes += piece.count() * size_of(order.schema->manifest[piece.tensor].dtype);
+  int64_t outputs = 0;
+  for (const std::vector<OutputRange>& of_tensor : plan.pieces) {
+    outputs += std::ssize(of_tensor);
+    for (const OutputRange& output : of_tensor)
+      bytes += output.count() * size_of(plan.schema->manifest[output.tensor].dtype);
   }
-  Buffers room{.buffer_bytes = std::min(bytes + (pieces + 2) * kAlignment, most_buffer_bytes)};
-  // A piece begins a tile, and so does each part of it that has a launch to itself.
-  room.tiles = 2 * (bytes / 2 / kTileWords + pieces + bytes / room.buffer_bytes);
-  room.changes = std::min<int64_t>(bytes / 2 / kWordsForEachChange + kLeastJudged, INT32_MAX);
-  room.on_gpu = gpu::allocate_if_spare(device, buffer_at(room) + room.buffer_bytes);
+  Buffers buffers{.buffer_bytes = std::min(bytes + (outputs + 2) * kAlignment, most_buffer_bytes)};
+  // Each output range starts a new tile, and so does each part of it that is launched separately.
+  buffers.tiles = 2 * (bytes / 2 / kTileWords + outputs + bytes / buffers.buffer_bytes);
+  buffers.changes =
+      std::min<int64_t>(bytes / 2 / kWordsForEachChange + kMinDensityWords, INT32_MAX);
+  buffers.on_gpu = gpu::allocate_if_spare(device, buffer_at(buffers) + buffers.buffer_bytes);
   try {
-    if (room.on_gpu) room.on_host = gpu::pinned(device, buffer_at(room));
+    if (buffers.on_gpu) buffers.on_host = gpu::pinned(device, buffer_at(buffers));
   } catch (const Error&) {
-    room.on_gpu.reset();
+    buffers.on_gpu.reset();
   }
-  return room;
+  return buffers;
 }
 
-GpuDeltaEncoder::GpuDeltaEncoder(Buffers room, std::shared_ptr<Memory> snapshot,
+GpuDeltaEncoder::GpuDeltaEncoder(Buffers buffers, std::shared_ptr<Memory> snapshot,
                                  std::shared_ptr<Memory> base, double densest, gpu::Stream& stream)
-    : room_(std::move(room)),
+    : buffers_(std::move(buffers)),
       snapshot_(std::move(snapshot)),
       base_(std::move(base)),
       densest_(densest),
       stream_(stream) {
-  stream_.hold(room_.on_gpu);
+  stream_.hold(buffers_.on_gpu);
   stream_.hold(base_);
-  stream_.zero(room_.on_gpu->data(), sizeof(uint64_t));
+  stream_.zero(buffers_.on_gpu->data(), sizeof(uint64_t));
 }
 
-// Tiles must not cut an element.
+// Whether the bytes at `at` can extend the last comparison. A tile must not split an element.
 bool GpuDeltaEncoder::continues_last(int64_t at) const {
   if (unflushed_.empty()) return false;
   const FindChanges& last = unflushed_.back();
@@ -72,20 +74,20 @@ bool GpuDeltaEncoder::continues_last(int64_t at) const {
 }
 
 std::byte* GpuDeltaEncoder::divert(int64_t at, int64_t size, cuda::Batches& batches) {
-  if (align_up(buffered_) + kAlignment + size > room_.buffer_bytes) flush(batches);
+  if (align_up(buffered_) + kAlignment + size > buffers_.buffer_bytes) flush(batches);
   const int64_t used = tiles_ + (unflushed_.empty() ? 0 : tiles_of(unflushed_.back()));
-  if (used + size / 2 / kTileWords + 1 > room_.tiles) return nullptr;
-  const Memory& card = *room_.on_gpu;
+  if (used + size / 2 / kTileWords + 1 > buffers_.tiles) return nullptr;
+  const Memory& on_gpu = *buffers_.on_gpu;
   if (!continues_last(at)) {
     tiles_ = used;
     buffered_ = align_up(buffered_) + at % kAlignment;
-    unflushed_.push_back({.now = card.data() + buffer_at(room_) + buffered_,
+    unflushed_.push_back({.now = on_gpu.data() + buffer_at(buffers_) + buffered_,
                           .before = base_->data() + at,
                           .out = snapshot_->data() + at,
-                          .listings = in<Listing>(card, kListingsAt) + tiles_,
-                          .list = in<cuda::FolderEntry>(card, list_at(room_)),
-                          .room = static_cast<uint32_t>(room_.changes),
-                          .claimed = in<uint64_t>(card, 0)});
+                          .listings = in<Listing>(on_gpu, kListingsAt) + tiles_,
+                          .list = in<cuda::FolderEntry>(on_gpu, list_at(buffers_)),
+                          .room = static_cast<uint32_t>(buffers_.changes),
+                          .claimed = in<uint64_t>(on_gpu, 0)});
   }
   int64_t& words = unflushed_.back().words;
   for (int64_t done = 0; done < size / 2; done += kSpanWords) {
@@ -93,7 +95,7 @@ std::byte* GpuDeltaEncoder::divert(int64_t at, int64_t size, cuda::Batches& batc
                          tiles_ * kTileWords + words + done});
   }
   words += size / 2;
-  return card.data() + buffer_at(room_) + std::exchange(buffered_, buffered_ + size);
+  return on_gpu.data() + buffer_at(buffers_) + std::exchange(buffered_, buffered_ + size);
 }
 
 void GpuDeltaEncoder::capture(const Run& run, const LowRank* update, TensorStats* stat,
@@ -101,7 +103,7 @@ void GpuDeltaEncoder::capture(const Run& run, const LowRank* update, TensorStats
   const int64_t size = size_of(run.to);
   const int64_t at = std::bit_cast<intptr_t>(run.out) - std::bit_cast<intptr_t>(snapshot_->data());
   if (size < 2 || at < 0 || at >= snapshot_->size()) return batches.capture(run, update, stat);
-  int64_t length = (room_.buffer_bytes - kAlignment) / size;
+  int64_t length = (buffers_.buffer_bytes - kAlignment) / size;
   if (update != nullptr && update->columns <= length) length -= length % update->columns;
   const int64_t end = run.first + run.count;
   for (int64_t first = run.first; first < end;) {
@@ -120,10 +122,11 @@ void GpuDeltaEncoder::flush(cuda::Batches& batches) {
   buffered_ = 0;
 }
 
-// A tile that is not listed ends a span.
-void GpuDeltaEncoder::code(const Compared& part, std::vector<Delta::Span>& spans) const {
-  const Listing* listings = in<Listing>(*room_.on_host, kListingsAt);
-  const cuda::FolderEntry* list = in<cuda::FolderEntry>(*room_.on_host, list_at(room_));
+// Encodes the listed changes of `part` as spans. A tile whose changes were not listed ends a span.
+// A span is dropped if it is too dense, or if its encoding is not smaller than its bytes.
+void GpuDeltaEncoder::encode(const Compared& part, std::vector<Delta::Span>& spans) const {
+  const Listing* listings = in<Listing>(*buffers_.on_host, kListingsAt);
+  const cuda::FolderEntry* list = in<cuda::FolderEntry>(*buffers_.on_host, list_at(buffers_));
   const int64_t end = part.word + part.size / 2;
   for (int64_t first = part.word, tile = first / kTileWords; first < end;
        first = ++tile * kTileWords) {
@@ -142,7 +145,7 @@ void GpuDeltaEncoder::code(const Compared& part, std::vector<Delta::Span>& spans
     std::vector<std::byte> coded = writer.finish();
     if (std::ssize(coded) < 2 * words &&
         static_cast<double>(changes) <=
-            densest_ * static_cast<double>(std::max(words, kLeastJudged)))
+            densest_ * static_cast<double>(std::max(words, kMinDensityWords)))
       spans.push_back(
           {part.at + 2 * (first - part.word), 2 * words, share_coded(std::move(coded))});
   }
@@ -151,18 +154,18 @@ void GpuDeltaEncoder::code(const Compared& part, std::vector<Delta::Span>& spans
 std::vector<Delta::Span> GpuDeltaEncoder::finish(int threads, Deadline deadline) const {
   gpu::Stream own(stream_.device());
   const auto fetch = [&](int64_t at, int64_t size) {
-    own.hold(room_.on_gpu);
-    own.hold(room_.on_host);
-    own.copy(room_.on_host->data() + at, room_.on_gpu->data() + at, size);
+    own.hold(buffers_.on_gpu);
+    own.hold(buffers_.on_host);
+    own.copy(buffers_.on_host->data() + at, buffers_.on_gpu->data() + at, size);
     own.drain(deadline);
   };
   fetch(0, kListingsAt + tiles_ * int64_t{sizeof(Listing)});
-  const int64_t listed = std::min(*in<int64_t>(*room_.on_host, 0), room_.changes);
-  fetch(list_at(room_), listed * int64_t{sizeof(cuda::FolderEntry)});
+  const int64_t listed = std::min(*in<int64_t>(*buffers_.on_host, 0), buffers_.changes);
+  fetch(list_at(buffers_), listed * int64_t{sizeof(cuda::FolderEntry)});
 
   std::vector<std::vector<Delta::Span>> of_parts(compared_.size());
   cpu::parallel_for(threads, std::ssize(compared_),
-                    [&](int64_t i) { code(compared_[i], of_parts[i]); });
+                    [&](int64_t i) { encode(compared_[i], of_parts[i]); });
   std::vector<Delta::Span> spans;
   for (std::vector<Delta::Span>& some : of_parts)
     std::ranges::move(some, std::back_inserter(spans));

@@ -1,5 +1,6 @@
-// What has changed in a snapshot that a GPU captures. Runs go to a buffer on the card, and from
-// there a kernel takes them to the snapshot and lists their changes. The host codes that list.
+// Finds what has changed in a snapshot that a GPU captures. Runs are captured into a GPU buffer. A
+// second kernel copies them to the snapshot and lists their changes, and the host encodes that
+// list.
 #pragma once
 
 #include "sync/gpu/stream.h"
@@ -8,35 +9,40 @@
 
 namespace weightsync::trainer_side {
 
+/// Encodes one capture. One thread calls `capture` and `flush`, and `finish` follows the last
+/// flush.
 class GpuDeltaEncoder {
  public:
-  /// What it works in, which is kept from one capture to the next.
+  /// Working memory, which is reused from one capture to the next.
   struct Buffers {
     int64_t buffer_bytes = 0;
     int64_t tiles = 0;
     int64_t changes = 0;
-    std::shared_ptr<Memory> on_gpu;   // the count, the listings, the list, and the buffer
-    std::shared_ptr<Memory> on_host;  // the first three
+    /// Holds the change count, the tiles' listings, the list of changes, and the capture buffer.
+    std::shared_ptr<Memory> on_gpu;
+    /// Receives a copy of all but the capture buffer.
+    std::shared_ptr<Memory> on_host;
 
-    /// It has no memory if the card or the host cannot spare that.
-    static Buffers for_order(const CapturePlan& order, int device,
+    /// The result has no memory if the GPU or the host has too little free.
+    static Buffers for_order(const CapturePlan& plan, int device,
                              int64_t most_buffer_bytes = 128 << 20);
   };
 
-  /// As DeltaEncoder. It begins on `stream`, and all of its work is queued there.
-  GpuDeltaEncoder(Buffers room, std::shared_ptr<Memory> snapshot, std::shared_ptr<Memory> base,
+  /// The arguments are as for DeltaEncoder. All work is queued on `stream`, starting here.
+  GpuDeltaEncoder(Buffers buffers, std::shared_ptr<Memory> snapshot, std::shared_ptr<Memory> base,
                   double densest, gpu::Stream& stream);
 
-  /// As Batches::capture. The run reaches the snapshot with a `flush` of those batches, which this
-  /// may also do.
+  /// Adds a run to `batches`, as Batches::capture does. The run reaches the snapshot only when the
+  /// batches are flushed. This method flushes them itself when the buffer is full.
   void capture(const Run& run, const LowRank* update, TensorStats* stat, cuda::Batches& batches);
   void flush(cuda::Batches& batches);
 
-  /// Once the stream has been drained, on any thread. It may use `threads` of them.
+  /// Encodes the changes, on up to `threads` threads. Any thread may call it once the stream has
+  /// been drained.
   std::vector<Delta::Span> finish(int threads, Deadline deadline) const;
 
  private:
-  /// Bytes of the snapshot, and where they are among the words of all tiles.
+  /// A byte range of the snapshot, and the index of its first word among all tiles' words.
   struct Compared {
     int64_t at = 0;
     int64_t size = 0;
@@ -44,18 +50,19 @@ class GpuDeltaEncoder {
   };
 
   bool continues_last(int64_t at) const;
-  /// Returns the place in the buffer for so many bytes of the snapshot, or null.
+  /// Reserves buffer space for `size` bytes of the snapshot at `at`. Returns null if the tiles have
+  /// run out.
   std::byte* divert(int64_t at, int64_t size, cuda::Batches& batches);
-  void code(const Compared& part, std::vector<Delta::Span>& spans) const;
+  void encode(const Compared& part, std::vector<Delta::Span>& spans) const;
 
-  Buffers room_;
+  Buffers buffers_;
   std::shared_ptr<Memory> snapshot_;
   std::shared_ptr<Memory> base_;
   double densest_;
   gpu::Stream& stream_;
   std::vector<cuda::FindChanges> unflushed_;
   int64_t buffered_ = 0;  // bytes
-  int64_t tiles_ = 0;     // before the last of `unflushed_`, or else all
+  int64_t tiles_ = 0;     // tiles used, without those of the last entry of `unflushed_`
   std::vector<Compared> compared_;
 };
 

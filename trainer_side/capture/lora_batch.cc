@@ -5,23 +5,23 @@
 namespace weightsync::trainer_side {
 
 LoraBatch::LoraBatch(const Model& model, const ShardAssignment& assignment, const Group& group,
-                     const CapturePlan& order, VersionSchema::Boundary begin, int64_t limit)
-    : assignment_(assignment), group_(group), order_(order), begin_(begin), end_(begin) {
-  const std::vector<VersionSchema::Boundary>& boundaries = order.schema->boundaries;
+                     const CapturePlan& plan, VersionSchema::Boundary begin, int64_t limit)
+    : assignment_(assignment), group_(group), plan_(plan), begin_(begin), end_(begin) {
+  const std::vector<VersionSchema::Boundary>& boundaries = plan.schema->boundaries;
   auto next =
       std::ranges::upper_bound(boundaries, begin.source, {}, &VersionSchema::Boundary::source);
   do {
     for (size_t i = end_.source; i < next->source; ++i) add(model.tensors[i], i);
     end_ = *next++;
-  } while (end_.source < order.end.source && bytes_ + reduced_bytes() < limit);
+  } while (end_.source < plan.end.source && bytes_ + reduced_bytes() < limit);
 }
 
-// Most factors need no gathering: FSDP1 lays them next to their weight, and FSDP2 cuts b as it cuts
-// the weight.
+// Most factors need no gathering: FSDP1 stores them next to their weight, and FSDP2 shards b by the
+// same rows as the weight.
 void LoraBatch::place(const Job& job, const LocalTensor& factor,
                       const std::function<Range(const Range&)>& needed) {
   for (int rank = 0; rank < ranks(); ++rank) {
-    const Shard own = piece(job, rank);
+    const Shard own = shard(job, rank);
     if (own.count == 0) continue;
     const Shard held = assignment_.held(factor, rank);
     if (held.boxes.empty() && held.contains(needed(own))) continue;
@@ -32,10 +32,9 @@ void LoraBatch::place(const Job& job, const LocalTensor& factor,
 }
 
 void LoraBatch::add(const ModelTensor& tensor, size_t index) {
-  const Job& job =
-      jobs_.emplace_back(Job{&tensor, index, assignment_.piece(index, rank()),
-                             order_.patches[index - order_.begin.source], norm_bytes_});
-  const VersionSchema& schema = *order_.schema;
+  const Job& job = jobs_.emplace_back(Job{&tensor, index, assignment_.assigned_shard(index, rank()),
+                                          plan_.regions[index - plan_.begin.source], norm_bytes_});
+  const VersionSchema& schema = *plan_.schema;
   needs_scratch_ |= tensor.needs_scratch() || tensor.quantised || !tensor.sharding.splits.empty();
   for (const auto& [target, move] : schema.uses[index]) {
     needs_scratch_ |=
@@ -45,20 +44,20 @@ void LoraBatch::add(const ModelTensor& tensor, size_t index) {
   }
   norm_bytes_ += trainer_side::norm_bytes(tensor, ranks());
   for (const Adapter& adapter : tensor.adapters) {
-    place(job, adapter.a, [&](const Range& piece) {
-      return piece.over(adapter.inputs() * adapter.outputs())
+    place(job, adapter.a, [&](const Range& shard) {
+      return shard.over(adapter.inputs() * adapter.outputs())
           .times(adapter.rank() * adapter.inputs());
     });
-    place(job, adapter.b, [&](const Range& piece) {
+    place(job, adapter.b, [&](const Range& shard) {
       return adapter.experts > 1 ? Range{0, adapter.b.info.count()}
-                                 : lines_of(adapter, piece).times(adapter.rank());
+                                 : lines_of(adapter, shard).times(adapter.rank());
     });
     if (adapter.magnitude)
-      place(job, *adapter.magnitude, [&](const Range& piece) { return lines_of(adapter, piece); });
+      place(job, *adapter.magnitude, [&](const Range& shard) { return lines_of(adapter, shard); });
   }
   for (const Tokens& tokens : tensor.tokens)
     place(job, tokens.rows,
-          [&](const Range& /*piece*/) { return Range{0, tokens.rows.info.count()}; });
+          [&](const Range& /*shard*/) { return Range{0, tokens.rows.info.count()}; });
 }
 
 ChunkedGather::Parts LoraBatch::parts(std::byte* factors, const Put& put) const {
@@ -66,14 +65,14 @@ ChunkedGather::Parts LoraBatch::parts(std::byte* factors, const Put& put) const 
   for (const LocalTensor* factor : gathered_) {
     const int64_t size = size_of(factor->info.dtype);
     for (int rank = 0; rank < ranks(); ++rank) {
-      for (const CopyRegion& patch :
-           patches_of(factor->info.shape, assignment_.held_first(*factor, rank))) {
-        for (int64_t row = 0; row < patch.rows(); ++row) {
-          const int64_t first = patch.source.first + row * patch.source.pitch;
+      for (const CopyRegion& region :
+           regions_of(factor->info.shape, assignment_.held_first(*factor, rank))) {
+        for (int64_t row = 0; row < region.rows(); ++row) {
+          const int64_t first = region.source.first + row * region.source.pitch;
           parts[rank].emplace_back(factors + places_.at(factor) + first * size,
-                                   patch.width() * size);
+                                   region.width() * size);
           if (rank == group_.rank())
-            put(factor->view, patch.local.first + row * patch.local.pitch, parts[rank].back());
+            put(factor->view, region.local.first + row * region.local.pitch, parts[rank].back());
         }
       }
     }

@@ -8,52 +8,54 @@ void LoraMerger::for_each_part(const Run& run, int64_t unit,
     step(run.part(at, std::min(end, (at / unit + 1) * unit)));
 }
 
-// With adapters, some columns are a matrix of their own. Other patches go row by row.
-void LoraMerger::for_each_run(const CopyRegion& patch, Run whole,
+// A region is one run if it is contiguous or has nothing to merge. With adapters, a range of
+// columns is treated as a narrower matrix, and so is one run too. Other regions go row by row.
+void LoraMerger::for_each_run(const CopyRegion& region, Run whole,
                               const std::function<void(const Run&)>& step) {
   const int64_t columns = adapters_.empty() ? 0 : adapters_.front().columns();
   columns_ = {0, columns};
-  whole.first = patch.source.first;
-  if (patch.rows() == 1 || patch.source.pitch == patch.width() ||
+  whole.first = region.source.first;
+  if (region.rows() == 1 || region.source.pitch == region.width() ||
       (adapters_.empty() && tensor_.tokens.empty()))
     return step(whole);
-  if (patch.source.pitch == columns && whole.first % columns + patch.width() <= columns) {
-    columns_ = {whole.first % columns, patch.width()};
-    whole.first = whole.first / columns * patch.width();
+  if (region.source.pitch == columns && whole.first % columns + region.width() <= columns) {
+    columns_ = {whole.first % columns, region.width()};
+    whole.first = whole.first / columns * region.width();
     return step(whole);
   }
-  for (int64_t row = 0; row < patch.rows(); ++row) {
-    const int64_t begin = whole.first + row * patch.width();
-    Run run = whole.part(begin, begin + patch.width());
-    run.first = whole.first + row * patch.source.pitch;
+  for (int64_t row = 0; row < region.rows(); ++row) {
+    const int64_t begin = whole.first + row * region.width();
+    Run run = whole.part(begin, begin + region.width());
+    run.first = whole.first + row * region.source.pitch;
     step(run);
   }
 }
 
-// The weight's elements, packed.
-Run LoraMerger::read(const CopyRegion& patch) {
+// Returns a run over the region's base weights, packed. They are copied or dequantised into scratch
+// memory if necessary.
+Run LoraMerger::read(const CopyRegion& region) {
   const TensorView& view = tensor_.view;
   const int64_t size = size_of(view.dtype);
-  const bool is_packed = patch.rows() == 1 || patch.local.pitch == patch.width();
-  Run run{.from = tensor_.quantised ? DType::kF32 : view.dtype, .count = patch.piece.count()};
+  const bool is_packed = region.rows() == 1 || region.local.pitch == region.width();
+  Run run{.from = tensor_.quantised ? DType::kF32 : view.dtype, .count = region.output.count()};
   if (reads_in_place() && is_packed) {
-    run.in = view.data + patch.local.first * size;
+    run.in = view.data + region.local.first * size;
     return run;
   }
-  std::byte* aside = kernels_.scratch(Kernels::kInput);
-  run.in = aside;
+  std::byte* scratch = kernels_.scratch(Kernels::kInput);
+  run.in = scratch;
   if (reads_in_place()) {
-    kernels_.pack({view.data + patch.local.first * size,
+    kernels_.pack({view.data + region.local.first * size,
                    view.dtype,
-                   {patch.rows(), patch.width()},
-                   {patch.local.pitch, 1}},
-                  0, run.count, aside);
+                   {region.rows(), region.width()},
+                   {region.local.pitch, 1}},
+                  0, run.count, scratch);
     return run;
   }
-  const int64_t length = is_packed ? run.count : patch.width();
+  const int64_t length = is_packed ? run.count : region.width();
   for (int64_t row = 0; row < run.count / length; ++row) {
-    const int64_t local = patch.local.first + row * patch.local.pitch;
-    std::byte* out = aside + row * length * size_of(run.from);
+    const int64_t local = region.local.first + row * region.local.pitch;
+    std::byte* out = scratch + row * length * size_of(run.from);
     if (!tensor_.quantised) {
       kernels_.pack(view, local, length, out);
       continue;
@@ -61,21 +63,21 @@ Run LoraMerger::read(const CopyRegion& patch) {
     Unpacking work = *tensor_.quantised;
     work.codes = view.data + local / work.per_byte();
     work.out = reinterpret_cast<float*>(out);
-    work.first = job_.piece.first + local;
+    work.first = job_.shard.first + local;
     work.count = length;
     kernels_.run(work);
   }
   return run;
 }
 
-// Whole rows, if the scratch memory holds one.
+// Returns how many elements to merge at a time: whole rows, if the scratch memory holds a row.
 int64_t LoraMerger::block() const {
-  const int64_t room = kernels_.scratch_count();
-  return columns_.count <= room ? room / columns_.count * columns_.count : room;
+  const int64_t capacity = kernels_.scratch_count();
+  return columns_.count <= capacity ? capacity / columns_.count * columns_.count : capacity;
 }
 
-// Of the expert that the element belongs to. Its rows of a lie together, and its columns of b
-// apart.
+// Returns the update for the expert that `element` belongs to. An expert's rows of a are
+// contiguous, and its columns of b are interleaved with other experts'.
 LowRank LoraMerger::update_of(size_t adapter, int64_t element) const {
   const Adapter& own = adapters_[adapter];
   const int64_t expert = element / (own.rows() * columns_.count);
@@ -91,7 +93,7 @@ LowRank LoraMerger::update_of(size_t adapter, int64_t element) const {
   return {left, right, own.rank(), columns_.count, own.scale};
 }
 
-// Its elements are aligned there as in a whole tensor.
+// Redirects the run's output to scratch buffer `which`, aligned as it would be in a whole tensor.
 Run LoraMerger::into_scratch(const Run& run, int which) const {
   std::byte* out = kernels_.scratch(which == 0 ? Kernels::kEven : Kernels::kOdd) +
                    run.first % Kernels::kScratchSlack * sizeof(float);
@@ -114,8 +116,8 @@ void LoraMerger::run_norms(NormWork::Kind kind, size_t adapter, const Run& run) 
 
 // Each adapter's norm is that of the base weight with its own update alone, as in PEFT's forward
 // pass.
-void LoraMerger::measure(const CopyRegion& patch) {
-  for_each_run(patch, read(patch), [&](const Run& run) {
+void LoraMerger::measure(const CopyRegion& region) {
+  for_each_run(region, read(region), [&](const Run& run) {
     for (size_t i = 0; i < adapters_.size(); ++i) {
       if (!adapters_[i].magnitude) continue;
       const LowRank update = update_of(i, run.first);
@@ -128,10 +130,10 @@ void LoraMerger::measure(const CopyRegion& patch) {
 }
 
 void LoraMerger::set_gains() {
-  for (size_t i = 0; i < adapters_.size() && job_.piece.count > 0; ++i) {
+  for (size_t i = 0; i < adapters_.size() && job_.shard.count > 0; ++i) {
     const std::optional<LocalTensor>& magnitude = adapters_[i].magnitude;
     if (!magnitude) continue;
-    const Range lines = lines_of(adapters_[i], job_.piece);
+    const Range lines = lines_of(adapters_[i], job_.shard);
     NormWork work = norms_.work(NormWork::kGain, job_, i);
     work.first = lines.first;
     work.count = lines.count;
@@ -141,7 +143,8 @@ void LoraMerger::set_gains() {
   }
 }
 
-// The digest counts elements as the version's tensor does.
+// Runs the last step. Elements are renumbered first, as the digest uses their indices in the
+// version's tensor.
 void LoraMerger::finish(Run run, const LowRank* update) {
   run.first += shift_;
   if (update == nullptr) return kernels_.capture(run, nullptr);
@@ -151,7 +154,7 @@ void LoraMerger::finish(Run run, const LowRank* update) {
   kernels_.capture(run, &shifted);
 }
 
-// All steps but the last go through scratch memory, in fp32.
+// Applies the adapters in order. All steps but the last write fp32 to scratch memory.
 void LoraMerger::make_block(const Run& run) {
   Run rest = run;
   int steps = 0;
@@ -203,27 +206,27 @@ void LoraMerger::make(const Run& run) {
   });
 }
 
-bool LoraMerger::can_capture(const CopyRegion& patch) const {
-  return patch.is_flat() &&
+bool LoraMerger::can_capture(const CopyRegion& region) const {
+  return region.is_flat() &&
          (adapters_.empty() ||
-          (patch.piece.first - patch.source.first) % adapters_.front().columns() == 0);
+          (region.output.first - region.source.first) % adapters_.front().columns() == 0);
 }
 
-void LoraMerger::capture(const CopyRegion& patch, std::byte* out, DType dtype) {
-  Run whole = read(patch);
+void LoraMerger::capture(const CopyRegion& region, std::byte* out, DType dtype) {
+  Run whole = read(region);
   whole.out = out;
   whole.to = dtype;
-  shift_ = patch.piece.first - patch.source.first;
-  for_each_run(patch, whole, [&](const Run& run) { make(run); });
+  shift_ = region.output.first - region.source.first;
+  for_each_run(region, whole, [&](const Run& run) { make(run); });
 }
 
-std::byte* LoraMerger::produce(const CopyRegion& patch, DType dtype) {
-  Run whole = read(patch);
+std::byte* LoraMerger::produce(const CopyRegion& region, DType dtype) {
+  Run whole = read(region);
   whole.out = kernels_.scratch(Kernels::kOutput);
   whole.to = dtype;
   whole.is_scratch = true;
   shift_ = 0;
-  for_each_run(patch, whole, [&](const Run& run) { make(run); });
+  for_each_run(region, whole, [&](const Run& run) { make(run); });
   return whole.out;
 }
 

@@ -1,4 +1,4 @@
-// Which kernels make a patch's values from its weight and its adapters, on any device.
+// Chooses the kernels that merge a region's weights with their adapters, on any device.
 #pragma once
 
 #include "trainer_side/capture/dora_norms.h"
@@ -6,40 +6,42 @@
 
 namespace weightsync::trainer_side {
 
-/// For one job, on one thread. Its patches lie within the job's piece.
+/// Serves one job, on one thread. Every region passed to it must lie within the job's shard.
 class LoraMerger {
  public:
-  LoraMerger(const LoraBatch& window, const LoraBatch::Job& job, const std::byte* factors,
+  LoraMerger(const LoraBatch& batch, const LoraBatch::Job& job, const std::byte* factors,
              const DoraNorms& norms, Kernels& kernels)
       : job_(job),
         tensor_(*job.tensor),
         adapters_(tensor_.adapters),
         norms_(norms),
         kernels_(kernels),
-        factors_(window.factors_of(job, factors)) {}
+        factors_(batch.factors_of(job, factors)) {}
 
-  /// DoRA's first pass: adds the patch, which must fit the scratch memory, to the norms.
-  void measure(const CopyRegion& patch);
-  /// Once those are complete.
+  /// DoRA's first pass: adds the region's squares to the norms. The region must fit the scratch
+  /// memory.
+  void measure(const CopyRegion& region);
+  /// Computes DoRA's gains. The norms must have been summed over all ranks.
   void set_gains();
 
-  /// Whether `capture` can make the patch, which is then of any size if `reads_in_place`.
-  bool can_capture(const CopyRegion& patch) const;
+  /// Whether `capture` supports the region. If `reads_in_place`, the region may have any size, and
+  /// otherwise it must fit the scratch memory.
+  bool can_capture(const CopyRegion& region) const;
   bool reads_in_place() const { return !tensor_.quantised && tensor_.view.is_contiguous(); }
-  /// Makes and digests the patch's piece, in one pass.
-  void capture(const CopyRegion& patch, std::byte* out, DType dtype);
-  /// Makes the patch's rows, packed, in the scratch memory for output.
-  std::byte* produce(const CopyRegion& patch, DType dtype);
+  /// Merges, casts and digests the region into `out`, in one pass.
+  void capture(const CopyRegion& region, std::byte* out, DType dtype);
+  /// Merges the region's rows, packed, into the output scratch buffer, and returns that buffer.
+  std::byte* produce(const CopyRegion& region, DType dtype);
 
  private:
   /// Calls `step` with the parts of the run between multiples of `unit`.
   static void for_each_part(const Run& run, int64_t unit,
                             const std::function<void(const Run&)>& step);
-  /// Calls `step` with runs that make up the patch, numbered as the weight's elements are if it has
-  /// only the columns `columns_`.
-  void for_each_run(const CopyRegion& patch, Run whole,
+  /// Sets `columns_`, and calls `step` with the runs that make up the region. Elements are numbered
+  /// as if the weight had only those columns.
+  void for_each_run(const CopyRegion& region, Run whole,
                     const std::function<void(const Run&)>& step);
-  Run read(const CopyRegion& patch);
+  Run read(const CopyRegion& region);
   int64_t block() const;
   LowRank update_of(size_t adapter, int64_t element) const;
   Run into_scratch(const Run& run, int which) const;
@@ -56,7 +58,7 @@ class LoraMerger {
   Kernels& kernels_;
   const LoraBatch::Factors factors_;
   Range columns_;
-  int64_t shift_ = 0;  // from an element's number in the weight to that in the version's tensor
+  int64_t shift_ = 0;  // an element's index in the version's tensor minus its index in the weight
 };
 
 }  // namespace weightsync::trainer_side

@@ -1,4 +1,4 @@
-// The order of a window's passes, and of what the ranks exchange between them, on any device.
+// Runs the passes of a LoraBatch, and the collectives between them, on any device.
 #pragma once
 
 #include <exception>
@@ -7,7 +7,7 @@
 
 namespace weightsync::trainer_side {
 
-/// How a device goes about them.
+/// The device-specific operations that run_passes calls.
 struct PassRunner {
   std::function<void(Pass)> run;
   std::function<void(const std::function<void(Kernels&)>&)> with_kernels;
@@ -15,7 +15,7 @@ struct PassRunner {
   std::function<void(const ChunkedGather::Parts&)> exchange;
 };
 
-/// Collective. Keeps what goes wrong on this rank alone in `failure`.
+/// Collective. Stores this rank's local error in `failure` instead of throwing it.
 void run_passes(const Workspace& space, const PassRunner& runner, std::exception_ptr& failure);
 
 }  // namespace weightsync::trainer_side

@@ -8,7 +8,8 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// Fresh pages are slow to fill, so the spare that a lagging save left is kept for a few versions.
+// Fresh pages are slow to fill, so a spare snapshot, left by a slow save, is kept for a few
+// versions.
 constexpr int kSpareLifetime = 3;
 
 void allocate(Snapshot& snapshot, int64_t size, Placement placement, Device device) {
@@ -85,9 +86,10 @@ void SnapshotPool::retire(uint64_t id) {
 
 void SnapshotPool::release() {
   std::erase_if(pool_, [](const Pooled& pooled) { return !pooled.leased; });
-  comparing_ = {};
+  delta_buffers_ = {};
 }
 
+// Returns the first snapshot with no lease, or allocates one. Frees spares that have stayed unused.
 std::shared_ptr<Snapshot> SnapshotPool::take(int64_t size, Placement placement, Device device) {
   std::shared_ptr<Snapshot> taken;
   for (Pooled& pooled : pool_) {
@@ -105,13 +107,14 @@ std::shared_ptr<Snapshot> SnapshotPool::take(int64_t size, Placement placement, 
 SnapshotPool::Base SnapshotPool::base_for(const DeltaRequest& delta_request,
                                           const Captured& captured) {
   const Captured* wanted = delta_request.base.get();
-  Base base = wanted != nullptr && wanted->order == order_ && wanted->snapshot
+  Base base = wanted != nullptr && wanted->order == plan_ && wanted->snapshot
                   ? Base{wanted->snapshot, wanted->verdict}
                   : last_;
   if (last_.snapshot.lock() == captured.snapshot) last_ = {};
   if (delta_request.densest == 0 || base.snapshot.expired()) return {};
   std::exception_ptr refusal;
-  attempt(refusal, [&] { base.digests.get(); });  // its judge has run, or is gone
+  // Never blocks: its digest check has run, or was dropped.
+  attempt(refusal, [&] { base.digests.get(); });
   return refusal ? Base() : base;
 }
 
@@ -125,7 +128,7 @@ void SnapshotPool::capture_on_host(const Model& model, const ShardAssignment& as
   std::promise<std::vector<std::string>> verdict;
   verdict.set_value(
       (*digest_reducer_)(socket_group_, captured.manifest(),
-                         capturers_.on_host.capture(model, assignment, *order_, memory.data(),
+                         capturers_.on_host.capture(model, assignment, *plan_, memory.data(),
                                                     encoder ? &*encoder : nullptr)));
   captured.verdict = verdict.get_future();
   if (encoder) captured.delta = std::make_shared<Delta>(Delta{base.digests, encoder->finish()});
@@ -145,18 +148,18 @@ std::function<void(Deadline)> SnapshotPool::capture_on_gpu(
   attempt(failure, [&] {
     const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
     if (!before) return;
-    if (!comparing_.on_gpu)
-      comparing_ = GpuDeltaEncoder::Buffers::for_order(*order_, stream->device());
-    if (!comparing_.on_gpu) return;
-    encoder = std::make_shared<GpuDeltaEncoder>(comparing_, snapshot->memory, before->memory,
+    if (!delta_buffers_.on_gpu)
+      delta_buffers_ = GpuDeltaEncoder::Buffers::for_order(*plan_, stream->device());
+    if (!delta_buffers_.on_gpu) return;
+    encoder = std::make_shared<GpuDeltaEncoder>(delta_buffers_, snapshot->memory, before->memory,
                                                 delta_request.densest, *stream);
   });
-  auto queued = capturers_.on_gpu.capture(model, assignment, *order_, snapshot->memory->data(),
+  auto queued = capturers_.on_gpu.capture(model, assignment, *plan_, snapshot->memory->data(),
                                           *stream, stats_, encoder.get());
   if (failure) queued.failure = failure;
   snapshot->progress.clear();
   for (const auto& [next, mark] : queued.buckets)
-    snapshot->progress.push_back({order_->floors[next], mark});
+    snapshot->progress.push_back({plan_->floors[next], mark});
   last_ = {snapshot, captured->verdict};
   return
       [this, captured, verdict, stream, queued, encoder, from = base.digests](Deadline deadline) {
@@ -182,18 +185,18 @@ SnapshotPool::Capture SnapshotPool::capture(const GlobalModel& global, const Sha
   const ShardAssignment assignment(model, global.positions, ShardAssignment::kSpreadOverRanks);
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
   if (layout != layout_) {
-    order_ = std::make_shared<CapturePlan>(plan_for_snapshot(
+    plan_ = std::make_shared<CapturePlan>(plan_for_snapshot(
         model, schema, assignment, socket_group_.rank(), placement == Placement::kSharedHost));
     pool_.clear();
     last_ = {};
-    comparing_ = {};
+    delta_buffers_ = {};
     layout_ = layout;
   }
-  const std::shared_ptr<Snapshot> snapshot = take(order_->floors.back(), placement, model.device);
+  const std::shared_ptr<Snapshot> snapshot = take(plan_->floors.back(), placement, model.device);
   std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
   if (placement == Placement::kSharedHost) begin_generation(snapshot->file);
   const auto captured =
-      std::make_shared<Captured>(Captured{order_, snapshot, model.device.is_gpu()});
+      std::make_shared<Captured>(Captured{plan_, snapshot, model.device.is_gpu()});
   if (captured->is_early)
     return {captured, capture_on_gpu(model, assignment, delta_request, snapshot, captured)};
   capture_on_host(model, assignment, delta_request, *captured);

@@ -11,42 +11,46 @@
 
 namespace weightsync::trainer_side {
 
-/// This rank's part of one version. Holding it is a lease on its snapshot.
+/// This rank's part of one captured version. Holding it is a lease on its snapshot.
 struct Captured {
   std::shared_ptr<const CapturePlan> order;
   std::shared_ptr<const Snapshot> snapshot;
-  /// Whether it was handed out before its verdict, with a GPU still at work on it.
+  /// Whether it was returned before its digests were checked, while the GPU was still capturing.
   bool is_early = false;
+  /// The digests, or the error for which the version was refused.
   SharedDigests verdict;
-  /// If it was compared with an earlier capture. Read it only after the verdict.
+  /// Set if the capture was compared with an earlier one. Read it only after the digests are ready.
   std::shared_ptr<const Delta> delta;
 
-  /// If it has no snapshot, this captures it anew, and visits each of so many buckets. It is
-  /// collective, and for the caller's thread. `visit` must not throw.
+  /// A version with no snapshot is captured again by `in_rounds`, which calls `visit` for each of
+  /// its `rounds` buckets. That call is collective, and must be made on the trainer's calling
+  /// thread. `visit` must not throw.
   using Visit =
-      std::function<void(const CapturePlan& order, const std::shared_ptr<const Snapshot>& bucket)>;
+      std::function<void(const CapturePlan& plan, const std::shared_ptr<const Snapshot>& bucket)>;
   size_t rounds = 0;
   std::function<void(const Visit& visit)> in_rounds;
 
   const Manifest& manifest() const { return order->schema->manifest; }
-  /// Of the whole tensors. Waits for the verdict, and throws if that is a refusal.
+  /// Waits for the whole tensors' digests. Throws if the version was refused.
   const std::vector<std::string>& digests() const { return verdict.get(); }
 };
 
-/// Whether a rank's capture is to look for a delta. Ranks may differ in it.
+/// Whether a capture should look for a delta. Ranks may make different requests.
 struct DeltaRequest {
-  double densest = 0;                    // as for cpu::capture_changes; with 0 it does not look
-  std::shared_ptr<const Captured> base;  // if that is not the last capture
+  /// The largest fraction of changed words that is worth a delta. 0 turns the comparison off.
+  double densest = 0;
+  /// The capture to compare with. By default it is the last capture.
+  std::shared_ptr<const Captured> base;
 };
 
-/// Waits for the verdict.
+/// Waits for the digests, and returns the error if the version was refused.
 std::optional<Error> refusal_of(const Captured& captured, int64_t step);
 
-/// Collective.
+/// Collective. Allocates a snapshot of `size` bytes.
 std::shared_ptr<Snapshot> new_snapshot(SocketGroup& socket_group, uint64_t id, int64_t size,
                                        Placement placement, Device device);
 
-/// One for each kind of device.
+/// A capturer for each kind of device.
 struct Capturers {
   Capturers(SocketGroup& socket_group, Group& trainer)
       : on_host(socket_group), on_gpu(socket_group, trainer) {}
@@ -54,7 +58,11 @@ struct Capturers {
   GpuCapturer on_gpu;
 };
 
-/// All ranks' pools hold the same snapshots, because all change them on the same information.
+/// A pooled snapshot is leased while anything outside the pool holds it, on any rank. Otherwise it
+/// is free, and the next capture may overwrite it. A change of layout empties the pool.
+///
+/// Invariant: all ranks' pools hold the same snapshots in the same order, because every rank
+/// changes its pool on the same information. The pool has no lock.
 class SnapshotPool {
  public:
   SnapshotPool(SocketGroup& socket_group, Capturers& capturers)
@@ -65,33 +73,35 @@ class SnapshotPool {
   /// A bit for each snapshot that is leased on this rank.
   uint64_t leased() const;
   std::vector<uint64_t> ids() const;
-  /// On any rank, as last noted.
+  /// Whether any rank had a lease when the leases were last noted.
   bool has_leases() const { return std::ranges::any_of(pool_, &Pooled::leased); }
 
-  /// Never uses the snapshot again: an engine that we have lost may still be serving it.
+  /// Removes the snapshot from the pool for good, because a lost engine may still be serving it.
   void retire(uint64_t id);
-  /// Frees those that no rank has a lease on.
+  /// Frees the snapshots that no rank has a lease on.
   void release();
   void clear() {
     pool_.clear();
-    comparing_ = {};
+    delta_buffers_ = {};
   }
-  /// Takes the union of all ranks' `leased`, before any other change to the pool.
+  /// Records the union of all ranks' `leased` bits. The pool must not have changed since they were
+  /// read.
   void note_leases(uint64_t leased);
-  /// Collective. Finds that union anew.
+  /// Collective. Gathers all ranks' leases and records their union.
   void count_leases();
   uint64_t captures() const { return captures_; }
-  /// Whether it is in the pool, and has been taken by a capture after so many.
+  /// Whether snapshot `id` is in the pool, and was written after the first `captures` captures.
   bool is_written_after(uint64_t id, uint64_t captures) const;
 
   struct Capture {
     std::shared_ptr<const Captured> captured;
-    /// Set if the capture is early. It is collective, gives the verdict, and never throws. It must
-    /// have run, on any thread, before this pool captures again.
+    /// Set for a GPU capture. It waits for the GPU, and reduces and checks the digests. It is
+    /// collective and never throws. It must have run, on any thread, before the pool captures
+    /// again.
     std::function<void(Deadline)> judge;
   };
-  /// Collective. Captures the model in that form, and refuses NaN and infinity.
-  /// Unless the snapshot is shared, each rank's has only its own pieces.
+  /// Collective. Captures the model in that schema, and refuses NaN and infinity. Unless the
+  /// snapshot is shared, each rank's snapshot holds only that rank's outputs.
   Capture capture(const GlobalModel& global, const SharedSchema& schema, Placement placement,
                   const DeltaRequest& delta_request = {});
 
@@ -99,16 +109,17 @@ class SnapshotPool {
   struct Pooled {
     std::shared_ptr<Snapshot> snapshot;
     bool leased = false;
-    int passed_over = 0;
-    uint64_t written = 0;  // by which capture
+    int passed_over = 0;   // consecutive captures for which it was a spare
+    uint64_t written = 0;  // the number of the capture that last wrote it
   };
   struct Base {
     std::weak_ptr<const Snapshot> snapshot;
     SharedDigests digests;
   };
-  /// It has no snapshot if there is nothing to compare with.
+  /// Returns the base of a delta. It has no snapshot if there is nothing to compare with.
   Base base_for(const DeltaRequest& delta_request, const Captured& captured);
-  /// These fill in the verdict and the delta. The second leaves that to the judge that it returns.
+  /// Both methods fill in the digests and the delta. On a GPU, the returned function does that
+  /// later.
   void capture_on_host(const Model& model, const ShardAssignment& assignment,
                        const DeltaRequest& delta_request, Captured& captured);
   std::function<void(Deadline)> capture_on_gpu(const Model& model,
@@ -122,10 +133,10 @@ class SnapshotPool {
   Capturers& capturers_;
   gpu::StatsBuffer stats_;
   std::string layout_;
-  std::shared_ptr<const CapturePlan> order_;  // for that
+  std::shared_ptr<const CapturePlan> plan_;  // valid for `layout_`
   std::vector<Pooled> pool_;
   Base last_;  // the last capture, unless it is known to have been refused
-  GpuDeltaEncoder::Buffers comparing_;
+  GpuDeltaEncoder::Buffers delta_buffers_;
   uint64_t last_id_ = 0;
   uint64_t captures_ = 0;
   std::shared_ptr<DigestReducer> digest_reducer_ = std::make_shared<DigestReducer>();

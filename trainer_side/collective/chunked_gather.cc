@@ -5,7 +5,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// One rank's parts as one stream of bytes.
+// Reads or writes one rank's parts as if they were one contiguous stream of bytes.
 struct Cursor {
   std::span<const std::span<std::byte>> parts;
   size_t offset = 0;  // in the first part
@@ -23,7 +23,7 @@ struct Cursor {
   }
 };
 
-// All ranks' streams, taken a share of each at a time.
+// Splits all ranks' byte streams into rounds. Each round gathers one chunk of every rank's stream.
 class Rounds {
  public:
   Rounds(const ChunkedGather::Parts& parts, int rank, int64_t bucket_bytes) : rank_(rank) {
@@ -33,16 +33,17 @@ class Rounds {
       longest_ = std::max(longest_, length);
       cursors_.push_back({stream});
     }
-    share_ = std::min<size_t>(longest_, std::max<int64_t>(bucket_bytes / std::ssize(parts), 1));
+    chunk_ = std::min<size_t>(longest_, std::max<int64_t>(bucket_bytes / std::ssize(parts), 1));
   }
 
-  size_t share() const { return share_; }
+  size_t chunk() const { return chunk_; }
 
-  // In each round: copies to `mine`, gather(size), and copies from `all`.
+  // Each round copies this rank's next chunk to `mine`, calls gather(size), and copies the other
+  // ranks' chunks from `all` to their destinations.
   template <typename Copy, typename Gather>
   void run(std::byte* mine, const std::byte* all, const Copy& copy, const Gather& gather) {
-    for (size_t done = 0; done < longest_; done += share_) {
-      const size_t size = std::min(share_, longest_ - done);
+    for (size_t done = 0; done < longest_; done += chunk_) {
+      const size_t size = std::min(chunk_, longest_ - done);
       cursors_[rank_].advance(size, [&](std::span<std::byte> bytes, size_t at) {
         copy(mine + at, bytes.data(), bytes.size());
       });
@@ -59,7 +60,7 @@ class Rounds {
  private:
   size_t rank_;
   size_t longest_ = 0;
-  size_t share_ = 0;
+  size_t chunk_ = 0;
   std::vector<Cursor> cursors_;
 };
 
@@ -68,10 +69,10 @@ class Rounds {
 void ChunkedGather::complete(const Parts& parts) {
   if (group_.size() == 1) return;
   Rounds rounds(parts, group_.rank(), bucket_bytes_);
-  if (rounds.share() > mine_.size()) {
+  if (rounds.chunk() > mine_.size()) {
     group_.agree([&] {
-      all_.resize(rounds.share() * parts.size());
-      mine_.resize(rounds.share());
+      all_.resize(rounds.chunk() * parts.size());
+      mine_.resize(rounds.chunk());
     });
   }
   rounds.run(mine_.data(), all_.data(), std::memcpy, [&](size_t size) {
@@ -83,10 +84,11 @@ std::exception_ptr GpuChunkedGather::complete(const ChunkedGather::Parts& parts,
                                               gpu::Stream& stream) {
   if (group_.size() == 1) return nullptr;
   Rounds rounds(parts, group_.rank(), bucket_bytes_);
-  if (const size_t share = align_up(static_cast<int64_t>(rounds.share())); share > largest_share_) {
-    largest_share_ = 0;
-    group_.agree([&] { room_ = trainer_.gpu_buffer(stream.device(), share * (parts.size() + 1)); });
-    largest_share_ = share;
+  if (const size_t chunk = align_up(static_cast<int64_t>(rounds.chunk())); chunk > largest_chunk_) {
+    largest_chunk_ = 0;
+    group_.agree(
+        [&] { buffer_ = trainer_.gpu_buffer(stream.device(), chunk * (parts.size() + 1)); });
+    largest_chunk_ = chunk;
   }
   std::exception_ptr failure;
   cuda::Batches copies;
@@ -97,9 +99,9 @@ std::exception_ptr GpuChunkedGather::complete(const ChunkedGather::Parts& parts,
       failure = std::current_exception();
     }
   };
-  const size_t mine = largest_share_ * parts.size();
+  const size_t mine = largest_chunk_ * parts.size();
   rounds.run(
-      room_ + mine, room_,
+      buffer_ + mine, buffer_,
       [&](std::byte* to, const std::byte* from, size_t size) {
         copies.move(to, from, static_cast<int64_t>(size));
       },

@@ -1,3 +1,4 @@
+// Defers a rank's error until the ranks can report it together.
 #pragma once
 
 #include <exception>
@@ -5,8 +6,8 @@
 
 namespace weightsync::trainer_side {
 
-/// Runs `step` unless there has been a failure, and keeps the one that it throws. The other ranks
-/// still expect this one in their collectives.
+/// Runs `step` unless `failure` is already set, and stores any exception in `failure`. The rank
+/// must not throw yet, because the other ranks still expect it in their collectives.
 inline void attempt(std::exception_ptr& failure, const std::function<void()>& step) {
   try {
     if (!failure) step();

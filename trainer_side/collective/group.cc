@@ -18,19 +18,19 @@ Json Group::ask(const std::function<Json()>& step) {
     failed = true;
   }
   const std::vector<Answer> answers = gather(Answer{std::ssize(text), failed ? 1 : 0});
-  auto speaker = std::ranges::find(answers, 1, &Answer::failed);
-  if (speaker == answers.end())
-    speaker = std::ranges::find_if(answers, [](const Answer& answer) { return answer.size > 0; });
-  if (speaker == answers.end()) return nullptr;
+  auto sender = std::ranges::find(answers, 1, &Answer::failed);
+  if (sender == answers.end())
+    sender = std::ranges::find_if(answers, [](const Answer& answer) { return answer.size > 0; });
+  if (sender == answers.end()) return nullptr;
 
-  // The others add zeros, which makes the sum a broadcast.
-  std::vector<int64_t> words((speaker->size + 7) / 8);
-  if (speaker - answers.begin() == rank_) std::memcpy(words.data(), text.data(), text.size());
+  // The other ranks contribute zeros, which makes the sum a broadcast.
+  std::vector<int64_t> words((sender->size + 7) / 8);
+  if (sender - answers.begin() == rank_) std::memcpy(words.data(), text.data(), text.size());
   sum(words);
   Json result =
-      parse_json({reinterpret_cast<const char*>(words.data()), static_cast<size_t>(speaker->size)},
+      parse_json({reinterpret_cast<const char*>(words.data()), static_cast<size_t>(sender->size)},
                  "a rank's answer");
-  if (speaker->failed != 0) throw error_in(result);
+  if (sender->failed != 0) throw error_in(result);
   return result;
 }
 

@@ -1,4 +1,4 @@
-// The seam to a set of ranks. Functions here are collective, unless they say otherwise.
+// The interface to a group of ranks. Every function here is collective unless it says otherwise.
 #pragma once
 
 #include <functional>
@@ -11,8 +11,8 @@
 
 namespace weightsync::trainer_side {
 
-/// A collective itself failed, so the ranks may no longer be in step. Any other error that leaves a
-/// collective function is thrown on all ranks alike.
+/// A collective itself failed, so the ranks may be out of step. Any other error that a collective
+/// function throws is thrown on all ranks.
 class GroupError : public Error {
  public:
   using Error::Error;
@@ -28,22 +28,22 @@ class Group {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// `mine` has one size on all ranks, and `all` room for each rank's, in order.
+  /// `mine` has the same size on all ranks. `all` receives every rank's bytes, in rank order.
   virtual void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) = 0;
   /// Replaces each value with its sum over the ranks.
   virtual void sum(std::span<int64_t> values) = 0;
-  /// Memory that all ranks see, or null on all of them if they can have none.
+  /// Returns memory that all ranks share. If they cannot share memory, all of them get null.
   virtual std::shared_ptr<Mapping> common_memory(int64_t /*size*/) { return nullptr; }
 
   /// Not collective: whether the collectives above wait for the work that the trainer has queued on
   /// its GPU.
   virtual bool waits_for_gpu() const { return false; }
-  /// Not collective: the group's own memory on a GPU, in place of any that it gave before.
+  /// Not collective: allocates the group's GPU buffer, which replaces any earlier buffer.
   virtual std::byte* gpu_buffer(int /*device*/, size_t /*size*/) {
     throw Error("this group cannot gather on a GPU");
   }
-  /// Queues, on the trainer's stream, the gathering of `size` bytes from `at` in each rank's room
-  /// to the start of all.
+  /// Queues an all-gather on the trainer's stream. Each rank sends `size` bytes from offset `at` of
+  /// its GPU buffer, and receives the result at the start of that buffer.
   virtual void all_gather_on_gpu(size_t /*at*/, size_t /*size*/) {}
 
   void barrier() { gather(std::byte{}); }
@@ -55,11 +55,12 @@ class Group {
     return all;
   }
 
-  /// Runs `step` here. If it threw on any rank, the lowest one's error is thrown on all. Otherwise
-  /// all get the lowest rank's result that is not null.
+  /// Runs `step` on this rank. If it threw on any rank, all ranks throw the lowest such rank's
+  /// error. Otherwise all ranks return the first result, in rank order, that is not null.
   Json ask(const std::function<Json()>& step);
+  /// Runs `step` on this rank, and shares errors in the same way. There is no result.
   void agree(const std::function<void()>& step);
-  /// Likewise, but all get every rank's result.
+  /// Runs `step` on this rank, shares errors in the same way, and returns every rank's result.
   std::vector<Json> poll(const std::function<Json()>& step);
 
  private:

@@ -10,14 +10,14 @@ namespace {
 
 constexpr double kSecondsForAnAddress = 3;
 
-// Rank 0's first address that answers. Another program may listen there, on a bridge that each host
-// has of its own, so the greeting is waited for.
-Socket dial_any(const Json& door, int rank, Deadline deadline) {
+// Connects to the first of rank 0's addresses that answers. Every host may have its own bridge with
+// the same address, where another program listens, so this waits for rank 0 to echo our rank.
+Socket dial_any(const Json& endpoint, int rank, Deadline deadline) {
   std::string failures;
-  for (const std::string host : door["hosts"]) {
+  for (const std::string host : endpoint["hosts"]) {
     try {
       const Deadline by = std::min(deadline, after(kSecondsForAnAddress));
-      Socket socket = Socket::dial_tcp(host, door["port"], door["key"], by);
+      Socket socket = Socket::dial_tcp(host, endpoint["port"], endpoint["key"], by);
       socket.send_value(rank, deadline);
       if (socket.receive_value<int>(deadline) == rank) return socket;
     } catch (const Error& error) {
@@ -57,7 +57,7 @@ SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
     : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
   if (size() == 1) return;
   std::optional<KeyedAcceptor> acceptor;
-  const Json door = trainer.ask([&]() -> Json {
+  const Json endpoint = trainer.ask([&]() -> Json {
     if (rank() != 0) return nullptr;
     acceptor.emplace(Listener::local());
     return {{"address", acceptor->address()}, {"key", acceptor->key()}};
@@ -65,7 +65,7 @@ SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
   is_local_ = !failure_of([&] {
     trainer.agree([&] {
       if (rank() == 0) return;
-      peers_.push_back(Socket::dial_local(door["address"], door["key"], deadline));
+      peers_.push_back(Socket::dial_local(endpoint["address"], endpoint["key"], deadline));
       peers_.back().send_value(rank(), deadline);
     });
   });
@@ -81,23 +81,25 @@ SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
 void SocketGroup::connect_over_tcp(Group& trainer) {
   peers_.clear();
   std::optional<KeyedAcceptor> acceptor;
-  const Json door = trainer.ask([&]() -> Json {
+  const Json endpoint = trainer.ask([&]() -> Json {
     if (rank() != 0) return nullptr;
     acceptor.emplace(listen_everywhere());
     return {{"hosts", own_addresses()}, {"port", acceptor->address()}, {"key", acceptor->key()}};
   });
-  std::optional<Error> unheard;  // which says less than the rank that did not get through
+  // Rank 0's error is thrown last, because the rank that could not connect knows more about the
+  // cause.
+  std::optional<Error> accept_error;
   trainer.agree([&] {
-    if (rank() != 0) return peers_.push_back(dial_any(door, rank(), deadline_));
-    unheard = failure_of([&] { peers_ = accept_peers(*acceptor, size(), true, deadline_); });
+    if (rank() != 0) return peers_.push_back(dial_any(endpoint, rank(), deadline_));
+    accept_error = failure_of([&] { peers_ = accept_peers(*acceptor, size(), true, deadline_); });
   });
   trainer.agree([&] {
-    if (unheard) throw restated(*unheard, "rank 0 has not heard from all ranks: ");
+    if (accept_error) throw restated(*accept_error, "rank 0 has not heard from all ranks: ");
   });
 }
 
 void SocketGroup::with_peer(size_t index, const std::function<void(Socket&, size_t)>& talk) {
-  if (patience_) deadline_ = after(*patience_);
+  if (timeout_) deadline_ = after(*timeout_);
   const size_t peer = rank() == 0 ? index + 1 : 0;
   try {
     talk(peers_[index], peer);

@@ -5,18 +5,19 @@
 namespace weightsync::trainer_side {
 namespace {
 
-struct Answer {
+// What each rank contributes to the opening all-gather.
+struct RankSummary {
   CallHeader header;
   int64_t failed = 0;
   std::array<char, 32> structure{};
-  std::array<char, 32> hash{};  // of that, and the scales
+  std::array<char, 32> hash{};  // of the structure and the adapters' scales
   std::array<char, 32> config{};
   Positions positions{};
-  int64_t card = -1;
+  int64_t gpu_index = -1;
   Flags flags{};
 };
 
-std::string line_of(const ModelTensor& tensor) {
+std::string summary_line(const ModelTensor& tensor) {
   const Sharding& sharding = tensor.sharding;
   std::string adapters = tensor.tokens.empty() ? "" : " with trainable tokens";
   for (const Adapter& adapter : tensor.adapters) {
@@ -30,11 +31,11 @@ std::string line_of(const ModelTensor& tensor) {
              adapters, tensor.info.names.size() > 1 ? ", tied to " + tensor.info.names.back() : "");
 }
 
-// Collective. Throws the first tensor in which a rank differs from rank 0.
+// Collective. Throws a mismatch that names the first tensor in which a rank differs from rank 0.
 [[noreturn]] void explain_difference(Group& group, const Model& model) {
   std::vector<std::string> mine;
   mine.reserve(model.tensors.size() + 1);
-  for (const ModelTensor& tensor : model.tensors) mine.push_back(line_of(tensor));
+  for (const ModelTensor& tensor : model.tensors) mine.push_back(summary_line(tensor));
   mine.emplace_back("no more tensors");
   const std::vector<std::string> first = group.ask([&] { return Json(mine); });
   group.agree([&] {
@@ -47,14 +48,14 @@ std::string line_of(const ModelTensor& tensor) {
               "the ranks hold models that are tied, sharded or stored differently");
 }
 
-// Collective.
+// Collective. Gathers every rank's explicitly stated shard ranges, and adds them to `layout`.
 void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
   std::vector<Sharding*> shardings;
   std::vector<Range> mine;
-  const auto note = [&](LocalTensor& holding) {
-    if (!holding.sharding.stated) return;
-    shardings.push_back(&holding.sharding);
-    mine.push_back(*holding.sharding.stated);
+  const auto note = [&](LocalTensor& local) {
+    if (!local.sharding.stated) return;
+    shardings.push_back(&local.sharding);
+    mine.push_back(*local.sharding.stated);
   };
   for (ModelTensor& tensor : model.tensors) {
     note(tensor);
@@ -69,20 +70,23 @@ void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
   }
 }
 
-// Collective. All ranks must plan from one config, though each stage knows only its own modules.
-// The lowest rank's value of each setting counts.
-void share_config(Group& group, const std::vector<Answer>& answers, Model& model,
+// Collective. Merges the ranks' configs: all ranks must plan from the same config, but a pipeline
+// stage knows only its own modules. The lowest rank's value of each setting wins.
+void share_config(Group& group, const std::vector<RankSummary>& summaries, Model& model,
                   GlobalModelCache& cache) {
-  const auto is_as_first = [&](const Answer& each) { return each.config == answers[0].config; };
-  if (std::ranges::all_of(answers, is_as_first)) return;
+  const auto is_as_first = [&](const RankSummary& each) {
+    return each.config == summaries[0].config;
+  };
+  if (std::ranges::all_of(summaries, is_as_first)) return;
   Hasher hasher;
-  for (const Answer& answer : answers) hasher.add({answer.config.data(), answer.config.size()});
+  for (const RankSummary& summary : summaries)
+    hasher.add({summary.config.data(), summary.config.size()});
   if (hasher.hex() != cache.configs_hash) {
     const auto first_alike =
-        std::ranges::find(answers, answers[group.rank()].config, &Answer::config);
-    const bool speaks = first_alike - answers.begin() == group.rank();
+        std::ranges::find(summaries, summaries[group.rank()].config, &RankSummary::config);
+    const bool sends = first_alike - summaries.begin() == group.rank();
     cache.config =
-        merged_config(group.poll([&] { return speaks ? config_json(model.config) : Json(); }));
+        merged_config(group.poll([&] { return sends ? config_json(model.config) : Json(); }));
     cache.configs_hash = hasher.hex();
   }
   model.config = cache.config;
@@ -109,12 +113,17 @@ std::string CallHeader::text() const {
   }
 }
 
+// Steps:
+// 1. Describe and hash the local model. An error is deferred, so that no rank is left waiting.
+// 2. All-gather the headers and hashes. Throw on all ranks if any failed or is in another call.
+// 3. If the models differ, join them as pipeline stages, or else report the difference.
+// 4. Gather the stated shard ranges, and merge the configs if those differ.
 GlobalModel exchange_call_header(Group& group, const CallHeader& header, const Describe& describe,
                                  const Flags& flags, GlobalModelCache* cache) {
   GlobalModelCache fresh;
   GlobalModelCache& known = cache != nullptr ? *cache : fresh;
   GlobalModel global;
-  Answer mine{.header = header, .flags = flags};
+  RankSummary mine{.header = header, .flags = flags};
   std::optional<Error> failure;
   Hasher layout;
   try {
@@ -131,36 +140,37 @@ GlobalModel exchange_call_header(Group& group, const CallHeader& header, const D
     with_scales.hex().copy(mine.hash.data(), mine.hash.size());
     config_hash(global.model.config).copy(mine.config.data(), mine.config.size());
     mine.positions = global.model.positions;
-    if (global.model.device.is_gpu()) mine.card = global.model.device.index;
+    if (global.model.device.is_gpu()) mine.gpu_index = global.model.device.index;
   } catch (const std::exception& error) {
     failure = restated(error, group.size() > 1 ? cat("on rank ", group.rank(), ": ") : "");
     mine.failed = 1;
   }
 
-  const std::vector<Answer> answers = group.gather(mine);
-  if (std::ranges::find(answers, 1, &Answer::failed) != answers.end()) {
+  const std::vector<RankSummary> summaries = group.gather(mine);
+  if (std::ranges::find(summaries, 1, &RankSummary::failed) != summaries.end()) {
     group.agree([&] {
       if (failure) throw Error(*failure);
     });
   }
   Hasher devices;
   std::vector<std::string> hashes;
-  for (size_t rank = 0; rank < answers.size(); ++rank) {
-    const Answer& answer = answers[rank];
-    if (answer.header != answers[0].header) {
-      throw Error(cat("rank ", rank, " called ", answer.header.text(), " while rank 0 called ",
-                      answers[0].header.text(), ". Every rank must make the same calls"));
+  for (size_t rank = 0; rank < summaries.size(); ++rank) {
+    const RankSummary& summary = summaries[rank];
+    if (summary.header != summaries[0].header) {
+      throw Error(cat("rank ", rank, " called ", summary.header.text(), " while rank 0 called ",
+                      summaries[0].header.text(), ". Every rank must make the same calls"));
     }
-    hashes.emplace_back(answer.hash.begin(), answer.hash.end());
-    layout.add({answer.structure.data(), answer.structure.size()});
-    if ((answer.card < 0) != (answers[0].card < 0)) {
-      throw Error(cat("rank ", answer.card < 0 ? rank : 0, " has the model on the CPU and rank ",
-                      answer.card < 0 ? 0 : rank, " on a GPU. Move it alike on all ranks"));
+    hashes.emplace_back(summary.hash.begin(), summary.hash.end());
+    layout.add({summary.structure.data(), summary.structure.size()});
+    if ((summary.gpu_index < 0) != (summaries[0].gpu_index < 0)) {
+      throw Error(cat("rank ", summary.gpu_index < 0 ? rank : 0,
+                      " has the model on the CPU and rank ", summary.gpu_index < 0 ? 0 : rank,
+                      " on a GPU. Move it alike on all ranks"));
     }
-    devices.add(answer.card);
-    global.positions.push_back(answer.positions);
-    for (const int32_t position : answer.positions) layout.add(position);
-    for (size_t i = 0; i < flags.size(); ++i) global.flags[i] |= answer.flags[i];
+    devices.add(summary.gpu_index);
+    global.positions.push_back(summary.positions);
+    for (const int32_t position : summary.positions) layout.add(position);
+    for (size_t i = 0; i < flags.size(); ++i) global.flags[i] |= summary.flags[i];
   }
   if (std::ranges::count(hashes, hashes.front()) < group.size()) {
     const auto numbers = known.stages.join(group, hashes, global.model);
@@ -173,7 +183,7 @@ GlobalModel exchange_call_header(Group& group, const CallHeader& header, const D
   gather_stated_ranges(group, global.model, layout);
   global.devices_hash = devices.hex();
   global.layout_hash = layout.add(global.devices_hash).hex();
-  share_config(group, answers, global.model, known);
+  share_config(group, summaries, global.model, known);
   return global;
 }
 

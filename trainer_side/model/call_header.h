@@ -1,14 +1,15 @@
-// The collective that opens every call: it finds a rank that failed, or is out of step.
+// The all-gather that opens every call. It detects a rank that has failed or is in another call,
+// and tells each rank how the model is laid out over all ranks.
 #pragma once
 
 #include "trainer_side/model/pipeline_stages.h"
 
 namespace weightsync::trainer_side {
 
-/// Asks the framework for the model as it is now. Its memory must stay put during the call.
+/// Asks the framework for the model as it is now. The model's memory must not move during the call.
 using Describe = std::function<Model()>;
 
-/// What a rank is doing. It must be the same on all.
+/// The call that a rank is making. It must be the same on all ranks.
 struct CallHeader {
   enum Call : int32_t { kConnect, kPublish, kSave, kClose, kFullTensors, kRelease, kExplain };
   Call call = kConnect;
@@ -19,24 +20,26 @@ struct CallHeader {
   bool operator==(const CallHeader&) const = default;
 };
 
-/// Sets of bits, of which each rank learns the union.
+/// Bit sets that travel with the header. Every rank receives their bitwise OR over all ranks.
 using Flags = std::array<uint64_t, 7>;
 
+/// This rank's model, with the tensors of all pipeline stages, and every rank's position.
 struct GlobalModel {
   Model model;
   std::vector<Positions> positions;  // of each rank
-  /// Of all ranks' devices.
+  /// Hash of all ranks' device indices.
   std::string devices_hash;
-  /// Of those, the model's structure and all ranks' positions and stated ranges.
+  /// Hash of the devices, the model's structure, and all ranks' positions and stated ranges.
   std::string layout_hash;
   Flags flags{};
 };
 
-/// What one call has learnt of the other ranks, so that the next need not ask again.
+/// What one call has learnt about the other ranks, so that the next call need not exchange it
+/// again.
 struct GlobalModelCache {
   PipelineStages stages;
   std::string configs_hash;  // of all ranks' configs, if they differ
-  SharedConfig config;       // that all ranks use in that case
+  SharedConfig config;       // the merged config, if they differ
   std::string compared;      // the layout_hash for which the replicas were found equal
 };
 
@@ -44,9 +47,9 @@ struct GlobalModelCache {
 GlobalModel exchange_call_header(Group& group, const CallHeader& header, const Describe& describe,
                                  const Flags& flags, GlobalModelCache* cache = nullptr);
 
-/// Collective. Refuses replicas that differ, unless this layout has been compared before. It
-/// precedes whatever makes one model of the ranks' parts. Resume state keeps each rank's own
-/// values.
+/// Collective. Throws if replicas differ, unless this layout has been compared before. Call it
+/// before combining the ranks' shards into one model. Resume state needs no such check, because it
+/// keeps each rank's own values.
 void compare_replicas(Group& group, const GlobalModel& global, GlobalModelCache* cache = nullptr);
 
 }  // namespace weightsync::trainer_side

@@ -10,17 +10,15 @@
 namespace weightsync::trainer_side {
 namespace {
 
-void add_to(Hasher& hasher, const LocalTensor& holding) {
-  const auto& [names, shape, dtype, role, is_kept] = holding.info;
+void add_to(Hasher& hasher, const LocalTensor& local) {
+  const auto& [names, shape, dtype, role, is_kept] = local.info;
   hasher.add(names.size()).add(shape.size());
   for (const std::string& name : names) hasher.add(name);
   for (const int64_t extent : shape) hasher.add(extent);
   hasher.add(static_cast<uint64_t>(dtype)).add(static_cast<uint64_t>(role));
-  hasher.add(holding.sharding.axis).add(holding.sharding.offset).add(holding.sharding.chunk);
-  hasher.add(holding.replicas_agree ? 1 : 0)
-      .add(holding.sharding.stated ? 1 : 0)
-      .add(is_kept ? 1 : 0);
-  for (const auto& [axis, dimension, packs, parts] : holding.sharding.splits)
+  hasher.add(local.sharding.axis).add(local.sharding.offset).add(local.sharding.chunk);
+  hasher.add(local.replicas_agree ? 1 : 0).add(local.sharding.stated ? 1 : 0).add(is_kept ? 1 : 0);
+  for (const auto& [axis, dimension, packs, parts] : local.sharding.splits)
     hasher.add(axis).add(dimension).add(packs).add(parts);
 }
 
@@ -33,31 +31,32 @@ bool is_known(const Sharding& sharding, const Shape& shape) {
          });
 }
 
-// `per_byte` is for a view of codes.
-void check_holding(const LocalTensor& holding, const Model& model, int64_t per_byte = 0) {
-  const std::string& name = holding.info.name();
-  const Sharding& sharding = holding.sharding;
-  if (!is_known(sharding, holding.info.shape))
+// For a quantised tensor, `per_byte` is the number of codes in each byte of the view. It is 0
+// otherwise.
+void check_local_tensor(const LocalTensor& local, const Model& model, int64_t per_byte = 0) {
+  const std::string& name = local.info.name();
+  const Sharding& sharding = local.sharding;
+  if (!is_known(sharding, local.info.shape))
     throw Error(cat(name, " is sharded in a way that weightsync does not know"));
   if (const auto& range = sharding.stated;
-      range && (range->first < 0 || range->count > holding.info.count() - range->first)) {
+      range && (range->first < 0 || range->count > local.info.count() - range->first)) {
     throw Error(Error::kMismatch,
                 cat("a shard of ", range->count, " elements from element ", range->first,
-                    " falls outside ", name, " ", to_string(holding.info.shape)));
+                    " falls outside ", name, " ", to_string(local.info.shape)));
   }
-  require_usable(holding.view, name);
-  if (holding.view.count() > 0 && holding.view.device != model.device) {
-    throw Error(cat(name, " is on ", holding.view.device.name(), ", and the model on ",
+  require_usable(local.view, name);
+  if (local.view.count() > 0 && local.view.device != model.device) {
+    throw Error(cat(name, " is on ", local.view.device.name(), ", and the model on ",
                     model.device.name(), ". Each rank must keep its part of the model on one GPU"));
   }
-  if (model.device.is_gpu() && !holding.view.is_contiguous())
+  if (model.device.is_gpu() && !local.view.is_contiguous())
     throw Error(cat(name, " must be contiguous, as it is on a GPU"));
-  const int64_t expected = sharding.held(holding.info.shape, model.positions).elements();
-  if (per_byte > 0 ? holding.view.count() * per_byte < expected || !holding.view.is_contiguous()
-                   : holding.view.count() != expected || holding.view.dtype != holding.info.dtype) {
-    throw Error(cat("this rank holds ", holding.view.count(), " ", name_of(holding.view.dtype),
+  const int64_t expected = sharding.held(local.info.shape, model.positions).elements();
+  if (per_byte > 0 ? local.view.count() * per_byte < expected || !local.view.is_contiguous()
+                   : local.view.count() != expected || local.view.dtype != local.info.dtype) {
+    throw Error(cat("this rank holds ", local.view.count(), " ", name_of(local.view.dtype),
                     " elements of ", name, ", where its sharding gives it ", expected, " ",
-                    name_of(holding.info.dtype)));
+                    name_of(local.info.dtype)));
   }
 }
 
@@ -137,9 +136,9 @@ void Model::check() const {
   if (tensors.empty()) throw Error("the model has no tensors");
   check_names(manifest());
   for (const ModelTensor& tensor : tensors) {
-    check_holding(tensor, *this, tensor.quantised ? tensor.quantised->per_byte() : 0);
+    check_local_tensor(tensor, *this, tensor.quantised ? tensor.quantised->per_byte() : 0);
     for_each_factor(tensor, [&](const LocalTensor& factor) {
-      check_holding(factor, *this);
+      check_local_tensor(factor, *this);
       for (const TensorInfo* info : {&tensor.info, &factor.info}) {
         if (is_castable(info->dtype)) continue;
         throw Error(cat(info->name(), " is ", name_of(info->dtype),

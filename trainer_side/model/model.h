@@ -1,5 +1,5 @@
-// What a framework says about the trainer's model on one rank. Only `positions`, stated ranges, the
-// views and the choice of card may differ between ranks.
+// A framework's description of the trainer's model on one rank. Only the positions, the stated
+// ranges, the views and the choice of GPU may differ between ranks.
 #pragma once
 
 #include "kernels/unpacking.h"
@@ -9,26 +9,29 @@
 
 namespace weightsync::trainer_side {
 
+/// A tensor of the model, and this rank's shard of it.
 struct LocalTensor {
   TensorInfo info;
   Sharding sharding;
-  /// Whether ranks that hold the same elements hold the same values, as they do of a parameter.
+  /// Whether ranks that hold the same elements hold the same values. That is true of parameters.
   bool replicas_agree = true;
   /// The elements that this rank holds, in any shape.
   TensorView view;
 };
 
-/// LoRA adds scale * b @ a to the weight, or that product's transpose. Each of the three is a
-/// matrix with its later dimensions flattened, as a convolution's are.
+/// A LoRA adapter, which adds scale * b @ a, or that product's transpose, to the weight. The
+/// weight, a and b are treated as matrices by flattening their later dimensions, as for a
+/// convolution.
 struct Adapter {
   LocalTensor a;
   LocalTensor b;
   bool transposed = false;
   float scale = 0;
-  /// The weight may be a stack of matrices. Number e has the rows [e * rank, (e + 1) * rank) of a,
-  /// and the columns e, e + experts and so on of b.
+  /// The weight may be a stack of experts' matrices. Expert e uses the rows [e * rank, (e + 1) *
+  /// rank) of a, and the columns e, e + experts, e + 2 * experts and so on of b.
   int64_t experts = 1;
-  /// DoRA then scales each output's weights by its magnitude, over their norm.
+  /// Set for DoRA, which then multiplies each output's weights by its magnitude divided by their
+  /// norm.
   std::optional<LocalTensor> magnitude;
 
   int64_t rank() const { return a.info.shape[0] / experts; }
@@ -38,26 +41,27 @@ struct Adapter {
   int64_t columns() const { return transposed ? outputs() : inputs(); }
 };
 
-/// Rows that take the place of the weight's, at these indices.
+/// PEFT's trainable tokens: `rows` replace the weight's rows at `indices`.
 struct Tokens {
   LocalTensor rows;
   std::vector<int64_t> indices;
 };
 
-/// It has adapters, which count in their order, or else tokens.
+/// A weight with its PEFT changes: either adapters, which apply in order, or trainable tokens.
 struct ModelTensor : LocalTensor {
   std::vector<Adapter> adapters;
   std::vector<Tokens> tokens;
-  /// If it is set, the view has the codes of the elements that this rank holds, as bytes.
+  /// Set if the weight is quantised. The view then holds the shard's quantised codes, as bytes.
   std::optional<Unpacking> quantised;
 
-  /// Whether it takes more than one kernel to make an element.
+  /// Whether merging takes more than one kernel, and so needs scratch memory between them.
   bool needs_scratch() const {
     return adapters.size() > 1 || (!adapters.empty() && adapters[0].magnitude);
   }
 };
 
-/// Of a ModelTensor, which may be const: all its other holdings, in one order.
+/// Visits the factors of a ModelTensor, which may be const, in a fixed order. Its factors are its
+/// adapters' a, b and magnitude, and its trainable token rows.
 template <typename Tensor, typename Visit>
 void for_each_factor(Tensor& tensor, const Visit& visit) {
   for (auto& adapter : tensor.adapters) {
@@ -71,17 +75,17 @@ void for_each_factor(Tensor& tensor, const Visit& visit) {
 struct Model {
   std::vector<ModelTensor> tensors;
   Positions positions{};
-  /// Where all views are. On a GPU they must be contiguous, and `stream` is the one that writes
-  /// them.
+  /// The device of all views. On a GPU the views must be contiguous, and `stream` is the CUDA
+  /// stream that writes them.
   Device device;
   void* stream = nullptr;
   SharedConversions conversions;
   SharedConfig config;
 
   Manifest manifest() const;
-  /// Of all that must be the same on every rank, except for the adapters' scales.
+  /// Hash of everything that must be the same on every rank, except for the adapters' scales.
   std::string structure_hash() const;
-  /// Refuses, by name, a tensor whose parts do not fit each other.
+  /// Throws an error that names the tensor if its view, sharding or factors are inconsistent.
   void check() const;
 };
 

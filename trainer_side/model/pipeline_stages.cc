@@ -7,30 +7,30 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// A ModelTensor, which may be const, and its factors.
+// Visits a ModelTensor, which may be const, and then its factors.
 template <typename Tensor, typename Visit>
-void for_each_holding(Tensor& tensor, const Visit& visit) {
+void for_each_local_tensor(Tensor& tensor, const Visit& visit) {
   visit(tensor);
   for_each_factor(tensor, visit);
 }
 
-Json json_of(const LocalTensor& holding) {
-  const Sharding& sharding = holding.sharding;
+Json json_of(const LocalTensor& local) {
+  const Sharding& sharding = local.sharding;
   Json splits = Json::array();
   for (const auto& [axis, dimension, packs, parts] : sharding.splits)
     splits.push_back({axis, dimension, packs, parts});
-  return Json::array({holding.info, holding.replicas_agree, sharding.axis, sharding.offset,
+  return Json::array({local.info, local.replicas_agree, sharding.axis, sharding.offset,
                       sharding.chunk, splits, sharding.stated.has_value()});
 }
 
-LocalTensor holding_from(const Json& json, int32_t stage) {
-  LocalTensor holding{json[0], {json[2], json[3], json[4]}, json[1]};
+LocalTensor local_tensor_from(const Json& json, int32_t stage) {
+  LocalTensor local{json[0], {json[2], json[3], json[4]}, json[1]};
   for (const Json& split : json[5])
-    holding.sharding.splits.push_back({split[0], split[1], split[2], split[3]});
-  if (json[6]) holding.sharding.stated = Range();
-  holding.sharding.stage = stage;
-  holding.view = TensorView::contiguous(nullptr, holding.info.dtype, {0});
-  return holding;
+    local.sharding.splits.push_back({split[0], split[1], split[2], split[3]});
+  if (json[6]) local.sharding.stated = Range();
+  local.sharding.stage = stage;
+  local.view = TensorView::contiguous(nullptr, local.info.dtype, {0});
+  return local;
 }
 
 Json json_of(const Model& model) {
@@ -49,15 +49,17 @@ Json json_of(const Model& model) {
 }
 
 ModelTensor tensor_from(const Json& json, int32_t stage) {
-  ModelTensor tensor{holding_from(json[0], stage)};
+  ModelTensor tensor{local_tensor_from(json[0], stage)};
   for (const Json& change : json[1]) {
     if (change.size() == 2) {
-      tensor.tokens.push_back({holding_from(change[0], stage), change[1]});
+      tensor.tokens.push_back({local_tensor_from(change[0], stage), change[1]});
       continue;
     }
-    tensor.adapters.push_back({holding_from(change[0], stage), holding_from(change[1], stage),
-                               change[2], change[3], change[4]});
-    if (!change[5].is_null()) tensor.adapters.back().magnitude = holding_from(change[5], stage);
+    tensor.adapters.push_back({local_tensor_from(change[0], stage),
+                               local_tensor_from(change[1], stage), change[2], change[3],
+                               change[4]});
+    if (!change[5].is_null())
+      tensor.adapters.back().magnitude = local_tensor_from(change[5], stage);
   }
   if (json[2]) tensor.quantised.emplace();
   return tensor;
@@ -76,7 +78,8 @@ void add_conversions(Json& all, const Json& more) {
   for (const auto& [dtype, names] : more["in_fp32"].items()) append(all["in_fp32"][dtype], names);
 }
 
-bool has_a_hollow_stage(const std::vector<Json>& stages) {
+// Whether all tensor names of one stage are also in another stage.
+bool has_a_subset_stage(const std::vector<Json>& stages) {
   std::vector<std::set<std::string>> names;
   for (const Json& stage : stages) {
     std::set<std::string>& own = names.emplace_back();
@@ -92,44 +95,45 @@ bool has_a_hollow_stage(const std::vector<Json>& stages) {
   return false;
 }
 
-// Of which elements this rank holds, and of their values.
-using Witness = std::array<char, 32>;
+// Hash of where this rank's shard of a tensor begins, and of its values.
+using ShardHash = std::array<char, 32>;
 
-Witness witness_of(const ModelTensor& tensor, const Model& model) {
+ShardHash shard_hash_of(const ModelTensor& tensor, const Model& model) {
   Hasher hasher;
-  for_each_holding(tensor, [&](const LocalTensor& holding) {
-    hasher.add(holding.sharding.held(holding.info.shape, model.positions).first);
-    if (holding.info.role != Role::kBuffer)
-      hasher.add(holding.info.digest(sums_on_device({holding.view}, model).front()));
+  for_each_local_tensor(tensor, [&](const LocalTensor& local) {
+    hasher.add(local.sharding.held(local.info.shape, model.positions).first);
+    if (local.info.role != Role::kBuffer)
+      hasher.add(local.info.digest(sums_on_device({local.view}, model).front()));
   });
-  Witness witness{};
-  hasher.hex().copy(witness.data(), witness.size());
-  return witness;
+  ShardHash shard_hash{};
+  hasher.hex().copy(shard_hash.data(), shard_hash.size());
+  return shard_hash;
 }
 
-// Collective. Stages may share a tensor, such as tied embeddings. Stages that each number their
-// layers from 0 only seem to. `own` has this rank's of each such tensor, or null.
+// Collective. Throws if two stages hold different values under one name. Stages may really share a
+// tensor, such as tied embeddings, but stages that each number their layers from 0 only seem to.
+// `own` maps each shared name to this rank's tensor, or to null.
 void require_same_values(Group& group, const Model& model, const std::vector<int32_t>& stages,
                          const std::map<std::string, const ModelTensor*>& own) {
-  std::vector<Witness> mine;
+  std::vector<ShardHash> mine;
   group.agree([&] {
     for (const auto& [name, tensor] : own)
-      mine.push_back(tensor != nullptr ? witness_of(*tensor, model) : Witness());
+      mine.push_back(tensor != nullptr ? shard_hash_of(*tensor, model) : ShardHash());
   });
-  std::vector<Witness> all(own.size() * group.size());
+  std::vector<ShardHash> all(own.size() * group.size());
   group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
   size_t index = 0;
   for (const auto& [name, tensor] : own) {
-    std::map<int32_t, std::set<Witness>> by_stage;
+    std::map<int32_t, std::set<ShardHash>> by_stage;
     for (int rank = 0; rank < group.size(); ++rank) {
-      const Witness& witness = all[rank * own.size() + index];
-      if (witness != Witness()) by_stage[stages[rank]].insert(witness);
+      const ShardHash& shard_hash = all[rank * own.size() + index];
+      if (shard_hash != ShardHash()) by_stage[stages[rank]].insert(shard_hash);
     }
     const auto rank_of = [&](int32_t stage) {
       return std::ranges::find(stages, stage) - stages.begin();
     };
-    for (const auto& [stage, witnesses] : by_stage) {
-      if (witnesses == by_stage.begin()->second) continue;
+    for (const auto& [stage, shard_hashes] : by_stage) {
+      if (shard_hashes == by_stage.begin()->second) continue;
       throw Error(
           Error::kMismatch,
           cat("the stages overlap: ranks ", rank_of(by_stage.begin()->first), " and ",
@@ -143,13 +147,17 @@ void require_same_values(Group& group, const Model& model, const std::vector<int
 
 }  // namespace
 
-bool PipelineStages::learn(Group& group, const Model& model) {
-  std::vector<Json> told;
+// Collective. The first rank of each stage broadcasts its tensors' descriptions, and every rank
+// merges them into `tensors_`. Tensors that have a name in common become one tensor, which the
+// earliest stage provides. Returns false if one stage's names are all in another.
+bool PipelineStages::exchange_descriptions(Group& group, const Model& model) {
+  std::vector<Json> descriptions;
   for (int rank = 0; rank < group.size(); ++rank) {
-    if (stages_[rank] != std::ssize(told)) continue;
-    told.push_back(group.ask([&] { return rank == group.rank() ? json_of(model) : Json(); }));
+    if (stages_[rank] != std::ssize(descriptions)) continue;
+    descriptions.push_back(
+        group.ask([&] { return rank == group.rank() ? json_of(model) : Json(); }));
   }
-  if (has_a_hollow_stage(told)) return false;
+  if (has_a_subset_stage(descriptions)) return false;
 
   tensors_.clear();
   places_.clear();
@@ -157,15 +165,15 @@ bool PipelineStages::learn(Group& group, const Model& model) {
   Json conversions;
   std::map<std::string, size_t> known;
   std::map<size_t, std::optional<size_t>> own;
-  for (int32_t stage = 0; stage < std::ssize(told); ++stage) {
-    add_conversions(conversions, told[stage]["conversions"]);
-    for (const Json& json : told[stage]["tensors"]) {
+  for (int32_t stage = 0; stage < std::ssize(descriptions); ++stage) {
+    add_conversions(conversions, descriptions[stage]["conversions"]);
+    for (const Json& json : descriptions[stage]["tensors"]) {
       ModelTensor tensor = tensor_from(json, stage);
       const std::vector<std::string> names = tensor.info.names;
-      const auto twin =
+      const auto known_name =
           std::ranges::find_if(names, [&](const auto& name) { return known.contains(name); });
-      const bool is_new = twin == names.end();
-      const size_t place = is_new ? tensors_.size() : known[*twin];
+      const bool is_new = known_name == names.end();
+      const size_t place = is_new ? tensors_.size() : known[*known_name];
       if (is_new) tensors_.push_back(std::move(tensor));
       if (!is_new) shared_[place] = std::nullopt;
       for (const std::string& name : names) {
@@ -182,7 +190,8 @@ bool PipelineStages::learn(Group& group, const Model& model) {
   return true;
 }
 
-// Replicas are trusted to stay equal, but it is easy to forget to keep tied weights so.
+// Collective. Replicas are trusted to stay equal after the first check. Tied weights are compared
+// at every call, because it is easy to forget to synchronise them between stages.
 void PipelineStages::compare_shared(Group& group, const Model& model, bool only_tied) const {
   std::map<std::string, const ModelTensor*> own;
   for (const auto& [place, index] : shared_) {
@@ -203,7 +212,7 @@ std::optional<std::vector<int32_t>> PipelineStages::join(Group& group,
     std::map<std::string, int32_t> numbers;
     for (const std::string& hash : hashes)
       stages_.push_back(numbers.emplace(hash, numbers.size()).first->second);
-    if (!learn(group, model)) return std::nullopt;
+    if (!exchange_descriptions(group, model)) return std::nullopt;
   }
   compare_shared(group, model, is_known);
   hashes_ = hashes;
@@ -213,7 +222,7 @@ std::optional<std::vector<int32_t>> PipelineStages::join(Group& group,
     const std::optional<size_t> place = places_[i];
     if (!place) continue;
     own[i].info.names = tensors_[*place].info.names;
-    for_each_holding(own[i], [&](LocalTensor& holding) { holding.sharding.stage = stage; });
+    for_each_local_tensor(own[i], [&](LocalTensor& local) { local.sharding.stage = stage; });
     model.tensors[*place] = std::move(own[i]);
   }
   model.positions[kStageAxis] = stage;

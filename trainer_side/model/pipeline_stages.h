@@ -1,4 +1,4 @@
-// One model from ranks that each hold only some of its tensors, as pipeline stages do.
+// Builds one model from ranks that each hold only some of its tensors, as pipeline stages do.
 #pragma once
 
 #include "trainer_side/collective/group.h"
@@ -6,26 +6,28 @@
 
 namespace weightsync::trainer_side {
 
-/// It remembers what the ranks have told each other, for as long as none of that changes.
+/// Caches the stages' descriptions until the hash of some rank's model changes.
 class PipelineStages {
  public:
-  /// Collective. `hashes` has each rank's of its model, and ranks with equal ones are a stage.
-  /// Gives `model` the tensors of all stages, and returns each rank's stage. Returns nothing if one
-  /// stage has no name of its own, and so is no stage.
+  /// Collective. `hashes` has the hash of each rank's model, and ranks with equal hashes form a
+  /// stage. Gives `model` the tensors of all stages, and returns each rank's stage. Returns nothing
+  /// if all names of one stage are also in another, as the ranks are then not pipeline stages.
   std::optional<std::vector<int32_t>> join(Group& group, const std::vector<std::string>& hashes,
                                            Model& model);
 
  private:
-  bool learn(Group& group, const Model& model);
+  bool exchange_descriptions(Group& group, const Model& model);
   void compare_shared(Group& group, const Model& model, bool only_tied) const;
 
   std::vector<std::string> hashes_;
   std::vector<int32_t> stages_;       // of each rank
-  std::vector<ModelTensor> tensors_;  // with no views
-  /// For each of this rank's tensors, its place among those, unless an earlier stage has it too.
+  std::vector<ModelTensor> tensors_;  // of all stages, without views
+  /// For each of this rank's tensors, its index in `tensors_`. Empty if an earlier stage has it
+  /// too.
   std::vector<std::optional<size_t>> places_;
   SharedConversions conversions_;
-  /// Tensors that several stages hold, by their place: this rank's index of each, if it has one.
+  /// The tensors that several stages hold. Maps the index in `tensors_` to the index in this rank's
+  /// model, if this rank has the tensor.
   std::map<size_t, std::optional<size_t>> shared_;
 };
 

@@ -6,14 +6,14 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// Holdings whose replicas are on the same ranks.
+// Tensors that are replicated over the same ranks.
 struct ReplicaSet {
   const std::vector<int>* first_replicas = nullptr;
-  std::vector<const LocalTensor*> holdings;
+  std::vector<const LocalTensor*> tensors;
 };
 
-// Buffers may differ under DDP. A dict does not tell which of its tensors are buffers, except by
-// the names that torch's own have.
+// Buffers may differ between ranks under DDP. A state dict does not say which tensors are buffers,
+// so the names of torch's own buffers are recognised.
 bool may_differ(const TensorInfo& info) {
   const auto is_named = [&](const char* end) { return info.name().ends_with(end); };
   return info.role == Role::kBuffer ||
@@ -31,15 +31,16 @@ bool has_replicas(const std::vector<int>& first_replicas) {
 
 std::vector<std::string> digests_of_set(const ReplicaSet& set, const Model& model) {
   std::vector<TensorView> views;
-  views.reserve(set.holdings.size());
-  for (const LocalTensor* holding : set.holdings) views.push_back(holding->view);
+  views.reserve(set.tensors.size());
+  for (const LocalTensor* local : set.tensors) views.push_back(local->view);
   const std::vector<DigestSum> sums = sums_on_device(views, model);
   std::vector<std::string> digests(sums.size());
-  for (size_t i = 0; i < sums.size(); ++i) digests[i] = set.holdings[i]->info.digest(sums[i]);
+  for (size_t i = 0; i < sums.size(); ++i) digests[i] = set.tensors[i]->info.digest(sums[i]);
   return digests;
 }
 
-// Collective. `digests` are this rank's, of the set on which the two ranks disagree.
+// Collective. Throws an error that names the first tensor of `set` in which the ranks `first` and
+// `other` differ. `digests` are this rank's digests of the set.
 void name_the_difference(Group& group, const ReplicaSet& set,
                          const std::vector<std::string>& digests, int first, int other) {
   const std::vector<std::string> expected =
@@ -47,7 +48,7 @@ void name_the_difference(Group& group, const ReplicaSet& set,
   group.agree([&] {
     if (group.rank() != other) return;
     const auto differing = std::ranges::mismatch(digests, expected).in1;
-    const TensorInfo& info = set.holdings.at(differing - digests.begin())->info;
+    const TensorInfo& info = set.tensors.at(differing - digests.begin())->info;
     throw Error(
         Error::kMismatch,
         cat("ranks ", first, " and ", other, " hold different values of ", info.name(),
@@ -81,16 +82,16 @@ void require_equal_replicas(Group& group, const Model& model,
   if (group.size() == 1) return;
   const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
   std::map<std::vector<int>, std::vector<const LocalTensor*>> by_ranks;
-  const auto add = [&](const LocalTensor& holding) {
-    if (!may_differ(holding.info)) by_ranks[assignment.first_replicas(holding)].push_back(&holding);
+  const auto add = [&](const LocalTensor& local) {
+    if (!may_differ(local.info)) by_ranks[assignment.first_replicas(local)].push_back(&local);
   };
   for (const ModelTensor& tensor : model.tensors) {
     add(tensor);
     for_each_factor(tensor, add);
   }
   std::vector<ReplicaSet> sets;
-  for (auto& [ranks, holdings] : by_ranks) {
-    if (has_replicas(ranks)) sets.push_back({&ranks, std::move(holdings)});
+  for (auto& [ranks, tensors] : by_ranks) {
+    if (has_replicas(ranks)) sets.push_back({&ranks, std::move(tensors)});
   }
   if (sets.empty()) return;
 

@@ -1,5 +1,5 @@
-// Ranks that hold the same part of a parameter are its replicas, and any of them may be the one
-// that sends it. So their values must be equal.
+// Checks that replicas are equal. Ranks that hold the same shard of a parameter are its replicas,
+// and any of them may be chosen to send it.
 #pragma once
 
 #include "trainer_side/collective/group.h"
@@ -7,7 +7,8 @@
 
 namespace weightsync::trainer_side {
 
-/// Hashes views of the model's tensors, on its device. On a GPU, it waits for the model's stream.
+/// Returns each view's digest sum, computed on the model's device. On a GPU, it waits for the
+/// model's stream.
 std::vector<DigestSum> sums_on_device(const std::vector<TensorView>& views, const Model& model);
 
 /// Collective. Throws a mismatch that names a tensor and two ranks whose replicas of it differ.

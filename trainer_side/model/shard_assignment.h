@@ -1,3 +1,4 @@
+// Decides which rank captures which shard when several ranks hold the same one.
 #pragma once
 
 #include <map>
@@ -6,40 +7,43 @@
 
 namespace weightsync::trainer_side {
 
-/// Which rank captures which piece. It is pure, so all ranks come to the same deal, and it costs
-/// no more with more ranks.
+/// The assignment is a pure function of its arguments, so all ranks compute the same one without
+/// communicating. Its cost for each tensor does not grow with the number of ranks.
 class ShardAssignment {
  public:
-  /// What becomes of a parameter that every rank holds whole.
+  /// Who captures a parameter that every rank holds whole: one chosen rank, or every rank.
   enum Replicas : uint8_t { kSpreadOverRanks, kCapturedByAll };
 
-  /// Refuses a tensor of which the ranks do not hold every element. `model` must outlive the deal.
+  /// Throws if no rank holds some element of a tensor. `model` must outlive the assignment.
   ShardAssignment(const Model& model, std::vector<Positions> ranks, Replicas replicas);
 
-  Shard piece(size_t tensor, int rank) const;
+  /// Returns the shard of the model's tensor that `rank` captures, which may be empty.
+  Shard assigned_shard(size_t tensor, int rank) const;
   bool captured_by_all(size_t tensor) const;
-  /// For what any rank could do: whether it falls to this one.
+  /// Whether `rank` does task number `turn`, of tasks that any rank could do.
   bool takes_turn(size_t turn, int rank) const;
 
-  Shard held(const LocalTensor& holding, int rank) const;
-  /// What `rank` holds, unless a lower rank holds the same.
-  Shard held_first(const LocalTensor& holding, int rank) const;
-  /// For each rank, the lowest rank that holds the same part. A rank of another stage is its own.
-  std::vector<int> first_replicas(const LocalTensor& holding) const;
+  Shard held(const LocalTensor& local, int rank) const;
+  /// Returns the shard that `rank` holds, or an empty shard if a lower rank holds the same one.
+  Shard held_first(const LocalTensor& local, int rank) const;
+  /// For each rank, the lowest rank that holds the same shard. A rank of another pipeline stage
+  /// maps to itself.
+  std::vector<int> first_replicas(const LocalTensor& local) const;
 
  private:
   using Key = std::pair<std::optional<int32_t>, uint32_t>;  // a stage, and a bit for each axis
-  // The ranks of that stage that share a position on those axes are replicas of each other.
+  // The replicas for one Key: ranks of the stage that have the same position on the key's axes.
   struct Grid {
     std::vector<int> replica;  // of each rank: how many lower ranks share its position
     std::vector<int> first;    // of each rank: the lowest rank that shares its position
     int fewest_replicas = 0;
-    int64_t covered = 0;  // how many positions have a rank; on one axis, counted from 0 to a gap
+    /// Number of positions that have a rank. On a single axis, the count stops at the first gap.
+    int64_t covered = 0;
   };
   static Key key_of(const Sharding& sharding);
   Grid grid_of(const Key& key) const;
-  void admit(const LocalTensor& holding);
-  Shard held_by_replica(const LocalTensor& holding, int replica, int rank) const;
+  void require_covered(const LocalTensor& local);
+  Shard held_by_replica(const LocalTensor& local, int replica, int rank) const;
 
   const Model& model_;
   std::vector<Positions> ranks_;

@@ -15,7 +15,7 @@ int64_t length_of(const Runs& runs) {
   return length;
 }
 
-// Adds to `kept` what torch.chunk would give as number `index` of `parts`.
+// Appends to `kept` chunk number `index` of `parts`, as torch.chunk would split `runs`.
 void keep_chunk(const Runs& runs, int64_t parts, int64_t index, Runs& kept) {
   const int64_t size = (length_of(runs) + parts - 1) / parts;
   int64_t start = index * size;  // from the beginning of each run
@@ -46,7 +46,7 @@ std::vector<Box> boxes_of(const std::vector<Runs>& dimensions) {
   return boxes;
 }
 
-Shard share_of(const Shape& shape, const std::vector<Split>& splits, const Positions& positions) {
+Shard shard_of(const Shape& shape, const std::vector<Split>& splits, const Positions& positions) {
   if (element_count(shape) == 0) return {};
   std::vector<Runs> dimensions;
   for (const int64_t extent : shape) dimensions.push_back({{0, extent}});
@@ -58,16 +58,16 @@ Shard share_of(const Shape& shape, const std::vector<Split>& splits, const Posit
       keep_chunk(pack, parts, positions[axis], dimensions[dimension]);
     }
   }
-  Shard share{{}, boxes_of(dimensions)};
-  if (share.boxes.empty()) return share;
+  Shard shard{{}, boxes_of(dimensions)};
+  if (shard.boxes.empty()) return shard;
   int64_t last = 0;
   for (size_t d = 0; d < shape.size(); ++d) {
-    share.first = share.first * shape[d] + dimensions[d].front().first;
+    shard.first = shard.first * shape[d] + dimensions[d].front().first;
     last = last * shape[d] + dimensions[d].back().end() - 1;
   }
-  share.count = last + 1 - share.first;
-  if (share.elements() == share.count) share.boxes.clear();
-  return share;
+  shard.count = last + 1 - shard.first;
+  if (shard.elements() == shard.count) shard.boxes.clear();
+  return shard;
 }
 
 }  // namespace
@@ -81,7 +81,7 @@ int64_t Shard::elements() const {
 Shard Sharding::held(const Shape& shape, const Positions& positions) const {
   if (stated) return {*stated};
   if (stage && *stage != positions[kStageAxis]) return {};
-  if (!splits.empty()) return share_of(shape, splits, positions);
+  if (!splits.empty()) return shard_of(shape, splits, positions);
   const int64_t count = element_count(shape);
   if (replicated()) return {{0, count}};
   const int64_t start = positions[axis] * chunk - offset;

@@ -1,4 +1,5 @@
-// Which elements of a tensor a rank holds. These are rules, so any rank can work out any other's.
+// Describes which elements of a tensor a rank holds. A sharding is a rule, so any rank can compute
+// any other rank's shard.
 #pragma once
 
 #include <array>
@@ -10,7 +11,7 @@ namespace weightsync::trainer_side {
 
 constexpr int kMostAxes = 15;
 constexpr int kStageAxis = kMostAxes;
-/// A rank's position on each axis along which tensors are sharded, and then its stage.
+/// A rank's position on each mesh axis along which tensors are sharded, then its pipeline stage.
 using Positions = std::array<int32_t, kMostAxes + 1>;
 
 /// Elements [first, first + count) of a tensor, in row-major order.
@@ -22,7 +23,7 @@ struct Range {
   bool contains(const Range& other) const {
     return other.count == 0 || (first <= other.first && other.end() <= end());
   }
-  /// The runs of `unit` elements that it touches, such as rows.
+  /// Returns the blocks of `unit` elements, such as rows, that the range touches.
   Range over(int64_t unit) const {
     return {first / unit, (end() + unit - 1) / unit - first / unit};
   }
@@ -30,23 +31,23 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-/// A region of a tensor, and where it lies among the elements that a rank holds.
+/// A rectangular region of a tensor, with its offset and strides in the rank's local elements.
 struct Box {
   Region region;
   int64_t local = 0;
   Shape strides;
 };
 
-/// What a rank holds: a range, or else boxes, from whose first to whose last element the range
-/// runs.
+/// The elements that a rank holds. With no boxes, the shard is the range. Otherwise it is the
+/// boxes, and the range spans from their first element to their last.
 struct Shard : Range {
   std::vector<Box> boxes;
 
   int64_t elements() const;
 };
 
-/// As a DTensor's placement. The dimension is cut into `packs`, and each of those into `parts`, of
-/// which position p on `axis` keeps number p.
+/// A split of one dimension, like a DTensor's placement. The dimension is cut into `packs` packs,
+/// and each pack into `parts` parts. The rank at position p on `axis` keeps part p of every pack.
 struct Split {
   int axis = 0;
   int dimension = 0;
@@ -54,23 +55,25 @@ struct Split {
   int64_t parts = 1;
 };
 
-/// The tensor lies from `offset` in a flat array, and position p on `axis` holds the array's
-/// elements [p * chunk, (p + 1) * chunk). That describes FSDP1's flat parameters and FSDP2's rows.
+/// By default, the tensor starts at `offset` in a flat array, and the rank at position p on `axis`
+/// holds the array's elements [p * chunk, (p + 1) * chunk). That describes FSDP1's flat parameters
+/// and FSDP2's rows.
 struct Sharding {
   int axis = 0;
   int64_t offset = 0;
   int64_t chunk = 0;  // 0: every rank holds the whole tensor
-  /// In place of that rule, these apply in turn.
+  /// If there are splits, they apply in order and replace the default rule.
   std::vector<Split> splits;
-  /// Or each rank may state its own range. The roll call gathers them.
+  /// Instead of any rule, each rank may state its own range. exchange_call_header gathers all
+  /// ranks' ranges into `by_rank`.
   std::optional<Range> stated;
   std::vector<Range> by_rank;
-  /// If it is set, only the ranks of this stage hold any of it.
+  /// If set, only the ranks of this pipeline stage hold any of the tensor.
   std::optional<int32_t> stage;
 
-  /// Within its stage.
+  /// Whether every rank of the tensor's stage holds all of it.
   bool replicated() const { return chunk == 0 && splits.empty() && !stated; }
-  /// By a rank at these positions, or if it is stated, by this one.
+  /// Returns the shard of a rank at these positions. For a stated range, it returns this rank's.
   Shard held(const Shape& shape, const Positions& positions) const;
 };
 

@@ -1,4 +1,4 @@
-// What one rank is to capture, and where. Pure functions.
+// Plans what one rank captures, and at which offsets. Pure functions.
 #pragma once
 
 #include "trainer_side/model/shard_assignment.h"
@@ -7,40 +7,44 @@
 
 namespace weightsync::trainer_side {
 
-/// For the tensors between two breaks of a form. Its lists begin at the first of them.
+/// The plan for the tensors between two boundaries of a schema. Its lists are indexed from `begin`.
 struct CapturePlan {
   SharedSchema schema;
   VersionSchema::Boundary begin;
   VersionSchema::Boundary end;
-  /// For each of the model's tensors.
-  std::vector<std::vector<CopyRegion>> patches;
-  /// For each of the version's: what this rank makes of it, or hands on.
+  /// For each of the model's tensors, the regions that this rank copies.
+  std::vector<std::vector<CopyRegion>> regions;
+  /// For each of the version's tensors, the ranges that this rank sends. They are the ranges that
+  /// it writes, except where one rank sends a whole tensor from a shared snapshot.
   std::vector<std::vector<OutputRange>> pieces;
-  /// For each of the model's, and then the end: nothing from there on is written below it.
+  /// Entry i is the lowest offset that the model's tensor i, or any later tensor, writes. One more
+  /// entry gives the end of the memory.
   std::vector<int64_t> floors;
 
   size_t targets() const { return end.target - begin.target; }
 };
 
-/// The version's tensors lie whole, each from its place in `places` on.
+/// Plans a capture into whole tensors. `places` has the byte offset of each of the version's
+/// tensors.
 CapturePlan plan_within(const Model& model, const SharedSchema& schema,
                         const ShardAssignment& assignment, int rank, VersionSchema::Boundary begin,
                         VersionSchema::Boundary end, std::span<const int64_t> places);
 
-/// One of `count` parts of about one size.
+/// Part number `index` of `count` parts of about equal size.
 struct Fraction {
   int64_t index = 0;
   int64_t count = 1;
 };
 
-/// That fraction of this rank's pieces, packed from `floor` on. They end at the last floor.
+/// Plans that fraction of this rank's outputs, packed from byte `start` on. They end at
+/// `floors.back()`.
 CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
                             const ShardAssignment& assignment, int rank,
                             VersionSchema::Boundary begin, VersionSchema::Boundary end,
-                            Fraction fraction, int64_t floor);
+                            Fraction fraction, int64_t start);
 
-/// For a snapshot, whose size is the last floor. A shared one has the tensors whole, and another
-/// only this rank's pieces.
+/// Plans a snapshot of `floors.back()` bytes. A shared snapshot holds whole tensors, and a private
+/// snapshot holds only this rank's outputs.
 CapturePlan plan_for_snapshot(const Model& model, const SharedSchema& schema,
                               const ShardAssignment& assignment, int rank, bool is_shared);
 

@@ -5,7 +5,8 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// A place, or a step, in each of the three numberings.
+// An index, or a stride, in three arrays: the model's whole tensor, the rank's local elements, and
+// the version's tensor.
 struct Triple {
   int64_t source = 0;
   int64_t local = 0;
@@ -23,6 +24,7 @@ struct Dimension {
   Triple step{1, 1, 1};
 };
 
+// Splits a row-major range into rectangular boxes.
 std::vector<Box> boxes_in(const Shape& shape, const Range& range) {
   const Shape strides = strides_of(shape);
   std::vector<Box> boxes;
@@ -40,22 +42,24 @@ std::vector<Box> boxes_in(const Shape& shape, const Range& range) {
   return boxes;
 }
 
-void add(const CopyRegion& patch, std::vector<CopyRegion>& patches) {
-  if (!patches.empty() && patch.is_flat() && patches.back().is_flat()) {
-    CopyRegion& last = patches.back();
-    const int64_t n = last.piece.length;
-    if (Triple{last.source.first + n, last.local.first + n, last.piece.first + n} ==
-        Triple{patch.source.first, patch.local.first, patch.piece.first}) {
-      last.piece.length += patch.piece.length;
+// Appends `region`, or extends the last region if both are flat and adjacent.
+void add(const CopyRegion& region, std::vector<CopyRegion>& regions) {
+  if (!regions.empty() && region.is_flat() && regions.back().is_flat()) {
+    CopyRegion& last = regions.back();
+    const int64_t n = last.output.length;
+    if (Triple{last.source.first + n, last.local.first + n, last.output.first + n} ==
+        Triple{region.source.first, region.local.first, region.output.first}) {
+      last.output.length += region.output.length;
       return;
     }
   }
-  patches.push_back(patch);
+  regions.push_back(region);
 }
 
-// Two dimensions make a patch, and each index in the others one more.
+// Adds the regions of an N-dimensional box. A region covers two dimensions, so there is one region
+// for each index in the other dimensions.
 void add_all(const Triple& origin, std::vector<Dimension> outer, size_t target,
-             std::vector<CopyRegion>& patches) {
+             std::vector<CopyRegion>& regions) {
   const auto take = [&](bool is_there, std::vector<Dimension>::iterator at) {
     if (!is_there) return Dimension();
     const Dimension taken = *at;
@@ -83,12 +87,14 @@ void add_all(const Triple& origin, std::vector<Dimension> outer, size_t target,
          {at.source, rows.step.source},
          {at.local, rows.step.local},
          transposed},
-        patches);
+        regions);
   }
 }
 
+// Adds the regions for the intersection of a shard's box and a move's box. Dimensions that are
+// contiguous in all three arrays are fused first.
 void add_overlap(const Shape& strides, const Box& box, const Move& move, size_t target,
-                 std::vector<CopyRegion>& patches) {
+                 std::vector<CopyRegion>& regions) {
   Triple origin{0, box.local, move.origin};
   std::vector<Dimension> dimensions;
   for (size_t d = 0; d < strides.size(); ++d) {
@@ -107,7 +113,7 @@ void add_overlap(const Shape& strides, const Box& box, const Move& move, size_t 
       dimensions.push_back({extent, step});
     }
   }
-  add_all(origin, std::move(dimensions), target, patches);
+  add_all(origin, std::move(dimensions), target, regions);
 }
 
 }  // namespace
@@ -115,30 +121,30 @@ void add_overlap(const Shape& strides, const Box& box, const Move& move, size_t 
 CopyRegion CopyRegion::part(const Range& rows, const Range& columns, int64_t size) const {
   const auto& [lines, along] = transposed ? std::tie(columns, rows) : std::tie(rows, columns);
   CopyRegion part = *this;
-  part.piece.first += lines.first * piece.pitch + along.first;
-  part.piece.at += (lines.first * piece.at_pitch + along.first) * size;
-  part.piece.lines = lines.count;
-  part.piece.length = along.count;
+  part.output.first += lines.first * output.pitch + along.first;
+  part.output.at += (lines.first * output.at_pitch + along.first) * size;
+  part.output.lines = lines.count;
+  part.output.length = along.count;
   part.source.first += rows.first * source.pitch + columns.first;
   part.local.first += rows.first * local.pitch + columns.first;
   return part;
 }
 
-std::vector<CopyRegion> patches_of(const Shape& shape, const Shard& share, const Move* move,
+std::vector<CopyRegion> regions_of(const Shape& shape, const Shard& shard, const Move* move,
                                    size_t target) {
-  if (share.count == 0) return {};
-  if (move == nullptr && share.boxes.empty())
-    return {{.piece = {target, share.first, 1, share.count}, .source = {share.first}}};
+  if (shard.count == 0) return {};
+  if (move == nullptr && shard.boxes.empty())
+    return {{.output = {target, shard.first, 1, shard.count}, .source = {shard.first}}};
   const Move in_place{.box = whole_of(shape), .strides = strides_of(shape)};
-  std::vector<CopyRegion> patches;
-  for (const Box& box : share.boxes.empty() ? boxes_in(shape, share) : share.boxes)
-    add_overlap(in_place.strides, box, move != nullptr ? *move : in_place, target, patches);
-  return patches;
+  std::vector<CopyRegion> regions;
+  for (const Box& box : shard.boxes.empty() ? boxes_in(shape, shard) : shard.boxes)
+    add_overlap(in_place.strides, box, move != nullptr ? *move : in_place, target, regions);
+  return regions;
 }
 
 bool keeps_order(const Shape& shape, const Move& move) {
-  const std::vector<CopyRegion> patches = patches_of(shape, {{0, element_count(shape)}}, &move);
-  return patches.size() == 1 && patches.front().is_flat();
+  const std::vector<CopyRegion> regions = regions_of(shape, {{0, element_count(shape)}}, &move);
+  return regions.size() == 1 && regions.front().is_flat();
 }
 
 }  // namespace weightsync::trainer_side

@@ -1,4 +1,4 @@
-// From the elements that a rank holds to their places in a version's tensors. Pure functions.
+// Maps the elements that a rank holds to their places in a version's tensors. Pure functions.
 #pragma once
 
 #include "sync/model/conversions.h"
@@ -6,50 +6,52 @@
 
 namespace weightsync::trainer_side {
 
-/// Elements of one of a version's tensors: `lines` runs of `length`, which begin `pitch` apart.
+/// A strided range of one of the version's tensors: `lines` runs of `length` elements, which begin
+/// `pitch` elements apart, from element `first` on.
 struct OutputRange {
   size_t tensor = 0;
   int64_t first = 0;
   int64_t lines = 1;
   int64_t length = 0;
   int64_t pitch = 0;
-  /// Where they are captured: the first so many bytes in, and the lines so many elements apart.
+  /// The layout in the captured memory: the first element is at byte `at`, and the lines begin
+  /// `at_pitch` elements apart.
   int64_t at = 0;
   int64_t at_pitch = 0;
 
   int64_t count() const { return lines * length; }
   int64_t end() const { return first + (lines - 1) * pitch + length; }
   Gaps gaps() const { return lines > 1 ? Gaps{length, pitch - length} : Gaps{}; }
-  /// Of elements of `size` bytes.
+  /// Returns one line as a range of its own. `size` is the bytes per element.
   OutputRange line(int64_t number, int64_t size) const {
     return {tensor, first + number * pitch, 1, length, 0, at + number * at_pitch * size};
   }
 };
 
-/// A piece, and the rows of the model's tensor that it is made of.
+/// A 2-D copy: an output range, and the rows of the model's tensor that it is made of.
 struct CopyRegion {
   struct Rows {
     int64_t first = 0;
     int64_t pitch = 0;
   };
-  OutputRange piece;
+  OutputRange output;
   Rows source;              // in the whole tensor
   Rows local;               // among the elements that the rank holds
-  bool transposed = false;  // the piece's lines are their columns
+  bool transposed = false;  // the output's lines are the source's columns
 
-  int64_t rows() const { return transposed ? piece.length : piece.lines; }
-  int64_t width() const { return transposed ? piece.lines : piece.length; }
-  bool is_flat() const { return !transposed && piece.lines == 1; }
-  /// Of a piece whose elements have `size` bytes.
+  int64_t rows() const { return transposed ? output.length : output.lines; }
+  int64_t width() const { return transposed ? output.lines : output.length; }
+  bool is_flat() const { return !transposed && output.lines == 1; }
+  /// Returns a sub-region. `size` is the bytes per output element.
   CopyRegion part(const Range& rows, const Range& columns, int64_t size) const;
 };
 
-/// Those that `move` makes of a share, for the version's tensor `target`. With no move, all
-/// elements keep their places. Where they are captured is still to be filled in.
-std::vector<CopyRegion> patches_of(const Shape& shape, const Shard& share,
+/// Returns the regions that `move` copies from `shard` to the version's tensor `target`. With no
+/// move, all elements keep their indices. The caller must fill in `at` and `at_pitch`.
+std::vector<CopyRegion> regions_of(const Shape& shape, const Shard& shard,
                                    const Move* move = nullptr, size_t target = 0);
 
-/// Whether a range of the tensor stays one range.
+/// Whether the move copies the whole tensor as one flat range, so that any range stays contiguous.
 bool keeps_order(const Shape& shape, const Move& move);
 
 }  // namespace weightsync::trainer_side

@@ -57,7 +57,7 @@ Scales scales_of_linears(const Manifest& trainer, const SharedConversions& conve
     };
     if (!conversions || !can_have_scales(weight) || !std::ranges::all_of(weight.names, is_linear))
       continue;
-    // Without a GPU, transformers takes all of a weight's blocks to be of one size.
+    // Without a GPU, transformers assumes that all blocks of a weight have the same size.
     const Blocks blocks = blocks_in(weight.shape, per_channel);
     if ((blocks.bands() > 1 && blocks.rows % blocks.height != 0) ||
         (blocks.across() > 1 && blocks.columns % blocks.width != 0))
@@ -80,7 +80,8 @@ std::optional<TensorInfo> scales_for(const TensorInfo& weight, const Scales& sca
     const auto found = scales.find(name);
     if (found == scales.end()) continue;
     const TensorInfo& own = found->second;
-    // As buffers, they keep the engine's dtype whatever the option says.
+    // Scales are marked as buffers, so that they keep the engine's dtype whatever the dtype option
+    // says.
     if (!all) all = {{}, own.shape, own.dtype, Role::kBuffer, weight.is_kept};
     all->names.push_back(own.name());
   }

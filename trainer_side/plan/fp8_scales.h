@@ -1,4 +1,4 @@
-// Which tensors travel in FP8, and the scales that go with them. Pure functions.
+// Decides which tensors are sent in FP8, and describes their scale tensors. Pure functions.
 #pragma once
 
 #include "kernels/fp8.h"
@@ -6,17 +6,18 @@
 
 namespace weightsync::trainer_side {
 
-/// By the name of their weight.
+/// Scale tensors, keyed by the name of their weight.
 using Scales = std::map<std::string, TensorInfo>;
 
-/// Of the trainer's tensors that the engine holds in FP8, with scales beside them.
+/// Returns the scales of the trainer's tensors that the engine holds in FP8 with a scale tensor.
 Scales scales_among(const Manifest& engine, const Manifest& trainer);
+/// Returns scales for the model's linear layers. Throws if no layer can be quantised.
 Scales scales_of_linears(const Manifest& trainer, const SharedConversions& conversions,
                          bool per_channel);
 
-/// Under a name for each of the weight's.
+/// Returns the weight's scale tensor, if any. A tied weight's scales are tied in the same way.
 std::optional<TensorInfo> scales_for(const TensorInfo& weight, const Scales& scales);
-/// Refuses scales that are neither for blocks of 128 by 128 nor for rows.
+/// Returns the block layout. Throws unless the scales are for 128 by 128 blocks or for rows.
 Blocks blocks_of(const TensorInfo& weight, const TensorInfo& scales);
 
 }  // namespace weightsync::trainer_side

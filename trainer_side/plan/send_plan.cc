@@ -3,6 +3,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
+// Appends `chunk`, or extends the last chunk if both are contiguous and adjacent.
 void add(const Chunk& chunk, std::vector<Chunk>& chunks) {
   if (!chunks.empty()) {
     Chunk& last = chunks.back();
@@ -15,19 +16,20 @@ void add(const Chunk& chunk, std::vector<Chunk>& chunks) {
   chunks.push_back(chunk);
 }
 
-// Each turn finds the slot's next element, and takes the line that has it, if any does.
-void add_overlap(size_t slot, const RegionMap& cut, const OutputRange& piece, int64_t size,
+// Adds the chunks where `output` overlaps a slot's slice. After a line that has none of the slice,
+// the loop skips ahead to the line of the slice's next element.
+void add_overlap(size_t slot, const RegionMap& region_map, const OutputRange& output, int64_t size,
                  std::vector<Chunk>& chunks) {
-  const int64_t last = cut.before(piece.end());
-  for (int64_t number = 0; number < piece.lines; ++number) {
-    const OutputRange line = piece.line(number, size);
-    const int64_t first = cut.before(line.first);
+  const int64_t last = region_map.before(output.end());
+  for (int64_t number = 0; number < output.lines; ++number) {
+    const OutputRange line = output.line(number, size);
+    const int64_t first = region_map.before(line.first);
     if (first == last) return;
-    const int64_t count = cut.before(line.end()) - first;
+    const int64_t count = region_map.before(line.end()) - first;
     if (count == 0)
-      number =
-          std::max(number, (cut.stripes(first, 1).front().index - piece.first) / piece.pitch - 1);
-    for (const Stripe& stripe : cut.stripes(first, count)) {
+      number = std::max(
+          number, (region_map.stripes(first, 1).front().index - output.first) / output.pitch - 1);
+    for (const Stripe& stripe : region_map.stripes(first, count)) {
       const bool is_unbroken = stripe.gaps.unbroken(stripe.first, stripe.count) == stripe.count;
       add({slot, stripe.first * size, stripe.count * size,
            line.at + (stripe.index - line.first) * size,
@@ -38,14 +40,14 @@ void add_overlap(size_t slot, const RegionMap& cut, const OutputRange& piece, in
 }
 
 void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
-                  const std::vector<OutputRange>& pieces, std::vector<Chunk>& chunks) {
+                  const std::vector<OutputRange>& outputs, std::vector<Chunk>& chunks) {
   const TensorInfo& tensor = engine.tensors[slice.tensor];
-  const RegionMap cut(tensor.shape, slice.region);
-  for (const OutputRange& piece : pieces)
-    add_overlap(slot, cut, piece, size_of(tensor.dtype), chunks);
+  const RegionMap region_map(tensor.shape, slice.region);
+  for (const OutputRange& output : outputs)
+    add_overlap(slot, region_map, output, size_of(tensor.dtype), chunks);
 }
 
-// Calls `visit` with each of the worker's slots that takes data, and its number.
+// Calls visit(slice, slot index) for each of the worker's slots that receives data.
 template <typename Visit>
 void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit& visit) {
   const std::vector<Slice>& slots = engine.layout[worker];
@@ -58,10 +60,10 @@ void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit&
 }  // namespace
 
 std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
-                              const std::vector<std::vector<OutputRange>>& pieces) {
+                              const std::vector<std::vector<OutputRange>>& outputs) {
   std::vector<Chunk> chunks;
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
-    add_overlaps(engine, slice, slot, pieces[engine.plan.sources[slice.tensor]], chunks);
+    add_overlaps(engine, slice, slot, outputs[engine.plan.sources[slice.tensor]], chunks);
   });
   return chunks;
 }
@@ -73,13 +75,13 @@ BucketSendPlan::BucketSendPlan(const PlannedEngine& engine, size_t worker)
   });
 }
 
-std::vector<Chunk> BucketSendPlan::chunks_for(const CapturePlan& order) const {
+std::vector<Chunk> BucketSendPlan::chunks_for(const CapturePlan& plan) const {
   std::vector<Chunk> chunks;
-  const auto end = slots_.lower_bound(order.end.target);
-  for (auto at = slots_.lower_bound(order.begin.target); at != end; ++at) {
+  const auto end = slots_.lower_bound(plan.end.target);
+  for (auto at = slots_.lower_bound(plan.begin.target); at != end; ++at) {
     const auto [source, slot] = *at;
     add_overlaps(engine_, engine_.layout[worker_][slot], slot,
-                 order.pieces[source - order.begin.target], chunks);
+                 plan.pieces[source - plan.begin.target], chunks);
   }
   return chunks;
 }

@@ -13,6 +13,8 @@ const Map::mapped_type* find_in(const Map& map, const std::string& key) {
   return found == map.end() ? nullptr : &found->second;
 }
 
+// Builds a schema from the model's tensors, which are added in order. It records a boundary
+// wherever no rearranged tensor is still waiting for a part.
 class Builder {
  public:
   Builder(const SharedConversions& conversions, const Scales& scales)
@@ -99,8 +101,8 @@ class Builder {
   const Conversions& conversions_;
   const Scales& scales_;
   VersionSchema schema_;
-  std::map<std::string, Target> targets_;  // of moves
-  int64_t open_ = 0;                       // of those, how many still lack a part
+  std::map<std::string, Target> targets_;  // the tensors that moves write
+  int64_t open_ = 0;                       // targets that still lack a part
 };
 
 VersionSchema build(const Model& model, const SharedConversions& conversions,
@@ -110,7 +112,7 @@ VersionSchema build(const Model& model, const SharedConversions& conversions,
   return builder.finish();
 }
 
-// The scales are those that the engine has, or else those that the option asks for.
+// Uses the engine's FP8 scales if it has any, and otherwise those that the dtype option asks for.
 VersionSchema build(const Model& model, const SharedConversions& conversions,
                     const Manifest& engine, const Encoding& encoding) {
   VersionSchema plain = build(model, conversions, {});
@@ -120,7 +122,7 @@ VersionSchema build(const Model& model, const SharedConversions& conversions,
   return scales.empty() ? plain : build(model, conversions, scales);
 }
 
-SharedSchema sealed(VersionSchema schema) {
+SharedSchema with_hash(VersionSchema schema) {
   Hasher hasher;
   hasher.add(manifest_hash(schema.manifest))
       .add(schema.conversions ? schema.conversions->hash : "");
@@ -159,6 +161,7 @@ void require_same_wrappers(const SharedConversions& ours, const SharedConversion
   }
 }
 
+// Matches the schema's names to each engine's slots. Throws Unfit.
 void plan(const Model& model, const VersionSchema& schema,
           std::span<PlannedEngine* const> engines) {
   for (size_t i = 0; i < engines.size(); ++i) {
@@ -184,7 +187,7 @@ void require_same_configs(const SharedConfig& config, std::span<PlannedEngine* c
   }
 }
 
-// Whether the model has a name that only the stored form has.
+// Whether the model has a name that only the checkpoint layout has.
 bool is_converted_already(const Model& model, const Conversions& conversions) {
   const auto names = positions_of(model.manifest());
   const auto tells = [&](const std::string& stored) {
@@ -198,9 +201,10 @@ bool is_converted_already(const Model& model, const Conversions& conversions) {
                              [&](const auto& pair) { return tells(pair.second); });
 }
 
-std::optional<VersionSchema> if_it_fits(const Model& model, const SharedConversions& conversions,
-                                        std::span<PlannedEngine* const> engines,
-                                        const Encoding& encoding) {
+std::optional<VersionSchema> schema_if_fitting(const Model& model,
+                                               const SharedConversions& conversions,
+                                               std::span<PlannedEngine* const> engines,
+                                               const Encoding& encoding) {
   try {
     VersionSchema schema = build(model, conversions, engines.front()->tensors, encoding);
     plan(model, schema, engines);
@@ -214,22 +218,24 @@ bool is_dict(const SharedConversions& side) {
   return side && side->holder == Conversions::kDict;
 }
 
-// The form that the first engine may take in place of the model's own.
+// Returns the schema that the first engine may take instead of the model's own, if it fits.
 std::optional<VersionSchema> other_schema(const Model& model,
                                           std::span<PlannedEngine* const> engines,
                                           const Encoding& encoding) {
   const SharedConversions& theirs = engines.front()->conversions;
-  if (is_dict(theirs)) return if_it_fits(model, nullptr, engines, encoding);
+  if (is_dict(theirs)) return schema_if_fitting(model, nullptr, engines, encoding);
   if (!theirs || is_converted_already(model, *theirs)) return std::nullopt;
-  return if_it_fits(model, theirs, engines, encoding);
+  return schema_if_fitting(model, theirs, engines, encoding);
 }
 
-// A dict does not say which form it is in, and some forms differ in no name and no shape.
+// Throws if a dict fits the engine both as it is and converted. A dict does not say whether it has
+// the in-memory or the checkpoint layout, and the two may have the same names and shapes.
 void refuse_ambiguity(const Model& model, std::span<PlannedEngine* const> engines, size_t index,
                       const Encoding& encoding) {
   const auto alone = engines.subspan(index, 1);
   if (!is_dict(model.conversions) && !is_dict(alone.front()->conversions)) return;
-  const std::optional<VersionSchema> own = if_it_fits(model, model.conversions, alone, encoding);
+  const std::optional<VersionSchema> own =
+      schema_if_fitting(model, model.conversions, alone, encoding);
   const std::optional<VersionSchema> other = other_schema(model, alone, encoding);
   if (!own || !other) return;
   for (const VersionSchema* schema : {&*own, &*other}) {
@@ -282,7 +288,7 @@ SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engi
   schema.manifest = choose_encodings(schema.manifest, engines, cast_of(encoding),
                                      in_fp32_under(encoding, model, schema));
   for (PlannedEngine* engine : engines) engine->offer(schema.manifest);  // in their final dtypes
-  return sealed(std::move(schema));
+  return with_hash(std::move(schema));
 }
 
 void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engines) {
@@ -327,7 +333,7 @@ SharedSchema stored_schema(const Model& model, const SharedSchema& sent, const E
   }
   schema.manifest = choose_encodings(schema.manifest, {}, cast_of(encoding),
                                      in_fp32_under(encoding, model, schema));
-  const SharedSchema stored = sealed(std::move(schema));
+  const SharedSchema stored = with_hash(std::move(schema));
   return stored->hash == sent->hash ? sent : stored;
 }
 

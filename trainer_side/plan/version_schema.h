@@ -1,4 +1,4 @@
-// The tensors that a version has, and which of the model's they are made of. Pure functions.
+// The schema of a version: its tensors, and how they are made of the model's. Pure functions.
 #pragma once
 
 #include "kernels/fp8.h"
@@ -8,35 +8,38 @@
 
 namespace weightsync::trainer_side {
 
-/// A dtype option. FP8 is for the linear layers alone.
+/// The value of a dtype option. FP8 applies only to linear layers.
 struct Encoding {
   std::optional<DType> dtype;
-  bool per_channel = false;       // FP8's scales, which are otherwise for blocks
-  std::set<std::string> in_fp32;  // the names of tensors that a stock engine wants so
+  bool per_channel = false;       // FP8 has a scale for each row, not each block
+  std::set<std::string> in_fp32;  // names of tensors that a stock engine wants in fp32
 
   std::string text() const;
   /// Refuses a dtype that tensors cannot be converted to.
   void check() const;
 };
 
+/// Here "source" is an index into the model's tensors, and "target" is an index into `manifest`.
 struct VersionSchema {
+  /// Says that one of the model's tensors is copied to a target.
   struct Use {
     size_t target = 0;
     const Move* move = nullptr;  // null if all elements keep their places
   };
-  /// Where no tensor of the version is made of both what comes before and what comes after.
+  /// A point at which the model can be split: no tensor of the version is made of sources on both
+  /// sides. It holds the first source and the first target after the split.
   struct Boundary {
     size_t source = 0;
     size_t target = 0;
   };
 
   Manifest manifest;
-  /// For each of those. The scales of a tensor that has some are the next tensor.
+  /// The FP8 block layout of each target. A target's scales, if it has any, are the next target.
   std::vector<Blocks> blocks;
-  /// For each of the model's tensors.
+  /// The uses of each source.
   std::vector<std::vector<Use>> uses;
-  std::vector<Boundary> boundaries;  // with the beginning and the end
-  SharedConversions conversions;     // which hold the moves
+  std::vector<Boundary> boundaries;  // including the beginning and the end
+  SharedConversions conversions;     // owns the moves that `uses` points to
   std::string hash;
   SharedConfig config;  // the model's, which the hash leaves out
 
@@ -44,22 +47,26 @@ struct VersionSchema {
 };
 using SharedSchema = std::shared_ptr<const VersionSchema>;
 
-/// Of the model's names, shapes, conversions and config, which are all that a form depends on.
+/// Returns a cache key for the model's names, shapes, conversions and config. A schema depends on
+/// nothing else in the model.
 std::string schema_key(const Model& model);
 
-/// As its checkpoint has it.
+/// Returns the model's own schema, which has the layout of its checkpoint.
 SharedSchema own_schema(const Model& model, const Encoding& encoding);
 
-/// The form that the engines take, whose plans it sets: the model's own, or else as the first
-/// engine would store it, or else as it is in memory. Throws Unfit.
+/// Returns a schema that all the engines accept, and sets their name matches. It tries the model's
+/// own schema, then the first engine's checkpoint layout, or the in-memory layout if that engine
+/// holds a dict. Throws Unfit.
 SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engines,
                         const Encoding& encoding);
 
-/// Likewise for a form that is settled, in whose dtypes the engines must be.
+/// Sets the engines' name matches for an existing schema. Throws Unfit if an engine does not fit
+/// the schema, or has other dtypes.
 void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engines);
 
-/// For a checkpoint: the model's own form, in `encoding`, or else in the dtypes that are sent.
-/// What is sent in FP8 is stored so only if `keeps_fp8`, and the model's fp32 tensors stay in fp32.
+/// Returns the schema for a checkpoint: the model's own, in `encoding`, or else in the dtypes of
+/// `sent`. Tensors that are sent in FP8 are stored in FP8 only if `keeps_fp8`. The model's fp32
+/// tensors stay in fp32.
 SharedSchema stored_schema(const Model& model, const SharedSchema& sent, const Encoding& encoding,
                            bool keeps_fp8);
 

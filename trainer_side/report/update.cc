@@ -7,7 +7,7 @@
 namespace weightsync::trainer_side {
 
 Error cannot_publish(int64_t step, const std::exception& cause) {
-  // Any other cause begins with an engine's name.
+  // Every cause but a GroupError begins with an engine's name.
   const bool is_of_the_ranks = dynamic_cast<const GroupError*>(&cause) != nullptr;
   return restated(cause, cat("cannot publish step ", step, is_of_the_ranks ? ": " : " to "),
                   Error::kEngine);

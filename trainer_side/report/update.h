@@ -1,3 +1,4 @@
+// Tracks the delivery and the save of one version, and words their errors.
 #pragma once
 
 #include <array>
@@ -12,14 +13,16 @@
 
 namespace weightsync::trainer_side {
 
-/// The progress of one version, on one rank. Every method is thread-safe.
+/// The progress of one version on one rank. It has two independent parts: serving and saving. Each
+/// part starts as done, is pending from `begin` until `finish`, and is marked as reported once
+/// `wait` has given its outcome. Every method is thread-safe.
 class Update {
  public:
   enum Part : uint8_t { kServing, kSaved };
   enum Until : uint8_t { kUntilServing, kUntilSaved, kUntilAll };
 
-  /// The report, or nothing at the deadline. Throws the failure of a part that it waited for, which
-  /// then counts as reported.
+  /// Returns the report, or nothing if the deadline passes. If an awaited part has failed, throws
+  /// its error, which then counts as reported.
   std::optional<Report> wait(Until until, Deadline deadline);
   bool done() const;
 
@@ -30,7 +33,7 @@ class Update {
   };
   State state(Part part) const;
 
-  /// For the publisher. A part that is never begun counts as done.
+  /// The publisher calls the methods below. A part that is never begun counts as done.
   void begin(Part part);
   void finish(Part part, std::optional<Error> failure);
   template <typename Change>
@@ -48,12 +51,12 @@ class Update {
   Report report_;
 };
 
-/// Each says which step it was.
+/// These restate `cause` with the training step that it concerns.
 Error refused(int64_t step, const std::exception& cause);
 Error cannot_publish(int64_t step, const std::exception& cause);
 Error cannot_save(int64_t step, const std::exception& cause);
 
-/// One error that says both.
+/// Combines both messages in one error. A repeated message appears once.
 Error joined(const std::optional<Error>& first, const Error& second);
 
 }  // namespace weightsync::trainer_side
