@@ -42,7 +42,7 @@ BackgroundJobs::Job BackgroundJobs::identify(const std::shared_ptr<Update>& upda
     if (ends_serving) update->finish(Update::kServing, refusal);
   };
   if (is_early) {
-    verdicts_ = std::async(std::launch::async, std::move(work));
+    digest_checks_ = std::async(std::launch::async, std::move(work));
   } else {
     work();
   }
@@ -77,9 +77,9 @@ void BackgroundJobs::save(const Job& job, CaptureAttempt saved, SaveRequest requ
   pending_.push_back({job.update, Update::kSaved});
   if (saved.failure) return job.update->finish(Update::kSaved, saved.failure);
   job.update->begin(Update::kSaved);
-  const double patience = timeout_for_saving(saved.captured.get(), request.state);
+  const double save_timeout = timeout_for_saving(saved.captured.get(), request.state);
   const bool blocks = (saved.captured && !saved.captured->snapshot) || request.state.are_live;
-  auto work = [job, patience, &disk, &reader = save_reader_, socket_group = save_group_,
+  auto work = [job, save_timeout, &disk, &reader = save_reader_, socket_group = save_group_,
                held = std::move(request), lease = std::move(saved.captured),
                before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
     if (before.valid()) std::exchange(before, {}).wait();
@@ -90,7 +90,7 @@ void BackgroundJobs::save(const Job& job, CaptureAttempt saved, SaveRequest requ
       SaveRequest request = std::move(held);
       request.version = job.version.get();
       if (captured) failure = refusal_of(*captured, job.label.step);
-      socket_group->set_deadline(after(patience));
+      socket_group->set_deadline(after(save_timeout));
       const Path path =
           failure ? Path() : write_checkpoint(*socket_group, disk, captured.get(), request, reader);
       job.update->amend([&](Report& report) {
@@ -120,7 +120,7 @@ void BackgroundJobs::agree_slowly(const std::function<void()>& step) {
 }
 
 void BackgroundJobs::wait(size_t saves_left, bool for_deliveries) {
-  if (verdicts_.valid()) await(verdicts_);
+  if (digest_checks_.valid()) await(digest_checks_);
   if (for_deliveries) delivery_queue_.wait();
   for (; saves_.size() > saves_left; saves_.pop_front()) await(saves_.front());
 }

@@ -1,6 +1,4 @@
-// What follows a capture on other threads: its verdict, its delivery and its save. It also keeps
-// track of their failures until some call has reported them. Every rank makes the same calls on it,
-// from the publisher's thread.
+// The work that follows a capture on other threads: the digest check, the delivery and the save.
 #pragma once
 
 #include <deque>
@@ -12,18 +10,28 @@
 
 namespace weightsync::trainer_side {
 
-/// A capture, or why there is none. One that was not asked for has neither.
+/// A capture, or the error that prevented it. Both are empty if no capture was asked for.
 struct CaptureAttempt {
   std::shared_ptr<const Captured> captured;
   std::optional<Error> failure;
 };
 
+/// The captures of one call: one to send and one to save.
 struct Captures {
   CaptureAttempt sent;
   CaptureAttempt saved;
+  /// Digest checks that have yet to run, as in SnapshotPool::Capture.
   std::vector<std::function<void(Deadline)>> judges;
 };
 
+/// Starts the jobs, and keeps their failures until some call has reported them. Every rank makes
+/// the same calls on it, from the publisher's thread.
+///
+/// The threads:
+///   digests   One for a capture that is still running on a GPU. It sets Job::version.
+///   delivery  The DeliveryQueue's thread, with its own socket group.
+///   saves     One for each save. Each waits for the previous save, so they share a socket group.
+/// `pending_` has the same entries on all ranks, so that a bit of Progress means the same on each.
 class BackgroundJobs {
  public:
   explicit BackgroundJobs(double timeout) : timeout_(timeout) {}
@@ -34,36 +42,39 @@ class BackgroundJobs {
   BackgroundJobs(const BackgroundJobs&) = delete;
   BackgroundJobs& operator=(const BackgroundJobs&) = delete;
 
-  /// Collective. Gives the jobs their own ways to the other ranks, at first and after `is_cut_off`.
+  /// Collective. Makes the jobs' socket groups. Call it at the start, and again if one has broken.
   void connect(Group& group);
   bool is_cut_off() const { return delivery_queue_.is_cut_off() || save_group_->broken(); }
 
-  /// One version's jobs.
+  /// What the delivery and the save of one version share.
   struct Job {
     std::shared_ptr<Update> update;
-    Version label;                        // with no digest
-    std::shared_future<Version> version;  // follows the verdicts
+    Version label;                        // the version without its digest
+    std::shared_future<Version> version;  // ready once the digest checks have ended
   };
-  /// `is_last` if no delivery follows, which would report a refusal.
+  /// Runs the digest checks, and computes the version's digest. `is_last` means that no delivery
+  /// follows, so a refusal must be reported from here.
   Job identify(const std::shared_ptr<Update>& update, const Version& label, Captures captures,
                bool is_last);
-  /// For a version with no snapshot, these two return once they have ended. One that `is_queued`
-  /// goes behind those that are under way.
+  /// `deliver` and `save` start their job and return. For a version with no snapshot, they return
+  /// only when the job has ended. `is_queued` puts the delivery behind those that are under way.
   void deliver(const Job& job, CaptureAttempt sent, Fleet& fleet,
                const std::vector<uint64_t>& pooled, Json notes, bool is_queued);
   void save(const Job& job, CaptureAttempt saved, SaveRequest request, Disk& disk);
 
-  /// For a slow disk, which is no reason to give up, unlike a rank that has died.
+  /// Returns how long ranks wait for each other in a save. It is long, because a slow disk, unlike
+  /// a dead rank, is no reason to give up.
   double timeout_for_saving(const Captured* captured, const ResumeFiles& state) const;
-  /// Collective, once no save is left. `step` has a deadline of its own.
+  /// Collective. As Group::agree, but waits up to a day, so `step` must have its own deadline. No
+  /// save may be running.
   void agree_slowly(const std::function<void()>& step);
 
-  /// For all but the latest saves. Every job has deadlines of its own.
+  /// Waits for the jobs, except for the latest `saves_left` saves. Every job has its own deadlines.
   void wait(size_t saves_left, bool for_deliveries = true);
   bool has_saves() const { return !saves_.empty(); }
   DeliveryQueue& delivery_queue() { return delivery_queue_; }
 
-  /// A bit for each part of an update that the ranks have not yet all seen the end of.
+  /// Has one bit for each delivery or save that some rank has not yet seen end.
   struct Progress {
     uint64_t running = 0;
     uint64_t failed = 0;
@@ -75,7 +86,8 @@ class BackgroundJobs {
     std::optional<Error> failure;
     bool of_a_save = false;
   };
-  /// Collective. Takes the union of all ranks' progress, and forgets what has ended.
+  /// Collective. Given the union of all ranks' progress, forgets the jobs that have ended, and
+  /// returns the failures that no call has reported.
   Unreported settle(Group& group, const Progress& all);
 
  private:
@@ -88,7 +100,7 @@ class BackgroundJobs {
   std::shared_ptr<SocketGroup> save_group_;
   SnapshotReader save_reader_;
   std::vector<Pending> pending_;
-  std::future<void> verdicts_;
+  std::future<void> digest_checks_;
   DeliveryQueue delivery_queue_;
   std::deque<std::shared_future<void>> saves_;
 };

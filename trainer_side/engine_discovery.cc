@@ -8,13 +8,13 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// Each costs a stock engine a call.
-constexpr FullTensors::Cutting kForStock{128 << 20, true};
+// The buckets are large, because each one costs a call to a stock engine.
+constexpr FullTensors::Cutting kStockBuckets{128 << 20, true};
 
-// Returns the URLs of the stock engines, which it adds to the others.
-std::set<std::string> meet(const std::vector<std::string>& urls, size_t in_process,
-                           const PublisherOptions& options, stock::StockEngines& stock,
-                           Deadline deadline) {
+// Waits for a quorum of the engines. Adds the stock engines to `stock`, and returns their URLs.
+std::set<std::string> identify_engines(const std::vector<std::string>& urls, size_t in_process,
+                                       const PublisherOptions& options, stock::StockEngines& stock,
+                                       Deadline deadline) {
   std::vector<std::optional<EngineIdentity>> identities(urls.size());
   std::vector<QuorumCall> calls(urls.size());
   for (size_t i = 0; i < urls.size(); ++i) {
@@ -48,22 +48,22 @@ std::set<std::string> meet(const std::vector<std::string>& urls, size_t in_proce
 
 }  // namespace
 
-EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& turns,
+EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& gathered,
                         Deadline deadline) {
-  const bool leads = group.rank() == 0;
+  const bool is_rank_zero = group.rank() == 0;
   const auto stock = std::make_shared<stock::StockEngines>(
       options.transport, in_flight_named(options.in_flight), options.checkpoints.folder);
   const auto with_engines = [&](const std::function<Json()>& step) {
     return group.ask([&]() -> Json {
       try {
-        return leads ? step() : Json();
+        return is_rank_zero ? step() : Json();
       } catch (const Error& error) {
         throw restated(error, "cannot publish to ");
       }
     });
   };
   const Json given = group.ask([&]() -> Json {
-    if (!leads) return nullptr;
+    if (!is_rank_zero) return nullptr;
     return {{"urls", distinct_urls(options.list_urls ? options.list_urls() : options.urls)},
             {"can_change", options.list_urls != nullptr}};
   });
@@ -73,11 +73,12 @@ EngineList list_engines(Group& group, const PublisherOptions& options, GatheredD
   EngineList list{.others = std::reduce(sinks.begin(), sinks.end()),
                   .can_change = given["can_change"]};
   const size_t in_process = std::reduce(receivers.begin(), receivers.end(), list.others);
-  const std::set<std::string> stock_urls =
-      with_engines([&] { return Json(meet(urls, in_process, options, *stock, deadline)); });
+  const std::set<std::string> stock_urls = with_engines(
+      [&] { return Json(identify_engines(urls, in_process, options, *stock, deadline)); });
   list.others += stock_urls.size();
   for (const std::string& url : urls) {
-    if (!stock_urls.contains(url)) list.engines.push_back(engine_at(url, options.token, leads));
+    if (!stock_urls.contains(url))
+      list.engines.push_back(engine_at(url, options.token, is_rank_zero));
   }
   if (list.can_change || !list.engines.empty()) {
     list.monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
@@ -94,11 +95,11 @@ EngineList list_engines(Group& group, const PublisherOptions& options, GatheredD
     if (!theirs.is_null()) encoding.dtype = dtype_from(theirs);
     encoding.in_fp32 =
         with_engines([&] { return Json(stock->in_fp32()); }).get<std::set<std::string>>();
-    turns.add(leads ? stock : nullptr, encoding, kForStock);
+    gathered.add(is_rank_zero ? stock : nullptr, encoding, kStockBuckets);
   }
   for (size_t i = 0; i < std::ranges::max(sinks); ++i) {
-    turns.add(i < options.sinks.size() ? options.sinks[i] : nullptr, options.encoding,
-              {options.bucket_bytes});
+    gathered.add(i < options.sinks.size() ? options.sinks[i] : nullptr, options.encoding,
+                 {options.bucket_bytes});
   }
   for (int rank = 0; rank < group.size(); ++rank) {
     for (size_t i = 0; i < receivers[rank]; ++i) {

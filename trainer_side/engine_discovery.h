@@ -1,3 +1,4 @@
+// Finds out which of a publisher's engines have receivers, and which are stock engines.
 #pragma once
 
 #include "trainer_side/fleet/health_monitor.h"
@@ -7,16 +8,16 @@
 namespace weightsync::trainer_side {
 
 struct EngineList {
-  std::vector<Engine> engines;  // that have receivers, or have not answered
-  size_t others = 0;
-  bool can_change = false;
-  /// If some are reached by a URL, or may come to be.
+  std::vector<Engine> engines;  // those that have receivers, or have not answered yet
+  size_t others = 0;            // the number of stock engines and sinks
+  bool can_change = false;      // whether a function lists the URLs
+  /// Set if any of `engines` has a URL, or the list can change.
   std::shared_ptr<HealthMonitor> monitor;
 };
 
-/// Collective. Waits until enough engines have started, and finds out what each is. Those that have
-/// no receiver are added to `turns`.
-EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& turns,
+/// Collective. Waits until enough engines have started, and identifies each. Stock engines and
+/// sinks are added to `gathered`.
+EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& gathered,
                         Deadline deadline);
 
 }  // namespace weightsync::trainer_side

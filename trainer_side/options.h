@@ -1,3 +1,4 @@
+// The options of a Publisher.
 #pragma once
 
 #include "sync/protocol/control.h"
@@ -7,29 +8,29 @@
 namespace weightsync::trainer_side {
 
 struct PublisherOptions {
-  std::vector<std::string> urls;  // rank 0's rule
-  /// In their place. It is also called from another thread, but by one at a time.
+  std::vector<std::string> urls;  // only rank 0's are used
+  /// Replaces `urls`, if set. It is also called from a background thread, but never concurrently.
   std::function<std::vector<std::string>()> list_urls;
   std::vector<Control> receivers;                      // in this rank's process
-  std::vector<std::shared_ptr<FullTensorSink>> sinks;  // likewise
+  std::vector<std::shared_ptr<FullTensorSink>> sinks;  // in this rank's process
   SaveOptions checkpoints;
-  /// Called on rank 0, on the caller's thread, with what is about to be saved.
+  /// Makes the files that are saved beside the weights. Called on rank 0, on the caller's thread.
   std::function<Sidecars(const VersionSchema&)> sidecars;
   Encoding encoding;
   Encoding checkpoint_encoding;
   std::string transport = "auto";
   bool snapshot = true;
-  int64_t bucket_bytes = 16 << 20;  // of a version that has no snapshot
+  int64_t bucket_bytes = 16 << 20;  // for a version that has no snapshot
   std::string in_flight = "finish";
   std::string require = "all";
   std::string backlog = "wait";
-  std::optional<bool> delta;  // unless it is given, where that is faster
+  std::optional<bool> delta;  // if unset, deltas are used where they are faster
   std::string run_id;
-  Token token;  // rank 0's counts
+  Token token;  // only rank 0's is used
   double timeout = 60;
   double connect_timeout = 60;
-  /// Runs after each bucket of a version that has no snapshot, with the share of a pass that is
-  /// done.
+  /// Called after each bucket of a version that has no snapshot, with the fraction of the pass that
+  /// is done.
   std::function<void(double)> on_bucket;
   bool is_push = false;
   bool force = false;

@@ -66,8 +66,8 @@ void add_tensors(nb::handle infos, nb::handle addresses, Manifest& tensors,
   }
 }
 
-// From (name, bytes), or (name, infos, addresses, whether it refuses NaN, stamp or None).
-ResumeFile to_state_file(const nb::tuple& items) {
+// Converts (name, bytes), or (name, infos, addresses, whether NaN is refused, checksum or None).
+ResumeFile to_resume_file(const nb::tuple& items) {
   ResumeFile file{nb::cast<std::string>(items[0])};
   if (items.size() == 2) {
     file.text = to_bytes(items[1]);
@@ -92,15 +92,15 @@ std::string text_of(const FolderEntry& listed) {
   return dump_json(json);
 }
 
-// Each is (info, offset, pages).
+// Appends (info, offset, pages) to `all`.
 void add_mapped(nb::list& all, const TensorInfo& info, const std::byte* data,
                 const std::shared_ptr<Mapping>& file) {
   all.append(nb::make_tuple(from_manifest({info})[0], data - file->data(), Pages{file}));
 }
 
 void bind_reading(nb::module_& module) {
-  // Each path is a checkpoint, or a folder of them. Of two that are the same, the later path's
-  // counts as newer.
+  // Each path is a checkpoint, or a folder of checkpoints. Of two identical checkpoints, the one
+  // from the later path counts as newer.
   module.def("list_checkpoints", [](const nb::args& paths) {
     nb::list all;
     try {
@@ -202,10 +202,10 @@ std::function<Sidecars(const VersionSchema&)> to_sidecars(nb::handle make) {
                         nb::cast<bool>(made.attr("is_trainable_only")),
                         nb::cast<std::string>(made.attr("stem")),
                         nb::cast<std::set<std::string>>(made.attr("extra"))};
-      const nb::object carried = made.attr("carried");
-      add_tensors(carried.attr("infos"), carried.attr("addresses"), sidecars.carried.tensors,
-                  sidecars.carried.views);
-      sidecars.carried.lease = share(carried);
+      const nb::object copied = made.attr("carried");
+      add_tensors(copied.attr("infos"), copied.attr("addresses"), sidecars.copied.tensors,
+                  sidecars.copied.views);
+      sidecars.copied.lease = share(copied);
       return sidecars;
     });
   };
@@ -221,16 +221,16 @@ std::function<CheckpointLabel()> to_label(nb::handle make) {
   };
 }
 
-// It gives (files, twins or None, lease, whether the tensors are the trainer's own).
+// `make` returns (files, HardlinkIndex or None, lease, whether the tensors are the trainer's own).
 std::function<ResumeFiles()> to_state(nb::handle make) {
   return [make = share(nb::borrow(make))] {
     return in_python([&] {
-      const NoCollections paused;
+      const GcPause paused;
       const nb::object made = (*make)();
       ResumeFiles state{.lease = share(made[2]), .are_live = nb::cast<bool>(made[3])};
       if (!made[1].is_none()) state.hardlinks = nb::cast<std::shared_ptr<HardlinkIndex>>(made[1]);
       for (const nb::handle file : nb::list(made[0]))
-        state.files.push_back(to_state_file(nb::cast<nb::tuple>(file)));
+        state.files.push_back(to_resume_file(nb::cast<nb::tuple>(file)));
       return state;
     });
   };

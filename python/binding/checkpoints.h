@@ -1,4 +1,4 @@
-// What Python tells the core about saving. weightsync/_checkpoints/ makes each of these.
+// Converts the objects about saving that weightsync/_checkpoints/ passes to the core.
 #pragma once
 
 #include "python/binding/convert.h"

@@ -17,7 +17,7 @@ nb::object exception_type(size_t kind) {
 
 }  // namespace
 
-void rest_until_exit() {
+void hang_until_exit() {
   while (true) pause();
 }
 
@@ -30,7 +30,7 @@ Shared share(nb::object object) {
 
 Error error_from(const nb::python_error& error) {
   if (error.matches(PyExc_KeyboardInterrupt)) {
-    PyErr_SetInterrupt();  // again, once we have returned
+    PyErr_SetInterrupt();  // raises KeyboardInterrupt again once we have returned to Python
     return Error("interrupted");
   }
   const nb::bytes bytes(nb::str(error.value()).attr("encode")("utf-8", "backslashreplace"));

@@ -1,4 +1,5 @@
-// Between Python's objects and ours. All of it needs the GIL, unless it says otherwise.
+// Conversions between Python objects and C++ types, and handling of the GIL. Everything here needs
+// the GIL, unless its comment says otherwise.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -20,9 +21,10 @@ namespace weightsync::python {
 
 namespace nb = nanobind;
 
-/// Once the interpreter is ending, it unwinds any other thread that asks for the GIL, which would
-/// abort the process from our frames. Such a thread rests here instead, as in Python 3.14.
-[[noreturn]] void rest_until_exit();
+/// Blocks the thread forever. During shutdown, the interpreter unwinds any other thread that asks
+/// for the GIL, which would abort the process in our frames. Such a thread hangs here instead, as
+/// it does in Python 3.14.
+[[noreturn]] void hang_until_exit();
 
 class WithoutGil {
  public:
@@ -31,7 +33,7 @@ class WithoutGil {
     try {
       PyEval_RestoreThread(state_);
     } catch (...) {
-      rest_until_exit();
+      hang_until_exit();
     }
   }
   WithoutGil(const WithoutGil&) = delete;
@@ -73,14 +75,15 @@ auto in_python(const Step& step) {
   } catch (const std::exception&) {
     throw;
   } catch (...) {
-    rest_until_exit();
+    hang_until_exit();
   }
 }
 
-/// Runs `step` without the GIL, and lets Python's signal handlers run within its waits. If one
-/// raises, as that of Ctrl-C does, the waits end, and so does this with that exception.
+/// Runs `step` without the GIL, and lets Python's signal handlers run during its waits. If a
+/// handler raises, as on Ctrl-C, the waits end and this function throws that exception.
 void interruptibly(const std::function<void()>& step);
 
+/// Runs `step` through `interruptibly`, and returns its result.
 template <typename Step>
 auto result_of(const Step& step) {
   decltype(step()) result{};
@@ -104,11 +107,11 @@ void construct_interruptibly(T* place, Arguments&&... arguments) {
 DType to_dtype(nb::handle name);
 std::optional<DType> to_optional_dtype(nb::handle name);
 std::string to_token(nb::handle text);
-/// From a CUDA device, or -1.
+/// Converts a CUDA device index, or -1 for the CPU.
 Device to_device(nb::handle index);
-/// From (address, dtype, shape, strides, device).
+/// Converts (address, dtype, shape, strides, device).
 TensorView to_view(nb::handle view);
-/// From (names, shape, dtype, role), which more items may follow.
+/// Converts (names, shape, dtype, role). Further items are ignored.
 TensorInfo to_info(nb::handle info);
 nb::list from_manifest(const Manifest& manifest);
 
@@ -121,7 +124,7 @@ struct LocalControl {
   Control control;
 };
 
-/// Parsed once, and handed over at each publish.
+/// Conversions that are parsed once, and that Python passes back at each publish.
 struct HeldConversions {
   SharedConversions conversions;
 };
@@ -129,7 +132,7 @@ inline SharedConversions to_conversions(nb::handle held) {
   return held.is_none() ? nullptr : nb::cast<HeldConversions&>(held).conversions;
 }
 
-/// Likewise.
+/// A config that is parsed once, and that Python passes back at each publish.
 struct HeldConfig {
   SharedConfig config;
 };
@@ -148,17 +151,17 @@ void bind_loaders(nb::module_& module);
 void bind_trainer_side(nb::module_& module);
 void bind_server_side(nb::module_& module);
 
-/// Pauses Python's cycle collector, with the GIL held. A walk of a model makes thousands of objects
-/// that all end with it. Collections in its midst double its time, and bring on full ones, which
-/// take a tenth of a second or more.
-class NoCollections {
+/// Pauses Python's cycle collector. The GIL must be held. A walk of a model makes thousands of
+/// objects that are all freed when it ends. Collections during the walk double its time, and
+/// trigger full collections, which take a tenth of a second or more.
+class GcPause {
  public:
-  NoCollections() = default;
-  ~NoCollections() {
+  GcPause() = default;
+  ~GcPause() {
     if (was_enabled_) PyGC_Enable();
   }
-  NoCollections(const NoCollections&) = delete;
-  NoCollections& operator=(const NoCollections&) = delete;
+  GcPause(const GcPause&) = delete;
+  GcPause& operator=(const GcPause&) = delete;
 
  private:
   bool was_enabled_ = PyGC_Disable() != 0;

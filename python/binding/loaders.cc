@@ -10,19 +10,20 @@ namespace {
 
 using trainer_side::TensorStream;
 
-// Python may keep it past the call, or read it on another thread.
+// A TensorStream as Python sees it. Python may keep this object past the call, or read it on
+// another thread, so the pointer is guarded, and is cleared when the call ends.
 struct BorrowedTensorStream {
   std::mutex mutex;
   TensorStream* tensor_stream = nullptr;
 };
 
-void fill(BorrowedTensorStream& lent, const std::vector<uintptr_t>& addresses) {
+void fill(BorrowedTensorStream& borrowed, const std::vector<uintptr_t>& addresses) {
   std::vector<std::byte*> outs(addresses.size());
   std::ranges::transform(addresses, outs.begin(), to_pointer);
-  const std::lock_guard lock(lent.mutex);
-  if (lent.tensor_stream == nullptr)
+  const std::lock_guard lock(borrowed.mutex);
+  if (borrowed.tensor_stream == nullptr)
     throw Error("the tensors can be read only within the call that got them");
-  lent.tensor_stream->fill(outs);
+  borrowed.tensor_stream->fill(outs);
 }
 
 class PythonSink final : public trainer_side::FullTensorSink {
@@ -37,12 +38,12 @@ class PythonSink final : public trainer_side::FullTensorSink {
   }
 
   void check(const trainer_side::VersionSchema& schema, Device /*device*/) const override {
-    named([&] { require_same_config(schema.config, config_); });
+    with_name_in_errors([&] { require_same_config(schema.config, config_); });
   }
   void connect(const std::string& incarnation, Device /*device*/, Deadline /*deadline*/) override {
     credentials_.incarnation = incarnation;
     credentials_.started = clock_reading();
-    if (feeder_) named([&] { coordinator()->require_admissible(credentials_); });
+    if (feeder_) with_name_in_errors([&] { coordinator()->require_admissible(credentials_); });
   }
   void leave(const std::string& incarnation) override {
     if (const auto own = feeder_.value_or(Feeder()).coordinator.lock())
@@ -61,7 +62,7 @@ class PythonSink final : public trainer_side::FullTensorSink {
     EngineReport report{name_, "direct"};
     for (const TensorInfo& info : tensor_stream.manifest()) report.bytes_sent += info.bytes();
     const Clock::time_point start = Clock::now();
-    named([&] {
+    with_name_in_errors([&] {
       if (!feeder_) read(tensor_stream);
       report.pause_seconds =
           feeder_ ? coordinator()->load_with(
@@ -77,7 +78,7 @@ class PythonSink final : public trainer_side::FullTensorSink {
     throw Error("the receiver was closed");
   }
 
-  void named(const std::function<void()>& step) const {
+  void with_name_in_errors(const std::function<void()>& step) const {
     try {
       step();
     } catch (const std::exception& cause) {
@@ -86,16 +87,16 @@ class PythonSink final : public trainer_side::FullTensorSink {
   }
 
   void read(TensorStream& tensor_stream) const {
-    const auto lent = std::make_shared<BorrowedTensorStream>();
-    lent->tensor_stream = &tensor_stream;
-    const std::shared_ptr<void> recall(nullptr, [&](void* /*none*/) {
-      const std::lock_guard lock(lent->mutex);
-      lent->tensor_stream = nullptr;
+    const auto borrowed = std::make_shared<BorrowedTensorStream>();
+    borrowed->tensor_stream = &tensor_stream;
+    const std::shared_ptr<void> revoke(nullptr, [&](void* /*none*/) {
+      const std::lock_guard lock(borrowed->mutex);
+      borrowed->tensor_stream = nullptr;
     });
     in_python([&] {
       sink_->attr("take")(from_manifest(tensor_stream.manifest()), tensor_stream.ends(),
                           tensor_stream.device().is_gpu() ? tensor_stream.device().index : -1,
-                          lent);
+                          borrowed);
     });
   }
 
@@ -111,7 +112,7 @@ struct StartingPoint {
   CheckpointFolder folder;
   LoadedTensors loaded;
 
-  // In the engine's dtypes.
+  // Returns the tensors' digests after a cast to the engine's dtypes.
   std::vector<std::string> digests() const {
     constexpr int64_t kStep = 1 << 16;
     std::vector<std::byte> scratch(kStep * 8);

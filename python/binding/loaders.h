@@ -1,4 +1,4 @@
-// Python's engines that take whole tensors through code of their own.
+// Adapters for Python engines that load whole tensors with their own code.
 #pragma once
 
 #include "python/binding/convert.h"
@@ -7,14 +7,15 @@
 
 namespace weightsync::python {
 
-/// A receiver in this process, for a publisher that feeds its loader itself.
+/// A handle to a receiver in this process, for a publisher that passes tensors straight to the
+/// receiver's loader.
 struct Feeder {
   std::weak_ptr<server_side::Coordinator> coordinator;
 };
 
-/// From weightsync._engine.loaders.Loader.
+/// Wraps a weightsync._engine.loaders.Loader.
 server_side::Loader to_loader(const nb::object& loader);
-/// From weightsync._trainer.sinks.Taker.
+/// Wraps a sink from weightsync._trainer.sinks.
 std::shared_ptr<trainer_side::FullTensorSink> to_sink(nb::handle sink, const std::string& run_id);
 
 }  // namespace weightsync::python

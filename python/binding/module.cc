@@ -1,4 +1,4 @@
-// weightsync._native. Its Python types are in _native.pyi.
+// The entry point of the module weightsync._native. Its Python types are in _native.pyi.
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "python/binding/convert.h"
@@ -25,7 +25,7 @@ Matrix to_matrix(const TensorView& view) {
   return {view.data, view.dtype, view.strides.at(0), view.strides.at(1)};
 }
 
-// The kernels alone, for the tests and the benchmark.
+// Exposes the CPU kernels directly, for the tests and the benchmark.
 void bind_kernels(nb::module_& module) {
   module.def("instruction_sets", [] {
     std::vector<std::string_view> names;
@@ -57,7 +57,7 @@ void bind_kernels(nb::module_& module) {
 }
 
 void bind(nb::module_& module) {
-  nb::set_leak_warnings(false);  // a model may outlive the interpreter's clean-up, with our pages
+  nb::set_leak_warnings(false);  // a model that uses our pages may outlive the interpreter
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {
       std::rethrow_exception(thrown);

@@ -1,3 +1,4 @@
+// Python bindings of the engine's side: Receiver, Pin and Pages.
 #include "python/binding/loaders.h"
 #include "server_side/memory/file_backed.h"
 #include "server_side/receiver.h"
@@ -13,40 +14,40 @@ struct HeldPin {
   std::unique_ptr<Pin> pin;
 };
 
-EngineHooks to_host(const nb::object& slots) {
+EngineHooks to_hooks(const nb::object& slots) {
   const Shared held = share(slots);
-  EngineHooks host;
+  EngineHooks hooks;
   if (nb::hasattr(slots, "load")) return {.loader = to_loader(slots)};
-  host.locate = [held] {
+  hooks.locate = [held] {
     return in_python([&] {
-      const NoCollections paused;
+      const GcPause paused;
       std::vector<TensorView> views;
       for (const nb::handle view : nb::list(held->attr("locate")())) views.push_back(to_view(view));
       return views;
     });
   };
-  host.hold = [held]() -> std::shared_ptr<void> {
+  hooks.hold = [held]() -> std::shared_ptr<void> {
     return in_python([&] { return share(held->attr("hold")()); });
   };
-  host.after_write = [held] { in_python([&] { held->attr("after_write")(); }); };
+  hooks.after_write = [held] { in_python([&] { held->attr("after_write")(); }); };
   if (nb::cast<bool>(slots.attr("may_have_adapter"))) {
-    host.require_idle_adapter = [held] {
+    hooks.require_idle_adapter = [held] {
       in_python([&] { held->attr("require_idle_adapter")(); });
     };
   }
-  if (!nb::cast<bool>(slots.attr("can_flip"))) return host;
-  host.prepare = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
+  if (!nb::cast<bool>(slots.attr("can_flip"))) return hooks;
+  hooks.prepare = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
     return in_python(
         [&] { return share(held->attr("prepare")(Pages{buffer.memory}, buffer.offsets)); });
   };
-  host.flip = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
+  hooks.flip = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
     return in_python([&] {
       const nb::object outgoing =
           held->attr("flip")(*static_cast<nb::object*>(buffer.tensors.get()));
       return outgoing.is_none() ? nullptr : share(outgoing);
     });
   };
-  return host;
+  return hooks;
 }
 
 LoadRules to_load_rules(const nb::object& slots) {
@@ -56,9 +57,9 @@ LoadRules to_load_rules(const nb::object& slots) {
   return rules;
 }
 
-// From weightsync._engine.slots.Slots.
-EngineModel to_declared(const nb::object& slots) {
-  EngineModel declared{.host = to_host(slots),
+// Converts a weightsync._engine.slots.Slots.
+EngineModel to_engine_model(const nb::object& slots) {
+  EngineModel declared{.host = to_hooks(slots),
                        .rules = to_load_rules(slots),
                        .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
                        .is_by_hand = !nb::cast<bool>(slots.attr("can_flip")),
@@ -70,7 +71,7 @@ EngineModel to_declared(const nb::object& slots) {
   return declared;
 }
 
-// From (status, JSON text or an iterator of events).
+// Converts (status, JSON text or an iterator of events).
 Reply to_reply(const nb::object& reply) {
   const int status = nb::cast<int>(reply[0]);
   const nb::object content = reply[1];
@@ -126,10 +127,11 @@ ReceiverOptions receiver_options(const nb::kwargs& given) {
 // Python closes every receiver before it drops it, so the destructor never waits with the GIL.
 void construct(Receiver* self, const nb::kwargs& given) {
   const ReceiverOptions options = receiver_options(given);
-  const ServerOptions embedding{!given["listen"].is_none(), to_routes(given["routes"])};
+  const ServerOptions server_options{!given["listen"].is_none(), to_routes(given["routes"])};
   const nb::object declare = given["declare"];
   construct_interruptibly(
-      self, [&] { return in_python([&] { return to_declared(declare()); }); }, options, embedding);
+      self, [&] { return in_python([&] { return to_engine_model(declare()); }); }, options,
+      server_options);
 }
 
 std::optional<HeldPin> pin(Receiver& self, uint8_t nesting, double seconds) {

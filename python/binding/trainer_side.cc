@@ -1,3 +1,4 @@
+// Python bindings of the trainer's side: Publisher, Update and FullTensors.
 #include "python/binding/checkpoints.h"
 #include "python/binding/loaders.h"
 #include "trainer_side/capture/full_tensors.h"
@@ -17,6 +18,7 @@ nb::object memory_of(std::span<T> values) {
       PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(values.size_bytes()), kWritable));
 }
 
+// A Group that runs its collectives on a torch process group, through Python.
 class TorchGroup final : public Group {
  public:
   explicit TorchGroup(const nb::object& group)
@@ -59,9 +61,9 @@ std::shared_ptr<Group> to_group(const nb::object& group) {
   return std::make_shared<TorchGroup>(group);
 }
 
-// From (names, shape, dtype, role, whether replicas agree, axis, offset, chunk, splits, view).
-LocalTensor to_holding(nb::handle holding) {
-  const auto items = nb::cast<nb::tuple>(holding);
+// Converts (names, shape, dtype, role, whether replicas agree, axis, offset, chunk, splits, view).
+LocalTensor to_local_tensor(nb::handle given) {
+  const auto items = nb::cast<nb::tuple>(given);
   Sharding sharding{nb::cast<int>(items[5]), nb::cast<int64_t>(items[6]),
                     nb::cast<int64_t>(items[7])};
   for (const nb::handle split : nb::cast<nb::tuple>(items[8])) {
@@ -71,8 +73,8 @@ LocalTensor to_holding(nb::handle holding) {
   return {to_info(items), std::move(sharding), nb::cast<bool>(items[4]), to_view(items[9])};
 }
 
-// From (dtype, block, nested block), and the addresses of (table, absmax, nested table, nested
-// absmax, nested offset).
+// Converts (dtype, block, nested block), followed by the addresses of (table, absmax, nested table,
+// nested absmax, nested offset).
 Unpacking to_unpacking(const nb::tuple& items) {
   const auto address = [&](size_t i) { return to_pointer(nb::cast<uintptr_t>(items[i])); };
   const auto floats = [&](size_t i) { return reinterpret_cast<const float*>(address(i)); };
@@ -86,21 +88,22 @@ Unpacking to_unpacking(const nb::tuple& items) {
           .nested_block = nb::cast<int64_t>(items[2])};
 }
 
-// From (dtype or None, whether FP8's scales are per channel).
+// Converts (dtype or None, whether FP8 scales are per channel).
 Encoding to_encoding(nb::handle encoding) {
   return {to_optional_dtype(encoding[0]), nb::cast<bool>(encoding[1])};
 }
 
-// From (rows, indices), or (a, b, transposed, scale, experts, magnitude or None).
+// Adds trained token rows, given as (rows, indices), or a LoRA adapter, given as (a, b, transposed,
+// scale, experts, magnitude or None).
 void add_change(ModelTensor& tensor, const nb::tuple& items) {
   if (items.size() == 2) {
-    tensor.tokens.push_back({to_holding(items[0]), nb::cast<std::vector<int64_t>>(items[1])});
+    tensor.tokens.push_back({to_local_tensor(items[0]), nb::cast<std::vector<int64_t>>(items[1])});
     return;
   }
   tensor.adapters.push_back(
-      {to_holding(items[0]), to_holding(items[1]), nb::cast<bool>(items[2]),
+      {to_local_tensor(items[0]), to_local_tensor(items[1]), nb::cast<bool>(items[2]),
        static_cast<float>(nb::cast<double>(items[3])), nb::cast<int64_t>(items[4]),
-       items[5].is_none() ? std::nullopt : std::optional(to_holding(items[5]))});
+       items[5].is_none() ? std::nullopt : std::optional(to_local_tensor(items[5]))});
 }
 
 Model to_model(const nb::tuple& described) {
@@ -108,7 +111,7 @@ Model to_model(const nb::tuple& described) {
   const nb::list tensors(described[0]);
   model.tensors.reserve(tensors.size());
   for (const nb::handle entry : tensors) {
-    ModelTensor& tensor = model.tensors.emplace_back(ModelTensor{to_holding(entry[0])});
+    ModelTensor& tensor = model.tensors.emplace_back(ModelTensor{to_local_tensor(entry[0])});
     for (const nb::handle change : nb::cast<nb::tuple>(entry[1]))
       add_change(tensor, nb::cast<nb::tuple>(change));
     tensor.info.is_kept = nb::cast<bool>(entry[2]);
@@ -129,13 +132,14 @@ Model to_model(const nb::tuple& described) {
 Describe to_describe(nb::handle describe) {
   return [describe] {
     return in_python([&] {
-      const NoCollections paused;
+      const GcPause paused;
       return to_model(nb::tuple(describe()));
     });
   };
 }
 
-// From (epoch, whether it exports, describe or None, sidecars or None, label, state or None).
+// Converts (epoch, whether it exports, describe or None, sidecars or None, label, state or None,
+// check_state or None).
 SaveArgs to_save_args(nb::handle given) {
   SaveArgs save_args{nb::cast<std::optional<double>>(given[0]), nb::cast<bool>(given[1])};
   if (!given[2].is_none()) save_args.exported = to_describe(given[2]);
@@ -252,27 +256,28 @@ void bind_publisher(nb::module_& module) {
       });
 }
 
-struct Gathering {
+struct HeldFullTensors {
   std::shared_ptr<Group> group;
   FullTensors tensors;
 };
 
 void bind_full_tensors(nb::module_& module) {
-  nb::class_<Gathering>(module, "FullTensors")
+  nb::class_<HeldFullTensors>(module, "FullTensors")
       .def("__init__",
-           [](Gathering* self, const nb::kwargs& given) {
+           [](HeldFullTensors* self, const nb::kwargs& given) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
              const Describe describe = to_describe(given["describe"]);
              const Encoding encoding = to_encoding(given["dtype"]);
              const WithoutGil released;
-             new (self) Gathering{group, FullTensors(*group, describe, encoding)};
+             new (self) HeldFullTensors{group, FullTensors(*group, describe, encoding)};
            })
-      .def("manifest", [](const Gathering& self) { return from_manifest(self.tensors.manifest()); })
+      .def("manifest",
+           [](const HeldFullTensors& self) { return from_manifest(self.tensors.manifest()); })
       .def("buckets",
-           [](const Gathering& self, int64_t bytes) { return self.tensors.buckets({bytes}); })
+           [](const HeldFullTensors& self, int64_t bytes) { return self.tensors.buckets({bytes}); })
       .def(
           "fill",
-          [](Gathering& self, size_t first, const std::vector<uintptr_t>& addresses,
+          [](HeldFullTensors& self, size_t first, const std::vector<uintptr_t>& addresses,
              uintptr_t stream, double timeout) {
             std::vector<std::byte*> outs(addresses.size());
             std::ranges::transform(addresses, outs.begin(), to_pointer);

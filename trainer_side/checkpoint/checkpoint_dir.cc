@@ -16,7 +16,7 @@ bool is_there(const Path& path) {
   return fs::exists(fs::symlink_status(path));
 }
 
-// That the files lie in, the deepest first, and `root` last.
+// Returns the folders that hold the files, the deepest first and `root` last.
 std::set<Path, std::greater<>> folders_of(const Path& root, const FileChecksums& files) {
   std::set<Path, std::greater<>> folders{root};
   for (const auto& [name, checksum] : files) {
@@ -92,19 +92,19 @@ Path CheckpointDir::begin(const std::string& name) {
   return draft;
 }
 
-void CheckpointDir::complete(const Path& draft, const CheckpointMetadata& record,
+void CheckpointDir::complete(const Path& draft, const CheckpointMetadata& metadata,
                              const std::string& name) {
-  disk_.write_new_file(draft / kMetadataFile, record.text());
-  for (const Path& each : folders_of(draft, record.files)) disk_.sync_folder(each);
+  disk_.write_new_file(draft / kMetadataFile, metadata.text());
+  for (const Path& each : folders_of(draft, metadata.files)) disk_.sync_folder(each);
   const Path replaced = is_there(folder_ / name) ? hide(name, kReplaced) : Path();
   disk_.rename(draft, folder_ / name);
   disk_.sync_folder(folder_);
   if (!replaced.empty()) try_to_free_space([&] { clear_away(replaced, name); });
 }
 
-void CheckpointDir::amend(const std::string& name, const CheckpointMetadata& record) {
+void CheckpointDir::amend(const std::string& name, const CheckpointMetadata& metadata) {
   const Path draft = unique_hidden(name, kDraft);
-  disk_.write_new_file(draft, record.text());
+  disk_.write_new_file(draft, metadata.text());
   disk_.rename(draft, folder_ / name / kMetadataFile);
   disk_.sync_folder(folder_ / name);
 }
@@ -124,14 +124,15 @@ std::string CheckpointDir::set_aside(const Path& path, const std::string& name) 
 
 void CheckpointDir::remove(const FolderEntry& checkpoint, const FolderEntry& alike) {
   if (!checkpoint.record) {
-    CheckpointMetadata record = *alike.record;
-    record.name = checkpoint.name.substr(0, checkpoint.name.find(kSetAside));
-    amend(checkpoint.name, record);
+    CheckpointMetadata metadata = *alike.record;
+    metadata.name = checkpoint.name.substr(0, checkpoint.name.find(kSetAside));
+    amend(checkpoint.name, metadata);
   }
   clear_away(hide(checkpoint.name, kPruned), checkpoint.name);
 }
 
-// The record goes last, as it says which files are ours.
+// Deletes our files in a hidden checkpoint, and moves the user's files back under `name`. The
+// metadata is deleted last, because it says which files are ours.
 void CheckpointDir::clear_away(const Path& path, const std::string& name) {
   disk_.sync_folder(folder_);  // so that it never comes back under its name, half deleted
   if (fs::is_symlink(path)) {
@@ -139,13 +140,13 @@ void CheckpointDir::clear_away(const Path& path, const std::string& name) {
     return;
   }
   if (is_there(path / kMetadataFile)) {
-    const std::optional<CheckpointMetadata> record = look_at(path).record;
-    if (!record) {
+    const std::optional<CheckpointMetadata> metadata = look_at(path).record;
+    if (!metadata) {
       set_aside(path, name);
       return;
     }
-    for (const auto& [file, checksum] : record->files) disk_.remove(path / file);
-    for (const Path& each : folders_of(path, record->files)) {
+    for (const auto& [file, checksum] : metadata->files) disk_.remove(path / file);
+    for (const Path& each : folders_of(path, metadata->files)) {
       if (each == path || !disk_.remove(each)) disk_.sync_folder(each);
     }
     disk_.remove(path / kMetadataFile);
@@ -156,7 +157,7 @@ void CheckpointDir::clear_away(const Path& path, const std::string& name) {
   if (is_there(path)) set_aside(path, name);
 }
 
-// Leaves what would replace something.
+// Merges `from` into `to`. A file that would overwrite another stays where it is.
 void CheckpointDir::move_over(const Path& from, const Path& to) {
   if (!is_there(to)) return disk_.rename(from, to);
   if (!fs::is_directory(fs::symlink_status(from)) || !fs::is_directory(to)) return;

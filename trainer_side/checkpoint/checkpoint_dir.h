@@ -1,6 +1,4 @@
-// The one writer of a run's folder. A crash at any point of any method leaves each checkpoint whole
-// or absent, and the next `recover` tidies up. It deletes only files that a record lists, and
-// drafts.
+// The file operations on a run's folder of checkpoints.
 #pragma once
 
 #include <functional>
@@ -12,35 +10,40 @@
 
 namespace weightsync::trainer_side {
 
-/// One thread at a time may use it.
+/// The only writer of its folder. One thread at a time may use it.
+///
+/// A checkpoint is written as a hidden draft, and then renamed. A checkpoint that is replaced or
+/// pruned is first renamed to a hidden name, and then deleted. So a crash at any point leaves each
+/// checkpoint whole or absent, and the next `recover` cleans up. Only drafts, and files that a
+/// checkpoint's metadata lists, are ever deleted.
 class CheckpointDir {
  public:
-  /// Creates the folder, and refuses one that has another keeper, in any process.
+  /// Creates and locks the folder. Throws if another writer, in any process, holds it.
   CheckpointDir(const Path& folder, Disk& disk);
 
   const Path& folder() const { return folder_; }
-  /// Also creates and locks the folder again, if it has been removed.
+  /// Cleans up after a crash. Also creates and locks the folder again if it has been removed.
   void recover();
 
-  /// A new, empty folder that no reader looks at.
+  /// Returns a draft: a new, empty folder that readers ignore.
   Path begin(const std::string& name);
-  /// Adds the record to a draft whose files are synced, and gives it its name. A checkpoint of that
-  /// name is replaced, and the user's own files in it are moved over.
-  void complete(const Path& draft, const CheckpointMetadata& record, const std::string& name);
-  /// Replaces the record alone.
-  void amend(const std::string& name, const CheckpointMetadata& record);
+  /// Adds the metadata to a draft whose files are synced, and renames the draft to `name`. An
+  /// existing checkpoint of that name is replaced, and the user's own files in it are moved over.
+  void complete(const Path& draft, const CheckpointMetadata& metadata, const std::string& name);
+  /// Replaces only a checkpoint's metadata.
+  void amend(const std::string& name, const CheckpointMetadata& metadata);
   void mark_for_upload(const std::string& name);
-  /// Returns the name that it has now.
+  /// Renames `path` to a free name with the kSetAside suffix, and returns that name.
   std::string set_aside(const Path& path, const std::string& name);
-  /// If it has lost its record, the files that `alike` lists count as ours.
+  /// Deletes a checkpoint. If it has lost its metadata, the files that `alike` lists count as ours.
   void remove(const FolderEntry& checkpoint, const FolderEntry& alike);
 
-  /// Clears away a copy of a checkpoint that has taken the place of the link `latest`.
+  /// Moves or removes a copy of a checkpoint that has replaced the symbolic link `latest`.
   void clear_copy_at_latest();
-  /// Leaves a `latest` that is the user's own, and does nothing where there are no links.
+  /// Does nothing if `latest` is the user's own file or folder, or the file system has no links.
   void point_latest_to(const std::string& name);
 
-  /// Runs a step that only frees space. Its failure is logged, once, and is not thrown.
+  /// Runs a step that only frees space. A failure is logged once, and is not thrown.
   void try_to_free_space(const std::function<void()>& step);
 
  private:

@@ -26,7 +26,7 @@ struct LockDescriptors {
                        for (Fd* each : of_this_process().held) *each = Fd();
                        of_this_process().mutex.unlock();
                      });
-      return new LockDescriptors;  // which outlives static destructors
+      return new LockDescriptors;  // leaked, so that it outlives static destructors
     }();
     return *all;
   }
@@ -49,7 +49,7 @@ class FolderLock::Descriptor {
     LockDescriptors::of_this_process().held.insert(&fd_);
     fd_ = Fd(open(path.c_str(), flags | O_CLOEXEC, 0666));
   }
-  // It unlocks first, as a child that is about to exec still shares the lock.
+  // Unlocks before closing, because a child that is about to exec still shares the lock.
   ~Descriptor() {
     struct flock everything{.l_type = F_UNLCK};
     fcntl(get(), F_OFD_SETLK, &everything);
@@ -108,8 +108,9 @@ void FolderLock::lock_file() {
   throw another_writer_in(folder_);
 }
 
-// Each name stands for one byte of the parent. A folder takes only shared locks, so this looks for
-// another holder before it takes one. The locked file keeps two writers from doing that at once.
+// Locks one byte of the parent, at an offset hashed from the folder's name. A directory allows only
+// shared locks, so this checks for another holder first. The lock file keeps two writers from doing
+// that at once.
 void FolderLock::lock_name() {
   const Path folder = std::filesystem::canonical(folder_);
   const std::string hash = Hasher().add(folder.filename().native()).hex();

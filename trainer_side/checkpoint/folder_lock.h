@@ -6,9 +6,9 @@
 
 namespace weightsync::trainer_side {
 
-/// It has two parts. A locked file in the folder also keeps out writers on other hosts. A lock on
-/// the folder's name, in its parent, holds on this host when the folder is removed and made anew.
-/// A file system that has no such locks gets none.
+/// The lock has two parts. A locked file in the folder also keeps out writers on other hosts. A
+/// lock on the folder's name, taken in its parent, still holds on this host if the folder is
+/// removed and created again. On a file system without such locks, nothing is locked.
 class FolderLock {
  public:
   /// Throws if another writer holds the folder, which must exist.

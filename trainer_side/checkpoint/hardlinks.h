@@ -1,4 +1,5 @@
-// Finds a file of frozen weights in other checkpoints, so that a new one can link to it.
+// Finds an identical file of frozen weights in other checkpoints, for a new checkpoint to
+// hard-link.
 #pragma once
 
 #include <mutex>
@@ -10,14 +11,15 @@ namespace weightsync::trainer_side {
 /// Thread-safe.
 class HardlinkIndex {
  public:
-  /// Each is a checkpoint, or a folder of them.
+  /// Each of `places` is a checkpoint, or a folder of checkpoints.
   explicit HardlinkIndex(const std::vector<Path>& places) {
     for (const Path& place : places) places_[place];
   }
 
-  /// By the records alone, and by what `find` has learnt.
+  /// Returns whether a file with this checksum is listed and not known to be damaged. Hashes
+  /// nothing.
   bool may_have(const FileChecksum& checksum);
-  /// One that is intact. Each is hashed once, for as long as it does not change.
+  /// Returns an intact file with this checksum. A file is hashed only once, unless it changes.
   std::optional<Path> find(const FileChecksum& checksum);
 
  private:

@@ -1,4 +1,4 @@
-// A captured version as the files of a Hugging Face folder. docs/formats.md has the layout.
+// Writes a captured version as the files of a Hugging Face folder. docs/formats.md has the layout.
 #pragma once
 
 #include <set>
@@ -16,13 +16,13 @@ namespace weightsync::trainer_side {
 struct CopiedTensors {
   Manifest tensors;
   std::vector<TensorView> views;
-  std::shared_ptr<void> lease;       // on the views' memory
-  std::vector<std::string> digests;  // which the writer fills in
+  std::shared_ptr<void> lease;       // keeps the views' memory alive
+  std::vector<std::string> digests;  // filled in by `write_checkpoint`
 };
 
 /// What the framework adds to the weights.
 struct Sidecars {
-  /// By path within the checkpoint: the config, the tokenizer.
+  /// The contents of files such as the config and the tokenizer, by path within the checkpoint.
   std::map<std::string, std::string> files;
   /// Names that the loader restores by tying. Other tied names are stored in full.
   std::set<std::string> tied;
@@ -30,24 +30,26 @@ struct Sidecars {
   std::map<std::string, std::string> adapter_names;
   bool is_trainable_only = false;
   std::string stem = kModelStem;
-  /// Names of tensors that are no part of the model, and go into kExtraFile.
+  /// Names of tensors that are not part of the model, and go into kExtraFile.
   std::set<std::string> extra;
-  CopiedTensors carried;
+  CopiedTensors copied;
 };
 
-/// Refuses a path that leaves the checkpoint, or that one of its own files may have.
+/// Throws for a path that leads out of the checkpoint, or may clash with the checkpoint's own
+/// files.
 void require_sidecar_names(const std::map<std::string, std::string>& files);
 
-/// Every rank works out the same one.
+/// Lays out the weight files. Every rank computes the same layout, and writes its own shards.
 class HfExport {
  public:
   HfExport(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes);
 
-  void describe_in(CheckpointMetadata& record) const;
-  /// The index file, by its name. There is none unless a whole model is saved.
+  /// Adds the tensors, their digests and the files' checksums to `metadata`.
+  void describe_in(CheckpointMetadata& metadata) const;
+  /// Returns the index file's name and contents. There is no index unless a whole model is saved.
   std::map<std::string, std::string> index() const;
   void create_files(Disk& disk, const Path& draft) const;
-  /// Collective, if the version has no snapshot.
+  /// Writes this rank's shards. Collective if the version has no snapshot.
   void write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) const;
 
  private:
@@ -55,22 +57,22 @@ class HfExport {
     std::string name;
     std::string header;
     std::vector<StoredTensor> tensors;
-    std::vector<size_t> places;  // of those, in tensors_
+    std::vector<size_t> indices;  // of each tensor in `tensors_`
   };
-  void plan_shards(const Sidecars& sidecars, int64_t limit);
-  std::string name_of_shard(size_t index) const;
-  void write_carried(ShardWriter& shard_writer) const;
+  void plan_files(const Sidecars& sidecars, int64_t limit);
+  std::string name_of_file(size_t index) const;
+  void write_copied(ShardWriter& shard_writer) const;
 
   const Captured& captured_;
   std::string kind_;
   std::string stem_;
-  CopiedTensors carried_;
-  // The version's tensors that are not kept, under the names that they are stored by, and then
-  // those that are carried.
+  CopiedTensors copied_;
+  // The version's tensors without those marked `is_kept`, under their stored names, followed by the
+  // copied tensors.
   Manifest tensors_;
   std::vector<std::string> digests_;
-  std::vector<size_t> targets_;  // in the version, of those that are not carried
-  std::vector<WeightFile> shards_;
+  std::vector<size_t> targets_;  // the manifest index of each tensor that is not copied
+  std::vector<WeightFile> files_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -13,14 +13,19 @@ std::vector<StoredTensor> unplaced(const Manifest& tensors) {
   return stored;
 }
 
-// It takes the view through a buffer that stays in cache, as only a capture looks at the values.
+// Only the capture kernel checks values, so this copies the view through a buffer that fits in
+// cache.
 bool has_nan(const TensorView& view) {
-  constexpr int64_t kStretch = 1 << 13;
-  std::vector<std::byte> scratch(kStretch * size_of(view.dtype));
-  for (int64_t first = 0; first < view.count(); first += kStretch) {
-    const Run run{
-        view.data + first * size_of(view.dtype),  view.dtype, scratch.data(), view.dtype, first,
-        std::min(kStretch, view.count() - first), true};
+  constexpr int64_t kBlockElements = 1 << 13;
+  std::vector<std::byte> scratch(kBlockElements * size_of(view.dtype));
+  for (int64_t first = 0; first < view.count(); first += kBlockElements) {
+    const Run run{view.data + first * size_of(view.dtype),
+                  view.dtype,
+                  scratch.data(),
+                  view.dtype,
+                  first,
+                  std::min(kBlockElements, view.count() - first),
+                  true};
     if (cpu::capture(run, nullptr).has_nan()) return true;
   }
   return false;

@@ -7,7 +7,7 @@ namespace {
 
 using Entries = std::vector<const FolderEntry*>;  // from the oldest to the newest
 
-// The checkpoints that a run's counts apply to.
+// Returns the checkpoints of `run` that the retention counts apply to.
 Entries checkpoints_of(const std::string& run, const std::vector<FolderEntry>& all) {
   Entries own;
   for (const FolderEntry& each : all) {
@@ -18,26 +18,26 @@ Entries checkpoints_of(const std::string& run, const std::vector<FolderEntry>& a
   return own;
 }
 
-// The save at `close` of a model that has changed gets its name from weightsync.
+// A model that changed after its last step is saved at `close` under a name that weightsync picks.
 bool is_named_by_user(const FolderEntry& each) {
   return each.record && each.record->is_named && !each.record->is_past_step;
 }
 
-// Whether the user has done something to the entry itself.
+// Returns whether the user has copied, linked to or write-protected the entry.
 bool is_claimed(const FolderEntry& each) {
   return each.is_users || each.is_linked_to || each.is_write_protected;
 }
 
-// Of two that are as good, the older counts.
+// Returns the `retention.best` best checkpoints. The older one wins a tie.
 Entries best_of(Entries own, const Retention& retention) {
   std::erase_if(own, [&](const FolderEntry* each) {
     return !each->record->metrics.contains(retention.metric);
   });
   std::ranges::sort(own, {}, [&](const FolderEntry* each) {
-    const CheckpointMetadata& record = *each->record;
-    const double value = record.metrics.at(retention.metric);
-    return std::tuple(retention.higher_is_better ? -value : value, record.restarts, record.step,
-                      record.time);
+    const CheckpointMetadata& metadata = *each->record;
+    const double value = metadata.metrics.at(retention.metric);
+    return std::tuple(retention.higher_is_better ? -value : value, metadata.restarts, metadata.step,
+                      metadata.time);
   });
   own.resize(std::min<size_t>(own.size(), retention.best));
   return own;
@@ -46,19 +46,22 @@ Entries best_of(Entries own, const Retention& retention) {
 std::set<const FolderEntry*> kept_by_counts(const Entries& own, const Retention& retention) {
   const Entries best = best_of(own, retention);
   std::set<const FolderEntry*> kept(best.begin(), best.end());
-  std::set<int64_t> multiples;  // of which only the newest checkpoint stays
+  std::set<int64_t> multiples;  // steps; only the newest checkpoint of each stays
   int64_t behind = 0;
   for (auto each = own.rbegin(); each != own.rend(); ++each) {
-    const CheckpointMetadata& record = *(*each)->record;
-    const bool is_ahead = record.step > own.back()->record->step;
+    const CheckpointMetadata& metadata = *(*each)->record;
+    const bool is_ahead = metadata.step > own.back()->record->step;
     const bool is_recent = !is_ahead && behind++ < std::max<int64_t>(retention.last, 1);
-    const bool is_multiple = retention.every > 0 && record.step % retention.every == 0 &&
-                             !record.is_named && multiples.insert(record.step).second;
+    const bool is_multiple = retention.every > 0 && metadata.step % retention.every == 0 &&
+                             !metadata.is_named && multiples.insert(metadata.step).second;
     if (is_ahead || is_recent || is_multiple) kept.insert(*each);
   }
   return kept;
 }
 
+// Keeps what the counts keep, and what is claimed, named or awaiting an upload. Then keeps the
+// newest intact checkpoint that can be resumed, and the newest intact one of any kind. Checkpoints
+// are verified only if an older one would otherwise be deleted.
 void add_surplus_of_run(const Entries& own, const Retention& retention, const IsIntact& is_intact,
                         std::vector<FolderEntry>& surplus) {
   std::set<const FolderEntry*> kept = kept_by_counts(own, retention);
@@ -72,7 +75,7 @@ void add_surplus_of_run(const Entries& own, const Retention& retention, const Is
     while (oldest_at_risk < own.size() &&
            (kept.contains(own[oldest_at_risk]) || !counts(oldest_at_risk)))
       ++oldest_at_risk;
-    // In place of a damaged checkpoint, `resume` takes one that the run has not abandoned.
+    // If a checkpoint is damaged, `resume` falls back to one that the run has not abandoned.
     bool has_met_damage = false;
     for (size_t i = own.size(); i-- > oldest_at_risk;) {
       if (!counts(i)) continue;
@@ -115,9 +118,10 @@ void add_surplus_of_set_aside(const std::vector<FolderEntry>& all, const Retenti
   }
 }
 
-// Random number generators move on with any evaluation, which makes no new checkpoint.
-FileChecksums state_in(const CheckpointMetadata& record) {
-  FileChecksums state = record.files;
+// Returns the checksums of the resume files, without the random number generators. Any evaluation
+// advances those, which should not make it a different checkpoint.
+FileChecksums state_in(const CheckpointMetadata& metadata) {
+  FileChecksums state = metadata.files;
   std::erase_if(state, [](const auto& file) {
     return !file.first.starts_with(kResumeFolder) ||
            file.first.starts_with(cat(kResumeFolder, "random-"));
@@ -125,7 +129,8 @@ FileChecksums state_in(const CheckpointMetadata& record) {
   return state;
 }
 
-// Empty if one of the two has all that the other has.
+// Describes how two checkpoints differ. Returns an empty string if they are the same, or one only
+// adds to the other.
 std::string difference_between(const FolderEntry& old, const FolderEntry& incoming) {
   if (old.record->step != incoming.record->step) return cat("it holds step ", old.record->step);
   if (old.digest != incoming.digest) return "it holds other weights";
@@ -135,51 +140,53 @@ std::string difference_between(const FolderEntry& old, const FolderEntry& incomi
   return "";
 }
 
-// Judges the entries that have the names which one new checkpoint might take.
+// Decides what to do about an existing entry whose name a new checkpoint might take.
 class NameConflict {
  public:
-  /// Empty if the entry must stay as it is.
-  using Verdict = std::optional<Destination::Action>;
+  /// Empty if the entry must stay as it is, so that the next name is tried.
+  using Decision = std::optional<Destination::Action>;
 
   NameConflict(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
                const WriterSettings& writer, const IsIntact& is_intact)
       : incoming_(incoming),
-        record_(*incoming.record),
+        metadata_(*incoming.record),
         all_(all),
         writer_(writer),
         is_intact_(is_intact) {}
 
-  Verdict judge(const FolderEntry& old) const {
+  Decision decide(const FolderEntry& old) const {
     if (old.kind == FolderEntry::kOther || old.has_newer_format) {
-      // Pruning leaves the user's own files, in a folder whose step a resumed run may take again.
-      if (old.name != record_.name || (writer_.resumed_step && !writer_.overwrite)) return {};
+      // Pruning leaves a folder behind if the user has files in it, and a resumed run may reach
+      // that step again.
+      if (old.name != metadata_.name || (writer_.resumed_step && !writer_.overwrite)) return {};
       if (writer_.overwrite) return Destination::kSetAsideAndWrite;
       throw refusal(old, "is no checkpoint that this release can read");
     }
-    if (!old.record) return of_damaged(old);
+    if (!old.record) return decide_for_damaged(old);
     const std::string difference = difference_between(old, incoming_);
-    if (difference.empty() && (is_of_this_run(old) || !writer_.overwrite)) return of_same(old);
+    if (difference.empty() && (is_of_this_run(old) || !writer_.overwrite))
+      return decide_for_same(old);
 
     const bool is_superseded = writer_.resumed_step && is_of_this_run(old) &&
                                !is_of_this_process(old) && old.record->step > *writer_.resumed_step;
-    if (!writer_.overwrite && !is_superseded && !record_.is_past_step) {
-      if (old.name != record_.name && !is_of_this_process(old)) return {};
-      if (!is_intact_(old)) return of_damaged(old);
+    if (!writer_.overwrite && !is_superseded && !metadata_.is_past_step) {
+      if (old.name != metadata_.name && !is_of_this_process(old)) return {};
+      if (!is_intact_(old)) return decide_for_damaged(old);
       throw refusal(old, difference);
     }
     if (is_protected(old)) return {};
-    const bool would_be_pruned = !writer_.retention.keeps_all() && !record_.is_past_step;
+    const bool would_be_pruned = !writer_.retention.keeps_all() && !metadata_.is_past_step;
     return writer_.overwrite || would_be_pruned ? Destination::kWrite
                                                 : Destination::kSetAsideAndWrite;
   }
 
   bool is_of_this_process(const FolderEntry& old) const {
-    return is_of_this_run(old) && old.record->restarts == record_.restarts;
+    return is_of_this_run(old) && old.record->restarts == metadata_.restarts;
   }
 
  private:
   bool is_of_this_run(const FolderEntry& old) const {
-    return old.record && old.record->run == record_.run;
+    return old.record && old.record->run == metadata_.run;
   }
 
   static Error refusal(const FolderEntry& old, const std::string& reason) {
@@ -188,16 +195,16 @@ class NameConflict {
             ". Move it away, save to another folder, or pass Checkpoints(folder, overwrite=True)"));
   }
 
-  static Verdict of_damaged(const FolderEntry& old) {
-    return is_claimed(old) ? Verdict() : Destination::kSetAsideAndWrite;
+  static Decision decide_for_damaged(const FolderEntry& old) {
+    return is_claimed(old) ? Decision() : Destination::kSetAsideAndWrite;
   }
 
-  Verdict of_same(const FolderEntry& old) const {
-    if (!is_intact_(old)) return of_damaged(old);
-    const bool gains_state = record_.can_resume() && !old.record->can_resume();
+  Decision decide_for_same(const FolderEntry& old) const {
+    if (!is_intact_(old)) return decide_for_damaged(old);
+    const bool gains_state = metadata_.can_resume() && !old.record->can_resume();
     const bool gains_more =
-        !std::ranges::includes(old.record->metrics, record_.metrics) ||
-        (record_.is_named && !old.record->is_named) ||
+        !std::ranges::includes(old.record->metrics, metadata_.metrics) ||
+        (metadata_.is_named && !old.record->is_named) ||
         (is_of_this_run(old) && !is_of_this_process(old));  // it becomes the run's newest
     if (!gains_state && !gains_more) return Destination::kNothing;
     if (old.is_users || old.is_write_protected) return {};
@@ -208,13 +215,13 @@ class NameConflict {
     if (old.is_users || old.is_write_protected) return true;
     if (writer_.overwrite && is_named_by_user(incoming_)) return false;  // as the user asks
     // A link to a name that every save takes, such as "last", is meant to follow the saves.
-    const bool is_reused = writer_.overwrite && old.record->step != record_.step;
+    const bool is_reused = writer_.overwrite && old.record->step != metadata_.step;
     if (is_named_by_user(old) || (old.is_linked_to && !is_reused)) return true;
 
     Entries own = checkpoints_of(old.record->run, all_);
     if (is_of_this_run(old)) own.push_back(&incoming_);
     if (std::ranges::count(best_of(own, writer_.retention), &old) > 0) return is_intact_(old);
-    if (!is_of_this_run(old) || record_.can_resume() || !old.record->can_resume()) return false;
+    if (!is_of_this_run(old) || metadata_.can_resume() || !old.record->can_resume()) return false;
     const auto resumable = std::find_if(own.rbegin(), own.rend(), [&](const FolderEntry* each) {
       return each->record->can_resume() && is_intact_(*each);
     });
@@ -222,7 +229,7 @@ class NameConflict {
   }
 
   const FolderEntry& incoming_;
-  const CheckpointMetadata& record_;
+  const CheckpointMetadata& metadata_;
   const std::vector<FolderEntry>& all_;
   const WriterSettings& writer_;
   const IsIntact& is_intact_;
@@ -251,18 +258,18 @@ std::vector<FolderEntry> surplus_of(const std::vector<FolderEntry>& all, const R
 Destination destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
                            const WriterSettings& writer, const IsIntact& is_intact) {
   const NameConflict conflict(incoming, all, writer, is_intact);
-  // A step that is saved again goes where it went before.
+  // A step that is saved again gets the name that it got before.
   for (const FolderEntry* each : checkpoints_of(incoming.record->run, all)) {
     if (!conflict.is_of_this_process(*each) || each->record->step != incoming.record->step ||
         !is_a_version_of(each->name, incoming.name))
       continue;
-    if (const auto action = conflict.judge(*each)) return {each->name, *action};
+    if (const auto action = conflict.decide(*each)) return {each->name, *action};
   }
   for (int version = 1;; ++version) {
     const std::string name = version == 1 ? incoming.name : cat(incoming.name, "-v", version);
     const auto old = std::ranges::find(all, name, &FolderEntry::name);
     if (old == all.end()) return {name, Destination::kWrite};
-    if (const auto action = conflict.judge(*old)) return {name, *action};
+    if (const auto action = conflict.decide(*old)) return {name, *action};
   }
 }
 

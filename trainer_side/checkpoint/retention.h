@@ -1,5 +1,5 @@
-// Decides what a save may replace, and which checkpoints are no longer wanted. These are pure
-// functions of a folder's entries, as `list_entries` gives them. Each run is judged by itself.
+// Decides what a save may replace, and which checkpoints to delete. These are pure functions of a
+// folder's entries, as `list_entries` returns them. Each run is considered separately.
 #pragma once
 
 #include <functional>
@@ -19,31 +19,32 @@ struct Retention {
   bool keeps_all() const { return last == 0 && every == 0 && best == 0; }
 };
 
-/// It is given entries that have records, and is asked as seldom as can be.
+/// Verifies an entry that has metadata. That is slow, so it is called as seldom as possible.
 using IsIntact = std::function<bool(const FolderEntry&)>;
 
-/// The entries to delete. Beside those that `retention` keeps, these stay:
+/// Returns the entries to delete. Besides those that `retention` keeps, these stay:
 /// - what the user has named, copied, linked to or write-protected, and what awaits an upload;
-/// - a run's newest checkpoint, its newest that is intact, and its newest that can be resumed;
-/// - checkpoints that are ahead of a run that has gone back, until it reaches their step;
-/// - the last that was set aside, or if all are kept, the first and the last of each name.
+/// - a run's newest checkpoint, its newest intact one, and its newest resumable one;
+/// - after a run has resumed from an earlier step, its later checkpoints, until it reaches them;
+/// - the last checkpoint that was set aside, or if all are kept, the first and last of each name.
 std::vector<FolderEntry> surplus_of(const std::vector<FolderEntry>& all, const Retention& retention,
                                     const IsIntact& is_intact);
 
-/// The process that saves.
+/// The settings of the process that saves.
 struct WriterSettings {
   Retention retention;
   bool overwrite = false;
   std::optional<int64_t> resumed_step;
 };
 
+/// The name that a new checkpoint gets, and what to do about an entry that has that name.
 struct Destination {
   enum Action : uint8_t {
-    kWrite,             // in place of what has the name, if anything does
-    kSetAsideAndWrite,  // what has the name is damaged, or is worth keeping for a while
-    kAddState,          // write it again, as the same checkpoint is there with no resume state
-    kAmend,             // the same checkpoint is there, and only its record changes
-    kNothing,           // the same checkpoint is there
+    kWrite,             // replaces any entry with that name
+    kSetAsideAndWrite,  // the existing entry is damaged, or is worth keeping for a while
+    kAddState,          // the same checkpoint exists without resume state, so write it again
+    kAmend,             // the same checkpoint exists, and only its metadata changes
+    kNothing,           // the same checkpoint exists
   };
   std::string name;
   Action action = kWrite;
@@ -51,9 +52,9 @@ struct Destination {
   bool operator==(const Destination&) const = default;
 };
 
-/// Where a new checkpoint goes. If the entry that has its name must stay, the name gets "-v2",
+/// Decides where a new checkpoint goes. If an entry with its name must stay, the name gets "-v2",
 /// "-v3" and so on. Throws if the name is taken by something that this writer has no reason to
-/// supersede.
+/// replace.
 Destination destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
                            const WriterSettings& writer, const IsIntact& is_intact);
 

@@ -12,8 +12,8 @@ constexpr uint64_t kUploadFailed = 16;
 }  // namespace
 
 Saver::Saver(int rank, const SaveOptions& options)
-    : leads_(rank == 0), shard_bytes_(options.shard_bytes) {
-  if (leads_ && !options.folder.empty())
+    : is_rank_zero_(rank == 0), shard_bytes_(options.shard_bytes) {
+  if (is_rank_zero_ && !options.folder.empty())
     run_.emplace(options.folder, options.policy, *options.disk);
 }
 
@@ -26,7 +26,7 @@ uint64_t Saver::propose(const CallHeader& header, std::optional<bool> save,
     due = run_->plan(header.step, save_args.epoch, save, has_state);
     due.state |=
         due.checkpoint && has_state && (header.call == CallHeader::kSave || !save_args.exports);
-  } else if (leads_ && (save.value_or(false) || has_state)) {
+  } else if (is_rank_zero_ && (save.value_or(false) || has_state)) {
     throw Error(Error::kCheckpoint,
                 cat("there is no folder to save ", has_state ? "the state " : "",
                     "to. Give the Publisher one as checkpoints="));
@@ -64,7 +64,7 @@ SaveRequest Saver::request_for(Group& group, const SaveArgs& save_args, const Ve
   if (run_) request.start = run_->start();
   group.agree([&] {
     if (with_state) request.state = save_args.state();  // first, as it may have collectives
-    if (!leads_) return;
+    if (!is_rank_zero_) return;
     if (save_args.label) request.label = save_args.label();
     request.label.epoch = save_args.epoch;
     if (schema != nullptr && save_args.sidecars) request.sidecars = save_args.sidecars(*schema);

@@ -1,4 +1,4 @@
-// A publisher's side of saving, on the trainer's thread: whether a call saves, and with what.
+// Decides, on the trainer's thread, whether a publisher's call saves, and collects what it saves.
 #pragma once
 
 #include "trainer_side/checkpoint/writer.h"
@@ -17,31 +17,33 @@ struct SaveOptions {
 struct SaveArgs {
   std::optional<double> epoch;
   bool exports = true;
-  /// The weights to export, if they are not those that are published, and their sidecars.
+  /// The weights to export and their sidecars, if they differ from the published weights.
   Describe exported;
   std::function<Sidecars(const VersionSchema&)> sidecars;
   std::function<CheckpointLabel()> label;  // on rank 0
   std::function<ResumeFiles()> state;
-  /// Refuses state that could never be saved. It runs whether or not the call saves.
+  /// Throws for state that could never be saved. It runs whether or not the call saves.
   std::function<void()> check_state;
 };
 
+/// Every rank has a Saver, but only rank 0's has the TrainingRun. Each call of the publisher goes
+/// through `propose`, `decide`, `request_for` if it saves, and `note`.
 class Saver {
  public:
   Saver(int rank, const SaveOptions& options);
 
-  /// This rank's say, as flags of which `decide` takes the union. Rank 0's may throw.
+  /// Returns this rank's flags. `decide` takes the union of all ranks' flags. May throw on rank 0.
   uint64_t propose(const CallHeader& header, std::optional<bool> save, const SaveArgs& save_args);
   static Schedule::Due decide(uint64_t flags);
-  /// Collective. One that no call has reported.
+  /// Collective. Returns an upload failure that no call has reported yet.
   std::optional<Error> upload_failure(Group& group, uint64_t flags);
-  /// Once the call's save has begun, or is known not to.
+  /// Advances the schedule. Call it once the save has begun, or it is known that there is none.
   void note(int64_t step, const SaveArgs& save_args, const Schedule::Due& due);
 
   /// Collective. `schema` is null if nothing is exported.
   SaveRequest request_for(Group& group, const SaveArgs& save_args, const VersionSchema* schema,
                           bool with_state);
-  /// The form of a model that is exported and not published.
+  /// Returns the schema of a model that is exported but not published.
   SharedSchema schema_of(const Model& model, const Encoding& encoding);
 
   bool has_uploads() const { return run_ && run_->policy().uploads; }
@@ -51,7 +53,7 @@ class Saver {
   void throw_upload_failure();
 
   std::optional<Error> upload_failure_;
-  bool leads_;
+  bool is_rank_zero_;
   int64_t shard_bytes_;
   std::optional<TrainingRun> run_;
   std::pair<std::string, SharedSchema> schema_;

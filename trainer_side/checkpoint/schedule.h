@@ -1,4 +1,4 @@
-// When a checkpoint is due. It has no clock and no files of its own.
+// Decides when a checkpoint is due. It reads no clock and no files.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 
 namespace weightsync::trainer_side {
 
-/// A zero is never, except for `state_steps`, where it is always.
+/// Zero means never, except for `state_steps`, where it means with every checkpoint.
 struct SaveInterval {
   int64_t steps = 0;
   int64_t epochs = 0;
@@ -22,12 +22,13 @@ struct SaveInterval {
 
 struct TrainingProgress {
   int64_t step = 0;
-  std::optional<double> epoch;  // how many are done
+  std::optional<double> epoch;  // the number of epochs done
   double minutes = 0;           // on any clock
 };
 
 /// "Every N" is due at each multiple of N, or at the first call past it. A run's first checkpoint
-/// has resume state, as it could otherwise neither go on nor start afresh.
+/// always has resume state, because the run could otherwise neither resume nor start afresh in its
+/// folder.
 class Schedule {
  public:
   struct Due {
@@ -36,19 +37,19 @@ class Schedule {
     bool operator==(const Due&) const = default;
   };
 
-  /// `start` is the first call, or else where the run was resumed.
+  /// `start` is the progress at the first call, or at the checkpoint that was resumed.
   Schedule(const SaveInterval& interval, const TrainingProgress& start, bool is_resumed);
 
   /// `save` overrides whether a checkpoint is due.
   Due at(const TrainingProgress& now, std::optional<bool> save, bool has_state) const;
   void note(const TrainingProgress& now, const Due& done);
-  /// The next checkpoint has resume state, whatever its step.
+  /// Makes the next checkpoint include resume state, whatever its step.
   void require_state() { last_state_.reset(); }
 
  private:
   SaveInterval interval_;
   bool is_first_;
-  TrainingProgress last_;  // its minutes are those of the last checkpoint
+  TrainingProgress last_;  // of the last call, but with the minutes of the last checkpoint
   std::optional<int64_t> last_state_;
 };
 

@@ -7,10 +7,10 @@
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr size_t kLargestMessage = 4 << 20;
+constexpr size_t kLargestRelayedPart = 4 << 20;
 
-// The file's name and the bytes follow. One with no name ends a rank's turn.
-struct NcclMessage {
+// Precedes a file's name and bytes on the way to rank 0. A header with no name ends a rank's batch.
+struct RelayHeader {
   int64_t offset = 0;
   uint32_t name_size = 0;
   uint32_t size = 0;
@@ -49,10 +49,10 @@ void ShardWriter::write(const std::string& file, Kind kind, std::span<const std:
                         int64_t offset) {
   if (writes_itself(socket_group_.rank(), kind)) return write_here(file, kind, bytes, offset);
   do {
-    const auto part = bytes.first(std::min(bytes.size(), kLargestMessage));
-    const NcclMessage message{offset, static_cast<uint32_t>(file.size()),
-                              static_cast<uint32_t>(part.size()), kind};
-    socket_group_.send_to_first(std::as_bytes(std::span(&message, 1)),
+    const auto part = bytes.first(std::min(bytes.size(), kLargestRelayedPart));
+    const RelayHeader header{offset, static_cast<uint32_t>(file.size()),
+                             static_cast<uint32_t>(part.size()), kind};
+    socket_group_.send_to_first(std::as_bytes(std::span(&header, 1)),
                                 std::as_bytes(std::span(file)));
     socket_group_.send_to_first(part);
     bytes = bytes.subspan(part.size());
@@ -65,19 +65,19 @@ bool ShardWriter::link(const Path& source, const std::string& file) {
 }
 
 void ShardWriter::relay() {
-  NcclMessage message;
+  RelayHeader header;
   if (!writes_itself(socket_group_.rank(), kCommon))
-    socket_group_.send_to_first(std::as_bytes(std::span(&message, 1)));
+    socket_group_.send_to_first(std::as_bytes(std::span(&header, 1)));
   std::vector<std::byte> bytes;
   for (int rank = 1; socket_group_.rank() == 0 && rank < socket_group_.size(); ++rank) {
     while (!writes_itself(rank, kCommon)) {
-      socket_group_.receive_from(rank, std::as_writable_bytes(std::span(&message, 1)));
-      if (message.name_size == 0) break;
-      std::string file(message.name_size, ' ');
-      bytes.resize(message.size);
+      socket_group_.receive_from(rank, std::as_writable_bytes(std::span(&header, 1)));
+      if (header.name_size == 0) break;
+      std::string file(header.name_size, ' ');
+      bytes.resize(header.size);
       socket_group_.receive_from(rank, std::as_writable_bytes(std::span(file)));
       socket_group_.receive_from(rank, bytes);
-      write_here(file, static_cast<Kind>(message.kind), bytes, message.offset);
+      write_here(file, static_cast<Kind>(header.kind), bytes, header.offset);
     }
   }
 }

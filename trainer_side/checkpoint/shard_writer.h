@@ -1,5 +1,4 @@
-// Writes each rank's bytes into a draft's files. A rank that cannot see the draft, or is on another
-// host than a file's other writers, hands its bytes to rank 0.
+// Writes each rank's bytes into the files of a draft checkpoint.
 #pragma once
 
 #include <map>
@@ -9,17 +8,20 @@
 
 namespace weightsync::trainer_side {
 
+/// A rank sends its bytes to rank 0 instead of writing them if it cannot see the draft, or if the
+/// file is shared and the rank is on another host than rank 0.
 class ShardWriter {
  public:
-  /// Collective. Rank 0 has made the draft, and the files that several ranks write to.
+  /// Collective. Rank 0 must have made the draft, and the files that several ranks write to.
   ShardWriter(SocketGroup& socket_group, Disk& disk, Path draft);
 
+  /// Whether several ranks write to a file, or only this rank.
   enum Kind : uint8_t { kCommon, kOwn };
-  /// A failure of the disk is kept for `finish`, so that the ranks stay in step.
+  /// A disk error is kept for `finish` to throw, so that the ranks stay in step.
   void write(const std::string& file, Kind kind, std::span<const std::byte> bytes, int64_t offset);
-  /// Returns false if it has to be written instead.
+  /// Makes `file` a hard link to `source`. Returns false if the file has to be written instead.
   bool link(const Path& source, const std::string& file);
-  /// Collective. Rank 0 writes what the others have handed it since the last call.
+  /// Collective. Rank 0 writes what the other ranks have sent to it since the last call.
   void relay();
   /// Collective. Syncs the files.
   void finish();

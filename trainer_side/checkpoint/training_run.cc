@@ -14,7 +14,8 @@ TrainingProgress now_at(int64_t step, std::optional<double> epoch) {
   return {step, epoch, seconds_since({}) / 60};
 }
 
-// A new checkpoint is later than all others in the folder, also if this host's clock is behind.
+// Returns a time later than that of every checkpoint in the folder, even if this host's clock is
+// behind.
 int64_t time_after(const std::vector<FolderEntry>& all) {
   int64_t time = std::chrono::duration_cast<std::chrono::milliseconds>(
                      std::chrono::system_clock::now().time_since_epoch())
@@ -25,7 +26,7 @@ int64_t time_after(const std::vector<FolderEntry>& all) {
   return time;
 }
 
-// Whether `resume` would take that checkpoint by itself.
+// Returns whether `resume` would pick the resumed checkpoint by default.
 bool is_newest_resumable(const Resumed& resumed, const std::vector<FolderEntry>& all) {
   const auto newest = std::find_if(all.rbegin(), all.rend(), [](const FolderEntry& each) {
     return each.record && each.record->can_resume();
@@ -37,10 +38,10 @@ bool is_newest_resumable(const Resumed& resumed, const std::vector<FolderEntry>&
 }  // namespace
 
 IsIntact hashing_each_once() {
-  return [verdicts = std::make_shared<std::map<Path, bool>>()](const FolderEntry& each) {
-    const auto [verdict, is_new] = verdicts->try_emplace(each.path);
-    if (is_new) verdict->second = vital_damage_in(each.path, *each.record).empty();
-    return verdict->second;
+  return [results = std::make_shared<std::map<Path, bool>>()](const FolderEntry& each) {
+    const auto [result, is_new] = results->try_emplace(each.path);
+    if (is_new) result->second = vital_damage_in(each.path, *each.record).empty();
+    return result->second;
   };
 }
 
@@ -55,15 +56,17 @@ Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::
   }
   if (!schedule_ || step <= last_step_) notice_resume(step, epoch);
   last_step_ = step;
-  if (start_.resumed && !has_gone_on_) {
-    // A lower step belongs to some other run of this process, unless it only gives engines step 0.
-    has_gone_on_ = step >= start_.resumed->step;
-    if (!has_gone_on_ && (step > 0 || save == true)) start_at(step, epoch, std::nullopt);
+  if (start_.resumed && !has_reached_resumed_step_) {
+    // A step below the resumed one starts another run in this process, unless the call only
+    // publishes step 0 to the engines.
+    has_reached_resumed_step_ = step >= start_.resumed->step;
+    if (!has_reached_resumed_step_ && (step > 0 || save == true))
+      start_at(step, epoch, std::nullopt);
   }
-  if (!has_looked_) {
+  if (!has_inspected_folder_) {
     if (policy_.interval.is_set()) take_folder(start_);
-    take_over_uploads();
-    has_looked_ = true;
+    restart_uploads();
+    has_inspected_folder_ = true;
   }
   return schedule_->at(now_at(step, epoch), save, has_state);
 }
@@ -79,14 +82,14 @@ void TrainingRun::notice_resume(int64_t step, std::optional<double> epoch) {
   };
   if (!resumed->is_from_upload && std::ranges::none_of(all, is_theirs)) resumed.reset();
   start_at(step, epoch, resumed);
-  // Otherwise the next resume would not find where this one has gone on from.
+  // Save state soon, or the next resume would pick a checkpoint that this run has abandoned.
   if (resumed && !is_newest_resumable(*resumed, all)) schedule_->require_state();
 }
 
 void TrainingRun::start_at(int64_t step, std::optional<double> epoch,
                            const std::optional<Resumed>& resumed) {
   start_ = {resumed, step, start_.number + 1};
-  has_gone_on_ = false;
+  has_reached_resumed_step_ = false;
   schedule_.emplace(policy_.interval,
                     resumed ? now_at(resumed->step, resumed->epoch) : now_at(step, epoch),
                     resumed.has_value());
@@ -96,7 +99,7 @@ void TrainingRun::note(int64_t step, std::optional<double> epoch, const Schedule
   schedule_->note(now_at(step, epoch), done);
 }
 
-const std::vector<FolderEntry>& TrainingRun::list_anew(const std::string& changed) {
+const std::vector<FolderEntry>& TrainingRun::relist(const std::string& changed) {
   std::erase_if(listed_, [&](const FolderEntry& each) { return each.name == changed; });
   return listed_ = list_entries(folder_, listed_);
 }
@@ -108,7 +111,7 @@ TrainingRun::RunIdentity TrainingRun::take_folder(const RunStart& start) {
                                         "folder that it is in, or to a new one"));
   }
   if (!checkpoint_dir_) checkpoint_dir_.emplace(folder_, disk_);
-  const std::vector<FolderEntry>& all = list_anew();
+  const std::vector<FolderEntry>& all = relist();
   if (const std::optional<Resumed>& resumed = start.resumed) {
     int64_t restarts = resumed->restarts;
     for (const FolderEntry& each : all) {
@@ -129,56 +132,56 @@ TrainingRun::RunIdentity TrainingRun::take_folder(const RunStart& start) {
   return {start.number, random_key().substr(0, 16)};
 }
 
-std::optional<Path> TrainingRun::begin(const RunStart& start, CheckpointMetadata& record) {
-  require_checkpoint_name(record.name);
+std::optional<Path> TrainingRun::begin(const RunStart& start, CheckpointMetadata& metadata) {
+  require_checkpoint_name(metadata.name);
   if (!checkpoint_dir_ || !identity_ || identity_->start_number != start.number)
     identity_ = take_folder(start);
   checkpoint_dir_->recover();
   if (policy_.latest) checkpoint_dir_->clear_copy_at_latest();
-  const std::vector<FolderEntry>& all = list_anew(record.name);
-  record.run = identity_->run;
-  record.restarts = identity_->restarts;
-  record.resumed_from = identity_->resumed_from;
-  record.time = time_after(all);
+  const std::vector<FolderEntry>& all = relist(metadata.name);
+  metadata.run = identity_->run;
+  metadata.restarts = identity_->restarts;
+  metadata.resumed_from = identity_->resumed_from;
+  metadata.time = time_after(all);
   const auto resumed_step =
-      record.resumed_from ? std::optional(record.resumed_from->step) : std::nullopt;
+      metadata.resumed_from ? std::optional(metadata.resumed_from->step) : std::nullopt;
   destination_ =
-      destination_of(listed_from(record), all, {policy_.retention, policy_.overwrite, resumed_step},
-                     hashing_each_once());
-  record.name = destination_.name;
+      destination_of(listed_from(metadata), all,
+                     {policy_.retention, policy_.overwrite, resumed_step}, hashing_each_once());
+  metadata.name = destination_.name;
   const Destination::Action action = destination_.action;
   if (action == Destination::kWrite || action == Destination::kSetAsideAndWrite)
-    return checkpoint_dir_->begin(record.name);
+    return checkpoint_dir_->begin(metadata.name);
 
-  CheckpointMetadata old = CheckpointMetadata::read(folder_ / record.name);
-  record.metrics.merge(old.metrics);
-  record.is_named |= old.is_named;
-  if (action == Destination::kAddState) return checkpoint_dir_->begin(record.name);
-  if (policy_.uploads) checkpoint_dir_->mark_for_upload(record.name);
+  CheckpointMetadata old = CheckpointMetadata::read(folder_ / metadata.name);
+  metadata.metrics.merge(old.metrics);
+  metadata.is_named |= old.is_named;
+  if (action == Destination::kAddState) return checkpoint_dir_->begin(metadata.name);
+  if (policy_.uploads) checkpoint_dir_->mark_for_upload(metadata.name);
   if (action == Destination::kAmend) {
-    old.metrics = record.metrics;
-    old.is_named = record.is_named;
-    if (old.run == record.run && old.restarts != record.restarts) {
-      old.restarts = record.restarts;
-      old.resumed_from = record.resumed_from;
-      old.time = record.time;
+    old.metrics = metadata.metrics;
+    old.is_named = metadata.is_named;
+    if (old.run == metadata.run && old.restarts != metadata.restarts) {
+      old.restarts = metadata.restarts;
+      old.resumed_from = metadata.resumed_from;
+      old.time = metadata.time;
     }
-    checkpoint_dir_->amend(record.name, old);
+    checkpoint_dir_->amend(metadata.name, old);
   }
   return std::nullopt;
 }
 
-void TrainingRun::complete(const Path& draft, const CheckpointMetadata& record) {
-  if (policy_.uploads) checkpoint_dir_->mark_for_upload(record.name);
+void TrainingRun::complete(const Path& draft, const CheckpointMetadata& metadata) {
+  if (policy_.uploads) checkpoint_dir_->mark_for_upload(metadata.name);
   if (destination_.action == Destination::kSetAsideAndWrite)
-    checkpoint_dir_->set_aside(folder_ / record.name, record.name);
-  checkpoint_dir_->complete(draft, record, record.name);
+    checkpoint_dir_->set_aside(folder_ / metadata.name, metadata.name);
+  checkpoint_dir_->complete(draft, metadata, metadata.name);
 }
 
 Path TrainingRun::tidy(const std::string& name) {
   try {
-    const FolderEntry* newest = newest_of(list_anew(name));
-    hand_over_uploads();
+    const FolderEntry* newest = newest_of(relist(name));
+    queue_uploads();
     if (policy_.latest && newest != nullptr) checkpoint_dir_->point_latest_to(newest->name);
   } catch (const std::exception& error) {
     throw restated(error, cat(name, " itself is saved, but: "));
@@ -187,26 +190,27 @@ Path TrainingRun::tidy(const std::string& name) {
   return folder_ / name;
 }
 
-// Uploads that another live writer has marked are left to it.
-void TrainingRun::take_over_uploads() {
+// Restarts the marked uploads of an earlier process. If another writer holds the folder, they are
+// left to that writer.
+void TrainingRun::restart_uploads() {
   if (!policy_.uploads || !fs::is_directory(folder_)) return;
   if (std::ranges::all_of(entries_of(folder_), &std::string::empty, marked_for_upload)) return;
   if (!checkpoint_dir_ && failure_of([&] { checkpoint_dir_.emplace(folder_, disk_); })) return;
   checkpoint_dir_->recover();
-  list_anew();
-  hand_over_uploads();
+  relist();
+  queue_uploads();
 }
 
-void TrainingRun::hand_over_uploads() {
+void TrainingRun::queue_uploads() {
   if (!policy_.uploads) return;
   std::set<Path> marks;
   for (const FolderEntry& each : listed_) {
     for (const Path& mark : each.upload_marks) {
       marks.insert(mark);
-      if (!handed_over_.contains(mark)) policy_.uploads->add(folder_ / each.name, mark);
+      if (!queued_marks_.contains(mark)) policy_.uploads->add(folder_ / each.name, mark);
     }
   }
-  handed_over_ = std::move(marks);
+  queued_marks_ = std::move(marks);
 }
 
 void TrainingRun::prune(const std::string& fresh) {
@@ -228,10 +232,10 @@ void TrainingRun::prune(const std::string& fresh) {
 void TrainingRun::close() {
   const std::optional<Error> failure = failure_of([&] {
     if (!policy_.uploads) return;
-    if (!has_looked_) take_over_uploads();
+    if (!has_inspected_folder_) restart_uploads();
     policy_.uploads->finish();
     if (!checkpoint_dir_ || !identity_) return;
-    list_anew();
+    relist();
     prune("");
   });
   checkpoint_dir_.reset();

@@ -17,42 +17,42 @@ Path path_from(const Json& bytes) {
   return std::string(text.begin(), text.end());
 }
 
-// Collective.
+// Collective. Shares rank 0's sidecar settings, so that every rank plans the same files.
 std::optional<HfExport> export_of(SocketGroup& socket_group, const Captured* captured,
                                   const SaveRequest& request) {
   if (captured == nullptr) return std::nullopt;
-  const Json told = socket_group.ask([&]() -> Json {
+  const Json shared = socket_group.ask([&]() -> Json {
     if (socket_group.rank() != 0) return nullptr;
     const Sidecars& sidecars = request.sidecars;
-    const CopiedTensors& carried = sidecars.carried;
+    const CopiedTensors& copied = sidecars.copied;
     return {{"tied", sidecars.tied},
             {"adapter_names", sidecars.adapter_names},
             {"is_trainable_only", sidecars.is_trainable_only},
             {"stem", sidecars.stem},
             {"extra", sidecars.extra},
-            {"carried", carried.tensors},
-            {"carried_digests", digests_of(carried.tensors, carried.views)},
+            {"carried", copied.tensors},
+            {"carried_digests", digests_of(copied.tensors, copied.views)},
             {"shard_bytes", request.shard_bytes}};
   });
   std::optional<HfExport> exported;
   socket_group.agree([&] {
-    const Sidecars sidecars{.tied = told["tied"],
-                            .adapter_names = told["adapter_names"],
-                            .is_trainable_only = told["is_trainable_only"],
-                            .stem = told["stem"],
-                            .extra = told["extra"],
-                            .carried = {.tensors = told["carried"].get<Manifest>(),
-                                        .views = request.sidecars.carried.views,
-                                        .digests = told["carried_digests"]}};
-    exported.emplace(*captured, sidecars, told["shard_bytes"]);
+    const Sidecars sidecars{.tied = shared["tied"],
+                            .adapter_names = shared["adapter_names"],
+                            .is_trainable_only = shared["is_trainable_only"],
+                            .stem = shared["stem"],
+                            .extra = shared["extra"],
+                            .copied = {.tensors = shared["carried"].get<Manifest>(),
+                                       .views = request.sidecars.copied.views,
+                                       .digests = shared["carried_digests"]}};
+    exported.emplace(*captured, sidecars, shared["shard_bytes"]);
   });
   return exported;
 }
 
-// Collective. It lacks the sidecars.
-CheckpointMetadata record_for(SocketGroup& socket_group, const std::optional<HfExport>& exported,
-                              const SaveRequest& request) {
-  CheckpointMetadata record{
+// Collective. Returns the checkpoint's metadata, still without the checksums of the sidecars.
+CheckpointMetadata metadata_for(SocketGroup& socket_group, const std::optional<HfExport>& exported,
+                                const SaveRequest& request) {
+  CheckpointMetadata metadata{
       .step = request.version.step,
       .version_id = request.version.id(),
       .epoch = request.label.epoch,
@@ -61,38 +61,38 @@ CheckpointMetadata record_for(SocketGroup& socket_group, const std::optional<HfE
       .is_named = request.label.is_named,
       .is_past_step = request.label.is_past_step,
       .exported = "none"};
-  if (exported && socket_group.rank() == 0) exported->describe_in(record);
+  if (exported && socket_group.rank() == 0) exported->describe_in(metadata);
   for (const Json& file_checksums :
        socket_group.poll([&] { return Json(request.state.file_checksums()); }))
-    record.files.merge(file_checksums.get<FileChecksums>());
-  return record;
+    metadata.files.merge(file_checksums.get<FileChecksums>());
+  return metadata;
 }
 
 void add_files(Disk& disk, const Path& draft, const std::map<std::string, std::string>& files,
-               CheckpointMetadata& record) {
+               CheckpointMetadata& metadata) {
   for (const auto& [name, bytes] : files) {
     disk.make_folders((draft / name).parent_path());
     disk.write_new_file(draft / name, bytes);
-    record.files[name] = checksum_of(bytes);
+    metadata.files[name] = checksum_of(bytes);
   }
 }
 
 void add_sidecars(Disk& disk, const Path& draft, const std::optional<HfExport>& exported,
-                  const SaveRequest& request, CheckpointMetadata& record) {
-  if (exported) add_files(disk, draft, exported->index(), record);
-  add_files(disk, draft, request.sidecars.files, record);
+                  const SaveRequest& request, CheckpointMetadata& metadata) {
+  if (exported) add_files(disk, draft, exported->index(), metadata);
+  add_files(disk, draft, request.sidecars.files, metadata);
   const auto& checksums = request.run->policy().checksums;
   if (!checksums) return;
   std::vector<std::string> names;
-  names.reserve(record.files.size());
-  for (const auto& [name, checksum] : record.files) names.push_back(name);
-  add_files(disk, draft, checksums(draft, names), record);
+  names.reserve(metadata.files.size());
+  for (const auto& [name, checksum] : metadata.files) names.push_back(name);
+  add_files(disk, draft, checksums(draft, names), metadata);
 }
 
-// Collective.
-void fill(SocketGroup& socket_group, Disk& disk, const Path& draft,
-          const std::optional<HfExport>& exported, const ResumeFiles& state,
-          SnapshotReader& reader) {
+// Collective. Writes the weights and the resume state into the draft.
+void write_draft(SocketGroup& socket_group, Disk& disk, const Path& draft,
+                 const std::optional<HfExport>& exported, const ResumeFiles& state,
+                 SnapshotReader& reader) {
   ShardWriter shard_writer(socket_group, disk, draft);
   std::exception_ptr failure;
   if (exported) attempt(failure, [&] { exported->write_pieces(shard_writer, reader); });
@@ -105,30 +105,35 @@ void fill(SocketGroup& socket_group, Disk& disk, const Path& draft,
 
 }  // namespace
 
+// The steps:
+//   1. All ranks plan the weight files, and compute the checksums for the metadata.
+//   2. Rank 0 makes a draft (a hidden folder), unless the same checkpoint exists already.
+//   3. All ranks write their weights and resume state into the draft.
+//   4. Rank 0 adds the sidecars and the metadata, renames the draft, and prunes old checkpoints.
 Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* captured,
                       const SaveRequest& request, SnapshotReader& reader) {
-  const bool leads = socket_group.rank() == 0;
+  const bool is_rank_zero = socket_group.rank() == 0;
   const std::optional<HfExport> exported = export_of(socket_group, captured, request);
-  CheckpointMetadata record = record_for(socket_group, exported, request);
+  CheckpointMetadata metadata = metadata_for(socket_group, exported, request);
   std::optional<Path> draft;
   try {
     const Json begun = socket_group.ask([&]() -> Json {
-      if (!leads) return nullptr;
-      draft = request.run->begin(request.start, record);
+      if (!is_rank_zero) return nullptr;
+      draft = request.run->begin(request.start, metadata);
       if (!draft) return nullptr;
       if (exported) exported->create_files(disk, *draft);
-      if (record.has_state()) disk.make_folder(*draft / kResumeFolder);
+      if (metadata.has_state()) disk.make_folder(*draft / kResumeFolder);
       return as_bytes(*draft);
     });
     if (!begun.is_null())
-      fill(socket_group, disk, path_from(begun), exported, request.state, reader);
+      write_draft(socket_group, disk, path_from(begun), exported, request.state, reader);
     return path_from(socket_group.ask([&]() -> Json {
-      if (!leads) return nullptr;
+      if (!is_rank_zero) return nullptr;
       if (draft) {
-        add_sidecars(disk, *draft, exported, request, record);
-        request.run->complete(*draft, record);
+        add_sidecars(disk, *draft, exported, request, metadata);
+        request.run->complete(*draft, metadata);
       }
-      return as_bytes(request.run->tidy(record.name));
+      return as_bytes(request.run->tidy(metadata.name));
     }));
   } catch (...) {
     std::exception_ptr left_for_the_next_save;

@@ -1,4 +1,4 @@
-// Takes the ranks through one save. docs/formats.md has the layout.
+// Writes one checkpoint from all ranks. docs/formats.md has the layout.
 #pragma once
 
 #include "sync/protocol/version.h"
@@ -8,16 +8,18 @@
 
 namespace weightsync::trainer_side {
 
+/// The name of a checkpoint, and what its metadata says about training.
 struct CheckpointLabel {
   std::string name;       // "step-N", if it is empty
-  bool is_named = false;  // by the user, for this save alone
+  bool is_named = false;  // whether the user named this one save
   std::optional<double> epoch;
   Metrics metrics;
+  /// Whether the model has changed since its step, so that the checkpoint cannot be resumed.
   bool is_past_step = false;
 };
 
 struct SaveRequest {
-  /// Only rank 0's count, and only it has a run.
+  /// Only rank 0's values of the next five fields are used. `run` is null on the other ranks.
   TrainingRun* run = nullptr;
   RunStart start;
   CheckpointLabel label;
@@ -28,8 +30,8 @@ struct SaveRequest {
   ResumeFiles state;
 };
 
-/// Collective: each rank writes its own pieces. `captured` is null if no weights are exported. The
-/// checkpoint appears whole or not at all. Returns its path.
+/// Collective. Writes a checkpoint, and returns its path. Each rank writes its own shards.
+/// `captured` is null if no weights are exported. The checkpoint appears whole or not at all.
 Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* captured,
                       const SaveRequest& request, SnapshotReader& reader);
 

@@ -58,11 +58,12 @@ std::optional<Json> CatchUp::next_job() {
     if (stopped_.wait_until(lock, after(monitor_->interval()),
                             [&] { return stopping_.is_raised(); }))
       return std::nullopt;
-    // What an engine has said before the version was offered may be of the one before.
+    // Read the offered version before polling: answers from before the offer may still show the
+    // previous version.
     std::optional<OfferedVersion> offered;
     if (current_) offered = {current_->version.get(), current_->order, current_->was_committed};
     lock.unlock();
-    monitor_->look(credentials_);
+    monitor_->poll_all(credentials_);
     if (!offered) continue;
     const std::vector<std::string> urls = monitor_->behind(*offered);
     if (!urls.empty()) return Json{{"urls", urls}, {"version_id", offered->version.id()}};
@@ -79,18 +80,19 @@ void CatchUp::run(const Json& job) {
   }
   socket_group_.set_timeout(timeout_ + kGraceSeconds);
   if (std::ranges::min(socket_group_.gather(delivery ? 1 : 0)) == 0)
-    return;  // a call has withdrawn it
+    return;  // the trainer has withdrawn the version on some rank
 
-  const bool leads = socket_group_.rank() == 0;
+  const bool is_rank_zero = socket_group_.rank() == 0;
   const int64_t step = delivery->version.get().step;
   std::vector<Engine> engines;
   for (const std::string url : job["urls"])
-    engines.push_back(engine_at(url, monitor_->token(), leads));
-  // The transfer takes a while, in which the other engines may have been rolled back.
+    engines.push_back(engine_at(url, monitor_->token(), is_rank_zero));
+  // The other engines may be rolled back during the transfer, so check again before the commit.
   const auto require_current = [&, order = delivery->order] {
     socket_group_.agree([&] {
-      if (leads) monitor_->look(credentials_);
-      if (leads && monitor_->is_replaced(order)) throw Error("the version has been replaced");
+      if (is_rank_zero) monitor_->poll_all(credentials_);
+      if (is_rank_zero && monitor_->is_replaced(order))
+        throw Error("the version has been replaced");
     });
   };
   Fleet fleet(
@@ -106,7 +108,7 @@ void CatchUp::run(const Json& job) {
                                 timeout_);
   transaction.start({});
   const Report report = transaction.deliver(socket_group_);
-  if (!leads) return;
+  if (!is_rank_zero) return;
   for (const EngineReport& engine : report.engines)
     log::info(engine.name, " has caught up with step ", step);
   for (const auto& [name, cause] : report.left_behind)

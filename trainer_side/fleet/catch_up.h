@@ -1,6 +1,4 @@
-// Brings engines that are new or have restarted to the last version, between two of the trainer's
-// calls. It has a thread, a crew and sessions of its own, so no call waits for it. The bytes go
-// over tcp, which takes a snapshot wherever it lies, and leaves no engine serving that.
+// Brings new or restarted engines up to the last version, between two of the trainer's calls.
 #pragma once
 
 #include <condition_variable>
@@ -10,29 +8,37 @@
 
 namespace weightsync::trainer_side {
 
-/// Every rank has one. Its methods are thread-safe.
+/// Has its own thread, socket group and sessions, so that no call of the trainer waits for it. It
+/// sends over tcp, which can read a snapshot on any device and leaves the engine with no lease on
+/// it. Every rank has a CatchUp. Its methods are thread-safe.
+///
+/// The thread alternates between two states:
+///   idle        Rank 0 polls the engines, and the other ranks wait for it to broadcast a job.
+///   delivering  All ranks run an UpdateTransaction, if they all still offer the job's version.
+/// The thread ends on `stop`, or when the socket group fails.
 class CatchUp {
  public:
-  /// Collective. Only rank 0's lookout is asked.
+  /// Collective. Only rank 0's monitor is used.
   CatchUp(Group& group, std::shared_ptr<HealthMonitor> monitor, Credentials credentials,
           double timeout);
   ~CatchUp();
   CatchUp(const CatchUp&) = delete;
   CatchUp& operator=(const CatchUp&) = delete;
 
-  /// A version that enough engines have taken. It is leased until it is withdrawn, or a later one
-  /// is offered. Once it is, only a delivery that has begun still has a lease.
+  /// Offers a version that enough engines have committed. Its snapshot is leased until it is
+  /// withdrawn or a later version is offered. After that, only a delivery that has already begun
+  /// holds a lease.
   void offer(const Delivery& delivery);
   std::optional<Delivery> withdraw();
 
-  /// Before `stop`, that means that the ranks have lost touch.
+  /// If this is true before `stop`, the ranks have lost contact with each other.
   bool has_ended() const { return thread_.wait_until(Clock::now()) == std::future_status::ready; }
-  /// Waits for a delivery that has begun, unless it `cancels`.
+  /// Ends the thread. A delivery that has begun is cancelled if `cancels`, and otherwise awaited.
   void stop(bool cancels);
 
  private:
   void watch();
-  /// Empty once it is to stop.
+  /// On rank 0: polls until some engine is behind. Returns nothing once `stop` is called.
   std::optional<Json> next_job();
   void run(const Json& job);
 
@@ -50,8 +56,8 @@ class CatchUp {
   std::future<void> thread_;
 };
 
-/// Withdraws the last version for a capture, which can then reuse its snapshot. If that has not
-/// happened by its end, it offers the version again.
+/// Withdraws the offered version for the duration of a capture, so that the capture can reuse its
+/// snapshot. If the snapshot was not overwritten, the destructor offers the version again.
 class Withdrawal {
  public:
   /// Collective.

@@ -23,7 +23,7 @@ EngineState EngineState::from(const Json& answer, double asked) {
 
 void CatchUpPolicy::note(const std::string& url, const EngineState& state) {
   states_[url] = state;
-  // One instance goes back in the order only if a trainer has closed, and left it to an older one.
+  // An instance moves back in the order only if its trainer has closed and an older one took over.
   LatestSeen& latest_seen = latest_seen_[url];
   if (latest_seen.instance == state.instance || !state.order.precedes(latest_seen.order) ||
       state.gets_our_versions) {
@@ -58,7 +58,8 @@ std::vector<std::string> CatchUpPolicy::behind(const OfferedVersion& offered, bo
     was_served_ = offered.was_committed;
     is_in_doubt_ = false;
   }
-  // If all that served it have gone while nobody watched, they may have been rolled back first.
+  // If every engine that served the version vanished while our lease had lapsed, the version may
+  // have been rolled back first.
   const bool is_served =
       std::ranges::any_of(states_, [&](const auto& each) { return each.second.version_id == id; });
   is_in_doubt_ = !is_served && (is_in_doubt_ || (was_served_ && lease_lapsed));

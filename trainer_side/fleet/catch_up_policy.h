@@ -1,8 +1,8 @@
-// Decides which engines get a version by a catch-up, from the statuses that they have given. It has
-// no threads and makes no calls.
+// Decides which engines get a version through a catch-up, from the states that they have reported.
+// The policy has no threads and makes no calls.
 //
-// An engine that restarts forgets all that it knew. So this remembers every later version that an
-// engine has shown, and hands out no version which one of those has replaced.
+// An engine forgets its history when it restarts. So the policy remembers the latest version that
+// each engine has reported, and never hands out a version that one of those has replaced.
 #pragma once
 
 #include <map>
@@ -16,16 +16,16 @@ namespace weightsync::trainer_side {
 /// What an engine has answered to `watch`.
 struct EngineState {
   std::string instance;
-  /// Of its last commit, or of a later trainer that has taken it over. It is on our own clock, and
-  /// never later than the truth.
+  /// The place of the engine's last commit, or of a later trainer that has taken the engine over.
+  /// Its time is translated to our clock, and errs on the early side.
   VersionOrder order;
   std::string version_id;  // empty if it serves none
   std::string digest;
   bool is_broken = false;
-  bool gets_our_versions = false;  // over a session that has sent it some
-  std::set<std::string> fenced;    // trainers
+  bool gets_our_versions = false;  // whether it has a session that has carried our versions
+  std::set<std::string> fenced;    // incarnations of trainers that have been replaced
 
-  /// `asked` is our own clock when the call began.
+  /// Parses the answer. `asked` is the reading of our own clock when the call began.
   static EngineState from(const Json& answer, double asked);
 };
 
@@ -33,37 +33,38 @@ struct EngineState {
 struct OfferedVersion {
   Version version;
   VersionOrder order;
-  bool was_committed = false;  // by any engine
+  bool was_committed = false;  // whether any engine has committed it
 };
 
 class CatchUpPolicy {
  public:
   void note(const std::string& url, const EngineState& state);
-  /// The engine has not answered.
+  /// Records that the engine has not answered.
   void note_silence(const std::string& url) { states_.erase(url); }
-  /// The engine is no longer listed, and may belong to another trainer from now on.
+  /// Forgets an engine that is no longer listed, and may belong to another trainer from now on.
   void forget(const std::string& url);
 
-  /// The engines that are to get the version. `lease_lapsed` says that a rollback since the last
-  /// call may not have waited for us.
+  /// Returns the URLs of the engines that should get the version. `lease_lapsed` means that our
+  /// watch lease ran out since the last call, so that we may have missed a rollback.
   std::vector<std::string> behind(const OfferedVersion& offered, bool lease_lapsed);
-  /// Whether an engine has shown something that follows this place.
+  /// Returns whether any engine has reported something later than `order`.
   bool is_replaced(const VersionOrder& order) const;
 
  private:
   struct LatestSeen {
     std::string instance;
     VersionOrder order;
-    /// On any instance. These need no clock, so they also hold for a trainer that was made only a
-    /// call's latency before its successor.
+    /// Trainers that any instance at this URL has fenced. This needs no clock, so it also works for
+    /// a trainer that started less than a call's latency before its successor.
     std::set<std::string> fenced;
   };
 
-  std::map<std::string, EngineState> states_;      // by URL, of those that have answered
+  std::map<std::string, EngineState> states_;      // by URL, for the engines that answered
   std::map<std::string, LatestSeen> latest_seen_;  // by URL
   std::map<std::string, VersionOrder> overrides_;  // the last push or rollback, by trainer
-  std::string offered_;                            // the version's id
-  bool was_served_ = false;                        // by any engine, at the last call
+  std::string offered_;                            // the id of the offered version
+  bool was_served_ = false;                        // whether any engine served it at the last call
+  /// Whether the offered version may have been rolled back unseen.
   bool is_in_doubt_ = false;
 };
 

@@ -62,7 +62,7 @@ void DeliveryQueue::work() {
   }
 }
 
-// Each is told once, and not at every step.
+// Logs only when an engine drops out or comes back, and not at every step.
 void DeliveryQueue::note_absences(const Report& report, int64_t step) {
   if (socket_group_->rank() != 0) return;
   for (const auto& [name, cause] : report.left_behind) {
@@ -99,7 +99,7 @@ void DeliveryQueue::run(QueuedDelivery job) {
     failure = refusal_of(*transaction->delivery().captured, job.step)
                   .value_or(cannot_publish(job.step, error));
   }
-  job.transaction.reset();  // its lease ends before the update does
+  job.transaction.reset();  // ends the snapshot's lease before the update finishes
   job.update->finish(Update::kServing, failure);
 }
 

@@ -1,5 +1,4 @@
-// Runs a publisher's deliveries on a thread, one after the other. Every rank has one, and makes the
-// same calls on it, from the publisher's thread.
+// Runs a publisher's deliveries one after the other, on a background thread.
 #pragma once
 
 #include <deque>
@@ -9,12 +8,16 @@
 
 namespace weightsync::trainer_side {
 
+/// Every rank has a queue, and makes the same calls on it from the publisher's thread. The worker
+/// thread exists only while there are jobs, and has its own socket group. All ranks run the same
+/// sequence of jobs: a skipped job stays in the queue as a placeholder, and a version is skipped on
+/// all ranks if any rank has skipped it.
 class DeliveryQueue {
  public:
-  /// Gets a version that enough engines have taken, before its update ends.
+  /// Called with each version that enough engines have committed, before its Update finishes.
   std::function<void(const Delivery&)> on_delivered;
 
-  /// Collective, with no delivery under way.
+  /// Collective. Makes the socket group. No delivery may be under way.
   void connect(Group& group, double timeout);
   bool is_cut_off() const { return socket_group_->broken(); }
 
@@ -22,19 +25,19 @@ class DeliveryQueue {
     std::shared_ptr<Update> update;
     int64_t step = 0;
     std::shared_ptr<UpdateTransaction> transaction;
-    /// Set if some rank may still be delivering the version before. The courier has then not been
-    /// started, and needs these snapshots' ids for that.
+    /// Set if some rank may still be delivering the previous version. The transaction has then not
+    /// been started, and this holds the snapshot ids for UpdateTransaction::start.
     std::optional<std::vector<uint64_t>> queued;
   };
   void send(QueuedDelivery job);
-  /// Gives up the version that is queued, if that has not begun on this rank.
+  /// Skips the last queued version, unless its delivery has begun on this rank.
   void skip_queued();
 
   bool is_busy() const;
-  /// What is being delivered, if anything.
+  /// Returns the version that is being delivered, or null.
   std::shared_ptr<const Captured> under_way() const;
   void wait() const;
-  /// Fails the delivery under way, and all later ones.
+  /// Makes the current delivery fail, and all later ones.
   void cancel() { cancelled_.raise(); }
 
  private:
@@ -47,8 +50,7 @@ class DeliveryQueue {
   Interrupt cancelled_;
   std::map<std::string, std::string> left_behind_;
   mutable std::mutex mutex_;
-  std::deque<QueuedDelivery>
-      queue_;  // one that was skipped has no update, and the ranks must still agree
+  std::deque<QueuedDelivery> queue_;  // a skipped job has no update
   bool is_working_ = false;
   std::weak_ptr<const Captured> under_way_;
   std::future<void> thread_;

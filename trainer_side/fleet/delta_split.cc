@@ -12,7 +12,7 @@ constexpr double kSecondsPerWord = 0.25e-9;
 constexpr double kSecondsPerChange = 15e-9;
 constexpr double kBytesPerChange = 1.2;
 
-// How many of the chunk's bytes lie before that place in the snapshot.
+// Returns how many of the chunk's bytes lie before offset `place` in the snapshot.
 int64_t bytes_before(const Chunk& chunk, int64_t place) {
   int64_t bytes = std::max<int64_t>(place - chunk.at, 0);
   if (chunk.is_spread()) {
@@ -24,7 +24,7 @@ int64_t bytes_before(const Chunk& chunk, int64_t place) {
   return std::min(bytes, chunk.size);
 }
 
-// Codes anew the changes that lie in a slice of a span.
+// Re-encodes the changes that fall in the part of a span that a chunk covers.
 class Slicer {
  public:
   Coded slice(const Delta::Span& span, const Chunk& chunk) {
@@ -63,8 +63,8 @@ void add(const Chunk& chunk, Coded coded, DeltaSplit& split) {
   split.deltas.push_back({chunk.slot, chunk.offset, chunk.size, std::move(coded)});
 }
 
-void divide_by_spans(const Chunk& chunk, std::span<const Delta::Span> spans, Slicer& slicer,
-                     DeltaSplit& split) {
+void split_by_spans(const Chunk& chunk, std::span<const Delta::Span> spans, Slicer& slicer,
+                    DeltaSplit& split) {
   int64_t done = 0;
   const auto end_of = [](const Delta::Span& span) { return span.at + span.size; };
   for (auto span = std::ranges::upper_bound(spans, chunk.at, {}, end_of);
@@ -104,7 +104,7 @@ DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Sp
         split.raw.push_back(chunk);
         break;
       case Basis::kBase:
-        divide_by_spans(chunk, spans, slicer, split);
+        split_by_spans(chunk, spans, slicer, split);
         break;
       case Basis::kSame:
         add(chunk, nullptr, split);

@@ -1,4 +1,4 @@
-// Which of a worker's chunks travel as deltas, and when that pays. Pure functions.
+// Pure functions that decide which of a worker's chunks are sent as deltas, and when that pays.
 #pragma once
 
 #include <functional>
@@ -7,13 +7,14 @@
 
 namespace weightsync::trainer_side {
 
-/// Above this share of changed words, a delta is never looked for.
+/// If a larger fraction of the words has changed, no delta is computed.
 constexpr double kDensestDelta = 0.25;
 
-/// The share below which a delta arrives sooner than the values, at so many bytes a second.
+/// Returns the fraction of changed words below which a delta arrives sooner than the full values,
+/// at `speed` bytes a second.
 double break_even(double speed);
 
-/// What a worker holds of a slot.
+/// What a worker holds in a slot: unrelated values, the delta's base, or the new values already.
 enum class Basis : uint8_t { kOther, kBase, kSame };
 
 struct DeltaSplit {
@@ -23,7 +24,8 @@ struct DeltaSplit {
   int64_t bytes() const;
 };
 
-/// What no span covers of a slot with its base goes raw.
+/// Splits chunks by their slot's basis. With kOther they are raw, and with kSame they are empty
+/// deltas. With kBase, the parts that `spans` cover are deltas, and the rest is raw.
 DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
                         const std::function<Basis(size_t slot)>& basis);
 

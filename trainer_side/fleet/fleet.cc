@@ -6,9 +6,11 @@
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr double kRestFactor = 10;  // so handshakes that time out take a tenth of the time at most
+// A failed handshake is followed by a backoff of this many times its duration, so that handshakes
+// that time out take at most a tenth of the time.
+constexpr double kBackoffFactor = 10;
 
-// What all ranks need of the answer to `slots`.
+// Returns the parts of the answer to `slots` that all ranks need.
 Json essentials_of(Json slots) {
   return {{"slots", std::move(slots.at("slots"))},
           {"workers", std::move(slots.at("workers"))},
@@ -88,7 +90,8 @@ bool Fleet::has_answered(const Link& link) const {
   return health && health->asked > link.changed;
 }
 
-// A host that has gone closes no connection, but the engine that takes its place can tell.
+// A host that has died closes no connection. But an engine that replaces it reports that it has no
+// session with us.
 bool Fleet::is_lost(const Link& link) const {
   if (link.senders.empty()) return !link.leases.empty();
   const std::optional<HealthReport> health =
@@ -104,7 +107,7 @@ bool Fleet::has_lost_a_link() const {
 bool Fleet::has_recovered_engine() const {
   return std::ranges::any_of(links_, [&](const Link& link) {
     return link.absence && link.absence->kind() == Error::kEngine && has_answered(link) &&
-           Clock::now() >= link.rests_until;
+           Clock::now() >= link.backoff_until;
   });
 }
 
@@ -163,8 +166,10 @@ std::vector<Link*> Fleet::present() {
   return links;
 }
 
-bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
-                      double timeout) {
+// First, each rank calls the engines that it controls, in parallel, until a quorum has answered.
+// Then the ranks share each answer or error in turn, so that they all update the link alike.
+bool Fleet::fetch_slots(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
+                        double timeout) {
   const Deadline deadline = after(timeout);
   std::vector<Json> replies(links.size());
   std::vector<double> offsets(links.size());
@@ -176,10 +181,10 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const PlanR
       reply = essentials_of(link.engine.control("slots", nullptr, deadline));
       offset = reply["clock"].get<double>() - clock_reading();
     };
-    // The trainer waits meanwhile, and not again for one that has kept it waiting.
+    // This call blocks the trainer, so do not wait again for an engine that was silent before.
     if (link.is_silent) calls[i].grace = 0;
     if (!link.engine.has_url || has_answered(link)) calls[i].grace = timeout;
-    if (Clock::now() < link.rests_until) calls[i].grace = 0;
+    if (Clock::now() < link.backoff_until) calls[i].grace = 0;
     if (!link.engine.control) calls[i].grace = timeout;  // the rank that calls it decides
   }
   const size_t linked = listed() - std::min(listed(), links.size());
@@ -201,18 +206,19 @@ bool Fleet::hear_from(Group& group, const std::vector<Link*>& links, const PlanR
       link.clock_offset = is_known ? std::max(link.clock_offset, offsets[i]) : offsets[i];
     });
     link.absence = failure ? std::optional(restated(*failure, "", Error::kEngine)) : std::nullopt;
-    link.heard_for = failure ? "" : request.key;
+    link.fetched_for = failure ? "" : request.key;
     link.is_silent = is_silence(failures[i]) || (failure && Clock::now() >= deadline);
     if (failure) link.changed = Clock::now();
-    if (!failure && link.misfit && link.misfit->first == request.key + link.planned.hash)
-      link.absence = with_version(link.misfit->second, link);
+    if (!failure && link.mismatch && link.mismatch->first == request.key + link.planned.hash)
+      link.absence = with_version(link.mismatch->second, link);
   }
   find_aliases();
   return std::ranges::any_of(links,
                              [](const Link* link) { return !link->absence && !link->is_alias; });
 }
 
-// Those that have a link keep it.
+// Adds the engines to the plan one at a time, and marks those that do not fit as absent. Connected
+// engines go first, so that they keep their sessions.
 void Fleet::plan_one_by_one(const PlanRequest& request) {
   std::vector<Link*> candidates = present();
   std::ranges::partition(candidates, [](const Link* link) { return !link->senders.empty(); });
@@ -225,7 +231,7 @@ void Fleet::plan_one_by_one(const PlanRequest& request) {
     link->absence = with_version(*failure, *link);
     link->senders.clear();
     if (failure_of([&] { fit(request, {link}); }))
-      link->misfit.emplace(request.key + link->planned.hash, *failure);
+      link->mismatch.emplace(request.key + link->planned.hash, *failure);
   }
   schema_ = fit(request, fitting);
 }
@@ -246,7 +252,7 @@ void Fleet::plan(const PlanRequest& request) {
     if (can_spare_one) {
       plan_one_by_one(request);
     } else {
-      // The form follows the first engine, so any other failure is of a form that it asks for.
+      // The first engine determines the schema, so an error that names no engine is its error.
       Link& link = *links[unfit != nullptr ? unfit->engine : 0];
       link.absence = with_version(error, link);
     }
@@ -281,7 +287,7 @@ void Fleet::handshake_with(Group& group, Link& link, const PlanRequest& request,
 
 void Fleet::yield_to_newer_trainer(const std::vector<Link*>& connected) {
   const auto taken =
-      std::ranges::find_if(links_, [](const Link& link) { return !link.taken_on.empty(); });
+      std::ranges::find_if(links_, [](const Link& link) { return !link.fenced_on.empty(); });
   for (Link* link : connected) {
     if (taken == links_.end() || link->holder == options_.credentials.incarnation) continue;
     link->senders.clear();
@@ -295,17 +301,22 @@ void Fleet::act_for(const Credentials& credentials) {
   const bool is_another = credentials.incarnation != options_.credentials.incarnation;
   for (Link& link : links_) {
     if (is_another || credentials.is_push || options_.credentials.is_push) link.senders.clear();
-    if (is_another) link.taken_on.clear();
+    if (is_another) link.fenced_on.clear();
   }
   options_.credentials = credentials;
 }
 
+// The steps:
+//   1. Find the stale links: absent, disconnected, or made for another model or other devices.
+//   2. Fetch their slots, and plan again if any has answered or the request has changed.
+//   3. Shake hands with each present engine that is not connected, one after the other.
+// Each step throws as soon as too few engines remain.
 void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
   std::vector<Link*> stale;
   find_aliases();
   for (Link& link : links_) {
     if (link.is_alias) continue;
-    if (!link.absence && !link.senders.empty() && link.heard_for == request.key &&
+    if (!link.absence && !link.senders.empty() && link.fetched_for == request.key &&
         link.connected_from == request.devices_hash) {
       continue;
     }
@@ -315,34 +326,35 @@ void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
   for (Link& link : links_) {  // an engine that has restarted is a new instance under each URL
     if (link.is_alias && !stale.empty()) stale.push_back(&link);
   }
-  if (!stale.empty() && hear_from(group, stale, request, timeout)) planned_for_.clear();
-  // A publisher starts once its engines have first answered. So on their clocks it follows every
-  // publisher that was made before, however slow the answers were.
+  if (!stale.empty() && fetch_slots(group, stale, request, timeout)) planned_for_.clear();
+  // A publisher's start time is when its engines first answered. On their clocks it is then later
+  // than every publisher that was made before it, however slow the answers were.
   if (options_.credentials.started == kNeverStarted && !options_.credentials.is_push)
     options_.credentials.started = clock_reading();
   require_enough(absences());
   if (request.key != planned_for_) plan(request);
   devices_hash_ = request.devices_hash;
-  Deadline of_the_spare = Deadline::max();  // those that are not needed share one
+  Deadline spare_deadline = Deadline::max();  // shared by all engines beyond the required number
   std::vector<Link*> connected;
   for (Link* link : present()) {
     if (!link->senders.empty()) continue;
     const auto linked =
         std::ranges::count_if(links_, [](const Link& each) { return !each.senders.empty(); });
     if (linked + options_.others >= required())
-      of_the_spare = std::min(of_the_spare, after(timeout));
-    const Deadline deadline = std::min(of_the_spare, after(timeout));
+      spare_deadline = std::min(spare_deadline, after(timeout));
+    const Deadline deadline = std::min(spare_deadline, after(timeout));
     const Clock::time_point start = Clock::now();
     const auto failure = failure_of([&] { handshake_with(group, *link, request, deadline); });
     link->changed = Clock::now();
     if (!failure) {
       connected.push_back(link);
-      if (link->taken_on == link->instance) link->taken_on.clear();  // that trainer has closed
+      if (link->fenced_on == link->instance) link->fenced_on.clear();  // the newer one has closed
       continue;
     }
-    if (std::string_view(failure->what()).ends_with(kTakenOver)) link->taken_on = link->instance;
+    if (std::string_view(failure->what()).ends_with(kTakenOver)) link->fenced_on = link->instance;
     link->absence = restated(*failure, "", Error::kEngine);
-    if (seconds_since(start) > 1) link->rests_until = after(kRestFactor * seconds_since(start));
+    if (seconds_since(start) > 1)
+      link->backoff_until = after(kBackoffFactor * seconds_since(start));
     require_enough(absences());
   }
   yield_to_newer_trainer(connected);
@@ -406,8 +418,8 @@ UpdateTransaction::Participants Fleet::participants() {
           options_.before_commit};
 }
 
-// One that misses this only keeps its memory or its claim.
-void Fleet::tell(const std::string& call, Deadline deadline) {
+// Errors are ignored: an engine that misses the call only keeps its memory or our claim.
+void Fleet::notify_engines(const std::string& call, Deadline deadline) {
   std::vector<const Link*> links;
   for (const Link& link : links_) {
     if (link.engine.control && (!link.is_silent || has_answered(link))) links.push_back(&link);
@@ -421,13 +433,13 @@ void Fleet::tell(const std::string& call, Deadline deadline) {
 
 void Fleet::release(Deadline deadline) {
   for (Link& link : links_) {
-    if (link.planned.declared) link.holds = {};  // a loader's base is among what it frees
+    if (link.planned.declared) link.delta_base = {};  // a loader frees its delta base too
   }
-  tell("release", deadline);
+  notify_engines("release", deadline);
 }
 
 void Fleet::leave() {
-  if (!options_.credentials.is_push) tell("leave", after(1));
+  if (!options_.credentials.is_push) notify_engines("leave", after(1));
 }
 
 void Fleet::disconnect() {

@@ -1,4 +1,4 @@
-// The engines of one publisher, and its link to each.
+// The engines of one publisher that have receivers, and the link to each.
 #pragma once
 
 #include <list>
@@ -7,39 +7,46 @@
 
 namespace weightsync::trainer_side {
 
-/// What the engines are to take, and from where.
+/// What is to be sent to the engines, and from which devices.
 struct PlanRequest {
-  std::string key;  // which changes with anything that `fit` depends on
-  /// As schema_for.
+  std::string key;  // changes whenever anything that `fit` depends on changes
+  /// Plans the engines and returns the schema, as `schema_for` does.
   std::function<SharedSchema(std::span<PlannedEngine* const>)> fit;
   Device device;
   std::string devices_hash;
 };
-/// `global` must outlive it.
+/// Returns the request for a live model. `global` must outlive the request.
 PlanRequest plan_request_for(const GlobalModel& global, const Encoding& encoding);
-/// Of a version that has been captured already, whose form no engine can change.
+/// Returns the request for a version that is already captured, so that its schema is fixed.
 PlanRequest plan_request_for(const SharedSchema& schema, Device device);
 
-/// What an engine has said of itself.
+/// The result of the latest successful poll of an engine.
 struct HealthReport {
   Clock::time_point asked;
-  bool is_linked = false;  // to this publisher
+  bool is_linked = false;  // whether the engine has a session with this publisher
 };
 
-/// Every rank has one, and makes the same calls on it, one at a time. While a courier is out, only
-/// const ones. Errors begin with an engine's name.
+/// Connects to the engines and keeps their plans. Every rank has a Fleet, and makes the same calls
+/// on it, one at a time. While an UpdateTransaction is under way, only const methods may be called.
+/// Error messages begin with an engine's name.
+///
+/// Each link is in one of these states:
+///   connected     It has senders.
+///   disconnected  It has no senders. The next `connect` shakes hands again.
+///   absent        `absence` says why it misses the next version. `connect` tries it again.
+///   alias         It reaches the same receiver as an earlier link, and is not counted.
 class Fleet {
  public:
   struct Options {
     std::string transport;
     Credentials credentials;
     Requirement requirement;
-    bool on_one_host = true;  // of the ranks
-    /// Engines that have no link, and count as present.
+    bool on_one_host = true;  // whether all ranks are on one host
+    /// The number of engines that have no link (stock engines and sinks). They count as present.
     size_t others = 0;
-    /// The latest of the engine with that name, if this rank has any.
+    /// Returns the latest report on the named engine, if this rank has one.
     std::function<std::optional<HealthReport>(const std::string&)> health;
-    std::optional<bool> delta = false;    // as the publisher's
+    std::optional<bool> delta = false;    // as PublisherOptions::delta
     std::function<void()> before_commit;  // as in UpdateTransaction::Participants
   };
   Fleet(std::vector<Engine> engines, Options options);
@@ -48,37 +55,39 @@ class Fleet {
   bool has_a_loader() const;
   bool sends_by_kernel() const;
   const Credentials& credentials() const { return options_.credentials; }
-  /// For a relay, before `connect`: the next version is sent in that trainer's or push's name.
+  /// For a relay, before `connect`: sends the next version under a trainer's or a push's
+  /// credentials.
   void act_for(const Credentials& credentials);
-  /// Those that are reached by a URL, in order.
+  /// Returns the sorted URLs of the engines that have one.
   std::vector<std::string> urls() const;
-  /// Makes these the ones. `drop_lost_links` must follow.
+  /// Replaces the engines that have URLs. `drop_lost_links` must be called next.
   void relist(std::vector<Engine> engines);
 
-  /// Whether a connection of this rank's has ended.
+  /// Returns whether any of this rank's connections has ended.
   bool has_lost_a_link() const;
   /// Whether an engine that was absent may be able to take part again.
   bool has_recovered_engine() const;
-  /// Collective. Ends each link that any rank has lost. Returns those of the `pooled` snapshots
-  /// that their engines may be serving, which must never be written again.
+  /// Collective. Closes each link that any rank has lost. Returns the ids in `pooled` of the
+  /// snapshots that those engines may still be serving, which must never be written again.
   std::vector<uint64_t> drop_lost_links(Group& group, const std::vector<uint64_t>& pooled);
 
-  /// Collective. Plans the cargo for every engine, and connects to those that have no link. Throws
-  /// unless enough are there. Each step may take `timeout` seconds.
+  /// Collective. Plans the request for every engine, and connects to those that are not connected.
+  /// Throws unless enough engines are present. Each step may take `timeout` seconds.
   void connect(Group& group, const PlanRequest& request, double timeout);
   bool is_planned_for(const PlanRequest& request) const;
-  /// The form that the engines took when last heard from, if they fit the cargo, and else its own.
+  /// Returns the schema for the engines' last known slots. If those do not fit the request, returns
+  /// the model's own schema.
   SharedSchema schema(const PlanRequest& request) const;
   Placement placement() const;
-  /// The highest of the links'.
+  /// Returns the highest `densest_delta` of the links that are not absent.
   double densest_delta() const;
 
-  /// Refuses tensors whose values differ, if too many engines tie them.
+  /// Throws if too many engines tie tensors whose values differ in the trainer.
   void require_equal_tied(const Captured& captured) const;
-  /// Who takes part in a version, as of the last `connect`.
+  /// Returns the engines that take part in the next version, as of the last `connect`.
   UpdateTransaction::Participants participants();
 
-  /// Has the engines free what they keep for the next version.
+  /// Tells the engines to free the memory that they keep for the next version.
   void release(Deadline deadline);
   /// Ends this publisher's claim on the engines.
   void leave();
@@ -86,7 +95,7 @@ class Fleet {
 
  private:
   size_t listed() const;
-  /// Of links that reach one receiver, all but the first are aliases, and are left out of all else.
+  /// Among links that reach the same receiver, marks all but the first as aliases.
   void find_aliases();
   size_t required() const { return options_.requirement.of(listed()); }
   std::vector<EngineFailure> absences() const;
@@ -95,20 +104,22 @@ class Fleet {
   bool is_lost(const Link& link) const;
   bool has_answered(const Link& link) const;
 
-  /// These two are collective. This one returns whether any has answered.
-  bool hear_from(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
-                 double timeout);
+  /// Collective. Fetches the slots of these engines. Returns whether any of them is now present.
+  bool fetch_slots(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
+                   double timeout);
+  /// Collective.
   void handshake_with(Group& group, Link& link, const PlanRequest& request, Deadline deadline);
-  /// A trainer that a newer one has replaced on any engine takes no further engine.
+  /// Once a newer trainer has replaced this one on any engine, this one gives up the engines that
+  /// it has just connected to, unless it held them before.
   void yield_to_newer_trainer(const std::vector<Link*>& connected);
   void plan(const PlanRequest& request);
   void plan_one_by_one(const PlanRequest& request);
-  void tell(const std::string& call, Deadline deadline);
+  void notify_engines(const std::string& call, Deadline deadline);
 
   Options options_;
   std::list<Link> links_;
   SharedSchema schema_;
-  std::string planned_for_;  // the key of the cargo that has that form
+  std::string planned_for_;  // the key of the request that `schema_` was made for
   std::string devices_hash_;
 };
 

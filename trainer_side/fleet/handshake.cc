@@ -6,13 +6,13 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// Collective.
+// Collective. One rank makes the control call, and all ranks get the answer.
 Json call(Group& group, const Engine& engine, const std::string& name, const Json& body,
           Deadline deadline) {
   return group.ask([&] { return engine.control ? engine.control(name, body, deadline) : Json(); });
 }
 
-// Collective. The ranks join while the engine does, within its answer to `attach`.
+// Collective. The ranks join the transport while the engine joins it inside the `attach` call.
 void attach(Group& group, const Engine& engine, Connection& connection, Deadline deadline) {
   auto joining = spawn([&] { connection.senders.join(deadline); });
   const Json body{{"session", connection.session}, {"timeout", callee_timeout(deadline)}};
@@ -29,7 +29,7 @@ void attach(Group& group, const Engine& engine, Connection& connection, Deadline
       join(joining);
       joining.get();
     } catch (const gpu::Failure&) {
-      throw;  // the engine has only seen this rank go
+      throw;  // the engine only saw this rank disconnect, and does not know why
     } catch (const Error&) {
       if (!refusal) throw;
     }
@@ -75,7 +75,7 @@ Connection handshake(Group& group, const Engine& engine, const PlannedEngine& pl
   for (const Transport& transport : transports) {
     offer.update({{"transport", transport.name}, {"timeout", callee_timeout(deadline)}});
     const Json opened = call(group, engine, "open", offer, deadline);
-    // One that hangs leaves time for the next.
+    // A transport that hangs must leave time for the next one.
     const Deadline by =
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
     Connection connection{.transport = transport, .notes = notes};

@@ -1,3 +1,4 @@
+// Opens a session with an engine: picks a transport, and connects every rank to every worker.
 #pragma once
 
 #include "sync/protocol/control.h"
@@ -8,14 +9,15 @@
 
 namespace weightsync::trainer_side {
 
+/// How to reach an engine that has a receiver.
 struct Engine {
   std::string name;
   std::string host;
-  Control control;  // only on the rank that makes its control calls
+  Control control;  // set only on the rank that makes the engine's control calls
   bool has_url = false;
 };
 
-/// From the answer to `slots`.
+/// Parses an engine's answer to the `slots` call.
 PlannedEngine engine_in(const Json& slots, const std::string& name);
 
 /// One rank's end of a session.
@@ -23,18 +25,19 @@ struct Connection {
   std::string session;
   Transport transport{};
   Senders senders;
-  /// Whether the engine takes a version before its digests are known.
+  /// Whether the engine can receive a version before its digests are known.
   bool receives_early = false;
   bool swaps_in_place = false;
-  /// Of the version that the engine has last taken from us, if the next may come as a delta.
-  SharedDigests holds;
-  double speed = 1.25e9;  // in bytes a second from this rank: 10 Gbit/s, until it is measured
-  /// Why each transport before it was passed over.
+  /// The digests of the last version that the engine took from us. Valid only if the next version
+  /// may be a delta.
+  SharedDigests delta_base;
+  double speed = 1.25e9;  // bytes a second from this rank; 10 Gbit/s until it is measured
+  /// Why each transport that was tried before this one was passed over.
   std::vector<std::string> notes;
 };
 
-/// Collective. Opens a session over the first of `transports` that works from `device`. The
-/// credentials are on the engine's clock.
+/// Collective. Opens a session over the first of `transports` that works from `device`. Times in
+/// `credentials` must be on the engine's clock.
 Connection handshake(Group& group, const Engine& engine, const PlannedEngine& planned,
                      const Credentials& credentials, const std::vector<Transport>& transports,
                      Device device, Deadline deadline);

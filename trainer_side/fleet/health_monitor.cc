@@ -9,10 +9,10 @@
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr double kPatience = 2;        // seconds, for a status
-constexpr double kPatienceToMeet = 5;  // vLLM answers between two of its steps
+constexpr double kPollTimeout = 2;       // seconds
+constexpr double kFirstPollTimeout = 5;  // vLLM answers only between two of its steps
 constexpr double kTimerSlack = 0.2;
-constexpr double kLongestPause = 60;  // between two tries to catch an engine up
+constexpr double kMaxRetryDelay = 60;  // seconds between two tries to catch an engine up
 
 }  // namespace
 
@@ -40,7 +40,7 @@ void HealthMonitor::know(const std::vector<Engine>& engines) {
   for (const Engine& engine : engines) monitored_[engine.name].control = engine.control;
 }
 
-void HealthMonitor::keep(std::vector<std::string> urls) {
+void HealthMonitor::set_urls(std::vector<std::string> urls) {
   std::erase_if(urls, [&](const std::string& url) { return options_.ignored.contains(url); });
   std::ranges::sort(urls);
   const std::lock_guard lock(mutex_);
@@ -48,13 +48,14 @@ void HealthMonitor::keep(std::vector<std::string> urls) {
 }
 
 std::vector<std::string> HealthMonitor::urls() {
-  // The other thread's call may hang.
-  if (const std::unique_lock turn(listing_, after(kPatience)); turn && options_.list) {
+  // Another thread may hang in `list`, so the lock has a timeout.
+  if (const std::unique_lock list_lock(list_mutex_, after(kPollTimeout));
+      list_lock && options_.list) {
     try {
-      keep(distinct_urls(options_.list()));
-      complaint_.clear();
+      set_urls(distinct_urls(options_.list()));
+      last_list_error_.clear();
     } catch (const std::exception& error) {
-      if (std::exchange(complaint_, error.what()) != error.what())
+      if (std::exchange(last_list_error_, error.what()) != error.what())
         log::warning("the engines stay as they were, as listing them has failed: ", error.what());
     }
   }
@@ -66,7 +67,7 @@ void HealthMonitor::leave(const Credentials& ours) {
   leave(ours, {});
 }
 
-// It forgets all but those that are staying.
+// Forgets every engine that is not in `staying`, which is sorted, and ends our claim on it.
 void HealthMonitor::leave(const Credentials& ours, const std::vector<std::string>& staying) {
   std::vector<Control> left;
   std::unique_lock lock(mutex_);
@@ -83,21 +84,22 @@ void HealthMonitor::leave(const Credentials& ours, const std::vector<std::string
   });
 }
 
-void HealthMonitor::look_at(const std::string& url, const Credentials& ours,
-                            Clock::time_point renewed) {
+void HealthMonitor::poll_engine(const std::string& url, const Credentials& ours,
+                                Clock::time_point renewed) {
   std::unique_lock lock(mutex_);
-  // After a failure it is found anew, as it may have come back on other ports.
+  // The control is put back only on success, because a failed engine may come back on other ports.
   Control control = std::exchange(monitored_[url].control, nullptr);
   policy_.note_silence(url);
   lock.unlock();
-  const double patience = std::min(options_.timeout, control ? kPatience : kPatienceToMeet);
+  const double timeout = std::min(options_.timeout, control ? kPollTimeout : kFirstPollTimeout);
   if (!control) control = engine_control(Address::parse(url), options_.token);
   const Clock::time_point asked = Clock::now();
   Json answer;
   const auto failure =
-      failure_of([&] { answer = control("watch", {{"sender", ours.sender}}, after(patience)); });
-  // An engine that lets the call time out is taken for dead. Any other delay is our own.
-  const bool has_timed_out = failure && std::abs(seconds_since(asked) - patience) < kTimerSlack;
+      failure_of([&] { answer = control("watch", {{"sender", ours.sender}}, after(timeout)); });
+  // An engine that lets the call time out counts as dead. Any other delay is our own, and may have
+  // let our watch lease lapse.
+  const bool has_timed_out = failure && std::abs(seconds_since(asked) - timeout) < kTimerSlack;
   if (!has_timed_out && seconds_since(renewed) > kWatchLease) lease_lapsed_ = true;
   if (failure) return;
   const EngineState state = EngineState::from(answer, clock_reading(asked));
@@ -111,16 +113,16 @@ void HealthMonitor::look_at(const std::string& url, const Credentials& ours,
   if (options_.on_order) options_.on_order(state.order);
   if (answer.contains("acknowledge")) {
     control("watch", {{"sender", ours.sender}, {"acknowledges", answer["acknowledge"]}},
-            after(patience));
+            after(timeout));
   }
 }
 
-void HealthMonitor::look(const Credentials& ours) {
+void HealthMonitor::poll_all(const Credentials& ours) {
   const std::vector<std::string> listed = urls();
   leave(ours, listed);
-  const Clock::time_point renewed = std::exchange(last_look_, Clock::now());
+  const Clock::time_point renewed = std::exchange(last_poll_, Clock::now());
   if (seconds_since(renewed) > kWatchLease) lease_lapsed_ = true;
-  in_parallel(listed.size(), [&](size_t i) { look_at(listed[i], ours, renewed); });
+  in_parallel(listed.size(), [&](size_t i) { poll_engine(listed[i], ours, renewed); });
 }
 
 std::optional<HealthReport> HealthMonitor::health(const std::string& url) const {
@@ -145,7 +147,7 @@ std::vector<std::string> HealthMonitor::behind(const OfferedVersion& offered) {
     if (!is_behind || (seen.tries > 0 && Clock::now() < seen.next_try)) continue;
     seen.tried = id;
     seen.next_try =
-        after(std::min(kLongestPause, std::ldexp(interval(), std::min(++seen.tries, 20))));
+        after(std::min(kMaxRetryDelay, std::ldexp(interval(), std::min(++seen.tries, 20))));
     urls.push_back(url);
   }
   return urls;

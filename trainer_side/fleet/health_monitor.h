@@ -1,4 +1,4 @@
-// Knows which engines there are, and what each serves. Thread-safe.
+// Tracks which engines are listed, and polls each for the version that it serves.
 #pragma once
 
 #include <map>
@@ -12,38 +12,46 @@ namespace weightsync::trainer_side {
 
 using ListUrls = std::function<std::vector<std::string>()>;
 
-/// In their one spelling, once each, and in the order given.
+/// Normalises the URLs and removes duplicates, keeping their order.
 std::vector<std::string> distinct_urls(const std::vector<std::string>& given);
+/// Returns the engine at a URL. It has a `control` only if this rank `makes_calls`.
 Engine engine_at(const std::string& url, const Token& token, bool makes_calls);
 
+/// Thread-safe, with no thread of its own: CatchUp's thread drives the polling. No call to an
+/// engine is made with `mutex_` held.
 class HealthMonitor {
  public:
   struct Options {
     std::vector<std::string> urls;
-    ListUrls list;                  // if they can change
-    std::set<std::string> ignored;  // stock engines
+    ListUrls list;                  // set if the list of engines can change
+    std::set<std::string> ignored;  // URLs of stock engines
     Token token;
     double timeout = 60;
-    /// Gets each engine's place in the order, before the engine is told that we know of it.
+    /// Receives each engine's place in the version order, before we acknowledge it to the engine.
     std::function<void(const VersionOrder&)> on_order;
   };
-  explicit HealthMonitor(Options options) : options_(std::move(options)) { keep(options_.urls); }
+  explicit HealthMonitor(Options options) : options_(std::move(options)) {
+    set_urls(options_.urls);
+  }
 
-  /// Before the first look: these have been found already, which costs a vLLM several calls.
+  /// Reuses the controls of engines that are already connected, because finding a vLLM's receiver
+  /// takes several calls. Call it before the first poll.
   void know(const std::vector<Engine>& engines);
 
   const Token& token() const { return options_.token; }
-  /// Asks for them anew, and sorts them. If that fails, they stay as they were.
+  /// Lists the engines again, and returns their sorted URLs. If listing fails, returns the previous
+  /// list.
   std::vector<std::string> urls();
-  /// Calls `watch` on each engine. One thread at a time may look.
-  void look(const Credentials& ours);
+  /// Polls each engine with a `watch` call. Only one thread may poll at a time.
+  void poll_all(const Credentials& ours);
   /// Ends our run's claim on the engines.
   void leave(const Credentials& ours);
-  /// Seconds from one look to the next.
+  /// Seconds between two polls.
   double interval() const { return std::clamp(options_.timeout / 20, 0.02, 1.0); }
 
   std::optional<HealthReport> health(const std::string& url) const;
-  /// After a look: those of CatchUpPolicy::behind that have not been tried too lately.
+  /// Call it after a poll. Returns the result of CatchUpPolicy::behind, without the engines whose
+  /// last catch-up was too recent. Retries back off exponentially.
   std::vector<std::string> behind(const OfferedVersion& offered);
   bool is_replaced(const VersionOrder& order) const;
 
@@ -51,24 +59,24 @@ class HealthMonitor {
   struct MonitoredEngine {
     Control control;
     std::optional<HealthReport> health;
-    std::string tried;  // the version
+    std::string tried;  // the id of the version last tried in a catch-up
     int tries = 0;
     Deadline next_try;
   };
 
-  /// `renewed` is when the look before began.
-  void look_at(const std::string& url, const Credentials& ours, Clock::time_point renewed);
-  void keep(std::vector<std::string> urls);
+  /// `renewed` is when the previous poll began.
+  void poll_engine(const std::string& url, const Credentials& ours, Clock::time_point renewed);
+  void set_urls(std::vector<std::string> urls);
   void leave(const Credentials& ours, const std::vector<std::string>& staying);
 
   const Options options_;
-  std::timed_mutex listing_;
-  std::string complaint_;
+  std::timed_mutex list_mutex_;
+  std::string last_list_error_;
   mutable std::mutex mutex_;
   std::vector<std::string> urls_;
   std::map<std::string, MonitoredEngine> monitored_;
   CatchUpPolicy policy_;
-  Clock::time_point last_look_ = Clock::now();  // when it began
+  Clock::time_point last_poll_ = Clock::now();  // when the last poll began
   std::atomic<bool> lease_lapsed_ = false;      // since `behind` was last called
 };
 

@@ -5,15 +5,16 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// An engine holds a compact version beside its weights. It is at most this part of a full one.
-constexpr int64_t kCompactPart = 4;
+// An engine holds a compact version beside its weights. A version is compact if it has at most
+// 1/kCompactDivisor of the full size.
+constexpr int64_t kCompactDivisor = 4;
 
 }  // namespace
 
 Basis EnginePayload::basis_of(size_t tensor) const {
   const size_t source = link_.planned.plan.sources[tensor];
   if (!may_have_deltas_ || in_full_.contains(source)) return Basis::kOther;
-  const std::string& held = link_.holds.get().at(source);
+  const std::string& held = link_.delta_base.get().at(source);
   if (held == captured_.digests()[source]) return Basis::kSame;
   return captured_.delta && held == captured_.delta->base.get()[source] ? Basis::kBase
                                                                         : Basis::kOther;
@@ -37,7 +38,7 @@ EnginePayload::Sizes EnginePayload::pack() {
 }
 
 void EnginePayload::settle(Sizes all) {
-  const bool is_compact = all.bytes <= payload_of(link_.planned) / kCompactPart;
+  const bool is_compact = all.bytes <= payload_of(link_.planned) / kCompactDivisor;
   if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
     announcement_ = {{"bytes", all.bytes}, {"compact", is_compact}};
     delta_bytes_ += all.bytes;

@@ -9,36 +9,39 @@
 
 namespace weightsync::trainer_side {
 
-/// All ranks make the same calls on theirs.
+/// Decides which chunks are sent in full and which as deltas. All ranks make the same calls:
+/// `pack`, then `settle` if `may_have_deltas`, then `ship`. After `resend`, that sequence repeats.
 class EnginePayload {
  public:
   EnginePayload(const Link& link, const Captured& captured)
       : link_(link),
         captured_(captured),
-        may_have_deltas_(link.holds.valid() && captured.snapshot) {}
+        may_have_deltas_(link.delta_base.valid() && captured.snapshot) {}
 
-  /// If so, the ranks must `settle` how it travels before it is shipped.
+  /// If true, the ranks must call `settle` before `ship`.
   bool may_have_deltas() const { return may_have_deltas_; }
 
   struct Sizes {
     int64_t bytes = 0;
-    int64_t deltas = 0;  // chunks
+    int64_t deltas = 0;  // the number of chunks that are deltas
   };
-  /// Divides this rank's chunks. If it may have deltas, that waits for the verdict.
+  /// Splits this rank's chunks into raw chunks and deltas. Waits for the digests if
+  /// `may_have_deltas`.
   Sizes pack();
-  /// Takes the sums over all ranks.
+  /// Decides whether deltas are sent, from the sum of all ranks' results of `pack`.
   void settle(Sizes all);
-  /// One for each worker, with no identity. It follows `pack`.
+  /// Returns one shipment for each worker. The caller fills in `sequence` and `pooled`.
   std::vector<Shipment> ship();
 
-  /// For the call `stage`: null unless deltas travel.
+  /// The "delta" field of the `stage` call. It is null unless deltas are sent.
   const Json& announcement() const { return announcement_; }
-  /// These tensors of the engine's did not come out right, and go in full. The second time, all do.
+  /// Marks tensors (by the engine's indices) that the engine could not rebuild, to be sent in full.
+  /// After a second call, all tensors are sent in full.
   void resend(const std::vector<size_t>& tensors);
 
-  /// Of the last shipments.
+  /// The bytes in this rank's last shipments.
   int64_t own_bytes() const { return own_bytes_; }
-  /// From all ranks, over all attempts.
+  /// The bytes that all ranks have sent, over all attempts.
   int64_t bytes_sent() const;
   /// How many tensors the engine has asked for again.
   size_t resent() const { return resent_; }
@@ -49,7 +52,7 @@ class EnginePayload {
   const Link& link_;
   const Captured& captured_;
   bool may_have_deltas_;
-  std::set<size_t> in_full_;  // of the trainer's tensors
+  std::set<size_t> in_full_;  // indices of the trainer's tensors
   std::vector<DeltaSplit> splits_;
   Json announcement_;
   int64_t own_bytes_ = 0;

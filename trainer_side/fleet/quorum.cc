@@ -10,8 +10,8 @@
 namespace weightsync::trainer_side {
 namespace {
 
-struct Silent : Error {
-  Silent() : Error(kEngine, "it does not answer") {}
+struct NoAnswer : Error {
+  NoAnswer() : Error(kEngine, "it does not answer") {}
 };
 
 }  // namespace
@@ -21,7 +21,7 @@ bool is_silence(const std::exception_ptr& failure) {
     if (failure) std::rethrow_exception(failure);
     return false;
   } catch (const std::exception& error) {
-    return dynamic_cast<const Silent*>(&error) != nullptr;
+    return dynamic_cast<const NoAnswer*>(&error) != nullptr;
   }
 }
 
@@ -43,7 +43,7 @@ Requirement Requirement::named(const std::string& text) {
 }
 
 size_t Requirement::of(size_t listed) const {
-  constexpr double kSlack = 1e-9;  // 0.07 * 100 is above 7
+  constexpr double kSlack = 1e-9;  // in floating point, 0.07 * 100 is above 7
   return count_.value_or(
       static_cast<size_t>(std::ceil(fraction_ * static_cast<double>(listed) * (1 - kSlack))));
 }
@@ -70,18 +70,18 @@ std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& call
   std::condition_variable changed;
   size_t ended = 0;
   size_t answered = 0;
-  std::optional<Clock::time_point> since;  // when enough had
+  std::optional<Clock::time_point> since;  // when enough calls had succeeded
   if (enough == 0) since = Clock::now();
 
-  std::deque<Interrupt> cuts(count);
-  const auto attend = [&](size_t i) {
-    const Interrupt::Scope scope(&cuts[i]);
+  std::deque<Interrupt> interrupts(count);
+  const auto run_call = [&](size_t i) {
+    const Interrupt::Scope scope(&interrupts[i]);
     try {
-      if (enough == 0 && calls[i].grace == 0) throw Silent();
+      if (enough == 0 && calls[i].grace == 0) throw NoAnswer();
       calls[i].call();
     } catch (const std::exception&) {
-      failures[i] =
-          cuts[i].is_raised() ? std::make_exception_ptr(Silent()) : std::current_exception();
+      failures[i] = interrupts[i].is_raised() ? std::make_exception_ptr(NoAnswer())
+                                              : std::current_exception();
     }
     const std::lock_guard lock(mutex);
     ++ended;
@@ -89,7 +89,7 @@ std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& call
     changed.notify_all();
   };
   std::vector<std::future<void>> running(count);
-  for (size_t i = 0; i < count; ++i) running[i] = std::async(std::launch::async, attend, i);
+  for (size_t i = 0; i < count; ++i) running[i] = std::async(std::launch::async, run_call, i);
 
   std::unique_lock lock(mutex);
   while (!changed.wait_until(lock, after(0.02), [&] { return ended == count; })) {
@@ -97,7 +97,7 @@ std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& call
     lock.unlock();
     const bool is_interrupted = Interrupt::is_due();
     for (size_t i = 0; i < count; ++i) {
-      if (is_interrupted || waited >= calls[i].grace) cuts[i].raise();
+      if (is_interrupted || waited >= calls[i].grace) interrupts[i].raise();
     }
     lock.lock();
   }

@@ -1,4 +1,4 @@
-// How many engines must take a version, and how long the rest are waited for.
+// How many engines must accept a version, and how long to wait for the other engines.
 #pragma once
 
 #include <exception>
@@ -10,11 +10,13 @@
 
 namespace weightsync::trainer_side {
 
+/// The publisher's `require` option.
 class Requirement {
  public:
-  /// "all", a whole number, or a fraction such as "0.75".
+  /// Parses "all", a whole number, or a fraction such as "0.75".
   static Requirement named(const std::string& text);
 
+  /// Returns how many of the `listed` engines are required.
   size_t of(size_t listed) const;
 
  private:
@@ -27,19 +29,21 @@ struct EngineFailure {
   Error cause;
 };
 
-/// Why too few of the `listed` engines can take a version. It begins with an engine's name.
+/// Returns the error for when too few of the `listed` engines can accept a version. The message
+/// begins with an engine's name.
 Error shortfall(const std::vector<EngineFailure>& absent, size_t listed, size_t required);
 
-/// Asks one engine something, within a deadline of its own.
+/// A call to one engine. The call must enforce its own deadline.
 struct QuorumCall {
   std::function<void()> call;
-  /// For how many seconds it is waited for once enough others have answered.
+  /// How many more seconds to wait for this call once enough other calls have succeeded.
   double grace = 1;
 };
 
-/// Makes all calls at once. Returns what each threw, or null.
+/// Makes all calls in parallel. Once `enough` have succeeded, each remaining call is interrupted
+/// after its grace period. Returns what each call threw, or null.
 std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& calls, size_t enough);
-/// Whether that says that the call was cut short.
+/// Returns whether a failure from `await_quorum` means that the call was interrupted unanswered.
 bool is_silence(const std::exception_ptr& failure);
 
 }  // namespace weightsync::trainer_side

@@ -5,7 +5,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// A fault of our GPU comes first, as no engine can tell of it.
+// Throws the first failure. A fault of our own GPU takes priority, as no engine can report it.
 void throw_first(const std::vector<std::exception_ptr>& failures) {
   std::exception_ptr first;
   for (const std::exception_ptr& failure : failures) {

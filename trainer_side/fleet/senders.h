@@ -1,10 +1,11 @@
+// One rank's data connections to one engine.
 #pragma once
 
 #include "sync/transport/transport.h"
 
 namespace weightsync::trainer_side {
 
-/// One rank's senders to an engine, one for each of its workers. The methods are those of Sender.
+/// Holds one Sender for each of the engine's workers, and forwards each call to all of them.
 class Senders {
  public:
   void add(std::unique_ptr<Sender> sender) { senders_.push_back(std::move(sender)); }
@@ -12,7 +13,7 @@ class Senders {
   bool empty() const { return senders_.empty(); }
 
   void join(Deadline deadline);
-  /// Leaves a failure for `finish` to throw.
+  /// Takes one shipment for each worker. A failure is kept for `finish` to throw.
   void start(std::vector<Shipment> shipments, Deadline deadline);
   void finish(Deadline deadline);
   double seconds_taken() const;

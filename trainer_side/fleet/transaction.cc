@@ -6,8 +6,8 @@
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr int kLongestRest = 10;              // timeouts
-constexpr int64_t kLeastToMeasure = 1 << 20;  // bytes; the time of less is mostly latency
+constexpr int kMaxBackoff = 10;  // the longest backoff, as a multiple of the timeout
+constexpr int64_t kMinBytesToMeasure = 1 << 20;  // smaller sends measure mostly latency
 
 Json version_json(const Version& version) {
   return {{"step", version.step}, {"digest", version.digest}};
@@ -21,8 +21,8 @@ UpdateTransaction::Failures UpdateTransaction::on_each_link(
                      [&](size_t i) { step(*participants_.links[i], i); });
 }
 
-std::vector<Link*> UpdateTransaction::leave_behind(SocketGroup& socket_group,
-                                                   const Failures& failures) {
+std::vector<Link*> UpdateTransaction::drop_failed_links(SocketGroup& socket_group,
+                                                        const Failures& failures) {
   std::vector<int64_t> failed(failures.size());
   std::ranges::transform(failures, failed.begin(), [](const auto& each) { return each ? 1 : 0; });
   socket_group.sum(failed);
@@ -49,28 +49,29 @@ void UpdateTransaction::require_enough() const {
 
 void UpdateTransaction::drop_lost_engines(SocketGroup& socket_group) {
   deadline_ = after(timeout_);
-  leave_behind(socket_group, on_each_link([](Link& link, size_t /*i*/) {
-                 if (!link.senders.connected()) throw Error("the connection was lost");
-               }));
+  drop_failed_links(socket_group, on_each_link([](Link& link, size_t /*i*/) {
+                      if (!link.senders.connected()) throw Error("the connection was lost");
+                    }));
   require_enough();
 }
 
 void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
   const Captured& captured = *delivery_.captured;
-  // A send that waits on the GPU for the verdict could block the CUDA calls that the verdict needs.
-  // With a delta for any engine, none is called before the verdict.
-  const bool calls_late = std::ranges::any_of(participants_.links,
-                                              [](const Link* link) { return link->holds.valid(); });
+  // A send kernel that waits for the engine could block the CUDA calls that compute the digests. So
+  // wait for the digests first if an engine starts to receive only once it has them. That is true
+  // of every engine if any engine may get a delta.
+  const bool receives_late = std::ranges::any_of(
+      participants_.links, [](const Link* link) { return link->delta_base.valid(); });
   const auto would_wait = [&](const Link* link) {
-    return link->transport.sends_by_kernel && (calls_late || !link->receives_early);
+    return link->transport.sends_by_kernel && (receives_late || !link->receives_early);
   };
   if (std::ranges::any_of(participants_.links, would_wait)) delivery_.version.wait();
   pooled_ = pooled;
   for (Link* link : participants_.links) {
-    EnginePayload& load = payloads_.try_emplace(link, *link, captured).first->second;
+    EnginePayload& payload = payloads_.try_emplace(link, *link, captured).first->second;
     if (link->transport.lends) link->leases.push_back(captured.snapshot);
-    if (load.may_have_deltas()) continue;
-    load.pack();
+    if (payload.may_have_deltas()) continue;
+    payload.pack();
     ship(*link);
   }
 }
@@ -84,8 +85,7 @@ void UpdateTransaction::ship(Link& link) {
   link.senders.start(std::move(shipments), deadline_);
 }
 
-void UpdateTransaction::settle_and_ship(SocketGroup& socket_group,
-                                        const std::vector<Link*>& links) {
+void UpdateTransaction::agree_and_send(SocketGroup& socket_group, const std::vector<Link*>& links) {
   if (links.empty()) return;
   std::vector<int64_t> sums;
   for (const Link* link : links) {
@@ -102,19 +102,21 @@ void UpdateTransaction::settle_and_ship(SocketGroup& socket_group,
 void UpdateTransaction::stream() {
   const std::vector<Link*>& links = participants_.links;
   if (links.empty()) return;
-  std::vector<std::vector<BucketSendPlan>> shipping(links.size());
+  std::vector<std::vector<BucketSendPlan>> send_plans(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
     for (size_t worker = 0; worker < links[i]->planned.layout.size(); ++worker)
-      shipping[i].emplace_back(links[i]->planned, worker);
+      send_plans[i].emplace_back(links[i]->planned, worker);
   }
-  // After a failure a link is closed, and its engine says why. It cannot know of our GPU's faults.
-  Failures faults(links.size());
+  // A failed send closes its link, and the engine's answer to `stage` gives the reason. Only faults
+  // of our own GPU are collected here, because the engine cannot know of them.
+  Failures gpu_faults(links.size());
   const auto send = [&](const CapturePlan& order, const std::shared_ptr<const Snapshot>& bucket) {
-    // All take each bucket together, so one that stalls must leave the others time for the rest.
+    // All engines receive each bucket together, so a stalled engine must leave the others time for
+    // the remaining buckets.
     const Deadline by = can_spare_one() ? after(seconds_until(deadline_) / 2) : deadline_;
     for (size_t i = 0; i < links.size(); ++i) {
       std::vector<Shipment> shipments;
-      for (const BucketSendPlan& worker : shipping[i])
+      for (const BucketSendPlan& worker : send_plans[i])
         shipments.push_back({delivery_.sequence, bucket, worker.chunks_for(order)});
       links[i]->senders.start(std::move(shipments), by);
     }
@@ -122,7 +124,7 @@ void UpdateTransaction::stream() {
       try {
         link.senders.finish(by);
       } catch (const gpu::Failure&) {
-        faults[i] = std::current_exception();
+        gpu_faults[i] = std::current_exception();
       }
     });
   };
@@ -132,7 +134,7 @@ void UpdateTransaction::stream() {
     for (Link* link : links) link->senders.abort();
     throw;
   }
-  for (const std::exception_ptr& fault : faults) {
+  for (const std::exception_ptr& fault : gpu_faults) {
     if (fault) std::rethrow_exception(fault);
   }
 }
@@ -148,24 +150,27 @@ Json UpdateTransaction::call(const Link& link, const std::string& name, Json bod
   return link.engine.control(name, body, deadline);
 }
 
+// Finishes the send on another thread, while this thread makes the control calls: `receive`, if the
+// engine can start before the digests are known, and then `stage` with the digests.
 Json UpdateTransaction::stage_on(Link& link) const {
   const Captured& captured = *delivery_.captured;
-  const EnginePayload* load = captured.snapshot ? &payloads_.at(&link) : nullptr;
+  const EnginePayload* payload = captured.snapshot ? &payloads_.at(&link) : nullptr;
   auto sending = spawn([&] {
     if (captured.snapshot) link.senders.finish(deadline_);
   });
   std::exception_ptr failure;
   Json answer;
   try {
-    if (captured.is_early && link.receives_early && !link.holds.valid())
+    if (captured.is_early && link.receives_early && !link.delta_base.valid())
       call(link, "receive", {}, deadline_);
     Json body = version_json(delivery_.version.get());
     for (const size_t source : link.planned.plan.sources)
       body["digests"].push_back(source == NameMatch::kNone ? "" : captured.digests()[source]);
-    if (load == nullptr) body["rounds"] = captured.rounds;
-    if (load != nullptr && !load->announcement().is_null()) body["delta"] = load->announcement();
+    if (payload == nullptr) body["rounds"] = captured.rounds;
+    if (payload != nullptr && !payload->announcement().is_null())
+      body["delta"] = payload->announcement();
     if (participants_.links.size() > 1)
-      body["linger"] = kGraceSeconds;  // another may take all its time
+      body["linger"] = kGraceSeconds;  // another engine may need its whole timeout
     link.planned.plan.require_equal_tied(captured.manifest(), captured.digests());
     answer = call(link, "stage", std::move(body), deadline_);
   } catch (const std::exception&) {
@@ -173,7 +178,8 @@ Json UpdateTransaction::stage_on(Link& link) const {
     link.senders.abort();
   }
   if (!captured.snapshot) delivery_.streamed.wait();
-  // The engine's answer says whether all arrived, and why not. It cannot know of our GPU's faults.
+  // The engine's answer says whether everything arrived, and why not. So a send error is thrown
+  // only if it is a fault of our own GPU, which the engine cannot know of.
   try {
     sending.get();
   } catch (const gpu::Failure&) {
@@ -183,58 +189,61 @@ Json UpdateTransaction::stage_on(Link& link) const {
   }
   if (failure) std::rethrow_exception(failure);
   const double seconds = link.senders.seconds_taken();
-  if (load != nullptr && load->own_bytes() >= kLeastToMeasure && seconds > 0)
-    link.speed = static_cast<double>(load->own_bytes()) / seconds;
+  if (payload != nullptr && payload->own_bytes() >= kMinBytesToMeasure && seconds > 0)
+    link.speed = static_cast<double>(payload->own_bytes()) / seconds;
   return answer;
 }
 
+// Each pass starts the sends that have not started, and stages on the pending links in parallel. An
+// engine that could not rebuild some tensors from a delta lists them under "resend". The ranks
+// share that list, and the engine's link is pending again in the next pass.
 UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
   const std::vector<Link*>& links = participants_.links;
-  std::vector<Link*> unshipped;
+  std::vector<Link*> unsent;
   for (Link* link : links) {
     if (delivery_.captured->snapshot && payloads_.at(link).may_have_deltas())
-      unshipped.push_back(link);
+      unsent.push_back(link);
   }
-  // A stalled engine uses up the deadline, and the others' second tries come after it.
-  const Deadline for_resending =
+  // A stalled engine uses up the deadline, and resends to other engines begin only after that.
+  const Deadline resend_deadline =
       after(seconds_until(deadline_) + (links.size() > 1 ? kGraceSeconds / 2 : 0));
   Failures failures(links.size());
-  for (std::vector<Link*> due = links; !due.empty(); unshipped = due) {
-    settle_and_ship(socket_group, unshipped);
-    std::vector<std::vector<size_t>> wrong(links.size());
+  for (std::vector<Link*> pending = links; !pending.empty(); unsent = pending) {
+    agree_and_send(socket_group, unsent);
+    std::vector<std::vector<size_t>> to_resend(links.size());
     const Failures found = on_each_link([&](Link& link, size_t i) {
-      if (std::ranges::find(due, &link) == due.end()) return;
+      if (std::ranges::find(pending, &link) == pending.end()) return;
       const Json answer = stage_on(link);
-      if (answer.contains("resend")) wrong[i] = answer["resend"].get<std::vector<size_t>>();
-      if (!wrong[i].empty() &&
+      if (answer.contains("resend")) to_resend[i] = answer["resend"].get<std::vector<size_t>>();
+      if (!to_resend[i].empty() &&
           (!payloads_.contains(&link) || payloads_.at(&link).announcement().is_null()))
         throw Error(Error::kEngine, "it has asked again for what was sent in full");
     });
-    std::vector<int64_t> asks(links.size());
+    std::vector<int64_t> wants_resend(links.size());
     for (size_t i = 0; i < links.size(); ++i) {
       if (found[i]) failures[i] = found[i];
-      asks[i] = !found[i] && !wrong[i].empty() ? 1 : 0;
+      wants_resend[i] = !found[i] && !to_resend[i].empty() ? 1 : 0;
     }
-    if (!unshipped.empty()) socket_group.sum(asks);
-    due.clear();
+    if (!unsent.empty()) socket_group.sum(wants_resend);
+    pending.clear();
     for (size_t i = 0; i < links.size(); ++i) {
-      if (asks[i] == 0) continue;
+      if (wants_resend[i] == 0) continue;
       const Json tensors =
-          socket_group.ask([&] { return wrong[i].empty() ? Json() : Json(wrong[i]); });
-      payloads_.at(due.emplace_back(links[i])).resend(tensors);
-      deadline_ = for_resending;
+          socket_group.ask([&] { return to_resend[i].empty() ? Json() : Json(to_resend[i]); });
+      payloads_.at(pending.emplace_back(links[i])).resend(tensors);
+      deadline_ = resend_deadline;
     }
   }
   return failures;
 }
 
-std::optional<std::string> UpdateTransaction::note_base(Link& link, bool wants_full) const {
+std::optional<std::string> UpdateTransaction::update_delta_base(Link& link, bool wants_full) const {
   const Captured& captured = *delivery_.captured;
-  // Lent pages cost nothing to send.
+  // By default, use no deltas if the engine maps the snapshot, because that copies nothing.
   const bool is_wanted = participants_.delta.value_or(!link.transport.lends);
   const bool takes_delta =
       is_wanted && !wants_full && captured.snapshot && link.transport.carries_deltas();
-  link.holds = takes_delta ? captured.verdict : SharedDigests();
+  link.delta_base = takes_delta ? captured.verdict : SharedDigests();
   link.densest_delta = !takes_delta          ? 0
                        : participants_.delta ? kDensestDelta
                                              : break_even(link.speed);
@@ -244,7 +253,7 @@ std::optional<std::string> UpdateTransaction::note_base(Link& link, bool wants_f
          "loader that is lent the trainer's pages";
 }
 
-// No engine is told to serve a version that was not staged.
+// Ends the lease that `start` took. That is safe because this engine will not be told to commit.
 void UpdateTransaction::end_lease(Link& link) const {
   if (link.transport.lends && delivery_.captured->snapshot) link.leases.pop_back();
 }
@@ -261,11 +270,13 @@ void UpdateTransaction::stage(SocketGroup& socket_group) {
   const Deadline deadline = deadline_;
   try {
     const Failures failures = stage_on_all(socket_group);
-    delivery_.captured->digests();  // a refusal is no fault of the engines, which may have received
-    for (Link* link : leave_behind(socket_group, failures)) {
+    // Throws if the digest check refused the version. That is no fault of the engines, even if they
+    // have received it already.
+    delivery_.captured->digests();
+    for (Link* link : drop_failed_links(socket_group, failures)) {
       end_lease(*link);
       if (seconds_until(deadline) < timeout_ / 5 && ++link->timeouts > 1)
-        link->rests_until = after(timeout_ * std::min(link->timeouts, kLongestRest));
+        link->backoff_until = after(timeout_ * std::min(link->timeouts, kMaxBackoff));
     }
     require_enough();
   } catch (const Error&) {
@@ -304,23 +315,23 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
     link.timeouts = 0;
     link.leases.clear();
     if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery_.captured->snapshot);
-    const EnginePayload* load = delivery_.captured->snapshot ? &payloads_.at(&link) : nullptr;
+    const EnginePayload* payload = delivery_.captured->snapshot ? &payloads_.at(&link) : nullptr;
     reports.push_back({link.engine.name, std::string(link.transport.name),
-                       load != nullptr ? load->bytes_sent() : payload_of(link.planned),
+                       payload != nullptr ? payload->bytes_sent() : payload_of(link.planned),
                        static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
     if (outcome[kStagedOnHost] != 0) {
       reports.back().notes.emplace_back(
           "staged in pinned host memory: the engine's GPU has no room for a second copy");
     }
-    if (load != nullptr && load->resent() > 0) {
+    if (payload != nullptr && payload->resent() > 0) {
       reports.back().notes.push_back(cat("it did not hold the delta's base, and got ",
-                                         load->resent(), " of its tensors in full"));
+                                         payload->resent(), " of its tensors in full"));
     }
-    if (auto note = note_base(link, outcome[kWantsFull] != 0))
+    if (auto note = update_delta_base(link, outcome[kWantsFull] != 0))
       reports.back().notes.push_back(std::move(*note));
   }
   delivery_.was_committed = !reports.empty();
-  if (reports.size() < participants_.links.size()) leave_behind(socket_group, failures);
+  if (reports.size() < participants_.links.size()) drop_failed_links(socket_group, failures);
   participants_.links.clear();
   if (const auto failure = failure_of([&] { require_enough(); })) {
     if (reports.empty()) throw Error(*failure);
@@ -343,7 +354,8 @@ Report UpdateTransaction::deliver(SocketGroup& socket_group) {
       abort();
       throw Error(*refusal);
     }
-    // The slowest engine must not use up the others' time.
+    // Commit gets a new deadline, so that the slowest engine's staging does not use up the time of
+    // the others.
     const Deadline by =
         links.size() > 1 || participants_.before_commit ? after(timeout_) : deadline_;
     socket_group.set_deadline(after(seconds_until(by) + kGraceSeconds));

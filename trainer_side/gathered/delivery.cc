@@ -6,13 +6,13 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// Collective.
+// Collective. Returns the reports of all ranks, in rank order.
 std::vector<EngineReport> reports_of_all(Group& group, const std::vector<EngineReport>& own) {
   std::vector<EngineReport> all;
   const std::vector<size_t> counts = group.gather(own.size());
   for (int rank = 0; rank < group.size(); ++rank) {
     if (counts[rank] == 0) continue;
-    const Json told = group.ask([&] {
+    const Json shared = group.ask([&] {
       Json rows;
       for (size_t i = 0; rank == group.rank() && i < own.size(); ++i) {
         const auto& [name, transport, bytes, pause, notes] = own[i];
@@ -20,7 +20,7 @@ std::vector<EngineReport> reports_of_all(Group& group, const std::vector<EngineR
       }
       return rows;
     });
-    for (const Json& row : told) all.push_back({row[0], row[1], row[2], row[3], row[4]});
+    for (const Json& row : shared) all.push_back({row[0], row[1], row[2], row[3], row[4]});
   }
   return all;
 }
@@ -73,18 +73,19 @@ std::vector<EngineReport> GatheredDelivery::routes() {
 std::vector<EngineReport> GatheredDelivery::take(const Turn& turn, const GlobalModel& global,
                                                  const Captured& checked, const Version& version,
                                                  Deadline deadline) {
-  capturers_.on_gpu.exchange().release();  // the group has one room, which the feed now takes
+  // The group has only one GPU buffer, and the stream needs it now.
+  capturers_.on_gpu.exchange().release();
   TensorStream tensor_stream(socket_group_, trainer_, global, checked, turn.cutting, deadline);
   std::vector<EngineReport> reports;
   std::exception_ptr failure;
   attempt(failure, [&] {
     if (turn.own) reports = turn.own->take(version, tensor_stream, deadline);
   });
-  const std::optional<Error> unfed = failure_of([&] { tensor_stream.finish(); });
+  const std::optional<Error> gather_failure = failure_of([&] { tensor_stream.finish(); });
   socket_group_.agree([&] {
     if (failure) std::rethrow_exception(failure);
   });
-  if (unfed) throw Error(*unfed);
+  if (gather_failure) throw Error(*gather_failure);
   return reports_of_all(socket_group_, reports);
 }
 

@@ -1,5 +1,4 @@
-// The sinks of one publisher. In each turn the version is gathered once, for at most one taker on
-// each rank. Every rank has one of these, and makes the same calls on it.
+// Delivers versions to the sinks of one publisher, as whole tensors.
 #pragma once
 
 #include "trainer_side/capture/bucketed_capture.h"
@@ -7,6 +6,8 @@
 
 namespace weightsync::trainer_side {
 
+/// Sinks are served in turns. Each turn gathers the version once, for at most one sink on each
+/// rank. Every rank has a GatheredDelivery with the same turns, and makes the same calls on it.
 class GatheredDelivery {
  public:
   GatheredDelivery(SocketGroup& socket_group, Group& trainer, Capturers& capturers,
@@ -16,17 +17,19 @@ class GatheredDelivery {
         capturers_(capturers),
         buckets_(socket_group, capturers, bucket_bytes) {}
 
-  /// `own` may be null.
+  /// Adds a turn. `own` is this rank's sink for the turn, or null.
   void add(std::shared_ptr<FullTensorSink> own, const Encoding& encoding,
            const FullTensors::Cutting& cutting);
   bool empty() const { return turns_.empty(); }
   const Encoding& first_encoding() const { return turns_.front().encoding; }
 
-  /// The next four are collective. This one refuses a model that some taker would not take.
+  /// `check`, `connect`, `routes` and `deliver` are collective. `check` throws if any sink would
+  /// not accept the model.
   void check(const Model& model);
   void connect(const std::string& incarnation, Device device, Deadline deadline);
   std::vector<EngineReport> routes();
-  /// `captured` has passed its verdict. A failure does not keep later turns from being taken.
+  /// `captured` must have passed its digest check. Later turns still run after a turn has failed,
+  /// and the errors are returned together.
   std::optional<Error> deliver(const GlobalModel& global, const Captured& captured,
                                const Version& version, double timeout,
                                std::vector<EngineReport>& reports);

@@ -1,3 +1,4 @@
+// The interface to engines that take whole tensors instead of running a receiver's protocol.
 #pragma once
 
 #include "sync/protocol/version.h"
@@ -6,25 +7,26 @@
 
 namespace weightsync::trainer_side {
 
-/// Engines that take whole tensors from one rank, on the caller's thread, and cannot roll back.
-/// Errors begin with an engine's name.
+/// One or more engines that take whole tensors from one rank, on the caller's thread, and cannot
+/// roll back. Error messages begin with an engine's name.
 class FullTensorSink {
  public:
   virtual ~FullTensorSink() = default;
 
-  /// Refuses what it would not take, and changes nothing.
+  /// Throws if the sink would not accept this schema. Changes nothing.
   virtual void check(const VersionSchema& /*schema*/, Device /*device*/) const {}
-  /// Follows the first check.
+  /// Called after the first `check`.
   virtual void connect(const std::string& /*incarnation*/, Device /*device*/,
                        Deadline /*deadline*/) {}
-  /// Follows `connect`: how a version of so many bytes would go, and what was not compared.
+  /// Called after `connect`. Reports how a version of `bytes` bytes would be sent, and what could
+  /// not be checked.
   virtual std::vector<EngineReport> routes(const VersionSchema& schema, int64_t bytes) const = 0;
   virtual std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
                                          Deadline deadline) = 0;
-  /// After `take` has failed: whether it wants the same version once more.
+  /// After `take` has failed: returns whether the sink wants the same version once more.
   virtual bool wants_repair() const { return false; }
   virtual void release() {}
-  /// The publisher has closed in good order.
+  /// Called when the publisher closes cleanly.
   virtual void leave(const std::string& /*incarnation*/) {}
 };
 

@@ -31,16 +31,16 @@ Manifest TensorStream::bucket() const {
   return {within.begin(), within.end()};
 }
 
-std::vector<TensorView> TensorStream::own_room() {
+std::vector<TensorView> TensorStream::views_in_buffer() {
   const Manifest tensors = bucket();
   int64_t size = kAlignment;
   for (const TensorInfo& info : tensors) size += align_up(info.bytes());
-  if (!room_ || room_->size() < size) {
-    room_.reset();
-    room_ = device_.is_gpu() ? gpu::allocate(device_.index, size) : Mapping::anonymous(size);
+  if (!buffer_ || buffer_->size() < size) {
+    buffer_.reset();
+    buffer_ = device_.is_gpu() ? gpu::allocate(device_.index, size) : Mapping::anonymous(size);
   }
   std::vector<TensorView> views;
-  std::byte* at = room_->data();
+  std::byte* at = buffer_->data();
   for (const TensorInfo& info : tensors)
     views.push_back(view_at(std::exchange(at, at + align_up(info.bytes())), info, device_));
   return views;
@@ -55,12 +55,13 @@ void TensorStream::fill(std::span<std::byte* const> outs) {
 }
 
 std::vector<TensorView> TensorStream::next() {
-  const std::vector<TensorView> views = own_room();
+  const std::vector<TensorView> views = views_in_buffer();
   gather(true, [&] { return views; });
   return views;
 }
 
-bool TensorStream::gather(bool reads, const std::function<std::vector<TensorView>()>& room) {
+bool TensorStream::gather(bool reads,
+                          const std::function<std::vector<TensorView>()>& destinations) {
   const size_t before = done_;
   const size_t start = first();
   std::vector<TensorView> views;
@@ -68,7 +69,7 @@ bool TensorStream::gather(bool reads, const std::function<std::vector<TensorView
     std::array<int64_t, 1> readers{reads ? 1 : 0};
     socket_group_.sum(readers);
     if (readers[0] == 0) return;
-    socket_group_.agree([&] { views = room(); });
+    socket_group_.agree([&] { views = destinations(); });
     std::vector<std::byte*> outs(views.size());
     std::ranges::transform(views, outs.begin(), &TensorView::data);
     tensors_.fill(start, outs, stream_, deadline_);
@@ -104,7 +105,7 @@ void TensorStream::verify(const std::vector<TensorView>& views, size_t first) {
 
 void TensorStream::finish() {
   if (failure_) std::rethrow_exception(failure_);
-  while (done_ < ends_.size() && gather(false, [&] { return own_room(); })) {
+  while (done_ < ends_.size() && gather(false, [&] { return views_in_buffer(); })) {
   }
 }
 

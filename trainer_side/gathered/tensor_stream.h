@@ -1,4 +1,4 @@
-// One version as whole tensors, gathered a bucket at a time, for at most one reader on each rank.
+// Gathers one version as whole tensors, a bucket at a time, for at most one reader on each rank.
 #pragma once
 
 #include "trainer_side/capture/full_tensors.h"
@@ -6,32 +6,35 @@
 
 namespace weightsync::trainer_side {
 
+/// Each gather is a collective. A rank takes part in it through `fill` or `next` while it reads,
+/// and through `finish` afterwards. Once a gather has failed, every later call throws that error.
 class TensorStream {
  public:
-  /// `checked` has the form, and the digests that each bucket is compared with.
+  /// `checked` gives the schema, and the digests that each bucket is verified against.
   TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
                const Captured& checked, const FullTensors::Cutting& cutting, Deadline deadline);
 
   const Manifest& manifest() const { return checked_.manifest(); }
   const std::vector<std::string>& digests() const { return checked_.digests(); }
   Device device() const { return device_; }
-  /// Where in the manifest each bucket ends.
+  /// The manifest index at which each bucket ends.
   const std::vector<size_t>& ends() const { return ends_; }
 
-  /// For the reader: fills contiguous memory, on the device, with each tensor of the next bucket.
+  /// Gathers the next bucket into `outs`: one contiguous buffer on `device()` for each tensor.
   void fill(std::span<std::byte* const> outs);
-  /// Likewise, but the memory is the feed's own, until the next call.
+  /// Gathers the next bucket into the stream's own buffer. The views are valid until the next call.
   std::vector<TensorView> next();
-  const std::shared_ptr<Memory>& memory() const { return room_; }
-  /// Collective, and last. Helps the other ranks' readers for as long as any is reading.
+  const std::shared_ptr<Memory>& memory() const { return buffer_; }
+  /// Collective, and the last call. Takes part in the gathers for as long as any rank is reading.
   void finish();
 
  private:
   size_t first() const { return done_ == 0 ? 0 : ends_[done_ - 1]; }
   Manifest bucket() const;
-  std::vector<TensorView> own_room();
-  /// Collective. Returns false if no rank reads.
-  bool gather(bool reads, const std::function<std::vector<TensorView>()>& room);
+  std::vector<TensorView> views_in_buffer();
+  /// Collective. Gathers one bucket into the views that `destinations` returns. Returns false if no
+  /// rank reads.
+  bool gather(bool reads, const std::function<std::vector<TensorView>()>& destinations);
   void verify(const std::vector<TensorView>& views, size_t first);
 
   Group& socket_group_;
@@ -42,8 +45,8 @@ class TensorStream {
   Deadline deadline_;
   std::vector<size_t> ends_;
   size_t done_ = 0;
-  std::exception_ptr failure_;  // which all ranks have had
-  std::shared_ptr<Memory> room_;
+  std::exception_ptr failure_;  // the same on all ranks
+  std::shared_ptr<Memory> buffer_;
   gpu::StatsBuffer stats_;
 };
 

@@ -6,7 +6,8 @@
 namespace weightsync::trainer_side::stock {
 namespace {
 
-// vLLM's keys are as "dp0:pp0:pcp0:tp0:model.norm.weight".
+// Returns the name of a sample that the engine holds with other values, or null. vLLM's keys look
+// like "dp0:pp0:pcp0:tp0:model.norm.weight".
 const std::string* first_stale(const Checksums& found, const Samples& samples) {
   for (const auto& [key, checksum] : found) {
     const auto sample = samples.find(key.substr(key.rfind(':') + 1));
@@ -16,7 +17,7 @@ const std::string* first_stale(const Checksums& found, const Samples& samples) {
   return nullptr;
 }
 
-// vLLM on a CPU moves its linear weights to where its checksums do not reach.
+// On a CPU, vLLM moves its linear weights to where its checksums do not cover them.
 bool hides_weights(const Checksums& found) {
   const std::string of_nothing = sha256({});
   return std::ranges::any_of(found, [&](const auto& pair) { return pair.second == of_nothing; });

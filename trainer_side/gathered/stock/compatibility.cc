@@ -9,7 +9,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// One more than the highest number that follows "layers.".
+// Returns the larger of `depth` and one more than the number after "layers." in `name`.
 int64_t depth_after(int64_t depth, const std::string& name) {
   constexpr std::string_view kLayers = "layers.";
   const size_t at = name.find(kLayers);
@@ -35,7 +35,7 @@ Path folder_of(std::string name, const ServedModel& served) {
   return repository / "snapshots" / (fs::exists(reference) ? read_text(reference, 100) : revision);
 }
 
-bool has_codes(const Manifest& tensors) {
+bool has_fp8(const Manifest& tensors) {
   return std::ranges::find(tensors, DType::kF8E4M3, &TensorInfo::dtype) != tensors.end();
 }
 
@@ -45,13 +45,14 @@ CompatibilityCheck::CompatibilityCheck(ServedModel served) : served_(std::move(s
   try {
     read_checkpoint();
   } catch (const std::exception&) {
-    tensors_.clear();  // it is on the engine's own disk
+    tensors_.clear();  // the checkpoint is only on the engine's own disk
   }
   for (const TensorInfo& info : tensors_) first_names_.insert(info.name());
 }
 
 void CompatibilityCheck::read_checkpoint() {
-  // Once it has loaded a folder of ours, only its tokenizer is where it was started from.
+  // Once the engine has loaded one of our folders, only its tokenizer path still names the original
+  // checkpoint.
   const Path folder = folder_of(
       HandoffDir::may_have_made(served_.model) ? served_.tokenizer : served_.model, served_);
   const Json stored =
@@ -75,8 +76,8 @@ std::set<std::string> CompatibilityCheck::in_fp32() const {
   return names;
 }
 
-// Where its checkpoint cannot be read, its overrides must still leave the trainer's config as it
-// is.
+// If the engine's config cannot be read, its overrides must at least leave the trainer's config
+// unchanged.
 void CompatibilityCheck::require_config(const SharedConfig& trainers) const {
   const Json ours = config_json(trainers);
   require_same_config(trainers, config_ || !ours.contains("model_type")
@@ -85,12 +86,12 @@ void CompatibilityCheck::require_config(const SharedConfig& trainers) const {
 }
 
 void CompatibilityCheck::require(const Manifest& version) const {
-  // A loader would take values for codes, or codes for values, without a word.
-  const bool needs_codes =
-      tensors_.empty() ? served_.is_quantised.value_or(has_codes(version)) : has_codes(tensors_);
-  if (needs_codes != has_codes(version)) {
+  // The engine's loader would silently mistake plain values for FP8 codes, or the reverse.
+  const bool needs_fp8 =
+      tensors_.empty() ? served_.is_quantised.value_or(has_fp8(version)) : has_fp8(tensors_);
+  if (needs_fp8 != has_fp8(version)) {
     throw Error(Error::kMismatch,
-                needs_codes
+                needs_fp8
                     ? "it is quantised. If its checkpoint is in FP8, give the Publisher "
                       "dtype=Fp8() with the same kind of scales. If that is dense, it must "
                       "be readable here, under the same name"

@@ -1,3 +1,4 @@
+// Checks that a version fits a stock engine, before the engine is changed.
 #pragma once
 
 #include <set>
@@ -7,23 +8,24 @@
 
 namespace weightsync::trainer_side::stock {
 
-/// All that can be known of a stock engine's tensors before it is touched. If the checkpoint that
-/// it was started from is on this host, or in its cache of the Hub, that is each name and shape.
+/// A stock engine does not list its tensors. If the checkpoint that it was started from is on this
+/// host, or in the Hugging Face cache, every name and shape is checked against that checkpoint.
 class CompatibilityCheck {
  public:
   explicit CompatibilityCheck(ServedModel served);
 
   const std::optional<DType>& dtype() const { return served_.dtype; }
-  /// Whether it has this tensor apart from any that the trainer ties it to.
+  /// Returns whether the engine has this name as a tensor of its own, even if the trainer ties it.
   bool has_untied(const std::string& name) const { return first_names_.contains(name); }
-  /// The tensors that its checkpoint has in fp32, beside weights in a narrower dtype.
+  /// Returns the tensors that the checkpoint keeps in fp32, beside weights in a narrower dtype.
   std::set<std::string> in_fp32() const;
-  /// Null if it cannot be read.
+  /// The engine's config, or null if it cannot be read.
   const SharedConfig& config() const { return config_; }
   void require_config(const SharedConfig& trainers) const;
   void require(const Manifest& version) const;
   void require_equal_tied(const Manifest& version, const std::vector<std::string>& digests) const;
-  /// If not, the names of its checksums still tell how many layers it has.
+  /// If the checkpoint cannot be read, compares the number of layers, which the keys of the
+  /// engine's checksums reveal.
   void require_as_deep(const Manifest& version, const Checksums& checksums) const;
 
  private:

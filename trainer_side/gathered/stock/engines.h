@@ -1,4 +1,4 @@
-// All of a publisher's stock engines, which share one gathering of each version.
+// The sink for all of a publisher's stock engines, which share one gather of each version.
 #pragma once
 
 #include "trainer_side/gathered/sink.h"
@@ -9,14 +9,16 @@
 
 namespace weightsync::trainer_side::stock {
 
+/// Used on rank 0. Each engine gets versions by NCCL broadcast if possible, and otherwise reloads
+/// them from a folder. A failure of one engine does not stop the others.
 class StockEngines final : public FullTensorSink {
  public:
-  /// `transport` counts only if it is nccl or folder. `checkpoints` may be empty.
+  /// `transport` matters only if it is "nccl" or "folder". `checkpoints` may be empty.
   StockEngines(std::string transport, InFlight in_flight, const Path& checkpoints);
 
   void add(const EngineApi& http, const EngineIdentity& identity);
-  bool empty() const { return members_.empty(); }
-  /// That they compute in. Refuses engines that differ.
+  bool empty() const { return engines_.empty(); }
+  /// Returns the dtype that the engines compute in, if known. Throws if they differ.
   std::optional<DType> dtype() const;
   std::set<std::string> in_fp32() const;
 
@@ -29,42 +31,44 @@ class StockEngines final : public FullTensorSink {
   void release() override { wire_.reset(); }
 
  private:
-  struct Member {
+  struct StockEngine {
     std::string name() const { return server->http().address.url(); }
 
     std::unique_ptr<Server> server;
-    CompatibilityCheck fit;
+    CompatibilityCheck compatibility;
     ChecksumCheck checksum_check;
     std::unique_ptr<NcclBroadcaster> broadcaster;
-    std::string why_a_folder;  // empty unless it takes one
+    std::string why_no_nccl;  // why NCCL is not used; empty if it is
 
-    Path folder;  // that it has loaded
+    Path folder;  // the folder that it last loaded
     std::string version_id;
     EngineReport report;
 
-    /// These three are of the round in progress.
+    /// The state of the update in progress.
     bool has_begun = false;
     Clock::time_point paused;
     std::exception_ptr failure;
   };
-  /// Runs `connect` with the engine's alignment, if NCCL may work. Returns why it must take a
-  /// folder, and throws if it cannot.
-  std::string try_nccl(const Member& member, Device device,
+  /// If NCCL may work, calls `connect` with the engine's alignment and returns an empty string.
+  /// Otherwise returns why the engine must load a folder, or throws if it cannot do that either.
+  std::string try_nccl(const StockEngine& engine, Device device,
                        const std::function<void(int64_t)>& connect) const;
-  void find_route(Member& member, Device device, Deadline deadline) const;
-  EngineReport route_to(const Member& member, int64_t bytes) const;
-  void begin(Member& member, Deadline deadline) const;
-  /// Returns the folder, if any of them takes one.
-  Path hand_over(const std::vector<Member*>& members, TensorStream& tensor_stream,
-                 Deadline deadline);
-  void end(Member& member, const Version& version, const Path& folder, Deadline deadline) const;
-  Error recover(Member& member, Deadline deadline);
+  void find_route(StockEngine& engine, Device device, Deadline deadline) const;
+  EngineReport route_to(const StockEngine& engine, int64_t bytes) const;
+  void begin(StockEngine& engine, Deadline deadline) const;
+  /// Reads the stream, broadcasts each bucket, and writes a folder if any engine needs one. Returns
+  /// that folder.
+  Path transfer(const std::vector<StockEngine*>& engines, TensorStream& tensor_stream,
+                Deadline deadline);
+  void end(StockEngine& engine, const Version& version, const Path& folder,
+           Deadline deadline) const;
+  Error recover(StockEngine& engine, Deadline deadline);
   std::vector<NamedTensor> named(const TensorStream& tensor_stream, size_t first,
                                  const std::vector<TensorView>& views) const;
 
   std::string transport_;
   InFlight in_flight_;
-  std::vector<Member> members_;
+  std::vector<StockEngine> engines_;
   HandoffDir handoff_dir_;
   std::shared_ptr<Memory> wire_;
   Samples samples_;

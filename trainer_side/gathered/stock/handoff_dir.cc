@@ -69,7 +69,7 @@ Path HandoffDir::link_to(const Path& folder) {
   return point_link(folder.parent_path(), folder.filename());
 }
 
-// A path that does not exist would be looked for on the Hugging Face Hub.
+// The link must stay, because SGLang looks for a path that does not exist on the Hugging Face Hub.
 void HandoffDir::unlink(const Path& folder) {
   point_link(folder.parent_path(), ".");
 }

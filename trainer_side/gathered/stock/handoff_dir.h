@@ -1,3 +1,4 @@
+// Writes versions to folders, for stock engines that reload their weights from disk.
 #pragma once
 
 #include "sync/base/file.h"
@@ -7,10 +8,11 @@
 
 namespace weightsync::trainer_side::stock {
 
-/// The folders that versions are left in, for engines to load. They hold only the weights.
+/// A directory with one folder of safetensors files for each version. A folder holds only weights.
+/// It is written by `begin`, an `add` for each bucket, and `finish`.
 class HandoffDir {
  public:
-  /// With no `root`, they are in a temporary folder that ends with this.
+  /// If `root` is empty, a temporary directory is used, which the destructor removes.
   explicit HandoffDir(Path root) : root_(std::move(root)), is_temporary_(root_.empty()) {}
   ~HandoffDir();
   HandoffDir(const HandoffDir&) = delete;
@@ -21,19 +23,20 @@ class HandoffDir {
   }
   bool is_temporary() const { return is_temporary_; }
 
-  /// SGLang takes the path that it loads as its model's name. So it gets every version through one
-  /// link, beside the folders. Empty if they are temporary.
+  /// Returns the path of the symbolic link through which SGLang loads every version, or an empty
+  /// path if the directory is temporary. SGLang renames its model after the path that it loads, so
+  /// the path must stay the same.
   Path lasting_link() const { return is_temporary_ ? Path() : root_ / kLink; }
-  /// Points that link to one of the folders, and returns it.
+  /// Points the link to `folder`, and returns the link's path.
   static Path link_to(const Path& folder);
-  /// Makes the link that points to the folder lead to no weights.
+  /// Points the link beside `folder` to a directory with no weights.
   static void unlink(const Path& folder);
 
   void begin();
-  /// The tensors lie in `memory`.
+  /// Writes one safetensors file. The tensors must lie in `memory`.
   void add(const std::vector<NamedTensor>& tensors, const std::shared_ptr<Memory>& memory);
   Path finish();
-  /// Removes every folder but these, and the one that the link points to.
+  /// Removes every version's folder, except `folders` and the link's target.
   void keep_only(const std::vector<Path>& folders) const;
 
  private:
@@ -45,7 +48,7 @@ class HandoffDir {
   Path root_;
   bool is_temporary_;
   Path folder_;
-  Json files_;  // of each name
+  Json files_;  // the file of each tensor, by name
   int count_ = 0;
   SnapshotReader reader_;
 };

@@ -1,3 +1,4 @@
+// The unit in which tensors are handed to stock engines.
 #pragma once
 
 #include "sync/tensor/manifest.h"

@@ -8,8 +8,8 @@
 namespace weightsync::trainer_side::stock {
 namespace {
 
-// vLLM cuts a call into broadcasts of this size, each release in its own way, and allocates only
-// what a broadcast holds. So every call is one broadcast.
+// vLLM splits a call into broadcasts of this size, each release in its own way, and allocates only
+// what a broadcast holds. With a size that is never reached, every call is one broadcast.
 constexpr int64_t kNeverReached = int64_t{1} << 40;
 
 std::string base64(const gpu::nccl::Id& id) {
@@ -44,17 +44,17 @@ NcclBroadcaster::NcclBroadcaster(EngineApi server, int device, int64_t alignment
       communicator_(std::in_place, device, [refused = has_refused_] { return !*refused; }) {
   const int ranks =
       1 + server_.ask("/get_world_size", nullptr, deadline).at("world_size").get<int>();
-  // Its workers wait for us with no deadline, so all that can fail here comes first.
+  // vLLM's workers will wait for us with no timeout, so do everything that can fail here first.
   const std::shared_ptr<Memory> zero = gpu::allocate(device, kAlignment);
   communicator_->stream().hold(zero);
   communicator_->stream().zero(zero->data(), zero->size());
   const gpu::nccl::Id id = gpu::nccl::new_id();
-  const Json terms{{"nccl_unique_id_b64", base64(id)},
-                   {"rank_offset", 1},
-                   {"world_size", ranks},
-                   {"packed", true},
-                   {"packed_buffer_size_bytes", kNeverReached}};
-  during_call("/init_weight_transfer_engine", {{"init_info", terms}}, deadline, [&] {
+  const Json init_info{{"nccl_unique_id_b64", base64(id)},
+                       {"rank_offset", 1},
+                       {"world_size", ranks},
+                       {"packed", true},
+                       {"packed_buffer_size_bytes", kNeverReached}};
+  during_call("/init_weight_transfer_engine", {{"init_info", init_info}}, deadline, [&] {
     communicator_->join(id, 0, ranks, deadline);
     const Communicator::Transfer warm_up{Communicator::Transfer::kSum, 0, zero->data(), 4};
     communicator_->queue({&warm_up, 1}, deadline);
@@ -65,16 +65,17 @@ NcclBroadcaster::NcclBroadcaster(EngineApi server, int device, int64_t alignment
 NcclBroadcaster::~NcclBroadcaster() {
   communicator_.reset();
   try {
-    if (!is_in_round_)
+    if (!is_updating_)
       server_.ask_if_there("/shutdown_weight_transfer_engine", Json::object(), after(2));
   } catch (const std::exception&) {
-    return;  // it frees the communicator when the next is formed
+    return;  // vLLM frees the communicator when the next one is formed
   }
 }
 
 void NcclBroadcaster::during_call(const std::string& path, const Json& body, Deadline deadline,
                                   const std::function<void()>& step) {
-  // Detached, as a worker that waits in NCCL keeps the answer back until the deadline.
+  // The thread is detached, because a worker that is blocked in NCCL delays the answer until the
+  // deadline.
   std::promise<void> answered;
   std::future<void> answer = answered.get_future();
   std::thread([=, server = server_, refused = has_refused_, told = std::move(answered)]() mutable {
@@ -100,12 +101,12 @@ void NcclBroadcaster::during_call(const std::string& path, const Json& body, Dea
 }
 
 void NcclBroadcaster::start(Deadline deadline) {
-  is_in_round_ = true;
+  is_updating_ = true;
   const auto post = [&](const char* path) {
     return server_.ask_if_there(path, Json::object(), deadline);
   };
   if (!post("/start_weight_update").is_null()) return;
-  post("/finish_weight_update");  // of a round that its sender did not live to end
+  post("/finish_weight_update");  // ends an update whose sender died
   server_.ask("/start_weight_update", Json::object(), deadline);
 }
 
@@ -138,7 +139,7 @@ void NcclBroadcaster::send(std::vector<NamedTensor> tensors, std::shared_ptr<Mem
 
 void NcclBroadcaster::finish(Deadline deadline) {
   server_.ask("/finish_weight_update", Json::object(), deadline);
-  is_in_round_ = false;
+  is_updating_ = false;
 }
 
 }  // namespace weightsync::trainer_side::stock

@@ -1,4 +1,4 @@
-// vLLM's own NCCL protocol, as its one sender. After a failure it is spent.
+// The sender's side of vLLM's own NCCL weight transfer protocol.
 #pragma once
 
 #include <atomic>
@@ -9,31 +9,36 @@
 
 namespace weightsync::trainer_side::stock {
 
-/// Orders one call's tensors, and returns where each lies in its broadcast, and then the size. With
-/// the widest elements first, each is aligned to its own even where nothing is padded.
+/// Sorts the tensors of one broadcast, and returns each one's offset, followed by the total size.
+/// The widest dtypes come first, so that each tensor is aligned to its element size even without
+/// padding.
 std::vector<int64_t> pack(std::vector<NamedTensor>& tensors, int64_t alignment);
 
-/// The engine's workers may be waiting within NCCL, where no other way reaches them either.
+/// The engine's workers may be blocked inside NCCL, so falling back to a folder would not work.
 class NcclStuck : public Error {
  public:
   using Error::Error;
 };
 
+/// An update is `start`, a `send` for each bucket, and `finish`. Each HTTP call that needs the
+/// trainer in NCCL runs on a detached thread. After any failure, the broadcaster must be discarded.
 class NcclBroadcaster {
  public:
-  /// Forms a communicator with all of the engine's workers. `alignment` is its release's.
+  /// Forms a communicator with all of the engine's workers. `alignment` depends on its release.
   NcclBroadcaster(EngineApi server, int device, int64_t alignment, Deadline deadline);
   ~NcclBroadcaster();
   NcclBroadcaster(const NcclBroadcaster&) = delete;
   NcclBroadcaster& operator=(const NcclBroadcaster&) = delete;
 
   void start(Deadline deadline);
-  /// One call, and one broadcast. `wire` is for that, and is replaced if it is too small.
+  /// Makes one HTTP call and one broadcast. The tensors are packed into `wire`, which is
+  /// reallocated if it is too small.
   void send(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire, Deadline deadline);
   void finish(Deadline deadline);
 
  private:
-  /// The engine answers a call only once `step` has met it within NCCL.
+  /// Runs `step` while an HTTP call is pending. The engine answers only after `step` has done the
+  /// trainer's part of the NCCL operation.
   void during_call(const std::string& path, const Json& body, Deadline deadline,
                    const std::function<void()>& step);
 
@@ -41,7 +46,7 @@ class NcclBroadcaster {
   int64_t alignment_;
   std::shared_ptr<std::atomic<bool>> has_refused_ = std::make_shared<std::atomic<bool>>(false);
   std::optional<Communicator> communicator_;
-  bool is_in_round_ = false;
+  bool is_updating_ = false;
 };
 
 }  // namespace weightsync::trainer_side::stock

@@ -22,7 +22,7 @@ std::string engine_variable(const Json& info, const std::string& name) {
 }
 
 void require_equal_versions(const Json& info, int version) {
-  if (!text_at(info, "/vllm_env/VLLM_NCCL_SO_PATH").empty()) return;  // which replaces the package
+  if (!text_at(info, "/vllm_env/VLLM_NCCL_SO_PATH").empty()) return;  // overrides the pip package
   const std::string ours = gpu::nccl::name_of_version(version);
   std::string theirs;
   for (const std::string& line : split_at(text_at(info, "/system_env/pip_packages"), '\n')) {
@@ -35,7 +35,7 @@ void require_equal_versions(const Json& info, int version) {
                   ", but NCCL works only between equal versions. Install one on both sides"));
 }
 
-// As CUDA_VISIBLE_DEVICES names it.
+// Returns the name that CUDA_VISIBLE_DEVICES gives to the device with that index.
 std::string gpu_at(const std::string& visible, size_t index) {
   const std::vector<std::string> names = split_at(visible, ',');
   return index < names.size() ? names[index] : cat(index);
@@ -43,7 +43,7 @@ std::string gpu_at(const std::string& visible, size_t index) {
 
 void require_separate_gpus(const Json& info, int device) {
   if (variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") return;
-  // Where these differ, one number may name two GPUs, or NCCL sees two hosts.
+  // If any of these variables differs, one number may name two GPUs, or NCCL sees two hosts.
   for (const char* name : {"NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_HOSTID"}) {
     if (variable(name) != engine_variable(info, name)) return;
   }

@@ -1,3 +1,4 @@
+// Updates a stock SGLang through its HTTP API.
 #include <thread>
 
 #include "sync/base/interrupt.h"
@@ -10,7 +11,7 @@ namespace {
 
 constexpr const char* kReloadRoute = "/update_weights_from_disk";
 
-// It tells only of a quantisation that a flag has asked for, though a model's name often does.
+// SGLang reports quantisation only if a flag asked for it, but the model's name often shows it.
 ServedModel served_by_sglang(const Json& info) {
   const std::string model = text_at(info, "/model_path");
   const bool is_quantised = !text_at(info, "/quantization").empty() ||
@@ -29,7 +30,8 @@ bool has_memory_saver(const Json& info) {
   return info.value("enable_memory_saver", Json()) == true;
 }
 
-// An empty request passes the check of the key, and then fails validation.
+// Returns the API with the admin key, after testing the key with an empty reload request. That
+// request passes authentication and then fails validation, so it changes nothing.
 EngineApi admin_of(const EngineApi& http) {
   const std::string key = variable("WEIGHTSYNC_ADMIN_KEY");
   EngineApi admin{http.address, key.empty() ? http.token : Token::from(key)};
@@ -48,9 +50,10 @@ EngineApi admin_of(const EngineApi& http) {
   return admin;
 }
 
-// Unless SGLang is paused, its reload waits for the requests in flight, and holds new ones back.
-// That is its only drain, and a reload that has timed out goes on waiting. So `recover` must not
-// pause then, which would let a second reload pass the requests. It takes the folder away instead.
+// Unless SGLang is paused, a reload waits for the requests in flight and holds new ones back. That
+// is its only way to drain, and the reload keeps waiting after our call has timed out. `recover`
+// must not pause SGLang then, because that would let a second reload overtake the requests. It
+// points the link away from the folder instead.
 class Sglang final : public Server {
  public:
   Sglang(const EngineApi& http, const EngineIdentity& identity)
@@ -65,7 +68,7 @@ class Sglang final : public Server {
     throw Error("SGLang takes broadcasts only from a torch process group");
   }
 
-  // By default its name is its path, which it is meant to follow.
+  // By default the model's name is its path, so a name that follows the path is expected to change.
   void require_keeps_its_name(const Path& link) const override {
     if (name_.empty() || name_ == served().model || name_ == link.string()) return;
     if (HandoffDir::may_have_made(served().model)) return;
@@ -76,17 +79,17 @@ class Sglang final : public Server {
                     link.empty() ? "" : cat(", or with --served-model-name ", link.string())));
   }
 
-  // From 1.0, this does nothing to weights that have not been released.
+  // From SGLang 1.0, this call does nothing if the weights have not been released.
   void wake_weights(Deadline deadline) override {
     if (!is_before_1_) admin_.ask("/resume_memory_occupation", {{"tags", {"weights"}}}, deadline);
   }
 
   void begin(InFlight in_flight, Deadline deadline) override {
     in_flight_ = in_flight;
-    is_touched_ = false;
+    may_have_changed_ = false;
     waiting_reload_.clear();
-    before_ = label(deadline);
-    resumes_ |= before_ == kIncomplete;
+    previous_version_ = label(deadline);
+    owns_pause_ |= previous_version_ == kIncomplete;
     read_state(deadline);
     if (in_flight == InFlight::kFinish) require_none_frozen(deadline);
     // A pause in place leaves requests running, and the cache cannot be cleared under those.
@@ -98,11 +101,11 @@ class Sglang final : public Server {
 
   void load(const Path& folder, int64_t step, Deadline deadline) override {
     const Json request{{"model_path", HandoffDir::link_to(folder).string()},
-                       {"weight_version", resumes_ && is_paused_ ? kIncomplete : cat(step)},
+                       {"weight_version", owns_pause_ && is_paused_ ? kIncomplete : cat(step)},
                        {"abort_all_requests", in_flight_ == InFlight::kAbort},
                        {"load_format", "auto"},
                        {"flush_cache", true}};
-    is_touched_ = is_paused_;
+    may_have_changed_ = is_paused_;
     if (!is_paused_) waiting_reload_ = folder;
     HttpAnswer answer;
     try {
@@ -117,8 +120,8 @@ class Sglang final : public Server {
     const bool is_refused = answer.status == 401 || answer.status == 403;
     const bool found_no_files =
         answer.text.find("Failed to get weights iterator") != std::string::npos;
-    is_touched_ = !is_refused && !(found_no_files && has_one_host_ &&
-                                   answer.text.find("Succeeded") == std::string::npos);
+    may_have_changed_ = !is_refused && !(found_no_files && has_one_host_ &&
+                                         answer.text.find("Succeeded") == std::string::npos);
     if (answer.status == 200 && parse_json(answer.text, "the answer").at("success") == true) return;
     const Error cause = complaint(kReloadRoute, answer);
     throw is_refused ? cause : failure_to_load(cause, folder);
@@ -131,23 +134,23 @@ class Sglang final : public Server {
   }
 
   void end(int64_t step, Deadline deadline) override {
-    if (resumes_) set_label(cat(step), deadline);
-    is_touched_ = false;
-    before_ = cat(step);
+    if (owns_pause_) set_label(cat(step), deadline);
+    may_have_changed_ = false;
+    previous_version_ = cat(step);
     resume(deadline);
   }
 
-  // Not every release can roll back, and none says reliably whether it has.
+  // Not every release of SGLang can roll back a failed load, and none reports reliably that it has.
   std::string recover(Deadline deadline) override {
     if (!waiting_reload_.empty()) return abort_reload(deadline);
-    if (is_touched_) {
-      // The requests that have begun since the reload have met a mixture.
+    if (may_have_changed_) {
+      // Requests that began after the reload have run on a mixture of two versions.
       pause(is_paused_ ? "retract" : "abort", deadline);
       return kServesNothing;
     }
-    if (before_ == kIncomplete) return kServesNothing;
+    if (previous_version_ == kIncomplete) return kServesNothing;
     try {
-      if (resumes_ && !before_.empty()) set_label(before_, deadline);
+      if (owns_pause_ && !previous_version_.empty()) set_label(previous_version_, deadline);
       resume(deadline);
     } catch (const Error&) {
       return kStaysPaused;
@@ -168,10 +171,11 @@ class Sglang final : public Server {
   void read_state(Deadline deadline) {
     is_paused_ = http_request(http().address, {}, "/ready", nullptr, deadline).status == 503;
     if (!may_release_memory_) return;
-    // Only this route lists the released memory, as its reason against a process checkpoint.
-    const std::string told =
+    // Only this route lists the released memory, as a reason why the process cannot be
+    // checkpointed.
+    const std::string status =
         http_request(admin_.address, admin_.token, "/checkpoint/status", nullptr, deadline).text;
-    lacks_kv_cache_ = told.find("'kv_cache'") != std::string::npos;
+    lacks_kv_cache_ = status.find("'kv_cache'") != std::string::npos;
   }
   int64_t count(const char* requests, Deadline deadline) const {
     const Json answer = http().ask_if_there("/v1/loads", nullptr, deadline);
@@ -181,7 +185,8 @@ class Sglang final : public Server {
     return sum;
   }
 
-  // SGLang is not ready during its warm-up request either, which ends by itself.
+  // Throws if requests are in flight that cannot finish. It waits a while first, because SGLang
+  // also reports "not ready" during its warm-up request, which ends by itself.
   void require_none_frozen(Deadline deadline) {
     const Deadline latest = after(std::min(seconds_until(deadline) / 2, 30.0));
     while ((is_paused_ || lacks_kv_cache_) &&
@@ -199,23 +204,23 @@ class Sglang final : public Server {
   }
 
   void pause(const char* mode, Deadline deadline) {
-    is_paused_ = resumes_ = true;
+    is_paused_ = owns_pause_ = true;
     admin_.ask("/pause_generation", {{"mode", mode}}, deadline);
     set_label(kIncomplete, deadline);
   }
   void resume(Deadline deadline) {
-    if (resumes_) admin_.ask("/continue_generation", Json::object(), deadline);
-    resumes_ = false;
+    if (owns_pause_) admin_.ask("/continue_generation", Json::object(), deadline);
+    owns_pause_ = false;
   }
 
   std::string abort_reload(Deadline deadline) const {
     try {
-      http().ask("/get_server_info", nullptr, deadline);  // which a scheduler that loads holds up
+      http().ask("/get_server_info", nullptr, deadline);  // blocks while the scheduler is loading
     } catch (const Error&) {
       return "The engine does not answer. If it is loading the version, it serves that afterwards.";
     }
     HandoffDir::unlink(waiting_reload_);
-    if (label(deadline) != before_)
+    if (label(deadline) != previous_version_)
       return "The engine has loaded the version since, and serves it.";
     return cat(kServesAsBefore, " It holds new requests back until those in flight have ended.");
   }
@@ -225,14 +230,14 @@ class Sglang final : public Server {
   bool is_before_1_;
   bool may_release_memory_;
   bool has_one_host_;
-  bool resumes_ = false;  // the pause is ours, which outlasts a round
+  bool owns_pause_ = false;  // whether the pause is ours to lift; kept from one update to the next
 
-  // These are of the round in progress.
+  // The state of the update in progress.
   InFlight in_flight_ = InFlight::kFinish;
-  std::string before_;
+  std::string previous_version_;  // the weight version before this update
   bool is_paused_ = false;
   bool lacks_kv_cache_ = false;
-  bool is_touched_ = false;
+  bool may_have_changed_ = false;  // whether this update may have changed the weights
   Path waiting_reload_;  // the folder of a reload that has had no answer, and may not have begun
 };
 

@@ -1,3 +1,4 @@
+// Updates a stock vLLM through its HTTP API.
 #include "sync/engines/engine_config.h"
 #include "sync/engines/vllm_pause.h"
 #include "sync/gpu/nccl.h"
@@ -8,16 +9,17 @@
 namespace weightsync::trainer_side::stock {
 namespace {
 
-// The sources of these releases have been read.
+// Minor releases (0.x) of vLLM. The sources of kOldest to kNewest have been checked.
 constexpr int kOldest = 28;
-constexpr int kFirstToTakeAnId = 30;  // of NCCL's
+constexpr int kFirstToTakeAnId = 30;  // accepts an NCCL unique id
 constexpr int kFirstToAlign = 35;
-constexpr int kFirstToAlwaysReloadDirectly = 36;  // before, only with a weight transfer config
+constexpr int kFirstToAlwaysReloadDirectly = 36;  // earlier: only with a weight transfer config
 constexpr int kFirstToReloadItsDraft = 36;
 constexpr int kNewest = 36;
 
-// While its workers have this attribute, vLLM's pause is a trainer's, who may have died. The
-// version cannot say so during a drain, as it labels the tokens of the requests in flight.
+// While vLLM's workers have this attribute, the pause was made by a trainer, which may have died
+// since. The weight version cannot carry this mark during a drain, because it labels the tokens of
+// the requests in flight.
 constexpr const char* kPauseMark = "paused_by_weightsync";
 
 ServedModel served_by_vllm(const Json& config) {
@@ -34,7 +36,7 @@ bool is_set(const Json& config, const char* flag) {
   return config.value(Json::json_pointer(cat("/parallel_config/", flag)), Json()) == true;
 }
 
-// That way of reloading fails midway on the weights that its CPU backend has repacked.
+// A direct reload fails midway on the weights that vLLM's CPU backend has repacked.
 bool reloads_directly_on_a_cpu(const EngineIdentity& identity, const Json& config) {
   if (text_at(config, "/device_config/device") != "cpu") return false;
   const std::string mode = text_at(identity.info, "/vllm_env/VLLM_RELOAD_MODE");
@@ -45,7 +47,8 @@ bool reloads_directly_on_a_cpu(const EngineIdentity& identity, const Json& confi
          minor_release(identity.release).value_or(kNewest) >= kFirstToAlwaysReloadDirectly;
 }
 
-// It reloads a draft model that is stored in the model's checkpoint from the same folder.
+// If the speculative draft model is stored in the model's checkpoint, vLLM reloads the draft from
+// the same folder.
 bool reloads_a_draft(const EngineIdentity& identity, const Json& config) {
   const std::string draft = text_at(config, "/speculative_config/draft_model_config/model");
   const std::string method = text_at(config, "/speculative_config/method");
@@ -54,6 +57,8 @@ bool reloads_a_draft(const EngineIdentity& identity, const Json& config) {
          minor_release(identity.release).value_or(kNewest) >= kFirstToReloadItsDraft;
 }
 
+// An update pauses vLLM, labels its weights kIncomplete, loads, labels them with the step, and
+// resumes. A pause that the user made is left in place.
 class Vllm final : public Server {
  public:
   Vllm(const EngineApi& http, const EngineIdentity& identity, const Json& config)
@@ -109,25 +114,25 @@ class Vllm final : public Server {
   void wake_weights(Deadline deadline) override {
     if (!is_paused(deadline) || !is_asleep(deadline).value_or(version(deadline) != kIncomplete))
       return;
-    // If nothing else was asleep, that has lifted the pause.
+    // If only the weights were asleep, waking them also lifts the pause.
     http().ask("/wake_up?tags=weights", Json::object(), deadline);
     if (!is_paused(deadline))
       http().ask("/pause?mode=keep&clear_cache=false", Json::object(), deadline);
   }
 
   void begin(InFlight in_flight, Deadline deadline) override {
-    is_touched_ = resumes_ = has_ended_ = false;
-    before_ = version(deadline);
+    may_have_changed_ = owns_pause_ = has_ended_ = false;
+    previous_version_ = version(deadline);
     const bool was_paused = is_paused(deadline);
-    const bool is_half_loaded = before_ == kIncomplete;
+    const bool is_half_loaded = previous_version_ == kIncomplete;
     const bool may_run = !was_paused || (!is_half_loaded && is_marked(deadline));
-    resumes_ = may_run || is_half_loaded;
-    if (resumes_) on_workers("__setattr__", {kPauseMark, ""}, deadline);
-    // A load that begins at the deadline would fail midway.
+    owns_pause_ = may_run || is_half_loaded;
+    if (owns_pause_) on_workers("__setattr__", {kPauseMark, ""}, deadline);
+    // Stop draining early, because a load that begins at the deadline would fail midway.
     const double left = seconds_until(deadline);
     may_run ? pause_.pause(in_flight, after(left - std::min(left / 4, 5.0)))
             : pause_.extend(in_flight, is_half_loaded, deadline);
-    is_touched_ = true;
+    may_have_changed_ = true;
     loaded_.clear();
     label(kIncomplete, deadline);
   }
@@ -148,22 +153,22 @@ class Vllm final : public Server {
   }
 
   void end(int64_t step, Deadline deadline) override {
-    pause_.clear_caches(deadline);  // which not every release does as it pauses
+    pause_.clear_caches(deadline);  // not every release does this when it pauses
     label(cat(step), deadline);
     sources_ = {{cat(step), loaded_}};
-    is_touched_ = false;
+    may_have_changed_ = false;
     has_ended_ = true;
     resume(deadline);
   }
 
   std::string recover(Deadline deadline) override {
-    if (is_touched_) {
-      const auto source = sources_.find(before_);
+    if (may_have_changed_) {
+      const auto source = sources_.find(previous_version_);
       if (source == sources_.end() || source->second.empty()) return kServesNothing;
       load(source->second, 0, deadline);
-      label(before_, deadline);
+      label(previous_version_, deadline);
     }
-    if (before_ == kIncomplete && !has_ended_) return kServesNothing;
+    if (previous_version_ == kIncomplete && !has_ended_) return kServesNothing;
     try {
       resume(deadline);
     } catch (const Error&) {
@@ -191,17 +196,17 @@ class Vllm final : public Server {
     http().ask("/update_weight_version", {{"new_version", version}}, deadline);
   }
   void resume(Deadline deadline) {
-    if (!resumes_) return;
+    if (!owns_pause_) return;
     pause_.resume(deadline);
-    resumes_ = false;
+    owns_pause_ = false;
     try {
       on_workers("__delattr__", {kPauseMark}, deadline);
     } catch (const Error&) {
-      return;  // it serves, and the next round removes the mark
+      return;  // vLLM is serving, and the next update removes the mark
     }
   }
 
-  // Only its metrics tell a sleep from a pause, which waking would lift for a moment.
+  // Only vLLM's metrics tell sleep from a pause. Waking a paused vLLM would briefly resume it.
   std::optional<bool> is_asleep(Deadline deadline) const {
     const std::string metrics =
         http_request(http().address, {}, "/metrics", nullptr, deadline).text;
@@ -218,11 +223,12 @@ class Vllm final : public Server {
   bool cannot_reload_;
   bool reloads_a_draft_;
   std::string load_format_;
-  std::map<std::string, Path> sources_;  // of the version that it may be serving
-  std::string before_;
+  // Where the version that vLLM may be serving can be reloaded from, by its label.
+  std::map<std::string, Path> sources_;
+  std::string previous_version_;  // the weight version before this update
   Path loaded_;
-  bool resumes_ = false;
-  bool is_touched_ = false;
+  bool owns_pause_ = false;        // whether the pause is ours to lift
+  bool may_have_changed_ = false;  // whether this update may have changed the weights
   bool has_ended_ = false;
 };
 
