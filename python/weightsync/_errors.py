@@ -1,3 +1,6 @@
+"""weightsync's exceptions, and two checks of arguments that raise them."""
+
+
 class Error(Exception):
     """Any failure that weightsync reports."""
 
@@ -23,10 +26,10 @@ class CheckpointError(Error):
 
 
 class WaitTimeout(Error, TimeoutError):
-    """The caller's own timeout ran out. The work goes on."""
+    """The timeout that the caller passed to `wait` has run out. The update continues."""
 
 
-# Tracebacks and pickles name them as users do.
+# Tracebacks and pickles then show the public names, such as weightsync.Error.
 for _public in (Error, Mismatch, NonFinite, EngineError, Fenced, CheckpointError):
     _public.__module__ = "weightsync"
 
@@ -39,7 +42,7 @@ def seconds(name: str, value: float) -> float:
 
 
 def require_utf8(what: str, text: str, kind: type[Error] = Error) -> None:
-    """A string that Python has made from other bytes, such as a file's name, may not be."""
+    """Refuses a string with surrogates, which Python makes from a file name that is not UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:

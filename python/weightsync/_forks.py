@@ -1,4 +1,7 @@
-"""A forked child has copies of our objects, but none of their threads, and shares their sockets."""
+"""Stops a forked child from using its parent's publishers and receivers.
+
+The child has copies of those objects but none of their threads, and it shares their sockets.
+"""
 
 import ctypes
 import os
@@ -11,7 +14,7 @@ _owners: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def guard(owner: Any) -> None:
-    """In a child, `owner._forked` is true, and `owner._native` is never destroyed."""
+    """Registers `owner`, so that a forked child sets its `_forked` and leaks its `_native`."""
     _owners.add(owner)
 
 
@@ -20,14 +23,15 @@ def require_unforked(owner: Any) -> None:
         raise Error(f"this {type(owner).__name__} belongs to the process that this one forked from")
 
 
-def keep_for_good(native: object) -> None:
+def leak(native: object) -> None:
+    """Keeps the object alive for ever, so that its destructor never runs."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
 
 
 def _disown() -> None:
     for owner in list(_owners):
         owner._forked = True
-        keep_for_good(owner._native)
+        leak(owner._native)
 
 
 os.register_at_fork(after_in_child=_disown)

@@ -11,10 +11,12 @@ import torch.distributed as dist
 
 from weightsync._errors import Error
 
-_SLICE = 0.2  # seconds
+_WAIT_SECONDS = 0.2  # between checks for Ctrl-C
 
 
 class TorchGroup:
+    """Runs each collective with a timeout. python/binding/trainer_side.cc calls it by name."""
+
     def __init__(self, group: dist.ProcessGroup, timeout: float, option: str = "group") -> None:
         self._option = option
         self.rank = group.rank()
@@ -25,10 +27,11 @@ class TorchGroup:
         self.waits_for_gpu = "cpu" not in backends
         self._queues_on_gpu = "cuda:nccl" in backends
         self._device = torch.device("cuda" if self.waits_for_gpu else "cpu")
-        self._buffer = self._gpu_room = torch.empty(0)
+        self._buffer = self._gpu_buffer = torch.empty(0)
 
-    def _room(self, size: int) -> torch.Tensor:
-        # The core's memory is never lent: a collective that has timed out may still write.
+    def _scratch(self, size: int) -> torch.Tensor:
+        # Collectives run on this buffer and never on the core's memory, because a collective that
+        # has timed out may still write.
         if self._buffer.numel() < size:
             with torch.inference_mode(False):
                 self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
@@ -38,7 +41,7 @@ class TorchGroup:
         try:
             work = collective(*tensors, group=self._group, async_op=True)
             if queues:
-                work.wait()  # the stream waits, and the core has a deadline for that
+                work.wait()  # only the CUDA stream waits, and the core enforces the deadline
             else:
                 self._await(work)
         except RuntimeError as error:
@@ -49,55 +52,56 @@ class TorchGroup:
             ) from error
 
     def _await(self, work: Any) -> None:
-        # Gloo's wait can be taken up again, so Ctrl-C gets its chance. NCCL's aborts the group.
+        # Gloo's wait can be repeated after a timeout, so short waits let Ctrl-C through. A timeout
+        # in NCCL's wait aborts the group, so NCCL gets a single wait.
         deadline = time.monotonic() + self._timeout
-        while not self.waits_for_gpu and time.monotonic() + 2 * _SLICE < deadline:
+        while not self.waits_for_gpu and time.monotonic() + 2 * _WAIT_SECONDS < deadline:
             try:
-                work.wait(datetime.timedelta(seconds=_SLICE))
+                work.wait(datetime.timedelta(seconds=_WAIT_SECONDS))
                 return
             except RuntimeError:
                 if work.is_completed():
                     break
-        work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), _SLICE)))
+        work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), _WAIT_SECONDS)))
 
     def all_gather(self, mine: memoryview, everyone: memoryview) -> None:
-        room = self._room(len(everyone) + len(mine))
-        gathered, own = room[: len(everyone)], room[len(everyone) :]
+        scratch = self._scratch(len(everyone) + len(mine))
+        gathered, own = scratch[: len(everyone)], scratch[len(everyone) :]
         own.copy_(torch.frombuffer(mine, dtype=torch.uint8))
         self._run(dist.all_gather, list(gathered.chunk(self.size)), own)
         torch.frombuffer(everyone, dtype=torch.uint8).copy_(gathered)
 
     def sum(self, memory: memoryview) -> None:
         values = torch.frombuffer(memory, dtype=torch.int64)
-        total = self._room(len(memory)).view(torch.int64).copy_(values)
+        total = self._scratch(len(memory)).view(torch.int64).copy_(values)
         self._run(dist.all_reduce, total)
         values.copy_(total)
 
     def broadcast(self, bytes_: torch.Tensor) -> None:
-        """From rank 0."""
-        room = self._room(len(bytes_))
+        """Copies rank 0's tensor to all other ranks."""
+        scratch = self._scratch(len(bytes_))
         if self.rank == 0:
-            room.copy_(bytes_)
-        self._run(functools.partial(dist.broadcast, group_src=0), room)
+            scratch.copy_(bytes_)
+        self._run(functools.partial(dist.broadcast, group_src=0), scratch)
         if self.rank > 0:
-            bytes_.copy_(room)
+            bytes_.copy_(scratch)
 
     def release(self) -> None:
-        self._buffer = self._gpu_room = torch.empty(0)
+        self._buffer = self._gpu_buffer = torch.empty(0)
 
     def gpu_buffer(self, device: int, size: int) -> int:
         with torch.inference_mode(False):
-            self._gpu_room = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
-        return self._gpu_room.data_ptr()
+            self._gpu_buffer = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
+        return self._gpu_buffer.data_ptr()
 
     def all_gather_on_gpu(self, at: int, size: int) -> None:
-        everyone = list(self._gpu_room[: size * self.size].chunk(self.size))
-        own = self._gpu_room[at : at + size]
+        everyone = list(self._gpu_buffer[: size * self.size].chunk(self.size))
+        own = self._gpu_buffer[at : at + size]
         self._run(dist.all_gather, everyone, own, queues=self._queues_on_gpu)
 
 
 def group_for(group: dist.ProcessGroup | None, timeout: float) -> TorchGroup | None:
-    """None stands for a trainer that is one process."""
+    """Wraps `group`, or else the default group. Returns None for a single-process trainer."""
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     if group is None:

@@ -1,6 +1,6 @@
-"""Hands the core's messages to the logger "weightsync".
+"""Forwards the C++ core's log messages to the logger "weightsync".
 
-They come through a pipe, so that no thread of the core waits for the GIL or for a handler.
+The messages come through a pipe, so that no thread of the core waits for the GIL or for a handler.
 """
 
 import atexit
@@ -12,13 +12,13 @@ import threading
 from weightsync import _native
 
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)  # as in sync/base/log.h
-_served: set[int] = set()  # processes; a forked child needs a thread of its own
+_started_pids: set[int] = set()  # a forked child needs a thread of its own
 
 
 def start() -> None:
-    if (pid := os.getpid()) in _served:
+    if (pid := os.getpid()) in _started_pids:
         return
-    _served.add(pid)
+    _started_pids.add(pid)
     source, sink = os.pipe()
     os.set_blocking(sink, False)
     thread = threading.Thread(target=_forward, args=(source,), name="weightsync-log", daemon=True)

@@ -1,9 +1,9 @@
-"""For Lightning's Trainer."""
+"""A callback that publishes from Lightning's Trainer."""
 
 import importlib.util
 from typing import Any
 
-from weightsync._trainer.callbacks import Pacer, numbers_in
+from weightsync._trainer.callbacks import PublishSchedule, numbers_in
 
 if importlib.util.find_spec("lightning") is not None:
     from lightning.pytorch import Callback
@@ -18,24 +18,25 @@ def _epochs_done(trainer: Any) -> int:
 
 
 class PublishCallback(Callback):  # type: ignore[misc]
-    """Publishes as training begins, after `every` optimizer steps, and as it ends.
+    """Publishes when training begins, after `every` optimizer steps, and when training ends.
 
-    With `wait`, training goes on only once the engines serve. Other options are a Publisher's.
-    With `checkpoints` that have no cadence, it saves when the trainer does, and as it ends.
+    With `wait`, training continues only once the engines serve the version. Other options go to the
+    Publisher. If `checkpoints` sets no interval, a checkpoint is saved whenever the trainer saves
+    its own, and when training ends.
     """
 
     def __init__(self, *, every: int = 1, wait: bool = False, **options: Any) -> None:
-        self._pacer = Pacer(every, wait, options)
+        self._schedule = PublishSchedule(every, wait, options)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._pacer.begin(trainer.model, trainer.global_step, trainer.current_epoch)
+        self._schedule.begin(trainer.model, trainer.global_step, trainer.current_epoch)
 
     def on_train_batch_end(self, trainer: Any, *arguments: Any) -> None:
-        self._pacer.reach(trainer.global_step, _epochs_done(trainer))
+        self._schedule.on_step(trainer.global_step, _epochs_done(trainer))
 
     def on_save_checkpoint(self, trainer: Any, *arguments: Any) -> None:
         metrics = numbers_in(trainer.callback_metrics)
-        self._pacer.trainer_saves(trainer.global_step, _epochs_done(trainer), metrics)
+        self._schedule.on_trainer_save(trainer.global_step, _epochs_done(trainer), metrics)
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any) -> None:
         # Lightning calls no callback for a checkpoint that has only weights.
@@ -45,7 +46,7 @@ class PublishCallback(Callback):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         metrics = numbers_in(trainer.callback_metrics)
-        self._pacer.end(trainer.global_step, trainer.current_epoch, metrics)
+        self._schedule.end(trainer.global_step, trainer.current_epoch, metrics)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._pacer.abandon()
+        self._schedule.abandon()

@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, with vLLM synced through weightsync. Import it from here instead."""
+"""A drop-in replacement for TRL's GRPOTrainer that updates vLLM through weightsync."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def __init__(
         self, *arguments: Any, weightsync: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
-        """`weightsync` holds a Publisher's options. Its engines get each version too."""
+        """`weightsync` holds Publisher options. Engines listed there also get each version."""
         self._publisher_options = checked_options(dict(weightsync or {}))
         self._publishing = contextlib.ExitStack()
         self._publisher: Publisher | None = None
@@ -74,7 +74,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             engine = generation.server_base_url or _url_of(generation)
             options.setdefault("connect_timeout", generation.server_timeout or None)
         else:
-            loader = _Colocated(generation.llm)
+            loader = _ColocatedVllmLoader(generation.llm)
             engine = self._publishing.enter_context(Receiver(loader, listen=None))
             options.setdefault("dtype", generation.llm.llm_engine.model_config.dtype)
         others = options.pop("engines", ())
@@ -101,20 +101,27 @@ def _url_of(generation: Any) -> str:
 
 @contextlib.contextmanager
 def _without_trls_own_transfer() -> Iterator[None]:
-    """TRL's constructor would prepare a transfer, and refuse what only that cannot serve."""
+    """Stops TRL's constructor from setting up its own weight transfer.
+
+    That setup also refuses configurations that weightsync supports.
+    """
     with contextlib.ExitStack() as patches:
         for owner, name in (
             (VLLMClient, "init_communicator"),
             (VLLMClient, "_check_weight_transfer"),
             (vllm_generation, "select_adapter_sync"),
         ):
-            if hasattr(owner, name):  # each release has some of them
+            if hasattr(owner, name):  # each TRL release has only some of them
                 patches.enter_context(mock.patch.object(owner, name, return_value=False))
         yield
 
 
-class _Colocated:
-    """Unlike a bare load_weights, vLLM's reload also rebuilds what it has fused or repacked."""
+class _ColocatedVllmLoader:
+    """A `load_weights` function for a vLLM in the trainer's process.
+
+    It calls vLLM's `reload_weights`, which unlike the model's `load_weights` also rebuilds fused
+    and repacked weights.
+    """
 
     def __init__(self, llm: Any) -> None:
         from weightsync._vllm.config import config_in_vllm
@@ -133,6 +140,7 @@ class _Colocated:
 
 
 def _without_the_head(tensors: Iterator[Named]) -> Iterator[Named]:
+    """Drops lm_head.weight, which must be the same tensor as the one just before it."""
     last = None
     for name, tensor in tensors:
         if not name.endswith("lm_head.weight"):

@@ -12,14 +12,17 @@ from weightsync._model.state_dict_hooks import is_users, overrides_saving
 
 
 class _AlreadyLoaded(dict[str, Any]):
-    """A module's own tensors, so that loading them copies nothing. A hook cannot replace one."""
+    """A state dict of the module's own tensors, so that loading it copies nothing.
+
+    It ignores assignments, so that a hook cannot replace a tensor.
+    """
 
     def __setitem__(self, name: str, value: Any) -> None:
         pass
 
 
 def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
-    """What a layer has derived from a tensor is then seen to be stale."""
+    """Increments autograd's version counters, so that caches keyed on them are seen as stale."""
     torch.autograd.graph.increment_version(tensors)
 
 
@@ -33,7 +36,7 @@ def _class_listens(cls: type[torch.nn.Module]) -> bool:
 
 
 def listeners_among(modules: Mapping[str, Any]) -> list[Any]:
-    """The modules that `notify` has work for, children first."""
+    """Returns the modules that `notify` has work for, children first."""
     return [
         module
         for module in reversed(list(modules.values()))
@@ -44,6 +47,7 @@ def listeners_among(modules: Mapping[str, Any]) -> list[Any]:
 
 
 def notify(modules: list[Any]) -> None:
+    """Clears the modules' caches, and runs the code that users have added to `load_state_dict`."""
     for module in modules:
         rwkv.note_new_weights(module)
         if type(module).train is not torch.nn.Module.train:
@@ -62,7 +66,11 @@ def _is_inference(value: object) -> bool:
 
 
 def _runs_code_to_load(module: Any) -> bool:
-    """Code that undoes a state-dict hook is not run, as that hook has not been either."""
+    """Whether the module has a user's loading code that should run after a swap.
+
+    If the module also customises saving, its loading code undoes that. Such code is skipped,
+    because the saving code has not run either.
+    """
     if overrides_saving(module.__class__) or any(map(is_users, module._state_dict_hooks.values())):
         return False
     hooks = module._load_state_dict_pre_hooks.values()
@@ -70,7 +78,7 @@ def _runs_code_to_load(module: Any) -> bool:
 
 
 def _clear_caches_of_eval_mode(module: Any) -> None:
-    """LeViT and its kin keep what they derive from a weight in a dict, until `train` is called."""
+    """LeViT and others cache values derived from a weight in a dict, until `train` is called."""
     for name, value in vars(module).items():
         if name.endswith("_cache") and type(value) is dict:
             value.clear()

@@ -1,4 +1,4 @@
-"""Points an engine's tensors at the memory that a version lies in."""
+"""Flips: points an engine's tensors at the buffer that holds a new version."""
 
 import math
 from collections.abc import Sequence
@@ -8,27 +8,32 @@ import torch
 
 from weightsync import _native
 from weightsync._engine.loaders import memory_of
-from weightsync._engine.slot_views import Place
+from weightsync._engine.slot_views import SlotView
 from weightsync._model.hf_layout.parts import strides_of
 
-_ALIGNMENT = 64  # of each slot in that memory
+_ALIGNMENT = 64  # bytes, of each slot in the buffer
 
 
-class Resident(NamedTuple):
-    """Tensors over one memory. Unless that is one slot, `places` says where each slot is in it."""
+class SlotBinding(NamedTuple):
+    """Binds engine tensors that share one memory (tied tensors) to their slots.
+
+    `slots` are indices into the manifest. `places` is empty if the tensor is exactly one slot.
+    Otherwise it says where each slot lies in the tensor.
+    """
 
     tensors: list[torch.Tensor]
     slots: list[int]
-    places: Sequence[Place]
+    places: Sequence[SlotView]
 
-    def covers_all(self) -> bool:
+    def covers_tensor(self) -> bool:
+        """Whether the slots cover every element of the tensor."""
         count = sum(math.prod(place.extents) for place in self.places)
         return not self.places or (
             count == self.tensors[0].numel() and self.tensors[0].is_contiguous()
         )
 
-    def lies_in_order(self) -> bool:
-        """Whether its slots, one after the other, are the tensor."""
+    def is_packed(self) -> bool:
+        """Whether the tensor is its slots laid end to end, each at an aligned offset."""
         size = self.tensors[0].element_size()
         return all(
             place.strides == strides_of(place.shape)
@@ -39,15 +44,17 @@ class Resident(NamedTuple):
 
 
 class Prepared(NamedTuple):
+    """The tensors that a flip will install, one for each SlotBinding."""
+
     tensors: list[torch.Tensor]
-    copies: list[tuple[torch.Tensor, torch.Tensor]]  # to and from, for slots that lie apart
+    copies: list[tuple[torch.Tensor, torch.Tensor]]  # (to, from), for slots that are not adjacent
 
     def all_tensors(self) -> list[torch.Tensor]:
         return self.tensors + [to for to, _ in self.copies]
 
 
-class _OnGpu:
-    """Bytes that torch can make a tensor over. The tensor keeps this, and this the pages."""
+class _CudaArray:
+    """GPU bytes for torch to wrap. The tensor keeps this object, and so the pages, alive."""
 
     def __init__(self, pages: _native.Pages, offset: int, size: int) -> None:
         self._pages = pages
@@ -60,8 +67,12 @@ class _OnGpu:
         }
 
 
-def prepare(residents: list[Resident], pages: _native.Pages, offsets: list[int]) -> Prepared:
-    """Each tensor has a storage of its own, as savers expect."""
+def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int]) -> Prepared:
+    """Builds the new tensors over `pages`, before the pause.
+
+    Each tensor gets a storage of its own, as code that saves a model expects. A tensor whose slots
+    are not adjacent in `pages` gets new memory, which `flip` copies them into.
+    """
     memory = memory_of(pages)
 
     def over(like: torch.Tensor, offset: int, shape: Sequence[int]) -> torch.Tensor:
@@ -69,18 +80,18 @@ def prepare(residents: list[Resident], pages: _native.Pages, offsets: list[int])
         if not count:
             return torch.empty(shape, dtype=like.dtype, device=like.device)
         if pages.is_on_gpu:
-            held = _OnGpu(pages, offset, count * like.element_size())
+            held = _CudaArray(pages, offset, count * like.element_size())
             return torch.as_tensor(held, device=like.device).view(like.dtype).view(shape)
         flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
-        return flat.view(shape).data  # which keeps no second tensor over the storage alive
+        return flat.view(shape).data  # `.data` drops the base tensor's hold on the storage
 
     prepared = Prepared([], [])
-    for resident in residents:
-        like, starts = resident.tensors[0], [offsets[slot] for slot in resident.slots]
-        placed = list(zip(starts, resident.places, strict=False))
+    for binding in bindings:
+        like, starts = binding.tensors[0], [offsets[slot] for slot in binding.slots]
+        placed = list(zip(starts, binding.places, strict=False))
         origins = {start - place.skipped * like.element_size() for start, place in placed}
         with torch.inference_mode(like.is_inference()):
-            if not placed or (len(origins) == 1 and resident.lies_in_order()):
+            if not placed or (len(origins) == 1 and binding.is_packed()):
                 prepared.tensors.append(over(like, min(origins, default=starts[0]), like.shape))
                 continue
             prepared.tensors.append(own := like.detach().new_empty(like.shape))
@@ -90,14 +101,15 @@ def prepare(residents: list[Resident], pages: _native.Pages, offsets: list[int])
     return prepared
 
 
-def flip(residents: list[Resident], prepared: Prepared) -> None:
+def flip(bindings: list[SlotBinding], prepared: Prepared) -> None:
     if prepared.copies:
         with torch.inference_mode():
             for to, source in prepared.copies:
                 to.copy_(source)
         if to.is_cuda:
             torch.cuda.current_stream(to.device).synchronize()
-    # Unlike set_, this keeps the GIL, which a busy thread would be slow to give back.
-    for resident, new in zip(residents, prepared.tensors, strict=True):
-        for tensor in resident.tensors:
+    # Unlike `set_`, assigning `.data` keeps the GIL, which a busy thread would be slow to give
+    # back.
+    for binding, new in zip(bindings, prepared.tensors, strict=True):
+        for tensor in binding.tensors:
             tensor.data = new

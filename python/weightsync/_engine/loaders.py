@@ -1,4 +1,4 @@
-"""Engines that have no tensors for us to write, but code of their own that takes them."""
+"""Loaders: engines that take a version through their own code, and expose no tensors to write."""
 
 import abc
 import contextlib
@@ -23,13 +23,17 @@ LoadWeights = Callable[[Iterator[Named]], object]
 
 
 class Loader(abc.ABC):
-    """As Loader in server_side/swap/loader.h. The attributes are as those of Slots."""
+    """The Python side of Loader in server_side/swap/loader.h. Its attributes mirror Slots'.
+
+    For each version the core calls `stage`, `pause` and `load`, in that order and one at a time. It
+    calls `end` afterwards, even if one of them has failed.
+    """
 
     load_rules, conversions, swap, can_flip = LoadRules(), None, "copy", False
     config: _native.Config | None = None
 
     def __init__(self, manifest: list[Info]) -> None:
-        """With no tensors, it takes whichever the trainer has."""
+        """With an empty manifest, the loader accepts whichever tensors the trainer has."""
         self.manifest = manifest
         self.regions = [([0] * len(shape), shape) for _, shape, *_ in manifest]
 
@@ -48,19 +52,19 @@ class Loader(abc.ABC):
     def end(self) -> None: ...
 
 
-class Function(Loader):
-    """A user's `load_weights`."""
+class FunctionLoader(Loader):
+    """A loader that calls a user's `load_weights` function."""
 
     def __init__(self, load_weights: LoadWeights, naming: Naming) -> None:
         super().__init__([])
         self._load_weights = load_weights
         self._naming = naming
-        own = getattr(load_weights, "config", None)  # as that for TRL's colocated vLLM has
+        own = getattr(load_weights, "config", None)  # the loader in trl.py has one
         is_given = isinstance(own, _native.Config)
         self.config = own if is_given else ConfigReader().read(owner_of(load_weights), None)
         self._staged: list[Named] = []
-        self._card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self.thread: int | None = None  # that is within the function
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self.thread: int | None = None  # the thread that is inside `load_weights`, if any
 
     def stage(
         self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: str
@@ -69,7 +73,7 @@ class Function(Loader):
         self._staged = list(under_each_name(manifest, tensors))
 
     def pause(self, in_flight: int, seconds: float) -> None:
-        """Its pins have done that."""
+        """Does nothing, as the receiver's pins already keep requests out."""
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, []
@@ -84,29 +88,33 @@ class Function(Loader):
         count = sum(not naming.skips(name) for name in names)
         self.thread = threading.get_ident()
         try:
-            with _alone_on(self._card):
-                loaded = hand_over(self._load_weights, wanted, count)
+            with _synchronized(self._gpu):
+                loaded = feed_all(self._load_weights, wanted, count)
         finally:
             self.thread = None
-        # vLLM's returns the names that it has loaded.
+        # vLLM's `load_weights` returns the names that it has loaded.
         if isinstance(loaded, set | frozenset) and not loaded:
             raise EngineError("load_weights says that it has loaded no tensor")
 
 
 @contextlib.contextmanager
-def _alone_on(card: int | None) -> Iterator[None]:
-    """Work that was queued under a pin may outlast it, and so may the loader's own."""
-    if card is None:
+def _synchronized(gpu: int | None) -> Iterator[None]:
+    """Synchronises the GPU before and after a load.
+
+    Kernels that were queued under a pin may still run after the pin ends, and the loader's own
+    kernels may still run after it returns.
+    """
+    if gpu is None:
         yield
         return
-    with torch.cuda.device(card):
+    with torch.cuda.device(gpu):
         torch.cuda.synchronize()
         yield
         torch.cuda.synchronize()
 
 
-def hand_over(take: LoadWeights, tensors: Iterable[Named], count: int) -> object:
-    """Refuses a `take` that returns before it has read all."""
+def feed_all(take: LoadWeights, tensors: Iterable[Named], count: int) -> object:
+    """Calls `take` with the tensors, and raises if it returns before it has read all of them."""
     taken = 0
 
     def counted() -> Iterator[Named]:
@@ -116,13 +124,14 @@ def hand_over(take: LoadWeights, tensors: Iterable[Named], count: int) -> object
             yield named
             del named
 
-    result = require_done(take(counted()))
+    result = require_not_async(take(counted()))
     if taken < count:
         raise EngineError(f"it returned after reading {taken} of the {count} tensors")
     return result
 
 
-def require_done(result: object) -> object:
+def require_not_async(result: object) -> object:
+    """Returns `result`, unless it is a coroutine, which means that the call has not run."""
     if inspect.iscoroutine(result):
         result.close()
         raise EngineError(f"{result.__qualname__} is async, and so has not run. Wrap it")
@@ -130,13 +139,14 @@ def require_done(result: object) -> object:
 
 
 def memory_of(pages: _native.Pages) -> Any:
+    """Returns a Python buffer over the pages, which keeps them alive."""
     memory: Any = (ctypes.c_char * pages.size).from_address(pages.address)
     memory.pages = pages
     return memory
 
 
 def tensors_in(memory: Any, manifest: list[Info], offsets: list[int]) -> list[torch.Tensor]:
-    """Each keeps `memory` alive."""
+    """Returns the manifest's tensors as views of `memory`. Each tensor keeps `memory` alive."""
     return [
         torch.frombuffer(memory, dtype=DTYPES[dtype], count=count, offset=offset).view(shape)
         if (count := math.prod(shape))
@@ -146,7 +156,10 @@ def tensors_in(memory: Any, manifest: list[Info], offsets: list[int]) -> list[to
 
 
 def under_each_name(manifest: list[Info], tensors: list[torch.Tensor]) -> Iterator[Named]:
-    """It empties the list, so that the reader alone keeps what it has read."""
+    """Yields each tensor once for each of its names.
+
+    It empties `tensors` as it goes, so that a tensor is freed as soon as the reader drops it.
+    """
     tensors.reverse()
     for names, *_ in manifest:
         for name in names:

@@ -1,4 +1,4 @@
-"""Whether something outside an engine's model holds a view of its weights."""
+"""Detects views of an engine's weights from outside its model, which a flip would leave stale."""
 
 import operator
 import weakref
@@ -17,10 +17,10 @@ def register(owner: object, model: Any) -> None:
 
 
 class Storages:
-    """The memory that the weights are in now, which it keeps alive."""
+    """The storages that hold the weights now. This object keeps them alive."""
 
     def __init__(self, weights: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> None:
-        """`others` are the tensors of our own that may lie in that memory."""
+        """`others` are weightsync's own tensors, whose references to a storage do not count."""
         tensors = {id(tensor): tensor for tensor in weights if tensor.numel()}
         self._storages = [tensor.untyped_storage() for tensor in tensors.values()]
         users = Counter(storage._cdata for storage in self._storages)
@@ -28,13 +28,13 @@ class Storages:
             if (key := tensor.untyped_storage()._cdata) in users:
                 users[key] += 1
         self._keys = list(users)
-        self._known = [count + 1 for count in users.values()]  # with the storage's Python object
+        self._known = [count + 1 for count in users.values()]  # +1 for the Python storage object
 
     def are_viewed(self) -> bool:
         return any(map(operator.gt, map(torch._C._storage_Use_Count, self._keys), self._known))
 
     def are_shared_with_another_model(self, own: Any) -> bool:
-        """A copy into that memory would change a trainer, or an engine that is not paused."""
+        """If so, a copy into the storages would change a trainer, or an unpaused engine."""
         keys = set(self._keys)
         return any(
             tensor.untyped_storage()._cdata in keys

@@ -1,3 +1,5 @@
+"""The context manager that `Receiver.pin` returns."""
+
 import asyncio
 import contextvars
 import time
@@ -5,16 +7,16 @@ import time
 from weightsync import _native
 from weightsync._errors import EngineError, Error
 
-# As Gate::Nesting in server_side/swap/gate.h.
+# These match Gate::Nesting in server_side/swap/gate.h.
 _BY_THREAD, _NESTED, _OUTERMOST = range(3)
-_SLICE = 0.1  # seconds between chances for Ctrl-C
+_WAIT_SECONDS = 0.1  # between checks for Ctrl-C
 _POLL = 0.001
 
 _entered: contextvars.ContextVar[tuple["Pin", ...]] = contextvars.ContextVar("pins", default=())
 
 
 class Pin:
-    """Holds the weights still inside `with` or `async with`, and gives the step that they are."""
+    """Keeps the weights unchanged inside `with` or `async with`, and gives their step."""
 
     def __init__(self, receiver: _native.Receiver, timeout: float) -> None:
         self._receiver = receiver
@@ -23,12 +25,13 @@ class Pin:
         self._held: _native.Pin | None = None
 
     def __enter__(self) -> int | None:
-        # Blocking behind a swap while another task on this thread holds a pin would stop that task.
+        # Pins nest by thread here. If this call blocked behind a swap while another task on this
+        # thread held a pin, that task could never release it.
         nesting = self._begin(_BY_THREAD)
         held = self._receiver.pin(nesting, 0)
         while held is None:
             self._check_deadline()
-            held = self._receiver.pin(nesting, _SLICE)
+            held = self._receiver.pin(nesting, _WAIT_SECONDS)
         return self._hold(held)
 
     async def __aenter__(self) -> int | None:
@@ -58,7 +61,8 @@ class Pin:
             raise EngineError(f"a swap has kept the weights for over {self._timeout:g} s")
 
     def _hold(self, held: _native.Pin) -> int | None:
-        # Never reset: a generator may leave its pin in another context than it entered it in.
+        # The variable is never reset, as a generator may exit its pin in a different context from
+        # the one in which it entered it.
         _entered.set((*(pin for pin in _entered.get() if pin._held), self))
         self._held = held
         return held.version()[0]

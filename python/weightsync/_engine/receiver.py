@@ -1,3 +1,5 @@
+"""The Receiver: checks its options, and starts the C++ core's server for an engine's model."""
+
 import atexit
 import dataclasses
 import os
@@ -9,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from weightsync import _forks, _logging, _native
-from weightsync._engine.loaders import Function, Loader, LoadWeights
+from weightsync._engine.loaders import FunctionLoader, Loader, LoadWeights
 from weightsync._engine.pin import Pin
 from weightsync._engine.slots import Model, Slots
 from weightsync._engine.workers import Workers, resolve
@@ -22,17 +24,18 @@ Reply = tuple[int, str | Iterator[str]]  # the status, and JSON text or server-s
 # How long a pin waits for a swap, beyond the swap's own wait for older pins.
 _PIN_SECONDS = 600
 
-# A receiver goes on until it is closed, whether or not its creator keeps it.
+# Keeps each receiver running until it is closed, even if its creator drops it.
 _open: set["Receiver"] = set()
 
 
 class Receiver:
-    """Takes whole, verified versions into a model while it serves.
+    """Loads complete, verified versions into a model while the model serves.
 
+    Versions arrive on background threads until `close`. A forked child cannot use the receiver.
     docs/api.md describes the options.
     """
 
-    # For `weightsync serve`, which shares the port.
+    # Extra HTTP routes on the receiver's port. `weightsync serve` sets them.
     _routes: Callable[[str, bytes, bytes], Reply | None] | None = None
     _forked = False
 
@@ -71,9 +74,9 @@ class Receiver:
         if not (on_commit is None or callable(on_commit)):
             raise Error(f"on_commit must be a function of the step, not {on_commit!r}")
         self._swap_timeout = seconds("swap_timeout", swap_timeout)
-        team = resolve(workers, model)
-        self._function: Function | None = None
-        self._is_alone = team.count == 1
+        worker_group = resolve(workers, model)
+        self._function: FunctionLoader | None = None
+        self._is_single_worker = worker_group.count == 1
 
         def declare() -> Slots | Loader:
             naming = Naming(rename, skip, wrappers, is_engine=True)
@@ -81,12 +84,12 @@ class Receiver:
                 return model
             if isinstance(model, torch.nn.Module) or not callable(model):
                 slots = Slots(model, swap, naming)
-                if self._is_alone:  # a pattern may be for another worker's tensors
+                if self._is_single_worker:  # a pattern may be for another worker's tensors
                     refuse_unmatched(naming.unmatched)
                 return slots
             if swap not in (None, "copy"):
                 raise Error(f"a load_weights function has no swap mode {swap!r}")
-            self._function = Function(model, naming)
+            self._function = FunctionLoader(model, naming)
             return self._function
 
         _logging.start()
@@ -94,7 +97,7 @@ class Receiver:
             declare=declare,
             swap_timeout=self._swap_timeout,
             manual_commit=manual_commit,
-            workers=dataclasses.astuple(team),
+            workers=dataclasses.astuple(worker_group),
             listen=listen,
             data_port=data_port,
             token=token,
@@ -110,21 +113,21 @@ class Receiver:
 
     @property
     def url(self) -> str | None:
-        """The engine's, on every worker. None if it does not listen."""
+        """The engine's URL, which is the same on every worker. None if it does not listen."""
         return self._native.url or None
 
     @property
     def version(self) -> int | None:
-        """The step being served, or None before the first."""
+        """The step being served, or None before the first version."""
         return self._native.version()[0]
 
     @property
     def version_id(self) -> str | None:
-        """Unlike a step, it never repeats."""
+        """The ID of the version being served. Unlike a step, an ID never repeats."""
         return self._native.version()[1]
 
     def pin(self) -> Pin:
-        """`with receiver.pin() as version:` holds the weights still. `async with` works too."""
+        """`with receiver.pin() as version:` keeps the weights unchanged. So does `async with`."""
         _forks.require_unforked(self)
         self._refuse_within_loader("pin")
         return Pin(self._native, self._swap_timeout + _PIN_SECONDS)
@@ -152,7 +155,7 @@ class Receiver:
         self._native.release()
 
     def close(self) -> None:
-        """Stops taking versions. The model keeps the one that it has."""
+        """Stops accepting versions. The model keeps its current weights."""
         self._refuse_within_loader("close")
         if not self._forked:
             self._native.close()
@@ -179,6 +182,6 @@ def _path(name: str, given: object) -> bytes:
 
 @atexit.register
 def _close_all() -> None:
-    # Our threads call into Python, so they must end before it does.
+    # The core's threads call into Python, so they must end before the interpreter does.
     for receiver in list(_open):
         receiver.close()

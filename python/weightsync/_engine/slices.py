@@ -1,4 +1,4 @@
-"""Slots that hold a region of their tensor: those that users place, and those of a DTensor."""
+"""Slots that hold a slice of a full tensor: those that users list, and those of a DTensor."""
 
 import dataclasses
 import functools
@@ -15,15 +15,15 @@ from weightsync._model.sharding.dtensor import splits_of
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slot:
-    """`tensor` holds the checkpoint's tensor `name`, or the region of it from `offsets` on."""
+    """`tensor` holds the checkpoint's tensor `name`, or the slice that starts at `offsets`."""
 
     name: str
     tensor: torch.Tensor
     _: dataclasses.KW_ONLY
     shape: Sequence[int] | None = None
-    """Of the whole tensor. By default, that of `tensor`."""
+    """The shape of the full tensor. By default, `tensor.shape`."""
     offsets: Sequence[int] | None = None
-    """One for each dimension. By default, zeros."""
+    """Where the slice starts in each dimension. By default, zeros."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.tensor, torch.Tensor):
@@ -31,10 +31,10 @@ class Slot:
                 f"a slot needs a name and a tensor, not {self.name!r} and a "
                 f"{type(self.tensor).__name__}"
             )
-        self._settle("shape", self.tensor.shape)
-        self._settle("offsets", [0] * self.tensor.ndim)
+        self._normalise("shape", self.tensor.shape)
+        self._normalise("offsets", [0] * self.tensor.ndim)
 
-    def _settle(self, field: str, default: Sequence[int]) -> None:
+    def _normalise(self, field: str, default: Sequence[int]) -> None:
         given = getattr(self, field)
         try:
             numbers = tuple(map(operator.index, default if given is None else given))
@@ -46,7 +46,7 @@ class Slot:
 
 
 def slots_of(tensor: DTensor, name: str) -> Iterator[Slot]:
-    """A packed weight, such as gate_up_proj, has several."""
+    """Yields this rank's slices of a DTensor. A packed weight (gate_up_proj) has several."""
     local = tensor._local_tensor.detach()
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
     for _, position, dim, packs, parts in splits_of(tensor, name):
@@ -64,7 +64,7 @@ def slots_of(tensor: DTensor, name: str) -> Iterator[Slot]:
 
 @functools.lru_cache(maxsize=4096)
 def _runs(size: int, cuts: tuple[tuple[int, int, int], ...]) -> list[tuple[int, int, int]]:
-    """Where each run of a rank's indices starts, locally and in the tensor, and its length."""
+    """Returns (local start, global start, length) for each run of the indices that a rank holds."""
     held = list(range(size))
     for packs, ranks, rank in cuts:
         held = [i for pack in range(packs) for i in _chunk(_chunk(held, packs, pack), ranks, rank)]

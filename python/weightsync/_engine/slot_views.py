@@ -1,4 +1,4 @@
-"""Where in an engine's tensors the checkpoint's tensors lie."""
+"""Finds a checkpoint's tensors inside an engine tensor that has another layout (e.g. fused)."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,21 +8,28 @@ from weightsync._model.hf_layout.conversions import Move
 from weightsync._model.hf_layout.parts import Numbers, boxes, strides_of
 
 
-class Place(NamedTuple):
-    """A region of the checkpoint's tensor `name`, as a view within another view."""
+class SlotView(NamedTuple):
+    """A slice of the checkpoint's tensor `name`, as a strided view of an engine's tensor.
+
+    `shape` is the full checkpoint tensor's. `offsets` and `extents` give the slice within it.
+    """
 
     name: str
     shape: Numbers
     offsets: Numbers
-    skipped: int  # elements before its first
+    skipped: int  # the view's offset in the engine's tensor, in elements
     extents: Numbers
     strides: Numbers
 
 
 def places_of(
     moves: Sequence[Move], offsets: Sequence[int], extents: Sequence[int], strides: Sequence[int]
-) -> Iterator[Place]:
-    """In a view with these strides, which holds that box of the tensor in memory."""
+) -> Iterator[SlotView]:
+    """Yields the slots inside one engine tensor.
+
+    The tensor has these `strides`, and holds the box (`offsets`, `extents`) of the model's tensor
+    that `moves` describe.
+    """
     for name, shape, part in moves:
         for dim, (offset, extent) in enumerate(zip(offsets, extents, strict=True)):
             start = offset - part.offsets[dim]
@@ -36,11 +43,11 @@ def places_of(
         is_packed = part._replace(strides=tuple(strides)).is_in_order()
         if is_packed and part.is_in_order() and math.prod(part.extents) == math.prod(shape):
             zeros = (0,) * len(shape)
-            yield Place(name, shape, zeros, skipped(part.offsets), shape, strides_of(shape))
+            yield SlotView(name, shape, zeros, skipped(part.offsets), shape, strides_of(shape))
             continue
         for box, first, last, along in boxes(part, shape):
             steps = [1] * len(shape)
             for dim, (axis, _) in along.items():
                 steps[axis] = strides[dim]
             sizes = tuple(end + 1 - at for at, end in zip(first, last, strict=True))
-            yield Place(name, shape, tuple(first), skipped(box.offsets), sizes, tuple(steps))
+            yield SlotView(name, shape, tuple(first), skipped(box.offsets), sizes, tuple(steps))

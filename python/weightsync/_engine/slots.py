@@ -1,4 +1,4 @@
-"""An engine's tensors, as the places that versions go to."""
+"""Presents an engine's tensors to the core as slots, which versions are written to."""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from weightsync import _native
 from weightsync._engine import after_swap, flips, outside_views
-from weightsync._engine.flips import Prepared, Resident
-from weightsync._engine.parameter_index import Homes
+from weightsync._engine.flips import Prepared, SlotBinding
+from weightsync._engine.parameter_index import ParameterIndex
 from weightsync._engine.slices import Slot, slots_of
-from weightsync._engine.slot_views import Place, places_of
+from weightsync._engine.slot_views import SlotView, places_of
 from weightsync._errors import Error
 from weightsync._model import computed, module_state
 from weightsync._model.bitsandbytes import Quantised
@@ -21,7 +21,7 @@ from weightsync._model.hf_layout.load_rules import load_rules_of
 from weightsync._model.hf_layout.names import Names, Naming
 from weightsync._model.module_kinds import Kind, classify, is_fsdp2
 from weightsync._model.peft import unmerged
-from weightsync._model.peft.adapters import Change, change_nothing
+from weightsync._model.peft.adapters import Change, are_zero
 from weightsync._model.tensors import (
     ADAPTER,
     BUFFER,
@@ -42,8 +42,8 @@ Region = tuple[Sequence[int], Sequence[int]]  # offsets and extents
 _INERT = (Kind.PLAIN, Kind.WRAPPER)
 
 
-class _Found(NamedTuple):
-    """One slot."""
+class _FoundSlot(NamedTuple):
+    """One slot: its manifest entry, where its slice starts, and its memory."""
 
     info: Info
     offsets: Sequence[int] | None
@@ -51,13 +51,20 @@ class _Found(NamedTuple):
 
 
 class Slots:
-    """The core calls these methods from its own threads, one at a time."""
+    """The Python side of the core's EngineHooks, for a module, a dict of tensors or a Slot list.
+
+    The core calls the methods from its own threads, one at a time. The manifest and the slices are
+    fixed at construction, but the tensors may move, so the core calls `locate` before it writes. A
+    swap then takes one of two paths:
+    - Copy: the core writes to the located views, and calls `after_write`.
+    - Flip: the core calls `prepare` before the pause, and `flip` in it.
+    """
 
     def __init__(self, model: Model, swap: str | None, naming: Naming) -> None:
-        self._is_by_hand = isinstance(model, list | tuple)
+        self._is_slot_list = isinstance(model, list | tuple)
         self._model: Any = list(model) if isinstance(model, list | tuple) else model
         if not isinstance(self._model, torch.nn.Module | Mapping) and not (
-            self._is_by_hand and all(isinstance(slot, Slot) for slot in self._model)
+            self._is_slot_list and all(isinstance(slot, Slot) for slot in self._model)
         ):
             raise Error(
                 "the model must be a module or a dict of tensors, or a list that holds only "
@@ -65,26 +72,29 @@ class Slots:
             )
         self._naming = naming
         self._names: Names | None = None
-        self._places: dict[Hashable, list[Place]] = {}
-        self._residents: list[Resident] = []
+        self._places: dict[Hashable, list[SlotView]] = {}
+        self._bindings: list[SlotBinding] = []
         self._modules: dict[str, Any] = {}
         self._listeners: list[Any] = []
         self._dtensors: list[torch.Tensor] = []
-        self._extra_state: dict[str, torch.Tensor] = {}  # where it arrives, to be set from there
+        self._extra_state: dict[
+            str, torch.Tensor
+        ] = {}  # slots that modules' extra state is set from
         self._state: dict[str, str] = {}
-        self._settings: dict[Hashable, torch.Tensor] = {}  # of inactive adapters
+        self._settings: dict[Hashable, torch.Tensor] = {}  # inactive adapters' scales and indices
         self._must_flip = swap == "flip"
-        self.can_flip = not self._is_by_hand
-        # A flip would move the base along with the adapter.
+        self.can_flip = not self._is_slot_list
+        # Adapters get no slots with swap="flip", as a flip would move the base weights too.
         active, inactive = _adapters_in(model, naming) if swap != "flip" else ([], [])
         self.may_have_adapter = len(active) == 1
-        # Among several, the engine may switch for each request, so each is followed by its name.
+        # With several adapters, the engine may switch between them for each request, so each is
+        # tracked by its name.
         self._adapter = active[0] if self.may_have_adapter and inactive else None
         self._inactive = {name: naming.twin() for name in inactive if self.may_have_adapter}
         if self.may_have_adapter:
-            unmerged.settle_biases(self._model)
-        self._homes = self._new_homes()
-        self.manifest, self._offsets, views = self._find()
+            unmerged.cast_4bit_biases(self._model)
+        self._index = self._new_index()
+        self.manifest, self._offsets, views = self._find_slots()
         self.conversions = self._names.native if self._names else None
         owners: dict[str, Any] = self._names.config_owners if self._names else {}
         self.config = ConfigReader().read(owners, self._state if self._modules else None)
@@ -94,38 +104,41 @@ class Slots:
         ]
         if isinstance(model, torch.nn.Module) and not self.can_flip:
             _refuse_fsdp2(model)
-        if not all(resident.covers_all() for resident in self._residents):
+        if not all(binding.covers_tensor() for binding in self._bindings):
             self.can_flip = False
         can_flip = (
             isinstance(model, torch.nn.Module)
             and self.can_flip
             and not self.may_have_adapter
             and all(view[4] < 0 for view in views)
-            and all(resident.lies_in_order() for resident in self._residents)
+            and all(binding.is_packed() for binding in self._bindings)
         )
         self.swap = str(swap) if swap is not None else "flip" if can_flip else "copy"
         self.load_rules = load_rules_of(self._names and self._names.model)
         self._is_simple = self._has_only_plain_tensors()
-        self._are_home = self._is_simple and self._homes_match_the_walk()
+        self._can_skip_walk = self._is_simple and self._index_matches_walk()
         self._spans: tuple[list[View], list[tuple[int, int]]] = [], []
         self._served = Prepared([], [])
         self._outgoing: outside_views.Storages | None = None
         outside_views.register(self, model)
 
-    def _new_homes(self) -> Homes:
-        """Precedes a walk, so that a change during that shows afterwards."""
-        return Homes({} if self._is_by_hand else self._model)
+    def _new_index(self) -> ParameterIndex:
+        """Call this before a walk, so that a change during the walk is detected afterwards."""
+        return ParameterIndex({} if self._is_slot_list else self._model)
 
-    def _homes_match_the_walk(self) -> bool:
-        """It may have met a tensor that was put in only for a while."""
-        return self._homes.house(t for resident in self._residents for t in resident.tensors)
+    def _index_matches_walk(self) -> bool:
+        """False if the walk saw a tensor that was in the model only temporarily."""
+        return self._index.contains_all(t for binding in self._bindings for t in binding.tensors)
 
     def _has_only_plain_tensors(self) -> bool:
-        """An adapter can be switched on, and a tensor re-sharded, with nothing else changing."""
+        """Whether an unchanged ParameterIndex proves that the slots are unchanged.
+
+        Otherwise an adapter could be enabled, or a tensor resharded, with no change to the index.
+        """
         modules = self._model.modules() if isinstance(self._model, torch.nn.Module) else ()
         return (
             self.can_flip
-            and not any(resident.places for resident in self._residents)
+            and not any(binding.places for binding in self._bindings)
             and all(classify(cls)[0] in _INERT for cls in set(map(type, modules)))
         )
 
@@ -136,7 +149,7 @@ class Slots:
     def _walk(self) -> Walk:
         walk = Walk(self._model, self._adapter, self._naming, not self.may_have_adapter)
         if self.may_have_adapter:
-            walk.entries = unmerged.beside_their_base(walk.entries)
+            walk.entries = unmerged.with_quantised_as_stored(walk.entries)
         computed.rewrite(walk, computes=False)
         state = None
         if self._names is None:
@@ -150,10 +163,10 @@ class Slots:
         return walk
 
     def _of_inactive_adapters(self, active: Walk) -> Iterator[Entry]:
-        """Under the names that make_plan in sync/model/name_match.cc knows them by."""
+        """Yields inactive adapters' tensors, named as sync/model/name_match.cc expects."""
         listed = {entry[0]: entry[1] for entry in active.entries} if self._inactive else {}
         for adapter, naming in self._inactive.items():
-            with contextlib.suppress(Error):  # a trainer that names it is refused
+            with contextlib.suppress(Error):  # a trainer that sends this adapter is refused later
                 walk = Walk(self._model, adapter, self._naming, merges=False)
                 own = naming.of(walk)
                 for name, value, role, _ in walk.entries:
@@ -165,7 +178,7 @@ class Slots:
                         yield f"{stored} (adapter {adapter})", value, ADAPTER, ()
 
     def _entries(self) -> Iterator[tuple[str, torch.Tensor, int, Slot | None]]:
-        if self._is_by_hand:
+        if self._is_slot_list:
             for slot in self._model:
                 if not self._naming.skips(slot.name):
                     yield self._naming.renamed(slot.name), slot.tensor, UNKNOWN, slot
@@ -192,7 +205,7 @@ class Slots:
             else:
                 yield name, value, role, None
 
-    def _places_in(self, name: str, view: View, slot: Slot | None) -> list[Place]:
+    def _places_in(self, name: str, view: View, slot: Slot | None) -> list[SlotView]:
         assert self._names is not None
         offsets = (slot and slot.offsets) or (0,) * len(view[2])
         key = name, offsets, view[2], view[3]
@@ -200,44 +213,50 @@ class Slots:
             self._places[key] = list(places_of(self._names.moves[name], offsets, *view[2:4]))
         return self._places[key]
 
-    def _find(self) -> tuple[list[Info], list[Sequence[int] | None], list[View]]:
-        found: list[_Found] = []
-        residents: dict[Hashable, Resident] = {}
+    def _find_slots(self) -> tuple[list[Info], list[Sequence[int] | None], list[View]]:
+        """Walks the model, and returns each slot's manifest entry, slice offsets and view.
+
+        Tied tensors share one slot. A tensor that checkpoints store in another layout gets a slot
+        for each of its parts.
+        """
+        found: list[_FoundSlot] = []
+        bindings: dict[Hashable, SlotBinding] = {}
         for name, tensor, role, slot in self._entries():
             view, names = view_of(tensor, name), self._names
             identity = identity_of(tensor, view)
             if names and name in names.moves:
                 places, size = self._places_in(name, view, slot), tensor.element_size()
                 slots = list(range(len(found), len(found) + len(places)))
-                residents[name, identity] = Resident([tensor], slots, places)
+                bindings[name, identity] = SlotBinding([tensor], slots, places)
                 for stored, whole, at, skipped, extents, strides in places:
                     within = view[0] + skipped * size, view[1], extents, strides, view[4]
-                    found.append(_Found(([stored], whole, view[1], role), at, within))
+                    found.append(_FoundSlot(([stored], whole, view[1], role), at, within))
                 continue
             shape, offsets = (slot.shape or (), slot.offsets) if slot else (view[2], None)
             key = (identity, shape, offsets) if slot else identity
-            if key not in residents:
-                residents[key] = Resident([], [len(found)], ())
-                found.append(_Found(([], shape, view[1], role), offsets, view))
-            resident = residents[key]
-            resident.tensors.append(tensor)
-            found[resident.slots[0]].info[0].append(
-                names.renamed.get(name, name) if names else name
-            )
-        self._residents = list(residents.values())
+            if key not in bindings:
+                bindings[key] = SlotBinding([], [len(found)], ())
+                found.append(_FoundSlot(([], shape, view[1], role), offsets, view))
+            binding = bindings[key]
+            binding.tensors.append(tensor)
+            found[binding.slots[0]].info[0].append(names.renamed.get(name, name) if names else name)
+        self._bindings = list(bindings.values())
         return [s.info for s in found], [s.offsets for s in found], [s.view for s in found]
 
     def locate(self) -> list[View]:
-        """Where the slots are now: the engine may have replaced or moved its tensors."""
-        is_as_before = self._homes.are_unchanged()
-        views = self._views_at_home() if is_as_before and self._are_home else None
+        """Returns where the slots are now, as the engine may have replaced or moved its tensors.
+
+        It walks the model again only if the ParameterIndex cannot rule out a change.
+        """
+        is_as_before = self._index.is_unchanged()
+        views = self._views_without_walk() if is_as_before and self._can_skip_walk else None
         if views is None:
-            self._are_home = False  # unless this ends well
-            homes = self._homes if is_as_before else self._new_homes()
-            views, self._homes = self._views_by_a_walk(), homes
+            self._can_skip_walk = False  # stays False if the walk raises
+            index = self._index if is_as_before else self._new_index()
+            views, self._index = self._views_by_walk(), index
             if not is_as_before:
                 self._is_simple = self._has_only_plain_tensors()
-            self._are_home = self._is_simple and self._homes_match_the_walk()
+            self._can_skip_walk = self._is_simple and self._index_matches_walk()
         if self.swap != "flip":
             self._make_writable(views)
         elif self.can_flip:
@@ -245,19 +264,19 @@ class Slots:
         return views
 
     def _tensors(self) -> list[torch.Tensor]:
-        return [tensor for resident in self._residents for tensor in resident.tensors]
+        return [tensor for binding in self._bindings for tensor in binding.tensors]
 
-    def _views_at_home(self) -> list[View] | None:
-        """None unless the same tensors are tied as before."""
+    def _views_without_walk(self) -> list[View] | None:
+        """Returns the known tensors' views without a walk, or None if their tying has changed."""
         views = []
-        for (tensors, _, _), (names, _, _, _) in zip(self._residents, self.manifest, strict=True):
+        for (tensors, _, _), (names, _, _, _) in zip(self._bindings, self.manifest, strict=True):
             views.append(view := view_of(tensors[0], names[0]))
             if len(tensors) > 1 and any(view_of(each, names[0]) != view for each in tensors):
                 return None
         return views if len({view[0] for view in views}) == len(views) else None
 
-    def _views_by_a_walk(self) -> list[View]:
-        manifest, offsets, views = self._find()
+    def _views_by_walk(self) -> list[View]:
+        manifest, offsets, views = self._find_slots()
         if [info[0] for info in manifest] != [info[0] for info in self.manifest]:
             raise Error(
                 "the engine's model has gained, lost or untied tensors; create its Receiver again"
@@ -267,10 +286,11 @@ class Slots:
         return views
 
     def hold(self) -> object:
-        return [each.tensors[0].untyped_storage() for each in self._residents]
+        """Returns an object that keeps the tensors' present memory alive."""
+        return [each.tensors[0].untyped_storage() for each in self._bindings]
 
     def _make_writable(self, views: list[View]) -> None:
-        """A tensor that lies in a mapped file is detached from it."""
+        """Detaches any tensor that lies in a memory-mapped file from that file."""
         if views != self._spans[0]:
             self._spans = views, self._spans_on_host(views)
         _native.detach_from_files(self._spans[1])
@@ -290,29 +310,34 @@ class Slots:
         return spans
 
     def prepare(self, pages: _native.Pages, offsets: list[int]) -> Prepared:
-        return flips.prepare(self._residents, pages, offsets)
+        return flips.prepare(self._bindings, pages, offsets)
 
     def flip(self, prepared: Prepared) -> outside_views.Storages | None:
-        """Returns the old weights, for the core to free after the pause. None asks for a copy."""
-        # A request that the swap has waited for may have changed them.
-        is_stale = not self._homes.are_unchanged() or (self._is_simple and not self._are_home)
+        """Points the model at the new tensors, and returns the old weights to free after the pause.
+
+        If something outside the model has a view of a weight, it may instead return None, which
+        asks the core to copy the version in.
+        """
+        # A request that the swap waited for may have changed the model's tensors.
+        is_stale = not self._index.is_unchanged() or (self._is_simple and not self._can_skip_walk)
         if is_stale or self._outgoing is None:
             self.locate()
         outgoing, self._outgoing = self._outgoing, None
         assert outgoing is not None
-        if not self._must_flip and outgoing.are_viewed() and self._readies_a_copy(outgoing):
+        if not self._must_flip and outgoing.are_viewed() and self._prepare_copy(outgoing):
             return None
-        flips.flip(self._residents, prepared)
+        flips.flip(self._bindings, prepared)
         self._served = prepared
         self.after_write()
         return outgoing
 
-    def _readies_a_copy(self, storages: outside_views.Storages) -> bool:
+    def _prepare_copy(self, storages: outside_views.Storages) -> bool:
+        """Makes the slots writable, and returns whether a copy can replace the flip."""
         if storages.are_shared_with_another_model(self._model):
             return False
         try:
             self._make_writable(self.locate())
-        except Error:  # an expanded buffer keeps the tensor that it was expanded from
+        except Error:  # an expanded buffer counts as a view, but cannot be written
             return False
         return True
 
@@ -324,7 +349,7 @@ class Slots:
 
 
 def _adapters_in(model: Model, naming: Naming) -> tuple[list[str], list[str]]:
-    """The names of those that are active, and of the others."""
+    """Returns the names of the active adapters, and those of the inactive adapters."""
     if not isinstance(model, torch.nn.Module):
         return [], []
     walk = Walk(model, None, naming)
@@ -332,7 +357,7 @@ def _adapters_in(model: Model, naming: Naming) -> tuple[list[str], list[str]]:
 
 
 def _require_idle(name: str, changes: Sequence[Change]) -> None:
-    if not change_nothing(changes):
+    if not are_zero(changes):
         raise Error(
             f"{name} has an active LoRA adapter in the engine, which would be added to weights "
             "that are merged already. Serve the base model, or publish with merge=False"

@@ -14,15 +14,15 @@ from weightsync._group import TorchGroup
 
 @dataclasses.dataclass(frozen=True)
 class Workers:
-    """A receiver's place among those of one engine, where they have no process group."""
+    """A receiver's rank among an engine's workers, for engines that have no process group."""
 
     rank: int
     count: int
     _: dataclasses.KW_ONLY
     name: str = ""
-    """By which they find each other. By default, their `listen` address."""
+    """The name by which the workers find each other. By default, their `listen` address."""
     timeout: float = 60
-    """Seconds for which they wait for each other."""
+    """How many seconds the workers wait for each other."""
 
     def __post_init__(self) -> None:
         if not all(type(n) is int and 0 <= n < 2**31 for n in (self.rank, self.count)):
@@ -33,7 +33,7 @@ class Workers:
 
 
 def resolve(workers: Workers | dist.ProcessGroup | None, model: object) -> Workers:
-    """Collective, if that takes a process group."""
+    """Turns the `workers` option into a Workers. With a process group, this is a collective."""
     if workers is None:
         workers = _group_of(model) or Workers(0, 1)
     if isinstance(workers, Workers):
@@ -49,7 +49,7 @@ def resolve(workers: Workers | dist.ProcessGroup | None, model: object) -> Worke
 
 
 def _group_of(model: object) -> dist.ProcessGroup | None:
-    """The ranks that a model's DTensors are spread over."""
+    """Returns the process group that a model's DTensors are spread over, if any."""
     if not isinstance(model, torch.nn.Module | Mapping):
         return None
     tensors = model.values() if isinstance(model, Mapping) else model.parameters()

@@ -1,4 +1,4 @@
-"""The weights of bitsandbytes' layers, as their codes and what those stand for."""
+"""Reads bitsandbytes' quantised weights: their codes, and the scales that dequantise them."""
 
 import copy
 import math
@@ -15,16 +15,16 @@ from weightsync._model.tensors import Shard
 
 
 class Quantised(NamedTuple):
-    """As Unpacking in kernels/unpacking.h."""
+    """A quantised weight. The fields are those of Unpacking in kernels/unpacking.h."""
 
-    codes: Shard  # as bytes, whatever they are stored as
+    codes: Shard  # viewed as bytes, whatever their storage dtype
     shape: Sequence[int]
     dtype: torch.dtype
     block: int
     absmax: torch.Tensor
     table: torch.Tensor | None = None
     nested_block: int = 0
-    nested: tuple[torch.Tensor, ...] = ()  # its table, absmax and offset
+    nested: tuple[torch.Tensor, ...] = ()  # double quantisation's table, absmax and offset
 
     def as_stored(self, name: str) -> Iterator[tuple[str, Shard | torch.Tensor]]:
         yield name, self.codes
@@ -36,7 +36,7 @@ class Quantised(NamedTuple):
 
 
 def weight_of(layer: Any, weight: Shard | torch.Tensor, name: str) -> Quantised | Shard:
-    """A layer that has not quantised its weight has a plain one."""
+    """Returns the layer's weight: a Quantised, or a plain Shard if it is not quantised yet."""
     held = _as_shard(weight, name)
     own = layer.__dict__
     if (state := getattr(weight, "quant_state", None) or own.get("quant_state")) is not None:
@@ -95,9 +95,9 @@ def _of_4_bits(held: Shard, state: Any, name: str) -> Quantised:
 
 
 def _as_before_repacking(held: Shard, state: Any) -> tuple[Shard, Any]:
-    """On some CPUs, a forward pass in eval mode reorders the codes. This works on copies."""
+    """Undoes, on copies, the reordering of codes that an eval forward pass does on some CPUs."""
     plain = copy.copy(state)
-    plain.original_nested = False  # which would quantise the absmax anew
+    plain.original_nested = False  # True would quantise the absmax again
     undo = sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse
     codes, plain = undo(held.local, plain)
     plain.absmax, plain.dtype = state.absmax.T.reshape(-1), state.dtype

@@ -1,7 +1,8 @@
-"""Layers whose forward pass uses a weight that is computed from the tensors that they hold.
+"""Layers whose forward pass uses a weight that is computed from other tensors, its sources.
 
-A plain engine, and a checkpoint, need the computed weight. An engine that is built in the same way
-needs the tensors themselves. Those go by names that no plain layer has, so the two are never mixed.
+Pruning, weight norm, parametrizations and fake quantisation do that. A plain engine and a
+checkpoint need the computed weight. An engine that is built like the trainer needs the sources.
+Sources are sent under names that no plain layer has, so the two cases are never confused.
 """
 
 import contextlib
@@ -33,14 +34,14 @@ _REPARAMETRISING = (BasePruningMethod, WeightNorm, SpectralNorm)
 
 class Computed(NamedTuple):
     name: str
-    by: str  # as a sentence would say it
-    sources: tuple[str, ...]  # the names, or prefixes that end in a dot, that it takes the place of
-    compute: Callable[[], torch.Tensor] | None  # None if no plain layer does what this one does
+    by: str  # the method, worded for an error message
+    sources: tuple[str, ...]  # the tensors that it replaces: names, or prefixes ending in a dot
+    compute: Callable[[], torch.Tensor] | None  # None if no plain weight is equivalent
 
 
 @functools.lru_cache(maxsize=1024)
 def may_compute(cls: type) -> bool:
-    """Whether a module of this class needs a look even if it has no hooks."""
+    """Whether a module of this class must be inspected even if it has no hooks."""
     names = [owner.__name__ for owner in cls.__mro__]
     return (
         any(name.startswith("Parametrized") or "FakeQuant" in name for name in names)
@@ -50,9 +51,12 @@ def may_compute(cls: type) -> bool:
 
 
 def rewrite(walk: "Walk", computes: bool) -> bool:
-    """Lists the computed weights if `computes`, and else their sources. Says if there are any."""
+    """Makes `walk.entries` list the computed weights if `computes`, and otherwise their sources.
+
+    Returns whether the model has any computed weights.
+    """
     if not walk.merges:
-        return False  # the base does not travel
+        return False  # the base weights are not sent
     found = [
         each
         for prefix, module in reversed(walk.irregular.items())
@@ -61,7 +65,7 @@ def rewrite(walk: "Walk", computes: bool) -> bool:
     replaced = {each.name: _value_of(walk, each) for each in found} if computes else {}
     if found:
         walk.entries = list(
-            _with(walk.entries, found, replaced) if computes else _marked(walk, found)
+            _with_computed(walk.entries, found, replaced) if computes else _marked(walk, found)
         )
     return state_dict_hooks.rewrite(walk, computes) or bool(found)
 
@@ -72,9 +76,10 @@ def _is_source(name: str, computed: Computed) -> bool:
     )
 
 
-def _with(
+def _with_computed(
     entries: list["Entry"], found: list[Computed], values: dict[str, torch.Tensor]
 ) -> Iterator["Entry"]:
+    """Yields the entries, with each computed weight in place of its sources."""
     by_layer: dict[str, list[Computed]] = {}
     for each in found:
         by_layer.setdefault(each.name.rpartition(".")[0], []).append(each)
@@ -89,7 +94,7 @@ def _with(
 
 
 def _marked(walk: "Walk", found: list[Computed]) -> Iterator["Entry"]:
-    """The other kinds of source have names of their own already."""
+    """Renames fake-quantised weights. Other kinds of source already have distinct names."""
     marks = {each.name: f"{each.name} (before fake quantisation)" for each in found}
     return ((marks.get(name, name), *rest) for name, *rest in walk.entries)  # type: ignore[misc]
 
@@ -141,17 +146,20 @@ def _reparametrisations_of(module: Any) -> Iterator[Computed]:
 
 
 def _in_eval_mode(module: Any, *inputs: torch.Tensor) -> Any:
-    """On a copy, as a spectral norm and a quantiser change their own state."""
+    """Runs a copy of the module, as spectral norms and quantisers update their own state."""
     shared = {id(parameter): parameter for parameter in module.parameters()}
     return copy.deepcopy(module, shared).eval()(*inputs)
 
 
-# By model: the names of the parameters that its class builds.
+# For each model, the state-dict keys that its class builds from the config alone.
 _BUILT: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def _is_added_to_a_pretrained_model(walk: "Walk", prefix: str, name: str) -> bool:
-    """If not, the model's own class builds the layer so, and loads its tensors as they are."""
+    """Whether the user has added this reparametrisation to a transformers model.
+
+    If the model's own class builds the layer that way, it loads the sources as they are.
+    """
     within = (each for each in walk.modules.items() if prefix.startswith(each[0]))
     start, model = next((each for each in within if is_pretrained(each[1])), ("", None))
     if model is None:
@@ -197,7 +205,7 @@ def _quantise(quantiser: Any, weight: torch.Tensor) -> Any:
 
 
 def quantisers_of(walk: "Walk", start: str) -> dict[str, str]:
-    """The settings of each fake quantiser, for two sides that both hold the sources."""
+    """Returns each fake quantiser's settings, to compare when both sides hold the sources."""
     return {
         prefix.removeprefix(start) + name: repr(
             getattr(quantiser, "config", type(quantiser).__name__)

@@ -15,10 +15,10 @@ from weightsync import _native
 from weightsync._errors import Error
 from weightsync._model.module_kinds import derives, own_class
 
-# transformers' masks and caches read these of any model, whether or not its class declares them.
+# transformers' masks and caches read these settings, even if a model's class does not declare them.
 _READ_BY_ALL = {"is_causal": True, "sliding_window": None, "attention_chunk_size": None}
 
-# Makes a config of these settings, as its class would, and gives all of its settings.
+# Builds a config from the given settings, as its class would, and returns all of its settings.
 Remake = Callable[[dict[str, Any]], Any]
 
 
@@ -33,12 +33,12 @@ def checked_names(given: object) -> list[str]:
 
 
 def _is_config(value: object) -> bool:
-    """Of transformers, under the name that version 4 has too."""
+    """Whether this is a transformers config. The class name also exists in transformers 4."""
     return derives(type(value), "transformers.configuration_utils", "PretrainedConfig")
 
 
 def config_of(module: Any) -> Any:
-    """That of transformers or diffusers, or None."""
+    """Returns the module's transformers or diffusers config, or None."""
     if derives(type(module), "diffusers.configuration_utils", "ConfigMixin"):
         return module.config
     config = getattr(module, "__dict__", {}).get("config")
@@ -46,7 +46,7 @@ def config_of(module: Any) -> Any:
 
 
 def outermost_configs(modules: Mapping[str, Any]) -> dict[str, Any]:
-    """By their prefixes, the modules that have a config and lie in no other that has one."""
+    """Returns, by prefix, the modules that have a config and are not inside another such module."""
     found: dict[str, Any] = {}
     for prefix, module in modules.items():
         if not prefix.startswith(tuple(found)) and config_of(module) is not None:
@@ -55,7 +55,7 @@ def outermost_configs(modules: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def owner_of(function: object) -> dict[str, Any]:
-    """As outermost_configs, for a method such as `model.state_dict` or `model.load_weights`."""
+    """Returns `outermost_configs` of the model behind a method such as `model.state_dict`."""
     owner = getattr(function, "__self__", None)
     if not isinstance(owner, torch.nn.Module):
         return {}
@@ -63,12 +63,12 @@ def owner_of(function: object) -> dict[str, Any]:
 
 
 def native_config(config: Any) -> _native.Config:
-    """For an engine that has a transformers config, and no module of its own here."""
+    """Converts a transformers config, for an engine whose module weightsync does not see."""
     return _native.Config(json.dumps(settings_of(config), default=_as_json))
 
 
 class ConfigReader:
-    """Reads a model's config, and again only once it has changed."""
+    """Reads a model's config, and caches the result until the config changes."""
 
     def __init__(self, ignored: Iterable[str] = ()) -> None:
         self.ignored = list(ignored)
@@ -77,9 +77,9 @@ class ConfigReader:
     def read(
         self, owners: Mapping[str, Any], state: Mapping[str, str] | None, has_sources: bool = False
     ) -> _native.Config:
-        """`state` is None for tensors that come with no modules."""
+        """`state` holds ModuleState's summaries, or is None for a model that is only tensors."""
         configs = {prefix[:-1]: config_of(module) for prefix, module in owners.items()}
-        key = _snapshot(configs), state, has_sources
+        key = _cache_key(configs), state, has_sources
         if self._last is None or self._last[0] != key:
             settings = {name: settings_of(config) for name, config in configs.items()}
             for prefix, module in owners.items():  # the config names the class that saved it
@@ -96,14 +96,14 @@ class ConfigReader:
         return self._last[1]
 
 
-def _snapshot(value: Any) -> object:
+def _cache_key(value: Any) -> object:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [*map(_snapshot, value)]
+        return [*map(_cache_key, value)]
     if isinstance(value, dict) or _is_config(value):
         items = value if isinstance(value, dict) else vars(value)
-        return {key: _snapshot(each) for key, each in items.items()}
+        return {key: _cache_key(each) for key, each in items.items()}
     return id(value)
 
 
@@ -114,7 +114,10 @@ def _as_json(value: Any) -> object:
 
 
 def settings_of(config: Any, remake: Remake | None = None) -> dict[str, Any]:
-    """`remake` is for a nested config, which the one around it may change."""
+    """Returns a config's settings, with their defaults and aliases.
+
+    `remake` is given for a nested config, whose settings the outer config may change.
+    """
     if not _is_config(config):
         return dict(config)
     given = config.to_dict()
@@ -139,7 +142,7 @@ def _nested(remake: Remake, outer: dict[str, Any], name: str, settings: dict[str
 def _defaults_of(
     cls: type, given: dict[str, Any], remake: Remake
 ) -> tuple[dict[str, Any], list[str]]:
-    """What the class makes of each setting that a file leaves out, and which it computes."""
+    """Returns each setting's value when a file omits it, and the names of derived settings."""
     declared: dict[str, Any] = {
         name: value for name, value in _READ_BY_ALL.items() if not hasattr(cls, name)
     }
@@ -153,7 +156,7 @@ def _defaults_of(
         del defaults[name]
         if name.endswith(("_config", "dtype", "_token_id", "_version", "label", "label2id")):
             continue
-        # A class may fail in any way on what is left.
+        # A config class may raise anything when a setting is missing.
         with contextlib.suppress(Exception), _quiet():
             defaults[name] = remake({k: v for k, v in given.items() if k != name}).get(name)
             if default is None and defaults[name] is not None:
@@ -163,7 +166,7 @@ def _defaults_of(
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would repeat its remarks on the config."""
+    """Silences transformers, which would repeat its warnings about the config."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

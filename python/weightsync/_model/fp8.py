@@ -13,7 +13,7 @@ from weightsync._model.tensors import CASTABLE, NAMES, Info
 
 @dataclasses.dataclass(frozen=True)
 class Fp8:
-    """As a dtype: e4m3 for linear layers, with a scale for each 128x128 block or each channel."""
+    """A `dtype` option: e4m3 for linear layers, with a scale per 128x128 block or per channel."""
 
     scales: Literal["block", "channel"] = "block"
 
@@ -30,7 +30,7 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8":
 
 
 def encoding_of(dtype: DType) -> Encoding:
-    """Checks a `dtype` option, which may be torch's name for one, as a config file gives it."""
+    """Checks and converts a `dtype` option. It may be a dtype's name, as in a config file."""
     if isinstance(dtype, str):
         name = dtype.lower().removeprefix("torch.")
         named = vars(torch).get(_SHORT_NAMES.get(name, name))
@@ -59,7 +59,11 @@ def _warn_of_ragged_blocks(shapes: dict[str, Sequence[int]]) -> None:
 
 
 def config_for(manifest: list[Info], in_memory: dict[str, list[str]]) -> dict[str, Any] | None:
-    """vLLM looks for layers by their stored names, and transformers by those in memory."""
+    """Returns the `quantization_config` of an FP8 checkpoint, or None for any other.
+
+    Unquantised layers are listed under two names, as vLLM looks for their stored names and
+    transformers for their names in memory.
+    """
     infos = {name: info for info in manifest for name in info[0]}
     coded = {name: info[1] for name, info in infos.items() if info[2] == "F8_E4M3"}
     of_blocks = any(f"{name}_scale_inv" in infos for name in coded)

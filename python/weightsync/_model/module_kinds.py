@@ -1,4 +1,4 @@
-"""What part each class of module plays. A library that is not imported has no modules here."""
+"""Classifies modules as wrappers, adapters, quantised or plain, without importing any library."""
 
 import enum
 import functools
@@ -20,7 +20,7 @@ class Kind(enum.Enum):
 
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 
-# Module, class, kind, and the child that holds the real thing.
+# The Python module, the class, its kind, and the child that holds the wrapped module.
 _KNOWN = (
     ("torch._dynamo.eval_frame", "OptimizedModule", Kind.WRAPPER, "_orig_mod"),
     ("torch.nn.parallel", "DistributedDataParallel", Kind.WRAPPER, "module"),
@@ -38,7 +38,8 @@ _KNOWN = (
     ),
     ("bitsandbytes.nn.parametrize", "Bnb4bitParametrization", Kind.OTHER_ADAPTER, ""),
 )
-# Their subclasses are other kinds of adapter, such as AdaLoRA, and layers for other quantisers.
+# These match without their subclasses, which are other adapters (such as AdaLoRA) or layers for
+# other quantisers.
 _KNOWN_EXACTLY = {
     ("peft.tuners.lora.model", "LoraModel"): (Kind.WRAPPER, "model"),
     ("peft.tuners.trainable_tokens.model", "TrainableTokensModel"): (Kind.WRAPPER, "model"),
@@ -52,6 +53,7 @@ _KNOWN_EXACTLY = {
 
 
 def derives(cls: type, module: str, name: str) -> bool:
+    """Whether `cls` is a subclass of `module.name`. False if that module is not imported."""
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and issubclass(cls, base)
 
@@ -82,7 +84,7 @@ def own_class(cls: type) -> type:
 
 @functools.lru_cache(maxsize=1024)
 def classify(cls: type) -> tuple[Kind, str, bool]:
-    """Its kind, the child to go on in if it wraps one, and whether it is an FSDP2 unit."""
+    """Returns the class's kind, the name of the child that it wraps, and whether it is FSDP2's."""
     own = own_class(cls)
     for module, name, kind, child in _KNOWN:
         if derives(own, module, name):

@@ -1,7 +1,7 @@
-"""What modules hold beside their weights: extra state, and buffers that are not persistent.
+"""What modules hold besides their weights: extra state, and non-persistent buffers.
 
-The tensors and numbers in extra state travel with a version. All else is summarised, and compared
-along with the config.
+The tensors and numbers in extra state are sent with a version. Everything else is summarised, and
+compared along with the config.
 """
 
 import contextlib
@@ -22,9 +22,9 @@ from weightsync._model.tensors import view_of
 
 EXTRA_STATE = "_extra_state"
 
-# Their extra state is FP8's history of scales, which only training reads.
+# These libraries' extra state is the history of FP8 scales, which only training reads.
 _FOR_TRAINING = ("transformer_engine", "megatron")
-# The buffers that these libraries' own modules do not save all derive from the config.
+# In these libraries' own modules, all non-persistent buffers derive from the config.
 _DERIVE_BUFFERS = ("torch", "transformers", "transformers_modules", "diffusers", "timm")
 _DERIVED_OR_CACHED = re.compile(
     r"cache|scratch|workspace|inv_freq|freqs|rope|rotary|causal|position_ids|(\b|_)(cos|sin)(\b|_)"
@@ -40,7 +40,7 @@ def has_extra_state(cls: type[torch.nn.Module]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _may_be_trained(cls: type, name: str) -> bool:
-    """Whether the forward pass may read this non-persistent buffer, and training move it."""
+    """Whether the forward pass may read this non-persistent buffer, and training may change it."""
     if _DERIVED_OR_CACHED.search(name):
         return False
     if library_of(own_class(cls)) in _DERIVE_BUFFERS and name in _names_in(own_class(cls)):
@@ -51,7 +51,7 @@ def _may_be_trained(cls: type, name: str) -> bool:
 
 
 def _names_in(cls: type) -> set[object]:
-    """The names and constants in its methods."""
+    """Returns the names and constants that the class's methods use."""
     methods = (each for owner in cls.__mro__ for each in vars(owner).values())
     codes = [getattr(each, "__wrapped__", each) for each in methods]
     codes = [each.__code__ for each in codes if hasattr(each, "__code__")]
@@ -75,29 +75,32 @@ def _as_tensor(leaf: Any) -> torch.Tensor | None:
 
 
 class ModuleState:
-    """Of a model's modules as they are now, by the names that a state dict would give."""
+    """The present state of a model's modules, under the names that a state dict would use."""
 
     def __init__(self, modules: Mapping[str, Any], skips: Callable[[str], bool]) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        """The extra state that travels."""
+        """The extra state that is sent with a version."""
         self.others: dict[str, Any] = {}
-        """What must be equal on both sides."""
+        """The state that is not sent, and so must be equal in the trainer and the engine."""
         for prefix, module in modules.items():
             for name, value in _held_by(module):
                 can_be_set = type(module).set_extra_state is not torch.nn.Module.set_extra_state
-                travels = name == EXTRA_STATE and can_be_set
-                _map_leaves(value, prefix + name, functools.partial(self._add, skips, travels))
+                is_sent = name == EXTRA_STATE and can_be_set
+                _map_leaves(value, prefix + name, functools.partial(self._add, skips, is_sent))
 
-    def _add(self, skips: Callable[[str], bool], travels: bool, name: str, leaf: Any) -> None:
+    def _add(self, skips: Callable[[str], bool], is_sent: bool, name: str, leaf: Any) -> None:
         if leaf is None or skips(name):
             return
-        if travels and (tensor := _as_tensor(leaf)) is not None:
+        if is_sent and (tensor := _as_tensor(leaf)) is not None:
             self.tensors[name] = tensor
         elif not isinstance(leaf, torch.Tensor) or not leaf.is_meta:
             self.others[name] = leaf
 
     def summaries(self, prefix: str) -> dict[str, str]:
-        """Of the model at that prefix. The shape is part of a name, as it may follow a length."""
+        """Summarises the unsent state of the model at `prefix`.
+
+        Each key includes the tensor's shape, as the shape may depend on a sequence length.
+        """
         return {
             name.removeprefix(prefix) + _shape_of(leaf): _summary_of(leaf)
             for name, leaf in self.others.items()
@@ -138,7 +141,7 @@ def _digest_of(tensor: torch.Tensor) -> str:
 
 
 class UnsentStateCheck:
-    """Refuses state that training has moved, as no engine or checkpoint would get it."""
+    """Refuses unsent state that training has changed, as no engine or checkpoint would get it."""
 
     def __init__(self, ignored: list[str]) -> None:
         self._ignored = [f".{name}." for name in ignored]
@@ -152,7 +155,7 @@ class UnsentStateCheck:
             now: Any = getattr(leaf, "_local_tensor", leaf) if is_tensor else _summary_of(leaf)
             if name not in self._first:
                 self._first[name] = now.detach().clone() if is_tensor else now
-            if _has_moved(self._first[name], now):
+            if _has_changed(self._first[name], now):
                 is_buffer = EXTRA_STATE not in name
                 raise Mismatch(
                     f"{name} has changed since the publisher was made, and no engine or checkpoint "
@@ -166,7 +169,7 @@ class UnsentStateCheck:
                 )
 
 
-def _has_moved(first: Any, now: Any) -> bool:
+def _has_changed(first: Any, now: Any) -> bool:
     if not (isinstance(first, torch.Tensor) and isinstance(now, torch.Tensor)):
         return type(first) is not type(now) or first != now
     if first.shape != now.shape:

@@ -1,4 +1,4 @@
-"""A model as its class builds it from its config, with tensors that have no memory."""
+"""Builds a model from its config on the meta device, to see what its class would create."""
 
 import copy
 import warnings
@@ -13,7 +13,7 @@ from weightsync._model.module_kinds import library_of, own_class
 
 
 class _DefaultDtype(TorchFunctionMode):
-    """Unlike torch.set_default_dtype, this leaves other threads as they are."""
+    """Changes the default dtype. Unlike torch.set_default_dtype, it affects only this thread."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -35,15 +35,15 @@ class _DefaultDtype(TorchFunctionMode):
 
 
 def built_from(config: Any, cls: Any) -> Any:
-    """Of transformers or diffusers. The random generators are left as they are."""
+    """Builds a transformers or diffusers model, and leaves the random generators unchanged."""
     with torch.random.fork_rng(devices=()), torch.device("meta"):
         return cls.from_config(config) if isinstance(config, dict) else cls(copy.deepcopy(config))
 
 
 def built_on_meta(model: Any, dtype: torch.dtype) -> Any:
-    """None if the class needs more than its config."""
+    """Builds `model`'s class in this dtype. Returns None if that needs more than the config."""
     cls = own_class(type(model))
-    # A constructor of the user's own may download or allocate.
+    # Use transformers' own class, as a user's subclass may download or allocate.
     cls = next((c for c in cls.__mro__ if c.__module__.startswith("transformers.models.")), cls)
     if library_of(cls) not in ("transformers", "transformers_modules"):
         return None
@@ -55,5 +55,5 @@ def built_on_meta(model: Any, dtype: torch.dtype) -> Any:
         with warnings.catch_warnings(), _DefaultDtype(dtype):
             warnings.simplefilter("ignore")
             return built_from(config, cls)
-    except Exception:  # each class has exceptions of its own
+    except Exception:  # a constructor may raise anything
         return None

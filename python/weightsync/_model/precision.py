@@ -11,7 +11,7 @@ from weightsync._model.on_meta import built_on_meta
 
 
 def kept_in_fp32(model: Any, names: Iterable[str]) -> dict[str, list[str]]:
-    """Of these names in a model: those that stay beside "BF16", and beside "F16"."""
+    """Returns which of `names` stay in fp32 when the model is loaded as "BF16", and as "F16"."""
     if is_diffusers(model):
         return dict.fromkeys(("BF16", "F16"), kept_by_diffusers(model, names))
     built = built_on_meta(model, torch.bfloat16)
@@ -29,6 +29,6 @@ def kept_in_fp32(model: Any, names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def kept_by_diffusers(model: Any, names: Iterable[str]) -> list[str]:
-    """Of these names in a diffusers model, or in one of that class: those that stay beside both."""
+    """Returns which of `names` a diffusers model or class keeps in fp32, for both half dtypes."""
     modules = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     return [name for name in names if modules.intersection(name.split("."))]

@@ -18,7 +18,7 @@ def rescales(cls: type) -> bool:
 
 
 def undo_rescaling(walk: "Walk") -> None:
-    """Lists a trainer's weights as they were before that, which is how an engine expects them."""
+    """Lists a trainer's weights as they were before the division, as an engine expects them."""
     factors = {
         f"{prefix}blocks.{block}.{layer}.weight": 2 ** (block // every) if vars(model)[_FLAG] else 1
         for prefix, model in walk.irregular.items()
@@ -43,6 +43,6 @@ def undo_rescaling(walk: "Walk") -> None:
 
 
 def note_new_weights(model: Any) -> None:
-    """An engine's next forward pass then rescales them."""
+    """Makes the engine's next forward pass rescale the new weights."""
     if _FLAG in vars(model):
         setattr(model, _FLAG, False)

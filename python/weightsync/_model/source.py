@@ -1,6 +1,6 @@
-"""What a module's code does with its own attributes, read from the source of its class.
+"""Finds how a module's code uses its own attributes, by parsing the source of its class.
 
-A class whose source is not there seems to do nothing.
+A class whose source is unavailable appears to use none.
 """
 
 import ast
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-# What tells of a tensor, and not of its values.
+# Attributes that give a tensor's metadata, and not its values.
 _DESCRIPTIVE = {"dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad"}
-_LOOKS = {"hasattr": hasattr, "getattr": getattr}
+_SAFE_BUILTINS = {"hasattr": hasattr, "getattr": getattr}
 
 
 class Use(NamedTuple):
@@ -23,10 +23,10 @@ class Use(NamedTuple):
 
     name: str
     path: list[ast.AST]  # from that expression outwards
-    conditions: tuple[tuple[ast.expr, bool], ...]  # each test on the way to it, and its outcome
+    conditions: tuple[tuple[ast.expr, bool], ...]  # each enclosing `if` test, and its outcome
 
     def calls(self) -> bool:
-        """Handing it to other code counts, and looking at one of its attributes does not."""
+        """Whether this may call the attribute. Passing it on counts; reading a field does not."""
         return _passes_on(self.path)
 
     def reads_weight(self) -> bool:
@@ -37,7 +37,7 @@ class Use(NamedTuple):
         return _passes_on(self.path[1:])
 
     def writes(self) -> bool:
-        """As `self.x = y`, `self.x[i] += y`, `self.x.data.copy_(y)` and register_buffer do."""
+        """True for `self.x = y`, `self.x[i] += y`, `self.x.data.copy_(y)` and register_buffer."""
         if isinstance(self.path[0], ast.Call):
             return True
         for node, outer in itertools.pairwise(self.path):
@@ -49,7 +49,7 @@ class Use(NamedTuple):
         return False
 
     def is_reached(self, module: Any) -> bool | None:
-        """In eval mode. None if that depends on the inputs. `module` may be None."""
+        """Whether this use runs in eval mode, or None if that is unknown. `module` may be None."""
         outcomes = [(_outcome_of(test, module), wanted) for test, wanted in self.conditions]
         if any(found is not None and found != wanted for found, wanted in outcomes):
             return False
@@ -68,12 +68,12 @@ def _methods_of(cls: type) -> dict[str, list[Use]]:
 
 
 def uses_of(cls: type, name: str) -> list[Use]:
-    """Of that attribute, in any method but the constructor."""
+    """Returns the uses of the attribute in any method but the constructor."""
     return [use for uses in _methods_of(cls).values() for use in uses if use.name == name]
 
 
 def uses_in_forward(cls: type, name: str) -> list[Use]:
-    """Likewise, in `forward` and in the methods that it calls."""
+    """Returns the uses of the attribute in `forward`, and in the methods that it calls."""
     return [use for use in _reached(_methods_of(cls), "forward", set()) if use.name == name]
 
 
@@ -87,7 +87,7 @@ def _reached(methods: dict[str, list[Use]], method: str, callers: set[str]) -> I
 def _uses_in(function: Any) -> Iterator[Use]:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, SyntaxError):  # it was typed in, or generated
+    except (OSError, TypeError, SyntaxError):  # the function was typed in, or generated
         return
     stack: list[list[ast.AST]] = [[tree]]
     while stack:
@@ -121,7 +121,7 @@ def _passes_on(path: list[ast.AST]) -> bool:
 
 
 def _outcome_of(test: ast.expr, module: Any) -> bool | None:
-    """Of a test that only looks at the module's attributes, in eval mode. Otherwise None."""
+    """Evaluates a test for eval mode. Returns None if it needs more than `self`'s attributes."""
     match test:
         case ast.Attribute(ast.Name("self"), "training"):
             return False
@@ -132,10 +132,10 @@ def _outcome_of(test: ast.expr, module: Any) -> bool | None:
             outcomes = [_outcome_of(value, module) for value in values]
             return deciding if deciding in outcomes else None if None in outcomes else not deciding
     calls = (node.func for node in ast.walk(test) if isinstance(node, ast.Call))
-    if module is None or not all(ast.unparse(function) in _LOOKS for function in calls):
+    if module is None or not all(ast.unparse(function) in _SAFE_BUILTINS for function in calls):
         return None
     try:
         code = compile(ast.Expression(test), "<condition>", "eval")
-        return bool(eval(code, {"__builtins__": _LOOKS, "self": module}))
-    except Exception:  # it names a local variable, or the attribute is not there yet
+        return bool(eval(code, {"__builtins__": _SAFE_BUILTINS, "self": module}))
+    except Exception:  # the test uses a local variable, or an attribute that is not set yet
         return None

@@ -1,6 +1,6 @@
-"""Tensors to which a user's state-dict hook gives other values than the module holds.
+"""Handles users' state-dict hooks that save other values than the module holds.
 
-Hooks that only rename, drop, move or cast tensors make no difference.
+Hooks that only rename, drop, move or cast tensors are ignored.
 """
 
 import functools
@@ -23,6 +23,7 @@ MARK = " (before its state-dict hook)"
 
 
 def is_users(function: object) -> bool:
+    """Whether the function is user code, rather than from a library that weightsync knows."""
     return library_of(function) not in _KNOWN
 
 
@@ -32,11 +33,11 @@ def overrides_saving(cls: type[torch.nn.Module]) -> bool:
 
 
 def rewrite(walk: "Walk", computes: bool) -> bool:
-    """As _computed.rewrite."""
+    """Does for state-dict hooks what `computed.rewrite` does for computed weights."""
     has_any = False
     for prefix, module in reversed(walk.irregular.items()):  # children first, as in state_dict
         hooks = [hook for hook in module._state_dict_hooks.values() if is_users(hook)]
-        if not (hooks or overrides_saving(module.__class__)) or _is_stock(module):
+        if not (hooks or overrides_saving(module.__class__)) or _has_only_library_code(module):
             continue
         own = {
             e[0][len(prefix) :]: i for i, e in enumerate(walk.entries) if e[0].startswith(prefix)
@@ -61,8 +62,8 @@ def rewrite(walk: "Walk", computes: bool) -> bool:
     return has_any
 
 
-def _is_stock(module: Any) -> bool:
-    """Whether its forward pass is known to use its tensors as they are, whatever a hook saves."""
+def _has_only_library_code(module: Any) -> bool:
+    """Whether only library code runs in its forward pass, which uses the tensors unchanged."""
     return not any(
         is_users(type(each).forward)
         or any(map(is_users, (*each._forward_pre_hooks.values(), *each._forward_hooks.values())))
@@ -83,13 +84,13 @@ def _saved_by(module: Any, hooks: list[Any], held: dict[str, torch.Tensor], pref
     is_whole = not any(tensor.is_meta for tensor in held.values())
     try:
         with torch.no_grad():
-            if is_users(type(module).state_dict) and is_whole:  # FSDP1's would gather the model
+            if is_users(type(module).state_dict) and is_whole:  # under FSDP1, this would gather
                 return module.state_dict()
             if is_users(type(module)._save_to_state_dict):
                 module._save_to_state_dict(saved, "", False)
             for hook in hooks:
                 saved = hook(module, saved, "", {}) or saved
-    except Exception as error:  # the user's function has exceptions of its own
+    except Exception as error:  # the user's function may raise anything
         raise Mismatch(
             f"the state-dict hook of {prefix[:-1] or 'the model'} has failed ({error}). Pass "
             "model.state_dict in place of the model"

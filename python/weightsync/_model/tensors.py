@@ -7,7 +7,7 @@ import torch
 
 from weightsync._errors import Error
 
-View = tuple[int, str, Sequence[int], Sequence[int], int]
+View = tuple[int, str, Sequence[int], Sequence[int], int]  # the last is the device, or -1 for CPU
 Info = tuple[list[str], Sequence[int], str, int]  # names, shape, dtype, role
 
 PARAMETER, BUFFER, UNKNOWN, ADAPTER = range(4)
@@ -31,7 +31,7 @@ DTYPES = {
     "I64": torch.int64,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-} | {  # torch has these from 2.7 and 2.8
+} | {  # these need torch 2.7 and 2.8
     name: getattr(torch, attribute)
     for name, attribute in (("F8_E8M0", "float8_e8m0fnu"), ("F4", "float4_e2m1fn_x2"))
     if hasattr(torch, attribute)
@@ -42,12 +42,12 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Shard(NamedTuple):
-    """This rank's part of a tensor. The rules are as in trainer_side/model/sharding.h."""
+    """This rank's part of a tensor. trainer_side/model/sharding.h explains the fields."""
 
     local: torch.Tensor
     shape: Sequence[int]
     identity: Hashable  # tied tensors share it
-    axis: Hashable = None  # what it is sharded over
+    axis: Hashable = None  # identifies the process group or mesh dimension
     position: int = 0
     offset: int = 0
     chunk: int = 0
@@ -64,7 +64,7 @@ class Split(NamedTuple):
 
 
 def view_of(tensor: torch.Tensor, name: str) -> View:
-    """Refuses a tensor whose memory is not simply its values."""
+    """Returns the tensor's View. Refuses a tensor whose memory is not simply its values."""
     if type(tensor) not in _PLAIN:
         raise Error(f"{name} is a {type(tensor).__name__}, which weightsync cannot read")
     dtype = NAMES.get(tensor.dtype)
@@ -83,14 +83,14 @@ def view_of(tensor: torch.Tensor, name: str) -> View:
 
 
 def without_float8_wrapper(tensor: torch.Tensor) -> torch.Tensor:
-    """torchao's float8 training wraps a master weight, so that FSDP gathers it in FP8."""
+    """Returns the master weight, which torchao's float8 training wraps for FSDP's FP8 gathers."""
     if type(tensor) in _PLAIN or not type(tensor).__module__.startswith("torchao.float8"):
         return tensor
     return getattr(tensor, "_tensor", tensor)
 
 
 def stream_of(device: int) -> int:
-    """The CUDA stream that this thread's work goes on. As in a View, the CPU is -1."""
+    """Returns this thread's current CUDA stream. As in a View, device -1 is the CPU."""
     return 0 if device < 0 else torch.cuda.current_stream(device).cuda_stream
 
 
@@ -99,5 +99,5 @@ def torch_device(device: int) -> torch.device:
 
 
 def identity_of(tensor: torch.Tensor, view: View) -> Hashable:
-    """Equal for tied tensors, which may be different objects over one memory."""
+    """Returns a key that is equal for tied tensors, even if they are different objects."""
     return view if view[0] and 0 not in view[2] else id(tensor)

@@ -1,4 +1,4 @@
-"""Users' modules that wrap a layer."""
+"""Support for users' own modules that wrap a layer."""
 
 import dataclasses
 import json
@@ -16,20 +16,20 @@ _LARGEST_SIDECAR = 64 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper:
-    """Modules of class `cls` are looked through, so that their child `inner` takes their name.
+    """Declares that modules of class `cls` wrap their child `inner`, which takes their name.
 
-    One that changes what its layer computes also needs the other three.
+    A wrapper that changes what its layer computes also needs `sidecar`, `settings` and `wrap`.
     """
 
     cls: type[torch.nn.Module]
     _: dataclasses.KW_ONLY
     inner: str
     sidecar: str | None = None
-    """The JSON file in each checkpoint that has the settings, by the layers' names."""
+    """The name of a JSON file in each checkpoint, which maps layers' names to their settings."""
     settings: Callable[[Any], Any] | None = None
-    """Gives what it takes to make such a module again, as JSON can hold it."""
+    """Returns the JSON-serialisable settings that are needed to build a wrapper module again."""
     wrap: Callable[[Any, Any], torch.nn.Module] | None = None
-    """Makes one from its layer and those settings."""
+    """Builds a wrapper module from its layer and its settings."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.cls, type) and issubclass(self.cls, torch.nn.Module)):
@@ -69,7 +69,7 @@ class Wrapper:
                 raise Error(f"{name} is wrapped in a {self.cls.__name__} already")
             try:
                 wrapped[name] = self.wrap(layer, settings)
-            except Exception as error:  # the user's function has exceptions of its own
+            except Exception as error:  # the user's function may raise anything
                 raise CheckpointError(
                     f"{path} has settings for {name} that fail: {error}"
                 ) from error
@@ -81,8 +81,8 @@ class Wrapper:
         return model
 
 
-def note_of(wrapper: Wrapper, module: torch.nn.Module, name: str) -> list[Any]:
-    """The sidecar's name, and what it says of this module."""
+def sidecar_entry_of(wrapper: Wrapper, module: torch.nn.Module, name: str) -> list[Any]:
+    """Returns the sidecar's file name, and this module's settings to store in it."""
     assert wrapper.settings is not None
     settings = wrapper.settings(module)
     try:

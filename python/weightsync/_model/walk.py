@@ -1,4 +1,4 @@
-"""Lists a model's tensors under their clean names, by walking its real wrappers."""
+"""Lists a model's tensors under their unwrapped names, by walking through its wrapper modules."""
 
 import functools
 import json
@@ -18,12 +18,12 @@ from weightsync._model.peft import uncalled, unmerged
 from weightsync._model.peft.adapters import Adapters, Change, Choice, Value, unsupported
 from weightsync._model.sharding import dtensor, fsdp1
 from weightsync._model.tensors import ADAPTER, BUFFER, PARAMETER, UNKNOWN, Shard, view_of
-from weightsync._model.user_wrappers import note_of
+from weightsync._model.user_wrappers import sidecar_entry_of
 
 if TYPE_CHECKING:
     from weightsync._model.hf_layout.names import Naming
 
-# The name, the value, the role, and what adapters do to it.
+# A tensor's name, its value, its role, and the changes that adapters make to it.
 Entry = tuple[str, Value | Quantised, int, Sequence[Change]]
 
 
@@ -39,7 +39,7 @@ def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
             raise Error(f"{key} belongs to a quantised weight. Pass the module, not its tensors")
         role = PARAMETER if isinstance(tensor, torch.nn.Parameter) else UNKNOWN
         if is_lazy and not isinstance(tensor, DTensor):
-            view_of(tensor, key)  # refuses what cannot be copied either
+            view_of(tensor, key)  # refuses an unreadable tensor before it is cloned
         keys.append(key)
         values.append((tensor.detach().clone() if is_lazy else tensor, role))
     named = zip(_native.clean_names(keys), values, strict=True)
@@ -47,7 +47,12 @@ def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
 
 
 class Walk:
-    """One pass over a model as it is now. Nothing is kept between passes, so nothing goes stale."""
+    """One pass over a model as it is now. Nothing is kept between passes, so nothing goes stale.
+
+    For each module, `_unwrap` steps through its wrappers and collects FSDP's shards. `_visit` then
+    lists its tensors in `entries`, and recurses. A PEFT layer goes through `_visit_adapted`, which
+    attaches the adapters' changes to the tensors of the base layer.
+    """
 
     def __init__(
         self,
@@ -56,26 +61,26 @@ class Walk:
         naming: "Naming | None" = None,
         merges: bool = True,
     ) -> None:
-        """Unless it `merges`, the adapters' tensors are listed too."""
+        """If `merges` is False, the adapters' own tensors are listed too."""
         self._adapters = Adapters(adapter, self._parameters_within)
         self._wrappers = naming.wrappers if naming else []
         self._skips = naming.skips if naming and naming.has_skips else None
         self.skipped: list[str] = []  # the prefixes of whole modules
         self.merges = merges
         self.entries: list[Entry] = []
-        # These two are by prefix: the modules inside all wrappers, and what users' wrappers do.
+        # By prefix: the unwrapped modules, and the JSON settings of users' wrappers around them.
         self.modules: dict[str, Any] = {}
         self.wrapped: dict[str, str] = {}
-        # Of those modules, the few that may have more to them than their tensors.
+        # The few modules that have hooks, extra state, non-persistent buffers or computed weights.
         self.irregular: dict[str, Any] = {}
-        # These two are only filled if it does not merge.
+        # `lora_layers` and `trained` are filled only if `merges` is False.
         self.lora_layers: dict[str, Any] = {}
-        self.trained: set[str] = set()  # the base's tensors that go with the adapter
+        self.trained: set[str] = set()  # base tensors that are sent with the adapter
         self.configs: dict[str, Mapping[str, Any]] = {}  # by the prefix of each PEFT model
-        # By module: the parameters that FSDP keeps elsewhere.
+        # By a module's id: the shards of its parameters that FSDP keeps outside the module.
         self._sharded: dict[int, dict[str, Value]] = {}
         self._gathered: set[int] = set()
-        self._in_unit = False  # whether the way here led through an FSDP unit
+        self._in_unit = False  # whether the current module is inside an FSDP unit
         if isinstance(model, torch.nn.Module):
             self._visit(*self._unwrap(model, ""), "")
         elif isinstance(model, Mapping):
@@ -88,7 +93,7 @@ class Walk:
         if not merges:
             self.trained |= unmerged.resized_embeddings(self.modules)
         self.adapters = set() if self._adapters.has_merged else self._adapters.used
-        del self._adapters  # whose reference to this would keep the tensors until a collection
+        del self._adapters  # breaks a reference cycle that would keep the tensors alive
 
     def adapter_name(self) -> str:
         if len(self.adapters) != 1 or not self.configs:
@@ -105,8 +110,8 @@ class Walk:
     def _configs(self) -> list[Any]:
         return [config for each in self.configs.values() for config in each.values()]
 
-    def _own_wrapper(self, module: Any, prefix: str | None) -> str:
-        """The child to go on in, if the user has said that this wraps one."""
+    def _user_wrapper_child(self, module: Any, prefix: str | None) -> str:
+        """Returns the name of the wrapped child if a user's Wrapper matches, and otherwise ""."""
         wrapper = next((each for each in self._wrappers if isinstance(module, each.cls)), None)
         if wrapper is None:
             return ""
@@ -117,12 +122,15 @@ class Walk:
         if wrapper.sidecar is not None:
             if prefix is None:
                 raise unsupported(name, "an adapter on the wrapper, and not on the layer in it")
-            notes = [*json.loads(self.wrapped.get(prefix, "[]")), note_of(wrapper, module, name)]
+            notes = [
+                *json.loads(self.wrapped.get(prefix, "[]")),
+                sidecar_entry_of(wrapper, module, name),
+            ]
             self.wrapped[prefix] = json.dumps(notes, sort_keys=True)
         return wrapper.inner
 
     def _unwrap(self, module: Any, prefix: str | None = None) -> tuple[Any, Kind]:
-        """There is no prefix within an adapter's layer."""
+        """Returns the module inside all wrappers. `prefix` is None inside an adapter's layer."""
         while True:
             kind, child, is_fsdp2 = classify(module.__class__)
             if "peft_config" in module.__dict__ and prefix is not None:
@@ -133,7 +141,7 @@ class Walk:
                 for owner, name, shard in dtensor.hidden_shards(module):
                     self._sharded.setdefault(id(owner), {})[name] = shard
                     self._gathered.add(id(owner))
-            if self._wrappers and (inner := self._own_wrapper(module, prefix)):
+            if self._wrappers and (inner := self._user_wrapper_child(module, prefix)):
                 module = module._modules[inner]
                 continue
             if not child:
@@ -154,7 +162,7 @@ class Walk:
             return own
         if own.keys() <= sharded.keys():
             return sharded
-        # FSDP1 reorders `own` as it gathers and frees, and not alike on all ranks.
+        # FSDP1 reorders `own` as it gathers and frees, and the order can differ between ranks.
         return sharded | {name: value for name, value in own.items() if name not in sharded}
 
     def _visit(
@@ -203,12 +211,12 @@ class Walk:
                 self._visit(child, kind, name)
                 self._in_unit = in_unit
                 if kind is Kind.LORA and uncalled.reads_of_weight(module.__class__, key):
-                    self._keep_changes_that_count(module, key, first)
+                    self._keep_effective_changes(module, key, first)
 
-    def _keep_changes_that_count(self, parent: Any, child: str, first: int) -> None:
+    def _keep_effective_changes(self, parent: Any, child: str, first: int) -> None:
         for index in range(first, len(self.entries)) if self.merges else ():
             name, value, role, changes = self.entries[index]
-            changes = uncalled.changes_that_count(parent, child, name, changes, self._configs())
+            changes = uncalled.effective_changes(parent, child, name, changes, self._configs())
             self.entries[index] = name, value, role, changes
 
     def _is_trained(self, name: str, value: Any, is_adapted: bool) -> bool:
@@ -251,7 +259,7 @@ class Walk:
             copies = layer.modules_to_save
             wanted = self._adapters.wanted(layer, copies)
             if self._adapters.follows_model and len(wanted) < len(layer.active_adapters):
-                wanted = []  # as its forward pass has it
+                wanted = []  # PEFT's forward pass then uses the original module
             first = len(self.entries)
             chosen = copies[wanted[0]] if wanted else layer.original_module
             self._visit(*self._unwrap(chosen, prefix), prefix)
@@ -273,7 +281,7 @@ def _is_irregular(cls: Any) -> bool:
 
 
 def _require_bare(wrapper: torch.nn.Module, child: str, remakes_buffers: bool = False) -> None:
-    """Refuses a tensor that was hung on a wrapper, as it has no name in the model."""
+    """Refuses a tensor that belongs to a wrapper itself, as it has no name in the model."""
     held = [*wrapper.named_parameters(recurse=False), *wrapper.named_buffers(recurse=False)]
     for name, other in wrapper.named_children():
         if name not in (child, "_original_module"):  # Fabric holds the model a second time
@@ -289,7 +297,10 @@ def _require_bare(wrapper: torch.nn.Module, child: str, remakes_buffers: bool = 
 
 
 def _require_own_shards(module: torch.nn.Module, prefix: str) -> None:
-    """Without its FSDP unit, a parameter may be a bare slice, a low-precision copy or absent."""
+    """Refuses a parameter whose FSDP unit is outside the model.
+
+    Without its unit, the parameter may be a flat shard, a low-precision copy, or absent.
+    """
     names = [n for n, p in module._parameters.items() if not isinstance(p, DTensor | None)]
     for name, value in vars(module).items():
         if isinstance(value, torch.Tensor) and hasattr(value._base, "_is_flat_param"):

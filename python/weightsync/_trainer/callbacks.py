@@ -1,4 +1,4 @@
-"""What the callbacks for trainers share."""
+"""The logic that the callbacks for transformers, TRL and Lightning share."""
 
 import inspect
 import numbers
@@ -15,7 +15,7 @@ from weightsync._trainer.publisher import Publisher
 
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
-    """A misspelt option is refused now, and not when training has begun."""
+    """Refuses a misspelt Publisher option now, rather than after training has begun."""
     try:
         inspect.signature(Publisher).bind(None, **options)
     except TypeError as error:
@@ -24,7 +24,7 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def numbers_in(logged: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a trainer's logged values that can be a checkpoint's metrics."""
+    """Returns the scalars among a trainer's logged values, to use as a checkpoint's metrics."""
     return {
         name: value
         for name, value in logged.items()
@@ -33,48 +33,55 @@ def numbers_in(logged: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def metrics_at_this_step(state: Any) -> dict[str, Any]:
-    """From the state of transformers' Trainer."""
+    """Returns the metrics that transformers' Trainer has logged at its current step."""
     logs = (each for each in state.log_history if each.get("step") == state.global_step)
     merged = {name: value for each in logs for name, value in each.items()}
     return numbers_in({k: v for k, v in merged.items() if k not in ("step", "epoch")})
 
 
 class TrainerSaves:
-    """Saves when the trainer does, and as it ends, unless the checkpoints have a cadence."""
+    """Saves a checkpoint whenever the trainer saves its own, and when training ends.
+
+    It does nothing if the publisher has no checkpoints, or if they have an interval of their own.
+    """
 
     def __init__(self, publisher: Publisher, step: int, releases: bool = False) -> None:
-        """Collective, and before the publisher's first call. `step` is where training begins.
+        """Collective. It must precede the publisher's first call.
 
-        With `releases`, each save ends before training goes on, and frees its memory.
+        `step` is the step at which training begins. With `releases`, each save finishes and frees
+        its memory before training continues.
         """
         checkpoints = publisher._saving.checkpoints
 
-        def has_no_cadence() -> bool:
+        def has_no_interval() -> bool:
             if checkpoints is None:
                 return False
             remember_trainers_resume(checkpoints, step)
             return not (checkpoints.every or checkpoints.every_epochs or checkpoints.every_minutes)
 
-        self._publisher, self._last, self._releases = publisher, step, releases
-        self._is_on = Ranks(publisher._ranks).ask_first(has_no_cadence)
+        self._publisher, self._last_step, self._releases = publisher, step, releases
+        self._is_on = Ranks(publisher._ranks).ask_first(has_no_interval)
 
     def save(self, step: int, epoch: float | None, metrics: Metrics | None = None) -> None:
-        if self._is_on and step != self._last:
+        if self._is_on and step != self._last_step:
             self._publisher.save(step, epoch=epoch, metrics=metrics)
-            self._last = step
+            self._last_step = step
             if self._releases:
                 self._publisher.release()
 
 
-class Pacer:
-    """Publishes as training begins, every so many steps, and as it ends."""
+class PublishSchedule:
+    """Publishes when training begins, every so many steps, and when training ends.
+
+    It owns a Publisher from `begin` until `end` or `abandon`.
+    """
 
     def __init__(self, every: int, wait: bool, options: dict[str, Any]) -> None:
         if type(every) is not int or every < 1:
             raise Error(f"every must be a whole number of steps from 1, not {every!r}")
         self._every, self._waits, self._options = every, wait, checked_options(options)
         self._publisher: Publisher | None = None
-        self._last = 0
+        self._last_step = 0
 
     def begin(self, model: torch.nn.Module, step: int, epoch: float | None) -> None:
         self.abandon()
@@ -82,35 +89,35 @@ class Pacer:
         self._saves = TrainerSaves(self._publisher, step)
         self._publish(step, epoch)
 
-    def reach(self, step: int, epoch: float | None) -> None:
-        if step // self._every > self._last // self._every:
+    def on_step(self, step: int, epoch: float | None) -> None:
+        if step // self._every > self._last_step // self._every:
             self._publish(step, epoch)
 
-    def trainer_saves(self, step: int, epoch: float | None, metrics: Metrics | None) -> None:
+    def on_trainer_save(self, step: int, epoch: float | None, metrics: Metrics | None) -> None:
         if self._publisher is not None:
             self._saves.save(step, epoch, metrics)
 
     def end(
         self, step: int, epoch: float | None, metrics: Metrics | None, has_changed: bool = False
     ) -> None:
-        """`has_changed` says that the weights are no longer those of the step."""
+        """`has_changed` means that the weights are not those of `step`, but e.g. the best ones."""
         if self._publisher is None:
             return
         with self._publisher:
-            if has_changed or step != self._last:
+            if has_changed or step != self._last_step:
                 self._publish(step, epoch)
             if not has_changed:
                 self._saves.save(step, epoch, metrics)
         self._publisher = None
 
     def abandon(self) -> None:
-        """With no collective, as the other ranks may not be coming."""
+        """Closes the publisher without a collective, as the other ranks may never call this."""
         if self._publisher is not None:
             self._publisher._abandon()
         self._publisher = None
 
     def _publish(self, step: int, epoch: float | None) -> None:
         assert self._publisher is not None
-        update, self._last = self._publisher.publish(step, epoch=epoch), step
+        update, self._last_step = self._publisher.publish(step, epoch=epoch), step
         if self._waits:
             update.wait("serving")

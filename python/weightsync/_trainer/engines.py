@@ -1,4 +1,4 @@
-"""Sorts what a user lists as engines by how a version reaches each."""
+"""Sorts a Publisher's `engines` option into URLs, in-process receivers and sinks."""
 
 import functools
 import numbers
@@ -8,18 +8,18 @@ from typing import Any
 from weightsync import _native
 from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error, require_utf8
-from weightsync._trainer.sinks import Client, Colocated, Taker, is_client
+from weightsync._trainer.sinks import ClientSink, ColocatedSink, FullTensorSink, is_client
 
-Engine = str | Receiver | Any  # or a client, or on the other ranks None in its place
+Engine = str | Receiver | Any  # Any is a client object; ranks other than 0 may pass None for it
 
-Listed = Iterable[Engine] | Engine | Callable[[], Iterable[str]]
+EnginesOption = Iterable[Engine] | Engine | Callable[[], Iterable[str]]
 
 
 class Engines:
-    def __init__(self, engines: Listed, rank: int) -> None:
+    def __init__(self, engines: EnginesOption, rank: int) -> None:
         self.urls: list[str] = []
         self.receivers: list[_native.Control] = []
-        self.sinks: list[Taker] = []
+        self.sinks: list[FullTensorSink] = []
         self.has_clients = False
         self.list_urls: Callable[[], list[str]] | None = None
         if callable(engines) and not is_client(engines):
@@ -34,15 +34,15 @@ class Engines:
         if isinstance(engine, str):
             require_utf8("an engine's address", engine)
             self.urls.append(engine)
-        elif isinstance(engine, Receiver) and engine._function and engine._is_alone:
+        elif isinstance(engine, Receiver) and engine._function and engine._is_single_worker:
             name = f"loader {len(self.sinks)} of rank {rank}"
-            self.sinks.append(Colocated(name, engine._function, engine._native.feeder()))
+            self.sinks.append(ColocatedSink(name, engine._function, engine._native.feeder()))
         elif isinstance(engine, Receiver):
             self.receivers.append(engine._native.control())
         elif is_client(engine) or (engine is None and rank != 0):
             self.has_clients = True
             if rank == 0:
-                self.sinks.append(Client(engine))
+                self.sinks.append(ClientSink(engine))
         else:
             raise Error(
                 "an engine must be a URL or a Receiver, or a client that has update_named_params "
@@ -62,7 +62,7 @@ def _urls_from(function: Callable[[], object]) -> list[str]:
 
 
 def requirement_of(require: object) -> str:
-    """As the core reads it."""
+    """Checks the `require` option, and returns it as the text that the core parses."""
     if isinstance(require, numbers.Real) and not isinstance(require, bool):
         return str(int(require) if isinstance(require, numbers.Integral) else float(require))
     if require == "all":

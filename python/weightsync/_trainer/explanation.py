@@ -1,4 +1,4 @@
-"""What a publish would do."""
+"""The result of `Publisher.explain`: what a publish would do."""
 
 import dataclasses
 import math
@@ -12,27 +12,30 @@ from weightsync._model.peft.adapters import Change, Tokens
 from weightsync._model.tensors import DTYPES
 from weightsync._trainer.update import EngineReport
 
-_SHOWN = 3  # of each kind of tensor
+_SHOWN = 3  # examples printed for each list
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Print it. In a pipeline, `renames`, `skips` and `merges` are of this rank's stage."""
+    """What a publish would do. Print it for a summary.
+
+    With pipeline parallelism, `renames`, `skips` and `merges` cover only this rank's stage.
+    """
 
     tensors: dict[str, tuple[torch.dtype, tuple[int, ...]]]
-    """What would be sent, by name. Tied tensors are one."""
+    """The dtype and shape of each tensor that would be sent. Tied tensors appear once."""
     renames: dict[str, tuple[str, ...]]
-    """By a tensor's name in the model: the names that it has in a checkpoint, if they differ."""
+    """Maps a tensor's name in the model to its names in a checkpoint, where they differ."""
     skips: tuple[str, ...]
     """The tensors and modules that `skip` leaves out."""
     merges: dict[str, str]
-    """By a tensor's name in the model: what is merged into it."""
+    """Maps a tensor's name in the model to a description of the adapters merged into it."""
     engines: tuple[EngineReport, ...]
-    """The transport to each, and the bytes of a full version."""
+    """Each engine's transport, and the bytes that a full version would send to it."""
     left_behind: dict[str, str]
     memory_bytes: int
-    """What this rank would hold of snapshots, or of a bucket."""
+    """The memory that this rank would use for snapshots, or for a bucket."""
 
     def __str__(self) -> str:
         size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.tensors.values())
@@ -40,9 +43,9 @@ class Explanation:
         lines = [
             f"A version has {len(self.tensors)} tensors, {_size(size)}, in {', '.join(dtypes)}."
         ]
-        lines += _some("Renamed", [f"{a} -> {', '.join(b)}" for a, b in self.renames.items()])
-        lines += _some("Skipped", self.skips)
-        lines += _some("Merged", [f"{name}: {what}" for name, what in self.merges.items()])
+        lines += _abridged("Renamed", [f"{a} -> {', '.join(b)}" for a, b in self.renames.items()])
+        lines += _abridged("Skipped", self.skips)
+        lines += _abridged("Merged", [f"{name}: {what}" for name, what in self.merges.items()])
         for engine in self.engines:
             lines.append(f"{engine.name} gets {_size(engine.bytes_sent)} over {engine.transport}.")
             lines += [f"  {note}" for note in engine.notes]
@@ -54,7 +57,7 @@ def _size(count: int) -> str:
     return next(f"{count / n:.1f} {unit}" for n, unit in _UNITS if count >= n or unit == "kB")
 
 
-def _some(title: str, items: Sequence[str]) -> list[str]:
+def _abridged(title: str, items: Sequence[str]) -> list[str]:
     more = [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
     return [f"{title}: {len(items)}", *(f"  {each}" for each in [*items[:_SHOWN], *more])]
 
@@ -70,12 +73,12 @@ def _text_of(changes: Iterable[Change]) -> str:
 
 
 def _wrapped_names(model: object, description: Description) -> dict[str, str]:
-    """By the prefix of each module inside all wrappers: the one that it has with them."""
+    """Maps each module's prefix without wrappers to its prefix in `model.named_modules()`."""
     if not isinstance(model, torch.nn.Module):
         return {}
     paths = {id(module): f"{path}." * bool(path) for path, module in model.named_modules()}
     inner = description.walk.modules
-    # A module that is used twice goes by its own name the second time.
+    # `named_modules` lists a shared module once, so its second use keeps the unwrapped prefix.
     return {prefix: paths.pop(id(module), prefix) for prefix, module in inner.items()}
 
 

@@ -1,3 +1,5 @@
+"""Gathers a sharded model's tensors on every rank, one bucket at a time."""
+
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -29,11 +31,11 @@ def full_tensors(
     group: dist.ProcessGroup | None = None,
     timeout: float = 60,
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields each tensor whole, with LoRA merged, as a checkpoint has it, in layer order.
+    """Yields each full tensor in layer order, with LoRA merged, as a checkpoint would store it.
 
-    Every rank of `group` must run it to the end, and leave the model unchanged meanwhile. The
-    tensors are on the model's device, and the caller's to keep. Tied names get one tensor, one
-    after the other.
+    Every rank of `group` must iterate to the end, and leave the model unchanged meanwhile. The
+    tensors are on the model's device, and the caller may keep them. Tied names are yielded one
+    after the other, with the same tensor.
     """
     timeout = seconds("timeout", timeout)
     description = Description(model, checked_choice(adapter), Naming(rename, skip, wrappers))
@@ -53,9 +55,12 @@ def full_tensors(
 def in_buckets(
     manifest: list[Info], ends: list[int], device: int, fill: Callable[[int, list[int]], None]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    home = torch_device(device)
+    """Allocates, fills and yields one bucket at a time. `ends` are indices into the manifest."""
+    target_device = torch_device(device)
     for first, end in itertools.pairwise([0, *ends]):
         bucket = manifest[first:end]
-        tensors = [torch.empty(s, dtype=DTYPES[dtype], device=home) for _, s, dtype, _ in bucket]
+        tensors = [
+            torch.empty(s, dtype=DTYPES[dtype], device=target_device) for _, s, dtype, _ in bucket
+        ]
         fill(first, [tensor.data_ptr() for tensor in tensors])
         yield from under_each_name(bucket, tensors)

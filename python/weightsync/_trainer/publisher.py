@@ -1,3 +1,5 @@
+"""The Publisher: checks its options, and runs each call in the C++ core."""
+
 import contextlib
 import operator
 import os
@@ -25,16 +27,17 @@ from weightsync._model.hf_layout.names import Naming, Renames, Skips, refuse_unm
 from weightsync._model.peft.adapters import Choice, checked_choice
 from weightsync._model.user_wrappers import Wrapper
 from weightsync._trainer import full_tensors
-from weightsync._trainer.engines import Engines, Listed, requirement_of
+from weightsync._trainer.engines import Engines, EnginesOption, requirement_of
 from weightsync._trainer.explanation import Explanation, explanation_of
 from weightsync._trainer.update import Update
 
-# How much longer ranks wait for each other than for an engine, so that its failure reaches all.
+# Ranks wait this much longer for each other than for an engine, so that an engine's failure reaches
+# all ranks before they time out.
 _GRACE_SECONDS = 5
 
 
 class Tool(Protocol):
-    """A command that publishes files, and is no trainer."""
+    """Hooks for a command that publishes from files rather than from a trainer."""
 
     force: bool
 
@@ -44,8 +47,8 @@ class Tool(Protocol):
 class Publisher:
     """Sends versions of a model's weights to engines, and saves them.
 
-    Every rank of `group` creates it, and makes all calls in the same order.
-    docs/api.md describes the options.
+    Every rank of `group` creates it, and makes all calls in the same order. Only one thread at a
+    time may be in a call, and a forked child cannot use it. docs/api.md describes the options.
     """
 
     _forked = False
@@ -55,7 +58,7 @@ class Publisher:
         self,
         model: Model,
         *,
-        engines: Listed = (),
+        engines: EnginesOption = (),
         checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
         adapter: Choice = None,
         merge: bool = True,
@@ -77,9 +80,9 @@ class Publisher:
         connect_timeout: float | None = None,
     ) -> None:
         timeout = seconds("timeout", timeout)
-        patience = timeout if connect_timeout is None else connect_timeout
-        patience = seconds("connect_timeout", patience)
-        ranks = group_for(group, timeout + patience + _GRACE_SECONDS)
+        connect_seconds = timeout if connect_timeout is None else connect_timeout
+        connect_seconds = seconds("connect_timeout", connect_seconds)
+        ranks = group_for(group, timeout + connect_seconds + _GRACE_SECONDS)
         listed = Engines(engines, ranks.rank if ranks else 0)
         if listed.has_clients and dtype is None:
             raise Error("a client does not tell its engine's dtype. Give it as dtype=")
@@ -106,8 +109,8 @@ class Publisher:
         self._saving = Saving(
             checkpoints, Ranks(ranks), model, self._adapter, self._naming, merge, copies=snapshot
         )
-        self._sidecars = _OfTheCall(Sidecars(checkpoints, self._naming))
-        self._last: tuple[Any, ...] | None = None  # the last call's occasion, for a final save
+        self._sidecars = _SidecarsCallback(Sidecars(checkpoints, self._naming))
+        self._last_save_args: tuple[Any, ...] | None = None  # kept for the final save
 
         def connect(describe: Description) -> _native.Publisher:
             return _native.Publisher(
@@ -131,29 +134,34 @@ class Publisher:
                 run_id=run_id or "",
                 token=token,
                 timeout=timeout,
-                connect_timeout=patience,
+                connect_timeout=connect_seconds,
                 tool=self._tool,
             )
 
-        self._native = self._connected(connect, bool(listed.sinks))
+        self._native = self._connect_with_fallback(connect, bool(listed.sinks))
         outside_views.register(self, model)
         _forks.guard(self)
         self._pid = os.getpid()
         self._abandon = weakref.finalize(self, _finalize, self._native, self._lock, self._pid)
 
     def _require_skips_to_match(self) -> None:
-        """Collective, as a pattern may match on one pipeline stage alone."""
+        """Refuses unused `skip` patterns. Collective, as a pattern may match on only one stage."""
         description = self._description()
         with contextlib.suppress(Exception):
             description.read()
-        # A model that cannot be read is refused as the publisher connects.
+        # If the model cannot be read, the error is reported later, when the publisher connects.
         unmatched = sorted(self._naming.unmatched) if hasattr(description, "names") else []
         refuse_unmatched(set.intersection(*map(set, Ranks(self._ranks).poll(lambda: unmatched))))
 
-    def _connected(
+    def _connect_with_fallback(
         self, connect: Callable[[Description], _native.Publisher], has_sinks: bool
     ) -> _native.Publisher:
-        """Engines that do not take the computed weights may compute them as the trainer does."""
+        """Connects to the engines, with a second attempt for models that have computed weights.
+
+        The first attempt offers the computed weights (see _model/computed.py). An engine that is
+        built like the trainer needs their source tensors instead. So after a Mismatch, the ranks
+        agree on whether to offer those.
+        """
         try:
             with self._call() as describe:
                 return connect(describe)
@@ -167,8 +175,8 @@ class Publisher:
             describe.failure is not None,
             exports,
         )
-        told = zip(*Ranks(self._ranks).poll(lambda: mine), strict=True)
-        has_computed, has_sinks, cannot_compute, exports = map(any, told)
+        gathered = zip(*Ranks(self._ranks).poll(lambda: mine), strict=True)
+        has_computed, has_sinks, cannot_compute, exports = map(any, gathered)
         if not has_computed or has_sinks or (exports and cannot_compute):
             raise refusal
         self._description_state.computes = False
@@ -190,14 +198,15 @@ class Publisher:
         metrics: Metrics | None = None,
         epoch: float | None = None,
     ) -> Update:
-        """Returns once the weights are captured, and training may go on.
+        """Returns once the weights are captured, so that training can continue.
 
-        With no `save`, the checkpoints' policy decides. With `state`, a checkpoint can be resumed.
+        If `save` is None, the `checkpoints` option decides whether to save this version. A
+        checkpoint that is saved with `state` can be resumed from.
         """
         with self._call() as describe:
-            step, save = _checked(step), None if save is None else bool(save)
-            with self._occasion(step, state, metrics, epoch) as occasion:
-                return Update(self._native.publish(describe, step, save, occasion))
+            step, save = _checked_step(step), None if save is None else bool(save)
+            with self._save_args(step, state, metrics, epoch) as save_args:
+                return Update(self._native.publish(describe, step, save, save_args))
 
     def save(
         self,
@@ -210,18 +219,18 @@ class Publisher:
     ) -> Update:
         """Writes a checkpoint in the background, and touches no engine."""
         with self._call() as describe:
-            step = _checked(step)
-            with self._occasion(step, state, metrics, epoch, name) as occasion:
-                return Update(self._native.save(describe, step, occasion))
+            step = _checked_step(step)
+            with self._save_args(step, state, metrics, epoch, name) as save_args:
+                return Update(self._native.save(describe, step, save_args))
 
     @contextlib.contextmanager
-    def _occasion(self, *given: Any) -> Iterator[tuple[Any, ...]]:
+    def _save_args(self, *given: Any) -> Iterator[tuple[Any, ...]]:
         yield self._saving.occasion(self._model, self._adapter, *given)
         if self._saving.checkpoints and self._saving.checkpoints.final:
-            self._last = given[:4]
+            self._last_save_args = given[:4]
 
     def explain(self) -> Explanation:
-        """Says what `publish` would do now, and refuses what would not fit. It sends nothing."""
+        """Reports what `publish` would do now, or raises its mismatch. It sends no weights."""
         with self._call() as describe:
             return explanation_of(self._model, describe, self._native.preview(describe))
 
@@ -238,7 +247,7 @@ class Publisher:
         if self._forked:
             return
         with self._call() as describe:
-            last, self._last = self._last, None
+            last, self._last_save_args = self._last_save_args, None
             try:
                 if last is not None:
                     self._save_final(describe, last)
@@ -247,8 +256,8 @@ class Publisher:
                 self._native.close(True)
 
     def _save_final(self, describe: Callable[[], Described], last: tuple[Any, ...]) -> None:
-        occasion = self._saving.occasion(self._model, self._adapter, *last)
-        if not self._native.save_final(describe, occasion):
+        save_args = self._saving.occasion(self._model, self._adapter, *last)
+        if not self._native.save_final(describe, save_args):
             message = f"the model has changed since step {last[0]}, so it is saved as 'final'"
             warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=3)
 
@@ -263,7 +272,7 @@ class Publisher:
     ) -> None:
         if kind is None:
             self.close()
-        elif self._abandon.detach():  # with no collective, as the other ranks may not be coming
+        elif self._abandon.detach():  # no collective, as the other ranks may never get here
             _abandon(self._native, self._lock, self._pid, issubclass(kind, KeyboardInterrupt))
 
     def _description(self) -> Description:
@@ -273,6 +282,11 @@ class Publisher:
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[Description]:
+        """Locks the publisher for one call, and yields a Description for the core to read.
+
+        If reading the model raised an exception that is not ours, that exception becomes the cause
+        of the core's error.
+        """
         _forks.require_unforked(self)
         if not self._lock.acquire(blocking=False):
             raise Error("another thread is in a call of this publisher")
@@ -289,19 +303,19 @@ class Publisher:
             self._lock.release()
 
 
-class _OfTheCall:
-    """The sidecars of the model, as the call in progress has described it."""
+class _SidecarsCallback:
+    """The core's callback for a checkpoint's sidecar files. It uses the current call's model."""
 
     def __init__(self, sidecars: Sidecars) -> None:
         self._sidecars = sidecars
         self.description: Description | None = None
 
-    def __call__(self, *form: Any) -> Any:
+    def __call__(self, *schema: Any) -> Any:
         assert self.description is not None
-        return self._sidecars(self.description, *form)
+        return self._sidecars(self.description, *schema)
 
 
-def _checked(step: int) -> int:
+def _checked_step(step: int) -> int:
     with contextlib.suppress(TypeError):
         if not isinstance(step, bool) and 0 <= operator.index(step) < 2**63:
             return operator.index(step)
@@ -309,7 +323,7 @@ def _checked(step: int) -> int:
 
 
 def _finalize(*arguments: Any) -> None:
-    # The collector may run on a thread of the core's, which closing waits for.
+    # The garbage collector may run on one of the core's threads, and closing waits for those.
     if threading.current_thread().name.startswith("Dummy-"):
         threading.Thread(target=_abandon, args=arguments, daemon=False).start()
     else:
@@ -317,20 +331,20 @@ def _finalize(*arguments: Any) -> None:
 
 
 def _abandon(
-    native: _native.Publisher, lock: threading.Lock, pid: int, hurries: bool = False
+    native: _native.Publisher, lock: threading.Lock, pid: int, interrupted: bool = False
 ) -> None:
-    """Closes with no collective, and warns of a failure. After Ctrl-C, it waits for saves alone."""
+    """Closes without a collective, and warns of a failure. After Ctrl-C, only saves are awaited."""
     # A daemon thread may be in a call as the program ends.
     if os.getpid() != pid or not lock.acquire(timeout=_GRACE_SECONDS):
         return
     try:
-        if hurries or _ends_by_ctrl_c():
+        if interrupted or _ends_by_ctrl_c():
             native.cancel()
         native.close(False)
     except Error as error:
         warnings.warn(f"weightsync: {error}", RuntimeWarning, stacklevel=1)
     except BaseException:
-        _forks.keep_for_good(native)  # its destructor would wait, and with the GIL
+        _forks.leak(native)  # its destructor would block while holding the GIL
         raise
     finally:
         lock.release()

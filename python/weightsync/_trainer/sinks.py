@@ -1,4 +1,4 @@
-"""Engines in the trainer's own process that take whole tensors, on the caller's thread."""
+"""Sinks: objects in the trainer's process that are given full tensors on the caller's thread."""
 
 import abc
 import contextlib
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightsync import _native
-from weightsync._engine.loaders import Function, Named, hand_over, require_done
+from weightsync._engine.loaders import FunctionLoader, Named, feed_all, require_not_async
 from weightsync._errors import EngineError
 from weightsync._model.tensors import DTYPES, Info
 from weightsync._trainer.full_tensors import in_buckets
@@ -14,8 +14,8 @@ from weightsync._trainer.full_tensors import in_buckets
 _RESETS = ("reset_prefix_cache", "reset_encoder_cache", "reset_mm_cache", "flush_cache")
 
 
-class Taker(abc.ABC):
-    """As Taker in trainer_side/gathered/sink.h."""
+class FullTensorSink(abc.ABC):
+    """The Python side of FullTensorSink in trainer_side/gathered/sink.h. The core calls `take`."""
 
     name: str
     feeder: _native.Feeder | None = None
@@ -28,8 +28,10 @@ class Taker(abc.ABC):
     def read(self, manifest: list[Info], tensors: Iterator[Named]) -> None: ...
 
 
-class Colocated(Taker):
-    def __init__(self, name: str, loader: Function, feeder: _native.Feeder) -> None:
+class ColocatedSink(FullTensorSink):
+    """An engine in this process whose Receiver was given a `load_weights` function."""
+
+    def __init__(self, name: str, loader: FunctionLoader, feeder: _native.Feeder) -> None:
         self.name, self.feeder, self._loader = name, feeder, loader
         self.config = loader.config
 
@@ -41,8 +43,8 @@ def is_client(engine: object) -> bool:
     return any(_has(engine, method) for method in ("update_named_params", "update_named_param"))
 
 
-class Client(Taker):
-    """As TRL's VLLMClient is, or was."""
+class ClientSink(FullTensorSink):
+    """A client object with the methods of TRL's VLLMClient, in its present or an older form."""
 
     def __init__(self, client: Any) -> None:
         self.name, self._client = f"the {type(client).__name__}", client
@@ -55,14 +57,14 @@ class Client(Taker):
             for name in names
         ]
         if _has(client, "update_named_params"):
-            hand_over(lambda all: client.update_named_params(metadata, all), tensors, len(metadata))
+            feed_all(lambda all: client.update_named_params(metadata, all), tensors, len(metadata))
         else:
-            has_rounds = _has(client, "weight_update")
-            with client.weight_update() if has_rounds else contextlib.nullcontext():
+            has_update_context = _has(client, "weight_update")
+            with client.weight_update() if has_update_context else contextlib.nullcontext():
                 for name, tensor in tensors:
-                    require_done(client.update_named_param(name, tensor))
+                    require_not_async(client.update_named_param(name, tensor))
         for reset in _RESETS:
-            if _has(client, reset) and require_done(getattr(client, reset)()) is False:
+            if _has(client, reset) and require_not_async(getattr(client, reset)()) is False:
                 raise EngineError(f"its {reset} has failed")
 
 

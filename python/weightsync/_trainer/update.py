@@ -1,3 +1,5 @@
+"""The handle that `publish` and `save` return, and its reports."""
+
 import dataclasses
 import math
 import os
@@ -10,19 +12,19 @@ from weightsync import _native
 from weightsync._errors import Error, WaitTimeout
 
 _UNTIL = ("serving", "saved", "all")
-_SLICE = 0.1  # seconds between chances for Ctrl-C
+_WAIT_SECONDS = 0.1  # between checks for Ctrl-C
 
 
 @dataclasses.dataclass(frozen=True)
 class EngineReport:
     name: str
-    """Its URL, or which rank's receiver it is."""
+    """The engine's URL, or for an in-process receiver, a name that gives its rank."""
     transport: str
     bytes_sent: int
     pause_seconds: float
-    """How long new pins were held up, after the open ones had ended."""
+    """How long new pins were blocked, after the open pins had ended."""
     notes: tuple[str, ...] = ()
-    """Where the version had to take a slower way, and why."""
+    """Any fallbacks to a slower path, and their reasons."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,22 +32,22 @@ class Report:
     step: int
     version_id: str
     seconds: float
-    """From the call until what was waited for."""
+    """The time from the call until the event that `wait` waited for."""
     capture_seconds: float
-    """From the call until training could go on."""
+    """The time from the call until training could continue."""
     bytes_sent: int
-    """The payload, over all ranks and engines."""
+    """The payload bytes, summed over all ranks and engines."""
     engines: tuple[EngineReport, ...]
     checkpoint: Path | None
     phases: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
-    """The seconds of each that it has been through: wait, connect, capture, stage, commit, save."""
+    """The seconds spent in each phase so far: wait, connect, capture, stage, commit, save."""
     left_behind: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
-    """Why, by the name of each engine that has not taken the version."""
+    """Maps the name of each engine that has not taken the version to the reason."""
     skipped: bool = False
-    """Whether a newer version took its place before it was sent."""
+    """Whether a newer version replaced this version before it was sent."""
 
     def metrics(self) -> dict[str, float]:
-        """Numbers for an experiment tracker."""
+        """Returns the report as flat numbers for an experiment tracker."""
         pause = max((engine.pause_seconds for engine in self.engines), default=0.0)
         numbers = {
             "seconds": self.seconds,
@@ -66,22 +68,22 @@ class Report:
 
 
 class Update:
-    """A version on its way. Its methods are local to this rank, and thread-safe."""
+    """A publish or save in progress. Its methods are thread-safe, and are not collectives."""
 
     def __init__(self, native: _native.Update) -> None:
         self._native = native
 
     def done(self) -> bool:
-        """Whether all of it has ended, well or not."""
+        """Whether delivery and saving have both ended, successfully or not."""
         return self._native.done()
 
     def wait(
         self, until: Literal["all", "serving", "saved"] = "all", *, timeout: float | None = None
     ) -> Report:
-        """Raises the failure of what it waits for.
+        """Waits until the version is serving, saved, or both, and raises a failure of that work.
 
-        The work has deadlines of its own. If `timeout` runs out first, this raises an error that is
-        also a `TimeoutError`, and the work goes on.
+        The work has its own deadlines. If `timeout` runs out first, this raises an error that is
+        also a `TimeoutError`, and the work continues.
         """
         if until not in _UNTIL:
             raise Error(f"until must be 'all', 'serving' or 'saved', not {until!r}")
@@ -89,7 +91,9 @@ class Update:
             raise Error(f"timeout must be a number of seconds, not {timeout!r}")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         part = _UNTIL.index(until)
-        while not (found := self._native.wait(part, min(_SLICE, deadline - time.monotonic()))):
+        while not (
+            found := self._native.wait(part, min(_WAIT_SECONDS, deadline - time.monotonic()))
+        ):
             if time.monotonic() >= deadline:
                 raise WaitTimeout(f"the update is still in progress after {timeout:g} s")
         step, version_id, captured, serving, saved, engines, checkpoint, phases, left, skipped = (

@@ -18,7 +18,7 @@ from weightsync._errors import EngineError, Error, Mismatch
 from weightsync._model.tensors import Info
 from weightsync._vllm.routes import Routes
 
-_NAME = "weightsync"  # the model that requests name
+_NAME = "weightsync"  # requests select the adapter by this model name
 _FACTOR = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
 
 
@@ -31,7 +31,7 @@ def require_lora_flags(config: Any) -> None:
 
 
 class Adapter:
-    """Its folder ends with it."""
+    """An adapter, written to a temporary folder that is deleted with this object."""
 
     def __init__(
         self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: dict[str, Any]
@@ -43,7 +43,7 @@ class Adapter:
         kept, tensors = set(notes["kept"]), {}
         for i, tensor in enumerate(tensors_in(memory_of(pages), manifest, offsets)):
             for name in () if i in kept else manifest[i][0]:
-                if not _FACTOR.search(name):  # vLLM passes over some of these without a word
+                if not _FACTOR.search(name):  # vLLM would silently ignore some such tensors
                     raise Mismatch(f"vLLM's LoRA serving has no place for {name}. Merge it")
                 tensors[stored_names[name]] = tensor.clone()
         self._folder = tempfile.TemporaryDirectory(prefix="weightsync-")
@@ -54,14 +54,18 @@ class Adapter:
     def path(self) -> str:
         return self._folder.name
 
-    def try_out(self, routes: Routes) -> None:
-        """vLLM refuses what it cannot serve, such as too high a rank, only as it loads it."""
+    def test_load(self, routes: Routes) -> None:
+        """Loads and unloads the adapter, as vLLM checks limits such as the rank only on a load."""
         routes.post("/v1/load_lora_adapter", _request(f"{_NAME}-staged", self.path))
         routes.post("/v1/unload_lora_adapter", {"lora_name": f"{_NAME}-staged"})
 
 
 class LoraServing:
-    """A request keeps its adapter's path, from which vLLM may load it again. So that stays one."""
+    """Serves each new adapter through the same symlink.
+
+    A request remembers its adapter's path, and vLLM may load the adapter from there again. So the
+    path must stay the same from one version to the next.
+    """
 
     def __init__(self) -> None:
         self._adapter: Adapter | None = None
@@ -78,7 +82,10 @@ class LoraServing:
         routes.post("/v1/load_lora_adapter", _request(_NAME, str(link)), seconds)
 
     def withdraw(self, routes: Routes) -> None:
-        """A request that is waiting would add it to weights that it has been merged into."""
+        """Unloads the adapter and aborts all requests, before merged weights are loaded.
+
+        A waiting request would otherwise apply the adapter to weights that already include it.
+        """
         with contextlib.suppress(Error):  # the user may have unloaded it
             routes.post("/v1/unload_lora_adapter", {"lora_name": _NAME})
         routes.post("/abort_requests", {})

@@ -1,4 +1,4 @@
-"""The part of the plugin that runs in each of vLLM's workers, on its own thread."""
+"""The part of the plugin that runs in every vLLM worker, on the worker's own thread."""
 
 import dataclasses
 import json
@@ -12,34 +12,45 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from weightsync._errors import EngineError
 from weightsync._vllm.config import config_in_vllm
-from weightsync._vllm.shared import Shared
-from weightsync._vllm.update_driver import Conductor, Weights
+from weightsync._vllm.shared import SharedVersion
+from weightsync._vllm.update_driver import UpdateDriver, WeightState
 
 
 @dataclasses.dataclass
-class _Round(base.WeightTransferUpdateInfo):  # type: ignore[misc]
+class _UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
     key: str
 
 
 class Backend(base.WeightTransferEngine):  # type: ignore[misc]
+    """vLLM's weight transfer engine. It loads the versions that the UpdateDriver has staged.
+
+    Each version goes through four calls to `answer`:
+    1. "map" maps the version from worker 0's memory.
+    2. "warm" is polled until the mapping's page tables are built.
+    3. "load" makes it the current version and loads it. If the weights are asleep, they are only
+       marked stale, and are loaded once vLLM is fully awake.
+    4. "tidy" forgets older versions, and unmaps the current version but keeps it for reloads.
+    """
+
     init_info_cls = base.WeightTransferInitInfo
-    update_info_cls = _Round
+    update_info_cls = _UpdateInfo
     supports_draft_weight_update = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         if not hasattr(reload, "start_reload"):
             raise EngineError(f"the plugin needs vLLM 0.34 or later, not {vllm.__version__}")
         super().__init__(*arguments, **options)
-        # On a CPU it would pick its direct reload, which cannot undo the repacking there.
+        # On a CPU, vLLM would pick its direct reload, which cannot undo the CPU backend's
+        # repacking.
         self._is_layerwise = self.device.type == "cpu"
-        self._weights = Weights()
-        self._model_settings = config_in_vllm(self.model_config)  # before the file can change
-        self._conductor: Conductor | None = None
-        self._versions: dict[str, Shared] = {}
+        self._weights = WeightState()
+        self._model_settings = config_in_vllm(self.model_config)  # before config.json can change
+        self._driver: UpdateDriver | None = None
+        self._versions: dict[str, SharedVersion] = {}
         self._current: str | None = None
         self._asleep: set[str] = set()
         self._draft_is_stale = False
-        # vLLM looks for the method that a call names here, before it asks its worker.
+        # vLLM looks up an RPC's method on this wrapper class before it tries the worker.
         WorkerWrapperBase.weightsync = _answer
         WorkerWrapperBase.sleep = _sleep
         WorkerWrapperBase.wake_up = _wake_up
@@ -62,7 +73,7 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
-    def receive_weights(self, update_info: _Round) -> None:
+    def receive_weights(self, update_info: _UpdateInfo) -> None:
         self._current = update_info.key
         loaded = self.model.load_weights(self._versions[update_info.key].tensors())
         if loaded is not None and not loaded:
@@ -73,26 +84,26 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             reload.finalize_layerwise_reload(self.model, self.model_config)
         else:
             reload.finish_reload(self.model, self.model_config, self.device)
-        self._weights.are_stale = self._weights.are_foreign = False
+        self._weights.are_stale = self._weights.are_external = False
 
     def shutdown(self) -> None:
-        if self._conductor is not None:
-            self._conductor.stop_listening()
+        if self._driver is not None:
+            self._driver.stop_listening()
 
     def answer(self, worker: Any, request: dict[str, Any], rank: int) -> dict[str, Any]:
-        """The conductor's calls, and the first of a trainer."""
+        """Handles an RPC: a trainer's "listen", or one of the UpdateDriver's calls."""
         call = request["call"]
         if call == "listen" and rank == 0:
-            self._conductor = self._conductor or Conductor(
+            self._driver = self._driver or UpdateDriver(
                 self.vllm_config, self._model_settings, self._weights
             )
-            return self._conductor.listen(request)
-        if call == "name" and self._conductor is not None:
-            return {"name": self._conductor.name}
+            return self._driver.listen(request)
+        if call == "name" and self._driver is not None:
+            return {"name": self._driver.name}
         if call == "map":
             for module in self.model.modules():
                 getattr(module, "validate_weight_reload", lambda: None)()
-            self._versions[request["key"]] = Shared(request["version"])
+            self._versions[request["key"]] = SharedVersion(request["version"])
         if call == "warm":
             return {"is_warm": self._versions[request["key"]].is_warm()}
         if call == "load":
@@ -112,13 +123,17 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         self._draft_is_stale |= level == 2
 
     def note_waking(self, tags: list[str] | None) -> bool:
-        """Whether to restore the weights now. Until all is awake, a newer version may yet come."""
+        """Returns whether to restore the weights now.
+
+        That waits until vLLM is fully awake, as a newer version may arrive until then.
+        """
         self._asleep -= set(self._asleep if tags is None else tags)
         self._weights.are_asleep = "weights" in self._asleep
         return self._weights.are_stale and not self._asleep
 
     def _load(self, worker: Any) -> None:
-        # Only vLLM's own reload restores a draft. The version then replaces the rest.
+        # Only vLLM's own reload restores a draft model. The version then replaces the other
+        # weights.
         if self._draft_is_stale and _has_draft_in_checkpoint(worker):
             worker.reload_weights()
         self._draft_is_stale = False
@@ -127,11 +142,11 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         worker.finish_weight_update()
 
     def restore(self, worker: Any) -> bool:
-        """Whether it knows what vLLM should hold."""
+        """Reloads the weights that vLLM should hold. Returns False if those are unknown."""
         if self._current is not None:
             self._load(worker)
             self._versions[self._current].unmap()
-        elif self._weights.have_an_adapter and not self._weights.are_foreign:
+        elif self._weights.have_an_adapter and not self._weights.are_external:
             worker.reload_weights()
             self.note_reload()
         else:
@@ -142,11 +157,11 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         self._weights.are_stale = self._draft_is_stale = False
 
     def note_other_weights(self) -> None:
-        self._current, self._weights.are_foreign = None, True
+        self._current, self._weights.are_external = None, True
 
 
 def _has_draft_in_checkpoint(worker: Any) -> bool:
-    """As MTP layers are. No version holds those."""
+    """Whether the draft model is in the main checkpoint, as MTP layers are. Versions omit it."""
     config = worker.vllm_config
     draft = getattr(config.speculative_config, "draft_model_config", None)
     if draft is None or draft is config.model_config or config.load_config.load_format == "dummy":
@@ -155,7 +170,7 @@ def _has_draft_in_checkpoint(worker: Any) -> bool:
 
 
 def _answer(wrapper: Any, text: str) -> dict[str, Any]:
-    """It returns a failure, as vLLM stops reading its workers' answers at the first exception."""
+    """Returns errors as values, as vLLM stops reading workers' answers at the first exception."""
     worker = wrapper.worker
     parallel = worker.vllm_config.parallel_config
     replica = parallel.data_parallel_index
@@ -166,7 +181,7 @@ def _answer(wrapper: Any, text: str) -> dict[str, Any]:
     try:
         return backend.answer(worker, json.loads(text), rank)
     except Exception as error:
-        if replica > 0:  # whose answers vLLM drops
+        if replica > 0:  # vLLM drops these replicas' answers
             raise
         return {"error": {"type": "EngineError", "message": f"vLLM's worker {rank}: {error}"}}
 
@@ -186,7 +201,7 @@ def _wake_up(wrapper: Any, tags: list[str] | None = None, **options: Any) -> Any
 
 
 def _reload_weights(wrapper: Any, *arguments: Any, **options: Any) -> None:
-    """With no source named, vLLM would go back to the weights that it started with."""
+    """Reloads the current version if no source is given. vLLM would load its initial weights."""
     backend = wrapper.worker.weight_transfer_engine
     if any(arguments[:2]) or options.get("weights_iterator") or options.get("weights_path"):
         backend.note_other_weights()

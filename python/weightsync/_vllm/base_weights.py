@@ -1,4 +1,4 @@
-"""The checkpoint that vLLM was started from, which says what a version must hold."""
+"""The checkpoint that vLLM was started from, which defines the tensors that a version must have."""
 
 import itertools
 import os
@@ -24,7 +24,7 @@ class BaseWeights:
         """Empty if that checkpoint cannot be read."""
 
     def require_plausible(self, version: list[Info]) -> None:
-        """Its loader would take values for codes without a word."""
+        """Refuses a quantisation mismatch, as vLLM would silently read plain values as FP8."""
         has_codes = any(dtype == "F8_E4M3" for _, _, dtype, _ in version)
         if not self.manifest and has_codes != self._is_quantised:
             raise Mismatch(
@@ -33,7 +33,11 @@ class BaseWeights:
             )
 
     def require(self, trainers: list[str], served: list[str] | None, is_known: bool) -> None:
-        """An adapter lands only on the base that it was trained on."""
+        """Refuses an adapter unless vLLM holds the base weights that it was trained on.
+
+        `trainers` are the digests of the trainer's base. `served` are those of the last version
+        that was loaded, or None if there has been none.
+        """
         remedy = "Start vLLM from that base, or publish it with adapter=False"
         if not is_known or self._start is None or (served is None and self._is_dummy):
             raise Mismatch(f"what vLLM holds cannot be compared with the adapter's base. {remedy}")
@@ -59,7 +63,7 @@ def _starting_point(config: Any) -> _native.StartingPoint | None:
             any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in model.architectures),
         )
     except (CheckpointError, OSError, ValueError):
-        return None  # it is in another format, or in an object store
+        return None  # the checkpoint is in another format, or in an object store
 
 
 def _folder_of(model: Any, cache: str | None) -> str:

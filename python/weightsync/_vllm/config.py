@@ -10,10 +10,11 @@ from weightsync._model.configs import native_config
 
 
 def config_in_vllm(model: Any) -> _native.Config:
-    """`model` is vLLM's ModelConfig.
+    """Returns the config to compare with the trainer's. `model` is vLLM's ModelConfig.
 
-    Its `hf_config` is the last resort. That may be of a class of vLLM's own, and its models write
-    to it, so it can differ from the config of a trainer that has loaded the same checkpoint.
+    It prefers config.json, with vLLM's overrides applied, to `model.hf_config`. That object may be
+    of one of vLLM's own classes, and vLLM's models write to it, so it can differ from the config of
+    a trainer that has loaded the same checkpoint.
     """
     stored = None
     if not callable(model.hf_overrides):

@@ -1,4 +1,4 @@
-"""vLLM's own routes, as its first worker reaches them."""
+"""Calls from vLLM's worker 0 to vLLM's own HTTP server."""
 
 import contextlib
 import json
@@ -7,11 +7,15 @@ from typing import Any
 from weightsync import _native
 from weightsync._errors import EngineError, Error
 
-_SECONDS = 60  # for a call that only waits for the end of vLLM's step
+_SECONDS = 60  # the timeout of a call that only waits for vLLM's current step to end
 
 
 class Routes:
-    """The worker does not know its server's address, so it tries those that trainers have used."""
+    """A client for vLLM's routes.
+
+    The worker does not know its server's address. It tries the trainer's URL and the same port on
+    loopback, and uses the first that reaches this very worker.
+    """
 
     def __init__(self, candidates: list[_native.Vllm], name: str) -> None:
         self._candidates, self._name = candidates, name
@@ -24,7 +28,7 @@ class Routes:
 
     def _server(self) -> _native.Vllm:
         if self._found is None:
-            self._found = next(filter(self._leads_here, self._candidates), None)
+            self._found = next(filter(self._reaches_this_worker, self._candidates), None)
         if self._found is None:
             raise EngineError(
                 "vLLM's worker does not reach its own server at the trainer's URL, nor at that "
@@ -32,7 +36,7 @@ class Routes:
             )
         return self._found
 
-    def _leads_here(self, server: _native.Vllm) -> bool:
+    def _reaches_this_worker(self, server: _native.Vllm) -> bool:
         with contextlib.suppress(Error, LookupError, TypeError):
             answer = json.loads(server.ask("/collective_rpc", json.dumps(_call("name")), 10))
             return bool(answer["results"][0]["name"] == self._name)
@@ -64,7 +68,7 @@ class Routes:
         self._server().resume(_SECONDS)
 
     def tidy(self) -> None:
-        """Workers that miss this do it after the next version."""
+        """Tells the workers to drop old versions. If this fails, they do so after the next one."""
         with contextlib.suppress(Error):
             self.ask_workers("tidy")
 

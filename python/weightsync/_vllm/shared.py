@@ -1,4 +1,4 @@
-"""A staged version, which all of vLLM's workers map from the first one's memory."""
+"""A staged version, which all of vLLM's workers map from worker 0's memory."""
 
 import ctypes
 import mmap
@@ -12,7 +12,7 @@ from weightsync._engine.loaders import Named, tensors_in
 from weightsync._errors import EngineError
 from weightsync._model.tensors import Info
 
-_POPULATE_READ = 22  # madvise has it from Linux 5.14
+_POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14
 
 
 def _identity(descriptor: int) -> list[Any]:
@@ -30,8 +30,12 @@ def describe(manifest: list[Info], pages: _native.Pages, offsets: list[int]) -> 
     }
 
 
-class Shared:
-    """What a loader writes to the tensors stays in one mapping, which is used once."""
+class SharedVersion:
+    """A worker's copy-on-write mapping of a staged version.
+
+    A loader may write to the tensors, so each load gets a fresh mapping. A background thread builds
+    the page tables of the first mapping.
+    """
 
     def __init__(self, described: dict[str, Any]) -> None:
         self._manifest, self._offsets = described["manifest"], described["offsets"]
@@ -57,7 +61,7 @@ class Shared:
         return not self._warming.is_alive()
 
     def tensors(self) -> Iterator[Named]:
-        """As in a checkpoint, a tied tensor comes under its first name alone."""
+        """Returns the named tensors. As in a checkpoint, a tied tensor has only its first name."""
         if self._is_used or self._memory is None:
             self._memory = self._map()
         self._is_used = True
@@ -69,6 +73,6 @@ class Shared:
 
 
 def _warm(memory: mmap.mmap) -> None:
-    """Builds the page tables ahead of the pause. Unlike mmap's own, this call lets the GIL go."""
+    """Builds the page tables before the pause. Unlike `mmap.madvise`, ctypes releases the GIL."""
     start = ctypes.c_char.from_buffer(memory)
     ctypes.CDLL(None).madvise(ctypes.byref(start), ctypes.c_size_t(len(memory)), _POPULATE_READ)

@@ -1,7 +1,7 @@
-"""The part of the plugin that runs in vLLM's first worker alone, on our threads.
+"""The part of the plugin that runs only in vLLM's worker 0, on weightsync's threads.
 
-It has a receiver, and takes vLLM through each swap by vLLM's own routes. So a trainer that dies
-never leaves vLLM paused.
+It owns a Receiver, and drives each swap through vLLM's own routes. As the trainer does not drive
+the swap, a trainer that dies never leaves vLLM paused.
 """
 
 import dataclasses
@@ -22,16 +22,16 @@ from weightsync._vllm.adapter import Adapter, LoraServing, require_lora_flags
 from weightsync._vllm.base_weights import BaseWeights
 from weightsync._vllm.routes import Routes
 
-_LOAD_SECONDS = 600  # a load that has begun is worth ending, even if the trainer has given up
+_LOAD_SECONDS = 600  # a load that has begun should finish, even if the trainer has given up
 
 
 @dataclasses.dataclass
-class Weights:
-    """What the conductor and the worker's own thread tell each other."""
+class WeightState:
+    """The state of vLLM's weights, shared by the UpdateDriver and the worker's own thread."""
 
     are_asleep: bool = False
     are_stale: bool = False  # dropped in a sleep, or older than the current version
-    are_foreign: bool = False  # loaded by other means
+    are_external: bool = False  # loaded by other means
     have_an_adapter: bool = False
 
 
@@ -42,8 +42,16 @@ class _Version:
     digests: list[str]
 
 
-class Conductor(Loader):
-    def __init__(self, config: Any, model_settings: _native.Config, weights: Weights) -> None:
+class UpdateDriver(Loader):
+    """The loader that pauses vLLM, has all workers load a version, and resumes vLLM.
+
+    `listen` and `stop_listening` run on the worker's own thread. The Loader methods run on the
+    receiver's threads. Two flags outlast an update:
+    - `_must_resume`: this driver has paused vLLM. A pause that the user made is never resumed.
+    - `_weights_invalid`: a load has begun and not succeeded. vLLM stays paused until one does.
+    """
+
+    def __init__(self, config: Any, model_settings: _native.Config, weights: WeightState) -> None:
         self._base = BaseWeights(config)
         super().__init__(self._base.manifest)
         self.config = model_settings
@@ -53,17 +61,20 @@ class Conductor(Loader):
         self._address = ""
         self._routes = Routes([], self.name)
         self._staged: _Version | Adapter | None = None
-        self._version: _Version | None = None  # kept, for when vLLM wakes
+        self._version: _Version | None = None  # kept to reload when vLLM wakes up
         self._lora = LoraServing()
-        self._must_resume = self._is_spoilt = False
+        self._must_resume = self._weights_invalid = False
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Anyone may make this call, so it gives out no secret: the receiver admits its callers."""
+        """Starts the receiver if necessary, and returns its port.
+
+        Anyone can make this call, so it returns no secret. The receiver checks its own callers.
+        """
         chosen = os.environ.get("WEIGHTSYNC_LISTEN")
         stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
         address = chosen or ("127.0.0.1:0" if stays_local else "0.0.0.0:0")
-        if request["publishes"]:  # one who only looks may have come through a tunnel
-            _require_guarded(address)
+        if request["publishes"]:  # a read-only caller's URL may be that of a tunnel
+            _require_token_if_open(address)
             self._routes = self._routes.with_url(request["url"], request["token"])
         if self._receiver is None or address != self._address:
             if not request["publishes"]:
@@ -81,7 +92,7 @@ class Conductor(Loader):
             listen=address,
             data_port=data_port,
             insecure=_is_insecure(),
-            swap_timeout=1e7,  # which leaves it to the publisher's timeout
+            swap_timeout=1e7,  # so that only the publisher's timeout applies
         )
 
     def _read(self, name: str) -> Any:
@@ -101,7 +112,10 @@ class Conductor(Loader):
         raise EngineError(why)
 
     def _require_idle(self) -> None:
-        """A new receiver would know neither the version nor whom the old one has fenced."""
+        """Refuses to replace a receiver that a trainer is connected to.
+
+        A new receiver would know neither the version nor which publishers have been fenced.
+        """
         if self._receiver is not None and self._read("")["trainer_connected"]:
             raise EngineError(
                 "it listens on loopback, for a trainer on its own host. Call from there, or start "
@@ -121,14 +135,14 @@ class Conductor(Loader):
             require_lora_flags(self._config)
             if self._weights.are_asleep:
                 raise EngineError("vLLM's weights are asleep. Wake them before an adapter comes")
-            is_known = not (self._weights.are_foreign or self._is_spoilt)
+            is_known = not (self._weights.are_external or self._weights_invalid)
             if self._weights.are_stale and self._version is None:  # nothing would restore them
                 is_known &= self._weights.have_an_adapter
             self._base.require(
                 noted["digests"], self._version.digests if self._version else None, is_known
             )
             self._staged = Adapter(manifest, pages, offsets, noted)
-            self._staged.try_out(self._routes)
+            self._staged.test_load(self._routes)
             return
         self._base.require_plausible(manifest)
         key = secrets.token_hex(16)
@@ -142,10 +156,10 @@ class Conductor(Loader):
 
     def pause(self, in_flight: int, seconds: float) -> None:
         is_paused = self._routes.get("/is_paused")["is_paused"]
-        self._must_resume |= not is_paused  # a pause of the user's own is left to the user
-        seconds -= min(seconds / 2, 3)  # which leaves time to resume, and to tell the trainer why
-        if is_paused and (self._is_spoilt or not self._must_resume):
-            self._routes.extend_pause(in_flight, self._is_spoilt, seconds)
+        self._must_resume |= not is_paused  # the user resumes a pause that the user made
+        seconds -= min(seconds / 2, 3)  # leaves time to resume, and to tell the trainer why
+        if is_paused and (self._weights_invalid or not self._must_resume):
+            self._routes.extend_pause(in_flight, self._weights_invalid, seconds)
         else:
             self._routes.pause(in_flight, seconds)
 
@@ -157,17 +171,17 @@ class Conductor(Loader):
             self._lora.serve(staged, self._routes, seconds)
             self._weights.have_an_adapter = True
         else:
-            self._version, self._is_spoilt = staged, True
+            self._version, self._weights_invalid = staged, True
             if self._weights.have_an_adapter:
                 self._lora.withdraw(self._routes)
                 self._weights.have_an_adapter = False
             self._routes.ask_workers("load", seconds, key=staged.key)
-            self._is_spoilt = False
+            self._weights_invalid = False
         self._routes.post("/update_weight_version", {"new_version": str(step)})
 
     def end(self) -> None:
         self._staged = None
-        if self._must_resume and not self._is_spoilt:
+        if self._must_resume and not self._weights_invalid:
             self._routes.resume()
             self._must_resume = False
         self._routes.tidy()
@@ -177,8 +191,8 @@ def _is_insecure() -> bool:
     return os.environ.get("WEIGHTSYNC_INSECURE", "").strip() == "1"
 
 
-def _require_guarded(address: str) -> None:
-    """The receiver would refuse too, but only after the old one has been closed."""
+def _require_token_if_open(address: str) -> None:
+    """A new Receiver would check this too, but only after the old one has been closed."""
     has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
     if address.startswith(("0.0.0.0", "[::]")) and not (has_token or _is_insecure()):
         raise EngineError(

@@ -1,4 +1,4 @@
-"""What save_pretrained makes of a model's tensors, found by running transformers' own rules."""
+"""Finds how `save_pretrained` would store a model's tensors, by tracing transformers' own rules."""
 
 import contextlib
 import math
@@ -19,20 +19,20 @@ _LOADING = "transformers.core_model_loading"
 
 
 class Move(NamedTuple):
-    """A part of a tensor, in the checkpoint's tensor `name`."""
+    """Says that a part of a model's tensor is stored in the checkpoint's tensor `name`."""
 
     name: str
     shape: Numbers
     part: Part
 
 
-Stored = str | list[Move]  # a name, if all elements keep their places
+Stored = str | list[Move]  # only a name, if the layout is unchanged
 
 
 def stored_forms(
     modules: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], transposed: Container[str]
 ) -> dict[str, Stored]:
-    """`modules` are the model's, by their clean names, of which its own is empty."""
+    """Returns how each tensor is stored. `modules` are by unwrapped name, and the root's is ""."""
     try:
         with torch.inference_mode(False), torch.no_grad():
             traced = {name: Traced.of(name, shape) for name, shape in shapes.items()}
@@ -40,18 +40,18 @@ def stored_forms(
                 name: cast(Traced, each.T) for name, each in traced.items() if name in transposed
             }
             if loading := sys.modules.get(_LOADING):
-                saved = loading.revert_weight_conversion(_shadow(modules, traced), traced)
+                saved = loading.revert_weight_conversion(_stand_in(modules, traced), traced)
             else:
                 saved = {_name_in_transformers_4(modules[""], n): t for n, t in traced.items()}
-        return _read_off(saved, shapes)
-    except Exception as error:  # each rule has exceptions of its own
+        return _layouts_from_trace(saved, shapes)
+    except Exception as error:  # a rule may raise anything
         raise Error(
             f"weightsync cannot follow how transformers stores a "
             f"{own_class(type(modules[''])).__name__}: {error}"
         ) from error
 
 
-def _read_off(
+def _layouts_from_trace(
     saved: Mapping[str, Traced], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Stored]:
     moves: dict[str, list[Move]] = {name: [] for name in shapes}
@@ -72,8 +72,8 @@ def _read_off(
     return forms
 
 
-def _shadow(modules: Mapping[str, Any], traced: Mapping[str, Traced]) -> Any:
-    """The model as the rules would see it if nothing had wrapped, sharded or quantised it."""
+def _stand_in(modules: Mapping[str, Any], traced: Mapping[str, Traced]) -> Any:
+    """Returns a stand-in for the model that looks unwrapped, unsharded and unquantised."""
     shadows: dict[str, Any] = {}
     for name, module in modules.items():
         shadows[name] = object.__new__(own_class(type(module)))
@@ -83,7 +83,8 @@ def _shadow(modules: Mapping[str, Any], traced: Mapping[str, Traced]) -> Any:
     vars(root)["modules"] = shadows.values
     rules = getattr(root, "_weight_conversions", None) or ()
     if not all(_only_moves(step) for rule in rules for step in getattr(rule, "operations", ())):
-        # A quantiser's rules lead back to its codes, and we store what the model computes with.
+        # A quantiser's rules would convert back to its codes, but weightsync stores the values that
+        # the model computes with.
         kept = [rule for rule in rules if type(rule).__name__ == "PrefixChange"]
         vars(root)["_weight_conversions"] = kept + _default_rules(root)
     return root
@@ -104,7 +105,7 @@ def _default_rules(model: Any) -> list[Any]:
 
 
 def _name_in_transformers_4(model: Any, name: str) -> str:
-    """There, each class lists patterns of stored names, with what they become in memory."""
+    """Returns the stored name, by inverting the class's map of stored to in-memory names."""
     families = getattr(sys.modules["transformers.modeling_utils"], "VLMS", ())
     classes = [cls.__name__.lower() for cls in type(model).__mro__]
     if not any(family in cls for family in families for cls in classes):

@@ -27,7 +27,7 @@ _OF_DIFFUSERS = (
 
 
 class LoadRules(NamedTuple):
-    """As in sync/model/load_rules.h."""
+    """The Python side of LoadRules in sync/model/load_rules.h."""
 
     prefix: str = ""
     ignored: tuple[str, ...] = ()
@@ -45,7 +45,7 @@ def load_rules_of(model: Any) -> LoadRules:
         return LoadRules(prefix, ignored_by(model), renames, embeddings_of(model), True)
     if is_diffusers(model):
         return LoadRules("", ignored_by(model), tuple(_renames(model)), skips_unexpected=True)
-    # The export of a module that holds a model lacks the name of the child that the model is.
+    # If a module only holds a model, its exported names lack the prefix of that child.
     for name, child in model.named_children() if hasattr(model, "named_children") else ():
         for inner in child.modules():
             if is_pretrained(inner) or is_diffusers(inner):
@@ -54,7 +54,7 @@ def load_rules_of(model: Any) -> LoadRules:
 
 
 def ignored_by(model: Any) -> tuple[str, ...]:
-    """Patterns for the tensors that a checkpoint may have and the model has no use for."""
+    """Returns patterns for the tensors that a checkpoint may have and the model does not use."""
     ignored = sorted(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
     buffers = [name for name, _ in model.named_buffers()]
     # Old checkpoints store these buffers, which models now compute.
@@ -68,7 +68,7 @@ def ignored_by(model: Any) -> tuple[str, ...]:
 
 
 def loading_transforms(model: Any) -> list[Any] | None:
-    """The rules that transformers 5 loads the model by. None for any other library or release."""
+    """Returns transformers 5's rules for loading the model, or None for other libraries."""
     if not is_pretrained(model) or "transformers.core_model_loading" not in sys.modules:
         return None
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -77,7 +77,7 @@ def loading_transforms(model: Any) -> list[Any] | None:
 
 
 def fixed_renames(model: Any) -> tuple[tuple[str, str], ...]:
-    """For a model that has no `loading_transforms`."""
+    """Returns the built-in renames, for a model that has no `loading_transforms`."""
     return (
         _OF_DIFFUSERS if is_diffusers(model) else _OF_TRANSFORMERS if is_pretrained(model) else ()
     )

@@ -1,4 +1,4 @@
-"""The names and layouts that a model's tensors have in a checkpoint, and so on the wire."""
+"""The names and layouts that a model's tensors have in a checkpoint. Versions use the same."""
 
 import json
 import re
@@ -39,9 +39,12 @@ _ROUTERS = re.compile(r"(^|\.)(lm_head|gate|router|shared_expert_gate)$")
 
 
 class Naming:
-    """The user's rules. It keeps what they gave last, as tracing a large model takes seconds."""
+    """The user's `rename`, `skip` and `wrappers` rules.
 
-    prefix: str | None = None  # of the model within the module, unless that is to be found out
+    It caches the last Names that it built, as tracing a large model takes seconds.
+    """
+
+    prefix: str | None = None  # of the model within the module; None means that it is detected
 
     def __init__(
         self, rename: Renames, skip: Skips, wrappers: Iterable[Wrapper], is_engine: bool = False
@@ -60,7 +63,7 @@ class Naming:
         self._last: tuple[object, Names] | None = None
 
     def twin(self) -> "Naming":
-        """With the same rules, for another view of the model."""
+        """Returns a Naming with the same rules and its own cache, for another view of the model."""
         return Naming(self._renames, self._skips, self.wrappers, self.is_engine)
 
     def skips(self, name: str) -> bool:
@@ -74,17 +77,19 @@ class Naming:
         return name
 
     def of(self, walk: Walk) -> "Names":
+        """Returns the walk's Names, from the cache if the model is unchanged."""
         key = [entry[0] for entry in walk.entries], walk.wrapped, _adapters_of(walk, self)
-        if self._last is None or self._last[0] != key or not self._last[1].still_fit(walk):
+        if self._last is None or self._last[0] != key or not self._last[1].still_match(walk):
             self._last = key, self.anew(walk)
         return self._last[1]
 
     def anew(self, walk: Walk) -> "Names":
+        """Builds the walk's Names without the cache."""
         return Names(walk, self)
 
 
 class Names:
-    """Of one model's tensors. The keys are their names in memory."""
+    """How one model's tensors are stored. `renamed`, `moves` and `skipped` use in-memory names."""
 
     def __init__(self, walk: Walk, naming: Naming) -> None:
         shapes = {name: value.shape for name, value, role, _ in walk.entries if role != ADAPTER}
@@ -95,7 +100,7 @@ class Names:
         self.config_owners = outermost_configs(walk.modules)
         megatron.require_unsplit(walk.modules.values())
         self.departures = [p[:-1] for p in walk.skipped if p.startswith(self.prefix)]
-        """What the user's rules leave out of the model, or rename."""
+        """The model's tensors and modules that the user's rules skip or rename."""
         self.departures += sorted(name for name in self.skipped if name.startswith(self.prefix))
         self.renamed: dict[str, str] = {}
         self.moves: dict[str, list[Move]] = {}
@@ -106,7 +111,7 @@ class Names:
         self._shapes = {name: shapes[name] for name in self.moves}
         self.native = _native.Conversions(json.dumps(self._table(walk, naming)))
 
-    def still_fit(self, walk: Walk) -> bool:
+    def still_match(self, walk: Walk) -> bool:
         return walk.modules.get(self.prefix) is self.model and (
             not self._shapes
             or all(self._shapes.get(e[0], e[1].shape) == e[1].shape for e in walk.entries)
@@ -163,7 +168,7 @@ class Names:
         return found
 
     def _stored_linears(self, walk: Walk, in_fp32: Container[str]) -> Iterable[str]:
-        """Those that transformers finds the scales of, which it does by their names."""
+        """Yields the linear weights whose FP8 scales transformers can find by their names."""
         for name in _linears(walk):
             is_stack = not name.endswith("weight")
             if is_stack == (name in self.moves) and name not in in_fp32:
@@ -172,8 +177,8 @@ class Names:
                     yield from names
 
     def _table(self, walk: Walk, naming: Naming) -> dict[str, Any]:
-        """As in sync/model/conversions.h."""
-        in_fp32 = {} if naming.is_engine else self._in_fp32(walk)  # an engine's slots show theirs
+        """Returns the JSON form of Conversions in sync/model/conversions.h."""
+        in_fp32 = {} if naming.is_engine else self._in_fp32(walk)  # slots have their own dtypes
         rearranged = {
             name: {"shape": self._shapes[name], "moves": [(*m[:2], *m.part[1:]) for m in moves]}
             for name, moves in self.moves.items()
@@ -190,14 +195,14 @@ class Names:
 
 
 def _adapters_of(walk: Walk, naming: Naming) -> list[str]:
-    """As Conversions::adapters."""
+    """Returns Conversions::adapters: a trainer's unmerged adapter, or an engine's inactive ones."""
     if walk.merges:
         return []
     return sorted(walk.inactive_adapters() if naming.is_engine else walk.adapters)
 
 
 def _prefix_of_model(walk: Walk, names: list[str]) -> str:
-    """Where the model is, if a trainer's own module only holds it."""
+    """Returns the model's prefix if the root only holds it, as a LightningModule does."""
     root = walk.modules.get("")
     if root is None or is_pretrained(root):
         return ""
@@ -215,7 +220,7 @@ def _prefix_of_model(walk: Walk, names: list[str]) -> str:
 
 
 def _linears(walk: Walk) -> Iterable[str]:
-    """The weights that engines multiply by in FP8: not the head's, and not a router's."""
+    """Yields the weights that engines run in FP8: linear layers other than heads and routers."""
     heads = [m.get_output_embeddings() for m in walk.modules.values() if is_pretrained(m)]
     heads = [inner for head in heads if head is not None for inner in head.modules()]
     for prefix, module in walk.modules.items():

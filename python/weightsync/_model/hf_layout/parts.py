@@ -1,4 +1,4 @@
-"""Boxes of one tensor, as they lie within another."""
+"""Index arithmetic for boxes of a source tensor that are laid out inside a target tensor."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ Numbers = tuple[int, ...]
 
 
 class Part(NamedTuple):
-    """A box of the tensor `source`. `origin` and `strides` count in the other's row-major order."""
+    """A box of the tensor `source`. `origin` and `strides` place it in the flattened target."""
 
     source: str
     offsets: Numbers
@@ -23,7 +23,7 @@ class Part(NamedTuple):
         return Part(self.source, tuple(offsets), tuple(extents), origin, self.strides)
 
     def halves(self, dim: int, at: int) -> list["Part"]:
-        """The later one first, as for a stack."""
+        """Splits the part at `at`. The later half comes first, ready to push on a stack."""
         return [self.narrowed(dim, at, self.extents[dim]), self.narrowed(dim, 0, at)]
 
     def is_in_order(self) -> bool:
@@ -32,15 +32,15 @@ class Part(NamedTuple):
 
 
 class Aligned(NamedTuple):
-    """A part of which each dimension runs along one of the other tensor's."""
+    """A part whose dimensions each run along one dimension of the target."""
 
     part: Part
-    first: list[int]  # the coordinates there of its first element
+    first: list[int]  # its first element's coordinates in the target
     last: list[int]
-    along: dict[int, tuple[int, int]]  # by its dimension: the other's, and the step in that
+    along: dict[int, tuple[int, int]]  # its dimension -> (the target's dimension, the step in it)
 
     def placed(self, strides: Sequence[int], origin: int) -> Part:
-        """In a third tensor, in which the other has these strides and this origin."""
+        """Returns the part within a third tensor, where the target has these strides and origin."""
         origin += sum(at * stride for at, stride in zip(self.first, strides, strict=True))
         steps = [1] * len(self.part.extents)
         for dim, (axis, step) in self.along.items():
@@ -57,7 +57,7 @@ def whole(source: str, shape: Sequence[int]) -> Part:
 
 
 def aligned(parts: Iterable[Part], shape: Sequence[int]) -> Iterator[Aligned]:
-    """Cuts the parts wherever they go on from the end of one line to the start of another."""
+    """Splits the parts wherever they wrap from one row of the target to the next."""
     strides, stack = strides_of(shape), list(parts)[::-1]
     while stack:
         part = stack.pop()
@@ -67,9 +67,9 @@ def aligned(parts: Iterable[Part], shape: Sequence[int]) -> Iterator[Aligned]:
         for dim in sorted(dims, key=part.strides.__getitem__):
             axis = next(a for a, s in enumerate(strides) if s <= part.strides[dim] and shape[a] > 1)
             step, rest = divmod(part.strides[dim], strides[axis])
-            room = 1 if rest else (shape[axis] - 1 - found.last[axis]) // step + 1
-            if room < part.extents[dim]:
-                stack += part.halves(dim, room)
+            fitting = 1 if rest else (shape[axis] - 1 - found.last[axis]) // step + 1
+            if fitting < part.extents[dim]:
+                stack += part.halves(dim, fitting)
                 break
             found.along[dim] = axis, step
             found.last[axis] += (part.extents[dim] - 1) * step
@@ -80,7 +80,7 @@ def aligned(parts: Iterable[Part], shape: Sequence[int]) -> Iterator[Aligned]:
 def between(
     parts: Iterable[Part], shape: Sequence[int], axis: int, start: int, end: int
 ) -> Iterator[Aligned]:
-    """What the parts have of the other tensor's indices from `start` up to `end`."""
+    """Yields what lies within the indices [start, end) of the target's dimension `axis`."""
     for found in aligned(parts, shape):
         first, last = found.first[axis], found.last[axis]
         if start <= first and last < end:
@@ -93,7 +93,7 @@ def between(
 
 
 def boxes(part: Part, shape: Sequence[int]) -> Iterator[Aligned]:
-    """Cuts the part until each of its pieces is a box of the other tensor too."""
+    """Splits the part until each piece is also a box of the target."""
     for found in aligned([part], shape):
         loose = [dim for dim, (_, step) in found.along.items() if step > 1]
         if not loose:

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 class Traced(torch.Tensor):
-    """It supports what only moves elements. All else raises NotImplementedError."""
+    """A tensor that supports only operations that move elements. Others raise an error."""
 
     parts: list[Part]
 

@@ -1,1 +1,1 @@
-"""PEFT's adapters: how each changes its layer, merged or as tensors of its own."""
+"""PEFT's adapters: how to merge each into its layer, or send it as tensors of its own."""

@@ -1,4 +1,4 @@
-"""What PEFT's layers do to the tensors of the layer inside them, as their forward passes do it."""
+"""Describes each PEFT layer as changes to its base layer's tensors that match its forward pass."""
 
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -10,11 +10,11 @@ from weightsync._errors import Error
 from weightsync._model.tensors import Shard
 
 Value = torch.Tensor | Shard
-Choice = str | Literal[False] | None  # an adapter's name, none at all, or those that are active
+Choice = str | Literal[False] | None  # a name, False for no adapter, or None for the active ones
 
 
 class Lora(NamedTuple):
-    """As Adapter in trainer_side/model/model.h."""
+    """The Python side of Adapter in trainer_side/model/model.h."""
 
     a: Value
     b: Value
@@ -44,7 +44,10 @@ def checked_choice(adapter: Choice) -> Choice:
 
 
 class Adapters:
-    """`parameters_of` gives a module's own parameters, through any wrapping and sharding."""
+    """Reads the chosen adapters from PEFT's layers during one walk.
+
+    `parameters_of` returns a module's own parameters, through any wrapping and sharding.
+    """
 
     def __init__(self, choice: Choice, parameters_of: Callable[[Any], Mapping[str, Any]]) -> None:
         self._choice = choice
@@ -60,14 +63,17 @@ class Adapters:
             raise Error(f"the model has no adapter {self._choice!r}. It has {known}")
 
     def wanted(self, layer: Any, held: Any) -> list[str]:
-        """Those of the layer's adapters that count, in order."""
+        """Returns the chosen adapters among those that the layer holds, in order."""
         if self._choice is None:
             return [] if layer.disable_adapters else [n for n in layer.active_adapters if n in held]
         self._names.update(held)
         return [self._choice] if self._choice is not False and self._choice in held else []
 
     def _unmerged(self, layer: Any, held: Container[str], name: str, is_stale: bool) -> list[str]:
-        """`is_stale` if a merge has gone into a gathered copy, and not into the shards."""
+        """Returns the chosen adapters that PEFT has not already merged into the layer.
+
+        `is_stale` means that PEFT's merge went into a gathered copy, and not into the shards.
+        """
         wanted, merged = self.wanted(layer, held), layer.merged_adapters
         self.used.update(wanted)
         if not merged:
@@ -79,7 +85,7 @@ class Adapters:
 
     def of_tokens(self, layer: Any, base: Any, name: str, is_stale: bool) -> Changes:
         deltas, held = layer._modules["trainable_tokens_delta"], layer.token_indices
-        # With none of its adapters active, its next forward pass would unmerge.
+        # If none of the layer's adapters is active, its next forward pass would unmerge.
         adapters = self._unmerged(layer, held, name, is_stale or not self.wanted(layer, held))
         if adapters:
             _require_linear(base, name, "trainable tokens")
@@ -126,7 +132,7 @@ class Adapters:
         return Lora(a, b, False, scale)
 
     def _bias(self, layer: Any, base: Any, adapter: str, name: str) -> Lora:
-        """As an update of rank 1 to a single column."""
+        """Expresses `lora_bias` as a rank-1 LoRA update to a single column."""
         if self._parameters_of(base).get("bias") is None:
             raise unsupported(name, "lora_bias on a layer with no bias")
         bias = self._parameters_of(layer._modules["lora_B"]._modules[adapter])["bias"]
@@ -141,7 +147,7 @@ def _one(device: torch.device) -> torch.Tensor:
 
 
 def _is_linear(cls: type) -> bool:
-    """Whether its forward pass is one that is known to be linear in its weight."""
+    """Whether the class's forward pass is known to be linear in its weight."""
     owner = next(c for c in cls.__mro__ if {"forward", "_conv_forward"} & vars(c).keys())
     if owner.__module__.startswith("transformers."):
         return owner.__name__.endswith("ScaledWordEmbedding") or owner.__name__ in _ALSO_LINEAR
@@ -151,7 +157,7 @@ def _is_linear(cls: type) -> bool:
 
 
 def _require_linear(base: Any, name: str, what: str) -> None:
-    """PEFT adds to a layer's output, which is the same as adding to its weight only if so."""
+    """PEFT adds to a layer's output. That equals adding to its weight only for a linear layer."""
     if not _is_linear(type(base)):
         raise unsupported(name, f"{what} on a {type(base).__name__}, with its own forward pass")
     if base.__dict__.get("max_norm") is not None:
@@ -169,8 +175,8 @@ def _is_transposed(layer: Any, base: Any, adapter: str, name: str) -> bool:
     return False
 
 
-def change_nothing(changes: Sequence[Change]) -> bool:
-    """As a plain adapter does before its first step."""
+def are_zero(changes: Sequence[Change]) -> bool:
+    """Whether all the changes are zero, as plain LoRA's are before its first training step."""
     return all(
         isinstance(change, Lora)
         and change.magnitude is None

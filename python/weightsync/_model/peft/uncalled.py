@@ -1,4 +1,4 @@
-"""Adapters on a layer whose parent computes with the layer's weight, and so passes the adapter by.
+"""Adapters that are bypassed, because the parent reads the layer's weight and never calls it.
 
 Mamba does that with `dt_proj`, and `MultiheadAttention` with `out_proj`.
 """
@@ -19,15 +19,15 @@ _STARTS_AT_ZERO = (True, "gaussian", "eva")
 
 @functools.lru_cache(maxsize=4096)
 def reads_of_weight(parent: type, child: str) -> list[Use]:
-    """Where the parent's forward pass may compute with that child's weight by itself."""
+    """Returns the places where the parent's forward pass may use the child's weight directly."""
     uses = uses_in_forward(parent, child)
     return [use for use in uses if use.reads_weight() and use.is_reached(None) is not False]
 
 
-def changes_that_count(
+def effective_changes(
     parent: Any, child: str, name: str, changes: Sequence[Change], configs: Iterable[Any]
 ) -> Sequence[Change]:
-    """Those to merge into the child's weight. Refuses where the source does not tell."""
+    """Returns the changes to merge into the child's weight. Raises if the source is ambiguous."""
     cls = own_class(type(parent))
     reads = {use.is_reached(parent) for use in reads_of_weight(cls, child)}
     if reads <= {False}:
@@ -35,8 +35,9 @@ def changes_that_count(
     is_called = any(u.calls() and u.is_reached(parent) is not False for u in uses_of(cls, child))
     if not is_called and library_of(cls) in ("torch", "transformers"):
         return ()
-    # If it is called for some inputs, an adapter that has moved from zero has been called. torch's
-    # own layers read the weight only on a fast path for inference.
+    # Suppose that the child is called for some inputs. An adapter that started at zero and has
+    # changed must then have been called. torch's own layers read the weight only on a fast path for
+    # inference.
     starts = [getattr(config, "init_lora_weights", True) for config in configs]
     has_been_called = library_of(cls) == "torch" or all(each in _STARTS_AT_ZERO for each in starts)
     if is_called and True not in reads and has_been_called:
@@ -50,7 +51,7 @@ def changes_that_count(
 
 
 def _is_zero(lora: Lora) -> bool:
-    """On this rank. Another rank's refusal reaches all."""
+    """Checks only this rank's shard. If another rank refuses, its error reaches all ranks."""
     return lora.magnitude is None and not (_local(lora.a).any() and _local(lora.b).any())
 
 

@@ -1,4 +1,4 @@
-"""An adapter as tensors of its own, beside a base that is left as it is."""
+"""For merge=False: lists an adapter as tensors of its own, next to unchanged base weights."""
 
 import contextlib
 import functools
@@ -12,11 +12,11 @@ from weightsync._model.module_kinds import Kind, classify, is_pretrained
 from weightsync._model.peft.adapters import Changes, Tokens, Value
 from weightsync._model.tensors import Shard
 
-SETTINGS = (".lora_scale", ".token_indices")  # which are compared, and never sent
+SETTINGS = (".lora_scale", ".token_indices")  # these tensors are compared, and never sent
 
 
 def tensors_of(layer: Any, prefix: str, changes: Changes) -> Iterator[tuple[str, Value]]:
-    """Under the names that PEFT saves them by."""
+    """Yields an adapter layer's tensors, under the names that PEFT saves them by."""
     for target, change in changes:
         if isinstance(change, Tokens):
             if not layer.tied_adapter:
@@ -33,8 +33,8 @@ def tensors_of(layer: Any, prefix: str, changes: Changes) -> Iterator[tuple[str,
             yield _setting(f"{prefix}lora_scale", (change.scale,), change.a)
 
 
-def beside_their_base(entries: list[Any]) -> list[Any]:
-    """A quantised base is compared as it is stored."""
+def with_quantised_as_stored(entries: list[Any]) -> list[Any]:
+    """Replaces each quantised weight by its codes and scales, so that it is compared as stored."""
     return [
         (key, tensor, role, changes)
         for name, value, role, changes in entries
@@ -45,7 +45,10 @@ def beside_their_base(entries: list[Any]) -> list[Any]:
 
 
 def resized_embeddings(modules: Mapping[str, Any]) -> set[str]:
-    """Their new rows are in no base, so they go with the adapter, as in PEFT's own saves."""
+    """Returns the names of the embeddings' tensors if the vocabulary has been resized.
+
+    The base model lacks their new rows, so they go with the adapter, as in PEFT's own saves.
+    """
     model = next(filter(is_pretrained, modules.values()), None)
     if model is None:
         return set()
@@ -54,7 +57,7 @@ def resized_embeddings(modules: Mapping[str, Any]) -> set[str]:
     if before in (None, _vocabulary_of(model.config)):
         return set()
     layers = []
-    with contextlib.suppress(AttributeError, NotImplementedError):  # a stage may lack them
+    with contextlib.suppress(AttributeError, NotImplementedError):  # a pipeline stage may lack them
         layers += [model.get_output_embeddings()]
         layers += [model.get_input_embeddings()]
     inner = {each for layer in layers if layer is not None for each in layer.modules()}
@@ -68,13 +71,13 @@ def _vocabulary_of(config: Any) -> int | None:
 
 @functools.lru_cache(maxsize=16)
 def _vocabulary_in(kind: Any, source: str) -> int | None:
-    with contextlib.suppress(Exception):  # it may have been built from a config alone
+    with contextlib.suppress(Exception):  # the model may have been built from a config alone
         if source and "vocab_size" in str(kind.get_config_dict(source, local_files_only=True)[0]):
             return _vocabulary_of(kind.from_pretrained(source, local_files_only=True))
     return None
 
 
-def settle_biases(model: Any) -> None:
+def cast_4bit_biases(model: Any) -> None:
     """Gives each 4-bit layer's bias the dtype that its first forward pass would."""
     for layer in model.modules():
         dtype = layer.__dict__.get("compute_dtype")
@@ -90,6 +93,6 @@ def _setting(name: str, values: tuple[float, ...], beside: Value) -> tuple[str, 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _tensor(name: str, values: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    """Each name has its own, as tensors that share memory count as tied."""
+    """Caches one tensor for each name, as tensors that share memory would count as tied."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=torch.float32).view(torch.int32).to(device)

@@ -1,4 +1,4 @@
-"""FSDP2 modules, and DTensors in general."""
+"""Reads the shards of FSDP2 modules, and of DTensors in general."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from weightsync._model.tensors import Shard, Split, without_float8_wrapper
 
 
 def hidden_shards(unit: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
-    """The shards of parameters that show their gathered copy now, as after a forward pass."""
+    """Yields the shards of parameters that are now unsharded, as after a forward pass."""
     state = unit._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)
     for group in [state._fsdp_param_group] if groups is None else groups:

@@ -1,4 +1,4 @@
-"""Finds each parameter's piece in an FSDP1 unit's flat shard."""
+"""Finds each parameter's shard within an FSDP1 unit's flat parameter."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,7 +14,11 @@ Placed = tuple[torch.nn.Module, str, Shard]
 
 
 def pieces_of(unit: Any, may_gather: bool = True) -> list[Placed]:
-    """The unit's own parameters, without those of nested units. A gather gives only copies."""
+    """Returns the shards of the unit's own parameters, without those of nested units.
+
+    If FSDP's internals cannot be read and `may_gather` is set, it gathers the unit, and returns
+    copies.
+    """
     if unit.training_state.name == "SUMMON_FULL_PARAMS":
         raise Error("weightsync reads the shards themselves. Call it outside summon_full_params")
     if unit._handle and any(getattr(unit._handle.flat_param, "_param_extensions", ())):
@@ -43,7 +47,8 @@ def _read_flat_parameter(handle: Any) -> list[Placed]:
     shard = getattr(flat, "_local_shard", flat).detach()
     chunk = flat._sharded_size.numel() if handle.uses_sharded_strategy else 0
     start = chunk * handle.rank
-    # These views are the truth: FSDP writes a replaced one back at the next forward pass.
+    # Prefer the modules' own views: if one has been replaced, FSDP writes it back to the flat
+    # parameter at the next forward pass.
     has_views = (
         handle._use_orig_params
         and flat.data_ptr() == shard.data_ptr()
@@ -58,18 +63,18 @@ def _read_flat_parameter(handle: Any) -> list[Placed]:
     axis, position, size = id(handle.process_group), handle.rank, shard.numel()
     placed = []
     originals = flat._params or [flat] * len(offsets)
-    for (name, module, _), shape, offset, told, original in zip(
+    for (name, module, _), shape, offset, reported, original in zip(
         flat._param_infos, flat._shapes, offsets, flat._shard_param_infos, originals, strict=True
     ):
         begin = min(max(offset - start, 0), size)
         count = min(max(offset + shape.numel() - start, 0), size) - begin
-        if count and (told.offset_in_shard, told.numel_in_shard) != (begin, count):
-            # Only this rank may see it, so it cannot start a gather.
+        if count and (reported.offset_in_shard, reported.numel_in_shard) != (begin, count):
+            # Other ranks may not see this mismatch, so this rank cannot fall back to a gather.
             raise Error(f"FSDP has laid out {name} in a way that weightsync does not know")
         local = module._parameters.get(name) if has_views else None
         if local is None:
             local = shard[begin : begin + count]
-        piece = Shard(
+        local_shard = Shard(
             local,
             shape,
             (id(flat), offset),
@@ -80,16 +85,16 @@ def _read_flat_parameter(handle: Any) -> list[Placed]:
             (),
             original.requires_grad,
         )
-        placed.append((module, name, piece))
+        placed.append((module, name, local_shard))
     if flat._shared_param_infos:
-        first = {(id(module), name): piece for module, name, piece in placed}
+        first = {(id(module), name): local_shard for module, name, local_shard in placed}
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             placed.append((module, name, first[id(first_module), first_name]))
     return placed
 
 
 def own_modules(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
-    """Those outside nested units, each with the prefix of its tensors' names."""
+    """Yields the modules outside nested units, each with the prefix of its tensors' names."""
     if not isinstance(module, FullyShardedDataParallel):
         yield prefix, module
         for name, child in module.named_children():
@@ -97,9 +102,9 @@ def own_modules(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str
 
 
 def _gather(unit: Any) -> list[Placed]:
-    """Through FSDP's public interface. Each rank keeps a copy of only its share."""
+    """Reads the unit through FSDP's public interface. Each rank keeps a copy of only its shard."""
     group = unit.process_group
-    pieces: dict[int, Shard] = {}
+    shards: dict[int, Shard] = {}
     placed = []
     # Summoning a nested unit before the root has started up would make FSDP take it for the root.
     unit.check_is_root()
@@ -108,12 +113,12 @@ def _gather(unit: Any) -> list[Placed]:
             for name, whole in module._parameters.items():
                 if whole is None or name == "_flat_param":
                     continue
-                if id(whole) not in pieces:
+                if id(whole) not in shards:
                     chunk = -(-whole.numel() // group.size())
                     start = chunk * group.rank()
                     local = whole.detach().reshape(-1)[start : start + chunk].clone()
-                    identity = (id(unit), len(pieces))
-                    pieces[id(whole)] = Shard(
+                    identity = (id(unit), len(shards))
+                    shards[id(whole)] = Shard(
                         local,
                         whole.shape,
                         identity,
@@ -124,5 +129,5 @@ def _gather(unit: Any) -> list[Placed]:
                         (),
                         whole.requires_grad,
                     )
-                placed.append((module, name, pieces[id(whole)]))
+                placed.append((module, name, shards[id(whole)]))
     return placed

@@ -1,4 +1,4 @@
-"""Megatron-Core's shards are plain tensors, so they would pass for a whole model."""
+"""Refuses Megatron-Core's shards, which are plain tensors and would pass for a whole model."""
 
 import sys
 from collections.abc import Iterable
