@@ -10,7 +10,7 @@ constexpr int kMostWorkers = 256;
 // How long a pin waits for a swap, beyond the swap's own wait for older pins.
 constexpr double kPinSeconds = 600;
 
-Workers checked_workers(const ReceiverOptions& options, const ServerOptions& embedding) {
+Workers checked_workers(const ReceiverOptions& options, const ServerOptions& server_options) {
   Workers workers = options.workers;
   if (workers.count < 1 || workers.count > kMostWorkers)
     throw Error(cat("an engine has 1 to ", kMostWorkers, " workers, not ", workers.count));
@@ -18,7 +18,7 @@ Workers checked_workers(const ReceiverOptions& options, const ServerOptions& emb
     throw Error(cat("there is no rank ", workers.rank, " among ", workers.count, " workers"));
   require_seconds("the workers' timeout", workers.timeout);
   if (workers.count == 1 || !workers.name.empty()) return workers;
-  if (!embedding.listens || Address::parse(options.listen).port == 0)
+  if (!server_options.listens || Address::parse(options.listen).port == 0)
     throw Error("workers that listen on no fixed port need a name to find each other by");
   workers.name = Address::parse(options.listen).url();
   return workers;
@@ -43,7 +43,7 @@ void require_same_options(const std::vector<Json>& workers) {
   }
 }
 
-SlotRegions holdings_in(const Json& worker) {
+SlotRegions slot_regions_in(const Json& worker) {
   SlotRegions holdings{worker.at("tensors")};
   for (const Json& region : worker.at("regions"))
     holdings.regions.push_back({region.at(0), region.at(1)});
@@ -53,37 +53,38 @@ SlotRegions holdings_in(const Json& worker) {
 }  // namespace
 
 Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOptions& options,
-                   const ServerOptions& embedding)
+                   const ServerOptions& server_options)
     : rank_(options.workers.rank),
       swap_timeout_(options.swap_timeout),
       is_manual_(options.manual_commit),
       gate_(std::make_shared<Gate>(is_manual_)) {
-  if (is_manual_) standing_ = await_pin(Gate::kOutermost);
+  if (is_manual_) manual_pin_ = await_pin(Gate::kOutermost);
   std::optional<ListenPolicy> listen_policy;
-  Coordinator::Options of_coordinator{.swap_timeout = swap_timeout_,
-                                      .waits_for_version = options.wait_for_version,
-                                      .relay = embedding.relay};
+  Coordinator::Options coordinator_options{.swap_timeout = swap_timeout_,
+                                           .waits_for_version = options.wait_for_version,
+                                           .relay = server_options.relay};
   url_ = rendezvous(
-      checked_workers(options, embedding),
+      checked_workers(options, server_options),
       [&] {
         require_seconds("swap_timeout", swap_timeout_);
-        if (embedding.listens) listen_policy.emplace(options);
+        if (server_options.listens) listen_policy.emplace(options);
         EngineModel declared = declare();
         declared.host.on_commit = options.on_commit;
-        of_coordinator.rules = declared.rules;
-        of_coordinator.config = declared.config;
-        return introduce(declared, options, listen_policy);
+        coordinator_options.rules = declared.rules;
+        coordinator_options.config = declared.config;
+        return start_worker(declared, options, listen_policy);
       },
       [&](const std::vector<Json>& workers) {
-        coordinator(workers, of_coordinator);
+        start_coordinator(workers, coordinator_options);
         if (listen_policy)
-          server_ = std::make_unique<HttpServer>(*coordinator_, *listen_policy, embedding.routes);
+          server_ =
+              std::make_unique<HttpServer>(*coordinator_, *listen_policy, server_options.routes);
         return Json(server_ ? server_->address().url() : "");
       });
 }
 
-Json Receiver::introduce(const EngineModel& declared, const ReceiverOptions& options,
-                         const std::optional<ListenPolicy>& listen_policy) {
+Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& options,
+                            const std::optional<ListenPolicy>& listen_policy) {
   const SwapMode swap = options.swap.value_or(declared.swap);
   worker_ = std::make_shared<Worker>(
       declared, gate_,
@@ -92,7 +93,7 @@ Json Receiver::introduce(const EngineModel& declared, const ReceiverOptions& opt
                       .data_host = listen_policy ? listen_policy->numeric_host() : "127.0.0.1",
                       .data_port = data_port_of(options, listen_policy.has_value()),
                       .certificate = listen_policy ? listen_policy->certificate() : nullptr});
-  Json says{{"tensors", declared.holdings.tensors},
+  Json info{{"tensors", declared.holdings.tensors},
             {"regions", Json::array()},
             {"options",
              {{"protocol", kProtocolVersion},
@@ -101,22 +102,22 @@ Json Receiver::introduce(const EngineModel& declared, const ReceiverOptions& opt
               {"loader", worker_->has_loader()},
               {"manual_commit", is_manual_}}}};
   for (const auto& [offsets, extents] : declared.holdings.regions)
-    says["regions"].push_back(Json::array({offsets, extents}));
-  if (rank_ == 0) return says;
+    info["regions"].push_back(Json::array({offsets, extents}));
+  if (rank_ == 0) return info;
   const std::string key = random_key();
   server_ = std::make_unique<HttpServer>(
       *worker_, ListenPolicy({.listen = "127.0.0.1:0", .token = key}), nullptr);
-  says["port"] = server_->address().port;
-  says["key"] = key;
-  return says;
+  info["port"] = server_->address().port;
+  info["key"] = key;
+  return info;
 }
 
-void Receiver::coordinator(const std::vector<Json>& workers, Coordinator::Options options) {
+void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::Options options) {
   require_same_options(workers);
   std::vector<SlotRegions> holdings;
   std::vector<Control> others;
   for (const Json& worker : workers) {
-    holdings.push_back(holdings_in(worker));
+    holdings.push_back(slot_regions_in(worker));
     if (holdings.size() == 1) continue;
     others.push_back(http_control({"127.0.0.1", worker.at("port")},
                                   Token::from(worker.at("key").get<std::string>())));
@@ -177,16 +178,16 @@ std::unique_ptr<Pin> Receiver::pin(Gate::Nesting nesting, Deadline deadline) {
 std::unique_ptr<Pin> Receiver::pin() {
   refuse_manual();
   std::unique_ptr<Pin> pin = await_pin(Gate::kByThread);
-  pin->require_whole();
+  pin->require_valid_weights();
   return pin;
 }
 
 std::unique_ptr<Pin> Receiver::await_pin(Gate::Nesting nesting) {
-  const double patience = swap_timeout_ + kPinSeconds;
-  for (const Deadline deadline = after(patience); Clock::now() < deadline; check_interrupt()) {
-    if (auto pin = gate_->pin_as_they_are(nesting, next_check(deadline))) return pin;
+  const double timeout = swap_timeout_ + kPinSeconds;
+  for (const Deadline deadline = after(timeout); Clock::now() < deadline; check_interrupt()) {
+    if (auto pin = gate_->pin_unchecked(nesting, next_check(deadline))) return pin;
   }
-  throw Error(Error::kEngine, cat("a swap has kept the weights for over ", patience, " s"));
+  throw Error(Error::kEngine, cat("a swap has kept the weights for over ", timeout, " s"));
 }
 
 void Receiver::require_manual(const char* call) const {
@@ -197,22 +198,22 @@ void Receiver::require_manual(const char* call) const {
 bool Receiver::staged() const {
   require_manual("staged");
   const Gate::State gate = gate_->state();
-  return gate.is_awaited || !gate.fault.empty();
+  return gate.swap_waits || !gate.fault.empty();
 }
 
 bool Receiver::commit() {
   require_manual("commit");
   if (gate_->is_in_hook())
     throw Error("commit waits for on_commit, which therefore cannot call it");
-  const std::lock_guard lock(committing_);
+  const std::lock_guard lock(commit_mutex_);
   const auto id_of = [](const std::unique_ptr<Pin>& pin) {
     return pin && pin->version() ? pin->version()->id() : "";
   };
-  const std::string before = id_of(standing_);
-  standing_.reset();
-  standing_ = await_pin(Gate::kOutermost);
-  standing_->require_whole();
-  return id_of(standing_) != before;
+  const std::string before = id_of(manual_pin_);
+  manual_pin_.reset();
+  manual_pin_ = await_pin(Gate::kOutermost);
+  manual_pin_->require_valid_weights();
+  return id_of(manual_pin_) != before;
 }
 
 void Receiver::close() {
@@ -222,7 +223,7 @@ void Receiver::close() {
 }
 
 void Receiver::shut_down() {
-  const std::lock_guard lock(closing_);
+  const std::lock_guard lock(close_mutex_);
   if (coordinator_) coordinator_->close();
   if (worker_) worker_->close();
   server_.reset();

@@ -1,5 +1,4 @@
-// The engine's side of weightsync in one process: a worker, the lead if it is worker 0, and their
-// server. Every method is thread-safe.
+// The engine's side of weightsync in one process.
 #pragma once
 
 #include "server_side/coordinator/coordinator.h"
@@ -7,39 +6,45 @@
 
 namespace weightsync::server_side {
 
-/// What a framework's adapter can choose, and its users cannot.
+/// Options that a framework's adapter sets. Users do not see them.
 struct ServerOptions {
-  bool listens = true;  // if not, only this process can publish to it
+  bool listens = true;  // if false, only this process can publish to the receiver
   ExtraRoutes routes;
   RelayHooks relay;
 };
 
+/// Owns one Worker, the Coordinator if this process is worker 0, and an HttpServer. Worker 0's
+/// server answers trainers. Any other worker's server listens on loopback and answers only the
+/// coordinator. Every method is thread-safe.
 class Receiver {
  public:
-  /// Collective among the workers. A failure of `declare` reaches all of them.
+  /// Collective among the engine's workers. If `declare` throws on one worker, all workers throw.
   Receiver(const std::function<EngineModel()>& declare, const ReceiverOptions& options,
-           const ServerOptions& embedding = {});
+           const ServerOptions& server_options = {});
   ~Receiver() { shut_down(); }
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
 
-  /// Empty if it does not listen.
+  /// The engine's URL. Empty if the receiver does not listen.
   const std::string& url() const { return url_; }
   std::optional<Version> version() const { return gate_->state().version; }
-  /// For a publisher in this process. It may outlive the receiver.
+  /// Returns the control channel for a publisher in this process. The channel may outlive the
+  /// receiver.
   Control control() const;
 
-  /// For one that feeds the loader itself, and for a relay.
+  /// For a relay, and for a trainer in this process that calls the engine's loader directly.
   std::shared_ptr<Coordinator> own_coordinator() const;
 
-  /// As Gate::pin.
+  /// See Gate::pin.
   std::unique_ptr<Pin> pin(Gate::Nesting nesting, Deadline deadline);
-  /// Waits for a swap.
+  /// Pins the weights, after waiting for any swap in progress.
   std::unique_ptr<Pin> pin();
 
+  /// With manual_commit: whether a version is waiting for `commit`, or the weights are invalid.
   bool staged() const;
+  /// With manual_commit: lets a waiting swap through. Returns whether the version has changed.
   bool commit();
-  /// On worker 0. Returns the step.
+  /// On worker 0: rolls all workers back to the previous version, and returns its step.
   int64_t rollback();
   /// On worker 0: frees the memory that all workers keep for the next version.
   void release();
@@ -48,11 +53,12 @@ class Receiver {
   void close();
 
  private:
-  Json introduce(const EngineModel& declared, const ReceiverOptions& options,
-                 const std::optional<ListenPolicy>& listen_policy);
-  /// `options` has all but the catalog, which the workers' tensors make up.
-  void coordinator(const std::vector<Json>& workers, Coordinator::Options options);
-  /// As Gate::pin_as_they_are.
+  /// Creates this process's Worker, and returns what it tells worker 0 at the rendezvous.
+  Json start_worker(const EngineModel& declared, const ReceiverOptions& options,
+                    const std::optional<ListenPolicy>& listen_policy);
+  /// On worker 0. Builds `options.declared` from the workers' tensors, and creates the Coordinator.
+  void start_coordinator(const std::vector<Json>& workers, Coordinator::Options options);
+  /// Retries Gate::pin_unchecked until it succeeds, and throws after a long timeout.
   std::unique_ptr<Pin> await_pin(Gate::Nesting nesting);
   void refuse_manual() const;
   void require_manual(const char* call) const;
@@ -65,11 +71,11 @@ class Receiver {
   std::string url_;
   std::weak_ptr<Coordinator> coordinator_for_callers_;
 
-  // An engine that commits by hand holds a pin at all other times.
-  std::mutex committing_;
-  std::unique_ptr<Pin> standing_;
+  // With manual_commit, the receiver holds a pin at all times, except inside `commit`.
+  std::mutex commit_mutex_;
+  std::unique_ptr<Pin> manual_pin_;
 
-  std::mutex closing_;
+  std::mutex close_mutex_;
   std::shared_ptr<Worker> worker_;
   std::shared_ptr<Coordinator> coordinator_;
   std::unique_ptr<HttpServer> server_;

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kMostSenders = 1024;
 constexpr size_t kMostFencedShown = 16;
-constexpr const char* kMisfit = "the plan does not fit the engine's slots";
+constexpr const char* kPlanMismatch = "the plan does not fit the engine's slots";
 
 void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& tensors) {
   bool valid = leaders.size() == tensors.size();
@@ -16,7 +16,7 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& t
     valid = leader <= i && leaders[leader] == leader && tensors[leader].shape == tensors[i].shape &&
             tensors[leader].dtype == tensors[i].dtype;
   }
-  if (!valid) throw Error(kMisfit);
+  if (!valid) throw Error(kPlanMismatch);
 }
 
 }  // namespace
@@ -80,11 +80,12 @@ std::string Coordinator::why_not_ready() {
 
 void Coordinator::close() {
   workers_.tell("retire", Json::object());
-  const std::lock_guard lock(updating_);
+  const std::lock_guard lock(update_mutex_);
   if (pending_) abort_update(kAborted);
 }
 
-// With other workers, it leaves the time to tell them of a failure.
+// With several workers, the deadline is a little early, which leaves time to tell them of a
+// failure.
 Deadline Coordinator::deadline_for(const Json& body) const {
   return workers_.size() > 1 ? after(callee_timeout(deadline_in(body))) : deadline_in(body);
 }
@@ -148,7 +149,7 @@ Json Coordinator::slots(const Json& /*body*/) {
 
 std::shared_ptr<const Catalog> Coordinator::catalog_with(const Manifest& offered) const {
   if (offered.empty()) return options_.declared;
-  if (!workers_.own().has_loader()) throw Error(kMisfit);
+  if (!workers_.own().has_loader()) throw Error(kPlanMismatch);
   Manifest tensors = options_.declared->tensors;
   tensors.insert(tensors.end(), offered.begin(), offered.end());
   check_names(tensors);
@@ -182,10 +183,10 @@ Json Coordinator::open(const Json& body) {
   require_valid_leaders(leaders, catalog->tensors);
   const auto kept = body.value("kept", std::set<size_t>());
   for (const size_t tensor : kept) {
-    if (tensor >= leaders.size() || leaders[tensor] != tensor) throw Error(kMisfit);
+    if (tensor >= leaders.size() || leaders[tensor] != tensor) throw Error(kPlanMismatch);
   }
   for (size_t i = 0; !kept.empty() && i < leaders.size(); ++i) {
-    if (leaders[i] != i && kept.contains(leaders[i])) throw Error(kMisfit);
+    if (leaders[i] != i && kept.contains(leaders[i])) throw Error(kPlanMismatch);
   }
 
   require_admissible(body.get<Credentials>());
@@ -217,8 +218,8 @@ Json Coordinator::attach(const Json& body) {
   Json session{{"session", body.at("session").get<std::string>()}};
   try {
     session.update(workers_.ask("accept", session, deadline).front());
-    // What is staged may be a dead trainer's snapshot, whose memory the new trainer needs.
-    if (const std::unique_lock lock(updating_, std::try_to_lock);
+    // The staged version may be a dead trainer's snapshot, whose memory the new trainer needs.
+    if (const std::unique_lock lock(update_mutex_, std::try_to_lock);
         lock && pending_ && !pending_->session.empty() &&
         !workers_.own().sessions().has(pending_->session)) {
       abort_update(kAborted);
@@ -233,13 +234,13 @@ Json Coordinator::attach(const Json& body) {
 
 std::unique_lock<std::timed_mutex> Coordinator::try_lock(Deadline deadline,
                                                          const std::string& rollback) {
-  std::unique_lock lock(updating_, deadline);
+  std::unique_lock lock(update_mutex_, deadline);
   const auto is_free = [&] { return !is_held_ || pending_->rollback == rollback; };
   if (lock && !hold_changed_.wait_until(lock, deadline, is_free)) lock.unlock();
   return lock;
 }
 
-// Under it the weights hold still, and the history is theirs.
+// While this lock is held, the weights do not change and `history_` describes them.
 std::unique_lock<std::timed_mutex> Coordinator::lock_between_updates(Deadline deadline,
                                                                      const std::string& rollback) {
   auto lock = try_lock(deadline, rollback);
@@ -263,7 +264,7 @@ Json Coordinator::send(const Json& body) {
   const Deadline deadline = deadline_for(body);
   const auto lock = lock_between_updates(deadline);
   const std::shared_ptr<const ServedVersion> served = served_to_export();
-  if (pending_ && pending_->has_touched) throw Error("an update is in progress; try again");
+  if (pending_ && pending_->may_have_written) throw Error("an update is in progress; try again");
   workers_.ask("send",
                {{"key", body.at("key").get<std::string>()},
                 {"without", body.value("without", std::set<size_t>())}},
@@ -294,7 +295,7 @@ Json Coordinator::verify(const Json& body) {
 
 Error Coordinator::with_state(const std::exception& cause) const {
   std::string text = cause.what();
-  // A relay's failure says what its engines serve.
+  // A relay's error message already says what its engines serve.
   if (!options_.relay.amend_status)
     text += cat(text.ends_with('.') || text.ends_with('?') ? " " : ". ", serving_sentence());
   return {restated(cause).kind(), text};

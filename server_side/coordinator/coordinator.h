@@ -1,5 +1,4 @@
-// The engine as trainers see it, on worker 0. It has all workers take each step of an update
-// before any takes the next.
+// The engine's control interface, which runs on worker 0 and answers the calls of docs/protocol.md.
 #pragma once
 
 #include <atomic>
@@ -11,12 +10,30 @@
 
 namespace weightsync::server_side {
 
-/// What a relay adds to its lead's calls. Any thread may call these.
+/// Callbacks through which a relay extends its coordinator's calls. Any thread may call them.
 struct RelayHooks {
   std::function<void(Json& status)> amend_status;
   std::function<void(const std::string& incarnation)> on_leave;
 };
 
+/// Drives an update across the engine's workers. All workers finish each step before any worker
+/// starts the next.
+///
+/// States:
+/// - Idle: `pending_` is empty.
+/// - Receiving: `pending_` is set, and has no digests yet.
+/// - Staged: every worker has the version, and its digests are verified.
+/// - Held: the workers are paused for a rollback of several engines (`is_held_`).
+/// - Committing: inside `commit` or `rollback`, which pause, swap and resume the workers.
+/// A commit or `abort_update` returns to idle.
+///
+/// Threads: calls arrive concurrently, on the HTTP server's threads or from a publisher in this
+/// process. `hold_timer_` aborts a held rollback that has timed out.
+///
+/// Invariants:
+/// - `update_mutex_` guards `pending_`, `attempt_` and `last_rollback_`. `status` never takes it.
+/// - At most one version is pending, and `is_held_` implies that `pending_` is set.
+/// - Each new pending version gets a new attempt number, so that workers can refuse late calls.
 class Coordinator final : public Service {
  public:
   struct Options {
@@ -36,14 +53,15 @@ class Coordinator final : public Service {
     return workers_.own().has_loader() ? kMostTensors : options_.declared->tensors.size();
   }
 
-  /// These two are for a trainer in this process that feeds the loader itself.
+  /// Throws if a version with these credentials would be refused. This method and `load_with` serve
+  /// a trainer in this process that calls the engine's loader directly.
   void require_admissible(const Credentials& credentials) const;
-  /// Takes the engine over, and then does as Swapper::load_with.
+  /// Makes the trainer the engine's holder, and then runs Swapper::load_with.
   double load_with(const Credentials& credentials, const Version& version,
                    const std::function<void()>& load, Deadline deadline);
 
-  /// For a relay, one of whose engines has come this far. If a push or a rollback has brought it
-  /// there, this returns once the relay's trainer knows.
+  /// Tells a relay that one of its engines has reached `order`. If a push or a rollback caused
+  /// that, this waits until the relay's trainer has acknowledged it.
   void advance_to(const VersionOrder& order);
 
   /// Fails the update in progress, and refuses later ones.
@@ -56,6 +74,7 @@ class Coordinator final : public Service {
   static const std::map<std::string, Call>& calls(bool with_body);
   Json answer(const std::string& call, const Json& body) override;
 
+  /// The calls of docs/protocol.md.
   Json status(const Json& body);
   Json watch(const Json& body);
   Json slots(const Json& body);
@@ -75,34 +94,43 @@ class Coordinator final : public Service {
   Json send(const Json& body);
   Json probe(const Json& body);
 
-  /// Runs a step of an update. A failure ends the session, and says what the engine serves now.
+  /// Runs one step of an update under `update_mutex_`. A failure ends the session and aborts its
+  /// pending version, and the error says what the engine serves now.
   Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
-  /// Precedes a session's first version, without the lock, which a frozen trainer's update holds.
+  /// Activates a session before its first version. It runs without `update_mutex_`, because the
+  /// update of a frozen trainer may be holding that mutex.
   void activate(const Session& session, Deadline deadline);
+  /// Refuses a catch-up whose version is older than one that the engine has already had.
   void require_current(const Credentials& credentials) const;
-  /// These need the lock.
+  /// The methods from here to `roll_back_step` need `update_mutex_`.
   Json header_of(const Json& body) const;
   void begin(const Version& version, const Session& session);
   void require_base(const Session& session, const std::vector<std::string>& digests,
                     Deadline deadline) const;
-  /// The workers expect the next step by `deadline`, and wait for their pins until `pins_by`.
+  /// Pauses all workers. They wait for open pins until `pins_by`, and expect the next step by
+  /// `deadline`.
   void pause(const Json& body, Deadline deadline, Deadline pins_by);
-  Json swap_in(const Json& body, std::string_view way, History::Source source, Deadline deadline);
+  Json swap_in(const Json& body, std::string_view transport_name, History::Source source,
+               Deadline deadline);
   void abort_update(const std::string& reason);
   struct Pending;
   Pending take_pending();
   void stage_previous(const Json& body, Deadline deadline);
-  /// A failure calls the rollback off, and says what the engine serves now.
+  /// Runs one step of a rollback. A failure aborts the rollback, and the error says what the engine
+  /// serves now.
   void roll_back_step(const std::function<void()>& step);
 
-  /// The thread that resumes an engine whose rollback was neither committed nor aborted.
-  void end_late_holds(const std::stop_token& stop);
+  /// The body of `hold_timer_`. Resumes an engine whose rollback was neither committed nor aborted
+  /// in time.
+  void expire_holds(const std::stop_token& stop);
 
-  /// What was declared, and then what a trainer has offered to a loader.
+  /// Returns the tensors that the engine declared, followed by those that a trainer offers to its
+  /// loader.
   std::shared_ptr<const Catalog> catalog_with(const Manifest& offered) const;
-  /// Takes the lock, once no rollback but the one with that name holds the engine paused. The first
-  /// returns an unlocked lock at the deadline, and the second throws.
+  /// Locks `update_mutex_`, waiting while any rollback other than `rollback` holds the engine
+  /// paused. At the deadline it returns an unlocked lock.
   std::unique_lock<std::timed_mutex> try_lock(Deadline deadline, const std::string& rollback);
+  /// Like `try_lock`, but throws at the deadline.
   std::unique_lock<std::timed_mutex> lock_between_updates(Deadline deadline,
                                                           const std::string& rollback = "");
   std::shared_ptr<const ServedVersion> served_to_export() const;
@@ -110,43 +138,46 @@ class Coordinator final : public Service {
   Deadline deadline_for(const Json& body) const;
   bool is_in_place() const { return workers_.own().swap_mode() == SwapMode::kInPlace; }
   std::string serving_sentence() const;
-  /// The failure, followed by that sentence.
+  /// Returns the error with `serving_sentence` appended.
   Error with_state(const std::exception& cause) const;
 
   const WorkerGroup workers_;
   const Options options_;
   const Json layout_json_;
   const std::string hash_;
-  const std::string instance_;   // random, so that a trainer can tell two URLs of one engine
-  std::timed_mutex activating_;  // so that all workers agree on which trainer is the newest
+  /// A random id, by which a trainer can tell that two URLs lead to the same engine.
+  const std::string instance_;
+  /// Serializes activations, so that all workers agree on which trainer is the newest.
+  std::timed_mutex activation_mutex_;
 
+  /// The version that is on its way in.
   struct Pending {
     Version version;
     std::string session;   // empty if the engine has the version already
     std::string rollback;  // the name of the rollback that it is part of, if any
     VersionOrder order;
-    std::shared_ptr<const Catalog> catalog;  // these two once it is staged
+    std::shared_ptr<const Catalog> catalog;  // set once the version is staged, as is `digests`
     std::vector<std::string> digests;
-    /// Whether it arrives in the weights themselves, with the workers paused.
+    /// Whether the version is received straight into the weights, with the workers paused.
     bool arrives_in_place = false;
-    /// Whether a worker's weights may have changed, so that the engine is a mixture.
-    bool has_touched = false;
-    /// After it, a worker that has paused may have given its weights up.
-    Deadline word_due = Deadline::max();
+    /// Whether any worker's weights may have changed, so that the engine may hold two versions.
+    bool may_have_written = false;
+    /// After this time, a paused worker may have timed out and marked its weights invalid.
+    Deadline workers_time_out_at = Deadline::max();
     Deadline held_until;
   };
-  std::timed_mutex updating_;
+  std::timed_mutex update_mutex_;
   std::optional<Pending> pending_;
   uint64_t attempt_ = 0;
   std::atomic<bool> staging_ = false;
   History history_;
   WatchLease watch_lease_;
 
-  /// Whether the workers have paused for the pending rollback. It changes only under the lock.
+  /// Whether the workers are paused for the pending rollback. Written only under `update_mutex_`.
   std::atomic<bool> is_held_ = false;
   std::condition_variable_any hold_changed_;
   std::string last_rollback_;
-  std::jthread hold_timer_;  // from the first hold on
+  std::jthread hold_timer_;  // started by the first `hold` call
 };
 
 }  // namespace weightsync::server_side

@@ -1,23 +1,26 @@
-// The lead's calls that go back to the previous version.
+// The Coordinator's calls that roll back to the previous version.
 //
-// One engine rolls back in a single call. Several roll back together in three, under one random
-// name. `restage` verifies the previous version, `hold` pauses the engine, and `rollback` swaps. An
-// engine that no longer has that version gets it by a push under the same name, whose `stage` and
-// `commit` replace the first call and the last. The caller swaps on none until all have paused.
+// One engine rolls back with a single `rollback` call. Several engines roll back together with
+// three calls, which carry the same random name:
+// 1. `restage` verifies the previous version.
+// 2. `hold` pauses the engine.
+// 3. `rollback` swaps. The caller sends it to no engine until all engines have paused.
+// An engine that no longer has the previous version receives it by a push with the same name. The
+// push's `stage` and `commit` then replace steps 1 and 3.
 #include "server_side/coordinator/coordinator.h"
 
 namespace weightsync::server_side {
 namespace {
 
-// As a trainer names a version in its calls.
-Json call_for(const Version& version) {
+// Returns the fields by which a trainer identifies a version in its calls.
+Json version_fields(const Version& version) {
   return {{"step", version.step},
           {"incarnation", version.incarnation},
           {"sequence", version.sequence},
           {"digest", version.digest}};
 }
 
-std::string name_in(const Json& body) {
+std::string rollback_name_in(const Json& body) {
   std::string name = body.at("rollback");
   if (name.empty()) throw Error("a rollback needs a name");
   return name;
@@ -46,24 +49,25 @@ void Coordinator::stage_previous(const Json& body, Deadline deadline) {
               .catalog = previous->catalog,
               .digests = previous->digests};
   roll_back_step([&] {
-    const auto answers = workers_.ask("restage", header_of(call_for(previous->version)), deadline);
-    if (wrong_among(*previous->catalog, answers, previous->digests).empty()) return;
-    history_.let_previous_go();
-    history_.held_previous();  // which says what to do
+    const auto answers =
+        workers_.ask("restage", header_of(version_fields(previous->version)), deadline);
+    if (mismatched_tensors(*previous->catalog, answers, previous->digests).empty()) return;
+    history_.note_previous_gone();
+    history_.held_previous();  // throws the error that tells the user what to do
   });
 }
 
 Json Coordinator::restage(const Json& body) {
   const Deadline deadline = deadline_for(body);
   workers_.own().cancel_peer_export();
-  const auto lock = lock_between_updates(deadline, name_in(body));
+  const auto lock = lock_between_updates(deadline, rollback_name_in(body));
   stage_previous(body, deadline);
   return Json::object();
 }
 
 Json Coordinator::hold(const Json& body) {
   const Deadline deadline = deadline_for(body);
-  const std::string name = name_in(body);
+  const std::string name = rollback_name_in(body);
   const Deadline until = after(body.at("seconds"));
   workers_.own().cancel_peer_export();
   const auto lock = lock_between_updates(deadline, name);
@@ -80,12 +84,12 @@ Json Coordinator::hold(const Json& body) {
   is_held_ = true;
   hold_changed_.notify_all();
   if (!hold_timer_.joinable())
-    hold_timer_ = std::jthread([this](const std::stop_token& stop) { end_late_holds(stop); });
+    hold_timer_ = std::jthread([this](const std::stop_token& stop) { expire_holds(stop); });
   return Json::object();
 }
 
-void Coordinator::end_late_holds(const std::stop_token& stop) {
-  std::unique_lock lock(updating_);
+void Coordinator::expire_holds(const std::stop_token& stop) {
+  std::unique_lock lock(update_mutex_);
   while (hold_changed_.wait(lock, stop, [&] { return is_held_.load(); })) {
     const Deadline until = pending_->held_until;
     const auto is_over = [&] { return !is_held_ || pending_->held_until != until; };
@@ -100,13 +104,13 @@ Json Coordinator::rollback(const Json& body) {
   const std::string name = body.value("rollback", "");
   workers_.own().cancel_peer_export();
   auto lock = lock_between_updates(deadline, name);
-  if (name.empty() || name != last_rollback_) {  // a call that is repeated changes nothing
+  if (name.empty() || name != last_rollback_) {  // a repeated call changes nothing
     if (name.empty()) {
       stage_previous(body, deadline);
     } else if (!is_held_ || !pending_->session.empty() || pending_->digests.empty()) {
       throw Error(cat("the rollback was called off. ", serving_sentence()));
     }
-    const Json call = call_for(pending_->version);
+    const Json call = version_fields(pending_->version);
     roll_back_step([&] {
       if (!is_held_) pause(call, deadline, deadline);
       swap_in(call, "rollback", History::kRollback, deadline);

@@ -1,11 +1,11 @@
-// The lead's calls that change what is staged or served.
+// The Coordinator's calls that change which version is staged or served.
 #include "server_side/coordinator/coordinator.h"
 #include "sync/base/log.h"
 
 namespace weightsync::server_side {
 namespace {
 
-int64_t bytes_taken(const Catalog& catalog, const std::vector<std::string>& arriving) {
+int64_t full_version_bytes(const Catalog& catalog, const std::vector<std::string>& arriving) {
   int64_t bytes = 0;
   for (const std::vector<Slice>& slots : catalog.layout) {
     for (const auto& [tensor, region] : slots) {
@@ -16,7 +16,7 @@ int64_t bytes_taken(const Catalog& catalog, const std::vector<std::string>& arri
   return bytes;
 }
 
-VersionOrder place_of(const Version& version, const Credentials& credentials,
+VersionOrder order_of(const Version& version, const Credentials& credentials,
                       const VersionOrder& served) {
   if (!credentials.is_push) return {credentials.incarnation, credentials.started, version.sequence};
   if (credentials.catches_up) return *credentials.order;
@@ -32,9 +32,10 @@ History::Source source_of(const Credentials& credentials) {
 
 void Coordinator::activate(const Session& session, Deadline deadline) {
   if (!workers_.own().sessions().is_idle(session.key)) return;
-  // It would end the session of a rollback that other engines may be committing.
+  // Wait for a held rollback to end. Activation would end the rollback's session, while other
+  // engines may be committing it.
   if (is_held_) lock_between_updates(deadline, session.credentials.rollback);
-  const std::unique_lock lock(activating_, deadline);
+  const std::unique_lock lock(activation_mutex_, deadline);
   if (!lock) throw Error("another trainer is still taking the engine over");
   require_admissible(session.credentials);
   workers_.ask("activate", {{"session", session.key}}, deadline);
@@ -56,7 +57,7 @@ Json Coordinator::update(const Json& body,
     sessions.find(session->key, credentials.incarnation);  // it may have ended meanwhile
     return step(*session, deadline);
   } catch (const std::exception& cause) {
-    std::optional<Error> takeover;  // which is the better explanation
+    std::optional<Error> takeover;  // the session's own error, if any, explains more than `cause`
     try {
       sessions.find(session->key, credentials.incarnation);
     } catch (const Error& error) {
@@ -74,7 +75,7 @@ Json Coordinator::update(const Json& body,
   }
 }
 
-// What every step of an update tells the workers.
+// Returns the fields that every step of an update sends to the workers.
 Json Coordinator::header_of(const Json& body) const {
   Json header{{"attempt", attempt_}};
   for (const char* key : {"session", "incarnation", "origin", "sequence", "step", "digest",
@@ -84,23 +85,23 @@ Json Coordinator::header_of(const Json& body) const {
   return header;
 }
 
-// A version replaces any other that was not committed.
+// Makes `version` the pending version, and aborts any other that was not committed.
 void Coordinator::begin(const Version& version, const Session& session) {
   const Credentials& credentials = session.credentials;
   require_current(credentials);
-  const bool goes_on =
+  const bool is_same_attempt =
       is_held_ || (pending_ && pending_->session == session.key && pending_->digests.empty() &&
                    pending_->version.sequence == version.sequence);
-  if (!goes_on) {
+  if (!is_same_attempt) {
     if (pending_) abort_update(kAborted);
     ++attempt_;
     pending_.emplace(Pending{.rollback = credentials.rollback});
   }
   pending_->version = version;
   pending_->session = session.key;
-  pending_->order = place_of(version, credentials, history_.order());
+  pending_->order = order_of(version, credentials, history_.order());
   pending_->digests.clear();
-  history_.let_previous_go();
+  history_.note_previous_gone();
   staging_ = true;
 }
 
@@ -111,38 +112,41 @@ Coordinator::Pending Coordinator::take_pending() {
 }
 
 void Coordinator::abort_update(const std::string& reason) {
-  // A worker that is alone knows better whether it has written anything.
+  // A single worker is not told to invalidate: it knows exactly whether it has written anything.
   const Pending pending = take_pending();
   history_.note_unstaged();
-  const bool invalidates =
-      workers_.size() > 1 && (pending.has_touched || Clock::now() >= pending.word_due);
+  const bool invalidates = workers_.size() > 1 && (pending.may_have_written ||
+                                                   Clock::now() >= pending.workers_time_out_at);
   workers_.tell("abort_update",
                 {{"attempt", attempt_}, {"reason", reason}, {"spoils", invalidates}});
 }
 
-// Until all workers have stopped at one count of pins, each goes on to the furthest one's.
+// All workers must stop after the same number of pins (see Gate). Each round tells them the highest
+// count seen so far, until no worker reports a higher one.
 void Coordinator::pause(const Json& body, Deadline deadline, Deadline pins_by) {
   pins_by = std::min(pins_by, after(options_.swap_timeout));
-  pending_->word_due =
+  pending_->workers_time_out_at =
       (pending_->arrives_in_place ? commit_due(body, deadline) : deadline) + kGrace / 2;
-  Json order = header_of(body);
+  Json request = header_of(body);
   for (int64_t pins = 0;;) {
-    order["pins"] = pins;
-    order["patience"] = seconds_until(pins_by);
-    for (const Json& answer : workers_.ask("pause", order, deadline))
+    request["pins"] = pins;
+    request["patience"] = seconds_until(pins_by);
+    for (const Json& answer : workers_.ask("pause", request, deadline))
       pins = std::max<int64_t>(pins, answer.at("pins"));
-    if (order["pins"] == pins || workers_.size() == 1) return;
+    if (request["pins"] == pins || workers_.size() == 1) return;
     if (Clock::now() >= pins_by)
       throw Error("the swap gave up, as new pins kept coming within open ones. Pin for less long");
   }
 }
 
-// An adapter lands only on the base that it was trained on, and with the same settings.
+// Checks that the tensors which the engine keeps equal the trainer's. An adapter is only valid on
+// the base model that it was trained on, and with the same settings.
 void Coordinator::require_base(const Session& session, const std::vector<std::string>& digests,
                                Deadline deadline) const {
-  if (workers_.own().has_loader()) return;  // it alone knows what it holds
+  if (workers_.own().has_loader()) return;  // only the loader knows what the engine holds
   const Manifest& tensors = options_.declared->tensors;
-  // The version has no such tensor: it belongs to an adapter that is idle, or is not written.
+  // An empty digest means that the version lacks the tensor: it belongs to an idle adapter, or is
+  // never written.
   const auto is_idle = [&](size_t i) { return digests[i].empty(); };
   if (std::ranges::all_of(session.kept, is_idle)) return;
   const std::vector<std::string> found =
@@ -171,6 +175,12 @@ Json Coordinator::receive(const Json& body) {
   });
 }
 
+// Steps:
+// 1. Make the version pending, and check the tensors that the engine keeps.
+// 2. For a full version in place, pause the workers first, since it overwrites the weights.
+// 3. Have every worker receive its slices and return their digest sums.
+// 4. Add the sums up and compare them with the trainer's digests. A mismatch is an error, except
+//    after a delta, where the answer lists the tensors to send again in full.
 Json Coordinator::stage(const Json& body) {
   const Version version = version_in(body);
   const auto digests = body.at("digests").get<std::vector<std::string>>();
@@ -183,10 +193,11 @@ Json Coordinator::stage(const Json& body) {
     for (const size_t i : session.kept) arriving[i].clear();
     if (std::ranges::count(arriving, "") != std::ssize(session.kept))
       throw Error("there must be one digest for each tensor");
-    const int64_t bytes = delta.is_null() ? bytes_taken(*catalog, arriving)
-                                          : std::clamp<int64_t>(delta.at("bytes"), 0,
-                                                                bytes_taken(*catalog, arriving));
-    const auto order = [&](size_t worker) {
+    const int64_t bytes =
+        delta.is_null()
+            ? full_version_bytes(*catalog, arriving)
+            : std::clamp<int64_t>(delta.at("bytes"), 0, full_version_bytes(*catalog, arriving));
+    const auto body_for = [&](size_t worker) {
       Json own = header_of(body);
       Json& listed = own["digests"] = Json::array();
       for (const auto& [tensor, region] : catalog->layout[worker])
@@ -209,8 +220,9 @@ Json Coordinator::stage(const Json& body) {
     require_base(session, digests, deadline);
     pending_->arrives_in_place = is_in_place() && delta.is_null();
     if (pending_->arrives_in_place) pause(body, deadline, deadline);
-    pending_->has_touched = pending_->arrives_in_place;
-    const auto wrong = wrong_among(*catalog, workers_.ask("stage", order, deadline), arriving);
+    pending_->may_have_written = pending_->arrives_in_place;
+    const auto wrong =
+        mismatched_tensors(*catalog, workers_.ask("stage", body_for, deadline), arriving);
     if (!wrong.empty()) {
       if (delta.is_null()) throw wrong_digest(catalog->tensors[wrong.front()]);
       log::info("a delta does not fit ", catalog->tensors[wrong.front()].name(), ", so ",
@@ -227,11 +239,12 @@ Json Coordinator::stage(const Json& body) {
   });
 }
 
-Json Coordinator::swap_in(const Json& body, std::string_view way, History::Source source,
+Json Coordinator::swap_in(const Json& body, std::string_view transport_name, History::Source source,
                           Deadline deadline) {
-  pending_->has_touched = true;
-  // Workers that have paused must not part ways for want of a moment. None resumes before all have
-  // swapped, or it could begin a batch that another then refuses.
+  pending_->may_have_written = true;
+  // The workers are paused, so allow a few more seconds rather than let a timeout leave them on
+  // different versions. No worker resumes until all have swapped, or it could begin a batch that
+  // another worker then refuses.
   deadline = std::max(deadline, after(5));
   const std::vector<Json> answers = workers_.ask("swap", header_of(body), deadline);
   if (workers_.size() > 1 && Clock::now() >= deadline)
@@ -240,7 +253,7 @@ Json Coordinator::swap_in(const Json& body, std::string_view way, History::Sourc
   const auto most = [](const std::vector<Json>& all, const char* key) -> Json {
     return std::ranges::max(all, {}, [&](const Json& answer) { return answer.at(key); })[key];
   };
-  Json done{{"transport", way},
+  Json done{{"transport", transport_name},
             {"pause_seconds", most(pauses, "pause_seconds")},
             {"serves_snapshot", most(answers, "serves_snapshot")},
             {"staged_on_host", most(answers, "staged_on_host")},
@@ -248,7 +261,7 @@ Json Coordinator::swap_in(const Json& body, std::string_view way, History::Sourc
   Pending served = take_pending();
   history_.note_commit({served.version, served.catalog, std::move(served.digests)}, served.order,
                        source, most(answers, "holds_previous"), done);
-  log::info("serving step ", served.version.step, " (", way, ")");
+  log::info("serving step ", served.version.step, " (", transport_name, ")");
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     const std::string failure = answers[worker].at("hook_failure");
     if (!failure.empty()) throw Error(workers_.prefix(worker) + failure);
@@ -265,15 +278,15 @@ double Coordinator::load_with(const Credentials& credentials, const Version& ver
   const double seconds =
       workers_.own().load_with(version, load, std::min(deadline, after(options_.swap_timeout)));
   Json done{{"transport", "direct"}, {"pause_seconds", seconds}};
-  history_.note_commit({version}, place_of(version, credentials, {}), History::kTrainer, false,
+  history_.note_commit({version}, order_of(version, credentials, {}), History::kTrainer, false,
                        done);
   return seconds;
 }
 
 Json Coordinator::release(const Json& body) {
-  // What an update is using stays.
-  if (const std::unique_lock lock(updating_, std::try_to_lock); lock && !pending_) {
-    history_.let_previous_go();
+  // Nothing is freed during an update, which may be using the memory.
+  if (const std::unique_lock lock(update_mutex_, std::try_to_lock); lock && !pending_) {
+    history_.note_previous_gone();
     workers_.ask("release", Json::object(), deadline_for(body));
   }
   return Json::object();
@@ -297,7 +310,8 @@ Json Coordinator::commit(const Json& body) {
   };
   if (Json done = done_before(); !done.is_null()) return done;
   const Deadline answer_by = deadline_for(body);
-  bool overrides = false;  // what another sender may be offering to engines that restart
+  // Whether this version replaces one that another sender may be offering to restarted engines.
+  bool overrides = false;
   Json outcome = update(body, [&](const Session& session, Deadline deadline) {
     if (Json done = done_before(); !done.is_null()) return done;
     const Credentials& credentials = session.credentials;
@@ -318,12 +332,12 @@ Json Coordinator::commit(const Json& body) {
   return outcome;
 }
 
-// The session may have ended: the trainer calls this after a failure.
+// Needs no live session, because the trainer calls it after a failure, which ends the session.
 Json Coordinator::abort(const Json& body) {
   const std::string rollback = body.value("rollback", "");
   const std::string session = rollback.empty() ? body.at("session").get<std::string>() : "";
   const uint64_t sequence = rollback.empty() ? body.at("sequence").get<uint64_t>() : 0;
-  const std::unique_lock lock(updating_, deadline_in(body));
+  const std::unique_lock lock(update_mutex_, deadline_in(body));
   if (!lock || !pending_) return Json::object();
   if (rollback.empty() ? pending_->session == session && pending_->version.sequence == sequence
                        : pending_->rollback == rollback) {

@@ -3,8 +3,9 @@
 namespace weightsync::server_side {
 namespace {
 
-// Unlike the version's own digest, it is of the engine's tensors, whoever has sent them.
-std::string content_of(const ServedVersion& served) {
+// Returns a digest of the engine's tensors. Unlike the version's own digest, it does not depend on
+// who sent them.
+std::string digest_of_served(const ServedVersion& served) {
   if (served.digests.empty()) return served.version.digest;
   Manifest tensors;
   std::vector<std::string> digests;
@@ -38,7 +39,7 @@ void History::note_commit(ServedVersion served, const VersionOrder& order, Sourc
     if (replaced) rolled_back_ = replaced->version;
     previous_.reset();  // or a second rollback would undo this one
   }
-  content_.clear();
+  served_digest_.clear();
   staged_.reset();
   last_update_ = done;
   last_error_.clear();
@@ -64,7 +65,7 @@ void History::note_failure(const std::string& cause) {
   ++failures_;
 }
 
-void History::let_previous_go() {
+void History::note_previous_gone() {
   const std::lock_guard lock(mutex_);
   holds_previous_ = false;
 }
@@ -102,15 +103,15 @@ bool History::advance_to(const VersionOrder& order) {
 
 Json History::status(const std::optional<Version>& current) {
   std::unique_lock lock(mutex_);
-  if (const auto served = served_; served && content_.empty()) {
-    lock.unlock();  // which a commit must not wait for
-    std::string content = content_of(*served);
+  if (const auto served = served_; served && served_digest_.empty()) {
+    lock.unlock();  // a commit must not wait for the hashing
+    std::string content = digest_of_served(*served);
     lock.lock();
-    if (served == served_) content_ = std::move(content);
+    if (served == served_) served_digest_ = std::move(content);
   }
   const bool is_served = current && served_ && served_->version.id() == current->id();
   Json status = version_json(current);
-  status["digest"] = is_served && !content_.empty() ? Json(content_) : Json();
+  status["digest"] = is_served && !served_digest_.empty() ? Json(served_digest_) : Json();
   status["staged"] = staged_ ? version_json(staged_) : Json();
   status["previous"] = previous_ ? version_json(previous_->version) : Json();
   if (previous_) status["previous"]["held"] = holds_previous_;

@@ -1,4 +1,4 @@
-// What an engine has been served, and how that went. Thread-safe.
+// The versions that an engine has served, and the statistics of its updates. Thread-safe.
 #pragma once
 
 #include <mutex>
@@ -11,6 +11,7 @@
 
 namespace weightsync::server_side {
 
+/// The engine's tensors, and the slices of them that each worker holds.
 struct Catalog {
   Manifest tensors;
   Layout layout;
@@ -19,7 +20,8 @@ struct Catalog {
 struct ServedVersion {
   Version version;
   std::shared_ptr<const Catalog> catalog;
-  /// Of the catalog's tensors: empty for one that is idle, and none if a loader was fed directly.
+  /// One digest for each tensor of the catalog, empty for an idle tensor. The whole list is empty
+  /// if the trainer called the loader directly.
   std::vector<std::string> digests;
 };
 
@@ -27,37 +29,38 @@ class History {
  public:
   enum Source : uint8_t { kTrainer, kPush, kRollback };
 
-  /// Adds the time to `done`. `holds_previous` if the weights that it replaces are still there.
+  /// Records a commit, and adds the current time to `done`, the commit's answer. `holds_previous`
+  /// says whether the replaced weights are still in memory.
   void note_commit(ServedVersion served, const VersionOrder& order, Source source,
                    bool holds_previous, Json& done);
-  /// A relay's engines have come this far. Returns whether that is further than the relay.
+  /// Records that a relay's engines have reached `order`. Returns whether the relay was behind it.
   bool advance_to(const VersionOrder& order);
   void note_staged(const Version& version, int64_t bytes, double seconds);
   void note_unstaged();
   void note_failure(const std::string& cause);
-  /// The memory of the previous version is about to be reused, or freed.
-  void let_previous_go();
+  /// Records that the previous version's memory is about to be reused or freed.
+  void note_previous_gone();
 
   std::shared_ptr<const ServedVersion> served() const;
-  /// Throws why the engine cannot go back to it.
+  /// Returns the previous version, or throws an error that says why the engine cannot roll back.
   std::shared_ptr<const ServedVersion> held_previous() const;
-  /// What its commit has answered, or null unless that was the last.
+  /// Returns the answer to the commit of `version`, or null if that was not the last commit.
   Json outcome_of(const Version& version) const;
-  /// The place of the last commit, even if the weights have been spoilt since.
+  /// The last commit's position in the version order, even if the weights are now invalid.
   VersionOrder order() const;
 
-  /// Its part of the engine's status, for one that serves `current`.
+  /// Returns the history's part of the status of an engine that serves `current`.
   Json status(const std::optional<Version>& current);
 
  private:
   mutable std::mutex mutex_;
   std::shared_ptr<const ServedVersion> served_;
-  std::string content_;  // its digest, once that has been asked for
+  std::string served_digest_;  // the digest of `served_`, computed on first use
   std::shared_ptr<const ServedVersion> previous_;
   bool holds_previous_ = false;
   std::optional<Version> staged_;
   VersionOrder order_;
-  std::optional<Version> rolled_back_;  // by the last commit
+  std::optional<Version> rolled_back_;  // the version that the last commit rolled back, if any
   Json last_update_;
   std::string last_error_;
 

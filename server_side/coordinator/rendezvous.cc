@@ -27,13 +27,13 @@ Json result_or_error(const std::function<Json()>& step, const std::string& conte
   }
 }
 
-Socket dial_first(const Workers& workers) {
+Socket dial_coordinator(const Workers& workers) {
   const Deadline deadline = after(workers.timeout);
   while (true) {
     try {
       Socket socket = Socket::dial_local(socket_name(workers), kGreeting, deadline);
       if (socket.leads_to_same_user()) return socket;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has not come yet
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): worker 0 is not listening yet
     }
     if (Clock::now() >= deadline) {
       throw Error(cat("worker 0 of '", workers.name, "' did not come within ", workers.timeout,
@@ -44,8 +44,8 @@ Socket dial_first(const Workers& workers) {
   }
 }
 
-Json follow(const Workers& workers, const Json& mine) {
-  Socket socket = dial_first(workers);
+Json meet_as_worker(const Workers& workers, const Json& mine) {
+  Socket socket = dial_coordinator(workers);
   const Deadline deadline = after(workers.timeout + kGraceSeconds);
   try {
     send_json(socket, {{"rank", workers.rank}, {"count", workers.count}, {"says", mine}}, deadline);
@@ -55,8 +55,9 @@ Json follow(const Workers& workers, const Json& mine) {
   }
 }
 
-// Leaves in `callers` all that are owed an answer.
-std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<Socket>& callers) {
+// On worker 0: returns every worker's message, by rank. Even on failure, `peers` holds the sockets
+// of the workers that are waiting for an answer.
+std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<Socket>& peers) {
   std::optional<KeyedAcceptor> acceptor;
   try {
     acceptor.emplace(Listener::local(socket_name(workers)), kGreeting);
@@ -64,22 +65,22 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
     throw restated(error, cat("is there another worker 0 of '", workers.name, "'? It "));
   }
   Deadline deadline = after(workers.timeout);
-  std::optional<Error> fault;  // which those that come a moment later should hear too
+  std::optional<Error> fault;  // thrown late, so that workers which are a moment behind get it too
   std::vector<Json> all(workers.count);
   all[0] = mine;
-  while (std::ssize(callers) < workers.count - 1) {
+  while (std::ssize(peers) < workers.count - 1) {
     try {
-      callers.push_back(acceptor->accept(deadline));
+      peers.push_back(acceptor->accept(deadline));
     } catch (const Error&) {
       if (fault) break;
       throw Error(cat("worker ", std::ranges::find_if(all, &Json::is_null) - all.begin(), " of '",
                       workers.name, "' did not come within ", workers.timeout, " s", kHint));
     }
-    if (!callers.back().leads_to_same_user()) {
-      callers.pop_back();
+    if (!peers.back().leads_to_same_user()) {
+      peers.pop_back();
       continue;
     }
-    Json message = receive_json(callers.back(), "a worker's list of slots", deadline);
+    Json message = receive_json(peers.back(), "a worker's list of slots", deadline);
     const int rank = message.at("rank");
     if (fault) continue;
     if (message.at("count") != workers.count) {
@@ -94,21 +95,21 @@ std::vector<Json> gather(const Workers& workers, const Json& mine, std::vector<S
   return all;
 }
 
-Json coordinator(const Workers& workers, const Json& mine,
-                 const std::function<Json(const std::vector<Json>&)>& decide) {
-  std::vector<Socket> callers;
-  Json verdict = result_or_error(
+Json meet_as_coordinator(const Workers& workers, const Json& mine,
+                         const std::function<Json(const std::vector<Json>&)>& decide) {
+  std::vector<Socket> peers;
+  Json outcome = result_or_error(
       [&] {
-        const std::vector<Json> all = gather(workers, mine, callers);
+        const std::vector<Json> all = gather(workers, mine, peers);
         const auto failed = std::ranges::find_if(all, is_error);
         return failed != all.end() ? *failed : decide(all);
       },
       "");
-  // One that has gone shows in the engine's state.
-  for (Socket& socket : callers) {
-    result_or_error([&] { return send_json(socket, verdict, after(kGraceSeconds)), Json(); }, "");
+  // A failed send is ignored: a worker that has died shows up in the engine's status.
+  for (Socket& socket : peers) {
+    result_or_error([&] { return send_json(socket, outcome, after(kGraceSeconds)), Json(); }, "");
   }
-  return verdict;
+  return outcome;
 }
 
 }  // namespace
@@ -117,13 +118,14 @@ Json rendezvous(const Workers& workers, const std::function<Json()>& introduce,
                 const std::function<Json(const std::vector<Json>&)>& decide) {
   if (workers.count == 1) return decide(std::vector<Json>(1, introduce()));
   const Json mine = result_or_error(introduce, cat("worker ", workers.rank, ": "));
-  Json verdict = result_or_error(
+  Json outcome = result_or_error(
       [&] {
-        return workers.rank == 0 ? coordinator(workers, mine, decide) : follow(workers, mine);
+        return workers.rank == 0 ? meet_as_coordinator(workers, mine, decide)
+                                 : meet_as_worker(workers, mine);
       },
       "");
-  if (is_error(verdict)) throw error_in(is_error(mine) ? mine : verdict);
-  return verdict;
+  if (is_error(outcome)) throw error_in(is_error(mine) ? mine : outcome);
+  return outcome;
 }
 
 }  // namespace weightsync::server_side

@@ -1,4 +1,5 @@
-// How an engine's workers find each other: once, over an abstract Unix socket of worker 0's.
+// The rendezvous of an engine's workers. It happens once, over an abstract Unix socket on which
+// worker 0 listens.
 #pragma once
 
 #include <functional>
@@ -9,7 +10,7 @@
 namespace weightsync::server_side {
 
 /// Collective. Every worker runs `introduce`, and then worker 0 runs `decide` on the results, in
-/// order of rank. All get what that returns, or else the first failure.
+/// rank order. Every worker returns the result of `decide`, or throws the first failure.
 Json rendezvous(const Workers& workers, const std::function<Json()>& introduce,
                 const std::function<Json(const std::vector<Json>&)>& decide);
 

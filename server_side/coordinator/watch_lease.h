@@ -1,7 +1,9 @@
+// Makes sure that a sender learns when its version has been replaced.
+//
 // The sender of the engine's last version offers that version to engines that restart. It must stop
-// once a push or a rollback has replaced the version here, and a restart of this engine would erase
-// the evidence. So a push or a rollback returns only when the sender has acknowledged it, or when
-// the sender's lease has run out. Each `watch` call renews the lease. Thread-safe.
+// doing so once a push or a rollback has replaced the version here, and a restart of this engine
+// would erase the evidence. So a push or a rollback returns only when the sender has acknowledged
+// it, or when the sender's lease has expired. Each `watch` call renews the lease. Thread-safe.
 #pragma once
 
 #include <condition_variable>
@@ -14,17 +16,19 @@ namespace weightsync::server_side {
 
 class WatchLease {
  public:
-  /// The sender has committed a version here. After a catch-up it has no connection, and so the
-  /// lease `shows_trainer` to be alive.
+  /// Gives the lease to a sender that has just committed a version here. After a catch-up the
+  /// trainer has no connection, so `shows_trainer` makes the lease count as proof that it is alive.
   void grant(const std::string& sender, bool shows_trainer);
-  /// The sender, while its lease shows a live trainer; otherwise empty.
+  /// Returns the sender while its lease proves a live trainer, and otherwise an empty string.
   std::string live_trainer() const;
-  /// Returns what the sender is to acknowledge once it has taken note of a status that was read
-  /// after this call. That is empty if nothing waits for the sender.
+  /// Renews the lease. Returns a key, or an empty string if nothing waits for the sender. The
+  /// sender passes the key back as `acknowledged` once it has processed a status read after this
+  /// call.
   std::string renew(const std::string& sender, const std::string& acknowledged);
   void end(const std::string& sender);
 
-  /// Follows a push or a rollback.
+  /// Call after a push or a rollback. Waits for the sender's acknowledgement, the end of its lease,
+  /// or the deadline.
   void await_acknowledgement(Deadline deadline);
 
  private:
@@ -33,7 +37,7 @@ class WatchLease {
   std::string sender_;
   Deadline expires_ = Deadline::min();
   bool shows_trainer_ = false;
-  std::string unacknowledged_;  // random
+  std::string unacknowledged_;  // the random key that the sender has yet to pass back
 };
 
 }  // namespace weightsync::server_side

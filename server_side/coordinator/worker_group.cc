@@ -30,7 +30,7 @@ std::vector<Json> WorkerGroup::ask(const std::string& call,
     answers[worker] =
         worker == 0 ? own_->control(call, body) : others_[worker - 1](call, body, deadline);
   });
-  // One may fail only because another did.
+  // Report several distinct errors, since one worker may have failed only because another did.
   constexpr size_t kMostShown = 3;
   std::set<std::string> causes;
   std::optional<Error> all;
@@ -52,7 +52,8 @@ std::vector<Json> WorkerGroup::ask(const std::string& call, const Json& body,
 
 void WorkerGroup::tell(const std::string& call, const Json& body) const {
   try {
-    ask(call, body, after(0.4));  // two of these fit into the time that a trainer leaves us
+    // Two such calls fit into the margin between the coordinator's deadline and the trainer's.
+    ask(call, body, after(0.4));
   } catch (const Error&) {
     return;
   }
@@ -64,8 +65,8 @@ std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Js
   return digests_across(catalog.layout, catalog.tensors, sums);
 }
 
-std::vector<size_t> wrong_among(const Catalog& catalog, const std::vector<Json>& answers,
-                                const std::vector<std::string>& digests) {
+std::vector<size_t> mismatched_tensors(const Catalog& catalog, const std::vector<Json>& answers,
+                                       const std::vector<std::string>& digests) {
   const auto has_sums = [](const Json& answer) { return answer.contains("sums"); };
   const std::vector<std::string> found = std::ranges::all_of(answers, has_sums)
                                              ? digests_in(catalog, answers)

@@ -1,4 +1,4 @@
-// An engine's workers, as the lead sees them. Thread-safe.
+// The coordinator's handle on all of an engine's workers. Thread-safe.
 #pragma once
 
 #include "server_side/coordinator/history.h"
@@ -9,20 +9,22 @@ namespace weightsync::server_side {
 
 class WorkerGroup {
  public:
-  /// `others` are workers 1 and up.
+  /// `own` is worker 0, in this process. `others` are workers 1 and up.
   WorkerGroup(std::shared_ptr<Worker> own, std::vector<Control> others)
       : own_(std::move(own)), others_(std::move(others)) {}
 
   Worker& own() const { return *own_; }
   size_t size() const { return others_.size() + 1; }
-  /// What a message about that worker begins with.
+  /// Returns the prefix for an error message about that worker.
   std::string prefix(size_t worker) const { return size() > 1 ? cat("worker ", worker, ": ") : ""; }
 
-  /// Makes the call on all at once. When all have ended, it throws their failures.
+  /// Makes the call on all workers in parallel, and waits for all of them. Returns their answers by
+  /// rank, or throws one error that combines their failures.
   std::vector<Json> ask(const std::string& call, const std::function<Json(size_t)>& body_for,
                         Deadline deadline) const;
   std::vector<Json> ask(const std::string& call, const Json& body, Deadline deadline) const;
-  /// For a call that a worker may miss, as it has a deadline of its own.
+  /// Like `ask`, but waits only briefly and ignores failures. For a call that a worker may miss,
+  /// because it has a timeout of its own.
   void tell(const std::string& call, const Json& body) const;
 
  private:
@@ -30,10 +32,11 @@ class WorkerGroup {
   std::vector<Control> others_;
 };
 
-/// Of the tensors, from all workers' sums of their slices.
+/// Returns each tensor's digest, from the digest sums of all workers' slices.
 std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Json>& answers);
-/// Of the tensors that have a digest. A worker that gives no sums has found all wrong.
-std::vector<size_t> wrong_among(const Catalog& catalog, const std::vector<Json>& answers,
-                                const std::vector<std::string>& digests);
+/// Returns the indices of the tensors that do not match `digests`. Empty digests are not checked.
+/// If a worker has returned no sums, every checked tensor counts as a mismatch.
+std::vector<size_t> mismatched_tensors(const Catalog& catalog, const std::vector<Json>& answers,
+                                       const std::vector<std::string>& digests);
 
 }  // namespace weightsync::server_side

@@ -11,18 +11,19 @@ namespace {
 
 constexpr size_t kMostOpen = 512;
 constexpr double kLongestSilence = 5;  // seconds, as are the next three
-// No connection is cut to make room before its client has kept it waiting for this long.
-constexpr double kLeastPatience = 0.25;
+// No connection is dropped to free resources until its client has kept it waiting this long.
+constexpr double kLeastWaitBeforeDrop = 0.25;
 constexpr double kLongestWaitForMemory = 0.5;
 constexpr double kForAReplyWhenClosing = 1;
-constexpr size_t kOwnBytes = 64 << 10;  // which each connection may hold without asking
+constexpr size_t kOwnBytes =
+    64 << 10;  // each connection may hold this much outside the shared budget
 constexpr size_t kSentAtOnce = 64 << 10;
 
 size_t shared_bytes_for(Caller caller) {
   return caller == Caller::kAdmitted ? size_t{1} << 30 : size_t{256} << 20;
 }
 
-// The engine needs descriptors too.
+// Takes at most half of the descriptor limit, since the engine needs descriptors too.
 size_t most_open_here() {
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -35,8 +36,8 @@ double Connection::seconds_waited() const {
   return seconds_waited_before_ + (wait_ == Wait::kNone ? 0 : seconds_since(waits_since_));
 }
 
-void Connection::cut() {
-  is_cut_ = true;
+void Connection::drop() {
+  is_dropped_ = true;
   socket_.shut_down();
 }
 
@@ -47,7 +48,7 @@ void Connection::allow_seconds(double seconds) {
 size_t Connection::await_client(Wait wait, const std::function<size_t(Deadline)>& transfer) {
   const Deadline deadline = after(std::min(kLongestSilence, may_wait_until_ - seconds_waited()));
   std::unique_lock lock(all_.mutex_);
-  if (is_cut_) throw Error("the connection was closed");
+  if (is_dropped_) throw Error("the connection was closed");
   wait_ = wait;
   waits_since_ = Clock::now();
   lock.unlock();
@@ -107,7 +108,7 @@ bool Connection::hold(Caller caller, size_t bytes) {
   std::unique_lock lock(all_.mutex_);
   while (bytes > 0 && !fits()) {
     if (Clock::now() >= deadline) return false;
-    all_.cut_slowest(competes);
+    all_.drop_slowest(competes);
     all_.await_change(lock);
   }
   caller_ = caller;
@@ -138,14 +139,14 @@ Connections::~Connections() {
   std::unique_lock lock(mutex_);
   is_closing_ = true;
   lock.unlock();
-  shutdown(listening_.get(), SHUT_RDWR);  // which ends the poll, and frees the port
+  shutdown(listening_.get(), SHUT_RDWR);  // ends the poll, and frees the port
   accepting_.join();
   for (lock.lock(); !open_.empty(); await_change(lock)) {
     for (Connection& each : open_) {
       if (each.wait_ == Connection::Wait::kToReceive ||
           (each.wait_ == Connection::Wait::kToSend &&
            each.seconds_waited() > kForAReplyWhenClosing)) {
-        each.cut();
+        each.drop();
       }
     }
   }
@@ -154,10 +155,11 @@ Connections::~Connections() {
 }
 
 void Connections::await_change(std::unique_lock<std::mutex>& lock) {
-  changed_.wait_until(lock, after(0.02));  // time alone makes a connection slow
+  changed_.wait_until(lock,
+                      after(0.02));  // polls, since a connection can become slow with no event
 }
 
-void Connections::cut_slowest(const std::function<bool(const Connection&)>& among) {
+void Connections::drop_slowest(const std::function<bool(const Connection&)>& among) {
   // Among clients that have sent next to nothing, the oldest is the slowest.
   const auto speed = [](const Connection& each) {
     return static_cast<double>(each.bytes_moved_ + 1024) / each.seconds_waited();
@@ -165,21 +167,21 @@ void Connections::cut_slowest(const std::function<bool(const Connection&)>& amon
   Connection* slowest = nullptr;
   for (Connection& each : open_) {
     if (each.wait_ == Connection::Wait::kNone || !among(each)) continue;
-    if (each.is_cut_) return;
-    if (each.seconds_waited() < kLeastPatience) continue;
+    if (each.is_dropped_) return;
+    if (each.seconds_waited() < kLeastWaitBeforeDrop) continue;
     if (slowest == nullptr || speed(each) < speed(*slowest)) slowest = &each;
   }
-  if (slowest != nullptr) slowest->cut();
+  if (slowest != nullptr) slowest->drop();
 }
 
 void Connections::accept_all() {
   while (true) {
     pollfd entry{listening_.get(), POLLIN, 0};
-    const bool is_called = poll(&entry, 1, 1000) > 0;
+    const bool has_caller = poll(&entry, 1, 1000) > 0;
     join_ended();
     std::unique_lock lock(mutex_);
     if (is_closing_) return;
-    if (!is_called) continue;
+    if (!has_caller) continue;
     if (open_.size() < most_open_) {
       try {
         admit();
@@ -187,7 +189,7 @@ void Connections::accept_all() {
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): no descriptor or no thread
       }
     }
-    cut_slowest([](const Connection& /*each*/) { return true; });
+    drop_slowest([](const Connection& /*each*/) { return true; });
     await_change(lock);
   }
 }
@@ -208,7 +210,7 @@ void Connections::run(std::list<Connection>::iterator connection) {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the client has gone
   }
   const std::lock_guard lock(mutex_);
-  connection->cut();  // a forked child may have a copy of the descriptor
+  connection->drop();  // a forked child may have a copy of the descriptor
   connection->socket_ = Socket(Fd());
   ended_.splice(ended_.end(), open_, connection);
   changed_.notify_all();

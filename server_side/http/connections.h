@@ -13,7 +13,8 @@ namespace weightsync::server_side {
 
 class Connections;
 
-/// Callers that may use the control routes have memory of their own, which others cannot use up.
+/// Callers that may use the control routes have a separate memory budget, which others cannot use
+/// up.
 enum class Caller : uint8_t { kAnyone, kAdmitted };
 
 /// One client's connection. Only its own thread may call these methods.
@@ -21,10 +22,10 @@ class Connection {
  public:
   Connection(Connections& all, Socket socket) : all_(all), socket_(std::move(socket)) {}
 
-  /// From now on, `receive` and `send` may wait so long for the client in total.
+  /// From now on, `receive` and `send` may wait for the client for this many seconds in total.
   void allow_seconds(double seconds);
-  /// These two throw if the client is too slow, or if the connection was cut. The first returns 0
-  /// once the client has closed.
+  /// `receive` and `send` throw if the client is too slow, or if the server has dropped the
+  /// connection. `receive` returns 0 once the client has closed.
   size_t receive(std::span<std::byte> into);
   void send(std::span<const std::byte> bytes);
   /// Ends the reply, and discards what the client still sends, up to `bytes`. Closing with unread
@@ -45,35 +46,35 @@ class Connection {
 
   size_t await_client(Wait wait, const std::function<size_t(Deadline)>& transfer);
   double seconds_waited() const;
-  void cut();
+  void drop();
 
   Connections& all_;
   Socket socket_;
   std::thread thread_;
-  double may_wait_until_ = 0;  // on the scale of `seconds_waited`
+  double may_wait_until_ = 0;  // a limit on `seconds_waited`
   // The server's mutex guards the rest.
   Wait wait_ = Wait::kNone;
   Clock::time_point waits_since_;
   double seconds_waited_before_ = 0;
   size_t bytes_moved_ = 0;
   Caller caller_ = Caller::kAnyone;
-  size_t bytes_held_ = 0;  // of the memory that connections share
+  size_t bytes_held_ = 0;  // counted against the budget that connections share
   bool is_long_ = false;
-  bool is_cut_ = false;
+  bool is_dropped_ = false;
 };
 
-/// One thread accepts, and each connection has a thread of its own, so that no request waits for
-/// another. A connection either works, or waits for its client.
+/// All connections of one server. One thread accepts, and each connection has its own thread, so
+/// that no request waits for another. A connection is either working or waiting for its client.
 ///
-/// When connections or memory run out, the server cuts the slowest connection that waits for its
-/// client. So slow clients cannot keep a fast one out, however many they are. A connection that
-/// works is never cut.
+/// When connections or memory run out, the server drops the slowest connection that is waiting for
+/// its client. So slow clients cannot keep a fast one out, however many they are. A working
+/// connection is never dropped.
 class Connections {
  public:
   /// With a certificate, every connection is encrypted.
   Connections(Fd listening, std::shared_ptr<const Certificate> certificate,
               std::function<void(Connection&)> serve);
-  /// Cuts the connections that wait for their clients, and waits for those that work.
+  /// Drops the connections that are waiting for their clients, and waits for the working ones.
   ~Connections();
 
  private:
@@ -83,9 +84,10 @@ class Connections {
   void admit();
   void run(std::list<Connection>::iterator connection);
   void join_ended();
-  /// These two need the lock. The second does nothing while an earlier cut is taking effect.
+  /// `await_change` and `drop_slowest` need `mutex_`. `drop_slowest` does nothing while an earlier
+  /// drop is still taking effect.
   void await_change(std::unique_lock<std::mutex>& lock);
-  void cut_slowest(const std::function<bool(const Connection&)>& among);
+  void drop_slowest(const std::function<bool(const Connection&)>& among);
 
   const Fd listening_;
   const std::shared_ptr<const Certificate> certificate_;
@@ -94,7 +96,7 @@ class Connections {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::list<Connection> open_;
-  std::list<Connection> ended_;  // whose threads are yet to be joined
+  std::list<Connection> ended_;  // their threads have yet to be joined
   bool is_closing_ = false;
   std::thread accepting_;
 };

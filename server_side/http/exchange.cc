@@ -9,7 +9,7 @@ namespace weightsync::server_side {
 namespace {
 
 constexpr double kSecondsForAHead = 10;
-constexpr double kSecondsForABody = 120;  // of a request, and again of its reply
+constexpr double kSecondsForABody = 120;  // for a request's body, and again for its reply
 
 using Route = std::function<Reply(HttpRequest&)>;
 
@@ -21,8 +21,8 @@ size_t length_of(const httplib::Request& request) {
   return std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10);
 }
 
-// For a head or a body that did not come whole.
-HttpError refusal_for(const HttpStream& stream, HttpError too_large) {
+// Returns the error for a head or a body that did not arrive completely.
+HttpError error_for(const HttpStream& stream, HttpError too_large) {
   if (stream.fault() == HttpStream::Fault::kTooLarge) return too_large;
   if (!stream.failure()) return not_understood();
   return {408, cat("the request did not arrive whole: ", stream.failure()->what())};
@@ -58,7 +58,7 @@ class Exchange final : public HttpRequest {
     const bool is_whole = (*reader_)([&](const char* data, size_t size) {
       if (stream_.bytes_after_head() > largest) return false;
       if (body.size() + size > body.capacity()) {
-        // Twice, for the copy that growing makes, or that a route makes.
+        // Count the size twice, for the copy that growing the string makes, or that a route makes.
         held_ = 2 * std::min(most, std::max(2 * body.capacity(), body.size() + size));
         has_memory = connection_.hold(caller_, held_);
         if (!has_memory) return false;
@@ -71,8 +71,8 @@ class Exchange final : public HttpRequest {
     if (!has_memory) throw out_of_memory();
     if (stream_.bytes_after_head() > largest) throw HttpError(too_large);
     if (is_whole && stream_.fault() == HttpStream::Fault::kNone) return body;
-    throw refusal_for(stream_, {413, cat("the request's chunk size lines or trailers are over ",
-                                         kLargestHead >> 10, " KiB")});
+    throw error_for(stream_, {413, cat("the request's chunk size lines or trailers are over ",
+                                       kLargestHead >> 10, " KiB")});
   }
 
   void hold_more(size_t bytes) override {
@@ -80,7 +80,8 @@ class Exchange final : public HttpRequest {
     if (!connection_.hold(caller_, held_)) throw out_of_memory();
   }
 
-  // The library matches paths by regular expressions, whose stack grows with the path.
+  // Hides the path from httplib, which matches paths with regular expressions whose stack use grows
+  // with the path.
   void take_path(httplib::Request& request) { path_ = std::exchange(request.path, "/"); }
 
   // `reader` is null for a request with no body.
@@ -90,14 +91,15 @@ class Exchange final : public HttpRequest {
     reader_ = reader;
     try {
       fill_in(route(*this), response);
-    } catch (const HttpError& refusal) {
-      fill_in(failure(refusal.status(), refusal), response);
+    } catch (const HttpError& http_error) {
+      fill_in(failure(http_error.status(), http_error), response);
     } catch (const std::exception& error) {
       fill_in(failure(500, error), response);
     }
   }
 
-  // For a request that the library has refused. It may only have not known the method.
+  // Answers a request that httplib has refused, which may only mean that it did not know the
+  // method.
   void explain(const Route& route, const httplib::Request& request, httplib::Response& response) {
     const bool is_served = request.method == "GET" || request.method == "HEAD" ||
                            request.method == "POST" || !request.version.starts_with("HTTP/1");
@@ -150,7 +152,8 @@ class Exchange final : public HttpRequest {
   size_t held_ = 0;
 };
 
-// Thread-safe. The library's handlers get no argument of ours, so they find the exchange by thread.
+// Thread-safe. httplib's handlers take no user argument, so they find the exchange in a
+// thread-local variable.
 class StreamServer final : httplib::Server {
  public:
   explicit StreamServer(Route route) : route_(std::move(route)) {
@@ -192,7 +195,7 @@ class StreamServer final : httplib::Server {
   }
 
  private:
-  // Later releases of the library also take the connection's addresses.
+  // Later releases of httplib also take the connection's addresses.
   template <typename Self>
   static void process(Self& self, HttpStream& stream,
                       const std::function<void(httplib::Request&)>& prepare) {
@@ -205,12 +208,12 @@ class StreamServer final : httplib::Server {
   }
 
   static void refuse_head(HttpStream& stream) {
-    const HttpError refusal =
-        refusal_for(stream, {431, cat("the request's head is over ", kLargestHead >> 10,
-                                      " KiB, or has too many lines or too long a line")});
-    const std::string body = failure(refusal.status(), refusal).body;
+    const HttpError http_error =
+        error_for(stream, {431, cat("the request's head is over ", kLargestHead >> 10,
+                                    " KiB, or has too many lines or too long a line")});
+    const std::string body = failure(http_error.status(), http_error).body;
     const std::string reply =
-        cat("HTTP/1.1 ", refusal.status(), " Refused\r\nConnection: close\r\n",
+        cat("HTTP/1.1 ", http_error.status(), " Refused\r\nConnection: close\r\n",
             "Content-Type: application/json\r\nContent-Length: ", body.size(), "\r\n\r\n", body);
     stream.write(reply.data(), reply.size());
   }

@@ -12,13 +12,14 @@ namespace weightsync::server_side {
 struct Reply {
   int status = 200;
   std::string body;
-  /// If set, the reply is instead a stream of server-sent events, until this returns nothing.
+  /// If set, the reply is a stream of server-sent events instead, which ends when this returns
+  /// nothing.
   std::function<std::optional<std::string>()> events;
   const char* type = "application/json";  // of the body
   std::string allowed_methods;            // with the status 405
 };
 
-/// The reply that carries an error.
+/// Returns the reply that reports an error.
 Reply failure(int status, const std::exception& error);
 
 /// Thrown to answer a request with that status.
@@ -31,7 +32,7 @@ class HttpError : public Error {
   int status_;
 };
 
-/// A request whose head has come. Its body is kept only if a route asks for it.
+/// A request whose head has arrived. Its body is kept only if a route asks for it.
 class HttpRequest {
  public:
   virtual ~HttpRequest() = default;
@@ -40,15 +41,16 @@ class HttpRequest {
   virtual const std::string& path() const = 0;
   virtual std::optional<std::string> header(const char* name) const = 0;
   virtual Connection& connection() = 0;
-  /// From now on, the request's memory counts as that of a caller who may use the control routes.
+  /// From now on, the request's memory counts against the budget of Caller::kAdmitted.
   virtual void admit() = 0;
-  /// Call it at most once. `largest` counts chunk size lines and trailers too. Throws a HttpError.
+  /// Reads the body, at most once. `largest` includes chunk size lines and trailers. Throws
+  /// HttpError.
   virtual std::string read_body(size_t largest) = 0;
-  /// Counts memory that the request needs beside its body. Throws a HttpError.
+  /// Reserves memory that the request needs in addition to its body. Throws HttpError.
   virtual void hold_more(size_t bytes) = 0;
 };
 
-/// Returns what serves a connection: it reads one request, and sends what `route` answers.
+/// Returns a connection handler that reads one request, and sends the reply that `route` returns.
 std::function<void(Connection&)> http_exchange(std::function<Reply(HttpRequest&)> route);
 
 }  // namespace weightsync::server_side

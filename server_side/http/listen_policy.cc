@@ -33,7 +33,8 @@ ListenPolicy::ListenPolicy(const ReceiverOptions& options)
                           options.private_key.empty() ? options.certificate : options.private_key);
   }
   if (is_loopback(numeric_host_)) {
-    // A caller might take "localhost" for the other family's.
+    // Advertise the numeric address, since a caller might resolve "localhost" to the other IP
+    // family.
     if (!address_.is_secure) address_.host = numeric_host_;
   } else if (checks_user_) {
     throw Error(cat("cannot listen on ", address_.host,

@@ -22,7 +22,8 @@ class ListenPolicy {
   /// With no token and no `insecure`, only this process's user and root may use the control routes.
   /// Returns why the peer of that socket may not, or an empty string.
   std::string why_user_is_barred(int socket) const;
-  /// A web page could reach loopback under a name of its own that it points there.
+  /// Whether a Host header is acceptable. This prevents DNS rebinding, in which a web page reaches
+  /// loopback under a name of its own.
   bool admits_host(std::string_view header) const;
 
  private:

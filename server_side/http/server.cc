@@ -11,7 +11,7 @@ namespace weightsync::server_side {
 namespace {
 
 constexpr size_t kLargestOtherBody = 8 << 20;
-// What a control call may take in memory once it is parsed. It has up to one object for a tensor.
+// Limits on the memory of a parsed control call. A call has up to one JSON object for each tensor.
 constexpr size_t kParsedBytesForAnyCall = 16 << 20;
 constexpr size_t kParsedBytesForATensor = 1536;
 constexpr size_t kObjectsForAnyCall = 1 << 16;
@@ -22,7 +22,7 @@ Reply json_reply(Json body) {
 }
 
 Json control_body(const Service& service, HttpRequest& request) {
-  // A web page cannot send this content type to another origin without asking first.
+  // A web page cannot send this content type to another origin without a CORS preflight.
   constexpr std::string_view kJson = "application/json";
   const std::string type = request.header("Content-Type").value_or("");
   const size_t tensors = service.most_tensors();
@@ -67,7 +67,7 @@ void require_admitted(const ListenPolicy& listen_policy, HttpRequest& request) {
   request.admit();
 }
 
-// Browsers say where a page is from, and no other caller does.
+// Browsers send an Origin header, and no other caller does.
 void refuse_web_pages(const ListenPolicy& listen_policy, const HttpRequest& request) {
   if (listen_policy.token()) return;
   if (request.header("Origin"))
@@ -92,14 +92,14 @@ Reply extra_route(const ExtraRoutes& extra, HttpRequest& request) {
   return reply ? std::move(*reply) : not_found(request);
 }
 
-// The name of the call, for a path under the control routes.
+// Returns the name of the call, if the path is under the control routes.
 std::optional<std::string> call_at(const std::string& path) {
   if (path == kWeightsRoute) return "";
   if (!path.starts_with(cat(kWeightsRoute, "/"))) return std::nullopt;
   return path.substr(kWeightsRoute.size() + 1);
 }
 
-// Empty for a route that is not ours.
+// Returns the HTTP method of a route, or an empty string if the route is not weightsync's.
 std::string method_for(const Service& service, const std::string& path) {
   if (path == "/health" || path == "/ready" || path == "/metrics" || path == kWeightsRoute)
     return "GET";

@@ -12,12 +12,12 @@ class Service;
 using ExtraRoutes = std::function<std::optional<Reply>(
     const std::string& method, const std::string& path, const std::string& body)>;
 
-/// Its destructor waits for the requests that are being answered: close the service first.
+/// The destructor waits for the requests that are being answered, so close the service first.
 class HttpServer {
  public:
   HttpServer(Service& service, const ListenPolicy& listen_policy, ExtraRoutes extra);
 
-  /// With the port that was picked, if it was 0.
+  /// The address, with the port that was picked if 0 was given.
   const Address& address() const { return address_; }
 
  private:

@@ -1,3 +1,4 @@
+// The interface between the HTTP server and the Coordinator or Worker behind it.
 #pragma once
 
 #include "sync/base/deadline.h"
@@ -7,20 +8,20 @@
 
 namespace weightsync::server_side {
 
-/// What answers the calls of docs/protocol.md. Thread-safe.
+/// Answers the calls of docs/protocol.md. Thread-safe.
 class Service {
  public:
   virtual ~Service() = default;
 
   virtual bool has_call(const std::string& call, bool with_body) const = 0;
-  /// Why the weights are not whole; empty while they are.
+  /// Returns why the weights are invalid, or an empty string while they are valid.
   virtual std::string fault() = 0;
-  /// Why it should get no requests; empty if it may.
+  /// Returns why the engine should get no inference requests, or an empty string if it is ready.
   virtual std::string why_not_ready() { return fault(); }
-  /// How many tensors a call may be about, which limits its size.
+  /// The most tensors that a call may describe, which limits the size of its body.
   virtual size_t most_tensors() const { return kMostTensors; }
 
-  /// The far end of a Control.
+  /// Answers one call. This is the receiving end of a Control.
   Json control(const std::string& call, const Json& body) {
     try {
       return answer(call, body);
@@ -36,11 +37,11 @@ class Service {
   static Version version_in(const Json& body) {
     return {body.at("step"), origin_in(body), body.at("sequence"), body.at("digest")};
   }
-  /// A relay hands a version on under its trainer's name.
+  /// A relay forwards a version under its trainer's incarnation, which it gives as "origin".
   static std::string origin_in(const Json& body) {
     return body.at(body.contains("origin") ? "origin" : "incarnation");
   }
-  /// When a commit must have come to an engine that has staged in place.
+  /// Returns the time by which an engine that has staged in place must get the commit.
   static Deadline commit_due(const Json& body, Deadline deadline) {
     return after(seconds_until(deadline) + body.value("linger", 0.0));
   }

@@ -17,7 +17,7 @@ namespace weightsync::server_side {
 namespace {
 
 using Spans = std::vector<std::pair<uintptr_t, size_t>>;
-using Ranges = std::map<uintptr_t, uintptr_t>;  // their beginnings, by their ends
+using Ranges = std::map<uintptr_t, uintptr_t>;  // maps each range's end to its beginning
 
 struct Mapped {
   bool is_readable = false;
@@ -25,7 +25,7 @@ struct Mapped {
   bool reaches_file = false;
 };
 
-// Adjacent ones are joined.
+// Returns the wanted address ranges of this process, with adjacent ranges joined.
 Ranges ranges_where(const std::function<bool(const Mapped&)>& is_wanted) {
   Ranges ranges;
   std::ifstream maps("/proc/self/maps");
@@ -44,7 +44,8 @@ Ranges ranges_where(const std::function<bool(const Mapped&)>& is_wanted) {
   return ranges;
 }
 
-// In one step, so that threads may go on reading.
+// Replaces the pages with a private copy in one atomic step, so that other threads can keep
+// reading.
 void replace_with_copy(uintptr_t begin, uintptr_t end) {
   const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
   void* target = std::bit_cast<void*>(begin / page * page);

@@ -5,7 +5,7 @@
 namespace weightsync::server_side {
 namespace {
 
-constexpr int64_t kScratchElements = 1 << 20;  // of up to 8 bytes
+constexpr int64_t kScratchElements = 1 << 20;  // each of up to 8 bytes
 
 cuda::StridedCopy strided_copy(const TensorView& view, const SlotRange& slot_range, bool packs) {
   return gpu::strided_copy(view, slot_range.first, slot_range.count, slot_range.data, packs);
@@ -43,7 +43,7 @@ std::shared_ptr<Memory> GpuOps::allocate_for_model(int64_t size) const {
             try {
               await_all(memory->device().index, after(10));
             } catch (const std::exception&) {
-              return;  // better lost than taken from under a kernel
+              return;  // leak the memory rather than free it under a running kernel
             }
             delete owner;
           }};
@@ -105,7 +105,7 @@ std::vector<DigestSum> GpuOps::sum(const std::vector<TensorView>& views,
   }
   std::vector<DigestSum> sums = finish_sums(batches);
   if (std::ranges::any_of(on_host, &TensorView::count)) {
-    const std::vector<DigestSum> others = sum_tensors(on_host, cuts_);
+    const std::vector<DigestSum> others = sum_tensors(on_host, region_maps_);
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += others[i];
   }
   return sums;
@@ -125,7 +125,7 @@ void GpuOps::digest(cuda::Batches& batches, const SlotRange& slot_range, DType d
                     TensorStats* stats) const {
   const Run run = run_of(slot_range, dtype, nullptr);
   for (const auto& [first, count, index, gaps] :
-       cuts_[slot_range.slot].stripes(run.first, run.count))
+       region_maps_[slot_range.slot].stripes(run.first, run.count))
     batches.digest(run.part(first, first + count), index, gaps, stats + slot_range.slot);
 }
 

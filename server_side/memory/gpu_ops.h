@@ -1,5 +1,4 @@
-// What an engine does on its GPU. Calls return when the GPU is done. One thread at a time may use
-// it.
+// Copies and hashes an engine's slots on its GPU.
 #pragma once
 
 #include "sync/gpu/tensor_stats.h"
@@ -15,25 +14,29 @@ struct SlotRange {
   std::byte* data = nullptr;
 };
 
-/// A portion for each of the contiguous `views`.
+/// Returns one range for each of the `views`, which must be contiguous.
 std::vector<SlotRange> whole_slot_ranges(const std::vector<TensorView>& views);
 
+/// `write`, `sum` and `finish_sums` return once the GPU has finished. One thread at a time may use
+/// it.
 class GpuOps {
  public:
-  /// `cuts` are the slots'. Sums are what the slots add to their tensors' digests.
-  GpuOps(int device, std::span<const RegionMap> cuts) : cuts_(cuts), stream_(device) {}
+  /// `region_maps` gives each slot's position in its tensor. A slot's sum is what it adds to that
+  /// tensor's digest.
+  GpuOps(int device, std::span<const RegionMap> region_maps)
+      : region_maps_(region_maps), stream_(device) {}
 
   int device() const { return stream_.device(); }
 
-  /// Waits for all that this process has queued on the card, on any stream.
+  /// Waits for all work that this process has queued on the GPU, on any stream.
   void await_queued_work(Deadline deadline) const;
-  /// Waits for what a call that failed has left on this stream.
+  /// Waits for any work that a failed call has left on this object's stream.
   void settle() { stream_.drain(gpu::soon()); }
-  /// Memory for the model to compute on. Its end waits for the work that is queued by then.
+  /// Allocates memory for the model to compute on. Freeing it first waits for all queued GPU work.
   std::shared_ptr<Memory> allocate_for_model(int64_t size) const;
 
-  /// Slots and views may be strided, and on the card or the host. `keep` holds the portions'
-  /// memory.
+  /// In `write` and `sum`, slots and views may be strided, and on the GPU or the host. `keep` keeps
+  /// the memory that is read alive.
   void write(const std::vector<TensorView>& slots, const std::vector<SlotRange>& slot_ranges,
              std::shared_ptr<const void> keep);
   std::vector<DigestSum> sum(const std::vector<TensorView>& views,
@@ -41,7 +44,8 @@ class GpuOps {
   std::vector<DigestSum> sum(const Manifest& slots, const std::vector<SlotRange>& slot_ranges,
                              std::shared_ptr<const void> keep);
 
-  /// For other work: sums are added up in the tallies that the first gives, one for each slot.
+  /// For callers that queue their own work: `begin_sums` returns a zeroed accumulator for each
+  /// slot, `digest` adds a range to it, and `finish_sums` reads the results.
   TensorStats* begin_sums(size_t slots) { return stats_.clear(stream_, slots); }
   void digest(cuda::Batches& batches, const SlotRange& slot_range, DType dtype,
               TensorStats* stats) const;
@@ -49,10 +53,10 @@ class GpuOps {
   gpu::Stream& stream() { return stream_; }
 
  private:
-  /// Pinned.
+  /// Returns a scratch buffer in pinned host memory.
   std::byte* scratch();
 
-  std::span<const RegionMap> cuts_;
+  std::span<const RegionMap> region_maps_;
   gpu::StatsBuffer stats_;
   std::shared_ptr<Memory> scratch_;
   gpu::Stream stream_;

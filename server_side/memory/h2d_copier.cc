@@ -11,7 +11,7 @@ constexpr size_t kBuffersInFlight = 8;
 
 void H2DCopier::begin(std::shared_ptr<const void> destinations) {
   const std::lock_guard lock(mutex_);
-  borrowed_.clear();  // by an update that failed
+  borrowed_.clear();  // a failed update may have left some borrowed
   stream_.hold(std::move(destinations));
 }
 

@@ -1,5 +1,4 @@
-// The copies that bring chunks to their place in an engine with a GPU, while more arrive.
-// Thread-safe.
+// Copies chunks to their place in an engine on a GPU, while more chunks arrive. Thread-safe.
 #pragma once
 
 #include <deque>
@@ -16,19 +15,21 @@ class H2DCopier {
  public:
   explicit H2DCopier(int device) : stream_(device) {}
 
-  /// Before a version. `destinations` holds the memory that it goes to.
+  /// Call before each version. `destinations` keeps the target memory alive.
   void begin(std::shared_ptr<const void> destinations);
 
-  /// A pinned buffer of kLargestClaim bytes, which is this thread's until it uploads.
+  /// Returns a pinned buffer of kLargestClaim bytes, which belongs to this thread until it calls
+  /// `upload`.
   std::byte* borrow();
   void upload(std::byte* to, int64_t size);
 
-  /// As Sink::copy.
+  /// See Sink::copy.
   gpu::Mark copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
                  const gpu::Event* ready);
 
+  /// Waits for the copies that are queued so far.
   void settle(Deadline deadline);
-  /// After the last chunk: also lets go of what the copies read and wrote.
+  /// Call after the last chunk. Waits for the copies, and releases the memory that they used.
   void end(Deadline deadline);
 
  private:
@@ -38,7 +39,7 @@ class H2DCopier {
   };
 
   std::mutex mutex_;
-  std::deque<Buffer> buffers_;  // the longest unused first
+  std::deque<Buffer> buffers_;  // least recently used first
   std::map<std::thread::id, std::shared_ptr<Memory>> borrowed_;
   gpu::Stream stream_;
 };

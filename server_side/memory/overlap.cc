@@ -8,7 +8,7 @@
 namespace weightsync::server_side {
 namespace {
 
-// For each stride in bytes, the largest first: how many steps of it can be taken.
+// Maps each stride in bytes, largest first, to the most steps that can be taken with it.
 using Steps = std::map<int64_t, int64_t, std::greater<>>;
 
 void add_steps(Steps& steps, const TensorView& view) {
@@ -35,7 +35,7 @@ intptr_t last_byte(const TensorView& view) {
   return first_byte(view) + reach_of(steps.begin(), steps.end());
 }
 
-// Whether some of the steps add up to `distance`.
+// Whether some combination of the steps adds up to `distance`. Also true once `tries` runs out.
 bool can_walk(int64_t distance, Steps::const_iterator next, Steps::const_iterator end, int& tries) {
   if (next == end || next->first == 0) return distance == 0;
   const auto [stride, most] = *next++;
@@ -47,8 +47,9 @@ bool can_walk(int64_t distance, Steps::const_iterator next, Steps::const_iterato
   return false;
 }
 
-// Each stride must pass all that the smaller ones reach.
-bool folds_onto_itself(const TensorView& view) {
+// Whether two of the view's own elements may share memory. They cannot if each stride is larger
+// than the span of all smaller strides.
+bool overlaps_itself(const TensorView& view) {
   std::multimap<int64_t, int64_t> extents;
   for (size_t d = 0; d < view.shape.size(); ++d) {
     if (view.shape[d] > 1) extents.emplace(view.strides[d], view.shape[d]);
@@ -77,7 +78,8 @@ std::pair<uintptr_t, size_t> span_of(const TensorView& view) {
   return {first_byte(view), last_byte(view) + 1 - first_byte(view)};
 }
 
-// From a's first byte forwards through a, and then on through b to its last byte.
+// The views share a byte if steps of a's strides and then of b's lead from a's first byte to b's
+// last byte.
 bool share_memory(const TensorView& a, const TensorView& b) {
   if (a.device != b.device || a.count() == 0 || b.count() == 0) return false;
   Steps steps;
@@ -93,7 +95,7 @@ std::vector<std::pair<size_t, size_t>> overlaps_among(const std::vector<TensorVi
   std::multimap<intptr_t, size_t> by_start;
   for (size_t i = 0; i < views.size(); ++i) {
     if (views[i].count() == 0) continue;
-    if (folds_onto_itself(views[i])) pairs.emplace_back(i, i);
+    if (overlaps_itself(views[i])) pairs.emplace_back(i, i);
     by_start.emplace(first_byte(views[i]), i);
   }
   for (auto one = by_start.begin(); one != by_start.end(); ++one) {

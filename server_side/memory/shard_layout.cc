@@ -7,7 +7,7 @@
 namespace weightsync::server_side {
 namespace {
 
-struct Stake {
+struct OwnedRegion {
   Region region;
   size_t worker = 0;
 };
@@ -21,19 +21,20 @@ int64_t common_count(const Region& a, const Region& b) {
   return count;
 }
 
-bool covers(const std::vector<Stake>& apart, const Region& box) {
+// Whether the regions, which must be disjoint, cover all of `box`.
+bool covers(const std::vector<OwnedRegion>& disjoint, const Region& box) {
   int64_t count = 0;
-  for (const Stake& stake : apart) count += common_count(stake.region, box);
+  for (const OwnedRegion& owned : disjoint) count += common_count(owned.region, box);
   return count == element_count(box.extents);
 }
 
-// Halves a box that is not covered, until one element is left.
-Shape first_uncovered(const std::vector<Stake>& apart, Region box) {
+// Returns an element of `box` that no region covers, by bisection.
+Shape first_uncovered(const std::vector<OwnedRegion>& disjoint, Region box) {
   for (size_t d = 0; d < box.offsets.size(); ++d) {
     while (box.extents[d] > 1) {
       const int64_t whole = box.extents[d];
       box.extents[d] = whole / 2;
-      if (!covers(apart, box)) continue;
+      if (!covers(disjoint, box)) continue;
       box.offsets[d] += whole / 2;
       box.extents[d] = whole - whole / 2;
     }
@@ -43,40 +44,43 @@ Shape first_uncovered(const std::vector<Stake>& apart, Region box) {
 
 class Coverage {
  public:
-  explicit Coverage(size_t workers) : layout_(workers), is_shared_(workers > 1) {}
+  explicit Coverage(size_t workers) : layout_(workers), has_several_workers_(workers > 1) {}
 
   void add(size_t worker, const TensorInfo& info, const Region& region) {
     const size_t tensor = find(worker, info, element_count(region.extents) == 0);
     layout_[worker].push_back({tensor, region});
     if (element_count(region.extents) == 0) return;
-    for (Stake& other : stakes_[tensor]) {
+    for (OwnedRegion& other : owned_regions_[tensor]) {
       if (common_count(other.region, region) == 0) continue;
       if (other.region == region && std::exchange(other.worker, worker) != worker) return;
       throw Error(Error::kMismatch,
                   cat("the slots of ", info.name(), " overlap: ", to_string(other.region),
                       on(other.worker), " and ", to_string(region), on(worker)));
     }
-    stakes_[tensor].push_back({region, worker});
+    owned_regions_[tensor].push_back({region, worker});
   }
 
-  /// An empty slot has no memory to show what it is tied to, so those with some are heard first.
-  void introduce(size_t worker, const TensorInfo& info) { find(worker, info, false); }
+  /// Registers a tensor's names. Call it for the non-empty slots before any `add`, because an empty
+  /// slot has no memory that would show which tensors it is tied to.
+  void register_names(size_t worker, const TensorInfo& info) { find(worker, info, false); }
 
   std::pair<Manifest, Layout> finish() {
     check_names(tensors_);
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const Region whole = whole_of(tensors_[i].shape);
-      if (covers(stakes_[i], whole)) continue;
+      if (covers(owned_regions_[i], whole)) continue;
       throw Error(Error::kMismatch,
                   cat("the slots of ", tensors_[i].name(), " ", to_string(whole.extents),
                       " leave a gap: none holds its element ",
-                      to_string(first_uncovered(stakes_[i], whole))));
+                      to_string(first_uncovered(owned_regions_[i], whole))));
     }
     return {std::move(tensors_), std::move(layout_)};
   }
 
  private:
-  std::string on(size_t worker) const { return is_shared_ ? cat(" on worker ", worker) : ""; }
+  std::string on(size_t worker) const {
+    return has_several_workers_ ? cat(" on worker ", worker) : "";
+  }
 
   size_t find(size_t worker, const TensorInfo& info, bool is_empty) {
     const auto known = std::ranges::find_if(
@@ -84,7 +88,7 @@ class Coverage {
     if (known == info.names.end()) {
       for (const std::string& name : info.names) by_name_[name] = {tensors_.size(), worker};
       tensors_.push_back(info);
-      stakes_.emplace_back();
+      owned_regions_.emplace_back();
       return tensors_.size() - 1;
     }
     const auto [tensor, first_worker] = by_name_[*known];
@@ -108,9 +112,10 @@ class Coverage {
 
   Manifest tensors_;
   Layout layout_;
-  bool is_shared_;
-  std::map<std::string, std::pair<size_t, size_t>> by_name_;  // its tensor, and who had it first
-  std::vector<std::vector<Stake>> stakes_;                    // of each tensor, without replicas
+  bool has_several_workers_;
+  // Maps a name to its tensor's index, and to the first worker that declared it.
+  std::map<std::string, std::pair<size_t, size_t>> by_name_;
+  std::vector<std::vector<OwnedRegion>> owned_regions_;  // for each tensor, without replicas
 };
 
 }  // namespace
@@ -140,7 +145,7 @@ std::pair<Manifest, Layout> lay_out(const std::vector<SlotRegions>& workers) {
     const auto& [tensors, regions] = workers[worker];
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (element_count(regions[i].extents) > 0 || tensors[i].count() == 0)
-        coverage.introduce(worker, tensors[i]);
+        coverage.register_names(worker, tensors[i]);
     }
   }
   for (size_t worker = 0; worker < workers.size(); ++worker) {

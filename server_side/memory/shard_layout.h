@@ -1,21 +1,21 @@
-// From each worker's slots to the engine's tensors. Pure functions.
+// Combines all workers' slots into the engine's tensors and their layout. Pure functions.
 #pragma once
 
 #include "sync/tensor/layout.h"
 
 namespace weightsync::server_side {
 
-/// One worker's slots: for each, its whole tensor and its region. A name may come several times.
+/// One worker's slots: the whole tensor and the region of each. A name may appear several times.
 struct SlotRegions {
   Manifest tensors;
   std::vector<Region> regions;
 };
 
-/// Refuses, by name, a slot that falls outside its tensor.
+/// Throws, naming the tensor, if a slot falls outside it.
 void require_inside(const SlotRegions& holdings);
 
-/// Refuses, by name, slots that overlap, leave a gap, or disagree on their tensor. Several workers
-/// may hold the very same region.
+/// Throws, naming the tensor, if slots overlap, leave a gap, or disagree about their tensor.
+/// Several workers may hold exactly the same region.
 std::pair<Manifest, Layout> lay_out(const std::vector<SlotRegions>& workers);
 
 }  // namespace weightsync::server_side

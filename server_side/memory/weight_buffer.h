@@ -1,3 +1,4 @@
+// A buffer for one version of a worker's weights.
 #pragma once
 
 #include <atomic>
@@ -10,19 +11,20 @@
 
 namespace weightsync::server_side {
 
-/// Memory that holds one whole version, each slot contiguous: our own, or a trainer's snapshot.
+/// Memory that holds one whole version, with each slot contiguous. It is either allocated by the
+/// engine, or a trainer's mapped snapshot.
 struct WeightBuffer {
   using Allocate = std::function<std::shared_ptr<Memory>(int64_t size)>;
 
   std::shared_ptr<Memory> memory;
   std::vector<int64_t> offsets;  // of each slot
-  /// The framework's tensors over this memory, built once, ahead of the first flip to it.
+  /// The framework's tensors over this memory. They are built once, before the first flip to it.
   std::shared_ptr<void> tensors;
-  std::shared_ptr<const Fd> file;  // if other processes can map the memory
-  std::shared_ptr<std::atomic<bool>>
-      is_detached;  // MappedSnapshot::is_detached, if it is a snapshot
+  std::shared_ptr<const Fd> file;  // set if other processes can map the memory
+  /// MappedSnapshot::is_detached, if the memory is a snapshot.
+  std::shared_ptr<std::atomic<bool>> is_detached;
 
-  /// Of each slot in an area of our own, and then its size.
+  /// Returns each slot's offset in a buffer from `allocate`, followed by the total size.
   static std::vector<int64_t> offsets_of(const Manifest& slots) {
     std::vector<int64_t> offsets{0};
     for (const TensorInfo& slot : slots) offsets.push_back(align_up(offsets.back() + slot.bytes()));

@@ -1,3 +1,4 @@
+// Staging that holds a version as edits, and writes nothing until the commit.
 #include "server_side/staging/staging.h"
 
 namespace weightsync::server_side {
@@ -20,7 +21,7 @@ class EditStaging final : public Staging {
 
  protected:
   void complete(Staged& staged) override {
-    edits().follow(received().leaders());
+    edits().copy_to_followers(received().leaders());
     const std::shared_ptr<Edits> made = make_(edits().take());
     staged = {.sums = made->preview(base()), .edits = made};
   }

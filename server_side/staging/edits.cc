@@ -5,18 +5,20 @@
 namespace weightsync::server_side {
 namespace {
 
-constexpr int64_t kLongestUnchanged = 2 << 20;  // bytes, so that threads can share them out
+// The most bytes in one edit of an unchanged chunk. Long chunks are split so that threads can share
+// the hashing.
+constexpr int64_t kLongestUnchanged = 2 << 20;
 
 }  // namespace
 
 EditList::EditList(const Manifest& slots) {
-  for (const TensorInfo& slot : slots) room_ += slot.bytes();
+  for (const TensorInfo& slot : slots) bytes_left_ += slot.bytes();
 }
 
 void EditList::spend(int64_t size) {
   const std::lock_guard lock(mutex_);
-  room_ -= size;
-  if (room_ < 0) throw Error("more has arrived than the slots hold");
+  bytes_left_ -= size;
+  if (bytes_left_ < 0) throw Error("more has arrived than the slots hold");
 }
 
 std::byte* EditList::add(Edit edit) {
@@ -47,7 +49,7 @@ std::optional<Edit> EditList::take_one() {
   return first;
 }
 
-void EditList::follow(const std::vector<size_t>& leaders) {
+void EditList::copy_to_followers(const std::vector<size_t>& leaders) {
   std::multimap<size_t, size_t> followers;
   for (size_t slot = 0; slot < leaders.size(); ++slot) {
     if (leaders[slot] != slot) followers.emplace(leaders[slot], slot);

@@ -1,4 +1,5 @@
-// A version as what sets it apart from the one before: deltas, and the values of other chunks.
+// A version stored as its differences from the previous one: deltas for some chunks, and new values
+// for the others.
 #pragma once
 
 #include <deque>
@@ -10,6 +11,8 @@
 
 namespace weightsync::server_side {
 
+/// The change to `size` bytes of a slot, from byte `offset`. `bytes` holds an encoded delta, which
+/// is empty if nothing has changed, or else the new values.
 struct Edit {
   size_t slot = 0;
   int64_t offset = 0;
@@ -18,19 +21,20 @@ struct Edit {
   std::vector<std::byte> bytes;
 };
 
-/// Takes them as they arrive.
+/// Collects a version's edits as they arrive.
 class EditList {
  public:
   explicit EditList(const Manifest& slots);
 
-  /// These three are thread-safe. The first two take a chunk that fits its slot.
+  /// `add_delta`, `add_values` and `take_one` are thread-safe. The caller must have checked that
+  /// the chunk fits its slot.
   void add_delta(const Chunk& chunk, int64_t coded_size, const Sink::Read& read);
-  /// Gives room for its bytes.
+  /// Returns the memory into which the caller writes the chunk's values.
   std::byte* add_values(const Chunk& chunk);
-  /// For a list that has only deltas.
+  /// Removes and returns the oldest edit. Only for a list that holds nothing but deltas.
   std::optional<Edit> take_one();
-  /// Gives each slot that follows another its leader's edits.
-  void follow(const std::vector<size_t>& leaders);
+  /// Copies each leader's edits to the slots that take the same bytes (see leaders_among).
+  void copy_to_followers(const std::vector<size_t>& leaders);
 
   std::deque<Edit> take() { return std::exchange(edits_, {}); }
 
@@ -40,17 +44,18 @@ class EditList {
 
   std::mutex mutex_;
   std::deque<Edit> edits_;
-  int64_t room_ = 0;  // which only a sender that repeats itself can use up
+  int64_t bytes_left_ = 0;  // of the slots' total size; only repeated chunks can exceed it
 };
 
-/// All of a version's, on the device of its slots.
+/// All edits of one version, on the device of its slots.
 class Edits {
  public:
   virtual ~Edits() = default;
-  /// Reads `base` anew, and returns what the edited places would add to each slot's sum. Throws at
-  /// damage.
+  /// Reads `base` again, and returns what the edited ranges would add to each slot's digest sum.
+  /// Throws if a delta is damaged.
   virtual std::vector<DigestSum> preview(const std::vector<TensorView>& base) = 0;
-  /// Follows `preview`, on views that lie apart. The edits then lead back to what these held.
+  /// Applies the edits to `views`, which must not overlap. Call `preview` first. Afterwards the
+  /// edits are reversed, so that applying them again restores the old values.
   virtual void apply(const std::vector<TensorView>& views) = 0;
 };
 

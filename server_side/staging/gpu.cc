@@ -1,3 +1,4 @@
+// Staging for an engine on a GPU.
 #include "server_side/memory/h2d_copier.h"
 #include "server_side/staging/staging.h"
 
@@ -6,12 +7,12 @@ namespace {
 
 class GpuStaging final : public Staging {
  public:
-  GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to, GpuOps& card,
-             H2DCopier& copier, GpuEdits::Workspace& room)
+  GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to, GpuOps& gpu_ops,
+             H2DCopier& copier, GpuEdits::Workspace& workspace)
       : Staging(slots, std::move(leaders), std::move(to)),
-        gpu_(card),
+        gpu_(gpu_ops),
         copier_(copier),
-        room_(room) {
+        workspace_(workspace) {
     gpu_.settle();  // a failed version's kernels may still use the same memory
     copier_.begin(memory());
   }
@@ -19,11 +20,11 @@ class GpuStaging final : public Staging {
     try {
       copier_.end(after(10));
     } catch (const std::exception&) {
-      return;  // the intake keeps what its copies use
+      return;  // the copier keeps alive the memory that its copies use
     }
   }
 
-  // Each rank lends a snapshot of its own, so a slot may lie in several.
+  // Each trainer rank shares a snapshot of its own, so one slot may be spread over several.
   bool adopt(const Chunk& chunk, const std::shared_ptr<MappedSnapshot>& mapped) override {
     if (!adopts()) return false;
     received().record(chunk);
@@ -66,7 +67,7 @@ class GpuStaging final : public Staging {
       return;
     }
     if (!base().empty()) {
-      GpuEdits deltas(slots(), edits().take(), gpu_, copier_, room_);
+      GpuEdits deltas(slots(), edits().take(), gpu_, copier_, workspace_);
       deltas.rebuild(base(), destinations(), staged.keep);
     }
     gpu_.write(destinations(), followers(), staged.keep);
@@ -74,7 +75,7 @@ class GpuStaging final : public Staging {
   }
 
  private:
-  // A misaligned access would end all of the engine's work on the GPU.
+  // Checks the alignment, because a misaligned access would abort all of the engine's GPU work.
   SlotRange slot_range_of(const Chunk& chunk, const Memory& from) const {
     const TensorInfo& slot = slots()[chunk.slot];
     const int64_t size = size_of(slot.dtype);
@@ -82,21 +83,22 @@ class GpuStaging final : public Staging {
     return {chunk.slot, chunk.offset / size, chunk.size / size, from.data() + chunk.at};
   }
 
-  using Lent = std::set<std::shared_ptr<Memory>>;
+  using SnapshotSet = std::set<std::shared_ptr<Memory>>;
   GpuOps& gpu_;
   H2DCopier& copier_;
-  GpuEdits::Workspace& room_;
+  GpuEdits::Workspace& workspace_;
   std::mutex mutex_;
   std::vector<SlotRange> adopted_;
-  std::shared_ptr<Lent> mapped_snapshots_ = std::make_shared<Lent>();
+  std::shared_ptr<SnapshotSet> mapped_snapshots_ = std::make_shared<SnapshotSet>();
 };
 
 }  // namespace
 
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, GpuOps& card, H2DCopier& copier,
-                                        GpuEdits::Workspace& room) {
-  return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), card, copier, room);
+                                        Staging::Destinations to, GpuOps& gpu_ops,
+                                        H2DCopier& copier, GpuEdits::Workspace& workspace) {
+  return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), gpu_ops, copier,
+                                      workspace);
 }
 
 }  // namespace weightsync::server_side

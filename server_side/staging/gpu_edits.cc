@@ -16,7 +16,7 @@ constexpr int64_t kTileBytes = 2 * AddChanges::kTile;
 constexpr int64_t kLongestPart = 16 * kTileBytes;
 
 struct Decoded {
-  std::vector<EditPart> parts;  // whose places count from the start of `bytes`
+  std::vector<EditPart> parts;  // their `at` counts from the start of `bytes`
   std::vector<cuda::FolderEntry> list;
   std::span<const std::byte> bytes;
 };
@@ -47,7 +47,7 @@ Decoded decode(const Edit& edit, const TensorInfo& slot) {
   return decoded;
 }
 
-// Each begins at a multiple of kAlignment. Small ones share a copy.
+// Copies the decoded edits to `store`, each at a multiple of kAlignment. Small edits share a copy.
 void upload(const std::vector<Decoded>& all, const std::shared_ptr<Memory>& store,
             H2DCopier& copier) {
   copier.begin(store);
@@ -81,27 +81,29 @@ void reserve(std::shared_ptr<Memory>& memory, int64_t size, const Allocate& allo
 
 }  // namespace
 
-// Work on many parts, in few launches. Each part's takes up to four steps, in this order.
+// Batches the work on many parts into few kernel launches. Each part has up to four steps, which
+// `flush` launches in this order: `read`, `add_changes`, `write` and `last`.
 class GpuEdits::Queue {
  public:
   Queue(GpuEdits& edits, const std::vector<TensorView>& views)
-      : edits_(edits), room_(edits.room_), views_(views), stream_(edits.gpu_.stream()) {
+      : edits_(edits), workspace_(edits.workspace_), views_(views), stream_(edits.gpu_.stream()) {
     edits.gpu_.settle();  // a failed call's kernels may still read the tiles
-    for (const auto& memory : {room_.store, room_.scratch, room_.tiles}) stream_.hold(memory);
+    for (const auto& memory : {workspace_.store, workspace_.scratch, workspace_.tiles})
+      stream_.hold(memory);
   }
 
-  std::byte* stored(const EditPart& part) const { return room_.store->data() + part.at; }
-  /// Null unless it lies packed in its slot.
+  std::byte* stored(const EditPart& part) const { return workspace_.store->data() + part.at; }
+  /// Returns the part's address in its slot, or null if the slot is strided.
   std::byte* in_slot(const EditPart& part) const {
     const TensorView& view = views_[part.slot];
     return view.is_contiguous() ? view.data + part.offset : nullptr;
   }
-  /// Comes before the part's steps.
+  /// Reserves scratch memory. It may flush, so call it before queuing the part's steps.
   std::byte* scratch_for(const EditPart& part) {
     const int64_t phase = part.offset % kAlignment;
-    if (align_up(used_) + phase + part.size > room_.scratch->size()) flush();
+    if (align_up(used_) + phase + part.size > workspace_.scratch->size()) flush();
     used_ = align_up(used_) + phase + part.size;
-    return room_.scratch->data() + used_ - part.size;
+    return workspace_.scratch->data() + used_ - part.size;
   }
 
   void read(const EditPart& part, std::byte* to) {
@@ -138,7 +140,7 @@ class GpuEdits::Queue {
 
  private:
   AddChanges::Tile* tiles() const {
-    return reinterpret_cast<AddChanges::Tile*>(room_.tiles->data());
+    return reinterpret_cast<AddChanges::Tile*>(workspace_.tiles->data());
   }
   cuda::StridedCopy strided(const EditPart& part, std::byte* packed, bool packs) const {
     const TensorView& view = views_[part.slot];
@@ -147,21 +149,21 @@ class GpuEdits::Queue {
   }
 
   const GpuEdits& edits_;
-  const Workspace& room_;
+  const Workspace& workspace_;
   const std::vector<TensorView>& views_;
   gpu::Stream& stream_;
   cuda::Batches reads_;
   cuda::Batches writes_;
   std::vector<cuda::StridedCopy> strided_writes_;
   cuda::Batches last_;
-  int64_t used_ = 0;  // of the scratch memory
+  int64_t used_ = 0;  // bytes of the scratch memory
   uint32_t tiles_ = 0;
   uint32_t launched_ = 0;
 };
 
-GpuEdits::GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, GpuOps& card,
-                   H2DCopier& copier, Workspace& room)
-    : slots_(slots), gpu_(card) {
+GpuEdits::GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, GpuOps& gpu_ops,
+                   H2DCopier& copier, Workspace& workspace)
+    : slots_(slots), gpu_(gpu_ops) {
   std::vector<Decoded> all(edits.size());
   cpu::parallel_for(cpu::thread_share(), std::ssize(edits),
                     [&](int64_t i) { all[i] = decode(edits[i], slots[edits[i].slot]); });
@@ -177,16 +179,17 @@ GpuEdits::GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, GpuOps&
     }
     stored += align_up(std::ssize(each.bytes));
   }
-  const int device = card.device();
-  // The next version will need about as much.
-  reserve(room.store, stored,
+  const int device = gpu_ops.device();
+  // Allocate with headroom, since the next version will need about as much.
+  reserve(workspace.store, stored,
           [&](int64_t size) { return gpu::allocate_or_pin(device, size + size / 4); });
-  reserve(room.tiles, tiles * int64_t{sizeof(AddChanges::Tile)},
+  reserve(workspace.tiles, tiles * int64_t{sizeof(AddChanges::Tile)},
           [&](int64_t size) { return gpu::pinned(device, 2 * size); });
-  reserve(room.scratch, std::min(spanned, std::max(room.scratch_bytes, kLongestPart + kAlignment)),
+  reserve(workspace.scratch,
+          std::min(spanned, std::max(workspace.scratch_bytes, kLongestPart + kAlignment)),
           [&](int64_t size) { return gpu::allocate_or_pin(device, size); });
-  room_ = room;
-  upload(all, room_.store, copier);
+  workspace_ = workspace;
+  upload(all, workspace_.store, copier);
 }
 
 std::vector<DigestSum> GpuEdits::preview(const std::vector<TensorView>& base) {

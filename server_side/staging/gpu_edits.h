@@ -7,10 +7,11 @@
 
 namespace weightsync::server_side {
 
-/// Calls return when the GPU is done. Views may be strided, but must all be on the card.
+/// Every call returns once the GPU has finished. Views may be strided, but must all be on the GPU.
 class GpuEdits final : public Edits {
  public:
-  /// What they lie and work in. It is used again once no edits hold it.
+  /// The memory that holds the edits and their intermediate results. It is reused once no GpuEdits
+  /// holds it.
   struct Workspace {
     int64_t scratch_bytes = 64 << 20;
     std::shared_ptr<Memory> store;  // the lists of changes, and the values
@@ -18,24 +19,25 @@ class GpuEdits final : public Edits {
     std::shared_ptr<Memory> tiles;  // pinned
   };
 
-  /// Throws at damage.
-  GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, GpuOps& card, H2DCopier& copier,
-           Workspace& room);
+  /// Decodes and uploads the edits. Throws if a delta is damaged.
+  GpuEdits(const Manifest& slots, const std::deque<Edit>& edits, GpuOps& gpu_ops, H2DCopier& copier,
+           Workspace& workspace);
 
   std::vector<DigestSum> preview(const std::vector<TensorView>& base) override;
   void apply(const std::vector<TensorView>& views) override;
-  /// Writes the outcome to destinations that are contiguous, and whose memory `keep` holds.
+  /// Writes the edited values to `destinations`, which must be contiguous. `keep` keeps their
+  /// memory alive.
   void rebuild(const std::vector<TensorView>& base, const std::vector<TensorView>& destinations,
                std::shared_ptr<const void> keep);
 
-  /// Some of an edit, which fits the scratch memory.
+  /// A piece of an edit that is small enough for the scratch memory.
   struct EditPart {
     size_t slot = 0;
     int64_t offset = 0;
     int64_t size = 0;
     bool is_delta = false;
-    int64_t at = 0;                // in the store
-    std::vector<uint32_t> counts;  // of the changes in each tile
+    int64_t at = 0;                // the byte offset in Workspace::store
+    std::vector<uint32_t> counts;  // the number of changes in each tile
   };
 
  private:
@@ -43,7 +45,7 @@ class GpuEdits final : public Edits {
 
   const Manifest& slots_;
   GpuOps& gpu_;
-  Workspace room_;
+  Workspace workspace_;
   std::vector<EditPart> parts_;
   bool is_reversed_ = false;
 };

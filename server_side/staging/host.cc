@@ -1,3 +1,4 @@
+// Staging for an engine on the CPU.
 #include <cstring>
 
 #include "server_side/staging/host_edits.h"
@@ -8,10 +9,10 @@ namespace {
 
 class HostStaging final : public Staging {
  public:
-  HostStaging(const Manifest& slots, std::span<const RegionMap> cuts, std::vector<size_t> leaders,
-              Destinations to)
+  HostStaging(const Manifest& slots, std::span<const RegionMap> region_maps,
+              std::vector<size_t> leaders, Destinations to)
       : Staging(slots, std::move(leaders), std::move(to)),
-        cuts_(cuts),
+        region_maps_(region_maps),
         sums_(slots.size()),
         mapped_offsets_(slots.size()) {}
 
@@ -32,13 +33,13 @@ class HostStaging final : public Staging {
 
   std::byte* claim(const Chunk& chunk) override { return destination_of(chunk); }
 
-  // Hashing a chunk as it lands reads it from cache. It stands for hashing the destination
-  // afterwards, because a version in which any byte was written twice is refused.
+  // Hashes each chunk as it lands, while it is still in cache. This is as good as hashing the
+  // destination afterwards, because a version in which any byte was written twice is refused.
   void landed(const Chunk& chunk) override {
     const TensorView& view = destinations()[chunk.slot];
     const int64_t size = size_of(view.dtype);
-    const DigestSum sum = cuts_[chunk.slot].sum(view.data + chunk.offset, view.dtype,
-                                                chunk.offset / size, chunk.size / size);
+    const DigestSum sum = region_maps_[chunk.slot].sum(view.data + chunk.offset, view.dtype,
+                                                       chunk.offset / size, chunk.size / size);
     const std::lock_guard lock(mutex_);
     sums_[chunk.slot] += sum;
   }
@@ -46,7 +47,8 @@ class HostStaging final : public Staging {
   bool work_ahead() override {
     const std::optional<Edit> edit = edits().take_one();
     if (!edit) return false;
-    const DigestSum sum = HostEdits(slots(), cuts_, {}).rebuild(*edit, base(), destinations());
+    const DigestSum sum =
+        HostEdits(slots(), region_maps_, {}).rebuild(*edit, base(), destinations());
     const std::lock_guard lock(mutex_);
     sums_[edit->slot] += sum;
     return true;
@@ -61,7 +63,7 @@ class HostStaging final : public Staging {
       return;
     }
     const std::vector<DigestSum> rebuilt =
-        HostEdits(slots(), cuts_, edits().take()).rebuild(base(), destinations());
+        HostEdits(slots(), region_maps_, edits().take()).rebuild(base(), destinations());
     for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += rebuilt[i];
     for (const SlotRange& follower : followers()) {
       const int64_t size = slots()[follower.slot].bytes();
@@ -71,7 +73,8 @@ class HostStaging final : public Staging {
     staged.sums = sums_;
   }
 
-  // The engine may have written to these pages while it served them.
+  // The engine may have written to these copy-on-write pages while it served them. Discard those
+  // writes, and hash again.
   bool recover(Staged& staged) override {
     if (adopts()) staged.buffer->memory->forget_writes();
     return adopts();
@@ -87,7 +90,7 @@ class HostStaging final : public Staging {
     return buffer;
   }
 
-  std::span<const RegionMap> cuts_;
+  std::span<const RegionMap> region_maps_;
   std::mutex mutex_;
   std::vector<DigestSum> sums_;
   std::shared_ptr<MappedSnapshot> mapped_;
@@ -96,9 +99,10 @@ class HostStaging final : public Staging {
 
 }  // namespace
 
-std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const RegionMap> cuts,
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots,
+                                       std::span<const RegionMap> region_maps,
                                        std::vector<size_t> leaders, Staging::Destinations to) {
-  return std::make_unique<HostStaging>(slots, cuts, std::move(leaders), std::move(to));
+  return std::make_unique<HostStaging>(slots, region_maps, std::move(leaders), std::move(to));
 }
 
 }  // namespace weightsync::server_side

@@ -8,7 +8,7 @@
 namespace weightsync::server_side {
 namespace {
 
-constexpr int64_t kBlockBytes = 16 << 10;  // which stay in cache
+constexpr int64_t kBlockBytes = 16 << 10;  // small enough to stay in cache
 
 void add_to(std::byte* word, uint16_t difference, bool is_reversed) {
   uint16_t value = 0;
@@ -24,7 +24,7 @@ class Cursor {
       : reader_(edit.bytes, edit.size / 2), group_(reader_.next()), is_reversed_(is_reversed) {}
 
   bool has_change_before(int64_t word) const { return !group_.empty() && group_[0].word < word; }
-  /// `block` has words [first, end).
+  /// Applies the changes to `block`, which holds the words [first, end).
   void apply(std::byte* block, int64_t first, int64_t end) {
     while (has_change_before(end)) {
       size_t done = 0;
@@ -41,9 +41,10 @@ class Cursor {
   bool is_reversed_;
 };
 
-// `to` is the slot's destination, or null.
+// Returns the digest sum of `base` with the delta applied. Also writes the result to `to`, the
+// slot's destination, unless that is null.
 DigestSum preview_delta(const Edit& edit, Cursor& cursor, const TensorView& base,
-                        const RegionMap& cut, std::byte* to) {
+                        const RegionMap& region_map, std::byte* to) {
   const int64_t size = size_of(base.dtype);
   const bool is_packed = base.is_contiguous();
   alignas(kAlignment) std::array<std::byte, kBlockBytes> scratch;  // NOLINT(*-member-init)
@@ -61,12 +62,12 @@ DigestSum preview_delta(const Edit& edit, Cursor& cursor, const TensorView& base
       std::memcpy(block, base.data + offset, length);
     }
     cursor.apply(block, done / 2, end);
-    sum += cut.sum(block, base.dtype, offset / size, length / size);
+    sum += region_map.sum(block, base.dtype, offset / size, length / size);
   }
   return sum;
 }
 
-// Each change is a miss in the cache, which overlaps with decoding the next group.
+// Each change causes a cache miss, which overlaps with decoding the next group.
 void apply_to_packed(const Edit& edit, std::byte* words, bool is_reversed) {
   DeltaReader reader(edit.bytes, edit.size / 2);
   for (auto group = reader.next(); !group.empty(); group = reader.next()) {
@@ -105,16 +106,16 @@ void exchange_values(Edit& edit, const TensorView& view) {
 DigestSum HostEdits::rebuild(const Edit& edit, const std::vector<TensorView>& base,
                              const std::vector<TensorView>& destinations) const {
   const TensorInfo& slot = slots_[edit.slot];
-  const RegionMap& cut = cuts_[edit.slot];
+  const RegionMap& region_map = region_maps_[edit.slot];
   const int64_t size = size_of(slot.dtype);
   std::byte* to = destinations.empty() ? nullptr : destinations[edit.slot].data;
   if (!edit.is_delta) {
     if (to != nullptr) std::memcpy(to + edit.offset, edit.bytes.data(), edit.size);
-    return cut.sum(edit.bytes.data(), slot.dtype, edit.offset / size, edit.size / size);
+    return region_map.sum(edit.bytes.data(), slot.dtype, edit.offset / size, edit.size / size);
   }
   if (size < 2 && !edit.bytes.empty()) throw damaged_delta(slot);
   Cursor cursor(edit, is_reversed_);
-  const DigestSum sum = preview_delta(edit, cursor, base[edit.slot], cut, to);
+  const DigestSum sum = preview_delta(edit, cursor, base[edit.slot], region_map, to);
   if (cursor.is_damaged()) throw damaged_delta(slot);
   return sum;
 }

@@ -1,3 +1,4 @@
+// Checks that every byte of a version arrives exactly once.
 #pragma once
 
 #include <mutex>
@@ -7,10 +8,10 @@
 
 namespace weightsync::server_side {
 
-/// Which bytes of a version have come. Thread-safe.
+/// The byte ranges of a version that have arrived. Thread-safe.
 class ReceivedRanges {
  public:
-  /// `leaders` is as leaders_among gives them.
+  /// `leaders` comes from leaders_among. Only a slot that is its own leader receives data.
   ReceivedRanges(const Manifest& slots, std::vector<size_t> leaders)
       : slots_(slots), leaders_(std::move(leaders)), ranges_(slots.size()) {}
 
@@ -25,7 +26,7 @@ class ReceivedRanges {
   const Manifest& slots_;
   std::vector<size_t> leaders_;
   std::mutex mutex_;
-  std::vector<std::vector<std::pair<int64_t, int64_t>>> ranges_;  // of bytes, by slot
+  std::vector<std::vector<std::pair<int64_t, int64_t>>> ranges_;  // [begin, end) for each slot
 };
 
 }  // namespace weightsync::server_side

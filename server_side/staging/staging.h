@@ -1,4 +1,5 @@
-// One version on its way in: where its chunks go, and the proof that they all came and are right.
+// Staging of one incoming version: where its chunks go, and the check that they are complete and
+// correct.
 #pragma once
 
 #include <atomic>
@@ -9,39 +10,44 @@
 
 namespace weightsync::server_side {
 
-/// A verified version, where it waits for its commit.
+/// A verified version that waits for its commit.
 struct Staged {
   std::vector<SlotRange> slot_ranges;
-  std::shared_ptr<const void> keep;      // holds their memory, unless that is the slots'
-  std::shared_ptr<WeightBuffer> buffer;  // if they lie in one
-  std::vector<DigestSum> sums;           // of each slot
-  std::shared_ptr<Edits> edits;          // in place of portions
+  std::shared_ptr<const void> keep;      // keeps the ranges' memory alive, unless it is the slots'
+  std::shared_ptr<WeightBuffer> buffer;  // the buffer that holds the ranges, if there is one
+  std::vector<DigestSum> sums;           // for each slot
+  std::shared_ptr<Edits> edits;          // if set, used instead of `slot_ranges`
 };
 
 Error wrong_digest(const TensorInfo& tensor);
-/// The first slot whose sum does not give its digest, if any. An empty digest is not checked.
+/// Returns the first slot whose sum does not give its digest, or null. An empty digest is not
+/// checked.
 const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum>& sums,
                               const std::vector<std::string>& digests);
 
-/// Chunks are written to contiguous destinations, one for each slot, which may lie in an area. If
-/// there are none, the chunks are adopted where they lie.
+/// The sink for one version. It writes chunks to contiguous destinations, one for each slot, which
+/// may be in a WeightBuffer. With no destinations, it adopts the chunks: it uses them in the
+/// trainer's snapshot, without a copy.
+///
+/// The transport's threads call the Sink methods concurrently. One thread then calls `verify`,
+/// once.
 class Staging : public Sink {
  public:
   struct Destinations {
     std::vector<TensorView> views;
     std::shared_ptr<WeightBuffer> buffer;
-    std::vector<TensorView> base;  // of deltas, if any are to come
+    std::vector<TensorView> base;  // what deltas apply to; empty if none are expected
   };
 
   void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) final;
-  /// Unless a kind of staging takes these, they are refused.
+  /// Refuses chunks that are on a GPU, unless a subclass overrides it.
   gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                  const gpu::Event* ready) override;
   void settle(Deadline /*deadline*/) override {}
 
-  /// After the last chunk. Throws, naming the tensor, unless every byte of every slot came exactly
-  /// once and the memory that it lies in has these digests. That of a slice is empty, as only the
-  /// sum of all slices can be checked.
+  /// Call after the last chunk. Throws, naming the tensor, unless every byte of every slot arrived
+  /// exactly once and the staged memory has these digests. A slice's digest is empty, since only
+  /// the sum over all slices of a tensor can be checked.
   Staged verify(const std::vector<std::string>& digests);
 
   bool adopts() const { return to_.views.empty(); }
@@ -52,14 +58,15 @@ class Staging : public Sink {
   Staging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
       : slots_(slots), received_(slots, std::move(leaders)), to_(std::move(to)), edits_(slots) {}
 
-  /// Fills the slots that follow others, and sets all slots' sums.
+  /// Fills each slot that takes its leader's bytes, and sets the sums of all slots.
   virtual void complete(Staged& staged) = 0;
-  /// After a mismatch: whether it has found a way to try again.
+  /// Runs after a digest mismatch. Returns whether it has repaired something, so that a second
+  /// check is worthwhile.
   virtual bool recover(Staged& /*staged*/) { return false; }
 
-  /// Records the chunk, and returns its place.
+  /// Records the chunk as received, and returns the address to write it to.
   std::byte* destination_of(const Chunk& chunk);
-  /// For each slot that follows another, the leader's destination.
+  /// Returns, for each slot that takes its leader's bytes, a range over the leader's destination.
   std::vector<SlotRange> followers() const;
 
   const Manifest& slots() const { return slots_; }
@@ -79,14 +86,16 @@ class Staging : public Sink {
 
 using MakeEdits = std::function<std::shared_ptr<Edits>(std::deque<Edit> edits)>;
 
-std::unique_ptr<Staging> stage_on_host(const Manifest& slots, std::span<const RegionMap> cuts,
+std::unique_ptr<Staging> stage_on_host(const Manifest& slots,
+                                       std::span<const RegionMap> region_maps,
                                        std::vector<size_t> leaders, Staging::Destinations to);
-/// Writes nothing, and verifies what the edits would make of `base`.
+/// Returns a staging that writes nothing, and verifies the result that the edits would give on
+/// `base`.
 std::unique_ptr<Staging> stage_as_edits(const Manifest& slots, std::vector<size_t> leaders,
                                         std::vector<TensorView> base, MakeEdits make);
 /// For an engine with a GPU. A destination on the host must be pinned.
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, GpuOps& card, H2DCopier& copier,
-                                        GpuEdits::Workspace& room);
+                                        Staging::Destinations to, GpuOps& gpu_ops,
+                                        H2DCopier& copier, GpuEdits::Workspace& workspace);
 
 }  // namespace weightsync::server_side

@@ -4,7 +4,7 @@
 
 namespace weightsync::server_side {
 
-void require_whole(const std::string& fault) {
+void require_valid_weights(const std::string& fault) {
   if (fault.empty()) return;
   throw Error(Error::kEngine, cat("the engine's weights are not whole, as ", fault,
                                   ". The next version repairs them."));
@@ -14,30 +14,30 @@ Pin::~Pin() {
   gate_->release(thread_);
 }
 
-void Pin::require_whole() const {
-  server_side::require_whole(fault_);
+void Pin::require_valid_weights() const {
+  server_side::require_valid_weights(fault_);
 }
 
 std::unique_ptr<Pin> Gate::pin(Nesting nesting, Deadline deadline) {
-  std::unique_ptr<Pin> pin = pin_as_they_are(nesting, deadline);
-  if (pin) pin->require_whole();
+  std::unique_ptr<Pin> pin = pin_unchecked(nesting, deadline);
+  if (pin) pin->require_valid_weights();
   return pin;
 }
 
-std::unique_ptr<Pin> Gate::pin_as_they_are(Nesting nesting, Deadline deadline) {
+std::unique_ptr<Pin> Gate::pin_unchecked(Nesting nesting, Deadline deadline) {
   const std::thread::id thread = std::this_thread::get_id();
   std::unique_lock lock(mutex_);
-  while (hook_ != thread) {
+  while (hook_thread_ != thread) {
     const Clock::time_point now = Clock::now();
-    const bool is_held = now < held_until_;
+    const bool is_blocking = now < blocks_pins_until_;
     const bool nested =
         nesting == kNested ? !holders_.empty() : nesting == kByThread && holders_.contains(thread);
-    if (closed_ ? now >= invalid_at_ : nested || !is_held || taken_ < allowed_) {
-      if (++taken_ > allowed_) changed_.notify_all();
+    if (closed_ ? now >= invalid_at_ : nested || !is_blocking || pin_count_ < target_count_) {
+      if (++pin_count_ > target_count_) changed_.notify_all();
       break;
     }
     if (now >= deadline) return nullptr;
-    changed_.wait_until(lock, std::min(deadline, closed_ ? invalid_at_ : held_until_));
+    changed_.wait_until(lock, std::min(deadline, closed_ ? invalid_at_ : blocks_pins_until_));
   }
   holders_.insert(thread);
   return std::unique_ptr<Pin>(new Pin(shared_from_this(), version_, fault()));
@@ -52,12 +52,12 @@ void Gate::release(std::thread::id thread) {
 int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
   const Clock::time_point start = Clock::now();
   std::unique_lock lock(mutex_);
-  settle();
-  allowed_ = pins.value_or(0);
-  const auto has_passed = [&] { return pins && taken_ > *pins; };
-  const auto has_drained = [&] { return holders_.empty() && taken_ >= allowed_; };
+  settle_timer();
+  target_count_ = pins.value_or(0);
+  const auto has_passed = [&] { return pins && pin_count_ > *pins; };
+  const auto has_drained = [&] { return holders_.empty() && pin_count_ >= target_count_; };
   closed_ = interrupted_ = has_expired_ = false;
-  held_until_ = Deadline::max();
+  blocks_pins_until_ = Deadline::max();
   swap_waits_ = !has_passed();
   changed_.notify_all();
   const auto is_over = [&] { return has_passed() || has_drained() || interrupted_ || cancelled_; };
@@ -68,11 +68,11 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
     interrupted_ |= is_interrupted;
   }
   swap_waits_ = false;
-  const bool goes_on = (has_passed() || has_drained()) && !interrupted_ && !cancelled_;
-  closed_ = goes_on && !has_passed();
-  held_until_ = goes_on && has_passed() ? deadline : Deadline::min();
+  const bool has_succeeded = (has_passed() || has_drained()) && !interrupted_ && !cancelled_;
+  closed_ = has_succeeded && !has_passed();
+  blocks_pins_until_ = has_succeeded && has_passed() ? deadline : Deadline::min();
   changed_.notify_all();
-  if (goes_on) return taken_;
+  if (has_succeeded) return pin_count_;
   if (cancelled_) throw Error("the receiver was closed");
   if (interrupted_) throw Error("the update was called off");
   throw Error(cat("the swap gave up after ", static_cast<int>(seconds_since(start) * 10) / 10.0,
@@ -83,14 +83,14 @@ std::string Gate::why_not_closed() const {
   const char* remedy = ", or raise swap_timeout and the timeout of the publisher or the command";
   if (is_manual_) {
     return cat("waiting for the engine to call commit(). Call it ",
-               taken_ < allowed_ ? "as often on all workers" : "more often", remedy);
+               pin_count_ < target_count_ ? "as often on all workers" : "more often", remedy);
   }
   if (holders_.empty()) {
-    return cat("having taken ", taken_, " pin(s) where another worker has taken ", allowed_,
-               ". All workers must take the same pins");
+    return cat("having taken ", pin_count_, " pin(s) where another worker has taken ",
+               target_count_, ". All workers must take the same pins");
   }
   return cat("with ", holders_.size(), " pin(s) still open. Pin for less long", remedy,
-             allowed_ > 0
+             target_count_ > 0
                  ? ". Another worker may also have taken fewer pins, and left this one waiting"
                  : "");
 }
@@ -100,25 +100,25 @@ void Gate::install(const Version& version, const std::function<void()>& hook) {
     const std::lock_guard lock(mutex_);
     version_ = version;
     fault_.clear();
-    hook_ = std::this_thread::get_id();
+    hook_thread_ = std::this_thread::get_id();
   }
   hook();
   const std::lock_guard lock(mutex_);
-  hook_ = {};
+  hook_thread_ = {};
 }
 
 void Gate::open() {
   const std::lock_guard lock(mutex_);
-  settle();
+  settle_timer();
   closed_ = false;
-  held_until_ = Deadline::min();
+  blocks_pins_until_ = Deadline::min();
   changed_.notify_all();
 }
 
 void Gate::invalidate(const std::string& reason) {
   {
     const std::lock_guard lock(mutex_);
-    settle();
+    settle_timer();
     fault_ = reason;
     version_.reset();
   }
@@ -127,14 +127,14 @@ void Gate::invalidate(const std::string& reason) {
 
 void Gate::invalidate_at(Deadline deadline) {
   const std::lock_guard lock(mutex_);
-  settle();
+  settle_timer();
   invalid_at_ = deadline;
   changed_.notify_all();
 }
 
 void Gate::claim() {
   const std::lock_guard lock(mutex_);
-  settle();
+  settle_timer();
   if (has_expired_) throw Error("timed out, with the engine paused");
 }
 
@@ -154,7 +154,7 @@ std::string Gate::fault() const {
   return Clock::now() >= invalid_at_ ? "an update was never committed" : fault_;
 }
 
-void Gate::settle() {
+void Gate::settle_timer() {
   has_expired_ |= Clock::now() >= invalid_at_;
   fault_ = fault();
   if (!fault_.empty()) version_.reset();
@@ -169,7 +169,7 @@ Gate::State Gate::state() const {
 
 bool Gate::is_in_hook() const {
   const std::lock_guard lock(mutex_);
-  return hook_ == std::this_thread::get_id();
+  return hook_thread_ == std::this_thread::get_id();
 }
 
 }  // namespace weightsync::server_side

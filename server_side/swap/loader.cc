@@ -39,10 +39,10 @@ std::optional<WeightBuffer> LoaderSession::last_loaded(const Manifest& slots) co
 }
 
 void LoaderSession::stage(const Manifest& slots, const std::shared_ptr<WeightBuffer>& buffer,
-                          bool is_ours, const Json& notes) {
-  staged_ = is_ours ? BufferRef{buffer->memory, buffer->offsets} : BufferRef();
+                          bool is_own_buffer, const Json& notes) {
+  staged_ = is_own_buffer ? BufferRef{buffer->memory, buffer->offsets} : BufferRef();
   const auto token = std::make_shared<std::shared_ptr<WeightBuffer>>(buffer);
-  lent_ = token;
+  loader_reference_ = token;
   has_begun_ = true;
   loader_.stage(slots, {{token, buffer->memory.get()}, buffer->offsets, nullptr, buffer->file},
                 notes);
@@ -51,7 +51,7 @@ void LoaderSession::stage(const Manifest& slots, const std::shared_ptr<WeightBuf
 bool LoaderSession::load(int64_t step, Deadline deadline) {
   loaded_ = std::exchange(staged_, {});
   loader_.load(step, deadline);
-  return !lent_.expired();
+  return !loader_reference_.expired();
 }
 
 void LoaderSession::end() {

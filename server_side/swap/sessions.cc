@@ -4,24 +4,24 @@
 
 #include "sync/base/log.h"
 
-// Sessions are moved into locals and so destroyed after the lock is released, because they may hold
-// a framework's tensors.
+// Ended sessions are moved into local variables, so that they are destroyed after the lock is
+// released. They may hold a framework's tensors.
 namespace weightsync::server_side {
 namespace {
 
-constexpr size_t kMostWaiting = 8;  // of the offered sessions, and of the idle ones
+constexpr size_t kMostWaiting = 8;  // the limit for offered sessions, and again for idle ones
 constexpr size_t kMostFenced = 4096;
 
-std::shared_ptr<Session> cut_off(std::shared_ptr<Session>& session) {
+std::shared_ptr<Session> disconnect(std::shared_ptr<Session>& session) {
   if (session) session->data_receiver->abort();
   return std::exchange(session, nullptr);
 }
 
 template <typename Predicate>
-void cut_off_if(std::deque<std::shared_ptr<Session>>& sessions,
-                std::vector<std::shared_ptr<Session>>& ended, const Predicate& is_over) {
+void disconnect_if(std::deque<std::shared_ptr<Session>>& sessions,
+                   std::vector<std::shared_ptr<Session>>& ended, const Predicate& is_over) {
   for (std::shared_ptr<Session>& session : sessions) {
-    if (is_over(*session)) ended.push_back(cut_off(session));
+    if (is_over(*session)) ended.push_back(disconnect(session));
   }
   std::erase(sessions, nullptr);
 }
@@ -83,7 +83,7 @@ void Sessions::sweep() {
   const std::lock_guard lock(mutex_);
   std::erase_if(offered_,
                 [](const auto& session) { return session->offered_until < Clock::now(); });
-  cut_off_if(idle_, ended, [](const Session& each) { return !each.data_receiver->connected(); });
+  disconnect_if(idle_, ended, [](const Session& each) { return !each.data_receiver->connected(); });
 }
 
 std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadline) {
@@ -104,11 +104,11 @@ std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadl
   const auto is_over = [&](const Session& other) {
     return replaces(*session, other) || !other.data_receiver->connected();
   };
-  if (trainer_ && is_over(*trainer_)) ended.push_back(cut_off(trainer_));
-  cut_off_if(idle_, ended, is_over);
+  if (trainer_ && is_over(*trainer_)) ended.push_back(disconnect(trainer_));
+  disconnect_if(idle_, ended, is_over);
   idle_.push_back(session);
   if (idle_.size() > kMostWaiting) {  // its publisher connects again for its next version
-    ended.push_back(cut_off(idle_.front()));
+    ended.push_back(disconnect(idle_.front()));
     idle_.pop_front();
   }
   return session;
@@ -123,22 +123,23 @@ void Sessions::activate(const std::string& key) {
   std::vector<Shared> ended;
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find(idle_, key, &Session::key);
-  if (found == idle_.end()) return;  // the version's next step finds out whether it has ended
+  if (found == idle_.end()) return;  // if the session has ended, the update's next step reports it
   check((*found)->credentials);
   const Shared session = std::move(*found);
   idle_.erase(found);
-  ended.push_back(cut_off(push_));
+  ended.push_back(disconnect(push_));
   if (session->credentials.claims()) {
-    ended.push_back(cut_off(trainer_));
-    hand_to(session->credentials);
+    ended.push_back(disconnect(trainer_));
+    set_holder(session->credentials);
   }
   (session->credentials.is_push ? push_ : trainer_) = session;
 }
 
-void Sessions::hand_to(const Credentials& credentials) {
+void Sessions::set_holder(const Credentials& credentials) {
   double started = credentials.started;
   if (holder_.incarnation == credentials.incarnation) {
-    started = std::max(started, holder_.started);  // a translation is never too late
+    started = std::max(
+        started, holder_.started);  // a start time translated to this clock can only err early
   } else if (!holder_.incarnation.empty()) {
     fenced_.push_back(holder_.incarnation);
     if (fenced_.size() > kMostFenced) fenced_.pop_front();
@@ -152,8 +153,8 @@ void Sessions::take_over(const Credentials& credentials) {
   const std::lock_guard lock(mutex_);
   check(credentials);
   if (holder_.incarnation == credentials.incarnation) return;
-  ended = {cut_off(trainer_), cut_off(push_)};
-  hand_to(credentials);
+  ended = {disconnect(trainer_), disconnect(push_)};
+  set_holder(credentials);
 }
 
 void Sessions::leave(const std::string& incarnation, const std::string& run_id) {
@@ -205,9 +206,9 @@ bool Sessions::has(const std::string& key) const {
 void Sessions::end(const std::string& key) {
   std::vector<Shared> ended;
   const std::lock_guard lock(mutex_);
-  if (trainer_ && trainer_->key == key) ended.push_back(cut_off(trainer_));
-  if (push_ && push_->key == key) ended.push_back(cut_off(push_));
-  cut_off_if(idle_, ended, [&](const Session& each) { return each.key == key; });
+  if (trainer_ && trainer_->key == key) ended.push_back(disconnect(trainer_));
+  if (push_ && push_->key == key) ended.push_back(disconnect(push_));
+  disconnect_if(idle_, ended, [&](const Session& each) { return each.key == key; });
 }
 
 void Sessions::close() {
@@ -215,8 +216,8 @@ void Sessions::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   offered_.clear();
-  ended = {cut_off(trainer_), cut_off(push_)};
-  cut_off_if(idle_, ended, [](const Session& /*each*/) { return true; });
+  ended = {disconnect(trainer_), disconnect(push_)};
+  disconnect_if(idle_, ended, [](const Session& /*each*/) { return true; });
 }
 
 bool Sessions::is_holder_connected() const {
@@ -232,12 +233,12 @@ bool Sessions::has_live_trainer() const {
 }
 
 std::string_view Sessions::link_of(const std::string& sender) const {
-  const auto is_it = [&](const Shared& each) {
+  const auto is_its_link = [&](const Shared& each) {
     return is_connected(each) && !each->credentials.is_push && each->credentials.sender == sender;
   };
   const std::lock_guard lock(mutex_);
-  if (is_it(trainer_)) return "active";
-  return std::ranges::any_of(idle_, is_it) ? "idle" : "none";
+  if (is_its_link(trainer_)) return "active";
+  return std::ranges::any_of(idle_, is_its_link) ? "idle" : "none";
 }
 
 }  // namespace weightsync::server_side

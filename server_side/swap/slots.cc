@@ -29,28 +29,28 @@ void make_writable(const Manifest& slots, const std::vector<TensorView>& views) 
 }  // namespace
 
 Slots::Slots(const EngineModel& declared)
-    : manifest_(declared.holdings.tensors), host_(declared.host) {
+    : manifest_(declared.holdings.tensors), hooks_(declared.host) {
   require_inside(declared.holdings);
   for (size_t i = 0; i < manifest_.size(); ++i) {
     const Region& region = declared.holdings.regions[i];
-    cuts_.emplace_back(manifest_[i].shape, region);
+    region_maps_.emplace_back(manifest_[i].shape, region);
     are_whole_ = std::exchange(manifest_[i].shape, region.extents) == region.extents && are_whole_;
   }
   declared_ = manifest_;
-  if (host_.loader) return;
-  const std::vector<TensorView> views = host_.locate();
+  if (hooks_.loader) return;
+  const std::vector<TensorView> views = hooks_.locate();
   for (const TensorView& view : views) {
     if (!device_.is_gpu()) device_ = view.device;
   }
   check(views);
   if (declared.is_by_hand) make_writable(manifest_, views);
   if (!device_.is_gpu()) return;
-  gpu_.emplace(device_.index, cuts_);
+  gpu_.emplace(device_.index, region_maps_);
   copier_.emplace(device_.index);
 }
 
 std::vector<TensorView> Slots::locate() const {
-  if (host_.loader) return {};
+  if (hooks_.loader) return {};
   require_keepable(kept_);
   std::vector<TensorView> views = locate_all();
   for (const size_t i : kept_) {
@@ -61,27 +61,27 @@ std::vector<TensorView> Slots::locate() const {
 }
 
 std::vector<TensorView> Slots::locate_all() const {
-  std::vector<TensorView> views = host_.locate();
+  std::vector<TensorView> views = hooks_.locate();
   check(views);
   return views;
 }
 
-// A tensor may move while the others are being located.
+// Takes a hold both before and after, since a tensor may move while the others are being located.
 Slots::Held Slots::locate_held(bool with_kept) const {
   Held held;
-  if (host_.hold) held.holds[0] = host_.hold();
+  if (hooks_.hold) held.holds[0] = hooks_.hold();
   held.views = with_kept ? locate_all() : locate();
-  if (host_.hold) held.holds[1] = host_.hold();
+  if (hooks_.hold) held.holds[1] = hooks_.hold();
   return held;
 }
 
 bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
-  if (slots == kept_ && !host_.loader) return false;
+  if (slots == kept_ && !hooks_.loader) return false;
   manifest_ = declared_;
-  cuts_.erase(cuts_.begin() + std::ssize(declared_), cuts_.end());
+  region_maps_.erase(region_maps_.begin() + std::ssize(declared_), region_maps_.end());
   for (const TensorInfo& info : offered) {
     manifest_.push_back(info);
-    cuts_.emplace_back(info.shape, whole_of(info.shape));
+    region_maps_.emplace_back(info.shape, whole_of(info.shape));
   }
   kept_ = slots;
   for (const size_t i : kept_) manifest_.at(i).shape = {0};
@@ -89,11 +89,11 @@ bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
 }
 
 void Slots::require_keepable(const std::vector<size_t>& slots) const {
-  if (!host_.require_idle_adapter) return;
+  if (!hooks_.require_idle_adapter) return;
   const auto is_adapter = [](const TensorInfo& slot) { return slot.role == Role::kAdapter; };
   const auto kept =
       std::ranges::count_if(slots, [&](size_t i) { return is_adapter(declared_.at(i)); });
-  if (kept == std::ranges::count_if(declared_, is_adapter)) host_.require_idle_adapter();
+  if (kept == std::ranges::count_if(declared_, is_adapter)) hooks_.require_idle_adapter();
 }
 
 void Slots::check(const std::vector<TensorView>& views) const {
@@ -114,13 +114,13 @@ void Slots::check(const std::vector<TensorView>& views) const {
 }
 
 std::vector<DigestSum> Slots::sums() {
-  if (host_.loader)
+  if (hooks_.loader)
     throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
   return sums_of(locate_held(true).views);
 }
 
 std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
-  return gpu_ ? gpu_->sum(views, nullptr) : sum_tensors(views, cuts_);
+  return gpu_ ? gpu_->sum(views, nullptr) : sum_tensors(views, region_maps_);
 }
 
 WeightBuffer::Allocate Slots::allocator(bool for_model) const {
@@ -132,7 +132,7 @@ WeightBuffer::Allocate Slots::allocator(bool for_model) const {
 
 std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
                                               Staging::Destinations to) {
-  if (!gpu_) return stage_on_host(manifest_, cuts_, std::move(leaders), std::move(to));
+  if (!gpu_) return stage_on_host(manifest_, region_maps_, std::move(leaders), std::move(to));
   return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *gpu_, *copier_,
                         edit_workspace_);
 }
@@ -153,7 +153,7 @@ void Slots::require_editable(const std::vector<TensorView>& views) const {
 std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
                                             std::vector<TensorView> base) {
   const auto make = [this](std::deque<Edit> edits) -> std::shared_ptr<Edits> {
-    if (!gpu_) return std::make_shared<HostEdits>(manifest_, cuts_, std::move(edits));
+    if (!gpu_) return std::make_shared<HostEdits>(manifest_, region_maps_, std::move(edits));
     return std::make_shared<GpuEdits>(manifest_, edits, *gpu_, *copier_, edit_workspace_);
   };
   return stage_as_edits(manifest_, std::move(leaders), std::move(base), make);
@@ -168,7 +168,8 @@ std::vector<DigestSum> Slots::sums_after(Edits& edits) {
   return after;
 }
 
-// Waiting for the card before the first hash would break a graph that is captured under a pin.
+// Hashes the edits again, in the pause. Waiting for the GPU before the first hash instead would
+// break a CUDA graph that is being captured under a pin.
 void Slots::require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const {
   if (!gpu_) return;
   std::vector<DigestSum> now = staged.edits->preview(views);
@@ -191,7 +192,7 @@ void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
   cpu::parallel_for(threads, std::ssize(stretches), [&](int64_t i) {
     const auto [tensor, first, count] = stretches[i];
     const TensorView& view = views[tensor];
-    const std::byte* whole = staged.slot_ranges[tensor].data;  // on the host, each slot has one
+    const std::byte* whole = staged.slot_ranges[tensor].data;  // on the host, a slot has one range
     if (whole != view.data) view.write(first, count, whole + first * size_of(view.dtype));
   });
 }

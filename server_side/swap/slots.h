@@ -1,4 +1,4 @@
-// The engine's tensors, on whichever device they are. One thread at a time may use it.
+// One worker's slots (the engine's tensors, on the host or a GPU), and the hooks that reach them.
 #pragma once
 
 #include <functional>
@@ -14,89 +14,98 @@
 
 namespace weightsync::server_side {
 
-/// The framework that holds the engine's tensors. Its functions are called on our threads.
+/// Callbacks into the framework that holds the engine's tensors. They run on weightsync's threads.
 struct EngineHooks {
-  /// Where the slots are now.
+  /// Returns where the slots are now.
   std::function<std::vector<TensorView>()> locate;
-  /// Optional. Keeps alive the memory that the tensors last located have now.
+  /// Optional. Returns an object that keeps alive the current memory of the tensors last located.
   std::function<std::shared_ptr<void>()> hold;
-  /// For flips, and empty if it cannot flip: builds WeightBuffer::tensors, outside the pause.
+  /// For flips: builds WeightBuffer::tensors, outside the pause. Empty if the engine cannot flip.
   std::function<std::shared_ptr<void>(const WeightBuffer&)> prepare;
-  /// For flips: points the model at WeightBuffer::tensors. What it returns is dropped after the
-  /// pause, as freeing the old weights takes longer than the flip. It returns null, and changes
-  /// nothing, if the version must be copied in because something holds a view of a weight.
+  /// For flips: points the model at WeightBuffer::tensors. The result is destroyed after the pause,
+  /// because freeing the old weights takes longer than the flip. If something holds a view of a
+  /// weight, it changes nothing and returns null, and the version is copied in instead.
   std::function<std::shared_ptr<void>(const WeightBuffer&)> flip;
   /// Optional. Runs in the pause, once a version has been copied in, and tells the framework that
   /// its tensors have changed. A flip does that by itself.
   std::function<void()> after_write;
   /// Optional. Runs in the pause, on the new weights.
   std::function<void(int64_t step)> on_commit;
-  /// For a model with an adapter: throws if that would change what merged weights compute.
+  /// For a model with an adapter: throws if the adapter would change what merged weights compute.
   std::function<void()> require_idle_adapter;
-  /// If it is set, the slots have no memory, and of the functions above only `on_commit` is used.
+  /// If this is set, the slots have no memory, and `on_commit` is the only other hook in use.
   std::optional<Loader> loader;
 };
 
-/// What a framework says about the engine's model in one process.
+/// A framework's description of the engine's model in one process.
 struct EngineModel {
   SlotRegions holdings;
   EngineHooks host;
   LoadRules rules;
-  SwapMode swap = SwapMode::kCopy;  // unless the user chooses
-  /// Whether the user has placed the slots. They are then refused if they overlap in memory, and
-  /// copied out of any mapping that is read-only.
+  SwapMode swap = SwapMode::kCopy;  // the default, which the user may override
+  /// Whether the user chose the slots' addresses. Such slots are refused if they overlap in memory,
+  /// and are copied out of any read-only mapping.
   bool is_by_hand = false;
   SharedConfig config;
 };
 
+/// Locates, hashes and writes the slots. One thread at a time may use it.
 class Slots {
  public:
   /// Refuses slots that no version could fill.
   explicit Slots(const EngineModel& declared);
 
-  /// From now on, these slots count as empty, so that nothing writes them. Says if that is new.
-  /// For a loader, `offered` follow those that were declared.
+  /// Marks `slots` as kept: they count as empty from now on, so that nothing writes them. For a
+  /// loader, the `offered` tensors are appended to the declared ones. Returns whether the manifest
+  /// was rebuilt.
   bool keep(const std::vector<size_t>& slots, const Manifest& offered);
-  /// Any thread may call it. Refuses to keep the whole of an adapter that is not idle.
+  /// Refuses to keep all of an adapter's tensors unless the adapter is idle. Any thread may call
+  /// it.
   void require_keepable(const std::vector<size_t>& slots) const;
 
-  /// The manifest has the shapes of the regions. An engine that
-  /// began with a slot on a GPU has that device, and may keep any of its slots on the host.
+  /// The shapes in this manifest are those of the slices, not of the whole tensors.
   const Manifest& manifest() const { return manifest_; }
-  const EngineHooks& host() const { return host_; }
+  const EngineHooks& hooks() const { return hooks_; }
+  /// A GPU if any slot began on one. Such an engine may still keep any slot on the host.
   Device device() const { return device_; }
+  /// Whether every slot holds a whole tensor, rather than a slice.
   bool are_whole() const { return are_whole_; }
 
-  /// EngineHooks::locate, checked against the manifest.
+  /// Calls EngineHooks::locate, and checks the result against the manifest. Kept slots are empty.
   std::vector<TensorView> locate() const;
-  /// Likewise, with those that are kept.
+  /// Like `locate`, but includes the kept slots.
   std::vector<TensorView> locate_all() const;
-  /// For reading outside a pause: their memory stays, also if the engine moves its tensors.
+  /// Views for reading outside a pause. Their memory stays alive even if the engine moves its
+  /// tensors.
   struct Held {
     std::vector<TensorView> views;
     std::array<std::shared_ptr<void>, 2> holds;
   };
   Held locate_held(bool with_kept = false) const;
-  /// Hashes all slots anew, or a copy of them.
+  /// Hashes all slots, and returns their digest sums.
   std::vector<DigestSum> sums();
+  /// Hashes a copy of the slots.
   std::vector<DigestSum> sums_of(const std::vector<TensorView>& views);
 
-  /// Memory for a second copy. Unless the model is to compute on it, it may be on the host.
+  /// Returns an allocator for a second copy of the weights. It may fall back to host memory, unless
+  /// `for_model` says that the model will compute on the copy.
   WeightBuffer::Allocate allocator(bool for_model) const;
   std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Destinations to);
-  /// The first that is not on the engine's device, if any. Such a slot cannot take a delta.
+  /// Returns the first slot that is not on the engine's device, or null. Such a slot cannot take a
+  /// delta.
   const TensorInfo* first_offloaded(const std::vector<TensorView>& views) const;
   void require_editable(const std::vector<TensorView>& views) const;
   std::unique_ptr<Staging> begin_edits(std::vector<size_t> leaders, std::vector<TensorView> base);
-  /// What the slots' sums would be, with those that are kept.
+  /// Returns the sums that the slots would have after the edits, including the kept slots.
   std::vector<DigestSum> sums_after(Edits& edits);
-  /// On a GPU, writes that were queued before staged edits were verified may have run after.
+  /// Throws if the staged edits no longer give the verified sums. On a GPU, writes that the engine
+  /// had queued before the verification may have run after it.
   void require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const;
-  /// Frees what deltas were worked on in.
+  /// Frees the workspace for deltas.
   void release() { edit_workspace_ = {}; }
-  /// Work that was queued on a GPU under a pin may outlast the pin.
+  /// Waits for the engine's GPU work, since work that was queued under a pin may outlast the pin.
   void await_queued_work(Deadline deadline) const;
-  /// Skips each slot that the version lies in already.
+  /// Writes a staged version into the slots. Skips each slot that already is the version's memory.
   void write(const std::vector<TensorView>& views, const Staged& staged);
 
  private:
@@ -105,9 +114,9 @@ class Slots {
   Manifest declared_;
   std::vector<size_t> kept_;
   Manifest manifest_;
-  std::vector<RegionMap> cuts_;
+  std::vector<RegionMap> region_maps_;
   bool are_whole_ = true;
-  EngineHooks host_;
+  EngineHooks hooks_;
   Device device_;
   std::optional<GpuOps> gpu_;
   std::optional<H2DCopier> copier_;

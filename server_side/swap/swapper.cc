@@ -13,7 +13,8 @@ namespace {
 // In the order of the enum.
 constexpr std::array<std::string_view, 3> kModes{"flip", "copy", "in_place"};
 
-// Two slots with one source cannot both be served from its pages: that would tie them.
+// Whether every slot has its own source. Two slots cannot both be served from one source's pages,
+// since that would tie them.
 bool is_one_to_one(const std::vector<size_t>& leaders) {
   for (size_t i = 0; i < leaders.size(); ++i) {
     if (leaders[i] != i) return false;
@@ -42,11 +43,11 @@ SwapMode swap_mode_named(std::string_view name) {
 
 Swapper::Swapper(Slots& slots, SwapMode mode, Gate& gate)
     : slots_(slots), mode_(mode), gate_(gate) {
-  if (const std::optional<Loader>& loader = slots_.host().loader) {
+  if (const std::optional<Loader>& loader = slots_.hooks().loader) {
     if (mode_ != SwapMode::kCopy) throw Error("a loader has no swap mode but copy");
-    loading_.emplace(*loader);
+    loader_.emplace(*loader);
   }
-  if (mode_ == SwapMode::kFlip && (!slots_.host().flip || !slots_.are_whole()))
+  if (mode_ == SwapMode::kFlip && (!slots_.hooks().flip || !slots_.are_whole()))
     throw Error("a flip cannot move slots or slices. Use the swap mode copy or in_place");
   if (mode_ == SwapMode::kInPlace || slots_.device().is_gpu()) locate();
 }
@@ -65,46 +66,48 @@ std::vector<TensorView> Swapper::locate() const {
   return views;
 }
 
-// Overlap can be right: PEFT ties an adapter on a head to the transpose of the embeddings'.
-void Swapper::require_room(const std::vector<TensorView>& views, const Staged& staged) const {
+// Overlap can be legitimate: PEFT ties an adapter on the head to the transpose of the adapter on
+// the embeddings.
+void Swapper::require_writable(const std::vector<TensorView>& views, const Staged& staged) const {
   if (staged.edits) return slots_.require_editable(views);
   if (mode_ != SwapMode::kCopy) return;
   require_agreement(slots_.manifest(), views, [&](size_t i) { return staged.slot_ranges[i].data; });
 }
 
-void Swapper::follow(const Session& session) {
+void Swapper::use_session(const Session& session) {
   if (mode_ == SwapMode::kFlip && !session.kept_slots.empty())
     throw Error("a flip moves every tensor. To keep some, use the swap mode copy or in_place");
   if (slots_.keep(session.kept_slots, session.offered)) spare_.reset();
 }
 
-void Swapper::make_way() {
+void Swapper::drop_staged_and_previous() {
   next_.reset();
   previous_.reset();
   undo_.reset();
 }
 
-Staging::Destinations Swapper::second_copy() {
+Staging::Destinations Swapper::spare_destinations() {
   const Manifest& slots = slots_.manifest();
-  if (!loading_ && !spare_)
+  if (!loader_ && !spare_)
     spare_ = WeightBuffer::allocate(slots, slots_.allocator(mode_ == SwapMode::kFlip));
-  const std::shared_ptr<WeightBuffer> buffer = loading_ ? loading_->free_buffer(slots) : spare_;
+  const std::shared_ptr<WeightBuffer> buffer = loader_ ? loader_->free_buffer(slots) : spare_;
   return {buffer->views(slots), buffer};
 }
 
 void Swapper::receive(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
                       Deadline deadline) {
   if (mode_ == SwapMode::kInPlace) throw Error("an update in place needs its digests first");
-  make_way();
+  drop_staged_and_previous();
   std::vector<TensorView> views = locate();
   const bool flips = mode_ == SwapMode::kFlip;
-  // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
+  // Adopt the trainer's snapshot, with no copy, where possible. A flip on a GPU cannot, because
+  // nothing would keep the engine's writes out of the snapshot.
   const bool adopts = session.data_receiver->lends() && !rounds && slots_.are_whole() &&
-                      is_one_to_one(session.leaders) && (!loading_ || loading_->may_adopt()) &&
+                      is_one_to_one(session.leaders) && (!loader_ || loader_->may_adopt()) &&
                       !(flips && slots_.device().is_gpu());
   if (adopts) release();
-  std::unique_ptr<Staging> staging =
-      slots_.begin_staging(session.leaders, adopts ? Staging::Destinations() : second_copy());
+  std::unique_ptr<Staging> staging = slots_.begin_staging(
+      session.leaders, adopts ? Staging::Destinations() : spare_destinations());
   receive_all(session, sequence, rounds, *staging, deadline);
   next_ = {.version = {.incarnation = session.credentials.incarnation, .sequence = sequence},
            .staging = std::move(staging),
@@ -112,61 +115,67 @@ void Swapper::receive(const Session& session, uint64_t sequence, std::optional<s
            .located = std::move(views)};
 }
 
-std::vector<DigestSum> Swapper::stage(const Session& session, const IncomingVersion& announced,
+std::vector<DigestSum> Swapper::stage(const Session& session, const IncomingVersion& incoming,
                                       Deadline deadline) {
-  const Version& version = announced.version;
+  const Version& version = incoming.version;
   if (mode_ == SwapMode::kInPlace) {
-    stage_in_place(session, announced, deadline);
+    stage_in_place(session, incoming, deadline);
     return next_->staged.sums;
   }
   const bool was_received = next_ && next_->staging &&
                             next_->version.incarnation == version.incarnation &&
                             next_->version.sequence == version.sequence;
-  if (!was_received) receive(session, version.sequence, announced.rounds, deadline);
+  if (!was_received) receive(session, version.sequence, incoming.rounds, deadline);
   PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
-  next.staged = std::exchange(next.staging, nullptr)->verify(announced.digests);
-  require_room(next.located, next.staged);
-  make_ready(std::move(next), announced.notes);
+  next.staged = std::exchange(next.staging, nullptr)->verify(incoming.digests);
+  require_writable(next.located, next.staged);
+  make_ready(std::move(next), incoming.notes);
   return next_->staged.sums;
 }
 
 void Swapper::make_ready(PendingVersion next, const Json& notes) {
   const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
-  if (loading_) loading_->stage(slots_.manifest(), buffer, !next.adopted, notes);
+  if (loader_) loader_->stage(slots_.manifest(), buffer, !next.adopted, notes);
   if (mode_ == SwapMode::kFlip && !buffer->tensors)
-    buffer->tensors = slots_.host().prepare(*buffer);
+    buffer->tensors = slots_.hooks().prepare(*buffer);
   next_ = std::move(next);
 }
 
+// Steps:
+// 1. Find the base: the slots, or the version that a loader last got.
+// 2. Receive the delta. A compact delta is held as edits, which the commit applies to the slots.
+//    Otherwise the whole version is rebuilt in a second copy. With no usable base, the delta is
+//    received and discarded.
+// 3. Hash the result, and stage it only if it matches the digests.
 std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& session,
-                                                           const IncomingVersion& announced,
+                                                           const IncomingVersion& incoming,
                                                            Deadline deadline) {
   const Manifest& slots = slots_.manifest();
   const bool edits =
-      announced.kind == IncomingVersion::kCompactDelta && mode_ != SwapMode::kFlip && !loading_;
+      incoming.kind == IncomingVersion::kCompactDelta && mode_ != SwapMode::kFlip && !loader_;
   if (mode_ == SwapMode::kInPlace && !edits) throw Error("the engine cannot take such a delta");
-  make_way();
-  const std::optional<WeightBuffer> loaded = loading_ ? loading_->last_loaded(slots) : std::nullopt;
+  drop_staged_and_previous();
+  const std::optional<WeightBuffer> loaded = loader_ ? loader_->last_loaded(slots) : std::nullopt;
   const Slots::Held held = slots_.locate_held();
   std::vector<TensorView> base = loaded ? loaded->views(slots) : held.views;
   if (edits) slots_overlap_ = !overlaps_among(base).empty();
   const bool declines =
-      (loading_ && !loaded) || (edits && slots_overlap_) || slots_.first_offloaded(base) != nullptr;
+      (loader_ && !loaded) || (edits && slots_overlap_) || slots_.first_offloaded(base) != nullptr;
 
   std::unique_ptr<Staging> staging;
   if (edits || declines) {
     staging = slots_.begin_edits(session.leaders, std::move(base));
   } else {
-    Staging::Destinations to = second_copy();
+    Staging::Destinations to = spare_destinations();
     to.base = std::move(base);
     staging = slots_.begin_staging(session.leaders, std::move(to));
   }
-  session.data_receiver->receive(announced.version.sequence, *staging, deadline);
+  session.data_receiver->receive(incoming.version.sequence, *staging, deadline);
   if (declines) return std::nullopt;
   const Staged staged = staging->verify(std::vector<std::string>(slots.size()));
-  if (first_wrong(slots, staged.sums, announced.digests) == nullptr)
-    make_ready({.version = announced.version, .staged = staged}, announced.notes);
+  if (first_wrong(slots, staged.sums, incoming.digests) == nullptr)
+    make_ready({.version = incoming.version, .staged = staged}, incoming.notes);
   return staged.sums;
 }
 
@@ -178,7 +187,8 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
   if (!previous_) throw Error("the engine no longer holds the previous version");
   const Manifest& slots = slots_.manifest();
   locate();
-  if (previous_->file) {  // which its trainer is free to write again
+  // The previous version is in a trainer's snapshot, which the trainer may overwrite. Copy it.
+  if (previous_->file) {
     const std::shared_ptr<WeightBuffer> own = WeightBuffer::allocate(slots, slots_.allocator(true));
     for (size_t i = 0; i < slots.size(); ++i) {
       std::memcpy(own->memory->data() + own->offsets[i],
@@ -188,7 +198,7 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
     note_previous({});
   }
   spare_ = previous_;
-  if (!spare_->tensors) spare_->tensors = slots_.host().prepare(*spare_);
+  if (!spare_->tensors) spare_->tensors = slots_.hooks().prepare(*spare_);
   const std::vector<TensorView> views = spare_->views(slots);
   next_ = {.version = version,
            .staged = {whole_slot_ranges(views), spare_->memory, spare_, slots_.sums_of(views)}};
@@ -206,40 +216,41 @@ bool Swapper::is_previous_overwritten() const {
   return file && generation_of(*file) != previous_adopted_.generation;
 }
 
-// A slot that is strided, or off the engine's device, arrives in an area of only such slots.
-Staging::Destinations Swapper::places_within(const std::vector<TensorView>& views) {
+// Returns where an update in place receives each slot. A slot that is strided, or not on the
+// engine's device, goes to a spare buffer that has space for such slots only.
+Staging::Destinations Swapper::in_place_destinations(const std::vector<TensorView>& views) {
   Staging::Destinations to{views};
   std::vector<size_t> positions;
-  Manifest aside;
+  Manifest buffered;
   for (size_t i = 0; i < views.size(); ++i) {
     if (views[i].is_contiguous() && views[i].device == slots_.device()) continue;
     positions.push_back(i);
-    aside.push_back(slots_.manifest()[i]);
+    buffered.push_back(slots_.manifest()[i]);
   }
-  if (aside.empty()) return to;
-  if (std::exchange(aside_, positions) != positions) spare_.reset();
-  if (!spare_) spare_ = WeightBuffer::allocate(aside, slots_.allocator(false));
+  if (buffered.empty()) return to;
+  if (std::exchange(buffered_slots_, positions) != positions) spare_.reset();
+  if (!spare_) spare_ = WeightBuffer::allocate(buffered, slots_.allocator(false));
   to.buffer = spare_;
-  const std::vector<TensorView> places = spare_->views(aside);
+  const std::vector<TensorView> places = spare_->views(buffered);
   for (size_t i = 0; i < positions.size(); ++i) to.views[positions[i]] = places[i];
   return to;
 }
 
-void Swapper::stage_in_place(const Session& session, const IncomingVersion& announced,
+void Swapper::stage_in_place(const Session& session, const IncomingVersion& incoming,
                              Deadline deadline) {
   if (!pause_) throw Error("the update was called off");
-  make_way();
+  drop_staged_and_previous();
   const std::unique_ptr<Staging> staging =
-      slots_.begin_staging(session.leaders, places_within(pause_->views));
+      slots_.begin_staging(session.leaders, in_place_destinations(pause_->views));
   try {
-    receive_all(session, announced.version.sequence, announced.rounds, *staging, deadline);
+    receive_all(session, incoming.version.sequence, incoming.rounds, *staging, deadline);
   } catch (const std::exception&) {
-    has_touched_ |= staging->has_written();
+    may_have_written_ |= staging->has_written();
     throw;
   }
-  has_touched_ |= staging->has_written();
-  next_ = {.version = announced.version, .staged = staging->verify(announced.digests)};
-  gate_.invalidate_at(announced.commit_due);
+  may_have_written_ |= staging->has_written();
+  next_ = {.version = incoming.version, .staged = staging->verify(incoming.digests)};
+  gate_.invalidate_at(incoming.commit_due);
 }
 
 int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline) {
@@ -247,10 +258,10 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   const int64_t taken = gate_.close(pins, deadline);
   if (taken > pins.value_or(taken)) return taken;
   const Clock::time_point asked = Clock::now();
-  if (loading_) loading_->pause(in_flight, deadline);
+  if (loader_) loader_->pause(in_flight, deadline);
   PauseState pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
                    mode_ == SwapMode::kFlip ? std::vector<TensorView>() : locate()};
-  if (next_ && !next_->staging) require_room(pause.views, next_->staged);
+  if (next_ && !next_->staging) require_writable(pause.views, next_->staged);
   slots_.await_queued_work(deadline);
   if (next_ && next_->staged.edits) slots_.require_same_outcome(pause.views, next_->staged);
   pause_ = std::move(pause);
@@ -258,7 +269,7 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
 }
 
 bool Swapper::flip(PauseState& pause, const Staged& staged) {
-  pause.outgoing = slots_.host().flip(*staged.buffer);
+  pause.outgoing = slots_.hooks().flip(*staged.buffer);
   if (pause.outgoing) {
     std::swap(serving_, spare_);
     previous_ = std::exchange(latest_, staged.buffer);
@@ -267,12 +278,12 @@ bool Swapper::flip(PauseState& pause, const Staged& staged) {
         latest_adopted_, file ? AdoptedSnapshot{file, generation_of(*file)} : AdoptedSnapshot()));
     return true;
   }
-  has_touched_ = false;
+  may_have_written_ = false;
   pause.views = locate();
   require_agreement(slots_.manifest(), pause.views,
                     [&](size_t i) { return staged.slot_ranges[i].data; });
   give_up_served_buffer();
-  has_touched_ = true;
+  may_have_written_ = true;
   return false;
 }
 
@@ -292,17 +303,17 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
   if (!pause_ || !next_ || next_->staging || next_->version.id() != version.id())
     throw Error("the update was called off");
   gate_.claim();
-  // What the pause holds is freed after it.
+  // The version's memory moves into the pause state, so that it is freed after the pause.
   const PendingVersion& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
-  has_touched_ = true;
+  may_have_written_ = true;
   const bool has_flipped = mode_ == SwapMode::kFlip && flip(*pause_, next.staged);
   bool holds_memory = has_flipped;
-  if (loading_) {
-    holds_memory = loading_->load(version.step, deadline);
+  if (loader_) {
+    holds_memory = loader_->load(version.step, deadline);
   } else if (!has_flipped) {
     slots_.write(pause_->views, next.staged);
     undo_ = next.staged.edits;
-    if (slots_.host().after_write) slots_.host().after_write();
+    if (slots_.hooks().after_write) slots_.hooks().after_write();
   }
 
   const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
@@ -310,7 +321,7 @@ Swapper::Committed Swapper::commit(const Version& version, Deadline deadline) {
           .staged_on_host = buffer && buffer->memory->device() != slots_.device(),
           .holds_previous = has_flipped || undo_,
           .wants_full = slots_.first_offloaded(pause_->views) != nullptr || slots_overlap_ ||
-                        (loading_ && next.adopted),
+                        (loader_ && next.adopted),
           .hook_failure = install(next.version)};
 }
 
@@ -318,7 +329,7 @@ std::string Swapper::install(const Version& version) {
   std::string failure;
   gate_.install(version, [&] {
     try {
-      if (slots_.host().on_commit) slots_.host().on_commit(version.step);
+      if (slots_.hooks().on_commit) slots_.hooks().on_commit(version.step);
     } catch (const std::exception& error) {
       failure = cat("on_commit failed after the swap: ", error.what());
     } catch (...) {
@@ -331,21 +342,21 @@ std::string Swapper::install(const Version& version) {
 double Swapper::resume() {
   if (!pause_ || !pause_->committed) throw Error("the update was called off");
   gate_.claim();
-  if (loading_) loading_->end();
+  if (loader_) loader_->end();
   const PauseState pause = *std::exchange(pause_, std::nullopt);
   const double seconds = seconds_since(pause.start);
-  has_touched_ = false;
+  may_have_written_ = false;
   gate_.open();
   if (pause.committed->adopted) spare_.reset();
   return seconds;
 }
 
 void Swapper::abort_update(const std::string& reason, bool invalidates) {
-  std::exchange(has_touched_, false) || invalidates ? gate_.invalidate(reason) : gate_.open();
+  std::exchange(may_have_written_, false) || invalidates ? gate_.invalidate(reason) : gate_.open();
   next_.reset();
   pause_.reset();
   try {
-    if (loading_) loading_->end();
+    if (loader_) loader_->end();
   } catch (const std::exception& error) {
     gate_.invalidate(cat("it could not resume (", error.what(), ")"));
   }
@@ -372,7 +383,7 @@ void Swapper::release() {
   previous_.reset();
   spare_.reset();
   slots_.release();
-  if (loading_) loading_->release();
+  if (loader_) loader_->release();
 }
 
 }  // namespace weightsync::server_side

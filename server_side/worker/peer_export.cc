@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kMostOffers = 32;
 constexpr int64_t kBufferBytes = 8 << 20;
 
-// Brings a stretch of a tensor to the host, packed.
+// Reads a range of a tensor's elements into contiguous host memory.
 class Reader {
  public:
   std::span<const std::byte> read(const TensorView& view, int64_t first, int64_t count) {
@@ -47,7 +47,7 @@ Json PeerExport::offer(std::shared_ptr<Listener> listener) {
   return offer;
 }
 
-void PeerExport::recall() {
+void PeerExport::cancel() {
   const std::lock_guard lock(mutex_);
   if (const auto sending = sending_.lock()) sending->raise();
 }
@@ -59,11 +59,11 @@ void PeerExport::send(const std::string& key, const Manifest& tensors,
   if (found == offers_.end()) throw Error("no such loan was offered");
   const std::unique_ptr<KeyedAcceptor> acceptor = std::move(*found);
   offers_.erase(found);
-  const auto recalled = std::make_shared<Interrupt>();
-  sending_ = recalled;
+  const auto cancelled = std::make_shared<Interrupt>();
+  sending_ = cancelled;
   lock.unlock();
 
-  const Interrupt::Scope scope(recalled.get());
+  const Interrupt::Scope scope(cancelled.get());
   Socket socket = acceptor->accept(std::min(deadline, after(5)));
   Reader reader;
   for (size_t i = 0; i < views.size(); ++i) {
@@ -72,7 +72,7 @@ void PeerExport::send(const std::string& key, const Manifest& tensors,
       throw Error(cat(tensors[i].name(), " is strided on a GPU, so this engine cannot be a peer"));
     const int64_t most = kBufferBytes / size_of(view.dtype);
     for (int64_t done = 0; done < view.count(); done += most) {
-      if (recalled->is_raised()) throw Error("an update has come meanwhile; try again");
+      if (cancelled->is_raised()) throw Error("an update has come meanwhile; try again");
       socket.send({}, reader.read(view, done, std::min(most, view.count() - done)), deadline);
     }
   }

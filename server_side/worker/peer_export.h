@@ -1,4 +1,5 @@
-// Hands the served weights to a caller that brings another engine up to date. Thread-safe.
+// Sends the served weights to a caller that uses this engine as a peer, to bring another engine up
+// to date. Thread-safe.
 #pragma once
 
 #include <deque>
@@ -12,13 +13,13 @@ namespace weightsync::server_side {
 
 class PeerExport {
  public:
-  /// Returns the port to dial, and the key to open with.
+  /// Returns the port that the caller must dial, and the key that it must present.
   Json offer(std::shared_ptr<Listener> listener);
   /// Sends each tensor's elements, in row-major order, to whoever has dialled with that key.
   void send(const std::string& key, const Manifest& tensors, const std::vector<TensorView>& views,
             Deadline deadline);
   /// Fails the `send` in progress.
-  void recall();
+  void cancel();
 
  private:
   std::mutex mutex_;

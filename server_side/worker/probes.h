@@ -1,5 +1,5 @@
-// Lets a caller find out which of the engine's data paths it can reach, with no session. Its
-// listeners are there from the start, so a probe opens none.
+// Lets a caller test which of the engine's data paths it can reach, without a session. The
+// listeners exist from the start, so a probe opens no port.
 #pragma once
 
 #include <deque>
@@ -15,7 +15,7 @@ class Probes {
  public:
   explicit Probes(std::shared_ptr<Listener> tcp) : tcp_(std::move(tcp)) {}
 
-  /// Gives a key, the listener's port and a local socket's name, to be dialled.
+  /// Returns a key, and the TCP port and the local socket's name to dial with it.
   Json offer();
   /// Whether a connection with that key has come over TCP.
   bool has_arrived(const std::string& key, Deadline deadline);

@@ -57,21 +57,21 @@ Json Worker::answer(const std::string& call, const Json& body) {
   return (this->*calls().at(call))(body);
 }
 
-void Worker::cut_off() {
+void Worker::cancel_all() {
   sessions_.close();
-  peer_export_.recall();
+  peer_export_.cancel();
   gate_->cancel_swaps();
 }
 
 Json Worker::retire(const Json& /*body*/) {
-  cut_off();
+  cancel_all();
   return Json::object();
 }
 
 void Worker::close() {
-  cut_off();
-  const std::lock_guard lock(updating_);  // the step in progress has just been cut off
-  // Once all have paused, the others may swap without this one.
+  cancel_all();
+  const std::lock_guard lock(update_mutex_);  // the step in progress has just been cancelled
+  // Once all workers have paused, the others may swap without this one, so its weights are invalid.
   swapper_.abort_update("the receiver was closed during an update",
                         !options_.is_alone && gate_->state().closed);
 }
@@ -81,22 +81,24 @@ std::shared_ptr<Session> Worker::session_in(const Json& body) const {
 }
 
 std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
-  std::unique_lock lock(updating_, deadline);
+  std::unique_lock lock(update_mutex_, deadline);
   if (!lock) throw Error("another update is still in progress");
   return lock;
 }
 
+// Steps: take the lock, and refuse an attempt that was aborted or superseded. At the first call of
+// a new attempt, clear away the previous attempt, and then apply the session's settings once.
 std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
   auto lock = lock_by(deadline_in(body));
   const uint64_t attempt = body.at("attempt");
   if (attempt <= last_aborted_ || attempt < attempt_) throw Error("the update was called off");
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.abort_update("an update was never committed", gate_->state().closed);
-    follows_session_ = false;
+    uses_session_ = false;
   }
   // A rollback has no session, or gets one only after its pause.
-  if (body.contains("session") && !std::exchange(follows_session_, true))
-    swapper_.follow(*session_in(body));
+  if (body.contains("session") && !std::exchange(uses_session_, true))
+    swapper_.use_session(*session_in(body));
   return lock;
 }
 
@@ -166,17 +168,17 @@ Json Worker::receive(const Json& body) {
 Json Worker::stage(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
-  IncomingVersion announced{version_in(body), body.at("digests"), std::nullopt,
-                            body.value("notes", Json()), commit_due(body, deadline)};
-  if (body.contains("rounds")) announced.rounds = body["rounds"].get<size_t>();
+  IncomingVersion incoming{version_in(body), body.at("digests"), std::nullopt,
+                           body.value("notes", Json()), commit_due(body, deadline)};
+  if (body.contains("rounds")) incoming.rounds = body["rounds"].get<size_t>();
   if (body.contains("compact")) {
-    announced.kind =
+    incoming.kind =
         body["compact"].get<bool>() ? IncomingVersion::kCompactDelta : IncomingVersion::kDelta;
-    const auto sums = swapper_.stage_delta(*session_in(body), announced, deadline);
+    const auto sums = swapper_.stage_delta(*session_in(body), incoming, deadline);
     return sums ? sums_json(*sums) : Json::object();
   }
-  const auto sums = swapper_.stage(*session_in(body), announced, deadline);
-  await_coordinator(announced.commit_due);
+  const auto sums = swapper_.stage(*session_in(body), incoming, deadline);
+  await_coordinator(incoming.commit_due);
   return sums_json(sums);
 }
 
@@ -203,7 +205,8 @@ Json Worker::pause(const Json& body) {
   }
 }
 
-// These two need no session, which could end on some workers when others have swapped.
+// `swap_in` and `resume` do not check the session. It could end on some workers after others have
+// swapped.
 Json Worker::swap_in(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = begin_step(body);
@@ -226,7 +229,8 @@ Json Worker::resume(const Json& body) {
   return {{"pause_seconds", swapper_.resume()}};
 }
 
-// The lead does not wait for it, but it must not be lost behind a step that is slow to end.
+// The coordinator does not wait long for this call, but the abort must not be lost behind a slow
+// step. So the attempt is marked as aborted first, and the wait for the lock is long.
 Json Worker::abort_update(const Json& body) {
   const uint64_t attempt = body.at("attempt");
   for (uint64_t known = last_aborted_; known < attempt;) {
@@ -278,7 +282,7 @@ Json Worker::lend(const Json& /*body*/) {
 Json Worker::send(const Json& body) {
   const Deadline deadline = deadline_in(body);
   const auto lock = lock_by(deadline);
-  require_whole(fault());
+  require_valid_weights(fault());
   const auto without = body.value("without", std::set<size_t>());
   const std::vector<TensorView> all = slots_.locate_all();
   Manifest tensors;
@@ -295,9 +299,9 @@ Json Worker::send(const Json& body) {
 Json Worker::hash(const Json& body) {
   const auto lock = lock_by(deadline_in(body));
   const Gate::State gate = gate_->state();
-  // No update has touched what is kept.
+  // No update writes the kept slots, so they can be hashed in any state.
   if (body.contains("kept_only")) return sums_json(slots_.sums());
-  require_whole(gate.fault);
+  require_valid_weights(gate.fault);
   if (gate.closed) throw Error("an update is in progress; try again");
   return sums_json(slots_.sums());
 }

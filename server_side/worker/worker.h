@@ -1,4 +1,4 @@
-// One process's part of an engine. It takes each step of an update when the lead says so.
+// One process's part of an engine.
 #pragma once
 
 #include <atomic>
@@ -12,18 +12,29 @@
 
 namespace weightsync::server_side {
 
-/// How long past a call's deadline a paused worker waits to hear what became of the update.
+/// How long after a call's deadline a paused worker still waits for the coordinator's next call.
 constexpr std::chrono::seconds kGrace(5);
 
+/// Runs each step of an update when the coordinator calls it: `receive` (optional), `stage`,
+/// `pause`, `swap` and `resume`, or `abort_update`. Swapper holds the state of the update.
+///
+/// Threads: calls arrive concurrently, directly from the coordinator on worker 0 and over HTTP on
+/// the other workers. `update_mutex_` lets one call at a time use `swapper_` and `slots_`.
+///
+/// Invariants:
+/// - Every step carries the coordinator's attempt number. A step of an aborted or older attempt is
+///   refused.
+/// - A paused worker whose coordinator goes silent marks its weights invalid, because the other
+///   workers may have swapped.
 class Worker final : public Service {
  public:
   struct Options {
     SwapMode swap = SwapMode::kCopy;
-    bool is_alone = true;
+    bool is_alone = true;   // whether this is the engine's only worker
     std::string data_host;  // where transports listen
-    /// 0 picks a port. With none, each session opens its own.
+    /// 0 picks a free port. If it is unset, each session opens its own port.
     std::optional<int> data_port;
-    std::shared_ptr<const Certificate> certificate;  // with which the data ports encrypt
+    std::shared_ptr<const Certificate> certificate;  // if set, the data ports use TLS
   };
   Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options);
 
@@ -34,12 +45,12 @@ class Worker final : public Service {
   bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override { return gate_->state().fault; }
 
-  bool has_loader() const { return slots_.host().loader.has_value(); }
+  bool has_loader() const { return slots_.hooks().loader.has_value(); }
   void take_over(const Credentials& credentials) { sessions_.take_over(credentials); }
   bool is_previous_overwritten() const { return swapper_.is_previous_overwritten(); }
-  /// Ends a `send` to a peer, which would keep an update waiting.
-  void cancel_peer_export() { peer_export_.recall(); }
-  /// As Swapper::load_with.
+  /// Cancels a `send` to a peer, which would keep an update waiting.
+  void cancel_peer_export() { peer_export_.cancel(); }
+  /// See Swapper::load_with.
   double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
 
   /// Fails the step in progress, waits for it, and refuses later updates.
@@ -50,6 +61,7 @@ class Worker final : public Service {
   static const std::map<std::string, Call>& calls();
   Json answer(const std::string& call, const Json& body) override;
 
+  /// The calls that the coordinator makes.
   Json status(const Json& body);
   Json open(const Json& body);
   Json accept(const Json& body);
@@ -71,30 +83,33 @@ class Worker final : public Service {
   Json send(const Json& body);
   Json probe(const Json& body);
 
-  void cut_off();
+  /// Ends all sessions, and fails any transfer or swap that is waiting.
+  void cancel_all();
   std::shared_ptr<Session> session_in(const Json& body) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
-  /// Refuses a step of an update that is over: after a stall, calls run in any order.
+  /// Takes the lock for one step. Refuses a step of an update that is over, since after a stall
+  /// calls may run in any order.
   std::unique_lock<std::timed_mutex> begin_step(const Json& body);
-  /// Its word is due by then, or the weights count as spoilt.
+  /// If the worker is paused and the coordinator is silent past this deadline (plus kGrace), the
+  /// weights are marked invalid.
   void await_coordinator(Deadline deadline);
 
   Slots slots_;
   const Options options_;
   const std::shared_ptr<Gate> gate_;
-  std::shared_ptr<Listener> data_listener_;  // unless the receiver does not listen
-  std::optional<Probes> probes_;             // likewise
+  std::shared_ptr<Listener> data_listener_;  // null if the receiver does not listen
+  std::optional<Probes> probes_;             // empty if the receiver does not listen
   Sessions sessions_;
   PeerExport peer_export_;
 
-  std::atomic<uint64_t> last_aborted_ = 0;  // the lead numbers its attempts
-  std::timed_mutex updating_;
+  std::atomic<uint64_t> last_aborted_ = 0;  // the highest attempt number that was aborted
+  std::timed_mutex update_mutex_;
   std::atomic<uint64_t> attempt_ = 0;
-  bool follows_session_ = false;  // in this attempt
+  bool uses_session_ = false;  // whether this attempt has called Swapper::use_session
   Swapper swapper_;
 };
 
-/// Of the answers to `stage` and `hash`.
+/// Parses the digest sums in a worker's answer to `stage` or `hash`.
 std::vector<DigestSum> sums_in(const Json& answer);
 
 }  // namespace weightsync::server_side
