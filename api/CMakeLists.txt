@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 add_library(weightsync_api OBJECT placed.cc receiver.cc)
 target_link_libraries(weightsync_api PUBLIC weightsync_server_side)
 
-# Each library holds the whole core, and shows only what include/ declares.
+# Each shared library contains the whole core, and exports only what include/ declares.
 function(weightsync_shared name file)
   set(target weightsync_shared_${name})
   add_library(${target} SHARED ${ARGN})
@@ -19,7 +19,7 @@ function(weightsync_shared name file)
   install(TARGETS ${target} EXPORT weightsync ${component})
 endfunction()
 
-# A wheel leaves these out.
+# A wheel leaves out the C++ libraries and headers.
 set(component COMPONENT cpp)
 if(SKBUILD)
   list(APPEND component EXCLUDE_FROM_ALL)

@@ -29,14 +29,14 @@ Placed::Placed(const std::vector<Slot>& slots) {
     const Region region = slot.region.value_or(whole_of(slot.shape));
     const TensorView view = view_of(slot, region);
     const auto [begin, end] = by_address.equal_range(slot.address);
-    const auto twin = std::find_if(begin, end, [&](const auto& entry) {
+    const auto tied = std::find_if(begin, end, [&](const auto& entry) {
       const size_t i = entry.second;
       return views[i] == view && holdings.regions[i] == region &&
              holdings.tensors[i].shape == slot.shape;
     });
-    positions.push_back(twin != end ? twin->second : views.size());
-    if (twin != end) {
-      holdings.tensors[twin->second].names.push_back(slot.name);
+    positions.push_back(tied != end ? tied->second : views.size());
+    if (tied != end) {
+      holdings.tensors[tied->second].names.push_back(slot.name);
       continue;
     }
     if (view.count() > 0) by_address.emplace(slot.address, views.size());

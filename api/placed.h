@@ -1,3 +1,4 @@
+// Converts the public API's slots to the core's types.
 #pragma once
 
 #include "server_side/memory/shard_layout.h"
@@ -5,13 +6,14 @@
 
 namespace weightsync {
 
-/// A user's slots as the core takes them. Those that differ only in name are tied, and become one.
+/// A user's slots in the core's types. Slots that differ only in name are tied tensors, and become
+/// one slot with several names.
 struct Placed {
   explicit Placed(const std::vector<Slot>& slots);
 
   server_side::SlotRegions holdings;
   std::vector<TensorView> views;
-  std::vector<size_t> positions;  // in the two above, of each slot that was given
+  std::vector<size_t> positions;  // for each given slot, its index in the two members above
 };
 
 }  // namespace weightsync

@@ -31,43 +31,45 @@ Range range_of(const Shard& shard, const TensorView& view, const std::string& na
   return {stripes[0].index, count};
 }
 
-// The device with most of the model, to which the rest is copied.
-at::Device home_of(const std::vector<Entry>& entries) {
-  std::optional<at::Device> card;
-  int64_t coordinator = 0;  // of the card over the CPU
+// Returns the device that holds most of the model. Other tensors are copied there.
+at::Device main_device_of(const std::vector<Entry>& entries) {
+  std::optional<at::Device> gpu_device;
+  int64_t gpu_surplus = 0;  // elements on the GPU, minus those on the CPU
   for (const Entry& entry : entries) {
     const at::Device device = entry.tensor.device();
     if (entry.tensor.numel() == 0 && !device.is_cuda()) continue;
     const int64_t count =
         entry.shard != nullptr ? element_count(entry.shard->shape) : entry.tensor.numel();
-    coordinator += device.is_cuda() ? count : -count;
-    if (device.is_cuda() && card.value_or(device) != device) {
-      throw Error(cat(entry.name, " is on ", device, ", and other tensors on ", *card,
+    gpu_surplus += device.is_cuda() ? count : -count;
+    if (device.is_cuda() && gpu_device.value_or(device) != device) {
+      throw Error(cat(entry.name, " is on ", device, ", and other tensors on ", *gpu_device,
                       ". Each rank must keep its part of the model on one GPU"));
     }
-    if (device.is_cuda()) card = device;
+    if (device.is_cuda()) gpu_device = device;
   }
-  return coordinator > 0 ? *card : at::Device(at::kCPU);
+  return gpu_surplus > 0 ? *gpu_device : at::Device(at::kCPU);
 }
 
-LocalTensor hold(const Found& found, at::Device home, std::vector<at::Tensor>& alive) {
+LocalTensor local_tensor_of(const FoundTensor& found, at::Device main_device,
+                            std::vector<at::Tensor>& alive) {
   TensorView view = view_of(found.tensor, found.name);
   alive.push_back(found.tensor);
-  if (found.tensor.device() != home || (home.is_cuda() && !view.is_contiguous())) {
-    alive.push_back(found.tensor.detach().to(home).contiguous());
+  if (found.tensor.device() != main_device || (main_device.is_cuda() && !view.is_contiguous())) {
+    alive.push_back(found.tensor.detach().to(main_device).contiguous());
     view = view_of(alive.back(), found.name);
   }
-  LocalTensor holding{.info = {{found.name}, view.shape, view.dtype, found.role},
-                      .replicas_agree = found.role == Role::kParameter,
-                      .view = view};
-  if (found.shard == nullptr) return holding;
-  holding.info.shape = found.shard->shape;
-  holding.sharding.stated = range_of(*found.shard, view, found.name);
-  return holding;
+  LocalTensor local{.info = {{found.name}, view.shape, view.dtype, found.role},
+                    .replicas_agree = found.role == Role::kParameter,
+                    .view = view};
+  if (found.shard == nullptr) return local;
+  local.info.shape = found.shard->shape;
+  local.sharding.stated = range_of(*found.shard, view, found.name);
+  return local;
 }
 
-// The same on all ranks, also where a shard is empty and has no address.
-bool is_same(const Found& a, const Found& b) {
+// Whether both names refer to one tensor. The answer is the same on all ranks, even where a shard
+// is empty and has no address.
+bool is_same(const FoundTensor& a, const FoundTensor& b) {
   if (a.shard == nullptr && b.shard == nullptr) {
     return a.tensor.is_same(b.tensor) ||
            (a.tensor.numel() > 0 && view_of(a.tensor, a.name) == view_of(b.tensor, b.name));
@@ -90,26 +92,28 @@ bool are_tied(const Entry& a, const Entry& b) {
 trainer_side::Model describe(const Model& model, std::vector<at::Tensor>& alive) {
   const std::vector<Entry> entries = walk(model);
   for (const auto& [name, shard] : model.shards) require_possible(shard.shape, name);
-  const at::Device home = home_of(entries);
+  const at::Device main_device = main_device_of(entries);
   trainer_side::Model described;
   std::multimap<const void*, std::pair<const Entry*, size_t>> by_address;
   for (const Entry& entry : entries) {
     const void* address = view_of(entry.tensor, entry.name).data;
     const auto [begin, end] = by_address.equal_range(address);
-    const auto twin = std::find_if(
+    const auto tied = std::find_if(
         begin, end, [&](const auto& other) { return are_tied(*other.second.first, entry); });
-    if (twin != end) {
-      described.tensors[twin->second.second].info.names.push_back(entry.name);
+    if (tied != end) {
+      described.tensors[tied->second.second].info.names.push_back(entry.name);
       continue;
     }
     by_address.emplace(address, std::pair(&entry, described.tensors.size()));
-    ModelTensor& tensor = described.tensors.emplace_back(ModelTensor{hold(entry, home, alive)});
+    ModelTensor& tensor =
+        described.tensors.emplace_back(ModelTensor{local_tensor_of(entry, main_device, alive)});
     if (entry.lora == nullptr) continue;
-    tensor.adapters = {{hold(entry.a, home, alive), hold(entry.b, home, alive),
-                        entry.lora->transposed, *entry.lora->scale}};
+    tensor.adapters = {{local_tensor_of(entry.a, main_device, alive),
+                        local_tensor_of(entry.b, main_device, alive), entry.lora->transposed,
+                        *entry.lora->scale}};
   }
-  if (!home.is_cuda()) return described;
-  described.device = {Device::kCuda, home.index()};
+  if (!main_device.is_cuda()) return described;
+  described.device = {Device::kCuda, main_device.index()};
   described.stream = current_stream(described.device.index);
   return described;
 }

@@ -1,3 +1,4 @@
+// Describes a LibTorch trainer's model to the core.
 #pragma once
 
 #include "trainer_side/model/model.h"
@@ -5,8 +6,8 @@
 
 namespace weightsync::libtorch {
 
-/// Which pieces of which tensors this rank holds. The core has only their addresses, so `alive`
-/// takes the tensors, and must be kept during the call.
+/// Returns this rank's shards of the model's tensors. The result holds only addresses, so the
+/// tensors are appended to `alive`, which must be kept for as long as the core uses the result.
 trainer_side::Model describe(const Model& model, std::vector<at::Tensor>& alive);
 
 }  // namespace weightsync::libtorch

@@ -28,14 +28,15 @@ at::Tensor allocate(size_t size, at::Device device) {
   return at::empty({static_cast<int64_t>(size)}, at::TensorOptions(at::kByte).device(device));
 }
 
-// The core's memory is never lent: a collective that has timed out may still write.
+// Runs the core's collectives on c10d. They use copies rather than the core's own memory, because a
+// collective that has timed out may still write to its buffers.
 class C10dGroup final : public trainer_side::Group {
  public:
-  /// One of the two may be null.
-  C10dGroup(const Backend& cpu, const Backend& cuda, double timeout, at::Device card)
+  /// Either `cpu` or `cuda` may be null.
+  C10dGroup(const Backend& cpu, const Backend& cuda, double timeout, at::Device gpu_device)
       : Group((cpu ? cpu : cuda)->getRank(), (cpu ? cpu : cuda)->getSize()),
         control_(cpu ? cpu : cuda),
-        control_device_(cpu ? at::kCPU : cuda->getBoundDeviceId().value_or(card)),
+        control_device_(cpu ? at::kCPU : cuda->getBoundDeviceId().value_or(gpu_device)),
         cuda_(cuda),
         timeout_(timeout) {}
 
@@ -44,7 +45,7 @@ class C10dGroup final : public trainer_side::Group {
     run([&] {
       const at::Tensor gathered = allocate(all.size(), control_device_);
       gather(control_, gathered, allocate(mine.size(), control_device_).copy_(bytes_of(mine)))
-          ->wait(patience());
+          ->wait(timeout_ms());
       bytes_of(all).copy_(gathered);
     });
   }
@@ -55,7 +56,7 @@ class C10dGroup final : public trainer_side::Group {
       const at::Tensor total =
           allocate(values.size_bytes(), control_device_).copy_(bytes_of(values));
       std::vector<at::Tensor> tensors{total.view(at::kLong)};
-      control_->allreduce(tensors)->wait(patience());
+      control_->allreduce(tensors)->wait(timeout_ms());
       bytes_of(values).copy_(total);
     });
   }
@@ -64,19 +65,20 @@ class C10dGroup final : public trainer_side::Group {
 
   std::byte* gpu_buffer(int device, size_t size) override {
     if (!cuda_) throw Error("the process group has no backend for CUDA tensors");
-    room_ = in_torch(
+    gpu_buffer_ = in_torch(
         [&] { return allocate(size, {at::kCUDA, static_cast<c10::DeviceIndex>(device)}); });
-    return static_cast<std::byte*>(room_.data_ptr());
+    return static_cast<std::byte*>(gpu_buffer_.data_ptr());
   }
 
   void all_gather_on_gpu(size_t at, size_t size) override {
     const auto part = [&](size_t first, size_t length) {
-      return room_.narrow(0, static_cast<int64_t>(first), static_cast<int64_t>(length));
+      return gpu_buffer_.narrow(0, static_cast<int64_t>(first), static_cast<int64_t>(length));
     };
     run([&] {
       const auto work = gather(cuda_, part(0, size * this->size()), part(at, size));
-      // With no timeout, NCCL makes only the stream wait, and the core has a deadline for that.
-      is_nccl(cuda_) ? work->wait() : work->wait(patience());
+      // Without a timeout, NCCL's wait blocks only the stream, and the core waits for the stream
+      // with a deadline of its own.
+      is_nccl(cuda_) ? work->wait() : work->wait(timeout_ms());
     });
   }
 
@@ -88,7 +90,7 @@ class C10dGroup final : public trainer_side::Group {
     return backend->allgather(outputs, inputs);
   }
 
-  std::chrono::milliseconds patience() const {
+  std::chrono::milliseconds timeout_ms() const {
     return std::chrono::milliseconds(static_cast<int64_t>(timeout_ * 1000));
   }
 
@@ -106,13 +108,14 @@ class C10dGroup final : public trainer_side::Group {
   at::Device control_device_;
   Backend cuda_;
   double timeout_;
-  at::Tensor room_;
+  at::Tensor gpu_buffer_;
 };
 
 }  // namespace
 
 std::shared_ptr<trainer_side::Group> group_for(
-    const c10::intrusive_ptr<torch::CustomClassHolder>& group, double timeout, at::Device card) {
+    const c10::intrusive_ptr<torch::CustomClassHolder>& group, double timeout,
+    at::Device gpu_device) {
   if (!group) return std::make_shared<trainer_side::SingleRankGroup>();
   Backend cpu;
   Backend cuda;
@@ -129,7 +132,7 @@ std::shared_ptr<trainer_side::Group> group_for(
     throw Error(
         "group must be a c10d::Backend, or a c10d::ProcessGroup with one for the CPU or CUDA");
   if ((cpu ? cpu : cuda)->getSize() == 1) return std::make_shared<trainer_side::SingleRankGroup>();
-  return std::make_shared<C10dGroup>(cpu, cuda, timeout, card);
+  return std::make_shared<C10dGroup>(cpu, cuda, timeout, gpu_device);
 }
 
 }  // namespace weightsync::libtorch

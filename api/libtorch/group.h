@@ -1,3 +1,4 @@
+// Adapts a c10d process group to the core's Group.
 #pragma once
 
 #include "trainer_side/collective/group.h"
@@ -5,8 +6,9 @@
 
 namespace weightsync::libtorch {
 
-/// `timeout` is for each collective. A group that has only NCCL runs them on `card`.
+/// `timeout` applies to each collective. A group that has only NCCL runs them on `gpu_device`.
 std::shared_ptr<trainer_side::Group> group_for(
-    const c10::intrusive_ptr<torch::CustomClassHolder>& group, double timeout, at::Device card);
+    const c10::intrusive_ptr<torch::CustomClassHolder>& group, double timeout,
+    at::Device gpu_device);
 
 }  // namespace weightsync::libtorch

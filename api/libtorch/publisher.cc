@@ -46,7 +46,7 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
           .connect_timeout = connect_timeout};
 }
 
-// Also for a model that is about to be refused.
+// Returns the model's GPU. It does not throw for a bad model, which is refused later.
 at::Device gpu_of(const std::function<Model()>& model) {
   try {
     for (const Entry& entry : walk(model())) {
@@ -60,18 +60,22 @@ at::Device gpu_of(const std::function<Model()>& model) {
 
 }  // namespace
 
-// A fault is thrown where the model is described, as from there it reaches all ranks.
+// An error in the arguments is held back and thrown while the model is described, because from
+// there it reaches all ranks.
 class Publisher::Core {
  public:
   Core(std::function<Model()> model, const PublisherOptions& given) : model_(std::move(model)) {
     trainer_side::PublisherOptions options;
     const auto fault = trainer_side::failure_of([&] { options = core_options(given); });
-    const double patience = options.timeout + options.connect_timeout + trainer_side::kGraceSeconds;
+    const double collective_timeout =
+        options.timeout + options.connect_timeout + trainer_side::kGraceSeconds;
     const Call call(*this, fault);
-    publisher.emplace(group_for(given.group, patience, gpu_of(model_)), std::cref(call), options);
+    publisher.emplace(group_for(given.group, collective_timeout, gpu_of(model_)), std::cref(call),
+                      options);
   }
 
-  /// It describes the model, and keeps the tensors whose addresses it gave.
+  /// One call of the publisher. It holds the lock, describes the model when the core asks, and
+  /// keeps alive the tensors whose addresses it has passed on.
   class Call {
    public:
     Call(Core& core, std::optional<Error> fault)
@@ -143,7 +147,7 @@ void Publisher::close() {
   core_->publisher->close(true);
 }
 
-// The work has deadlines of its own.
+// Needs no timeout, since the work has deadlines of its own.
 Report Update::wait(Until until) const {
   return wait_for(std::numeric_limits<double>::infinity(), until).value();
 }

@@ -28,19 +28,20 @@ std::vector<Slot> slots_of(const std::vector<Entry>& entries) {
   return slots;
 }
 
-// Walks the model anew at each call, so as never to fill tensors that it no longer has.
+// Implements EngineHooks for a LibTorch model. It walks the model again at each call, so that it
+// never fills tensors that the model no longer has.
 class Engine {
  public:
-  /// Unless it `must_flip`, it asks for a copy while something holds a view of a weight.
+  /// Unless `must_flip` is set, `flip` asks for a copy while something holds a view of a weight.
   Engine(Model model, bool must_flip)
-      : model_(std::move(model)), first_(slots_of(walk(model_))), must_flip_(must_flip) {}
+      : model_(std::move(model)), initial_(slots_of(walk(model_))), must_flip_(must_flip) {}
 
-  const Placed& first() const { return first_; }
-  std::vector<TensorView> locate() const { return now().second.views; }
+  const Placed& initial() const { return initial_; }
+  std::vector<TensorView> locate() const { return current().second.views; }
 
-  /// For each slot, a tensor over the area.
+  /// Builds a tensor over the buffer for each slot.
   std::shared_ptr<void> prepare(const WeightBuffer& buffer) const {
-    const auto [entries, placed] = now();
+    const auto [entries, placed] = current();
     const auto prepared = std::make_shared<Tensors>(placed.views.size());
     for (size_t i = 0; i < entries.size(); ++i) {
       const at::Tensor& old = entries[i].tensor;
@@ -55,10 +56,10 @@ class Engine {
     return prepared;
   }
 
-  /// As EngineHooks::flip.
+  /// See EngineHooks::flip.
   std::shared_ptr<void> flip(const WeightBuffer& buffer) {
-    const auto [entries, placed] = now();
-    if (!must_flip_ && is_viewed(entries) && std::ranges::none_of(entries, is_of_a_trainer))
+    const auto [entries, placed] = current();
+    if (!must_flip_ && is_viewed(entries) && std::ranges::none_of(entries, is_shared_with_trainer))
       return nullptr;
     served_ = *static_cast<const Tensors*>(buffer.tensors.get());
     const auto outgoing = std::make_shared<std::vector<c10::Storage>>();
@@ -74,18 +75,19 @@ class Engine {
   void after_write() const { bump_versions(walk(model_)); }
 
  private:
-  // As an in-place write does, so that what was derived from a tensor is seen to be stale.
+  // Bumps the version counters as an in-place write does, so that anything derived from a tensor is
+  // seen to be stale.
   static void bump_versions(const std::vector<Entry>& entries) {
     for (const Entry& entry : entries) {
       if (!entry.tensor.is_inference()) entry.tensor.unsafeGetTensorImpl()->bump_version();
     }
   }
 
-  static bool is_of_a_trainer(const Entry& entry) {
+  static bool is_shared_with_trainer(const Entry& entry) {
     return TrainerStorages::any_has(entry.tensor.storage().unsafeGetStorageImpl());
   }
 
-  // Whether a storage has more users than the tensors that we know of.
+  // Whether any weight's storage has users besides the model's tensors and `served_`.
   bool is_viewed(const std::vector<Entry>& entries) const {
     std::map<const c10::StorageImpl*, std::set<const c10::TensorImpl*>> known;
     const auto add = [&](const at::Tensor& tensor) {
@@ -100,10 +102,10 @@ class Engine {
     });
   }
 
-  std::pair<std::vector<Entry>, Placed> now() const {
+  std::pair<std::vector<Entry>, Placed> current() const {
     std::vector<Entry> entries = walk(model_);
     Placed placed(slots_of(entries));
-    const Manifest& was = first_.holdings.tensors;
+    const Manifest& was = initial_.holdings.tensors;
     if (!std::ranges::equal(placed.holdings.tensors, was, {}, &TensorInfo::names,
                             &TensorInfo::names)) {
       throw Error(
@@ -113,12 +115,13 @@ class Engine {
   }
 
   const Model model_;
-  const Placed first_;
+  const Placed initial_;
   const bool must_flip_;
-  Tensors served_;  // that the last flip has pointed the model at
+  Tensors served_;  // the tensors that the last flip pointed the model at
 };
 
-// A flip would leave the tensor that it is a view of on the old weights. Null if there is none.
+// Returns the first entry that is a view of another tensor, or null. A flip would leave that other
+// tensor on the old weights.
 const Entry* first_view(const std::vector<Entry>& entries) {
   const auto found = std::ranges::find_if(entries, [](const Entry& entry) {
     const at::Tensor& tensor = entry.tensor;
@@ -132,7 +135,7 @@ server_side::EngineModel declare(const Model& model, std::optional<SwapMode> cho
     throw Error("an engine's model must have no adapters, as the weights arrive merged");
   const auto engine = std::make_shared<Engine>(model, chosen == SwapMode::kFlip);
   const bool is_on_cpu =
-      std::ranges::none_of(engine->first().views, &Device::is_gpu, &TensorView::device);
+      std::ranges::none_of(engine->initial().views, &Device::is_gpu, &TensorView::device);
   const std::vector<Entry> entries = walk(model);
   const Entry* view = first_view(entries);
   if (chosen == SwapMode::kFlip && view != nullptr) {
@@ -141,7 +144,7 @@ server_side::EngineModel declare(const Model& model, std::optional<SwapMode> cho
   }
   const bool flips = view == nullptr && model.tensors.empty() && model.shards.empty() && is_on_cpu;
   const SwapMode swap = chosen.value_or(flips ? SwapMode::kFlip : SwapMode::kCopy);
-  return {.holdings = engine->first().holdings,
+  return {.holdings = engine->initial().holdings,
           .host = {.locate = [engine] { return in_torch([&] { return engine->locate(); }); },
                    .prepare =
                        [engine](const WeightBuffer& buffer) {

@@ -1,8 +1,9 @@
+// Access to LibTorch's current CUDA stream. A build without CUDA links stream_not_built.cc.
 #pragma once
 
 namespace weightsync::libtorch {
 
-/// The CUDA stream that this thread's work on that card goes on.
+/// Returns this thread's current CUDA stream on that GPU.
 void* current_stream(int device);
 
 }  // namespace weightsync::libtorch

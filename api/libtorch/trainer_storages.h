@@ -8,7 +8,7 @@
 
 namespace weightsync::libtorch {
 
-/// One for each publisher. A storage is known by its address alone, so none is kept alive.
+/// Registers one publisher's storages. They are known by address only, so none is kept alive.
 class TrainerStorages {
  public:
   TrainerStorages() = default;
@@ -34,7 +34,7 @@ class TrainerStorages {
     std::map<const TrainerStorages*, std::set<const void*>> by_owner;
   };
   static All& all() {
-    static auto& one = *new All;  // a publisher may be a static too
+    static auto& one = *new All;  // never destroyed, since a publisher may be a static too
     return one;
   }
 };

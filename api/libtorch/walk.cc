@@ -11,7 +11,8 @@ namespace weightsync::libtorch {
 namespace {
 
 // Module::named_parameters would build a dictionary at every level.
-void visit(const torch::nn::Module& module, const std::string& prefix, std::vector<Found>& found) {
+void visit(const torch::nn::Module& module, const std::string& prefix,
+           std::vector<FoundTensor>& found) {
   for (const auto& item : module.named_parameters(false))
     found.push_back({prefix + item.key(), item.value(), Role::kParameter});
   for (const auto& item : module.named_buffers(false))
@@ -20,12 +21,13 @@ void visit(const torch::nn::Module& module, const std::string& prefix, std::vect
     visit(*child.value(), prefix + child.key() + ".", found);
 }
 
-std::vector<Found> tensors_of(const Model& model) {
-  std::vector<Found> found;
+std::vector<FoundTensor> tensors_of(const Model& model) {
+  std::vector<FoundTensor> found;
   if (model.module) visit(*model.module, "", found);
   for (const auto& [name, tensor] : model.tensors) {
     if (!tensor.defined()) throw Error(cat(name, " is an undefined tensor"));
-    // An empty shard may be a mere placeholder, and the role must be the same on all ranks.
+    // A sharded tensor's role is left unknown: an empty shard may be a placeholder without
+    // requires_grad, and the role must be the same on all ranks.
     const bool is_trained = tensor.requires_grad() && !model.shards.contains(name);
     found.push_back({name, tensor, is_trained ? Role::kParameter : Role::kUnknown});
   }
@@ -35,20 +37,20 @@ std::vector<Found> tensors_of(const Model& model) {
 }  // namespace
 
 std::vector<Entry> walk(const Model& model) {
-  std::vector<Found> all = tensors_of(model);
-  std::unordered_map<std::string_view, Found*> by_name;
-  for (Found& found : all) {
+  std::vector<FoundTensor> all = tensors_of(model);
+  std::unordered_map<std::string_view, FoundTensor*> by_name;
+  for (FoundTensor& found : all) {
     if (!by_name.emplace(found.name, &found).second)
       throw Error(Error::kMismatch, cat("two tensors are named ", found.name));
   }
-  const auto find = [&](const std::string& name, const char* list) -> Found& {
+  const auto find = [&](const std::string& name, const char* list) -> FoundTensor& {
     if (const auto at = by_name.find(name); at != by_name.end()) return *at->second;
     throw Error(Error::kMismatch, cat(name, " is among the model's ", list, ", but not among its ",
                                       "tensors. Give the name with its wrappers' segments"));
   };
   for (const auto& [name, shard] : model.shards) find(name, "shards").shard = &shard;
   for (const std::string& name : model.ignored) find(name, "ignored names");
-  std::set<const Found*> factors;
+  std::set<const FoundTensor*> factors;
   for (const auto& [name, lora] : model.adapters) {
     find(name, "adapters");
     if (!lora.scale) throw Error(cat("the adapter of ", name, " needs a scale, such as alpha / r"));
@@ -57,7 +59,7 @@ std::vector<Entry> walk(const Model& model) {
 
   std::vector<Entry> entries;
   std::vector<std::string> keys;
-  for (const Found& found : all) {
+  for (const FoundTensor& found : all) {
     if (model.ignored.contains(found.name)) continue;
     const auto adapter = model.adapters.find(found.name);
     if (factors.contains(&found)) {

@@ -1,4 +1,4 @@
-// A LibTorch model's tensors as they are now, under their clean names.
+// Lists a LibTorch model's current tensors, with wrappers' segments removed from their names.
 #pragma once
 
 #include "sync/tensor/manifest.h"
@@ -6,27 +6,28 @@
 
 namespace weightsync::libtorch {
 
-struct Found {
+struct FoundTensor {
   std::string name;
   at::Tensor tensor;
   Role role = Role::kUnknown;
   const Shard* shard = nullptr;
 };
 
-struct Entry : Found {
+/// A tensor of the model. If it has a LoRA adapter, `a` and `b` are the factors.
+struct Entry : FoundTensor {
   const Lora* lora = nullptr;
-  Found a;
-  Found b;
+  FoundTensor a;
+  FoundTensor b;
 };
 
 /// The result points into `model`. Refuses a shard or an adapter that names no tensor.
 std::vector<Entry> walk(const Model& model);
 
-/// Refuses a tensor whose memory is not simply its values.
+/// Refuses a tensor whose memory does not simply hold its values, such as a sparse one.
 TensorView view_of(const at::Tensor& tensor, const std::string& name);
 std::optional<DType> dtype_of(at::ScalarType type);
 
-/// Runs `step`, and restates LibTorch's own exceptions without their backtraces.
+/// Runs `step`, and rethrows LibTorch's exceptions as Error, without their backtraces.
 template <typename Step>
 auto in_torch(const Step& step) {
   try {

@@ -1,3 +1,4 @@
+// The exception type of weightsync's C++ API.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Both sides of weightsync, for LibTorch. docs/cpp.md is its manual.
+// The trainer's and the engine's side of weightsync, for LibTorch. See docs/cpp.md.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -20,35 +20,37 @@ class Update;
 
 namespace weightsync::libtorch {
 
-/// What a tensor of this process is a part of.
+/// Says which part of a whole tensor this process holds.
 struct Shard {
-  Shape shape;    // of the whole
-  Shape offsets;  // where the part begins, in each dimension
-  /// Instead, in a trainer: the element of the flattened whole at which the part begins.
+  Shape shape;    // of the whole tensor
+  Shape offsets;  // where the shard begins, in each dimension
+  /// In a trainer, an alternative to `offsets`: where the shard begins in the flattened tensor.
   std::optional<int64_t> flat_offset;
 };
 
-/// Adds scale * b @ a to a weight, or that product's transpose, as for an embedding.
+/// A LoRA adapter. It adds scale * b @ a to a weight, or the transpose of that product, as for an
+/// embedding.
 struct Lora {
-  std::string a;  // the names of the factors
+  std::string a;  // `a` and `b` are the names of the factors
   std::string b;
-  std::optional<float> scale;  // it must be given
+  std::optional<float> scale;  // required
   bool transposed = false;
 };
 
-/// The module's parameters and buffers, and `tensors`. All names here are as the model has them,
-/// with any wrappers' segments.
+/// A model's tensors: the module's parameters and buffers, and those in `tensors`. All names are
+/// the model's own, including any segments that wrappers add.
 struct Model {
   std::shared_ptr<torch::nn::Module> module;
   std::map<std::string, at::Tensor> tensors;
-  std::map<std::string, Shard> shards;   // a tensor that is not here is whole
+  std::map<std::string, Shard> shards;   // a tensor that is not listed is whole
   std::map<std::string, Lora> adapters;  // by the name of the weight
-  std::set<std::string> ignored;         // such as a buffer that is a cache
+  std::set<std::string> ignored;         // tensors to leave out, such as a cache buffer
 };
 
+/// Receives new versions into a LibTorch model.
 class WEIGHTSYNC_API Receiver : public weightsync::Receiver {
  public:
-  /// Until it is closed, nothing else may replace, move or resize the model's tensors.
+  /// Until the receiver is closed, nothing else may replace, move or resize the model's tensors.
   explicit Receiver(const Model& model, const ReceiverOptions& options = {});
 };
 
@@ -66,12 +68,12 @@ struct PublisherOptions {
   std::string token;
   double timeout = 60;
   std::optional<double> connect_timeout;
-  bool overwrite = false;  // checkpoints, and another run's folder of them
-  /// In place of `engines`. It is also called from a thread of weightsync's, but by one at a time.
+  bool overwrite = false;  // may overwrite checkpoints, even in another run's folder
+  /// Replaces `engines`. weightsync may call it from a thread of its own, but never concurrently.
   std::function<std::vector<std::string>()> list_engines;
-  std::string require = "all";  // or a number or a fraction, as "3" or "0.75"
+  std::string require = "all";  // or a number or a fraction of engines, such as "3" or "0.75"
   std::string backlog = "wait";
-  std::optional<bool> delta;  // unless it is given, where that is faster
+  std::optional<bool> delta;  // by default, deltas are sent where they are faster
   std::string run_id;
 };
 
@@ -84,9 +86,9 @@ class WEIGHTSYNC_API Update {
  public:
   enum Until : uint8_t { kAll, kServing, kSaved };
 
-  /// Throws the failure of what it waited for.
+  /// Waits, and throws if the work that it waited for has failed.
   Report wait(Until until = kAll) const;
-  /// Likewise, but gives nothing if the time runs out. The work goes on.
+  /// Like `wait`, but returns nothing after the timeout. The work continues.
   std::optional<Report> wait_for(double seconds, Until until = kAll) const;
   bool done() const;
 
@@ -97,19 +99,20 @@ class WEIGHTSYNC_API Update {
   std::shared_ptr<trainer_side::Update> core_;
 };
 
-/// Every rank of the group makes the same calls, from one thread at a time. They throw Error.
+/// Sends a trainer's weights to engines, and saves checkpoints. Every rank of the group must make
+/// the same calls, from one thread at a time. The methods throw Error.
 class WEIGHTSYNC_API Publisher {
  public:
-  /// It keeps a copy of `model`, and so sees only what is written into those tensors.
+  /// Keeps a copy of `model`, and so sees only changes that are written into those same tensors.
   Publisher(Model model, const PublisherOptions& options);
-  /// It asks for the model at each call, so tensors, shards and adapters may change.
+  /// Asks for the model at each call, so tensors, shards and adapters may change between calls.
   Publisher(std::function<Model()> model, const PublisherOptions& options);
-  /// Finishes pending work with no collective, and prints a failure that nothing has reported.
+  /// Finishes pending work without a collective, and prints any failure that was not reported.
   ~Publisher();
   Publisher(const Publisher&) = delete;
   Publisher& operator=(const Publisher&) = delete;
 
-  /// These two return once the weights are captured, and training may go on.
+  /// `publish` and `save` return once the weights are captured, and training may then continue.
   Update publish(int64_t step, const PublishOptions& options = {});
   Update save(int64_t step);
   /// Finishes pending work, and frees the memory that both sides keep for the next version.

@@ -1,4 +1,4 @@
-// The engine's side of weightsync, with no framework. docs/cpp.md is its manual.
+// The engine's side of weightsync, independent of any framework. See docs/cpp.md.
 #pragma once
 
 #include <functional>
@@ -10,23 +10,23 @@
 
 namespace weightsync {
 
-/// Memory of the engine's that holds a tensor, or a region of one.
+/// A piece of the engine's memory that holds a tensor, or a region of one.
 struct Slot {
   std::string name;              // as in a checkpoint
   Shape shape;                   // of the whole tensor
-  std::optional<Region> region;  // by default, all of it
-  std::optional<DType> dtype;    // it must be given
+  std::optional<Region> region;  // by default, the whole tensor
+  std::optional<DType> dtype;    // required
   Device device;
   void* address = nullptr;  // of the region's first element
   Shape strides;            // in elements; by default the region is packed, in row-major order
 };
 
-/// This receiver's place among those of one engine, which commit together.
+/// This receiver's place among the workers of one engine, which all commit together.
 struct Workers {
   int rank = 0;
   int count = 1;
-  std::string name;     // by which they find each other; by default, their `listen` address
-  double timeout = 60;  // seconds for which they wait for each other
+  std::string name;     // the workers find each other by it; by default, their `listen` address
+  double timeout = 60;  // how many seconds the workers wait for each other
 };
 
 enum class SwapMode : uint8_t { kFlip, kCopy, kInPlace };
@@ -40,14 +40,14 @@ struct ReceiverOptions {
   double swap_timeout = 30;
   bool manual_commit = false;
   Workers workers;
-  /// Runs on a thread of weightsync's, and may do so before the constructor has returned.
+  /// Runs after each swap, on a thread of weightsync's, possibly before the constructor returns.
   std::function<void(int64_t step)> on_commit;
-  bool wait_for_version = false;  // /ready fails until the first
-  std::string certificate;        // these two are PEM files, for HTTPS
+  bool wait_for_version = false;  // /ready fails until the first version
+  std::string certificate;        // a PEM file for HTTPS, as is `private_key`
   std::string private_key;
 };
 
-/// While it or a copy of it lives, the weights hold still. Any thread may destroy it.
+/// While a Pin or any copy of it lives, the weights do not change. Any thread may destroy it.
 class Pin {
  public:
   /// Both are empty before the first version.
@@ -67,29 +67,29 @@ namespace server_side {
 class Receiver;
 }
 
-/// Every method is thread-safe, and throws Error.
+/// Receives new versions into an engine's slots. Every method is thread-safe, and throws Error.
 class WEIGHTSYNC_API Receiver {
  public:
-  /// The slots' memory must stay until the receiver is closed. With several workers, it returns
-  /// once all have made this call.
+  /// The slots' memory must stay valid until the receiver is closed. With several workers, the
+  /// constructor returns once all of them have called it.
   explicit Receiver(const std::vector<Slot>& slots, const ReceiverOptions& options = {});
-  /// Closes it.
+  /// Closes the receiver.
   virtual ~Receiver();
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
 
-  /// The engine's, on every worker.
+  /// The engine's URL, which is the same on every worker.
   std::string url() const;
   /// Both are empty before the first version.
   std::optional<int64_t> version() const;
   std::optional<std::string> version_id() const;
 
-  /// It waits for a swap, unless this thread has made a pin that is still open.
+  /// Pins the weights. Waits for a pending swap first, unless this thread already has an open pin.
   [[nodiscard]] Pin pin();
 
-  /// These two are for `manual_commit`. Whether a version waits for `commit`.
+  /// With `manual_commit`: whether a version is waiting for `commit`.
   bool staged() const;
-  /// Swaps to that version, if there is one, and says whether it did.
+  /// With `manual_commit`: swaps to the waiting version, if any, and returns whether it did.
   bool commit();
 
   /// On worker 0: goes back to the previous version, and returns its step.
@@ -98,7 +98,7 @@ class WEIGHTSYNC_API Receiver {
   /// On worker 0: frees the memory that all workers keep for the next version.
   void release();
 
-  /// Stops taking versions. The slots keep the one that they have.
+  /// Stops receiving versions. The slots keep their current weights.
   void close();
 
  protected:

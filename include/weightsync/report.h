@@ -1,3 +1,4 @@
+// The result of publishing or saving one version.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +13,10 @@ struct EngineReport {
   std::string transport;
   int64_t bytes_sent = 0;
   double pause_seconds = 0;
-  std::vector<std::string> notes;  // where it had to take a slower way, and why
+  std::vector<std::string> notes;  // where a slower path was taken, and why
 };
 
-/// Times count from the start of the call.
+/// Times are measured from the start of the call.
 struct Report {
   int64_t step = 0;
   std::string version_id;
@@ -24,9 +25,9 @@ struct Report {
   double saved_seconds = 0;
   std::vector<EngineReport> engines;
   std::string checkpoint;  // empty until one is saved
-  /// The seconds of each that it has been through: wait, connect, capture, stage, commit and save.
+  /// The seconds spent in each phase that ran: wait, connect, capture, stage, commit and save.
   std::map<std::string, double> phases;
-  std::map<std::string, std::string> left_behind;  // why, by the engine's name
+  std::map<std::string, std::string> left_behind;  // engine name -> why it missed the version
   bool skipped = false;                            // a newer version took its place
 };
 

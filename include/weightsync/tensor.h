@@ -1,4 +1,4 @@
-// What describes a tensor, with no framework.
+// Types that describe a tensor, independent of any framework.
 #pragma once
 
 #include <cstdint>

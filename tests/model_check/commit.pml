@@ -1,12 +1,12 @@
 /* The commit protocol: two trainers, and two engines of two workers each.
  *
- * Trainer 2 was made after trainer 1. Each sends one version, which has the trainer's number, and
- * needs both engines. A call that has been sent may arrive at any later time, any number of times,
- * or never. That covers lost, late, reordered and repeated calls, and a trainer that dies or
- * freezes. Worker 0 is in the lead's process, so only the calls to worker 1 cross a socket. The lead
- * may time out at any step. Once in a run, an engine restarts, or its worker 1 dies.
+ * Trainer 2 started after trainer 1. Each sends one version, numbered like the trainer, and needs
+ * both engines. A call that has been sent may arrive at any later time, any number of times, or
+ * never. That covers lost, late, reordered and repeated calls, and a trainer that dies or freezes.
+ * Worker 0 is in the coordinator's process, so only the calls to worker 1 cross a socket. The
+ * coordinator may time out at any step. Once in a run, an engine restarts, or its worker 1 dies.
  *
- * Each -DWITHOUT_... takes one guard out, and must give a violation.
+ * Each -DWITHOUT_... flag removes one safeguard, and Spin must then find a violation.
  */
 
 #define ATTEMPTS 2
@@ -20,10 +20,10 @@
 #define KEEPS_WEIGHTS 1
 #define SPOILS 2
 
-typedef Worker {   /* server_side/worker/worker.h, swapper.h and gate.h */
+typedef Worker {   /* server_side/worker/worker.h, swap/swapper.h and swap/gate.h */
   unsigned attempt : 2;
   unsigned called_off : 2;
-  unsigned answered : 3;   /* the step of the lead's attempt that it has answered */
+  unsigned answered : 3;   /* the step of the current attempt that the worker has answered */
   unsigned staged : 2;
   unsigned serves : 2;
   bit closed;
@@ -32,13 +32,13 @@ typedef Worker {   /* server_side/worker/worker.h, swapper.h and gate.h */
   bit dead
 };
 
-typedef Attempt {   /* the calls that the lead has sent to its workers */
+typedef Attempt {   /* the calls that the coordinator has sent to its workers */
   unsigned version : 2;
   unsigned step : 3;
-  unsigned ending : 2   /* how it was called off */
+  unsigned ending : 2   /* if aborted: whether that keeps the weights or invalidates them */
 };
 
-typedef Engine {   /* server_side/coordinator/coordinator.h and sessions.h */
+typedef Engine {   /* server_side/coordinator/coordinator.h and swap/sessions.h */
   unsigned holder : 2;
   unsigned committed : 2;
   unsigned attempt : 2;
@@ -105,13 +105,13 @@ inline take_call_off(w, nth) {
   if :: nth >= W(w).attempt -> reopen(w, E.sent[nth].ending == SPOILS) :: else fi
 }
 
-/* Team::ask */
+/* WorkerGroup::ask */
 inline ask(call) {
   NOW.step = call; W(0).answered = IDLE; W(1).answered = IDLE;
   take_step(0, E.attempt, call)
 }
 
-/* Lead::abort_update, and the end of the session in Lead::update */
+/* Coordinator::abort_update, and the end of the session in Coordinator::update */
 inline abort_update() {
   E.pending = 0; E.ended[NOW.version] = 1; W(0).answered = IDLE; W(1).answered = IDLE;
   NOW.ending = (NOW.step >= SWAP -> SPOILS : KEEPS_WEIGHTS);
@@ -124,7 +124,7 @@ inline abort_update() {
 #define IS_ADMITTED(t) (t >= E.holder)   /* Sessions::check */
 #endif
 
-/* Lead::activate and Lead::stage. A repeated call finds no data, and so fails. */
+/* Coordinator::activate and Coordinator::stage. A repeated call finds no data, and so fails. */
 #define STAGE_ARRIVES(t) \
   :: d_step { !E.ended[t] && IS_ADMITTED(t) && E.attempt < ATTEMPTS && !(E.pending && NOW.step >= PAUSE) -> \
        E.holder = t; \
@@ -135,7 +135,7 @@ inline abort_update() {
        fi } \
   :: d_step { !E.ended[t] && IS_ADMITTED(t) && E.holder != t -> E.holder = t }
 
-/* Lead::commit, which checks the session and what is staged */
+/* Coordinator::commit, which checks the session and what is staged */
 #define COMMIT_ARRIVES(t) \
   :: d_step { commit_sent[t] && !E.ended[t] && IS_ADMITTED(t) && ALL_ANSWERED(STAGE) && NOW.version == t -> \
        ask(PAUSE) }
@@ -166,27 +166,28 @@ end:
   CALLS_OF_ATTEMPT_ARRIVE(2)
   /* The answer to `stage` reaches the trainer. */
   :: d_step { ALL_ANSWERED(STAGE) -> staged_on[NOW.version] = staged_on[NOW.version] | (1 << e) }
-  /* Lead::swap_in */
+  /* Coordinator::swap_in */
   :: d_step { ALL_ANSWERED(PAUSE) ->
        assert(staged_on[NOW.version] == 3);   /* no engine commits what another has not staged */
-       assert(NOW.version > E.committed);     /* an engine never goes back in the order */
+       assert(NOW.version > E.committed);     /* an engine never returns to an older version */
        ask(SWAP) }
   :: d_step { ALL_ANSWERED(SWAP) -> ask(RESUME) }
   :: d_step { ALL_ANSWERED(RESUME) ->
        E.committed = NOW.version; E.pending = 0; W(0).answered = IDLE; W(1).answered = IDLE }
   /* A timeout, a failure or `abort` */
   :: d_step { E.pending -> abort_update() }
-  /* Gate::spoil_at: worker 1 is paused, and hears no more from the lead. */
+  /* Gate::invalidate_at: worker 1 is paused, and the coordinator has gone silent. */
   :: d_step { W(1).closed -> reopen(1, 1) }
+  /* Worker 1 dies. */
   :: d_step { !has_crashed -> has_crashed = 1; restart(1); W(1).dead = 1 }
-  /* The trainers connect again, and the calls to the old workers are lost with their keys. */
+  /* The engine restarts. Trainers connect again, and calls with the old workers' keys are lost. */
   :: d_step { !has_crashed ->
        has_crashed = 1; restart(0); restart(1); forget(1); forget(2);
        E.holder = 0; E.committed = 0; E.attempt = 0; E.pending = 0; E.ended[1] = 0; E.ended[2] = 0 }
   od
 }
 
-/* Courier::deliver */
+/* UpdateTransaction::deliver */
 proctype Trainer(byte t) {
 end:
 #ifdef WITHOUT_STAGING_EVERYWHERE

@@ -1,9 +1,10 @@
-/* A rollback of two engines from version 2 to version 1, beside restarts and the trainer's catch-up.
+/* A rollback of two engines from version 2 to version 1, racing with restarts and a catch-up.
  *
- * The trainer offers version 2, and watches both engines within its lease. A `watch` call or its
- * answer may be lost or repeated. An engine may refuse to pause, as it does when a pin stays open.
+ * The trainer offers version 2 to any engine that restarts, and calls `watch` on both engines often
+ * enough to keep its lease. A `watch` call or its answer may be lost or repeated. An engine may
+ * refuse to pause, as it does when a pin stays open.
  *
- * Each -DWITHOUT_... takes one guard out, and must give a violation.
+ * Each -DWITHOUT_... flag removes one safeguard, and Spin must then find a violation.
  */
 
 #define NOTHING 0
@@ -16,7 +17,7 @@ bit is_held[2];
 bit is_unacknowledged[2]; /* WatchLease */
 bit has_restarted[2];
 
-/* CatchUpPolicy, and the statuses on their way to it */
+/* The trainer's CatchUpPolicy, and the engine statuses that are on their way to it */
 bit shows_override[2];
 bit lacks[2];
 bit knows_override[2];
@@ -30,9 +31,9 @@ bit has_failed;
 proctype Engine(bit e) {
 end:
   do
-  /* Lead::watch */
+  /* Coordinator::watch */
   :: d_step { shows_override[e] = is_overridden[e]; lacks[e] = (serves[e] == NOTHING) }
-  /* Lookout::look_at takes note of the answer. */
+  /* HealthMonitor::poll_engine records the answer. */
 #ifdef WITHOUT_MEMORY_OF_ROLLBACKS
   :: d_step { knows_override[e] = shows_override[e] }
 #else
@@ -51,7 +52,7 @@ end:
   od
 }
 
-/* Lead::restage */
+/* Coordinator::restage */
 inline restage(e) {
   if
   :: d_step { holds_previous[e] -> is_restaged[e] = 1 }
@@ -59,7 +60,7 @@ inline restage(e) {
   fi
 }
 
-/* Lead::hold */
+/* Coordinator::hold */
 inline hold(e) {
   if
   :: d_step { is_restaged[e] -> is_held[e] = 1 }
@@ -67,7 +68,7 @@ inline hold(e) {
   fi
 }
 
-/* Lead::rollback. A call that is lost is repeated. */
+/* Coordinator::rollback. A call that is lost is repeated. */
 inline commit(e) {
   if
 #ifdef WITHOUT_HOLDING
@@ -101,10 +102,10 @@ proctype Command() {
   if :: !has_failed -> hold(0); hold(1) :: else fi;
 #endif
   if
-  :: has_failed -> d_step { is_held[0] = 0; is_held[1] = 0 }   /* Lead::abort */
+  :: has_failed -> d_step { is_held[0] = 0; is_held[1] = 0 }   /* Coordinator::abort */
   :: else -> commit(0); commit(1); await_acknowledgement(0); await_acknowledgement(1)
   fi;
-  /* It has changed all engines or none, of those that are still running. */
+  /* Unless an engine has restarted, the command has changed both engines or neither. */
   d_step {
     assert(has_restarted[0] || has_restarted[1] || serves[0] == serves[1]);
     has_returned = !has_failed
