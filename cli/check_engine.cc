@@ -1,3 +1,4 @@
+// The checks that `weightsync doctor` runs on an engine.
 #include "cli/checkup.h"
 #include "sync/engines/engine_control.h"
 #include "sync/gpu/nccl.h"
@@ -9,17 +10,17 @@ namespace {
 
 using Findings = std::vector<Finding>;
 
-// `step` says what works, or throws what does not.
-Finding tried(const std::string& check, Finding::Verdict otherwise, const std::string& fix,
-              const std::function<std::string()>& step) {
+// Runs one check. `step` returns a description of what works, or throws an error.
+Finding run_check(const std::string& check, Finding::Verdict on_failure, const std::string& fix,
+                  const std::function<std::string()>& step) {
   try {
     return {check, Finding::kWorks, step()};
   } catch (const Error& error) {
-    return {check, otherwise, error.what(), fix};
+    return {check, on_failure, error.what(), fix};
   }
 }
 
-Findings of_stock(const EngineApi& http, const EngineIdentity& identity) {
+Findings check_stock_engine(const EngineApi& http, const EngineIdentity& identity) {
   namespace stock = trainer_side::stock;
   const bool is_vllm = identity.kind != EngineIdentity::kSglang;
   const auto server =
@@ -31,19 +32,20 @@ Findings of_stock(const EngineApi& http, const EngineIdentity& identity) {
         {"plugin", Finding::kMissing, "without it, versions are not verified in the engine",
          R"(Install weightsync beside vLLM, and start that with --weight-transfer-config '{"backend": "weightsync"}')"});
   }
-  found.push_back(tried("nccl", Finding::kMissing, "", [&] {
+  found.push_back(run_check("nccl", Finding::kMissing, "", [&] {
     server->packing();
     return "it is set to take broadcasts from a trainer on a GPU";
   }));
   const bool has_another_way = found.back().verdict == Finding::kWorks;
-  found.push_back(tried("folder", has_another_way ? Finding::kMissing : Finding::kFails, "", [&] {
-    server->require_loads_folders();
-    return "it is set to load one, which it must see under the trainer's path";
-  }));
+  found.push_back(
+      run_check("folder", has_another_way ? Finding::kMissing : Finding::kFails, "", [&] {
+        server->require_loads_folders();
+        return "it is set to load one, which it must see under the trainer's path";
+      }));
   return found;
 }
 
-Finding of_state(const Json& status) {
+Finding check_state(const Json& status) {
   if (status.at("state") == "broken")
     return {"state", Finding::kFails, cat("broken: ", text_at(status, "/last_error")),
             "Publish or push a version, which repairs it"};
@@ -56,12 +58,12 @@ Finding of_state(const Json& status) {
                   : "no trainer")};
 }
 
-Finding of_token(const Address& address, const Access& access) {
+Finding check_token(const Address& address, const Access& access) {
   const auto answers = [&](const Token& token) {
     const std::string route(kWeightsRoute);
     return http_request(address, token, route, nullptr, after(access.timeout)).status == 200;
   };
-  const bool is_plugin = !answers(access.token);  // which has a port of its own
+  const bool is_plugin = !answers(access.token);  // vLLM's plugin serves this route on another port
   if (!is_plugin && !answers({})) return {"token", Finding::kWorks, "accepted"};
   if (is_loopback(numeric_address(address.host)))
     return {"token", Finding::kWorks, "none is needed"};
@@ -70,14 +72,15 @@ Finding of_token(const Address& address, const Access& access) {
                     : "Set WEIGHTSYNC_TOKEN for it, and for the trainer"};
 }
 
-Finding of_nccl(const Json& offer, const Machine& machine) {
-  const int theirs = offer.at("nccl");
-  if (theirs == 0)
+Finding check_nccl(const Json& offer, const Machine& machine) {
+  const int engine_version = offer.at("nccl");
+  if (engine_version == 0)
     return {
         "nccl", Finding::kMissing,
         cat("the engine takes versions on ", text_at(offer, "/device"), ", and has no NCCL there")};
-  const std::string text = cat("the engine has NCCL ", gpu::nccl::name_of_version(theirs));
-  if (theirs == machine.nccl) return {"nccl", Finding::kWorks, text + ", as this machine does"};
+  const std::string text = cat("the engine has NCCL ", gpu::nccl::name_of_version(engine_version));
+  if (engine_version == machine.nccl)
+    return {"nccl", Finding::kWorks, text + ", as this machine does"};
   return {"nccl", Finding::kMissing, text + ", and this machine does not",
           "Install one version of nvidia-nccl on both sides"};
 }
@@ -92,13 +95,13 @@ void add_data_paths(const Control& control, const Address& address, const Access
   }
   const std::string key = offer.at("key");
   const std::string port = offer.at("port");
-  found.push_back(
-      tried("shm", Finding::kMissing,
-            "It needs one host, network namespace and user. Otherwise tcp is taken", [&] {
-              require_same_user(Socket::dial_local(offer.at("socket"), key, after(access.timeout)));
-              return "the engine is on this host";
-            }));
-  found.push_back(tried(
+  found.push_back(run_check(
+      "shm", Finding::kMissing,
+      "It needs one host, network namespace and user. Otherwise tcp is taken", [&] {
+        require_same_user(Socket::dial_local(offer.at("socket"), key, after(access.timeout)));
+        return "the engine is on this host";
+      }));
+  found.push_back(run_check(
       "tcp", found.back().verdict == Finding::kWorks ? Finding::kMissing : Finding::kFails,
       "Fix the engine's data port (--data-port, data_port= or WEIGHTSYNC_DATA_PORT), and open or "
       "forward it under the same number",
@@ -110,7 +113,7 @@ void add_data_paths(const Control& control, const Address& address, const Access
           throw Error(cat("port ", port, " leads to something else than the engine"));
         return cat("its data port, ", port, ", is reached");
       }));
-  found.push_back(of_nccl(offer, machine));
+  found.push_back(check_nccl(offer, machine));
 }
 
 }  // namespace
@@ -122,11 +125,11 @@ Findings check_engine(const Address& address, const Access& access, const Machin
     try {
       const Json status = control("", nullptr, after(access.timeout));
       found = {{"control", Finding::kWorks, cat("a receiver, of protocol ", kProtocolVersion)},
-               of_token(address, access),
-               of_state(status)};
+               check_token(address, access),
+               check_state(status)};
       add_data_paths(control, address, access, machine, found);
     } catch (const IsStock& stock) {
-      found = of_stock({address, access.token}, stock.identity());
+      found = check_stock_engine({address, access.token}, stock.identity());
     }
   } catch (const Unreachable& error) {
     found.push_back({"control", Finding::kFails, error.what(),

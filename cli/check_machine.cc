@@ -1,3 +1,4 @@
+// The checks that `weightsync doctor` runs on the local machine.
 #include <dlfcn.h>
 
 #include <sstream>
@@ -33,7 +34,7 @@ Finding check_shared_memory() {
   }
 }
 
-// PYTHONPATH, and where the environment that this command is in keeps its own packages.
+// Returns the folders in PYTHONPATH, and the package folders of this command's Python environment.
 std::vector<Path> package_folders() {
   std::vector<Path> folders;
   const char* added = std::getenv("PYTHONPATH");  // NOLINT(concurrency-mt-unsafe): only read
@@ -95,7 +96,7 @@ void check_gpu(const std::vector<Path>& folders, Machine& machine) {
     machine.findings.push_back({"NCCL", Finding::kMissing, "it needs CUDA"});
     return;
   }
-  for (const Path& folder : folders)  // the one that torch would have loaded
+  for (const Path& folder : folders)  // load the NCCL that torch would have loaded
     dlopen((folder / "nvidia/nccl/lib/libnccl.so.2").c_str(), RTLD_NOW | RTLD_LOCAL);
   try {
     machine.nccl = gpu::nccl::version();

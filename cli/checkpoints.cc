@@ -1,3 +1,4 @@
+// `weightsync checkpoints`: lists, verifies, prunes or copies the checkpoints of a run.
 #include <ctime>
 #include <iomanip>
 #include <iostream>
@@ -56,10 +57,10 @@ int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& argume
   size_t width = 0;
   for (const FolderEntry& each : all) width = std::max(width, each.name.size());
   Json listed = Json::array();
-  bool well = true;
+  bool ok = true;
   for (const FolderEntry& each : all) {
     const std::string damage = damage_of(each, arguments.verify);
-    well = well && damage.empty();
+    ok = ok && damage.empty();
     listed.push_back(json_of(each, damage));
     if (arguments.as_json) continue;
     std::cout << printable(cat(
@@ -71,7 +72,7 @@ int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& argume
   if (arguments.as_json) std::cout << dump_json(listed, 2) << '\n';
   if (!arguments.as_json && all.empty())
     std::cout << printable(arguments.folder) << " holds no checkpoints\n";
-  return well || !arguments.verify ? 0 : 1;
+  return ok || !arguments.verify ? 0 : 1;
 }
 
 // Returns false if a checkpoint could not be deleted.
@@ -87,13 +88,13 @@ bool prune(const CheckpointsArguments& arguments) {
   const FolderEntry* newest = newest_of(all);
   if (newest == nullptr) return true;
   if (checkpoint_dir && has_latest)
-    checkpoint_dir->point_latest_to(newest->name);  // a crash may leave it behind
-  const auto is_rated = [&](const FolderEntry& each) {
+    checkpoint_dir->point_latest_to(newest->name);  // a crash may have left the link out of date
+  const auto has_metric = [&](const FolderEntry& each) {
     return each.record && each.record->metrics.contains(retention.metric);
   };
-  if (retention.best > 0 && std::ranges::none_of(all, is_rated))
+  if (retention.best > 0 && std::ranges::none_of(all, has_metric))
     throw Error(cat("no checkpoint has the metric ", retention.metric, ", so nothing was deleted"));
-  bool well = true;
+  bool ok = true;
   for (const FolderEntry& each : surplus_of(all, retention, trainer_side::hashing_each_once())) {
     try {
       if (checkpoint_dir) checkpoint_dir->remove(each, *newest);
@@ -101,13 +102,13 @@ bool prune(const CheckpointsArguments& arguments) {
           << (checkpoint_dir ? "deleted " : "would delete ") << printable(each.name) << '\n';
     } catch (const Error& error) {
       std::cerr << printable(cat("weightsync: ", error.what())) << '\n';
-      well = false;
+      ok = false;
     }
   }
-  return well;
+  return ok;
 }
 
-// A file that has been edited is copied as it is, and the record goes on telling so.
+// An edited file is copied as it is, with the original metadata, so the copy also shows as edited.
 void copy(const FolderEntry& source, CheckpointDir& checkpoint_dir, Disk& disk) {
   const CheckpointMetadata record = CheckpointMetadata::read(source.path);
   const Path place = checkpoint_dir.folder() / source.name;
@@ -163,12 +164,13 @@ int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments&
 int checkpoints(const CheckpointsArguments& arguments) {
   const Path folder = resolve_latest(arguments.folder);
   if (!fs::is_directory(folder)) throw Error(cat(arguments.folder, " is not a folder"));
-  const bool is_one = is_a_checkpoint(folder);
-  if (arguments.prune && is_one)
+  const bool is_single_checkpoint = is_a_checkpoint(folder);
+  if (arguments.prune && is_single_checkpoint)
     throw Error(cat(arguments.folder, " is one checkpoint. Name the folder that it is in"));
   const int status = arguments.prune && !prune(arguments) ? 1 : 0;
   if (arguments.dry_run) return 0;
-  const auto all = is_one ? std::vector{look_at(fs::canonical(folder))} : list_checkpoints(folder);
+  const auto all =
+      is_single_checkpoint ? std::vector{look_at(fs::canonical(folder))} : list_checkpoints(folder);
   return status | (arguments.copy_to.empty() ? list(all, arguments) : copy_newest(all, arguments));
 }
 

@@ -1,4 +1,4 @@
-// What `weightsync doctor` looks at. None of it changes an engine.
+// The checks of `weightsync doctor`. None of them changes an engine.
 #pragma once
 
 #include "cli/commands.h"
@@ -9,7 +9,7 @@ namespace weightsync::cli {
 struct Finding {
   enum Verdict : uint8_t {
     kWorks,
-    kMissing,  // and weightsync can do without
+    kMissing,  // but weightsync can work without it
     kFails
   };
   std::string check;
@@ -20,7 +20,7 @@ struct Finding {
 
 struct Machine {
   std::vector<Finding> findings;
-  int nccl = 0;  // its version, if it can be used
+  int nccl = 0;  // NCCL's version, or 0 if it cannot be used
 };
 
 Machine check_machine();

@@ -19,10 +19,10 @@ struct Access {
   double timeout = 60;
 };
 
-/// Which runs the commands that need PyTorch. It need not exist.
+/// Returns the path of the script that runs the commands that need PyTorch. It may not exist.
 Path python_script();
 
-/// Otherwise it is a folder.
+/// Returns whether a command's argument is an engine's address rather than a folder.
 bool is_url(const std::string& subject);
 
 /// The settings of a model's config that may differ.
@@ -34,7 +34,7 @@ struct PushArguments {
   std::string transport = "auto";
   bool force = false;
   IgnoredSettings ignored;
-  std::string rollback;  // these two as in PublisherOptions
+  std::string rollback;  // `rollback` and `before_commit` are as in PublisherOptions
   std::function<void()> before_commit;
 };
 /// Returns an object for each engine, as `print_served` takes them.
@@ -62,7 +62,7 @@ struct RelayArguments {
 };
 int relay(const RelayArguments& arguments, const Access& access);
 
-/// Of one or two folders or URLs.
+/// `subjects` is one or two folders or URLs.
 int verify(const std::vector<std::string>& subjects, const IgnoredSettings& ignored,
            const Access& access, bool as_json);
 

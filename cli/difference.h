@@ -1,4 +1,4 @@
-// Where, and by how much, two tensors of one shape differ.
+// Measures where, and by how much, two tensors of the same shape differ.
 #pragma once
 
 #include "sync/base/json.h"
@@ -9,16 +9,16 @@ namespace weightsync::cli {
 struct Difference {
   int64_t elements = 0;
   int64_t changed = 0;
-  Shape at;  // of the largest, with the two values there
+  Shape at;  // the index of the largest difference; `first` and `second` are the values there
   double first = 0;
   double second = 0;
-  double relative = 0;  // the norm of the difference, over that of the first tensor
+  double relative = 0;  // the norm of the difference, divided by the first tensor's norm
 
   std::string text() const;
   Json json() const;
 };
 
-/// Of contiguous views. There is none for dtypes that are not plain numbers.
+/// The views must be contiguous. Returns nullopt for dtypes that are not plain numbers.
 std::optional<Difference> difference_between(const TensorView& first, const TensorView& second);
 
 }  // namespace weightsync::cli

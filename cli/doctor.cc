@@ -1,3 +1,4 @@
+// `weightsync doctor`: runs the checks in checkup.h, and prints their findings.
 #include <iomanip>
 #include <iostream>
 
@@ -22,12 +23,12 @@ int doctor(const std::vector<std::string>& urls, const Access& access, bool as_j
   }
   Json listed = Json::array();
   std::ostringstream shown;
-  bool is_well = true;
+  bool ok = true;
   for (size_t i = 0; i < all.size(); ++i) {
     const std::string subject = i == 0 ? "this machine" : addresses[i - 1].url();
     shown << (i == 0 ? "" : "\n") << subject << '\n' << std::left;
     for (const auto& [check, verdict, text, fix] : all[i]) {
-      is_well = is_well && verdict != Finding::kFails;
+      ok = ok && verdict != Finding::kFails;
       listed.push_back({{"subject", subject},
                         {"check", check},
                         {"verdict", kVerdicts[verdict]},
@@ -39,7 +40,7 @@ int doctor(const std::vector<std::string>& urls, const Access& access, bool as_j
     }
   }
   std::cout << (as_json ? dump_json(listed, 2) + "\n" : shown.str());
-  return is_well ? 0 : 1;
+  return ok ? 0 : 1;
 }
 
 }  // namespace weightsync::cli

@@ -13,7 +13,7 @@ constexpr double kRetryAfter = 10;  // seconds, after the engines have refused a
 constexpr double kFirstRereadAfter = 1;
 constexpr double kLongestRereadAfter = 600;
 
-// It changes for as long as a copy of the checkpoint is being written.
+// Returns a fingerprint that keeps changing while a copy of the checkpoint is being written.
 std::string sizes_and_times_in(const Path& checkpoint) {
   std::set<std::string> files;
   std::error_code gone;
@@ -25,31 +25,33 @@ std::string sizes_and_times_in(const Path& checkpoint) {
   return dump_json(files);
 }
 
-bool is_by(const std::string& version_id, const std::string& trainer) {
+bool is_from_trainer(const std::string& version_id, const std::string& trainer) {
   return version_id.starts_with(trainer + "-");
 }
 
 bool is_by_fenced_trainer(const std::string& version_id, const Json& status) {
   const Json& holder = status.at("trainer");
   return !holder.is_null() && std::ranges::any_of(holder.at("replaces"), [&](const Json& trainer) {
-    return is_by(version_id, trainer);
+    return is_from_trainer(version_id, trainer);
   });
 }
 
-// What a trainer has sent may be newer, also after the trainer has gone.
+// Returns whether the relay has, or may have, a newer version from a trainer. That can hold even
+// after the trainer has gone.
 bool is_outdated(const std::string& version_id, const Json& relay) {
   if (relay.at("trainer_connected") == true || is_by_fenced_trainer(version_id, relay)) return true;
   const VersionOrder sent = relay.at("order");
-  if (!is_by(version_id, sent.trainer)) return false;
+  if (!is_from_trainer(version_id, sent.trainer)) return false;
   const uint64_t sequence = std::stoull(version_id.substr(sent.trainer.size() + 1));
   // A relay that has restarted needs the served version again, for engines that catch up.
   const bool holds_it = sent.overrides > 0 || !relay.at("version").is_null();
   return sequence < sent.sequence || (sequence == sent.sequence && holds_it);
 }
 
-// For a checkpoint that was there before the relay. Nothing says whether it was saved before the
-// engine got its version, so the steps decide.
-bool would_take_back(const CheckpointMetadata& record, const Json& engine) {
+// Returns whether serving a checkpoint that existed before the relay started would undo what the
+// engine serves. Nothing shows whether it was saved before the engine got its version, so the steps
+// decide.
+bool would_roll_back(const CheckpointMetadata& record, const Json& engine) {
   const Json& rolled_back = engine.at("rolled_back");
   if (!rolled_back.is_null() && rolled_back.at("version") == record.step) return true;
   if (engine.at("version").is_null()) return false;
@@ -78,10 +80,10 @@ void Follower::list() {
   const FolderEntry* newest = newest_of(listed_);
   for (const Json& engine : std::exchange(engines_at_start_, {})) {
     for (const FolderEntry& each : listed_) {
-      if (!each.record || passed_.contains(each.record->version_id) ||
-          !would_take_back(*each.record, engine))
+      if (!each.record || handled_.contains(each.record->version_id) ||
+          !would_roll_back(*each.record, engine))
         continue;
-      pass(each);
+      mark_handled(each);
       if (&each != newest) continue;
       log::info("the engines stay at step ", engine["version"], ", as ", each.path.string(),
                 " is older or was rolled back. The next checkpoint will be served");
@@ -98,10 +100,10 @@ void Follower::start(const std::vector<Json>& engines) {
   }
 }
 
-void Follower::pass(const FolderEntry& checkpoint) {
+void Follower::mark_handled(const FolderEntry& checkpoint) {
   for (const FolderEntry& each : listed_) {
     if (each.record) {
-      passed_.insert(each.record->version_id);
+      handled_.insert(each.record->version_id);
       failed_reads_.erase(each.record->version_id);
     }
     if (&each == &checkpoint) return;
@@ -116,7 +118,7 @@ std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay)
   FailedRead& last = failed_reads_[id];
   if (last.files != files) last = {.files = files};
   if (Clock::now() < last.next_read) return last.cause;
-  if (const std::lock_guard lock(mutex_); !awaited_) awaited_ = checkpoint.record->step;
+  if (const std::lock_guard lock(mutex_); !awaited_step_) awaited_step_ = checkpoint.record->step;
   std::optional<Source> source;
   try {
     source = source_in(checkpoint.path);
@@ -131,8 +133,8 @@ std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay)
               {.receivers = {relay}, .snapshot = false, .timeout = timeout_});
     }
   } catch (const std::exception& error) {
-    rests_until_ = after(kRetryAfter);
-    // The publisher takes the relay for an engine in its own process.
+    retry_at_ = after(kRetryAfter);
+    // The publisher's error names the relay as an in-process receiver, so reword it.
     throw Error(std::regex_replace(
         error.what(), std::regex("publish (step \\S+) to receiver 0 of rank 0"), "serve $1"));
   }
@@ -141,9 +143,9 @@ std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay)
 
 std::string Follower::serve_newest(const Control& relay) {
   list();
-  auto last_record = std::filesystem::file_time_type::min();
+  auto newest_metadata_time = std::filesystem::file_time_type::min();
   for (const FolderEntry& each : listed_) {
-    if (each.record) last_record = std::max(last_record, each.written);
+    if (each.record) newest_metadata_time = std::max(newest_metadata_time, each.written);
   }
   const auto holds_a_model = [](const FolderEntry& each) {
     return each.record && each.record->exported == "model";
@@ -151,15 +153,17 @@ std::string Follower::serve_newest(const Control& relay) {
   std::string first_failure;
   for (const FolderEntry& each : std::views::reverse(listed_)) {
     std::string failure;
-    if (!each.record) {  // it has no place in the order, so its time tells whether it is new
+    // Without metadata it has no position in the order, so its time shows whether it is new.
+    if (!each.record) {
       std::error_code gone;
-      if (std::filesystem::last_write_time(each.path, gone) >= last_record) failure = each.fault;
-    } else if (passed_.contains(each.record->version_id)) {
+      if (std::filesystem::last_write_time(each.path, gone) >= newest_metadata_time)
+        failure = each.fault;
+    } else if (handled_.contains(each.record->version_id)) {
       break;
     } else if (holds_a_model(each)) {
       failure = serve(each, relay);
       if (failure.empty()) {
-        pass(each);
+        mark_handled(each);
         break;
       }
     } else if (std::ranges::none_of(listed_, holds_a_model)) {
@@ -170,8 +174,8 @@ std::string Follower::serve_newest(const Control& relay) {
   return first_failure;
 }
 
-void Follower::look(const Control& relay) {
-  if (Clock::now() < rests_until_) return;
+void Follower::poll(const Control& relay) {
+  if (Clock::now() < retry_at_) return;
   std::string failure;
   try {
     failure = serve_newest(relay);
@@ -181,7 +185,7 @@ void Follower::look(const Control& relay) {
   std::optional<int64_t> awaited;
   for (const FolderEntry& each : listed_) {
     if (each.record && each.record->exported == "model" &&
-        !passed_.contains(each.record->version_id))
+        !handled_.contains(each.record->version_id))
       awaited = each.record->step;
   }
   report(awaited, failure);
@@ -189,7 +193,7 @@ void Follower::look(const Control& relay) {
 
 void Follower::report(std::optional<int64_t> awaited, const std::string& error) {
   const std::lock_guard lock(mutex_);
-  awaited_ = awaited;
+  awaited_step_ = awaited;
   if (std::exchange(error_, error) != error && !error.empty())
     log::warning("cannot follow ", folder_.string(), ": ", error);
 }
@@ -197,8 +201,8 @@ void Follower::report(std::optional<int64_t> awaited, const std::string& error) 
 Json Follower::status() const {
   const std::lock_guard lock(mutex_);
   return {{"folder", folder_.string()},
-          {"behind", awaited_.has_value() || !error_.empty()},
-          {"awaited_step", awaited_ ? Json(*awaited_) : Json()},
+          {"behind", awaited_step_.has_value() || !error_.empty()},
+          {"awaited_step", awaited_step_ ? Json(*awaited_step_) : Json()},
           {"error", error_.empty() ? Json() : Json(error_)}};
 }
 

@@ -1,6 +1,5 @@
-// Has a relay serve the newest intact checkpoint of a run's folder, unless a trainer holds the
-// relay. It never goes back to a checkpoint that is older than one which it has served or passed
-// over.
+// Implements `relay --follow`, which makes a relay serve the newest intact checkpoint of a run's
+// folder, unless a trainer holds the relay.
 #pragma once
 
 #include <map>
@@ -12,46 +11,56 @@
 
 namespace weightsync::cli {
 
+/// A checkpoint is *handled* once it, or a newer checkpoint, has been served or deliberately
+/// skipped. A handled checkpoint is never served, so the relay never goes back. A checkpoint that
+/// cannot be read stays unhandled, and an older one may be served meanwhile.
+///
+/// One thread calls `start` and then `poll`. Any thread may call `status`, which reads only the
+/// members that `mutex_` guards.
 class Follower {
  public:
-  /// Refuses what can never become a run's folder.
+  /// Throws if `folder` can never become a run's folder. It need not exist yet.
   Follower(const std::string& folder, double timeout);
 
-  /// These two are for one thread. The first takes the statuses of the relay's engines.
+  /// `engines` holds the status of each of the relay's engines.
   void start(const std::vector<Json>& engines);
-  void look(const Control& relay);
+  /// Lists the folder, and serves its newest checkpoint if that is new.
+  void poll(const Control& relay);
 
-  /// Its part of the relay's status. Any thread may ask.
+  /// Returns the "follow" object of the relay's status.
   Json status() const;
 
  private:
   /// A checkpoint that could not be read. The fault may have been the file system's, so the
   /// checkpoint is read again when its files change, and otherwise at growing intervals.
   struct FailedRead {
-    std::string files;  // their sizes and times
+    std::string files;  // the files' sizes and modification times
     std::string cause;
     double interval = 0;  // seconds
     Deadline next_read;
   };
 
   void list();
-  /// Returns why the newest checkpoint is not served; empty if it is.
+  /// Returns why the newest checkpoint is not served, or "" if it is.
   std::string serve_newest(const Control& relay);
-  /// Likewise, for this one.
+  /// Serves the checkpoint unless it is outdated. Returns why it cannot be read, or else "". Throws
+  /// if the push fails.
   std::string serve(const FolderEntry& checkpoint, const Control& relay);
-  void pass(const FolderEntry& checkpoint);
+  /// Marks the checkpoint and all older ones as handled.
+  void mark_handled(const FolderEntry& checkpoint);
   void report(std::optional<int64_t> awaited, const std::string& error);
 
   const Path folder_;
   const double timeout_;
-  std::vector<Json> engines_at_start_;  // until the folder has first been read
+  std::vector<Json> engines_at_start_;  // kept until the folder is first listed
   std::vector<FolderEntry> listed_;
-  std::set<std::string> passed_;                    // by the id of the version
-  std::map<std::string, FailedRead> failed_reads_;  // likewise
-  Deadline rests_until_;
+  std::set<std::string> handled_;                   // version ids
+  std::map<std::string, FailedRead> failed_reads_;  // by version id
+  Deadline retry_at_;
 
   mutable std::mutex mutex_;
-  std::optional<int64_t> awaited_;  // the step of a checkpoint that is newer than what is served
+  std::optional<int64_t>
+      awaited_step_;  // the step of a checkpoint that is newer than what is served
   std::string error_;
 };
 

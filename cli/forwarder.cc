@@ -12,10 +12,12 @@ namespace {
 using namespace trainer_side;
 using server_side::WeightBuffer;
 
-// The rest of a call's time is for telling the trainer what has happened.
-constexpr double kShareOfTheTime = 0.8;
+// The fraction of a call's timeout that the engines get. The rest is for reporting the outcome to
+// the trainer.
+constexpr double kEngineTimeFraction = 0.8;
 
-// The answer of the first engine that gives one.
+// Waits for the required number of engines. Returns the `slots` answer of the first engine in the
+// list that answered.
 Json await_engines(const std::vector<Engine>& engines, const Requirement& requirement,
                    double timeout) {
   std::vector<Json> answers(engines.size());
@@ -33,7 +35,8 @@ Json await_engines(const std::vector<Engine>& engines, const Requirement& requir
   return *std::ranges::find_if_not(answers, &Json::is_null);
 }
 
-// A push follows all that the engines serve, of which the relay may not have heard yet.
+// Returns the position for a push. It must follow every version that the engines serve, including
+// versions that the relay has not heard of yet.
 VersionOrder place_after(const std::vector<Control>& engines, const VersionOrder& earliest) {
   std::vector<VersionOrder> places(engines.size(), earliest);
   in_parallel(engines.size(), [&](size_t i) {
@@ -51,7 +54,8 @@ std::shared_future<T> ready(T value) {
   return promise.get_future();
 }
 
-// As if a trainer of one rank had captured it. `notes` are a loader's.
+// Describes the staged buffer as if a single-rank trainer had captured it. `notes` is what the
+// receiver passes to a loader's `stage`.
 std::shared_ptr<Captured> as_captured(Manifest tensors, const SharedConfig& config,
                                       const WeightBuffer& buffer, const Json& notes) {
   for (const TensorInfo info : notes.at("offered")) tensors.push_back(info);
@@ -75,7 +79,7 @@ std::shared_ptr<Captured> as_captured(Manifest tensors, const SharedConfig& conf
 Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
     : urls_(distinct_urls(arguments.engines)),
       access_(access),
-      own_{.sender = random_key(), .watches = true} {
+      own_credentials_{.sender = random_key(), .watches = true} {
   const Requirement requirement = Requirement::named(arguments.require);
   std::vector<Engine> engines;
   for (const std::string& url : urls_)
@@ -87,27 +91,27 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
     throw restated(error, "cannot relay to ");
   }
   tensors_ = slots.at("slots");
-  // A trainer offers a loader its adapter.
+  // Adapter tensors are not declared, because a trainer offers its own adapter to a loader.
   std::erase_if(tensors_, [](const TensorInfo& info) { return info.role == Role::kAdapter; });
   rules_ = load_rules_in(slots);
   config_ = ignoring(config_from(slots.value("config", Json())), arguments.ignored);
 
-  const auto keep_up = [this](const VersionOrder& order) {
+  const auto on_order = [this](const VersionOrder& order) {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<server_side::Coordinator> coordinator = coordinator_.lock();
     lock.unlock();
     if (coordinator) coordinator->advance_to(order);
   };
   const auto monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
-      .urls = urls_, .token = access.token, .timeout = access.timeout, .on_order = keep_up});
+      .urls = urls_, .token = access.token, .timeout = access.timeout, .on_order = on_order});
   monitor->know(engines);
   fleet_.emplace(std::move(engines), Fleet::Options{.transport = "auto",
-                                                    .credentials = own_,
+                                                    .credentials = own_credentials_,
                                                     .requirement = requirement,
                                                     .health = [monitor](const std::string& url) {
                                                       return monitor->health(url);
                                                     }});
-  catch_up_.emplace(single_rank_, monitor, own_, access.timeout);
+  catch_up_.emplace(single_rank_, monitor, own_credentials_, access.timeout);
 }
 
 std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinator>& coordinator) {
@@ -126,19 +130,21 @@ std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinato
 
 void Forwarder::pass_on_leave(const std::string& incarnation) const {
   in_parallel(controls_.size(), [&](size_t i) {
-    controls_[i]("leave", {{"incarnation", incarnation}}, after(0.5));  // within its own second
+    // A leaving trainer waits for only a second.
+    controls_[i]("leave", {{"incarnation", incarnation}}, after(0.5));
   });
 }
 
 server_side::EngineModel Forwarder::declared() {
   server_side::EngineModel declared{.holdings = {tensors_}, .rules = rules_, .config = config_};
   for (const TensorInfo& info : tensors_) declared.holdings.regions.push_back(whole_of(info.shape));
-  declared.host.loader = {.stage = [this](const Manifest& /*tensors*/, const WeightBuffer& buffer,
-                                          const Json& notes) { stage(buffer, notes); },
-                          .pause = [](InFlight /*in_flight*/, Deadline /*deadline*/) {},
-                          .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
-                          .end = [this] { end(); },
-                          .room = [this](const Manifest& tensors) { return room(tensors); }};
+  declared.host.loader = {
+      .stage = [this](const Manifest& /*tensors*/, const WeightBuffer& buffer,
+                      const Json& notes) { stage(buffer, notes); },
+      .pause = [](InFlight /*in_flight*/, Deadline /*deadline*/) {},
+      .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
+      .end = [this] { end(); },
+      .room = [this](const Manifest& tensors) { return allocate_buffer(tensors); }};
   return declared;
 }
 
@@ -148,7 +154,7 @@ std::vector<uint64_t> Forwarder::pooled() const {
   return ids;
 }
 
-std::shared_ptr<WeightBuffer> Forwarder::room(const Manifest& tensors) {
+std::shared_ptr<WeightBuffer> Forwarder::allocate_buffer(const Manifest& tensors) {
   for (const uint64_t id : fleet_->drop_lost_links(single_rank_, pooled()))
     std::erase_if(pool_, [&](const auto& snapshot) { return snapshot->id == id; });
   return WeightBuffer::allocate(tensors, [&](int64_t size) {
@@ -163,29 +169,29 @@ std::shared_ptr<WeightBuffer> Forwarder::room(const Manifest& tensors) {
                                               Placement::kSharedHost, Device()));
     }
     begin_generation(taken->file);
-    return std::shared_ptr<Memory>(taken, taken->memory.get());  // which is a lease
+    return std::shared_ptr<Memory>(taken, taken->memory.get());  // the aliasing pointer is a lease
   });
 }
 
 void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
-  const Deadline deadline = after(notes.at("timeout").get<double>() * kShareOfTheTime);
+  const Deadline deadline = after(notes.at("timeout").get<double>() * kEngineTimeFraction);
   const std::shared_ptr<Captured> captured = as_captured(tensors_, config_, buffer, notes);
   captured->snapshot = *std::ranges::find(
       pool_, buffer.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
   const Json& call = notes.at("call");
   const Version version{call.at("step"), call.value("origin", call.at("incarnation")),
                         call.at("sequence"), call.at("digest")};
-  const Json passed_on{{"origin", version.incarnation},
+  const Json forwarded{{"origin", version.incarnation},
                        {"in_flight", call.value("in_flight", "finish")},
                        {"adapter", notes.at("adapter")},
                        // The trainer's commit may wait for its other engines.
                        {"linger", call.value("linger", 0.0) + kGraceSeconds +
-                                      notes["timeout"].get<double>() * (1 - kShareOfTheTime)}};
+                                      notes["timeout"].get<double>() * (1 - kEngineTimeFraction)}};
 
-  staged_ = {captured, version.sequence, ready(version), passed_on, {}, notes.at("order")};
+  staged_ = {captured, version.sequence, ready(version), forwarded, {}, notes.at("order")};
   Credentials credentials = notes.at("credentials");
   credentials.run_id.clear();  // the relay has checked it
-  credentials.sender = own_.sender;
+  credentials.sender = own_credentials_.sender;
   credentials.watches = true;
   if (credentials.is_push && !credentials.catches_up)
     staged_->order = place_after(controls_, staged_->order);
@@ -203,7 +209,7 @@ void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
 
 void Forwarder::commit(Deadline deadline) {
   if (transaction_) {
-    transaction_->commit(socket_group_, after(seconds_until(deadline) * kShareOfTheTime));
+    transaction_->commit(socket_group_, after(seconds_until(deadline) * kEngineTimeFraction));
     for (const auto& [name, cause] : transaction_->absent())
       log::warning("step ", staged_->version.get().step, " leaves ", name,
                    " behind: ", cause.what());
@@ -214,7 +220,7 @@ void Forwarder::commit(Deadline deadline) {
 
 void Forwarder::end() {
   if (transaction_)
-    transaction_->abort();  // of those that have staged, and were not told to commit
+    transaction_->abort();  // aborts on the engines that have staged but were not told to commit
   transaction_.reset();
   staged_.reset();
 }

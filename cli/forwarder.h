@@ -1,6 +1,8 @@
-// A relay's loader. The relay's receiver stages each version in memory that this shares with the
-// host's engines, and it stages and commits on those as the receiver does. It does so in the name
-// of the version's own trainer or push, so the engines order versions as they would with no relay.
+// The part of a relay that forwards versions to the host's engines. It acts as the loader of the
+// relay's own receiver. The receiver stages each version in memory that the Forwarder shares with
+// the engines, and the Forwarder stages and commits on the engines when the receiver does. It uses
+// the credentials of the version's trainer or push, so the engines order versions as they would
+// without a relay.
 #pragma once
 
 #include "cli/commands.h"
@@ -9,27 +11,30 @@
 
 namespace weightsync::cli {
 
-/// The receiver calls it from one thread at a time, and must be closed first.
+/// For each version, the receiver calls `allocate_buffer`, `stage`, `commit` and `end`, from one
+/// thread at a time. `staged_` and `transaction_` are set only between `stage` and `end`. A
+/// snapshot in `pool_` is reused only when nothing else holds a lease on it. The receiver must be
+/// closed before this object is destroyed.
 class Forwarder {
  public:
-  /// Waits for enough engines.
+  /// Waits until as many engines answer as `arguments.require` asks for.
   Forwarder(const RelayArguments& arguments, const Access& access);
   ~Forwarder() { fleet_->leave(); }
   Forwarder(const Forwarder&) = delete;
   Forwarder& operator=(const Forwarder&) = delete;
 
-  /// The first engine's tensors, whole.
+  /// Returns the model for the relay's receiver: the first engine's tensors, unsharded.
   server_side::EngineModel declared();
-  /// From now on the relay's place in the order of versions keeps up with its engines'. Returns
-  /// the statuses of those that answer.
+  /// Starts keeping the relay's position in the order of versions up to date with its engines.
+  /// Returns the statuses of the engines that answer.
   std::vector<Json> start(const std::shared_ptr<server_side::Coordinator>& coordinator);
 
-  /// Any thread may call these two.
+  /// Any thread may call `urls` and `pass_on_leave`.
   const std::vector<std::string>& urls() const { return urls_; }
   void pass_on_leave(const std::string& incarnation) const;
 
  private:
-  std::shared_ptr<server_side::WeightBuffer> room(const Manifest& tensors);
+  std::shared_ptr<server_side::WeightBuffer> allocate_buffer(const Manifest& tensors);
   void stage(const server_side::WeightBuffer& buffer, const Json& notes);
   void commit(Deadline deadline);
   void end();
@@ -37,21 +42,21 @@ class Forwarder {
 
   const std::vector<std::string> urls_;
   const Access access_;
-  const Credentials own_;  // which name no trainer
+  const Credentials own_credentials_;  // the relay's own credentials, which name no trainer
   std::vector<Control> controls_;
   std::mutex mutex_;
-  std::weak_ptr<server_side::Coordinator> coordinator_;  // under that lock
+  std::weak_ptr<server_side::Coordinator> coordinator_;  // guarded by `mutex_`
   trainer_side::SingleRankGroup single_rank_;
   trainer_side::SocketGroup socket_group_{single_rank_, after(1)};
   Manifest tensors_;
   LoadRules rules_;
-  /// The first engine's. Trainers and folders are compared with it, and so are the other engines.
+  /// The first engine's config. Trainers, folders and the other engines are compared with it.
   SharedConfig config_;
   std::vector<std::shared_ptr<Snapshot>> pool_;
   uint64_t last_id_ = 0;
   std::optional<trainer_side::Fleet> fleet_;
   std::optional<trainer_side::Delivery> staged_;
-  std::optional<trainer_side::UpdateTransaction> transaction_;  // unless that is a catch-up
+  std::optional<trainer_side::UpdateTransaction> transaction_;  // not set for a catch-up
   std::optional<trainer_side::CatchUp> catch_up_;
 };
 

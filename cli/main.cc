@@ -1,3 +1,5 @@
+// The `weightsync` command. It parses the arguments, and runs a C++ command or hands over to
+// Python.
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -51,45 +53,52 @@ void add_examples(CLI::App& app) {
                        script);
 }
 
-CLI::App* add_checkpoints(CLI::App& app, CheckpointsArguments& given) {
+CLI::App* add_checkpoints(CLI::App& app, CheckpointsArguments& arguments) {
   CLI::App* command = app.add_subcommand("checkpoints", "List, prune or copy a run's checkpoints");
-  command->add_option("FOLDER", given.folder, "The run's folder")->required();
-  command->add_flag("--json", given.as_json, "Print a JSON list, from the oldest to the newest");
-  command->add_flag("--verify", given.verify, "Hash each anew. Exits with 1 if one is damaged");
-  CLI::Option* prune = command->add_flag("--prune", given.prune, "Delete all that no --keep keeps");
-  command->add_flag("--dry-run", given.dry_run, "Only say what would be deleted")->needs(prune);
+  command->add_option("FOLDER", arguments.folder, "The run's folder")->required();
+  command->add_flag("--json", arguments.as_json,
+                    "Print a JSON list, from the oldest to the newest");
+  command->add_flag("--verify", arguments.verify, "Hash each anew. Exits with 1 if one is damaged");
+  CLI::Option* prune =
+      command->add_flag("--prune", arguments.prune, "Delete all that no --keep keeps");
+  command->add_flag("--dry-run", arguments.dry_run, "Only say what would be deleted")->needs(prune);
   const auto add_count = [&](const char* name, int64_t& count, const char* text) {
     return command->add_option(name, count, text)->check(CLI::PositiveNumber)->needs(prune);
   };
-  add_count("--keep-last", given.retention.last, "So many of the newest");
-  add_count("--keep-every", given.retention.every, "Those whose step is a multiple of this");
-  CLI::Option* metric = command->add_option("--metric", given.retention.metric, "For --keep-best");
-  add_count("--keep-best", given.retention.best, "So many with the lowest metric")->needs(metric);
-  command->add_flag("--higher-is-better", given.retention.higher_is_better, "Of the metric")
+  add_count("--keep-last", arguments.retention.last, "So many of the newest");
+  add_count("--keep-every", arguments.retention.every, "Those whose step is a multiple of this");
+  CLI::Option* metric =
+      command->add_option("--metric", arguments.retention.metric, "For --keep-best");
+  add_count("--keep-best", arguments.retention.best, "So many with the lowest metric")
+      ->needs(metric);
+  command->add_flag("--higher-is-better", arguments.retention.higher_is_better, "Of the metric")
       ->needs(metric);
   command
-      ->add_option("--copy-to", given.copy_to,
+      ->add_option("--copy-to", arguments.copy_to,
                    "Copy the newest, and the newest that resumes, into this folder")
       ->excludes(prune);
   return command;
 }
 
-CLI::App* add_relay(CLI::App& app, RelayArguments& given) {
+CLI::App* add_relay(CLI::App& app, RelayArguments& arguments) {
   CLI::App* command =
       app.add_subcommand("relay", "Take each version once, and share it with this host's engines");
-  ReceiverOptions& own = given.receiver;
-  command->add_option("URL", given.engines, "Engines")->required();
-  command->add_option("--listen", own.listen, "The relay's address")->capture_default_str();
-  command->add_option("--data-port", own.data_port, "For weights; 0 picks one")
+  ReceiverOptions& receiver = arguments.receiver;
+  command->add_option("URL", arguments.engines, "Engines")->required();
+  command->add_option("--listen", receiver.listen, "The relay's address")->capture_default_str();
+  command->add_option("--data-port", receiver.data_port, "For weights; 0 picks one")
       ->check(CLI::Range(0, 65535));
-  command->add_flag("--insecure", own.insecure, "With no token, admit any user and any host");
-  command->add_option("--certificate", own.certificate, "A PEM file, to encrypt calls and weights");
-  command->add_option("--private-key", own.private_key, "Its key, if that is not in that file");
+  command->add_flag("--insecure", receiver.insecure, "With no token, admit any user and any host");
+  command->add_option("--certificate", receiver.certificate,
+                      "A PEM file, to encrypt calls and weights");
+  command->add_option("--private-key", receiver.private_key,
+                      "Its key, if that is not in that file");
   command
-      ->add_option("--require", given.require,
+      ->add_option("--require", arguments.require,
                    "How many engines must take a version, or what share")
       ->capture_default_str();
-  command->add_option("--follow", given.follow, "Serve the newest checkpoint of this run's folder");
+  command->add_option("--follow", arguments.follow,
+                      "Serve the newest checkpoint of this run's folder");
   return command;
 }
 
@@ -125,17 +134,18 @@ int run(int argc, char** argv) {
         ->delimiter(',');
   };
 
-  PushArguments pushed;
+  PushArguments push_arguments;
   double push_timeout = 60;
   CLI::App* push_command =
       app.add_subcommand("push", "Make a checkpoint, or a peer's weights, the served version");
   push_command
-      ->add_option("SOURCE", pushed.source, "A Hugging Face safetensors folder, or an engine")
+      ->add_option("SOURCE", push_arguments.source,
+                   "A Hugging Face safetensors folder, or an engine")
       ->required();
-  push_command->add_option("URL", pushed.urls, "Engines")->required();
-  push_command->add_option("--transport", pushed.transport, "auto, shm or tcp")
+  push_command->add_option("URL", push_arguments.urls, "Engines")->required();
+  push_command->add_option("--transport", push_arguments.transport, "auto, shm or tcp")
       ->capture_default_str();
-  push_command->add_flag("--force", pushed.force,
+  push_command->add_flag("--force", push_arguments.force,
                          "Push even while a live trainer holds the engine");
   CLI::Option* adapter = push_command->add_option(
       "--adapter", "A PEFT adapter to merge into the folder's model on the way. It needs PEFT");
@@ -144,14 +154,15 @@ int run(int argc, char** argv) {
   add_json(push_command);
 
   std::vector<std::string> subjects;
-  StatusArguments shown;
+  StatusArguments status_arguments;
   double status_timeout = 5;
   CLI::App* status_command = app.add_subcommand("status", "Show what engines serve");
-  status_command->add_option("URL", shown.urls, "Engines")->required();
-  status_command->add_flag("--json", shown.as_json,
+  status_command->add_option("URL", status_arguments.urls, "Engines")->required();
+  status_command->add_flag("--json", status_arguments.as_json,
                            "Print a JSON list, with an object for each engine");
-  status_command->add_flag("--has-version", shown.needs_version, "Also fail if one has none yet");
-  status_command->add_flag("--watch", shown.watches, "Show a table, anew each second");
+  status_command->add_flag("--has-version", status_arguments.needs_version,
+                           "Also fail if one has none yet");
+  status_command->add_flag("--watch", status_arguments.watches, "Show a table, anew each second");
   add_access(status_command, status_timeout);
 
   double verify_timeout = 60;
@@ -180,20 +191,20 @@ int run(int argc, char** argv) {
   add_access(doctor_command, doctor_timeout);
   add_json(doctor_command);
 
-  RelayArguments relayed;
+  RelayArguments relay_arguments;
   double relay_timeout = 600;
-  CLI::App* relay_command = add_relay(app, relayed);
+  CLI::App* relay_command = add_relay(app, relay_arguments);
   add_ignore_config(relay_command);
   add_access(relay_command, relay_timeout);
 
-  CheckpointsArguments of_checkpoints;
-  const CLI::App* checkpoints_command = add_checkpoints(app, of_checkpoints);
+  CheckpointsArguments checkpoints_arguments;
+  const CLI::App* checkpoints_command = add_checkpoints(app, checkpoints_arguments);
   add_examples(app);
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::ExtrasError&) {
-    // CLI11 would list them all, and one may be a token in the wrong place.
+    // CLI11 would print all unexpected arguments, and one of them may be a misplaced secret token.
     const std::vector<std::string> extras = app.remaining(true);
     const std::string first = extras.empty() ? "" : extras.front();
     std::cerr << "weightsync: '" << printable(first.substr(0, first.find('=')))
@@ -204,21 +215,22 @@ int run(int argc, char** argv) {
   }
   const auto access = [&](double timeout) { return Access{Token::from(token), timeout}; };
   if (*adapter) run_in_python(argv);
-  pushed.ignored = relayed.ignored = ignored;
-  if (*push_command && !is_url(pushed.source)) pushed.source = resolve_latest(pushed.source);
+  push_arguments.ignored = relay_arguments.ignored = ignored;
+  if (*push_command && !is_url(push_arguments.source))
+    push_arguments.source = resolve_latest(push_arguments.source);
   for (std::string& subject : subjects) {
     if (*verify_command && !is_url(subject)) subject = resolve_latest(subject);
   }
-  if (*checkpoints_command) return checkpoints(of_checkpoints);
+  if (*checkpoints_command) return checkpoints(checkpoints_arguments);
   if (*push_command) {
-    print_served(push(pushed, access(push_timeout)), as_json);
+    print_served(push(push_arguments, access(push_timeout)), as_json);
     return 0;
   }
   if (*doctor_command) return doctor(subjects, access(doctor_timeout), as_json);
-  if (*status_command) return status(shown, access(status_timeout));
+  if (*status_command) return status(status_arguments, access(status_timeout));
   if (*rollback_command) return rollback(subjects, from, access(rollback_timeout), as_json);
-  relayed.receiver.token = token;
-  if (*relay_command) return relay(relayed, access(relay_timeout));
+  relay_arguments.receiver.token = token;
+  if (*relay_command) return relay(relay_arguments, access(relay_timeout));
   if (*verify_command) return verify(subjects, ignored, access(verify_timeout), as_json);
   std::cerr << app.help();
   return kMisused;

@@ -1,3 +1,4 @@
+// A progress line for slow commands.
 #pragma once
 
 #include <atomic>
@@ -6,13 +7,13 @@
 
 namespace weightsync::cli {
 
-/// For as long as it lives, a line on stderr says what is being done, if that is a terminal and the
-/// work is not over at once. It leaves nothing behind.
+/// While this object lives, a background thread draws a progress line on stderr. It draws only if
+/// stderr is a terminal and the work takes a while, and it erases the line at the end.
 class Progress {
  public:
   explicit Progress(const std::string& doing);
 
-  /// From 0 to 1. Until it is set, the line counts seconds.
+  /// Sets the fraction done, from 0 to 1. Until the first call, the line shows elapsed seconds.
   void set(double done) { done_ = done; }
 
  private:

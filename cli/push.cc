@@ -1,3 +1,4 @@
+// `weightsync push`: makes a folder's or another engine's weights the served version.
 #include <iomanip>
 #include <iostream>
 #include <regex>
@@ -26,7 +27,7 @@ Json push(const Source& source, const PushArguments& arguments, const Access& ac
   Json slots;
   try {
     slots = await_slots(engine_control(first, access.token), after(access.timeout));
-  } catch (const IsStock&) {  // whose own loader takes the folder's names
+  } catch (const IsStock&) {  // a stock engine's loader takes the folder's names unchanged
     slots = load_rules_json({});
     slots["slots"] = Json::array();
   } catch (const std::exception& error) {

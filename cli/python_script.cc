@@ -1,10 +1,13 @@
+// Finds the script that runs the Python commands.
 #include <cerrno>
 
 #include "cli/commands.h"
 
 namespace weightsync::cli {
 
-// A repaired wheel keeps this program among its packages, and starts it from a script of its name.
+// The script is normally beside this executable. A wheel repaired by auditwheel moves the
+// executable among its packages and starts it from a launcher, so the script is then beside
+// argv[0].
 Path python_script() {
   constexpr const char* kName = "weightsync-python";
   const Path own = std::filesystem::read_symlink("/proc/self/exe").replace_filename(kName);

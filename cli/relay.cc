@@ -1,3 +1,4 @@
+// `weightsync relay`: receives each version once, and shares it with the engines on this host.
 #include <csignal>
 #include <iostream>
 
@@ -8,41 +9,44 @@
 namespace weightsync::cli {
 namespace {
 
-constexpr double kLookEvery = 0.5;  // seconds
+constexpr double kPollInterval = 0.5;  // seconds
 
-// Threads that are made afterwards leave the signals to this one.
+// Blocks SIGINT and SIGTERM, so that `await` can poll for them. Threads that are created afterwards
+// inherit the mask.
 class Signals {
  public:
   Signals() {
-    sigemptyset(&ending_);
-    sigaddset(&ending_, SIGINT);
-    sigaddset(&ending_, SIGTERM);
-    pthread_sigmask(SIG_BLOCK, &ending_, nullptr);
+    sigemptyset(&signals_);
+    sigaddset(&signals_, SIGINT);
+    sigaddset(&signals_, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   }
-  /// Whether one has come by then, which is less than a second.
+  /// Returns whether a signal arrives within `seconds`, which must be less than 1.
   bool await(double seconds) const {
-    const timespec patience{0, static_cast<long>(seconds * 1e9)};
-    return sigtimedwait(&ending_, nullptr, &patience) > 0;
+    const timespec timeout{0, static_cast<long>(seconds * 1e9)};
+    return sigtimedwait(&signals_, nullptr, &timeout) > 0;
   }
 
  private:
-  sigset_t ending_{};
+  sigset_t signals_{};
 };
 
 }  // namespace
 
 int relay(const RelayArguments& arguments, const Access& access) {
   log::set_default_level(log::kInfo);
-  const server_side::ListenPolicy fails_before_the_wait(arguments.receiver);
+  // Checks the listen options now, so that a mistake shows before the wait for the engines.
+  const server_side::ListenPolicy listen_policy(arguments.receiver);
   std::optional<Follower> follower;
   if (!arguments.follow.empty()) follower.emplace(arguments.follow, access.timeout);
   const Signals signals;
-  Interrupt ending([&] { return signals.await(0); });
-  const Interrupt::Scope scope(&ending);
+  Interrupt interrupt([&] { return signals.await(0); });
+  const Interrupt::Scope scope(&interrupt);
 
   Forwarder forwarder(arguments, access);
   ReceiverOptions options = arguments.receiver;
-  options.swap_timeout = access.timeout;  // it has no pins, and its engines have their own limits
+  // The relay has no pins, and its engines have their own swap timeouts.
+  options.swap_timeout = access.timeout;
   const server_side::RelayHooks hooks{
       .amend_status =
           [&](Json& status) {
@@ -56,8 +60,8 @@ int relay(const RelayArguments& arguments, const Access& access) {
   if (follower) follower->start(engines);
   std::cout << "Relaying at " << receiver.url() << '\n' << std::flush;
   do {
-    if (follower) follower->look(receiver.control());
-  } while (!ending.is_raised() && !signals.await(kLookEvery));
+    if (follower) follower->poll(receiver.control());
+  } while (!interrupt.is_raised() && !signals.await(kPollInterval));
   return 0;
 }
 

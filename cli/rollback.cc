@@ -1,5 +1,5 @@
-// Rolls several engines back together. server_side/coordinator/coordinator_rollback.cc describes
-// the calls.
+// `weightsync rollback`: rolls several engines back together.
+// server_side/coordinator/coordinator_rollback.cc describes the calls.
 #include <iostream>
 
 #include "cli/progress.h"
@@ -12,9 +12,11 @@
 namespace weightsync::cli {
 namespace {
 
-constexpr double kTimeToCommit = 5;  // seconds, which a hold must still last when the commits begin
+// The seconds for which the engines' pause must still last when the commits begin.
+constexpr double kTimeToCommit = 5;
 
-struct WayBack {
+// One engine, and how it gets its previous version back.
+struct RollbackTarget {
   std::string url;
   Control control;
   Json status;
@@ -39,33 +41,41 @@ Error nothing_rolled_back(const std::string& url, const std::exception& cause) {
   return restated(cause, cat("nothing was rolled back, because of ", url, ": "));
 }
 
-void add_way_back(const Address& address, const Access& access, std::vector<WayBack>& ways) {
-  WayBack way{address.url(), engine_control(address, access.token)};
-  way.status = way.control("", nullptr, after(access.timeout));
-  const auto is_the_same = [&](const WayBack& other) {
-    return other.status.at("instance") == way.status.at("instance");
+void add_target(const Address& address, const Access& access,
+                std::vector<RollbackTarget>& targets) {
+  RollbackTarget target{address.url(), engine_control(address, access.token)};
+  target.status = target.control("", nullptr, after(access.timeout));
+  const auto is_the_same = [&](const RollbackTarget& other) {
+    return other.status.at("instance") == target.status.at("instance");
   };
-  if (std::ranges::any_of(ways, is_the_same)) return;
-  if (way.status.contains("relay"))
+  if (std::ranges::any_of(targets, is_the_same)) return;
+  if (target.status.contains("relay"))
     throw Error(
-        cat("it is a relay. Name its engines: ", dump_json(way.status["relay"]["engines"])));
-  if (way.version().is_null()) throw Error("it has no earlier version to go back to");
-  if (!ways.empty() && !is_same_version(ways.front().version(), way.version().at("version"),
-                                        way.version().at("version_id"))) {
-    throw Error(cat("it would go back to step ", way.version()["version"], ", and ",
-                    ways.front().url, " to another version, of step ",
-                    ways.front().version()["version"], ". Push one checkpoint to all"));
+        cat("it is a relay. Name its engines: ", dump_json(target.status["relay"]["engines"])));
+  if (target.version().is_null()) throw Error("it has no earlier version to go back to");
+  if (!targets.empty() &&
+      !is_same_version(targets.front().version(), target.version().at("version"),
+                       target.version().at("version_id"))) {
+    throw Error(cat("it would go back to step ", target.version()["version"], ", and ",
+                    targets.front().url, " to another version, of step ",
+                    targets.front().version()["version"], ". Push one checkpoint to all"));
   }
-  way.is_from_memory = way.version().at("held");
-  ways.push_back(std::move(way));
+  target.is_from_memory = target.version().at("held");
+  targets.push_back(std::move(target));
 }
 
-// An engine that swaps in place is written only once all have paused, and every other engine has
-// the version ready.
+// Rolls back in steps, so that all engines switch together:
+// 1. Engines that still hold the previous version verify it (`restage`).
+// 2. The others stage it from the checkpoint, except for those that swap in place.
+// 3. All engines pause (`hold`).
+// 4. The engines that swap in place receive the checkpoint. They come last, once all engines have
+//    paused and every other engine has the version ready.
+// 5. All engines commit. The pushes commit on the calling thread, and the `rollback` calls run in
+//    the background (`commits_`).
 class Rollback {
  public:
-  Rollback(std::vector<WayBack> ways, const Access& access)
-      : ways_(std::move(ways)), access_(access) {}
+  Rollback(std::vector<RollbackTarget> targets, const Access& access)
+      : targets_(std::move(targets)), access_(access) {}
 
   /// Returns the exit status. It throws only if no engine was told to swap.
   int run(const std::string& from, bool as_json) {
@@ -73,18 +83,20 @@ class Rollback {
     try {
       restage(from);
       push_where(
-          [](const WayBack& way) { return !way.is_from_memory && !way.is_written_in_place(); },
+          [](const RollbackTarget& target) {
+            return !target.is_from_memory && !target.is_written_in_place();
+          },
           [&] {
             hold();
-            push_where(&WayBack::is_written_in_place, [&] { begin_commits(); });
+            push_where(&RollbackTarget::is_written_in_place, [&] { begin_commits(); });
           });
     } catch (const std::exception& cause) {
       failure = restated(cause);
     }
     const int status = commits_.valid() ? end_commits() : 0;
     if (failure) {
-      in_parallel(ways_.size(), [&](size_t i) { call(ways_[i], "abort"); });
-      if (!has_begun_) throw Error(*failure);
+      in_parallel(targets_.size(), [&](size_t i) { call(targets_[i], "abort"); });
+      if (!has_begun_commits_) throw Error(*failure);
       std::cerr << printable(cat("weightsync: ", failure->what())) << '\n';
     }
     print_served(served_, as_json);
@@ -92,42 +104,45 @@ class Rollback {
   }
 
  private:
-  Json call(const WayBack& way, const std::string& name, Json body = Json::object()) const {
+  Json call(const RollbackTarget& target, const std::string& name,
+            Json body = Json::object()) const {
     const Deadline deadline = after(access_.timeout);
-    body.update({{"rollback", name_}, {"timeout", callee_timeout(deadline)}});
-    return way.control(name, body, deadline);
+    body.update({{"rollback", rollback_id_}, {"timeout", callee_timeout(deadline)}});
+    return target.control(name, body, deadline);
   }
 
   void restage(const std::string& from) {
-    const Json& version = ways_.front().version();
+    const Json& version = targets_.front().version();
     const std::optional<Path> checkpoint = checkpoint_of(version, from);
-    const auto failures = in_parallel(ways_.size(), [&](size_t i) {
-      if (ways_[i].is_from_memory)
-        call(ways_[i], "restage", {{"version_id", ways_[i].version()["version_id"]}});
+    const auto failures = in_parallel(targets_.size(), [&](size_t i) {
+      if (targets_[i].is_from_memory)
+        call(targets_[i], "restage", {{"version_id", targets_[i].version()["version_id"]}});
     });
-    for (size_t i = 0; i < ways_.size(); ++i) {
+    for (size_t i = 0; i < targets_.size(); ++i) {
       if (failures[i] && !checkpoint)
-        throw nothing_rolled_back(ways_[i].url, error_of(failures[i]));
-      if (failures[i]) ways_[i].is_from_memory = false;
-      if (ways_[i].is_from_memory || checkpoint) continue;
+        throw nothing_rolled_back(targets_[i].url, error_of(failures[i]));
+      if (failures[i]) targets_[i].is_from_memory = false;
+      if (targets_[i].is_from_memory || checkpoint) continue;
       throw nothing_rolled_back(
-          ways_[i].url,
+          targets_[i].url,
           Error(cat("it no longer holds step ", version.at("version"),
                     from.empty() ? ". Add --from with the run's checkpoints, or push one of them"
                                  : cat(", and ", from, " has no checkpoint of that version"))));
     }
-    if (!std::ranges::all_of(ways_, &WayBack::is_from_memory)) source_ = source_in(*checkpoint);
+    if (!std::ranges::all_of(targets_, &RollbackTarget::is_from_memory))
+      source_ = source_in(*checkpoint);
   }
 
-  /// `before_commit` runs once those engines have staged the checkpoint, even if there are none.
-  void push_where(const std::function<bool(const WayBack&)>& is_meant,
+  /// Pushes the checkpoint to the selected engines. `before_commit` runs once they have staged it,
+  /// even if none is selected.
+  void push_where(const std::function<bool(const RollbackTarget&)>& is_selected,
                   const std::function<void()>& before_commit) {
-    PushArguments arguments{.force = true, .rollback = name_};
-    for (const WayBack& way : ways_) {
-      if (is_meant(way)) arguments.urls.push_back(way.url);
+    PushArguments arguments{.force = true, .rollback = rollback_id_};
+    for (const RollbackTarget& target : targets_) {
+      if (is_selected(target)) arguments.urls.push_back(target.url);
     }
     if (arguments.urls.empty()) return before_commit();
-    std::exception_ptr reason;  // which says more than the push would
+    std::exception_ptr reason;  // the callback's error says more than the push's error would
     arguments.before_commit = [&] {
       try {
         before_commit();
@@ -140,62 +155,63 @@ class Rollback {
       for (const Json& engine : push(*source_, arguments, access_)) served_.push_back(engine);
     } catch (const std::exception& cause) {
       if (reason) std::rethrow_exception(reason);
-      throw restated(cause, has_begun_ ? "" : "nothing was rolled back: ");
+      throw restated(cause, has_begun_commits_ ? "" : "nothing was rolled back: ");
     }
   }
 
   void hold() {
     const Progress progress("Pausing the engines");
-    const bool writes_in_place = std::ranges::any_of(ways_, &WayBack::is_written_in_place);
+    const bool writes_in_place =
+        std::ranges::any_of(targets_, &RollbackTarget::is_written_in_place);
     const double seconds = access_.timeout * (writes_in_place ? 2 : 1) + 2 * kTimeToCommit;
     held_until_ = after(seconds);
-    const auto failures = in_parallel(ways_.size(), [&](size_t i) {
-      call(ways_[i], "hold",
-           {{"seconds", seconds}, {"before_stage", ways_[i].is_written_in_place()}});
+    const auto failures = in_parallel(targets_.size(), [&](size_t i) {
+      call(targets_[i], "hold",
+           {{"seconds", seconds}, {"before_stage", targets_[i].is_written_in_place()}});
     });
-    for (size_t i = 0; i < ways_.size(); ++i) {
-      if (failures[i]) throw nothing_rolled_back(ways_[i].url, error_of(failures[i]));
+    for (size_t i = 0; i < targets_.size(); ++i) {
+      if (failures[i]) throw nothing_rolled_back(targets_[i].url, error_of(failures[i]));
     }
   }
 
   void begin_commits() {
     if (seconds_until(held_until_) < kTimeToCommit)
       throw Error("nothing was rolled back, as the engines took too long. Raise --timeout");
-    has_begun_ = true;
+    has_begun_commits_ = true;
     commits_ = std::async(std::launch::async, [this] {
-      return in_parallel(ways_.size(), [&](size_t i) {
-        if (ways_[i].is_from_memory)
-          repeat_if_unanswered([&] { return call(ways_[i], "rollback"); });
+      return in_parallel(targets_.size(), [&](size_t i) {
+        if (targets_[i].is_from_memory)
+          repeat_if_unanswered([&] { return call(targets_[i], "rollback"); });
       });
     });
   }
 
   int end_commits() {
     const std::vector<std::exception_ptr> failures = commits_.get();
-    for (size_t i = 0; i < ways_.size(); ++i) {
+    for (size_t i = 0; i < targets_.size(); ++i) {
       if (failures[i]) {
-        std::cerr << printable(cat("weightsync: cannot roll ", ways_[i].url,
+        std::cerr << printable(cat("weightsync: cannot roll ", targets_[i].url,
                                    " back: ", error_of(failures[i]).what()))
                   << '\n';
-      } else if (ways_[i].is_from_memory) {
-        served_.push_back({{"url", ways_[i].url},
-                           {"version", ways_[i].version().at("version")},
+      } else if (targets_[i].is_from_memory) {
+        served_.push_back({{"url", targets_[i].url},
+                           {"version", targets_[i].version().at("version")},
                            {"transport", nullptr},
                            {"bytes_sent", 0}});
       }
     }
     std::ranges::sort(served_.get_ref<Json::array_t&>(), {}, [&](const Json& engine) {
-      return std::ranges::find(ways_, engine["url"].get<std::string>(), &WayBack::url);
+      return std::ranges::find(targets_, engine["url"].get<std::string>(), &RollbackTarget::url);
     });
     return std::ranges::count(failures, nullptr) == std::ssize(failures) ? 0 : 1;
   }
 
-  std::vector<WayBack> ways_;
+  std::vector<RollbackTarget> targets_;
   const Access& access_;
-  const std::string name_ = random_key();
+  const std::string rollback_id_ = random_key();
   std::optional<Source> source_;
   Deadline held_until_;
-  bool has_begun_ = false;  // to commit
+  bool has_begun_commits_ = false;
   std::future<std::vector<std::exception_ptr>> commits_;
   Json served_ = Json::array();
 };
@@ -204,16 +220,16 @@ class Rollback {
 
 int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access,
              bool as_json) {
-  std::vector<WayBack> ways;
+  std::vector<RollbackTarget> targets;
   for (const std::string& url : urls) {
     const Address address = Address::parse(url);
     try {
-      add_way_back(address, access, ways);
+      add_target(address, access, targets);
     } catch (const std::exception& error) {
       throw nothing_rolled_back(address.url(), error);
     }
   }
-  return Rollback(std::move(ways), access).run(from, as_json);
+  return Rollback(std::move(targets), access).run(from, as_json);
 }
 
 }  // namespace weightsync::cli

@@ -14,13 +14,16 @@ namespace {
 using namespace trainer_side;
 
 Source fetch(const Address& peer, const Access& access) {
-  const Lent lent = borrow(peer, access, [](size_t /*tensor*/) { return true; });
-  const Manifest& tensors = lent.all.tensors;
-  const std::vector<TensorView>& views = lent.all.views;
-  Source source{.step = lent.all.step, .memory = lent.all.memory, .config = lent.all.config};
+  const PeerWeights downloaded =
+      download_from_peer(peer, access, [](size_t /*tensor*/) { return true; });
+  const Manifest& tensors = downloaded.all.tensors;
+  const std::vector<TensorView>& views = downloaded.all.views;
+  Source source{.step = downloaded.all.step,
+                .memory = downloaded.all.memory,
+                .config = downloaded.all.config};
   const std::vector<std::string> digests = digests_of(tensors, views);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::string& committed = lent.digests.at(i);
+    const std::string& committed = downloaded.digests.at(i);
     if (committed.empty()) continue;  // an adapter that is idle
     if (committed != digests[i])
       throw Error(
@@ -40,7 +43,7 @@ Report publish_once(const Model& model, const Source& source, PublisherOptions o
     publisher.close(false);
     return update->wait(Update::kUntilAll, Clock::now()).value_or(Report());
   } catch (const Error& error) {
-    // A publisher calls its side the trainer.
+    // The publisher's errors call the sending side "the trainer", so reword them.
     throw Error(error.kind(),
                 std::regex_replace(error.what(), std::regex("(in|what) the trainer"),
                                    source.is_folder ? "$1 the folder" : "$1 the source"));
@@ -49,8 +52,8 @@ Report publish_once(const Model& model, const Source& source, PublisherOptions o
 
 }  // namespace
 
-Lent borrow(const Address& peer, const Access& access,
-            const std::function<bool(size_t)>& is_wanted) {
+PeerWeights download_from_peer(const Address& peer, const Access& access,
+                               const std::function<bool(size_t)>& is_wanted) {
   Progress progress("Fetching from " + peer.url());
   const Control control = inspection_control(peer, access.token);
   const Deadline deadline = after(access.timeout);
@@ -58,12 +61,12 @@ Lent borrow(const Address& peer, const Access& access,
   const Json slots = control("slots", nullptr, deadline);
   Source source{.tensors = engine_in(slots, "").tensors, .config = slots.value("config", Json())};
   const Manifest& tensors = source.tensors;
-  std::vector<int64_t> places;
+  std::vector<int64_t> offsets;
   std::set<size_t> without;
   int64_t size = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!is_wanted(i)) without.insert(i);
-    places.push_back(size);
+    offsets.push_back(size);
     if (!without.contains(i)) size = align_up(size + tensors[i].bytes());
   }
   const std::shared_ptr<Memory> memory = Mapping::anonymous(size + 1);
@@ -72,8 +75,8 @@ Lent borrow(const Address& peer, const Access& access,
   Socket socket = Socket::dial_tcp(peer.host, offer.at("port"), offer.at("key"), deadline);
   auto receiving = spawn([&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
-      std::byte* place = without.contains(i) ? nullptr : memory->data() + places[i];
-      progress.set(static_cast<double>(places[i]) / static_cast<double>(size + 1));
+      std::byte* place = without.contains(i) ? nullptr : memory->data() + offsets[i];
+      progress.set(static_cast<double>(offsets[i]) / static_cast<double>(size + 1));
       if (place != nullptr)
         socket.receive({place, static_cast<size_t>(tensors[i].bytes())}, deadline);
       source.views.push_back(TensorView::contiguous(place, tensors[i].dtype, tensors[i].shape));
@@ -95,19 +98,19 @@ Lent borrow(const Address& peer, const Access& access,
 }
 
 std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder) {
-  constexpr int64_t kAtOnce = 256 << 20;  // bytes
+  constexpr int64_t kHashBatchBytes = 256 << 20;  // bytes
   Progress progress("Hashing " + folder.string());
   int64_t total = 1;
   for (const TensorInfo& info : files.tensors) total += info.bytes();
   std::vector<DigestSum> sums;
   for (int64_t done = 0; sums.size() < files.views.size();) {
-    std::vector<TensorView> some;
-    for (const int64_t end = done + kAtOnce;
-         done < end && sums.size() + some.size() < files.views.size();) {
-      done += files.tensors[sums.size() + some.size()].bytes();
-      some.push_back(files.views[sums.size() + some.size()]);
+    std::vector<TensorView> batch;
+    for (const int64_t end = done + kHashBatchBytes;
+         done < end && sums.size() + batch.size() < files.views.size();) {
+      done += files.tensors[sums.size() + batch.size()].bytes();
+      batch.push_back(files.views[sums.size() + batch.size()]);
     }
-    std::ranges::move(sum_tensors(some), std::back_inserter(sums));
+    std::ranges::move(sum_tensors(batch), std::back_inserter(sums));
     progress.set(static_cast<double>(done) / static_cast<double>(total));
   }
   return digests_from(files.tensors, sums);
@@ -158,7 +161,7 @@ Report push_to(const Source& source, const Json& slots, const IgnoredSettings& i
   // The tensors go under the names by which the engine would load them.
   Manifest tensors = source.tensors;
   Model model;
-  // A rollback brings back a version that the engine has served already.
+  // A rollback compares no configs, because the engine has served that version before.
   if (options.rollback.empty()) model.config = ignoring(config_from(source.config), ignored);
   const Selection selection = apply_load_rules(tensors, source.is_folder ? source.config : Json(),
                                                slots.at("slots"), load_rules_in(slots));

@@ -1,4 +1,4 @@
-// A whole version that a command hands to engines: a folder's, or a peer's.
+// A whole version that a command sends to engines. It comes from a folder or from a peer engine.
 #pragma once
 
 #include "cli/commands.h"
@@ -12,37 +12,40 @@ struct Source {
   int64_t step = 0;
   Manifest tensors;
   std::vector<TensorView> views;
-  std::shared_ptr<const void> memory;  // of those
+  std::shared_ptr<const void> memory;  // keeps the views' memory alive
   Json config;                         // null if it has none
   bool is_folder = false;
 };
 
-/// What a peer has now, and the digests that were committed there.
-struct Lent {
-  Source all;  // whose views have no data unless they were wanted
+/// A peer engine's current weights, and the digests that were committed there.
+struct PeerWeights {
+  Source all;  // the views of tensors that were not requested have no data
   std::vector<std::string> digests;
 };
-Lent borrow(const Address& peer, const Access& access,
-            const std::function<bool(size_t)>& is_wanted);
+/// Downloads the tensors for which `is_wanted` returns true.
+PeerWeights download_from_peer(const Address& peer, const Access& access,
+                               const std::function<bool(size_t)>& is_wanted);
 
-/// Hashes them anew, and shows how far it is.
+/// Hashes the folder's tensors, and shows the progress.
 std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder);
 
-/// Both check it against its digests, if it has any.
+/// `source_in` and `source_at` both check the weights against their digests, if there are any.
 Source source_in(const Path& folder);
 Source source_at(const Address& peer, const Access& access);
 
-/// Whether an engine's `version` and `version_id` name the same step and weights. The rest of an id
-/// differs between a publish and the save that follows it, and between two pushes.
+/// Returns whether an engine's `version` and `version_id` name the same step and weights. Only the
+/// digest in an id is compared, because the rest differs between a publish and the save that
+/// follows it, and between two pushes.
 bool is_same_version(const Json& version, int64_t step, const std::string& id);
 
-/// A sentence on the tensors of a folder that an engine does not load.
+/// Returns a sentence about the tensors of a folder that an engine does not load.
 std::string note_on_unexpected(const std::vector<std::string>& names);
 
-/// As the command. `arguments.source` is not used.
+/// Runs the `push` command with `source` in place of `arguments.source`.
 Json push(const Source& source, const PushArguments& arguments, const Access& access);
 
-/// `slots` is an engine's answer to that call. It fences no trainer.
+/// Pushes `source` to the engines in `options`, without fencing a trainer. `slots` is an engine's
+/// answer to the `slots` call.
 Report push_to(const Source& source, const Json& slots, const IgnoredSettings& ignored,
                trainer_side::PublisherOptions options);
 

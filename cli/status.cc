@@ -1,3 +1,4 @@
+// `weightsync status`: shows what each engine serves, once or as a live table.
 #include <unistd.h>
 
 #include <iomanip>
@@ -19,7 +20,8 @@ std::string age_of(const Json& update) {
              " s ago");
 }
 
-// Empty unless it is a relay that follows a folder, and does not serve its newest checkpoint.
+// Describes how a relay lags behind the folder that it follows. Returns "" for any other engine,
+// and for a relay that serves the newest checkpoint.
 std::string lag_of(const Json& status) {
   const Json follow = status.value("follow", Json());
   if (follow.is_null() || follow.at("behind") == false) return "";
@@ -41,8 +43,9 @@ std::string describe(const Json& status) {
     line << "step " << status["version"];
   }
   if (const Json& update = status.at("last_update"); !update.is_null()) {
-    const std::string way = update.at("transport");
-    line << ", updated " << age_of(update) << (way == "rollback" ? " by a " : " over ") << way;
+    const std::string transport = update.at("transport");
+    line << ", updated " << age_of(update) << (transport == "rollback" ? " by a " : " over ")
+         << transport;
   }
   if (!status.at("staged").is_null())
     line << ", step " << status["staged"].at("version") << " is staged but not committed";
@@ -59,7 +62,7 @@ Json statuses_of(const std::vector<Address>& addresses, const Access& access) {
   in_parallel(addresses.size(), [&](size_t i) {
     try {
       all[i] = inspection_control(addresses[i], access.token)("", nullptr, after(access.timeout));
-      describe(all[i]);  // so that all else may count on its fields
+      describe(all[i]);  // throws if a field is missing, so later code can rely on the fields
     } catch (const std::exception& error) {
       all[i] = {{"state", "unreachable"}, {"error", error.what()}};
     }
@@ -68,7 +71,7 @@ Json statuses_of(const std::vector<Address>& addresses, const Access& access) {
   return all;
 }
 
-// By their content, as steps repeat.
+// Versions are compared by digest, because step numbers can repeat.
 void print_differences(const Json& all) {
   std::set<Json> contents;
   for (const Json& status : all) {
@@ -120,7 +123,7 @@ void print_table(const Json& all) {
   print_differences(all);
 }
 
-// Until a signal ends the program, or nobody reads.
+// Runs until a signal ends the program or stdout is closed.
 int watch(const std::vector<Address>& addresses, bool as_json, const Access& access) {
   while (std::cout) {
     const Deadline next = Clock::now() + kRefresh;
@@ -151,12 +154,12 @@ int status(const StatusArguments& arguments, const Access& access) {
       std::cout << printable(cat(status["url"].get<std::string>(), "  ", describe(status))) << '\n';
     print_differences(all);
   }
-  const auto is_unwell = [&](const Json& status) {
+  const auto is_unhealthy = [&](const Json& status) {
     return status["state"] == "unreachable" || status["state"] == "broken" ||
            (status.contains("follow") && !status["follow"]["error"].is_null()) ||
            (arguments.needs_version && status["version"].is_null());
   };
-  return std::any_of(all.begin(), all.end(), is_unwell) ? 1 : 0;
+  return std::any_of(all.begin(), all.end(), is_unhealthy) ? 1 : 0;
 }
 
 }  // namespace weightsync::cli

@@ -1,4 +1,5 @@
-// Turns a folder that was saved with save_original_format=False into what an engine hashes.
+// Converts a folder that was saved with save_original_format=False to the checkpoint layout, in
+// which an engine hashes its tensors.
 #pragma once
 
 #include "cli/weights.h"

@@ -12,7 +12,8 @@
 namespace weightsync::cli {
 namespace {
 
-// With no export, two checkpoints are equal only if the same ranks saved the same tensors.
+// A checkpoint with no exported weights is compared file by file. Two such checkpoints are equal
+// only if the same ranks saved the same tensors.
 Weights with_files_as_tensors(Weights weights, const CheckpointMetadata& record) {
   for (const auto& [name, checksum] : record.files) {
     if (checksum.tensors.empty()) continue;
@@ -104,21 +105,22 @@ std::vector<std::string> load_as(Weights& folder, const Weights& engine) {
 }
 
 void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Access& access) {
-  int64_t room = int64_t{4} << 30;
+  int64_t budget = int64_t{4} << 30;
   std::set<size_t> taken;
   for (const size_t i : wanted) {
-    if (engine.tensors[i].bytes() <= room && taken.insert(i).second)
-      room -= engine.tensors[i].bytes();
+    if (engine.tensors[i].bytes() <= budget && taken.insert(i).second)
+      budget -= engine.tensors[i].bytes();
   }
-  const Source lent =
-      borrow(Address::parse(engine.name), access, [&](size_t i) { return taken.contains(i); }).all;
+  const Source downloaded = download_from_peer(Address::parse(engine.name), access, [&](size_t i) {
+                              return taken.contains(i);
+                            }).all;
   const auto is_as_hashed = [&](size_t i) {
-    return digests_of({lent.tensors[i]}, {lent.views[i]}).front() == engine.digests[i];
+    return digests_of({downloaded.tensors[i]}, {downloaded.views[i]}).front() == engine.digests[i];
   };
-  if (lent.tensors != engine.tensors || !std::ranges::all_of(taken, is_as_hashed))
+  if (downloaded.tensors != engine.tensors || !std::ranges::all_of(taken, is_as_hashed))
     throw Error("its weights have changed since they were hashed");
-  engine.views = lent.views;
-  engine.memory = lent.memory;
+  engine.views = downloaded.views;
+  engine.memory = downloaded.memory;
 }
 
 }  // namespace weightsync::cli

@@ -1,4 +1,4 @@
-// A folder or an engine, hashed anew.
+// The weights of a folder or an engine with freshly computed digests, for `weightsync verify`.
 #pragma once
 
 #include "cli/source.h"
@@ -10,10 +10,10 @@ struct Weights {
   std::string name;
   Manifest tensors;
   std::vector<std::string> digests;
-  std::vector<TensorView> views;       // of a folder's tensors
-  std::shared_ptr<const void> memory;  // of those
-  std::optional<LoadRules> rules;      // of an engine
-  std::optional<int64_t> step;         // if there are digests to check against
+  std::vector<TensorView> views;       // for an engine, empty until `fetch_values`
+  std::shared_ptr<const void> memory;  // keeps the views' memory alive
+  std::optional<LoadRules> rules;      // set only for an engine
+  std::optional<int64_t> step;         // set if there are stored digests to check against
   std::vector<std::string> damage;
   std::string unit = "tensors";
   Json config;  // null if it has none
@@ -21,16 +21,16 @@ struct Weights {
 
 Weights hash(const std::string& subject, const Access& access);
 
-/// The config of a folder or an engine, also of one whose weights cannot be hashed. It is null if
-/// there is none.
+/// Returns the config of a folder or an engine, or null if it has none. It works even for an engine
+/// whose weights cannot be hashed.
 Json config_of(const std::string& subject, const Access& access);
 
-/// Leaves what the engine would load of a folder, under the engine's names. Returns the
-/// tensors that it left out and that the model does not declare it ignores.
+/// Reduces `folder` to the tensors that the engine would load, under the engine's names. Returns
+/// the names of the dropped tensors, except for those that the model declares it ignores.
 std::vector<std::string> load_as(Weights& folder, const Weights& engine);
 
-/// Gives an engine's weights the views of those that are wanted, as far as memory is spared for
-/// that. The others' have no data. Throws why it cannot.
+/// Downloads up to 4 GiB of the `wanted` tensors, and sets `engine.views`. The views of all other
+/// tensors have no data. Throws if the download fails or the weights have changed.
 void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Access& access);
 
 }  // namespace weightsync::cli

@@ -25,10 +25,10 @@ endif()
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE httplib::httplib spdlog::spdlog_header_only)
 weightsync_unite(weightsync_sync)
-# A Debian spdlog takes the system's fmt, which then need not be there at run time.
+# Debian's spdlog uses the system's fmt. Compiled header-only, fmt is not needed at run time.
 set_source_files_properties(base/log.cc PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY)
 
-# The far side of the seams to CUDA and NCCL. Every program links it, or the tests' stand-in.
+# The code that calls CUDA and NCCL. Every program links either this or the tests' stand-in.
 add_library(weightsync_vendor OBJECT gpu/nccl.cc)
 target_link_libraries(weightsync_vendor PUBLIC weightsync_options weightsync_kernels ${CMAKE_DL_LIBS})
 if(WEIGHTSYNC_HAS_CUDA)

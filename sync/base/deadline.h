@@ -1,3 +1,4 @@
+// Deadlines on the monotonic clock, and their conversion to and from seconds.
 #pragma once
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Functions that build an Error and its message.
 #pragma once
 
 #include <cerrno>
@@ -10,7 +11,7 @@
 
 namespace weightsync {
 
-/// Joins anything that a stream prints.
+/// Concatenates any values that an ostream can print.
 template <typename... Parts>
 std::string cat(const Parts&... parts) {
   std::ostringstream text;
@@ -18,11 +19,12 @@ std::string cat(const Parts&... parts) {
   return text.str();
 }
 
-/// `cause` behind `context`. It keeps the kind that it has, or else takes `kind`.
+/// Returns an Error whose message is `context` followed by the message of `cause`. It has the kind
+/// of `cause`, or `kind` if `cause` has no specific kind.
 inline Error restated(const std::exception& cause, const std::string& context = "",
                       Error::Kind kind = Error::kOther) {
-  const auto* ours = dynamic_cast<const Error*>(&cause);
-  return {ours != nullptr && ours->kind() != Error::kOther ? ours->kind() : kind,
+  const auto* typed = dynamic_cast<const Error*>(&cause);
+  return {typed != nullptr && typed->kind() != Error::kOther ? typed->kind() : kind,
           context + cause.what()};
 }
 
@@ -34,7 +36,7 @@ inline Error error_of(const std::exception_ptr& failure) {
   }
 }
 
-/// The failure of the system call that has just set errno.
+/// Returns the Error for the system call that has just set errno.
 template <typename... Parts>
 Error system_failure(const Parts&... operation) {
   const int code = errno;

@@ -1,3 +1,4 @@
+// An RAII wrapper for a file descriptor.
 #pragma once
 
 #include <unistd.h>

@@ -1,3 +1,4 @@
+// Access to files and folders, with errors that name the path.
 #pragma once
 
 #include <filesystem>
@@ -18,10 +19,10 @@ class File {
   File(Path path, Mode mode);
 
   const Path& path() const { return path_; }
-  /// These two are of a regular file.
+  /// `size` and `map` throw unless this is a regular file.
   int64_t size() const;
   std::shared_ptr<Mapping> map() const;
-  /// Unlike a mapping's, a failure of this does not end the process.
+  /// Throws on an I/O error, whereas a failed read through a mapping kills the process.
   void read(std::span<std::byte> into, int64_t offset) const;
   void write(std::span<const std::byte> bytes, int64_t offset);
   /// Makes a file's bytes, or a folder's entries, survive a power cut.
@@ -32,13 +33,13 @@ class File {
   Fd fd_;
 };
 
-/// Refuses a file of more than `limit` bytes.
+/// Reads a whole file. Throws if it has more than `limit` bytes.
 std::string read_text(const Path& path, size_t limit);
 
-/// Whether it lies on tmpfs.
+/// Returns whether the path is on tmpfs.
 bool is_in_memory(const Path& path);
 
-/// In the order of their names.
+/// Returns the folder's entries, sorted by name.
 std::vector<Path> entries_of(const Path& folder);
 
 }  // namespace weightsync

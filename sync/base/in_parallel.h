@@ -1,3 +1,4 @@
+// Runs a few blocking steps, such as calls to several engines, at the same time.
 #pragma once
 
 #include <exception>
@@ -9,7 +10,8 @@
 
 namespace weightsync {
 
-/// Runs step(0) here, and the others on a thread each. Returns what each threw, or null.
+/// Runs step(0) on the calling thread, and each other step on a thread of its own. Returns the
+/// exception that each step threw, or null.
 inline std::vector<std::exception_ptr> in_parallel(size_t count,
                                                    const std::function<void(size_t)>& step) {
   std::vector<std::future<void>> running(count);

@@ -5,29 +5,30 @@
 namespace weightsync {
 namespace {
 
-constexpr double kSlice = 0.05;  // seconds
-thread_local Interrupt* of_this_thread = nullptr;
+constexpr double kInterruptCheckInterval = 0.05;  // seconds
+thread_local Interrupt* thread_interrupt = nullptr;
 
 }  // namespace
 
 Interrupt* Interrupt::current() {
-  return of_this_thread;
+  return thread_interrupt;
 }
 
 bool Interrupt::is_due() {
-  Interrupt* ours = current();
-  if (ours == nullptr) return false;
-  if (!ours->is_raised() && ours->poll_ && ours->owner_ == std::this_thread::get_id() &&
-      ours->poll_()) {
-    ours->raise();
+  Interrupt* interrupt = current();
+  if (interrupt == nullptr) return false;
+  if (!interrupt->is_raised() && interrupt->poll_ &&
+      interrupt->owner_ == std::this_thread::get_id() && interrupt->poll_()) {
+    interrupt->raise();
   }
-  return ours->is_raised();
+  return interrupt->is_raised();
 }
 
-Interrupt::Scope::Scope(Interrupt* interrupt) : outer_(std::exchange(of_this_thread, interrupt)) {}
+Interrupt::Scope::Scope(Interrupt* interrupt)
+    : outer_(std::exchange(thread_interrupt, interrupt)) {}
 
 Interrupt::Scope::~Scope() {
-  of_this_thread = outer_;
+  thread_interrupt = outer_;
 }
 
 void check_interrupt() {
@@ -35,7 +36,8 @@ void check_interrupt() {
 }
 
 Deadline next_check(Deadline deadline) {
-  return Interrupt::current() == nullptr ? deadline : std::min(deadline, after(kSlice));
+  return Interrupt::current() == nullptr ? deadline
+                                         : std::min(deadline, after(kInterruptCheckInterval));
 }
 
 }  // namespace weightsync

@@ -1,5 +1,6 @@
-// Ends a thread's waits before their deadlines. A thread takes an Interrupt for a scope, and its
-// waits on sockets, HTTP calls and other threads then throw soon after that has been raised.
+// Cancels a thread's waits before their deadlines. A thread installs an Interrupt for a scope. Soon
+// after the Interrupt is raised, the thread's waits for sockets, HTTP calls and other threads
+// throw.
 #pragma once
 
 #include <atomic>
@@ -12,20 +13,22 @@
 
 namespace weightsync {
 
-/// Thread-safe. Once raised, it stays so.
+/// A cancellation flag. Once raised, it stays raised. Thread-safe.
 class Interrupt {
  public:
-  /// `poll` says whether to raise it. It runs on this thread alone, within long waits.
+  /// `poll` returns whether to raise the flag. It is called during long waits, and only on the
+  /// thread that constructed this object.
   explicit Interrupt(std::function<bool()> poll = nullptr) : poll_(std::move(poll)) {}
 
   void raise() { is_raised_ = true; }
   bool is_raised() const { return is_raised_; }
 
-  /// Null if the thread has none.
+  /// Returns the calling thread's Interrupt, or null if it has none.
   static Interrupt* current();
-  /// Whether the thread's has been raised, which it polls for.
+  /// Polls the calling thread's Interrupt, and returns whether it has been raised.
   static bool is_due();
 
+  /// Makes `interrupt` the calling thread's Interrupt for the lifetime of this object.
   class Scope {
    public:
     explicit Scope(Interrupt* interrupt);
@@ -43,28 +46,31 @@ class Interrupt {
   std::atomic<bool> is_raised_ = false;
 };
 
-/// Throws if the thread's interrupt is due.
+/// Throws if the calling thread's Interrupt has been raised.
 void check_interrupt();
-/// Until when a wait may block before it checks.
+/// Returns the time until which a wait may block before it must call `check_interrupt`.
 Deadline next_check(Deadline deadline = after(1e9));
 
-/// For work that has a deadline of its own, and goes on if this throws.
+/// Waits for `future`, and throws if interrupted. The work then goes on, so it must have a deadline
+/// of its own.
 template <typename Future>
 void await(const Future& future) {
   while (future.wait_until(next_check()) == std::future_status::timeout) check_interrupt();
 }
 
-/// For work that has this thread's interrupt, and so ends with it.
+/// Waits for `future`, even if interrupted. The work must share this thread's Interrupt, so that
+/// raising the Interrupt ends it.
 template <typename Future>
 void join(const Future& future) {
   while (future.wait_until(next_check()) == std::future_status::timeout) Interrupt::is_due();
 }
 
-/// Runs `step` on a new thread that has this one's interrupt. `join` it within the scope of that.
+/// Runs `step` on a new thread that shares the caller's Interrupt. Call `join` on the result before
+/// the Interrupt's scope ends.
 template <typename Step>
 auto spawn(Step step) {
-  return std::async(std::launch::async, [step = std::move(step), ours = Interrupt::current()] {
-    const Interrupt::Scope scope(ours);
+  return std::async(std::launch::async, [step = std::move(step), interrupt = Interrupt::current()] {
+    const Interrupt::Scope scope(interrupt);
     return step();
   });
 }

@@ -9,7 +9,7 @@ namespace {
 constexpr std::array<std::string_view, 6> kKinds{"error",  "mismatch", "non_finite",
                                                  "engine", "fenced",   "checkpoint"};
 
-// Copying and printing a value recurse, so depth is bounded before one is built.
+// Copying and printing a Json value are recursive, so the depth is checked before parsing.
 bool nests_too_deep(std::string_view text) {
   constexpr int kDeepest = 64;
   int depth = 0;
@@ -65,22 +65,23 @@ JsonSize measure_json(std::string_view text) {
   JsonSize size{.bytes_parsed = text.size()};
   // The parser keeps a copy of what it has read since the last string began, and makes more copies
   // for an error, in which each control character takes 8 bytes.
-  size_t stretch = 0;
+  size_t buffered = 0;
   size_t longest = 0;
   bool is_quoted = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
-    longest = std::max(longest, stretch += static_cast<unsigned char>(c) < ' ' ? 8 : 1);
+    longest = std::max(longest, buffered += static_cast<unsigned char>(c) < ' ' ? 8 : 1);
     if (c == '"') {
       is_quoted = !is_quoted;
-      if (is_quoted) stretch = 0;
+      if (is_quoted) buffered = 0;
       size.bytes_parsed += 32;
     } else if (is_quoted) {
-      if (c == '\\') ++i, ++stretch;
+      if (c == '\\') ++i, ++buffered;
     } else if (c == '{' || c == '[' || c == ',') {
       size.values += 1;
       size.objects += c == '{' ? 1 : 0;
-      size.bytes_parsed += c == ',' ? 48 : 64;  // an array that grows has its elements three times
+      // A growing array briefly takes three times the memory of its elements.
+      size.bytes_parsed += c == ',' ? 48 : 64;
     } else if (c == ':') {
       size.bytes_parsed += 32;
     }

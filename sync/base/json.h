@@ -1,3 +1,4 @@
+// Parsing and printing of JSON that may be malformed, and the JSON format of errors.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -10,12 +11,14 @@ namespace weightsync {
 
 using Json = nlohmann::json;
 
-/// Skips a byte order mark, and refuses nesting deeper than 64. Errors begin with `what`.
+/// Parses `text`, skipping a byte order mark. Throws if it nests deeper than 64 levels. Error
+/// messages begin with `what`.
 Json parse_json(std::string_view text, std::string_view what);
-/// Likewise, for JSON as Python writes it, with Infinity and NaN.
+/// Like `parse_json`, but also accepts Infinity and NaN as Python writes them.
 Json parse_python_json(std::string_view text, std::string_view what);
 
-/// What parsing a text would build. It is found without parsing, and the text need not be valid.
+/// The size of the value that parsing a text would build. `measure_json` finds it without parsing,
+/// so the text need not be valid.
 struct JsonSize {
   size_t values = 1;
   size_t objects = 0;
@@ -23,15 +26,16 @@ struct JsonSize {
 };
 JsonSize measure_json(std::string_view text);
 
-/// Never fails: bytes that are not UTF-8 are replaced.
+/// Serialises `value`. It never fails, because bytes that are not UTF-8 are replaced.
 std::string dump_json(const Json& value, int indent = -1);
 
-/// {"error": {"type": ..., "message": ...}}, the form of every failure between processes.
+/// Every error travels between processes as {"error": {"type": ..., "message": ...}}. These
+/// functions write, recognise and read that format.
 Json error_json(const std::exception& error);
 bool is_error(const Json& message);
 Error error_in(const Json& message);
 
-/// Visits what lies outside the strings of JSON text, which need not be valid.
+/// Calls `visit` for each character outside the strings of a JSON text, which need not be valid.
 template <typename Visit>
 void for_each_unquoted(std::string_view text, const Visit& visit) {
   bool quoted = false;

@@ -30,7 +30,8 @@ namespace {
 // In the order of Level.
 constexpr std::array kLevels{spdlog::level::debug, spdlog::level::info, spdlog::level::warn};
 
-// It has no lock that a fork could leave held: the system keeps short writes to a pipe whole.
+// This sink takes no lock, which a fork could leave held. It needs none, because short writes to a
+// pipe are atomic.
 class PipeSink final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
   std::atomic<int> pipe = -1;
@@ -64,7 +65,7 @@ struct Log {
   spdlog::logger logger{"weightsync", {console, diverted}};
 };
 
-// It is never destroyed, as threads may log while the process exits.
+// The log is never destroyed, because threads may log while the process exits.
 Log& the_log() {
   static Log& log = *new Log;
   return log;

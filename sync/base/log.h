@@ -1,5 +1,6 @@
-// What no call returns, such as an engine that was left behind. Thread-safe, and it never waits for
-// Python. It goes to standard error, from the level in WEIGHTSYNC_LOG on.
+// Logging, for events that no call reports to its caller, such as an engine that missed a version.
+// Messages at or above the level in WEIGHTSYNC_LOG go to standard error. Logging is thread-safe,
+// and never waits for Python.
 #pragma once
 
 #include <string>
@@ -26,17 +27,18 @@ void warning(const Parts&... parts) {
   write(kWarning, cat(parts...));
 }
 
-/// In place of kWarning, where WEIGHTSYNC_LOG is not set.
+/// Sets the level that applies if WEIGHTSYNC_LOG is not set. It is kWarning at first.
 void set_default_level(Level level);
-/// From now on, each message goes to this non-blocking pipe, as a line that begins with the digit
-/// of its level. One that finds the pipe full is dropped. The pipe must stay open.
+/// Sends all later messages to this non-blocking pipe, each as a line that begins with the digit of
+/// its level. A message is dropped if the pipe is full. The pipe must stay open.
 void divert_to(int pipe);
 
 }  // namespace weightsync::log
 
 namespace weightsync {
 
-/// `text` with the control characters that would act on a terminal or a log spelt out.
+/// Returns `text` with its control characters escaped, so that they cannot affect a terminal or a
+/// log.
 std::string printable(std::string_view text);
 
 }  // namespace weightsync

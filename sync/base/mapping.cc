@@ -17,7 +17,7 @@ int64_t size_of_file(const Fd& file) {
   return status.st_size;
 }
 
-// The system maps no empty range.
+// mmap refuses a length of 0.
 size_t mapped_length(int64_t size) {
   return std::max<int64_t>(size, 1);
 }

@@ -1,3 +1,4 @@
+// Host memory from mmap, and the memfd files through which processes share it.
 #pragma once
 
 #include <cstddef>
@@ -12,11 +13,12 @@ namespace weightsync {
 /// Owns mapped host memory.
 class Mapping final : public Memory {
  public:
-  /// Zeros, in huge pages where the system gives them.
+  /// Maps zero-filled memory, in huge pages if the system provides them.
   static std::shared_ptr<Mapping> anonymous(int64_t size);
-  /// The whole file. Writes reach it.
+  /// Maps the whole file. Writes go through to the file.
   static std::shared_ptr<Mapping> shared(const Fd& file);
-  /// The whole file. Writes stay in this process, and hide later changes to the pages written.
+  /// Maps the whole file. Writes stay in this process, and a page that was written no longer shows
+  /// changes to the file.
   static std::shared_ptr<Mapping> copy_on_write(const Fd& file);
 
   ~Mapping() override;
@@ -26,10 +28,10 @@ class Mapping final : public Memory {
   Mapping(int fd, int64_t size, int flags);
 };
 
-/// A file in memory whose size can never change. It is private to the user, and takes no room in
-/// /dev/shm.
+/// Creates a memfd whose size is sealed. Only this user can open it, and it does not count against
+/// the size of /dev/shm.
 Fd create_memory_file(int64_t size);
-/// Whether a mapping of `file` is safe from the file being cut short under it.
+/// Returns whether `file` is sealed against truncation, which makes a mapping of it safe to read.
 bool cannot_shrink(const Fd& file);
 
 }  // namespace weightsync

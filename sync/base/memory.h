@@ -1,3 +1,4 @@
+// The base class of all memory that weightsync owns, and the alignment of tensors in it.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +25,7 @@ class Memory {
   int64_t size() const { return size_; }
   Device device() const { return device_; }
 
-  /// Makes a copy-on-write mapping show its file again.
+  /// Discards the private pages of a copy-on-write mapping, so that it shows its file again.
   virtual void forget_writes() {}
 
  protected:

@@ -1,10 +1,11 @@
+// Random keys that identify sessions, connections and sockets.
 #pragma once
 
 #include <string>
 
 namespace weightsync {
 
-/// 128 random bits as text, for keys and for socket names.
+/// Returns 128 random bits as kKeyBytes hexadecimal digits.
 std::string random_key();
 
 constexpr size_t kKeyBytes = 32;

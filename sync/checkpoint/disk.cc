@@ -13,8 +13,8 @@ namespace fs = std::filesystem;
 
 bool has_linked(int status, const Path& path) {
   if (status == 0) return true;
-  for (const int lack : {EPERM, EXDEV, EMLINK, ENOTSUP, ENOSYS}) {
-    if (errno == lack) return false;
+  for (const int unsupported : {EPERM, EXDEV, EMLINK, ENOTSUP, ENOSYS}) {
+    if (errno == unsupported) return false;
   }
   throw system_failure("cannot link ", path.string());
 }

@@ -1,5 +1,5 @@
-// The seam to the file system, for all that changes a folder of checkpoints. The tests override it
-// to fail any call, and to lose what was not synced.
+// The interface to the file system for every change to a folder of checkpoints. The tests override
+// it to make any call fail, and to lose data that was not synced.
 #pragma once
 
 #include "sync/base/file.h"
@@ -19,20 +19,21 @@ class Disk {
     file.write(bytes, offset);
   }
   virtual void sync(File& file) { file.sync(); }
-  /// It may exist already.
+  /// Succeeds if the folder already exists.
   virtual void make_folder(const Path& path);
   virtual void rename(const Path& from, const Path& to);
-  /// These two return false where the file system has no such links, or none between the two.
+  /// `hard_link` and `symbolic_link` return false if the file system does not support such a link
+  /// between these paths.
   virtual bool hard_link(const Path& from, const Path& to);
   virtual bool symbolic_link(const Path& target, const Path& at);
-  /// Of a file or an empty folder, which may be gone already. Returns false if the folder has
-  /// files.
+  /// Removes a file or an empty folder, which may already be gone. Returns false if the folder is
+  /// not empty.
   virtual bool remove(const Path& path);
 
   /// Creates the file, and syncs it.
   void write_new_file(const Path& path, std::string_view bytes);
   void sync_folder(const Path& path);
-  /// With its parents, and so that all of them survive a power cut.
+  /// Creates the folder and its parents, and syncs them so that they survive a power cut.
   void make_folders(const Path& path);
   void remove_tree(const Path& path);
 };

@@ -21,7 +21,8 @@ std::string digest_at(const File& file, const TensorInfo& info, int64_t offset) 
 }
 
 std::string tensors_digest_of(const File& file) {
-  const auto mapping = file.map();  // of which only the header is read, and that once more
+  // Only the header is read through the mapping, and the caller has already read it once.
+  const auto mapping = file.map();
   Manifest tensors;
   std::vector<std::string> digests;
   for (auto& [info, offset] :
@@ -72,14 +73,14 @@ std::string change_in(const Path& file, const FileChecksum& saved, bool with_ten
   }
 }
 
-std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& record,
+std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& metadata,
                               const Inspection& inspection) {
   std::vector<Damage> found;
-  size_t turn = 0;
-  for (const auto& [name, checksum] : record.files) {
+  size_t tensor_files = 0;
+  for (const auto& [name, checksum] : metadata.files) {
     const bool has_tensors = !checksum.tensors.empty();
-    const size_t part = turn % inspection.parts;
-    if (has_tensors) ++turn;
+    const size_t part = tensor_files % inspection.parts;
+    if (has_tensors) ++tensor_files;
     if (part != inspection.part) continue;
     const bool is_state = name.starts_with(kResumeFolder);
     const std::string change =
@@ -89,8 +90,8 @@ std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& 
   return found;
 }
 
-std::string vital_damage_in(const Path& checkpoint, const CheckpointMetadata& record) {
-  for (const Damage& damage : damage_in(checkpoint, record)) {
+std::string vital_damage_in(const Path& checkpoint, const CheckpointMetadata& metadata) {
+  for (const Damage& damage : damage_in(checkpoint, metadata)) {
     if (damage.is_vital) return damage.text;
   }
   return "";

@@ -1,4 +1,4 @@
-// Compares a checkpoint's files with its record.
+// Checks a checkpoint's files against the checksums in its metadata.
 #pragma once
 
 #include "sync/checkpoint/metadata.h"
@@ -6,29 +6,30 @@
 namespace weightsync {
 
 FileChecksum checksum_of(std::string_view bytes);
-/// Of a safetensors file.
+/// Returns the checksum of a safetensors file, from its header and its tensors' digests.
 FileChecksum checksum_of(std::string_view header, const Manifest& tensors,
                          const std::vector<std::string>& digests);
 
-/// Hashes the file anew. Returns how it differs, as in "is missing", or nothing if it does not.
+/// Hashes the file, and returns how it differs from `saved`, as in "is missing". Returns "" if it
+/// is unchanged.
 std::string change_in(const Path& file, const FileChecksum& saved, bool with_tensors = true);
 
 struct Damage {
   std::string text;
-  /// Whether it is in the weights or the resume state, and not in a file that people edit, such as
-  /// the config.
+  /// Whether the damage is in the weights or the resume state, rather than in a file that people
+  /// edit, such as the config.
   bool is_vital = true;
 };
 
 struct Inspection {
-  /// Several processes can each take a part of the files.
+  /// Several processes can split the files among them. This one checks part `part` of `parts`.
   size_t part = 0;
   size_t parts = 1;
   bool with_exported_tensors = true;
 };
-std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& record,
+std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& metadata,
                               const Inspection& inspection = {});
-/// The first that is vital, or nothing.
-std::string vital_damage_in(const Path& checkpoint, const CheckpointMetadata& record);
+/// Returns the text of the first vital damage, or "" if there is none.
+std::string vital_damage_in(const Path& checkpoint, const CheckpointMetadata& metadata);
 
 }  // namespace weightsync

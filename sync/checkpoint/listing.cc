@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kLongestName = 180;  // leaves room for the names of drafts
+constexpr size_t kLongestName = 180;  // leaves space for what is added to the name during a save
 
 bool has_our_weights(const Path& file) {
   try {
@@ -24,12 +24,13 @@ bool has_our_weights(const Path& file) {
   }
 }
 
-fs::file_time_type time_of_record(const Path& checkpoint) {
+fs::file_time_type metadata_time(const Path& checkpoint) {
   std::error_code absent;
   return fs::last_write_time(checkpoint / kMetadataFile, absent);
 }
 
-// Empty if the entry is hidden. A checkpoint counts under its name until it has been replaced.
+// Returns "" if the entry is hidden. A checkpoint that is being replaced is listed under its
+// original name until the replacement exists.
 std::string name_of_entry(const Path& entry) {
   std::string name = entry.filename();
   if (name.starts_with('.') && name.ends_with(kReplaced) && name.size() > kReplaced.size()) {
@@ -39,7 +40,7 @@ std::string name_of_entry(const Path& entry) {
   return name.starts_with('.') ? "" : name;
 }
 
-// The mode counts also for root, who could write all the same.
+// The mode bits are respected even for root, who could write regardless.
 bool is_write_protected(const Path& folder) {
   const auto is_read_only = [](const Path& path) {
     std::error_code gone;
@@ -59,13 +60,14 @@ bool has_its_own_name(const FolderEntry& listed) {
          listed.name.find_first_not_of("-0123456789", end + kSetAside.size()) == std::string::npos;
 }
 
-// The names of the folder's entries that the links among `entries` lead to or into.
+// Returns the names of the folder's entries that the symlinks among `entries` point to or into.
 std::set<std::string> link_targets(const Path& folder, const std::vector<Path>& entries) {
   std::set<std::string> names;
   std::error_code gone;
   for (const Path& entry : entries) {
     if (entry.filename() == kLatest || !fs::is_symlink(entry, gone)) continue;
-    if (fs::read_symlink(entry, gone).filename() == kLatest) continue;  // it follows the saves
+    // A link to `latest` moves on with each save, so it protects no checkpoint.
+    if (fs::read_symlink(entry, gone).filename() == kLatest) continue;
     const Path within = fs::canonical(entry, gone).lexically_relative(fs::canonical(folder, gone));
     if (!within.empty()) names.insert(*within.begin());
   }
@@ -74,20 +76,21 @@ std::set<std::string> link_targets(const Path& folder, const std::vector<Path>& 
 
 // Follows each run from its newest checkpoint back through the resumes that led there.
 void mark_abandoned(std::vector<FolderEntry>& by_age) {
-  struct Line {
+  struct Ancestry {
     PlaceInRun last;                   // the oldest checkpoint so far that is not abandoned
-    std::optional<PlaceInRun> source;  // of the process that saved it
+    std::optional<PlaceInRun> source;  // where the process that saved `last` had resumed from
   };
-  std::map<std::string, Line> lines;  // by run
+  std::map<std::string, Ancestry> ancestries;  // by run
   for (FolderEntry& each : std::views::reverse(by_age)) {
     if (!each.record) continue;
     const CheckpointMetadata& record = *each.record;
-    const Line own{{record.restarts, record.step}, record.resumed_from};
-    Line& line = lines.try_emplace(record.run, own).first->second;
-    const PlaceInRun bound =
-        record.restarts == line.last.restarts ? line.last : line.source.value_or(line.last);
+    const Ancestry own{{record.restarts, record.step}, record.resumed_from};
+    Ancestry& ancestry = ancestries.try_emplace(record.run, own).first->second;
+    const PlaceInRun bound = record.restarts == ancestry.last.restarts
+                                 ? ancestry.last
+                                 : ancestry.source.value_or(ancestry.last);
     each.is_abandoned = record.restarts > bound.restarts || record.step > bound.step;
-    if (!each.is_abandoned) line = own;
+    if (!each.is_abandoned) ancestry = own;
   }
 }
 
@@ -100,11 +103,11 @@ bool is_a_checkpoint(const Path& folder) {
       fs::exists(folder / kResumeFolder / "rank-0.json", unreadable))
     return true;
   // A run's folder may have a link to a checkpoint's weights, or a copy of them.
-  const auto has_a_record = [&](const Path& entry) {
+  const auto has_metadata = [&](const Path& entry) {
     return fs::is_regular_file(entry / kMetadataFile, unreadable);
   };
   return std::ranges::any_of(fs::directory_iterator(folder, unreadable), has_our_weights) &&
-         std::ranges::none_of(fs::directory_iterator(folder, unreadable), has_a_record);
+         std::ranges::none_of(fs::directory_iterator(folder, unreadable), has_metadata);
 }
 
 FolderEntry listed_from(CheckpointMetadata record) {
@@ -116,7 +119,7 @@ FolderEntry listed_from(CheckpointMetadata record) {
 }
 
 FolderEntry look_at(const Path& checkpoint) {
-  const fs::file_time_type written = time_of_record(checkpoint);
+  const fs::file_time_type written = metadata_time(checkpoint);
   FolderEntry listed;
   try {
     listed = listed_from(CheckpointMetadata::read(checkpoint));
@@ -132,7 +135,8 @@ FolderEntry look_at(const Path& checkpoint) {
 }
 
 void sort_by_age(std::vector<FolderEntry>& all) {
-  // A run of which the user has only brought copies never outranks one that saved in this folder.
+  // A run that is here only as the user's copies never counts as newer than a run that saved in
+  // this folder.
   using LastSave = std::pair<bool, int64_t>;
   std::map<std::string, LastSave> last_saves;
   for (const FolderEntry& each : all) {
@@ -150,7 +154,7 @@ void sort_by_age(std::vector<FolderEntry>& all) {
                record.step,   record.time,
                !each.is_users};
   };
-  std::multimap<Age, FolderEntry> sorted;  // which keeps the order of equals
+  std::multimap<Age, FolderEntry> sorted;  // a multimap keeps equal entries in order
   for (FolderEntry& each : all) {
     Age age = age_of(each);
     sorted.emplace(std::move(age), std::move(each));
@@ -164,7 +168,7 @@ std::vector<FolderEntry> list_entries(const Path& folder, const std::vector<Fold
   if (!fs::exists(folder)) return {};
   std::map<Path, const FolderEntry*> known;
   for (const FolderEntry& each : earlier) {
-    if (each.record && each.written == time_of_record(each.path)) known[each.path] = &each;
+    if (each.record && each.written == metadata_time(each.path)) known[each.path] = &each;
   }
   const std::vector<Path> entries = entries_of(folder);
   const std::set<std::string> linked = link_targets(folder, entries);
@@ -189,7 +193,7 @@ std::vector<FolderEntry> list_entries(const Path& folder, const std::vector<Fold
     listed.is_linked_to = linked.contains(name);
     listed.is_write_protected = is_write_protected(entry);
     listed.upload_marks = marks[name];
-    // A copy in place of the link counts only if its original is gone.
+    // A copy in place of the link `latest` is listed only if its original is gone.
     if (name == kLatest && (!listed.record || is_a_checkpoint(folder / listed.record->name)))
       all.pop_back();
   }

@@ -1,4 +1,4 @@
-// The checkpoints in a run's folder, as a reader sees them. It needs no lock.
+// Lists the checkpoints in a run's folder. It only reads, and needs no lock.
 #pragma once
 
 #include "sync/checkpoint/metadata.h"
@@ -6,12 +6,12 @@
 namespace weightsync {
 
 constexpr const char* kLatest = "latest";
-/// While a checkpoint is replaced, the old one is ".NAME" and this.
+/// While a checkpoint is being replaced, the old one is named ".NAME" plus this suffix.
 constexpr std::string_view kReplaced = ".weightsync-replaced";
-/// A checkpoint that was in a save's way is "NAME" and this, and perhaps a number. No reader takes
-/// it by itself.
+/// A checkpoint whose name a save needed is renamed to "NAME" plus this suffix, and perhaps a
+/// number. No reader picks it unless the user names it.
 constexpr std::string_view kSetAside = ".set-aside";
-/// An empty file ".NAME.KEY" and this marks a checkpoint that has yet to be uploaded.
+/// An empty file named ".NAME.KEY" plus this suffix marks a checkpoint that has yet to be uploaded.
 constexpr std::string_view kUploadMark = ".weightsync-upload";
 
 /// An entry of a run's folder.
@@ -20,39 +20,40 @@ struct FolderEntry {
 
   std::string name;
   Path path;
-  std::optional<CheckpointMetadata> record;  // with no tensors
+  std::optional<CheckpointMetadata> record;  // without its list of tensors
   std::string digest;                        // the version digest of the exported tensors
-  std::string fault;                         // why there is no record
+  std::string fault;                         // why the metadata could not be read
   Kind kind = kCheckpoint;
   bool has_newer_format = false;
-  bool is_users = false;      // a link, a copy, or one that was renamed
-  bool is_linked_to = false;  // by a link in the same folder
+  bool is_users = false;      // the user made it: a link, a copy or a renamed checkpoint
+  bool is_linked_to = false;  // a symlink in the same folder points to it
   bool is_write_protected = false;
-  /// The run has gone back to an earlier checkpoint, and its newest does not descend from this one.
+  /// The run has resumed from an earlier checkpoint, and its newest checkpoint does not descend
+  /// from this one.
   bool is_abandoned = false;
   std::vector<Path> upload_marks;
-  std::filesystem::file_time_type written;  // of the record
+  std::filesystem::file_time_type written;  // the modification time of the metadata file
 };
 
-/// Whether weightsync has written the folder, as its record or its other files show.
+/// Returns whether weightsync wrote the folder, as its metadata or its other files show.
 bool is_a_checkpoint(const Path& folder);
+/// Reads the entry of one checkpoint. A failure to read its metadata is stored in `fault`.
 FolderEntry look_at(const Path& checkpoint);
-/// The entry that a checkpoint with this record would be.
+/// Returns the entry for a checkpoint with this metadata.
 FolderEntry listed_from(CheckpointMetadata record);
 
-/// Sorts from the oldest to the newest. Runs are in the order in which they last saved, and one
-/// run's checkpoints in the order of restarts, step and time. Entries with no record come last.
-/// It also sets `is_abandoned`.
+/// Sorts from oldest to newest, and sets `is_abandoned`. Runs are ordered by their last save, and
+/// one run's checkpoints by restarts, step and time. Entries without metadata come last.
 void sort_by_age(std::vector<FolderEntry>& all);
 
-/// All entries but hidden ones, empty folders and the link `latest`, sorted by age. A folder that
-/// does not exist has none. Records that an `earlier` list has are not read again.
+/// Returns the folder's entries, sorted by age, except for hidden ones, empty folders and the link
+/// `latest`. A missing folder has no entries. Unchanged metadata in `earlier` is not read again.
 std::vector<FolderEntry> list_entries(const Path& folder,
                                       const std::vector<FolderEntry>& earlier = {});
-/// The entries that are checkpoints, and are not set aside.
+/// Returns the entries that are checkpoints and are not set aside.
 std::vector<FolderEntry> list_checkpoints(const Path& folder,
                                           const std::vector<FolderEntry>& earlier = {});
-/// The last checkpoint that has a record, or null.
+/// Returns the last checkpoint that has metadata, or null.
 const FolderEntry* newest_of(const std::vector<FolderEntry>& all);
 
 /// A copy of a run's folder may have an outdated checkpoint in place of the link `latest`, or lack
@@ -60,10 +61,10 @@ const FolderEntry* newest_of(const std::vector<FolderEntry>& all);
 /// are.
 Path resolve_latest(const Path& path);
 
-/// The name of the checkpoint that the file marks for upload, or else an empty string.
+/// Returns the name of the checkpoint that `file` marks for upload, or "" if it is no such mark.
 std::string marked_for_upload(const Path& file);
 
-/// Refuses what is not one plain name, or is a name that the folder has another use for.
+/// Throws unless `name` is a single plain file name that is not reserved in a run's folder.
 void require_checkpoint_name(const std::string& name);
 
 }  // namespace weightsync

@@ -7,7 +7,7 @@
 namespace weightsync {
 namespace {
 
-// Buffers that models now compute, and the layers that only speculative decoding reads.
+// Matches buffers that models now compute, and the layers that only speculative decoding reads.
 bool is_unused(const std::string& name, int64_t layers) {
   for (const char* end :
        {".inv_freq", ".position_ids", ".attn.bias", ".masked_bias", ".attention.bias"}) {
@@ -36,8 +36,8 @@ bool is_scales(const std::string& name) {
   return name.ends_with("_scale") || name.ends_with("_scale_inv");
 }
 
-// Routers and the decays of state-space layers, which engines keep in fp32 whatever their dtype.
-// One that does not casts them as it loads.
+// Matches MoE routers and the decays of state-space layers, which engines keep in fp32 whatever the
+// model's dtype. An engine that does not casts them as it loads.
 bool may_be_held_in_fp32(const std::string& name) {
   return std::ranges::any_of(std::array{".gate.weight", ".router.weight",
                                         ".e_score_correction_bias", ".expert_bias", ".A_log"},
@@ -52,7 +52,7 @@ DType commonest_dtype(const Manifest& tensors) {
   return std::ranges::max_element(counts, {}, [](const auto& pair) { return pair.second; })->first;
 }
 
-// The loader passes over a tied head, so its values must be the embeddings'.
+// The loader skips a tied lm_head, so the head's values must equal those of the embeddings.
 void tie_head(LoadedTensors& loaded) {
   Manifest& tensors = loaded.tensors;
   const auto head = std::ranges::find_if(
@@ -77,12 +77,12 @@ LoadedTensors loaded_tensors(const CheckpointFolder& folder, const LoadSettings&
     TensorInfo info = folder.tensors[i];
     info.names = {(info.name().starts_with("lm_head.") ? "" : prefix) + info.name()};
     if (is_unused(info.name(), settings.layers)) continue;
-    const bool stays_wide = info.dtype == DType::kF32 && may_be_held_in_fp32(info.name());
-    if (info.dtype == commonest && !is_scales(info.name()) && !stays_wide) {
+    const bool stays_fp32 = info.dtype == DType::kF32 && may_be_held_in_fp32(info.name());
+    if (info.dtype == commonest && !is_scales(info.name()) && !stays_fp32) {
       info.dtype = settings.dtype.value_or(commonest);
       info.role = Role::kUnknown;
     } else {
-      info.role = Role::kBuffer;  // which keeps its dtype whatever the trainer's option says
+      info.role = Role::kBuffer;  // a buffer keeps its dtype despite the trainer's dtype option
     }
     loaded.tensors.push_back(std::move(info));
     loaded.positions.push_back(i);

@@ -9,7 +9,7 @@ std::string checksum_of(const Json& fields) {
   return Hasher().add(dump_json(fields)).hex();
 }
 
-CheckpointMetadata record_from(Json json) {
+CheckpointMetadata metadata_from(Json json) {
   if (!json.at("format").is_number()) throw Error("its format is not a number");
   const Json checksum = json.value("checksum", Json());
   json.erase("checksum");
@@ -22,27 +22,27 @@ CheckpointMetadata record_from(Json json) {
     throw Error(message + ", unless the file is damaged");
   }
   if (!is_intact) throw Error("it does not match its checksum, so it was damaged or edited");
-  CheckpointMetadata record{.step = json.at("step"),
-                            .version_id = json.at("version_id"),
-                            .run = json.at("run"),
-                            .restarts = json.at("restarts"),
-                            .time = json.at("time"),
-                            .metrics = json.at("metrics"),
-                            .name = json.at("name"),
-                            .is_named = json.at("named"),
-                            .is_past_step = json.at("past_step"),
-                            .exported = json.at("export"),
-                            .tensors = json.at("tensors").get<Manifest>(),
-                            .files = json.at("files")};
-  if (!json.at("epoch").is_null()) record.epoch = json["epoch"];
+  CheckpointMetadata metadata{.step = json.at("step"),
+                              .version_id = json.at("version_id"),
+                              .run = json.at("run"),
+                              .restarts = json.at("restarts"),
+                              .time = json.at("time"),
+                              .metrics = json.at("metrics"),
+                              .name = json.at("name"),
+                              .is_named = json.at("named"),
+                              .is_past_step = json.at("past_step"),
+                              .exported = json.at("export"),
+                              .tensors = json.at("tensors").get<Manifest>(),
+                              .files = json.at("files")};
+  if (!json.at("epoch").is_null()) metadata.epoch = json["epoch"];
   if (json.contains("resumed_from"))
-    record.resumed_from = {json["resumed_from"].at("restarts"), json["resumed_from"].at("step")};
-  for (const Json& tensor : json["tensors"]) record.digests.push_back(tensor.at("digest"));
-  check_names(record.tensors);
-  for (const auto& [name, file_checksum] : record.files) {
+    metadata.resumed_from = {json["resumed_from"].at("restarts"), json["resumed_from"].at("step")};
+  for (const Json& tensor : json["tensors"]) metadata.digests.push_back(tensor.at("digest"));
+  check_names(metadata.tensors);
+  for (const auto& [name, file_checksum] : metadata.files) {
     if (!stays_inside(name)) throw Error(cat(name, " lies outside the folder"));
   }
-  return record;
+  return metadata;
 }
 
 }  // namespace
@@ -65,7 +65,7 @@ CheckpointMetadata CheckpointMetadata::read(const Path& checkpoint) {
     throw Error(Error::kCheckpoint, error.what());
   }
   try {
-    return record_from(std::move(json));
+    return metadata_from(std::move(json));
   } catch (const NewerFormat& error) {
     throw NewerFormat(Error::kCheckpoint, cat(path.string(), ": ", error.what()));
   } catch (const std::exception& error) {
@@ -82,7 +82,7 @@ Json CheckpointMetadata::summary() const {
           {"export", exported}};
 }
 
-// It ends with no newline, so that a cut of any length shows.
+// The text ends without a newline, so that even the loss of one byte makes it invalid.
 std::string CheckpointMetadata::text() const {
   Json fields = summary();
   Json& listed = fields["tensors"] = tensors;

@@ -1,4 +1,4 @@
-// weightsync.json, which says what a checkpoint holds. docs/formats.md has its fields.
+// A checkpoint's metadata file, weightsync.json. docs/formats.md lists its fields.
 #pragma once
 
 #include <map>
@@ -14,7 +14,7 @@ constexpr const char* kMetadataFile = "weightsync.json";
 constexpr const char* kResumeFolder = "resume/";
 constexpr int kCheckpointFormat = 1;
 
-/// What a file was when it was saved.
+/// The size and digests of a file when it was saved.
 struct FileChecksum {
   int64_t bytes = 0;
   std::string digest;   // of all bytes, or of a safetensors file's header
@@ -42,29 +42,30 @@ struct CheckpointMetadata {
   int64_t time = 0;  // milliseconds since 1970
   std::optional<double> epoch;
   Metrics metrics;
-  std::string name;  // that it was saved under
+  std::string name;  // the name that the checkpoint was saved under
   bool is_named = false;
-  bool is_past_step = false;  // the model has changed since, so no run resumes from it
-  /// These three are of the exported weights: "model", "adapter", "trainable" or "none".
+  bool is_past_step = false;  // the model had changed since `step`, so no run resumes from it
+  /// What the exported weights are: "model", "adapter", "trainable" or "none". `tensors` and
+  /// `digests` describe those weights.
   std::string exported = "model";
   Manifest tensors;
   std::vector<std::string> digests;
   FileChecksums files;
-  std::optional<PlaceInRun> resumed_from;  // by the process that saved it
+  std::optional<PlaceInRun> resumed_from;  // where the process that saved it had resumed from
 
   /// Throws a checkpoint error that names the file.
   static CheckpointMetadata read(const Path& checkpoint);
   std::string text() const;
-  /// All but the tensors and the files.
+  /// Returns the fields that a listing shows, which leave out the tensors and the files.
   Json summary() const;
   bool can_resume() const { return has_state() && !is_past_step; }
   bool has_state() const { return files.contains(cat(kResumeFolder, "rank-0.json")); }
 };
 
-/// Whether it is a file's path that cannot leave its folder.
+/// Returns whether `name` is a relative file path that cannot lead out of its folder.
 bool stays_inside(const std::string& name);
 
-/// The checkpoint may be intact, but this release cannot tell.
+/// Thrown for a format that this release cannot read. The checkpoint may well be intact.
 struct NewerFormat : Error {
   using Error::Error;
 };

@@ -11,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Runs `read` on a JSON file, and puts the file's name before any complaint about its content.
+// Runs `read` on a JSON file, and prefixes any error about its content with the file's name.
 template <typename Read>
 auto read_json(const Path& path, const Read& read) {
   const Json json = parse_json(read_text(path, kLargestHeader), path.string());
@@ -41,7 +41,7 @@ Listing listing_from(const Json& index) {
 Listing list_weights(const Path& folder) {
   if (!fs::is_directory(folder)) throw Error(cat(folder.string(), " is not a folder"));
   for (const char* stem : {kModelStem, kDiffusersStem}) {
-    // As in from_pretrained, a single file goes before an index.
+    // As in from_pretrained, a single file takes precedence over an index.
     const std::string single = cat(stem, kSingleSuffix);
     if (fs::exists(folder / single)) return {{single, {}}};
     const Path index = folder / cat(stem, kIndexSuffix);
@@ -70,7 +70,7 @@ void read_weights(CheckpointFolder& into, const Path& path, std::set<std::string
       into.views.push_back(TensorView::contiguous(file->data() + stored.offset, stored.info.dtype,
                                                   stored.info.shape));
       into.tensors.push_back(std::move(stored.info));
-      into.homes.push_back(path.filename());
+      into.file_names.push_back(path.filename());
     }
     if (!listed.empty())
       throw Error(cat("it lacks ", *listed.begin(), ", which the index places there"));
@@ -129,7 +129,7 @@ std::vector<std::string> CheckpointFolder::damage(const std::vector<std::string>
     if (found.empty()) {
       problems.push_back(cat(name, " was not saved with this checkpoint"));
     } else if (record->digests[found.mapped()] != digests[i]) {
-      problems.push_back(cat(name, " has changed since it was saved, in ", homes[i]));
+      problems.push_back(cat(name, " has changed since it was saved, in ", file_names[i]));
     }
   }
   for (const auto& [name, i] : expected) problems.push_back(cat(name, " is missing"));

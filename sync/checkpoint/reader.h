@@ -1,4 +1,5 @@
-// Reads a Hugging Face safetensors folder, ours or anyone's. docs/formats.md has the layout.
+// Reads a Hugging Face safetensors folder, whether or not weightsync wrote it. docs/formats.md has
+// the layout.
 #pragma once
 
 #include <optional>
@@ -16,7 +17,7 @@ constexpr const char* kSingleSuffix = ".safetensors";
 constexpr const char* kIndexSuffix = ".safetensors.index.json";
 
 constexpr const char* kConfigFile = "config.json";
-/// Holds the tensors that lie beside the model, such as a value head.
+/// Holds the tensors that are outside the model, such as a value head.
 constexpr const char* kExtraFile = "extra.safetensors";
 constexpr const char* kAdapterFile = "adapter_model.safetensors";
 constexpr const char* kTrainableFile = "trainable.safetensors";
@@ -26,18 +27,19 @@ struct CheckpointFolder {
   /// Maps the files, and reads no tensor. Throws a checkpoint error that names the file at fault.
   explicit CheckpointFolder(const Path& folder);
 
-  /// Compares the digests that the tensors have now with the record. A line for each problem.
+  /// Compares the tensors' current digests with the metadata. Returns a line for each problem.
   std::vector<std::string> damage(const std::vector<std::string>& digests) const;
 
-  /// A tied name that the record lists and the files leave out is another name of its tensor.
+  /// If the metadata lists a tied name that the files omit, it is added to the names of its tensor.
   Manifest tensors;
   std::vector<TensorView> views;
-  std::vector<std::string> homes;            // the file that each lies in
-  std::optional<CheckpointMetadata> record;  // only in a folder of ours
+  std::vector<std::string> file_names;       // the file that each tensor is in
+  std::optional<CheckpointMetadata> record;  // set only if weightsync wrote the folder
   std::vector<std::shared_ptr<Mapping>> files;
 };
 
-/// The folder's config.json, or null if it has none. Throws a checkpoint error that names the file.
+/// Returns the folder's config.json, or null if it has none. Throws a checkpoint error that names
+/// the file.
 Json config_in(const Path& folder);
 
 }  // namespace weightsync

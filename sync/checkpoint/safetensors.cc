@@ -41,7 +41,7 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t dat
   }
 }
 
-// A parser keeps the last of two equal keys without a word, so they are counted apart.
+// The JSON parser silently keeps the last of two equal keys, so the keys are counted separately.
 size_t outer_keys_in(std::string_view text) {
   size_t keys = 0;
   int depth = 0;
@@ -98,9 +98,9 @@ std::vector<StoredTensor> parse_safetensors(std::span<const std::byte> file) {
   return tensors;
 }
 
-std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, bool is_recorded) {
+std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, bool has_metadata_file) {
   Json header{{"__metadata__", {{"format", "pt"}}}};
-  if (is_recorded) header["__metadata__"]["weightsync"] = "recorded";
+  if (has_metadata_file) header["__metadata__"]["weightsync"] = "recorded";
   int64_t end = 0;
   for (const int64_t size : {8, 4, 2, 1}) {
     for (StoredTensor& tensor : tensors) {

@@ -17,11 +17,12 @@ Json json_in(const HttpAnswer& answer) {
 
 Error complaint(const std::string& path, const HttpAnswer& answer) {
   constexpr size_t kLongest = 2000;
-  Json said = json_in(answer);
+  Json message = json_in(answer);
   for (const char* key : {"error", "detail", "message"}) {
-    if (said.contains(key)) said = Json(said[key]);
+    if (message.contains(key)) message = Json(message[key]);
   }
-  std::string text = (said.is_string() ? said.get<std::string>() : answer.text).substr(0, kLongest);
+  std::string text =
+      (message.is_string() ? message.get<std::string>() : answer.text).substr(0, kLongest);
   std::ranges::replace_if(text, [](unsigned char c) { return c < ' '; }, ' ');
   return {Error::kEngine,
           cat(path.substr(0, path.find('?')), " answered HTTP ", answer.status, ": ", text)};
@@ -51,8 +52,9 @@ std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadlin
   const auto get = [&](const char* path) { return server.ask_if_there(path, nullptr, deadline); };
   const std::string release = text_at(get("/version"), "/version");
   const std::string route = "/server_info?config_format=json";
-  const HttpAnswer described = http_request(server.address, server.token, route, nullptr, deadline);
-  Json info = described.status == 200 ? json_in(described) : Json();
+  const HttpAnswer info_answer =
+      http_request(server.address, server.token, route, nullptr, deadline);
+  Json info = info_answer.status == 200 ? json_in(info_answer) : Json();
   if (info.contains("vllm_config")) {
     const bool has_plugin =
         text_at(info, "/vllm_config/weight_transfer_config/backend") == "weightsync";
@@ -62,28 +64,28 @@ std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadlin
   if (info.is_null()) info = get("/get_server_info");
   if (!text_at(info, "/model_path").empty() && info.contains("tp_size"))
     return EngineIdentity{EngineIdentity::kSglang, text_at(info, "/version"), info};
-  // vLLM tells its version to anyone, and SGLang only whether it is ready.
+  // Without an API key, vLLM still answers /version, whereas SGLang answers only /ready.
   const auto tells_readiness = [&] {
     const int status = http_request(server.address, {}, "/ready", nullptr, deadline).status;
     return status == 200 || status == 503;
   };
-  if (release.empty() && described.status == 401 &&
-      text_at(json_in(described), "/error") == "Unauthorized" && tells_readiness()) {
+  if (release.empty() && info_answer.status == 401 &&
+      text_at(json_in(info_answer), "/error") == "Unauthorized" && tells_readiness()) {
     throw Error(
         Error::kEngine,
         "SGLang describes itself only with its --api-key. Give that key as token= or in "
         "WEIGHTSYNC_TOKEN, and its --admin-api-key in WEIGHTSYNC_ADMIN_KEY if that differs");
   }
   if (release.empty()) return std::nullopt;
-  // With an API key that we lack, only its metrics tell.
+  // If vLLM requires an API key that we lack, only its metrics identify it.
   const auto has_vllm_metrics = [&] {
     const HttpAnswer metrics = http_request(server.address, {}, "/metrics", nullptr, deadline);
     return metrics.text.find("\nvllm:") != std::string::npos;
   };
   if (text_at(get("/v1/models"), "/data/0/owned_by") != "vllm" && !has_vllm_metrics())
     return std::nullopt;
-  if (described.status == 500) {
-    throw Error(Error::kEngine, cat("it is vLLM, and its ", complaint(route, described).what(),
+  if (info_answer.status == 500) {
+    throw Error(Error::kEngine, cat("it is vLLM, and its ", complaint(route, info_answer).what(),
                                     ". That route needs pip or uv in vLLM's environment"));
   }
   throw Error(Error::kEngine,

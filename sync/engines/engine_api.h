@@ -1,4 +1,5 @@
-// Inference servers that have routes of their own in place of ours. Thread-safe.
+// A client for the native HTTP routes of vLLM and SGLang, and detection of which of the two a
+// server is. Thread-safe.
 #pragma once
 
 #include <optional>
@@ -12,31 +13,34 @@ struct EngineApi {
   Address address;
   Token token;
 
-  /// Throws the server's complaint, unless it answers 200. Null for an answer that is not JSON.
+  /// Returns the JSON answer, or null if the answer is not JSON. Throws the server's error message
+  /// unless the status is 200. A null body makes the request a GET.
   Json ask(const std::string& path, const Json& body, Deadline deadline) const;
-  /// Likewise, but null for a route that it does not have or keeps from us.
+  /// Like `ask`, but returns null if the status is not 200, as for a missing or forbidden route.
   Json ask_if_there(const std::string& path, const Json& body, Deadline deadline) const;
 };
 
-/// What an answer other than 200 from the route `path` says.
+/// Returns the Error for an answer from the route `path` whose status is not 200.
 Error complaint(const std::string& path, const HttpAnswer& answer);
-/// Whether a request that has failed ran into its deadline.
+/// Returns whether the deadline is over or nearly so, which shows that a failed request timed out.
 bool has_passed(Deadline deadline);
 
-/// Empty if no text is at that JSON pointer.
+/// Returns the string at a JSON pointer, or "" if there is none.
 std::string text_at(const Json& json, const char* pointer);
 
 struct EngineIdentity {
   enum Kind : uint8_t { kVllm, kVllmWithPlugin, kSglang };
   Kind kind = kVllm;
   std::string release;
-  Json info;  // its answer to /server_info
+  Json info;  // the server's answer to /server_info
 };
 
-/// Nothing for another service. Throws the flags that a vLLM lacks.
+/// Returns nullopt if the server is neither vLLM nor SGLang. If it is one of them but does not
+/// describe itself, throws an error that names the missing flags or key.
 std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadline);
 
-/// As 35 for "0.35.1+cpu". Nothing for any other form, such as a build between releases.
+/// Returns 35 for "0.35.1+cpu". Returns nullopt for any other format, such as that of a development
+/// build.
 std::optional<int> minor_release(const std::string& release);
 
 }  // namespace weightsync

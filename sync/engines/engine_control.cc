@@ -7,8 +7,9 @@
 namespace weightsync {
 namespace {
 
-// Has vLLM's first worker say where its receiver listens. It opens that port only for a caller that
-// `publishes`. To any other caller that has no way to the port, it gives the answer to `name`.
+// Asks vLLM's first worker for the port of its receiver. The worker opens that port only if the
+// caller `publishes`. If any other caller cannot reach the port, the worker instead returns the
+// answer to the control call `name`.
 Json ask_plugin(const EngineApi& vllm, const std::string& name, bool publishes, Deadline deadline) {
   if (vllm.address.is_secure) {
     throw Error(Error::kEngine,
@@ -29,31 +30,34 @@ Json ask_plugin(const EngineApi& vllm, const std::string& name, bool publishes, 
   return answer;
 }
 
+// Tries each call on the URL itself, and falls back on vLLM's plugin, whose port it caches until
+// the next `slots` call. Thread-safe: `mutex_` guards `plugin_`.
 class Router {
  public:
   Router(const Address& address, const Token& token, bool publishes)
       : server_{address, token}, direct_(http_control(address, token)), publishes_(publishes) {}
 
   Json call(const std::string& name, const Json& body, Deadline deadline) {
-    // A connection begins with `slots`. By then the engine may have started again, on other ports.
-    Control plugin = known();
+    // A connection begins with `slots`. The engine may have restarted on other ports by then, so
+    // that call ignores the cached port.
+    Control plugin = cached_plugin();
     if (plugin && name != "slots") return plugin(name, body, deadline);
     try {
       Json answer = direct_(name, body, deadline);
-      remember(nullptr);
+      cache_plugin(nullptr);
       return answer;
     } catch (const NotAReceiver&) {
       const std::optional<EngineIdentity> identity = identify(server_, deadline);
       if (!identity) throw;
       if (identity->kind != EngineIdentity::kVllmWithPlugin) throw IsStock(*identity);
     }
-    const Json told = ask_plugin(server_, name, publishes_ && name == "slots", deadline);
-    if (told.contains("answer")) {
-      remember(nullptr);
-      return told["answer"];
+    const Json reply = ask_plugin(server_, name, publishes_ && name == "slots", deadline);
+    if (reply.contains("answer")) {
+      cache_plugin(nullptr);
+      return reply["answer"];
     }
-    plugin = http_control({server_.address.host, told.at("port")}, server_.token);
-    remember(plugin);
+    plugin = http_control({server_.address.host, reply.at("port")}, server_.token);
+    cache_plugin(plugin);
     try {
       return plugin(name, body, deadline);
     } catch (const Unreachable&) {
@@ -64,11 +68,11 @@ class Router {
   }
 
  private:
-  Control known() {
+  Control cached_plugin() {
     const std::lock_guard lock(mutex_);
     return plugin_;
   }
-  void remember(Control plugin) {
+  void cache_plugin(Control plugin) {
     const std::lock_guard lock(mutex_);
     plugin_ = std::move(plugin);
   }

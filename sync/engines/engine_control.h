@@ -1,3 +1,4 @@
+// Routes control calls to the receiver behind a URL, which may be inside vLLM's plugin.
 #pragma once
 
 #include "sync/engines/engine_api.h"
@@ -5,7 +6,8 @@
 
 namespace weightsync {
 
-/// An engine that has no receiver, so that only a trainer can drive it, over its own routes.
+/// Thrown for a stock engine, which has no weightsync receiver. Only a trainer can update such an
+/// engine, through the engine's native routes.
 class IsStock : public Error {
  public:
   explicit IsStock(EngineIdentity identity);
@@ -15,10 +17,11 @@ class IsStock : public Error {
   std::shared_ptr<const EngineIdentity> identity_;
 };
 
-/// For whatever is behind a URL: a receiver, or a vLLM whose plugin has one. Calls throw IsStock.
-/// The plugin opens its ports for a `slots` call, which begins a connection, and for no other.
+/// Returns a Control for a receiver, or for a vLLM whose plugin runs one. Its calls throw IsStock
+/// if the engine is stock. Only a `slots` call, which begins a connection, makes the plugin open
+/// its ports.
 Control engine_control(const Address& address, const Token& token);
-/// Likewise, for a caller that sends no version. None of its calls opens a port.
+/// Like `engine_control`, for a caller that sends no version. None of its calls opens a port.
 Control inspection_control(const Address& address, const Token& token);
 
 }  // namespace weightsync

@@ -1,4 +1,4 @@
-// FIPS 180-4.
+// SHA-256 as specified in FIPS 180-4.
 #include "sync/engines/sha256.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// SHA-256, for comparing a few small tensors with vLLM's checksums. That use does not justify
+// linking a cryptographic library into the wheel.
 #pragma once
 
 #include <span>
@@ -5,8 +7,7 @@
 
 namespace weightsync {
 
-/// In hexadecimal. It is only for comparing a few small tensors with vLLM's checksums, which does
-/// not justify linking a cryptographic library into the wheel.
+/// Returns the hash in hexadecimal.
 std::string sha256(std::span<const std::byte> bytes);
 
 }  // namespace weightsync

@@ -22,60 +22,68 @@ Json VllmPause::post(const std::string& path, Deadline deadline) const {
   return server_.ask(path, Json::object(), deadline);
 }
 
-std::optional<VllmPause::Requests> VllmPause::requests(Deadline deadline) const {
+std::optional<VllmPause::RequestMetrics> VllmPause::read_metrics(Deadline deadline) const {
   const std::string metrics = http_request(server_.address, {}, "/metrics", nullptr, deadline).text;
   const auto running = metric_in(metrics, "vllm:num_requests_running");
   const auto waiting = metric_in(metrics, "vllm:num_requests_waiting");
   const auto preemptions = metric_in(metrics, "vllm:num_preemptions_total");
   if (!running || !waiting || !preemptions) return std::nullopt;
-  return Requests{*running, *waiting,
-                  *preemptions - metric_in(metrics, "vllm:request_num_preemptions_sum").value_or(0),
-                  metric_in(metrics, "vllm:num_preemptions_created").value_or(0)};
+  return RequestMetrics{
+      *running, *waiting,
+      *preemptions - metric_in(metrics, "vllm:request_num_preemptions_sum").value_or(0),
+      metric_in(metrics, "vllm:num_preemptions_created").value_or(0)};
 }
 
-VllmPause::Requests VllmPause::required_requests(Deadline deadline) const {
-  if (const std::optional<Requests> found = requests(deadline)) return *found;
+VllmPause::RequestMetrics VllmPause::require_metrics(Deadline deadline) const {
+  if (const std::optional<RequestMetrics> found = read_metrics(deadline)) return *found;
   throw Error(
       Error::kEngine,
       "vLLM has no request metrics, and only those show that every request in flight has "
       "finished. Start it without --disable-log-stats, or give in_flight='keep' or 'abort'");
 }
 
-bool VllmPause::may_have_preempted(const Requests& now) const {
-  const double of_aborted =
-      now.counted_since == settled_.counted_since ? settled_.open_preemptions : 0;
-  return now.waiting > 0 && now.open_preemptions != 0 && now.open_preemptions != of_aborted;
+bool VllmPause::may_have_preempted(const RequestMetrics& now) const {
+  const double aborted_preemptions =
+      now.counted_since == baseline_.counted_since ? baseline_.open_preemptions : 0;
+  return now.waiting > 0 && now.open_preemptions != 0 &&
+         now.open_preemptions != aborted_preemptions;
 }
 
+// Repeats these steps until no request is half generated:
+// 1. Stop admitting requests, and wait until none is running.
+// 2. Return if the metrics rule out a preempted request in the queue.
+// 3. Resume until the scheduler has taken a request from the queue, for at most a second.
 void VllmPause::drain(Deadline deadline) {
-  // The metrics follow the scheduler's steps by a moment.
-  const auto once = [&](const auto& is_so) {
+  // The metrics lag slightly behind the scheduler.
+  const auto poll_until = [&](const auto& condition) {
     while (true) {
-      const Requests now = required_requests(deadline);
-      if (is_so(now)) return now;
+      const RequestMetrics now = require_metrics(deadline);
+      if (condition(now)) return now;
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
       check_interrupt();
     }
   };
   while (true) {
     post("/sleep?level=0&mode=wait", deadline);
-    const Requests drained = once([](const Requests& now) { return now.running == 0; });
+    const RequestMetrics drained =
+        poll_until([](const RequestMetrics& now) { return now.running == 0; });
     if (!may_have_preempted(drained)) {
-      settled_ = drained;
+      baseline_ = drained;
       return;
     }
     // Preempted requests are first in the queue, so a short run admits few others.
     resume(deadline);
     const Deadline latest = after(1);
-    const Requests run = once([&](const Requests& now) {
+    const RequestMetrics run = poll_until([&](const RequestMetrics& now) {
       return now.running > 0 || now.waiting != drained.waiting || Clock::now() > latest;
     });
-    if (run.waiting == 0) settled_ = run;
+    if (run.waiting == 0) baseline_ = run;
   }
 }
 
-// /pause would turn new requests away while the others end. A sleep of level 0 queues them. The
-// cache of processed images stays: it owes nothing to the weights, and queued requests refer to it.
+// /pause would reject new requests while the others finish, whereas a sleep of level 0 queues them.
+// The cache of processed images is kept, because it does not depend on the weights and queued
+// requests refer to it.
 void VllmPause::pause(InFlight in_flight, Deadline deadline) {
   if (in_flight == InFlight::kAbort) post("/sleep?level=0&mode=abort", deadline);
   try {
@@ -90,19 +98,20 @@ void VllmPause::pause(InFlight in_flight, Deadline deadline) {
 }
 
 void VllmPause::extend(InFlight in_flight, bool is_half_loaded, Deadline deadline) {
-  const auto has_begun_some = [&](const Requests& now) {
+  const auto has_started_requests = [&](const RequestMetrics& now) {
     return now.running > 0 || may_have_preempted(now);
   };
-  if (in_flight == InFlight::kFinish && has_begun_some(required_requests(deadline))) {
+  if (in_flight == InFlight::kFinish && has_started_requests(require_metrics(deadline))) {
     throw Error(Error::kEngine,
                 "vLLM is paused with half-generated requests, which cannot finish on the old "
                 "version. Resume it or abort them first, or give in_flight='keep' or 'abort'");
   }
   if (in_flight == InFlight::kAbort) {
-    const std::optional<Requests> now = requests(deadline);
-    if (!now || has_begun_some(*now)) post("/abort_requests", deadline);
+    const std::optional<RequestMetrics> now = read_metrics(deadline);
+    if (!now || has_started_requests(*now)) post("/abort_requests", deadline);
   }
-  // With experts under data parallelism, each pause runs a forward pass.
+  // For an MoE model with data parallelism, each pause runs a forward pass, which half-loaded
+  // weights must not do.
   is_half_loaded ? clear_caches(deadline) : pause(InFlight::kKeep, deadline);
 }
 
@@ -119,7 +128,8 @@ void VllmPause::resume(Deadline deadline) const {
     post("/wake_up?tags=scheduling", deadline);
   } catch (const Error&) {
     if (has_passed(deadline)) throw;
-    // With experts under data parallelism, vLLM refuses while a drain is pending. This ends it.
+    // For an MoE model with data parallelism, vLLM refuses to wake up while a drain is pending.
+    // This pause ends the drain.
     post("/pause?mode=keep&clear_cache=false", deadline);
     post("/wake_up?tags=scheduling", deadline);
   }

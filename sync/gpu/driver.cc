@@ -1,4 +1,5 @@
-// The static CUDA runtime loads the driver when it is first used, so a build runs without one.
+// Implements driver.h with CUDA. The static CUDA runtime loads the driver on first use, so the same
+// build also runs on a machine with no driver.
 #include "sync/gpu/driver.h"
 
 #include <cuda.h>
@@ -19,9 +20,9 @@ void check(cudaError_t status, std::string_view operation) {
   throw Failure(cat("CUDA cannot ", operation, ": ", cudaGetErrorString(status)));
 }
 
-class Entry {
+class DriverSymbol {
  public:
-  explicit Entry(const char* name) {
+  explicit DriverSymbol(const char* name) {
     check(cudaGetDriverEntryPointByVersion(name, &address_, kOldestDriver, cudaEnableDefault),
           "start");
     if (address_ == nullptr) throw Failure(cat("the NVIDIA driver lacks ", name));
@@ -35,28 +36,30 @@ class Entry {
   void* address_ = nullptr;
 };
 
-// What the runtime has no calls for.
-struct Entries {
-  decltype(cuGetErrorString)* describe = Entry("cuGetErrorString");
-  decltype(cuDevicePrimaryCtxRetain)* retain = Entry("cuDevicePrimaryCtxRetain");
-  decltype(cuDeviceGetUuid)* uuid = Entry("cuDeviceGetUuid");
-  decltype(cuCtxPushCurrent)* push = Entry("cuCtxPushCurrent");
-  decltype(cuCtxPopCurrent)* pop = Entry("cuCtxPopCurrent");
-  decltype(cuCtxRecordEvent)* record_all = Entry("cuCtxRecordEvent");
-  decltype(cuMemGetAllocationGranularity)* granularity = Entry("cuMemGetAllocationGranularity");
-  decltype(cuMemCreate)* create = Entry("cuMemCreate");
-  decltype(cuMemRelease)* release = Entry("cuMemRelease");
-  decltype(cuMemExportToShareableHandle)* to_file = Entry("cuMemExportToShareableHandle");
-  decltype(cuMemImportFromShareableHandle)* from_file = Entry("cuMemImportFromShareableHandle");
-  decltype(cuMemAddressReserve)* reserve = Entry("cuMemAddressReserve");
-  decltype(cuMemAddressFree)* unreserve = Entry("cuMemAddressFree");
-  decltype(cuMemMap)* map = Entry("cuMemMap");
-  decltype(cuMemUnmap)* unmap = Entry("cuMemUnmap");
-  decltype(cuMemSetAccess)* set_access = Entry("cuMemSetAccess");
+// The functions of the CUDA driver API that have no equivalent in the runtime API.
+struct DriverApi {
+  decltype(cuGetErrorString)* describe = DriverSymbol("cuGetErrorString");
+  decltype(cuDevicePrimaryCtxRetain)* retain = DriverSymbol("cuDevicePrimaryCtxRetain");
+  decltype(cuDeviceGetUuid)* uuid = DriverSymbol("cuDeviceGetUuid");
+  decltype(cuCtxPushCurrent)* push = DriverSymbol("cuCtxPushCurrent");
+  decltype(cuCtxPopCurrent)* pop = DriverSymbol("cuCtxPopCurrent");
+  decltype(cuCtxRecordEvent)* record_all = DriverSymbol("cuCtxRecordEvent");
+  decltype(cuMemGetAllocationGranularity)* granularity =
+      DriverSymbol("cuMemGetAllocationGranularity");
+  decltype(cuMemCreate)* create = DriverSymbol("cuMemCreate");
+  decltype(cuMemRelease)* release = DriverSymbol("cuMemRelease");
+  decltype(cuMemExportToShareableHandle)* to_file = DriverSymbol("cuMemExportToShareableHandle");
+  decltype(cuMemImportFromShareableHandle)* from_file =
+      DriverSymbol("cuMemImportFromShareableHandle");
+  decltype(cuMemAddressReserve)* reserve = DriverSymbol("cuMemAddressReserve");
+  decltype(cuMemAddressFree)* unreserve = DriverSymbol("cuMemAddressFree");
+  decltype(cuMemMap)* map = DriverSymbol("cuMemMap");
+  decltype(cuMemUnmap)* unmap = DriverSymbol("cuMemUnmap");
+  decltype(cuMemSetAccess)* set_access = DriverSymbol("cuMemSetAccess");
 };
 
-const Entries& entries() {
-  static const Entries kEntries = [] {
+const DriverApi& driver_api() {
+  static const DriverApi kApi = [] {
     int version = 0;
     cudaDriverGetVersion(&version);
     if (version == 0) throw Failure("no NVIDIA driver is installed (libcuda.so.1 was not found)");
@@ -68,20 +71,21 @@ const Entries& entries() {
     }
     int gpus = 0;
     check(cudaGetDeviceCount(&gpus), "find a GPU");
-    return Entries();
+    return DriverApi();
   }();
-  return kEntries;
+  return kApi;
 }
 
 void check(CUresult status, std::string_view operation) {
   if (status == CUDA_SUCCESS) return;
   const char* text = "an unknown error";
-  entries().describe(status, &text);
+  driver_api().describe(status, &text);
   throw Failure(cat("CUDA cannot ", operation, ": ", text));
 }
 
 struct Context {
-  CUcontext handle = nullptr;  // the one that torch uses; it is kept until the process ends
+  // The primary context, which torch also uses. It is retained until the process ends.
+  CUcontext handle = nullptr;
   std::once_flag kernels_loaded;
 };
 
@@ -91,13 +95,14 @@ Context& context_of(int device) {
   const std::lock_guard lock(mutex);
   Context& context = contexts[device];
   if (context.handle == nullptr)
-    check(entries().retain(&context.handle, device), cat("open cuda:", device));
+    check(driver_api().retain(&context.handle, device), cat("open cuda:", device));
   return context;
 }
 
-// For releasing: after CUDA has failed or ended, there is nothing left to release.
+// Runs a step that frees a resource. Errors are ignored, because after CUDA has failed or shut down
+// there is nothing left to free.
 template <typename Step>
-void quietly(int device, const Step& step) noexcept {
+void ignoring_errors(int device, const Step& step) noexcept {
   try {
     const Current current(device);
     step();
@@ -113,32 +118,32 @@ CUmemAllocationProp properties_of(int device, bool shareable) {
           .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};
 }
 
-size_t in_pages(int device, int64_t size) {
+size_t round_to_pages(int device, int64_t size) {
   const CUmemAllocationProp properties = properties_of(device, false);
   size_t page = 0;
-  check(entries().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+  check(driver_api().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
         "tell its page size");
   return (std::max<int64_t>(size, 1) + page - 1) / page * page;
 }
 
-// A mapping keeps the memory alive without it.
+// Owns the handle of an allocation. A mapping keeps the memory alive after the handle is released.
 struct Allocation {
   Allocation() = default;
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   // NOLINTNEXTLINE(bugprone-exception-escape): the library is loaded by now
   ~Allocation() {
-    if (handle != 0) entries().release(handle);
+    if (handle != 0) driver_api().release(handle);
   }
 
   std::byte* map(int device, int64_t size) const {
-    const size_t length = in_pages(device, size);
+    const size_t length = round_to_pages(device, size);
     CUdeviceptr address = 0;
-    check(entries().reserve(&address, length, 0, 0, 0), "reserve addresses");
+    check(driver_api().reserve(&address, length, 0, 0, 0), "reserve addresses");
     const CUmemAccessDesc access{properties_of(device, false).location,
                                  CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    CUresult status = entries().map(address, length, 0, handle, 0);
-    if (status == CUDA_SUCCESS) status = entries().set_access(address, length, &access, 1);
+    CUresult status = driver_api().map(address, length, 0, handle, 0);
+    if (status == CUDA_SUCCESS) status = driver_api().set_access(address, length, &access, 1);
     if (status != CUDA_SUCCESS) unmap(device, std::bit_cast<std::byte*>(address), size);
     check(status, cat("map memory on cuda:", device));
     return std::bit_cast<std::byte*>(address);
@@ -147,8 +152,8 @@ struct Allocation {
   CUmemGenericAllocationHandle handle = 0;
 };
 
-template <typename CheckpointMetadata>
-Handle new_event(int device, const CheckpointMetadata& record) {
+template <typename RecordEvent>
+Handle new_event(int device, const RecordEvent& record) {
   const Current current(device);
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
@@ -167,7 +172,7 @@ cudaStream_t as_stream(Handle stream) {
 // In the relaxed mode, our calls do not break a graph capture that another thread is making.
 Current::Current(int device) {
   Context& context = context_of(device);
-  check(entries().push(context.handle), cat("use cuda:", device));
+  check(driver_api().push(context.handle), cat("use cuda:", device));
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
   capture_mode_ = mode;
@@ -178,17 +183,17 @@ Current::Current(int device) {
 Current::~Current() {
   auto mode = static_cast<cudaStreamCaptureMode>(capture_mode_);
   cudaThreadExchangeStreamCaptureMode(&mode);
-  CUcontext ours = nullptr;
-  entries().pop(&ours);
+  CUcontext popped = nullptr;
+  driver_api().pop(&popped);
 }
 
 void require() {
-  entries();
+  driver_api();
 }
 
 std::string gpu_uuid(int device) {
   CUuuid uuid{};
-  check(entries().uuid(&uuid, device), cat("identify cuda:", device));
+  check(driver_api().uuid(&uuid, device), cat("identify cuda:", device));
   return Hasher().add({uuid.bytes, sizeof uuid.bytes}).hex();
 }
 
@@ -205,12 +210,12 @@ std::byte* allocate(int device, int64_t size, Fd* file) {
   const CUmemAllocationProp properties = properties_of(device, file != nullptr);
   Allocation allocation;
   const CUresult status =
-      entries().create(&allocation.handle, in_pages(device, size), &properties, 0);
+      driver_api().create(&allocation.handle, round_to_pages(device, size), &properties, 0);
   if (status == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
   check(status, cat("allocate ", size, " bytes"));
   if (file != nullptr) {
     int descriptor = -1;
-    check(entries().to_file(&descriptor, allocation.handle, properties.requestedHandleTypes, 0),
+    check(driver_api().to_file(&descriptor, allocation.handle, properties.requestedHandleTypes, 0),
           "share memory");
     *file = Fd(descriptor);
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
@@ -221,17 +226,17 @@ std::byte* allocate(int device, int64_t size, Fd* file) {
 std::byte* map(int device, int64_t size, const Fd& file) {
   const Current current(device);
   Allocation allocation;
-  check(entries().from_file(&allocation.handle, std::bit_cast<void*>(intptr_t{file.get()}),
-                            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+  check(driver_api().from_file(&allocation.handle, std::bit_cast<void*>(intptr_t{file.get()}),
+                               CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
         "open the trainer's memory, whose card this process must see");
   return allocation.map(device, size);
 }
 
 void unmap(int device, std::byte* data, int64_t size) noexcept {
-  quietly(device, [&] {
-    const size_t length = in_pages(device, size);
-    entries().unmap(std::bit_cast<CUdeviceptr>(data), length);
-    entries().unreserve(std::bit_cast<CUdeviceptr>(data), length);
+  ignoring_errors(device, [&] {
+    const size_t length = round_to_pages(device, size);
+    driver_api().unmap(std::bit_cast<CUdeviceptr>(data), length);
+    driver_api().unreserve(std::bit_cast<CUdeviceptr>(data), length);
   });
 }
 
@@ -242,7 +247,7 @@ void pin(int device, std::byte* data, int64_t size) {
 }
 
 void unpin(int device, std::byte* data) noexcept {
-  quietly(device, [&] { cudaHostUnregister(data); });
+  ignoring_errors(device, [&] { cudaHostUnregister(data); });
 }
 
 Handle create_stream(int device) {
@@ -256,7 +261,7 @@ Handle create_stream(int device) {
 }
 
 void destroy_stream(int device, Handle stream) noexcept {
-  quietly(device, [&] { cudaStreamDestroy(as_stream(stream)); });
+  ignoring_errors(device, [&] { cudaStreamDestroy(as_stream(stream)); });
 }
 
 Handle record(int device, Handle stream) {
@@ -266,7 +271,7 @@ Handle record(int device, Handle stream) {
 
 Handle record_all(int device) {
   return new_event(device, [&](cudaEvent_t event) {
-    return entries().record_all(context_of(device).handle, event);
+    return driver_api().record_all(context_of(device).handle, event);
   });
 }
 
@@ -278,7 +283,7 @@ bool has_happened(int device, Handle event) {
 }
 
 void destroy_event(int device, Handle event) noexcept {
-  quietly(device, [&] { cudaEventDestroy(static_cast<cudaEvent_t>(event)); });
+  ignoring_errors(device, [&] { cudaEventDestroy(static_cast<cudaEvent_t>(event)); });
 }
 
 void wait_for(int device, Handle stream, Handle event) {

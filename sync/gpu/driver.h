@@ -1,5 +1,6 @@
-// The seam to CUDA. A program links one of driver.cc, driver_not_built.cc and the tests' stand-in.
-// Any thread may call these, and finds its own CUDA context as it left it. None waits for the GPU.
+// The interface to CUDA. A program links one implementation: driver.cc, driver_not_built.cc or the
+// tests' stand-in. Any thread may call these functions. They restore the thread's current CUDA
+// context, and none of them waits for the GPU.
 #pragma once
 
 #include <string>
@@ -17,14 +18,14 @@ class Failure : public Error {
   using Error::Error;
 };
 
-/// Of a stream, an event or a communicator.
+/// A CUDA stream, a CUDA event or an NCCL communicator.
 using Handle = void*;
 
 namespace driver {
 
-/// Throws what is missing, unless this process can use a GPU.
+/// Throws an error that says what is missing, unless this process can use a GPU.
 void require();
-/// The same for one card in all processes, whatever number they know it by.
+/// Returns an id that is the same for one GPU in all processes, whatever its device index there.
 std::string gpu_uuid(int device);
 
 struct MemoryInfo {
@@ -33,10 +34,11 @@ struct MemoryInfo {
 };
 MemoryInfo room(int device);
 
-/// Null if the card has no room. Given `file`, the memory can be mapped through it, and lives on
-/// for as long as any process has it.
+/// Returns null if the GPU has too little free memory. If `file` is not null, it receives a
+/// descriptor through which other processes can map the memory. The memory lives on for as long as
+/// any process holds it.
 std::byte* allocate(int device, int64_t size, Fd* file);
-/// `size` is the one that was allocated.
+/// Maps another process's allocation. `size` must be the size that was allocated.
 std::byte* map(int device, int64_t size, const Fd& file);
 void unmap(int device, std::byte* data, int64_t size) noexcept;
 
@@ -47,14 +49,14 @@ void unpin(int device, std::byte* data) noexcept;
 Handle create_stream(int device);
 void destroy_stream(int device, Handle stream) noexcept;
 
-/// An event that happens when the work now queued on the stream is done.
+/// Records an event that completes when the work now queued on the stream is done.
 Handle record(int device, Handle stream);
-/// Likewise, for all of this process's streams on the card.
+/// Like `record`, but for all of this process's streams on the GPU.
 Handle record_all(int device);
 bool has_happened(int device, Handle event);
 void destroy_event(int device, Handle event) noexcept;
 
-/// These queue work. Host memory must be pinned.
+/// The functions below queue work on a stream. Any host memory that they use must be pinned.
 void wait_for(int device, Handle stream, Handle event);
 void copy(int device, Handle stream, std::byte* to, const std::byte* from, int64_t size);
 void zero(int device, Handle stream, std::byte* data, int64_t size);
@@ -63,7 +65,7 @@ void launch(int device, Handle stream, const cuda::StridedCopy& copy);
 void launch(int device, Handle stream, const Step& step);
 void launch(int device, Handle stream, const cuda::DeltaStep& step);
 
-/// Makes the card this thread's current one, for NCCL.
+/// Makes the GPU the calling thread's current device for a scope, as NCCL requires.
 class Current {
  public:
   explicit Current(int device);

@@ -1,4 +1,4 @@
-// For builds with no nvcc.
+// Implements driver.h for builds without nvcc. Every use of a GPU throws.
 #include "sync/gpu/driver.h"
 
 namespace weightsync::gpu::driver {

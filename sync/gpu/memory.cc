@@ -7,21 +7,22 @@
 namespace weightsync::gpu {
 namespace {
 
-class OnGpu final : public Memory {
+class DeviceMemory final : public Memory {
  public:
-  OnGpu(int device, std::byte* data, int64_t size) : Memory(data, size, {Device::kCuda, device}) {}
-  ~OnGpu() override { driver::unmap(device().index, data(), size()); }
+  DeviceMemory(int device, std::byte* data, int64_t size)
+      : Memory(data, size, {Device::kCuda, device}) {}
+  ~DeviceMemory() override { driver::unmap(device().index, data(), size()); }
 };
 
-class Pinned final : public Memory {
+class PinnedMemory final : public Memory {
  public:
-  Pinned(int device, std::shared_ptr<Memory> host)
+  PinnedMemory(int device, std::shared_ptr<Memory> host)
       : Memory(host->data(), host->size()), pinned_by_(device), host_(std::move(host)) {
     const int64_t length = std::max<int64_t>(size(), 1);
     madvise(data(), length, MADV_DONTFORK);  // a fork would copy each pinned page at once
     driver::pin(device, data(), length);
   }
-  ~Pinned() override { driver::unpin(pinned_by_, data()); }
+  ~PinnedMemory() override { driver::unpin(pinned_by_, data()); }
 
  private:
   int pinned_by_;
@@ -32,7 +33,7 @@ class Pinned final : public Memory {
 
 std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
   if (std::byte* data = driver::allocate(device, size, file))
-    return std::make_shared<OnGpu>(device, data, size);
+    return std::make_shared<DeviceMemory>(device, data, size);
   throw Failure(cat("cuda:", device, " has no room for ", size >> 20, " MiB, with ",
                     driver::room(device).free >> 20, " MiB free"));
 }
@@ -40,7 +41,7 @@ std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
 std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size) {
   const auto [free, total] = driver::room(device);
   std::byte* data = free - size >= total / 20 ? driver::allocate(device, size, nullptr) : nullptr;
-  return data != nullptr ? std::make_shared<OnGpu>(device, data, size) : nullptr;
+  return data != nullptr ? std::make_shared<DeviceMemory>(device, data, size) : nullptr;
 }
 
 std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
@@ -49,11 +50,11 @@ std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
 }
 
 std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file) {
-  return std::make_shared<OnGpu>(device, driver::map(device, size, file), size);
+  return std::make_shared<DeviceMemory>(device, driver::map(device, size, file), size);
 }
 
 std::shared_ptr<Memory> pin(int device, std::shared_ptr<Memory> host) {
-  return std::make_shared<Pinned>(device, std::move(host));
+  return std::make_shared<PinnedMemory>(device, std::move(host));
 }
 
 }  // namespace weightsync::gpu

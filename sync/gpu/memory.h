@@ -1,4 +1,5 @@
-// Memory that a GPU can reach. No queued work may use it when it ends: see Stream::hold.
+// Allocates GPU memory and pinned host memory. No queued GPU work may still use the memory when it
+// is freed: see Stream::hold.
 #pragma once
 
 #include <memory>
@@ -7,16 +8,17 @@
 
 namespace weightsync::gpu {
 
-/// Throws if the card has no room. Given `file`, other processes can map it through that.
+/// Throws if the GPU has too little free memory. If `file` is not null, it receives a descriptor
+/// through which other processes can map the memory.
 std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file = nullptr);
-/// Null unless that leaves a twentieth of the card free for the model's own work.
+/// Returns null unless the allocation leaves 5% of the GPU's memory free for the model's own work.
 std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size);
-/// Likewise, or else in pinned host memory.
+/// Like `allocate_if_spare`, but falls back on pinned host memory.
 std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size);
-/// Another process's allocation, which may be on another card.
+/// Maps another process's allocation, which may be on another GPU.
 std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file);
 
-/// Host memory that the GPU can copy to and from while the host goes on.
+/// Pins host memory, so that the GPU can copy to and from it asynchronously.
 std::shared_ptr<Memory> pin(int device, std::shared_ptr<Memory> host);
 inline std::shared_ptr<Memory> pinned(int device, int64_t size) {
   return pin(device, Mapping::anonymous(size));

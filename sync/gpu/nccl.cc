@@ -1,4 +1,5 @@
-// NCCL is loaded at run time, so its few types are declared here, as of version 2.14.
+// Implements nccl.h. NCCL is loaded at run time, so the few types that are needed are declared
+// here, as in version 2.14.
 #include "sync/gpu/nccl.h"
 
 #include <dlfcn.h>
@@ -15,7 +16,7 @@ constexpr int kBytes = 1;   // ncclUint8
 constexpr int kFloats = 7;  // ncclFloat32
 constexpr int kSum = 0;
 
-// Later versions give defaults to the fields that they have added.
+// ncclConfig_t. Later versions of NCCL use defaults for the fields that they have added.
 struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
@@ -26,7 +27,7 @@ struct Config {
 
 class Library {
  public:
-  // By this name, the loader gives the copy that torch has loaded, if there is one.
+  // With this soname, dlopen returns the copy that torch has loaded, if there is one.
   Library() : handle_(dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL)) {
     if (handle_ != nullptr) return;
     throw Failure("libnccl.so.2 was not found. Use a CUDA build of torch, which brings it");
@@ -43,8 +44,8 @@ class Library {
   void* handle_;
 };
 
-struct Entries {
-  using Move = int(void*, size_t, int, int, Handle, Handle);
+struct NcclApi {
+  using PointToPoint = int(void*, size_t, int, int, Handle, Handle);
   using Collective = int(const void*, void*, size_t, int, int, Handle, Handle);
   using Begin = int(Handle*, int, Id, int, Config*);
 
@@ -55,8 +56,8 @@ struct Entries {
   int (*state)(Handle, int*) = library.find<int(Handle, int*)>("ncclCommGetAsyncError");
   int (*group_start)() = library.find<int()>("ncclGroupStart");
   int (*group_end)() = library.find<int()>("ncclGroupEnd");
-  Move* send = library.find<Move>("ncclSend");
-  Move* receive = library.find<Move>("ncclRecv");
+  PointToPoint* send = library.find<PointToPoint>("ncclSend");
+  PointToPoint* receive = library.find<PointToPoint>("ncclRecv");
   Collective* broadcast = library.find<Collective>("ncclBroadcast");
   Collective* all_reduce = library.find<Collective>("ncclAllReduce");
   int (*abort)(Handle) = library.find<int(Handle)>("ncclCommAbort");
@@ -64,16 +65,16 @@ struct Entries {
   const char* (*last_error)(Handle) = library.find<const char*(Handle)>("ncclGetLastError");
 };
 
-const Entries& entries() {
+const NcclApi& nccl_api() {
   driver::require();
-  static const Entries kEntries;
-  return kEntries;
+  static const NcclApi kApi;
+  return kApi;
 }
 
 void check(int status, std::string_view operation) {
   if (status == kSuccess || status == kInProgress) return;
-  const std::string detail = entries().last_error(nullptr);
-  throw Failure(cat("NCCL cannot ", operation, ": ", entries().describe(status),
+  const std::string detail = nccl_api().last_error(nullptr);
+  throw Failure(cat("NCCL cannot ", operation, ": ", nccl_api().describe(status),
                     detail.empty() ? "" : cat(" (", detail, ")")));
 }
 
@@ -81,13 +82,13 @@ void check(int status, std::string_view operation) {
 
 int version() {
   int number = 0;
-  check(entries().version(&number), "tell its version");
+  check(nccl_api().version(&number), "tell its version");
   return number;
 }
 
 Id new_id() {
   Id id{};
-  check(entries().new_id(&id), "open a rendezvous");
+  check(nccl_api().new_id(&id), "open a rendezvous");
   return id;
 }
 
@@ -95,23 +96,23 @@ Handle begin(int device, const Id& id, int rank, int size) {
   const driver::Current current(device);
   Config config;
   Handle communicator = nullptr;
-  const int status = entries().begin(&communicator, size, id, rank, &config);
+  const int status = nccl_api().begin(&communicator, size, id, rank, &config);
   if (status != kSuccess && status != kInProgress && communicator != nullptr)
-    entries().abort(communicator);
+    nccl_api().abort(communicator);
   check(status, "connect");
   return communicator;
 }
 
 bool is_ready(Handle communicator) {
   int status = kSuccess;
-  check(entries().state(communicator, &status), "tell its state");
+  check(nccl_api().state(communicator, &status), "tell its state");
   check(status, "go on");
   return status == kSuccess;
 }
 
 void transfer(int device, Handle communicator, Handle stream, std::span<const Transfer> transfers) {
   const driver::Current current(device);
-  const Entries& nccl = entries();
+  const NcclApi& nccl = nccl_api();
   check(nccl.group_start(), "begin a group");
   int status = kSuccess;
   for (const auto& [direction, peer, data, size] : transfers) {
@@ -121,18 +122,19 @@ void transfer(int device, Handle communicator, Handle stream, std::span<const Tr
     } else if (direction == Transfer::kSum) {
       status = nccl.all_reduce(data, data, size / 4, kFloats, kSum, communicator, stream);
     } else {
-      const auto move = direction == Transfer::kSend ? nccl.send : nccl.receive;
-      status = move(data, size, kBytes, peer, communicator, stream);
+      const auto point_to_point = direction == Transfer::kSend ? nccl.send : nccl.receive;
+      status = point_to_point(data, size, kBytes, peer, communicator, stream);
     }
   }
-  const int ended = nccl.group_end();  // also after a failure: the trainer shares this thread
+  // Close the group even after a failure, because the trainer calls NCCL on this thread too.
+  const int ended = nccl.group_end();
   check(status, "queue a transfer");
   check(ended, "launch a transfer");
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the library is loaded by now
 void abort(Handle communicator) noexcept {
-  entries().abort(communicator);
+  nccl_api().abort(communicator);
 }
 
 }  // namespace weightsync::gpu::nccl

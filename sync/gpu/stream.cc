@@ -7,8 +7,9 @@
 namespace weightsync::gpu {
 namespace {
 
-// Memory that is taken from under a kernel ends all of the process's work on the GPU. So unless the
-// mark is seen to happen, it is never released.
+// Frees `memory` on a background thread once `mark` has completed. Freeing memory that a kernel
+// still uses would break all of the process's GPU work, so the memory is leaked unless the event is
+// seen to complete.
 void release_later(const Mark& mark, std::set<std::shared_ptr<const void>> memory) noexcept {
   try {
     auto* kept = new auto(std::move(memory));
@@ -37,7 +38,7 @@ void poll(const std::function<bool()>& is_done, Deadline deadline) {
       check_at = next_check();
     }
     if (now >= deadline) throw Error("timed out waiting for the GPU");
-    // A wait lasts at most a hundredth longer than it must.
+    // The interval grows with the wait, so polling adds at most 1% to it.
     std::this_thread::sleep_for(std::clamp<Clock::duration>(
         (now - start) / 100, std::chrono::microseconds(5), std::chrono::milliseconds(1)));
   }

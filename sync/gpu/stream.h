@@ -1,4 +1,5 @@
-// Work on a GPU, in order. The host waits for it only by polling, so every wait has a deadline.
+// CUDA streams and events. The host waits for the GPU only by polling, so every wait has a
+// deadline.
 #pragma once
 
 #include <functional>
@@ -10,15 +11,15 @@
 
 namespace weightsync::gpu {
 
-/// For work of our own that waits for nothing else, such as a copy.
+/// Returns the deadline for GPU work of our own that depends on nothing else, such as a copy.
 inline Deadline soon() {
   return after(60);
 }
 
-/// Returns once `is_done` does, which may also throw. At the deadline it throws.
+/// Calls `is_done`, which may throw, until it returns true. Throws at the deadline.
 void poll(const std::function<bool()>& is_done, Deadline deadline);
 
-/// Thread-safe.
+/// Owns a recorded CUDA event. Thread-safe.
 class Event {
  public:
   Event(int device, Handle handle) : device_(device), handle_(handle) {}
@@ -36,19 +37,21 @@ class Event {
 };
 using Mark = std::shared_ptr<const Event>;
 
-/// One thread at a time may use it.
+/// A CUDA stream that keeps alive the memory that its queued work uses. Only one thread at a time
+/// may use it.
 class Stream {
  public:
   explicit Stream(int device);
-  /// Queues behind, and ahead of, the work of the framework that owns `borrowed`.
+  /// Wraps a stream that a framework owns, so that our work is ordered with the framework's work.
   Stream(int device, Handle borrowed) : device_(device), handle_(borrowed) {}
-  /// Waits a moment for the work queued through this. What it holds outlives that work in any case.
+  /// Waits briefly for the work queued through this object. Memory passed to `hold` outlives that
+  /// work even if the wait times out.
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
   int device() const { return device_; }
-  /// For queueing work by other means.
+  /// Returns the raw stream, for a caller that queues work on it directly.
   Handle use();
 
   void wait_for(const Event& event) { driver::wait_for(device_, use(), event.handle()); }
@@ -59,9 +62,9 @@ class Stream {
   void launch(const Step& step) { driver::launch(device_, use(), step); }
   void launch(const cuda::DeltaStep& step) { driver::launch(device_, use(), step); }
 
-  /// Keeps memory that queued work uses, until the stream has been drained.
+  /// Keeps memory that queued work uses alive until the stream has been drained.
   void hold(std::shared_ptr<const void> memory) { held_.insert(std::move(memory)); }
-  /// Happens when all that has been queued through this is done.
+  /// Returns an event that completes when all work queued through this object is done.
   Mark mark();
   void drain(Deadline deadline);
 
@@ -70,7 +73,7 @@ class Stream {
   Handle handle_;
   bool is_own_ = false;
   bool is_drained_ = true;
-  Mark last_;  // if nothing was queued after it
+  Mark last_;  // the last recorded event; null if work was queued after it
   std::set<std::shared_ptr<const void>> held_;
 };
 

@@ -1,3 +1,4 @@
+// Builds the arguments of the GPU kernel that packs or unpacks a strided tensor.
 #pragma once
 
 #include "kernels/cuda/batch.h"
@@ -5,7 +6,8 @@
 
 namespace weightsync::gpu {
 
-/// Between `packed` and the view's elements [first, first + count).
+/// Describes a copy of the view's elements [first, first + count) to `packed` if `packs` is set,
+/// and otherwise from `packed`.
 inline cuda::StridedCopy strided_copy(const TensorView& view, int64_t first, int64_t count,
                                       std::byte* packed, bool packs) {
   cuda::StridedCopy copy{.strided = view.data,

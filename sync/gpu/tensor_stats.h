@@ -1,3 +1,4 @@
+// The buffer in which GPU kernels accumulate statistics for each tensor, such as its digest sum.
 #pragma once
 
 #include <span>
@@ -7,13 +8,13 @@
 
 namespace weightsync::gpu {
 
-/// Where kernels add up what they find. The memory is kept from one use to the next.
+/// An array of TensorStats on the GPU, with a copy on the host. The memory is reused between uses.
 class StatsBuffer {
  public:
-  /// Queues the clearing of `count` tallies, and returns their address on the card.
+  /// Queues the zeroing of `count` entries, and returns their address on the GPU.
   TensorStats* clear(Stream& stream, size_t count);
-  /// Queues their copy to the host. What it returns is valid once the stream has been drained, and
-  /// until the next `clear`.
+  /// Queues a copy of the entries to the host. The result is valid from when the stream has been
+  /// drained until the next `clear`.
   std::span<const TensorStats> fetch(Stream& stream);
 
  private:

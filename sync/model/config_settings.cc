@@ -7,7 +7,8 @@
 namespace weightsync {
 namespace {
 
-// A setting that is not listed counts, so a new one is refused rather than overlooked.
+// The settings that never affect the logits. Any other setting is compared, so a difference in a
+// new setting is refused rather than overlooked.
 constexpr const char* kInertEverywhere =
     // Descriptions of the model, and what the tensors' shapes show.
     "_.*|architectures|auto_map|.*_version|name_or_path|custom_pipelines|task_specific_params|"
@@ -26,7 +27,8 @@ constexpr const char* kInertEverywhere =
     "init_std|.*loss_(coef|coefficient|weight|alpha|factor)|seq_aux|ignore_index|"
     // Draft layers, which only speculative decoding runs.
     "num_nextn_predict_layers|(num_)?mtp.*|"
-    // Limits of length. One that scales RoPE is copied into its parameters.
+    // Length limits. A limit that scales RoPE is copied into the RoPE parameters, and compared
+    // there.
     "(original_)?max_position_embeddings|n_positions|n_ctx|max_seq_len(gth)?|max_sequence_length|"
     "model_max_length|"
     // Defaults of generation.
@@ -36,11 +38,11 @@ constexpr const char* kInertEverywhere =
     "bad_words_ids|num_return_sequences|output_scores|return_dict_in_generate|"
     "remove_invalid_values|(begin_)?suppress_tokens";
 
-// A pattern for the type of model, and one for its settings.
+// A regex for the model type, and a regex for the setting's name.
 using SettingRule = std::pair<const char*, const char*>;
 
-// Exceptions to that list.
-constexpr std::array<SettingRule, 3> kCountAfterAll{{
+// Exceptions to kInertEverywhere: these settings do affect these models.
+constexpr std::array<SettingRule, 3> kInertExceptions{{
     // These count their positions from the padding token's id.
     {".*roberta.*|altclip_text_model|bridgetower_text_model|camembert|clap_text_model|"
      "data2vec-text|esm|fsmt|ibert|kosmos_2.*text_model|layoutlmv3|lilt|longformer|luke|m2m_100|"
@@ -56,13 +58,13 @@ constexpr std::array<SettingRule, 6> kUnreadByTransformers{{
     {"gpt2", "summary_.*"},
     {"gpt_oss", "hidden_act"},
     {"gemma3_text", "attn_logit_softcapping"},
-    {".*", "hidden_size|intermediate_size"},  // unless they show in the shapes
+    {".*", "hidden_size|intermediate_size"},  // any effect of these shows in the tensors' shapes
     {"deepseek_v3", "qk_head_dim|num_key_value_heads"},
     {"llama|mistral|mixtral|qwen[23](_moe)?|gemma2?|gemma3_text|deepseek_v3|olmo2",
      "partial_rotary_factor"},
 }};
 
-// std::regex takes stack space for each character.
+// The length is limited because std::regex uses stack space for each character.
 bool matches_name(const std::string& name, const std::regex& pattern) {
   constexpr size_t kLongestName = 100;
   return name.size() <= kLongestName && std::regex_match(name, pattern);
@@ -83,7 +85,7 @@ Json take_setting(Json& settings, const std::string& name) {
   return value;
 }
 
-void respell_one_rope(Json& rope) {
+void normalise_one_rope(Json& rope) {
   if (const Json type = take_setting(rope, "type"); !rope.contains("rope_type"))
     rope["rope_type"] = type;
   Json& type = rope["rope_type"];
@@ -96,9 +98,9 @@ void respell_one_rope(Json& rope) {
   }
 }
 
-// Where each type of layer has parameters of its own, those of full attention move to the top,
-// which is where transformers 4 has them.
-void respell_rope(Json& settings) {
+// If each layer type has its own RoPE parameters, those of full attention move to the top level,
+// where transformers 4 has them.
+void normalise_rope(Json& settings) {
   const bool is_mentioned = settings.contains("rope_scaling");
   const Json scaling = take_setting(settings, "rope_scaling");
   Json rope = take_setting(settings, kRope);
@@ -125,14 +127,17 @@ void respell_rope(Json& settings) {
   if (rope.empty() && !is_mentioned) return;
 
   for (Json& nested : rope) {
-    if (nested.is_object()) respell_one_rope(nested);
+    if (nested.is_object()) normalise_one_rope(nested);
   }
-  const auto is_own = [](const Json& value) { return !value.is_object() && !value.is_null(); };
-  if (rope.empty() || std::any_of(rope.begin(), rope.end(), is_own)) respell_one_rope(rope);
+  const auto is_top_level_value = [](const Json& value) {
+    return !value.is_object() && !value.is_null();
+  };
+  if (rope.empty() || std::any_of(rope.begin(), rope.end(), is_top_level_value))
+    normalise_one_rope(rope);
   settings[kRope] = std::move(rope);
 }
 
-void respell_value(Json& value) {
+void normalise_value(Json& value) {
   static const std::map<std::string, std::string> kSynonyms{
       {"swish", "silu"},
       {"gelu_new", "gelu_pytorch_tanh"},
@@ -152,17 +157,17 @@ void add_lengths_to_rope(Json& rope, const Json& settings) {
   if (!rope.is_object()) return;
   for (Json& nested : rope) add_lengths_to_rope(nested, settings);
   const Json type = rope.value("rope_type", Json());
-  const Json longest = settings.value("max_position_embeddings", Json());
+  const Json max_positions = settings.value("max_position_embeddings", Json());
   constexpr const char* kOriginal = "original_max_position_embeddings";
   const bool extends = type == "yarn" || type == "longrope";
   if (type == "dynamic" || (extends && !rope.contains("factor")))
-    rope["max_position_embeddings"] = longest;
+    rope["max_position_embeddings"] = max_positions;
   if (!extends && type != "llama3") {
     rope.erase(kOriginal);
   } else if (settings.contains(kOriginal)) {
     rope[kOriginal] = settings[kOriginal];
   } else {
-    rope.emplace(kOriginal, longest);
+    rope.emplace(kOriginal, max_positions);
   }
 }
 
@@ -191,17 +196,17 @@ void reset_unused_rope(Json& rope, const Json& layers) {
 
 }  // namespace
 
-void respell(Json& settings) {
-  respell_rope(settings);
+void normalise_spelling(Json& settings) {
+  normalise_rope(settings);
   for (Json& value : settings) {
-    respell_value(value);
-    if (value.is_array()) std::for_each(value.begin(), value.end(), respell_value);
+    normalise_value(value);
+    if (value.is_array()) std::for_each(value.begin(), value.end(), normalise_value);
   }
 }
 
 bool is_inert(const std::string& setting, const std::string& model_type) {
   static const std::regex kEverywhere(kInertEverywhere);
-  return matches_name(setting, kEverywhere) && !has_rule_for(kCountAfterAll, setting, model_type);
+  return matches_name(setting, kEverywhere) && !has_rule_for(kInertExceptions, setting, model_type);
 }
 
 bool is_unread_by_transformers(const std::string& setting, const std::string& model_type) {
@@ -227,7 +232,7 @@ void reset_unused(Json& settings) {
     reset_unused_rope(settings[kRope], settings.value("layer_types", Json()));
     add_lengths_to_rope(settings[kRope], settings);
   }
-  // Models that declare no head_dim take this quotient.
+  // A model that declares no head_dim uses hidden_size / num_attention_heads.
   const Json width = settings.value("hidden_size", Json());
   const Json heads = settings.value("num_attention_heads", Json());
   if (width.is_number() && heads.is_number() && settings.value("head_dim", Json()).is_null() &&

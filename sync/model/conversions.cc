@@ -6,19 +6,20 @@ namespace weightsync {
 namespace {
 
 bool stays_in_bounds(const Move& move) {
-  int64_t room = element_count(move.shape) - 1 - move.origin;
-  if (move.origin < 0 || room < 0 || move.strides.size() != move.box.extents.size()) return false;
+  int64_t slack = element_count(move.shape) - 1 - move.origin;
+  if (move.origin < 0 || slack < 0 || move.strides.size() != move.box.extents.size()) return false;
   for (size_t d = 0; d < move.strides.size(); ++d) {
     const int64_t steps = move.box.extents[d] - 1;
-    if (steps < 0 || (steps > 0 && (move.strides[d] < 1 || move.strides[d] > room / steps)))
+    if (steps < 0 || (steps > 0 && (move.strides[d] < 1 || move.strides[d] > slack / steps)))
       return false;
-    room -= steps * move.strides[d];
+    slack -= steps * move.strides[d];
   }
   return true;
 }
 
-// Each step must pass all that the smaller ones reach.
-bool repeats_none(const Move& move) {
+// Returns true if no two elements of the box map to one position, because each stride exceeds the
+// span of all smaller strides.
+bool has_no_overlap(const Move& move) {
   std::multimap<int64_t, int64_t> steps;
   for (size_t d = 0; d < move.strides.size(); ++d) {
     if (move.box.extents[d] > 1) steps.emplace(move.strides[d], move.box.extents[d] - 1);
@@ -37,7 +38,7 @@ Conversions::Rearranged rearranged_from(const std::string& name, const Json& jso
     const Move& move = rearranged.moves.emplace_back(
         Move{row.at(0), shape_from(row.at(1)), {row.at(2), row.at(3)}, row.at(4), row.at(5)});
     if (rearranged.shape.empty() || !fits(move.box, rearranged.shape) || !stays_in_bounds(move) ||
-        !repeats_none(move))
+        !has_no_overlap(move))
       throw Error(cat("a part of ", name, " does not fit ", move.name));
   }
   return rearranged;

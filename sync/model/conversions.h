@@ -1,4 +1,5 @@
-// How a model's tensors, as they lie in memory, make up those of its checkpoint.
+// How a model's tensors in memory map to the tensors of its Hugging Face checkpoint, which may be
+// renamed, split or joined.
 #pragma once
 
 #include <map>
@@ -9,12 +10,13 @@
 
 namespace weightsync {
 
-/// Where a box of a tensor lies in the checkpoint's tensor `name`.
+/// Says where a box of an in-memory tensor lies in the checkpoint's tensor `name`.
 struct Move {
   std::string name;
-  Shape shape;  // of that tensor
+  Shape shape;  // of the checkpoint's tensor
   Region box;
-  /// In that tensor's row-major order: the box's first element, and a step in each dimension.
+  /// The index of the box's first element, and the stride of each of its dimensions, in the
+  /// row-major order of the checkpoint's tensor.
   int64_t origin = 0;
   Shape strides;
 };
@@ -22,7 +24,7 @@ struct Move {
 struct Conversions {
   enum Holder : uint8_t {
     kModule,
-    kDict  // whose tensors may be in either form
+    kDict  // a dict's tensors may have either the in-memory or the checkpoint layout
   };
   struct Rearranged {
     Shape shape;  // in memory
@@ -30,13 +32,14 @@ struct Conversions {
   };
 
   Holder holder = kModule;
-  /// These two are by the name in memory. A tensor in neither is stored as it is.
+  /// `renamed` and `rearranged` are keyed by the in-memory name. A tensor that is in neither is
+  /// stored unchanged.
   std::map<std::string, std::string> renamed;
   std::map<std::string, Rearranged> rearranged;
-  /// By their stored names, the weights that FP8 suits.
+  /// The checkpoint names of the weights that can be quantised to FP8.
   std::set<std::string> linears;
-  /// By their names in memory, the tensors that stay in fp32 when the model is loaded in BF16, and
-  /// in F16. It is empty if the framework does not say.
+  /// For BF16 and for F16, the in-memory names of the tensors that stay in fp32 when the model is
+  /// loaded in that dtype. It is empty if the framework does not say.
   std::map<DType, std::set<std::string>> in_fp32;
   /// The name of a trainer's adapter that is not merged, or the names of an engine's adapters that
   /// are not active.
@@ -46,11 +49,11 @@ struct Conversions {
   std::string hash;
 };
 
-/// Null stands for tensors that are in the checkpoint's form already, as files and slots are.
+/// Null means that the tensors already have the checkpoint's layout, as files and slots do.
 using SharedConversions = std::shared_ptr<const Conversions>;
 
 nlohmann::json conversions_json(const SharedConversions& conversions);
-/// Refuses a move that leaves either of its tensors.
+/// Parses conversions. Throws if a Move is out of bounds in either of its tensors.
 SharedConversions conversions_from(const nlohmann::json& json);
 
 }  // namespace weightsync

@@ -7,7 +7,8 @@
 namespace weightsync {
 namespace {
 
-// A pattern in syntax that only Python has matches nothing. Its tensor is then missing, or refused.
+// A pattern that uses Python-only syntax matches nothing. The tensor that it should match is then
+// reported as missing or unexpected.
 std::optional<std::regex> compile_python_pattern(const std::string& pattern) {
   try {
     return std::regex(pattern);
@@ -16,7 +17,7 @@ std::optional<std::regex> compile_python_pattern(const std::string& pattern) {
   }
 }
 
-// Finds the name by which an engine knows a checkpoint's tensor, in either of the engine's forms.
+// Finds the name by which an engine knows a checkpoint's tensor, either in memory or as stored.
 class NameResolver {
  public:
   NameResolver(const Manifest& engine, const LoadRules& rules)
@@ -52,7 +53,8 @@ class NameResolver {
   std::optional<std::string> resolve(std::string name) const {
     std::optional<std::string> found = with_or_without_prefix(name);
     if (found) return found;
-    // An expert's tensor is known after some of the renames, and any other after all of them.
+    // An MoE expert's tensor has a known name after only some of the renames, and any other tensor
+    // after all of them. So the last known name wins.
     for (size_t i = 0; i < renames_.size(); ++i) {
       name = renamed(name, i);
       if (auto known = with_or_without_prefix(name)) found = std::move(known);
@@ -93,7 +95,7 @@ bool ties_embeddings(const Json& config) {
   return config.contains("text_config") && ties_embeddings(config["text_config"]);
 }
 
-// Gives the tensor that has one of these names the others too, if no tensor has them.
+// If the checkpoint has a tensor with one of `names`, adds the missing names to that tensor.
 void add_tied_names(Manifest& checkpoint, const std::vector<std::string>& names) {
   const auto positions = positions_of(checkpoint);
   const auto is_there = [&](const std::string& name) { return positions.contains(name); };
@@ -132,7 +134,8 @@ LoadRules load_rules_in(const Json& slots) {
 Selection apply_load_rules(Manifest& checkpoint, const Json& config, const Manifest& engine,
                            const LoadRules& rules) {
   const NameResolver resolver(engine, rules);
-  // A quantiser's own tensors change what the weights mean.
+  // Nothing is skipped in a quantised checkpoint, because its extra tensors change what the weights
+  // mean.
   const bool skips = rules.skips_unexpected &&
                      (config.contains("model_type") || config.contains("_class_name")) &&
                      config.value("quantization_config", Json()).is_null();
@@ -162,7 +165,7 @@ Selection apply_load_rules(Manifest& checkpoint, const Json& config, const Manif
   std::vector<std::string> embeddings = rules.embeddings;
   if (selection.is_in_stored_form) {
     for (std::string& name : embeddings) name = resolver.stored_name(name);
-    // The renames lead to names in memory.
+    // The renames produce in-memory names, so map those to stored names.
     for (const size_t i : selection.kept) {
       for (std::string& name : checkpoint[i].names) {
         if (!resolver.is_slot(name)) name = resolver.stored_name(name);

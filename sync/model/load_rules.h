@@ -1,4 +1,4 @@
-// How a checkpoint's tensors may differ from an engine's, as from_pretrained allows it.
+// The ways in which a checkpoint's tensors may differ from an engine's, following from_pretrained.
 #pragma once
 
 #include <string>
@@ -11,7 +11,7 @@ namespace weightsync {
 struct LoadRules {
   /// Turns a name that older checkpoints have into the name that the model has now.
   struct Rename {
-    std::string scope;  // the start of the names that it applies to, which `pattern` does not see
+    std::string scope;  // the prefix of the names to rename; `pattern` does not see the prefix
     std::string pattern;
     std::string replacement;  // as std::regex_replace takes it
   };
@@ -20,16 +20,17 @@ struct LoadRules {
   std::vector<std::string> ignored;  // patterns for tensors that the model has no use for
   SharedConversions conversions;
   std::vector<Rename> renames;  // in the order in which they apply
-  /// Names in memory. A checkpoint whose config ties the embeddings may store only one of them.
+  /// The in-memory names of the embeddings. A checkpoint whose config ties them may store only one.
   std::vector<std::string> embeddings;
-  /// Whether the engine is a model that from_pretrained makes, which skips unexpected tensors.
+  /// Whether the engine's model comes from from_pretrained, which skips unexpected tensors.
   bool skips_unexpected = false;
 };
 
-/// The fields of an engine's answer to the `slots` call that hold its rules.
+/// Write and read the fields that hold the rules in an engine's answer to the `slots` call.
 nlohmann::json load_rules_json(const LoadRules& rules);
 LoadRules load_rules_in(const nlohmann::json& slots);
 
+/// Says which of a checkpoint's tensors an engine loads.
 struct Selection {
   std::vector<size_t> kept;  // indices of the checkpoint's tensors
   /// Tensors that were left out, although the model does not declare that it ignores them.
@@ -40,7 +41,8 @@ struct Selection {
 
 /// Renames a checkpoint's tensors to the engine's names, and selects those that the engine loads.
 /// `config` is the checkpoint's config.json, or null. Without a config, nothing shows that the
-/// checkpoint is of the engine's model, so unexpected tensors are kept, for the plan to refuse.
+/// checkpoint is of the engine's model, so unexpected tensors are kept, and name matching later
+/// refuses them.
 Selection apply_load_rules(Manifest& checkpoint, const nlohmann::json& config,
                            const Manifest& engine, const LoadRules& rules);
 

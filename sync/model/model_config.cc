@@ -35,7 +35,7 @@ std::string model_type_of(const Json& config) {
   return type.is_string() ? type.get<std::string>() : "";
 }
 
-// Objects that both have are merged in turn.
+// Overwrites `config` with `more`. Objects that both have are merged recursively.
 void merge_into(Json& config, const Json& more) {
   for (const auto& [name, value] : more.items()) {
     Json& own = config[name];
@@ -63,8 +63,9 @@ void apply_aliases(Json& config, const Json& aliases) {
   }
 }
 
-// Whether `config` has a setting that the other side has never heard of. That may be an old
-// spelling of a setting that `config` seems to leave out, unless its own class does not declare it.
+// Returns whether `config` has a setting that the other side does not know. Such a setting may be
+// an old spelling of one that `config` seems to omit. A setting does not count if the config's own
+// class is known not to declare it.
 bool has_unknown_setting(const Json& config, const Json& own_defaults, const Json& other) {
   return std::ranges::any_of(config.items(), [&](const auto& item) {
     return !item.value().is_null() && !other.contains(item.key()) &&
@@ -73,9 +74,10 @@ bool has_unknown_setting(const Json& config, const Json& own_defaults, const Jso
   });
 }
 
-void fill_in(Json& config, Json defaults) {
+void apply_defaults(Json& config, Json defaults) {
   Json rope = object_at(defaults, kRope);
-  // A file may mean its one set of parameters for all types of layer.
+  // Defaults for single layer types are dropped, because a file may mean its one set of RoPE
+  // parameters for all layer types.
   for (auto at = rope.begin(); at != rope.end();)
     at = at->is_object() ? rope.erase(at) : std::next(at);
   defaults.erase(kRope);
@@ -89,17 +91,21 @@ void fill_in(Json& config, Json defaults) {
   }
 }
 
-// Removes what `filled` has beyond `given`, wherever the other side has another value.
-void drop_guesses(Json& filled, const Json& given, const Json& other) {
+// Removes each default that `filled` has gained over `given`, if the other side has another value.
+void drop_conflicting_defaults(Json& filled, const Json& given, const Json& other) {
   for (auto at = filled.begin(); at != filled.end();) {
     const bool is_given = given.contains(at.key());
     if (is_given && at.key() == kRope && at->is_object())
-      drop_guesses(*at, given[kRope], object_at(other, kRope));
+      drop_conflicting_defaults(*at, given[kRope], object_at(other, kRope));
     at = is_given || other.value(at.key(), Json()) == *at ? std::next(at) : filled.erase(at);
   }
 }
 
-// Gives one level of both configs one spelling, and the defaults of what they leave out.
+// Makes one nesting level of two configs comparable:
+// 1. Flatten text_config if only one side nests it.
+// 2. Normalise aliases and spellings, and drop nulls that stand for a derived value.
+// 3. Fill in omitted settings from the side's own defaults, or else from the other side's.
+// 4. Drop the defaults that may be wrong, and reset the settings that are switched off.
 void align_configs(std::array<Json, 2>& pair) {
   if (pair[0].value(kTextConfig, Json()).is_object() !=
       pair[1].value(kTextConfig, Json()).is_object()) {
@@ -110,7 +116,7 @@ void align_configs(std::array<Json, 2>& pair) {
     defaults[side] = object_at(pair[side], "_defaults");
     for (Json* each : {&pair[side], &defaults[side]}) {
       for (const Json& config : pair) apply_aliases(*each, object_at(config, "_aliases"));
-      respell(*each);
+      normalise_spelling(*each);
     }
     for (auto at = pair[side].begin(); at != pair[side].end();) {
       const bool is_derived = lists(pair[1 - side], "_derived", at.key()) ||
@@ -122,13 +128,13 @@ void align_configs(std::array<Json, 2>& pair) {
   for (const int side : {0, 1}) {
     Json known = defaults[1 - side];
     known.update(defaults[side]);
-    fill_in(filled[side], known);
+    apply_defaults(filled[side], known);
   }
   std::array<Json, 2> aligned = filled;
   for (const int side : {0, 1}) {
-    // A default that may not be the true value is never the cause of a difference.
+    // A default that may not be the true value must never cause a difference.
     if (has_unknown_setting(pair[side], defaults[side], filled[1 - side]))
-      drop_guesses(aligned[side], pair[side], filled[1 - side]);
+      drop_conflicting_defaults(aligned[side], pair[side], filled[1 - side]);
     reset_unused(aligned[side]);
   }
   pair = std::move(aligned);
@@ -140,7 +146,7 @@ std::string shown(const Json& value) {
   return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
 }
 
-std::string some_of(const std::vector<std::string>& items, const char* separator) {
+std::string join_first_few(const std::vector<std::string>& items, const char* separator) {
   constexpr size_t kShown = 5;
   std::string text;
   for (size_t i = 0; i < std::min(kShown, items.size()); ++i)
@@ -149,6 +155,7 @@ std::string some_of(const std::vector<std::string>& items, const char* separator
                                : text;
 }
 
+// Walks two configs. It collects the settings that differ, and those that only one side states.
 class ConfigComparer {
  public:
   ConfigComparer(const NamedConfig& first, const NamedConfig& second)
@@ -170,7 +177,7 @@ class ConfigComparer {
     for (const std::string& name : keys_of(pair)) {
       model_type_ = model_type;
       if ((is_inert(name, model_type) && !(name == "pad_token_id" && pools_by_padding_)) ||
-          (name == "model_type" && is_one_type(pair, prefix)))
+          (name == "model_type" && is_same_model_type(pair, prefix)))
         continue;
       const std::array<Json, 2> values = values_of(pair, name);
       if (!pair[0].contains(name) || !pair[1].contains(name)) {
@@ -185,7 +192,8 @@ class ConfigComparer {
     }
   }
 
-  /// A buffer's name ends in its shape. One of another shape was made for another length.
+  /// Compares the two `_state` objects. A buffer's key ends in its shape. A buffer of another shape
+  /// was built for another sequence length, so it is not compared.
   void compare_state(const std::array<Json, 2>& pair) {
     const auto without_shape = [](const std::string& name) {
       return name.substr(0, name.find(' '));
@@ -221,9 +229,9 @@ class ConfigComparer {
     return {pair[0].value(name, Json()), pair[1].value(name, Json())};
   }
 
-  // Releases name the types of other parts, such as vision towers, in different ways. One class may
-  // also serve several types.
-  static bool is_one_type(const std::array<Json, 2>& pair, const std::string& prefix) {
+  // Releases name the model types of other parts, such as vision towers, in different ways, so only
+  // the language model's type counts. One class may also serve several types.
+  static bool is_same_model_type(const std::array<Json, 2>& pair, const std::string& prefix) {
     const std::array<Json, 2> classes = values_of(pair, "architectures");
     return (!prefix.empty() && !prefix.ends_with("text_config.")) ||
            (classes[0].is_array() && classes[0] == classes[1]) ||
@@ -254,7 +262,7 @@ class ConfigComparer {
                      shown(values[1]));
   }
 
-  // A parameter of the scaling that one side lacks is a difference, as no default fills it in.
+  // A RoPE scaling parameter that one side lacks is a difference, because it has no default.
   void compare_rope(const std::array<Json, 2>& pair, const std::string& prefix) {
     const bool have_types = pair[0].contains("rope_type") && pair[1].contains("rope_type");
     const std::array<Json, 2> types = values_of(pair, "rope_type");
@@ -276,10 +284,10 @@ class ConfigComparer {
   }
 
   std::array<std::string, 2> holders_;
-  bool pools_by_padding_ = false;     // a classifier reads the last token that is not padding
-  bool holds_modules_;                // the second side, so that transformers' own code runs there
-  std::string model_type_;            // of the level that is being compared
-  std::vector<std::string> ignored_;  // each between dots
+  bool pools_by_padding_ = false;  // a classifier reads the last token that is not padding
+  bool holds_modules_;      // the second side holds modules, so it runs transformers' own code
+  std::string model_type_;  // of the level that is being compared
+  std::vector<std::string> ignored_;  // each as ".NAME."
 };
 
 }  // namespace
@@ -318,22 +326,22 @@ ConfigComparison compare_configs(const NamedConfig& first, const NamedConfig& se
     return side.config ? side.config->json : Json::object();
   };
   const std::array<Json, 2> pair{json_of(first), json_of(second)};
-  ConfigComparer encoder(first, second);
+  ConfigComparer comparer(first, second);
   std::vector<std::string> notes;
   if (has_settings(pair[0]) && has_settings(pair[1])) {
-    encoder.compare_level(pair, "");
+    comparer.compare_level(pair, "");
   } else if (has_settings(pair[0]) || has_settings(pair[1])) {
     notes.push_back(cat("The configs were not compared, as that of ",
                         has_settings(pair[0]) ? second.holder : first.holder, " cannot be read."));
   } else if (!pair[0].contains("_state") || !pair[1].contains("_state")) {
     notes.emplace_back("The configs were not compared, as neither can be read.");
   }
-  encoder.compare_state({object_at(pair[0], "_state"), object_at(pair[1], "_state")});
-  if (!encoder.one_sided.empty()) {
+  comparer.compare_state({object_at(pair[0], "_state"), object_at(pair[1], "_state")});
+  if (!comparer.one_sided.empty()) {
     notes.push_back(cat("These were not compared, as only one side states them: ",
-                        some_of(encoder.one_sided, ", "), "."));
+                        join_first_few(comparer.one_sided, ", "), "."));
   }
-  return {std::move(encoder.differences), some_of(notes, " ")};
+  return {std::move(comparer.differences), join_first_few(notes, " ")};
 }
 
 void require_same_config(const SharedConfig& trainer, const SharedConfig& engine) {
@@ -347,7 +355,7 @@ void require_same_config(const SharedConfig& trainer, const SharedConfig& engine
   if (differences.empty()) return;
   throw Error(
       Error::kMismatch,
-      cat(some_of(differences, "; "),
+      cat(join_first_few(differences, "; "),
           ". The engine might not compute what the trainer does. Build both from one config, or "
           "list what may differ in ignore_config (for a command, --ignore-config)"));
 }

@@ -1,14 +1,14 @@
-// A model's config, and whether two configs give the same forward pass.
+// A model's config, and the check that two configs give the same forward pass.
 //
-// A config is the content of a Hugging Face config.json. A framework that holds the model can say
-// more in these keys, which are all optional:
-//   _defaults  what each setting is if a file leaves it out
-//   _derived   the settings that are computed from others if they are null
-//   _aliases   other names of settings, each with the setting's own name
-//   _state     what the modules hold beside their weights: a summary of each value, by its name
-//   _ignored   the settings that the user allows to differ
-//   _has_sources  is set if a trainer sends, for some weights, the tensors that they are computed
-//   from
+// A config is the content of a Hugging Face config.json. A framework that holds the model can add
+// these optional keys:
+// - _defaults: the value of each setting if a file omits it
+// - _derived: the settings that are computed from others if they are null
+// - _aliases: alternative names of settings, each mapped to the canonical name
+// - _state: what the modules hold besides their weights, as a summary of each value by its name
+// - _ignored: the settings that the user allows to differ
+// - _has_sources: set if, for some weights, a trainer sends the tensors that they are computed from
+//
 // Each nested config has its own _defaults, _derived and _aliases.
 #pragma once
 
@@ -20,36 +20,37 @@
 namespace weightsync {
 
 struct ModelConfig;
-/// Null stands for a config that is not known.
+/// Null means that the config is unknown.
 using SharedConfig = std::shared_ptr<const ModelConfig>;
 
-/// Anything but a JSON object gives null.
+/// Returns null unless `json` is an object.
 SharedConfig config_from(const nlohmann::json& json);
-/// A name covers that setting at any depth, and all that is nested in it.
+/// Returns the config with `names` as the settings that may differ. A name covers that setting at
+/// any depth, and everything nested in it.
 SharedConfig ignoring(const SharedConfig& config, const std::vector<std::string>& names);
-/// One config with all that these have. Where they differ, the first counts.
+/// Merges the configs into one. Where they differ, the earliest wins.
 SharedConfig merged_config(const std::vector<nlohmann::json>& configs);
 
 nlohmann::json config_json(const SharedConfig& config);
 std::string config_hash(const SharedConfig& config);
 
-/// A config, and who has it, as a sentence would say: "the trainer", or a folder's path.
+/// A config, and the name of its holder for messages: "the trainer", or a folder's path.
 struct NamedConfig {
   SharedConfig config;
   std::string holder;
 };
 
 struct ConfigComparison {
-  /// Each is a clause that names a setting and both values.
+  /// One clause for each setting that differs, which names the setting and both values.
   std::vector<std::string> differences;
   /// A sentence that says what could not be compared. It is empty if everything could be.
   std::string not_compared;
 };
 ConfigComparison compare_configs(const NamedConfig& first, const NamedConfig& second);
 
-/// Throws a mismatch that names the settings that differ, and says what to do.
+/// Throws a mismatch error that names the settings that differ, and says what to do.
 void require_same_config(const SharedConfig& trainer, const SharedConfig& engine);
-/// The note for `explain`, or an empty one.
+/// Returns the sentence for `explain` on what could not be compared, or "" if everything could be.
 std::string not_compared(const SharedConfig& trainer, const SharedConfig& engine);
 
 }  // namespace weightsync

@@ -35,12 +35,13 @@ struct Side {
   std::vector<size_t> unmatched;
 };
 
-// A module that holds the model is looked through once all that lies beside the model is skipped.
+// Returns advice for a model inside a wrapper module. The wrapper's prefix is stripped only once
+// all tensors outside the model are skipped.
 std::string advice_on_prefix(const Side& side, const std::string& prefix) {
-  const auto spawn = std::ranges::find_if(
+  const auto outside = std::ranges::find_if(
       side.tensors, [&](const TensorInfo& info) { return !info.name().starts_with(prefix); });
-  if (spawn == side.tensors.end()) return "";
-  return cat(" (if ", spawn->name(), " is not part of the model, list it in skip)");
+  if (outside == side.tensors.end()) return "";
+  return cat(" (if ", outside->name(), " is not part of the model, list it in skip)");
 }
 
 // Says that a tensor is on one side only, and what it may have been meant to match.
@@ -93,7 +94,8 @@ std::optional<std::string> describe_misfit(const std::string& name, const Tensor
 }
 
 // Throws the first few problems of each kind, if there are any.
-void refuse(const std::vector<std::string>& misfits, const Side& trainer, const Side& engine) {
+void throw_if_mismatched(const std::vector<std::string>& misfits, const Side& trainer,
+                         const Side& engine) {
   constexpr size_t kShown = 3;
   std::vector<std::string> shown(
       misfits.begin(), misfits.begin() + static_cast<ptrdiff_t>(std::min(kShown, misfits.size())));
@@ -121,10 +123,10 @@ void refuse(const std::vector<std::string>& misfits, const Side& trainer, const 
 
 void NameMatch::require_equal_tied(const Manifest& tensors,
                                    const std::vector<std::string>& digests) const {
-  for (const auto& [sent, twin] : must_equal) {
-    if (digests[sent] == digests[twin]) continue;
+  for (const auto& [sent, tied] : must_equal) {
+    if (digests[sent] == digests[tied]) continue;
     throw Error(Error::kMismatch,
-                cat("the engine ties ", tensors[sent].name(), " to ", tensors[twin].name(),
+                cat("the engine ties ", tensors[sent].name(), " to ", tensors[tied].name(),
                     ", but their values differ in the trainer. ",
                     "Load the engine's model untied (tie_word_embeddings=False)"));
   }
@@ -180,7 +182,7 @@ NameMatch match_names(const Manifest& trainer, const Manifest& engine) {
   for (size_t i = 0; i < trainer.size(); ++i) {
     if (!placed[i]) ours.unmatched.push_back(i);
   }
-  refuse(misfits, ours, theirs);
+  throw_if_mismatched(misfits, ours, theirs);
   return plan;
 }
 
@@ -227,7 +229,7 @@ Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* cons
   std::vector<const PlannedEngine*> chosen_by(trainer.size());
   for (size_t index = 0; index < engines.size(); ++index) {
     const PlannedEngine& engine = *engines[index];
-    // An engine that is in the option's dtype may keep some tensors in fp32.
+    // An engine whose model is in the requested dtype may still keep some tensors in fp32.
     const bool has_the_dtype =
         dtype &&
         std::ranges::find(engine.tensors, *dtype, &TensorInfo::dtype) != engine.tensors.end();
@@ -253,7 +255,7 @@ Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* cons
       if (const size_t source = engine.plan.sources[slot]; source != NameMatch::kNone)
         choose(source, engine.tensors[slot]);
     }
-    for (const auto& [sent, twin] : engine.plan.must_equal) choose(twin, encoded[sent]);
+    for (const auto& [sent, tied] : engine.plan.must_equal) choose(tied, encoded[sent]);
   }
   return encoded;
 }

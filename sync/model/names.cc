@@ -44,8 +44,8 @@ bool is_wrapper(const std::string& segment) {
          segment == "_orig_mod";
 }
 
-// PEFT's layer holds nothing beside its base layer and its factors, so one with a sibling is the
-// user's own.
+// A PEFT layer holds only its base layer and its factors. So a `base_layer` that has a sibling is
+// the user's own module, and keeps its name.
 void strip_base_layers(std::vector<Segments>& all) {
   std::set<std::string> with_siblings;
   for (const Segments& segments : all) {

@@ -1,3 +1,4 @@
+// Recovers a model's own tensor names from the keys of a wrapped model's state dict.
 #pragma once
 
 #include <string>
@@ -5,10 +6,10 @@
 
 namespace weightsync {
 
-/// Removes wrappers' segments from the keys of a state dict, for when the wrappers themselves
-/// cannot be walked. Only whole segments go, and `module` only where it leads every key.
-/// The result is empty for a tensor that `modules_to_save` has replaced. LoRA factors are refused,
-/// as keys do not tell their scale, with `remedy` as the advice.
+/// Removes wrappers' segments from the keys of a state dict, for when the wrapper modules
+/// themselves are not available. Only whole segments are removed, and `module` only if every key
+/// begins with it. The name is empty for a tensor that `modules_to_save` has replaced. Throws for
+/// LoRA factors, because keys do not give their scale, and ends that error with `remedy`.
 std::vector<std::string> clean_names(const std::vector<std::string>& keys,
                                      std::string_view remedy = "Pass the PEFT model itself.");
 

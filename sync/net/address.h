@@ -1,3 +1,4 @@
+// The address of an engine or a relay, parsed from a URL.
 #pragma once
 
 #include <string>
@@ -6,11 +7,11 @@
 namespace weightsync {
 
 struct Address {
-  std::string host;  // an IPv6 one has no brackets
+  std::string host;  // an IPv6 address has no brackets here
   int port = 0;
   bool is_secure = false;
 
-  /// Takes "host:port" with or without "http://" or "https://", a trailing slash or "/v1".
+  /// Parses "host:port" with or without "http://" or "https://", a trailing slash or "/v1".
   static Address parse(std::string_view text);
   std::string url() const;
 };

@@ -56,16 +56,17 @@ HttpAnswer http_request(const Address& address, const Token& token, const std::s
                         const Json& body, Deadline deadline) {
   httplib::Request request = request_of(token, path, body);
   Socket socket = connection_to(address, deadline);
-  bool is_heard = true;
+  bool can_send = true;
   HttpStream stream([&](std::span<std::byte> into) { return socket.receive_some(into, deadline); },
                     [&](std::span<const std::byte> bytes) {
                       try {
-                        if (is_heard) socket.send(bytes, {}, deadline);
+                        if (can_send) socket.send(bytes, {}, deadline);
                       } catch (const Error&) {
-                        is_heard = false;  // a server that refuses a body may have said why
+                        can_send = false;  // a server that refuses a body may have said why
                       }
                     });
-  stream.allow(kLongestHeadLine);  // after "100 Continue", a status line comes here
+  // After "100 Continue", the real status line counts against this allowance.
+  stream.allow(kLongestHeadLine);
   std::string text;
   request.content_receiver = [&](const char* data, size_t size, auto /*offset*/, auto /*total*/) {
     text.append(data, size);

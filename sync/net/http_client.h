@@ -1,4 +1,4 @@
-// One HTTP request. Any thread may make it.
+// An HTTP client that opens one connection for each request. Any thread may use it.
 #pragma once
 
 #include "sync/base/deadline.h"
@@ -14,8 +14,8 @@ class Unreachable : public Error {
   explicit Unreachable(const std::string& message) : Error(kEngine, message) {}
 };
 
-/// Both sides send it, as TCP's checksum misses too much. A message that has none is taken as it
-/// is.
+/// The header in which both sides send the digest of the body, because TCP's checksum misses too
+/// many errors. A message without the header is accepted unchecked.
 constexpr const char* kDigestHeader = "X-Weightsync-Digest";
 std::string digest_of_body(std::string_view body);
 
@@ -24,7 +24,7 @@ struct HttpAnswer {
   std::string text;
 };
 
-/// A null body makes it a GET. Throws why there was no answer.
+/// Sends a POST, or a GET if `body` is null. If there is no answer, throws an error that says why.
 HttpAnswer http_request(const Address& address, const Token& token, const std::string& path,
                         const Json& body, Deadline deadline);
 

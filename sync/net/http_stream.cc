@@ -6,9 +6,9 @@ namespace {
 constexpr size_t kMostHeadLines = 128;
 constexpr size_t kReceivedAtOnce = 16 << 10;
 
-// With these, a short request could have the library copy or compress a reply many times over. A
-// server may ignore both.
-bool asks_for_work(const std::string& line) {
+// With these two headers, a short request could make the library copy or compress a reply many
+// times over. HTTP lets a server ignore both.
+bool is_costly_header(const std::string& line) {
   return std::ranges::any_of(std::array<std::string_view, 2>{"range:", "accept-encoding:"},
                              [&](std::string_view name) {
                                return strncasecmp(line.c_str(), name.data(), name.size()) == 0;
@@ -56,7 +56,7 @@ bool HttpStream::await_head() {
       return fail(Fault::kNotHttp);
     if (line.back() != '\n') continue;
     if (lines++ == 0) drop_query(line);
-    if (!asks_for_work(line)) head += line;
+    if (!is_costly_header(line)) head += line;
     line.clear();
   }
   buffer_.replace(0, std::exchange(next_, 0), head);

@@ -1,5 +1,6 @@
-// A connection as cpp-httplib sees it, for the client and the server. The library only parses and
-// formats. It never gets a descriptor, so it cannot wait, and `select`'s limit does not apply.
+// Adapts a connection to cpp-httplib, for both the client and the server. The library only parses
+// and formats. It never gets a descriptor, so it cannot block, and the descriptor limit of `select`
+// does not apply.
 #pragma once
 
 #include <httplib.h>
@@ -12,12 +13,14 @@
 
 namespace weightsync {
 
-/// The most for a head, and for the chunk size lines and trailers between two pieces of a body.
+/// The size limit for a message's head (its first line and headers). It also limits the chunk size
+/// lines and trailers between two pieces of a body.
 constexpr size_t kLargestHead = 32 << 10;
 constexpr size_t kLongestHeadLine = 8 << 10;
 
-/// Serves one request and its reply. The library keeps all that it reads, so it may read only as
-/// much as was allowed. After the first failure to read, every read fails, and likewise for writes.
+/// Carries one request and its reply. The library buffers all that it reads, so its reads are
+/// limited to what `allow` has granted. After one read fails, all later reads fail. The same holds
+/// for writes.
 class HttpStream final : public httplib::Stream {
  public:
   /// Waits for at least one byte, and returns 0 at the end of the stream.
@@ -27,14 +30,15 @@ class HttpStream final : public httplib::Stream {
 
   HttpStream(Receive receive, Send send) : receive_(std::move(receive)), send_(std::move(send)) {}
 
-  /// Takes in the whole head, within its limits. The first `read` does this if the caller has not.
+  /// Receives the whole head, and returns false if that fails or exceeds a limit. The first `read`
+  /// calls this if the caller has not.
   bool await_head();
-  /// The library may read so many more bytes.
+  /// Sets how many more bytes the library may read.
   void allow(size_t bytes) { allowed_ = bytes; }
-  /// All that the library has read after the head.
+  /// Returns how many bytes the library has read after the head.
   size_t bytes_after_head() const { return bytes_after_head_; }
   Fault fault() const { return fault_; }
-  /// What `receive` threw, if it did.
+  /// Returns the error that the Receive function threw, if any.
   const std::optional<Error>& failure() const { return failure_; }
 
   ssize_t read(char* into, size_t size) override;
@@ -42,7 +46,7 @@ class HttpStream final : public httplib::Stream {
   void get_remote_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
   void get_local_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
   socket_t socket() const override { return INVALID_SOCKET; }
-  // Each release of cpp-httplib has only some of these.
+  // Each release of cpp-httplib declares only some of these methods, so they have no `override`.
   // NOLINTBEGIN(modernize-use-override)
 #pragma GCC diagnostic push
 #ifdef __clang__
@@ -57,14 +61,15 @@ class HttpStream final : public httplib::Stream {
   // NOLINTEND(modernize-use-override)
 
  private:
-  /// False at the end of the stream, or after a failure.
+  /// Refills the buffer if it is used up. Returns false at the end of the stream, or after a
+  /// failure.
   bool fill();
   bool fail(Fault fault);
 
   Receive receive_;
   Send send_;
   std::string buffer_;
-  size_t next_ = 0;  // in the buffer
+  size_t next_ = 0;  // index of the first unread byte in `buffer_`
   std::optional<size_t> head_left_;
   size_t allowed_ = kLargestHead;
   size_t bytes_after_head_ = 0;

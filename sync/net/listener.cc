@@ -9,9 +9,9 @@
 namespace weightsync {
 namespace {
 
-constexpr size_t kMostUnclaimed = 256;
+constexpr size_t kMostPending = 256;
 constexpr double kSecondsForAKey = 30;
-// When the most are unclaimed, the oldest gives way to a new connection once it has had this long.
+// If kMostPending connections are pending, a new one evicts the oldest once that has had this long.
 constexpr double kLeastSecondsForAKey = 0.5;
 constexpr size_t kMostArrived = 1 << 16;  // for one key
 
@@ -42,20 +42,20 @@ std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port,
 
 Listener::~Listener() {
   is_closing_ = true;
-  shutdown(fd_.get(), SHUT_RDWR);  // which ends the thread's poll
+  shutdown(fd_.get(), SHUT_RDWR);  // wakes the thread from its poll
   if (thread_.joinable()) thread_.join();
 }
 
 void Listener::run() {
   std::list<PendingConnection> pending;  // the oldest first
   while (!is_closing_) {
-    const bool has_room = pending.size() < kMostUnclaimed ||
-                          seconds_since(pending.front().since) >= kLeastSecondsForAKey;
-    std::vector<pollfd> entries{{fd_.get(), static_cast<short>(has_room ? POLLIN : 0), 0}};
+    const bool can_accept = pending.size() < kMostPending ||
+                            seconds_since(pending.front().since) >= kLeastSecondsForAKey;
+    std::vector<pollfd> entries{{fd_.get(), static_cast<short>(can_accept ? POLLIN : 0), 0}};
     for (const PendingConnection& each : pending)
       entries.push_back({each.socket.descriptor(), static_cast<short>(each.awaits | POLLRDHUP), 0});
     const Clock::time_point polled = Clock::now();
-    poll(entries.data(), entries.size(), has_room ? 1000 : 20);
+    poll(entries.data(), entries.size(), can_accept ? 1000 : 20);
     auto connection = pending.begin();
     for (const pollfd& entry : std::span(entries).subspan(1)) {
       const bool is_done = (entry.revents != 0 && advance(*connection)) ||
@@ -66,18 +66,18 @@ void Listener::run() {
   }
 }
 
-// A connection's age counts up to `polled`, as it has not been looked at since.
+// A connection's age is measured at `polled`, because it has not been read since then.
 void Listener::accept_waiting(std::list<PendingConnection>& pending, Clock::time_point polled) {
-  const auto oldest_may_go = [&] {
+  const auto may_evict_oldest = [&] {
     const std::chrono::duration<double> least(kLeastSecondsForAKey);
     return !pending.empty() && polled - pending.front().since >= least;
   };
-  while (pending.size() < kMostUnclaimed || oldest_may_go()) {
+  while (pending.size() < kMostPending || may_evict_oldest()) {
     std::string failure;
     try {
       std::optional<Socket> socket = Socket::accept(fd_, certificate_.get());
       if (!socket) return;
-      if (pending.size() == kMostUnclaimed) pending.pop_front();
+      if (pending.size() == kMostPending) pending.pop_front();
       pending.push_back({std::move(*socket)});
     } catch (const Error& error) {
       failure = error.what();
@@ -86,7 +86,7 @@ void Listener::accept_waiting(std::list<PendingConnection>& pending, Clock::time
     failure_ = failure;
     lock.unlock();
     if (failure.empty()) continue;
-    if (oldest_may_go()) return pending.pop_front();  // which frees a descriptor
+    if (may_evict_oldest()) return pending.pop_front();  // frees a descriptor
     return std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 }
@@ -117,19 +117,19 @@ bool Listener::advance(PendingConnection& connection) {
 
 KeyedAcceptor::KeyedAcceptor(std::shared_ptr<Listener> listener, std::string key)
     : listener_(std::move(listener)), key_(std::move(key)) {
-  Listener& own = *listener_;
-  const std::lock_guard lock(own.mutex_);
-  if (!own.thread_.joinable()) own.thread_ = std::thread(&Listener::run, &own);
-  awaited_keys_ = own.awaited_keys_.insert(own.awaited_keys_.end(), {key_as_sent(key_)});
+  Listener& shared = *listener_;
+  const std::lock_guard lock(shared.mutex_);
+  if (!shared.thread_.joinable()) shared.thread_ = std::thread(&Listener::run, &shared);
+  registration_ = shared.awaited_keys_.insert(shared.awaited_keys_.end(), {key_as_sent(key_)});
 }
 
 KeyedAcceptor::~KeyedAcceptor() {
   const std::lock_guard lock(listener_->mutex_);
-  listener_->awaited_keys_.erase(awaited_keys_);
+  listener_->awaited_keys_.erase(registration_);
 }
 
 Socket KeyedAcceptor::accept(Deadline deadline) {
-  std::deque<Socket>& arrived = awaited_keys_->arrived;
+  std::deque<Socket>& arrived = registration_->arrived;
   for (;; check_interrupt()) {
     std::unique_lock lock(listener_->mutex_);
     if (listener_->has_arrived_.wait_until(lock, next_check(deadline),

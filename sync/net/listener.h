@@ -1,3 +1,4 @@
+// Accepts data connections, and routes each to its owner by the key that it opens with.
 #pragma once
 
 #include <atomic>
@@ -12,13 +13,15 @@
 namespace weightsync {
 
 /// A listening socket whose connections open with a key. Callers that wait for different keys can
-/// share one listener, each through an KeyedAcceptor. Thread-safe.
+/// share one listener, each through a KeyedAcceptor. Thread-safe.
 ///
 /// One thread accepts connections, completes their TLS handshakes, reads their keys, and hands each
-/// connection to the invitation that has its key. Until then a connection is *unclaimed*. Unclaimed
-/// connections are limited in number and in time, and they never displace a connection that was
+/// connection to the KeyedAcceptor that has its key. Until then a connection is *pending*. Pending
+/// connections are limited in number and in age, and they never displace a connection that was
 /// handed over. For a local socket, whose name and key a peer may know beforehand, the thread
-/// starts only with the first invitation.
+/// starts only with the first KeyedAcceptor.
+///
+/// Only that thread touches pending connections. `mutex_` guards `awaited_keys_` and `failure_`.
 class Listener {
  public:
   static std::shared_ptr<Listener> local(const std::string& name = "weightsync-" + random_key());
@@ -30,7 +33,7 @@ class Listener {
       : fd_(std::move(fd)), address_(std::move(address)), certificate_(std::move(certificate)) {}
   ~Listener();
 
-  /// What Socket::dial_local or Socket::dial_tcp takes.
+  /// Returns the name for Socket::dial_local, or the port for Socket::dial_tcp.
   const std::string& address() const { return address_; }
 
  private:
@@ -43,7 +46,8 @@ class Listener {
 
   void run();
   void accept_waiting(std::list<PendingConnection>& pending, Clock::time_point polled);
-  /// Reads what has come of the key. Returns true if the listener is done with the connection.
+  /// Reads the bytes of the key that have arrived. Returns true if the connection is no longer
+  /// pending, because it was handed over or has closed.
   bool advance(PendingConnection& connection);
 
   const Fd fd_;
@@ -53,12 +57,12 @@ class Listener {
   std::mutex mutex_;
   std::condition_variable has_arrived_;
   std::list<AwaitedKey> awaited_keys_;
-  std::string failure_;  // of the last `accept`, if it failed
+  std::string failure_;  // the error of the last `accept`, if it failed
   std::thread thread_;
 };
 
-/// While it lives, its listener keeps the connections that open with its key. Make it before a peer
-/// can learn the key. Thread-safe.
+/// Registers a key with a listener, which keeps the connections that open with that key for the
+/// lifetime of this object. Construct it before a peer can learn the key. Thread-safe.
 class KeyedAcceptor {
  public:
   KeyedAcceptor(std::shared_ptr<Listener> listener, std::string key = random_key());
@@ -69,13 +73,13 @@ class KeyedAcceptor {
   const std::string& address() const { return listener_->address(); }
   const std::string& key() const { return key_; }
 
-  /// The next connection that has opened with the key.
+  /// Waits for the next connection that has opened with the key.
   Socket accept(Deadline deadline);
 
  private:
   const std::shared_ptr<Listener> listener_;
   const std::string key_;
-  std::list<Listener::AwaitedKey>::iterator awaited_keys_;
+  std::list<Listener::AwaitedKey>::iterator registration_;
 };
 
 }  // namespace weightsync

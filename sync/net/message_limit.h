@@ -1,3 +1,4 @@
+// The size limit for control messages.
 #pragma once
 
 #include <cstddef>

@@ -19,30 +19,30 @@
 namespace weightsync {
 namespace {
 
-// In network byte order. An IPv4 address is mapped into IPv6.
-struct Endpoint {
+// An address and a port in network byte order. An IPv4 address is mapped into IPv6.
+struct IpEndpoint {
   std::array<uint32_t, 4> words{};
   uint16_t port = 0;
 
   bool is_v4() const { return words[0] == 0 && words[1] == 0 && words[2] == htonl(0xffff); }
 };
 
-std::optional<Endpoint> endpoint_of(int socket, decltype(getpeername) ask) {
-  sockaddr_in6 six{};
-  socklen_t size = sizeof six;
-  if (ask(socket, reinterpret_cast<sockaddr*>(&six), &size) != 0) return std::nullopt;
-  if (six.sin6_family == AF_INET) {
-    sockaddr_in four{};
-    std::memcpy(&four, &six, sizeof four);
-    return Endpoint{{0, 0, htonl(0xffff), four.sin_addr.s_addr}, four.sin_port};
+std::optional<IpEndpoint> endpoint_of(int socket, decltype(getpeername) ask) {
+  sockaddr_in6 ipv6{};
+  socklen_t size = sizeof ipv6;
+  if (ask(socket, reinterpret_cast<sockaddr*>(&ipv6), &size) != 0) return std::nullopt;
+  if (ipv6.sin6_family == AF_INET) {
+    sockaddr_in ipv4{};
+    std::memcpy(&ipv4, &ipv6, sizeof ipv4);
+    return IpEndpoint{{0, 0, htonl(0xffff), ipv4.sin_addr.s_addr}, ipv4.sin_port};
   }
-  if (six.sin6_family != AF_INET6) return std::nullopt;
-  Endpoint endpoint{.port = six.sin6_port};
-  std::memcpy(endpoint.words.data(), &six.sin6_addr, sizeof endpoint.words);
+  if (ipv6.sin6_family != AF_INET6) return std::nullopt;
+  IpEndpoint endpoint{.port = ipv6.sin6_port};
+  std::memcpy(endpoint.words.data(), &ipv6.sin6_addr, sizeof endpoint.words);
   return endpoint;
 }
 
-std::string as_in_proc(const Endpoint& endpoint, bool as_v4) {
+std::string as_in_proc(const IpEndpoint& endpoint, bool as_v4) {
   std::ostringstream text;
   text << std::hex << std::uppercase << std::setfill('0');
   for (size_t i = as_v4 ? 3 : 0; i < endpoint.words.size(); ++i)
@@ -62,15 +62,16 @@ std::optional<uid_t> owner_in_table(const char* path, const std::string& from,
     std::string other;
     uid_t user = 0;
     uint64_t inode = 0;
-    // The state, the queues, the timer, the retransmissions, the user, the probes and the inode.
+    // The columns are the state, queues, timer, retransmissions, user, probes and inode.
     if (fields >> other >> other >> other >> other >> user >> other >> inode && inode != 0)
       return user;
   }
   return std::nullopt;
 }
 
-// A user namespace shows all users that it does not map under one id.
-bool may_stand_for_others(uid_t user) {
+// A user namespace shows all users that it does not map as the overflow uid, so that id may not
+// identify one user.
+bool may_be_unmapped_user(uid_t user) {
   uid_t overflow = 65534;
   std::ifstream("/proc/sys/kernel/overflowuid") >> overflow;
   if (user != overflow) return false;
@@ -81,9 +82,9 @@ bool may_stand_for_others(uid_t user) {
   return count != UINT32_MAX;
 }
 
-// The owner of the socket at `from` that is connected to `to`.
-std::optional<uid_t> owner_by_sock_diag(const std::optional<Endpoint>& from,
-                                        const std::optional<Endpoint>& to) {
+// Returns the owner of the socket at `from` that is connected to `to`.
+std::optional<uid_t> owner_by_sock_diag(const std::optional<IpEndpoint>& from,
+                                        const std::optional<IpEndpoint>& to) {
   const Fd netlink(::socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
   if (!from || !to || !netlink) return std::nullopt;
   struct {
@@ -142,13 +143,13 @@ std::optional<uid_t> peer_user(int socket) {
     auto user =
         owner_by_sock_diag(endpoint_of(socket, getpeername), endpoint_of(socket, getsockname));
     if (!user && !has_sock_diag(socket)) user = tcp_peer_by_proc(socket);
-    return user && may_stand_for_others(*user) ? std::nullopt : user;
+    return user && may_be_unmapped_user(*user) ? std::nullopt : user;
   }
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
   // Only a process of the same user may be signalled, whatever the namespace shows.
-  if (may_stand_for_others(peer.uid) && (peer.pid <= 0 || kill(peer.pid, 0) != 0))
+  if (may_be_unmapped_user(peer.uid) && (peer.pid <= 0 || kill(peer.pid, 0) != 0))
     return std::nullopt;
   return peer.uid;
 }

@@ -31,7 +31,8 @@ void await(const Fd& fd, short events, Deadline deadline) {
     const double left = seconds_until(deadline);
     const double slice = std::min(seconds_until(next_check(deadline)), 3600.0);
     const int ready = poll(&entry, 1, static_cast<int>(std::ceil(slice * 1000)));
-    // A TCP peer that has shut down, and not yet closed, will never make room for a send.
+    // A TCP peer that has shut down but not yet closed will never read, so a send would wait
+    // forever.
     if (entry.revents == POLLRDHUP) throw Error("the connection was closed");
     if (ready > 0) return;
     if (ready < 0 && errno != EINTR) throw system_failure("cannot poll a socket");
@@ -40,7 +41,7 @@ void await(const Fd& fd, short events, Deadline deadline) {
   }
 }
 
-// From the result of a system call that moves bytes once `events` have happened.
+// Converts the result of a non-blocking read or write. `events` is what to poll for before a retry.
 IoResult outcome_of(ssize_t moved, short events) {
   if (moved > 0) return {static_cast<size_t>(moved)};
   if (moved == 0 || errno == EPIPE || errno == ECONNRESET) return {};
@@ -86,8 +87,8 @@ std::shared_ptr<addrinfo> resolve(const std::string& host, const std::string& po
   return {found, freeaddrinfo};
 }
 
-// Has no effect on a local socket.
-void send_at_once(const Fd& fd) {
+// TCP_NODELAY has no effect on a local socket.
+void set_no_delay(const Fd& fd) {
   const int on = 1;
   setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 }
@@ -105,13 +106,13 @@ bool connect_to(const Fd& fd, const sockaddr* address, socklen_t size, Deadline 
   return code == 0;
 }
 
-Socket introduce(Socket socket, const std::string& key, Deadline deadline) {
+Socket send_key(Socket socket, const std::string& key, Deadline deadline) {
   const std::string sent = key_as_sent(key);
   socket.send(std::as_bytes(std::span(sent)), {}, deadline);
   return socket;
 }
 
-// One byte of data, with room for one descriptor.
+// A message with one byte of data and space for one descriptor.
 struct DescriptorMessage {
   DescriptorMessage() {
     header.msg_iov = &part;
@@ -141,14 +142,14 @@ Socket Socket::dial_local(const std::string& name, const std::string& key, Deadl
   if (!connect_to(fd, address.get(), address.size, deadline)) {
     throw system_failure("cannot reach a local socket, as happens across hosts and containers");
   }
-  return introduce(Socket(std::move(fd)), key, deadline);
+  return send_key(Socket(std::move(fd)), key, deadline);
 }
 
 Socket Socket::dial_tcp(const std::string& host, const std::string& port, const std::string& key,
                         Deadline deadline, bool verifies) {
   Socket socket = connect(host, port.substr(0, port.find(kEncryptedPort)), deadline);
   if (port.ends_with(kEncryptedPort)) socket.encrypt(verifies ? host : "", deadline);
-  return introduce(std::move(socket), key, deadline);
+  return send_key(std::move(socket), key, deadline);
 }
 
 Socket Socket::connect(const std::string& host, const std::string& port, Deadline deadline) {
@@ -157,7 +158,7 @@ Socket Socket::connect(const std::string& host, const std::string& port, Deadlin
     Fd fd(socket(entry->ai_family, kStream, 0));
     if (!fd && errno == EMFILE) throw Error(kNoDescriptors);
     if (connect_to(fd, entry->ai_addr, entry->ai_addrlen, deadline)) {
-      send_at_once(fd);
+      set_no_delay(fd);
       return Socket(std::move(fd));
     }
     if (entry->ai_next == nullptr)
@@ -175,7 +176,7 @@ std::optional<Socket> Socket::accept(const Fd& listening, const Certificate* cer
   if (!fd && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return std::nullopt;
   if (!fd && errno == EMFILE) throw Error(kNoDescriptors);
   if (!fd) throw system_failure("cannot accept a connection");
-  send_at_once(fd);
+  set_no_delay(fd);
   Socket socket(std::move(fd));
   if (certificate != nullptr) socket.tls_ = certificate->serve(socket.descriptor());
   return socket;
@@ -193,9 +194,9 @@ void Socket::send(std::span<const std::byte> head, std::span<const std::byte> bo
       message.msg_iovlen = parts.size();
       return outcome_of(sendmsg(fd_.get(), &message, MSG_NOSIGNAL), POLLOUT);
     });
-    const size_t of_head = std::min(sent, head.size());
-    head = head.subspan(of_head);
-    body = body.subspan(sent - of_head);
+    const size_t head_bytes = std::min(sent, head.size());
+    head = head.subspan(head_bytes);
+    body = body.subspan(sent - head_bytes);
   }
 }
 

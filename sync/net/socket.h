@@ -1,3 +1,4 @@
+// Unix and TCP stream sockets, with deadlines and optional TLS.
 #pragma once
 
 #include <cstddef>
@@ -14,11 +15,11 @@
 
 namespace weightsync {
 
-/// A key takes kKeyBytes on the wire, as a random one does. Any other is padded or cut.
+/// Pads or truncates a key to kKeyBytes, its size on the wire. A random key already has that size.
 std::string key_as_sent(std::string key);
 
-/// It follows the number of a data port that speaks TLS, as in "8002/tls". The engine gives out
-/// that text, and so every caller that dials the port encrypts.
+/// The suffix of a data port that speaks TLS, as in "8002/tls". The engine gives out its port with
+/// the suffix, so every caller that dials the port encrypts.
 constexpr std::string_view kEncryptedPort = "/tls";
 
 /// The host is not known, or it has refused the connection.
@@ -27,36 +28,37 @@ class ConnectionRefused : public Error {
   explicit ConnectionRefused(const Error& cause) : Error(cause) {}
 };
 
-/// A connected stream, which may be encrypted. One thread may send while another receives; any may
-/// call `shut_down`.
+/// A connected stream, which may be encrypted. One thread may send while another receives, and any
+/// thread may call `shut_down`.
 ///
-/// Whoever dials opens with a key that it was given beforehand, so that a stray connection is never
-/// taken for a peer.
+/// The side that dials first sends a key that it was given beforehand, so that a stray connection
+/// is never mistaken for a peer.
 class Socket {
  public:
   explicit Socket(Fd fd) : fd_(std::move(fd)) {}
 
   /// Dials an abstract Unix socket, which only this host's network namespace can reach.
   static Socket dial_local(const std::string& name, const std::string& key, Deadline deadline);
-  /// Encrypts if the port says so. `verifies` may be false only for a port on loopback whose number
-  /// came from the listener's own process.
+  /// Dials a TCP port, and encrypts if `port` ends in kEncryptedPort. `verifies` says whether to
+  /// check the certificate. It may be false only for a loopback port whose number came from the
+  /// listener's own process.
   static Socket dial_tcp(const std::string& host, const std::string& port, const std::string& key,
                          Deadline deadline, bool verifies = true);
 
-  /// These three send and expect no key. A TCP connection to a numeric port.
+  /// Opens a TCP connection to a numeric port. `connect`, `encrypt` and `accept` exchange no key.
   static Socket connect(const std::string& host, const std::string& port, Deadline deadline);
   /// Runs a client's TLS handshake. `host` is as for `tls_client`.
   void encrypt(const std::string& host, Deadline deadline);
-  /// The next connection of a listening socket, if one waits. `certificate` may be null.
+  /// Accepts a connection if one is waiting, without blocking. `certificate` may be null.
   static std::optional<Socket> accept(const Fd& listening, const Certificate* certificate);
 
   void send(std::span<const std::byte> head, std::span<const std::byte> body, Deadline deadline);
   void receive(std::span<std::byte> into, Deadline deadline);
   /// Waits for at least one byte, and returns their count, or 0 once the peer has closed.
   size_t receive_some(std::span<std::byte> into, Deadline deadline);
-  /// One read that does not wait.
+  /// Makes one non-blocking read.
   IoResult try_receive(std::span<std::byte> into);
-  /// Takes what has arrived, and returns its size. It never waits.
+  /// Reads the bytes that have already arrived, and returns their count. It never blocks.
   size_t receive_ready(std::span<std::byte> into);
 
   template <typename T>
@@ -70,24 +72,24 @@ class Socket {
     return value;
   }
 
-  /// For `poll`, and for questions to the kernel.
+  /// Returns the descriptor, for `poll` and for queries about the socket.
   int descriptor() const { return fd_.get(); }
   bool is_local() const;
-  /// Has a TCP connection close once its peer's host has been silent for a minute.
+  /// Makes a TCP connection close once the peer's host has been silent for a minute.
   void keep_alive();
 
-  /// Local sockets only.
+  /// The next three methods are for local sockets only.
   void send_descriptor(const Fd& fd, Deadline deadline);
   Fd receive_descriptor(Deadline deadline);
   bool leads_to_same_user() const;
 
-  /// False once either end has closed.
+  /// Returns false once either end has closed.
   bool connected() const;
-  /// Returns once that is so. It has no deadline, as `shut_down` ends it.
+  /// Blocks until either end has closed. It needs no deadline, because `shut_down` wakes it.
   void await_closing() const;
   /// Tells the peer that nothing more will be sent.
   void end_sending();
-  /// Fails every call in progress and to come, at both ends.
+  /// Makes all current and future calls fail, at both ends.
   void shut_down();
 
  private:
@@ -101,9 +103,10 @@ Fd listen_local(const std::string& name);
 Fd listen_tcp(const std::string& host, int port);
 int port_of(const Fd& listening);
 
-/// One of the host's numeric addresses. A loopback one comes first, and then one of IPv4.
+/// Resolves `host` to one numeric address. It prefers loopback, and then IPv4.
 std::string numeric_address(const std::string& host);
-/// Those by which another host may reach this one: of IPv4 first, and of no loopback or link.
+/// Returns the addresses by which another host may reach this one, IPv4 first. Loopback and
+/// link-local addresses are left out.
 std::vector<std::string> own_addresses();
 bool is_loopback(std::string_view numeric);
 

@@ -1,4 +1,4 @@
-// JSON over a socket, each message behind its length.
+// Sends and receives length-prefixed JSON messages over a socket.
 #pragma once
 
 #include "sync/base/json.h"
@@ -13,7 +13,7 @@ inline void send_json(Socket& socket, const Json& message, Deadline deadline) {
   socket.send(std::as_bytes(std::span(text)), {}, deadline);
 }
 
-/// Errors begin with `what`.
+/// Error messages begin with `what`.
 inline Json receive_json(Socket& socket, std::string_view what, Deadline deadline) {
   const auto size = socket.receive_value<size_t>(deadline);
   if (size > kLargestControlMessage) throw Error(cat(what, " is over 128 MiB"));

@@ -18,14 +18,17 @@ namespace {
 
 using TlsContext = std::shared_ptr<SSL_CTX>;
 
-// A record has at most 16 KiB, so one system call moves several. Larger buffers measured no faster.
+// A TLS record has at most 16 KiB, so one system call moves several records. Larger buffers
+// measured no faster.
 constexpr long kTlsBufferBytes = 68 << 10;
-// Records that carry no data, such as key updates, would otherwise keep one read busy without end.
-// So a peer may send this much for the handshake, and then so much for each byte of data.
+// TLS records that carry no data, such as key updates, could keep one read busy forever. So a peer
+// has a budget of bytes on the wire: a fixed amount for the handshake, and more for each byte of
+// data.
 constexpr int64_t kWireBytesAtFirst = 256 << 10;
 constexpr int64_t kWireBytesForAByte = 32;
 
-// Also empties the thread's queue of errors, which Python's ssl module may share.
+// Returns the reason for OpenSSL's last error. It also empties the thread's error queue, which
+// Python's ssl module may share.
 std::string openssl_reason() {
   const char* reason = ERR_reason_error_string(ERR_peek_last_error());
   ERR_clear_error();
@@ -54,35 +57,35 @@ std::string variable_or(const char* name, const char* otherwise) {
   return value == nullptr || *value == 0 ? otherwise : value;
 }
 
-// Reading the system's authorities takes tens of milliseconds, so they are kept until their file
-// changes.
+// Reading the system's certificate authorities takes tens of milliseconds, so the context is cached
+// until their file changes.
 TlsContext verifying_context() {
-  struct Kept {
+  struct Cache {
     std::mutex mutex;
     std::string source;
     TlsContext context;
   };
-  static auto* const kKept = new Kept;  // never freed, as OpenSSL may shut down first
-  const std::string own = variable_or("WEIGHTSYNC_CA_FILE", "");
-  const std::string file =
-      own.empty() ? variable_or(X509_get_default_cert_file_env(), X509_get_default_cert_file())
-                  : own;
+  static auto* const kCache = new Cache;  // never freed, as OpenSSL may shut down first
+  const std::string user_file = variable_or("WEIGHTSYNC_CA_FILE", "");
+  const std::string file = user_file.empty() ? variable_or(X509_get_default_cert_file_env(),
+                                                           X509_get_default_cert_file())
+                                             : user_file;
   struct stat status{};
   stat(file.c_str(), &status);
-  const std::string source = cat(own.empty(), file, ":", status.st_ino, ":", status.st_size, ":",
-                                 status.st_ctim.tv_sec, ":", status.st_ctim.tv_nsec);
-  const std::lock_guard lock(kKept->mutex);
-  if (kKept->source == source) return kKept->context;
+  const std::string source = cat(user_file.empty(), file, ":", status.st_ino, ":", status.st_size,
+                                 ":", status.st_ctim.tv_sec, ":", status.st_ctim.tv_nsec);
+  const std::lock_guard lock(kCache->mutex);
+  if (kCache->source == source) return kCache->context;
   TlsContext context = new_context(TLS_client_method());
   SSL_CTX_set_verify(context.get(), SSL_VERIFY_PEER, nullptr);
-  if (own.empty()) {
+  if (user_file.empty()) {
     SSL_CTX_set_default_verify_paths(context.get());
-  } else if (SSL_CTX_load_verify_locations(context.get(), own.c_str(), nullptr) != 1) {
+  } else if (SSL_CTX_load_verify_locations(context.get(), user_file.c_str(), nullptr) != 1) {
     throw Error(cat("WEIGHTSYNC_CA_FILE holds no certificates (", openssl_reason(),
                     "). It must name a PEM file"));
   }
-  kKept->source = source;
-  return kKept->context = context;
+  kCache->source = source;
+  return kCache->context = context;
 }
 
 // An older certificate has an IP address in its common name.
@@ -93,6 +96,8 @@ bool is_issued_for(X509* certificate, const std::string& host) {
                          is_address ? X509_CHECK_FLAG_NO_WILDCARDS : 0, nullptr) == 1;
 }
 
+// `mutex_` serialises all calls, because an SSL object is not thread-safe. No data moves until the
+// handshake is complete and the peer's certificate has been checked (`is_established_`).
 class OpenSslTls final : public Tls {
  public:
   OpenSslTls(const TlsContext& context, int socket, bool is_server, std::string host)
@@ -121,8 +126,8 @@ class OpenSslTls final : public Tls {
     if (const short awaits = advance_handshake()) return {0, awaits};
     size_t size = 0;
     ERR_clear_error();
-    if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) != 1) return obstacle();
-    may_receive_ += kWireBytesForAByte * static_cast<int64_t>(size);
+    if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) != 1) return stalled_result();
+    receive_budget_ += kWireBytesForAByte * static_cast<int64_t>(size);
     return {size};
   }
 
@@ -132,7 +137,7 @@ class OpenSslTls final : public Tls {
     ERR_clear_error();
     size_t size = bytes.size();
     if (!awaits_flush_ && SSL_write_ex(ssl_.get(), bytes.data(), bytes.size(), &size) != 1)
-      return obstacle();
+      return stalled_result();
     awaits_flush_ = !more_follows && BIO_flush(SSL_get_wbio(ssl_.get())) != 1;
     if (!awaits_flush_) return {size};
     return is_closed_ ? IoResult{} : IoResult{0, POLLOUT};
@@ -149,15 +154,15 @@ class OpenSslTls final : public Tls {
     if (is_established_) return 0;
     ERR_clear_error();
     const int result = SSL_do_handshake(ssl_.get());
-    if (const short awaits = result == 1 ? short{0} : awaited(result)) return awaits;
+    if (const short awaits = result == 1 ? short{0} : events_to_poll(result)) return awaits;
     const auto refuse = [&](std::string_view why) {
       ERR_clear_error();
       throw Error(cat("its certificate is not trusted, or not for that host (", why,
                       "). Name the file of its authority in WEIGHTSYNC_CA_FILE, and use a host "
                       "name that the certificate has"));
     };
-    const long verdict = host_.empty() ? X509_V_OK : SSL_get_verify_result(ssl_.get());
-    if (verdict != X509_V_OK) refuse(X509_verify_cert_error_string(verdict));
+    const long verify_result = host_.empty() ? X509_V_OK : SSL_get_verify_result(ssl_.get());
+    if (verify_result != X509_V_OK) refuse(X509_verify_cert_error_string(verify_result));
     if (result != 1)
       throw Error(cat("the TLS handshake failed (", openssl_reason(), "). Is its URL http?"));
     if (!host_.empty()) {
@@ -169,15 +174,15 @@ class OpenSslTls final : public Tls {
     return 0;
   }
 
-  short awaited(int result) const {
+  short events_to_poll(int result) const {
     const int code = SSL_get_error(ssl_.get(), result);
     if (code == SSL_ERROR_WANT_READ) return POLLIN;
     return code == SSL_ERROR_WANT_WRITE ? POLLOUT : 0;
   }
 
-  // Why a read or a write has moved nothing.
-  IoResult obstacle() {
-    if (const short awaits = awaited(0)) return {0, awaits};
+  // Returns or throws the reason why a read or a write has moved no bytes.
+  IoResult stalled_result() {
+    if (const short awaits = events_to_poll(0)) return {0, awaits};
     const bool is_ended = SSL_get_error(ssl_.get(), 0) == SSL_ERROR_ZERO_RETURN;
     has_failed_ |= !is_ended;
     const std::string reason = openssl_reason();
@@ -191,13 +196,13 @@ class OpenSslTls final : public Tls {
       BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "weightsync");
       BIO_meth_set_read(method, [](BIO* bio, char* into, int size) {
         auto& self = *static_cast<OpenSslTls*>(BIO_get_data(bio));
-        const ssize_t moved = self.may_receive_ > 0 ? recv(self.socket_, into, size, 0) : 0;
-        self.may_receive_ -= std::max<ssize_t>(moved, 0);
-        return self.note(bio, BIO_FLAGS_READ, moved);
+        const ssize_t moved = self.receive_budget_ > 0 ? recv(self.socket_, into, size, 0) : 0;
+        self.receive_budget_ -= std::max<ssize_t>(moved, 0);
+        return self.record_io(bio, BIO_FLAGS_READ, moved);
       });
       BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
         auto& self = *static_cast<OpenSslTls*>(BIO_get_data(bio));
-        return self.note(bio, BIO_FLAGS_WRITE, send(self.socket_, bytes, size, MSG_NOSIGNAL));
+        return self.record_io(bio, BIO_FLAGS_WRITE, send(self.socket_, bytes, size, MSG_NOSIGNAL));
       });
       BIO_meth_set_ctrl(method, [](BIO* /*bio*/, int command, long /*number*/, void* /*data*/) {
         return command == BIO_CTRL_FLUSH ? 1L : 0L;
@@ -207,7 +212,7 @@ class OpenSslTls final : public Tls {
     return kMethod;
   }
 
-  int note(BIO* bio, int direction, ssize_t moved) {
+  int record_io(BIO* bio, int direction, ssize_t moved) {
     const bool may_retry = moved < 0 && (errno == EAGAIN || errno == EINTR);
     BIO_clear_retry_flags(bio);
     if (may_retry) BIO_set_flags(bio, direction | BIO_FLAGS_SHOULD_RETRY);
@@ -216,12 +221,12 @@ class OpenSslTls final : public Tls {
   }
 
   const int socket_;
-  const std::string host_;  // which the peer's certificate must name, unless this is empty
+  const std::string host_;  // the peer's certificate must name this host, unless it is empty
   std::mutex mutex_;
   const std::unique_ptr<SSL, decltype(&SSL_free)> ssl_;
-  int64_t may_receive_ = kWireBytesAtFirst;
+  int64_t receive_budget_ = kWireBytesAtFirst;
   bool is_established_ = false;
-  bool awaits_flush_ = false;  // all of the last write is in the buffer
+  bool awaits_flush_ = false;  // the last write is wholly in the buffer, but not yet flushed
   bool is_closed_ = false;
   bool has_failed_ = false;
 };

@@ -1,3 +1,4 @@
+// Implements tls.h for builds without OpenSSL. Every use of TLS throws.
 #include "sync/base/error.h"
 #include "sync/net/tls.h"
 

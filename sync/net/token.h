@@ -1,3 +1,4 @@
+// The bearer token that authorises control calls.
 #pragma once
 
 #include <string>
@@ -9,8 +10,9 @@ namespace weightsync {
 class Token {
  public:
   Token() = default;
-  /// `given`, or if that is empty, WEIGHTSYNC_TOKEN. It drops the white space and byte order mark
-  /// that a file may have put around it, and refuses what an HTTP header cannot carry.
+  /// Returns the token `given`, or the one in WEIGHTSYNC_TOKEN if `given` is empty. Strips the
+  /// white space and byte order mark that a file may have added. Throws if an HTTP header cannot
+  /// carry the token.
   static Token from(std::string_view given);
 
   explicit operator bool() const { return !text_.empty(); }
@@ -22,7 +24,8 @@ class Token {
   std::string text_;
 };
 
-/// Its time depends on the length of `given` alone.
+/// Compares in a time that depends only on the length of `given`, so timing reveals nothing about
+/// the secret.
 bool is_same_secret(std::string_view given, std::string_view secret);
 
 }  // namespace weightsync

@@ -1,3 +1,4 @@
+// The client side of the control calls that trainers, relays and commands make to an engine.
 #pragma once
 
 #include <functional>
@@ -8,11 +9,12 @@
 
 namespace weightsync {
 
-/// Makes the control call `name` on an engine; the empty name asks for its status. A null body only
-/// reads. Throws the engine's error, or why it gave no answer. Safe to call from several threads.
+/// Makes the control call `name` on an engine. The empty name asks for the engine's status, and a
+/// null body makes the call read-only. Throws the engine's error, or the reason why it did not
+/// answer. Safe to call from several threads.
 using Control = std::function<Json(const std::string& name, const Json& body, Deadline deadline)>;
 
-/// Some other service has answered.
+/// Thrown if the service that answered is not a weightsync receiver.
 class NotAReceiver : public Error {
  public:
   explicit NotAReceiver(int status)
@@ -21,7 +23,7 @@ class NotAReceiver : public Error {
                            "right address?")) {}
 };
 
-/// The call or its answer was lost on the way, or took too long.
+/// Thrown if the call or its answer was lost or timed out. The call may have taken effect.
 class Unanswered : public Error {
  public:
   explicit Unanswered(const Error& cause) : Error(cause) {}
@@ -29,15 +31,15 @@ class Unanswered : public Error {
 
 Control http_control(const Address& address, const Token& token);
 
-/// The answer to the `slots` call, waiting until the deadline for an engine that is starting.
+/// Makes the `slots` call, and retries until the deadline while the engine is still starting.
 Json await_slots(const Control& control, Deadline deadline);
 
-/// For a call that changes nothing if it is repeated. If it is Unanswered, it is made once more.
-/// It throws the first failure if both fail.
+/// Makes an idempotent call, and retries it once if it throws Unanswered. If both tries fail,
+/// throws the first error.
 Json repeat_if_unanswered(const std::function<Json()>& call);
 
-/// The timeout for whoever is called. It gives up a little before the caller, so that its reason
-/// arrives.
+/// Returns the timeout to pass to the callee. It ends a little before the caller's deadline, so
+/// that the callee's error message still arrives.
 double callee_timeout(Deadline deadline);
 
 }  // namespace weightsync

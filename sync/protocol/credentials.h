@@ -1,3 +1,4 @@
+// How a sender identifies itself and its purpose when it opens a session on an engine.
 #pragma once
 
 #include <optional>
@@ -6,32 +7,33 @@
 
 namespace weightsync {
 
-/// What an engine answers to a trainer that a later trainer has replaced.
+/// The error that an engine returns to a trainer that has been fenced by a newer trainer.
 constexpr const char* kTakenOver = "a newer trainer has taken the engine over";
 
-/// For how many seconds after a sender's last `watch` call a push or a rollback waits for the
-/// sender to learn of it.
+/// A push or a rollback waits for the sender of the replaced version to learn of it, until this
+/// many seconds after that sender's last `watch` call.
 constexpr double kWatchLease = 3;
 
-/// Who opens a session, and what for. A relay passes its trainer's credentials on, with its own
-/// `sender`.
+/// Says who opens a session, and for what. A relay forwards its trainer's credentials, but sets
+/// `sender` to its own id.
 struct Credentials {
-  std::string incarnation;         // of the trainer or the push
-  double started = kNeverStarted;  // of the trainer, as in VersionOrder
+  std::string incarnation;         // random id of the trainer or the push
+  double started = kNeverStarted;  // the trainer's start time, as in VersionOrder
   std::string run_id;
   bool is_push = false;     // the session ends with its one version
   bool force = false;       // a push overrules a live trainer
-  bool catches_up = false;  // a push of a version that has its place in the order already
-  /// Set for a push that is part of a rollback. It is random, and names that rollback.
+  bool catches_up = false;  // a push of a version that already has a VersionOrder
+  /// The random id of the rollback that this push is part of, or empty.
   std::string rollback;
-  /// The place of a catch-up's version, or the earliest place of a push that a relay passes on.
+  /// For a catch-up, the position of its version. For a push that a relay forwards, the earliest
+  /// position that the version may get.
   std::optional<VersionOrder> order;
-  std::string sender;    // random, for the publisher or the relay that dials
+  std::string sender;    // random id of the publisher or the relay that connects
   bool watches = false;  // the sender will offer the version to other engines, and calls `watch`
 
-  /// Whether a version takes the engine over for the trainer.
+  /// Returns whether sending a version makes this trainer the engine's owner.
   bool claims() const { return !is_push || (catches_up && !incarnation.empty()); }
-  /// The same, on a clock that is `offset` seconds ahead.
+  /// Returns these credentials for a clock that is `offset` seconds ahead.
   Credentials translated(double offset) const;
 };
 

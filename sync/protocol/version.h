@@ -1,4 +1,4 @@
-// What trainers and engines agree on. docs/protocol.md describes the calls.
+// The constants and types that trainers and engines share. docs/protocol.md describes the calls.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace weightsync {
 constexpr int kProtocolVersion = 2;
 constexpr std::string_view kWeightsRoute = "/v1/weights";
 
-/// What becomes of the requests that an engine with a scheduler of its own is working on.
+/// What an engine with its own scheduler does with its running requests when the weights change.
 enum class InFlight : uint8_t { kFinish, kKeep, kAbort };
 
 inline InFlight in_flight_named(std::string_view name) {
@@ -24,7 +24,7 @@ inline InFlight in_flight_named(std::string_view name) {
 
 struct Version {
   int64_t step = 0;         // a label, which repeats after a resume
-  std::string incarnation;  // random, for each publisher
+  std::string incarnation;  // random id of the publisher
   uint64_t sequence = 0;
   std::string digest;
 

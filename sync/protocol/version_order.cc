@@ -5,7 +5,8 @@
 namespace weightsync {
 
 bool VersionOrder::precedes(const VersionOrder& other) const {
-  // Two translations of one trainer's start differ by the latency of a call.
+  // Start times are not compared for one trainer, because two translations of the same time differ
+  // by the latency of a call.
   if (trainer == other.trainer)
     return std::tie(sequence, overrides) < std::tie(other.sequence, other.overrides);
   return std::tie(started, trainer) < std::tie(other.started, other.trainer);

@@ -1,11 +1,12 @@
-// The one order of versions, across trainers, pushes, relays and rollbacks.
+// A total order of versions, across trainers, pushes, relays and rollbacks.
 //
-// A later trainer's versions follow all of an earlier trainer's. One trainer's versions follow each
-// other by their sequence numbers. A push or a rollback follows whatever it has replaced, and
-// precedes the trainer's next version.
+// All versions of a later trainer follow all versions of an earlier trainer. One trainer's versions
+// are ordered by their sequence numbers. A push or a rollback follows the version that it replaced,
+// and precedes the trainer's next version.
 //
-// No two clocks are ever compared. Each process keeps a trainer's start on its own monotonic clock,
-// and a caller translates it with a reading of that clock which the engine has handed out.
+// The clocks of two processes are never compared. Each process keeps a trainer's start time on its
+// own monotonic clock. A caller translates that time for an engine by using a clock reading that
+// the engine has returned.
 #pragma once
 
 #include <string>
@@ -15,28 +16,29 @@
 
 namespace weightsync {
 
-/// This process's monotonic clock, in seconds.
+/// Returns a reading of this process's monotonic clock, in seconds.
 inline double clock_reading(Clock::time_point when = Clock::now()) {
   return std::chrono::duration<double>(when.time_since_epoch()).count();
 }
 
-/// Earlier than the start of any trainer, on any clock.
+/// A time before the start of any trainer, on any clock.
 constexpr double kNeverStarted = -1e15;
 
+/// A version's position in the order.
 struct VersionOrder {
-  std::string trainer;  // its incarnation; empty before the first trainer's version
+  std::string trainer;  // the trainer's incarnation; empty before any trainer's version
   double started = kNeverStarted;
   uint64_t sequence = 0;
-  uint64_t overrides = 0;  // pushes and rollbacks since that version
+  uint64_t overrides = 0;  // pushes and rollbacks since the trainer's version
 
   bool precedes(const VersionOrder& other) const;
-  /// The place of a push or a rollback that replaces this version.
+  /// Returns the position of a push or a rollback that replaces this version.
   VersionOrder overridden() const { return {trainer, started, sequence, overrides + 1}; }
-  /// The same place, on a clock that is `offset` seconds ahead.
+  /// Returns this position for a clock that is `offset` seconds ahead.
   VersionOrder translated(double offset) const;
 };
 
-/// Of two equal places, it gives `first`.
+/// Returns `first` if the two positions are equal.
 inline VersionOrder later_of(const VersionOrder& first, const VersionOrder& second) {
   return first.precedes(second) ? second : first;
 }

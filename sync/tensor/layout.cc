@@ -63,18 +63,18 @@ std::vector<std::string> digests_across(const Layout& layout, const Manifest& te
                                         const std::vector<std::vector<DigestSum>>& sums) {
   std::map<Key, DigestSum> seen;
   std::vector<DigestSum> totals(tensors.size());
-  std::vector<size_t> divided;
+  std::vector<size_t> diverged;
   for (size_t worker = 0; worker < layout.size(); ++worker) {
     for (size_t i = 0; i < layout[worker].size(); ++i) {
       const auto& [tensor, region] = layout[worker][i];
       const DigestSum& sum = sums.at(worker).at(i);
       const auto [first, is_new] = seen.emplace(key_of(tensor, region), sum);
       if (is_new) totals[tensor] += sum;
-      if (first->second != sum) divided.push_back(tensor);
+      if (first->second != sum) diverged.push_back(tensor);
     }
   }
   std::vector<std::string> digests = digests_from(tensors, totals);
-  for (const size_t tensor : divided) digests[tensor] = random_key();
+  for (const size_t tensor : diverged) digests[tensor] = random_key();
   return digests;
 }
 

@@ -8,10 +8,10 @@ namespace weightsync {
 namespace {
 
 bool is_possible(const Shape& shape) {
-  int64_t room = int64_t{1} << 48;  // elements
+  int64_t limit = int64_t{1} << 48;  // elements
   for (const int64_t extent : shape) {
-    if (extent < 0 || extent > room) return false;
-    room /= std::max<int64_t>(extent, 1);
+    if (extent < 0 || extent > limit) return false;
+    limit /= std::max<int64_t>(extent, 1);
   }
   return true;
 }

@@ -1,3 +1,4 @@
+// A manifest lists a model's tensors: their names, shapes, dtypes and roles, without their values.
 #pragma once
 
 #include <map>
@@ -9,8 +10,8 @@
 
 namespace weightsync {
 
-/// A buffer may hold infinities and differ between ranks. In a dict or a file, the role is unknown.
-/// An adapter's tensors are in a manifest only if they are not merged.
+/// A kBuffer tensor may hold infinities and may differ between ranks. A tensor from a dict or a
+/// file is kUnknown. A manifest has kAdapter tensors only if the adapter is not merged.
 enum class Role : uint8_t { kParameter, kBuffer, kUnknown, kAdapter };
 
 /// One whole tensor. Tied tensors are one entry with several names.
@@ -19,7 +20,8 @@ struct TensorInfo {
   Shape shape;
   DType dtype = DType::kF32;
   Role role = Role::kParameter;
-  /// Of a version: it does not travel, as the engine must have these values already.
+  /// In a version's manifest, marks a tensor that is not sent, because the engine must already have
+  /// these values.
   bool is_kept = false;
 
   const std::string& name() const { return names.front(); }
@@ -31,29 +33,32 @@ struct TensorInfo {
 
 using Manifest = std::vector<TensorInfo>;
 
-/// As many fit into a control message.
+/// A manifest of this many tensors fits into one control message.
 constexpr size_t kMostTensors = 500'000;
 
-/// Refuses more tensors than that, and a name that is empty, longer than 1024 bytes, or used twice.
+/// Throws if there are more than kMostTensors tensors, or if a name is empty, longer than 1024
+/// bytes, or used twice.
 void check_names(const Manifest& manifest);
 
-/// For each name, the index of its tensor.
+/// Maps each name to the index of its tensor.
 std::map<std::string, size_t> positions_of(const Manifest& tensors);
 
-/// Of the names, shapes, dtypes and roles, and of what is kept.
+/// Hashes the names, shapes, dtypes, roles and `is_kept` flags.
 std::string manifest_hash(const Manifest& manifest);
 
-/// Of a whole version, from its tensors' digests. Their order and their tying make no difference.
+/// Combines the tensors' digests into the digest of a whole version. The result depends neither on
+/// the order of the tensors nor on which of them are tied.
 std::string version_digest(const Manifest& manifest, const std::vector<std::string>& digests);
 
 std::vector<std::string> digests_from(const Manifest& manifest, const std::vector<DigestSum>& sums);
-/// Hashes `views`, which hold the manifest's tensors, anew.
+/// Computes the digests of the manifest's tensors from their values in `views`.
 std::vector<std::string> digests_of(const Manifest& manifest, const std::vector<TensorView>& views);
 
-/// These two refuse what no tensor can have, such as an extent that is negative or overflows.
+/// Parses a dtype. Throws if it is not supported.
 DType dtype_from(const nlohmann::json& json);
+/// Parses a shape. Throws if an extent is negative or the element count overflows.
 Shape shape_from(const nlohmann::json& json);
-/// The same check, of the tensor `name`.
+/// Checks the shape of the tensor `name` as `shape_from` does.
 void require_possible(const Shape& shape, const std::string& name);
 
 void to_json(nlohmann::json& json, const TensorInfo& info);

@@ -42,7 +42,7 @@ RegionMap::RegionMap(const Shape& shape, const Region& region) : dimensions_(1) 
 
 int64_t RegionMap::before(int64_t index) const {
   int64_t count = 0;
-  int64_t volume = 1;  // of the region, in the dimensions so far
+  int64_t volume = 1;  // the region's element count in the dimensions so far
   for (const auto& [size, offset, extent] : dimensions_) {
     if (extent == 0) return 0;
     const int64_t position = index % size - offset;

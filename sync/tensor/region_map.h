@@ -1,4 +1,5 @@
-// Between the elements of a region, counted in row-major order, and those of its tensor.
+// Maps the elements of a region (a box within a tensor) to those of the whole tensor. Both are
+// counted in row-major order.
 #pragma once
 
 #include "kernels/digest.h"
@@ -10,12 +11,14 @@ namespace weightsync {
 inline Region whole_of(const Shape& shape) {
   return {Shape(shape.size(), 0), shape};
 }
-/// Whether it has the tensor's dimensions, and lies within them. An empty one may lie past the end.
+/// Returns whether the region has the tensor's number of dimensions and lies within the tensor. An
+/// empty region may start past the end.
 bool fits(const Region& region, const Shape& shape);
-/// As "[0:64, 8:16]".
+/// Formats a region as "[0:64, 8:16]".
 std::string to_string(const Region& region);
 
-/// Elements [first, first + count) of a region. They begin at element `index` of the tensor.
+/// Elements [first, first + count) of a region. In the tensor they begin at element `index`, and
+/// are evenly spaced as `gaps` says.
 struct Stripe {
   int64_t first = 0;
   int64_t count = 0;
@@ -25,15 +28,16 @@ struct Stripe {
 
 class RegionMap {
  public:
-  /// The region must fit.
+  /// The region must fit the shape.
   RegionMap(const Shape& shape, const Region& region);
 
-  /// How many of the region's elements come before element `index` of the tensor.
+  /// Returns how many of the region's elements come before element `index` of the tensor.
   int64_t before(int64_t index) const;
-  /// For a slice along one dimension, there is at most one.
+  /// Splits the region's elements [first, first + count) into stripes. A region that is sliced
+  /// along one dimension gives at most one stripe.
   std::vector<Stripe> stripes(int64_t first, int64_t count) const;
-  /// What the region's elements [first, first + count), packed at `data`, add to the tensor's
-  /// digest.
+  /// Returns the contribution to the tensor's digest of the region's elements [first, first +
+  /// count), which are contiguous at `data`.
   DigestSum sum(const std::byte* data, DType dtype, int64_t first, int64_t count) const;
 
  private:
@@ -42,7 +46,7 @@ class RegionMap {
     int64_t offset = 0;
     int64_t extent = 1;
   };
-  std::vector<Dimension> dimensions_;  // as few as describe it; the innermost first
+  std::vector<Dimension> dimensions_;  // coalesced where possible, innermost first
 };
 
 }  // namespace weightsync

@@ -9,7 +9,7 @@
 namespace weightsync {
 namespace {
 
-// Calls copy(address in the view, offset among the packed bytes, size) for each unbroken run.
+// Calls copy(address in the view, offset among the packed bytes, size) for each contiguous run.
 template <typename Copy>
 void for_each_run(const TensorView& view, int64_t first, int64_t n, const Copy& copy) {
   const int64_t size = size_of(view.dtype);
@@ -30,7 +30,8 @@ void for_each_run(const TensorView& view, int64_t first, int64_t n, const Copy& 
     if (step == 1) {
       copy(at, done * size, in_row * size);
     } else {
-      size == 2 ? each(2) : size == 4 ? each(4) : each(size);  // a known size needs no call
+      // A constant size lets the compiler inline the memcpy.
+      size == 2 ? each(2) : size == 4 ? each(4) : each(size);
     }
     done += in_row;
   }
@@ -93,7 +94,7 @@ std::vector<Stretch> stretches_of(const std::vector<TensorView>& views) {
 }
 
 std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
-                                   std::span<const RegionMap> cuts) {
+                                   std::span<const RegionMap> regions) {
   const std::vector<Stretch> stretches = stretches_of(views);
   std::vector<DigestSum> sums(views.size());
   std::mutex mutex;
@@ -107,8 +108,8 @@ std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
       view.read(first, count, packed.data());
       data = packed.data();
     }
-    const DigestSum sum = cuts.empty() ? cpu::digest(data, view.dtype, first, count)
-                                       : cuts[tensor].sum(data, view.dtype, first, count);
+    const DigestSum sum = regions.empty() ? cpu::digest(data, view.dtype, first, count)
+                                          : regions[tensor].sum(data, view.dtype, first, count);
     const std::lock_guard lock(mutex);
     sums[tensor] += sum;
   });

@@ -1,3 +1,4 @@
+// A non-owning view of a strided tensor, and the hashing of such views.
 #pragma once
 
 #include <cstddef>
@@ -13,9 +14,9 @@
 namespace weightsync {
 
 int64_t element_count(const Shape& shape);
-/// Of a packed tensor, in elements.
+/// Returns the strides of a contiguous tensor, in elements.
 Shape strides_of(const Shape& shape);
-/// As "[32000, 4096]".
+/// Formats a shape as "[32000, 4096]".
 std::string to_string(const Shape& shape);
 
 /// Strided memory that someone else owns. Strides are in elements.
@@ -37,7 +38,7 @@ struct TensorView {
   void write(int64_t first, int64_t n, const std::byte* in) const;
 };
 
-/// A stretch of one tensor's elements, small enough to share out among threads.
+/// A range of one tensor's elements, small enough to be one work item of a parallel loop.
 struct Stretch {
   size_t tensor;
   int64_t first;
@@ -45,9 +46,9 @@ struct Stretch {
 };
 std::vector<Stretch> stretches_of(const std::vector<TensorView>& views);
 
-/// Hashes views on the host anew, on all of the caller's cores. With no `cuts`, they are whole
-/// tensors.
+/// Computes the digest sums of views in host memory, on all of the caller's cores. `regions` says
+/// which part of its tensor each view holds. If it is empty, the views are whole tensors.
 std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
-                                   std::span<const RegionMap> cuts = {});
+                                   std::span<const RegionMap> regions = {});
 
 }  // namespace weightsync

@@ -1,3 +1,4 @@
+// A chunk is the unit that a transport delivers: a range of bytes of one slot, raw or as a delta.
 #pragma once
 
 #include <memory>
@@ -18,13 +19,14 @@ struct Chunk {
   Gaps gaps;
 
   bool is_spread() const { return gaps.gap != 0; }
-  /// Past its last byte in the snapshot.
+  /// Returns the offset in the snapshot just past the chunk's last byte.
   int64_t end() const { return at + gaps.distance(offset, size - 1) + 1; }
   Chunk part(int64_t skipped, int64_t length) const {
     return {slot, offset + skipped, length, at + gaps.distance(offset, skipped), gaps};
   }
 
-  /// Unlike the others, this is safe on any numbers.
+  /// Returns whether the chunk lies within a snapshot of that many bytes. Unlike the other methods,
+  /// this one is safe for unchecked values from the wire.
   bool lies_within(int64_t snapshot) const {
     if (at < 0 || offset < 0 || size <= 0 || size > snapshot - at) return false;
     if (!is_spread()) return true;
@@ -34,14 +36,14 @@ struct Chunk {
   }
 };
 
-/// A delta, as DeltaWriter makes it, or null if nothing has changed.
+/// An encoded delta from DeltaWriter, or null if nothing has changed.
 using Coded = std::shared_ptr<const std::vector<std::byte>>;
 
 inline Coded share_coded(std::vector<std::byte> bytes) {
   return bytes.empty() ? nullptr : std::make_shared<std::vector<std::byte>>(std::move(bytes));
 }
 
-/// Bytes [offset, offset + size) of a slot, as they differ from those that it has.
+/// Bytes [offset, offset + size) of a slot, encoded as a delta against the slot's current bytes.
 struct CodedChunk {
   uint64_t slot = 0;
   int64_t offset = 0;

@@ -1,4 +1,4 @@
-// What the transports' sockets carry. docs/protocol.md has the layout.
+// The 64-byte frames that the transports' sockets carry. docs/protocol.md has the layout.
 #pragma once
 
 #include <bit>
@@ -15,14 +15,14 @@ static_assert(std::endian::native == std::endian::little,
 struct Frame {
   enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone };
   static constexpr uint32_t kMagic = 0x31465357;  // "WSF1"
-  /// In the frame of a delta, `chunk.at` is the length of its code.
+  /// In the frame of a delta, `chunk.at` is the length of the encoded bytes that follow.
   enum Encoding : uint16_t { kRaw, kDelta };
 
   uint32_t magic = kMagic;
   uint16_t kind = 0;
   uint16_t encoding = kRaw;
   uint64_t sequence = 0;
-  Chunk chunk;  // of a credit, only the size
+  Chunk chunk;  // a credit frame uses only its size
 };
 static_assert(sizeof(Frame) == 64);
 

@@ -11,7 +11,7 @@ namespace weightsync {
 void FramedSender::start(Shipment shipment, Deadline deadline) {
   shipment_ = std::move(shipment);
   socket_.send_value(make_frame(Frame::kBegin, shipment_.sequence), deadline);
-  if (lent_) lend(socket_, shipment_, deadline);
+  if (is_mapped_) send_snapshot(socket_, shipment_, deadline);
 }
 
 void FramedSender::finish(Deadline deadline) {
@@ -31,7 +31,8 @@ void FramedSender::finish(Deadline deadline) {
   }
 }
 
-// They need no credit, as the engine only puts them aside. Small ones share a system call.
+// Deltas need no credit, because the engine only sets them aside for later. Small deltas are
+// batched into one system call.
 void FramedSender::send_deltas(const Shipment& shipment, Deadline deadline) {
   constexpr size_t kBatchBytes = 64 << 10;
   std::vector<std::byte> batch;
@@ -62,9 +63,10 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, Deadlin
   const SnapshotReader::Reading reading(reader_);
   for (const Chunk& whole : shipment.chunks) {
     for (int64_t done = 0; done < whole.size;) {
-      // Cuts fall on multiples of the largest size, so that chunks start on whole digest blocks.
-      const int64_t room = largest_chunk_ - (whole.offset + done) % largest_chunk_;
-      const Chunk chunk = whole.part(done, std::min(whole.size - done, room));
+      // Chunks are split at multiples of the largest size, so that they start on whole digest
+      // blocks.
+      const int64_t to_boundary = largest_chunk_ - (whole.offset + done) % largest_chunk_;
+      const Chunk chunk = whole.part(done, std::min(whole.size - done, to_boundary));
       while (credit < chunk.size) {
         flush({});
         credit += read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline).chunk.size;
@@ -76,7 +78,7 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, Deadlin
         if (!connected()) throw Error("the connection was closed");
       }
       queued.push_back(make_frame(Frame::kChunk, shipment.sequence, chunk));
-      if (!lent_) reader_.read(snapshot, chunk, deadline, flush);
+      if (!is_mapped_) reader_.read(snapshot, chunk, deadline, flush);
       credit -= chunk.size;
       done += chunk.size;
     }
@@ -94,7 +96,7 @@ void FramedReceiver::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
     for (Socket& socket : sockets()) {
       threads.emplace_back([&] {
         try {
-          drain(socket, sequence, sink, deadline);
+          receive_from(socket, sequence, sink, deadline);
         } catch (...) {
           std::call_once(failed, [&] { failure = std::current_exception(); });
           abort();
@@ -105,14 +107,16 @@ void FramedReceiver::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
   if (failure) std::rethrow_exception(failure);
 }
 
-void FramedReceiver::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline) {
+void FramedReceiver::receive_from(Socket& socket, uint64_t sequence, Sink& sink,
+                                  Deadline deadline) {
   read_frame(socket, sequence, {Frame::kBegin}, deadline);
-  const std::shared_ptr<MappedSnapshot> mapped = borrow(socket, deadline);
-  int64_t owed = window_;
+  const std::shared_ptr<MappedSnapshot> mapped = receive_snapshot(socket, deadline);
+  int64_t credit_to_grant = window_;
   while (true) {
-    if (owed >= window_ / 4) {
-      socket.send_value(make_frame(Frame::kCredit, sequence, {.size = std::exchange(owed, 0)}),
-                        deadline);
+    if (credit_to_grant >= window_ / 4) {
+      socket.send_value(
+          make_frame(Frame::kCredit, sequence, {.size = std::exchange(credit_to_grant, 0)}),
+          deadline);
     }
     const Frame frame = read_frame(socket, sequence, {Frame::kChunk, Frame::kEnd}, deadline);
     if (frame.kind == Frame::kEnd) break;
@@ -128,8 +132,8 @@ void FramedReceiver::drain(Socket& socket, uint64_t sequence, Sink& sink, Deadli
     }
     if (mapped && !chunk.lies_within(mapped->pages->size()))
       throw Error("a chunk lies outside its snapshot");
-    take(socket, mapped, chunk, sink, deadline);
-    owed += chunk.size;
+    receive_chunk(socket, mapped, chunk, sink, deadline);
+    credit_to_grant += chunk.size;
   }
   sink.settle(deadline);
   socket.send_value(make_frame(Frame::kDone, sequence), deadline);

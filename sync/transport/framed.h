@@ -1,5 +1,10 @@
-// What the transports that announce each chunk share: frames, credits and completion. They differ
-// only in how a chunk's bytes cross.
+// The protocol that the tcp, shm and cuda_ipc transports share. They differ only in how a chunk's
+// bytes get across. For each version:
+// 1. The sender sends kBegin, and the snapshot's descriptor if the engine maps it.
+// 2. The engine grants credit, in bytes, with kCredit frames, and grants more as it consumes
+//    chunks.
+// 3. The sender sends its deltas, then a kChunk for each raw chunk as credit allows, then kEnd.
+// 4. The engine answers kDone once it has consumed every chunk.
 #pragma once
 
 #include "sync/transport/snapshot_reader.h"
@@ -7,15 +12,15 @@
 
 namespace weightsync {
 
-/// How many bytes a sender may be ahead of what the engine has taken.
+/// The flow-control window: how many bytes a sender may be ahead of what the engine has consumed.
 constexpr int64_t kWindow = 32 << 20;
 
 class FramedSender : public Sender {
  public:
-  /// Chunks are cut to `largest_chunk` bytes, a multiple of 64. Unless they are `lent`, their bytes
-  /// follow their frames.
-  FramedSender(Socket socket, int64_t largest_chunk, bool lent)
-      : socket_(std::move(socket)), largest_chunk_(largest_chunk), lent_(lent) {}
+  /// Chunks are split to at most `largest_chunk` bytes, a multiple of 64. If `is_mapped`, the
+  /// engine maps the snapshot. Otherwise each chunk's bytes follow its frame.
+  FramedSender(Socket socket, int64_t largest_chunk, bool is_mapped)
+      : socket_(std::move(socket)), largest_chunk_(largest_chunk), is_mapped_(is_mapped) {}
   ~FramedSender() override { socket_.shut_down(); }
 
   void start(Shipment shipment, Deadline deadline) final;
@@ -30,7 +35,7 @@ class FramedSender : public Sender {
 
   Socket socket_;
   int64_t largest_chunk_;
-  bool lent_;
+  bool is_mapped_;
   Shipment shipment_;
   SnapshotReader reader_;
   double seconds_taken_ = 0;
@@ -44,15 +49,18 @@ class FramedReceiver : public SocketReceiver {
   void receive(uint64_t sequence, Sink& sink, Deadline deadline) final;
 
  protected:
-  /// These two run on one thread for each sender. The first reads what precedes lent chunks.
-  virtual std::shared_ptr<MappedSnapshot> borrow(Socket& /*socket*/, Deadline /*deadline*/) {
+  /// Reads the descriptor that precedes the chunks, and maps the snapshot. Returns null if the
+  /// transport maps none. This method and `receive_chunk` run on one thread for each sender.
+  virtual std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& /*socket*/,
+                                                           Deadline /*deadline*/) {
     return nullptr;
   }
-  virtual void take(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
-                    const Chunk& chunk, Sink& sink, Deadline deadline) = 0;
+  /// Delivers the bytes of one raw chunk to the sink.
+  virtual void receive_chunk(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
+                             const Chunk& chunk, Sink& sink, Deadline deadline) = 0;
 
  private:
-  void drain(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline);
+  void receive_from(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline);
 
   int64_t window_;
 };

@@ -2,13 +2,14 @@
 
 #include "sync/base/error.h"
 
-// Loans are released after the lock, because their attachments may be Python's.
+// Mappings are destroyed only after the lock is released, because their attachments may be Python
+// objects.
 namespace weightsync {
 namespace {
 
 constexpr uint64_t kMostPooled = 64;
 
-struct Terms {
+struct SnapshotHeader {
   uint64_t id;
   int64_t size;
   uint64_t pooled;  // how many ids follow
@@ -16,41 +17,41 @@ struct Terms {
 
 }  // namespace
 
-void lend(Socket& socket, const Shipment& shipment, Deadline deadline) {
+void send_snapshot(Socket& socket, const Shipment& shipment, Deadline deadline) {
   const Snapshot& snapshot = *shipment.snapshot;
-  const Terms terms{snapshot.id, snapshot.memory->size(), shipment.pooled.size()};
-  socket.send(std::as_bytes(std::span(&terms, 1)), std::as_bytes(std::span(shipment.pooled)),
+  const SnapshotHeader header{snapshot.id, snapshot.memory->size(), shipment.pooled.size()};
+  socket.send(std::as_bytes(std::span(&header, 1)), std::as_bytes(std::span(shipment.pooled)),
               deadline);
   socket.send_descriptor(snapshot.file, deadline);
 }
 
-std::shared_ptr<MappedSnapshot> MappedSnapshots::borrow(Socket& socket, const Map& map,
-                                                        Deadline deadline) {
-  const auto [id, size, count] = socket.receive_value<Terms>(deadline);
+std::shared_ptr<MappedSnapshot> MappedSnapshots::receive_snapshot(Socket& socket, const Map& map,
+                                                                  Deadline deadline) {
+  const auto [id, size, count] = socket.receive_value<SnapshotHeader>(deadline);
   if (count > kMostPooled) throw Error("a frame was damaged or out of order");
   std::vector<uint64_t> pooled(count);
   socket.receive(std::as_writable_bytes(std::span(pooled)), deadline);
   Fd file = socket.receive_descriptor(deadline);
 
-  std::vector<std::shared_ptr<MappedSnapshot>> ended;
+  std::vector<std::shared_ptr<MappedSnapshot>> evicted;
   const std::lock_guard lock(mutex_);
   for (auto at = mapped_snapshots_.begin(); at != mapped_snapshots_.end();) {
     const bool stays = at->first == id || std::ranges::find(pooled, at->first) != pooled.end();
-    if (!stays) ended.push_back(at->second);
+    if (!stays) evicted.push_back(at->second);
     at = stays ? std::next(at) : mapped_snapshots_.erase(at);
   }
   std::shared_ptr<MappedSnapshot>& mapped = mapped_snapshots_[id];
   if (mapped && !*mapped->is_detached) return mapped;
-  ended.push_back(mapped);
+  evicted.push_back(mapped);
   mapped = std::make_shared<MappedSnapshot>(MappedSnapshot{map(file, size)});
   if (!mapped->pages->device().is_gpu()) mapped->file = std::make_shared<Fd>(std::move(file));
   return mapped;
 }
 
 void MappedSnapshots::clear() {
-  decltype(mapped_snapshots_) ended;
+  decltype(mapped_snapshots_) evicted;
   const std::lock_guard lock(mutex_);
-  ended.swap(mapped_snapshots_);
+  evicted.swap(mapped_snapshots_);
 }
 
 }  // namespace weightsync

@@ -1,4 +1,4 @@
-// How a snapshot is lent over a local socket, by its descriptor.
+// Passes a snapshot's file descriptor over a local socket, so that the engine can map the snapshot.
 #pragma once
 
 #include <map>
@@ -9,16 +9,19 @@
 
 namespace weightsync {
 
-void lend(Socket& socket, const Shipment& shipment, Deadline deadline);
+/// Sends the snapshot's descriptor, and the ids of the snapshots that the trainer may reuse.
+void send_snapshot(Socket& socket, const Shipment& shipment, Deadline deadline);
 
-/// An engine's mappings of snapshots. They are kept because building their page tables anew costs
-/// more than hashing them. Thread-safe.
+/// An engine's cache of mapped snapshots. Mappings are cached because rebuilding their page tables
+/// costs more than hashing their contents. Thread-safe.
 class MappedSnapshots {
  public:
   using Map = std::function<std::shared_ptr<Memory>(const Fd& file, int64_t size)>;
 
-  /// Reads what `lend` sent, and forgets the snapshots that will not come again.
-  std::shared_ptr<MappedSnapshot> borrow(Socket& socket, const Map& map, Deadline deadline);
+  /// Reads what `send_snapshot` sent, and returns that snapshot's mapping. Evicts the snapshots
+  /// that the trainer will not reuse.
+  std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& socket, const Map& map,
+                                                   Deadline deadline);
   void clear();
 
  private:

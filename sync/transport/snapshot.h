@@ -1,3 +1,4 @@
+// A snapshot is the buffer into which a trainer captures a version, and from which it is sent.
 #pragma once
 
 #include <memory>
@@ -8,20 +9,21 @@
 
 namespace weightsync {
 
-/// The captured bytes of one version. It does not change while anything holds a lease on it, except
-/// that a GPU may still be filling it, from the front.
+/// The captured bytes of one version. A lease is a shared_ptr that keeps the snapshot from being
+/// reused. The bytes do not change while anything holds a lease, except that a GPU may still be
+/// filling them from front to back.
 struct Snapshot {
   struct Progress {
-    int64_t end = 0;  // this rank's bytes below it are there, once the mark has happened
+    int64_t end = 0;  // this rank's bytes below `end` are ready once `mark` has completed
     gpu::Mark mark;
   };
 
   uint64_t id = 0;  // unique within one publisher
   std::shared_ptr<Memory> memory;
-  Fd file;  // of a snapshot that other processes may map
+  Fd file;  // set if other processes may map the snapshot
   std::vector<Progress> progress;
 
-  /// What to wait for before reading up to `end`; null if nothing.
+  /// Returns the event to wait for before reading up to `end`, or null if no wait is needed.
   const gpu::Event* mark_for(int64_t end) const {
     const auto found = std::ranges::lower_bound(progress, end, {}, &Progress::end);
     return progress.empty() ? nullptr : std::min(found, progress.end() - 1)->mark.get();

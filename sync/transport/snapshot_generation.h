@@ -1,6 +1,6 @@
-// Lets an engine see that a snapshot which it has mapped holds another version by now. The
+// Lets an engine detect that a snapshot that it has mapped now holds another version. The
 // generation is the modification time of the snapshot's file. So it needs no message, and it is
-// right even if the writer dies in the middle of a capture.
+// correct even if the writer dies in the middle of a capture.
 #pragma once
 
 #include <sys/stat.h>

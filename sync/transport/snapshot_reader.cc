@@ -16,7 +16,7 @@ SnapshotReader::Reading::~Reading() {
   try {
     if (reader_.stream_) reader_.stream_->drain(after(0.5));
   } catch (const std::exception&) {
-    reader_.buffers_ = {};  // they may yet be written
+    reader_.buffers_ = {};  // a copy may still write to them, so do not reuse them
   }
   reader_.stream_.reset();
 }

@@ -1,3 +1,4 @@
+// Reads a snapshot's bytes on the host, wherever the snapshot is.
 #pragma once
 
 #include <array>
@@ -9,8 +10,8 @@
 
 namespace weightsync {
 
-/// Gives the host a snapshot's bytes. From a GPU they pass through two pinned buffers, of which one
-/// fills while the other is used. One thread at a time may use it.
+/// A snapshot on a GPU is double-buffered through pinned memory: one buffer fills while the caller
+/// reads the other. Only one thread at a time may use a reader.
 class SnapshotReader {
  public:
   using Take = std::function<void(std::span<const std::byte>)>;
@@ -18,10 +19,11 @@ class SnapshotReader {
   /// Calls `take` with bytes [at, at + size), in one or more parts.
   void read(const Snapshot& snapshot, int64_t at, int64_t size, Deadline deadline,
             const Take& take);
-  /// Likewise with a chunk's bytes, and none from its gaps.
+  /// Calls `take` with a chunk's bytes, leaving out its gaps.
   void read(const Snapshot& snapshot, const Chunk& chunk, Deadline deadline, const Take& take);
 
-  /// One snapshot's reads lie within one of these, which must end before the lease does.
+  /// A scope that must enclose all reads of one snapshot. It must end before the snapshot's lease
+  /// does, because it waits for the prefetch.
   class Reading {
    public:
     explicit Reading(SnapshotReader& reader) : reader_(reader) {}
@@ -36,7 +38,7 @@ class SnapshotReader {
  private:
   struct Buffer {
     std::shared_ptr<Memory> memory;
-    int64_t page = -1;  // of the snapshot
+    int64_t page = -1;  // which page of the snapshot it holds, or -1
     gpu::Mark filled;
   };
   Buffer& fetch(const Snapshot& snapshot, int64_t page);

@@ -1,3 +1,4 @@
+// The base class of the transports' receivers, which accepts a socket from each sender.
 #pragma once
 
 #include "sync/base/error.h"
@@ -6,13 +7,13 @@
 
 namespace weightsync {
 
-/// Over a local socket memory is shared, and either side could change it under the other.
+/// Peers on a local socket share memory that either could change, so they must be the same user.
 inline void require_same_user(const Socket& socket) {
   if (!socket.leads_to_same_user())
     throw Error("the trainer and the engine run as different users, and so share no memory");
 }
 
-/// An inlet with a socket to each sender, whose closing tells that a peer has gone.
+/// A receiver with a socket to each sender. A socket that closes shows that its sender has gone.
 class SocketReceiver : public TransportReceiver {
  public:
   SocketReceiver(std::shared_ptr<Listener> listener, std::string key)
@@ -27,7 +28,7 @@ class SocketReceiver : public TransportReceiver {
     acceptor_.reset();
     for (Socket& socket : sockets_)
       socket.is_local() ? require_same_user(socket) : socket.keep_alive();
-    greet(deadline);
+    read_handshakes(deadline);
   }
   bool connected() const final {
     return !sockets_.empty() && std::ranges::all_of(sockets_, &Socket::connected);
@@ -38,7 +39,7 @@ class SocketReceiver : public TransportReceiver {
 
  protected:
   /// Reads what the senders sent as they dialled, and throws if they cannot be served.
-  virtual void greet(Deadline /*deadline*/) {}
+  virtual void read_handshakes(Deadline /*deadline*/) {}
   std::vector<Socket>& sockets() { return sockets_; }
 
  private:

@@ -19,7 +19,8 @@ std::vector<Transport> transports_named(std::string_view name) {
 std::vector<Transport> transports_from(Device device, std::string_view name) {
   std::vector<Transport> transports = transports_named(name);
   if (transports.size() > 1) {
-    // A capture into host memory would hold the trainer's stream for as long as the bus takes.
+    // A capture from a GPU into host memory would block the trainer's stream for the whole copy
+    // over the bus.
     const Placement unfit = device.is_gpu() ? Placement::kSharedHost : Placement::kGpu;
     std::erase_if(transports, [&](const Transport& each) { return each.placement == unfit; });
   } else if (transports.front().placement == Placement::kGpu && !device.is_gpu()) {

@@ -1,6 +1,13 @@
-// How a snapshot's bytes reach an engine. Each of its workers has one TransportReceiver, and each
-// trainer rank a Sender to that. `connected` and `abort` may be called from any thread; the other
-// methods from one at a time. After a failure both ends are spent, and the peers shake hands again.
+// The interface by which a snapshot's bytes reach an engine. Each engine worker has one
+// TransportReceiver, and each trainer rank has a Sender for each worker. Together they form a link.
+//
+// A link connects in these steps: `listen` on the worker, `dial` on each rank, `accept` on the
+// worker, then `join` on all. For each version, the ranks call `start` and `finish` while the
+// worker calls `receive`. After a failure neither end can be used again, and the peers make a new
+// link.
+//
+// Any thread may call `connected` and `abort`. Only one thread at a time may call the other
+// methods.
 #pragma once
 
 #include <atomic>
@@ -22,7 +29,7 @@ struct Shipment {
   uint64_t sequence = 0;
   std::shared_ptr<const Snapshot> snapshot;
   std::vector<Chunk> chunks;
-  /// The snapshots that the trainer may use again. The engine can forget all others.
+  /// The ids of the snapshots that the trainer may reuse. The engine can unmap all others.
   std::vector<uint64_t> pooled;
   std::vector<CodedChunk> deltas;  // if the transport carries them
 };
@@ -30,14 +37,15 @@ struct Shipment {
 class Sender {
  public:
   virtual ~Sender() = default;
-  /// Ends the handshake, on all ranks, while the engine is in TransportReceiver::join.
+  /// Completes the handshake. All ranks call it while the engine is in TransportReceiver::join.
   virtual void join(Deadline /*deadline*/) {}
-  /// Runs on the trainer's own thread, in one order on all ranks. It never waits for the engine.
+  /// Begins a send. It runs on the trainer's own thread, in the same order on all ranks, and never
+  /// waits for the engine.
   virtual void start(Shipment shipment, Deadline deadline) = 0;
-  /// Runs on a background thread, until the engine has taken every chunk. It follows every `start`,
-  /// also one that failed.
+  /// Runs on a background thread until the engine has consumed every chunk. It must be called after
+  /// every `start`, even one that failed.
   virtual void finish(Deadline deadline) = 0;
-  /// How long the last shipment took once the engine was ready for it; 0 if that is not known.
+  /// Returns how long the last shipment took once the engine was ready for it, or 0 if unknown.
   virtual double seconds_taken() const { return 0; }
   virtual bool connected() const = 0;
   virtual void abort() = 0;
@@ -46,31 +54,36 @@ class Sender {
 /// A trainer's snapshot, mapped in the engine: copy-on-write, if it is on the host.
 struct MappedSnapshot {
   std::shared_ptr<Memory> pages;
-  /// Whatever the sink has built on these pages, kept for as long as they may come again.
+  /// Any object that the sink has built on these pages. It is kept for as long as the trainer may
+  /// reuse the snapshot.
   std::shared_ptr<void> attachment;
-  std::shared_ptr<const Fd> file;  // of pages on the host
-  /// The engine has made the pages its own, so the snapshot must be mapped anew if it comes again.
+  std::shared_ptr<const Fd> file;  // set if the pages are in host memory
+  /// Set once the engine has made its own copy of the pages. If the trainer reuses the snapshot, it
+  /// must then be mapped again.
   std::shared_ptr<std::atomic<bool>> is_detached = std::make_shared<std::atomic<bool>>(false);
 };
 
 constexpr int64_t kLargestClaim = 2 << 20;
 
-/// Takes a version's chunks, from several threads at once. It throws on one that it cannot place.
+/// The engine's destination for a version's chunks. Several threads may call it at once. It throws
+/// for a chunk that it cannot place.
 class Sink {
  public:
   virtual ~Sink() = default;
-  /// Offers a chunk where it lies. If this is declined, the chunk is copied instead.
+  /// Offers a chunk for use in place, without a copy. If this returns false, the caller copies it.
   virtual bool adopt(const Chunk& chunk, const std::shared_ptr<MappedSnapshot>& mapped) = 0;
-  /// Where on the host to write a chunk of up to kLargestClaim bytes.
+  /// Returns the host address to which to write a chunk of up to kLargestClaim bytes.
   virtual std::byte* claim(const Chunk& chunk) = 0;
+  /// Reports that a claimed chunk has been written.
   virtual void landed(const Chunk& chunk) = 0;
-  /// Has `read` fill in the delta that stands for a chunk, which is shorter than that.
+  /// Fills a buffer with the next bytes from the sender.
   using Read = std::function<void(std::span<std::byte>)>;
+  /// Calls `read` for the encoded delta of a chunk, which is shorter than the chunk.
   virtual void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) = 0;
-  /// For while nothing arrives: does a little of what it has put aside. False if nothing is left.
+  /// Does a little deferred work while no data is arriving. Returns false if none is left.
   virtual bool work_ahead() { return false; }
-  /// Queues a copy of chunks that lie on a GPU, `at` bytes into `from`, once `ready` has happened.
-  /// That may be null.
+  /// Queues a copy of chunks that lie in GPU memory, each `at` bytes into `from`. The copy waits
+  /// for the event `ready`, unless that is null.
   virtual gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                          const gpu::Event* ready) = 0;
   /// Waits for the copies queued so far.
@@ -80,40 +93,40 @@ class Sink {
 class TransportReceiver {
  public:
   virtual ~TransportReceiver() = default;
-  /// What senders dial.
+  /// Returns the address that senders dial.
   virtual std::string address() const = 0;
-  /// Takes the connections of senders that have dialled. It fails, at once, where the transport
-  /// cannot work between them.
+  /// Accepts the connections of senders that have dialled. It fails at once if the transport cannot
+  /// work between the two sides.
   virtual void accept(int senders, Deadline deadline) = 0;
-  /// The slow part of the handshake, if there is one. `abort` ends it.
+  /// Runs the slow part of the handshake, if there is one. `abort` cancels it.
   virtual void join(Deadline /*deadline*/) {}
-  /// After `accept`: whether it offers chunks where they lie, on the engine's own device.
+  /// Returns whether chunks are offered in place, on the engine's own device. Valid after `accept`.
   virtual bool lends() const { return false; }
-  /// Takes one shipment from every sender. Once it returns or throws, nothing touches the sink.
+  /// Receives one shipment from every sender. Once it returns or throws, nothing touches the sink.
   virtual void receive(uint64_t sequence, Sink& sink, Deadline deadline) = 0;
-  /// Lets go of the memory that it keeps from one version to the next.
+  /// Frees the memory that is cached from one version to the next.
   virtual void release() {}
   virtual bool connected() const = 0;
   virtual void abort() = 0;
 };
 
-/// One end of a link.
+/// The settings for one end of a link.
 struct Endpoint {
-  std::string host;  // the engine's
+  std::string host;  // the engine's host, at both ends
   std::string key;
   Device device;
-  int rank = 0;  // these two are for a sender
+  int rank = 0;  // `rank` and `senders` are used only by a sender
   int senders = 1;
-  /// For an engine whose data port is fixed.
+  /// The shared listener of an engine whose data port is fixed, or null.
   std::shared_ptr<Listener> fixed_port;
-  /// For a sender whose chunks may be spread out, or leave much of the snapshot out.
+  /// Set for a sender whose chunks may have gaps, or may leave out much of the snapshot.
   bool is_sparse = false;
-  /// For an engine that encrypts its TCP connections.
+  /// Set for an engine that encrypts its TCP connections.
   std::shared_ptr<const Certificate> certificate;
-  /// For a sender that was given the engine as an object. No URL names that engine, so there is no
-  /// host name for its certificate to have, and the sender dials loopback.
+  /// Set for a sender that was given the engine as an object. Such an engine has no URL, so its
+  /// certificate cannot be checked against a host name, and the sender dials loopback.
   bool is_given_as_object = false;
-  /// For a sender whose user has asked for this transport by its name.
+  /// Set for a sender whose user has asked for this transport by name.
   bool is_named = false;
 
   std::shared_ptr<Listener> tcp_listener() const {
@@ -127,10 +140,11 @@ struct Endpoint {
 /// Where a transport needs the snapshot.
 enum class Placement : uint8_t {
   kAnywhere,
-  kSharedHost,  // one for all ranks, which the engine can map
+  kSharedHost,  // one snapshot in host memory for all ranks, which the engine can map
   kGpu
 };
 
+/// A transport's capabilities, and the functions that create its two ends.
 struct Transport {
   std::string_view name;
   Placement placement;
@@ -138,16 +152,16 @@ struct Transport {
   bool lends;
   /// Whether `start` queues GPU work that ends only once the engine receives.
   bool sends_by_kernel;
-  /// These two are also probes: they fail, at once, where the transport cannot work.
+  /// `listen` and `dial` also serve as probes: they fail at once if the transport cannot work.
   std::unique_ptr<TransportReceiver> (*listen)(const Endpoint& engine);
   std::unique_ptr<Sender> (*dial)(const Endpoint& rank, const std::string& address,
                                   Deadline deadline);
 
-  /// Those between cards leave the host out, and it is the host that codes a delta.
+  /// Deltas are encoded on the host, which the GPU-to-GPU transports bypass.
   bool carries_deltas() const { return placement != Placement::kGpu; }
 };
 
-/// Why "auto" passes NCCL over for an engine that has a certificate.
+/// The reason why "auto" skips NCCL for an engine that has a certificate.
 constexpr const char* kNcclDoesNotEncrypt =
     "the engine has a certificate, and NCCL cannot encrypt. To send the weights in the clear all "
     "the same, give transport=\"nccl\"";
@@ -157,9 +171,10 @@ Transport cuda_ipc_transport();
 Transport shm_transport();
 Transport tcp_transport();
 
-/// The transport of that name, or for "auto" all of them.
+/// Returns the transport with that name, or all transports for "auto".
 std::vector<Transport> transports_named(std::string_view name);
-/// Those to try, in order, for a trainer on `device`. Throws what a named one lacks there.
+/// Returns the transports to try, in order, for a trainer on `device`. Throws if a named transport
+/// cannot work on that device.
 std::vector<Transport> transports_from(Device device, std::string_view name);
 
 void require_gpu(const Endpoint& engine);

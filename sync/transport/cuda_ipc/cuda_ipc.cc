@@ -1,5 +1,6 @@
-// Each rank's snapshot stays on its card, and the engine maps it by descriptor. The snapshot is our
-// own allocation, so how torch allocates makes no difference, and it outlives a trainer that dies.
+// The cuda_ipc transport. Each rank's snapshot stays on its GPU, and the engine maps it through a
+// file descriptor. The snapshot is our own allocation, so torch's allocator makes no difference,
+// and the memory outlives a trainer that dies.
 #include <thread>
 
 #include "sync/gpu/memory.h"
@@ -10,7 +11,7 @@ namespace weightsync {
 namespace {
 
 constexpr int64_t kLargestOnGpu = 256 << 20;
-constexpr int64_t kNoWindow = int64_t{1} << 60;  // nothing is buffered
+constexpr int64_t kNoWindow = int64_t{1} << 60;  // nothing is buffered, so credit is unlimited
 using GpuUuid = std::array<char, 32>;
 
 GpuUuid gpu_uuid(int device) {
@@ -19,42 +20,45 @@ GpuUuid gpu_uuid(int device) {
   return id;
 }
 
+// A watcher thread unmaps all snapshots once the first sender's socket closes.
 class IpcReceiver final : public FramedReceiver {
  public:
   explicit IpcReceiver(const Endpoint& engine)
       : FramedReceiver(Listener::local(), engine.key, kNoWindow), device_(engine.device.index) {}
   ~IpcReceiver() override { abort(); }  // ends the watcher
 
-  // From another card, a commit would copy at the speed of the link, with the engine paused.
+  // If the snapshot were on another GPU, a commit would copy it at the interconnect's speed while
+  // the engine is paused.
   bool lends() const override { return on_one_gpu_; }
   void release() override {
     for (auto& [socket, mapped_snapshots] : mapped_snapshots_) mapped_snapshots.clear();
   }
 
  protected:
-  void greet(Deadline deadline) override {
+  void read_handshakes(Deadline deadline) override {
     for (Socket& socket : sockets()) {
       on_one_gpu_ &= socket.receive_value<GpuUuid>(deadline) == gpu_uuid(device_);
       gpu::map(device_, 1, socket.receive_descriptor(deadline));
       mapped_snapshots_.try_emplace(&socket);
     }
-    // A trainer that starts again needs the memory that the mappings would keep.
+    // A restarted trainer needs the GPU memory that these mappings would keep allocated.
     watcher_ = std::jthread([this] {
       sockets().front().await_closing();
       release();
     });
   }
 
-  std::shared_ptr<MappedSnapshot> borrow(Socket& socket, Deadline deadline) override {
+  std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& socket, Deadline deadline) override {
     const auto map = [&](const Fd& file, int64_t size) { return gpu::map(device_, size, file); };
     MappedSnapshots& mapped_snapshots = mapped_snapshots_.at(&socket);
-    std::shared_ptr<MappedSnapshot> mapped = mapped_snapshots.borrow(socket, map, deadline);
+    std::shared_ptr<MappedSnapshot> mapped =
+        mapped_snapshots.receive_snapshot(socket, map, deadline);
     if (!connected()) mapped_snapshots.clear();  // the watcher may have ended already
     return mapped;
   }
 
-  void take(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped, const Chunk& chunk,
-            Sink& sink, Deadline /*deadline*/) override {
+  void receive_chunk(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped,
+                     const Chunk& chunk, Sink& sink, Deadline /*deadline*/) override {
     if (!sink.adopt(chunk, mapped)) sink.copy({&chunk, 1}, mapped->pages, nullptr);
   }
 
@@ -74,7 +78,7 @@ std::unique_ptr<Sender> dial_cuda_ipc(const Endpoint& rank, const std::string& a
                                       Deadline deadline) {
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
-  Fd probe;  // which the engine tries to map
+  Fd probe;  // the engine maps this small allocation to test that IPC works
   gpu::allocate(rank.device.index, 1, &probe);
   socket.send_value(gpu_uuid(rank.device.index), deadline);
   socket.send_descriptor(probe, deadline);

@@ -1,3 +1,4 @@
+// An NCCL communicator whose waits have deadlines, and which is aborted when its peer is lost.
 #pragma once
 
 #include <future>
@@ -7,13 +8,13 @@
 
 namespace weightsync {
 
-/// One link's communicator and its stream, shared with no other link and not with the trainer. One
-/// thread at a time may use it. Destroying it aborts whatever is queued.
+/// The communicator and the stream of one link. Neither is shared with another link or with the
+/// trainer. Only one thread at a time may use it. Destroying it aborts the queued work.
 ///
-/// NCCL's kernel waits for its peer forever. A CUDA call that waits for that kernel, such as
-/// torch's first launch of another, blocks the calls of all other threads. So a watchdog that makes
-/// none aborts the communicator, once `is_connected` is false or queued work has passed its
-/// deadline.
+/// An NCCL kernel waits for its peer forever. A CUDA call that waits for that kernel, such as
+/// torch's first launch of another kernel, blocks the CUDA calls of all other threads. So a
+/// watchdog thread, which makes no CUDA calls, aborts the communicator once `is_connected` returns
+/// false or queued work has passed its deadline. After that, every call throws.
 class Communicator {
  public:
   using Transfer = gpu::nccl::Transfer;
@@ -23,10 +24,10 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  /// All ranks call it together. For peers that are not ours, and have a first transfer of their
-  /// own.
+  /// Initialises the communicator. All ranks call it together. Use it directly only for peers that
+  /// do not run weightsync, and that have a first transfer of their own.
   void join(const gpu::nccl::Id& id, int rank, int size, Deadline deadline);
-  /// Likewise, and each rank then makes a first transfer to rank 0.
+  /// Calls `join`, and then each rank makes a warm-up transfer to rank 0.
   void connect(const gpu::nccl::Id& id, int rank, int size, Deadline deadline);
 
   gpu::Stream& stream() { return stream_; }
@@ -37,10 +38,10 @@ class Communicator {
   void drain(Deadline deadline);
 
  private:
-  class Watched;
+  class SharedState;
 
   gpu::Stream stream_;
-  std::shared_ptr<Watched> watched_;
+  std::shared_ptr<SharedState> state_;
   std::future<void> watchdog_;
 };
 

@@ -10,13 +10,13 @@ std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks, int sende
   constexpr int64_t kLargestSnapshot = int64_t{1} << 40;
   const int64_t largest = kRoundBytes / senders / kAlignment * kAlignment;
   std::map<int64_t, std::vector<Chunk>> cells;
-  int64_t room = kLargestSnapshot * 2;  // tied slots may take the same bytes
+  int64_t bytes_left = kLargestSnapshot * 2;  // tied slots may take the same bytes
   for (const auto& [slot, offset, size, at, gaps] : chunks) {
     if (at < 0 || offset < 0 || size <= 0 || size > kLargestSnapshot - std::max(at, offset) ||
-        size > room || gaps.gap != 0) {
+        size > bytes_left || gaps.gap != 0) {
       throw Error("a chunk lies outside its snapshot");
     }
-    room -= size;
+    bytes_left -= size;
     for (int64_t done = 0; done < size;) {
       const int64_t part = std::min(size - done, largest - (at + done) % largest);
       cells[(at + done) / largest].push_back({slot, offset + done, part, at + done});

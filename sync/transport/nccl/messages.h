@@ -1,21 +1,23 @@
-// NCCL moves long stretches of a snapshot, whatever the tensors in them, so that a model of many
-// small tensors travels as fast as one large one. Both ends cut them by this pure function.
+// Splits a snapshot into NCCL messages. A message is a long byte range that ignores tensor
+// boundaries, so a model of many small tensors travels as fast as one large tensor. Both ends
+// compute the split with the same pure function.
 #pragma once
 
 #include "sync/transport/transport.h"
 
 namespace weightsync {
 
-/// What all senders together have in one of the engine's receives.
+/// The most bytes that the engine receives in one round, from all senders together.
 constexpr int64_t kRoundBytes = 128 << 20;
 
 struct NcclMessage {
   int64_t at = 0;  // in the snapshot; a multiple of 64
   int64_t size = 0;
-  std::vector<Chunk> chunks;  // with `at` counted from the parcel's start
+  std::vector<Chunk> chunks;  // with `at` relative to the start of the message
 };
 
-/// In ascending order, each of at most kRoundBytes / senders. Refuses impossible chunks.
+/// Returns the messages in ascending order, each of at most kRoundBytes / senders bytes. Throws if
+/// a chunk is invalid.
 std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks, int senders);
 
 }  // namespace weightsync

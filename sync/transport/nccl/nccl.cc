@@ -1,5 +1,5 @@
-// The bytes go over a communicator of the link's own. A TCP socket to each rank carries the
-// handshake and the list of chunks, and tells when a peer has gone.
+// The nccl transport. The bytes travel over a communicator that belongs to this link alone. A TCP
+// socket to each rank carries the handshake and the list of chunks, and shows when a peer has gone.
 #include <deque>
 #include <optional>
 
@@ -18,7 +18,8 @@ using Transfer = Communicator::Transfer;
 constexpr size_t kRoundsInFlight = 3;
 constexpr size_t kMostChunks = 1 << 22;
 
-// After a failure, ends the link: the peers learn of it, and the GPU stops waiting for them.
+// Runs `step`. If it fails, closes the link, so that the peers learn of the failure and the GPU
+// stops waiting for them.
 template <typename Link, typename Step>
 void on_link(Link& link, std::optional<Communicator>& communicator, const Step& step) {
   try {
@@ -36,9 +37,9 @@ class NcclSender final : public Sender {
   NcclSender(const Endpoint& rank, Socket socket)
       : rank_(rank),
         socket_(std::move(socket)),
-        // Later, an allocation could have to wait for another link's sends.
-        load_(rank.is_sparse ? gpu::allocate(rank.device.index, batch_bytes(rank.senders))
-                             : nullptr),
+        // Allocate now, because a later allocation could have to wait for another link's sends.
+        pack_buffer_(rank.is_sparse ? gpu::allocate(rank.device.index, batch_bytes(rank.senders))
+                                    : nullptr),
         communicator_(std::in_place, rank.device.index, [this] { return connected(); }) {}
   ~NcclSender() override { abort(); }
 
@@ -49,17 +50,18 @@ class NcclSender final : public Sender {
     });
   }
 
-  // Each group waits, on the GPU, for the part of the capture that it carries.
+  // Each NCCL group waits, on the GPU, for the part of the capture that it carries.
   void start(Shipment shipment, Deadline deadline) override {
     if (!communicator_) throw Error("the connection was closed");
     try {
       communicator_->stream().hold(shipment.snapshot);
       sequence_ = shipment.sequence;
       chunks_ = std::move(shipment.chunks);
-      load_ ? queue_packed(*shipment.snapshot, deadline)
-            : queue_as_they_lie(*shipment.snapshot, deadline);
+      pack_buffer_ ? queue_packed(*shipment.snapshot, deadline)
+                   : queue_in_place(*shipment.snapshot, deadline);
     } catch (...) {
-      abort();  // `finish` waits for the communicator's end, which other links' sends may delay
+      // Leave the communicator for `finish` to destroy, because other links' sends may delay that.
+      abort();
       throw;
     }
   }
@@ -80,8 +82,10 @@ class NcclSender final : public Sender {
   void abort() override { socket_.shut_down(); }
 
  private:
-  void queue_as_they_lie(const Snapshot& snapshot, Deadline deadline) {
-    const auto mark_of = [&](const NcclMessage& p) { return snapshot.mark_for(p.at + p.size); };
+  void queue_in_place(const Snapshot& snapshot, Deadline deadline) {
+    const auto mark_of = [&](const NcclMessage& message) {
+      return snapshot.mark_for(message.at + message.size);
+    };
     const std::vector<NcclMessage> messages = messages_of(chunks_, rank_.senders);
     for (auto next = messages.begin(); next != messages.end();) {
       const gpu::Event* captured = mark_of(*next);
@@ -93,22 +97,23 @@ class NcclSender final : public Sender {
     }
   }
 
-  // The stream keeps each load out of the buffer until the one before has been sent.
+  // Packs the chunks into one buffer, a batch at a time. The stream's order keeps a batch from
+  // overwriting the buffer before the previous batch has been sent.
   void queue_packed(const Snapshot& snapshot, Deadline deadline) {
     Packing packing = packing_of(std::move(chunks_), rank_.senders);
     chunks_ = std::move(packing.chunks);
     gpu::Stream& stream = communicator_->stream();
-    stream.hold(load_);
+    stream.hold(pack_buffer_);
     for (const Packing::PackedBatch& batch : packing.batches) {
       cuda::Batches copies;
       for (const auto& [chunk, at] : batch.copies) {
-        copies.pack(load_->data() + at, snapshot.memory->data() + chunk.at, chunk.offset,
+        copies.pack(pack_buffer_->data() + at, snapshot.memory->data() + chunk.at, chunk.offset,
                     chunk.size, chunk.gaps);
       }
       std::vector<Transfer> group;
       group.reserve(batch.messages.size());
       for (const NcclMessage& message : batch.messages)
-        group.push_back({Transfer::kSend, 0, load_->data() + message.at, message.size});
+        group.push_back({Transfer::kSend, 0, pack_buffer_->data() + message.at, message.size});
       if (const gpu::Event* captured = snapshot.mark_for(batch.end)) stream.wait_for(*captured);
       stream.launch(copies);
       communicator_->queue(group, deadline);
@@ -117,7 +122,7 @@ class NcclSender final : public Sender {
 
   Endpoint rank_;
   Socket socket_;
-  std::shared_ptr<Memory> load_;
+  std::shared_ptr<Memory> pack_buffer_;
   std::optional<Communicator> communicator_;
   uint64_t sequence_ = 0;
   std::vector<Chunk> chunks_;
@@ -158,14 +163,14 @@ class NcclReceiver final : public SocketReceiver {
   void release() override { window_.reset(); }
 
  protected:
-  void greet(Deadline deadline) override {
+  void read_handshakes(Deadline deadline) override {
     std::vector<RankInfo> ranks(sockets().size() + 1, RankInfo::of(0, device_));
     by_rank_.resize(sockets().size());
     for (Socket& socket : sockets()) {
-      const auto one = socket.receive_value<RankInfo>(deadline);
-      if (one.rank < 1 || one.rank > senders()) throw Error("a sender claims an impossible rank");
-      ranks[one.rank] = one;
-      by_rank_[one.rank - 1] = &socket;
+      const auto info = socket.receive_value<RankInfo>(deadline);
+      if (info.rank < 1 || info.rank > senders()) throw Error("a sender claims an impossible rank");
+      ranks[info.rank] = info;
+      by_rank_[info.rank - 1] = &socket;
     }
     require_compatible(ranks);
   }
@@ -183,8 +188,9 @@ class NcclReceiver final : public SocketReceiver {
     throw Error(cat("a sender has more than ", kMostChunks, " chunks"));
   }
 
-  // A round takes the next parcel of every sender into a part of the window, from where the sink
-  // copies it while later rounds arrive.
+  // Each round receives the next message of every sender into one part of `window_`, a ring of
+  // kRoundsInFlight parts. The sink copies from that part while later rounds arrive, and the part
+  // is reused once the copy is done.
   void receive_rounds(const std::vector<std::vector<NcclMessage>>& messages, Sink& sink,
                       Deadline deadline) {
     size_t rounds = 0;

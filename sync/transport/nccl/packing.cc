@@ -3,14 +3,15 @@
 namespace weightsync {
 
 int64_t batch_bytes(int senders) {
-  // Each load takes two launches, and a host that has queued too many waits for the engine.
+  // Batches are large because each takes two launches, and a host that has queued too many launches
+  // blocks until the engine receives.
   return kRoundBytes / std::min(senders, 2);
 }
 
 Packing packing_of(std::vector<Chunk> chunks, int senders) {
   std::ranges::sort(chunks, {}, &Chunk::at);  // the order of the capture
   Packing packing;
-  std::vector<Chunk> numbered;  // by their index, in place of their slot
+  std::vector<Chunk> numbered;  // `slot` holds the index into `chunks`
   int64_t size = 0;
   for (const Chunk& chunk : chunks) {
     const int64_t at = align_up(size) + chunk.offset % kAlignment;

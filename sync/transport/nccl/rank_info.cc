@@ -15,12 +15,12 @@ std::string setting(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-std::string name_of(const RankInfo& one) {
-  return one.rank == 0 ? "the engine" : cat("rank ", one.rank - 1);
+std::string name_of(const RankInfo& info) {
+  return info.rank == 0 ? "the engine" : cat("rank ", info.rank - 1);
 }
 
-std::string version_of(const RankInfo& one) {
-  return gpu::nccl::name_of_version(one.version);
+std::string version_of(const RankInfo& info) {
+  return gpu::nccl::name_of_version(info.version);
 }
 
 }  // namespace
@@ -29,25 +29,25 @@ RankInfo RankInfo::of(int rank, int device) {
   RankInfo own{rank, gpu::nccl::version()};
   own.may_share_gpu = static_cast<int32_t>(own.version >= kFirstToShareGpus &&
                                            setting("NCCL_MULTI_RANK_GPU_ENABLE") == "1");
-  const std::string card =
+  const std::string gpu_hash =
       Hasher().add(gpu::driver::gpu_uuid(device)).add(setting("NCCL_HOSTID")).hex();
-  card.copy(own.card.data(), own.card.size());
+  gpu_hash.copy(own.gpu_hash.data(), own.gpu_hash.size());
   return own;
 }
 
 void require_compatible(std::span<const RankInfo> ranks) {
   std::map<std::array<char, 32>, const RankInfo*> by_gpu;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    const RankInfo& one = ranks[rank];
-    if (one.rank != static_cast<int32_t>(rank)) throw Error("two senders claim one rank");
-    if (one.version != ranks[0].version) {
-      throw Error(cat(name_of(one), " has NCCL ", version_of(one), " and the engine ",
+    const RankInfo& info = ranks[rank];
+    if (info.rank != static_cast<int32_t>(rank)) throw Error("two senders claim one rank");
+    if (info.version != ranks[0].version) {
+      throw Error(cat(name_of(info), " has NCCL ", version_of(info), " and the engine ",
                       version_of(ranks[0]), ", and NCCL works only between equal versions. ",
                       "Install one version on both sides"));
     }
-    const auto [first, is_new] = by_gpu.try_emplace(one.card, &one);
-    if (!is_new && (one.may_share_gpu == 0 || first->second->may_share_gpu == 0)) {
-      throw Error(cat(name_of(one), " and ", name_of(*first->second),
+    const auto [first, is_new] = by_gpu.try_emplace(info.gpu_hash, &info);
+    if (!is_new && (info.may_share_gpu == 0 || first->second->may_share_gpu == 0)) {
+      throw Error(cat(name_of(info), " and ", name_of(*first->second),
                       " are on one card, which NCCL refuses. Use cuda_ipc"));
     }
   }

@@ -1,4 +1,5 @@
-// The engine gets the snapshot's descriptor and maps it. Frames only say where each chunk lies.
+// The shm transport. The engine gets the snapshot's file descriptor and maps it. The frames only
+// say where each chunk lies.
 #include <cstring>
 
 #include "sync/transport/framed.h"
@@ -21,12 +22,12 @@ class ShmReceiver final : public FramedReceiver {
   void release() override { mapped_snapshots_.clear(); }
 
  protected:
-  std::shared_ptr<MappedSnapshot> borrow(Socket& socket, Deadline deadline) override {
-    return mapped_snapshots_.borrow(socket, map_sealed, deadline);
+  std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& socket, Deadline deadline) override {
+    return mapped_snapshots_.receive_snapshot(socket, map_sealed, deadline);
   }
 
-  void take(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped, const Chunk& chunk,
-            Sink& sink, Deadline /*deadline*/) override {
+  void receive_chunk(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped,
+                     const Chunk& chunk, Sink& sink, Deadline /*deadline*/) override {
     if (sink.adopt(chunk, mapped)) return;
     std::byte* to = sink.claim(chunk);
     const std::byte* from = mapped->pages->data() + chunk.at;
@@ -47,7 +48,7 @@ std::unique_ptr<TransportReceiver> listen_shm(const Endpoint& engine) {
 
 std::unique_ptr<Sender> dial_shm(const Endpoint& rank, const std::string& address,
                                  Deadline deadline) {
-  create_memory_file(1);  // a sandbox may forbid it
+  create_memory_file(1);  // fails early if a sandbox forbids memfd
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
   return std::make_unique<FramedSender>(std::move(socket), kLargestClaim, true);

@@ -1,18 +1,19 @@
-// Each rank sends its own pieces, and the engine reads them straight into their destination.
+// The tcp transport. Each rank sends its own shards, and the engine reads them straight into their
+// destination.
 #include "sync/transport/framed.h"
 
 namespace weightsync {
 namespace {
 
-constexpr int64_t kLargestChunk = 512 << 10;  // still in L2 when it is hashed
+constexpr int64_t kLargestChunk = 512 << 10;  // so that a chunk is still in L2 when it is hashed
 
 class TcpReceiver final : public FramedReceiver {
  public:
   using FramedReceiver::FramedReceiver;
 
  protected:
-  void take(Socket& socket, const std::shared_ptr<MappedSnapshot>& /*mapped*/, const Chunk& chunk,
-            Sink& sink, Deadline deadline) override {
+  void receive_chunk(Socket& socket, const std::shared_ptr<MappedSnapshot>& /*mapped*/,
+                     const Chunk& chunk, Sink& sink, Deadline deadline) override {
     socket.receive({sink.claim(chunk), static_cast<size_t>(chunk.size)}, deadline);
     sink.landed(chunk);
   }
