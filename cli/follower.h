@@ -59,8 +59,8 @@ class Follower {
   Deadline retry_at_;
 
   mutable std::mutex mutex_;
-  std::optional<int64_t>
-      awaited_step_;  // the step of a checkpoint that is newer than what is served
+  /// The step of a checkpoint that is newer than what is served.
+  std::optional<int64_t> awaited_step_;
   std::string error_;
 };
 
