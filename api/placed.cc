@@ -31,17 +31,17 @@ Placed::Placed(const std::vector<Slot>& slots) {
     const auto [begin, end] = by_address.equal_range(slot.address);
     const auto tied = std::find_if(begin, end, [&](const auto& entry) {
       const size_t i = entry.second;
-      return views[i] == view && holdings.regions[i] == region &&
-             holdings.tensors[i].shape == slot.shape;
+      return views[i] == view && slot_regions.regions[i] == region &&
+             slot_regions.tensors[i].shape == slot.shape;
     });
     positions.push_back(tied != end ? tied->second : views.size());
     if (tied != end) {
-      holdings.tensors[tied->second].names.push_back(slot.name);
+      slot_regions.tensors[tied->second].names.push_back(slot.name);
       continue;
     }
     if (view.count() > 0) by_address.emplace(slot.address, views.size());
-    holdings.tensors.push_back({{slot.name}, slot.shape, view.dtype, Role::kUnknown});
-    holdings.regions.push_back(region);
+    slot_regions.tensors.push_back({{slot.name}, slot.shape, view.dtype, Role::kUnknown});
+    slot_regions.regions.push_back(region);
     views.push_back(view);
   }
 }

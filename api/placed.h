@@ -11,7 +11,7 @@ namespace weightsync {
 struct Placed {
   explicit Placed(const std::vector<Slot>& slots);
 
-  server_side::SlotRegions holdings;
+  server_side::SlotRegions slot_regions;
   std::vector<TensorView> views;
   std::vector<size_t> positions;  // for each given slot, its index in the two members above
 };

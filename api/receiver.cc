@@ -7,9 +7,9 @@ namespace {
 
 server_side::EngineModel declare(const std::vector<Slot>& slots) {
   const Placed placed(slots);
-  return {.holdings = placed.holdings,
-          .host = {.locate = [views = placed.views] { return views; }},
-          .is_by_hand = true};
+  return {.slot_regions = placed.slot_regions,
+          .hooks = {.locate = [views = placed.views] { return views; }},
+          .is_user_placed = true};
 }
 
 std::optional<int64_t> step_of(const std::optional<Version>& version) {

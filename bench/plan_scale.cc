@@ -61,10 +61,10 @@ struct Workload {
 
 int64_t load_of(const Model& model, const SharedSchema& schema, const ShardAssignment& assignment,
                 const PlannedEngine& engine, int rank) {
-  const CapturePlan order = plan_for_snapshot(model, schema, assignment, rank, false);
+  const CapturePlan capture_plan = plan_for_snapshot(model, schema, assignment, rank, false);
   int64_t bytes = 0;
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
-    for (const Chunk& chunk : chunks_for(engine, worker, order.pieces)) bytes += chunk.size;
+    for (const Chunk& chunk : chunks_for(engine, worker, capture_plan.outputs)) bytes += chunk.size;
   }
   return bytes;
 }

@@ -33,7 +33,7 @@ Findings check_stock_engine(const EngineApi& http, const EngineIdentity& identit
          R"(Install weightsync beside vLLM, and start that with --weight-transfer-config '{"backend": "weightsync"}')"});
   }
   found.push_back(run_check("nccl", Finding::kMissing, "", [&] {
-    server->packing();
+    server->broadcast_alignment();
     return "it is set to take broadcasts from a trainer on a GPU";
   }));
   const bool has_another_way = found.back().verdict == Finding::kWorks;

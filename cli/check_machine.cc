@@ -85,7 +85,7 @@ Finding check_packages(const std::vector<Path>& folders) {
 void check_gpu(const std::vector<Path>& folders, Machine& machine) {
   try {
     gpu::driver::require();
-    const auto [free, total] = gpu::driver::room(0);
+    const auto [free, total] = gpu::driver::memory_info(0);
     machine.findings.push_back({"CUDA", Finding::kWorks,
                                 cat("cuda:0 has ", free >> 20, " of ", total >> 20, " MiB free")});
   } catch (const Error& error) {

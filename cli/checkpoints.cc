@@ -14,42 +14,42 @@ namespace {
 namespace fs = std::filesystem;
 using trainer_side::CheckpointDir;
 
-int64_t bytes_of(const CheckpointMetadata& record) {
+int64_t bytes_of(const CheckpointMetadata& metadata) {
   int64_t total = 0;
-  for (const auto& [name, checksum] : record.files) total += checksum.bytes;
+  for (const auto& [name, checksum] : metadata.files) total += checksum.bytes;
   return total;
 }
 
 std::string damage_of(const FolderEntry& listed, bool hashes) {
-  if (!listed.record) return listed.fault;
+  if (!listed.metadata) return listed.fault;
   if (!hashes) return "";
   const Progress progress("Hashing " + listed.name);
-  const auto found = damage_in(listed.path, *listed.record);
+  const auto found = damage_in(listed.path, *listed.metadata);
   return found.empty() ? "" : found.front().text;
 }
 
 Json json_of(const FolderEntry& listed, const std::string& damage) {
-  Json json = listed.record ? listed.record->summary() : Json::object();
+  Json json = listed.metadata ? listed.metadata->summary() : Json::object();
   json["name"] = listed.name;
   json["path"] = listed.path.string();
-  json["resumable"] = listed.record && listed.record->can_resume();
-  json["bytes"] = listed.record ? Json(bytes_of(*listed.record)) : Json();
+  json["resumable"] = listed.metadata && listed.metadata->can_resume();
+  json["bytes"] = listed.metadata ? Json(bytes_of(*listed.metadata)) : Json();
   json["damage"] = damage.empty() ? Json() : Json(damage);
   return json;
 }
 
-std::string line_of(const CheckpointMetadata& record) {
-  const std::time_t seconds = record.time / 1000;
+std::string line_of(const CheckpointMetadata& metadata) {
+  const std::time_t seconds = metadata.time / 1000;
   std::tm local{};
   localtime_r(&seconds, &local);
-  std::string holds = record.exported == "none" ? "" : record.exported;
-  if (record.can_resume()) holds += holds.empty() ? "resume state" : ", resume state";
+  std::string holds = metadata.exported == "none" ? "" : metadata.exported;
+  if (metadata.can_resume()) holds += holds.empty() ? "resume state" : ", resume state";
   std::string line =
-      cat("step ", std::left, std::setw(8), record.step, std::put_time(&local, "%F %R"), std::right,
-          std::setw(10), std::fixed, std::setprecision(1),
-          static_cast<double>(bytes_of(record)) / 1e6, " MB  ", holds);
-  if (record.epoch) line += cat("  epoch=", *record.epoch);
-  for (const auto& [metric, value] : record.metrics) line += cat("  ", metric, "=", value);
+      cat("step ", std::left, std::setw(8), metadata.step, std::put_time(&local, "%F %R"),
+          std::right, std::setw(10), std::fixed, std::setprecision(1),
+          static_cast<double>(bytes_of(metadata)) / 1e6, " MB  ", holds);
+  if (metadata.epoch) line += cat("  epoch=", *metadata.epoch);
+  for (const auto& [metric, value] : metadata.metrics) line += cat("  ", metric, "=", value);
   return line;
 }
 
@@ -65,7 +65,7 @@ int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& argume
     if (arguments.as_json) continue;
     std::cout << printable(cat(
                      std::left, std::setw(static_cast<int>(width) + 2), each.name,
-                     each.record ? line_of(*each.record) + "  " : "",
+                     each.metadata ? line_of(*each.metadata) + "  " : "",
                      damage.empty() ? (arguments.verify ? "intact" : "") : "damaged: " + damage))
               << '\n';
   }
@@ -90,7 +90,7 @@ bool prune(const CheckpointsArguments& arguments) {
   if (checkpoint_dir && has_latest)
     checkpoint_dir->point_latest_to(newest->name);  // a crash may have left the link out of date
   const auto has_metric = [&](const FolderEntry& each) {
-    return each.record && each.record->metrics.contains(retention.metric);
+    return each.metadata && each.metadata->metrics.contains(retention.metric);
   };
   if (retention.best > 0 && std::ranges::none_of(all, has_metric))
     throw Error(cat("no checkpoint has the metric ", retention.metric, ", so nothing was deleted"));
@@ -110,27 +110,27 @@ bool prune(const CheckpointsArguments& arguments) {
 
 // An edited file is copied as it is, with the original metadata, so the copy also shows as edited.
 void copy(const FolderEntry& source, CheckpointDir& checkpoint_dir, Disk& disk) {
-  const CheckpointMetadata record = CheckpointMetadata::read(source.path);
+  const CheckpointMetadata metadata = CheckpointMetadata::read(source.path);
   const Path place = checkpoint_dir.folder() / source.name;
   if (fs::exists(place)) {
-    const FolderEntry found = look_at(place);
-    if (found.record && found.record->files == record.files && damage_of(found, true).empty())
+    const FolderEntry found = read_entry(place);
+    if (found.metadata && found.metadata->files == metadata.files && damage_of(found, true).empty())
       return;
     throw Error(cat(place.string(), " already exists, and is not the same. Move it away"));
   }
   const Progress progress("Copying " + source.name);
   const Path draft = checkpoint_dir.begin(source.name);
   try {
-    for (const auto& [name, checksum] : record.files) {
+    for (const auto& [name, checksum] : metadata.files) {
       disk.make_folders((draft / name).parent_path());
       if (!fs::exists(source.path / name)) continue;
       const auto file = File(source.path / name, File::kRead).map();
       disk.write_new_file(draft / name, {reinterpret_cast<const char*>(file->data()),
                                          static_cast<size_t>(file->size())});
     }
-    if (const std::string damage = vital_damage_in(draft, record); !damage.empty())
+    if (const std::string damage = vital_damage_in(draft, metadata); !damage.empty())
       throw Error(cat("the copy of ", source.name, " is damaged: ", damage));
-    checkpoint_dir.complete(draft, record, source.name);
+    checkpoint_dir.complete(draft, metadata, source.name);
   } catch (...) {
     disk.remove_tree(draft);
     throw;
@@ -141,9 +141,9 @@ int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments&
   Disk disk;
   std::optional<CheckpointDir> checkpoint_dir;
   for (auto each = all.rbegin(); each != all.rend(); ++each) {
-    if (checkpoint_dir && !(each->record && each->record->can_resume())) continue;
+    if (checkpoint_dir && !(each->metadata && each->metadata->can_resume())) continue;
     const std::string damage =
-        each->record ? vital_damage_in(each->path, *each->record) : each->fault;
+        each->metadata ? vital_damage_in(each->path, *each->metadata) : each->fault;
     if (!damage.empty()) {
       std::cerr << printable(cat("weightsync: passing over ", each->name, ": ", damage)) << '\n';
       continue;
@@ -151,7 +151,7 @@ int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments&
     if (!checkpoint_dir) checkpoint_dir.emplace(arguments.copy_to, disk).recover();
     copy(*each, *checkpoint_dir, disk);
     std::cout << printable((checkpoint_dir->folder() / each->name).string()) << '\n';
-    if (each->record->can_resume()) break;
+    if (each->metadata->can_resume()) break;
   }
   if (!checkpoint_dir) throw Error(cat(arguments.folder, " holds no intact checkpoint"));
   checkpoint_dir->clear_copy_at_latest();
@@ -169,8 +169,8 @@ int checkpoints(const CheckpointsArguments& arguments) {
     throw Error(cat(arguments.folder, " is one checkpoint. Name the folder that it is in"));
   const int status = arguments.prune && !prune(arguments) ? 1 : 0;
   if (arguments.dry_run) return 0;
-  const auto all =
-      is_single_checkpoint ? std::vector{look_at(fs::canonical(folder))} : list_checkpoints(folder);
+  const auto all = is_single_checkpoint ? std::vector{read_entry(fs::canonical(folder))}
+                                        : list_checkpoints(folder);
   return status | (arguments.copy_to.empty() ? list(all, arguments) : copy_newest(all, arguments));
 }
 

@@ -51,14 +51,14 @@ bool is_outdated(const std::string& version_id, const Json& relay) {
 // Returns whether serving a checkpoint that existed before the relay started would undo what the
 // engine serves. Nothing shows whether it was saved before the engine got its version, so the steps
 // decide.
-bool would_roll_back(const CheckpointMetadata& record, const Json& engine) {
+bool would_roll_back(const CheckpointMetadata& metadata, const Json& engine) {
   const Json& rolled_back = engine.at("rolled_back");
-  if (!rolled_back.is_null() && rolled_back.at("version") == record.step) return true;
+  if (!rolled_back.is_null() && rolled_back.at("version") == metadata.step) return true;
   if (engine.at("version").is_null()) return false;
-  if (is_by_fenced_trainer(record.version_id, engine)) return true;
-  if (engine["version"] != record.step) return engine["version"] > record.step;
+  if (is_by_fenced_trainer(metadata.version_id, engine)) return true;
+  if (engine["version"] != metadata.step) return engine["version"] > metadata.step;
   const bool was_pushed = engine.at("order").at("overrides") > 0;  // perhaps in another dtype
-  return !was_pushed && !is_same_version(engine, record.step, record.version_id);
+  return !was_pushed && !is_same_version(engine, metadata.step, metadata.version_id);
 }
 
 }  // namespace
@@ -80,8 +80,8 @@ void Follower::list() {
   const FolderEntry* newest = newest_of(listed_);
   for (const Json& engine : std::exchange(engines_at_start_, {})) {
     for (const FolderEntry& each : listed_) {
-      if (!each.record || handled_.contains(each.record->version_id) ||
-          !would_roll_back(*each.record, engine))
+      if (!each.metadata || handled_.contains(each.metadata->version_id) ||
+          !would_roll_back(*each.metadata, engine))
         continue;
       mark_handled(each);
       if (&each != newest) continue;
@@ -102,23 +102,23 @@ void Follower::start(const std::vector<Json>& engines) {
 
 void Follower::mark_handled(const FolderEntry& checkpoint) {
   for (const FolderEntry& each : listed_) {
-    if (each.record) {
-      handled_.insert(each.record->version_id);
-      failed_reads_.erase(each.record->version_id);
+    if (each.metadata) {
+      handled_.insert(each.metadata->version_id);
+      failed_reads_.erase(each.metadata->version_id);
     }
     if (&each == &checkpoint) return;
   }
 }
 
 std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay) {
-  const std::string& id = checkpoint.record->version_id;
+  const std::string& id = checkpoint.metadata->version_id;
   const auto is_wanted = [&] { return !is_outdated(id, relay("", nullptr, after(timeout_))); };
   if (!is_wanted()) return "";
   const std::string files = sizes_and_times_in(checkpoint.path);
   FailedRead& last = failed_reads_[id];
   if (last.files != files) last = {.files = files};
   if (Clock::now() < last.next_read) return last.cause;
-  if (const std::lock_guard lock(mutex_); !awaited_step_) awaited_step_ = checkpoint.record->step;
+  if (const std::lock_guard lock(mutex_); !awaited_step_) awaited_step_ = checkpoint.metadata->step;
   std::optional<Source> source;
   try {
     source = source_in(checkpoint.path);
@@ -145,20 +145,20 @@ std::string Follower::serve_newest(const Control& relay) {
   list();
   auto newest_metadata_time = std::filesystem::file_time_type::min();
   for (const FolderEntry& each : listed_) {
-    if (each.record) newest_metadata_time = std::max(newest_metadata_time, each.written);
+    if (each.metadata) newest_metadata_time = std::max(newest_metadata_time, each.written);
   }
   const auto holds_a_model = [](const FolderEntry& each) {
-    return each.record && each.record->exported == "model";
+    return each.metadata && each.metadata->exported == "model";
   };
   std::string first_failure;
   for (const FolderEntry& each : std::views::reverse(listed_)) {
     std::string failure;
     // Without metadata it has no position in the order, so its time shows whether it is new.
-    if (!each.record) {
+    if (!each.metadata) {
       std::error_code gone;
       if (std::filesystem::last_write_time(each.path, gone) >= newest_metadata_time)
         failure = each.fault;
-    } else if (handled_.contains(each.record->version_id)) {
+    } else if (handled_.contains(each.metadata->version_id)) {
       break;
     } else if (holds_a_model(each)) {
       failure = serve(each, relay);
@@ -184,9 +184,9 @@ void Follower::poll(const Control& relay) {
   }
   std::optional<int64_t> awaited;
   for (const FolderEntry& each : listed_) {
-    if (each.record && each.record->exported == "model" &&
-        !handled_.contains(each.record->version_id))
-      awaited = each.record->step;
+    if (each.metadata && each.metadata->exported == "model" &&
+        !handled_.contains(each.metadata->version_id))
+      awaited = each.metadata->step;
   }
   report(awaited, failure);
 }

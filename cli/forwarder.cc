@@ -62,16 +62,16 @@ std::shared_ptr<Captured> as_captured(Manifest tensors, const SharedConfig& conf
   for (const size_t i : notes.at("kept")) tensors.at(i).is_kept = true;
   const auto schema =
       std::make_shared<VersionSchema>(VersionSchema{.hash = manifest_hash(tensors)});
-  const auto order = std::make_shared<CapturePlan>(CapturePlan{schema});
+  const auto plan = std::make_shared<CapturePlan>(CapturePlan{schema});
   for (size_t i = 0; i < tensors.size(); ++i) {
-    std::vector<OutputRange>& pieces = order->pieces.emplace_back();
+    std::vector<OutputRange>& outputs = plan->outputs.emplace_back();
     if (!tensors[i].is_kept && tensors[i].count() > 0)
-      pieces.push_back({.tensor = i, .length = tensors[i].count(), .at = buffer.offsets[i]});
+      outputs.push_back({.tensor = i, .length = tensors[i].count(), .at = buffer.offsets[i]});
   }
   schema->manifest = std::move(tensors);
   schema->config = config;
   return std::make_shared<Captured>(Captured{
-      .order = order, .verdict = ready(notes.at("digests").get<std::vector<std::string>>())});
+      .plan = plan, .pending_digests = ready(notes.at("digests").get<std::vector<std::string>>())});
 }
 
 }  // namespace
@@ -104,7 +104,7 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
   };
   const auto monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
       .urls = urls_, .token = access.token, .timeout = access.timeout, .on_order = on_order});
-  monitor->know(engines);
+  monitor->reuse_controls(engines);
   fleet_.emplace(std::move(engines), Fleet::Options{.transport = "auto",
                                                     .credentials = own_credentials_,
                                                     .requirement = requirement,
@@ -136,15 +136,16 @@ void Forwarder::pass_on_leave(const std::string& incarnation) const {
 }
 
 server_side::EngineModel Forwarder::declared() {
-  server_side::EngineModel declared{.holdings = {tensors_}, .rules = rules_, .config = config_};
-  for (const TensorInfo& info : tensors_) declared.holdings.regions.push_back(whole_of(info.shape));
-  declared.host.loader = {
+  server_side::EngineModel declared{.slot_regions = {tensors_}, .rules = rules_, .config = config_};
+  for (const TensorInfo& info : tensors_)
+    declared.slot_regions.regions.push_back(whole_of(info.shape));
+  declared.hooks.loader = {
       .stage = [this](const Manifest& /*tensors*/, const WeightBuffer& buffer,
                       const Json& notes) { stage(buffer, notes); },
       .pause = [](InFlight /*in_flight*/, Deadline /*deadline*/) {},
       .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
       .end = [this] { end(); },
-      .room = [this](const Manifest& tensors) { return allocate_buffer(tensors); }};
+      .allocate_buffer = [this](const Manifest& tensors) { return allocate_buffer(tensors); }};
   return declared;
 }
 
@@ -200,7 +201,7 @@ void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
   // The engines may have the version already, so the relay's own catch-up decides who gets it.
   if (credentials.catches_up) return;
 
-  fleet_->connect(single_rank_, plan_request_for(captured->order->schema, Device()),
+  fleet_->connect(single_rank_, plan_request_for(captured->plan->schema, Device()),
                   seconds_until(deadline) / 2);
   transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline));
   transaction_->start(pooled());

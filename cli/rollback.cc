@@ -29,8 +29,8 @@ struct RollbackTarget {
 std::optional<Path> checkpoint_of(const Json& version, const std::string& from) {
   if (from.empty()) return std::nullopt;
   for (const FolderEntry& each : list_checkpoints(from)) {
-    if (each.record && each.record->exported == "model" &&
-        is_same_version(version, each.record->step, each.record->version_id)) {
+    if (each.metadata && each.metadata->exported == "model" &&
+        is_same_version(version, each.metadata->step, each.metadata->version_id)) {
       return each.path;
     }
   }

@@ -118,23 +118,24 @@ std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& f
 
 Source source_in(const Path& folder) {
   const auto files = std::make_shared<CheckpointFolder>(folder);
-  const std::optional<CheckpointMetadata>& record = files->record;
-  if (record && record->exported != "model") {
-    throw Error(
-        Error::kCheckpoint,
-        cat(folder.string(),
-            record->exported == "adapter"
-                ? " holds an adapter, not a whole model. Push its base, with --adapter"
-                : " was saved with export=\"" + record->exported + "\", and holds no whole model"));
+  const std::optional<CheckpointMetadata>& metadata = files->metadata;
+  if (metadata && metadata->exported != "model") {
+    throw Error(Error::kCheckpoint,
+                cat(folder.string(),
+                    metadata->exported == "adapter"
+                        ? " holds an adapter, not a whole model. Push its base, with --adapter"
+                        : " was saved with export=\"" + metadata->exported +
+                              "\", and holds no whole model"));
   }
   const std::vector<std::string> damage =
-      record ? files->damage(digests_in(*files, folder)) : std::vector<std::string>();
+      metadata ? files->damage(digests_in(*files, folder)) : std::vector<std::string>();
   if (!damage.empty()) {
     throw Error(Error::kCheckpoint,
                 cat(folder.string(), " is damaged, and was not pushed: ", damage.front(),
                     ". `weightsync verify` lists every such tensor"));
   }
-  return {record ? record->step : 0, files->tensors, files->views, files, config_in(folder), true};
+  return {
+      metadata ? metadata->step : 0, files->tensors, files->views, files, config_in(folder), true};
 }
 
 Source source_at(const Address& peer, const Access& access) {

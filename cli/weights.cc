@@ -14,8 +14,8 @@ namespace {
 
 // A checkpoint with no exported weights is compared file by file. Two such checkpoints are equal
 // only if the same ranks saved the same tensors.
-Weights with_files_as_tensors(Weights weights, const CheckpointMetadata& record) {
-  for (const auto& [name, checksum] : record.files) {
+Weights with_files_as_tensors(Weights weights, const CheckpointMetadata& metadata) {
+  for (const auto& [name, checksum] : metadata.files) {
     if (checksum.tensors.empty()) continue;
     weights.tensors.push_back({{name}, {checksum.bytes}, DType::kU8});
     weights.digests.push_back(checksum.tensors);
@@ -30,11 +30,11 @@ Weights hash_folder(const std::string& path) {
     weights.damage.push_back(cat(kMetadataFile, " is missing"));
   } else if (is_a_checkpoint(path)) {
     const Progress progress("Checking the files of " + path);
-    const CheckpointMetadata record = CheckpointMetadata::read(path);
-    weights.step = record.step;
-    for (const Damage& damage : damage_in(path, record, {.with_exported_tensors = false}))
+    const CheckpointMetadata metadata = CheckpointMetadata::read(path);
+    weights.step = metadata.step;
+    for (const Damage& damage : damage_in(path, metadata, {.with_exported_tensors = false}))
       weights.damage.push_back(damage.text);
-    if (record.exported == "none") return with_files_as_tensors(std::move(weights), record);
+    if (metadata.exported == "none") return with_files_as_tensors(std::move(weights), metadata);
   }
   try {
     const auto folder = std::make_shared<CheckpointFolder>(path);

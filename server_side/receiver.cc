@@ -44,10 +44,10 @@ void require_same_options(const std::vector<Json>& workers) {
 }
 
 SlotRegions slot_regions_in(const Json& worker) {
-  SlotRegions holdings{worker.at("tensors")};
+  SlotRegions slot_regions{worker.at("tensors")};
   for (const Json& region : worker.at("regions"))
-    holdings.regions.push_back({region.at(0), region.at(1)});
-  return holdings;
+    slot_regions.regions.push_back({region.at(0), region.at(1)});
+  return slot_regions;
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOp
         require_seconds("swap_timeout", swap_timeout_);
         if (server_options.listens) listen_policy.emplace(options);
         EngineModel declared = declare();
-        declared.host.on_commit = options.on_commit;
+        declared.hooks.on_commit = options.on_commit;
         coordinator_options.rules = declared.rules;
         coordinator_options.config = declared.config;
         return start_worker(declared, options, listen_policy);
@@ -93,7 +93,7 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
                       .data_host = listen_policy ? listen_policy->numeric_host() : "127.0.0.1",
                       .data_port = data_port_of(options, listen_policy.has_value()),
                       .certificate = listen_policy ? listen_policy->certificate() : nullptr});
-  Json info{{"tensors", declared.holdings.tensors},
+  Json info{{"tensors", declared.slot_regions.tensors},
             {"regions", Json::array()},
             {"options",
              {{"protocol", kProtocolVersion},
@@ -101,7 +101,7 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
               {"swap", name_of(swap)},
               {"loader", worker_->has_loader()},
               {"manual_commit", is_manual_}}}};
-  for (const auto& [offsets, extents] : declared.holdings.regions)
+  for (const auto& [offsets, extents] : declared.slot_regions.regions)
     info["regions"].push_back(Json::array({offsets, extents}));
   if (rank_ == 0) return info;
   const std::string key = random_key();
@@ -114,15 +114,15 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
 
 void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::Options options) {
   require_same_options(workers);
-  std::vector<SlotRegions> holdings;
+  std::vector<SlotRegions> slot_regions;
   std::vector<Control> others;
   for (const Json& worker : workers) {
-    holdings.push_back(slot_regions_in(worker));
-    if (holdings.size() == 1) continue;
+    slot_regions.push_back(slot_regions_in(worker));
+    if (slot_regions.size() == 1) continue;
     others.push_back(http_control({"127.0.0.1", worker.at("port")},
                                   Token::from(worker.at("key").get<std::string>())));
   }
-  auto [tensors, layout] = lay_out(holdings);
+  auto [tensors, layout] = lay_out(slot_regions);
   if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
   options.declared = std::make_shared<Catalog>(Catalog{std::move(tensors), std::move(layout)});
   coordinator_ =

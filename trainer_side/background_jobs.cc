@@ -17,7 +17,7 @@ void BackgroundJobs::connect(Group& group) {
 BackgroundJobs::Job BackgroundJobs::identify(const std::shared_ptr<Update>& update,
                                              const Version& label, Captures captures,
                                              bool is_last) {
-  const bool is_early = !captures.judges.empty();
+  const bool is_early = !captures.digest_checks.empty();
   const bool ends_serving = is_early && is_last;
   if (ends_serving) {
     pending_.push_back({update, Update::kServing});
@@ -29,8 +29,8 @@ BackgroundJobs::Job BackgroundJobs::identify(const std::shared_ptr<Update>& upda
                deadline = after(timeout_)]() mutable {
     std::optional<Error> refusal;
     {
-      const auto [sent, saved, judges] = std::move(leases);
-      for (const auto& judge : judges) judge(deadline);
+      const auto [sent, saved, digest_checks] = std::move(leases);
+      for (const auto& check : digest_checks) check(deadline);
       for (const auto& captured : {sent.captured, saved.captured}) {
         if (captured && version.digest.empty() && !refusal_of(*captured, version.step))
           version.digest = version_digest(captured->manifest(), captured->digests());
@@ -114,9 +114,9 @@ double BackgroundJobs::timeout_for_saving(const Captured* captured,
   return timeout_ + kLongestStall + static_cast<double>(bytes) / kSlowestDisk;
 }
 
-void BackgroundJobs::agree_slowly(const std::function<void()>& step) {
+void BackgroundJobs::run_on_all_with_long_timeout(const std::function<void()>& step) {
   save_group_->set_deadline(after(kLongestUpload));
-  save_group_->agree(step);
+  save_group_->run_on_all(step);
 }
 
 void BackgroundJobs::wait(size_t saves_left, bool for_deliveries) {
@@ -143,7 +143,7 @@ BackgroundJobs::Unreported BackgroundJobs::settle(Group& group, const Progress& 
     const auto has = [&](uint64_t bits) { return (bits >> i & 1) != 0; };
     if (has(all.failed) && !has(all.reported)) {
       const auto failure = failure_of([&] {
-        group.agree([&] {
+        group.run_on_all([&] {
           if (const auto mine = parts[i].update->state(parts[i].part).failure) throw Error(*mine);
         });
       });

@@ -21,7 +21,7 @@ struct Captures {
   CaptureAttempt sent;
   CaptureAttempt saved;
   /// Digest checks that have yet to run, as in SnapshotPool::Capture.
-  std::vector<std::function<void(Deadline)>> judges;
+  std::vector<std::function<void(Deadline)>> digest_checks;
 };
 
 /// Starts the jobs, and keeps their failures until some call has reported them. Every rank makes
@@ -44,7 +44,7 @@ class BackgroundJobs {
 
   /// Collective. Makes the jobs' socket groups. Call it at the start, and again if one has broken.
   void connect(Group& group);
-  bool is_cut_off() const { return delivery_queue_.is_cut_off() || save_group_->broken(); }
+  bool has_lost_ranks() const { return delivery_queue_.has_lost_ranks() || save_group_->broken(); }
 
   /// What the delivery and the save of one version share.
   struct Job {
@@ -65,9 +65,9 @@ class BackgroundJobs {
   /// Returns how long ranks wait for each other in a save. It is long, because a slow disk, unlike
   /// a dead rank, is no reason to give up.
   double timeout_for_saving(const Captured* captured, const ResumeFiles& state) const;
-  /// Collective. As Group::agree, but waits up to a day, so `step` must have its own deadline. No
-  /// save may be running.
-  void agree_slowly(const std::function<void()>& step);
+  /// Collective. As Group::run_on_all, but waits up to a day, so `step` must have its own deadline.
+  /// No save may be running.
+  void run_on_all_with_long_timeout(const std::function<void()>& step);
 
   /// Waits for the jobs, except for the latest `saves_left` saves. Every job has its own deadlines.
   void wait(size_t saves_left, bool for_deliveries = true);

@@ -54,7 +54,7 @@ EngineList list_engines(Group& group, const PublisherOptions& options, GatheredD
   const auto stock = std::make_shared<stock::StockEngines>(
       options.transport, in_flight_named(options.in_flight), options.checkpoints.folder);
   const auto with_engines = [&](const std::function<Json()>& step) {
-    return group.ask([&]() -> Json {
+    return group.broadcast_result([&]() -> Json {
       try {
         return is_rank_zero ? step() : Json();
       } catch (const Error& error) {
@@ -62,7 +62,7 @@ EngineList list_engines(Group& group, const PublisherOptions& options, GatheredD
       }
     });
   };
-  const Json given = group.ask([&]() -> Json {
+  const Json given = group.broadcast_result([&]() -> Json {
     if (!is_rank_zero) return nullptr;
     return {{"urls", distinct_urls(options.list_urls ? options.list_urls() : options.urls)},
             {"can_change", options.list_urls != nullptr}};
@@ -83,7 +83,7 @@ EngineList list_engines(Group& group, const PublisherOptions& options, GatheredD
   if (list.can_change || !list.engines.empty()) {
     list.monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
         urls, options.list_urls, stock_urls, options.token, options.timeout});
-    list.monitor->know(list.engines);
+    list.monitor->reuse_controls(list.engines);
   }
 
   if (!stock_urls.empty()) {

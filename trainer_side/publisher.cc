@@ -33,8 +33,8 @@ void require_same_options(Group& group, const PublisherOptions& options) {
           : *options.delta ? "True"
                            : "False",
           options.run_id.empty() ? "" : ", run_id=", options.run_id);
-  const std::string first = group.ask([&] { return Json(mine); });
-  group.agree([&] {
+  const std::string first = group.broadcast_result([&] { return Json(mine); });
+  group.run_on_all([&] {
     if (mine != first)
       throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
     in_flight_named(options.in_flight);
@@ -85,11 +85,11 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   const ShardAssignment covers_the_model(global.model, global.positions,
                                          ShardAssignment::kSpreadOverRanks);
   require_same_options(*group_, options_);
-  group_->agree([&] {
+  group_->run_on_all([&] {
     if (options_.transport != "folder") transports_from(global.model.device, options_.transport);
   });
   if (options_.checkpoint_encoding.dtype) own_schema(global.model, options_.checkpoint_encoding);
-  incarnation_ = group_->ask([] { return Json(random_key().substr(0, 16)); });
+  incarnation_ = group_->broadcast_result([] { return Json(random_key().substr(0, 16)); });
   const bool has_sinks = std::ranges::max(group_->gather(options_.sinks.size())) > 0;
   if (has_sinks && !options_.snapshot && !global.model.device.is_gpu()) {
     options_.bucket_bytes = std::min(options_.bucket_bytes, kBucketBesideWholeTensors);
@@ -154,14 +154,14 @@ std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
 
 bool Publisher::is_as_last_captured(const Describe& describe) {
   const Captured& version = last_->version;
-  if (!version.order) return true;
+  if (!version.plan) return true;
   const GlobalModel global =
       exchange_call_header(*group_, {.call = CallHeader::kClose}, describe, {}, &model_cache_);
   bool is_same = false;
   if (global.layout_hash != last_->layout_hash) return false;
   failure_of([&] {
     is_same =
-        recast_.buckets.check(global, version.order->schema, Placement::kAnywhere)->digests() ==
+        recast_.buckets.check(global, version.plan->schema, Placement::kAnywhere)->digests() ==
         version.digests();
   });
   return is_same;
@@ -253,7 +253,7 @@ Preview Publisher::preview(const Describe& describe) {
                                      ShardAssignment::kSpreadOverRanks);
     preview.snapshot_bytes =
         plan_for_snapshot(global.model, preview.schema, assignment, group_->rank(), false)
-            .floors.back();
+            .min_offsets.back();
     if (!options_.snapshot || !(has_receivers() || turns_.empty()))
       preview.snapshot_bytes = std::min(preview.snapshot_bytes, options_.bucket_bytes);
   });
@@ -285,7 +285,7 @@ Flags Publisher::flags() {
   flags[kLeased] = main_.snapshots.leased();
   flags[kRecastLeased] = recast_.snapshots.leased();
   if (fleet_->has_lost_a_link()) flags[kLost] |= kLostLink;
-  if (background_.is_cut_off()) flags[kLost] |= kLostGroup;
+  if (background_.has_lost_ranks()) flags[kLost] |= kLostGroup;
   if (catch_up_ && catch_up_->has_ended()) flags[kLost] |= kLostCatchUp;
   if (is_delivering) flags[kLost] |= kDelivering;
   if (fleet_->has_recovered_engine()) flags[kLost] |= kRecoveredEngine;
@@ -298,7 +298,8 @@ void Publisher::mend_fleet(uint64_t faults, const std::vector<std::string>& urls
   if ((faults & kRelisted) != 0) {
     const bool leads = group_->rank() == 0;
     std::vector<Engine> engines;
-    for (const std::string url : group_->ask([&] { return leads ? Json(urls) : Json(); }))
+    for (const std::string url :
+         group_->broadcast_result([&] { return leads ? Json(urls) : Json(); }))
       engines.push_back(engine_at(url, options_.token, leads));
     fleet_->relist(std::move(engines));
   }
@@ -368,7 +369,7 @@ void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& upd
     captures = capture(global, call, delivers, saves_model, *update);
   const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
   LastCall last{header.step, due, update, {}, global.layout_hash};
-  if (seen) last.version = {.order = seen->order, .verdict = seen->verdict};
+  if (seen) last.version = {.plan = seen->plan, .pending_digests = seen->pending_digests};
   GlobalModel exported;
   if (saves && save_args.exported) capture_export(call, exported, captures);
   CaptureAttempt sent = captures.sent;
@@ -445,7 +446,9 @@ void Publisher::close(bool collective) {
     failure = background_.settle(group, progress_in(global.flags)).failure;
   });
   const auto close_saver = [&] { saver_.close(); };
-  note([&] { waits_together ? background_.agree_slowly(close_saver) : close_saver(); });
+  note([&] {
+    waits_together ? background_.run_on_all_with_long_timeout(close_saver) : close_saver();
+  });
   if (failure) throw Error(*failure);
 }
 

@@ -46,7 +46,7 @@ class Publisher {
   struct CaptureTarget {
     CaptureTarget(SocketGroup& socket_group, Capturers& capturers, int64_t bucket_bytes)
         : snapshots(socket_group, capturers),
-          buckets(socket_group, capturers, bucket_bytes, snapshots.judge()) {}
+          buckets(socket_group, capturers, bucket_bytes, snapshots.digest_reducer()) {}
     SnapshotPool snapshots;
     BucketedCapture buckets;
   };

@@ -20,7 +20,7 @@ CaptureAttempt Publisher::attempt(SnapshotPool& pool, const GlobalModel& global,
     pool.count_leases();
     failure = failure_of(capture);
   }
-  if (made.judge) captures.judges.push_back(std::move(made.judge));
+  if (made.finish) captures.digest_checks.push_back(std::move(made.finish));
   return {made.captured, failure};
 }
 
@@ -120,7 +120,7 @@ Json Publisher::notes_on(const VersionSchema& schema) {
   if (!fleet_->has_a_loader() || std::ranges::find(schema.manifest, Role::kAdapter,
                                                    &TensorInfo::role) == schema.manifest.end())
     return notes;
-  notes["adapter"] = group_->ask([&]() -> Json {
+  notes["adapter"] = group_->broadcast_result([&]() -> Json {
     if (group_->rank() != 0) return nullptr;
     Sidecars sidecars = options_.sidecars(schema);
     return {{"config", sidecars.files["adapter_config.json"]}, {"names", sidecars.adapter_names}};
@@ -134,7 +134,7 @@ void Publisher::deliver(const GlobalModel& global, const BackgroundJobs::Job& jo
   const int64_t step = job.label.step;
   Json notes;
   if (!sent.failure) {
-    const auto failure = failure_of([&] { notes = notes_on(*sent.captured->order->schema); });
+    const auto failure = failure_of([&] { notes = notes_on(*sent.captured->plan->schema); });
     if (failure) sent = {nullptr, refused(step, *failure)};
   }
   const std::shared_ptr<const Captured> captured = turns_.empty() ? nullptr : sent.captured;
@@ -144,7 +144,7 @@ void Publisher::deliver(const GlobalModel& global, const BackgroundJobs::Job& jo
   background_.delivery_queue().wait();
   const Version version = job.version.get();
   std::optional<Error> failure = failure_of([&] {
-    capture_group_.agree([&] {
+    capture_group_.run_on_all([&] {
       if (const auto earlier = job.update->state(Update::kServing).failure) throw Error(*earlier);
       if (const auto refusal = failure_of([&] { captured->digests(); }))
         throw refused(step, *refusal);
@@ -168,7 +168,7 @@ void Publisher::start_save(const BackgroundJobs::Job& job, CaptureAttempt saved,
   SaveRequest request;
   if (!saved.failure) {
     if (!save_args.sidecars) save_args.sidecars = options_.sidecars;
-    const VersionSchema* schema = saved.captured ? saved.captured->order->schema.get() : nullptr;
+    const VersionSchema* schema = saved.captured ? saved.captured->plan->schema.get() : nullptr;
     const auto failure =
         failure_of([&] { request = saver_.request_for(*group_, save_args, schema, with_state); });
     if (failure) saved.failure = cannot_save(job.label.step, *failure);

@@ -105,8 +105,8 @@ class Engine {
   std::pair<std::vector<Entry>, Placed> current() const {
     std::vector<Entry> entries = walk(model_);
     Placed placed(slots_of(entries));
-    const Manifest& was = initial_.holdings.tensors;
-    if (!std::ranges::equal(placed.holdings.tensors, was, {}, &TensorInfo::names,
+    const Manifest& was = initial_.slot_regions.tensors;
+    if (!std::ranges::equal(placed.slot_regions.tensors, was, {}, &TensorInfo::names,
                             &TensorInfo::names)) {
       throw Error(
           "the engine's model has gained, lost or untied tensors; create its Receiver again");
@@ -144,19 +144,19 @@ server_side::EngineModel declare(const Model& model, std::optional<SwapMode> cho
   }
   const bool flips = view == nullptr && model.tensors.empty() && model.shards.empty() && is_on_cpu;
   const SwapMode swap = chosen.value_or(flips ? SwapMode::kFlip : SwapMode::kCopy);
-  return {.holdings = engine->initial().holdings,
-          .host = {.locate = [engine] { return in_torch([&] { return engine->locate(); }); },
-                   .prepare =
-                       [engine](const WeightBuffer& buffer) {
-                         return in_torch([&] { return engine->prepare(buffer); });
-                       },
-                   .flip =
-                       [engine](const WeightBuffer& buffer) {
-                         return in_torch([&] { return engine->flip(buffer); });
-                       },
-                   .after_write = [engine] { in_torch([&] { engine->after_write(); }); }},
+  return {.slot_regions = engine->initial().slot_regions,
+          .hooks = {.locate = [engine] { return in_torch([&] { return engine->locate(); }); },
+                    .prepare =
+                        [engine](const WeightBuffer& buffer) {
+                          return in_torch([&] { return engine->prepare(buffer); });
+                        },
+                    .flip =
+                        [engine](const WeightBuffer& buffer) {
+                          return in_torch([&] { return engine->flip(buffer); });
+                        },
+                    .after_write = [engine] { in_torch([&] { engine->after_write(); }); }},
           .swap = swap,
-          .is_by_hand = swap != SwapMode::kFlip};
+          .is_user_placed = swap != SwapMode::kFlip};
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace weightsync::cuda {
 
 /// Like Change, but `word` counts from the start of its tile.
-struct alignas(4) FolderEntry {
+struct alignas(4) ListedChange {
   uint16_t word = 0;
   uint16_t difference = 0;
 };
@@ -34,7 +34,7 @@ struct FindChanges {
   std::byte* out = nullptr;
   int64_t words = 0;
   Listing* listings = nullptr;  // one for each tile
-  FolderEntry* list = nullptr;
+  ListedChange* list = nullptr;
   uint32_t room = 0;            // the list's capacity
   uint64_t* claimed = nullptr;  // entries that all launches claimed; may exceed the capacity
 };
@@ -45,7 +45,7 @@ struct AddChanges {
 
   struct Tile {
     std::byte* words = nullptr;
-    const FolderEntry* first = nullptr;
+    const ListedChange* first = nullptr;
     uint32_t count = 0;
   };
 

@@ -113,7 +113,7 @@ WEIGHTSYNC_DEVICE void run_tile(Block& block, ChangesShared& shared, const FindC
   block.sync();
   block.each([&](int thread) {
     if (shared.first == FindChanges::Listing::kUnlisted || shared.counts[thread] == 0) return;
-    FolderEntry* next = work.list + shared.first;
+    ListedChange* next = work.list + shared.first;
     for (int i = 0; i < thread / kCountGroup; ++i) next += shared.group_counts[i];
     for (int i = thread / kCountGroup * kCountGroup; i < thread; ++i) next += shared.counts[i];
     WEIGHTSYNC_UNROLL
@@ -130,7 +130,7 @@ WEIGHTSYNC_DEVICE void run_tile(Block& block, ChangesShared& /*shared*/, const A
   block.each([&](int thread) {
     const AddChanges::Tile own = work.tiles[tile];
     for (uint32_t i = thread; i < own.count; i += kThreads) {
-      const FolderEntry change = own.first[i];
+      const ListedChange change = own.first[i];
       uint16_t& word = reinterpret_cast<uint16_t*>(own.words)[change.word];
       word = work.is_reversed ? word - change.difference : word + change.difference;
     }

@@ -80,14 +80,14 @@ ResumeFile to_resume_file(const nb::tuple& items) {
 }
 
 std::string text_of(const FolderEntry& listed) {
-  Json json = listed.record ? listed.record->summary() : Json{{"fault", listed.fault}};
+  Json json = listed.metadata ? listed.metadata->summary() : Json{{"fault", listed.fault}};
   json["name"] = listed.name;
   json["has_newer_format"] = listed.has_newer_format;
   json["is_abandoned"] = listed.is_abandoned;
-  json["can_resume"] = listed.record && listed.record->can_resume();
-  json["has_state"] = listed.record && listed.record->has_state();
+  json["can_resume"] = listed.metadata && listed.metadata->can_resume();
+  json["has_state"] = listed.metadata && listed.metadata->has_state();
   json["files"] = Json::array();
-  for (const auto& [name, checksum] : listed.record ? listed.record->files : FileChecksums())
+  for (const auto& [name, checksum] : listed.metadata ? listed.metadata->files : FileChecksums())
     json["files"].push_back(name);
   return dump_json(json);
 }
@@ -108,7 +108,7 @@ void bind_reading(nb::module_& module) {
       for (const nb::handle path : paths) {
         const Path folder = resolve_latest(to_bytes(path));
         std::ranges::move(
-            is_a_checkpoint(folder) ? std::vector{look_at(folder)} : list_checkpoints(folder),
+            is_a_checkpoint(folder) ? std::vector{read_entry(folder)} : list_checkpoints(folder),
             std::back_inserter(found));
       }
       sort_by_age(found);

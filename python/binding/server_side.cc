@@ -59,15 +59,16 @@ LoadRules to_load_rules(const nb::object& slots) {
 
 // Converts a weightsync._engine.slots.Slots.
 EngineModel to_engine_model(const nb::object& slots) {
-  EngineModel declared{.host = to_hooks(slots),
+  EngineModel declared{.hooks = to_hooks(slots),
                        .rules = to_load_rules(slots),
                        .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
-                       .is_by_hand = !nb::cast<bool>(slots.attr("can_flip")),
+                       .is_user_placed = !nb::cast<bool>(slots.attr("can_flip")),
                        .config = to_config(slots.attr("config"))};
   for (const nb::handle info : nb::list(slots.attr("manifest")))
-    declared.holdings.tensors.push_back(to_info(info));
+    declared.slot_regions.tensors.push_back(to_info(info));
   for (const nb::handle region : nb::list(slots.attr("regions")))
-    declared.holdings.regions.push_back({nb::cast<Shape>(region[0]), nb::cast<Shape>(region[1])});
+    declared.slot_regions.regions.push_back(
+        {nb::cast<Shape>(region[0]), nb::cast<Shape>(region[1])});
   return declared;
 }
 

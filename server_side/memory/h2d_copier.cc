@@ -36,8 +36,8 @@ void H2DCopier::upload(std::byte* to, int64_t size) {
   buffers_.push_back({mine, stream_.mark()});
 }
 
-gpu::Mark H2DCopier::copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
-                          const gpu::Event* ready) {
+gpu::SharedEvent H2DCopier::copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
+                                 const gpu::Event* ready) {
   const std::lock_guard lock(mutex_);
   if (ready != nullptr) stream_.wait_for(*ready);
   stream_.hold(from);
@@ -47,7 +47,7 @@ gpu::Mark H2DCopier::copy(const cuda::Batches& batches, const std::shared_ptr<Me
 
 void H2DCopier::settle(Deadline deadline) {
   std::unique_lock lock(mutex_);
-  const gpu::Mark queued = stream_.mark();
+  const gpu::SharedEvent queued = stream_.mark();
   lock.unlock();
   queued->wait(deadline);
 }

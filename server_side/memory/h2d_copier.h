@@ -24,8 +24,8 @@ class H2DCopier {
   void upload(std::byte* to, int64_t size);
 
   /// See Sink::copy.
-  gpu::Mark copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
-                 const gpu::Event* ready);
+  gpu::SharedEvent copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
+                        const gpu::Event* ready);
 
   /// Waits for the copies that are queued so far.
   void settle(Deadline deadline);
@@ -35,7 +35,7 @@ class H2DCopier {
  private:
   struct Buffer {
     std::shared_ptr<Memory> memory;
-    gpu::Mark emptied;
+    gpu::SharedEvent emptied;
   };
 
   std::mutex mutex_;

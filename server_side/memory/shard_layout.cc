@@ -120,10 +120,10 @@ class Coverage {
 
 }  // namespace
 
-void require_inside(const SlotRegions& holdings) {
-  for (size_t i = 0; i < holdings.tensors.size(); ++i) {
-    const TensorInfo& info = holdings.tensors[i];
-    const Region& region = holdings.regions[i];
+void require_inside(const SlotRegions& slot_regions) {
+  for (size_t i = 0; i < slot_regions.tensors.size(); ++i) {
+    const TensorInfo& info = slot_regions.tensors[i];
+    const Region& region = slot_regions.regions[i];
     require_possible(info.shape, info.name());
     if (fits(region, info.shape)) continue;
     if (region.offsets.size() != info.shape.size() || region.extents.size() != info.shape.size()) {

@@ -12,7 +12,7 @@ struct SlotRegions {
 };
 
 /// Throws, naming the tensor, if a slot falls outside it.
-void require_inside(const SlotRegions& holdings);
+void require_inside(const SlotRegions& slot_regions);
 
 /// Throws, naming the tensor, if slots overlap, leave a gap, or disagree about their tensor.
 /// Several workers may hold exactly the same region.

@@ -46,8 +46,8 @@ class GpuStaging final : public Staging {
     if (view.device.is_gpu()) copier_.upload(view.data + chunk.offset, chunk.size);
   }
 
-  gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
-                 const gpu::Event* ready) override {
+  gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                        const gpu::Event* ready) override {
     cuda::Batches batches;
     for (const Chunk& chunk : chunks) {
       std::byte* destination = destination_of(chunk);

@@ -17,7 +17,7 @@ constexpr int64_t kLongestPart = 16 * kTileBytes;
 
 struct Decoded {
   std::vector<EditPart> parts;  // their `at` counts from the start of `bytes`
-  std::vector<cuda::FolderEntry> list;
+  std::vector<cuda::ListedChange> list;
   std::span<const std::byte> bytes;
 };
 
@@ -35,7 +35,7 @@ Decoded decode(const Edit& edit, const TensorInfo& slot) {
       const int64_t byte = int64_t{2} * word;
       EditPart& part = decoded.parts[byte / kLongestPart];
       if (part.counts.empty()) {
-        part.at = std::ssize(decoded.list) * int64_t{sizeof(cuda::FolderEntry)};
+        part.at = std::ssize(decoded.list) * int64_t{sizeof(cuda::ListedChange)};
         part.counts.resize((part.size + kTileBytes - 1) / kTileBytes);
       }
       ++part.counts[byte % kLongestPart / kTileBytes];
@@ -112,7 +112,7 @@ class GpuEdits::Queue {
   }
   void add_changes(const EditPart& part, std::byte* words) {
     if (part.counts.empty()) return;
-    const auto* next = reinterpret_cast<const cuda::FolderEntry*>(stored(part));
+    const auto* next = reinterpret_cast<const cuda::ListedChange*>(stored(part));
     for (size_t i = 0; i < part.counts.size(); next += part.counts[i++]) {
       if (part.counts[i] > 0) tiles()[tiles_++] = {words + i * kTileBytes, next, part.counts[i]};
     }

@@ -20,8 +20,9 @@ void Staging::take_delta(const Chunk& chunk, int64_t coded_size, const Read& rea
   edits_.add_delta(chunk, coded_size, read);
 }
 
-gpu::Mark Staging::copy(std::span<const Chunk> /*chunks*/, const std::shared_ptr<Memory>& /*from*/,
-                        const gpu::Event* /*ready*/) {
+gpu::SharedEvent Staging::copy(std::span<const Chunk> /*chunks*/,
+                               const std::shared_ptr<Memory>& /*from*/,
+                               const gpu::Event* /*ready*/) {
   throw Error("a chunk came on a GPU, and the engine has none");
 }
 

@@ -41,8 +41,8 @@ class Staging : public Sink {
 
   void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) final;
   /// Refuses chunks that are on a GPU, unless a subclass overrides it.
-  gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
-                 const gpu::Event* ready) override;
+  gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                        const gpu::Event* ready) override;
   void settle(Deadline /*deadline*/) override {}
 
   /// Call after the last chunk. Throws, naming the tensor, unless every byte of every slot arrived

@@ -10,7 +10,7 @@ bool is_free(const std::shared_ptr<WeightBuffer>& buffer) {
 }  // namespace
 
 std::shared_ptr<WeightBuffer> LoaderSession::free_buffer(const Manifest& slots) {
-  if (loader_.room) return loader_.room(slots);
+  if (loader_.allocate_buffer) return loader_.allocate_buffer(slots);
   const std::vector<int64_t> offsets = WeightBuffer::offsets_of(slots);
   for (const std::shared_ptr<WeightBuffer>& buffer : buffers_) {
     if (!is_free(buffer) || buffer->memory->size() != offsets.back() + kAlignment) continue;

@@ -21,7 +21,7 @@ struct Loader {
   std::function<void()> end;
   /// Optional. Provides the buffer for each version, which is then never left in a trainer's
   /// snapshot.
-  std::function<std::shared_ptr<WeightBuffer>(const Manifest& tensors)> room;
+  std::function<std::shared_ptr<WeightBuffer>(const Manifest& tensors)> allocate_buffer;
 };
 
 /// Calls a Loader, and owns the buffers that it reads. One thread at a time may use it.
@@ -30,7 +30,7 @@ class LoaderSession {
   explicit LoaderSession(Loader loader) : loader_(std::move(loader)) {}
 
   /// Whether a version may stay in the trainer's snapshot, with no copy.
-  bool may_adopt() const { return !loader_.room; }
+  bool may_adopt() const { return !loader_.allocate_buffer; }
   /// Returns an unused buffer for a version. Other processes can map it too.
   std::shared_ptr<WeightBuffer> free_buffer(const Manifest& slots);
   /// Frees the buffers that the loader does not hold.

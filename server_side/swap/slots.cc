@@ -29,10 +29,10 @@ void make_writable(const Manifest& slots, const std::vector<TensorView>& views) 
 }  // namespace
 
 Slots::Slots(const EngineModel& declared)
-    : manifest_(declared.holdings.tensors), hooks_(declared.host) {
-  require_inside(declared.holdings);
+    : manifest_(declared.slot_regions.tensors), hooks_(declared.hooks) {
+  require_inside(declared.slot_regions);
   for (size_t i = 0; i < manifest_.size(); ++i) {
-    const Region& region = declared.holdings.regions[i];
+    const Region& region = declared.slot_regions.regions[i];
     region_maps_.emplace_back(manifest_[i].shape, region);
     are_whole_ = std::exchange(manifest_[i].shape, region.extents) == region.extents && are_whole_;
   }
@@ -43,7 +43,7 @@ Slots::Slots(const EngineModel& declared)
     if (!device_.is_gpu()) device_ = view.device;
   }
   check(views);
-  if (declared.is_by_hand) make_writable(manifest_, views);
+  if (declared.is_user_placed) make_writable(manifest_, views);
   if (!device_.is_gpu()) return;
   gpu_.emplace(device_.index, region_maps_);
   copier_.emplace(device_.index);
@@ -187,10 +187,10 @@ void Slots::await_queued_work(Deadline deadline) const {
 void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
   if (staged.edits) return staged.edits->apply(views);
   if (gpu_) return gpu_->write(views, staged.slot_ranges, staged.keep);
-  const std::vector<Stretch> stretches = stretches_of(views);
+  const std::vector<ElementRange> element_ranges = element_ranges_of(views);
   const int threads = overlaps_among(views).empty() ? cpu::thread_share() : 1;
-  cpu::parallel_for(threads, std::ssize(stretches), [&](int64_t i) {
-    const auto [tensor, first, count] = stretches[i];
+  cpu::parallel_for(threads, std::ssize(element_ranges), [&](int64_t i) {
+    const auto [tensor, first, count] = element_ranges[i];
     const TensorView& view = views[tensor];
     const std::byte* whole = staged.slot_ranges[tensor].data;  // on the host, a slot has one range
     if (whole != view.data) view.write(first, count, whole + first * size_of(view.dtype));

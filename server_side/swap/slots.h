@@ -39,13 +39,13 @@ struct EngineHooks {
 
 /// A framework's description of the engine's model in one process.
 struct EngineModel {
-  SlotRegions holdings;
-  EngineHooks host;
+  SlotRegions slot_regions;
+  EngineHooks hooks;
   LoadRules rules;
   SwapMode swap = SwapMode::kCopy;  // the default, which the user may override
   /// Whether the user chose the slots' addresses. Such slots are refused if they overlap in memory,
   /// and are copied out of any read-only mapping.
-  bool is_by_hand = false;
+  bool is_user_placed = false;
   SharedConfig config;
 };
 

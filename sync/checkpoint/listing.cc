@@ -54,7 +54,7 @@ bool is_write_protected(const Path& folder) {
 bool has_its_own_name(const FolderEntry& listed) {
   const size_t end = listed.name.find(kSetAside);
   const std::string stem = listed.name.substr(0, end);
-  const bool has_its_stem = !listed.record || listed.record->name == stem;
+  const bool has_its_stem = !listed.metadata || listed.metadata->name == stem;
   if (end == std::string::npos) return has_its_stem;
   return (has_its_stem || stem == kLatest) &&
          listed.name.find_first_not_of("-0123456789", end + kSetAside.size()) == std::string::npos;
@@ -82,14 +82,14 @@ void mark_abandoned(std::vector<FolderEntry>& by_age) {
   };
   std::map<std::string, Ancestry> ancestries;  // by run
   for (FolderEntry& each : std::views::reverse(by_age)) {
-    if (!each.record) continue;
-    const CheckpointMetadata& record = *each.record;
-    const Ancestry own{{record.restarts, record.step}, record.resumed_from};
-    Ancestry& ancestry = ancestries.try_emplace(record.run, own).first->second;
-    const PlaceInRun bound = record.restarts == ancestry.last.restarts
+    if (!each.metadata) continue;
+    const CheckpointMetadata& metadata = *each.metadata;
+    const Ancestry own{{metadata.restarts, metadata.step}, metadata.resumed_from};
+    Ancestry& ancestry = ancestries.try_emplace(metadata.run, own).first->second;
+    const PlaceInRun bound = metadata.restarts == ancestry.last.restarts
                                  ? ancestry.last
                                  : ancestry.source.value_or(ancestry.last);
-    each.is_abandoned = record.restarts > bound.restarts || record.step > bound.step;
+    each.is_abandoned = metadata.restarts > bound.restarts || metadata.step > bound.step;
     if (!each.is_abandoned) ancestry = own;
   }
 }
@@ -110,19 +110,20 @@ bool is_a_checkpoint(const Path& folder) {
          std::ranges::none_of(fs::directory_iterator(folder, unreadable), has_metadata);
 }
 
-FolderEntry listed_from(CheckpointMetadata record) {
-  FolderEntry listed{.name = record.name, .digest = version_digest(record.tensors, record.digests)};
-  record.tensors = Manifest();
-  record.digests = std::vector<std::string>();
-  listed.record = std::move(record);
+FolderEntry entry_from(CheckpointMetadata metadata) {
+  FolderEntry listed{.name = metadata.name,
+                     .digest = version_digest(metadata.tensors, metadata.digests)};
+  metadata.tensors = Manifest();
+  metadata.digests = std::vector<std::string>();
+  listed.metadata = std::move(metadata);
   return listed;
 }
 
-FolderEntry look_at(const Path& checkpoint) {
+FolderEntry read_entry(const Path& checkpoint) {
   const fs::file_time_type written = metadata_time(checkpoint);
   FolderEntry listed;
   try {
-    listed = listed_from(CheckpointMetadata::read(checkpoint));
+    listed = entry_from(CheckpointMetadata::read(checkpoint));
   } catch (const Error& error) {
     listed.fault = error.what();
     listed.has_newer_format = dynamic_cast<const NewerFormat*>(&error) != nullptr;
@@ -140,19 +141,18 @@ void sort_by_age(std::vector<FolderEntry>& all) {
   using LastSave = std::pair<bool, int64_t>;
   std::map<std::string, LastSave> last_saves;
   for (const FolderEntry& each : all) {
-    if (!each.record) continue;
-    LastSave& last = last_saves[each.record->run];
-    last = std::max(last,
-                    {!each.is_users && each.kind == FolderEntry::kCheckpoint, each.record->time});
+    if (!each.metadata) continue;
+    LastSave& last = last_saves[each.metadata->run];
+    last = std::max(
+        last, {!each.is_user_made && each.kind == FolderEntry::kCheckpoint, each.metadata->time});
   }
   using Age = std::tuple<bool, LastSave, std::string, int64_t, int64_t, int64_t, bool>;
   const auto age_of = [&](const FolderEntry& each) {
-    if (!each.record) return Age{true, {}, "", 0, 0, 0, false};
-    const CheckpointMetadata& record = *each.record;
-    return Age{false,         last_saves.at(record.run),
-               record.run,    record.restarts,
-               record.step,   record.time,
-               !each.is_users};
+    if (!each.metadata) return Age{true, {}, "", 0, 0, 0, false};
+    const CheckpointMetadata& metadata = *each.metadata;
+    return Age{
+        false,         last_saves.at(metadata.run), metadata.run, metadata.restarts, metadata.step,
+        metadata.time, !each.is_user_made};
   };
   std::multimap<Age, FolderEntry> sorted;  // a multimap keeps equal entries in order
   for (FolderEntry& each : all) {
@@ -168,7 +168,7 @@ std::vector<FolderEntry> list_entries(const Path& folder, const std::vector<Fold
   if (!fs::exists(folder)) return {};
   std::map<Path, const FolderEntry*> known;
   for (const FolderEntry& each : earlier) {
-    if (each.record && each.written == metadata_time(each.path)) known[each.path] = &each;
+    if (each.metadata && each.written == metadata_time(each.path)) known[each.path] = &each;
   }
   const std::vector<Path> entries = entries_of(folder);
   const std::set<std::string> linked = link_targets(folder, entries);
@@ -186,15 +186,16 @@ std::vector<FolderEntry> list_entries(const Path& folder, const std::vector<Fold
       all.push_back({.name = name, .path = entry, .kind = FolderEntry::kOther});
       continue;
     }
-    FolderEntry& listed = all.emplace_back(known.contains(entry) ? *known[entry] : look_at(entry));
+    FolderEntry& listed =
+        all.emplace_back(known.contains(entry) ? *known[entry] : read_entry(entry));
     listed.name = name;
     if (name.find(kSetAside) != std::string::npos) listed.kind = FolderEntry::kSetAsideCheckpoint;
-    listed.is_users = is_link || !has_its_own_name(listed);
+    listed.is_user_made = is_link || !has_its_own_name(listed);
     listed.is_linked_to = linked.contains(name);
     listed.is_write_protected = is_write_protected(entry);
     listed.upload_marks = marks[name];
     // A copy in place of the link `latest` is listed only if its original is gone.
-    if (name == kLatest && (!listed.record || is_a_checkpoint(folder / listed.record->name)))
+    if (name == kLatest && (!listed.metadata || is_a_checkpoint(folder / listed.metadata->name)))
       all.pop_back();
   }
   sort_by_age(all);
@@ -210,7 +211,7 @@ std::vector<FolderEntry> list_checkpoints(const Path& folder,
 
 const FolderEntry* newest_of(const std::vector<FolderEntry>& all) {
   const auto found = std::find_if(all.rbegin(), all.rend(), [](const FolderEntry& each) {
-    return each.record && each.kind == FolderEntry::kCheckpoint;
+    return each.metadata && each.kind == FolderEntry::kCheckpoint;
   });
   return found == all.rend() ? nullptr : &*found;
 }

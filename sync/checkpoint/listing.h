@@ -20,12 +20,12 @@ struct FolderEntry {
 
   std::string name;
   Path path;
-  std::optional<CheckpointMetadata> record;  // without its list of tensors
-  std::string digest;                        // the version digest of the exported tensors
-  std::string fault;                         // why the metadata could not be read
+  std::optional<CheckpointMetadata> metadata;  // without its list of tensors
+  std::string digest;                          // the version digest of the exported tensors
+  std::string fault;                           // why the metadata could not be read
   Kind kind = kCheckpoint;
   bool has_newer_format = false;
-  bool is_users = false;      // the user made it: a link, a copy or a renamed checkpoint
+  bool is_user_made = false;  // the user made it: a link, a copy or a renamed checkpoint
   bool is_linked_to = false;  // a symlink in the same folder points to it
   bool is_write_protected = false;
   /// The run has resumed from an earlier checkpoint, and its newest checkpoint does not descend
@@ -38,9 +38,9 @@ struct FolderEntry {
 /// Returns whether weightsync wrote the folder, as its metadata or its other files show.
 bool is_a_checkpoint(const Path& folder);
 /// Reads the entry of one checkpoint. A failure to read its metadata is stored in `fault`.
-FolderEntry look_at(const Path& checkpoint);
+FolderEntry read_entry(const Path& checkpoint);
 /// Returns the entry for a checkpoint with this metadata.
-FolderEntry listed_from(CheckpointMetadata record);
+FolderEntry entry_from(CheckpointMetadata metadata);
 
 /// Sorts from oldest to newest, and sets `is_abandoned`. Runs are ordered by their last save, and
 /// one run's checkpoints by restarts, step and time. Entries without metadata come last.

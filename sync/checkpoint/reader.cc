@@ -79,9 +79,9 @@ void read_weights(CheckpointFolder& into, const Path& path, std::set<std::string
   }
 }
 
-void restore_ties(Manifest& tensors, const CheckpointMetadata& record) {
+void restore_ties(Manifest& tensors, const CheckpointMetadata& metadata) {
   const auto stored = positions_of(tensors);
-  for (const TensorInfo& recorded : record.tensors) {
+  for (const TensorInfo& recorded : metadata.tensors) {
     const auto kept = std::ranges::find_if(
         recorded.names, [&](const std::string& name) { return stored.contains(name); });
     if (kept == recorded.names.end()) continue;
@@ -107,14 +107,15 @@ Json config_in(const Path& folder) {
 
 CheckpointFolder::CheckpointFolder(const Path& folder) {
   try {
-    if (fs::exists(folder / kMetadataFile)) record = CheckpointMetadata::read(folder);
-    if (record && record->exported == "none") return;
+    if (fs::exists(folder / kMetadataFile)) metadata = CheckpointMetadata::read(folder);
+    if (metadata && metadata->exported == "none") return;
     for (const auto& [file, listed] : list_weights(folder))
       read_weights(*this, folder / file, listed);
-    if (record && record->files.contains(kExtraFile)) read_weights(*this, folder / kExtraFile, {});
+    if (metadata && metadata->files.contains(kExtraFile))
+      read_weights(*this, folder / kExtraFile, {});
     if (tensors.empty()) throw Error(cat(folder.string(), " holds no tensors"));
     check_names(tensors);
-    if (record) restore_ties(tensors, *record);
+    if (metadata) restore_ties(tensors, *metadata);
   } catch (const std::exception& error) {
     throw Error(Error::kCheckpoint, error.what());
   }
@@ -122,13 +123,13 @@ CheckpointFolder::CheckpointFolder(const Path& folder) {
 
 std::vector<std::string> CheckpointFolder::damage(const std::vector<std::string>& digests) const {
   std::vector<std::string> problems;
-  if (!record) return problems;
-  auto expected = positions_of(record->tensors);
+  if (!metadata) return problems;
+  auto expected = positions_of(metadata->tensors);
   for (const auto& [name, i] : positions_of(tensors)) {
     const auto found = expected.extract(name);
     if (found.empty()) {
       problems.push_back(cat(name, " was not saved with this checkpoint"));
-    } else if (record->digests[found.mapped()] != digests[i]) {
+    } else if (metadata->digests[found.mapped()] != digests[i]) {
       problems.push_back(cat(name, " has changed since it was saved, in ", file_names[i]));
     }
   }

@@ -33,8 +33,8 @@ struct CheckpointFolder {
   /// If the metadata lists a tied name that the files omit, it is added to the names of its tensor.
   Manifest tensors;
   std::vector<TensorView> views;
-  std::vector<std::string> file_names;       // the file that each tensor is in
-  std::optional<CheckpointMetadata> record;  // set only if weightsync wrote the folder
+  std::vector<std::string> file_names;         // the file that each tensor is in
+  std::optional<CheckpointMetadata> metadata;  // set only if weightsync wrote the folder
   std::vector<std::shared_ptr<Mapping>> files;
 };
 

@@ -15,7 +15,7 @@ Json json_in(const HttpAnswer& answer) {
 
 }  // namespace
 
-Error complaint(const std::string& path, const HttpAnswer& answer) {
+Error error_from_answer(const std::string& path, const HttpAnswer& answer) {
   constexpr size_t kLongest = 2000;
   Json message = json_in(answer);
   for (const char* key : {"error", "detail", "message"}) {
@@ -39,7 +39,7 @@ std::string text_at(const Json& json, const char* pointer) {
 
 Json EngineApi::ask(const std::string& path, const Json& body, Deadline deadline) const {
   const HttpAnswer answer = http_request(address, token, path, body, deadline);
-  if (answer.status != 200) throw complaint(path, answer);
+  if (answer.status != 200) throw error_from_answer(path, answer);
   return json_in(answer);
 }
 
@@ -85,8 +85,9 @@ std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadlin
   if (text_at(get("/v1/models"), "/data/0/owned_by") != "vllm" && !has_vllm_metrics())
     return std::nullopt;
   if (info_answer.status == 500) {
-    throw Error(Error::kEngine, cat("it is vLLM, and its ", complaint(route, info_answer).what(),
-                                    ". That route needs pip or uv in vLLM's environment"));
+    throw Error(Error::kEngine,
+                cat("it is vLLM, and its ", error_from_answer(route, info_answer).what(),
+                    ". That route needs pip or uv in vLLM's environment"));
   }
   throw Error(Error::kEngine,
               "it is vLLM, without the routes that change its weights. Install weightsync beside "

@@ -21,7 +21,7 @@ struct EngineApi {
 };
 
 /// Returns the Error for an answer from the route `path` whose status is not 200.
-Error complaint(const std::string& path, const HttpAnswer& answer);
+Error error_from_answer(const std::string& path, const HttpAnswer& answer);
 /// Returns whether the deadline is over or nearly so, which shows that a failed request timed out.
 bool has_passed(Deadline deadline);
 

@@ -197,7 +197,7 @@ std::string gpu_uuid(int device) {
   return Hasher().add({uuid.bytes, sizeof uuid.bytes}).hex();
 }
 
-MemoryInfo room(int device) {
+MemoryInfo memory_info(int device) {
   const Current current(device);
   size_t free = 0;
   size_t total = 0;
@@ -275,7 +275,7 @@ Handle record_all(int device) {
   });
 }
 
-bool has_happened(int device, Handle event) {
+bool is_complete(int device, Handle event) {
   const Current current(device);
   const cudaError_t status = cudaEventQuery(static_cast<cudaEvent_t>(event));
   if (status != cudaErrorNotReady) check(status, "finish its work");

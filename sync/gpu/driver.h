@@ -32,7 +32,7 @@ struct MemoryInfo {
   int64_t free = 0;
   int64_t total = 0;
 };
-MemoryInfo room(int device);
+MemoryInfo memory_info(int device);
 
 /// Returns null if the GPU has too little free memory. If `file` is not null, it receives a
 /// descriptor through which other processes can map the memory. The memory lives on for as long as
@@ -53,7 +53,7 @@ void destroy_stream(int device, Handle stream) noexcept;
 Handle record(int device, Handle stream);
 /// Like `record`, but for all of this process's streams on the GPU.
 Handle record_all(int device);
-bool has_happened(int device, Handle event);
+bool is_complete(int device, Handle event);
 void destroy_event(int device, Handle event) noexcept;
 
 /// The functions below queue work on a stream. Any host memory that they use must be pinned.

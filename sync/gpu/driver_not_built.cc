@@ -16,7 +16,7 @@ Current::Current(int /*device*/) { refuse(); }
 Current::~Current() { capture_mode_ = 0; }
 void require() { refuse(); }
 std::string gpu_uuid(int /*device*/) { refuse(); }
-MemoryInfo room(int /*device*/) { refuse(); }
+MemoryInfo memory_info(int /*device*/) { refuse(); }
 std::byte* allocate(int /*device*/, int64_t /*size*/, Fd* /*file*/) { refuse(); }
 std::byte* map(int /*device*/, int64_t /*size*/, const Fd& /*file*/) { refuse(); }
 void unmap(int /*device*/, std::byte* /*data*/, int64_t /*size*/) noexcept {}
@@ -26,7 +26,7 @@ Handle create_stream(int /*device*/) { refuse(); }
 void destroy_stream(int /*device*/, Handle /*stream*/) noexcept {}
 Handle record(int /*device*/, Handle /*stream*/) { refuse(); }
 Handle record_all(int /*device*/) { refuse(); }
-bool has_happened(int /*device*/, Handle /*event*/) { refuse(); }
+bool is_complete(int /*device*/, Handle /*event*/) { refuse(); }
 void destroy_event(int /*device*/, Handle /*event*/) noexcept {}
 void wait_for(int /*device*/, Handle /*stream*/, Handle /*event*/) { refuse(); }
 void copy(int /*device*/, Handle /*stream*/, std::byte* /*to*/, const std::byte* /*from*/,

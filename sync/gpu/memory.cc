@@ -35,11 +35,11 @@ std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
   if (std::byte* data = driver::allocate(device, size, file))
     return std::make_shared<DeviceMemory>(device, data, size);
   throw Failure(cat("cuda:", device, " has no room for ", size >> 20, " MiB, with ",
-                    driver::room(device).free >> 20, " MiB free"));
+                    driver::memory_info(device).free >> 20, " MiB free"));
 }
 
 std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size) {
-  const auto [free, total] = driver::room(device);
+  const auto [free, total] = driver::memory_info(device);
   std::byte* data = free - size >= total / 20 ? driver::allocate(device, size, nullptr) : nullptr;
   return data != nullptr ? std::make_shared<DeviceMemory>(device, data, size) : nullptr;
 }

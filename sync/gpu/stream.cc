@@ -10,7 +10,7 @@ namespace {
 // Frees `memory` on a background thread once `mark` has completed. Freeing memory that a kernel
 // still uses would break all of the process's GPU work, so the memory is leaked unless the event is
 // seen to complete.
-void release_later(const Mark& mark, std::set<std::shared_ptr<const void>> memory) noexcept {
+void release_later(const SharedEvent& mark, std::set<std::shared_ptr<const void>> memory) noexcept {
   try {
     auto* kept = new auto(std::move(memory));
     if (!mark) return;
@@ -45,7 +45,7 @@ void poll(const std::function<bool()>& is_done, Deadline deadline) {
 }
 
 void Event::wait(Deadline deadline) const {
-  poll([this] { return has_happened(); }, deadline);
+  poll([this] { return is_complete(); }, deadline);
 }
 
 Stream::Stream(int device)
@@ -74,7 +74,7 @@ void Stream::launch(const cuda::Batches& batches) {
   for (const cuda::Batch& batch : batches.all()) driver::launch(device_, use(), batch);
 }
 
-Mark Stream::mark() {
+SharedEvent Stream::mark() {
   if (!last_) last_ = std::make_shared<Event>(device_, driver::record(device_, handle_));
   return last_;
 }

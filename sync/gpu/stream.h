@@ -28,14 +28,14 @@ class Event {
   Event& operator=(const Event&) = delete;
 
   Handle handle() const { return handle_; }
-  bool has_happened() const { return driver::has_happened(device_, handle_); }
+  bool is_complete() const { return driver::is_complete(device_, handle_); }
   void wait(Deadline deadline) const;
 
  private:
   int device_;
   Handle handle_;
 };
-using Mark = std::shared_ptr<const Event>;
+using SharedEvent = std::shared_ptr<const Event>;
 
 /// A CUDA stream that keeps alive the memory that its queued work uses. Only one thread at a time
 /// may use it.
@@ -65,7 +65,7 @@ class Stream {
   /// Keeps memory that queued work uses alive until the stream has been drained.
   void hold(std::shared_ptr<const void> memory) { held_.insert(std::move(memory)); }
   /// Returns an event that completes when all work queued through this object is done.
-  Mark mark();
+  SharedEvent mark();
   void drain(Deadline deadline);
 
  private:
@@ -73,7 +73,7 @@ class Stream {
   Handle handle_;
   bool is_own_ = false;
   bool is_drained_ = true;
-  Mark last_;  // the last recorded event; null if work was queued after it
+  SharedEvent last_;  // the last recorded event; null if work was queued after it
   std::set<std::shared_ptr<const void>> held_;
 };
 

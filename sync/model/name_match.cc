@@ -219,8 +219,8 @@ NameMatch match_names(const Manifest& trainer, const SharedConversions& conversi
   return match_names(trainer, slots);
 }
 
-Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
-                          std::optional<DType> dtype, const std::set<size_t>& in_fp32) {
+Manifest choose_dtypes(const Manifest& trainer, std::span<PlannedEngine* const> engines,
+                       std::optional<DType> dtype, const std::set<size_t>& in_fp32) {
   Manifest encoded = trainer;
   for (size_t i = 0; dtype && i < encoded.size(); ++i) {
     if (is_castable(encoded[i].dtype))
@@ -242,12 +242,12 @@ Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* cons
                              info.role == Role::kAdapter || slot.dtype == dtype ||
                              (slot.dtype == DType::kF32 && has_the_dtype);
       if (earlier != nullptr || (dtype && !is_exempt)) {
-        throw Unfit(index,
-                    {Error::kMismatch,
-                     cat("it holds ", slot.name(), " in ", name_of(slot.dtype), ", but ",
-                         earlier != nullptr ? earlier->name + " holds it in "
-                                            : "the dtype option asks for ",
-                         name_of(info.dtype), ". A publisher sends each tensor in one dtype")});
+        throw EngineMismatch(
+            index, {Error::kMismatch,
+                    cat("it holds ", slot.name(), " in ", name_of(slot.dtype), ", but ",
+                        earlier != nullptr ? earlier->name + " holds it in "
+                                           : "the dtype option asks for ",
+                        name_of(info.dtype), ". A publisher sends each tensor in one dtype")});
       }
       info.dtype = slot.dtype;
     };

@@ -64,15 +64,15 @@ NameMatch match_names(const Manifest& trainer, const SharedConversions& conversi
                       const PlannedEngine& engine);
 
 /// Thrown if the trainer's tensors do not suit the engine with this index.
-struct Unfit : Error {
-  Unfit(size_t index, const Error& cause) : Error(cause), engine(index) {}
+struct EngineMismatch : Error {
+  EngineMismatch(size_t index, const Error& cause) : Error(cause), engine(index) {}
   size_t engine;
 };
 
 /// Returns the snapshot's manifest: the trainer's tensors, each with the one dtype in which it is
 /// captured. That is the engines' dtype, or else `dtype`, or else the tensor's own. Where `dtype`
-/// applies, the tensors whose indices are in `in_fp32` get F32 instead. Throws Unfit.
-Manifest choose_encodings(const Manifest& trainer, std::span<PlannedEngine* const> engines,
-                          std::optional<DType> dtype, const std::set<size_t>& in_fp32 = {});
+/// applies, the tensors whose indices are in `in_fp32` get F32 instead. Throws EngineMismatch.
+Manifest choose_dtypes(const Manifest& trainer, std::span<PlannedEngine* const> engines,
+                       std::optional<DType> dtype, const std::set<size_t>& in_fp32 = {});
 
 }  // namespace weightsync

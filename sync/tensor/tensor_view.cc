@@ -82,24 +82,24 @@ void TensorView::write(int64_t first, int64_t n, const std::byte* in) const {
   });
 }
 
-std::vector<Stretch> stretches_of(const std::vector<TensorView>& views) {
+std::vector<ElementRange> element_ranges_of(const std::vector<TensorView>& views) {
   constexpr int64_t kLongest = 512 << 10;
-  std::vector<Stretch> stretches;
+  std::vector<ElementRange> element_ranges;
   for (size_t i = 0; i < views.size(); ++i) {
     const int64_t count = views[i].count();
     for (int64_t first = 0; first < count; first += kLongest)
-      stretches.push_back({i, first, std::min(kLongest, count - first)});
+      element_ranges.push_back({i, first, std::min(kLongest, count - first)});
   }
-  return stretches;
+  return element_ranges;
 }
 
 std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
                                    std::span<const RegionMap> regions) {
-  const std::vector<Stretch> stretches = stretches_of(views);
+  const std::vector<ElementRange> element_ranges = element_ranges_of(views);
   std::vector<DigestSum> sums(views.size());
   std::mutex mutex;
-  cpu::parallel_for(cpu::thread_share(), std::ssize(stretches), [&](int64_t i) {
-    const auto [tensor, first, count] = stretches[i];
+  cpu::parallel_for(cpu::thread_share(), std::ssize(element_ranges), [&](int64_t i) {
+    const auto [tensor, first, count] = element_ranges[i];
     const TensorView& view = views[tensor];
     const std::byte* data = view.data + first * size_of(view.dtype);
     std::vector<std::byte> packed;

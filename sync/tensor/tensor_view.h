@@ -39,12 +39,12 @@ struct TensorView {
 };
 
 /// A range of one tensor's elements, small enough to be one work item of a parallel loop.
-struct Stretch {
+struct ElementRange {
   size_t tensor;
   int64_t first;
   int64_t count;
 };
-std::vector<Stretch> stretches_of(const std::vector<TensorView>& views);
+std::vector<ElementRange> element_ranges_of(const std::vector<TensorView>& views);
 
 /// Computes the digest sums of views in host memory, on all of the caller's cores. `regions` says
 /// which part of its tensor each view holds. If it is empty, the views are whole tensors.

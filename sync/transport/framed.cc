@@ -71,10 +71,10 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, Deadlin
         flush({});
         credit += read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline).chunk.size;
       }
-      const gpu::Event* captured = snapshot.mark_for(chunk.end());
-      if (captured != nullptr && !captured->has_happened()) {
+      const gpu::Event* captured = snapshot.event_for(chunk.end());
+      if (captured != nullptr && !captured->is_complete()) {
         flush({});
-        gpu::poll([&] { return !connected() || captured->has_happened(); }, deadline);
+        gpu::poll([&] { return !connected() || captured->is_complete(); }, deadline);
         if (!connected()) throw Error("the connection was closed");
       }
       queued.push_back(make_frame(Frame::kChunk, shipment.sequence, chunk));

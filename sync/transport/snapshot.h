@@ -15,7 +15,7 @@ namespace weightsync {
 struct Snapshot {
   struct Progress {
     int64_t end = 0;  // this rank's bytes below `end` are ready once `mark` has completed
-    gpu::Mark mark;
+    gpu::SharedEvent mark;
   };
 
   uint64_t id = 0;  // unique within one publisher
@@ -24,7 +24,7 @@ struct Snapshot {
   std::vector<Progress> progress;
 
   /// Returns the event to wait for before reading up to `end`, or null if no wait is needed.
-  const gpu::Event* mark_for(int64_t end) const {
+  const gpu::Event* event_for(int64_t end) const {
     const auto found = std::ranges::lower_bound(progress, end, {}, &Progress::end);
     return progress.empty() ? nullptr : std::min(found, progress.end() - 1)->mark.get();
   }

@@ -28,7 +28,7 @@ SnapshotReader::Buffer& SnapshotReader::fetch(const Snapshot& snapshot, int64_t 
   if (!stream_) stream_.emplace(memory.device().index);
   if (!buffer.memory) buffer.memory = gpu::pinned(stream_->device(), kPage);
   const int64_t end = std::min((page + 1) * kPage, memory.size());
-  if (const gpu::Event* captured = snapshot.mark_for(end)) stream_->wait_for(*captured);
+  if (const gpu::Event* captured = snapshot.event_for(end)) stream_->wait_for(*captured);
   stream_->hold(snapshot.memory);
   stream_->hold(buffer.memory);
   stream_->copy(buffer.memory->data(), memory.data() + page * kPage, end - page * kPage);
@@ -40,7 +40,7 @@ SnapshotReader::Buffer& SnapshotReader::fetch(const Snapshot& snapshot, int64_t 
 void SnapshotReader::read(const Snapshot& snapshot, int64_t at, int64_t size, Deadline deadline,
                           const Take& take) {
   if (!snapshot.memory->device().is_gpu()) {
-    if (const gpu::Event* captured = snapshot.mark_for(at + size)) captured->wait(deadline);
+    if (const gpu::Event* captured = snapshot.event_for(at + size)) captured->wait(deadline);
     return take({snapshot.memory->data() + at, static_cast<size_t>(size)});
   }
   for (const int64_t end = at + size; at < end;) {

@@ -39,7 +39,7 @@ class SnapshotReader {
   struct Buffer {
     std::shared_ptr<Memory> memory;
     int64_t page = -1;  // which page of the snapshot it holds, or -1
-    gpu::Mark filled;
+    gpu::SharedEvent filled;
   };
   Buffer& fetch(const Snapshot& snapshot, int64_t page);
 

@@ -84,8 +84,8 @@ class Sink {
   virtual bool work_ahead() { return false; }
   /// Queues a copy of chunks that lie in GPU memory, each `at` bytes into `from`. The copy waits
   /// for the event `ready`, unless that is null.
-  virtual gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
-                         const gpu::Event* ready) = 0;
+  virtual gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                                const gpu::Event* ready) = 0;
   /// Waits for the copies queued so far.
   virtual void settle(Deadline deadline) = 0;
 };

@@ -14,11 +14,11 @@ void fuzz(std::string_view input) {
     model.tensors.push_back({{.info = info}});
   }
   const SharedSchema schema = schema_for(model, std::array{&engine}, {});
-  const CapturePlan order = plan_for_snapshot(
+  const CapturePlan capture_plan = plan_for_snapshot(
       model, schema, ShardAssignment(model, {{}}, ShardAssignment::kSpreadOverRanks), 0, false);
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
-    for (const Chunk& chunk : chunks_for(engine, worker, order.pieces)) {
-      if (!chunk.lies_within(order.floors.back())) std::abort();
+    for (const Chunk& chunk : chunks_for(engine, worker, capture_plan.outputs)) {
+      if (!chunk.lies_within(capture_plan.min_offsets.back())) std::abort();
     }
   }
 }

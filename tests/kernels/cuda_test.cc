@@ -432,9 +432,9 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
     const Buffer before(old, shift);
     const Buffer out = seed % 4 < 2 ? before : Buffer(poison(2 * words), shift);
     const Buffer listings(poison(std::ssize(counts) * int64_t{sizeof(Listing)}));
-    const Buffer list(poison(room * int64_t{sizeof(FolderEntry)}));
+    const Buffer list(poison(room * int64_t{sizeof(ListedChange)}));
     const Buffer claimed(Bytes(8, std::byte{0}));
-    auto* const first = reinterpret_cast<FolderEntry*>(list.data());
+    auto* const first = reinterpret_cast<ListedChange*>(list.data());
     rig::run(FindChanges{now.data(), before.data(), out.data(), words,
                          reinterpret_cast<Listing*>(listings.data()), first, room,
                          reinterpret_cast<uint64_t*>(claimed.data())});
@@ -442,7 +442,7 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
 
     Bytes expected = old;
     std::vector<AddChanges::Tile> tiles;
-    const std::vector<FolderEntry> listed = items_in<FolderEntry>(list);
+    const std::vector<ListedChange> listed = items_in<ListedChange>(list);
     for (const Listing& listing : items_in<Listing>(listings)) {
       const int64_t at = 2 * std::ssize(tiles) * FindChanges::kTile;
       ASSERT_EQ(listing.count, counts[tiles.size()]);
@@ -456,7 +456,7 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
         continue;
       }
       EXPECT_TRUE(std::ranges::is_sorted(std::span(listed).subspan(listing.first, listing.count),
-                                         {}, &FolderEntry::word));
+                                         {}, &ListedChange::word));
       tiles.back() = {out.data() + at, first + listing.first, listing.count};
     }
     const auto laid = std::as_bytes(std::span(tiles));

@@ -18,17 +18,17 @@
 #define RESUME 4
 
 #define KEEPS_WEIGHTS 1
-#define SPOILS 2
+#define INVALIDATES 2
 
 typedef Worker {   /* server_side/worker/worker.h, swap/swapper.h and swap/gate.h */
   unsigned attempt : 2;
-  unsigned called_off : 2;
+  unsigned last_aborted : 2;
   unsigned answered : 3;   /* the step of the current attempt that the worker has answered */
   unsigned staged : 2;
   unsigned serves : 2;
   bit closed;
   bit touched;
-  bit spoilt;
+  bit invalid;
   bit dead
 };
 
@@ -57,15 +57,15 @@ bit has_crashed;
 #define NOW E.sent[E.attempt]
 #define W(w) E.worker[w]
 #define GRANTS_PINS(e, w) \
-  (!engine[e].worker[w].closed && !engine[e].worker[w].spoilt && !engine[e].worker[w].dead)
+  (!engine[e].worker[w].closed && !engine[e].worker[w].invalid && !engine[e].worker[w].dead)
 #define IS_WHOLE(e) \
   (!(GRANTS_PINS(e, 0) && GRANTS_PINS(e, 1)) || engine[e].worker[0].serves == engine[e].worker[1].serves)
 #define ALL_ANSWERED(call) (E.pending && NOW.step == call && W(0).answered == call && W(1).answered == call)
 
 /* Swapper::abort_update */
-inline reopen(w, spoils) {
+inline reopen(w, invalidates) {
 #ifndef WITHOUT_SPOILING
-  W(w).spoilt = W(w).spoilt || W(w).touched || spoils;
+  W(w).invalid = W(w).invalid || W(w).touched || invalidates;
 #endif
   W(w).closed = 0; W(w).touched = 0; W(w).staged = 0
 }
@@ -74,7 +74,7 @@ inline reopen(w, spoils) {
 inline take_step(w, nth, call) {
   if
 #ifndef WITHOUT_ATTEMPT_NUMBERS
-  :: nth <= W(w).called_off || nth < W(w).attempt -> skip
+  :: nth <= W(w).last_aborted || nth < W(w).attempt -> skip
 #endif
   :: else ->
     if
@@ -86,7 +86,7 @@ inline take_step(w, nth, call) {
     :: call == STAGE -> W(w).staged = E.sent[nth].version
     :: call == PAUSE -> W(w).closed = 1
     :: call == SWAP && W(w).closed && W(w).staged ->
-      W(w).serves = W(w).staged; W(w).staged = 0; W(w).touched = 1; W(w).spoilt = 0
+      W(w).serves = W(w).staged; W(w).staged = 0; W(w).touched = 1; W(w).invalid = 0
     :: call == SWAP && !(W(w).closed && W(w).staged) -> reopen(w, 1); done = 0
     :: call == RESUME && W(w).touched -> W(w).closed = 0; W(w).touched = 0
     :: call == RESUME && !W(w).touched -> done = 0
@@ -100,9 +100,9 @@ inline take_step(w, nth, call) {
 }
 
 /* Worker::abort_update */
-inline take_call_off(w, nth) {
-  if :: nth > W(w).called_off -> W(w).called_off = nth :: else fi;
-  if :: nth >= W(w).attempt -> reopen(w, E.sent[nth].ending == SPOILS) :: else fi
+inline take_abort(w, nth) {
+  if :: nth > W(w).last_aborted -> W(w).last_aborted = nth :: else fi;
+  if :: nth >= W(w).attempt -> reopen(w, E.sent[nth].ending == INVALIDATES) :: else fi
 }
 
 /* WorkerGroup::ask */
@@ -114,8 +114,8 @@ inline ask(call) {
 /* Coordinator::abort_update, and the end of the session in Coordinator::update */
 inline abort_update() {
   E.pending = 0; E.ended[NOW.version] = 1; W(0).answered = IDLE; W(1).answered = IDLE;
-  NOW.ending = (NOW.step >= SWAP -> SPOILS : KEEPS_WEIGHTS);
-  take_call_off(0, E.attempt)
+  NOW.ending = (NOW.step >= SWAP -> INVALIDATES : KEEPS_WEIGHTS);
+  take_abort(0, E.attempt)
 }
 
 #ifdef WITHOUT_FENCING
@@ -145,16 +145,16 @@ inline abort_update() {
   :: d_step { !W(1).dead && E.sent[nth].step >= PAUSE -> take_step(1, nth, PAUSE) } \
   :: d_step { !W(1).dead && E.sent[nth].step >= SWAP -> take_step(1, nth, SWAP) } \
   :: d_step { !W(1).dead && E.sent[nth].step >= RESUME -> take_step(1, nth, RESUME) } \
-  :: d_step { !W(1).dead && E.sent[nth].ending -> take_call_off(1, nth) }
+  :: d_step { !W(1).dead && E.sent[nth].ending -> take_abort(1, nth) }
 
 inline restart(w) {
-  W(w).attempt = 0; W(w).called_off = 0; W(w).answered = IDLE; W(w).staged = 0; W(w).serves = 0;
-  W(w).closed = 0; W(w).touched = 0; W(w).spoilt = 0
+  W(w).attempt = 0; W(w).last_aborted = 0; W(w).answered = IDLE; W(w).staged = 0; W(w).serves = 0;
+  W(w).closed = 0; W(w).touched = 0; W(w).invalid = 0
 }
 
 inline forget(nth) { E.sent[nth].version = 0; E.sent[nth].step = IDLE; E.sent[nth].ending = 0 }
 
-proctype Lead(bit e) {
+proctype Coordinator(bit e) {
   bit done;
 end:
   do
@@ -204,5 +204,5 @@ end:
 }
 
 init {
-  atomic { run Lead(0); run Lead(1); run Trainer(1); run Trainer(2); run Client() }
+  atomic { run Coordinator(0); run Coordinator(1); run Trainer(1); run Trainer(2); run Client() }
 }

@@ -10,12 +10,13 @@ class TestEngine {
  public:
   TestEngine(const Manifest& tensors, Device device, ReceiverOptions options = {})
       : TestEngine(whole(tensors), device, std::move(options)) {}
-  TestEngine(const SlotRegions& holdings, Device device, ReceiverOptions options)
-      : slots(local(holdings)),
+  TestEngine(const SlotRegions& slot_regions, Device device, ReceiverOptions options)
+      : slots(local(slot_regions)),
         buffer_(WeightBuffer::allocate(slots,
                                        [&](int64_t size) { return gpus::allocate(device, size); })),
         views(buffer_->views(slots)),
-        receiver([&] { return EngineModel{holdings, host()}; }, on_any_port(std::move(options))),
+        receiver([&] { return EngineModel{slot_regions, hooks()}; },
+                 on_any_port(std::move(options))),
         control_(receiver.control()) {}
 
   const std::string& url() const { return receiver.url(); }
@@ -30,20 +31,20 @@ class TestEngine {
 
  private:
   static SlotRegions whole(const Manifest& tensors) {
-    SlotRegions holdings{tensors};
-    for (const TensorInfo& info : tensors) holdings.regions.push_back(whole_of(info.shape));
-    return holdings;
+    SlotRegions slot_regions{tensors};
+    for (const TensorInfo& info : tensors) slot_regions.regions.push_back(whole_of(info.shape));
+    return slot_regions;
   }
-  static Manifest local(const SlotRegions& holdings) {
-    Manifest slots = holdings.tensors;
-    for (size_t i = 0; i < slots.size(); ++i) slots[i].shape = holdings.regions[i].extents;
+  static Manifest local(const SlotRegions& slot_regions) {
+    Manifest slots = slot_regions.tensors;
+    for (size_t i = 0; i < slots.size(); ++i) slots[i].shape = slot_regions.regions[i].extents;
     return slots;
   }
   static ReceiverOptions on_any_port(ReceiverOptions options) {
     if (options.listen == ReceiverOptions().listen) options.listen = "127.0.0.1:0";
     return options;
   }
-  EngineHooks host() {
+  EngineHooks hooks() {
     return {.locate = [this] { return views; },
             .prepare = [](const WeightBuffer& buffer) { return buffer.memory; },
             .flip =

@@ -123,10 +123,11 @@ class Example {
 
     const Model model{{unsharded().tensors.back()}};
     const ShardAssignment assignment(model, {{}}, ShardAssignment::kSpreadOverRanks);
-    const CapturePlan order =
+    const CapturePlan capture_plan =
         order_into(model, assignment, 0, {expected.emplace_back(tensor.info.count() * 2).data()});
     SingleRankGroup alone;
-    sums.push_back(CpuCapturer(alone).capture(model, assignment, order, nullptr).stats[0].sum);
+    sums.push_back(
+        CpuCapturer(alone).capture(model, assignment, capture_plan, nullptr).stats[0].sum);
   }
 
   LocalTensor make(int64_t rows, int64_t columns) {

@@ -108,7 +108,7 @@ TEST(GpuRoom, WithNoneToCompareInVersionsGoInFull) {
   TestEngine engine(trainer.manifest, Device());
   trainer.connect({.urls = {engine.url()}, .delta = true});
   trainer.deliver(1);
-  const auto others = gpu::allocate(0, gpu::driver::room(0).free - (1 << 20));
+  const auto others = gpu::allocate(0, gpu::driver::memory_info(0).free - (1 << 20));
   EXPECT_EQ(trainer.deliver(2).engines.at(0).bytes_sent, 4 << 20);
   EXPECT_TRUE(trainer.is_served_by(engine, 2));
 }
@@ -116,7 +116,7 @@ TEST(GpuRoom, WithNoneToCompareInVersionsGoInFull) {
 TEST(GpuRoom, WithNoneForASnapshotTheErrorSaysWhatToDoAndThatWorks) {
   TestTrainer trainer(1 << 20);
   TestEngine engine(trainer.manifest, gpus::card(0));
-  const auto others = gpu::allocate(0, gpu::driver::room(0).free - (1 << 20));
+  const auto others = gpu::allocate(0, gpu::driver::memory_info(0).free - (1 << 20));
   trainer.connect({.urls = {engine.url()}});
   EXPECT_TRUE(fails_with("no room for 4 MiB, with 1 MiB free. With the transport shm or tcp",
                          [&] { trainer.publish(1); }));
@@ -129,7 +129,7 @@ TEST(GpuRoom, WithRoomForOneSnapshotAPublishWaitsForTheSave) {
   const Path folder = std::filesystem::temp_directory_path() / random_key();
   TestTrainer trainer(1 << 20);
   TestEngine engine(trainer.manifest, gpus::card(0));
-  const auto others = gpu::allocate(0, gpu::driver::room(0).free - (5 << 20));
+  const auto others = gpu::allocate(0, gpu::driver::memory_info(0).free - (5 << 20));
   trainer.connect({.urls = {engine.url()}, .checkpoints = {folder}});
   for (const uint8_t value : {1, 2, 3}) {
     trainer.write(value);

@@ -52,7 +52,7 @@ TEST_P(GpuPublishers, EngineAndCheckpointGetTheCpusBitsForAnyShardingAndSwap) {
   for (int seed = 0; seed < 9; ++seed) {
     const int ranks = 1 + seed % 2;
     const Example example(seed, seed % 4 == 3 ? 1 : ranks);
-    TestEngine engine(choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16),
+    TestEngine engine(choose_dtypes(example.on_rank(0).manifest(), {}, DType::kBF16),
                       engine_device(), {.swap = static_cast<SwapMode>(seed % 3)});
     on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
       Model model = example.on_rank(group.rank(), gpus::card(group.rank()));
@@ -141,7 +141,7 @@ TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
     const Example example(5, 1);
     Model model = example.on_rank(0, gpus::card(0));
     model.stream = trainer.stream.use();
-    TestEngine engine(choose_encodings(model.manifest(), {}, DType::kBF16), engine_device(),
+    TestEngine engine(choose_dtypes(model.manifest(), {}, DType::kBF16), engine_device(),
                       {.swap = swap});
     const auto [rows, columns] = std::pair(engine.slots[0].shape[0], engine.slots[0].shape[1]);
     engine.views[0].strides = {1, rows};
@@ -252,7 +252,7 @@ TEST(GpuPublisher, ASwapWaitsForWorkThatWasQueuedUnderAPin) {
 TEST(GpuPublisher, AFullCardStagesOnTheHostAndTheReportSaysSo) {
   TestTrainer trainer(1 << 20);
   TestEngine engine(trainer.manifest, gpus::card(0));
-  const auto [free, total] = gpu::driver::room(0);
+  const auto [free, total] = gpu::driver::memory_info(0);
   const std::shared_ptr<Memory> others = gpu::allocate(0, free - total / 25);
   trainer.connect({.urls = {engine.url()}, .transport = "tcp"});
   const std::vector<std::string> notes = trainer.deliver(1).engines[0].notes;
@@ -266,12 +266,12 @@ TEST(GpuPublisher, OverCudaIpcTheEngineTakesNoMemoryAndKeepsNoneOfAGoneTrainers)
   TestEngine engine(trainer.manifest, gpus::card(0));
   trainer.connect({.urls = {engine.url()}});
   trainer.deliver(1);
-  const int64_t in_use = gpu::driver::room(0).free;
+  const int64_t in_use = gpu::driver::memory_info(0).free;
   trainer.deliver(2);
-  EXPECT_EQ(gpu::driver::room(0).free, in_use);
+  EXPECT_EQ(gpu::driver::memory_info(0).free, in_use);
   trainer.publisher.reset();
   EXPECT_NO_THROW(
-      gpu::poll([&] { return gpu::driver::room(0).free >= in_use + kVersion; }, after(10)));
+      gpu::poll([&] { return gpu::driver::memory_info(0).free >= in_use + kVersion; }, after(10)));
   EXPECT_TRUE(trainer.is_served_by(engine, 2));
 }
 
@@ -283,7 +283,7 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
     on_ranks(ranks, [&](Group& trainer, SocketGroup& socket_group) {
       const Device device = gpus::card(socket_group.rank());
       Model model = example.on_rank(socket_group.rank(), device);
-      const Manifest manifest = choose_encodings(model.manifest(), {}, DType::kBF16);
+      const Manifest manifest = choose_dtypes(model.manifest(), {}, DType::kBF16);
       const auto buffer = server_side::WeightBuffer::allocate(
           manifest, [&](int64_t size) { return gpus::allocate(device, size); });
       std::vector<std::byte*> outs;

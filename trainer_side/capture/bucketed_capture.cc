@@ -59,12 +59,12 @@ void BucketedCapture::plan_buckets(const Model& model, const ShardAssignment& as
   };
   std::vector<int64_t> sizes;
   for (size_t i = 1; i < schema->boundaries.size(); ++i)
-    sizes.push_back(
-        align_up(plan_of({schema->boundaries[i - 1], schema->boundaries[i]}, 0).floors.back()));
+    sizes.push_back(align_up(
+        plan_of({schema->boundaries[i - 1], schema->boundaries[i]}, 0).min_offsets.back()));
   const std::vector<Bucket> buckets =
       buckets_for(*schema, max_over_ranks(socket_group_, sizes), bytes_);
   int64_t size = kAlignment;
-  for (const Bucket& bucket : buckets) size = std::max(size, plan_of(bucket, 0).floors.back());
+  for (const Bucket& bucket : buckets) size = std::max(size, plan_of(bucket, 0).min_offsets.back());
   size = align_up(max_over_ranks(socket_group_, {size}).front());
 
   // If the ranks share the bucket's memory, each rank writes its own part.
@@ -105,7 +105,7 @@ std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global
         on_bucket(static_cast<double>(&plan - plans_.data() + 1) /
                   static_cast<double>(plans_.size()));
       if (!visit) continue;
-      socket_group_.agree([&] {
+      socket_group_.run_on_all([&] {
         if (part.failure) std::rethrow_exception(part.failure);
       });
       visit(plan, bucket_);
@@ -113,9 +113,9 @@ std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global
     return (*digest_reducer_)(socket_group_, schema->manifest, whole);
   };
   const std::vector<std::string> digests = pass(nullptr);
-  std::promise<std::vector<std::string>> verdict;
-  verdict.set_value(digests);
-  const auto in_rounds = [pass, digests, schema](const Captured::Visit& visit) {
+  std::promise<std::vector<std::string>> pending_digests;
+  pending_digests.set_value(digests);
+  const auto for_each_bucket = [pass, digests, schema](const Captured::Visit& visit) {
     const std::vector<std::string> again = pass(visit);
     const auto changed = std::ranges::mismatch(digests, again).in1;
     if (changed == digests.end()) return;
@@ -123,10 +123,10 @@ std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global
         cat(schema->manifest[changed - digests.begin()].name(), " has changed during the call"));
   };
   return std::make_shared<Captured>(
-      Captured{.order = std::make_shared<CapturePlan>(CapturePlan{schema}),
-               .verdict = verdict.get_future(),
+      Captured{.plan = std::make_shared<CapturePlan>(CapturePlan{schema}),
+               .pending_digests = pending_digests.get_future(),
                .rounds = plans_.size(),
-               .in_rounds = in_rounds});
+               .for_each_bucket = for_each_bucket});
 }
 
 }  // namespace weightsync::trainer_side

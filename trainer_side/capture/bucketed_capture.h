@@ -16,8 +16,8 @@ class BucketedCapture {
         bytes_(bytes),
         digest_reducer_(std::move(digest_reducer)) {}
 
-  /// Collective. Runs the first pass. The result has no snapshot. Its `in_rounds` runs the second
-  /// pass, and is valid for as long as `global` lives.
+  /// Collective. Runs the first pass. The result has no snapshot. Its `for_each_bucket` runs the
+  /// second pass, and is valid for as long as `global` lives.
   std::shared_ptr<const Captured> check(const GlobalModel& global, const SharedSchema& schema,
                                         Placement placement);
   void clear();

@@ -120,7 +120,7 @@ void CpuCapturer::gather_factors(const LoraBatch& batch) {
   if (batch.bytes() > factors_->size()) {
     std::shared_ptr<Mapping> memory = group_.common_memory(batch.bytes());
     const bool is_common = memory != nullptr;
-    if (!is_common) group_.agree([&] { memory = Mapping::anonymous(batch.bytes()); });
+    if (!is_common) group_.run_on_all([&] { memory = Mapping::anonymous(batch.bytes()); });
     factors_ = std::move(memory);
     factors_are_common_ = is_common;
   }
@@ -133,7 +133,7 @@ void CpuCapturer::gather_factors(const LoraBatch& batch) {
 void CpuCapturer::clear_reduced(int64_t bytes) {
   if (bytes > reduced_->size()) {
     std::shared_ptr<Mapping> larger;
-    group_.agree([&] { larger = Mapping::anonymous(bytes); });
+    group_.run_on_all([&] { larger = Mapping::anonymous(bytes); });
     reduced_ = std::move(larger);
   }
   if (bytes > 0) std::memset(reduced_->data(), 0, bytes);

@@ -50,7 +50,7 @@ std::vector<int64_t> add_up(Group& group, const Manifest& manifest,
   totals.push_back(result.failure ? 1 : 0);
   group.sum(totals);
   if (totals.back() > 0) {
-    group.agree([&] {
+    group.run_on_all([&] {
       if (result.failure) std::rethrow_exception(result.failure);
     });
   }

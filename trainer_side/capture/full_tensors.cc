@@ -102,13 +102,13 @@ void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Hand
     const auto captured =
         gpu_capturer_.capture(global_.model, assignment_, plan, nullptr, queue, stats_).failure;
     const auto exchanged = gpu_capturer_.exchange().complete(parts, queue);
-    return group_.agree([&] {
+    return group_.run_on_all([&] {
       if (captured || exchanged) std::rethrow_exception(captured ? captured : exchanged);
       queue.drain(deadline);
     });
   }
   const CpuCapturer::Result result = capturer_.capture(global_.model, assignment_, plan, nullptr);
-  group_.agree([&] {
+  group_.run_on_all([&] {
     if (result.failure) std::rethrow_exception(result.failure);
   });
   capturer_.exchange().complete(parts);

@@ -99,7 +99,7 @@ void GpuCapturer::reserve(std::shared_ptr<Memory>& memory, int64_t bytes, gpu::S
   if (bytes == 0) return;
   if (!memory || bytes > memory->size()) {
     std::shared_ptr<Memory> larger;
-    group_.agree([&] { larger = gpu::allocate(stream.device(), bytes); });
+    group_.run_on_all([&] { larger = gpu::allocate(stream.device(), bytes); });
     memory = std::move(larger);
   }
   stream.hold(memory);

@@ -32,7 +32,7 @@ class GpuCapturer {
     /// Two entries for each tensor: its stats, and the peak of its runs into scratch memory.
     std::span<const TensorStats> pairs;
     /// For each bucket: the index of the model's first tensor after it, and its completion event.
-    std::vector<std::pair<size_t, gpu::Mark>> buckets;
+    std::vector<std::pair<size_t, gpu::SharedEvent>> buckets;
     /// This rank's local error. The caller must share it with the other ranks.
     std::exception_ptr failure;
   };

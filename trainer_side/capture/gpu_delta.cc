@@ -21,7 +21,7 @@ int64_t list_at(const GpuDeltaEncoder::Buffers& buffers) {
   return align_up(kListingsAt + buffers.tiles * int64_t{sizeof(Listing)});
 }
 int64_t buffer_at(const GpuDeltaEncoder::Buffers& buffers) {
-  return align_up(list_at(buffers) + buffers.changes * int64_t{sizeof(cuda::FolderEntry)});
+  return align_up(list_at(buffers) + buffers.changes * int64_t{sizeof(cuda::ListedChange)});
 }
 
 template <typename T>
@@ -31,11 +31,11 @@ T* in(const Memory& memory, int64_t at) {
 
 }  // namespace
 
-GpuDeltaEncoder::Buffers GpuDeltaEncoder::Buffers::for_order(const CapturePlan& plan, int device,
-                                                             int64_t most_buffer_bytes) {
+GpuDeltaEncoder::Buffers GpuDeltaEncoder::Buffers::for_plan(const CapturePlan& plan, int device,
+                                                            int64_t most_buffer_bytes) {
   int64_t bytes = 0;
   int64_t outputs = 0;
-  for (const std::vector<OutputRange>& of_tensor : plan.pieces) {
+  for (const std::vector<OutputRange>& of_tensor : plan.outputs) {
     outputs += std::ssize(of_tensor);
     for (const OutputRange& output : of_tensor)
       bytes += output.count() * size_of(plan.schema->manifest[output.tensor].dtype);
@@ -85,7 +85,7 @@ std::byte* GpuDeltaEncoder::divert(int64_t at, int64_t size, cuda::Batches& batc
                           .before = base_->data() + at,
                           .out = snapshot_->data() + at,
                           .listings = in<Listing>(on_gpu, kListingsAt) + tiles_,
-                          .list = in<cuda::FolderEntry>(on_gpu, list_at(buffers_)),
+                          .list = in<cuda::ListedChange>(on_gpu, list_at(buffers_)),
                           .room = static_cast<uint32_t>(buffers_.changes),
                           .claimed = in<uint64_t>(on_gpu, 0)});
   }
@@ -126,7 +126,7 @@ void GpuDeltaEncoder::flush(cuda::Batches& batches) {
 // A span is dropped if it is too dense, or if its encoding is not smaller than its bytes.
 void GpuDeltaEncoder::encode(const Compared& part, std::vector<Delta::Span>& spans) const {
   const Listing* listings = in<Listing>(*buffers_.on_host, kListingsAt);
-  const cuda::FolderEntry* list = in<cuda::FolderEntry>(*buffers_.on_host, list_at(buffers_));
+  const cuda::ListedChange* list = in<cuda::ListedChange>(*buffers_.on_host, list_at(buffers_));
   const int64_t end = part.word + part.size / 2;
   for (int64_t first = part.word, tile = first / kTileWords; first < end;
        first = ++tile * kTileWords) {
@@ -161,7 +161,7 @@ std::vector<Delta::Span> GpuDeltaEncoder::finish(int threads, Deadline deadline)
   };
   fetch(0, kListingsAt + tiles_ * int64_t{sizeof(Listing)});
   const int64_t listed = std::min(*in<int64_t>(*buffers_.on_host, 0), buffers_.changes);
-  fetch(list_at(buffers_), listed * int64_t{sizeof(cuda::FolderEntry)});
+  fetch(list_at(buffers_), listed * int64_t{sizeof(cuda::ListedChange)});
 
   std::vector<std::vector<Delta::Span>> of_parts(compared_.size());
   cpu::parallel_for(threads, std::ssize(compared_),

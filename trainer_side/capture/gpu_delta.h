@@ -24,8 +24,8 @@ class GpuDeltaEncoder {
     std::shared_ptr<Memory> on_host;
 
     /// The result has no memory if the GPU or the host has too little free.
-    static Buffers for_order(const CapturePlan& plan, int device,
-                             int64_t most_buffer_bytes = 128 << 20);
+    static Buffers for_plan(const CapturePlan& plan, int device,
+                            int64_t most_buffer_bytes = 128 << 20);
   };
 
   /// The arguments are as for DeltaEncoder. All work is queued on `stream`, starting here.

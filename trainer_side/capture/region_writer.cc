@@ -149,7 +149,7 @@ void capture_scales(const Workspace& space, Kernels& kernels) {
   for (size_t target = space.batch.begin().target; target < space.batch.end().target; ++target) {
     if (!plan.schema->has_scales(target)) continue;
     const TensorInfo& scales = plan.schema->manifest[target + 1];
-    const std::vector<OutputRange>& outputs = plan.pieces[target + 1 - plan.begin.target];
+    const std::vector<OutputRange>& outputs = plan.outputs[target + 1 - plan.begin.target];
     if (scales.is_kept ? space.batch.rank() != 0 : outputs.empty()) continue;
     kernels.select_target(target + 1);
     for (int64_t done = 0; done < scales.count(); done += kernels.scratch_count()) {

@@ -45,7 +45,7 @@ std::shared_ptr<Snapshot> new_snapshot(SocketGroup& socket_group, uint64_t id, i
                                        Placement placement, Device device) {
   auto snapshot = std::make_shared<Snapshot>(Snapshot{.id = id});
   if (placement == Placement::kSharedHost) snapshot->file = socket_group.common_file(size);
-  socket_group.agree([&] { allocate(*snapshot, size, placement, device); });
+  socket_group.run_on_all([&] { allocate(*snapshot, size, placement, device); });
   return snapshot;
 }
 
@@ -107,8 +107,8 @@ std::shared_ptr<Snapshot> SnapshotPool::take(int64_t size, Placement placement, 
 SnapshotPool::Base SnapshotPool::base_for(const DeltaRequest& delta_request,
                                           const Captured& captured) {
   const Captured* wanted = delta_request.base.get();
-  Base base = wanted != nullptr && wanted->order == plan_ && wanted->snapshot
-                  ? Base{wanted->snapshot, wanted->verdict}
+  Base base = wanted != nullptr && wanted->plan == plan_ && wanted->snapshot
+                  ? Base{wanted->snapshot, wanted->pending_digests}
                   : last_;
   if (last_.snapshot.lock() == captured.snapshot) last_ = {};
   if (delta_request.densest == 0 || base.snapshot.expired()) return {};
@@ -125,22 +125,22 @@ void SnapshotPool::capture_on_host(const Model& model, const ShardAssignment& as
   const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
   std::optional<DeltaEncoder> encoder;
   if (before) encoder.emplace(memory, *before->memory, delta_request.densest);
-  std::promise<std::vector<std::string>> verdict;
-  verdict.set_value(
+  std::promise<std::vector<std::string>> pending_digests;
+  pending_digests.set_value(
       (*digest_reducer_)(socket_group_, captured.manifest(),
                          capturers_.on_host.capture(model, assignment, *plan_, memory.data(),
                                                     encoder ? &*encoder : nullptr)));
-  captured.verdict = verdict.get_future();
+  captured.pending_digests = pending_digests.get_future();
   if (encoder) captured.delta = std::make_shared<Delta>(Delta{base.digests, encoder->finish()});
-  last_ = {captured.snapshot, captured.verdict};
+  last_ = {captured.snapshot, captured.pending_digests};
 }
 
 std::function<void(Deadline)> SnapshotPool::capture_on_gpu(
     const Model& model, const ShardAssignment& assignment, const DeltaRequest& delta_request,
     const std::shared_ptr<Snapshot>& snapshot, const std::shared_ptr<Captured>& captured) {
   const Base base = base_for(delta_request, *captured);
-  const auto verdict = std::make_shared<std::promise<std::vector<std::string>>>();
-  captured->verdict = verdict->get_future();
+  const auto pending_digests = std::make_shared<std::promise<std::vector<std::string>>>();
+  captured->pending_digests = pending_digests->get_future();
   const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
   stream->hold(snapshot->memory);
   std::exception_ptr failure;
@@ -149,7 +149,7 @@ std::function<void(Deadline)> SnapshotPool::capture_on_gpu(
     const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
     if (!before) return;
     if (!delta_buffers_.on_gpu)
-      delta_buffers_ = GpuDeltaEncoder::Buffers::for_order(*plan_, stream->device());
+      delta_buffers_ = GpuDeltaEncoder::Buffers::for_plan(*plan_, stream->device());
     if (!delta_buffers_.on_gpu) return;
     encoder = std::make_shared<GpuDeltaEncoder>(delta_buffers_, snapshot->memory, before->memory,
                                                 delta_request.densest, *stream);
@@ -159,23 +159,23 @@ std::function<void(Deadline)> SnapshotPool::capture_on_gpu(
   if (failure) queued.failure = failure;
   snapshot->progress.clear();
   for (const auto& [next, mark] : queued.buckets)
-    snapshot->progress.push_back({plan_->floors[next], mark});
-  last_ = {snapshot, captured->verdict};
-  return
-      [this, captured, verdict, stream, queued, encoder, from = base.digests](Deadline deadline) {
-        const Manifest& manifest = captured->manifest();
-        CpuCapturer::Result result = queued.result(manifest.size(), *stream, deadline);
-        attempt(result.failure, [&] {
-          if (!encoder) return;
-          captured->delta = std::make_shared<Delta>(
-              Delta{from, encoder->finish(cpu::thread_share(socket_group_.size()), deadline)});
-        });
-        try {
-          verdict->set_value((*digest_reducer_)(socket_group_, manifest, result));
-        } catch (const std::exception&) {
-          verdict->set_exception(std::current_exception());
-        }
-      };
+    snapshot->progress.push_back({plan_->min_offsets[next], mark});
+  last_ = {snapshot, captured->pending_digests};
+  return [this, captured, pending_digests, stream, queued, encoder,
+          from = base.digests](Deadline deadline) {
+    const Manifest& manifest = captured->manifest();
+    CpuCapturer::Result result = queued.result(manifest.size(), *stream, deadline);
+    attempt(result.failure, [&] {
+      if (!encoder) return;
+      captured->delta = std::make_shared<Delta>(
+          Delta{from, encoder->finish(cpu::thread_share(socket_group_.size()), deadline)});
+    });
+    try {
+      pending_digests->set_value((*digest_reducer_)(socket_group_, manifest, result));
+    } catch (const std::exception&) {
+      pending_digests->set_exception(std::current_exception());
+    }
+  };
 }
 
 SnapshotPool::Capture SnapshotPool::capture(const GlobalModel& global, const SharedSchema& schema,
@@ -192,7 +192,8 @@ SnapshotPool::Capture SnapshotPool::capture(const GlobalModel& global, const Sha
     delta_buffers_ = {};
     layout_ = layout;
   }
-  const std::shared_ptr<Snapshot> snapshot = take(plan_->floors.back(), placement, model.device);
+  const std::shared_ptr<Snapshot> snapshot =
+      take(plan_->min_offsets.back(), placement, model.device);
   std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
   if (placement == Placement::kSharedHost) begin_generation(snapshot->file);
   const auto captured =

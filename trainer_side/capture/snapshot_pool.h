@@ -13,26 +13,26 @@ namespace weightsync::trainer_side {
 
 /// This rank's part of one captured version. Holding it is a lease on its snapshot.
 struct Captured {
-  std::shared_ptr<const CapturePlan> order;
+  std::shared_ptr<const CapturePlan> plan;
   std::shared_ptr<const Snapshot> snapshot;
   /// Whether it was returned before its digests were checked, while the GPU was still capturing.
   bool is_early = false;
   /// The digests, or the error for which the version was refused.
-  SharedDigests verdict;
+  SharedDigests pending_digests;
   /// Set if the capture was compared with an earlier one. Read it only after the digests are ready.
   std::shared_ptr<const Delta> delta;
 
-  /// A version with no snapshot is captured again by `in_rounds`, which calls `visit` for each of
-  /// its `rounds` buckets. That call is collective, and must be made on the trainer's calling
-  /// thread. `visit` must not throw.
+  /// A version with no snapshot is captured again by `for_each_bucket`, which calls `visit` for
+  /// each of its `rounds` buckets. That call is collective, and must be made on the trainer's
+  /// calling thread. `visit` must not throw.
   using Visit =
       std::function<void(const CapturePlan& plan, const std::shared_ptr<const Snapshot>& bucket)>;
   size_t rounds = 0;
-  std::function<void(const Visit& visit)> in_rounds;
+  std::function<void(const Visit& visit)> for_each_bucket;
 
-  const Manifest& manifest() const { return order->schema->manifest; }
+  const Manifest& manifest() const { return plan->schema->manifest; }
   /// Waits for the whole tensors' digests. Throws if the version was refused.
-  const std::vector<std::string>& digests() const { return verdict.get(); }
+  const std::vector<std::string>& digests() const { return pending_digests.get(); }
 };
 
 /// Whether a capture should look for a delta. Ranks may make different requests.
@@ -68,7 +68,7 @@ class SnapshotPool {
   SnapshotPool(SocketGroup& socket_group, Capturers& capturers)
       : socket_group_(socket_group), capturers_(capturers) {}
 
-  const std::shared_ptr<DigestReducer>& judge() const { return digest_reducer_; }
+  const std::shared_ptr<DigestReducer>& digest_reducer() const { return digest_reducer_; }
 
   /// A bit for each snapshot that is leased on this rank.
   uint64_t leased() const;
@@ -98,7 +98,7 @@ class SnapshotPool {
     /// Set for a GPU capture. It waits for the GPU, and reduces and checks the digests. It is
     /// collective and never throws. It must have run, on any thread, before the pool captures
     /// again.
-    std::function<void(Deadline)> judge;
+    std::function<void(Deadline)> finish;
   };
   /// Collective. Captures the model in that schema, and refuses NaN and infinity. Unless the
   /// snapshot is shared, each rank's snapshot holds only that rank's outputs.

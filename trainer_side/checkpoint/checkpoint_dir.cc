@@ -123,8 +123,8 @@ std::string CheckpointDir::set_aside(const Path& path, const std::string& name) 
 }
 
 void CheckpointDir::remove(const FolderEntry& checkpoint, const FolderEntry& alike) {
-  if (!checkpoint.record) {
-    CheckpointMetadata metadata = *alike.record;
+  if (!checkpoint.metadata) {
+    CheckpointMetadata metadata = *alike.metadata;
     metadata.name = checkpoint.name.substr(0, checkpoint.name.find(kSetAside));
     amend(checkpoint.name, metadata);
   }
@@ -140,7 +140,7 @@ void CheckpointDir::clear_away(const Path& path, const std::string& name) {
     return;
   }
   if (is_there(path / kMetadataFile)) {
-    const std::optional<CheckpointMetadata> metadata = look_at(path).record;
+    const std::optional<CheckpointMetadata> metadata = read_entry(path).metadata;
     if (!metadata) {
       set_aside(path, name);
       return;
@@ -169,13 +169,14 @@ void CheckpointDir::move_over(const Path& from, const Path& to) {
 void CheckpointDir::clear_copy_at_latest() {
   const Path latest = folder_ / kLatest;
   if (fs::is_symlink(latest) || !is_a_checkpoint(latest)) return;
-  const FolderEntry copy = look_at(latest);
-  const Path home = copy.record ? folder_ / Path(copy.record->name).filename() : latest;
+  const FolderEntry copy = read_entry(latest);
+  const Path home = copy.metadata ? folder_ / Path(copy.metadata->name).filename() : latest;
   if (!is_there(home)) return disk_.rename(latest, home);
-  const FolderEntry aside = look_at(folder_ / set_aside(latest, kLatest));
+  const FolderEntry aside = read_entry(folder_ / set_aside(latest, kLatest));
   if (aside.is_write_protected) return;
-  const std::optional<CheckpointMetadata> original = look_at(home).record;
-  if (original && original->files == copy.record->files && vital_damage_in(home, *original).empty())
+  const std::optional<CheckpointMetadata> original = read_entry(home).metadata;
+  if (original && original->files == copy.metadata->files &&
+      vital_damage_in(home, *original).empty())
     try_to_free_space([&] { remove(aside, aside); });
 }
 

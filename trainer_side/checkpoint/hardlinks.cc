@@ -11,9 +11,10 @@ std::vector<std::pair<Path, HardlinkIndex::FileIdentity>> HardlinkIndex::candida
   std::vector<std::pair<Path, FileIdentity>> found;
   const std::lock_guard lock(mutex_);
   for (auto& [place, listed] : places_) {
-    listed = is_a_checkpoint(place) ? std::vector{look_at(place)} : list_checkpoints(place, listed);
+    listed =
+        is_a_checkpoint(place) ? std::vector{read_entry(place)} : list_checkpoints(place, listed);
     for (const FolderEntry& each : listed) {
-      for (const auto& [name, theirs] : each.record ? each.record->files : FileChecksums()) {
+      for (const auto& [name, theirs] : each.metadata ? each.metadata->files : FileChecksums()) {
         struct stat status{};
         if (theirs != checksum || stat((each.path / name).c_str(), &status) != 0) continue;
         const FileIdentity identity{static_cast<int64_t>(status.st_dev),

@@ -146,7 +146,7 @@ void HfExport::write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) c
       const SnapshotReader::Reading reading(reader);
       const auto end = destinations.lower_bound(order.end.target);
       for (auto at = destinations.lower_bound(order.begin.target); at != end; ++at) {
-        for (const OutputRange& piece : order.pieces[at->first - order.begin.target])
+        for (const OutputRange& piece : order.outputs[at->first - order.begin.target])
           write_piece(*at->second.first, *at->second.second, piece, *snapshot);
       }
     });
@@ -154,7 +154,8 @@ void HfExport::write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) c
     attempt(lost, [&] { shard_writer.relay(); });
     if (!failure) failure = lost;
   };
-  captured_.snapshot ? write(*captured_.order, captured_.snapshot) : captured_.in_rounds(write);
+  captured_.snapshot ? write(*captured_.plan, captured_.snapshot)
+                     : captured_.for_each_bucket(write);
   if (failure) std::rethrow_exception(failure);
   write_copied(shard_writer);
 }

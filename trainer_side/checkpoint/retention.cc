@@ -11,8 +11,8 @@ using Entries = std::vector<const FolderEntry*>;  // from the oldest to the newe
 Entries checkpoints_of(const std::string& run, const std::vector<FolderEntry>& all) {
   Entries own;
   for (const FolderEntry& each : all) {
-    if (each.kind == FolderEntry::kCheckpoint && !each.is_users && each.record &&
-        each.record->run == run)
+    if (each.kind == FolderEntry::kCheckpoint && !each.is_user_made && each.metadata &&
+        each.metadata->run == run)
       own.push_back(&each);
   }
   return own;
@@ -20,21 +20,21 @@ Entries checkpoints_of(const std::string& run, const std::vector<FolderEntry>& a
 
 // A model that changed after its last step is saved at `close` under a name that weightsync picks.
 bool is_named_by_user(const FolderEntry& each) {
-  return each.record && each.record->is_named && !each.record->is_past_step;
+  return each.metadata && each.metadata->is_named && !each.metadata->is_past_step;
 }
 
 // Returns whether the user has copied, linked to or write-protected the entry.
 bool is_claimed(const FolderEntry& each) {
-  return each.is_users || each.is_linked_to || each.is_write_protected;
+  return each.is_user_made || each.is_linked_to || each.is_write_protected;
 }
 
 // Returns the `retention.best` best checkpoints. The older one wins a tie.
 Entries best_of(Entries own, const Retention& retention) {
   std::erase_if(own, [&](const FolderEntry* each) {
-    return !each->record->metrics.contains(retention.metric);
+    return !each->metadata->metrics.contains(retention.metric);
   });
   std::ranges::sort(own, {}, [&](const FolderEntry* each) {
-    const CheckpointMetadata& metadata = *each->record;
+    const CheckpointMetadata& metadata = *each->metadata;
     const double value = metadata.metrics.at(retention.metric);
     return std::tuple(retention.higher_is_better ? -value : value, metadata.restarts, metadata.step,
                       metadata.time);
@@ -49,8 +49,8 @@ std::set<const FolderEntry*> kept_by_counts(const Entries& own, const Retention&
   std::set<int64_t> multiples;  // steps; only the newest checkpoint of each stays
   int64_t behind = 0;
   for (auto each = own.rbegin(); each != own.rend(); ++each) {
-    const CheckpointMetadata& metadata = *(*each)->record;
-    const bool is_ahead = metadata.step > own.back()->record->step;
+    const CheckpointMetadata& metadata = *(*each)->metadata;
+    const bool is_ahead = metadata.step > own.back()->metadata->step;
     const bool is_recent = !is_ahead && behind++ < std::max<int64_t>(retention.last, 1);
     const bool is_multiple = retention.every > 0 && metadata.step % retention.every == 0 &&
                              !metadata.is_named && multiples.insert(metadata.step).second;
@@ -66,11 +66,11 @@ void add_surplus_of_run(const Entries& own, const Retention& retention, const Is
                         std::vector<FolderEntry>& surplus) {
   std::set<const FolderEntry*> kept = kept_by_counts(own, retention);
   for (const FolderEntry* each : own) {
-    if (is_claimed(*each) || each->record->is_named || !each->upload_marks.empty())
+    if (is_claimed(*each) || each->metadata->is_named || !each->upload_marks.empty())
       kept.insert(each);
   }
   for (const bool with_state : {true, false}) {
-    const auto counts = [&](size_t i) { return !with_state || own[i]->record->can_resume(); };
+    const auto counts = [&](size_t i) { return !with_state || own[i]->metadata->can_resume(); };
     size_t oldest_at_risk = 0;
     while (oldest_at_risk < own.size() &&
            (kept.contains(own[oldest_at_risk]) || !counts(oldest_at_risk)))
@@ -94,7 +94,7 @@ void add_surplus_of_run(const Entries& own, const Retention& retention, const Is
 
 // In milliseconds since 1970.
 int64_t time_of(const FolderEntry& each) {
-  if (each.record) return each.record->time;
+  if (each.metadata) return each.metadata->time;
   const auto written = std::chrono::file_clock::to_sys(each.written).time_since_epoch();
   return std::chrono::duration_cast<std::chrono::milliseconds>(written).count();
 }
@@ -107,7 +107,7 @@ void add_surplus_of_set_aside(const std::vector<FolderEntry>& all, const Retenti
         is_claimed(each) || is_named_by_user(each))
       continue;
     const std::string name = each.name.substr(0, each.name.find(kSetAside));
-    groups[{each.record ? each.record->run : "", retention.keeps_all() ? name : ""}].push_back(
+    groups[{each.metadata ? each.metadata->run : "", retention.keeps_all() ? name : ""}].push_back(
         &each);
   }
   for (auto& [key, group] : groups) {
@@ -132,10 +132,11 @@ FileChecksums state_in(const CheckpointMetadata& metadata) {
 // Describes how two checkpoints differ. Returns an empty string if they are the same, or one only
 // adds to the other.
 std::string difference_between(const FolderEntry& old, const FolderEntry& incoming) {
-  if (old.record->step != incoming.record->step) return cat("it holds step ", old.record->step);
+  if (old.metadata->step != incoming.metadata->step)
+    return cat("it holds step ", old.metadata->step);
   if (old.digest != incoming.digest) return "it holds other weights";
-  if (old.record->can_resume() && incoming.record->can_resume() &&
-      state_in(*old.record) != state_in(*incoming.record))
+  if (old.metadata->can_resume() && incoming.metadata->can_resume() &&
+      state_in(*old.metadata) != state_in(*incoming.metadata))
     return "it holds other resume state";
   return "";
 }
@@ -149,7 +150,7 @@ class NameConflict {
   NameConflict(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
                const WriterSettings& writer, const IsIntact& is_intact)
       : incoming_(incoming),
-        metadata_(*incoming.record),
+        metadata_(*incoming.metadata),
         all_(all),
         writer_(writer),
         is_intact_(is_intact) {}
@@ -162,13 +163,14 @@ class NameConflict {
       if (writer_.overwrite) return Destination::kSetAsideAndWrite;
       throw refusal(old, "is no checkpoint that this release can read");
     }
-    if (!old.record) return decide_for_damaged(old);
+    if (!old.metadata) return decide_for_damaged(old);
     const std::string difference = difference_between(old, incoming_);
     if (difference.empty() && (is_of_this_run(old) || !writer_.overwrite))
       return decide_for_same(old);
 
     const bool is_superseded = writer_.resumed_step && is_of_this_run(old) &&
-                               !is_of_this_process(old) && old.record->step > *writer_.resumed_step;
+                               !is_of_this_process(old) &&
+                               old.metadata->step > *writer_.resumed_step;
     if (!writer_.overwrite && !is_superseded && !metadata_.is_past_step) {
       if (old.name != metadata_.name && !is_of_this_process(old)) return {};
       if (!is_intact_(old)) return decide_for_damaged(old);
@@ -181,12 +183,12 @@ class NameConflict {
   }
 
   bool is_of_this_process(const FolderEntry& old) const {
-    return is_of_this_run(old) && old.record->restarts == metadata_.restarts;
+    return is_of_this_run(old) && old.metadata->restarts == metadata_.restarts;
   }
 
  private:
   bool is_of_this_run(const FolderEntry& old) const {
-    return old.record && old.record->run == metadata_.run;
+    return old.metadata && old.metadata->run == metadata_.run;
   }
 
   static Error refusal(const FolderEntry& old, const std::string& reason) {
@@ -201,29 +203,29 @@ class NameConflict {
 
   Decision decide_for_same(const FolderEntry& old) const {
     if (!is_intact_(old)) return decide_for_damaged(old);
-    const bool gains_state = metadata_.can_resume() && !old.record->can_resume();
+    const bool gains_state = metadata_.can_resume() && !old.metadata->can_resume();
     const bool gains_more =
-        !std::ranges::includes(old.record->metrics, metadata_.metrics) ||
-        (metadata_.is_named && !old.record->is_named) ||
+        !std::ranges::includes(old.metadata->metrics, metadata_.metrics) ||
+        (metadata_.is_named && !old.metadata->is_named) ||
         (is_of_this_run(old) && !is_of_this_process(old));  // it becomes the run's newest
     if (!gains_state && !gains_more) return Destination::kNothing;
-    if (old.is_users || old.is_write_protected) return {};
+    if (old.is_user_made || old.is_write_protected) return {};
     return gains_state ? Destination::kAddState : Destination::kAmend;
   }
 
   bool is_protected(const FolderEntry& old) const {
-    if (old.is_users || old.is_write_protected) return true;
+    if (old.is_user_made || old.is_write_protected) return true;
     if (writer_.overwrite && is_named_by_user(incoming_)) return false;  // as the user asks
     // A link to a name that every save takes, such as "last", is meant to follow the saves.
-    const bool is_reused = writer_.overwrite && old.record->step != metadata_.step;
+    const bool is_reused = writer_.overwrite && old.metadata->step != metadata_.step;
     if (is_named_by_user(old) || (old.is_linked_to && !is_reused)) return true;
 
-    Entries own = checkpoints_of(old.record->run, all_);
+    Entries own = checkpoints_of(old.metadata->run, all_);
     if (is_of_this_run(old)) own.push_back(&incoming_);
     if (std::ranges::count(best_of(own, writer_.retention), &old) > 0) return is_intact_(old);
-    if (!is_of_this_run(old) || metadata_.can_resume() || !old.record->can_resume()) return false;
+    if (!is_of_this_run(old) || metadata_.can_resume() || !old.metadata->can_resume()) return false;
     const auto resumable = std::find_if(own.rbegin(), own.rend(), [&](const FolderEntry* each) {
-      return each->record->can_resume() && is_intact_(*each);
+      return each->metadata->can_resume() && is_intact_(*each);
     });
     return resumable != own.rend() && *resumable == &old;
   }
@@ -248,8 +250,8 @@ std::vector<FolderEntry> surplus_of(const std::vector<FolderEntry>& all, const R
   std::vector<FolderEntry> surplus;
   std::set<std::string> runs;
   for (const FolderEntry& each : all) {
-    if (!retention.keeps_all() && each.record && runs.insert(each.record->run).second)
-      add_surplus_of_run(checkpoints_of(each.record->run, all), retention, is_intact, surplus);
+    if (!retention.keeps_all() && each.metadata && runs.insert(each.metadata->run).second)
+      add_surplus_of_run(checkpoints_of(each.metadata->run, all), retention, is_intact, surplus);
   }
   add_surplus_of_set_aside(all, retention, surplus);
   return surplus;
@@ -259,8 +261,8 @@ Destination destination_of(const FolderEntry& incoming, const std::vector<Folder
                            const WriterSettings& writer, const IsIntact& is_intact) {
   const NameConflict conflict(incoming, all, writer, is_intact);
   // A step that is saved again gets the name that it got before.
-  for (const FolderEntry* each : checkpoints_of(incoming.record->run, all)) {
-    if (!conflict.is_of_this_process(*each) || each->record->step != incoming.record->step ||
+  for (const FolderEntry* each : checkpoints_of(incoming.metadata->run, all)) {
+    if (!conflict.is_of_this_process(*each) || each->metadata->step != incoming.metadata->step ||
         !is_a_version_of(each->name, incoming.name))
       continue;
     if (const auto action = conflict.decide(*each)) return {each->name, *action};

@@ -47,7 +47,7 @@ Schedule::Due Saver::decide(uint64_t flags) {
 
 std::optional<Error> Saver::upload_failure(Group& group, uint64_t flags) {
   if ((flags & kUploadFailed) == 0) return std::nullopt;
-  return failure_of([&] { group.agree([&] { throw_upload_failure(); }); });
+  return failure_of([&] { group.run_on_all([&] { throw_upload_failure(); }); });
 }
 
 void Saver::throw_upload_failure() {
@@ -62,7 +62,7 @@ SaveRequest Saver::request_for(Group& group, const SaveArgs& save_args, const Ve
                                bool with_state) {
   SaveRequest request{.run = run_ ? &*run_ : nullptr, .shard_bytes = shard_bytes_};
   if (run_) request.start = run_->start();
-  group.agree([&] {
+  group.run_on_all([&] {
     if (with_state) request.state = save_args.state();  // first, as it may have collectives
     if (!is_rank_zero_) return;
     if (save_args.label) request.label = save_args.label();

@@ -84,7 +84,7 @@ void ShardWriter::relay() {
 
 void ShardWriter::finish() {
   relay();
-  socket_group_.agree([&] {
+  socket_group_.run_on_all([&] {
     if (failure_) std::rethrow_exception(failure_);
     for (auto& [name, file] : files_) disk_.sync(file);
   });

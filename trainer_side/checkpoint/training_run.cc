@@ -21,7 +21,7 @@ int64_t time_after(const std::vector<FolderEntry>& all) {
                      std::chrono::system_clock::now().time_since_epoch())
                      .count();
   for (const FolderEntry& each : all) {
-    if (each.record) time = std::max(time, each.record->time + 1);
+    if (each.metadata) time = std::max(time, each.metadata->time + 1);
   }
   return time;
 }
@@ -29,10 +29,10 @@ int64_t time_after(const std::vector<FolderEntry>& all) {
 // Returns whether `resume` would pick the resumed checkpoint by default.
 bool is_newest_resumable(const Resumed& resumed, const std::vector<FolderEntry>& all) {
   const auto newest = std::find_if(all.rbegin(), all.rend(), [](const FolderEntry& each) {
-    return each.record && each.record->can_resume();
+    return each.metadata && each.metadata->can_resume();
   });
-  return newest != all.rend() && newest->record->run == resumed.run &&
-         newest->record->step == resumed.step;
+  return newest != all.rend() && newest->metadata->run == resumed.run &&
+         newest->metadata->step == resumed.step;
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ bool is_newest_resumable(const Resumed& resumed, const std::vector<FolderEntry>&
 IsIntact hashing_each_once() {
   return [results = std::make_shared<std::map<Path, bool>>()](const FolderEntry& each) {
     const auto [result, is_new] = results->try_emplace(each.path);
-    if (is_new) result->second = vital_damage_in(each.path, *each.record).empty();
+    if (is_new) result->second = vital_damage_in(each.path, *each.metadata).empty();
     return result->second;
   };
 }
@@ -78,7 +78,7 @@ void TrainingRun::notice_resume(int64_t step, std::optional<double> epoch) {
   const std::vector<FolderEntry> all = list_checkpoints(folder_);
   resume_number_ = resumed->number;
   const auto is_theirs = [&](const FolderEntry& each) {
-    return each.record && each.record->run == resumed->run;
+    return each.metadata && each.metadata->run == resumed->run;
   };
   if (!resumed->is_from_upload && std::ranges::none_of(all, is_theirs)) resumed.reset();
   start_at(step, epoch, resumed);
@@ -115,17 +115,17 @@ TrainingRun::RunIdentity TrainingRun::take_folder(const RunStart& start) {
   if (const std::optional<Resumed>& resumed = start.resumed) {
     int64_t restarts = resumed->restarts;
     for (const FolderEntry& each : all) {
-      if (each.record && each.record->run == resumed->run)
-        restarts = std::max(restarts, each.record->restarts);
+      if (each.metadata && each.metadata->run == resumed->run)
+        restarts = std::max(restarts, each.metadata->restarts);
     }
     return {start.number, resumed->run, restarts + 1,
             PlaceInRun{resumed->own_restarts, resumed->step}};
   }
   const FolderEntry* newest = newest_of(all);
-  if (newest != nullptr && start.step < newest->record->step && !policy_.overwrite) {
+  if (newest != nullptr && start.step < newest->metadata->step && !policy_.overwrite) {
     checkpoint_dir_.reset();
     throw Error(Error::kCheckpoint,
-                cat(folder_.string(), " holds another run, up to step ", newest->record->step,
+                cat(folder_.string(), " holds another run, up to step ", newest->metadata->step,
                     ". Go on with it by weightsync.resume, or save to another folder, or pass "
                     "Checkpoints(folder, overwrite=True)"));
   }
@@ -146,7 +146,7 @@ std::optional<Path> TrainingRun::begin(const RunStart& start, CheckpointMetadata
   const auto resumed_step =
       metadata.resumed_from ? std::optional(metadata.resumed_from->step) : std::nullopt;
   destination_ =
-      destination_of(listed_from(metadata), all,
+      destination_of(entry_from(metadata), all,
                      {policy_.retention, policy_.overwrite, resumed_step}, hashing_each_once());
   metadata.name = destination_.name;
   const Destination::Action action = destination_.action;
@@ -216,7 +216,7 @@ void TrainingRun::queue_uploads() {
 void TrainingRun::prune(const std::string& fresh) {
   std::vector<FolderEntry> own = listed_;
   std::erase_if(own, [&](const FolderEntry& each) {
-    return each.record && each.record->run != identity_->run;
+    return each.metadata && each.metadata->run != identity_->run;
   });
   const FolderEntry* newest = newest_of(own);
   if (newest == nullptr) return;

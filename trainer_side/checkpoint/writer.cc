@@ -21,7 +21,7 @@ Path path_from(const Json& bytes) {
 std::optional<HfExport> export_of(SocketGroup& socket_group, const Captured* captured,
                                   const SaveRequest& request) {
   if (captured == nullptr) return std::nullopt;
-  const Json shared = socket_group.ask([&]() -> Json {
+  const Json shared = socket_group.broadcast_result([&]() -> Json {
     if (socket_group.rank() != 0) return nullptr;
     const Sidecars& sidecars = request.sidecars;
     const CopiedTensors& copied = sidecars.copied;
@@ -35,7 +35,7 @@ std::optional<HfExport> export_of(SocketGroup& socket_group, const Captured* cap
             {"shard_bytes", request.shard_bytes}};
   });
   std::optional<HfExport> exported;
-  socket_group.agree([&] {
+  socket_group.run_on_all([&] {
     const Sidecars sidecars{.tied = shared["tied"],
                             .adapter_names = shared["adapter_names"],
                             .is_trainable_only = shared["is_trainable_only"],
@@ -63,7 +63,7 @@ CheckpointMetadata metadata_for(SocketGroup& socket_group, const std::optional<H
       .exported = "none"};
   if (exported && socket_group.rank() == 0) exported->describe_in(metadata);
   for (const Json& file_checksums :
-       socket_group.poll([&] { return Json(request.state.file_checksums()); }))
+       socket_group.all_gather_json([&] { return Json(request.state.file_checksums()); }))
     metadata.files.merge(file_checksums.get<FileChecksums>());
   return metadata;
 }
@@ -98,7 +98,7 @@ void write_draft(SocketGroup& socket_group, Disk& disk, const Path& draft,
   if (exported) attempt(failure, [&] { exported->write_pieces(shard_writer, reader); });
   attempt(failure, [&] { state.write(shard_writer); });
   shard_writer.finish();
-  socket_group.agree([&] {
+  socket_group.run_on_all([&] {
     if (failure) std::rethrow_exception(failure);
   });
 }
@@ -117,7 +117,7 @@ Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* cap
   CheckpointMetadata metadata = metadata_for(socket_group, exported, request);
   std::optional<Path> draft;
   try {
-    const Json begun = socket_group.ask([&]() -> Json {
+    const Json begun = socket_group.broadcast_result([&]() -> Json {
       if (!is_rank_zero) return nullptr;
       draft = request.run->begin(request.start, metadata);
       if (!draft) return nullptr;
@@ -127,7 +127,7 @@ Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* cap
     });
     if (!begun.is_null())
       write_draft(socket_group, disk, path_from(begun), exported, request.state, reader);
-    return path_from(socket_group.ask([&]() -> Json {
+    return path_from(socket_group.broadcast_result([&]() -> Json {
       if (!is_rank_zero) return nullptr;
       if (draft) {
         add_sidecars(disk, *draft, exported, request, metadata);

@@ -70,7 +70,7 @@ void ChunkedGather::complete(const Parts& parts) {
   if (group_.size() == 1) return;
   Rounds rounds(parts, group_.rank(), bucket_bytes_);
   if (rounds.chunk() > mine_.size()) {
-    group_.agree([&] {
+    group_.run_on_all([&] {
       all_.resize(rounds.chunk() * parts.size());
       mine_.resize(rounds.chunk());
     });
@@ -86,7 +86,7 @@ std::exception_ptr GpuChunkedGather::complete(const ChunkedGather::Parts& parts,
   Rounds rounds(parts, group_.rank(), bucket_bytes_);
   if (const size_t chunk = align_up(static_cast<int64_t>(rounds.chunk())); chunk > largest_chunk_) {
     largest_chunk_ = 0;
-    group_.agree(
+    group_.run_on_all(
         [&] { buffer_ = trainer_.gpu_buffer(stream.device(), chunk * (parts.size() + 1)); });
     largest_chunk_ = chunk;
   }

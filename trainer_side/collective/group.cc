@@ -4,7 +4,7 @@
 
 namespace weightsync::trainer_side {
 
-Json Group::ask(const std::function<Json()>& step) {
+Json Group::broadcast_result(const std::function<Json()>& step) {
   struct Answer {
     int64_t size;
     int64_t failed;
@@ -34,16 +34,16 @@ Json Group::ask(const std::function<Json()>& step) {
   return result;
 }
 
-void Group::agree(const std::function<void()>& step) {
-  ask([&] {
+void Group::run_on_all(const std::function<void()>& step) {
+  broadcast_result([&] {
     step();
     return Json();
   });
 }
 
-std::vector<Json> Group::poll(const std::function<Json()>& step) {
+std::vector<Json> Group::all_gather_json(const std::function<Json()>& step) {
   std::string mine;
-  agree([&] { mine = dump_json(step()); });
+  run_on_all([&] { mine = dump_json(step()); });
   const std::vector<size_t> sizes = gather(mine.size());
   mine.resize(std::ranges::max(sizes));
   std::string all(mine.size() * size_, ' ');

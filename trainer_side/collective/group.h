@@ -57,11 +57,11 @@ class Group {
 
   /// Runs `step` on this rank. If it threw on any rank, all ranks throw the lowest such rank's
   /// error. Otherwise all ranks return the first result, in rank order, that is not null.
-  Json ask(const std::function<Json()>& step);
+  Json broadcast_result(const std::function<Json()>& step);
   /// Runs `step` on this rank, and shares errors in the same way. There is no result.
-  void agree(const std::function<void()>& step);
+  void run_on_all(const std::function<void()>& step);
   /// Runs `step` on this rank, shares errors in the same way, and returns every rank's result.
-  std::vector<Json> poll(const std::function<Json()>& step);
+  std::vector<Json> all_gather_json(const std::function<Json()>& step);
 
  private:
   int rank_;

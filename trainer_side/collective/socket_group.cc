@@ -57,13 +57,13 @@ SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
     : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
   if (size() == 1) return;
   std::optional<KeyedAcceptor> acceptor;
-  const Json endpoint = trainer.ask([&]() -> Json {
+  const Json endpoint = trainer.broadcast_result([&]() -> Json {
     if (rank() != 0) return nullptr;
     acceptor.emplace(Listener::local());
     return {{"address", acceptor->address()}, {"key", acceptor->key()}};
   });
   is_local_ = !failure_of([&] {
-    trainer.agree([&] {
+    trainer.run_on_all([&] {
       if (rank() == 0) return;
       peers_.push_back(Socket::dial_local(endpoint["address"], endpoint["key"], deadline));
       peers_.back().send_value(rank(), deadline);
@@ -73,7 +73,7 @@ SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
     connect_over_tcp(trainer);
     return;
   }
-  trainer.agree([&] {
+  trainer.run_on_all([&] {
     if (rank() == 0) peers_ = accept_peers(*acceptor, size(), false, deadline);
   });
 }
@@ -81,7 +81,7 @@ SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
 void SocketGroup::connect_over_tcp(Group& trainer) {
   peers_.clear();
   std::optional<KeyedAcceptor> acceptor;
-  const Json endpoint = trainer.ask([&]() -> Json {
+  const Json endpoint = trainer.broadcast_result([&]() -> Json {
     if (rank() != 0) return nullptr;
     acceptor.emplace(listen_everywhere());
     return {{"hosts", own_addresses()}, {"port", acceptor->address()}, {"key", acceptor->key()}};
@@ -89,11 +89,11 @@ void SocketGroup::connect_over_tcp(Group& trainer) {
   // Rank 0's error is thrown last, because the rank that could not connect knows more about the
   // cause.
   std::optional<Error> accept_error;
-  trainer.agree([&] {
+  trainer.run_on_all([&] {
     if (rank() != 0) return peers_.push_back(dial_any(endpoint, rank(), deadline_));
     accept_error = failure_of([&] { peers_ = accept_peers(*acceptor, size(), true, deadline_); });
   });
-  trainer.agree([&] {
+  trainer.run_on_all([&] {
     if (accept_error) throw restated(*accept_error, "rank 0 has not heard from all ranks: ");
   });
 }
@@ -151,7 +151,7 @@ void SocketGroup::sum(std::span<int64_t> values) {
 Fd SocketGroup::common_file(int64_t size) {
   if (!is_local_) throw Error("the ranks are on several hosts, and so share no memory");
   Fd descriptor;
-  agree([&] {
+  run_on_all([&] {
     if (rank() == 0) descriptor = create_memory_file(size);
   });
   with_peers([&](Socket& socket, size_t /*peer*/) {
@@ -168,7 +168,7 @@ std::shared_ptr<Mapping> SocketGroup::common_memory(int64_t size) {
   std::shared_ptr<Mapping> memory;
   const auto forbidden = failure_of([&] {
     const Fd file = common_file(size);
-    agree([&] { memory = Mapping::shared(file); });
+    run_on_all([&] { memory = Mapping::shared(file); });
   });
   return forbidden ? nullptr : memory;
 }

@@ -89,7 +89,7 @@ void CatchUp::run(const Json& job) {
     engines.push_back(engine_at(url, monitor_->token(), is_rank_zero));
   // The other engines may be rolled back during the transfer, so check again before the commit.
   const auto require_current = [&, order = delivery->order] {
-    socket_group_.agree([&] {
+    socket_group_.run_on_all([&] {
       if (is_rank_zero) monitor_->poll_all(credentials_);
       if (is_rank_zero && monitor_->is_replaced(order))
         throw Error("the version has been replaced");
@@ -102,7 +102,7 @@ void CatchUp::run(const Json& job) {
        .requirement = Requirement::named("0"),
        .health = [](const std::string& /*name*/) { return HealthReport{Deadline::max(), true}; },
        .before_commit = require_current});
-  fleet.connect(socket_group_, plan_request_for(delivery->captured->order->schema, Device()),
+  fleet.connect(socket_group_, plan_request_for(delivery->captured->plan->schema, Device()),
                 timeout_);
   UpdateTransaction transaction(fleet.participants(), *std::exchange(delivery, std::nullopt),
                                 timeout_);
@@ -121,7 +121,7 @@ void CatchUp::watch() {
       const std::optional<Json> own = socket_group_.rank() == 0 ? next_job() : Json();
       if (!own) break;
       socket_group_.set_timeout(1e9);  // `stop` ends this wait
-      const Json job = socket_group_.ask([&] { return *own; });
+      const Json job = socket_group_.broadcast_result([&] { return *own; });
       if (const auto failure = failure_of([&] { run(job); }))
         log::debug("catching up has failed: ", failure->what());
       const std::lock_guard lock(mutex_);

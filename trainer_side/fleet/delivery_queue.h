@@ -19,7 +19,7 @@ class DeliveryQueue {
 
   /// Collective. Makes the socket group. No delivery may be under way.
   void connect(Group& group, double timeout);
-  bool is_cut_off() const { return socket_group_->broken(); }
+  bool has_lost_ranks() const { return socket_group_->broken(); }
 
   struct QueuedDelivery {
     std::shared_ptr<Update> update;

@@ -193,7 +193,7 @@ bool Fleet::fetch_slots(Group& group, const std::vector<Link*>& links, const Pla
   for (size_t i = 0; i < links.size(); ++i) {
     Link& link = *links[i];
     const std::optional<Error> failure = failure_of([&] {
-      const Json reply = group.ask([&] {
+      const Json reply = group.broadcast_result([&] {
         if (link.absence && is_silence(failures[i])) throw Error(*link.absence);
         if (failures[i]) std::rethrow_exception(failures[i]);
         return std::move(replies[i]);
@@ -247,7 +247,7 @@ void Fleet::plan(const PlanRequest& request) {
   try {
     schema_ = fit(request, links);
   } catch (const Error& error) {
-    const auto* unfit = dynamic_cast<const Unfit*>(&error);
+    const auto* unfit = dynamic_cast<const EngineMismatch*>(&error);
     if (links.empty()) throw;
     if (can_spare_one) {
       plan_one_by_one(request);

@@ -9,7 +9,8 @@ namespace {
 // Collective. One rank makes the control call, and all ranks get the answer.
 Json call(Group& group, const Engine& engine, const std::string& name, const Json& body,
           Deadline deadline) {
-  return group.ask([&] { return engine.control ? engine.control(name, body, deadline) : Json(); });
+  return group.broadcast_result(
+      [&] { return engine.control ? engine.control(name, body, deadline) : Json(); });
 }
 
 // Collective. The ranks join the transport while the engine joins it inside the `attach` call.
@@ -24,7 +25,7 @@ void attach(Group& group, const Engine& engine, Connection& connection, Deadline
     throw;
   }
   if (refusal) connection.senders.abort();
-  group.agree([&] {
+  group.run_on_all([&] {
     try {
       join(joining);
       joining.get();
@@ -80,7 +81,7 @@ Connection handshake(Group& group, const Engine& engine, const PlannedEngine& pl
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
     Connection connection{.transport = transport, .notes = notes};
     const auto refusal = failure_of([&] {
-      group.agree([&] {
+      group.run_on_all([&] {
         if (opened.contains("refusal")) throw Error(opened["refusal"].get<std::string>());
         connection.session = opened.at("session");
         connection.receives_early = opened.at("receives_early");

@@ -35,7 +35,7 @@ Engine engine_at(const std::string& url, const Token& token, bool makes_calls) {
           true};
 }
 
-void HealthMonitor::know(const std::vector<Engine>& engines) {
+void HealthMonitor::reuse_controls(const std::vector<Engine>& engines) {
   const std::lock_guard lock(mutex_);
   for (const Engine& engine : engines) monitored_[engine.name].control = engine.control;
 }

@@ -36,7 +36,7 @@ class HealthMonitor {
 
   /// Reuses the controls of engines that are already connected, because finding a vLLM's receiver
   /// takes several calls. Call it before the first poll.
-  void know(const std::vector<Engine>& engines);
+  void reuse_controls(const std::vector<Engine>& engines);
 
   const Token& token() const { return options_.token; }
   /// Lists the engines again, and returns their sorted URLs. If listing fails, returns the previous

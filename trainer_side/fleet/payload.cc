@@ -29,7 +29,7 @@ EnginePayload::Sizes EnginePayload::pack() {
   splits_.clear();
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
     const DeltaSplit& split = splits_.emplace_back(
-        split_deltas(chunks_for(engine, worker, captured_.order->pieces), spans,
+        split_deltas(chunks_for(engine, worker, captured_.plan->outputs), spans,
                      [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); }));
     sizes.bytes += split.bytes();
     sizes.deltas += std::ssize(split.deltas);

@@ -32,7 +32,7 @@ std::vector<Link*> UpdateTransaction::drop_failed_links(SocketGroup& socket_grou
     Link* link = left.emplace_back(participants_.links[i]);
     link->senders.abort();
     const auto cause = failure_of([&] {
-      socket_group.agree([&] {
+      socket_group.run_on_all([&] {
         if (failures[i]) std::rethrow_exception(failures[i]);
       });
     });
@@ -129,7 +129,7 @@ void UpdateTransaction::stream() {
     });
   };
   try {
-    delivery_.captured->in_rounds(send);
+    delivery_.captured->for_each_bucket(send);
   } catch (const std::exception&) {
     for (Link* link : links) link->senders.abort();
     throw;
@@ -228,8 +228,8 @@ UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_
     pending.clear();
     for (size_t i = 0; i < links.size(); ++i) {
       if (wants_resend[i] == 0) continue;
-      const Json tensors =
-          socket_group.ask([&] { return to_resend[i].empty() ? Json() : Json(to_resend[i]); });
+      const Json tensors = socket_group.broadcast_result(
+          [&] { return to_resend[i].empty() ? Json() : Json(to_resend[i]); });
       payloads_.at(pending.emplace_back(links[i])).resend(tensors);
       deadline_ = resend_deadline;
     }
@@ -243,7 +243,7 @@ std::optional<std::string> UpdateTransaction::update_delta_base(Link& link, bool
   const bool is_wanted = participants_.delta.value_or(!link.transport.lends);
   const bool takes_delta =
       is_wanted && !wants_full && captured.snapshot && link.transport.carries_deltas();
-  link.delta_base = takes_delta ? captured.verdict : SharedDigests();
+  link.delta_base = takes_delta ? captured.pending_digests : SharedDigests();
   link.densest_delta = !takes_delta          ? 0
                        : participants_.delta ? kDensestDelta
                                              : break_even(link.speed);

@@ -12,7 +12,7 @@ std::vector<EngineReport> reports_of_all(Group& group, const std::vector<EngineR
   const std::vector<size_t> counts = group.gather(own.size());
   for (int rank = 0; rank < group.size(); ++rank) {
     if (counts[rank] == 0) continue;
-    const Json shared = group.ask([&] {
+    const Json shared = group.broadcast_result([&] {
       Json rows;
       for (size_t i = 0; rank == group.rank() && i < own.size(); ++i) {
         const auto& [name, transport, bytes, pause, notes] = own[i];
@@ -43,7 +43,7 @@ void GatheredDelivery::check(const Model& model) {
                 "a stock engine, a client or a loader with merge=False: only a receiver around a "
                 "PEFT model, or vLLM's plugin, can compare its base with the trainer's");
   }
-  socket_group_.agree([&] {
+  socket_group_.run_on_all([&] {
     for (Turn& turn : turns_) {
       turn.schema = own_schema(model, turn.encoding);
       if (turn.own) turn.own->check(*turn.schema, model.device);
@@ -54,7 +54,7 @@ void GatheredDelivery::check(const Model& model) {
 
 void GatheredDelivery::connect(const std::string& incarnation, Device device, Deadline deadline) {
   for (const Turn& turn : turns_) {
-    socket_group_.agree([&] {
+    socket_group_.run_on_all([&] {
       if (turn.own) turn.own->connect(incarnation, device, deadline);
     });
   }
@@ -82,7 +82,7 @@ std::vector<EngineReport> GatheredDelivery::take(const Turn& turn, const GlobalM
     if (turn.own) reports = turn.own->take(version, tensor_stream, deadline);
   });
   const std::optional<Error> gather_failure = failure_of([&] { tensor_stream.finish(); });
-  socket_group_.agree([&] {
+  socket_group_.run_on_all([&] {
     if (failure) std::rethrow_exception(failure);
   });
   if (gather_failure) throw Error(*gather_failure);
@@ -96,7 +96,7 @@ std::optional<Error> GatheredDelivery::deliver(const GlobalModel& global, const 
   for (const Turn& turn : turns_) {
     std::shared_ptr<const Captured> own;
     const auto once = [&] {
-      if (!own && turn.schema->hash != captured.order->schema->hash)
+      if (!own && turn.schema->hash != captured.plan->schema->hash)
         own = buckets_.check(global, turn.schema, Placement::kAnywhere);
       const auto taken = take(turn, global, own ? *own : captured, version, after(timeout));
       reports.insert(reports.end(), taken.begin(), taken.end());
@@ -105,7 +105,7 @@ std::optional<Error> GatheredDelivery::deliver(const GlobalModel& global, const 
     const auto wants_repair = [&] {
       return turn.own && turn.own->wants_repair() ? Json(true) : Json();
     };
-    if (failure && socket_group_.ask(wants_repair) == true) failure = failure_of(once);
+    if (failure && socket_group_.broadcast_result(wants_repair) == true) failure = failure_of(once);
     if (failure) failures = joined(failures, *failure);
   }
   return failures;

@@ -18,7 +18,7 @@ TensorStream::TensorStream(Group& socket_group, Group& trainer, const GlobalMode
                            Deadline deadline)
     : socket_group_(socket_group),
       checked_(checked),
-      tensors_(socket_group, trainer, global, checked.order->schema),
+      tensors_(socket_group, trainer, global, checked.plan->schema),
       device_(global.model.device),
       stream_(global.model.stream),
       deadline_(deadline),
@@ -69,7 +69,7 @@ bool TensorStream::gather(bool reads,
     std::array<int64_t, 1> readers{reads ? 1 : 0};
     socket_group_.sum(readers);
     if (readers[0] == 0) return;
-    socket_group_.agree([&] { views = destinations(); });
+    socket_group_.run_on_all([&] { views = destinations(); });
     std::vector<std::byte*> outs(views.size());
     std::ranges::transform(views, outs.begin(), &TensorView::data);
     tensors_.fill(start, outs, stream_, deadline_);

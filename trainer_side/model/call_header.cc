@@ -37,8 +37,8 @@ std::string summary_line(const ModelTensor& tensor) {
   mine.reserve(model.tensors.size() + 1);
   for (const ModelTensor& tensor : model.tensors) mine.push_back(summary_line(tensor));
   mine.emplace_back("no more tensors");
-  const std::vector<std::string> first = group.ask([&] { return Json(mine); });
-  group.agree([&] {
+  const std::vector<std::string> first = group.broadcast_result([&] { return Json(mine); });
+  group.run_on_all([&] {
     const auto [ours, theirs] = std::ranges::mismatch(mine, first);
     if (ours == mine.end() || theirs == first.end()) return;
     throw Error(Error::kMismatch, cat("the ranks hold different models: rank ", group.rank(),
@@ -85,8 +85,8 @@ void share_config(Group& group, const std::vector<RankSummary>& summaries, Model
     const auto first_alike =
         std::ranges::find(summaries, summaries[group.rank()].config, &RankSummary::config);
     const bool sends = first_alike - summaries.begin() == group.rank();
-    cache.config =
-        merged_config(group.poll([&] { return sends ? config_json(model.config) : Json(); }));
+    cache.config = merged_config(
+        group.all_gather_json([&] { return sends ? config_json(model.config) : Json(); }));
     cache.configs_hash = hasher.hex();
   }
   model.config = cache.config;
@@ -148,7 +148,7 @@ GlobalModel exchange_call_header(Group& group, const CallHeader& header, const D
 
   const std::vector<RankSummary> summaries = group.gather(mine);
   if (std::ranges::find(summaries, 1, &RankSummary::failed) != summaries.end()) {
-    group.agree([&] {
+    group.run_on_all([&] {
       if (failure) throw Error(*failure);
     });
   }

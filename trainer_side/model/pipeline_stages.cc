@@ -116,7 +116,7 @@ ShardHash shard_hash_of(const ModelTensor& tensor, const Model& model) {
 void require_same_values(Group& group, const Model& model, const std::vector<int32_t>& stages,
                          const std::map<std::string, const ModelTensor*>& own) {
   std::vector<ShardHash> mine;
-  group.agree([&] {
+  group.run_on_all([&] {
     for (const auto& [name, tensor] : own)
       mine.push_back(tensor != nullptr ? shard_hash_of(*tensor, model) : ShardHash());
   });
@@ -155,7 +155,7 @@ bool PipelineStages::exchange_descriptions(Group& group, const Model& model) {
   for (int rank = 0; rank < group.size(); ++rank) {
     if (stages_[rank] != std::ssize(descriptions)) continue;
     descriptions.push_back(
-        group.ask([&] { return rank == group.rank() ? json_of(model) : Json(); }));
+        group.broadcast_result([&] { return rank == group.rank() ? json_of(model) : Json(); }));
   }
   if (has_a_subset_stage(descriptions)) return false;
 

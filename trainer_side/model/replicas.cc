@@ -44,8 +44,8 @@ std::vector<std::string> digests_of_set(const ReplicaSet& set, const Model& mode
 void name_the_difference(Group& group, const ReplicaSet& set,
                          const std::vector<std::string>& digests, int first, int other) {
   const std::vector<std::string> expected =
-      group.ask([&] { return group.rank() == first ? Json(digests) : Json(); });
-  group.agree([&] {
+      group.broadcast_result([&] { return group.rank() == first ? Json(digests) : Json(); });
+  group.run_on_all([&] {
     if (group.rank() != other) return;
     const auto differing = std::ranges::mismatch(digests, expected).in1;
     const TensorInfo& info = set.tensors.at(differing - digests.begin())->info;
@@ -98,7 +98,7 @@ void require_equal_replicas(Group& group, const Model& model,
   using SetHash = std::array<char, 32>;
   std::vector<std::vector<std::string>> digests;
   std::vector<SetHash> mine;
-  group.agree([&] {
+  group.run_on_all([&] {
     for (const ReplicaSet& set : sets) {
       Hasher hasher;
       for (const std::string& digest : digests.emplace_back(digests_of_set(set, model)))

@@ -20,16 +20,16 @@ CapturePlan make_plan(const Model& model, const SharedSchema& schema,
                       VersionSchema::Boundary end, const std::function<void(OutputRange&)>& place,
                       const std::function<void(CopyRegion&)>& trim = nullptr) {
   CapturePlan plan{schema, begin, end};
-  plan.pieces.resize(plan.targets());
+  plan.outputs.resize(plan.targets());
   for (size_t i = begin.source; i < end.source; ++i) {
     const Shard shard = assignment.assigned_shard(i, rank);
     std::vector<CopyRegion>& regions = plan.regions.emplace_back();
-    int64_t& lowest = plan.floors.emplace_back(INT64_MAX);
+    int64_t& lowest = plan.min_offsets.emplace_back(INT64_MAX);
     const auto add = [&](OutputRange& output) {
       if (schema->manifest[output.tensor].is_kept) return;
       place(output);
       lowest = std::min(lowest, output.at);
-      plan.pieces[output.tensor - begin.target].push_back(output);
+      plan.outputs[output.tensor - begin.target].push_back(output);
     };
     for (const auto& [target, move] : schema->uses[i]) {
       for (CopyRegion& region : regions_of(model.tensors[i].info.shape, shard, move, target)) {
@@ -37,7 +37,7 @@ CapturePlan make_plan(const Model& model, const SharedSchema& schema,
         if (!trim || region.output.count() > 0) add(regions.emplace_back(region).output);
       }
       // Every rank learns all scales, so the ranks take turns to write them.
-      if (schema->has_scales(target) && plan.pieces[target + 1 - begin.target].empty() &&
+      if (schema->has_scales(target) && plan.outputs[target + 1 - begin.target].empty() &&
           assignment.takes_turn(target / 2, rank)) {
         OutputRange scales = whole_output(*schema, target + 1);
         add(scales);
@@ -49,9 +49,9 @@ CapturePlan make_plan(const Model& model, const SharedSchema& schema,
 
 // Appends the total size, and lowers each offset to the minimum of all that follow it.
 void finish_offsets(CapturePlan& plan, int64_t size) {
-  plan.floors.push_back(std::max<int64_t>(size, 1));
-  for (size_t i = plan.floors.size() - 1; i-- > 0;)
-    plan.floors[i] = std::min(plan.floors[i], plan.floors[i + 1]);
+  plan.min_offsets.push_back(std::max<int64_t>(size, 1));
+  for (size_t i = plan.min_offsets.size() - 1; i-- > 0;)
+    plan.min_offsets[i] = std::min(plan.min_offsets[i], plan.min_offsets[i + 1]);
 }
 
 // In a shared snapshot, several ranks may write a tensor in many small ranges. Once they have, one
@@ -68,7 +68,7 @@ void send_whole_tensors(CapturePlan& plan, const Model& model, const ShardAssign
       if (is_plain || schema.manifest[target].is_kept) continue;
       OutputRange whole = whole_output(schema, target);
       whole.at = places[target];
-      plan.pieces[target].assign(assignment.takes_turn(turn++, rank) ? 1 : 0, whole);
+      plan.outputs[target].assign(assignment.takes_turn(turn++, rank) ? 1 : 0, whole);
     }
   }
 }
@@ -80,7 +80,7 @@ std::vector<Range> unbroken_ranges(const Model& model, const SharedSchema& schem
   std::vector<Range> ranges;
   const CapturePlan unplaced = make_plan(model, schema, assignment, rank, {},
                                          schema->boundaries.back(), [](OutputRange&) {});
-  for (const auto& outputs : unplaced.pieces) {
+  for (const auto& outputs : unplaced.outputs) {
     Range range{INT64_MAX, 0};
     int64_t end = 0;
     for (const OutputRange& output : outputs) {
@@ -132,7 +132,7 @@ CapturePlan packed_plan(const Model& model, const SharedSchema& schema,
         output.at = whole->second.at + (output.first - range.first) * each;
         output.at_pitch = output.pitch;
       });
-  for (const auto& [target, whole] : joined) plan.pieces[target] = {whole};
+  for (const auto& [target, whole] : joined) plan.outputs[target] = {whole};
   return plan;
 }
 

@@ -16,10 +16,10 @@ struct CapturePlan {
   std::vector<std::vector<CopyRegion>> regions;
   /// For each of the version's tensors, the ranges that this rank sends. They are the ranges that
   /// it writes, except where one rank sends a whole tensor from a shared snapshot.
-  std::vector<std::vector<OutputRange>> pieces;
+  std::vector<std::vector<OutputRange>> outputs;
   /// Entry i is the lowest offset that the model's tensor i, or any later tensor, writes. One more
   /// entry gives the end of the memory.
-  std::vector<int64_t> floors;
+  std::vector<int64_t> min_offsets;
 
   size_t targets() const { return end.target - begin.target; }
 };
@@ -37,14 +37,14 @@ struct Fraction {
 };
 
 /// Plans that fraction of this rank's outputs, packed from byte `start` on. They end at
-/// `floors.back()`.
+/// `min_offsets.back()`.
 CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
                             const ShardAssignment& assignment, int rank,
                             VersionSchema::Boundary begin, VersionSchema::Boundary end,
                             Fraction fraction, int64_t start);
 
-/// Plans a snapshot of `floors.back()` bytes. A shared snapshot holds whole tensors, and a private
-/// snapshot holds only this rank's outputs.
+/// Plans a snapshot of `min_offsets.back()` bytes. A shared snapshot holds whole tensors, and a
+/// private snapshot holds only this rank's outputs.
 CapturePlan plan_for_snapshot(const Model& model, const SharedSchema& schema,
                               const ShardAssignment& assignment, int rank, bool is_shared);
 

@@ -81,7 +81,7 @@ std::vector<Chunk> BucketSendPlan::chunks_for(const CapturePlan& plan) const {
   for (auto at = slots_.lower_bound(plan.begin.target); at != end; ++at) {
     const auto [source, slot] = *at;
     add_overlaps(engine_, engine_.layout[worker_][slot], slot,
-                 plan.pieces[source - plan.begin.target], chunks);
+                 plan.outputs[source - plan.begin.target], chunks);
   }
   return chunks;
 }

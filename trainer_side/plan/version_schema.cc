@@ -161,7 +161,7 @@ void require_same_wrappers(const SharedConversions& ours, const SharedConversion
   }
 }
 
-// Matches the schema's names to each engine's slots. Throws Unfit.
+// Matches the schema's names to each engine's slots. Throws EngineMismatch.
 void plan(const Model& model, const VersionSchema& schema,
           std::span<PlannedEngine* const> engines) {
   for (size_t i = 0; i < engines.size(); ++i) {
@@ -170,7 +170,7 @@ void plan(const Model& model, const VersionSchema& schema,
       engines[i]->offer(schema.manifest);
       engines[i]->plan = match_names(schema.manifest, model.conversions, *engines[i]);
     } catch (const Error& error) {
-      throw Unfit{i, error};
+      throw EngineMismatch{i, error};
     }
   }
 }
@@ -182,7 +182,7 @@ void require_same_configs(const SharedConfig& config, std::span<PlannedEngine* c
       if (compared.insert(config_hash(engines[i]->config)).second)
         require_same_config(config, engines[i]->config);
     } catch (const Error& error) {
-      throw Unfit{i, error};
+      throw EngineMismatch{i, error};
     }
   }
 }
@@ -241,11 +241,11 @@ void refuse_ambiguity(const Model& model, std::span<PlannedEngine* const> engine
   for (const VersionSchema* schema : {&*own, &*other}) {
     for (const std::vector<VersionSchema::Use>& uses : schema->uses) {
       if (uses.empty() || uses.front().move == nullptr) continue;
-      throw Unfit(index,
-                  {Error::kMismatch,
-                   cat(uses.front().move->name,
-                       " has one layout in memory and another in a "
-                       "checkpoint, and a dict does not tell which it has. Pass the module")});
+      throw EngineMismatch(
+          index, {Error::kMismatch,
+                  cat(uses.front().move->name,
+                      " has one layout in memory and another in a "
+                      "checkpoint, and a dict does not tell which it has. Pass the module")});
     }
   }
 }
@@ -278,15 +278,15 @@ SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engi
                                engines.empty() ? Manifest() : engines.front()->tensors, encoding);
   try {
     plan(model, schema, engines);
-  } catch (const Unfit&) {
+  } catch (const EngineMismatch&) {
     std::optional<VersionSchema> other = other_schema(model, engines, encoding);
     if (!other) throw;
     schema = std::move(*other);
   }
   require_same_configs(model.config, engines);
   schema.config = model.config;
-  schema.manifest = choose_encodings(schema.manifest, engines, cast_of(encoding),
-                                     in_fp32_under(encoding, model, schema));
+  schema.manifest = choose_dtypes(schema.manifest, engines, cast_of(encoding),
+                                  in_fp32_under(encoding, model, schema));
   for (PlannedEngine* engine : engines) engine->offer(schema.manifest);  // in their final dtypes
   return with_hash(std::move(schema));
 }
@@ -300,10 +300,10 @@ void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engin
       const size_t source = engine.plan.sources[slot];
       const TensorInfo& theirs = engine.tensors[slot];
       if (source == NameMatch::kNone || schema.manifest[source].dtype == theirs.dtype) continue;
-      throw Unfit(i, {Error::kMismatch, cat(theirs.name(), " is ", name_of(theirs.dtype),
-                                            " in the engine, but the "
-                                            "version has it in ",
-                                            name_of(schema.manifest[source].dtype))});
+      throw EngineMismatch(i, {Error::kMismatch, cat(theirs.name(), " is ", name_of(theirs.dtype),
+                                                     " in the engine, but the "
+                                                     "version has it in ",
+                                                     name_of(schema.manifest[source].dtype))});
     }
   }
 }
@@ -331,8 +331,8 @@ SharedSchema stored_schema(const Model& model, const SharedSchema& sent, const E
       stored.dtype = sent->has_scales(target) ? commonest.value_or(stored.dtype) : as_sent.dtype;
     }
   }
-  schema.manifest = choose_encodings(schema.manifest, {}, cast_of(encoding),
-                                     in_fp32_under(encoding, model, schema));
+  schema.manifest =
+      choose_dtypes(schema.manifest, {}, cast_of(encoding), in_fp32_under(encoding, model, schema));
   const SharedSchema stored = with_hash(std::move(schema));
   return stored->hash == sent->hash ? sent : stored;
 }

@@ -56,12 +56,12 @@ SharedSchema own_schema(const Model& model, const Encoding& encoding);
 
 /// Returns a schema that all the engines accept, and sets their name matches. It tries the model's
 /// own schema, then the first engine's checkpoint layout, or the in-memory layout if that engine
-/// holds a dict. Throws Unfit.
+/// holds a dict. Throws EngineMismatch.
 SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engines,
                         const Encoding& encoding);
 
-/// Sets the engines' name matches for an existing schema. Throws Unfit if an engine does not fit
-/// the schema, or has other dtypes.
+/// Sets the engines' name matches for an existing schema. Throws EngineMismatch if an engine does
+/// not fit the schema, or has other dtypes.
 void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engines);
 
 /// Returns the schema for a checkpoint: the model's own, in `encoding`, or else in the dtypes of

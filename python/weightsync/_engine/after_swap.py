@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules.module import _IncompatibleKeys
 
 from weightsync._model import rwkv
-from weightsync._model.state_dict_hooks import is_users, overrides_saving
+from weightsync._model.state_dict_hooks import is_user_code, overrides_saving
 
 
 class _AlreadyLoaded(dict[str, Any]):
@@ -30,7 +30,7 @@ def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
 def _class_listens(cls: type[torch.nn.Module]) -> bool:
     return (
         cls.train is not torch.nn.Module.train
-        or is_users(cls._load_from_state_dict)
+        or is_user_code(cls._load_from_state_dict)
         or rwkv.rescales(cls)
     )
 
@@ -57,7 +57,7 @@ def notify(modules: list[Any]) -> None:
             metadata = {"version": module._version}
             with torch.inference_mode(any(map(_is_inference, own.values()))):
                 module._load_from_state_dict(own, "", metadata, False, [], [], [])
-        for hook in filter(is_users, module._load_state_dict_post_hooks.values()):
+        for hook in filter(is_user_code, module._load_state_dict_post_hooks.values()):
             hook(module, _IncompatibleKeys([], []))
 
 
@@ -71,10 +71,12 @@ def _runs_code_to_load(module: Any) -> bool:
     If the module also customises saving, its loading code undoes that. Such code is skipped,
     because the saving code has not run either.
     """
-    if overrides_saving(module.__class__) or any(map(is_users, module._state_dict_hooks.values())):
+    if overrides_saving(module.__class__) or any(
+        map(is_user_code, module._state_dict_hooks.values())
+    ):
         return False
     hooks = module._load_state_dict_pre_hooks.values()
-    return is_users(type(module)._load_from_state_dict) or any(map(is_users, hooks))
+    return is_user_code(type(module)._load_from_state_dict) or any(map(is_user_code, hooks))
 
 
 def _clear_caches_of_eval_mode(module: Any) -> None:

@@ -38,7 +38,7 @@ class SlotBinding(NamedTuple):
         return all(
             place.strides == strides_of(place.shape)
             and place.extents == place.shape
-            and place.skipped * size % _ALIGNMENT == 0
+            and place.start_element * size % _ALIGNMENT == 0
             for place in self.places
         )
 
@@ -89,14 +89,14 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
     for binding in bindings:
         like, starts = binding.tensors[0], [offsets[slot] for slot in binding.slots]
         placed = list(zip(starts, binding.places, strict=False))
-        origins = {start - place.skipped * like.element_size() for start, place in placed}
+        origins = {start - place.start_element * like.element_size() for start, place in placed}
         with torch.inference_mode(like.is_inference()):
             if not placed or (len(origins) == 1 and binding.is_packed()):
                 prepared.tensors.append(over(like, min(origins, default=starts[0]), like.shape))
                 continue
             prepared.tensors.append(own := like.detach().new_empty(like.shape))
             for start, place in placed:
-                to = own.as_strided(place.extents, place.strides, place.skipped)
+                to = own.as_strided(place.extents, place.strides, place.start_element)
                 prepared.copies.append((to, over(like, start, place.extents)))
     return prepared
 

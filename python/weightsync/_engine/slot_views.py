@@ -17,7 +17,7 @@ class SlotView(NamedTuple):
     name: str
     shape: Numbers
     offsets: Numbers
-    skipped: int  # the view's offset in the engine's tensor, in elements
+    start_element: int  # the view's offset in the engine's tensor, in elements
     extents: Numbers
     strides: Numbers
 
@@ -37,17 +37,21 @@ def places_of(
         if min(part.extents) <= 0:
             continue
 
-        def skipped(corner: Numbers) -> int:
+        def start_element(corner: Numbers) -> int:
             return sum((a - b) * step for a, b, step in zip(corner, offsets, strides, strict=True))
 
         is_packed = part._replace(strides=tuple(strides)).is_in_order()
         if is_packed and part.is_in_order() and math.prod(part.extents) == math.prod(shape):
             zeros = (0,) * len(shape)
-            yield SlotView(name, shape, zeros, skipped(part.offsets), shape, strides_of(shape))
+            yield SlotView(
+                name, shape, zeros, start_element(part.offsets), shape, strides_of(shape)
+            )
             continue
         for box, first, last, along in boxes(part, shape):
             steps = [1] * len(shape)
             for dim, (axis, _) in along.items():
                 steps[axis] = strides[dim]
             sizes = tuple(end + 1 - at for at, end in zip(first, last, strict=True))
-            yield SlotView(name, shape, tuple(first), skipped(box.offsets), sizes, tuple(steps))
+            yield SlotView(
+                name, shape, tuple(first), start_element(box.offsets), sizes, tuple(steps)
+            )

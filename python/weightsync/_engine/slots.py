@@ -90,7 +90,9 @@ class Slots:
         # With several adapters, the engine may switch between them for each request, so each is
         # tracked by its name.
         self._adapter = active[0] if self.may_have_adapter and inactive else None
-        self._inactive = {name: naming.twin() for name in inactive if self.may_have_adapter}
+        self._inactive = {
+            name: naming.with_same_rules() for name in inactive if self.may_have_adapter
+        }
         if self.may_have_adapter:
             unmerged.cast_4bit_biases(self._model)
         self._index = self._new_index()

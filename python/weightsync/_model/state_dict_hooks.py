@@ -22,21 +22,21 @@ _KNOWN |= {"lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"}
 MARK = " (before its state-dict hook)"
 
 
-def is_users(function: object) -> bool:
+def is_user_code(function: object) -> bool:
     """Whether the function is user code, rather than from a library that weightsync knows."""
     return library_of(function) not in _KNOWN
 
 
 @functools.lru_cache(maxsize=1024)
 def overrides_saving(cls: type[torch.nn.Module]) -> bool:
-    return is_users(cls._save_to_state_dict) or is_users(cls.state_dict)
+    return is_user_code(cls._save_to_state_dict) or is_user_code(cls.state_dict)
 
 
 def rewrite(walk: "Walk", computes: bool) -> bool:
     """Does for state-dict hooks what `computed.rewrite` does for computed weights."""
     has_any = False
     for prefix, module in reversed(walk.irregular.items()):  # children first, as in state_dict
-        hooks = [hook for hook in module._state_dict_hooks.values() if is_users(hook)]
+        hooks = [hook for hook in module._state_dict_hooks.values() if is_user_code(hook)]
         if not (hooks or overrides_saving(module.__class__)) or _has_only_library_code(module):
             continue
         own = {
@@ -65,9 +65,11 @@ def rewrite(walk: "Walk", computes: bool) -> bool:
 def _has_only_library_code(module: Any) -> bool:
     """Whether only library code runs in its forward pass, which uses the tensors unchanged."""
     return not any(
-        is_users(type(each).forward)
-        or any(map(is_users, (*each._forward_pre_hooks.values(), *each._forward_hooks.values())))
-        or ("forward" in vars(each) and is_users(each.forward))
+        is_user_code(type(each).forward)
+        or any(
+            map(is_user_code, (*each._forward_pre_hooks.values(), *each._forward_hooks.values()))
+        )
+        or ("forward" in vars(each) and is_user_code(each.forward))
         for each in module.modules()
     )
 
@@ -84,9 +86,9 @@ def _saved_by(module: Any, hooks: list[Any], held: dict[str, torch.Tensor], pref
     is_whole = not any(tensor.is_meta for tensor in held.values())
     try:
         with torch.no_grad():
-            if is_users(type(module).state_dict) and is_whole:  # under FSDP1, this would gather
+            if is_user_code(type(module).state_dict) and is_whole:  # under FSDP1, this would gather
                 return module.state_dict()
-            if is_users(type(module)._save_to_state_dict):
+            if is_user_code(type(module)._save_to_state_dict):
                 module._save_to_state_dict(saved, "", False)
             for hook in hooks:
                 saved = hook(module, saved, "", {}) or saved

@@ -147,7 +147,7 @@ class Walk:
             if not child:
                 return module, kind
             if kind is Kind.FSDP1:
-                for owner, name, piece in fsdp1.pieces_of(module):
+                for owner, name, piece in fsdp1.shards_of(module):
                     self._sharded.setdefault(id(owner), {})[name] = piece
             elif child == "base_model" and module.active_peft_config.is_prompt_learning:
                 raise unsupported("the model", module.active_peft_config.peft_type.value)

@@ -225,7 +225,7 @@ class Publisher:
 
     @contextlib.contextmanager
     def _save_args(self, *given: Any) -> Iterator[tuple[Any, ...]]:
-        yield self._saving.occasion(self._model, self._adapter, *given)
+        yield self._saving.make_save_args(self._model, self._adapter, *given)
         if self._saving.checkpoints and self._saving.checkpoints.final:
             self._last_save_args = given[:4]
 
@@ -256,7 +256,7 @@ class Publisher:
                 self._native.close(True)
 
     def _save_final(self, describe: Callable[[], Described], last: tuple[Any, ...]) -> None:
-        save_args = self._saving.occasion(self._model, self._adapter, *last)
+        save_args = self._saving.make_save_args(self._model, self._adapter, *last)
         if not self._native.save_final(describe, save_args):
             message = f"the model has changed since step {last[0]}, so it is saved as 'final'"
             warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=3)

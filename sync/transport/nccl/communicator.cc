@@ -143,7 +143,7 @@ void Communicator::await(const gpu::Event& event, Deadline deadline) {
   gpu::poll(
       [&] {
         // Query the event first, because an abort also completes it.
-        const bool happened = event.has_happened();
+        const bool happened = event.is_complete();
         return state_->is_ready(deadline) && happened;
       },
       deadline);

@@ -84,7 +84,7 @@ class NcclSender final : public Sender {
  private:
   void queue_in_place(const Snapshot& snapshot, Deadline deadline) {
     const auto mark_of = [&](const NcclMessage& message) {
-      return snapshot.mark_for(message.at + message.size);
+      return snapshot.event_for(message.at + message.size);
     };
     const std::vector<NcclMessage> messages = messages_of(chunks_, rank_.senders);
     for (auto next = messages.begin(); next != messages.end();) {
@@ -114,7 +114,7 @@ class NcclSender final : public Sender {
       group.reserve(batch.messages.size());
       for (const NcclMessage& message : batch.messages)
         group.push_back({Transfer::kSend, 0, pack_buffer_->data() + message.at, message.size});
-      if (const gpu::Event* captured = snapshot.mark_for(batch.end)) stream.wait_for(*captured);
+      if (const gpu::Event* captured = snapshot.event_for(batch.end)) stream.wait_for(*captured);
       stream.launch(copies);
       communicator_->queue(group, deadline);
     }
@@ -205,7 +205,7 @@ class NcclReceiver final : public SocketReceiver {
     gpu::Stream& stream = communicator_->stream();
     stream.hold(window_);
 
-    std::deque<gpu::Mark> copied;
+    std::deque<gpu::SharedEvent> copied;
     for (size_t round = 0; round < rounds; ++round) {
       if (copied.size() == kRoundsInFlight) {
         communicator_->await(*copied.front(), deadline);

@@ -58,6 +58,6 @@ def test_parts_and_places_are_where_the_operations_put_the_elements(shape, data)
         for place in places_of(moves, offsets, local.shape, local.stride()):
             box = tuple(slice(a, a + n) for a, n in zip(place.offsets, place.extents, strict=True))
             assert (found[box] == -1).all()
-            found[box] = local.as_strided(place.extents, place.strides, place.skipped)
+            found[box] = local.as_strided(place.extents, place.strides, place.start_element)
         offsets[dim] += shard.shape[dim]
     assert found.equal(expected)

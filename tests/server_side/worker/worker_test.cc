@@ -33,11 +33,11 @@ class Followers : public testing::Test {
   std::array<std::byte, 4> weights{};
   std::shared_ptr<Gate> gate = std::make_shared<Gate>();
   Worker worker{
-      {.holdings = {{{{"w"}, {1}}}, {whole_of({1})}},
-       .host = {.locate =
-                    [this] {
-                      return std::vector{TensorView::contiguous(weights.data(), DType::kF32, {1})};
-                    }}},
+      {.slot_regions = {{{{"w"}, {1}}}, {whole_of({1})}},
+       .hooks = {.locate =
+                     [this] {
+                       return std::vector{TensorView::contiguous(weights.data(), DType::kF32, {1})};
+                     }}},
       gate,
       {.is_alone = false, .data_host = "127.0.0.1"}};
   std::unique_ptr<Sender> sender;

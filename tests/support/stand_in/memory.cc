@@ -54,7 +54,7 @@ std::byte* stand_in::reach(const std::byte* data, int64_t size) {
 
 namespace gpu::driver {
 
-MemoryInfo room(int device) {
+MemoryInfo memory_info(int device) {
   const std::lock_guard lock(space().mutex);
   std::map<ino_t, int64_t> files;
   for (const auto& [data, block] : space().blocks) {
@@ -66,7 +66,7 @@ MemoryInfo room(int device) {
 }
 
 std::byte* allocate(int device, int64_t size, Fd* file) {
-  if (size > room(device).free) return nullptr;
+  if (size > memory_info(device).free) return nullptr;
   Fd memory = create_memory_file(size + 1);
   std::byte* data = map(device, size, memory);
   std::memset(data + kRegion, 0xee, std::min<int64_t>(size, 1 << 20));  // a card's is not cleared

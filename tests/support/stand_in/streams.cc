@@ -152,7 +152,7 @@ Handle record_all(int device) {
   return marks;
 }
 
-bool has_happened(int /*device*/, Handle event) {
+bool is_complete(int /*device*/, Handle event) {
   const bool happened = std::ranges::all_of(*static_cast<Marks*>(event), [](const auto& mark) {
     return mark.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });

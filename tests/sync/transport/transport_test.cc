@@ -31,8 +31,8 @@ class OneSlot final : public Sink {
   void take_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/, const Read& /*read*/) override {
     throw Error("no delta was sent");
   }
-  gpu::Mark copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
-                 const gpu::Event* ready) override {
+  gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
+                        const gpu::Event* ready) override {
     const std::lock_guard lock(mutex_);
     if (ready != nullptr) stream_->wait_for(*ready);
     stream_->hold(from);

@@ -48,7 +48,7 @@ TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket)
   for (int seed = 0; seed < 6; ++seed) {
     const int ranks = 1 + seed % 2;
     const Example example(seed, seed == 3 ? 1 : ranks);
-    TestEngine engine(choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16),
+    TestEngine engine(choose_dtypes(example.on_rank(0).manifest(), {}, DType::kBF16),
                       route.to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device(),
                       {.swap = static_cast<SwapMode>(seed % 3)});
     const auto checkpoint_dir = std::make_shared<CheckpointDir>();
@@ -96,7 +96,7 @@ TEST(BucketedCapture, HoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDigests) 
       SnapshotPool snapshots(socket_group, capturers);
       EXPECT_EQ(checked->digests(),
                 snapshots.capture(global, schema, Placement::kAnywhere).captured->digests());
-      checked->in_rounds([&](const CapturePlan& /*order*/, const auto& bucket) {
+      checked->for_each_bucket([&](const CapturePlan& /*capture_plan*/, const auto& bucket) {
         EXPECT_LT(bucket->memory->size(), kBytes * 3 / 2);
       });
       EXPECT_GT(checked->rounds, 4);

@@ -26,9 +26,9 @@ TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
       const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
       std::vector<std::byte*> outs(found.size());
       for (size_t i = 0; i < found.size(); ++i) outs[i] = found[i].data();
-      const CapturePlan order = order_into(model, assignment, socket_group.rank(), outs);
-      const auto result =
-          CpuCapturer(group, int64_t{1} << (seed % 17)).capture(model, assignment, order, nullptr);
+      const CapturePlan capture_plan = order_into(model, assignment, socket_group.rank(), outs);
+      const auto result = CpuCapturer(group, int64_t{1} << (seed % 17))
+                              .capture(model, assignment, capture_plan, nullptr);
       const std::lock_guard lock(mutex);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.stats[i].sum;
     });

@@ -17,19 +17,19 @@ TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
     const Model on_host = example.on_rank(0);
     const ShardAssignment assignment(on_host, {on_host.positions},
                                      ShardAssignment::kSpreadOverRanks);
-    const CapturePlan order =
+    const CapturePlan capture_plan =
         plan_for_snapshot(on_host, own_schema(on_host, {DType::kBF16}), assignment, 0, false);
-    const int64_t size = order.floors.back();
+    const int64_t size = capture_plan.min_offsets.back();
     const auto expected = Mapping::anonymous(size);
     const auto stats =
-        CpuCapturer(alone).capture(on_host, assignment, order, expected->data()).stats;
+        CpuCapturer(alone).capture(on_host, assignment, capture_plan, expected->data()).stats;
     const std::vector<std::byte> outcome(expected->data(), expected->data() + size);
 
     Chance chance(seed);
     std::vector<std::byte> old = outcome;
-    const OutputRange& dense = order.pieces[order.pieces.size() - 2].front();
-    for (const auto& pieces : order.pieces) {
-      for (const OutputRange& piece : pieces) {
+    const OutputRange& dense = capture_plan.outputs[capture_plan.outputs.size() - 2].front();
+    for (const auto& outputs : capture_plan.outputs) {
+      for (const OutputRange& piece : outputs) {
         for (int64_t i = 0; i < piece.length; ++i) {
           if (chance.between(0, 50) == 0 || (&piece == &dense && i / 5000 == 2))
             old[piece.at + 2 * i] ^= std::byte{5};
@@ -43,12 +43,12 @@ TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
     const Model model = example.on_rank(0, gpus::card(0));
     gpu::Stream stream(0);
     GpuDeltaEncoder encoder(
-        GpuDeltaEncoder::Buffers::for_order(order, 0, seed % 3 == 0 ? 40'000 : 1 << 20), snapshot,
-        base, 0.25, stream);
+        GpuDeltaEncoder::Buffers::for_plan(capture_plan, 0, seed % 3 == 0 ? 40'000 : 1 << 20),
+        snapshot, base, 0.25, stream);
     gpu::StatsBuffer found;
     GpuCapturer capturer(alone, alone);
     const auto result =
-        capturer.capture(model, assignment, order, snapshot->data(), stream, found, &encoder)
+        capturer.capture(model, assignment, capture_plan, snapshot->data(), stream, found, &encoder)
             .result(stats.size(), stream, gpu::soon());
     ASSERT_FALSE(result.failure);
     EXPECT_TRUE(std::ranges::equal(result.stats, stats, {}, &TensorStats::sum, &TensorStats::sum));

@@ -44,19 +44,19 @@ TEST(Schedule, DoesNotSaveAgainWhereItResumed) {
 
 FolderEntry listed(int64_t step, bool can_resume, Metrics metrics = {}) {
   FolderEntry made{cat(step), {}, CheckpointMetadata{.step = step, .metrics = std::move(metrics)}};
-  if (can_resume) made.record->files["resume/rank-0.json"] = {};
+  if (can_resume) made.metadata->files["resume/rank-0.json"] = {};
   return made;
 }
 
 std::set<int64_t> kept(const std::vector<FolderEntry>& all, const Retention& retention,
                        const std::set<int64_t>& damaged = {}) {
   std::set<int64_t> steps;
-  for (const FolderEntry& each : all) steps.insert(each.record->step);
+  for (const FolderEntry& each : all) steps.insert(each.metadata->step);
   const auto is_intact = [&](const FolderEntry& each) {
-    return !damaged.contains(each.record->step);
+    return !damaged.contains(each.metadata->step);
   };
   for (const FolderEntry& each : surplus_of(all, retention, is_intact))
-    steps.erase(each.record->step);
+    steps.erase(each.metadata->step);
   return steps;
 }
 
@@ -97,19 +97,19 @@ TEST(Retention, NeverDropsTheLastGoodOneOrTheLastThatResumes) {
 
 TEST(Retention, KeepsOneCheckpointOfEachMultipleHoweverOftenTheRunTookThatStep) {
   std::vector<FolderEntry> all{listed(10, true), listed(10, true), listed(11, true)};
-  all[1].record->restarts = all[2].record->restarts = 1;
+  all[1].metadata->restarts = all[2].metadata->restarts = 1;
   const auto surplus =
       surplus_of(all, {.every = 10}, [](const FolderEntry& /*each*/) { return true; });
   ASSERT_EQ(surplus.size(), 1);
-  EXPECT_EQ(surplus[0].record->restarts, 0);
+  EXPECT_EQ(surplus[0].metadata->restarts, 0);
 }
 
 TEST(Retention, ReplacesTheBestOnlyByABetterOneOrIfItIsDamaged) {
   const auto destination = [](double loss, bool is_intact) {
     FolderEntry incoming = listed(13, false, {{"loss", loss}});
     incoming.digest = "other weights";
-    incoming.record->name = incoming.name;
-    incoming.record->restarts = 1;
+    incoming.metadata->name = incoming.name;
+    incoming.metadata->restarts = 1;
     return destination_of(incoming, {listed(10, true), listed(13, false, {{"loss", 1}})},
                           {.retention = {.best = 1, .metric = "loss"}, .resumed_step = 10},
                           [&](const FolderEntry& /*each*/) { return is_intact; });
@@ -131,9 +131,9 @@ TEST(TrainingRun, IsTheNewestThoughTheClockOfTheRunBeforeWasAhead) {
   }
   TrainingRun run(folder, {.overwrite = true}, disk);
   run.plan(1, std::nullopt, true, false);
-  CheckpointMetadata record{.step = 1, .name = "b"};
-  const std::optional<Path> draft = run.begin(run.start(), record);
-  run.complete(*draft, record);
+  CheckpointMetadata metadata{.step = 1, .name = "b"};
+  const std::optional<Path> draft = run.begin(run.start(), metadata);
+  run.complete(*draft, metadata);
   run.tidy("b");
   run.close();
   EXPECT_EQ(CheckpointMetadata::read(folder / kLatest).name, "b");

@@ -31,7 +31,7 @@ struct Trainer {
                              .timeout = timeout};
     options.checkpoints.policy.overwrite = !name.empty();
     if (const std::vector<FolderEntry> all = list_checkpoints(folder); !all.empty())
-      options.checkpoints.policy.resumed = [run = all[0].record->run] { return Resumed{run}; };
+      options.checkpoints.policy.resumed = [run = all[0].metadata->run] { return Resumed{run}; };
     options.sidecars = [](const VersionSchema& /*schema*/) {
       return Sidecars{{{"more/config.json", "{}"}}};
     };
@@ -72,13 +72,13 @@ struct Trainer {
     int64_t newest = 0;
     for (const FolderEntry& each : list_checkpoints(folder)) {
       EXPECT_EQ(each.fault, "");
-      if (!each.record) continue;
-      EXPECT_TRUE(damage_in(each.path, *each.record).empty()) << each.path;
+      if (!each.metadata) continue;
+      EXPECT_TRUE(damage_in(each.path, *each.metadata).empty()) << each.path;
       std::vector<std::byte> found;
       const CheckpointFolder saved(each.path);
       for (const TensorView& view : saved.views)
         found.insert(found.end(), view.data, view.data + 200);
-      newest = each.record->step;
+      newest = each.metadata->step;
       EXPECT_EQ(found, values_at(newest));
       EXPECT_EQ(read_text(each.path / "resume/rank-1.json", 9), cat(newest));
     }
@@ -193,7 +193,7 @@ TEST_P(Saves, OutlastTheTimeoutOnASlowDisk) {
 
 TEST_P(Saves, AreDamagedByAnyFlippedBitOrCut) {
   const Path path = start(std::make_shared<StandInDisk>()).folder / kLatest;
-  const CheckpointMetadata record = CheckpointMetadata::read(path);
+  const CheckpointMetadata metadata = CheckpointMetadata::read(path);
   for (const fs::directory_entry& file : fs::recursive_directory_iterator(path)) {
     const std::string name = file.path().lexically_relative(path);
     if (file.is_directory() || name == "more/notes") continue;
@@ -201,7 +201,7 @@ TEST_P(Saves, AreDamagedByAnyFlippedBitOrCut) {
     const auto is_told = [&] {
       if (name == kMetadataFile)
         return static_cast<bool>(fails_with(name, [&] { CheckpointMetadata::read(path); }));
-      return !change_in(file, record.files.at(name)).empty();
+      return !change_in(file, metadata.files.at(name)).empty();
     };
     File open(file, File::kWrite);
     for (int64_t bit = 0; bit < std::ssize(bytes) * 8; ++bit) {

@@ -20,14 +20,14 @@ class SlicedEngines : public testing::TestWithParam<Route> {
     if (by_nccl() && gpus::count() < 3) GTEST_SKIP() << "within one process, NCCL needs more cards";
   }
 
-  void start(const std::vector<SlotRegions>& holdings, SwapMode swap) {
+  void start(const std::vector<SlotRegions>& slot_regions, SwapMode swap) {
     const std::string name = random_key();
     const Device device = GetParam().to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device();
     workers.clear();
-    workers.resize(holdings.size());
+    workers.resize(slot_regions.size());
     const auto failures = in_parallel(workers.size(), [&](size_t i) {
       const Workers place{static_cast<int>(i), static_cast<int>(workers.size()), name};
-      workers[i] = std::make_unique<TestEngine>(holdings[i], device,
+      workers[i] = std::make_unique<TestEngine>(slot_regions[i], device,
                                                 ReceiverOptions{.swap = swap, .workers = place});
     });
     if (failures[0]) std::rethrow_exception(failures[0]);
@@ -70,21 +70,21 @@ TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
     Chance chance(seed);
     const int ranks = 1 + seed % (by_nccl() ? 2 : 3);
     const Example example(seed, ranks);
-    const Manifest tensors = choose_encodings(example.on_rank(0).manifest(), {}, DType::kBF16);
-    std::vector<SlotRegions> holdings(chance.between(1, 4));
+    const Manifest tensors = choose_dtypes(example.on_rank(0).manifest(), {}, DType::kBF16);
+    std::vector<SlotRegions> slot_regions(chance.between(1, 4));
     int64_t payload = 0;
     for (const TensorInfo& info : tensors) {
       for (const Region& region : any_tiling(info.shape, chance.between(1, 5), chance)) {
-        const int64_t first = chance.between(0, std::ssize(holdings) - 1);
-        const int64_t last = chance.between(first, std::ssize(holdings) - 1);
+        const int64_t first = chance.between(0, std::ssize(slot_regions) - 1);
+        const int64_t last = chance.between(first, std::ssize(slot_regions) - 1);
         for (int64_t worker = first; worker <= last; ++worker) {
-          holdings[worker].tensors.push_back(info);
-          holdings[worker].regions.push_back(region);
+          slot_regions[worker].tensors.push_back(info);
+          slot_regions[worker].regions.push_back(region);
           payload += 2 * element_count(region.extents);
         }
       }
     }
-    start(holdings, seed / 3 % 2 == 0 ? SwapMode::kCopy : SwapMode::kInPlace);
+    start(slot_regions, seed / 3 % 2 == 0 ? SwapMode::kCopy : SwapMode::kInPlace);
     on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
       const Device device = GetParam().from_gpu ? gpus::card(group.rank()) : Device();
       Model model = example.on_rank(group.rank(), device);
@@ -104,7 +104,7 @@ TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
 
     const auto positions = positions_of(tensors);
     for (size_t worker = 0; worker < workers.size(); ++worker) {
-      const auto& [held, regions] = holdings[worker];
+      const auto& [held, regions] = slot_regions[worker];
       for (size_t i = 0; i < held.size(); ++i) {
         const auto whole = example.expected[positions.at(held[i].name())].begin();
         std::vector<std::byte> expected;

@@ -186,7 +186,7 @@ void expect_right_bytes(int seed, bool on_gpu) {
                           seed % 5 < 2 ? Placement::kSharedHost : Placement::kAnywhere);
     SnapshotReader reader;
     const SnapshotReader::Reading reading(reader);
-    for (const Chunk& chunk : chunks_for(wanted.engine, 0, captured->order->pieces)) {
+    for (const Chunk& chunk : chunks_for(wanted.engine, 0, captured->plan->outputs)) {
       auto to = found[chunk.slot].begin() + chunk.offset;
       reader.read(*captured->snapshot, chunk, after(30),
                   [&](auto bytes) { to = std::ranges::copy(bytes, to).out; });

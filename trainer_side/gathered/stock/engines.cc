@@ -76,7 +76,7 @@ std::string StockEngines::try_nccl(const StockEngine& engine, Device device,
   std::string why;
   try {
     if (transport_ == "folder") throw Error("the transport is folder");
-    const int64_t alignment = engine.server->packing();
+    const int64_t alignment = engine.server->broadcast_alignment();
     if (!device.is_gpu()) throw Error("the trainer's model is on the CPU");
     if (engine.server->http().address.is_secure && transport_ != "nccl")
       throw Error(kNcclDoesNotEncrypt);

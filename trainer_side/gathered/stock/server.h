@@ -41,7 +41,7 @@ class Server {
 
   /// Returns the alignment of tensors in a packed NCCL broadcast. Throws the reason if the server
   /// cannot receive broadcasts.
-  virtual int64_t packing() const = 0;
+  virtual int64_t broadcast_alignment() const = 0;
   /// Throws if NCCL would refuse a communicator between the server and a trainer on that GPU.
   virtual void require_nccl_fits(int /*device*/) const {}
   virtual void require_loads_folders() const {}

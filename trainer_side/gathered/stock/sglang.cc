@@ -64,7 +64,7 @@ class Sglang final : public Server {
         may_release_memory_(has_memory_saver(identity.info)),
         has_one_host_(identity.info.value("nnodes", Json(1)) == 1) {}
 
-  int64_t packing() const override {
+  int64_t broadcast_alignment() const override {
     throw Error("SGLang takes broadcasts only from a torch process group");
   }
 
@@ -123,7 +123,7 @@ class Sglang final : public Server {
     may_have_changed_ = !is_refused && !(found_no_files && has_one_host_ &&
                                          answer.text.find("Succeeded") == std::string::npos);
     if (answer.status == 200 && parse_json(answer.text, "the answer").at("success") == true) return;
-    const Error cause = complaint(kReloadRoute, answer);
+    const Error cause = error_from_answer(kReloadRoute, answer);
     throw is_refused ? cause : failure_to_load(cause, folder);
   }
 

@@ -74,7 +74,7 @@ class Vllm final : public Server {
         load_format_(text_at(config, "/load_config/load_format")),
         sources_{{"default", served().model}} {}
 
-  int64_t packing() const override {
+  int64_t broadcast_alignment() const override {
     const int minor = minor_release(release_).value_or(0);
     if (minor < kFirstToTakeAnId || minor > kNewest) {
       throw Error(cat("how vLLM ", release_, " takes broadcasts is not known. 0.", kFirstToTakeAnId,

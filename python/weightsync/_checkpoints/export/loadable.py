@@ -8,7 +8,7 @@ from weightsync._model.describe import Description
 from weightsync._model.module_kinds import is_pretrained, own_class
 from weightsync._model.module_state import EXTRA_STATE
 from weightsync._model.on_meta import built_from
-from weightsync._model.state_dict_hooks import is_users
+from weightsync._model.state_dict_hooks import is_user_code
 
 
 def require_loadable(described: Description) -> None:
@@ -47,6 +47,6 @@ def _held_by_users_layers(described: Description) -> dict[str, Any]:
         if leaf in ("weight", "bias") or layer is None or name in described.names.skipped:
             continue
         # A state-dict hook says what the layer is as a plain one.
-        if is_users(type(layer).forward) and not layer._state_dict_hooks:
+        if is_user_code(type(layer).forward) and not layer._state_dict_hooks:
             found[name] = layer
     return found

@@ -137,7 +137,7 @@ class Sidecars:
         whole = built_from(config, own_class(type(described.names.model)))
         whole._weight_conversions = getattr(described.names.model, "_weight_conversions", None)
         walk = Walk(whole)
-        names = self._naming.anew(walk)
+        names = self._naming.build_names(walk)
         homes = collections.defaultdict(list)
         for name, tensor, *_ in walk.entries:
             homes[id(tensor)].append(names.stored_names(name))

@@ -49,7 +49,7 @@ class ExportNaming(Naming):
         """`walk` is of that model, and of nothing else."""
         super().__init__((), (), rules.wrappers)
         self.rules, self.prefix, self.has_skips = rules, prefix, rules.has_skips
-        names = Naming((), (), ()).anew(walk)
+        names = Naming((), (), ()).build_names(walk)
         self.stored = {each for name, *_ in walk.entries for each in names.stored_names(name)}
         own = (prefix + name.removeprefix(names.prefix) for name, *_ in walk.entries)
         self._protected = self.stored | {
@@ -92,7 +92,7 @@ def export_naming(model: Model, adapter: Choice, rules: Naming, ranks: Ranks) ->
                 return prefix, False
             made.append(ExportNaming(rules, prefix, _walk_of_class(model, rules, walk, prefix)))
             names = rules.of(walk)
-            changed = (each + end for each in names.departures for end in ("", "."))
+            changed = (each + end for each in names.altered_names for end in ("", "."))
             return prefix, names.prefix != prefix or any(map(made[0].protects, changed))
         return None, False
 

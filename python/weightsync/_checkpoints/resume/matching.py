@@ -59,7 +59,7 @@ class Matching:
 
     @functools.cached_property
     def _own_names(self) -> Names:
-        return self._naming.anew(self._walk)
+        return self._naming.build_names(self._walk)
 
     @functools.cached_property
     def _names_in_checkpoint(self) -> Names:
@@ -68,7 +68,7 @@ class Matching:
         recorded = getattr(self.model, "_weight_conversions", None)
         self.model._weight_conversions = self._transforms
         try:
-            return self._naming.anew(self._walk)
+            return self._naming.build_names(self._walk)
         finally:
             self.model._weight_conversions = recorded
 

@@ -65,7 +65,7 @@ class Saving:
         own_naming = export_naming(model, adapter, naming, ranks) if is_loaded else None
         if self._export is None or (self._export == as_sent and own_naming is None):
             self._export = "auto"  # what the engines get, which needs no capture of its own
-        self._export_naming = own_naming or naming.twin()
+        self._export_naming = own_naming or naming.with_same_rules()
         self._export_sidecars = Sidecars(checkpoints, self._export_naming)
         twins = _native.HardlinkIndex(list(map(os.fsencode, places))) if places else None
         self._capturer = Capturer(ranks, twins, copies)
@@ -103,7 +103,7 @@ class Saving:
     def release(self) -> None:
         self._capturer.release()
 
-    def occasion(
+    def make_save_args(
         self,
         model: Model,
         adapter: Choice,

@@ -104,7 +104,7 @@ class Holdings:
                 self._sharded.setdefault(id(owner), {})[name] = tensor
             return
         flat = unit._handle.flat_param if unit._handle else None
-        for i, (owner, name, piece) in enumerate(fsdp1.pieces_of(unit, may_gather=False)):
+        for i, (owner, name, piece) in enumerate(fsdp1.shards_of(unit, may_gather=False)):
             self._sharded.setdefault(id(owner), {})[name] = piece
             if flat is not None and flat._params is None:
                 begin = max(piece.offset - piece.position * piece.chunk, 0)

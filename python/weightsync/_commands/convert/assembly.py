@@ -114,7 +114,7 @@ def split_off_adapter(tensors: dict[str, Lazy]) -> tuple[dict[str, Lazy], dict[s
 def known_names(model: Any) -> set[str]:
     """Of the model's tensors, both in memory and in a checkpoint."""
     walk = Walk(model)
-    names, own = Naming((), (), ()).anew(walk), [entry[0] for entry in walk.entries]
+    names, own = Naming((), (), ()).build_names(walk), [entry[0] for entry in walk.entries]
     return {*own, *(each for name in own for each in names.stored_names(name))}
 
 

@@ -62,7 +62,7 @@ class Naming:
                 raise Error(f"wrappers must be weightsync.Wrappers, not {wrapper!r}")
         self._last: tuple[object, Names] | None = None
 
-    def twin(self) -> "Naming":
+    def with_same_rules(self) -> "Naming":
         """Returns a Naming with the same rules and its own cache, for another view of the model."""
         return Naming(self._renames, self._skips, self.wrappers, self.is_engine)
 
@@ -80,10 +80,10 @@ class Naming:
         """Returns the walk's Names, from the cache if the model is unchanged."""
         key = [entry[0] for entry in walk.entries], walk.wrapped, _adapters_of(walk, self)
         if self._last is None or self._last[0] != key or not self._last[1].still_match(walk):
-            self._last = key, self.anew(walk)
+            self._last = key, self.build_names(walk)
         return self._last[1]
 
-    def anew(self, walk: Walk) -> "Names":
+    def build_names(self, walk: Walk) -> "Names":
         """Builds the walk's Names without the cache."""
         return Names(walk, self)
 
@@ -99,9 +99,9 @@ class Names:
         self.model: Any = walk.modules.get(self.prefix)
         self.config_owners = outermost_configs(walk.modules)
         megatron.require_unsplit(walk.modules.values())
-        self.departures = [p[:-1] for p in walk.skipped if p.startswith(self.prefix)]
+        self.altered_names = [p[:-1] for p in walk.skipped if p.startswith(self.prefix)]
         """The model's tensors and modules that the user's rules skip or rename."""
-        self.departures += sorted(name for name in self.skipped if name.startswith(self.prefix))
+        self.altered_names += sorted(name for name in self.skipped if name.startswith(self.prefix))
         self.renamed: dict[str, str] = {}
         self.moves: dict[str, list[Move]] = {}
         forms = self._stored_forms(walk, kept)
@@ -145,7 +145,7 @@ class Names:
     def _add(self, name: str, form: Stored, naming: Naming) -> None:
         own = [form] if isinstance(form, str) else [move.name for move in form]
         if name.startswith(self.prefix):
-            self.departures += [
+            self.altered_names += [
                 each for each in own if naming.skips(each) or naming.renamed(each) != each
             ]
         if isinstance(form, str):

@@ -13,7 +13,7 @@ from weightsync._model.tensors import Shard
 Placed = tuple[torch.nn.Module, str, Shard]
 
 
-def pieces_of(unit: Any, may_gather: bool = True) -> list[Placed]:
+def shards_of(unit: Any, may_gather: bool = True) -> list[Placed]:
     """Returns the shards of the unit's own parameters, without those of nested units.
 
     If FSDP's internals cannot be read and `may_gather` is set, it gathers the unit, and returns
