@@ -23,6 +23,7 @@ from weightsync._model.tensors import (
     CASTABLE,
     NAMES,
     PARAMETER,
+    PLAIN,
     Shard,
     View,
     identity_of,
@@ -218,23 +219,14 @@ class Description:
             if (sharding := self._shardings.get(key, ())) == ():
                 sharding = self._shardings[key] = self._sharding(dtensor.shard_of(value, name))
         else:
-            value = without_float8_wrapper(value)
-            view = view_of(value, name)
-            usable = self._readable_view(value, view, name)
-            local_tensor = (
-                [name],
-                view[2],
-                view[1],
-                role,
-                role in _EQUAL_ACROSS_RANKS,
-                0,
-                0,
-                0,
-                (),
-                usable,
-            )
-            return identity_of(value, view), local_tensor
-        local = without_float8_wrapper(local)
+            if type(value) not in PLAIN:  # a call for every tensor shows in the trainer's stall
+                value = without_float8_wrapper(value)
+            view, is_equal = view_of(value, name), role in _EQUAL_ACROSS_RANKS
+            readable = self._readable_view(value, view, name)
+            described = [name], view[2], view[1], role, is_equal, 0, 0, 0, (), readable
+            return identity_of(value, view), described
+        if type(local) not in PLAIN:
+            local = without_float8_wrapper(local)
         view = self._readable_view(local, view_of(local, name), name)
         return identity, ([name], shape, view[1], role, role != BUFFER, *sharding, view)
 

@@ -38,7 +38,7 @@ DTYPES = {
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 CASTABLE = ("F32", "BF16", "F16")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Shard(NamedTuple):
@@ -65,26 +65,27 @@ class Split(NamedTuple):
 
 def view_of(tensor: torch.Tensor, name: str) -> View:
     """Returns the tensor's View. Refuses a tensor whose memory is not simply its values."""
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         raise Error(f"{name} is a {type(tensor).__name__}, which weightsync cannot read")
     dtype = NAMES.get(tensor.dtype)
     if dtype is None:
         raise Error(f"{name} has the dtype {tensor.dtype}, which weightsync does not support")
     if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_conj():
         raise Error(f"{name} is sparse, or a negated or conjugated view; make it a dense tensor")
-    if not (tensor.is_cpu or tensor.is_cuda):
+    is_cpu = tensor.is_cpu
+    if not (is_cpu or tensor.is_cuda):
         raise Error(f"{name} is on the {tensor.device.type} device, which weightsync cannot read")
     address = tensor.data_ptr()
     if not address and hasattr(tensor, "ds_id"):
         raise Error(f"{name} is sharded by DeepSpeed, which weightsync does not support")
     if not address and tensor.numel():
         raise Error(f"{name} has no memory: its storage was freed")
-    return address, dtype, tensor.shape, tensor.stride(), tensor.get_device()
+    return address, dtype, tensor.shape, tensor.stride(), -1 if is_cpu else tensor.get_device()
 
 
 def without_float8_wrapper(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the master weight, which torchao's float8 training wraps for FSDP's FP8 gathers."""
-    if type(tensor) in _PLAIN or not type(tensor).__module__.startswith("torchao.float8"):
+    if type(tensor) in PLAIN or not type(tensor).__module__.startswith("torchao.float8"):
         return tensor
     return getattr(tensor, "_tensor", tensor)
 

@@ -4,7 +4,7 @@ import collections
 import hashlib
 import json
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,24 +30,44 @@ class _Lease:
         self.tensors = tensors
 
 
+class _Buffer:
+    """Host memory with a view for each tensor of one save."""
+
+    def __init__(self, size: int) -> None:
+        self.memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self.views: list[torch.Tensor] = []
+        self.layout: list[tuple[torch.dtype, torch.Size]] = []
+        self.lease: Callable[[], _Lease | None] = lambda: None
+
+
 class _Staging:
-    """Fresh pages are slow to fill, so each save takes the memory of one that has ended."""
+    """Copies the state to host memory, so that training can go on while it is written.
+
+    Fresh pages are slow to fill, and views slow to make, so a save reuses an ended save's buffer.
+    """
 
     def __init__(self) -> None:
-        self._pool: list[tuple[torch.Tensor, weakref.ref[_Lease]]] = []
+        self._pool: list[_Buffer] = []
 
     def copy(self, tensors: list[torch.Tensor]) -> _Lease:
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
-        free = [memory for memory, lease in self._pool if lease() is None]
-        self._pool = [each for each in self._pool if each[1]() is not None]
-        free = [memory for memory in free if sum(sizes) <= len(memory) <= 2 * sum(sizes)]
-        memory = free[0] if free else torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
-        rooms = memory[: sum(sizes)].split(sizes) if sizes else ()
-        lease = _Lease([])
-        for tensor, room in zip(tensors, rooms, strict=True):
-            copy = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            lease.tensors.append(copy.copy_(tensor))
-        self._pool.append((memory, weakref.ref(lease)))
+        total, busy = sum(sizes), [each for each in self._pool if each.lease()]
+        fitting = [e for e in self._pool if e not in busy and total <= len(e.memory) <= 2 * total]
+        self._pool = busy  # first, so that the other buffers are freed before a new one is made
+        buffer = fitting[0] if fitting else _Buffer(total)
+        layout = [(each.dtype, each.shape) for each in tensors]
+        if layout != buffer.layout:
+            parts = buffer.memory[:total].split(sizes) if sizes else ()
+            buffer.layout, buffer.views = (
+                layout,
+                [
+                    part[: each.nbytes].view(each.dtype).view(each.shape)
+                    for each, part in zip(tensors, parts, strict=True)
+                ],
+            )
+        lease = _Lease([view.copy_(each) for view, each in zip(buffer.views, tensors, strict=True)])
+        buffer.lease = weakref.ref(lease)
+        self._pool.append(buffer)
         return lease
 
     def release(self) -> None:

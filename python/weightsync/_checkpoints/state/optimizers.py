@@ -121,10 +121,11 @@ def _describe_state(
 ) -> Iterator[tuple[str, Any]]:
     places = [place_of(member.shard) for member in own]
     for key, value in optimizer.state[parameter].items():
-        if _is_like(value, parameter, own) and low_bit.is_low_bit(optimizer):
+        is_per_element = _is_like(value, parameter, own)
+        if is_per_element and low_bit.is_low_bit(optimizer):
             yield key, low_bit.describe(f"{path}:{own[0].name}:{key}", value, places, pieces)
             continue
-        if _is_like(value, parameter, own):
+        if is_per_element:
             for member, place in zip(own, places, strict=True):
                 pieces.append((f"{path}:{member.name}:{key}", place, _part(value, member)))
             yield key, {"pieces": "host" if value.is_cpu and not parameter.is_cpu else "beside"}
