@@ -63,6 +63,8 @@ def save(name: str) -> None:
     import weightsync
 
     model = _pair(name)[0]
+    if name == MODELS[2]:
+        model.requires_grad_()
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained)
     for each in trained:

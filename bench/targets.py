@@ -1,4 +1,4 @@
-"""`./run bench targets`: the table of targets in docs/performance.md, and the README's chart."""
+"""`./run bench targets`: the targets of docs/performance.md, and the README's chart."""
 
 import argparse
 import contextlib

@@ -179,27 +179,21 @@ void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
   const std::shared_ptr<Captured> captured = as_captured(tensors_, config_, buffer, notes);
   captured->snapshot = *std::ranges::find(
       pool_, buffer.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
-  const Json& call = notes.at("call");
-  const Version version{call.at("step"), call.value("origin", call.at("incarnation")),
-                        call.at("sequence"), call.at("digest")};
-  const Json forwarded{{"origin", version.incarnation},
-                       {"in_flight", call.value("in_flight", "finish")},
-                       {"adapter", notes.at("adapter")},
-                       // The trainer's commit may wait for its other engines.
-                       {"linger", call.value("linger", 0.0) + kGraceSeconds +
-                                      notes["timeout"].get<double>() * (1 - kEngineTimeFraction)}};
-
-  staged_ = {captured, version.sequence, ready(version), forwarded, {}, notes.at("order")};
+  UpdateRequest request = notes.at("update");
+  // The trainer's commit may wait for its other engines.
+  request.commit_delay +=
+      kGraceSeconds + notes["timeout"].get<double>() * (1 - kEngineTimeFraction);
+  staged_ = {captured, request, ready(request.version), notes.at("adapter"), {}, notes.at("order")};
   Credentials credentials = notes.at("credentials");
   credentials.run_id.clear();  // the relay has checked it
   credentials.sender = own_credentials_.sender;
   credentials.watches = true;
-  if (credentials.is_push && !credentials.catches_up)
+  if (credentials.kind == SessionKind::kPush)
     staged_->order = place_after(controls_, staged_->order);
-  if (credentials.is_push) credentials.order = staged_->order;
+  if (!credentials.is_trainer()) credentials.order = staged_->order;
   fleet_->act_for(credentials);
   // The engines may have the version already, so the relay's own catch-up decides who gets it.
-  if (credentials.catches_up) return;
+  if (credentials.catches_up()) return;
 
   fleet_->connect(single_rank_, plan_request_for(captured->plan->schema, Device()),
                   seconds_until(deadline) / 2);

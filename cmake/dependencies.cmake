@@ -53,8 +53,11 @@ if(NOT httplib_FOUND)
   target_compile_definitions(httplib INTERFACE CPPHTTPLIB_USE_POLL)
 endif()
 
-# Without it, certificates and https URLs are refused.
+# OpenSSL is never fetched, so that the system's security updates reach it.
 find_package(OpenSSL 1.1.1 QUIET)
+if(NOT OpenSSL_FOUND)
+  message(FATAL_ERROR "weightsync needs OpenSSL's headers. Install libssl-dev or openssl-devel")
+endif()
 
 if(WEIGHTSYNC_TESTS)
   find_package(GTest CONFIG QUIET)

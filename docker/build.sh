@@ -7,7 +7,7 @@ home=/opt/weightsync
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
   ca-certificates g++ make pkg-config python3-dev python3-venv \
-  libcli11-dev libcpp-httplib-dev libhwy-dev libspdlog-dev nlohmann-json3-dev
+  libcli11-dev libcpp-httplib-dev libhwy-dev libspdlog-dev libssl-dev nlohmann-json3-dev
 
 python3 -m venv $home/venv
 $home/venv/bin/pip install --no-cache-dir ".[demo]"

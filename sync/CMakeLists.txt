@@ -6,7 +6,7 @@ weightsync_library(
   model/name_match.cc model/names.cc
   gpu/memory.cc gpu/stream.cc gpu/tensor_stats.cc gpu/usable_view.cc
   net/address.cc net/http_client.cc net/http_stream.cc net/listener.cc net/peer_user.cc
-  net/socket.cc net/token.cc
+  net/socket.cc net/tls.cc net/token.cc
   checkpoint/disk.cc checkpoint/integrity.cc checkpoint/listing.cc checkpoint/loaded_tensors.cc
   checkpoint/metadata.cc checkpoint/reader.cc checkpoint/safetensors.cc
   protocol/control.cc protocol/credentials.cc protocol/version_order.cc
@@ -16,14 +16,8 @@ weightsync_library(
   transport/nccl/communicator.cc transport/nccl/messages.cc transport/nccl/nccl.cc
   transport/nccl/packing.cc transport/nccl/rank_info.cc transport/shm/shm.cc
   transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc)
-if(OpenSSL_FOUND)
-  target_sources(weightsync_sync PRIVATE net/tls.cc)
-  target_link_libraries(weightsync_sync PRIVATE OpenSSL::SSL)
-else()
-  target_sources(weightsync_sync PRIVATE net/tls_not_built.cc)
-endif()
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
-                      PRIVATE httplib::httplib spdlog::spdlog_header_only)
+                      PRIVATE OpenSSL::SSL httplib::httplib spdlog::spdlog_header_only)
 weightsync_unite(weightsync_sync)
 # Debian's spdlog uses the system's fmt. Compiled header-only, fmt is not needed at run time.
 set_source_files_properties(base/log.cc PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY)

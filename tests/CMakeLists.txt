@@ -3,20 +3,20 @@ function(weightsync_test name)
   target_link_libraries(${name} PRIVATE weightsync_options)
 endfunction()
 
-# These run on the stand-in, and again on real cards.
+# These run on the stand-in, and again on real GPUs.
 add_library(
-  weightsync_card_tests OBJECT support/main.cc server_side/receiver_test.cc sync/transport/remote_rank.cc
+  weightsync_device_tests OBJECT support/main.cc server_side/receiver_test.cc sync/transport/remote_rank.cc
                                sync/transport/transport_test.cc trainer_side/capture/bucketed_capture_test.cc
                                server_side/staging/gpu_edits_test.cc trainer_side/fleet/delta_test.cc
                                trainer_side/plan/version_schema_test.cc trainer_side/capture/gpu_delta_test.cc
                                trainer_side/gpu_publisher_test.cc trainer_side/fleet/workers_test.cc)
-target_link_libraries(weightsync_card_tests PUBLIC weightsync_trainer_side weightsync_server_side
+target_link_libraries(weightsync_device_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
-weightsync_unite(weightsync_card_tests)
+weightsync_unite(weightsync_device_tests)
 
 if(WEIGHTSYNC_HAS_CUDA)
   weightsync_test(weightsync_gpu_tests support/real_cards.cc)
-  target_link_libraries(weightsync_gpu_tests PRIVATE weightsync_card_tests weightsync_vendor
+  target_link_libraries(weightsync_gpu_tests PRIVATE weightsync_device_tests weightsync_vendor
                                                      CUDA::cudart_static)
   weightsync_test(weightsync_gpu_kernel_tests kernels/cuda_test.cc kernels/rig_on_gpu.cc)
   target_link_libraries(weightsync_gpu_kernel_tests PRIVATE weightsync_kernels
@@ -40,15 +40,11 @@ weightsync_test(
   server_side/memory/shard_layout_test.cc server_side/swap/gate_test.cc server_side/worker/worker_test.cc
   sync/net/address_test.cc sync/tensor/region_map_test.cc sync/model/names_test.cc sync/transport/nccl_test.cc sync/model/name_match_test.cc
   sync/model/model_config_test.cc sync/checkpoint/safetensors_test.cc
-  server_side/http/connections_test.cc sync/net/socket_test.cc
+  server_side/http/connections_test.cc sync/net/socket_test.cc sync/net/tls_test.cc
   trainer_side/capture/capture_test.cc trainer_side/fleet/catch_up_policy_test.cc
   trainer_side/checkpoint/policy_test.cc trainer_side/checkpoint/saves_test.cc
-  trainer_side/fleet/fleet_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
-target_link_libraries(weightsync_tests PRIVATE weightsync_card_tests weightsync_stand_in)
-if(OpenSSL_FOUND)
-  target_sources(weightsync_tests PRIVATE sync/net/tls_test.cc)
-  target_link_libraries(weightsync_tests PRIVATE OpenSSL::SSL)
-endif()
+  trainer_side/fleet/fleet_test.cc trainer_side/decisions_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
+target_link_libraries(weightsync_tests PRIVATE weightsync_device_tests weightsync_stand_in OpenSSL::SSL)
 weightsync_unite(weightsync_tests)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)
 

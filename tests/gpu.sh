@@ -31,6 +31,11 @@ pack() {
     tar -xf "$work/$name"/*.orig.tar.?z -C ".offline/$name" --strip-components=1 \
       --no-wildcards-match-slash --anchored --exclude='*/'{tests,test,docs,doc,g3doc,book}
   done
+  (cd "$work" && apt-get -qq download libssl-dev 2>/dev/null) || fail "cannot download libssl-dev"
+  dpkg-deb -x "$work"/libssl-dev_*.deb "$work/openssl"
+  mkdir -p .offline/openssl/{include,lib}
+  cp -r "$work"/openssl/usr/include/{,*/}openssl .offline/openssl/include/
+  cp "$work"/openssl/usr/lib/*/lib{ssl,crypto}.a .offline/openssl/lib/
   rm -rf "$work"
   say "Packed $(du -sm .offline | cut -f1) MB into .offline/"
 }
@@ -43,6 +48,8 @@ build() {
     for name in "${!libraries[@]}"; do
       defines+=("FETCHCONTENT_SOURCE_DIR_${name^^}=$PWD/.offline/$name")
     done
+    [[ -e /usr/include/openssl/ssl.h ]] ||
+      defines+=("OPENSSL_ROOT_DIR=$PWD/.offline/openssl" OPENSSL_USE_STATIC_LIBS=ON)
     for name in hwy nlohmann_json CLI11 spdlog httplib PkgConfig GTest; do
       defines+=("CMAKE_DISABLE_FIND_PACKAGE_$name=ON")
     done

@@ -50,17 +50,21 @@ BackgroundJobs::Job BackgroundJobs::identify(const std::shared_ptr<Update>& upda
 }
 
 void BackgroundJobs::deliver(const Job& job, CaptureAttempt sent, Fleet& fleet,
-                             const std::vector<uint64_t>& pooled, Json notes, bool is_queued) {
+                             const std::vector<uint64_t>& pooled, InFlight in_flight, Json adapter,
+                             bool is_queued) {
   pending_.push_back({job.update, Update::kServing});
   if (sent.failure) return job.update->finish(Update::kServing, sent.failure);
   job.update->begin(Update::kServing);
   const bool streams = !sent.captured->snapshot;
   std::optional<std::promise<void>> streaming(std::in_place);
-  auto transaction = std::make_shared<UpdateTransaction>(
-      fleet.participants(),
-      Delivery{std::move(sent.captured), job.label.sequence, job.version, std::move(notes),
-               streaming->get_future()},
-      timeout_);
+  auto transaction =
+      std::make_shared<UpdateTransaction>(fleet.participants(),
+                                          Delivery{std::move(sent.captured),
+                                                   {.version = job.label, .in_flight = in_flight},
+                                                   job.version,
+                                                   std::move(adapter),
+                                                   streaming->get_future()},
+                                          timeout_);
   if (!streams) {
     is_queued ? delivery_queue_.skip_queued() : transaction->start(pooled);
     return delivery_queue_.send({job.update, job.label.step, std::move(transaction),
@@ -125,8 +129,8 @@ void BackgroundJobs::wait(size_t saves_left, bool for_deliveries) {
   for (; saves_.size() > saves_left; saves_.pop_front()) await(saves_.front());
 }
 
-BackgroundJobs::Progress BackgroundJobs::progress() const {
-  Progress progress;
+RankStatus::Jobs BackgroundJobs::progress() const {
+  RankStatus::Jobs progress;
   for (size_t i = 0; i < pending_.size(); ++i) {
     const Update::State state = pending_[i].update->state(pending_[i].part);
     if (!state.done) progress.running |= uint64_t{1} << i;
@@ -136,7 +140,7 @@ BackgroundJobs::Progress BackgroundJobs::progress() const {
   return progress;
 }
 
-BackgroundJobs::Unreported BackgroundJobs::settle(Group& group, const Progress& all) {
+BackgroundJobs::Unreported BackgroundJobs::settle(Group& group, const RankStatus::Jobs& all) {
   Unreported unreported;
   const std::vector<Pending> parts = std::exchange(pending_, {});
   for (size_t i = 0; i < parts.size(); ++i) {

@@ -31,7 +31,8 @@ struct Captures {
 ///   digests   One for a capture that is still running on a GPU. It sets Job::version.
 ///   delivery  The DeliveryQueue's thread, with its own socket group.
 ///   saves     One for each save. Each waits for the previous save, so they share a socket group.
-/// `pending_` has the same entries on all ranks, so that a bit of Progress means the same on each.
+/// `pending_` has the same entries on all ranks, so that a bit of RankStatus::Jobs means the same
+/// on each.
 class BackgroundJobs {
  public:
   explicit BackgroundJobs(double timeout) : timeout_(timeout) {}
@@ -59,7 +60,8 @@ class BackgroundJobs {
   /// `deliver` and `save` start their job and return. For a version with no snapshot, they return
   /// only when the job has ended. `is_queued` puts the delivery behind those that are under way.
   void deliver(const Job& job, CaptureAttempt sent, Fleet& fleet,
-               const std::vector<uint64_t>& pooled, Json notes, bool is_queued);
+               const std::vector<uint64_t>& pooled, InFlight in_flight, Json adapter,
+               bool is_queued);
   void save(const Job& job, CaptureAttempt saved, SaveRequest request, Disk& disk);
 
   /// Returns how long ranks wait for each other in a save. It is long, because a slow disk, unlike
@@ -74,13 +76,7 @@ class BackgroundJobs {
   bool has_saves() const { return !saves_.empty(); }
   DeliveryQueue& delivery_queue() { return delivery_queue_; }
 
-  /// Has one bit for each delivery or save that some rank has not yet seen end.
-  struct Progress {
-    uint64_t running = 0;
-    uint64_t failed = 0;
-    uint64_t reported = 0;
-  };
-  Progress progress() const;
+  RankStatus::Jobs progress() const;
 
   struct Unreported {
     std::optional<Error> failure;
@@ -88,7 +84,7 @@ class BackgroundJobs {
   };
   /// Collective. Given the union of all ranks' progress, forgets the jobs that have ended, and
   /// returns the failures that no call has reported.
-  Unreported settle(Group& group, const Progress& all);
+  Unreported settle(Group& group, const RankStatus::Jobs& all);
 
  private:
   struct Pending {

@@ -7,18 +7,10 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// The indices of Flags. The first three are the background's progress.
-enum Flag : uint8_t { kRunning, kFailed, kReported, kLeased, kRecastLeased, kLost, kSaving };
-constexpr uint64_t kLostLink = 1;
-constexpr uint64_t kLostGroup = 2;
-constexpr uint64_t kRelisted = 4;
-constexpr uint64_t kRecoveredEngine = 8;
-constexpr uint64_t kDelivering = 16;
-constexpr uint64_t kLostCatchUp = 32;
-
 constexpr size_t kLongestRunId = 256;
 
-// An engine in this process takes whole tensors, of which the largest leaves little room.
+// An engine in this process takes whole tensors. The largest of those leaves little free memory for
+// a bucket.
 constexpr int64_t kBucketBesideWholeTensors = 1 << 20;
 
 // Collective. Ranks that captured in different dtypes would write over each other.
@@ -50,11 +42,7 @@ void require_same_options(Group& group, const PublisherOptions& options) {
   });
 }
 
-BackgroundJobs::Progress progress_in(const Flags& flags) {
-  return {flags[kRunning], flags[kFailed], flags[kReported]};
-}
-
-// Whether the fault lies with the model, which `publish` can tell at once, and not with an engine.
+// Whether the fault lies with the model, which `publish` reports at once, and not with an engine.
 bool is_refusal(const Error& error) {
   return error.kind() != Error::kEngine && error.kind() != Error::kFenced;
 }
@@ -69,12 +57,12 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
       capture_group_(*group_, after(options_.timeout)),
       capturers_(capture_group_, *trainer_),
       main_(capture_group_, capturers_, options_.bucket_bytes),
-      recast_(capture_group_, capturers_, options_.bucket_bytes),
+      separate_(capture_group_, capturers_, options_.bucket_bytes),
       saver_(group_->rank(), options_.checkpoints),
-      turns_(capture_group_, *trainer_, capturers_, options_.bucket_bytes),
+      gathered_(capture_group_, *trainer_, capturers_, options_.bucket_bytes),
       background_(options_.timeout) {
   capture_group_.set_timeout(options_.timeout + kGraceSeconds);
-  main_.buckets.on_bucket = recast_.buckets.on_bucket = options_.on_bucket;
+  main_.buckets.on_bucket = separate_.buckets.on_bucket = options_.on_bucket;
   if (trainer_->waits_for_gpu()) {
     const auto socket_group = std::make_shared<SocketGroup>(*trainer_, after(options_.timeout));
     socket_group->set_timeout(options_.timeout + options_.connect_timeout + kGraceSeconds);
@@ -99,21 +87,22 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
 }
 
 void Publisher::connect(const GlobalModel& global) {
-  EngineList list = list_engines(*group_, options_, turns_, after(options_.connect_timeout));
+  EngineList list = list_engines(*group_, options_, gathered_, after(options_.connect_timeout));
   if (!list.engines.empty() && options_.transport == "folder") {
     throw Error(
         cat("the transport folder is for stock engines, unlike ", list.engines.front().name));
   }
-  if (list.engines.empty() && !turns_.empty()) options_.encoding = turns_.first_encoding();
-  can_change_ = list.can_change;
+  if (list.engines.empty() && !gathered_.empty()) options_.encoding = gathered_.first_encoding();
+  list_can_change_ = list.can_change;
   monitor_ = list.monitor;
-  const Credentials credentials{.incarnation = incarnation_,
-                                .run_id = options_.run_id,
-                                .is_push = options_.is_push,
-                                .force = options_.force,
-                                .rollback = options_.rollback,
-                                .sender = incarnation_,
-                                .watches = options_.snapshot && !options_.is_push};
+  const Credentials credentials{
+      .incarnation = incarnation_,
+      .run_id = options_.run_id,
+      .kind = options_.is_push ? SessionKind::kPush : SessionKind::kTrainer,
+      .force = options_.force,
+      .rollback = options_.rollback,
+      .sender = incarnation_,
+      .watches = options_.snapshot && !options_.is_push};
   fleet_ = std::make_unique<Fleet>(
       std::move(list.engines),
       Fleet::Options{options_.transport, credentials, Requirement::named(options_.require),
@@ -124,9 +113,9 @@ void Publisher::connect(const GlobalModel& global) {
                      options_.delta, options_.before_commit});
   background_.connect(*group_);
   const auto failure = failure_of([&] {
-    turns_.check(global.model);
+    gathered_.check(global.model);
     fleet_->connect(*group_, plan_request_for(global, options_.encoding), options_.timeout);
-    turns_.connect(incarnation_, global.model.device, after(options_.timeout));
+    gathered_.connect(incarnation_, global.model.device, after(options_.timeout));
   });
   if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
   if (monitor_ && !options_.is_push) begin_catching_up();
@@ -136,7 +125,7 @@ void Publisher::begin_catching_up() {
   catch_up_.reset();
   catch_up_ = std::make_unique<CatchUp>(*group_, monitor_, fleet_->credentials(), options_.timeout);
   background_.delivery_queue().on_delivered = [this](Delivery each) {
-    each.order = {incarnation_, fleet_->credentials().started, each.sequence};
+    each.order = {incarnation_, fleet_->credentials().started, each.request.version.sequence};
     if (catch_up_) catch_up_->offer(each);
   };
 }
@@ -161,7 +150,7 @@ bool Publisher::is_as_last_captured(const Describe& describe) {
   if (global.layout_hash != last_->layout_hash) return false;
   failure_of([&] {
     is_same =
-        recast_.buckets.check(global, version.plan->schema, Placement::kAnywhere)->digests() ==
+        separate_.buckets.check(global, version.plan->schema, Placement::kAnywhere)->digests() ==
         version.digests();
   });
   return is_same;
@@ -191,7 +180,7 @@ void Publisher::in_step(const std::function<void()>& call) {
   if (closed_) throw Error("the publisher is closed");
   if (out_of_step_)
     throw Error("the ranks fell out of step in an earlier call; restart the trainer");
-  // The other ranks have gone on without this one.
+  // After an interrupt on this rank alone, the other ranks have gone on without it.
   const auto note_interrupt = [&] {
     const Interrupt* ours = Interrupt::current();
     out_of_step_ |= group_->size() > 1 && ours != nullptr && ours->is_raised();
@@ -214,7 +203,7 @@ bool Publisher::may_queue(const Call& call) const {
 
 std::shared_ptr<Update> Publisher::run(Call call) {
   auto update = std::make_shared<Update>();
-  // With few deliveries and one save at most behind us, the pool of snapshots stays small.
+  // The pool of snapshots stays small if at most one save, and few deliveries, are under way.
   background_.wait(1, !may_queue(call));
   in_step([&] { capture_and_start(call, update); });
   return update;
@@ -224,16 +213,17 @@ Preview Publisher::preview(const Describe& describe) {
   Preview preview;
   in_step([&] {
     background_.wait(1);
-    Flags mine = flags();
-    const std::vector<std::string> urls = list_anew(mine);
+    RankStatus mine = status();
+    const std::vector<std::string> urls = list_engines_now(mine);
     const GlobalModel global = exchange_call_header(*group_, {.call = CallHeader::kExplain},
                                                     describe, mine, &model_cache_);
     compare_replicas(*group_, global, &model_cache_);
-    main_.snapshots.note_leases(global.flags[kLeased]);
-    mend_fleet(global.flags[kLost] & (kLostLink | kRelisted), urls);
+    main_.snapshots.note_leases(global.status.leased);
+    const RankStatus::FleetChanges& changes = global.status.fleet;
+    repair_fleet({.lost_link = changes.lost_link, .relisted = changes.relisted}, urls);
     const PlanRequest request = plan_request_for(global, options_.encoding);
     const auto failure = failure_of([&] {
-      turns_.check(global.model);
+      gathered_.check(global.model);
       fleet_->connect(*group_, request, options_.timeout);
     });
     if (failure) throw restated(*failure, "cannot publish to ");
@@ -248,13 +238,13 @@ Preview Publisher::preview(const Describe& describe) {
         preview.snapshots = 2;
     }
     for (const auto& [name, cause] : participants.absent) preview.left_behind[name] = cause.what();
-    std::ranges::move(turns_.routes(), std::back_inserter(preview.engines));
+    std::ranges::move(gathered_.routes(), std::back_inserter(preview.engines));
     const ShardAssignment assignment(global.model, global.positions,
                                      ShardAssignment::kSpreadOverRanks);
     preview.snapshot_bytes =
         plan_for_snapshot(global.model, preview.schema, assignment, group_->rank(), false)
             .min_offsets.back();
-    if (!options_.snapshot || !(has_receivers() || turns_.empty()))
+    if (!options_.snapshot || !(has_receivers() || gathered_.empty()))
       preview.snapshot_bytes = std::min(preview.snapshot_bytes, options_.bucket_bytes);
   });
   return preview;
@@ -265,108 +255,113 @@ void Publisher::release() {
     background_.wait(0);
     if (catch_up_) catch_up_->withdraw();
     const GlobalModel global =
-        exchange_call_header(*group_, {.call = CallHeader::kRelease}, nullptr, flags());
+        exchange_call_header(*group_, {.call = CallHeader::kRelease}, nullptr, status());
     fleet_->release(after(options_.timeout));
-    for (const auto& [store, flag] : {std::pair(&main_, kLeased), {&recast_, kRecastLeased}}) {
-      store->snapshots.note_leases(global.flags[flag]);
-      store->snapshots.release();
-      store->buckets.clear();
+    main_.snapshots.note_leases(global.status.leased);
+    separate_.snapshots.note_leases(global.status.leased_separately);
+    for (CaptureTarget* target : {&main_, &separate_}) {
+      target->snapshots.release();
+      target->buckets.clear();
     }
-    turns_.release();
+    gathered_.release();
     capturers_.on_host.release();
     capturers_.on_gpu.release();
   });
 }
 
-Flags Publisher::flags() {
+RankStatus Publisher::status() {
+  // This is read first, so that the rest includes the outcome of a delivery that has ended.
   const bool is_delivering = background_.delivery_queue().is_busy();
-  const auto [running, failed, reported] = background_.progress();
-  Flags flags{running, failed, reported};
-  flags[kLeased] = main_.snapshots.leased();
-  flags[kRecastLeased] = recast_.snapshots.leased();
-  if (fleet_->has_lost_a_link()) flags[kLost] |= kLostLink;
-  if (background_.has_lost_ranks()) flags[kLost] |= kLostGroup;
-  if (catch_up_ && catch_up_->has_ended()) flags[kLost] |= kLostCatchUp;
-  if (is_delivering) flags[kLost] |= kDelivering;
-  if (fleet_->has_recovered_engine()) flags[kLost] |= kRecoveredEngine;
-  return flags;
+  return {.jobs = background_.progress(),
+          .leased = main_.snapshots.leased(),
+          .leased_separately = separate_.snapshots.leased(),
+          .fleet = {.lost_link = fleet_->has_lost_a_link(),
+                    .lost_ranks = background_.has_lost_ranks(),
+                    .lost_catch_up = catch_up_ && catch_up_->has_ended(),
+                    .recovered_engine = fleet_->has_recovered_engine()},
+          .is_delivering = is_delivering};
 }
 
-void Publisher::mend_fleet(uint64_t faults, const std::vector<std::string>& urls) {
-  if ((faults & kLostGroup) != 0) background_.connect(*group_);
-  if ((faults & kLostCatchUp) != 0) begin_catching_up();
-  if ((faults & kRelisted) != 0) {
-    const bool leads = group_->rank() == 0;
+void Publisher::repair_fleet(const RankStatus::FleetChanges& changes,
+                             const std::vector<std::string>& urls) {
+  if (changes.lost_ranks) background_.connect(*group_);
+  if (changes.lost_catch_up) begin_catching_up();
+  if (changes.relisted) {
+    const bool is_rank_zero = group_->rank() == 0;
     std::vector<Engine> engines;
     for (const std::string url :
-         group_->broadcast_result([&] { return leads ? Json(urls) : Json(); }))
-      engines.push_back(engine_at(url, options_.token, leads));
+         group_->broadcast_result([&] { return is_rank_zero ? Json(urls) : Json(); }))
+      engines.push_back(engine_at(url, options_.token, is_rank_zero));
     fleet_->relist(std::move(engines));
   }
-  if ((faults & (kLostLink | kRelisted)) == 0) return;
+  if (!changes.lost_link && !changes.relisted) return;
   for (const uint64_t id : fleet_->drop_lost_links(*group_, main_.snapshots.ids()))
     main_.snapshots.retire(id);
 }
 
-std::vector<std::string> Publisher::list_anew(Flags& flags) {
-  if (!can_change_ || group_->rank() != 0) return {};
+std::vector<std::string> Publisher::list_engines_now(RankStatus& status) {
+  if (!list_can_change_ || group_->rank() != 0) return {};
   std::vector<std::string> urls = monitor_->urls();
-  if (urls != fleet_->urls()) flags[kLost] |= kRelisted;
+  status.fleet.relisted = urls != fleet_->urls();
   return urls;
 }
 
 GlobalModel Publisher::open_call(Call& call) {
-  Flags mine = flags();
-  const std::vector<std::string> urls =
-      call.header.call == CallHeader::kPublish ? list_anew(mine) : std::vector<std::string>();
+  RankStatus mine = status();
+  const std::vector<std::string> urls = call.header.call == CallHeader::kPublish
+                                            ? list_engines_now(mine)
+                                            : std::vector<std::string>();
   std::exception_ptr refusal;
-  trainer_side::attempt(
-      refusal, [&] { mine[kSaving] = saver_.propose(call.header, call.save, call.save_args); });
+  attempt(refusal, [&] { mine.saving = saver_.propose(call.header, call.save, call.save_args); });
   const auto checked = [&] {
     if (refusal) std::rethrow_exception(refusal);
     return call.describe();
   };
   GlobalModel global = exchange_call_header(*group_, call.header, checked, mine, &model_cache_);
-  const uint64_t faults = global.flags[kLost] & ~kDelivering;
-  call.is_queued = (global.flags[kLost] & kDelivering) != 0;
-  if (call.is_queued &&
-      (faults != 0 || !fleet_->is_planned_for(plan_request_for(global, options_.encoding)))) {
+  call.is_queued = global.status.is_delivering;
+  if (call.is_queued && (global.status.fleet != RankStatus::FleetChanges() ||
+                         !fleet_->is_planned_for(plan_request_for(global, options_.encoding)))) {
     // Links can change only between two deliveries.
     call.is_queued = false;
     background_.delivery_queue().wait();
-    Flags again = flags();
-    again[kLost] |= faults;
-    again[kSaving] = global.flags[kSaving];
-    global.flags = exchange_call_header(*group_, call.header, nullptr, again).flags;
+    RankStatus again = status();
+    again.fleet = combined(again.fleet, global.status.fleet);
+    again.saving = global.status.saving;
+    global.status = exchange_call_header(*group_, call.header, nullptr, again).status;
   }
-  main_.snapshots.note_leases(global.flags[kLeased]);
-  recast_.snapshots.note_leases(global.flags[kRecastLeased]);
+  main_.snapshots.note_leases(global.status.leased);
+  separate_.snapshots.note_leases(global.status.leased_separately);
   if (std::exchange(devices_hash_, global.devices_hash) != global.devices_hash)
     capturers_.on_gpu.release();
-  mend_fleet(global.flags[kLost], urls);
+  repair_fleet(global.status.fleet, urls);
   return global;
 }
 
+// Steps: agree on the call with all ranks, decide what it does, capture the model, start the save,
+// and start the delivery. The save starts first, so that no failure of an engine can cancel it.
 void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& update) {
   const CallHeader& header = call.header;
   const SaveArgs& save_args = call.save_args;
   const double waited = update->elapsed();
   const GlobalModel global = open_call(call);
-  const Schedule::Due due = Saver::decide(global.flags[kSaving]);
-  // A failed engine or upload never cancels a save, so an earlier one is thrown once the save has
-  // begun. Nor does anything cancel a call that only saves, which may be the run's last chance.
-  auto [earlier, of_a_save] = background_.settle(*group_, progress_in(global.flags));
-  if (const auto failure = saver_.upload_failure(*group_, global.flags[kSaving]))
+  const Schedule::Due due = Saver::decide(global.status.saving);
+  auto [earlier, of_a_save] = background_.settle(*group_, global.status.jobs);
+  if (const auto failure = saver_.upload_failure(*group_, global.status.saving))
     earlier = joined(earlier, *failure);
   const bool saves = due.checkpoint;
-  if (earlier && (!saves || (of_a_save && header.call == CallHeader::kPublish)))
-    throw Error(*earlier);
-  const bool delivers = header.call == CallHeader::kPublish && has_engines() && !earlier;
+  const CallDecision decision =
+      decide_call({.is_publish = header.call == CallHeader::kPublish,
+                   .has_engines = has_engines(),
+                   .save_is_due = saves,
+                   .exports_published_model = save_args.exports && !save_args.exported,
+                   .saves_at_close = options_.checkpoints.policy.interval.final,
+                   .has_failure = earlier.has_value(),
+                   .is_failure_of_a_save = of_a_save});
+  if (decision.throws_at_once) throw Error(*earlier);
+  const bool delivers = decision.delivers;
 
-  const bool saves_model = saves && save_args.exports && !save_args.exported;
   Captures captures;
-  if (delivers || saves_model || !saves || options_.checkpoints.policy.interval.final)
-    captures = capture(global, call, delivers, saves_model, *update);
+  if (decision.reads_model) captures = capture(global, call, decision, *update);
   const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
   LastCall last{header.step, due, update, {}, global.layout_hash};
   if (seen) last.version = {.plan = seen->plan, .pending_digests = seen->pending_digests};
@@ -394,7 +389,7 @@ void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& upd
   });
   if (earlier) throw Error(*earlier);
   if (delivers) deliver(global, job, std::move(sent), call.is_queued);
-  if (!options_.snapshot || !options_.receivers.empty() || (delivers && !turns_.empty()))
+  if (!options_.snapshot || !options_.receivers.empty() || (delivers && !gathered_.empty()))
     background_.delivery_queue().wait();
   const double seconds = update->elapsed();
   update->amend([&](Report& report) { report.capture_seconds = seconds; });
@@ -410,8 +405,8 @@ void Publisher::close(bool collective) {
   if (catch_up_) catch_up_->stop(false);
   background_.wait(0);
   closed_ = true;
-  Flags mine = flags();
-  mine[kSaving] = saver_.has_uploads() ? 1 : 0;
+  RankStatus mine = status();
+  mine.has_uploads = saver_.has_uploads();
   last_.reset();
   if (collective) {
     fleet_->leave();
@@ -419,11 +414,11 @@ void Publisher::close(bool collective) {
     for (const auto& sink : options_.sinks) sink->leave(incarnation_);
   }
   fleet_->disconnect();
-  turns_.clear();
+  gathered_.clear();
   options_.sinks.clear();
-  for (CaptureTarget* store : {&main_, &recast_}) {
-    store->snapshots.clear();
-    store->buckets.clear();
+  for (CaptureTarget* target : {&main_, &separate_}) {
+    target->snapshots.clear();
+    target->buckets.clear();
   }
   capturers_.on_gpu.release();
   SingleRankGroup alone;
@@ -442,8 +437,8 @@ void Publisher::close(bool collective) {
     const GlobalModel global =
         exchange_call_header(group, {.call = CallHeader::kClose}, nullptr, mine);
     waits_together =
-        &group != &alone && global.flags[kSaving] != 0 && (global.flags[kLost] & kLostGroup) == 0;
-    failure = background_.settle(group, progress_in(global.flags)).failure;
+        &group != &alone && global.status.has_uploads && !global.status.fleet.lost_ranks;
+    failure = background_.settle(group, global.status.jobs).failure;
   });
   const auto close_saver = [&] { saver_.close(); };
   note([&] {

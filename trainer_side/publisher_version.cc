@@ -7,14 +7,14 @@
 
 namespace weightsync::trainer_side {
 
-CaptureAttempt Publisher::attempt(SnapshotPool& pool, const GlobalModel& global,
-                                  const SharedSchema& schema, Placement placement,
-                                  Captures& captures, const DeltaRequest& delta_request) {
+CaptureAttempt Publisher::capture_snapshot(SnapshotPool& pool, const GlobalModel& global,
+                                           const SharedSchema& schema, Placement placement,
+                                           Captures& captures, const DeltaRequest& delta_request) {
   SnapshotPool::Capture made;
   const auto capture = [&] { made = pool.capture(global, schema, placement, delta_request); };
   std::optional<Error> failure = failure_of(capture);
   if (failure && global.model.device.is_gpu() && (background_.has_saves() || pool.has_leases())) {
-    // The card may have no room for a snapshot beside those that are being saved or sent.
+    // The GPU may have too little free memory beside the snapshots that are being saved or sent.
     background_.wait(0);
     if (catch_up_) catch_up_->withdraw();
     pool.count_leases();
@@ -26,21 +26,22 @@ CaptureAttempt Publisher::attempt(SnapshotPool& pool, const GlobalModel& global,
 
 SharedSchema Publisher::schema_to_store(const Model& model, const SharedSchema& sent) {
   if (schemas_.first == sent) return schemas_.second;
-  // Engines that take whole tensors need the dtype option to be FP8, so there it asks for no more.
-  const bool is_fp8_asked = options_.encoding.dtype == DType::kF8E4M3 && turns_.empty();
+  // Engines that take whole tensors get FP8 only through the dtype option. With such engines, that
+  // option therefore says nothing about checkpoints.
+  const bool is_fp8_asked = options_.encoding.dtype == DType::kF8E4M3 && gathered_.empty();
   schemas_ = {sent, stored_schema(model, sent, options_.checkpoint_encoding, is_fp8_asked)};
   return schemas_.second;
 }
 
-CaptureAttempt Publisher::capture_into(CaptureTarget& store, const GlobalModel& global,
+CaptureAttempt Publisher::capture_into(CaptureTarget& target, const GlobalModel& global,
                                        const SharedSchema& schema, Placement placement,
-                                       bool is_read, Captures& captures,
+                                       bool needs_snapshot, Captures& captures,
                                        const DeltaRequest& delta_request) {
-  if (options_.snapshot && is_read)
-    return attempt(store.snapshots, global, schema, placement, captures, delta_request);
+  if (options_.snapshot && needs_snapshot)
+    return capture_snapshot(target.snapshots, global, schema, placement, captures, delta_request);
   CaptureAttempt made;
   made.failure =
-      failure_of([&] { made.captured = store.buckets.check(global, schema, placement); });
+      failure_of([&] { made.captured = target.buckets.check(global, schema, placement); });
   return made;
 }
 
@@ -53,19 +54,21 @@ void Publisher::capture_export(const Call& call, GlobalModel& global, Captures& 
     compare_replicas(*group_, global, &export_model_cache_);
     schema = saver_.schema_of(global.model, options_.checkpoint_encoding);
   });
-  if (schema) saved = capture_into(recast_, global, schema, Placement::kAnywhere, true, captures);
+  if (schema) saved = capture_into(separate_, global, schema, Placement::kAnywhere, true, captures);
   if (saved.failure) saved.failure = cannot_save(call.header.step, *saved.failure);
 }
 
-Captures Publisher::capture(const GlobalModel& global, const Call& call, bool delivers, bool saves,
-                            Update& update) {
+Captures Publisher::capture(const GlobalModel& global, const Call& call,
+                            const CallDecision& decision, Update& update) {
   const int64_t step = call.header.step;
+  const bool delivers = decision.delivers;
+  const bool saves = decision.saves_model;
   if (delivers || saves) compare_replicas(*group_, global, &model_cache_);
   Captures captures;
-  const auto into = [&](CaptureTarget& store, const SharedSchema& schema, Placement placement,
-                        bool is_read, const DeltaRequest& delta_request = {}) {
+  const auto into = [&](CaptureTarget& target, const SharedSchema& schema, Placement placement,
+                        bool needs_snapshot, const DeltaRequest& delta_request = {}) {
     CaptureAttempt made =
-        capture_into(store, global, schema, placement, is_read, captures, delta_request);
+        capture_into(target, global, schema, placement, needs_snapshot, captures, delta_request);
     if (made.failure) made.failure = refused(step, *made.failure);
     return made;
   };
@@ -77,35 +80,36 @@ Captures Publisher::capture(const GlobalModel& global, const Call& call, bool de
   const PlanRequest plan_request = plan_request_for(global, options_.encoding);
   const Clock::time_point start = Clock::now();
   const std::optional<Error> unconnected = with_engines([&] {
-    turns_.check(global.model);
+    gathered_.check(global.model);
     if (!call.is_queued) fleet_->connect(*group_, plan_request, options_.timeout);
   });
   if (delivers)
     update.amend([&](Report& report) { report.phases["connect"] = seconds_since(start); });
   const SharedSchema schema = fleet_->schema(plan_request);
   const SharedSchema stored = saves ? schema_to_store(global.model, schema) : nullptr;
-  const bool saves_as_sent = saves && stored->hash == schema->hash;
+  const CaptureDecision what =
+      decide_capture({.call = decision,
+                      .is_connected = !unconnected,
+                      .is_stored_as_sent = saves && stored->hash == schema->hash,
+                      .has_only_sinks = !has_receivers() && !gathered_.empty(),
+                      .main_pool_is_served = fleet_->placement() == Placement::kSharedHost &&
+                                             main_.snapshots.has_leases()});
 
-  // Takers are fed from the model itself.
-  const bool is_read = saves_as_sent || has_receivers() || turns_.empty();
   CaptureAttempt main;
-  const bool sends = delivers && !unconnected;
-  const bool captures_as_sent = saves_as_sent || (delivers ? sends : !saves);
-  // An engine that serves one snapshot keeps the one before for a rollback, with no lease on it.
-  const bool keeps_way_back =
-      !sends && fleet_->placement() == Placement::kSharedHost && main_.snapshots.has_leases();
-  if (captures_as_sent && keeps_way_back) {
-    main = into(recast_, schema, Placement::kAnywhere, saves_as_sent);
-  } else if (captures_as_sent) {
+  if (what.as_sent == Pool::kSeparate) {
+    main = into(separate_, schema, Placement::kAnywhere, what.needs_snapshot);
+  } else if (what.as_sent == Pool::kMain) {
     std::optional<Withdrawal> withdrawal;
-    if (catch_up_ && options_.snapshot && sends) withdrawal.emplace(*catch_up_, main_.snapshots);
+    if (catch_up_ && options_.snapshot && what.sends)
+      withdrawal.emplace(*catch_up_, main_.snapshots);
     // A version that is queued may be skipped, so the engines will hold the one that is under way.
     DeltaRequest delta_request{delivers ? fleet_->densest_delta() : 0};
     if (call.is_queued) delta_request.base = background_.delivery_queue().under_way();
-    main = into(main_, schema, fleet_->placement(), is_read, delta_request);
+    main = into(main_, schema, fleet_->placement(), what.needs_snapshot, delta_request);
   }
   if (saves)
-    captures.saved = saves_as_sent ? main : into(recast_, stored, Placement::kAnywhere, true);
+    captures.saved =
+        what.saves_as_sent ? main : into(separate_, stored, Placement::kAnywhere, true);
   if (saves && !delivers) return captures;
   std::optional<Error> failure = unconnected ? unconnected : main.failure;
   if (!failure && !main.captured->is_early)
@@ -114,32 +118,32 @@ Captures Publisher::capture(const GlobalModel& global, const Call& call, bool de
   return captures;
 }
 
-// An engine that serves an adapter by its own means needs that as PEFT would save it.
-Json Publisher::notes_on(const VersionSchema& schema) {
-  Json notes{{"in_flight", options_.in_flight}};
+// An engine that serves an adapter by its own means needs the adapter as PEFT would save it.
+Json Publisher::adapter_for_loaders(const VersionSchema& schema) {
   if (!fleet_->has_a_loader() || std::ranges::find(schema.manifest, Role::kAdapter,
                                                    &TensorInfo::role) == schema.manifest.end())
-    return notes;
-  notes["adapter"] = group_->broadcast_result([&]() -> Json {
+    return nullptr;
+  return group_->broadcast_result([&]() -> Json {
     if (group_->rank() != 0) return nullptr;
     Sidecars sidecars = options_.sidecars(schema);
     return {{"config", sidecars.files["adapter_config.json"]}, {"names", sidecars.adapter_names}};
   });
-  return notes;
 }
 
-// What cannot roll back comes last, and only if all else has gone well.
+// Engines that take whole tensors cannot abort an update. So they come last, and only if the
+// engines with receivers have committed.
 void Publisher::deliver(const GlobalModel& global, const BackgroundJobs::Job& job,
                         CaptureAttempt sent, bool is_queued) {
   const int64_t step = job.label.step;
-  Json notes;
+  Json adapter;
   if (!sent.failure) {
-    const auto failure = failure_of([&] { notes = notes_on(*sent.captured->plan->schema); });
+    const auto failure =
+        failure_of([&] { adapter = adapter_for_loaders(*sent.captured->plan->schema); });
     if (failure) sent = {nullptr, refused(step, *failure)};
   }
-  const std::shared_ptr<const Captured> captured = turns_.empty() ? nullptr : sent.captured;
-  background_.deliver(job, std::move(sent), *fleet_, main_.snapshots.ids(), std::move(notes),
-                      is_queued);
+  const std::shared_ptr<const Captured> captured = gathered_.empty() ? nullptr : sent.captured;
+  background_.deliver(job, std::move(sent), *fleet_, main_.snapshots.ids(),
+                      in_flight_named(options_.in_flight), std::move(adapter), is_queued);
   if (!captured) return;
   background_.delivery_queue().wait();
   const Version version = job.version.get();
@@ -155,7 +159,7 @@ void Publisher::deliver(const GlobalModel& global, const BackgroundJobs::Job& jo
   if (!options_.snapshot) malloc_trim(0);  // what the last version's small tensors have left
 #endif
   std::vector<EngineReport> taken;
-  failure = turns_.deliver(global, *captured, version, options_.timeout, taken);
+  failure = gathered_.deliver(global, *captured, version, options_.timeout, taken);
   job.update->amend([&](Report& report) {
     report.engines.insert(report.engines.end(), taken.begin(), taken.end());
   });

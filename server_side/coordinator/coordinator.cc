@@ -32,7 +32,7 @@ Coordinator::Coordinator(WorkerGroup workers, Options options)
                 .hex()),
       instance_(random_key()) {}
 
-const std::map<std::string, Coordinator::Call>& Coordinator::calls(bool with_body) {
+const std::map<std::string, Coordinator::Call>& Coordinator::handlers(bool with_body) {
   static const std::map<std::string, Call> kReads{{"", &Coordinator::status},
                                                   {"slots", &Coordinator::slots}};
   static const std::map<std::string, Call> kActions{
@@ -48,19 +48,18 @@ const std::map<std::string, Coordinator::Call>& Coordinator::calls(bool with_bod
 }
 
 bool Coordinator::has_call(const std::string& call, bool with_body) const {
-  return calls(with_body).contains(call);
+  return handlers(with_body).contains(call);
 }
 
 Json Coordinator::answer(const std::string& call, const Json& body) {
-  return (this->*calls(!body.is_null()).at(call))(body);
+  return (this->*handlers(!body.is_null()).at(call))(body);
 }
 
 std::string Coordinator::fault() {
   try {
-    const std::vector<Json> answers = workers_.ask("status", Json::object(), after(2));
-    for (size_t worker = 0; worker < answers.size(); ++worker) {
-      const std::string fault = answers[worker].at("fault");
-      if (!fault.empty()) return workers_.prefix(worker) + fault;
+    const std::vector<std::string> faults = workers_.ask(calls::kStatus, {}, after(2));
+    for (size_t worker = 0; worker < faults.size(); ++worker) {
+      if (!faults[worker].empty()) return workers_.prefix(worker) + faults[worker];
     }
     return "";
   } catch (const Error& error) {
@@ -79,7 +78,7 @@ std::string Coordinator::why_not_ready() {
 }
 
 void Coordinator::close() {
-  workers_.tell("retire", Json::object());
+  workers_.tell(calls::kRetire, {});
   const std::lock_guard lock(update_mutex_);
   if (pending_) abort_update(kAborted);
 }
@@ -166,7 +165,7 @@ void Coordinator::require_admissible(const Credentials& credentials) const {
 }
 
 void Coordinator::require_current(const Credentials& credentials) const {
-  if (credentials.catches_up && credentials.order->precedes(history_.order()))
+  if (credentials.catches_up() && credentials.order->precedes(history_.order()))
     throw Error("the engine has had a later version");
 }
 
@@ -174,14 +173,15 @@ Json Coordinator::open(const Json& body) {
   if (body.at("protocol") != kProtocolVersion)
     throw Error(cat("the engine speaks protocol ", kProtocolVersion,
                     " only. Install one weightsync release on both sides"));
-  if (body.at("slots_hash") != hash_)
+  const OpenRequest request = body;
+  if (request.slots_hash != hash_)
     throw Error("the plan was made for other slots than the engine's");
-  if (const int senders = body.at("senders"); senders < 1 || senders > kMostSenders)
+  if (request.senders < 1 || request.senders > kMostSenders)
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
-  const auto leaders = body.at("leaders").get<std::vector<size_t>>();
-  const auto catalog = catalog_with(body.value("offered", Manifest()));
+  const std::vector<size_t>& leaders = request.leaders;
+  const auto catalog = catalog_with(request.offered);
   require_valid_leaders(leaders, catalog->tensors);
-  const auto kept = body.value("kept", std::set<size_t>());
+  const std::set<size_t> kept(request.kept.begin(), request.kept.end());
   for (const size_t tensor : kept) {
     if (tensor >= leaders.size() || leaders[tensor] != tensor) throw Error(kPlanMismatch);
   }
@@ -189,44 +189,42 @@ Json Coordinator::open(const Json& body) {
     if (leaders[i] != i && kept.contains(leaders[i])) throw Error(kPlanMismatch);
   }
 
-  require_admissible(body.get<Credentials>());
+  require_admissible(request.credentials);
 
-  const std::string key = random_key();
-  const auto offer = [&](size_t worker) {
-    Json own = body;
-    own["session"] = key;
-    own["leaders"] = leaders_among(catalog->layout[worker], leaders);
-    own["kept"] = kept;
-    own["kept_slots"] = Json::array();
-    for (size_t i = 0; i < catalog->layout[worker].size(); ++i) {
-      if (kept.contains(catalog->layout[worker][i].tensor)) own["kept_slots"].push_back(i);
+  OpenAnswer opened{.session = random_key(), .swaps_in_place = is_in_place()};
+  const auto offer_for = [&](size_t worker) {
+    const std::vector<Slice>& slots = catalog->layout[worker];
+    WorkerOpen offer{request, opened.session};
+    offer.request.leaders = leaders_among(slots, leaders);
+    offer.request.kept.assign(kept.begin(), kept.end());
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (kept.contains(slots[i].tensor)) offer.kept_slots.push_back(i);
     }
-    return own;
+    return offer;
   };
-  Json opened{{"session", key}, {"receives_early", !is_in_place()}, {"in_place", is_in_place()}};
-  const std::vector<Json> answers = workers_.ask("open", offer, deadline_for(body));
+  const auto answers = workers_.ask_each(calls::kOpen, offer_for, deadline_for(body));
   for (size_t worker = 0; worker < answers.size(); ++worker) {
-    if (answers[worker].contains("refusal"))
-      return {{"refusal", workers_.prefix(worker) + answers[worker]["refusal"].get<std::string>()}};
-    opened["addresses"].push_back(answers[worker].at("address"));
+    if (!answers[worker].refusal.empty())
+      return OpenAnswer{.refusal = workers_.prefix(worker) + answers[worker].refusal};
+    opened.addresses.push_back(answers[worker].addresses.at(0));
   }
   return opened;
 }
 
 Json Coordinator::attach(const Json& body) {
   const Deadline deadline = deadline_for(body);
-  Json session{{"session", body.at("session").get<std::string>()}};
+  const std::string session = body.at("session");
   try {
-    session.update(workers_.ask("accept", session, deadline).front());
+    const std::string incarnation = workers_.ask(calls::kAccept, session, deadline).front();
     // The staged version may be a dead trainer's snapshot, whose memory the new trainer needs.
     if (const std::unique_lock lock(update_mutex_, std::try_to_lock);
         lock && pending_ && !pending_->session.empty() &&
         !workers_.own().sessions().has(pending_->session)) {
       abort_update(kAborted);
     }
-    workers_.ask("join", session, deadline);
+    workers_.ask(calls::kJoin, {session, incarnation}, deadline);
   } catch (const std::exception&) {
-    workers_.tell("end", session);
+    workers_.tell(calls::kEnd, session);
     throw;
   }
   return Json::object();
@@ -255,9 +253,9 @@ std::shared_ptr<const ServedVersion> Coordinator::served_to_export() const {
   return history_.served();
 }
 
-Json Coordinator::lend(const Json& body) {
+Json Coordinator::lend(const Json& /*body*/) {
   served_to_export();
-  return workers_.ask("lend", Json::object(), deadline_for(body)).front();
+  return workers_.own().lend();
 }
 
 Json Coordinator::send(const Json& body) {
@@ -265,22 +263,19 @@ Json Coordinator::send(const Json& body) {
   const auto lock = lock_between_updates(deadline);
   const std::shared_ptr<const ServedVersion> served = served_to_export();
   if (pending_ && pending_->may_have_written) throw Error("an update is in progress; try again");
-  workers_.ask("send",
-               {{"key", body.at("key").get<std::string>()},
-                {"without", body.value("without", std::set<size_t>())}},
-               deadline);
+  workers_.own().send(body.at("key"), body.value("without", std::set<size_t>()), deadline);
   return {{"version", served->version.step}, {"digests", served->digests}};
 }
 
 Json Coordinator::probe(const Json& body) {
-  return workers_.own().control("probe", body);
+  return workers_.own().probe(body.value("key", std::optional<std::string>()), deadline_in(body));
 }
 
 Json Coordinator::verify(const Json& body) {
   const Deadline deadline = deadline_for(body);
   const auto lock = lock_between_updates(deadline);
   const std::vector<std::string> digests =
-      digests_in(*options_.declared, workers_.ask("hash", Json::object(), deadline));
+      digests_in(*options_.declared, workers_.ask(calls::kHash, false, deadline));
   Json reply = slots(body);
   reply.update(version_json(workers_.own().gate().state().version));
   reply["digests"] = digests;

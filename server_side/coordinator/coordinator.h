@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <thread>
 
 #include "server_side/coordinator/history.h"
@@ -68,10 +69,10 @@ class Coordinator final : public Service {
   void close();
 
  private:
-  static constexpr const char* kAborted = "an update in place was called off";
+  static constexpr const char* kAborted = "an update in place was aborted";
 
   using Call = Json (Coordinator::*)(const Json&);
-  static const std::map<std::string, Call>& calls(bool with_body);
+  static const std::map<std::string, Call>& handlers(bool with_body);
   Json answer(const std::string& call, const Json& body) override;
 
   /// The calls of docs/protocol.md.
@@ -96,22 +97,22 @@ class Coordinator final : public Service {
 
   /// Runs one step of an update under `update_mutex_`. A failure ends the session and aborts its
   /// pending version, and the error says what the engine serves now.
-  Json update(const Json& body, const std::function<Json(const Session&, Deadline)>& step);
+  Json update(const UpdateRequest& request, Deadline deadline,
+              const std::function<Json(const Session&)>& step);
   /// Activates a session before its first version. It runs without `update_mutex_`, because the
   /// update of a frozen trainer may be holding that mutex.
   void activate(const Session& session, Deadline deadline);
   /// Refuses a catch-up whose version is older than one that the engine has already had.
   void require_current(const Credentials& credentials) const;
   /// The methods from here to `roll_back_step` need `update_mutex_`.
-  Json header_of(const Json& body) const;
   void begin(const Version& version, const Session& session);
   void require_base(const Session& session, const std::vector<std::string>& digests,
                     Deadline deadline) const;
   /// Pauses all workers. They wait for open pins until `pins_by`, and expect the next step by
   /// `deadline`.
-  void pause(const Json& body, Deadline deadline, Deadline pins_by);
-  Json swap_in(const Json& body, std::string_view transport_name, History::Source source,
-               Deadline deadline);
+  void pause(const UpdateRequest& request, Deadline deadline, Deadline pins_by);
+  Json swap_in(const UpdateRequest& request, std::string_view transport_name,
+               History::Source source, Deadline deadline);
   void abort_update(const std::string& reason);
   struct Pending;
   Pending take_pending();

@@ -12,14 +12,6 @@
 namespace weightsync::server_side {
 namespace {
 
-// Returns the fields by which a trainer identifies a version in its calls.
-Json version_fields(const Version& version) {
-  return {{"step", version.step},
-          {"incarnation", version.incarnation},
-          {"sequence", version.sequence},
-          {"digest", version.digest}};
-}
-
 std::string rollback_name_in(const Json& body) {
   std::string name = body.at("rollback");
   if (name.empty()) throw Error("a rollback needs a name");
@@ -49,9 +41,9 @@ void Coordinator::stage_previous(const Json& body, Deadline deadline) {
               .catalog = previous->catalog,
               .digests = previous->digests};
   roll_back_step([&] {
-    const auto answers =
-        workers_.ask("restage", header_of(version_fields(previous->version)), deadline);
-    if (mismatched_tensors(*previous->catalog, answers, previous->digests).empty()) return;
+    const UpdateStep step{attempt_, {.version = previous->version}};
+    auto sums = workers_.ask(calls::kRestage, step, deadline);
+    if (mismatched_tensors(*previous->catalog, std::move(sums), previous->digests).empty()) return;
     history_.note_previous_gone();
     history_.held_previous();  // throws the error that tells the user what to do
   });
@@ -79,7 +71,7 @@ Json Coordinator::hold(const Json& body) {
     ++attempt_;
     pending_ = {.rollback = name};
   }
-  roll_back_step([&] { pause(Json::object(), until, deadline); });
+  roll_back_step([&] { pause({}, until, deadline); });
   pending_->held_until = until;
   is_held_ = true;
   hold_changed_.notify_all();
@@ -108,12 +100,12 @@ Json Coordinator::rollback(const Json& body) {
     if (name.empty()) {
       stage_previous(body, deadline);
     } else if (!is_held_ || !pending_->session.empty() || pending_->digests.empty()) {
-      throw Error(cat("the rollback was called off. ", serving_sentence()));
+      throw Error(cat("the rollback was aborted. ", serving_sentence()));
     }
-    const Json call = version_fields(pending_->version);
+    const UpdateRequest request{.version = pending_->version};
     roll_back_step([&] {
-      if (!is_held_) pause(call, deadline, deadline);
-      swap_in(call, "rollback", History::kRollback, deadline);
+      if (!is_held_) pause(request, deadline, deadline);
+      swap_in(request, "rollback", History::kRollback, deadline);
     });
     last_rollback_ = name;
   }

@@ -18,13 +18,14 @@ int64_t full_version_bytes(const Catalog& catalog, const std::vector<std::string
 
 VersionOrder order_of(const Version& version, const Credentials& credentials,
                       const VersionOrder& served) {
-  if (!credentials.is_push) return {credentials.incarnation, credentials.started, version.sequence};
-  if (credentials.catches_up) return *credentials.order;
+  if (credentials.is_trainer())
+    return {credentials.incarnation, credentials.started, version.sequence};
+  if (credentials.catches_up()) return *credentials.order;
   return later_of(served.overridden(), credentials.order.value_or(VersionOrder()));
 }
 
 History::Source source_of(const Credentials& credentials) {
-  if (!credentials.is_push || credentials.catches_up) return History::kTrainer;
+  if (credentials.kind != SessionKind::kPush) return History::kTrainer;
   return credentials.rollback.empty() ? History::kPush : History::kRollback;
 }
 
@@ -38,15 +39,13 @@ void Coordinator::activate(const Session& session, Deadline deadline) {
   const std::unique_lock lock(activation_mutex_, deadline);
   if (!lock) throw Error("another trainer is still taking the engine over");
   require_admissible(session.credentials);
-  workers_.ask("activate", {{"session", session.key}}, deadline);
+  workers_.ask(calls::kActivate, session.key, deadline);
 }
 
-Json Coordinator::update(const Json& body,
-                         const std::function<Json(const Session&, Deadline)>& step) {
-  const Deadline deadline = deadline_for(body);
+Json Coordinator::update(const UpdateRequest& request, Deadline deadline,
+                         const std::function<Json(const Session&)>& step) {
   const Sessions& sessions = workers_.own().sessions();
-  const std::shared_ptr<Session> session =
-      sessions.find(body.at("session"), body.at("incarnation"));
+  const std::shared_ptr<Session> session = sessions.find(request.session, request.incarnation);
   workers_.own().cancel_peer_export();
   const Credentials& credentials = session->credentials;
   std::unique_lock<std::timed_mutex> lock;
@@ -55,7 +54,7 @@ Json Coordinator::update(const Json& body,
     lock = try_lock(deadline, credentials.rollback);
     if (!lock) throw Error("another update is still in progress");
     sessions.find(session->key, credentials.incarnation);  // it may have ended meanwhile
-    return step(*session, deadline);
+    return step(*session);
   } catch (const std::exception& cause) {
     std::optional<Error> takeover;  // the session's own error, if any, explains more than `cause`
     try {
@@ -63,7 +62,7 @@ Json Coordinator::update(const Json& body,
     } catch (const Error& error) {
       takeover = error;
     }
-    workers_.tell("end", {{"session", session->key}});
+    workers_.tell(calls::kEnd, session->key);
     if (lock) staging_ = false;
     if (lock && pending_ && pending_->session == session->key)
       abort_update(
@@ -73,16 +72,6 @@ Json Coordinator::update(const Json& body,
     log::warning("an update has failed: ", failure.what());
     throw takeover.value_or(failure);
   }
-}
-
-// Returns the fields that every step of an update sends to the workers.
-Json Coordinator::header_of(const Json& body) const {
-  Json header{{"attempt", attempt_}};
-  for (const char* key : {"session", "incarnation", "origin", "sequence", "step", "digest",
-                          "rounds", "in_flight", "linger"}) {
-    if (body.contains(key)) header[key] = body[key];
-  }
-  return header;
 }
 
 // Makes `version` the pending version, and aborts any other that was not committed.
@@ -117,23 +106,19 @@ void Coordinator::abort_update(const std::string& reason) {
   history_.note_unstaged();
   const bool invalidates = workers_.size() > 1 && (pending.may_have_written ||
                                                    Clock::now() >= pending.workers_time_out_at);
-  workers_.tell("abort_update",
-                {{"attempt", attempt_}, {"reason", reason}, {"spoils", invalidates}});
+  workers_.tell(calls::kAbort, {attempt_, reason, invalidates});
 }
 
 // All workers must stop after the same number of pins (see Gate). Each round tells them the highest
 // count seen so far, until no worker reports a higher one.
-void Coordinator::pause(const Json& body, Deadline deadline, Deadline pins_by) {
+void Coordinator::pause(const UpdateRequest& request, Deadline deadline, Deadline pins_by) {
   pins_by = std::min(pins_by, after(options_.swap_timeout));
-  pending_->workers_time_out_at =
-      (pending_->arrives_in_place ? commit_due(body, deadline) : deadline) + kGrace / 2;
-  Json request = header_of(body);
+  const double commit_delay = pending_->arrives_in_place ? request.commit_delay : 0;
+  pending_->workers_time_out_at = extended(deadline, commit_delay + kGraceSeconds / 2);
   for (int64_t pins = 0;;) {
-    request["pins"] = pins;
-    request["patience"] = seconds_until(pins_by);
-    for (const Json& answer : workers_.ask("pause", request, deadline))
-      pins = std::max<int64_t>(pins, answer.at("pins"));
-    if (request["pins"] == pins || workers_.size() == 1) return;
+    const PauseStep step{{attempt_, request}, pins, seconds_until(pins_by)};
+    pins = std::max(pins, std::ranges::max(workers_.ask(calls::kPause, step, deadline)));
+    if (step.pins == pins || workers_.size() == 1) return;
     if (Clock::now() >= pins_by)
       throw Error("the swap gave up, as new pins kept coming within open ones. Pin for less long");
   }
@@ -150,7 +135,7 @@ void Coordinator::require_base(const Session& session, const std::vector<std::st
   const auto is_idle = [&](size_t i) { return digests[i].empty(); };
   if (std::ranges::all_of(session.kept, is_idle)) return;
   const std::vector<std::string> found =
-      digests_in(*options_.declared, workers_.ask("hash", {{"kept_only", true}}, deadline));
+      digests_in(*options_.declared, workers_.ask(calls::kHash, true, deadline));
   for (const size_t i : session.kept) {
     if (is_idle(i) || found[i] == digests[i]) continue;
     const TensorInfo& tensor = tensors[i];
@@ -166,10 +151,11 @@ void Coordinator::require_base(const Session& session, const std::vector<std::st
 }
 
 Json Coordinator::receive(const Json& body) {
-  const Version label{.incarnation = body.at("incarnation"), .sequence = body.at("sequence")};
-  return update(body, [&](const Session& session, Deadline deadline) {
-    begin(label, session);
-    workers_.ask("receive", header_of(body), deadline);
+  const UpdateRequest request = body;
+  const Deadline deadline = deadline_for(body);
+  return update(request, deadline, [&](const Session& session) {
+    begin(request.version, session);
+    workers_.ask(calls::kReceive, {attempt_, request}, deadline);
     staging_ = false;
     return Json::object();
   });
@@ -182,10 +168,11 @@ Json Coordinator::receive(const Json& body) {
 // 4. Add the sums up and compare them with the trainer's digests. A mismatch is an error, except
 //    after a delta, where the answer lists the tensors to send again in full.
 Json Coordinator::stage(const Json& body) {
-  const Version version = version_in(body);
-  const auto digests = body.at("digests").get<std::vector<std::string>>();
-  const Json delta = body.value("delta", Json());
-  return update(body, [&](const Session& session, Deadline deadline) {
+  const StageRequest request = body;
+  const Deadline deadline = deadline_for(body);
+  const Version& version = request.update.version;
+  const std::vector<std::string>& digests = request.digests;
+  return update(request.update, deadline, [&](const Session& session) {
     const auto catalog = catalog_with(session.offered);
     if (digests.size() != catalog->tensors.size())
       throw Error("there must be one digest for each tensor");
@@ -193,38 +180,36 @@ Json Coordinator::stage(const Json& body) {
     for (const size_t i : session.kept) arriving[i].clear();
     if (std::ranges::count(arriving, "") != std::ssize(session.kept))
       throw Error("there must be one digest for each tensor");
-    const int64_t bytes =
-        delta.is_null()
-            ? full_version_bytes(*catalog, arriving)
-            : std::clamp<int64_t>(delta.at("bytes"), 0, full_version_bytes(*catalog, arriving));
-    const auto body_for = [&](size_t worker) {
-      Json own = header_of(body);
-      Json& listed = own["digests"] = Json::array();
-      for (const auto& [tensor, region] : catalog->layout[worker])
-        listed.push_back(region.extents == catalog->tensors[tensor].shape ? arriving[tensor] : "");
-      if (!delta.is_null()) own["compact"] = delta.at("compact");
-      if (workers_.own().has_loader()) {
-        own["notes"] = {{"digests", digests},
-                        {"kept", session.kept},
-                        {"offered", session.offered},
-                        {"adapter", body.value("adapter", Json())},
-                        {"call", header_of(body)},
-                        {"timeout", seconds_until(deadline)},
-                        {"credentials", session.credentials},
-                        {"order", pending_->order}};
+    int64_t bytes = full_version_bytes(*catalog, arriving);
+    if (request.delta) bytes = std::clamp<int64_t>(request.delta->bytes, 0, bytes);
+    const auto step_for = [&](size_t worker) {
+      StageStep step{attempt_, {request.update, {}, request.rounds, request.delta}};
+      for (const auto& [tensor, region] : catalog->layout[worker]) {
+        const bool is_whole = region.extents == catalog->tensors[tensor].shape;
+        step.request.digests.push_back(is_whole ? arriving[tensor] : "");
       }
-      return own;
+      if (workers_.own().has_loader()) {
+        step.notes = {{"digests", digests},
+                      {"kept", session.kept},
+                      {"offered", session.offered},
+                      {"adapter", request.adapter},
+                      {"update", request.update},
+                      {"timeout", seconds_until(deadline)},
+                      {"credentials", session.credentials},
+                      {"order", pending_->order}};
+      }
+      return step;
     };
     const Clock::time_point start = Clock::now();
     begin(version, session);
     require_base(session, digests, deadline);
-    pending_->arrives_in_place = is_in_place() && delta.is_null();
-    if (pending_->arrives_in_place) pause(body, deadline, deadline);
+    pending_->arrives_in_place = is_in_place() && !request.delta;
+    if (pending_->arrives_in_place) pause(request.update, deadline, deadline);
     pending_->may_have_written = pending_->arrives_in_place;
-    const auto wrong =
-        mismatched_tensors(*catalog, workers_.ask("stage", body_for, deadline), arriving);
+    const auto wrong = mismatched_tensors(
+        *catalog, workers_.ask_each(calls::kStage, step_for, deadline), arriving);
     if (!wrong.empty()) {
-      if (delta.is_null()) throw wrong_digest(catalog->tensors[wrong.front()]);
+      if (!request.delta) throw wrong_digest(catalog->tensors[wrong.front()]);
       log::info("a delta does not fit ", catalog->tensors[wrong.front()].name(), ", so ",
                 wrong.size(), " of the tensors are asked for in full");
       abort_update(kAborted);
@@ -239,31 +224,30 @@ Json Coordinator::stage(const Json& body) {
   });
 }
 
-Json Coordinator::swap_in(const Json& body, std::string_view transport_name, History::Source source,
-                          Deadline deadline) {
+Json Coordinator::swap_in(const UpdateRequest& request, std::string_view transport_name,
+                          History::Source source, Deadline deadline) {
   pending_->may_have_written = true;
   // The workers are paused, so allow a few more seconds rather than let a timeout leave them on
   // different versions. No worker resumes until all have swapped, or it could begin a batch that
   // another worker then refuses.
-  deadline = std::max(deadline, after(5));
-  const std::vector<Json> answers = workers_.ask("swap", header_of(body), deadline);
+  deadline = std::max(deadline, after(kGraceSeconds));
+  const UpdateStep step{attempt_, request};
+  const std::vector<SwapResult> results = workers_.ask(calls::kSwap, step, deadline);
   if (workers_.size() > 1 && Clock::now() >= deadline)
     throw Error("worker 0: timed out in its swap, or in on_commit");
-  const std::vector<Json> pauses = workers_.ask("resume", header_of(body), after(5));
-  const auto most = [](const std::vector<Json>& all, const char* key) -> Json {
-    return std::ranges::max(all, {}, [&](const Json& answer) { return answer.at(key); })[key];
-  };
-  Json done{{"transport", transport_name},
-            {"pause_seconds", most(pauses, "pause_seconds")},
-            {"serves_snapshot", most(answers, "serves_snapshot")},
-            {"staged_on_host", most(answers, "staged_on_host")},
-            {"wants_full", most(answers, "wants_full")}};
+  const std::vector<double> pauses = workers_.ask(calls::kResume, step, after(kGraceSeconds));
+  const auto any = [&](bool SwapResult::* flag) { return std::ranges::any_of(results, flag); };
+  Json done = CommitAnswer{.pause_seconds = std::ranges::max(pauses),
+                           .serves_snapshot = any(&SwapResult::serves_snapshot),
+                           .staged_on_host = any(&SwapResult::staged_on_host),
+                           .wants_full = any(&SwapResult::wants_full)};
+  done["transport"] = transport_name;
   Pending served = take_pending();
   history_.note_commit({served.version, served.catalog, std::move(served.digests)}, served.order,
-                       source, most(answers, "holds_previous"), done);
+                       source, any(&SwapResult::holds_previous), done);
   log::info("serving step ", served.version.step, " (", transport_name, ")");
-  for (size_t worker = 0; worker < answers.size(); ++worker) {
-    const std::string failure = answers[worker].at("hook_failure");
+  for (size_t worker = 0; worker < results.size(); ++worker) {
+    const std::string& failure = results[worker].hook_failure;
     if (!failure.empty()) throw Error(workers_.prefix(worker) + failure);
   }
   return done;
@@ -287,7 +271,7 @@ Json Coordinator::release(const Json& body) {
   // Nothing is freed during an update, which may be using the memory.
   if (const std::unique_lock lock(update_mutex_, std::try_to_lock); lock && !pending_) {
     history_.note_previous_gone();
-    workers_.ask("release", Json::object(), deadline_for(body));
+    workers_.ask(calls::kRelease, {}, deadline_for(body));
   }
   return Json::object();
 }
@@ -295,51 +279,51 @@ Json Coordinator::release(const Json& body) {
 Json Coordinator::leave(const Json& body) {
   const std::string incarnation = body.at("incarnation");
   watch_lease_.end(body.value("sender", ""));
-  workers_.ask("leave", {{"incarnation", incarnation}, {"run_id", body.value("run_id", "")}},
-               deadline_for(body));
+  workers_.ask(calls::kLeave, {incarnation, body.value("run_id", "")}, deadline_for(body));
   if (options_.relay.on_leave) options_.relay.on_leave(incarnation);
   return Json::object();
 }
 
 Json Coordinator::commit(const Json& body) {
-  const Version version = version_in(body);
+  const UpdateRequest request = body;
+  const Version& version = request.version;
   const std::string id = version.id();
   const auto done_before = [&] {
     const std::optional<Version> served = workers_.own().gate().state().version;
     return served && served->id() == id ? history_.outcome_of(version) : Json();
   };
   if (Json done = done_before(); !done.is_null()) return done;
-  const Deadline answer_by = deadline_for(body);
+  const Deadline deadline = deadline_for(body);
   // Whether this version replaces one that another sender may be offering to restarted engines.
   bool overrides = false;
-  Json outcome = update(body, [&](const Session& session, Deadline deadline) {
+  Json outcome = update(request, deadline, [&](const Session& session) {
     if (Json done = done_before(); !done.is_null()) return done;
     const Credentials& credentials = session.credentials;
     if (!pending_ || pending_->session != session.key || pending_->digests.empty() ||
         pending_->version.id() != id)
       throw Error("the version is not staged; another update may have replaced it");
-    if (!credentials.rollback.empty() && !is_held_) throw Error("the rollback was called off");
-    if (!pending_->arrives_in_place && !is_held_) pause(body, deadline, deadline);
-    Json done = swap_in(body, session.transport.name, source_of(credentials), deadline);
+    if (!credentials.rollback.empty() && !is_held_) throw Error("the rollback was aborted");
+    if (!pending_->arrives_in_place && !is_held_) pause(request, deadline, deadline);
+    Json done = swap_in(request, session.transport.name, source_of(credentials), deadline);
     if (credentials.watches)
       watch_lease_.grant(credentials.sender,
-                         credentials.catches_up && credentials.order->overrides == 0);
-    overrides = credentials.is_push && !credentials.watches;
-    if (credentials.is_push) workers_.tell("end", header_of(body));
+                         credentials.catches_up() && credentials.order->overrides == 0);
+    overrides = !credentials.is_trainer() && !credentials.watches;
+    if (!credentials.is_trainer()) workers_.tell(calls::kEnd, session.key);
     return done;
   });
-  if (overrides) watch_lease_.await_acknowledgement(answer_by);
+  if (overrides) watch_lease_.await_acknowledgement(deadline);
   return outcome;
 }
 
 // Needs no live session, because the trainer calls it after a failure, which ends the session.
 Json Coordinator::abort(const Json& body) {
   const std::string rollback = body.value("rollback", "");
-  const std::string session = rollback.empty() ? body.at("session").get<std::string>() : "";
-  const uint64_t sequence = rollback.empty() ? body.at("sequence").get<uint64_t>() : 0;
+  const UpdateRequest request = rollback.empty() ? body.get<UpdateRequest>() : UpdateRequest();
   const std::unique_lock lock(update_mutex_, deadline_in(body));
   if (!lock || !pending_) return Json::object();
-  if (rollback.empty() ? pending_->session == session && pending_->version.sequence == sequence
+  if (rollback.empty() ? pending_->session == request.session &&
+                             pending_->version.sequence == request.version.sequence
                        : pending_->rollback == rollback) {
     abort_update(kAborted);
   }

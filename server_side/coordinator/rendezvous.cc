@@ -6,6 +6,7 @@
 #include "sync/base/interrupt.h"
 #include "sync/net/listener.h"
 #include "sync/net/socket_json.h"
+#include "sync/protocol/version.h"
 
 namespace weightsync::server_side {
 namespace {
@@ -13,7 +14,6 @@ namespace {
 constexpr const char* kGreeting = "weightsync worker";
 constexpr const char* kHint =
     ". All must be on one host, run as one user, and have one name or listen address";
-constexpr double kGraceSeconds = 5;
 
 std::string socket_name(const Workers& workers) {
   return "weightsync-workers-" + Hasher().add(workers.name).hex();

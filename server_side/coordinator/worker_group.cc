@@ -19,17 +19,8 @@ Error cause_of(const std::exception_ptr& failure) {
 
 }  // namespace
 
-std::vector<Json> WorkerGroup::ask(const std::string& call,
-                                   const std::function<Json(size_t)>& body_for,
-                                   Deadline deadline) const {
-  const double timeout = size() > 1 ? callee_timeout(deadline) : seconds_until(deadline);
-  std::vector<Json> answers(size());
-  const auto failures = in_parallel(size(), [&](size_t worker) {
-    Json body = body_for(worker);
-    body["timeout"] = timeout;
-    answers[worker] =
-        worker == 0 ? own_->control(call, body) : others_[worker - 1](call, body, deadline);
-  });
+void WorkerGroup::on_each(const std::function<void(size_t worker)>& step) const {
+  const auto failures = in_parallel(size(), step);
   // Report several distinct errors, since one worker may have failed only because another did.
   constexpr size_t kMostShown = 3;
   std::set<std::string> causes;
@@ -42,34 +33,20 @@ std::vector<Json> WorkerGroup::ask(const std::string& call,
                    all.value_or(cause).kind());
   }
   if (all) throw Error(*all);
-  return answers;
 }
 
-std::vector<Json> WorkerGroup::ask(const std::string& call, const Json& body,
-                                   Deadline deadline) const {
-  return ask(call, [&](size_t /*worker*/) { return body; }, deadline);
-}
-
-void WorkerGroup::tell(const std::string& call, const Json& body) const {
-  try {
-    // Two such calls fit into the margin between the coordinator's deadline and the trainer's.
-    ask(call, body, after(0.4));
-  } catch (const Error&) {
-    return;
-  }
-}
-
-std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Json>& answers) {
-  std::vector<std::vector<DigestSum>> sums(answers.size());
-  std::ranges::transform(answers, sums.begin(), sums_in);
+std::vector<std::string> digests_in(const Catalog& catalog, std::vector<SlotSums> answers) {
+  std::vector<std::vector<DigestSum>> sums;
+  sums.reserve(answers.size());
+  for (SlotSums& answer : answers) sums.push_back(std::move(answer).value());
   return digests_across(catalog.layout, catalog.tensors, sums);
 }
 
-std::vector<size_t> mismatched_tensors(const Catalog& catalog, const std::vector<Json>& answers,
+std::vector<size_t> mismatched_tensors(const Catalog& catalog, std::vector<SlotSums> answers,
                                        const std::vector<std::string>& digests) {
-  const auto has_sums = [](const Json& answer) { return answer.contains("sums"); };
+  const auto has_sums = [](const SlotSums& answer) { return answer.has_value(); };
   const std::vector<std::string> found = std::ranges::all_of(answers, has_sums)
-                                             ? digests_in(catalog, answers)
+                                             ? digests_in(catalog, std::move(answers))
                                              : std::vector<std::string>(digests.size());
   std::vector<size_t> wrong;
   for (size_t i = 0; i < digests.size(); ++i) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server_side/coordinator/history.h"
-#include "server_side/worker/worker.h"
+#include "server_side/worker/worker_calls.h"
 #include "sync/protocol/control.h"
 
 namespace weightsync::server_side {
@@ -20,23 +20,52 @@ class WorkerGroup {
 
   /// Makes the call on all workers in parallel, and waits for all of them. Returns their answers by
   /// rank, or throws one error that combines their failures.
-  std::vector<Json> ask(const std::string& call, const std::function<Json(size_t)>& body_for,
-                        Deadline deadline) const;
-  std::vector<Json> ask(const std::string& call, const Json& body, Deadline deadline) const;
+  template <typename Request, typename Answer, typename RequestFor>
+  std::vector<Answer> ask_each(WorkerCall<Request, Answer> call, const RequestFor& request_for,
+                               Deadline deadline) const {
+    const double timeout = size() > 1 ? callee_timeout(deadline) : seconds_until(deadline);
+    std::vector<Answer> answers(size());
+    on_each([&](size_t worker) {
+      const Request& request = request_for(worker);
+      if (worker == 0) {
+        answers[0] = (own().*call.method)(request, after(timeout));
+      } else {
+        const Json body{{"request", request}, {"timeout", timeout}};
+        others_[worker - 1](call.name, body, deadline).at("answer").get_to(answers[worker]);
+      }
+    });
+    return answers;
+  }
+  /// Like `ask_each`, with one request for all.
+  template <typename Request, typename Answer>
+  std::vector<Answer> ask(WorkerCall<Request, Answer> call,
+                          const std::type_identity_t<Request>& request, Deadline deadline) const {
+    return ask_each(call, [&](size_t /*worker*/) { return request; }, deadline);
+  }
   /// Like `ask`, but waits only briefly and ignores failures. For a call that a worker may miss,
   /// because it has a timeout of its own.
-  void tell(const std::string& call, const Json& body) const;
+  template <typename Request>
+  void tell(WorkerCall<Request, Nothing> call, const std::type_identity_t<Request>& request) const {
+    try {
+      // Two such calls fit into the margin between the coordinator's deadline and the trainer's.
+      ask(call, request, after(0.4));
+    } catch (const Error&) {
+      return;
+    }
+  }
 
  private:
+  void on_each(const std::function<void(size_t worker)>& step) const;
+
   std::shared_ptr<Worker> own_;
   std::vector<Control> others_;
 };
 
 /// Returns each tensor's digest, from the digest sums of all workers' slices.
-std::vector<std::string> digests_in(const Catalog& catalog, const std::vector<Json>& answers);
+std::vector<std::string> digests_in(const Catalog& catalog, std::vector<SlotSums> answers);
 /// Returns the indices of the tensors that do not match `digests`. Empty digests are not checked.
 /// If a worker has returned no sums, every checked tensor counts as a mismatch.
-std::vector<size_t> mismatched_tensors(const Catalog& catalog, const std::vector<Json>& answers,
+std::vector<size_t> mismatched_tensors(const Catalog& catalog, std::vector<SlotSums> answers,
                                        const std::vector<std::string>& digests);
 
 }  // namespace weightsync::server_side

@@ -34,17 +34,6 @@ class Service {
   virtual Json answer(const std::string& call, const Json& body) = 0;
 
   static Deadline deadline_in(const Json& body) { return after(body.value("timeout", 60.0)); }
-  static Version version_in(const Json& body) {
-    return {body.at("step"), origin_in(body), body.at("sequence"), body.at("digest")};
-  }
-  /// A relay forwards a version under its trainer's incarnation, which it gives as "origin".
-  static std::string origin_in(const Json& body) {
-    return body.at(body.contains("origin") ? "origin" : "incarnation");
-  }
-  /// Returns the time by which an engine that has staged in place must get the commit.
-  static Deadline commit_due(const Json& body, Deadline deadline) {
-    return after(seconds_until(deadline) + body.value("linger", 0.0));
-  }
 };
 
 }  // namespace weightsync::server_side

@@ -74,7 +74,7 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
   changed_.notify_all();
   if (has_succeeded) return pin_count_;
   if (cancelled_) throw Error("the receiver was closed");
-  if (interrupted_) throw Error("the update was called off");
+  if (interrupted_) throw Error("the update was aborted");
   throw Error(cat("the swap gave up after ", static_cast<int>(seconds_since(start) * 10) / 10.0,
                   " s, ", why_not_closed()));
 }

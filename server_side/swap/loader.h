@@ -24,43 +24,4 @@ struct Loader {
   std::function<std::shared_ptr<WeightBuffer>(const Manifest& tensors)> allocate_buffer;
 };
 
-/// Calls a Loader, and owns the buffers that it reads. One thread at a time may use it.
-class LoaderSession {
- public:
-  explicit LoaderSession(Loader loader) : loader_(std::move(loader)) {}
-
-  /// Whether a version may stay in the trainer's snapshot, with no copy.
-  bool may_adopt() const { return !loader_.allocate_buffer; }
-  /// Returns an unused buffer for a version. Other processes can map it too.
-  std::shared_ptr<WeightBuffer> free_buffer(const Manifest& slots);
-  /// Frees the buffers that the loader does not hold.
-  void release();
-
-  /// Returns the version that was last loaded, if it is still in one of this session's buffers.
-  /// That buffer may count as unused.
-  std::optional<WeightBuffer> last_loaded(const Manifest& slots) const;
-
-  /// `is_own_buffer` is false if the buffer is a trainer's snapshot.
-  void stage(const Manifest& slots, const std::shared_ptr<WeightBuffer>& buffer, bool is_own_buffer,
-             const Json& notes);
-  void pause(InFlight in_flight, Deadline deadline) const { loader_.pause(in_flight, deadline); }
-  /// Returns whether the loader still holds the version's memory.
-  bool load(int64_t step, Deadline deadline);
-  void end();
-
- private:
-  struct BufferRef {
-    std::weak_ptr<Memory> memory;
-    std::vector<int64_t> offsets;
-  };
-
-  Loader loader_;
-  BufferRef staged_;
-  BufferRef loaded_;
-  std::vector<std::shared_ptr<WeightBuffer>> buffers_;
-  /// Expires when the loader drops the staged version's memory.
-  std::weak_ptr<const void> loader_reference_;
-  bool has_begun_ = false;
-};
-
 }  // namespace weightsync::server_side

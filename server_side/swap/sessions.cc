@@ -33,7 +33,7 @@ bool is_connected(const std::shared_ptr<Session>& session) {
 // A sender has one session for its versions, and one for a push or a catch-up.
 bool replaces(const Session& newer, const Session& older) {
   return newer.credentials.sender == older.credentials.sender &&
-         newer.credentials.is_push == older.credentials.is_push;
+         newer.credentials.is_trainer() == older.credentials.is_trainer();
 }
 
 }  // namespace
@@ -52,7 +52,7 @@ void Sessions::check(const Credentials& credentials) const {
     throw Error(Error::kFenced, kHasLiveTrainer);
   }
   if (credentials.incarnation == holder_.incarnation) {
-    if (credentials.catches_up && is_connected(trainer_))
+    if (credentials.catches_up() && is_connected(trainer_))
       throw Error("the trainer has a link to it already");
     return;
   }
@@ -62,7 +62,7 @@ void Sessions::check(const Credentials& credentials) const {
                     "' until a publisher with that run_id closes, or the engine restarts"));
   }
   const bool must_yield =
-      !holder_.incarnation.empty() && (!holder_.has_ended || credentials.catches_up);
+      !holder_.incarnation.empty() && (!holder_.has_ended || credentials.catches_up());
   if (must_yield && credentials.started < holder_.started) throw Error(Error::kFenced, kTakenOver);
 }
 
@@ -132,7 +132,7 @@ void Sessions::activate(const std::string& key) {
     ended.push_back(disconnect(trainer_));
     set_holder(session->credentials);
   }
-  (session->credentials.is_push ? push_ : trainer_) = session;
+  (session->credentials.is_trainer() ? trainer_ : push_) = session;
 }
 
 void Sessions::set_holder(const Credentials& credentials) {
@@ -222,7 +222,7 @@ void Sessions::close() {
 
 bool Sessions::is_holder_connected() const {
   return is_connected(trainer_) || std::ranges::any_of(idle_, [&](const Shared& each) {
-           return !each->credentials.is_push &&
+           return each->credentials.is_trainer() &&
                   each->credentials.incarnation == holder_.incarnation && is_connected(each);
          });
 }
@@ -234,7 +234,8 @@ bool Sessions::has_live_trainer() const {
 
 std::string_view Sessions::link_of(const std::string& sender) const {
   const auto is_its_link = [&](const Shared& each) {
-    return is_connected(each) && !each->credentials.is_push && each->credentials.sender == sender;
+    return is_connected(each) && each->credentials.is_trainer() &&
+           each->credentials.sender == sender;
   };
   const std::lock_guard lock(mutex_);
   if (is_its_link(trainer_)) return "active";

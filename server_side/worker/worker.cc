@@ -4,25 +4,6 @@
 #include "sync/net/socket.h"
 
 namespace weightsync::server_side {
-namespace {
-
-Json sums_json(const std::vector<DigestSum>& sums) {
-  Json lanes = Json::array();
-  for (const DigestSum& sum : sums) {
-    for (const uint32_t lane : sum.lanes) lanes.push_back(lane);
-  }
-  return {{"sums", std::move(lanes)}};
-}
-
-}  // namespace
-
-std::vector<DigestSum> sums_in(const Json& answer) {
-  const Json& lanes = answer.at("sums");
-  std::vector<DigestSum> sums(lanes.size() / kDigestLanes);
-  for (size_t i = 0; i < sums.size() * kDigestLanes; ++i)
-    sums[i / kDigestLanes].lanes[i % kDigestLanes] = lanes[i];
-  return sums;
-}
 
 Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options)
     : slots_(declared),
@@ -34,38 +15,15 @@ Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options 
   probes_.emplace(data_listener_);
 }
 
-const std::map<std::string, Worker::Call>& Worker::calls() {
-  static const std::map<std::string, Call> kCalls{
-      {"status", &Worker::status},   {"open", &Worker::open},
-      {"accept", &Worker::accept},   {"join", &Worker::join},
-      {"end", &Worker::end},         {"receive", &Worker::receive},
-      {"stage", &Worker::stage},     {"resume", &Worker::resume},
-      {"retire", &Worker::retire},   {"pause", &Worker::pause},
-      {"swap", &Worker::swap_in},    {"abort_update", &Worker::abort_update},
-      {"hash", &Worker::hash},       {"release", &Worker::release},
-      {"restage", &Worker::restage}, {"leave", &Worker::leave},
-      {"lend", &Worker::lend},       {"send", &Worker::send},
-      {"probe", &Worker::probe},     {"activate", &Worker::activate}};
-  return kCalls;
-}
-
-bool Worker::has_call(const std::string& call, bool with_body) const {
-  return with_body && calls().contains(call);
-}
-
-Json Worker::answer(const std::string& call, const Json& body) {
-  return (this->*calls().at(call))(body);
-}
-
 void Worker::cancel_all() {
   sessions_.close();
   peer_export_.cancel();
   gate_->cancel_swaps();
 }
 
-Json Worker::retire(const Json& /*body*/) {
+Nothing Worker::retire(const Nothing& /*request*/, Deadline /*deadline*/) {
   cancel_all();
-  return Json::object();
+  return {};
 }
 
 void Worker::close() {
@@ -76,8 +34,8 @@ void Worker::close() {
                         !options_.is_alone && gate_->state().closed);
 }
 
-std::shared_ptr<Session> Worker::session_in(const Json& body) const {
-  return sessions_.find(body.at("session"), body.at("incarnation"));
+std::shared_ptr<Session> Worker::session_of(const UpdateRequest& update) const {
+  return sessions_.find(update.session, update.incarnation);
 }
 
 std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
@@ -88,40 +46,42 @@ std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
 
 // Steps: take the lock, and refuse an attempt that was aborted or superseded. At the first call of
 // a new attempt, clear away the previous attempt, and then apply the session's settings once.
-std::unique_lock<std::timed_mutex> Worker::begin_step(const Json& body) {
-  auto lock = lock_by(deadline_in(body));
-  const uint64_t attempt = body.at("attempt");
-  if (attempt <= last_aborted_ || attempt < attempt_) throw Error("the update was called off");
+std::unique_lock<std::timed_mutex> Worker::begin_step(uint64_t attempt, const UpdateRequest& update,
+                                                      Deadline deadline) {
+  auto lock = lock_by(deadline);
+  if (attempt <= last_aborted_ || attempt < attempt_) throw Error("the update was aborted");
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.abort_update("an update was never committed", gate_->state().closed);
     uses_session_ = false;
   }
   // A rollback has no session, or gets one only after its pause.
-  if (body.contains("session") && !std::exchange(uses_session_, true))
-    swapper_.use_session(*session_in(body));
+  if (!update.session.empty() && !std::exchange(uses_session_, true))
+    swapper_.use_session(*session_of(update));
   return lock;
 }
 
 void Worker::await_coordinator(Deadline deadline) {
-  if (!options_.is_alone && gate_->state().closed) gate_->invalidate_at(deadline + kGrace);
+  if (!options_.is_alone && gate_->state().closed)
+    gate_->invalidate_at(extended(deadline, kGraceSeconds));
 }
 
-Json Worker::status(const Json& /*body*/) {
+std::string Worker::status(const Nothing& /*request*/, Deadline /*deadline*/) {
   sessions_.sweep();
-  return {{"fault", fault()}};
+  return fault();
 }
 
-Json Worker::open(const Json& body) {
-  const auto session = std::make_shared<Session>(
-      Session{.key = body.at("session"),
-              .credentials = body.get<Credentials>(),
-              .senders = body.at("senders"),
-              .offered_until = deadline_in(body),
-              .leaders = body.at("leaders").get<std::vector<size_t>>(),
-              .kept = body.at("kept").get<std::vector<size_t>>(),
-              .kept_slots = body.at("kept_slots").get<std::vector<size_t>>(),
-              .offered = body.value("offered", Manifest()),
-              .transport = transports_named(body.at("transport").get<std::string>()).front()});
+OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
+  const OpenRequest& request = offer.request;
+  const auto session =
+      std::make_shared<Session>(Session{.key = offer.session,
+                                        .credentials = request.credentials,
+                                        .senders = request.senders,
+                                        .offered_until = deadline,
+                                        .leaders = request.leaders,
+                                        .kept = request.kept,
+                                        .kept_slots = offer.kept_slots,
+                                        .offered = request.offered,
+                                        .transport = transports_named(request.transport).front()});
   slots_.require_keepable(session->kept_slots);
   try {
     session->data_receiver = session->transport.listen({.host = options_.data_host,
@@ -130,75 +90,65 @@ Json Worker::open(const Json& body) {
                                                         .fixed_port = data_listener_,
                                                         .certificate = options_.certificate});
   } catch (const Error& error) {
-    return {{"refusal", error.what()}};  // the trainer may have another transport to try
+    return {.refusal = error.what()};
   }
   sessions_.offer(session);
-  return {{"address", session->data_receiver->address()}};
+  return {.addresses = {session->data_receiver->address()}};
 }
 
-Json Worker::accept(const Json& body) {
+std::string Worker::accept(const std::string& session, Deadline deadline) {
   // The senders have dialled by now, so this is quick, and `close` need not interrupt it.
-  const std::shared_ptr<Session> session =
-      sessions_.attach(body.at("session"), std::min(deadline_in(body), after(5)));
-  return {{"incarnation", session->credentials.incarnation}};
+  return sessions_.attach(session, std::min(deadline, after(5)))->credentials.incarnation;
 }
 
-Json Worker::join(const Json& body) {
-  session_in(body)->data_receiver->join(deadline_in(body));
-  return Json::object();
+Nothing Worker::join(const UpdateRequest& session, Deadline deadline) {
+  session_of(session)->data_receiver->join(deadline);
+  return {};
 }
 
-Json Worker::activate(const Json& body) {
-  sessions_.activate(body.at("session"));
-  return Json::object();
+Nothing Worker::activate(const std::string& session, Deadline /*deadline*/) {
+  sessions_.activate(session);
+  return {};
 }
 
-Json Worker::end(const Json& body) {
-  sessions_.end(body.at("session"));
-  return Json::object();
+Nothing Worker::end(const std::string& session, Deadline /*deadline*/) {
+  sessions_.end(session);
+  return {};
 }
 
-Json Worker::receive(const Json& body) {
-  const Deadline deadline = deadline_in(body);
-  const auto lock = begin_step(body);
-  swapper_.receive(*session_in(body), body.at("sequence"), std::nullopt, deadline);
-  return Json::object();
+Nothing Worker::receive(const UpdateStep& step, Deadline deadline) {
+  const auto lock = begin_step(step.attempt, step.update, deadline);
+  swapper_.receive(*session_of(step.update), step.update.version, std::nullopt, deadline);
+  return {};
 }
 
-Json Worker::stage(const Json& body) {
-  const Deadline deadline = deadline_in(body);
-  const auto lock = begin_step(body);
-  IncomingVersion incoming{version_in(body), body.at("digests"), std::nullopt,
-                           body.value("notes", Json()), commit_due(body, deadline)};
-  if (body.contains("rounds")) incoming.rounds = body["rounds"].get<size_t>();
-  if (body.contains("compact")) {
-    incoming.kind =
-        body["compact"].get<bool>() ? IncomingVersion::kCompactDelta : IncomingVersion::kDelta;
-    const auto sums = swapper_.stage_delta(*session_in(body), incoming, deadline);
-    return sums ? sums_json(*sums) : Json::object();
-  }
-  const auto sums = swapper_.stage(*session_in(body), incoming, deadline);
-  await_coordinator(incoming.commit_due);
-  return sums_json(sums);
+SlotSums Worker::stage(const StageStep& step, Deadline deadline) {
+  const StageRequest& request = step.request;
+  const auto lock = begin_step(step.attempt, request.update, deadline);
+  const std::shared_ptr<Session> session = session_of(request.update);
+  if (request.delta) return swapper_.stage_delta(*session, request, step.notes, deadline);
+  const Deadline commit_due = extended(deadline, request.update.commit_delay);
+  std::vector<DigestSum> sums = swapper_.stage(*session, request, step.notes, deadline, commit_due);
+  await_coordinator(commit_due);
+  return sums;
 }
 
-Json Worker::restage(const Json& body) {
-  const auto lock = begin_step(body);
-  return sums_json(swapper_.restage_previous(version_in(body)));
+SlotSums Worker::restage(const UpdateStep& step, Deadline deadline) {
+  const auto lock = begin_step(step.attempt, step.update, deadline);
+  return swapper_.restage_previous(step.update.version);
 }
 
-Json Worker::pause(const Json& body) {
-  const Deadline deadline = deadline_in(body);
-  const auto lock = begin_step(body);
+int64_t Worker::pause(const PauseStep& pause, Deadline deadline) {
+  const UpdateRequest& update = pause.step.update;
+  const auto lock = begin_step(pause.step.attempt, update, deadline);
   try {
     const int64_t taken =
-        swapper_.pause(options_.is_alone ? std::nullopt : std::optional<int64_t>(body.at("pins")),
-                       in_flight_named(body.value("in_flight", "finish")),
-                       std::min(deadline, after(body.at("patience"))));
+        swapper_.pause(options_.is_alone ? std::nullopt : std::optional(pause.pins),
+                       update.in_flight, std::min(deadline, after(pause.pin_timeout)));
     await_coordinator(deadline);
     // A newer trainer may have come while the pins drained.
-    if (body.contains("session")) session_in(body);
-    return {{"pins", taken}};
+    if (!update.session.empty()) session_of(update);
+    return taken;
   } catch (const std::exception& error) {
     swapper_.abort_update(error.what(), false);  // no worker will swap
     throw;
@@ -207,39 +157,33 @@ Json Worker::pause(const Json& body) {
 
 // `swap_in` and `resume` do not check the session. It could end on some workers after others have
 // swapped.
-Json Worker::swap_in(const Json& body) {
-  const Deadline deadline = deadline_in(body);
-  const auto lock = begin_step(body);
+SwapResult Worker::swap_in(const UpdateStep& step, Deadline deadline) {
+  const auto lock = begin_step(step.attempt, step.update, deadline);
   try {
-    const Swapper::Committed committed = swapper_.commit(version_in(body), deadline);
-    await_coordinator(std::max(deadline, Clock::now()));
-    return {{"serves_snapshot", committed.serves_snapshot},
-            {"staged_on_host", committed.staged_on_host},
-            {"holds_previous", committed.holds_previous},
-            {"wants_full", committed.wants_full},
-            {"hook_failure", committed.hook_failure}};
+    SwapResult result = swapper_.commit(step.update.version, deadline);
+    await_coordinator(deadline);
+    return result;
   } catch (const std::exception& error) {
     swapper_.abort_update(cat("a swap failed (", error.what(), ")"), true);
     throw;
   }
 }
 
-Json Worker::resume(const Json& body) {
-  const auto lock = begin_step(body);
-  return {{"pause_seconds", swapper_.resume()}};
+double Worker::resume(const UpdateStep& step, Deadline deadline) {
+  const auto lock = begin_step(step.attempt, step.update, deadline);
+  return swapper_.resume();
 }
 
 // The coordinator does not wait long for this call, but the abort must not be lost behind a slow
 // step. So the attempt is marked as aborted first, and the wait for the lock is long.
-Json Worker::abort_update(const Json& body) {
-  const uint64_t attempt = body.at("attempt");
-  for (uint64_t known = last_aborted_; known < attempt;) {
-    if (last_aborted_.compare_exchange_strong(known, attempt)) break;
+Nothing Worker::abort_update(const AbortStep& step, Deadline /*deadline*/) {
+  for (uint64_t known = last_aborted_; known < step.attempt;) {
+    if (last_aborted_.compare_exchange_strong(known, step.attempt)) break;
   }
-  if (attempt >= attempt_) gate_->interrupt();
+  if (step.attempt >= attempt_) gate_->interrupt();
   const auto lock = lock_by(after(3600));
-  if (attempt >= attempt_) swapper_.abort_update(body.at("reason"), body.at("spoils"));
-  return Json::object();
+  if (step.attempt >= attempt_) swapper_.abort_update(step.reason, step.invalidates);
+  return {};
 }
 
 double Worker::load_with(const Version& version, const std::function<void()>& load,
@@ -248,22 +192,21 @@ double Worker::load_with(const Version& version, const std::function<void()>& lo
   return swapper_.load_with(version, load, deadline);
 }
 
-Json Worker::release(const Json& body) {
-  const auto lock = lock_by(deadline_in(body));
+Nothing Worker::release(const Nothing& /*request*/, Deadline deadline) {
+  const auto lock = lock_by(deadline);
   sessions_.release();
   swapper_.release();
-  return Json::object();
+  return {};
 }
 
-Json Worker::leave(const Json& body) {
-  sessions_.leave(body.at("incarnation"), body.at("run_id"));
-  return Json::object();
+Nothing Worker::leave(const std::pair<std::string, std::string>& trainer, Deadline /*deadline*/) {
+  sessions_.leave(trainer.first, trainer.second);
+  return {};
 }
 
-Json Worker::probe(const Json& body) {
+Json Worker::probe(const std::optional<std::string>& key, Deadline deadline) {
   if (!probes_) throw Error("the receiver does not listen");
-  if (body.contains("key"))
-    return {{"arrived", probes_->has_arrived(body["key"], std::min(deadline_in(body), after(2)))}};
+  if (key) return {{"arrived", probes_->has_arrived(*key, std::min(deadline, after(2)))}};
   Json offer = probes_->offer();
   offer["device"] = slots_.device().name();
   try {
@@ -274,16 +217,14 @@ Json Worker::probe(const Json& body) {
   return offer;
 }
 
-Json Worker::lend(const Json& /*body*/) {
+Json Worker::lend() {
   if (!data_listener_) throw Error("the receiver does not listen");
   return peer_export_.offer(data_listener_);
 }
 
-Json Worker::send(const Json& body) {
-  const Deadline deadline = deadline_in(body);
+void Worker::send(const std::string& key, const std::set<size_t>& without, Deadline deadline) {
   const auto lock = lock_by(deadline);
   require_valid_weights(fault());
-  const auto without = body.value("without", std::set<size_t>());
   const std::vector<TensorView> all = slots_.locate_all();
   Manifest tensors;
   std::vector<TensorView> views;
@@ -292,18 +233,17 @@ Json Worker::send(const Json& body) {
     tensors.push_back(slots_.manifest()[i]);
     views.push_back(all[i]);
   }
-  peer_export_.send(body.at("key"), tensors, views, deadline);
-  return Json::object();
+  peer_export_.send(key, tensors, views, deadline);
 }
 
-Json Worker::hash(const Json& body) {
-  const auto lock = lock_by(deadline_in(body));
+SlotSums Worker::hash(const bool& is_for_kept, Deadline deadline) {
+  const auto lock = lock_by(deadline);
   const Gate::State gate = gate_->state();
   // No update writes the kept slots, so they can be hashed in any state.
-  if (body.contains("kept_only")) return sums_json(slots_.sums());
+  if (is_for_kept) return slots_.sums();
   require_valid_weights(gate.fault);
   if (gate.closed) throw Error("an update is in progress; try again");
-  return sums_json(slots_.sums());
+  return slots_.sums();
 }
 
 }  // namespace weightsync::server_side

@@ -2,18 +2,16 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <mutex>
+#include <set>
 
 #include "server_side/http/service.h"
 #include "server_side/swap/swapper.h"
 #include "server_side/worker/peer_export.h"
 #include "server_side/worker/probes.h"
+#include "server_side/worker/worker_messages.h"
 
 namespace weightsync::server_side {
-
-/// How long after a call's deadline a paused worker still waits for the coordinator's next call.
-constexpr std::chrono::seconds kGrace(5);
 
 /// Runs each step of an update when the coordinator calls it: `receive` (optional), `stage`,
 /// `pause`, `swap` and `resume`, or `abort_update`. Swapper holds the state of the update.
@@ -56,41 +54,52 @@ class Worker final : public Service {
   /// Fails the step in progress, waits for it, and refuses later updates.
   void close();
 
- private:
-  using Call = Json (Worker::*)(const Json&);
-  static const std::map<std::string, Call>& calls();
-  Json answer(const std::string& call, const Json& body) override;
+  /// The calls of worker_calls.h. This one returns why the weights are invalid, if they are.
+  std::string status(const Nothing& request, Deadline deadline);
 
-  /// The calls that the coordinator makes.
-  Json status(const Json& body);
-  Json open(const Json& body);
-  Json accept(const Json& body);
-  Json join(const Json& body);
-  Json activate(const Json& body);
-  Json end(const Json& body);
-  Json receive(const Json& body);
-  Json stage(const Json& body);
-  Json pause(const Json& body);
-  Json swap_in(const Json& body);
-  Json resume(const Json& body);
-  Json abort_update(const Json& body);
-  Json hash(const Json& body);
-  Json release(const Json& body);
-  Json retire(const Json& body);
-  Json restage(const Json& body);
-  Json leave(const Json& body);
-  Json lend(const Json& body);
-  Json send(const Json& body);
-  Json probe(const Json& body);
+  /// Calls on a session, which is named by its key. `open` answers with this worker's address only.
+  OpenAnswer open(const WorkerOpen& offer, Deadline deadline);
+  /// Takes the senders' connections, and returns the session's incarnation.
+  std::string accept(const std::string& session, Deadline deadline);
+  Nothing join(const UpdateRequest& session, Deadline deadline);
+  Nothing activate(const std::string& session, Deadline deadline);
+  Nothing end(const std::string& session, Deadline deadline);
+
+  /// The steps of an update.
+  Nothing receive(const UpdateStep& step, Deadline deadline);
+  SlotSums stage(const StageStep& step, Deadline deadline);
+  SlotSums restage(const UpdateStep& step, Deadline deadline);
+  /// Returns the gate's count of pins.
+  int64_t pause(const PauseStep& pause, Deadline deadline);
+  SwapResult swap_in(const UpdateStep& step, Deadline deadline);
+  /// Returns the seconds of the pause.
+  double resume(const UpdateStep& step, Deadline deadline);
+  Nothing abort_update(const AbortStep& step, Deadline deadline);
+
+  /// Hashes the slots. If `is_for_kept`, only the kept slots' sums will be used.
+  SlotSums hash(const bool& is_for_kept, Deadline deadline);
+  Nothing release(const Nothing& request, Deadline deadline);
+  /// Takes the trainer's incarnation and its run id.
+  Nothing leave(const std::pair<std::string, std::string>& trainer, Deadline deadline);
+  Nothing retire(const Nothing& request, Deadline deadline);
+
+  /// Only worker 0 answers `probe`, `lend` and `send` of docs/protocol.md.
+  Json probe(const std::optional<std::string>& key, Deadline deadline);
+  Json lend();
+  void send(const std::string& key, const std::set<size_t>& without, Deadline deadline);
+
+ private:
+  Json answer(const std::string& call, const Json& body) override;
 
   /// Ends all sessions, and fails any transfer or swap that is waiting.
   void cancel_all();
-  std::shared_ptr<Session> session_in(const Json& body) const;
+  std::shared_ptr<Session> session_of(const UpdateRequest& update) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
   /// Takes the lock for one step. Refuses a step of an update that is over, since after a stall
   /// calls may run in any order.
-  std::unique_lock<std::timed_mutex> begin_step(const Json& body);
-  /// If the worker is paused and the coordinator is silent past this deadline (plus kGrace), the
+  std::unique_lock<std::timed_mutex> begin_step(uint64_t attempt, const UpdateRequest& update,
+                                                Deadline deadline);
+  /// If the worker is paused and the coordinator is silent past this deadline (plus the grace), the
   /// weights are marked invalid.
   void await_coordinator(Deadline deadline);
 
@@ -108,8 +117,5 @@ class Worker final : public Service {
   bool uses_session_ = false;  // whether this attempt has called Swapper::use_session
   Swapper swapper_;
 };
-
-/// Parses the digest sums in a worker's answer to `stage` or `hash`.
-std::vector<DigestSum> sums_in(const Json& answer);
 
 }  // namespace weightsync::server_side

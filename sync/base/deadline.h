@@ -31,4 +31,9 @@ inline double seconds_until(Deadline deadline) {
   return std::max(0.0, -seconds_since(deadline));
 }
 
+/// Returns the time so many seconds after the deadline, or after now if the deadline has passed.
+inline Deadline extended(Deadline deadline, double seconds) {
+  return after(seconds_until(deadline) + seconds);
+}
+
 }  // namespace weightsync

@@ -228,7 +228,7 @@ std::byte* map(int device, int64_t size, const Fd& file) {
   Allocation allocation;
   check(driver_api().from_file(&allocation.handle, std::bit_cast<void*>(intptr_t{file.get()}),
                                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
-        "open the trainer's memory, whose card this process must see");
+        "open the trainer's memory, whose GPU this process must see");
   return allocation.map(device, size);
 }
 

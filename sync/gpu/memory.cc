@@ -34,7 +34,7 @@ class PinnedMemory final : public Memory {
 std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
   if (std::byte* data = driver::allocate(device, size, file))
     return std::make_shared<DeviceMemory>(device, data, size);
-  throw Failure(cat("cuda:", device, " has no room for ", size >> 20, " MiB, with ",
+  throw Failure(cat("cuda:", device, " has too little free memory for ", size >> 20, " MiB, with ",
                     driver::memory_info(device).free >> 20, " MiB free"));
 }
 

@@ -2,6 +2,10 @@
 
 namespace weightsync {
 
+NLOHMANN_JSON_SERIALIZE_ENUM(SessionKind, {{SessionKind::kTrainer, "trainer"},
+                                           {SessionKind::kPush, "push"},
+                                           {SessionKind::kCatchUp, "catch_up"}})
+
 Credentials Credentials::translated(double offset) const {
   Credentials moved = *this;
   moved.started += offset;
@@ -13,27 +17,26 @@ void to_json(Json& json, const Credentials& credentials) {
   json = {{"incarnation", credentials.incarnation},
           {"started", credentials.started},
           {"run_id", credentials.run_id},
-          {"push", credentials.is_push},
+          {"kind", credentials.kind},
           {"force", credentials.force},
-          {"catch_up", credentials.catches_up},
           {"rollback", credentials.rollback},
+          {"order", credentials.order},
           {"sender", credentials.sender},
           {"watches", credentials.watches}};
-  if (credentials.order) json["order"] = *credentials.order;
 }
 
 void from_json(const Json& json, Credentials& credentials) {
   credentials = {.incarnation = json.at("incarnation"),
-                 .started = json.value("started", kNeverStarted),
-                 .run_id = json.value("run_id", ""),
-                 .is_push = json.value("push", false),
-                 .force = json.value("force", false),
-                 .catches_up = json.value("catch_up", false),
-                 .rollback = json.value("rollback", ""),
-                 .sender = json.value("sender", ""),
-                 .watches = json.value("watches", false)};
-  if (credentials.catches_up || json.contains("order"))
-    credentials.order = json.at("order").get<VersionOrder>();
+                 .started = json.at("started"),
+                 .run_id = json.at("run_id"),
+                 .kind = json.at("kind"),
+                 .force = json.at("force"),
+                 .rollback = json.at("rollback"),
+                 .order = json.at("order").get<std::optional<VersionOrder>>(),
+                 .sender = json.at("sender"),
+                 .watches = json.at("watches")};
+  if (credentials.catches_up() && !credentials.order)
+    throw Error("a catch-up must give its version's place in the order");
 }
 
 }  // namespace weightsync

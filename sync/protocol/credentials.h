@@ -14,15 +14,20 @@ constexpr const char* kTakenOver = "a newer trainer has taken the engine over";
 /// many seconds after that sender's last `watch` call.
 constexpr double kWatchLease = 3;
 
+enum class SessionKind : uint8_t {
+  kTrainer,  // lasts for many versions
+  kPush,     // carries one version, which overrides the served one
+  kCatchUp,  // carries one version that already has its place in the order
+};
+
 /// Says who opens a session, and for what. A relay forwards its trainer's credentials, but sets
 /// `sender` to its own id.
 struct Credentials {
   std::string incarnation;         // random id of the trainer or the push
   double started = kNeverStarted;  // the trainer's start time, as in VersionOrder
   std::string run_id;
-  bool is_push = false;     // the session ends with its one version
-  bool force = false;       // a push overrules a live trainer
-  bool catches_up = false;  // a push of a version that already has a VersionOrder
+  SessionKind kind = SessionKind::kTrainer;
+  bool force = false;  // a push overrules a live trainer
   /// The random id of the rollback that this push is part of, or empty.
   std::string rollback;
   /// For a catch-up, the position of its version. For a push that a relay forwards, the earliest
@@ -31,8 +36,10 @@ struct Credentials {
   std::string sender;    // random id of the publisher or the relay that connects
   bool watches = false;  // the sender will offer the version to other engines, and calls `watch`
 
+  bool is_trainer() const { return kind == SessionKind::kTrainer; }
+  bool catches_up() const { return kind == SessionKind::kCatchUp; }
   /// Returns whether sending a version makes this trainer the engine's owner.
-  bool claims() const { return !is_push || (catches_up && !incarnation.empty()); }
+  bool claims() const { return is_trainer() || (catches_up() && !incarnation.empty()); }
   /// Returns these credentials for a clock that is `offset` seconds ahead.
   Credentials translated(double offset) const;
 };

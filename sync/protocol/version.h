@@ -12,6 +12,11 @@ namespace weightsync {
 constexpr int kProtocolVersion = 2;
 constexpr std::string_view kWeightsRoute = "/v1/weights";
 
+/// How much longer a process waits for a peer than the peer itself waits for a third party, so that
+/// the peer's report of its timeout still arrives. Ranks wait so for each other when an engine
+/// times out, and paused workers for their coordinator.
+constexpr double kGraceSeconds = 5;
+
 /// What an engine with its own scheduler does with its running requests when the weights change.
 enum class InFlight : uint8_t { kFinish, kKeep, kAbort };
 

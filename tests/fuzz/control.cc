@@ -30,9 +30,10 @@ void fuzz(std::string_view input) {
       body["timeout"] = 0;
       const Json blank = "";
       if (body.value("slots_hash", Json()) == blank) body["slots_hash"] = hash;
-      if (body.value("session", Json()) == blank) body["session"] = session;
+      Json& update = body.value("update", Json()).is_object() ? body["update"] : body;
+      if (update.value("session", Json()) == blank) update["session"] = session;
       const Json answer = coordinator->control(call, body);
-      if (!answer.contains("addresses") || body["transport"] != "shm") return;
+      if (answer.value("addresses", Json()).empty() || body["transport"] != "shm") return;
       session = answer["session"];
       sender = shm_transport().dial({.key = session}, answer["addresses"][0], after(5));
     });

@@ -146,5 +146,5 @@ def test_a_value_that_overflows_the_engines_dtype_is_refused_by_the_wait():
 
 def test_nccl_on_one_card_is_explained():
     weights = {"w": torch.zeros(4, device="cuda")}
-    with receive(weights) as receiver, pytest.raises(weightsync.EngineError, match="on one card"):
+    with receive(weights) as receiver, pytest.raises(weightsync.EngineError, match="on one GPU"):
         deliver(weights, receiver, transport="nccl")

@@ -35,28 +35,32 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
 
   void connect() {
     const Transport transport = route().transport;
-    const Json opened =
-        engine.control("open", {{"protocol", kProtocolVersion},
-                                {"slots_hash", engine.control("slots", nullptr)["hash"]},
-                                {"incarnation", "a"},
-                                {"senders", 1},
-                                {"leaders", {0, 1}},
-                                {"transport", transport.name}});
-    body = {{"session", opened["session"]}, {"incarnation", "a"}, {"digest", "d"}, {"timeout", 30}};
-    sender = transport.dial({"127.0.0.1", opened["session"], source()}, opened["addresses"][0],
-                            after(10));
+    Json open = OpenRequest{.credentials = {"a"},
+                            .slots_hash = engine.control("slots", nullptr)["hash"],
+                            .leaders = {0, 1},
+                            .transport = std::string(transport.name)};
+    open["protocol"] = kProtocolVersion;
+    const OpenAnswer opened = engine.control("open", open);
+    request = {.update = {opened.session, "a", {.incarnation = "a", .digest = "d"}}};
+    sender =
+        transport.dial({"127.0.0.1", opened.session, source()}, opened.addresses.at(0), after(10));
     const auto joining = std::async(std::launch::async, [&] { sender->join(after(30)); });
     call("attach");
   }
 
-  Json call(const std::string& name) { return engine.control(name, body); }
+  Json call(const std::string& name) {
+    Json body = name == "stage" ? Json(request) : Json(request.update);
+    body["timeout"] = 30;
+    return engine.control(name, body);
+  }
 
   /// Every byte of the version is `step`, until `damage` changes it.
   void stage(int step, Chunks chunks, const std::function<void(std::byte*)>& damage = nullptr) {
     const std::shared_ptr<Memory> bytes = Mapping::anonymous(2 * kBytes);
     std::memset(bytes->data(), step, 2 * kBytes);
-    body["digests"] = digests_of(slots, WeightBuffer{bytes, {0, kBytes}}.views(slots));
-    body["step"] = body["sequence"] = step;
+    request.digests = digests_of(slots, WeightBuffer{bytes, {0, kBytes}}.views(slots));
+    request.update.version.step = step;
+    request.update.version.sequence = step;
     if (damage) damage(bytes->data());
     const auto snapshot = make_snapshot(route().transport, source(), 2 * kBytes);
     snapshot->id = step;
@@ -98,7 +102,7 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
                           ++commits;
                         }}};
   std::unique_ptr<Sender> sender;
-  Json body;
+  StageRequest request;
 };
 
 INSTANTIATE_TEST_SUITE_P(Each, Receivers,

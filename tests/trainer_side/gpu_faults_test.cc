@@ -118,8 +118,9 @@ TEST(GpuRoom, WithNoneForASnapshotTheErrorSaysWhatToDoAndThatWorks) {
   TestEngine engine(trainer.manifest, gpus::card(0));
   const auto others = gpu::allocate(0, gpu::driver::memory_info(0).free - (1 << 20));
   trainer.connect({.urls = {engine.url()}});
-  EXPECT_TRUE(fails_with("no room for 4 MiB, with 1 MiB free. With the transport shm or tcp",
-                         [&] { trainer.publish(1); }));
+  EXPECT_TRUE(
+      fails_with("too little free memory for 4 MiB, with 1 MiB free. With the transport shm or tcp",
+                 [&] { trainer.publish(1); }));
   trainer.connect({.urls = {engine.url()}, .transport = "shm"});
   trainer.deliver(1);
   EXPECT_TRUE(trainer.is_served_by(engine, 1));

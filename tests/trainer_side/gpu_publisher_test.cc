@@ -175,7 +175,7 @@ TEST(GpuPublisher, AutoSaysWhatItPassedOverAndFollowsAModelThatIsOffloaded) {
     EXPECT_EQ(engines[1].transport, value == 2 ? "shm" : "tcp");
     if (value == 2) continue;
     EXPECT_TRUE(engines[0].notes.at(0).starts_with(
-        "nccl was passed over: rank 0 and the engine are on one card"));
+        "nccl was passed over: rank 0 and the engine are on one GPU"));
     EXPECT_EQ(engines[1].notes.at(1), "cuda_ipc was passed over: the engine's model is on the CPU");
   }
 }

@@ -1,15 +1,6 @@
 #include "trainer_side/checkpoint/saver.h"
 
 namespace weightsync::trainer_side {
-namespace {
-
-constexpr uint64_t kDue = 1;
-constexpr uint64_t kStateDue = 2;
-constexpr uint64_t kHasState = 4;
-constexpr uint64_t kLacksState = 8;
-constexpr uint64_t kUploadFailed = 16;
-
-}  // namespace
 
 Saver::Saver(int rank, const SaveOptions& options)
     : is_rank_zero_(rank == 0), shard_bytes_(options.shard_bytes) {
@@ -17,8 +8,8 @@ Saver::Saver(int rank, const SaveOptions& options)
     run_.emplace(options.folder, options.policy, *options.disk);
 }
 
-uint64_t Saver::propose(const CallHeader& header, std::optional<bool> save,
-                        const SaveArgs& save_args) {
+RankStatus::Saving Saver::propose(const CallHeader& header, std::optional<bool> save,
+                                  const SaveArgs& save_args) {
   const bool has_state = save_args.state != nullptr;
   if (save_args.check_state) save_args.check_state();  // first, as it may have collectives
   Schedule::Due due;
@@ -35,18 +26,21 @@ uint64_t Saver::propose(const CallHeader& header, std::optional<bool> save,
     throw Error(Error::kCheckpoint, "with no export, there is nothing to save without state=");
   if (has_uploads() && !upload_failure_)
     upload_failure_ = failure_of([&] { run_->policy().uploads->check(); });
-  return (upload_failure_ ? kUploadFailed : 0) | (due.checkpoint ? kDue : 0) |
-         (due.state ? kStateDue : 0) | (has_state ? kHasState : kLacksState);
+  return {.is_due = due.checkpoint,
+          .state_is_due = due.state,
+          .has_state = has_state,
+          .lacks_state = !has_state,
+          .upload_failed = upload_failure_.has_value()};
 }
 
-Schedule::Due Saver::decide(uint64_t flags) {
-  if ((flags & kHasState) != 0 && (flags & kLacksState) != 0)
+Schedule::Due Saver::decide(const RankStatus::Saving& all) {
+  if (all.has_state && all.lacks_state)
     throw Error(Error::kCheckpoint, "some ranks gave state=, and others did not. Give it on all");
-  return {(flags & kDue) != 0, (flags & kStateDue) != 0};
+  return {all.is_due, all.state_is_due};
 }
 
-std::optional<Error> Saver::upload_failure(Group& group, uint64_t flags) {
-  if ((flags & kUploadFailed) == 0) return std::nullopt;
+std::optional<Error> Saver::upload_failure(Group& group, const RankStatus::Saving& all) {
+  if (!all.upload_failed) return std::nullopt;
   return failure_of([&] { group.run_on_all([&] { throw_upload_failure(); }); });
 }
 

@@ -32,11 +32,12 @@ class Saver {
  public:
   Saver(int rank, const SaveOptions& options);
 
-  /// Returns this rank's flags. `decide` takes the union of all ranks' flags. May throw on rank 0.
-  uint64_t propose(const CallHeader& header, std::optional<bool> save, const SaveArgs& save_args);
-  static Schedule::Due decide(uint64_t flags);
+  /// Returns this rank's part of the status, which `decide` takes combined. May throw on rank 0.
+  RankStatus::Saving propose(const CallHeader& header, std::optional<bool> save,
+                             const SaveArgs& save_args);
+  static Schedule::Due decide(const RankStatus::Saving& all);
   /// Collective. Returns an upload failure that no call has reported yet.
-  std::optional<Error> upload_failure(Group& group, uint64_t flags);
+  std::optional<Error> upload_failure(Group& group, const RankStatus::Saving& all);
   /// Advances the schedule. Call it once the save has begun, or it is known that there is none.
   void note(int64_t step, const SaveArgs& save_args, const Schedule::Due& due);
 

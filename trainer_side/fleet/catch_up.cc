@@ -6,7 +6,7 @@ namespace weightsync::trainer_side {
 namespace {
 
 Credentials for_catching_up(Credentials credentials, const VersionOrder& order) {
-  credentials.is_push = credentials.catches_up = true;
+  credentials.kind = SessionKind::kCatchUp;
   credentials.incarnation = order.trainer;
   credentials.started = order.started;
   credentials.order = order;
@@ -118,7 +118,8 @@ void CatchUp::run(const Json& job) {
 void CatchUp::watch() {
   try {
     while (!stopping_.is_raised()) {
-      const std::optional<Json> own = socket_group_.rank() == 0 ? next_job() : Json();
+      const std::optional<Json> own =
+          socket_group_.rank() == 0 ? next_job() : std::optional(Json());
       if (!own) break;
       socket_group_.set_timeout(1e9);  // `stop` ends this wait
       const Json job = socket_group_.broadcast_result([&] { return *own; });

@@ -15,9 +15,9 @@ Json essentials_of(Json slots) {
   return {{"slots", std::move(slots.at("slots"))},
           {"workers", std::move(slots.at("workers"))},
           {"conversions", std::move(slots.at("conversions"))},
-          {"config", slots.value("config", Json())},
-          {"instance", slots.value("instance", "")},
-          {"has_loader", slots.value("has_loader", false)},
+          {"config", std::move(slots.at("config"))},
+          {"instance", slots.at("instance").get<std::string>()},
+          {"has_loader", slots.at("has_loader").get<bool>()},
           {"clock", slots.at("clock").get<double>()},
           {"holder", slots.at("holder").get<std::string>()},
           {"hash", slots.at("hash").get<std::string>()},
@@ -300,7 +300,8 @@ void Fleet::yield_to_newer_trainer(const std::vector<Link*>& connected) {
 void Fleet::act_for(const Credentials& credentials) {
   const bool is_another = credentials.incarnation != options_.credentials.incarnation;
   for (Link& link : links_) {
-    if (is_another || credentials.is_push || options_.credentials.is_push) link.senders.clear();
+    if (is_another || !credentials.is_trainer() || !options_.credentials.is_trainer())
+      link.senders.clear();
     if (is_another) link.fenced_on.clear();
   }
   options_.credentials = credentials;
@@ -329,7 +330,7 @@ void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
   if (!stale.empty() && fetch_slots(group, stale, request, timeout)) planned_for_.clear();
   // A publisher's start time is when its engines first answered. On their clocks it is then later
   // than every publisher that was made before it, however slow the answers were.
-  if (options_.credentials.started == kNeverStarted && !options_.credentials.is_push)
+  if (options_.credentials.started == kNeverStarted && options_.credentials.is_trainer())
     options_.credentials.started = clock_reading();
   require_enough(absences());
   if (request.key != planned_for_) plan(request);
@@ -439,7 +440,7 @@ void Fleet::release(Deadline deadline) {
 }
 
 void Fleet::leave() {
-  if (!options_.credentials.is_push) notify_engines("leave", after(1));
+  if (options_.credentials.is_trainer()) notify_engines("leave", after(1));
 }
 
 void Fleet::disconnect() {

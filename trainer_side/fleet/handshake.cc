@@ -1,7 +1,7 @@
 #include "trainer_side/fleet/handshake.h"
 
 #include "sync/base/interrupt.h"
-#include "sync/protocol/version.h"
+#include "sync/protocol/messages.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -46,8 +46,8 @@ PlannedEngine engine_in(const Json& slots, const std::string& name) {
     check_names(engine.tensors);
     engine.layout = layout_from(slots.at("workers"), engine.tensors);
     engine.conversions = conversions_from(slots.at("conversions"));
-    engine.config = config_from(slots.value("config", Json()));
-    if (slots.value("has_loader", false)) engine.declared = engine.tensors.size();
+    engine.config = config_from(slots.at("config"));
+    if (slots.at("has_loader").get<bool>()) engine.declared = engine.tensors.size();
     return engine;
   } catch (const Json::exception& error) {
     throw Error(Error::kEngine, cat("its list of slots is malformed: ", error.what()));
@@ -64,28 +64,24 @@ Connection handshake(Group& group, const Engine& engine, const PlannedEngine& pl
   const Manifest offered(planned.tensors.begin() + static_cast<ptrdiff_t>(planned.declared.value_or(
                                                        planned.tensors.size())),
                          planned.tensors.end());
-  Json offer = credentials;
-  offer.update({{"protocol", kProtocolVersion},
-                {"slots_hash", planned.hash},
-                {"senders", group.size()},
-                {"leaders", planned.plan.leaders},
-                {"kept", kept},
-                {"offered", offered}});
+  OpenRequest request{credentials, planned.hash, group.size(), planned.plan.leaders, kept, offered};
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
-    offer.update({{"transport", transport.name}, {"timeout", callee_timeout(deadline)}});
-    const Json opened = call(group, engine, "open", offer, deadline);
+    request.transport = transport.name;
+    Json body = request;
+    body.update({{"protocol", kProtocolVersion}, {"timeout", callee_timeout(deadline)}});
+    const Json answer = call(group, engine, "open", body, deadline);
     // A transport that hangs must leave time for the next one.
     const Deadline by =
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
     Connection connection{.transport = transport, .notes = notes};
     const auto refusal = failure_of([&] {
       group.run_on_all([&] {
-        if (opened.contains("refusal")) throw Error(opened["refusal"].get<std::string>());
-        connection.session = opened.at("session");
-        connection.receives_early = opened.at("receives_early");
-        connection.swaps_in_place = opened.value("in_place", false);
+        const OpenAnswer opened = answer;
+        if (!opened.refusal.empty()) throw Error(opened.refusal);
+        connection.session = opened.session;
+        connection.swaps_in_place = opened.swaps_in_place;
         const Endpoint rank{.host = engine.host,
                             .key = connection.session,
                             .device = device,
@@ -96,7 +92,7 @@ Connection handshake(Group& group, const Engine& engine, const PlannedEngine& pl
                             .is_given_as_object = !engine.has_url,
                             .is_named = transports.size() == 1};
         for (size_t worker = 0; worker < planned.layout.size(); ++worker)
-          connection.senders.add(transport.dial(rank, opened.at("addresses").at(worker), by));
+          connection.senders.add(transport.dial(rank, opened.addresses.at(worker), by));
       });
       attach(group, engine, connection, by);
     });

@@ -25,9 +25,7 @@ struct Connection {
   std::string session;
   Transport transport{};
   Senders senders;
-  /// Whether the engine can receive a version before its digests are known.
-  bool receives_early = false;
-  bool swaps_in_place = false;
+  bool swaps_in_place = false;  // as in OpenAnswer
   /// The digests of the last version that the engine took from us. Valid only if the next version
   /// may be a delta.
   SharedDigests delta_base;

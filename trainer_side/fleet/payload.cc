@@ -40,7 +40,7 @@ EnginePayload::Sizes EnginePayload::pack() {
 void EnginePayload::settle(Sizes all) {
   const bool is_compact = all.bytes <= payload_of(link_.planned) / kCompactDivisor;
   if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
-    announcement_ = {{"bytes", all.bytes}, {"compact", is_compact}};
+    delta_size_ = {all.bytes, is_compact};
     delta_bytes_ += all.bytes;
     return;
   }
@@ -61,7 +61,7 @@ std::vector<Shipment> EnginePayload::ship() {
 }
 
 void EnginePayload::resend(const std::vector<size_t>& tensors) {
-  announcement_ = nullptr;
+  delta_size_.reset();
   may_have_deltas_ = resent_ == 0;
   resent_ += tensors.size();
   const std::vector<size_t>& sources = link_.planned.plan.sources;
@@ -71,7 +71,7 @@ void EnginePayload::resend(const std::vector<size_t>& tensors) {
 }
 
 int64_t EnginePayload::bytes_sent() const {
-  return delta_bytes_ + (announcement_.is_null() ? payload_of(link_.planned) : 0);
+  return delta_bytes_ + (delta_size_ ? 0 : payload_of(link_.planned));
 }
 
 }  // namespace weightsync::trainer_side

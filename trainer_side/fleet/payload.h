@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "sync/protocol/messages.h"
 #include "trainer_side/capture/snapshot_pool.h"
 #include "trainer_side/fleet/delta_split.h"
 #include "trainer_side/fleet/link.h"
@@ -33,8 +34,8 @@ class EnginePayload {
   /// Returns one shipment for each worker. The caller fills in `sequence` and `pooled`.
   std::vector<Shipment> ship();
 
-  /// The "delta" field of the `stage` call. It is null unless deltas are sent.
-  const Json& announcement() const { return announcement_; }
+  /// Set if deltas are sent.
+  const std::optional<DeltaSize>& delta_size() const { return delta_size_; }
   /// Marks tensors (by the engine's indices) that the engine could not rebuild, to be sent in full.
   /// After a second call, all tensors are sent in full.
   void resend(const std::vector<size_t>& tensors);
@@ -54,7 +55,7 @@ class EnginePayload {
   bool may_have_deltas_;
   std::set<size_t> in_full_;  // indices of the trainer's tensors
   std::vector<DeltaSplit> splits_;
-  Json announcement_;
+  std::optional<DeltaSize> delta_size_;
   int64_t own_bytes_ = 0;
   int64_t delta_bytes_ = 0;
   size_t resent_ = 0;

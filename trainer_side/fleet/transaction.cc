@@ -9,10 +9,6 @@ namespace {
 constexpr int kMaxBackoff = 10;  // the longest backoff, as a multiple of the timeout
 constexpr int64_t kMinBytesToMeasure = 1 << 20;  // smaller sends measure mostly latency
 
-Json version_json(const Version& version) {
-  return {{"step", version.step}, {"digest", version.digest}};
-}
-
 }  // namespace
 
 UpdateTransaction::Failures UpdateTransaction::on_each_link(
@@ -63,7 +59,7 @@ void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
   const bool receives_late = std::ranges::any_of(
       participants_.links, [](const Link* link) { return link->delta_base.valid(); });
   const auto would_wait = [&](const Link* link) {
-    return link->transport.sends_by_kernel && (receives_late || !link->receives_early);
+    return link->transport.sends_by_kernel && (receives_late || link->swaps_in_place);
   };
   if (std::ranges::any_of(participants_.links, would_wait)) delivery_.version.wait();
   pooled_ = pooled;
@@ -79,7 +75,7 @@ void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
 void UpdateTransaction::ship(Link& link) {
   std::vector<Shipment> shipments = payloads_.at(&link).ship();
   for (Shipment& shipment : shipments) {
-    shipment.sequence = delivery_.sequence;
+    shipment.sequence = delivery_.request.version.sequence;
     shipment.pooled = pooled_;
   }
   link.senders.start(std::move(shipments), deadline_);
@@ -110,14 +106,14 @@ void UpdateTransaction::stream() {
   // A failed send closes its link, and the engine's answer to `stage` gives the reason. Only faults
   // of our own GPU are collected here, because the engine cannot know of them.
   Failures gpu_faults(links.size());
-  const auto send = [&](const CapturePlan& order, const std::shared_ptr<const Snapshot>& bucket) {
+  const auto send = [&](const CapturePlan& plan, const std::shared_ptr<const Snapshot>& bucket) {
     // All engines receive each bucket together, so a stalled engine must leave the others time for
     // the remaining buckets.
     const Deadline by = can_spare_one() ? after(seconds_until(deadline_) / 2) : deadline_;
     for (size_t i = 0; i < links.size(); ++i) {
       std::vector<Shipment> shipments;
       for (const BucketSendPlan& worker : send_plans[i])
-        shipments.push_back({delivery_.sequence, bucket, worker.chunks_for(order)});
+        shipments.push_back({delivery_.request.version.sequence, bucket, worker.chunks_for(plan)});
       links[i]->senders.start(std::move(shipments), by);
     }
     on_each_link([&](Link& link, size_t i) {
@@ -139,13 +135,17 @@ void UpdateTransaction::stream() {
   }
 }
 
+UpdateRequest UpdateTransaction::request_for(const Link& link, const Version& version) const {
+  UpdateRequest request = delivery_.request;
+  request.session = link.session;
+  request.incarnation = participants_.incarnation;
+  request.version = version;
+  return request;
+}
+
 Json UpdateTransaction::call(const Link& link, const std::string& name, Json body,
-                             Deadline deadline) const {
+                             Deadline deadline) {
   if (!link.engine.control) return nullptr;
-  if (delivery_.notes.is_object()) body.update(delivery_.notes);
-  body["session"] = link.session;
-  body["incarnation"] = participants_.incarnation;
-  body["sequence"] = delivery_.sequence;
   body["timeout"] = callee_timeout(deadline);
   return link.engine.control(name, body, deadline);
 }
@@ -161,18 +161,20 @@ Json UpdateTransaction::stage_on(Link& link) const {
   std::exception_ptr failure;
   Json answer;
   try {
-    if (captured.is_early && link.receives_early && !link.delta_base.valid())
-      call(link, "receive", {}, deadline_);
-    Json body = version_json(delivery_.version.get());
-    for (const size_t source : link.planned.plan.sources)
-      body["digests"].push_back(source == NameMatch::kNone ? "" : captured.digests()[source]);
-    if (payload == nullptr) body["rounds"] = captured.rounds;
-    if (payload != nullptr && !payload->announcement().is_null())
-      body["delta"] = payload->announcement();
-    if (participants_.links.size() > 1)
-      body["linger"] = kGraceSeconds;  // another engine may need its whole timeout
+    if (captured.is_early && !link.swaps_in_place && !link.delta_base.valid())
+      call(link, "receive", request_for(link, delivery_.request.version), deadline_);
+    StageRequest request{.update = request_for(link, delivery_.version.get()),
+                         .adapter = delivery_.adapter};
     link.planned.plan.require_equal_tied(captured.manifest(), captured.digests());
-    answer = call(link, "stage", std::move(body), deadline_);
+    if (link.engine.control) {
+      for (const size_t source : link.planned.plan.sources)
+        request.digests.push_back(source == NameMatch::kNone ? "" : captured.digests()[source]);
+      if (payload == nullptr) request.rounds = captured.rounds;
+      if (payload != nullptr) request.delta = payload->delta_size();
+      if (participants_.links.size() > 1)  // another engine may need its whole timeout
+        request.update.commit_delay = std::max(request.update.commit_delay, kGraceSeconds);
+      answer = call(link, "stage", request, deadline_);
+    }
   } catch (const std::exception&) {
     failure = std::current_exception();
     link.senders.abort();
@@ -205,8 +207,7 @@ UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_
       unsent.push_back(link);
   }
   // A stalled engine uses up the deadline, and resends to other engines begin only after that.
-  const Deadline resend_deadline =
-      after(seconds_until(deadline_) + (links.size() > 1 ? kGraceSeconds / 2 : 0));
+  const Deadline resend_deadline = extended(deadline_, (links.size() > 1 ? kGraceSeconds / 2 : 0));
   Failures failures(links.size());
   for (std::vector<Link*> pending = links; !pending.empty(); unsent = pending) {
     agree_and_send(socket_group, unsent);
@@ -216,7 +217,7 @@ UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_
       const Json answer = stage_on(link);
       if (answer.contains("resend")) to_resend[i] = answer["resend"].get<std::vector<size_t>>();
       if (!to_resend[i].empty() &&
-          (!payloads_.contains(&link) || payloads_.at(&link).announcement().is_null()))
+          (!payloads_.contains(&link) || !payloads_.at(&link).delta_size()))
         throw Error(Error::kEngine, "it has asked again for what was sent in full");
     });
     std::vector<int64_t> wants_resend(links.size());
@@ -261,7 +262,7 @@ void UpdateTransaction::end_lease(Link& link) const {
 void UpdateTransaction::abort() {
   on_each_link([&](Link& link, size_t /*i*/) {
     end_lease(link);
-    call(link, "abort", {}, after(1));
+    call(link, "abort", request_for(link, delivery_.request.version), after(1));
   });
   participants_.links.clear();
 }
@@ -296,13 +297,13 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
   };
   std::vector<int64_t> outcomes(kFields * participants_.links.size());
   const Failures failures = on_each_link([&](Link& link, size_t i) {
-    const Json done = repeat_if_unanswered(
-        [&] { return call(link, "commit", version_json(delivery_.version.get()), deadline); });
     if (!link.engine.control) return;
+    const UpdateRequest request = request_for(link, delivery_.version.get());
+    const CommitAnswer done =
+        repeat_if_unanswered([&] { return call(link, "commit", request, deadline); });
     const std::array<int64_t, kFields> outcome{
-        1, static_cast<int64_t>(done.at("pause_seconds").get<double>() * 1e9),
-        done.at("serves_snapshot").get<bool>() ? 1 : 0,
-        done.at("staged_on_host").get<bool>() ? 1 : 0, done.value("wants_full", true) ? 1 : 0};
+        1, static_cast<int64_t>(done.pause_seconds * 1e9), done.serves_snapshot ? 1 : 0,
+        done.staged_on_host ? 1 : 0, done.wants_full ? 1 : 0};
     std::ranges::copy(outcome, &outcomes[kFields * i]);
   });
   socket_group.sum(outcomes);
@@ -321,7 +322,8 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
                        static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
     if (outcome[kStagedOnHost] != 0) {
       reports.back().notes.emplace_back(
-          "staged in pinned host memory: the engine's GPU has no room for a second copy");
+          "staged in pinned host memory: the engine's GPU has too little free memory for a second "
+          "copy");
     }
     if (payload != nullptr && payload->resent() > 0) {
       reports.back().notes.push_back(cat("it did not hold the delta's base, and got ",
@@ -346,7 +348,7 @@ Report UpdateTransaction::deliver(SocketGroup& socket_group) {
   Report report;
   try {
     const Clock::time_point start = Clock::now();
-    socket_group.set_deadline(after(seconds_until(deadline_) + kGraceSeconds));
+    socket_group.set_deadline(extended(deadline_, kGraceSeconds));
     stage(socket_group);
     const double staged = report.phases["stage"] = seconds_since(start);
     if (const auto refusal =
@@ -358,7 +360,7 @@ Report UpdateTransaction::deliver(SocketGroup& socket_group) {
     // the others.
     const Deadline by =
         links.size() > 1 || participants_.before_commit ? after(timeout_) : deadline_;
-    socket_group.set_deadline(after(seconds_until(by) + kGraceSeconds));
+    socket_group.set_deadline(extended(by, kGraceSeconds));
     report.engines = commit(socket_group, by);
     report.phases["commit"] = seconds_since(start) - staged;
   } catch (const GroupError&) {

@@ -1,23 +1,21 @@
 // The two-phase commit that delivers one version to the engines that have receivers.
 #pragma once
 
-#include "sync/protocol/version.h"
+#include "sync/protocol/messages.h"
 #include "trainer_side/fleet/payload.h"
 #include "trainer_side/fleet/quorum.h"
 #include "trainer_side/report/update.h"
 
 namespace weightsync::trainer_side {
 
-/// The extra time that ranks wait for each other, beyond the timeout for an engine. It lets a rank
-/// that timed out on an engine report that to the other ranks.
-constexpr double kGraceSeconds = 5;
-
 /// One captured version that is to be delivered.
 struct Delivery {
   std::shared_ptr<const Captured> captured;
-  uint64_t sequence = 0;
+  /// The fields that the control calls share. The transaction adds the session, and the version's
+  /// digest once that is known.
+  UpdateRequest request;
   std::shared_future<Version> version;  // ready once the digests are known
-  Json notes;                           // extra fields for the body of every control call
+  Json adapter;                         // as StageRequest::adapter
   /// For a version with no snapshot: becomes ready when `UpdateTransaction::stream` has ended.
   std::shared_future<void> streamed;
   VersionOrder order;          // the version's place in the order; only for a catch-up
@@ -80,8 +78,9 @@ class UpdateTransaction {
     return participants_.listed - participants_.absent.size() > participants_.required;
   }
   void require_enough() const;
+  UpdateRequest request_for(const Link& link, const Version& version) const;
   /// Makes a control call. Returns null on all ranks but the one that controls the engine.
-  Json call(const Link& link, const std::string& name, Json body, Deadline deadline) const;
+  static Json call(const Link& link, const std::string& name, Json body, Deadline deadline);
   void ship(Link& link);
   /// Collective. Agrees for each link on whether deltas are sent, and starts sending. `start`
   /// leaves the links that may get deltas to this function.

@@ -14,7 +14,7 @@ struct RankSummary {
   std::array<char, 32> config{};
   Positions positions{};
   int64_t gpu_index = -1;
-  Flags flags{};
+  RankStatus status;
 };
 
 std::string summary_line(const ModelTensor& tensor) {
@@ -119,11 +119,11 @@ std::string CallHeader::text() const {
 // 3. If the models differ, join them as pipeline stages, or else report the difference.
 // 4. Gather the stated shard ranges, and merge the configs if those differ.
 GlobalModel exchange_call_header(Group& group, const CallHeader& header, const Describe& describe,
-                                 const Flags& flags, GlobalModelCache* cache) {
+                                 const RankStatus& status, GlobalModelCache* cache) {
   GlobalModelCache fresh;
   GlobalModelCache& known = cache != nullptr ? *cache : fresh;
   GlobalModel global;
-  RankSummary mine{.header = header, .flags = flags};
+  RankSummary mine{.header = header, .status = status};
   std::optional<Error> failure;
   Hasher layout;
   try {
@@ -170,7 +170,7 @@ GlobalModel exchange_call_header(Group& group, const CallHeader& header, const D
     devices.add(summary.gpu_index);
     global.positions.push_back(summary.positions);
     for (const int32_t position : summary.positions) layout.add(position);
-    for (size_t i = 0; i < flags.size(); ++i) global.flags[i] |= summary.flags[i];
+    global.status = combined(global.status, summary.status);
   }
   if (std::ranges::count(hashes, hashes.front()) < group.size()) {
     const auto numbers = known.stages.join(group, hashes, global.model);

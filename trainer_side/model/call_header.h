@@ -3,6 +3,7 @@
 #pragma once
 
 #include "trainer_side/model/pipeline_stages.h"
+#include "trainer_side/model/rank_status.h"
 
 namespace weightsync::trainer_side {
 
@@ -20,9 +21,6 @@ struct CallHeader {
   bool operator==(const CallHeader&) const = default;
 };
 
-/// Bit sets that travel with the header. Every rank receives their bitwise OR over all ranks.
-using Flags = std::array<uint64_t, 7>;
-
 /// This rank's model, with the tensors of all pipeline stages, and every rank's position.
 struct GlobalModel {
   Model model;
@@ -31,7 +29,7 @@ struct GlobalModel {
   std::string devices_hash;
   /// Hash of the devices, the model's structure, and all ranks' positions and stated ranges.
   std::string layout_hash;
-  Flags flags{};
+  RankStatus status;  // of all ranks, combined
 };
 
 /// What one call has learnt about the other ranks, so that the next call need not exchange it
@@ -45,7 +43,7 @@ struct GlobalModelCache {
 
 /// Collective. `describe` may be empty, for a call that needs no model.
 GlobalModel exchange_call_header(Group& group, const CallHeader& header, const Describe& describe,
-                                 const Flags& flags, GlobalModelCache* cache = nullptr);
+                                 const RankStatus& status, GlobalModelCache* cache = nullptr);
 
 /// Collective. Throws if replicas differ, unless this layout has been compared before. Call it
 /// before combining the ranks' shards into one model. Resume state needs no such check, because it

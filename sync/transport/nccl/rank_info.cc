@@ -48,7 +48,7 @@ void require_compatible(std::span<const RankInfo> ranks) {
     const auto [first, is_new] = by_gpu.try_emplace(info.gpu_hash, &info);
     if (!is_new && (info.may_share_gpu == 0 || first->second->may_share_gpu == 0)) {
       throw Error(cat(name_of(info), " and ", name_of(*first->second),
-                      " are on one card, which NCCL refuses. Use cuda_ipc"));
+                      " are on one GPU, which NCCL refuses. Use cuda_ipc"));
     }
   }
 }

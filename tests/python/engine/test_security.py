@@ -126,9 +126,10 @@ def test_the_count_of_tensors_has_a_limit(receive):
     url = receive(lambda weights: None).url
     offered = [{"names": ["w"], "shape": [], "dtype": "F32"}] * 500_001
     body = {"protocol": 2, "slots_hash": request(url, "/v1/weights/slots")[1]["hash"]}
-    reply = request(
-        url, "/v1/weights/open", body | {"senders": 1, "leaders": [], "offered": offered}
-    )
+    credentials = dict.fromkeys(("incarnation", "run_id", "rollback", "sender"), "")
+    credentials |= {"started": 0, "kind": "trainer", "force": False, "watches": False}
+    body |= {"credentials": credentials | {"order": None}, "transport": "tcp", "senders": 1}
+    reply = request(url, "/v1/weights/open", body | {"leaders": [], "kept": [], "offered": offered})
     assert "may have 500000 tensors" in reply[1]["error"]["message"]
 
 

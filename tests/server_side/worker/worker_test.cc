@@ -1,4 +1,4 @@
-// One of several workers, whose lead's calls come late, out of order or not at all.
+// One of several workers, whose coordinator's calls come late, out of order or not at all.
 #include "server_side/worker/worker.h"
 
 #include "tests/support/failure.h"
@@ -6,26 +6,20 @@
 namespace weightsync::server_side {
 namespace {
 
-class Followers : public testing::Test {
+class OneOfSeveralWorkers : public testing::Test {
  protected:
   void SetUp() override {
-    const Json opened = call("open", 0,
-                             {{"senders", 1},
-                              {"leaders", {0}},
-                              {"kept", Json::array()},
-                              {"kept_slots", Json::array()},
-                              {"transport", "tcp"}});
-    sender = tcp_transport().dial({"127.0.0.1", key}, opened["address"], after(10));
-    call("accept", 0);
+    const OpenAnswer opened =
+        worker.open({{.credentials = {"a"}, .leaders = {0}, .transport = "tcp"}, key}, after(60));
+    sender = tcp_transport().dial({"127.0.0.1", key}, opened.addresses.at(0), after(10));
+    worker.accept(key, after(60));
   }
 
-  Json call(const std::string& name, int attempt, Json body = Json::object()) {
-    body.update({{"session", key}, {"incarnation", "a"}, {"attempt", attempt}});
-    return worker.control(name, body);
+  void pause(uint64_t attempt) {
+    worker.pause({.step = {attempt, {key, "a"}}, .pin_timeout = 30}, after(60));
   }
-  void pause(int attempt) { call("pause", attempt, {{"pins", 0}, {"patience", 30}}); }
-  void abort_update(int attempt, bool invalidates) {
-    call("abort_update", attempt, {{"reason", "another has failed"}, {"spoils", invalidates}});
+  void abort_update(uint64_t attempt, bool invalidates) {
+    worker.abort_update({attempt, "another has failed", invalidates}, after(60));
   }
   bool grants_a_pin() const { return gate->pin(Gate::kOutermost, after(0)) != nullptr; }
 
@@ -43,19 +37,19 @@ class Followers : public testing::Test {
   std::unique_ptr<Sender> sender;
 };
 
-TEST_F(Followers, APauseThatComesAfterItsCallOffHoldsNoPinBack) {
+TEST_F(OneOfSeveralWorkers, APauseThatComesAfterItsAbortHoldsNoPinBack) {
   abort_update(1, false);
-  EXPECT_TRUE(fails_with("called off", [&] { pause(1); }));
+  EXPECT_TRUE(fails_with("was aborted", [&] { pause(1); }));
   EXPECT_TRUE(grants_a_pin());
 }
 
-TEST_F(Followers, APauseForASessionThatHasEndedOpensAgain) {
-  call("end", 1);
+TEST_F(OneOfSeveralWorkers, APauseForASessionThatHasEndedOpensAgain) {
+  worker.end(key, after(60));
   EXPECT_TRUE(fails_with("session has ended", [&] { pause(1); }));
   EXPECT_TRUE(grants_a_pin());
 }
 
-TEST_F(Followers, ALateCallOffLeavesTheNextUpdateAlone) {
+TEST_F(OneOfSeveralWorkers, ALateAbortLeavesTheNextUpdateAlone) {
   pause(2);
   abort_update(1, true);
   EXPECT_FALSE(grants_a_pin());
@@ -63,14 +57,15 @@ TEST_F(Followers, ALateCallOffLeavesTheNextUpdateAlone) {
   EXPECT_TRUE(grants_a_pin());
 }
 
-TEST_F(Followers, APauseOfWhichNothingMoreWasHeardSpoilsTheWeightsUntilAVersionComes) {
+TEST_F(OneOfSeveralWorkers,
+       APauseOfWhichNothingMoreWasHeardInvalidatesTheWeightsUntilAVersionComes) {
   pause(1);
   pause(2);
   abort_update(2, false);
   EXPECT_TRUE(fails_with("never committed", [&] { grants_a_pin(); }));
 }
 
-TEST_F(Followers, OneThatIsClosedInThePauseDoesNotServeWhatTheOthersMayHaveLeft) {
+TEST_F(OneOfSeveralWorkers, OneThatIsClosedInThePauseDoesNotServeWhatTheOthersMayHaveLeft) {
   pause(1);
   worker.close();
   EXPECT_TRUE(fails_with("closed during an update", [&] { grants_a_pin(); }));

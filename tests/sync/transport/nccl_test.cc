@@ -25,7 +25,7 @@ TEST(Nccl, DifferingVersionsAreExplainedAtTheHandshake) {
 
 TEST(Nccl, TwoRanksOnOneCardAreExplainedUnlessTheyPassForTwoHosts) {
   RemoteRank plain(0);
-  EXPECT_TRUE(fails_with("rank 0 and the engine are on one card", [&] { shake_hands(plain, 0); }));
+  EXPECT_TRUE(fails_with("rank 0 and the engine are on one GPU", [&] { shake_hands(plain, 0); }));
   RemoteRank elsewhere(0, {"NCCL_HOSTID=elsewhere"});
   EXPECT_NO_THROW(shake_hands(elsewhere, 0));
 }
@@ -34,7 +34,7 @@ TEST(Nccl, RanksShareACardOnlyIfBothAllowIt) {
   std::array<RankInfo, 3> ranks{{{0, 23000, 0, {'a'}}, {1, 23000, 1, {'b'}}, {2, 23000, 1, {'b'}}}};
   EXPECT_NO_THROW(require_compatible(ranks));
   ranks[1].may_share_gpu = 0;
-  EXPECT_TRUE(fails_with("rank 1 and rank 0 are on one card", [&] { require_compatible(ranks); }));
+  EXPECT_TRUE(fails_with("rank 1 and rank 0 are on one GPU", [&] { require_compatible(ranks); }));
 }
 
 TEST(Nccl, ASendIsAbortedWithNoHelpFromTheThreadThatQueuedIt) {

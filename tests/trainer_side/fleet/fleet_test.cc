@@ -103,7 +103,7 @@ TEST(Fleets, AnEngineThatIsHeldForARollbackSwapsOnceOrResumes) {
   hold("abandoned", 0.5);
   EXPECT_EQ(engine.receiver.pin()->version().value_or(Version()).step, 2);
   EXPECT_TRUE(
-      fails_with("called off", [&] { engine.control("rollback", {{"rollback", "abandoned"}}); }));
+      fails_with("was aborted", [&] { engine.control("rollback", {{"rollback", "abandoned"}}); }));
 
   hold("finished", 60);
   EXPECT_EQ(engine.receiver.pin(server_side::Gate::kOutermost, after(0)), nullptr);

@@ -1,0 +1,98 @@
+// The swap of an engine that has a Loader: a version is staged in host memory that other processes
+// can map, or left in the trainer's snapshot, and the loader copies it during the pause.
+#include "server_side/swap/swap_strategy.h"
+
+namespace weightsync::server_side {
+namespace {
+
+class LoaderSwap final : public SwapStrategy {
+ public:
+  explicit LoaderSwap(Slots& slots) : SwapStrategy(slots), loader_(*slots.hooks().loader) {}
+
+  bool may_adopt() const override { return !loader_.allocate_buffer; }
+  bool applies_edits() const override { return false; }
+
+  // The base is the version that was last loaded, if it is still in one of our own buffers. That
+  // buffer may count as free.
+  std::optional<Slots::Held> delta_base() const override {
+    const Manifest& manifest = slots().manifest();
+    const WeightBuffer buffer{loaded_.memory.lock(), loaded_.offsets};
+    if (!buffer.memory || buffer.offsets.size() != manifest.size()) return std::nullopt;
+    for (size_t i = 0; i < manifest.size(); ++i) {
+      if (manifest[i].bytes() > buffer.memory->size() - buffer.offsets[i]) return std::nullopt;
+    }
+    return Slots::Held{buffer.views(manifest), {buffer.memory}};
+  }
+
+  Staging::Destinations destinations(const std::vector<TensorView>& /*views*/) override {
+    const std::shared_ptr<WeightBuffer> buffer = free_buffer(slots().manifest());
+    return {buffer->views(slots().manifest()), buffer};
+  }
+
+  void prepare(const PendingVersion& next, const Json& notes) override {
+    const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
+    staged_ = next.is_adopted ? BufferRef() : BufferRef{buffer->memory, buffer->offsets};
+    const auto token = std::make_shared<std::shared_ptr<WeightBuffer>>(buffer);
+    loader_reference_ = token;
+    has_begun_ = true;
+    loader_.stage(slots().manifest(),
+                  {{token, buffer->memory.get()}, buffer->offsets, nullptr, buffer->file}, notes);
+  }
+
+  void pause(InFlight in_flight, Deadline deadline) override { loader_.pause(in_flight, deadline); }
+
+  SwapResult commit(PendingVersion& next, const std::vector<TensorView>& /*views*/,
+                    Deadline deadline) override {
+    loaded_ = std::exchange(staged_, {});
+    loader_.load(next.version.step, deadline);
+    return {.serves_snapshot = next.is_adopted && !loader_reference_.expired(),
+            .wants_full = next.is_adopted};
+  }
+
+  void end() override {
+    if (std::exchange(has_begun_, false)) loader_.end();
+  }
+
+  void release() override { std::erase_if(buffers_, is_free); }
+
+ private:
+  struct BufferRef {
+    std::weak_ptr<Memory> memory;
+    std::vector<int64_t> offsets;
+  };
+
+  static bool is_free(const std::shared_ptr<WeightBuffer>& buffer) {
+    return buffer.use_count() == 1;
+  }
+
+  std::shared_ptr<WeightBuffer> free_buffer(const Manifest& manifest) {
+    if (loader_.allocate_buffer) return loader_.allocate_buffer(manifest);
+    const std::vector<int64_t> offsets = WeightBuffer::offsets_of(manifest);
+    for (const std::shared_ptr<WeightBuffer>& buffer : buffers_) {
+      if (!is_free(buffer) || buffer->memory->size() != offsets.back() + kAlignment) continue;
+      buffer->offsets.assign(offsets.begin(), offsets.end() - 1);
+      return buffer;
+    }
+    release();
+    const auto file = std::make_shared<Fd>(create_memory_file(offsets.back() + kAlignment));
+    buffers_.push_back(
+        WeightBuffer::allocate(manifest, [&](int64_t /*size*/) { return Mapping::shared(*file); }));
+    buffers_.back()->file = file;
+    return buffers_.back();
+  }
+
+  const Loader& loader_;
+  BufferRef staged_;
+  BufferRef loaded_;
+  std::vector<std::shared_ptr<WeightBuffer>> buffers_;
+  std::weak_ptr<const void> loader_reference_;  // expires when the loader drops the staged memory
+  bool has_begun_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<SwapStrategy> make_loader_swap(Slots& slots) {
+  return std::make_unique<LoaderSwap>(slots);
+}
+
+}  // namespace weightsync::server_side
