@@ -17,23 +17,23 @@ WorkerCall(const char*, Answer (Worker::*)(const Request&, Deadline))
 
 namespace calls {
 
-constexpr WorkerCall kStatus{"status", &Worker::status};
-constexpr WorkerCall kOpen{"open", &Worker::open};
-constexpr WorkerCall kAccept{"accept", &Worker::accept};
-constexpr WorkerCall kJoin{"join", &Worker::join};
-constexpr WorkerCall kActivate{"activate", &Worker::activate};
-constexpr WorkerCall kEnd{"end", &Worker::end};
-constexpr WorkerCall kReceive{"receive", &Worker::receive};
-constexpr WorkerCall kStage{"stage", &Worker::stage};
-constexpr WorkerCall kRestage{"restage", &Worker::restage};
-constexpr WorkerCall kPause{"pause", &Worker::pause};
-constexpr WorkerCall kSwap{"swap", &Worker::swap_in};
-constexpr WorkerCall kResume{"resume", &Worker::resume};
-constexpr WorkerCall kAbort{"abort", &Worker::abort_update};
-constexpr WorkerCall kHash{"hash", &Worker::hash};
-constexpr WorkerCall kRelease{"release", &Worker::release};
-constexpr WorkerCall kLeave{"leave", &Worker::leave};
-constexpr WorkerCall kRetire{"retire", &Worker::retire};
+inline constexpr WorkerCall kStatus{"status", &Worker::status};
+inline constexpr WorkerCall kOpen{"open", &Worker::open};
+inline constexpr WorkerCall kAccept{"accept", &Worker::accept};
+inline constexpr WorkerCall kJoin{"join", &Worker::join};
+inline constexpr WorkerCall kActivate{"activate", &Worker::activate};
+inline constexpr WorkerCall kEnd{"end", &Worker::end};
+inline constexpr WorkerCall kReceive{"receive", &Worker::receive};
+inline constexpr WorkerCall kStage{"stage", &Worker::stage};
+inline constexpr WorkerCall kRestage{"restage", &Worker::restage};
+inline constexpr WorkerCall kPause{"pause", &Worker::pause};
+inline constexpr WorkerCall kSwap{"swap", &Worker::swap_in};
+inline constexpr WorkerCall kResume{"resume", &Worker::resume};
+inline constexpr WorkerCall kAbort{"abort", &Worker::abort_update};
+inline constexpr WorkerCall kHash{"hash", &Worker::hash};
+inline constexpr WorkerCall kRelease{"release", &Worker::release};
+inline constexpr WorkerCall kLeave{"leave", &Worker::leave};
+inline constexpr WorkerCall kRetire{"retire", &Worker::retire};
 
 }  // namespace calls
 }  // namespace weightsync::server_side

@@ -1,10 +1,21 @@
 #include "sync/protocol/credentials.h"
 
-namespace weightsync {
+#include <algorithm>
+#include <array>
 
-NLOHMANN_JSON_SERIALIZE_ENUM(SessionKind, {{SessionKind::kTrainer, "trainer"},
-                                           {SessionKind::kPush, "push"},
-                                           {SessionKind::kCatchUp, "catch_up"}})
+namespace weightsync {
+namespace {
+
+// In the order of the enum.
+constexpr std::array<std::string_view, 3> kSessionKinds{"trainer", "push", "catch_up"};
+
+SessionKind session_kind_named(const std::string& name) {
+  const auto* found = std::ranges::find(kSessionKinds, name);
+  if (found == kSessionKinds.end()) throw Error(cat("there is no kind of session '", name, "'"));
+  return static_cast<SessionKind>(found - kSessionKinds.begin());
+}
+
+}  // namespace
 
 Credentials Credentials::translated(double offset) const {
   Credentials moved = *this;
@@ -17,7 +28,7 @@ void to_json(Json& json, const Credentials& credentials) {
   json = {{"incarnation", credentials.incarnation},
           {"started", credentials.started},
           {"run_id", credentials.run_id},
-          {"kind", credentials.kind},
+          {"kind", kSessionKinds.at(static_cast<size_t>(credentials.kind))},
           {"force", credentials.force},
           {"rollback", credentials.rollback},
           {"order", credentials.order},
@@ -29,7 +40,7 @@ void from_json(const Json& json, Credentials& credentials) {
   credentials = {.incarnation = json.at("incarnation"),
                  .started = json.at("started"),
                  .run_id = json.at("run_id"),
-                 .kind = json.at("kind"),
+                 .kind = session_kind_named(json.at("kind")),
                  .force = json.at("force"),
                  .rollback = json.at("rollback"),
                  .order = json.at("order").get<std::optional<VersionOrder>>(),

@@ -61,13 +61,17 @@ struct CommitAnswer {
   bool wants_full = false;       // the engine could not take a delta as its next version
 };
 
+inline void to_json(Json& json, InFlight in_flight) {
+  json = kInFlightNames.at(static_cast<size_t>(in_flight));
+}
+inline void from_json(const Json& json, InFlight& in_flight) {
+  in_flight = in_flight_named(json.get<std::string>());
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Version, step, incarnation, sequence, digest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenRequest, credentials, slots_hash, senders, leaders, kept,
                                    offered, transport)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenAnswer, refusal, session, addresses, swaps_in_place)
-NLOHMANN_JSON_SERIALIZE_ENUM(InFlight, {{InFlight::kFinish, "finish"},
-                                        {InFlight::kKeep, "keep"},
-                                        {InFlight::kAbort, "abort"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, incarnation, version, in_flight,
                                    commit_delay)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeltaSize, bytes, is_compact)

@@ -1,6 +1,8 @@
 // The constants and types that trainers and engines share. docs/protocol.md describes the calls.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -19,12 +21,13 @@ constexpr double kGraceSeconds = 5;
 
 /// What an engine with its own scheduler does with its running requests when the weights change.
 enum class InFlight : uint8_t { kFinish, kKeep, kAbort };
+constexpr std::array<std::string_view, 3> kInFlightNames{"finish", "keep", "abort"};
 
 inline InFlight in_flight_named(std::string_view name) {
-  if (name == "finish") return InFlight::kFinish;
-  if (name == "keep") return InFlight::kKeep;
-  if (name == "abort") return InFlight::kAbort;
-  throw Error(cat("in_flight must be finish, keep or abort, not '", name, "'"));
+  const auto* found = std::ranges::find(kInFlightNames, name);
+  if (found == kInFlightNames.end())
+    throw Error(cat("in_flight must be finish, keep or abort, not '", name, "'"));
+  return static_cast<InFlight>(found - kInFlightNames.begin());
 }
 
 struct Version {

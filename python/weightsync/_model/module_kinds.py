@@ -2,16 +2,19 @@
 
 import enum
 import functools
+import importlib
 import sys
+from typing import cast
 
 import torch
+
+from weightsync._model.sharding import Framework
 
 
 class Kind(enum.Enum):
     PLAIN = enum.auto()
     QUANTISED = enum.auto()
     WRAPPER = enum.auto()
-    FSDP1 = enum.auto()
     LORA = enum.auto()
     TOKENS = enum.auto()
     MODULES_TO_SAVE = enum.auto()
@@ -26,7 +29,7 @@ _KNOWN = (
     ("torch.nn.parallel", "DistributedDataParallel", Kind.WRAPPER, "module"),
     ("torch.nn.parallel", "DataParallel", Kind.WRAPPER, "module"),
     (_CHECKPOINTING, "ActivationWrapper", Kind.WRAPPER, "_checkpoint_wrapped_module"),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", Kind.FSDP1, "_fsdp_wrapped_module"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", Kind.WRAPPER, "_fsdp_wrapped_module"),
     ("lightning.fabric.wrappers", "_FabricModule", Kind.WRAPPER, "_forward_module"),
     ("lightning_fabric.wrappers", "_FabricModule", Kind.WRAPPER, "_forward_module"),
     ("peft", "PeftModel", Kind.WRAPPER, "base_model"),
@@ -37,6 +40,11 @@ _KNOWN = (
         for name in ("Linear4bit", "Linear8bitLt", "Embedding4bit", "Embedding8bit")
     ),
     ("bitsandbytes.nn.parametrize", "Bnb4bitParametrization", Kind.OTHER_ADAPTER, ""),
+)
+# The Python module and the class of a framework's units, and its module in sharding/.
+_FRAMEWORKS = (
+    ("torch.distributed.fsdp", "FSDPModule", "fsdp2"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "fsdp1"),
 )
 # These match without their subclasses, which are other adapters (such as AdaLoRA) or layers for
 # other quantisers.
@@ -83,14 +91,21 @@ def own_class(cls: type) -> type:
 
 
 @functools.lru_cache(maxsize=1024)
-def classify(cls: type) -> tuple[Kind, str, bool]:
-    """Returns the class's kind, the name of the child that it wraps, and whether it is FSDP2's."""
+def classify(cls: type) -> tuple[Kind, str, Framework | None]:
+    """Returns the class's kind, the name of the child that it wraps, and a unit's framework."""
     own = own_class(cls)
     for module, name, kind, child in _KNOWN:
         if derives(own, module, name):
-            return kind, child, is_fsdp2(cls)
+            return kind, child, _framework_of(cls)
     of_peft = any(base.__module__.startswith("peft.") for base in own.__mro__)
     kind, child = _KNOWN_EXACTLY.get(
         (own.__module__, own.__name__), (Kind.OTHER_ADAPTER if of_peft else Kind.PLAIN, "")
     )
-    return kind, child, is_fsdp2(cls)
+    return kind, child, _framework_of(cls)
+
+
+def _framework_of(cls: type) -> Framework | None:
+    for module, name, ours in _FRAMEWORKS:
+        if derives(cls, module, name):
+            return cast(Framework, importlib.import_module(f"weightsync._model.sharding.{ours}"))
+    return None

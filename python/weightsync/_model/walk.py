@@ -16,7 +16,6 @@ from weightsync._model.module_kinds import Kind, classify, own_class
 from weightsync._model.module_state import has_extra_state
 from weightsync._model.peft import uncalled, unmerged
 from weightsync._model.peft.adapters import Adapters, Change, Choice, Value, unsupported
-from weightsync._model.sharding import dtensor, fsdp1
 from weightsync._model.tensors import ADAPTER, BUFFER, PARAMETER, UNKNOWN, Shard, view_of
 from weightsync._model.user_wrappers import sidecar_entry_of
 
@@ -132,24 +131,21 @@ class Walk:
     def _unwrap(self, module: Any, prefix: str | None = None) -> tuple[Any, Kind]:
         """Returns the module inside all wrappers. `prefix` is None inside an adapter's layer."""
         while True:
-            kind, child, is_fsdp2 = classify(module.__class__)
+            kind, child, framework = classify(module.__class__)
             if "peft_config" in module.__dict__ and prefix is not None:
                 self.configs.setdefault(prefix, module.peft_config)
-            if is_fsdp2 or kind is Kind.FSDP1:
+            if framework:
                 self._in_unit = True
-            if is_fsdp2:
-                for owner, name, shard in dtensor.hidden_shards(module):
+                for owner, name, shard in framework.shards_of(module, may_gather=True):
                     self._sharded.setdefault(id(owner), {})[name] = shard
-                    self._gathered.add(id(owner))
+                    if framework.LISTS_ONLY_GATHERED:
+                        self._gathered.add(id(owner))
             if self._wrappers and (inner := self._user_wrapper_child(module, prefix)):
                 module = module._modules[inner]
                 continue
             if not child:
                 return module, kind
-            if kind is Kind.FSDP1:
-                for owner, name, piece in fsdp1.shards_of(module):
-                    self._sharded.setdefault(id(owner), {})[name] = piece
-            elif child == "base_model" and module.active_peft_config.is_prompt_learning:
+            if child == "base_model" and module.active_peft_config.is_prompt_learning:
                 raise unsupported("the model", module.active_peft_config.peft_type.value)
             if len(module._modules) > 1 or module._parameters or module._buffers:
                 _require_bare(module, child)

@@ -1,29 +1,13 @@
-"""Reads the shards of FSDP2 modules, and of DTensors in general."""
+"""Reads this rank's shard of a DTensor."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as ShardPlacement
 
 from weightsync._errors import Error
 from weightsync._model.tensors import Shard, Split, without_float8_wrapper
-
-
-def hidden_shards(unit: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
-    """Yields the shards of parameters that are now unsharded, as after a forward pass."""
-    state = unit._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    for group in [state._fsdp_param_group] if groups is None else groups:
-        for parameter in group.fsdp_params if group else ():
-            if parameter.sharded_state.name == "SHARDED":
-                continue
-            info = parameter._module_info
-            yield info.module, info.param_name, parameter.sharded_param
-            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
-                yield module, name, parameter.sharded_param
 
 
 def splits_of(tensor: DTensor, name: str) -> list[Split]:

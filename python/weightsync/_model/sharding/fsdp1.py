@@ -1,19 +1,22 @@
 """Finds each parameter's shard within an FSDP1 unit's flat parameter."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from weightsync._errors import Error
+from weightsync._model.sharding import OptimizerParameters
 from weightsync._model.tensors import Shard
 
 Placed = tuple[torch.nn.Module, str, Shard]
 
+LISTS_ONLY_GATHERED = False
 
-def shards_of(unit: Any, may_gather: bool = True) -> list[Placed]:
+
+def shards_of(unit: Any, may_gather: bool) -> list[Placed]:
     """Returns the shards of the unit's own parameters, without those of nested units.
 
     If FSDP's internals cannot be read and `may_gather` is set, it gathers the unit, and returns
@@ -35,6 +38,29 @@ def shards_of(unit: Any, may_gather: bool = True) -> list[Placed]:
             stacklevel=1,
         )
         return _gather(unit)
+
+
+def optimizer_parameters(unit: Any, shards: Sequence[Placed]) -> OptimizerParameters:
+    """The optimizer steps the flat parameter, or with use_orig_params the original ones."""
+    if not unit._handle:
+        return {}
+    flat = unit._handle.flat_param
+    if flat._params is None:
+        return {
+            shard.identity: (id(flat), max(shard.offset - shard.position * shard.chunk, 0))
+            for *_, shard in shards
+        }
+    # Tied parameters come last in `shards`, and have no entry of their own in `_params`.
+    pairs = zip(shards, flat._params, strict=False)
+    return {shard.identity: (id(original), None) for (*_, shard), original in pairs}
+
+
+def reshard(unit: Any) -> None:
+    handle = unit._handle
+    has_run = handle and hasattr(handle.flat_param, "_full_param_padded")
+    if has_run and not handle.needs_unshard():
+        handle.reshard(True)
+        handle.post_reshard()
 
 
 def _read_flat_parameter(handle: Any) -> list[Placed]:
