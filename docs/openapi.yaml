@@ -3,15 +3,16 @@ info:
   title: A weightsync receiver
   version: "1"
   description: >
-    The routes for operators. The other calls under /v1/weights/ are between trainer and engine, and
-    protocol.md has them. Later releases may add fields.
+    The routes with which operators monitor an engine, verify its weights and roll them back. A
+    version is the whole model at one training step. The other calls under /v1/weights/ are internal,
+    and protocol.md describes them. Later releases may add fields.
 paths:
   /health:
     get:
-      summary: Whether the process lives
+      summary: Whether the process is alive
       responses:
         "200":
-          description: It does.
+          description: The process is alive.
           content:
             application/json:
               schema: { type: object, required: [alive], properties: { alive: { const: true } } }
@@ -20,17 +21,17 @@ paths:
       summary: Whether the engine should get requests
       responses:
         "200":
-          description: It should.
+          description: The engine is ready for requests.
           content:
             application/json:
               schema: { type: object, required: [ready], properties: { ready: { const: true } } }
         "503": { $ref: "#/components/responses/Error" }
   /metrics:
     get:
-      summary: The engine's figures, for Prometheus
+      summary: The engine's metrics, for Prometheus
       responses:
         "200":
-          description: In the text format.
+          description: The metrics, in Prometheus's text format.
           content: { text/plain: { schema: { type: string } } }
         "403": { $ref: "#/components/responses/Error" }
   /v1/weights:
@@ -39,15 +40,15 @@ paths:
       security: [token: []]
       responses:
         "200":
-          description: Its status.
+          description: The engine's status.
           content: { application/json: { schema: { $ref: "#/components/schemas/Status" } } }
         "401": { $ref: "#/components/responses/Error" }
         "403": { $ref: "#/components/responses/Error" }
   /v1/weights/rollback:
     post:
-      summary: Goes back to the previous version, if the engine still holds it
+      summary: Rolls back to the previous version, if the engine still holds it
       security: [token: []]
-      description: With a `version_id` in the body, it fails unless that is the previous version's.
+      description: If the body has a `version_id`, the call fails unless the previous version has that ID.
       requestBody: { $ref: "#/components/requestBodies/Call" }
       responses:
         "200":
@@ -56,12 +57,12 @@ paths:
         4XX: { $ref: "#/components/responses/Error" }
   /v1/weights/verify:
     post:
-      summary: Hashes the served weights anew
+      summary: Hashes the served weights again, to detect changes
       security: [token: []]
       requestBody: { $ref: "#/components/requestBodies/Call" }
       responses:
         "200":
-          description: What was found.
+          description: The served step, and the tensors that have changed.
           content:
             application/json:
               schema:
@@ -85,12 +86,14 @@ components:
           schema:
             type: object
             properties:
-              timeout: { type: number, default: 60, description: In seconds. }
+              timeout: { type: number, default: 60, description: The call's timeout in seconds. }
   responses:
     Error:
       description: >
-        400, a malformed body; 401, no right token; 403, a web page or another user; 408, too slow;
-        409, the call has failed; 413 and 431, too large; 415, not plain JSON; 503, not ready or busy.
+        400: the body is malformed. 401: the token is missing or wrong. 403: the caller is a web page
+        or another user. 408: the request arrived too slowly. 409: the call has failed. 413 and 431:
+        the request is too large. 415: the body is not plain JSON. 503: the engine is not ready, or
+        is busy.
       content:
         application/json:
           schema:
@@ -108,7 +111,7 @@ components:
       type: object
       required: [version, version_id]
       properties:
-        version: { type: integer, description: The step. }
+        version: { type: integer, description: The training step. }
         version_id: { type: string }
     Status:
       type: object
@@ -117,15 +120,15 @@ components:
          trainer, trainer_connected, last_update, last_error, totals]
       properties:
         protocol: { type: integer }
-        version: { type: [integer, "null"], description: The step. Null before the first. }
+        version: { type: [integer, "null"], description: The served step. Null before the first version. }
         version_id: { type: [string, "null"] }
-        digest: { type: [string, "null"], description: Equal on engines with equal weights. }
+        digest: { type: [string, "null"], description: A checksum that is equal on engines with equal weights. }
         state: { enum: [serving, staging, swapping, broken] }
         ready: { type: boolean }
         swap: { enum: [flip, copy, in_place] }
         workers: { type: integer }
         staged:
-          description: A version that waits for its commit.
+          description: A version that has been received and verified, but is not served yet.
           oneOf: [{ $ref: "#/components/schemas/Version" }, { type: "null" }]
         previous:
           type: [object, "null"]
@@ -133,7 +136,7 @@ components:
           properties:
             version: { type: integer }
             version_id: { type: string }
-            held: { type: boolean, description: Whether a rollback needs no transfer. }
+            held: { type: boolean, description: Whether the engine still holds this version in memory for a rollback. }
         trainer:
           description: The last trainer that has sent a version.
           type: [object, "null"]
@@ -143,17 +146,17 @@ components:
             run_id: { type: string }
         trainer_connected: { type: boolean }
         rolled_back:
-          description: The version that the last commit has rolled back.
+          description: If the last commit was a rollback, the version that it replaced.
           oneOf: [{ $ref: "#/components/schemas/Version" }, { type: "null" }]
         follow:
-          description: Only from a relay that follows a folder.
+          description: Present only for a relay that follows a checkpoint folder.
           type: object
           required: [folder, behind, awaited_step, error]
           properties:
             folder: { type: string }
-            behind: { type: boolean, description: Whether the newest checkpoint is not served. }
+            behind: { type: boolean, description: True if the relay does not serve the newest checkpoint. }
             awaited_step: { type: [integer, "null"], description: The step of that checkpoint. }
-            error: { type: [string, "null"], description: Why the relay cannot serve it. }
+            error: { type: [string, "null"], description: Why the relay cannot serve that checkpoint. }
         last_update:
           type: [object, "null"]
           required: [time, transport, pause_seconds]
