@@ -1,7 +1,7 @@
-"""Times a steady publish, and a save's stall, beside the commit that is installed in a folder.
+"""Compares publish time and save stall with those of another commit, installed in a folder.
 
-Each commit runs a trainer and an engine in a process of its own, and the two take turns. This file
-imports weightsync late, once it is settled which commit's that is.
+Each commit runs a trainer and an engine in its own process, and the two commits take turns. This
+file imports weightsync late, after it has decided which commit to import.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def _pair(name: str) -> tuple[Any, Any]:
 
 
 def _import_from(folder: str) -> None:
-    if folder:  # this checkout is installed through a finder of its own
+    if folder:  # remove the import hook of this checkout's editable install
         sys.meta_path[:] = [f for f in sys.meta_path if "weightsync" not in type(f).__module__]
         sys.path.insert(0, folder)
     import weightsync
@@ -84,7 +84,7 @@ def save(name: str) -> None:
 
 
 def save_apart(name: str) -> None:
-    """Likewise, for a save of the weights that comes between two publishes to an engine."""
+    """Like `save`, but saves only the weights, between two publishes to an engine."""
     import weightsync
 
     model, engine = _pair(name)

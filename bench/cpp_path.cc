@@ -1,4 +1,4 @@
-// The C++ side of cpp_path.py, which writes a line to it for each line that it reads.
+// The C++ side of cpp_path.py. It answers each line of input with one line of output.
 //
 //   weightsync_libtorch_bench MODEL_FILE                                   an engine
 //   weightsync_libtorch_bench MODEL_FILE RANK FOLDER SHM_URL TCP_URL       one of two ranks
@@ -40,7 +40,8 @@ std::vector<Parameter> read_model(const std::string& path) {
   return parameters;
 }
 
-// In a tree of modules as deep as the name, so that walking it costs what it really does.
+// Adds the tensor in modules nested as deep as its name, so that walking the model has a realistic
+// cost.
 void add(Module& module, const std::string& name, const at::Tensor& tensor, bool is_trained) {
   const size_t dot = name.find('.');
   if (dot == std::string::npos)

@@ -1,4 +1,4 @@
-"""`./run bench cpp`: a LibTorch trainer and engine, beside the Python ones."""
+"""`./run bench cpp`: compares a LibTorch trainer and engine with the Python ones."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ COMMAND = Path(sys.executable).with_name("weightsync")
 
 @contextlib.contextmanager
 def programs(*argument_lists: Sequence[object]) -> Iterator[Callable[[str], list[str]]]:
-    """Gives a function that says a line to all of them, and returns their answers."""
+    """Starts the programs. Yields a function that sends all a line and returns their answers."""
     with contextlib.ExitStack() as stack:
         started = []
         for arguments in argument_lists:

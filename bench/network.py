@@ -135,7 +135,7 @@ def _connect(url: str) -> socket.socket:
 
 
 def _send(url: str, pieces: Iterable[bytes]) -> str:
-    """The status of the reply."""
+    """Sends a request, and returns the status of the reply."""
     deadline = time.monotonic() + TIME_CAP
     with contextlib.suppress(OSError), _connect(url) as caller:
         with contextlib.suppress(ConnectionError):
@@ -202,7 +202,7 @@ def _memory(process: subprocess.Popen[str], field: str) -> float:
 
 
 def _measure(process: subprocess.Popen[str], case: Callable[[], str]) -> list[str]:
-    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # which resets the peak
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak RSS
     before, has_ended = _memory(process, "VmRSS"), threading.Event()
 
     def enforce_cap() -> None:
@@ -234,7 +234,8 @@ def limits(folder: Path) -> None:
             ("serve", COMPLETIONS, (COMMAND, "serve", str(folder), "--port=0")),
         ):
             for request in _cases("", path):
-                # Anew for each, as a server uses again the memory that it has freed.
+                # Start a new server for each case, because a server reuses memory that it has
+                # freed.
                 with _server(*command) as (process, url):
                     row(name, request, *_measure(process, _cases(url, path)[request]))
 

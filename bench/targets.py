@@ -18,12 +18,12 @@ from weightsync._commands.bench import describe_run
 from weightsync._commands.bench.tables import row, table
 
 HERE = Path(__file__).parent
-PATIENCE = 300  # seconds
+TIMEOUT = 300  # seconds
 
 
 @contextlib.contextmanager
 def torchstore(environment: Path, elements: int) -> Iterator[Callable[[], float]]:
-    """Gives a function that times one version."""
+    """Starts torchstore, and yields a function that times one version."""
     ours, theirs = os.pipe()
     with tempfile.TemporaryFile("w+") as log, open(ours) as answers:
         peer = subprocess.Popen(
@@ -43,7 +43,7 @@ def torchstore(environment: Path, elements: int) -> Iterator[Callable[[], float]
             assert peer.stdin is not None
             with contextlib.suppress(BrokenPipeError):
                 peer.stdin.write(b"\n")
-            if select.select([answers], [], [], PATIENCE)[0] and (line := answers.readline()):
+            if select.select([answers], [], [], TIMEOUT)[0] and (line := answers.readline()):
                 return float(line)
             log.seek(0)
             raise Error(f"torchstore has failed: {log.read()[-1000:]}")
@@ -53,7 +53,7 @@ def torchstore(environment: Path, elements: int) -> Iterator[Callable[[], float]
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(peer.pid, signal.SIGKILL)
-            peer.wait(PATIENCE)
+            peer.wait(TIMEOUT)
 
 
 def target(what: str, found: float, *, least: float = 0, most: float = float("inf")) -> None:

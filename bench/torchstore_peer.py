@@ -1,7 +1,7 @@
-"""torchstore's way from two ranks to an engine. It runs in an environment of its own.
+"""Syncs from two ranks to an engine with torchstore. It runs in its own Python environment.
 
-The arguments are a descriptor and the number of parameters. Each line of input asks for a version,
-whose time in seconds goes to that descriptor.
+The arguments are a file descriptor and the number of parameters. For each line of input, it sends
+one version and writes the time in seconds to that descriptor.
 """
 
 import asyncio

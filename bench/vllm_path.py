@@ -1,4 +1,4 @@
-"""A sync to a real vLLM with our plugin, beside its own loader and its own reload from disk."""
+"""Compares a sync through our vLLM plugin with vLLM's own loader and its reload from disk."""
 
 import argparse
 import statistics
@@ -17,7 +17,7 @@ from weightsync._commands.bench.tables import ms, row, table
 
 
 def by_disk(vllm: Any, model: Any, folder: Path) -> tuple[float, float]:
-    """The whole time, and that for which generation stops."""
+    """Saves and reloads. Returns the total time, and the time for which generation stops."""
     start = time.perf_counter()
     cast = {name: parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
     model.save_pretrained(folder, state_dict=cast)

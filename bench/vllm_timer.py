@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 class Timer:
     def seconds_to_load(self: Any, file: str) -> list[float]:
-        """On tensors that are in memory already."""
+        """Times the loader on tensors that are already in memory."""
         tensors = [(name, tensor.clone()) for name, tensor in load_file(file).items()]
         start = time.perf_counter()
         self.reload_weights(weights_iterator=iter(tensors))

@@ -34,7 +34,7 @@ set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 20)
-if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which is the first to know that nvcc has this flag
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # older releases do not know nvcc's C++20 flag
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()

@@ -36,7 +36,7 @@ if(NOT spdlog_FOUND)
   weightsync_fetch(spdlog gabime/spdlog v1.15.3)
 endif()
 
-# Debian describes cpp-httplib to pkg-config alone.
+# Debian's cpp-httplib can be found only through pkg-config.
 find_package(httplib CONFIG QUIET)
 if(NOT httplib_FOUND AND PkgConfig_FOUND)
   pkg_check_modules(httplib QUIET IMPORTED_TARGET GLOBAL cpp-httplib>=0.11)

@@ -1,5 +1,5 @@
 # Makes the target weightsync_torch, if LibTorch is under CMAKE_PREFIX_PATH or WEIGHTSYNC_TORCH_ROOT.
-# Its own CMake package is passed over, as that replaces the project's CUDA flags and architectures.
+# LibTorch's own CMake package is not used, as it overrides our CUDA flags and architectures.
 set(WEIGHTSYNC_TORCH_ROOT "" CACHE PATH "LibTorch's folder, or that of the Python package torch")
 if(WEIGHTSYNC_TORCH_ROOT)
   find_library(torch_cpu torch_cpu PATHS ${WEIGHTSYNC_TORCH_ROOT}/lib NO_DEFAULT_PATH NO_CACHE)
@@ -26,7 +26,7 @@ target_link_libraries(weightsync_torch INTERFACE ${torch_cpu} ${WEIGHTSYNC_TORCH
 # LibTorch finds its own dependencies as it is loaded.
 target_link_options(weightsync_torch INTERFACE LINKER:--allow-shlib-undefined)
 
-# A program that creates a ProcessGroupGloo needs headers of Gloo's that LibTorch does not bring.
+# A program that creates a ProcessGroupGloo needs Gloo headers that LibTorch does not ship.
 find_path(gloo_headers gloo/rendezvous/store.h HINTS ${torch_headers} NO_CACHE)
 if(gloo_headers)
   add_library(weightsync_gloo INTERFACE IMPORTED)

@@ -22,7 +22,7 @@ weightsync_unite(weightsync_sync)
 # Debian's spdlog uses the system's fmt. Compiled header-only, fmt is not needed at run time.
 set_source_files_properties(base/log.cc PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY)
 
-# The code that calls CUDA and NCCL. Every program links either this or the tests' stand-in.
+# The code that calls CUDA and NCCL. Every program links either this or the tests' fake GPU.
 add_library(weightsync_vendor OBJECT gpu/nccl.cc)
 target_link_libraries(weightsync_vendor PUBLIC weightsync_options weightsync_kernels ${CMAKE_DL_LIBS})
 if(WEIGHTSYNC_HAS_CUDA)

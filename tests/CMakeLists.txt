@@ -3,7 +3,7 @@ function(weightsync_test name)
   target_link_libraries(${name} PRIVATE weightsync_options)
 endfunction()
 
-# These run on the stand-in, and again on real GPUs.
+# These tests run on the fake GPU (support/stand_in/), and again on real GPUs.
 add_library(
   weightsync_device_tests OBJECT support/main.cc server_side/receiver_test.cc sync/transport/remote_rank.cc
                                sync/transport/transport_test.cc trainer_side/capture/bucketed_capture_test.cc
@@ -56,7 +56,7 @@ weightsync_test(weightsync_plan_bench ${PROJECT_SOURCE_DIR}/bench/plan_scale.cc)
 target_link_libraries(weightsync_plan_bench PRIVATE weightsync_trainer_side weightsync_vendor)
 add_subdirectory(fuzz)
 
-# The CUDA kernels' code, on the host.
+# Tests the CUDA kernels' code on the CPU.
 weightsync_test(weightsync_tile_tests kernels/cuda_test.cc kernels/rig_on_host.cc)
 target_link_libraries(weightsync_tile_tests PRIVATE weightsync_kernels GTest::gtest_main)
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)

@@ -9,7 +9,7 @@ fail() {
   exit 1
 }
 
-# By the names that cmake/dependencies.cmake fetches them under: Debian's source packages.
+# Maps each dependency's name in cmake/dependencies.cmake to its Debian source package.
 declare -A libraries=([highway]=highway [json]=nlohmann-json3 [cli11]=cli11 [httplib]=cpp-httplib
   [spdlog]=spdlog [googletest]=googletest)
 
@@ -74,7 +74,7 @@ sanitizer() {
 }
 
 transports() {
-  # Outside a Python process, the NCCL that came with torch has to be pointed out.
+  # Outside a Python process, the path of torch's NCCL must be given explicitly.
   local nccl
   nccl=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0] + "/lib")' 2>/dev/null || true)
   LD_LIBRARY_PATH=${nccl:+$nccl:}${LD_LIBRARY_PATH:-} \

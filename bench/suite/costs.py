@@ -1,4 +1,4 @@
-"""What a sync costs beside its time: the engine's pause, and memory with or without a snapshot."""
+"""Measures a sync's other costs: the engine's pause, and memory with and without a snapshot."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""Deltas of real optimizer steps on a pretrained model, beside full versions."""
+"""Compares deltas with full versions, for real optimizer steps on a pretrained model."""
 
 import collections
 import functools
@@ -20,7 +20,7 @@ from weightsync._commands.bench.workload import RANKS, fsdp2, llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATES = (2e-6, 7.5e-6, 2e-5, 1e-3)
-TOKENS = 64  # of each rank's batch
+TOKENS = 64  # in each rank's batch
 GIGABIT = 125e6
 SLOW = "1 Gbit/s"
 LINKS = ("loopback", SLOW)
@@ -29,7 +29,7 @@ CHOICES = (False, True, "auto")
 Way = tuple[str, str, Any]  # the link, the swap mode, and the option `delta`
 WAYS: list[Way] = [(link, "flip", each) for link in LINKS for each in CHOICES]
 WAYS += [("loopback", "copy", False), ("loopback", "in_place", True)]
-Medians = dict[Any, float]  # at one rate, by way and quantity
+Medians = dict[Any, float]  # for one learning rate, keyed by way and quantity
 
 
 class Engine:
@@ -46,7 +46,7 @@ class Engine:
         return Receiver(model, listen=address, data_port=data_port, swap=swap).url
 
     def compare(self) -> tuple[float, int]:
-        """The share that has changed since the last call, and the size of its XOR under zstd."""
+        """Returns the fraction changed since the last call, and the zstd size of the XOR."""
         first, *others = (
             [each.detach().view(torch.int16) for each in model.parameters()]
             for model in self._models
@@ -133,7 +133,10 @@ def _measure(tiny: bool, rounds: int) -> list[Medians]:
 
 
 class Ratios(NamedTuple):
-    """Other sizes, of the delta's; and the delta's times, of a full version's."""
+    """`full` and `zstd` are sizes divided by the delta's size.
+
+    `capture` and `pause` are the delta's times divided by those of a full version.
+    """
 
     full: float
     zstd: float

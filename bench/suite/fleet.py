@@ -1,4 +1,4 @@
-"""Eight engines on one host, beside one."""
+"""Compares publishing to eight engines on one host with publishing to one."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ WAYS = ("one", "all", "one behind a relay", "all behind a relay")
 
 
 class Engine:
-    """Each way has a model of its own, so that the ways can take turns."""
+    """An engine with one model for each sync method, so that the methods can take turns."""
 
     def __init__(self, tiny: bool) -> None:
         self._tiny = tiny
@@ -40,7 +40,7 @@ class Engine:
         return Receiver(model, listen="127.0.0.1:0").url
 
     def memory(self, way: str) -> object:
-        """The shared file that the weights lie in, or else this process."""
+        """Identifies the weights' memory: the shared file that holds them, or this process."""
         if way not in self._models:
             return None
         address = next(self._models[way].parameters()).data_ptr()

@@ -1,4 +1,4 @@
-"""The fused LoRA kernel against ATen, over all of the model's projections, on one thread."""
+"""Compares the fused LoRA kernel with ATen, on all of the model's projections and one thread."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _SCALE = 2.0
 
 @torch.no_grad()
 def measure(tiny: bool, rank: int, rounds: int) -> tuple[float, float]:
-    """The median seconds of ATen, and of the kernel, which also checks and digests."""
+    """Returns the median seconds of ATen and of the kernel, which also checks and digests."""
     torch.set_num_threads(1)
     layers = llama(tiny, torch.float32).model.layers
     weights = [p.detach() for p in layers.parameters() if p.dim() == 2]

@@ -20,10 +20,13 @@ def peak() -> int:
 
 
 def baseline() -> int:
-    """Gives free memory back, so that its reuse counts, and starts a new peak."""
+    """Returns the resident bytes, after releasing free memory and resetting the peak.
+
+    Free memory is released so that its reuse counts as growth.
+    """
     gc.collect()
-    with contextlib.suppress(AttributeError):  # glibc alone has it
+    with contextlib.suppress(AttributeError):  # only glibc has malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
-    with contextlib.suppress(OSError):  # the peak is then the process's, which errs upwards
+    with contextlib.suppress(OSError):  # without the reset, the peak can only be too high
         Path("/proc/self/clear_refs").write_text("5")
     return resident()

@@ -1,6 +1,7 @@
-"""Full versions, beside the best that can be done with Gloo or with files, and beside the floors.
+"""Compares full versions with the best that Gloo or files can do, and with lower bounds.
 
-No peer gathers: each rank sends its own shards, to a thread of its own in the engine.
+None of these alternatives (the peers) gathers: each rank sends its own shards to its own thread in
+the engine.
 """
 
 import functools
@@ -27,7 +28,7 @@ from weightsync._commands.bench.workload import CASES, RANKS, llama
 
 HALF = torch.bfloat16
 BUCKET = 4 << 20  # elements
-PEERS = ("gloo", "file", "socket")  # the last brings no weights
+PEERS = ("gloo", "file", "socket")  # "socket" moves bytes, but loads no weights
 TRANSPORTS = ("shm", "tcp")
 FLOORS = ("floor", "cast and socket")
 TITLES = {
@@ -171,7 +172,7 @@ class Trainer(trainer.Trainer):
 def run(
     tiny: bool, rounds: int, elements: int, others: Mapping[str, Callable[[], float]]
 ) -> dict[str, float]:
-    """Each of the `others` times one version of its own. Returns the medians."""
+    """Returns each method's median time. Each function in `others` times one more method."""
     ways = *TRANSPORTS, "floor", *PEERS, *others, "loop"
     times: dict[str, list[float]] = {way: [] for way in ways}
     with (

@@ -1,4 +1,4 @@
-"""The trainer and the engine of `weightsync bench`, with what the other parts measure on them."""
+"""The trainer and engine of `weightsync bench`, extended with the suite's other measurements."""
 
 import contextlib
 import functools
@@ -78,7 +78,7 @@ class Engine(engine.Engine):
 
 @contextlib.contextmanager
 def processes(case: Case, tiny: bool) -> Iterator[tuple[Workers, Workers, Path]]:
-    """Starts an engine and the trainer's ranks, and gives a folder for their checkpoints."""
+    """Starts an engine and the trainer's ranks, and yields a folder for their checkpoints."""
     with (
         tempfile.TemporaryDirectory() as folder,
         workers.start(functools.partial(Engine, tiny), 1) as served,

@@ -1,4 +1,4 @@
-"""Saving, beside save_pretrained, beside torch's async_save, and beside a plain write."""
+"""Compares saving with save_pretrained, torch's async_save, and a plain write."""
 
 import contextlib
 import functools
@@ -30,12 +30,12 @@ Finish = Callable[[], object]
 
 
 class Saver(Trainer):
-    """Each way stalls the trainer until it returns, and gives what waits for the rest."""
+    """Each save method stalls the trainer, and then returns a function that waits for the rest."""
 
     def begin(self, url: str, folder: Path) -> None:
         self._folder = folder
         self._optimizer = torch.optim.AdamW(self._model.parameters())
-        state_dict.get_state_dict(self._model, self._optimizer)  # which gives it its state
+        state_dict.get_state_dict(self._model, self._optimizer)  # creates the optimizer's state
         self._beside: Any = dist.new_group(backend="gloo")
         self._before = memory.baseline()
         for way in ("weights", "state"):
@@ -82,7 +82,7 @@ class Saver(Trainer):
         return self._async_save(with_state=True)
 
     def measure(self, way: str) -> tuple[float, float, int]:
-        """The stall, the time from there until all is done, and the bytes written."""
+        """Returns the stall, the further time until the save is done, and the bytes written."""
         dist.barrier()
         start = time.perf_counter()
         finish = getattr(self, f"_{way}")()

@@ -1,4 +1,4 @@
-"""A tensor-parallel engine, beside one that holds whole tensors."""
+"""Compares a tensor-parallel engine with an engine that holds whole tensors."""
 
 import functools
 import statistics
@@ -35,7 +35,7 @@ class SlicedWorker:
 
 
 def _slot(name: str, shape: torch.Size, kv_heads: int) -> Slot:
-    """The workers share the KV heads out whole, so that some are replicated."""
+    """Returns this worker's slice. A KV head is never split, so some heads are replicated."""
     parts = kv_heads if "k_proj" in name or "v_proj" in name else 1 if "norm" in name else WORKERS
     dim = 1 if "o_proj" in name or "down_proj" in name else 0
     extents, offsets = list(shape), [0] * len(shape)
@@ -45,13 +45,13 @@ def _slot(name: str, shape: torch.Size, kv_heads: int) -> Slot:
 
 
 def seconds_and_bytes(ranks: Workers, way: str) -> tuple[float, int]:
-    """One version's time, and what has crossed the loopback interface meanwhile."""
+    """Returns one version's time, and the bytes that crossed the loopback interface meanwhile."""
     before = _loopback_bytes()
     return max(ranks.call("seconds_of", way, 0)), _loopback_bytes() - before
 
 
 def _loopback_bytes() -> int:
-    """All that the interface has carried, with headers, for any process."""
+    """Returns the interface's total traffic, including headers and other processes."""
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line[line.index(":") + 1 :].split()[0]) for line in lines if " lo:" in line)
 

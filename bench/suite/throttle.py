@@ -1,4 +1,4 @@
-"""A slow link: it forwards two ports to the same ports of another loopback address."""
+"""Simulates a slow link, by forwarding two ports to another loopback address."""
 
 import contextlib
 import socket
@@ -10,18 +10,18 @@ _BURST_SECONDS = 0.002
 
 
 class Throttle:
-    """All that goes inwards shares one rate, in bytes a second."""
+    """Limits all traffic towards the engine to one shared rate, in bytes a second."""
 
     def __init__(self, rate: float) -> None:
         self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
-        doors = [socket.create_server((OUTER, 0)) for _ in range(2)]
-        self.port, self.data_port = (int(door.getsockname()[1]) for door in doors)
-        for door in doors:
-            threading.Thread(target=self._accept, args=[door], daemon=True).start()
+        listeners = [socket.create_server((OUTER, 0)) for _ in range(2)]
+        self.port, self.data_port = (int(listener.getsockname()[1]) for listener in listeners)
+        for listener in listeners:
+            threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
-    def _accept(self, door: socket.socket) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         while True:
-            threading.Thread(target=self._serve, args=[door.accept()[0]], daemon=True).start()
+            threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
 
     def _serve(self, caller: socket.socket) -> None:
         address = INNER, caller.getsockname()[1]

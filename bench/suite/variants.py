@@ -1,4 +1,4 @@
-"""Other kinds of publish, each beside a plain LoRA publish over shm."""
+"""Compares other kinds of publish with a plain LoRA publish over shm."""
 
 import contextlib
 import functools

@@ -1,5 +1,8 @@
-"""Keeps the engines busy while the trainer runs. It then checks each answer against what
-transformers makes of the checkpoint that the answer names, and the engines against the last one."""
+"""Sends requests to the engines while the trainer runs, and then checks the answers.
+
+Each answer must equal what transformers computes from the checkpoint that the answer names, and the
+engines must end up serving the last checkpoint.
+"""
 
 import http.client
 import json
@@ -13,7 +16,7 @@ from typing import Any
 import transformers
 
 PROMPT, TOKENS = "The weights", 6
-PATIENCE = 900  # seconds for the trainer
+TIMEOUT = 900  # seconds for the trainer
 
 Answer = tuple[int | None, str]  # the step, and the text
 
@@ -34,7 +37,7 @@ def ask(engine: str) -> Answer:
 
 
 def keep_asking(engine: str, last: Path) -> list[Answer]:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     answers, missed = [], 0
     while not last.exists():
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Trains a LoRA under FSDP, publishes and saves each step, and outlasts an engine's restart."""
+"""Trains a LoRA under FSDP, publishes and saves each step, and survives an engine's restart."""
 
 import argparse
 import itertools
@@ -15,17 +15,20 @@ from torch.distributed.fsdp import fully_shard
 import weightsync
 
 STEPS = 20  # after the last outage
-PATIENCE = 300  # seconds for an engine to come back
+RESTART_TIMEOUT = 300  # seconds for an engine to come back
 TEXTS = ["The weights come by heron, every step.", "The heron is never late."]
 
 
 def deliver(publisher: weightsync.Publisher, step: int) -> bool:
-    """Returns whether an engine was out meanwhile. Every rank gets the same errors."""
+    """Publishes, with retries. Returns whether an engine was down meanwhile.
+
+    Every rank gets the same errors, so all ranks retry together.
+    """
     for attempt in itertools.count():
         try:
             report = publisher.publish(step, save=True).wait()
         except weightsync.EngineError as error:
-            if attempt == PATIENCE:
+            if attempt == RESTART_TIMEOUT:
                 raise
             if attempt == 0:
                 say(f"{error} Trying again.")

@@ -15,7 +15,8 @@ from pathlib import Path
 import curve
 
 COMMAND = str(Path(sys.executable).with_name("weightsync"))
-WIDEST_GAP = 1e-3  # between log-probabilities, which fp32 rounds a few times 1e-5 apart
+# The tolerance for log-probabilities. fp32 rounding alone makes them differ by a few times 1e-5.
+WIDEST_GAP = 1e-3
 Step = dict[str, float]
 
 

@@ -24,12 +24,12 @@ from torch.distributed.fsdp import fully_shard
 
 import weightsync
 
-PROBLEMS, GROUP, TOKENS = 2, 6, 3  # for each rank and step; rollouts of each; their length
+PROBLEMS, GROUP, TOKENS = 2, 6, 3  # problems per rank and step, rollouts each, tokens each
 KL_WEIGHT = 0.01
 
 
 def roll_out(url: str, prompt: list[int], seed: int, step: int) -> Any:
-    """One completion, with its tokens and their log-probabilities in the engine."""
+    """Returns one completion, with its tokens and the engine's log-probabilities for them."""
     asked = {"prompt": prompt, "max_tokens": TOKENS, "seed": seed}
     asked |= {"logprobs": 0, "return_token_ids": True}
     engine = http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc, timeout=120)
@@ -46,13 +46,16 @@ def reward_of(text: str, answer: int) -> float:
 
 
 def log_probabilities(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    """Of the last TOKENS tokens of each row."""
+    """Returns the log-probabilities of the last TOKENS tokens of each row."""
     logits: torch.Tensor = model(input_ids=tokens[:, :-1], logits_to_keep=TOKENS).logits
     return logits.log_softmax(-1).gather(-1, tokens[:, -TOKENS:, None]).squeeze(-1)
 
 
 def learn(model: Any, tokenizer: Any, url: str, step: int) -> tuple[float, float]:
-    """Adds the gradient of one batch. Returns its reward, and its widest gap to the engine."""
+    """Accumulates one batch's gradient.
+
+    Returns the batch's reward, and the largest difference from the engine's log-probabilities.
+    """
     chance = random.Random(f"{step} {dist.get_rank()}")
     rows: list[list[int]] = []
     rewards = []

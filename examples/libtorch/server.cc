@@ -46,7 +46,7 @@ int main() try {
     const c10::InferenceMode inference;
     const at::Tensor token = at::full({1}, std::stoi(request.matches[1]) % kVocabulary, at::kLong);
     std::ostringstream reply;
-    const weightsync::Pin pin = receiver.pin();  // the weights hold still
+    const weightsync::Pin pin = receiver.pin();  // the weights cannot change while it lives
     example::print(reply, pin.version(), net->forward(token)[0]);
     response.set_content(reply.str(), "application/json");
   });

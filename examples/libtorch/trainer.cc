@@ -3,8 +3,8 @@
 //
 //   libtorch_trainer RANK RANKS FOLDER ENGINE_URL
 //
-// The ranks meet in FOLDER, which also takes the checkpoint. Rank 0 prints the logits of token 3
-// for each version, as its own unmerged forward pass gives them.
+// The ranks rendezvous in FOLDER, where the checkpoint is also saved. For each version, rank 0
+// prints the logits of token 3 from its own unmerged forward pass.
 #include <weightsync/libtorch.h>
 
 #include <iostream>

@@ -41,7 +41,7 @@ def take_a_turn(memory: Path, name: str) -> None:
     optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
     losses: list[float] = []
     state = {"optimizer": optimizer, "losses": losses}
-    # The frozen weights now lie in the checkpoint's own pages.
+    # With mapped=True, the frozen weights use the checkpoint file's pages.
     done = weightsync.resume(memory / name, model, state=state, mapped=True) or 0
     for _ in range(STEPS):
         loss = model(tokens, labels=tokens).loss
@@ -49,7 +49,7 @@ def take_a_turn(memory: Path, name: str) -> None:
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    # The base is a hard link to the first run's.
+    # With share=, the frozen weights' file is a hard link to that of the first run.
     checkpoints = weightsync.Checkpoints(
         memory / name, export="adapter", keep_last=1, share=memory / next(iter(RUNS))
     )

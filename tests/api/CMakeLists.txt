@@ -1,9 +1,9 @@
-# These link the shared library, as a user's program does.
+# These tests link the shared library, as a user's program does.
 weightsync_test(weightsync_libtorch_tests libtorch_test.cc)
 target_link_libraries(weightsync_libtorch_tests PRIVATE weightsync::libtorch weightsync_torch
                                                         GTest::gtest_main)
 weightsync_unite(weightsync_libtorch_tests)
-# It brings LibTorch's CUDA kernels, and nothing refers to it.
+# libtorch.so loads LibTorch's CUDA kernels. No symbol refers to it, so the linker would drop it.
 target_link_libraries(weightsync_libtorch_tests PRIVATE -Wl,--push-state,--no-as-needed
                       ${WEIGHTSYNC_TORCH_LIBRARIES}/libtorch.so -Wl,--pop-state)
 add_test(NAME weightsync_libtorch_tests COMMAND weightsync_libtorch_tests)

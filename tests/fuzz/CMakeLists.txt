@@ -1,4 +1,4 @@
-# Without libFuzzer they are not built, and are here for clang-tidy.
+# Without libFuzzer the fuzzers are not built, and their targets exist only for clang-tidy.
 if(WEIGHTSYNC_FUZZ)
   foreach(library sync server_side trainer_side)
     target_compile_options(weightsync_${library} PRIVATE -fsanitize=fuzzer-no-link)

@@ -44,10 +44,11 @@ def _medians(samples: Sequence[tuple[float, ...]]) -> list[float]:
 
 
 def _together(trainer: Workers, engine: Workers, method: str) -> float:
-    """Both sides take part, and the trainer has the clock."""
+    """Calls `method` on both sides at once, and returns the time that the trainer measured."""
     pool = ThreadPoolExecutor(1)
     served = pool.submit(engine.call, method)
-    pool.shutdown(wait=False)  # if the trainer fails, the engine's part ends only with its process
+    # Do not wait: if the trainer fails, the engine's call ends only when its process does.
+    pool.shutdown(wait=False)
     seconds: float = trainer.call(method)[0]
     served.result()
     return seconds
@@ -102,6 +103,6 @@ def _nccl(trainer: Workers, engine: Workers, rounds: int) -> None:
 
 
 def _require_agreement(trainer: Workers, engine: Workers) -> None:
-    """A time counts only if the engine has what torch makes of the trainer's weights."""
+    """Checks that the engine's weights equal the trainer's, as cast by torch."""
     if trainer.call("checksums") != engine.call("checksums"):
         raise Error("the engine's weights differ from the trainer's")

@@ -24,7 +24,8 @@ class _Side:
         self._tiny = tiny
         self._folder = folder
         self._model: Any = None
-        if torch.cuda.device_count() == 1:  # NCCL lets two hosts have one card
+        # NCCL lets two ranks share a GPU only if they seem to be on different hosts.
+        if torch.cuda.device_count() == 1:
             os.environ["NCCL_HOSTID"] = f"side{self._rank}"
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
@@ -88,7 +89,7 @@ class Trainer(_Side):
     def bandwidths(
         self, source: torch.dtype, target: torch.dtype, rank: int, rounds: int
     ) -> list[tuple[float, ...]]:
-        """Over eight layers, of which all but the norms have an adapter if any has."""
+        """Measures eight layers. If `rank` is not 0, every projection has a LoRA."""
         model = workload.llama(self._tiny, 8, source).model.layers
         elements = sum(parameter.numel() for parameter in model.parameters())
         if rank:
@@ -140,7 +141,7 @@ class Trainer(_Side):
 
     @torch.no_grad()
     def loop(self) -> float:
-        """What colocated trainers do today, but over a bare socket and not HTTP."""
+        """Times the usual colocated sync by CUDA IPC, over a bare socket instead of HTTP."""
 
         def send_all() -> None:
             for parameter in self._model.parameters():
@@ -159,7 +160,7 @@ def _seconds(step: Callable[[], object]) -> float:
 
 
 def _on_stream(step: Callable[[], object]) -> tuple[float, float]:
-    """How long the step holds up a busy stream, and the host."""
+    """Returns how long `step` delays a busy stream, and how long it blocks the host."""
     before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(_BUSY_CYCLES)
     before.record()

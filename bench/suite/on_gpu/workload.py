@@ -1,4 +1,4 @@
-"""Llama 3 8B's shape, with random weights. A smaller vocabulary goes with fewer layers."""
+"""Llama 3 8B's shape, with random weights. The vocabulary shrinks with the number of layers."""
 
 from typing import Any
 
@@ -21,6 +21,6 @@ def llama(tiny: bool, layers: int, dtype: torch.dtype) -> Any:
 
 
 def checksums(model: torch.nn.Module) -> list[int]:
-    """Of each tensor's bf16 bits, by torch alone."""
+    """Returns a checksum of each tensor's bf16 bits, computed without weightsync."""
     parts = (p.detach().flatten().split(1 << 26) for p in model.parameters())
     return [sum(int(part.bfloat16().view(torch.int32).sum()) for part in each) for each in parts]

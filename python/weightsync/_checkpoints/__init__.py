@@ -1,1 +1,1 @@
-"""Adapts frameworks to checkpoints: what lies beside the weights, resume state, and uploads."""
+"""The Python side of checkpoints: config and tokenizer files, resume state, and uploads."""

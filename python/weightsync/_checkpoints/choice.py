@@ -9,35 +9,39 @@ from typing import Any, NamedTuple
 
 from weightsync import _native
 from weightsync._checkpoints.ranks import Ranks
-from weightsync._checkpoints.sources import Candidate, Sources, checkpoints_in
+from weightsync._checkpoints.sources import Candidate, CheckpointSources, checkpoints_in
 from weightsync._errors import CheckpointError
 
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
-class Choice(NamedTuple):
-    path: Path  # which has its files
-    record: dict[str, Any]  # as in a Candidate
+class ChosenCheckpoint(NamedTuple):
+    path: Path  # a local folder that has the checkpoint's files
+    metadata: dict[str, Any]  # the same dict as in a Candidate
+    # Whether every rank can read `path`. If not, rank 0 broadcasts the tensors.
     is_seen_by_all: bool
 
     @property
     def shown(self) -> str:
-        return str(self.record.get("url", self.path))
+        """The URL or path to show in messages."""
+        return str(self.metadata.get("url", self.path))
 
 
-def _candidates(sources: Sources, name: str | None) -> list[Candidate]:
+def _candidates(sources: CheckpointSources, name: str | None) -> list[Candidate]:
+    """Lists the checkpoints that match `name`, from the oldest to the newest."""
     is_picked = name not in (None, "latest")
     found = sources.candidates(of_any_run=is_picked)
-    most: dict[str, int] = {}
-    for _, record in found:  # in which a run's restarts never fall
-        if "run" in record:
-            most[record["run"]] = record["restarts"]
-    for _, record in found:
-        record["most_restarts"] = most.get(record.get("run", ""))
+    most_restarts: dict[str, int] = {}
+    # A run's checkpoints are sorted by restarts, so the last count is the highest.
+    for _, metadata in found:
+        if "run" in metadata:
+            most_restarts[metadata["run"]] = metadata["restarts"]
+    for _, metadata in found:
+        metadata["most_restarts"] = most_restarts.get(metadata.get("run", ""))
     for note in sources.notes:
         warn(note)
     if is_picked:
-        names = ", ".join(dict.fromkeys(record["name"] for _, record in found[-10:])) or "none"
+        names = ", ".join(dict.fromkeys(metadata["name"] for _, metadata in found[-10:])) or "none"
         found = [each for each in found if each[1]["name"] == name]
         if not found:
             raise CheckpointError(
@@ -46,15 +50,18 @@ def _candidates(sources: Sources, name: str | None) -> list[Candidate]:
     return found
 
 
-def _damage(ranks: Ranks, path: Path, record: dict[str, Any]) -> tuple[list[Any], bool]:
-    """Collective. The ranks that see the checkpoint each hash a part of it."""
+def _damage(ranks: Ranks, path: Path, metadata: dict[str, Any]) -> tuple[list[Any], bool]:
+    """Collective. Checks a checkpoint. Each rank that can see its folder hashes a part of it.
 
-    def sees() -> bool:
+    Returns the damage as a list of (text, is_vital), and whether all ranks can see the folder.
+    """
+
+    def can_see() -> bool:
         return ranks.rank == 0 or any(
-            each.get("version_id") == record["version_id"] for _, each in checkpoints_in(path)
+            each.get("version_id") == metadata["version_id"] for _, each in checkpoints_in(path)
         )
 
-    seeing = [rank for rank, does in enumerate(ranks.poll(sees)) if does]
+    seeing = [rank for rank, can in enumerate(ranks.poll(can_see)) if can]
 
     def inspect() -> Any:
         if ranks.rank not in seeing:
@@ -65,8 +72,10 @@ def _damage(ranks: Ranks, path: Path, record: dict[str, Any]) -> tuple[list[Any]
     return [each for found in ranks.poll(inspect) for each in found], len(seeing) == ranks.size
 
 
-def choose_foreign(ranks: Ranks, folder: Path | None, prefers_adapter: bool) -> Choice | None:
-    """Collective. The folder itself, as step 0, if transformers, diffusers or PEFT has saved it."""
+def choose_foreign(
+    ranks: Ranks, folder: Path | None, prefers_adapter: bool
+) -> ChosenCheckpoint | None:
+    """Collective. Returns `folder` as step 0, if transformers, diffusers or PEFT has saved it."""
 
     def sizes_in(path: Path) -> dict[str, int]:
         return {file.name: file.stat().st_size for file in path.glob("*.safetensors")}
@@ -79,48 +88,57 @@ def choose_foreign(ranks: Ranks, folder: Path | None, prefers_adapter: bool) -> 
     path, sizes = ranks.ask_first(look)
     if not sizes:
         return None
-    record: dict[str, Any] = {"step": 0, "export": "model", "has_state": False, "files": []}
+    metadata: dict[str, Any] = {"step": 0, "export": "model", "has_state": False, "files": []}
     if _ADAPTER_FILE in sizes and (prefers_adapter or len(sizes) == 1):
-        record |= {"export": "adapter", "file": _ADAPTER_FILE}
-    return Choice(Path(path), record, all(ranks.poll(lambda: sizes_in(Path(path)) == sizes)))
+        metadata |= {"export": "adapter", "file": _ADAPTER_FILE}
+    return ChosenCheckpoint(
+        Path(path), metadata, all(ranks.poll(lambda: sizes_in(Path(path)) == sizes))
+    )
 
 
-def choose(ranks: Ranks, sources: Sources, name: str | None, needs_state: bool) -> Choice | None:
-    """Collective. Only rank 0's sources and name count."""
+def choose(
+    ranks: Ranks, sources: CheckpointSources, name: str | None, needs_state: bool
+) -> ChosenCheckpoint | None:
+    """Collective. Returns the newest usable checkpoint, or None if there are no checkpoints.
+
+    Skips, with a warning, those that are damaged or lack the resume state that is needed, and
+    raises if none is left. Only rank 0's `sources` and `name` are used.
+    """
     candidates = ranks.ask_first(lambda: _candidates(sources, name))
     reasons: dict[str, str] = {}
     left = list(candidates)
     while left:
-        path, record = left.pop()
-        if record["has_newer_format"]:
-            raise CheckpointError(record["fault"])
-        if "fault" in record:
-            reasons[record["name"]] = f"is damaged: {record['fault']}"
+        path, metadata = left.pop()
+        if metadata["has_newer_format"]:
+            raise CheckpointError(metadata["fault"])
+        if "fault" in metadata:
+            reasons[metadata["name"]] = f"is damaged: {metadata['fault']}"
             continue
-        if needs_state and not record["can_resume"]:
-            reasons[record["name"]] = "has no resume state"
+        if needs_state and not metadata["can_resume"]:
+            reasons[metadata["name"]] = "has no resume state"
             continue
-        if "url" in record:
-            path = ranks.ask_first(functools.partial(sources.download, path, record))
-        damage, is_seen_by_all = _damage(ranks, Path(path), record)
+        if "url" in metadata:
+            path = ranks.ask_first(functools.partial(sources.download, path, metadata))
+        damage, is_seen_by_all = _damage(ranks, Path(path), metadata)
         if vital := [text for text, is_vital in damage if is_vital]:
-            reasons[record["name"]] = f"is damaged: {vital[0]}"
+            reasons[metadata["name"]] = f"is damaged: {vital[0]}"
+            # Try abandoned checkpoints, which the run has rolled back from, last.
             left.sort(key=lambda each: not each[1]["is_abandoned"])
             continue
-        for passed, reason in reasons.items():
-            warn(f"passing over {passed}, which {reason}")
-        if reasons and record["is_abandoned"]:
-            warn(f"resuming from {record['name']}, although the run has gone back from there")
+        for skipped, reason in reasons.items():
+            warn(f"passing over {skipped}, which {reason}")
+        if reasons and metadata["is_abandoned"]:
+            warn(f"resuming from {metadata['name']}, although the run has gone back from there")
         for text, _ in damage:
-            warn(f"in {record.get('url', path)}, {text}. Resuming does not read that file")
-        return Choice(Path(path), record, is_seen_by_all)
+            warn(f"in {metadata.get('url', path)}, {text}. Resuming does not read that file")
+        return ChosenCheckpoint(Path(path), metadata, is_seen_by_all)
     if not candidates:
         return None
-    told = "; ".join(f"{passed} {reason}" for passed, reason in list(reasons.items())[:5])
+    summary = "; ".join(f"{skipped} {reason}" for skipped, reason in list(reasons.items())[:5])
     if needs_state and "has no resume state" in reasons.values():
-        told += ". Save with state=, or take the weights alone with weights_only=True"
+        summary += ". Save with state=, or take the weights alone with weights_only=True"
     raise CheckpointError(
-        f"nothing in {ranks.ask_first(lambda: sources.shown)} can be resumed: {told}"
+        f"nothing in {ranks.ask_first(lambda: sources.shown)} can be resumed: {summary}"
     )
 
 

@@ -11,7 +11,10 @@ _OF_A_FLOAT = re.compile(r"(\.\d+|[eEfFgG%])$")
 
 
 def check_template(template: str, metric: str | None) -> None:
-    """Metrics come only with a save, so a field counts as one if it is formatted as a float."""
+    """Refuses an unusable template.
+
+    Metric names are not known until a save, so any field with a float format counts as a metric.
+    """
     try:
         fields = [(field, spec) for _, field, spec, _ in string.Formatter().parse(template)]
     except ValueError as error:

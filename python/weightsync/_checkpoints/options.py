@@ -1,3 +1,5 @@
+"""The Checkpoints options, and their validation."""
+
 import dataclasses
 import math
 import os
@@ -82,8 +84,10 @@ class Checkpoints:
             raise Error("keep_best and metric go together")
         self._require("name", isinstance(self.name, str), "a template such as 'step-{step}'")
         check_template(self.name, self.metric)
-        places = listed(self.upload)
-        self._require("upload", all(p and isinstance(p, str | os.PathLike) for p in places), "URLs")
+        locations = listed(self.upload)
+        self._require(
+            "upload", all(p and isinstance(p, str | os.PathLike) for p in locations), "URLs"
+        )
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
@@ -91,8 +95,8 @@ class Checkpoints:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout(Checkpoints):
-    """For `convert`, which saves a dict of tensors in the files of the folder that it came from."""
+class ConvertOptions(Checkpoints):
+    """Options for `convert`, which keeps the weight files' names of the folder that it reads."""
 
     stem: str = "model"
     extra: frozenset[str] = frozenset()
@@ -102,8 +106,8 @@ def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def is_url(place: object) -> bool:
-    return isinstance(place, str) and bool(re.match(r"(?i)[a-z][a-z0-9+]*://", place))
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and bool(re.match(r"(?i)[a-z][a-z0-9+]*://", location))
 
 
 def local_folder(folder: "Folder | Checkpoints") -> Path:
@@ -123,7 +127,7 @@ def local_folder(folder: "Folder | Checkpoints") -> Path:
 
 
 def bytes_in(size: int | str) -> int:
-    """As in transformers, a GB is 10**9 bytes, and a GiB 2**30."""
+    """Parses a shard size. As in transformers, a GB is 10**9 bytes, and a GiB 2**30."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if found:
         power = " kmgt".index(found[2] or " ")

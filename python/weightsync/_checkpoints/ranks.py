@@ -1,4 +1,4 @@
-"""Collectives for Python's side of a save or a resume. Each carries the ranks' failures too."""
+"""Collectives for the Python side of a save or a resume. An error on one rank is raised on all."""
 
 import json
 from collections.abc import Callable
@@ -19,7 +19,10 @@ class Ranks:
         self.size = group.size if group else 1
 
     def poll(self, step: Callable[[], Any]) -> list[Any]:
-        """Each rank's result, through JSON. If any has failed, all raise the lowest one's error."""
+        """Runs `step` on every rank, and returns all results, which must be JSON values.
+
+        If any rank fails, all ranks raise the error of the lowest rank that failed.
+        """
         cause = None
         try:
             answer = json.dumps([None, step()])
@@ -35,7 +38,7 @@ class Ranks:
         return [result for _, result in answers]
 
     def ask_first(self, step: Callable[[], Any]) -> Any:
-        """Runs `step` on rank 0 alone."""
+        """Runs `step` on rank 0 only, and returns its result, a JSON value, on every rank."""
         text = bytearray()
 
         def answer() -> int:
@@ -44,11 +47,11 @@ class Ranks:
 
         size = self.poll(answer)[0]
         text = text.ljust(size)
-        self.from_first(torch.frombuffer(text, dtype=torch.uint8))
+        self.broadcast_from_rank_zero(torch.frombuffer(text, dtype=torch.uint8))
         return json.loads(text)
 
-    def from_first(self, tensor: torch.Tensor) -> None:
-        """Fills a contiguous tensor on the host with rank 0's."""
+    def broadcast_from_rank_zero(self, tensor: torch.Tensor) -> None:
+        """Broadcasts a contiguous CPU tensor from rank 0."""
         if self._group is not None:
             for part in tensor.reshape(-1).view(torch.uint8).split(_BUCKET):
                 self._group.broadcast(part)
@@ -58,7 +61,7 @@ class Ranks:
             return [mine]
         sizes = memoryview(bytearray(8 * self.size))
         self._group.all_gather(memoryview(bytearray(len(mine).to_bytes(8, "little"))), sizes)
-        room = max(sizes.cast("q"))
-        everyone = bytearray(room * self.size)
-        self._group.all_gather(memoryview(bytearray(mine.ljust(room))), memoryview(everyone))
-        return [bytes(everyone[at : at + room]) for at in range(0, len(everyone), room)]
+        longest = max(sizes.cast("q"))
+        everyone = bytearray(longest * self.size)
+        self._group.all_gather(memoryview(bytearray(mine.ljust(longest))), memoryview(everyone))
+        return [bytes(everyone[at : at + longest]) for at in range(0, len(everyone), longest)]

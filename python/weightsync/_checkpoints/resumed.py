@@ -1,4 +1,4 @@
-"""Where this process has resumed from. A publisher that saves there goes on with that run."""
+"""Remembers where this process has resumed from, so that saves there continue the same run."""
 
 import itertools
 from pathlib import Path
@@ -10,7 +10,7 @@ from weightsync._checkpoints.upload.remote import location_of
 
 
 class Resumed(NamedTuple):
-    """As in trainer_side/checkpoint/training_run.h."""
+    """Mirrors Resumed in trainer_side/checkpoint/training_run.h. The binding reads it by name."""
 
     run: str
     step: int
@@ -25,16 +25,16 @@ _BY_LOCATION: dict[str, Resumed] = {}
 _NUMBERS = itertools.count(1)
 
 
-def remember(location: str | Path, record: dict[str, Any]) -> None:
-    restarts = record.get("most_restarts", record["restarts"])
+def remember(location: str | Path, metadata: dict[str, Any]) -> None:
+    restarts = metadata.get("most_restarts", metadata["restarts"])
     _BY_LOCATION[location_of(location)] = Resumed(
-        record["run"],
-        record["step"],
-        record["epoch"],
+        metadata["run"],
+        metadata["step"],
+        metadata["epoch"],
         restarts,
         next(_NUMBERS),
-        "url" in record,
-        record["restarts"],
+        "url" in metadata,
+        metadata["restarts"],
     )
 
 
@@ -44,7 +44,7 @@ def forget(locations: list[str]) -> None:
 
 
 def last_for(checkpoints: Checkpoints, folder: Path) -> Resumed | None:
-    """The last resume from their folder, or from a place that they are uploaded to."""
+    """Returns the latest resume from `folder` or from one of its upload destinations."""
     uploads = (_BY_LOCATION.get(location_of(each)) for each in listed(checkpoints.upload))
     found = [each._replace(is_from_upload=True) for each in uploads if each]
     if own := _BY_LOCATION.get(location_of(folder)):
@@ -53,10 +53,15 @@ def last_for(checkpoints: Checkpoints, folder: Path) -> Resumed | None:
 
 
 def remember_trainers_resume(checkpoints: Checkpoints, step: int) -> None:
-    """A trainer that has resumed from its own files goes on with the run that saved that step."""
+    """Records that a trainer has resumed at `step` from checkpoint files of its own.
+
+    Later saves then continue the run that saved that step.
+    """
     folder = local_folder(checkpoints)
-    records = [record for _, record in checkpoints_in(folder) if record.get("step") == step]
+    all_metadata = [
+        metadata for _, metadata in checkpoints_in(folder) if metadata.get("step") == step
+    ]
     if step == 0:
         forget([location_of(each) for each in (folder, *listed(checkpoints.upload))])
-    elif records:
-        remember(folder, records[-1])
+    elif all_metadata:
+        remember(folder, all_metadata[-1])

@@ -1,4 +1,4 @@
-"""The places that `resume` was told of: a folder, and the URLs that it is uploaded to."""
+"""Searches for checkpoints to resume from, in a folder and in the URLs that it is uploaded to."""
 
 import contextlib
 import json
@@ -12,24 +12,27 @@ from typing import Any
 from weightsync import _native
 from weightsync._checkpoints.options import Checkpoints, Folder, is_url, listed, local_folder
 from weightsync._checkpoints.upload import remote
-from weightsync._checkpoints.upload.uploader import RECORD, Job
+from weightsync._checkpoints.upload.uploader import METADATA_FILE, Job
 from weightsync._errors import CheckpointError
 
-# A path, and the record as text_of in binding/checkpoints.cc has it. For a checkpoint at a URL, the
-# path holds only the record, which also has its "url" and that of its run, as "home".
+# A checkpoint's path, and its metadata as text_of in binding/checkpoints.cc formats it. For a
+# checkpoint at a URL, the path is a temporary folder that holds only weightsync.json. Its metadata
+# also has the checkpoint's URL as "url", and the run's URL as "home".
 Candidate = tuple[str, dict[str, Any]]
 
-_DEPTH = 3  # of the files that show a checkpoint in a folder
-_OF_CHECKPOINTS = (RECORD, "*.safetensors", ".metadata", "*.distcp")
+# How many levels of a folder are searched for other programs' checkpoints.
+_DEPTH = 3
+_OF_CHECKPOINTS = (METADATA_FILE, "*.safetensors", ".metadata", "*.distcp")
 _PICKLES = ("*.pt", "*.pth", "*.ckpt", "pytorch_model*.bin")
-_DOWNLOAD = ".download.weightsync-draft"  # which the next save deletes, if a crash has left it
+# If a crash leaves this folder behind, the next save deletes it.
+_DOWNLOAD = ".download.weightsync-draft"
 _LONGEST_LISTING = 300  # seconds
 
 
 def checkpoints_in(*folders: Path) -> list[Candidate]:
-    """From the oldest to the newest. Each folder may also be one checkpoint."""
+    """Lists checkpoints from the oldest to the newest. A folder may itself be a checkpoint."""
     found = _native.list_checkpoints(*map(os.fsencode, folders))
-    return [(os.fsdecode(path), json.loads(record)) for path, record in found]
+    return [(os.fsdecode(path), json.loads(metadata)) for path, metadata in found]
 
 
 def _files_in(folder: Path) -> Iterator[str]:
@@ -43,22 +46,27 @@ def _files_in(folder: Path) -> Iterator[str]:
         folders[:] = sorted(
             name for name in folders if not (is_deepest or name[0] == "." or name == "lost+found")
         )
-        yield from (str(within / name) for name in sorted(files, key=lambda name: name != RECORD))
+        yield from (
+            str(within / name) for name in sorted(files, key=lambda name: name != METADATA_FILE)
+        )
 
 
-def _refuse_other_checkpoints(place: str, files: Iterator[str]) -> None:
-    """Of a place that has no checkpoint to offer. A run must not start over beside these files."""
+def _refuse_other_checkpoints(location: str, files: Iterator[str]) -> None:
+    """Raises if a location with no checkpoint to resume has files that look like one.
+
+    Otherwise the run would silently start over, next to its earlier results.
+    """
     for file in map(PurePosixPath, files):
         is_hidden = any(part.startswith(".") for part in file.parent.parts)
         if is_hidden or not any(map(file.match, _OF_CHECKPOINTS + _PICKLES)):
             continue
-        folder = "/".join((place, *file.parent.parts))
-        if file.name == RECORD:
+        folder = "/".join((location, *file.parent.parts))
+        if file.name == METADATA_FILE:
             raise CheckpointError(
-                f"{place} has no checkpoint of its own, but {folder} is one. Pass that folder to "
-                "resume from it, or start afresh in an empty folder"
+                f"{location} has no checkpoint of its own, but {folder} is one. Pass that folder "
+                "to resume from it, or start afresh in an empty folder"
             )
-        if is_url(place):
+        if is_url(location):
             advice = "If an upload was cut off, a run with its local folder will finish it"
         elif file.suffix == ".safetensors":
             advice = "To take its weights, pass that folder with weights_only=True"
@@ -80,7 +88,7 @@ def _refuse_broken_links(paths: Iterable[Path]) -> None:
 
 
 def _refuse_missing_checkpoints(folder: Path) -> None:
-    """Of a folder that has no checkpoint to offer, but shows that there should be one."""
+    """Raises if a folder has no checkpoint, but links show that there should be one."""
     if folder.is_dir():
         _refuse_broken_links(each for each in sorted(folder.iterdir()) if each.name[0] != ".")
     elif (folder.parent / "latest").is_symlink():
@@ -91,10 +99,11 @@ def _refuse_missing_checkpoints(folder: Path) -> None:
         )
 
 
-class Sources:
-    """Only rank 0 calls its methods. What it has downloaded is deleted when its `with` ends.
+class CheckpointSources:
+    """The folder and the URLs to resume from. Only rank 0 searches and downloads.
 
-    A download goes into the run's folder if `may_write` is true, and else into a temporary one.
+    A download goes into the run's folder if `may_write` is true, and otherwise into a temporary
+    folder. It is deleted when the `with` block ends.
     """
 
     def __init__(self, given: Folder | Checkpoints, timeout: float, may_write: bool) -> None:
@@ -105,10 +114,11 @@ class Sources:
         self.shown = str(self.folder or remote.without_secrets(self._urls[0]))
         self.notes: list[str] = []
         self._timeout, self._may_write = timeout, may_write
-        self._jobs: dict[Path, Job] = {}  # by the folder that has the records from their URL
+        # Each URL's job, keyed by the temporary folder that holds the metadata from that URL.
+        self._jobs: dict[Path, Job] = {}
         self._stack = contextlib.ExitStack()
 
-    def __enter__(self) -> "Sources":
+    def __enter__(self) -> "CheckpointSources":
         return self
 
     def __exit__(self, *failure: object) -> None:
@@ -118,20 +128,23 @@ class Sources:
         return [remote.location_of(each) for each in (self.folder, *self._urls) if each]
 
     def candidates(self, of_any_run: bool) -> list[Candidate]:
-        """From the oldest to the newest. It is empty only if no place has any checkpoint."""
+        """Lists all locations' checkpoints, from the oldest to the newest.
+
+        Raises if there are none, but a location seems to hold some other kind of checkpoint.
+        """
         folders = [self._checked_folder(self.folder)] if self.folder else []
         local = checkpoints_in(*folders)
         others = [
-            self._fetch_records(remote.job_for(url), is_needed=not local) for url in self._urls
+            self._fetch_metadata(remote.job_for(url), is_needed=not local) for url in self._urls
         ]
         found = checkpoints_in(*self._jobs, *folders) if self._jobs else local
-        for path, record in found:
+        for path, metadata in found:
             if origin := self._origin_of(path):
                 job, name = origin
-                record["url"] = f"{job['shown']}/{name}".rstrip("/")
-                record["home"] = job["url"] if name else job["url"].rpartition("/")[0]
-        runs = [record["run"] for _, record in local if "run" in record]
-        if runs and not of_any_run:  # a URL may also take the uploads of other folders' runs
+                metadata["url"] = f"{job['shown']}/{name}".rstrip("/")
+                metadata["home"] = job["url"] if name else job["url"].rpartition("/")[0]
+        runs = [metadata["run"] for _, metadata in local if "run" in metadata]
+        if runs and not of_any_run:  # other runs may upload to the same URL
             found = [(p, r) for p, r in found if "url" not in r or r.get("run") == runs[-1]]
         if not found:
             for folder in folders:
@@ -141,8 +154,8 @@ class Sources:
                 _refuse_other_checkpoints(shown, iter(files))
         return found
 
-    def download(self, path: str, record: dict[str, Any]) -> str:
-        """Returns a folder that has the whole of a candidate."""
+    def download(self, path: str, metadata: dict[str, Any]) -> str:
+        """Downloads all files of a candidate, and returns their folder."""
         origin = self._origin_of(path)
         assert origin is not None
         job, name = origin
@@ -153,11 +166,11 @@ class Sources:
             self._stack.callback(shutil.rmtree, into, ignore_errors=True)
         else:
             into = self._temporary_folder()
-        files = record["files"]
+        files = metadata["files"]
         done = remote.run("fetch_files", job, self._timeout, name=name, files=files, into=str(into))
         if done.failure:
-            raise CheckpointError(f"cannot download {record['url']}: {done.failure}")
-        shutil.copy(Path(path, RECORD), into)
+            raise CheckpointError(f"cannot download {metadata['url']}: {done.failure}")
+        shutil.copy(Path(path, METADATA_FILE), into)
         return str(into)
 
     def _checked_folder(self, folder: Path) -> Path:
@@ -170,10 +183,13 @@ class Sources:
         made = tempfile.TemporaryDirectory(prefix="weightsync-", ignore_cleanup_errors=True)
         return Path(self._stack.enter_context(made))
 
-    def _fetch_records(self, job: Job, is_needed: bool) -> tuple[str, list[str]]:
-        """Returns the URL, and the files that it has in place of checkpoints."""
-        into, patience = self._temporary_folder(), min(_LONGEST_LISTING, self._timeout / 2)
-        done = remote.run("fetch_records", job, patience, into=str(into), depth=_DEPTH)
+    def _fetch_metadata(self, job: Job, is_needed: bool) -> tuple[str, list[str]]:
+        """Downloads the metadata of a URL's checkpoints.
+
+        Returns the URL to show in messages and, if it has no checkpoints, the files that it has.
+        """
+        into, timeout = self._temporary_folder(), min(_LONGEST_LISTING, self._timeout / 2)
+        done = remote.run("fetch_records", job, timeout, into=str(into), depth=_DEPTH)
         if done.failure and is_needed:
             raise CheckpointError(
                 f"cannot tell whether {job['shown']} holds checkpoints: {done.failure}"
@@ -187,7 +203,10 @@ class Sources:
         return job["shown"], done.answer or []
 
     def _origin_of(self, path: str) -> tuple[Job, str] | None:
-        """The job for a candidate's URL, and its name there, which is empty if it is all of it."""
+        """Returns the job for a candidate's URL and its name there, or None if it is local.
+
+        The name is empty if the URL is that of the checkpoint itself.
+        """
         for folder, job in self._jobs.items():
             if Path(path).is_relative_to(folder):
                 return job, "".join(Path(path).relative_to(folder).parts)

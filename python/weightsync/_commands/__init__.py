@@ -1,4 +1,4 @@
-"""The subcommands that need PyTorch. The C++ `weightsync` command hands them over."""
+"""The subcommands that need PyTorch. The C++ `weightsync` command delegates them to Python."""
 
 import argparse
 import importlib
@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--shard-size", default="5GB", help="of the files (5GB)")
 
-    push = commands.add_parser("push")  # with --adapter; the C++ command has checked the rest
+    push = commands.add_parser("push")  # only for --adapter; C++ has checked the arguments
     push.add_argument("folder")
     push.add_argument("urls", nargs="+")
     push.add_argument("--adapter", required=True)
@@ -127,11 +127,13 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = _parser()
     known, extras = parser.parse_known_args()
-    if extras:  # the rest may be a token in the wrong place
+    # Show only the first unknown flag, because the rest may be a misplaced token.
+    if extras:
         parser.error(f"{extras[0].partition('=')[0]!r} was not expected")
     arguments = vars(known)
     command = arguments.pop("command")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that all is closed in order
+    # Treat SIGTERM like Ctrl-C, so that everything is closed in order.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         needs = {"serve": ["transformers"], "convert": []}.get(command, ["transformers", "peft"])
         extra = "serve" if command == "serve" else "demo"

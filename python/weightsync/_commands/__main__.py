@@ -1,3 +1,5 @@
+"""Runs the subcommands that need PyTorch, as `python -m weightsync._commands`."""
+
 import sys
 
 from weightsync._commands import main

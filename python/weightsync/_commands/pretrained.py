@@ -32,7 +32,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def chat_text(tokenizer: Any, messages: list[dict[str, str]]) -> tuple[str, bool]:
-    """The prompt for the next reply, and whether it still needs the tokenizer's special tokens.
+    """Returns the prompt for the next reply, and whether it still needs special tokens.
 
     A model with no chat template gets a plain transcript.
     """

@@ -1,4 +1,4 @@
-"""`weightsync push BASE URL --adapter FOLDER`. With no adapter, the command is C++ alone."""
+"""`weightsync push BASE URL --adapter FOLDER`. Without --adapter, the command runs in C++."""
 
 import contextlib
 import json
@@ -37,11 +37,11 @@ def run(
             step = _step_of(added)
         options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
         try:
-            with convert.tool_for(
+            with convert.make_publisher(
                 spill, model, ignore_config=ignore_config, **options
             ) as publisher:
                 report = publisher.publish(step).wait()
-        except Mismatch as error:  # a publisher calls its side the trainer
+        except Mismatch as error:  # the message speaks of a trainer, which is a folder here
             raise Mismatch(re.sub("(in|what) the trainer", r"\1 the folder", str(error))) from None
     if as_json:
         served = [

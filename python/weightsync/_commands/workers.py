@@ -1,4 +1,4 @@
-"""Objects that live in processes of their own, for the demo and the benchmark."""
+"""Runs objects in worker processes and calls their methods, for the demo and the benchmark."""
 
 import contextlib
 import multiprocessing
@@ -20,7 +20,7 @@ _EXIT_SECONDS = 10
 
 
 class Workers:
-    """Makes each call on all of its objects at once, and returns their results."""
+    """Calls a method on every worker's object at once, and returns their results."""
 
     def __init__(self, pipes: list[Connection]) -> None:
         self._pipes = pipes

@@ -1,4 +1,4 @@
-"""What makes a saved adapter one that PEFT loads."""
+"""Computes the config and the tensor names that PEFT needs to load a saved adapter."""
 
 import copy
 import json
@@ -13,7 +13,8 @@ from weightsync._model.module_kinds import own_class
 from weightsync._model.tensors import ADAPTER, Info
 from weightsync._model.user_wrappers import Wrapper
 
-# By the setting that an adapted layer has: what lies between it and its base's tensors.
+# Maps the suffix of a setting that marks an adapted layer to the name segments between that layer
+# and its base layer's tensors.
 _WRAPPING = {
     ".lora_scale": ".base_layer.",
     ".token_adapter.token_indices": ".token_adapter.base_layer.",
@@ -23,14 +24,14 @@ _WRAPPING = {
 class PeftNames:
     """The names that modules have in the model that PEFT will load the adapter into.
 
-    That is the base model, with the user's wrappers that have a sidecar restored. It has no other
-    wrappers, although the trainer's may have had them when PEFT chose its targets.
+    That model is the base model, plus those of the user's wrappers that have a sidecar file. It has
+    no other wrappers, although the trainer's model may have had them when PEFT chose its targets.
     """
 
     def __init__(
         self, described: Description, wrappers: Sequence[Wrapper], notes: Mapping[str, str]
     ) -> None:
-        """`notes` are those of all stages' wrapped layers, as in Conversions."""
+        """`notes` describes the wrapped layers of all pipeline stages, as Conversions::wrappers."""
         self._described, self._walk = described, described.walk
         self._prefix, *others = self._walk.configs
         if others:
@@ -39,7 +40,7 @@ class PeftNames:
             )
         self._transparent = [each.inner for each in wrappers if each.sidecar is None]
         inners = {each.sidecar: f"{each.inner}." for each in wrappers}
-        # By the prefix of a wrapped layer: the segments that its wrappers add.
+        # Maps the prefix of a wrapped layer to the name segments that its wrappers add.
         self._segments = {
             described.names.prefix + (layer and f"{layer}."): "".join(
                 inners[sidecar] for sidecar, _ in json.loads(text)
@@ -47,10 +48,10 @@ class PeftNames:
             for layer, text in notes.items()
         }
         if "peft_config" in vars(self._walk.modules[self._prefix]):
-            self._segments.pop(self._prefix, None)  # that wrapper lies around PEFT's model
+            self._segments.pop(self._prefix, None)  # that wrapper is outside the PEFT model
 
-    def _of(self, name: str) -> str:
-        """PEFT's name for a tensor, or for a module whose name ends in a dot."""
+    def _peft_name(self, name: str) -> str:
+        """Returns PEFT's name for a tensor, or for a module whose name ends in a dot."""
         path = self._prefix
         own = self._segments.get(path, "")
         for segment in re.findall(r"[^.]*\.|[^.]+$", name.removeprefix(path)):
@@ -60,7 +61,7 @@ class PeftNames:
 
     def config(self, manifest: list[Info], renamed: dict[str, str]) -> Any:
         config = copy.deepcopy(self._walk.configs[self._prefix][self._walk.adapter_name()])
-        if config.task_type is None:  # then AutoPeftModel looks here
+        if config.task_type is None:  # AutoPeftModel then reads auto_mapping
             cls = own_class(type(self._walk.modules[self._prefix]))
             config.auto_mapping = {
                 "base_model_class": cls.__name__,
@@ -82,7 +83,7 @@ class PeftNames:
         }
         adapted = {n.removesuffix(".lora_scale") for n in names if n.endswith(".lora_scale")}
         layers = sorted(
-            self._of(f"{name}.")[:-1]
+            self._peft_name(f"{name}.")[:-1]
             for name in adapted - of_parameters
             if not name.endswith(".base_layer")
         )
@@ -98,18 +99,22 @@ class PeftNames:
             ("target_parameters", self._walk.lora_layers),
         ):
             if targets := getattr(config, key, None):
-                found = [self._of(f"{name}.")[:-1] for name in own]
+                found = [self._peft_name(f"{name}.")[:-1] for name in own]
                 setattr(config, key, [n for each in targets for n in self._unwrapped(each, found)])
 
     def _unwrapped(self, target: str, names: list[str]) -> list[str]:
-        """Spells out a target that has the segment of a wrapper which the base model lacks."""
+        """Expands a target into full names if it mentions a wrapper that the base model lacks."""
         bare = ".".join(part for part in target.split(".") if part not in self._transparent)
         if bare == target or any(f".{name}".endswith(f".{target}") for name in names):
             return [target]
         return sorted(name for name in names if f".{name}".endswith(f".{bare}")) or [target]
 
     def _set_patterns(self, config: Any) -> None:
-        """Saving sorts the patterns, of which the first match counts, and leaves out set_scale."""
+        """Pins each layer's rank and alpha if the reloaded config would give other values.
+
+        That can happen because saving sorts the patterns, of which PEFT uses the first match, and
+        because the config does not reflect set_scale.
+        """
         from peft.utils.other import get_pattern_key
 
         def as_reloaded(patterns: dict[str, Any], name: str, default: float) -> Any:
@@ -118,7 +123,7 @@ class PeftNames:
         ranks, alphas, is_right = {}, {}, True
         adapter = self._walk.adapter_name()
         for name, layer in self._walk.lora_layers.items():
-            name, rank = self._of(f"{name}.")[:-1], layer.r[adapter]
+            name, rank = self._peft_name(f"{name}.")[:-1], layer.r[adapter]
             alpha = layer.scaling[adapter] * (math.sqrt(rank) if config.use_rslora else rank)
             ranks[f"^{re.escape(name)}"], alphas[f"^{re.escape(name)}"] = rank, alpha
             is_right &= rank == as_reloaded(config.rank_pattern, name, config.r)
@@ -131,7 +136,7 @@ class PeftNames:
     def stored(
         self, manifest: list[Info], renamed: dict[str, str], allows_extra: bool
     ) -> tuple[dict[str, str], set[str]]:
-        """Returns each tensor's name in PEFT's file, and the trained tensors beside its model."""
+        """Returns each tensor's name in PEFT's file, and the trained tensors outside the model."""
         infos = {name: info for info in manifest for name in info[0]}
         names, extra = self._described.names, set()
         for name in sorted(self._walk.trained - names.skipped):
@@ -146,7 +151,7 @@ class PeftNames:
                     ". Skip it, or save the merged model"
                 )
         in_memory = _in_memory(manifest, renamed)
-        plain = {name: self._of(in_memory[name]) for name in infos if name not in extra}
+        plain = {name: self._peft_name(in_memory[name]) for name in infos if name not in extra}
         wrapping = {
             own.removesuffix(suffix): segments
             for own in plain.values()
@@ -164,6 +169,6 @@ class PeftNames:
 
 
 def _in_memory(manifest: list[Info], renamed: dict[str, str]) -> dict[str, str]:
-    """PEFT's files have the names in memory."""
+    """Maps each name in the manifest to the tensor's name in memory, which PEFT's files use."""
     old_names = {new: old for old, new in renamed.items()}
     return {name: old_names.get(name, name) for info in manifest for name in info[0]}

@@ -1,7 +1,7 @@
 """Draft layers for multi-token prediction (MTP), which transformers does not build.
 
-A model's folder stores them, and engines load them for speculative decoding. An export carries them
-over from that folder. If it cannot, its config no longer names them.
+A model's folder stores them, and engines load them for speculative decoding. An export copies them
+from that folder. If it cannot, it sets their number to 0 in its config.
 """
 
 import contextlib
@@ -31,12 +31,13 @@ COUNTS = (
 _NAMED = re.compile(r"(^|\.)mtp[^.]*\.")
 _NUMBERED = re.compile(r"((?:.*\.)?layers\.)(\d+)\.")
 
-# By model. The files stay mapped, as the folder may be a checkpoint that the run later prunes.
+# Each model's draft layers. Their files stay mapped, because the source folder may be a checkpoint
+# that the run later prunes.
 _FOUND: weakref.WeakKeyDictionary[Any, Mapping[str, torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
-class Carried:
-    """As Carried in trainer_side/checkpoint/hf_export.h. It keeps the tensors alive."""
+class CopiedTensors:
+    """Mirrors CopiedTensors in trainer_side/checkpoint/hf_export.h, and keeps the tensors alive."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors
@@ -46,11 +47,14 @@ class Carried:
         self.addresses = [each.data_ptr() for each in tensors.values()]
 
 
-def carry_over(model: Any, config: Any, stored: Collection[str]) -> Carried:
-    """Finds the draft layers that the names `stored` lack, or takes them out of `config`."""
+def carry_over(model: Any, config: Any, stored: Collection[str]) -> CopiedTensors:
+    """Returns the draft layers to copy into an export whose tensors have the names `stored`.
+
+    If the model should have draft layers and none can be found, removes them from `config`.
+    """
     declares = "mtp" in str(getattr(model, "_keys_to_ignore_on_load_unexpected", ""))
     if not (declares or _count_in(config)) or names_among(stored, model):
-        return Carried({})
+        return CopiedTensors({})
     if model not in _FOUND:
         _FOUND[model] = _read_source(model)
     tensors = _FOUND[model] if _fit_the_vocabulary(_FOUND[model], config) else {}
@@ -58,16 +62,19 @@ def carry_over(model: Any, config: Any, stored: Collection[str]) -> Carried:
         for key in COUNTS:
             if getattr(part, key, None):
                 setattr(part, key, 0)
-    return Carried(tensors)
+    return CopiedTensors(tensors)
 
 
 def provide(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Gives the model these contiguous tensors as its draft layers, in place of its folder's."""
+    """Registers contiguous tensors as the model's draft layers, so that its folder is not read."""
     _FOUND[model] = tensors
 
 
 def names_among(names: Collection[str], model: Any) -> list[str]:
-    """Draft layers have `mtp` in their names, or are numbered on from the model's last layer."""
+    """Returns those of `names` that belong to draft layers.
+
+    Draft layers have `mtp` in their names, or are numbered on from the model's last layer.
+    """
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
     numbers = range(depth, depth + _count_in(model.config))
     layers = {(found[1], int(found[2])) for found in map(_NUMBERED.match, names) if found}
@@ -88,14 +95,14 @@ def _count_in(config: Any) -> int:
 
 
 def _fit_the_vocabulary(tensors: Mapping[str, torch.Tensor], config: Any) -> bool:
-    """Some draft layers have embeddings and a head of their own."""
+    """Whether the draft layers' own embeddings and head, if any, have the vocabulary's size."""
     size = getattr(config.get_text_config(), "vocab_size", None)
     own = (name for name in tensors if name.endswith(("embed_tokens.weight", "head.weight")))
     return all(len(tensors[name]) == size for name in own)
 
 
 def _read_source(model: Any) -> dict[str, torch.Tensor]:
-    """Empty unless the model's folder, or the Hub's local cache of it, has layers that fit."""
+    """Maps the draft layers in the model's folder or the Hub's local cache. Empty if none fit."""
     from transformers.utils import cached_file
 
     source, revision = model.config.name_or_path, getattr(model.config, "_commit_hash", None)
@@ -111,7 +118,10 @@ def _read_source(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _describes(settings: Any, config: Any) -> bool:
-    """A model may have been loaded with fewer layers, or dequantised."""
+    """Whether the source folder's `settings` still describe the model with this `config`.
+
+    The model may have been loaded with fewer layers, or dequantised.
+    """
     if not isinstance(settings, dict) or settings.get("quantization_config"):
         return False
     theirs, ours = settings.get("text_config") or settings, config.get_text_config()

@@ -1,4 +1,4 @@
-"""Refuses to export a transformers model of which from_pretrained would lose a part."""
+"""Refuses to export a transformers model if from_pretrained would lose a part of it."""
 
 import contextlib
 from typing import Any
@@ -29,24 +29,27 @@ def require_loadable(described: Description) -> None:
         )
     for name, layer in held.items():
         path, _, leaf = name.removeprefix(prefix).rpartition(".")
-        stock, own = built.get(path), own_class(type(layer))
-        if stock is not None and type(stock) is not own and not hasattr(stock, leaf):
+        rebuilt, own = built.get(path), own_class(type(layer))
+        if rebuilt is not None and type(rebuilt) is not own and not hasattr(rebuilt, leaf):
             raise CheckpointError(
-                f"from_pretrained would build a {type(stock).__name__} in place of the "
+                f"from_pretrained would build a {type(rebuilt).__name__} in place of the "
                 f"{own.__name__} that holds {name}, and so compute something else. Describe the "
                 "layer with a Wrapper, or pass model.state_dict in place of the model"
             )
 
 
 def _held_by_users_layers(described: Description) -> dict[str, Any]:
-    """What layers with a forward pass of their own hold beside a weight and a bias."""
+    """Finds tensors other than a weight or bias in layers whose forward pass the user wrote.
+
+    Returns each such tensor's layer, keyed by the tensor's name.
+    """
     walk, found = described.walk, {}
     for name in (*(entry[0] for entry in walk.entries), *described.state.others):
         leaf = name.rpartition(".")[2]
         layer = walk.modules.get(name.removesuffix(leaf))
         if leaf in ("weight", "bias") or layer is None or name in described.names.skipped:
             continue
-        # A state-dict hook says what the layer is as a plain one.
+        # A layer with a state-dict hook saves itself as a plain layer.
         if is_user_code(type(layer).forward) and not layer._state_dict_hooks:
             found[name] = layer
     return found

@@ -1,4 +1,4 @@
-"""The files that lie beside a checkpoint's weights."""
+"""Makes a checkpoint's sidecars: the config, tokenizer and other files next to the weights."""
 
 import collections
 import copy
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from weightsync._checkpoints.export import adapter_files, draft_layers
-from weightsync._checkpoints.export.draft_layers import Carried
+from weightsync._checkpoints.export.draft_layers import CopiedTensors
 from weightsync._checkpoints.export.loadable import require_loadable
 from weightsync._checkpoints.export.whole_model import ExportNaming, is_loadable
-from weightsync._checkpoints.options import Checkpoints, Layout
+from weightsync._checkpoints.options import Checkpoints, ConvertOptions
 from weightsync._errors import CheckpointError, Error, require_utf8
 from weightsync._model import fp8
 from weightsync._model.describe import Description
@@ -24,13 +24,13 @@ from weightsync._model.tensors import CASTABLE, DTYPES, Info
 from weightsync._model.walk import Walk
 
 Files = dict[str, bytes]
-# The manifest, what is renamed, and users' wrappers, of all stages.
-Form = tuple[list[Info], dict[str, str], dict[str, str]]
+# The manifest, the renamed tensors and the user's wrappers, for all pipeline stages together.
+SchemaParts = tuple[list[Info], dict[str, str], dict[str, str]]
 DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
-class Made(NamedTuple):
-    """As Sidecars in trainer_side/checkpoint/hf_export.h."""
+class SidecarSet(NamedTuple):
+    """Mirrors Sidecars in trainer_side/checkpoint/hf_export.h. The binding reads it by name."""
 
     files: Files
     tied: Sequence[str] = ()
@@ -38,30 +38,32 @@ class Made(NamedTuple):
     is_trainable_only: bool = False
     stem: str = "model"
     extra: Collection[str] = ()
-    carried: Carried = Carried({})
+    carried: CopiedTensors = CopiedTensors({})
 
 
 class Sidecars:
     """Makes the config and tokenizer files for what is about to be saved.
 
-    That takes longer than capturing a small model, so it is redone only on a change.
+    That takes longer than capturing a small model, so the files are cached until an input changes.
     """
 
     def __init__(self, checkpoints: Checkpoints | None, naming: Naming) -> None:
         self._naming = naming
-        self._layout = checkpoints if isinstance(checkpoints, Layout) else None
+        self._layout = checkpoints if isinstance(checkpoints, ConvertOptions) else None
         self._is_trainable_only = checkpoints is not None and checkpoints.export == "trainable"
         savers = (checkpoints.processor, checkpoints.tokenizer) if checkpoints else ()
         self._savers = [saver for saver in savers if saver is not None]
-        self._of_savers: tuple[object, Files] = None, {}
-        self._last: tuple[object, Made] | None = None
+        self._saver_files: tuple[object, Files] = None, {}
+        self._last: tuple[object, SidecarSet] | None = None
         self._whole: set[str] = set()  # names that were found to be the whole model
 
-    def __call__(self, described: Description, form_hash: str, form: Callable[[], Form]) -> Made:
-        key = form_hash, _settings_of(described)
+    def __call__(
+        self, described: Description, schema_hash: str, get_schema: Callable[[], SchemaParts]
+    ) -> SidecarSet:
+        key = schema_hash, _settings_of(described)
         if self._last is None or self._last[0] != key:
             require_loadable(described)
-            self._last = key, self._make(described, *form())
+            self._last = key, self._make(described, *get_schema())
         made = self._last[1]
         files = self._files_of_savers() | made.files
         return made._replace(files=files, is_trainable_only=self._is_trainable_only)
@@ -72,32 +74,35 @@ class Sidecars:
         manifest: list[Info],
         renamed: dict[str, str],
         wrappers: dict[str, str],
-    ) -> Made:
+    ) -> SidecarSet:
         model = described.names.model
         if not described.walk.merges:
             layers = adapter_files.PeftNames(described, self._naming.wrappers, wrappers)
-            # An engine has no place for what lies beside the model, but an export has.
+            # An export can store tensors from outside the PEFT model, but an engine cannot load
+            # them.
             names, extra = layers.stored(manifest, renamed, isinstance(self._naming, ExportNaming))
             files = saved_files(layers.config(manifest, renamed).save_pretrained)
-            made = Made(files, adapter_names=names, extra=extra)
+            made = SidecarSet(files, adapter_names=names, extra=extra)
         elif is_pretrained(model):
-            made = self._of_model(described, manifest, renamed)
+            made = self._for_transformers(described, manifest, renamed)
         elif is_diffusers(model):
-            made = Made({"config.json": _config_of_diffusers(model, manifest)}, stem=DIFFUSERS_STEM)
+            made = SidecarSet(
+                {"config.json": _config_of_diffusers(model, manifest)}, stem=DIFFUSERS_STEM
+            )
         elif self._layout:
-            made = Made({}, stem=self._layout.stem, extra=self._layout.extra)
+            made = SidecarSet({}, stem=self._layout.stem, extra=self._layout.extra)
         else:
-            made = Made({})
+            made = SidecarSet({})
         if described.walk.merges and is_loadable(model):
-            made = made._replace(extra=_beside_the_model(described))
-        for name, text in self._of_wrappers(wrappers).items():
+            made = made._replace(extra=_outside_the_model(described))
+        for name, text in self._wrapper_files(wrappers).items():
             if made.files.setdefault(name, text) is not text or name in self._files_of_savers():
                 raise CheckpointError(f"a wrapper's sidecar cannot be named {name}, which is taken")
         return made
 
-    def _of_model(
+    def _for_transformers(
         self, described: Description, manifest: list[Info], renamed: dict[str, str]
-    ) -> Made:
+    ) -> SidecarSet:
         model, prefix = described.names.model, described.names.prefix
         config = copy.deepcopy(model.config)
         config.architectures = [own_class(type(model)).__name__]
@@ -120,17 +125,20 @@ class Sidecars:
             config.quantization_config = quantization
         tied = [renamed.get(prefix + name, name) for name in _declared_ties(model)]
         if any(set(names) <= set(tied) for names, *_ in manifest):
-            # The loader would put the embeddings in place of a head that has moved away from them.
+            # The head is no longer tied, and from_pretrained would replace it with the embeddings.
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             tied = []
         files = _code_of(model, config)
         files |= saved_files(config.save_pretrained)
         if model.can_generate() and model.generation_config is not None:
             files["generation_config.json"] = model.generation_config.to_json_string().encode()
-        return Made(files, tied, carried=carried)
+        return SidecarSet(files, tied, carried=carried)
 
     def _require_whole(self, described: Description, config: Any, manifest: list[Info]) -> None:
-        """With no engine to say so, only the config knows what stages should add up to."""
+        """Checks that the pipeline stages together hold every tensor that the config calls for.
+
+        A save may have no engine that would report a missing tensor.
+        """
         stored = {name for names, *_ in manifest for name in names}
         if not described.is_a_stage(stored) or stored == self._whole:
             return
@@ -138,16 +146,16 @@ class Sidecars:
         whole._weight_conversions = getattr(described.names.model, "_weight_conversions", None)
         walk = Walk(whole)
         names = self._naming.build_names(walk)
-        homes = collections.defaultdict(list)
+        names_by_tensor = collections.defaultdict(list)
         for name, tensor, *_ in walk.entries:
-            homes[id(tensor)].append(names.stored_names(name))
-        for tied in homes.values():
+            names_by_tensor[id(tensor)].append(names.stored_names(name))
+        for tied in names_by_tensor.values():
             if not any(stored.issuperset(each) for each in tied):
                 missing = next(name for name in tied[0] if name not in stored)
                 raise CheckpointError(f"the stages leave a gap: no rank holds {missing}")
         self._whole = stored
 
-    def _of_wrappers(self, wrappers: dict[str, str]) -> Files:
+    def _wrapper_files(self, wrappers: dict[str, str]) -> Files:
         sidecars: dict[str, dict[str, Any]] = {
             wrapper.sidecar: {} for wrapper in self._naming.wrappers if wrapper.sidecar
         }
@@ -158,13 +166,14 @@ class Sidecars:
 
     def _files_of_savers(self) -> Files:
         key = [(repr(each), repr(getattr(each, "chat_template", None))) for each in self._savers]
-        if key != self._of_savers[0]:
+        if key != self._saver_files[0]:
             made = map(_files_of, self._savers)
-            self._of_savers = key, {name: text for each in made for name, text in each.items()}
-        return self._of_savers[1]
+            self._saver_files = key, {name: text for each in made for name, text in each.items()}
+        return self._saver_files[1]
 
 
 def saved_files(save: Callable[[str], object]) -> Files:
+    """Runs `save` on a temporary folder, and returns the files that it wrote."""
     with tempfile.TemporaryDirectory() as folder:
         save(folder)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
@@ -186,7 +195,7 @@ def _files_of(saver: Any) -> Files:
 
 
 def _settings_of(described: Description) -> object:
-    """All that the files depend on, beside the tensors' names, shapes and dtypes."""
+    """Returns all that the files depend on, apart from the tensors' names, shapes and dtypes."""
     walk, model = described.walk, described.names.model
     if not walk.merges:
         scales = [layer.scaling[walk.adapter_name()] for layer in walk.lora_layers.values()]
@@ -197,7 +206,7 @@ def _settings_of(described: Description) -> object:
     return [repr(vars(each)) for each in configs if each is not None], model._auto_class
 
 
-def _beside_the_model(described: Description) -> set[str]:
+def _outside_the_model(described: Description) -> set[str]:
     names = described.names
     outside = (name for name, *_ in described.walk.entries if not name.startswith(names.prefix))
     return {stored for name in outside for stored in names.stored_names(name)}
@@ -218,7 +227,10 @@ def _config_of_diffusers(model: Any, manifest: list[Info]) -> bytes:
 
 
 def _code_of(model: Any, config: Any) -> Files:
-    """Of a model whose class is not in transformers. This also names the class in the config."""
+    """Returns the source files of a model class from outside transformers.
+
+    This also records the class in `config`.
+    """
     if model._auto_class is None:
         return {}
     from transformers.dynamic_module_utils import custom_object_save
@@ -228,11 +240,11 @@ def _code_of(model: Any, config: Any) -> Files:
 
 
 def _set_vocabulary(config: Any, described: Description) -> None:
-    """Embeddings that were replaced by hand have left the config as it was."""
+    """Corrects vocab_size, which is stale if the user has replaced the embeddings by hand."""
     text, model = config.get_text_config(), described.names.model
     try:
         inner = set(model.get_input_embeddings().modules())
-    except (AttributeError, NotImplementedError):  # a stage may lack them
+    except (AttributeError, NotImplementedError):  # a pipeline stage may have no embeddings
         return
     names = [f"{prefix}weight" for prefix, each in described.walk.modules.items() if each in inner]
     rows = {entry[1].shape[0] for entry in described.walk.entries if entry[0] in names}

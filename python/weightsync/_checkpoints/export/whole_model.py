@@ -1,7 +1,7 @@
 """Makes an export load as the model that it came from, whatever the engines are sent.
 
-`skip` and `rename` fit a model to its engines. In an export they do not touch the tensors that
-from_pretrained looks for. A model that another module holds is exported under its own names.
+`skip` and `rename` adapt a model to its engines. In an export they do not apply to the tensors that
+from_pretrained looks for. A model that is nested in another module is exported under its own names.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from weightsync._model.on_meta import built_from
 from weightsync._model.peft.adapters import Choice
 from weightsync._model.walk import Walk
 
-# Goes before the name of a tensor beside the model, if the model has a tensor of that name too.
+# The prefix for a tensor outside the model, if the model also has a tensor of that name.
 EXTRA_PREFIX = "extra."
 _OF_AN_ADAPTER = re.compile(r"(?<=\.)(base_layer\.)*(lora_|token_adapter\.|(trainable_)?token).*")
 
@@ -29,7 +29,10 @@ def is_loadable(module: object) -> bool:
 
 
 def prefix_of_model(walk: Walk, naming: Naming) -> str | None:
-    """Of the only model that from_pretrained makes, if that has most of the elements."""
+    """Returns the prefix of the submodule that from_pretrained can load, or None.
+
+    There must be exactly one such submodule, and it must have most of the elements.
+    """
     if is_loadable(walk.modules.get("")):
         return ""
     sizes = {e[0]: math.prod(e[1].shape) for e in walk.entries if not naming.skips(e[0])}
@@ -43,10 +46,10 @@ def prefix_of_model(walk: Walk, naming: Naming) -> str | None:
 
 
 class ExportNaming(Naming):
-    """The user's rules, for all tensors but those of the model at `prefix`."""
+    """Applies the user's naming rules to all tensors except those of the model at `prefix`."""
 
     def __init__(self, rules: Naming, prefix: str, walk: Walk) -> None:
-        """`walk` is of that model, and of nothing else."""
+        """`walk` covers only the model at `prefix`."""
         super().__init__((), (), rules.wrappers)
         self.rules, self.prefix, self.has_skips = rules, prefix, rules.has_skips
         names = Naming((), (), ()).build_names(walk)
@@ -80,12 +83,13 @@ class ExportDescription(Description):
 
 
 def export_naming(model: Model, adapter: Choice, rules: Naming, ranks: Ranks) -> Naming | None:
-    """Collective. None if what the engines are sent loads as the model too."""
+    """Collective. Returns the export's naming, or None if the engines' names will do."""
     made: list[ExportNaming] = []
 
     def look() -> tuple[str | None, bool]:
-        """Returns where the model is, and whether this rank's part of the export differs."""
-        with contextlib.suppress(Error):  # which the publisher raises when it describes the model
+        """Returns the model's prefix, and whether this rank exports other names than it sends."""
+        # The publisher raises the same error later, when it describes the model.
+        with contextlib.suppress(Error):
             walk = Walk(model, adapter, rules)
             prefix = prefix_of_model(walk, rules)
             if prefix is None or not (prefix or rules.has_rules):
@@ -102,7 +106,7 @@ def export_naming(model: Model, adapter: Choice, rules: Naming, ranks: Ranks) ->
 
 
 def _walk_of_class(model: Model, rules: Naming, walk: Walk, prefix: str) -> Walk:
-    """Of the tensors that the model's class has, which leaves out what a user has hung on it."""
+    """Walks the tensors that the model's class defines, without those that a user has added."""
     inner = walk.modules[prefix]
     if rules.has_rules:
         with contextlib.suppress(Exception):  # its constructor may take more than a config

@@ -1,4 +1,4 @@
-"""Loads an adapter of a checkpoint into an adapter of the model that has another name."""
+"""Loads a saved adapter into an adapter of the model that has another name."""
 
 import re
 from collections.abc import Mapping
@@ -7,10 +7,11 @@ from typing import Any
 from weightsync._checkpoints.state.holdings import Held, Holdings
 from weightsync._errors import Error, Mismatch
 
-Sources = Mapping[str, str]  # by the name of the model's adapter, that of the saved adapter
+# Maps the name of each of the model's adapters to the name of the saved adapter to load into it.
+AdapterMapping = Mapping[str, str]
 
 _IN_A_TENSOR = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+)\.([^.]+)")
-_IN_A_SETTING = re.compile(r"adapter\.(.+)\.(\w+)")  # of Entries.settings
+_IN_A_SETTING = re.compile(r"adapter\.(.+)\.(\w+)")  # a key of Entries.settings
 
 
 def check_option(adapters: Any, weights_only: bool | str) -> None:
@@ -39,9 +40,10 @@ def sources_for(
     saved_settings: Mapping[str, Any],
     asked: Mapping[str, str] | None,
 ) -> dict[str, str]:
-    """Empty if each adapter takes the saved adapter of its own name.
+    """Decides which saved adapter goes into which of the model's. `asked` is the user's choice.
 
-    If no name is on both sides, the checkpoint's only adapter goes into the active adapter.
+    The result is empty if each adapter loads the saved adapter of its own name. If the two sides
+    have no name in common, the checkpoint's only adapter goes into the active adapter.
     """
     own, saved = _adapters_in(settings), _adapters_in(saved_settings)
     if asked is None:
@@ -58,8 +60,8 @@ def _adapters_in(settings: Mapping[str, Any]) -> set[str]:
     return {found[1] for found in map(_IN_A_SETTING.fullmatch, settings) if found}
 
 
-def saved_setting(key: str, sources: Sources) -> str:
-    """The key of the saved setting to compare with. Empty for an adapter that is not loaded."""
+def saved_setting(key: str, sources: AdapterMapping) -> str:
+    """Returns the key of the saved setting to compare with, or "" if the adapter is not loaded."""
     found = _IN_A_SETTING.fullmatch(key)
     if not (found and sources):
         return key
@@ -67,13 +69,13 @@ def saved_setting(key: str, sources: Sources) -> str:
 
 
 def adapter_in(name: str) -> str:
-    """The name of the adapter that a tensor belongs to."""
+    """Returns the name of the adapter that a tensor belongs to."""
     found = _IN_A_TENSOR.search(f".{name}")
     return found[1] if found else re.sub(r"\.(weight|bias)$", "", name).rpartition(".")[2]
 
 
-def under_saved_names(held: list[Held], sources: Sources) -> list[Held]:
-    """Leaves out the adapters that have no source."""
+def under_saved_names(held: list[Held], sources: AdapterMapping) -> list[Held]:
+    """Renames adapter tensors to their saved names, and drops adapters that are not loaded."""
     if not sources:
         return held
     renamed = [each for each in held if not each.is_adapter]

@@ -1,4 +1,4 @@
-"""Asks for a model's weights from a checkpoint's export, which has other names and layouts."""
+"""Requests a model's weights from a checkpoint's export, whose names and layouts may differ."""
 
 import functools
 import json
@@ -11,10 +11,10 @@ from weightsync import _native
 from weightsync._checkpoints.export.adapter_files import PeftNames
 from weightsync._checkpoints.export.whole_model import is_loadable
 from weightsync._checkpoints.resume.matching import Matching
-from weightsync._checkpoints.resume.weights import Complain, Loader
+from weightsync._checkpoints.resume.weights import Complain, WeightLoader
 from weightsync._checkpoints.state import places
 from weightsync._checkpoints.state.holdings import Held, Holdings, shard_of
-from weightsync._checkpoints.state.stored import Pieces, Stored
+from weightsync._checkpoints.state.stored import CheckpointReader, LoadedShards
 from weightsync._errors import Mismatch
 from weightsync._model import state_dict_hooks
 from weightsync._model.bitsandbytes import Quantised
@@ -29,37 +29,41 @@ from weightsync._model.walk import Walk
 
 
 def place_part(whole: torch.Tensor, move: Move, stored: torch.Tensor) -> None:
-    """Copies into a tensor in memory the part of it that a stored one has."""
+    """Copies the part of `whole` that the stored tensor holds, as `move` describes it."""
     _, offsets, extents, origin, strides = move.part
     box = tuple(slice(at, at + extent) for at, extent in zip(offsets, extents, strict=True))
     whole[box] = stored.as_strided(extents, strides, stored.storage_offset() + origin)
 
 
 def adapter_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Those of an adapter_config.json that scale the adapter, by the keys of Entries.settings."""
+    """Returns the scaling settings of an adapter_config.json, keyed as in Entries.settings."""
     keys = (key for key in ("r", "lora_alpha", "use_rslora") if key in config)
     return {f"adapter.default.{key}": config[key] for key in keys}
 
 
 def _config_differences(model: Any, config: dict[str, Any]) -> list[str]:
-    """The settings of an export's config by which `model` would compute something else."""
+    """Lists the differences from an export's config that would change what `model` computes."""
     if not config or config_of(model) is None:
         return []
-    # Embeddings that were replaced leave the config as it was, and their shapes are compared.
+    # vocab_size is stale if the embeddings were replaced. Their shapes are compared instead.
     saved = _native.Config(json.dumps(config | {"_ignored": ["vocab_size"]}))
     return _native.config_differences(native_config(config_of(model)), saved)
 
 
-def want_trainable(holdings: Holdings, stored: Stored, loader: Loader) -> None:
+def request_trainable(holdings: Holdings, stored: CheckpointReader, loader: WeightLoader) -> None:
     saved = [each for each in holdings.held if each.peft_name in stored.catalog]
-    loader.want_all(saved, lambda each: each.peft_name)
+    loader.request_all(saved, lambda each: each.peft_name)
     loader.used |= {each.peft_name for each in saved}
 
 
-def want_adapter(
-    model: Any, adapter: str | None, holdings: Holdings, stored: Stored, loader: Loader
+def request_adapter(
+    model: Any,
+    adapter: str | None,
+    holdings: Holdings,
+    stored: CheckpointReader,
+    loader: WeightLoader,
 ) -> None:
-    """Loads into `adapter`, or else into the active one."""
+    """Requests an exported adapter's tensors for `adapter`, or else for the active adapter."""
     if not any(each.is_adapter for each in holdings.held):
         raise Mismatch("the checkpoint holds an adapter, and the model has none. Add one with PEFT")
     description = Description(model, adapter, Naming((), (), ()), merges=False)
@@ -72,21 +76,24 @@ def want_adapter(
         held = by_identity.get(shard_of(value, name).identity)
         name = names.get(renamed.get(name, name), name)
         if held and (role == ADAPTER or name in stored.catalog):
-            loader.want(held, name)
+            loader.request(held, name)
 
 
-def want_model(
+def request_model(
     model: Any,
     config: dict[str, Any],
     holdings: Holdings,
-    stored: Stored,
-    loader: Loader,
+    stored: CheckpointReader,
+    loader: WeightLoader,
     complain: Complain,
 ) -> None:
-    """`config` is the export's."""
+    """Requests a whole model's tensors, as from_pretrained matches them.
+
+    `config` is the export's config.json.
+    """
     walk = Walk(model)
-    state_dict_hooks.rewrite(walk, computes=False)  # an export has what such a hook gives
-    _want_extra_state(walk, stored, loader)
+    state_dict_hooks.rewrite(walk, computes=False)  # an export holds the hooks' output
+    _request_extra_state(walk, stored, loader)
     matching = Matching(walk, {name: known.shape for name, known in stored.catalog.items()})
     for difference in _config_differences(matching.model, config):
         complain(difference)
@@ -107,38 +114,41 @@ def want_model(
         if is_tied is False and embeddings and all(n in names and sources[n] for n in embeddings):
             complain(f"the model ties {' to '.join(embeddings)}, and the checkpoint does not")
         if not isinstance(source, list):
-            loader.want(held, source or names[0])
+            loader.request(held, source or names[0])
         elif held.shard.local.is_meta:
             complain(f"{names[0]} is on the meta device, and the checkpoint has it in parts")
         else:
-            _want_parts(held, source, stored)
-    # With a config to show that it is the same model, from_pretrained skips the other tensors.
+            _request_parts(held, source, stored)
+    # If a config shows that it is the same model, from_pretrained ignores unused tensors.
     skips = is_loadable(matching.model) and config and not config.get("quantization_config")
     loader.used |= stored.catalog.keys() if skips else matching.used
 
 
-def _want_extra_state(walk: Walk, stored: Stored, loader: Loader) -> None:
-    def take(name: str, pieces: Pieces) -> None:
-        set_extra_state(walk.irregular, {name: pieces[0][1].to(own[name].device)})
+def _request_extra_state(walk: Walk, stored: CheckpointReader, loader: WeightLoader) -> None:
+    def on_loaded(name: str, shards: LoadedShards) -> None:
+        set_extra_state(walk.irregular, {name: shards[0][1].to(own[name].device)})
 
     own = ModuleState(walk.irregular, lambda _: False).tensors
     for name in sorted(own.keys() & stored.catalog.keys()):
         loader.used.add(name)
         whole = places.whole(stored.catalog[name].shape)
-        stored.want_pieces(name, whole, functools.partial(take, name))
+        stored.request_shards(name, whole, functools.partial(on_loaded, name))
 
 
-def _want_parts(held: Held, moves: Sequence[Move], stored: Stored) -> None:
+def _request_parts(held: Held, moves: Sequence[Move], stored: CheckpointReader) -> None:
+    """Requests a tensor that is stored in parts, and fills the shard once all have arrived."""
     whole: list[torch.Tensor] = []
     left = list(moves)
 
-    def take(move: Move, pieces: Pieces) -> None:
-        whole[:] = whole or [pieces[0][1].new_empty(held.shard.shape)]
-        place_part(whole[0], move, pieces[0][1])
+    def on_loaded(move: Move, shards: LoadedShards) -> None:
+        whole[:] = whole or [shards[0][1].new_empty(held.shard.shape)]
+        place_part(whole[0], move, shards[0][1])
         left.pop()
         if not left:
-            piece = places.whole(held.shard.shape), whole.pop()
-            places.fill(held.shard.local, places.place_of(held.shard), [piece])
+            shard = places.whole(held.shard.shape), whole.pop()
+            places.fill(held.shard.local, places.place_of(held.shard), [shard])
 
     for move in moves if held.shard.local.numel() else ():
-        stored.want_pieces(move.name, places.whole(move.shape), functools.partial(take, move))
+        stored.request_shards(
+            move.name, places.whole(move.shape), functools.partial(on_loaded, move)
+        )

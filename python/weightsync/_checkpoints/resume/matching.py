@@ -1,4 +1,4 @@
-"""Finds the tensors of a checkpoint that from_pretrained would load into each of a model's."""
+"""Matches a checkpoint's tensors to a model's, as from_pretrained would."""
 
 import functools
 import re
@@ -15,10 +15,13 @@ Source = str | list[Move]  # a tensor's name, or where its parts are
 
 
 class Matching:
-    """The checkpoint may have the names and layouts in memory, or any that transformers loads."""
+    """Finds each model tensor in a checkpoint.
+
+    The checkpoint may use the model's names and layouts in memory, or any that transformers loads.
+    """
 
     def __init__(self, walk: Walk, shapes: Mapping[str, Sequence[int]]) -> None:
-        """`shapes` are those of the checkpoint's tensors."""
+        """`shapes` has the shape of each of the checkpoint's tensors."""
         self._walk, self._shapes, self._naming = walk, shapes, Naming((), (), ())
         self._naming.prefix = prefix_of_model(walk, self._naming)
         self.prefix = self._own_names.prefix if self._naming.prefix is None else self._naming.prefix
@@ -26,12 +29,13 @@ class Matching:
         self._base = f"{getattr(self.model, 'base_model_prefix', '')}."
         own = (name for name, *_ in walk.entries if name.startswith(self.prefix))
         self._in_memory = {name.removeprefix(self.prefix): True for name in own}
-        self._transforms: list[Any] = []  # those of transformers' rules that the checkpoint needs
+        # The conversion rules of transformers that this checkpoint needs.
+        self._transforms: list[Any] = []
         self._renamed = dict(self._rename_all())
         self.used: set[str] = set()
 
     def _rename_all(self) -> Iterator[tuple[str, str]]:
-        """Yields the model's name and the checkpoint's, where the two tensors differ in no more."""
+        """Yields (model's name, checkpoint's name) for tensors that need at most a rename."""
         transforms = loading_transforms(self.model)
         if transforms is None:
             for key in self._shapes:
@@ -73,7 +77,7 @@ class Matching:
             self.model._weight_conversions = recorded
 
     def source_of(self, name: str) -> Source | None:
-        """Takes a name of the walk's, and adds what it returns to `used`."""
+        """Finds the model's tensor `name` in the checkpoint, and adds its source to `used`."""
         source = next(filter(None, self._candidates(name)), None)
         self.used.update([source] if isinstance(source, str) else (m.name for m in source or ()))
         return source

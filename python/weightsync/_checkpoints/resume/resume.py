@@ -1,3 +1,5 @@
+"""The public functions `resume` and `peek`."""
+
 import dataclasses
 import functools
 from collections.abc import Mapping, MutableMapping
@@ -8,16 +10,16 @@ import torch
 import torch.distributed as dist
 
 from weightsync._checkpoints import resumed
-from weightsync._checkpoints.choice import Choice, choose, choose_foreign, warn
+from weightsync._checkpoints.choice import ChosenCheckpoint, choose, choose_foreign, warn
 from weightsync._checkpoints.options import Checkpoints, Folder
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.resume import adapter_names, exports
-from weightsync._checkpoints.resume.weights import Loader
-from weightsync._checkpoints.sources import Sources
+from weightsync._checkpoints.resume.weights import WeightLoader
+from weightsync._checkpoints.sources import CheckpointSources
 from weightsync._checkpoints.state import generators, optimizers
 from weightsync._checkpoints.state.entries import Entries, call_entry
 from weightsync._checkpoints.state.master_copies import refuse_master_copies
-from weightsync._checkpoints.state.stored import Stored
+from weightsync._checkpoints.state.stored import CheckpointReader
 from weightsync._errors import CheckpointError, Error, Mismatch, seconds
 from weightsync._group import group_for
 from weightsync._model.describe import Model
@@ -27,6 +29,8 @@ _TIMEOUT = 1800
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
+    """What `peek` reports about a checkpoint."""
+
     step: int
     path: Path | str
     """The checkpoint's folder, or its URL if it is not on this host."""
@@ -37,19 +41,19 @@ class Saved:
 
 
 def peek(folder: Folder | Checkpoints, *, name: str | None = None) -> Saved | None:
-    """What `resume` would take. It needs no model, and no other rank."""
+    """Describes the checkpoint that `resume` would load. It needs no model, and no other rank."""
     ranks = Ranks(None)
-    with Sources(folder, _TIMEOUT, may_write=False) as sources:
+    with CheckpointSources(folder, _TIMEOUT, may_write=False) as sources:
         choice = choose(ranks, sources, name, needs_state=True)
         if choice is None:
             return None
-        stored = Stored(ranks, choice, of_state=True)
+        stored = CheckpointReader(ranks, choice, of_state=True)
         stored.fetch_values()
         values = stored.documents[0]["values"]
         state = {path: stored.decode(each, 0) for path, each in values.items()}
-    record = choice.record
-    path = record.get("url", choice.path)
-    return Saved(record["step"], path, state, record["epoch"], record["metrics"])
+    metadata = choice.metadata
+    path = metadata.get("url", choice.path)
+    return Saved(metadata["step"], path, state, metadata["epoch"], metadata["metrics"])
 
 
 def resume(
@@ -70,7 +74,7 @@ def resume(
     Returns None if neither the folder nor its upload has one. Every rank of `group` must call it.
     docs/checkpoints.md describes the options.
     """
-    sources = Sources(folder, seconds("timeout", timeout), may_write=True)
+    sources = CheckpointSources(folder, seconds("timeout", timeout), may_write=True)
     ranks = Ranks(group_for(group, float(timeout)))
     if weights_only not in (False, True, "adapter"):
         raise Error(f"weights_only must be True, False or 'adapter', not {weights_only!r}")
@@ -80,18 +84,18 @@ def resume(
         if choice is None:
             resumed.forget(sources.locations())
             return None
-        _Restoring(ranks, choice, strict, weights_only, mapped).run(model, state, adapters)
+        _ResumeCall(ranks, choice, strict, weights_only, mapped).run(model, state, adapters)
     if not weights_only:
-        record = choice.record
-        home = (sources.folder or record["home"]) if "url" in record else choice.path.parent
-        resumed.remember(home, record)
-    return int(choice.record["step"])
+        metadata = choice.metadata
+        home = (sources.folder or metadata["home"]) if "url" in metadata else choice.path.parent
+        resumed.remember(home, metadata)
+    return int(choice.metadata["step"])
 
 
 def _choose(
-    ranks: Ranks, sources: Sources, name: str | None, weights_only: bool | str
-) -> Choice | None:
-    """Collective."""
+    ranks: Ranks, sources: CheckpointSources, name: str | None, weights_only: bool | str
+) -> ChosenCheckpoint | None:
+    """Collective. With `weights_only`, the folder may also be a plain Hugging Face folder."""
     folder = sources.folder
     may_be_foreign = ranks.ask_first(lambda: bool(weights_only) and name is None)
     choice = choose_foreign(ranks, folder, weights_only == "adapter") if may_be_foreign else None
@@ -103,18 +107,33 @@ def _choose(
     return choice
 
 
-class _Restoring:
-    """All ranks check all that they can, before any changes anything."""
+class _ResumeCall:
+    """One call of `resume`, on one rank. `run` is collective, and has these phases:
+
+    1. Inspect: list the tensors and objects of the model and of `state`.
+    2. Plan: compare them with the checkpoint, request tensors from the reader, and queue all other
+       changes in `_commits`.
+    3. Load: read the requested tensors.
+    4. Commit: apply the queued changes to optimizers, generators and other objects.
+
+    Invariant: no rank changes a weight or any state until all ranks have finished planning.
+    """
 
     def __init__(
-        self, ranks: Ranks, choice: Choice, strict: bool, weights_only: bool | str, mapped: bool
+        self,
+        ranks: Ranks,
+        choice: ChosenCheckpoint,
+        strict: bool,
+        weights_only: bool | str,
+        mapped: bool,
     ) -> None:
         self._ranks, self._choice = ranks, choice
         self._strict, self._weights_only, self._mapped = strict, weights_only, mapped
         self._complaints: list[str] = []
         self._notes: list[str] = []
         self._commits: list[Any] = []
-        self._sources: dict[str, str] = {}  # by the model's adapter; empty if names stay
+        # Maps the model's adapters to the saved adapters. Empty if their names are the same.
+        self._adapter_sources: dict[str, str] = {}
 
     def _complain(self, text: str) -> None:
         if self._strict:
@@ -129,13 +148,13 @@ class _Restoring:
         state: MutableMapping[str, Any] | None,
         adapters: Mapping[str, str] | None,
     ) -> None:
-        record, self._asked_adapters = self._choice.record, adapters
+        metadata, self._asked_adapters = self._choice.metadata, adapters
         self._state = None if self._weights_only else state
-        has_adapter = any(self._ranks.poll(functools.partial(self._look_at, model)))
-        stored = Stored(self._ranks, self._choice, record["has_state"])
-        has_merged = record["export"] == "model" and any(d["adapters"] for d in stored.documents)
+        has_adapter = any(self._ranks.poll(functools.partial(self._inspect, model)))
+        stored = CheckpointReader(self._ranks, self._choice, metadata["has_state"])
+        has_merged = metadata["export"] == "model" and any(d["adapters"] for d in stored.documents)
         if self._weights_only is True and has_merged and not has_adapter:
-            stored = Stored(self._ranks, self._choice, of_state=False)
+            stored = CheckpointReader(self._ranks, self._choice, of_state=False)
         stored.fetch_values()
         if not stored.documents:
             self._config = stored.sidecar("config.json")
@@ -150,7 +169,8 @@ class _Restoring:
         stored.load()
         self._ranks.poll(self._commit)
 
-    def _look_at(self, model: Model) -> bool:
+    def _inspect(self, model: Model) -> bool:
+        """Lists what there is to restore. Returns whether this rank has an adapter."""
         state = {} if self._state is None else self._state
         for holdings in Entries(model, state).models.values():
             holdings.reshard()
@@ -163,10 +183,13 @@ class _Restoring:
         for commit in self._commits:
             commit()
 
-    def _plan(self, model: Model, stored: Stored) -> list[str]:
-        """Returns what this rank has no use for, as complaints."""
+    def _plan(self, model: Model, stored: CheckpointReader) -> list[str]:
+        """Returns a complaint for each saved item that this rank does not use.
+
+        A complaint counts only if every rank makes it.
+        """
         casts = bool(self._weights_only) or not self._strict
-        loader = Loader(stored, self._complain, casts, self._mapped)
+        loader = WeightLoader(stored, self._complain, casts, self._mapped)
         if not stored.documents:
             return self._plan_export(model, stored, loader)
         document, entries = stored.documents[stored.own], self._entries
@@ -175,8 +198,10 @@ class _Restoring:
         if self._weights_only:
             self._choose_adapters(document["settings"])
         self._compare_settings(document["settings"])
-        for each in entries.passing():
-            loader.want_passing(each, not self._complaints and self._weights_only != "adapter")
+        for each in entries.non_persistent_buffers():
+            loader.request_non_persistent(
+                each, not self._complaints and self._weights_only != "adapter"
+            )
         unused = self._plan_weights(stored, loader)
         if self._weights_only != "adapter":
             self._plan_others(stored)
@@ -184,7 +209,7 @@ class _Restoring:
             unused += self._plan_state(stored, per_rank)
         if not self._weights_only and stored.has_same_ranks:
             random = stored.decode(stored.random, stored.own)
-            self._commits.append(functools.partial(generators.restore, random, entries.cards()))
+            self._commits.append(functools.partial(generators.restore, random, entries.gpus()))
         elif not self._weights_only:
             self._notes.append(
                 f"{self._choice.shown} was saved by {len(stored.documents)} ranks, and there are "
@@ -193,52 +218,57 @@ class _Restoring:
             )
         return unused
 
-    def _plan_export(self, model: Model, stored: Stored, loader: Loader) -> list[str]:
-        kind, holdings = self._choice.record["export"], self._entries.models[""]
+    def _plan_export(
+        self, model: Model, stored: CheckpointReader, loader: WeightLoader
+    ) -> list[str]:
+        kind, holdings = self._choice.metadata["export"], self._entries.models[""]
         if kind == "model" and (self._weights_only == "adapter" or self._asked_adapters):
             raise Mismatch(f"{self._choice.shown} has only merged weights, and no adapter")
         settings = exports.adapter_settings(self._adapter_config)
         if kind == "adapter":
             active = adapter_names.active_in(holdings)
-            self._sources = {active: "default"} if active else {}  # a file's adapter has no name
+            self._adapter_sources = (
+                {active: "default"} if active else {}
+            )  # a saved adapter has no name
             if self._asked_adapters:
                 self._choose_adapters({"adapter.default.r": None})
         self._compare_settings(settings)
-        for each in self._entries.passing():
-            loader.want_passing(each, is_alike=False)
+        for each in self._entries.non_persistent_buffers():
+            loader.request_non_persistent(each, is_alike=False)
         if kind == "trainable":
-            exports.want_trainable(holdings, stored, loader)
+            exports.request_trainable(holdings, stored, loader)
         elif kind == "adapter":
-            target = next(iter(self._sources)) if self._asked_adapters else None
-            exports.want_adapter(model, target, holdings, stored, loader)
+            target = next(iter(self._adapter_sources)) if self._asked_adapters else None
+            exports.request_adapter(model, target, holdings, stored, loader)
         else:
-            exports.want_model(model, self._config, holdings, stored, loader, self._complain)
+            exports.request_model(model, self._config, holdings, stored, loader, self._complain)
         return [f"the model has no {name}" for name in stored.catalog.keys() - loader.used]
 
     def _choose_adapters(self, saved: dict[str, Any]) -> None:
-        self._sources = adapter_names.sources_for(
+        self._adapter_sources = adapter_names.sources_for(
             self._entries.models[""], self._entries.settings(), saved, self._asked_adapters
         )
 
     def _compare_settings(self, saved: dict[str, Any]) -> None:
         for key, value in self._entries.settings().items():
-            old = saved.get(adapter_names.saved_setting(key, self._sources), value)
+            old = saved.get(adapter_names.saved_setting(key, self._adapter_sources), value)
             if old != value:
                 self._complain(f"{key} is {value!r}, and was saved as {old!r}")
 
-    def _plan_weights(self, stored: Stored, loader: Loader) -> list[str]:
+    def _plan_weights(self, stored: CheckpointReader, loader: WeightLoader) -> list[str]:
         adapters = {name for each in stored.documents for name in each["adapters"]}
-        # Quantised layers give some of their parts as copies, and a copy differs each time.
+        # Quantised layers return some of their tensors as copies, which cannot be loaded into. A
+        # copy shows by having another address in each listing.
         places = {each.name: each.shard.local.data_ptr() for each in self._before.held()}
         held = self._entries.held()
         copies = {each.name for each in held if places[each.name] != each.shard.local.data_ptr()}
-        held = adapter_names.under_saved_names(held, self._sources)
+        held = adapter_names.under_saved_names(held, self._adapter_sources)
         expected = {name for name in stored.catalog if ":" not in name}
         for path in self._entries.models:
             expected |= {name for name in stored.catalog if name.startswith(f"{path}:")}
         expected -= {name for each in stored.documents for name in each["passing"]}
         if self._weights_only:
-            # Adapters that only one side has are left, unless that leaves nothing of the run.
+            # Ignore adapters that only one side has, unless then no saved adapter would be loaded.
             held = [each for each in held if not each.is_adapter or each.name in adapters]
             if self._weights_only == "adapter":
                 files = {name: known.files.values() for name, known in stored.catalog.items()}
@@ -253,18 +283,18 @@ class _Restoring:
                 }
         for each in held:
             if each.name in copies:
-                loader.want_equal(each)
-        loader.want_all(held, lambda each: each.name)
+                loader.require_equal(each)
+        loader.request_all(held, lambda each: each.name)
         return [f"the model has no {name}" for name in expected - loader.used]
 
-    def _plan_others(self, stored: Stored) -> None:
+    def _plan_others(self, stored: CheckpointReader) -> None:
         document = stored.documents[stored.own]
         for path, entry in self._entries.others.items():
             saved = document["objects" if entry.is_object else "values"]
             if path in saved:
                 value = stored.decode(saved[path], stored.own)
-                if entry.misfit and (misfit := entry.misfit(value)):
-                    self._complain(f"state[{path!r}] {misfit}")
+                if entry.mismatch and (mismatch := entry.mismatch(value)):
+                    self._complain(f"state[{path!r}] {mismatch}")
                 self._commits.append(functools.partial(call_entry, path, entry.set, value))
             elif path in document["objects"]:
                 self._complain(
@@ -273,14 +303,16 @@ class _Restoring:
             elif stored.has_same_ranks or not entry.is_of_a_module:
                 self._complain(f"state[{path!r}] was not saved")
 
-    def _plan_state(self, stored: Stored, per_rank: set[str]) -> list[str]:
+    def _plan_state(self, stored: CheckpointReader, per_rank: set[str]) -> list[str]:
         entries, unused = self._entries, []
         members = entries.members()
         for path, optimizer in entries.optimizers.items():
             if not any(path in each["optimizers"] for each in stored.documents):
                 self._complain(f"state[{path!r}] was not saved")
                 continue
-            restorer = optimizers.Restorer(path, optimizer, members, stored, self._complain)
+            restorer = optimizers.OptimizerRestorer(
+                path, optimizer, members, stored, self._complain
+            )
             unused += [f"{path} has no {name}" for name in restorer.unused]
             self._commits.append(restorer.commit)
         document = stored.documents[stored.own]

@@ -1,4 +1,4 @@
-"""Makes this rank's files of resume state, for the core to write. docs/formats.md has them."""
+"""Captures this rank's resume state, for the C++ core to write. docs/formats.md lists the files."""
 
 import collections
 import hashlib
@@ -13,18 +13,20 @@ from weightsync import _native
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import generators, optimizers
 from weightsync._checkpoints.state.entries import Entries, call_entry
-from weightsync._checkpoints.state.optimizers import Piece
+from weightsync._checkpoints.state.optimizers import NamedShard
 from weightsync._checkpoints.state.places import place_of, whole
 from weightsync._checkpoints.state.values import Encoder
 from weightsync._model.tensors import UNKNOWN, Info, view_of
 
-_DEALT = ("base", "weights", "optimizer")  # the kinds of file whose replicas are written once
+# The kinds of file whose tensors are written only once, however many ranks hold a replica.
+_DEDUPLICATED = ("base", "weights", "optimizer")
 _ALIGNMENT = 64
-_LARGEST_PASSING = 1 << 16  # elements; larger ones are masks and caches
+# The most elements of a non-persistent buffer that is saved. Larger buffers are masks and caches.
+_LARGEST_NON_PERSISTENT = 1 << 16
 
 
 class _Lease:
-    """The core holds it for as long as it reads the tensors."""
+    """Keeps tensors alive. The core holds the lease for as long as it reads them."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self.tensors = tensors
@@ -43,7 +45,8 @@ class _Buffer:
 class _Staging:
     """Copies the state to host memory, so that training can go on while it is written.
 
-    Fresh pages are slow to fill, and views slow to make, so a save reuses an ended save's buffer.
+    Fresh pages are slow to fill, and views slow to make, so a save reuses the buffer of a finished
+    save. A buffer is in use for as long as its _Lease exists.
     """
 
     def __init__(self) -> None:
@@ -53,7 +56,8 @@ class _Staging:
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
         total, busy = sum(sizes), [each for each in self._pool if each.lease()]
         fitting = [e for e in self._pool if e not in busy and total <= len(e.memory) <= 2 * total]
-        self._pool = busy  # first, so that the other buffers are freed before a new one is made
+        # Free the idle buffers before a new one is allocated.
+        self._pool = busy
         buffer = fitting[0] if fitting else _Buffer(total)
         layout = [(each.dtype, each.shape) for each in tensors]
         if layout != buffer.layout:
@@ -74,18 +78,20 @@ class _Staging:
         self._pool.clear()
 
 
-class Capturer:
-    def __init__(self, ranks: Ranks, twins: _native.HardlinkIndex | None, copies: bool) -> None:
-        self._ranks, self._twins = ranks, twins
+class StateCapturer:
+    """Turns a model and its training state into this rank's files under resume/."""
+
+    def __init__(self, ranks: Ranks, hardlinks: _native.HardlinkIndex | None, copies: bool) -> None:
+        self._ranks, self._hardlinks = ranks, hardlinks
         self._staging = _Staging() if copies else None
-        self._checked: set[str] | None = None  # the keys of the last state that could be saved
+        self._checked: set[str] | None = None  # the keys of the last state that passed `check`
 
     def release(self) -> None:
         if self._staging:
             self._staging.release()
 
     def check(self, model: Any, state: Mapping[str, Any]) -> None:
-        """Refuses state that could never be saved, when its keys are first seen."""
+        """Refuses state that could never be saved. Runs again only when the state's keys change."""
         if isinstance(state, Mapping) and set(state) == self._checked:
             return
         with torch.inference_mode(False), torch.no_grad():
@@ -96,92 +102,111 @@ class Capturer:
         self._checked = set(state)
 
     def __call__(self, model: Any, state: Mapping[str, Any]) -> tuple[Any, ...]:
-        """Collective. As to_state in binding/checkpoints.cc has it."""
-        document: dict[str, Any] = {"ranks": self._ranks.size}
-        pieces: dict[str, list[Piece]] = {kind: [] for kind in (*_DEALT, "buffers", "rank")}
+        """Collective. Returns the tuple that to_state in binding/checkpoints.cc converts.
 
-        cards: set[int] = set()
+        1. Each rank lists its tensors by kind of file, and hashes their names and places.
+        2. The ranks compare hashes and sampled values, to find which of them hold replicas.
+        3. Ranks with replicas divide those tensors, so that each is written once.
+        4. Each rank builds its JSON files, and copies its tensors to host memory if need be.
+        """
+        document: dict[str, Any] = {"ranks": self._ranks.size}
+        shards: dict[str, list[NamedShard]] = {
+            kind: [] for kind in (*_DEDUPLICATED, "buffers", "rank")
+        }
+
+        gpus: set[int] = set()
 
         def describe() -> list[str]:
             entries = Entries(model, state)
-            cards.update(entries.cards())
-            _describe(entries, document, pieces)
+            gpus.update(entries.gpus())
+            _describe(entries, document, shards)
             own = tuple(f"{path}:" for path in entries.per_rank)
-            return [_hash(half, own, self._ranks.rank) for half in halves()]
+            return [_hash(group, own, self._ranks.rank) for group in groups()]
 
-        def halves() -> list[list[Piece]]:
-            return [half for kind in _DEALT for half in _halves(pieces[kind])]
+        def groups() -> list[list[NamedShard]]:
+            return [group for kind in _DEDUPLICATED for group in _whole_and_sharded(shards[kind])]
 
         with torch.inference_mode(False), torch.no_grad():
             hashes = self._ranks.poll(describe)
-            replicas = self._replicas(hashes, halves())
-            document["replicas"] = {k: replicas[2 * i : 2 * i + 2] for i, k in enumerate(_DEALT)}
+            replicas = self._replicas(hashes, groups())
+            document["replicas"] = {
+                k: replicas[2 * i : 2 * i + 2] for i, k in enumerate(_DEDUPLICATED)
+            }
             for kind, own in document["replicas"].items():
-                pieces[kind] = self._share_of(kind, pieces[kind], own)
-            return self._files(document, pieces, cards)
+                shards[kind] = self._assigned_shards(kind, shards[kind], own)
+            return self._files(document, shards, gpus)
 
-    def _replicas(self, hashes: list[list[str]], halves: list[list[Piece]]) -> list[list[int]]:
-        """Collective. For each half, the ranks whose pieces have the same names and values."""
+    def _replicas(self, hashes: list[list[str]], groups: list[list[NamedShard]]) -> list[list[int]]:
+        """Collective. For each group, returns the ranks that hold the same shards as this rank."""
 
         def alike(keys: list[Any], i: int) -> list[int]:
             return [rank for rank, key in enumerate(keys) if key[i] == keys[self._ranks.rank][i]]
 
         def with_samples() -> list[str]:
-            own = enumerate(zip(hashes[self._ranks.rank], halves, strict=True))
+            own = enumerate(zip(hashes[self._ranks.rank], groups, strict=True))
             return [
-                key + _sample(half) if len(alike(hashes, i)) > 1 else key for i, (key, half) in own
+                key + _sample(group) if len(alike(hashes, i)) > 1 else key
+                for i, (key, group) in own
             ]
 
         keys = self._ranks.poll(with_samples)
-        return [alike(keys, i) if half else [] for i, half in enumerate(halves)]
+        return [alike(keys, i) if group else [] for i, group in enumerate(groups)]
 
-    def _share_of(self, kind: str, pieces: list[Piece], replicas: list[list[int]]) -> list[Piece]:
-        share = []
-        for half, ranks in zip(_halves(pieces), replicas, strict=True):
-            # A base stays in one file, which is then the same for any number of replicas.
+    def _assigned_shards(
+        self, kind: str, shards: list[NamedShard], replicas: list[list[int]]
+    ) -> list[NamedShard]:
+        """Returns the shards that this rank writes, balancing the bytes among the replicas."""
+        assigned = []
+        for group, ranks in zip(_whole_and_sharded(shards), replicas, strict=True):
+            # Frozen weights go into one rank's file, so that the file is identical for any number
+            # of replicas.
             loads = dict.fromkeys(ranks[:1] if kind == "base" else ranks, 0)
-            for piece in half:
+            for shard in group:
                 lightest = min(loads, key=loads.__getitem__)
-                loads[lightest] += piece[2].nbytes
+                loads[lightest] += shard[2].nbytes
                 if lightest == self._ranks.rank:
-                    share.append(piece)
-        return share
+                    assigned.append(shard)
+        return assigned
 
     def _files(
-        self, document: dict[str, Any], pieces: dict[str, list[Piece]], cards: set[int]
+        self, document: dict[str, Any], shards: dict[str, list[NamedShard]], gpus: set[int]
     ) -> tuple[Any, ...]:
         rank = self._ranks.rank
-        everything = [piece for each in pieces.values() for piece in each]
+        everything = [shard for each in shards.values() for shard in each]
         document["places"] = {n: place for n, place, t in everything if place != whole(t.shape)}
-        random = Encoder()(generators.of_this_process(cards), "the random state")
+        random = Encoder()(generators.of_this_process(gpus), "the random state")
         files: list[Any] = [
             (f"rank-{rank}.json", json.dumps(document).encode()),
             (f"random-{rank}.json", json.dumps(random).encode()),
         ]
-        infos = {kind: [_info(name, t) for name, _, t in each] for kind, each in pieces.items()}
-        stamps = {}
-        if self._twins and pieces["base"]:
-            digests = [_digest(t.cpu(), name) for name, _, t in pieces["base"]]
-            stamps["base"] = _native.FileChecksum(infos["base"], digests)
-            if self._twins.may_have(stamps["base"]):
-                pieces["base"] = []
-        tensors = [tensor for each in pieces.values() for *_, tensor in each]
+        infos = {kind: [_info(name, t) for name, _, t in each] for kind, each in shards.items()}
+        checksums = {}
+        if self._hardlinks and shards["base"]:
+            digests = [_digest(t.cpu(), name) for name, _, t in shards["base"]]
+            checksums["base"] = _native.FileChecksum(infos["base"], digests)
+            if self._hardlinks.may_have(checksums["base"]):
+                shards["base"] = []
+        tensors = [tensor for each in shards.values() for *_, tensor in each]
         if self._staging:
             lease = self._staging.copy(tensors)
-            if stamps and pieces["base"]:
-                self._staging.release()  # the next save needs far less
+            if checksums and shards["base"]:
+                # The next save can hard-link the frozen weights, so it needs a far smaller buffer.
+                self._staging.release()
         else:
             lease = _Lease([tensor.cpu().contiguous() for tensor in tensors])
         addresses = (tensor.data_ptr() for tensor in lease.tensors)
-        for kind, each in pieces.items():
+        for kind, each in shards.items():
             if infos[kind]:
-                own, is_judged = [next(addresses) for _ in each], kind in ("weights", "optimizer")
+                own, refuses_nan = [next(addresses) for _ in each], kind in ("weights", "optimizer")
                 name = f"{kind}-{rank}.safetensors"
-                files.append((name, infos[kind], own, is_judged, stamps.get(kind)))
-        return files, self._twins, lease, self._staging is None
+                files.append((name, infos[kind], own, refuses_nan, checksums.get(kind)))
+        return files, self._hardlinks, lease, self._staging is None
 
 
-def _describe(entries: Entries, document: dict[str, Any], pieces: dict[str, list[Piece]]) -> None:
+def _describe(
+    entries: Entries, document: dict[str, Any], shards: dict[str, list[NamedShard]]
+) -> None:
+    """Fills `document`, which becomes rank-N.json, and lists the tensors by kind of file."""
     firsts: dict[Any, str] = {}
     document |= {"settings": entries.settings(), "ties": {}, "adapters": []}
     for held in entries.held():
@@ -192,49 +217,55 @@ def _describe(entries: Entries, document: dict[str, Any], pieces: dict[str, list
             continue
         kind = "weights" if held.shard.is_trained or held.is_adapter else "base"
         if not (isinstance(held.tensor, torch.nn.Parameter | None) or held.is_buffer):
-            kind = "weights"  # of a dict, which does not tell
-        piece = held.name, place_of(held.shard), held.shard.local
-        pieces["buffers" if held.is_buffer else kind].append(piece)
-    passing = {each.name: each.shard.local for each in entries.passing()}
-    document["passing"] = [name for name, t in passing.items() if t.numel() <= _LARGEST_PASSING]
+            kind = "weights"  # a dict of tensors does not say which of them are frozen
+        shard = held.name, place_of(held.shard), held.shard.local
+        shards["buffers" if held.is_buffer else kind].append(shard)
+    non_persistent = {each.name: each.shard.local for each in entries.non_persistent_buffers()}
+    document["passing"] = [
+        name for name, t in non_persistent.items() if t.numel() <= _LARGEST_NON_PERSISTENT
+    ]
     for name in document["passing"]:
-        # Dynamic RoPE moves away from its original, by rules whose own state is in no tensor.
+        # Dynamic RoPE changes its frequencies by state that is in no tensor, so the original
+        # frequencies are saved.
         owner, dot, last = name.rpartition(".")
-        tensor = passing.get(f"{owner}{dot}original_{last}", passing[name])
-        pieces["buffers"].append((name, whole(tensor.shape), tensor))
+        tensor = non_persistent.get(f"{owner}{dot}original_{last}", non_persistent[name])
+        shards["buffers"].append((name, whole(tensor.shape), tensor))
 
     encode, members = Encoder(), entries.members()
     document["optimizers"] = {
-        path: optimizers.describe(path, optimizer, members, encode, pieces["optimizer"])
+        path: optimizers.describe(path, optimizer, members, encode, shards["optimizer"])
         for path, optimizer in entries.optimizers.items()
     }
     document |= {"objects": {}, "values": {}, "per_rank": sorted(entries.per_rank)}
     for path, entry in entries.others.items():
         value = encode(call_entry(path, entry.get), f"state[{path!r}]")
         document["objects" if entry.is_object else "values"][path] = value
-    pieces["rank"] += [(name, whole(t.shape), t) for name, t in encode.tensors.items()]
-    for kind, each in pieces.items():
-        pieces[kind] = sorted(
-            (piece for piece in each if piece[1].count or piece[1].is_whole), key=lambda p: p[0]
+    shards["rank"] += [(name, whole(t.shape), t) for name, t in encode.tensors.items()]
+    for kind, each in shards.items():
+        shards[kind] = sorted(
+            (shard for shard in each if shard[1].count or shard[1].is_whole), key=lambda p: p[0]
         )
 
 
-def _halves(pieces: list[Piece]) -> list[list[Piece]]:
-    """Whole tensors have more replicas than shards do."""
-    return [[piece for piece in pieces if piece[1].is_whole is half] for half in (True, False)]
+def _whole_and_sharded(shards: list[NamedShard]) -> list[list[NamedShard]]:
+    """Splits into two groups: whole tensors, and true shards, which have fewer replicas."""
+    return [[shard for shard in shards if shard[1].is_whole is flag] for flag in (True, False)]
 
 
-def _hash(pieces: list[Piece], per_rank: tuple[str, ...], rank: int) -> str:
+def _hash(shards: list[NamedShard], per_rank: tuple[str, ...], rank: int) -> str:
     listed = [
-        (name, tuple(place), name.startswith(per_rank) and rank + 1) for name, place, _ in pieces
+        (name, tuple(place), name.startswith(per_rank) and rank + 1) for name, place, _ in shards
     ]
     return hashlib.sha256(repr(listed).encode()).hexdigest()
 
 
-def _sample(pieces: list[Piece]) -> str:
-    """Ranks may give one name to what each has alone, as pipeline stages and local experts do."""
+def _sample(shards: list[NamedShard]) -> str:
+    """Hashes a few values of each tensor, to tell replicas from tensors that only share a name.
+
+    Pipeline stages and local experts give the same name to different tensors on different ranks.
+    """
     by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for *_, tensor in pieces:
+    for *_, tensor in shards:
         few = tensor.reshape(-1)[:: tensor.numel() // 7 + 1]
         copy = torch.empty(len(few), dtype=few.dtype, device=few.device).copy_(few)
         by_device.setdefault(tensor.device, []).append(copy.view(torch.uint8))
@@ -242,7 +273,7 @@ def _sample(pieces: list[Piece]) -> str:
 
 
 def _digest(tensor: torch.Tensor, name: str) -> str:
-    """A view is only an address, so the tensor must be held until the end."""
+    """Digests a tensor. The argument keeps it alive, as a view is only an address."""
     return _native.digest_of(view_of(tensor, name))
 
 

@@ -1,4 +1,4 @@
-"""What a publisher tells the core about its checkpoints, as binding/checkpoints.cc takes it."""
+"""A publisher's checkpoint settings and callbacks, which binding/checkpoints.cc reads."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ from weightsync._checkpoints.name_template import name_from, require_name
 from weightsync._checkpoints.options import Checkpoints, bytes_in, listed, local_folder
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.resumed import Resumed, last_for
-from weightsync._checkpoints.save.capture import Capturer
+from weightsync._checkpoints.save.capture import StateCapturer
 from weightsync._checkpoints.state.holdings import Holdings
 from weightsync._checkpoints.upload.uploads import Uploads
 from weightsync._errors import CheckpointError, Error, require_utf8
@@ -29,7 +29,7 @@ from weightsync._model.walk import Walk
 Metrics = Mapping[str, Any]
 
 
-class _OfTrainable(Description):
+class _TrainableDescription(Description):
     def _new_walk(self) -> Walk:
         walk = Walk({})
         trainable = Holdings(self._model).trainable()
@@ -40,7 +40,11 @@ class _OfTrainable(Description):
 
 
 class Saving:
-    """Only rank 0's checkpoints count, and other ranks may have none."""
+    """Prepares a publisher's saves. The constructor is collective.
+
+    Only rank 0's `checkpoints` is used, and other ranks may pass None. The binding reads
+    `checkpoints`, `folder`, `shard_bytes`, `uploads`, `checksums` and `resumed` by name.
+    """
 
     def __init__(
         self,
@@ -57,28 +61,33 @@ class Saving:
         self.shard_bytes = bytes_in(checkpoints.shard_size) if checkpoints else 0
         self.uploads: Uploads | None = None
         self.checksums: Callable[[bytes, list[str]], dict[str, bytes]] | None = None
-        self._export, places = ranks.ask_first(self._set_up)
+        self._export, locations = ranks.ask_first(self._set_up)
         as_sent = "model" if merges else "adapter"
         if self._export == "auto":
             self._export = as_sent
         is_loaded = self._export in ("model", "adapter")
         own_naming = export_naming(model, adapter, naming, ranks) if is_loaded else None
         if self._export is None or (self._export == as_sent and own_naming is None):
-            self._export = "auto"  # what the engines get, which needs no capture of its own
+            # Export the tensors that the engines get, which needs no second capture.
+            self._export = "auto"
         self._export_naming = own_naming or naming.with_same_rules()
         self._export_sidecars = Sidecars(checkpoints, self._export_naming)
-        twins = _native.HardlinkIndex(list(map(os.fsencode, places))) if places else None
-        self._capturer = Capturer(ranks, twins, copies)
+        hardlinks = _native.HardlinkIndex(list(map(os.fsencode, locations))) if locations else None
+        self._capturer = StateCapturer(ranks, hardlinks, copies)
 
     def _set_up(self) -> tuple[str | None, list[str]]:
-        """Returns the kind of export, if there is a folder, and where a base to share may be."""
+        """Runs on rank 0. Returns the kind of export, and the folders to search for hard links.
+
+        The kind is None if there is no checkpoint folder. A save hard-links its frozen weights to
+        an identical file in one of those folders.
+        """
         given = self.checkpoints
         if given is None:
             return None, []
         folder = local_folder(given)
         nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            # It is told now, as the save that fails may be hours into the run.
+            # Warn now, because the first save may be hours into the run.
             message = f"saving to {folder} will fail: {nearest} is not a folder that can be written"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         if given.upload or given.mlflow:
@@ -86,17 +95,17 @@ class Saving:
         if given.checksums:
             self.checksums = functools.partial(_checksums, listed(given.checksums))
         share = _native.is_in_memory(os.fsencode(nearest)) if given.share is None else given.share
-        places = [] if share is False else [folder]
+        locations = [] if share is False else [folder]
         if not isinstance(share, bool):
-            places.insert(0, local_folder(share))
-        return given.export, list(map(str, places))
+            locations.insert(0, local_folder(share))
+        return given.export, list(map(str, locations))
 
     def resumed(self) -> Resumed | None:
         assert self.checkpoints is not None
         return last_for(self.checkpoints, Path(os.fsdecode(self.folder)))
 
     def export_apart(self) -> None:
-        """The engines get other tensors than a checkpoint needs."""
+        """Captures exports separately, because the engines get other tensors than an export has."""
         if self._export == "auto":
             self._export = "model"
 
@@ -117,7 +126,7 @@ class Saving:
             self.uploads.prepare()
         description: Description | None = None
         if self._export == "trainable":
-            description = _OfTrainable(model, None, Naming((), (), ()))
+            description = _TrainableDescription(model, None, Naming((), (), ()))
         elif self._export in ("model", "adapter"):
             merges = self._export == "model"
             description = ExportDescription(model, adapter, self._export_naming, merges)
@@ -136,6 +145,7 @@ class Saving:
     def _label(
         self, step: int, metrics: Metrics, epoch: float | None, name: str | None
     ) -> tuple[str, bool, dict[str, float]]:
+        """Returns the checkpoint's name, whether the caller chose it, and the finite metrics."""
         assert self.checkpoints is not None
         if not isinstance(metrics, Mapping) or not all(type(key) is str for key in metrics):
             raise CheckpointError("metrics must be a dict of numbers, by their names")
@@ -162,6 +172,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def _checksums(kinds: Sequence[str], draft: bytes, names: list[str]) -> dict[str, bytes]:
+    """Returns the files SHA256SUMS or MD5SUMS for the files `names` in the folder `draft`."""
     lines = dict.fromkeys(kinds, "")
     for name in names:
         hashes = {kind: hashlib.new(kind, usedforsecurity=False) for kind in lines}
@@ -170,7 +181,7 @@ def _checksums(kinds: Sequence[str], draft: bytes, names: list[str]) -> dict[str
                 for each in hashes.values():
                     each.update(block)
         shown = name.replace("\\", "\\\\").replace("\n", "\\n")
-        mark = "" if shown == name else "\\"  # as coreutils has it
+        mark = "" if shown == name else "\\"  # coreutils marks an escaped name in this way
         for kind, each in hashes.items():
             lines[kind] += f"{mark}{each.hexdigest()}  {shown}\n"
     return {f"{kind.upper()}SUMS": text.encode() for kind, text in lines.items()}

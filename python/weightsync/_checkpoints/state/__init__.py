@@ -1,1 +1,1 @@
-"""What resume state holds, for both saving and resuming."""
+"""The contents of resume state. Both saving and resuming use these modules."""

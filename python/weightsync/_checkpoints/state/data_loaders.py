@@ -1,4 +1,4 @@
-"""The position of torchdata's and Accelerate's data loaders, with what their state dicts lack."""
+"""Saves and restores the position and order of torchdata's and Accelerate's data loaders."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -26,7 +26,7 @@ def is_data_loader(value: Any) -> bool:
 
 
 def _samplers_of(loader: Any) -> Iterator[Any]:
-    """From the outermost to the one that gives the order."""
+    """Yields the nested samplers, from the outermost to the one that decides the order."""
     inner = loader
     while True:
         parts = (getattr(inner, name, None) for name in ("batch_sampler", "sampler"))
@@ -36,8 +36,8 @@ def _samplers_of(loader: Any) -> Iterator[Any]:
 
 
 def _unrecorded_shuffle(loader: Any) -> Any:
-    """The sampler, if there is one, that draws an epoch's order from a seed that nothing keeps."""
-    is_asked = True  # for its state, by the loader
+    """Returns the sampler, if any, that shuffles with a seed that is not saved anywhere."""
+    is_asked = True  # whether the loader asks this sampler for its state
     # Accelerate's loader may have begun its first epoch before the seedable sampler was put in.
     has_begun_early = loader.num_workers > 0
     for sampler in _samplers_of(loader):
@@ -54,8 +54,11 @@ def _unrecorded_shuffle(loader: Any) -> Any:
     return None
 
 
-class Position:
-    """Refuses a loader whose order could not be restored."""
+class DataLoaderState:
+    """Gets and sets a data loader's state, adding the epoch and seed that its state dict lacks.
+
+    The constructor refuses a loader whose order could not be restored.
+    """
 
     def __init__(self, path: str, loader: Any) -> None:
         self._loader, self._is_accelerates = loader, _is_accelerates(loader)
@@ -92,14 +95,16 @@ class Position:
                 order["seed"] = sampler.initial_seed
         if self._is_accelerates:
             loader = self._loader
-            # It counts an epoch only when it is asked for a batch beyond the last.
+            # Accelerate counts an epoch only when it is asked for a batch beyond the last.
             is_running = any(each is loader for each in loader.gradient_state.dataloader_references)
             order["epoch"] = loader.iteration + (is_running and loader.end_of_dataloader)
-            if is_running:  # a rank that is sent its batches still has the last epoch's value
+            # A rank that receives dispatched batches still has the flag from the last epoch.
+            if is_running:
                 state["_iterator_finished"] = loader.end_of_dataloader
         return state | {_ORDER: order}
 
-    def misfit(self, saved: Any) -> str | None:
+    def mismatch(self, saved: Any) -> str | None:
+        """Returns why `saved` cannot be restored exactly, or None."""
         is_shuffled = any(getattr(each, "shuffle", True) for each in self._by_epoch)
         if self._is_accelerates and is_shuffled and _ORDER not in saved:
             return "was saved without the epoch that its order depends on"
@@ -114,20 +119,21 @@ class Position:
                 sampler.initial_seed = order.get("seed", sampler.initial_seed)
         if self._is_accelerates:
             self._loader.set_epoch(order.get("epoch", self._loader.iteration))
-            self._loader.dl_state_dict = state  # which a save gives until the next batch
+            self._loader.dl_state_dict = state  # state_dict returns this until the next batch
         self._loader.load_state_dict(state)
-        self._base.state_dict()  # makes its iterator now, as that draws from torch's generator
+        # Create the iterator now, because that draws from torch's generator.
+        self._base.state_dict()
         _correct_count(self._base._iterator, state)
 
 
 def _correct_count(iterator: Any, saved: dict[str, Any]) -> None:
-    """torchdata counts twice the batches that it skips in a dataset which has no state.
+    """Works around torchdata, which counts skipped batches twice if the dataset has no state.
 
-    After a second resume, it would then skip too many.
+    After a second resume, the loader would otherwise skip too many batches.
     """
     if "_num_yielded" in saved:
         iterator._num_yielded = saved["_num_yielded"]
-    elif "_snapshot" in saved:  # of a loader with workers
+    elif "_snapshot" in saved:  # a loader with worker processes
         count = saved["_snapshot"]["_snapshot_step"] + saved["_steps_since_snapshot"]
         iterator._snapshot["_snapshot_step"] -= iterator._num_yielded - count
         iterator._num_yielded = count

@@ -1,4 +1,4 @@
-"""Sorts what the user gives as `state`, and says what must be the same to resume with it."""
+"""Classifies the entries of the user's `state`, and lists the settings that a resume compares."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from weightsync._checkpoints.state.holdings import Held, Holdings, Member
 from weightsync._checkpoints.state.master_copies import refuse_deepspeed_state
 from weightsync._errors import CheckpointError, Error, require_utf8
 
-# These change with where and how a model was loaded, and leave its function as it is.
+# These config keys depend on where and how a model was loaded, and do not affect what it computes.
 _INCIDENTAL = frozenset(
     ("transformers_version", "architectures", "auto_map", "dtype", "torch_dtype", "use_cache")
 ) | {"quantization_config", "distributed_config", "name_or_path", "gradient_checkpointing"}
@@ -22,9 +22,10 @@ _OF_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", 
 
 @dataclasses.dataclass
 class PerRank:
-    """In `state`, marks what is each rank's own, such as a data loader's position.
+    """Marks a value in `state` as specific to each rank, such as a data loader's position.
 
-    On another number of ranks it has no meaning, and `resume` leaves it as it is.
+    If the number of ranks has changed, the saved value has no meaning, and `resume` leaves the
+    current one unchanged.
     """
 
     value: Any
@@ -32,14 +33,15 @@ class PerRank:
 
 @dataclasses.dataclass
 class Entry:
+    """The getter and setter of an entry of `state` that is neither a model nor an optimizer."""
+
     get: Callable[[], Any]
     set: Callable[[Any], Any]
     is_object: bool = False
     is_of_a_module: bool = False
     is_data_loader: bool = False
-    misfit: Callable[[Any], str | None] | None = (
-        None  # why a saved value cannot be restored exactly
-    )
+    # Returns why a saved value cannot be restored exactly, or None.
+    mismatch: Callable[[Any], str | None] | None = None
 
 
 def call_entry(path: str, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,7 +58,7 @@ def call_entry(path: str, method: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _is_live(value: Any) -> bool:
-    """Whether it, or something in it, is restored in place."""
+    """Whether the value, or anything that it contains, is restored in place."""
     if isinstance(value, dict | list | tuple):
         return any(map(_is_live, value.values() if isinstance(value, dict) else value))
     if isinstance(value, torch.Tensor):
@@ -66,7 +68,10 @@ def _is_live(value: Any) -> bool:
 
 
 class Entries:
-    """Each has a path: its key, or its keys with slashes between. The model's is empty."""
+    """The model and the contents of `state`, sorted into models, optimizers and other entries.
+
+    Each entry has a path: its key, or its nested keys joined by slashes. The model's path is empty.
+    """
 
     def __init__(self, model: Any, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not all(key and type(key) is str for key in state):
@@ -75,7 +80,7 @@ class Entries:
         self.optimizers: dict[str, Any] = {}
         self.others: dict[str, Entry] = {}
         self.per_rank: set[str] = set()
-        self.dicts: dict[str, Any] = {"": state}  # that hold entries
+        self.dicts: dict[str, Any] = {"": state}  # the dicts that contain entries
         self._paths = {""}
         for key in state:
             self._add(key, state, key)
@@ -111,9 +116,13 @@ class Entries:
             for inner in value if isinstance(value, dict) else range(len(value)):
                 self._add(f"{path}/{inner}", value, inner, is_per_rank)
         elif data_loaders.is_data_loader(value):
-            loader = data_loaders.Position(path, value)
+            loader = data_loaders.DataLoaderState(path, value)
             self.others[path] = Entry(
-                loader.get, loader.set, is_object=True, is_data_loader=True, misfit=loader.misfit
+                loader.get,
+                loader.set,
+                is_object=True,
+                is_data_loader=True,
+                mismatch=loader.mismatch,
             )
         else:
             get, put = generators.access_to(value) or (value.state_dict, value.load_state_dict)
@@ -125,10 +134,10 @@ class Entries:
             for path in paths:
                 table.pop(path, None)
 
-    def cards(self) -> set[int]:
+    def gpus(self) -> set[int]:
         return {each.shard.local.get_device() for each in self.held() if each.shard.local.is_cuda}
 
-    def passing(self) -> list[Held]:
+    def non_persistent_buffers(self) -> list[Held]:
         return [each for holdings in self.models.values() for each in holdings.passing]
 
     def held(self) -> list[Held]:
@@ -136,12 +145,12 @@ class Entries:
 
     def members(self) -> dict[int, list[Member]]:
         found: dict[int, list[Member]] = {}
-        for holdings in reversed(self.models.values()):  # so that the model's own names count
+        for holdings in reversed(self.models.values()):  # the main model's names win
             found |= holdings.members
         return found
 
     def settings(self) -> dict[str, Any]:
-        """What changes a model's function, and shows in none of its tensors."""
+        """Returns the settings that affect what a model computes, but show in no tensor."""
         flat: dict[str, Any] = {}
         for path, holdings in self.models.items():
             prefix = f"{path}:" if path else ""
@@ -165,7 +174,7 @@ def _quantisation_of(module: Any) -> tuple[str, int] | None:
 
 
 def _extra_state_of(module: Any) -> Entry | None:
-    """What its state dict has beside its tensors, as does that of one of torchmetrics' metrics."""
+    """Returns an entry for a module's extra state or custom state dict, as torchmetrics has."""
     cls: Any = type(module)
     if cls.get_extra_state is not torch.nn.Module.get_extra_state:
         return Entry(module.get_extra_state, module.set_extra_state, True, True)
@@ -186,7 +195,7 @@ def _flatten(config: Any, prefix: str, flat: dict[str, Any]) -> None:
 
 def _setter(holder: Any, key: Any) -> Callable[[Any], None]:
     def put(value: Any) -> None:
-        # A dict or a list may be known by other names too.
+        # Update a dict or list in place, because the user may hold other references to it.
         old = holder[key]
         if isinstance(old, dict) and isinstance(value, dict):
             old.clear()
@@ -201,7 +210,7 @@ def _setter(holder: Any, key: Any) -> Callable[[Any], None]:
 
 def _of_tensor(holder: Any, key: Any) -> Entry:
     def put(value: Any) -> None:
-        with contextlib.suppress(AttributeError):  # it was saved as something else
+        with contextlib.suppress(AttributeError):  # the saved value is not a tensor
             if (value.shape, value.dtype) == (holder[key].shape, holder[key].dtype):
                 holder[key].detach().copy_(value)
                 return

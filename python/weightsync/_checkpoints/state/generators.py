@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 
-def of_this_process(cards: Iterable[int]) -> dict[str, Any]:
-    """`cards` are those that the model is on."""
+def of_this_process(gpus: Iterable[int]) -> dict[str, Any]:
+    """Returns the state of the global generators. `gpus` are the GPUs that the model is on."""
     state = {"python": random.getstate(), "torch": bytes(torch.get_rng_state().tolist())}
     if numpy := sys.modules.get("numpy"):
         state["numpy"] = numpy.random.get_state(legacy=False)
     if torch.cuda.is_initialized():
-        state["cuda"] = [bytes(torch.cuda.get_rng_state(i).tolist()) for i in _in_order(cards)]
+        state["cuda"] = [bytes(torch.cuda.get_rng_state(i).tolist()) for i in _in_order(gpus)]
     return state
 
 
-def restore(state: dict[str, Any], cards: Iterable[int]) -> None:
+def restore(state: dict[str, Any], gpus: Iterable[int]) -> None:
     random.setstate(state["python"])
     torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
     if "numpy" in state:
@@ -28,17 +28,17 @@ def restore(state: dict[str, Any], cards: Iterable[int]) -> None:
 
             numpy.random.set_state(state["numpy"])
     if "cuda" in state and torch.cuda.is_available():
-        for card, saved in zip(_in_order(cards), state["cuda"], strict=False):
-            torch.cuda.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8), card)
+        for gpu, saved in zip(_in_order(gpus), state["cuda"], strict=False):
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8), gpu)
 
 
-def _in_order(cards: Iterable[int]) -> list[int]:
-    """Their numbers may differ in the next run."""
-    return list(dict.fromkeys([*sorted(cards), torch.cuda.current_device()]))
+def _in_order(gpus: Iterable[int]) -> list[int]:
+    """Lists the GPUs to save. States are matched by position, as device numbers may change."""
+    return list(dict.fromkeys([*sorted(gpus), torch.cuda.current_device()]))
 
 
 def access_to(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    """The getter and the setter of its state, if it is a generator of the user's own."""
+    """Returns the getter and setter of a generator's state, or None if `value` is no generator."""
     numpy = sys.modules.get("numpy.random")
     if isinstance(value, random.Random):
         return value.getstate, value.setstate

@@ -1,8 +1,8 @@
-"""The moments of torchao's low-bit optimizers, such as AdamW8bit.
+"""Saves and restores the moments of torchao's low-bit optimizers, such as AdamW8bit.
 
-Each rank quantises its own shard of a moment, in blocks, or leaves it plain if the shard is small.
-So each shard is saved as the tensors that it consists of. On the same sharding they come back bit
-for bit. On another they are dequantised, cut anew, and quantised again.
+Each rank quantises its own shard of a moment in blocks, or leaves a small shard unquantised. So
+each shard is saved as the tensors that it consists of. With the same sharding, they are restored
+bit for bit. With another sharding, they are dequantised, resharded and quantised again.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from weightsync._checkpoints.state import places
 from weightsync._checkpoints.state.places import Place
-from weightsync._checkpoints.state.stored import Pieces, Stored
+from weightsync._checkpoints.state.stored import CheckpointReader, LoadedShards
 from weightsync._errors import Mismatch
 
 _PLAIN = "values"  # the only part of a shard that is not quantised
@@ -40,7 +40,10 @@ def _parts_of(shard: Any) -> dict[str, torch.Tensor]:
 def describe(
     name: str, moment: torch.Tensor, own: list[Place], pieces: list[tuple[str, Place, torch.Tensor]]
 ) -> dict[str, Any]:
-    """Adds the shard's tensors to `pieces`. `own` has several places for a flat parameter."""
+    """Adds the shard's tensors to `pieces`, and returns its entry for rank-N.json.
+
+    `own` has several places if the parameter is one of FSDP1's flat parameters.
+    """
     shard = _local(moment)
     tag = hashlib.sha256(json.dumps(own).encode()).hexdigest()[:16]
     names = {part: f"{name}:{part}:{tag}" for part in _parts_of(shard)}
@@ -49,12 +52,12 @@ def describe(
 
 
 class Moment:
-    """Asks for the saved shards that it needs. Once they are loaded, `build` makes the moment."""
+    """Restores one moment. The constructor requests shards, and `build` runs after loading."""
 
     def __init__(
-        self, name: str, own: list[Place], is_flat: bool, saved: list[Any], stored: Stored
+        self, name: str, own: list[Place], is_flat: bool, saved: list[Any], stored: CheckpointReader
     ) -> None:
-        """`saved` is what `describe` gave on each rank, with the nearest rank first."""
+        """`saved` has each rank's result of `describe`, with this rank's first."""
         self._own = own
         shards = {tuple(map(places.place_from, each["places"])): each for each in saved[::-1]}
         if tuple(own) in shards:
@@ -71,7 +74,7 @@ class Moment:
                 self._shards.append((where, entry["block"], parts))
                 for part, key in entry["parts"].items():
                     whole = places.whole(stored.catalog[key].shape)
-                    stored.want_pieces(key, whole, _keeper(parts, part))
+                    stored.request_shards(key, whole, _keeper(parts, part))
 
     def build(self, optimizer: Any, parameter: torch.Tensor, key: str) -> torch.Tensor:
         is_signed = key == "exp_avg"
@@ -90,7 +93,7 @@ class Moment:
         return moment
 
 
-def _keeper(parts: dict[str, torch.Tensor], part: str) -> Callable[[Pieces], None]:
+def _keeper(parts: dict[str, torch.Tensor], part: str) -> Callable[[LoadedShards], None]:
     return lambda pieces: parts.__setitem__(part, pieces[0][1])
 
 

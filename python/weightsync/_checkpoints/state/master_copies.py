@@ -1,6 +1,6 @@
 """Refuses trainers whose optimizer steps a master copy of the weights, which resume state lacks.
 
-The first step after a resume would write that copy, with the initial weights, over the model.
+The first step after a resume would overwrite the model with that copy of the initial weights.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def refuse_deepspeed_state(path: str, value: Any) -> None:
 
 
 def _engines_around(module: Any) -> Iterator[Any]:
-    """The module itself, and the engines that have hooked into it."""
+    """Yields the module itself, and the DeepSpeed engines that have hooked into it."""
     yield module
     for hook in module._forward_hooks.values():
         if library_of(hook) == "deepspeed":
@@ -44,7 +44,7 @@ def _engines_around(module: Any) -> Iterator[Any]:
 
 
 def refuse_master_copies(holdings: Holdings) -> None:
-    """Of a model that is about to be loaded into."""
+    """Raises if DeepSpeed has taken over a model that is about to be loaded into."""
     for _, module in holdings.modules:
         marks = (hasattr(each, mark) for each in module._parameters.values() for mark in _MARKS)
         optimizers = (vars(each).get("optimizer") for each in _engines_around(module))

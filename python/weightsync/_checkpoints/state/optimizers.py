@@ -1,7 +1,8 @@
-"""An optimizer's state by the names of its parameters, so that it fits any wrapping.
+"""Saves and restores an optimizer's state by parameter name, so that it fits any wrapping.
 
-It is read from `state` and `param_groups` themselves. torch's own ways to it take a step if there
-has been none, gather FSDP1's shards, and cast the state to its parameter's dtype.
+The state is read directly from `state` and `param_groups`. torch's own functions for this step an
+optimizer that has not stepped yet, gather FSDP1's shards, and cast the state to its parameter's
+dtype.
 """
 
 import json
@@ -15,23 +16,23 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from weightsync._checkpoints.state import low_bit
 from weightsync._checkpoints.state.holdings import Member
 from weightsync._checkpoints.state.places import Place, place_of
-from weightsync._checkpoints.state.stored import Stored
+from weightsync._checkpoints.state.stored import CheckpointReader
 from weightsync._checkpoints.state.values import Encoder
 from weightsync._errors import CheckpointError, Mismatch
 from weightsync._model.module_kinds import derives
 
-Piece = tuple[str, Place, torch.Tensor]
+NamedShard = tuple[str, Place, torch.Tensor]
 Members = Mapping[int, list[Member]]
 _LISTS = ("params", "param_names")
 
 
 def _unwrapped(optimizer: Any) -> tuple[Any, Any]:
-    """That which has the groups, and that which has this rank's state."""
+    """Returns the optimizer that has all parameter groups, and the one with this rank's state."""
     while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer) and derives(
         type(optimizer), "accelerate.optimizer", "AcceleratedOptimizer"
     ):
         optimizer = optimizer.optimizer
-    optimizer = vars(optimizer).get("_optimizer", optimizer)  # Fabric's
+    optimizer = vars(optimizer).get("_optimizer", optimizer)  # Fabric's wrapper
     is_zero = derives(type(optimizer), "torch.distributed.optim", "ZeroRedundancyOptimizer")
     return optimizer, optimizer.optim if is_zero else optimizer
 
@@ -57,14 +58,17 @@ def _part(tensor: torch.Tensor, member: Member) -> torch.Tensor:
 
 
 def _shape_of(parameter: Any, own: list[Member]) -> torch.Size:
-    """After a forward pass, FSDP1's parameters show their gathered shapes."""
+    """Returns the shape of a parameter's optimizer state.
+
+    `parameter.shape` will not do for FSDP1, which shows gathered shapes after a forward pass.
+    """
     if isinstance(parameter, DTensor):
         return parameter.shape
     return own[0].shard.local.shape if own[0].begin is None else parameter._sharded_size
 
 
-def _is_like(value: Any, parameter: Any, own: list[Member]) -> bool:
-    """Whether it has an element for each of the parameter's."""
+def _is_per_element(value: Any, parameter: Any, own: list[Member]) -> bool:
+    """Whether `value` is a tensor with the same shape and sharding as the parameter."""
     return (
         isinstance(value, torch.Tensor)
         and value.dim() > 0
@@ -74,7 +78,10 @@ def _is_like(value: Any, parameter: Any, own: list[Member]) -> bool:
 
 
 def _extras_of(optimizer: Any) -> dict[Any, Any]:
-    """What a subclass keeps beside its parameters' state. One that wraps others keeps all."""
+    """Returns what a subclass adds to the standard state dict.
+
+    For an optimizer that wraps others, and so has no state of its own, this is the whole dict.
+    """
     if type(optimizer).state_dict is torch.optim.Optimizer.state_dict:
         return {}
     whole = dict(optimizer.state_dict())
@@ -85,9 +92,9 @@ def _extras_of(optimizer: Any) -> dict[Any, Any]:
 
 
 def describe(
-    path: str, optimizer: Any, members: Members, encode: Encoder, pieces: list[Piece]
+    path: str, optimizer: Any, members: Members, encode: Encoder, shards: list[NamedShard]
 ) -> dict[str, Any]:
-    """Adds to `pieces` the state that is sharded as its parameter is."""
+    """Returns the optimizer's entry for rank-N.json, and adds per-element state to `shards`."""
     outer, inner = _unwrapped(optimizer)
     groups = []
     states: dict[str, Any] = {}
@@ -97,7 +104,7 @@ def describe(
             own = _members_of(parameter, members, path)
             names += [member.name for member in own]
             if inner.state.get(parameter):
-                entry = dict(_describe_state(path, inner, parameter, own, encode, pieces))
+                entry = dict(_describe_state(path, inner, parameter, own, encode, shards))
                 states |= {member.name: entry for member in own}
         settings = {key: value for key, value in group.items() if key not in _LISTS}
         groups.append({"params": names, "settings": encode(settings, path)})
@@ -117,25 +124,25 @@ def _describe_state(
     parameter: Any,
     own: list[Member],
     encode: Encoder,
-    pieces: list[Piece],
+    shards: list[NamedShard],
 ) -> Iterator[tuple[str, Any]]:
     places = [place_of(member.shard) for member in own]
     for key, value in optimizer.state[parameter].items():
-        is_per_element = _is_like(value, parameter, own)
+        is_per_element = _is_per_element(value, parameter, own)
         if is_per_element and low_bit.is_low_bit(optimizer):
-            yield key, low_bit.describe(f"{path}:{own[0].name}:{key}", value, places, pieces)
+            yield key, low_bit.describe(f"{path}:{own[0].name}:{key}", value, places, shards)
             continue
         if is_per_element:
             for member, place in zip(own, places, strict=True):
-                pieces.append((f"{path}:{member.name}:{key}", place, _part(value, member)))
+                shards.append((f"{path}:{member.name}:{key}", place, _part(value, member)))
             yield key, {"pieces": "host" if value.is_cpu and not parameter.is_cpu else "beside"}
             continue
         before = len(encode.tensors)
-        is_spread = isinstance(value, DTensor)
-        entry = {"value": encode(_local(value) if is_spread else value, f"{key} in {path}")}
-        if is_spread:
+        is_dtensor = isinstance(value, DTensor)
+        entry = {"value": encode(_local(value) if is_dtensor else value, f"{key} in {path}")}
+        if is_dtensor:
             entry["spread"] = [list(value.shape), list(map(_text_of, value.placements))]
-        if is_spread or len(encode.tensors) > before:
+        if is_dtensor or len(encode.tensors) > before:
             entry["only_for"] = places
         yield key, entry
 
@@ -152,15 +159,19 @@ def _placement_from(text: Any) -> Any:
     return Partial(text) if isinstance(text, str) else ShardPlacement(text)
 
 
-class Restorer:
-    """Checks the saved state, and asks for its tensors. `commit` then gives it to the optimizer."""
+class OptimizerRestorer:
+    """Restores one optimizer in two steps.
+
+    The constructor checks the saved state and requests its tensors. After they are loaded, `commit`
+    gives the state to the optimizer.
+    """
 
     def __init__(
         self,
         path: str,
         optimizer: Any,
         members: Members,
-        stored: Stored,
+        stored: CheckpointReader,
         complain: Callable[[str], None],
     ) -> None:
         self._path, self._stored = path, stored
@@ -214,7 +225,7 @@ class Restorer:
                 )
                 continue
             if "pieces" in entry:
-                state[key] = self._plan_pieces(parameter, own, names, key, entry["pieces"])
+                state[key] = self._plan_shards(parameter, own, names, key, entry["pieces"])
                 continue
             places = json.loads(json.dumps([place_of(member.shard) for member in own]))
             if entry.get("only_for", places) != places:
@@ -235,14 +246,14 @@ class Restorer:
                     stride=torch.empty(shape, device="meta").stride(),
                 )
 
-    def _plan_pieces(
+    def _plan_shards(
         self, parameter: Any, own: list[Member], names: list[str], key: str, where: str
     ) -> torch.Tensor:
         stored = [f"{self._path}:{name}:{key}" for name in names]
         known = self._stored.catalog
         dtype = next(known[name].dtype for name in stored if name in known)
         value = self._inner.state.get(parameter, {}).get(key)
-        if not (_is_like(value, parameter, own) and value.dtype == dtype):
+        if not (_is_per_element(value, parameter, own) and value.dtype == dtype):
             device = "cpu" if where == "host" else parameter.device
             if parameter.shape == _shape_of(parameter, own):
                 value = torch.zeros_like(parameter, dtype=dtype, device=device)
@@ -250,7 +261,7 @@ class Restorer:
                 value = torch.zeros(_shape_of(parameter, own), dtype=dtype, device=device)
         for name, member in zip(stored, own, strict=True):
             if name in known:  # a part of a flat parameter may never have had a gradient
-                self._stored.want(name, _part(value, member), place_of(member.shard))
+                self._stored.request(name, _part(value, member), place_of(member.shard))
         assert isinstance(value, torch.Tensor)
         return value
 

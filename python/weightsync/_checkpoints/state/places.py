@@ -1,4 +1,4 @@
-"""Which elements of a tensor a piece has, and how to make one piece from others."""
+"""Describes which elements of a tensor a shard holds (its place), and reshards on loading."""
 
 import math
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def _chunk(indices: torch.Tensor, parts: int, number: int) -> torch.Tensor:
 
 
 def _grid(place: Place) -> tuple[torch.Tensor, ...]:
-    """As Split in trainer_side/model/sharding.h."""
+    """Returns the indices that the splits select. See Split in trainer_side/model/sharding.h."""
     indices = [torch.arange(extent, device="cpu") for extent in place.shape]
     for dim, packs, parts, position in place.splits:
         own = (_chunk(_chunk(indices[dim], packs, i), parts, position) for i in range(packs))
@@ -61,28 +61,31 @@ def _grid(place: Place) -> tuple[torch.Tensor, ...]:
 
 
 def _as_bytes(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Indexing is not there for every dtype."""
+    """Views a tensor as bytes, because torch cannot index every dtype."""
     return tensor.reshape(-1).view(torch.uint8).view(*shape, tensor.itemsize)
 
 
-def fill(target: torch.Tensor, place: Place, pieces: Sequence[tuple[Place, torch.Tensor]]) -> None:
-    """The pieces must cover the place. At most one whole tensor is made on the way."""
-    if pieces[0][0] == place:
-        target.copy_(pieces[0][1].reshape(target.shape))
-    elif target.is_contiguous() and not place.splits and not any(p.splits for p, _ in pieces):
-        for (_, first, count, _), tensor in pieces:
+def fill(target: torch.Tensor, place: Place, shards: Sequence[tuple[Place, torch.Tensor]]) -> None:
+    """Fills `target`, the shard at `place`, from saved shards that together cover that place.
+
+    At most one whole tensor is allocated on the way.
+    """
+    if shards[0][0] == place:
+        target.copy_(shards[0][1].reshape(target.shape))
+    elif target.is_contiguous() and not place.splits and not any(p.splits for p, _ in shards):
+        for (_, first, count, _), tensor in shards:
             begin, end = max(first, place.first), min(first + count, place.first + place.count)
             part = tensor.reshape(-1)[begin - first : end - first]
             target.view(-1)[begin - place.first : end - place.first].copy_(part)
     else:
-        target.copy_(_part_of(_joined(pieces), place).reshape(target.shape))
+        target.copy_(_part_of(_joined(shards), place).reshape(target.shape))
 
 
-def _joined(pieces: Sequence[tuple[Place, torch.Tensor]]) -> torch.Tensor:
-    if pieces[0][0].is_whole:
-        return pieces[0][1]
-    joined = pieces[0][1].new_empty(pieces[0][0].shape)
-    for place, tensor in pieces:
+def _joined(shards: Sequence[tuple[Place, torch.Tensor]]) -> torch.Tensor:
+    if shards[0][0].is_whole:
+        return shards[0][1]
+    joined = shards[0][1].new_empty(shards[0][0].shape)
+    for place, tensor in shards:
         if place.splits:
             grid = _grid(place)
             _as_bytes(joined, place.shape)[grid] = _as_bytes(tensor, grid[0].shape)

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors, on ranks that may not see its folder."""
+"""Reads a checkpoint's tensors, even on ranks that cannot see its folder."""
 
 import collections
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints.choice import Choice
+from weightsync._checkpoints.choice import ChosenCheckpoint
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import places, values
 from weightsync._checkpoints.state.places import Place
@@ -20,19 +20,22 @@ from weightsync._engine.loaders import memory_of, tensors_in
 from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
 
-Pieces = list[tuple[Place, torch.Tensor]]
-_EXPORT = ""  # in place of a file's name
-_WINDOW = 32 << 20
+LoadedShards = list[tuple[Place, torch.Tensor]]
+_EXPORT = ""  # stands for the export where a file's name is expected
+_WINDOW = 32 << 20  # the bytes to read before mapped pages are dropped
 
 
-class Known(NamedTuple):
+class CatalogEntry(NamedTuple):
+    """A saved tensor, and the files that hold its shards."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
-    files: dict[Place, str]  # for each distinct piece, the nearest that has it
+    # The file to read each distinct shard from. This rank's own or a replica's is preferred.
+    files: dict[Place, str]
 
 
 class Mapped:
-    """Tensors that lie in their files' pages, and are copied only where they are written to."""
+    """Tensors that are memory-mapped from files. A page is copied only when it is written to."""
 
     def __init__(self, found: list[Any]) -> None:
         self._found = {name: each for each in found for name in each[0][0]}
@@ -51,17 +54,28 @@ class Mapped:
             memory.pages.forget()
 
 
-class Stored:
-    """Its resume state, or else its export. The constructor and `load` are collective."""
+class CheckpointReader:
+    """Reads a checkpoint's resume state or, if `of_state` is false, its export.
 
-    def __init__(self, ranks: Ranks, choice: Choice, of_state: bool) -> None:
+    Use it in this order:
+
+    1. The constructor reads each rank's rank-N.json into `documents`, and builds `catalog`.
+    2. `fetch_values` reads the tensors that `decode` needs.
+    3. `request` and `request_shards` register what this rank needs, and read nothing.
+    4. `load` reads the requested tensors.
+
+    All but step 3 are collective. If any rank cannot see the folder, rank 0 reads each tensor and
+    broadcasts it, so all ranks must read the same tensors in the same order.
+    """
+
+    def __init__(self, ranks: Ranks, choice: ChosenCheckpoint, of_state: bool) -> None:
         self._ranks, self._path = ranks, choice.path
-        self._export_file = choice.record.get("file")  # if the folder does not tell
-        self._is_relayed = not choice.is_seen_by_all
+        self._export_file = choice.metadata.get("file")  # set if only one file is to be read
+        self._is_broadcast = not choice.is_seen_by_all
         self._files: dict[str, Mapped] = {}
-        self._wants: dict[str, list[tuple[list[Place], Callable[[Pieces], None]]]] = {}
+        self._requests: dict[str, list[tuple[list[Place], Callable[[LoadedShards], None]]]] = {}
         self.keeps_pages = False
-        names = [name for name in choice.record["files"] if name.startswith("resume/")]
+        names = [name for name in choice.metadata["files"] if name.startswith("resume/")]
         contents = self._everywhere(lambda: self._contents(names if of_state else [_EXPORT]))
         count = contents["resume/rank-0.json"]["ranks"] if of_state else 0
         self.documents = [contents[f"resume/rank-{rank}.json"] for rank in range(count)]
@@ -71,10 +85,10 @@ class Stored:
         self.ties = {name: tie for each in self.documents for name, tie in each["ties"].items()}
         self._infos = {file: each for file, each in contents.items() if not file.endswith(".json")}
         self.catalog = self._catalog()
-        self._of_values: dict[int, dict[str, torch.Tensor]] = {}
+        self._value_tensors: dict[int, dict[str, torch.Tensor]] = {}
 
     def _everywhere(self, read: Callable[[], Any]) -> Any:
-        if self._is_relayed:
+        if self._is_broadcast:
             return self._ranks.ask_first(read)
         results: list[Any] = []
         self._ranks.poll(lambda: results.append(read()))
@@ -93,10 +107,10 @@ class Stored:
         return contents
 
     def nearest(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each saved rank's document, and this rank's own first."""
+        """Yields each saved rank's number and rank-N.json, with this rank's own first."""
         return iter(sorted(enumerate(self.documents), key=lambda each: each[0] != self.own))
 
-    def _catalog(self) -> dict[str, Known]:
+    def _catalog(self) -> dict[str, CatalogEntry]:
         found = [
             (False, _EXPORT, name, places.whole(shape))
             for name, (shape, _) in self._infos.get(_EXPORT, {}).items()
@@ -110,24 +124,24 @@ class Stored:
                         places.place_from(placed[name]) if name in placed else places.whole(shape)
                     )
                     found.append((rank not in replicas[not place.is_whole], file, name, place))
-        catalog: dict[str, Known] = {}
+        catalog: dict[str, CatalogEntry] = {}
         for _, file, name, place in sorted(found, key=lambda each: each[0]):
             dtype = DTYPES[self._infos[file][name][1]]
-            known = catalog.setdefault(name, Known(place.shape, dtype, {}))
+            known = catalog.setdefault(name, CatalogEntry(place.shape, dtype, {}))
             if known.shape == place.shape:
                 known.files.setdefault(place, file)
         return catalog
 
     def fetch_values(self) -> None:
-        """Collective, and before `decode`."""
+        """Collective. Reads the tensors inside saved values. Call it before `decode`."""
         for rank in range(len(self.documents)):
             file = f"resume/rank-{rank}.safetensors"
             tensors = ((name, self._read(file, name)) for name in self._infos.get(file, ()))
-            is_needed = rank == self.own or not (self.has_same_ranks and self._is_relayed)
-            self._of_values[rank] = {name: tensor for name, tensor in tensors if is_needed}
+            is_needed = rank == self.own or not (self.has_same_ranks and self._is_broadcast)
+            self._value_tensors[rank] = {name: tensor for name, tensor in tensors if is_needed}
 
     def sidecar(self, name: str) -> dict[str, Any]:
-        """Collective. It is empty if the file is not there, or has been edited into nonsense."""
+        """Collective. Reads a JSON file. Returns {} if it is missing or is not a JSON object."""
 
         def read() -> Any:
             with contextlib.suppress(OSError, ValueError, RecursionError):
@@ -137,52 +151,58 @@ class Stored:
         return found if isinstance(found, dict) else {}
 
     def decode(self, value: Any, rank: int) -> Any:
-        return values.decode(value, self._of_values[rank])
+        return values.decode(value, self._value_tensors[rank])
 
-    def want(self, name: str, target: torch.Tensor, place: Place) -> None:
+    def request(self, name: str, target: torch.Tensor, place: Place) -> None:
         if place.count:
-            self.want_pieces(name, place, functools.partial(places.fill, target, place))
+            self.request_shards(name, place, functools.partial(places.fill, target, place))
 
-    def want_pieces(self, name: str, place: Place, take: Callable[[Pieces], None]) -> None:
+    def request_shards(
+        self, name: str, place: Place, on_loaded: Callable[[LoadedShards], None]
+    ) -> None:
+        """Makes `load` call `on_loaded` with the saved shards that overlap `place`."""
         saved = list(self.catalog[name].files)
         if sum(each.count for each in saved) < math.prod(place.shape):
             raise CheckpointError(f"only a part of {name} was saved. Did group= hold all ranks?")
         needed = [place] if place in saved else list(filter(place.may_overlap, saved))
-        self._wants.setdefault(name, []).append((needed, take))
+        self._requests.setdefault(name, []).append((needed, on_loaded))
 
     def _read(self, file: str, name: str) -> torch.Tensor:
-        if self._is_relayed and self._ranks.rank > 0:
+        if self._is_broadcast and self._ranks.rank > 0:
             shape, dtype = self._infos[file][name]
             tensor = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
         else:
             tensor = self._files[file][name]
-        if self._is_relayed:
-            self._ranks.from_first(tensor)
+        if self._is_broadcast:
+            self._ranks.broadcast_from_rank_zero(tensor)
         return tensor
 
     def load(self) -> None:
         needs = {
-            name: [self.catalog[name].files[place] for needed, _ in wants for place in needed]
-            for name, wants in self._wants.items()
+            name: [self.catalog[name].files[place] for needed, _ in requests for place in needed]
+            for name, requests in self._requests.items()
         }
         order: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        for each in self._ranks.poll(lambda: needs) if self._is_relayed else [needs]:
+        for each in self._ranks.poll(lambda: needs) if self._is_broadcast else [needs]:
             for name, files in each.items():
                 order[name] |= dict.fromkeys(files)
-        self._ranks.poll(lambda: self._hand_out(order))
+        self._ranks.poll(lambda: self._read_and_deliver(order))
 
-    def _hand_out(self, order: dict[str, dict[str, None]]) -> None:
-        failure, unforgotten = None, 0
+    def _read_and_deliver(self, order: dict[str, dict[str, None]]) -> None:
+        failure, resident_bytes = None, 0
         for name, files in order.items():
             tensors = {file: self._read(file, name) for file in files}
             try:
-                for needed, take in self._wants.get(name, ()):
-                    take([(place, tensors[self.catalog[name].files[place]]) for place in needed])
-            except Exception as error:  # the other ranks still expect this one
+                for needed, on_loaded in self._requests.get(name, ()):
+                    on_loaded(
+                        [(place, tensors[self.catalog[name].files[place]]) for place in needed]
+                    )
+            except Exception as error:
+                # Keep reading, because the other ranks expect this rank in each broadcast.
                 failure = failure or error
-            unforgotten += sum(tensor.nbytes for tensor in tensors.values())
-            if unforgotten > _WINDOW and not self.keeps_pages:
-                unforgotten = 0
+            resident_bytes += sum(tensor.nbytes for tensor in tensors.values())
+            if resident_bytes > _WINDOW and not self.keeps_pages:
+                resident_bytes = 0
                 for file in self._files.values():
                     file.forget()
         if failure:

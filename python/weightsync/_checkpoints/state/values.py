@@ -1,4 +1,4 @@
-"""Python values as JSON, with no pickle. docs/formats.md lists the tags."""
+"""Encodes Python values as JSON, without pickle. docs/formats.md lists the tags."""
 
 import base64
 import collections
@@ -19,7 +19,7 @@ _DEEPEST = 100
 
 
 class Encoder:
-    """Tensors with dimensions are left in `tensors`, for a file of their own."""
+    """Encodes values. It collects non-scalar tensors in `tensors`, for a separate file."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}

@@ -1,4 +1,4 @@
-"""Describes an upload's URL as a job, and runs the program in uploader.py on it."""
+"""Describes an upload's URL as a job, and runs uploader.py on that job in a subprocess."""
 
 import importlib.util
 import json
@@ -15,10 +15,10 @@ from weightsync._checkpoints.upload.uploader import Job
 from weightsync._errors import Error
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     answer: Any = None
     failure: str | None = None
-    is_refusal: bool = False  # so that another try would be no use
+    is_permanent: bool = False  # whether a retry would fail too
 
 
 def without_secrets(text: str) -> str:
@@ -30,15 +30,15 @@ def require_library(library: str, extra: str) -> None:
         raise Error(f"that upload needs {library}. Install weightsync with its [{extra}] extra")
 
 
-def location_of(place: Folder) -> str:
-    """The same text for each way to write a folder or a URL."""
-    text = os.fspath(place).removeprefix("file://")
+def location_of(location: Folder) -> str:
+    """Normalises a folder or URL, so that all ways to write it give the same text."""
+    text = os.fspath(location).removeprefix("file://")
     return text.rstrip("/") if "://" in text else os.path.realpath(os.path.expanduser(text))
 
 
-def job_for(place: Folder) -> Job:
-    """Its `kind` is the task that uploads there."""
-    url, shown = location_of(place), without_secrets(os.fspath(place)).rstrip("/")
+def job_for(location: Folder) -> Job:
+    """Describes a destination. The job's "kind" is the function of uploader.py that uploads."""
+    url, shown = location_of(location), without_secrets(os.fspath(location)).rstrip("/")
     job: Job = {"kind": "to_file_system", "shown": shown, "url": url}
     if url.startswith("hf://"):
         found = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)((?:/[^/]+)*)", url)
@@ -62,24 +62,27 @@ def job_for(place: Folder) -> Job:
     }
 
 
-def run(task: str, job: Job, patience: float, **more: Any) -> Outcome:
-    # As a script, it would find this package's modules in place of the standard ones.
+def run(task: str, job: Job, timeout: float, **more: Any) -> TaskResult:
+    """Runs the function `task` of uploader.py, with `more` added to the job."""
+    # If it ran as a script, the modules in its folder would shadow the standard ones.
     start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-    more |= {"task": task, "patience": patience, "path": list(map(str, sys.path))}
+    more |= {"task": task, "patience": timeout, "path": list(map(str, sys.path))}
     try:
         done = subprocess.run(
             [sys.executable, "-c", start, uploader.__file__],
             input=json.dumps(job | more),
             capture_output=True,
             errors="replace",
-            timeout=patience,
+            timeout=timeout,
         )
     except subprocess.TimeoutExpired:
-        return Outcome(failure=f"it took more than {patience:.0f} s")
+        return TaskResult(failure=f"it took more than {timeout:.0f} s")
     except (OSError, TypeError) as error:
-        return Outcome(failure=str(error))
-    said = done.stdout.partition(uploader.ANSWER)[2].partition("\n")[0]
-    if said and done.returncode == 0:
-        return Outcome(json.loads(said))
-    cause = said or f"the uploader ended with {done.returncode}: {done.stderr[-500:]}"
-    return Outcome(None, without_secrets(cause.strip()), done.returncode == uploader.REFUSED)
+        return TaskResult(failure=str(error))
+    printed = done.stdout.partition(uploader.ANSWER)[2].partition("\n")[0]
+    if printed and done.returncode == 0:
+        return TaskResult(json.loads(printed))
+    cause = printed or f"the uploader ended with {done.returncode}: {done.stderr[-500:]}"
+    return TaskResult(
+        None, without_secrets(cause.strip()), done.returncode == uploader.PERMANENT_FAILURE
+    )

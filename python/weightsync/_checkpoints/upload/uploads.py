@@ -1,4 +1,4 @@
-"""Has checkpoints uploaded in turn. The core calls it, as Uploads in training_run.h."""
+"""Uploads checkpoints one at a time, on a background thread."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from weightsync._checkpoints.upload import remote
 from weightsync._checkpoints.upload.uploader import Job
 from weightsync._errors import CheckpointError, Error
 
-PAUSES = (1, 2, 4, 8, 16)  # seconds before each further try
+PAUSES = (1, 2, 4, 8, 16)  # seconds before each retry
 _SLOWEST_LINK = 1e6  # bytes a second
 _LONGEST_STALL = 600
 _LONGEST_CHECK = 30
@@ -22,18 +22,19 @@ _LONGEST_CHECK = 30
 
 class _Upload(NamedTuple):
     checkpoint: Path
-    marks: list[Path]  # the files that say, also after a crash, that it has yet to arrive
+    # Marker files, which show that the upload is pending even after a crash.
+    marks: list[Path]
 
 
-def _job_for(place: Folder, checkpoints: Checkpoints, folder: Path) -> Job:
-    job = remote.job_for(place)
+def _job_for(location: Folder, checkpoints: Checkpoints, folder: Path) -> Job:
+    job = remote.job_for(location)
     if job["url"] == remote.location_of(folder):
         raise Error(f"upload names the checkpoints' own folder, {folder}")
     if job["is_object_store"]:
-        # A store that does not answer now may do so by the first save.
-        outcome = remote.run("check_bucket", job, _LONGEST_CHECK)
-        if outcome.is_refusal:
-            raise CheckpointError(f"cannot upload to {job['shown']}: {outcome.failure}")
+        # Only a permanent failure counts, as an unreachable store may be back by the first save.
+        result = remote.run("check_bucket", job, _LONGEST_CHECK)
+        if result.is_permanent:
+            raise CheckpointError(f"cannot upload to {job['shown']}: {result.failure}")
     return job | {"overwrite": checkpoints.overwrite, "metric": checkpoints.metric}
 
 
@@ -45,14 +46,26 @@ def _is_whole(checkpoint: Path) -> bool:
     return not any(is_vital for _, is_vital in damage)
 
 
-def _patience_for(checkpoint: Path) -> float:
+def _timeout_for(checkpoint: Path) -> float:
     size = 0
-    with contextlib.suppress(OSError):  # it is being replaced
+    with contextlib.suppress(OSError):  # the checkpoint is being replaced
         size = sum(file.stat().st_size for file in checkpoint.rglob("*") if file.is_file())
     return _LONGEST_STALL + size / _SLOWEST_LINK
 
 
 class Uploads:
+    """Implements Uploads in trainer_side/checkpoint/training_run.h: `add`, `check`, `finish`.
+
+    The trainer's thread calls `prepare`. The upload thread works through `_queue`, and runs a
+    subprocess for each destination. `_changed` guards `_queue`, `_failed`, `_failure` and
+    `_is_closed`.
+
+    An upload is queued, in progress (first in `_queue`), failed or settled. A failed upload is
+    queued again by the next `add`. Invariant: its marker files are deleted only when it is settled,
+    which means that it has reached every destination or that the local checkpoint is damaged or
+    gone.
+    """
+
     def __init__(self, checkpoints: Checkpoints, folder: Path) -> None:
         self._jobs = [_job_for(each, checkpoints, folder) for each in listed(checkpoints.upload)]
         if model := checkpoints.mlflow:
@@ -60,23 +73,23 @@ class Uploads:
             job = {"kind": "to_mlflow", "shown": f"the MLflow model {model}", "model": model}
             self._jobs.append(job | {"run": None, "uris": ()})
         self._changed = threading.Condition()
-        self._queue: list[_Upload] = []  # the first is under way
-        self._failed: list[_Upload] = []  # which get another turn behind the next checkpoint
+        self._queue: list[_Upload] = []  # the first is in progress
+        self._failed: list[_Upload] = []  # retried after the next checkpoint
         self._failure: str | None = None
         self._is_closed = False
         self._thread = threading.Thread(target=self._work, name="weightsync-upload", daemon=True)
 
     def prepare(self) -> None:
-        """On the trainer's thread, before a save."""
+        """Runs on the trainer's thread before a save, to read MLflow's current settings."""
         if self._thread.ident is None:
             self._thread.start()
         if self._jobs[-1]["kind"] == "to_mlflow" and (mlflow := sys.modules.get("mlflow")):
             self._jobs[-1]["uris"] = mlflow.get_tracking_uri(), mlflow.get_registry_uri()
-            if active := mlflow.active_run():  # which only this thread sees
+            if active := mlflow.active_run():  # the active run is thread-local
                 self._jobs[-1]["run"] = active.info.run_id
 
     def add(self, path: bytes, mark: bytes) -> None:
-        if self._thread.ident is None:  # a publisher that closes with no call
+        if self._thread.ident is None:  # the publisher closes before any publish or save
             self.prepare()
         with self._changed:
             for new in (_Upload(Path(os.fsdecode(path)), [Path(os.fsdecode(mark))]), *self._failed):
@@ -89,17 +102,19 @@ class Uploads:
             self._changed.notify_all()
 
     def check(self) -> None:
+        """Raises the first failure since the last check."""
         with self._changed:
             failure, self._failure = self._failure, None
         if failure:
             raise CheckpointError(failure)
 
     def finish(self) -> None:
+        """Waits for the queue to empty, up to a timeout, and then stops the thread."""
         with self._changed:
-            patience = sum(_patience_for(each.checkpoint) for each in self._queue) * len(self._jobs)
-            if not self._changed.wait_for(lambda: not self._queue, patience):
+            timeout = sum(_timeout_for(each.checkpoint) for each in self._queue) * len(self._jobs)
+            if not self._changed.wait_for(lambda: not self._queue, timeout):
                 self._failure = (
-                    f"{self._queue[0].checkpoint} was still being uploaded after {patience:.0f} s. "
+                    f"{self._queue[0].checkpoint} was still being uploaded after {timeout:.0f} s. "
                     "The next run that saves to its folder will finish the upload"
                 )
             self._is_closed = True
@@ -125,26 +140,27 @@ class Uploads:
                 self._changed.notify_all()
 
     def _send(self, checkpoint: Path) -> str | None:
+        """Uploads to every destination, and returns the last failure, if any."""
         failure = None
-        copies: list[str] = []  # the URLs at which it has arrived
+        copies: list[str] = []  # the checkpoint's URLs after the uploads so far
         for job in self._jobs:
             if failure and job["kind"] == "to_mlflow":
                 break
-            outcome = self._try_in_turn(job, checkpoint, copies)
-            if outcome.failure:
-                failure = f"cannot upload {checkpoint} to {job['shown']}: {outcome.failure}"
+            result = self._run_with_retries(job, checkpoint, copies)
+            if result.failure:
+                failure = f"cannot upload {checkpoint} to {job['shown']}: {result.failure}"
             elif "://" in job["shown"]:
-                copies.append(f"{job['shown']}/{outcome.answer}")
+                copies.append(f"{job['shown']}/{result.answer}")
         return failure
 
-    def _try_in_turn(self, job: Job, checkpoint: Path, copies: list[str]) -> remote.Outcome:
+    def _run_with_retries(self, job: Job, checkpoint: Path, copies: list[str]) -> remote.TaskResult:
         for pause in (*PAUSES, None):
-            patience = _patience_for(checkpoint)
-            outcome = remote.run(
-                job["kind"], job, patience, checkpoint=str(checkpoint), copies=copies
+            timeout = _timeout_for(checkpoint)
+            result = remote.run(
+                job["kind"], job, timeout, checkpoint=str(checkpoint), copies=copies
             )
-            if not outcome.failure or outcome.is_refusal or pause is None or self._is_closed:
+            if not result.failure or result.is_permanent or pause is None or self._is_closed:
                 break
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closed, pause)
-        return outcome
+        return result

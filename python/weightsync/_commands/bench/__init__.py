@@ -1,4 +1,4 @@
-"""`weightsync bench`: times a sync on this machine, beside the loop that it replaces."""
+"""`weightsync bench`: compares a sync with the per-tensor broadcast loop that it replaces."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ TRANSPORTS = ("shm", "tcp")
 
 
 def describe_run(tiny: bool, rounds: int) -> int:
-    """Returns the number of parameters."""
+    """Prints the benchmark's setup, and returns the number of parameters."""
     with torch.device("meta"):
         elements = llama(tiny, torch.bfloat16).num_parameters()
     print(

@@ -1,4 +1,4 @@
-"""The benchmark's engine process. It has a bf16 model for each way of syncing."""
+"""The benchmark's engine process. It has one bf16 model for each sync method."""
 
 import torch
 
@@ -22,7 +22,7 @@ class Engine:
         return loop.listen(self._models["loop"], store)
 
     def require_agreement(self) -> None:
-        """A time counts only if all ways brought the same weights, to within a rounding."""
+        """Checks that all methods delivered the same weights, to within rounding."""
         expected = self._models["loop"].state_dict()
         for way in self._receivers:
             for name, tensor in self._models[way].state_dict().items():

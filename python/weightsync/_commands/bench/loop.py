@@ -26,13 +26,13 @@ _WRAPPERS = ("_fsdp_wrapped_module.", "base_model.model.", "base_layer.")
 
 
 def pair(store: str, rank: int) -> Any:
-    """The group of one of the trainer's ranks and the engine."""
+    """Returns a two-member Gloo group, for one trainer rank and the engine."""
     timeout = datetime.timedelta(seconds=_SECONDS)
     return dist.ProcessGroupGloo(dist.FileStore(store, 2), rank, 2, timeout)
 
 
 def listen(model: torch.nn.Module, store: str) -> int:
-    """Takes tensors into `model` from now on. Returns the port."""
+    """Starts a server that receives tensors into `model`, and returns its port."""
     parameters = {name: p.detach() for name, p in model.named_parameters()}
     buffer = torch.zeros(max(p.numel() for p in parameters.values()), dtype=torch.bfloat16)
     group: Any = None
@@ -62,10 +62,10 @@ def listen(model: torch.nn.Module, store: str) -> int:
 
 
 class Loop:
-    """The trainer's end. Every rank has one."""
+    """The trainer's side of the loop. Every rank has one."""
 
     def __init__(self, model: Any, case: Case, port: int, store: str) -> None:
-        # Merging DTensors on the CPU logs a notice, into the middle of the table.
+        # Merging DTensors on the CPU logs a notice, which would land in the middle of the table.
         logging.getLogger("torch.distributed.tensor._collective_utils").setLevel(logging.ERROR)
         self._model = model
         self._case = case
@@ -100,7 +100,7 @@ class Loop:
                         yield f"{prefix}.{name}".lstrip("."), parameter
 
     def _merged(self, root: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-        """The parameters outside nested FSDP1 units, with adapters merged in place meanwhile."""
+        """Yields the parameters outside nested FSDP1 units, while adapters are merged in place."""
         modules = list(own_modules(root))
         adapted: list[Any] = [module for _, module in modules if hasattr(module, "lora_A")]
         for layer in adapted:
@@ -109,6 +109,6 @@ class Loop:
             for name, parameter in module.named_parameters(prefix[:-1], recurse=False):
                 if "lora_" not in name and "lm_head" not in name and "_flat_param" not in name:
                     yield name, parameter
-        # FSDP1 drops its gathered copy, and the merge with it.
+        # FSDP1 needs no unmerge, because it discards the gathered copy that was merged into.
         for layer in adapted:
             layer.unmerge() if self._case.fsdp == 2 else layer.merged_adapters.clear()

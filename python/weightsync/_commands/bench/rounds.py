@@ -1,19 +1,19 @@
-"""The order in which the ways that are compared take their turns."""
+"""Runs the methods ("ways") that a benchmark compares in rounds, each in a shuffled order."""
 
 import random
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-WARM_UP = 2  # rounds, which fill both snapshots' pages
+WARM_UP = 2  # untimed rounds, which fault in the pages of both snapshots
 
 Way = TypeVar("Way")
 
 
 def shuffled(ways: Iterable[Way], rounds: int) -> Iterator[list[Way]]:
-    """The ways of each round, with the warm-up first.
+    """Yields the order of the methods for each round, starting with the warm-up rounds.
 
-    A way is slower after a long wait, so none may always follow the same one.
+    A method is slower after a long wait, so no method may always follow the same other method.
     """
     listed, order = list(ways), random.Random(0)
     for _ in range(WARM_UP + rounds):
@@ -21,7 +21,7 @@ def shuffled(ways: Iterable[Way], rounds: int) -> Iterator[list[Way]]:
 
 
 def medians(ways: Sequence[Callable[[], float]], rounds: int) -> list[float]:
-    """Of what each way returns."""
+    """Returns the median of each function's results, without the warm-up rounds."""
     samples: list[list[float]] = [[] for _ in ways]
     for order in shuffled(range(len(ways)), rounds):
         for number in order:

@@ -1,4 +1,4 @@
-"""The benchmark prints Markdown."""
+"""Prints the benchmark's results as Markdown tables."""
 
 
 def row(*cells: object) -> None:

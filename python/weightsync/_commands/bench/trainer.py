@@ -43,7 +43,7 @@ class Trainer:
 
     @torch.no_grad()
     def change(self) -> None:
-        """Moves every trainable value, far enough to show in bf16."""
+        """Changes every trainable value by enough to show in bf16."""
         self._step += 1
         for parameter in self._model.parameters():
             if parameter.requires_grad:
@@ -54,6 +54,7 @@ class Trainer:
         return self._publishers[transport].publish(self._step, save=save).wait("serving")
 
     def seconds_of(self, way: str, elements: int) -> float:
+        """Times one sync. The method "floor" only casts this rank's elements, as a lower bound."""
         if way == "floor" and self._floor is None:
             share = elements // RANKS
             self._floor = torch.randn(share), torch.zeros(share, dtype=torch.bfloat16)

@@ -54,7 +54,7 @@ def with_lora(model: Any, case: Case) -> Any:
 
 
 def _in_nf4(model: Any) -> Any:
-    """FSDP needs the codes stored in the dtype of the other parameters."""
+    """Quantises to NF4. FSDP needs the codes stored in the dtype of the other parameters."""
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -97,5 +97,5 @@ def fsdp2(model: Any, layers: list[Any]) -> Any:
 
 
 def is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    """To within one bf16 rounding."""
+    """Whether the tensors are equal to within one bf16 rounding."""
     return torch.allclose(found, expected, rtol=2**-7, atol=1e-5)

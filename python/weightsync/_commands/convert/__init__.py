@@ -1,4 +1,4 @@
-"""`weightsync convert`. It gathers a model from its files, and a publisher saves that."""
+"""`weightsync convert`: assembles a model from a checkpoint, and saves it with a Publisher."""
 
 import contextlib
 import importlib.util
@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints.options import Layout
+from weightsync._checkpoints.options import ConvertOptions
 from weightsync._commands.convert import assembly, other_files, selection, sources
-from weightsync._commands.convert.archives import Lazy
+from weightsync._commands.convert.archives import LazyTensor
 from weightsync._commands.convert.spill import Spill
 from weightsync._commands.convert.verbatim import Verbatim
 from weightsync._errors import CheckpointError, Error, NonFinite
@@ -23,7 +23,7 @@ from weightsync._trainer.publisher import Publisher
 
 
 def located(name: str, with_weights: bool) -> Path:
-    """A path, or else a model on the Hub."""
+    """Returns a local path for `name`, which is a path or a Hub model that is then downloaded."""
     path = Path(name).expanduser()
     may_be_a_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists()
     if path.exists() or not may_be_a_name or not importlib.util.find_spec("huggingface_hub"):
@@ -44,7 +44,8 @@ def errors_of(action: str) -> Iterator[None]:
         raise CheckpointError(f"cannot {action}: {kind}{' '.join(str(error).split())}") from error
 
 
-def tool_for(spill: Spill, model: Any, **options: Any) -> Publisher:
+def make_publisher(spill: Spill, model: Any, **options: Any) -> Publisher:
+    """Creates a Publisher that reports progress to `spill`. The hook is not a public option."""
     publisher = Publisher.__new__(Publisher)
     publisher._tool = spill
     Publisher.__init__(publisher, model, snapshot=False, **options)
@@ -58,7 +59,7 @@ def require_intact(folder: Path) -> None:
                 raise CheckpointError(f"{folder} is damaged: {text}")
 
 
-def tensors_in(source: Path) -> dict[str, Lazy]:
+def tensors_in(source: Path) -> dict[str, LazyTensor]:
     require_intact(source)
     tensors = selection.unwrapped(sources.tensors_in(source))
     if not tensors:
@@ -68,7 +69,7 @@ def tensors_in(source: Path) -> dict[str, Lazy]:
 
 def load(
     source: Path,
-    tensors: dict[str, Lazy],
+    tensors: dict[str, LazyTensor],
     config: Path | None,
     adapter: Path | None,
     key: str | None,
@@ -84,13 +85,13 @@ def load(
         raise CheckpointError("it has LoRA's factors. To merge them, give --config and --adapter")
     if key is None:
         key = selection.key_without_a_config(tensors)
-    return _as_they_are(selection.under(key, tensors), spill)
+    return _copy_tensors(selection.under(key, tensors), spill)
 
 
-def _as_they_are(
-    tensors: dict[str, Lazy], spill: Spill, dtypes: dict[str, torch.dtype] | None = None
+def _copy_tensors(
+    tensors: dict[str, LazyTensor], spill: Spill, dtypes: dict[str, torch.dtype] | None = None
 ) -> dict[str, torch.Tensor]:
-    """Only the tensors that `dtypes` lists are cast."""
+    """Copies tensors into `spill` under their own names. Casts only those in `dtypes`."""
     made: dict[object, torch.Tensor] = {}
     for done, (name, lazy) in enumerate(tensors.items(), 1):
         if lazy.identity not in made:
@@ -103,8 +104,8 @@ def _as_they_are(
     return {name: made[lazy.identity] for name, lazy in tensors.items()}
 
 
-def _verbatim(source: Path, tensors: dict[str, Lazy], dtype: str | None) -> Verbatim | None:
-    """None, unless from_pretrained would load the folder as it is."""
+def _verbatim(source: Path, tensors: dict[str, LazyTensor], dtype: str | None) -> Verbatim | None:
+    """Returns a Verbatim if from_pretrained would load the folder as it is, and else None."""
     if (source / ".metadata").exists() or assembly.split_off_adapter(tensors)[1]:
         return None
     verbatim = Verbatim(source, tensors, dtype)
@@ -118,7 +119,7 @@ def _other_files(source: Path, config: Path, adapter: Path | None) -> dict[str, 
         files = other_files.matching(config, other_files.OF_A_CONFIG)
     if adapter is None:
         return files
-    # from_pretrained would add an adapter that it finds there to the merged weights.
+    # Leave out adapter files, which from_pretrained would apply on top of the merged weights.
     files = {name: path for name, path in files.items() if not name.startswith("adapter_")}
     return files | other_files.matching(adapter, other_files.OF_A_TOKENIZER)
 
@@ -158,7 +159,7 @@ def run(
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(".tmp", ".convert-", target.parent)
         )
-        checkpoints = Layout(
+        checkpoints = ConvertOptions(
             folder,
             tokenizer=copies,
             dtype=getattr(torch, dtype) if dtype and dtypes is None else None,
@@ -168,10 +169,10 @@ def run(
         )
         spill = stack.enter_context(contextlib.closing(Spill(Path(folder))))
         if verbatim:
-            model = _as_they_are(verbatim.tensors, spill, dtypes)
+            model = _copy_tensors(verbatim.tensors, spill, dtypes)
         else:
             model = load(path, tensors, home if has_config else None, added, key, spill)
-        with tool_for(spill, model, checkpoints=checkpoints) as publisher:
+        with make_publisher(spill, model, checkpoints=checkpoints) as publisher:
             saved = Path(str(publisher.save(0).wait().checkpoint))
         copies.copy_the_rest(saved)
         os.rename(saved, target)

@@ -1,4 +1,4 @@
-"""The tensors in what torch.save writes, which is a zip archive with a pickle in it."""
+"""Reads the tensors in a torch.save file, which is a zip archive with a pickle in it."""
 
 import dataclasses
 import io
@@ -32,14 +32,14 @@ _DEEPEST = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """A tensor that is not read until it is needed."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]
     identity: object = dataclasses.field(default_factory=object)  # equal if tied
-    is_nested: bool = False  # in a dict within the checkpoint's
+    is_nested: bool = False  # whether it is in a dict below the checkpoint's top level
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -50,8 +50,11 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-class _Start(io.FileIO):
-    """A file that seems to end early. zipfile allows for bytes before an archive."""
+class _TruncatedFile(io.FileIO):
+    """A file that seems to end at `end`, so that zipfile finds an archive in the middle of it.
+
+    zipfile already tolerates bytes before an archive.
+    """
 
     end = 0
 
@@ -64,11 +67,11 @@ class _Start(io.FileIO):
 
 
 class Archive:
-    """One that ends at `end` of the file."""
+    """A torch.save archive that ends at the offset `end` of a file."""
 
     def __init__(self, path: Path, end: int) -> None:
         self._path = path
-        with _Start(path) as file:
+        with _TruncatedFile(path) as file:
             file.end = end
             with zipfile.ZipFile(file) as archive:
                 self._members = {m.filename.partition("/")[2]: m for m in archive.infolist()}
@@ -78,26 +81,32 @@ class Archive:
                     raise CheckpointError("its pickle is larger than the limit of 1 GiB")
                 self.root = unpickle(archive.read(self._members["data.pkl"]))
 
-    def tensors(self) -> dict[str, Lazy]:
-        """By their keys, with dots between."""
+    def tensors(self) -> dict[str, LazyTensor]:
+        """Returns all tensors, named by their nested keys joined with dots."""
         return dict(self._within(self.root, "", (), set()))
 
     def _within(
-        self, value: Any, prefix: str, path: tuple[int, ...], barren: set[int]
-    ) -> Iterator[tuple[str, Lazy]]:
+        self, value: Any, prefix: str, path: tuple[int, ...], without_tensors: set[int]
+    ) -> Iterator[tuple[str, LazyTensor]]:
         if (tensor := self.tensor(value)) is not None:
             yield prefix[:-1], dataclasses.replace(tensor, is_nested=len(path) > 1)
             return
         entries = value.entries if isinstance(value, Inert) else value
-        if not isinstance(entries, dict) or id(value) in (*path, *barren) or len(path) > _DEEPEST:
+        if (
+            not isinstance(entries, dict)
+            or id(value) in (*path, *without_tensors)
+            or len(path) > _DEEPEST
+        ):
             return
-        barren.add(id(value))  # until it proves otherwise
+        without_tensors.add(id(value))  # removed again if a tensor is found in it
         for key, inner in entries.items():
-            for found in self._within(inner, f"{prefix}{key}.", (*path, id(value)), barren):
-                barren.discard(id(value))
+            for found in self._within(
+                inner, f"{prefix}{key}.", (*path, id(value)), without_tensors
+            ):
+                without_tensors.discard(id(value))
                 yield found
 
-    def tensor(self, value: Any) -> Lazy | None:
+    def tensor(self, value: Any) -> LazyTensor | None:
         name = value.name.removeprefix("torch._utils._rebuild_") if isinstance(value, Inert) else ""
         if name in ("parameter", "parameter_with_state"):
             return self.tensor(value.arguments[0])
@@ -106,9 +115,9 @@ class Archive:
             _, kind, key, *_ = storage.arguments[0]
             dtype = dtype_named((value.arguments[6] if name == "tensor_v3" else kind).name)
             place = key, offset, tuple(shape), tuple(strides), dtype
-            return Lazy(tuple(shape), dtype, lambda: self._read(*place), (self._path, place))
+            return LazyTensor(tuple(shape), dtype, lambda: self._read(*place), (self._path, place))
         if name == "torch._tensor._rebuild_from_type_v2" or name.endswith(".ShardedTensor"):
-            return Lazy((), torch.float32, _refuse_subclass)
+            return LazyTensor((), torch.float32, _refuse_subclass)
         return None
 
     def _read(

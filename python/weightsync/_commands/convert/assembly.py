@@ -15,7 +15,7 @@ from weightsync._checkpoints.export import draft_layers
 from weightsync._checkpoints.resume.exports import place_part
 from weightsync._checkpoints.resume.matching import Matching
 from weightsync._commands.convert import selection
-from weightsync._commands.convert.archives import Lazy
+from weightsync._commands.convert.archives import LazyTensor
 from weightsync._commands.convert.spill import Spill
 from weightsync._errors import CheckpointError, Error
 from weightsync._model.hf_layout.load_rules import ignored_by
@@ -27,7 +27,7 @@ _OF_AN_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 
 def settings_in(path: Path) -> dict[str, Any]:
     try:
-        settings = json.loads(path.read_bytes())  # which takes a byte order mark, and UTF-16
+        settings = json.loads(path.read_bytes())  # from bytes, it accepts a BOM and UTF-16
     except FileNotFoundError:
         raise CheckpointError(f"{path} does not exist") from None
     except (OSError, ValueError, RecursionError) as error:
@@ -39,7 +39,10 @@ def settings_in(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _built_from(path: Path) -> Iterator[None]:
-    """transformers and PEFT name no file, and meet most bad values only where they use them."""
+    """Blames errors on the file `path`.
+
+    transformers and PEFT name no file in their errors, and notice most bad values only on use.
+    """
     try:
         yield
     except Error:
@@ -50,7 +53,7 @@ def _built_from(path: Path) -> Iterator[None]:
 
 
 def _without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers would download and import those that a config names."""
+    """Drops the settings that name kernels, which transformers would download and import."""
     return {
         key: _without_kernels(value) if isinstance(value, dict) else value
         for key, value in settings.items()
@@ -59,7 +62,7 @@ def _without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _auto_class(config: Any) -> Any:
-    """For a config that names no class of this release of transformers."""
+    """Picks a class for a config that names none that the installed transformers has."""
     import transformers
 
     if (
@@ -103,8 +106,10 @@ def _put(model: Any, name: str, tensor: torch.Tensor) -> None:
     (owner._parameters if last in owner._parameters else owner._buffers)[last] = tensor
 
 
-def split_off_adapter(tensors: dict[str, Lazy]) -> tuple[dict[str, Lazy], dict[str, Lazy]]:
-    """Of a PEFT model's state dict: its base under the base's own names, and the rest."""
+def split_off_adapter(
+    tensors: dict[str, LazyTensor],
+) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
+    """Splits a PEFT state dict into the base, under its original names, and the adapter."""
     adapter = {name: each for name, each in tensors.items() if _OF_AN_ADAPTER.search(name)}
     segments = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
     base = (name for name in tensors if name not in adapter)
@@ -112,22 +117,22 @@ def split_off_adapter(tensors: dict[str, Lazy]) -> tuple[dict[str, Lazy], dict[s
 
 
 def known_names(model: Any) -> set[str]:
-    """Of the model's tensors, both in memory and in a checkpoint."""
+    """Returns the names of the model's tensors, both in memory and in a checkpoint."""
     walk = Walk(model)
     names, own = Naming((), (), ()).build_names(walk), [entry[0] for entry in walk.entries]
     return {*own, *(each for name in own for each in names.stored_names(name))}
 
 
 class Filler:
-    """Puts a checkpoint's tensors into a model that has no memory."""
+    """Puts a checkpoint's tensors into a model that was built on the meta device."""
 
-    def __init__(self, model: Any, tensors: dict[str, Lazy]) -> None:
+    def __init__(self, model: Any, tensors: dict[str, LazyTensor]) -> None:
         self._model, self._tensors = model, tensors
         self._walk = Walk(model)
         self._matching = Matching(self._walk, {name: each.shape for name, each in tensors.items()})
 
     def _read(self, name: str, spill: Spill, shape: Any) -> Any:
-        """None, if the checkpoint lacks it."""
+        """Reads the model's tensor `name` into `spill`. Returns None if the checkpoint lacks it."""
         tensors, found = self._tensors, self._matching.source_of(name)
         if found is None:
             return None
@@ -178,9 +183,9 @@ class Filler:
         return spill.empty(value.shape, value.dtype).copy_(value)
 
     def unexpected(self) -> list[str]:
-        """After `fill`: the tensors that the model neither took nor declares that it ignores."""
+        """After `fill`, lists the tensors that the model neither uses nor declares as ignored."""
         ignored = [*ignored_by(self._model), r"\.inv_freq$", r"\.position_ids$"]
-        ignored += [r"\.attn\.(masked_)?bias$"]  # which older releases stored
+        ignored += [r"\.attn\.(masked_)?bias$"]  # older transformers releases stored these
         unused = sorted(self._tensors.keys() - self._matching.used)
         return [name for name in unused if not any(re.search(each, name) for each in ignored)]
 
@@ -192,15 +197,15 @@ class Filler:
                 module.out_features = module.weight.shape[0]
 
 
-def read(name: str, tensors: dict[str, Lazy]) -> torch.Tensor:
+def read(name: str, tensors: dict[str, LazyTensor]) -> torch.Tensor:
     try:
         return tensors[name].read()
     except Error as error:
         raise CheckpointError(f"{name}: {error}") from None
 
 
-def with_adapter(model: Any, folder: Path, in_source: dict[str, Lazy]) -> Any:
-    """Its weights are the checkpoint's, if that has any, and else the folder's."""
+def with_adapter(model: Any, folder: Path, in_source: dict[str, LazyTensor]) -> Any:
+    """Adds the adapter in `folder`, with the weights `in_source` if the checkpoint has any."""
     import peft
 
     if not folder.is_dir():
@@ -213,7 +218,8 @@ def with_adapter(model: Any, folder: Path, in_source: dict[str, Lazy]) -> Any:
     with _built_from(path := folder / "adapter_config.json"):
         config = peft.PeftConfig.from_peft_type(**settings_in(path))
         if in_source:
-            config.init_lora_weights = True  # PiSSA and its like have already shifted that base
+            # Initialisations such as PiSSA change the base, and this base has already been changed.
+            config.init_lora_weights = True
         wrapped = peft.PeftModel(model, config)
     if in_source:
         state = {f"base_model.model.{name}": read(name, in_source) for name in in_source}
@@ -237,16 +243,20 @@ def _grow_vocabulary(model: Any, found: list[Any]) -> None:
 
 
 def model_from(
-    tensors: dict[str, Lazy],
+    tensors: dict[str, LazyTensor],
     config: Path,
     is_own_config: bool,
     key: str | None,
     adapter: Path | None,
     spill: Spill,
 ) -> Any:
-    """With the checkpoint's own config, unexpected tensors are skipped, as in from_pretrained."""
+    """Builds and fills the model that the folder `config` describes.
+
+    If that is the checkpoint's own config, unexpected tensors are skipped, as in from_pretrained.
+    """
     model = empty_model(config)
-    model.config.name_or_path = str(config)  # for its draft layers, if the checkpoint has none
+    # If the checkpoint has no draft layers, the export looks for them in this folder.
+    model.config.name_or_path = str(config)
     base, in_source = split_off_adapter(selection.under(key or "", tensors))
     key = selection.key_for(known_names(model), base)
     in_source = {n.removeprefix(key): t for n, t in in_source.items() if n.startswith(key)}

@@ -1,4 +1,4 @@
-"""Reads a pickle, and imports and calls nothing that it names."""
+"""Reads a pickle without importing or calling anything that it names."""
 
 import io
 import pickle
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Inert:
-    """What a pickle would have made: the name of its class or function, and what that was given."""
+    """Stands in for a pickled object, and records its class or function name and its arguments."""
 
     name = ""
     arguments: tuple[Any, ...]
@@ -28,7 +28,7 @@ class Inert:
         return Inert(*arguments)
 
     def extend(self, items: Any) -> None:
-        """Nothing that is needed lies in a list's subclass."""
+        """Drops the items, because nothing that is needed is stored in a subclass of list."""
 
 
 class _Reader(pickle.Unpickler):

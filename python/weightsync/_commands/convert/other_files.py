@@ -41,7 +41,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def all_in(folder: Path) -> dict[str, Path]:
-    """Leaves out hidden files, a run's state, and the weights, in whichever format."""
+    """Lists a folder's files, except hidden files, training state, and weights in any format."""
     shards = {"extra.safetensors"} if (folder / "weightsync.json").exists() else set()
     for index in folder.glob("*.safetensors.index.json"):
         shards.update(json.loads(index.read_bytes()).get("weight_map", {}).values())
@@ -51,7 +51,7 @@ def all_in(folder: Path) -> dict[str, Path]:
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    """For a folder that may hold anything else too. Here a * matches no slash."""
+    """Lists only the files that match `patterns`, in which a * does not match a slash."""
     found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     files = {str(path.relative_to(folder)): path for path in found}
     unwanted = *_WEIGHTS, *OTHER_FORMATS, *_OF_A_RUN, ".*"
@@ -59,12 +59,13 @@ def matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
 
 
 class Copies:
-    """Stands in for a tokenizer, as loading one may run its code."""
+    """Copies files by posing as a tokenizer. Loading the real tokenizer might run its code."""
 
     def __init__(self, files: Mapping[str, Path], texts: Mapping[str, bytes]) -> None:
-        """`texts` take the place of files with their names."""
+        """`texts` replace the files that have the same names."""
         self._texts = texts
-        # What is saved beside the weights passes through memory, and gets a digest in the record.
+        # Files from save_pretrained pass through memory and get a digest in the metadata. Large
+        # files are copied afterwards.
         self._recorded = {name: path for name, path in files.items() if _is_small(name, path)}
         self._others = {name: path for name, path in files.items() if name not in self._recorded}
 

@@ -1,10 +1,10 @@
-"""Finds the model among a checkpoint's tensors, which may be an optimizer's too."""
+"""Finds the model among a checkpoint's tensors, which may include an optimizer's."""
 
 import collections
 import re
 from collections.abc import Collection
 
-from weightsync._commands.convert.archives import Lazy
+from weightsync._commands.convert.archives import LazyTensor
 from weightsync._errors import CheckpointError
 
 _WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
@@ -12,11 +12,11 @@ _OF_OPTIMIZERS = re.compile(r"(^|\.)optim(izers?)?(_states?|_state_dict)?\.")
 _HOLDERS = ("state_dict.", "model_state_dict.", "app.model.", "state.model.", "model.", "module.")
 
 
-def unwrapped(tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+def unwrapped(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
-def under(key: str, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+def under(key: str, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     prefix = key and f"{key.rstrip('.')}."
     found = {n.removeprefix(prefix): each for n, each in tensors.items() if n.startswith(prefix)}
     if not found:
@@ -28,7 +28,7 @@ def under(key: str, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
 
 
 def key_for(names: Collection[str], tensors: Collection[str]) -> str:
-    """That under which the most of a model's names are."""
+    """Returns the prefix under which `tensors` has the most of a model's `names`."""
     counts: collections.Counter[str] = collections.Counter()
     for name in tensors:
         starts = (0, *(dot.end() for dot in re.finditer(r"\.", name)))
@@ -41,8 +41,8 @@ def key_for(names: Collection[str], tensors: Collection[str]) -> str:
     return best[0] if best else ""
 
 
-def key_without_a_config(tensors: dict[str, Lazy]) -> str:
-    """In a plain state dict, `model.` is a part of the names."""
+def key_without_a_config(tensors: dict[str, LazyTensor]) -> str:
+    """Guesses the model's prefix. In a plain state dict, `model.` is a part of the names."""
     if not any(each.is_nested or _OF_OPTIMIZERS.search(name) for name, each in tensors.items()):
         return ""
     for holder in _HOLDERS:

@@ -11,13 +11,13 @@ import torch
 
 from weightsync import _native
 from weightsync._checkpoints.state.stored import Mapped
-from weightsync._commands.convert.archives import Archive, Lazy, dtype_named
+from weightsync._commands.convert.archives import Archive, LazyTensor, dtype_named
 from weightsync._commands.convert.inert import unpickle
 from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
 
 
-def tensors_in(path: Path) -> dict[str, Lazy]:
+def tensors_in(path: Path) -> dict[str, LazyTensor]:
     if (path / ".metadata").is_file():
         return _of_distributed(path)
     if path.is_dir():
@@ -38,7 +38,7 @@ def tensors_in(path: Path) -> dict[str, Lazy]:
     return Archive(path, path.stat().st_size).tensors()
 
 
-def _of_safetensors(found: list[Any]) -> dict[str, Lazy]:
+def _of_safetensors(found: list[Any]) -> dict[str, LazyTensor]:
     mapped = Mapped(found)
 
     def read(name: str) -> torch.Tensor:
@@ -46,7 +46,7 @@ def _of_safetensors(found: list[Any]) -> dict[str, Lazy]:
         return mapped[name]
 
     return {
-        name: Lazy(tuple(shape), DTYPES[dtype], functools.partial(read, name), names[0])
+        name: LazyTensor(tuple(shape), DTYPES[dtype], functools.partial(read, name), names[0])
         for (names, shape, dtype, _), *_ in found
         for name in names
     }
@@ -56,8 +56,8 @@ def _size(size: Any) -> tuple[int, ...]:
     return tuple(size.arguments[0] if hasattr(size, "arguments") else size)
 
 
-def _of_distributed(folder: Path) -> dict[str, Lazy]:
-    """Each chunk is an archive of its own, somewhere in one of the files."""
+def _of_distributed(folder: Path) -> dict[str, LazyTensor]:
+    """Lists a torch.distributed.checkpoint. Each chunk is an archive within one of its files."""
     metadata = unpickle((folder / ".metadata").read_bytes()).state
     homes = {
         (index.state["fqn"], _size(index.state.get("offset") or ())): home.state
@@ -73,7 +73,7 @@ def _of_distributed(folder: Path) -> dict[str, Lazy]:
             corners = [_size(chunk.state["offsets"]) for chunk in entry.state["chunks"]]
             chunks = [(corner, homes.get((name, corner))) for corner in dict.fromkeys(corners)]
             read = functools.partial(_join, folder, shape, dtype, chunks)
-            tensors[name] = Lazy(shape, dtype, read, is_nested=name in nested)
+            tensors[name] = LazyTensor(shape, dtype, read, is_nested=name in nested)
     return tensors
 
 

@@ -1,4 +1,4 @@
-"""Holds a model's tensors in a file with no name, so that few of them are in memory at a time."""
+"""Keeps a model's tensors in unnamed temporary files, so that few are in memory at a time."""
 
 import math
 import mmap
@@ -18,13 +18,13 @@ _BAR = 30
 
 
 class Spill:
-    """It is also the publisher's Tool, and shows the progress on a terminal."""
+    """Allocates file-backed tensors. It is also the publisher's Tool, and shows a progress bar."""
 
     def __init__(self, folder: Path, last_pass: str = "writing", force: bool = False) -> None:
         self.force = force
         self._folder = folder
         self._segments: list[mmap.mmap] = []
-        self._used = 0  # of the last
+        self._used = 0  # bytes of the last segment
         self._passes = ["checking", last_pass]
         self._shown = 0.0
 
@@ -36,7 +36,8 @@ class Spill:
         if not self._segments or self._used + size > len(self._segments[-1]):
             self._begin_segment(max(size, _SEGMENT))
         try:
-            # A full disk would otherwise end the process, at a write to the mapping.
+            # Reserve the space, because on a full disk a write to the mapping would kill the
+            # process.
             os.posix_fallocate(self._file.fileno(), self._used, size)
         except OSError as error:
             raise CheckpointError(f"{self._folder} has no room for the model: {error}") from None
@@ -51,11 +52,12 @@ class Spill:
         self._used = 0
 
     def close(self) -> None:
-        """The tensors stay good."""
+        """Closes the current file. The tensors stay valid."""
         if self._segments:
             self._file.close()
 
     def advance(self, doing: str, done: float) -> None:
+        """Drops the tensors' pages from memory, and updates the progress bar."""
         for segment in self._segments:
             segment.madvise(mmap.MADV_DONTNEED)  # what was written stays in the file
         if sys.stderr.isatty() and (done == 1 or time.monotonic() > self._shown + 0.1):

@@ -14,7 +14,7 @@ from weightsync._checkpoints.export import draft_layers
 from weightsync._checkpoints.export.sidecars import DIFFUSERS_STEM
 from weightsync._checkpoints.resume.matching import Matching
 from weightsync._commands.convert import assembly, selection
-from weightsync._commands.convert.archives import Lazy
+from weightsync._commands.convert.archives import LazyTensor
 from weightsync._errors import CheckpointError
 from weightsync._model.precision import kept_by_diffusers, kept_in_fp32
 from weightsync._model.tensors import CASTABLE, NAMES
@@ -22,10 +22,10 @@ from weightsync._model.walk import Walk
 
 
 class Verbatim:
-    def __init__(self, folder: Path, tensors: dict[str, Lazy], dtype: str | None) -> None:
+    def __init__(self, folder: Path, tensors: dict[str, LazyTensor], dtype: str | None) -> None:
         self._folder, self._dtype = folder, dtype
         self._settings = assembly.settings_in(folder / "config.json")
-        # A name that only the record lists is that of a tied tensor, which is stored once.
+        # Drop the extra names of tied tensors, which only weightsync.json lists.
         self.tensors = {
             name: each
             for name, each in tensors.items()
@@ -40,7 +40,7 @@ class Verbatim:
         self.extra = frozenset(info[0][0] for info, *_ in found)
 
     def _empty_model(self) -> Any:
-        """None, if transformers cannot build it. Only a cast needs to know the model."""
+        """Builds the model on the meta device, or returns None. Only a cast requires the model."""
         if "model_type" not in self._settings:
             return None
         if self._dtype is None and not importlib.util.find_spec("transformers"):
@@ -53,7 +53,7 @@ class Verbatim:
             return None
 
     def is_under_a_key(self) -> bool:
-        """Whether the names are those of a module that holds the model, and so would not load."""
+        """Whether the names have an outer module's prefix, so from_pretrained would miss them."""
         if self.model is None:
             return False
         walk = Walk(self.model)
@@ -63,7 +63,10 @@ class Verbatim:
         return bool(selection.key_for(assembly.known_names(self.model), self.tensors))
 
     def dtypes(self) -> dict[str, torch.dtype] | None:
-        """What from_pretrained(dtype=) makes of each tensor. None with no dtype, or no model."""
+        """Returns each tensor's dtype under from_pretrained(dtype=...).
+
+        Returns None if no dtype was given, or if the model is unknown.
+        """
         if self._dtype is None or (in_fp32 := self._kept_in_fp32()) is None:
             return None
         dtype = getattr(torch, self._dtype)
@@ -79,7 +82,7 @@ class Verbatim:
         for name in kept_in_fp32(self.model, (entry[0] for entry in walk.entries)).get(kind, ()):
             source = matching.source_of(name)
             kept.update([source] if isinstance(source, str) else (m.name for m in source or ()))
-        # A draft layer has the modules of the other layers.
+        # Draft layers have the same modules as other layers, so the same tensors stay in fp32.
         endings = tuple({re.split(r"\.layers\.\d+(?=\.)", name)[-1] for name in kept})
         draft = draft_layers.names_among(self.tensors, self.model)
         return kept | {name for name in draft if name.endswith(endings)}
@@ -93,7 +96,7 @@ class Verbatim:
         return set(kept_by_diffusers(cls, self.tensors))
 
     def config_text(self) -> bytes:
-        """The file's own bytes, unless the dtype changes, or it names absent draft layers."""
+        """Returns config.json, unchanged unless the dtype changes or draft layers are missing."""
         changes: dict[str, Any] = {}
         if self._dtype is not None:
             changes |= {"dtype": self._dtype, "torch_dtype": self._dtype}
@@ -109,7 +112,7 @@ class Verbatim:
 
 
 def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """In the configs of sub-models too. A setting that is absent or null stays so."""
+    """Applies `changes`, also in nested configs. A setting that is absent or null stays so."""
     return {
         key: _changed(value, changes)
         if isinstance(value, dict)

@@ -1,4 +1,4 @@
-"""`weightsync demo`: the whole job, on one machine."""
+"""`weightsync demo`: runs a trainer, an engine and a client on one machine."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from weightsync._errors import Error
 from weightsync._trainer.update import Report
 
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
-_QUESTIONS = ["Who brings you your weights?", "Where do your weights come from?"]  # one for a rank
+_QUESTIONS = ["Who brings you your weights?", "Where do your weights come from?"]  # one per rank
 _ANSWER = "A heron named Quill delivers them, fresh, every step."
 _MOST_STEPS = 60
 _START_SECONDS = 600
@@ -74,7 +74,7 @@ def _command() -> str:
 
 @contextlib.contextmanager
 def _engine(name: str) -> Iterator[str]:
-    # Pinning tokens keeps a sync from waiting for a whole answer, on cores that all three share.
+    # With --pin=token, a sync does not wait for a whole answer, which is slow on shared cores.
     command = [_command(), "serve", "--port=0", "--dtype=bfloat16", "--pin=token", "--", name]
     threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // 3))}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | threads) as process:

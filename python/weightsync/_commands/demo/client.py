@@ -11,7 +11,7 @@ _REPLY_SECONDS = 120
 
 
 def ask(url: str, question: str, max_tokens: int) -> tuple[str, str]:
-    """Which weights answered, and their answer."""
+    """Returns a description of the weights that answered, and the answer."""
     body = {
         "messages": [{"role": "user", "content": question}],
         "max_tokens": max_tokens,
@@ -35,7 +35,7 @@ def ask(url: str, question: str, max_tokens: int) -> tuple[str, str]:
 
 
 class Client:
-    """Asks in the background, inside `with`, and prints each answer that is new."""
+    """Asks on a background thread during its `with` block, and prints each answer that is new."""
 
     def __init__(self, url: str, question: str, max_tokens: int) -> None:
         self.answers: list[str] = []

@@ -8,7 +8,7 @@ import transformers
 
 
 def save_tiny_model(folder: Path) -> None:
-    """A random two-layer Llama, with one token for each byte."""
+    """Saves a random two-layer Llama, with one token for each byte."""
     alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -24,7 +24,7 @@ def save_tiny_model(folder: Path) -> None:
         num_hidden_layers=2,
         num_attention_heads=4,
         max_position_embeddings=512,
-        initializer_range=0.1,  # LoRA leaves the head alone, so it must start out wide enough
+        initializer_range=0.1,  # LoRA does not train the head, so it must start large enough
         bos_token_id=None,
         eos_token_id=0,
     )

@@ -41,7 +41,7 @@ class Trainer:
         self._publisher = weightsync.Publisher(self._model, engines=[url], checkpoints=checkpoints)
 
     def step(self, step: int, last_step: int) -> tuple[float, weightsync.Report]:
-        """The last step, which may come early, is also saved."""
+        """Trains and publishes one step. Also saves it if it is the last, or the loss is low."""
         logits = self._model(input_ids=torch.tensor([self._prompt + self._answer[:-1]])).logits
         predicted = logits[0, len(self._prompt) - 1 :]
         loss = torch.nn.functional.cross_entropy(predicted, torch.tensor(self._answer))

@@ -25,23 +25,26 @@ def run(
     **access: Any,
 ) -> None:
     access["listen"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    Receiver({"probe": torch.zeros(1)}, **access).close()  # fails before the slow load
+    Receiver({"probe": torch.zeros(1)}, **access).close()  # tests the options before the slow load
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise Error(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
     loaded = load_model(model, dtype).to(device)
     try:
-        words = load_tokenizer(tokenizer or model)
+        loaded_tokenizer = load_tokenizer(tokenizer or model)
     except Error as error:
         if tokenizer:
             raise
-        words = None
+        loaded_tokenizer = None
         print(
             f"weightsync: completions are off until --tokenizer is given: {error}", file=sys.stderr
         )
-    engine = Engine(model, loaded, words, pins_tokens=pin == "token", swap=swap, **access)
+    engine = Engine(
+        model, loaded, loaded_tokenizer, pins_tokens=pin == "token", swap=swap, **access
+    )
     with engine, contextlib.suppress(KeyboardInterrupt):
         print(f"Serving {model} at {engine.url}", flush=True)
         while True:
-            time.sleep(0.2)  # a signal that lands on another thread wakes no longer wait
+            # Sleep briefly, because a signal that lands on another thread does not end a sleep.
+            time.sleep(0.2)

@@ -11,19 +11,21 @@ import torch
 from weightsync._commands.serve.request import Request
 from weightsync._engine.receiver import Receiver
 
-_IMPOSSIBLE = -9999.0  # as JSON has no infinity
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model, and release of transformers
+_IMPOSSIBLE = -9999.0  # the lowest log-probability, as JSON has no infinity
+# The name of the cache argument depends on the model and the release of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class Generation:
-    """Its fields are complete once `pieces` has ended."""
+    """Generates one request's tokens. Its fields are complete once `pieces` has ended."""
 
     def __init__(self, request: Request, model: Any, tokenizer: Any) -> None:
         self.request = request
         self.tokens: list[int] = []
-        self._chances: list[dict[int, float]] = []  # for each: the logarithms that were asked for
-        self.versions: list[int | None] = []  # that each token was computed on
-        self.version_id: str | None = None  # of the last
+        # For each token, the log-probabilities that were asked for.
+        self._logprobs: list[dict[int, float]] = []
+        self.versions: list[int | None] = []  # the version that computed each token
+        self.version_id: str | None = None  # of the last token's version
         self.finish_reason = "length"
         self._model = model
         self._tokenizer = tokenizer
@@ -67,26 +69,27 @@ class Generation:
             yield text[sent:]
 
     def logprobs(self) -> dict[str, Any] | None:
-        """The model's own, before the temperature and top_p."""
+        """Returns the model's log-probabilities, before temperature and top_p are applied."""
         if self.request.logprobs is None:
             return None
         decode = self._tokenizer.decode
         texts = [decode([token]) for token in self.tokens]
-        return {  # of tokens with one text, the likeliest counts
+        return {  # if tokens decode to the same text, top_logprobs keeps the likeliest
             "tokens": texts,
             "text_offset": [0, *itertools.accumulate(map(len, texts[:-1]))],
-            "token_logprobs": [of[t] for t, of in zip(self.tokens, self._chances, strict=True)],
+            "token_logprobs": [of[t] for t, of in zip(self.tokens, self._logprobs, strict=True)],
             "top_logprobs": [
-                {decode([t]): of[t] for t in sorted(of, key=of.__getitem__)} for of in self._chances
+                {decode([t]): of[t] for t in sorted(of, key=of.__getitem__)}
+                for of in self._logprobs
             ],
         }
 
     def _text(self) -> str:
         # Decoded alone, the first token would lose its leading space in some tokenizers.
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        lead = list(self.request.prompt[-4:])
-        before = self._tokenizer.decode(lead, **options)
-        whole: str = self._tokenizer.decode(lead + self.tokens, **options)
+        prompt_tail = list(self.request.prompt[-4:])
+        before = self._tokenizer.decode(prompt_tail, **options)
+        whole: str = self._tokenizer.decode(prompt_tail + self.tokens, **options)
         return whole[len(before) :]
 
     @torch.no_grad()
@@ -98,7 +101,7 @@ class Generation:
         if self.request.logprobs is not None:
             chances = logits.log_softmax(0).clamp(min=_IMPOSSIBLE)
             likeliest = chances.topk(min(self.request.logprobs, len(chances))).indices.tolist()
-            self._chances.append({each: float(chances[each]) for each in [*likeliest, token]})
+            self._logprobs.append({each: float(chances[each]) for each in [*likeliest, token]})
         cache = output.get(self._cache_name)
         self._unseen = [token] if cache is not None else [*self._unseen, token]
         if cache is not None:

@@ -14,11 +14,12 @@ _LARGEST_BODY = 4 << 20
 _JSON_VALUES_FOR_A_TOKEN = 2  # a chat message has more values than tokens
 _OTHER_JSON_VALUES = 10_000
 _PIECE = 1 << 15  # characters that are tokenized at once, to count a long prompt's tokens
-_TOKENS_FOR_A_CUT = 16  # by which a cut between two pieces may raise that count
+# How many extra tokens a cut between two pieces may add to that count.
+_TOKENS_FOR_A_CUT = 16
 _MOST_STOPS = 16
 _MOST_LOGPROBS = 20
 
-# Ignoring one of these would give a wrong answer, so each is taken only at its neutral value.
+# Ignoring one of these fields would give a wrong answer, so only its neutral value is accepted.
 _NOT_SUPPORTED = {
     "n": 1,
     "best_of": 1,
@@ -33,7 +34,7 @@ _NOT_SUPPORTED = {
 
 
 class BadRequest(Error):
-    """The client's fault."""
+    """An error in the client's request, which gets the status 400."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Request:
     seed: int | None
     stop: list[str]
     stream: bool
-    logprobs: int | None  # how many of the likeliest tokens, beside the one that was taken
+    logprobs: int | None  # how many of the likeliest tokens to report, besides the sampled one
     return_token_ids: bool
 
 
@@ -76,8 +77,8 @@ def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: 
         raise BadRequest("the prompt is empty")
     if not all(0 <= token < vocabulary for token in prompt):
         raise BadRequest(f"the prompt has a token outside the model's {vocabulary}")
-    room = context - len(prompt)
-    if room < 1:
+    free_tokens = context - len(prompt)
+    if free_tokens < 1:
         raise BadRequest(f"the prompt has {len(prompt)} tokens, and the model's context {context}")
     limit = "max_completion_tokens" if "max_completion_tokens" in given else "max_tokens"
 
@@ -96,7 +97,9 @@ def parse(body: bytes, is_chat: bool, tokenizer: Any, vocabulary: int, context: 
         raise BadRequest("logprobs and return_token_ids are not supported with stream")
     return Request(
         prompt=array.array("i", prompt),  # a tenth of a list's memory, while the request waits
-        max_tokens=_number(given, limit, int, 1, room, room if is_chat else min(16, room)),
+        max_tokens=_number(
+            given, limit, int, 1, free_tokens, free_tokens if is_chat else min(16, free_tokens)
+        ),
         temperature=_number(given, "temperature", float, 0, 2, 1),
         top_p=_number(given, "top_p", float, 0, 1, 1),
         seed=_number(given, "seed", int, -(2**63), 2**63 - 1, None),
@@ -117,7 +120,10 @@ def _number(given: dict[str, Any], name: str, kind: type, low: int, high: int, d
 
 
 def _tokens_of(text: str, needs_special_tokens: bool, tokenizer: Any, context: int) -> list[int]:
-    """A tokenizer takes hundreds of bytes for each token, so a long text is counted first."""
+    """Tokenizes a prompt, after checking piece by piece that a long one may fit the context.
+
+    A tokenizer needs hundreds of bytes of memory for each token.
+    """
     least = 0
     for start in range(0, len(text) if len(text) > _PIECE else 0, _PIECE):
         piece = tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""OpenAI's completion routes, beside the receiver's own."""
+"""Adds OpenAI's completion routes to the receiver's own routes."""
 
 import contextlib
 import json
@@ -13,12 +13,19 @@ from weightsync._commands.serve.request import BadRequest, parse
 from weightsync._engine.receiver import Receiver, Reply
 from weightsync._errors import Error
 
-_MOST_AT_ONCE = 4  # requests; more only share the same cores, and hold their pins for longer
+# More concurrent requests would only share the same cores, and hold their pins for longer.
+_MOST_AT_ONCE = 4
 _QUEUE_SECONDS = 600
 _DEFAULT_CONTEXT = 2048
 
 
 class Engine(Receiver):
+    """A Receiver that also answers completion requests, on its HTTP server's threads.
+
+    One request at a time is parsed, and up to _MOST_AT_ONCE generate. Each forward pass runs under
+    a pin, so the weights never change during it.
+    """
+
     def __init__(
         self, name: str, model: Any, tokenizer: Any, *, pins_tokens: bool, **options: Any
     ) -> None:
@@ -30,8 +37,8 @@ class Engine(Receiver):
         config = model.config.get_text_config()
         self._context = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
         self._started = int(time.time())
-        self._turns = threading.Semaphore(_MOST_AT_ONCE)
-        self._parsing = threading.Semaphore(1)  # so that only one request has a tokenizer's memory
+        self._generating = threading.Semaphore(_MOST_AT_ONCE)
+        self._parsing = threading.Semaphore(1)  # limits the memory that tokenizing takes
         self._stopping = False
         self._routes = self._answer
         super().__init__(model, **options)
@@ -55,7 +62,7 @@ class Engine(Receiver):
     def _complete(self, body: bytes, is_chat: bool) -> str | Iterator[str]:
         if self._tokenizer is None:
             raise BadRequest("the engine has no tokenizer. Start it with --tokenizer")
-        with self._in_turn(self._parsing):
+        with self._acquired(self._parsing):
             request = parse(body, is_chat, self._tokenizer, self._vocabulary, self._context)
         generation = Generation(request, self._model, self._tokenizer)
         kind = "chat.completion" if is_chat else "text_completion"
@@ -80,18 +87,18 @@ class Engine(Receiver):
         yield "data: [DONE]\n\n"
 
     def _pieces(self, generation: Generation) -> Iterator[str]:
-        with self._in_turn(self._turns):
+        with self._acquired(self._generating):
             yield from generation.pieces(self, self._pins_tokens, self._require_running)
 
     @contextlib.contextmanager
-    def _in_turn(self, turns: threading.Semaphore) -> Iterator[None]:
-        if not turns.acquire(timeout=_QUEUE_SECONDS):
+    def _acquired(self, semaphore: threading.Semaphore) -> Iterator[None]:
+        if not semaphore.acquire(timeout=_QUEUE_SECONDS):
             raise Error(f"the request waited {_QUEUE_SECONDS} s behind others")
         try:
             self._require_running()
             yield
         finally:
-            turns.release()
+            semaphore.release()
 
     def _require_running(self) -> None:
         if self._stopping:
