@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from weightsync._checkpoints.save.saving import Saving
+from weightsync._checkpoints.save.saving import SaveContext
 from weightsync._engine.loaders import Loader
 from weightsync._engine.slots import Slots
 from weightsync._group import TorchGroup
@@ -80,7 +80,7 @@ class Publisher:
         list_urls: Callable[[], list[str]] | None,
         receivers: list[Control],
         sinks: list[FullTensorSink],
-        checkpoints: Saving | None,
+        checkpoints: SaveContext | None,
         sidecars: Callable[..., Any],
         dtype: Encoding,
         checkpoint_dtype: Encoding,

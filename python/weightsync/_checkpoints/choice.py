@@ -61,7 +61,7 @@ def _damage(ranks: Ranks, path: Path, metadata: dict[str, Any]) -> tuple[list[An
             each.get("version_id") == metadata["version_id"] for _, each in checkpoints_in(path)
         )
 
-    seeing = [rank for rank, can in enumerate(ranks.poll(can_see)) if can]
+    seeing = [rank for rank, can in enumerate(ranks.run_on_all(can_see)) if can]
 
     def inspect() -> Any:
         if ranks.rank not in seeing:
@@ -69,7 +69,9 @@ def _damage(ranks: Ranks, path: Path, metadata: dict[str, Any]) -> tuple[list[An
         part = seeing.index(ranks.rank)
         return json.loads(_native.damage_in(os.fsencode(path), part, len(seeing)))
 
-    return [each for found in ranks.poll(inspect) for each in found], len(seeing) == ranks.size
+    return [each for found in ranks.run_on_all(inspect) for each in found], len(
+        seeing
+    ) == ranks.size
 
 
 def choose_foreign(
@@ -85,14 +87,14 @@ def choose_foreign(
             return "", {}
         return str(folder), sizes_in(folder)
 
-    path, sizes = ranks.ask_first(look)
+    path, sizes = ranks.run_on_rank_zero(look)
     if not sizes:
         return None
     metadata: dict[str, Any] = {"step": 0, "export": "model", "has_state": False, "files": []}
     if _ADAPTER_FILE in sizes and (prefers_adapter or len(sizes) == 1):
         metadata |= {"export": "adapter", "file": _ADAPTER_FILE}
     return ChosenCheckpoint(
-        Path(path), metadata, all(ranks.poll(lambda: sizes_in(Path(path)) == sizes))
+        Path(path), metadata, all(ranks.run_on_all(lambda: sizes_in(Path(path)) == sizes))
     )
 
 
@@ -104,7 +106,7 @@ def choose(
     Skips, with a warning, those that are damaged or lack the resume state that is needed, and
     raises if none is left. Only rank 0's `sources` and `name` are used.
     """
-    candidates = ranks.ask_first(lambda: _candidates(sources, name))
+    candidates = ranks.run_on_rank_zero(lambda: _candidates(sources, name))
     reasons: dict[str, str] = {}
     left = list(candidates)
     while left:
@@ -118,7 +120,7 @@ def choose(
             reasons[metadata["name"]] = "has no resume state"
             continue
         if "url" in metadata:
-            path = ranks.ask_first(functools.partial(sources.download, path, metadata))
+            path = ranks.run_on_rank_zero(functools.partial(sources.download, path, metadata))
         damage, is_seen_by_all = _damage(ranks, Path(path), metadata)
         if vital := [text for text, is_vital in damage if is_vital]:
             reasons[metadata["name"]] = f"is damaged: {vital[0]}"
@@ -138,7 +140,7 @@ def choose(
     if needs_state and "has no resume state" in reasons.values():
         summary += ". Save with state=, or take the weights alone with weights_only=True"
     raise CheckpointError(
-        f"nothing in {ranks.ask_first(lambda: sources.shown)} can be resumed: {summary}"
+        f"nothing in {ranks.run_on_rank_zero(lambda: sources.shown)} can be resumed: {summary}"
     )
 
 

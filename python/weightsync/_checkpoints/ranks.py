@@ -18,7 +18,7 @@ class Ranks:
         self.rank = group.rank if group else 0
         self.size = group.size if group else 1
 
-    def poll(self, step: Callable[[], Any]) -> list[Any]:
+    def run_on_all(self, step: Callable[[], Any]) -> list[Any]:
         """Runs `step` on every rank, and returns all results, which must be JSON values.
 
         If any rank fails, all ranks raise the error of the lowest rank that failed.
@@ -37,7 +37,7 @@ class Ranks:
                 raise getattr(_errors, kind, _errors.Error)(text) from cause
         return [result for _, result in answers]
 
-    def ask_first(self, step: Callable[[], Any]) -> Any:
+    def run_on_rank_zero(self, step: Callable[[], Any]) -> Any:
         """Runs `step` on rank 0 only, and returns its result, a JSON value, on every rank."""
         text = bytearray()
 
@@ -45,7 +45,7 @@ class Ranks:
             text.extend(json.dumps(step()).encode() if self.rank == 0 else b"")
             return len(text)
 
-        size = self.poll(answer)[0]
+        size = self.run_on_all(answer)[0]
         text = text.ljust(size)
         self.broadcast_from_rank_zero(torch.frombuffer(text, dtype=torch.uint8))
         return json.loads(text)

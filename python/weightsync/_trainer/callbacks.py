@@ -60,7 +60,7 @@ class TrainerSaves:
             return not (checkpoints.every or checkpoints.every_epochs or checkpoints.every_minutes)
 
         self._publisher, self._last_step, self._releases = publisher, step, releases
-        self._is_on = Ranks(publisher._ranks).ask_first(has_no_interval)
+        self._is_on = Ranks(publisher._ranks).run_on_rank_zero(has_no_interval)
 
     def save(self, step: int, epoch: float | None, metrics: Metrics | None = None) -> None:
         if self._is_on and step != self._last_step:

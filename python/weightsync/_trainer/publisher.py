@@ -17,7 +17,7 @@ from weightsync import _forks, _logging, _native
 from weightsync._checkpoints.export.sidecars import Sidecars
 from weightsync._checkpoints.options import Checkpoints
 from weightsync._checkpoints.ranks import Ranks
-from weightsync._checkpoints.save.saving import Metrics, Saving
+from weightsync._checkpoints.save.saving import Metrics, SaveContext
 from weightsync._engine import outside_views
 from weightsync._errors import Error, Mismatch, seconds
 from weightsync._group import group_for
@@ -106,7 +106,7 @@ class Publisher:
         self._lock = threading.Lock()
         if self._naming.has_skips:
             self._require_skips_to_match()
-        self._saving = Saving(
+        self._saving = SaveContext(
             checkpoints, Ranks(ranks), model, self._adapter, self._naming, merge, copies=snapshot
         )
         self._sidecars = _SidecarsCallback(Sidecars(checkpoints, self._naming))
@@ -151,7 +151,9 @@ class Publisher:
             description.read()
         # If the model cannot be read, the error is reported later, when the publisher connects.
         unmatched = sorted(self._naming.unmatched) if hasattr(description, "names") else []
-        refuse_unmatched(set.intersection(*map(set, Ranks(self._ranks).poll(lambda: unmatched))))
+        refuse_unmatched(
+            set.intersection(*map(set, Ranks(self._ranks).run_on_all(lambda: unmatched)))
+        )
 
     def _connect_with_fallback(
         self, connect: Callable[[Description], _native.Publisher], has_sinks: bool
@@ -175,12 +177,12 @@ class Publisher:
             describe.failure is not None,
             exports,
         )
-        gathered = zip(*Ranks(self._ranks).poll(lambda: mine), strict=True)
+        gathered = zip(*Ranks(self._ranks).run_on_all(lambda: mine), strict=True)
         has_computed, has_sinks, cannot_compute, exports = map(any, gathered)
         if not has_computed or has_sinks or (exports and cannot_compute):
             raise refusal
         self._description_state.computes = False
-        self._saving.export_apart()
+        self._saving.export_separately()
         try:
             with self._call() as describe:
                 return connect(describe)

@@ -284,12 +284,16 @@ def cuts_of(draw, tensor):
     if dim < 0:
         chunks = tensor.flatten().chunk(parts)
         firsts = itertools.accumulate(map(len, chunks), initial=0)
-        return [(places.Place(shape, at, len(c)), c) for at, c in zip(firsts, chunks, strict=False)]
+        return [
+            (places.ShardPlace(shape, at, len(c)), c) for at, c in zip(firsts, chunks, strict=False)
+        ]
     packs, pieces = draw(st.integers(1, 2)), []
     for i in range(parts):
         own = [c for pack in tensor.chunk(packs, dim) for c in pack.chunk(parts, dim)[i : i + 1]]
         for piece in [torch.cat(own, dim)] if own else []:
-            pieces.append((places.Place(shape, 0, piece.numel(), ((dim, packs, parts, i),)), piece))
+            pieces.append(
+                (places.ShardPlace(shape, 0, piece.numel(), ((dim, packs, parts, i),)), piece)
+            )
     return pieces
 
 

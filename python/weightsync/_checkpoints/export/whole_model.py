@@ -100,7 +100,9 @@ def export_naming(model: Model, adapter: Choice, rules: Naming, ranks: Ranks) ->
             return prefix, names.prefix != prefix or any(map(made[0].protects, changed))
         return None, False
 
-    answers = ranks.poll(look if isinstance(model, torch.nn.Module) else lambda: (None, False))
+    answers = ranks.run_on_all(
+        look if isinstance(model, torch.nn.Module) else lambda: (None, False)
+    )
     is_agreed = len({prefix for prefix, _ in answers}) == 1
     return made[0] if is_agreed and any(differs for _, differs in answers) else None
 

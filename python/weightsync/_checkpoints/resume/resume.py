@@ -97,11 +97,11 @@ def _choose(
 ) -> ChosenCheckpoint | None:
     """Collective. With `weights_only`, the folder may also be a plain Hugging Face folder."""
     folder = sources.folder
-    may_be_foreign = ranks.ask_first(lambda: bool(weights_only) and name is None)
+    may_be_foreign = ranks.run_on_rank_zero(lambda: bool(weights_only) and name is None)
     choice = choose_foreign(ranks, folder, weights_only == "adapter") if may_be_foreign else None
     choice = choice or choose(ranks, sources, name, needs_state=not weights_only)
     if choice is None and weights_only:
-        is_absent = ranks.ask_first(lambda: folder is not None and not folder.exists())
+        is_absent = ranks.run_on_rank_zero(lambda: folder is not None and not folder.exists())
         cause = ", as it does not exist" if is_absent else ""
         raise CheckpointError(f"{sources.shown} has no checkpoint to take weights from{cause}")
     return choice
@@ -150,7 +150,7 @@ class _ResumeCall:
     ) -> None:
         metadata, self._asked_adapters = self._choice.metadata, adapters
         self._state = None if self._weights_only else state
-        has_adapter = any(self._ranks.poll(functools.partial(self._inspect, model)))
+        has_adapter = any(self._ranks.run_on_all(functools.partial(self._inspect, model)))
         stored = CheckpointReader(self._ranks, self._choice, metadata["has_state"])
         has_merged = metadata["export"] == "model" and any(d["adapters"] for d in stored.documents)
         if self._weights_only is True and has_merged and not has_adapter:
@@ -159,7 +159,7 @@ class _ResumeCall:
         if not stored.documents:
             self._config = stored.sidecar("config.json")
             self._adapter_config = stored.sidecar("adapter_config.json")
-        unused = self._ranks.poll(functools.partial(self._plan, model, stored))
+        unused = self._ranks.run_on_all(functools.partial(self._plan, model, stored))
         for text in sorted(set.intersection(*map(set, unused))):
             self._complain(text)
         for text in self._notes + self._complaints[:3]:
@@ -167,7 +167,7 @@ class _ResumeCall:
         if len(self._complaints) > 3:
             warn(f"{len(self._complaints) - 3} more things do not fit")
         stored.load()
-        self._ranks.poll(self._commit)
+        self._ranks.run_on_all(self._commit)
 
     def _inspect(self, model: Model) -> bool:
         """Lists what there is to restore. Returns whether this rank has an adapter."""

@@ -127,7 +127,7 @@ class StateCapturer:
             return [group for kind in _DEDUPLICATED for group in _whole_and_sharded(shards[kind])]
 
         with torch.inference_mode(False), torch.no_grad():
-            hashes = self._ranks.poll(describe)
+            hashes = self._ranks.run_on_all(describe)
             replicas = self._replicas(hashes, groups())
             document["replicas"] = {
                 k: replicas[2 * i : 2 * i + 2] for i, k in enumerate(_DEDUPLICATED)
@@ -149,7 +149,7 @@ class StateCapturer:
                 for i, (key, group) in own
             ]
 
-        keys = self._ranks.poll(with_samples)
+        keys = self._ranks.run_on_all(with_samples)
         return [alike(keys, i) if group else [] for i, group in enumerate(groups)]
 
     def _assigned_shards(

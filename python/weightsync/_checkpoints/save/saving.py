@@ -39,7 +39,7 @@ class _TrainableDescription(Description):
         return walk
 
 
-class Saving:
+class SaveContext:
     """Prepares a publisher's saves. The constructor is collective.
 
     Only rank 0's `checkpoints` is used, and other ranks may pass None. The binding reads
@@ -61,7 +61,7 @@ class Saving:
         self.shard_bytes = bytes_in(checkpoints.shard_size) if checkpoints else 0
         self.uploads: Uploads | None = None
         self.checksums: Callable[[bytes, list[str]], dict[str, bytes]] | None = None
-        self._export, locations = ranks.ask_first(self._set_up)
+        self._export, locations = ranks.run_on_rank_zero(self._set_up)
         as_sent = "model" if merges else "adapter"
         if self._export == "auto":
             self._export = as_sent
@@ -104,7 +104,7 @@ class Saving:
         assert self.checkpoints is not None
         return last_for(self.checkpoints, Path(os.fsdecode(self.folder)))
 
-    def export_apart(self) -> None:
+    def export_separately(self) -> None:
         """Captures exports separately, because the engines get other tensors than an export has."""
         if self._export == "auto":
             self._export = "model"

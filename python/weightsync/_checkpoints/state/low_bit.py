@@ -15,7 +15,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from weightsync._checkpoints.state import places
-from weightsync._checkpoints.state.places import Place
+from weightsync._checkpoints.state.places import ShardPlace
 from weightsync._checkpoints.state.stored import CheckpointReader, LoadedShards
 from weightsync._errors import Mismatch
 
@@ -38,7 +38,10 @@ def _parts_of(shard: Any) -> dict[str, torch.Tensor]:
 
 
 def describe(
-    name: str, moment: torch.Tensor, own: list[Place], pieces: list[tuple[str, Place, torch.Tensor]]
+    name: str,
+    moment: torch.Tensor,
+    own: list[ShardPlace],
+    pieces: list[tuple[str, ShardPlace, torch.Tensor]],
 ) -> dict[str, Any]:
     """Adds the shard's tensors to `pieces`, and returns its entry for rank-N.json.
 
@@ -55,7 +58,12 @@ class Moment:
     """Restores one moment. The constructor requests shards, and `build` runs after loading."""
 
     def __init__(
-        self, name: str, own: list[Place], is_flat: bool, saved: list[Any], stored: CheckpointReader
+        self,
+        name: str,
+        own: list[ShardPlace],
+        is_flat: bool,
+        saved: list[Any],
+        stored: CheckpointReader,
     ) -> None:
         """`saved` has each rank's result of `describe`, with this rank's first."""
         self._own = own
@@ -67,7 +75,7 @@ class Moment:
                 f"{name} is quantised within one of FSDP1's flat parameters, so it fits only the "
                 "ranks and the wrapping that it was saved with"
             )
-        self._shards: list[tuple[tuple[Place, ...], int | None, dict[str, torch.Tensor]]] = []
+        self._shards: list[tuple[tuple[ShardPlace, ...], int | None, dict[str, torch.Tensor]]] = []
         for where, entry in shards.items():
             if list(where) == own or (where[0].count and where[0].may_overlap(own[0])):
                 parts: dict[str, torch.Tensor] = {}

@@ -15,13 +15,13 @@ from torch.distributed.tensor import Shard as ShardPlacement
 
 from weightsync._checkpoints.state import low_bit
 from weightsync._checkpoints.state.holdings import Member
-from weightsync._checkpoints.state.places import Place, place_of
+from weightsync._checkpoints.state.places import ShardPlace, place_of
 from weightsync._checkpoints.state.stored import CheckpointReader
 from weightsync._checkpoints.state.values import Encoder
 from weightsync._errors import CheckpointError, Mismatch
 from weightsync._model.module_kinds import derives
 
-NamedShard = tuple[str, Place, torch.Tensor]
+NamedShard = tuple[str, ShardPlace, torch.Tensor]
 Members = Mapping[int, list[Member]]
 _LISTS = ("params", "param_names")
 

@@ -9,7 +9,7 @@ import torch
 from weightsync._model.tensors import Shard
 
 
-class Place(NamedTuple):
+class ShardPlace(NamedTuple):
     """The elements [first, first + count) in row-major order, unless there are splits."""
 
     shape: tuple[int, ...]
@@ -21,7 +21,7 @@ class Place(NamedTuple):
     def is_whole(self) -> bool:
         return not self.splits and self.count == math.prod(self.shape)
 
-    def may_overlap(self, other: "Place") -> bool:
+    def may_overlap(self, other: "ShardPlace") -> bool:
         if self.splits or other.splits:
             return True
         return max(self.first, other.first) < min(
@@ -29,21 +29,21 @@ class Place(NamedTuple):
         )
 
 
-def whole(shape: Sequence[int]) -> Place:
-    return Place(tuple(shape), 0, math.prod(shape))
+def whole(shape: Sequence[int]) -> ShardPlace:
+    return ShardPlace(tuple(shape), 0, math.prod(shape))
 
 
-def place_of(shard: Shard) -> Place:
+def place_of(shard: Shard) -> ShardPlace:
     shape, count = tuple(shard.shape), shard.local.numel()
     if shard.splits:
         splits = tuple((s.dim, s.packs, s.parts, s.position) for s in shard.splits)
-        return Place(shape, 0, count, splits)
+        return ShardPlace(shape, 0, count, splits)
     first = max(shard.position * shard.chunk - shard.offset, 0) if count else 0
-    return Place(shape, first, count)
+    return ShardPlace(shape, first, count)
 
 
-def place_from(json: Any) -> Place:
-    return Place(tuple(json[0]), json[1], json[2], tuple(map(tuple, json[3])))
+def place_from(json: Any) -> ShardPlace:
+    return ShardPlace(tuple(json[0]), json[1], json[2], tuple(map(tuple, json[3])))
 
 
 def _chunk(indices: torch.Tensor, parts: int, number: int) -> torch.Tensor:
@@ -51,7 +51,7 @@ def _chunk(indices: torch.Tensor, parts: int, number: int) -> torch.Tensor:
     return indices[number * size : (number + 1) * size]
 
 
-def _grid(place: Place) -> tuple[torch.Tensor, ...]:
+def _grid(place: ShardPlace) -> tuple[torch.Tensor, ...]:
     """Returns the indices that the splits select. See Split in trainer_side/model/sharding.h."""
     indices = [torch.arange(extent, device="cpu") for extent in place.shape]
     for dim, packs, parts, position in place.splits:
@@ -65,7 +65,9 @@ def _as_bytes(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor.reshape(-1).view(torch.uint8).view(*shape, tensor.itemsize)
 
 
-def fill(target: torch.Tensor, place: Place, shards: Sequence[tuple[Place, torch.Tensor]]) -> None:
+def fill(
+    target: torch.Tensor, place: ShardPlace, shards: Sequence[tuple[ShardPlace, torch.Tensor]]
+) -> None:
     """Fills `target`, the shard at `place`, from saved shards that together cover that place.
 
     At most one whole tensor is allocated on the way.
@@ -81,7 +83,7 @@ def fill(target: torch.Tensor, place: Place, shards: Sequence[tuple[Place, torch
         target.copy_(_part_of(_joined(shards), place).reshape(target.shape))
 
 
-def _joined(shards: Sequence[tuple[Place, torch.Tensor]]) -> torch.Tensor:
+def _joined(shards: Sequence[tuple[ShardPlace, torch.Tensor]]) -> torch.Tensor:
     if shards[0][0].is_whole:
         return shards[0][1]
     joined = shards[0][1].new_empty(shards[0][0].shape)
@@ -94,7 +96,7 @@ def _joined(shards: Sequence[tuple[Place, torch.Tensor]]) -> torch.Tensor:
     return joined
 
 
-def _part_of(tensor: torch.Tensor, place: Place) -> torch.Tensor:
+def _part_of(tensor: torch.Tensor, place: ShardPlace) -> torch.Tensor:
     if place.splits:
         return _as_bytes(tensor, place.shape)[_grid(place)].view(tensor.dtype)
     return tensor.reshape(-1)[place.first : place.first + place.count]

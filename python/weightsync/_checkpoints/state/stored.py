@@ -15,12 +15,12 @@ from weightsync import _native
 from weightsync._checkpoints.choice import ChosenCheckpoint
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import places, values
-from weightsync._checkpoints.state.places import Place
+from weightsync._checkpoints.state.places import ShardPlace
 from weightsync._engine.loaders import memory_of, tensors_in
 from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
 
-LoadedShards = list[tuple[Place, torch.Tensor]]
+LoadedShards = list[tuple[ShardPlace, torch.Tensor]]
 _EXPORT = ""  # stands for the export where a file's name is expected
 _WINDOW = 32 << 20  # the bytes to read before mapped pages are dropped
 
@@ -31,7 +31,7 @@ class CatalogEntry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     # The file to read each distinct shard from. This rank's own or a replica's is preferred.
-    files: dict[Place, str]
+    files: dict[ShardPlace, str]
 
 
 class Mapped:
@@ -73,7 +73,9 @@ class CheckpointReader:
         self._export_file = choice.metadata.get("file")  # set if only one file is to be read
         self._is_broadcast = not choice.is_seen_by_all
         self._files: dict[str, Mapped] = {}
-        self._requests: dict[str, list[tuple[list[Place], Callable[[LoadedShards], None]]]] = {}
+        self._requests: dict[
+            str, list[tuple[list[ShardPlace], Callable[[LoadedShards], None]]]
+        ] = {}
         self.keeps_pages = False
         names = [name for name in choice.metadata["files"] if name.startswith("resume/")]
         contents = self._everywhere(lambda: self._contents(names if of_state else [_EXPORT]))
@@ -89,9 +91,9 @@ class CheckpointReader:
 
     def _everywhere(self, read: Callable[[], Any]) -> Any:
         if self._is_broadcast:
-            return self._ranks.ask_first(read)
+            return self._ranks.run_on_rank_zero(read)
         results: list[Any] = []
-        self._ranks.poll(lambda: results.append(read()))
+        self._ranks.run_on_all(lambda: results.append(read()))
         return results[0]
 
     def _contents(self, names: list[str]) -> dict[str, Any]:
@@ -147,18 +149,18 @@ class CheckpointReader:
             with contextlib.suppress(OSError, ValueError, RecursionError):
                 return json.loads((self._path / name).read_bytes())
 
-        found = self._ranks.ask_first(read)
+        found = self._ranks.run_on_rank_zero(read)
         return found if isinstance(found, dict) else {}
 
     def decode(self, value: Any, rank: int) -> Any:
         return values.decode(value, self._value_tensors[rank])
 
-    def request(self, name: str, target: torch.Tensor, place: Place) -> None:
+    def request(self, name: str, target: torch.Tensor, place: ShardPlace) -> None:
         if place.count:
             self.request_shards(name, place, functools.partial(places.fill, target, place))
 
     def request_shards(
-        self, name: str, place: Place, on_loaded: Callable[[LoadedShards], None]
+        self, name: str, place: ShardPlace, on_loaded: Callable[[LoadedShards], None]
     ) -> None:
         """Makes `load` call `on_loaded` with the saved shards that overlap `place`."""
         saved = list(self.catalog[name].files)
@@ -183,10 +185,10 @@ class CheckpointReader:
             for name, requests in self._requests.items()
         }
         order: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        for each in self._ranks.poll(lambda: needs) if self._is_broadcast else [needs]:
+        for each in self._ranks.run_on_all(lambda: needs) if self._is_broadcast else [needs]:
             for name, files in each.items():
                 order[name] |= dict.fromkeys(files)
-        self._ranks.poll(lambda: self._read_and_deliver(order))
+        self._ranks.run_on_all(lambda: self._read_and_deliver(order))
 
     def _read_and_deliver(self, order: dict[str, dict[str, None]]) -> None:
         failure, resident_bytes = None, 0
