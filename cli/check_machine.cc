@@ -6,6 +6,7 @@
 #include "cli/checkup.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
+#include "sync/base/environment.h"
 #include "sync/base/mapping.h"
 #include "sync/gpu/nccl.h"
 
@@ -37,8 +38,7 @@ Finding check_shared_memory() {
 // Returns the folders in PYTHONPATH, and the package folders of this command's Python environment.
 std::vector<Path> package_folders() {
   std::vector<Path> folders;
-  const char* added = std::getenv("PYTHONPATH");  // NOLINT(concurrency-mt-unsafe): only read
-  std::istringstream paths(added != nullptr ? added : "");
+  std::istringstream paths(environment_variable("PYTHONPATH"));
   for (std::string path; std::getline(paths, path, ':');) folders.emplace_back(path);
   std::error_code unread;
   for (const auto& each :

@@ -11,6 +11,8 @@
 #include <iomanip>
 #include <optional>
 
+#include "sync/base/environment.h"
+
 namespace weightsync {
 
 std::string printable(std::string_view text) {
@@ -47,8 +49,7 @@ class PipeSink final : public spdlog::sinks::base_sink<spdlog::details::null_mut
 };
 
 std::optional<spdlog::level::level_enum> level_in_environment() {
-  const char* given = std::getenv("WEIGHTSYNC_LOG");  // NOLINT(concurrency-mt-unsafe): only read
-  std::string name = given == nullptr ? "" : given;
+  std::string name = environment_variable("WEIGHTSYNC_LOG");
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
   const spdlog::level::level_enum level = spdlog::level::from_str(name);
   return level != spdlog::level::off || name == "off" ? std::optional(level) : std::nullopt;

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "sync/base/environment.h"
 #include "sync/base/error.h"
 #include "sync/net/address.h"
 
@@ -52,11 +53,6 @@ TlsContext new_context(const SSL_METHOD* method) {
   return context;
 }
 
-std::string variable_or(const char* name, const char* otherwise) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value == nullptr || *value == 0 ? otherwise : value;
-}
-
 // Reading the system's certificate authorities takes tens of milliseconds, so the context is cached
 // until their file changes.
 TlsContext verifying_context() {
@@ -66,10 +62,11 @@ TlsContext verifying_context() {
     TlsContext context;
   };
   static auto* const kCache = new Cache;  // never freed, as OpenSSL may shut down first
-  const std::string user_file = variable_or("WEIGHTSYNC_CA_FILE", "");
-  const std::string file = user_file.empty() ? variable_or(X509_get_default_cert_file_env(),
-                                                           X509_get_default_cert_file())
-                                             : user_file;
+  const std::string user_file = environment_variable("WEIGHTSYNC_CA_FILE");
+  const std::string file =
+      user_file.empty()
+          ? environment_variable(X509_get_default_cert_file_env(), X509_get_default_cert_file())
+          : user_file;
   struct stat status{};
   stat(file.c_str(), &status);
   const std::string source = cat(user_file.empty(), file, ":", status.st_ino, ":", status.st_size,

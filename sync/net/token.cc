@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "sync/base/environment.h"
 #include "sync/base/error.h"
 
 namespace weightsync {
@@ -20,10 +21,10 @@ std::string_view trimmed(std::string_view text) {
 }  // namespace
 
 Token Token::from(std::string_view given) {
-  const char* set = std::getenv("WEIGHTSYNC_TOKEN");  // NOLINT(concurrency-mt-unsafe)
+  const std::string set = environment_variable("WEIGHTSYNC_TOKEN");
   Token token;
   const bool is_given = !trimmed(given).empty();
-  token.text_ = trimmed(is_given || set == nullptr ? given : set);
+  token.text_ = trimmed(is_given ? given : std::string_view(set));
   // cpp-httplib would decode a percent sign in a header.
   const auto is_plain = [](char c) { return c > ' ' && c <= '~' && c != '%'; };
   if (token.text_.size() > kLongest || !std::ranges::all_of(token.text_, is_plain)) {

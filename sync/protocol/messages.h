@@ -1,5 +1,5 @@
 // The calls by which a sender opens a session and delivers a version, and their answers.
-// docs/protocol.md describes them. Every field is always sent, and a missing one is an error.
+// docs/protocol.md describes them. Every field below is always sent, and a missing one is an error.
 #pragma once
 
 #include "sync/protocol/credentials.h"

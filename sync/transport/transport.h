@@ -157,6 +157,8 @@ struct Transport {
   std::unique_ptr<Sender> (*dial)(const Endpoint& rank, const std::string& address,
                                   Deadline deadline);
 
+  /// A transport that lends the snapshot has the engine map it, which works only within a host.
+  bool crosses_hosts() const { return !lends; }
   /// Deltas are encoded on the host, which the GPU-to-GPU transports bypass.
   bool carries_deltas() const { return placement != Placement::kGpu; }
 };

@@ -268,11 +268,8 @@ void Fleet::plan(const PlanRequest& request) {
 void Fleet::handshake_with(Group& group, Link& link, const PlanRequest& request,
                            Deadline deadline) {
   std::vector<Transport> transports = transports_from(request.device, options_.transport);
-  if (!options_.on_one_host && transports.size() > 1) {
-    std::erase_if(transports, [](const Transport& each) {
-      return each.name == "shm" || each.name == "cuda_ipc";
-    });
-  }
+  if (!options_.on_one_host && transports.size() > 1)
+    std::erase_if(transports, [](const Transport& each) { return !each.crosses_hosts(); });
   if (options_.delta == true && transports.size() > 1)
     std::erase_if(transports, [](const Transport& each) { return !each.carries_deltas(); });
   Credentials credentials = options_.credentials.translated(link.clock_offset);

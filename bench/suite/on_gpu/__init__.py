@@ -97,7 +97,7 @@ def _nccl(trainer: Workers, engine: Workers, rounds: int) -> None:
         _require_agreement(trainer, engine)
     trainer.call("close")
     bare, ours = _medians(samples)
-    between = "two cards" if torch.cuda.device_count() > 1 else "one card, by loopback TCP"
+    between = "two GPUs" if torch.cuda.device_count() > 1 else "one GPU, by loopback TCP"
     table(f"{size / 1e9:.2f} GB over nccl, on {between}", "one bare send", "until serving", "share")
     row(ms(bare), ms(ours), f"{bare / ours:.0%}")
 

@@ -3,17 +3,13 @@
 #include <cstdlib>
 #include <map>
 
+#include "sync/base/environment.h"
 #include "sync/gpu/nccl.h"
 
 namespace weightsync {
 namespace {
 
 constexpr int kFirstToShareGpus = 23000;
-
-std::string setting(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): NCCL reads it too
-  return value == nullptr ? "" : value;
-}
 
 std::string name_of(const RankInfo& info) {
   return info.rank == 0 ? "the engine" : cat("rank ", info.rank - 1);
@@ -27,10 +23,11 @@ std::string version_of(const RankInfo& info) {
 
 RankInfo RankInfo::of(int rank, int device) {
   RankInfo own{rank, gpu::nccl::version()};
-  own.may_share_gpu = static_cast<int32_t>(own.version >= kFirstToShareGpus &&
-                                           setting("NCCL_MULTI_RANK_GPU_ENABLE") == "1");
+  own.may_share_gpu =
+      static_cast<int32_t>(own.version >= kFirstToShareGpus &&
+                           environment_variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1");
   const std::string gpu_hash =
-      Hasher().add(gpu::driver::gpu_uuid(device)).add(setting("NCCL_HOSTID")).hex();
+      Hasher().add(gpu::driver::gpu_uuid(device)).add(environment_variable("NCCL_HOSTID")).hex();
   gpu_hash.copy(own.gpu_hash.data(), own.gpu_hash.size());
   return own;
 }

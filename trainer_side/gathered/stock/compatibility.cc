@@ -1,5 +1,6 @@
 #include "trainer_side/gathered/stock/compatibility.h"
 
+#include "sync/base/environment.h"
 #include "sync/checkpoint/loaded_tensors.h"
 #include "sync/model/name_match.h"
 #include "trainer_side/gathered/stock/handoff_dir.h"
@@ -19,7 +20,7 @@ int64_t depth_after(int64_t depth, const std::string& name) {
 }
 
 Path hub_cache() {
-  const auto setting = [](const char* name) { return Path(variable(name)); };
+  const auto setting = [](const char* name) { return Path(environment_variable(name)); };
   if (!setting("HF_HUB_CACHE").empty()) return setting("HF_HUB_CACHE");
   if (!setting("HF_HOME").empty()) return setting("HF_HOME") / "hub";
   const Path caches = setting("XDG_CACHE_HOME");

@@ -1,5 +1,6 @@
 #include "trainer_side/gathered/stock/nccl_peer.h"
 
+#include "sync/base/environment.h"
 #include "sync/engines/engine_api.h"
 #include "sync/gpu/nccl.h"
 #include "trainer_side/gathered/stock/server.h"
@@ -42,10 +43,10 @@ std::string gpu_at(const std::string& visible, size_t index) {
 }
 
 void require_separate_gpus(const Json& info, int device) {
-  if (variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") return;
+  if (environment_variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") return;
   // If any of these variables differs, one number may name two GPUs, or NCCL sees two hosts.
   for (const char* name : {"NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_HOSTID"}) {
-    if (variable(name) != engine_variable(info, name)) return;
+    if (environment_variable(name) != engine_variable(info, name)) return;
   }
   const Json parallel = info.value(Json::json_pointer("/vllm_config/parallel_config"), Json());
   const std::string executor = text_at(parallel, "/distributed_executor_backend");
@@ -55,7 +56,7 @@ void require_separate_gpus(const Json& info, int device) {
   const size_t workers = parallel.value<size_t>("world_size", 1) *
                          parallel.value<size_t>("data_parallel_size_local", 1) /
                          std::max<size_t>(1, parallel.value<size_t>("nnodes", 1));
-  const std::string ours = gpu_at(variable("CUDA_VISIBLE_DEVICES"), device);
+  const std::string ours = gpu_at(environment_variable("CUDA_VISIBLE_DEVICES"), device);
   const std::string visible = engine_variable(info, "CUDA_VISIBLE_DEVICES");
   for (size_t i = 0; i < workers; ++i) {
     if (ours != (i < assigned.size() ? cat(assigned[i]) : gpu_at(visible, i))) continue;

@@ -34,11 +34,6 @@ Error failure_to_load(const Error& cause, const Path& folder) {
                    ". If it cannot read that, give as checkpoints= a folder that it can"));
 }
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value == nullptr ? "" : value;
-}
-
 std::unique_ptr<Server> server_for(const EngineApi& http, const EngineIdentity& identity) {
   return identity.kind == EngineIdentity::kSglang ? sglang_server(http, identity)
                                                   : vllm_server(http, identity);

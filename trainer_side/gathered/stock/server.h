@@ -77,8 +77,6 @@ constexpr const char* kIncomplete = "weightsync-incomplete";
 
 /// Adds the likeliest remedy to an engine's error about loading a folder.
 Error failure_to_load(const Error& cause, const Path& folder);
-/// Returns an environment variable of this process, or an empty string if it is not set.
-std::string variable(const char* name);
 
 /// Calls `vllm_server` or `sglang_server`, according to `identity`.
 std::unique_ptr<Server> server_for(const EngineApi& http, const EngineIdentity& identity);

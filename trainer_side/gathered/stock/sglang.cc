@@ -1,6 +1,7 @@
 // Updates a stock SGLang through its HTTP API.
 #include <thread>
 
+#include "sync/base/environment.h"
 #include "sync/base/interrupt.h"
 #include "sync/engines/engine_config.h"
 #include "trainer_side/gathered/stock/handoff_dir.h"
@@ -33,7 +34,7 @@ bool has_memory_saver(const Json& info) {
 // Returns the API with the admin key, after testing the key with an empty reload request. That
 // request passes authentication and then fails validation, so it changes nothing.
 EngineApi admin_of(const EngineApi& http) {
-  const std::string key = variable("WEIGHTSYNC_ADMIN_KEY");
+  const std::string key = environment_variable("WEIGHTSYNC_ADMIN_KEY");
   EngineApi admin{http.address, key.empty() ? http.token : Token::from(key)};
   const int status =
       http_request(admin.address, admin.token, kReloadRoute, Json::object(), after(10)).status;

@@ -66,7 +66,7 @@ def run(task: str, job: Job, timeout: float, **more: Any) -> TaskResult:
     """Runs the function `task` of uploader.py, with `more` added to the job."""
     # If it ran as a script, the modules in its folder would shadow the standard ones.
     start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-    more |= {"task": task, "patience": timeout, "path": list(map(str, sys.path))}
+    more |= {"task": task, "timeout": timeout, "path": list(map(str, sys.path))}
     try:
         done = subprocess.run(
             [sys.executable, "-c", start, uploader.__file__],

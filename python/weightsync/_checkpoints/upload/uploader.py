@@ -258,7 +258,7 @@ def main() -> None:
     job = json.load(sys.stdin)
     sys.path[:] = job["path"]
     # Exit after the timeout even if the trainer has died and cannot kill this process.
-    signal.alarm(math.ceil(job["patience"]) + 1)
+    signal.alarm(math.ceil(job["timeout"]) + 1)
     kinds = (check_bucket, to_file_system, to_hub, to_mlflow, fetch_records, fetch_files)
     try:
         print(ANSWER + json.dumps({each.__name__: each for each in kinds}[job["task"]](job)))
