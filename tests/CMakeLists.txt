@@ -15,7 +15,7 @@ target_link_libraries(weightsync_device_tests PUBLIC weightsync_trainer_side wei
 weightsync_unite(weightsync_device_tests)
 
 if(WEIGHTSYNC_HAS_CUDA)
-  weightsync_test(weightsync_gpu_tests support/real_cards.cc)
+  weightsync_test(weightsync_gpu_tests support/real_gpus.cc)
   target_link_libraries(weightsync_gpu_tests PRIVATE weightsync_device_tests weightsync_vendor
                                                      CUDA::cudart_static)
   weightsync_test(weightsync_gpu_kernel_tests kernels/cuda_test.cc kernels/rig_on_gpu.cc)

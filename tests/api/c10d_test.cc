@@ -1,4 +1,4 @@
-// Real Gloo ranks, on a thread each.
+// Tests the C++ API over c10d, with real Gloo ranks that each run on a thread.
 #include <ATen/ATen.h>
 
 #include <future>
@@ -28,7 +28,8 @@ void on_ranks(int size, const std::function<void(const Gloo&, int rank)>& body) 
   }
 }
 
-// Alike on all ranks, given the same chance. Cuts are uneven, may be empty, and may fall mid-row.
+// All ranks get the same result from the same seed. Shards are uneven, may be empty, and may end
+// mid-row.
 void add_any_shard(Model& model, const std::string& name, const at::Tensor& whole, int shard,
                    int shards, Chance& chance) {
   const int64_t kind = chance.between(0, 4);

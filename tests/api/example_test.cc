@@ -1,4 +1,4 @@
-// examples/libtorch, as its programs really run.
+// Runs the programs of examples/libtorch as real processes.
 #include <gtest/gtest.h>
 #include <httplib.h>
 
@@ -56,10 +56,10 @@ TEST(LibTorchExample, EachReplyIsWhatTheTrainerComputedAtThatVersionAndTheCheckp
   EXPECT_NE(std::ranges::max_element(trained[1]) - trained[1].begin(), 4);
   EXPECT_EQ(std::ranges::max_element(trained[60]) - trained[60].begin(), 4) << "it has not learnt";
 
-  const auto [status, verdict] =
+  const auto [status, output] =
       Process({COMMAND, "verify", folder + "/step-60", receiver}).finish();
-  EXPECT_EQ(status, 0) << verdict;
-  EXPECT_TRUE(verdict.ends_with("intact, step 60 (3 tensors)\nequal\n")) << verdict;
+  EXPECT_EQ(status, 0) << output;
+  EXPECT_TRUE(output.ends_with("intact, step 60 (3 tensors)\nequal\n")) << output;
   std::filesystem::remove_all(folder);
 }
 

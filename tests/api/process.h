@@ -1,3 +1,4 @@
+// Runs another program from a test.
 #pragma once
 
 #include <fcntl.h>
@@ -14,7 +15,7 @@
 
 namespace weightsync {
 
-/// Another program, with pipes to its input and from its output. Destroying it kills that.
+/// A child process, with pipes to its stdin and from its stdout. The destructor kills it.
 class Process {
  public:
   explicit Process(std::vector<std::string> arguments) {
@@ -45,7 +46,7 @@ class Process {
       throw system_failure("cannot write");
   }
 
-  /// Nothing at the end of its output.
+  /// Returns nothing at the end of the child's output.
   std::optional<std::string> read_line() {
     std::string line;
     for (char c = 0;; line += c) {
@@ -56,7 +57,7 @@ class Process {
     }
   }
 
-  /// Ends its input, and returns its status and the rest of its output.
+  /// Closes the child's stdin, and returns its exit status and the rest of its output.
   std::pair<int, std::string> finish() {
     input_ = {};
     std::string rest;

@@ -26,7 +26,7 @@ Result call_unless_it_crashes(const char* name, Arguments... arguments) {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
-/// A negative count is never.
+/// With a negative count, the process never crashes.
 void crash_after(int changes) {
   changes_left = changes;
 }

@@ -42,7 +42,7 @@ class CrashError(Exception):
 class Engine:
     def __init__(self, address, swap):
         self.model, self.commits = weights(0), []
-        self.previous = None  # what a rollback leads to
+        self.previous = None  # the version that a rollback restores
         self.receiver = weightsync.Receiver(
             self.model, listen=address, swap=swap, swap_timeout=0.3, on_commit=self._note
         )

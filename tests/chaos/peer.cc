@@ -48,7 +48,7 @@ void hold() {
   if (write(STDOUT_FILENO, "held\n", 5) < 0 || read(go, &unused, 1) < 0) _exit(1);
 }
 
-// The step that is served, or why none is. It ends the process if a byte is wrong.
+// Returns the served step, or why none is served. Ends the process if a byte is wrong.
 std::string read_once(server_side::TestEngine& engine) {
   std::unique_ptr<server_side::Pin> pin;
   try {
@@ -88,7 +88,7 @@ void run_engine(const std::vector<std::string>& words) {
   }
 }
 
-// The capture itself stumbles on this page.
+// Protects a page, so that the capture faults on it and is held in the signal handler.
 void guard(std::byte* page) {
   guarded_page = page;
   struct sigaction once{};

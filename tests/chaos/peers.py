@@ -1,4 +1,4 @@
-"""The processes of peer.cc."""
+"""Starts and controls the trainer and engine processes of peer.cc."""
 
 import contextlib
 import os

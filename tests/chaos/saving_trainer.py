@@ -19,7 +19,7 @@ import warnings
 from pathlib import Path
 
 LIBRARY = Path(__file__).parents[2] / "build/tests/libweightsync_crash_at.so"
-PATIENCE = 120
+TIMEOUT = 120
 
 
 class Crashed(Exception):
@@ -33,7 +33,7 @@ class Refused(Exception):
 class Trainer:
     def __init__(self, launcher, folder, options):
         self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(PATIENCE)
+        self._socket.settimeout(TIMEOUT)
         with theirs:
             socket.send_fds(launcher, [b"+"], [theirs.fileno()])
         self._lines = self._socket.makefile("rw")
@@ -52,7 +52,7 @@ class Trainer:
         """Returns once the process has ended, and so has freed its locks."""
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._process, signal.SIGKILL)
-        assert select.select([self._process], [], [], PATIENCE)[0]
+        assert select.select([self._process], [], [], TIMEOUT)[0]
         os.close(self._process)
         self._lines.close()
         self._socket.close()

@@ -79,7 +79,7 @@ class Folder(Machine):
         self.is_resumed, self.last = is_resumed, None
 
     def pick(self, index, condition=lambda each: True):
-        """From the newest on. One that a crash has left half replaced has no folder of its name."""
+        """Picks a checkpoint, newest first. Skips any that a crash has left without its folder."""
         found = [each for each in reversed(model.by_age(self.saved)) if condition(each)]
         found = [each for each in found if (self.path / each.name).exists()]
         return found[index % len(found)] if found else None
@@ -95,15 +95,17 @@ class Folder(Machine):
                     continue
             if entry.is_symlink() or name == "latest" or name[0] == "." or ".set-aside" in name:
                 continue
-            for file, stamp in json.loads((entry / "weightsync.json").read_text())["files"].items():
-                assert (entry / file).stat().st_size == stamp["bytes"]
+            for file, checksum in json.loads((entry / "weightsync.json").read_text())[
+                "files"
+            ].items():
+                assert (entry / file).stat().st_size == checksum["bytes"]
             found[name] = weights_in(entry)
         return found
 
     def set_aside(self):
         return [each.parent for each in self.path.glob("[!.]*.set-aside*/model.safetensors")]
 
-    def take_stock(self):
+    def removed_checkpoints(self):
         """Returns the checkpoints that have gone. Nothing else may have appeared."""
         found = self.on_disk()
         gone = [each for each in self.saved if found.get(each.name) != each.weights]
@@ -133,7 +135,7 @@ class Folder(Machine):
             assert not refusal, f"it was saved, though the folder {refusal}"
         except Refused as error:
             assert refusal and refusal in str(error), error
-            assert not self.take_stock()
+            assert not self.removed_checkpoints()
             HAPPENED["refused saves"] += 1
             return self.end_trainer()
         except Crashed:
@@ -152,7 +154,7 @@ class Folder(Machine):
         if name:
             new.name, self.last = name, new
             self.saved.append(new)
-        for old in self.take_stock():
+        for old in self.removed_checkpoints():
             assert old is not new
             if name in (None, old.name) and model.may_replace(
                 new, old, with_new, self.keep, self.overwrites
@@ -266,7 +268,7 @@ class Folder(Machine):
         dangling = [each.name for each in old.iterdir() if not each.exists()]
         shutil.copytree(old, self.path, ignore=lambda *_: dangling)
         remove(old)
-        assert not self.take_stock()
+        assert not self.removed_checkpoints()
         if self.saved:
             listed = json.loads(run("checkpoints", self.path / "latest", "--json").stdout)
             assert weights_in(Path(listed[0]["path"])) == model.by_age(self.saved)[-1].weights
@@ -283,7 +285,7 @@ class Folder(Machine):
         self.end_trainer()
         done = run("checkpoints", self.path, "--prune", *flags)
         assert done.returncode == 0 or self.has_undeletable, done.stderr
-        for old in self.take_stock():
+        for old in self.removed_checkpoints():
             assert not model.is_wanted(old, [*self.saved, old], keep), f"{old} is lost"
         self.check_pruned(keep, {each.run for each in self.saved})
 

@@ -1,4 +1,4 @@
-"""Stands between a trainer and an engine, on the same ports of another address."""
+"""A proxy between a trainer and an engine. It listens on the same ports of another address."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""A trainer of two ranks and two engines, of which one is behind a wire that faults can strike."""
+"""A trainer of two ranks and two engines. One engine is behind a proxy that injects faults."""
 
 import collections
 import contextlib
@@ -92,7 +92,7 @@ class World:
         return [each.ask("check", PIN_DEADLINE) for each in (self._victim, self._bystander)]
 
     def _heal(self):
-        """One version may still meet the wreck. After it, all must be well."""
+        """One more version may fail because of the fault. The version after it must succeed."""
         if not self._victim or self._victim.is_killed:
             self._restart_victim()
         if not self._trainer or self._trainer.is_killed:

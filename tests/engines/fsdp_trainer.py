@@ -25,8 +25,8 @@ TEXTS = [
 
 
 def main(rank, folder, urls):
-    store, patience = f"file://{folder}/store", datetime.timedelta(minutes=10)
-    dist.init_process_group("gloo", store, patience, world_size=len(TEXTS), rank=rank)
+    store, timeout = f"file://{folder}/store", datetime.timedelta(minutes=10)
+    dist.init_process_group("gloo", store, timeout, world_size=len(TEXTS), rank=rank)
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Checks for any real engine that it is refused unless it would compute the trainer's model."""
+"""Shared checks that a real engine is refused unless it would compute the trainer's model."""
 
 import pytest
 import safetensors.torch

@@ -43,7 +43,7 @@ SGLANG_PYTHON = ENVIRONMENTS / "sglang/bin/python"
 
 
 def environment(*paths, **settings):
-    """In which vLLM's Python finds this checkout's weightsync, and the modules in `paths`."""
+    """Returns an environment in which vLLM finds this checkout's weightsync, and `paths`."""
     own = {"CUDA_VISIBLE_DEVICES": "", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     if not IS_OWN_VLLM:
         own, paths = {}, (*paths, ENVIRONMENTS / "beside-vllm")
@@ -51,7 +51,7 @@ def environment(*paths, **settings):
 
 
 def has_plain_operators():
-    """Whether vLLM runs on those of cpu_vllm/. VLLM_PYTHON may name such a build too."""
+    """Whether vLLM uses the operators of cpu_vllm/. VLLM_PYTHON may name such a build too."""
     command = [VLLM_PYTHON, "-c", "import plain_cpu"]
     return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
 

@@ -1,5 +1,5 @@
-// Lines of a call's name and its body, to an engine. A session that is opened is also dialled, and
-// later lines use its key.
+// Fuzzes an engine's control calls. Each input line is a call's name and its body. When a call
+// opens a session, the target also dials it, and later lines use its key.
 #include "server_side/receiver.h"
 #include "sync/base/log.h"
 #include "tests/fuzz/fuzz.h"

@@ -1,4 +1,5 @@
-// A target may throw Error, and nothing else. `./run sanitize fuzz` runs them under libFuzzer.
+// The interface of the fuzz targets. A target may throw Error, and nothing else. `./run sanitize
+// fuzz` runs them under libFuzzer.
 #pragma once
 
 #include <string_view>

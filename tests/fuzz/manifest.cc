@@ -1,4 +1,4 @@
-// An engine's answer to `slots`, as a trainer reads it and plans for it.
+// Fuzzes how a trainer parses an engine's answer to `slots` and plans for it.
 #include "tests/fuzz/fuzz.h"
 #include "trainer_side/fleet/handshake.h"
 #include "trainer_side/plan/send_plan.h"

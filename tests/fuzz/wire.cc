@@ -1,4 +1,5 @@
-// The frames after `begin`, over tcp or shm, into staging that copies, adopts or edits.
+// Fuzzes the frames that follow `begin`, over tcp or shm, with staging that copies, adopts or
+// edits.
 #include "server_side/staging/host_edits.h"
 #include "server_side/staging/staging.h"
 #include "sync/transport/frame.h"

@@ -12,7 +12,7 @@ TOKENS = torch.arange(10).view(2, 5)
 
 
 def place(process):
-    """Gives the process a card, or with too few, makes NCCL take it for a host of its own."""
+    """Gives the process a GPU. With too few GPUs, makes NCCL treat it as a separate host."""
     torch.cuda.set_device(process % torch.cuda.device_count())
     if torch.cuda.device_count() < 3:
         os.environ["NCCL_HOSTID"] = f"process{process}"

@@ -87,17 +87,17 @@ def check(wrapping, lora, transport, swap, folder):
     )
     if wrapping == "fsdp2_offloaded":  # torch gathers only what is on the mesh's device
         state = {name: t.cuda().full_tensor() for name, t in model.state_dict().items()}
-        twin = trainable(lora)
-        twin.load_state_dict(state)
+        unwrapped = trainable(lora)
+        unwrapped.load_state_dict(state)
     else:
-        twin = gathered_into(trainable(lora), model)
-    expected = weights_of(twin, torch.bfloat16)
+        unwrapped = gathered_into(trainable(lora), model)
+    expected = weights_of(unwrapped, torch.bfloat16)
     assert_serves(3, expected)
     saved = safetensors.torch.load_file(report.checkpoint / "model.safetensors")
     assert_same(saved | {"lm_head.weight": saved["model.embed_tokens.weight"]}, expected)
     full = dict(weightsync.full_tensors(model, dtype=torch.float16))
     assert {tensor.is_cuda for tensor in full.values()} == {wrapping not in OFFLOADED}
-    assert_same(on_cpu(full), weights_of(twin, torch.float16))
+    assert_same(on_cpu(full), weights_of(unwrapped, torch.float16))
 
 
 def the_host_does_not_wait_for_the_gpu(folder):
@@ -139,12 +139,12 @@ def assert_plain_engine_has(value):
 
 
 def free_some_memory():
-    """It waits for the whole card, and meanwhile other threads' CUDA calls may block."""
+    """Freeing waits for the whole GPU, and meanwhile other threads' CUDA calls may block."""
     torch.empty(LARGE, device="cuda")
     torch.cuda.empty_cache()
 
 
-def a_trainer_may_wait_for_its_card_during_a_send(folder):
+def a_trainer_may_wait_for_its_gpu_during_a_send(folder):
     weights = {"w": torch.zeros(LARGE, device="cuda")}
     for swap in ("copy", "in_place"):
         url = start_plain_engine(swap)
@@ -213,7 +213,7 @@ CASES = {
     for case in (
         the_host_does_not_wait_for_the_gpu,
         nan_on_one_rank_is_refused_on_all,
-        a_trainer_may_wait_for_its_card_during_a_send,
+        a_trainer_may_wait_for_its_gpu_during_a_send,
         training_survives_an_engine_that_hangs_and_then_dies,  # last, as it ends the engine
     )
 }

@@ -1,4 +1,4 @@
-"""CUDA tensors on both sides of one process."""
+"""Publishes CUDA tensors to a receiver on a GPU in the same process."""
 
 import copy
 import gc
@@ -144,7 +144,7 @@ def test_a_value_that_overflows_the_engines_dtype_is_refused_by_the_wait():
     assert receiver.version is None and not engine["w"].any()
 
 
-def test_nccl_on_one_card_is_explained():
+def test_nccl_on_one_gpu_is_explained():
     weights = {"w": torch.zeros(4, device="cuda")}
     with receive(weights) as receiver, pytest.raises(weightsync.EngineError, match="on one GPU"):
         deliver(weights, receiver, transport="nccl")

@@ -29,7 +29,7 @@ def add(host):
 
 
 def drop(host, rule):
-    """Of what arrives at that host and what leaves it. With no rule, nothing."""
+    """Drops the host's incoming and outgoing packets by `rule`. With no rule, drops none."""
     chains = (
         f"chain {hook}s {{ type filter hook {hook} priority 0; {rule} drop; }};"
         for hook in ("prerouting", "postrouting")

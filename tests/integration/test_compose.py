@@ -16,7 +16,7 @@ SERVICES = ("model", "engine-a", "engine-b", "trainer", "client")
 
 
 class Docker:
-    """Namespaces' methods, on a real engine."""
+    """Has the same methods as `Namespaces`, but uses a real Docker engine."""
 
     def _run(self, *words, check=True):
         command = [*COMPOSE, "-p", "weightsync-test", *words]

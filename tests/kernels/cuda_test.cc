@@ -1,4 +1,5 @@
-// The CUDA kernels against the CPU's, which tests/python/model/test_kernels.py checks against ATen.
+// Compares the CUDA kernels with the CPU kernels, which tests/python/model/test_kernels.py checks
+// against ATen.
 #include <gtest/gtest.h>
 
 #include <functional>
@@ -97,7 +98,7 @@ void place(Case& one, Chance& chance, int64_t unit) {
   one.out_shift = chance.between(0, 3) > 0 ? one.first % 16 : chance.between(0, 15);
 }
 
-TEST(CudaKernels, CastAnyStretchAsTheCpuDoes) {
+TEST(CudaKernels, CastAnyRangeAsTheCpuDoes) {
   for (int seed = 0; seed < 150; ++seed) {
     Chance chance(seed);
     Case one{.from = chance.castable(), .to = chance.castable()};
@@ -107,7 +108,7 @@ TEST(CudaKernels, CastAnyStretchAsTheCpuDoes) {
   }
 }
 
-TEST(CudaKernels, MergeAnyStretchAsTheCpuDoes) {
+TEST(CudaKernels, MergeAnyRangeAsTheCpuDoes) {
   for (int seed = 0; seed < 150; ++seed) {
     Chance chance(seed);
     const int64_t columns = seed % 5 == 0 ? chance.between(1, 99) : 8 * chance.between(1, 70);
@@ -196,20 +197,20 @@ TEST(CudaKernels, ACopyKeepsEveryBitAndADigestWritesNothing) {
   }
 }
 
-TEST(CudaKernels, OneLaunchMovesManyPiecesOfAnyAlignment) {
+TEST(CudaKernels, OneLaunchMovesManyRangesOfAnyAlignment) {
   Chance chance(0);
   const Bytes bytes = chance.bytes(100'000);
   for (const int64_t shift : {0, 1, 2}) {
     const Buffer source(bytes, shift);
     const Buffer target(poison(std::ssize(bytes)));
     stats_of([&](Batches& batches, TensorStats* /*total*/) {
-      int pieces = 0;
-      for (int64_t at = 0; at < std::ssize(bytes); ++pieces) {
+      int ranges = 0;
+      for (int64_t at = 0; at < std::ssize(bytes); ++ranges) {
         const int64_t size = std::min(chance.between(0, 1000), std::ssize(bytes) - at);
         batches.move(target.data() + at, source.data() + at, size);
         at += size;
       }
-      EXPECT_LE(batches.all().size(), pieces / 30 + 1);
+      EXPECT_LE(batches.all().size(), ranges / 30 + 1);
     });
     EXPECT_EQ(target.bytes(), bytes);
   }
@@ -305,7 +306,7 @@ TEST(CudaKernels, NormaliseRowsAndColumnsAsEveryCpuDoesWhereverTheyAreCut) {
   }
 }
 
-TEST(CudaKernels, UnpackAnyStretchOfAQuantisedWeightAsTheCpuDoes) {
+TEST(CudaKernels, UnpackAnyRangeOfAQuantisedWeightAsTheCpuDoes) {
   for (int seed = 0; seed < 60; ++seed) {
     Chance chance(seed);
     const bool has_nibbles = seed % 3 > 0;
@@ -412,7 +413,7 @@ std::vector<T> items_in(const Buffer& buffer) {
   return items;
 }
 
-TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
+TEST(CudaChanges, ListedChangesRebuildTheValuesAndUnlistedTilesAreDenseOrDidNotFit) {
   using Listing = FindChanges::Listing;
   for (int seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);
@@ -427,16 +428,16 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
       ++counts[word / FindChanges::kTile];
     }
     const int64_t shift = seed % 3 == 0 ? 2 * chance.between(1, 7) : 0;
-    const auto room = static_cast<uint32_t>(seed % 7 == 3 ? words / 200 + 1 : words);
+    const auto capacity = static_cast<uint32_t>(seed % 7 == 3 ? words / 200 + 1 : words);
     const Buffer now(changed, shift);
     const Buffer before(old, shift);
     const Buffer out = seed % 4 < 2 ? before : Buffer(poison(2 * words), shift);
     const Buffer listings(poison(std::ssize(counts) * int64_t{sizeof(Listing)}));
-    const Buffer list(poison(room * int64_t{sizeof(ListedChange)}));
+    const Buffer list(poison(capacity * int64_t{sizeof(ListedChange)}));
     const Buffer claimed(Bytes(8, std::byte{0}));
     auto* const first = reinterpret_cast<ListedChange*>(list.data());
     rig::run(FindChanges{now.data(), before.data(), out.data(), words,
-                         reinterpret_cast<Listing*>(listings.data()), first, room,
+                         reinterpret_cast<Listing*>(listings.data()), first, capacity,
                          reinterpret_cast<uint64_t*>(claimed.data())});
     ASSERT_EQ(out.bytes(), changed);
 
@@ -449,7 +450,7 @@ TEST(CudaChanges, WhatIsListedLeadsBackAndTheRestIsDenseOrHasNoRoom) {
       tiles.emplace_back();
       if (listing.first == Listing::kUnlisted) {
         EXPECT_TRUE(listing.count > FindChanges::kMostInTile ||
-                    items_in<uint64_t>(claimed)[0] > room);
+                    items_in<uint64_t>(claimed)[0] > capacity);
         std::copy_n(&changed[at],
                     std::min<int64_t>(int64_t{2} * FindChanges::kTile, 2 * words - at),
                     &expected[at]);

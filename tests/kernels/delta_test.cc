@@ -1,3 +1,4 @@
+// Tests the delta encoding, and the CPU kernels that find changed words.
 #include "kernels/delta.h"
 
 #include <gtest/gtest.h>
@@ -74,7 +75,7 @@ class Changes : public testing::TestWithParam<InstructionSet> {};
 INSTANTIATE_TEST_SUITE_P(On, Changes, testing::ValuesIn(instruction_sets()),
                          [](const auto& info) { return std::string(info.param.name); });
 
-TEST_P(Changes, AreFoundByACaptureThatGivesThePlainOnesBitsAndTally) {
+TEST_P(Changes, AreFoundByACaptureWithTheSameBitsAndStatsAsAPlainCapture) {
   int given_up = 0;
   for (int seed = 0; seed < 60; ++seed) {
     Chance chance(seed);

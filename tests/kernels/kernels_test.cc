@@ -1,5 +1,6 @@
-// tests/python/model/test_kernels.py checks whole tensors against ATen. These check that pieces,
-// and every instruction set, give the same; they need no Python, so they also run on emulated Arm.
+// Checks that the CPU kernels give the same bits however a tensor is split, and on every
+// instruction set. These tests need no Python, so they also run on emulated Arm.
+// tests/python/model/test_kernels.py checks whole tensors against ATen.
 #include "kernels/cpu/kernels.h"
 
 #include <gtest/gtest.h>

@@ -1,5 +1,5 @@
-// Where the CUDA kernels' tests run: rig_on_host.cc or rig_on_gpu.cc. Both allocate exactly what is
-// asked, so that their sanitizers see any access past the end.
+// The rig runs CUDA kernels for their tests, on the host (rig_on_host.cc) or on a GPU
+// (rig_on_gpu.cc). Both allocate exactly the requested size, so that sanitizers see any overrun.
 #pragma once
 
 #include <memory>

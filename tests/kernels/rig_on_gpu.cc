@@ -1,3 +1,4 @@
+// Implements rig.h on a real GPU.
 #include <stdexcept>
 
 #include "kernels/cuda/launch.h"

@@ -1,3 +1,4 @@
+// Implements rig.h on the host.
 #include "tests/kernels/host_block.h"
 #include "tests/kernels/rig.h"
 

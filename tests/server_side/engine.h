@@ -1,7 +1,7 @@
 #pragma once
 
 #include "server_side/receiver.h"
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 
 namespace weightsync::server_side {
 

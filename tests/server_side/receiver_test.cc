@@ -1,4 +1,5 @@
-// A trainer that makes each call itself, so that it can get any of them wrong.
+// Tests a receiver with a hand-written trainer that makes each protocol call itself, and so can get
+// any of them wrong.
 #include <cstring>
 #include <future>
 
@@ -20,9 +21,9 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
   }
   static bool in_place() { return std::get<1>(GetParam()) == SwapMode::kInPlace; }
   static Route route() { return std::get<0>(GetParam()); }
-  static Device device() { return route().to_gpu ? gpus::card(0) : Device(); }
+  static Device device() { return route().to_gpu ? gpus::device(0) : Device(); }
   static Device source() {
-    return route().from_gpu ? gpus::card(route().transport.name == "nccl" ? 1 : 0) : Device();
+    return route().from_gpu ? gpus::device(route().transport.name == "nccl" ? 1 : 0) : Device();
   }
 
   void SetUp() override {

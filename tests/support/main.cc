@@ -1,3 +1,4 @@
+// The test programs' `main`, which also serves as the child process of a RemoteRank.
 #include <gtest/gtest.h>
 
 #include "tests/sync/transport/remote_rank.h"

@@ -1,4 +1,4 @@
-"""A model of which every weight says its step."""
+"""A model in which every weight holds the number of its step."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-// Regions for property tests, and what they hold, found the slow way.
+// Random regions for property tests, and a slow, simple way to list their elements.
 #pragma once
 
 #include "sync/tensor/tensor_view.h"

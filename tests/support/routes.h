@@ -6,7 +6,7 @@
 
 namespace weightsync {
 
-/// A transport, and on which side of it there is a GPU.
+/// A transport, and whether its sender and its receiver use a GPU.
 struct Route {
   Transport transport;
   bool from_gpu = false;
@@ -20,7 +20,7 @@ struct Route {
   }
 };
 
-/// All that work.
+/// Returns every supported route.
 inline std::vector<Route> routes() {
   std::vector<Route> all;
   for (const Transport& transport : transports_named("auto")) {

@@ -75,7 +75,7 @@ WRAPPINGS = {
 
 
 def gathered_into(unwrapped, wrapped):
-    """Loads the wrapped model's weights, as torch itself gathers them, into an unwrapped twin."""
+    """Loads the wrapped model's weights, as torch itself gathers them, into an unwrapped copy."""
     wrapped = getattr(wrapped, "_orig_mod", wrapped)
     if isinstance(wrapped, FSDP):  # get_model_state_dict trips over a child called `module`
         state = wrapped.state_dict()

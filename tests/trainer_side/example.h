@@ -1,18 +1,19 @@
+// Random sharded models, with the bytes that a capture must produce.
 #pragma once
 
 #include <deque>
 #include <mutex>
 
 #include "kernels/cpu/kernels.h"
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 #include "tests/support/regions.h"
 #include "trainer_side/capture/cpu_capture.h"
 
 namespace weightsync::trainer_side {
 
-/// For a capture of the whole model in bf16, to whole tensors at these addresses.
-inline CapturePlan order_into(const Model& model, const ShardAssignment& assignment, int rank,
-                              const std::vector<std::byte*>& outs) {
+/// Plans a capture of the whole model in bf16, into full tensors at the addresses `outs`.
+inline CapturePlan plan_into(const Model& model, const ShardAssignment& assignment, int rank,
+                             const std::vector<std::byte*>& outs) {
   const SharedSchema schema = own_schema(model, {DType::kBF16});
   std::vector<int64_t> places(outs.size());
   std::ranges::transform(outs, places.begin(), std::bit_cast<int64_t, std::byte*>);
@@ -124,7 +125,7 @@ class Example {
     const Model model{{unsharded().tensors.back()}};
     const ShardAssignment assignment(model, {{}}, ShardAssignment::kSpreadOverRanks);
     const CapturePlan capture_plan =
-        order_into(model, assignment, 0, {expected.emplace_back(tensor.info.count() * 2).data()});
+        plan_into(model, assignment, 0, {expected.emplace_back(tensor.info.count() * 2).data()});
     SingleRankGroup alone;
     sums.push_back(
         CpuCapturer(alone).capture(model, assignment, capture_plan, nullptr).stats[0].sum);
@@ -148,7 +149,7 @@ class Example {
   static Matrix matrix(const LocalTensor& factor) {
     return {factor.view.data, factor.view.dtype, factor.info.shape[1], 1};
   }
-  // A copy, so that a read outside the piece cannot find the right values.
+  // The shard is a copy, so that a read outside it cannot find the right values.
   void cut(LocalTensor& holding, const Model& model) const {
     const Shard held = holding.sharding.held(holding.info.shape, model.positions);
     const int64_t size = size_of(holding.info.dtype);

@@ -1,4 +1,4 @@
-// What only the stand-in can show.
+// Tests failing GPU calls and full GPU memory, which only the stand-in for CUDA can produce.
 #include "sync/net/socket.h"
 #include "tests/support/failure.h"
 #include "tests/support/routes.h"
@@ -18,7 +18,8 @@ TEST_P(GpuFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersionArr
   TestTrainer trainer(64);
   int failures = 0;
   for (int64_t nth = 1;; ++nth) {
-    TestEngine engine(trainer.manifest, gpus::card(std::string_view(GetParam()) == "nccl" ? 1 : 0));
+    TestEngine engine(trainer.manifest,
+                      gpus::device(std::string_view(GetParam()) == "nccl" ? 1 : 0));
     const PublisherOptions options{.urls = {engine.url()}, .transport = GetParam(), .timeout = 30};
     trainer.connect(options);
     trainer.deliver(1);
@@ -61,11 +62,11 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
   };
   const std::array weights{gpu::allocate(0, 128), gpu::allocate(0, 128), gpu::allocate(0, 128)};
   for (int step = 0; step < 3; ++step)
-    gpus::put(gpus::card(0), weights[step]->data(), version(step));
+    gpus::put(gpus::device(0), weights[step]->data(), version(step));
   gpu::Stream stream(0);
   const auto at = [&](int step) -> Describe {
     return [&, step] {
-      const TensorView view{weights[step]->data(), DType::kI16, {64}, {1}, gpus::card(0)};
+      const TensorView view{weights[step]->data(), DType::kI16, {64}, {1}, gpus::device(0)};
       return Model{.tensors = {{{.info = tensors[0], .view = view}}},
                    .device = view.device,
                    .stream = stream.use()};
@@ -76,7 +77,7 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
     int in_full = 0;
     for (int64_t nth = 1;; ++nth) {
       SCOPED_TRACE(cat("call ", nth));
-      const TestEngine engine(tensors, gpus::card(0), {.swap = swap});
+      const TestEngine engine(tensors, gpus::device(0), {.swap = swap});
       Publisher publisher(std::make_shared<SingleRankGroup>(), at(0),
                           {.urls = {engine.url()}, .delta = true});
       const auto deliver = [&](int step) {
@@ -103,7 +104,7 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
   }
 }
 
-TEST(GpuRoom, WithNoneToCompareInVersionsGoInFull) {
+TEST(LowGpuMemory, VersionsGoInFullIfDeltaBuffersDoNotFit) {
   TestTrainer trainer(1 << 20);
   TestEngine engine(trainer.manifest, Device());
   trainer.connect({.urls = {engine.url()}, .delta = true});
@@ -113,9 +114,9 @@ TEST(GpuRoom, WithNoneToCompareInVersionsGoInFull) {
   EXPECT_TRUE(trainer.is_served_by(engine, 2));
 }
 
-TEST(GpuRoom, WithNoneForASnapshotTheErrorSaysWhatToDoAndThatWorks) {
+TEST(LowGpuMemory, IfNoSnapshotFitsTheErrorSaysWhatToDoAndThatWorks) {
   TestTrainer trainer(1 << 20);
-  TestEngine engine(trainer.manifest, gpus::card(0));
+  TestEngine engine(trainer.manifest, gpus::device(0));
   const auto others = gpu::allocate(0, gpu::driver::memory_info(0).free - (1 << 20));
   trainer.connect({.urls = {engine.url()}});
   EXPECT_TRUE(
@@ -126,10 +127,10 @@ TEST(GpuRoom, WithNoneForASnapshotTheErrorSaysWhatToDoAndThatWorks) {
   EXPECT_TRUE(trainer.is_served_by(engine, 1));
 }
 
-TEST(GpuRoom, WithRoomForOneSnapshotAPublishWaitsForTheSave) {
+TEST(LowGpuMemory, IfOnlyOneSnapshotFitsAPublishWaitsForTheSave) {
   const Path folder = std::filesystem::temp_directory_path() / random_key();
   TestTrainer trainer(1 << 20);
-  TestEngine engine(trainer.manifest, gpus::card(0));
+  TestEngine engine(trainer.manifest, gpus::device(0));
   const auto others = gpu::allocate(0, gpu::driver::memory_info(0).free - (5 << 20));
   trainer.connect({.urls = {engine.url()}, .checkpoints = {folder}});
   for (const uint8_t value : {1, 2, 3}) {

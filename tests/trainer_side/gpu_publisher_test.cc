@@ -1,4 +1,4 @@
-// From a publisher to its receivers, with a GPU on either side.
+// Tests publishing to receivers, with a GPU on either side.
 #include "sync/checkpoint/reader.h"
 #include "sync/net/socket.h"
 #include "tests/support/certificate.h"
@@ -18,7 +18,7 @@ class GpuPublishers : public testing::TestWithParam<Route> {
  protected:
   static bool by_nccl() { return GetParam().transport.name == "nccl"; }
   static Device engine_device() {
-    return GetParam().to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device();
+    return GetParam().to_gpu ? gpus::device(by_nccl() ? 2 : 0) : Device();
   }
   void SetUp() override {
     if (by_nccl() && gpus::count() < 3) GTEST_SKIP() << "within one process, NCCL needs more cards";
@@ -55,7 +55,7 @@ TEST_P(GpuPublishers, EngineAndCheckpointGetTheCpusBitsForAnyShardingAndSwap) {
     TestEngine engine(choose_dtypes(example.on_rank(0).manifest(), {}, DType::kBF16),
                       engine_device(), {.swap = static_cast<SwapMode>(seed % 3)});
     on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
-      Model model = example.on_rank(group.rank(), gpus::card(group.rank()));
+      Model model = example.on_rank(group.rank(), gpus::device(group.rank()));
       gpu::Stream stream(model.device.index);
       model.stream = stream.use();
       const auto describe = [&] { return model; };
@@ -86,14 +86,14 @@ TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeit
   EXPECT_EQ(report.version_id, engine.control("", nullptr)["version_id"].get<std::string>());
 }
 
-TEST_P(GpuPublishers, OnlyAKernelThatWouldWaitForTheVerdictHoldsUpTheHost) {
+TEST_P(GpuPublishers, OnlyAKernelThatWouldWaitForTheDigestCheckHoldsUpTheHost) {
   TestEngine engine(trainer.manifest, engine_device(), {.swap = SwapMode::kInPlace});
   trainer.connect(options_for({engine.url()}));
   trainer.deliver(1);
   std::shared_ptr<void> stall = gpus::stall(trainer.stream);
   auto publishing = std::async(std::launch::async, [&] { return trainer.publish(2); });
-  const auto patience = std::chrono::milliseconds(by_nccl() ? 100 : 15000);
-  EXPECT_EQ(publishing.wait_for(patience) == std::future_status::timeout, by_nccl());
+  const auto timeout = std::chrono::milliseconds(by_nccl() ? 100 : 15000);
+  EXPECT_EQ(publishing.wait_for(timeout) == std::future_status::timeout, by_nccl());
   stall.reset();
   publishing.get()->wait(Update::kUntilAll, after(100));
   EXPECT_TRUE(trainer.is_served_by(engine, 2));
@@ -139,7 +139,7 @@ TEST_P(GpuPublishers, AnEnginesDeathLeavesTheOthersLinkUp) {
 TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
   for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
     const Example example(5, 1);
-    Model model = example.on_rank(0, gpus::card(0));
+    Model model = example.on_rank(0, gpus::device(0));
     model.stream = trainer.stream.use();
     TestEngine engine(choose_dtypes(model.manifest(), {}, DType::kBF16), engine_device(),
                       {.swap = swap});
@@ -164,7 +164,7 @@ TEST_P(GpuPublishers, StridedSlotsAndSlotsOnTheHostAreFilledInTheirPlaces) {
 
 TEST(GpuPublisher, AutoSaysWhatItPassedOverAndFollowsAModelThatIsOffloaded) {
   TestTrainer trainer;
-  TestEngine on_gpu(trainer.manifest, gpus::card(0));
+  TestEngine on_gpu(trainer.manifest, gpus::device(0));
   TestEngine on_cpu(trainer.manifest, {});
   trainer.connect({.urls = {on_gpu.url(), on_cpu.url()}});
   for (const uint8_t value : {1, 2, 3}) {
@@ -183,7 +183,7 @@ TEST(GpuPublisher, AutoSaysWhatItPassedOverAndFollowsAModelThatIsOffloaded) {
 TEST(GpuPublisher, AutoTakesNcclBetweenGpus) {
   if (gpus::count() < 2) GTEST_SKIP() << "it needs two cards";
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, gpus::card(1));
+  TestEngine engine(trainer.manifest, gpus::device(1));
   trainer.connect({.urls = {engine.url()}});
   EXPECT_EQ(trainer.deliver(1).engines[0].transport, "nccl");
 }
@@ -193,7 +193,7 @@ TEST(GpuPublisher, WithACertificateNcclIsTakenOnlyByName) {
   if (gpus::count() < 2 || certificate.path.empty())
     GTEST_SKIP() << "it needs two cards and openssl";
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, gpus::card(1), {.certificate = certificate.path});
+  TestEngine engine(trainer.manifest, gpus::device(1), {.certificate = certificate.path});
   trainer.connect({.urls = {engine.url()}});
   const EngineReport report = trainer.deliver(1).engines[0];
   EXPECT_EQ(report.transport, "cuda_ipc");
@@ -217,7 +217,7 @@ TEST(GpuPublisher, ARefusalThatNoWaitReportedIsRaisedByTheNextCall) {
 
 TEST(GpuPublisher, ATrainersStreamThatHangsEndsInAnError) {
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, gpus::card(0));
+  TestEngine engine(trainer.manifest, gpus::device(0));
   trainer.connect({.urls = {engine.url()}, .timeout = 1});
   trainer.deliver(1);
   std::shared_ptr<void> stall = gpus::stall(trainer.stream);
@@ -233,7 +233,7 @@ TEST(GpuPublisher, ASwapWaitsForWorkThatWasQueuedUnderAPin) {
   TestTrainer trainer;
   trainer.is_offloaded = true;
   for (const SwapMode swap : {SwapMode::kFlip, SwapMode::kCopy, SwapMode::kInPlace}) {
-    TestEngine engine(trainer.manifest, gpus::card(0), {.swap = swap});
+    TestEngine engine(trainer.manifest, gpus::device(0), {.swap = swap});
     trainer.connect({.urls = {engine.url()}});
     for (const uint8_t value : {2, 1}) trainer.deliver(value);
     gpu::Stream requests(0);
@@ -249,9 +249,9 @@ TEST(GpuPublisher, ASwapWaitsForWorkThatWasQueuedUnderAPin) {
   }
 }
 
-TEST(GpuPublisher, AFullCardStagesOnTheHostAndTheReportSaysSo) {
+TEST(GpuPublisher, AFullGpuStagesOnTheHostAndTheReportSaysSo) {
   TestTrainer trainer(1 << 20);
-  TestEngine engine(trainer.manifest, gpus::card(0));
+  TestEngine engine(trainer.manifest, gpus::device(0));
   const auto [free, total] = gpu::driver::memory_info(0);
   const std::shared_ptr<Memory> others = gpu::allocate(0, free - total / 25);
   trainer.connect({.urls = {engine.url()}, .transport = "tcp"});
@@ -263,7 +263,7 @@ TEST(GpuPublisher, AFullCardStagesOnTheHostAndTheReportSaysSo) {
 TEST(GpuPublisher, OverCudaIpcTheEngineTakesNoMemoryAndKeepsNoneOfAGoneTrainers) {
   constexpr int64_t kVersion = 32 << 20;
   TestTrainer trainer(kVersion / 4);
-  TestEngine engine(trainer.manifest, gpus::card(0));
+  TestEngine engine(trainer.manifest, gpus::device(0));
   trainer.connect({.urls = {engine.url()}});
   trainer.deliver(1);
   const int64_t in_use = gpu::driver::memory_info(0).free;
@@ -275,13 +275,13 @@ TEST(GpuPublisher, OverCudaIpcTheEngineTakesNoMemoryAndKeepsNoneOfAGoneTrainers)
   EXPECT_TRUE(trainer.is_served_by(engine, 2));
 }
 
-TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
+TEST(GpuCapture, GivesTheSameBitsForAnyShardingLoraBatchAndBucket) {
   for (int seed = 0; seed < 24; ++seed) {
     const int shards = 1 + seed % 3;
     const int ranks = shards + seed % 2;
     const Example example(seed, shards);
     on_ranks(ranks, [&](Group& trainer, SocketGroup& socket_group) {
-      const Device device = gpus::card(socket_group.rank());
+      const Device device = gpus::device(socket_group.rank());
       Model model = example.on_rank(socket_group.rank(), device);
       const Manifest manifest = choose_dtypes(model.manifest(), {}, DType::kBF16);
       const auto buffer = server_side::WeightBuffer::allocate(
@@ -298,10 +298,10 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingWindowAndBucket) {
       stream.zero(buffer->memory->data(), buffer->memory->size());
       const ShardAssignment assignment(model, socket_group.gather(model.positions),
                                        ShardAssignment::kSpreadOverRanks);
-      const CapturePlan order = order_into(model, assignment, socket_group.rank(), outs);
+      const CapturePlan capture_plan = plan_into(model, assignment, socket_group.rank(), outs);
       gpu::StatsBuffer stats;
       GpuCapturer capturer(socket_group, trainer, int64_t{1} << seed % 12, int64_t{1} << seed % 11);
-      const auto queued = capturer.capture(model, assignment, order, nullptr, stream, stats);
+      const auto queued = capturer.capture(model, assignment, capture_plan, nullptr, stream, stats);
       stream.drain(gpu::soon());
       for (size_t i = 0; i < outs.size(); ++i) {
         DigestSum total;

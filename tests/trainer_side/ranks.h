@@ -1,3 +1,4 @@
+// Runs trainer ranks as threads of the test process.
 #pragma once
 
 #include <barrier>
@@ -5,7 +6,7 @@
 #include <numeric>
 #include <thread>
 
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 #include "trainer_side/collective/socket_group.h"
 
 namespace weightsync::trainer_side {
@@ -13,7 +14,7 @@ namespace weightsync::trainer_side {
 /// Runs `body` on a thread for each rank, with a real SocketGroup. Real torch ranks are in
 /// tests/python.
 inline void on_ranks(int size, const std::function<void(Group& trainer, SocketGroup&)>& body) {
-  // A stand-in for the trainer's process group, through which the crew finds itself.
+  // A stand-in for the trainer's process group, over which the SocketGroup is set up.
   class Threads final : public Group {
    public:
     Threads(int rank, std::vector<const std::byte*>& shown, std::barrier<>& meeting)
@@ -33,20 +34,20 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, SocketGr
     }
     bool waits_for_gpu() const override { return true; }
     std::byte* gpu_buffer(int device, size_t size) override {
-      rooms_.push_back(gpu::allocate(device, static_cast<int64_t>(size)));
-      return rooms_.back()->data();
+      buffers_.push_back(gpu::allocate(device, static_cast<int64_t>(size)));
+      return buffers_.back()->data();
     }
     void all_gather_on_gpu(size_t at, size_t size) override {
-      const Memory& room = *rooms_.back();
-      gpu::Event(room.device().index, gpu::driver::record_all(room.device().index))
+      const Memory& buffer = *buffers_.back();
+      gpu::Event(buffer.device().index, gpu::driver::record_all(buffer.device().index))
           .wait(gpu::soon());
       std::vector<std::byte> all(size * this->size());
-      all_gather(gpus::get(room.device(), room.data() + at, static_cast<int64_t>(size)), all);
-      gpus::put(room.device(), room.data(), all);
+      all_gather(gpus::get(buffer.device(), buffer.data() + at, static_cast<int64_t>(size)), all);
+      gpus::put(buffer.device(), buffer.data(), all);
     }
 
    private:
-    std::vector<std::shared_ptr<Memory>> rooms_;
+    std::vector<std::shared_ptr<Memory>> buffers_;
     std::vector<const std::byte*>& shown_;
     std::barrier<>& meeting_;
   };

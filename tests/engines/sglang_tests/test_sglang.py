@@ -1,4 +1,4 @@
-"""A real SGLang."""
+"""Publishes to a real SGLang server."""
 
 import contextlib
 import json

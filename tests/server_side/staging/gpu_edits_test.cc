@@ -4,22 +4,23 @@
 
 #include "kernels/delta.h"
 #include "server_side/memory/weight_buffer.h"
-#include "tests/support/cards.h"
 #include "tests/support/chance.h"
 #include "tests/support/failure.h"
+#include "tests/support/gpus.h"
 
 namespace weightsync::server_side {
 namespace {
 
 using Packed = std::vector<std::byte>;
 
-// Slots that take several tiles, parts and rounds of scratch memory. The last is transposed.
+// The slots are large enough to need several tiles, parts and rounds of scratch memory. The last
+// slot is transposed.
 class OnGpu : public testing::Test {
  protected:
   OnGpu() {
     views.back().strides = {1, slots.back().shape[0]};
-    for (const TensorInfo& slot : slots) cuts.emplace_back(slot.shape, whole_of(slot.shape));
-    card.emplace(0, cuts);
+    for (const TensorInfo& slot : slots) region_maps.emplace_back(slot.shape, whole_of(slot.shape));
+    gpu_ops.emplace(0, region_maps);
   }
 
   TensorView on_host(size_t slot, Packed& bytes) const {
@@ -39,7 +40,8 @@ class OnGpu : public testing::Test {
     return all;
   }
 
-  // New values, a delta, or no change. `values` are the slot's, and follow.
+  // Returns a random edit (new values, a delta, or no change), and applies it to `values`, the
+  // slot's expected contents.
   static Edit any_edit(size_t slot, int64_t offset, int64_t size, Packed& values, Chance& chance) {
     const int64_t kind = chance.between(0, 3);
     Edit edit{slot, offset, size, kind > 0};
@@ -64,13 +66,13 @@ class OnGpu : public testing::Test {
   std::shared_ptr<WeightBuffer> buffer =
       WeightBuffer::allocate(slots, [](int64_t size) { return gpu::allocate(0, size); });
   std::vector<TensorView> views = buffer->views(slots);
-  std::vector<RegionMap> cuts;
-  std::optional<GpuOps> card;
+  std::vector<RegionMap> region_maps;
+  std::optional<GpuOps> gpu_ops;
   H2DCopier copier{0};
-  GpuEdits::Workspace room{.scratch_bytes = 0};
+  GpuEdits::Workspace workspace{.scratch_bytes = 0};
 };
 
-TEST_F(OnGpu, EditsAreForetoldAppliedUndoneAndRebuilt) {
+TEST_F(OnGpu, EditsArePredictedAppliedUndoneAndRebuilt) {
   for (int seed = 0; seed < 6; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     Chance chance(seed);
@@ -87,10 +89,10 @@ TEST_F(OnGpu, EditsAreForetoldAppliedUndoneAndRebuilt) {
         length = std::min(count - first, chance.between(1, count << seed % 3));
         list.push_back(any_edit(slot, first * size, length * size, next[slot], chance));
       }
-      sums.push_back(cuts[slot].sum(next[slot].data(), slots[slot].dtype, 0, count));
+      sums.push_back(region_maps[slot].sum(next[slot].data(), slots[slot].dtype, 0, count));
     }
 
-    GpuEdits edits(slots, list, *card, copier, room);
+    GpuEdits edits(slots, list, *gpu_ops, copier, workspace);
     EXPECT_EQ(edits.preview(views), sums);
     const auto other =
         WeightBuffer::allocate(slots, [](int64_t size) { return gpu::allocate(0, size); });
@@ -111,8 +113,8 @@ TEST_F(OnGpu, AChangePastItsChunkIsRefused) {
   DeltaWriter writer;
   writer.add({50, 1});
   const std::deque<Edit> list{{0, 0, 100, true, writer.finish()}};
-  EXPECT_TRUE(
-      fails_with("a delta of a is damaged", [&] { GpuEdits(slots, list, *card, copier, room); }));
+  EXPECT_TRUE(fails_with("a delta of a is damaged",
+                         [&] { GpuEdits(slots, list, *gpu_ops, copier, workspace); }));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// One of several workers, whose coordinator's calls come late, out of order or not at all.
+// Tests one worker of several, when the coordinator's calls come late, out of order or not at all.
 #include "server_side/worker/worker.h"
 
 #include "tests/support/failure.h"

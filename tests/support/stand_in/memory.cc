@@ -1,3 +1,4 @@
+// The stand-in's GPU memory and pinned memory.
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -5,7 +6,7 @@
 #include <mutex>
 
 #include "sync/base/mapping.h"
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 #include "tests/support/stand_in/stand_in.h"
 
 namespace weightsync {
@@ -17,12 +18,12 @@ constexpr int64_t kPage = 4096;
 
 struct Block {
   int64_t size = 0;
-  int card = -1;  // or pinned
+  int device = -1;  // -1 for pinned host memory
   ino_t file = 0;
 };
 
-// Cards' addresses are in the first of two regions, and their pages as far into the second.
-// Addresses are never used twice.
+// GPU addresses lie in the first of two regions, which is inaccessible. Their pages are mapped at
+// the same offset in the second region. Addresses are never reused.
 struct AddressSpace {
   std::mutex mutex;
   std::byte* base = static_cast<std::byte*>(
@@ -49,7 +50,7 @@ std::byte* stand_in::reach(const std::byte* data, int64_t size) {
       data + size > std::prev(past)->first + std::prev(past)->second.size) {
     breach("the GPU used memory that is neither on a card nor pinned");
   }
-  return const_cast<std::byte*>(data) + (std::prev(past)->second.card < 0 ? 0 : kRegion);
+  return const_cast<std::byte*>(data) + (std::prev(past)->second.device < 0 ? 0 : kRegion);
 }
 
 namespace gpu::driver {
@@ -58,7 +59,7 @@ MemoryInfo memory_info(int device) {
   const std::lock_guard lock(space().mutex);
   std::map<ino_t, int64_t> files;
   for (const auto& [data, block] : space().blocks) {
-    if (block.card == device) files[block.file] = block.size;
+    if (block.device == device) files[block.file] = block.size;
   }
   int64_t free = kGpuMemory;
   for (const auto& [file, size] : files) free -= size;
@@ -69,7 +70,7 @@ std::byte* allocate(int device, int64_t size, Fd* file) {
   if (size > memory_info(device).free) return nullptr;
   Fd memory = create_memory_file(size + 1);
   std::byte* data = map(device, size, memory);
-  std::memset(data + kRegion, 0xee, std::min<int64_t>(size, 1 << 20));  // a card's is not cleared
+  std::memset(data + kRegion, 0xee, std::min<int64_t>(size, 1 << 20));  // GPU memory is not cleared
   if (file != nullptr) *file = std::move(memory);
   return data;
 }

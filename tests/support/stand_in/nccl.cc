@@ -1,5 +1,6 @@
-// Ranks talk over local sockets, each only with rank 0. As NCCL may, it waits for a dead peer until
-// it is aborted, and a pair's first transfer stays in progress until both have asked for it.
+// A stand-in for NCCL. Ranks talk over local sockets, each only with rank 0. Like real NCCL, it
+// waits for a dead peer until it is aborted, and a pair's first transfer stays in progress until
+// both ranks have asked for it.
 #include "sync/gpu/nccl.h"
 
 #include <atomic>
@@ -33,7 +34,7 @@ class Communicator {
   }
 
   bool is_ready() {
-    const SingleRankGroup alone(*this);
+    const ExclusiveUse exclusive(*this);
     if (!pending_.valid()) return true;
     if (polls_++ == 0 || pending_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
       return false;
@@ -44,7 +45,7 @@ class Communicator {
   }
 
   void transfer(Handle stream, std::span<const Transfer> transfers) {
-    const SingleRankGroup alone(*this);
+    const ExclusiveUse exclusive(*this);
     if (pending_.valid()) stand_in::breach("NCCL was called while a call was in progress");
     std::vector<int> strangers;
     const auto add = [&](int peer, const Transfer& one) {
@@ -72,7 +73,7 @@ class Communicator {
   }
 
   void abort() {
-    const SingleRankGroup alone(*this);
+    const ExclusiveUse exclusive(*this);
     aborted_ = true;
     aborted_.notify_all();
     {
@@ -85,14 +86,14 @@ class Communicator {
   }
 
  private:
-  class SingleRankGroup {
+  class ExclusiveUse {
    public:
-    explicit SingleRankGroup(Communicator& of) : in_use_(of.in_use_) {
+    explicit ExclusiveUse(Communicator& of) : in_use_(of.in_use_) {
       if (in_use_.exchange(true)) stand_in::breach("two threads are inside one communicator");
     }
-    ~SingleRankGroup() { in_use_ = false; }
-    SingleRankGroup(const SingleRankGroup&) = delete;
-    SingleRankGroup& operator=(const SingleRankGroup&) = delete;
+    ~ExclusiveUse() { in_use_ = false; }
+    ExclusiveUse(const ExclusiveUse&) = delete;
+    ExclusiveUse& operator=(const ExclusiveUse&) = delete;
 
    private:
     std::atomic<bool>& in_use_;

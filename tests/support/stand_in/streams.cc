@@ -1,3 +1,4 @@
+// The stand-in's CUDA streams and events.
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -6,14 +7,14 @@
 #include <map>
 #include <thread>
 
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 #include "tests/support/stand_in/stand_in.h"
 
 namespace weightsync {
 namespace {
 
 struct Queue {
-  int card = 0;
+  int device = 0;
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::function<void()>> work;  // an empty one ends the thread
@@ -124,7 +125,7 @@ std::string gpu_uuid(int device) {
 Handle create_stream(int device) {
   stand_in::may_fail("create a stream");
   auto queue = std::make_shared<Queue>();
-  queue->card = device;
+  queue->device = device;
   std::thread([queue] { queue->run(); }).detach();
   const std::lock_guard lock(streams().mutex);
   return (streams().open[queue.get()] = queue).get();
@@ -138,7 +139,7 @@ void destroy_stream(int /*device*/, Handle stream) noexcept {
 Handle record(int device, Handle stream) {
   stand_in::may_fail("record an event");
   const std::shared_ptr<Queue> queue = usable_queue(stream);
-  if (queue->card != device) stand_in::breach("an event was recorded on another card's stream");
+  if (queue->device != device) stand_in::breach("an event was recorded on another card's stream");
   return new Marks{queue->mark()};
 }
 
@@ -147,7 +148,7 @@ Handle record_all(int device) {
   auto* marks = new Marks;
   const std::lock_guard lock(streams().mutex);
   for (const auto& [handle, queue] : streams().open) {
-    if (queue->card == device) marks->push_back(queue->mark());
+    if (queue->device == device) marks->push_back(queue->mark());
   }
   return marks;
 }

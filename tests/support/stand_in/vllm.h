@@ -7,7 +7,7 @@
 #include "sync/base/in_parallel.h"
 #include "sync/tensor/tensor_view.h"
 #include "sync/transport/nccl/communicator.h"
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 
 namespace weightsync::stand_in {
 
@@ -45,12 +45,12 @@ class Vllm final : private server_side::Service {
 
   std::vector<std::byte> receive(size_t worker, Communicator::Transfer::Direction how,
                                  int64_t size) {
-    const std::shared_ptr<Memory> room = gpu::allocate(1, size);
-    communicators_[worker]->stream().zero(room->data(), size);
-    const Communicator::Transfer transfer{how, 0, room->data(), size};
+    const std::shared_ptr<Memory> buffer = gpu::allocate(1, size);
+    communicators_[worker]->stream().zero(buffer->data(), size);
+    const Communicator::Transfer transfer{how, 0, buffer->data(), size};
     communicators_[worker]->queue({&transfer, 1}, after(10));
     communicators_[worker]->drain(after(10));
-    return gpus::get(gpus::card(1), room->data(), size);
+    return gpus::get(gpus::device(1), buffer->data(), size);
   }
 
   void join(const Json& terms) {

@@ -1,4 +1,5 @@
-// Addresses are looked up when the work runs, which finds memory that was released too soon.
+// Runs kernels for the stand-in. Addresses are looked up only when the work runs, which detects
+// memory that was released too soon.
 #include "tests/kernels/host_block.h"
 #include "tests/support/stand_in/stand_in.h"
 

@@ -1,4 +1,5 @@
-// tests/python/engine/test_encryption.py has certificates, and what travels on the wire.
+// Tests encrypted sockets. tests/python/engine/test_encryption.py covers certificates, and what
+// travels on the wire.
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <openssl/ssl.h>

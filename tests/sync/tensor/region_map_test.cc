@@ -9,7 +9,7 @@
 namespace weightsync {
 namespace {
 
-TEST(Cuts, FindEachElementOfAnyRegionAndTheirSumsAddUpToTheTensors) {
+TEST(RegionMaps, FindEachElementOfAnyRegionAndTheirSumsAddUpToTheTensors) {
   for (int seed = 0; seed < 500; ++seed) {
     Chance chance(seed);
     const Shape shape = any_shape(chance);
@@ -41,7 +41,7 @@ TEST(Cuts, FindEachElementOfAnyRegionAndTheirSumsAddUpToTheTensors) {
   }
 }
 
-TEST(Cuts, ASliceOfStackedExpertsIsOneStripe) {
+TEST(RegionMaps, ASliceOfStackedExpertsIsOneStripe) {
   for (const Region& region : {Region{{0, 0, 32}, {128, 64, 32}}, {{0, 16, 0}, {128, 16, 64}}})
     EXPECT_EQ(RegionMap({128, 64, 64}, region).stripes(0, element_count(region.extents)).size(), 1);
 }

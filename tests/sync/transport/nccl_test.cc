@@ -1,36 +1,36 @@
-// What only the nccl transport has, on the stand-in.
+// Tests what is specific to the nccl transport, on the stand-in for NCCL.
 #include "sync/transport/nccl/communicator.h"
 #include "sync/transport/nccl/packing.h"
 #include "sync/transport/nccl/rank_info.h"
-#include "tests/support/cards.h"
 #include "tests/support/chance.h"
 #include "tests/support/failure.h"
+#include "tests/support/gpus.h"
 #include "tests/sync/transport/remote_rank.h"
 
 namespace weightsync {
 namespace {
 
-void shake_hands(RemoteRank& rank, int card) {
+void handshake(RemoteRank& rank, int gpu_index) {
   const std::string key = random_key();
-  const auto data_receiver = nccl_transport().listen({"127.0.0.1", key, gpus::card(0)});
-  rank.dial(nccl_transport(), {"", key, gpus::card(card)}, data_receiver->address());
+  const auto data_receiver = nccl_transport().listen({"127.0.0.1", key, gpus::device(0)});
+  rank.dial(nccl_transport(), {"", key, gpus::device(gpu_index)}, data_receiver->address());
   data_receiver->accept(1, after(10));
 }
 
 TEST(Nccl, DifferingVersionsAreExplainedAtTheHandshake) {
   RemoteRank rank(0, {"STAND_IN_NCCL_VERSION=22810"});
   EXPECT_TRUE(
-      fails_with("rank 0 has NCCL 2.28.10 and the engine 2.28.9", [&] { shake_hands(rank, 1); }));
+      fails_with("rank 0 has NCCL 2.28.10 and the engine 2.28.9", [&] { handshake(rank, 1); }));
 }
 
-TEST(Nccl, TwoRanksOnOneCardAreExplainedUnlessTheyPassForTwoHosts) {
+TEST(Nccl, TwoRanksOnOneGpuAreExplainedUnlessTheyPassForTwoHosts) {
   RemoteRank plain(0);
-  EXPECT_TRUE(fails_with("rank 0 and the engine are on one GPU", [&] { shake_hands(plain, 0); }));
+  EXPECT_TRUE(fails_with("rank 0 and the engine are on one GPU", [&] { handshake(plain, 0); }));
   RemoteRank elsewhere(0, {"NCCL_HOSTID=elsewhere"});
-  EXPECT_NO_THROW(shake_hands(elsewhere, 0));
+  EXPECT_NO_THROW(handshake(elsewhere, 0));
 }
 
-TEST(Nccl, RanksShareACardOnlyIfBothAllowIt) {
+TEST(Nccl, RanksShareAGpuOnlyIfBothAllowIt) {
   std::array<RankInfo, 3> ranks{{{0, 23000, 0, {'a'}}, {1, 23000, 1, {'b'}}, {2, 23000, 1, {'b'}}}};
   EXPECT_NO_THROW(require_compatible(ranks));
   ranks[1].may_share_gpu = 0;
@@ -51,13 +51,12 @@ TEST(Nccl, ASendIsAbortedWithNoHelpFromTheThreadThatQueuedIt) {
     const Communicator::Transfer send{.data = memory->data(), .size = 64};
     rank.queue({&send, 1}, after(hangs_up ? 1000 : 0.5));
     connected = !hangs_up;
-    EXPECT_NO_THROW(
-        rank.stream().drain(after(30)));  // as a call that waits for the whole card does
+    EXPECT_NO_THROW(rank.stream().drain(after(30)));  // as a call that waits for the whole GPU does
     EXPECT_TRUE(fails_with(hangs_up ? "was closed" : "timed out", [&] { rank.drain(after(30)); }));
   }
 }
 
-TEST(Parcels, CarryEachChunkOnceAndStayWithinTheirShare) {
+TEST(NcclMessages, CarryEachChunkOnceAndStayWithinTheirShare) {
   for (int seed = 0; seed < 200; ++seed) {
     Chance chance(seed);
     const auto senders = static_cast<int>(chance.between(1, 1024));
@@ -85,7 +84,7 @@ TEST(Parcels, CarryEachChunkOnceAndStayWithinTheirShare) {
   }
 }
 
-TEST(Parcels, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
+TEST(NcclMessages, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
   for (int seed = 0; seed < 100; ++seed) {
     Chance chance(seed);
     const auto senders = static_cast<int>(chance.between(1, 8));
@@ -116,7 +115,7 @@ TEST(Parcels, OfASparseSenderAreThoseThatTheEngineExpectsAndCarryLittleElse) {
   }
 }
 
-TEST(Parcels, ImpossibleChunksAreRefused) {
+TEST(NcclMessages, ImpossibleChunksAreRefused) {
   for (const Chunk& chunk :
        {Chunk{0, 0, 8, -8}, {0, 0, 0, 0}, {0, 0, INT64_MAX, 8}, {0, INT64_MAX, 8, 0}})
     EXPECT_TRUE(fails_with("a chunk lies outside", [&] { messages_of({chunk}, 1); }));

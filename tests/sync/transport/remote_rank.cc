@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "sync/net/socket_json.h"
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 
 namespace weightsync {
 
@@ -74,7 +74,8 @@ std::vector<std::byte> pattern(uint64_t seed, int64_t size) {
 }
 
 RemoteRank::RemoteRank(int rank, std::vector<std::string> settings) {
-  // With too few cards, the ranks pass for separate hosts. The first of two settings counts.
+  // With too few GPUs, the ranks pose as separate hosts. If a variable is set twice, the first
+  // value counts.
   if (gpus::count() < 3) settings.push_back(cat("NCCL_HOSTID=rank", rank));
   for (char** setting = environ; *setting != nullptr; ++setting) settings.emplace_back(*setting);
   const auto listener = Listener::local();

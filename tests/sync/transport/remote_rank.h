@@ -1,5 +1,5 @@
-// A trainer's rank in a process of its own, which is this program again. NCCL needs that on one
-// card.
+// A trainer rank in a child process that runs this same test program. NCCL needs separate processes
+// when ranks share a GPU.
 #pragma once
 
 #include "sync/base/json.h"
@@ -8,17 +8,17 @@
 
 namespace weightsync {
 
-/// A snapshot where `transport` needs it.
+/// Allocates a snapshot in the kind of memory that `transport` needs.
 std::shared_ptr<Snapshot> make_snapshot(const Transport& transport, Device device, int64_t size);
-/// Differs from seed to seed, and from place to place.
+/// Returns test bytes that vary with the seed and with the position.
 std::vector<std::byte> pattern(uint64_t seed, int64_t size);
 
-/// Each call is made on its Sender, and throws what that threw.
+/// Forwards each call to the child's Sender, and rethrows its errors.
 class RemoteRank {
  public:
-  /// `settings` are added to its environment, as "NAME=value".
+  /// `settings` are added to the child's environment, as "NAME=value".
   explicit RemoteRank(int rank, std::vector<std::string> settings = {});
-  /// Kills it.
+  /// Kills the child.
   ~RemoteRank();
   RemoteRank(const RemoteRank&) = delete;
   RemoteRank& operator=(const RemoteRank&) = delete;
@@ -31,7 +31,7 @@ class RemoteRank {
   int finish(double seconds);
   void hang_up();
 
-  /// The other process's `main`, if these are its arguments.
+  /// Runs the child's `main`, if `arguments` are those of a child.
   static bool serve(std::span<char*> arguments);
 
  private:

@@ -2,9 +2,9 @@
 #include <future>
 
 #include "sync/transport/nccl/messages.h"
-#include "tests/support/cards.h"
 #include "tests/support/chance.h"
 #include "tests/support/failure.h"
+#include "tests/support/gpus.h"
 #include "tests/support/routes.h"
 #include "tests/sync/transport/remote_rank.h"
 
@@ -61,12 +61,12 @@ class OneSlot final : public Sink {
   std::optional<gpu::Stream> stream_;
 };
 
-// They serve one test after another, so each link but the first is a fresh one in an old process.
+// The ranks are reused across tests, so each link but the first is opened in an old process.
 std::array<std::unique_ptr<RemoteRank>, 2> ranks;
 
 class Transports : public testing::TestWithParam<Route> {
  protected:
-  static Device device(int n) { return GetParam().from_gpu ? gpus::card(n) : Device(); }
+  static Device device(int n) { return GetParam().from_gpu ? gpus::device(n) : Device(); }
 
   void SetUp() override {
     listen();

@@ -1,4 +1,5 @@
-// Versions that have no snapshot: in rounds to receivers and files, and whole to sinks.
+// Tests versions that have no snapshot. Receivers and files get them bucket by bucket, and sinks
+// get full tensors.
 #include "sync/checkpoint/reader.h"
 #include "sync/net/socket.h"
 #include "tests/support/failure.h"
@@ -12,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class CheckpointDir final : public FullTensorSink {
+class RecordingSink final : public FullTensorSink {
  public:
   std::vector<EngineReport> take(const Version& /*version*/, TensorStream& tensor_stream,
                                  Deadline /*deadline*/) override {
@@ -43,19 +44,19 @@ class NoSnapshot : public testing::TestWithParam<Route> {
 INSTANTIATE_TEST_SUITE_P(Each, NoSnapshot, testing::ValuesIn(routes()),
                          [](const auto& info) { return info.param.name(); });
 
-TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket) {
+TEST_P(NoSnapshot, EnginesSinksAndCheckpointsGetTheSameBitsAtEverySizeOfBucket) {
   const Route route = GetParam();
   for (int seed = 0; seed < 6; ++seed) {
     const int ranks = 1 + seed % 2;
     const Example example(seed, seed == 3 ? 1 : ranks);
     TestEngine engine(choose_dtypes(example.on_rank(0).manifest(), {}, DType::kBF16),
-                      route.to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device(),
+                      route.to_gpu ? gpus::device(by_nccl() ? 2 : 0) : Device(),
                       {.swap = static_cast<SwapMode>(seed % 3)});
-    const auto checkpoint_dir = std::make_shared<CheckpointDir>();
+    const auto sink = std::make_shared<RecordingSink>();
     on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
       Model model =
-          example.on_rank(group.rank(), route.from_gpu ? gpus::card(group.rank()) : Device());
-      gpu::Stream stream(gpus::card(group.rank()).index);
+          example.on_rank(group.rank(), route.from_gpu ? gpus::device(group.rank()) : Device());
+      gpu::Stream stream(gpus::device(group.rank()).index);
       model.stream = stream.use();
       PublisherOptions options{.urls = {engine.url()},
                                .checkpoints = {folder},
@@ -63,14 +64,14 @@ TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket)
                                .transport = std::string(route.transport.name),
                                .snapshot = false,
                                .bucket_bytes = int64_t{256} << (3 * (seed / 2))};
-      if (group.rank() == ranks - 1) options.sinks = {checkpoint_dir};
+      if (group.rank() == ranks - 1) options.sinks = {sink};
       Publisher publisher({&group, [](Group*) {}}, [&] { return model; }, options);
       const auto update = publisher.publish([&] { return model; }, seed, true);
       EXPECT_TRUE(update->done());
       publisher.release();
       EXPECT_NO_THROW(publisher.close(true));
     });
-    ASSERT_EQ(checkpoint_dir->kept, example.expected) << "seed " << seed;
+    ASSERT_EQ(sink->kept, example.expected) << "seed " << seed;
     const CheckpointFolder saved(folder / cat("step-", seed));
     for (size_t i = 0; i < example.expected.size(); ++i) {
       ASSERT_EQ(engine.bytes(i), example.expected[i]) << "seed " << seed;
@@ -80,7 +81,7 @@ TEST_P(NoSnapshot, EnginesTakersAndCheckpointsGetTheSameBitsAtEverySizeOfBucket)
   }
 }
 
-TEST(BucketedCapture, HoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDigests) {
+TEST(BucketedCapture, BucketsHoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDigests) {
   constexpr int64_t kBytes = 8 << 10;
   for (int seed = 0; seed < 6; ++seed) {
     const int ranks = 1 + seed % 3;

@@ -7,7 +7,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
-TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
+TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndLoraBatch) {
   for (int seed = 0; seed < 120; ++seed) {
     const int shards = 1 + seed % 5;
     const int ranks = shards + seed % 3;
@@ -26,14 +26,14 @@ TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndWindow) {
       const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
       std::vector<std::byte*> outs(found.size());
       for (size_t i = 0; i < found.size(); ++i) outs[i] = found[i].data();
-      const CapturePlan capture_plan = order_into(model, assignment, socket_group.rank(), outs);
+      const CapturePlan capture_plan = plan_into(model, assignment, socket_group.rank(), outs);
       const auto result = CpuCapturer(group, int64_t{1} << (seed % 17))
                               .capture(model, assignment, capture_plan, nullptr);
       const std::lock_guard lock(mutex);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.stats[i].sum;
     });
     ASSERT_EQ(found, example.expected) << "seed " << seed;
-    ASSERT_EQ(sums, example.sums) << "seed " << seed;  // so no piece was captured twice
+    ASSERT_EQ(sums, example.sums) << "seed " << seed;  // so no element was captured twice
   }
 }
 

@@ -7,7 +7,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// The base is the outcome with some words changed, and one stretch of them all.
+// The base is the expected result, with scattered words changed and one range changed throughout.
 TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
   for (int seed = 0; seed < 12; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
@@ -29,18 +29,18 @@ TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
     std::vector<std::byte> old = outcome;
     const OutputRange& dense = capture_plan.outputs[capture_plan.outputs.size() - 2].front();
     for (const auto& outputs : capture_plan.outputs) {
-      for (const OutputRange& piece : outputs) {
-        for (int64_t i = 0; i < piece.length; ++i) {
-          if (chance.between(0, 50) == 0 || (&piece == &dense && i / 5000 == 2))
-            old[piece.at + 2 * i] ^= std::byte{5};
+      for (const OutputRange& range : outputs) {
+        for (int64_t i = 0; i < range.length; ++i) {
+          if (chance.between(0, 50) == 0 || (&range == &dense && i / 5000 == 2))
+            old[range.at + 2 * i] ^= std::byte{5};
         }
       }
     }
     const auto base = gpu::allocate(0, size);
     const auto snapshot = seed % 2 == 0 ? base : gpu::allocate(0, size);
-    for (const auto& memory : {base, snapshot}) gpus::put(gpus::card(0), memory->data(), old);
+    for (const auto& memory : {base, snapshot}) gpus::put(gpus::device(0), memory->data(), old);
 
-    const Model model = example.on_rank(0, gpus::card(0));
+    const Model model = example.on_rank(0, gpus::device(0));
     gpu::Stream stream(0);
     GpuDeltaEncoder encoder(
         GpuDeltaEncoder::Buffers::for_plan(capture_plan, 0, seed % 3 == 0 ? 40'000 : 1 << 20),
@@ -52,7 +52,7 @@ TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
             .result(stats.size(), stream, gpu::soon());
     ASSERT_FALSE(result.failure);
     EXPECT_TRUE(std::ranges::equal(result.stats, stats, {}, &TensorStats::sum, &TensorStats::sum));
-    EXPECT_TRUE(gpus::get(gpus::card(0), snapshot->data(), size) == outcome);
+    EXPECT_TRUE(gpus::get(gpus::device(0), snapshot->data(), size) == outcome);
 
     int64_t of_dense = 0;
     for (const auto& [at, length, coded] : encoder.finish(2, gpu::soon())) {

@@ -1,3 +1,4 @@
+// Tests when checkpoints are saved, and which are kept.
 #include <gtest/gtest.h>
 
 #include <set>

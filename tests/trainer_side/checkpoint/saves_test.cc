@@ -1,3 +1,4 @@
+// Tests saving checkpoints on a disk that fails, is slow or loses power.
 #include <set>
 
 #include "sync/checkpoint/integrity.h"
@@ -23,7 +24,7 @@ struct Trainer {
 
   static std::vector<std::byte> values_at(int64_t step) { return Chance(step).bytes(600); }
 
-  /// Returns the failure, which both ranks must have had.
+  /// Returns the failure, which must be the same on both ranks.
   std::string save(int64_t step) const {
     std::vector<std::byte> values = values_at(step);
     std::vector<std::byte> base = values_at(0);
@@ -96,7 +97,7 @@ struct Trainer {
   }
 };
 
-// With a name, each save replaces the one before, and without, it prunes that.
+// A named save replaces the previous checkpoint, and an unnamed save prunes it.
 class Saves : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override { fs::create_directory(root); }

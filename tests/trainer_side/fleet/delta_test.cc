@@ -1,4 +1,4 @@
-// Deltas from ranks that are threads to engines of several workers.
+// Tests deltas, from ranks that are threads to engines with several workers.
 #include "sync/base/in_parallel.h"
 #include "sync/net/socket.h"
 #include "tests/support/failure.h"
@@ -70,8 +70,8 @@ struct Ends {
   bool from_gpu = false;
   bool to_gpu = false;
 
-  Device trainer(int rank = 0) const { return from_gpu ? gpus::card(rank) : Device(); }
-  Device engine() const { return to_gpu ? gpus::card(0) : Device(); }
+  Device trainer(int rank = 0) const { return from_gpu ? gpus::device(rank) : Device(); }
+  Device engine() const { return to_gpu ? gpus::device(0) : Device(); }
 };
 
 class Deltas : public testing::TestWithParam<Ends> {};
@@ -268,8 +268,8 @@ TEST_P(DeltaPair, ARefusedOrReleasedVersionIsNoBase) {
 
 class GpuPair : public DeltaPair {};
 
-TEST_P(GpuPair, ASlotThatLeavesTheCardGetsFullVersionsUntilItIsBack) {
-  TestEngine engine(tensors, gpus::card(0), {.swap = SwapMode::kCopy});
+TEST_P(GpuPair, ASlotThatLeavesTheGpuGetsFullVersionsUntilItIsBack) {
+  TestEngine engine(tensors, gpus::device(0), {.swap = SwapMode::kCopy});
   connect(engine);
   deliver(0);
   deliver(1);
@@ -285,8 +285,8 @@ TEST_P(GpuPair, ASlotThatLeavesTheCardGetsFullVersionsUntilItIsBack) {
   EXPECT_EQ(engine.bytes(1), versions[2][1]);
 }
 
-TEST_P(GpuPair, ATransportBetweenCardsSendsFullVersionsAndSaysSo) {
-  const TestEngine engine(tensors, gpus::card(0));
+TEST_P(GpuPair, ATransportBetweenGpusSendsFullVersionsAndSaysSo) {
+  const TestEngine engine(tensors, gpus::device(0));
   connect(engine, "cuda_ipc");
   deliver(0);
   const EngineReport sent = deliver(1);

@@ -1,4 +1,5 @@
-// Fleets on ranks that are threads, so that the sanitizers see them. tests/python has the rest.
+// Tests fleets with ranks that are threads, so that the sanitizers see them. The other fleet tests
+// are in tests/python.
 #include "tests/support/failure.h"
 #include "tests/trainer_side/engines.h"
 #include "tests/trainer_side/ranks.h"
@@ -31,8 +32,8 @@ TEST(Requirement, IsANumberOrRoundsAFractionUp) {
 
 TEST(Fleets, AnEngineOnAGpuCatchesUpFromASnapshotOnAGpu) {
   TestTrainer trainer;
-  const TestEngine first(trainer.manifest, gpus::card(0));
-  const TestEngine late(trainer.manifest, gpus::card(1));
+  const TestEngine first(trainer.manifest, gpus::device(0));
+  const TestEngine late(trainer.manifest, gpus::device(1));
   std::atomic<bool> is_listed = false;
   trainer.connect({.list_urls =
                        [&] {
@@ -54,7 +55,7 @@ TEST(Fleets, ALostEngineIsLeftBehindOnEveryTransport) {
   for (const Transport& transport : transports_named("auto")) {
     SCOPED_TRACE(transport.name);
     TestTrainer trainer;
-    const Device device = gpus::card(transport.name == "nccl" ? 1 : 0);
+    const Device device = gpus::device(transport.name == "nccl" ? 1 : 0);
     const TestEngine staying(trainer.manifest, device);
     TestEngine leaving(trainer.manifest, device);
     trainer.connect({.urls = {leaving.url(), staying.url()},
@@ -70,9 +71,9 @@ TEST(Fleets, ALostEngineIsLeftBehindOnEveryTransport) {
   }
 }
 
-TEST(Fleets, AFlipOnAGpuRollsBackAndLendsItsWeights) {
+TEST(Fleets, AFlipOnAGpuRollsBackAndExportsItsWeightsToAPeer) {
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, gpus::card(0), {.swap = SwapMode::kFlip});
+  TestEngine engine(trainer.manifest, gpus::device(0), {.swap = SwapMode::kFlip});
   trainer.connect({.urls = {engine.url()}, .transport = "cuda_ipc"});
   trainer.deliver(1);
   trainer.deliver(2);
@@ -92,7 +93,7 @@ TEST(Fleets, AFlipOnAGpuRollsBackAndLendsItsWeights) {
 
 TEST(Fleets, AnEngineThatIsHeldForARollbackSwapsOnceOrResumes) {
   TestTrainer trainer;
-  TestEngine engine(trainer.manifest, gpus::card(0), {.swap = SwapMode::kFlip});
+  TestEngine engine(trainer.manifest, gpus::device(0), {.swap = SwapMode::kFlip});
   trainer.connect({.urls = {engine.url()}, .transport = "cuda_ipc", .timeout = 10});
   trainer.deliver(1);
   trainer.deliver(2);

@@ -1,4 +1,4 @@
-// From a publisher to an engine of several workers, with slices on any device.
+// Tests publishing to an engine with several workers, whose slices are on any device.
 #include "sync/base/in_parallel.h"
 #include "sync/net/socket.h"
 #include "tests/support/failure.h"
@@ -22,7 +22,7 @@ class SlicedEngines : public testing::TestWithParam<Route> {
 
   void start(const std::vector<SlotRegions>& slot_regions, SwapMode swap) {
     const std::string name = random_key();
-    const Device device = GetParam().to_gpu ? gpus::card(by_nccl() ? 2 : 0) : Device();
+    const Device device = GetParam().to_gpu ? gpus::device(by_nccl() ? 2 : 0) : Device();
     workers.clear();
     workers.resize(slot_regions.size());
     const auto failures = in_parallel(workers.size(), [&](size_t i) {
@@ -86,7 +86,7 @@ TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
     }
     start(slot_regions, seed / 3 % 2 == 0 ? SwapMode::kCopy : SwapMode::kInPlace);
     on_ranks(ranks, [&](Group& group, SocketGroup& /*socket_group*/) {
-      const Device device = GetParam().from_gpu ? gpus::card(group.rank()) : Device();
+      const Device device = GetParam().from_gpu ? gpus::device(group.rank()) : Device();
       Model model = example.on_rank(group.rank(), device);
       gpu::Stream stream(device.index);
       model.stream = stream.use();

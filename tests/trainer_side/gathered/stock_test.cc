@@ -1,4 +1,6 @@
-// Stock vLLM over NCCL, on stand-ins for both. tests/python has the way through a folder.
+// Tests publishing to stock vLLM over NCCL, with stand-ins for both. tests/python covers the
+// handoff through a folder.
+#include "sync/base/environment.h"
 #include "sync/engines/sha256.h"
 #include "tests/support/certificate.h"
 #include "tests/support/chance.h"
@@ -17,7 +19,7 @@ class StockVllm : public testing::Test {
   /// Tensors of odd sizes and several dtypes, and an attention module that is larger than a call.
   void build(int seed, int64_t projection = 35) {
     Chance chance(seed);
-    model = {.device = gpus::card(0), .stream = stream_.use()};
+    model = {.device = gpus::device(0), .stream = stream_.use()};
     const auto add = [&](const std::string& name, DType dtype, int64_t count) {
       std::vector<std::byte> bytes(count * size_of(dtype), static_cast<std::byte>(count % 2));
       if (is_castable(dtype) && count < 1000) bytes = chance.numbers(dtype, count);
@@ -127,7 +129,7 @@ TEST_F(StockVllm, AReleaseWhoseLayoutIsNotKnownGetsNoBroadcast) {
   }
 }
 
-// The lines have the form in which vLLM 0.36 gives them. The stand-in for NCCL is 2.28.9.
+// The lines are formatted as vLLM 0.36 reports them. The stand-in for NCCL is version 2.28.9.
 TEST_F(StockVllm, BehindHttpsItGetsABroadcastOnlyIfNcclIsNamed) {
   const TestCertificate certificate;
   if (certificate.path.empty()) GTEST_SKIP() << "it needs openssl";
@@ -159,7 +161,8 @@ TEST_F(StockVllm, AnotherVersionOfNcclIsFoundBeforeItsWorkersJoin) {
 TEST_F(StockVllm, AGpuThatItSharesWithTheTrainerIsFoundBeforeItsWorkersJoin) {
   for (const char* name :
        {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_HOSTID"}) {
-    if (!stock::variable(name).empty()) GTEST_SKIP() << name << " renumbers the trainer's GPUs";
+    if (!environment_variable(name).empty())
+      GTEST_SKIP() << name << " renumbers the trainer's GPUs";
   }
   build(0);
   stand_in::Vllm engine(35, 2);
@@ -178,16 +181,16 @@ TEST_F(StockVllm, AGpuThatItSharesWithTheTrainerIsFoundBeforeItsWorkersJoin) {
 
 // tests/engines runs this against a real vLLM with one worker, and gives the version of its NCCL.
 TEST(RealVllm, DISABLED_TellsItsNcclAndItsGpu) {
-  const EngineApi http{Address::parse(stock::variable("VLLM_URL"))};
+  const EngineApi http{Address::parse(environment_variable("VLLM_URL"))};
   const Json info = identify(http, after(60)).value().info;
-  const int version = std::stoi(stock::variable("VLLM_NCCL"));
+  const int version = std::stoi(environment_variable("VLLM_NCCL"));
   const auto join = [&](const stock::NcclTrainer& trainer) { require_nccl_peer(info, trainer); };
   EXPECT_NO_THROW(join({version, 1, true}));
   EXPECT_TRUE(fails_with("only between equal versions", [&] { join({version + 1, 1, true}); }));
   EXPECT_TRUE(fails_with("both on GPU 0", [&] { join({version, 0, true}); }));
 }
 
-// The size, and the offsets of all that have bytes, are those of vLLM 0.35's own unpacker.
+// The expected size, and the offsets of all non-empty tensors, come from vLLM 0.35's own unpacker.
 TEST(StockPacking, PadsAsVllmDoes) {
   std::vector<stock::NamedTensor> tensors{
       {{{"a"}, {3}, DType::kF32}},  {{{"b"}, {0}, DType::kF32}}, {{{"c"}, {9}, DType::kBF16}},

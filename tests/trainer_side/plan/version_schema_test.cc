@@ -1,3 +1,4 @@
+// Tests that each slot gets its bytes, for any sharding, tensor layout and dtype.
 #include "trainer_side/plan/version_schema.h"
 
 #include <numeric>
@@ -175,7 +176,7 @@ void expect_right_bytes(int seed, bool on_gpu) {
 
   on_ranks(shards + seed % 2, [&](Group& trainer, SocketGroup& socket_group) {
     Model model =
-        example.on_rank(socket_group.rank(), on_gpu ? gpus::card(socket_group.rank()) : Device());
+        example.on_rank(socket_group.rank(), on_gpu ? gpus::device(socket_group.rank()) : Device());
     model.conversions = stored.conversions;
     std::optional<gpu::Stream> stream;
     if (on_gpu) model.stream = stream.emplace(model.device.index).use();
@@ -205,11 +206,11 @@ void expect_right_bytes(int seed, bool on_gpu) {
   ASSERT_EQ(sent, payload_of(wanted.engine)) << "seed " << seed;
 }
 
-TEST(Forms, EverySlotGetsItsBytesForAnyShardingLayoutAndEncoding) {
+TEST(VersionSchemas, EverySlotGetsItsBytesForAnyShardingLayoutAndEncoding) {
   for (int seed = 0; seed < 120; ++seed) ASSERT_NO_FATAL_FAILURE(expect_right_bytes(seed, false));
 }
 
-TEST(GpuForms, EverySlotGetsItsBytesForAnyShardingLayoutAndEncoding) {
+TEST(GpuVersionSchemas, EverySlotGetsItsBytesForAnyShardingLayoutAndEncoding) {
   for (int seed = 0; seed < 20; ++seed) ASSERT_NO_FATAL_FAILURE(expect_right_bytes(seed, true));
 }
 

@@ -1,4 +1,4 @@
-// GPUs for tests that run alike on real ones (real_cards.cc) and on the stand-in.
+// GPU access for tests that run both on real GPUs (real_gpus.cc) and on the stand-in.
 #pragma once
 
 #include <cstring>
@@ -9,19 +9,19 @@
 namespace weightsync::gpus {
 
 int count();
-/// Card `n`, or with too few of them, an earlier one.
-inline Device card(int n) {
+/// Returns GPU `n`, wrapping around if there are too few GPUs.
+inline Device device(int n) {
   return {Device::kCuda, n % count()};
 }
 
-/// Work queued on the stream after this begins only once the result is dropped.
+/// Blocks the stream: work queued after this call starts only when the result is destroyed.
 std::shared_ptr<void> stall(gpu::Stream& stream);
 
-/// These take memory on any device.
+/// copy(), put() and get() accept memory on any device.
 inline void copy(Device device, std::byte* to, const std::byte* from, int64_t size, bool uploads) {
   if (size == 0) return;
   if (!device.is_gpu()) return static_cast<void>(std::memcpy(to, from, size));
-  // Kept, because unpinning would wait for a stalled stream.
+  // The pinned buffer is reused, because unpinning it would wait for a stalled stream.
   thread_local std::shared_ptr<Memory> between;
   if (!between || between->size() < size)
     between = gpu::pinned(device.index, std::max<int64_t>(size, 16 << 20));

@@ -1,8 +1,9 @@
+// Implements gpus.h on real GPUs.
 #include <cuda_runtime_api.h>
 
 #include <future>
 
-#include "tests/support/cards.h"
+#include "tests/support/gpus.h"
 
 namespace weightsync::gpus {
 
