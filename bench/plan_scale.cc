@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "kernels/cpu/parallel.h"
-#include "trainer_side/fleet/handshake.h"
-#include "trainer_side/plan/send_plan.h"
+#include "sync/delivery/handshake.h"
+#include "sync/delivery/send_plan.h"
 
 namespace weightsync::trainer_side {
 namespace {

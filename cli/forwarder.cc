@@ -5,6 +5,7 @@
 #include "sync/base/in_parallel.h"
 #include "sync/base/log.h"
 #include "sync/transport/snapshot_generation.h"
+#include "trainer_side/capture/snapshot_pool.h"
 
 namespace weightsync::cli {
 namespace {
@@ -18,7 +19,7 @@ constexpr double kEngineTimeFraction = 0.8;
 
 // Waits for the required number of engines. Returns the `slots` answer of the first engine in the
 // list that answered.
-Json await_engines(const std::vector<Engine>& engines, const Requirement& requirement,
+Json await_engines(const std::vector<EngineHandle>& engines, const Requirement& requirement,
                    double timeout) {
   std::vector<Json> answers(engines.size());
   std::vector<QuorumCall> calls(engines.size());
@@ -54,24 +55,22 @@ std::shared_future<T> ready(T value) {
   return promise.get_future();
 }
 
-// Describes the staged buffer as if a single-rank trainer had captured it. `notes` is what the
-// receiver passes to a loader's `stage`.
-std::shared_ptr<Captured> as_captured(Manifest tensors, const SharedConfig& config,
-                                      const WeightBuffer& buffer, const Json& notes) {
+// Describes the staged buffer, which holds whole tensors. `notes` is what the receiver passes to a
+// loader's `stage`.
+HeldVersion held_in(const WeightBuffer& buffer, Manifest tensors, const SharedConfig& config,
+                    const Json& notes) {
   for (const TensorInfo info : notes.at("offered")) tensors.push_back(info);
   for (const size_t i : notes.at("kept")) tensors.at(i).is_kept = true;
-  const auto schema =
-      std::make_shared<VersionSchema>(VersionSchema{.hash = manifest_hash(tensors)});
-  const auto plan = std::make_shared<CapturePlan>(CapturePlan{schema});
+  const auto outputs = std::make_shared<Outputs>(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
-    std::vector<OutputRange>& outputs = plan->outputs.emplace_back();
     if (!tensors[i].is_kept && tensors[i].count() > 0)
-      outputs.push_back({.tensor = i, .length = tensors[i].count(), .at = buffer.offsets[i]});
+      (*outputs)[i].push_back({.tensor = i, .length = tensors[i].count(), .at = buffer.offsets[i]});
   }
-  schema->manifest = std::move(tensors);
-  schema->config = config;
-  return std::make_shared<Captured>(Captured{
-      .plan = plan, .pending_digests = ready(notes.at("digests").get<std::vector<std::string>>())});
+  const std::string hash = manifest_hash(tensors);
+  return {.tensors = std::make_shared<VersionTensors>(
+              VersionTensors{.manifest = std::move(tensors), .hash = hash, .config = config}),
+          .outputs = outputs,
+          .pending_digests = ready(notes.at("digests").get<std::vector<std::string>>())};
 }
 
 }  // namespace
@@ -81,7 +80,7 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
       access_(access),
       own_credentials_{.sender = random_key(), .watches = true} {
   const Requirement requirement = Requirement::named(arguments.require);
-  std::vector<Engine> engines;
+  std::vector<EngineHandle> engines;
   for (const std::string& url : urls_)
     controls_.push_back(engines.emplace_back(engine_at(url, access.token, true)).control);
   Json slots;
@@ -176,7 +175,7 @@ std::shared_ptr<WeightBuffer> Forwarder::allocate_buffer(const Manifest& tensors
 
 void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
   const Deadline deadline = after(notes.at("timeout").get<double>() * kEngineTimeFraction);
-  const std::shared_ptr<Captured> captured = as_captured(tensors_, config_, buffer, notes);
+  const auto captured = std::make_shared<HeldVersion>(held_in(buffer, tensors_, config_, notes));
   captured->snapshot = *std::ranges::find(
       pool_, buffer.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
   UpdateRequest request = notes.at("update");
@@ -195,7 +194,7 @@ void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
   // The engines may have the version already, so the relay's own catch-up decides who gets it.
   if (credentials.catches_up()) return;
 
-  fleet_->connect(single_rank_, plan_request_for(captured->plan->schema, Device()),
+  fleet_->connect(single_rank_, plan_request_for(captured->tensors, Device()),
                   seconds_until(deadline) / 2);
   transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline));
   transaction_->start(pooled());

@@ -7,7 +7,7 @@
 
 #include "cli/commands.h"
 #include "server_side/coordinator/coordinator.h"
-#include "trainer_side/fleet/catch_up.h"
+#include "sync/delivery/catch_up.h"
 
 namespace weightsync::cli {
 
@@ -46,18 +46,18 @@ class Forwarder {
   std::vector<Control> controls_;
   std::mutex mutex_;
   std::weak_ptr<server_side::Coordinator> coordinator_;  // guarded by `mutex_`
-  trainer_side::SingleRankGroup single_rank_;
-  trainer_side::SocketGroup socket_group_{single_rank_, after(1)};
+  SingleRankGroup single_rank_;
+  SocketGroup socket_group_{single_rank_, after(1)};
   Manifest tensors_;
   LoadRules rules_;
   /// The first engine's config. Trainers, folders and the other engines are compared with it.
   SharedConfig config_;
   std::vector<std::shared_ptr<Snapshot>> pool_;
   uint64_t last_id_ = 0;
-  std::optional<trainer_side::Fleet> fleet_;
-  std::optional<trainer_side::Delivery> staged_;
-  std::optional<trainer_side::UpdateTransaction> transaction_;  // not set for a catch-up
-  std::optional<trainer_side::CatchUp> catch_up_;
+  std::optional<Fleet> fleet_;
+  std::optional<Delivery> staged_;
+  std::optional<UpdateTransaction> transaction_;  // not set for a catch-up
+  std::optional<CatchUp> catch_up_;
 };
 
 }  // namespace weightsync::cli

@@ -3,7 +3,7 @@ weightsync_library(
   base/file.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc base/random_key.cc
   tensor/layout.cc tensor/manifest.cc tensor/region_map.cc tensor/tensor_view.cc
   model/config_settings.cc model/conversions.cc model/load_rules.cc model/model_config.cc
-  model/name_match.cc model/names.cc
+  model/name_match.cc model/names.cc model/version_tensors.cc
   gpu/memory.cc gpu/stream.cc gpu/tensor_stats.cc gpu/usable_view.cc
   net/address.cc net/http_client.cc net/http_stream.cc net/listener.cc net/peer_user.cc
   net/socket.cc net/tls.cc net/token.cc
@@ -15,7 +15,11 @@ weightsync_library(
   transport/cuda_ipc/cuda_ipc.cc transport/framed.cc transport/mapped_snapshots.cc
   transport/nccl/communicator.cc transport/nccl/messages.cc transport/nccl/nccl.cc
   transport/nccl/packing.cc transport/nccl/rank_info.cc transport/shm/shm.cc
-  transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc)
+  transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc
+  collective/group.cc collective/socket_group.cc
+  delivery/catch_up.cc delivery/catch_up_policy.cc delivery/delta_split.cc delivery/fleet.cc
+  delivery/handshake.cc delivery/health_monitor.cc delivery/payload.cc delivery/quorum.cc
+  delivery/send_plan.cc delivery/senders.cc delivery/transaction.cc)
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE OpenSSL::SSL httplib::httplib spdlog::spdlog_header_only)
 weightsync_unite(weightsync_sync)

@@ -7,9 +7,9 @@ endfunction()
 add_library(
   weightsync_device_tests OBJECT support/main.cc server_side/receiver_test.cc sync/transport/remote_rank.cc
                                sync/transport/transport_test.cc trainer_side/capture/bucketed_capture_test.cc
-                               server_side/staging/gpu_edits_test.cc trainer_side/fleet/delta_test.cc
+                               server_side/staging/gpu_edits_test.cc trainer_side/delta_test.cc
                                trainer_side/plan/version_schema_test.cc trainer_side/capture/gpu_delta_test.cc
-                               trainer_side/gpu_publisher_test.cc trainer_side/fleet/workers_test.cc)
+                               trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc)
 target_link_libraries(weightsync_device_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
 weightsync_unite(weightsync_device_tests)
@@ -41,9 +41,9 @@ weightsync_test(
   sync/net/address_test.cc sync/tensor/region_map_test.cc sync/model/names_test.cc sync/transport/nccl_test.cc sync/model/name_match_test.cc
   sync/model/model_config_test.cc sync/checkpoint/safetensors_test.cc
   server_side/http/connections_test.cc sync/net/socket_test.cc sync/net/tls_test.cc sync/protocol/messages_test.cc
-  trainer_side/capture/capture_test.cc trainer_side/fleet/catch_up_policy_test.cc
+  trainer_side/capture/capture_test.cc sync/delivery/catch_up_policy_test.cc
   trainer_side/checkpoint/policy_test.cc trainer_side/checkpoint/saves_test.cc
-  trainer_side/fleet/fleet_test.cc trainer_side/decisions_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
+  trainer_side/fleet_test.cc trainer_side/decisions_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_device_tests weightsync_stand_in OpenSSL::SSL)
 weightsync_unite(weightsync_tests)
 add_test(NAME weightsync_tests COMMAND weightsync_tests)

@@ -1,18 +1,14 @@
 weightsync_library(
   trainer_side
-  collective/chunked_gather.cc collective/group.cc collective/socket_group.cc
   report/update.cc
   model/call_header.cc model/model.cc model/pipeline_stages.cc model/replicas.cc
   model/shard_assignment.cc model/sharding.cc
-  plan/capture_plan.cc plan/copy_region.cc plan/fp8_scales.cc plan/precision.cc plan/send_plan.cc
+  plan/capture_plan.cc plan/copy_region.cc plan/fp8_scales.cc plan/precision.cc
   plan/version_schema.cc
-  capture/bucketed_capture.cc capture/cpu_capture.cc capture/cpu_delta.cc capture/digest_reducer.cc
-  capture/dora_norms.cc capture/full_tensors.cc capture/gpu_capture.cc capture/gpu_delta.cc
-  capture/lora_batch.cc capture/lora_merger.cc capture/passes.cc capture/region_writer.cc
-  capture/snapshot_pool.cc
-  fleet/catch_up.cc fleet/catch_up_policy.cc fleet/delivery_queue.cc fleet/delta_split.cc
-  fleet/fleet.cc fleet/handshake.cc fleet/health_monitor.cc fleet/payload.cc fleet/quorum.cc
-  fleet/senders.cc fleet/transaction.cc
+  capture/bucketed_capture.cc capture/chunked_gather.cc capture/cpu_capture.cc capture/cpu_delta.cc
+  capture/digest_reducer.cc capture/dora_norms.cc capture/full_tensors.cc capture/gpu_capture.cc
+  capture/gpu_delta.cc capture/lora_batch.cc capture/lora_merger.cc capture/passes.cc
+  capture/region_writer.cc capture/snapshot_pool.cc
   gathered/delivery.cc gathered/stock/checksums.cc gathered/stock/compatibility.cc
   gathered/stock/engines.cc gathered/stock/handoff_dir.cc gathered/stock/nccl_broadcast.cc
   gathered/stock/nccl_peer.cc gathered/stock/server.cc gathered/stock/sglang.cc
@@ -20,6 +16,6 @@ weightsync_library(
   checkpoint/checkpoint_dir.cc checkpoint/folder_lock.cc checkpoint/hardlinks.cc
   checkpoint/hf_export.cc checkpoint/resume_files.cc checkpoint/retention.cc checkpoint/saver.cc
   checkpoint/schedule.cc checkpoint/shard_writer.cc checkpoint/training_run.cc checkpoint/writer.cc
-  background_jobs.cc engine_discovery.cc publisher.cc publisher_version.cc)
+  background_jobs.cc delivery_queue.cc engine_discovery.cc publisher.cc publisher_version.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)
 weightsync_unite(weightsync_trainer_side)

@@ -110,7 +110,7 @@ void BackgroundJobs::save(const Job& job, CaptureAttempt saved, SaveRequest requ
   saves_.push_back(std::async(std::launch::async, std::move(work)));
 }
 
-double BackgroundJobs::timeout_for_saving(const Captured* captured,
+double BackgroundJobs::timeout_for_saving(const HeldVersion* captured,
                                           const ResumeFiles& state) const {
   int64_t bytes = state.bytes() * save_group_->size();
   for (size_t i = 0; captured != nullptr && i < captured->manifest().size(); ++i)

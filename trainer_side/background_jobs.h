@@ -4,15 +4,15 @@
 #include <deque>
 #include <future>
 
+#include "sync/delivery/fleet.h"
 #include "trainer_side/checkpoint/writer.h"
-#include "trainer_side/fleet/delivery_queue.h"
-#include "trainer_side/fleet/fleet.h"
+#include "trainer_side/delivery_queue.h"
 
 namespace weightsync::trainer_side {
 
 /// A capture, or the error that prevented it. Both are empty if no capture was asked for.
 struct CaptureAttempt {
-  std::shared_ptr<const Captured> captured;
+  std::shared_ptr<const HeldVersion> captured;
   std::optional<Error> failure;
 };
 
@@ -66,7 +66,7 @@ class BackgroundJobs {
 
   /// Returns how long ranks wait for each other in a save. It is long, because a slow disk, unlike
   /// a dead rank, is no reason to give up.
-  double timeout_for_saving(const Captured* captured, const ResumeFiles& state) const;
+  double timeout_for_saving(const HeldVersion* captured, const ResumeFiles& state) const;
   /// Collective. As Group::run_on_all, but waits up to a day, so `step` must have its own deadline.
   /// No save may be running.
   void run_on_all_with_long_timeout(const std::function<void()>& step);

@@ -1,8 +1,8 @@
 #include "trainer_side/publisher.h"
 
-#include "trainer_side/collective/deferred_error.h"
+#include "sync/collective/deferred_error.h"
+#include "sync/delivery/send_plan.h"
 #include "trainer_side/engine_discovery.h"
-#include "trainer_side/plan/send_plan.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -86,6 +86,14 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   connect(global);
 }
 
+PlanRequest Publisher::plan_request(const GlobalModel& global) const {
+  return {schema_key(global.model),
+          [&global, encoding = options_.encoding](std::span<PlannedEngine* const> engines) {
+            return schema_for(global.model, engines, encoding);
+          },
+          global.model.device, global.devices_hash};
+}
+
 void Publisher::connect(const GlobalModel& global) {
   EngineList list = list_engines(*group_, options_, gathered_, after(options_.connect_timeout));
   if (!list.engines.empty() && options_.transport == "folder") {
@@ -114,7 +122,7 @@ void Publisher::connect(const GlobalModel& global) {
   background_.connect(*group_);
   const auto failure = failure_of([&] {
     gathered_.check(global.model);
-    fleet_->connect(*group_, plan_request_for(global, options_.encoding), options_.timeout);
+    fleet_->connect(*group_, plan_request(global), options_.timeout);
     gathered_.connect(incarnation_, global.model.device, after(options_.timeout));
   });
   if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
@@ -142,16 +150,15 @@ std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
 }
 
 bool Publisher::is_as_last_captured(const Describe& describe) {
-  const Captured& version = last_->version;
-  if (!version.plan) return true;
+  const HeldVersion& version = last_->version;
+  if (!version.tensors) return true;
   const GlobalModel global =
       exchange_call_header(*group_, {.call = CallHeader::kClose}, describe, {}, &model_cache_);
   bool is_same = false;
   if (global.layout_hash != last_->layout_hash) return false;
   failure_of([&] {
-    is_same =
-        separate_.buckets.check(global, version.plan->schema, Placement::kAnywhere)->digests() ==
-        version.digests();
+    is_same = separate_.buckets.check(global, as_schema(version.tensors), Placement::kAnywhere)
+                  ->digests() == version.digests();
   });
   return is_same;
 }
@@ -221,13 +228,13 @@ Preview Publisher::preview(const Describe& describe) {
     main_.snapshots.note_leases(global.status.leased);
     const RankStatus::FleetChanges& changes = global.status.fleet;
     repair_fleet({.lost_link = changes.lost_link, .relisted = changes.relisted}, urls);
-    const PlanRequest request = plan_request_for(global, options_.encoding);
+    const PlanRequest request = plan_request(global);
     const auto failure = failure_of([&] {
       gathered_.check(global.model);
       fleet_->connect(*group_, request, options_.timeout);
     });
     if (failure) throw restated(*failure, "cannot publish to ");
-    preview.schema = fleet_->schema(request);
+    preview.schema = as_schema(fleet_->tensors(request));
     const UpdateTransaction::Participants participants = fleet_->participants();
     for (const Link* link : participants.links) {
       preview.engines.push_back({link->engine.name, std::string(link->transport.name),
@@ -288,7 +295,7 @@ void Publisher::repair_fleet(const RankStatus::FleetChanges& changes,
   if (changes.lost_catch_up) begin_catching_up();
   if (changes.relisted) {
     const bool is_rank_zero = group_->rank() == 0;
-    std::vector<Engine> engines;
+    std::vector<EngineHandle> engines;
     for (const std::string url :
          group_->broadcast_result([&] { return is_rank_zero ? Json(urls) : Json(); }))
       engines.push_back(engine_at(url, options_.token, is_rank_zero));
@@ -320,7 +327,7 @@ GlobalModel Publisher::open_call(Call& call) {
   GlobalModel global = exchange_call_header(*group_, call.header, checked, mine, &model_cache_);
   call.is_queued = global.status.is_delivering;
   if (call.is_queued && (global.status.fleet != RankStatus::FleetChanges() ||
-                         !fleet_->is_planned_for(plan_request_for(global, options_.encoding)))) {
+                         !fleet_->is_planned_for(plan_request(global)))) {
     // Links can change only between two deliveries.
     call.is_queued = false;
     background_.delivery_queue().wait();
@@ -364,7 +371,7 @@ void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& upd
   if (decision.reads_model) captures = capture(global, call, decision, *update);
   const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
   LastCall last{header.step, due, update, {}, global.layout_hash};
-  if (seen) last.version = {.plan = seen->plan, .pending_digests = seen->pending_digests};
+  if (seen) last.version = {.tensors = seen->tensors, .pending_digests = seen->pending_digests};
   GlobalModel exported;
   if (saves && save_args.exported) capture_export(call, exported, captures);
   CaptureAttempt sent = captures.sent;

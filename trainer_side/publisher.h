@@ -1,9 +1,9 @@
 // The trainer's side of weightsync. docs/architecture.md follows one publish through it.
 #pragma once
 
+#include "sync/delivery/catch_up.h"
 #include "trainer_side/background_jobs.h"
 #include "trainer_side/decisions.h"
-#include "trainer_side/fleet/catch_up.h"
 #include "trainer_side/gathered/delivery.h"
 #include "trainer_side/options.h"
 #include "trainer_side/preview.h"
@@ -75,10 +75,12 @@ class Publisher {
     int64_t step = 0;
     Schedule::Due saved;
     std::shared_ptr<Update> update;
-    Captured version;  // has no snapshot, and no plan if the model was not captured
+    HeldVersion version;  // has no snapshot, and no tensors if the model was not captured
     std::string layout_hash;
   };
 
+  /// `global` must outlive the request.
+  PlanRequest plan_request(const GlobalModel& global) const;
   void connect(const GlobalModel& global);
   void begin_catching_up();
   /// Runs a call, and notes whether its failure leaves the ranks out of step.

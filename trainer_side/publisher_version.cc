@@ -1,9 +1,10 @@
 // What a publisher does with one version, once the ranks agree on the call.
 #include <malloc.h>
 
-#include "trainer_side/collective/deferred_error.h"
-#include "trainer_side/plan/send_plan.h"
+#include "sync/collective/deferred_error.h"
+#include "sync/delivery/send_plan.h"
 #include "trainer_side/publisher.h"
+#include "trainer_side/withdrawal.h"
 
 namespace weightsync::trainer_side {
 
@@ -77,15 +78,15 @@ Captures Publisher::capture(const GlobalModel& global, const Call& call,
     return failure ? std::optional(cannot_publish(step, *failure)) : std::nullopt;
   };
 
-  const PlanRequest plan_request = plan_request_for(global, options_.encoding);
+  const PlanRequest request = plan_request(global);
   const Clock::time_point start = Clock::now();
   const std::optional<Error> unconnected = with_engines([&] {
     gathered_.check(global.model);
-    if (!call.is_queued) fleet_->connect(*group_, plan_request, options_.timeout);
+    if (!call.is_queued) fleet_->connect(*group_, request, options_.timeout);
   });
   if (delivers)
     update.amend([&](Report& report) { report.phases["connect"] = seconds_since(start); });
-  const SharedSchema schema = fleet_->schema(plan_request);
+  const SharedSchema schema = as_schema(fleet_->tensors(request));
   const SharedSchema stored = saves ? schema_to_store(global.model, schema) : nullptr;
   const CaptureDecision what =
       decide_capture({.call = decision,
@@ -138,10 +139,10 @@ void Publisher::deliver(const GlobalModel& global, const BackgroundJobs::Job& jo
   Json adapter;
   if (!sent.failure) {
     const auto failure =
-        failure_of([&] { adapter = adapter_for_loaders(*sent.captured->plan->schema); });
+        failure_of([&] { adapter = adapter_for_loaders(*as_schema(sent.captured->tensors)); });
     if (failure) sent = {nullptr, refused(step, *failure)};
   }
-  const std::shared_ptr<const Captured> captured = gathered_.empty() ? nullptr : sent.captured;
+  const std::shared_ptr<const HeldVersion> captured = gathered_.empty() ? nullptr : sent.captured;
   background_.deliver(job, std::move(sent), *fleet_, main_.snapshots.ids(),
                       in_flight_named(options_.in_flight), std::move(adapter), is_queued);
   if (!captured) return;
@@ -172,7 +173,8 @@ void Publisher::start_save(const BackgroundJobs::Job& job, CaptureAttempt saved,
   SaveRequest request;
   if (!saved.failure) {
     if (!save_args.sidecars) save_args.sidecars = options_.sidecars;
-    const VersionSchema* schema = saved.captured ? saved.captured->plan->schema.get() : nullptr;
+    const VersionSchema* schema =
+        saved.captured ? as_schema(saved.captured->tensors).get() : nullptr;
     const auto failure =
         failure_of([&] { request = saver_.request_for(*group_, save_args, schema, with_state); });
     if (failure) saved.failure = cannot_save(job.label.step, *failure);

@@ -30,7 +30,7 @@ at::Tensor allocate(size_t size, at::Device device) {
 
 // Runs the core's collectives on c10d. They use copies rather than the core's own memory, because a
 // collective that has timed out may still write to its buffers.
-class C10dGroup final : public trainer_side::Group {
+class C10dGroup final : public Group {
  public:
   /// Either `cpu` or `cuda` may be null.
   C10dGroup(const Backend& cpu, const Backend& cuda, double timeout, at::Device gpu_device)
@@ -98,9 +98,8 @@ class C10dGroup final : public trainer_side::Group {
     try {
       in_torch(step);
     } catch (const std::exception& error) {
-      throw trainer_side::GroupError(
-          cat("another rank has died, or did not make this call within ", timeout_,
-              " s. Every rank of the group must make it. torch says: ", error.what()));
+      throw GroupError(cat("another rank has died, or did not make this call within ", timeout_,
+                           " s. Every rank of the group must make it. torch says: ", error.what()));
     }
   }
 
@@ -113,10 +112,9 @@ class C10dGroup final : public trainer_side::Group {
 
 }  // namespace
 
-std::shared_ptr<trainer_side::Group> group_for(
-    const c10::intrusive_ptr<torch::CustomClassHolder>& group, double timeout,
-    at::Device gpu_device) {
-  if (!group) return std::make_shared<trainer_side::SingleRankGroup>();
+std::shared_ptr<Group> group_for(const c10::intrusive_ptr<torch::CustomClassHolder>& group,
+                                 double timeout, at::Device gpu_device) {
+  if (!group) return std::make_shared<SingleRankGroup>();
   Backend cpu;
   Backend cuda;
   if (auto* backend = dynamic_cast<c10d::Backend*>(group.get())) {
@@ -131,7 +129,7 @@ std::shared_ptr<trainer_side::Group> group_for(
   if (!cpu && !cuda)
     throw Error(
         "group must be a c10d::Backend, or a c10d::ProcessGroup with one for the CPU or CUDA");
-  if ((cpu ? cpu : cuda)->getSize() == 1) return std::make_shared<trainer_side::SingleRankGroup>();
+  if ((cpu ? cpu : cuda)->getSize() == 1) return std::make_shared<SingleRankGroup>();
   return std::make_shared<C10dGroup>(cpu, cuda, timeout, gpu_device);
 }
 

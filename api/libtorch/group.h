@@ -1,14 +1,13 @@
 // Adapts a c10d process group to the core's Group.
 #pragma once
 
-#include "trainer_side/collective/group.h"
+#include "sync/collective/group.h"
 #include "weightsync/libtorch.h"
 
 namespace weightsync::libtorch {
 
 /// `timeout` applies to each collective. A group that has only NCCL runs them on `gpu_device`.
-std::shared_ptr<trainer_side::Group> group_for(
-    const c10::intrusive_ptr<torch::CustomClassHolder>& group, double timeout,
-    at::Device gpu_device);
+std::shared_ptr<Group> group_for(const c10::intrusive_ptr<torch::CustomClassHolder>& group,
+                                 double timeout, at::Device gpu_device);
 
 }  // namespace weightsync::libtorch

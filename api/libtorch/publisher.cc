@@ -66,7 +66,7 @@ class Publisher::Core {
  public:
   Core(std::function<Model()> model, const PublisherOptions& given) : model_(std::move(model)) {
     trainer_side::PublisherOptions options;
-    const auto fault = trainer_side::failure_of([&] { options = core_options(given); });
+    const auto fault = failure_of([&] { options = core_options(given); });
     const double collective_timeout = options.timeout + options.connect_timeout + kGraceSeconds;
     const Call call(*this, fault);
     publisher.emplace(group_for(given.group, collective_timeout, gpu_of(model_)), std::cref(call),

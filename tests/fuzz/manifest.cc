@@ -1,7 +1,7 @@
 // Fuzzes how a trainer parses an engine's answer to `slots` and plans for it.
+#include "sync/delivery/handshake.h"
+#include "sync/delivery/send_plan.h"
 #include "tests/fuzz/fuzz.h"
-#include "trainer_side/fleet/handshake.h"
-#include "trainer_side/plan/send_plan.h"
 
 namespace weightsync {
 

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <thread>
 
+#include "sync/collective/socket_group.h"
 #include "tests/support/gpus.h"
-#include "trainer_side/collective/socket_group.h"
 
 namespace weightsync::trainer_side {
 

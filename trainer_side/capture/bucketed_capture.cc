@@ -85,16 +85,16 @@ CpuCapturer::Result BucketedCapture::capture(const Model& model, const ShardAssi
       .result(plan.targets(), stream, gpu::soon());
 }
 
-std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global,
-                                                       const SharedSchema& schema,
-                                                       Placement placement) {
+std::shared_ptr<const HeldVersion> BucketedCapture::check(const GlobalModel& global,
+                                                          const SharedSchema& schema,
+                                                          Placement placement) {
   const auto assignment = std::make_shared<ShardAssignment>(global.model, global.positions,
                                                             ShardAssignment::kSpreadOverRanks);
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
   if (layout != layout_) plan_buckets(global.model, *assignment, schema, placement);
   layout_ = layout;
 
-  const auto pass = [this, &global, assignment, schema](const Captured::Visit& visit) {
+  const auto pass = [this, &global, assignment, schema](const HeldVersion::Visit& visit) {
     CpuCapturer::Result whole{std::vector<TensorStats>(schema->manifest.size())};
     for (const CapturePlan& plan : plans_) {
       const CpuCapturer::Result part = capture(global.model, *assignment, plan);
@@ -108,25 +108,24 @@ std::shared_ptr<const Captured> BucketedCapture::check(const GlobalModel& global
       socket_group_.run_on_all([&] {
         if (part.failure) std::rethrow_exception(part.failure);
       });
-      visit(plan, bucket_);
+      visit(plan.begin.target, plan.outputs, bucket_);
     }
     return (*digest_reducer_)(socket_group_, schema->manifest, whole);
   };
   const std::vector<std::string> digests = pass(nullptr);
   std::promise<std::vector<std::string>> pending_digests;
   pending_digests.set_value(digests);
-  const auto for_each_bucket = [pass, digests, schema](const Captured::Visit& visit) {
+  const auto for_each_bucket = [pass, digests, schema](const HeldVersion::Visit& visit) {
     const std::vector<std::string> again = pass(visit);
     const auto changed = std::ranges::mismatch(digests, again).in1;
     if (changed == digests.end()) return;
     throw Error(
         cat(schema->manifest[changed - digests.begin()].name(), " has changed during the call"));
   };
-  return std::make_shared<Captured>(
-      Captured{.plan = std::make_shared<CapturePlan>(CapturePlan{schema}),
-               .pending_digests = pending_digests.get_future(),
-               .rounds = plans_.size(),
-               .for_each_bucket = for_each_bucket});
+  return std::make_shared<HeldVersion>(HeldVersion{.tensors = schema,
+                                                   .pending_digests = pending_digests.get_future(),
+                                                   .rounds = plans_.size(),
+                                                   .for_each_bucket = for_each_bucket});
 }
 
 }  // namespace weightsync::trainer_side

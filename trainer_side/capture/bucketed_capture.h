@@ -18,8 +18,8 @@ class BucketedCapture {
 
   /// Collective. Runs the first pass. The result has no snapshot. Its `for_each_bucket` runs the
   /// second pass, and is valid for as long as `global` lives.
-  std::shared_ptr<const Captured> check(const GlobalModel& global, const SharedSchema& schema,
-                                        Placement placement);
+  std::shared_ptr<const HeldVersion> check(const GlobalModel& global, const SharedSchema& schema,
+                                           Placement placement);
   void clear();
   /// Sets the bucket size. Call it before the first check.
   void resize(int64_t bytes) { bytes_ = bytes; }

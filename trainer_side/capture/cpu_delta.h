@@ -6,25 +6,10 @@
 
 #include "kernels/run.h"
 #include "sync/base/memory.h"
+#include "sync/delivery/held_version.h"
 #include "sync/transport/chunk.h"
 
 namespace weightsync::trainer_side {
-
-/// The digests of a version's tensors, which may still be being computed.
-using SharedDigests = std::shared_future<std::vector<std::string>>;
-
-struct Delta {
-  /// A byte range of the snapshot, and its encoded changes.
-  struct Span {
-    int64_t at = 0;
-    int64_t size = 0;
-    Coded coded;
-  };
-
-  /// The digests of the version that the changes are relative to.
-  SharedDigests base;
-  std::vector<Span> spans;  // sorted by offset
-};
 
 /// Captures runs on the host, and compares them with the same offsets of `base`, which may be the
 /// snapshot itself. Several threads may call `capture` at once.

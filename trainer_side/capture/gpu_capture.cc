@@ -1,8 +1,8 @@
 #include "trainer_side/capture/gpu_capture.h"
 
+#include "sync/collective/deferred_error.h"
 #include "sync/gpu/strided_copy.h"
 #include "trainer_side/capture/passes.h"
-#include "trainer_side/collective/deferred_error.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -4,7 +4,7 @@
 #include <list>
 
 #include "kernels/run.h"
-#include "trainer_side/collective/chunked_gather.h"
+#include "trainer_side/capture/chunked_gather.h"
 #include "trainer_side/plan/capture_plan.h"
 
 namespace weightsync::trainer_side {

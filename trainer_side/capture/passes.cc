@@ -1,6 +1,6 @@
 #include "trainer_side/capture/passes.h"
 
-#include "trainer_side/collective/deferred_error.h"
+#include "sync/collective/deferred_error.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -1,8 +1,8 @@
 #include "trainer_side/capture/snapshot_pool.h"
 
 #include "kernels/cpu/parallel.h"
+#include "sync/collective/deferred_error.h"
 #include "sync/transport/snapshot_generation.h"
-#include "trainer_side/collective/deferred_error.h"
 #include "trainer_side/report/update.h"
 
 namespace weightsync::trainer_side {
@@ -32,7 +32,7 @@ void allocate(Snapshot& snapshot, int64_t size, Placement placement, Device devi
 
 }  // namespace
 
-std::optional<Error> refusal_of(const Captured& captured, int64_t step) {
+std::optional<Error> refusal_of(const HeldVersion& captured, int64_t step) {
   try {
     captured.digests();
     return std::nullopt;
@@ -105,9 +105,9 @@ std::shared_ptr<Snapshot> SnapshotPool::take(int64_t size, Placement placement, 
 }
 
 SnapshotPool::Base SnapshotPool::base_for(const DeltaRequest& delta_request,
-                                          const Captured& captured) {
-  const Captured* wanted = delta_request.base.get();
-  Base base = wanted != nullptr && wanted->plan == plan_ && wanted->snapshot
+                                          const HeldVersion& captured) {
+  const HeldVersion* wanted = delta_request.base.get();
+  Base base = wanted != nullptr && wanted->outputs.get() == &plan_->outputs && wanted->snapshot
                   ? Base{wanted->snapshot, wanted->pending_digests}
                   : last_;
   if (last_.snapshot.lock() == captured.snapshot) last_ = {};
@@ -119,7 +119,7 @@ SnapshotPool::Base SnapshotPool::base_for(const DeltaRequest& delta_request,
 }
 
 void SnapshotPool::capture_on_host(const Model& model, const ShardAssignment& assignment,
-                                   const DeltaRequest& delta_request, Captured& captured) {
+                                   const DeltaRequest& delta_request, HeldVersion& captured) {
   const Base base = base_for(delta_request, captured);
   const Memory& memory = *captured.snapshot->memory;
   const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
@@ -137,7 +137,7 @@ void SnapshotPool::capture_on_host(const Model& model, const ShardAssignment& as
 
 std::function<void(Deadline)> SnapshotPool::capture_on_gpu(
     const Model& model, const ShardAssignment& assignment, const DeltaRequest& delta_request,
-    const std::shared_ptr<Snapshot>& snapshot, const std::shared_ptr<Captured>& captured) {
+    const std::shared_ptr<Snapshot>& snapshot, const std::shared_ptr<HeldVersion>& captured) {
   const Base base = base_for(delta_request, *captured);
   const auto pending_digests = std::make_shared<std::promise<std::vector<std::string>>>();
   captured->pending_digests = pending_digests->get_future();
@@ -196,8 +196,8 @@ SnapshotPool::Capture SnapshotPool::capture(const GlobalModel& global, const Sha
       take(plan_->min_offsets.back(), placement, model.device);
   std::ranges::find(pool_, snapshot, &Pooled::snapshot)->written = ++captures_;
   if (placement == Placement::kSharedHost) begin_generation(snapshot->file);
-  const auto captured =
-      std::make_shared<Captured>(Captured{plan_, snapshot, model.device.is_gpu()});
+  const auto captured = std::make_shared<HeldVersion>(
+      HeldVersion{plan_->schema, {plan_, &plan_->outputs}, snapshot, model.device.is_gpu()});
   if (captured->is_early)
     return {captured, capture_on_gpu(model, assignment, delta_request, snapshot, captured)};
   capture_on_host(model, assignment, delta_request, *captured);

@@ -3,48 +3,24 @@
 
 #include <future>
 
+#include "sync/collective/socket_group.h"
 #include "sync/transport/transport.h"
 #include "trainer_side/capture/digest_reducer.h"
 #include "trainer_side/capture/gpu_capture.h"
-#include "trainer_side/collective/socket_group.h"
 #include "trainer_side/model/call_header.h"
 
 namespace weightsync::trainer_side {
-
-/// This rank's part of one captured version. Holding it is a lease on its snapshot.
-struct Captured {
-  std::shared_ptr<const CapturePlan> plan;
-  std::shared_ptr<const Snapshot> snapshot;
-  /// Whether it was returned before its digests were checked, while the GPU was still capturing.
-  bool is_early = false;
-  /// The digests, or the error for which the version was refused.
-  SharedDigests pending_digests;
-  /// Set if the capture was compared with an earlier one. Read it only after the digests are ready.
-  std::shared_ptr<const Delta> delta;
-
-  /// A version with no snapshot is captured again by `for_each_bucket`, which calls `visit` for
-  /// each of its `rounds` buckets. That call is collective, and must be made on the trainer's
-  /// calling thread. `visit` must not throw.
-  using Visit =
-      std::function<void(const CapturePlan& plan, const std::shared_ptr<const Snapshot>& bucket)>;
-  size_t rounds = 0;
-  std::function<void(const Visit& visit)> for_each_bucket;
-
-  const Manifest& manifest() const { return plan->schema->manifest; }
-  /// Waits for the whole tensors' digests. Throws if the version was refused.
-  const std::vector<std::string>& digests() const { return pending_digests.get(); }
-};
 
 /// Whether a capture should look for a delta. Ranks may make different requests.
 struct DeltaRequest {
   /// The largest fraction of changed words that is worth a delta. 0 turns the comparison off.
   double densest = 0;
   /// The capture to compare with. By default it is the last capture.
-  std::shared_ptr<const Captured> base;
+  std::shared_ptr<const HeldVersion> base;
 };
 
 /// Waits for the digests, and returns the error if the version was refused.
-std::optional<Error> refusal_of(const Captured& captured, int64_t step);
+std::optional<Error> refusal_of(const HeldVersion& captured, int64_t step);
 
 /// Collective. Allocates a snapshot of `size` bytes.
 std::shared_ptr<Snapshot> new_snapshot(SocketGroup& socket_group, uint64_t id, int64_t size,
@@ -94,7 +70,7 @@ class SnapshotPool {
   bool is_written_after(uint64_t id, uint64_t captures) const;
 
   struct Capture {
-    std::shared_ptr<const Captured> captured;
+    std::shared_ptr<const HeldVersion> captured;
     /// Set for a GPU capture. It waits for the GPU, and reduces and checks the digests. It is
     /// collective and never throws. It must have run, on any thread, before the pool captures
     /// again.
@@ -117,16 +93,16 @@ class SnapshotPool {
     SharedDigests digests;
   };
   /// Returns the base of a delta. It has no snapshot if there is nothing to compare with.
-  Base base_for(const DeltaRequest& delta_request, const Captured& captured);
+  Base base_for(const DeltaRequest& delta_request, const HeldVersion& captured);
   /// Both methods fill in the digests and the delta. On a GPU, the returned function does that
   /// later.
   void capture_on_host(const Model& model, const ShardAssignment& assignment,
-                       const DeltaRequest& delta_request, Captured& captured);
+                       const DeltaRequest& delta_request, HeldVersion& captured);
   std::function<void(Deadline)> capture_on_gpu(const Model& model,
                                                const ShardAssignment& assignment,
                                                const DeltaRequest& delta_request,
                                                const std::shared_ptr<Snapshot>& snapshot,
-                                               const std::shared_ptr<Captured>& captured);
+                                               const std::shared_ptr<HeldVersion>& captured);
   std::shared_ptr<Snapshot> take(int64_t size, Placement placement, Device device);
 
   SocketGroup& socket_group_;

@@ -3,7 +3,7 @@
 #include <iomanip>
 
 #include "sync/checkpoint/integrity.h"
-#include "trainer_side/collective/deferred_error.h"
+#include "sync/collective/deferred_error.h"
 
 namespace weightsync::trainer_side {
 
@@ -18,7 +18,7 @@ void require_sidecar_names(const std::map<std::string, std::string>& files) {
   }
 }
 
-HfExport::HfExport(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes)
+HfExport::HfExport(const HeldVersion& captured, const Sidecars& sidecars, int64_t shard_bytes)
     : captured_(captured),
       kind_(sidecars.adapter_names.empty() ? "model" : "adapter"),
       stem_(sidecars.stem),
@@ -126,11 +126,11 @@ void HfExport::write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) c
         destinations.insert({targets_[file.indices[i]], {&file, &file.tensors[i]}});
     }
   }
-  const auto write_piece = [&](const WeightFile& file, const StoredTensor& stored,
-                               const OutputRange& piece, const Snapshot& snapshot) {
+  const auto write_range = [&](const WeightFile& file, const StoredTensor& stored,
+                               const OutputRange& range, const Snapshot& snapshot) {
     const int64_t size = size_of(stored.info.dtype);
-    for (int64_t number = 0; number < piece.lines; ++number) {
-      const OutputRange line = piece.line(number, size);
+    for (int64_t number = 0; number < range.lines; ++number) {
+      const OutputRange line = range.line(number, size);
       int64_t position = stored.offset + line.first * size;
       reader.read(snapshot, line.at, line.length * size, gpu::soon(),
                   [&](std::span<const std::byte> bytes) {
@@ -140,21 +140,21 @@ void HfExport::write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) c
     }
   };
   std::exception_ptr failure;
-  const auto write = [&](const CapturePlan& order,
+  const auto write = [&](size_t first, const Outputs& outputs,
                          const std::shared_ptr<const Snapshot>& snapshot) {
     attempt(failure, [&] {
       const SnapshotReader::Reading reading(reader);
-      const auto end = destinations.lower_bound(order.end.target);
-      for (auto at = destinations.lower_bound(order.begin.target); at != end; ++at) {
-        for (const OutputRange& piece : order.outputs[at->first - order.begin.target])
-          write_piece(*at->second.first, *at->second.second, piece, *snapshot);
+      const auto end = destinations.lower_bound(first + outputs.size());
+      for (auto at = destinations.lower_bound(first); at != end; ++at) {
+        for (const OutputRange& range : outputs[at->first - first])
+          write_range(*at->second.first, *at->second.second, range, *snapshot);
       }
     });
     std::exception_ptr lost;
     attempt(lost, [&] { shard_writer.relay(); });
     if (!failure) failure = lost;
   };
-  captured_.snapshot ? write(*captured_.plan, captured_.snapshot)
+  captured_.snapshot ? write(0, *captured_.outputs, captured_.snapshot)
                      : captured_.for_each_bucket(write);
   if (failure) std::rethrow_exception(failure);
   write_copied(shard_writer);

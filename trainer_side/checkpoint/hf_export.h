@@ -42,7 +42,7 @@ void require_sidecar_names(const std::map<std::string, std::string>& files);
 /// Lays out the weight files. Every rank computes the same layout, and writes its own shards.
 class HfExport {
  public:
-  HfExport(const Captured& captured, const Sidecars& sidecars, int64_t shard_bytes);
+  HfExport(const HeldVersion& captured, const Sidecars& sidecars, int64_t shard_bytes);
 
   /// Adds the tensors, their digests and the files' checksums to `metadata`.
   void describe_in(CheckpointMetadata& metadata) const;
@@ -63,7 +63,7 @@ class HfExport {
   std::string name_of_file(size_t index) const;
   void write_copied(ShardWriter& shard_writer) const;
 
-  const Captured& captured_;
+  const HeldVersion& captured_;
   std::string kind_;
   std::string stem_;
   CopiedTensors copied_;

@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "trainer_side/collective/deferred_error.h"
+#include "sync/collective/deferred_error.h"
 
 namespace weightsync::trainer_side {
 namespace {

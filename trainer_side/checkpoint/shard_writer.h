@@ -4,7 +4,7 @@
 #include <map>
 
 #include "sync/checkpoint/disk.h"
-#include "trainer_side/collective/socket_group.h"
+#include "sync/collective/socket_group.h"
 
 namespace weightsync::trainer_side {
 

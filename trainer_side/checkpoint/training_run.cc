@@ -2,8 +2,8 @@
 
 #include "sync/base/deadline.h"
 #include "sync/checkpoint/integrity.h"
+#include "sync/collective/group.h"
 #include "sync/net/socket.h"
-#include "trainer_side/collective/group.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "sync/checkpoint/integrity.h"
 #include "sync/checkpoint/reader.h"
-#include "trainer_side/collective/deferred_error.h"
+#include "sync/collective/deferred_error.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -18,7 +18,7 @@ Path path_from(const Json& bytes) {
 }
 
 // Collective. Shares rank 0's sidecar settings, so that every rank plans the same files.
-std::optional<HfExport> export_of(SocketGroup& socket_group, const Captured* captured,
+std::optional<HfExport> export_of(SocketGroup& socket_group, const HeldVersion* captured,
                                   const SaveRequest& request) {
   if (captured == nullptr) return std::nullopt;
   const Json shared = socket_group.broadcast_result([&]() -> Json {
@@ -110,7 +110,7 @@ void write_draft(SocketGroup& socket_group, Disk& disk, const Path& draft,
 //   2. Rank 0 makes a draft (a hidden folder), unless the same checkpoint exists already.
 //   3. All ranks write their weights and resume state into the draft.
 //   4. Rank 0 adds the sidecars and the metadata, renames the draft, and prunes old checkpoints.
-Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* captured,
+Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const HeldVersion* captured,
                       const SaveRequest& request, SnapshotReader& reader) {
   const bool is_rank_zero = socket_group.rank() == 0;
   const std::optional<HfExport> exported = export_of(socket_group, captured, request);

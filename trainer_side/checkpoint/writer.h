@@ -32,7 +32,7 @@ struct SaveRequest {
 
 /// Collective. Writes a checkpoint, and returns its path. Each rank writes its own shards.
 /// `captured` is null if no weights are exported. The checkpoint appears whole or not at all.
-Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const Captured* captured,
+Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const HeldVersion* captured,
                       const SaveRequest& request, SnapshotReader& reader);
 
 }  // namespace weightsync::trainer_side

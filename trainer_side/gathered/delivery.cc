@@ -1,6 +1,6 @@
 #include "trainer_side/gathered/delivery.h"
 
-#include "trainer_side/collective/deferred_error.h"
+#include "sync/collective/deferred_error.h"
 #include "trainer_side/report/update.h"
 
 namespace weightsync::trainer_side {
@@ -71,7 +71,7 @@ std::vector<EngineReport> GatheredDelivery::routes() {
 }
 
 std::vector<EngineReport> GatheredDelivery::take(const Turn& turn, const GlobalModel& global,
-                                                 const Captured& checked, const Version& version,
+                                                 const HeldVersion& checked, const Version& version,
                                                  Deadline deadline) {
   // The group has only one GPU buffer, and the stream needs it now.
   capturers_.on_gpu.exchange().release();
@@ -89,14 +89,14 @@ std::vector<EngineReport> GatheredDelivery::take(const Turn& turn, const GlobalM
   return reports_of_all(socket_group_, reports);
 }
 
-std::optional<Error> GatheredDelivery::deliver(const GlobalModel& global, const Captured& captured,
-                                               const Version& version, double timeout,
-                                               std::vector<EngineReport>& reports) {
+std::optional<Error> GatheredDelivery::deliver(const GlobalModel& global,
+                                               const HeldVersion& captured, const Version& version,
+                                               double timeout, std::vector<EngineReport>& reports) {
   std::optional<Error> failures;
   for (const Turn& turn : turns_) {
-    std::shared_ptr<const Captured> own;
+    std::shared_ptr<const HeldVersion> own;
     const auto once = [&] {
-      if (!own && turn.schema->hash != captured.plan->schema->hash)
+      if (!own && turn.schema->hash != captured.tensors->hash)
         own = buckets_.check(global, turn.schema, Placement::kAnywhere);
       const auto taken = take(turn, global, own ? *own : captured, version, after(timeout));
       reports.insert(reports.end(), taken.begin(), taken.end());

@@ -30,7 +30,7 @@ class GatheredDelivery {
   std::vector<EngineReport> routes();
   /// `captured` must have passed its digest check. Later turns still run after a turn has failed,
   /// and the errors are returned together.
-  std::optional<Error> deliver(const GlobalModel& global, const Captured& captured,
+  std::optional<Error> deliver(const GlobalModel& global, const HeldVersion& captured,
                                const Version& version, double timeout,
                                std::vector<EngineReport>& reports);
   void release();
@@ -44,7 +44,7 @@ class GatheredDelivery {
     SharedSchema schema;
   };
   std::vector<EngineReport> take(const Turn& turn, const GlobalModel& global,
-                                 const Captured& checked, const Version& version,
+                                 const HeldVersion& checked, const Version& version,
                                  Deadline deadline);
 
   SocketGroup& socket_group_;

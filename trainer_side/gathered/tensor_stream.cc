@@ -1,6 +1,6 @@
 #include "trainer_side/gathered/tensor_stream.h"
 
-#include "trainer_side/collective/deferred_error.h"
+#include "sync/collective/deferred_error.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -14,11 +14,11 @@ TensorView view_at(std::byte* data, const TensorInfo& info, Device device) {
 }  // namespace
 
 TensorStream::TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
-                           const Captured& checked, const FullTensors::Cutting& cutting,
+                           const HeldVersion& checked, const FullTensors::Cutting& cutting,
                            Deadline deadline)
     : socket_group_(socket_group),
       checked_(checked),
-      tensors_(socket_group, trainer, global, checked.plan->schema),
+      tensors_(socket_group, trainer, global, as_schema(checked.tensors)),
       device_(global.model.device),
       stream_(global.model.stream),
       deadline_(deadline),

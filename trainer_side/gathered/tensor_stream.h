@@ -12,7 +12,7 @@ class TensorStream {
  public:
   /// `checked` gives the schema, and the digests that each bucket is verified against.
   TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
-               const Captured& checked, const FullTensors::Cutting& cutting, Deadline deadline);
+               const HeldVersion& checked, const FullTensors::Cutting& cutting, Deadline deadline);
 
   const Manifest& manifest() const { return checked_.manifest(); }
   const std::vector<std::string>& digests() const { return checked_.digests(); }
@@ -38,7 +38,7 @@ class TensorStream {
   void verify(const std::vector<TensorView>& views, size_t first);
 
   Group& socket_group_;
-  const Captured& checked_;
+  const HeldVersion& checked_;
   FullTensors tensors_;
   Device device_;
   gpu::Handle stream_;

@@ -1,7 +1,7 @@
 // Builds one model from ranks that each hold only some of its tensors, as pipeline stages do.
 #pragma once
 
-#include "trainer_side/collective/group.h"
+#include "sync/collective/group.h"
 #include "trainer_side/model/model.h"
 
 namespace weightsync::trainer_side {

@@ -2,7 +2,7 @@
 // and any of them may be chosen to send it.
 #pragma once
 
-#include "trainer_side/collective/group.h"
+#include "sync/collective/group.h"
 #include "trainer_side/model/model.h"
 
 namespace weightsync::trainer_side {

@@ -1,32 +1,11 @@
 // Maps the elements that a rank holds to their places in a version's tensors. Pure functions.
 #pragma once
 
+#include "sync/delivery/held_version.h"
 #include "sync/model/conversions.h"
 #include "trainer_side/model/sharding.h"
 
 namespace weightsync::trainer_side {
-
-/// A strided range of one of the version's tensors: `lines` runs of `length` elements, which begin
-/// `pitch` elements apart, from element `first` on.
-struct OutputRange {
-  size_t tensor = 0;
-  int64_t first = 0;
-  int64_t lines = 1;
-  int64_t length = 0;
-  int64_t pitch = 0;
-  /// The layout in the captured memory: the first element is at byte `at`, and the lines begin
-  /// `at_pitch` elements apart.
-  int64_t at = 0;
-  int64_t at_pitch = 0;
-
-  int64_t count() const { return lines * length; }
-  int64_t end() const { return first + (lines - 1) * pitch + length; }
-  Gaps gaps() const { return lines > 1 ? Gaps{length, pitch - length} : Gaps{}; }
-  /// Returns one line as a range of its own. `size` is the bytes per element.
-  OutputRange line(int64_t number, int64_t size) const {
-    return {tensor, first + number * pitch, 1, length, 0, at + number * at_pitch * size};
-  }
-};
 
 /// A 2-D copy: an output range, and the rows of the model's tensor that it is made of.
 struct CopyRegion {

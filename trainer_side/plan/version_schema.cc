@@ -143,50 +143,6 @@ std::set<size_t> in_fp32_under(const Encoding& encoding, const Model& model,
   return kept;
 }
 
-void require_same_wrappers(const SharedConversions& ours, const SharedConversions& theirs) {
-  const auto is_module = [](const SharedConversions& side) {
-    return side && side->holder == Conversions::kModule;
-  };
-  if (!is_module(ours) || !is_module(theirs)) return;
-  for (const SharedConversions& side : {ours, theirs}) {
-    for (const auto& [name, settings] : side->wrappers) {
-      const auto* mine = find_in(ours->wrappers, name);
-      const auto* other = find_in(theirs->wrappers, name);
-      if (mine != nullptr && other != nullptr && *mine == *other) continue;
-      throw Error(Error::kMismatch,
-                  cat(name,
-                      " is not wrapped in the engine as it is in the trainer, so the two "
-                      "would compute different things. Wrap it alike, and give both wrappers="));
-    }
-  }
-}
-
-// Matches the schema's names to each engine's slots. Throws EngineMismatch.
-void plan(const Model& model, const VersionSchema& schema,
-          std::span<PlannedEngine* const> engines) {
-  for (size_t i = 0; i < engines.size(); ++i) {
-    try {
-      require_same_wrappers(model.conversions, engines[i]->conversions);
-      engines[i]->offer(schema.manifest);
-      engines[i]->plan = match_names(schema.manifest, model.conversions, *engines[i]);
-    } catch (const Error& error) {
-      throw EngineMismatch{i, error};
-    }
-  }
-}
-
-void require_same_configs(const SharedConfig& config, std::span<PlannedEngine* const> engines) {
-  std::set<std::string> compared;
-  for (size_t i = 0; i < engines.size(); ++i) {
-    try {
-      if (compared.insert(config_hash(engines[i]->config)).second)
-        require_same_config(config, engines[i]->config);
-    } catch (const Error& error) {
-      throw EngineMismatch{i, error};
-    }
-  }
-}
-
 // Whether the model has a name that only the checkpoint layout has.
 bool is_converted_already(const Model& model, const Conversions& conversions) {
   const auto names = positions_of(model.manifest());
@@ -207,7 +163,7 @@ std::optional<VersionSchema> schema_if_fitting(const Model& model,
                                                const Encoding& encoding) {
   try {
     VersionSchema schema = build(model, conversions, engines.front()->tensors, encoding);
-    plan(model, schema, engines);
+    match_engines(schema.manifest, model.conversions, engines);
     return schema;
   } catch (const Error&) {
     return std::nullopt;
@@ -277,7 +233,7 @@ SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engi
   VersionSchema schema = build(model, model.conversions,
                                engines.empty() ? Manifest() : engines.front()->tensors, encoding);
   try {
-    plan(model, schema, engines);
+    match_engines(schema.manifest, model.conversions, engines);
   } catch (const EngineMismatch&) {
     std::optional<VersionSchema> other = other_schema(model, engines, encoding);
     if (!other) throw;
@@ -289,23 +245,6 @@ SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engi
                                   in_fp32_under(encoding, model, schema));
   for (PlannedEngine* engine : engines) engine->offer(schema.manifest);  // in their final dtypes
   return with_hash(std::move(schema));
-}
-
-void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engines) {
-  plan(Model{.conversions = schema.conversions}, schema, engines);
-  require_same_configs(schema.config, engines);
-  for (size_t i = 0; i < engines.size(); ++i) {
-    const PlannedEngine& engine = *engines[i];
-    for (size_t slot = 0; slot < engine.tensors.size(); ++slot) {
-      const size_t source = engine.plan.sources[slot];
-      const TensorInfo& theirs = engine.tensors[slot];
-      if (source == NameMatch::kNone || schema.manifest[source].dtype == theirs.dtype) continue;
-      throw EngineMismatch(i, {Error::kMismatch, cat(theirs.name(), " is ", name_of(theirs.dtype),
-                                                     " in the engine, but the "
-                                                     "version has it in ",
-                                                     name_of(schema.manifest[source].dtype))});
-    }
-  }
 }
 
 SharedSchema stored_schema(const Model& model, const SharedSchema& sent, const Encoding& encoding,

@@ -4,6 +4,7 @@
 #include "kernels/fp8.h"
 #include "sync/base/error.h"
 #include "sync/model/name_match.h"
+#include "sync/model/version_tensors.h"
 #include "trainer_side/model/model.h"
 
 namespace weightsync::trainer_side {
@@ -20,7 +21,7 @@ struct Encoding {
 };
 
 /// Here "source" is an index into the model's tensors, and "target" is an index into `manifest`.
-struct VersionSchema {
+struct VersionSchema : VersionTensors {
   /// Says that one of the model's tensors is copied to a target.
   struct Use {
     size_t target = 0;
@@ -33,19 +34,20 @@ struct VersionSchema {
     size_t target = 0;
   };
 
-  Manifest manifest;
   /// The FP8 block layout of each target. A target's scales, if it has any, are the next target.
   std::vector<Blocks> blocks;
-  /// The uses of each source.
+  /// The uses of each source. `conversions` owns the moves that they point to.
   std::vector<std::vector<Use>> uses;
   std::vector<Boundary> boundaries;  // including the beginning and the end
-  SharedConversions conversions;     // owns the moves that `uses` points to
-  std::string hash;
-  SharedConfig config;  // the model's, which the hash leaves out
 
   bool has_scales(size_t target) const { return blocks[target].height > 0; }
 };
 using SharedSchema = std::shared_ptr<const VersionSchema>;
+
+/// For tensors that come from this trainer's own capture or plan, which are always a schema.
+inline SharedSchema as_schema(const SharedTensors& tensors) {
+  return std::static_pointer_cast<const VersionSchema>(tensors);
+}
 
 /// Returns a cache key for the model's names, shapes, conversions and config. A schema depends on
 /// nothing else in the model.
@@ -59,10 +61,6 @@ SharedSchema own_schema(const Model& model, const Encoding& encoding);
 /// holds a dict. Throws EngineMismatch.
 SharedSchema schema_for(const Model& model, std::span<PlannedEngine* const> engines,
                         const Encoding& encoding);
-
-/// Sets the engines' name matches for an existing schema. Throws EngineMismatch if an engine does
-/// not fit the schema, or has other dtypes.
-void plan_for(const VersionSchema& schema, std::span<PlannedEngine* const> engines);
 
 /// Returns the schema for a checkpoint: the model's own, in `encoding`, or else in the dtypes of
 /// `sent`. Tensors that are sent in FP8 are stored in FP8 only if `keeps_fp8`. The model's fp32

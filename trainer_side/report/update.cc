@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "trainer_side/collective/group.h"
+#include "sync/collective/group.h"
 
 namespace weightsync::trainer_side {
 

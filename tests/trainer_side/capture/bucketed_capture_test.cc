@@ -97,9 +97,10 @@ TEST(BucketedCapture, BucketsHoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDi
       SnapshotPool snapshots(socket_group, capturers);
       EXPECT_EQ(checked->digests(),
                 snapshots.capture(global, schema, Placement::kAnywhere).captured->digests());
-      checked->for_each_bucket([&](const CapturePlan& /*capture_plan*/, const auto& bucket) {
-        EXPECT_LT(bucket->memory->size(), kBytes * 3 / 2);
-      });
+      checked->for_each_bucket(
+          [&](size_t /*first*/, const Outputs& /*outputs*/, const auto& bucket) {
+            EXPECT_LT(bucket->memory->size(), kBytes * 3 / 2);
+          });
       EXPECT_GT(checked->rounds, 4);
     });
   }

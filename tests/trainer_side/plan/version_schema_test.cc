@@ -3,13 +3,13 @@
 
 #include <numeric>
 
+#include "sync/delivery/send_plan.h"
 #include "sync/transport/snapshot_reader.h"
 #include "tests/support/failure.h"
 #include "tests/trainer_side/example.h"
 #include "tests/trainer_side/ranks.h"
 #include "trainer_side/capture/full_tensors.h"
 #include "trainer_side/capture/snapshot_pool.h"
-#include "trainer_side/plan/send_plan.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -187,7 +187,7 @@ void expect_right_bytes(int seed, bool on_gpu) {
                           seed % 5 < 2 ? Placement::kSharedHost : Placement::kAnywhere);
     SnapshotReader reader;
     const SnapshotReader::Reading reading(reader);
-    for (const Chunk& chunk : chunks_for(wanted.engine, 0, captured->plan->outputs)) {
+    for (const Chunk& chunk : chunks_for(wanted.engine, 0, *captured->outputs)) {
       auto to = found[chunk.slot].begin() + chunk.offset;
       reader.read(*captured->snapshot, chunk, after(30),
                   [&](auto bytes) { to = std::ranges::copy(bytes, to).out; });

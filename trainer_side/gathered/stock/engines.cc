@@ -1,8 +1,8 @@
 #include "trainer_side/gathered/stock/engines.h"
 
 #include "sync/base/in_parallel.h"
+#include "sync/collective/deferred_error.h"
 #include "sync/transport/transport.h"
-#include "trainer_side/collective/deferred_error.h"
 #include "trainer_side/report/update.h"
 
 namespace weightsync::trainer_side::stock {

@@ -1,0 +1,84 @@
+// The interface to a group of ranks. Every function here is collective unless it says otherwise.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "sync/base/json.h"
+#include "sync/base/mapping.h"
+
+namespace weightsync {
+
+/// A collective itself failed, so the ranks may be out of step. Any other error that a collective
+/// function throws is thrown on all ranks.
+class GroupError : public Error {
+ public:
+  using Error::Error;
+};
+
+class Group {
+ public:
+  Group(int rank, int size) : rank_(rank), size_(size) {}
+  virtual ~Group() = default;
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  /// `mine` has the same size on all ranks. `all` receives every rank's bytes, in rank order.
+  virtual void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) = 0;
+  /// Replaces each value with its sum over the ranks.
+  virtual void sum(std::span<int64_t> values) = 0;
+  /// Returns memory that all ranks share. If they cannot share memory, all of them get null.
+  virtual std::shared_ptr<Mapping> common_memory(int64_t /*size*/) { return nullptr; }
+
+  /// Not collective: whether the collectives above wait for the work that the trainer has queued on
+  /// its GPU.
+  virtual bool waits_for_gpu() const { return false; }
+  /// Not collective: allocates the group's GPU buffer, which replaces any earlier buffer.
+  virtual std::byte* gpu_buffer(int /*device*/, size_t /*size*/) {
+    throw Error("this group cannot gather on a GPU");
+  }
+  /// Queues an all-gather on the trainer's stream. Each rank sends `size` bytes from offset `at` of
+  /// its GPU buffer, and receives the result at the start of that buffer.
+  virtual void all_gather_on_gpu(size_t /*at*/, size_t /*size*/) {}
+
+  void barrier() { gather(std::byte{}); }
+
+  template <typename T>
+  std::vector<T> gather(const T& mine) {
+    std::vector<T> all(size_);
+    all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+    return all;
+  }
+
+  /// Runs `step` on this rank. If it threw on any rank, all ranks throw the lowest such rank's
+  /// error. Otherwise all ranks return the first result, in rank order, that is not null.
+  Json broadcast_result(const std::function<Json()>& step);
+  /// Runs `step` on this rank, and shares errors in the same way. There is no result.
+  void run_on_all(const std::function<void()>& step);
+  /// Runs `step` on this rank, shares errors in the same way, and returns every rank's result.
+  std::vector<Json> all_gather_json(const std::function<Json()>& step);
+
+ private:
+  int rank_;
+  int size_;
+};
+
+/// The group of a trainer that is one process.
+class SingleRankGroup final : public Group {
+ public:
+  SingleRankGroup() : Group(0, 1) {}
+  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
+    std::ranges::copy(mine, all.begin());
+  }
+  void sum(std::span<int64_t> /*values*/) override {}
+};
+
+/// Runs a collective step, and returns the error that all ranks got from it, if any.
+std::optional<Error> failure_of(const std::function<void()>& step);
+
+}  // namespace weightsync

@@ -1,0 +1,43 @@
+// Opens a session with an engine: picks a transport, and connects every rank to every worker.
+#pragma once
+
+#include "sync/collective/group.h"
+#include "sync/delivery/held_version.h"
+#include "sync/delivery/senders.h"
+#include "sync/protocol/control.h"
+#include "sync/protocol/credentials.h"
+
+namespace weightsync {
+
+/// How to reach an engine that has a receiver.
+struct EngineHandle {
+  std::string name;
+  std::string host;
+  Control control;  // set only on the rank that makes the engine's control calls
+  bool has_url = false;
+};
+
+/// Parses an engine's answer to the `slots` call.
+PlannedEngine engine_in(const Json& slots, const std::string& name);
+
+/// One rank's end of a session.
+struct SenderSession {
+  std::string session;
+  Transport transport{};
+  Senders senders;
+  bool swaps_in_place = false;  // as in OpenAnswer
+  /// The digests of the last version that the engine took from us. Valid only if the next version
+  /// may be a delta.
+  SharedDigests delta_base;
+  double speed = 1.25e9;  // bytes a second from this rank; 10 Gbit/s until it is measured
+  /// Why each transport that was tried before this one was passed over.
+  std::vector<std::string> notes;
+};
+
+/// Collective. Opens a session over the first of `transports` that works from `device`. Times in
+/// `credentials` must be on the engine's clock.
+SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,
+                        const Credentials& credentials, const std::vector<Transport>& transports,
+                        Device device, Deadline deadline);
+
+}  // namespace weightsync

@@ -1,0 +1,81 @@
+// A version as one process holds it. A trainer's rank holds its own shards, and a relay holds whole
+// tensors. Delivery needs nothing else from whoever sends.
+#pragma once
+
+#include <future>
+
+#include "sync/model/version_tensors.h"
+#include "sync/transport/chunk.h"
+#include "sync/transport/snapshot.h"
+
+namespace weightsync {
+
+/// A strided range of one of the version's tensors: `lines` runs of `length` elements, which begin
+/// `pitch` elements apart, from element `first` on.
+struct OutputRange {
+  size_t tensor = 0;
+  int64_t first = 0;
+  int64_t lines = 1;
+  int64_t length = 0;
+  int64_t pitch = 0;
+  /// The layout in the captured memory: the first element is at byte `at`, and the lines begin
+  /// `at_pitch` elements apart.
+  int64_t at = 0;
+  int64_t at_pitch = 0;
+
+  int64_t count() const { return lines * length; }
+  int64_t end() const { return first + (lines - 1) * pitch + length; }
+  Gaps gaps() const { return lines > 1 ? Gaps{length, pitch - length} : Gaps{}; }
+  /// Returns one line as a range of its own. `size` is the bytes per element.
+  OutputRange line(int64_t number, int64_t size) const {
+    return {tensor, first + number * pitch, 1, length, 0, at + number * at_pitch * size};
+  }
+};
+
+/// For each of a version's tensors, the ranges that this process holds.
+using Outputs = std::vector<std::vector<OutputRange>>;
+
+/// The digests of a version's tensors, which may still be being computed.
+using SharedDigests = std::shared_future<std::vector<std::string>>;
+
+struct Delta {
+  /// A byte range of the snapshot, and its encoded changes.
+  struct Span {
+    int64_t at = 0;
+    int64_t size = 0;
+    Coded coded;
+  };
+
+  /// The digests of the version that the changes are relative to.
+  SharedDigests base;
+  std::vector<Span> spans;  // sorted by offset
+};
+
+/// Holding one is a lease on its snapshot.
+struct HeldVersion {
+  SharedTensors tensors;
+  std::shared_ptr<const Outputs> outputs;  // their places in the snapshot
+  std::shared_ptr<const Snapshot> snapshot;
+  /// Whether it was returned before its digests were checked, while the GPU was still capturing.
+  bool is_early = false;
+  /// The digests, or the error for which the version was refused.
+  SharedDigests pending_digests;
+  /// Set if the snapshot was compared with an earlier one. Read it only after the digests are
+  /// ready.
+  std::shared_ptr<const Delta> delta;
+
+  /// A version with no snapshot and no outputs is captured again by `for_each_bucket`, which calls
+  /// `visit` for each of its `rounds` buckets. A bucket holds ranges of the tensors from `first`
+  /// on. That call is collective, and must be made on the trainer's calling thread. `visit` must
+  /// not throw.
+  using Visit = std::function<void(size_t first, const Outputs& outputs,
+                                   const std::shared_ptr<const Snapshot>& bucket)>;
+  size_t rounds = 0;
+  std::function<void(const Visit& visit)> for_each_bucket;
+
+  const Manifest& manifest() const { return tensors->manifest; }
+  /// Waits for the whole tensors' digests. Throws if the version was refused.
+  const std::vector<std::string>& digests() const { return pending_digests.get(); }
+};
+
+}  // namespace weightsync

@@ -1,0 +1,76 @@
+#include "sync/delivery/payload.h"
+
+#include "sync/delivery/send_plan.h"
+
+namespace weightsync {
+namespace {
+
+// An engine holds a compact version beside its weights. A version is compact if it has at most
+// 1/kCompactDivisor of the full size.
+constexpr int64_t kCompactDivisor = 4;
+
+}  // namespace
+
+Basis EnginePayload::basis_of(size_t tensor) const {
+  const size_t source = link_.planned.plan.sources[tensor];
+  if (!may_have_deltas_ || in_full_.contains(source)) return Basis::kOther;
+  const std::string& held = link_.delta_base.get().at(source);
+  if (held == held_.digests()[source]) return Basis::kSame;
+  return held_.delta && held == held_.delta->base.get()[source] ? Basis::kBase : Basis::kOther;
+}
+
+EnginePayload::Sizes EnginePayload::pack() {
+  const PlannedEngine& engine = link_.planned;
+  std::span<const Delta::Span> spans;
+  if (may_have_deltas_) held_.digests();
+  if (may_have_deltas_ && held_.delta) spans = held_.delta->spans;
+  Sizes sizes;
+  splits_.clear();
+  for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
+    const DeltaSplit& split = splits_.emplace_back(
+        split_deltas(chunks_for(engine, worker, *held_.outputs), spans,
+                     [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); }));
+    sizes.bytes += split.bytes();
+    sizes.deltas += std::ssize(split.deltas);
+  }
+  return sizes;
+}
+
+void EnginePayload::settle(Sizes all) {
+  const bool is_compact = all.bytes <= payload_of(link_.planned) / kCompactDivisor;
+  if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
+    delta_size_ = {all.bytes, is_compact};
+    delta_bytes_ += all.bytes;
+    return;
+  }
+  may_have_deltas_ = false;
+  if (all.deltas > 0) pack();
+}
+
+std::vector<Shipment> EnginePayload::ship() {
+  std::vector<Shipment> shipments;
+  own_bytes_ = 0;
+  for (DeltaSplit& split : std::exchange(splits_, {})) {
+    own_bytes_ += split.bytes();
+    shipments.push_back({.snapshot = held_.snapshot,
+                         .chunks = std::move(split.raw),
+                         .deltas = std::move(split.deltas)});
+  }
+  return shipments;
+}
+
+void EnginePayload::resend(const std::vector<size_t>& tensors) {
+  delta_size_.reset();
+  may_have_deltas_ = resent_ == 0;
+  resent_ += tensors.size();
+  const std::vector<size_t>& sources = link_.planned.plan.sources;
+  for (const size_t tensor : tensors) {
+    if (tensor < sources.size()) in_full_.insert(sources[tensor]);
+  }
+}
+
+int64_t EnginePayload::bytes_sent() const {
+  return delta_bytes_ + (delta_size_ ? 0 : payload_of(link_.planned));
+}
+
+}  // namespace weightsync

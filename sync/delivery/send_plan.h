@@ -1,0 +1,29 @@
+// Plans which bytes go to which worker of an engine. Pure functions.
+#pragma once
+
+#include <map>
+
+#include "sync/delivery/held_version.h"
+
+namespace weightsync {
+
+/// Returns the chunks that a rank with these output ranges sends to the worker.
+std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker, const Outputs& outputs);
+
+/// Returns the total bytes that all ranks send to all of the engine's workers.
+int64_t payload_of(const PlannedEngine& engine);
+
+/// Finds the chunks for one worker, a bucket at a time.
+class BucketSendPlan {
+ public:
+  BucketSendPlan(const PlannedEngine& engine, size_t worker);
+  /// The arguments are as in HeldVersion::Visit.
+  std::vector<Chunk> chunks_for(size_t first, const Outputs& outputs) const;
+
+ private:
+  const PlannedEngine& engine_;
+  size_t worker_;
+  std::multimap<size_t, size_t> slots_;  // keyed by the version's tensor that fills them
+};
+
+}  // namespace weightsync

@@ -1,0 +1,62 @@
+#include "sync/delivery/senders.h"
+
+#include "sync/base/in_parallel.h"
+
+namespace weightsync {
+namespace {
+
+// Throws the first failure. A fault of our own GPU takes priority, as no engine can report it.
+void throw_first(const std::vector<std::exception_ptr>& failures) {
+  std::exception_ptr first;
+  for (const std::exception_ptr& failure : failures) {
+    try {
+      if (failure) std::rethrow_exception(failure);
+    } catch (const gpu::Failure&) {
+      throw;
+    } catch (const std::exception&) {
+      if (!first) first = failure;
+    }
+  }
+  if (first) std::rethrow_exception(first);
+}
+
+}  // namespace
+
+void Senders::join(Deadline deadline) {
+  throw_first(in_parallel(senders_.size(), [&](size_t i) { senders_[i]->join(deadline); }));
+}
+
+void Senders::start(std::vector<Shipment> shipments, Deadline deadline) {
+  not_started_.clear();
+  for (size_t i = 0; i < senders_.size(); ++i) {
+    try {
+      senders_[i]->start(std::move(shipments[i]), deadline);
+    } catch (const Error&) {
+      not_started_.push_back(std::current_exception());
+      senders_[i]->abort();
+    }
+  }
+}
+
+void Senders::finish(Deadline deadline) {
+  const auto failures =
+      in_parallel(senders_.size(), [&](size_t i) { senders_[i]->finish(deadline); });
+  throw_first(not_started_);
+  throw_first(failures);
+}
+
+double Senders::seconds_taken() const {
+  double longest = 0;
+  for (const auto& sender : senders_) longest = std::max(longest, sender->seconds_taken());
+  return longest;
+}
+
+bool Senders::connected() const {
+  return !empty() && std::ranges::all_of(senders_, &Sender::connected);
+}
+
+void Senders::abort() {
+  for (const auto& sender : senders_) sender->abort();
+}
+
+}  // namespace weightsync

@@ -1,0 +1,28 @@
+// One rank's data connections to one engine.
+#pragma once
+
+#include "sync/transport/transport.h"
+
+namespace weightsync {
+
+/// Holds one Sender for each of the engine's workers, and forwards each call to all of them.
+class Senders {
+ public:
+  void add(std::unique_ptr<Sender> sender) { senders_.push_back(std::move(sender)); }
+  void clear() { senders_.clear(); }
+  bool empty() const { return senders_.empty(); }
+
+  void join(Deadline deadline);
+  /// Takes one shipment for each worker. A failure is kept for `finish` to throw.
+  void start(std::vector<Shipment> shipments, Deadline deadline);
+  void finish(Deadline deadline);
+  double seconds_taken() const;
+  bool connected() const;
+  void abort();
+
+ private:
+  std::vector<std::unique_ptr<Sender>> senders_;
+  std::vector<std::exception_ptr> not_started_;
+};
+
+}  // namespace weightsync

@@ -1,0 +1,375 @@
+#include "sync/delivery/transaction.h"
+
+#include "sync/base/in_parallel.h"
+#include "sync/delivery/send_plan.h"
+
+namespace weightsync {
+namespace {
+
+constexpr int kMaxBackoff = 10;  // the longest backoff, as a multiple of the timeout
+constexpr int64_t kMinBytesToMeasure = 1 << 20;  // smaller sends measure mostly latency
+
+}  // namespace
+
+UpdateTransaction::Failures UpdateTransaction::on_each_link(
+    const std::function<void(Link&, size_t)>& step) const {
+  return in_parallel(participants_.links.size(),
+                     [&](size_t i) { step(*participants_.links[i], i); });
+}
+
+std::vector<Link*> UpdateTransaction::drop_failed_links(SocketGroup& socket_group,
+                                                        const Failures& failures) {
+  std::vector<int64_t> failed(failures.size());
+  std::ranges::transform(failures, failed.begin(), [](const auto& each) { return each ? 1 : 0; });
+  socket_group.sum(failed);
+  std::vector<Link*> left;
+  for (size_t i = 0; i < failed.size(); ++i) {
+    if (failed[i] == 0) continue;
+    Link* link = left.emplace_back(participants_.links[i]);
+    link->senders.abort();
+    const auto cause = failure_of([&] {
+      socket_group.run_on_all([&] {
+        if (failures[i]) std::rethrow_exception(failures[i]);
+      });
+    });
+    participants_.absent.push_back({link->engine.name, *cause});
+  }
+  for (Link* link : left) std::erase(participants_.links, link);
+  return left;
+}
+
+void UpdateTransaction::require_enough() const {
+  if (participants_.listed - participants_.absent.size() < participants_.required)
+    throw shortfall(participants_.absent, participants_.listed, participants_.required);
+}
+
+void UpdateTransaction::drop_lost_engines(SocketGroup& socket_group) {
+  deadline_ = after(timeout_);
+  drop_failed_links(socket_group, on_each_link([](Link& link, size_t /*i*/) {
+                      if (!link.senders.connected()) throw Error("the connection was lost");
+                    }));
+  require_enough();
+}
+
+void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
+  const HeldVersion& held = *delivery_.held;
+  // A send kernel that waits for the engine could block the CUDA calls that compute the digests. So
+  // wait for the digests first if an engine starts to receive only once it has them. That is true
+  // of every engine if any engine may get a delta.
+  const bool receives_late = std::ranges::any_of(
+      participants_.links, [](const Link* link) { return link->delta_base.valid(); });
+  const auto would_wait = [&](const Link* link) {
+    return link->transport.sends_by_kernel && (receives_late || link->swaps_in_place);
+  };
+  if (std::ranges::any_of(participants_.links, would_wait)) delivery_.version.wait();
+  pooled_ = pooled;
+  for (Link* link : participants_.links) {
+    EnginePayload& payload = payloads_.try_emplace(link, *link, held).first->second;
+    if (link->transport.lends) link->leases.push_back(held.snapshot);
+    if (payload.may_have_deltas()) continue;
+    payload.pack();
+    ship(*link);
+  }
+}
+
+void UpdateTransaction::ship(Link& link) {
+  std::vector<Shipment> shipments = payloads_.at(&link).ship();
+  for (Shipment& shipment : shipments) {
+    shipment.sequence = delivery_.request.version.sequence;
+    shipment.pooled = pooled_;
+  }
+  link.senders.start(std::move(shipments), deadline_);
+}
+
+void UpdateTransaction::agree_and_send(SocketGroup& socket_group, const std::vector<Link*>& links) {
+  if (links.empty()) return;
+  std::vector<int64_t> sums;
+  for (const Link* link : links) {
+    const auto [bytes, deltas] = payloads_.at(link).pack();
+    sums.insert(sums.end(), {bytes, deltas});
+  }
+  socket_group.sum(sums);
+  for (size_t i = 0; i < links.size(); ++i) {
+    payloads_.at(links[i]).settle({sums[2 * i], sums[2 * i + 1]});
+    ship(*links[i]);
+  }
+}
+
+void UpdateTransaction::stream() {
+  const std::vector<Link*>& links = participants_.links;
+  if (links.empty()) return;
+  std::vector<std::vector<BucketSendPlan>> send_plans(links.size());
+  for (size_t i = 0; i < links.size(); ++i) {
+    for (size_t worker = 0; worker < links[i]->planned.layout.size(); ++worker)
+      send_plans[i].emplace_back(links[i]->planned, worker);
+  }
+  // A failed send closes its link, and the engine's answer to `stage` gives the reason. Only faults
+  // of our own GPU are collected here, because the engine cannot know of them.
+  Failures gpu_faults(links.size());
+  const auto send = [&](size_t first, const Outputs& outputs,
+                        const std::shared_ptr<const Snapshot>& bucket) {
+    // All engines receive each bucket together, so a stalled engine must leave the others time for
+    // the remaining buckets.
+    const Deadline by = can_spare_one() ? after(seconds_until(deadline_) / 2) : deadline_;
+    for (size_t i = 0; i < links.size(); ++i) {
+      std::vector<Shipment> shipments;
+      for (const BucketSendPlan& worker : send_plans[i])
+        shipments.push_back(
+            {delivery_.request.version.sequence, bucket, worker.chunks_for(first, outputs)});
+      links[i]->senders.start(std::move(shipments), by);
+    }
+    on_each_link([&](Link& link, size_t i) {
+      try {
+        link.senders.finish(by);
+      } catch (const gpu::Failure&) {
+        gpu_faults[i] = std::current_exception();
+      }
+    });
+  };
+  try {
+    delivery_.held->for_each_bucket(send);
+  } catch (const std::exception&) {
+    for (Link* link : links) link->senders.abort();
+    throw;
+  }
+  for (const std::exception_ptr& fault : gpu_faults) {
+    if (fault) std::rethrow_exception(fault);
+  }
+}
+
+UpdateRequest UpdateTransaction::request_for(const Link& link, const Version& version) const {
+  UpdateRequest request = delivery_.request;
+  request.session = link.session;
+  request.incarnation = participants_.incarnation;
+  request.version = version;
+  return request;
+}
+
+Json UpdateTransaction::call(const Link& link, const std::string& name, Json body,
+                             Deadline deadline) {
+  if (!link.engine.control) return nullptr;
+  body["timeout"] = callee_timeout(deadline);
+  return link.engine.control(name, body, deadline);
+}
+
+// Finishes the send on another thread, while this thread makes the control calls: `receive`, if the
+// engine can start before the digests are known, and then `stage` with the digests.
+Json UpdateTransaction::stage_on(Link& link) const {
+  const HeldVersion& held = *delivery_.held;
+  const EnginePayload* payload = held.snapshot ? &payloads_.at(&link) : nullptr;
+  auto sending = spawn([&] {
+    if (held.snapshot) link.senders.finish(deadline_);
+  });
+  std::exception_ptr failure;
+  Json answer;
+  try {
+    if (held.is_early && !link.swaps_in_place && !link.delta_base.valid())
+      call(link, "receive", request_for(link, delivery_.request.version), deadline_);
+    StageRequest request{.update = request_for(link, delivery_.version.get()),
+                         .adapter = delivery_.adapter};
+    link.planned.plan.require_equal_tied(held.manifest(), held.digests());
+    if (link.engine.control) {
+      for (const size_t source : link.planned.plan.sources)
+        request.digests.push_back(source == NameMatch::kNone ? "" : held.digests()[source]);
+      if (payload == nullptr) request.rounds = held.rounds;
+      if (payload != nullptr) request.delta = payload->delta_size();
+      if (participants_.links.size() > 1)  // another engine may need its whole timeout
+        request.update.commit_delay = std::max(request.update.commit_delay, kGraceSeconds);
+      answer = call(link, "stage", request, deadline_);
+    }
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+    link.senders.abort();
+  }
+  if (!held.snapshot) delivery_.streamed.wait();
+  // The engine's answer says whether everything arrived, and why not. So a send error is thrown
+  // only if it is a fault of our own GPU, which the engine cannot know of.
+  try {
+    sending.get();
+  } catch (const gpu::Failure&) {
+    throw;
+  } catch (const std::exception&) {
+    link.senders.abort();
+  }
+  if (failure) std::rethrow_exception(failure);
+  const double seconds = link.senders.seconds_taken();
+  if (payload != nullptr && payload->own_bytes() >= kMinBytesToMeasure && seconds > 0)
+    link.speed = static_cast<double>(payload->own_bytes()) / seconds;
+  return answer;
+}
+
+// Each pass starts the sends that have not started, and stages on the pending links in parallel. An
+// engine that could not rebuild some tensors from a delta lists them under "resend". The ranks
+// share that list, and the engine's link is pending again in the next pass.
+UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
+  const std::vector<Link*>& links = participants_.links;
+  std::vector<Link*> unsent;
+  for (Link* link : links) {
+    if (delivery_.held->snapshot && payloads_.at(link).may_have_deltas()) unsent.push_back(link);
+  }
+  // A stalled engine uses up the deadline, and resends to other engines begin only after that.
+  const Deadline resend_deadline = extended(deadline_, (links.size() > 1 ? kGraceSeconds / 2 : 0));
+  Failures failures(links.size());
+  for (std::vector<Link*> pending = links; !pending.empty(); unsent = pending) {
+    agree_and_send(socket_group, unsent);
+    std::vector<std::vector<size_t>> to_resend(links.size());
+    const Failures found = on_each_link([&](Link& link, size_t i) {
+      if (std::ranges::find(pending, &link) == pending.end()) return;
+      const Json answer = stage_on(link);
+      if (answer.contains("resend")) to_resend[i] = answer["resend"].get<std::vector<size_t>>();
+      if (!to_resend[i].empty() &&
+          (!payloads_.contains(&link) || !payloads_.at(&link).delta_size()))
+        throw Error(Error::kEngine, "it has asked again for what was sent in full");
+    });
+    std::vector<int64_t> wants_resend(links.size());
+    for (size_t i = 0; i < links.size(); ++i) {
+      if (found[i]) failures[i] = found[i];
+      wants_resend[i] = !found[i] && !to_resend[i].empty() ? 1 : 0;
+    }
+    if (!unsent.empty()) socket_group.sum(wants_resend);
+    pending.clear();
+    for (size_t i = 0; i < links.size(); ++i) {
+      if (wants_resend[i] == 0) continue;
+      const Json tensors = socket_group.broadcast_result(
+          [&] { return to_resend[i].empty() ? Json() : Json(to_resend[i]); });
+      payloads_.at(pending.emplace_back(links[i])).resend(tensors);
+      deadline_ = resend_deadline;
+    }
+  }
+  return failures;
+}
+
+std::optional<std::string> UpdateTransaction::update_delta_base(Link& link, bool wants_full) const {
+  const HeldVersion& held = *delivery_.held;
+  // By default, use no deltas if the engine maps the snapshot, because that copies nothing.
+  const bool is_wanted = participants_.delta.value_or(!link.transport.lends);
+  const bool takes_delta =
+      is_wanted && !wants_full && held.snapshot && link.transport.carries_deltas();
+  link.delta_base = takes_delta ? held.pending_digests : SharedDigests();
+  link.densest_delta = !takes_delta          ? 0
+                       : participants_.delta ? kDensestDelta
+                                             : break_even(link.speed);
+  if (takes_delta || participants_.delta != true) return std::nullopt;
+  if (!link.transport.carries_deltas()) return cat("it gets no deltas over ", link.transport.name);
+  return "it gets no deltas: its weights are partly off their GPU, overlap in memory, or go to a "
+         "loader that is lent the trainer's pages";
+}
+
+// Ends the lease that `start` took. That is safe because this engine will not be told to commit.
+void UpdateTransaction::end_lease(Link& link) const {
+  if (link.transport.lends && delivery_.held->snapshot) link.leases.pop_back();
+}
+
+void UpdateTransaction::abort() {
+  on_each_link([&](Link& link, size_t /*i*/) {
+    end_lease(link);
+    call(link, "abort", request_for(link, delivery_.request.version), after(1));
+  });
+  participants_.links.clear();
+}
+
+void UpdateTransaction::stage(SocketGroup& socket_group) {
+  const Deadline deadline = deadline_;
+  try {
+    const Failures failures = stage_on_all(socket_group);
+    // Throws if the digest check refused the version. That is no fault of the engines, even if they
+    // have received it already.
+    delivery_.held->digests();
+    for (Link* link : drop_failed_links(socket_group, failures)) {
+      end_lease(*link);
+      if (seconds_until(deadline) < timeout_ / 5 && ++link->timeouts > 1)
+        link->backoff_until = after(timeout_ * std::min(link->timeouts, kMaxBackoff));
+    }
+    require_enough();
+  } catch (const Error&) {
+    abort();
+    throw;
+  }
+}
+
+std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, Deadline deadline) {
+  enum Field : uint8_t {
+    kDone,
+    kPauseNanoseconds,
+    kServesSnapshot,
+    kStagedOnHost,
+    kWantsFull,
+    kFields
+  };
+  std::vector<int64_t> outcomes(kFields * participants_.links.size());
+  const Failures failures = on_each_link([&](Link& link, size_t i) {
+    if (!link.engine.control) return;
+    const UpdateRequest request = request_for(link, delivery_.version.get());
+    const CommitAnswer done =
+        repeat_if_unanswered([&] { return call(link, "commit", request, deadline); });
+    const std::array<int64_t, kFields> outcome{
+        1, static_cast<int64_t>(done.pause_seconds * 1e9), done.serves_snapshot ? 1 : 0,
+        done.staged_on_host ? 1 : 0, done.wants_full ? 1 : 0};
+    std::ranges::copy(outcome, &outcomes[kFields * i]);
+  });
+  socket_group.sum(outcomes);
+
+  std::vector<EngineReport> reports;
+  for (size_t i = 0; i < participants_.links.size(); ++i) {
+    Link& link = *participants_.links[i];
+    const int64_t* outcome = &outcomes[kFields * i];
+    if (outcome[kDone] == 0) continue;
+    link.timeouts = 0;
+    link.leases.clear();
+    if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery_.held->snapshot);
+    const EnginePayload* payload = delivery_.held->snapshot ? &payloads_.at(&link) : nullptr;
+    reports.push_back({link.engine.name, std::string(link.transport.name),
+                       payload != nullptr ? payload->bytes_sent() : payload_of(link.planned),
+                       static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
+    if (outcome[kStagedOnHost] != 0) {
+      reports.back().notes.emplace_back(
+          "staged in pinned host memory: the engine's GPU has too little free memory for a second "
+          "copy");
+    }
+    if (payload != nullptr && payload->resent() > 0) {
+      reports.back().notes.push_back(cat("it did not hold the delta's base, and got ",
+                                         payload->resent(), " of its tensors in full"));
+    }
+    if (auto note = update_delta_base(link, outcome[kWantsFull] != 0))
+      reports.back().notes.push_back(std::move(*note));
+  }
+  delivery_.was_committed = !reports.empty();
+  if (reports.size() < participants_.links.size()) drop_failed_links(socket_group, failures);
+  participants_.links.clear();
+  if (const auto failure = failure_of([&] { require_enough(); })) {
+    if (reports.empty()) throw Error(*failure);
+    throw Error(failure->kind(),
+                cat(failure->what(), "\nThe other engines serve the new version."));
+  }
+  return reports;
+}
+
+Report UpdateTransaction::deliver(SocketGroup& socket_group) {
+  const std::vector<Link*> links = participants_.links;
+  Report report;
+  try {
+    const Clock::time_point start = Clock::now();
+    socket_group.set_deadline(extended(deadline_, kGraceSeconds));
+    stage(socket_group);
+    const double staged = report.phases["stage"] = seconds_since(start);
+    if (const auto refusal =
+            participants_.before_commit ? failure_of(participants_.before_commit) : std::nullopt) {
+      abort();
+      throw Error(*refusal);
+    }
+    // Commit gets a new deadline, so that the slowest engine's staging does not use up the time of
+    // the others.
+    const Deadline by =
+        links.size() > 1 || participants_.before_commit ? after(timeout_) : deadline_;
+    socket_group.set_deadline(extended(by, kGraceSeconds));
+    report.engines = commit(socket_group, by);
+    report.phases["commit"] = seconds_since(start) - staged;
+  } catch (const GroupError&) {
+    for (Link* link : links) link->senders.abort();
+    throw;
+  }
+  for (const auto& [name, cause] : participants_.absent) report.left_behind[name] = cause.what();
+  return report;
+}
+
+}  // namespace weightsync

@@ -1,0 +1,110 @@
+// The two-phase commit that delivers one version to the engines that have receivers.
+#pragma once
+
+#include "sync/collective/socket_group.h"
+#include "sync/delivery/payload.h"
+#include "sync/delivery/quorum.h"
+#include "sync/protocol/messages.h"
+#include "weightsync/report.h"
+
+namespace weightsync {
+
+/// One captured version that is to be delivered.
+struct Delivery {
+  std::shared_ptr<const HeldVersion> held;
+  /// The fields that the control calls share. The transaction adds the session, and the version's
+  /// digest once that is known.
+  UpdateRequest request;
+  std::shared_future<Version> version;  // ready once the digests are known
+  Json adapter;                         // as StageRequest::adapter
+  /// For a version with no snapshot: becomes ready when `UpdateTransaction::stream` has ended.
+  std::shared_future<void> streamed;
+  VersionOrder order;          // the version's place in the order; only for a catch-up
+  bool was_committed = false;  // whether any engine has committed it; only for a catch-up
+};
+
+/// Stages a version on all engines, and then commits it on all. Every rank has its own transaction,
+/// and makes the same calls on it, in this order:
+///   1. `drop_lost_engines`, if the version has waited behind another one.
+///   2. `start`. For a version with no snapshot, `stream` runs at the same time as `stage` instead.
+///   3. `stage`, which returns when the engines hold the version.
+///   4. `commit` or `abort`.
+/// `deliver` does steps 3 and 4. Within a step, the engines are called in parallel.
+///
+/// A failure closes only the link on which it happened. All ranks agree on which links have failed,
+/// and the transaction goes on as long as `required` engines remain.
+class UpdateTransaction {
+ public:
+  /// The engines that take part, and how many of them must succeed.
+  struct Participants {
+    std::vector<Link*> links;  // must outlive the transaction, which changes their leases
+    /// Engines that miss this version, and why.
+    std::vector<EngineFailure> absent;
+    size_t listed = 0;  // includes engines with no link, which GatheredDelivery serves later
+    size_t required = 0;
+    std::string incarnation;
+    std::optional<bool> delta = false;  // as PublisherOptions::delta
+    /// Runs in `deliver`, between stage and commit. If it throws, no engine commits.
+    std::function<void()> before_commit;
+  };
+  UpdateTransaction(Participants participants, Delivery delivery, double timeout)
+      : participants_(std::move(participants)), delivery_(std::move(delivery)), timeout_(timeout) {}
+
+  const Delivery& delivery() const { return delivery_; }
+  const std::vector<EngineFailure>& absent() const { return participants_.absent; }
+
+  /// Collective. For a version that has waited behind another one: drops the engines whose
+  /// connections were lost meanwhile.
+  void drop_lost_engines(SocketGroup& socket_group);
+  /// Starts sending the snapshot, and never waits for an engine. If a transport sends with a GPU
+  /// kernel, call this on the trainer's thread. `pooled` is as in Shipment.
+  void start(const std::vector<uint64_t>& pooled);
+  /// Collective. Replaces `start` for a version with no snapshot: captures and sends it bucket by
+  /// bucket, while another thread is in `stage`.
+  void stream();
+
+  /// Collective. Both `stage` and `commit` throw unless enough engines succeed.
+  void stage(SocketGroup& socket_group);
+  std::vector<EngineReport> commit(SocketGroup& socket_group, Deadline deadline);
+  /// Collective. Stages and commits, and reports how long each phase took.
+  Report deliver(SocketGroup& socket_group);
+  /// Discards the staged version. If an engine misses this call, the next version replaces what the
+  /// engine has staged.
+  void abort();
+
+ private:
+  using Failures = std::vector<std::exception_ptr>;
+
+  bool can_spare_one() const {
+    return participants_.listed - participants_.absent.size() > participants_.required;
+  }
+  void require_enough() const;
+  UpdateRequest request_for(const Link& link, const Version& version) const;
+  /// Makes a control call. Returns null on all ranks but the one that controls the engine.
+  static Json call(const Link& link, const std::string& name, Json body, Deadline deadline);
+  void ship(Link& link);
+  /// Collective. Agrees for each link on whether deltas are sent, and starts sending. `start`
+  /// leaves the links that may get deltas to this function.
+  void agree_and_send(SocketGroup& socket_group, const std::vector<Link*>& links);
+  /// Stages the version on one engine. Returns the engine's answer, as `call` does.
+  Json stage_on(Link& link) const;
+  /// Collective. Stages on every engine, and resends the tensors that an engine could not rebuild
+  /// from a delta.
+  Failures stage_on_all(SocketGroup& socket_group);
+  /// After a commit, records whether the engine's next version may be a delta against this one. If
+  /// delta=True was asked for and is not possible, returns the reason.
+  std::optional<std::string> update_delta_base(Link& link, bool wants_full) const;
+  void end_lease(Link& link) const;
+  /// Collective. Drops each link that has failed on any rank, and returns the dropped links.
+  std::vector<Link*> drop_failed_links(SocketGroup& socket_group, const Failures& failures);
+  Failures on_each_link(const std::function<void(Link&, size_t)>& step) const;
+
+  Participants participants_;
+  Delivery delivery_;
+  double timeout_;
+  Deadline deadline_ = after(timeout_);
+  std::vector<uint64_t> pooled_;
+  std::map<const Link*, EnginePayload> payloads_;  // filled by `start`
+};
+
+}  // namespace weightsync
