@@ -8,6 +8,7 @@
 #include "kernels/cpu/parallel.h"
 #include "sync/delivery/handshake.h"
 #include "sync/delivery/send_plan.h"
+#include "trainer_side/plan/capture_plan.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -2,6 +2,7 @@
 #include "sync/delivery/handshake.h"
 #include "sync/delivery/send_plan.h"
 #include "tests/fuzz/fuzz.h"
+#include "trainer_side/plan/capture_plan.h"
 
 namespace weightsync {
 

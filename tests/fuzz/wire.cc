@@ -34,7 +34,7 @@ void fuzz(std::string_view input) {
   if (lends) {
     const auto snapshot = std::make_shared<Snapshot>(Snapshot{.file = create_memory_file(4096)});
     snapshot->memory = Mapping::shared(snapshot->file);
-    lend(socket, {.snapshot = snapshot}, soon);
+    send_snapshot(socket, {.snapshot = snapshot}, soon);
   }
   socket.send(std::as_bytes(std::span(input.substr(1))), {}, soon);
   to.base = to.views;
