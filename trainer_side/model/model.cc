@@ -11,13 +11,9 @@ namespace weightsync::trainer_side {
 namespace {
 
 void add_to(Hasher& hasher, const LocalTensor& local) {
-  const auto& [names, shape, dtype, role, is_kept] = local.info;
-  hasher.add(names.size()).add(shape.size());
-  for (const std::string& name : names) hasher.add(name);
-  for (const int64_t extent : shape) hasher.add(extent);
-  hasher.add(static_cast<uint64_t>(dtype)).add(static_cast<uint64_t>(role));
+  add_info(hasher, local.info);
   hasher.add(local.sharding.axis).add(local.sharding.offset).add(local.sharding.chunk);
-  hasher.add(local.replicas_agree ? 1 : 0).add(local.sharding.stated ? 1 : 0).add(is_kept ? 1 : 0);
+  hasher.add(local.replicas_agree ? 1 : 0).add(local.sharding.stated ? 1 : 0);
   for (const auto& [axis, dimension, packs, parts] : local.sharding.splits)
     hasher.add(axis).add(dimension).add(packs).add(parts);
 }
@@ -109,6 +105,14 @@ void check_tokens(const ModelTensor& tensor) {
 }
 
 }  // namespace
+
+void add_info(Hasher& hasher, const TensorInfo& info) {
+  const auto& [names, shape, dtype, role, is_kept] = info;
+  hasher.add(names.size()).add(shape.size());
+  for (const std::string& name : names) hasher.add(name);
+  for (const int64_t extent : shape) hasher.add(extent);
+  hasher.add(static_cast<uint64_t>(dtype)).add(static_cast<uint64_t>(role)).add(is_kept ? 1 : 0);
+}
 
 Manifest Model::manifest() const {
   Manifest manifest;

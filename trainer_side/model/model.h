@@ -89,4 +89,7 @@ struct Model {
   void check() const;
 };
 
+/// Hashes all fields of `info`, for a cache key.
+void add_info(Hasher& hasher, const TensorInfo& info);
+
 }  // namespace weightsync::trainer_side
