@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import transformers
 
 import models
@@ -160,6 +161,7 @@ def test_the_pause_of_a_trainer_that_dies_in_the_drain_ends_with_the_next_versio
 def test_experts_under_data_parallelism_serve_again_after_a_drain_times_out(
     kind, versions, tmp_path
 ):
+    torch.manual_seed(0)
     config = transformers.Qwen3MoeConfig(
         vocab_size=len(versions.tokenizer),
         hidden_size=64,
