@@ -32,7 +32,8 @@ class Publisher {
 
   /// `publish` and `save` return once the model is captured, or on a GPU once the capture is
   /// queued. They throw an earlier failure that no wait has reported. If `save` is not given, the
-  /// checkpoint policy decides.
+  /// checkpoint policy decides. `publish` also waits for the delivery if there is no snapshot, or
+  /// if an engine is in this process or takes whole tensors.
   std::shared_ptr<Update> publish(const Describe& describe, int64_t step, std::optional<bool> save,
                                   const SaveArgs& save_args = {});
   std::shared_ptr<Update> save(const Describe& describe, int64_t step,

@@ -1,4 +1,4 @@
-// The swap mode `flip`: a version is staged in a second buffer, or left in the trainer's snapshot,
+// The swap mode `flip`: a version is staged in a second buffer, or left in the sender's snapshot,
 // and the model is pointed at that memory. The memory that it leaves is kept for a rollback.
 #include <cstring>
 #include <mutex>
@@ -29,7 +29,7 @@ class FlipSwap final : public SwapStrategy {
     return views;
   }
 
-  // On a GPU, nothing would keep the engine's writes out of the trainer's snapshot.
+  // On a GPU, nothing would keep the engine's writes out of the sender's snapshot.
   bool may_adopt() const override { return !slots().device().is_gpu(); }
   bool applies_edits() const override { return false; }
 
@@ -69,7 +69,7 @@ class FlipSwap final : public SwapStrategy {
     if (!previous_) return SwapStrategy::restage_previous();
     const Manifest& manifest = slots().manifest();
     locate();
-    if (previous_->file) {  // it is a trainer's snapshot, which the trainer may overwrite
+    if (previous_->file) {  // it is a sender's snapshot, which the sender may overwrite
       const std::shared_ptr<WeightBuffer> own = allocate();
       for (size_t i = 0; i < manifest.size(); ++i) {
         std::memcpy(own->memory->data() + own->offsets[i],
@@ -93,7 +93,7 @@ class FlipSwap final : public SwapStrategy {
   void drop_previous() override { previous_.reset(); }
 
  private:
-  // A trainer's snapshot, as it was when the model was flipped to it.
+  // A sender's snapshot, as it was when the model was flipped to it.
   struct AdoptedSnapshot {
     std::weak_ptr<const Fd> file;
     std::chrono::nanoseconds generation{};
@@ -126,7 +126,7 @@ class FlipSwap final : public SwapStrategy {
   }
 
   std::shared_ptr<WeightBuffer> serving_;  // our own buffer that the model points at, if any
-  // The targets of the last two flips. Each is `serving_`, the spare, or a trainer's snapshot.
+  // The targets of the last two flips. Each is `serving_`, the spare, or a sender's snapshot.
   std::shared_ptr<WeightBuffer> latest_;
   std::shared_ptr<WeightBuffer> previous_;
   AdoptedSnapshot latest_adopted_;

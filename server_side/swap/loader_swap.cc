@@ -1,5 +1,5 @@
 // The swap of an engine that has a Loader: a version is staged in host memory that other processes
-// can map, or left in the trainer's snapshot, and the loader copies it during the pause.
+// can map, or left in the sender's snapshot, and the loader copies it during the pause.
 #include "server_side/swap/swap_strategy.h"
 
 namespace weightsync::server_side {

@@ -1,4 +1,4 @@
-// Decides who may update the engine: the newest trainer, and at most one push.
+// Decides who may update the engine: the newest trainer, and at most one push or catch-up.
 #pragma once
 
 #include <deque>
@@ -31,7 +31,7 @@ struct Session {
   /// The engine's tensors that receive no data, and this worker's slots that hold them.
   std::vector<size_t> kept;
   std::vector<size_t> kept_slots;
-  Manifest offered;  // further tensors that the trainer offers to a loader
+  Manifest offered;  // further tensors that the sender offers to a loader
   Transport transport;
   std::unique_ptr<TransportReceiver> data_receiver;
 };
@@ -42,7 +42,7 @@ constexpr const char* kHasLiveTrainer =
 /// One worker's sessions. Thread-safe.
 ///
 /// States of a session:
-/// - Offered: the trainer's ranks are dialling.
+/// - Offered: the sender's ranks are dialling.
 /// - Idle: the ranks are connected.
 /// - Active: from the session's first version on.
 ///
@@ -104,7 +104,7 @@ class Sessions {
   std::deque<Shared> offered_;
   std::deque<Shared> idle_;
   Shared trainer_;       // the active session of a trainer
-  Shared push_;          // the active session of a push
+  Shared push_;          // the active session of a push or a catch-up
   TrainerClaim holder_;  // outlives the trainer's sessions
   std::deque<std::string> fenced_;
 };

@@ -15,7 +15,7 @@ struct PendingVersion {
   Version version;
   std::unique_ptr<Staging> staging;  // null once the version is verified
   Staged staged;
-  bool is_adopted = false;          // it lies in the trainer's snapshot, and was not copied
+  bool is_adopted = false;          // it lies in the sender's snapshot, and was not copied
   std::vector<TensorView> located;  // the slots when receiving began; only their layout is used
 };
 
@@ -44,7 +44,7 @@ class SwapStrategy {
 
   /// Whether a full version overwrites the weights as it arrives, so that the pause comes first.
   virtual bool stages_in_pause() const { return false; }
-  /// Whether a version may stay in the trainer's snapshot, with no copy.
+  /// Whether a version may stay in the sender's snapshot, with no copy.
   virtual bool may_adopt() const { return true; }
   /// Whether a compact delta is applied to the slots themselves, with no second copy.
   virtual bool applies_edits() const { return true; }
@@ -68,7 +68,7 @@ class SwapStrategy {
 
   /// Stages the version before the last commit, for a rollback. Throws if that is gone.
   virtual Staged restage_previous();
-  /// Whether that version is in a trainer's snapshot that the trainer has begun to overwrite. Any
+  /// Whether that version is in a sender's snapshot that the sender has begun to overwrite. Any
   /// thread may call it.
   virtual bool is_previous_overwritten() const { return false; }
   virtual void drop_previous() { undo_.reset(); }

@@ -14,7 +14,7 @@
 namespace weightsync::server_side {
 
 /// Runs each step of an update when the coordinator calls it: `receive` (optional), `stage`,
-/// `pause`, `swap` and `resume`, or `abort_update`. Swapper holds the state of the update.
+/// `pause`, `swap_in` and `resume`, or `abort_update`. Swapper holds the state of the update.
 ///
 /// Threads: calls arrive concurrently, directly from the coordinator on worker 0 and over HTTP on
 /// the other workers. `update_mutex_` lets one call at a time use `swapper_` and `slots_`.

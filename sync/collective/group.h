@@ -68,7 +68,7 @@ class Group {
   int size_;
 };
 
-/// The group of a trainer that is one process.
+/// The group of one process: a relay, a push, or a trainer with one rank.
 class SingleRankGroup final : public Group {
  public:
   SingleRankGroup() : Group(0, 1) {}

@@ -80,7 +80,7 @@ void CatchUp::run(const Json& job) {
   }
   socket_group_.set_timeout(timeout_ + kGraceSeconds);
   if (std::ranges::min(socket_group_.gather(delivery ? 1 : 0)) == 0)
-    return;  // the trainer has withdrawn the version on some rank
+    return;  // the version was withdrawn on some rank
 
   const bool is_rank_zero = socket_group_.rank() == 0;
   const int64_t step = delivery->version.get().step;

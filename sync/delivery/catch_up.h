@@ -1,4 +1,4 @@
-// Brings new or restarted engines up to the last version, between two of the trainer's calls.
+// Brings new or restarted engines up to the last version, between two versions.
 #pragma once
 
 #include <condition_variable>
@@ -8,7 +8,7 @@
 
 namespace weightsync {
 
-/// Has its own thread, socket group and sessions, so that no call of the trainer waits for it. It
+/// Has its own thread, socket group and sessions, so that no delivery waits for it. It
 /// sends over tcp, which can read a snapshot on any device and leaves the engine with no lease on
 /// it. Every rank has a CatchUp. Its methods are thread-safe.
 ///

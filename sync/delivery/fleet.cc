@@ -173,7 +173,7 @@ bool Fleet::fetch_slots(Group& group, const std::vector<Link*>& links, const Pla
       reply = essentials_of(link.engine.control("slots", nullptr, deadline));
       offset = reply["clock"].get<double>() - clock_reading();
     };
-    // This call blocks the trainer, so do not wait again for an engine that was silent before.
+    // This call blocks the caller, so do not wait again for an engine that was silent before.
     if (link.is_silent) calls[i].grace = 0;
     if (!link.engine.has_url || has_answered(link)) calls[i].grace = timeout;
     if (Clock::now() < link.backoff_until) calls[i].grace = 0;

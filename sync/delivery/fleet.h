@@ -1,4 +1,4 @@
-// The engines of one publisher that have receivers, and the link to each.
+// The engines with receivers that one trainer or relay sends to, and the link to each.
 #pragma once
 
 #include <list>
@@ -22,7 +22,7 @@ PlanRequest plan_request_for(const SharedTensors& tensors, Device device);
 /// The result of the latest successful poll of an engine.
 struct HealthReport {
   Clock::time_point asked;
-  bool is_linked = false;  // whether the engine has a session with this publisher
+  bool is_linked = false;  // whether the engine has a session with this sender
 };
 
 /// Connects to the engines and keeps their plans. Every rank has a Fleet, and makes the same calls
@@ -45,7 +45,7 @@ class Fleet {
     size_t others = 0;
     /// Returns the latest report on the named engine, if this rank has one.
     std::function<std::optional<HealthReport>(const std::string&)> health;
-    std::optional<bool> delta = false;    // as PublisherOptions::delta
+    std::optional<bool> delta = false;    // if unset, deltas are used where they are faster
     std::function<void()> before_commit;  // as in UpdateTransaction::Participants
   };
   Fleet(std::vector<EngineHandle> engines, Options options);
@@ -81,14 +81,14 @@ class Fleet {
   /// Returns the highest `densest_delta` of the links that are not absent.
   double densest_delta() const;
 
-  /// Throws if too many engines tie tensors whose values differ in the trainer.
+  /// Throws if too many engines tie tensors whose values differ in this version.
   void require_equal_tied(const HeldVersion& held) const;
   /// Returns the engines that take part in the next version, as of the last `connect`.
   UpdateTransaction::Participants participants();
 
   /// Tells the engines to free the memory that they keep for the next version.
   void release(Deadline deadline);
-  /// Ends this publisher's claim on the engines.
+  /// Ends this sender's claim on the engines.
   void leave();
   void disconnect();
 

@@ -51,7 +51,7 @@ class EnginePayload {
   const Link& link_;
   const HeldVersion& held_;
   bool may_have_deltas_;
-  std::set<size_t> in_full_;  // indices of the trainer's tensors
+  std::set<size_t> in_full_;  // indices of the version's tensors
   std::vector<DeltaSplit> splits_;
   std::optional<DeltaSize> delta_size_;
   int64_t own_bytes_ = 0;

@@ -10,7 +10,7 @@
 
 namespace weightsync {
 
-/// The publisher's `require` option.
+/// The `require` option of a publisher or a relay.
 class Requirement {
  public:
   /// Parses "all", a whole number, or a fraction such as "0.75".

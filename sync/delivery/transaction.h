@@ -40,10 +40,10 @@ class UpdateTransaction {
     std::vector<Link*> links;  // must outlive the transaction, which changes their leases
     /// Engines that miss this version, and why.
     std::vector<EngineFailure> absent;
-    size_t listed = 0;  // includes engines with no link, which GatheredDelivery serves later
+    size_t listed = 0;  // includes engines with no link, which get whole tensors later
     size_t required = 0;
     std::string incarnation;
-    std::optional<bool> delta = false;  // as PublisherOptions::delta
+    std::optional<bool> delta = false;  // if unset, deltas are used where they are faster
     /// Runs in `deliver`, between stage and commit. If it throws, no engine commits.
     std::function<void()> before_commit;
   };

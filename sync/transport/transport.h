@@ -39,7 +39,8 @@ class Sender {
   virtual ~Sender() = default;
   /// Completes the handshake. All ranks call it while the engine is in TransportReceiver::join.
   virtual void join(Deadline /*deadline*/) {}
-  /// Begins a send. It runs on the trainer's own thread, in the same order on all ranks, and never
+  /// Begins a send, on the trainer's thread if `sends_by_kernel`. It runs in the same order on all
+  /// ranks, and never
   /// waits for the engine.
   virtual void start(Shipment shipment, Deadline deadline) = 0;
   /// Runs on a background thread until the engine has consumed every chunk. It must be called after

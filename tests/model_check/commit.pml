@@ -64,7 +64,7 @@ bit has_crashed;
 
 /* Swapper::abort_update */
 inline reopen(w, invalidates) {
-#ifndef WITHOUT_SPOILING
+#ifndef WITHOUT_INVALIDATION
   W(w).invalid = W(w).invalid || W(w).touched || invalidates;
 #endif
   W(w).closed = 0; W(w).touched = 0; W(w).staged = 0

@@ -11,7 +11,7 @@ GUARDS = {
     ("commit", "FENCING"): "version>",
     ("commit", "STAGING_EVERYWHERE"): "staged_on",
     ("commit", "ATTEMPT_NUMBERS"): "serves==",
-    ("commit", "SPOILING"): "serves==",
+    ("commit", "INVALIDATION"): "serves==",
     ("rollback", "HOLDING"): "serves[0]==serves[1]",
     ("rollback", "MEMORY_OF_ROLLBACKS"): "has_returned",
     ("rollback", "ACKNOWLEDGEMENT"): "has_returned",

@@ -1,4 +1,4 @@
-"""One module for each trainer framework that shards parameters.
+"""Reads the shards of trainer frameworks, or refuses those that weightsync cannot read.
 
 Publishing and resume state both read a model's shards through `Framework`. To add a framework,
 write a module that fits it, and list that in `_FRAMEWORKS` of module_kinds.py.
