@@ -82,7 +82,7 @@ void run() {
 
   const Clock::time_point start = Clock::now();
   PlannedEngine engine = engine_in(parse_json(answer, "the slots"), "the engine");
-  schema_key(model);
+  model.schema_key();
   const SharedSchema schema = schema_for(model, std::array{&engine}, {});
   const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
   load_of(model, schema, assignment, engine, 0);

@@ -87,7 +87,7 @@ Finding check_nccl(const Json& offer, const Machine& machine) {
 
 void add_data_paths(const Control& control, const Address& address, const Access& access,
                     const Machine& machine, Findings& found) {
-  const Json offer = control("probe", Json::object(), after(access.timeout));
+  const Json offer = ask(control, calls::kProbe, {}, after(access.timeout));
   if (offer.contains("closed")) {
     found.push_back({"tcp", Finding::kMissing, offer["closed"],
                      "Run doctor again once a trainer has connected"});
@@ -107,9 +107,7 @@ void add_data_paths(const Control& control, const Address& address, const Access
       "forward it under the same number",
       [&] {
         const Socket socket = Socket::dial_tcp(address.host, port, key, after(access.timeout));
-        const Deadline deadline = after(access.timeout);
-        if (control("probe", {{"key", key}, {"timeout", callee_timeout(deadline)}}, deadline)
-                .at("arrived") != true)
+        if (ask(control, calls::kProbe, key, after(access.timeout)).at("arrived") != true)
           throw Error(cat("port ", port, " leads to something else than the engine"));
         return cat("its data port, ", port, ", is reached");
       }));
@@ -123,7 +121,7 @@ Findings check_engine(const Address& address, const Access& access, const Machin
   Findings found;
   try {
     try {
-      const Json status = control("", nullptr, after(access.timeout));
+      const Json status = ask(control, calls::kStatus, {}, after(access.timeout));
       found = {{"control", Finding::kWorks, cat("a receiver, of protocol ", kProtocolVersion)},
                check_token(address, access),
                check_state(status)};

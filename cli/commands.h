@@ -8,6 +8,7 @@
 #include "sync/base/json.h"
 #include "sync/base/log.h"
 #include "sync/net/token.h"
+#include "sync/protocol/calls.h"
 #include "trainer_side/checkpoint/retention.h"
 #include "weightsync/receiver.h"
 

@@ -112,7 +112,9 @@ void Follower::mark_handled(const FolderEntry& checkpoint) {
 
 std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay) {
   const std::string& id = checkpoint.metadata->version_id;
-  const auto is_wanted = [&] { return !is_outdated(id, relay("", nullptr, after(timeout_))); };
+  const auto is_wanted = [&] {
+    return !is_outdated(id, ask(relay, calls::kStatus, {}, after(timeout_)));
+  };
   if (!is_wanted()) return "";
   const std::string files = sizes_and_times_in(checkpoint.path);
   FailedRead& last = failed_reads_[id];
@@ -129,7 +131,7 @@ std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay)
   }
   try {
     if (is_wanted()) {
-      push_to(*source, relay("slots", nullptr, after(timeout_)), {},
+      push_to(*source, ask(relay, calls::kSlots, {}, after(timeout_)), {},
               {.receivers = {relay}, .snapshot = false, .timeout = timeout_});
     }
   } catch (const std::exception& error) {

@@ -4,24 +4,23 @@
 
 #include "sync/base/in_parallel.h"
 #include "sync/base/log.h"
-#include "sync/transport/snapshot_generation.h"
-#include "trainer_side/capture/snapshot_pool.h"
 
 namespace weightsync::cli {
 namespace {
 
-using namespace trainer_side;
+using server_side::IncomingVersion;
 using server_side::WeightBuffer;
 
-// The fraction of a call's timeout that the engines get. The rest is for reporting the outcome to
-// the trainer.
-constexpr double kEngineTimeFraction = 0.8;
+// The engines' deadline leaves the relay time to abort on them, and then to answer its caller.
+Deadline for_engines(Deadline deadline) {
+  return before_cleanup(before_cleanup(deadline));
+}
 
 // Waits for the required number of engines. Returns the `slots` answer of the first engine in the
 // list that answered.
-Json await_engines(const std::vector<EngineHandle>& engines, const Requirement& requirement,
-                   double timeout) {
-  std::vector<Json> answers(engines.size());
+SlotsAnswer await_engines(const std::vector<EngineHandle>& engines, const Requirement& requirement,
+                          double timeout) {
+  std::vector<SlotsAnswer> answers(engines.size());
   std::vector<QuorumCall> calls(engines.size());
   for (size_t i = 0; i < engines.size(); ++i)
     calls[i].call = [&, i] { answers[i] = await_slots(engines[i].control, after(timeout)); };
@@ -33,7 +32,7 @@ Json await_engines(const std::vector<EngineHandle>& engines, const Requirement& 
     if (failures[i]) absent.push_back({engines[i].name, error_of(failures[i])});
   }
   if (engines.size() - absent.size() < required) throw shortfall(absent, engines.size(), required);
-  return *std::ranges::find_if_not(answers, &Json::is_null);
+  return answers.at(std::ranges::find(failures, nullptr) - failures.begin());
 }
 
 // Returns the position for a push. It must follow every version that the engines serve, including
@@ -42,7 +41,7 @@ VersionOrder place_after(const std::vector<Control>& engines, const VersionOrder
   std::vector<VersionOrder> places(engines.size(), earliest);
   in_parallel(engines.size(), [&](size_t i) {
     const double asked = clock_reading();
-    const Json status = engines[i]("", nullptr, after(kWatchLease));
+    const Json status = ask(engines[i], calls::kStatus, {}, after(kWatchLease));
     places[i] = EngineState::from(status, asked).order.overridden();
   });
   return std::accumulate(places.begin(), places.end(), earliest, later_of);
@@ -55,12 +54,11 @@ std::shared_future<T> ready(T value) {
   return promise.get_future();
 }
 
-// Describes the staged buffer, which holds whole tensors. `notes` is what the receiver passes to a
-// loader's `stage`.
+// Describes the staged buffer, which holds whole tensors.
 HeldVersion held_in(const WeightBuffer& buffer, Manifest tensors, const SharedConfig& config,
-                    const Json& notes) {
-  for (const TensorInfo info : notes.at("offered")) tensors.push_back(info);
-  for (const size_t i : notes.at("kept")) tensors.at(i).is_kept = true;
+                    const IncomingVersion& incoming) {
+  for (const TensorInfo& info : incoming.session.offered) tensors.push_back(info);
+  for (const size_t i : incoming.session.kept) tensors.at(i).is_kept = true;
   const auto outputs = std::make_shared<Outputs>(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].is_kept && tensors[i].count() > 0)
@@ -70,7 +68,7 @@ HeldVersion held_in(const WeightBuffer& buffer, Manifest tensors, const SharedCo
   return {.tensors = std::make_shared<VersionTensors>(
               VersionTensors{.manifest = std::move(tensors), .hash = hash, .config = config}),
           .outputs = outputs,
-          .pending_digests = ready(notes.at("digests").get<std::vector<std::string>>())};
+          .pending_digests = ready(incoming.request.digests)};
 }
 
 }  // namespace
@@ -83,17 +81,17 @@ Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
   std::vector<EngineHandle> engines;
   for (const std::string& url : urls_)
     controls_.push_back(engines.emplace_back(engine_at(url, access.token, true)).control);
-  Json slots;
+  SlotsAnswer slots;
   try {
     slots = await_engines(engines, requirement, access.timeout);
   } catch (const Error& error) {
     throw restated(error, "cannot relay to ");
   }
-  tensors_ = slots.at("slots");
+  tensors_ = slots.tensors;
   // Adapter tensors are not declared, because a trainer offers its own adapter to a loader.
   std::erase_if(tensors_, [](const TensorInfo& info) { return info.role == Role::kAdapter; });
-  rules_ = load_rules_in(slots);
-  config_ = ignoring(config_from(slots.value("config", Json())), arguments.ignored);
+  rules_ = slots.rules;
+  config_ = ignoring(config_from(slots.config), arguments.ignored);
 
   const auto on_order = [this](const VersionOrder& order) {
     std::unique_lock lock(mutex_);
@@ -117,7 +115,8 @@ std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinato
   std::vector<Json> statuses(controls_.size());
   in_parallel(controls_.size(), [&](size_t i) {
     const double asked = clock_reading();
-    Json status = controls_[i]("", nullptr, after(std::min(access_.timeout, kWatchLease)));
+    Json status =
+        ask(controls_[i], calls::kStatus, {}, after(std::min(access_.timeout, kWatchLease)));
     coordinator->advance_to(EngineState::from(status, asked).order);
     statuses[i] = std::move(status);
   });
@@ -127,10 +126,9 @@ std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinato
   return statuses;
 }
 
-void Forwarder::pass_on_leave(const std::string& incarnation) const {
+void Forwarder::pass_on_leave(const std::string& incarnation, Deadline deadline) const {
   in_parallel(controls_.size(), [&](size_t i) {
-    // A leaving trainer waits for only a second.
-    controls_[i]("leave", {{"incarnation", incarnation}}, after(0.5));
+    ask(controls_[i], calls::kLeave, {incarnation}, for_engines(deadline));
   });
 }
 
@@ -140,50 +138,37 @@ server_side::EngineModel Forwarder::declared() {
     declared.slot_regions.regions.push_back(whole_of(info.shape));
   declared.hooks.loader = {
       .stage = [this](const Manifest& /*tensors*/, const WeightBuffer& buffer,
-                      const Json& notes) { stage(buffer, notes); },
-      .pause = [](InFlight /*in_flight*/, Deadline /*deadline*/) {},
+                      const IncomingVersion& incoming) { stage(buffer, incoming); },
       .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
-      .end = [this] { end(); },
       .allocate_buffer = [this](const Manifest& tensors) { return allocate_buffer(tensors); }};
+  declared.hooks.end = [this] { end(); };
   return declared;
 }
 
-std::vector<uint64_t> Forwarder::pooled() const {
-  std::vector<uint64_t> ids(pool_.size());
-  std::ranges::transform(pool_, ids.begin(), [](const auto& snapshot) { return snapshot->id; });
-  return ids;
-}
-
 std::shared_ptr<WeightBuffer> Forwarder::allocate_buffer(const Manifest& tensors) {
-  for (const uint64_t id : fleet_->drop_lost_links(single_rank_, pooled()))
-    std::erase_if(pool_, [&](const auto& snapshot) { return snapshot->id == id; });
+  for (const uint64_t id : fleet_->drop_lost_links(single_rank_, pool_.ids())) pool_.retire(id);
   return WeightBuffer::allocate(tensors, [&](int64_t size) {
-    std::shared_ptr<Snapshot> taken;
-    std::erase_if(pool_, [&](const std::shared_ptr<Snapshot>& snapshot) {
-      if (snapshot.use_count() > 1) return false;
-      if (!taken && snapshot->memory->size() == size + kAlignment) taken = snapshot;
-      return taken != snapshot;
-    });
-    if (!taken) {
-      taken = pool_.emplace_back(new_snapshot(socket_group_, ++last_id_, size + kAlignment,
-                                              Placement::kSharedHost, Device()));
-    }
-    begin_generation(taken->file);
-    return std::shared_ptr<Memory>(taken, taken->memory.get());  // the aliasing pointer is a lease
+    if (std::exchange(snapshot_bytes_, size) != size) pool_.clear();
+    pool_.count_leases();
+    const auto snapshot = pool_.take(size + kAlignment, Placement::kSharedHost, Device());
+    receiving_ = snapshot;
+    pool_.count_leases();
+    pool_.release();  // a relay keeps no spare, as each snapshot holds the whole model
+    return std::shared_ptr<Memory>(snapshot, snapshot->memory.get());  // this pointer is a lease
   });
 }
 
-void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
-  const Deadline deadline = after(notes.at("timeout").get<double>() * kEngineTimeFraction);
-  const auto captured = std::make_shared<HeldVersion>(held_in(buffer, tensors_, config_, notes));
-  captured->snapshot = *std::ranges::find(
-      pool_, buffer.memory->data(), [](const auto& snapshot) { return snapshot->memory->data(); });
-  UpdateRequest request = notes.at("update");
+void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incoming) {
+  const Deadline deadline = for_engines(incoming.deadline);
+  const auto captured = std::make_shared<HeldVersion>(held_in(buffer, tensors_, config_, incoming));
+  captured->snapshot = receiving_.lock();
+  UpdateRequest request = incoming.request.update;
   // The trainer's commit may wait for its other engines.
   request.commit_delay +=
-      kGraceSeconds + notes["timeout"].get<double>() * (1 - kEngineTimeFraction);
-  staged_ = {captured, request, ready(request.version), notes.at("adapter"), {}, notes.at("order")};
-  Credentials credentials = notes.at("credentials");
+      kGraceSeconds + seconds_until(incoming.deadline) - seconds_until(deadline);
+  staged_ = {captured, request,       ready(request.version), incoming.request.adapter,
+             {},       incoming.order};
+  Credentials credentials = incoming.session.credentials;
   credentials.run_id.clear();  // the relay has checked it
   credentials.sender = own_credentials_.sender;
   credentials.watches = true;
@@ -197,13 +182,13 @@ void Forwarder::stage(const WeightBuffer& buffer, const Json& notes) {
   fleet_->connect(single_rank_, plan_request_for(captured->tensors, Device()),
                   seconds_until(deadline) / 2);
   transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline));
-  transaction_->start(pooled());
+  transaction_->start(pool_.ids());
   transaction_->stage(socket_group_);
 }
 
 void Forwarder::commit(Deadline deadline) {
   if (transaction_) {
-    transaction_->commit(socket_group_, after(seconds_until(deadline) * kEngineTimeFraction));
+    transaction_->commit(socket_group_, for_engines(deadline));
     for (const auto& [name, cause] : transaction_->absent())
       log::warning("step ", staged_->version.get().step, " leaves ", name,
                    " behind: ", cause.what());

@@ -8,13 +8,13 @@
 #include "cli/commands.h"
 #include "server_side/coordinator/coordinator.h"
 #include "sync/delivery/catch_up.h"
+#include "sync/delivery/snapshot_pool.h"
 
 namespace weightsync::cli {
 
 /// For each version, the receiver calls `allocate_buffer`, `stage`, `commit` and `end`, from one
-/// thread at a time. `staged_` and `transaction_` are set only between `stage` and `end`. A
-/// snapshot in `pool_` is reused only when nothing else holds a lease on it. The receiver must be
-/// closed before this object is destroyed.
+/// thread at a time. `staged_` and `transaction_` are set only between `stage` and `end`. The
+/// receiver must be closed before this object is destroyed.
 class Forwarder {
  public:
   /// Waits until as many engines answer as `arguments.require` asks for.
@@ -31,14 +31,13 @@ class Forwarder {
 
   /// Any thread may call `urls` and `pass_on_leave`.
   const std::vector<std::string>& urls() const { return urls_; }
-  void pass_on_leave(const std::string& incarnation) const;
+  void pass_on_leave(const std::string& incarnation, Deadline deadline) const;
 
  private:
   std::shared_ptr<server_side::WeightBuffer> allocate_buffer(const Manifest& tensors);
-  void stage(const server_side::WeightBuffer& buffer, const Json& notes);
+  void stage(const server_side::WeightBuffer& buffer, const server_side::IncomingVersion& incoming);
   void commit(Deadline deadline);
   void end();
-  std::vector<uint64_t> pooled() const;
 
   const std::vector<std::string> urls_;
   const Access access_;
@@ -52,8 +51,9 @@ class Forwarder {
   LoadRules rules_;
   /// The first engine's config. Trainers, folders and the other engines are compared with it.
   SharedConfig config_;
-  std::vector<std::shared_ptr<Snapshot>> pool_;
-  uint64_t last_id_ = 0;
+  SnapshotPool pool_{socket_group_};
+  int64_t snapshot_bytes_ = 0;
+  std::weak_ptr<const Snapshot> receiving_;  // the snapshot that `allocate_buffer` gave out last
   std::optional<Fleet> fleet_;
   std::optional<Delivery> staged_;
   std::optional<UpdateTransaction> transaction_;  // not set for a catch-up

@@ -24,12 +24,11 @@ Json push(const PushArguments& arguments, const Access& access) {
 Json push(const Source& source, const PushArguments& arguments, const Access& access) {
   const Progress progress(cat("Pushing step ", source.step));
   const Address first = Address::parse(arguments.urls.front());
-  Json slots;
+  SlotsAnswer slots;
   try {
     slots = await_slots(engine_control(first, access.token), after(access.timeout));
-  } catch (const IsStock&) {  // a stock engine's loader takes the folder's names unchanged
-    slots = load_rules_json({});
-    slots["slots"] = Json::array();
+  } catch (const IsStock&) {
+    slots = {};  // a stock engine's loader takes the folder's names unchanged
   } catch (const std::exception& error) {
     throw restated(error, cat("cannot push to ", first.url(), ": "));
   }

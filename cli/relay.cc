@@ -53,7 +53,7 @@ int relay(const RelayArguments& arguments, const Access& access) {
             status["relay"] = {{"engines", forwarder.urls()}};
             if (follower) status["follow"] = follower->status();
           },
-      .on_leave = [&](const std::string& incarnation) { forwarder.pass_on_leave(incarnation); }};
+      .on_leave = std::bind_front(&Forwarder::pass_on_leave, &forwarder)};
   const server_side::Receiver receiver([&] { return forwarder.declared(); }, options,
                                        {.relay = hooks});
   const std::vector<Json> engines = forwarder.start(receiver.own_coordinator());

@@ -44,7 +44,7 @@ Error nothing_rolled_back(const std::string& url, const std::exception& cause) {
 void add_target(const Address& address, const Access& access,
                 std::vector<RollbackTarget>& targets) {
   RollbackTarget target{address.url(), engine_control(address, access.token)};
-  target.status = target.control("", nullptr, after(access.timeout));
+  target.status = ask(target.control, calls::kStatus, {}, after(access.timeout));
   const auto is_the_same = [&](const RollbackTarget& other) {
     return other.status.at("instance") == target.status.at("instance");
   };
@@ -95,7 +95,7 @@ class Rollback {
     }
     const int status = commits_.valid() ? end_commits() : 0;
     if (failure) {
-      in_parallel(targets_.size(), [&](size_t i) { call(targets_[i], "abort"); });
+      in_parallel(targets_.size(), [&](size_t i) { call(targets_[i], calls::kAbortRollback); });
       if (!has_begun_commits_) throw Error(*failure);
       std::cerr << printable(cat("weightsync: ", failure->what())) << '\n';
     }
@@ -104,11 +104,11 @@ class Rollback {
   }
 
  private:
-  Json call(const RollbackTarget& target, const std::string& name,
-            Json body = Json::object()) const {
-    const Deadline deadline = after(access_.timeout);
-    body.update({{"rollback", rollback_id_}, {"timeout", callee_timeout(deadline)}});
-    return target.control(name, body, deadline);
+  template <typename Answer>
+  void call(const RollbackTarget& target, Call<RollbackRequest, Answer> call,
+            RollbackRequest request = {}) const {
+    request.rollback = rollback_id_;
+    ask(target.control, call, request, after(access_.timeout));
   }
 
   void restage(const std::string& from) {
@@ -116,7 +116,7 @@ class Rollback {
     const std::optional<Path> checkpoint = checkpoint_of(version, from);
     const auto failures = in_parallel(targets_.size(), [&](size_t i) {
       if (targets_[i].is_from_memory)
-        call(targets_[i], "restage", {{"version_id", targets_[i].version()["version_id"]}});
+        call(targets_[i], calls::kRestage, {.version_id = targets_[i].version()["version_id"]});
     });
     for (size_t i = 0; i < targets_.size(); ++i) {
       if (failures[i] && !checkpoint)
@@ -166,8 +166,8 @@ class Rollback {
     const double seconds = access_.timeout * (writes_in_place ? 2 : 1) + 2 * kTimeToCommit;
     held_until_ = after(seconds);
     const auto failures = in_parallel(targets_.size(), [&](size_t i) {
-      call(targets_[i], "hold",
-           {{"seconds", seconds}, {"before_stage", targets_[i].is_written_in_place()}});
+      call(targets_[i], calls::kHold,
+           {.seconds = seconds, .before_stage = targets_[i].is_written_in_place()});
     });
     for (size_t i = 0; i < targets_.size(); ++i) {
       if (failures[i]) throw nothing_rolled_back(targets_[i].url, error_of(failures[i]));
@@ -181,7 +181,7 @@ class Rollback {
     commits_ = std::async(std::launch::async, [this] {
       return in_parallel(targets_.size(), [&](size_t i) {
         if (targets_[i].is_from_memory)
-          repeat_if_unanswered([&] { return call(targets_[i], "rollback"); });
+          repeat_if_unanswered([&] { call(targets_[i], calls::kRollback); });
       });
     });
   }

@@ -14,16 +14,14 @@ namespace {
 using namespace trainer_side;
 
 Source fetch(const Address& peer, const Access& access) {
-  const PeerWeights downloaded =
+  const Source downloaded =
       download_from_peer(peer, access, [](size_t /*tensor*/) { return true; });
-  const Manifest& tensors = downloaded.all.tensors;
-  const std::vector<TensorView>& views = downloaded.all.views;
-  Source source{.step = downloaded.all.step,
-                .memory = downloaded.all.memory,
-                .config = downloaded.all.config};
+  const Manifest& tensors = downloaded.tensors;
+  const std::vector<TensorView>& views = downloaded.views;
+  Source source{.step = downloaded.step, .memory = downloaded.memory, .config = downloaded.config};
   const std::vector<std::string> digests = digests_of(tensors, views);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::string& committed = downloaded.digests.at(i);
+    const std::string& committed = downloaded.committed_digests.at(i);
     if (committed.empty()) continue;  // an adapter that is idle
     if (committed != digests[i])
       throw Error(
@@ -52,17 +50,17 @@ Report publish_once(const Model& model, const Source& source, PublisherOptions o
 
 }  // namespace
 
-PeerWeights download_from_peer(const Address& peer, const Access& access,
-                               const std::function<bool(size_t)>& is_wanted) {
+Source download_from_peer(const Address& peer, const Access& access,
+                          const std::function<bool(size_t)>& is_wanted) {
   Progress progress("Fetching from " + peer.url());
   const Control control = inspection_control(peer, access.token);
   const Deadline deadline = after(access.timeout);
-  const Json offer = control("lend", Json::object(), deadline);
-  const Json slots = control("slots", nullptr, deadline);
-  Source source{.tensors = engine_in(slots, "").tensors, .config = slots.value("config", Json())};
+  PeerDownload download = ask(control, calls::kOfferDownload, {}, deadline);
+  const SlotsAnswer slots = ask(control, calls::kSlots, {}, deadline);
+  Source source{.tensors = slots.tensors, .config = slots.config};
   const Manifest& tensors = source.tensors;
   std::vector<int64_t> offsets;
-  std::set<size_t> without;
+  std::set<size_t>& without = download.without;
   int64_t size = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!is_wanted(i)) without.insert(i);
@@ -72,7 +70,7 @@ PeerWeights download_from_peer(const Address& peer, const Access& access,
   const std::shared_ptr<Memory> memory = Mapping::anonymous(size + 1);
   source.memory = memory;
 
-  Socket socket = Socket::dial_tcp(peer.host, offer.at("port"), offer.at("key"), deadline);
+  Socket socket = Socket::dial_tcp(peer.host, download.port, download.key, deadline);
   auto receiving = spawn([&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
       std::byte* place = without.contains(i) ? nullptr : memory->data() + offsets[i];
@@ -82,19 +80,17 @@ PeerWeights download_from_peer(const Address& peer, const Access& access,
       source.views.push_back(TensorView::contiguous(place, tensors[i].dtype, tensors[i].shape));
     }
   });
-  Json sent;
+  DownloadedVersion sent;
   try {
-    sent = control(
-        "send",
-        {{"key", offer["key"]}, {"without", without}, {"timeout", callee_timeout(deadline)}},
-        deadline);
+    sent = ask(control, calls::kDownload, download, deadline);
   } catch (const std::exception&) {
     socket.shut_down();
     throw;
   }
   receiving.get();
-  source.step = sent.at("version");
-  return {source, sent.at("digests")};
+  source.step = sent.step;
+  source.committed_digests = std::move(sent.digests);
+  return source;
 }
 
 std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder) {
@@ -157,7 +153,7 @@ std::string note_on_unexpected(const std::vector<std::string>& names) {
              " of the folder's tensors, which from_pretrained would skip too");
 }
 
-Report push_to(const Source& source, const Json& slots, const IgnoredSettings& ignored,
+Report push_to(const Source& source, const SlotsAnswer& slots, const IgnoredSettings& ignored,
                PublisherOptions options) {
   // The tensors go under the names by which the engine would load them.
   Manifest tensors = source.tensors;
@@ -165,7 +161,7 @@ Report push_to(const Source& source, const Json& slots, const IgnoredSettings& i
   // A rollback compares no configs, because the engine has served that version before.
   if (options.rollback.empty()) model.config = ignoring(config_from(source.config), ignored);
   const Selection selection = apply_load_rules(tensors, source.is_folder ? source.config : Json(),
-                                               slots.at("slots"), load_rules_in(slots));
+                                               slots.tensors, slots.rules);
   for (const size_t i : selection.kept) {
     if (tensors[i].role != Role::kAdapter) tensors[i].role = Role::kUnknown;
     model.tensors.push_back({{.info = tensors[i], .view = source.views[i]}});

@@ -15,16 +15,12 @@ struct Source {
   std::shared_ptr<const void> memory;  // keeps the views' memory alive
   Json config;                         // null if it has none
   bool is_folder = false;
+  std::vector<std::string> committed_digests;  // set for a download from a peer
 };
 
-/// A peer engine's current weights, and the digests that were committed there.
-struct PeerWeights {
-  Source all;  // the views of tensors that were not requested have no data
-  std::vector<std::string> digests;
-};
-/// Downloads the tensors for which `is_wanted` returns true.
-PeerWeights download_from_peer(const Address& peer, const Access& access,
-                               const std::function<bool(size_t)>& is_wanted);
+/// Downloads the tensors for which `is_wanted` returns true. The other views have no data.
+Source download_from_peer(const Address& peer, const Access& access,
+                          const std::function<bool(size_t)>& is_wanted);
 
 /// Hashes the folder's tensors, and shows the progress.
 std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder);
@@ -44,9 +40,9 @@ std::string note_on_unexpected(const std::vector<std::string>& names);
 /// Runs the `push` command with `source` in place of `arguments.source`.
 Json push(const Source& source, const PushArguments& arguments, const Access& access);
 
-/// Pushes `source` to the engines in `options`, without fencing a trainer. `slots` is an engine's
-/// answer to the `slots` call.
-Report push_to(const Source& source, const Json& slots, const IgnoredSettings& ignored,
+/// Pushes `source` to the engines in `options`, without fencing a trainer. `slots` describes one of
+/// those engines.
+Report push_to(const Source& source, const SlotsAnswer& slots, const IgnoredSettings& ignored,
                trainer_side::PublisherOptions options);
 
 }  // namespace weightsync::cli

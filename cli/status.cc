@@ -61,7 +61,8 @@ Json statuses_of(const std::vector<Address>& addresses, const Access& access) {
   Json all(addresses.size(), Json());
   in_parallel(addresses.size(), [&](size_t i) {
     try {
-      all[i] = inspection_control(addresses[i], access.token)("", nullptr, after(access.timeout));
+      all[i] = ask(inspection_control(addresses[i], access.token), calls::kStatus, {},
+                   after(access.timeout));
       describe(all[i]);  // throws if a field is missing, so later code can rely on the fields
     } catch (const std::exception& error) {
       all[i] = {{"state", "unreachable"}, {"error", error.what()}};

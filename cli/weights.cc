@@ -54,8 +54,8 @@ Weights hash_folder(const std::string& path) {
 Weights hash_engine(const Address& address, const Access& access) {
   const Progress progress("Hashing in " + address.url());
   try {
-    const Json reply = inspection_control(address, access.token)(
-        "verify", {{"timeout", access.timeout * 0.9}}, after(access.timeout));
+    const Json reply =
+        ask(inspection_control(address, access.token), calls::kVerify, {}, after(access.timeout));
     Weights weights{address.url(), reply.at("slots"),   reply.at("digests"), {},
                     nullptr,       load_rules_in(reply)};
     if (weights.digests.size() != weights.tensors.size()) throw Error("its answer is malformed");
@@ -80,7 +80,7 @@ Json config_of(const std::string& subject, const Access& access) {
   const Address address = Address::parse(subject);
   try {
     const Control control = inspection_control(address, access.token);
-    return control("slots", nullptr, after(access.timeout)).value("config", Json());
+    return ask(control, calls::kSlots, {}, after(access.timeout)).config;
   } catch (const IsStock& stock) {
     const auto server = trainer_side::stock::server_for({address, access.token}, stock.identity());
     return config_json(trainer_side::stock::CompatibilityCheck(server->served()).config());
@@ -111,9 +111,8 @@ void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Acce
     if (engine.tensors[i].bytes() <= budget && taken.insert(i).second)
       budget -= engine.tensors[i].bytes();
   }
-  const Source downloaded = download_from_peer(Address::parse(engine.name), access, [&](size_t i) {
-                              return taken.contains(i);
-                            }).all;
+  const Source downloaded = download_from_peer(Address::parse(engine.name), access,
+                                               [&](size_t i) { return taken.contains(i); });
   const auto is_as_hashed = [&](size_t i) {
     return digests_of({downloaded.tensors[i]}, {downloaded.views[i]}).front() == engine.digests[i];
   };

@@ -7,7 +7,7 @@ weightsync_library(
   swap/flip_swap.cc swap/gate.cc swap/in_place_swap.cc swap/loader_swap.cc swap/sessions.cc
   swap/slots.cc swap/swap_strategy.cc swap/swapper.cc
   http/connections.cc http/exchange.cc http/listen_policy.cc http/metrics.cc http/server.cc
-  worker/peer_export.cc worker/probes.cc worker/worker.cc worker/worker_calls.cc
+  worker/peer_export.cc worker/probes.cc worker/worker.cc
   coordinator/coordinator.cc coordinator/coordinator_rollback.cc coordinator/coordinator_updates.cc
   coordinator/history.cc coordinator/rendezvous.cc coordinator/watch_lease.cc
   coordinator/worker_group.cc

@@ -1,6 +1,6 @@
 weightsync_library(
   sync
-  base/file.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc base/random_key.cc
+  base/base64.cc base/file.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc base/random_key.cc
   tensor/layout.cc tensor/manifest.cc tensor/region_map.cc tensor/tensor_view.cc
   model/config_settings.cc model/conversions.cc model/load_rules.cc model/model_config.cc
   model/name_match.cc model/names.cc model/version_tensors.cc
@@ -9,7 +9,7 @@ weightsync_library(
   net/socket.cc net/tls.cc net/token.cc
   checkpoint/disk.cc checkpoint/integrity.cc checkpoint/listing.cc checkpoint/loaded_tensors.cc
   checkpoint/metadata.cc checkpoint/reader.cc checkpoint/safetensors.cc
-  protocol/control.cc protocol/credentials.cc protocol/version_order.cc
+  protocol/control.cc protocol/credentials.cc protocol/messages.cc protocol/version_order.cc
   engines/engine_api.cc engines/engine_config.cc engines/engine_control.cc engines/sha256.cc
   engines/vllm_pause.cc
   transport/cuda_ipc/cuda_ipc.cc transport/framed.cc transport/mapped_snapshots.cc
@@ -19,7 +19,7 @@ weightsync_library(
   collective/group.cc collective/socket_group.cc
   delivery/catch_up.cc delivery/catch_up_policy.cc delivery/delta_split.cc delivery/fleet.cc
   delivery/handshake.cc delivery/health_monitor.cc delivery/payload.cc delivery/quorum.cc
-  delivery/send_plan.cc delivery/senders.cc delivery/transaction.cc)
+  delivery/send_plan.cc delivery/senders.cc delivery/snapshot_pool.cc delivery/transaction.cc)
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE OpenSSL::SSL httplib::httplib spdlog::spdlog_header_only)
 weightsync_unite(weightsync_sync)

@@ -40,6 +40,7 @@ weightsync_test(
   server_side/memory/shard_layout_test.cc server_side/swap/gate_test.cc server_side/worker/worker_test.cc
   sync/net/address_test.cc sync/tensor/region_map_test.cc sync/model/names_test.cc sync/transport/nccl_test.cc sync/model/name_match_test.cc
   sync/model/model_config_test.cc sync/checkpoint/safetensors_test.cc
+  server_side/coordinator/watch_lease_test.cc server_side/http/exchange_test.cc
   server_side/http/connections_test.cc sync/net/socket_test.cc sync/net/tls_test.cc sync/protocol/messages_test.cc
   trainer_side/capture/capture_test.cc sync/delivery/catch_up_policy_test.cc
   trainer_side/checkpoint/policy_test.cc trainer_side/checkpoint/saves_test.cc

@@ -8,7 +8,7 @@ weightsync_library(
   capture/bucketed_capture.cc capture/chunked_gather.cc capture/cpu_capture.cc capture/cpu_delta.cc
   capture/digest_reducer.cc capture/dora_norms.cc capture/full_tensors.cc capture/gpu_capture.cc
   capture/gpu_delta.cc capture/lora_batch.cc capture/lora_merger.cc capture/passes.cc
-  capture/region_writer.cc capture/snapshot_pool.cc
+  capture/region_writer.cc capture/snapshot_capture.cc
   gathered/delivery.cc gathered/stock/checksums.cc gathered/stock/compatibility.cc
   gathered/stock/engines.cc gathered/stock/handoff_dir.cc gathered/stock/nccl_broadcast.cc
   gathered/stock/nccl_peer.cc gathered/stock/server.cc gathered/stock/sglang.cc
@@ -16,6 +16,7 @@ weightsync_library(
   checkpoint/checkpoint_dir.cc checkpoint/folder_lock.cc checkpoint/hardlinks.cc
   checkpoint/hf_export.cc checkpoint/resume_files.cc checkpoint/retention.cc checkpoint/saver.cc
   checkpoint/schedule.cc checkpoint/shard_writer.cc checkpoint/training_run.cc checkpoint/writer.cc
-  background_jobs.cc delivery_queue.cc engine_discovery.cc publisher.cc publisher_version.cc)
+  delivery_queue.cc engine_discovery.cc fleet_consumer.cc pending_jobs.cc publisher.cc
+  version_capturer.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)
 weightsync_unite(weightsync_trainer_side)

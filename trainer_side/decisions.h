@@ -2,7 +2,7 @@
 // agreed on, so every rank decides alike.
 #pragma once
 
-#include <cstdint>
+#include "trainer_side/consumer/consumer.h"
 
 namespace weightsync::trainer_side {
 
@@ -22,7 +22,8 @@ struct CallDecision {
   bool throws_at_once = false;  // otherwise an earlier failure is thrown once the save has begun
   bool delivers = false;
   bool saves_model = false;
-  bool reads_model = false;  // whether the published model is captured, or at least checked
+  /// Whether the published model is captured only to be checked, as no consumer takes it.
+  bool only_checks = false;
 };
 
 /// A failed engine or upload never cancels a save. Nor does anything cancel a call that only saves,
@@ -35,39 +36,32 @@ constexpr CallDecision decide_call(const CallFacts& facts) {
                                                   (facts.is_failure_of_a_save && facts.is_publish)),
           .delivers = delivers,
           .saves_model = saves_model,
-          .reads_model = delivers || saves_model || !facts.save_is_due || facts.saves_at_close};
+          .only_checks = !delivers && !saves_model && (!facts.save_is_due || facts.saves_at_close)};
 }
 
-struct CaptureFacts {
-  CallDecision call;
-  bool is_connected = false;       // enough engines have connected, if the call delivers
-  bool is_stored_as_sent = false;  // the checkpoint has the names and dtypes that engines get
-  bool has_only_sinks = false;     // every engine takes whole tensors, gathered from the model
-  /// An engine serves a snapshot of the main pool. It keeps the snapshot before that for a
-  /// rollback, with no lease on it, so only the next version may overwrite it.
-  bool main_pool_is_served = false;
-};
-
-enum class Pool : uint8_t { kNone, kMain, kSeparate };
-
+/// How one consumer's request is met.
 struct CaptureDecision {
-  /// Where the model is captured as the engines take it.
-  Pool as_sent = Pool::kNone;
-  bool needs_snapshot = false;  // otherwise that capture only computes the digests
-  bool sends = false;
-  /// Whether the checkpoint shares that capture. If not, it gets its own, in the separate pool.
-  bool saves_as_sent = false;
+  /// The first request that is alike. Only that request is captured, with the fields below.
+  size_t shares_with = 0;
+  bool needs_snapshot = false;
+  bool uses_main_pool = false;
 };
 
-constexpr CaptureDecision decide_capture(const CaptureFacts& facts) {
-  const bool sends = facts.call.delivers && facts.is_connected;
-  const bool saves_as_sent = facts.call.saves_model && facts.is_stored_as_sent;
-  const bool only_checks = !facts.call.delivers && !facts.call.saves_model;
-  const Pool pool = sends || !facts.main_pool_is_served ? Pool::kMain : Pool::kSeparate;
-  return {.as_sent = sends || saves_as_sent || only_checks ? pool : Pool::kNone,
-          .needs_snapshot = saves_as_sent || (pool == Pool::kMain && !facts.has_only_sinks),
-          .sends = sends,
-          .saves_as_sent = saves_as_sent};
+/// Returns a decision for each request. The main pool is for the tensors as the engines take them.
+inline std::vector<CaptureDecision> decide_captures(const PublishCall& call,
+                                                    std::span<const CaptureRequest> requests) {
+  const auto are_alike = [](const CaptureRequest& a, const CaptureRequest& b) {
+    return a.global == b.global && (a.global == nullptr || a.schema->hash == b.schema->hash);
+  };
+  std::vector<CaptureDecision> decisions(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    size_t& first = decisions[i].shares_with;
+    while (!are_alike(requests[first], requests[i])) ++first;
+    decisions[first].needs_snapshot |= requests[i].needs_snapshot;
+    decisions[i].uses_main_pool = (call.sends || !call.main_pool_is_served) && call.schema &&
+                                  are_alike(requests[i], {&call.global, call.schema});
+  }
+  return decisions;
 }
 
 }  // namespace weightsync::trainer_side

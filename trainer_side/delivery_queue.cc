@@ -1,7 +1,7 @@
 #include "trainer_side/delivery_queue.h"
 
 #include "sync/base/log.h"
-#include "trainer_side/capture/snapshot_pool.h"
+#include "trainer_side/capture/snapshot_capture.h"
 
 namespace weightsync::trainer_side {
 namespace {

@@ -27,7 +27,7 @@ std::set<std::string> identify_engines(const std::vector<std::string>& urls, siz
     };
   }
   const size_t listed = urls.size() + in_process;
-  const size_t required = Requirement::named(options.require).of(listed);
+  const size_t required = options.require.of(listed);
   if (required > listed) throw shortfall({}, listed, required);
   const auto failures = await_quorum(calls, required - std::min(required, in_process));
   std::vector<EngineFailure> absent;
@@ -51,8 +51,8 @@ std::set<std::string> identify_engines(const std::vector<std::string>& urls, siz
 EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& gathered,
                         Deadline deadline) {
   const bool is_rank_zero = group.rank() == 0;
-  const auto stock = std::make_shared<stock::StockEngines>(
-      options.transport, in_flight_named(options.in_flight), options.checkpoints.folder);
+  const auto stock = std::make_shared<stock::StockEngines>(options.transport, options.in_flight,
+                                                           options.checkpoints.folder);
   const auto with_engines = [&](const std::function<Json()>& step) {
     return group.broadcast_result([&]() -> Json {
       try {

@@ -1,11 +1,20 @@
 // The options of a Publisher.
 #pragma once
 
+#include "sync/delivery/quorum.h"
 #include "sync/protocol/control.h"
 #include "trainer_side/checkpoint/saver.h"
 #include "trainer_side/gathered/sink.h"
 
 namespace weightsync::trainer_side {
+
+/// What `publish` does while the previous version is still being delivered.
+enum class Backlog : uint8_t { kWait, kSkip };
+constexpr std::array<std::string_view, 2> kBacklogNames{"wait", "skip"};
+
+inline Backlog backlog_named(std::string_view name) {
+  return enum_named<Backlog>(kBacklogNames, name, "backlog");
+}
 
 struct PublisherOptions {
   std::vector<std::string> urls;  // only rank 0's are used
@@ -14,16 +23,13 @@ struct PublisherOptions {
   std::vector<Control> receivers;                      // in this rank's process
   std::vector<std::shared_ptr<FullTensorSink>> sinks;  // in this rank's process
   SaveOptions checkpoints;
-  /// Makes the files that are saved beside the weights. Called on rank 0, on the caller's thread.
-  std::function<Sidecars(const VersionSchema&)> sidecars;
   Encoding encoding;
-  Encoding checkpoint_encoding;
   std::string transport = "auto";
   bool snapshot = true;
   int64_t bucket_bytes = 16 << 20;  // for a version that has no snapshot
-  std::string in_flight = "finish";
-  std::string require = "all";
-  std::string backlog = "wait";
+  InFlight in_flight = InFlight::kFinish;
+  Requirement require;
+  Backlog backlog = Backlog::kWait;
   std::optional<bool> delta;  // if unset, deltas are used where they are faster
   std::string run_id;
   Token token;  // only rank 0's is used

@@ -1,8 +1,6 @@
 #include "trainer_side/publisher.h"
 
 #include "sync/collective/deferred_error.h"
-#include "sync/delivery/send_plan.h"
-#include "trainer_side/engine_discovery.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -17,10 +15,10 @@ constexpr int64_t kBucketBesideWholeTensors = 1 << 20;
 void require_same_options(Group& group, const PublisherOptions& options) {
   const std::string mine =
       cat("dtype=", options.encoding.text(), ", transport=", options.transport,
-          ", checkpoint dtype=", options.checkpoint_encoding.text(),
+          ", checkpoint dtype=", options.checkpoints.encoding.text(),
           options.checkpoints.policy.interval.final ? ", final=True" : "",
-          ", snapshot=", options.snapshot ? "True" : "False", ", require=", options.require,
-          ", backlog=", options.backlog, ", delta=",
+          ", snapshot=", options.snapshot ? "True" : "False", ", require=", options.require.text(),
+          ", backlog=", kBacklogNames.at(static_cast<size_t>(options.backlog)), ", delta=",
           !options.delta   ? "auto"
           : *options.delta ? "True"
                            : "False",
@@ -29,17 +27,21 @@ void require_same_options(Group& group, const PublisherOptions& options) {
   group.run_on_all([&] {
     if (mine != first)
       throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
-    in_flight_named(options.in_flight);
-    Requirement::named(options.require);
-    if (options.backlog != "wait" && options.backlog != "skip")
-      throw Error(cat("backlog must be wait or skip, not '", options.backlog, "'"));
     if (options.delta == true && !options.snapshot)
       throw Error("delta=True compares with the last snapshot, so it needs snapshot=True");
     if (options.run_id.size() > kLongestRunId)
       throw Error(cat("run_id may have ", kLongestRunId, " bytes, not ", options.run_id.size()));
     options.encoding.check();
-    options.checkpoint_encoding.check();
+    options.checkpoints.encoding.check();
   });
+}
+
+std::shared_ptr<Group> group_for_calls(const std::shared_ptr<Group>& trainer,
+                                       const PublisherOptions& options) {
+  if (!trainer->waits_for_gpu()) return trainer;
+  const auto socket_group = std::make_shared<SocketGroup>(*trainer, after(options.timeout));
+  socket_group->set_timeout(options.timeout + options.connect_timeout + kGraceSeconds);
+  return socket_group;
 }
 
 // Whether the fault lies with the model, which `publish` reports at once, and not with an engine.
@@ -52,22 +54,14 @@ bool is_refusal(const Error& error) {
 Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
                      PublisherOptions options)
     : trainer_(std::move(group)),
-      group_(trainer_),
       options_(std::move(options)),
-      capture_group_(*group_, after(options_.timeout)),
-      capturers_(capture_group_, *trainer_),
-      main_(capture_group_, capturers_, options_.bucket_bytes),
-      separate_(capture_group_, capturers_, options_.bucket_bytes),
-      saver_(group_->rank(), options_.checkpoints),
-      gathered_(capture_group_, *trainer_, capturers_, options_.bucket_bytes),
-      background_(options_.timeout) {
+      capture_group_(*trainer_, after(options_.timeout)),
+      group_(group_for_calls(trainer_, options_)),
+      capturer_(capture_group_, *trainer_, options_.snapshot),
+      saver_(*group_, capture_group_, options_.checkpoints, options_.timeout),
+      gathered_(capture_group_, *trainer_, capturer_.capturers(), options_.bucket_bytes,
+                options_.timeout) {
   capture_group_.set_timeout(options_.timeout + kGraceSeconds);
-  main_.buckets.on_bucket = separate_.buckets.on_bucket = options_.on_bucket;
-  if (trainer_->waits_for_gpu()) {
-    const auto socket_group = std::make_shared<SocketGroup>(*trainer_, after(options_.timeout));
-    socket_group->set_timeout(options_.timeout + options_.connect_timeout + kGraceSeconds);
-    group_ = socket_group;
-  }
   const GlobalModel global =
       exchange_call_header(*group_, {.call = CallHeader::kConnect}, describe, {}, &model_cache_);
   const ShardAssignment covers_the_model(global.model, global.positions,
@@ -76,22 +70,14 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   group_->run_on_all([&] {
     if (options_.transport != "folder") transports_from(global.model.device, options_.transport);
   });
-  if (options_.checkpoint_encoding.dtype) own_schema(global.model, options_.checkpoint_encoding);
+  if (options_.checkpoints.encoding.dtype) own_schema(global.model, options_.checkpoints.encoding);
   incarnation_ = group_->broadcast_result([] { return Json(random_key().substr(0, 16)); });
   const bool has_sinks = std::ranges::max(group_->gather(options_.sinks.size())) > 0;
-  if (has_sinks && !options_.snapshot && !global.model.device.is_gpu()) {
+  if (has_sinks && !options_.snapshot && !global.model.device.is_gpu())
     options_.bucket_bytes = std::min(options_.bucket_bytes, kBucketBesideWholeTensors);
-    main_.buckets.resize(options_.bucket_bytes);
-  }
+  capturer_.set_buckets(options_.bucket_bytes, options_.on_bucket);
+  gathered_.trims_heap = !options_.snapshot;
   connect(global);
-}
-
-PlanRequest Publisher::plan_request(const GlobalModel& global) const {
-  return {schema_key(global.model),
-          [&global, encoding = options_.encoding](std::span<PlannedEngine* const> engines) {
-            return schema_for(global.model, engines, encoding);
-          },
-          global.model.device, global.devices_hash};
 }
 
 void Publisher::connect(const GlobalModel& global) {
@@ -101,65 +87,39 @@ void Publisher::connect(const GlobalModel& global) {
         cat("the transport folder is for stock engines, unlike ", list.engines.front().name));
   }
   if (list.engines.empty() && !gathered_.empty()) options_.encoding = gathered_.first_encoding();
-  list_can_change_ = list.can_change;
-  monitor_ = list.monitor;
-  const Credentials credentials{
-      .incarnation = incarnation_,
-      .run_id = options_.run_id,
-      .kind = options_.is_push ? SessionKind::kPush : SessionKind::kTrainer,
-      .force = options_.force,
-      .rollback = options_.rollback,
-      .sender = incarnation_,
-      .watches = options_.snapshot && !options_.is_push};
-  fleet_ = std::make_unique<Fleet>(
-      std::move(list.engines),
-      Fleet::Options{options_.transport, credentials, Requirement::named(options_.require),
-                     capture_group_.is_local(), list.others,
-                     [monitor = monitor_](const std::string& name) {
-                       return monitor ? monitor->health(name) : std::nullopt;
-                     },
-                     options_.delta, options_.before_commit});
-  background_.connect(*group_);
+  // Engines that take whole tensors get FP8 only through the dtype option. With such engines, that
+  // option therefore says nothing about checkpoints.
+  saver_.keeps_fp8 = options_.encoding.dtype == DType::kF8E4M3 && gathered_.empty();
+  saver_.connect();
+  fleet_.emplace(*group_, options_, std::move(list), incarnation_, capture_group_.is_local(),
+                 capturer_.main_pool());
   const auto failure = failure_of([&] {
-    gathered_.check(global.model);
-    fleet_->connect(*group_, plan_request(global), options_.timeout);
-    gathered_.connect(incarnation_, global.model.device, after(options_.timeout));
+    gathered_.require_fit(global);
+    fleet_->connect(global);
+    gathered_.connect(incarnation_, global.model.device);
   });
   if (failure) throw restated(*failure, has_engines() ? "cannot publish to " : "");
-  if (monitor_ && !options_.is_push) begin_catching_up();
-}
-
-void Publisher::begin_catching_up() {
-  catch_up_.reset();
-  catch_up_ = std::make_unique<CatchUp>(*group_, monitor_, fleet_->credentials(), options_.timeout);
-  background_.delivery_queue().on_delivered = [this](Delivery each) {
-    each.order = {incarnation_, fleet_->credentials().started, each.request.version.sequence};
-    if (catch_up_) catch_up_->offer(each);
-  };
+  fleet_->begin_catching_up();
 }
 
 std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step,
                                            std::optional<bool> save, const SaveArgs& save_args) {
-  return run(
-      {{CallHeader::kPublish, save.value_or(false) ? 1 : 0, step}, save, describe, save_args});
+  return run({CallHeader::kPublish, save.value_or(false) ? 1 : 0, step}, describe, save, save_args);
 }
 
 std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
                                         const SaveArgs& save_args) {
-  return run({{CallHeader::kSave, 1, step}, true, describe, save_args});
+  return run({CallHeader::kSave, 1, step}, describe, true, save_args);
 }
 
 bool Publisher::is_as_last_captured(const Describe& describe) {
-  const HeldVersion& version = last_->version;
-  if (!version.tensors) return true;
+  if (!last_->schema) return true;
   const GlobalModel global =
       exchange_call_header(*group_, {.call = CallHeader::kClose}, describe, {}, &model_cache_);
   bool is_same = false;
   if (global.layout_hash != last_->layout_hash) return false;
-  failure_of([&] {
-    is_same = separate_.buckets.check(global, as_schema(version.tensors), Placement::kAnywhere)
-                  ->digests() == version.digests();
-  });
+  failure_of(
+      [&] { is_same = capturer_.digests_of(global, last_->schema) == last_->digests.get(); });
   return is_same;
 }
 
@@ -167,7 +127,7 @@ bool Publisher::save_final(const Describe& describe, SaveArgs save_args) {
   if (!last_ || closed_ || out_of_step_) return true;
   bool is_same = true;
   in_step([&] {
-    background_.wait(0);
+    wait();
     is_same = is_as_last_captured(describe);
   });
   const bool is_saved = last_->saved.checkpoint && (last_->saved.state || !save_args.state) &&
@@ -203,55 +163,202 @@ void Publisher::in_step(const std::function<void()>& call) {
   }
 }
 
-bool Publisher::may_queue(const Call& call) const {
-  return options_.backlog == "skip" && call.header.call == CallHeader::kPublish &&
-         !fleet_->sends_by_kernel();
+RankStatus Publisher::status() {
+  RankStatus status;
+  // The consumers come first, so that the rest includes the outcome of a delivery that has ended.
+  for (const Consumer* consumer : consumers()) consumer->add_status(status);
+  status.jobs = jobs_.progress();
+  capturer_.add_status(status);
+  return status;
 }
 
-std::shared_ptr<Update> Publisher::run(Call call) {
-  auto update = std::make_shared<Update>();
+void Publisher::wait() {
+  jobs_.await_digests();
+  for (Consumer* consumer : consumers()) consumer->wait();
+}
+
+std::shared_ptr<Update> Publisher::run(const CallHeader& header, const Describe& describe,
+                                       std::optional<bool> save, const SaveArgs& save_args) {
+  PublishCall call{header, save_args, std::make_shared<Update>()};
   // The pool of snapshots stays small if at most one save, and few deliveries, are under way.
-  background_.wait(1, !may_queue(call));
-  in_step([&] { capture_and_start(call, update); });
-  return update;
+  jobs_.await_digests();
+  if (header.call != CallHeader::kPublish || !fleet_->may_queue()) fleet_->wait();
+  saver_.wait_until_left(1);
+  in_step([&] {
+    const double waited = call.update->elapsed();
+    open_call(call, describe, save);
+    capture_and_hand_over(call, waited);
+  });
+  return call.update;
+}
+
+void Publisher::open_call(PublishCall& call, const Describe& describe, std::optional<bool> save) {
+  RankStatus mine = status();
+  if (call.header.call == CallHeader::kPublish) fleet_->list_again(mine);
+  std::exception_ptr refusal;
+  attempt(refusal, [&] { mine.saving = saver_.propose(call.header, save, call.save_args); });
+  const auto checked = [&] {
+    if (refusal) std::rethrow_exception(refusal);
+    return describe();
+  };
+  call.global = exchange_call_header(*group_, call.header, checked, mine, &model_cache_);
+  RankStatus& all = call.global.status;
+  call.is_queued = all.is_delivering;
+  if (call.is_queued &&
+      (all.fleet != RankStatus::FleetChanges() || !fleet_->is_planned_for(call.global))) {
+    // Links can change only between two deliveries.
+    call.is_queued = false;
+    fleet_->wait();
+    RankStatus again = status();
+    again.fleet = combined(again.fleet, all.fleet);
+    again.saving = all.saving;
+    all = exchange_call_header(*group_, call.header, nullptr, again).status;
+  }
+  capturer_.note(call.global);
+  if (all.fleet.lost_ranks) saver_.connect();
+  fleet_->repair(all.fleet);
+}
+
+std::optional<Error> Publisher::plan(PublishCall& call, bool delivers) {
+  if (delivers || call.saves_model) compare_replicas(*group_, call.global, &model_cache_);
+  std::optional<Error> failure;
+  if (delivers) {
+    const Clock::time_point start = Clock::now();
+    failure = failure_of([&] {
+      gathered_.require_fit(call.global);
+      if (!call.is_queued) fleet_->connect(call.global);
+    });
+    call.update->amend([&](Report& report) { report.phases["connect"] = seconds_since(start); });
+  }
+  call.sends = delivers && !failure;
+  if (delivers || call.saves_model || call.only_checks) fleet_->plan(call);
+  return failure ? std::optional(cannot_publish(call.header.step, *failure)) : std::nullopt;
+}
+
+std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::Failures& failures,
+                                              LastCall& last) {
+  const auto all = consumers();
+  const auto for_consumer = [&](size_t i, const std::function<void()>& step) {
+    std::optional<Error>& failure = failures[all[i]->part()];
+    const std::optional<Error> found = failure ? std::nullopt : failure_of(step);
+    if (!found) return;
+    failure =
+        (all[i]->part() == Update::kSaved ? cannot_save : cannot_publish)(call.header.step, *found);
+  };
+  std::vector<CaptureRequest> requests(all.size());
+  for (size_t i = 0; i < all.size(); ++i)
+    for_consumer(i, [&] { requests[i] = all[i]->request(call); });
+
+  const std::optional<Withdrawal> withdrawal = fleet_->withdraw_for(call);
+  std::vector<CaptureResult> results = capturer_.capture(call, requests, saver_.has_saves(), [&] {
+    wait();
+    fleet_->withdraw();
+  });
+  for (size_t i = 0; i < all.size(); ++i) {
+    const std::shared_ptr<const HeldVersion>& captured = results[i].captured;
+    if (!failures[all[i]->part()]) failures[all[i]->part()] = results[i].failure;
+    if (captured && !captured->is_early) for_consumer(i, [&] { all[i]->check(call, *captured); });
+  }
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (failures[all[i]->part()]) results[i].captured = nullptr;
+    if (last.schema || !results[i].captured || requests[i].global != &call.global) continue;
+    last.schema = requests[i].schema;
+    last.digests = results[i].captured->pending_digests;
+  }
+  return results;
+}
+
+// Steps: decide what the call does, connect, capture the model, start the save, and start the
+// delivery. The save starts first, so that no failure of an engine can cancel it.
+void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
+  const SaveArgs& save_args = call.save_args;
+  const RankStatus& status = call.global.status;
+  const Schedule::Due due = Saver::decide(status.saving);
+  const Update::Failures unreported = jobs_.settle(*group_, status.jobs);
+  const std::optional<Error> earlier =
+      joined(joined(unreported[Update::kSaved], unreported[Update::kServing]),
+             saver_.upload_failure(status.saving));
+  const CallDecision decision =
+      decide_call({.is_publish = call.header.call == CallHeader::kPublish,
+                   .has_engines = has_engines(),
+                   .save_is_due = due.checkpoint,
+                   .exports_published_model = save_args.exports && !save_args.exported,
+                   .saves_at_close = options_.checkpoints.policy.interval.final,
+                   .has_failure = earlier.has_value(),
+                   .is_failure_of_a_save = unreported[Update::kSaved].has_value()});
+  if (decision.throws_at_once) throw Error(*earlier);
+  call.only_checks = decision.only_checks;
+  call.saves_model = decision.saves_model;
+  call.saves_export = due.checkpoint && save_args.exported;
+  call.saves_state = due.state;
+
+  Update::Failures failures{plan(call, decision.delivers)};
+  LastCall last{call.header.step, due, call.update, call.global.layout_hash};
+  std::vector<CaptureResult> results = capture(call, failures, last);
+  if (std::ranges::all_of(results, [](const CaptureResult& each) { return !each.captured; })) {
+    const auto& [serving, saved] = failures;
+    if (saved) throw Error(*joined(earlier, saved));
+    if (serving && is_refusal(*serving) && (!due.checkpoint || save_args.exports))
+      throw Error(*serving);
+  }
+
+  call.update->amend([&](Report& report) { report.step = call.header.step; });
+  call.label = {call.header.step, incarnation_, ++sequence_};
+  const bool is_saved = (call.saves_model || call.saves_export) && !failures[Update::kSaved];
+  call.version =
+      jobs_.check_digests(call, results, !decision.delivers, is_saved, after(options_.timeout));
+  for (CaptureResult& each : results) each.finish = nullptr;  // it holds a lease
+  const auto hand_over = [&](Update::Part part) {
+    jobs_.track(call.update, part);
+    if (failures[part]) return call.update->finish(part, failures[part]);
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (consumers()[i]->part() == part)
+        consumers()[i]->take(call, std::move(results[i].captured));
+    }
+  };
+  if (due.checkpoint) hand_over(Update::kSaved);
+  saver_.note(call.header.step, save_args, due);
+  last_ = std::move(last);
+  call.update->amend([&](Report& report) {
+    const auto connected = report.phases.find("connect");
+    report.capture_seconds = call.update->elapsed();
+    report.phases["capture"] = report.capture_seconds - waited -
+                               (connected == report.phases.end() ? 0 : connected->second);
+    report.phases["wait"] = waited;
+  });
+  if (earlier) throw Error(*earlier);
+  if (decision.delivers) hand_over(Update::kServing);
+  if (!options_.snapshot || !options_.receivers.empty()) fleet_->wait();
+  const double seconds = call.update->elapsed();
+  call.update->amend([&](Report& report) { report.capture_seconds = seconds; });
 }
 
 Preview Publisher::preview(const Describe& describe) {
   Preview preview;
   in_step([&] {
-    background_.wait(1);
+    jobs_.await_digests();
+    fleet_->wait();
     RankStatus mine = status();
-    const std::vector<std::string> urls = list_engines_now(mine);
+    fleet_->list_again(mine);
     const GlobalModel global = exchange_call_header(*group_, {.call = CallHeader::kExplain},
                                                     describe, mine, &model_cache_);
     compare_replicas(*group_, global, &model_cache_);
-    main_.snapshots.note_leases(global.status.leased);
+    capturer_.note(global);
     const RankStatus::FleetChanges& changes = global.status.fleet;
-    repair_fleet({.lost_link = changes.lost_link, .relisted = changes.relisted}, urls);
-    const PlanRequest request = plan_request(global);
+    fleet_->repair({.lost_link = changes.lost_link, .relisted = changes.relisted});
     const auto failure = failure_of([&] {
-      gathered_.check(global.model);
-      fleet_->connect(*group_, request, options_.timeout);
+      gathered_.require_fit(global);
+      fleet_->connect(global);
     });
     if (failure) throw restated(*failure, "cannot publish to ");
-    preview.schema = as_schema(fleet_->tensors(request));
-    const UpdateTransaction::Participants participants = fleet_->participants();
-    for (const Link* link : participants.links) {
-      preview.engines.push_back({link->engine.name, std::string(link->transport.name),
-                                 payload_of(link->planned), 0, link->notes});
-      const std::string note = not_compared(global.model.config, link->planned.config);
-      if (!note.empty()) preview.engines.back().notes.push_back(note);
-      if (link->transport.lends && options_.snapshot && !global.model.device.is_gpu())
-        preview.snapshots = 2;
-    }
-    for (const auto& [name, cause] : participants.absent) preview.left_behind[name] = cause.what();
-    std::ranges::move(gathered_.routes(), std::back_inserter(preview.engines));
+
+    for (Consumer* consumer : consumers()) consumer->preview(global, preview);
     const ShardAssignment assignment(global.model, global.positions,
                                      ShardAssignment::kSpreadOverRanks);
     preview.snapshot_bytes =
         plan_for_snapshot(global.model, preview.schema, assignment, group_->rank(), false)
             .min_offsets.back();
-    if (!options_.snapshot || !(has_receivers() || gathered_.empty()))
+    if (!options_.snapshot || !(fleet_->has_receivers() || gathered_.empty()))
       preview.snapshot_bytes = std::min(preview.snapshot_bytes, options_.bucket_bytes);
   });
   return preview;
@@ -259,175 +366,30 @@ Preview Publisher::preview(const Describe& describe) {
 
 void Publisher::release() {
   in_step([&] {
-    background_.wait(0);
-    if (catch_up_) catch_up_->withdraw();
-    const GlobalModel global =
-        exchange_call_header(*group_, {.call = CallHeader::kRelease}, nullptr, status());
-    fleet_->release(after(options_.timeout));
-    main_.snapshots.note_leases(global.status.leased);
-    separate_.snapshots.note_leases(global.status.leased_separately);
-    for (CaptureTarget* target : {&main_, &separate_}) {
-      target->snapshots.release();
-      target->buckets.clear();
-    }
-    gathered_.release();
-    capturers_.on_host.release();
-    capturers_.on_gpu.release();
+    wait();
+    fleet_->withdraw();
+    capturer_.note(
+        exchange_call_header(*group_, {.call = CallHeader::kRelease}, nullptr, status()));
+    for (Consumer* consumer : consumers()) consumer->release();
+    capturer_.release(false);
   });
-}
-
-RankStatus Publisher::status() {
-  // This is read first, so that the rest includes the outcome of a delivery that has ended.
-  const bool is_delivering = background_.delivery_queue().is_busy();
-  return {.jobs = background_.progress(),
-          .leased = main_.snapshots.leased(),
-          .leased_separately = separate_.snapshots.leased(),
-          .fleet = {.lost_link = fleet_->has_lost_a_link(),
-                    .lost_ranks = background_.has_lost_ranks(),
-                    .lost_catch_up = catch_up_ && catch_up_->has_ended(),
-                    .recovered_engine = fleet_->has_recovered_engine()},
-          .is_delivering = is_delivering};
-}
-
-void Publisher::repair_fleet(const RankStatus::FleetChanges& changes,
-                             const std::vector<std::string>& urls) {
-  if (changes.lost_ranks) background_.connect(*group_);
-  if (changes.lost_catch_up) begin_catching_up();
-  if (changes.relisted) {
-    const bool is_rank_zero = group_->rank() == 0;
-    std::vector<EngineHandle> engines;
-    for (const std::string url :
-         group_->broadcast_result([&] { return is_rank_zero ? Json(urls) : Json(); }))
-      engines.push_back(engine_at(url, options_.token, is_rank_zero));
-    fleet_->relist(std::move(engines));
-  }
-  if (!changes.lost_link && !changes.relisted) return;
-  for (const uint64_t id : fleet_->drop_lost_links(*group_, main_.snapshots.ids()))
-    main_.snapshots.retire(id);
-}
-
-std::vector<std::string> Publisher::list_engines_now(RankStatus& status) {
-  if (!list_can_change_ || group_->rank() != 0) return {};
-  std::vector<std::string> urls = monitor_->urls();
-  status.fleet.relisted = urls != fleet_->urls();
-  return urls;
-}
-
-GlobalModel Publisher::open_call(Call& call) {
-  RankStatus mine = status();
-  const std::vector<std::string> urls = call.header.call == CallHeader::kPublish
-                                            ? list_engines_now(mine)
-                                            : std::vector<std::string>();
-  std::exception_ptr refusal;
-  attempt(refusal, [&] { mine.saving = saver_.propose(call.header, call.save, call.save_args); });
-  const auto checked = [&] {
-    if (refusal) std::rethrow_exception(refusal);
-    return call.describe();
-  };
-  GlobalModel global = exchange_call_header(*group_, call.header, checked, mine, &model_cache_);
-  call.is_queued = global.status.is_delivering;
-  if (call.is_queued && (global.status.fleet != RankStatus::FleetChanges() ||
-                         !fleet_->is_planned_for(plan_request(global)))) {
-    // Links can change only between two deliveries.
-    call.is_queued = false;
-    background_.delivery_queue().wait();
-    RankStatus again = status();
-    again.fleet = combined(again.fleet, global.status.fleet);
-    again.saving = global.status.saving;
-    global.status = exchange_call_header(*group_, call.header, nullptr, again).status;
-  }
-  main_.snapshots.note_leases(global.status.leased);
-  separate_.snapshots.note_leases(global.status.leased_separately);
-  if (std::exchange(devices_hash_, global.devices_hash) != global.devices_hash)
-    capturers_.on_gpu.release();
-  repair_fleet(global.status.fleet, urls);
-  return global;
-}
-
-// Steps: agree on the call with all ranks, decide what it does, capture the model, start the save,
-// and start the delivery. The save starts first, so that no failure of an engine can cancel it.
-void Publisher::capture_and_start(Call& call, const std::shared_ptr<Update>& update) {
-  const CallHeader& header = call.header;
-  const SaveArgs& save_args = call.save_args;
-  const double waited = update->elapsed();
-  const GlobalModel global = open_call(call);
-  const Schedule::Due due = Saver::decide(global.status.saving);
-  auto [earlier, of_a_save] = background_.settle(*group_, global.status.jobs);
-  if (const auto failure = saver_.upload_failure(*group_, global.status.saving))
-    earlier = joined(earlier, *failure);
-  const bool saves = due.checkpoint;
-  const CallDecision decision =
-      decide_call({.is_publish = header.call == CallHeader::kPublish,
-                   .has_engines = has_engines(),
-                   .save_is_due = saves,
-                   .exports_published_model = save_args.exports && !save_args.exported,
-                   .saves_at_close = options_.checkpoints.policy.interval.final,
-                   .has_failure = earlier.has_value(),
-                   .is_failure_of_a_save = of_a_save});
-  if (decision.throws_at_once) throw Error(*earlier);
-  const bool delivers = decision.delivers;
-
-  Captures captures;
-  if (decision.reads_model) captures = capture(global, call, decision, *update);
-  const auto& seen = captures.sent.captured ? captures.sent.captured : captures.saved.captured;
-  LastCall last{header.step, due, update, {}, global.layout_hash};
-  if (seen) last.version = {.tensors = seen->tensors, .pending_digests = seen->pending_digests};
-  GlobalModel exported;
-  if (saves && save_args.exported) capture_export(call, exported, captures);
-  CaptureAttempt sent = captures.sent;
-  CaptureAttempt saved = captures.saved;
-  if (!sent.captured && !saved.captured) {
-    if (saved.failure) throw joined(earlier, *saved.failure);
-    if (sent.failure && is_refusal(*sent.failure) && (!saves || save_args.exports))
-      throw Error(*sent.failure);
-  }
-  update->amend([&](Report& report) { report.step = header.step; });
-  const BackgroundJobs::Job job = background_.identify(
-      update, {header.step, incarnation_, ++sequence_}, std::move(captures), !delivers);
-  if (saves) start_save(job, std::move(saved), save_args, due.state);
-  saver_.note(header.step, save_args, due);
-  last_ = std::move(last);
-  update->amend([&](Report& report) {
-    const auto connected = report.phases.find("connect");
-    report.capture_seconds = update->elapsed();
-    report.phases["capture"] = report.capture_seconds - waited -
-                               (connected == report.phases.end() ? 0 : connected->second);
-    report.phases["wait"] = waited;
-  });
-  if (earlier) throw Error(*earlier);
-  if (delivers) deliver(global, job, std::move(sent), call.is_queued);
-  if (!options_.snapshot || !options_.receivers.empty() || (delivers && !gathered_.empty()))
-    background_.delivery_queue().wait();
-  const double seconds = update->elapsed();
-  update->amend([&](Report& report) { report.capture_seconds = seconds; });
 }
 
 void Publisher::cancel() {
-  background_.delivery_queue().cancel();
-  if (catch_up_) catch_up_->stop(true);
+  fleet_->stop(true);
 }
 
 void Publisher::close(bool collective) {
   if (closed_) return;
-  if (catch_up_) catch_up_->stop(false);
-  background_.wait(0);
+  fleet_->stop(false);
+  wait();
   closed_ = true;
-  RankStatus mine = status();
-  mine.has_uploads = saver_.has_uploads();
+  const RankStatus mine = status();
   last_.reset();
-  if (collective) {
-    fleet_->leave();
-    if (monitor_) monitor_->leave(fleet_->credentials());
-    for (const auto& sink : options_.sinks) sink->leave(incarnation_);
-  }
-  fleet_->disconnect();
-  gathered_.clear();
+  for (Consumer* consumer : consumers()) consumer->disconnect(collective);
   options_.sinks.clear();
-  for (CaptureTarget* target : {&main_, &separate_}) {
-    target->snapshots.clear();
-    target->buckets.clear();
-  }
-  capturers_.on_gpu.release();
+  capturer_.release(true);
+
   SingleRankGroup alone;
   Group& group = collective && !out_of_step_ ? *group_ : alone;
   std::optional<Error> failure;
@@ -438,19 +400,18 @@ void Publisher::close(bool collective) {
       failure = joined(failure, error);
     }
   };
-  if (!saver_.has_uploads()) saver_.close();  // so that the folder is free once any rank returns
+  if (!saver_.has_uploads())
+    saver_.close(false);  // so that the folder is free once any rank returns
   bool waits_together = false;
   note([&] {
     const GlobalModel global =
         exchange_call_header(group, {.call = CallHeader::kClose}, nullptr, mine);
     waits_together =
         &group != &alone && global.status.has_uploads && !global.status.fleet.lost_ranks;
-    failure = background_.settle(group, global.status.jobs).failure;
+    const auto [serving, saved] = jobs_.settle(group, global.status.jobs);
+    failure = joined(saved, serving);
   });
-  const auto close_saver = [&] { saver_.close(); };
-  note([&] {
-    waits_together ? background_.run_on_all_with_long_timeout(close_saver) : close_saver();
-  });
+  note([&] { saver_.close(waits_together); });
   if (failure) throw Error(*failure);
 }
 

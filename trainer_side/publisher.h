@@ -1,12 +1,10 @@
 // The trainer's side of weightsync. docs/architecture.md follows one publish through it.
 #pragma once
 
-#include "sync/delivery/catch_up.h"
-#include "trainer_side/background_jobs.h"
 #include "trainer_side/decisions.h"
-#include "trainer_side/gathered/delivery.h"
-#include "trainer_side/options.h"
-#include "trainer_side/preview.h"
+#include "trainer_side/fleet_consumer.h"
+#include "trainer_side/pending_jobs.h"
+#include "trainer_side/version_capturer.h"
 
 namespace weightsync::trainer_side {
 
@@ -16,8 +14,8 @@ namespace weightsync::trainer_side {
 /// Only `close` works in the last two.
 ///
 /// Threads: the caller's thread describes and captures the model, and is the only one that uses the
-/// trainer's process group. BackgroundJobs delivers and saves, and CatchUp serves engines that have
-/// restarted, each on threads and socket groups of their own.
+/// trainer's process group. The consumers deliver and save on threads and socket groups of their
+/// own.
 ///
 /// Invariant: all ranks take the same branches, because each decision rests on the options, or on
 /// the RankStatus that they have exchanged. An error is therefore thrown on all ranks alike.
@@ -55,94 +53,55 @@ class Publisher {
   void cancel();
 
  private:
-  /// The memory that versions of one schema are captured in.
-  struct CaptureTarget {
-    CaptureTarget(SocketGroup& socket_group, Capturers& capturers, int64_t bucket_bytes)
-        : snapshots(socket_group, capturers),
-          buckets(socket_group, capturers, bucket_bytes, snapshots.digest_reducer()) {}
-    SnapshotPool snapshots;
-    BucketedCapture buckets;
-  };
-
-  struct Call {
-    CallHeader header;
-    std::optional<bool> save;
-    const Describe& describe;
-    const SaveArgs& save_args;
-    bool is_queued = false;  // behind a delivery that is under way
-  };
   /// What `save_final` needs to know of the last call.
   struct LastCall {
     int64_t step = 0;
     Schedule::Due saved;
     std::shared_ptr<Update> update;
-    HeldVersion version;  // has no snapshot, and no tensors if the model was not captured
     std::string layout_hash;
+    SharedSchema schema;  // null if the published model was not captured
+    SharedDigests digests;
   };
 
-  /// `global` must outlive the request.
-  PlanRequest plan_request(const GlobalModel& global) const;
-  void connect(const GlobalModel& global);
-  void begin_catching_up();
+  /// In the order in which they are asked, and in which those of one part take a version.
+  std::array<Consumer*, 3> consumers() { return {&*fleet_, &gathered_, &saver_}; }
+  bool has_engines() const { return fleet_->has_receivers() || !gathered_.empty(); }
+  RankStatus status();
+  void wait();
   /// Runs a call, and notes whether its failure leaves the ranks out of step.
   void in_step(const std::function<void()>& call);
-  std::shared_ptr<Update> run(Call call);
-  void capture_and_start(Call& call, const std::shared_ptr<Update>& update);
-  bool may_queue(const Call& call) const;
-  GlobalModel open_call(Call& call);
-  /// Collective. No delivery may be under way.
-  void repair_fleet(const RankStatus::FleetChanges& changes, const std::vector<std::string>& urls);
-  bool has_receivers() const { return !fleet_->empty() || list_can_change_; }
-  bool has_engines() const { return has_receivers() || !gathered_.empty(); }
-  RankStatus status();
-  /// On rank 0, returns the engines that the user lists now, and notes a change in `status`.
-  std::vector<std::string> list_engines_now(RankStatus& status);
-  SharedSchema schema_to_store(const Model& model, const SharedSchema& sent);
+
   /// The methods below are collective.
-  Captures capture(const GlobalModel& global, const Call& call, const CallDecision& decision,
-                   Update& update);
-  CaptureAttempt capture_into(CaptureTarget& target, const GlobalModel& global,
-                              const SharedSchema& schema, Placement placement, bool needs_snapshot,
-                              Captures& captures, const DeltaRequest& delta_request = {});
-  CaptureAttempt capture_snapshot(SnapshotPool& pool, const GlobalModel& global,
-                                  const SharedSchema& schema, Placement placement,
-                                  Captures& captures, const DeltaRequest& delta_request);
-  /// Captures an export that differs from the published model. `global` is filled, and must live
-  /// until the save has begun.
-  void capture_export(const Call& call, GlobalModel& global, Captures& captures);
-  Json adapter_for_loaders(const VersionSchema& schema);
-  void deliver(const GlobalModel& global, const BackgroundJobs::Job& job, CaptureAttempt sent,
-               bool is_queued);
-  void start_save(const BackgroundJobs::Job& job, CaptureAttempt saved, SaveArgs save_args,
-                  bool with_state);
+  void connect(const GlobalModel& global);
+  std::shared_ptr<Update> run(const CallHeader& header, const Describe& describe,
+                              std::optional<bool> save, const SaveArgs& save_args);
+  void open_call(PublishCall& call, const Describe& describe, std::optional<bool> save);
+  /// Returns why the version cannot be sent, if it is to be delivered.
+  std::optional<Error> plan(PublishCall& call, bool delivers);
+  /// Returns a result for each consumer, and adds to `failures`.
+  std::vector<CaptureResult> capture(const PublishCall& call, Update::Failures& failures,
+                                     LastCall& last);
+  void capture_and_hand_over(PublishCall& call, double waited);
   bool is_as_last_captured(const Describe& describe);
 
   const std::shared_ptr<Group> trainer_;
-  /// The group for the caller's thread: the trainer's, unless that would wait for the GPU.
-  std::shared_ptr<Group> group_;
   PublisherOptions options_;
+  SocketGroup capture_group_;
+  /// The group for the caller's thread: the trainer's, unless that would wait for the GPU.
+  const std::shared_ptr<Group> group_;
   std::string incarnation_;
   uint64_t sequence_ = 0;
   bool closed_ = false;
   bool out_of_step_ = false;
-
   GlobalModelCache model_cache_;
-  GlobalModelCache export_model_cache_;  // for an export that differs from the published model
-  /// The last schema that was sent, and the schema of its checkpoints.
-  std::pair<SharedSchema, SharedSchema> schemas_;
-  SocketGroup capture_group_;
-  Capturers capturers_;
-  std::string devices_hash_;
-  CaptureTarget main_;
-  CaptureTarget separate_;  // for checkpoints that cannot share a snapshot with a delivery
-  Saver saver_;
   std::optional<LastCall> last_;
+
+  /// Each of these may have a thread that uses the members before it.
+  VersionCapturer capturer_;
+  Saver saver_;
   GatheredDelivery gathered_;
-  bool list_can_change_ = false;  // whether the user may list other engines later
-  std::shared_ptr<HealthMonitor> monitor_;
-  std::unique_ptr<Fleet> fleet_;
-  std::unique_ptr<CatchUp> catch_up_;
-  BackgroundJobs background_;  // declared last, because its jobs use the other members
+  std::optional<FleetConsumer> fleet_;
+  PendingJobs jobs_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -22,28 +22,29 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
   require_seconds("timeout", options.timeout);
   require_seconds("connect_timeout", connect_timeout);
   trainer_side::require_sidecar_names(options.files);
-  return {.urls = options.engines,
-          .list_urls = options.list_engines,
-          .checkpoints = {.folder = options.checkpoints.empty()
-                                        ? Path()
-                                        : std::filesystem::absolute(options.checkpoints),
-                          .policy = {.overwrite = options.overwrite}},
-          .sidecars =
-              [files = options.files](const trainer_side::VersionSchema& /*saved*/) {
-                return trainer_side::Sidecars{files};
-              },
-          .encoding = {cast_target(options.dtype)},
-          .checkpoint_encoding = {cast_target(options.checkpoint_dtype)},
-          .transport = options.transport,
-          .snapshot = options.snapshot,
-          .in_flight = options.in_flight,
-          .require = options.require,
-          .backlog = options.backlog,
-          .delta = options.delta,
-          .run_id = options.run_id,
-          .token = Token::from(options.token),
-          .timeout = options.timeout,
-          .connect_timeout = connect_timeout};
+  return {
+      .urls = options.engines,
+      .list_urls = options.list_engines,
+      .checkpoints = {.folder = options.checkpoints.empty()
+                                    ? Path()
+                                    : std::filesystem::absolute(options.checkpoints),
+                      .policy = {.overwrite = options.overwrite},
+                      .encoding = {cast_target(options.checkpoint_dtype)},
+                      .sidecars =
+                          [files = options.files](const trainer_side::VersionSchema& /*saved*/) {
+                            return trainer_side::Sidecars{files};
+                          }},
+      .encoding = {cast_target(options.dtype)},
+      .transport = options.transport,
+      .snapshot = options.snapshot,
+      .in_flight = in_flight_named(options.in_flight),
+      .require = Requirement::named(options.require),
+      .backlog = trainer_side::backlog_named(options.backlog),
+      .delta = options.delta,
+      .run_id = options.run_id,
+      .token = Token::from(options.token),
+      .timeout = options.timeout,
+      .connect_timeout = connect_timeout};
 }
 
 // Returns the model's GPU. It does not throw for a bad model, which is refused later.

@@ -24,40 +24,43 @@ void require_valid_leaders(const std::vector<size_t>& leaders, const Manifest& t
 Coordinator::Coordinator(WorkerGroup workers, Options options)
     : workers_(std::move(workers)),
       options_(std::move(options)),
-      layout_json_(layout_json(options_.declared->layout, options_.declared->tensors)),
       hash_(Hasher()
                 .add(manifest_hash(options_.declared->tensors))
-                .add(dump_json(layout_json_))
+                .add(dump_json(layout_json(options_.declared->layout, options_.declared->tensors)))
                 .add(config_hash(options_.config))
                 .hex()),
-      instance_(random_key()) {}
-
-const std::map<std::string, Coordinator::Call>& Coordinator::handlers(bool with_body) {
-  static const std::map<std::string, Call> kReads{{"", &Coordinator::status},
-                                                  {"slots", &Coordinator::slots}};
-  static const std::map<std::string, Call> kActions{
-      {"open", &Coordinator::open},         {"attach", &Coordinator::attach},
-      {"receive", &Coordinator::receive},   {"stage", &Coordinator::stage},
-      {"commit", &Coordinator::commit},     {"abort", &Coordinator::abort},
-      {"verify", &Coordinator::verify},     {"release", &Coordinator::release},
-      {"rollback", &Coordinator::rollback}, {"leave", &Coordinator::leave},
-      {"lend", &Coordinator::lend},         {"send", &Coordinator::send},
-      {"probe", &Coordinator::probe},       {"watch", &Coordinator::watch},
-      {"restage", &Coordinator::restage},   {"hold", &Coordinator::hold}};
-  return with_body ? kActions : kReads;
-}
-
-bool Coordinator::has_call(const std::string& call, bool with_body) const {
-  return handlers(with_body).contains(call);
-}
-
-Json Coordinator::answer(const std::string& call, const Json& body) {
-  return (this->*handlers(!body.is_null()).at(call))(body);
+      instance_(random_key()) {
+  // Several workers need time to be told of a failure.
+  const auto answer = [this](auto call, auto method) {
+    handle(call, [this, method](const auto& request, Deadline deadline) {
+      return (this->*method)(request, workers_.size() > 1 ? before_cleanup(deadline) : deadline);
+    });
+  };
+  answer(calls::kStatus, &Coordinator::status);
+  answer(calls::kSlots, &Coordinator::slots);
+  answer(calls::kWatch, &Coordinator::watch);
+  answer(calls::kVerify, &Coordinator::verify);
+  answer(calls::kOpen, &Coordinator::open);
+  answer(calls::kAttach, &Coordinator::attach);
+  answer(calls::kReceive, &Coordinator::receive);
+  answer(calls::kStage, &Coordinator::stage);
+  answer(calls::kCommit, &Coordinator::commit);
+  answer(calls::kAbort, &Coordinator::abort);
+  answer(calls::kRelease, &Coordinator::release);
+  answer(calls::kLeave, &Coordinator::leave);
+  answer(calls::kRestage, &Coordinator::restage);
+  answer(calls::kHold, &Coordinator::hold);
+  answer(calls::kRollback, &Coordinator::rollback);
+  answer(calls::kAbortRollback, &Coordinator::abort_rollback);
+  answer(calls::kOfferDownload, &Coordinator::offer_download);
+  answer(calls::kDownload, &Coordinator::download);
+  handle(calls::kProbe, std::bind_front(&Worker::probe, &workers_.own()));
 }
 
 std::string Coordinator::fault() {
   try {
-    const std::vector<std::string> faults = workers_.ask(calls::kStatus, {}, after(2));
+    const std::vector<std::string> faults =
+        workers_.ask(worker_calls::kStatus, {}, after(2 * kReplySeconds));
     for (size_t worker = 0; worker < faults.size(); ++worker) {
       if (!faults[worker].empty()) return workers_.prefix(worker) + faults[worker];
     }
@@ -78,18 +81,12 @@ std::string Coordinator::why_not_ready() {
 }
 
 void Coordinator::close() {
-  workers_.tell(calls::kRetire, {});
+  workers_.tell(worker_calls::kRetire, {});
   const std::lock_guard lock(update_mutex_);
   if (pending_) abort_update(kAborted);
 }
 
-// With several workers, the deadline is a little early, which leaves time to tell them of a
-// failure.
-Deadline Coordinator::deadline_for(const Json& body) const {
-  return workers_.size() > 1 ? after(callee_timeout(deadline_in(body))) : deadline_in(body);
-}
-
-Json Coordinator::status(const Json& /*body*/) {
+Json Coordinator::status(const Empty& /*request*/, Deadline /*deadline*/) {
   const std::string broken = fault();
   const Gate::State gate = workers_.own().gate().state();
   Json status = history_.status(gate.version);
@@ -118,11 +115,10 @@ Json Coordinator::status(const Json& /*body*/) {
   return status;
 }
 
-Json Coordinator::watch(const Json& body) {
-  const std::string sender = body.at("sender");
-  const std::string unacknowledged = watch_lease_.renew(sender, body.value("acknowledges", ""));
-  Json answer = status(body);
-  answer["link"] = workers_.own().sessions().link_of(sender);
+Json Coordinator::watch(const WatchRequest& request, Deadline deadline) {
+  const std::string unacknowledged = watch_lease_.renew(request.sender, request.acknowledges);
+  Json answer = status({}, deadline);
+  answer["link"] = workers_.own().sessions().link_of(request.sender);
   if (!unacknowledged.empty()) answer["acknowledge"] = unacknowledged;
   return answer;
 }
@@ -132,18 +128,17 @@ void Coordinator::advance_to(const VersionOrder& order) {
     watch_lease_.await_acknowledgement(after(kWatchLease));
 }
 
-Json Coordinator::slots(const Json& /*body*/) {
-  Json answer{{"slots", options_.declared->tensors},
-              {"has_loader", workers_.own().has_loader()},
-              {"workers", layout_json_},
-              {"hash", hash_},
-              {"clock", clock_reading()},
-              {"holder", workers_.own().sessions().holder().incarnation},
-              {"config", config_json(options_.config)},
-              {"instance", instance_},
-              {"serves", serving_sentence()}};
-  answer.update(load_rules_json(options_.rules));
-  return answer;
+SlotsAnswer Coordinator::slots(const Empty& /*request*/, Deadline /*deadline*/) {
+  return {.tensors = options_.declared->tensors,
+          .layout = options_.declared->layout,
+          .rules = options_.rules,
+          .config = config_json(options_.config),
+          .has_loader = workers_.own().has_loader(),
+          .hash = hash_,
+          .instance = instance_,
+          .clock = clock_reading(),
+          .holder = workers_.own().sessions().holder().incarnation,
+          .serves = serving_sentence()};
 }
 
 std::shared_ptr<const Catalog> Coordinator::catalog_with(const Manifest& offered) const {
@@ -169,11 +164,7 @@ void Coordinator::require_current(const Credentials& credentials) const {
     throw Error("the engine has had a later version");
 }
 
-Json Coordinator::open(const Json& body) {
-  if (body.at("protocol") != kProtocolVersion)
-    throw Error(cat("the engine speaks protocol ", kProtocolVersion,
-                    " only. Install one weightsync release on both sides"));
-  const OpenRequest request = body;
+OpenAnswer Coordinator::open(const OpenRequest& request, Deadline deadline) {
   if (request.slots_hash != hash_)
     throw Error("the plan was made for other slots than the engine's");
   if (request.senders < 1 || request.senders > kMostSenders)
@@ -202,32 +193,30 @@ Json Coordinator::open(const Json& body) {
     }
     return offer;
   };
-  const auto answers = workers_.ask_each(calls::kOpen, offer_for, deadline_for(body));
+  const auto answers = workers_.ask_each(worker_calls::kOpen, offer_for, deadline);
   for (size_t worker = 0; worker < answers.size(); ++worker) {
     if (!answers[worker].refusal.empty())
-      return OpenAnswer{.refusal = workers_.prefix(worker) + answers[worker].refusal};
+      return {.refusal = workers_.prefix(worker) + answers[worker].refusal};
     opened.addresses.push_back(answers[worker].addresses.at(0));
   }
   return opened;
 }
 
-Json Coordinator::attach(const Json& body) {
-  const Deadline deadline = deadline_for(body);
-  const std::string session = body.at("session");
+Empty Coordinator::attach(const SessionId& session, Deadline deadline) {
   try {
-    const std::string incarnation = workers_.ask(calls::kAccept, session, deadline).front();
+    workers_.ask(worker_calls::kAccept, session.key, deadline);
     // The staged version may be a dead trainer's snapshot, whose memory the new trainer needs.
     if (const std::unique_lock lock(update_mutex_, std::try_to_lock);
         lock && pending_ && !pending_->session.empty() &&
         !workers_.own().sessions().has(pending_->session)) {
       abort_update(kAborted);
     }
-    workers_.ask(calls::kJoin, {session, incarnation}, deadline);
+    workers_.ask(worker_calls::kJoin, session, deadline);
   } catch (const std::exception&) {
-    workers_.tell(calls::kEnd, session);
+    workers_.tell(worker_calls::kEnd, session.key);
     throw;
   }
-  return Json::object();
+  return {};
 }
 
 std::unique_lock<std::timed_mutex> Coordinator::try_lock(Deadline deadline,
@@ -253,30 +242,24 @@ std::shared_ptr<const ServedVersion> Coordinator::served_to_export() const {
   return history_.served();
 }
 
-Json Coordinator::lend(const Json& /*body*/) {
+PeerDownload Coordinator::offer_download(const Empty& /*request*/, Deadline /*deadline*/) {
   served_to_export();
-  return workers_.own().lend();
+  return workers_.own().offer_download();
 }
 
-Json Coordinator::send(const Json& body) {
-  const Deadline deadline = deadline_for(body);
+DownloadedVersion Coordinator::download(const PeerDownload& download, Deadline deadline) {
   const auto lock = lock_between_updates(deadline);
   const std::shared_ptr<const ServedVersion> served = served_to_export();
   if (pending_ && pending_->may_have_written) throw Error("an update is in progress; try again");
-  workers_.own().send(body.at("key"), body.value("without", std::set<size_t>()), deadline);
-  return {{"version", served->version.step}, {"digests", served->digests}};
+  workers_.own().download(download, deadline);
+  return {served->version.step, served->digests};
 }
 
-Json Coordinator::probe(const Json& body) {
-  return workers_.own().probe(body.value("key", std::optional<std::string>()), deadline_in(body));
-}
-
-Json Coordinator::verify(const Json& body) {
-  const Deadline deadline = deadline_for(body);
+Json Coordinator::verify(const Empty& /*request*/, Deadline deadline) {
   const auto lock = lock_between_updates(deadline);
   const std::vector<std::string> digests =
-      digests_in(*options_.declared, workers_.ask(calls::kHash, false, deadline));
-  Json reply = slots(body);
+      digests_in(*options_.declared, workers_.ask(worker_calls::kHash, false, deadline));
+  Json reply = slots({}, deadline);
   reply.update(version_json(workers_.own().gate().state().version));
   reply["digests"] = digests;
   reply["changed"] = Json::array();

@@ -14,7 +14,7 @@ namespace weightsync::server_side {
 /// Callbacks through which a relay extends its coordinator's calls. Any thread may call them.
 struct RelayHooks {
   std::function<void(Json& status)> amend_status;
-  std::function<void(const std::string& incarnation)> on_leave;
+  std::function<void(const std::string& incarnation, Deadline deadline)> on_leave;
 };
 
 /// Drives an update across the engine's workers. All workers finish each step before any worker
@@ -47,7 +47,6 @@ class Coordinator final : public Service {
   };
   Coordinator(WorkerGroup workers, Options options);
 
-  bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override;
   std::string why_not_ready() override;
   size_t most_tensors() const override {
@@ -57,7 +56,8 @@ class Coordinator final : public Service {
   /// Throws if a version with these credentials would be refused. This method and `load_with` serve
   /// a trainer in this process that calls the engine's loader directly.
   void require_admissible(const Credentials& credentials) const;
-  /// Makes the trainer the engine's holder, and then runs Swapper::load_with.
+  /// Makes the trainer the engine's holder, and commits a version that `load` puts into the engine
+  /// during the pause. Returns the seconds of the pause.
   double load_with(const Credentials& credentials, const Version& version,
                    const std::function<void()>& load, Deadline deadline);
 
@@ -71,34 +71,30 @@ class Coordinator final : public Service {
  private:
   static constexpr const char* kAborted = "an update in place was aborted";
 
-  using Call = Json (Coordinator::*)(const Json&);
-  static const std::map<std::string, Call>& handlers(bool with_body);
-  Json answer(const std::string& call, const Json& body) override;
-
-  /// The calls of docs/protocol.md.
-  Json status(const Json& body);
-  Json watch(const Json& body);
-  Json slots(const Json& body);
-  Json open(const Json& body);
-  Json attach(const Json& body);
-  Json receive(const Json& body);
-  Json stage(const Json& body);
-  Json commit(const Json& body);
-  Json abort(const Json& body);
-  Json verify(const Json& body);
-  Json release(const Json& body);
-  Json restage(const Json& body);
-  Json hold(const Json& body);
-  Json rollback(const Json& body);
-  Json leave(const Json& body);
-  Json lend(const Json& body);
-  Json send(const Json& body);
-  Json probe(const Json& body);
+  /// The calls of sync/protocol/calls.h.
+  Json status(const Empty& request, Deadline deadline);
+  SlotsAnswer slots(const Empty& request, Deadline deadline);
+  Json watch(const WatchRequest& request, Deadline deadline);
+  Json verify(const Empty& request, Deadline deadline);
+  OpenAnswer open(const OpenRequest& request, Deadline deadline);
+  Empty attach(const SessionId& session, Deadline deadline);
+  Empty receive(const UpdateRequest& request, Deadline deadline);
+  std::vector<size_t> stage(const StageRequest& request, Deadline deadline);
+  CommitAnswer commit(const UpdateRequest& request, Deadline deadline);
+  Empty abort(const UpdateRequest& request, Deadline deadline);
+  Empty release(const Empty& request, Deadline deadline);
+  Empty leave(const Credentials& sender, Deadline deadline);
+  Empty restage(const RollbackRequest& request, Deadline deadline);
+  Empty hold(const RollbackRequest& request, Deadline deadline);
+  Json rollback(const RollbackRequest& request, Deadline deadline);
+  Empty abort_rollback(const RollbackRequest& request, Deadline deadline);
+  PeerDownload offer_download(const Empty& request, Deadline deadline);
+  DownloadedVersion download(const PeerDownload& download, Deadline deadline);
 
   /// Runs one step of an update under `update_mutex_`. A failure ends the session and aborts its
   /// pending version, and the error says what the engine serves now.
-  Json update(const UpdateRequest& request, Deadline deadline,
-              const std::function<Json(const Session&)>& step);
+  void update(const SessionId& id, Deadline deadline,
+              const std::function<void(const Session&)>& step);
   /// Activates a session before its first version. It runs without `update_mutex_`, because the
   /// update of a frozen trainer may be holding that mutex.
   void activate(const Session& session, Deadline deadline);
@@ -111,12 +107,12 @@ class Coordinator final : public Service {
   /// Pauses all workers. They wait for open pins until `pins_by`, and expect the next step by
   /// `deadline`.
   void pause(const UpdateRequest& request, Deadline deadline, Deadline pins_by);
-  Json swap_in(const UpdateRequest& request, std::string_view transport_name,
-               History::Source source, Deadline deadline);
+  CommitAnswer swap_in(const UpdateRequest& request, std::string_view transport_name,
+                       History::Source source, Deadline deadline);
   void abort_update(const std::string& reason);
   struct Pending;
   Pending take_pending();
-  void stage_previous(const Json& body, Deadline deadline);
+  void stage_previous(const RollbackRequest& request, Deadline deadline);
   /// Runs one step of a rollback. A failure aborts the rollback, and the error says what the engine
   /// serves now.
   void roll_back_step(const std::function<void()>& step);
@@ -136,7 +132,6 @@ class Coordinator final : public Service {
                                                           const std::string& rollback = "");
   std::shared_ptr<const ServedVersion> served_to_export() const;
   bool awaits_first_version() const;
-  Deadline deadline_for(const Json& body) const;
   bool is_in_place() const { return workers_.own().swap_mode() == SwapMode::kInPlace; }
   std::string serving_sentence() const;
   /// Returns the error with `serving_sentence` appended.
@@ -144,7 +139,6 @@ class Coordinator final : public Service {
 
   const WorkerGroup workers_;
   const Options options_;
-  const Json layout_json_;
   const std::string hash_;
   /// A random id, by which a trainer can tell that two URLs lead to the same engine.
   const std::string instance_;

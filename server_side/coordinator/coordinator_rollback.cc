@@ -12,10 +12,9 @@
 namespace weightsync::server_side {
 namespace {
 
-std::string rollback_name_in(const Json& body) {
-  std::string name = body.at("rollback");
-  if (name.empty()) throw Error("a rollback needs a name");
-  return name;
+const std::string& name_in(const RollbackRequest& request) {
+  if (request.rollback.empty()) throw Error("a rollback needs a name");
+  return request.rollback;
 }
 
 }  // namespace
@@ -29,43 +28,41 @@ void Coordinator::roll_back_step(const std::function<void()>& step) {
   }
 }
 
-void Coordinator::stage_previous(const Json& body, Deadline deadline) {
+void Coordinator::stage_previous(const RollbackRequest& request, Deadline deadline) {
   const std::shared_ptr<const ServedVersion> previous = history_.held_previous();
-  if (body.value("version_id", previous->version.id()) != previous->version.id())
+  if (!request.version_id.empty() && request.version_id != previous->version.id())
     throw Error(cat("that is not the previous version, which is step ", previous->version.step));
   if (pending_) abort_update(kAborted);
   ++attempt_;
   pending_ = {.version = previous->version,
-              .rollback = body.value("rollback", ""),
+              .rollback = request.rollback,
               .order = history_.order().overridden(),
               .catalog = previous->catalog,
               .digests = previous->digests};
   roll_back_step([&] {
     const UpdateStep step{attempt_, {.version = previous->version}};
-    auto sums = workers_.ask(calls::kRestage, step, deadline);
+    auto sums = workers_.ask(worker_calls::kRestage, step, deadline);
     if (mismatched_tensors(*previous->catalog, std::move(sums), previous->digests).empty()) return;
     history_.note_previous_gone();
     history_.held_previous();  // throws the error that tells the user what to do
   });
 }
 
-Json Coordinator::restage(const Json& body) {
-  const Deadline deadline = deadline_for(body);
+Empty Coordinator::restage(const RollbackRequest& request, Deadline deadline) {
   workers_.own().cancel_peer_export();
-  const auto lock = lock_between_updates(deadline, rollback_name_in(body));
-  stage_previous(body, deadline);
-  return Json::object();
+  const auto lock = lock_between_updates(deadline, name_in(request));
+  stage_previous(request, deadline);
+  return {};
 }
 
-Json Coordinator::hold(const Json& body) {
-  const Deadline deadline = deadline_for(body);
-  const std::string name = rollback_name_in(body);
-  const Deadline until = after(body.at("seconds"));
+Empty Coordinator::hold(const RollbackRequest& request, Deadline deadline) {
+  const std::string& name = name_in(request);
+  const Deadline until = after(request.seconds);
   workers_.own().cancel_peer_export();
   const auto lock = lock_between_updates(deadline, name);
   if (!pending_ || pending_->rollback != name) {
     // An engine that swaps in place must pause before its version arrives.
-    if (!is_in_place() || !body.value("before_stage", false))
+    if (!is_in_place() || !request.before_stage)
       throw Error(cat("another update has replaced the rollback. ", serving_sentence()));
     if (pending_) abort_update(kAborted);
     ++attempt_;
@@ -77,7 +74,7 @@ Json Coordinator::hold(const Json& body) {
   hold_changed_.notify_all();
   if (!hold_timer_.joinable())
     hold_timer_ = std::jthread([this](const std::stop_token& stop) { expire_holds(stop); });
-  return Json::object();
+  return {};
 }
 
 void Coordinator::expire_holds(const std::stop_token& stop) {
@@ -91,21 +88,20 @@ void Coordinator::expire_holds(const std::stop_token& stop) {
   }
 }
 
-Json Coordinator::rollback(const Json& body) {
-  const Deadline deadline = deadline_for(body);
-  const std::string name = body.value("rollback", "");
+Json Coordinator::rollback(const RollbackRequest& request, Deadline deadline) {
+  const std::string& name = request.rollback;
   workers_.own().cancel_peer_export();
   auto lock = lock_between_updates(deadline, name);
   if (name.empty() || name != last_rollback_) {  // a repeated call changes nothing
     if (name.empty()) {
-      stage_previous(body, deadline);
+      stage_previous(request, deadline);
     } else if (!is_held_ || !pending_->session.empty() || pending_->digests.empty()) {
       throw Error(cat("the rollback was aborted. ", serving_sentence()));
     }
-    const UpdateRequest request{.version = pending_->version};
+    const UpdateRequest update{.version = pending_->version};
     roll_back_step([&] {
-      if (!is_held_) pause(request, deadline, deadline);
-      swap_in(request, "rollback", History::kRollback, deadline);
+      if (!is_held_) pause(update, deadline, deadline);
+      swap_in(update, "rollback", History::kRollback, deadline);
     });
     last_rollback_ = name;
   }
@@ -113,6 +109,12 @@ Json Coordinator::rollback(const Json& body) {
   lock.unlock();
   watch_lease_.await_acknowledgement(deadline);
   return version_json(served);
+}
+
+Empty Coordinator::abort_rollback(const RollbackRequest& request, Deadline deadline) {
+  const std::unique_lock lock(update_mutex_, deadline);
+  if (lock && pending_ && pending_->rollback == name_in(request)) abort_update(kAborted);
+  return {};
 }
 
 }  // namespace weightsync::server_side

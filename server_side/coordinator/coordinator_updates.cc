@@ -39,13 +39,13 @@ void Coordinator::activate(const Session& session, Deadline deadline) {
   const std::unique_lock lock(activation_mutex_, deadline);
   if (!lock) throw Error("another trainer is still taking the engine over");
   require_admissible(session.credentials);
-  workers_.ask(calls::kActivate, session.key, deadline);
+  workers_.ask(worker_calls::kActivate, session.key, deadline);
 }
 
-Json Coordinator::update(const UpdateRequest& request, Deadline deadline,
-                         const std::function<Json(const Session&)>& step) {
+void Coordinator::update(const SessionId& id, Deadline deadline,
+                         const std::function<void(const Session&)>& step) {
   const Sessions& sessions = workers_.own().sessions();
-  const std::shared_ptr<Session> session = sessions.find(request.session, request.incarnation);
+  const std::shared_ptr<Session> session = sessions.find(id);
   workers_.own().cancel_peer_export();
   const Credentials& credentials = session->credentials;
   std::unique_lock<std::timed_mutex> lock;
@@ -53,16 +53,16 @@ Json Coordinator::update(const UpdateRequest& request, Deadline deadline,
     activate(*session, deadline);
     lock = try_lock(deadline, credentials.rollback);
     if (!lock) throw Error("another update is still in progress");
-    sessions.find(session->key, credentials.incarnation);  // it may have ended meanwhile
-    return step(*session);
+    sessions.find({session->key, credentials.incarnation});  // it may have ended meanwhile
+    step(*session);
   } catch (const std::exception& cause) {
     std::optional<Error> takeover;  // the session's own error, if any, explains more than `cause`
     try {
-      sessions.find(session->key, credentials.incarnation);
+      sessions.find({session->key, credentials.incarnation});
     } catch (const Error& error) {
       takeover = error;
     }
-    workers_.tell(calls::kEnd, session->key);
+    workers_.tell(worker_calls::kEnd, session->key);
     if (lock) staging_ = false;
     if (lock && pending_ && pending_->session == session->key)
       abort_update(
@@ -106,7 +106,7 @@ void Coordinator::abort_update(const std::string& reason) {
   history_.note_unstaged();
   const bool invalidates = workers_.size() > 1 && (pending.may_have_written ||
                                                    Clock::now() >= pending.workers_time_out_at);
-  workers_.tell(calls::kAbort, {attempt_, reason, invalidates});
+  workers_.tell(worker_calls::kAbort, {attempt_, reason, invalidates});
 }
 
 // All workers must stop after the same number of pins (see Gate). Each round tells them the highest
@@ -117,7 +117,7 @@ void Coordinator::pause(const UpdateRequest& request, Deadline deadline, Deadlin
   pending_->workers_time_out_at = extended(deadline, commit_delay + kGraceSeconds / 2);
   for (int64_t pins = 0;;) {
     const PauseStep step{{attempt_, request}, pins, seconds_until(pins_by)};
-    pins = std::max(pins, std::ranges::max(workers_.ask(calls::kPause, step, deadline)));
+    pins = std::max(pins, std::ranges::max(workers_.ask(worker_calls::kPause, step, deadline)));
     if (step.pins == pins || workers_.size() == 1) return;
     if (Clock::now() >= pins_by)
       throw Error("the swap gave up, as new pins kept coming within open ones. Pin for less long");
@@ -135,7 +135,7 @@ void Coordinator::require_base(const Session& session, const std::vector<std::st
   const auto is_idle = [&](size_t i) { return digests[i].empty(); };
   if (std::ranges::all_of(session.kept, is_idle)) return;
   const std::vector<std::string> found =
-      digests_in(*options_.declared, workers_.ask(calls::kHash, true, deadline));
+      digests_in(*options_.declared, workers_.ask(worker_calls::kHash, true, deadline));
   for (const size_t i : session.kept) {
     if (is_idle(i) || found[i] == digests[i]) continue;
     const TensorInfo& tensor = tensors[i];
@@ -150,15 +150,13 @@ void Coordinator::require_base(const Session& session, const std::vector<std::st
   }
 }
 
-Json Coordinator::receive(const Json& body) {
-  const UpdateRequest request = body;
-  const Deadline deadline = deadline_for(body);
-  return update(request, deadline, [&](const Session& session) {
+Empty Coordinator::receive(const UpdateRequest& request, Deadline deadline) {
+  update(request.session, deadline, [&](const Session& session) {
     begin(request.version, session);
-    workers_.ask(calls::kReceive, {attempt_, request}, deadline);
+    workers_.ask(worker_calls::kReceive, {attempt_, request}, deadline);
     staging_ = false;
-    return Json::object();
   });
+  return {};
 }
 
 // Steps:
@@ -167,12 +165,11 @@ Json Coordinator::receive(const Json& body) {
 // 3. Have every worker receive its slices and return their digest sums.
 // 4. Add the sums up and compare them with the trainer's digests. A mismatch is an error, except
 //    after a delta, where the answer lists the tensors to send again in full.
-Json Coordinator::stage(const Json& body) {
-  const StageRequest request = body;
-  const Deadline deadline = deadline_for(body);
+std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline deadline) {
   const Version& version = request.update.version;
   const std::vector<std::string>& digests = request.digests;
-  return update(request.update, deadline, [&](const Session& session) {
+  std::vector<size_t> wrong;
+  update(request.update.session, deadline, [&](const Session& session) {
     const auto catalog = catalog_with(session.offered);
     if (digests.size() != catalog->tensors.size())
       throw Error("there must be one digest for each tensor");
@@ -183,20 +180,12 @@ Json Coordinator::stage(const Json& body) {
     int64_t bytes = full_version_bytes(*catalog, arriving);
     if (request.delta) bytes = std::clamp<int64_t>(request.delta->bytes, 0, bytes);
     const auto step_for = [&](size_t worker) {
-      StageStep step{attempt_, {request.update, {}, request.rounds, request.delta}};
+      StageStep step{attempt_,
+                     {request.update, {}, request.rounds, request.delta, request.adapter},
+                     pending_->order};
       for (const auto& [tensor, region] : catalog->layout[worker]) {
         const bool is_whole = region.extents == catalog->tensors[tensor].shape;
-        step.request.digests.push_back(is_whole ? arriving[tensor] : "");
-      }
-      if (workers_.own().has_loader()) {
-        step.notes = {{"digests", digests},
-                      {"kept", session.kept},
-                      {"offered", session.offered},
-                      {"adapter", request.adapter},
-                      {"update", request.update},
-                      {"timeout", seconds_until(deadline)},
-                      {"credentials", session.credentials},
-                      {"order", pending_->order}};
+        step.request.digests.push_back(is_whole ? digests[tensor] : "");
       }
       return step;
     };
@@ -206,45 +195,45 @@ Json Coordinator::stage(const Json& body) {
     pending_->arrives_in_place = is_in_place() && !request.delta;
     if (pending_->arrives_in_place) pause(request.update, deadline, deadline);
     pending_->may_have_written = pending_->arrives_in_place;
-    const auto wrong = mismatched_tensors(
-        *catalog, workers_.ask_each(calls::kStage, step_for, deadline), arriving);
+    wrong = mismatched_tensors(
+        *catalog, workers_.ask_each(worker_calls::kStage, step_for, deadline), arriving);
     if (!wrong.empty()) {
       if (!request.delta) throw wrong_digest(catalog->tensors[wrong.front()]);
       log::info("a delta does not fit ", catalog->tensors[wrong.front()].name(), ", so ",
                 wrong.size(), " of the tensors are asked for in full");
       abort_update(kAborted);
       staging_ = false;
-      return Json{{"resend", wrong}};
+      return;
     }
     pending_->catalog = catalog;
     pending_->digests = digests;
     history_.note_staged(version, bytes, seconds_since(start));
     staging_ = false;
-    return Json::object();
   });
+  return wrong;
 }
 
-Json Coordinator::swap_in(const UpdateRequest& request, std::string_view transport_name,
-                          History::Source source, Deadline deadline) {
+CommitAnswer Coordinator::swap_in(const UpdateRequest& request, std::string_view transport_name,
+                                  History::Source source, Deadline deadline) {
   pending_->may_have_written = true;
   // The workers are paused, so allow a few more seconds rather than let a timeout leave them on
   // different versions. No worker resumes until all have swapped, or it could begin a batch that
   // another worker then refuses.
   deadline = std::max(deadline, after(kGraceSeconds));
   const UpdateStep step{attempt_, request};
-  const std::vector<SwapResult> results = workers_.ask(calls::kSwap, step, deadline);
+  const std::vector<SwapResult> results = workers_.ask(worker_calls::kSwap, step, deadline);
   if (workers_.size() > 1 && Clock::now() >= deadline)
     throw Error("worker 0: timed out in its swap, or in on_commit");
-  const std::vector<double> pauses = workers_.ask(calls::kResume, step, after(kGraceSeconds));
+  const std::vector<double> pauses =
+      workers_.ask(worker_calls::kResume, step, after(kGraceSeconds));
   const auto any = [&](bool SwapResult::* flag) { return std::ranges::any_of(results, flag); };
-  Json done = CommitAnswer{.pause_seconds = std::ranges::max(pauses),
-                           .serves_snapshot = any(&SwapResult::serves_snapshot),
-                           .staged_on_host = any(&SwapResult::staged_on_host),
-                           .wants_full = any(&SwapResult::wants_full)};
-  done["transport"] = transport_name;
+  const CommitAnswer done{.pause_seconds = std::ranges::max(pauses),
+                          .serves_snapshot = any(&SwapResult::serves_snapshot),
+                          .staged_on_host = any(&SwapResult::staged_on_host),
+                          .wants_full = any(&SwapResult::wants_full)};
   Pending served = take_pending();
   history_.note_commit({served.version, served.catalog, std::move(served.digests)}, served.order,
-                       source, any(&SwapResult::holds_previous), done);
+                       source, any(&SwapResult::holds_previous), done, transport_name);
   log::info("serving step ", served.version.step, " (", transport_name, ")");
   for (size_t worker = 0; worker < results.size(); ++worker) {
     const std::string& failure = results[worker].hook_failure;
@@ -259,75 +248,79 @@ double Coordinator::load_with(const Credentials& credentials, const Version& ver
   const auto lock = try_lock(deadline, "");
   if (!lock) throw Error("another update is still in progress");
   if (pending_) abort_update(kAborted);
-  const double seconds =
-      workers_.own().load_with(version, load, std::min(deadline, after(options_.swap_timeout)));
-  Json done{{"transport", "direct"}, {"pause_seconds", seconds}};
-  history_.note_commit({version}, order_of(version, credentials, {}), History::kTrainer, false,
-                       done);
-  return seconds;
+  const auto load_or_explain = [&] {
+    try {
+      load();
+    } catch (const std::exception& error) {
+      throw restated(error, "its loader failed, and it serves nothing until the next version: ");
+    }
+  };
+  const UpdateRequest request{.version = version};
+  pending_ = {.version = version, .order = order_of(version, credentials, {})};
+  try {
+    workers_.own().stage_load({++attempt_, request}, load_or_explain, deadline);
+    pause(request, deadline, deadline);
+    return swap_in(request, "direct", History::kTrainer, deadline).pause_seconds;
+  } catch (const std::exception& cause) {
+    if (pending_) abort_update(cause.what());
+    throw;
+  }
 }
 
-Json Coordinator::release(const Json& body) {
+Empty Coordinator::release(const Empty& /*request*/, Deadline deadline) {
   // Nothing is freed during an update, which may be using the memory.
   if (const std::unique_lock lock(update_mutex_, std::try_to_lock); lock && !pending_) {
     history_.note_previous_gone();
-    workers_.ask(calls::kRelease, {}, deadline_for(body));
+    workers_.ask(worker_calls::kRelease, {}, deadline);
   }
-  return Json::object();
+  return {};
 }
 
-Json Coordinator::leave(const Json& body) {
-  const std::string incarnation = body.at("incarnation");
-  watch_lease_.end(body.value("sender", ""));
-  workers_.ask(calls::kLeave, {incarnation, body.value("run_id", "")}, deadline_for(body));
-  if (options_.relay.on_leave) options_.relay.on_leave(incarnation);
-  return Json::object();
+Empty Coordinator::leave(const Credentials& sender, Deadline deadline) {
+  watch_lease_.end(sender.sender);
+  workers_.ask(worker_calls::kLeave, sender, deadline);
+  if (options_.relay.on_leave) options_.relay.on_leave(sender.incarnation, deadline);
+  return {};
 }
 
-Json Coordinator::commit(const Json& body) {
-  const UpdateRequest request = body;
+CommitAnswer Coordinator::commit(const UpdateRequest& request, Deadline deadline) {
   const Version& version = request.version;
   const std::string id = version.id();
-  const auto done_before = [&] {
+  std::optional<CommitAnswer> done;
+  const auto is_done = [&] {  // a repeated call changes nothing
     const std::optional<Version> served = workers_.own().gate().state().version;
-    return served && served->id() == id ? history_.outcome_of(version) : Json();
+    done = served && served->id() == id ? history_.outcome_of(version) : std::nullopt;
+    return done.has_value();
   };
-  if (Json done = done_before(); !done.is_null()) return done;
-  const Deadline deadline = deadline_for(body);
+  if (is_done()) return *done;
   // Whether this version replaces one that another sender may be offering to restarted engines.
   bool overrides = false;
-  Json outcome = update(request, deadline, [&](const Session& session) {
-    if (Json done = done_before(); !done.is_null()) return done;
+  update(request.session, deadline, [&](const Session& session) {
+    if (is_done()) return;
     const Credentials& credentials = session.credentials;
     if (!pending_ || pending_->session != session.key || pending_->digests.empty() ||
         pending_->version.id() != id)
       throw Error("the version is not staged; another update may have replaced it");
     if (!credentials.rollback.empty() && !is_held_) throw Error("the rollback was aborted");
     if (!pending_->arrives_in_place && !is_held_) pause(request, deadline, deadline);
-    Json done = swap_in(request, session.transport.name, source_of(credentials), deadline);
+    done = swap_in(request, session.transport.name, source_of(credentials), deadline);
     if (credentials.watches)
       watch_lease_.grant(credentials.sender,
                          credentials.catches_up() && credentials.order->overrides == 0);
     overrides = !credentials.is_trainer() && !credentials.watches;
-    if (!credentials.is_trainer()) workers_.tell(calls::kEnd, session.key);
-    return done;
+    if (!credentials.is_trainer()) workers_.tell(worker_calls::kEnd, session.key);
   });
   if (overrides) watch_lease_.await_acknowledgement(deadline);
-  return outcome;
+  return done.value();
 }
 
 // Needs no live session, because the trainer calls it after a failure, which ends the session.
-Json Coordinator::abort(const Json& body) {
-  const std::string rollback = body.value("rollback", "");
-  const UpdateRequest request = rollback.empty() ? body.get<UpdateRequest>() : UpdateRequest();
-  const std::unique_lock lock(update_mutex_, deadline_in(body));
-  if (!lock || !pending_) return Json::object();
-  if (rollback.empty() ? pending_->session == request.session &&
-                             pending_->version.sequence == request.version.sequence
-                       : pending_->rollback == rollback) {
+Empty Coordinator::abort(const UpdateRequest& request, Deadline deadline) {
+  const std::unique_lock lock(update_mutex_, deadline);
+  if (lock && pending_ && pending_->session == request.session.key &&
+      pending_->version.sequence == request.version.sequence)
     abort_update(kAborted);
-  }
-  return Json::object();
+  return {};
 }
 
 }  // namespace weightsync::server_side

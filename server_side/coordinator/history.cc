@@ -25,9 +25,9 @@ Json version_json(const std::optional<Version>& version) {
 }
 
 void History::note_commit(ServedVersion served, const VersionOrder& order, Source source,
-                          bool holds_previous, Json& done) {
+                          bool holds_previous, const CommitAnswer& done,
+                          std::string_view transport) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  done["time"] = now.count();
   const std::lock_guard lock(mutex_);
   order_ = source == kTrainer ? order : later_of(order, order_);
   const bool repairs = served_ && served_->version.id() == served.version.id();
@@ -42,9 +42,10 @@ void History::note_commit(ServedVersion served, const VersionOrder& order, Sourc
   served_digest_.clear();
   staged_.reset();
   last_update_ = done;
+  last_update_.update({{"transport", transport}, {"time", now.count()}});
   last_error_.clear();
   ++(source == kRollback ? rollbacks_ : versions_);
-  pause_seconds_ += done.at("pause_seconds").get<double>();
+  pause_seconds_ += done.pause_seconds;
 }
 
 void History::note_staged(const Version& version, int64_t bytes, double seconds) {
@@ -84,9 +85,10 @@ std::shared_ptr<const ServedVersion> History::held_previous() const {
                   "`weightsync rollback` with --from and the run's checkpoints"));
 }
 
-Json History::outcome_of(const Version& version) const {
+std::optional<CommitAnswer> History::outcome_of(const Version& version) const {
   const std::lock_guard lock(mutex_);
-  return served_ && served_->version.id() == version.id() ? last_update_ : Json();
+  if (!served_ || served_->version.id() != version.id()) return std::nullopt;
+  return last_update_.get<CommitAnswer>();
 }
 
 VersionOrder History::order() const {

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "sync/base/json.h"
+#include "sync/protocol/messages.h"
 #include "sync/protocol/version.h"
 #include "sync/protocol/version_order.h"
 #include "sync/tensor/layout.h"
@@ -29,10 +30,10 @@ class History {
  public:
   enum Source : uint8_t { kTrainer, kPush, kRollback };
 
-  /// Records a commit, and adds the current time to `done`, the commit's answer. `holds_previous`
+  /// Records a commit, whose answer is `done`. `holds_previous`
   /// says whether the replaced weights are still in memory.
   void note_commit(ServedVersion served, const VersionOrder& order, Source source,
-                   bool holds_previous, Json& done);
+                   bool holds_previous, const CommitAnswer& done, std::string_view transport);
   /// Records that a relay's engines have reached `order`. Returns whether the relay was behind it.
   bool advance_to(const VersionOrder& order);
   void note_staged(const Version& version, int64_t bytes, double seconds);
@@ -44,8 +45,8 @@ class History {
   std::shared_ptr<const ServedVersion> served() const;
   /// Returns the previous version, or throws an error that says why the engine cannot roll back.
   std::shared_ptr<const ServedVersion> held_previous() const;
-  /// Returns the answer to the commit of `version`, or null if that was not the last commit.
-  Json outcome_of(const Version& version) const;
+  /// Returns the answer to the commit of `version`, if that was the last commit.
+  std::optional<CommitAnswer> outcome_of(const Version& version) const;
   /// The last commit's position in the version order, even if the weights are now invalid.
   VersionOrder order() const;
 

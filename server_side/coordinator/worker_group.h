@@ -23,16 +23,12 @@ class WorkerGroup {
   template <typename Request, typename Answer, typename RequestFor>
   std::vector<Answer> ask_each(WorkerCall<Request, Answer> call, const RequestFor& request_for,
                                Deadline deadline) const {
-    const double timeout = size() > 1 ? callee_timeout(deadline) : seconds_until(deadline);
+    const Deadline own_deadline = size() > 1 ? before_cleanup(deadline) : deadline;
     std::vector<Answer> answers(size());
     on_each([&](size_t worker) {
       const Request& request = request_for(worker);
-      if (worker == 0) {
-        answers[0] = (own().*call.method)(request, after(timeout));
-      } else {
-        const Json body{{"request", request}, {"timeout", timeout}};
-        others_[worker - 1](call.name, body, deadline).at("answer").get_to(answers[worker]);
-      }
+      answers[worker] = worker == 0 ? (own().*call.method)(request, own_deadline)
+                                    : weightsync::ask(others_[worker - 1], call, request, deadline);
     });
     return answers;
   }
@@ -45,10 +41,10 @@ class WorkerGroup {
   /// Like `ask`, but waits only briefly and ignores failures. For a call that a worker may miss,
   /// because it has a timeout of its own.
   template <typename Request>
-  void tell(WorkerCall<Request, Nothing> call, const std::type_identity_t<Request>& request) const {
+  void tell(WorkerCall<Request, Empty> call, const std::type_identity_t<Request>& request) const {
     try {
       // Two such calls fit into the margin between the coordinator's deadline and the trainer's.
-      ask(call, request, after(0.4));
+      ask(call, request, after(0.4 * kReplySeconds));
     } catch (const Error&) {
       return;
     }

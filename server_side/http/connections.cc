@@ -86,7 +86,7 @@ void Connection::send(std::span<const std::byte> bytes) {
 void Connection::finish(size_t bytes) {
   std::unique_lock lock(all_.mutex_);
   bytes_held_ = 0;
-  is_long_ = false;
+  is_long_ = is_kept_ = false;
   lock.unlock();
   socket_.end_sending();
   allow_seconds(kLongestSilence);
@@ -120,6 +120,19 @@ bool Connection::begin_long_request() {
   const std::lock_guard lock(all_.mutex_);
   const size_t others = std::ranges::count_if(all_.open_, &Connection::is_long_);
   return is_long_ = others < all_.most_open_ / 2;
+}
+
+bool Connection::keep_open() {
+  const std::lock_guard lock(all_.mutex_);
+  is_kept_ = false;
+  const size_t others = std::ranges::count_if(all_.open_, &Connection::is_kept_);
+  return is_kept_ = !all_.is_closing_ && others < all_.most_open_ / 4;
+}
+
+void Connection::reset_usage() {
+  const std::lock_guard lock(all_.mutex_);
+  seconds_waited_before_ = 0;
+  bytes_moved_ = bytes_held_ = 0;
 }
 
 bool Connection::is_server_closing() const {
@@ -189,7 +202,7 @@ void Connections::accept_all() {
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): no descriptor or no thread
       }
     }
-    drop_slowest([](const Connection& /*each*/) { return true; });
+    drop_slowest([](const Connection& each) { return !each.is_kept_; });
     await_change(lock);
   }
 }

@@ -37,6 +37,11 @@ class Connection {
   /// Counts the request among those that may take long, such as completions. Returns false if half
   /// of the server's connections are such requests already.
   [[nodiscard]] bool begin_long_request();
+  /// Asks to keep the connection open after this reply. Returns false if a quarter of the server's
+  /// connections are kept already.
+  [[nodiscard]] bool keep_open();
+  /// Forgets the time and the memory that a kept connection has used so far.
+  void reset_usage();
   bool is_server_closing() const;
   int descriptor() const { return socket_.descriptor(); }
 
@@ -60,6 +65,7 @@ class Connection {
   Caller caller_ = Caller::kAnyone;
   size_t bytes_held_ = 0;  // counted against the budget that connections share
   bool is_long_ = false;
+  bool is_kept_ = false;
   bool is_dropped_ = false;
 };
 
@@ -68,7 +74,8 @@ class Connection {
 ///
 /// When connections or memory run out, the server drops the slowest connection that is waiting for
 /// its client. So slow clients cannot keep a fast one out, however many they are. A working
-/// connection is never dropped.
+/// connection is never dropped. Nor is a kept connection dropped to admit another, because its
+/// client may be sending a call at that moment.
 class Connections {
  public:
   /// With a certificate, every connection is encrypted.

@@ -21,6 +21,10 @@ size_t length_of(const httplib::Request& request) {
   return std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10);
 }
 
+bool has_body(const httplib::Request& request) {
+  return request.has_header("Transfer-Encoding") || length_of(request) > 0;
+}
+
 // Returns the error for a head or a body that did not arrive completely.
 HttpError error_for(const HttpStream& stream, HttpError too_large) {
   if (stream.fault() == HttpStream::Fault::kTooLarge) return too_large;
@@ -70,7 +74,8 @@ class Exchange final : public HttpRequest {
     });
     if (!has_memory) throw out_of_memory();
     if (stream_.bytes_after_head() > largest) throw HttpError(too_large);
-    if (is_whole && stream_.fault() == HttpStream::Fault::kNone) return body;
+    is_body_read_ = is_whole && stream_.fault() == HttpStream::Fault::kNone;
+    if (is_body_read_) return body;
     throw error_for(stream_, {413, cat("the request's chunk size lines or trailers are over ",
                                        kLargestHead >> 10, " KiB")});
   }
@@ -107,6 +112,20 @@ class Exchange final : public HttpRequest {
     path_ = request.target;
     answer(route, request, nullptr, response);
   }
+
+  // Only a caller that may use the control routes gets to keep its connection, if it asks to, and
+  // if nothing of its request is left unread.
+  void choose_connection_header(httplib::Response& response) {
+    is_kept_ = caller_ == Caller::kAdmitted && header("Connection") == "keep-alive" &&
+               response.has_header("Content-Length") && !header("Transfer-Encoding") &&
+               (is_body_read_ || !has_body(*request_)) && stream_.is_between_messages() &&
+               connection_.keep_open();
+    if (!is_kept_) return;
+    response.headers.erase("Connection");
+    response.set_header("Connection", "keep-alive");
+  }
+
+  bool is_kept() const { return is_kept_ && stream_.is_between_messages(); }
 
  private:
   static HttpError out_of_memory() {
@@ -150,6 +169,8 @@ class Exchange final : public HttpRequest {
   std::string path_;
   Caller caller_ = Caller::kAnyone;
   size_t held_ = 0;
+  bool is_body_read_ = false;
+  bool is_kept_ = false;
 };
 
 // Thread-safe. httplib's handlers take no user argument, so they find the exchange in a
@@ -162,8 +183,7 @@ class StreamServer final : httplib::Server {
     svr_sock_ = INVALID_SOCKET - 1;  // a server with INVALID_SOCKET streams nothing
     set_payload_max_length(kLargestControlMessage);
     set_pre_routing_handler([this](const Request& request, Response& response) {
-      const bool has_body = request.has_header("Transfer-Encoding") || length_of(request) > 0;
-      if (request.method == "POST" && has_body) return HandlerResponse::Unhandled;
+      if (request.method == "POST" && has_body(request)) return HandlerResponse::Unhandled;
       current->answer(route_, request, nullptr, response);
       return HandlerResponse::Handled;
     });
@@ -171,27 +191,34 @@ class StreamServer final : httplib::Server {
          [this](const Request& request, Response& response, const httplib::ContentReader& reader) {
            current->answer(route_, request, &reader, response);
          });
+    set_post_routing_handler([](const Request& /*request*/, Response& response) {
+      current->choose_connection_header(response);
+    });
     set_error_handler([this](const Request& request, Response& response) {
       if (response.body.empty()) current->explain(route_, request, response);
     });
   }
 
-  void serve(Connection& connection) {
+  // Answers one request. Returns whether the connection stays open for another.
+  bool serve(Connection& connection, bool is_first) {
     HttpStream stream([&](std::span<std::byte> into) { return connection.receive(into); },
                       [&](std::span<const std::byte> bytes) { connection.send(bytes); });
     connection.allow_seconds(kSecondsForAHead);
     if (stream.await_head()) {
+      if (!is_first) connection.reset_usage();
       Exchange exchange(connection, stream);
       current = &exchange;
       process(*this, stream, [&](httplib::Request& request) { exchange.take_path(request); });
+      if (exchange.is_kept()) return true;
     } else if (stream.fault() == HttpStream::Fault::kLost) {
-      return;
+      return false;
     } else {
       refuse_head(stream);
     }
-    if (stream.fault() == HttpStream::Fault::kLost) return;
+    if (stream.fault() == HttpStream::Fault::kLost) return false;
     connection.finish(kLargestControlMessage -
                       std::min(kLargestControlMessage, stream.bytes_after_head()));
+    return false;
   }
 
  private:
@@ -232,7 +259,8 @@ Reply failure(int status, const std::exception& error) {
 
 std::function<void(Connection&)> http_exchange(Route route) {
   return [server = std::make_shared<StreamServer>(std::move(route))](Connection& connection) {
-    server->serve(connection);
+    for (bool is_first = true; server->serve(connection, is_first); is_first = false)
+      connection.reset_usage();
   };
 }
 

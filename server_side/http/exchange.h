@@ -50,7 +50,7 @@ class HttpRequest {
   virtual void hold_more(size_t bytes) = 0;
 };
 
-/// Returns a connection handler that reads one request, and sends the reply that `route` returns.
+/// Returns a connection handler that reads each request, and sends the reply that `route` returns.
 std::function<void(Connection&)> http_exchange(std::function<Reply(HttpRequest&)> route);
 
 }  // namespace weightsync::server_side

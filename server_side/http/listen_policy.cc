@@ -28,9 +28,9 @@ ListenPolicy::ListenPolicy(const ReceiverOptions& options)
     throw Error("HTTPS needs a certificate, as a PEM file");
   address_.is_secure = !options.certificate.empty();
   if (address_.is_secure) {
-    certificate_ =
-        Certificate::load(options.certificate,
-                          options.private_key.empty() ? options.certificate : options.private_key);
+    certificate_ = std::make_shared<Certificate>(options.certificate, options.private_key.empty()
+                                                                          ? options.certificate
+                                                                          : options.private_key);
   }
   if (is_loopback(numeric_host_)) {
     // Advertise the numeric address, since a caller might resolve "localhost" to the other IP

@@ -1,10 +1,7 @@
 // The interface between the HTTP server and the Coordinator or Worker behind it.
 #pragma once
 
-#include "sync/base/deadline.h"
-#include "sync/base/json.h"
-#include "sync/protocol/version.h"
-#include "sync/tensor/manifest.h"
+#include "sync/protocol/calls.h"
 
 namespace weightsync::server_side {
 
@@ -13,7 +10,9 @@ class Service {
  public:
   virtual ~Service() = default;
 
-  virtual bool has_call(const std::string& call, bool with_body) const = 0;
+  bool has_call(const std::string& call, bool with_body) const {
+    return handlers_.contains({call, with_body});
+  }
   /// Returns why the weights are invalid, or an empty string while they are valid.
   virtual std::string fault() = 0;
   /// Returns why the engine should get no inference requests, or an empty string if it is ready.
@@ -23,17 +22,30 @@ class Service {
 
   /// Answers one call. This is the receiving end of a Control.
   Json control(const std::string& call, const Json& body) {
+    const auto field = [&](const char* name, auto otherwise) {
+      return body.is_null() ? otherwise : body.value(name, otherwise);
+    };
     try {
-      return answer(call, body);
+      if (field("protocol", kProtocolVersion) != kProtocolVersion)
+        throw Error(cat("the engine speaks protocol ", kProtocolVersion,
+                        " only. Install one weightsync release on both sides"));
+      return handlers_.at({call, !body.is_null()})(body, after(field("timeout", 60.0)));
     } catch (const Json::exception& error) {
       throw Error(cat("the ", call, " call is malformed: ", error.what()));
     }
   }
 
  protected:
-  virtual Json answer(const std::string& call, const Json& body) = 0;
+  /// Has `answer(request, deadline)` answer a call. Only a constructor may call this.
+  template <typename Request, typename Answer, typename Function>
+  void handle(Call<Request, Answer> call, Function answer) {
+    handlers_[{call.name, !call.only_reads}] = [answer](const Json& body, Deadline deadline) {
+      return body_of<Answer>(answer(message_in<Request>(body), deadline));
+    };
+  }
 
-  static Deadline deadline_in(const Json& body) { return after(body.value("timeout", 60.0)); }
+ private:
+  std::map<std::pair<std::string, bool>, std::function<Json(const Json&, Deadline)>> handlers_;
 };
 
 }  // namespace weightsync::server_side

@@ -7,11 +7,11 @@ namespace {
 
 constexpr int64_t kScratchElements = 1 << 20;  // each of up to 8 bytes
 
-cuda::StridedCopy strided_copy(const TensorView& view, const SlotRange& slot_range, bool packs) {
+cuda::StridedCopy strided_copy(const TensorView& view, const ElementRange& slot_range, bool packs) {
   return gpu::strided_copy(view, slot_range.first, slot_range.count, slot_range.data, packs);
 }
 
-Run run_of(const SlotRange& slot_range, DType dtype, std::byte* out) {
+Run run_of(const ElementRange& slot_range, DType dtype, std::byte* out) {
   return {slot_range.data, dtype, out, dtype, slot_range.first, slot_range.count};
 }
 
@@ -21,8 +21,8 @@ void await_all(int device, Deadline deadline) {
 
 }  // namespace
 
-std::vector<SlotRange> whole_slot_ranges(const std::vector<TensorView>& views) {
-  std::vector<SlotRange> slot_ranges;
+std::vector<ElementRange> whole_slot_ranges(const std::vector<TensorView>& views) {
+  std::vector<ElementRange> slot_ranges;
   slot_ranges.reserve(views.size());
   for (const TensorView& view : views)
     slot_ranges.push_back({slot_ranges.size(), 0, view.count(), view.data});
@@ -55,12 +55,12 @@ std::byte* GpuOps::scratch() {
   return scratch_->data();
 }
 
-void GpuOps::write(const std::vector<TensorView>& slots, const std::vector<SlotRange>& slot_ranges,
-                   std::shared_ptr<const void> keep) {
+void GpuOps::write(const std::vector<TensorView>& slots,
+                   const std::vector<ElementRange>& slot_ranges, std::shared_ptr<const void> keep) {
   stream_.hold(std::move(keep));
   cuda::Batches batches;
-  for (const SlotRange& slot_range : slot_ranges) {
-    const TensorView& slot = slots[slot_range.slot];
+  for (const ElementRange& slot_range : slot_ranges) {
+    const TensorView& slot = slots[slot_range.tensor];
     const int64_t size = size_of(slot.dtype);
     if (slot_range.count == 0 || slot_range.data == slot.data) continue;
     if (!slot.device.is_gpu()) {
@@ -86,16 +86,16 @@ std::vector<DigestSum> GpuOps::sum(const std::vector<TensorView>& views,
   TensorStats* stats = begin_sums(views.size());
   std::vector<TensorView> on_host(views.size(), {.shape = {0}, .strides = {1}});
   cuda::Batches batches;
-  for (const SlotRange& whole : whole_slot_ranges(views)) {
-    const TensorView& view = views[whole.slot];
+  for (const ElementRange& whole : whole_slot_ranges(views)) {
+    const TensorView& view = views[whole.tensor];
     if (!view.device.is_gpu()) {
-      on_host[whole.slot] = view;
+      on_host[whole.tensor] = view;
     } else if (view.is_contiguous()) {
       digest(batches, whole, view.dtype, stats);
     } else {
       for (int64_t at = 0; at < whole.count; at += kScratchElements) {
-        const SlotRange packed{whole.slot, at, std::min(kScratchElements, whole.count - at),
-                               scratch()};
+        const ElementRange packed{whole.tensor, at, std::min(kScratchElements, whole.count - at),
+                                  scratch()};
         cuda::Batches of_scratch;
         digest(of_scratch, packed, view.dtype, stats);
         stream_.launch(strided_copy(view, packed, true));
@@ -111,31 +111,27 @@ std::vector<DigestSum> GpuOps::sum(const std::vector<TensorView>& views,
   return sums;
 }
 
-std::vector<DigestSum> GpuOps::sum(const Manifest& slots, const std::vector<SlotRange>& slot_ranges,
+std::vector<DigestSum> GpuOps::sum(const Manifest& slots,
+                                   const std::vector<ElementRange>& slot_ranges,
                                    std::shared_ptr<const void> keep) {
   stream_.hold(std::move(keep));
   TensorStats* stats = begin_sums(slots.size());
   cuda::Batches batches;
-  for (const SlotRange& slot_range : slot_ranges)
-    digest(batches, slot_range, slots[slot_range.slot].dtype, stats);
+  for (const ElementRange& slot_range : slot_ranges)
+    digest(batches, slot_range, slots[slot_range.tensor].dtype, stats);
   return finish_sums(batches);
 }
 
-void GpuOps::digest(cuda::Batches& batches, const SlotRange& slot_range, DType dtype,
+void GpuOps::digest(cuda::Batches& batches, const ElementRange& slot_range, DType dtype,
                     TensorStats* stats) const {
   const Run run = run_of(slot_range, dtype, nullptr);
   for (const auto& [first, count, index, gaps] :
-       region_maps_[slot_range.slot].stripes(run.first, run.count))
-    batches.digest(run.part(first, first + count), index, gaps, stats + slot_range.slot);
+       region_maps_[slot_range.tensor].stripes(run.first, run.count))
+    batches.digest(run.part(first, first + count), index, gaps, stats + slot_range.tensor);
 }
 
 std::vector<DigestSum> GpuOps::finish_sums(const cuda::Batches& batches) {
-  stream_.launch(batches);
-  const std::span<const TensorStats> found = stats_.fetch(stream_);
-  stream_.drain(gpu::soon());
-  std::vector<DigestSum> sums(found.size());
-  std::ranges::transform(found, sums.begin(), &TensorStats::sum);
-  return sums;
+  return stats_.sums_after(batches, stream_, gpu::soon());
 }
 
 }  // namespace weightsync::server_side

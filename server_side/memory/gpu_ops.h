@@ -6,16 +6,8 @@
 
 namespace weightsync::server_side {
 
-/// Elements [first, first + count) of a slot, packed, in memory that the GPU can reach.
-struct SlotRange {
-  size_t slot = 0;
-  int64_t first = 0;
-  int64_t count = 0;
-  std::byte* data = nullptr;
-};
-
 /// Returns one range for each of the `views`, which must be contiguous.
-std::vector<SlotRange> whole_slot_ranges(const std::vector<TensorView>& views);
+std::vector<ElementRange> whole_slot_ranges(const std::vector<TensorView>& views);
 
 /// `write`, `sum` and `finish_sums` return once the GPU has finished. One thread at a time may use
 /// it.
@@ -37,17 +29,17 @@ class GpuOps {
 
   /// In `write` and `sum`, slots and views may be strided, and on the GPU or the host. `keep` keeps
   /// the memory that is read alive.
-  void write(const std::vector<TensorView>& slots, const std::vector<SlotRange>& slot_ranges,
+  void write(const std::vector<TensorView>& slots, const std::vector<ElementRange>& slot_ranges,
              std::shared_ptr<const void> keep);
   std::vector<DigestSum> sum(const std::vector<TensorView>& views,
                              std::shared_ptr<const void> keep);
-  std::vector<DigestSum> sum(const Manifest& slots, const std::vector<SlotRange>& slot_ranges,
+  std::vector<DigestSum> sum(const Manifest& slots, const std::vector<ElementRange>& slot_ranges,
                              std::shared_ptr<const void> keep);
 
   /// For callers that queue their own work: `begin_sums` returns a zeroed accumulator for each
   /// slot, `digest` adds a range to it, and `finish_sums` reads the results.
   TensorStats* begin_sums(size_t slots) { return stats_.clear(stream_, slots); }
-  void digest(cuda::Batches& batches, const SlotRange& slot_range, DType dtype,
+  void digest(cuda::Batches& batches, const ElementRange& slot_range, DType dtype,
               TensorStats* stats) const;
   std::vector<DigestSum> finish_sums(const cuda::Batches& batches);
   gpu::Stream& stream() { return stream_; }

@@ -28,7 +28,7 @@ class GpuStaging final : public Staging {
   bool adopt(const Chunk& chunk, const std::shared_ptr<MappedSnapshot>& mapped) override {
     if (!adopts()) return false;
     received().record(chunk);
-    const SlotRange slot_range = slot_range_of(chunk, *mapped->pages);
+    const ElementRange slot_range = slot_range_of(chunk, *mapped->pages);
     const std::lock_guard lock(mutex_);
     adopted_.push_back(slot_range);
     mapped_snapshots_->insert(mapped->pages);
@@ -76,7 +76,7 @@ class GpuStaging final : public Staging {
 
  private:
   // Checks the alignment, because a misaligned access would abort all of the engine's GPU work.
-  SlotRange slot_range_of(const Chunk& chunk, const Memory& from) const {
+  ElementRange slot_range_of(const Chunk& chunk, const Memory& from) const {
     const TensorInfo& slot = slots()[chunk.slot];
     const int64_t size = size_of(slot.dtype);
     if (chunk.at % size != 0) throw Error(cat("a chunk of ", slot.name(), " is misaligned"));
@@ -88,7 +88,7 @@ class GpuStaging final : public Staging {
   H2DCopier& copier_;
   GpuEdits::Workspace& workspace_;
   std::mutex mutex_;
-  std::vector<SlotRange> adopted_;
+  std::vector<ElementRange> adopted_;
   std::shared_ptr<SnapshotSet> mapped_snapshots_ = std::make_shared<SnapshotSet>();
 };
 

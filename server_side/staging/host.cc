@@ -65,10 +65,10 @@ class HostStaging final : public Staging {
     const std::vector<DigestSum> rebuilt =
         HostEdits(slots(), region_maps_, edits().take()).rebuild(base(), destinations());
     for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += rebuilt[i];
-    for (const SlotRange& follower : followers()) {
-      const int64_t size = slots()[follower.slot].bytes();
-      std::memcpy(destinations()[follower.slot].data, follower.data, size);
-      landed({.slot = follower.slot, .size = size});
+    for (const ElementRange& follower : followers()) {
+      const int64_t size = slots()[follower.tensor].bytes();
+      std::memcpy(destinations()[follower.tensor].data, follower.data, size);
+      landed({.slot = follower.tensor, .size = size});
     }
     staged.sums = sums_;
   }

@@ -33,8 +33,8 @@ std::byte* Staging::destination_of(const Chunk& chunk) {
   return to_.views[chunk.slot].data + chunk.offset;
 }
 
-std::vector<SlotRange> Staging::followers() const {
-  std::vector<SlotRange> slot_ranges;
+std::vector<ElementRange> Staging::followers() const {
+  std::vector<ElementRange> slot_ranges;
   for (size_t i = 0; i < to_.views.size(); ++i) {
     const size_t leader = received_.leaders()[i];
     if (leader != i && slots_[i].count() > 0)

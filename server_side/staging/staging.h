@@ -12,7 +12,7 @@ namespace weightsync::server_side {
 
 /// A verified version that waits for its commit.
 struct Staged {
-  std::vector<SlotRange> slot_ranges;
+  std::vector<ElementRange> slot_ranges;
   std::shared_ptr<const void> keep;      // keeps the ranges' memory alive, unless it is the slots'
   std::shared_ptr<WeightBuffer> buffer;  // the buffer that holds the ranges, if there is one
   std::vector<DigestSum> sums;           // for each slot
@@ -67,7 +67,7 @@ class Staging : public Sink {
   /// Records the chunk as received, and returns the address to write it to.
   std::byte* destination_of(const Chunk& chunk);
   /// Returns, for each slot that takes its leader's bytes, a range over the leader's destination.
-  std::vector<SlotRange> followers() const;
+  std::vector<ElementRange> followers() const;
 
   const Manifest& slots() const { return slots_; }
   const std::vector<TensorView>& destinations() const { return to_.views; }

@@ -43,7 +43,7 @@ class FlipSwap final : public SwapStrategy {
                         const Staged& /*staged*/) const override {}
   std::vector<TensorView> slots_to_write() const override { return {}; }
 
-  void prepare(const PendingVersion& next, const Json& /*notes*/) override {
+  void prepare(const PendingVersion& next, const IncomingVersion& /*incoming*/) override {
     build_tensors(*next.staged.buffer);
   }
 

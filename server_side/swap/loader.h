@@ -3,22 +3,26 @@
 #pragma once
 
 #include "server_side/memory/weight_buffer.h"
-#include "sync/base/deadline.h"
-#include "sync/base/json.h"
-#include "sync/protocol/version.h"
+#include "server_side/swap/sessions.h"
 
 namespace weightsync::server_side {
 
-/// The framework's callbacks. They are called on weightsync's threads, in this order.
+/// What a worker knows of the version that it is staging.
+struct IncomingVersion {
+  const Session& session;
+  const StageRequest& request;
+  VersionOrder order;
+  Deadline deadline;
+};
+
+/// The framework's callbacks. They are called on weightsync's threads.
 struct Loader {
   /// Runs before the pause, and may throw to refuse the version. Nothing writes to `buffer.memory`
-  /// while a copy of that pointer lives, until the next version is committed. docs/protocol.md
-  /// describes `notes`.
-  std::function<void(const Manifest& tensors, const WeightBuffer& buffer, const Json& notes)> stage;
-  std::function<void(InFlight in_flight, Deadline deadline)> pause;
+  /// while a copy of that pointer lives, until the next version is committed.
+  std::function<void(const Manifest& tensors, const WeightBuffer& buffer, const IncomingVersion&)>
+      stage;
+  /// Runs in the pause.
   std::function<void(int64_t step, Deadline deadline)> load;
-  /// Runs after any of the callbacks above, even one that failed.
-  std::function<void()> end;
   /// Optional. Provides the buffer for each version, which is then never left in a trainer's
   /// snapshot.
   std::function<std::shared_ptr<WeightBuffer>(const Manifest& tensors)> allocate_buffer;

@@ -29,17 +29,15 @@ class LoaderSwap final : public SwapStrategy {
     return {buffer->views(slots().manifest()), buffer};
   }
 
-  void prepare(const PendingVersion& next, const Json& notes) override {
+  void prepare(const PendingVersion& next, const IncomingVersion& incoming) override {
     const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
     staged_ = next.is_adopted ? BufferRef() : BufferRef{buffer->memory, buffer->offsets};
     const auto token = std::make_shared<std::shared_ptr<WeightBuffer>>(buffer);
     loader_reference_ = token;
-    has_begun_ = true;
     loader_.stage(slots().manifest(),
-                  {{token, buffer->memory.get()}, buffer->offsets, nullptr, buffer->file}, notes);
+                  {{token, buffer->memory.get()}, buffer->offsets, nullptr, buffer->file},
+                  incoming);
   }
-
-  void pause(InFlight in_flight, Deadline deadline) override { loader_.pause(in_flight, deadline); }
 
   SwapResult commit(PendingVersion& next, const std::vector<TensorView>& /*views*/,
                     Deadline deadline) override {
@@ -47,10 +45,6 @@ class LoaderSwap final : public SwapStrategy {
     loader_.load(next.version.step, deadline);
     return {.serves_snapshot = next.is_adopted && !loader_reference_.expired(),
             .wants_full = next.is_adopted};
-  }
-
-  void end() override {
-    if (std::exchange(has_begun_, false)) loader_.end();
   }
 
   void release() override { std::erase_if(buffers_, is_free); }
@@ -86,7 +80,6 @@ class LoaderSwap final : public SwapStrategy {
   BufferRef loaded_;
   std::vector<std::shared_ptr<WeightBuffer>> buffers_;
   std::weak_ptr<const void> loader_reference_;  // expires when the loader drops the staged memory
-  bool has_begun_ = false;
 };
 
 }  // namespace

@@ -86,7 +86,7 @@ void Sessions::sweep() {
   disconnect_if(idle_, ended, [](const Session& each) { return !each.data_receiver->connected(); });
 }
 
-std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadline) {
+void Sessions::attach(const std::string& key, Deadline deadline) {
   Shared session;
   {
     const std::lock_guard lock(mutex_);
@@ -111,7 +111,6 @@ std::shared_ptr<Session> Sessions::attach(const std::string& key, Deadline deadl
     ended.push_back(disconnect(idle_.front()));
     idle_.pop_front();
   }
-  return session;
 }
 
 bool Sessions::is_idle(const std::string& key) const {
@@ -189,11 +188,10 @@ Sessions::Shared Sessions::connected_with(const std::string& key) const {
   return found == idle_.end() ? nullptr : *found;
 }
 
-std::shared_ptr<Session> Sessions::find(const std::string& key,
-                                        const std::string& incarnation) const {
+std::shared_ptr<Session> Sessions::find(const SessionId& id) const {
   const std::lock_guard lock(mutex_);
-  require_unfenced(incarnation);
-  if (Shared session = connected_with(key)) return session;
+  require_unfenced(id.incarnation);
+  if (Shared session = connected_with(id.key)) return session;
   throw Error(closed_ ? "the receiver was closed"
                       : "the session has ended, as after a restart of the engine");
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "sync/protocol/credentials.h"
+#include "sync/protocol/messages.h"
 #include "sync/tensor/manifest.h"
 #include "sync/transport/transport.h"
 
@@ -60,7 +61,7 @@ class Sessions {
   void sweep();
   /// Connects an offered session. It also ends a trainer's session whose senders have disconnected,
   /// because that session holds memory which the new one may need.
-  std::shared_ptr<Session> attach(const std::string& key, Deadline deadline);
+  void attach(const std::string& key, Deadline deadline);
   bool is_idle(const std::string& key) const;
   /// Call before a session's first version. A trainer becomes the engine's holder, and the previous
   /// holder is fenced.
@@ -69,7 +70,7 @@ class Sessions {
   void take_over(const Credentials& credentials);
 
   /// Throws unless the session is idle or active, and its trainer is not fenced.
-  std::shared_ptr<Session> find(const std::string& key, const std::string& incarnation) const;
+  std::shared_ptr<Session> find(const SessionId& id) const;
   bool has(const std::string& key) const;
   void end(const std::string& key);
   /// Makes the trainer's transport free its memory. No update may be in progress.

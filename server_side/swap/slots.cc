@@ -190,7 +190,7 @@ void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
   const std::vector<ElementRange> element_ranges = element_ranges_of(views);
   const int threads = overlaps_among(views).empty() ? cpu::thread_share() : 1;
   cpu::parallel_for(threads, std::ssize(element_ranges), [&](int64_t i) {
-    const auto [tensor, first, count] = element_ranges[i];
+    const auto [tensor, first, count, unused] = element_ranges[i];
     const TensorView& view = views[tensor];
     const std::byte* whole = staged.slot_ranges[tensor].data;  // on the host, a slot has one range
     if (whole != view.data) view.write(first, count, whole + first * size_of(view.dtype));

@@ -14,7 +14,8 @@
 
 namespace weightsync::server_side {
 
-/// Callbacks into the framework that holds the engine's tensors. They run on weightsync's threads.
+/// All that the core asks of an engine: where its slots are, or else a loader, and how to pause it.
+/// The callbacks run on weightsync's threads.
 struct EngineHooks {
   /// Returns where the slots are now.
   std::function<std::vector<TensorView>()> locate;
@@ -33,8 +34,13 @@ struct EngineHooks {
   std::function<void(int64_t step)> on_commit;
   /// For a model with an adapter: throws if the adapter would change what merged weights compute.
   std::function<void()> require_idle_adapter;
-  /// If this is set, the slots have no memory, and `on_commit` is the only other hook in use.
+  /// If this is set, the slots have no memory, and of the hooks above only `on_commit` is used.
   std::optional<Loader> loader;
+  /// Optional. Stops an engine that has a scheduler of its own, once the open pins have ended.
+  std::function<void(InFlight in_flight, Deadline deadline)> pause;
+  /// Optional. Ends an update that has been staged or paused, whether it was committed or aborted.
+  /// It resumes what `pause` has stopped, and runs even if an earlier hook has failed.
+  std::function<void()> end;
 };
 
 /// A framework's description of the engine's model in one process.

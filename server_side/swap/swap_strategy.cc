@@ -17,10 +17,7 @@ std::string_view name_of(SwapMode mode) {
 }
 
 SwapMode swap_mode_named(std::string_view name) {
-  const auto* found = std::ranges::find(kModes, name);
-  if (found == kModes.end())
-    throw Error(cat("there is no swap mode '", name, "'; the choices are flip, copy, in_place"));
-  return static_cast<SwapMode>(found - kModes.begin());
+  return enum_named<SwapMode>(kModes, name, "the swap mode");
 }
 
 std::unique_ptr<SwapStrategy> make_swap_strategy(Slots& slots, SwapMode mode) {

@@ -17,6 +17,8 @@ struct PendingVersion {
   Staged staged;
   bool is_adopted = false;          // it lies in the sender's snapshot, and was not copied
   std::vector<TensorView> located;  // the slots when receiving began; only their layout is used
+  /// If set, the version is not staged anywhere, and this function loads it in the pause.
+  std::function<void()> load;
 };
 
 struct SwapResult {
@@ -55,16 +57,12 @@ class SwapStrategy {
   /// Throws if a full version cannot be written, because its slots overlap in memory.
   virtual void require_writable(const std::vector<TensorView>& views, const Staged& staged) const;
   /// Does the work on a verified version that need not be part of the pause.
-  virtual void prepare(const PendingVersion& /*next*/, const Json& /*notes*/) {}
+  virtual void prepare(const PendingVersion& /*next*/, const IncomingVersion& /*incoming*/) {}
 
-  /// Runs once the gate has closed, to stop an engine that has a scheduler of its own.
-  virtual void pause(InFlight /*in_flight*/, Deadline /*deadline*/) {}
   /// Returns the slots that `commit` will write.
   virtual std::vector<TensorView> slots_to_write() const { return locate(); }
   virtual SwapResult commit(PendingVersion& next, const std::vector<TensorView>& views,
                             Deadline deadline);
-  /// Ends an update, whether it was committed or aborted.
-  virtual void end() {}
 
   /// Stages the version before the last commit, for a rollback. Throws if that is gone.
   virtual Staged restage_previous();

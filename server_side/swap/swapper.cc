@@ -14,6 +14,13 @@ bool is_one_to_one(const std::vector<size_t>& leaders) {
   return true;
 }
 
+// Returns the digests that the slots must have once they are staged. A kept slot is not staged.
+std::vector<std::string> digests_to_stage(const IncomingVersion& incoming) {
+  std::vector<std::string> digests = incoming.request.digests;
+  for (const size_t slot : incoming.session.kept_slots) digests.at(slot).clear();
+  return digests;
+}
+
 void receive_all(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
                  Staging& staging, Deadline deadline) {
   for (size_t round = 0; round < rounds.value_or(1); ++round)
@@ -53,11 +60,11 @@ void Swapper::receive(const Session& session, const Version& version, std::optio
            .located = std::move(views)};
 }
 
-std::vector<DigestSum> Swapper::stage(const Session& session, const StageRequest& request,
-                                      const Json& notes, Deadline deadline, Deadline commit_due) {
+std::vector<DigestSum> Swapper::stage(const IncomingVersion& incoming, Deadline commit_due) {
+  const auto& [session, request, order, deadline] = incoming;
   const Version& version = request.update.version;
   if (strategy_->stages_in_pause()) {
-    stage_in_pause(session, request, deadline);
+    stage_in_pause(incoming);
     gate_.invalidate_at(commit_due);
     return next_->staged.sums;
   }
@@ -67,14 +74,15 @@ std::vector<DigestSum> Swapper::stage(const Session& session, const StageRequest
   if (!was_received) receive(session, version, request.rounds, deadline);
   PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
-  next.staged = std::exchange(next.staging, nullptr)->verify(request.digests);
+  next.staged = std::exchange(next.staging, nullptr)->verify(digests_to_stage(incoming));
   require_writable(next.located, next.staged);
-  make_ready(std::move(next), notes);
+  make_ready(std::move(next), incoming);
   return next_->staged.sums;
 }
 
-void Swapper::make_ready(PendingVersion next, const Json& notes) {
-  strategy_->prepare(next, notes);
+void Swapper::make_ready(PendingVersion next, const IncomingVersion& incoming) {
+  owes_end_ = true;
+  strategy_->prepare(next, incoming);
   next_ = std::move(next);
 }
 
@@ -84,9 +92,8 @@ void Swapper::make_ready(PendingVersion next, const Json& notes) {
 //    Otherwise the whole version is rebuilt in a second copy. With no usable base, the delta is
 //    received and discarded.
 // 3. Hash the result, and stage it only if it matches the digests.
-std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& session,
-                                                           const StageRequest& request,
-                                                           const Json& notes, Deadline deadline) {
+std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion& incoming) {
+  const auto& [session, request, order, deadline] = incoming;
   const Manifest& slots = slots_.manifest();
   const bool edits = request.delta->is_compact && strategy_->applies_edits();
   if (strategy_->stages_in_pause() && !edits) throw Error("the engine cannot take such a delta");
@@ -108,8 +115,8 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const Session& sessio
   session.data_receiver->receive(request.update.version.sequence, *staging, deadline);
   if (declines) return std::nullopt;
   const Staged staged = staging->verify(std::vector<std::string>(slots.size()));
-  if (first_wrong(slots, staged.sums, request.digests) == nullptr)
-    make_ready({.version = request.update.version, .staged = staged}, notes);
+  if (first_wrong(slots, staged.sums, digests_to_stage(incoming)) == nullptr)
+    make_ready({.version = request.update.version, .staged = staged}, incoming);
   return staged.sums;
 }
 
@@ -118,8 +125,8 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
   return next_->staged.sums;
 }
 
-void Swapper::stage_in_pause(const Session& session, const StageRequest& request,
-                             Deadline deadline) {
+void Swapper::stage_in_pause(const IncomingVersion& incoming) {
+  const auto& [session, request, order, deadline] = incoming;
   if (!pause_) throw Error("the update was aborted");
   drop_staged_and_previous();
   const Version& version = request.update.version;
@@ -132,7 +139,7 @@ void Swapper::stage_in_pause(const Session& session, const StageRequest& request
     throw;
   }
   may_have_written_ |= staging->has_written();
-  next_ = {.version = version, .staged = staging->verify(request.digests)};
+  next_ = {.version = version, .staged = staging->verify(digests_to_stage(incoming))};
 }
 
 int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline) {
@@ -140,7 +147,8 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   const int64_t taken = gate_.close(pins, deadline);
   if (taken > pins.value_or(taken)) return taken;
   const Clock::time_point asked = Clock::now();
-  strategy_->pause(in_flight, deadline);
+  owes_end_ = true;
+  if (slots_.hooks().pause) slots_.hooks().pause(in_flight, deadline);
   PauseState pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
                    strategy_->slots_to_write()};
   if (next_ && !next_->staging) require_writable(pause.views, next_->staged);
@@ -157,7 +165,8 @@ SwapResult Swapper::commit(const Version& version, Deadline deadline) {
   // The version's memory moves into the pause state, so that it is freed after the pause.
   PendingVersion& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
   may_have_written_ = true;
-  SwapResult result = strategy_->commit(next, pause_->views, deadline);
+  if (next.load) next.load();
+  SwapResult result = next.load ? SwapResult() : strategy_->commit(next, pause_->views, deadline);
   const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
   result.staged_on_host = buffer && buffer->memory->device() != slots_.device();
   result.wants_full |= slots_overlap_;
@@ -179,10 +188,14 @@ std::string Swapper::install(const Version& version) {
   return failure;
 }
 
+void Swapper::end_in_engine() {
+  if (std::exchange(owes_end_, false) && slots_.hooks().end) slots_.hooks().end();
+}
+
 double Swapper::resume() {
   if (!pause_ || !pause_->committed) throw Error("the update was aborted");
   gate_.claim();
-  strategy_->end();
+  end_in_engine();
   const PauseState pause = *std::exchange(pause_, std::nullopt);
   const double seconds = seconds_since(pause.start);
   may_have_written_ = false;
@@ -196,26 +209,10 @@ void Swapper::abort_update(const std::string& reason, bool invalidates) {
   next_.reset();
   pause_.reset();
   try {
-    strategy_->end();
+    end_in_engine();
   } catch (const std::exception& error) {
     gate_.invalidate(cat("it could not resume (", error.what(), ")"));
   }
-}
-
-double Swapper::load_with(const Version& version, const std::function<void()>& load,
-                          Deadline deadline) {
-  gate_.close(std::nullopt, deadline);
-  const Clock::time_point start = Clock::now();
-  try {
-    load();
-  } catch (const std::exception& error) {
-    gate_.invalidate(cat("its loader failed (", error.what(), ")"));
-    throw restated(error, "its loader failed, and it serves nothing until the next version: ");
-  }
-  const std::string failure = install(version);
-  gate_.open();
-  if (!failure.empty()) throw Error(failure);
-  return seconds_since(start);
 }
 
 }  // namespace weightsync::server_side

@@ -13,7 +13,7 @@ namespace weightsync::server_side {
 ///
 /// States, with the call that enters each:
 /// 1. Received (`receive`, optional): `next_` is set, and not verified yet.
-/// 2. Staged (`stage`, `stage_delta` or `restage_previous`): `next_` is hashed and ready.
+/// 2. Staged (`stage`, or a call that replaces it): `next_` is ready for its commit.
 /// 3. Paused (`pause`): the gate is closed. For a full version in place, this precedes 2.
 /// 4. Committed (`commit`): the weights are the new version, and the gate is still closed.
 /// 5. Idle (`resume`, or `abort_update` from any state).
@@ -35,16 +35,16 @@ class Swapper {
   /// Receives a version unless `receive` has done so, and verifies it with Staging::verify. Returns
   /// the slots' digest sums. Like `receive`, it replaces any version that was not committed.
   /// In place, the weights become invalid unless the commit follows by `commit_due`.
-  std::vector<DigestSum> stage(const Session& session, const StageRequest& request,
-                               const Json& notes, Deadline deadline, Deadline commit_due);
-
+  std::vector<DigestSum> stage(const IncomingVersion& incoming, Deadline commit_due);
   /// Replaces `stage` for a version with deltas. Returns the sums that the weights would have after
   /// the deltas, and stages the version only if they match. Returns nothing if the worker has no
   /// base to apply the deltas to.
-  std::optional<std::vector<DigestSum>> stage_delta(const Session& session,
-                                                    const StageRequest& request, const Json& notes,
-                                                    Deadline deadline);
-
+  std::optional<std::vector<DigestSum>> stage_delta(const IncomingVersion& incoming);
+  /// Replaces `stage` for a trainer in this process, which passes its tensors straight to the
+  /// engine's loader. The commit runs `load`.
+  void stage_load(const Version& version, std::function<void()> load) {
+    next_ = {.version = version, .load = std::move(load)};
+  }
   /// Replaces `stage` for a rollback: stages the version that the last flip or delta left in
   /// memory. The caller must check the sums.
   std::vector<DigestSum> restage_previous(const Version& version);
@@ -65,9 +65,6 @@ class Swapper {
   /// the weights may have been written, or `invalidates` is set, pins are refused with `reason`.
   void abort_update(const std::string& reason, bool invalidates);
 
-  /// Pauses, runs `load`, and resumes, for a version that arrives by other means. Returns the
-  /// seconds of the pause.
-  double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
   /// Frees the memory that is kept for the next version.
   void release() { strategy_->release(); }
 
@@ -81,8 +78,9 @@ class Swapper {
   /// Drops what is staged, and what is kept for a rollback.
   void drop_staged_and_previous();
   /// Prepares a verified version for its commit, and stores it in `next_`.
-  void make_ready(PendingVersion next, const Json& notes);
-  void stage_in_pause(const Session& session, const StageRequest& request, Deadline deadline);
+  void make_ready(PendingVersion next, const IncomingVersion& incoming);
+  void stage_in_pause(const IncomingVersion& incoming);
+  void end_in_engine();
   void require_writable(const std::vector<TensorView>& views, const Staged& staged) const;
   /// Installs the version in the gate and runs `on_commit`. Returns the hook's error message, if
   /// any.
@@ -94,6 +92,7 @@ class Swapper {
   std::optional<PendingVersion> next_;
   std::optional<PauseState> pause_;
   bool may_have_written_ = false;
+  bool owes_end_ = false;       // whether EngineHooks::end has yet to run for this update
   bool slots_overlap_ = false;  // if so, an edit of one slot would change another
 };
 

@@ -38,9 +38,9 @@ class Reader {
 
 }  // namespace
 
-Json PeerExport::offer(std::shared_ptr<Listener> listener) {
+PeerDownload PeerExport::offer(std::shared_ptr<Listener> listener) {
   auto acceptor = std::make_unique<KeyedAcceptor>(std::move(listener));
-  Json offer{{"port", acceptor->address()}, {"key", acceptor->key()}};
+  PeerDownload offer{acceptor->address(), acceptor->key()};
   const std::lock_guard lock(mutex_);
   offers_.push_back(std::move(acceptor));
   if (offers_.size() > kMostOffers) offers_.pop_front();
@@ -56,7 +56,7 @@ void PeerExport::send(const std::string& key, const Manifest& tensors,
                       const std::vector<TensorView>& views, Deadline deadline) {
   std::unique_lock lock(mutex_);
   const auto found = std::ranges::find(offers_, key, &KeyedAcceptor::key);
-  if (found == offers_.end()) throw Error("no such loan was offered");
+  if (found == offers_.end()) throw Error("no such download was offered");
   const std::unique_ptr<KeyedAcceptor> acceptor = std::move(*found);
   offers_.erase(found);
   const auto cancelled = std::make_shared<Interrupt>();
@@ -64,7 +64,7 @@ void PeerExport::send(const std::string& key, const Manifest& tensors,
   lock.unlock();
 
   const Interrupt::Scope scope(cancelled.get());
-  Socket socket = acceptor->accept(std::min(deadline, after(5)));
+  Socket socket = acceptor->accept(std::min(deadline, after(kGraceSeconds)));
   Reader reader;
   for (size_t i = 0; i < views.size(); ++i) {
     const TensorView& view = views[i];

@@ -7,6 +7,7 @@
 #include "sync/base/interrupt.h"
 #include "sync/base/json.h"
 #include "sync/net/listener.h"
+#include "sync/protocol/messages.h"
 #include "sync/tensor/manifest.h"
 
 namespace weightsync::server_side {
@@ -14,7 +15,7 @@ namespace weightsync::server_side {
 class PeerExport {
  public:
   /// Returns the port that the caller must dial, and the key that it must present.
-  Json offer(std::shared_ptr<Listener> listener);
+  PeerDownload offer(std::shared_ptr<Listener> listener);
   /// Sends each tensor's elements, in row-major order, to whoever has dialled with that key.
   void send(const std::string& key, const Manifest& tensors, const std::vector<TensorView>& views,
             Deadline deadline);

@@ -1,5 +1,6 @@
 #include "server_side/worker/worker.h"
 
+#include "server_side/worker/worker_calls.h"
 #include "sync/gpu/nccl.h"
 #include "sync/net/socket.h"
 
@@ -10,6 +11,12 @@ Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options 
       options_(std::move(options)),
       gate_(std::move(gate)),
       swapper_(slots_, options_.swap, *gate_) {
+  using namespace worker_calls;
+  const auto answer = [this](auto... call) {
+    (handle(call, std::bind_front(call.method, this)), ...);
+  };
+  answer(kStatus, kOpen, kAccept, kJoin, kActivate, kEnd, kReceive, kStage, kRestage, kPause, kSwap,
+         kResume, kAbort, kHash, kRelease, kLeave, kRetire);
   if (!options_.data_port) return;
   data_listener_ = Listener::tcp(options_.data_host, *options_.data_port, options_.certificate);
   probes_.emplace(data_listener_);
@@ -21,7 +28,7 @@ void Worker::cancel_all() {
   gate_->cancel_swaps();
 }
 
-Nothing Worker::retire(const Nothing& /*request*/, Deadline /*deadline*/) {
+Empty Worker::retire(const Empty& /*request*/, Deadline /*deadline*/) {
   cancel_all();
   return {};
 }
@@ -32,10 +39,6 @@ void Worker::close() {
   // Once all workers have paused, the others may swap without this one, so its weights are invalid.
   swapper_.abort_update("the receiver was closed during an update",
                         !options_.is_alone && gate_->state().closed);
-}
-
-std::shared_ptr<Session> Worker::session_of(const UpdateRequest& update) const {
-  return sessions_.find(update.session, update.incarnation);
 }
 
 std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
@@ -55,8 +58,8 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(uint64_t attempt, const Up
     uses_session_ = false;
   }
   // A rollback has no session, or gets one only after its pause.
-  if (!update.session.empty() && !std::exchange(uses_session_, true))
-    swapper_.use_session(*session_of(update));
+  if (!update.session.key.empty() && !std::exchange(uses_session_, true))
+    swapper_.use_session(*sessions_.find(update.session));
   return lock;
 }
 
@@ -65,7 +68,7 @@ void Worker::await_coordinator(Deadline deadline) {
     gate_->invalidate_at(extended(deadline, kGraceSeconds));
 }
 
-std::string Worker::status(const Nothing& /*request*/, Deadline /*deadline*/) {
+std::string Worker::status(const Empty& /*request*/, Deadline /*deadline*/) {
   sessions_.sweep();
   return fault();
 }
@@ -96,39 +99,42 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
   return {.addresses = {session->data_receiver->address()}};
 }
 
-std::string Worker::accept(const std::string& session, Deadline deadline) {
+Empty Worker::accept(const std::string& session, Deadline deadline) {
   // The senders have dialled by now, so this is quick, and `close` need not interrupt it.
-  return sessions_.attach(session, std::min(deadline, after(5)))->credentials.incarnation;
-}
-
-Nothing Worker::join(const UpdateRequest& session, Deadline deadline) {
-  session_of(session)->data_receiver->join(deadline);
+  sessions_.attach(session, std::min(deadline, after(kGraceSeconds)));
   return {};
 }
 
-Nothing Worker::activate(const std::string& session, Deadline /*deadline*/) {
+Empty Worker::join(const SessionId& session, Deadline deadline) {
+  sessions_.find(session)->data_receiver->join(deadline);
+  return {};
+}
+
+Empty Worker::activate(const std::string& session, Deadline /*deadline*/) {
   sessions_.activate(session);
   return {};
 }
 
-Nothing Worker::end(const std::string& session, Deadline /*deadline*/) {
+Empty Worker::end(const std::string& session, Deadline /*deadline*/) {
   sessions_.end(session);
   return {};
 }
 
-Nothing Worker::receive(const UpdateStep& step, Deadline deadline) {
+Empty Worker::receive(const UpdateStep& step, Deadline deadline) {
   const auto lock = begin_step(step.attempt, step.update, deadline);
-  swapper_.receive(*session_of(step.update), step.update.version, std::nullopt, deadline);
+  swapper_.receive(*sessions_.find(step.update.session), step.update.version, std::nullopt,
+                   deadline);
   return {};
 }
 
 SlotSums Worker::stage(const StageStep& step, Deadline deadline) {
   const StageRequest& request = step.request;
   const auto lock = begin_step(step.attempt, request.update, deadline);
-  const std::shared_ptr<Session> session = session_of(request.update);
-  if (request.delta) return swapper_.stage_delta(*session, request, step.notes, deadline);
+  const std::shared_ptr<Session> session = sessions_.find(request.update.session);
+  const IncomingVersion incoming{*session, request, step.order, deadline};
+  if (request.delta) return swapper_.stage_delta(incoming);
   const Deadline commit_due = extended(deadline, request.update.commit_delay);
-  std::vector<DigestSum> sums = swapper_.stage(*session, request, step.notes, deadline, commit_due);
+  std::vector<DigestSum> sums = swapper_.stage(incoming, commit_due);
   await_coordinator(commit_due);
   return sums;
 }
@@ -147,7 +153,7 @@ int64_t Worker::pause(const PauseStep& pause, Deadline deadline) {
                        update.in_flight, std::min(deadline, after(pause.pin_timeout)));
     await_coordinator(deadline);
     // A newer trainer may have come while the pins drained.
-    if (!update.session.empty()) session_of(update);
+    if (!update.session.key.empty()) sessions_.find(update.session);
     return taken;
   } catch (const std::exception& error) {
     swapper_.abort_update(error.what(), false);  // no worker will swap
@@ -176,7 +182,7 @@ double Worker::resume(const UpdateStep& step, Deadline deadline) {
 
 // The coordinator does not wait long for this call, but the abort must not be lost behind a slow
 // step. So the attempt is marked as aborted first, and the wait for the lock is long.
-Nothing Worker::abort_update(const AbortStep& step, Deadline /*deadline*/) {
+Empty Worker::abort_update(const AbortStep& step, Deadline /*deadline*/) {
   for (uint64_t known = last_aborted_; known < step.attempt;) {
     if (last_aborted_.compare_exchange_strong(known, step.attempt)) break;
   }
@@ -186,21 +192,20 @@ Nothing Worker::abort_update(const AbortStep& step, Deadline /*deadline*/) {
   return {};
 }
 
-double Worker::load_with(const Version& version, const std::function<void()>& load,
-                         Deadline deadline) {
-  const auto lock = lock_by(deadline);
-  return swapper_.load_with(version, load, deadline);
+void Worker::stage_load(const UpdateStep& step, std::function<void()> load, Deadline deadline) {
+  const auto lock = begin_step(step.attempt, step.update, deadline);
+  swapper_.stage_load(step.update.version, std::move(load));
 }
 
-Nothing Worker::release(const Nothing& /*request*/, Deadline deadline) {
+Empty Worker::release(const Empty& /*request*/, Deadline deadline) {
   const auto lock = lock_by(deadline);
   sessions_.release();
   swapper_.release();
   return {};
 }
 
-Nothing Worker::leave(const std::pair<std::string, std::string>& trainer, Deadline /*deadline*/) {
-  sessions_.leave(trainer.first, trainer.second);
+Empty Worker::leave(const Credentials& trainer, Deadline /*deadline*/) {
+  sessions_.leave(trainer.incarnation, trainer.run_id);
   return {};
 }
 
@@ -217,23 +222,23 @@ Json Worker::probe(const std::optional<std::string>& key, Deadline deadline) {
   return offer;
 }
 
-Json Worker::lend() {
+PeerDownload Worker::offer_download() {
   if (!data_listener_) throw Error("the receiver does not listen");
   return peer_export_.offer(data_listener_);
 }
 
-void Worker::send(const std::string& key, const std::set<size_t>& without, Deadline deadline) {
+void Worker::download(const PeerDownload& download, Deadline deadline) {
   const auto lock = lock_by(deadline);
   require_valid_weights(fault());
   const std::vector<TensorView> all = slots_.locate_all();
   Manifest tensors;
   std::vector<TensorView> views;
   for (size_t i = 0; i < all.size(); ++i) {
-    if (without.contains(i)) continue;
+    if (download.without.contains(i)) continue;
     tensors.push_back(slots_.manifest()[i]);
     views.push_back(all[i]);
   }
-  peer_export_.send(key, tensors, views, deadline);
+  peer_export_.send(download.key, tensors, views, deadline);
 }
 
 SlotSums Worker::hash(const bool& is_for_kept, Deadline deadline) {

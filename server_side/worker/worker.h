@@ -40,7 +40,6 @@ class Worker final : public Service {
   const Sessions& sessions() const { return sessions_; }
   SwapMode swap_mode() const { return options_.swap; }
 
-  bool has_call(const std::string& call, bool with_body) const override;
   std::string fault() override { return gate_->state().fault; }
 
   bool has_loader() const { return slots_.hooks().loader.has_value(); }
@@ -48,25 +47,24 @@ class Worker final : public Service {
   bool is_previous_overwritten() const { return swapper_.is_previous_overwritten(); }
   /// Cancels a `send` to a peer, which would keep an update waiting.
   void cancel_peer_export() { peer_export_.cancel(); }
-  /// See Swapper::load_with.
-  double load_with(const Version& version, const std::function<void()>& load, Deadline deadline);
-
+  /// Replaces `stage` for a trainer in this process. See Swapper::stage_load.
+  void stage_load(const UpdateStep& step, std::function<void()> load, Deadline deadline);
   /// Fails the step in progress, waits for it, and refuses later updates.
   void close();
 
   /// The calls of worker_calls.h. This one returns why the weights are invalid, if they are.
-  std::string status(const Nothing& request, Deadline deadline);
+  std::string status(const Empty& request, Deadline deadline);
 
   /// Calls on a session, which is named by its key. `open` answers with this worker's address only.
   OpenAnswer open(const WorkerOpen& offer, Deadline deadline);
-  /// Takes the senders' connections, and returns the session's incarnation.
-  std::string accept(const std::string& session, Deadline deadline);
-  Nothing join(const UpdateRequest& session, Deadline deadline);
-  Nothing activate(const std::string& session, Deadline deadline);
-  Nothing end(const std::string& session, Deadline deadline);
+  /// Takes the senders' connections.
+  Empty accept(const std::string& session, Deadline deadline);
+  Empty join(const SessionId& session, Deadline deadline);
+  Empty activate(const std::string& session, Deadline deadline);
+  Empty end(const std::string& session, Deadline deadline);
 
   /// The steps of an update.
-  Nothing receive(const UpdateStep& step, Deadline deadline);
+  Empty receive(const UpdateStep& step, Deadline deadline);
   SlotSums stage(const StageStep& step, Deadline deadline);
   SlotSums restage(const UpdateStep& step, Deadline deadline);
   /// Returns the gate's count of pins.
@@ -74,26 +72,22 @@ class Worker final : public Service {
   SwapResult swap_in(const UpdateStep& step, Deadline deadline);
   /// Returns the seconds of the pause.
   double resume(const UpdateStep& step, Deadline deadline);
-  Nothing abort_update(const AbortStep& step, Deadline deadline);
+  Empty abort_update(const AbortStep& step, Deadline deadline);
 
   /// Hashes the slots. If `is_for_kept`, only the kept slots' sums will be used.
   SlotSums hash(const bool& is_for_kept, Deadline deadline);
-  Nothing release(const Nothing& request, Deadline deadline);
-  /// Takes the trainer's incarnation and its run id.
-  Nothing leave(const std::pair<std::string, std::string>& trainer, Deadline deadline);
-  Nothing retire(const Nothing& request, Deadline deadline);
+  Empty release(const Empty& request, Deadline deadline);
+  Empty leave(const Credentials& trainer, Deadline deadline);
+  Empty retire(const Empty& request, Deadline deadline);
 
-  /// Only worker 0 answers `probe`, `lend` and `send` of docs/protocol.md.
+  /// Only worker 0 answers `probe` and the calls for a download.
   Json probe(const std::optional<std::string>& key, Deadline deadline);
-  Json lend();
-  void send(const std::string& key, const std::set<size_t>& without, Deadline deadline);
+  PeerDownload offer_download();
+  void download(const PeerDownload& download, Deadline deadline);
 
  private:
-  Json answer(const std::string& call, const Json& body) override;
-
   /// Ends all sessions, and fails any transfer or swap that is waiting.
   void cancel_all();
-  std::shared_ptr<Session> session_of(const UpdateRequest& update) const;
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
   /// Takes the lock for one step. Refuses a step of an update that is over, since after a stall
   /// calls may run in any order.

@@ -7,15 +7,20 @@
 namespace weightsync::server_side {
 
 template <typename Request, typename Answer>
-struct WorkerCall {
-  const char* name;
-  Answer (Worker::*method)(const Request&, Deadline);
+struct WorkerCall : Call<Request, Answer> {
+  using Method = Answer (Worker::*)(const Request&, Deadline);
+
+  constexpr WorkerCall(const char* name, Method method)
+      : Call<Request, Answer>{name}, method(method) {}
+
+  Method method;
 };
+
 template <typename Request, typename Answer>
 WorkerCall(const char*, Answer (Worker::*)(const Request&, Deadline))
     -> WorkerCall<Request, Answer>;
 
-namespace calls {
+namespace worker_calls {
 
 inline constexpr WorkerCall kStatus{"status", &Worker::status};
 inline constexpr WorkerCall kOpen{"open", &Worker::open};
@@ -35,5 +40,5 @@ inline constexpr WorkerCall kRelease{"release", &Worker::release};
 inline constexpr WorkerCall kLeave{"leave", &Worker::leave};
 inline constexpr WorkerCall kRetire{"retire", &Worker::retire};
 
-}  // namespace calls
+}  // namespace worker_calls
 }  // namespace weightsync::server_side

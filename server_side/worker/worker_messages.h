@@ -2,23 +2,25 @@
 #pragma once
 
 #include "server_side/swap/swap_strategy.h"
+#include "sync/base/base64.h"
 #include "sync/protocol/messages.h"
 
 namespace weightsync {
 
-inline void to_json(Json& json, const DigestSum& sum) {
-  json = sum.lanes;
+/// Digest sums travel as one block.
+inline void to_json(Json& json, const std::vector<DigestSum>& sums) {
+  json = to_base64(std::as_bytes(std::span(sums)));
 }
-inline void from_json(const Json& json, DigestSum& sum) {
-  json.get_to(sum.lanes);
+
+inline void from_json(const Json& json, std::vector<DigestSum>& sums) {
+  const std::vector<std::byte> block = from_base64(json.get<std::string>(), sizeof(DigestSum));
+  sums.resize(block.size() / sizeof(DigestSum));
+  std::ranges::copy(block, std::as_writable_bytes(std::span(sums)).begin());
 }
 
 }  // namespace weightsync
 
 namespace weightsync::server_side {
-
-/// The request or the answer of a call that has none.
-using Nothing = std::nullptr_t;
 
 /// The digest sums of a worker's slots. A worker that has no base for a delta gives none.
 using SlotSums = std::optional<std::vector<DigestSum>>;
@@ -41,7 +43,7 @@ struct UpdateStep {
 struct StageStep {
   uint64_t attempt = 0;
   StageRequest request;
-  Json notes;  // for a loader
+  VersionOrder order;
 };
 
 struct PauseStep {
@@ -58,7 +60,7 @@ struct AbortStep {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerOpen, request, session, kept_slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateStep, attempt, update)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageStep, attempt, request, notes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageStep, attempt, request, order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PauseStep, step, pins, pin_timeout)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AbortStep, attempt, reason, invalidates)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SwapResult, serves_snapshot, staged_on_host, holds_previous,

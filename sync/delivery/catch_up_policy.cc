@@ -24,7 +24,7 @@ EngineState EngineState::from(const Json& answer, double asked) {
 void CatchUpPolicy::note(const std::string& url, const EngineState& state) {
   states_[url] = state;
   // An instance moves back in the order only if its trainer has closed and an older one took over.
-  LatestSeen& latest_seen = latest_seen_[url];
+  EngineState& latest_seen = latest_seen_[url];
   if (latest_seen.instance == state.instance || !state.order.precedes(latest_seen.order) ||
       state.gets_our_versions) {
     latest_seen.instance = state.instance;

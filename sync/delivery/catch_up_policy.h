@@ -51,16 +51,11 @@ class CatchUpPolicy {
   bool is_replaced(const VersionOrder& order) const;
 
  private:
-  struct LatestSeen {
-    std::string instance;
-    VersionOrder order;
-    /// Trainers that any instance at this URL has fenced. This needs no clock, so it also works for
-    /// a trainer that started less than a call's latency before its successor.
-    std::set<std::string> fenced;
-  };
-
-  std::map<std::string, EngineState> states_;      // by URL, for the engines that answered
-  std::map<std::string, LatestSeen> latest_seen_;  // by URL
+  std::map<std::string, EngineState> states_;  // by URL, for the engines that answered
+  /// By URL: the latest `order`, the `instance` that reported it, and the trainers that any
+  /// instance has fenced. That list needs no clock, so it also works for a trainer that started
+  /// less than a call's latency before its successor.
+  std::map<std::string, EngineState> latest_seen_;
   std::map<std::string, VersionOrder> overrides_;  // the last push or rollback, by trainer
   std::string offered_;                            // the id of the offered version
   bool was_served_ = false;                        // whether any engine served it at the last call

@@ -10,18 +10,15 @@ namespace {
 // that time out take at most a tenth of the time.
 constexpr double kBackoffFactor = 10;
 
-// Returns the parts of the answer to `slots` that all ranks need.
-Json essentials_of(Json slots) {
-  return {{"slots", std::move(slots.at("slots"))},
-          {"workers", std::move(slots.at("workers"))},
-          {"conversions", std::move(slots.at("conversions"))},
-          {"config", std::move(slots.at("config"))},
-          {"instance", slots.at("instance").get<std::string>()},
-          {"has_loader", slots.at("has_loader").get<bool>()},
-          {"clock", slots.at("clock").get<double>()},
-          {"holder", slots.at("holder").get<std::string>()},
-          {"hash", slots.at("hash").get<std::string>()},
-          {"serves", slots.at("serves").get<std::string>()}};
+PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
+  const size_t declared = slots.tensors.size();
+  return {.name = name,
+          .tensors = std::move(slots.tensors),
+          .layout = std::move(slots.layout),
+          .hash = slots.hash,
+          .conversions = slots.rules.conversions,
+          .declared = slots.has_loader ? std::optional(declared) : std::nullopt,
+          .config = config_from(slots.config)};
 }
 
 SharedTensors fit(const PlanRequest& request, const std::vector<Link*>& links) {
@@ -165,36 +162,37 @@ bool Fleet::fetch_slots(Group& group, const std::vector<Link*>& links, const Pla
   const Deadline deadline = after(timeout);
   std::vector<Json> replies(links.size());
   std::vector<double> offsets(links.size());
-  std::vector<QuorumCall> calls(links.size());
+  std::vector<QuorumCall> fetches(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
     const Link& link = *links[i];
-    calls[i].call = [&link, &reply = replies[i], &offset = offsets[i], deadline] {
+    fetches[i].call = [&link, &reply = replies[i], &offset = offsets[i], deadline] {
       if (!link.engine.control) return;
-      reply = essentials_of(link.engine.control("slots", nullptr, deadline));
-      offset = reply["clock"].get<double>() - clock_reading();
+      const SlotsAnswer slots = ask(link.engine.control, calls::kSlots, {}, deadline);
+      offset = slots.clock - clock_reading();
+      reply = slots;
     };
     // This call blocks the caller, so do not wait again for an engine that was silent before.
-    if (link.is_silent) calls[i].grace = 0;
-    if (!link.engine.has_url || has_answered(link)) calls[i].grace = timeout;
-    if (Clock::now() < link.backoff_until) calls[i].grace = 0;
-    if (!link.engine.control) calls[i].grace = timeout;  // the rank that calls it decides
+    if (link.is_silent) fetches[i].grace = 0;
+    if (!link.engine.has_url || has_answered(link)) fetches[i].grace = timeout;
+    if (Clock::now() < link.backoff_until) fetches[i].grace = 0;
+    if (!link.engine.control) fetches[i].grace = timeout;  // the rank that calls it decides
   }
   const size_t linked = listed() - std::min(listed(), links.size());
-  const auto failures = await_quorum(calls, required() - std::min(required(), linked));
+  const auto failures = await_quorum(fetches, required() - std::min(required(), linked));
 
   for (size_t i = 0; i < links.size(); ++i) {
     Link& link = *links[i];
     const std::optional<Error> failure = failure_of([&] {
-      const Json reply = group.broadcast_result([&] {
+      SlotsAnswer reply = group.broadcast_result([&] {
         if (link.absence && is_silence(failures[i])) throw Error(*link.absence);
         if (failures[i]) std::rethrow_exception(failures[i]);
         return std::move(replies[i]);
       });
       link.planned = engine_in(reply, link.engine.name);
-      link.serves = reply["serves"];
-      link.holder = reply["holder"];
-      const bool is_known = reply["instance"] == link.instance;
-      link.instance = reply["instance"];
+      link.serves = reply.serves;
+      link.holder = reply.holder;
+      const bool is_known = reply.instance == link.instance;
+      link.instance = reply.instance;
       link.clock_offset = is_known ? std::max(link.clock_offset, offsets[i]) : offsets[i];
     });
     link.absence = failure ? std::optional(restated(*failure, "", Error::kEngine)) : std::nullopt;
@@ -261,7 +259,7 @@ void Fleet::handshake_with(Group& group, Link& link, const PlanRequest& request,
                            Deadline deadline) {
   std::vector<Transport> transports = transports_from(request.device, options_.transport);
   if (!options_.on_one_host && transports.size() > 1)
-    std::erase_if(transports, [](const Transport& each) { return !each.crosses_hosts(); });
+    std::erase_if(transports, [](const Transport& each) { return !each.crosses_hosts; });
   if (options_.delta == true && transports.size() > 1)
     std::erase_if(transports, [](const Transport& each) { return !each.carries_deltas(); });
   Credentials credentials = options_.credentials.translated(link.clock_offset);
@@ -399,37 +397,30 @@ void Fleet::require_equal_tied(const HeldVersion& held) const {
 }
 
 UpdateTransaction::Participants Fleet::participants() {
-  return {present(),
-          absences(),
-          listed(),
-          required(),
-          options_.credentials.incarnation,
-          options_.delta,
-          options_.before_commit};
+  return {present(), absences(), listed(), required(), options_.delta, options_.before_commit};
 }
 
 // Errors are ignored: an engine that misses the call only keeps its memory or our claim.
-void Fleet::notify_engines(const std::string& call, Deadline deadline) {
+void Fleet::notify_engines(const std::function<void(const Control&)>& call) {
   std::vector<const Link*> links;
   for (const Link& link : links_) {
     if (link.engine.control && (!link.is_silent || has_answered(link))) links.push_back(&link);
   }
-  const Json body{{"incarnation", options_.credentials.incarnation},
-                  {"sender", options_.credentials.sender},
-                  {"run_id", options_.credentials.run_id},
-                  {"timeout", callee_timeout(deadline)}};
-  in_parallel(links.size(), [&](size_t i) { links[i]->engine.control(call, body, deadline); });
+  in_parallel(links.size(), [&](size_t i) { call(links[i]->engine.control); });
 }
 
 void Fleet::release(Deadline deadline) {
   for (Link& link : links_) {
     if (link.planned.declared) link.delta_base = {};  // a loader frees its delta base too
   }
-  notify_engines("release", deadline);
+  notify_engines([&](const Control& engine) { ask(engine, calls::kRelease, {}, deadline); });
 }
 
 void Fleet::leave() {
-  if (options_.credentials.is_trainer()) notify_engines("leave", after(1));
+  if (!options_.credentials.is_trainer()) return;
+  notify_engines([&](const Control& engine) {
+    ask(engine, calls::kLeave, options_.credentials, after(kReplySeconds));
+  });
 }
 
 void Fleet::disconnect() {

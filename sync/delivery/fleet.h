@@ -113,7 +113,7 @@ class Fleet {
   void yield_to_newer_trainer(const std::vector<Link*>& connected);
   void plan(const PlanRequest& request);
   void plan_one_by_one(const PlanRequest& request);
-  void notify_engines(const std::string& call, Deadline deadline);
+  void notify_engines(const std::function<void(const Control&)>& call);
 
   Options options_;
   std::list<Link> links_;

@@ -7,20 +7,22 @@ namespace weightsync {
 namespace {
 
 // Collective. One rank makes the control call, and all ranks get the answer.
-Json call(Group& group, const EngineHandle& engine, const std::string& name, const Json& body,
-          Deadline deadline) {
-  return group.broadcast_result(
-      [&] { return engine.control ? engine.control(name, body, deadline) : Json(); });
+template <typename Request, typename Answer>
+Answer call(Group& group, const EngineHandle& engine, Call<Request, Answer> call,
+            const Request& request, Deadline deadline) {
+  return message_in<Answer>(group.broadcast_result([&] {
+    return engine.control ? body_of(ask(engine.control, call, request, deadline)) : Json();
+  }));
 }
 
 // Collective. The ranks join the transport while the engine joins it inside the `attach` call.
 void attach(Group& group, const EngineHandle& engine, SenderSession& connection,
             Deadline deadline) {
   auto joining = spawn([&] { connection.senders.join(deadline); });
-  const Json body{{"session", connection.session}, {"timeout", callee_timeout(deadline)}};
   std::optional<Error> refusal;
   try {
-    refusal = failure_of([&] { call(group, engine, "attach", body, deadline); });
+    refusal =
+        failure_of([&] { call(group, engine, calls::kAttach, connection.session, deadline); });
   } catch (const GroupError&) {
     connection.senders.abort();
     throw;
@@ -41,20 +43,6 @@ void attach(Group& group, const EngineHandle& engine, SenderSession& connection,
 
 }  // namespace
 
-PlannedEngine engine_in(const Json& slots, const std::string& name) {
-  try {
-    PlannedEngine engine{.name = name, .tensors = slots.at("slots"), .hash = slots.at("hash")};
-    check_names(engine.tensors);
-    engine.layout = layout_from(slots.at("workers"), engine.tensors);
-    engine.conversions = conversions_from(slots.at("conversions"));
-    engine.config = config_from(slots.at("config"));
-    if (slots.at("has_loader").get<bool>()) engine.declared = engine.tensors.size();
-    return engine;
-  } catch (const Json::exception& error) {
-    throw Error(Error::kEngine, cat("its list of slots is malformed: ", error.what()));
-  }
-}
-
 SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,
                         const Credentials& credentials, const std::vector<Transport>& transports,
                         Device device, Deadline deadline) {
@@ -70,21 +58,18 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
     request.transport = transport.name;
-    Json body = request;
-    body.update({{"protocol", kProtocolVersion}, {"timeout", callee_timeout(deadline)}});
-    const Json answer = call(group, engine, "open", body, deadline);
+    const OpenAnswer opened = call(group, engine, calls::kOpen, request, deadline);
     // A transport that hangs must leave time for the next one.
     const Deadline by =
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
     SenderSession connection{.transport = transport, .notes = notes};
     const auto refusal = failure_of([&] {
       group.run_on_all([&] {
-        const OpenAnswer opened = answer;
         if (!opened.refusal.empty()) throw Error(opened.refusal);
-        connection.session = opened.session;
+        connection.session = {opened.session, credentials.incarnation};
         connection.swaps_in_place = opened.swaps_in_place;
         const Endpoint rank{.host = engine.host,
-                            .key = connection.session,
+                            .key = opened.session,
                             .device = device,
                             .rank = group.rank(),
                             .senders = group.size(),

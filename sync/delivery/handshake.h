@@ -4,8 +4,7 @@
 #include "sync/collective/group.h"
 #include "sync/delivery/held_version.h"
 #include "sync/delivery/senders.h"
-#include "sync/protocol/control.h"
-#include "sync/protocol/credentials.h"
+#include "sync/protocol/calls.h"
 
 namespace weightsync {
 
@@ -17,12 +16,9 @@ struct EngineHandle {
   bool has_url = false;
 };
 
-/// Parses an engine's answer to the `slots` call.
-PlannedEngine engine_in(const Json& slots, const std::string& name);
-
 /// One rank's end of a session.
 struct SenderSession {
-  std::string session;
+  SessionId session;
   Transport transport{};
   Senders senders;
   bool swaps_in_place = false;  // as in OpenAnswer

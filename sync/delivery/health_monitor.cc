@@ -80,7 +80,8 @@ void HealthMonitor::leave(const Credentials& ours, const std::vector<std::string
   });
   lock.unlock();
   in_parallel(left.size(), [&](size_t i) {
-    left[i]("leave", {{"incarnation", ours.incarnation}, {"sender", ours.sender}}, after(1));
+    ask(left[i], calls::kLeave, {.incarnation = ours.incarnation, .sender = ours.sender},
+        after(kReplySeconds));
   });
 }
 
@@ -96,7 +97,7 @@ void HealthMonitor::poll_engine(const std::string& url, const Credentials& ours,
   const Clock::time_point asked = Clock::now();
   Json answer;
   const auto failure =
-      failure_of([&] { answer = control("watch", {{"sender", ours.sender}}, after(timeout)); });
+      failure_of([&] { answer = ask(control, calls::kWatch, {ours.sender}, after(timeout)); });
   // An engine that lets the call time out counts as dead. Any other delay is our own, and may have
   // let our watch lease lapse.
   const bool has_timed_out = failure && std::abs(seconds_since(asked) - timeout) < kTimerSlack;
@@ -111,10 +112,8 @@ void HealthMonitor::poll_engine(const std::string& url, const Credentials& ours,
   policy_.note(url, state);
   lock.unlock();
   if (options_.on_order) options_.on_order(state.order);
-  if (answer.contains("acknowledge")) {
-    control("watch", {{"sender", ours.sender}, {"acknowledges", answer["acknowledge"]}},
-            after(timeout));
-  }
+  if (answer.contains("acknowledge"))
+    ask(control, calls::kWatch, {ours.sender, answer["acknowledge"]}, after(timeout));
 }
 
 void HealthMonitor::poll_all(const Credentials& ours) {

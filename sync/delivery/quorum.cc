@@ -31,6 +31,7 @@ Requirement Requirement::named(const std::string& text) {
     return failure == std::errc() && stop == text.data() + text.size();
   };
   Requirement made;
+  made.text_ = text;
   if (size_t count = 0; reads_as(count)) {
     made.count_ = count;
   } else if (text != "all" &&

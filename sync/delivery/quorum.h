@@ -18,8 +18,10 @@ class Requirement {
 
   /// Returns how many of the `listed` engines are required.
   size_t of(size_t listed) const;
+  const std::string& text() const { return text_; }
 
  private:
+  std::string text_ = "all";
   std::optional<size_t> count_;
   double fraction_ = 1;
 };

@@ -140,42 +140,35 @@ void UpdateTransaction::stream() {
 UpdateRequest UpdateTransaction::request_for(const Link& link, const Version& version) const {
   UpdateRequest request = delivery_.request;
   request.session = link.session;
-  request.incarnation = participants_.incarnation;
   request.version = version;
   return request;
 }
 
-Json UpdateTransaction::call(const Link& link, const std::string& name, Json body,
-                             Deadline deadline) {
-  if (!link.engine.control) return nullptr;
-  body["timeout"] = callee_timeout(deadline);
-  return link.engine.control(name, body, deadline);
-}
-
 // Finishes the send on another thread, while this thread makes the control calls: `receive`, if the
 // engine can start before the digests are known, and then `stage` with the digests.
-Json UpdateTransaction::stage_on(Link& link) const {
+std::vector<size_t> UpdateTransaction::stage_on(Link& link) const {
+  const Control& control = link.engine.control;
   const HeldVersion& held = *delivery_.held;
   const EnginePayload* payload = held.snapshot ? &payloads_.at(&link) : nullptr;
   auto sending = spawn([&] {
     if (held.snapshot) link.senders.finish(deadline_);
   });
   std::exception_ptr failure;
-  Json answer;
+  std::vector<size_t> to_resend;
   try {
-    if (held.is_early && !link.swaps_in_place && !link.delta_base.valid())
-      call(link, "receive", request_for(link, delivery_.request.version), deadline_);
+    if (control && held.is_early && !link.swaps_in_place && !link.delta_base.valid())
+      ask(control, calls::kReceive, request_for(link, delivery_.request.version), deadline_);
     StageRequest request{.update = request_for(link, delivery_.version.get()),
                          .adapter = delivery_.adapter};
     link.planned.plan.require_equal_tied(held.manifest(), held.digests());
-    if (link.engine.control) {
+    if (control) {
       for (const size_t source : link.planned.plan.sources)
         request.digests.push_back(source == NameMatch::kNone ? "" : held.digests()[source]);
       if (payload == nullptr) request.rounds = held.rounds;
       if (payload != nullptr) request.delta = payload->delta_size();
       if (participants_.links.size() > 1)  // another engine may need its whole timeout
         request.update.commit_delay = std::max(request.update.commit_delay, kGraceSeconds);
-      answer = call(link, "stage", request, deadline_);
+      to_resend = ask(control, calls::kStage, request, deadline_);
     }
   } catch (const std::exception&) {
     failure = std::current_exception();
@@ -195,7 +188,7 @@ Json UpdateTransaction::stage_on(Link& link) const {
   const double seconds = link.senders.seconds_taken();
   if (payload != nullptr && payload->own_bytes() >= kMinBytesToMeasure && seconds > 0)
     link.speed = static_cast<double>(payload->own_bytes()) / seconds;
-  return answer;
+  return to_resend;
 }
 
 // Each pass starts the sends that have not started, and stages on the pending links in parallel. An
@@ -215,8 +208,7 @@ UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_
     std::vector<std::vector<size_t>> to_resend(links.size());
     const Failures found = on_each_link([&](Link& link, size_t i) {
       if (std::ranges::find(pending, &link) == pending.end()) return;
-      const Json answer = stage_on(link);
-      if (answer.contains("resend")) to_resend[i] = answer["resend"].get<std::vector<size_t>>();
+      to_resend[i] = stage_on(link);
       if (!to_resend[i].empty() &&
           (!payloads_.contains(&link) || !payloads_.at(&link).delta_size()))
         throw Error(Error::kEngine, "it has asked again for what was sent in full");
@@ -263,7 +255,9 @@ void UpdateTransaction::end_lease(Link& link) const {
 void UpdateTransaction::abort() {
   on_each_link([&](Link& link, size_t /*i*/) {
     end_lease(link);
-    call(link, "abort", request_for(link, delivery_.request.version), after(1));
+    if (!link.engine.control) return;
+    ask(link.engine.control, calls::kAbort, request_for(link, delivery_.request.version),
+        after(kReplySeconds));
   });
   participants_.links.clear();
 }
@@ -300,8 +294,9 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
   const Failures failures = on_each_link([&](Link& link, size_t i) {
     if (!link.engine.control) return;
     const UpdateRequest request = request_for(link, delivery_.version.get());
-    const CommitAnswer done =
-        repeat_if_unanswered([&] { return call(link, "commit", request, deadline); });
+    CommitAnswer done;
+    repeat_if_unanswered(
+        [&] { done = ask(link.engine.control, calls::kCommit, request, deadline); });
     const std::array<int64_t, kFields> outcome{
         1, static_cast<int64_t>(done.pause_seconds * 1e9), done.serves_snapshot ? 1 : 0,
         done.staged_on_host ? 1 : 0, done.wants_full ? 1 : 0};

@@ -42,7 +42,6 @@ class UpdateTransaction {
     std::vector<EngineFailure> absent;
     size_t listed = 0;  // includes engines with no link, which get whole tensors later
     size_t required = 0;
-    std::string incarnation;
     std::optional<bool> delta = false;  // if unset, deltas are used where they are faster
     /// Runs in `deliver`, between stage and commit. If it throws, no engine commits.
     std::function<void()> before_commit;
@@ -80,14 +79,13 @@ class UpdateTransaction {
   }
   void require_enough() const;
   UpdateRequest request_for(const Link& link, const Version& version) const;
-  /// Makes a control call. Returns null on all ranks but the one that controls the engine.
-  static Json call(const Link& link, const std::string& name, Json body, Deadline deadline);
   void ship(Link& link);
   /// Collective. Agrees for each link on whether deltas are sent, and starts sending. `start`
   /// leaves the links that may get deltas to this function.
   void agree_and_send(SocketGroup& socket_group, const std::vector<Link*>& links);
-  /// Stages the version on one engine. Returns the engine's answer, as `call` does.
-  Json stage_on(Link& link) const;
+  /// Stages the version on one engine. On the rank that controls the engine, returns the tensors
+  /// that the engine wants again in full.
+  std::vector<size_t> stage_on(Link& link) const;
   /// Collective. Stages on every engine, and resends the tensors that an engine could not rebuild
   /// from a delta.
   Failures stage_on_all(SocketGroup& socket_group);

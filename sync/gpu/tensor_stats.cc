@@ -22,4 +22,25 @@ std::span<const TensorStats> StatsBuffer::fetch(Stream& stream) {
   return found;
 }
 
+std::vector<DigestSum> StatsBuffer::sums_after(const cuda::Batches& batches, Stream& stream,
+                                               Deadline deadline) {
+  stream.launch(batches);
+  const std::span<const TensorStats> found = fetch(stream);
+  stream.drain(deadline);
+  std::vector<DigestSum> sums(found.size());
+  std::ranges::transform(found, sums.begin(), &TensorStats::sum);
+  return sums;
+}
+
+std::vector<DigestSum> StatsBuffer::sums_of(const std::vector<TensorView>& views, Device device,
+                                            Handle stream, Deadline deadline) {
+  if (!device.is_gpu()) return sum_tensors(views);
+  Stream queue(device.index, stream);
+  cuda::Batches batches;
+  TensorStats* stats = clear(queue, views.size());
+  for (const TensorView& view : views)
+    batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, stats++);
+  return sums_after(batches, queue, deadline);
+}
+
 }  // namespace weightsync::gpu

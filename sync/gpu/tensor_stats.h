@@ -5,6 +5,7 @@
 
 #include "sync/gpu/memory.h"
 #include "sync/gpu/stream.h"
+#include "sync/tensor/tensor_view.h"
 
 namespace weightsync::gpu {
 
@@ -16,6 +17,13 @@ class StatsBuffer {
   /// Queues a copy of the entries to the host. The result is valid from when the stream has been
   /// drained until the next `clear`.
   std::span<const TensorStats> fetch(Stream& stream);
+  /// Launches `batches`, waits for the stream, and returns each entry's digest sum.
+  std::vector<DigestSum> sums_after(const cuda::Batches& batches, Stream& stream,
+                                    Deadline deadline);
+  /// Returns each view's digest sum, computed on `device`. On a GPU, the views must be contiguous,
+  /// and the call waits for `stream`.
+  std::vector<DigestSum> sums_of(const std::vector<TensorView>& views, Device device, Handle stream,
+                                 Deadline deadline);
 
  private:
   size_t count_ = 0;

@@ -52,10 +52,30 @@ std::string digest_of_body(std::string_view body) {
   return Hasher().add(body).hex();
 }
 
+std::optional<Socket> KeptConnections::take() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(idle_, [](const auto& each) {
+    return Clock::now() >= each.second || !each.first.connected();
+  });
+  if (idle_.empty()) return std::nullopt;
+  Socket socket = std::move(idle_.back().first);
+  idle_.pop_back();
+  return socket;
+}
+
+void KeptConnections::keep(Socket socket) {
+  constexpr double kLongestIdle = 2;  // seconds
+  const std::lock_guard lock(mutex_);
+  idle_.emplace_back(std::move(socket), after(kLongestIdle));
+}
+
 HttpAnswer http_request(const Address& address, const Token& token, const std::string& path,
-                        const Json& body, Deadline deadline) {
+                        const Json& body, Deadline deadline, KeptConnections* kept) {
   httplib::Request request = request_of(token, path, body);
-  Socket socket = connection_to(address, deadline);
+  std::optional<Socket> idle = kept != nullptr ? kept->take() : std::nullopt;
+  if (idle) require_time_left(deadline);
+  Socket socket = idle ? std::move(*idle) : connection_to(address, deadline);
+  if (kept != nullptr) request.set_header("Connection", "keep-alive");
   bool can_send = true;
   HttpStream stream([&](std::span<std::byte> into) { return socket.receive_some(into, deadline); },
                     [&](std::span<const std::byte> bytes) {
@@ -76,8 +96,15 @@ HttpAnswer http_request(const Address& address, const Token& token, const std::s
   httplib::Response response;
   httplib::Error error = httplib::Error::Success;
   const bool is_answered = StreamClient(address.host, address.port)
-                               .process_request(stream, request, response, true, error);
-  socket.shut_down();  // a forked child may have a copy of the descriptor
+                               .process_request(stream, request, response, kept == nullptr, error);
+  const bool is_intact = !response.has_header(kDigestHeader) ||
+                         response.get_header_value(kDigestHeader) == digest_of_body(text);
+  if (kept != nullptr && is_answered && is_intact && can_send && stream.is_between_messages() &&
+      response.get_header_value("Connection") == "keep-alive") {
+    kept->keep(std::move(socket));
+  } else {
+    socket.shut_down();  // a forked child may have a copy of the descriptor
+  }
   if (!is_answered || stream.fault() != HttpStream::Fault::kNone) {
     if (error == httplib::Error::Canceled || stream.fault() == HttpStream::Fault::kTooLarge)
       throw Error(Error::kEngine, "its answer is too large");
@@ -85,10 +112,7 @@ HttpAnswer http_request(const Address& address, const Token& token, const std::s
     throw Error(Error::kEngine, cat("the connection was lost before it answered",
                                     address.is_secure ? "" : ". Should its URL be https?"));
   }
-  if (response.has_header(kDigestHeader) &&
-      response.get_header_value(kDigestHeader) != digest_of_body(text)) {
-    throw Error(Error::kEngine, "its answer was damaged on the way");
-  }
+  if (!is_intact) throw Error(Error::kEngine, "its answer was damaged on the way");
   return {response.status, std::move(text)};
 }
 

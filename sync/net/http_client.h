@@ -1,9 +1,12 @@
-// An HTTP client that opens one connection for each request. Any thread may use it.
+// An HTTP client. Any thread may use it.
 #pragma once
+
+#include <mutex>
 
 #include "sync/base/deadline.h"
 #include "sync/base/json.h"
 #include "sync/net/address.h"
+#include "sync/net/socket.h"
 #include "sync/net/token.h"
 
 namespace weightsync {
@@ -24,8 +27,24 @@ struct HttpAnswer {
   std::string text;
 };
 
+/// The idle connections to one server. Thread-safe.
+///
+/// A request is never repeated, because it may have taken effect. So a connection is reused only
+/// well within the five seconds for which a receiver keeps it open. A sender polls its engines
+/// every second, which keeps one connection in use between two versions.
+class KeptConnections {
+ public:
+  std::optional<Socket> take();
+  void keep(Socket socket);
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::pair<Socket, Deadline>> idle_;  // the newest is last
+};
+
 /// Sends a POST, or a GET if `body` is null. If there is no answer, throws an error that says why.
+/// Without `kept`, the request has a connection of its own.
 HttpAnswer http_request(const Address& address, const Token& token, const std::string& path,
-                        const Json& body, Deadline deadline);
+                        const Json& body, Deadline deadline, KeptConnections* kept = nullptr);
 
 }  // namespace weightsync

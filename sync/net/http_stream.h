@@ -37,6 +37,10 @@ class HttpStream final : public httplib::Stream {
   void allow(size_t bytes) { allowed_ = bytes; }
   /// Returns how many bytes the library has read after the head.
   size_t bytes_after_head() const { return bytes_after_head_; }
+  /// Whether nothing has failed, and the library has read all that was received.
+  bool is_between_messages() const {
+    return fault_ == Fault::kNone && is_writable_ && next_ == buffer_.size();
+  }
   Fault fault() const { return fault_; }
   /// Returns the error that the Receive function threw, if any.
   const std::optional<Error>& failure() const { return failure_; }

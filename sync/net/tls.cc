@@ -17,8 +17,6 @@
 namespace weightsync {
 namespace {
 
-using TlsContext = std::shared_ptr<SSL_CTX>;
-
 // A TLS record has at most 16 KiB, so one system call moves several records. Larger buffers
 // measured no faster.
 constexpr long kTlsBufferBytes = 68 << 10;
@@ -93,174 +91,147 @@ bool is_issued_for(X509* certificate, const std::string& host) {
                          is_address ? X509_CHECK_FLAG_NO_WILDCARDS : 0, nullptr) == 1;
 }
 
-// `mutex_` serialises all calls, because an SSL object is not thread-safe. No data moves until the
-// handshake is complete and the peer's certificate has been checked (`is_established_`).
-class OpenSslTls final : public Tls {
- public:
-  OpenSslTls(const TlsContext& context, int socket, bool is_server, std::string host)
-      : socket_(socket), host_(std::move(host)), ssl_(SSL_new(context.get()), SSL_free) {
-    std::unique_ptr<BIO, decltype(&BIO_free)> bio(BIO_new(socket_method()), BIO_free);
-    std::unique_ptr<BIO, decltype(&BIO_free)> buffer(BIO_new(BIO_f_buffer()), BIO_free);
-    if (!ssl_ || !bio || !buffer || BIO_set_write_buffer_size(buffer.get(), kTlsBufferBytes) != 1)
-      throw Error(cat("OpenSSL cannot start: ", openssl_reason()));
-    BIO_set_data(bio.get(), this);
-    BIO_set_init(bio.get(), 1);
-    BIO_up_ref(bio.get());  // one reference for reading, and one behind the buffer
-    SSL_set0_rbio(ssl_.get(), bio.get());
-    SSL_set0_wbio(ssl_.get(), BIO_push(buffer.release(), bio.release()));
-    is_server ? SSL_set_accept_state(ssl_.get()) : SSL_set_connect_state(ssl_.get());
-    if (!host_.empty() && !is_numeric_host(host_))
-      SSL_set_tlsext_host_name(ssl_.get(), host_.c_str());
-  }
-
-  short handshake() override {
-    const std::lock_guard lock(mutex_);
-    return advance_handshake();
-  }
-
-  IoResult read(std::span<std::byte> into) override {
-    const std::lock_guard lock(mutex_);
-    if (const short awaits = advance_handshake()) return {0, awaits};
-    size_t size = 0;
-    ERR_clear_error();
-    if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) != 1) return stalled_result();
-    receive_budget_ += kWireBytesForAByte * static_cast<int64_t>(size);
-    return {size};
-  }
-
-  IoResult write(std::span<const std::byte> bytes, bool more_follows) override {
-    const std::lock_guard lock(mutex_);
-    if (const short awaits = advance_handshake()) return {0, awaits};
-    ERR_clear_error();
-    size_t size = bytes.size();
-    if (!awaits_flush_ && SSL_write_ex(ssl_.get(), bytes.data(), bytes.size(), &size) != 1)
-      return stalled_result();
-    awaits_flush_ = !more_follows && BIO_flush(SSL_get_wbio(ssl_.get())) != 1;
-    if (!awaits_flush_) return {size};
-    return is_closed_ ? IoResult{} : IoResult{0, POLLOUT};
-  }
-
-  void end_writing() override {
-    const std::lock_guard lock(mutex_);
-    if (is_established_ && !has_failed_) SSL_shutdown(ssl_.get());
-    ERR_clear_error();
-  }
-
- private:
-  short advance_handshake() {
-    if (is_established_) return 0;
-    ERR_clear_error();
-    const int result = SSL_do_handshake(ssl_.get());
-    if (const short awaits = result == 1 ? short{0} : events_to_poll(result)) return awaits;
-    const auto refuse = [&](std::string_view why) {
-      ERR_clear_error();
-      throw Error(cat("its certificate is not trusted, or not for that host (", why,
-                      "). Name the file of its authority in WEIGHTSYNC_CA_FILE, and use a host "
-                      "name that the certificate has"));
-    };
-    const long verify_result = host_.empty() ? X509_V_OK : SSL_get_verify_result(ssl_.get());
-    if (verify_result != X509_V_OK) refuse(X509_verify_cert_error_string(verify_result));
-    if (result != 1)
-      throw Error(cat("the TLS handshake failed (", openssl_reason(), "). Is its URL http?"));
-    if (!host_.empty()) {
-      const auto* chain = SSL_get_peer_cert_chain(ssl_.get());
-      if (sk_X509_num(chain) < 1 || !is_issued_for(sk_X509_value(chain, 0), host_))
-        refuse(cat("it does not name ", host_));
-    }
-    is_established_ = true;
-    return 0;
-  }
-
-  short events_to_poll(int result) const {
-    const int code = SSL_get_error(ssl_.get(), result);
-    if (code == SSL_ERROR_WANT_READ) return POLLIN;
-    return code == SSL_ERROR_WANT_WRITE ? POLLOUT : 0;
-  }
-
-  // Returns or throws the reason why a read or a write has moved no bytes.
-  IoResult stalled_result() {
-    if (const short awaits = events_to_poll(0)) return {0, awaits};
-    const bool is_ended = SSL_get_error(ssl_.get(), 0) == SSL_ERROR_ZERO_RETURN;
-    has_failed_ |= !is_ended;
-    const std::string reason = openssl_reason();
-    if (is_ended || is_closed_) return {};
-    throw Error(cat("the encrypted connection failed: ", reason));
-  }
-
-  // OpenSSL's own socket BIO would raise SIGPIPE.
-  static const BIO_METHOD* socket_method() {
-    static const BIO_METHOD* const kMethod = [] {
-      BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "weightsync");
-      BIO_meth_set_read(method, [](BIO* bio, char* into, int size) {
-        auto& self = *static_cast<OpenSslTls*>(BIO_get_data(bio));
-        const ssize_t moved = self.receive_budget_ > 0 ? recv(self.socket_, into, size, 0) : 0;
-        self.receive_budget_ -= std::max<ssize_t>(moved, 0);
-        return self.record_io(bio, BIO_FLAGS_READ, moved);
-      });
-      BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
-        auto& self = *static_cast<OpenSslTls*>(BIO_get_data(bio));
-        return self.record_io(bio, BIO_FLAGS_WRITE, send(self.socket_, bytes, size, MSG_NOSIGNAL));
-      });
-      BIO_meth_set_ctrl(method, [](BIO* /*bio*/, int command, long /*number*/, void* /*data*/) {
-        return command == BIO_CTRL_FLUSH ? 1L : 0L;
-      });
-      return method;
-    }();
-    return kMethod;
-  }
-
-  int record_io(BIO* bio, int direction, ssize_t moved) {
-    const bool may_retry = moved < 0 && (errno == EAGAIN || errno == EINTR);
-    BIO_clear_retry_flags(bio);
-    if (may_retry) BIO_set_flags(bio, direction | BIO_FLAGS_SHOULD_RETRY);
-    is_closed_ |= moved <= 0 && !may_retry;
-    return static_cast<int>(moved);
-  }
-
-  const int socket_;
-  const std::string host_;  // the peer's certificate must name this host, unless it is empty
-  std::mutex mutex_;
-  const std::unique_ptr<SSL, decltype(&SSL_free)> ssl_;
-  int64_t receive_budget_ = kWireBytesAtFirst;
-  bool is_established_ = false;
-  bool awaits_flush_ = false;  // the last write is wholly in the buffer, but not yet flushed
-  bool is_closed_ = false;
-  bool has_failed_ = false;
-};
-
-class OpenSslCertificate final : public Certificate {
- public:
-  OpenSslCertificate(const std::string& chain, const std::string& key) {
-    SSL_CTX* raw = context_.get();
-    // By default, OpenSSL would ask the terminal for a password.
-    SSL_CTX_set_default_passwd_cb(raw, [](char*, int, int, void*) { return 0; });
-    if (SSL_CTX_use_certificate_chain_file(raw, chain.c_str()) == 1 &&
-        SSL_CTX_use_PrivateKey_file(raw, key.c_str(), SSL_FILETYPE_PEM) == 1 &&
-        SSL_CTX_check_private_key(raw) == 1) {
-      return;
-    }
-    ERR_clear_error();
-    throw Error(cat("cannot use the certificate ", chain, " with the key ", key,
-                    ". They must be PEM files that belong together, with no password"));
-  }
-
-  std::unique_ptr<Tls> serve(int socket) const override {
-    return std::make_unique<OpenSslTls>(context_, socket, true, "");
-  }
-
- private:
-  const TlsContext context_ = new_context(TLS_server_method());
-};
-
 }  // namespace
 
-std::shared_ptr<const Certificate> Certificate::load(const std::string& chain,
-                                                     const std::string& key) {
-  return std::make_shared<OpenSslCertificate>(chain, key);
+Tls::Tls(const TlsContext& context, int socket, bool is_server, std::string host)
+    : socket_(socket),
+      host_(std::move(host)),
+      ssl_(SSL_new(context.get()), SSL_free),
+      receive_budget_(kWireBytesAtFirst) {
+  std::unique_ptr<BIO, decltype(&BIO_free)> bio(BIO_new(socket_method()), BIO_free);
+  std::unique_ptr<BIO, decltype(&BIO_free)> buffer(BIO_new(BIO_f_buffer()), BIO_free);
+  if (!ssl_ || !bio || !buffer || BIO_set_write_buffer_size(buffer.get(), kTlsBufferBytes) != 1)
+    throw Error(cat("OpenSSL cannot start: ", openssl_reason()));
+  BIO_set_data(bio.get(), this);
+  BIO_set_init(bio.get(), 1);
+  BIO_up_ref(bio.get());  // one reference for reading, and one behind the buffer
+  SSL_set0_rbio(ssl_.get(), bio.get());
+  SSL_set0_wbio(ssl_.get(), BIO_push(buffer.release(), bio.release()));
+  is_server ? SSL_set_accept_state(ssl_.get()) : SSL_set_connect_state(ssl_.get());
+  if (!host_.empty() && !is_numeric_host(host_))
+    SSL_set_tlsext_host_name(ssl_.get(), host_.c_str());
+}
+
+short Tls::handshake() {
+  const std::lock_guard lock(mutex_);
+  return advance_handshake();
+}
+
+IoResult Tls::read(std::span<std::byte> into) {
+  const std::lock_guard lock(mutex_);
+  if (const short awaits = advance_handshake()) return {0, awaits};
+  size_t size = 0;
+  ERR_clear_error();
+  if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) != 1) return stalled_result();
+  receive_budget_ += kWireBytesForAByte * static_cast<int64_t>(size);
+  return {size};
+}
+
+IoResult Tls::write(std::span<const std::byte> bytes, bool more_follows) {
+  const std::lock_guard lock(mutex_);
+  if (const short awaits = advance_handshake()) return {0, awaits};
+  ERR_clear_error();
+  size_t size = bytes.size();
+  if (!awaits_flush_ && SSL_write_ex(ssl_.get(), bytes.data(), bytes.size(), &size) != 1)
+    return stalled_result();
+  awaits_flush_ = !more_follows && BIO_flush(SSL_get_wbio(ssl_.get())) != 1;
+  if (!awaits_flush_) return {size};
+  return is_closed_ ? IoResult{} : IoResult{0, POLLOUT};
+}
+
+void Tls::end_writing() {
+  const std::lock_guard lock(mutex_);
+  if (is_established_ && !has_failed_) SSL_shutdown(ssl_.get());
+  ERR_clear_error();
+}
+
+short Tls::advance_handshake() {
+  if (is_established_) return 0;
+  ERR_clear_error();
+  const int result = SSL_do_handshake(ssl_.get());
+  if (const short awaits = result == 1 ? short{0} : events_to_poll(result)) return awaits;
+  const auto refuse = [&](std::string_view why) {
+    ERR_clear_error();
+    throw Error(cat("its certificate is not trusted, or not for that host (", why,
+                    "). Name the file of its authority in WEIGHTSYNC_CA_FILE, and use a host "
+                    "name that the certificate has"));
+  };
+  const long verify_result = host_.empty() ? X509_V_OK : SSL_get_verify_result(ssl_.get());
+  if (verify_result != X509_V_OK) refuse(X509_verify_cert_error_string(verify_result));
+  if (result != 1)
+    throw Error(cat("the TLS handshake failed (", openssl_reason(), "). Is its URL http?"));
+  if (!host_.empty()) {
+    const auto* chain = SSL_get_peer_cert_chain(ssl_.get());
+    if (sk_X509_num(chain) < 1 || !is_issued_for(sk_X509_value(chain, 0), host_))
+      refuse(cat("it does not name ", host_));
+  }
+  is_established_ = true;
+  return 0;
+}
+
+short Tls::events_to_poll(int result) const {
+  const int code = SSL_get_error(ssl_.get(), result);
+  if (code == SSL_ERROR_WANT_READ) return POLLIN;
+  return code == SSL_ERROR_WANT_WRITE ? POLLOUT : 0;
+}
+
+// Returns or throws the reason why a read or a write has moved no bytes.
+IoResult Tls::stalled_result() {
+  if (const short awaits = events_to_poll(0)) return {0, awaits};
+  const bool is_ended = SSL_get_error(ssl_.get(), 0) == SSL_ERROR_ZERO_RETURN;
+  has_failed_ |= !is_ended;
+  const std::string reason = openssl_reason();
+  if (is_ended || is_closed_) return {};
+  throw Error(cat("the encrypted connection failed: ", reason));
+}
+
+// OpenSSL's own socket BIO would raise SIGPIPE.
+const BIO_METHOD* Tls::socket_method() {
+  static const BIO_METHOD* const kMethod = [] {
+    BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "weightsync");
+    BIO_meth_set_read(method, [](BIO* bio, char* into, int size) {
+      auto& self = *static_cast<Tls*>(BIO_get_data(bio));
+      const ssize_t moved = self.receive_budget_ > 0 ? recv(self.socket_, into, size, 0) : 0;
+      self.receive_budget_ -= std::max<ssize_t>(moved, 0);
+      return self.record_io(bio, BIO_FLAGS_READ, moved);
+    });
+    BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
+      auto& self = *static_cast<Tls*>(BIO_get_data(bio));
+      return self.record_io(bio, BIO_FLAGS_WRITE, send(self.socket_, bytes, size, MSG_NOSIGNAL));
+    });
+    BIO_meth_set_ctrl(method, [](BIO* /*bio*/, int command, long /*number*/, void* /*data*/) {
+      return command == BIO_CTRL_FLUSH ? 1L : 0L;
+    });
+    return method;
+  }();
+  return kMethod;
+}
+
+int Tls::record_io(BIO* bio, int direction, ssize_t moved) {
+  const bool may_retry = moved < 0 && (errno == EAGAIN || errno == EINTR);
+  BIO_clear_retry_flags(bio);
+  if (may_retry) BIO_set_flags(bio, direction | BIO_FLAGS_SHOULD_RETRY);
+  is_closed_ |= moved <= 0 && !may_retry;
+  return static_cast<int>(moved);
+}
+
+Certificate::Certificate(const std::string& chain, const std::string& key)
+    : context_(new_context(TLS_server_method())) {
+  SSL_CTX* raw = context_.get();
+  // By default, OpenSSL would ask the terminal for a password.
+  SSL_CTX_set_default_passwd_cb(raw, [](char*, int, int, void*) { return 0; });
+  if (SSL_CTX_use_certificate_chain_file(raw, chain.c_str()) == 1 &&
+      SSL_CTX_use_PrivateKey_file(raw, key.c_str(), SSL_FILETYPE_PEM) == 1 &&
+      SSL_CTX_check_private_key(raw) == 1) {
+    return;
+  }
+  ERR_clear_error();
+  throw Error(cat("cannot use the certificate ", chain, " with the key ", key,
+                  ". They must be PEM files that belong together, with no password"));
 }
 
 std::unique_ptr<Tls> tls_client(int socket, const std::string& host) {
-  return std::make_unique<OpenSslTls>(
+  return std::make_unique<Tls>(
       host.empty() ? new_context(TLS_client_method()) : verifying_context(), socket, false, host);
 }
 

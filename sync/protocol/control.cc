@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "sync/base/interrupt.h"
+#include "sync/protocol/calls.h"
 #include "sync/protocol/version.h"
 
 namespace weightsync {
@@ -28,11 +29,12 @@ Json interpret(const HttpAnswer& answer) {
 }  // namespace
 
 Control http_control(const Address& address, const Token& token) {
-  return [address, token](const std::string& name, const Json& body, Deadline deadline) {
+  return [address, token, kept = std::make_shared<KeptConnections>()](
+             const std::string& name, const Json& body, Deadline deadline) {
     const std::string path = cat(kWeightsRoute, name.empty() ? "" : "/", name);
     HttpAnswer answer;
     try {
-      answer = http_request(address, token, path, body, deadline);
+      answer = http_request(address, token, path, body, deadline, kept.get());
     } catch (const Unreachable&) {
       throw;
     } catch (const Error& error) {
@@ -42,11 +44,11 @@ Control http_control(const Address& address, const Token& token) {
   };
 }
 
-Json await_slots(const Control& control, Deadline deadline) {
+SlotsAnswer await_slots(const Control& control, Deadline deadline) {
   constexpr std::chrono::milliseconds kRetry(50);
   while (true) {
     try {
-      return control("slots", nullptr, deadline);
+      return ask(control, calls::kSlots, {}, deadline);
     } catch (const Unreachable&) {
       if (Clock::now() + 2 * kRetry >= deadline) throw;
       std::this_thread::sleep_for(kRetry);
@@ -55,21 +57,16 @@ Json await_slots(const Control& control, Deadline deadline) {
   }
 }
 
-Json repeat_if_unanswered(const std::function<Json()>& call) {
+void repeat_if_unanswered(const std::function<void()>& call) {
   try {
-    return call();
+    call();
   } catch (const Unanswered& first) {
     try {
-      return call();
+      call();
     } catch (const Error&) {
       throw Error(first);
     }
   }
-}
-
-double callee_timeout(Deadline deadline) {
-  const double left = seconds_until(deadline);
-  return left - std::min(left / 10, 1.0);
 }
 
 }  // namespace weightsync

@@ -11,7 +11,7 @@ namespace weightsync {
 
 /// Makes the control call `name` on an engine. The empty name asks for the engine's status, and a
 /// null body makes the call read-only. Throws the engine's error, or the reason why it did not
-/// answer. Safe to call from several threads.
+/// answer. Safe to call from several threads. Use it through `ask` of calls.h.
 using Control = std::function<Json(const std::string& name, const Json& body, Deadline deadline)>;
 
 /// Thrown if the service that answered is not a weightsync receiver.
@@ -29,17 +29,11 @@ class Unanswered : public Error {
   explicit Unanswered(const Error& cause) : Error(cause) {}
 };
 
+/// The Control keeps its connections open from one call to the next.
 Control http_control(const Address& address, const Token& token);
-
-/// Makes the `slots` call, and retries until the deadline while the engine is still starting.
-Json await_slots(const Control& control, Deadline deadline);
 
 /// Makes an idempotent call, and retries it once if it throws Unanswered. If both tries fail,
 /// throws the first error.
-Json repeat_if_unanswered(const std::function<Json()>& call);
-
-/// Returns the timeout to pass to the callee. It ends a little before the caller's deadline, so
-/// that the callee's error message still arrives.
-double callee_timeout(Deadline deadline);
+void repeat_if_unanswered(const std::function<void()>& call);
 
 }  // namespace weightsync

@@ -3,17 +3,13 @@
 #include <algorithm>
 #include <array>
 
+#include "sync/base/enum_names.h"
+
 namespace weightsync {
 namespace {
 
 // In the order of the enum.
 constexpr std::array<std::string_view, 3> kSessionKinds{"trainer", "push", "catch_up"};
-
-SessionKind session_kind_named(const std::string& name) {
-  const auto* found = std::ranges::find(kSessionKinds, name);
-  if (found == kSessionKinds.end()) throw Error(cat("there is no kind of session '", name, "'"));
-  return static_cast<SessionKind>(found - kSessionKinds.begin());
-}
 
 }  // namespace
 
@@ -40,7 +36,8 @@ void from_json(const Json& json, Credentials& credentials) {
   credentials = {.incarnation = json.at("incarnation"),
                  .started = json.at("started"),
                  .run_id = json.at("run_id"),
-                 .kind = session_kind_named(json.at("kind")),
+                 .kind = enum_named<SessionKind>(kSessionKinds, json.at("kind").get<std::string>(),
+                                                 "the kind of session"),
                  .force = json.at("force"),
                  .rollback = json.at("rollback"),
                  .order = json.at("order").get<std::optional<VersionOrder>>(),

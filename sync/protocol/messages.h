@@ -1,12 +1,36 @@
-// The calls by which a sender opens a session and delivers a version, and their answers.
-// docs/protocol.md describes them. Every field below is always sent, and a missing one is an error.
+// The requests and answers of the calls in calls.h. docs/protocol.md describes them. Every field
+// below is always sent, and a missing one is an error, except in RollbackRequest.
 #pragma once
 
+#include "sync/model/load_rules.h"
 #include "sync/protocol/credentials.h"
 #include "sync/protocol/version.h"
+#include "sync/tensor/layout.h"
 #include "sync/tensor/manifest.h"
 
 namespace weightsync {
+
+/// The request or the answer of a call that has none.
+using Empty = std::nullptr_t;
+
+/// What a sender needs to know of an engine to plan for it.
+struct SlotsAnswer {
+  Manifest tensors;
+  Layout layout;
+  LoadRules rules;
+  Json config;  // null if the model has none
+  bool has_loader = false;
+  std::string hash;      // of the tensors, the layout and the config
+  std::string instance;  // a random id of the receiver, which changes when it restarts
+  double clock = 0;      // a reading of the engine's clock
+  std::string holder;    // the incarnation of the trainer that holds the engine
+  std::string serves;    // a sentence that says which version the engine serves
+};
+
+struct WatchRequest {
+  std::string sender;
+  std::string acknowledges;  // the key from the last answer, if that had one; see WatchLease
+};
 
 /// The body of `open`. Indices count the engine's tensors, followed by those in `offered`.
 struct OpenRequest {
@@ -27,11 +51,15 @@ struct OpenAnswer {
   bool swaps_in_place = false;
 };
 
+struct SessionId {
+  std::string key;
+  std::string incarnation;  // of the session. A relay's catch-up has another than its version.
+};
+
 /// The body of `receive`, `commit` and `abort`, and the start of that of `stage`.
 struct UpdateRequest {
-  std::string session;
-  std::string incarnation;  // of the session. A relay's catch-up has another than its version.
-  Version version;          // in `receive` and `abort`, its step and digest may not be known yet
+  SessionId session;
+  Version version;  // in `receive` and `abort`, its step and digest may not be known yet
   InFlight in_flight = InFlight::kFinish;
   /// How many seconds after this call's deadline the commit may still come.
   double commit_delay = 0;
@@ -45,7 +73,8 @@ struct DeltaSize {
 /// The body of `stage`.
 struct StageRequest {
   UpdateRequest update;
-  /// For each of the engine's tensors. It is empty for a tensor that the version lacks.
+  /// For each of the engine's tensors. It is empty for a tensor that the version lacks. They travel
+  /// as one block of 16 bytes each.
   std::vector<std::string> digests;
   /// For a version that comes in buckets: how many shipments each sender makes.
   std::optional<size_t> rounds;
@@ -61,6 +90,34 @@ struct CommitAnswer {
   bool wants_full = false;       // the engine could not take a delta as its next version
 };
 
+/// The body of all calls about a rollback. Operators may leave out any field.
+struct RollbackRequest {
+  std::string rollback;       // the random name that the calls of one rollback share
+  std::string version_id;     // if it is given, the engine refuses to go back to another version
+  double seconds = 0;         // for `hold`: how long the engine stays paused
+  bool before_stage = false;  // for `hold`: the version is yet to be pushed, in place
+};
+
+/// A download of an engine's served weights. The engine fills in where to dial.
+struct PeerDownload {
+  std::string port;
+  std::string key;
+  std::set<size_t> without;  // the tensors that the caller does not want
+};
+
+/// The version that a download has carried, and the digests that were committed with it.
+struct DownloadedVersion {
+  int64_t step = 0;
+  std::vector<std::string> digests;
+};
+
+void to_json(Json& json, const SlotsAnswer& answer);
+void from_json(const Json& json, SlotsAnswer& answer);
+void to_json(Json& json, const StageRequest& request);
+void from_json(const Json& json, StageRequest& request);
+void to_json(Json& json, const RollbackRequest& request);
+void from_json(const Json& json, RollbackRequest& request);
+
 inline void to_json(Json& json, InFlight in_flight) {
   json = kInFlightNames.at(static_cast<size_t>(in_flight));
 }
@@ -72,10 +129,12 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Version, step, incarnation, sequence, digest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenRequest, credentials, slots_hash, senders, leaders, kept,
                                    offered, transport)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenAnswer, refusal, session, addresses, swaps_in_place)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, incarnation, version, in_flight,
-                                   commit_delay)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WatchRequest, sender, acknowledges)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SessionId, key, incarnation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, version, in_flight, commit_delay)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerDownload, port, key, without)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DownloadedVersion, step, digests)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeltaSize, bytes, is_compact)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageRequest, update, digests, rounds, delta, adapter)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CommitAnswer, pause_seconds, serves_snapshot, staged_on_host,
                                    wants_full)
 

@@ -99,7 +99,7 @@ std::vector<DigestSum> sum_tensors(const std::vector<TensorView>& views,
   std::vector<DigestSum> sums(views.size());
   std::mutex mutex;
   cpu::parallel_for(cpu::thread_share(), std::ssize(element_ranges), [&](int64_t i) {
-    const auto [tensor, first, count] = element_ranges[i];
+    const auto [tensor, first, count, unused] = element_ranges[i];
     const TensorView& view = views[tensor];
     const std::byte* data = view.data + first * size_of(view.dtype);
     std::vector<std::byte> packed;

@@ -38,12 +38,15 @@ struct TensorView {
   void write(int64_t first, int64_t n, const std::byte* in) const;
 };
 
-/// A range of one tensor's elements, small enough to be one work item of a parallel loop.
+/// Elements [first, first + count) of one tensor in a list, such as a worker's slots.
 struct ElementRange {
-  size_t tensor;
-  int64_t first;
-  int64_t count;
+  size_t tensor = 0;
+  int64_t first = 0;
+  int64_t count = 0;
+  std::byte* data = nullptr;  // where a packed copy of those elements lies, if there is one
 };
+
+/// Splits the views into ranges that are small enough to be the work items of a parallel loop.
 std::vector<ElementRange> element_ranges_of(const std::vector<TensorView>& views);
 
 /// Computes the digest sums of views in host memory, on all of the caller's cores. `regions` says

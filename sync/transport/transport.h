@@ -151,6 +151,7 @@ struct Transport {
   Placement placement;
   /// Whether the engine may go on reading a snapshot after the send.
   bool lends;
+  bool crosses_hosts;
   /// Whether `start` queues GPU work that ends only once the engine receives.
   bool sends_by_kernel;
   /// `listen` and `dial` also serve as probes: they fail at once if the transport cannot work.
@@ -158,8 +159,6 @@ struct Transport {
   std::unique_ptr<Sender> (*dial)(const Endpoint& rank, const std::string& address,
                                   Deadline deadline);
 
-  /// A transport that lends the snapshot has the engine map it, which works only within a host.
-  bool crosses_hosts() const { return !lends; }
   /// Deltas are encoded on the host, which the GPU-to-GPU transports bypass.
   bool carries_deltas() const { return placement != Placement::kGpu; }
 };

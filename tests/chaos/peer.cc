@@ -137,7 +137,7 @@ class Rank {
 void run_trainer(const std::vector<std::string>& words) {
   const PublisherOptions options{.urls = {words.begin() + 4, words.end()},
                                  .transport = words.at(1),
-                                 .require = words.at(2),
+                                 .require = Requirement::named(words.at(2)),
                                  .delta = is_sparse ? std::optional(true) : std::nullopt,
                                  .token = Token::from(""),
                                  .timeout = std::stod(words.at(3)),

@@ -26,12 +26,14 @@ void fuzz(std::string_view input) {
   for (std::string call, text; lines >> call && std::getline(lines, text);) {
     may_refuse([&] {
       Json body = parse_json(text, "the request");
-      if (!body.is_object() || !coordinator->has_call(call, true) || call == "lend") return;
+      if (!body.is_object() || !coordinator->has_call(call, true) || call == "offer_download")
+        return;
       body["timeout"] = 0;
       const Json blank = "";
       if (body.value("slots_hash", Json()) == blank) body["slots_hash"] = hash;
       Json& update = body.value("update", Json()).is_object() ? body["update"] : body;
-      if (update.value("session", Json()) == blank) update["session"] = session;
+      Json& id = update.value("session", Json()).is_object() ? update["session"] : update;
+      if (id.value("key", Json()) == blank) id["key"] = session;
       const Json answer = coordinator->control(call, body);
       if (answer.value("addresses", Json()).empty() || body["transport"] != "shm") return;
       session = answer["session"];

@@ -10,12 +10,14 @@ class TestEngine {
  public:
   TestEngine(const Manifest& tensors, Device device, ReceiverOptions options = {})
       : TestEngine(whole(tensors), device, std::move(options)) {}
-  TestEngine(const SlotRegions& slot_regions, Device device, ReceiverOptions options)
+  /// `scheduler` has the hooks of an engine that pauses by itself.
+  TestEngine(const SlotRegions& slot_regions, Device device, ReceiverOptions options,
+             const EngineHooks& scheduler = {})
       : slots(local(slot_regions)),
         buffer_(WeightBuffer::allocate(slots,
                                        [&](int64_t size) { return gpus::allocate(device, size); })),
         views(buffer_->views(slots)),
-        receiver([&] { return EngineModel{slot_regions, hooks()}; },
+        receiver([&] { return EngineModel{slot_regions, hooks(scheduler)}; },
                  on_any_port(std::move(options))),
         control_(receiver.control()) {}
 
@@ -23,18 +25,23 @@ class TestEngine {
   Json control(const std::string& call, const Json& body) const {
     return control_(call, body, after(60));
   }
+  template <typename Request, typename Answer>
+  Answer ask(Call<Request, Answer> call, const std::type_identity_t<Request>& request = {}) const {
+    return weightsync::ask(control_, call, request, after(60));
+  }
+
   std::vector<std::byte> bytes(size_t slot) const {
     return gpus::get(views[slot].device, views[slot].data, slots[slot].bytes());
   }
 
-  const Manifest slots;
-
- private:
   static SlotRegions whole(const Manifest& tensors) {
     SlotRegions slot_regions{tensors};
     for (const TensorInfo& info : tensors) slot_regions.regions.push_back(whole_of(info.shape));
     return slot_regions;
   }
+  const Manifest slots;
+
+ private:
   static Manifest local(const SlotRegions& slot_regions) {
     Manifest slots = slot_regions.tensors;
     for (size_t i = 0; i < slots.size(); ++i) slots[i].shape = slot_regions.regions[i].extents;
@@ -44,14 +51,16 @@ class TestEngine {
     if (options.listen == ReceiverOptions().listen) options.listen = "127.0.0.1:0";
     return options;
   }
-  EngineHooks hooks() {
+  EngineHooks hooks(const EngineHooks& scheduler) {
     return {.locate = [this] { return views; },
             .prepare = [](const WeightBuffer& buffer) { return buffer.memory; },
             .flip =
                 [this](const WeightBuffer& buffer) {
                   views = buffer.views(slots);
                   return std::exchange(buffer_, std::make_shared<WeightBuffer>(buffer));
-                }};
+                },
+            .pause = scheduler.pause,
+            .end = scheduler.end};
   }
 
   std::shared_ptr<WeightBuffer> buffer_;

@@ -36,17 +36,16 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
 
   void connect() {
     const Transport transport = route().transport;
-    Json open = OpenRequest{.credentials = {"a"},
-                            .slots_hash = engine.control("slots", nullptr)["hash"],
-                            .leaders = {0, 1},
-                            .transport = std::string(transport.name)};
-    open["protocol"] = kProtocolVersion;
-    const OpenAnswer opened = engine.control("open", open);
-    request = {.update = {opened.session, "a", {.incarnation = "a", .digest = "d"}}};
+    const OpenAnswer opened =
+        engine.ask(calls::kOpen, {.credentials = {"a"},
+                                  .slots_hash = engine.ask(calls::kSlots).hash,
+                                  .leaders = {0, 1},
+                                  .transport = std::string(transport.name)});
+    request = {.update = {{opened.session, "a"}, {.incarnation = "a", .digest = "d"}}};
     sender =
         transport.dial({"127.0.0.1", opened.session, source()}, opened.addresses.at(0), after(10));
     const auto joining = std::async(std::launch::async, [&] { sender->join(after(30)); });
-    call("attach");
+    engine.ask(calls::kAttach, request.update.session);
   }
 
   Json call(const std::string& name) {

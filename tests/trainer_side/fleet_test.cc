@@ -60,7 +60,7 @@ TEST(Fleets, ALostEngineIsLeftBehindOnEveryTransport) {
     TestEngine leaving(trainer.manifest, device);
     trainer.connect({.urls = {leaving.url(), staying.url()},
                      .transport = std::string(transport.name),
-                     .require = "1"});
+                     .require = Requirement::named("1")});
     trainer.deliver(1);
     leaving.receiver.close();
     for (const uint8_t step : {2, 3}) {
@@ -80,9 +80,9 @@ TEST(Fleets, AFlipOnAGpuRollsBackAndExportsItsWeightsToAPeer) {
   EXPECT_EQ(engine.receiver.rollback(), 1);
   EXPECT_TRUE(trainer.is_served_by(engine, 1));
 
-  const Json offer = engine.control("lend", Json::object());
-  Socket socket = Socket::dial_tcp("127.0.0.1", offer["port"], offer["key"], after(10));
-  EXPECT_EQ(engine.control("send", {{"key", offer["key"]}})["version"], 1);
+  const PeerDownload offer = engine.ask(calls::kOfferDownload);
+  Socket socket = Socket::dial_tcp("127.0.0.1", offer.port, offer.key, after(10));
+  EXPECT_EQ(engine.ask(calls::kDownload, offer).step, 1);
   std::vector<std::byte> lent(2 * trainer.manifest[0].bytes());
   socket.receive(lent, after(10));
   EXPECT_EQ(lent, std::vector(lent.size(), std::byte{1}));
@@ -114,6 +114,32 @@ TEST(Fleets, AnEngineThatIsHeldForARollbackSwapsOnceOrResumes) {
   trainer.publisher.reset();
 }
 
+TEST(Fleets, AnEngineWithSlotsAndASchedulerIsPausedAroundEachSwap) {
+  for (const SwapMode mode : {SwapMode::kCopy, SwapMode::kFlip, SwapMode::kInPlace}) {
+    TestTrainer trainer;
+    std::mutex mutex;
+    std::string events;
+    const auto note = [&](const char* event) {
+      const std::lock_guard lock(mutex);
+      events += event;
+      if (events.ends_with("end pause ")) throw Error("its requests do not finish");
+    };
+    const auto pause = [&](InFlight in_flight, Deadline /*deadline*/) {
+      note(in_flight == InFlight::kAbort ? "pause " : "another pause ");
+    };
+    TestEngine engine(TestEngine::whole(trainer.manifest), gpus::device(0),
+                      {.swap = mode, .on_commit = [&](int64_t /*step*/) { note("swap "); }},
+                      {.pause = pause, .end = [&] { note("end "); }});
+    trainer.connect({.urls = {engine.url()}, .in_flight = InFlight::kAbort});
+    trainer.deliver(1);
+    EXPECT_TRUE(fails_with("do not finish", [&] { trainer.deliver(2); }));
+    EXPECT_TRUE(trainer.is_served_by(engine, 1));
+    trainer.publisher.reset();
+    const std::lock_guard lock(mutex);
+    EXPECT_EQ(events, "pause swap end pause end ");
+  }
+}
+
 // The ranks race each other to begin the version that is queued, or to skip it.
 TEST(Fleets, RanksAgreeOnWhatIsSkippedAndTheLastVersionIsServed) {
   constexpr int64_t kShare = 1000;
@@ -135,8 +161,9 @@ TEST(Fleets, RanksAgreeOnWhatIsSkippedAndTheLastVersionIsServed) {
         return Model{{{{.info = info, .sharding = {.chunk = kShare}, .view = view}}},
                      {group.rank()}};
       };
-      Publisher publisher({std::shared_ptr<void>(), &group}, describe,
-                          {.urls = {engine.url()}, .transport = transport, .backlog = "skip"});
+      Publisher publisher(
+          {std::shared_ptr<void>(), &group}, describe,
+          {.urls = {engine.url()}, .transport = transport, .backlog = Backlog::kSkip});
       auto pin = group.rank() == 0 ? engine.receiver.pin() : nullptr;
       std::vector<std::shared_ptr<Update>> updates;
       for (int step = 1; step <= kLast; ++step) {

@@ -24,20 +24,15 @@ std::vector<int64_t> max_over_ranks(Group& group, const std::vector<int64_t>& mi
 std::vector<Bucket> buckets_for(const VersionSchema& schema, const std::vector<int64_t>& sizes,
                                 int64_t limit) {
   std::vector<Bucket> buckets;
-  int64_t free_bytes = -1;
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    const auto& [begin, end] = std::tie(schema.boundaries[i], schema.boundaries[i + 1]);
-    if (sizes[i] <= free_bytes) {
-      buckets.back().end = end;
-      free_bytes -= sizes[i];
-      continue;
-    }
-    bool is_whole = sizes[i] <= limit;
+  size_t first = 0;
+  for (const size_t next : bucket_ends(sizes, limit)) {
+    const auto& [begin, end] = std::tie(schema.boundaries[first], schema.boundaries[next]);
+    const int64_t size = sizes[std::exchange(first, next)];
+    bool is_whole = size <= limit;
     for (size_t target = begin.target; target < end.target; ++target)
       is_whole |= schema.has_scales(target);
-    const int64_t parts = is_whole ? 1 : (sizes[i] + limit - 1) / limit;
+    const int64_t parts = is_whole ? 1 : (size + limit - 1) / limit;
     for (int64_t part = 0; part < parts; ++part) buckets.push_back({begin, end, {part, parts}});
-    free_bytes = limit - sizes[i];
   }
   return buckets;
 }

@@ -2,7 +2,7 @@
 // computes and checks the digests, so that a refused version never reaches an engine or a file.
 #pragma once
 
-#include "trainer_side/capture/snapshot_pool.h"
+#include "trainer_side/capture/snapshot_capture.h"
 
 namespace weightsync::trainer_side {
 

@@ -6,7 +6,7 @@
 #include "sync/checkpoint/reader.h"
 #include "sync/checkpoint/safetensors.h"
 #include "sync/transport/snapshot_reader.h"
-#include "trainer_side/capture/snapshot_pool.h"
+#include "trainer_side/capture/snapshot_capture.h"
 #include "trainer_side/checkpoint/shard_writer.h"
 
 namespace weightsync::trainer_side {

@@ -1,10 +1,20 @@
 #include "trainer_side/checkpoint/saver.h"
 
+#include "sync/base/interrupt.h"
+
 namespace weightsync::trainer_side {
 
-Saver::Saver(int rank, const SaveOptions& options)
-    : is_rank_zero_(rank == 0), shard_bytes_(options.shard_bytes) {
-  if (is_rank_zero_ && !options.folder.empty())
+namespace {
+
+constexpr double kSlowestDisk = 10e6;  // bytes a second
+constexpr double kLongestStall = 600;  // seconds
+constexpr double kLongestUpload = 86400;
+
+}  // namespace
+
+Saver::Saver(Group& group, SocketGroup& capture_group, const SaveOptions& options, double timeout)
+    : group_(group), capture_group_(capture_group), options_(options), timeout_(timeout) {
+  if (group.rank() == 0 && !options.folder.empty())
     run_.emplace(options.folder, options.policy, *options.disk);
 }
 
@@ -17,7 +27,7 @@ RankStatus::Saving Saver::propose(const CallHeader& header, std::optional<bool> 
     due = run_->plan(header.step, save_args.epoch, save, has_state);
     due.state |=
         due.checkpoint && has_state && (header.call == CallHeader::kSave || !save_args.exports);
-  } else if (is_rank_zero_ && (save.value_or(false) || has_state)) {
+  } else if (group_.rank() == 0 && (save.value_or(false) || has_state)) {
     throw Error(Error::kCheckpoint,
                 cat("there is no folder to save ", has_state ? "the state " : "",
                     "to. Give the Publisher one as checkpoints="));
@@ -39,9 +49,9 @@ Schedule::Due Saver::decide(const RankStatus::Saving& all) {
   return {all.is_due, all.state_is_due};
 }
 
-std::optional<Error> Saver::upload_failure(Group& group, const RankStatus::Saving& all) {
+std::optional<Error> Saver::upload_failure(const RankStatus::Saving& all) {
   if (!all.upload_failed) return std::nullopt;
-  return failure_of([&] { group.run_on_all([&] { throw_upload_failure(); }); });
+  return failure_of([&] { group_.run_on_all([&] { throw_upload_failure(); }); });
 }
 
 void Saver::throw_upload_failure() {
@@ -52,30 +62,106 @@ void Saver::note(int64_t step, const SaveArgs& save_args, const Schedule::Due& d
   if (run_) run_->note(step, save_args.epoch, due);
 }
 
-SaveRequest Saver::request_for(Group& group, const SaveArgs& save_args, const VersionSchema* schema,
-                               bool with_state) {
-  SaveRequest request{.run = run_ ? &*run_ : nullptr, .shard_bytes = shard_bytes_};
+CaptureRequest Saver::request(const PublishCall& call) {
+  if (call.saves_export) {
+    exported_ =
+        exchange_call_header(group_, call.header, call.save_args.exported, {}, &export_cache_);
+    compare_replicas(group_, exported_, &export_cache_);
+  } else if (!call.saves_model) {
+    return {};
+  }
+  const GlobalModel& global = call.saves_export ? exported_ : call.global;
+  const std::string key = global.schema_key + (call.saves_export ? "" : call.schema->hash);
+  if (key != schema_key_) {
+    schema_ = call.saves_export
+                  ? own_schema(global.model, options_.encoding)
+                  : stored_schema(global.model, call.schema, options_.encoding, keeps_fp8);
+    schema_key_ = key;
+  }
+  return {.global = &global, .schema = schema_, .needs_snapshot = true};
+}
+
+SaveRequest Saver::save_request(const PublishCall& call, bool has_weights) {
+  const SaveArgs& save_args = call.save_args;
+  SaveRequest request{.run = run_ ? &*run_ : nullptr, .shard_bytes = options_.shard_bytes};
   if (run_) request.start = run_->start();
-  group.run_on_all([&] {
-    if (with_state) request.state = save_args.state();  // first, as it may have collectives
-    if (!is_rank_zero_) return;
+  group_.run_on_all([&] {
+    if (call.saves_state) request.state = save_args.state();  // first, as it may have collectives
+    if (group_.rank() != 0) return;
     if (save_args.label) request.label = save_args.label();
     request.label.epoch = save_args.epoch;
-    if (schema != nullptr && save_args.sidecars) request.sidecars = save_args.sidecars(*schema);
+    const auto& sidecars = save_args.sidecars ? save_args.sidecars : options_.sidecars;
+    if (has_weights && sidecars) request.sidecars = sidecars(*schema_);
     require_sidecar_names(request.sidecars.files);
   });
   return request;
 }
 
-SharedSchema Saver::schema_of(const Model& model, const Encoding& encoding) {
-  if (std::string key = schema_key(model); key != schema_.first)
-    schema_ = {std::move(key), own_schema(model, encoding)};
-  return schema_.second;
+double Saver::timeout_for(const HeldVersion* captured, const ResumeFiles& state) const {
+  int64_t bytes = state.bytes() * group_.size();
+  for (size_t i = 0; captured != nullptr && i < captured->manifest().size(); ++i)
+    bytes += captured->manifest()[i].bytes();
+  return timeout_ + kLongestStall + static_cast<double>(bytes) / kSlowestDisk;
 }
 
-void Saver::close() {
-  if (run_) run_->close();
-  throw_upload_failure();
+void Saver::take(const PublishCall& call, std::shared_ptr<const HeldVersion> captured) {
+  const int64_t step = call.header.step;
+  SaveRequest request;
+  if (const auto failure = failure_of([&] { request = save_request(call, captured != nullptr); }))
+    return call.update->finish(Update::kSaved, cannot_save(step, *failure));
+  call.update->begin(Update::kSaved);
+  const double timeout = timeout_for(captured.get(), request.state);
+  const bool streams = captured && !captured->snapshot;
+  const bool blocks = streams || request.state.are_live;
+  auto work = [this, step, timeout, update = call.update, version = call.version,
+               socket_group = save_group_, held = std::move(request), lease = std::move(captured),
+               before = saves_.empty() ? std::shared_future<void>() : saves_.back()]() mutable {
+    if (before.valid()) std::exchange(before, {}).wait();
+    const Clock::time_point start = Clock::now();
+    std::optional<Error> failure;
+    try {
+      const auto captured = std::move(lease);
+      SaveRequest request = std::move(held);
+      request.version = version.get();
+      if (captured) failure = refusal_of(*captured, step);
+      socket_group->set_deadline(after(timeout));
+      const Path path = failure ? Path()
+                                : write_checkpoint(*socket_group, *options_.disk, captured.get(),
+                                                   request, reader_);
+      update->amend([&](Report& report) {
+        report.checkpoint = path.string();
+        report.phases["save"] = seconds_since(start);
+      });
+    } catch (const std::exception& error) {
+      failure = cannot_save(step, error);
+    }
+    update->finish(Update::kSaved, failure);
+  };
+  if (!blocks) return saves_.push_back(std::async(std::launch::async, std::move(work)));
+  if (!streams) return work();
+  // With no snapshot, the ranks wait for each other's writes between two buckets.
+  capture_group_.set_timeout(timeout);
+  work();
+  capture_group_.set_timeout(timeout_ + kGraceSeconds);
+}
+
+void Saver::add_status(RankStatus& status) const {
+  status.fleet.lost_ranks |= save_group_->broken();
+  status.has_uploads = has_uploads();
+}
+
+void Saver::wait_until_left(size_t saves) {
+  for (; saves_.size() > saves; saves_.pop_front()) await(saves_.front());
+}
+
+void Saver::close(bool together) {
+  const auto close = [&] {
+    if (run_) run_->close();
+    throw_upload_failure();
+  };
+  if (!together) return close();
+  save_group_->set_deadline(after(kLongestUpload));
+  save_group_->run_on_all(close);
 }
 
 }  // namespace weightsync::trainer_side

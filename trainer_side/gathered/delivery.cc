@@ -1,5 +1,7 @@
 #include "trainer_side/gathered/delivery.h"
 
+#include <malloc.h>
+
 #include "sync/collective/deferred_error.h"
 #include "trainer_side/report/update.h"
 
@@ -32,8 +34,9 @@ void GatheredDelivery::add(std::shared_ptr<FullTensorSink> own, const Encoding& 
   turns_.push_back({std::move(own), encoding, cutting});
 }
 
-void GatheredDelivery::check(const Model& model) {
-  if (empty() || schema_key(model) == checked_for_) return;
+void GatheredDelivery::require_fit(const GlobalModel& global) {
+  const Model& model = global.model;
+  if (empty() || global.schema_key == checked_for_) return;
   checked_for_.clear();
   const auto is_adapter = [](const ModelTensor& tensor) {
     return tensor.info.role == Role::kAdapter;
@@ -49,10 +52,12 @@ void GatheredDelivery::check(const Model& model) {
       if (turn.own) turn.own->check(*turn.schema, model.device);
     }
   });
-  checked_for_ = schema_key(model);
+  checked_for_ = global.schema_key;
 }
 
-void GatheredDelivery::connect(const std::string& incarnation, Device device, Deadline deadline) {
+void GatheredDelivery::connect(const std::string& incarnation, Device device) {
+  incarnation_ = incarnation;
+  const Deadline deadline = after(timeout_);
   for (const Turn& turn : turns_) {
     socket_group_.run_on_all([&] {
       if (turn.own) turn.own->connect(incarnation, device, deadline);
@@ -60,55 +65,72 @@ void GatheredDelivery::connect(const std::string& incarnation, Device device, De
   }
 }
 
-std::vector<EngineReport> GatheredDelivery::routes() {
+void GatheredDelivery::preview(const GlobalModel& /*global*/, Preview& preview) {
   std::vector<EngineReport> own;
   for (const Turn& turn : turns_) {
     int64_t bytes = 0;
     for (const TensorInfo& info : turn.schema->manifest) bytes += info.bytes();
     if (turn.own) std::ranges::move(turn.own->routes(*turn.schema, bytes), std::back_inserter(own));
   }
-  return reports_of_all(socket_group_, own);
+  std::ranges::move(reports_of_all(socket_group_, own), std::back_inserter(preview.engines));
 }
 
-std::vector<EngineReport> GatheredDelivery::take(const Turn& turn, const GlobalModel& global,
-                                                 const HeldVersion& checked, const Version& version,
-                                                 Deadline deadline) {
+CaptureRequest GatheredDelivery::request(const PublishCall& call) {
+  return call.sends && !empty() ? CaptureRequest{&call.global, call.schema} : CaptureRequest();
+}
+
+void GatheredDelivery::take_turn(const Turn& turn, const PublishCall& call,
+                                 const HeldVersion& checked) {
+  const Deadline deadline = after(timeout_);
   // The group has only one GPU buffer, and the stream needs it now.
   capturers_.on_gpu.exchange().release();
-  TensorStream tensor_stream(socket_group_, trainer_, global, checked, turn.cutting, deadline);
+  TensorStream tensor_stream(socket_group_, trainer_, call.global, turn.schema, checked,
+                             turn.cutting, deadline);
   std::vector<EngineReport> reports;
   std::exception_ptr failure;
   attempt(failure, [&] {
-    if (turn.own) reports = turn.own->take(version, tensor_stream, deadline);
+    if (turn.own) reports = turn.own->take(call.version.get(), tensor_stream, deadline);
   });
   const std::optional<Error> gather_failure = failure_of([&] { tensor_stream.finish(); });
   socket_group_.run_on_all([&] {
     if (failure) std::rethrow_exception(failure);
   });
   if (gather_failure) throw Error(*gather_failure);
-  return reports_of_all(socket_group_, reports);
+  reports = reports_of_all(socket_group_, reports);
+  call.update->amend(
+      [&](Report& report) { std::ranges::move(reports, std::back_inserter(report.engines)); });
 }
 
-std::optional<Error> GatheredDelivery::deliver(const GlobalModel& global,
-                                               const HeldVersion& captured, const Version& version,
-                                               double timeout, std::vector<EngineReport>& reports) {
-  std::optional<Error> failures;
+void GatheredDelivery::take(const PublishCall& call, std::shared_ptr<const HeldVersion> captured) {
+  if (empty()) return;
+  const std::optional<Error> earlier = call.update->outcome(Update::kServing);
+  call.version.wait();
+  std::optional<Error> failures = failure_of([&] {
+    socket_group_.run_on_all([&] {
+      if (const auto failure = earlier ? earlier : refusal_of(*captured, call.header.step))
+        throw Error(*failure);
+    });
+  });
+  if (failures) return call.update->finish(Update::kServing, failures);
+#ifdef __GLIBC__
+  if (trims_heap) malloc_trim(0);
+#endif
   for (const Turn& turn : turns_) {
-    std::shared_ptr<const HeldVersion> own;
+    std::shared_ptr<const HeldVersion> checked = captured;
     const auto once = [&] {
-      if (!own && turn.schema->hash != captured.tensors->hash)
-        own = buckets_.check(global, turn.schema, Placement::kAnywhere);
-      const auto taken = take(turn, global, own ? *own : captured, version, after(timeout));
-      reports.insert(reports.end(), taken.begin(), taken.end());
+      if (turn.schema->hash != checked->tensors->hash)
+        checked = buckets_.check(call.global, turn.schema, Placement::kAnywhere);
+      take_turn(turn, call, *checked);
     };
     std::optional<Error> failure = failure_of(once);
     const auto wants_repair = [&] {
       return turn.own && turn.own->wants_repair() ? Json(true) : Json();
     };
     if (failure && socket_group_.broadcast_result(wants_repair) == true) failure = failure_of(once);
-    if (failure) failures = joined(failures, *failure);
+    failures = joined(failures, failure);
   }
-  return failures;
+  if (failures) failures = cannot_publish(call.header.step, *failures);
+  call.update->finish(Update::kServing, failures);
 }
 
 void GatheredDelivery::release() {
@@ -118,7 +140,10 @@ void GatheredDelivery::release() {
   }
 }
 
-void GatheredDelivery::clear() {
+void GatheredDelivery::disconnect(bool leaves) {
+  for (const Turn& turn : turns_) {
+    if (leaves && turn.own) turn.own->leave(incarnation_);
+  }
   buckets_.clear();
   turns_.clear();
 }

@@ -14,11 +14,11 @@ TensorView view_at(std::byte* data, const TensorInfo& info, Device device) {
 }  // namespace
 
 TensorStream::TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
-                           const HeldVersion& checked, const FullTensors::Cutting& cutting,
-                           Deadline deadline)
+                           const SharedSchema& schema, const HeldVersion& checked,
+                           const FullTensors::Cutting& cutting, Deadline deadline)
     : socket_group_(socket_group),
       checked_(checked),
-      tensors_(socket_group, trainer, global, as_schema(checked.tensors)),
+      tensors_(socket_group, trainer, global, schema),
       device_(global.model.device),
       stream_(global.model.stream),
       deadline_(deadline),
@@ -81,20 +81,7 @@ bool TensorStream::gather(bool reads,
 }
 
 void TensorStream::verify(const std::vector<TensorView>& views, size_t first) {
-  std::vector<DigestSum> sums;
-  if (device_.is_gpu()) {
-    gpu::Stream stream(device_.index, stream_);
-    TensorStats* stats = stats_.clear(stream, views.size());
-    cuda::Batches batches;
-    for (const TensorView& view : views)
-      batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, stats++);
-    stream.launch(batches);
-    const std::span<const TensorStats> found = stats_.fetch(stream);
-    stream.drain(deadline_);
-    for (const TensorStats& stat : found) sums.push_back(stat.sum);
-  } else {
-    sums = sum_tensors(views);
-  }
+  const std::vector<DigestSum> sums = stats_.sums_of(views, device_, stream_, deadline_);
   for (size_t i = 0; i < views.size(); ++i) {
     const TensorInfo& info = manifest()[first + i];
     if (info.digest(sums[i]) == digests()[first + i]) continue;

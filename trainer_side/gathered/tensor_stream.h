@@ -2,7 +2,7 @@
 #pragma once
 
 #include "trainer_side/capture/full_tensors.h"
-#include "trainer_side/capture/snapshot_pool.h"
+#include "trainer_side/capture/snapshot_capture.h"
 
 namespace weightsync::trainer_side {
 
@@ -10,9 +10,10 @@ namespace weightsync::trainer_side {
 /// and through `finish` afterwards. Once a gather has failed, every later call throws that error.
 class TensorStream {
  public:
-  /// `checked` gives the schema, and the digests that each bucket is verified against.
+  /// `checked` is in that schema, and has the digests that each bucket is verified against.
   TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
-               const HeldVersion& checked, const FullTensors::Cutting& cutting, Deadline deadline);
+               const SharedSchema& schema, const HeldVersion& checked,
+               const FullTensors::Cutting& cutting, Deadline deadline);
 
   const Manifest& manifest() const { return checked_.manifest(); }
   const std::vector<std::string>& digests() const { return checked_.digests(); }

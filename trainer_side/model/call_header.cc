@@ -184,6 +184,7 @@ GlobalModel exchange_call_header(Group& group, const CallHeader& header, const D
   global.devices_hash = devices.hex();
   global.layout_hash = layout.add(global.devices_hash).hex();
   share_config(group, summaries, global.model, known);
+  global.schema_key = global.model.schema_key();
   return global;
 }
 

@@ -29,7 +29,8 @@ struct GlobalModel {
   std::string devices_hash;
   /// Hash of the devices, the model's structure, and all ranks' positions and stated ranges.
   std::string layout_hash;
-  RankStatus status;  // of all ranks, combined
+  std::string schema_key;  // of `model`
+  RankStatus status;       // of all ranks, combined
 };
 
 /// What one call has learnt about the other ranks, so that the next call need not exchange it

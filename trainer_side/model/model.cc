@@ -121,6 +121,13 @@ Manifest Model::manifest() const {
   return manifest;
 }
 
+// Every call of the publisher runs this, so it does not copy the manifest.
+std::string Model::schema_key() const {
+  Hasher hasher;
+  for (const ModelTensor& tensor : tensors) add_info(hasher, tensor.info);
+  return hasher.hex() + (conversions ? conversions->hash : "") + config_hash(config);
+}
+
 std::string Model::structure_hash() const {
   Hasher hasher;
   for (const ModelTensor& tensor : tensors) {

@@ -85,6 +85,8 @@ struct Model {
   Manifest manifest() const;
   /// Hash of everything that must be the same on every rank, except for the adapters' scales.
   std::string structure_hash() const;
+  /// Hash of the names, shapes, conversions and config. A version's schema depends on nothing else.
+  std::string schema_key() const;
   /// Throws an error that names the tensor if its view, sharding or factors are inconsistent.
   void check() const;
 };

@@ -7,10 +7,7 @@ namespace weightsync::trainer_side {
 namespace {
 
 // Tensors that are replicated over the same ranks.
-struct ReplicaSet {
-  const std::vector<int>* first_replicas = nullptr;
-  std::vector<const LocalTensor*> tensors;
-};
+using ReplicaSet = std::vector<const LocalTensor*>;
 
 // Buffers may differ between ranks under DDP. A state dict does not say which tensors are buffers,
 // so the names of torch's own buffers are recognised.
@@ -31,11 +28,11 @@ bool has_replicas(const std::vector<int>& first_replicas) {
 
 std::vector<std::string> digests_of_set(const ReplicaSet& set, const Model& model) {
   std::vector<TensorView> views;
-  views.reserve(set.tensors.size());
-  for (const LocalTensor* local : set.tensors) views.push_back(local->view);
+  views.reserve(set.size());
+  for (const LocalTensor* local : set) views.push_back(local->view);
   const std::vector<DigestSum> sums = sums_on_device(views, model);
   std::vector<std::string> digests(sums.size());
-  for (size_t i = 0; i < sums.size(); ++i) digests[i] = set.tensors[i]->info.digest(sums[i]);
+  for (size_t i = 0; i < sums.size(); ++i) digests[i] = set[i]->info.digest(sums[i]);
   return digests;
 }
 
@@ -48,7 +45,7 @@ void name_the_difference(Group& group, const ReplicaSet& set,
   group.run_on_all([&] {
     if (group.rank() != other) return;
     const auto differing = std::ranges::mismatch(digests, expected).in1;
-    const TensorInfo& info = set.tensors.at(differing - digests.begin())->info;
+    const TensorInfo& info = set.at(differing - digests.begin())->info;
     throw Error(
         Error::kMismatch,
         cat("ranks ", first, " and ", other, " hold different values of ", info.name(),
@@ -62,44 +59,29 @@ void name_the_difference(Group& group, const ReplicaSet& set,
 }  // namespace
 
 std::vector<DigestSum> sums_on_device(const std::vector<TensorView>& views, const Model& model) {
-  if (!model.device.is_gpu()) return sum_tensors(views);
-  gpu::Stream stream(model.device.index, model.stream);
-  gpu::StatsBuffer stats;
-  cuda::Batches batches;
-  TensorStats* stat = stats.clear(stream, views.size());
-  for (const TensorView& view : views)
-    batches.copy({view.data, view.dtype, nullptr, view.dtype, 0, view.count()}, stat++);
-  stream.launch(batches);
-  const std::span<const TensorStats> found = stats.fetch(stream);
-  stream.drain(gpu::soon());
-  std::vector<DigestSum> sums(views.size());
-  std::ranges::transform(found, sums.begin(), &TensorStats::sum);
-  return sums;
+  return gpu::StatsBuffer().sums_of(views, model.device, model.stream, gpu::soon());
 }
 
 void require_equal_replicas(Group& group, const Model& model,
                             const std::vector<Positions>& positions) {
   if (group.size() == 1) return;
   const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);
-  std::map<std::vector<int>, std::vector<const LocalTensor*>> by_ranks;
+  std::map<std::vector<int>, ReplicaSet> sets;
   const auto add = [&](const LocalTensor& local) {
-    if (!may_differ(local.info)) by_ranks[assignment.first_replicas(local)].push_back(&local);
+    if (!may_differ(local.info)) sets[assignment.first_replicas(local)].push_back(&local);
   };
   for (const ModelTensor& tensor : model.tensors) {
     add(tensor);
     for_each_factor(tensor, add);
   }
-  std::vector<ReplicaSet> sets;
-  for (auto& [ranks, tensors] : by_ranks) {
-    if (has_replicas(ranks)) sets.push_back({&ranks, std::move(tensors)});
-  }
+  std::erase_if(sets, [](const auto& each) { return !has_replicas(each.first); });
   if (sets.empty()) return;
 
   using SetHash = std::array<char, 32>;
   std::vector<std::vector<std::string>> digests;
   std::vector<SetHash> mine;
   group.run_on_all([&] {
-    for (const ReplicaSet& set : sets) {
+    for (const auto& [first_replicas, set] : sets) {
       Hasher hasher;
       for (const std::string& digest : digests.emplace_back(digests_of_set(set, model)))
         hasher.add(digest);
@@ -108,12 +90,13 @@ void require_equal_replicas(Group& group, const Model& model,
   });
   std::vector<SetHash> all(sets.size() * group.size());
   group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
-  for (size_t i = 0; i < sets.size(); ++i) {
+  for (size_t i = 0; const auto& [first_replicas, set] : sets) {
     for (int rank = 0; rank < group.size(); ++rank) {
-      const int first = (*sets[i].first_replicas)[rank];
+      const int first = first_replicas[rank];
       if (all[rank * sets.size() + i] != all[first * sets.size() + i])
-        name_the_difference(group, sets[i], digests[i], first, rank);
+        name_the_difference(group, set, digests[i], first, rank);
     }
+    ++i;
   }
 }
 

@@ -148,6 +148,20 @@ CapturePlan plan_within(const Model& model, const SharedSchema& schema,
   });
 }
 
+std::vector<size_t> bucket_ends(const std::vector<int64_t>& sizes, int64_t limit) {
+  std::vector<size_t> ends;
+  int64_t free_bytes = -1;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] > free_bytes) {
+      ends.emplace_back();
+      free_bytes = limit;
+    }
+    ends.back() = i + 1;
+    free_bytes -= sizes[i];
+  }
+  return ends;
+}
+
 CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
                             const ShardAssignment& assignment, int rank,
                             VersionSchema::Boundary begin, VersionSchema::Boundary end,

@@ -30,6 +30,10 @@ CapturePlan plan_within(const Model& model, const SharedSchema& schema,
                         const ShardAssignment& assignment, int rank, VersionSchema::Boundary begin,
                         VersionSchema::Boundary end, std::span<const int64_t> places);
 
+/// Groups consecutive items of these sizes into buckets of up to `limit` bytes. A larger item has a
+/// bucket of its own. Returns the index at which each bucket ends.
+std::vector<size_t> bucket_ends(const std::vector<int64_t>& sizes, int64_t limit);
+
 /// Part number `index` of `count` parts of about equal size.
 struct Fraction {
   int64_t index = 0;

@@ -217,14 +217,6 @@ void Encoding::check() const {
     throw Error(cat("dtype must be F32, BF16 or F16, or F8_E4M3, not ", name_of(*dtype)));
 }
 
-// Every call of the publisher runs this, so it does not copy the manifest.
-std::string schema_key(const Model& model) {
-  Hasher hasher;
-  for (const ModelTensor& tensor : model.tensors) add_info(hasher, tensor.info);
-  return hasher.hex() + (model.conversions ? model.conversions->hash : "") +
-         config_hash(model.config);
-}
-
 SharedSchema own_schema(const Model& model, const Encoding& encoding) {
   return schema_for(model, {}, encoding);
 }

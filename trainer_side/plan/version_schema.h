@@ -44,15 +44,6 @@ struct VersionSchema : VersionTensors {
 };
 using SharedSchema = std::shared_ptr<const VersionSchema>;
 
-/// For tensors that come from this trainer's own capture or plan, which are always a schema.
-inline SharedSchema as_schema(const SharedTensors& tensors) {
-  return std::static_pointer_cast<const VersionSchema>(tensors);
-}
-
-/// Returns a cache key for the model's names, shapes, conversions and config. A schema depends on
-/// nothing else in the model.
-std::string schema_key(const Model& model);
-
 /// Returns the model's own schema, which has the layout of its checkpoint.
 SharedSchema own_schema(const Model& model, const Encoding& encoding);
 

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "sync/base/interrupt.h"
 #include "sync/collective/group.h"
 
 namespace weightsync::trainer_side {
@@ -21,9 +22,10 @@ Error refused(int64_t step, const std::exception& cause) {
   return restated(cause, cat("step ", step, " was refused: "));
 }
 
-Error joined(const std::optional<Error>& first, const Error& second) {
-  if (!first || std::string_view(first->what()) == second.what()) return second;
-  return {first->kind(), cat(first->what(), "\n", second.what())};
+std::optional<Error> joined(const std::optional<Error>& first, const std::optional<Error>& second) {
+  if (!first || !second || std::string_view(first->what()) == second->what())
+    return second ? second : first;
+  return Error(first->kind(), cat(first->what(), "\n", second->what()));
 }
 
 std::optional<Report> Update::wait(Until until, Deadline deadline) {
@@ -35,7 +37,7 @@ std::optional<Report> Update::wait(Until until, Deadline deadline) {
     return std::nullopt;
   std::optional<Error> failure;
   for (State& part : awaited) {
-    if (part.failure) failure = joined(failure, *part.failure);
+    failure = joined(failure, part.failure);
     part.reported = true;
   }
   if (failure) throw Error(*failure);
@@ -50,6 +52,14 @@ bool Update::done() const {
 Update::State Update::state(Part part) const {
   const std::lock_guard lock(mutex_);
   return parts_[part];
+}
+
+std::optional<Error> Update::outcome(Part part) {
+  for (;; check_interrupt()) {
+    std::unique_lock lock(mutex_);
+    if (changed_.wait_until(lock, next_check(), [&] { return parts_[part].done; }))
+      return parts_[part].failure;
+  }
 }
 
 void Update::begin(Part part) {

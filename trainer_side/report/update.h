@@ -21,6 +21,8 @@ class Update {
   enum Part : uint8_t { kServing, kSaved };
   enum Until : uint8_t { kUntilServing, kUntilSaved, kUntilAll };
 
+  using Failures = std::array<std::optional<Error>, 2>;  // by Part
+
   /// Returns the report, or nothing if the deadline passes. If an awaited part has failed, throws
   /// its error, which then counts as reported.
   std::optional<Report> wait(Until until, Deadline deadline);
@@ -32,6 +34,8 @@ class Update {
     std::optional<Error> failure;
   };
   State state(Part part) const;
+  /// Waits for a part that has its own deadlines, and returns its failure without reporting it.
+  std::optional<Error> outcome(Part part);
 
   /// The publisher calls the methods below. A part that is never begun counts as done.
   void begin(Part part);
@@ -57,6 +61,6 @@ Error cannot_publish(int64_t step, const std::exception& cause);
 Error cannot_save(int64_t step, const std::exception& cause);
 
 /// Combines both messages in one error. A repeated message appears once.
-Error joined(const std::optional<Error>& first, const Error& second);
+std::optional<Error> joined(const std::optional<Error>& first, const std::optional<Error>& second);
 
 }  // namespace weightsync::trainer_side

@@ -88,7 +88,13 @@ std::unique_ptr<Sender> dial_cuda_ipc(const Endpoint& rank, const std::string& a
 }  // namespace
 
 Transport cuda_ipc_transport() {
-  return {"cuda_ipc", Placement::kGpu, true, false, listen_cuda_ipc, dial_cuda_ipc};
+  return {.name = "cuda_ipc",
+          .placement = Placement::kGpu,
+          .lends = true,
+          .crosses_hosts = false,
+          .sends_by_kernel = false,
+          .listen = listen_cuda_ipc,
+          .dial = dial_cuda_ipc};
 }
 
 }  // namespace weightsync

@@ -253,7 +253,13 @@ std::unique_ptr<Sender> dial_nccl(const Endpoint& rank, const std::string& addre
 }  // namespace
 
 Transport nccl_transport() {
-  return {"nccl", Placement::kGpu, false, true, listen_nccl, dial_nccl};
+  return {.name = "nccl",
+          .placement = Placement::kGpu,
+          .lends = false,
+          .crosses_hosts = true,
+          .sends_by_kernel = true,
+          .listen = listen_nccl,
+          .dial = dial_nccl};
 }
 
 }  // namespace weightsync

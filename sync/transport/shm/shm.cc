@@ -57,7 +57,13 @@ std::unique_ptr<Sender> dial_shm(const Endpoint& rank, const std::string& addres
 }  // namespace
 
 Transport shm_transport() {
-  return {"shm", Placement::kSharedHost, true, false, listen_shm, dial_shm};
+  return {.name = "shm",
+          .placement = Placement::kSharedHost,
+          .lends = true,
+          .crosses_hosts = false,
+          .sends_by_kernel = false,
+          .listen = listen_shm,
+          .dial = dial_shm};
 }
 
 }  // namespace weightsync

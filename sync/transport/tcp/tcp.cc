@@ -31,7 +31,13 @@ std::unique_ptr<Sender> dial_tcp(const Endpoint& rank, const std::string& addres
 }  // namespace
 
 Transport tcp_transport() {
-  return {"tcp", Placement::kAnywhere, false, false, listen_for_tcp, dial_tcp};
+  return {.name = "tcp",
+          .placement = Placement::kAnywhere,
+          .lends = false,
+          .crosses_hosts = true,
+          .sends_by_kernel = false,
+          .listen = listen_for_tcp,
+          .dial = dial_tcp};
 }
 
 }  // namespace weightsync

@@ -24,7 +24,7 @@ LIBTORCH = {"torch", "ATen", "c10"}
 # A subfolder may use only those before it. "." stands for the files beside the subfolders.
 SUBFOLDERS = {
     "sync": "base tensor model gpu net checkpoint protocol engines transport collective delivery",
-    "trainer_side": "report model plan capture gathered checkpoint .",
+    "trainer_side": "report model plan capture consumer gathered checkpoint .",
     "server_side": "memory staging swap http worker coordinator .",
 }
 SUBPACKAGES = "_model _engine _checkpoints _trainer _vllm _commands"

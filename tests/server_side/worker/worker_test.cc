@@ -16,7 +16,7 @@ class OneOfSeveralWorkers : public testing::Test {
   }
 
   void pause(uint64_t attempt) {
-    worker.pause({.step = {attempt, {key, "a"}}, .pin_timeout = 30}, after(60));
+    worker.pause({.step = {attempt, {{key, "a"}}}, .pin_timeout = 30}, after(60));
   }
   void abort_update(uint64_t attempt, bool invalidates) {
     worker.abort_update({attempt, "another has failed", invalidates}, after(60));
@@ -62,6 +62,14 @@ TEST_F(OneOfSeveralWorkers,
   pause(1);
   pause(2);
   abort_update(2, false);
+  EXPECT_TRUE(fails_with("never committed", [&] { grants_a_pin(); }));
+}
+
+TEST_F(OneOfSeveralWorkers, APausedWorkerInvalidatesItsWeightsOnlyAfterTheDeadlineAndTheGrace) {
+  pause(1);
+  Clock::advance(60);
+  EXPECT_FALSE(grants_a_pin());
+  Clock::advance(kGraceSeconds + 1);
   EXPECT_TRUE(fails_with("never committed", [&] { grants_a_pin(); }));
 }
 

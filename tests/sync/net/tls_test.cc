@@ -19,8 +19,8 @@ class Encrypted : public testing::Test {
  protected:
   void SetUp() override {
     if (certificate_.path.empty()) GTEST_SKIP() << "it needs openssl";
-    acceptor.emplace(
-        Listener::tcp("127.0.0.1", 0, Certificate::load(certificate_.path, certificate_.path)));
+    acceptor.emplace(Listener::tcp(
+        "127.0.0.1", 0, std::make_shared<Certificate>(certificate_.path, certificate_.path)));
   }
 
   std::optional<KeyedAcceptor> acceptor;

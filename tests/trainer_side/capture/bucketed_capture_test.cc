@@ -94,7 +94,7 @@ TEST(BucketedCapture, BucketsHoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDi
       Capturers capturers(socket_group, group);
       BucketedCapture buckets(socket_group, capturers, kBytes);
       const auto checked = buckets.check(global, schema, Placement::kAnywhere);
-      SnapshotPool snapshots(socket_group, capturers);
+      SnapshotCapture snapshots(socket_group, capturers);
       EXPECT_EQ(checked->digests(),
                 snapshots.capture(global, schema, Placement::kAnywhere).captured->digests());
       checked->for_each_bucket(

@@ -33,7 +33,7 @@ struct Trainer {
     options.checkpoints.policy.overwrite = !name.empty();
     if (const std::vector<FolderEntry> all = list_checkpoints(folder); !all.empty())
       options.checkpoints.policy.resumed = [run = all[0].metadata->run] { return Resumed{run}; };
-    options.sidecars = [](const VersionSchema& /*schema*/) {
+    options.checkpoints.sidecars = [](const VersionSchema& /*schema*/) {
       return Sidecars{{{"more/config.json", "{}"}}};
     };
     std::array<std::string, 2> failures;

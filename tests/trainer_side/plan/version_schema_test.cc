@@ -9,7 +9,7 @@
 #include "tests/trainer_side/example.h"
 #include "tests/trainer_side/ranks.h"
 #include "trainer_side/capture/full_tensors.h"
-#include "trainer_side/capture/snapshot_pool.h"
+#include "trainer_side/capture/snapshot_capture.h"
 
 namespace weightsync::trainer_side {
 namespace {
@@ -181,7 +181,7 @@ void expect_right_bytes(int seed, bool on_gpu) {
     std::optional<gpu::Stream> stream;
     if (on_gpu) model.stream = stream.emplace(model.device.index).use();
     Capturers capturers(socket_group, trainer);
-    SnapshotPool snapshots(socket_group, capturers);
+    SnapshotCapture snapshots(socket_group, capturers);
     const auto [captured, judge] =
         snapshots.capture(exchange_call_header(socket_group, {}, [&] { return model; }, {}), schema,
                           seed % 5 < 2 ? Placement::kSharedHost : Placement::kAnywhere);

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "sync/base/base64.h"
 #include "sync/gpu/memory.h"
 #include "trainer_side/gathered/stock/server.h"
 
@@ -11,16 +12,6 @@ namespace {
 // vLLM splits a call into broadcasts of this size, each release in its own way, and allocates only
 // what a broadcast holds. With a size that is never reached, every call is one broadcast.
 constexpr int64_t kNeverReached = int64_t{1} << 40;
-
-std::string base64(const gpu::nccl::Id& id) {
-  constexpr std::string_view kDigits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  const auto byte = [&](size_t i) { return i < id.size() ? static_cast<uint8_t>(id[i]) : 0; };
-  std::string text;
-  for (size_t bit = 0; bit < id.size() * 8; bit += 6)
-    text += kDigits[(byte(bit / 8) << 8 | byte(bit / 8 + 1)) >> (10 - bit % 8) & 63];
-  return text.append((4 - text.size() % 4) % 4, '=');
-}
 
 }  // namespace
 
@@ -49,7 +40,7 @@ NcclBroadcaster::NcclBroadcaster(EngineApi server, int device, int64_t alignment
   communicator_->stream().hold(zero);
   communicator_->stream().zero(zero->data(), zero->size());
   const gpu::nccl::Id id = gpu::nccl::new_id();
-  const Json init_info{{"nccl_unique_id_b64", base64(id)},
+  const Json init_info{{"nccl_unique_id_b64", to_base64(std::as_bytes(std::span(id)))},
                        {"rank_offset", 1},
                        {"world_size", ranks},
                        {"packed", true},

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "sync/delivery/catch_up.h"
-#include "trainer_side/capture/snapshot_pool.h"
+#include "sync/delivery/snapshot_pool.h"
 
-namespace weightsync::trainer_side {
+namespace weightsync {
 
 /// Withdraws the offered version for the duration of a capture, so that the capture can reuse its
 /// snapshot. If the snapshot was not overwritten, the destructor offers the version again.
@@ -40,4 +40,4 @@ inline Withdrawal::~Withdrawal() {
     from_.offer(*delivery_);
 }
 
-}  // namespace weightsync::trainer_side
+}  // namespace weightsync

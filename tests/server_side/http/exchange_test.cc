@@ -1,0 +1,86 @@
+// The HTTP client and server together: which connections stay open, and for how long.
+#include "server_side/http/exchange.h"
+
+#include <gtest/gtest.h>
+
+#include "sync/net/http_client.h"
+
+namespace weightsync::server_side {
+namespace {
+
+// Echoes a request's body. Every path but /stranger is admitted, and /unread ignores its body.
+class EchoServer : public testing::Test {
+ protected:
+  EchoServer() { start(); }
+
+  void start() {
+    server_.reset();
+    Fd listening = listen_tcp("127.0.0.1", port_);
+    port_ = port_of(listening);
+    const auto serve = http_exchange([](HttpRequest& request) {
+      if (request.path() != "/stranger") request.admit();
+      return Reply{200, request.path() == "/unread" ? "" : request.read_body(1 << 20)};
+    });
+    server_.emplace(std::move(listening), nullptr, [this, serve](Connection& connection) {
+      ++connections;
+      serve(connection);
+    });
+  }
+
+  std::string post(const std::string& path, const Json& body, KeptConnections* kept) const {
+    return http_request({"127.0.0.1", port_}, {}, path, body, after(30), kept).text;
+  }
+
+  std::atomic<int> connections = 0;
+  KeptConnections kept;
+
+ private:
+  int port_ = 0;
+  std::optional<Connections> server_;
+};
+
+TEST_F(EchoServer, CallsOfAnySizeShareOneConnection) {
+  const Clock::time_point start = Clock::now();
+  for (size_t size = 0; size < 200'000; size = 2 * size + 1) {
+    const Json body = std::string(size, 'x');
+    EXPECT_EQ(post("/", body, &kept), dump_json(body));
+    EXPECT_EQ(post("/", nullptr, &kept), "");
+  }
+  EXPECT_LE(connections, 1 + seconds_since(start) / 2);  // a stalled machine lets one expire
+}
+
+TEST_F(EchoServer, AConnectionIsNotKeptForAStrangerOrAfterAnUnreadBody) {
+  for (const char* path : {"/stranger", "/unread"}) {
+    post(path, "a body", &kept);
+    EXPECT_FALSE(kept.take()) << path;
+  }
+  EXPECT_EQ(post("/", 1, &kept), "1");
+  EXPECT_TRUE(kept.take());
+}
+
+TEST_F(EchoServer, AConnectionThatTheServerMayBeClosingIsNotUsedAgain) {
+  post("/", 1, &kept);
+  Clock::advance(2.5);
+  EXPECT_EQ(post("/", 2, &kept), "2");
+  EXPECT_EQ(connections, 2);
+}
+
+TEST_F(EchoServer, ACallAfterARestartReachesTheNewServer) {
+  post("/", 1, &kept);
+  start();
+  EXPECT_EQ(post("/", 2, &kept), "2");
+}
+
+TEST_F(EchoServer, OnlyAQuarterOfItsConnectionsAreKept) {
+  std::vector<Socket> held;
+  while (held.size() < 200) {
+    EXPECT_EQ(post("/", 1, &kept), "1");
+    std::optional<Socket> socket = kept.take();
+    if (!socket) break;
+    held.push_back(std::move(*socket));
+  }
+  EXPECT_EQ(held.size(), 128);
+}
+
+}  // namespace
+}  // namespace weightsync::server_side

@@ -1,0 +1,54 @@
+// Runs the captures that the consumers of one call have requested.
+#pragma once
+
+#include "trainer_side/capture/bucketed_capture.h"
+#include "trainer_side/consumer/consumer.h"
+
+namespace weightsync::trainer_side {
+
+/// Owns the memory that versions are captured in: a main pool, and a separate pool for checkpoints
+/// that cannot share a snapshot with a delivery. Every rank has one, and makes the same calls on
+/// it.
+class VersionCapturer {
+ public:
+  /// Without `takes_snapshots`, every version is captured in buckets.
+  VersionCapturer(SocketGroup& socket_group, Group& trainer, bool takes_snapshots);
+
+  Capturers& capturers() { return capturers_; }
+  SnapshotPool& main_pool() { return main_.snapshots.pool(); }
+  /// See BucketedCapture. Call it before the first capture.
+  void set_buckets(int64_t bytes, const std::function<void(double)>& on_bucket);
+
+  void add_status(RankStatus& status);
+  /// Takes note of the leases and the devices of all ranks.
+  void note(const GlobalModel& global);
+
+  /// Collective. Returns a result for each request. If a capture on a GPU fails while older
+  /// snapshots are leased or being saved, it calls `end_leases` and tries once more.
+  std::vector<CaptureResult> capture(const PublishCall& call,
+                                     std::span<const CaptureRequest> requests, bool is_saving,
+                                     const std::function<void()>& end_leases);
+  /// Collective. Computes the model's digests, and captures nothing.
+  std::vector<std::string> digests_of(const GlobalModel& global, const SharedSchema& schema);
+
+  /// Frees the memory that no rank has a lease on, or with `everything`, drops the rest too.
+  void release(bool everything);
+
+ private:
+  struct Target {
+    Target(SocketGroup& socket_group, Capturers& capturers)
+        : snapshots(socket_group, capturers),
+          buckets(socket_group, capturers, 0, snapshots.digest_reducer()) {}
+
+    SnapshotCapture snapshots;
+    BucketedCapture buckets;
+  };
+
+  const bool takes_snapshots_;
+  Capturers capturers_;
+  std::string devices_hash_;
+  Target main_;
+  Target separate_;
+};
+
+}  // namespace weightsync::trainer_side
