@@ -58,7 +58,7 @@ Finding check_state(const Json& status) {
                   : "no trainer")};
 }
 
-Finding check_token(const Address& address, const Access& access) {
+Finding check_token(const Address& address, const CallOptions& access) {
   const auto answers = [&](const Token& token) {
     const std::string route(kWeightsRoute);
     return http_request(address, token, route, nullptr, after(access.timeout)).status == 200;
@@ -85,7 +85,7 @@ Finding check_nccl(const Json& offer, const Machine& machine) {
           "Install one version of nvidia-nccl on both sides"};
 }
 
-void add_data_paths(const Control& control, const Address& address, const Access& access,
+void add_data_paths(const Control& control, const Address& address, const CallOptions& access,
                     const Machine& machine, Findings& found) {
   const Json offer = ask(control, calls::kProbe, {}, after(access.timeout));
   if (offer.contains("closed")) {
@@ -116,7 +116,7 @@ void add_data_paths(const Control& control, const Address& address, const Access
 
 }  // namespace
 
-Findings check_engine(const Address& address, const Access& access, const Machine& machine) {
+Findings check_engine(const Address& address, const CallOptions& access, const Machine& machine) {
   const Control control = inspection_control(address, access.token);
   Findings found;
   try {

@@ -24,7 +24,7 @@ struct Machine {
 };
 
 Machine check_machine();
-std::vector<Finding> check_engine(const Address& address, const Access& access,
+std::vector<Finding> check_engine(const Address& address, const CallOptions& access,
                                   const Machine& machine);
 
 }  // namespace weightsync::cli

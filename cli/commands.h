@@ -15,7 +15,7 @@
 namespace weightsync::cli {
 
 /// How to reach engines.
-struct Access {
+struct CallOptions {
   Token token;
   double timeout = 60;
 };
@@ -39,12 +39,12 @@ struct PushArguments {
   std::function<void()> before_commit;
 };
 /// Returns an object for each engine, as `print_served` takes them.
-Json push(const PushArguments& arguments, const Access& access);
+Json push(const PushArguments& arguments, const CallOptions& access);
 void print_served(const Json& engines, bool as_json);
 
 /// `from` is a run's folder, or empty.
-int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access,
-             bool as_json);
+int rollback(const std::vector<std::string>& urls, const std::string& from,
+             const CallOptions& access, bool as_json);
 
 struct StatusArguments {
   std::vector<std::string> urls;
@@ -52,7 +52,7 @@ struct StatusArguments {
   bool watches = false;
   bool needs_version = false;
 };
-int status(const StatusArguments& arguments, const Access& access);
+int status(const StatusArguments& arguments, const CallOptions& access);
 
 struct RelayArguments {
   std::vector<std::string> engines;
@@ -61,13 +61,13 @@ struct RelayArguments {
   std::string follow;
   IgnoredSettings ignored;
 };
-int relay(const RelayArguments& arguments, const Access& access);
+int relay(const RelayArguments& arguments, const CallOptions& access);
 
 /// `subjects` is one or two folders or URLs.
 int verify(const std::vector<std::string>& subjects, const IgnoredSettings& ignored,
-           const Access& access, bool as_json);
+           const CallOptions& access, bool as_json);
 
-int doctor(const std::vector<std::string>& urls, const Access& access, bool as_json);
+int doctor(const std::vector<std::string>& urls, const CallOptions& access, bool as_json);
 
 struct CheckpointsArguments {
   std::string folder;

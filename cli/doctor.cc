@@ -9,7 +9,7 @@
 
 namespace weightsync::cli {
 
-int doctor(const std::vector<std::string>& urls, const Access& access, bool as_json) {
+int doctor(const std::vector<std::string>& urls, const CallOptions& access, bool as_json) {
   constexpr std::array kVerdicts{"works", "missing", "fails"};  // in the order of the enum
   std::vector<Address> addresses(urls.size());
   std::ranges::transform(urls, addresses.begin(), Address::parse);

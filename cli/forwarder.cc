@@ -59,7 +59,7 @@ HeldVersion held_in(const WeightBuffer& buffer, Manifest tensors, const SharedCo
                     const IncomingVersion& incoming) {
   for (const TensorInfo& info : incoming.session.offered) tensors.push_back(info);
   for (const size_t i : incoming.session.kept) tensors.at(i).is_kept = true;
-  const auto outputs = std::make_shared<Outputs>(tensors.size());
+  const auto outputs = std::make_shared<OutputRanges>(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].is_kept && tensors[i].count() > 0)
       (*outputs)[i].push_back({.tensor = i, .length = tensors[i].count(), .at = buffer.offsets[i]});
@@ -73,7 +73,7 @@ HeldVersion held_in(const WeightBuffer& buffer, Manifest tensors, const SharedCo
 
 }  // namespace
 
-Forwarder::Forwarder(const RelayArguments& arguments, const Access& access)
+Forwarder::Forwarder(const RelayArguments& arguments, const CallOptions& access)
     : urls_(distinct_urls(arguments.engines)),
       access_(access),
       own_credentials_{.sender = random_key(), .watches = true} {

@@ -18,7 +18,7 @@ namespace weightsync::cli {
 class Forwarder {
  public:
   /// Waits until as many engines answer as `arguments.require` asks for.
-  Forwarder(const RelayArguments& arguments, const Access& access);
+  Forwarder(const RelayArguments& arguments, const CallOptions& access);
   ~Forwarder() { fleet_->leave(); }
   Forwarder(const Forwarder&) = delete;
   Forwarder& operator=(const Forwarder&) = delete;
@@ -40,7 +40,7 @@ class Forwarder {
   void end();
 
   const std::vector<std::string> urls_;
-  const Access access_;
+  const CallOptions access_;
   const Credentials own_credentials_;  // the relay's own credentials, which name no trainer
   std::vector<Control> controls_;
   std::mutex mutex_;

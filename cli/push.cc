@@ -15,13 +15,13 @@ bool is_url(const std::string& subject) {
          std::regex_search(subject, std::regex("://|:[0-9]+(/v1)?/?$"));
 }
 
-Json push(const PushArguments& arguments, const Access& access) {
+Json push(const PushArguments& arguments, const CallOptions& access) {
   return push(is_url(arguments.source) ? source_at(Address::parse(arguments.source), access)
                                        : source_in(arguments.source),
               arguments, access);
 }
 
-Json push(const Source& source, const PushArguments& arguments, const Access& access) {
+Json push(const Source& source, const PushArguments& arguments, const CallOptions& access) {
   const Progress progress(cat("Pushing step ", source.step));
   const Address first = Address::parse(arguments.urls.front());
   SlotsAnswer slots;

@@ -33,7 +33,7 @@ class Signals {
 
 }  // namespace
 
-int relay(const RelayArguments& arguments, const Access& access) {
+int relay(const RelayArguments& arguments, const CallOptions& access) {
   log::set_default_level(log::kInfo);
   // Checks the listen options now, so that a mistake shows before the wait for the engines.
   const server_side::ListenPolicy listen_policy(arguments.receiver);

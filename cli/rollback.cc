@@ -41,7 +41,7 @@ Error nothing_rolled_back(const std::string& url, const std::exception& cause) {
   return restated(cause, cat("nothing was rolled back, because of ", url, ": "));
 }
 
-void add_target(const Address& address, const Access& access,
+void add_target(const Address& address, const CallOptions& access,
                 std::vector<RollbackTarget>& targets) {
   RollbackTarget target{address.url(), engine_control(address, access.token)};
   target.status = ask(target.control, calls::kStatus, {}, after(access.timeout));
@@ -74,7 +74,7 @@ void add_target(const Address& address, const Access& access,
 //    the background (`commits_`).
 class Rollback {
  public:
-  Rollback(std::vector<RollbackTarget> targets, const Access& access)
+  Rollback(std::vector<RollbackTarget> targets, const CallOptions& access)
       : targets_(std::move(targets)), access_(access) {}
 
   /// Returns the exit status. It throws only if no engine was told to swap.
@@ -207,7 +207,7 @@ class Rollback {
   }
 
   std::vector<RollbackTarget> targets_;
-  const Access& access_;
+  const CallOptions& access_;
   const std::string rollback_id_ = random_key();
   std::optional<Source> source_;
   Deadline held_until_;
@@ -218,8 +218,8 @@ class Rollback {
 
 }  // namespace
 
-int rollback(const std::vector<std::string>& urls, const std::string& from, const Access& access,
-             bool as_json) {
+int rollback(const std::vector<std::string>& urls, const std::string& from,
+             const CallOptions& access, bool as_json) {
   std::vector<RollbackTarget> targets;
   for (const std::string& url : urls) {
     const Address address = Address::parse(url);

@@ -13,7 +13,7 @@ namespace {
 
 using namespace trainer_side;
 
-Source fetch(const Address& peer, const Access& access) {
+Source fetch(const Address& peer, const CallOptions& access) {
   const Source downloaded =
       download_from_peer(peer, access, [](size_t /*tensor*/) { return true; });
   const Manifest& tensors = downloaded.tensors;
@@ -50,7 +50,7 @@ Report publish_once(const Model& model, const Source& source, PublisherOptions o
 
 }  // namespace
 
-Source download_from_peer(const Address& peer, const Access& access,
+Source download_from_peer(const Address& peer, const CallOptions& access,
                           const std::function<bool(size_t)>& is_wanted) {
   Progress progress("Fetching from " + peer.url());
   const Control control = inspection_control(peer, access.token);
@@ -134,7 +134,7 @@ Source source_in(const Path& folder) {
       metadata ? metadata->step : 0, files->tensors, files->views, files, config_in(folder), true};
 }
 
-Source source_at(const Address& peer, const Access& access) {
+Source source_at(const Address& peer, const CallOptions& access) {
   try {
     return fetch(peer, access);
   } catch (const std::exception& error) {
@@ -160,8 +160,8 @@ Report push_to(const Source& source, const SlotsAnswer& slots, const IgnoredSett
   Model model;
   // A rollback compares no configs, because the engine has served that version before.
   if (options.rollback.empty()) model.config = ignoring(config_from(source.config), ignored);
-  const Selection selection = apply_load_rules(tensors, source.is_folder ? source.config : Json(),
-                                               slots.tensors, slots.rules);
+  const LoadSelection selection = apply_load_rules(
+      tensors, source.is_folder ? source.config : Json(), slots.tensors, slots.rules);
   for (const size_t i : selection.kept) {
     if (tensors[i].role != Role::kAdapter) tensors[i].role = Role::kUnknown;
     model.tensors.push_back({{.info = tensors[i], .view = source.views[i]}});

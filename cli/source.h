@@ -19,7 +19,7 @@ struct Source {
 };
 
 /// Downloads the tensors for which `is_wanted` returns true. The other views have no data.
-Source download_from_peer(const Address& peer, const Access& access,
+Source download_from_peer(const Address& peer, const CallOptions& access,
                           const std::function<bool(size_t)>& is_wanted);
 
 /// Hashes the folder's tensors, and shows the progress.
@@ -27,7 +27,7 @@ std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& f
 
 /// `source_in` and `source_at` both check the weights against their digests, if there are any.
 Source source_in(const Path& folder);
-Source source_at(const Address& peer, const Access& access);
+Source source_at(const Address& peer, const CallOptions& access);
 
 /// Returns whether an engine's `version` and `version_id` name the same step and weights. Only the
 /// digest in an id is compared, because the rest differs between a publish and the save that
@@ -38,7 +38,7 @@ bool is_same_version(const Json& version, int64_t step, const std::string& id);
 std::string note_on_unexpected(const std::vector<std::string>& names);
 
 /// Runs the `push` command with `source` in place of `arguments.source`.
-Json push(const Source& source, const PushArguments& arguments, const Access& access);
+Json push(const Source& source, const PushArguments& arguments, const CallOptions& access);
 
 /// Pushes `source` to the engines in `options`, without fencing a trainer. `slots` describes one of
 /// those engines.

@@ -57,7 +57,7 @@ std::string describe(const Json& status) {
   return line.str();
 }
 
-Json statuses_of(const std::vector<Address>& addresses, const Access& access) {
+Json statuses_of(const std::vector<Address>& addresses, const CallOptions& access) {
   Json all(addresses.size(), Json());
   in_parallel(addresses.size(), [&](size_t i) {
     try {
@@ -125,7 +125,7 @@ void print_table(const Json& all) {
 }
 
 // Runs until a signal ends the program or stdout is closed.
-int watch(const std::vector<Address>& addresses, bool as_json, const Access& access) {
+int watch(const std::vector<Address>& addresses, bool as_json, const CallOptions& access) {
   while (std::cout) {
     const Deadline next = Clock::now() + kRefresh;
     const Json all = statuses_of(addresses, access);
@@ -143,7 +143,7 @@ int watch(const std::vector<Address>& addresses, bool as_json, const Access& acc
 
 }  // namespace
 
-int status(const StatusArguments& arguments, const Access& access) {
+int status(const StatusArguments& arguments, const CallOptions& access) {
   std::vector<Address> addresses(arguments.urls.size());
   std::ranges::transform(arguments.urls, addresses.begin(), Address::parse);
   if (arguments.watches) return watch(addresses, arguments.as_json, access);

@@ -44,7 +44,7 @@ void compare(const Weights& a, const Weights& b, bool values, std::vector<Tensor
 // Measures by how much each differing tensor differs, and fetches its values from an engine if
 // needed. Returns a note for each side whose values could not be fetched.
 std::vector<std::string> measure(std::vector<Weights>& both, std::vector<TensorMismatch>& found,
-                                 const Access& access) {
+                                 const CallOptions& access) {
   std::vector<std::string> notes;
   for (size_t side = 0; side < both.size(); ++side) {
     std::vector<size_t> wanted;
@@ -86,7 +86,7 @@ ConfigComparison compare_settings(const Weights& a, const Weights& b,
 // If an engine loads its weights by itself, as vLLM and SGLang do, only the configs can be
 // compared. Returns a sentence about them, or "" if they cannot be read.
 std::string remark_on_configs(const std::vector<std::string>& subjects,
-                              const IgnoredSettings& ignored, const Access& access) {
+                              const IgnoredSettings& ignored, const CallOptions& access) {
   std::array<Weights, 2> both;
   try {
     for (size_t i = 0; i < both.size(); ++i)
@@ -104,12 +104,12 @@ std::string remark_on_configs(const std::vector<std::string>& subjects,
 
 Weights hash_or_compare_configs(const std::string& subject,
                                 const std::vector<std::string>& subjects,
-                                const IgnoredSettings& ignored, const Access& access) {
+                                const IgnoredSettings& ignored, const CallOptions& access) {
   const Deadline deadline = after(access.timeout);
   try {
     return hash(subject, access);
   } catch (const Error& error) {
-    Access rest = access;  // do not wait twice for a silent engine
+    CallOptions rest = access;  // do not wait twice for a silent engine
     rest.timeout = seconds_until(deadline);
     if (subjects.size() != 2 || !is_url(subject) || rest.timeout <= 0) throw;
     const std::string remark = remark_on_configs(subjects, ignored, rest);
@@ -131,7 +131,7 @@ std::string integrity_text(const Weights& weights) {
 }  // namespace
 
 int verify(const std::vector<std::string>& subjects, const IgnoredSettings& ignored,
-           const Access& access, bool as_json) {
+           const CallOptions& access, bool as_json) {
   std::vector<Weights> all;
   Json report{{"equal", nullptr},
               {"differences", Json::array()},

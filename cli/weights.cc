@@ -51,7 +51,7 @@ Weights hash_folder(const std::string& path) {
   return weights;
 }
 
-Weights hash_engine(const Address& address, const Access& access) {
+Weights hash_engine(const Address& address, const CallOptions& access) {
   const Progress progress("Hashing in " + address.url());
   try {
     const Json reply =
@@ -71,11 +71,11 @@ Weights hash_engine(const Address& address, const Access& access) {
 
 }  // namespace
 
-Weights hash(const std::string& subject, const Access& access) {
+Weights hash(const std::string& subject, const CallOptions& access) {
   return is_url(subject) ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
 }
 
-Json config_of(const std::string& subject, const Access& access) {
+Json config_of(const std::string& subject, const CallOptions& access) {
   if (!is_url(subject)) return config_in(subject);
   const Address address = Address::parse(subject);
   try {
@@ -92,7 +92,7 @@ std::vector<std::string> load_as(Weights& folder, const Weights& engine) {
   Manifest tensors = std::exchange(folder.tensors, {});
   const std::vector<std::string> digests = std::exchange(folder.digests, {});
   const std::vector<TensorView> views = std::exchange(folder.views, {});
-  const Selection selection =
+  const LoadSelection selection =
       apply_load_rules(tensors, folder.config, engine.tensors, *engine.rules);
   for (const size_t i : selection.kept) {
     folder.tensors.push_back(tensors[i]);
@@ -104,7 +104,7 @@ std::vector<std::string> load_as(Weights& folder, const Weights& engine) {
   return selection.unexpected;
 }
 
-void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Access& access) {
+void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const CallOptions& access) {
   int64_t budget = int64_t{4} << 30;
   std::set<size_t> taken;
   for (const size_t i : wanted) {

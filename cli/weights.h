@@ -19,11 +19,11 @@ struct Weights {
   Json config;  // null if it has none
 };
 
-Weights hash(const std::string& subject, const Access& access);
+Weights hash(const std::string& subject, const CallOptions& access);
 
 /// Returns the config of a folder or an engine, or null if it has none. It works even for an engine
 /// whose weights cannot be hashed.
-Json config_of(const std::string& subject, const Access& access);
+Json config_of(const std::string& subject, const CallOptions& access);
 
 /// Reduces `folder` to the tensors that the engine would load, under the engine's names. Returns
 /// the names of the dropped tensors, except for those that the model declares it ignores.
@@ -31,6 +31,6 @@ std::vector<std::string> load_as(Weights& folder, const Weights& engine);
 
 /// Downloads up to 4 GiB of the `wanted` tensors, and sets `engine.views`. The views of all other
 /// tensors have no data. Throws if the download fails or the weights have changed.
-void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const Access& access);
+void fetch_values(Weights& engine, const std::vector<size_t>& wanted, const CallOptions& access);
 
 }  // namespace weightsync::cli

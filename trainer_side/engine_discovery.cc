@@ -9,7 +9,7 @@ namespace weightsync::trainer_side {
 namespace {
 
 // The buckets are large, because each one costs a call to a stock engine.
-constexpr FullTensors::Cutting kStockBuckets{128 << 20, true};
+constexpr FullTensors::BucketLimits kStockBuckets{128 << 20, true};
 
 // Waits for a quorum of the engines. Adds the stock engines to `stock`, and returns their URLs.
 std::set<std::string> identify_engines(const std::vector<std::string>& urls, size_t in_process,

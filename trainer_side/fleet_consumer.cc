@@ -173,12 +173,12 @@ void FleetConsumer::take(const PublishCall& call, std::shared_ptr<const HeldVers
 void FleetConsumer::preview(const GlobalModel& global, Preview& preview) {
   preview.schema = schema_for_engines(global);
   const UpdateTransaction::Participants participants = fleet_.participants();
-  for (const Link* link : participants.links) {
+  for (const EngineLink* link : participants.links) {
     preview.engines.push_back({link->engine.name, std::string(link->transport.name),
                                payload_of(link->planned), 0, link->notes});
     const std::string note = not_compared(global.model.config, link->planned.config);
     if (!note.empty()) preview.engines.back().notes.push_back(note);
-    if (link->transport.lends && options_.snapshot && !global.model.device.is_gpu())
+    if (link->transport.maps_snapshot && options_.snapshot && !global.model.device.is_gpu())
       preview.snapshots = 2;
   }
   for (const auto& [name, cause] : participants.absent) preview.left_behind[name] = cause.what();

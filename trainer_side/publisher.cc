@@ -273,7 +273,7 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
 void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   const SaveArgs& save_args = call.save_args;
   const RankStatus& status = call.global.status;
-  const Schedule::Due due = Saver::decide(status.saving);
+  const Schedule::SaveDecision due = Saver::decide(status.saving);
   const Update::Failures unreported = jobs_.settle(*group_, status.jobs);
   const std::optional<Error> earlier =
       joined(joined(unreported[Update::kSaved], unreported[Update::kServing]),

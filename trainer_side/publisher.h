@@ -56,7 +56,7 @@ class Publisher {
   /// What `save_final` needs to know of the last call.
   struct LastCall {
     int64_t step = 0;
-    Schedule::Due saved;
+    Schedule::SaveDecision saved;
     std::shared_ptr<Update> update;
     std::string layout_hash;
     SharedSchema schema;  // null if the published model was not captured

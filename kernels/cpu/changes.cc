@@ -42,8 +42,8 @@ void list_marked(const uint64_t* marks, int64_t words, uint32_t* places) {
 
 }  // namespace
 
-Compared capture_changes(const Run& run, const LowRank* update, const std::byte* before,
-                         double densest, const InstructionSet& set) {
+DeltaResult capture_changes(const Run& run, const LowRank* update, const std::byte* before,
+                            double densest, const InstructionSet& set) {
   const int64_t size = size_of(run.to);
   const int64_t length = part_length(update);
   const int64_t most_words = std::min(length, run.count) * size / 2;

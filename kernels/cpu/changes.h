@@ -7,7 +7,7 @@
 
 namespace weightsync::cpu {
 
-struct Compared {
+struct DeltaResult {
   TensorStats stat;
   /// The output of DeltaWriter, or nothing if too much has changed.
   std::optional<std::vector<std::byte>> delta;
@@ -15,7 +15,7 @@ struct Compared {
 
 /// Like `capture`, for elements of two bytes or more. `before` has the run's earlier output, and
 /// may be `run.out`. Comparing stops once the fraction of changed words is clearly above `densest`.
-Compared capture_changes(const Run& run, const LowRank* update, const std::byte* before,
-                         double densest, const InstructionSet& set = instruction_sets().front());
+DeltaResult capture_changes(const Run& run, const LowRank* update, const std::byte* before,
+                            double densest, const InstructionSet& set = instruction_sets().front());
 
 }  // namespace weightsync::cpu

@@ -141,13 +141,14 @@ SlotsAnswer Coordinator::slots(const Empty& /*request*/, Deadline /*deadline*/) 
           .serves = serving_sentence()};
 }
 
-std::shared_ptr<const Catalog> Coordinator::catalog_with(const Manifest& offered) const {
+std::shared_ptr<const EngineLayout> Coordinator::layout_with(const Manifest& offered) const {
   if (offered.empty()) return options_.declared;
   if (!workers_.own().has_loader()) throw Error(kPlanMismatch);
   Manifest tensors = options_.declared->tensors;
   tensors.insert(tensors.end(), offered.begin(), offered.end());
   check_names(tensors);
-  return std::make_shared<Catalog>(Catalog{tensors, whole_layout(tensors, workers_.size())});
+  return std::make_shared<EngineLayout>(
+      EngineLayout{tensors, whole_layout(tensors, workers_.size())});
 }
 
 void Coordinator::require_admissible(const Credentials& credentials) const {
@@ -170,8 +171,8 @@ OpenAnswer Coordinator::open(const OpenRequest& request, Deadline deadline) {
   if (request.senders < 1 || request.senders > kMostSenders)
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
   const std::vector<size_t>& leaders = request.leaders;
-  const auto catalog = catalog_with(request.offered);
-  require_valid_leaders(leaders, catalog->tensors);
+  const auto engine_layout = layout_with(request.offered);
+  require_valid_leaders(leaders, engine_layout->tensors);
   const std::set<size_t> kept(request.kept.begin(), request.kept.end());
   for (const size_t tensor : kept) {
     if (tensor >= leaders.size() || leaders[tensor] != tensor) throw Error(kPlanMismatch);
@@ -184,7 +185,7 @@ OpenAnswer Coordinator::open(const OpenRequest& request, Deadline deadline) {
 
   OpenAnswer opened{.session = random_key(), .swaps_in_place = is_in_place()};
   const auto offer_for = [&](size_t worker) {
-    const std::vector<Slice>& slots = catalog->layout[worker];
+    const std::vector<Slice>& slots = engine_layout->layout[worker];
     WorkerOpen offer{request, opened.session};
     offer.request.leaders = leaders_among(slots, leaders);
     offer.request.kept.assign(kept.begin(), kept.end());

@@ -38,7 +38,7 @@ struct RelayHooks {
 class Coordinator final : public Service {
  public:
   struct Options {
-    std::shared_ptr<const Catalog> declared;
+    std::shared_ptr<const EngineLayout> declared;
     LoadRules rules;
     double swap_timeout = 30;
     bool waits_for_version = false;
@@ -123,7 +123,7 @@ class Coordinator final : public Service {
 
   /// Returns the tensors that the engine declared, followed by those that a trainer offers to its
   /// loader.
-  std::shared_ptr<const Catalog> catalog_with(const Manifest& offered) const;
+  std::shared_ptr<const EngineLayout> layout_with(const Manifest& offered) const;
   /// Locks `update_mutex_`, waiting while any rollback other than `rollback` holds the engine
   /// paused. At the deadline it returns an unlocked lock.
   std::unique_lock<std::timed_mutex> try_lock(Deadline deadline, const std::string& rollback);
@@ -151,7 +151,8 @@ class Coordinator final : public Service {
     std::string session;   // empty if the engine has the version already
     std::string rollback;  // the name of the rollback that it is part of, if any
     VersionOrder order;
-    std::shared_ptr<const Catalog> catalog;  // set once the version is staged, as is `digests`
+    std::shared_ptr<const EngineLayout>
+        engine_layout;  // set once the version is staged, as is `digests`
     std::vector<std::string> digests;
     /// Whether the version is received straight into the weights, with the workers paused.
     bool arrives_in_place = false;

@@ -37,12 +37,13 @@ void Coordinator::stage_previous(const RollbackRequest& request, Deadline deadli
   pending_ = {.version = previous->version,
               .rollback = request.rollback,
               .order = history_.order().overridden(),
-              .catalog = previous->catalog,
+              .engine_layout = previous->engine_layout,
               .digests = previous->digests};
   roll_back_step([&] {
     const UpdateStep step{attempt_, {.version = previous->version}};
     auto sums = workers_.ask(worker_calls::kRestage, step, deadline);
-    if (mismatched_tensors(*previous->catalog, std::move(sums), previous->digests).empty()) return;
+    if (mismatched_tensors(*previous->engine_layout, std::move(sums), previous->digests).empty())
+      return;
     history_.note_previous_gone();
     history_.held_previous();  // throws the error that tells the user what to do
   });

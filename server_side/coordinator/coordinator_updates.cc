@@ -5,12 +5,13 @@
 namespace weightsync::server_side {
 namespace {
 
-int64_t full_version_bytes(const Catalog& catalog, const std::vector<std::string>& arriving) {
+int64_t full_version_bytes(const EngineLayout& engine_layout,
+                           const std::vector<std::string>& arriving) {
   int64_t bytes = 0;
-  for (const std::vector<Slice>& slots : catalog.layout) {
+  for (const std::vector<Slice>& slots : engine_layout.layout) {
     for (const auto& [tensor, region] : slots) {
       if (!arriving[tensor].empty())
-        bytes += element_count(region.extents) * size_of(catalog.tensors[tensor].dtype);
+        bytes += element_count(region.extents) * size_of(engine_layout.tensors[tensor].dtype);
     }
   }
   return bytes;
@@ -170,21 +171,21 @@ std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline dea
   const std::vector<std::string>& digests = request.digests;
   std::vector<size_t> wrong;
   update(request.update.session, deadline, [&](const Session& session) {
-    const auto catalog = catalog_with(session.offered);
-    if (digests.size() != catalog->tensors.size())
+    const auto engine_layout = layout_with(session.offered);
+    if (digests.size() != engine_layout->tensors.size())
       throw Error("there must be one digest for each tensor");
     std::vector<std::string> arriving = digests;
     for (const size_t i : session.kept) arriving[i].clear();
     if (std::ranges::count(arriving, "") != std::ssize(session.kept))
       throw Error("there must be one digest for each tensor");
-    int64_t bytes = full_version_bytes(*catalog, arriving);
+    int64_t bytes = full_version_bytes(*engine_layout, arriving);
     if (request.delta) bytes = std::clamp<int64_t>(request.delta->bytes, 0, bytes);
     const auto step_for = [&](size_t worker) {
       StageStep step{attempt_,
                      {request.update, {}, request.rounds, request.delta, request.adapter},
                      pending_->order};
-      for (const auto& [tensor, region] : catalog->layout[worker]) {
-        const bool is_whole = region.extents == catalog->tensors[tensor].shape;
+      for (const auto& [tensor, region] : engine_layout->layout[worker]) {
+        const bool is_whole = region.extents == engine_layout->tensors[tensor].shape;
         step.request.digests.push_back(is_whole ? digests[tensor] : "");
       }
       return step;
@@ -196,16 +197,16 @@ std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline dea
     if (pending_->arrives_in_place) pause(request.update, deadline, deadline);
     pending_->may_have_written = pending_->arrives_in_place;
     wrong = mismatched_tensors(
-        *catalog, workers_.ask_each(worker_calls::kStage, step_for, deadline), arriving);
+        *engine_layout, workers_.ask_each(worker_calls::kStage, step_for, deadline), arriving);
     if (!wrong.empty()) {
-      if (!request.delta) throw wrong_digest(catalog->tensors[wrong.front()]);
-      log::info("a delta does not fit ", catalog->tensors[wrong.front()].name(), ", so ",
+      if (!request.delta) throw wrong_digest(engine_layout->tensors[wrong.front()]);
+      log::info("a delta does not fit ", engine_layout->tensors[wrong.front()].name(), ", so ",
                 wrong.size(), " of the tensors are asked for in full");
       abort_update(kAborted);
       staging_ = false;
       return;
     }
-    pending_->catalog = catalog;
+    pending_->engine_layout = engine_layout;
     pending_->digests = digests;
     history_.note_staged(version, bytes, seconds_since(start));
     staging_ = false;
@@ -232,8 +233,9 @@ CommitAnswer Coordinator::swap_in(const UpdateRequest& request, std::string_view
                           .staged_on_host = any(&SwapResult::staged_on_host),
                           .wants_full = any(&SwapResult::wants_full)};
   Pending served = take_pending();
-  history_.note_commit({served.version, served.catalog, std::move(served.digests)}, served.order,
-                       source, any(&SwapResult::holds_previous), done, transport_name);
+  history_.note_commit({served.version, served.engine_layout, std::move(served.digests)},
+                       served.order, source, any(&SwapResult::holds_previous), done,
+                       transport_name);
   log::info("serving step ", served.version.step, " (", transport_name, ")");
   for (size_t worker = 0; worker < results.size(); ++worker) {
     const std::string& failure = results[worker].hook_failure;

@@ -11,7 +11,7 @@ std::string digest_of_served(const ServedVersion& served) {
   std::vector<std::string> digests;
   for (size_t i = 0; i < served.digests.size(); ++i) {
     if (served.digests[i].empty()) continue;
-    tensors.push_back({served.catalog->tensors[i].names});
+    tensors.push_back({served.engine_layout->tensors[i].names});
     digests.push_back(served.digests[i]);
   }
   return version_digest(tensors, digests);

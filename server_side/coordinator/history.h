@@ -13,14 +13,14 @@
 namespace weightsync::server_side {
 
 /// The engine's tensors, and the slices of them that each worker holds.
-struct Catalog {
+struct EngineLayout {
   Manifest tensors;
   Layout layout;
 };
 
 struct ServedVersion {
   Version version;
-  std::shared_ptr<const Catalog> catalog;
+  std::shared_ptr<const EngineLayout> engine_layout;
   /// One digest for each tensor of the catalog, empty for an idle tensor. The whole list is empty
   /// if the trainer called the loader directly.
   std::vector<std::string> digests;

@@ -58,10 +58,12 @@ class WorkerGroup {
 };
 
 /// Returns each tensor's digest, from the digest sums of all workers' slices.
-std::vector<std::string> digests_in(const Catalog& catalog, std::vector<SlotSums> answers);
+std::vector<std::string> digests_in(const EngineLayout& engine_layout,
+                                    std::vector<SlotSums> answers);
 /// Returns the indices of the tensors that do not match `digests`. Empty digests are not checked.
 /// If a worker has returned no sums, every checked tensor counts as a mismatch.
-std::vector<size_t> mismatched_tensors(const Catalog& catalog, std::vector<SlotSums> answers,
+std::vector<size_t> mismatched_tensors(const EngineLayout& engine_layout,
+                                       std::vector<SlotSums> answers,
                                        const std::vector<std::string>& digests);
 
 }  // namespace weightsync::server_side

@@ -19,7 +19,7 @@ std::byte* H2DCopier::borrow() {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<Memory>& mine = borrowed_[std::this_thread::get_id()];
   if (buffers_.size() < kBuffersInFlight) {
-    mine = gpu::pinned(stream_.device(), kLargestClaim);
+    mine = gpu::pinned(stream_.device(), kLargestReservation);
   } else {
     buffers_.front().emptied->wait(gpu::soon());
     mine = std::move(buffers_.front().memory);

@@ -18,12 +18,12 @@ class H2DCopier {
   /// Call before each version. `destinations` keeps the target memory alive.
   void begin(std::shared_ptr<const void> destinations);
 
-  /// Returns a pinned buffer of kLargestClaim bytes, which belongs to this thread until it calls
-  /// `upload`.
+  /// Returns a pinned buffer of kLargestReservation bytes, which belongs to this thread until it
+  /// calls `upload`.
   std::byte* borrow();
   void upload(std::byte* to, int64_t size);
 
-  /// See Sink::copy.
+  /// See ChunkSink::copy.
   gpu::SharedEvent copy(const cuda::Batches& batches, const std::shared_ptr<Memory>& from,
                         const gpu::Event* ready);
 

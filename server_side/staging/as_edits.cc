@@ -13,11 +13,11 @@ class EditStaging final : public Staging {
   bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<MappedSnapshot>& /*mapped*/) override {
     return false;
   }
-  std::byte* claim(const Chunk& chunk) override {
+  std::byte* reserve(const Chunk& chunk) override {
     received().record(chunk);
     return edits().add_values(chunk);
   }
-  void landed(const Chunk& /*chunk*/) override {}
+  void mark_written(const Chunk& /*chunk*/) override {}
 
  protected:
   void complete(Staged& staged) override {

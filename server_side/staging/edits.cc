@@ -26,7 +26,7 @@ std::byte* EditList::add(Edit edit) {
   return edits_.emplace_back(std::move(edit)).bytes.data();
 }
 
-void EditList::add_delta(const Chunk& chunk, int64_t coded_size, const Sink::Read& read) {
+void EditList::add_delta(const Chunk& chunk, int64_t coded_size, const ChunkSink::Read& read) {
   spend(chunk.size);
   for (int64_t done = 0; coded_size == 0 && done < chunk.size; done += kLongestUnchanged)
     add({chunk.slot, chunk.offset + done, std::min(kLongestUnchanged, chunk.size - done), true});

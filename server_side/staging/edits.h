@@ -28,7 +28,7 @@ class EditList {
 
   /// `add_delta`, `add_values` and `take_one` are thread-safe. The caller must have checked that
   /// the chunk fits its slot.
-  void add_delta(const Chunk& chunk, int64_t coded_size, const Sink::Read& read);
+  void add_delta(const Chunk& chunk, int64_t coded_size, const ChunkSink::Read& read);
   /// Returns the memory into which the caller writes the chunk's values.
   std::byte* add_values(const Chunk& chunk);
   /// Removes and returns the oldest edit. Only for a list that holds nothing but deltas.

@@ -7,7 +7,7 @@ namespace {
 
 class GpuStaging final : public Staging {
  public:
-  GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Destinations to, GpuOps& gpu_ops,
+  GpuStaging(const Manifest& slots, std::vector<size_t> leaders, Targets to, GpuOps& gpu_ops,
              H2DCopier& copier, GpuEdits::Workspace& workspace)
       : Staging(slots, std::move(leaders), std::move(to)),
         gpu_(gpu_ops),
@@ -35,13 +35,14 @@ class GpuStaging final : public Staging {
     return true;
   }
 
-  std::byte* claim(const Chunk& chunk) override {
-    if (chunk.size > kLargestClaim) throw Error("a chunk is larger than any sender makes them");
+  std::byte* reserve(const Chunk& chunk) override {
+    if (chunk.size > kLargestReservation)
+      throw Error("a chunk is larger than any sender makes them");
     std::byte* destination = destination_of(chunk);
     return destinations()[chunk.slot].device.is_gpu() ? copier_.borrow() : destination;
   }
 
-  void landed(const Chunk& chunk) override {
+  void mark_written(const Chunk& chunk) override {
     const TensorView& view = destinations()[chunk.slot];
     if (view.device.is_gpu()) copier_.upload(view.data + chunk.offset, chunk.size);
   }
@@ -95,8 +96,8 @@ class GpuStaging final : public Staging {
 }  // namespace
 
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, GpuOps& gpu_ops,
-                                        H2DCopier& copier, GpuEdits::Workspace& workspace) {
+                                        Staging::Targets to, GpuOps& gpu_ops, H2DCopier& copier,
+                                        GpuEdits::Workspace& workspace) {
   return std::make_unique<GpuStaging>(slots, std::move(leaders), std::move(to), gpu_ops, copier,
                                       workspace);
 }

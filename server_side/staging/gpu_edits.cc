@@ -61,11 +61,11 @@ void upload(const std::vector<Decoded>& all, const std::shared_ptr<Memory>& stor
   for (const Decoded& each : all) {
     for (std::span rest = each.bytes; !rest.empty();) {
       if (held == 0) buffer = copier.borrow();
-      const int64_t size = std::min(std::ssize(rest), kLargestClaim - held);
+      const int64_t size = std::min(std::ssize(rest), kLargestReservation - held);
       std::memcpy(buffer + held, rest.data(), size);
       rest = rest.subspan(size);
       held = align_up(held + size);
-      if (held == kLargestClaim) send();
+      if (held == kLargestReservation) send();
     }
   }
   if (held > 0) send();

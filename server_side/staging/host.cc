@@ -10,7 +10,7 @@ namespace {
 class HostStaging final : public Staging {
  public:
   HostStaging(const Manifest& slots, std::span<const RegionMap> region_maps,
-              std::vector<size_t> leaders, Destinations to)
+              std::vector<size_t> leaders, Targets to)
       : Staging(slots, std::move(leaders), std::move(to)),
         region_maps_(region_maps),
         sums_(slots.size()),
@@ -31,11 +31,11 @@ class HostStaging final : public Staging {
     return true;
   }
 
-  std::byte* claim(const Chunk& chunk) override { return destination_of(chunk); }
+  std::byte* reserve(const Chunk& chunk) override { return destination_of(chunk); }
 
   // Hashes each chunk as it lands, while it is still in cache. This is as good as hashing the
   // destination afterwards, because a version in which any byte was written twice is refused.
-  void landed(const Chunk& chunk) override {
+  void mark_written(const Chunk& chunk) override {
     const TensorView& view = destinations()[chunk.slot];
     const int64_t size = size_of(view.dtype);
     const DigestSum sum = region_maps_[chunk.slot].sum(view.data + chunk.offset, view.dtype,
@@ -68,7 +68,7 @@ class HostStaging final : public Staging {
     for (const ElementRange& follower : followers()) {
       const int64_t size = slots()[follower.tensor].bytes();
       std::memcpy(destinations()[follower.tensor].data, follower.data, size);
-      landed({.slot = follower.tensor, .size = size});
+      mark_written({.slot = follower.tensor, .size = size});
     }
     staged.sums = sums_;
   }
@@ -101,7 +101,7 @@ class HostStaging final : public Staging {
 
 std::unique_ptr<Staging> stage_on_host(const Manifest& slots,
                                        std::span<const RegionMap> region_maps,
-                                       std::vector<size_t> leaders, Staging::Destinations to) {
+                                       std::vector<size_t> leaders, Staging::Targets to) {
   return std::make_unique<HostStaging>(slots, region_maps, std::move(leaders), std::move(to));
 }
 

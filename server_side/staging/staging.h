@@ -29,11 +29,11 @@ const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum
 /// may be in a WeightBuffer. With no destinations, it adopts the chunks: it uses them in the
 /// trainer's snapshot, without a copy.
 ///
-/// The transport's threads call the Sink methods concurrently. One thread then calls `verify`,
+/// The transport's threads call the ChunkSink methods concurrently. One thread then calls `verify`,
 /// once.
-class Staging : public Sink {
+class Staging : public ChunkSink {
  public:
-  struct Destinations {
+  struct Targets {
     std::vector<TensorView> views;
     std::shared_ptr<WeightBuffer> buffer;
     std::vector<TensorView> base;  // what deltas apply to; empty if none are expected
@@ -55,7 +55,7 @@ class Staging : public Sink {
   bool has_written() const { return has_written_; }
 
  protected:
-  Staging(const Manifest& slots, std::vector<size_t> leaders, Destinations to)
+  Staging(const Manifest& slots, std::vector<size_t> leaders, Targets to)
       : slots_(slots), received_(slots, std::move(leaders)), to_(std::move(to)), edits_(slots) {}
 
   /// Fills each slot that takes its leader's bytes, and sets the sums of all slots.
@@ -79,7 +79,7 @@ class Staging : public Sink {
  private:
   const Manifest& slots_;
   ReceivedRanges received_;
-  Destinations to_;
+  Targets to_;
   EditList edits_;
   std::atomic<bool> has_written_ = false;
 };
@@ -88,14 +88,14 @@ using MakeEdits = std::function<std::shared_ptr<Edits>(std::deque<Edit> edits)>;
 
 std::unique_ptr<Staging> stage_on_host(const Manifest& slots,
                                        std::span<const RegionMap> region_maps,
-                                       std::vector<size_t> leaders, Staging::Destinations to);
+                                       std::vector<size_t> leaders, Staging::Targets to);
 /// Returns a staging that writes nothing, and verifies the result that the edits would give on
 /// `base`.
 std::unique_ptr<Staging> stage_as_edits(const Manifest& slots, std::vector<size_t> leaders,
                                         std::vector<TensorView> base, MakeEdits make);
 /// For an engine with a GPU. A destination on the host must be pinned.
 std::unique_ptr<Staging> stage_with_gpu(const Manifest& slots, std::vector<size_t> leaders,
-                                        Staging::Destinations to, GpuOps& gpu_ops,
-                                        H2DCopier& copier, GpuEdits::Workspace& workspace);
+                                        Staging::Targets to, GpuOps& gpu_ops, H2DCopier& copier,
+                                        GpuEdits::Workspace& workspace);
 
 }  // namespace weightsync::server_side

@@ -33,7 +33,7 @@ class FlipSwap final : public SwapStrategy {
   bool may_adopt() const override { return !slots().device().is_gpu(); }
   bool applies_edits() const override { return false; }
 
-  Staging::Destinations destinations(const std::vector<TensorView>& views) override {
+  Staging::Targets destinations(const std::vector<TensorView>& views) override {
     if (!spare()) spare() = allocate();
     return SwapStrategy::destinations(views);
   }

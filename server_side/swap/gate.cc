@@ -132,7 +132,7 @@ void Gate::invalidate_at(Deadline deadline) {
   changed_.notify_all();
 }
 
-void Gate::claim() {
+void Gate::stop_timer() {
   const std::lock_guard lock(mutex_);
   settle_timer();
   if (has_expired_) throw Error("timed out, with the engine paused");

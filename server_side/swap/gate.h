@@ -89,7 +89,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   void invalidate_at(Deadline deadline);
   /// Stops that timer. Throws if it has expired since the gate closed, because the gate has stopped
   /// blocking pins by then.
-  void claim();
+  void stop_timer();
   /// Fails a `close` that is waiting.
   void interrupt();
   /// Fails a `close` that is waiting, and every later `close`.

@@ -24,8 +24,8 @@ class InPlaceSwap final : public SwapStrategy {
 
   // A slot that is strided, or not on the engine's device, goes to a spare buffer that has space
   // for such slots only.
-  Staging::Destinations destinations(const std::vector<TensorView>& views) override {
-    Staging::Destinations to{views};
+  Staging::Targets destinations(const std::vector<TensorView>& views) override {
+    Staging::Targets to{views};
     std::vector<size_t> positions;
     Manifest buffered;
     for (size_t i = 0; i < views.size(); ++i) {

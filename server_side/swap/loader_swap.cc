@@ -14,17 +14,17 @@ class LoaderSwap final : public SwapStrategy {
 
   // The base is the version that was last loaded, if it is still in one of our own buffers. That
   // buffer may count as free.
-  std::optional<Slots::Held> delta_base() const override {
+  std::optional<Slots::HeldViews> delta_base() const override {
     const Manifest& manifest = slots().manifest();
     const WeightBuffer buffer{loaded_.memory.lock(), loaded_.offsets};
     if (!buffer.memory || buffer.offsets.size() != manifest.size()) return std::nullopt;
     for (size_t i = 0; i < manifest.size(); ++i) {
       if (manifest[i].bytes() > buffer.memory->size() - buffer.offsets[i]) return std::nullopt;
     }
-    return Slots::Held{buffer.views(manifest), {buffer.memory}};
+    return Slots::HeldViews{buffer.views(manifest), {buffer.memory}};
   }
 
-  Staging::Destinations destinations(const std::vector<TensorView>& /*views*/) override {
+  Staging::Targets destinations(const std::vector<TensorView>& /*views*/) override {
     const std::shared_ptr<WeightBuffer> buffer = free_buffer(slots().manifest());
     return {buffer->views(slots().manifest()), buffer};
   }

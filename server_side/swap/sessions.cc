@@ -126,12 +126,12 @@ void Sessions::activate(const std::string& key) {
   check((*found)->credentials);
   const Shared session = std::move(*found);
   idle_.erase(found);
-  ended.push_back(disconnect(push_));
+  ended.push_back(disconnect(one_version_));
   if (session->credentials.claims()) {
     ended.push_back(disconnect(trainer_));
     set_holder(session->credentials);
   }
-  (session->credentials.is_trainer() ? trainer_ : push_) = session;
+  (session->credentials.is_trainer() ? trainer_ : one_version_) = session;
 }
 
 void Sessions::set_holder(const Credentials& credentials) {
@@ -152,7 +152,7 @@ void Sessions::take_over(const Credentials& credentials) {
   const std::lock_guard lock(mutex_);
   check(credentials);
   if (holder_.incarnation == credentials.incarnation) return;
-  ended = {disconnect(trainer_), disconnect(push_)};
+  ended = {disconnect(trainer_), disconnect(one_version_)};
   set_holder(credentials);
 }
 
@@ -183,7 +183,7 @@ void Sessions::release() {
 
 Sessions::Shared Sessions::connected_with(const std::string& key) const {
   if (trainer_ && trainer_->key == key) return trainer_;
-  if (push_ && push_->key == key) return push_;
+  if (one_version_ && one_version_->key == key) return one_version_;
   const auto found = std::ranges::find(idle_, key, &Session::key);
   return found == idle_.end() ? nullptr : *found;
 }
@@ -205,7 +205,7 @@ void Sessions::end(const std::string& key) {
   std::vector<Shared> ended;
   const std::lock_guard lock(mutex_);
   if (trainer_ && trainer_->key == key) ended.push_back(disconnect(trainer_));
-  if (push_ && push_->key == key) ended.push_back(disconnect(push_));
+  if (one_version_ && one_version_->key == key) ended.push_back(disconnect(one_version_));
   disconnect_if(idle_, ended, [&](const Session& each) { return each.key == key; });
 }
 
@@ -214,7 +214,7 @@ void Sessions::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   offered_.clear();
-  ended = {disconnect(trainer_), disconnect(push_)};
+  ended = {disconnect(trainer_), disconnect(one_version_)};
   disconnect_if(idle_, ended, [](const Session& /*each*/) { return true; });
 }
 

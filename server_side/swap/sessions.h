@@ -105,7 +105,7 @@ class Sessions {
   std::deque<Shared> offered_;
   std::deque<Shared> idle_;
   Shared trainer_;       // the active session of a trainer
-  Shared push_;          // the active session of a push or a catch-up
+  Shared one_version_;   // the active session of a push or a catch-up
   TrainerClaim holder_;  // outlives the trainer's sessions
   std::deque<std::string> fenced_;
 };

@@ -67,8 +67,8 @@ std::vector<TensorView> Slots::locate_all() const {
 }
 
 // Takes a hold both before and after, since a tensor may move while the others are being located.
-Slots::Held Slots::locate_held(bool with_kept) const {
-  Held held;
+Slots::HeldViews Slots::locate_held(bool with_kept) const {
+  HeldViews held;
   if (hooks_.hold) held.holds[0] = hooks_.hold();
   held.views = with_kept ? locate_all() : locate();
   if (hooks_.hold) held.holds[1] = hooks_.hold();
@@ -130,8 +130,7 @@ WeightBuffer::Allocate Slots::allocator(bool for_model) const {
   };
 }
 
-std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders,
-                                              Staging::Destinations to) {
+std::unique_ptr<Staging> Slots::begin_staging(std::vector<size_t> leaders, Staging::Targets to) {
   if (!gpu_) return stage_on_host(manifest_, region_maps_, std::move(leaders), std::move(to));
   return stage_with_gpu(manifest_, std::move(leaders), std::move(to), *gpu_, *copier_,
                         edit_workspace_);
@@ -160,7 +159,7 @@ std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
 }
 
 std::vector<DigestSum> Slots::sums_after(Edits& edits) {
-  const Held held = locate_held();
+  const HeldViews held = locate_held();
   require_editable(held.views);
   std::vector<DigestSum> after = edits.preview(held.views);
   const std::vector<DigestSum> now = kept_.empty() ? after : sums();

@@ -83,11 +83,11 @@ class Slots {
   std::vector<TensorView> locate_all() const;
   /// Views for reading outside a pause. Their memory stays alive even if the engine moves its
   /// tensors.
-  struct Held {
+  struct HeldViews {
     std::vector<TensorView> views;
     std::array<std::shared_ptr<void>, 2> holds;
   };
-  Held locate_held(bool with_kept = false) const;
+  HeldViews locate_held(bool with_kept = false) const;
   /// Hashes all slots, and returns their digest sums.
   std::vector<DigestSum> sums();
   /// Hashes a copy of the slots.
@@ -96,7 +96,7 @@ class Slots {
   /// Returns an allocator for a second copy of the weights. It may fall back to host memory, unless
   /// `for_model` says that the model will compute on the copy.
   WeightBuffer::Allocate allocator(bool for_model) const;
-  std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Destinations to);
+  std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Targets to);
   /// Returns the first slot that is not on the engine's device, or null. Such a slot cannot take a
   /// delta.
   const TensorInfo* first_offloaded(const std::vector<TensorView>& views) const;

@@ -38,7 +38,7 @@ std::vector<TensorView> SwapStrategy::locate() const {
   return views;
 }
 
-Staging::Destinations SwapStrategy::destinations(const std::vector<TensorView>& /*views*/) {
+Staging::Targets SwapStrategy::destinations(const std::vector<TensorView>& /*views*/) {
   if (!spare_) spare_ = WeightBuffer::allocate(slots_.manifest(), slots_.allocator(false));
   return {spare_->views(slots_.manifest()), spare_};
 }

@@ -51,9 +51,9 @@ class SwapStrategy {
   /// Whether a compact delta is applied to the slots themselves, with no second copy.
   virtual bool applies_edits() const { return true; }
   /// Returns the weights that a delta is relative to, if the worker has them.
-  virtual std::optional<Slots::Held> delta_base() const { return slots_.locate_held(); }
+  virtual std::optional<Slots::HeldViews> delta_base() const { return slots_.locate_held(); }
   /// Returns the memory to receive a version into. `views` are the slots.
-  virtual Staging::Destinations destinations(const std::vector<TensorView>& views);
+  virtual Staging::Targets destinations(const std::vector<TensorView>& views);
   /// Throws if a full version cannot be written, because its slots overlap in memory.
   virtual void require_writable(const std::vector<TensorView>& views, const Staged& staged) const;
   /// Does the work on a verified version that need not be part of the pause.

@@ -48,11 +48,11 @@ void Swapper::receive(const Session& session, const Version& version, std::optio
   if (strategy_->stages_in_pause()) throw Error("an update in place needs its digests first");
   drop_staged_and_previous();
   std::vector<TensorView> views = strategy_->locate();
-  const bool adopts = session.data_receiver->lends() && !rounds && slots_.are_whole() &&
+  const bool adopts = session.data_receiver->maps_snapshot() && !rounds && slots_.are_whole() &&
                       is_one_to_one(session.leaders) && strategy_->may_adopt();
   if (adopts) release();
   std::unique_ptr<Staging> staging = slots_.begin_staging(
-      session.leaders, adopts ? Staging::Destinations() : strategy_->destinations(views));
+      session.leaders, adopts ? Staging::Targets() : strategy_->destinations(views));
   receive_all(session, version.sequence, rounds, *staging, deadline);
   next_ = {.version = version,
            .staging = std::move(staging),
@@ -98,7 +98,7 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   const bool edits = request.delta->is_compact && strategy_->applies_edits();
   if (strategy_->stages_in_pause() && !edits) throw Error("the engine cannot take such a delta");
   drop_staged_and_previous();
-  const std::optional<Slots::Held> held = strategy_->delta_base();
+  const std::optional<Slots::HeldViews> held = strategy_->delta_base();
   std::vector<TensorView> base = held ? held->views : std::vector<TensorView>();
   if (edits) slots_overlap_ = !overlaps_among(base).empty();
   const bool declines =
@@ -108,7 +108,7 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   if (edits || declines) {
     staging = slots_.begin_edits(session.leaders, std::move(base));
   } else {
-    Staging::Destinations to = strategy_->destinations(base);
+    Staging::Targets to = strategy_->destinations(base);
     to.base = std::move(base);
     staging = slots_.begin_staging(session.leaders, std::move(to));
   }
@@ -161,7 +161,7 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
 SwapResult Swapper::commit(const Version& version, Deadline deadline) {
   if (!pause_ || !next_ || next_->staging || next_->version.id() != version.id())
     throw Error("the update was aborted");
-  gate_.claim();
+  gate_.stop_timer();
   // The version's memory moves into the pause state, so that it is freed after the pause.
   PendingVersion& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
   may_have_written_ = true;
@@ -194,7 +194,7 @@ void Swapper::end_in_engine() {
 
 double Swapper::resume() {
   if (!pause_ || !pause_->committed) throw Error("the update was aborted");
-  gate_.claim();
+  gate_.stop_timer();
   end_in_engine();
   const PauseState pause = *std::exchange(pause_, std::nullopt);
   const double seconds = seconds_since(pause.start);

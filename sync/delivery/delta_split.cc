@@ -25,7 +25,7 @@ int64_t bytes_before(const Chunk& chunk, int64_t place) {
 }
 
 // Re-encodes the changes that fall in the part of a span that a chunk covers.
-class Slicer {
+class DeltaSlicer {
  public:
   Coded slice(const Delta::Span& span, const Chunk& chunk) {
     if (!span.coded || chunk.size == span.size) return span.coded;
@@ -63,7 +63,7 @@ void add(const Chunk& chunk, Coded coded, DeltaSplit& split) {
   split.deltas.push_back({chunk.slot, chunk.offset, chunk.size, std::move(coded)});
 }
 
-void split_by_spans(const Chunk& chunk, std::span<const Delta::Span> spans, Slicer& slicer,
+void split_by_spans(const Chunk& chunk, std::span<const Delta::Span> spans, DeltaSlicer& slicer,
                     DeltaSplit& split) {
   int64_t done = 0;
   const auto end_of = [](const Delta::Span& span) { return span.at + span.size; };
@@ -95,18 +95,18 @@ int64_t DeltaSplit::bytes() const {
 }
 
 DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
-                        const std::function<Basis(size_t slot)>& basis) {
+                        const std::function<SlotContents(size_t slot)>& basis) {
   DeltaSplit split;
-  Slicer slicer;
+  DeltaSlicer slicer;
   for (const Chunk& chunk : chunks) {
     switch (basis(chunk.slot)) {
-      case Basis::kOther:
+      case SlotContents::kOther:
         split.raw.push_back(chunk);
         break;
-      case Basis::kBase:
+      case SlotContents::kBase:
         split_by_spans(chunk, spans, slicer, split);
         break;
-      case Basis::kSame:
+      case SlotContents::kSame:
         add(chunk, nullptr, split);
     }
   }

@@ -15,7 +15,7 @@ constexpr double kDensestDelta = 0.25;
 double break_even(double speed);
 
 /// What a worker holds in a slot: unrelated values, the delta's base, or the new values already.
-enum class Basis : uint8_t { kOther, kBase, kSame };
+enum class SlotContents : uint8_t { kOther, kBase, kSame };
 
 struct DeltaSplit {
   std::vector<Chunk> raw;
@@ -27,6 +27,6 @@ struct DeltaSplit {
 /// Splits chunks by their slot's basis. With kOther they are raw, and with kSame they are empty
 /// deltas. With kBase, the parts that `spans` cover are deltas, and the rest is raw.
 DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
-                        const std::function<Basis(size_t slot)>& basis);
+                        const std::function<SlotContents(size_t slot)>& basis);
 
 }  // namespace weightsync

@@ -21,13 +21,13 @@ PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
           .config = config_from(slots.config)};
 }
 
-SharedTensors fit(const PlanRequest& request, const std::vector<Link*>& links) {
+SharedTensors fit(const PlanRequest& request, const std::vector<EngineLink*>& links) {
   std::vector<PlannedEngine*> engines(links.size());
-  std::ranges::transform(links, engines.begin(), [](Link* link) { return &link->planned; });
+  std::ranges::transform(links, engines.begin(), [](EngineLink* link) { return &link->planned; });
   return request.fit(engines);
 }
 
-Error with_version(const Error& cause, const Link& link) {
+Error with_version(const Error& cause, const EngineLink& link) {
   return {cause.kind(), cat(cause.what(), ". ", link.serves)};
 }
 
@@ -47,18 +47,18 @@ Fleet::Fleet(std::vector<EngineHandle> engines, Options options) : options_(std:
 }
 
 bool Fleet::has_a_loader() const {
-  return std::ranges::any_of(links_,
-                             [](const Link& link) { return link.planned.declared.has_value(); });
+  return std::ranges::any_of(
+      links_, [](const EngineLink& link) { return link.planned.declared.has_value(); });
 }
 
 bool Fleet::sends_by_kernel() const {
   return std::ranges::any_of(links_,
-                             [](const Link& link) { return link.transport.sends_by_kernel; });
+                             [](const EngineLink& link) { return link.transport.sends_by_kernel; });
 }
 
 std::vector<std::string> Fleet::urls() const {
   std::vector<std::string> urls;
-  for (const Link& link : links_) {
+  for (const EngineLink& link : links_) {
     if (link.engine.has_url) urls.push_back(link.engine.name);
   }
   std::ranges::sort(urls);
@@ -66,14 +66,14 @@ std::vector<std::string> Fleet::urls() const {
 }
 
 void Fleet::relist(std::vector<EngineHandle> engines) {
-  for (Link& link : links_) {
+  for (EngineLink& link : links_) {
     const auto is_it = [&](const EngineHandle& engine) { return engine.name == link.engine.name; };
     link.is_listed = !link.engine.has_url || std::erase_if(engines, is_it) > 0;
   }
   for (EngineHandle& engine : engines) links_.emplace_back().engine = std::move(engine);
 }
 
-bool Fleet::has_answered(const Link& link) const {
+bool Fleet::has_answered(const EngineLink& link) const {
   const std::optional<HealthReport> health =
       options_.health ? options_.health(link.engine.name) : std::nullopt;
   return health && health->asked > link.changed;
@@ -81,7 +81,7 @@ bool Fleet::has_answered(const Link& link) const {
 
 // A host that has died closes no connection. But an engine that replaces it reports that it has no
 // session with us.
-bool Fleet::is_lost(const Link& link) const {
+bool Fleet::is_lost(const EngineLink& link) const {
   if (link.senders.empty()) return !link.leases.empty();
   const std::optional<HealthReport> health =
       options_.health ? options_.health(link.engine.name) : std::nullopt;
@@ -90,11 +90,11 @@ bool Fleet::is_lost(const Link& link) const {
 }
 
 bool Fleet::has_lost_a_link() const {
-  return std::ranges::any_of(links_, [&](const Link& link) { return is_lost(link); });
+  return std::ranges::any_of(links_, [&](const EngineLink& link) { return is_lost(link); });
 }
 
 bool Fleet::has_recovered_engine() const {
-  return std::ranges::any_of(links_, [&](const Link& link) {
+  return std::ranges::any_of(links_, [&](const EngineLink& link) {
     return link.absence && link.absence->kind() == Error::kEngine && has_answered(link) &&
            Clock::now() >= link.backoff_until;
   });
@@ -103,18 +103,18 @@ bool Fleet::has_recovered_engine() const {
 std::vector<uint64_t> Fleet::drop_lost_links(Group& group, const std::vector<uint64_t>& pooled) {
   std::vector<int64_t> lost;
   lost.reserve(links_.size());
-  for (const Link& link : links_) lost.push_back(!link.is_listed || is_lost(link) ? 1 : 0);
+  for (const EngineLink& link : links_) lost.push_back(!link.is_listed || is_lost(link) ? 1 : 0);
   group.sum(lost);
   // Ranks that lost touch during a delivery may disagree on the leases.
   std::vector<int64_t> at_risk(pooled.size() + 1);
-  for (auto is_dropped = lost.begin(); Link& link : links_) {
+  for (auto is_dropped = lost.begin(); EngineLink& link : links_) {
     if (*is_dropped++ == 0) continue;
     for (const auto& lease : std::exchange(link.leases, {}))
       at_risk[std::ranges::find(pooled, lease->id) - pooled.begin()] = 1;
     link.senders.clear();
     link.changed = Clock::now();
   }
-  std::erase_if(links_, [](const Link& link) { return !link.is_listed; });
+  std::erase_if(links_, [](const EngineLink& link) { return !link.is_listed; });
   group.sum(at_risk);
   std::vector<uint64_t> retired;
   for (size_t i = 0; i < pooled.size(); ++i) {
@@ -124,12 +124,12 @@ std::vector<uint64_t> Fleet::drop_lost_links(Group& group, const std::vector<uin
 }
 
 size_t Fleet::listed() const {
-  return std::ranges::count(links_, false, &Link::is_alias) + options_.others;
+  return std::ranges::count(links_, false, &EngineLink::is_alias) + options_.others;
 }
 
 void Fleet::find_aliases() {
   std::set<std::string> instances;
-  for (Link& link : links_) {
+  for (EngineLink& link : links_) {
     link.is_alias = !link.instance.empty() && !instances.insert(link.instance).second;
     if (link.is_alias) link.senders.clear();
   }
@@ -137,7 +137,7 @@ void Fleet::find_aliases() {
 
 std::vector<EngineFailure> Fleet::absences() const {
   std::vector<EngineFailure> absent;
-  for (const Link& link : links_) {
+  for (const EngineLink& link : links_) {
     if (link.absence && !link.is_alias) absent.push_back({link.engine.name, *link.absence});
   }
   return absent;
@@ -147,9 +147,9 @@ void Fleet::require_enough(const std::vector<EngineFailure>& absent) const {
   if (listed() - absent.size() < required()) throw shortfall(absent, listed(), required());
 }
 
-std::vector<Link*> Fleet::present() {
-  std::vector<Link*> links;
-  for (Link& link : links_) {
+std::vector<EngineLink*> Fleet::present() {
+  std::vector<EngineLink*> links;
+  for (EngineLink& link : links_) {
     if (!link.absence && !link.is_alias) links.push_back(&link);
   }
   return links;
@@ -157,14 +157,14 @@ std::vector<Link*> Fleet::present() {
 
 // First, each rank calls the engines that it controls, in parallel, until a quorum has answered.
 // Then the ranks share each answer or error in turn, so that they all update the link alike.
-bool Fleet::fetch_slots(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
-                        double timeout) {
+bool Fleet::fetch_slots(Group& group, const std::vector<EngineLink*>& links,
+                        const PlanRequest& request, double timeout) {
   const Deadline deadline = after(timeout);
   std::vector<Json> replies(links.size());
   std::vector<double> offsets(links.size());
   std::vector<QuorumCall> fetches(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
-    const Link& link = *links[i];
+    const EngineLink& link = *links[i];
     fetches[i].call = [&link, &reply = replies[i], &offset = offsets[i], deadline] {
       if (!link.engine.control) return;
       const SlotsAnswer slots = ask(link.engine.control, calls::kSlots, {}, deadline);
@@ -181,7 +181,7 @@ bool Fleet::fetch_slots(Group& group, const std::vector<Link*>& links, const Pla
   const auto failures = await_quorum(fetches, required() - std::min(required(), linked));
 
   for (size_t i = 0; i < links.size(); ++i) {
-    Link& link = *links[i];
+    EngineLink& link = *links[i];
     const std::optional<Error> failure = failure_of([&] {
       SlotsAnswer reply = group.broadcast_result([&] {
         if (link.absence && is_silence(failures[i])) throw Error(*link.absence);
@@ -203,17 +203,17 @@ bool Fleet::fetch_slots(Group& group, const std::vector<Link*>& links, const Pla
       link.absence = with_version(link.mismatch->second, link);
   }
   find_aliases();
-  return std::ranges::any_of(links,
-                             [](const Link* link) { return !link->absence && !link->is_alias; });
+  return std::ranges::any_of(
+      links, [](const EngineLink* link) { return !link->absence && !link->is_alias; });
 }
 
 // Adds the engines to the plan one at a time, and marks those that do not fit as absent. Connected
 // engines go first, so that they keep their sessions.
 void Fleet::plan_one_by_one(const PlanRequest& request) {
-  std::vector<Link*> candidates = present();
-  std::ranges::partition(candidates, [](const Link* link) { return !link->senders.empty(); });
-  std::vector<Link*> fitting;
-  for (Link* link : candidates) {
+  std::vector<EngineLink*> candidates = present();
+  std::ranges::partition(candidates, [](const EngineLink* link) { return !link->senders.empty(); });
+  std::vector<EngineLink*> fitting;
+  for (EngineLink* link : candidates) {
     fitting.push_back(link);
     const std::optional<Error> failure = failure_of([&] { fit(request, fitting); });
     if (!failure) continue;
@@ -227,10 +227,11 @@ void Fleet::plan_one_by_one(const PlanRequest& request) {
 }
 
 void Fleet::plan(const PlanRequest& request) {
-  const std::vector<Link*> links = present();
+  const std::vector<EngineLink*> links = present();
   std::vector<std::pair<NameMatch, Manifest>> before(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
-    if (!links[i]->senders.empty()) before[i] = {links[i]->planned.plan, links[i]->planned.tensors};
+    if (!links[i]->senders.empty())
+      before[i] = {links[i]->planned.match, links[i]->planned.tensors};
   }
   planned_for_.clear();
   const bool can_spare_one = links.size() + options_.others > required();
@@ -243,19 +244,19 @@ void Fleet::plan(const PlanRequest& request) {
       plan_one_by_one(request);
     } else {
       // The first engine determines the tensors, so an error that names no engine is its error.
-      Link& link = *links[unfit != nullptr ? unfit->engine : 0];
+      EngineLink& link = *links[unfit != nullptr ? unfit->engine : 0];
       link.absence = with_version(error, link);
     }
   }
   for (size_t i = 0; i < links.size(); ++i) {
     const PlannedEngine& now = links[i]->planned;
-    if (now.plan != before[i].first || now.tensors != before[i].second) links[i]->senders.clear();
+    if (now.match != before[i].first || now.tensors != before[i].second) links[i]->senders.clear();
   }
   require_enough(absences());
   planned_for_ = request.key;
 }
 
-void Fleet::handshake_with(Group& group, Link& link, const PlanRequest& request,
+void Fleet::handshake_with(Group& group, EngineLink& link, const PlanRequest& request,
                            Deadline deadline) {
   std::vector<Transport> transports = transports_from(request.device, options_.transport);
   if (!options_.on_one_host && transports.size() > 1)
@@ -272,10 +273,10 @@ void Fleet::handshake_with(Group& group, Link& link, const PlanRequest& request,
     log::debug("connected to ", link.engine.name, " over ", link.transport.name);
 }
 
-void Fleet::yield_to_newer_trainer(const std::vector<Link*>& connected) {
+void Fleet::yield_to_newer_trainer(const std::vector<EngineLink*>& connected) {
   const auto taken =
-      std::ranges::find_if(links_, [](const Link& link) { return !link.fenced_on.empty(); });
-  for (Link* link : connected) {
+      std::ranges::find_if(links_, [](const EngineLink& link) { return !link.fenced_on.empty(); });
+  for (EngineLink* link : connected) {
     if (taken == links_.end() || link->holder == options_.credentials.incarnation) continue;
     link->senders.clear();
     link->absence = Error(Error::kFenced, cat("a newer trainer has taken ", taken->engine.name,
@@ -286,7 +287,7 @@ void Fleet::yield_to_newer_trainer(const std::vector<Link*>& connected) {
 
 void Fleet::act_for(const Credentials& credentials) {
   const bool is_another = credentials.incarnation != options_.credentials.incarnation;
-  for (Link& link : links_) {
+  for (EngineLink& link : links_) {
     if (is_another || !credentials.is_trainer() || !options_.credentials.is_trainer())
       link.senders.clear();
     if (is_another) link.fenced_on.clear();
@@ -300,9 +301,9 @@ void Fleet::act_for(const Credentials& credentials) {
 //   3. Shake hands with each present engine that is not connected, one after the other.
 // Each step throws as soon as too few engines remain.
 void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
-  std::vector<Link*> stale;
+  std::vector<EngineLink*> stale;
   find_aliases();
-  for (Link& link : links_) {
+  for (EngineLink& link : links_) {
     if (link.is_alias) continue;
     if (!link.absence && !link.senders.empty() && link.fetched_for == request.key &&
         link.connected_from == request.devices_hash) {
@@ -311,7 +312,8 @@ void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
     link.senders.clear();  // the session was opened for the old plan
     stale.push_back(&link);
   }
-  for (Link& link : links_) {  // an engine that has restarted is a new instance under each URL
+  for (EngineLink& link :
+       links_) {  // an engine that has restarted is a new instance under each URL
     if (link.is_alias && !stale.empty()) stale.push_back(&link);
   }
   if (!stale.empty() && fetch_slots(group, stale, request, timeout)) planned_for_.clear();
@@ -323,11 +325,11 @@ void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
   if (request.key != planned_for_) plan(request);
   devices_hash_ = request.devices_hash;
   Deadline spare_deadline = Deadline::max();  // shared by all engines beyond the required number
-  std::vector<Link*> connected;
-  for (Link* link : present()) {
+  std::vector<EngineLink*> connected;
+  for (EngineLink* link : present()) {
     if (!link->senders.empty()) continue;
     const auto linked =
-        std::ranges::count_if(links_, [](const Link& each) { return !each.senders.empty(); });
+        std::ranges::count_if(links_, [](const EngineLink& each) { return !each.senders.empty(); });
     if (linked + options_.others >= required())
       spare_deadline = std::min(spare_deadline, after(timeout));
     const Deadline deadline = std::min(spare_deadline, after(timeout));
@@ -350,7 +352,7 @@ void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
 
 bool Fleet::is_planned_for(const PlanRequest& request) const {
   return request.key == planned_for_ && request.devices_hash == devices_hash_ &&
-         std::ranges::none_of(links_, [](const Link& link) {
+         std::ranges::none_of(links_, [](const EngineLink& link) {
            return !link.absence && !link.is_alias && link.senders.empty();
          });
 }
@@ -359,7 +361,7 @@ SharedTensors Fleet::tensors(const PlanRequest& request) const {
   if (request.key == planned_for_) return tensors_;
   std::list<PlannedEngine> copies;
   std::vector<PlannedEngine*> engines;
-  for (const Link& link : links_) {
+  for (const EngineLink& link : links_) {
     if (!link.planned.layout.empty() && !link.is_alias)
       engines.push_back(&copies.emplace_back(link.planned));
   }
@@ -371,7 +373,7 @@ SharedTensors Fleet::tensors(const PlanRequest& request) const {
 }
 
 Placement Fleet::placement() const {
-  for (const Link& link : links_) {
+  for (const EngineLink& link : links_) {
     if (link.transport.placement != Placement::kAnywhere) return link.transport.placement;
   }
   return Placement::kAnywhere;
@@ -379,7 +381,7 @@ Placement Fleet::placement() const {
 
 double Fleet::densest_delta() const {
   double densest = 0;
-  for (const Link& link : links_) {
+  for (const EngineLink& link : links_) {
     if (!link.absence) densest = std::max(densest, link.densest_delta.load());
   }
   return densest;
@@ -387,10 +389,10 @@ double Fleet::densest_delta() const {
 
 void Fleet::require_equal_tied(const HeldVersion& held) const {
   std::vector<EngineFailure> absent = absences();
-  for (const Link& link : links_) {
+  for (const EngineLink& link : links_) {
     if (link.absence || link.is_alias) continue;
     const auto failure =
-        failure_of([&] { link.planned.plan.require_equal_tied(held.manifest(), held.digests()); });
+        failure_of([&] { link.planned.match.require_equal_tied(held.manifest(), held.digests()); });
     if (failure) absent.insert(absent.begin(), {link.engine.name, *failure});
   }
   require_enough(absent);
@@ -402,15 +404,15 @@ UpdateTransaction::Participants Fleet::participants() {
 
 // Errors are ignored: an engine that misses the call only keeps its memory or our claim.
 void Fleet::notify_engines(const std::function<void(const Control&)>& call) {
-  std::vector<const Link*> links;
-  for (const Link& link : links_) {
+  std::vector<const EngineLink*> links;
+  for (const EngineLink& link : links_) {
     if (link.engine.control && (!link.is_silent || has_answered(link))) links.push_back(&link);
   }
   in_parallel(links.size(), [&](size_t i) { call(links[i]->engine.control); });
 }
 
 void Fleet::release(Deadline deadline) {
-  for (Link& link : links_) {
+  for (EngineLink& link : links_) {
     if (link.planned.declared) link.delta_base = {};  // a loader frees its delta base too
   }
   notify_engines([&](const Control& engine) { ask(engine, calls::kRelease, {}, deadline); });
@@ -424,7 +426,7 @@ void Fleet::leave() {
 }
 
 void Fleet::disconnect() {
-  for (Link& link : links_) {
+  for (EngineLink& link : links_) {
     link.senders.clear();
     link.leases.clear();
   }

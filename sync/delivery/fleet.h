@@ -99,24 +99,25 @@ class Fleet {
   size_t required() const { return options_.requirement.of(listed()); }
   std::vector<EngineFailure> absences() const;
   void require_enough(const std::vector<EngineFailure>& absent) const;
-  std::vector<Link*> present();
-  bool is_lost(const Link& link) const;
-  bool has_answered(const Link& link) const;
+  std::vector<EngineLink*> present();
+  bool is_lost(const EngineLink& link) const;
+  bool has_answered(const EngineLink& link) const;
 
   /// Collective. Fetches the slots of these engines. Returns whether any of them is now present.
-  bool fetch_slots(Group& group, const std::vector<Link*>& links, const PlanRequest& request,
+  bool fetch_slots(Group& group, const std::vector<EngineLink*>& links, const PlanRequest& request,
                    double timeout);
   /// Collective.
-  void handshake_with(Group& group, Link& link, const PlanRequest& request, Deadline deadline);
+  void handshake_with(Group& group, EngineLink& link, const PlanRequest& request,
+                      Deadline deadline);
   /// Once a newer trainer has replaced this one on any engine, this one gives up the engines that
   /// it has just connected to, unless it held them before.
-  void yield_to_newer_trainer(const std::vector<Link*>& connected);
+  void yield_to_newer_trainer(const std::vector<EngineLink*>& connected);
   void plan(const PlanRequest& request);
   void plan_one_by_one(const PlanRequest& request);
   void notify_engines(const std::function<void(const Control&)>& call);
 
   Options options_;
-  std::list<Link> links_;
+  std::list<EngineLink> links_;
   SharedTensors tensors_;
   std::string planned_for_;  // the key of the request that `tensors_` was made for
   std::string devices_hash_;

@@ -47,13 +47,14 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
                         const Credentials& credentials, const std::vector<Transport>& transports,
                         Device device, Deadline deadline) {
   std::vector<size_t> kept;
-  for (size_t i = 0; i < planned.plan.kept.size(); ++i) {
-    if (planned.plan.kept[i]) kept.push_back(i);
+  for (size_t i = 0; i < planned.match.kept.size(); ++i) {
+    if (planned.match.kept[i]) kept.push_back(i);
   }
   const Manifest offered(planned.tensors.begin() + static_cast<ptrdiff_t>(planned.declared.value_or(
                                                        planned.tensors.size())),
                          planned.tensors.end());
-  OpenRequest request{credentials, planned.hash, group.size(), planned.plan.leaders, kept, offered};
+  OpenRequest request{credentials,           planned.hash, group.size(),
+                      planned.match.leaders, kept,         offered};
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {

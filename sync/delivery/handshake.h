@@ -20,7 +20,7 @@ struct EngineHandle {
 struct SenderSession {
   SessionId session;
   Transport transport{};
-  Senders senders;
+  WorkerSenders senders;
   bool swaps_in_place = false;  // as in OpenAnswer
   /// The digests of the last version that the engine took from us. Valid only if the next version
   /// may be a delta.

@@ -33,7 +33,7 @@ struct OutputRange {
 };
 
 /// For each of a version's tensors, the ranges that this process holds.
-using Outputs = std::vector<std::vector<OutputRange>>;
+using OutputRanges = std::vector<std::vector<OutputRange>>;
 
 /// The digests of a version's tensors, which may still be being computed.
 using SharedDigests = std::shared_future<std::vector<std::string>>;
@@ -54,7 +54,7 @@ struct Delta {
 /// Holding one is a lease on its snapshot.
 struct HeldVersion {
   SharedTensors tensors;
-  std::shared_ptr<const Outputs> outputs;  // their places in the snapshot
+  std::shared_ptr<const OutputRanges> outputs;  // their places in the snapshot
   std::shared_ptr<const Snapshot> snapshot;
   /// Whether it was returned before its digests were checked, while the GPU was still capturing.
   bool is_early = false;
@@ -68,7 +68,7 @@ struct HeldVersion {
   /// `visit` for each of its `rounds` buckets. A bucket holds ranges of the tensors from `first`
   /// on. That call is collective, and must be made on the trainer's calling thread. `visit` must
   /// not throw.
-  using Visit = std::function<void(size_t first, const Outputs& outputs,
+  using Visit = std::function<void(size_t first, const OutputRanges& outputs,
                                    const std::shared_ptr<const Snapshot>& bucket)>;
   size_t rounds = 0;
   std::function<void(const Visit& visit)> for_each_bucket;

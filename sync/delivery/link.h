@@ -8,7 +8,7 @@
 namespace weightsync {
 
 /// An engine, its plan, and this rank's session with it. A link outlives its sessions.
-struct Link : SenderSession {
+struct EngineLink : SenderSession {
   EngineHandle engine;
   PlannedEngine planned;
   std::string fetched_for;     // the PlanRequest::key for which the slots were fetched

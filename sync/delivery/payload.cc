@@ -11,12 +11,13 @@ constexpr int64_t kCompactDivisor = 4;
 
 }  // namespace
 
-Basis EnginePayload::basis_of(size_t tensor) const {
-  const size_t source = link_.planned.plan.sources[tensor];
-  if (!may_have_deltas_ || in_full_.contains(source)) return Basis::kOther;
+SlotContents EnginePayload::basis_of(size_t tensor) const {
+  const size_t source = link_.planned.match.sources[tensor];
+  if (!may_have_deltas_ || in_full_.contains(source)) return SlotContents::kOther;
   const std::string& held = link_.delta_base.get().at(source);
-  if (held == held_.digests()[source]) return Basis::kSame;
-  return held_.delta && held == held_.delta->base.get()[source] ? Basis::kBase : Basis::kOther;
+  if (held == held_.digests()[source]) return SlotContents::kSame;
+  return held_.delta && held == held_.delta->base.get()[source] ? SlotContents::kBase
+                                                                : SlotContents::kOther;
 }
 
 EnginePayload::Sizes EnginePayload::pack() {
@@ -63,7 +64,7 @@ void EnginePayload::resend(const std::vector<size_t>& tensors) {
   delta_size_.reset();
   may_have_deltas_ = resent_ == 0;
   resent_ += tensors.size();
-  const std::vector<size_t>& sources = link_.planned.plan.sources;
+  const std::vector<size_t>& sources = link_.planned.match.sources;
   for (const size_t tensor : tensors) {
     if (tensor < sources.size()) in_full_.insert(sources[tensor]);
   }

@@ -14,7 +14,7 @@ namespace weightsync {
 /// `pack`, then `settle` if `may_have_deltas`, then `ship`. After `resend`, that sequence repeats.
 class EnginePayload {
  public:
-  EnginePayload(const Link& link, const HeldVersion& held)
+  EnginePayload(const EngineLink& link, const HeldVersion& held)
       : link_(link), held_(held), may_have_deltas_(link.delta_base.valid() && held.snapshot) {}
 
   /// If true, the ranks must call `settle` before `ship`.
@@ -46,9 +46,9 @@ class EnginePayload {
   size_t resent() const { return resent_; }
 
  private:
-  Basis basis_of(size_t tensor) const;
+  SlotContents basis_of(size_t tensor) const;
 
-  const Link& link_;
+  const EngineLink& link_;
   const HeldVersion& held_;
   bool may_have_deltas_;
   std::set<size_t> in_full_;  // indices of the version's tensors

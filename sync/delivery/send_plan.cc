@@ -53,18 +53,19 @@ void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
 template <typename Visit>
 void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit& visit) {
   const std::vector<Slice>& slots = engine.layout[worker];
-  const std::vector<size_t> leaders = leaders_among(slots, engine.plan.leaders);
+  const std::vector<size_t> leaders = leaders_among(slots, engine.match.leaders);
   for (size_t slot = 0; slot < slots.size(); ++slot) {
-    if (leaders[slot] == slot && !engine.plan.kept[slots[slot].tensor]) visit(slots[slot], slot);
+    if (leaders[slot] == slot && !engine.match.kept[slots[slot].tensor]) visit(slots[slot], slot);
   }
 }
 
 }  // namespace
 
-std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker, const Outputs& outputs) {
+std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
+                              const OutputRanges& outputs) {
   std::vector<Chunk> chunks;
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
-    add_overlaps(engine, slice, slot, outputs[engine.plan.sources[slice.tensor]], chunks);
+    add_overlaps(engine, slice, slot, outputs[engine.match.sources[slice.tensor]], chunks);
   });
   return chunks;
 }
@@ -72,11 +73,11 @@ std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker, const 
 BucketSendPlan::BucketSendPlan(const PlannedEngine& engine, size_t worker)
     : engine_(engine), worker_(worker) {
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
-    slots_.emplace(engine.plan.sources[slice.tensor], slot);
+    slots_.emplace(engine.match.sources[slice.tensor], slot);
   });
 }
 
-std::vector<Chunk> BucketSendPlan::chunks_for(size_t first, const Outputs& outputs) const {
+std::vector<Chunk> BucketSendPlan::chunks_for(size_t first, const OutputRanges& outputs) const {
   std::vector<Chunk> chunks;
   const auto end = slots_.lower_bound(first + outputs.size());
   for (auto at = slots_.lower_bound(first); at != end; ++at) {

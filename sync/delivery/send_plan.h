@@ -8,7 +8,8 @@
 namespace weightsync {
 
 /// Returns the chunks that a rank with these output ranges sends to the worker.
-std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker, const Outputs& outputs);
+std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
+                              const OutputRanges& outputs);
 
 /// Returns the total bytes that all ranks send to all of the engine's workers.
 int64_t payload_of(const PlannedEngine& engine);
@@ -18,7 +19,7 @@ class BucketSendPlan {
  public:
   BucketSendPlan(const PlannedEngine& engine, size_t worker);
   /// The arguments are as in HeldVersion::Visit.
-  std::vector<Chunk> chunks_for(size_t first, const Outputs& outputs) const;
+  std::vector<Chunk> chunks_for(size_t first, const OutputRanges& outputs) const;
 
  private:
   const PlannedEngine& engine_;

@@ -22,11 +22,11 @@ void throw_first(const std::vector<std::exception_ptr>& failures) {
 
 }  // namespace
 
-void Senders::join(Deadline deadline) {
+void WorkerSenders::join(Deadline deadline) {
   throw_first(in_parallel(senders_.size(), [&](size_t i) { senders_[i]->join(deadline); }));
 }
 
-void Senders::start(std::vector<Shipment> shipments, Deadline deadline) {
+void WorkerSenders::start(std::vector<Shipment> shipments, Deadline deadline) {
   not_started_.clear();
   for (size_t i = 0; i < senders_.size(); ++i) {
     try {
@@ -38,24 +38,24 @@ void Senders::start(std::vector<Shipment> shipments, Deadline deadline) {
   }
 }
 
-void Senders::finish(Deadline deadline) {
+void WorkerSenders::finish(Deadline deadline) {
   const auto failures =
       in_parallel(senders_.size(), [&](size_t i) { senders_[i]->finish(deadline); });
   throw_first(not_started_);
   throw_first(failures);
 }
 
-double Senders::seconds_taken() const {
+double WorkerSenders::seconds_taken() const {
   double longest = 0;
   for (const auto& sender : senders_) longest = std::max(longest, sender->seconds_taken());
   return longest;
 }
 
-bool Senders::connected() const {
+bool WorkerSenders::connected() const {
   return !empty() && std::ranges::all_of(senders_, &Sender::connected);
 }
 
-void Senders::abort() {
+void WorkerSenders::abort() {
   for (const auto& sender : senders_) sender->abort();
 }
 

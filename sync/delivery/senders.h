@@ -6,7 +6,7 @@
 namespace weightsync {
 
 /// Holds one Sender for each of the engine's workers, and forwards each call to all of them.
-class Senders {
+class WorkerSenders {
  public:
   void add(std::unique_ptr<Sender> sender) { senders_.push_back(std::move(sender)); }
   void clear() { senders_.clear(); }

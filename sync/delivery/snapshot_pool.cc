@@ -57,7 +57,7 @@ void SnapshotPool::count_leases() {
 }
 
 bool SnapshotPool::is_written_after(uint64_t id, uint64_t captures) const {
-  return std::ranges::any_of(pool_, [&](const Pooled& pooled) {
+  return std::ranges::any_of(pool_, [&](const PooledSnapshot& pooled) {
     return pooled.snapshot->id == id && pooled.written > captures;
   });
 }
@@ -65,30 +65,31 @@ bool SnapshotPool::is_written_after(uint64_t id, uint64_t captures) const {
 std::vector<uint64_t> SnapshotPool::ids() const {
   std::vector<uint64_t> ids;
   ids.reserve(pool_.size());
-  for (const Pooled& pooled : pool_) ids.push_back(pooled.snapshot->id);
+  for (const PooledSnapshot& pooled : pool_) ids.push_back(pooled.snapshot->id);
   return ids;
 }
 
 void SnapshotPool::retire(uint64_t id) {
-  std::erase_if(pool_, [&](const Pooled& pooled) { return pooled.snapshot->id == id; });
+  std::erase_if(pool_, [&](const PooledSnapshot& pooled) { return pooled.snapshot->id == id; });
 }
 
 void SnapshotPool::release() {
-  std::erase_if(pool_, [](const Pooled& pooled) { return !pooled.leased; });
+  std::erase_if(pool_, [](const PooledSnapshot& pooled) { return !pooled.leased; });
 }
 
 std::shared_ptr<Snapshot> SnapshotPool::take(int64_t size, Placement placement, Device device) {
   std::shared_ptr<Snapshot> taken;
-  for (Pooled& pooled : pool_) {
+  for (PooledSnapshot& pooled : pool_) {
     pooled.passed_over = pooled.leased || !taken ? 0 : pooled.passed_over + 1;
     if (!pooled.leased && !taken) taken = pooled.snapshot;
   }
-  std::erase_if(pool_, [](const Pooled& pooled) { return pooled.passed_over > kSpareLifetime; });
+  std::erase_if(pool_,
+                [](const PooledSnapshot& pooled) { return pooled.passed_over > kSpareLifetime; });
   if (!taken) {
     taken = new_snapshot(socket_group_, ++last_id_, size, placement, device);
     pool_.push_back({taken});
   }
-  std::ranges::find(pool_, taken, &Pooled::snapshot)->written = ++captures_;
+  std::ranges::find(pool_, taken, &PooledSnapshot::snapshot)->written = ++captures_;
   if (placement == Placement::kSharedHost) begin_generation(taken->file);
   return taken;
 }

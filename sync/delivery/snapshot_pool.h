@@ -27,7 +27,7 @@ class SnapshotPool {
   uint64_t leased() const;
   std::vector<uint64_t> ids() const;
   /// Whether any rank had a lease when the leases were last noted.
-  bool has_leases() const { return std::ranges::any_of(pool_, &Pooled::leased); }
+  bool has_leases() const { return std::ranges::any_of(pool_, &PooledSnapshot::leased); }
 
   /// Removes the snapshot from the pool for good, because a lost engine may still be serving it.
   void retire(uint64_t id);
@@ -44,7 +44,7 @@ class SnapshotPool {
   bool is_written_after(uint64_t id, uint64_t captures) const;
 
  private:
-  struct Pooled {
+  struct PooledSnapshot {
     std::shared_ptr<Snapshot> snapshot;
     bool leased = false;
     int passed_over = 0;   // consecutive captures for which it was a spare
@@ -52,7 +52,7 @@ class SnapshotPool {
   };
 
   SocketGroup& socket_group_;
-  std::vector<Pooled> pool_;
+  std::vector<PooledSnapshot> pool_;
   uint64_t last_id_ = 0;
   uint64_t captures_ = 0;
 };

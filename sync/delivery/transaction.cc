@@ -12,20 +12,20 @@ constexpr int64_t kMinBytesToMeasure = 1 << 20;  // smaller sends measure mostly
 }  // namespace
 
 UpdateTransaction::Failures UpdateTransaction::on_each_link(
-    const std::function<void(Link&, size_t)>& step) const {
+    const std::function<void(EngineLink&, size_t)>& step) const {
   return in_parallel(participants_.links.size(),
                      [&](size_t i) { step(*participants_.links[i], i); });
 }
 
-std::vector<Link*> UpdateTransaction::drop_failed_links(SocketGroup& socket_group,
-                                                        const Failures& failures) {
+std::vector<EngineLink*> UpdateTransaction::drop_failed_links(SocketGroup& socket_group,
+                                                              const Failures& failures) {
   std::vector<int64_t> failed(failures.size());
   std::ranges::transform(failures, failed.begin(), [](const auto& each) { return each ? 1 : 0; });
   socket_group.sum(failed);
-  std::vector<Link*> left;
+  std::vector<EngineLink*> left;
   for (size_t i = 0; i < failed.size(); ++i) {
     if (failed[i] == 0) continue;
-    Link* link = left.emplace_back(participants_.links[i]);
+    EngineLink* link = left.emplace_back(participants_.links[i]);
     link->senders.abort();
     const auto cause = failure_of([&] {
       socket_group.run_on_all([&] {
@@ -34,7 +34,7 @@ std::vector<Link*> UpdateTransaction::drop_failed_links(SocketGroup& socket_grou
     });
     participants_.absent.push_back({link->engine.name, *cause});
   }
-  for (Link* link : left) std::erase(participants_.links, link);
+  for (EngineLink* link : left) std::erase(participants_.links, link);
   return left;
 }
 
@@ -45,7 +45,7 @@ void UpdateTransaction::require_enough() const {
 
 void UpdateTransaction::drop_lost_engines(SocketGroup& socket_group) {
   deadline_ = after(timeout_);
-  drop_failed_links(socket_group, on_each_link([](Link& link, size_t /*i*/) {
+  drop_failed_links(socket_group, on_each_link([](EngineLink& link, size_t /*i*/) {
                       if (!link.senders.connected()) throw Error("the connection was lost");
                     }));
   require_enough();
@@ -57,22 +57,22 @@ void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
   // wait for the digests first if an engine starts to receive only once it has them. That is true
   // of every engine if any engine may get a delta.
   const bool receives_late = std::ranges::any_of(
-      participants_.links, [](const Link* link) { return link->delta_base.valid(); });
-  const auto would_wait = [&](const Link* link) {
+      participants_.links, [](const EngineLink* link) { return link->delta_base.valid(); });
+  const auto would_wait = [&](const EngineLink* link) {
     return link->transport.sends_by_kernel && (receives_late || link->swaps_in_place);
   };
   if (std::ranges::any_of(participants_.links, would_wait)) delivery_.version.wait();
   pooled_ = pooled;
-  for (Link* link : participants_.links) {
+  for (EngineLink* link : participants_.links) {
     EnginePayload& payload = payloads_.try_emplace(link, *link, held).first->second;
-    if (link->transport.lends) link->leases.push_back(held.snapshot);
+    if (link->transport.maps_snapshot) link->leases.push_back(held.snapshot);
     if (payload.may_have_deltas()) continue;
     payload.pack();
     ship(*link);
   }
 }
 
-void UpdateTransaction::ship(Link& link) {
+void UpdateTransaction::ship(EngineLink& link) {
   std::vector<Shipment> shipments = payloads_.at(&link).ship();
   for (Shipment& shipment : shipments) {
     shipment.sequence = delivery_.request.version.sequence;
@@ -81,10 +81,11 @@ void UpdateTransaction::ship(Link& link) {
   link.senders.start(std::move(shipments), deadline_);
 }
 
-void UpdateTransaction::agree_and_send(SocketGroup& socket_group, const std::vector<Link*>& links) {
+void UpdateTransaction::agree_and_send(SocketGroup& socket_group,
+                                       const std::vector<EngineLink*>& links) {
   if (links.empty()) return;
   std::vector<int64_t> sums;
-  for (const Link* link : links) {
+  for (const EngineLink* link : links) {
     const auto [bytes, deltas] = payloads_.at(link).pack();
     sums.insert(sums.end(), {bytes, deltas});
   }
@@ -96,7 +97,7 @@ void UpdateTransaction::agree_and_send(SocketGroup& socket_group, const std::vec
 }
 
 void UpdateTransaction::stream() {
-  const std::vector<Link*>& links = participants_.links;
+  const std::vector<EngineLink*>& links = participants_.links;
   if (links.empty()) return;
   std::vector<std::vector<BucketSendPlan>> send_plans(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
@@ -106,7 +107,7 @@ void UpdateTransaction::stream() {
   // A failed send closes its link, and the engine's answer to `stage` gives the reason. Only faults
   // of our own GPU are collected here, because the engine cannot know of them.
   Failures gpu_faults(links.size());
-  const auto send = [&](size_t first, const Outputs& outputs,
+  const auto send = [&](size_t first, const OutputRanges& outputs,
                         const std::shared_ptr<const Snapshot>& bucket) {
     // All engines receive each bucket together, so a stalled engine must leave the others time for
     // the remaining buckets.
@@ -118,7 +119,7 @@ void UpdateTransaction::stream() {
             {delivery_.request.version.sequence, bucket, worker.chunks_for(first, outputs)});
       links[i]->senders.start(std::move(shipments), by);
     }
-    on_each_link([&](Link& link, size_t i) {
+    on_each_link([&](EngineLink& link, size_t i) {
       try {
         link.senders.finish(by);
       } catch (const gpu::Failure&) {
@@ -129,7 +130,7 @@ void UpdateTransaction::stream() {
   try {
     delivery_.held->for_each_bucket(send);
   } catch (const std::exception&) {
-    for (Link* link : links) link->senders.abort();
+    for (EngineLink* link : links) link->senders.abort();
     throw;
   }
   for (const std::exception_ptr& fault : gpu_faults) {
@@ -137,7 +138,7 @@ void UpdateTransaction::stream() {
   }
 }
 
-UpdateRequest UpdateTransaction::request_for(const Link& link, const Version& version) const {
+UpdateRequest UpdateTransaction::request_for(const EngineLink& link, const Version& version) const {
   UpdateRequest request = delivery_.request;
   request.session = link.session;
   request.version = version;
@@ -146,7 +147,7 @@ UpdateRequest UpdateTransaction::request_for(const Link& link, const Version& ve
 
 // Finishes the send on another thread, while this thread makes the control calls: `receive`, if the
 // engine can start before the digests are known, and then `stage` with the digests.
-std::vector<size_t> UpdateTransaction::stage_on(Link& link) const {
+std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) const {
   const Control& control = link.engine.control;
   const HeldVersion& held = *delivery_.held;
   const EnginePayload* payload = held.snapshot ? &payloads_.at(&link) : nullptr;
@@ -160,9 +161,9 @@ std::vector<size_t> UpdateTransaction::stage_on(Link& link) const {
       ask(control, calls::kReceive, request_for(link, delivery_.request.version), deadline_);
     StageRequest request{.update = request_for(link, delivery_.version.get()),
                          .adapter = delivery_.adapter};
-    link.planned.plan.require_equal_tied(held.manifest(), held.digests());
+    link.planned.match.require_equal_tied(held.manifest(), held.digests());
     if (control) {
-      for (const size_t source : link.planned.plan.sources)
+      for (const size_t source : link.planned.match.sources)
         request.digests.push_back(source == NameMatch::kNone ? "" : held.digests()[source]);
       if (payload == nullptr) request.rounds = held.rounds;
       if (payload != nullptr) request.delta = payload->delta_size();
@@ -195,18 +196,18 @@ std::vector<size_t> UpdateTransaction::stage_on(Link& link) const {
 // engine that could not rebuild some tensors from a delta lists them under "resend". The ranks
 // share that list, and the engine's link is pending again in the next pass.
 UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
-  const std::vector<Link*>& links = participants_.links;
-  std::vector<Link*> unsent;
-  for (Link* link : links) {
+  const std::vector<EngineLink*>& links = participants_.links;
+  std::vector<EngineLink*> unsent;
+  for (EngineLink* link : links) {
     if (delivery_.held->snapshot && payloads_.at(link).may_have_deltas()) unsent.push_back(link);
   }
   // A stalled engine uses up the deadline, and resends to other engines begin only after that.
   const Deadline resend_deadline = extended(deadline_, (links.size() > 1 ? kGraceSeconds / 2 : 0));
   Failures failures(links.size());
-  for (std::vector<Link*> pending = links; !pending.empty(); unsent = pending) {
+  for (std::vector<EngineLink*> pending = links; !pending.empty(); unsent = pending) {
     agree_and_send(socket_group, unsent);
     std::vector<std::vector<size_t>> to_resend(links.size());
-    const Failures found = on_each_link([&](Link& link, size_t i) {
+    const Failures found = on_each_link([&](EngineLink& link, size_t i) {
       if (std::ranges::find(pending, &link) == pending.end()) return;
       to_resend[i] = stage_on(link);
       if (!to_resend[i].empty() &&
@@ -231,10 +232,11 @@ UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_
   return failures;
 }
 
-std::optional<std::string> UpdateTransaction::update_delta_base(Link& link, bool wants_full) const {
+std::optional<std::string> UpdateTransaction::update_delta_base(EngineLink& link,
+                                                                bool wants_full) const {
   const HeldVersion& held = *delivery_.held;
   // By default, use no deltas if the engine maps the snapshot, because that copies nothing.
-  const bool is_wanted = participants_.delta.value_or(!link.transport.lends);
+  const bool is_wanted = participants_.delta.value_or(!link.transport.maps_snapshot);
   const bool takes_delta =
       is_wanted && !wants_full && held.snapshot && link.transport.carries_deltas();
   link.delta_base = takes_delta ? held.pending_digests : SharedDigests();
@@ -248,12 +250,12 @@ std::optional<std::string> UpdateTransaction::update_delta_base(Link& link, bool
 }
 
 // Ends the lease that `start` took. That is safe because this engine will not be told to commit.
-void UpdateTransaction::end_lease(Link& link) const {
-  if (link.transport.lends && delivery_.held->snapshot) link.leases.pop_back();
+void UpdateTransaction::end_lease(EngineLink& link) const {
+  if (link.transport.maps_snapshot && delivery_.held->snapshot) link.leases.pop_back();
 }
 
 void UpdateTransaction::abort() {
-  on_each_link([&](Link& link, size_t /*i*/) {
+  on_each_link([&](EngineLink& link, size_t /*i*/) {
     end_lease(link);
     if (!link.engine.control) return;
     ask(link.engine.control, calls::kAbort, request_for(link, delivery_.request.version),
@@ -269,7 +271,7 @@ void UpdateTransaction::stage(SocketGroup& socket_group) {
     // Throws if the digest check refused the version. That is no fault of the engines, even if they
     // have received it already.
     delivery_.held->digests();
-    for (Link* link : drop_failed_links(socket_group, failures)) {
+    for (EngineLink* link : drop_failed_links(socket_group, failures)) {
       end_lease(*link);
       if (seconds_until(deadline) < timeout_ / 5 && ++link->timeouts > 1)
         link->backoff_until = after(timeout_ * std::min(link->timeouts, kMaxBackoff));
@@ -291,7 +293,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
     kFields
   };
   std::vector<int64_t> outcomes(kFields * participants_.links.size());
-  const Failures failures = on_each_link([&](Link& link, size_t i) {
+  const Failures failures = on_each_link([&](EngineLink& link, size_t i) {
     if (!link.engine.control) return;
     const UpdateRequest request = request_for(link, delivery_.version.get());
     CommitAnswer done;
@@ -306,7 +308,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
 
   std::vector<EngineReport> reports;
   for (size_t i = 0; i < participants_.links.size(); ++i) {
-    Link& link = *participants_.links[i];
+    EngineLink& link = *participants_.links[i];
     const int64_t* outcome = &outcomes[kFields * i];
     if (outcome[kDone] == 0) continue;
     link.timeouts = 0;
@@ -340,7 +342,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
 }
 
 Report UpdateTransaction::deliver(SocketGroup& socket_group) {
-  const std::vector<Link*> links = participants_.links;
+  const std::vector<EngineLink*> links = participants_.links;
   Report report;
   try {
     const Clock::time_point start = Clock::now();
@@ -360,7 +362,7 @@ Report UpdateTransaction::deliver(SocketGroup& socket_group) {
     report.engines = commit(socket_group, by);
     report.phases["commit"] = seconds_since(start) - staged;
   } catch (const GroupError&) {
-    for (Link* link : links) link->senders.abort();
+    for (EngineLink* link : links) link->senders.abort();
     throw;
   }
   for (const auto& [name, cause] : participants_.absent) report.left_behind[name] = cause.what();

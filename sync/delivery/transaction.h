@@ -37,7 +37,7 @@ class UpdateTransaction {
  public:
   /// The engines that take part, and how many of them must succeed.
   struct Participants {
-    std::vector<Link*> links;  // must outlive the transaction, which changes their leases
+    std::vector<EngineLink*> links;  // must outlive the transaction, which changes their leases
     /// Engines that miss this version, and why.
     std::vector<EngineFailure> absent;
     size_t listed = 0;  // includes engines with no link, which get whole tensors later
@@ -78,31 +78,31 @@ class UpdateTransaction {
     return participants_.listed - participants_.absent.size() > participants_.required;
   }
   void require_enough() const;
-  UpdateRequest request_for(const Link& link, const Version& version) const;
-  void ship(Link& link);
+  UpdateRequest request_for(const EngineLink& link, const Version& version) const;
+  void ship(EngineLink& link);
   /// Collective. Agrees for each link on whether deltas are sent, and starts sending. `start`
   /// leaves the links that may get deltas to this function.
-  void agree_and_send(SocketGroup& socket_group, const std::vector<Link*>& links);
+  void agree_and_send(SocketGroup& socket_group, const std::vector<EngineLink*>& links);
   /// Stages the version on one engine. On the rank that controls the engine, returns the tensors
   /// that the engine wants again in full.
-  std::vector<size_t> stage_on(Link& link) const;
+  std::vector<size_t> stage_on(EngineLink& link) const;
   /// Collective. Stages on every engine, and resends the tensors that an engine could not rebuild
   /// from a delta.
   Failures stage_on_all(SocketGroup& socket_group);
   /// After a commit, records whether the engine's next version may be a delta against this one. If
   /// delta=True was asked for and is not possible, returns the reason.
-  std::optional<std::string> update_delta_base(Link& link, bool wants_full) const;
-  void end_lease(Link& link) const;
+  std::optional<std::string> update_delta_base(EngineLink& link, bool wants_full) const;
+  void end_lease(EngineLink& link) const;
   /// Collective. Drops each link that has failed on any rank, and returns the dropped links.
-  std::vector<Link*> drop_failed_links(SocketGroup& socket_group, const Failures& failures);
-  Failures on_each_link(const std::function<void(Link&, size_t)>& step) const;
+  std::vector<EngineLink*> drop_failed_links(SocketGroup& socket_group, const Failures& failures);
+  Failures on_each_link(const std::function<void(EngineLink&, size_t)>& step) const;
 
   Participants participants_;
   Delivery delivery_;
   double timeout_;
   Deadline deadline_ = after(timeout_);
   std::vector<uint64_t> pooled_;
-  std::map<const Link*, EnginePayload> payloads_;  // filled by `start`
+  std::map<const EngineLink*, EnginePayload> payloads_;  // filled by `start`
 };
 
 }  // namespace weightsync

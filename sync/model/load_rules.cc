@@ -131,8 +131,8 @@ LoadRules load_rules_in(const Json& slots) {
   return rules;
 }
 
-Selection apply_load_rules(Manifest& checkpoint, const Json& config, const Manifest& engine,
-                           const LoadRules& rules) {
+LoadSelection apply_load_rules(Manifest& checkpoint, const Json& config, const Manifest& engine,
+                               const LoadRules& rules) {
   const NameResolver resolver(engine, rules);
   // Nothing is skipped in a quantised checkpoint, because its extra tensors change what the weights
   // mean.
@@ -140,7 +140,7 @@ Selection apply_load_rules(Manifest& checkpoint, const Json& config, const Manif
                      (config.contains("model_type") || config.contains("_class_name")) &&
                      config.value("quantization_config", Json()).is_null();
   const auto slots = positions_of(engine);
-  Selection selection;
+  LoadSelection selection;
   bool has_stored_name = false;
   bool fits_slots = true;
   for (size_t i = 0; i < checkpoint.size(); ++i) {

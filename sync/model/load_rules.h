@@ -31,7 +31,7 @@ nlohmann::json load_rules_json(const LoadRules& rules);
 LoadRules load_rules_in(const nlohmann::json& slots);
 
 /// Says which of a checkpoint's tensors an engine loads.
-struct Selection {
+struct LoadSelection {
   std::vector<size_t> kept;  // indices of the checkpoint's tensors
   /// Tensors that were left out, although the model does not declare that it ignores them.
   std::vector<std::string> unexpected;
@@ -43,7 +43,7 @@ struct Selection {
 /// `config` is the checkpoint's config.json, or null. Without a config, nothing shows that the
 /// checkpoint is of the engine's model, so unexpected tensors are kept, and name matching later
 /// refuses them.
-Selection apply_load_rules(Manifest& checkpoint, const nlohmann::json& config,
-                           const Manifest& engine, const LoadRules& rules);
+LoadSelection apply_load_rules(Manifest& checkpoint, const nlohmann::json& config,
+                               const Manifest& engine, const LoadRules& rules);
 
 }  // namespace weightsync

@@ -252,10 +252,10 @@ Manifest choose_dtypes(const Manifest& trainer, std::span<PlannedEngine* const> 
       info.dtype = slot.dtype;
     };
     for (size_t slot = 0; slot < engine.declared.value_or(engine.tensors.size()); ++slot) {
-      if (const size_t source = engine.plan.sources[slot]; source != NameMatch::kNone)
+      if (const size_t source = engine.match.sources[slot]; source != NameMatch::kNone)
         choose(source, engine.tensors[slot]);
     }
-    for (const auto& [sent, tied] : engine.plan.must_equal) choose(tied, encoded[sent]);
+    for (const auto& [sent, tied] : engine.match.must_equal) choose(tied, encoded[sent]);
   }
   return encoded;
 }

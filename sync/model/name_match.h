@@ -44,7 +44,7 @@ NameMatch match_names(const Manifest& trainer, const Manifest& engine);
 struct PlannedEngine {
   std::string name;
   Manifest tensors;
-  NameMatch plan;
+  NameMatch match;
   Layout layout;
   std::string hash;  // the engine's hash of its tensors and layout
   SharedConversions conversions;

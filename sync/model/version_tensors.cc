@@ -29,7 +29,7 @@ void match_engines(const Manifest& manifest, const SharedConversions& conversion
     try {
       require_same_wrappers(conversions, engines[i]->conversions);
       engines[i]->offer(manifest);
-      engines[i]->plan = match_names(manifest, conversions, *engines[i]);
+      engines[i]->match = match_names(manifest, conversions, *engines[i]);
     } catch (const Error& error) {
       throw EngineMismatch{i, error};
     }
@@ -54,7 +54,7 @@ void plan_for(const VersionTensors& version, std::span<PlannedEngine* const> eng
   for (size_t i = 0; i < engines.size(); ++i) {
     const PlannedEngine& engine = *engines[i];
     for (size_t slot = 0; slot < engine.tensors.size(); ++slot) {
-      const size_t source = engine.plan.sources[slot];
+      const size_t source = engine.match.sources[slot];
       const TensorInfo& theirs = engine.tensors[slot];
       if (source == NameMatch::kNone || version.manifest[source].dtype == theirs.dtype) continue;
       throw EngineMismatch(i, {Error::kMismatch, cat(theirs.name(), " is ", name_of(theirs.dtype),

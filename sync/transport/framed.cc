@@ -87,7 +87,7 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, Deadlin
   flush({});
 }
 
-void FramedReceiver::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
+void FramedReceiver::receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) {
   std::once_flag failed;
   std::exception_ptr failure;
   {
@@ -107,7 +107,7 @@ void FramedReceiver::receive(uint64_t sequence, Sink& sink, Deadline deadline) {
   if (failure) std::rethrow_exception(failure);
 }
 
-void FramedReceiver::receive_from(Socket& socket, uint64_t sequence, Sink& sink,
+void FramedReceiver::receive_from(Socket& socket, uint64_t sequence, ChunkSink& sink,
                                   Deadline deadline) {
   read_frame(socket, sequence, {Frame::kBegin}, deadline);
   const std::shared_ptr<MappedSnapshot> mapped = receive_snapshot(socket, deadline);

@@ -46,7 +46,7 @@ class FramedReceiver : public SocketReceiver {
   FramedReceiver(std::shared_ptr<Listener> listener, std::string key, int64_t window = kWindow)
       : SocketReceiver(std::move(listener), std::move(key)), window_(window) {}
 
-  void receive(uint64_t sequence, Sink& sink, Deadline deadline) final;
+  void receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) final;
 
  protected:
   /// Reads the descriptor that precedes the chunks, and maps the snapshot. Returns null if the
@@ -57,10 +57,10 @@ class FramedReceiver : public SocketReceiver {
   }
   /// Delivers the bytes of one raw chunk to the sink.
   virtual void receive_chunk(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
-                             const Chunk& chunk, Sink& sink, Deadline deadline) = 0;
+                             const Chunk& chunk, ChunkSink& sink, Deadline deadline) = 0;
 
  private:
-  void receive_from(Socket& socket, uint64_t sequence, Sink& sink, Deadline deadline);
+  void receive_from(Socket& socket, uint64_t sequence, ChunkSink& sink, Deadline deadline);
 
   int64_t window_;
 };

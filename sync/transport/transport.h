@@ -64,19 +64,19 @@ struct MappedSnapshot {
   std::shared_ptr<std::atomic<bool>> is_detached = std::make_shared<std::atomic<bool>>(false);
 };
 
-constexpr int64_t kLargestClaim = 2 << 20;
+constexpr int64_t kLargestReservation = 2 << 20;
 
 /// The engine's destination for a version's chunks. Several threads may call it at once. It throws
 /// for a chunk that it cannot place.
-class Sink {
+class ChunkSink {
  public:
-  virtual ~Sink() = default;
+  virtual ~ChunkSink() = default;
   /// Offers a chunk for use in place, without a copy. If this returns false, the caller copies it.
   virtual bool adopt(const Chunk& chunk, const std::shared_ptr<MappedSnapshot>& mapped) = 0;
-  /// Returns the host address to which to write a chunk of up to kLargestClaim bytes.
-  virtual std::byte* claim(const Chunk& chunk) = 0;
-  /// Reports that a claimed chunk has been written.
-  virtual void landed(const Chunk& chunk) = 0;
+  /// Returns the host address to which to write a chunk of up to kLargestReservation bytes.
+  virtual std::byte* reserve(const Chunk& chunk) = 0;
+  /// Reports that a reserved chunk has been written.
+  virtual void mark_written(const Chunk& chunk) = 0;
   /// Fills a buffer with the next bytes from the sender.
   using Read = std::function<void(std::span<std::byte>)>;
   /// Calls `read` for the encoded delta of a chunk, which is shorter than the chunk.
@@ -102,9 +102,9 @@ class TransportReceiver {
   /// Runs the slow part of the handshake, if there is one. `abort` cancels it.
   virtual void join(Deadline /*deadline*/) {}
   /// Returns whether chunks are offered in place, on the engine's own device. Valid after `accept`.
-  virtual bool lends() const { return false; }
+  virtual bool maps_snapshot() const { return false; }
   /// Receives one shipment from every sender. Once it returns or throws, nothing touches the sink.
-  virtual void receive(uint64_t sequence, Sink& sink, Deadline deadline) = 0;
+  virtual void receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) = 0;
   /// Frees the memory that is cached from one version to the next.
   virtual void release() {}
   virtual bool connected() const = 0;
@@ -150,7 +150,7 @@ struct Transport {
   std::string_view name;
   Placement placement;
   /// Whether the engine may go on reading a snapshot after the send.
-  bool lends;
+  bool maps_snapshot;
   bool crosses_hosts;
   /// Whether `start` queues GPU work that ends only once the engine receives.
   bool sends_by_kernel;

@@ -11,12 +11,12 @@ namespace weightsync {
 void fuzz(std::string_view input) {
   using namespace server_side;
   if (input.empty()) return;
-  const bool lends = (input.front() & 1) != 0;
-  const bool adopts = lends && (input.front() & 2) != 0;
+  const bool maps_snapshot = (input.front() & 1) != 0;
+  const bool adopts = maps_snapshot && (input.front() & 2) != 0;
   const bool edits = !adopts && (input.front() & 4) != 0;
   const Manifest slots{{{"a"}, {4, 8}, DType::kBF16}, {{"b"}, {3}, DType::kF32}, {{"c"}, {0}}};
   std::vector<RegionMap> cuts;
-  Staging::Destinations to;
+  Staging::Targets to;
   std::vector<std::vector<std::byte>> memory;  // apart, so that the sanitizer sees an overrun
   for (const TensorInfo& info : slots) {
     cuts.emplace_back(info.shape, whole_of(info.shape));
@@ -26,12 +26,12 @@ void fuzz(std::string_view input) {
 
   // Over a local socket, as TCP would run out of ports.
   const Deadline soon = after(5);
-  const auto data_receiver = (lends ? shm_transport() : tcp_transport())
+  const auto data_receiver = (maps_snapshot ? shm_transport() : tcp_transport())
                                  .listen({.key = "key", .fixed_port = Listener::local()});
   Socket socket = Socket::dial_local(data_receiver->address(), "key", soon);
   data_receiver->accept(1, soon);
   socket.send_value(make_frame(Frame::kBegin, 0), soon);
-  if (lends) {
+  if (maps_snapshot) {
     const auto snapshot = std::make_shared<Snapshot>(Snapshot{.file = create_memory_file(4096)});
     snapshot->memory = Mapping::shared(snapshot->file);
     send_snapshot(socket, {.snapshot = snapshot}, soon);

@@ -113,7 +113,7 @@ TEST_P(Changes, AreFoundByACaptureWithTheSameBitsAndStatsAsAPlainCapture) {
     std::vector<uint16_t> apart(words);
     std::vector<uint16_t>& out = seed % 3 == 0 ? apart : before;
     run.out = bytes_of(out);
-    const Compared found = capture_changes(run, update, bytes_of(before), 0.05, GetParam());
+    const DeltaResult found = capture_changes(run, update, bytes_of(before), 0.05, GetParam());
     ASSERT_EQ(out, expected) << "seed " << seed;
     ASSERT_EQ(found.stat.sum, plain.sum) << "seed " << seed;
     ASSERT_EQ(found.stat.peak, plain.peak) << "seed " << seed;

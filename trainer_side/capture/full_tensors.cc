@@ -40,19 +40,19 @@ FullTensors::FullTensors(Group& group, Group& trainer, GlobalModel global, Share
       capturer_(group, kGatherBufferBytes, kGatherBufferBytes),
       gpu_capturer_(group, trainer) {}
 
-std::vector<size_t> FullTensors::buckets(const Cutting& cutting) const {
+std::vector<size_t> FullTensors::buckets(const BucketLimits& limits) const {
   std::vector<size_t> cuts;  // where a bucket may end
   std::vector<int64_t> sizes;
   size_t begin = 0;
   for (const auto& [source, end] : schema_->boundaries) {
-    if (end == begin || (cutting.keeps_siblings && end < manifest().size() &&
+    if (end == begin || (limits.keeps_siblings && end < manifest().size() &&
                          are_siblings(manifest()[end - 1], manifest()[end]))) {
       continue;
     }
     cuts.push_back(end);
     for (sizes.push_back(0); begin < end; ++begin) sizes.back() += manifest()[begin].bytes();
   }
-  std::vector<size_t> ends = bucket_ends(sizes, cutting.bytes);
+  std::vector<size_t> ends = bucket_ends(sizes, limits.bytes);
   for (size_t& end : ends) end = cuts[end - 1];
   return ends;
 }

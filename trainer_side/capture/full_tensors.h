@@ -15,7 +15,7 @@ class FullTensors {
   /// For a call that has already exchanged its header. `trainer` is used only to gather on a GPU.
   FullTensors(Group& group, Group& trainer, GlobalModel global, SharedSchema schema);
 
-  struct Cutting {
+  struct BucketLimits {
     int64_t bytes = 16 << 20;
     /// Whether the layers of one module stay together, as an engine may fuse them.
     bool keeps_siblings = false;
@@ -23,7 +23,7 @@ class FullTensors {
   const Manifest& manifest() const { return schema_->manifest; }
   /// Returns the manifest index at which each bucket ends. Tensors that are made from the same
   /// source stay in one bucket, which may then exceed `bytes`.
-  std::vector<size_t> buckets(const Cutting& cutting) const;
+  std::vector<size_t> buckets(const BucketLimits& limits) const;
 
   /// Collective. Fills `outs` with the tensors from number `first` on, which must make up whole
   /// buckets. Each out is contiguous memory on the model's device. On a GPU, the work is queued on

@@ -124,7 +124,7 @@ void GpuDeltaEncoder::flush(cuda::Batches& batches) {
 
 // Encodes the listed changes of `part` as spans. A tile whose changes were not listed ends a span.
 // A span is dropped if it is too dense, or if its encoding is not smaller than its bytes.
-void GpuDeltaEncoder::encode(const Compared& part, std::vector<Delta::Span>& spans) const {
+void GpuDeltaEncoder::encode(const ComparedRange& part, std::vector<Delta::Span>& spans) const {
   const Listing* listings = in<Listing>(*buffers_.on_host, kListingsAt);
   const cuda::ListedChange* list = in<cuda::ListedChange>(*buffers_.on_host, list_at(buffers_));
   const int64_t end = part.word + part.size / 2;

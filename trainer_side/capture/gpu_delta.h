@@ -43,7 +43,7 @@ class GpuDeltaEncoder {
 
  private:
   /// A byte range of the snapshot, and the index of its first word among all tiles' words.
-  struct Compared {
+  struct ComparedRange {
     int64_t at = 0;
     int64_t size = 0;
     int64_t word = 0;
@@ -53,7 +53,7 @@ class GpuDeltaEncoder {
   /// Reserves buffer space for `size` bytes of the snapshot at `at`. Returns null if the tiles have
   /// run out.
   std::byte* divert(int64_t at, int64_t size, cuda::Batches& batches);
-  void encode(const Compared& part, std::vector<Delta::Span>& spans) const;
+  void encode(const ComparedRange& part, std::vector<Delta::Span>& spans) const;
 
   Buffers buffers_;
   std::shared_ptr<Memory> snapshot_;
@@ -63,7 +63,7 @@ class GpuDeltaEncoder {
   std::vector<cuda::FindChanges> unflushed_;
   int64_t buffered_ = 0;  // bytes
   int64_t tiles_ = 0;     // tiles used, without those of the last entry of `unflushed_`
-  std::vector<Compared> compared_;
+  std::vector<ComparedRange> compared_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -14,23 +14,23 @@ std::optional<Error> refusal_of(const HeldVersion& captured, int64_t step) {
   }
 }
 
-SnapshotCapture::Base SnapshotCapture::base_for(const DeltaRequest& delta_request,
-                                                const HeldVersion& captured) {
+SnapshotCapture::DeltaBase SnapshotCapture::base_for(const DeltaRequest& delta_request,
+                                                     const HeldVersion& captured) {
   const HeldVersion* wanted = delta_request.base.get();
-  Base base = wanted != nullptr && wanted->outputs.get() == &plan_->outputs && wanted->snapshot
-                  ? Base{wanted->snapshot, wanted->pending_digests}
-                  : last_;
+  DeltaBase base = wanted != nullptr && wanted->outputs.get() == &plan_->outputs && wanted->snapshot
+                       ? DeltaBase{wanted->snapshot, wanted->pending_digests}
+                       : last_;
   if (last_.snapshot.lock() == captured.snapshot) last_ = {};
   if (delta_request.densest == 0 || base.snapshot.expired()) return {};
   std::exception_ptr refusal;
   // Never blocks: its digest check has run, or was dropped.
   attempt(refusal, [&] { base.digests.get(); });
-  return refusal ? Base() : base;
+  return refusal ? DeltaBase() : base;
 }
 
 void SnapshotCapture::capture_on_host(const Model& model, const ShardAssignment& assignment,
                                       const DeltaRequest& delta_request, HeldVersion& captured) {
-  const Base base = base_for(delta_request, captured);
+  const DeltaBase base = base_for(delta_request, captured);
   const Memory& memory = *captured.snapshot->memory;
   const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
   std::optional<DeltaEncoder> encoder;
@@ -48,7 +48,7 @@ void SnapshotCapture::capture_on_host(const Model& model, const ShardAssignment&
 std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
     const Model& model, const ShardAssignment& assignment, const DeltaRequest& delta_request,
     const std::shared_ptr<Snapshot>& snapshot, const std::shared_ptr<HeldVersion>& captured) {
-  const Base base = base_for(delta_request, *captured);
+  const DeltaBase base = base_for(delta_request, *captured);
   const auto pending_digests = std::make_shared<std::promise<std::vector<std::string>>>();
   captured->pending_digests = pending_digests->get_future();
   const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);

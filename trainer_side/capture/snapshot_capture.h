@@ -59,12 +59,12 @@ class SnapshotCapture {
                         const DeltaRequest& delta_request = {});
 
  private:
-  struct Base {
+  struct DeltaBase {
     std::weak_ptr<const Snapshot> snapshot;
     SharedDigests digests;
   };
   /// Returns the base of a delta. It has no snapshot if there is nothing to compare with.
-  Base base_for(const DeltaRequest& delta_request, const HeldVersion& captured);
+  DeltaBase base_for(const DeltaRequest& delta_request, const HeldVersion& captured);
   /// Both methods fill in the digests and the delta. On a GPU, the returned function does that
   /// later.
   void capture_on_host(const Model& model, const ShardAssignment& assignment,
@@ -81,7 +81,7 @@ class SnapshotCapture {
   std::string layout_;
   std::shared_ptr<const CapturePlan> plan_;  // valid for `layout_`
   SnapshotPool pool_;
-  Base last_;  // the last capture, unless it is known to have been refused
+  DeltaBase last_;  // the last capture, unless it is known to have been refused
   GpuDeltaEncoder::Buffers delta_buffers_;
   std::shared_ptr<DigestReducer> digest_reducer_ = std::make_shared<DigestReducer>();
 };

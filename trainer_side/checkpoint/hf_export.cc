@@ -140,7 +140,7 @@ void HfExport::write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) c
     }
   };
   std::exception_ptr failure;
-  const auto write = [&](size_t first, const Outputs& outputs,
+  const auto write = [&](size_t first, const OutputRanges& outputs,
                          const std::shared_ptr<const Snapshot>& snapshot) {
     attempt(failure, [&] {
       const SnapshotReader::Reading reading(reader);

@@ -145,7 +145,7 @@ std::string difference_between(const FolderEntry& old, const FolderEntry& incomi
 class NameConflict {
  public:
   /// Empty if the entry must stay as it is, so that the next name is tried.
-  using Decision = std::optional<Destination::Action>;
+  using Decision = std::optional<NameDecision::Action>;
 
   NameConflict(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
                const WriterSettings& writer, const IsIntact& is_intact)
@@ -160,7 +160,7 @@ class NameConflict {
       // Pruning leaves a folder behind if the user has files in it, and a resumed run may reach
       // that step again.
       if (old.name != metadata_.name || (writer_.resumed_step && !writer_.overwrite)) return {};
-      if (writer_.overwrite) return Destination::kSetAsideAndWrite;
+      if (writer_.overwrite) return NameDecision::kSetAsideAndWrite;
       throw refusal(old, "is no checkpoint that this release can read");
     }
     if (!old.metadata) return decide_for_damaged(old);
@@ -178,8 +178,8 @@ class NameConflict {
     }
     if (is_protected(old)) return {};
     const bool would_be_pruned = !writer_.retention.keeps_all() && !metadata_.is_past_step;
-    return writer_.overwrite || would_be_pruned ? Destination::kWrite
-                                                : Destination::kSetAsideAndWrite;
+    return writer_.overwrite || would_be_pruned ? NameDecision::kWrite
+                                                : NameDecision::kSetAsideAndWrite;
   }
 
   bool is_of_this_process(const FolderEntry& old) const {
@@ -198,7 +198,7 @@ class NameConflict {
   }
 
   static Decision decide_for_damaged(const FolderEntry& old) {
-    return is_claimed(old) ? Decision() : Destination::kSetAsideAndWrite;
+    return is_claimed(old) ? Decision() : NameDecision::kSetAsideAndWrite;
   }
 
   Decision decide_for_same(const FolderEntry& old) const {
@@ -208,9 +208,9 @@ class NameConflict {
         !std::ranges::includes(old.metadata->metrics, metadata_.metrics) ||
         (metadata_.is_named && !old.metadata->is_named) ||
         (is_of_this_run(old) && !is_of_this_process(old));  // it becomes the run's newest
-    if (!gains_state && !gains_more) return Destination::kNothing;
+    if (!gains_state && !gains_more) return NameDecision::kNothing;
     if (old.is_user_made || old.is_write_protected) return {};
-    return gains_state ? Destination::kAddState : Destination::kAmend;
+    return gains_state ? NameDecision::kAddState : NameDecision::kAmend;
   }
 
   bool is_protected(const FolderEntry& old) const {
@@ -257,8 +257,8 @@ std::vector<FolderEntry> surplus_of(const std::vector<FolderEntry>& all, const R
   return surplus;
 }
 
-Destination destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
-                           const WriterSettings& writer, const IsIntact& is_intact) {
+NameDecision destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
+                            const WriterSettings& writer, const IsIntact& is_intact) {
   const NameConflict conflict(incoming, all, writer, is_intact);
   // A step that is saved again gets the name that it got before.
   for (const FolderEntry* each : checkpoints_of(incoming.metadata->run, all)) {
@@ -270,7 +270,7 @@ Destination destination_of(const FolderEntry& incoming, const std::vector<Folder
   for (int version = 1;; ++version) {
     const std::string name = version == 1 ? incoming.name : cat(incoming.name, "-v", version);
     const auto old = std::ranges::find(all, name, &FolderEntry::name);
-    if (old == all.end()) return {name, Destination::kWrite};
+    if (old == all.end()) return {name, NameDecision::kWrite};
     if (const auto action = conflict.decide(*old)) return {name, *action};
   }
 }

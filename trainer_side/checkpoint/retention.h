@@ -38,7 +38,7 @@ struct WriterSettings {
 };
 
 /// The name that a new checkpoint gets, and what to do about an entry that has that name.
-struct Destination {
+struct NameDecision {
   enum Action : uint8_t {
     kWrite,             // replaces any entry with that name
     kSetAsideAndWrite,  // the existing entry is damaged, or is worth keeping for a while
@@ -49,13 +49,13 @@ struct Destination {
   std::string name;
   Action action = kWrite;
 
-  bool operator==(const Destination&) const = default;
+  bool operator==(const NameDecision&) const = default;
 };
 
 /// Decides where a new checkpoint goes. If an entry with its name must stay, the name gets "-v2",
 /// "-v3" and so on. Throws if the name is taken by something that this writer has no reason to
 /// replace.
-Destination destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
-                           const WriterSettings& writer, const IsIntact& is_intact);
+NameDecision destination_of(const FolderEntry& incoming, const std::vector<FolderEntry>& all,
+                            const WriterSettings& writer, const IsIntact& is_intact);
 
 }  // namespace weightsync::trainer_side

@@ -22,7 +22,7 @@ RankStatus::Saving Saver::propose(const CallHeader& header, std::optional<bool> 
                                   const SaveArgs& save_args) {
   const bool has_state = save_args.state != nullptr;
   if (save_args.check_state) save_args.check_state();  // first, as it may have collectives
-  Schedule::Due due;
+  Schedule::SaveDecision due;
   if (run_) {
     due = run_->plan(header.step, save_args.epoch, save, has_state);
     due.state |=
@@ -43,7 +43,7 @@ RankStatus::Saving Saver::propose(const CallHeader& header, std::optional<bool> 
           .upload_failed = upload_failure_.has_value()};
 }
 
-Schedule::Due Saver::decide(const RankStatus::Saving& all) {
+Schedule::SaveDecision Saver::decide(const RankStatus::Saving& all) {
   if (all.has_state && all.lacks_state)
     throw Error(Error::kCheckpoint, "some ranks gave state=, and others did not. Give it on all");
   return {all.is_due, all.state_is_due};
@@ -58,7 +58,7 @@ void Saver::throw_upload_failure() {
   if (const auto failure = std::exchange(upload_failure_, std::nullopt)) throw Error(*failure);
 }
 
-void Saver::note(int64_t step, const SaveArgs& save_args, const Schedule::Due& due) {
+void Saver::note(int64_t step, const SaveArgs& save_args, const Schedule::SaveDecision& due) {
   if (run_) run_->note(step, save_args.epoch, due);
 }
 

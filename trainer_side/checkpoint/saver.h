@@ -49,11 +49,11 @@ class Saver final : public Consumer {
   /// Returns this rank's part of the status, which `decide` takes combined. May throw on rank 0.
   RankStatus::Saving propose(const CallHeader& header, std::optional<bool> save,
                              const SaveArgs& save_args);
-  static Schedule::Due decide(const RankStatus::Saving& all);
+  static Schedule::SaveDecision decide(const RankStatus::Saving& all);
   /// Collective. Returns an upload failure that no call has reported yet.
   std::optional<Error> upload_failure(const RankStatus::Saving& all);
   /// Advances the schedule. Call it once the save has begun, or it is known that there is none.
-  void note(int64_t step, const SaveArgs& save_args, const Schedule::Due& due);
+  void note(int64_t step, const SaveArgs& save_args, const Schedule::SaveDecision& due);
 
   Update::Part part() const override { return Update::kSaved; }
   CaptureRequest request(const PublishCall& call) override;

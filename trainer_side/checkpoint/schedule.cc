@@ -22,8 +22,8 @@ Schedule::Schedule(const SaveInterval& interval, const TrainingProgress& start, 
   if (start.epoch) last_.epoch = std::nextafter(*start.epoch, 0);
 }
 
-Schedule::Due Schedule::at(const TrainingProgress& now, std::optional<bool> save,
-                           bool has_state) const {
+Schedule::SaveDecision Schedule::at(const TrainingProgress& now, std::optional<bool> save,
+                                    bool has_state) const {
   const bool wants_state =
       has_state && crosses(last_state_.value_or(last_.step), now.step, interval_.state_steps);
   const bool checkpoint =
@@ -38,7 +38,7 @@ Schedule::Due Schedule::at(const TrainingProgress& now, std::optional<bool> save
           checkpoint && has_state && (wants_state || interval_.state_steps == 0 || !last_state_)};
 }
 
-void Schedule::note(const TrainingProgress& now, const Due& done) {
+void Schedule::note(const TrainingProgress& now, const SaveDecision& done) {
   is_first_ = false;
   last_ = {now.step, now.epoch ? now.epoch : last_.epoch,
            done.checkpoint ? now.minutes : last_.minutes};

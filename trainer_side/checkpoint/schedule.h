@@ -31,18 +31,18 @@ struct TrainingProgress {
 /// folder.
 class Schedule {
  public:
-  struct Due {
+  struct SaveDecision {
     bool checkpoint = false;
     bool state = false;
-    bool operator==(const Due&) const = default;
+    bool operator==(const SaveDecision&) const = default;
   };
 
   /// `start` is the progress at the first call, or at the checkpoint that was resumed.
   Schedule(const SaveInterval& interval, const TrainingProgress& start, bool is_resumed);
 
   /// `save` overrides whether a checkpoint is due.
-  Due at(const TrainingProgress& now, std::optional<bool> save, bool has_state) const;
-  void note(const TrainingProgress& now, const Due& done);
+  SaveDecision at(const TrainingProgress& now, std::optional<bool> save, bool has_state) const;
+  void note(const TrainingProgress& now, const SaveDecision& done);
   /// Makes the next checkpoint include resume state, whatever its step.
   void require_state() { last_state_.reset(); }
 

@@ -45,8 +45,8 @@ IsIntact hashing_each_once() {
   };
 }
 
-Schedule::Due TrainingRun::plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
-                                bool has_state) {
+Schedule::SaveDecision TrainingRun::plan(int64_t step, std::optional<double> epoch,
+                                         std::optional<bool> save, bool has_state) {
   if (policy_.interval.epochs > 0 && !save && !epoch)
     throw Error(Error::kCheckpoint, "every_epochs needs epoch= in each publish");
   if (has_state && !save && !policy_.interval.is_set()) {
@@ -95,7 +95,8 @@ void TrainingRun::start_at(int64_t step, std::optional<double> epoch,
                     resumed.has_value());
 }
 
-void TrainingRun::note(int64_t step, std::optional<double> epoch, const Schedule::Due& done) {
+void TrainingRun::note(int64_t step, std::optional<double> epoch,
+                       const Schedule::SaveDecision& done) {
   schedule_->note(now_at(step, epoch), done);
 }
 
@@ -149,16 +150,16 @@ std::optional<Path> TrainingRun::begin(const RunStart& start, CheckpointMetadata
       destination_of(entry_from(metadata), all,
                      {policy_.retention, policy_.overwrite, resumed_step}, hashing_each_once());
   metadata.name = destination_.name;
-  const Destination::Action action = destination_.action;
-  if (action == Destination::kWrite || action == Destination::kSetAsideAndWrite)
+  const NameDecision::Action action = destination_.action;
+  if (action == NameDecision::kWrite || action == NameDecision::kSetAsideAndWrite)
     return checkpoint_dir_->begin(metadata.name);
 
   CheckpointMetadata old = CheckpointMetadata::read(folder_ / metadata.name);
   metadata.metrics.merge(old.metrics);
   metadata.is_named |= old.is_named;
-  if (action == Destination::kAddState) return checkpoint_dir_->begin(metadata.name);
+  if (action == NameDecision::kAddState) return checkpoint_dir_->begin(metadata.name);
   if (policy_.uploads) checkpoint_dir_->mark_for_upload(metadata.name);
-  if (action == Destination::kAmend) {
+  if (action == NameDecision::kAmend) {
     old.metrics = metadata.metrics;
     old.is_named = metadata.is_named;
     if (old.run == metadata.run && old.restarts != metadata.restarts) {
@@ -173,7 +174,7 @@ std::optional<Path> TrainingRun::begin(const RunStart& start, CheckpointMetadata
 
 void TrainingRun::complete(const Path& draft, const CheckpointMetadata& metadata) {
   if (policy_.uploads) checkpoint_dir_->mark_for_upload(metadata.name);
-  if (destination_.action == Destination::kSetAsideAndWrite)
+  if (destination_.action == NameDecision::kSetAsideAndWrite)
     checkpoint_dir_->set_aside(folder_ / metadata.name, metadata.name);
   checkpoint_dir_->complete(draft, metadata, metadata.name);
 }

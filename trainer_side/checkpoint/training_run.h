@@ -71,9 +71,9 @@ class TrainingRun {
   /// Returns what is due at this step. If the policy will ever save, the first call throws for a
   /// folder that this run may not write to. The first call also restarts the uploads that an
   /// earlier process left unfinished.
-  Schedule::Due plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
-                     bool has_state);
-  void note(int64_t step, std::optional<double> epoch, const Schedule::Due& done);
+  Schedule::SaveDecision plan(int64_t step, std::optional<double> epoch, std::optional<bool> save,
+                              bool has_state);
+  void note(int64_t step, std::optional<double> epoch, const Schedule::SaveDecision& done);
   const RunStart& start() const { return start_; }
 
   /// Fills in the run's identity and the final name in `metadata`, and returns a draft to write
@@ -121,7 +121,7 @@ class TrainingRun {
   std::optional<RunIdentity> identity_;
   std::vector<FolderEntry> listed_;
   std::set<Path> queued_marks_;  // upload marks whose uploads have been queued
-  Destination destination_;
+  NameDecision destination_;
 };
 
 }  // namespace weightsync::trainer_side

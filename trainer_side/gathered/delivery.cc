@@ -30,8 +30,8 @@ std::vector<EngineReport> reports_of_all(Group& group, const std::vector<EngineR
 }  // namespace
 
 void GatheredDelivery::add(std::shared_ptr<FullTensorSink> own, const Encoding& encoding,
-                           const FullTensors::Cutting& cutting) {
-  turns_.push_back({std::move(own), encoding, cutting});
+                           const FullTensors::BucketLimits& limits) {
+  turns_.push_back({std::move(own), encoding, limits});
 }
 
 void GatheredDelivery::require_fit(const GlobalModel& global) {
@@ -85,7 +85,7 @@ void GatheredDelivery::take_turn(const Turn& turn, const PublishCall& call,
   // The group has only one GPU buffer, and the stream needs it now.
   capturers_.on_gpu.exchange().release();
   TensorStream tensor_stream(socket_group_, trainer_, call.global, turn.schema, checked,
-                             turn.cutting, deadline);
+                             turn.limits, deadline);
   std::vector<EngineReport> reports;
   std::exception_ptr failure;
   attempt(failure, [&] {

@@ -22,7 +22,7 @@ class GatheredDelivery final : public Consumer {
 
   /// Adds a turn. `own` is this rank's sink for the turn, or null.
   void add(std::shared_ptr<FullTensorSink> own, const Encoding& encoding,
-           const FullTensors::Cutting& cutting);
+           const FullTensors::BucketLimits& limits);
   /// Whether to give the heap that the last version's small tensors have left back to the system.
   bool trims_heap = false;
 
@@ -44,7 +44,7 @@ class GatheredDelivery final : public Consumer {
   struct Turn {
     std::shared_ptr<FullTensorSink> own;
     Encoding encoding;
-    FullTensors::Cutting cutting;
+    FullTensors::BucketLimits limits;
     SharedSchema schema;
   };
   void take_turn(const Turn& turn, const PublishCall& call, const HeldVersion& checked);

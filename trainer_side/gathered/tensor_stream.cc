@@ -15,14 +15,14 @@ TensorView view_at(std::byte* data, const TensorInfo& info, Device device) {
 
 TensorStream::TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
                            const SharedSchema& schema, const HeldVersion& checked,
-                           const FullTensors::Cutting& cutting, Deadline deadline)
+                           const FullTensors::BucketLimits& limits, Deadline deadline)
     : socket_group_(socket_group),
       checked_(checked),
       tensors_(socket_group, trainer, global, schema),
       device_(global.model.device),
       stream_(global.model.stream),
       deadline_(deadline),
-      ends_(tensors_.buckets(cutting)) {}
+      ends_(tensors_.buckets(limits)) {}
 
 Manifest TensorStream::bucket() const {
   if (failure_) std::rethrow_exception(failure_);

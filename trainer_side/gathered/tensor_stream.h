@@ -13,7 +13,7 @@ class TensorStream {
   /// `checked` is in that schema, and has the digests that each bucket is verified against.
   TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
                const SharedSchema& schema, const HeldVersion& checked,
-               const FullTensors::Cutting& cutting, Deadline deadline);
+               const FullTensors::BucketLimits& limits, Deadline deadline);
 
   const Manifest& manifest() const { return checked_.manifest(); }
   const std::vector<std::string>& digests() const { return checked_.digests(); }

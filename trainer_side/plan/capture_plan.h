@@ -16,7 +16,7 @@ struct CapturePlan {
   std::vector<std::vector<CopyRegion>> regions;
   /// For each of the version's tensors, the ranges that this rank sends. They are the ranges that
   /// it writes, except where one rank sends a whole tensor from a shared snapshot.
-  Outputs outputs;
+  OutputRanges outputs;
   /// Entry i is the lowest offset that the model's tensor i, or any later tensor, writes. One more
   /// entry gives the end of the memory.
   std::vector<int64_t> min_offsets;

@@ -29,7 +29,7 @@ class IpcReceiver final : public FramedReceiver {
 
   // If the snapshot were on another GPU, a commit would copy it at the interconnect's speed while
   // the engine is paused.
-  bool lends() const override { return on_one_gpu_; }
+  bool maps_snapshot() const override { return on_one_gpu_; }
   void release() override {
     for (auto& [socket, mapped_snapshots] : mapped_snapshots_) mapped_snapshots.clear();
   }
@@ -58,7 +58,7 @@ class IpcReceiver final : public FramedReceiver {
   }
 
   void receive_chunk(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped,
-                     const Chunk& chunk, Sink& sink, Deadline /*deadline*/) override {
+                     const Chunk& chunk, ChunkSink& sink, Deadline /*deadline*/) override {
     if (!sink.adopt(chunk, mapped)) sink.copy({&chunk, 1}, mapped->pages, nullptr);
   }
 
@@ -90,7 +90,7 @@ std::unique_ptr<Sender> dial_cuda_ipc(const Endpoint& rank, const std::string& a
 Transport cuda_ipc_transport() {
   return {.name = "cuda_ipc",
           .placement = Placement::kGpu,
-          .lends = true,
+          .maps_snapshot = true,
           .crosses_hosts = false,
           .sends_by_kernel = false,
           .listen = listen_cuda_ipc,

@@ -20,8 +20,8 @@ constexpr size_t kMostChunks = 1 << 22;
 
 // Runs `step`. If it fails, closes the link, so that the peers learn of the failure and the GPU
 // stops waiting for them.
-template <typename Link, typename Step>
-void on_link(Link& link, std::optional<Communicator>& communicator, const Step& step) {
+template <typename EngineLink, typename Step>
+void on_link(EngineLink& link, std::optional<Communicator>& communicator, const Step& step) {
   try {
     if (!communicator) throw Error("the connection was closed");
     step();
@@ -147,7 +147,7 @@ class NcclReceiver final : public SocketReceiver {
     });
   }
 
-  void receive(uint64_t sequence, Sink& sink, Deadline deadline) override {
+  void receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) override {
     on_link(*this, communicator_, [&] {
       std::vector<std::vector<NcclMessage>> messages;
       messages.reserve(by_rank_.size());
@@ -191,7 +191,7 @@ class NcclReceiver final : public SocketReceiver {
   // Each round receives the next message of every sender into one part of `window_`, a ring of
   // kRoundsInFlight parts. The sink copies from that part while later rounds arrive, and the part
   // is reused once the copy is done.
-  void receive_rounds(const std::vector<std::vector<NcclMessage>>& messages, Sink& sink,
+  void receive_rounds(const std::vector<std::vector<NcclMessage>>& messages, ChunkSink& sink,
                       Deadline deadline) {
     size_t rounds = 0;
     int64_t stride = 0;
@@ -255,7 +255,7 @@ std::unique_ptr<Sender> dial_nccl(const Endpoint& rank, const std::string& addre
 Transport nccl_transport() {
   return {.name = "nccl",
           .placement = Placement::kGpu,
-          .lends = false,
+          .maps_snapshot = false,
           .crosses_hosts = true,
           .sends_by_kernel = true,
           .listen = listen_nccl,

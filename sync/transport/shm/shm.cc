@@ -18,7 +18,7 @@ class ShmReceiver final : public FramedReceiver {
   explicit ShmReceiver(const Endpoint& engine)
       : FramedReceiver(Listener::local(), engine.key), device_(engine.device) {}
 
-  bool lends() const override { return !device_.is_gpu(); }
+  bool maps_snapshot() const override { return !device_.is_gpu(); }
   void release() override { mapped_snapshots_.clear(); }
 
  protected:
@@ -27,14 +27,14 @@ class ShmReceiver final : public FramedReceiver {
   }
 
   void receive_chunk(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped,
-                     const Chunk& chunk, Sink& sink, Deadline /*deadline*/) override {
+                     const Chunk& chunk, ChunkSink& sink, Deadline /*deadline*/) override {
     if (sink.adopt(chunk, mapped)) return;
-    std::byte* to = sink.claim(chunk);
+    std::byte* to = sink.reserve(chunk);
     const std::byte* from = mapped->pages->data() + chunk.at;
     chunk.gaps.for_each_run(chunk.offset, chunk.size, [&](int64_t done, int64_t at, int64_t size) {
       std::memcpy(to + done, from + at, size);
     });
-    sink.landed(chunk);
+    sink.mark_written(chunk);
   }
 
  private:
@@ -51,7 +51,7 @@ std::unique_ptr<Sender> dial_shm(const Endpoint& rank, const std::string& addres
   create_memory_file(1);  // fails early if a sandbox forbids memfd
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
-  return std::make_unique<FramedSender>(std::move(socket), kLargestClaim, true);
+  return std::make_unique<FramedSender>(std::move(socket), kLargestReservation, true);
 }
 
 }  // namespace
@@ -59,7 +59,7 @@ std::unique_ptr<Sender> dial_shm(const Endpoint& rank, const std::string& addres
 Transport shm_transport() {
   return {.name = "shm",
           .placement = Placement::kSharedHost,
-          .lends = true,
+          .maps_snapshot = true,
           .crosses_hosts = false,
           .sends_by_kernel = false,
           .listen = listen_shm,

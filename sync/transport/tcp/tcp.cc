@@ -13,9 +13,9 @@ class TcpReceiver final : public FramedReceiver {
 
  protected:
   void receive_chunk(Socket& socket, const std::shared_ptr<MappedSnapshot>& /*mapped*/,
-                     const Chunk& chunk, Sink& sink, Deadline deadline) override {
-    socket.receive({sink.claim(chunk), static_cast<size_t>(chunk.size)}, deadline);
-    sink.landed(chunk);
+                     const Chunk& chunk, ChunkSink& sink, Deadline deadline) override {
+    socket.receive({sink.reserve(chunk), static_cast<size_t>(chunk.size)}, deadline);
+    sink.mark_written(chunk);
   }
 };
 
@@ -33,7 +33,7 @@ std::unique_ptr<Sender> dial_tcp(const Endpoint& rank, const std::string& addres
 Transport tcp_transport() {
   return {.name = "tcp",
           .placement = Placement::kAnywhere,
-          .lends = false,
+          .maps_snapshot = false,
           .crosses_hosts = true,
           .sends_by_kernel = false,
           .listen = listen_for_tcp,

@@ -48,7 +48,7 @@ TEST_F(Gates, APinBehindAnUpdateThatNeverEndsIsRefused) {
   gate->close(0, after(1));
   gate->invalidate_at(after(0.02));
   EXPECT_TRUE(fails_with("never committed", [&] { gate->pin(Gate::kOutermost, after(1000)); }));
-  EXPECT_TRUE(fails_with("timed out", [&] { gate->claim(); }));
+  EXPECT_TRUE(fails_with("timed out", [&] { gate->stop_timer(); }));
   gate->open();
   EXPECT_TRUE(fails_with("never committed", [&] { try_pin(); }));
 }

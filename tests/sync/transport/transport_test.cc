@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kSize = 40 << 20;  // more than the window of credits
 
-class OneSlot final : public Sink {
+class OneSlot final : public ChunkSink {
  public:
   OneSlot(Device device, int64_t size)
       : memory_(device.is_gpu() ? gpu::pinned(device.index, size) : Mapping::anonymous(size)) {
@@ -23,11 +23,11 @@ class OneSlot final : public Sink {
   bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<MappedSnapshot>& /*mapped*/) override {
     return false;
   }
-  std::byte* claim(const Chunk& chunk) override {
+  std::byte* reserve(const Chunk& chunk) override {
     if (chunk.slot != 0) throw Error("no such slot");
     return memory_->data() + chunk.offset;
   }
-  void landed(const Chunk& chunk) override { count += chunk.size; }
+  void mark_written(const Chunk& chunk) override { count += chunk.size; }
   void take_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/, const Read& /*read*/) override {
     throw Error("no delta was sent");
   }
@@ -38,8 +38,8 @@ class OneSlot final : public Sink {
     stream_->hold(from);
     cuda::Batches copies;
     for (const Chunk& chunk : chunks) {
-      copies.pack(claim(chunk), from->data() + chunk.at, chunk.offset, chunk.size, chunk.gaps);
-      landed(chunk);
+      copies.pack(reserve(chunk), from->data() + chunk.at, chunk.offset, chunk.size, chunk.gaps);
+      mark_written(chunk);
     }
     stream_->launch(copies);
     return stream_->mark();

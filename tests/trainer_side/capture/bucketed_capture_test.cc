@@ -98,7 +98,7 @@ TEST(BucketedCapture, BucketsHoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDi
       EXPECT_EQ(checked->digests(),
                 snapshots.capture(global, schema, Placement::kAnywhere).captured->digests());
       checked->for_each_bucket(
-          [&](size_t /*first*/, const Outputs& /*outputs*/, const auto& bucket) {
+          [&](size_t /*first*/, const OutputRanges& /*outputs*/, const auto& bucket) {
             EXPECT_LT(bucket->memory->size(), kBytes * 3 / 2);
           });
       EXPECT_GT(checked->rounds, 4);

@@ -20,7 +20,8 @@ Steps saved(const SaveInterval& interval, const Steps& calls, std::optional<int6
   Schedule schedule(interval, at(resumed.value_or(calls.front())), resumed.has_value());
   Steps steps;
   for (const int64_t step : calls) {
-    const Schedule::Due due = schedule.at(at(step), std::nullopt, interval.state_steps > 0);
+    const Schedule::SaveDecision due =
+        schedule.at(at(step), std::nullopt, interval.state_steps > 0);
     schedule.note(at(step), due);
     if (due.checkpoint) steps.push_back(due.state ? -step : step);
   }
@@ -115,10 +116,10 @@ TEST(Retention, ReplacesTheBestOnlyByABetterOneOrIfItIsDamaged) {
                           {.retention = {.best = 1, .metric = "loss"}, .resumed_step = 10},
                           [&](const FolderEntry& /*each*/) { return is_intact; });
   };
-  EXPECT_EQ(destination(2, true), Destination{"13-v2"});
-  EXPECT_EQ(destination(1, true), Destination{"13-v2"});
-  EXPECT_EQ(destination(0, true), Destination{"13"});
-  EXPECT_EQ(destination(2, false), Destination{"13"});
+  EXPECT_EQ(destination(2, true), NameDecision{"13-v2"});
+  EXPECT_EQ(destination(1, true), NameDecision{"13-v2"});
+  EXPECT_EQ(destination(0, true), NameDecision{"13"});
+  EXPECT_EQ(destination(2, false), NameDecision{"13"});
 }
 
 TEST(TrainingRun, IsTheNewestThoughTheClockOfTheRunBeforeWasAhead) {

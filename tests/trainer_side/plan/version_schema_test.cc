@@ -196,7 +196,7 @@ void expect_right_bytes(int seed, bool on_gpu) {
     if (judge) judge(after(30));
     for (size_t i = 0; i < wanted.tensors.size(); ++i) {
       const TensorInfo& info = wanted.engine.tensors[i];
-      EXPECT_EQ(captured->digests()[wanted.engine.plan.sources[i]],
+      EXPECT_EQ(captured->digests()[wanted.engine.match.sources[i]],
                 info.digest(cpu::digest(wanted.tensors[i].data(), info.dtype, 0, info.count())))
           << info.name() << ", seed " << seed;
     }
