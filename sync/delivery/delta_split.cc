@@ -27,7 +27,7 @@ int64_t bytes_before(const Chunk& chunk, int64_t place) {
 // Re-encodes the changes that fall in the part of a span that a chunk covers.
 class DeltaSlicer {
  public:
-  Coded slice(const Delta::Span& span, const Chunk& chunk) {
+  Coded slice(const CodedChunk& span, const Chunk& chunk) {
     if (!span.coded || chunk.size == span.size) return span.coded;
     if (std::exchange(decoded_, &span) != &span) {
       changes_.clear();
@@ -47,7 +47,7 @@ class DeltaSlicer {
   }
 
  private:
-  const Delta::Span* decoded_ = nullptr;
+  const CodedChunk* decoded_ = nullptr;
   std::vector<Change> changes_;
 };
 
@@ -60,17 +60,16 @@ void add(const Chunk& chunk, Coded coded, DeltaSplit& split) {
       return;
     }
   }
-  split.deltas.push_back({chunk.slot, chunk.offset, chunk.size, std::move(coded)});
+  split.deltas.push_back({{chunk.slot, chunk.offset, chunk.size}, std::move(coded)});
 }
 
-void split_by_spans(const Chunk& chunk, std::span<const Delta::Span> spans, DeltaSlicer& slicer,
+void split_by_spans(const Chunk& chunk, std::span<const CodedChunk> spans, DeltaSlicer& slicer,
                     DeltaSplit& split) {
   int64_t done = 0;
-  const auto end_of = [](const Delta::Span& span) { return span.at + span.size; };
-  for (auto span = std::ranges::upper_bound(spans, chunk.at, {}, end_of);
+  for (auto span = std::ranges::upper_bound(spans, chunk.at, {}, &Chunk::end);
        span != spans.end() && span->at < chunk.end(); ++span) {
     const int64_t from = bytes_before(chunk, span->at);
-    const int64_t to = bytes_before(chunk, end_of(*span));
+    const int64_t to = bytes_before(chunk, span->end());
     if (from == to) continue;
     if (from > done) split.raw.push_back(chunk.part(done, from - done));
     const Chunk part = chunk.part(from, to - from);
@@ -94,7 +93,7 @@ int64_t DeltaSplit::bytes() const {
   return bytes;
 }
 
-DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
+DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const CodedChunk> spans,
                         const std::function<SlotContents(size_t slot)>& basis) {
   DeltaSplit split;
   DeltaSlicer slicer;

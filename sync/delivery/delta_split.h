@@ -26,7 +26,7 @@ struct DeltaSplit {
 
 /// Splits chunks by their slot's basis. With kOther they are raw, and with kSame they are empty
 /// deltas. With kBase, the parts that `spans` cover are deltas, and the rest is raw.
-DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const Delta::Span> spans,
+DeltaSplit split_deltas(std::span<const Chunk> chunks, std::span<const CodedChunk> spans,
                         const std::function<SlotContents(size_t slot)>& basis);
 
 }  // namespace weightsync

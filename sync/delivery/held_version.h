@@ -39,16 +39,10 @@ using OutputRanges = std::vector<std::vector<OutputRange>>;
 using SharedDigests = std::shared_future<std::vector<std::string>>;
 
 struct Delta {
-  /// A byte range of the snapshot, and its encoded changes.
-  struct Span {
-    int64_t at = 0;
-    int64_t size = 0;
-    Coded coded;
-  };
-
   /// The digests of the version that the changes are relative to.
   SharedDigests base;
-  std::vector<Span> spans;  // sorted by offset
+  /// The changes in byte ranges of the snapshot, sorted by `at`. They belong to no slot yet.
+  std::vector<CodedChunk> spans;
 };
 
 /// Holding one is a lease on its snapshot.

@@ -22,7 +22,7 @@ SlotContents EnginePayload::basis_of(size_t tensor) const {
 
 EnginePayload::Sizes EnginePayload::pack() {
   const PlannedEngine& engine = link_.planned;
-  std::span<const Delta::Span> spans;
+  std::span<const CodedChunk> spans;
   if (may_have_deltas_) held_.digests();
   if (may_have_deltas_ && held_.delta) spans = held_.delta->spans;
   Sizes sizes;

@@ -43,11 +43,8 @@ inline Coded share_coded(std::vector<std::byte> bytes) {
   return bytes.empty() ? nullptr : std::make_shared<std::vector<std::byte>>(std::move(bytes));
 }
 
-/// Bytes [offset, offset + size) of a slot, encoded as a delta against the slot's current bytes.
-struct CodedChunk {
-  uint64_t slot = 0;
-  int64_t offset = 0;
-  int64_t size = 0;
+/// A chunk that is encoded as a delta against the slot's current bytes.
+struct CodedChunk : Chunk {
   Coded coded;  // shorter than `size`
 
   std::span<const std::byte> bytes() const { return coded ? *coded : std::span<const std::byte>(); }

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import select
 import socket
 import threading
 
@@ -52,10 +53,12 @@ class Wire:
                 self._open -= {caller, engine}
 
     def _control(self, caller, engine):
-        request = _message_from(caller)
-        call = request.split(b" ", 2)[1].decode().removeprefix("/v1/weights").strip("/")
-        engine.sendall(self._tap(("ask", call), request))
-        caller.sendall(self._tap(("answer", call), _message_from(engine)))
+        # Between two calls, the engine's end becomes readable only if it has closed.
+        while engine not in select.select([caller, engine], [], [])[0]:
+            request = _message_from(caller)
+            call = request.split(b" ", 2)[1].decode().removeprefix("/v1/weights").strip("/")
+            engine.sendall(self._tap(("ask", call), request))
+            caller.sendall(self._tap(("answer", call), _message_from(engine)))
 
     def _data(self, caller, engine):
         def pump(source, sink, is_tapped):

@@ -3,12 +3,6 @@
 namespace weightsync::trainer_side {
 namespace {
 
-struct Bucket {
-  VersionSchema::Boundary begin;
-  VersionSchema::Boundary end;
-  Fraction fraction;
-};
-
 // Collective. Returns the element-wise maximum over the ranks.
 std::vector<int64_t> max_over_ranks(Group& group, const std::vector<int64_t>& mine) {
   std::vector<int64_t> all(mine.size() * group.size());
@@ -32,7 +26,7 @@ std::vector<Bucket> buckets_for(const VersionSchema& schema, const std::vector<i
     for (size_t target = begin.target; target < end.target; ++target)
       is_whole |= schema.has_scales(target);
     const int64_t parts = is_whole ? 1 : (size + limit - 1) / limit;
-    for (int64_t part = 0; part < parts; ++part) buckets.push_back({begin, end, {part, parts}});
+    for (int64_t part = 0; part < parts; ++part) buckets.push_back({begin, end, part, parts});
   }
   return buckets;
 }
@@ -49,8 +43,7 @@ void BucketedCapture::plan_buckets(const Model& model, const ShardAssignment& as
                                    const SharedSchema& schema, Placement placement) {
   clear();
   const auto plan_of = [&](const Bucket& bucket, int64_t start) {
-    return plan_for_bucket(model, schema, assignment, socket_group_.rank(), bucket.begin,
-                           bucket.end, bucket.fraction, start);
+    return plan_for_bucket(model, schema, assignment, socket_group_.rank(), bucket, start);
   };
   std::vector<int64_t> sizes;
   for (size_t i = 1; i < schema->boundaries.size(); ++i)

@@ -11,14 +11,14 @@ TensorStats DeltaEncoder::capture(const Run& run, const LowRank* update) {
     return cpu::capture(run, update);
   auto [stat, delta] = cpu::capture_changes(run, update, base_.data() + at, densest_);
   if (!delta || std::ssize(*delta) >= size) return stat;
-  Delta::Span span{at, size, share_coded(std::move(*delta))};
+  CodedChunk span{{.size = size, .at = at}, share_coded(std::move(*delta))};
   const std::lock_guard lock(mutex_);
   spans_.push_back(std::move(span));
   return stat;
 }
 
-std::vector<Delta::Span> DeltaEncoder::finish() {
-  std::ranges::sort(spans_, {}, &Delta::Span::at);
+std::vector<CodedChunk> DeltaEncoder::finish() {
+  std::ranges::sort(spans_, {}, &CodedChunk::at);
   return std::move(spans_);
 }
 

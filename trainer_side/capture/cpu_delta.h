@@ -21,14 +21,14 @@ class DeltaEncoder {
   /// Does what cpu::capture does, and records the run's changes if they are smaller than the run.
   TensorStats capture(const Run& run, const LowRank* update);
   /// Returns the spans in order. Call it after the last run.
-  std::vector<Delta::Span> finish();
+  std::vector<CodedChunk> finish();
 
  private:
   const Memory& snapshot_;
   const Memory& base_;
   double densest_;
   std::mutex mutex_;
-  std::vector<Delta::Span> spans_;
+  std::vector<CodedChunk> spans_;
 };
 
 }  // namespace weightsync::trainer_side

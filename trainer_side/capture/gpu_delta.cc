@@ -124,7 +124,7 @@ void GpuDeltaEncoder::flush(cuda::Batches& batches) {
 
 // Encodes the listed changes of `part` as spans. A tile whose changes were not listed ends a span.
 // A span is dropped if it is too dense, or if its encoding is not smaller than its bytes.
-void GpuDeltaEncoder::encode(const ComparedRange& part, std::vector<Delta::Span>& spans) const {
+void GpuDeltaEncoder::encode(const ComparedRange& part, std::vector<CodedChunk>& spans) const {
   const Listing* listings = in<Listing>(*buffers_.on_host, kListingsAt);
   const cuda::ListedChange* list = in<cuda::ListedChange>(*buffers_.on_host, list_at(buffers_));
   const int64_t end = part.word + part.size / 2;
@@ -146,12 +146,12 @@ void GpuDeltaEncoder::encode(const ComparedRange& part, std::vector<Delta::Span>
     if (std::ssize(coded) < 2 * words &&
         static_cast<double>(changes) <=
             densest_ * static_cast<double>(std::max(words, kMinDensityWords)))
-      spans.push_back(
-          {part.at + 2 * (first - part.word), 2 * words, share_coded(std::move(coded))});
+      spans.push_back({{.size = 2 * words, .at = part.at + 2 * (first - part.word)},
+                       share_coded(std::move(coded))});
   }
 }
 
-std::vector<Delta::Span> GpuDeltaEncoder::finish(int threads, Deadline deadline) const {
+std::vector<CodedChunk> GpuDeltaEncoder::finish(int threads, Deadline deadline) const {
   gpu::Stream own(stream_.device());
   const auto fetch = [&](int64_t at, int64_t size) {
     own.hold(buffers_.on_gpu);
@@ -163,13 +163,12 @@ std::vector<Delta::Span> GpuDeltaEncoder::finish(int threads, Deadline deadline)
   const int64_t listed = std::min(*in<int64_t>(*buffers_.on_host, 0), buffers_.changes);
   fetch(list_at(buffers_), listed * int64_t{sizeof(cuda::ListedChange)});
 
-  std::vector<std::vector<Delta::Span>> of_parts(compared_.size());
+  std::vector<std::vector<CodedChunk>> of_parts(compared_.size());
   cpu::parallel_for(threads, std::ssize(compared_),
                     [&](int64_t i) { encode(compared_[i], of_parts[i]); });
-  std::vector<Delta::Span> spans;
-  for (std::vector<Delta::Span>& some : of_parts)
-    std::ranges::move(some, std::back_inserter(spans));
-  std::ranges::sort(spans, {}, &Delta::Span::at);
+  std::vector<CodedChunk> spans;
+  for (std::vector<CodedChunk>& some : of_parts) std::ranges::move(some, std::back_inserter(spans));
+  std::ranges::sort(spans, {}, &CodedChunk::at);
   return spans;
 }
 

@@ -39,7 +39,7 @@ class GpuDeltaEncoder {
 
   /// Encodes the changes, on up to `threads` threads. Any thread may call it once the stream has
   /// been drained.
-  std::vector<Delta::Span> finish(int threads, Deadline deadline) const;
+  std::vector<CodedChunk> finish(int threads, Deadline deadline) const;
 
  private:
   /// A byte range of the snapshot, and the index of its first word among all tiles' words.
@@ -53,7 +53,7 @@ class GpuDeltaEncoder {
   /// Reserves buffer space for `size` bytes of the snapshot at `at`. Returns null if the tiles have
   /// run out.
   std::byte* divert(int64_t at, int64_t size, cuda::Batches& batches);
-  void encode(const ComparedRange& part, std::vector<Delta::Span>& spans) const;
+  void encode(const ComparedRange& part, std::vector<CodedChunk>& spans) const;
 
   Buffers buffers_;
   std::shared_ptr<Memory> snapshot_;

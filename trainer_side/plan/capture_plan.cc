@@ -163,17 +163,17 @@ std::vector<size_t> bucket_ends(const std::vector<int64_t>& sizes, int64_t limit
 }
 
 CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
-                            const ShardAssignment& assignment, int rank,
-                            VersionSchema::Boundary begin, VersionSchema::Boundary end,
-                            Fraction fraction, int64_t start) {
+                            const ShardAssignment& assignment, int rank, const Bucket& bucket,
+                            int64_t start) {
+  const auto& [begin, end] = std::tie(bucket.begin, bucket.end);
   int64_t total = 0;
   const auto count = [&](const CopyRegion& region) { total += region.output.count(); };
-  if (fraction.count > 1)
+  if (bucket.parts > 1)
     make_plan(model, schema, assignment, rank, begin, end, [](OutputRange&) {}, count);
-  const int64_t each = (total + fraction.count - 1) / fraction.count;
-  Range wanted{each * fraction.index, each};
+  const int64_t each = (total + bucket.parts - 1) / bucket.parts;
+  Range wanted{each * bucket.part, each};
   const auto trim = [&](CopyRegion& region) {
-    if (fraction.count == 1) return;
+    if (bucket.parts == 1) return;
     const int64_t elements = region.output.count();
     region = part_within(region, wanted);
     wanted.first -= elements;

@@ -34,18 +34,19 @@ CapturePlan plan_within(const Model& model, const SharedSchema& schema,
 /// bucket of its own. Returns the index at which each bucket ends.
 std::vector<size_t> bucket_ends(const std::vector<int64_t>& sizes, int64_t limit);
 
-/// Part number `index` of `count` parts of about equal size.
-struct Fraction {
-  int64_t index = 0;
-  int64_t count = 1;
+/// The tensors between two boundaries, or one of several about equal parts of them.
+struct Bucket {
+  VersionSchema::Boundary begin;
+  VersionSchema::Boundary end;
+  int64_t part = 0;
+  int64_t parts = 1;
 };
 
-/// Plans that fraction of this rank's outputs, packed from byte `start` on. They end at
+/// Plans this rank's outputs in the bucket, packed from byte `start` on. They end at
 /// `min_offsets.back()`.
 CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
-                            const ShardAssignment& assignment, int rank,
-                            VersionSchema::Boundary begin, VersionSchema::Boundary end,
-                            Fraction fraction, int64_t start);
+                            const ShardAssignment& assignment, int rank, const Bucket& bucket,
+                            int64_t start);
 
 /// Plans a snapshot of `min_offsets.back()` bytes. A shared snapshot holds whole tensors, and a
 /// private snapshot holds only this rank's outputs.

@@ -31,7 +31,7 @@ def test_the_status_follows_the_versions(receive, publish_to):
         ("/v1/weights/stage", b"[" * 100_000, 400, "nest"),
         ("/v1/weights/stage", {}, 409, "malformed.*update"),
         ("/v1/weights/open", {"protocol": 99}, 409, "protocol 2 only"),
-        ("/v1/weights/attach", {"session": "mine"}, 409, "no such session"),
+        ("/v1/weights/attach", {"key": "mine", "incarnation": "a"}, 409, "no such session"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -191,7 +191,7 @@ def test_an_engine_resumes_if_the_command_dies_and_the_trainer_waits_for_that(re
     hold(receiver, 60)
     update = send(publisher, trainer, 3)
     until(lambda: status(receiver.url)["state"] == "swapping")
-    request(receiver.url, "/v1/weights/abort", {"rollback": "mine"})
+    request(receiver.url, "/v1/weights/abort_rollback", {"rollback": "mine"})
     update.wait()
     assert served == [1, 2, 3]
 

@@ -331,10 +331,10 @@ def test_a_borrower_that_stalls_holds_no_update_up(receive, publish_to):
     peer = receive({"w": torch.zeros(1 << 23)})
     publisher = publish_to({"w": torch.ones(1 << 23)}, peer, timeout=30)
     publisher.publish(1).wait()
-    offer = request(peer.url, "/v1/weights/lend", {})[1]
+    offer = request(peer.url, "/v1/weights/offer_download", {})[1]
     with socket.create_connection(("127.0.0.1", int(offer["port"])), timeout=30) as borrower:
         borrower.sendall(offer["key"].encode())
-        call = peer.url, "/v1/weights/send", {"key": offer["key"], "timeout": 1000}
+        call = peer.url, "/v1/weights/download", offer | {"timeout": 1000}
         (sending := threading.Thread(target=request, args=call)).start()
         assert borrower.recv(1)
         publisher.publish(2).wait()

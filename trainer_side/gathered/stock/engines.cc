@@ -260,8 +260,8 @@ std::vector<EngineReport> StockEngines::take(const Version& version, TensorStrea
     end(engine, version, folder, deadline);
   });
 
-  // After a timeout, these four seconds fit in the grace period that the other ranks still wait.
-  const Deadline recovered_by = std::max(deadline, after(4));
+  // After a timeout, the recovery must fit in the grace period that the other ranks still wait.
+  const Deadline recovered_by = std::max(deadline, after(kGraceSeconds - kReplySeconds));
   std::optional<Error> failures;
   std::vector<EngineReport> reports;
   std::vector<Path> folders;
