@@ -13,7 +13,7 @@ struct SaveOptions {
   CheckpointPolicy policy;
   int64_t shard_bytes = 5'000'000'000;
   std::shared_ptr<Disk> disk = std::make_shared<Disk>();
-  Encoding encoding;
+  Encoding encoding = Encoding();
   /// Makes the files that are saved beside the weights. Called on rank 0, on the caller's thread.
   std::function<Sidecars(const VersionSchema&)> sidecars;
 };

@@ -1,6 +1,7 @@
 // The one interface through which the publisher hands a version to whoever takes it.
 #pragma once
 
+#include "sync/protocol/version.h"
 #include "trainer_side/capture/snapshot_capture.h"
 #include "trainer_side/consumer/preview.h"
 #include "trainer_side/report/update.h"

@@ -33,9 +33,7 @@ class Vllm final : private server_side::Service {
   int failing_updates = 0;  // so many more fail before they receive
 
  private:
-  bool has_call(const std::string& /*call*/, bool /*with_body*/) const override { return false; }
   std::string fault() override { return ""; }
-  Json answer(const std::string& /*call*/, const Json& /*body*/) override { return {}; }
 
   void on_workers(const std::function<void(size_t)>& step) const {
     for (const std::exception_ptr& failure : in_parallel(weights.size(), step)) {

@@ -55,8 +55,9 @@ TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
     EXPECT_TRUE(gpus::get(gpus::device(0), snapshot->data(), size) == outcome);
 
     int64_t of_dense = 0;
-    for (const auto& [at, length, coded] : encoder.finish(2, gpu::soon())) {
-      DeltaReader reader(coded ? *coded : std::span<const std::byte>(), length / 2);
+    for (const CodedChunk& span : encoder.finish(2, gpu::soon())) {
+      const auto [at, length] = std::pair(span.at, span.size);
+      DeltaReader reader(span.bytes(), length / 2);
       for (auto group = reader.next(); !group.empty(); group = reader.next()) {
         for (const Change& change : group)
           reinterpret_cast<uint16_t*>(&old[at])[change.word] += change.difference;

@@ -182,7 +182,7 @@ void expect_right_bytes(int seed, bool on_gpu) {
     if (on_gpu) model.stream = stream.emplace(model.device.index).use();
     Capturers capturers(socket_group, trainer);
     SnapshotCapture snapshots(socket_group, capturers);
-    const auto [captured, judge] =
+    const auto [captured, finish, failure] =
         snapshots.capture(exchange_call_header(socket_group, {}, [&] { return model; }, {}), schema,
                           seed % 5 < 2 ? Placement::kSharedHost : Placement::kAnywhere);
     SnapshotReader reader;
@@ -193,7 +193,7 @@ void expect_right_bytes(int seed, bool on_gpu) {
                   [&](auto bytes) { to = std::ranges::copy(bytes, to).out; });
       sent += chunk.size;
     }
-    if (judge) judge(after(30));
+    if (finish) finish(after(30));
     for (size_t i = 0; i < wanted.tensors.size(); ++i) {
       const TensorInfo& info = wanted.engine.tensors[i];
       EXPECT_EQ(captured->digests()[wanted.engine.match.sources[i]],
