@@ -21,10 +21,8 @@ Finding run_check(const std::string& check, Finding::Verdict on_failure, const s
 }
 
 Findings check_stock_engine(const EngineApi& http, const EngineIdentity& identity) {
-  namespace stock = trainer_side::stock;
   const bool is_vllm = identity.kind != EngineIdentity::kSglang;
-  const auto server =
-      is_vllm ? stock::vllm_server(http, identity) : stock::sglang_server(http, identity);
+  const auto server = trainer_side::stock::server_for(http, identity);
   Findings found{
       {"control", Finding::kWorks, cat("stock ", is_vllm ? "vLLM " : "SGLang ", identity.release)}};
   if (is_vllm) {

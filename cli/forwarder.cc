@@ -1,7 +1,5 @@
 #include "cli/forwarder.h"
 
-#include <numeric>
-
 #include "sync/base/in_parallel.h"
 #include "sync/base/log.h"
 
@@ -35,16 +33,17 @@ SlotsAnswer await_engines(const std::vector<EngineHandle>& engines, const Requir
   return answers.at(std::ranges::find(failures, nullptr) - failures.begin());
 }
 
-// Returns the position for a push. It must follow every version that the engines serve, including
-// versions that the relay has not heard of yet.
-VersionOrder place_after(const std::vector<Control>& engines, const VersionOrder& earliest) {
-  std::vector<VersionOrder> places(engines.size(), earliest);
+// Returns the status of each engine that answers in time, with its place in the order.
+std::vector<std::pair<Json, VersionOrder>> poll_all(const std::vector<Control>& engines,
+                                                    double timeout) {
+  std::vector<std::pair<Json, VersionOrder>> found(engines.size());
   in_parallel(engines.size(), [&](size_t i) {
     const double asked = clock_reading();
-    const Json status = ask(engines[i], calls::kStatus, {}, after(kWatchLease));
-    places[i] = EngineState::from(status, asked).order.overridden();
+    const Json status = ask(engines[i], calls::kStatus, {}, after(std::min(timeout, kWatchLease)));
+    found[i] = {status, EngineState::from(status, asked).order};
   });
-  return std::accumulate(places.begin(), places.end(), earliest, later_of);
+  std::erase_if(found, [](const auto& each) { return each.first.is_null(); });
+  return found;
 }
 
 template <typename T>
@@ -112,15 +111,11 @@ Forwarder::Forwarder(const RelayArguments& arguments, const CallOptions& access)
 }
 
 std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinator>& coordinator) {
-  std::vector<Json> statuses(controls_.size());
-  in_parallel(controls_.size(), [&](size_t i) {
-    const double asked = clock_reading();
-    Json status =
-        ask(controls_[i], calls::kStatus, {}, after(std::min(access_.timeout, kWatchLease)));
-    coordinator->advance_to(EngineState::from(status, asked).order);
-    statuses[i] = std::move(status);
-  });
-  std::erase(statuses, Json());
+  std::vector<Json> statuses;
+  for (const auto& [status, order] : poll_all(controls_, access_.timeout)) {
+    coordinator->advance_to(order);
+    statuses.push_back(status);
+  }
   const std::lock_guard lock(mutex_);
   coordinator_ = coordinator;
   return statuses;
@@ -172,8 +167,11 @@ void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incomin
   credentials.run_id.clear();  // the relay has checked it
   credentials.sender = own_credentials_.sender;
   credentials.watches = true;
-  if (credentials.kind == SessionKind::kPush)
-    staged_->order = place_after(controls_, staged_->order);
+  if (credentials.kind == SessionKind::kPush) {
+    // A push must follow every version that the engines serve, even one that we have not heard of.
+    for (const auto& [status, order] : poll_all(controls_, kWatchLease))
+      staged_->order = later_of(staged_->order, order.overridden());
+  }
   if (!credentials.is_trainer()) credentials.order = staged_->order;
   fleet_->act_for(credentials);
   // The engines may have the version already, so the relay's own catch-up decides who gets it.

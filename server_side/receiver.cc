@@ -3,7 +3,16 @@
 #include "server_side/coordinator/rendezvous.h"
 #include "sync/net/socket.h"
 
+namespace weightsync {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Region, offsets, extents)
+
+}  // namespace weightsync
+
 namespace weightsync::server_side {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SlotRegions, tensors, regions)
+
 namespace {
 
 constexpr int kMostWorkers = 256;
@@ -41,13 +50,6 @@ void require_same_options(const std::vector<Json>& workers) {
                       dump_json(first[name])));
     }
   }
-}
-
-SlotRegions slot_regions_in(const Json& worker) {
-  SlotRegions slot_regions{worker.at("tensors")};
-  for (const Json& region : worker.at("regions"))
-    slot_regions.regions.push_back({region.at(0), region.at(1)});
-  return slot_regions;
 }
 
 }  // namespace
@@ -93,16 +95,13 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
                       .data_host = listen_policy ? listen_policy->numeric_host() : "127.0.0.1",
                       .data_port = data_port_of(options, listen_policy.has_value()),
                       .certificate = listen_policy ? listen_policy->certificate() : nullptr});
-  Json info{{"tensors", declared.slot_regions.tensors},
-            {"regions", Json::array()},
+  Json info{{"slots", declared.slot_regions},
             {"options",
              {{"protocol", kProtocolVersion},
               {"listen", listen_policy ? Json(listen_policy->address().url()) : Json()},
               {"swap", name_of(swap)},
               {"loader", worker_->has_loader()},
               {"manual_commit", is_manual_}}}};
-  for (const auto& [offsets, extents] : declared.slot_regions.regions)
-    info["regions"].push_back(Json::array({offsets, extents}));
   if (rank_ == 0) return info;
   const std::string key = random_key();
   server_ = std::make_unique<HttpServer>(
@@ -117,7 +116,7 @@ void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::
   std::vector<SlotRegions> slot_regions;
   std::vector<Control> others;
   for (const Json& worker : workers) {
-    slot_regions.push_back(slot_regions_in(worker));
+    slot_regions.push_back(worker.at("slots"));
     if (slot_regions.size() == 1) continue;
     others.push_back(http_control({"127.0.0.1", worker.at("port")},
                                   Token::from(worker.at("key").get<std::string>())));

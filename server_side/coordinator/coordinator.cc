@@ -161,7 +161,9 @@ void Coordinator::require_admissible(const Credentials& credentials) const {
 }
 
 void Coordinator::require_current(const Credentials& credentials) const {
-  if (credentials.catches_up() && credentials.order->precedes(history_.order()))
+  if (!credentials.catches_up()) return;
+  if (!credentials.order) throw Error("a catch-up must give its version's place in the order");
+  if (credentials.order->precedes(history_.order()))
     throw Error("the engine has had a later version");
 }
 

@@ -20,31 +20,12 @@ Credentials Credentials::translated(double offset) const {
   return moved;
 }
 
-void to_json(Json& json, const Credentials& credentials) {
-  json = {{"incarnation", credentials.incarnation},
-          {"started", credentials.started},
-          {"run_id", credentials.run_id},
-          {"kind", kSessionKinds.at(static_cast<size_t>(credentials.kind))},
-          {"force", credentials.force},
-          {"rollback", credentials.rollback},
-          {"order", credentials.order},
-          {"sender", credentials.sender},
-          {"watches", credentials.watches}};
+void to_json(Json& json, SessionKind kind) {
+  json = kSessionKinds.at(static_cast<size_t>(kind));
 }
 
-void from_json(const Json& json, Credentials& credentials) {
-  credentials = {.incarnation = json.at("incarnation"),
-                 .started = json.at("started"),
-                 .run_id = json.at("run_id"),
-                 .kind = enum_named<SessionKind>(kSessionKinds, json.at("kind").get<std::string>(),
-                                                 "the kind of session"),
-                 .force = json.at("force"),
-                 .rollback = json.at("rollback"),
-                 .order = json.at("order").get<std::optional<VersionOrder>>(),
-                 .sender = json.at("sender"),
-                 .watches = json.at("watches")};
-  if (credentials.catches_up() && !credentials.order)
-    throw Error("a catch-up must give its version's place in the order");
+void from_json(const Json& json, SessionKind& kind) {
+  kind = enum_named<SessionKind>(kSessionKinds, json.get<std::string>(), "the kind of session");
 }
 
 }  // namespace weightsync

@@ -44,7 +44,9 @@ struct Credentials {
   Credentials translated(double offset) const;
 };
 
-void to_json(Json& json, const Credentials& credentials);
-void from_json(const Json& json, Credentials& credentials);
+void to_json(Json& json, SessionKind kind);
+void from_json(const Json& json, SessionKind& kind);
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Credentials, incarnation, started, run_id, kind, force, rollback,
+                                   order, sender, watches)
 
 }  // namespace weightsync

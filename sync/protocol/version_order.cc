@@ -16,15 +16,4 @@ VersionOrder VersionOrder::translated(double offset) const {
   return {trainer, trainer.empty() ? kNeverStarted : started + offset, sequence, overrides};
 }
 
-void to_json(Json& json, const VersionOrder& order) {
-  json = {{"trainer", order.trainer},
-          {"started", order.started},
-          {"sequence", order.sequence},
-          {"overrides", order.overrides}};
-}
-
-void from_json(const Json& json, VersionOrder& order) {
-  order = {json.at("trainer"), json.at("started"), json.at("sequence"), json.at("overrides")};
-}
-
 }  // namespace weightsync

@@ -43,7 +43,6 @@ inline VersionOrder later_of(const VersionOrder& first, const VersionOrder& seco
   return first.precedes(second) ? second : first;
 }
 
-void to_json(Json& json, const VersionOrder& order);
-void from_json(const Json& json, VersionOrder& order);
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(VersionOrder, trainer, started, sequence, overrides)
 
 }  // namespace weightsync

@@ -5,25 +5,20 @@
 #include "sync/collective/deferred_error.h"
 #include "trainer_side/report/update.h"
 
+namespace weightsync {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EngineReport, name, transport, bytes_sent, pause_seconds, notes)
+
+}  // namespace weightsync
+
 namespace weightsync::trainer_side {
 namespace {
 
 // Collective. Returns the reports of all ranks, in rank order.
 std::vector<EngineReport> reports_of_all(Group& group, const std::vector<EngineReport>& own) {
   std::vector<EngineReport> all;
-  const std::vector<size_t> counts = group.gather(own.size());
-  for (int rank = 0; rank < group.size(); ++rank) {
-    if (counts[rank] == 0) continue;
-    const Json shared = group.broadcast_result([&] {
-      Json rows;
-      for (size_t i = 0; rank == group.rank() && i < own.size(); ++i) {
-        const auto& [name, transport, bytes, pause, notes] = own[i];
-        rows.push_back(Json::array({name, transport, bytes, pause, notes}));
-      }
-      return rows;
-    });
-    for (const Json& row : shared) all.push_back({row[0], row[1], row[2], row[3], row[4]});
-  }
+  for (const Json& of_rank : group.all_gather_json([&] { return Json(own); }))
+    all.insert(all.end(), of_rank.begin(), of_rank.end());
   return all;
 }
 

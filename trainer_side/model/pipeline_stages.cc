@@ -4,7 +4,25 @@
 
 #include "trainer_side/model/replicas.h"
 
+namespace weightsync {
+
+// Other stages need to know only whether a weight is quantised.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Unpacking, block)
+
+}  // namespace weightsync
+
 namespace weightsync::trainer_side {
+
+// A stage's description for the other stages. It has no addresses.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Range, first, count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Split, axis, dimension, packs, parts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sharding, axis, offset, chunk, splits, stated)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LocalTensor, info, sharding, replicas_agree)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Adapter, a, b, transposed, scale, experts, magnitude)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tokens, rows, indices)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelTensor, info, sharding, replicas_agree, adapters, tokens,
+                                   quantised)
+
 namespace {
 
 // Visits a ModelTensor, which may be const, and then its factors.
@@ -14,54 +32,18 @@ void for_each_local_tensor(Tensor& tensor, const Visit& visit) {
   for_each_factor(tensor, visit);
 }
 
-Json json_of(const LocalTensor& local) {
-  const Sharding& sharding = local.sharding;
-  Json splits = Json::array();
-  for (const auto& [axis, dimension, packs, parts] : sharding.splits)
-    splits.push_back({axis, dimension, packs, parts});
-  return Json::array({local.info, local.replicas_agree, sharding.axis, sharding.offset,
-                      sharding.chunk, splits, sharding.stated.has_value()});
-}
-
-LocalTensor local_tensor_from(const Json& json, int32_t stage) {
-  LocalTensor local{json[0], {json[2], json[3], json[4]}, json[1]};
-  for (const Json& split : json[5])
-    local.sharding.splits.push_back({split[0], split[1], split[2], split[3]});
-  if (json[6]) local.sharding.stated = Range();
-  local.sharding.stage = stage;
-  local.view = TensorView::contiguous(nullptr, local.info.dtype, {0});
-  return local;
-}
-
 Json json_of(const Model& model) {
-  Json tensors = Json::array();
-  for (const ModelTensor& tensor : model.tensors) {
-    Json changes = Json::array();
-    for (const auto& [a, b, transposed, scale, experts, magnitude] : tensor.adapters) {
-      changes.push_back(Json::array({json_of(a), json_of(b), transposed, scale, experts,
-                                     magnitude ? json_of(*magnitude) : Json()}));
-    }
-    for (const auto& [rows, indices] : tensor.tokens)
-      changes.push_back(Json::array({json_of(rows), indices}));
-    tensors.push_back(Json::array({json_of(tensor), changes, tensor.quantised.has_value()}));
-  }
-  return {{"tensors", tensors}, {"conversions", conversions_json(model.conversions)}};
+  return {{"tensors", model.tensors}, {"conversions", conversions_json(model.conversions)}};
 }
 
+// Returns another stage's tensor, of which this rank holds nothing.
 ModelTensor tensor_from(const Json& json, int32_t stage) {
-  ModelTensor tensor{local_tensor_from(json[0], stage)};
-  for (const Json& change : json[1]) {
-    if (change.size() == 2) {
-      tensor.tokens.push_back({local_tensor_from(change[0], stage), change[1]});
-      continue;
-    }
-    tensor.adapters.push_back({local_tensor_from(change[0], stage),
-                               local_tensor_from(change[1], stage), change[2], change[3],
-                               change[4]});
-    if (!change[5].is_null())
-      tensor.adapters.back().magnitude = local_tensor_from(change[5], stage);
-  }
-  if (json[2]) tensor.quantised.emplace();
+  ModelTensor tensor = json;
+  for_each_local_tensor(tensor, [&](LocalTensor& local) {
+    if (local.sharding.stated) local.sharding.stated = Range();
+    local.sharding.stage = stage;
+    local.view = TensorView::contiguous(nullptr, local.info.dtype, {0});
+  });
   return tensor;
 }
 
@@ -84,7 +66,7 @@ bool has_a_subset_stage(const std::vector<Json>& stages) {
   for (const Json& stage : stages) {
     std::set<std::string>& own = names.emplace_back();
     for (const Json& tensor : stage["tensors"]) {
-      for (const std::string name : tensor[0][0]["names"]) own.insert(name);
+      for (const std::string name : tensor["info"]["names"]) own.insert(name);
     }
   }
   for (const auto& one : names) {
