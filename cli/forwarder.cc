@@ -9,11 +9,6 @@ namespace {
 using server_side::IncomingVersion;
 using server_side::WeightBuffer;
 
-// The engines' deadline leaves the relay time to abort on them, and then to answer its caller.
-Deadline for_engines(Deadline deadline) {
-  return before_cleanup(before_cleanup(deadline));
-}
-
 // Waits for the required number of engines. Returns the `slots` answer of the first engine in the
 // list that answered.
 SlotsAnswer await_engines(const std::vector<EngineHandle>& engines, const Requirement& requirement,
@@ -123,7 +118,7 @@ std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinato
 
 void Forwarder::pass_on_leave(const std::string& incarnation, Deadline deadline) const {
   in_parallel(controls_.size(), [&](size_t i) {
-    ask(controls_[i], calls::kLeave, {incarnation}, for_engines(deadline));
+    ask(controls_[i], calls::kLeave, {incarnation}, before_cleanup(deadline));
   });
 }
 
@@ -154,7 +149,7 @@ std::shared_ptr<WeightBuffer> Forwarder::allocate_buffer(const Manifest& tensors
 }
 
 void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incoming) {
-  const Deadline deadline = for_engines(incoming.deadline);
+  const Deadline deadline = before_commit(incoming.deadline);
   const auto captured = std::make_shared<HeldVersion>(held_in(buffer, tensors_, config_, incoming));
   captured->snapshot = receiving_.lock();
   UpdateRequest request = incoming.request.update;
@@ -186,7 +181,7 @@ void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incomin
 
 void Forwarder::commit(Deadline deadline) {
   if (transaction_) {
-    transaction_->commit(socket_group_, for_engines(deadline));
+    transaction_->commit(socket_group_, before_cleanup(deadline));
     for (const auto& [name, cause] : transaction_->absent())
       log::warning("step ", staged_->version.get().step, " leaves ", name,
                    " behind: ", cause.what());

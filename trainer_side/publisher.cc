@@ -57,7 +57,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
       options_(std::move(options)),
       capture_group_(*trainer_, after(options_.timeout)),
       group_(group_for_calls(trainer_, options_)),
-      capturer_(capture_group_, *trainer_, options_.snapshot),
+      capturer_(capture_group_, *trainer_, options_),
       saver_(*group_, capture_group_, options_.checkpoints, options_.timeout),
       gathered_(capture_group_, *trainer_, capturer_.capturers(), options_.bucket_bytes,
                 options_.timeout) {
@@ -75,7 +75,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
   const bool has_sinks = std::ranges::max(group_->gather(options_.sinks.size())) > 0;
   if (has_sinks && !options_.snapshot && !global.model.device.is_gpu())
     options_.bucket_bytes = std::min(options_.bucket_bytes, kBucketBesideWholeTensors);
-  capturer_.set_buckets(options_.bucket_bytes, options_.on_bucket);
+  capturer_.resize_main_buckets(options_.bucket_bytes);
   gathered_.trims_heap = !options_.snapshot;
   connect(global);
 }

@@ -4,17 +4,13 @@
 
 namespace weightsync::trainer_side {
 
-VersionCapturer::VersionCapturer(SocketGroup& socket_group, Group& trainer, bool takes_snapshots)
-    : takes_snapshots_(takes_snapshots),
+VersionCapturer::VersionCapturer(SocketGroup& socket_group, Group& trainer,
+                                 const PublisherOptions& options)
+    : takes_snapshots_(options.snapshot),
       capturers_(socket_group, trainer),
-      main_(socket_group, capturers_),
-      separate_(socket_group, capturers_) {}
-
-void VersionCapturer::set_buckets(int64_t bytes, const std::function<void(double)>& on_bucket) {
-  for (Target* target : {&main_, &separate_}) {
-    target->buckets.resize(bytes);
-    target->buckets.on_bucket = on_bucket;
-  }
+      main_(socket_group, capturers_, options.bucket_bytes),
+      separate_(socket_group, capturers_, options.bucket_bytes) {
+  main_.buckets.on_bucket = separate_.buckets.on_bucket = options.on_bucket;
 }
 
 void VersionCapturer::add_status(RankStatus& status) {

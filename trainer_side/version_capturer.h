@@ -3,6 +3,7 @@
 
 #include "trainer_side/capture/bucketed_capture.h"
 #include "trainer_side/consumer/consumer.h"
+#include "trainer_side/options.h"
 
 namespace weightsync::trainer_side {
 
@@ -11,13 +12,12 @@ namespace weightsync::trainer_side {
 /// it.
 class VersionCapturer {
  public:
-  /// Without `takes_snapshots`, every version is captured in buckets.
-  VersionCapturer(SocketGroup& socket_group, Group& trainer, bool takes_snapshots);
+  VersionCapturer(SocketGroup& socket_group, Group& trainer, const PublisherOptions& options);
 
   Capturers& capturers() { return capturers_; }
   SnapshotPool& main_pool() { return main_.snapshots.pool(); }
-  /// See BucketedCapture. Call it before the first capture.
-  void set_buckets(int64_t bytes, const std::function<void(double)>& on_bucket);
+  /// Call it before the first capture.
+  void resize_main_buckets(int64_t bytes) { main_.buckets.resize(bytes); }
 
   void add_status(RankStatus& status);
   /// Takes note of the leases and the devices of all ranks.
@@ -36,9 +36,9 @@ class VersionCapturer {
 
  private:
   struct Target {
-    Target(SocketGroup& socket_group, Capturers& capturers)
+    Target(SocketGroup& socket_group, Capturers& capturers, int64_t bucket_bytes)
         : snapshots(socket_group, capturers),
-          buckets(socket_group, capturers, 0, snapshots.digest_reducer()) {}
+          buckets(socket_group, capturers, bucket_bytes, snapshots.digest_reducer()) {}
 
     SnapshotCapture snapshots;
     BucketedCapture buckets;

@@ -133,6 +133,7 @@ void Connection::reset_usage() {
   const std::lock_guard lock(all_.mutex_);
   seconds_waited_before_ = 0;
   bytes_moved_ = bytes_held_ = 0;
+  is_long_ = false;
 }
 
 bool Connection::is_server_closing() const {

@@ -25,6 +25,13 @@ bool has_body(const httplib::Request& request) {
   return request.has_header("Transfer-Encoding") || length_of(request) > 0;
 }
 
+// Whether no proxy could see the request's body end anywhere else than we do.
+bool has_plain_length(const httplib::Request& request) {
+  const std::string length = request.get_header_value("Content-Length");
+  return !request.has_header("Transfer-Encoding") && request.headers.count("Content-Length") <= 1 &&
+         length.find_first_not_of("0123456789") == std::string::npos;
+}
+
 // Returns the error for a head or a body that did not arrive completely.
 HttpError error_for(const HttpStream& stream, HttpError too_large) {
   if (stream.fault() == HttpStream::Fault::kTooLarge) return too_large;
@@ -117,12 +124,13 @@ class Exchange final : public HttpRequest {
   // if nothing of its request is left unread.
   void choose_connection_header(httplib::Response& response) {
     is_kept_ = caller_ == Caller::kAdmitted && header("Connection") == "keep-alive" &&
-               response.has_header("Content-Length") && !header("Transfer-Encoding") &&
+               response.has_header("Content-Length") && has_plain_length(*request_) &&
                (is_body_read_ || !has_body(*request_)) && stream_.is_between_messages() &&
                connection_.keep_open();
     if (!is_kept_) return;
     response.headers.erase("Connection");
     response.set_header("Connection", "keep-alive");
+    response.set_header("Keep-Alive", "timeout=4");  // a second less than a client may be silent
   }
 
   bool is_kept() const { return is_kept_ && stream_.is_between_messages(); }

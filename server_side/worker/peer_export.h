@@ -5,7 +5,6 @@
 #include <deque>
 
 #include "sync/base/interrupt.h"
-#include "sync/base/json.h"
 #include "sync/net/listener.h"
 #include "sync/protocol/messages.h"
 #include "sync/tensor/manifest.h"

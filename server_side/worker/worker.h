@@ -45,7 +45,7 @@ class Worker final : public Service {
   bool has_loader() const { return slots_.hooks().loader.has_value(); }
   void take_over(const Credentials& credentials) { sessions_.take_over(credentials); }
   bool is_previous_overwritten() const { return swapper_.is_previous_overwritten(); }
-  /// Cancels a `send` to a peer, which would keep an update waiting.
+  /// Cancels a `download`, which would keep an update waiting.
   void cancel_peer_export() { peer_export_.cancel(); }
   /// Replaces `stage` for a trainer in this process. See Swapper::stage_load.
   void stage_load(const UpdateStep& step, std::function<void()> load, Deadline deadline);

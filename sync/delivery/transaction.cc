@@ -193,7 +193,7 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) const {
 }
 
 // Each pass starts the sends that have not started, and stages on the pending links in parallel. An
-// engine that could not rebuild some tensors from a delta lists them under "resend". The ranks
+// engine that could not rebuild some tensors from a delta answers with a list of them. The ranks
 // share that list, and the engine's link is pending again in the next pass.
 UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
   const std::vector<EngineLink*>& links = participants_.links;

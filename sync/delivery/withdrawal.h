@@ -6,7 +6,7 @@
 
 namespace weightsync {
 
-/// Withdraws the offered version for the duration of a capture, so that the capture can reuse its
+/// Withdraws the offered version for the duration of a call's captures, so that they can reuse its
 /// snapshot. If the snapshot was not overwritten, the destructor offers the version again.
 class Withdrawal {
  public:

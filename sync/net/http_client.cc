@@ -54,9 +54,10 @@ std::string digest_of_body(std::string_view body) {
 
 std::optional<Socket> KeptConnections::take() {
   const std::lock_guard lock(mutex_);
-  std::erase_if(idle_, [](const auto& each) {
-    return Clock::now() >= each.second || !each.first.connected();
-  });
+  for (auto& [socket, expires] : idle_) {
+    if (Clock::now() >= expires) socket.shut_down();
+  }
+  std::erase_if(idle_, [](const auto& each) { return !each.first.connected(); });
   if (idle_.empty()) return std::nullopt;
   Socket socket = std::move(idle_.back().first);
   idle_.pop_back();
@@ -73,7 +74,8 @@ HttpAnswer http_request(const Address& address, const Token& token, const std::s
                         const Json& body, Deadline deadline, KeptConnections* kept) {
   httplib::Request request = request_of(token, path, body);
   std::optional<Socket> idle = kept != nullptr ? kept->take() : std::nullopt;
-  if (idle) require_time_left(deadline);
+  // A caller that is interrupted still sends its request, which may be an `abort`.
+  if (idle && Clock::now() >= deadline) require_time_left(deadline);
   Socket socket = idle ? std::move(*idle) : connection_to(address, deadline);
   if (kept != nullptr) request.set_header("Connection", "keep-alive");
   bool can_send = true;

@@ -29,4 +29,10 @@ inline Deadline before_cleanup(Deadline deadline) {
   return after(callee_timeout(deadline));
 }
 
+/// Returns the deadline for a relay's `stage` on its engines. Its trainer may have one deadline for
+/// both stage and commit, so an engine that hangs must leave the others a share of it to commit in.
+inline Deadline before_commit(Deadline deadline) {
+  return after(0.8 * seconds_until(deadline));
+}
+
 }  // namespace weightsync

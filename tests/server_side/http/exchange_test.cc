@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include "sync/base/interrupt.h"
+#include "sync/collective/group.h"
 #include "sync/net/http_client.h"
 
 namespace weightsync::server_side {
@@ -15,9 +17,10 @@ class EchoServer : public testing::Test {
 
   void start() {
     server_.reset();
-    Fd listening = listen_tcp("127.0.0.1", port_);
-    port_ = port_of(listening);
-    const auto serve = http_exchange([](HttpRequest& request) {
+    Fd listening = listen_tcp("127.0.0.1", port);
+    port = port_of(listening);
+    const auto serve = http_exchange([this](HttpRequest& request) {
+      if (request.path() == "/abort") aborted.set_value();
       if (request.path() != "/stranger") request.admit();
       return Reply{200, request.path() == "/unread" ? "" : request.read_body(1 << 20)};
     });
@@ -28,14 +31,15 @@ class EchoServer : public testing::Test {
   }
 
   std::string post(const std::string& path, const Json& body, KeptConnections* kept) const {
-    return http_request({"127.0.0.1", port_}, {}, path, body, after(30), kept).text;
+    return http_request({"127.0.0.1", port}, {}, path, body, after(30), kept).text;
   }
 
   std::atomic<int> connections = 0;
   KeptConnections kept;
+  std::promise<void> aborted;
+  int port = 0;
 
  private:
-  int port_ = 0;
   std::optional<Connections> server_;
 };
 
@@ -69,6 +73,31 @@ TEST_F(EchoServer, ACallAfterARestartReachesTheNewServer) {
   post("/", 1, &kept);
   start();
   EXPECT_EQ(post("/", 2, &kept), "2");
+}
+
+TEST_F(EchoServer, AConnectionIsNotKeptAfterARequestOfUnclearLength) {
+  const auto is_kept_after = [&](const std::string& headers) {
+    Socket socket = Socket::connect("127.0.0.1", std::to_string(port), after(30));
+    const std::string head = "GET / HTTP/1.1\r\nConnection: keep-alive\r\n" + headers + "\r\n";
+    socket.send(std::as_bytes(std::span(head)), {}, after(30));
+    std::string reply;
+    while (!reply.ends_with("\r\n\r\n")) reply += socket.receive_value<char>(after(30));
+    return reply.find("Connection: keep-alive") != std::string::npos;
+  };
+  EXPECT_TRUE(is_kept_after("Content-Length: 0\r\n"));
+  for (const char* headers :
+       {"Content-Length: x9\r\n", "Content-Length: 0\r\nContent-Length: 9\r\n",
+        "Content-Length: 9\r\n"})
+    EXPECT_FALSE(is_kept_after(headers)) << headers;
+}
+
+TEST_F(EchoServer, ACallerThatIsInterruptedStillSendsOnItsKeptConnection) {
+  post("/", 1, &kept);
+  Interrupt interrupt;
+  interrupt.raise();
+  const Interrupt::Scope scope(&interrupt);
+  failure_of([&] { post("/abort", 1, &kept); });  // it need not wait for the answer
+  EXPECT_EQ(aborted.get_future().wait_until(after(30)), std::future_status::ready);
 }
 
 TEST_F(EchoServer, OnlyAQuarterOfItsConnectionsAreKept) {
