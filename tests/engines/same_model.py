@@ -15,6 +15,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 def save_plain(versions, folder):
+    torch.manual_seed(0)
     config = small_llama(versions.tokenizer, rope_theta=THETA)
     versions.save_small(folder, transformers.LlamaForCausalLM(config))
 
@@ -56,6 +57,7 @@ BIAS = "model.layers.0.mlp.gate.e_score_correction_bias"
 
 def save_with_fp32_router(versions, folder):
     """In bf16, its experts' biases are all equal, and other experts are chosen."""
+    torch.manual_seed(0)
     config = transformers.Glm4MoeConfig(
         vocab_size=len(versions.tokenizer),
         hidden_size=64,

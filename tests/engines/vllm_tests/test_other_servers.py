@@ -137,6 +137,7 @@ def test_after_a_load_that_fails_on_two_workers_it_is_paused_until_the_next_vers
     config = small_llama(versions.tokenizer)
     config.save_pretrained(tmp_path)  # with no weights, only vLLM itself can check a version
     versions.tokenizer.save_pretrained(tmp_path)
+    torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config).eval()
     with serving(tmp_path, *PLUGIN, "--tensor-parallel-size=2", "--load-format=dummy") as vllm:
         with (
@@ -166,6 +167,7 @@ def save_small_llava(tokenizer, folder):
     config = transformers.LlavaConfig(
         vision_config=tower, text_config=small_llama(tokenizer), image_token_index=token
     )
+    torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
     # vLLM wants the tower's names as the Hub's checkpoints have them.
     stored = safetensors.torch.load((folder / "model.safetensors").read_bytes())
