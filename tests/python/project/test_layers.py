@@ -64,3 +64,10 @@ def test_a_subpackage_imports_only_the_subpackages_before_it(package):
     for path in files:
         imported = re.findall(r"^ *(?:from|import) weightsync\.(\w+)", path.read_text(), re.M)
         assert not later.intersection(imported), path
+
+
+def test_no_test_module_is_imported_by_another_module():
+    files = list((ROOT / "tests").rglob("*.py"))
+    assert files
+    for path in files:
+        assert not re.findall(r"^ *(?:from|import) .*\btest_\w+", path.read_text(), re.M), path
