@@ -1,9 +1,11 @@
 import contextlib
+import gc
 import signal
 
 import hypothesis
 import pytest
 
+import ranks
 import weightsync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -11,6 +13,18 @@ hypothesis.settings.load_profile("seeded")
 
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from scanning the imported modules' objects again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    with ranks.forking():
+        yield
 
 
 @pytest.fixture

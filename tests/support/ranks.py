@@ -1,17 +1,20 @@
-"""Runs many cases under one torchrun launch, as starting the ranks takes longer than the cases.
+"""Runs many cases in one launch of the ranks, as starting them takes longer than the cases.
 
 `python -m torch.distributed.run ranks.py MODULE FOLDER FIRST` runs the functions in MODULE.CASES,
 from number FIRST on, on every rank, and writes what became of each. MODULE.set_up_rank, if there is
-one, picks the backend.
+one, picks the backend. Within `forking()`, a launch of two ranks does without torchrun, unless
+MODULE.NEEDS_TORCHRUN is set.
 """
 
 import contextlib
 import datetime
 import faulthandler
 import functools
+import gc
 import importlib
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -20,9 +23,13 @@ import traceback
 import warnings
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 import weightsync
+from fork_server import ForkServer
+
+_fork_servers = None  # a list within `forking()`, which the first launch fills
 
 
 def adding_to(cases):
@@ -40,23 +47,76 @@ def adding_to(cases):
     return case
 
 
+@contextlib.contextmanager
+def forking():
+    """Keeps a fork server for each of two ranks, which saves the imports of every later launch.
+
+    The ranks do not share a server, so that their hash seeds and random states differ, as they do
+    under torchrun.
+    """
+    global _fork_servers
+    _fork_servers = None if torch.cuda.is_available() else []  # CUDA does not survive a fork
+    try:
+        yield
+    finally:
+        close_fork_servers()
+        _fork_servers = None
+
+
+def close_fork_servers():
+    while _fork_servers:
+        _fork_servers.pop().close()
+
+
+def run_forked(ranks, arguments, path, log, seconds):
+    """Returns whether all ranks succeeded. Like torchrun, it ends them all once one has failed."""
+    deadline = time.monotonic() + seconds
+    _fork_servers.extend(ForkServer() for _ in range(ranks - len(_fork_servers)))
+    running, statuses = list(_fork_servers), []
+    settings = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    settings |= {"RANKS_STORE": log.with_name("store").as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
+    try:
+        for rank, server in enumerate(running):
+            own = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+            server.start(arguments, settings | own, [path], log)
+        while running and (left := deadline - time.monotonic()) > 0:
+            for server in select.select(running, [], [], left)[0]:
+                statuses.append(server.wait())
+                running.remove(server)
+            if any(statuses):  # the other ranks get some time to write their outcomes
+                deadline = min(deadline, time.monotonic() + 5)
+    finally:
+        if running:  # this ends their scripts, and leaves no reply unread for the next launch
+            close_fork_servers()
+    return statuses == [0] * ranks
+
+
+def run_with_torchrun(ranks, arguments, path, log, seconds):
+    """Returns whether all ranks succeeded."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--standalone", "--local-addr=127.0.0.1", *arguments]
+    paths = [str(path), os.environ.get("PYTHONPATH", "")]
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    with (
+        log.open("w") as out,
+        subprocess.Popen(command, stdout=out, stderr=out, env=settings) as process,
+    ):
+        try:
+            process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            process.terminate()
+    return process.returncode == 0
+
+
 def launch(module, ranks, first, seconds):
     """Runs the cases from number `first` on, until one fails. Returns why each failed, or None."""
     cases = sys.modules[module]
+    forks = _fork_servers is not None and ranks == 2 and not getattr(cases, "NEEDS_TORCHRUN", False)
+    run = run_forked if forks else run_with_torchrun
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command += ["--standalone", "--local-addr=127.0.0.1", __file__, module, folder, str(first)]
-        paths = [str(Path(cases.__file__).parent), os.environ.get("PYTHONPATH", "")]
-        settings = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        arguments = [__file__, module, folder, str(first)]
         log = Path(folder, "log")  # a pipe would stay open for as long as any grandchild lives
-        with (
-            log.open("w") as out,
-            subprocess.Popen(command, stdout=out, stderr=out, env=settings) as process,
-        ):
-            try:
-                process.wait(seconds)
-            except subprocess.TimeoutExpired:
-                process.terminate()
+        succeeded = run(ranks, arguments, Path(cases.__file__).parent, log, seconds)
         paths = (Path(folder, f"{rank}.json") for rank in range(ranks))
         outcomes = [json.loads(path.read_text()) if path.exists() else {} for path in paths]
         printed = log.read_text(errors="replace")[-4000:]
@@ -69,7 +129,7 @@ def launch(module, ranks, first, seconds):
             continue
         errors = [f"on rank {r}:\n{t}" for r, t in enumerate(told) if t not in (None, "passed")]
         return failures | {case: "\n".join(errors) or f"it never ended:\n{printed}"}
-    if process.returncode != 0:
+    if not succeeded:
         return dict.fromkeys(failures, f"the ranks failed as they ended:\n{printed}")
     return failures
 
@@ -111,9 +171,18 @@ def engine_on_rank_0(model, **options):
 
 def main(module, folder, first):
     warnings.filterwarnings("error", "weightsync")  # such as the slow way to read FSDP1
+    gc.disable()  # collections would scan the imported modules' objects again and again
     cases = importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     backend = cases.set_up_rank() if hasattr(cases, "set_up_rank") else "gloo"
-    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=60))
+    dist.init_process_group(
+        backend,
+        os.environ.get("RANKS_STORE", "env://"),
+        timeout=datetime.timedelta(seconds=60),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+    )
     outcomes = {}
     for index, name in enumerate(chosen(cases)[int(first) :]):
         try:

@@ -21,8 +21,9 @@ CASES = {
 
 
 @pytest.mark.slow
-def test_a_case_that_fails_or_dies_fails_no_other():
-    failures = ranks.failures_of(__name__, 2)
+@pytest.mark.parametrize("world", [2, 3], ids=["forked", "torchrun"])
+def test_a_case_that_fails_or_dies_fails_no_other(world):
+    failures = ranks.failures_of(__name__, world)
     assert (failures["before"], failures["after"]) == (None, None)
     assert "on rank 1" in failures["fails"] and "as planned" in failures["fails"]
     assert "never ended" in failures["dies"]

@@ -184,6 +184,7 @@ ALONE = {
     for library in libraries
 }
 CASES = dict(ALONE)
+NEEDS_TORCHRUN = True  # transformers and Lightning look at how their ranks were launched
 
 
 def case(function):
