@@ -18,8 +18,8 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="it runs programs as o
 
 OWNER, OTHER = 61001, 61002
 CALLS = (
-    "open attach receive stage commit abort verify release rollback leave lend send probe watch "
-    "restage hold"
+    "open attach receive stage commit abort verify release rollback leave probe watch restage "
+    "hold abort_rollback offer_download download"
 )
 
 
