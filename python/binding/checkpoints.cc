@@ -11,15 +11,6 @@ using namespace trainer_side;
 
 namespace {
 
-std::string to_bytes(nb::handle bytes) {
-  const auto held = nb::cast<nb::bytes>(bytes);
-  return {held.c_str(), held.size()};
-}
-
-nb::bytes from_path(const Path& path) {
-  return nb::bytes(path.c_str(), path.native().size());
-}
-
 std::map<std::string, std::string> to_files(nb::handle files) {
   std::map<std::string, std::string> all;
   for (const auto [name, bytes] : nb::cast<nb::dict>(files))
@@ -45,38 +36,58 @@ class PythonUploads final : public Uploads {
   Shared uploads_;
 };
 
-std::optional<Resumed> to_resumed(nb::handle given) {
-  if (given.is_none()) return std::nullopt;
-  return Resumed{.run = nb::cast<std::string>(given.attr("run")),
-                 .step = nb::cast<int64_t>(given.attr("step")),
-                 .epoch = nb::cast<std::optional<double>>(given.attr("epoch")),
-                 .restarts = nb::cast<int64_t>(given.attr("restarts")),
-                 .number = nb::cast<int64_t>(given.attr("number")),
-                 .is_from_upload = nb::cast<bool>(given.attr("is_from_upload")),
-                 .own_restarts = nb::cast<int64_t>(given.attr("own_restarts"))};
-}
-
 // The addresses are those of contiguous tensors on the host.
-void add_tensors(nb::handle infos, nb::handle addresses, Manifest& tensors,
-                 std::vector<TensorView>& views) {
-  for (const nb::handle info : nb::list(infos)) tensors.push_back(to_info(info));
-  for (const uintptr_t address : nb::cast<std::vector<uintptr_t>>(addresses)) {
-    const TensorInfo& info = tensors.at(views.size());
-    views.push_back(TensorView::contiguous(to_pointer(address), info.dtype, info.shape));
-  }
+std::vector<TensorView> views_at(const std::vector<uintptr_t>& addresses, const Manifest& tensors) {
+  std::vector<TensorView> views;
+  for (size_t i = 0; i < addresses.size(); ++i)
+    views.push_back(
+        TensorView::contiguous(to_pointer(addresses[i]), tensors.at(i).dtype, tensors[i].shape));
+  return views;
 }
 
-// Converts (name, bytes), or (name, infos, addresses, whether NaN is refused, checksum or None).
-ResumeFile to_resume_file(const nb::tuple& items) {
-  ResumeFile file{nb::cast<std::string>(items[0])};
-  if (items.size() == 2) {
-    file.text = to_bytes(items[1]);
-    return file;
-  }
-  add_tensors(items[1], items[2], file.tensors, file.views);
-  file.refuses_nan = nb::cast<bool>(items[3]);
-  if (!items[4].is_none()) file.hardlink = nb::cast<FileChecksum>(items[4]);
-  return file;
+void construct_save_args(SaveArgs* self, const nb::kwargs& given) {
+  new (self) SaveArgs{.epoch = nb::cast<std::optional<double>>(given["epoch"]),
+                      .exports = nb::cast<bool>(given["exports"]),
+                      .exported = to_factory<Model>(given["exported"]),
+                      .sidecars = to_sidecars(given["sidecars"]),
+                      .label = to_factory<CheckpointLabel>(given["label"]),
+                      .state = to_factory<ResumeFiles>(given["state"]),
+                      .check_state = to_callback<void>(given["check_state"])};
+}
+
+void bind_saving(nb::module_& module) {
+  nb::class_<SaveArgs>(module, "SaveArgs").def("__init__", construct_save_args);
+  nb::class_<CheckpointLabel>(module, "CheckpointLabel")
+      .def(nb::init<std::string, bool, std::optional<double>, Metrics>());
+  nb::class_<Resumed>(module, "Resumed")
+      .def(nb::init<std::string, int64_t, std::optional<double>, int64_t, int64_t, bool, int64_t>())
+      .def(nb::init<const Resumed&>())
+      .def_ro("number", &Resumed::number)
+      .def_rw("is_from_upload", &Resumed::is_from_upload);
+  nb::class_<CopiedTensors>(module, "CopiedTensors")
+      .def("__init__",
+           [](CopiedTensors* self, const Manifest& tensors, const std::vector<uintptr_t>& addresses,
+              nb::object lease) {
+             new (self)
+                 CopiedTensors{tensors, views_at(addresses, tensors), share(std::move(lease))};
+           })
+      .def_ro("tensors", &CopiedTensors::tensors);
+  nb::class_<ResumeFile>(module, "ResumeFile")
+      .def("__init__", [](ResumeFile* self, const std::string& name,
+                          const nb::bytes& text) { new (self) ResumeFile{name, to_bytes(text)}; })
+      .def("__init__", [](ResumeFile* self, const std::string& name, nb::handle tensors,
+                          const std::vector<uintptr_t>& addresses, bool refuses_nan,
+                          const std::optional<FileChecksum>& hardlink) {
+        new (self) ResumeFile{name, "", moved_from<TensorInfo>(tensors), {}, refuses_nan, hardlink};
+        self->views = views_at(addresses, self->tensors);
+      });
+  nb::class_<ResumeFiles>(module, "ResumeFiles")
+      .def("__init__", [](ResumeFiles* self, nb::handle files,
+                          const std::optional<std::shared_ptr<HardlinkIndex>>& hardlinks,
+                          nb::object lease, bool are_live) {
+        new (self) ResumeFiles{moved_from<ResumeFile>(files), hardlinks.value_or(nullptr),
+                               share(std::move(lease)), are_live};
+      });
 }
 
 std::string text_of(const FolderEntry& listed) {
@@ -95,7 +106,7 @@ std::string text_of(const FolderEntry& listed) {
 // Appends (info, offset, pages) to `all`.
 void add_mapped(nb::list& all, const TensorInfo& info, const std::byte* data,
                 const std::shared_ptr<Mapping>& file) {
-  all.append(nb::make_tuple(from_manifest({info})[0], data - file->data(), Pages{file}));
+  all.append(nb::make_tuple(TensorInfo(info), data - file->data(), Pages{file}));
 }
 
 void bind_reading(nb::module_& module) {
@@ -173,9 +184,7 @@ SaveOptions to_save_options(nb::handle saving) {
                       flag("higher_is_better")};
   policy.overwrite = flag("overwrite");
   policy.latest = flag("latest");
-  policy.resumed = [find = share(saving.attr("resumed"))] {
-    return in_python([&] { return to_resumed((*find)()); });
-  };
+  policy.resumed = to_callback<std::optional<Resumed>>(saving.attr("resumed"));
   if (const nb::object make = saving.attr("checksums"); !make.is_none()) {
     policy.checksums = [make = share(make)](const Path& draft,
                                             const std::vector<std::string>& names) {
@@ -188,6 +197,7 @@ SaveOptions to_save_options(nb::handle saving) {
 }
 
 std::function<Sidecars(const VersionSchema&)> to_sidecars(nb::handle make) {
+  if (make.is_none()) return nullptr;
   return [make = share(nb::borrow(make))](const VersionSchema& schema) {
     return in_python([&] {
       const Conversions none;
@@ -196,69 +206,33 @@ std::function<Sidecars(const VersionSchema&)> to_sidecars(nb::handle make) {
         return nb::make_tuple(from_manifest(schema.manifest), all.renamed, all.wrappers);
       });
       const nb::object made = (*make)(schema.hash + all.hash, listed);
-      Sidecars sidecars{to_files(made.attr("files")),
-                        nb::cast<std::set<std::string>>(made.attr("tied")),
-                        nb::cast<std::map<std::string, std::string>>(made.attr("adapter_names")),
-                        nb::cast<bool>(made.attr("is_trainable_only")),
-                        nb::cast<std::string>(made.attr("stem")),
-                        nb::cast<std::set<std::string>>(made.attr("extra"))};
-      const nb::object copied = made.attr("carried");
-      add_tensors(copied.attr("infos"), copied.attr("addresses"), sidecars.copied.tensors,
-                  sidecars.copied.views);
-      sidecars.copied.lease = share(copied);
-      return sidecars;
+      return Sidecars{to_files(made.attr("files")),
+                      nb::cast<std::set<std::string>>(made.attr("tied")),
+                      nb::cast<std::map<std::string, std::string>>(made.attr("adapter_names")),
+                      nb::cast<bool>(made.attr("is_trainable_only")),
+                      nb::cast<std::string>(made.attr("stem")),
+                      nb::cast<std::set<std::string>>(made.attr("extra")),
+                      nb::cast<CopiedTensors>(made.attr("carried"))};
     });
   };
-}
-
-std::function<CheckpointLabel()> to_label(nb::handle make) {
-  return [make = share(nb::borrow(make))] {
-    return in_python([&] {
-      const nb::object made = (*make)();
-      return CheckpointLabel{nb::cast<std::string>(made[0]), nb::cast<bool>(made[1]), std::nullopt,
-                             nb::cast<Metrics>(made[2])};
-    });
-  };
-}
-
-// `make` returns (files, HardlinkIndex or None, lease, whether the tensors are the trainer's own).
-std::function<ResumeFiles()> to_state(nb::handle make) {
-  return [make = share(nb::borrow(make))] {
-    return in_python([&] {
-      const GcPause paused;
-      const nb::object made = (*make)();
-      ResumeFiles state{.lease = share(made[2]), .are_live = nb::cast<bool>(made[3])};
-      if (!made[1].is_none()) state.hardlinks = nb::cast<std::shared_ptr<HardlinkIndex>>(made[1]);
-      for (const nb::handle file : nb::list(made[0]))
-        state.files.push_back(to_resume_file(nb::cast<nb::tuple>(file)));
-      return state;
-    });
-  };
-}
-
-std::function<void()> to_check(nb::handle check) {
-  return [check = share(nb::borrow(check))] { in_python([&] { (*check)(); }); };
 }
 
 void bind_checkpoints(nb::module_& module) {
   bind_reading(module);
+  bind_saving(module);
   module.def("require_checkpoint_name", require_checkpoint_name);
   module.def("is_in_memory", [](nb::handle path) { return is_in_memory(to_bytes(path)); });
-  module.def("config_differences", [](nb::handle of_model, nb::handle saved) {
-    return compare_configs({to_config(of_model), "the model"}, {to_config(saved), "the checkpoint"})
-        .differences;
+  module.def("config_differences", [](const SharedConfig& of_model, const SharedConfig& saved) {
+    return compare_configs({of_model, "the model"}, {saved, "the checkpoint"}).differences;
   });
-  module.def("digest_of", [](nb::handle given) {
-    const TensorView view = to_view(given);
+  module.def("digest_of", [](const TensorView& view) {
     return tensor_digest(sum_tensors({view}).front(), view.dtype, view.shape);
   });
   nb::class_<FileChecksum>(module, "FileChecksum")
-      .def("__init__",
-           [](FileChecksum* self, const nb::list& infos, const std::vector<std::string>& digests) {
-             Manifest tensors;
-             for (const nb::handle info : infos) tensors.push_back(to_info(info));
-             new (self) FileChecksum(checksum_for(tensors, digests));
-           });
+      .def("__init__", [](FileChecksum* self, const Manifest& tensors,
+                          const std::vector<std::string>& digests) {
+        new (self) FileChecksum(checksum_for(tensors, digests));
+      });
   nb::class_<HardlinkIndex>(module, "HardlinkIndex")
       .def("__init__",
            [](HardlinkIndex* self, const nb::list& given) {

@@ -9,8 +9,5 @@ namespace weightsync::python {
 trainer_side::SaveOptions to_save_options(nb::handle saving);
 std::function<trainer_side::Sidecars(const trainer_side::VersionSchema&)> to_sidecars(
     nb::handle make);
-std::function<trainer_side::CheckpointLabel()> to_label(nb::handle make);
-std::function<trainer_side::ResumeFiles()> to_state(nb::handle make);
-std::function<void()> to_check(nb::handle check);
 
 }  // namespace weightsync::python

@@ -66,14 +66,9 @@ void interruptibly(const std::function<void()>& step) {
   if (raised) throw nb::python_error(std::move(*raised));
 }
 
-DType to_dtype(nb::handle name) {
-  const auto text = nb::cast<std::string_view>(name);
-  if (const std::optional<DType> dtype = dtype_named(text)) return *dtype;
-  throw Error(cat("there is no dtype ", text));
-}
-
-std::optional<DType> to_optional_dtype(nb::handle name) {
-  return name.is_none() ? std::nullopt : std::optional(to_dtype(name));
+DType to_dtype(std::string_view name) {
+  if (const std::optional<DType> dtype = dtype_named(name)) return *dtype;
+  throw Error(cat("there is no dtype ", name));
 }
 
 std::string to_token(nb::handle text) {
@@ -82,29 +77,9 @@ std::string to_token(nb::handle text) {
   return given.value_or("");
 }
 
-Device to_device(nb::handle index) {
-  const int number = nb::cast<int>(index);
-  return number < 0 ? Device{} : Device{Device::kCuda, number};
-}
-
-TensorView to_view(nb::handle view) {
-  const auto items = nb::cast<nb::tuple>(view);
-  return {to_pointer(nb::cast<uintptr_t>(items[0])), to_dtype(items[1]), nb::cast<Shape>(items[2]),
-          nb::cast<Shape>(items[3]), to_device(items[4])};
-}
-
-TensorInfo to_info(nb::handle info) {
-  const auto items = nb::cast<nb::tuple>(info);
-  return {nb::cast<std::vector<std::string>>(items[0]), nb::cast<Shape>(items[1]),
-          to_dtype(items[2]), static_cast<Role>(nb::cast<uint8_t>(items[3]))};
-}
-
-nb::list from_manifest(const Manifest& manifest) {
-  nb::list infos;
-  for (const TensorInfo& info : manifest)
-    infos.append(
-        nb::make_tuple(info.names, info.shape, name_of(info.dtype), static_cast<int>(info.role)));
-  return infos;
+std::string to_bytes(nb::handle bytes) {
+  const auto held = nb::cast<nb::bytes>(bytes);
+  return {held.c_str(), held.size()};
 }
 
 }  // namespace weightsync::python

@@ -17,6 +17,11 @@
 #include "sync/model/conversions.h"
 #include "sync/protocol/control.h"
 
+// These pointers are Python classes themselves, which hold what is parsed once and passed back at
+// each publish.
+NB_MAKE_OPAQUE(weightsync::SharedConfig)
+NB_MAKE_OPAQUE(weightsync::SharedConversions)
+
 namespace weightsync::python {
 
 namespace nb = nanobind;
@@ -104,40 +109,42 @@ void construct_interruptibly(T* place, Arguments&&... arguments) {
   }
 }
 
-DType to_dtype(nb::handle name);
-std::optional<DType> to_optional_dtype(nb::handle name);
-std::string to_token(nb::handle text);
-/// Converts a CUDA device index, or -1 for the CPU.
-Device to_device(nb::handle index);
-/// Converts (address, dtype, shape, strides, device).
-TensorView to_view(nb::handle view);
-/// Converts (names, shape, dtype, role). Further items are ignored.
-TensorInfo to_info(nb::handle info);
-nb::list from_manifest(const Manifest& manifest);
-
+/// Python has a dtype as its name.
+DType to_dtype(std::string_view name);
+/// Python has a device as its CUDA index, or -1 for the CPU.
+inline Device to_device(int index) {
+  return index < 0 ? Device{} : Device{Device::kCuda, index};
+}
+inline int from_device(Device device) {
+  return device.is_gpu() ? device.index : -1;
+}
 inline std::byte* to_pointer(uintptr_t address) {
   return std::bit_cast<std::byte*>(address);
 }
-
-/// A receiver in this process, as a publisher sees it.
-struct LocalControl {
-  Control control;
-};
-
-/// Conversions that are parsed once, and that Python passes back at each publish.
-struct HeldConversions {
-  SharedConversions conversions;
-};
-inline SharedConversions to_conversions(nb::handle held) {
-  return held.is_none() ? nullptr : nb::cast<HeldConversions&>(held).conversions;
+std::string to_token(nb::handle text);
+std::string to_bytes(nb::handle bytes);
+inline nb::bytes from_path(const std::string& path) {
+  return nb::bytes(path.data(), path.size());
 }
 
-/// A config that is parsed once, and that Python passes back at each publish.
-struct HeldConfig {
-  SharedConfig config;
-};
-inline SharedConfig to_config(nb::handle held) {
-  return held.is_none() ? nullptr : nb::cast<HeldConfig&>(held).config;
+/// Returns copies, which Python may keep.
+inline nb::object from_manifest(const Manifest& manifest) {
+  return nb::cast(manifest, nb::rv_policy::copy);
+}
+
+/// Converts None to a null pointer.
+template <typename Pointer>
+Pointer or_null(nb::handle given) {
+  return given.is_none() ? Pointer() : nb::cast<Pointer>(given);
+}
+
+/// Moves the values out of a Python collection's objects, which are left empty.
+template <typename T>
+std::vector<T> moved_from(nb::handle objects) {
+  std::vector<T> values;
+  values.reserve(nb::len(objects));
+  for (const nb::handle each : objects) values.push_back(std::move(nb::cast<T&>(each)));
+  return values;
 }
 
 /// Keeps memory mapped for as long as a tensor lies in it.
@@ -147,6 +154,7 @@ struct Pages {
 };
 
 void bind_checkpoints(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_loaders(nb::module_& module);
 void bind_trainer_side(nb::module_& module);
 void bind_server_side(nb::module_& module);
@@ -166,5 +174,26 @@ class GcPause {
  private:
   bool was_enabled_ = PyGC_Disable() != 0;
 };
+
+/// Wraps a Python function, so that any thread may call it. None becomes an empty function.
+template <typename Result, typename... Arguments>
+std::function<Result(Arguments...)> to_callback(nb::object function) {
+  if (function.is_none()) return nullptr;
+  return [held = share(std::move(function))](Arguments... arguments) {
+    return in_python([&] { return nb::cast<Result>((*held)(arguments...)); });
+  };
+}
+
+/// Wraps a Python function that makes a new T at each call. None becomes an empty function.
+template <typename T>
+std::function<T()> to_factory(nb::handle make) {
+  if (make.is_none()) return nullptr;
+  return [make = share(nb::borrow(make))] {
+    return in_python([&] {
+      const GcPause paused;
+      return std::move(nb::cast<T&>((*make)()));
+    });
+  };
+}
 
 }  // namespace weightsync::python

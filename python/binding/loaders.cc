@@ -31,11 +31,9 @@ class PythonSink final : public trainer_side::FullTensorSink {
   PythonSink(nb::handle sink, std::string run_id)
       : sink_(share(nb::borrow(sink))),
         name_(nb::cast<std::string>(sink.attr("name"))),
-        config_(to_config(sink.attr("config"))),
-        credentials_{.run_id = std::move(run_id)} {
-    if (const nb::object feeder = sink.attr("feeder"); !feeder.is_none())
-      feeder_ = nb::cast<Feeder>(feeder);
-  }
+        config_(or_null<SharedConfig>(sink.attr("config"))),
+        credentials_{.run_id = std::move(run_id)},
+        coordinator_(nb::cast<std::optional<CoordinatorHandle>>(sink.attr("coordinator"))) {}
 
   void check(const trainer_side::VersionSchema& schema, Device /*device*/) const override {
     with_name_in_errors([&] { require_same_config(schema.config, config_); });
@@ -43,10 +41,10 @@ class PythonSink final : public trainer_side::FullTensorSink {
   void connect(const std::string& incarnation, Device /*device*/, Deadline /*deadline*/) override {
     credentials_.incarnation = incarnation;
     credentials_.started = clock_reading();
-    if (feeder_) with_name_in_errors([&] { coordinator()->require_admissible(credentials_); });
+    if (coordinator_) with_name_in_errors([&] { coordinator()->require_admissible(credentials_); });
   }
   void leave(const std::string& incarnation) override {
-    if (const auto own = feeder_.value_or(Feeder()).coordinator.lock())
+    if (const auto own = coordinator_.value_or(CoordinatorHandle()).lock())
       own->control("leave", {{"incarnation", incarnation}});
   }
 
@@ -63,18 +61,18 @@ class PythonSink final : public trainer_side::FullTensorSink {
     for (const TensorInfo& info : tensor_stream.manifest()) report.bytes_sent += info.bytes();
     const Clock::time_point start = Clock::now();
     with_name_in_errors([&] {
-      if (!feeder_) read(tensor_stream);
+      if (!coordinator_) read(tensor_stream);
       report.pause_seconds =
-          feeder_ ? coordinator()->load_with(
-                        credentials_, version, [&] { read(tensor_stream); }, deadline)
-                  : seconds_since(start);
+          coordinator_ ? coordinator()->load_with(
+                             credentials_, version, [&] { read(tensor_stream); }, deadline)
+                       : seconds_since(start);
     });
     return {report};
   }
 
  private:
   std::shared_ptr<server_side::Coordinator> coordinator() const {
-    if (auto coordinator = feeder_.value_or(Feeder()).coordinator.lock()) return coordinator;
+    if (auto coordinator = coordinator_.value_or(CoordinatorHandle()).lock()) return coordinator;
     throw Error("the receiver was closed");
   }
 
@@ -95,8 +93,7 @@ class PythonSink final : public trainer_side::FullTensorSink {
     });
     in_python([&] {
       sink_->attr("take")(from_manifest(tensor_stream.manifest()), tensor_stream.ends(),
-                          tensor_stream.device().is_gpu() ? tensor_stream.device().index : -1,
-                          borrowed);
+                          from_device(tensor_stream.device()), borrowed);
     });
   }
 
@@ -104,7 +101,7 @@ class PythonSink final : public trainer_side::FullTensorSink {
   std::string name_;
   SharedConfig config_;
   Credentials credentials_;
-  std::optional<Feeder> feeder_;
+  std::optional<CoordinatorHandle> coordinator_;
 };
 
 // The checkpoint that an engine was started from.
@@ -136,17 +133,17 @@ struct StartingPoint {
 void bind_vllm(nb::module_& module) {
   nb::class_<StartingPoint>(module, "StartingPoint")
       .def("__init__",
-           [](StartingPoint* self, const nb::bytes& path, nb::handle dtype, int64_t layers,
+           [](StartingPoint* self, const nb::bytes& path, std::string_view dtype, int64_t layers,
               bool ties_head, bool has_head) {
-             const CheckpointFolder folder(std::string(path.c_str(), path.size()));
+             const CheckpointFolder folder(to_bytes(path));
              new (self) StartingPoint{
                  folder, loaded_tensors(folder, {to_dtype(dtype), layers, ties_head, has_head})};
            })
-      .def("manifest", [](const StartingPoint& self) { return from_manifest(self.loaded.tensors); })
+      .def("manifest", [](const StartingPoint& self) { return self.loaded.tensors; })
       .def("digests", &StartingPoint::digests, ReleasesGil());
   module.def("config_in_vllm", [](const std::string& stored, const std::string& settings) {
-    return HeldConfig{config_from(config_in_vllm(parse_python_json(stored, "config.json"),
-                                                 parse_python_json(settings, "its overrides")))};
+    return config_from(config_in_vllm(parse_python_json(stored, "config.json"),
+                                      parse_python_json(settings, "its overrides")));
   });
   nb::class_<VllmPause>(module, "Vllm")
       .def("__init__",
@@ -164,14 +161,14 @@ void bind_vllm(nb::module_& module) {
           ReleasesGil())
       .def(
           "pause",
-          [](VllmPause& self, uint8_t in_flight, double seconds) {
-            self.pause(static_cast<InFlight>(in_flight), after(seconds));
+          [](VllmPause& self, InFlight in_flight, double seconds) {
+            self.pause(in_flight, after(seconds));
           },
           ReleasesGil())
       .def(
           "extend_pause",
-          [](VllmPause& self, uint8_t in_flight, bool is_half_loaded, double seconds) {
-            self.extend(static_cast<InFlight>(in_flight), is_half_loaded, after(seconds));
+          [](VllmPause& self, InFlight in_flight, bool is_half_loaded, double seconds) {
+            self.extend(in_flight, is_half_loaded, after(seconds));
           },
           ReleasesGil())
       .def(
@@ -193,9 +190,7 @@ server_side::Loader to_loader(const nb::object& loader) {
               },
           .pause =
               [held](InFlight in_flight, Deadline deadline) {
-                in_python([&] {
-                  held->attr("pause")(static_cast<int>(in_flight), seconds_until(deadline));
-                });
+                in_python([&] { held->attr("pause")(in_flight, seconds_until(deadline)); });
               },
           .load =
               [held](int64_t step, Deadline deadline) {
@@ -209,8 +204,12 @@ std::shared_ptr<trainer_side::FullTensorSink> to_sink(nb::handle sink, const std
 }
 
 void bind_loaders(nb::module_& module) {
-  const nb::class_<Feeder> feeder(module, "Feeder");
-  nb::class_<BorrowedTensorStream>(module, "Feed").def("fill", fill, ReleasesGil());
+  nb::enum_<InFlight>(module, "InFlight")
+      .value("FINISH", InFlight::kFinish)
+      .value("KEEP", InFlight::kKeep)
+      .value("ABORT", InFlight::kAbort);
+  const nb::class_<CoordinatorHandle> coordinator(module, "Coordinator");
+  nb::class_<BorrowedTensorStream>(module, "TensorStream").def("fill", fill, ReleasesGil());
   bind_vllm(module);
 }
 

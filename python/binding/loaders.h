@@ -9,9 +9,7 @@ namespace weightsync::python {
 
 /// A handle to a receiver in this process, for a publisher that passes tensors straight to the
 /// receiver's loader.
-struct Feeder {
-  std::weak_ptr<server_side::Coordinator> coordinator;
-};
+using CoordinatorHandle = std::weak_ptr<server_side::Coordinator>;
 
 /// Wraps a weightsync._engine.loaders.Loader.
 server_side::Loader to_loader(const nb::object& loader);

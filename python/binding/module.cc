@@ -4,6 +4,7 @@
 #include "python/binding/convert.h"
 #include "sync/base/log.h"
 #include "sync/model/names.h"
+#include "sync/protocol/version.h"
 
 namespace weightsync::python {
 namespace {
@@ -32,23 +33,22 @@ void bind_kernels(nb::module_& module) {
     for (const cpu::InstructionSet& set : cpu::instruction_sets()) names.push_back(set.name);
     return names;
   });
-  module.def("capture", [](nb::handle source, nb::handle target, const nb::tuple& factors,
-                           float scale, std::string_view set) {
-    const TensorView out = to_view(target);
-    std::optional<LowRank> update;
-    if (factors.size() == 2) {
-      const TensorView right = to_view(factors[1]);
-      update = {to_matrix(to_view(factors[0])), to_matrix(right), right.shape[0], right.shape[1],
-                scale};
-    }
-    const TensorStats stat = cpu::capture(run_between(to_view(source), out),
-                                          update ? &*update : nullptr, set_named(set));
-    return nb::make_tuple(tensor_digest(stat.sum, out.dtype, out.shape), stat.has_nan(),
-                          stat.is_finite_in(out.dtype));
-  });
-  module.def("bare_cast", [](nb::handle source, nb::handle target, int sharers) {
+  module.def(
+      "capture", [](const TensorView& in, const TensorView& out,
+                    const std::vector<TensorView>& factors, float scale, std::string_view set) {
+        std::optional<LowRank> update;
+        if (!factors.empty()) {
+          const TensorView& right = factors.at(1);
+          update = {to_matrix(factors[0]), to_matrix(right), right.shape[0], right.shape[1], scale};
+        }
+        const TensorStats stat =
+            cpu::capture(run_between(in, out), update ? &*update : nullptr, set_named(set));
+        return nb::make_tuple(tensor_digest(stat.sum, out.dtype, out.shape), stat.has_nan(),
+                              stat.is_finite_in(out.dtype));
+      });
+  module.def("bare_cast", [](const TensorView& in, const TensorView& out, int sharers) {
     constexpr int64_t kTask = 1 << 20;
-    const Run run = run_between(to_view(source), to_view(target));
+    const Run run = run_between(in, out);
     cpu::parallel_for(cpu::thread_share(sharers), (run.count + kTask - 1) / kTask, [&](int64_t i) {
       cpu::instruction_sets().front().bare_cast(
           run.part(i * kTask, std::min((i + 1) * kTask, run.count)));
@@ -65,20 +65,13 @@ void bind(nb::module_& module) {
       raise(error);
     }
   });
-  const nb::class_<LocalControl> control(module, "Control");
-  nb::class_<HeldConversions>(module, "Conversions")
-      .def("__init__", [](HeldConversions* self, const std::string& text) {
-        new (self) HeldConversions{conversions_from(parse_json(text, "the conversions"))};
-      });
-  nb::class_<HeldConfig>(module, "Config")
-      .def("__init__", [](HeldConfig* self, const std::string& text) {
-        new (self) HeldConfig{config_from(parse_python_json(text, "the model's config"))};
-      });
+  module.attr("GRACE_SECONDS") = kGraceSeconds;
   module.def("clean_names", [](const std::vector<std::string>& keys) { return clean_names(keys); });
   module.def("count_json_values", [](const nb::bytes& text) {
     return measure_json({text.c_str(), text.size()}).values;
   });
   module.def("log_to", log::divert_to);
+  bind_model(module);
   bind_kernels(module);
   bind_checkpoints(module);
   bind_loaders(module);

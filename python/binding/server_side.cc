@@ -10,31 +10,24 @@ using namespace server_side;
 using server_side::Pin;
 using server_side::Receiver;
 
-struct HeldPin {
-  std::unique_ptr<Pin> pin;
-};
+using PinHandle = std::unique_ptr<Pin>;  // null once released
 
 EngineHooks to_hooks(const nb::object& slots) {
+  if (nb::cast<bool>(slots.attr("is_loader"))) return {.loader = to_loader(slots)};
   const Shared held = share(slots);
   EngineHooks hooks;
-  if (nb::hasattr(slots, "load")) return {.loader = to_loader(slots)};
   hooks.locate = [held] {
     return in_python([&] {
       const GcPause paused;
-      std::vector<TensorView> views;
-      for (const nb::handle view : nb::list(held->attr("locate")())) views.push_back(to_view(view));
-      return views;
+      return moved_from<TensorView>(held->attr("locate")());
     });
   };
   hooks.hold = [held]() -> std::shared_ptr<void> {
     return in_python([&] { return share(held->attr("hold")()); });
   };
-  hooks.after_write = [held] { in_python([&] { held->attr("after_write")(); }); };
-  if (nb::cast<bool>(slots.attr("may_have_adapter"))) {
-    hooks.require_idle_adapter = [held] {
-      in_python([&] { held->attr("require_idle_adapter")(); });
-    };
-  }
+  hooks.after_write = to_callback<void>(slots.attr("after_write"));
+  if (nb::cast<bool>(slots.attr("may_have_adapter")))
+    hooks.require_idle_adapter = to_callback<void>(slots.attr("require_idle_adapter"));
   if (!nb::cast<bool>(slots.attr("can_flip"))) return hooks;
   hooks.prepare = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
     return in_python(
@@ -50,25 +43,16 @@ EngineHooks to_hooks(const nb::object& slots) {
   return hooks;
 }
 
-LoadRules to_load_rules(const nb::object& slots) {
-  const auto text = nb::cast<std::string>(slots.attr("load_rules").attr("json")());
-  LoadRules rules = load_rules_in(parse_json(text, "the model's load rules"));
-  rules.conversions = to_conversions(slots.attr("conversions"));
-  return rules;
-}
-
-// Converts a weightsync._engine.slots.Slots.
-EngineModel to_engine_model(const nb::object& slots) {
-  EngineModel declared{.hooks = to_hooks(slots),
-                       .rules = to_load_rules(slots),
-                       .swap = swap_mode_named(nb::cast<std::string>(slots.attr("swap"))),
-                       .is_user_placed = !nb::cast<bool>(slots.attr("can_flip")),
-                       .config = to_config(slots.attr("config"))};
-  for (const nb::handle info : nb::list(slots.attr("manifest")))
-    declared.slot_regions.tensors.push_back(to_info(info));
-  for (const nb::handle region : nb::list(slots.attr("regions")))
-    declared.slot_regions.regions.push_back(
-        {nb::cast<Shape>(region[0]), nb::cast<Shape>(region[1])});
+// Converts a weightsync._engine.engine_model.EngineModel.
+EngineModel to_engine_model(const nb::object& model) {
+  EngineModel declared{.slot_regions = {nb::cast<Manifest>(model.attr("manifest")),
+                                        nb::cast<std::vector<Region>>(model.attr("regions"))},
+                       .hooks = to_hooks(model),
+                       .rules = nb::cast<LoadRules>(model.attr("load_rules")),
+                       .swap = swap_mode_named(nb::cast<std::string>(model.attr("swap"))),
+                       .is_user_placed = !nb::cast<bool>(model.attr("can_flip")),
+                       .config = or_null<SharedConfig>(model.attr("config"))};
+  declared.rules.conversions = or_null<SharedConversions>(model.attr("conversions"));
   return declared;
 }
 
@@ -97,14 +81,7 @@ ExtraRoutes to_routes(const nb::object& routes) {
   };
 }
 
-nb::object from_version(const std::optional<Version>& version) {
-  return version ? nb::make_tuple(version->step, version->id())
-                 : nb::make_tuple(nb::none(), nb::none());
-}
-
 ReceiverOptions receiver_options(const nb::kwargs& given) {
-  const nb::tuple workers(given["workers"]);
-  const auto text_of = [](const nb::bytes& path) { return std::string(path.c_str(), path.size()); };
   ReceiverOptions options{
       .listen = nb::cast<std::optional<std::string>>(given["listen"]).value_or(""),
       .data_port = nb::cast<int>(given["data_port"]),
@@ -112,16 +89,11 @@ ReceiverOptions receiver_options(const nb::kwargs& given) {
       .insecure = nb::cast<bool>(given["insecure"]),
       .swap_timeout = nb::cast<double>(given["swap_timeout"]),
       .manual_commit = nb::cast<bool>(given["manual_commit"]),
-      .workers = {nb::cast<int>(workers[0]), nb::cast<int>(workers[1]),
-                  nb::cast<std::string>(workers[2]), nb::cast<double>(workers[3])},
+      .workers = nb::cast<Workers>(given["workers"]),
       .wait_for_version = nb::cast<bool>(given["wait_for_version"]),
-      .certificate = text_of(nb::bytes(nb::object(given["certificate"]))),
-      .private_key = text_of(nb::bytes(nb::object(given["private_key"])))};
-  if (const nb::object on_commit = given["on_commit"]; !on_commit.is_none()) {
-    options.on_commit = [hook = share(on_commit)](int64_t step) {
-      in_python([&] { (*hook)(step); });
-    };
-  }
+      .certificate = to_bytes(given["certificate"]),
+      .private_key = to_bytes(given["private_key"])};
+  options.on_commit = to_callback<void, int64_t>(given["on_commit"]);
   return options;
 }
 
@@ -135,11 +107,11 @@ void construct(Receiver* self, const nb::kwargs& given) {
       server_options);
 }
 
-std::optional<HeldPin> pin(Receiver& self, uint8_t nesting, double seconds) {
+std::optional<PinHandle> pin(Receiver& self, Gate::Nesting nesting, double seconds) {
   std::optional<WithoutGil> released;
   if (seconds > 0) released.emplace();
-  std::unique_ptr<Pin> pin = self.pin(static_cast<Gate::Nesting>(nesting), after(seconds));
-  return pin ? std::optional(HeldPin{std::move(pin)}) : std::nullopt;
+  PinHandle pin = self.pin(nesting, after(seconds));
+  return pin ? std::optional(std::move(pin)) : std::nullopt;
 }
 
 }  // namespace
@@ -147,33 +119,49 @@ std::optional<HeldPin> pin(Receiver& self, uint8_t nesting, double seconds) {
 void bind_server_side(nb::module_& module) {
   module.def("detach_from_files", detach_from_files);
   nb::class_<Pages>(module, "Pages")
-      .def_prop_ro(
-          "address",
-          [](const Pages& self) { return reinterpret_cast<uintptr_t>(self.memory->data()); })
+      .def_prop_ro("address",
+                   [](const Pages& self) { return std::bit_cast<uintptr_t>(self.memory->data()); })
       .def_prop_ro("is_on_gpu", [](const Pages& self) { return self.memory->device().is_gpu(); })
       .def_prop_ro("descriptor",
                    [](const Pages& self) { return self.file ? self.file->get() : -1; })
       .def_prop_ro("size", [](const Pages& self) { return self.memory->size(); })
       .def("forget", [](const Pages& self) { self.memory->forget_writes(); });
-  nb::class_<HeldPin>(module, "Pin")
-      .def("version", [](const HeldPin& self) { return from_version(self.pin->version()); })
-      .def("release", [](HeldPin& self) { self.pin.reset(); });
+  nb::class_<LoadRules::Rename>(module, "Rename")
+      .def(nb::init<std::string, std::string, std::string>());
+  nb::class_<LoadRules>(module, "LoadRules")
+      .def("__init__",
+           [](LoadRules* self, const std::string& prefix, const std::vector<std::string>& ignored,
+              const std::vector<LoadRules::Rename>& renames,
+              const std::vector<std::string>& embeddings, bool skips_unexpected) {
+             new (self) LoadRules{prefix, ignored, nullptr, renames, embeddings, skips_unexpected};
+           });
+  nb::class_<Workers>(module, "Workers").def(nb::init<int, int, std::string, double>());
+  nb::class_<Version>(module, "Version").def_ro("step", &Version::step).def("id", &Version::id);
+  nb::enum_<Gate::Nesting>(module, "Nesting")
+      .value("BY_THREAD", Gate::kByThread)
+      .value("NESTED", Gate::kNested)
+      .value("OUTERMOST", Gate::kOutermost);
+  nb::class_<PinHandle>(module, "Pin")
+      .def("version", [](const PinHandle& self) { return self->version(); })
+      .def("release", [](PinHandle& self) { self.reset(); });
+  const nb::class_<Control> control(module, "Control");
   nb::class_<Receiver>(module, "Receiver")
       .def("__init__", construct)
       .def_prop_ro("url", &Receiver::url)
-      .def("version", [](const Receiver& self) { return from_version(self.version()); })
+      .def("version", &Receiver::version)
       .def("pin", pin)
       .def("staged", &Receiver::staged)
       .def("commit", [](Receiver& self) { return result_of([&] { return self.commit(); }); })
       .def("rollback", [](Receiver& self) { return result_of([&] { return self.rollback(); }); })
-      .def("control", [](const Receiver& self) { return LocalControl{self.control()}; })
+      .def("control", &Receiver::control)
       .def(
           "read",
           [](const Receiver& self, const std::string& name) {
             return dump_json(self.control()(name, nullptr, after(5)));
           },
           ReleasesGil())
-      .def("feeder", [](const Receiver& self) { return Feeder{self.own_coordinator()}; })
+      .def("coordinator",
+           [](const Receiver& self) { return CoordinatorHandle(self.own_coordinator()); })
       .def("release", &Receiver::release, ReleasesGil())
       .def("close", &Receiver::close, ReleasesGil());
 }

@@ -1,15 +1,12 @@
 """Finds the checkpoint to resume from."""
 
 import functools
-import json
-import os
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from weightsync import _native
 from weightsync._checkpoints.ranks import Ranks
-from weightsync._checkpoints.sources import Candidate, CheckpointSources, checkpoints_in
+from weightsync._checkpoints.sources import Candidate, CheckpointSources, checkpoints_in, damage_in
 from weightsync._errors import CheckpointError
 
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -31,11 +28,8 @@ def _candidates(sources: CheckpointSources, name: str | None) -> list[Candidate]
     """Lists the checkpoints that match `name`, from the oldest to the newest."""
     is_picked = name not in (None, "latest")
     found = sources.candidates(of_any_run=is_picked)
-    most_restarts: dict[str, int] = {}
     # A run's checkpoints are sorted by restarts, so the last count is the highest.
-    for _, metadata in found:
-        if "run" in metadata:
-            most_restarts[metadata["run"]] = metadata["restarts"]
+    most_restarts = {each["run"]: each["restarts"] for _, each in found if "run" in each}
     for _, metadata in found:
         metadata["most_restarts"] = most_restarts.get(metadata.get("run", ""))
     for note in sources.notes:
@@ -64,14 +58,12 @@ def _damage(ranks: Ranks, path: Path, metadata: dict[str, Any]) -> tuple[list[An
     seeing = [rank for rank, can in enumerate(ranks.run_on_all(can_see)) if can]
 
     def inspect() -> Any:
-        if ranks.rank not in seeing:
-            return []
-        part = seeing.index(ranks.rank)
-        return json.loads(_native.damage_in(os.fsencode(path), part, len(seeing)))
+        return (
+            damage_in(path, seeing.index(ranks.rank), len(seeing)) if ranks.rank in seeing else []
+        )
 
-    return [each for found in ranks.run_on_all(inspect) for each in found], len(
-        seeing
-    ) == ranks.size
+    damage = [each for found in ranks.run_on_all(inspect) for each in found]
+    return damage, len(seeing) == ranks.size
 
 
 def choose_foreign(

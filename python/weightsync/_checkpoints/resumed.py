@@ -2,24 +2,12 @@
 
 import itertools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from weightsync._checkpoints.options import Checkpoints, listed, local_folder
 from weightsync._checkpoints.sources import checkpoints_in
 from weightsync._checkpoints.upload.remote import location_of
-
-
-class Resumed(NamedTuple):
-    """Mirrors Resumed in trainer_side/checkpoint/training_run.h. The binding reads it by name."""
-
-    run: str
-    step: int
-    epoch: float | None
-    restarts: int
-    number: int
-    is_from_upload: bool
-    own_restarts: int
-
+from weightsync._native import Resumed
 
 _BY_LOCATION: dict[str, Resumed] = {}
 _NUMBERS = itertools.count(1)
@@ -46,7 +34,9 @@ def forget(locations: list[str]) -> None:
 def last_for(checkpoints: Checkpoints, folder: Path) -> Resumed | None:
     """Returns the latest resume from `folder` or from one of its upload destinations."""
     uploads = (_BY_LOCATION.get(location_of(each)) for each in listed(checkpoints.upload))
-    found = [each._replace(is_from_upload=True) for each in uploads if each]
+    found = [Resumed(each) for each in uploads if each]
+    for copy in found:
+        copy.is_from_upload = True
     if own := _BY_LOCATION.get(location_of(folder)):
         found.append(own)
     return max(found, key=lambda each: each.number, default=None)

@@ -35,6 +35,11 @@ def checkpoints_in(*folders: Path) -> list[Candidate]:
     return [(os.fsdecode(path), json.loads(metadata)) for path, metadata in found]
 
 
+def damage_in(checkpoint: Path, part: int = 0, parts: int = 1) -> Any:
+    """Checks one of `parts` shares of a checkpoint. Returns a list of (text, is_vital)."""
+    return json.loads(_native.damage_in(os.fsencode(checkpoint), part, parts))
+
+
 def _files_in(folder: Path) -> Iterator[str]:
     def fail(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):

@@ -30,7 +30,7 @@ def run(
     token: str | None,
     timeout: float,
 ) -> None:
-    with contextlib.closing(Spill(Path(tempfile.gettempdir()), "sending", force)) as spill:
+    with contextlib.closing(Spill(Path(tempfile.gettempdir()), "sending")) as spill:
         with convert.errors_of(f"push {folder} with {adapter}"):
             base, added = (convert.located(each, with_weights=True) for each in (folder, adapter))
             model = convert.load(base, convert.tensors_in(base), base, added, None, spill)
@@ -38,7 +38,7 @@ def run(
         options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
         try:
             with convert.make_publisher(
-                spill, model, ignore_config=ignore_config, **options
+                spill, model, force, ignore_config=ignore_config, **options
             ) as publisher:
                 report = publisher.publish(step).wait()
         except Mismatch as error:  # the message speaks of a trainer, which is a folder here

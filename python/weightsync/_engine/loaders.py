@@ -11,45 +11,38 @@ from typing import Any
 
 import torch
 
-from weightsync import _native
+from weightsync._engine.engine_model import EngineModel
 from weightsync._errors import EngineError
 from weightsync._model.configs import ConfigReader, owner_of
-from weightsync._model.hf_layout.load_rules import LoadRules
 from weightsync._model.hf_layout.names import Naming
-from weightsync._model.tensors import DTYPES, Info
+from weightsync._model.tensors import DTYPES
+from weightsync._native import Config, Pages, Region, TensorInfo
 
 Named = tuple[str, torch.Tensor]
 LoadWeights = Callable[[Iterator[Named]], object]
 
 
-class Loader(abc.ABC):
-    """The Python side of Loader in server_side/swap/loader.h. Its attributes mirror Slots'.
+class Loader(EngineModel, abc.ABC):
+    """The Python side of Loader in server_side/swap/loader.h.
 
     For each version the core calls `stage`, `pause` and `load`, in that order and one at a time. It
     calls `end` afterwards, even if one of them has failed.
     """
 
-    load_rules, conversions, swap, can_flip = LoadRules(), None, "copy", False
-    config: _native.Config | None = None
+    is_loader = has_pause_hooks = True
 
-    def __init__(self, manifest: list[Info]) -> None:
+    def __init__(self, manifest: list[TensorInfo]) -> None:
         """With an empty manifest, the loader accepts whichever tensors the trainer has."""
         self.manifest = manifest
-        self.regions = [([0] * len(shape), shape) for _, shape, *_ in manifest]
+        self.regions = [Region([0] * len(each.shape), each.shape) for each in manifest]
 
     @abc.abstractmethod
     def stage(
-        self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: str
+        self, manifest: list[TensorInfo], pages: Pages, offsets: list[int], notes: str
     ) -> None: ...
 
     @abc.abstractmethod
-    def pause(self, in_flight: int, seconds: float) -> None: ...
-
-    @abc.abstractmethod
     def load(self, step: int, seconds: float) -> None: ...
-
-    @abc.abstractmethod
-    def end(self) -> None: ...
 
 
 class FunctionLoader(Loader):
@@ -60,20 +53,17 @@ class FunctionLoader(Loader):
         self._load_weights = load_weights
         self._naming = naming
         own = getattr(load_weights, "config", None)  # the loader in trl.py has one
-        is_given = isinstance(own, _native.Config)
+        is_given = isinstance(own, Config)
         self.config = own if is_given else ConfigReader().read(owner_of(load_weights), None)
         self._staged: list[Named] = []
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.thread: int | None = None  # the thread that is inside `load_weights`, if any
 
     def stage(
-        self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: str
+        self, manifest: list[TensorInfo], pages: Pages, offsets: list[int], notes: str
     ) -> None:
         tensors = tensors_in(memory_of(pages), manifest, offsets)
         self._staged = list(under_each_name(manifest, tensors))
-
-    def pause(self, in_flight: int, seconds: float) -> None:
-        """Does nothing, as the receiver's pins already keep requests out."""
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, []
@@ -138,30 +128,30 @@ def require_not_async(result: object) -> object:
     return result
 
 
-def memory_of(pages: _native.Pages) -> Any:
+def memory_of(pages: Pages) -> Any:
     """Returns a Python buffer over the pages, which keeps them alive."""
     memory: Any = (ctypes.c_char * pages.size).from_address(pages.address)
     memory.pages = pages
     return memory
 
 
-def tensors_in(memory: Any, manifest: list[Info], offsets: list[int]) -> list[torch.Tensor]:
+def tensors_in(memory: Any, manifest: list[TensorInfo], offsets: list[int]) -> list[torch.Tensor]:
     """Returns the manifest's tensors as views of `memory`. Each tensor keeps `memory` alive."""
     return [
-        torch.frombuffer(memory, dtype=DTYPES[dtype], count=count, offset=offset).view(shape)
-        if (count := math.prod(shape))
-        else torch.empty(shape, dtype=DTYPES[dtype])
-        for (_, shape, dtype, _), offset in zip(manifest, offsets, strict=True)
+        torch.frombuffer(memory, dtype=DTYPES[info.dtype], count=count, offset=at).view(info.shape)
+        if (count := math.prod(info.shape))
+        else torch.empty(info.shape, dtype=DTYPES[info.dtype])
+        for info, at in zip(manifest, offsets, strict=True)
     ]
 
 
-def under_each_name(manifest: list[Info], tensors: list[torch.Tensor]) -> Iterator[Named]:
+def under_each_name(manifest: list[TensorInfo], tensors: list[torch.Tensor]) -> Iterator[Named]:
     """Yields each tensor once for each of its names.
 
     It empties `tensors` as it goes, so that a tensor is freed as soon as the reader drops it.
     """
     tensors.reverse()
-    for names, *_ in manifest:
-        for name in names:
+    for info in manifest:
+        for name in info.names:
             yield name, tensors[-1]
         del tensors[-1]

@@ -7,8 +7,6 @@ import time
 from weightsync import _native
 from weightsync._errors import EngineError, Error
 
-# These match Gate::Nesting in server_side/swap/gate.h.
-_BY_THREAD, _NESTED, _OUTERMOST = range(3)
 _WAIT_SECONDS = 0.1  # between checks for Ctrl-C
 _POLL = 0.001
 
@@ -27,7 +25,7 @@ class Pin:
     def __enter__(self) -> int | None:
         # Pins nest by thread here. If this call blocked behind a swap while another task on this
         # thread held a pin, that task could never release it.
-        nesting = self._begin(_BY_THREAD)
+        nesting = self._begin(_native.Nesting.BY_THREAD)
         held = self._receiver.pin(nesting, 0)
         while held is None:
             self._check_deadline()
@@ -35,7 +33,7 @@ class Pin:
         return self._hold(held)
 
     async def __aenter__(self) -> int | None:
-        nesting = self._begin(_OUTERMOST)
+        nesting = self._begin(_native.Nesting.OUTERMOST)
         while (held := self._receiver.pin(nesting, 0)) is None:
             self._check_deadline()
             await asyncio.sleep(_POLL)
@@ -49,12 +47,12 @@ class Pin:
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
 
-    def _begin(self, otherwise: int) -> int:
+    def _begin(self, otherwise: _native.Nesting) -> _native.Nesting:
         if self._held is not None:
             raise Error("this pin is in use. Call pin() again for each `with`")
         self._deadline = time.monotonic() + self._timeout
         inside = any(pin._held and pin._receiver is self._receiver for pin in _entered.get())
-        return _NESTED if inside else otherwise
+        return _native.Nesting.NESTED if inside else otherwise
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
@@ -65,4 +63,4 @@ class Pin:
         # the one in which it entered it.
         _entered.set((*(pin for pin in _entered.get() if pin._held), self))
         self._held = held
-        return held.version()[0]
+        return version.step if (version := held.version()) else None

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from weightsync import _forks, _logging, _native
-from weightsync._engine.loaders import FunctionLoader, Loader, LoadWeights
+from weightsync._engine.engine_model import EngineModel
+from weightsync._engine.loaders import FunctionLoader, LoadWeights
 from weightsync._engine.pin import Pin
 from weightsync._engine.slots import Model, Slots
 from weightsync._engine.workers import Workers, resolve
@@ -78,9 +79,9 @@ class Receiver:
         self._function: FunctionLoader | None = None
         self._is_single_worker = worker_group.count == 1
 
-        def declare() -> Slots | Loader:
+        def declare() -> EngineModel:
             naming = Naming(rename, skip, wrappers, is_engine=True)
-            if isinstance(model, Loader):
+            if isinstance(model, EngineModel):
                 return model
             if isinstance(model, torch.nn.Module) or not callable(model):
                 slots = Slots(model, swap, naming)
@@ -97,7 +98,7 @@ class Receiver:
             declare=declare,
             swap_timeout=self._swap_timeout,
             manual_commit=manual_commit,
-            workers=dataclasses.astuple(worker_group),
+            workers=_native.Workers(*dataclasses.astuple(worker_group)),
             listen=listen,
             data_port=data_port,
             token=token,
@@ -119,12 +120,12 @@ class Receiver:
     @property
     def version(self) -> int | None:
         """The step being served, or None before the first version."""
-        return self._native.version()[0]
+        return version.step if (version := self._native.version()) else None
 
     @property
     def version_id(self) -> str | None:
         """The ID of the version being served. Unlike a step, an ID never repeats."""
-        return self._native.version()[1]
+        return version.id() if (version := self._native.version()) else None
 
     def pin(self) -> Pin:
         """`with receiver.pin() as version:` keeps the weights unchanged. So does `async with`."""

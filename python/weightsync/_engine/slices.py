@@ -1,7 +1,6 @@
 """Slots that hold a slice of a full tensor: those that users list, and those of a DTensor."""
 
 import dataclasses
-import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from weightsync._errors import Error
-from weightsync._model.sharding.dtensor import splits_of
+from weightsync._model.sharding.dtensor import held_slices, splits_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,7 +50,9 @@ def slots_of(tensor: DTensor, name: str) -> Iterator[Slot]:
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
     for _, position, dim, packs, parts in splits_of(tensor, name):
         cuts[dim].append((packs, parts, position))
-    runs = [_runs(size, tuple(each)) for size, each in zip(tensor.shape, cuts, strict=True)]
+    runs = [
+        _runs(held_slices(size, tuple(each))) for size, each in zip(tensor.shape, cuts, strict=True)
+    ]
     if [sum(length for _, _, length in each) for each in runs] != list(local.shape):
         raise Error(
             f"this rank holds {list(local.shape)} of {name} {list(tensor.shape)}, which is not "
@@ -62,17 +63,7 @@ def slots_of(tensor: DTensor, name: str) -> Iterator[Slot]:
         yield Slot(name, part, shape=tensor.shape, offsets=[offset for _, offset, _ in box])
 
 
-@functools.lru_cache(maxsize=4096)
-def _runs(size: int, cuts: tuple[tuple[int, int, int], ...]) -> list[tuple[int, int, int]]:
+def _runs(held: list[slice]) -> list[tuple[int, int, int]]:
     """Returns (local start, global start, length) for each run of the indices that a rank holds."""
-    held = list(range(size))
-    for packs, ranks, rank in cuts:
-        held = [i for pack in range(packs) for i in _chunk(_chunk(held, packs, pack), ranks, rank)]
-    starts = [at for at in range(len(held)) if at == 0 or held[at] != held[at - 1] + 1]
-    pairs = itertools.pairwise([*starts, len(held)])
-    return [(at, held[at], end - at) for at, end in pairs] or [(0, 0, 0)]
-
-
-def _chunk(items: list[int], count: int, index: int) -> list[int]:
-    size = -(-len(items) // count)
-    return items[index * size : (index + 1) * size]
+    starts = itertools.accumulate((run.stop - run.start for run in held), initial=0)
+    return [(at, run.start, run.stop - run.start) for at, run in zip(starts, held, strict=False)]

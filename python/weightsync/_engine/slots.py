@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from weightsync import _native
 from weightsync._engine import after_swap, flips, outside_views
+from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.flips import Prepared, SlotBinding
 from weightsync._engine.parameter_index import ParameterIndex
 from weightsync._engine.slices import Slot, slots_of
@@ -27,30 +27,31 @@ from weightsync._model.tensors import (
     BUFFER,
     DTYPES,
     UNKNOWN,
-    Info,
     Shard,
-    View,
     identity_of,
     view_of,
 )
 from weightsync._model.walk import Entry, Walk
+from weightsync._native import Pages, Region, Role, TensorInfo, TensorView, detach_from_files
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slot]
-Region = tuple[Sequence[int], Sequence[int]]  # offsets and extents
 
 
-_INERT = (Kind.PLAIN, Kind.WRAPPER)
+# Modules of these kinds cannot change which tensors are served.
+_STATIC_KINDS = (Kind.PLAIN, Kind.WRAPPER)
 
 
 class _FoundSlot(NamedTuple):
-    """One slot: its manifest entry, where its slice starts, and its memory."""
+    """One slot: the full tensor that it is of, where its slice starts, and its memory."""
 
-    info: Info
+    names: list[str]
+    shape: Sequence[int]
+    role: Role
     offsets: Sequence[int] | None
-    view: View
+    view: TensorView
 
 
-class Slots:
+class Slots(EngineModel):
     """The Python side of the core's EngineHooks, for a module, a dict of tensors or a Slot list.
 
     The core calls the methods from its own threads, one at a time. The manifest and the slices are
@@ -77,9 +78,7 @@ class Slots:
         self._modules: dict[str, Any] = {}
         self._listeners: list[Any] = []
         self._dtensors: list[torch.Tensor] = []
-        self._extra_state: dict[
-            str, torch.Tensor
-        ] = {}  # slots that modules' extra state is set from
+        self._extra_state: dict[str, torch.Tensor] = {}  # the slots of modules' extra state
         self._state: dict[str, str] = {}
         self._settings: dict[Hashable, torch.Tensor] = {}  # inactive adapters' scales and indices
         self._must_flip = swap == "flip"
@@ -96,14 +95,12 @@ class Slots:
         if self.may_have_adapter:
             unmerged.cast_4bit_biases(self._model)
         self._index = self._new_index()
-        self.manifest, self._offsets, views = self._find_slots()
+        self._slots = slots = self._find_slots()
+        self.manifest = [TensorInfo(s.names, s.shape, s.view.dtype, s.role) for s in slots]
         self.conversions = self._names.native if self._names else None
         owners: dict[str, Any] = self._names.config_owners if self._names else {}
         self.config = ConfigReader().read(owners, self._state if self._modules else None)
-        self.regions: list[Region] = [
-            (offsets or [0] * len(view[2]), view[2])
-            for offsets, view in zip(self._offsets, views, strict=True)
-        ]
+        self.regions = [Region(s.offsets or [0] * len(s.view.shape), s.view.shape) for s in slots]
         if isinstance(model, torch.nn.Module) and not self.can_flip:
             _refuse_fsdp2(model)
         if not all(binding.covers_tensor() for binding in self._bindings):
@@ -112,14 +109,14 @@ class Slots:
             isinstance(model, torch.nn.Module)
             and self.can_flip
             and not self.may_have_adapter
-            and all(view[4] < 0 for view in views)
+            and all(slot.view.device < 0 for slot in slots)
             and all(binding.is_packed() for binding in self._bindings)
         )
         self.swap = str(swap) if swap is not None else "flip" if can_flip else "copy"
         self.load_rules = load_rules_of(self._names and self._names.model)
         self._is_simple = self._has_only_plain_tensors()
         self._can_skip_walk = self._is_simple and self._index_matches_walk()
-        self._spans: tuple[list[View], list[tuple[int, int]]] = [], []
+        self._spans: tuple[list[bytes], list[tuple[int, int]]] = [], []
         self._served = Prepared([], [])
         self._outgoing: outside_views.Storages | None = None
         outside_views.register(self, model)
@@ -141,7 +138,7 @@ class Slots:
         return (
             self.can_flip
             and not any(binding.places for binding in self._bindings)
-            and all(classify(cls)[0] in _INERT for cls in set(map(type, modules)))
+            and all(classify(cls)[0] in _STATIC_KINDS for cls in set(map(type, modules)))
         )
 
     def require_idle_adapter(self) -> None:
@@ -179,7 +176,7 @@ class Slots:
                         stored = own.renamed.get(name, name)
                         yield f"{stored} (adapter {adapter})", value, ADAPTER, ()
 
-    def _entries(self) -> Iterator[tuple[str, torch.Tensor, int, Slot | None]]:
+    def _entries(self) -> Iterator[tuple[str, torch.Tensor, Role, Slot | None]]:
         if self._is_slot_list:
             for slot in self._model:
                 if not self._naming.skips(slot.name):
@@ -207,16 +204,16 @@ class Slots:
             else:
                 yield name, value, role, None
 
-    def _places_in(self, name: str, view: View, slot: Slot | None) -> list[SlotView]:
+    def _places_in(self, name: str, tensor: torch.Tensor, slot: Slot | None) -> list[SlotView]:
         assert self._names is not None
-        offsets = (slot and slot.offsets) or (0,) * len(view[2])
-        key = name, offsets, view[2], view[3]
+        offsets = (slot and slot.offsets) or (0,) * tensor.ndim
+        key = name, offsets, tensor.shape, tensor.stride()
         if key not in self._places:
-            self._places[key] = list(places_of(self._names.moves[name], offsets, *view[2:4]))
+            self._places[key] = list(places_of(self._names.moves[name], *key[1:]))
         return self._places[key]
 
-    def _find_slots(self) -> tuple[list[Info], list[Sequence[int] | None], list[View]]:
-        """Walks the model, and returns each slot's manifest entry, slice offsets and view.
+    def _find_slots(self) -> list[_FoundSlot]:
+        """Walks the model, and returns its slots.
 
         Tied tensors share one slot. A tensor that checkpoints store in another layout gets a slot
         for each of its parts.
@@ -227,28 +224,34 @@ class Slots:
             view, names = view_of(tensor, name), self._names
             identity = identity_of(tensor, view)
             if names and name in names.moves:
-                places, size = self._places_in(name, view, slot), tensor.element_size()
+                places, size = self._places_in(name, tensor, slot), tensor.element_size()
                 slots = list(range(len(found), len(found) + len(places)))
                 bindings[name, identity] = SlotBinding([tensor], slots, places)
+                address, dtype, device = view.address, view.dtype, view.device
                 for stored, whole, at, skipped, extents, strides in places:
-                    within = view[0] + skipped * size, view[1], extents, strides, view[4]
-                    found.append(_FoundSlot(([stored], whole, view[1], role), at, within))
+                    within = TensorView(address + skipped * size, dtype, extents, strides, device)
+                    found.append(_FoundSlot([stored], whole, role, at, within))
                 continue
-            shape, offsets = (slot.shape or (), slot.offsets) if slot else (view[2], None)
+            shape, offsets = (slot.shape or (), slot.offsets) if slot else (tensor.shape, None)
             key = (identity, shape, offsets) if slot else identity
-            if key not in bindings:
-                bindings[key] = SlotBinding([], [len(found)], ())
-                found.append(_FoundSlot(([], shape, view[1], role), offsets, view))
-            binding = bindings[key]
+            if (binding := bindings.get(key)) is None:
+                binding = bindings[key] = SlotBinding([], [len(found)], ())
+                found.append(_FoundSlot([], shape, role, offsets, view))
             binding.tensors.append(tensor)
-            found[binding.slots[0]].info[0].append(names.renamed.get(name, name) if names else name)
+            found[binding.slots[0]].names.append(names.renamed.get(name, name) if names else name)
         self._bindings = list(bindings.values())
-        return [s.info for s in found], [s.offsets for s in found], [s.view for s in found]
+        # `_views_without_walk` reads these, and may run in the pause.
+        self._first_tensors = [binding.tensors[0] for binding in self._bindings]
+        self._first_names = [slot.names[0] for slot in found]
+        tied = (binding for binding in self._bindings if len(binding.tensors) > 1)
+        self._tied = [(self._first_names[each.slots[0]], each.tensors) for each in tied]
+        return found
 
-    def locate(self) -> list[View]:
+    def locate(self) -> list[TensorView]:
         """Returns where the slots are now, as the engine may have replaced or moved its tensors.
 
-        It walks the model again only if the ParameterIndex cannot rule out a change.
+        It walks the model again only if the ParameterIndex cannot rule out a change. The binding
+        empties the views that it is given.
         """
         is_as_before = self._index.is_unchanged()
         views = self._views_without_walk() if is_as_before and self._can_skip_walk else None
@@ -268,50 +271,50 @@ class Slots:
     def _tensors(self) -> list[torch.Tensor]:
         return [tensor for binding in self._bindings for tensor in binding.tensors]
 
-    def _views_without_walk(self) -> list[View] | None:
+    def _views_without_walk(self) -> list[TensorView] | None:
         """Returns the known tensors' views without a walk, or None if their tying has changed."""
-        views = []
-        for (tensors, _, _), (names, _, _, _) in zip(self._bindings, self.manifest, strict=True):
-            views.append(view := view_of(tensors[0], names[0]))
-            if len(tensors) > 1 and any(view_of(each, names[0]) != view for each in tensors):
+        views = list(map(view_of, self._first_tensors, self._first_names))
+        for name, tensors in self._tied:
+            if len({view_of(each, name).key() for each in tensors}) > 1:
                 return None
-        return views if len({view[0] for view in views}) == len(views) else None
+        return views if len({view.address for view in views}) == len(views) else None
 
-    def _views_by_walk(self) -> list[View]:
-        manifest, offsets, views = self._find_slots()
-        if [info[0] for info in manifest] != [info[0] for info in self.manifest]:
+    def _views_by_walk(self) -> list[TensorView]:
+        slots = self._find_slots()
+        if [slot.names for slot in slots] != [slot.names for slot in self._slots]:
             raise Error(
                 "the engine's model has gained, lost or untied tensors; create its Receiver again"
             )
-        if offsets != self._offsets:
+        if [slot.offsets for slot in slots] != [slot.offsets for slot in self._slots]:
             raise Error("the engine's model has been sharded anew; create its Receiver again")
-        return views
+        return [slot.view for slot in slots]
 
     def hold(self) -> object:
         """Returns an object that keeps the tensors' present memory alive."""
-        return [each.tensors[0].untyped_storage() for each in self._bindings]
+        return [tensor.untyped_storage() for tensor in self._first_tensors]
 
-    def _make_writable(self, views: list[View]) -> None:
+    def _make_writable(self, views: list[TensorView]) -> None:
         """Detaches any tensor that lies in a memory-mapped file from that file."""
-        if views != self._spans[0]:
-            self._spans = views, self._spans_on_host(views)
-        _native.detach_from_files(self._spans[1])
+        if (keys := [view.key() for view in views]) != self._spans[0]:
+            self._spans = keys, self._spans_on_host(views)
+        detach_from_files(self._spans[1])
 
-    def _spans_on_host(self, views: list[View]) -> list[tuple[int, int]]:
+    def _spans_on_host(self, views: list[TensorView]) -> list[tuple[int, int]]:
         spans = []
-        for info, (address, dtype, shape, strides, device) in zip(
-            self.manifest, views, strict=True
-        ):
+        for slot, view in zip(self._slots, views, strict=True):
+            shape, strides = view.shape, view.strides
             if 0 in shape:
                 continue
             reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
             if any(reach == 0 and extent > 1 for extent, reach in zip(shape, reaches, strict=True)):
-                raise Error(f"{info[0][0]} is an expanded view, which cannot be written; clone it")
-            if device < 0:
-                spans.append((address, (sum(reaches) + 1) * DTYPES[dtype].itemsize))
+                raise Error(
+                    f"{slot.names[0]} is an expanded view, which cannot be written; clone it"
+                )
+            if view.device < 0:
+                spans.append((view.address, (sum(reaches) + 1) * DTYPES[view.dtype].itemsize))
         return spans
 
-    def prepare(self, pages: _native.Pages, offsets: list[int]) -> Prepared:
+    def prepare(self, pages: Pages, offsets: list[int]) -> Prepared:
         return flips.prepare(self._bindings, pages, offsets)
 
     def flip(self, prepared: Prepared) -> outside_views.Storages | None:

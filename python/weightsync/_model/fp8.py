@@ -2,13 +2,14 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
 from weightsync._errors import CheckpointError, Error
-from weightsync._model.tensors import CASTABLE, NAMES, Info
+from weightsync._model.tensors import CASTABLE, NAMES
+from weightsync._native import Encoding, TensorInfo
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,6 @@ class Fp8:
 
 
 DType = torch.dtype | Fp8 | str | None
-Encoding = tuple[str | None, bool]  # as in trainer_side/plan/version_schema.h
 
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
@@ -36,18 +36,18 @@ def encoding_of(dtype: DType) -> Encoding:
         named = vars(torch).get(_SHORT_NAMES.get(name, name))
         dtype = None if name == "auto" else named if isinstance(named, torch.dtype) else dtype
     if isinstance(dtype, Fp8) or dtype is torch.float8_e4m3fn:
-        return "F8_E4M3", dtype == Fp8("channel")
+        return Encoding("F8_E4M3", dtype == Fp8("channel"))
     if dtype is None:
-        return None, False
+        return Encoding(None, False)
     if not isinstance(dtype, torch.dtype) or NAMES.get(dtype) not in CASTABLE:
         raise Error(
             "dtype must be torch.float32, torch.bfloat16 or torch.float16, the name of one, or a "
             f"weightsync.Fp8, not {dtype!r}"
         )
-    return NAMES[dtype], False
+    return Encoding(NAMES[dtype], False)
 
 
-def _warn_of_ragged_blocks(shapes: dict[str, Sequence[int]]) -> None:
+def _warn_of_ragged_blocks(shapes: Mapping[str, Sequence[int]]) -> None:
     for name, shape in shapes.items():
         if any(size > 128 and size % 128 for size in shape[-2:]):
             return warnings.warn(
@@ -58,21 +58,23 @@ def _warn_of_ragged_blocks(shapes: dict[str, Sequence[int]]) -> None:
             )
 
 
-def config_for(manifest: list[Info], in_memory: dict[str, list[str]]) -> dict[str, Any] | None:
+def config_for(
+    manifest: list[TensorInfo], in_memory: dict[str, list[str]]
+) -> dict[str, Any] | None:
     """Returns the `quantization_config` of an FP8 checkpoint, or None for any other.
 
     Unquantised layers are listed under two names, as vLLM looks for their stored names and
     transformers for their names in memory.
     """
-    infos = {name: info for info in manifest for name in info[0]}
-    coded = {name: info[1] for name, info in infos.items() if info[2] == "F8_E4M3"}
+    infos = {name: info for info in manifest for name in info.names}
+    coded = {name: info.shape for name, info in infos.items() if info.dtype == "F8_E4M3"}
     of_blocks = any(f"{name}_scale_inv" in infos for name in coded)
     if not (of_blocks or any(f"{name}_scale" in infos for name in coded)):
         return None
     dense = [
         each
         for name, info in infos.items()
-        if len(info[1]) > 1 and name.removesuffix("_inv").removesuffix("_scale") not in coded
+        if len(info.shape) > 1 and name.removesuffix("_inv").removesuffix("_scale") not in coded
         for each in (name, *in_memory.get(name, ()))
         if each.endswith((".weight", "_proj"))
     ]

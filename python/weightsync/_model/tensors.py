@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 
 from weightsync._errors import Error
+from weightsync._native import Role, TensorView
 
-View = tuple[int, str, Sequence[int], Sequence[int], int]  # the last is the device, or -1 for CPU
-Info = tuple[list[str], Sequence[int], str, int]  # names, shape, dtype, role
-
-PARAMETER, BUFFER, UNKNOWN, ADAPTER = range(4)
+# Globals are faster to read than an enum's members, which shows in loops over all tensors.
+PARAMETER, BUFFER, UNKNOWN, ADAPTER = Role.PARAMETER, Role.BUFFER, Role.UNKNOWN, Role.ADAPTER
 
 DTYPES = {
     "F32": torch.float32,
@@ -63,14 +62,15 @@ class Split(NamedTuple):
     parts: int
 
 
-def view_of(tensor: torch.Tensor, name: str) -> View:
-    """Returns the tensor's View. Refuses a tensor whose memory is not simply its values."""
+def view_of(tensor: torch.Tensor, name: str) -> TensorView:
+    """Returns the tensor's TensorView. Refuses a tensor whose memory is not simply its values."""
     if type(tensor) not in PLAIN:
         raise Error(f"{name} is a {type(tensor).__name__}, which weightsync cannot read")
     dtype = NAMES.get(tensor.dtype)
     if dtype is None:
         raise Error(f"{name} has the dtype {tensor.dtype}, which weightsync does not support")
-    if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_conj():
+    is_conjugated = dtype == "C64" and tensor.is_conj()
+    if tensor.layout is not torch.strided or tensor.is_neg() or is_conjugated:
         raise Error(f"{name} is sparse, or a negated or conjugated view; make it a dense tensor")
     is_cpu = tensor.is_cpu
     if not (is_cpu or tensor.is_cuda):
@@ -80,7 +80,8 @@ def view_of(tensor: torch.Tensor, name: str) -> View:
         raise Error(f"{name} is sharded by DeepSpeed, which weightsync does not support")
     if not address and tensor.numel():
         raise Error(f"{name} has no memory: its storage was freed")
-    return address, dtype, tensor.shape, tensor.stride(), -1 if is_cpu else tensor.get_device()
+    device = -1 if is_cpu else tensor.get_device()
+    return TensorView(address, dtype, tensor.shape, tensor.stride(), device)
 
 
 def without_float8_wrapper(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,7 +92,7 @@ def without_float8_wrapper(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def stream_of(device: int) -> int:
-    """Returns this thread's current CUDA stream. As in a View, device -1 is the CPU."""
+    """Returns this thread's current CUDA stream. As in a TensorView, device -1 is the CPU."""
     return 0 if device < 0 else torch.cuda.current_stream(device).cuda_stream
 
 
@@ -99,6 +100,6 @@ def torch_device(device: int) -> torch.device:
     return torch.device("cpu") if device < 0 else torch.device("cuda", device)
 
 
-def identity_of(tensor: torch.Tensor, view: View) -> Hashable:
+def identity_of(tensor: torch.Tensor, view: TensorView) -> Hashable:
     """Returns a key that is equal for tied tensors, even if they are different objects."""
-    return view if view[0] and 0 not in view[2] else id(tensor)
+    return view.key() or id(tensor)

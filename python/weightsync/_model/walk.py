@@ -18,12 +18,13 @@ from weightsync._model.peft import uncalled, unmerged
 from weightsync._model.peft.adapters import Adapters, Change, Choice, Value, unsupported
 from weightsync._model.tensors import ADAPTER, BUFFER, PARAMETER, UNKNOWN, Shard, view_of
 from weightsync._model.user_wrappers import sidecar_entry_of
+from weightsync._native import Role
 
 if TYPE_CHECKING:
     from weightsync._model.hf_layout.names import Naming
 
 # A tensor's name, its value, its role, and the changes that adapters make to it.
-Entry = tuple[str, Value | Quantised, int, Sequence[Change]]
+Entry = tuple[str, Value | Quantised, Role, Sequence[Change]]
 
 
 def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:

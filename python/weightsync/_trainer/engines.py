@@ -36,7 +36,7 @@ class Engines:
             self.urls.append(engine)
         elif isinstance(engine, Receiver) and engine._function and engine._is_single_worker:
             name = f"loader {len(self.sinks)} of rank {rank}"
-            self.sinks.append(ColocatedSink(name, engine._function, engine._native.feeder()))
+            self.sinks.append(ColocatedSink(name, engine._function, engine._native.coordinator()))
         elif isinstance(engine, Receiver):
             self.receivers.append(engine._native.control())
         elif is_client(engine) or (engine is None and rank != 0):

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 
 from weightsync._model.describe import Description
 from weightsync._model.peft.adapters import Change, Tokens
 from weightsync._model.tensors import DTYPES
-from weightsync._trainer.update import EngineReport
+from weightsync._native import Preview
+from weightsync._trainer.update import EngineReport, engine_reports
 
 _SHOWN = 3  # examples printed for each list
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
@@ -82,10 +82,8 @@ def _wrapped_names(model: object, description: Description) -> dict[str, str]:
     return {prefix: paths.pop(id(module), prefix) for prefix, module in inner.items()}
 
 
-def explanation_of(
-    model: object, description: Description, preview: tuple[Any, ...]
-) -> Explanation:
-    manifest, engines, left_behind, memory = preview
+def explanation_of(model: object, description: Description, preview: Preview) -> Explanation:
+    sent = (info for info in preview.manifest() if not info.is_kept)
     walk, wrapped = description.walk, _wrapped_names(model, description)
     renames, merges, skips = {}, {}, [prefix[:-1] for prefix in walk.skipped]
     for name, _, _, changes in walk.entries:
@@ -100,11 +98,11 @@ def explanation_of(
         if stored and changes and walk.merges:
             merges[own] = _text_of(changes)
     return Explanation(
-        tensors={names[0]: (DTYPES[dtype], tuple(shape)) for names, shape, dtype, _ in manifest},
+        tensors={info.name: (DTYPES[info.dtype], tuple(info.shape)) for info in sent},
         renames=renames,
         skips=tuple(skips),
         merges=merges,
-        engines=tuple(EngineReport(*engine) for engine in engines),
-        left_behind=left_behind,
-        memory_bytes=memory,
+        engines=engine_reports(preview.engines),
+        left_behind=preview.left_behind,
+        memory_bytes=preview.snapshot_bytes * preview.snapshots,
     )

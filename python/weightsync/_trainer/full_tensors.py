@@ -14,7 +14,7 @@ from weightsync._model.describe import Description, Model
 from weightsync._model.fp8 import DType, encoding_of
 from weightsync._model.hf_layout.names import Naming, Renames, Skips
 from weightsync._model.peft.adapters import Choice, checked_choice
-from weightsync._model.tensors import DTYPES, Info, stream_of, torch_device
+from weightsync._model.tensors import DTYPES, stream_of, torch_device
 from weightsync._model.user_wrappers import Wrapper
 
 BUCKET_BYTES = 16 << 20
@@ -39,10 +39,8 @@ def full_tensors(
     """
     timeout = seconds("timeout", timeout)
     description = Description(model, checked_choice(adapter), Naming(rename, skip, wrappers))
-    gathering = _native.FullTensors(
-        group=group_for(group, timeout),
-        describe=description,
-        dtype=encoding_of(dtype),
+    gathering = _native.full_tensors(
+        group=group_for(group, timeout), describe=description, dtype=encoding_of(dtype)
     )
 
     def fill(first: int, addresses: list[int]) -> None:
@@ -53,14 +51,17 @@ def full_tensors(
 
 
 def in_buckets(
-    manifest: list[Info], ends: list[int], device: int, fill: Callable[[int, list[int]], None]
+    manifest: list[_native.TensorInfo],
+    ends: list[int],
+    device: int,
+    fill: Callable[[int, list[int]], None],
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Allocates, fills and yields one bucket at a time. `ends` are indices into the manifest."""
     target_device = torch_device(device)
     for first, end in itertools.pairwise([0, *ends]):
         bucket = manifest[first:end]
         tensors = [
-            torch.empty(s, dtype=DTYPES[dtype], device=target_device) for _, s, dtype, _ in bucket
+            torch.empty(i.shape, dtype=DTYPES[i.dtype], device=target_device) for i in bucket
         ]
         fill(first, [tensor.data_ptr() for tensor in tensors])
         yield from under_each_name(bucket, tensors)

@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -21,7 +21,7 @@ from weightsync._checkpoints.save.saving import Metrics, SaveContext
 from weightsync._engine import outside_views
 from weightsync._errors import Error, Mismatch, seconds
 from weightsync._group import group_for
-from weightsync._model.describe import Described, Description, DescriptionState, Model
+from weightsync._model.describe import Description, DescriptionState, Model
 from weightsync._model.fp8 import DType, encoding_of
 from weightsync._model.hf_layout.names import Naming, Renames, Skips, refuse_unmatched
 from weightsync._model.peft.adapters import Choice, checked_choice
@@ -30,18 +30,6 @@ from weightsync._trainer import full_tensors
 from weightsync._trainer.engines import Engines, EnginesOption, requirement_of
 from weightsync._trainer.explanation import Explanation, explanation_of
 from weightsync._trainer.update import Update
-
-# Ranks wait this much longer for each other than for an engine, so that an engine's failure reaches
-# all ranks before they time out.
-_GRACE_SECONDS = 5
-
-
-class Tool(Protocol):
-    """Hooks for a command that publishes from files rather than from a trainer."""
-
-    force: bool
-
-    def on_bucket(self, done: float) -> None: ...
 
 
 class Publisher:
@@ -52,7 +40,9 @@ class Publisher:
     """
 
     _forked = False
-    _tool: Tool | None = None
+    # The commands that publish from files, and not from a trainer, set these before __init__.
+    _on_bucket: Callable[[float], None] | None = None
+    _force = False
 
     def __init__(
         self,
@@ -82,7 +72,7 @@ class Publisher:
         timeout = seconds("timeout", timeout)
         connect_seconds = timeout if connect_timeout is None else connect_timeout
         connect_seconds = seconds("connect_timeout", connect_seconds)
-        ranks = group_for(group, timeout + connect_seconds + _GRACE_SECONDS)
+        ranks = group_for(group, timeout + connect_seconds + _native.GRACE_SECONDS)
         listed = Engines(engines, ranks.rank if ranks else 0)
         if listed.has_clients and dtype is None:
             raise Error("a client does not tell its engine's dtype. Give it as dtype=")
@@ -109,7 +99,7 @@ class Publisher:
         self._saving = SaveContext(
             checkpoints, Ranks(ranks), model, self._adapter, self._naming, merge, copies=snapshot
         )
-        self._sidecars = _SidecarsCallback(Sidecars(checkpoints, self._naming))
+        self._sidecars = Sidecars(checkpoints, self._naming)
         self._last_save_args: tuple[Any, ...] | None = None  # kept for the final save
 
         def connect(describe: Description) -> _native.Publisher:
@@ -121,7 +111,7 @@ class Publisher:
                 receivers=listed.receivers,
                 sinks=listed.sinks,
                 checkpoints=self._saving if checkpoints else None,
-                sidecars=self._sidecars,
+                sidecars=self._sidecars.for_current_call,
                 dtype=encoding_of(dtype),
                 checkpoint_dtype=encoding_of(checkpoints.dtype if checkpoints else None),
                 transport=str(transport),
@@ -135,7 +125,8 @@ class Publisher:
                 token=token,
                 timeout=timeout,
                 connect_timeout=connect_seconds,
-                tool=self._tool,
+                on_bucket=self._on_bucket,
+                force=self._force,
             )
 
         self._native = self._connect_with_fallback(connect, bool(listed.sinks))
@@ -208,7 +199,7 @@ class Publisher:
         with self._call() as describe:
             step, save = _checked_step(step), None if save is None else bool(save)
             with self._save_args(step, state, metrics, epoch) as save_args:
-                return Update(self._native.publish(describe, step, save, save_args))
+                return Update(self._native.publish(describe, save_args, step, save))
 
     def save(
         self,
@@ -223,10 +214,10 @@ class Publisher:
         with self._call() as describe:
             step = _checked_step(step)
             with self._save_args(step, state, metrics, epoch, name) as save_args:
-                return Update(self._native.save(describe, step, save_args))
+                return Update(self._native.save(describe, save_args, step))
 
     @contextlib.contextmanager
-    def _save_args(self, *given: Any) -> Iterator[tuple[Any, ...]]:
+    def _save_args(self, *given: Any) -> Iterator[_native.SaveArgs]:
         yield self._saving.make_save_args(self._model, self._adapter, *given)
         if self._saving.checkpoints and self._saving.checkpoints.final:
             self._last_save_args = given[:4]
@@ -257,7 +248,7 @@ class Publisher:
                 self._saving.release()
                 self._native.close(True)
 
-    def _save_final(self, describe: Callable[[], Described], last: tuple[Any, ...]) -> None:
+    def _save_final(self, describe: Description, last: tuple[Any, ...]) -> None:
         save_args = self._saving.make_save_args(self._model, self._adapter, *last)
         if not self._native.save_final(describe, save_args):
             message = f"the model has changed since step {last[0]}, so it is saved as 'final'"
@@ -305,18 +296,6 @@ class Publisher:
             self._lock.release()
 
 
-class _SidecarsCallback:
-    """The core's callback for a checkpoint's sidecar files. It uses the current call's model."""
-
-    def __init__(self, sidecars: Sidecars) -> None:
-        self._sidecars = sidecars
-        self.description: Description | None = None
-
-    def __call__(self, *schema: Any) -> Any:
-        assert self.description is not None
-        return self._sidecars(self.description, *schema)
-
-
 def _checked_step(step: int) -> int:
     with contextlib.suppress(TypeError):
         if not isinstance(step, bool) and 0 <= operator.index(step) < 2**63:
@@ -337,7 +316,7 @@ def _abandon(
 ) -> None:
     """Closes without a collective, and warns of a failure. After Ctrl-C, only saves are awaited."""
     # A daemon thread may be in a call as the program ends.
-    if os.getpid() != pid or not lock.acquire(timeout=_GRACE_SECONDS):
+    if os.getpid() != pid or not lock.acquire(timeout=_native.GRACE_SECONDS):
         return
     try:
         if interrupted or _ends_by_ctrl_c():

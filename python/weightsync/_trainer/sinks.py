@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from weightsync import _native
 from weightsync._engine.loaders import FunctionLoader, Named, feed_all, require_not_async
 from weightsync._errors import EngineError
-from weightsync._model.tensors import DTYPES, Info
+from weightsync._model.tensors import DTYPES
+from weightsync._native import Config, Coordinator, TensorInfo, TensorStream
 from weightsync._trainer.full_tensors import in_buckets
 
 _RESETS = ("reset_prefix_cache", "reset_encoder_cache", "reset_mm_cache", "flush_cache")
@@ -18,25 +18,27 @@ class FullTensorSink(abc.ABC):
     """The Python side of FullTensorSink in trainer_side/gathered/sink.h. The core calls `take`."""
 
     name: str
-    feeder: _native.Feeder | None = None
-    config: _native.Config | None = None
+    coordinator: Coordinator | None = None
+    config: Config | None = None
 
-    def take(self, manifest: list[Info], ends: list[int], device: int, feed: _native.Feed) -> None:
-        self.read(manifest, in_buckets(manifest, ends, device, lambda _, outs: feed.fill(outs)))
+    def take(
+        self, manifest: list[TensorInfo], ends: list[int], device: int, stream: TensorStream
+    ) -> None:
+        self.read(manifest, in_buckets(manifest, ends, device, lambda _, outs: stream.fill(outs)))
 
     @abc.abstractmethod
-    def read(self, manifest: list[Info], tensors: Iterator[Named]) -> None: ...
+    def read(self, manifest: list[TensorInfo], tensors: Iterator[Named]) -> None: ...
 
 
 class ColocatedSink(FullTensorSink):
     """An engine in this process whose Receiver was given a `load_weights` function."""
 
-    def __init__(self, name: str, loader: FunctionLoader, feeder: _native.Feeder) -> None:
-        self.name, self.feeder, self._loader = name, feeder, loader
+    def __init__(self, name: str, loader: FunctionLoader, coordinator: Coordinator) -> None:
+        self.name, self.coordinator, self._loader = name, coordinator, loader
         self.config = loader.config
 
-    def read(self, manifest: list[Info], tensors: Iterator[Named]) -> None:
-        self._loader.take(tensors, [name for names, *_ in manifest for name in names])
+    def read(self, manifest: list[TensorInfo], tensors: Iterator[Named]) -> None:
+        self._loader.take(tensors, [name for info in manifest for name in info.names])
 
 
 def is_client(engine: object) -> bool:
@@ -49,12 +51,12 @@ class ClientSink(FullTensorSink):
     def __init__(self, client: Any) -> None:
         self.name, self._client = f"the {type(client).__name__}", client
 
-    def read(self, manifest: list[Info], tensors: Iterator[Named]) -> None:
+    def read(self, manifest: list[TensorInfo], tensors: Iterator[Named]) -> None:
         client = self._client
         metadata = [
-            (name, str(DTYPES[dtype]).removeprefix("torch."), list(shape))
-            for names, shape, dtype, _ in manifest
-            for name in names
+            (name, str(DTYPES[info.dtype]).removeprefix("torch."), info.shape)
+            for info in manifest
+            for name in info.names
         ]
         if _has(client, "update_named_params"):
             feed_all(lambda all: client.update_named_params(metadata, all), tensors, len(metadata))

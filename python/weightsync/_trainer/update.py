@@ -90,25 +90,31 @@ class Update:
         if timeout is not None and not timeout >= 0:
             raise Error(f"timeout must be a number of seconds, not {timeout!r}")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        part = _UNTIL.index(until)
+        part = _native.Until[until.upper()]
         while not (
             found := self._native.wait(part, min(_WAIT_SECONDS, deadline - time.monotonic()))
         ):
             if time.monotonic() >= deadline:
                 raise WaitTimeout(f"the update is still in progress after {timeout:g} s")
-        step, version_id, captured, serving, saved, engines, checkpoint, phases, left, skipped = (
-            found
-        )
-        reports = tuple(EngineReport(*engine) for engine in engines)
+        reports = engine_reports(found.engines)
+        serving = 0 if until == "saved" else found.serving_seconds
+        saved = 0 if until == "serving" else found.saved_seconds
         return Report(
-            step=step,
-            version_id=version_id,
-            seconds=max(captured, (serving, saved, max(serving, saved))[part]),
-            capture_seconds=captured,
+            step=found.step,
+            version_id=found.version_id,
+            seconds=max(found.capture_seconds, serving, saved),
+            capture_seconds=found.capture_seconds,
             bytes_sent=sum(engine.bytes_sent for engine in reports),
             engines=reports,
-            checkpoint=Path(os.fsdecode(checkpoint)) if checkpoint else None,
-            phases=phases,
-            left_behind=left,
-            skipped=skipped,
+            checkpoint=Path(os.fsdecode(found.checkpoint)) if found.checkpoint else None,
+            phases=found.phases,
+            left_behind=found.left_behind,
+            skipped=found.skipped,
         )
+
+
+def engine_reports(engines: list[_native.EngineReport]) -> tuple[EngineReport, ...]:
+    return tuple(
+        EngineReport(e.name, e.transport, e.bytes_sent, e.pause_seconds, tuple(e.notes))
+        for e in engines
+    )

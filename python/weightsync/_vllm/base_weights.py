@@ -4,10 +4,10 @@ import itertools
 import os
 from typing import Any
 
-from weightsync import _native
 from weightsync._errors import CheckpointError, Mismatch
 from weightsync._model.hf_layout.names import Naming
-from weightsync._model.tensors import NAMES, Info
+from weightsync._model.tensors import NAMES
+from weightsync._native import StartingPoint, TensorInfo
 
 
 class BaseWeights:
@@ -19,13 +19,13 @@ class BaseWeights:
         stored = self._start.manifest() if self._start else []
         skipped = os.environ.get("WEIGHTSYNC_SKIP", "").strip()
         naming = Naming((), [skipped] if skipped else (), ())
-        self._wanted = [not naming.skips(names[0]) for names, *_ in stored]
-        self.manifest: list[Info] = list(itertools.compress(stored, self._wanted))
+        self._wanted = [not naming.skips(info.name) for info in stored]
+        self.manifest: list[TensorInfo] = list(itertools.compress(stored, self._wanted))
         """Empty if that checkpoint cannot be read."""
 
-    def require_plausible(self, version: list[Info]) -> None:
+    def require_plausible(self, version: list[TensorInfo]) -> None:
         """Refuses a quantisation mismatch, as vLLM would silently read plain values as FP8."""
-        has_codes = any(dtype == "F8_E4M3" for _, _, dtype, _ in version)
+        has_codes = any(info.dtype == "F8_E4M3" for info in version)
         if not self.manifest and has_codes != self._is_quantised:
             raise Mismatch(
                 "only one of vLLM and the version is quantised, and vLLM's checkpoint cannot be "
@@ -44,18 +44,18 @@ class BaseWeights:
         if served is None:
             self._digests = self._digests or self._start.digests()
             served = list(itertools.compress(self._digests, self._wanted))
-        for (names, *_), ours, theirs in zip(self.manifest, served, trainers, strict=False):
+        for info, ours, theirs in zip(self.manifest, served, trainers, strict=False):
             if ours != theirs:
                 raise Mismatch(
-                    f"{names[0]} differs from the trainer's, so vLLM does not hold the adapter's "
+                    f"{info.name} differs from the trainer's, so vLLM does not hold the adapter's "
                     f"own base: it may have been merged into. {remedy}"
                 )
 
 
-def _starting_point(config: Any) -> _native.StartingPoint | None:
+def _starting_point(config: Any) -> StartingPoint | None:
     model = config.model_config
     try:
-        return _native.StartingPoint(
+        return StartingPoint(
             os.fsencode(_folder_of(model, config.load_config.download_dir)),
             NAMES[model.dtype],
             model.get_total_num_hidden_layers(),

@@ -26,7 +26,7 @@ class Routes:
         urls = dict.fromkeys((url, f"http://127.0.0.1:{url.rpartition(':')[2]}"))
         return Routes([_native.Vllm(each, token) for each in urls], self._name)
 
-    def _server(self) -> _native.Vllm:
+    def server(self) -> _native.Vllm:
         if self._found is None:
             self._found = next(filter(self._reaches_this_worker, self._candidates), None)
         if self._found is None:
@@ -46,7 +46,7 @@ class Routes:
         return self.post(path, None)
 
     def post(self, path: str, body: object, seconds: float = _SECONDS) -> Any:
-        return json.loads(self._server().ask(path, json.dumps(body), seconds))
+        return json.loads(self.server().ask(path, json.dumps(body), seconds))
 
     def ask_workers(
         self, call: str, seconds: float = _SECONDS, **arguments: object
@@ -58,14 +58,8 @@ class Routes:
                 raise EngineError(answer["error"]["message"])
         return answers
 
-    def pause(self, in_flight: int, seconds: float) -> None:
-        self._server().pause(in_flight, seconds)
-
-    def extend_pause(self, in_flight: int, is_half_loaded: bool, seconds: float) -> None:
-        self._server().extend_pause(in_flight, is_half_loaded, seconds)
-
     def resume(self) -> None:
-        self._server().resume(_SECONDS)
+        self.server().resume(_SECONDS)
 
     def tidy(self) -> None:
         """Tells the workers to drop old versions. If this fails, they do so after the next one."""

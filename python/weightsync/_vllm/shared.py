@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from weightsync import _native
 from weightsync._engine.loaders import Named, tensors_in
 from weightsync._errors import EngineError
-from weightsync._model.tensors import Info
+from weightsync._model.tensors import UNKNOWN
+from weightsync._native import Pages, TensorInfo
 
 _POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14
 
@@ -20,12 +20,12 @@ def _identity(descriptor: int) -> list[Any]:
         return [boot.read(), os.fstat(descriptor).st_ino]
 
 
-def describe(manifest: list[Info], pages: _native.Pages, offsets: list[int]) -> dict[str, Any]:
+def describe(manifest: list[TensorInfo], pages: Pages, offsets: list[int]) -> dict[str, Any]:
     return {
         "process": os.getpid(),
         "descriptor": pages.descriptor,
         "identity": _identity(pages.descriptor),
-        "manifest": manifest,
+        "manifest": [{"name": i.name, "shape": i.shape, "dtype": i.dtype} for i in manifest],
         "offsets": offsets,
     }
 
@@ -38,7 +38,8 @@ class SharedVersion:
     """
 
     def __init__(self, described: dict[str, Any]) -> None:
-        self._manifest, self._offsets = described["manifest"], described["offsets"]
+        listed, self._offsets = described["manifest"], described["offsets"]
+        self._manifest = [TensorInfo([i["name"]], i["shape"], i["dtype"], UNKNOWN) for i in listed]
         path = f"/proc/{int(described['process'])}/fd/{int(described['descriptor'])}"
         try:
             self._file = os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb")
@@ -66,7 +67,7 @@ class SharedVersion:
             self._memory = self._map()
         self._is_used = True
         tensors = tensors_in(self._memory, self._manifest, self._offsets)
-        return zip((names[0] for names, *_ in self._manifest), tensors, strict=True)
+        return zip((info.name for info in self._manifest), tensors, strict=True)
 
     def unmap(self) -> None:
         self._memory = None

@@ -12,11 +12,10 @@ import threading
 import time
 from typing import Any
 
-from weightsync import _native
 from weightsync._engine.loaders import Loader
 from weightsync._engine.receiver import Receiver
 from weightsync._errors import EngineError, Error
-from weightsync._model.tensors import Info
+from weightsync._native import Config, InFlight, Pages, TensorInfo
 from weightsync._vllm import shared
 from weightsync._vllm.adapter import Adapter, LoraServing, require_lora_flags
 from weightsync._vllm.base_weights import BaseWeights
@@ -38,7 +37,7 @@ class WeightState:
 @dataclasses.dataclass
 class _Version:
     key: str
-    pages: _native.Pages
+    pages: Pages
     digests: list[str]
 
 
@@ -51,7 +50,7 @@ class UpdateDriver(Loader):
     - `_weights_invalid`: a load has begun and not succeeded. vLLM stays paused until one does.
     """
 
-    def __init__(self, config: Any, model_settings: _native.Config, weights: WeightState) -> None:
+    def __init__(self, config: Any, model_settings: Config, weights: WeightState) -> None:
         self._base = BaseWeights(config)
         super().__init__(self._base.manifest)
         self.config = model_settings
@@ -128,7 +127,7 @@ class UpdateDriver(Loader):
             threading.Thread(target=receiver.close, daemon=True).start()
 
     def stage(
-        self, manifest: list[Info], pages: _native.Pages, offsets: list[int], notes: str
+        self, manifest: list[TensorInfo], pages: Pages, offsets: list[int], notes: str
     ) -> None:
         noted = json.loads(notes)
         if noted["adapter"] is not None:
@@ -154,14 +153,14 @@ class UpdateDriver(Loader):
                 break
             time.sleep(0.005)
 
-    def pause(self, in_flight: int, seconds: float) -> None:
+    def pause(self, in_flight: InFlight, seconds: float) -> None:
         is_paused = self._routes.get("/is_paused")["is_paused"]
         self._must_resume |= not is_paused  # the user resumes a pause that the user made
         seconds -= min(seconds / 2, 3)  # leaves time to resume, and to tell the trainer why
         if is_paused and (self._weights_invalid or not self._must_resume):
-            self._routes.extend_pause(in_flight, self._weights_invalid, seconds)
+            self._routes.server().extend_pause(in_flight, self._weights_invalid, seconds)
         else:
-            self._routes.pause(in_flight, seconds)
+            self._routes.server().pause(in_flight, seconds)
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, None

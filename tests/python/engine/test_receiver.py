@@ -22,7 +22,9 @@ def filled(value):
 def swap_waits(receiver):
     """Whether a new pin, from another thread, would have to queue."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(lambda: receiver._native.pin(2, 0) is None).result()
+        return pool.submit(
+            lambda: receiver._native.pin(weightsync._native.Nesting.OUTERMOST, 0) is None
+        ).result()
 
 
 def test_a_pin_sees_exactly_one_version(receive, publish_to, transport, swap):

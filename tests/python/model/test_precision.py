@@ -102,7 +102,7 @@ def test_the_plugin_takes_in_fp32_the_router_of_an_fp32_checkpoint(load):
     slots = weightsync._native.StartingPoint(folder, "BF16", 2, False, True).manifest()
     saved = as_saved(load("deepseek_v3", BF16))
     expected = {name for name, tensor in saved.items() if tensor.dtype is torch.float32}
-    assert {names[0] for names, _, dtype, _ in slots if dtype == "F32"} == expected
+    assert {slot.name for slot in slots if slot.dtype == "F32"} == expected
 
 
 def test_an_fp8_engine_leaves_the_checkpoint_dense(receive, publish_to, tmp_path):

@@ -10,8 +10,9 @@ from typing import Any
 from weightsync._errors import CheckpointError
 from weightsync._model.describe import Description
 from weightsync._model.module_kinds import own_class
-from weightsync._model.tensors import ADAPTER, Info
+from weightsync._model.tensors import ADAPTER
 from weightsync._model.user_wrappers import Wrapper
+from weightsync._native import TensorInfo
 
 # Maps the suffix of a setting that marks an adapted layer to the name segments between that layer
 # and its base layer's tensors.
@@ -59,7 +60,7 @@ class PeftNames:
             own += segment + self._segments.get(path, "")
         return own
 
-    def config(self, manifest: list[Info], renamed: dict[str, str]) -> Any:
+    def config(self, manifest: list[TensorInfo], renamed: dict[str, str]) -> Any:
         config = copy.deepcopy(self._walk.configs[self._prefix][self._walk.adapter_name()])
         if config.task_type is None:  # AutoPeftModel then reads auto_mapping
             cls = own_class(type(self._walk.modules[self._prefix]))
@@ -134,14 +135,14 @@ class PeftNames:
             config.alpha_pattern = config.alpha_pattern | alphas
 
     def stored(
-        self, manifest: list[Info], renamed: dict[str, str], allows_extra: bool
+        self, manifest: list[TensorInfo], renamed: dict[str, str], allows_extra: bool
     ) -> tuple[dict[str, str], set[str]]:
         """Returns each tensor's name in PEFT's file, and the trained tensors outside the model."""
-        infos = {name: info for info in manifest for name in info[0]}
+        infos = {name: info for info in manifest for name in info.names}
         names, extra = self._described.names, set()
         for name in sorted(self._walk.trained - names.skipped):
             info = infos.get(renamed.get(name, name))
-            is_changed = name in names.moves or (info and info[2] == "F8_E4M3")
+            is_changed = name in names.moves or (info and info.dtype == "F8_E4M3")
             if not name.startswith(self._prefix):
                 extra.add(renamed.get(name, name))
             if is_changed or (extra and not allows_extra):
@@ -161,14 +162,14 @@ class PeftNames:
         stored = {}
         for name, own in plain.items():
             layer, _, last = own.rpartition(".")
-            is_inside = infos[name][3] != ADAPTER and layer in wrapping
+            is_inside = infos[name].role != ADAPTER and layer in wrapping
             stored[name] = "base_model.model." + (
                 f"{layer}{wrapping[layer]}{last}" if is_inside else own
             )
         return stored, extra
 
 
-def _in_memory(manifest: list[Info], renamed: dict[str, str]) -> dict[str, str]:
+def _in_memory(manifest: list[TensorInfo], renamed: dict[str, str]) -> dict[str, str]:
     """Maps each name in the manifest to the tensor's name in memory, which PEFT's files use."""
     old_names = {new: old for old, new in renamed.items()}
-    return {name: old_names.get(name, name) for info in manifest for name in info[0]}
+    return {name: old_names.get(name, name) for info in manifest for name in info.names}

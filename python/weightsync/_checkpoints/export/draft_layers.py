@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from weightsync import _native
 from weightsync._checkpoints.state.stored import Mapped
 from weightsync._errors import Error
-from weightsync._model.tensors import NAMES, UNKNOWN, Info
+from weightsync._model.tensors import NAMES, UNKNOWN
+from weightsync._native import CopiedTensors, TensorInfo, map_folder
 
 # The settings in which configs give the number of draft layers.
 COUNTS = (
@@ -36,15 +36,9 @@ _NUMBERED = re.compile(r"((?:.*\.)?layers\.)(\d+)\.")
 _FOUND: weakref.WeakKeyDictionary[Any, Mapping[str, torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
-class CopiedTensors:
-    """Mirrors CopiedTensors in trainer_side/checkpoint/hf_export.h, and keeps the tensors alive."""
-
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._tensors = tensors
-        self.infos: list[Info] = [
-            ([name], each.shape, NAMES[each.dtype], UNKNOWN) for name, each in tensors.items()
-        ]
-        self.addresses = [each.data_ptr() for each in tensors.values()]
+def to_copy(tensors: Mapping[str, torch.Tensor]) -> CopiedTensors:
+    infos = [TensorInfo([name], t.shape, NAMES[t.dtype], UNKNOWN) for name, t in tensors.items()]
+    return CopiedTensors(infos, [each.data_ptr() for each in tensors.values()], tensors)
 
 
 def carry_over(model: Any, config: Any, stored: Collection[str]) -> CopiedTensors:
@@ -54,7 +48,7 @@ def carry_over(model: Any, config: Any, stored: Collection[str]) -> CopiedTensor
     """
     declares = "mtp" in str(getattr(model, "_keys_to_ignore_on_load_unexpected", ""))
     if not (declares or _count_in(config)) or names_among(stored, model):
-        return CopiedTensors({})
+        return to_copy({})
     if model not in _FOUND:
         _FOUND[model] = _read_source(model)
     tensors = _FOUND[model] if _fit_the_vocabulary(_FOUND[model], config) else {}
@@ -62,7 +56,7 @@ def carry_over(model: Any, config: Any, stored: Collection[str]) -> CopiedTensor
         for key in COUNTS:
             if getattr(part, key, None):
                 setattr(part, key, 0)
-    return CopiedTensors(tensors)
+    return to_copy(tensors)
 
 
 def provide(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -112,7 +106,7 @@ def _read_source(model: Any) -> dict[str, torch.Tensor]:
         )
         if not path or not _describes(json.loads(Path(path).read_bytes()), model.config):
             return {}
-        mapped = Mapped(_native.map_folder(os.fsencode(Path(path).parent)))
+        mapped = Mapped(map_folder(os.fsencode(Path(path).parent)))
         return {name: mapped[name] for name in names_among(mapped.infos, model)}
     return {}
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from weightsync._checkpoints.export import adapter_files, draft_layers
-from weightsync._checkpoints.export.draft_layers import CopiedTensors
 from weightsync._checkpoints.export.loadable import require_loadable
 from weightsync._checkpoints.export.whole_model import ExportNaming, is_loadable
 from weightsync._checkpoints.options import Checkpoints, ConvertOptions
@@ -20,12 +19,13 @@ from weightsync._model.describe import Description
 from weightsync._model.hf_layout.names import Naming
 from weightsync._model.module_kinds import is_diffusers, is_pretrained, own_class
 from weightsync._model.on_meta import built_from
-from weightsync._model.tensors import CASTABLE, DTYPES, Info
+from weightsync._model.tensors import CASTABLE, DTYPES
 from weightsync._model.walk import Walk
+from weightsync._native import CopiedTensors, TensorInfo
 
 Files = dict[str, bytes]
 # The manifest, the renamed tensors and the user's wrappers, for all pipeline stages together.
-SchemaParts = tuple[list[Info], dict[str, str], dict[str, str]]
+SchemaParts = tuple[list[TensorInfo], dict[str, str], dict[str, str]]
 DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
@@ -38,7 +38,7 @@ class SidecarSet(NamedTuple):
     is_trainable_only: bool = False
     stem: str = "model"
     extra: Collection[str] = ()
-    carried: CopiedTensors = CopiedTensors({})
+    carried: CopiedTensors = draft_layers.to_copy({})
 
 
 class Sidecars:
@@ -56,6 +56,12 @@ class Sidecars:
         self._saver_files: tuple[object, Files] = None, {}
         self._last: tuple[object, SidecarSet] | None = None
         self._whole: set[str] = set()  # names that were found to be the whole model
+        self.description: Description | None = None
+        """The model during a publisher's call, for `for_current_call`."""
+
+    def for_current_call(self, schema_hash: str, get: Callable[[], SchemaParts]) -> SidecarSet:
+        assert self.description is not None
+        return self(self.description, schema_hash, get)
 
     def __call__(
         self, described: Description, schema_hash: str, get_schema: Callable[[], SchemaParts]
@@ -71,7 +77,7 @@ class Sidecars:
     def _make(
         self,
         described: Description,
-        manifest: list[Info],
+        manifest: list[TensorInfo],
         renamed: dict[str, str],
         wrappers: dict[str, str],
     ) -> SidecarSet:
@@ -101,7 +107,7 @@ class Sidecars:
         return made
 
     def _for_transformers(
-        self, described: Description, manifest: list[Info], renamed: dict[str, str]
+        self, described: Description, manifest: list[TensorInfo], renamed: dict[str, str]
     ) -> SidecarSet:
         model, prefix = described.names.model, described.names.prefix
         config = copy.deepcopy(model.config)
@@ -118,13 +124,15 @@ class Sidecars:
         moved = ((old, move.name) for old, moves in described.names.moves.items() for move in moves)
         for old, new in (*renamed.items(), *moved):
             in_memory[new].append(old.removeprefix(prefix))
-        carried = draft_layers.carry_over(model, config, {n for info in manifest for n in info[0]})
+        carried = draft_layers.carry_over(
+            model, config, {n for info in manifest for n in info.names}
+        )
         if method in (None, "bitsandbytes") and (
-            quantization := fp8.config_for(manifest + carried.infos, in_memory)
+            quantization := fp8.config_for(manifest + carried.tensors, in_memory)
         ):
             config.quantization_config = quantization
         tied = [renamed.get(prefix + name, name) for name in _declared_ties(model)]
-        if any(set(names) <= set(tied) for names, *_ in manifest):
+        if any(set(info.names) <= set(tied) for info in manifest):
             # The head is no longer tied, and from_pretrained would replace it with the embeddings.
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             tied = []
@@ -134,12 +142,14 @@ class Sidecars:
             files["generation_config.json"] = model.generation_config.to_json_string().encode()
         return SidecarSet(files, tied, carried=carried)
 
-    def _require_whole(self, described: Description, config: Any, manifest: list[Info]) -> None:
+    def _require_whole(
+        self, described: Description, config: Any, manifest: list[TensorInfo]
+    ) -> None:
         """Checks that the pipeline stages together hold every tensor that the config calls for.
 
         A save may have no engine that would report a missing tensor.
         """
-        stored = {name for names, *_ in manifest for name in names}
+        stored = {name for info in manifest for name in info.names}
         if not described.is_a_stage(stored) or stored == self._whole:
             return
         whole = built_from(config, own_class(type(described.names.model)))
@@ -212,8 +222,8 @@ def _outside_the_model(described: Description) -> set[str]:
     return {stored for name in outside for stored in names.stored_names(name)}
 
 
-def _config_of_diffusers(model: Any, manifest: list[Info]) -> bytes:
-    stored = {name: dtype for names, _, dtype, _ in manifest for name in names}
+def _config_of_diffusers(model: Any, manifest: list[TensorInfo]) -> bytes:
+    stored = {name: info.dtype for info in manifest for name in info.names}
     coded = (name for name, dtype in stored.items() if dtype == "F8_E4M3")
     if any(f"{name}_scale" in stored or f"{name}_scale_inv" in stored for name in coded):
         raise CheckpointError(
@@ -262,11 +272,11 @@ def _declared_ties(model: Any) -> list[str]:
     return list(model._tied_weights_keys or ()) if ties else []
 
 
-def _set_dtype(config: Any, manifest: list[Info]) -> None:
+def _set_dtype(config: Any, manifest: list[TensorInfo]) -> None:
     counts: collections.Counter[str] = collections.Counter()
-    for _, shape, dtype, _ in manifest:
-        if dtype in CASTABLE:
-            counts[dtype] += math.prod(shape)
+    for info in manifest:
+        if info.dtype in CASTABLE:
+            counts[info.dtype] += math.prod(info.shape)
     if counts:
         field = "torch_dtype" if "torch_dtype" in vars(config) else "dtype"
         for part in (config, *(getattr(config, key) for key in config.sub_configs)):

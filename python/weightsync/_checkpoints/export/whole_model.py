@@ -12,7 +12,7 @@ import torch
 
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._errors import Error
-from weightsync._model.describe import Description, Model
+from weightsync._model.describe import Model
 from weightsync._model.hf_layout.names import Naming
 from weightsync._model.module_kinds import is_diffusers, is_pretrained, own_class
 from weightsync._model.on_meta import built_from
@@ -69,17 +69,17 @@ class ExportNaming(Naming):
         return name if self.protects(name) else self.rules.renamed(name)
 
 
-class ExportDescription(Description):
-    def _new_walk(self) -> Walk:
-        walk, naming = super()._new_walk(), self._naming
-        if isinstance(naming, ExportNaming) and naming.prefix:
-            taken = {name for name in naming.stored if not name.startswith(naming.prefix)}
-            walk.entries = [
-                (EXTRA_PREFIX + entry[0], *entry[1:]) if entry[0] in taken else entry
-                for entry in walk.entries
-                if not (entry[0] in taken and naming.rules.skips(entry[0]))
-            ]
-        return walk
+def export_walk(model: Model, adapter: Choice, naming: Naming, merges: bool) -> Walk:
+    """Walks the model, and renames outside tensors whose names the exported model has too."""
+    walk = Walk(model, adapter, naming, merges)
+    if isinstance(naming, ExportNaming) and naming.prefix:
+        taken = {name for name in naming.stored if not name.startswith(naming.prefix)}
+        walk.entries = [
+            (EXTRA_PREFIX + entry[0], *entry[1:]) if entry[0] in taken else entry
+            for entry in walk.entries
+            if not (entry[0] in taken and naming.rules.skips(entry[0]))
+        ]
+    return walk
 
 
 def export_naming(model: Model, adapter: Choice, rules: Naming, ranks: Ranks) -> Naming | None:

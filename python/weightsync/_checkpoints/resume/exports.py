@@ -67,9 +67,10 @@ def request_adapter(
     if not any(each.is_adapter for each in holdings.held):
         raise Mismatch("the checkpoint holds an adapter, and the model has none. Add one with PEFT")
     description = Description(model, adapter, Naming((), (), ()), merges=False)
-    manifest = [holding[:4] for holding, *_ in description()[0]]
+    manifest = description().manifest()
     renamed = description.names.renamed
-    manifest = [([renamed.get(name, name) for name in info[0]], *info[1:]) for info in manifest]
+    for info in manifest:
+        info.names = [renamed.get(name, name) for name in info.names]
     names = PeftNames(description, (), {}).stored(manifest, renamed, allows_extra=True)[0]
     by_identity = {each.shard.identity: each for each in holdings.held}
     for name, value, role, _ in description.walk.entries:

@@ -16,7 +16,7 @@ from weightsync._checkpoints.state.entries import Entries, call_entry
 from weightsync._checkpoints.state.optimizers import NamedShard
 from weightsync._checkpoints.state.places import place_of, whole
 from weightsync._checkpoints.state.values import Encoder
-from weightsync._model.tensors import UNKNOWN, Info, view_of
+from weightsync._model.tensors import UNKNOWN, view_of
 
 # The kinds of file whose tensors are written only once, however many ranks hold a replica.
 _DEDUPLICATED = ("base", "weights", "optimizer")
@@ -25,11 +25,8 @@ _ALIGNMENT = 64
 _LARGEST_NON_PERSISTENT = 1 << 16
 
 
-class _Lease:
+class _Lease(list[torch.Tensor]):
     """Keeps tensors alive. The core holds the lease for as long as it reads them."""
-
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self.tensors = tensors
 
 
 class _Buffer:
@@ -54,7 +51,7 @@ class _Staging:
 
     def copy(self, tensors: list[torch.Tensor]) -> _Lease:
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
-        total, busy = sum(sizes), [each for each in self._pool if each.lease()]
+        total, busy = sum(sizes), [each for each in self._pool if each.lease() is not None]
         fitting = [e for e in self._pool if e not in busy and total <= len(e.memory) <= 2 * total]
         # Free the idle buffers before a new one is allocated.
         self._pool = busy
@@ -62,13 +59,11 @@ class _Staging:
         layout = [(each.dtype, each.shape) for each in tensors]
         if layout != buffer.layout:
             parts = buffer.memory[:total].split(sizes) if sizes else ()
-            buffer.layout, buffer.views = (
-                layout,
-                [
-                    part[: each.nbytes].view(each.dtype).view(each.shape)
-                    for each, part in zip(tensors, parts, strict=True)
-                ],
-            )
+            buffer.views = [
+                part[: each.nbytes].view(each.dtype).view(each.shape)
+                for each, part in zip(tensors, parts, strict=True)
+            ]
+            buffer.layout = layout
         lease = _Lease([view.copy_(each) for view, each in zip(buffer.views, tensors, strict=True)])
         buffer.lease = weakref.ref(lease)
         self._pool.append(buffer)
@@ -101,8 +96,8 @@ class StateCapturer:
             _describe(entries, {}, collections.defaultdict(list))
         self._checked = set(state)
 
-    def __call__(self, model: Any, state: Mapping[str, Any]) -> tuple[Any, ...]:
-        """Collective. Returns the tuple that to_state in binding/checkpoints.cc converts.
+    def __call__(self, model: Any, state: Mapping[str, Any]) -> _native.ResumeFiles:
+        """Collective. Returns this rank's files.
 
         1. Each rank lists its tensors by kind of file, and hashes their names and places.
         2. The ranks compare hashes and sampled values, to find which of them hold replicas.
@@ -170,14 +165,14 @@ class StateCapturer:
 
     def _files(
         self, document: dict[str, Any], shards: dict[str, list[NamedShard]], gpus: set[int]
-    ) -> tuple[Any, ...]:
+    ) -> _native.ResumeFiles:
         rank = self._ranks.rank
         everything = [shard for each in shards.values() for shard in each]
         document["places"] = {n: place for n, place, t in everything if place != whole(t.shape)}
         random = Encoder()(generators.of_this_process(gpus), "the random state")
-        files: list[Any] = [
-            (f"rank-{rank}.json", json.dumps(document).encode()),
-            (f"random-{rank}.json", json.dumps(random).encode()),
+        files = [
+            _native.ResumeFile(f"rank-{rank}.json", json.dumps(document).encode()),
+            _native.ResumeFile(f"random-{rank}.json", json.dumps(random).encode()),
         ]
         infos = {kind: [_info(name, t) for name, _, t in each] for kind, each in shards.items()}
         checksums = {}
@@ -194,13 +189,15 @@ class StateCapturer:
                 self._staging.release()
         else:
             lease = _Lease([tensor.cpu().contiguous() for tensor in tensors])
-        addresses = (tensor.data_ptr() for tensor in lease.tensors)
+        addresses = (tensor.data_ptr() for tensor in lease)
         for kind, each in shards.items():
             if infos[kind]:
                 own, refuses_nan = [next(addresses) for _ in each], kind in ("weights", "optimizer")
                 name = f"{kind}-{rank}.safetensors"
-                files.append((name, infos[kind], own, refuses_nan, checksums.get(kind)))
-        return files, self._hardlinks, lease, self._staging is None
+                files.append(
+                    _native.ResumeFile(name, infos[kind], own, refuses_nan, checksums.get(kind))
+                )
+        return _native.ResumeFiles(files, self._hardlinks, lease, self._staging is None)
 
 
 def _describe(
@@ -277,5 +274,5 @@ def _digest(tensor: torch.Tensor, name: str) -> str:
     return _native.digest_of(view_of(tensor, name))
 
 
-def _info(name: str, tensor: torch.Tensor) -> Info:
-    return [name], tensor.shape, view_of(tensor, name)[1], UNKNOWN
+def _info(name: str, tensor: torch.Tensor) -> _native.TensorInfo:
+    return _native.TensorInfo([name], tensor.shape, view_of(tensor, name).dtype, UNKNOWN)

@@ -11,11 +11,11 @@ from typing import Any
 
 from weightsync import _native
 from weightsync._checkpoints.export.sidecars import Sidecars
-from weightsync._checkpoints.export.whole_model import ExportDescription, export_naming
+from weightsync._checkpoints.export.whole_model import export_naming, export_walk
 from weightsync._checkpoints.name_template import name_from, require_name
 from weightsync._checkpoints.options import Checkpoints, bytes_in, listed, local_folder
 from weightsync._checkpoints.ranks import Ranks
-from weightsync._checkpoints.resumed import Resumed, last_for
+from weightsync._checkpoints.resumed import last_for
 from weightsync._checkpoints.save.capture import StateCapturer
 from weightsync._checkpoints.state.holdings import Holdings
 from weightsync._checkpoints.upload.uploads import Uploads
@@ -29,14 +29,13 @@ from weightsync._model.walk import Walk
 Metrics = Mapping[str, Any]
 
 
-class _TrainableDescription(Description):
-    def _new_walk(self) -> Walk:
-        walk = Walk({})
-        trainable = Holdings(self._model).trainable()
-        walk.entries = [(each.peft_name, each.shard, PARAMETER, ()) for each in trainable]
-        if not walk.entries:
-            raise CheckpointError("export='trainable' finds no parameter that requires a gradient")
-        return walk
+def _trainable_walk(model: Model, *_: object) -> Walk:
+    walk = Walk({})
+    trainable = Holdings(model).trainable()
+    walk.entries = [(each.peft_name, each.shard, PARAMETER, ()) for each in trainable]
+    if not walk.entries:
+        raise CheckpointError("export='trainable' finds no parameter that requires a gradient")
+    return walk
 
 
 class SaveContext:
@@ -100,7 +99,7 @@ class SaveContext:
             locations.insert(0, local_folder(share))
         return given.export, list(map(str, locations))
 
-    def resumed(self) -> Resumed | None:
+    def resumed(self) -> _native.Resumed | None:
         assert self.checkpoints is not None
         return last_for(self.checkpoints, Path(os.fsdecode(self.folder)))
 
@@ -121,30 +120,31 @@ class SaveContext:
         metrics: Metrics | None,
         epoch: float | None,
         name: str | None = None,
-    ) -> tuple[Any, ...]:
+    ) -> _native.SaveArgs:
         if self.uploads:
             self.uploads.prepare()
         description: Description | None = None
         if self._export == "trainable":
-            description = _TrainableDescription(model, None, Naming((), (), ()))
+            description = Description(model, None, Naming((), (), ()), new_walk=_trainable_walk)
         elif self._export in ("model", "adapter"):
-            merges = self._export == "model"
-            description = ExportDescription(model, adapter, self._export_naming, merges)
+            naming, merges = self._export_naming, self._export == "model"
+            description = Description(model, adapter, naming, merges, new_walk=export_walk)
         if epoch is not None and not 0 <= (epoch := _number("epoch", epoch)) < 2**53:
             raise Error(f"epoch must be a number from 0, not {epoch!r}")
-        return (
-            epoch,
-            self._export != "none",
-            description,
-            description and functools.partial(self._export_sidecars, description),
-            functools.partial(self._label, step, metrics or {}, epoch, name),
-            None if state is None else functools.partial(self._capturer, model, state),
-            None if state is None else functools.partial(self._capturer.check, model, state),
+        capturer = self._capturer
+        return _native.SaveArgs(
+            epoch=epoch,
+            exports=self._export != "none",
+            exported=description,
+            sidecars=description and functools.partial(self._export_sidecars, description),
+            label=functools.partial(self._label, step, metrics or {}, epoch, name),
+            state=None if state is None else functools.partial(capturer, model, state),
+            check_state=None if state is None else functools.partial(capturer.check, model, state),
         )
 
     def _label(
         self, step: int, metrics: Metrics, epoch: float | None, name: str | None
-    ) -> tuple[str, bool, dict[str, float]]:
+    ) -> _native.CheckpointLabel:
         """Returns the checkpoint's name, whether the caller chose it, and the finite metrics."""
         assert self.checkpoints is not None
         if not isinstance(metrics, Mapping) or not all(type(key) is str for key in metrics):
@@ -159,7 +159,8 @@ class SaveContext:
             warnings.warn(f"weightsync: {message}", RuntimeWarning, stacklevel=1)
         own = name_from(self.checkpoints.name, step, epoch, numbers) if name is None else str(name)
         require_name(own)
-        return own, name is not None, {k: v for k, v in numbers.items() if math.isfinite(v)}
+        finite = {key: value for key, value in numbers.items() if math.isfinite(value)}
+        return _native.CheckpointLabel(own, name is not None, None, finite)
 
 
 def _number(name: str, value: Any) -> float:

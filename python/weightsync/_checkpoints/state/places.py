@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightsync._model.sharding.dtensor import held_slices
 from weightsync._model.tensors import Shard
 
 
@@ -24,9 +25,8 @@ class ShardPlace(NamedTuple):
     def may_overlap(self, other: "ShardPlace") -> bool:
         if self.splits or other.splits:
             return True
-        return max(self.first, other.first) < min(
-            self.first + self.count, other.first + other.count
-        )
+        end = min(self.first + self.count, other.first + other.count)
+        return max(self.first, other.first) < end
 
 
 def whole(shape: Sequence[int]) -> ShardPlace:
@@ -46,17 +46,14 @@ def place_from(json: Any) -> ShardPlace:
     return ShardPlace(tuple(json[0]), json[1], json[2], tuple(map(tuple, json[3])))
 
 
-def _chunk(indices: torch.Tensor, parts: int, number: int) -> torch.Tensor:
-    size = -(-len(indices) // parts)
-    return indices[number * size : (number + 1) * size]
-
-
 def _grid(place: ShardPlace) -> tuple[torch.Tensor, ...]:
-    """Returns the indices that the splits select. See Split in trainer_side/model/sharding.h."""
-    indices = [torch.arange(extent, device="cpu") for extent in place.shape]
-    for dim, packs, parts, position in place.splits:
-        own = (_chunk(_chunk(indices[dim], packs, i), parts, position) for i in range(packs))
-        indices[dim] = torch.cat(list(own))
+    """Returns the indices that the splits select."""
+    indices = []
+    for dim, extent in enumerate(place.shape):
+        held = held_slices(
+            extent, tuple(tuple(cut) for along, *cut in place.splits if along == dim)
+        )
+        indices.append(torch.cat([torch.arange(s.start, s.stop, device="cpu") for s in held]))
     return torch.meshgrid(*indices, indexing="ij")
 
 

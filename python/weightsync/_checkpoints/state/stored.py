@@ -21,6 +21,7 @@ from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
 
 LoadedShards = list[tuple[ShardPlace, torch.Tensor]]
+OnLoaded = Callable[[LoadedShards], None]
 _EXPORT = ""  # stands for the export where a file's name is expected
 _WINDOW = 32 << 20  # the bytes to read before mapped pages are dropped
 
@@ -37,9 +38,9 @@ class CatalogEntry(NamedTuple):
 class Mapped:
     """Tensors that are memory-mapped from files. A page is copied only when it is written to."""
 
-    def __init__(self, found: list[Any]) -> None:
-        self._found = {name: each for each in found for name in each[0][0]}
-        self.infos = {name: each[0][1:3] for name, each in self._found.items()}
+    def __init__(self, found: list[tuple[_native.TensorInfo, int, _native.Pages]]) -> None:
+        self._found = {name: each for each in found for name in each[0].names}
+        self.infos = {name: (info.shape, info.dtype) for name, (info, *_) in self._found.items()}
         self._memories: dict[int, Any] = {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -73,9 +74,7 @@ class CheckpointReader:
         self._export_file = choice.metadata.get("file")  # set if only one file is to be read
         self._is_broadcast = not choice.is_seen_by_all
         self._files: dict[str, Mapped] = {}
-        self._requests: dict[
-            str, list[tuple[list[ShardPlace], Callable[[LoadedShards], None]]]
-        ] = {}
+        self._requests: dict[str, list[tuple[list[ShardPlace], OnLoaded]]] = {}
         self.keeps_pages = False
         names = [name for name in choice.metadata["files"] if name.startswith("resume/")]
         contents = self._everywhere(lambda: self._contents(names if of_state else [_EXPORT]))
@@ -159,9 +158,7 @@ class CheckpointReader:
         if place.count:
             self.request_shards(name, place, functools.partial(places.fill, target, place))
 
-    def request_shards(
-        self, name: str, place: ShardPlace, on_loaded: Callable[[LoadedShards], None]
-    ) -> None:
+    def request_shards(self, name: str, place: ShardPlace, on_loaded: OnLoaded) -> None:
         """Makes `load` call `on_loaded` with the saved shards that overlap `place`."""
         saved = list(self.catalog[name].files)
         if sum(each.count for each in saved) < math.prod(place.shape):

@@ -51,7 +51,7 @@ class Encoder:
         return _simple(value, name)
 
     def _tensor(self, tensor: torch.Tensor, name: str) -> list[Any]:
-        dtype = view_of(tensor, name)[1]
+        dtype = view_of(tensor, name).dtype
         if tensor.dim() == 0 and not tensor.is_complex():
             return [tensor.device.type, dtype, self(tensor.item(), name)]
         key = str(len(self.tensors))

@@ -1,15 +1,14 @@
 """Uploads checkpoints one at a time, on a background thread."""
 
 import contextlib
-import json
 import os
 import sys
 import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from weightsync import _native
 from weightsync._checkpoints.options import Checkpoints, Folder, listed
+from weightsync._checkpoints.sources import damage_in
 from weightsync._checkpoints.upload import remote
 from weightsync._checkpoints.upload.uploader import Job
 from weightsync._errors import CheckpointError, Error
@@ -40,10 +39,9 @@ def _job_for(location: Folder, checkpoints: Checkpoints, folder: Path) -> Job:
 
 def _is_whole(checkpoint: Path) -> bool:
     try:
-        damage = json.loads(_native.damage_in(os.fsencode(checkpoint), 0, 1))
+        return not any(is_vital for _, is_vital in damage_in(checkpoint))
     except Error:
         return False
-    return not any(is_vital for _, is_vital in damage)
 
 
 def _timeout_for(checkpoint: Path) -> float:

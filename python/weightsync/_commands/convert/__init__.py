@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import re
 import tempfile
@@ -12,8 +11,8 @@ from typing import Any
 
 import torch
 
-from weightsync import _native
 from weightsync._checkpoints.options import ConvertOptions
+from weightsync._checkpoints.sources import damage_in
 from weightsync._commands.convert import assembly, other_files, selection, sources
 from weightsync._commands.convert.archives import LazyTensor
 from weightsync._commands.convert.spill import Spill
@@ -44,17 +43,17 @@ def errors_of(action: str) -> Iterator[None]:
         raise CheckpointError(f"cannot {action}: {kind}{' '.join(str(error).split())}") from error
 
 
-def make_publisher(spill: Spill, model: Any, **options: Any) -> Publisher:
+def make_publisher(spill: Spill, model: Any, force: bool = False, **options: Any) -> Publisher:
     """Creates a Publisher that reports progress to `spill`. The hook is not a public option."""
     publisher = Publisher.__new__(Publisher)
-    publisher._tool = spill
+    publisher._on_bucket, publisher._force = spill.on_bucket, force
     Publisher.__init__(publisher, model, snapshot=False, **options)
     return publisher
 
 
 def require_intact(folder: Path) -> None:
     if (folder / "weightsync.json").exists():
-        for text, is_vital in json.loads(_native.damage_in(os.fsencode(folder), 0, 1)):
+        for text, is_vital in damage_in(folder):
             if is_vital:
                 raise CheckpointError(f"{folder} is damaged: {text}")
 

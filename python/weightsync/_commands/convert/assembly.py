@@ -236,10 +236,10 @@ def with_adapter(model: Any, folder: Path, in_source: dict[str, LazyTensor]) -> 
 def _grow_vocabulary(model: Any, found: list[Any]) -> None:
     embeddings = model.get_input_embeddings()
     own = next(name for name, module in model.named_modules() if module is embeddings)
-    for (names, shape, *_), *_ in found:
-        name = names[0].removeprefix("base_model.model.").replace(".base_layer.", ".")
-        if name == f"{own}.weight" and shape[0] != embeddings.weight.shape[0]:
-            model.resize_token_embeddings(shape[0], mean_resizing=False)
+    for info, *_ in found:
+        name = info.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        if name == f"{own}.weight" and info.shape[0] != embeddings.weight.shape[0]:
+            model.resize_token_embeddings(info.shape[0], mean_resizing=False)
 
 
 def model_from(

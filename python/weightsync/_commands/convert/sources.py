@@ -46,9 +46,9 @@ def _of_safetensors(found: list[Any]) -> dict[str, LazyTensor]:
         return mapped[name]
 
     return {
-        name: LazyTensor(tuple(shape), DTYPES[dtype], functools.partial(read, name), names[0])
-        for (names, shape, dtype, _), *_ in found
-        for name in names
+        name: LazyTensor(tuple(i.shape), DTYPES[i.dtype], functools.partial(read, name), i.name)
+        for i, *_ in found
+        for name in i.names
     }
 
 

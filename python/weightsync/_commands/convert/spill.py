@@ -18,10 +18,9 @@ _BAR = 30
 
 
 class Spill:
-    """Allocates file-backed tensors. It is also the publisher's Tool, and shows a progress bar."""
+    """Allocates file-backed tensors. It also shows the publisher's progress in a bar."""
 
-    def __init__(self, folder: Path, last_pass: str = "writing", force: bool = False) -> None:
-        self.force = force
+    def __init__(self, folder: Path, last_pass: str = "writing") -> None:
         self._folder = folder
         self._segments: list[mmap.mmap] = []
         self._used = 0  # bytes of the last segment

@@ -37,7 +37,7 @@ class Verbatim:
         extra = folder / "extra.safetensors"
         is_ours = extra.exists() and (folder / "weightsync.json").exists()
         found = _native.map_file(os.fsencode(extra)) if is_ours else []
-        self.extra = frozenset(info[0][0] for info, *_ in found)
+        self.extra = frozenset(info.name for info, *_ in found)
 
     def _empty_model(self) -> Any:
         """Builds the model on the meta device, or returns None. Only a cast requires the model."""

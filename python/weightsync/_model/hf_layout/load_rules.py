@@ -1,15 +1,13 @@
 """How a checkpoint's tensors may differ from a model's, as from_pretrained allows it."""
 
 import contextlib
-import json
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from weightsync._model.module_kinds import is_diffusers, is_pretrained
-
-Rename = tuple[str, str, str]  # the scope, the pattern and the replacement
+from weightsync._native import LoadRules, Rename
 
 # What transformers 4 renames in every checkpoint. transformers 5 lists these with its other rules.
 _OF_TRANSFORMERS = (
@@ -26,31 +24,18 @@ _OF_DIFFUSERS = (
 )
 
 
-class LoadRules(NamedTuple):
-    """The Python side of LoadRules in sync/model/load_rules.h."""
-
-    prefix: str = ""
-    ignored: tuple[str, ...] = ()
-    renames: tuple[Rename, ...] = ()
-    embeddings: tuple[str, ...] = ()
-    skips_unexpected: bool = False
-
-    def json(self) -> str:
-        return json.dumps(self._asdict())
-
-
 def load_rules_of(model: Any) -> LoadRules:
     if is_pretrained(model):
         prefix, renames = model.base_model_prefix, tuple(_renames(model))
         return LoadRules(prefix, ignored_by(model), renames, embeddings_of(model), True)
     if is_diffusers(model):
-        return LoadRules("", ignored_by(model), tuple(_renames(model)), skips_unexpected=True)
+        return LoadRules("", ignored_by(model), tuple(_renames(model)), (), True)
     # If a module only holds a model, its exported names lack the prefix of that child.
     for name, child in model.named_children() if hasattr(model, "named_children") else ():
         for inner in child.modules():
             if is_pretrained(inner) or is_diffusers(inner):
-                return LoadRules(name, ignored_by(inner), tuple(_renames(inner)))
-    return LoadRules()
+                return LoadRules(name, ignored_by(inner), tuple(_renames(inner)), (), False)
+    return LoadRules("", (), (), (), False)
 
 
 def ignored_by(model: Any) -> tuple[str, ...]:
@@ -86,7 +71,7 @@ def fixed_renames(model: Any) -> tuple[tuple[str, str], ...]:
 def _renames(model: Any) -> Iterator[Rename]:
     transforms = loading_transforms(model)
     if transforms is None:
-        yield from (("", *rule) for rule in fixed_renames(model))
+        yield from (Rename("", *rule) for rule in fixed_renames(model))
     for rule in transforms or ():
         if type(rule).__name__ not in ("WeightRenaming", "PrefixChange"):
             continue  # the others do more than replace a pattern
@@ -94,7 +79,7 @@ def _renames(model: Any) -> Iterator[Rename]:
         for source in sorted(rule.source_patterns, key=len, reverse=True):
             pattern = source.replace("*.", r".*\.")
             pattern += r"(?!\w)" if re.search(r"[^\W_]$", source) else ""
-            yield from ((scope, pattern, replacement) for scope in _scopes(rule, pattern))
+            yield from (Rename(scope, pattern, replacement) for scope in _scopes(rule, pattern))
 
 
 def _scopes(rule: Any, pattern: str) -> list[str]:

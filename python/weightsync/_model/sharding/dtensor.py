@@ -1,11 +1,13 @@
 """Reads this rank's shard of a DTensor."""
 
+import functools
 import math
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as ShardPlacement
 
+from weightsync import _native
 from weightsync._errors import Error
 from weightsync._model.tensors import Shard, Split, without_float8_wrapper
 
@@ -32,6 +34,13 @@ def splits_of(tensor: DTensor, name: str) -> list[Split]:
             Split((mesh, axis), coordinate[axis], placement.dim % len(spec.shape), packs, ranks)
         )
     return splits
+
+
+@functools.lru_cache(maxsize=4096)
+def held_slices(size: int, cuts: tuple[tuple[int, ...], ...]) -> list[slice]:
+    """Returns the indices of one dimension that a rank holds. A cut is (packs, parts, position)."""
+    splits = [_native.Split(axis, 0, packs, parts) for axis, (packs, parts, _) in enumerate(cuts)]
+    return _native.held_slices(size, splits, [position for *_, position in cuts])
 
 
 def shard_of(tensor: DTensor, name: str) -> Shard:

@@ -8,15 +8,13 @@ import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from weightsync._errors import Error
-from weightsync._model.sharding import OptimizerParameters
+from weightsync._model.sharding import OptimizerParameters, Placed
 from weightsync._model.tensors import Shard
-
-Placed = tuple[torch.nn.Module, str, Shard]
 
 LISTS_ONLY_GATHERED = False
 
 
-def shards_of(unit: Any, may_gather: bool) -> list[Placed]:
+def shards_of(unit: Any, may_gather: bool) -> Sequence[Placed]:
     """Returns the shards of the unit's own parameters, without those of nested units.
 
     If FSDP's internals cannot be read and `may_gather` is set, it gathers the unit, and returns
@@ -40,7 +38,7 @@ def shards_of(unit: Any, may_gather: bool) -> list[Placed]:
         return _gather(unit)
 
 
-def optimizer_parameters(unit: Any, shards: Sequence[Placed]) -> OptimizerParameters:
+def optimizer_parameters(unit: Any, shards: Sequence[Any]) -> OptimizerParameters:
     """The optimizer steps the flat parameter, or with use_orig_params the original ones."""
     if not unit._handle:
         return {}
@@ -63,7 +61,7 @@ def reshard(unit: Any) -> None:
         handle.post_reshard()
 
 
-def _read_flat_parameter(handle: Any) -> list[Placed]:
+def _read_flat_parameter(handle: Any) -> Sequence[Placed]:
     if handle is None:
         return []
     flat = handle.flat_param
@@ -127,7 +125,7 @@ def own_modules(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str
             yield from own_modules(child, f"{prefix}{name}.")
 
 
-def _gather(unit: Any) -> list[Placed]:
+def _gather(unit: Any) -> Sequence[Placed]:
     """Reads the unit through FSDP's public interface. Each rank keeps a copy of only its shard."""
     group = unit.process_group
     shards: dict[int, Shard] = {}
