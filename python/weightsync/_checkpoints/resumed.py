@@ -48,9 +48,7 @@ def remember_trainers_resume(checkpoints: Checkpoints, step: int) -> None:
     Later saves then continue the run that saved that step.
     """
     folder = local_folder(checkpoints)
-    all_metadata = [
-        metadata for _, metadata in checkpoints_in(folder) if metadata.get("step") == step
-    ]
+    all_metadata = [each for _, each in checkpoints_in(folder) if each.get("step") == step]
     if step == 0:
         forget([location_of(each) for each in (folder, *listed(checkpoints.upload))])
     elif all_metadata:

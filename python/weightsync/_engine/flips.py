@@ -43,7 +43,7 @@ class SlotBinding(NamedTuple):
         )
 
 
-class Prepared(NamedTuple):
+class PreparedFlip(NamedTuple):
     """The tensors that a flip will install, one for each SlotBinding."""
 
     tensors: list[torch.Tensor]
@@ -67,7 +67,7 @@ class _CudaArray:
         }
 
 
-def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int]) -> Prepared:
+def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int]) -> PreparedFlip:
     """Builds the new tensors over `pages`, before the pause.
 
     Each tensor gets a storage of its own, as code that saves a model expects. A tensor whose slots
@@ -85,7 +85,7 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
         flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
         return flat.view(shape).data  # `.data` drops the base tensor's hold on the storage
 
-    prepared = Prepared([], [])
+    prepared = PreparedFlip([], [])
     for binding in bindings:
         like, starts = binding.tensors[0], [offsets[slot] for slot in binding.slots]
         placed = list(zip(starts, binding.places, strict=False))
@@ -101,7 +101,7 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
     return prepared
 
 
-def flip(bindings: list[SlotBinding], prepared: Prepared) -> None:
+def flip(bindings: list[SlotBinding], prepared: PreparedFlip) -> None:
     if prepared.copies:
         with torch.inference_mode():
             for to, source in prepared.copies:

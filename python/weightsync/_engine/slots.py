@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from weightsync._engine import after_swap, flips, outside_views
 from weightsync._engine.engine_model import EngineModel
-from weightsync._engine.flips import Prepared, SlotBinding
+from weightsync._engine.flips import PreparedFlip, SlotBinding
 from weightsync._engine.parameter_index import ParameterIndex
 from weightsync._engine.slices import Slot, slots_of
 from weightsync._engine.slot_views import SlotView, places_of
@@ -19,7 +19,7 @@ from weightsync._model.bitsandbytes import Quantised
 from weightsync._model.configs import ConfigReader
 from weightsync._model.hf_layout.load_rules import load_rules_of
 from weightsync._model.hf_layout.names import Names, Naming
-from weightsync._model.module_kinds import Kind, classify, is_fsdp2
+from weightsync._model.module_kinds import ModuleKind, classify, is_fsdp2
 from weightsync._model.peft import unmerged
 from weightsync._model.peft.adapters import Change, are_zero
 from weightsync._model.tensors import (
@@ -38,7 +38,7 @@ Model = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slot]
 
 
 # Modules of these kinds cannot change which tensors are served.
-_STATIC_KINDS = (Kind.PLAIN, Kind.WRAPPER)
+_STATIC_KINDS = (ModuleKind.PLAIN, ModuleKind.WRAPPER)
 
 
 class _FoundSlot(NamedTuple):
@@ -117,7 +117,7 @@ class Slots(EngineModel):
         self._is_simple = self._has_only_plain_tensors()
         self._can_skip_walk = self._is_simple and self._index_matches_walk()
         self._spans: tuple[list[bytes], list[tuple[int, int]]] = [], []
-        self._served = Prepared([], [])
+        self._served = PreparedFlip([], [])
         self._outgoing: outside_views.Storages | None = None
         outside_views.register(self, model)
 
@@ -314,10 +314,10 @@ class Slots(EngineModel):
                 spans.append((view.address, (sum(reaches) + 1) * DTYPES[view.dtype].itemsize))
         return spans
 
-    def prepare(self, pages: Pages, offsets: list[int]) -> Prepared:
+    def prepare(self, pages: Pages, offsets: list[int]) -> PreparedFlip:
         return flips.prepare(self._bindings, pages, offsets)
 
-    def flip(self, prepared: Prepared) -> outside_views.Storages | None:
+    def flip(self, prepared: PreparedFlip) -> outside_views.Storages | None:
         """Points the model at the new tensors, and returns the old weights to free after the pause.
 
         If something outside the model has a view of a weight, it may instead return None, which

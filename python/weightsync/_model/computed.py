@@ -32,7 +32,7 @@ _INPUT_QUANTISERS = ("activation_fake_quantizer", "activation_post_process")
 _REPARAMETRISING = (BasePruningMethod, WeightNorm, SpectralNorm)
 
 
-class Computed(NamedTuple):
+class ComputedWeight(NamedTuple):
     name: str
     by: str  # the method, worded for an error message
     sources: tuple[str, ...]  # the tensors that it replaces: names, or prefixes ending in a dot
@@ -70,17 +70,17 @@ def rewrite(walk: "Walk", computes: bool) -> bool:
     return state_dict_hooks.rewrite(walk, computes) or bool(found)
 
 
-def _is_source(name: str, computed: Computed) -> bool:
+def _is_source(name: str, computed: ComputedWeight) -> bool:
     return any(
         name == each or (each[-1] == "." and name.startswith(each)) for each in computed.sources
     )
 
 
 def _with_computed(
-    entries: list["Entry"], found: list[Computed], values: dict[str, torch.Tensor]
+    entries: list["Entry"], found: list[ComputedWeight], values: dict[str, torch.Tensor]
 ) -> Iterator["Entry"]:
     """Yields the entries, with each computed weight in place of its sources."""
-    by_layer: dict[str, list[Computed]] = {}
+    by_layer: dict[str, list[ComputedWeight]] = {}
     for each in found:
         by_layer.setdefault(each.name.rpartition(".")[0], []).append(each)
     for entry in entries:
@@ -93,13 +93,13 @@ def _with_computed(
             yield owner.name, values.pop(owner.name), PARAMETER, ()
 
 
-def _marked(walk: "Walk", found: list[Computed]) -> Iterator["Entry"]:
+def _marked(walk: "Walk", found: list[ComputedWeight]) -> Iterator["Entry"]:
     """Renames fake-quantised weights. Other kinds of source already have distinct names."""
     marks = {each.name: f"{each.name} (before fake quantisation)" for each in found}
     return ((marks.get(name, name), *rest) for name, *rest in walk.entries)  # type: ignore[misc]
 
 
-def _value_of(walk: "Walk", computed: Computed) -> torch.Tensor:
+def _value_of(walk: "Walk", computed: ComputedWeight) -> torch.Tensor:
     if computed.compute is None:
         raise Mismatch(
             f"{computed.name} is subject to {computed.by}, which weightsync cannot turn into a "
@@ -116,33 +116,34 @@ def _is_whole(walk: "Walk", module: Any) -> bool:
     return not any(isinstance(value, Shard | DTensor) for value in values)
 
 
-def _reparametrised(walk: "Walk", prefix: str, module: Any) -> Iterator[Computed]:
+def _reparametrised(walk: "Walk", prefix: str, module: Any) -> Iterator[ComputedWeight]:
     for name, by, sources, compute in _reparametrisations_of(module):
         if _is_added_to_a_pretrained_model(walk, prefix, name):
             sources = tuple(prefix + each for each in sources)
             if _is_whole(walk, module):
-                yield Computed(prefix + name, by, sources, compute)
+                yield ComputedWeight(prefix + name, by, sources, compute)
             else:
-                yield Computed(prefix + name, f"{by} on its shards", sources, None)
+                yield ComputedWeight(prefix + name, f"{by} on its shards", sources, None)
 
 
-def _reparametrisations_of(module: Any) -> Iterator[Computed]:
+def _reparametrisations_of(module: Any) -> Iterator[ComputedWeight]:
     for hook in module._forward_pre_hooks.values():
         if not isinstance(hook, _REPARAMETRISING):
             continue
         name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
         sources = tuple(f"{name}_{end}" for end in ("orig", "mask", "g", "v", "u"))
         if isinstance(hook, BasePruningMethod):
-            yield Computed(name, "pruning", sources, functools.partial(hook.apply_mask, module))
+            compute = functools.partial(hook.apply_mask, module)
+            yield ComputedWeight(name, "pruning", sources, compute)
         elif isinstance(hook, WeightNorm):
             compute = functools.partial(hook.compute_weight, module)
-            yield Computed(name, "weight_norm", sources, compute)
+            yield ComputedWeight(name, "weight_norm", sources, compute)
         else:
             compute = functools.partial(hook.compute_weight, module, do_power_iteration=False)
-            yield Computed(name, "spectral_norm", sources, compute)
+            yield ComputedWeight(name, "spectral_norm", sources, compute)
     for name, steps in getattr(module._modules.get("parametrizations"), "_modules", {}).items():
         compute = functools.partial(_in_eval_mode, steps)
-        yield Computed(name, "a parametrization", (f"parametrizations.{name}.",), compute)
+        yield ComputedWeight(name, "a parametrization", (f"parametrizations.{name}.",), compute)
 
 
 def _in_eval_mode(module: Any, *inputs: torch.Tensor) -> Any:
@@ -179,7 +180,7 @@ def _is_on(quantiser: Any) -> bool:
     )
 
 
-def _fake_quantised(walk: "Walk", prefix: str, module: Any) -> Iterator[Computed]:
+def _fake_quantised(walk: "Walk", prefix: str, module: Any) -> Iterator[ComputedWeight]:
     children = module._modules
     quantiser = next((children[n] for n in _WEIGHT_QUANTISERS if _is_on(children.get(n))), None)
     of_inputs = any(_is_on(children.get(name)) for name in _INPUT_QUANTISERS)
@@ -188,12 +189,12 @@ def _fake_quantised(walk: "Walk", prefix: str, module: Any) -> Iterator[Computed
     weight = walk.parameters_of(module).get("weight")
     sources = (f"{prefix}weight", *(f"{prefix}{name}." for name in _WEIGHT_QUANTISERS))
     if of_inputs:
-        yield Computed(sources[0], "fake quantisation of its layer's inputs", sources, None)
+        yield ComputedWeight(sources[0], "fake quantisation of its layer's inputs", sources, None)
     elif isinstance(weight, torch.Tensor):
         compute = functools.partial(_quantise, quantiser, weight)
-        yield Computed(sources[0], "fake quantisation", sources, compute)
+        yield ComputedWeight(sources[0], "fake quantisation", sources, compute)
     else:
-        yield Computed(sources[0], "fake quantisation under FSDP1", sources, None)
+        yield ComputedWeight(sources[0], "fake quantisation under FSDP1", sources, None)
 
 
 def _quantise(quantiser: Any, weight: torch.Tensor) -> Any:

@@ -11,7 +11,7 @@ import torch
 from weightsync._model.sharding import Framework
 
 
-class Kind(enum.Enum):
+class ModuleKind(enum.Enum):
     PLAIN = enum.auto()
     QUANTISED = enum.auto()
     WRAPPER = enum.auto()
@@ -21,25 +21,26 @@ class Kind(enum.Enum):
     OTHER_ADAPTER = enum.auto()
 
 
+_FSDP = "torch.distributed.fsdp"
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 
 # The Python module, the class, its kind, and the child that holds the wrapped module.
 _KNOWN = (
-    ("torch._dynamo.eval_frame", "OptimizedModule", Kind.WRAPPER, "_orig_mod"),
-    ("torch.nn.parallel", "DistributedDataParallel", Kind.WRAPPER, "module"),
-    ("torch.nn.parallel", "DataParallel", Kind.WRAPPER, "module"),
-    (_CHECKPOINTING, "ActivationWrapper", Kind.WRAPPER, "_checkpoint_wrapped_module"),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", Kind.WRAPPER, "_fsdp_wrapped_module"),
-    ("lightning.fabric.wrappers", "_FabricModule", Kind.WRAPPER, "_forward_module"),
-    ("lightning_fabric.wrappers", "_FabricModule", Kind.WRAPPER, "_forward_module"),
-    ("peft", "PeftModel", Kind.WRAPPER, "base_model"),
-    ("peft.utils", "TrainableTokensWrapper", Kind.WRAPPER, "token_adapter"),
-    ("peft.utils", "ModulesToSaveWrapper", Kind.MODULES_TO_SAVE, ""),
+    ("torch._dynamo.eval_frame", "OptimizedModule", ModuleKind.WRAPPER, "_orig_mod"),
+    ("torch.nn.parallel", "DistributedDataParallel", ModuleKind.WRAPPER, "module"),
+    ("torch.nn.parallel", "DataParallel", ModuleKind.WRAPPER, "module"),
+    (_CHECKPOINTING, "ActivationWrapper", ModuleKind.WRAPPER, "_checkpoint_wrapped_module"),
+    (_FSDP, "FullyShardedDataParallel", ModuleKind.WRAPPER, "_fsdp_wrapped_module"),
+    ("lightning.fabric.wrappers", "_FabricModule", ModuleKind.WRAPPER, "_forward_module"),
+    ("lightning_fabric.wrappers", "_FabricModule", ModuleKind.WRAPPER, "_forward_module"),
+    ("peft", "PeftModel", ModuleKind.WRAPPER, "base_model"),
+    ("peft.utils", "TrainableTokensWrapper", ModuleKind.WRAPPER, "token_adapter"),
+    ("peft.utils", "ModulesToSaveWrapper", ModuleKind.MODULES_TO_SAVE, ""),
     *(
-        ("bitsandbytes.nn", name, Kind.QUANTISED, "")
+        ("bitsandbytes.nn", name, ModuleKind.QUANTISED, "")
         for name in ("Linear4bit", "Linear8bitLt", "Embedding4bit", "Embedding8bit")
     ),
-    ("bitsandbytes.nn.parametrize", "Bnb4bitParametrization", Kind.OTHER_ADAPTER, ""),
+    ("bitsandbytes.nn.parametrize", "Bnb4bitParametrization", ModuleKind.OTHER_ADAPTER, ""),
 )
 # The Python module and the class of a framework's units, and its module in sharding/.
 _FRAMEWORKS = (
@@ -49,13 +50,13 @@ _FRAMEWORKS = (
 # These match without their subclasses, which are other adapters (such as AdaLoRA) or layers for
 # other quantisers.
 _KNOWN_EXACTLY = {
-    ("peft.tuners.lora.model", "LoraModel"): (Kind.WRAPPER, "model"),
-    ("peft.tuners.trainable_tokens.model", "TrainableTokensModel"): (Kind.WRAPPER, "model"),
-    ("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer"): (Kind.TOKENS, ""),
-    ("peft.tuners.lora.bnb", "Linear4bit"): (Kind.LORA, ""),
-    ("peft.tuners.lora.bnb", "Linear8bitLt"): (Kind.LORA, ""),
+    ("peft.tuners.lora.model", "LoraModel"): (ModuleKind.WRAPPER, "model"),
+    ("peft.tuners.trainable_tokens.model", "TrainableTokensModel"): (ModuleKind.WRAPPER, "model"),
+    ("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer"): (ModuleKind.TOKENS, ""),
+    ("peft.tuners.lora.bnb", "Linear4bit"): (ModuleKind.LORA, ""),
+    ("peft.tuners.lora.bnb", "Linear8bitLt"): (ModuleKind.LORA, ""),
 } | {
-    ("peft.tuners.lora.layer", name): (Kind.LORA, "")
+    ("peft.tuners.lora.layer", name): (ModuleKind.LORA, "")
     for name in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
 }
 
@@ -91,16 +92,15 @@ def own_class(cls: type) -> type:
 
 
 @functools.lru_cache(maxsize=1024)
-def classify(cls: type) -> tuple[Kind, str, Framework | None]:
+def classify(cls: type) -> tuple[ModuleKind, str, Framework | None]:
     """Returns the class's kind, the name of the child that it wraps, and a unit's framework."""
     own = own_class(cls)
     for module, name, kind, child in _KNOWN:
         if derives(own, module, name):
             return kind, child, _framework_of(cls)
     of_peft = any(base.__module__.startswith("peft.") for base in own.__mro__)
-    kind, child = _KNOWN_EXACTLY.get(
-        (own.__module__, own.__name__), (Kind.OTHER_ADAPTER if of_peft else Kind.PLAIN, "")
-    )
+    default = ModuleKind.OTHER_ADAPTER if of_peft else ModuleKind.PLAIN
+    kind, child = _KNOWN_EXACTLY.get((own.__module__, own.__name__), (default, ""))
     return kind, child, _framework_of(cls)
 
 

@@ -18,7 +18,7 @@ _DESCRIPTIVE = {"dtype", "device", "shape", "size", "ndim", "is_cuda", "requires
 _SAFE_BUILTINS = {"hasattr": hasattr, "getattr": getattr}
 
 
-class Use(NamedTuple):
+class AttrUse(NamedTuple):
     """One `self.name` in a method."""
 
     name: str
@@ -57,8 +57,8 @@ class Use(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _methods_of(cls: type) -> dict[str, list[Use]]:
-    methods: dict[str, list[Use]] = {}
+def _methods_of(cls: type) -> dict[str, list[AttrUse]]:
+    methods: dict[str, list[AttrUse]] = {}
     for owner in cls.__mro__[: cls.__mro__.index(torch.nn.Module)]:
         for name, member in vars(owner).items():
             function = member.fget if isinstance(member, property) else member
@@ -67,24 +67,26 @@ def _methods_of(cls: type) -> dict[str, list[Use]]:
     return methods
 
 
-def uses_of(cls: type, name: str) -> list[Use]:
+def uses_of(cls: type, name: str) -> list[AttrUse]:
     """Returns the uses of the attribute in any method but the constructor."""
     return [use for uses in _methods_of(cls).values() for use in uses if use.name == name]
 
 
-def uses_in_forward(cls: type, name: str) -> list[Use]:
+def uses_in_forward(cls: type, name: str) -> list[AttrUse]:
     """Returns the uses of the attribute in `forward`, and in the methods that it calls."""
     return [use for use in _reached(_methods_of(cls), "forward", set()) if use.name == name]
 
 
-def _reached(methods: dict[str, list[Use]], method: str, callers: set[str]) -> Iterator[Use]:
+def _reached(
+    methods: dict[str, list[AttrUse]], method: str, callers: set[str]
+) -> Iterator[AttrUse]:
     for use in methods.get(method, ()) if method not in callers else ():
         yield use
         for inner in _reached(methods, use.name, callers | {method}):
             yield inner._replace(conditions=use.conditions + inner.conditions)
 
 
-def _uses_in(function: Any) -> Iterator[Use]:
+def _uses_in(function: Any) -> Iterator[AttrUse]:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):  # the function was typed in, or generated
@@ -99,7 +101,7 @@ def _uses_in(function: Any) -> Iterator[Use]:
                 for node, outer in itertools.pairwise(path)
                 if isinstance(outer, ast.If | ast.IfExp) and node is not outer.test
             )
-            yield Use(name, path, tuple(conditions))
+            yield AttrUse(name, path, tuple(conditions))
 
 
 def _attribute_in(node: ast.AST) -> str | None:

@@ -12,7 +12,7 @@ from weightsync import _native
 from weightsync._errors import Error, require_utf8
 from weightsync._model import computed, rwkv
 from weightsync._model.bitsandbytes import Quantised, weight_of
-from weightsync._model.module_kinds import Kind, classify, own_class
+from weightsync._model.module_kinds import ModuleKind, classify, own_class
 from weightsync._model.module_state import has_extra_state
 from weightsync._model.peft import uncalled, unmerged
 from weightsync._model.peft.adapters import Adapters, Change, Choice, Value, unsupported
@@ -129,7 +129,7 @@ class Walk:
             self.wrapped[prefix] = json.dumps(notes, sort_keys=True)
         return wrapper.inner
 
-    def _unwrap(self, module: Any, prefix: str | None = None) -> tuple[Any, Kind]:
+    def _unwrap(self, module: Any, prefix: str | None = None) -> tuple[Any, ModuleKind]:
         """Returns the module inside all wrappers. `prefix` is None inside an adapter's layer."""
         while True:
             kind, child, framework = classify(module.__class__)
@@ -163,9 +163,9 @@ class Walk:
         return sharded | {name: value for name, value in own.items() if name not in sharded}
 
     def _visit(
-        self, module: Any, kind: Kind, prefix: str, changes: Sequence[tuple[str, Change]] = ()
+        self, module: Any, kind: ModuleKind, prefix: str, changes: Sequence[tuple[str, Change]] = ()
     ) -> None:
-        if kind is not Kind.PLAIN and kind is not Kind.QUANTISED:
+        if kind is not ModuleKind.PLAIN and kind is not ModuleKind.QUANTISED:
             self._visit_adapted(module, kind, prefix, changes)
             return
         self.modules[prefix] = module
@@ -180,7 +180,7 @@ class Walk:
         if not in_unit and "_is_fsdp_managed_module" in module.__dict__:
             _require_own_shards(module, prefix)
         parameters = self.parameters_of(module)
-        if kind is Kind.QUANTISED:
+        if kind is ModuleKind.QUANTISED:
             weight = weight_of(module, parameters["weight"], f"{prefix}weight")
             parameters = {**parameters, "weight": weight}
         for name, _ in changes:
@@ -207,7 +207,7 @@ class Walk:
                 child, kind = self._unwrap(child, name)
                 self._visit(child, kind, name)
                 self._in_unit = in_unit
-                if kind is Kind.LORA and uncalled.reads_of_weight(module.__class__, key):
+                if kind is ModuleKind.LORA and uncalled.reads_of_weight(module.__class__, key):
                     self._keep_effective_changes(module, key, first)
 
     def _keep_effective_changes(self, parent: Any, child: str, first: int) -> None:
@@ -224,11 +224,13 @@ class Walk:
             return True
         return bool(value.is_trained if isinstance(value, Shard) else value.requires_grad)
 
-    def _list_adapter(self, layer: Any, kind: Kind, prefix: str, own: Any, depth: int) -> None:
+    def _list_adapter(
+        self, layer: Any, kind: ModuleKind, prefix: str, own: Any, depth: int
+    ) -> None:
         within = prefix + "base_layer." * depth
-        if kind is Kind.TOKENS and any(hasattr(c, "r") for c in self._configs()):
+        if kind is ModuleKind.TOKENS and any(hasattr(c, "r") for c in self._configs()):
             within += "token_adapter."
-        elif kind is Kind.LORA and own:
+        elif kind is ModuleKind.LORA and own:
             self.lora_layers[(prefix + layer.__dict__.get("parameter_name", "")).rstrip(".")] = (
                 layer
             )
@@ -236,23 +238,23 @@ class Walk:
             self.entries.append((name, value, ADAPTER, ()))
 
     def _visit_adapted(
-        self, layer: Any, kind: Kind, prefix: str, outer: Sequence[tuple[str, Change]]
+        self, layer: Any, kind: ModuleKind, prefix: str, outer: Sequence[tuple[str, Change]]
     ) -> None:
         name = prefix[:-1] or "the model"
-        if kind in (Kind.LORA, Kind.TOKENS):
+        if kind in (ModuleKind.LORA, ModuleKind.TOKENS):
             base, inner = self._unwrap(layer._modules["base_layer"])
             owners = (base, layer.get_base_layer()) if layer.merged_adapters else ()
             is_stale = any(id(owner) in self._gathered for owner in owners)
-            if kind is Kind.LORA:
+            if kind is ModuleKind.LORA:
                 own = self._adapters.of_lora(layer, base, name, is_stale)
             else:
                 own = self._adapters.of_tokens(layer, base, name, is_stale)
             if not self.merges:
                 self._list_adapter(layer, kind, prefix, own, len(outer))
             self._visit(base, inner, prefix, [*own, *outer])
-        elif kind is Kind.MODULES_TO_SAVE and outer:
+        elif kind is ModuleKind.MODULES_TO_SAVE and outer:
             raise unsupported(name, "an adapter on top of modules_to_save")
-        elif kind is Kind.MODULES_TO_SAVE:
+        elif kind is ModuleKind.MODULES_TO_SAVE:
             copies = layer.modules_to_save
             wanted = self._adapters.wanted(layer, copies)
             if self._adapters.follows_model and len(wanted) < len(layer.active_adapters):

@@ -90,10 +90,8 @@ class Update:
         if timeout is not None and not timeout >= 0:
             raise Error(f"timeout must be a number of seconds, not {timeout!r}")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        part = _native.Until[until.upper()]
-        while not (
-            found := self._native.wait(part, min(_WAIT_SECONDS, deadline - time.monotonic()))
-        ):
+        wait, part = self._native.wait, _native.Until[until.upper()]
+        while not (found := wait(part, min(_WAIT_SECONDS, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 raise WaitTimeout(f"the update is still in progress after {timeout:g} s")
         reports = engine_reports(found.engines)

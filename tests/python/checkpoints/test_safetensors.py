@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import weightsync
 from reference import CONVERTIBLE, bits
 from weightsync import _native
-from weightsync._checkpoints.state.stored import Mapped
+from weightsync._checkpoints.state.stored import MappedTensors
 
 
 @st.composite
@@ -29,7 +29,7 @@ def ours(data):
     descriptor = os.memfd_create("file")
     try:
         os.write(descriptor, data)
-        mapped = Mapped(_native.map_file(f"/proc/self/fd/{descriptor}".encode()))
+        mapped = MappedTensors(_native.map_file(f"/proc/self/fd/{descriptor}".encode()))
         return {
             name: (shape, dtype, bytes(bits(mapped[name]).tolist()))
             for name, (shape, dtype) in mapped.infos.items()

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from weightsync._checkpoints.state.stored import Mapped
+from weightsync._checkpoints.state.stored import MappedTensors
 from weightsync._errors import Error
 from weightsync._model.tensors import NAMES, UNKNOWN
 from weightsync._native import CopiedTensors, TensorInfo, map_folder
@@ -106,7 +106,7 @@ def _read_source(model: Any) -> dict[str, torch.Tensor]:
         )
         if not path or not _describes(json.loads(Path(path).read_bytes()), model.config):
             return {}
-        mapped = Mapped(map_folder(os.fsencode(Path(path).parent)))
+        mapped = MappedTensors(map_folder(os.fsencode(Path(path).parent)))
         return {name: mapped[name] for name in names_among(mapped.infos, model)}
     return {}
 

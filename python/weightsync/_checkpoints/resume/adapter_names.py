@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from weightsync._checkpoints.state.holdings import Held, Holdings
+from weightsync._checkpoints.state.holdings import Holdings, RawTensor
 from weightsync._errors import Error, Mismatch
 
 # Maps the name of each of the model's adapters to the name of the saved adapter to load into it.
@@ -74,7 +74,7 @@ def adapter_in(name: str) -> str:
     return found[1] if found else re.sub(r"\.(weight|bias)$", "", name).rpartition(".")[2]
 
 
-def under_saved_names(held: list[Held], sources: AdapterMapping) -> list[Held]:
+def under_saved_names(held: list[RawTensor], sources: AdapterMapping) -> list[RawTensor]:
     """Renames adapter tensors to their saved names, and drops adapters that are not loaded."""
     if not sources:
         return held

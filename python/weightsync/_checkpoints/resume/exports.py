@@ -10,10 +10,10 @@ import torch
 from weightsync import _native
 from weightsync._checkpoints.export.adapter_files import PeftNames
 from weightsync._checkpoints.export.whole_model import is_loadable
-from weightsync._checkpoints.resume.matching import Matching
+from weightsync._checkpoints.resume.matching import NameMatcher
 from weightsync._checkpoints.resume.weights import Complain, WeightLoader
 from weightsync._checkpoints.state import places
-from weightsync._checkpoints.state.holdings import Held, Holdings, shard_of
+from weightsync._checkpoints.state.holdings import Holdings, RawTensor, shard_of
 from weightsync._checkpoints.state.stored import CheckpointReader, LoadedShards
 from weightsync._errors import Mismatch
 from weightsync._model import state_dict_hooks
@@ -95,7 +95,7 @@ def request_model(
     walk = Walk(model)
     state_dict_hooks.rewrite(walk, computes=False)  # an export holds the hooks' output
     _request_extra_state(walk, stored, loader)
-    matching = Matching(walk, {name: known.shape for name, known in stored.catalog.items()})
+    matching = NameMatcher(walk, {name: known.shape for name, known in stored.catalog.items()})
     for difference in _config_differences(matching.model, config):
         complain(difference)
     sources = {name: matching.source_of(name) for name, *_ in walk.entries}
@@ -136,7 +136,7 @@ def _request_extra_state(walk: Walk, stored: CheckpointReader, loader: WeightLoa
         stored.request_shards(name, whole, functools.partial(on_loaded, name))
 
 
-def _request_parts(held: Held, moves: Sequence[Move], stored: CheckpointReader) -> None:
+def _request_parts(held: RawTensor, moves: Sequence[Move], stored: CheckpointReader) -> None:
     """Requests a tensor that is stored in parts, and fills the shard once all have arrived."""
     whole: list[torch.Tensor] = []
     left = list(moves)

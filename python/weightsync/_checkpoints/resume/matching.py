@@ -14,7 +14,7 @@ from weightsync._model.walk import Walk
 Source = str | list[Move]  # a tensor's name, or where its parts are
 
 
-class Matching:
+class NameMatcher:
     """Finds each model tensor in a checkpoint.
 
     The checkpoint may use the model's names and layouts in memory, or any that transformers loads.

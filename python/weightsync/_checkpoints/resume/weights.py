@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from weightsync._checkpoints.state import places
-from weightsync._checkpoints.state.holdings import Held
+from weightsync._checkpoints.state.holdings import RawTensor
 from weightsync._checkpoints.state.stored import CheckpointReader, LoadedShards
 from weightsync._errors import CheckpointError, Mismatch
 from weightsync._model.tensors import CASTABLE, NAMES
@@ -28,8 +28,8 @@ class WeightLoader:
         self.used: set[str] = set()
         stored.keeps_pages = maps
 
-    def request_all(self, held: list[Held], name_of: Callable[[Held], str]) -> None:
-        tied: dict[object, list[Held]] = {}
+    def request_all(self, held: list[RawTensor], name_of: Callable[[RawTensor], str]) -> None:
+        tied: dict[object, list[RawTensor]] = {}
         for each in held:
             tied.setdefault(each.shard.identity, []).append(each)
         if not self._casts:
@@ -39,13 +39,13 @@ class WeightLoader:
             known = self._stored.catalog
             self.request(same[0], next((name for name in names if name in known), names[0]))
 
-    def _require_ties(self, held: list[Held]) -> None:
+    def _require_ties(self, held: list[RawTensor]) -> None:
         identities = {each.name: each.shard.identity for each in held}
         for name, first in self._stored.ties.items():
             if len({identities[each] for each in (name, first) if each in identities}) > 1:
                 self._complain(f"{name} was saved tied to {first}. Call tie_weights after to_empty")
 
-    def request_non_persistent(self, held: Held, is_alike: bool) -> None:
+    def request_non_persistent(self, held: RawTensor, is_alike: bool) -> None:
         """Requests a non-persistent buffer, which holds garbage after `to_empty`.
 
         Its module computes it from the settings, so it is loaded only if those match the saved ones
@@ -61,7 +61,7 @@ class WeightLoader:
                 "parameters there, as accelerate's init_empty_weights does"
             )
 
-    def request(self, held: Held, name: str) -> None:
+    def request(self, held: RawTensor, name: str) -> None:
         known, local = self._stored.catalog.get(name), held.shard.local
         self.used.add(name)
         if known is None:
@@ -87,7 +87,7 @@ class WeightLoader:
         else:
             self._stored.request(name, local, place)
 
-    def require_equal(self, held: Held) -> None:
+    def require_equal(self, held: RawTensor) -> None:
         """Requires a quantised weight's part to equal the saved one, as `held` is only a copy."""
 
         def compare(shards: LoadedShards) -> None:
@@ -100,7 +100,7 @@ class WeightLoader:
             self._stored.request_shards(held.name, places.place_of(held.shard), compare)
 
 
-def _can_be_mapped(held: Held) -> bool:
+def _can_be_mapped(held: RawTensor) -> bool:
     """Whether the tensor can use the checkpoint file's pages in place of its own memory.
 
     A trained tensor would soon copy every page on write, and still keep the file from being freed.
@@ -113,7 +113,7 @@ def _can_be_mapped(held: Held) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() == local.data_ptr()
 
 
-def _adopt(held: Held, shards: LoadedShards) -> None:
+def _adopt(held: RawTensor, shards: LoadedShards) -> None:
     """Replaces the tensor's memory with the mapped file's pages, or with a copy if it must."""
     tensor, local = held.tensor, held.shard.local
     assert tensor is not None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from weightsync._checkpoints.state import data_loaders, generators
-from weightsync._checkpoints.state.holdings import Held, Holdings, Member
+from weightsync._checkpoints.state.holdings import Holdings, ParameterPart, RawTensor
 from weightsync._checkpoints.state.master_copies import refuse_deepspeed_state
 from weightsync._errors import CheckpointError, Error, require_utf8
 
@@ -137,14 +137,14 @@ class Entries:
     def gpus(self) -> set[int]:
         return {each.shard.local.get_device() for each in self.held() if each.shard.local.is_cuda}
 
-    def non_persistent_buffers(self) -> list[Held]:
+    def non_persistent_buffers(self) -> list[RawTensor]:
         return [each for holdings in self.models.values() for each in holdings.passing]
 
-    def held(self) -> list[Held]:
+    def held(self) -> list[RawTensor]:
         return [each for holdings in self.models.values() for each in holdings.held]
 
-    def members(self) -> dict[int, list[Member]]:
-        found: dict[int, list[Member]] = {}
+    def members(self) -> dict[int, list[ParameterPart]]:
+        found: dict[int, list[ParameterPart]] = {}
         for holdings in reversed(self.models.values()):  # the main model's names win
             found |= holdings.members
         return found

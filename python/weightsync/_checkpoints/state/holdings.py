@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from weightsync._errors import CheckpointError
 from weightsync._model.bitsandbytes import Quantised, weight_of
-from weightsync._model.module_kinds import Kind, classify, is_pretrained, own_class
+from weightsync._model.module_kinds import ModuleKind, classify, is_pretrained, own_class
 from weightsync._model.sharding import Framework, OptimizerParameters, dtensor
 from weightsync._model.tensors import NAMES, Shard, identity_of, view_of, without_float8_wrapper
 
@@ -16,7 +16,7 @@ from weightsync._model.tensors import NAMES, Shard, identity_of, view_of, withou
 _TO_THE_BASE = ("base_layer", "original_module")
 
 
-class Held(NamedTuple):
+class RawTensor(NamedTuple):
     """One tensor of the model, and this rank's shard of it."""
 
     name: str  # without wrappers' segments, and for a base tensor without PEFT's
@@ -27,7 +27,7 @@ class Held(NamedTuple):
     tensor: torch.Tensor | None = None  # the model's own tensor, if it is not sharded
 
 
-class Member(NamedTuple):
+class ParameterPart(NamedTuple):
     """A tensor in an optimizer's parameter. A flat parameter has several, each from `begin` on."""
 
     name: str
@@ -36,7 +36,7 @@ class Member(NamedTuple):
 
 
 class _ModulePath(NamedTuple):
-    """The prefixes of a module's tensors, in the two namings of `Held`."""
+    """The prefixes of a module's tensors, in the two namings of `RawTensor`."""
 
     name: str
     peft_name: str
@@ -58,9 +58,9 @@ class Holdings:
     """One pass over a model, which lists its tensors for resume state."""
 
     def __init__(self, model: Any, prefix: str = "") -> None:
-        self.held: list[Held] = []
-        self.passing: list[Held] = []  # buffers that no state dict has, such as RoPE's frequencies
-        self.members: dict[int, list[Member]] = {}  # by the id of a parameter
+        self.held: list[RawTensor] = []
+        self.passing: list[RawTensor] = []  # buffers in no state dict, such as RoPE's frequencies
+        self.members: dict[int, list[ParameterPart]] = {}  # by the id of a parameter
         self.modules: list[tuple[str, Any]] = []  # with the prefix of its tensors' names
         self._sharded: dict[int, dict[str, Any]] = {}
         self._optimizer_parameters: OptimizerParameters = {}
@@ -77,13 +77,13 @@ class Holdings:
     def pretrained(self) -> Any:
         return next((module for _, module in self.modules if is_pretrained(module)), None)
 
-    def trainable(self) -> Iterator[Held]:
+    def trainable(self) -> Iterator[RawTensor]:
         return (each for each in self.held if each.shard.is_trained and not each.is_buffer)
 
     def _add(self, path: _ModulePath, name: str, value: Any, is_buffer: bool = False) -> None:
-        shard = shard_of(value, path.name + name)
+        shard, peft_name = shard_of(value, path.name + name), path.peft_name + name
         own = None if isinstance(value, Shard | DTensor) else value
-        held = Held(path.name + name, path.peft_name + name, shard, is_buffer, path.is_adapter, own)
+        held = RawTensor(path.name + name, peft_name, shard, is_buffer, path.is_adapter, own)
         self.held.append(held)
         self._note_member(held.name, value, shard)
 
@@ -91,7 +91,7 @@ class Holdings:
         parameter, begin = self._optimizer_parameters.get(shard.identity, (id(value), None))
         members = self.members.setdefault(parameter, [])
         if all(each.shard.identity != shard.identity for each in members):
-            members.append(Member(name, shard, begin))
+            members.append(ParameterPart(name, shard, begin))
 
     def _add_quantised(self, path: _ModulePath, layer: Any, value: Any) -> None:
         weight = weight_of(layer, value, f"{path.name}weight")
@@ -101,7 +101,7 @@ class Holdings:
             shard = part if isinstance(part, Shard) else Shard(part, part.shape, path.name + name)
             own = value if name == "weight" and not isinstance(value, Shard | DTensor) else None
             shard = shard._replace(is_trained=False)
-            self.held.append(Held(path.name + name, path.peft_name + name, shard, tensor=own))
+            self.held.append(RawTensor(path.name + name, path.peft_name + name, shard, tensor=own))
         self._note_member(f"{path.name}weight", value, weight.codes)
 
     def _note_unit(self, unit: Any, framework: Framework) -> None:
@@ -118,7 +118,7 @@ class Holdings:
         sharded = self._sharded.get(id(module), {})
         others = {name: p for name, p in module._parameters.items() if name not in sharded}
         for name, value in (sharded | others).items():
-            if kind is Kind.QUANTISED and name == "weight":
+            if kind is ModuleKind.QUANTISED and name == "weight":
                 self._add_quantised(path, module, value)
             elif value is not None and name != "_flat_param":
                 if name in others and "_is_fsdp_managed_module" in module.__dict__:
@@ -129,8 +129,8 @@ class Holdings:
                 self._add(path, name, value, is_buffer=True)
             elif type(value) is torch.Tensor and value.dtype in NAMES and not value.is_sparse:
                 shard = Shard(value.detach(), value.shape, path.name + name)
-                self.passing.append(Held(path.name + name, "", shard, True, tensor=value))
-        of_peft = kind not in (Kind.PLAIN, Kind.QUANTISED) and _is_of_peft(type(module))
+                self.passing.append(RawTensor(path.name + name, "", shard, True, tensor=value))
+        of_peft = kind not in (ModuleKind.PLAIN, ModuleKind.QUANTISED) and _is_of_peft(type(module))
         for name, child in module._modules.items():
             if child is None or (inner and name == "_original_module"):  # Fabric's second copy
                 continue

@@ -54,7 +54,7 @@ def describe(
     return {"parts": names, "places": own, "block": getattr(shard, "block_size", None)}
 
 
-class Moment:
+class MomentRestorer:
     """Restores one moment. The constructor requests shards, and `build` runs after loading."""
 
     def __init__(

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 
 from weightsync._checkpoints.state import low_bit
-from weightsync._checkpoints.state.holdings import Member
+from weightsync._checkpoints.state.holdings import ParameterPart
 from weightsync._checkpoints.state.places import ShardPlace, place_of
 from weightsync._checkpoints.state.stored import CheckpointReader
 from weightsync._checkpoints.state.values import Encoder
@@ -22,7 +22,7 @@ from weightsync._errors import CheckpointError, Mismatch
 from weightsync._model.module_kinds import derives
 
 NamedShard = tuple[str, ShardPlace, torch.Tensor]
-Members = Mapping[int, list[Member]]
+Members = Mapping[int, list[ParameterPart]]
 _LISTS = ("params", "param_names")
 
 
@@ -37,7 +37,7 @@ def _unwrapped(optimizer: Any) -> tuple[Any, Any]:
     return optimizer, optimizer.optim if is_zero else optimizer
 
 
-def _members_of(parameter: Any, members: Members, path: str) -> list[Member]:
+def _members_of(parameter: Any, members: Members, path: str) -> list[ParameterPart]:
     if id(parameter) not in members:
         raise CheckpointError(
             f"state[{path!r}] has a parameter of shape {list(parameter.shape)} that is neither in "
@@ -51,13 +51,13 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def _part(tensor: torch.Tensor, member: Member) -> torch.Tensor:
+def _part(tensor: torch.Tensor, member: ParameterPart) -> torch.Tensor:
     if member.begin is None:
         return _local(tensor).detach()
     return tensor.detach()[member.begin : member.begin + member.shard.local.numel()]
 
 
-def _shape_of(parameter: Any, own: list[Member]) -> torch.Size:
+def _shape_of(parameter: Any, own: list[ParameterPart]) -> torch.Size:
     """Returns the shape of a parameter's optimizer state.
 
     `parameter.shape` will not do for FSDP1, which shows gathered shapes after a forward pass.
@@ -67,7 +67,7 @@ def _shape_of(parameter: Any, own: list[Member]) -> torch.Size:
     return own[0].shard.local.shape if own[0].begin is None else parameter._sharded_size
 
 
-def _is_per_element(value: Any, parameter: Any, own: list[Member]) -> bool:
+def _is_per_element(value: Any, parameter: Any, own: list[ParameterPart]) -> bool:
     """Whether `value` is a tensor with the same shape and sharding as the parameter."""
     return (
         isinstance(value, torch.Tensor)
@@ -122,7 +122,7 @@ def _describe_state(
     path: str,
     optimizer: Any,
     parameter: Any,
-    own: list[Member],
+    own: list[ParameterPart],
     encode: Encoder,
     shards: list[NamedShard],
 ) -> Iterator[tuple[str, Any]]:
@@ -208,7 +208,7 @@ class OptimizerRestorer:
             elif found:
                 self._groups.append((group, stored.decode(found[0][1]["settings"], found[0][0])))
 
-    def _plan(self, parameter: Any, own: list[Member], names: list[str]) -> None:
+    def _plan(self, parameter: Any, own: list[ParameterPart], names: list[str]) -> None:
         state = self._states.setdefault(parameter, {})
         having = [name for name in names if name in self._saved]
         if not having or (_shape_of(parameter, own).numel() == 0 and own[0].shard.chunk):
@@ -216,7 +216,7 @@ class OptimizerRestorer:
         rank, saved = self._saved[having[0]]
         for key, entry in saved.items():
             if "parts" in entry:
-                state[key] = low_bit.Moment(
+                state[key] = low_bit.MomentRestorer(
                     f"{key} of {names[0]} in {self._path}",
                     [place_of(member.shard) for member in own],
                     own[0].begin is not None,
@@ -247,7 +247,7 @@ class OptimizerRestorer:
                 )
 
     def _plan_shards(
-        self, parameter: Any, own: list[Member], names: list[str], key: str, where: str
+        self, parameter: Any, own: list[ParameterPart], names: list[str], key: str, where: str
     ) -> torch.Tensor:
         stored = [f"{self._path}:{name}:{key}" for name in names]
         known = self._stored.catalog
@@ -285,7 +285,7 @@ class OptimizerRestorer:
         for parameter, state in self._states.items():
             self._inner.state.pop(parameter, None)
             for key, value in state.items():
-                if isinstance(value, low_bit.Moment):
+                if isinstance(value, low_bit.MomentRestorer):
                     state[key] = value.build(self._inner, parameter, key)
             if state:
                 self._inner.state[parameter] = state

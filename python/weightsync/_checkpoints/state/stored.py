@@ -15,7 +15,7 @@ from weightsync import _native
 from weightsync._checkpoints.choice import ChosenCheckpoint
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import places, values
-from weightsync._checkpoints.state.places import ShardPlace
+from weightsync._checkpoints.state.places import ShardPlace, place_from
 from weightsync._engine.loaders import memory_of, tensors_in
 from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
@@ -26,7 +26,7 @@ _EXPORT = ""  # stands for the export where a file's name is expected
 _WINDOW = 32 << 20  # the bytes to read before mapped pages are dropped
 
 
-class CatalogEntry(NamedTuple):
+class SavedTensor(NamedTuple):
     """A saved tensor, and the files that hold its shards."""
 
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class CatalogEntry(NamedTuple):
     files: dict[ShardPlace, str]
 
 
-class Mapped:
+class MappedTensors:
     """Tensors that are memory-mapped from files. A page is copied only when it is written to."""
 
     def __init__(self, found: list[tuple[_native.TensorInfo, int, _native.Pages]]) -> None:
@@ -73,7 +73,7 @@ class CheckpointReader:
         self._ranks, self._path = ranks, choice.path
         self._export_file = choice.metadata.get("file")  # set if only one file is to be read
         self._is_broadcast = not choice.is_seen_by_all
-        self._files: dict[str, Mapped] = {}
+        self._files: dict[str, MappedTensors] = {}
         self._requests: dict[str, list[tuple[list[ShardPlace], OnLoaded]]] = {}
         self.keeps_pages = False
         names = [name for name in choice.metadata["files"] if name.startswith("resume/")]
@@ -103,7 +103,7 @@ class CheckpointReader:
                 contents[name] = json.loads(path.read_bytes())
             else:
                 read = _native.map_folder if path == self._path else _native.map_file
-                self._files[name] = Mapped(read(os.fsencode(path)))
+                self._files[name] = MappedTensors(read(os.fsencode(path)))
                 contents[name] = self._files[name].infos
         return contents
 
@@ -111,7 +111,7 @@ class CheckpointReader:
         """Yields each saved rank's number and rank-N.json, with this rank's own first."""
         return iter(sorted(enumerate(self.documents), key=lambda each: each[0] != self.own))
 
-    def _catalog(self) -> dict[str, CatalogEntry]:
+    def _catalog(self) -> dict[str, SavedTensor]:
         found = [
             (False, _EXPORT, name, places.whole(shape))
             for name, (shape, _) in self._infos.get(_EXPORT, {}).items()
@@ -121,14 +121,12 @@ class CheckpointReader:
                 file, placed = f"resume/{kind}-{rank}.safetensors", document["places"]
                 replicas = self.documents[self.own]["replicas"].get(kind, [[self.own]] * 2)
                 for name, (shape, _) in self._infos.get(file, {}).items():
-                    place = (
-                        places.place_from(placed[name]) if name in placed else places.whole(shape)
-                    )
+                    place = place_from(placed[name]) if name in placed else places.whole(shape)
                     found.append((rank not in replicas[not place.is_whole], file, name, place))
-        catalog: dict[str, CatalogEntry] = {}
+        catalog: dict[str, SavedTensor] = {}
         for _, file, name, place in sorted(found, key=lambda each: each[0]):
             dtype = DTYPES[self._infos[file][name][1]]
-            known = catalog.setdefault(name, CatalogEntry(place.shape, dtype, {}))
+            known = catalog.setdefault(name, SavedTensor(place.shape, dtype, {}))
             if known.shape == place.shape:
                 known.files.setdefault(place, file)
         return catalog
@@ -193,9 +191,7 @@ class CheckpointReader:
             tensors = {file: self._read(file, name) for file in files}
             try:
                 for needed, on_loaded in self._requests.get(name, ()):
-                    on_loaded(
-                        [(place, tensors[self.catalog[name].files[place]]) for place in needed]
-                    )
+                    on_loaded([(each, tensors[self.catalog[name].files[each]]) for each in needed])
             except Exception as error:
                 # Keep reading, because the other ranks expect this rank in each broadcast.
                 failure = failure or error

@@ -16,7 +16,7 @@ from weightsync._checkpoints.sources import damage_in
 from weightsync._commands.convert import assembly, other_files, selection, sources
 from weightsync._commands.convert.archives import LazyTensor
 from weightsync._commands.convert.spill import Spill
-from weightsync._commands.convert.verbatim import Verbatim
+from weightsync._commands.convert.verbatim import HfFolder
 from weightsync._errors import CheckpointError, Error, NonFinite
 from weightsync._trainer.publisher import Publisher
 
@@ -103,11 +103,11 @@ def _copy_tensors(
     return {name: made[lazy.identity] for name, lazy in tensors.items()}
 
 
-def _verbatim(source: Path, tensors: dict[str, LazyTensor], dtype: str | None) -> Verbatim | None:
-    """Returns a Verbatim if from_pretrained would load the folder as it is, and else None."""
+def _verbatim(source: Path, tensors: dict[str, LazyTensor], dtype: str | None) -> HfFolder | None:
+    """Returns an HfFolder if from_pretrained would load the folder as it is, and else None."""
     if (source / ".metadata").exists() or assembly.split_off_adapter(tensors)[1]:
         return None
-    verbatim = Verbatim(source, tensors, dtype)
+    verbatim = HfFolder(source, tensors, dtype)
     return None if verbatim.is_under_a_key() else verbatim
 
 
@@ -150,7 +150,7 @@ def run(
         if has_config and not (config or adapter or key):
             verbatim = _verbatim(path, tensors, dtype)
         dtypes = verbatim.dtypes() if verbatim else None
-        copies = other_files.Copies(
+        copies = other_files.FileCopier(
             _other_files(path, home, added) if has_config else {},
             {"config.json": verbatim.config_text()} if verbatim else {},
         )

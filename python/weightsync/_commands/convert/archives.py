@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from weightsync._commands.convert.inert import Inert, unpickle
+from weightsync._commands.convert.inert import Stub, unpickle
 from weightsync._errors import CheckpointError
 
 _STORAGES = {
@@ -91,7 +91,7 @@ class Archive:
         if (tensor := self.tensor(value)) is not None:
             yield prefix[:-1], dataclasses.replace(tensor, is_nested=len(path) > 1)
             return
-        entries = value.entries if isinstance(value, Inert) else value
+        entries = value.entries if isinstance(value, Stub) else value
         if (
             not isinstance(entries, dict)
             or id(value) in (*path, *without_tensors)
@@ -107,7 +107,7 @@ class Archive:
                 yield found
 
     def tensor(self, value: Any) -> LazyTensor | None:
-        name = value.name.removeprefix("torch._utils._rebuild_") if isinstance(value, Inert) else ""
+        name = value.name.removeprefix("torch._utils._rebuild_") if isinstance(value, Stub) else ""
         if name in ("parameter", "parameter_with_state"):
             return self.tensor(value.arguments[0])
         if name in ("tensor_v2", "tensor_v3"):

@@ -13,7 +13,7 @@ import torch
 from weightsync import _native
 from weightsync._checkpoints.export import draft_layers
 from weightsync._checkpoints.resume.exports import place_part
-from weightsync._checkpoints.resume.matching import Matching
+from weightsync._checkpoints.resume.matching import NameMatcher
 from weightsync._commands.convert import selection
 from weightsync._commands.convert.archives import LazyTensor
 from weightsync._commands.convert.spill import Spill
@@ -123,13 +123,13 @@ def known_names(model: Any) -> set[str]:
     return {*own, *(each for name in own for each in names.stored_names(name))}
 
 
-class Filler:
+class MetaLoader:
     """Puts a checkpoint's tensors into a model that was built on the meta device."""
 
     def __init__(self, model: Any, tensors: dict[str, LazyTensor]) -> None:
         self._model, self._tensors = model, tensors
         self._walk = Walk(model)
-        self._matching = Matching(self._walk, {name: each.shape for name, each in tensors.items()})
+        self._matching = NameMatcher(self._walk, {name: t.shape for name, t in tensors.items()})
 
     def _read(self, name: str, spill: Spill, shape: Any) -> Any:
         """Reads the model's tensor `name` into `spill`. Returns None if the checkpoint lacks it."""
@@ -265,7 +265,7 @@ def model_from(
             f"it has an adapter's {next(iter(in_source))}, and a name does not tell its scale. "
             "Give as --adapter the folder with its adapter_config.json"
         )
-    filler = Filler(model, selection.under(key, base))
+    filler = MetaLoader(model, selection.under(key, base))
     filler.fill(spill)
     if not is_own_config and (unexpected := filler.unexpected()):
         advice = "" if adapter else ". Without --config, all tensors are kept as they are"

@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 
-class Inert:
+class Stub:
     """Stands in for a pickled object, and records its class or function name and its arguments."""
 
     name = ""
@@ -13,7 +13,7 @@ class Inert:
     state: Any = None
     entries: dict[Any, Any]
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "Inert":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "Stub":
         made = super().__new__(cls)
         made.arguments, made.entries = arguments, {}
         return made
@@ -24,8 +24,8 @@ class Inert:
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries[key] = value
 
-    def __call__(self, *arguments: Any) -> "Inert":
-        return Inert(*arguments)
+    def __call__(self, *arguments: Any) -> "Stub":
+        return Stub(*arguments)
 
     def extend(self, items: Any) -> None:
         """Drops the items, because nothing that is needed is stored in a subclass of list."""
@@ -33,10 +33,10 @@ class Inert:
 
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
-        return type("Named", (Inert,), {"name": f"{module}.{name}"})
+        return type("Named", (Stub,), {"name": f"{module}.{name}"})
 
-    def persistent_load(self, key: Any) -> Inert:
-        return Inert(key)
+    def persistent_load(self, key: Any) -> Stub:
+        return Stub(key)
 
 
 def unpickle(data: bytes) -> Any:

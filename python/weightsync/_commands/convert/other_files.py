@@ -58,7 +58,7 @@ def matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
     return {name: path for name, path in files.items() if not _matches(name, unwanted)}
 
 
-class Copies:
+class FileCopier:
     """Copies files by posing as a tokenizer. Loading the real tokenizer might run its code."""
 
     def __init__(self, files: Mapping[str, Path], texts: Mapping[str, bytes]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints.state.stored import Mapped
+from weightsync._checkpoints.state.stored import MappedTensors
 from weightsync._commands.convert.archives import Archive, LazyTensor, dtype_named
 from weightsync._commands.convert.inert import unpickle
 from weightsync._errors import CheckpointError
@@ -39,7 +39,7 @@ def tensors_in(path: Path) -> dict[str, LazyTensor]:
 
 
 def _of_safetensors(found: list[Any]) -> dict[str, LazyTensor]:
-    mapped = Mapped(found)
+    mapped = MappedTensors(found)
 
     def read(name: str) -> torch.Tensor:
         mapped.forget()

@@ -12,7 +12,7 @@ import torch
 from weightsync import _native
 from weightsync._checkpoints.export import draft_layers
 from weightsync._checkpoints.export.sidecars import DIFFUSERS_STEM
-from weightsync._checkpoints.resume.matching import Matching
+from weightsync._checkpoints.resume.matching import NameMatcher
 from weightsync._commands.convert import assembly, selection
 from weightsync._commands.convert.archives import LazyTensor
 from weightsync._errors import CheckpointError
@@ -21,7 +21,7 @@ from weightsync._model.tensors import CASTABLE, NAMES
 from weightsync._model.walk import Walk
 
 
-class Verbatim:
+class HfFolder:
     def __init__(self, folder: Path, tensors: dict[str, LazyTensor], dtype: str | None) -> None:
         self._folder, self._dtype = folder, dtype
         self._settings = assembly.settings_in(folder / "config.json")
@@ -57,7 +57,7 @@ class Verbatim:
         if self.model is None:
             return False
         walk = Walk(self.model)
-        matching = Matching(walk, self._shapes)
+        matching = NameMatcher(walk, self._shapes)
         if any(matching.source_of(name) for name, *_ in walk.entries):
             return False
         return bool(selection.key_for(assembly.known_names(self.model), self.tensors))
@@ -77,7 +77,7 @@ class Verbatim:
         if self.model is None:
             return self._kept_by_diffusers() if "_diffusers_version" in self._settings else None
         walk, kind = Walk(self.model), NAMES[getattr(torch, str(self._dtype))]
-        matching = Matching(walk, self._shapes)
+        matching = NameMatcher(walk, self._shapes)
         kept: set[str] = set()
         for name in kept_in_fp32(self.model, (entry[0] for entry in walk.entries)).get(kind, ()):
             source = matching.source_of(name)

@@ -12,7 +12,7 @@ from weightsync._errors import Error, require_utf8
 from weightsync._model.configs import outermost_configs
 from weightsync._model.hf_layout.conversions import Move, Stored, stored_forms
 from weightsync._model.module_kinds import (
-    Kind,
+    ModuleKind,
     classify,
     derives,
     is_diffusers,
@@ -225,7 +225,7 @@ def _linears(walk: Walk) -> Iterable[str]:
     heads = [inner for head in heads if head is not None for inner in head.modules()]
     for prefix, module in walk.modules.items():
         cls = own_class(type(module))
-        if cls is torch.nn.Linear or classify(cls)[0] is Kind.QUANTISED:
+        if cls is torch.nn.Linear or classify(cls)[0] is ModuleKind.QUANTISED:
             is_linear = module.__dict__.get("source_cls", torch.nn.Linear) is torch.nn.Linear
             is_wanted = module not in heads and not _ROUTERS.search(prefix[:-1])
             if issubclass(cls, torch.nn.Linear) and is_linear and is_wanted:

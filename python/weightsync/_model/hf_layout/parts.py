@@ -31,7 +31,7 @@ class Part(NamedTuple):
         return all(extent == 1 or stride == packed for extent, stride, packed in steps)
 
 
-class Aligned(NamedTuple):
+class AlignedPart(NamedTuple):
     """A part whose dimensions each run along one dimension of the target."""
 
     part: Part
@@ -56,13 +56,13 @@ def whole(source: str, shape: Sequence[int]) -> Part:
     return Part(source, (0,) * len(shape), tuple(shape), 0, strides_of(shape))
 
 
-def aligned(parts: Iterable[Part], shape: Sequence[int]) -> Iterator[Aligned]:
+def aligned(parts: Iterable[Part], shape: Sequence[int]) -> Iterator[AlignedPart]:
     """Splits the parts wherever they wrap from one row of the target to the next."""
     strides, stack = strides_of(shape), list(parts)[::-1]
     while stack:
         part = stack.pop()
         first = [part.origin // stride % size for stride, size in zip(strides, shape, strict=True)]
-        found = Aligned(part, first, list(first), {})
+        found = AlignedPart(part, first, list(first), {})
         dims = [dim for dim, extent in enumerate(part.extents) if extent > 1]
         for dim in sorted(dims, key=part.strides.__getitem__):
             axis = next(a for a, s in enumerate(strides) if s <= part.strides[dim] and shape[a] > 1)
@@ -79,7 +79,7 @@ def aligned(parts: Iterable[Part], shape: Sequence[int]) -> Iterator[Aligned]:
 
 def between(
     parts: Iterable[Part], shape: Sequence[int], axis: int, start: int, end: int
-) -> Iterator[Aligned]:
+) -> Iterator[AlignedPart]:
     """Yields what lies within the indices [start, end) of the target's dimension `axis`."""
     for found in aligned(parts, shape):
         first, last = found.first[axis], found.last[axis]
@@ -92,7 +92,7 @@ def between(
             yield from between(halves[::-1], shape, axis, start, end)
 
 
-def boxes(part: Part, shape: Sequence[int]) -> Iterator[Aligned]:
+def boxes(part: Part, shape: Sequence[int]) -> Iterator[AlignedPart]:
     """Splits the part until each piece is also a box of the target."""
     for found in aligned([part], shape):
         loose = [dim for dim, (_, step) in found.along.items() if step > 1]

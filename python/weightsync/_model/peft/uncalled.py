@@ -10,7 +10,7 @@ from typing import Any
 from weightsync._errors import Error
 from weightsync._model.module_kinds import library_of, own_class
 from weightsync._model.peft.adapters import Change, Lora
-from weightsync._model.source import Use, uses_in_forward, uses_of
+from weightsync._model.source import AttrUse, uses_in_forward, uses_of
 from weightsync._model.tensors import Shard
 
 # The values of init_lora_weights under which an adapter adds nothing until it is trained.
@@ -18,7 +18,7 @@ _STARTS_AT_ZERO = (True, "gaussian", "eva")
 
 
 @functools.lru_cache(maxsize=4096)
-def reads_of_weight(parent: type, child: str) -> list[Use]:
+def reads_of_weight(parent: type, child: str) -> list[AttrUse]:
     """Returns the places where the parent's forward pass may use the child's weight directly."""
     uses = uses_in_forward(parent, child)
     return [use for use in uses if use.reads_weight() and use.is_reached(None) is not False]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from weightsync._model.bitsandbytes import Quantised
-from weightsync._model.module_kinds import Kind, classify, is_pretrained
+from weightsync._model.module_kinds import ModuleKind, classify, is_pretrained
 from weightsync._model.peft.adapters import Changes, Tokens, Value
 from weightsync._model.tensors import Shard
 
@@ -82,7 +82,7 @@ def cast_4bit_biases(model: Any) -> None:
     for layer in model.modules():
         dtype = layer.__dict__.get("compute_dtype")
         bias = layer._parameters.get("bias")
-        if classify(layer.__class__)[0] is Kind.QUANTISED and dtype and bias is not None:
+        if classify(layer.__class__)[0] is ModuleKind.QUANTISED and dtype and bias is not None:
             bias.data = bias.data.to(dtype)
 
 

@@ -12,7 +12,7 @@ import torch
 from weightsync._model.tensors import Shard
 
 # The module that has a parameter, the parameter's name there, and this rank's shard of it.
-Placed = tuple[torch.nn.Module, str, Shard | torch.Tensor]
+PlacedShard = tuple[torch.nn.Module, str, Shard | torch.Tensor]
 # By a shard's identity: the id of the parameter that the optimizer steps for it, and where the
 # shard begins in that parameter if it is a flat one.
 OptimizerParameters = dict[Hashable, tuple[int, int | None]]
@@ -24,13 +24,13 @@ class Framework(Protocol):
     LISTS_ONLY_GATHERED: bool
     """Whether `shards_of` lists only the parameters whose modules now hold a gathered copy."""
 
-    def shards_of(self, unit: Any, may_gather: bool) -> Sequence[Placed]:
+    def shards_of(self, unit: Any, may_gather: bool) -> Sequence[PlacedShard]:
         """Returns the unit's shards that are not the modules' own parameters, without nested units.
 
         If `may_gather` is set, it may return copies, which are of no use for loading.
         """
 
-    def optimizer_parameters(self, unit: Any, shards: Sequence[Placed]) -> OptimizerParameters:
+    def optimizer_parameters(self, unit: Any, shards: Sequence[PlacedShard]) -> OptimizerParameters:
         """Returns an entry for each of `shards` that the optimizer does not step directly."""
 
     def reshard(self, unit: Any) -> None:

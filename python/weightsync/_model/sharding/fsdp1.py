@@ -8,13 +8,13 @@ import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from weightsync._errors import Error
-from weightsync._model.sharding import OptimizerParameters, Placed
+from weightsync._model.sharding import OptimizerParameters, PlacedShard
 from weightsync._model.tensors import Shard
 
 LISTS_ONLY_GATHERED = False
 
 
-def shards_of(unit: Any, may_gather: bool) -> Sequence[Placed]:
+def shards_of(unit: Any, may_gather: bool) -> Sequence[PlacedShard]:
     """Returns the shards of the unit's own parameters, without those of nested units.
 
     If FSDP's internals cannot be read and `may_gather` is set, it gathers the unit, and returns
@@ -61,7 +61,7 @@ def reshard(unit: Any) -> None:
         handle.post_reshard()
 
 
-def _read_flat_parameter(handle: Any) -> Sequence[Placed]:
+def _read_flat_parameter(handle: Any) -> Sequence[PlacedShard]:
     if handle is None:
         return []
     flat = handle.flat_param
@@ -125,7 +125,7 @@ def own_modules(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str
             yield from own_modules(child, f"{prefix}{name}.")
 
 
-def _gather(unit: Any) -> Sequence[Placed]:
+def _gather(unit: Any) -> Sequence[PlacedShard]:
     """Reads the unit through FSDP's public interface. Each rank keeps a copy of only its shard."""
     group = unit.process_group
     shards: dict[int, Shard] = {}

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from weightsync._model.sharding import OptimizerParameters, Placed
+from weightsync._model.sharding import OptimizerParameters, PlacedShard
 
 LISTS_ONLY_GATHERED = True
 
 
-def shards_of(unit: Any, may_gather: bool) -> list[Placed]:
+def shards_of(unit: Any, may_gather: bool) -> list[PlacedShard]:
     return list(_hidden_shards(unit))
 
 
-def optimizer_parameters(unit: Any, shards: Sequence[Placed]) -> OptimizerParameters:
+def optimizer_parameters(unit: Any, shards: Sequence[PlacedShard]) -> OptimizerParameters:
     return {}
 
 
@@ -20,7 +20,7 @@ def reshard(unit: Any) -> None:
     unit.reshard()
 
 
-def _hidden_shards(unit: Any) -> Iterator[Placed]:
+def _hidden_shards(unit: Any) -> Iterator[PlacedShard]:
     """Yields the shards of parameters that are now unsharded, as after a forward pass."""
     state = unit._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)
