@@ -15,17 +15,18 @@ from weightsync import _native
 from weightsync._checkpoints.choice import ChosenCheckpoint
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import places, values
-from weightsync._checkpoints.state.places import ShardPlace
+from weightsync._checkpoints.state.places import ShardPlace, place_from
 from weightsync._engine.loaders import memory_of, tensors_in
 from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
 
 LoadedShards = list[tuple[ShardPlace, torch.Tensor]]
+OnLoaded = Callable[[LoadedShards], None]
 _EXPORT = ""  # stands for the export where a file's name is expected
 _WINDOW = 32 << 20  # the bytes to read before mapped pages are dropped
 
 
-class CatalogEntry(NamedTuple):
+class SavedTensor(NamedTuple):
     """A saved tensor, and the files that hold its shards."""
 
     shape: tuple[int, ...]
@@ -34,12 +35,12 @@ class CatalogEntry(NamedTuple):
     files: dict[ShardPlace, str]
 
 
-class Mapped:
+class MappedTensors:
     """Tensors that are memory-mapped from files. A page is copied only when it is written to."""
 
-    def __init__(self, found: list[Any]) -> None:
-        self._found = {name: each for each in found for name in each[0][0]}
-        self.infos = {name: each[0][1:3] for name, each in self._found.items()}
+    def __init__(self, found: list[tuple[_native.TensorInfo, int, _native.Pages]]) -> None:
+        self._found = {name: each for each in found for name in each[0].names}
+        self.infos = {name: (info.shape, info.dtype) for name, (info, *_) in self._found.items()}
         self._memories: dict[int, Any] = {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -72,10 +73,8 @@ class CheckpointReader:
         self._ranks, self._path = ranks, choice.path
         self._export_file = choice.metadata.get("file")  # set if only one file is to be read
         self._is_broadcast = not choice.is_seen_by_all
-        self._files: dict[str, Mapped] = {}
-        self._requests: dict[
-            str, list[tuple[list[ShardPlace], Callable[[LoadedShards], None]]]
-        ] = {}
+        self._files: dict[str, MappedTensors] = {}
+        self._requests: dict[str, list[tuple[list[ShardPlace], OnLoaded]]] = {}
         self.keeps_pages = False
         names = [name for name in choice.metadata["files"] if name.startswith("resume/")]
         contents = self._everywhere(lambda: self._contents(names if of_state else [_EXPORT]))
@@ -104,7 +103,7 @@ class CheckpointReader:
                 contents[name] = json.loads(path.read_bytes())
             else:
                 read = _native.map_folder if path == self._path else _native.map_file
-                self._files[name] = Mapped(read(os.fsencode(path)))
+                self._files[name] = MappedTensors(read(os.fsencode(path)))
                 contents[name] = self._files[name].infos
         return contents
 
@@ -112,7 +111,7 @@ class CheckpointReader:
         """Yields each saved rank's number and rank-N.json, with this rank's own first."""
         return iter(sorted(enumerate(self.documents), key=lambda each: each[0] != self.own))
 
-    def _catalog(self) -> dict[str, CatalogEntry]:
+    def _catalog(self) -> dict[str, SavedTensor]:
         found = [
             (False, _EXPORT, name, places.whole(shape))
             for name, (shape, _) in self._infos.get(_EXPORT, {}).items()
@@ -122,14 +121,12 @@ class CheckpointReader:
                 file, placed = f"resume/{kind}-{rank}.safetensors", document["places"]
                 replicas = self.documents[self.own]["replicas"].get(kind, [[self.own]] * 2)
                 for name, (shape, _) in self._infos.get(file, {}).items():
-                    place = (
-                        places.place_from(placed[name]) if name in placed else places.whole(shape)
-                    )
+                    place = place_from(placed[name]) if name in placed else places.whole(shape)
                     found.append((rank not in replicas[not place.is_whole], file, name, place))
-        catalog: dict[str, CatalogEntry] = {}
+        catalog: dict[str, SavedTensor] = {}
         for _, file, name, place in sorted(found, key=lambda each: each[0]):
             dtype = DTYPES[self._infos[file][name][1]]
-            known = catalog.setdefault(name, CatalogEntry(place.shape, dtype, {}))
+            known = catalog.setdefault(name, SavedTensor(place.shape, dtype, {}))
             if known.shape == place.shape:
                 known.files.setdefault(place, file)
         return catalog
@@ -159,9 +156,7 @@ class CheckpointReader:
         if place.count:
             self.request_shards(name, place, functools.partial(places.fill, target, place))
 
-    def request_shards(
-        self, name: str, place: ShardPlace, on_loaded: Callable[[LoadedShards], None]
-    ) -> None:
+    def request_shards(self, name: str, place: ShardPlace, on_loaded: OnLoaded) -> None:
         """Makes `load` call `on_loaded` with the saved shards that overlap `place`."""
         saved = list(self.catalog[name].files)
         if sum(each.count for each in saved) < math.prod(place.shape):
@@ -196,9 +191,7 @@ class CheckpointReader:
             tensors = {file: self._read(file, name) for file in files}
             try:
                 for needed, on_loaded in self._requests.get(name, ()):
-                    on_loaded(
-                        [(place, tensors[self.catalog[name].files[place]]) for place in needed]
-                    )
+                    on_loaded([(each, tensors[self.catalog[name].files[each]]) for each in needed])
             except Exception as error:
                 # Keep reading, because the other ranks expect this rank in each broadcast.
                 failure = failure or error

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import re
 import tempfile
@@ -12,12 +11,12 @@ from typing import Any
 
 import torch
 
-from weightsync import _native
 from weightsync._checkpoints.options import ConvertOptions
+from weightsync._checkpoints.sources import damage_in
 from weightsync._commands.convert import assembly, other_files, selection, sources
 from weightsync._commands.convert.archives import LazyTensor
 from weightsync._commands.convert.spill import Spill
-from weightsync._commands.convert.verbatim import Verbatim
+from weightsync._commands.convert.verbatim import HfFolder
 from weightsync._errors import CheckpointError, Error, NonFinite
 from weightsync._trainer.publisher import Publisher
 
@@ -44,17 +43,17 @@ def errors_of(action: str) -> Iterator[None]:
         raise CheckpointError(f"cannot {action}: {kind}{' '.join(str(error).split())}") from error
 
 
-def make_publisher(spill: Spill, model: Any, **options: Any) -> Publisher:
+def make_publisher(spill: Spill, model: Any, force: bool = False, **options: Any) -> Publisher:
     """Creates a Publisher that reports progress to `spill`. The hook is not a public option."""
     publisher = Publisher.__new__(Publisher)
-    publisher._tool = spill
+    publisher._on_bucket, publisher._force = spill.on_bucket, force
     Publisher.__init__(publisher, model, snapshot=False, **options)
     return publisher
 
 
 def require_intact(folder: Path) -> None:
     if (folder / "weightsync.json").exists():
-        for text, is_vital in json.loads(_native.damage_in(os.fsencode(folder), 0, 1)):
+        for text, is_vital in damage_in(folder):
             if is_vital:
                 raise CheckpointError(f"{folder} is damaged: {text}")
 
@@ -104,11 +103,11 @@ def _copy_tensors(
     return {name: made[lazy.identity] for name, lazy in tensors.items()}
 
 
-def _verbatim(source: Path, tensors: dict[str, LazyTensor], dtype: str | None) -> Verbatim | None:
-    """Returns a Verbatim if from_pretrained would load the folder as it is, and else None."""
+def _verbatim(source: Path, tensors: dict[str, LazyTensor], dtype: str | None) -> HfFolder | None:
+    """Returns an HfFolder if from_pretrained would load the folder as it is, and else None."""
     if (source / ".metadata").exists() or assembly.split_off_adapter(tensors)[1]:
         return None
-    verbatim = Verbatim(source, tensors, dtype)
+    verbatim = HfFolder(source, tensors, dtype)
     return None if verbatim.is_under_a_key() else verbatim
 
 
@@ -151,7 +150,7 @@ def run(
         if has_config and not (config or adapter or key):
             verbatim = _verbatim(path, tensors, dtype)
         dtypes = verbatim.dtypes() if verbatim else None
-        copies = other_files.Copies(
+        copies = other_files.FileCopier(
             _other_files(path, home, added) if has_config else {},
             {"config.json": verbatim.config_text()} if verbatim else {},
         )

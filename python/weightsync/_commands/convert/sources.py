@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints.state.stored import Mapped
+from weightsync._checkpoints.state.stored import MappedTensors
 from weightsync._commands.convert.archives import Archive, LazyTensor, dtype_named
 from weightsync._commands.convert.inert import unpickle
 from weightsync._errors import CheckpointError
@@ -39,16 +39,16 @@ def tensors_in(path: Path) -> dict[str, LazyTensor]:
 
 
 def _of_safetensors(found: list[Any]) -> dict[str, LazyTensor]:
-    mapped = Mapped(found)
+    mapped = MappedTensors(found)
 
     def read(name: str) -> torch.Tensor:
         mapped.forget()
         return mapped[name]
 
     return {
-        name: LazyTensor(tuple(shape), DTYPES[dtype], functools.partial(read, name), names[0])
-        for (names, shape, dtype, _), *_ in found
-        for name in names
+        name: LazyTensor(tuple(i.shape), DTYPES[i.dtype], functools.partial(read, name), i.name)
+        for i, *_ in found
+        for name in i.names
     }
 
 
