@@ -45,7 +45,7 @@ class PythonSink final : public trainer_side::FullTensorSink {
   }
   void leave(const std::string& incarnation) override {
     if (const auto own = coordinator_.value_or(CoordinatorHandle()).lock())
-      own->control("leave", {{"incarnation", incarnation}});
+      own->control(calls::kLeave.name, Credentials{incarnation});
   }
 
   std::vector<EngineReport> routes(const trainer_side::VersionSchema& schema,
@@ -180,23 +180,21 @@ void bind_vllm(nb::module_& module) {
 
 server_side::Loader to_loader(const nb::object& loader) {
   const Shared held = share(loader);
-  return {.stage =
-              [held](const Manifest& tensors, const server_side::WeightBuffer& buffer,
-                     const Json& notes) {
-                in_python([&] {
-                  held->attr("stage")(from_manifest(tensors), Pages{buffer.memory, buffer.file},
-                                      buffer.offsets, dump_json(notes));
-                });
-              },
-          .pause =
-              [held](InFlight in_flight, Deadline deadline) {
-                in_python([&] { held->attr("pause")(in_flight, seconds_until(deadline)); });
-              },
-          .load =
-              [held](int64_t step, Deadline deadline) {
-                in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
-              },
-          .end = [held] { in_python([&] { held->attr("end")(); }); }};
+  const auto stage = [held](const Manifest& tensors, const server_side::WeightBuffer& buffer,
+                            const server_side::IncomingVersion& incoming) {
+    const Json& adapter = incoming.request.adapter;
+    std::optional<std::pair<std::string, std::map<std::string, std::string>>> config_and_names;
+    if (!adapter.is_null()) config_and_names.emplace(adapter.at("config"), adapter.at("names"));
+    in_python([&] {
+      const nb::object staged = nb::module_::import_("weightsync._engine.loaders").attr("Staged");
+      held->attr("stage")(staged(from_manifest(tensors), Pages{buffer.memory, buffer.file},
+                                 buffer.offsets, incoming.request.digests, incoming.session.kept,
+                                 config_and_names));
+    });
+  };
+  return {.stage = stage, .load = [held](int64_t step, Deadline deadline) {
+            in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
+          }};
 }
 
 std::shared_ptr<trainer_side::FullTensorSink> to_sink(nb::handle sink, const std::string& run_id) {

@@ -13,9 +13,18 @@ using server_side::Receiver;
 using PinHandle = std::unique_ptr<Pin>;  // null once released
 
 EngineHooks to_hooks(const nb::object& slots) {
-  if (nb::cast<bool>(slots.attr("is_loader"))) return {.loader = to_loader(slots)};
   const Shared held = share(slots);
   EngineHooks hooks;
+  if (nb::cast<bool>(slots.attr("has_pause_hooks"))) {
+    hooks.pause = [held](InFlight in_flight, Deadline deadline) {
+      in_python([&] { held->attr("pause")(in_flight, seconds_until(deadline)); });
+    };
+    hooks.end = to_callback<void>(slots.attr("end"));
+  }
+  if (nb::cast<bool>(slots.attr("is_loader"))) {
+    hooks.loader = to_loader(slots);
+    return hooks;
+  }
   hooks.locate = [held] {
     return in_python([&] {
       const GcPause paused;
@@ -117,6 +126,7 @@ std::optional<PinHandle> pin(Receiver& self, Gate::Nesting nesting, double secon
 }  // namespace
 
 void bind_server_side(nb::module_& module) {
+  module.def("advance_clock", Clock::advance);
   module.def("detach_from_files", detach_from_files);
   nb::class_<Pages>(module, "Pages")
       .def_prop_ro("address",

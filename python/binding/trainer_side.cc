@@ -64,20 +64,17 @@ std::shared_ptr<Group> to_group(const nb::object& group) {
 PublisherOptions publisher_options(const nb::kwargs& given) {
   PublisherOptions options{.urls = nb::cast<std::vector<std::string>>(given["urls"]),
                            .checkpoints = to_save_options(given["checkpoints"]),
-                           .sidecars = to_sidecars(given["sidecars"]),
                            .encoding = nb::cast<Encoding>(given["dtype"]),
-                           .checkpoint_encoding = nb::cast<Encoding>(given["checkpoint_dtype"]),
                            .transport = nb::cast<std::string>(given["transport"]),
                            .snapshot = nb::cast<bool>(given["snapshot"]),
                            .bucket_bytes = nb::cast<int64_t>(given["bucket_bytes"]),
-                           .in_flight = nb::cast<std::string>(given["in_flight"]),
-                           .require = nb::cast<std::string>(given["require"]),
-                           .backlog = nb::cast<std::string>(given["backlog"]),
                            .delta = nb::cast<std::optional<bool>>(given["delta"]),
                            .run_id = nb::cast<std::string>(given["run_id"]),
                            .token = Token::from(to_token(given["token"])),
                            .timeout = nb::cast<double>(given["timeout"]),
                            .connect_timeout = nb::cast<double>(given["connect_timeout"])};
+  options.checkpoints.sidecars = to_sidecars(given["sidecars"]);
+  options.checkpoints.encoding = nb::cast<Encoding>(given["checkpoint_dtype"]);
   options.list_urls = to_callback<std::vector<std::string>>(given["list_urls"]);
   options.on_bucket = to_callback<void, double>(given["on_bucket"]);
   options.is_push = options.on_bucket != nullptr;
@@ -86,6 +83,12 @@ PublisherOptions publisher_options(const nb::kwargs& given) {
   for (const nb::handle sink : nb::list(given["sinks"]))
     options.sinks.push_back(to_sink(sink, options.run_id));
   return options;
+}
+
+void read_choices(const nb::kwargs& given, PublisherOptions& options) {
+  options.in_flight = in_flight_named(nb::cast<std::string>(given["in_flight"]));
+  options.require = Requirement::named(nb::cast<std::string>(given["require"]));
+  options.backlog = backlog_named(nb::cast<std::string>(given["backlog"]));
 }
 
 void bind_reports(nb::module_& module) {
@@ -147,8 +150,11 @@ void bind_publisher(nb::module_& module) {
       .def("__init__",
            [](Publisher* self, const nb::kwargs& given) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
-             const Describe describe = to_factory<Model>(given["describe"]);
+             Describe describe = to_factory<Model>(given["describe"]);
              PublisherOptions options = publisher_options(given);
+             // An error that is thrown while the model is described reaches all ranks.
+             if (const auto fault = failure_of([&] { read_choices(given, options); }))
+               describe = [fault]() -> Model { throw Error(*fault); };
              construct_interruptibly(self, group, describe, std::move(options));
            })
       .def("publish", call_with_save_args<&Publisher::publish, int64_t, std::optional<bool>>)

@@ -7,7 +7,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,22 @@ from weightsync._native import Config, Pages, Region, TensorInfo
 
 Named = tuple[str, torch.Tensor]
 LoadWeights = Callable[[Iterator[Named]], object]
+
+
+class Staged(NamedTuple):
+    """A verified version in a loader's buffer. The binding makes it."""
+
+    manifest: list[TensorInfo]
+    pages: Pages
+    offsets: list[int]
+    digests: list[str]
+    kept: list[int]
+    """The positions in the manifest of the tensors that the version lacks."""
+    adapter: tuple[str, dict[str, str]] | None
+    """For an adapter that the engine serves itself: its PEFT config, and its stored names."""
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in(memory_of(self.pages), self.manifest, self.offsets)
 
 
 class Loader(EngineModel, abc.ABC):
@@ -37,9 +53,7 @@ class Loader(EngineModel, abc.ABC):
         self.regions = [Region([0] * len(each.shape), each.shape) for each in manifest]
 
     @abc.abstractmethod
-    def stage(
-        self, manifest: list[TensorInfo], pages: Pages, offsets: list[int], notes: str
-    ) -> None: ...
+    def stage(self, version: Staged) -> None: ...
 
     @abc.abstractmethod
     def load(self, step: int, seconds: float) -> None: ...
@@ -59,11 +73,8 @@ class FunctionLoader(Loader):
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.thread: int | None = None  # the thread that is inside `load_weights`, if any
 
-    def stage(
-        self, manifest: list[TensorInfo], pages: Pages, offsets: list[int], notes: str
-    ) -> None:
-        tensors = tensors_in(memory_of(pages), manifest, offsets)
-        self._staged = list(under_each_name(manifest, tensors))
+    def stage(self, version: Staged) -> None:
+        self._staged = list(under_each_name(version.manifest, version.tensors()))
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, []

@@ -12,9 +12,8 @@ from safetensors.torch import save_file
 from vllm import envs
 from vllm.lora.peft_helper import PEFTHelper
 
-from weightsync._engine.loaders import memory_of, tensors_in
+from weightsync._engine.loaders import Staged
 from weightsync._errors import EngineError, Error, Mismatch
-from weightsync._native import Pages, TensorInfo
 from weightsync._vllm.routes import Routes
 
 _NAME = "weightsync"  # requests select the adapter by this model name
@@ -32,16 +31,13 @@ def require_lora_flags(config: Any) -> None:
 class Adapter:
     """An adapter, written to a temporary folder that is deleted with this object."""
 
-    def __init__(
-        self, manifest: list[TensorInfo], pages: Pages, offsets: list[int], notes: dict[str, Any]
-    ) -> None:
-        config, stored_names = notes["adapter"]["config"], notes["adapter"]["names"]
+    def __init__(self, version: Staged, config: str, stored_names: dict[str, str]) -> None:
         for setting in ("rank_pattern", "alpha_pattern"):
             if json.loads(config).get(setting) and setting not in PEFTHelper.__annotations__:
                 raise Mismatch(f"this vLLM would ignore the adapter's {setting}. Merge it")
-        kept, tensors = set(notes["kept"]), {}
-        for i, tensor in enumerate(tensors_in(memory_of(pages), manifest, offsets)):
-            for name in () if i in kept else manifest[i].names:
+        kept, tensors = set(version.kept), {}
+        for i, tensor in enumerate(version.tensors()):
+            for name in () if i in kept else version.manifest[i].names:
                 if not _FACTOR.search(name):  # vLLM would silently ignore some such tensors
                     raise Mismatch(f"vLLM's LoRA serving has no place for {name}. Merge it")
                 tensors[stored_names[name]] = tensor.clone()

@@ -12,10 +12,10 @@ import threading
 import time
 from typing import Any
 
-from weightsync._engine.loaders import Loader
+from weightsync._engine.loaders import Loader, Staged
 from weightsync._engine.receiver import Receiver
 from weightsync._errors import EngineError, Error
-from weightsync._native import Config, InFlight, Pages, TensorInfo
+from weightsync._native import Config, InFlight, Pages
 from weightsync._vllm import shared
 from weightsync._vllm.adapter import Adapter, LoraServing, require_lora_flags
 from weightsync._vllm.base_weights import BaseWeights
@@ -126,26 +126,22 @@ class UpdateDriver(Loader):
         if receiver is not None:  # an update in progress may be waiting for the caller's thread
             threading.Thread(target=receiver.close, daemon=True).start()
 
-    def stage(
-        self, manifest: list[TensorInfo], pages: Pages, offsets: list[int], notes: str
-    ) -> None:
-        noted = json.loads(notes)
-        if noted["adapter"] is not None:
+    def stage(self, version: Staged) -> None:
+        manifest, pages, offsets, digests, _, adapter = version
+        if adapter is not None:
             require_lora_flags(self._config)
             if self._weights.are_asleep:
                 raise EngineError("vLLM's weights are asleep. Wake them before an adapter comes")
             is_known = not (self._weights.are_external or self._weights_invalid)
             if self._weights.are_stale and self._version is None:  # nothing would restore them
                 is_known &= self._weights.have_an_adapter
-            self._base.require(
-                noted["digests"], self._version.digests if self._version else None, is_known
-            )
-            self._staged = Adapter(manifest, pages, offsets, noted)
+            self._base.require(digests, self._version.digests if self._version else None, is_known)
+            self._staged = Adapter(version, *adapter)
             self._staged.test_load(self._routes)
             return
         self._base.require_plausible(manifest)
         key = secrets.token_hex(16)
-        self._staged = _Version(key, pages, noted["digests"])
+        self._staged = _Version(key, pages, digests)
         self._routes.ask_workers("map", key=key, version=shared.describe(manifest, pages, offsets))
         until = time.monotonic() + 30
         while time.monotonic() < until:

@@ -164,7 +164,7 @@ def test_no_worker_resumes_before_all_have_swapped(receive, publish_to):
 
 
 def test_a_hook_on_worker_0_that_outlasts_the_timeout_leaves_no_worker_serving(receive, publish_to):
-    name, hooks = secrets.token_hex(), [lambda step: time.sleep(5.2), None]
+    name, hooks = secrets.token_hex(), [lambda step: weightsync._native.advance_clock(5.2), None]
     started = on_each(
         2, lambda r: receive(columns(r, 2), workers=Workers(r, 2, name=name), on_commit=hooks[r])
     )
