@@ -73,15 +73,13 @@ int64_t load_of(const Model& model, const SharedSchema& schema, const ShardAssig
 void run() {
   const Workload workload;
   const Model& model = workload.model;
-  const std::string answer = dump_json({{"slots", workload.slots},
-                                        {"workers", layout_json(workload.layout, workload.slots)},
-                                        {"conversions", conversions_json(nullptr)},
-                                        {"hash", ""}});
+  const std::string answer = dump_json(SlotsAnswer{workload.slots, workload.layout});
   std::vector<Positions> positions(kRanks);
   for (int rank = 0; rank < kRanks; ++rank) positions[rank][0] = rank;
 
   const Clock::time_point start = Clock::now();
-  PlannedEngine engine = engine_in(parse_json(answer, "the slots"), "the engine");
+  SlotsAnswer slots = parse_json(answer, "the slots");
+  PlannedEngine engine = engine_in(slots, "the engine");
   model.schema_key();
   const SharedSchema schema = schema_for(model, std::array{&engine}, {});
   const ShardAssignment assignment(model, positions, ShardAssignment::kSpreadOverRanks);

@@ -10,17 +10,6 @@ namespace {
 // that time out take at most a tenth of the time.
 constexpr double kBackoffFactor = 10;
 
-PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
-  const size_t declared = slots.tensors.size();
-  return {.name = name,
-          .tensors = std::move(slots.tensors),
-          .layout = std::move(slots.layout),
-          .hash = slots.hash,
-          .conversions = slots.rules.conversions,
-          .declared = slots.has_loader ? std::optional(declared) : std::nullopt,
-          .config = config_from(slots.config)};
-}
-
 SharedTensors fit(const PlanRequest& request, const std::vector<EngineLink*>& links) {
   std::vector<PlannedEngine*> engines(links.size());
   std::ranges::transform(links, engines.begin(), [](EngineLink* link) { return &link->planned; });

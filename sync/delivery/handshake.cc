@@ -43,6 +43,17 @@ void attach(Group& group, const EngineHandle& engine, SenderSession& connection,
 
 }  // namespace
 
+PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
+  const size_t declared = slots.tensors.size();
+  return {.name = name,
+          .tensors = std::move(slots.tensors),
+          .layout = std::move(slots.layout),
+          .hash = slots.hash,
+          .conversions = slots.rules.conversions,
+          .declared = slots.has_loader ? std::optional(declared) : std::nullopt,
+          .config = config_from(slots.config)};
+}
+
 SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,
                         const Credentials& credentials, const std::vector<Transport>& transports,
                         Device device, Deadline deadline) {

@@ -30,6 +30,9 @@ struct SenderSession {
   std::vector<std::string> notes;
 };
 
+/// Moves the tensors and the layout out of `slots`.
+PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name);
+
 /// Collective. Opens a session over the first of `transports` that works from `device`. Times in
 /// `credentials` must be on the engine's clock.
 SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,

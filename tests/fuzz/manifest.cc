@@ -8,7 +8,9 @@ namespace weightsync {
 
 void fuzz(std::string_view input) {
   using namespace trainer_side;
-  PlannedEngine engine = engine_in(parse_json(input, "the answer"), "the engine");
+  const Control control = [&](auto&&... /*call*/) { return parse_json(input, "the answer"); };
+  SlotsAnswer slots = ask(control, calls::kSlots, {}, after(5));
+  PlannedEngine engine = engine_in(slots, "the engine");
   Model model;
   for (const TensorInfo& info : engine.tensors) {
     if (info.count() > 1 << 16) return;  // no trainer's model would fit
