@@ -20,8 +20,11 @@ class EngineModel:
     swap = "copy"
     can_flip = False
     is_loader = False
-    has_pause_hooks = False
-    """Whether the core calls `pause` and `end`. An engine with a scheduler of its own sets it."""
+
+    @property
+    def has_pause_hooks(self) -> bool:
+        """Whether the subclass overrides `pause` or `end`. The core calls them only then."""
+        return (type(self).pause, type(self).end) != (EngineModel.pause, EngineModel.end)
 
     def pause(self, in_flight: _native.InFlight, seconds: float) -> None:
         """Stops the engine's scheduler within `seconds`, before the weights change."""

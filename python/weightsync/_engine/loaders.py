@@ -45,7 +45,7 @@ class Loader(EngineModel, abc.ABC):
     calls `end` afterwards, even if one of them has failed.
     """
 
-    is_loader = has_pause_hooks = True
+    is_loader = True
 
     def __init__(self, manifest: list[TensorInfo]) -> None:
         """With an empty manifest, the loader accepts whichever tensors the trainer has."""

@@ -41,7 +41,10 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Shard(NamedTuple):
-    """This rank's part of a tensor. trainer_side/model/sharding.h explains the fields."""
+    """This rank's part of a tensor.
+
+    trainer_side/model/sharding.h explains `axis` to `splits`, under `Sharding` and `Split`.
+    """
 
     local: torch.Tensor
     shape: Sequence[int]
@@ -51,7 +54,7 @@ class Shard(NamedTuple):
     offset: int = 0
     chunk: int = 0
     splits: tuple["Split", ...] = ()
-    is_trained: bool = False
+    is_trained: bool = False  # whether the parameter requires a gradient
 
 
 class Split(NamedTuple):
