@@ -39,6 +39,7 @@ class PythonUploads final : public Uploads {
 // The addresses are those of contiguous tensors on the host.
 std::vector<TensorView> views_at(const std::vector<uintptr_t>& addresses, const Manifest& tensors) {
   std::vector<TensorView> views;
+  views.reserve(addresses.size());
   for (size_t i = 0; i < addresses.size(); ++i)
     views.push_back(
         TensorView::contiguous(to_pointer(addresses[i]), tensors.at(i).dtype, tensors[i].shape));

@@ -30,7 +30,7 @@ class Clock : public std::chrono::steady_clock {
  private:
   // How far this clock is ahead of the steady clock. It starts well above 0, so that the standard
   // library cannot overflow when it converts the latest possible deadline to the steady clock.
-  inline static std::atomic<duration> lead{std::chrono::hours(24)};
+  inline static std::atomic<duration> lead{std::chrono::hours(24)};  // NOLINT(bugprone-throwing-*)
 };
 
 using Deadline = Clock::time_point;
