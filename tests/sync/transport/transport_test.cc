@@ -180,12 +180,12 @@ TEST_P(Transports, ASenderStopsWaitingForASilentEngine) {
   EXPECT_TRUE(fails_with("timed out", [&] { ranks[0]->finish(0.05); }));
 }
 
+// The survivor finishes only afterwards. If it finished first, it could rightly succeed.
 TEST_P(Transports, ASenderThatDiesFailsTheEngineAndTheOthers) {
-  ranks[1]->start(1, kSize, {{0, 0, kSize, 0}});
-  ranks[1].reset();
-  auto sending = send(0, 1, {{0, 0, kSize, 0}});
+  for (const int rank : {0, 1}) ranks[rank]->start(1, kSize, {{0, 0, kSize, 0}});
+  ranks[0].reset();
   EXPECT_TRUE(fails_with("connection", [&] { data_receiver->receive(1, sink, after(1000)); }));
-  EXPECT_THROW(sending.get(), Error);
+  EXPECT_TRUE(fails_with("connection", [&] { ranks[1]->finish(1000); }));
 }
 
 TEST_P(Transports, AnEngineThatGoesFailsASendInProgress) {
