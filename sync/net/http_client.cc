@@ -52,26 +52,23 @@ std::string digest_of_body(std::string_view body) {
   return Hasher().add(body).hex();
 }
 
-std::optional<Socket> KeptConnections::take() {
+std::optional<Socket> KeptConnection::take() {
   const std::lock_guard lock(mutex_);
-  for (auto& [socket, expires] : idle_) {
-    if (Clock::now() >= expires) socket.shut_down();
-  }
-  std::erase_if(idle_, [](const auto& each) { return !each.first.connected(); });
-  if (idle_.empty()) return std::nullopt;
-  Socket socket = std::move(idle_.back().first);
-  idle_.pop_back();
-  return socket;
+  std::optional<Socket> socket = std::exchange(idle_, std::nullopt);
+  if (socket && Clock::now() >= expires_) socket->shut_down();
+  return socket && socket->connected() ? std::move(socket) : std::nullopt;
 }
 
-void KeptConnections::keep(Socket socket) {
+void KeptConnection::keep(Socket socket) {
   constexpr double kLongestIdle = 2;  // seconds
   const std::lock_guard lock(mutex_);
-  idle_.emplace_back(std::move(socket), after(kLongestIdle));
+  if (idle_) idle_->shut_down();
+  idle_ = std::move(socket);
+  expires_ = after(kLongestIdle);
 }
 
 HttpAnswer http_request(const Address& address, const Token& token, const std::string& path,
-                        const Json& body, Deadline deadline, KeptConnections* kept) {
+                        const Json& body, Deadline deadline, KeptConnection* kept) {
   httplib::Request request = request_of(token, path, body);
   std::optional<Socket> idle = kept != nullptr ? kept->take() : std::nullopt;
   // A caller that is interrupted still sends its request, which may be an `abort`.

@@ -27,24 +27,25 @@ struct HttpAnswer {
   std::string text;
 };
 
-/// The idle connections to one server. Thread-safe.
+/// The idle connection to one server. After concurrent calls, only the newest stays. Thread-safe.
 ///
 /// A request is never repeated, because it may have taken effect. So a connection is reused only
 /// well within the five seconds for which a receiver keeps it open. A sender polls its engines
 /// every second, which keeps one connection in use between two versions.
-class KeptConnections {
+class KeptConnection {
  public:
   std::optional<Socket> take();
   void keep(Socket socket);
 
  private:
   std::mutex mutex_;
-  std::vector<std::pair<Socket, Deadline>> idle_;  // the newest is last
+  std::optional<Socket> idle_;
+  Deadline expires_;
 };
 
 /// Sends a POST, or a GET if `body` is null. If there is no answer, throws an error that says why.
 /// Without `kept`, the request has a connection of its own.
 HttpAnswer http_request(const Address& address, const Token& token, const std::string& path,
-                        const Json& body, Deadline deadline, KeptConnections* kept = nullptr);
+                        const Json& body, Deadline deadline, KeptConnection* kept = nullptr);
 
 }  // namespace weightsync

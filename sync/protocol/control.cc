@@ -29,7 +29,7 @@ Json interpret(const HttpAnswer& answer) {
 }  // namespace
 
 Control http_control(const Address& address, const Token& token) {
-  return [address, token, kept = std::make_shared<KeptConnections>()](
+  return [address, token, kept = std::make_shared<KeptConnection>()](
              const std::string& name, const Json& body, Deadline deadline) {
     const std::string path = cat(kWeightsRoute, name.empty() ? "" : "/", name);
     HttpAnswer answer;

@@ -30,12 +30,12 @@ class EchoServer : public testing::Test {
     });
   }
 
-  std::string post(const std::string& path, const Json& body, KeptConnections* kept) const {
+  std::string post(const std::string& path, const Json& body, KeptConnection* kept) const {
     return http_request({"127.0.0.1", port}, {}, path, body, after(30), kept).text;
   }
 
   std::atomic<int> connections = 0;
-  KeptConnections kept;
+  KeptConnection kept;
   std::promise<void> aborted;
   int port = 0;
 
@@ -98,6 +98,15 @@ TEST_F(EchoServer, ACallerThatIsInterruptedStillSendsOnItsKeptConnection) {
   const Interrupt::Scope scope(&interrupt);
   failure_of([&] { post("/abort", 1, &kept); });  // it need not wait for the answer
   EXPECT_EQ(aborted.get_future().wait_until(after(30)), std::future_status::ready);
+}
+
+TEST_F(EchoServer, ConcurrentCallsLeaveOneConnection) {
+  post("/", 1, &kept);
+  Socket first = kept.take().value();
+  post("/", 2, &kept);
+  kept.keep(std::move(first));
+  EXPECT_TRUE(kept.take());
+  EXPECT_FALSE(kept.take());
 }
 
 TEST_F(EchoServer, OnlyAQuarterOfItsConnectionsAreKept) {
