@@ -37,7 +37,8 @@ EngineHandle engine_at(const std::string& url, const Token& token, bool makes_ca
 
 void HealthMonitor::reuse_controls(const std::vector<EngineHandle>& engines) {
   const std::lock_guard lock(mutex_);
-  for (const EngineHandle& engine : engines) monitored_[engine.name].control = engine.control;
+  for (const EngineHandle& engine : engines)
+    monitored_[engine.name] = {.control = engine.control, .is_found = engine.control != nullptr};
 }
 
 void HealthMonitor::set_urls(std::vector<std::string> urls) {
@@ -88,12 +89,13 @@ void HealthMonitor::leave(const Credentials& ours, const std::vector<std::string
 void HealthMonitor::poll_engine(const std::string& url, const Credentials& ours,
                                 Clock::time_point renewed) {
   std::unique_lock lock(mutex_);
-  // The control is put back only on success, because a failed engine may come back on other ports.
-  Control control = std::exchange(monitored_[url].control, nullptr);
+  MonitoredEngine& before = monitored_[url];
+  if (!before.control) before.control = engine_control(Address::parse(url), options_.token);
+  const Control control = before.control;
+  const bool is_found = std::exchange(before.is_found, false);
   policy_.note_silence(url);
   lock.unlock();
-  const double timeout = std::min(options_.timeout, control ? kPollTimeout : kFirstPollTimeout);
-  if (!control) control = engine_control(Address::parse(url), options_.token);
+  const double timeout = std::min(options_.timeout, is_found ? kPollTimeout : kFirstPollTimeout);
   const Clock::time_point asked = Clock::now();
   Json answer;
   const auto failure =
@@ -107,7 +109,7 @@ void HealthMonitor::poll_engine(const std::string& url, const Credentials& ours,
 
   lock.lock();
   MonitoredEngine& monitored = monitored_[url];
-  monitored.control = control;
+  monitored.is_found = true;
   monitored.health = {asked, answer.value("link", "none") != "none"};
   policy_.note(url, state);
   lock.unlock();

@@ -35,7 +35,8 @@ class HealthMonitor {
   }
 
   /// Reuses the controls of engines that are already connected, because finding a vLLM's receiver
-  /// takes several calls. Call it before the first poll.
+  /// takes several calls, and so that the polls keep the updates' connection open. Call it before
+  /// the first poll.
   void reuse_controls(const std::vector<EngineHandle>& engines);
 
   const Token& token() const { return options_.token; }
@@ -58,6 +59,7 @@ class HealthMonitor {
  private:
   struct MonitoredEngine {
     Control control;
+    bool is_found = false;  // if not, the next poll may have to look for vLLM's plugin
     std::optional<HealthReport> health;
     std::string tried;  // the id of the version last tried in a catch-up
     int tries = 0;

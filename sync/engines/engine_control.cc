@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "sync/net/socket.h"
+#include "sync/protocol/calls.h"
 
 namespace weightsync {
 namespace {
@@ -31,17 +32,26 @@ Json ask_plugin(const EngineApi& vllm, const std::string& name, bool publishes, 
 }
 
 // Tries each call on the URL itself, and falls back on vLLM's plugin, whose port it caches until
-// the next `slots` call. Thread-safe: `mutex_` guards `plugin_`.
+// the next `slots` call, or the next `watch` call after one has failed. Thread-safe: `mutex_`
+// guards `plugin_`.
 class Router {
  public:
   Router(const Address& address, const Token& token, bool publishes)
       : server_{address, token}, direct_(http_control(address, token)), publishes_(publishes) {}
 
+  // A connection begins with `slots`. The engine may have restarted on other ports by then, and
+  // also after a failed `watch`, so those calls ignore the cached port.
   Json call(const std::string& name, const Json& body, Deadline deadline) {
-    // A connection begins with `slots`. The engine may have restarted on other ports by then, so
-    // that call ignores the cached port.
+    if (name != calls::kWatch.name) return route(name, body, deadline, name != calls::kSlots.name);
+    Json answer = route(name, body, deadline, !has_watch_failed_.exchange(true));
+    has_watch_failed_ = false;
+    return answer;
+  }
+
+ private:
+  Json route(const std::string& name, const Json& body, Deadline deadline, bool uses_cache) {
     Control plugin = cached_plugin();
-    if (plugin && name != "slots") return plugin(name, body, deadline);
+    if (plugin && uses_cache) return plugin(name, body, deadline);
     try {
       Json answer = direct_(name, body, deadline);
       cache_plugin(nullptr);
@@ -67,7 +77,6 @@ class Router {
     }
   }
 
- private:
   Control cached_plugin() {
     const std::lock_guard lock(mutex_);
     return plugin_;
@@ -80,6 +89,7 @@ class Router {
   const EngineApi server_;
   const Control direct_;
   const bool publishes_;
+  std::atomic<bool> has_watch_failed_ = false;
   std::mutex mutex_;
   Control plugin_;
 };
