@@ -15,6 +15,7 @@ import weightsync
 from outside import request, status, until
 from plain import filled, model, send, shared_files, value_of
 from reference import assert_same
+from stand_ins import Vllm
 from wrappings import fsdp2
 
 
@@ -145,6 +146,25 @@ def test_a_restarted_engine_catches_up_with_no_call(receive, publish_to, transpo
     assert (new.version_id, value_of(engine)) == (report.version_id, 1)
     assert send(publisher, trainer, 3).wait().engines[0].transport == transport
     assert value_of(engine) == 3
+
+
+def test_a_plugin_that_restarts_on_another_port_catches_up(receive, publish_to):
+    class StandInWithPlugin(Vllm):
+        def get_server_info(self, config_format):
+            return {"vllm_config": {"weight_transfer_config": {"backend": "weightsync"}}}
+
+        def post_collective_rpc(self, method, args):
+            return {"results": [{"port": int(self.plugin.url.rpartition(":")[2])}]}
+
+    with StandInWithPlugin(None) as vllm:
+        vllm.plugin = old = receive(model())
+        publisher = publish_to(trainer := model(), vllm, timeout=5)
+        send(publisher, trainer, 1).wait()
+        vllm.plugin = new = receive(engine := model())
+        old.close()
+        until(lambda: new.version == 1)
+        send(publisher, trainer, 2).wait()
+        assert value_of(engine) == 2
 
 
 def test_an_engine_that_is_slow_to_catch_up_holds_no_publish_up(receive, stack):
