@@ -5,6 +5,7 @@
 #include <iostream>
 #include <numeric>
 
+#include "bench/workload.h"
 #include "kernels/cpu/parallel.h"
 #include "sync/delivery/handshake.h"
 #include "sync/delivery/send_plan.h"
@@ -15,50 +16,6 @@ namespace {
 
 constexpr int kRanks = 256;
 constexpr int kWorkers = 128;
-constexpr int kLayers = 61;
-constexpr int kExperts = 768;
-constexpr int64_t kHidden = 7168;
-
-// The ranks hold rows, as under FSDP2. The engine has expert and tensor parallelism.
-struct Workload {
-  Model model;
-  Manifest slots;
-  Layout layout{kWorkers};
-
-  Workload() {
-    add("model.embed_tokens.weight", {163840, kHidden}, 0);
-    for (int layer = 0; layer < kLayers; ++layer) {
-      const std::string at = cat("model.layers.", layer, ".");
-      for (const char* name : {"input_layernorm", "post_attention_layernorm"})
-        add(cat(at, name, ".weight"), {kHidden}, std::nullopt);
-      for (const char* name : {"q_proj", "k_proj", "v_proj"})
-        add(cat(at, "self_attn.", name, ".weight"), {8192, kHidden}, 0);
-      add(at + "self_attn.o_proj.weight", {kHidden, 8192}, 1);
-      add(at + "mlp.gate.weight", {kExperts, kHidden}, std::nullopt);
-      for (int expert = 0; expert < kExperts; ++expert) {
-        const std::string of = cat(at, "mlp.experts.", expert, ".");
-        const int worker = expert * kWorkers / kExperts;
-        add(of + "gate_proj.weight", {1024, kHidden}, std::nullopt, worker);
-        add(of + "up_proj.weight", {1024, kHidden}, std::nullopt, worker);
-        add(of + "down_proj.weight", {kHidden, 1024}, std::nullopt, worker);
-      }
-    }
-    add("lm_head.weight", {163840, kHidden}, 0);
-  }
-
-  void add(const std::string& name, const Shape& shape, std::optional<int> sliced,
-           std::optional<int> only = std::nullopt) {
-    const int64_t rows = (shape[0] + kRanks - 1) / kRanks;
-    model.tensors.push_back({{.info = {{name}, shape, DType::kF32},
-                              .sharding = {.chunk = rows * element_count(shape) / shape[0]}}});
-    for (int worker = only.value_or(0); worker <= only.value_or(kWorkers - 1); ++worker) {
-      Region region = whole_of(shape);
-      if (sliced) region.offsets[*sliced] = worker * (region.extents[*sliced] /= kWorkers);
-      layout[worker].push_back({slots.size(), region});
-    }
-    slots.push_back({{name}, shape, DType::kBF16});
-  }
-};
 
 int64_t load_of(const Model& model, const SharedSchema& schema, const ShardAssignment& assignment,
                 const PlannedEngine& engine, int rank) {
@@ -71,7 +28,7 @@ int64_t load_of(const Model& model, const SharedSchema& schema, const ShardAssig
 }
 
 void run() {
-  const Workload workload;
+  const Workload workload = Workload::mixture_of_experts(kRanks, kWorkers, false);
   const Model& model = workload.model;
   const std::string answer = dump_json(SlotsAnswer{workload.slots, workload.layout});
   std::vector<Positions> positions(kRanks);

@@ -19,9 +19,9 @@ Source fetch(const Address& peer, const CallOptions& access) {
   const Manifest& tensors = downloaded.tensors;
   const std::vector<TensorView>& views = downloaded.views;
   Source source{.step = downloaded.step, .memory = downloaded.memory, .config = downloaded.config};
-  const std::vector<std::string> digests = digests_of(tensors, views);
+  const Digests digests = digests_of(tensors, views);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::string& committed = downloaded.committed_digests.at(i);
+    const Digest& committed = downloaded.committed_digests.at(i);
     if (committed.empty()) continue;  // an adapter that is idle
     if (committed != digests[i])
       throw Error(
@@ -93,7 +93,7 @@ Source download_from_peer(const Address& peer, const CallOptions& access,
   return source;
 }
 
-std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder) {
+Digests digests_in(const CheckpointFolder& files, const Path& folder) {
   constexpr int64_t kHashBatchBytes = 256 << 20;  // bytes
   Progress progress("Hashing " + folder.string());
   int64_t total = 1;

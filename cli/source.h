@@ -15,7 +15,7 @@ struct Source {
   std::shared_ptr<const void> memory;  // keeps the views' memory alive
   Json config;                         // null if it has none
   bool is_folder = false;
-  std::vector<std::string> committed_digests;  // set for a download from a peer
+  Digests committed_digests;  // set for a download from a peer
 };
 
 /// Downloads the tensors for which `is_wanted` returns true. The other views have no data.
@@ -23,7 +23,7 @@ Source download_from_peer(const Address& peer, const CallOptions& access,
                           const std::function<bool(size_t)>& is_wanted);
 
 /// Hashes the folder's tensors, and shows the progress.
-std::vector<std::string> digests_in(const CheckpointFolder& files, const Path& folder);
+Digests digests_in(const CheckpointFolder& files, const Path& folder);
 
 /// `source_in` and `source_at` both check the weights against their digests, if there are any.
 Source source_in(const Path& folder);

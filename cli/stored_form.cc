@@ -5,12 +5,12 @@ namespace {
 
 using Part = std::pair<const TensorView*, const Move*>;
 
-std::string digest_of_parts(const TensorInfo& info, const std::vector<Part>& parts) {
+Digest digest_of_parts(const TensorInfo& info, const std::vector<Part>& parts) {
   const int64_t size = size_of(info.dtype);
   std::vector<std::byte> stored(info.bytes());
   std::vector<std::byte> packed;
   for (const auto& [whole, move] : parts) {
-    if (whole->dtype != info.dtype || move->shape != info.shape) return "";
+    if (whole->dtype != info.dtype || move->shape != info.shape) return {};
     TensorView from = *whole;
     for (size_t d = 0; d < from.shape.size(); ++d)
       from.data += move->box.offsets[d] * from.strides[d] * size;
@@ -27,7 +27,7 @@ std::string digest_of_parts(const TensorInfo& info, const std::vector<Part>& par
 
 void to_stored_form(Weights& folder, const Conversions& conversions) {
   const Manifest tensors = std::exchange(folder.tensors, {});
-  const std::vector<std::string> digests = std::exchange(folder.digests, {});
+  const Digests digests = std::exchange(folder.digests, {});
   const std::vector<TensorView> views = std::exchange(folder.views, {});
   std::map<std::string, std::vector<Part>> parts;
   for (size_t i = 0; i < tensors.size(); ++i) {

@@ -18,7 +18,7 @@ Weights with_files_as_tensors(Weights weights, const CheckpointMetadata& metadat
   for (const auto& [name, checksum] : metadata.files) {
     if (checksum.tensors.empty()) continue;
     weights.tensors.push_back({{name}, {checksum.bytes}, DType::kU8});
-    weights.digests.push_back(checksum.tensors);
+    weights.digests.push_back(Digest::from_hex(checksum.tensors));
   }
   weights.unit = "files of tensors";
   return weights;
@@ -90,7 +90,7 @@ Json config_of(const std::string& subject, const CallOptions& access) {
 std::vector<std::string> load_as(Weights& folder, const Weights& engine) {
   if (folder.rules || !engine.rules) return {};
   Manifest tensors = std::exchange(folder.tensors, {});
-  const std::vector<std::string> digests = std::exchange(folder.digests, {});
+  const Digests digests = std::exchange(folder.digests, {});
   const std::vector<TensorView> views = std::exchange(folder.views, {});
   const LoadSelection selection =
       apply_load_rules(tensors, folder.config, engine.tensors, *engine.rules);

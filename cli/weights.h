@@ -9,7 +9,7 @@ namespace weightsync::cli {
 struct Weights {
   std::string name;
   Manifest tensors;
-  std::vector<std::string> digests;
+  Digests digests;
   std::vector<TensorView> views;       // for an engine, empty until `fetch_values`
   std::shared_ptr<const void> memory;  // keeps the views' memory alive
   std::optional<LoadRules> rules;      // set only for an engine

@@ -1,4 +1,5 @@
 weightsync_library(kernels delta.cc digest.cc dtype.cc cpu/changes.cc cpu/fp8.cc cpu/kernels.cc
+                   cpu/kept_threads.cc
                    cpu/norms.cc cpu/parallel.cc cpu/portable.cc cpu/simd.cc
                    cpu/unpacking.cc cuda/batch.cc)
 target_link_libraries(weightsync_kernels PUBLIC Threads::Threads PRIVATE hwy::hwy)

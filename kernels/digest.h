@@ -47,11 +47,27 @@ struct DigestSum {
   bool operator==(const DigestSum&) const = default;
 };
 
+/// 128 bits. The default value stands for no digest.
+struct Digest {
+  uint64_t high = 0;
+  uint64_t low = 0;
+
+  /// Reads what `hex` wrote. Any other text gives no digest.
+  static Digest from_hex(std::string_view text);
+  /// 32 hexadecimal digits, or none if it is empty.
+  std::string hex() const;
+  bool empty() const { return *this == Digest(); }
+  bool operator==(const Digest&) const = default;
+};
+
 /// Folds numbers and text into 128 bits. It guards against faults, not forgery.
 class Hasher {
  public:
   Hasher& add(uint64_t number);
   Hasher& add(std::string_view text);
+  /// Adds the digest's hexadecimal digits, as text.
+  Hasher& add(const Digest& digest);
+  Digest digest() const { return {a_, b_}; }
   /// 32 hexadecimal digits.
   std::string hex() const;
 
@@ -61,6 +77,6 @@ class Hasher {
 };
 
 /// The digest of a whole tensor, from the sum over all of its elements.
-std::string tensor_digest(const DigestSum& sum, DType dtype, std::span<const int64_t> shape);
+Digest tensor_digest(const DigestSum& sum, DType dtype, std::span<const int64_t> shape);
 
 }  // namespace weightsync

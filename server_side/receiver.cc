@@ -123,8 +123,7 @@ void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::
   }
   auto [tensors, layout] = lay_out(slot_regions);
   if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
-  options.declared =
-      std::make_shared<EngineLayout>(EngineLayout{std::move(tensors), std::move(layout)});
+  options.declared = std::make_shared<EngineLayout>(std::move(tensors), std::move(layout));
   coordinator_ =
       std::make_shared<Coordinator>(WorkerGroup(worker_, std::move(others)), std::move(options));
   coordinator_for_callers_ = coordinator_;

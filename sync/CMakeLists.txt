@@ -12,11 +12,12 @@ weightsync_library(
   protocol/control.cc protocol/credentials.cc protocol/messages.cc protocol/version_order.cc
   engines/engine_api.cc engines/engine_config.cc engines/engine_control.cc engines/sha256.cc
   engines/vllm_pause.cc
-  transport/cuda_ipc/cuda_ipc.cc transport/framed.cc transport/mapped_snapshots.cc
+  transport/cuda_ipc/cuda_ipc.cc transport/frame_stream.cc transport/framed.cc
+  transport/mapped_snapshots.cc
   transport/nccl/communicator.cc transport/nccl/messages.cc transport/nccl/nccl.cc
   transport/nccl/packing.cc transport/nccl/rank_info.cc transport/shm/shm.cc
   transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc
-  collective/group.cc collective/socket_group.cc
+  collective/group.cc collective/rank_tree.cc collective/socket_group.cc
   delivery/catch_up.cc delivery/catch_up_policy.cc delivery/delta_split.cc delivery/fleet.cc
   delivery/handshake.cc delivery/health_monitor.cc delivery/payload.cc delivery/quorum.cc
   delivery/send_plan.cc delivery/senders.cc delivery/snapshot_pool.cc delivery/transaction.cc)

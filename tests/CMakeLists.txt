@@ -36,7 +36,10 @@ weightsync_unite(weightsync_stand_in)
 
 weightsync_test(
   weightsync_tests
-  kernels/delta_test.cc kernels/kernels_test.cc
+  kernels/delta_test.cc kernels/kept_threads_test.cc kernels/kernels_test.cc
+  server_side/staging/shared_check_test.cc sync/collective/socket_group_test.cc
+  sync/transport/frame_stream_test.cc trainer_side/checkpoint/shard_writer_test.cc
+  trainer_side/model/global_model_test.cc trainer_side/model/relocations_test.cc
   server_side/memory/shard_layout_test.cc server_side/swap/gate_test.cc server_side/worker/worker_test.cc
   sync/net/address_test.cc sync/tensor/region_map_test.cc sync/model/names_test.cc sync/transport/nccl_test.cc sync/model/name_match_test.cc
   sync/model/model_config_test.cc sync/checkpoint/safetensors_test.cc
@@ -55,6 +58,11 @@ add_library(weightsync_crash_at MODULE chaos/crash_at.cc)
 target_link_libraries(weightsync_crash_at PRIVATE ${CMAKE_DL_LIBS})
 weightsync_test(weightsync_plan_bench ${PROJECT_SOURCE_DIR}/bench/plan_scale.cc)
 target_link_libraries(weightsync_plan_bench PRIVATE weightsync_trainer_side weightsync_vendor)
+weightsync_test(weightsync_scale_bench ${PROJECT_SOURCE_DIR}/bench/process_costs.cc
+                ${PROJECT_SOURCE_DIR}/bench/simulation.cc)
+target_link_libraries(weightsync_scale_bench PRIVATE weightsync_trainer_side weightsync_server_side
+                                                     weightsync_vendor)
+target_link_options(weightsync_scale_bench PRIVATE LINKER:--wrap=sendmsg,--wrap=recv)
 add_subdirectory(fuzz)
 
 # Tests the CUDA kernels' code on the CPU.

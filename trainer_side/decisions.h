@@ -59,7 +59,7 @@ inline std::vector<CaptureDecision> decide_captures(const PublishCall& call,
     while (!are_alike(requests[first], requests[i])) ++first;
     decisions[first].needs_snapshot |= requests[i].needs_snapshot;
     decisions[i].uses_main_pool = (call.sends || !call.main_pool_is_served) && call.schema &&
-                                  are_alike(requests[i], {&call.global, call.schema});
+                                  are_alike(requests[i], {call.global, call.schema});
   }
   return decisions;
 }

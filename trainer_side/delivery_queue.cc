@@ -25,7 +25,7 @@ void DeliveryQueue::send(QueuedDelivery job) {
   queue_.push_back(std::move(job));
   if (std::exchange(is_working_, true)) return;
   lock.unlock();
-  thread_ = std::async(std::launch::async, [this] { work(); });
+  thread_ = Task([this] { work(); });
 }
 
 void DeliveryQueue::skip_queued() {
@@ -82,8 +82,7 @@ void DeliveryQueue::run(QueuedDelivery job) {
   try {
     if (job.queued) {
       socket_group_->set_deadline(after(timeout_ + kGraceSeconds));
-      if (std::ranges::min(socket_group_->gather(transaction != nullptr ? 1 : 0)) == 0)
-        return end_as_skipped(std::move(job));
+      if (socket_group_->any(transaction == nullptr)) return end_as_skipped(std::move(job));
       transaction->drop_lost_engines(*socket_group_);
       transaction->start(*job.queued);
     }

@@ -9,8 +9,8 @@
 
 namespace weightsync::trainer_side {
 
-/// Every rank has a queue, and makes the same calls on it from the publisher's thread. The worker
-/// thread exists only while there are jobs, and has its own socket group. All ranks run the same
+/// Every rank has a queue, and makes the same calls on it from the publisher's thread. The
+/// thread that runs the jobs has its own socket group. All ranks run the same
 /// sequence of jobs: a skipped job stays in the queue as a placeholder, and a version is skipped on
 /// all ranks if any rank has skipped it.
 class DeliveryQueue {
@@ -54,7 +54,7 @@ class DeliveryQueue {
   std::deque<QueuedDelivery> queue_;  // a skipped job has no update
   bool is_working_ = false;
   std::weak_ptr<const HeldVersion> under_way_;
-  std::future<void> thread_;
+  Task thread_;
 };
 
 }  // namespace weightsync::trainer_side

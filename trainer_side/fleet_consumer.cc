@@ -89,7 +89,7 @@ void FleetConsumer::connect(const GlobalModel& global) {
 }
 
 void FleetConsumer::plan(PublishCall& call) const {
-  call.schema = schema_for_engines(call.global);
+  call.schema = schema_for_engines(*call.global);
   call.placement = fleet_.placement();
   call.main_pool_is_served = call.placement == Placement::kSharedHost && pool_.has_leases();
 }
@@ -118,7 +118,7 @@ void FleetConsumer::stop(bool cancels) {
 CaptureRequest FleetConsumer::request(const PublishCall& call) {
   if (!call.sends && !call.only_checks) return {};
   // A version that is queued may be skipped, so the engines will hold the one that is under way.
-  return {.global = &call.global,
+  return {.global = call.global,
           .schema = call.schema,
           .needs_snapshot =
               (has_receivers() || !has_sinks_) && (call.sends || !call.main_pool_is_served),

@@ -15,24 +15,23 @@ std::shared_future<Version> PendingJobs::check_digests(const PublishCall& call,
     track(call.update, Update::kServing);
     call.update->begin(Update::kServing);
   }
-  std::promise<Version> known;
-  const std::shared_future<Version> future = known.get_future();
-  auto work = [=, update = call.update, version = call.label, leases = std::move(captures),
-               known = std::move(known)]() mutable {
+  const auto known = std::make_shared<std::promise<Version>>();
+  const std::shared_future<Version> future = known->get_future();
+  auto work = [=, update = call.update, version = call.label,
+               leases = std::move(captures)]() mutable {
     std::optional<Error> refusal;
     for (const CaptureResult& each : std::exchange(leases, {})) {
       if (each.finish) each.finish(deadline);
       if (!each.captured || !version.digest.empty()) continue;
       refusal = refusal_of(*each.captured, version.step);
-      if (!refusal)
-        version.digest = version_digest(each.captured->manifest(), each.captured->digests());
+      if (!refusal) version.digest = each.captured->tensors->digest_of(each.captured->digests());
     }
     update->amend([&](Report& report) { report.version_id = version.id(); });
-    known.set_value(version);
+    known->set_value(version);
     if (ends_serving) update->finish(Update::kServing, is_saved ? std::nullopt : refusal);
   };
   if (is_early) {
-    digest_checks_ = std::async(std::launch::async, std::move(work));
+    digest_checks_ = Task(std::move(work));
   } else {
     work();
   }
@@ -56,7 +55,7 @@ RankStatus::Jobs PendingJobs::progress() const {
 
 Update::Failures PendingJobs::settle(Group& group, const RankStatus::Jobs& all) {
   Update::Failures unreported;
-  const std::vector<Job> parts = std::exchange(pending_, {});
+  const std::vector<PendingJob> parts = std::exchange(pending_, {});
   for (size_t i = 0; i < parts.size(); ++i) {
     const auto has = [&](uint64_t bits) { return (bits >> i & 1) != 0; };
     if (has(all.failed) && !has(all.reported)) {

@@ -1,6 +1,7 @@
 // Tracks the work that goes on after a call has returned, until some call has reported its outcome.
 #pragma once
 
+#include "kernels/cpu/kept_threads.h"
 #include "trainer_side/consumer/consumer.h"
 
 namespace weightsync::trainer_side {
@@ -29,13 +30,13 @@ class PendingJobs {
   Update::Failures settle(Group& group, const RankStatus::Jobs& all);
 
  private:
-  struct Job {
+  struct PendingJob {
     std::shared_ptr<Update> update;
     Update::Part part;
   };
 
-  std::vector<Job> pending_;
-  std::future<void> digest_checks_;
+  std::vector<PendingJob> pending_;
+  Task digest_checks_;
 };
 
 }  // namespace weightsync::trainer_side

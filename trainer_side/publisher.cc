@@ -36,14 +36,6 @@ void require_same_options(Group& group, const PublisherOptions& options) {
   });
 }
 
-std::shared_ptr<Group> group_for_calls(const std::shared_ptr<Group>& trainer,
-                                       const PublisherOptions& options) {
-  if (!trainer->waits_for_gpu()) return trainer;
-  const auto socket_group = std::make_shared<SocketGroup>(*trainer, after(options.timeout));
-  socket_group->set_timeout(options.timeout + options.connect_timeout + kGraceSeconds);
-  return socket_group;
-}
-
 // Whether the fault lies with the model, which `publish` reports at once, and not with an engine.
 bool is_refusal(const Error& error) {
   return error.kind() != Error::kEngine && error.kind() != Error::kFenced;
@@ -56,23 +48,23 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
     : trainer_(std::move(group)),
       options_(std::move(options)),
       capture_group_(*trainer_, after(options_.timeout)),
-      group_(group_for_calls(trainer_, options_)),
+      group_(*trainer_, after(options_.timeout)),
       capturer_(capture_group_, *trainer_, options_),
-      saver_(*group_, capture_group_, options_.checkpoints, options_.timeout),
+      saver_(group_, capture_group_, options_.checkpoints, options_.timeout),
       gathered_(capture_group_, *trainer_, capturer_.capturers(), options_.bucket_bytes,
                 options_.timeout) {
   capture_group_.set_timeout(options_.timeout + kGraceSeconds);
-  const GlobalModel global =
-      exchange_call_header(*group_, {.call = CallHeader::kConnect}, describe, {}, &model_cache_);
-  const ShardAssignment covers_the_model(global.model, global.positions,
-                                         ShardAssignment::kSpreadOverRanks);
-  require_same_options(*group_, options_);
-  group_->run_on_all([&] {
+  group_.set_timeout(options_.timeout + options_.connect_timeout + kGraceSeconds);
+  model_cache_.open_call(group_, {.call = CallHeader::kConnect}, describe);
+  const GlobalModel& global = model_cache_.global();
+  global.assignment();  // refuses a model that the ranks do not cover
+  require_same_options(group_, options_);
+  group_.run_on_all([&] {
     if (options_.transport != "folder") transports_from(global.model.device, options_.transport);
   });
   if (options_.checkpoints.encoding.dtype) own_schema(global.model, options_.checkpoints.encoding);
-  incarnation_ = group_->broadcast_result([] { return Json(random_key().substr(0, 16)); });
-  const bool has_sinks = std::ranges::max(group_->gather(options_.sinks.size())) > 0;
+  incarnation_ = group_.broadcast_result([] { return Json(random_key().substr(0, 16)); });
+  const bool has_sinks = group_.any(!options_.sinks.empty());
   if (has_sinks && !options_.snapshot && !global.model.device.is_gpu())
     options_.bucket_bytes = std::min(options_.bucket_bytes, kBucketBesideWholeTensors);
   capturer_.resize_main_buckets(options_.bucket_bytes);
@@ -81,7 +73,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
 }
 
 void Publisher::connect(const GlobalModel& global) {
-  EngineList list = list_engines(*group_, options_, gathered_, after(options_.connect_timeout));
+  EngineList list = list_engines(group_, options_, gathered_, after(options_.connect_timeout));
   if (!list.engines.empty() && options_.transport == "folder") {
     throw Error(
         cat("the transport folder is for stock engines, unlike ", list.engines.front().name));
@@ -91,7 +83,7 @@ void Publisher::connect(const GlobalModel& global) {
   // option therefore says nothing about checkpoints.
   saver_.keeps_fp8 = options_.encoding.dtype == DType::kF8E4M3 && gathered_.empty();
   saver_.connect();
-  fleet_.emplace(*group_, options_, std::move(list), incarnation_, capture_group_.is_local(),
+  fleet_.emplace(group_, options_, std::move(list), incarnation_, capture_group_.is_local(),
                  capturer_.main_pool());
   const auto failure = failure_of([&] {
     gathered_.require_fit(global);
@@ -114,8 +106,8 @@ std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
 
 bool Publisher::is_as_last_captured(const Describe& describe) {
   if (!last_->schema) return true;
-  const GlobalModel global =
-      exchange_call_header(*group_, {.call = CallHeader::kClose}, describe, {}, &model_cache_);
+  model_cache_.open_call(group_, {.call = CallHeader::kClose}, describe);
+  const GlobalModel& global = model_cache_.global();
   bool is_same = false;
   if (global.layout_hash != last_->layout_hash) return false;
   failure_of(
@@ -150,7 +142,7 @@ void Publisher::in_step(const std::function<void()>& call) {
   // After an interrupt on this rank alone, the other ranks have gone on without it.
   const auto note_interrupt = [&] {
     const Interrupt* ours = Interrupt::current();
-    out_of_step_ |= group_->size() > 1 && ours != nullptr && ours->is_raised();
+    out_of_step_ |= group_.size() > 1 && ours != nullptr && ours->is_raised();
   };
   try {
     call();
@@ -197,36 +189,34 @@ void Publisher::open_call(PublishCall& call, const Describe& describe, std::opti
   if (call.header.call == CallHeader::kPublish) fleet_->list_again(mine);
   std::exception_ptr refusal;
   attempt(refusal, [&] { mine.saving = saver_.propose(call.header, save, call.save_args); });
-  const auto checked = [&] {
-    if (refusal) std::rethrow_exception(refusal);
-    return describe();
-  };
-  call.global = exchange_call_header(*group_, call.header, checked, mine, &model_cache_);
-  RankStatus& all = call.global.status;
+  call.status = model_cache_.open_call(group_, call.header, describe, mine, refusal);
+  call.global = &model_cache_.global();
+  RankStatus& all = call.status;
   call.is_queued = all.is_delivering;
   if (call.is_queued &&
-      (all.fleet != RankStatus::FleetChanges() || !fleet_->is_planned_for(call.global))) {
+      (all.fleet != RankStatus::FleetChanges() || !fleet_->is_planned_for(*call.global))) {
     // Links can change only between two deliveries.
     call.is_queued = false;
     fleet_->wait();
     RankStatus again = status();
     again.fleet = combined(again.fleet, all.fleet);
     again.saving = all.saving;
-    all = exchange_call_header(*group_, call.header, nullptr, again).status;
+    all = exchange_call_header(group_, call.header, again);
   }
-  capturer_.note(call.global);
+  capturer_.note_leases(all);
+  capturer_.note_devices(*call.global);
   if (all.fleet.lost_ranks) saver_.connect();
   fleet_->repair(all.fleet);
 }
 
 std::optional<Error> Publisher::plan(PublishCall& call, bool delivers) {
-  if (delivers || call.saves_model) compare_replicas(*group_, call.global, &model_cache_);
+  if (delivers || call.saves_model) model_cache_.compare_replicas(group_);
   std::optional<Error> failure;
   if (delivers) {
     const Clock::time_point start = Clock::now();
     failure = failure_of([&] {
-      gathered_.require_fit(call.global);
-      if (!call.is_queued) fleet_->connect(call.global);
+      gathered_.require_fit(*call.global);
+      if (!call.is_queued) fleet_->connect(*call.global);
     });
     call.update->amend([&](Report& report) { report.phases["connect"] = seconds_since(start); });
   }
@@ -261,7 +251,7 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
   }
   for (size_t i = 0; i < all.size(); ++i) {
     if (failures[all[i]->part()]) results[i].captured = nullptr;
-    if (last.schema || !results[i].captured || requests[i].global != &call.global) continue;
+    if (last.schema || !results[i].captured || requests[i].global != call.global) continue;
     last.schema = requests[i].schema;
     last.digests = results[i].captured->pending_digests;
   }
@@ -272,9 +262,9 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
 // delivery. The save starts first, so that no failure of an engine can cancel it.
 void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   const SaveArgs& save_args = call.save_args;
-  const RankStatus& status = call.global.status;
+  const RankStatus& status = call.status;
   const Schedule::SaveDecision due = Saver::decide(status.saving);
-  const Update::Failures unreported = jobs_.settle(*group_, status.jobs);
+  const Update::Failures unreported = jobs_.settle(group_, status.jobs);
   const std::optional<Error> earlier =
       joined(joined(unreported[Update::kSaved], unreported[Update::kServing]),
              saver_.upload_failure(status.saving));
@@ -282,18 +272,18 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
       decide_call({.is_publish = call.header.call == CallHeader::kPublish,
                    .has_engines = has_engines(),
                    .save_is_due = due.checkpoint,
-                   .exports_published_model = save_args.exports && !save_args.exported,
+                   .exports_published_model = save_args.exports && !save_args.exported.walk,
                    .saves_at_close = options_.checkpoints.policy.interval.final,
                    .has_failure = earlier.has_value(),
                    .is_failure_of_a_save = unreported[Update::kSaved].has_value()});
   if (decision.throws_at_once) throw Error(*earlier);
   call.only_checks = decision.only_checks;
   call.saves_model = decision.saves_model;
-  call.saves_export = due.checkpoint && save_args.exported;
+  call.saves_export = due.checkpoint && save_args.exported.walk;
   call.saves_state = due.state;
 
   Update::Failures failures{plan(call, decision.delivers)};
-  LastCall last{call.header.step, due, call.update, call.global.layout_hash};
+  LastCall last{call.header.step, due, call.update, call.global->layout_hash};
   std::vector<CaptureResult> results = capture(call, failures, last);
   if (std::ranges::all_of(results, [](const CaptureResult& each) { return !each.captured; })) {
     const auto& [serving, saved] = failures;
@@ -340,11 +330,13 @@ Preview Publisher::preview(const Describe& describe) {
     fleet_->wait();
     RankStatus mine = status();
     fleet_->list_again(mine);
-    const GlobalModel global = exchange_call_header(*group_, {.call = CallHeader::kExplain},
-                                                    describe, mine, &model_cache_);
-    compare_replicas(*group_, global, &model_cache_);
-    capturer_.note(global);
-    const RankStatus::FleetChanges& changes = global.status.fleet;
+    const RankStatus all =
+        model_cache_.open_call(group_, {.call = CallHeader::kExplain}, describe, mine);
+    const GlobalModel& global = model_cache_.global();
+    model_cache_.compare_replicas(group_);
+    capturer_.note_leases(all);
+    capturer_.note_devices(global);
+    const RankStatus::FleetChanges& changes = all.fleet;
     fleet_->repair({.lost_link = changes.lost_link, .relisted = changes.relisted});
     const auto failure = failure_of([&] {
       gathered_.require_fit(global);
@@ -353,10 +345,8 @@ Preview Publisher::preview(const Describe& describe) {
     if (failure) throw restated(*failure, "cannot publish to ");
 
     for (Consumer* consumer : consumers()) consumer->preview(global, preview);
-    const ShardAssignment assignment(global.model, global.positions,
-                                     ShardAssignment::kSpreadOverRanks);
     preview.snapshot_bytes =
-        plan_for_snapshot(global.model, preview.schema, assignment, group_->rank(), false)
+        plan_for_snapshot(global.model, preview.schema, global.assignment(), group_.rank(), false)
             .min_offsets.back();
     if (!options_.snapshot || !(fleet_->has_receivers() || gathered_.empty()))
       preview.snapshot_bytes = std::min(preview.snapshot_bytes, options_.bucket_bytes);
@@ -368,8 +358,7 @@ void Publisher::release() {
   in_step([&] {
     wait();
     fleet_->withdraw();
-    capturer_.note(
-        exchange_call_header(*group_, {.call = CallHeader::kRelease}, nullptr, status()));
+    capturer_.note_leases(exchange_call_header(group_, {.call = CallHeader::kRelease}, status()));
     for (Consumer* consumer : consumers()) consumer->release();
     capturer_.release(false);
   });
@@ -389,9 +378,11 @@ void Publisher::close(bool collective) {
   for (Consumer* consumer : consumers()) consumer->disconnect(collective);
   options_.sinks.clear();
   capturer_.release(true);
+  model_cache_.clear();
+  end_idle_threads();
 
   SingleRankGroup alone;
-  Group& group = collective && !out_of_step_ ? *group_ : alone;
+  Group& group = collective && !out_of_step_ ? static_cast<Group&>(group_) : alone;
   std::optional<Error> failure;
   const auto note = [&](const std::function<void()>& step) {
     try {
@@ -404,11 +395,9 @@ void Publisher::close(bool collective) {
     saver_.close(false);  // so that the folder is free once any rank returns
   bool waits_together = false;
   note([&] {
-    const GlobalModel global =
-        exchange_call_header(group, {.call = CallHeader::kClose}, nullptr, mine);
-    waits_together =
-        &group != &alone && global.status.has_uploads && !global.status.fleet.lost_ranks;
-    const auto [serving, saved] = jobs_.settle(group, global.status.jobs);
+    const RankStatus all = exchange_call_header(group, {.call = CallHeader::kClose}, mine);
+    waits_together = &group != &alone && all.has_uploads && !all.fleet.lost_ranks;
+    const auto [serving, saved] = jobs_.settle(group, all.jobs);
     failure = joined(saved, serving);
   });
   note([&] { saver_.close(waits_together); });

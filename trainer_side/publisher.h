@@ -87,8 +87,8 @@ class Publisher {
   const std::shared_ptr<Group> trainer_;
   PublisherOptions options_;
   SocketGroup capture_group_;
-  /// The group for the caller's thread: the trainer's, unless that would wait for the GPU.
-  const std::shared_ptr<Group> group_;
+  /// The group for the caller's thread. Unlike the trainer's, it never waits for the GPU.
+  SocketGroup group_;
   std::string incarnation_;
   uint64_t sequence_ = 0;
   bool closed_ = false;

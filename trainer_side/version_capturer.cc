@@ -18,9 +18,12 @@ void VersionCapturer::add_status(RankStatus& status) {
   status.leased_separately = separate_.snapshots.pool().leased();
 }
 
-void VersionCapturer::note(const GlobalModel& global) {
-  main_pool().note_leases(global.status.leased);
-  separate_.snapshots.pool().note_leases(global.status.leased_separately);
+void VersionCapturer::note_leases(const RankStatus& all) {
+  main_pool().note_leases(all.leased);
+  separate_.snapshots.pool().note_leases(all.leased_separately);
+}
+
+void VersionCapturer::note_devices(const GlobalModel& global) {
   if (std::exchange(devices_hash_, global.devices_hash) != global.devices_hash)
     capturers_.on_gpu.release();
 }
@@ -40,7 +43,7 @@ std::vector<CaptureResult> VersionCapturer::capture(const PublishCall& call,
       results[i].failure = results[decision.shares_with].failure;
       continue;
     }
-    Target& target = decision.uses_main_pool ? main_ : separate_;
+    CaptureTarget& target = decision.uses_main_pool ? main_ : separate_;
     const Placement placement = decision.uses_main_pool ? call.placement : Placement::kAnywhere;
     const bool takes_snapshot = takes_snapshots_ && decision.needs_snapshot;
     const auto capture = [&] {
@@ -58,19 +61,18 @@ std::vector<CaptureResult> VersionCapturer::capture(const PublishCall& call,
       failure = failure_of(capture);
     }
     if (!failure) continue;
-    results[i].failure = request.global == &call.global ? refused(call.header.step, *failure)
-                                                        : cannot_save(call.header.step, *failure);
+    results[i].failure = request.global == call.global ? refused(call.header.step, *failure)
+                                                       : cannot_save(call.header.step, *failure);
   }
   return results;
 }
 
-std::vector<std::string> VersionCapturer::digests_of(const GlobalModel& global,
-                                                     const SharedSchema& schema) {
+Digests VersionCapturer::digests_of(const GlobalModel& global, const SharedSchema& schema) {
   return separate_.buckets.check(global, schema, Placement::kAnywhere)->digests();
 }
 
 void VersionCapturer::release(bool everything) {
-  for (Target* target : {&main_, &separate_}) {
+  for (CaptureTarget* target : {&main_, &separate_}) {
     if (everything) target->snapshots.pool().clear();
     target->snapshots.release();
     target->buckets.clear();

@@ -20,8 +20,8 @@ class VersionCapturer {
   void resize_main_buckets(int64_t bytes) { main_.buckets.resize(bytes); }
 
   void add_status(RankStatus& status);
-  /// Takes note of the leases and the devices of all ranks.
-  void note(const GlobalModel& global);
+  void note_leases(const RankStatus& all);
+  void note_devices(const GlobalModel& global);
 
   /// Collective. Returns a result for each request. If a capture on a GPU fails while older
   /// snapshots are leased or being saved, it calls `end_leases` and tries once more.
@@ -29,14 +29,14 @@ class VersionCapturer {
                                      std::span<const CaptureRequest> requests, bool is_saving,
                                      const std::function<void()>& end_leases);
   /// Collective. Computes the model's digests, and captures nothing.
-  std::vector<std::string> digests_of(const GlobalModel& global, const SharedSchema& schema);
+  Digests digests_of(const GlobalModel& global, const SharedSchema& schema);
 
   /// Frees the memory that no rank has a lease on, or with `everything`, drops the rest too.
   void release(bool everything);
 
  private:
-  struct Target {
-    Target(SocketGroup& socket_group, Capturers& capturers, int64_t bucket_bytes)
+  struct CaptureTarget {
+    CaptureTarget(SocketGroup& socket_group, Capturers& capturers, int64_t bucket_bytes)
         : snapshots(socket_group, capturers),
           buckets(socket_group, capturers, bucket_bytes, snapshots.digest_reducer()) {}
 
@@ -47,8 +47,8 @@ class VersionCapturer {
   const bool takes_snapshots_;
   Capturers capturers_;
   std::string devices_hash_;
-  Target main_;
-  Target separate_;
+  CaptureTarget main_;
+  CaptureTarget separate_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -37,7 +37,9 @@ class Engine {
       : model_(std::move(model)), initial_(slots_of(walk(model_))), must_flip_(must_flip) {}
 
   const Placed& initial() const { return initial_; }
-  std::vector<TensorView> locate() const { return current().second.views; }
+  server_side::SharedViews locate() const {
+    return server_side::share_views(current().second.views);
+  }
 
   /// Builds a tensor over the buffer for each slot.
   std::shared_ptr<void> prepare(const WeightBuffer& buffer) const {

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/cpu/kept_threads.h"
+
 namespace weightsync::cpu {
 
 int thread_share(int sharers) {
@@ -33,7 +35,7 @@ void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>
     }
   };
   {
-    std::vector<std::jthread> helpers;
+    std::vector<Task> helpers;
     for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) helpers.emplace_back(work);
     work();
   }

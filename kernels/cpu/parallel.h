@@ -9,9 +9,8 @@ namespace weightsync::cpu {
 /// How many threads each of `sharers` processes should use, within the caller's CPU affinity.
 int thread_share(int sharers = 1);
 
-/// Calls `task` for each index below `count`, on the caller's thread and up to `threads - 1` more.
-/// The threads end with the call, so nothing spins or sleeps beside a training step, and a fork
-/// inherits nothing. The first exception stops the remaining tasks and is rethrown.
+/// Calls `task` for each index below `count`, on the caller's thread and up to `threads - 1` of its
+/// kept threads. The first exception stops the remaining tasks and is rethrown.
 void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>& task);
 
 }  // namespace weightsync::cpu

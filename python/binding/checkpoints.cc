@@ -230,8 +230,7 @@ void bind_checkpoints(nb::module_& module) {
     return tensor_digest(sum_tensors({view}).front(), view.dtype, view.shape);
   });
   nb::class_<FileChecksum>(module, "FileChecksum")
-      .def("__init__", [](FileChecksum* self, const Manifest& tensors,
-                          const std::vector<std::string>& digests) {
+      .def("__init__", [](FileChecksum* self, const Manifest& tensors, const Digests& digests) {
         new (self) FileChecksum(checksum_for(tensors, digests));
       });
   nb::class_<HardlinkIndex>(module, "HardlinkIndex")

@@ -22,6 +22,23 @@
 NB_MAKE_OPAQUE(weightsync::SharedConfig)
 NB_MAKE_OPAQUE(weightsync::SharedConversions)
 
+/// Python has a digest as its hexadecimal digits.
+template <>
+struct nanobind::detail::type_caster<weightsync::Digest> {
+  NB_TYPE_CASTER(weightsync::Digest, const_name("str"))
+
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    std::string_view text;
+    if (!try_cast(source, text)) return false;
+    value = weightsync::Digest::from_hex(text);
+    return true;
+  }
+  static handle from_cpp(const weightsync::Digest& digest, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
+    return PyUnicode_FromString(digest.hex().c_str());
+  }
+};
+
 namespace weightsync::python {
 
 namespace nb = nanobind;
@@ -127,6 +144,10 @@ inline nb::bytes from_path(const std::string& path) {
   return nb::bytes(path.data(), path.size());
 }
 
+inline nb::object interned(const char* text) {
+  return nb::steal(PyUnicode_InternFromString(text));
+}
+
 /// Returns copies, which Python may keep.
 inline nb::object from_manifest(const Manifest& manifest) {
   return nb::cast(manifest, nb::rv_policy::copy);
@@ -154,6 +175,7 @@ struct Pages {
 };
 
 void bind_checkpoints(nb::module_& module);
+void bind_fingerprint(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_loaders(nb::module_& module);
 void bind_trainer_side(nb::module_& module);

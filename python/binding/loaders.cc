@@ -110,10 +110,10 @@ struct StartingPoint {
   LoadedTensors loaded;
 
   // Returns the tensors' digests after a cast to the engine's dtypes.
-  std::vector<std::string> digests() const {
+  Digests digests() const {
     constexpr int64_t kStep = 1 << 16;
     std::vector<std::byte> scratch(kStep * 8);
-    std::vector<std::string> found;
+    Digests found;
     for (size_t i = 0; i < loaded.tensors.size(); ++i) {
       const TensorInfo& info = loaded.tensors[i];
       const TensorView& view = folder.views[loaded.positions[i]];
@@ -186,7 +186,8 @@ server_side::Loader to_loader(const nb::object& loader) {
     std::optional<std::pair<std::string, std::map<std::string, std::string>>> config_and_names;
     if (!adapter.is_null()) config_and_names.emplace(adapter.at("config"), adapter.at("names"));
     in_python([&] {
-      const nb::object staged = nb::module_::import_("weightsync._engine.loaders").attr("Staged");
+      const nb::object staged =
+          nb::module_::import_("weightsync._engine.loaders").attr("StagedVersion");
       held->attr("stage")(staged(from_manifest(tensors), Pages{buffer.memory, buffer.file},
                                  buffer.offsets, incoming.request.digests, incoming.session.kept,
                                  config_and_names));

@@ -72,6 +72,7 @@ void bind(nb::module_& module) {
   });
   module.def("log_to", log::divert_to);
   bind_model(module);
+  bind_fingerprint(module);
   bind_kernels(module);
   bind_checkpoints(module);
   bind_loaders(module);

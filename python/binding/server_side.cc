@@ -10,6 +10,10 @@ using namespace server_side;
 using server_side::Pin;
 using server_side::Receiver;
 
+struct ViewsHandle {
+  SharedViews views;
+};
+
 using PinHandle = std::unique_ptr<Pin>;  // null once released
 
 EngineHooks to_hooks(const nb::object& slots) {
@@ -28,7 +32,7 @@ EngineHooks to_hooks(const nb::object& slots) {
   hooks.locate = [held] {
     return in_python([&] {
       const GcPause paused;
-      return moved_from<TensorView>(held->attr("locate")());
+      return nb::cast<ViewsHandle&>(held->attr("locate")()).views;
     });
   };
   hooks.hold = [held]() -> std::shared_ptr<void> {
@@ -128,6 +132,10 @@ std::optional<PinHandle> pin(Receiver& self, Gate::Nesting nesting, double secon
 void bind_server_side(nb::module_& module) {
   module.def("advance_clock", Clock::advance);
   module.def("detach_from_files", detach_from_files);
+  nb::class_<ViewsHandle>(module, "SlotViews")
+      .def("__init__", [](ViewsHandle* self, std::vector<TensorView> views) {
+        new (self) ViewsHandle{share_views(std::move(views))};
+      });
   nb::class_<Pages>(module, "Pages")
       .def_prop_ro("address",
                    [](const Pages& self) { return std::bit_cast<uintptr_t>(self.memory->data()); })

@@ -61,6 +61,13 @@ std::shared_ptr<Group> to_group(const nb::object& group) {
   return std::make_shared<TorchGroup>(group);
 }
 
+// Converts a weightsync._model.describe.Description.
+Describe to_describe(nb::handle description) {
+  Describe describe = to_factory<Model>(description);
+  describe.guard = to_callback<std::optional<Refresh>>(description.attr("refresh"));
+  return describe;
+}
+
 PublisherOptions publisher_options(const nb::kwargs& given) {
   PublisherOptions options{.urls = nb::cast<std::vector<std::string>>(given["urls"]),
                            .checkpoints = to_save_options(given["checkpoints"]),
@@ -132,7 +139,7 @@ void bind_reports(nb::module_& module) {
 // Calls a method of the publisher that takes the model first.
 template <auto kMethod, typename... Arguments>
 auto call_with_model(Publisher& self, nb::handle describe, Arguments... arguments) {
-  const Describe model = to_factory<Model>(describe);
+  const Describe model = to_describe(describe);
   return result_of([&] { return (self.*kMethod)(model, arguments...); });
 }
 
@@ -150,7 +157,7 @@ void bind_publisher(nb::module_& module) {
       .def("__init__",
            [](Publisher* self, const nb::kwargs& given) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
-             Describe describe = to_factory<Model>(given["describe"]);
+             Describe describe = to_describe(given["describe"]);
              PublisherOptions options = publisher_options(given);
              // An error that is thrown while the model is described reaches all ranks.
              if (const auto fault = failure_of([&] { read_choices(given, options); }))

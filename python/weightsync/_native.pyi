@@ -57,6 +57,42 @@ class Until(enum.Enum):
     SAVED = 1
     ALL = 2
 
+class RuleKind(enum.Enum):
+    IDENTITY = 0
+    IMMUTABLE = 1
+    TENSOR = 2
+    ATTRIBUTES = 3
+    MODULE = 4
+    WHOLE_MODULE = 5
+
+class Rule:
+    """What a Fingerprint records of an object. python/binding/fingerprint.cc has the details."""
+
+    def __init__(
+        self,
+        kind: RuleKind,
+        names: tuple[str, ...] = (),
+        read: Callable[[Any], object] | None = None,
+        has_identity: bool = True,
+    ) -> None: ...
+
+class Refresh: ...
+
+class Fingerprint:
+    def __init__(
+        self, root: object, rule_of: Callable[[type], Rule], dlpack: object, /
+    ) -> None: ...
+    def has_same_structure(self, root: object, /) -> bool:
+        """Whether the model is unchanged, apart from its tensors' layouts and addresses."""
+    def is_unchanged(self, root: object, /) -> bool: ...
+    def follow(self, root: object, stream: int, /) -> Refresh | None:
+        """If only addresses have changed, records the new ones and returns how they have moved."""
+    def has_memory_of(self, tensors: list[Any], /) -> bool: ...
+    def has_objects(self, objects: list[Any], /) -> bool: ...
+
+class SlotViews:
+    def __init__(self, views: Sequence[TensorView], /) -> None: ...
+
 class TensorView:
     """Memory that something else keeps alive. `device` is a CUDA index, or -1 for the CPU."""
 

@@ -147,8 +147,7 @@ std::shared_ptr<const EngineLayout> Coordinator::layout_with(const Manifest& off
   Manifest tensors = options_.declared->tensors;
   tensors.insert(tensors.end(), offered.begin(), offered.end());
   check_names(tensors);
-  return std::make_shared<EngineLayout>(
-      EngineLayout{tensors, whole_layout(tensors, workers_.size())});
+  return std::make_shared<EngineLayout>(tensors, whole_layout(tensors, workers_.size()));
 }
 
 void Coordinator::require_admissible(const Credentials& credentials) const {
@@ -260,10 +259,11 @@ DownloadedVersion Coordinator::download(const PeerDownload& download, Deadline d
 
 Json Coordinator::verify(const Empty& /*request*/, Deadline deadline) {
   const auto lock = lock_between_updates(deadline);
-  const std::vector<std::string> digests =
-      digests_in(*options_.declared, workers_.ask(worker_calls::kHash, false, deadline));
+  const Digests digests =
+      options_.declared->digests_in(workers_.ask(worker_calls::kHash, false, deadline));
   Json reply = slots({}, deadline);
   reply.update(version_json(workers_.own().gate().state().version));
+  reply["slots"] = options_.declared->tensors;  // operators read it, so it is a plain list here
   reply["digests"] = digests;
   reply["changed"] = Json::array();
   const std::shared_ptr<const ServedVersion> served = history_.served();

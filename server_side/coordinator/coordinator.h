@@ -102,8 +102,7 @@ class Coordinator final : public Service {
   void require_current(const Credentials& credentials) const;
   /// The methods from here to `roll_back_step` need `update_mutex_`.
   void begin(const Version& version, const Session& session);
-  void require_base(const Session& session, const std::vector<std::string>& digests,
-                    Deadline deadline) const;
+  void require_base(const Session& session, const Digests& digests, Deadline deadline) const;
   /// Pauses all workers. They wait for open pins until `pins_by`, and expect the next step by
   /// `deadline`.
   void pause(const UpdateRequest& request, Deadline deadline, Deadline pins_by);
@@ -153,7 +152,7 @@ class Coordinator final : public Service {
     VersionOrder order;
     std::shared_ptr<const EngineLayout>
         engine_layout;  // set once the version is staged, as is `digests`
-    std::vector<std::string> digests;
+    Digests digests;
     /// Whether the version is received straight into the weights, with the workers paused.
     bool arrives_in_place = false;
     /// Whether any worker's weights may have changed, so that the engine may hold two versions.

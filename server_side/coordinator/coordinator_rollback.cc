@@ -42,8 +42,7 @@ void Coordinator::stage_previous(const RollbackRequest& request, Deadline deadli
   roll_back_step([&] {
     const UpdateStep step{attempt_, {.version = previous->version}};
     auto sums = workers_.ask(worker_calls::kRestage, step, deadline);
-    if (mismatched_tensors(*previous->engine_layout, std::move(sums), previous->digests).empty())
-      return;
+    if (previous->engine_layout->mismatched(std::move(sums), previous->digests).empty()) return;
     history_.note_previous_gone();
     history_.held_previous();  // throws the error that tells the user what to do
   });

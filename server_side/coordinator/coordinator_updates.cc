@@ -5,18 +5,6 @@
 namespace weightsync::server_side {
 namespace {
 
-int64_t full_version_bytes(const EngineLayout& engine_layout,
-                           const std::vector<std::string>& arriving) {
-  int64_t bytes = 0;
-  for (const std::vector<Slice>& slots : engine_layout.layout) {
-    for (const auto& [tensor, region] : slots) {
-      if (!arriving[tensor].empty())
-        bytes += element_count(region.extents) * size_of(engine_layout.tensors[tensor].dtype);
-    }
-  }
-  return bytes;
-}
-
 VersionOrder order_of(const Version& version, const Credentials& credentials,
                       const VersionOrder& served) {
   if (credentials.is_trainer())
@@ -127,7 +115,7 @@ void Coordinator::pause(const UpdateRequest& request, Deadline deadline, Deadlin
 
 // Checks that the tensors which the engine keeps equal the trainer's. An adapter is only valid on
 // the base model that it was trained on, and with the same settings.
-void Coordinator::require_base(const Session& session, const std::vector<std::string>& digests,
+void Coordinator::require_base(const Session& session, const Digests& digests,
                                Deadline deadline) const {
   if (workers_.own().has_loader()) return;  // only the loader knows what the engine holds
   const Manifest& tensors = options_.declared->tensors;
@@ -135,8 +123,8 @@ void Coordinator::require_base(const Session& session, const std::vector<std::st
   // never written.
   const auto is_idle = [&](size_t i) { return digests[i].empty(); };
   if (std::ranges::all_of(session.kept, is_idle)) return;
-  const std::vector<std::string> found =
-      digests_in(*options_.declared, workers_.ask(worker_calls::kHash, true, deadline));
+  const Digests found =
+      options_.declared->digests_in(workers_.ask(worker_calls::kHash, true, deadline));
   for (const size_t i : session.kept) {
     if (is_idle(i) || found[i] == digests[i]) continue;
     const TensorInfo& tensor = tensors[i];
@@ -168,27 +156,23 @@ Empty Coordinator::receive(const UpdateRequest& request, Deadline deadline) {
 //    after a delta, where the answer lists the tensors to send again in full.
 std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline deadline) {
   const Version& version = request.update.version;
-  const std::vector<std::string>& digests = request.digests;
+  const Digests& digests = request.digests;
   std::vector<size_t> wrong;
   update(request.update.session, deadline, [&](const Session& session) {
     const auto engine_layout = layout_with(session.offered);
     if (digests.size() != engine_layout->tensors.size())
       throw Error("there must be one digest for each tensor");
-    std::vector<std::string> arriving = digests;
-    for (const size_t i : session.kept) arriving[i].clear();
-    if (std::ranges::count(arriving, "") != std::ssize(session.kept))
+    Digests arriving = digests;
+    for (const size_t i : session.kept) arriving[i] = {};
+    if (std::ranges::count(arriving, Digest()) != std::ssize(session.kept))
       throw Error("there must be one digest for each tensor");
-    int64_t bytes = full_version_bytes(*engine_layout, arriving);
+    int64_t bytes = engine_layout->full_version_bytes(arriving);
     if (request.delta) bytes = std::clamp<int64_t>(request.delta->bytes, 0, bytes);
     const auto step_for = [&](size_t worker) {
-      StageStep step{attempt_,
-                     {request.update, {}, request.rounds, request.delta, request.adapter},
-                     pending_->order};
-      for (const auto& [tensor, region] : engine_layout->layout[worker]) {
-        const bool is_whole = region.extents == engine_layout->tensors[tensor].shape;
-        step.request.digests.push_back(is_whole ? digests[tensor] : "");
-      }
-      return step;
+      return StageStep{attempt_,
+                       {request.update, engine_layout->digests_for(worker, digests), request.rounds,
+                        request.delta, request.adapter},
+                       pending_->order};
     };
     const Clock::time_point start = Clock::now();
     begin(version, session);
@@ -196,8 +180,8 @@ std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline dea
     pending_->arrives_in_place = is_in_place() && !request.delta;
     if (pending_->arrives_in_place) pause(request.update, deadline, deadline);
     pending_->may_have_written = pending_->arrives_in_place;
-    wrong = mismatched_tensors(
-        *engine_layout, workers_.ask_each(worker_calls::kStage, step_for, deadline), arriving);
+    wrong = engine_layout->mismatched(workers_.ask_each(worker_calls::kStage, step_for, deadline),
+                                      arriving, !request.delta);
     if (!wrong.empty()) {
       if (!request.delta) throw wrong_digest(engine_layout->tensors[wrong.front()]);
       log::info("a delta does not fit ", engine_layout->tensors[wrong.front()].name(), ", so ",

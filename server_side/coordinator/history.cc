@@ -3,18 +3,9 @@
 namespace weightsync::server_side {
 namespace {
 
-// Returns a digest of the engine's tensors. Unlike the version's own digest, it does not depend on
-// who sent them.
 std::string digest_of_served(const ServedVersion& served) {
-  if (served.digests.empty()) return served.version.digest;
-  Manifest tensors;
-  std::vector<std::string> digests;
-  for (size_t i = 0; i < served.digests.size(); ++i) {
-    if (served.digests[i].empty()) continue;
-    tensors.push_back({served.engine_layout->tensors[i].names});
-    digests.push_back(served.digests[i]);
-  }
-  return version_digest(tensors, digests);
+  return served.digests.empty() ? served.version.digest
+                                : served.engine_layout->digest_of(served.digests);
 }
 
 }  // namespace

@@ -4,26 +4,20 @@
 #include <mutex>
 #include <optional>
 
+#include "server_side/coordinator/engine_layout.h"
 #include "sync/base/json.h"
 #include "sync/protocol/messages.h"
 #include "sync/protocol/version.h"
 #include "sync/protocol/version_order.h"
-#include "sync/tensor/layout.h"
 
 namespace weightsync::server_side {
-
-/// The engine's tensors, and the slices of them that each worker holds.
-struct EngineLayout {
-  Manifest tensors;
-  Layout layout;
-};
 
 struct ServedVersion {
   Version version;
   std::shared_ptr<const EngineLayout> engine_layout;
   /// One digest for each tensor of the catalog, empty for an idle tensor. The whole list is empty
   /// if the trainer called the loader directly.
-  std::vector<std::string> digests;
+  Digests digests;
 };
 
 class History {

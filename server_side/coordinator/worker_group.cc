@@ -35,26 +35,4 @@ void WorkerGroup::on_each(const std::function<void(size_t worker)>& step) const 
   if (all) throw Error(*all);
 }
 
-std::vector<std::string> digests_in(const EngineLayout& engine_layout,
-                                    std::vector<SlotSums> answers) {
-  std::vector<std::vector<DigestSum>> sums;
-  sums.reserve(answers.size());
-  for (SlotSums& answer : answers) sums.push_back(std::move(answer).value());
-  return digests_across(engine_layout.layout, engine_layout.tensors, sums);
-}
-
-std::vector<size_t> mismatched_tensors(const EngineLayout& engine_layout,
-                                       std::vector<SlotSums> answers,
-                                       const std::vector<std::string>& digests) {
-  const auto has_sums = [](const SlotSums& answer) { return answer.has_value(); };
-  const std::vector<std::string> found = std::ranges::all_of(answers, has_sums)
-                                             ? digests_in(engine_layout, std::move(answers))
-                                             : std::vector<std::string>(digests.size());
-  std::vector<size_t> wrong;
-  for (size_t i = 0; i < digests.size(); ++i) {
-    if (!digests[i].empty() && found[i] != digests[i]) wrong.push_back(i);
-  }
-  return wrong;
-}
-
 }  // namespace weightsync::server_side

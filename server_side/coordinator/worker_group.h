@@ -57,13 +57,4 @@ class WorkerGroup {
   std::vector<Control> others_;
 };
 
-/// Returns each tensor's digest, from the digest sums of all workers' slices.
-std::vector<std::string> digests_in(const EngineLayout& engine_layout,
-                                    std::vector<SlotSums> answers);
-/// Returns the indices of the tensors that do not match `digests`. Empty digests are not checked.
-/// If a worker has returned no sums, every checked tensor counts as a mismatch.
-std::vector<size_t> mismatched_tensors(const EngineLayout& engine_layout,
-                                       std::vector<SlotSums> answers,
-                                       const std::vector<std::string>& digests);
-
 }  // namespace weightsync::server_side

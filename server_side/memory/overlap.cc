@@ -72,6 +72,24 @@ std::string describe(const Manifest& slots, const std::vector<TensorView>& views
              " do not keep its elements ", to_string(views[a].shape), " apart");
 }
 
+SlotViews::Overlaps overlaps_among(const std::vector<TensorView>& views) {
+  SlotViews::Overlaps pairs;
+  std::multimap<intptr_t, size_t> by_start;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (views[i].count() == 0) continue;
+    if (overlaps_itself(views[i])) pairs.emplace_back(i, i);
+    by_start.emplace(first_byte(views[i]), i);
+  }
+  for (auto one = by_start.begin(); one != by_start.end(); ++one) {
+    const intptr_t last = last_byte(views[one->second]);
+    for (auto other = std::next(one); other != by_start.end() && other->first <= last; ++other) {
+      if (share_memory(views[one->second], views[other->second]))
+        pairs.emplace_back(one->second, other->second);
+    }
+  }
+  return pairs;
+}
+
 }  // namespace
 
 std::pair<uintptr_t, size_t> span_of(const TensorView& view) {
@@ -90,34 +108,19 @@ bool share_memory(const TensorView& a, const TensorView& b) {
   return distance >= 0 && can_walk(distance, steps.begin(), steps.end(), tries);
 }
 
-std::vector<std::pair<size_t, size_t>> overlaps_among(const std::vector<TensorView>& views) {
-  std::vector<std::pair<size_t, size_t>> pairs;
-  std::multimap<intptr_t, size_t> by_start;
-  for (size_t i = 0; i < views.size(); ++i) {
-    if (views[i].count() == 0) continue;
-    if (overlaps_itself(views[i])) pairs.emplace_back(i, i);
-    by_start.emplace(first_byte(views[i]), i);
-  }
-  for (auto one = by_start.begin(); one != by_start.end(); ++one) {
-    const intptr_t last = last_byte(views[one->second]);
-    for (auto other = std::next(one); other != by_start.end() && other->first <= last; ++other) {
-      if (share_memory(views[one->second], views[other->second]))
-        pairs.emplace_back(one->second, other->second);
-    }
-  }
-  return pairs;
+const SlotViews::Overlaps& SlotViews::overlaps() const {
+  return overlaps_.get([&] { return overlaps_among(*this); });
 }
 
-void require_apart(const Manifest& slots, const std::vector<TensorView>& views,
-                   std::string_view advice) {
-  const std::vector<std::pair<size_t, size_t>> pairs = overlaps_among(views);
+void require_apart(const Manifest& slots, const SlotViews& views, std::string_view advice) {
+  const SlotViews::Overlaps& pairs = views.overlaps();
   if (!pairs.empty())
     throw Error(Error::kMismatch, cat(describe(slots, views, pairs.front()), advice));
 }
 
-void require_agreement(const Manifest& slots, const std::vector<TensorView>& views,
+void require_agreement(const Manifest& slots, const SlotViews& views,
                        const std::function<const std::byte*(size_t)>& bytes_of) {
-  for (const auto& [first, second] : overlaps_among(views)) {
+  for (const auto& [first, second] : views.overlaps()) {
     TensorView a = views[first];
     TensorView b = views[second];
     std::vector<std::byte> scratch(std::max(last_byte(a), last_byte(b)) + 1 - first_byte(a));

@@ -39,6 +39,13 @@ struct WeightBuffer {
     return buffer;
   }
 
+  std::vector<ElementRange> slot_ranges(const Manifest& slots) const {
+    std::vector<ElementRange> ranges(slots.size());
+    for (size_t i = 0; i < slots.size(); ++i)
+      ranges[i] = {i, 0, slots[i].count(), memory->data() + offsets[i]};
+    return ranges;
+  }
+
   std::vector<TensorView> views(const Manifest& slots) const {
     std::vector<TensorView> views;
     views.reserve(slots.size());

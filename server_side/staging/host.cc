@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "server_side/staging/host_edits.h"
+#include "server_side/staging/shared_check.h"
 #include "server_side/staging/staging.h"
 
 namespace weightsync::server_side {
@@ -58,8 +59,10 @@ class HostStaging final : public Staging {
   void complete(Staged& staged) override {
     if (adopts()) {
       const std::shared_ptr<WeightBuffer> buffer = adopted_buffer();
-      const std::vector<TensorView> views = buffer->views(slots());
-      staged = {whole_slot_ranges(views), buffer->memory, buffer, sum_tensors(views)};
+      // The table is used once, so that a second check after `recover` relies on no other engine.
+      const Fd table = mapped_ ? std::exchange(mapped_->check_table, Fd()) : Fd();
+      staged = {buffer->slot_ranges(slots()), buffer->memory, buffer,
+                sum_snapshot(slots(), *buffer, table)};
       return;
     }
     const std::vector<DigestSum> rebuilt =

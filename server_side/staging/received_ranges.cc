@@ -15,24 +15,30 @@ void ReceivedRanges::record(const Chunk& chunk) {
     throw Error(cat("a chunk does not fit ", slot.name()));
   }
   const std::lock_guard lock(mutex_);
-  ranges_[chunk.slot].emplace_back(chunk.offset, chunk.offset + chunk.size);
+  if (chunk.offset == covered_[chunk.slot]) {
+    covered_[chunk.slot] += chunk.size;
+  } else {
+    out_of_order_.emplace_back(chunk.slot, chunk.offset, chunk.offset + chunk.size);
+  }
 }
 
 void ReceivedRanges::require_coverage() {
   const std::lock_guard lock(mutex_);
+  const auto require_reached = [&](size_t slot, int64_t begin) {
+    const int64_t covered = covered_[slot];
+    if (begin < covered)
+      throw Error(cat("part of ", slots_[slot].name(), " arrived twice, from byte ", begin));
+    if (begin > covered)
+      throw Error(
+          cat("bytes ", covered, " to ", begin, " of ", slots_[slot].name(), " never arrived"));
+  };
+  std::ranges::sort(out_of_order_);
+  for (const auto& [slot, begin, end] : std::exchange(out_of_order_, {})) {
+    require_reached(slot, begin);
+    covered_[slot] = end;
+  }
   for (size_t i = 0; i < slots_.size(); ++i) {
-    if (leaders_[i] != i) continue;
-    std::ranges::sort(ranges_[i]);
-    ranges_[i].emplace_back(slots_[i].bytes(), slots_[i].bytes());
-    int64_t covered = 0;
-    for (const auto& [begin, end] : ranges_[i]) {
-      if (begin < covered)
-        throw Error(cat("part of ", slots_[i].name(), " arrived twice, from byte ", begin));
-      if (begin > covered)
-        throw Error(
-            cat("bytes ", covered, " to ", begin, " of ", slots_[i].name(), " never arrived"));
-      covered = end;
-    }
+    if (leaders_[i] == i) require_reached(i, slots_[i].bytes());
   }
 }
 

@@ -13,7 +13,7 @@ class ReceivedRanges {
  public:
   /// `leaders` comes from leaders_among. Only a slot that is its own leader receives data.
   ReceivedRanges(const Manifest& slots, std::vector<size_t> leaders)
-      : slots_(slots), leaders_(std::move(leaders)), ranges_(slots.size()) {}
+      : slots_(slots), leaders_(std::move(leaders)), covered_(slots.size()) {}
 
   const std::vector<size_t>& leaders() const { return leaders_; }
 
@@ -26,7 +26,10 @@ class ReceivedRanges {
   const Manifest& slots_;
   std::vector<size_t> leaders_;
   std::mutex mutex_;
-  std::vector<std::vector<std::pair<int64_t, int64_t>>> ranges_;  // [begin, end) for each slot
+  /// For each slot, the bytes from its start that have arrived in order.
+  std::vector<int64_t> covered_;
+  /// The slot, the first byte and the end of every other chunk.
+  std::vector<std::tuple<size_t, int64_t, int64_t>> out_of_order_;
 };
 
 }  // namespace weightsync::server_side

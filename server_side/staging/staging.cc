@@ -7,7 +7,7 @@ Error wrong_digest(const TensorInfo& tensor) {
 }
 
 const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum>& sums,
-                              const std::vector<std::string>& digests) {
+                              const Digests& digests) {
   for (size_t i = 0; i < slots.size(); ++i) {
     if (!digests.at(i).empty() && slots[i].digest(sums[i]) != digests[i]) return &slots[i];
   }
@@ -43,7 +43,7 @@ std::vector<ElementRange> Staging::followers() const {
   return slot_ranges;
 }
 
-Staged Staging::verify(const std::vector<std::string>& digests) {
+Staged Staging::verify(const Digests& digests) {
   received_.require_coverage();
   Staged staged{whole_slot_ranges(to_.views), memory(), to_.buffer};
   const auto check = [&] {

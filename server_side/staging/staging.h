@@ -23,7 +23,7 @@ Error wrong_digest(const TensorInfo& tensor);
 /// Returns the first slot whose sum does not give its digest, or null. An empty digest is not
 /// checked.
 const TensorInfo* first_wrong(const Manifest& slots, const std::vector<DigestSum>& sums,
-                              const std::vector<std::string>& digests);
+                              const Digests& digests);
 
 /// The sink for one version. It writes chunks to contiguous destinations, one for each slot, which
 /// may be in a WeightBuffer. With no destinations, it adopts the chunks: it uses them in the
@@ -48,7 +48,7 @@ class Staging : public ChunkSink {
   /// Call after the last chunk. Throws, naming the tensor, unless every byte of every slot arrived
   /// exactly once and the staged memory has these digests. A slice's digest is empty, since only
   /// the sum over all slices of a tensor can be checked.
-  Staged verify(const std::vector<std::string>& digests);
+  Staged verify(const Digests& digests);
 
   bool adopts() const { return to_.views.empty(); }
   /// Whether any destination may have been written.

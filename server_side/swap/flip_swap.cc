@@ -19,10 +19,10 @@ class FlipSwap final : public SwapStrategy {
       throw Error("a flip moves every tensor. To keep some, use the swap mode copy or in_place");
   }
 
-  std::vector<TensorView> locate() const override {
-    std::vector<TensorView> views = slots().locate();
-    for (size_t i = 0; i < views.size(); ++i) {
-      if (views[i].device == slots().device()) continue;
+  SharedViews locate() const override {
+    SharedViews views = slots().locate();
+    for (size_t i = 0; i < views->size(); ++i) {
+      if ((*views)[i].device == slots().device()) continue;
       throw Error(cat("a flip would move ", slots().manifest()[i].name(), " from the CPU to ",
                       slots().device().name(), ". Use the swap mode copy"));
     }
@@ -39,23 +39,21 @@ class FlipSwap final : public SwapStrategy {
   }
 
   // A flip writes no slot.
-  void require_writable(const std::vector<TensorView>& /*views*/,
-                        const Staged& /*staged*/) const override {}
-  std::vector<TensorView> slots_to_write() const override { return {}; }
+  void require_writable(const SlotViews& /*views*/, const Staged& /*staged*/) const override {}
+  SharedViews slots_to_write() const override { return share_views({}); }
 
   void prepare(const PendingVersion& next, const IncomingVersion& /*incoming*/) override {
     build_tensors(*next.staged.buffer);
   }
 
-  SwapResult commit(PendingVersion& next, const std::vector<TensorView>& /*views*/,
-                    Deadline deadline) override {
+  SwapResult commit(PendingVersion& next, const SlotViews& /*views*/, Deadline deadline) override {
     const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
     next.replaced = slots().hooks().flip(*buffer);
     if (!next.replaced) {  // something holds a view of a weight, so the framework asks for a copy
-      const std::vector<TensorView> views = locate();
-      SwapStrategy::require_writable(views, next.staged);
+      const SharedViews views = locate();
+      SwapStrategy::require_writable(*views, next.staged);
       give_up_served_buffer();
-      return SwapStrategy::commit(next, views, deadline);
+      return SwapStrategy::commit(next, *views, deadline);
     }
     std::swap(serving_, spare());
     previous_ = std::exchange(latest_, buffer);

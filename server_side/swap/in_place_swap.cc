@@ -12,15 +12,14 @@ class InPlaceSwap final : public SwapStrategy {
 
   bool stages_in_pause() const override { return true; }
 
-  std::vector<TensorView> locate() const override {
-    std::vector<TensorView> views = slots().locate();
-    require_apart(slots().manifest(), views, kOverlapAdvice);
+  SharedViews locate() const override {
+    SharedViews views = slots().locate();
+    require_apart(slots().manifest(), *views, kOverlapAdvice);
     return views;
   }
 
   // `locate` has refused all overlap.
-  void require_writable(const std::vector<TensorView>& /*views*/,
-                        const Staged& /*staged*/) const override {}
+  void require_writable(const SlotViews& /*views*/, const Staged& /*staged*/) const override {}
 
   // A slot that is strided, or not on the engine's device, goes to a spare buffer that has space
   // for such slots only.

@@ -21,7 +21,7 @@ class LoaderSwap final : public SwapStrategy {
     for (size_t i = 0; i < manifest.size(); ++i) {
       if (manifest[i].bytes() > buffer.memory->size() - buffer.offsets[i]) return std::nullopt;
     }
-    return Slots::HeldViews{buffer.views(manifest), {buffer.memory}};
+    return Slots::HeldViews{share_views(buffer.views(manifest)), {buffer.memory}};
   }
 
   Staging::Targets destinations(const std::vector<TensorView>& /*views*/) override {
@@ -39,8 +39,7 @@ class LoaderSwap final : public SwapStrategy {
                   incoming);
   }
 
-  SwapResult commit(PendingVersion& next, const std::vector<TensorView>& /*views*/,
-                    Deadline deadline) override {
+  SwapResult commit(PendingVersion& next, const SlotViews& /*views*/, Deadline deadline) override {
     loaded_ = std::exchange(staged_, {});
     loader_.load(next.version.step, deadline);
     return {.serves_snapshot = next.is_adopted && !loader_reference_.expired(),

@@ -9,7 +9,7 @@
 namespace weightsync::server_side {
 namespace {
 
-void make_writable(const Manifest& slots, const std::vector<TensorView>& views) {
+void make_writable(const Manifest& slots, const SlotViews& views) {
   require_apart(slots, views);
   std::vector<std::pair<uintptr_t, size_t>> spans;
   std::vector<const TensorInfo*> owners;
@@ -38,31 +38,36 @@ Slots::Slots(const EngineModel& declared)
   }
   declared_ = manifest_;
   if (hooks_.loader) return;
-  const std::vector<TensorView> views = hooks_.locate();
-  for (const TensorView& view : views) {
+  const SharedViews views = hooks_.locate();
+  for (const TensorView& view : *views) {
     if (!device_.is_gpu()) device_ = view.device;
   }
-  check(views);
-  if (declared.is_user_placed) make_writable(manifest_, views);
+  check(*views);
+  if (declared.is_user_placed) make_writable(manifest_, *views);
   if (!device_.is_gpu()) return;
   gpu_.emplace(device_.index, region_maps_);
   copier_.emplace(device_.index);
 }
 
-std::vector<TensorView> Slots::locate() const {
-  if (hooks_.loader) return {};
+SharedViews Slots::locate() const {
+  if (hooks_.loader) return share_views({});
   require_keepable(kept_);
-  std::vector<TensorView> views = locate_all();
-  for (const size_t i : kept_) {
-    views[i].shape = {0};
-    views[i].strides = {1};
+  SharedViews all = locate_all();
+  if (kept_.empty()) return all;
+  if (all != with_and_without_kept_[0]) {
+    std::vector<TensorView> views = *all;
+    for (const size_t i : kept_) {
+      views[i].shape = {0};
+      views[i].strides = {1};
+    }
+    with_and_without_kept_ = {all, share_views(std::move(views))};
   }
-  return views;
+  return with_and_without_kept_[1];
 }
 
-std::vector<TensorView> Slots::locate_all() const {
-  std::vector<TensorView> views = hooks_.locate();
-  check(views);
+SharedViews Slots::locate_all() const {
+  SharedViews views = hooks_.locate();
+  views->check_once([&] { check(*views); });
   return views;
 }
 
@@ -84,6 +89,7 @@ bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
     region_maps_.emplace_back(info.shape, whole_of(info.shape));
   }
   kept_ = slots;
+  with_and_without_kept_ = {};
   for (const size_t i : kept_) manifest_.at(i).shape = {0};
   return true;
 }
@@ -116,7 +122,7 @@ void Slots::check(const std::vector<TensorView>& views) const {
 std::vector<DigestSum> Slots::sums() {
   if (hooks_.loader)
     throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
-  return sums_of(locate_held(true).views);
+  return sums_of(*locate_held(true).views);
 }
 
 std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
@@ -143,7 +149,7 @@ const TensorInfo* Slots::first_offloaded(const std::vector<TensorView>& views) c
   return nullptr;
 }
 
-void Slots::require_editable(const std::vector<TensorView>& views) const {
+void Slots::require_editable(const SlotViews& views) const {
   require_apart(manifest_, views);
   if (const TensorInfo* slot = first_offloaded(views))
     throw Error(cat(slot->name(), " has left ", device_.name(), ", where its delta is"));
@@ -160,8 +166,8 @@ std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
 
 std::vector<DigestSum> Slots::sums_after(Edits& edits) {
   const HeldViews held = locate_held();
-  require_editable(held.views);
-  std::vector<DigestSum> after = edits.preview(held.views);
+  require_editable(*held.views);
+  std::vector<DigestSum> after = edits.preview(*held.views);
   const std::vector<DigestSum> now = kept_.empty() ? after : sums();
   for (const size_t i : kept_) after[i] = now[i];
   return after;
@@ -183,11 +189,11 @@ void Slots::await_queued_work(Deadline deadline) const {
   if (gpu_) gpu_->await_queued_work(deadline);
 }
 
-void Slots::write(const std::vector<TensorView>& views, const Staged& staged) {
+void Slots::write(const SlotViews& views, const Staged& staged) {
   if (staged.edits) return staged.edits->apply(views);
   if (gpu_) return gpu_->write(views, staged.slot_ranges, staged.keep);
   const std::vector<ElementRange> element_ranges = element_ranges_of(views);
-  const int threads = overlaps_among(views).empty() ? cpu::thread_share() : 1;
+  const int threads = views.overlaps().empty() ? cpu::thread_share() : 1;
   cpu::parallel_for(threads, std::ssize(element_ranges), [&](int64_t i) {
     const auto [tensor, first, count, unused] = element_ranges[i];
     const TensorView& view = views[tensor];

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "server_side/memory/h2d_copier.h"
+#include "server_side/memory/overlap.h"
 #include "server_side/memory/shard_layout.h"
 #include "server_side/staging/staging.h"
 #include "server_side/swap/loader.h"
@@ -17,8 +18,9 @@ namespace weightsync::server_side {
 /// All that the core asks of an engine: where its slots are, or else a loader, and how to pause it.
 /// The callbacks run on weightsync's threads.
 struct EngineHooks {
-  /// Returns where the slots are now.
-  std::function<std::vector<TensorView>()> locate;
+  /// Returns where the slots are now. It may be called in the pause. If nothing has moved, it
+  /// should return an object that it has returned before, which is then not checked again.
+  std::function<SharedViews()> locate;
   /// Optional. Returns an object that keeps alive the current memory of the tensors last located.
   std::function<std::shared_ptr<void>()> hold;
   /// For flips: builds WeightBuffer::tensors, outside the pause. Empty if the engine cannot flip.
@@ -78,13 +80,13 @@ class Slots {
   bool are_whole() const { return are_whole_; }
 
   /// Calls EngineHooks::locate, and checks the result against the manifest. Kept slots are empty.
-  std::vector<TensorView> locate() const;
+  SharedViews locate() const;
   /// Like `locate`, but includes the kept slots.
-  std::vector<TensorView> locate_all() const;
+  SharedViews locate_all() const;
   /// Views for reading outside a pause. Their memory stays alive even if the engine moves its
   /// tensors.
   struct HeldViews {
-    std::vector<TensorView> views;
+    SharedViews views;
     std::array<std::shared_ptr<void>, 2> holds;
   };
   HeldViews locate_held(bool with_kept = false) const;
@@ -100,7 +102,7 @@ class Slots {
   /// Returns the first slot that is not on the engine's device, or null. Such a slot cannot take a
   /// delta.
   const TensorInfo* first_offloaded(const std::vector<TensorView>& views) const;
-  void require_editable(const std::vector<TensorView>& views) const;
+  void require_editable(const SlotViews& views) const;
   std::unique_ptr<Staging> begin_edits(std::vector<size_t> leaders, std::vector<TensorView> base);
   /// Returns the sums that the slots would have after the edits, including the kept slots.
   std::vector<DigestSum> sums_after(Edits& edits);
@@ -112,13 +114,15 @@ class Slots {
   /// Waits for the engine's GPU work, since work that was queued under a pin may outlast the pin.
   void await_queued_work(Deadline deadline) const;
   /// Writes a staged version into the slots. Skips each slot that already is the version's memory.
-  void write(const std::vector<TensorView>& views, const Staged& staged);
+  void write(const SlotViews& views, const Staged& staged);
 
  private:
   void check(const std::vector<TensorView>& views) const;
 
   Manifest declared_;
   std::vector<size_t> kept_;
+  /// The last result of `locate_all`, and that of `locate` for it. Unused if no slot is kept.
+  mutable std::array<SharedViews, 2> with_and_without_kept_;
   Manifest manifest_;
   std::vector<RegionMap> region_maps_;
   bool are_whole_ = true;

@@ -32,9 +32,9 @@ std::unique_ptr<SwapStrategy> make_swap_strategy(Slots& slots, SwapMode mode) {
   return strategy;
 }
 
-std::vector<TensorView> SwapStrategy::locate() const {
-  std::vector<TensorView> views = slots_.locate();
-  if (slots_.device().is_gpu()) require_apart(slots_.manifest(), views, kOverlapAdvice);
+SharedViews SwapStrategy::locate() const {
+  SharedViews views = slots_.locate();
+  if (slots_.device().is_gpu()) require_apart(slots_.manifest(), *views, kOverlapAdvice);
   return views;
 }
 
@@ -45,12 +45,11 @@ Staging::Targets SwapStrategy::destinations(const std::vector<TensorView>& /*vie
 
 // Overlap can be legitimate: PEFT ties an adapter on the head to the transpose of the adapter on
 // the embeddings.
-void SwapStrategy::require_writable(const std::vector<TensorView>& views,
-                                    const Staged& staged) const {
+void SwapStrategy::require_writable(const SlotViews& views, const Staged& staged) const {
   require_agreement(slots_.manifest(), views, [&](size_t i) { return staged.slot_ranges[i].data; });
 }
 
-SwapResult SwapStrategy::commit(PendingVersion& next, const std::vector<TensorView>& views,
+SwapResult SwapStrategy::commit(PendingVersion& next, const SlotViews& views,
                                 Deadline /*deadline*/) {
   slots_.write(views, next.staged);
   undo_ = next.staged.edits;

@@ -15,8 +15,8 @@ struct PendingVersion {
   Version version;
   std::unique_ptr<Staging> staging;  // null once the version is verified
   Staged staged;
-  bool is_adopted = false;          // it lies in the sender's snapshot, and was not copied
-  std::vector<TensorView> located;  // the slots when receiving began; only their layout is used
+  bool is_adopted = false;  // it lies in the sender's snapshot, and was not copied
+  SharedViews located;      // the slots when receiving began; only their layout is used
   /// If set, the version is not staged anywhere, and this function loads it in the pause.
   std::function<void()> load;
 };
@@ -42,7 +42,7 @@ class SwapStrategy {
   /// Throws if the mode cannot leave these slots unwritten.
   virtual void require_can_keep(const std::vector<size_t>& /*slots*/) const {}
   /// Returns where the slots are now. Throws if the mode cannot swap them there.
-  virtual std::vector<TensorView> locate() const;
+  virtual SharedViews locate() const;
 
   /// Whether a full version overwrites the weights as it arrives, so that the pause comes first.
   virtual bool stages_in_pause() const { return false; }
@@ -55,14 +55,13 @@ class SwapStrategy {
   /// Returns the memory to receive a version into. `views` are the slots.
   virtual Staging::Targets destinations(const std::vector<TensorView>& views);
   /// Throws if a full version cannot be written, because its slots overlap in memory.
-  virtual void require_writable(const std::vector<TensorView>& views, const Staged& staged) const;
+  virtual void require_writable(const SlotViews& views, const Staged& staged) const;
   /// Does the work on a verified version that need not be part of the pause.
   virtual void prepare(const PendingVersion& /*next*/, const IncomingVersion& /*incoming*/) {}
 
   /// Returns the slots that `commit` will write.
-  virtual std::vector<TensorView> slots_to_write() const { return locate(); }
-  virtual SwapResult commit(PendingVersion& next, const std::vector<TensorView>& views,
-                            Deadline deadline);
+  virtual SharedViews slots_to_write() const { return locate(); }
+  virtual SwapResult commit(PendingVersion& next, const SlotViews& views, Deadline deadline);
 
   /// Stages the version before the last commit, for a rollback. Throws if that is gone.
   virtual Staged restage_previous();

@@ -15,9 +15,9 @@ bool is_one_to_one(const std::vector<size_t>& leaders) {
 }
 
 // Returns the digests that the slots must have once they are staged. A kept slot is not staged.
-std::vector<std::string> digests_to_stage(const IncomingVersion& incoming) {
-  std::vector<std::string> digests = incoming.request.digests;
-  for (const size_t slot : incoming.session.kept_slots) digests.at(slot).clear();
+Digests digests_to_stage(const IncomingVersion& incoming) {
+  Digests digests = incoming.request.digests;
+  for (const size_t slot : incoming.session.kept_slots) digests.at(slot) = {};
   return digests;
 }
 
@@ -29,7 +29,7 @@ void receive_all(const Session& session, uint64_t sequence, std::optional<size_t
 
 }  // namespace
 
-void Swapper::require_writable(const std::vector<TensorView>& views, const Staged& staged) const {
+void Swapper::require_writable(const SlotViews& views, const Staged& staged) const {
   staged.edits ? slots_.require_editable(views) : strategy_->require_writable(views, staged);
 }
 
@@ -47,12 +47,12 @@ void Swapper::receive(const Session& session, const Version& version, std::optio
                       Deadline deadline) {
   if (strategy_->stages_in_pause()) throw Error("an update in place needs its digests first");
   drop_staged_and_previous();
-  std::vector<TensorView> views = strategy_->locate();
+  SharedViews views = strategy_->locate();
   const bool adopts = session.data_receiver->maps_snapshot() && !rounds && slots_.are_whole() &&
                       is_one_to_one(session.leaders) && strategy_->may_adopt();
   if (adopts) release();
   std::unique_ptr<Staging> staging = slots_.begin_staging(
-      session.leaders, adopts ? Staging::Targets() : strategy_->destinations(views));
+      session.leaders, adopts ? Staging::Targets() : strategy_->destinations(*views));
   receive_all(session, version.sequence, rounds, *staging, deadline);
   next_ = {.version = version,
            .staging = std::move(staging),
@@ -75,7 +75,7 @@ std::vector<DigestSum> Swapper::stage(const IncomingVersion& incoming, Deadline 
   PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
   next.staged = std::exchange(next.staging, nullptr)->verify(digests_to_stage(incoming));
-  require_writable(next.located, next.staged);
+  require_writable(*next.located, next.staged);
   make_ready(std::move(next), incoming);
   return next_->staged.sums;
 }
@@ -99,8 +99,8 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   if (strategy_->stages_in_pause() && !edits) throw Error("the engine cannot take such a delta");
   drop_staged_and_previous();
   const std::optional<Slots::HeldViews> held = strategy_->delta_base();
-  std::vector<TensorView> base = held ? held->views : std::vector<TensorView>();
-  if (edits) slots_overlap_ = !overlaps_among(base).empty();
+  std::vector<TensorView> base = held ? *held->views : SlotViews();
+  if (edits) slots_overlap_ = held && !held->views->overlaps().empty();
   const bool declines =
       !held || (edits && slots_overlap_) || slots_.first_offloaded(base) != nullptr;
 
@@ -114,7 +114,7 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   }
   session.data_receiver->receive(request.update.version.sequence, *staging, deadline);
   if (declines) return std::nullopt;
-  const Staged staged = staging->verify(std::vector<std::string>(slots.size()));
+  const Staged staged = staging->verify(Digests(slots.size()));
   if (first_wrong(slots, staged.sums, digests_to_stage(incoming)) == nullptr)
     make_ready({.version = request.update.version, .staged = staged}, incoming);
   return staged.sums;
@@ -131,7 +131,7 @@ void Swapper::stage_in_pause(const IncomingVersion& incoming) {
   drop_staged_and_previous();
   const Version& version = request.update.version;
   const std::unique_ptr<Staging> staging =
-      slots_.begin_staging(session.leaders, strategy_->destinations(pause_->views));
+      slots_.begin_staging(session.leaders, strategy_->destinations(*pause_->views));
   try {
     receive_all(session, version.sequence, request.rounds, *staging, deadline);
   } catch (const std::exception&) {
@@ -151,9 +151,9 @@ int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline
   if (slots_.hooks().pause) slots_.hooks().pause(in_flight, deadline);
   PauseState pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
                    strategy_->slots_to_write()};
-  if (next_ && !next_->staging) require_writable(pause.views, next_->staged);
+  if (next_ && !next_->staging) require_writable(*pause.views, next_->staged);
   slots_.await_queued_work(deadline);
-  if (next_ && next_->staged.edits) slots_.require_same_outcome(pause.views, next_->staged);
+  if (next_ && next_->staged.edits) slots_.require_same_outcome(*pause.views, next_->staged);
   pause_ = std::move(pause);
   return taken;
 }
@@ -166,7 +166,7 @@ SwapResult Swapper::commit(const Version& version, Deadline deadline) {
   PendingVersion& next = pause_->committed.emplace(*std::exchange(next_, std::nullopt));
   may_have_written_ = true;
   if (next.load) next.load();
-  SwapResult result = next.load ? SwapResult() : strategy_->commit(next, pause_->views, deadline);
+  SwapResult result = next.load ? SwapResult() : strategy_->commit(next, *pause_->views, deadline);
   const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
   result.staged_on_host = buffer && buffer->memory->device() != slots_.device();
   result.wants_full |= slots_overlap_;

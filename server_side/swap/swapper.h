@@ -71,7 +71,7 @@ class Swapper {
  private:
   struct PauseState {
     Clock::time_point start;
-    std::vector<TensorView> views;  // the slots that the commit writes
+    SharedViews views;  // the slots that the commit writes
     std::optional<PendingVersion> committed;
   };
 
@@ -81,7 +81,7 @@ class Swapper {
   void make_ready(PendingVersion next, const IncomingVersion& incoming);
   void stage_in_pause(const IncomingVersion& incoming);
   void end_in_engine();
-  void require_writable(const std::vector<TensorView>& views, const Staged& staged) const;
+  void require_writable(const SlotViews& views, const Staged& staged) const;
   /// Installs the version in the gate and runs `on_commit`. Returns the hook's error message, if
   /// any.
   std::string install(const Version& version);

@@ -230,13 +230,13 @@ PeerDownload Worker::offer_download() {
 void Worker::download(const PeerDownload& download, Deadline deadline) {
   const auto lock = lock_by(deadline);
   require_valid_weights(fault());
-  const std::vector<TensorView> all = slots_.locate_all();
+  const SharedViews all = slots_.locate_all();
   Manifest tensors;
   std::vector<TensorView> views;
-  for (size_t i = 0; i < all.size(); ++i) {
+  for (size_t i = 0; i < all->size(); ++i) {
     if (download.without.contains(i)) continue;
     tensors.push_back(slots_.manifest()[i]);
-    views.push_back(all[i]);
+    views.push_back((*all)[i]);
   }
   peer_export_.send(download.key, tensors, views, deadline);
 }

@@ -10,22 +10,27 @@
 
 namespace weightsync {
 
-/// Runs step(0) on the calling thread, and each other step on a thread of its own. Returns the
-/// exception that each step threw, or null.
+/// Runs the steps on up to `most_threads` threads, of which the caller's runs step 0. Steps begin
+/// in order. Returns the exception that each step threw, or null.
 inline std::vector<std::exception_ptr> in_parallel(size_t count,
-                                                   const std::function<void(size_t)>& step) {
-  std::vector<std::future<void>> running(count);
-  for (size_t i = 0; i < count; ++i)
-    running[i] = i == 0 ? std::async(std::launch::deferred, step, i) : spawn([&, i] { step(i); });
+                                                   const std::function<void(size_t)>& step,
+                                                   size_t most_threads = SIZE_MAX) {
+  const size_t threads = std::min(count, most_threads);
   std::vector<std::exception_ptr> failures(count);
-  for (size_t i = 0; i < count; ++i) {
-    try {
-      join(running[i]);
-      running[i].get();
-    } catch (const std::exception&) {
-      failures[i] = std::current_exception();
+  std::atomic<size_t> next = threads;
+  const auto work = [&](size_t first) {
+    for (size_t i = first; i < count; i = next++) {
+      try {
+        step(i);
+      } catch (const std::exception&) {
+        failures[i] = std::current_exception();
+      }
     }
-  }
+  };
+  std::vector<Task> others;
+  for (size_t i = 1; i < threads; ++i) others.push_back(spawn([&, i] { work(i); }));
+  work(0);
+  for (const Task& other : others) join(other);
   return failures;
 }
 

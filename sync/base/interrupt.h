@@ -9,6 +9,7 @@
 #include <memory>
 #include <thread>
 
+#include "kernels/cpu/kept_threads.h"
 #include "sync/base/deadline.h"
 
 namespace weightsync {
@@ -65,13 +66,12 @@ void join(const Future& future) {
   while (future.wait_until(next_check()) == std::future_status::timeout) Interrupt::is_due();
 }
 
-/// Runs `step` on a new thread that shares the caller's Interrupt. Call `join` on the result before
-/// the Interrupt's scope ends.
-template <typename Step>
-auto spawn(Step step) {
-  return std::async(std::launch::async, [step = std::move(step), interrupt = Interrupt::current()] {
+/// Runs `step` on a kept thread that shares the caller's Interrupt. Call `join` on the result
+/// before the Interrupt's scope ends.
+inline Task spawn(std::function<void()> step) {
+  return Task([step = std::move(step), interrupt = Interrupt::current()] {
     const Interrupt::Scope scope(interrupt);
-    return step();
+    step();
   });
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kHashedAtOnce = 1 << 19;
 
-std::string digest_at(const File& file, const TensorInfo& info, int64_t offset) {
+Digest digest_at(const File& file, const TensorInfo& info, int64_t offset) {
   const int64_t size = size_of(info.dtype);
   std::vector<std::byte> window(std::min(kHashedAtOnce, info.bytes()));
   DigestSum sum;
@@ -24,7 +24,7 @@ std::string tensors_digest_of(const File& file) {
   // Only the header is read through the mapping, and the caller has already read it once.
   const auto mapping = file.map();
   Manifest tensors;
-  std::vector<std::string> digests;
+  Digests digests;
   for (auto& [info, offset] :
        parse_safetensors({mapping->data(), static_cast<size_t>(mapping->size())})) {
     digests.push_back(digest_at(file, info, offset));
@@ -38,11 +38,11 @@ std::string tensors_digest_of(const File& file) {
 FileChecksum checksum_of(std::string_view bytes) {
   const int64_t size = std::ssize(bytes);
   const auto* data = reinterpret_cast<const std::byte*>(bytes.data());
-  return {size, tensor_digest(cpu::digest(data, DType::kU8, 0, size), DType::kU8, Shape{size})};
+  return {size,
+          tensor_digest(cpu::digest(data, DType::kU8, 0, size), DType::kU8, Shape{size}).hex()};
 }
 
-FileChecksum checksum_of(std::string_view header, const Manifest& tensors,
-                         const std::vector<std::string>& digests) {
+FileChecksum checksum_of(std::string_view header, const Manifest& tensors, const Digests& digests) {
   FileChecksum checksum = checksum_of(header);
   for (const TensorInfo& info : tensors) checksum.bytes += info.bytes();
   checksum.tensors = version_digest(tensors, digests);
@@ -65,7 +65,7 @@ std::string change_in(const Path& file, const FileChecksum& saved, bool with_ten
       hashed = 8 + static_cast<int64_t>(std::min<uint64_t>(length, saved.bytes - 8));
     }
     const bool is_same =
-        digest_at(open, {{}, {hashed}, DType::kU8}, 0) == saved.digest &&
+        digest_at(open, {{}, {hashed}, DType::kU8}, 0).hex() == saved.digest &&
         (!has_tensors || !with_tensors || tensors_digest_of(open) == saved.tensors);
     return is_same ? "" : "has changed since it was saved";
   } catch (const std::exception& error) {

@@ -7,8 +7,7 @@ namespace weightsync {
 
 FileChecksum checksum_of(std::string_view bytes);
 /// Returns the checksum of a safetensors file, from its header and its tensors' digests.
-FileChecksum checksum_of(std::string_view header, const Manifest& tensors,
-                         const std::vector<std::string>& digests);
+FileChecksum checksum_of(std::string_view header, const Manifest& tensors, const Digests& digests);
 
 /// Hashes the file, and returns how it differs from `saved`, as in "is missing". Returns "" if it
 /// is unchanged.

@@ -114,7 +114,7 @@ FolderEntry entry_from(CheckpointMetadata metadata) {
   FolderEntry listed{.name = metadata.name,
                      .digest = version_digest(metadata.tensors, metadata.digests)};
   metadata.tensors = Manifest();
-  metadata.digests = std::vector<std::string>();
+  metadata.digests = Digests();
   listed.metadata = std::move(metadata);
   return listed;
 }

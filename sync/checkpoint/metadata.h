@@ -49,7 +49,7 @@ struct CheckpointMetadata {
   /// `digests` describe those weights.
   std::string exported = "model";
   Manifest tensors;
-  std::vector<std::string> digests;
+  Digests digests;
   FileChecksums files;
   std::optional<PlaceInRun> resumed_from;  // where the process that saved it had resumed from
 

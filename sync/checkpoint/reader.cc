@@ -121,7 +121,7 @@ CheckpointFolder::CheckpointFolder(const Path& folder) {
   }
 }
 
-std::vector<std::string> CheckpointFolder::damage(const std::vector<std::string>& digests) const {
+std::vector<std::string> CheckpointFolder::damage(const Digests& digests) const {
   std::vector<std::string> problems;
   if (!metadata) return problems;
   auto expected = positions_of(metadata->tensors);

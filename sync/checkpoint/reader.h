@@ -28,7 +28,7 @@ struct CheckpointFolder {
   explicit CheckpointFolder(const Path& folder);
 
   /// Compares the tensors' current digests with the metadata. Returns a line for each problem.
-  std::vector<std::string> damage(const std::vector<std::string>& digests) const;
+  std::vector<std::string> damage(const Digests& digests) const;
 
   /// If the metadata lists a tied name that the files omit, it is added to the names of its tensor.
   Manifest tensors;

@@ -1,36 +1,68 @@
 #include "sync/collective/group.h"
 
+#include <sched.h>
+
 #include <cstring>
+
+#include "kernels/cpu/parallel.h"
+#include "sync/base/host_id.h"
 
 namespace weightsync {
 
-Json Group::broadcast_result(const std::function<Json()>& step) {
-  struct Answer {
+Group::Answer Group::first_answer(Answer mine) {
+  struct Summary {
     int64_t size;
     int64_t failed;
   };
-  std::string text;
-  bool failed = false;
-  try {
-    if (const Json result = step(); !result.is_null()) text = dump_json(result);
-  } catch (const std::exception& error) {
-    text = dump_json(error_json(error));
-    failed = true;
-  }
-  const std::vector<Answer> answers = gather(Answer{std::ssize(text), failed ? 1 : 0});
-  auto sender = std::ranges::find(answers, 1, &Answer::failed);
-  if (sender == answers.end())
-    sender = std::ranges::find_if(answers, [](const Answer& answer) { return answer.size > 0; });
-  if (sender == answers.end()) return nullptr;
+  const std::vector<Summary> all = gather(Summary{std::ssize(mine.text), mine.is_failure ? 1 : 0});
+  auto sender = std::ranges::find(all, 1, &Summary::failed);
+  if (sender == all.end())
+    sender = std::ranges::find_if(all, [](const Summary& each) { return each.size > 0; });
+  if (sender == all.end()) return {};
 
   // The other ranks contribute zeros, which makes the sum a broadcast.
   std::vector<int64_t> words((sender->size + 7) / 8);
-  if (sender - answers.begin() == rank_) std::memcpy(words.data(), text.data(), text.size());
+  if (sender - all.begin() == rank_) std::memcpy(words.data(), mine.text.data(), mine.text.size());
   sum(words);
-  Json result =
-      parse_json({reinterpret_cast<const char*>(words.data()), static_cast<size_t>(sender->size)},
-                 "a rank's answer");
-  if (sender->failed != 0) throw error_in(result);
+  mine.text.assign(reinterpret_cast<const char*>(words.data()), sender->size);
+  mine.is_failure = sender->failed != 0;
+  return mine;
+}
+
+void Group::combine_bits(std::span<std::byte> bits) {
+  std::vector<std::byte> all(bits.size() * size_);
+  all_gather(bits, all);
+  for (size_t i = 0; i < all.size(); ++i) bits[i % bits.size()] |= all[i];
+}
+
+int Group::thread_share() {
+  if (core_sharers_ == 0) {
+    struct Cores {
+      HostId host = host_id();
+      cpu_set_t allowed{};
+    };
+    Cores mine;
+    sched_getaffinity(0, sizeof mine.allowed, &mine.allowed);
+    const auto sharers = std::ranges::count_if(gather(mine), [&](Cores other) {
+      CPU_AND(&other.allowed, &other.allowed, &mine.allowed);
+      return other.host == mine.host && CPU_COUNT(&other.allowed) > 0;
+    });
+    core_sharers_ = std::max(1, static_cast<int>(sharers));
+  }
+  return cpu::thread_share(core_sharers_);
+}
+
+Json Group::broadcast_result(const std::function<Json()>& step) {
+  Answer answer;
+  try {
+    if (const Json result = step(); !result.is_null()) answer.text = dump_json(result);
+  } catch (const std::exception& error) {
+    answer = {dump_json(error_json(error)), true};
+  }
+  answer = first_answer(std::move(answer));
+  if (answer.text.empty()) return nullptr;
+  Json result = parse_json(answer.text, "a rank's answer");
+  if (answer.is_failure) throw error_in(result);
   return result;
 }
 

@@ -46,7 +46,19 @@ class Group {
   /// its GPU buffer, and receives the result at the start of that buffer.
   virtual void all_gather_on_gpu(size_t /*at*/, size_t /*size*/) {}
 
-  void barrier() { gather(std::byte{}); }
+  /// Returns the bitwise OR of all ranks' values.
+  template <typename T>
+  T bitwise_or(T mine) {
+    static_assert(std::has_unique_object_representations_v<T>);
+    combine_bits(std::as_writable_bytes(std::span(&mine, 1)));
+    return mine;
+  }
+  bool any(bool mine) { return bitwise_or(mine); }
+  void barrier() { any(false); }
+
+  /// Returns how many threads this rank should compute on. The cores are divided among the ranks
+  /// that can run on them, which are on this host. Only the first call is collective.
+  int thread_share();
 
   template <typename T>
   std::vector<T> gather(const T& mine) {
@@ -63,9 +75,21 @@ class Group {
   /// Runs `step` on this rank, shares errors in the same way, and returns every rank's result.
   std::vector<Json> all_gather_json(const std::function<Json()>& step);
 
+ protected:
+  /// One rank's part in `broadcast_result`.
+  struct Answer {
+    std::string text;  // empty if the rank has none
+    bool is_failure = false;
+  };
+  /// Returns the lowest rank's failure, or else the lowest rank's answer. By default, this method
+  /// and the next use `all_gather`, whose cost grows with the ranks.
+  virtual Answer first_answer(Answer mine);
+  virtual void combine_bits(std::span<std::byte> bits);
+
  private:
   int rank_;
   int size_;
+  int core_sharers_ = 0;  // 0 until it is known
 };
 
 /// The group of one process: a relay, a push, or a trainer with one rank.

@@ -1,166 +1,204 @@
 #include "sync/collective/socket_group.h"
 
-#include <map>
-
-#include "sync/net/listener.h"
+#include <bit>
+#include <cstring>
 
 namespace weightsync {
-
 namespace {
 
-constexpr double kSecondsForAnAddress = 3;
+// A rank waits this much longer for each level of the tree that its peer waits for. The parent of a
+// stalled rank then times out first, and all ranks report that rank.
+constexpr double kSecondsForALevel = 0.1;
 
-// Connects to the first of rank 0's addresses that answers. Every host may have its own bridge with
-// the same address, where another program listens, so this waits for rank 0 to echo our rank.
-Socket dial_any(const Json& endpoint, int rank, Deadline deadline) {
-  std::string failures;
-  for (const std::string host : endpoint["hosts"]) {
-    try {
-      const Deadline by = std::min(deadline, after(kSecondsForAnAddress));
-      Socket socket = Socket::dial_tcp(host, endpoint["port"], endpoint["key"], by);
-      socket.send_value(rank, deadline);
-      if (socket.receive_value<int>(deadline) == rank) return socket;
-    } catch (const Error& error) {
-      failures += cat("; ", host, ": ", error.what());
+// Precedes each message.
+struct MessageHeader {
+  uint64_t size = 0;
+  uint64_t is_failure = 0;  // the message says why the group is broken
+};
+
+void send_message(Socket& socket, std::span<const std::byte> head, std::span<const std::byte> body,
+                  bool is_failure, Deadline deadline) {
+  const MessageHeader header{head.size() + body.size(), is_failure ? 1U : 0U};
+  socket.send(std::as_bytes(std::span(&header, 1)), head, deadline);
+  socket.send(body, {}, deadline);
+}
+
+std::string receive_text(Socket& socket, size_t size, Deadline deadline) {
+  std::string text(size, '\0');
+  socket.receive(std::as_writable_bytes(std::span(text)), deadline);
+  return text;
+}
+
+// Returns the size of the next message, or throws the failure that the peer has sent instead.
+size_t receive_size(Socket& socket, Deadline deadline) {
+  const auto [size, is_failure] = socket.receive_value<MessageHeader>(deadline);
+  if (is_failure != 0) throw GroupError(receive_text(socket, size, deadline));
+  return size;
+}
+
+template <typename T, typename Operation>
+void reduce_elements(SocketGroup& group, std::span<T> values, const Operation& operation) {
+  const std::span<std::byte> bytes = std::as_writable_bytes(values);
+  std::string packed(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  group.all_reduce(packed, [&](std::string& lower, const std::string& higher) {
+    if (higher.size() != lower.size()) throw Error("it is in another collective");
+    for (size_t at = 0; at < lower.size(); at += sizeof(T)) {
+      std::array<T, 2> pair{};
+      std::memcpy(pair.data(), &lower[at], sizeof(T));
+      std::memcpy(&pair[1], &higher[at], sizeof(T));
+      const T result = operation(pair[0], pair[1]);
+      std::memcpy(&lower[at], &result, sizeof(T));
     }
-  }
-  throw Error(
-      cat("rank ", rank, " is on another host, and cannot reach rank 0 over TCP", failures));
-}
-
-std::shared_ptr<Listener> listen_everywhere() {
-  try {
-    return Listener::tcp("::");
-  } catch (const Error&) {
-    return Listener::tcp("0.0.0.0");
-  }
-}
-
-std::vector<Socket> accept_peers(KeyedAcceptor& acceptor, int ranks, bool greets,
-                                 Deadline deadline) {
-  std::map<int, Socket> by_rank;
-  for (int i = 1; i < ranks; ++i) {
-    Socket socket = acceptor.accept(deadline);
-    const int peer = socket.receive_value<int>(deadline);
-    if (greets) socket.send_value(peer, deadline);
-    by_rank.emplace(peer, std::move(socket));
-  }
-  std::vector<Socket> peers;
-  peers.reserve(by_rank.size());
-  for (auto& [peer, socket] : by_rank) peers.push_back(std::move(socket));
-  return peers;
+  });
+  std::ranges::copy(std::as_bytes(std::span(packed).first(std::min(packed.size(), bytes.size()))),
+                    bytes.begin());
 }
 
 }  // namespace
 
 SocketGroup::SocketGroup(Group& trainer, Deadline deadline)
-    : Group(trainer.rank(), trainer.size()), deadline_(deadline) {
-  if (size() == 1) return;
-  std::optional<KeyedAcceptor> acceptor;
-  const Json endpoint = trainer.broadcast_result([&]() -> Json {
-    if (rank() != 0) return nullptr;
-    acceptor.emplace(Listener::local());
-    return {{"address", acceptor->address()}, {"key", acceptor->key()}};
-  });
-  is_local_ = !failure_of([&] {
-    trainer.run_on_all([&] {
-      if (rank() == 0) return;
-      peers_.push_back(Socket::dial_local(endpoint["address"], endpoint["key"], deadline));
-      peers_.back().send_value(rank(), deadline);
-    });
-  });
-  if (!is_local_) {
-    connect_over_tcp(trainer);
-    return;
-  }
-  trainer.run_on_all([&] {
-    if (rank() == 0) peers_ = accept_peers(*acceptor, size(), false, deadline);
-  });
-}
+    : Group(trainer.rank(), trainer.size()),
+      tree_(connect_tree(trainer, deadline)),
+      deadline_(deadline) {}
 
-void SocketGroup::connect_over_tcp(Group& trainer) {
-  peers_.clear();
-  std::optional<KeyedAcceptor> acceptor;
-  const Json endpoint = trainer.broadcast_result([&]() -> Json {
-    if (rank() != 0) return nullptr;
-    acceptor.emplace(listen_everywhere());
-    return {{"hosts", own_addresses()}, {"port", acceptor->address()}, {"key", acceptor->key()}};
-  });
-  // Rank 0's error is thrown last, because the rank that could not connect knows more about the
-  // cause.
-  std::optional<Error> accept_error;
-  trainer.run_on_all([&] {
-    if (rank() != 0) return peers_.push_back(dial_any(endpoint, rank(), deadline_));
-    accept_error = failure_of([&] { peers_ = accept_peers(*acceptor, size(), true, deadline_); });
-  });
-  trainer.run_on_all([&] {
-    if (accept_error) throw restated(*accept_error, "rank 0 has not heard from all ranks: ");
-  });
-}
-
-void SocketGroup::with_peer(size_t index, const std::function<void(Socket&, size_t)>& talk) {
+void SocketGroup::with_peer(TreeEdge& edge, const std::function<void(Socket&, Deadline)>& talk) {
   if (timeout_) deadline_ = after(*timeout_);
-  const size_t peer = rank() == 0 ? index + 1 : 0;
+  // A parent's answer depends on the whole tree.
+  const unsigned awaited = edge.peer.root < rank() ? size() : edge.peer.size();
+  const auto levels = static_cast<double>(std::bit_width(awaited) - 1);
   try {
-    talk(peers_[index], peer);
+    talk(edge.socket, deadline_ + Clock::duration_of(levels * kSecondsForALevel));
+  } catch (const GroupError& reported) {
+    fail(edge, reported.what());
   } catch (const std::exception& error) {
-    broken_ = true;
-    abort();
-    throw GroupError(cat("rank ", rank(), " lost touch with rank ", peer, ": ", error.what()));
+    fail(edge, cat("rank ", rank(), " lost touch with rank ", edge.peer.root, ": ", error.what()));
   }
+}
+
+void SocketGroup::fail(const TreeEdge& failed, const std::string& cause) {
+  broken_ = true;
+  const auto tell = [&](TreeEdge& edge) {
+    if (&edge == &failed) return;
+    failure_of([&] {
+      send_message(edge.socket, std::as_bytes(std::span(cause)), {}, true, Clock::now());
+    });
+  };
+  if (tree_.parent) tell(*tree_.parent);
+  std::ranges::for_each(tree_.children, tell);
+  abort();
+  throw GroupError(cause);
 }
 
 void SocketGroup::abort() {
-  for (Socket& socket : peers_) socket.shut_down();
+  if (tree_.parent) tree_.parent->socket.shut_down();
+  for (TreeEdge& child : tree_.children) child.socket.shut_down();
 }
 
-void SocketGroup::with_peers(const std::function<void(Socket&, size_t)>& talk) {
-  for (size_t i = 0; i < peers_.size(); ++i) with_peer(i, talk);
-}
-
-void SocketGroup::send_to_first(std::span<const std::byte> head, std::span<const std::byte> body) {
-  with_peer(0, [&](Socket& leader, size_t /*peer*/) { leader.send(head, body, deadline_); });
-}
-
-void SocketGroup::receive_from(int rank, std::span<std::byte> into) {
-  with_peer(rank - 1, [&](Socket& socket, size_t /*peer*/) { socket.receive(into, deadline_); });
-}
-
-void SocketGroup::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
-  if (rank() != 0) {
-    with_peers([&](Socket& leader, size_t /*peer*/) {
-      leader.send(mine, {}, deadline_);
-      leader.receive(all, deadline_);
-    });
-    return;
-  }
-  std::ranges::copy(mine, all.begin());
-  with_peers([&](Socket& socket, size_t peer) {
-    socket.receive(all.subspan(peer * mine.size(), mine.size()), deadline_);
+void SocketGroup::send(TreeEdge& edge, std::span<const std::byte> head,
+                       std::span<const std::byte> body) {
+  with_peer(edge, [&](Socket& socket, Deadline deadline) {
+    const auto failure = failure_of([&] { send_message(socket, head, body, false, deadline); });
+    if (!failure) return;
+    failure_of([&] { receive_size(socket, Clock::now()); });  // the peer may have said why it left
+    throw Error(*failure);
   });
-  with_peers([&](Socket& socket, size_t /*peer*/) { socket.send(all, {}, deadline_); });
+}
+
+std::string SocketGroup::receive(TreeEdge& edge) {
+  std::string message;
+  with_peer(edge, [&](Socket& socket, Deadline deadline) {
+    message = receive_text(socket, receive_size(socket, deadline), deadline);
+  });
+  return message;
+}
+
+void SocketGroup::receive(TreeEdge& edge, std::span<std::byte> head, std::span<std::byte> body) {
+  with_peer(edge, [&](Socket& socket, Deadline deadline) {
+    if (receive_size(socket, deadline) != head.size() + body.size())
+      throw Error("it is in another collective");
+    socket.receive(head, deadline);
+    socket.receive(body, deadline);
+  });
+}
+
+void SocketGroup::send_to_parent(std::span<const std::byte> head, std::span<const std::byte> body) {
+  send(tree_.parent.value(), head, body);
+}
+
+std::string SocketGroup::receive_from_child(size_t child) {
+  return receive(tree_.children.at(child));
+}
+
+void SocketGroup::all_reduce(std::string& value, const Combine& combine) {
+  for (TreeEdge& child : tree_.children) {
+    std::string higher = receive(child);
+    with_peer(child, [&](Socket& /*socket*/, Deadline /*deadline*/) {
+      combine(value, std::move(higher));
+    });
+  }
+  if (tree_.parent) {
+    send(*tree_.parent, std::as_bytes(std::span(value)));
+    value = receive(*tree_.parent);
+  }
+  for (TreeEdge& child : tree_.children) send(child, std::as_bytes(std::span(value)));
+}
+
+// A subtree's bytes go up, and the bytes of all other ranks come down.
+void SocketGroup::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
+  const auto of_ranks = [&](int first, int end) {
+    return all.subspan(first * mine.size(), (end - first) * mine.size());
+  };
+  std::ranges::copy(mine, of_ranks(rank(), rank() + 1).begin());
+  for (TreeEdge& child : tree_.children) receive(child, of_ranks(child.peer.root, child.peer.end));
+  if (tree_.parent) {
+    send(*tree_.parent, of_ranks(rank(), tree_.own.end));
+    receive(*tree_.parent, of_ranks(0, rank()), of_ranks(tree_.own.end, size()));
+  }
+  for (TreeEdge& child : tree_.children)
+    send(child, of_ranks(0, child.peer.root), of_ranks(child.peer.end, size()));
 }
 
 void SocketGroup::sum(std::span<int64_t> values) {
-  std::vector<int64_t> all(values.size() * size());
-  all_gather(std::as_bytes(values), std::as_writable_bytes(std::span(all)));
-  std::ranges::fill(values, 0);
-  for (size_t i = 0; i < all.size(); ++i) values[i % values.size()] += all[i];
+  reduce_elements(*this, values, std::plus<>());
+}
+
+void SocketGroup::max(std::span<int64_t> values) {
+  reduce_elements(*this, values, std::ranges::max);
+}
+
+void SocketGroup::combine_bits(std::span<std::byte> bits) {
+  reduce_elements(*this, bits, std::bit_or<>());
+}
+
+// The last byte of a value is its priority.
+Group::Answer SocketGroup::first_answer(Answer mine) {
+  enum Priority : char { kNone, kResult, kFailure };
+  std::string& value = mine.text;
+  value.push_back(mine.is_failure ? kFailure : value.empty() ? kNone : kResult);
+  all_reduce(value, [](std::string& lower, std::string higher) {
+    if (higher.empty()) throw Error("it is in another collective");
+    if (higher.back() > lower.back()) lower = std::move(higher);
+  });
+  mine.is_failure = value.ends_with(kFailure);
+  if (!value.empty()) value.pop_back();
+  return mine;
 }
 
 Fd SocketGroup::common_file(int64_t size) {
-  if (!is_local_) throw Error("the ranks are on several hosts, and so share no memory");
+  if (!is_local()) throw Error("the ranks are on several hosts, and so share no memory");
   Fd descriptor;
   run_on_all([&] {
     if (rank() == 0) descriptor = create_memory_file(size);
   });
-  with_peers([&](Socket& socket, size_t /*peer*/) {
-    if (rank() == 0) {
-      socket.send_descriptor(descriptor, deadline_);
-    } else {
-      descriptor = socket.receive_descriptor(deadline_);
-    }
-  });
+  if (tree_.parent) {
+    with_peer(*tree_.parent, [&](Socket& socket, Deadline deadline) {
+      descriptor = socket.receive_descriptor(deadline);
+    });
+  }
+  for (TreeEdge& child : tree_.children)
+    with_peer(child, [&](Socket& socket, Deadline deadline) {
+      socket.send_descriptor(descriptor, deadline);
+    });
   return descriptor;
 }
 

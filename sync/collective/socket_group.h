@@ -3,20 +3,20 @@
 
 #include <atomic>
 
-#include "sync/collective/group.h"
-#include "sync/net/socket.h"
+#include "sync/collective/rank_tree.h"
 
 namespace weightsync {
 
 /// A group of the trainer's ranks in which a background thread can run collectives without touching
-/// the trainer's process group. It is also faster than Gloo. Every rank has one socket to rank 0.
+/// the trainer's process group. It is also faster than Gloo. A collective goes up a binary tree of
+/// the ranks and down again, so a rank has at most three sockets, however many ranks there are.
 ///
 /// One thread at a time may use the group, except for `broken` and `abort`. A failed send or
-/// receive breaks the group permanently: the rank shuts down its sockets, so the other ranks fail
-/// too.
+/// receive breaks the group permanently: the rank tells its neighbours why and shuts down its
+/// sockets, so the other ranks fail too.
 class SocketGroup final : public Group {
  public:
-  /// Collective on `trainer`. Ranks on other hosts dial rank 0 over TCP.
+  /// Collective on `trainer`.
   SocketGroup(Group& trainer, Deadline deadline);
 
   /// Sets one deadline for all the collectives that follow.
@@ -34,25 +34,40 @@ class SocketGroup final : public Group {
 
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override;
   void sum(std::span<int64_t> values) override;
+  /// Replaces each value with its maximum over the ranks.
+  void max(std::span<int64_t> values);
+  /// Replaces `value` with the combination of all ranks' values, which may differ in size.
+  /// `combine` adds the value of higher ranks to that of lower ranks, and must be associative.
+  using Combine = std::function<void(std::string& lower, std::string higher)>;
+  void all_reduce(std::string& value, const Combine& combine);
   std::shared_ptr<Mapping> common_memory(int64_t size) override;
   /// Creates a file in memory, and gives every rank its descriptor.
   Fd common_file(int64_t size);
 
   /// Whether all ranks are on one host, so that they can share a file in memory.
-  bool is_local() const { return is_local_; }
+  bool is_local() const { return tree_.is_local; }
 
-  /// Not collective: sends a message to rank 0, which must call `receive_from` to read it.
-  void send_to_first(std::span<const std::byte> head, std::span<const std::byte> body = {});
-  void receive_from(int rank, std::span<std::byte> into);
+  /// Not collective: messages towards rank 0. A rank sends to its parent, which must receive from
+  /// that child.
+  size_t children() const { return tree_.children.size(); }
+  void send_to_parent(std::span<const std::byte> head, std::span<const std::byte> body = {});
+  std::string receive_from_child(size_t child);
+
+ protected:
+  Answer first_answer(Answer mine) override;
+  void combine_bits(std::span<std::byte> bits) override;
 
  private:
-  void connect_over_tcp(Group& trainer);
-  void with_peer(size_t index, const std::function<void(Socket&, size_t peer)>& talk);
-  /// Runs `talk` with each peer. Rank 0's peers are all other ranks, and their only peer is rank 0.
-  void with_peers(const std::function<void(Socket&, size_t peer)>& talk);
+  /// Runs `talk`, and breaks the group if it fails.
+  void with_peer(TreeEdge& edge, const std::function<void(Socket&, Deadline)>& talk);
+  [[noreturn]] void fail(const TreeEdge& failed, const std::string& cause);
+  /// Sends the parts as one message.
+  void send(TreeEdge& edge, std::span<const std::byte> head, std::span<const std::byte> body = {});
+  std::string receive(TreeEdge& edge);
+  /// Receives a message of a known size.
+  void receive(TreeEdge& edge, std::span<std::byte> head, std::span<std::byte> body = {});
 
-  std::vector<Socket> peers_;
-  bool is_local_ = true;
+  RankTree tree_;
   Deadline deadline_;
   std::optional<double> timeout_;
   std::atomic<bool> broken_ = false;

@@ -79,8 +79,7 @@ void CatchUp::run(const Json& job) {
     is_delivering_ = true;
   }
   socket_group_.set_timeout(timeout_ + kGraceSeconds);
-  if (std::ranges::min(socket_group_.gather(delivery ? 1 : 0)) == 0)
-    return;  // the version was withdrawn on some rank
+  if (socket_group_.any(!delivery)) return;  // the version was withdrawn on some rank
 
   const bool is_rank_zero = socket_group_.rank() == 0;
   const int64_t step = delivery->version.get().step;

@@ -74,7 +74,8 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
     // A transport that hangs must leave time for the next one.
     const Deadline by =
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
-    SenderSession connection{.transport = transport, .notes = notes};
+    SenderSession connection{
+        .transport = transport, .full_bytes = payload_of(planned), .notes = notes};
     const auto refusal = failure_of([&] {
       group.run_on_all([&] {
         if (!opened.refusal.empty()) throw Error(opened.refusal);
@@ -91,6 +92,8 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
                             .is_named = transports.size() == 1};
         for (size_t worker = 0; worker < planned.layout.size(); ++worker)
           connection.senders.add(transport.dial(rank, opened.addresses.at(worker), by));
+        if (!transport.sends_by_kernel)
+          connection.senders.share_threads(group.rank(), group.size());
       });
       attach(group, engine, connection, by);
     });

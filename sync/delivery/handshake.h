@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sync/collective/group.h"
-#include "sync/delivery/held_version.h"
+#include "sync/delivery/send_plan.h"
 #include "sync/delivery/senders.h"
 #include "sync/protocol/calls.h"
 
@@ -21,7 +21,9 @@ struct SenderSession {
   SessionId session;
   Transport transport{};
   WorkerSenders senders;
-  bool swaps_in_place = false;  // as in OpenAnswer
+  bool swaps_in_place = false;        // as in OpenAnswer
+  int64_t full_bytes = 0;             // what all ranks send of a full version
+  std::optional<SendPlan> send_plan;  // of the last version that had a snapshot
   /// The digests of the last version that the engine took from us. Valid only if the next version
   /// may be a delta.
   SharedDigests delta_base;

@@ -36,7 +36,7 @@ struct OutputRange {
 using OutputRanges = std::vector<std::vector<OutputRange>>;
 
 /// The digests of a version's tensors, which may still be being computed.
-using SharedDigests = std::shared_future<std::vector<std::string>>;
+using SharedDigests = std::shared_future<Digests>;
 
 struct Delta {
   /// The digests of the version that the changes are relative to.
@@ -69,7 +69,7 @@ struct HeldVersion {
 
   const Manifest& manifest() const { return tensors->manifest; }
   /// Waits for the whole tensors' digests. Throws if the version was refused.
-  const std::vector<std::string>& digests() const { return pending_digests.get(); }
+  const Digests& digests() const { return pending_digests.get(); }
 };
 
 }  // namespace weightsync

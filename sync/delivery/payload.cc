@@ -1,7 +1,5 @@
 #include "sync/delivery/payload.h"
 
-#include "sync/delivery/send_plan.h"
-
 namespace weightsync {
 namespace {
 
@@ -14,7 +12,7 @@ constexpr int64_t kCompactDivisor = 4;
 SlotContents EnginePayload::basis_of(size_t tensor) const {
   const size_t source = link_.planned.match.sources[tensor];
   if (!may_have_deltas_ || in_full_.contains(source)) return SlotContents::kOther;
-  const std::string& held = link_.delta_base.get().at(source);
+  const Digest& held = link_.delta_base.get().at(source);
   if (held == held_.digests()[source]) return SlotContents::kSame;
   return held_.delta && held == held_.delta->base.get()[source] ? SlotContents::kBase
                                                                 : SlotContents::kOther;
@@ -28,9 +26,10 @@ EnginePayload::Sizes EnginePayload::pack() {
   Sizes sizes;
   splits_.clear();
   for (size_t worker = 0; worker < engine.layout.size(); ++worker) {
+    const std::vector<Chunk>& chunks = link_.send_plan->chunks[worker];
+    const auto basis = [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); };
     const DeltaSplit& split = splits_.emplace_back(
-        split_deltas(chunks_for(engine, worker, *held_.outputs), spans,
-                     [&](size_t slot) { return basis_of(engine.layout[worker][slot].tensor); }));
+        may_have_deltas_ ? split_deltas(chunks, spans, basis) : DeltaSplit{chunks});
     sizes.bytes += split.bytes();
     sizes.deltas += std::ssize(split.deltas);
   }
@@ -38,7 +37,7 @@ EnginePayload::Sizes EnginePayload::pack() {
 }
 
 void EnginePayload::settle(Sizes all) {
-  const bool is_compact = all.bytes <= payload_of(link_.planned) / kCompactDivisor;
+  const bool is_compact = all.bytes <= link_.full_bytes / kCompactDivisor;
   if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
     delta_size_ = {all.bytes, is_compact};
     delta_bytes_ += all.bytes;
@@ -71,7 +70,7 @@ void EnginePayload::resend(const std::vector<size_t>& tensors) {
 }
 
 int64_t EnginePayload::bytes_sent() const {
-  return delta_bytes_ + (delta_size_ ? 0 : payload_of(link_.planned));
+  return delta_bytes_ + (delta_size_ ? 0 : link_.full_bytes);
 }
 
 }  // namespace weightsync

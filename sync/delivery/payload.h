@@ -14,6 +14,7 @@ namespace weightsync {
 /// `pack`, then `settle` if `may_have_deltas`, then `ship`. After `resend`, that sequence repeats.
 class EnginePayload {
  public:
+  /// The link must have the send plan for `held`.
   EnginePayload(const EngineLink& link, const HeldVersion& held)
       : link_(link), held_(held), may_have_deltas_(link.delta_base.valid() && held.snapshot) {}
 

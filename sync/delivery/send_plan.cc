@@ -70,6 +70,12 @@ std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
   return chunks;
 }
 
+SendPlan::SendPlan(const PlannedEngine& engine, std::shared_ptr<const OutputRanges> ranges)
+    : outputs(std::move(ranges)) {
+  for (size_t worker = 0; worker < engine.layout.size(); ++worker)
+    chunks.emplace_back(chunks_for(engine, worker, *outputs)).shrink_to_fit();
+}
+
 BucketSendPlan::BucketSendPlan(const PlannedEngine& engine, size_t worker)
     : engine_(engine), worker_(worker) {
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {

@@ -14,6 +14,14 @@ std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
 /// Returns the total bytes that all ranks send to all of the engine's workers.
 int64_t payload_of(const PlannedEngine& engine);
 
+/// What a rank sends to an engine. It holds for every version with the same output ranges.
+struct SendPlan {
+  SendPlan(const PlannedEngine& engine, std::shared_ptr<const OutputRanges> ranges);
+
+  std::shared_ptr<const OutputRanges> outputs;
+  std::vector<std::vector<Chunk>> chunks;  // for each worker
+};
+
 /// Finds the chunks for one worker, a bucket at a time.
 class BucketSendPlan {
  public:

@@ -5,6 +5,8 @@
 namespace weightsync {
 namespace {
 
+constexpr size_t kMostSendingThreads = 16;
+
 // Throws the first failure. A fault of our own GPU takes priority, as no engine can report it.
 void throw_first(const std::vector<std::exception_ptr>& failures) {
   std::exception_ptr first;
@@ -22,8 +24,20 @@ void throw_first(const std::vector<std::exception_ptr>& failures) {
 
 }  // namespace
 
+void WorkerSenders::share_threads(int rank, int ranks) {
+  most_threads_ = kMostSendingThreads;
+  if (senders_.size() > most_threads_) first_ = senders_.size() * rank / ranks;
+}
+
+std::vector<std::exception_ptr> WorkerSenders::on_each(
+    const std::function<void(Sender&)>& step) const {
+  return in_parallel(
+      senders_.size(), [&](size_t i) { step(*senders_[(first_ + i) % senders_.size()]); },
+      most_threads_);
+}
+
 void WorkerSenders::join(Deadline deadline) {
-  throw_first(in_parallel(senders_.size(), [&](size_t i) { senders_[i]->join(deadline); }));
+  throw_first(on_each([&](Sender& sender) { sender.join(deadline); }));
 }
 
 void WorkerSenders::start(std::vector<Shipment> shipments, Deadline deadline) {
@@ -39,16 +53,19 @@ void WorkerSenders::start(std::vector<Shipment> shipments, Deadline deadline) {
 }
 
 void WorkerSenders::finish(Deadline deadline) {
-  const auto failures =
-      in_parallel(senders_.size(), [&](size_t i) { senders_[i]->finish(deadline); });
+  const auto failures = on_each([&](Sender& sender) { sender.finish(deadline); });
   throw_first(not_started_);
   throw_first(failures);
 }
 
 double WorkerSenders::seconds_taken() const {
   double longest = 0;
-  for (const auto& sender : senders_) longest = std::max(longest, sender->seconds_taken());
-  return longest;
+  double total = 0;
+  for (const auto& sender : senders_) {
+    longest = std::max(longest, sender->seconds_taken());
+    total += sender->seconds_taken();
+  }
+  return std::max(longest, total / static_cast<double>(most_threads_));
 }
 
 bool WorkerSenders::connected() const {

@@ -51,9 +51,7 @@ void SnapshotPool::note_leases(uint64_t leased) {
 }
 
 void SnapshotPool::count_leases() {
-  uint64_t all = 0;
-  for (const uint64_t each : socket_group_.gather(leased())) all |= each;
-  note_leases(all);
+  note_leases(socket_group_.bitwise_or(leased()));
 }
 
 bool SnapshotPool::is_written_after(uint64_t id, uint64_t captures) const {

@@ -2,6 +2,7 @@
 
 #include "sync/base/in_parallel.h"
 #include "sync/delivery/send_plan.h"
+#include "sync/transport/check_table.h"
 
 namespace weightsync {
 namespace {
@@ -63,7 +64,15 @@ void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
   };
   if (std::ranges::any_of(participants_.links, would_wait)) delivery_.version.wait();
   pooled_ = pooled;
+  const auto may_share_check = [](const EngineLink* link) {
+    return link->engine.control && link->transport.placement == Placement::kSharedHost;
+  };
+  if (std::ranges::count_if(participants_.links, may_share_check) > 1)
+    check_table_ =
+        std::make_shared<Fd>(create_memory_file(check_table_bytes(held.snapshot->memory->size())));
   for (EngineLink* link : participants_.links) {
+    if (!link->send_plan || link->send_plan->outputs != held.outputs)
+      link->send_plan.emplace(link->planned, held.outputs);
     EnginePayload& payload = payloads_.try_emplace(link, *link, held).first->second;
     if (link->transport.maps_snapshot) link->leases.push_back(held.snapshot);
     if (payload.may_have_deltas()) continue;
@@ -77,6 +86,7 @@ void UpdateTransaction::ship(EngineLink& link) {
   for (Shipment& shipment : shipments) {
     shipment.sequence = delivery_.request.version.sequence;
     shipment.pooled = pooled_;
+    if (link.engine.control) shipment.check_table = check_table_;
   }
   link.senders.start(std::move(shipments), deadline_);
 }
@@ -164,7 +174,7 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) const {
     link.planned.match.require_equal_tied(held.manifest(), held.digests());
     if (control) {
       for (const size_t source : link.planned.match.sources)
-        request.digests.push_back(source == NameMatch::kNone ? "" : held.digests()[source]);
+        request.digests.push_back(source == NameMatch::kNone ? Digest() : held.digests()[source]);
       if (payload == nullptr) request.rounds = held.rounds;
       if (payload != nullptr) request.delta = payload->delta_size();
       if (participants_.links.size() > 1)  // another engine may need its whole timeout
@@ -316,7 +326,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
     if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery_.held->snapshot);
     const EnginePayload* payload = delivery_.held->snapshot ? &payloads_.at(&link) : nullptr;
     reports.push_back({link.engine.name, std::string(link.transport.name),
-                       payload != nullptr ? payload->bytes_sent() : payload_of(link.planned),
+                       payload != nullptr ? payload->bytes_sent() : link.full_bytes,
                        static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
     if (outcome[kStagedOnHost] != 0) {
       reports.back().notes.emplace_back(

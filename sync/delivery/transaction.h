@@ -102,6 +102,7 @@ class UpdateTransaction {
   double timeout_;
   Deadline deadline_ = after(timeout_);
   std::vector<uint64_t> pooled_;
+  std::shared_ptr<const Fd> check_table_;                // as in Shipment
   std::map<const EngineLink*, EnginePayload> payloads_;  // filled by `start`
 };
 

@@ -121,8 +121,7 @@ void throw_if_mismatched(const std::vector<std::string>& misfits, const Side& tr
 
 }  // namespace
 
-void NameMatch::require_equal_tied(const Manifest& tensors,
-                                   const std::vector<std::string>& digests) const {
+void NameMatch::require_equal_tied(const Manifest& tensors, const Digests& digests) const {
   for (const auto& [sent, tied] : must_equal) {
     if (digests[sent] == digests[tied]) continue;
     throw Error(Error::kMismatch,

@@ -32,7 +32,7 @@ struct NameMatch {
 
   /// Throws unless each `must_equal` pair has equal digests. `tensors` and `digests` are the
   /// trainer's.
-  void require_equal_tied(const Manifest& tensors, const std::vector<std::string>& digests) const;
+  void require_equal_tied(const Manifest& tensors, const Digests& digests) const;
   bool operator==(const NameMatch&) const = default;
 };
 

@@ -1,6 +1,7 @@
 // The tensors that a version has, and whether engines can take them. Pure functions.
 #pragma once
 
+#include "sync/base/lazy.h"
 #include "sync/model/name_match.h"
 
 namespace weightsync {
@@ -11,6 +12,12 @@ struct VersionTensors {
   SharedConversions conversions;
   std::string hash;     // of the manifest and the conversions
   SharedConfig config;  // the model's
+  Lazy<SortedNames> names;
+
+  /// Returns the digest of a version of these tensors.
+  std::string digest_of(const Digests& digests) const {
+    return version_digest(names.get([&] { return sorted_names(manifest); }), digests);
+  }
 };
 using SharedTensors = std::shared_ptr<const VersionTensors>;
 

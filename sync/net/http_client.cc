@@ -1,5 +1,6 @@
 #include "sync/net/http_client.h"
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/digest.h"
 #include "sync/base/interrupt.h"
 #include "sync/net/http_stream.h"
@@ -49,7 +50,9 @@ httplib::Request request_of(const Token& token, const std::string& path, const J
 }  // namespace
 
 std::string digest_of_body(std::string_view body) {
-  return Hasher().add(body).hex();
+  const auto* data = reinterpret_cast<const std::byte*>(body.data());
+  const int64_t size = std::ssize(body);
+  return tensor_digest(cpu::digest(data, DType::kU8, 0, size), DType::kU8, {&size, 1}).hex();
 }
 
 std::optional<Socket> KeptConnection::take() {

@@ -25,20 +25,25 @@ constexpr int kBacklog = 1024;
 constexpr const char* kNoDescriptors =
     "this process has run out of file descriptors. Raise its limit, as with ulimit -n";
 
-void await(const Fd& fd, short events, Deadline deadline) {
-  pollfd entry{fd.get(), static_cast<short>(events | POLLRDHUP), 0};
+// Returns the index of an entry that has an event.
+size_t await_any(std::span<pollfd> entries, Deadline deadline) {
   while (true) {
     const double left = seconds_until(deadline);
     const double slice = std::min(seconds_until(next_check(deadline)), 3600.0);
-    const int ready = poll(&entry, 1, static_cast<int>(std::ceil(slice * 1000)));
-    // A TCP peer that has shut down but not yet closed will never read, so a send would wait
-    // forever.
-    if (entry.revents == POLLRDHUP) throw Error("the connection was closed");
-    if (ready > 0) return;
+    const int ready =
+        poll(entries.data(), entries.size(), static_cast<int>(std::ceil(slice * 1000)));
+    if (ready > 0) return std::ranges::find_if(entries, &pollfd::revents) - entries.begin();
     if (ready < 0 && errno != EINTR) throw system_failure("cannot poll a socket");
     if (left == 0) throw Error("timed out");
     check_interrupt();
   }
+}
+
+void await(const Fd& fd, short events, Deadline deadline) {
+  pollfd entry{fd.get(), static_cast<short>(events | POLLRDHUP), 0};
+  await_any({&entry, 1}, deadline);
+  // A TCP peer that has shut down but not yet closed will never read, so a send would wait forever.
+  if (entry.revents == POLLRDHUP) throw Error("the connection was closed");
 }
 
 // Converts the result of a non-blocking read or write. `events` is what to poll for before a retry.
@@ -211,6 +216,14 @@ void Socket::receive(std::span<std::byte> into, Deadline deadline) {
 
 size_t Socket::receive_some(std::span<std::byte> into, Deadline deadline) {
   return transfer_or_end(fd_, deadline, [&] { return try_receive(into); });
+}
+
+Socket& Socket::await_readable(std::span<Socket* const> sockets, Deadline deadline) {
+  if (sockets.size() == 1) return *sockets.front();  // the read that follows waits just as well
+  std::vector<pollfd> entries;
+  entries.reserve(sockets.size());
+  for (const Socket* socket : sockets) entries.push_back({socket->descriptor(), POLLIN, 0});
+  return *sockets[await_any(entries, deadline)];
 }
 
 size_t Socket::receive_ready(std::span<std::byte> into) {

@@ -56,6 +56,9 @@ class Socket {
   void receive(std::span<std::byte> into, Deadline deadline);
   /// Waits for at least one byte, and returns their count, or 0 once the peer has closed.
   size_t receive_some(std::span<std::byte> into, Deadline deadline);
+  /// Returns the socket to read next: the first on which bytes arrive, or that closes. It does not
+  /// see bytes that an encrypted socket has received already and not yet returned.
+  static Socket& await_readable(std::span<Socket* const> sockets, Deadline deadline);
   /// Makes one non-blocking read.
   IoResult try_receive(std::span<std::byte> into);
   /// Reads the bytes that have already arrived, and returns their count. It never blocks.

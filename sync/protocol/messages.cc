@@ -5,43 +5,48 @@
 namespace weightsync {
 namespace {
 
-constexpr size_t kDigestBytes = 16;
-constexpr std::string_view kHexDigits = "0123456789abcdef";
-
-// An empty digest becomes zeros.
-std::string block_of(const std::vector<std::string>& digests) {
-  const auto value_of = [](char digit) { return digit <= '9' ? digit - '0' : digit - 'a' + 10; };
-  std::vector<std::byte> block(digests.size() * kDigestBytes);
-  for (size_t i = 0; i < digests.size(); ++i) {
-    const std::string& hex = digests[i];
-    for (size_t j = 0; j < std::min(hex.size() / 2, kDigestBytes); ++j)
-      block[i * kDigestBytes + j] =
-          static_cast<std::byte>(value_of(hex[2 * j]) * 16 + value_of(hex[2 * j + 1]));
-  }
-  return to_base64(block);
+Digests digests_in_block(const std::string& text) {
+  const std::vector<std::byte> block = from_base64(text, sizeof(Digest));
+  Digests digests(block.size() / sizeof(Digest));
+  std::ranges::copy(block, std::as_writable_bytes(std::span(digests)).begin());
+  return digests;
 }
 
-std::vector<std::string> digests_in_block(const std::string& text) {
-  const std::vector<std::byte> block = from_base64(text, kDigestBytes);
-  std::vector<std::string> digests(block.size() / kDigestBytes, std::string(2 * kDigestBytes, '0'));
-  for (size_t i = 0; i < block.size(); ++i) {
-    char* pair = &digests[i / kDigestBytes][i % kDigestBytes * 2];
-    pair[0] = kHexDigits[static_cast<size_t>(block[i]) / 16];
-    pair[1] = kHexDigits[static_cast<size_t>(block[i]) % 16];
+// A JSON object for each tensor would take ten times the memory of the manifest. So tensors that
+// differ only in their names share one entry of "kinds".
+Json columns_of(const Manifest& tensors) {
+  std::map<std::tuple<Shape, DType, Role, bool, size_t>, size_t> known;
+  Json columns{{"kinds", Json::array()}, {"kind_of", Json::array()}, {"names", Json::array()}};
+  for (const TensorInfo& info : tensors) {
+    const auto [kind, is_new] = known.try_emplace(
+        {info.shape, info.dtype, info.role, info.is_kept, info.names.size()}, known.size());
+    if (is_new) columns["kinds"].push_back(info);
+    columns["kind_of"].push_back(kind->second);
+    for (const std::string& name : info.names) columns["names"].push_back(name);
   }
-  for (std::string& digest : digests) {
-    if (digest.find_first_not_of('0') == std::string::npos) digest.clear();
+  return columns;
+}
+
+Manifest manifest_in_columns(const Json& columns) {
+  const Manifest kinds = columns.at("kinds");
+  const Json& names = columns.at("names");
+  Manifest tensors;
+  tensors.reserve(columns.at("kind_of").size());
+  size_t next = 0;
+  for (const size_t kind : columns["kind_of"]) {
+    if (kind >= kinds.size()) throw Error("a tensor of the engine has no shape");
+    for (std::string& name : tensors.emplace_back(kinds[kind]).names) name = names.at(next++);
   }
-  return digests;
+  return tensors;
 }
 
 }  // namespace
 
 void to_json(Json& json, const SlotsAnswer& answer) {
   json = load_rules_json(answer.rules);
-  json.update({{"slots", answer.tensors},
-               {"workers", layout_json(answer.layout, answer.tensors)},
-               {"config", answer.config},
+  json["slots"] = columns_of(answer.tensors);
+  json["workers"] = layout_json(answer.layout, answer.tensors);
+  json.update({{"config", answer.config},
                {"has_loader", answer.has_loader},
                {"hash", answer.hash},
                {"instance", answer.instance},
@@ -51,7 +56,7 @@ void to_json(Json& json, const SlotsAnswer& answer) {
 }
 
 void from_json(const Json& json, SlotsAnswer& answer) {
-  answer = {.tensors = json.at("slots"),
+  answer = {.tensors = manifest_in_columns(json.at("slots")),
             .rules = load_rules_in(json),
             .config = json.at("config"),
             .has_loader = json.at("has_loader"),
@@ -66,7 +71,7 @@ void from_json(const Json& json, SlotsAnswer& answer) {
 
 void to_json(Json& json, const StageRequest& request) {
   json = {{"update", request.update},
-          {"digests", block_of(request.digests)},
+          {"digests", to_base64(std::as_bytes(std::span(request.digests)))},
           {"rounds", request.rounds},
           {"delta", request.delta},
           {"adapter", request.adapter}};

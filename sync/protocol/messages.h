@@ -75,7 +75,7 @@ struct StageRequest {
   UpdateRequest update;
   /// For each of the engine's tensors. It is empty for a tensor that the version lacks. They travel
   /// as one block of 16 bytes each.
-  std::vector<std::string> digests;
+  Digests digests;
   /// For a version that comes in buckets: how many shipments each sender makes.
   std::optional<size_t> rounds;
   std::optional<DeltaSize> delta;  // set if deltas are sent
@@ -108,7 +108,7 @@ struct PeerDownload {
 /// The version that a download has carried, and the digests that were committed with it.
 struct DownloadedVersion {
   int64_t step = 0;
-  std::vector<std::string> digests;
+  Digests digests;
 };
 
 void to_json(Json& json, const SlotsAnswer& answer);

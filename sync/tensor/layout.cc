@@ -1,7 +1,8 @@
 #include "sync/tensor/layout.h"
 
+#include <random>
+
 #include "sync/base/json.h"
-#include "sync/base/random_key.h"
 
 namespace weightsync {
 namespace {
@@ -23,11 +24,14 @@ Layout whole_layout(const Manifest& tensors, size_t workers) {
 Json layout_json(const Layout& layout, const Manifest& tensors) {
   Json workers = Json::array();
   for (const std::vector<Slice>& slots : layout) {
-    Json& listed = workers.emplace_back(Json::array());
+    Json& numbers = workers.emplace_back(Json::array());
     for (const auto& [tensor, region] : slots) {
-      listed.push_back(region.extents == tensors[tensor].shape
-                           ? Json(tensor)
-                           : Json::array({tensor, region.offsets, region.extents}));
+      const bool is_sliced = region.extents != tensors[tensor].shape;
+      numbers.push_back(2 * tensor + (is_sliced ? 1 : 0));
+      for (size_t d = 0; is_sliced && d < region.extents.size(); ++d) {
+        numbers.push_back(region.offsets[d]);
+        numbers.push_back(region.extents[d]);
+      }
     }
   }
   return workers;
@@ -35,16 +39,21 @@ Json layout_json(const Layout& layout, const Manifest& tensors) {
 
 Layout layout_from(const Json& json, const Manifest& tensors) {
   Layout layout;
-  for (const Json& listed : json) {
+  for (const Json& numbers : json) {
     std::vector<Slice>& slots = layout.emplace_back();
-    for (const Json& slot : listed) {
-      const size_t tensor = slot.is_array() ? slot.at(0) : slot;
+    for (size_t next = 0; next < numbers.size();) {
+      const size_t code = numbers.at(next++);
+      const size_t tensor = code / 2;
       if (tensor >= tensors.size()) throw Error("a slot belongs to no tensor");
       const Shape& shape = tensors[tensor].shape;
-      slots.push_back({tensor, slot.is_array() ? Region{slot.at(1), slot.at(2)} : whole_of(shape)});
-      if (!fits(slots.back().region, shape))
-        throw Error(cat("a slot lies outside ", tensors[tensor].name()));
+      Region& region = slots.emplace_back(Slice{tensor, whole_of(shape)}).region;
+      for (size_t d = 0; code % 2 != 0 && d < shape.size(); ++d) {
+        region.offsets[d] = numbers.at(next++);
+        region.extents[d] = numbers.at(next++);
+      }
+      if (!fits(region, shape)) throw Error(cat("a slot lies outside ", tensors[tensor].name()));
     }
+    slots.shrink_to_fit();
   }
   if (layout.empty()) throw Error("the engine has no workers");
   return layout;
@@ -59,23 +68,33 @@ std::vector<size_t> leaders_among(const std::vector<Slice>& slots,
   return found;
 }
 
-std::vector<std::string> digests_across(const Layout& layout, const Manifest& tensors,
-                                        const std::vector<std::vector<DigestSum>>& sums) {
-  std::map<Key, DigestSum> seen;
-  std::vector<DigestSum> totals(tensors.size());
-  std::vector<size_t> diverged;
-  for (size_t worker = 0; worker < layout.size(); ++worker) {
-    for (size_t i = 0; i < layout[worker].size(); ++i) {
-      const auto& [tensor, region] = layout[worker][i];
-      const DigestSum& sum = sums.at(worker).at(i);
-      const auto [first, is_new] = seen.emplace(key_of(tensor, region), sum);
-      if (is_new) totals[tensor] += sum;
-      if (first->second != sum) diverged.push_back(tensor);
+SliceSums::SliceSums(const Layout& layout) : first_replicas_(layout.size()) {
+  std::map<Key, FirstReplica> first;
+  for (uint32_t worker = 0; worker < layout.size(); ++worker) {
+    for (uint32_t slot = 0; slot < layout[worker].size(); ++slot) {
+      const auto& [tensor, region] = layout[worker][slot];
+      const FirstReplica own{static_cast<uint32_t>(tensor), worker, slot};
+      first_replicas_[worker].push_back(first.emplace(key_of(tensor, region), own).first->second);
     }
   }
-  std::vector<std::string> digests = digests_from(tensors, totals);
-  for (const size_t tensor : diverged) digests[tensor] = random_key();
-  return digests;
+}
+
+std::vector<DigestSum> SliceSums::combine(size_t tensors,
+                                          const std::vector<std::vector<DigestSum>>& sums) const {
+  std::vector<DigestSum> totals(tensors);
+  std::vector<size_t> diverged;
+  for (size_t worker = 0; worker < first_replicas_.size(); ++worker) {
+    for (size_t slot = 0; slot < first_replicas_[worker].size(); ++slot) {
+      const FirstReplica& first = first_replicas_[worker][slot];
+      const DigestSum& sum = sums.at(worker).at(slot);
+      if (first.worker == worker && first.slot == slot) totals[first.tensor] += sum;
+      if (sums[first.worker][first.slot] != sum) diverged.push_back(first.tensor);
+    }
+  }
+  std::random_device random;
+  for (const size_t tensor : diverged)
+    std::ranges::generate(totals[tensor].lanes, std::ref(random));
+  return totals;
 }
 
 }  // namespace weightsync

@@ -57,26 +57,35 @@ std::string manifest_hash(const Manifest& manifest) {
   return hasher.hex();
 }
 
-std::string version_digest(const Manifest& manifest, const std::vector<std::string>& digests) {
-  std::vector<std::pair<std::string_view, std::string_view>> sorted;
+SortedNames sorted_names(const Manifest& manifest) {
+  SortedNames sorted;
+  sorted.reserve(manifest.size());
   for (size_t i = 0; i < manifest.size(); ++i) {
-    for (const std::string& name : manifest[i].names) sorted.emplace_back(name, digests[i]);
+    for (const std::string& name : manifest[i].names) sorted.emplace_back(name, i);
   }
   std::ranges::sort(sorted);
+  return sorted;
+}
+
+std::string version_digest(const SortedNames& names, const Digests& digests) {
   Hasher hasher;
-  for (const auto& [name, digest] : sorted) hasher.add(name).add(digest);
+  for (const auto& [name, tensor] : names) {
+    if (!digests[tensor].empty()) hasher.add(name).add(digests[tensor]);
+  }
   return hasher.hex();
 }
 
-std::vector<std::string> digests_from(const Manifest& manifest,
-                                      const std::vector<DigestSum>& sums) {
-  std::vector<std::string> digests(manifest.size());
+std::string version_digest(const Manifest& manifest, const Digests& digests) {
+  return version_digest(sorted_names(manifest), digests);
+}
+
+Digests digests_from(const Manifest& manifest, const std::vector<DigestSum>& sums) {
+  Digests digests(manifest.size());
   for (size_t i = 0; i < manifest.size(); ++i) digests[i] = manifest[i].digest(sums[i]);
   return digests;
 }
 
-std::vector<std::string> digests_of(const Manifest& manifest,
-                                    const std::vector<TensorView>& views) {
+Digests digests_of(const Manifest& manifest, const std::vector<TensorView>& views) {
   return digests_from(manifest, sum_tensors(views));
 }
 
@@ -97,6 +106,14 @@ DType dtype_from(const Json& json) {
       json.is_string() ? dtype_named(json.get<std::string>()) : std::nullopt;
   if (!dtype) throw Error(cat("the dtype ", dump_json(json).substr(0, 40), " is not supported"));
   return *dtype;
+}
+
+void to_json(Json& json, const Digest& digest) {
+  json = digest.hex();
+}
+
+void from_json(const Json& json, Digest& digest) {
+  digest = Digest::from_hex(json.get<std::string>());
 }
 
 void to_json(Json& json, const TensorInfo& info) {

@@ -27,11 +27,13 @@ struct TensorInfo {
   const std::string& name() const { return names.front(); }
   int64_t count() const { return element_count(shape); }
   int64_t bytes() const { return count() * size_of(dtype); }
-  std::string digest(const DigestSum& sum) const { return tensor_digest(sum, dtype, shape); }
+  Digest digest(const DigestSum& sum) const { return tensor_digest(sum, dtype, shape); }
   bool operator==(const TensorInfo&) const = default;
 };
 
 using Manifest = std::vector<TensorInfo>;
+/// A digest for each tensor of a manifest.
+using Digests = std::vector<Digest>;
 
 /// A manifest of this many tensors fits into one control message.
 constexpr size_t kMostTensors = 500'000;
@@ -46,13 +48,19 @@ std::map<std::string, size_t> positions_of(const Manifest& tensors);
 /// Hashes the names, shapes, dtypes, roles and `is_kept` flags.
 std::string manifest_hash(const Manifest& manifest);
 
-/// Combines the tensors' digests into the digest of a whole version. The result depends neither on
-/// the order of the tensors nor on which of them are tied.
-std::string version_digest(const Manifest& manifest, const std::vector<std::string>& digests);
+/// Each name of a manifest with the index of its tensor, sorted by name. The manifest owns the
+/// names.
+using SortedNames = std::vector<std::pair<std::string_view, size_t>>;
+SortedNames sorted_names(const Manifest& manifest);
 
-std::vector<std::string> digests_from(const Manifest& manifest, const std::vector<DigestSum>& sums);
+/// Combines the tensors' digests into the digest of a whole version. The result depends neither on
+/// the order of the tensors nor on which of them are tied. Empty digests are left out.
+std::string version_digest(const SortedNames& names, const Digests& digests);
+std::string version_digest(const Manifest& manifest, const Digests& digests);
+
+Digests digests_from(const Manifest& manifest, const std::vector<DigestSum>& sums);
 /// Computes the digests of the manifest's tensors from their values in `views`.
-std::vector<std::string> digests_of(const Manifest& manifest, const std::vector<TensorView>& views);
+Digests digests_of(const Manifest& manifest, const std::vector<TensorView>& views);
 
 /// Parses a dtype. Throws if it is not supported.
 DType dtype_from(const nlohmann::json& json);
@@ -61,6 +69,8 @@ Shape shape_from(const nlohmann::json& json);
 /// Checks the shape of the tensor `name` as `shape_from` does.
 void require_possible(const Shape& shape, const std::string& name);
 
+void to_json(nlohmann::json& json, const Digest& digest);
+void from_json(const nlohmann::json& json, Digest& digest);
 void to_json(nlohmann::json& json, const TensorInfo& info);
 void from_json(const nlohmann::json& json, TensorInfo& info);
 

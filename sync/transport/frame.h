@@ -13,7 +13,7 @@ static_assert(std::endian::native == std::endian::little,
               "frames, digests and files are little-endian");
 
 struct Frame {
-  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone };
+  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone, kBatch };
   static constexpr uint32_t kMagic = 0x31465357;  // "WSF1"
   /// In the frame of a delta, `chunk.at` is the length of the encoded bytes that follow.
   enum Encoding : uint16_t { kRaw, kDelta };
@@ -22,7 +22,7 @@ struct Frame {
   uint16_t kind = 0;
   uint16_t encoding = kRaw;
   uint64_t sequence = 0;
-  Chunk chunk;  // a credit frame uses only its size
+  Chunk chunk;  // kCredit and kBatch use only its size
 };
 static_assert(sizeof(Frame) == 64);
 
@@ -30,9 +30,8 @@ inline Frame make_frame(Frame::Kind kind, uint64_t sequence, const Chunk& chunk 
   return {.kind = kind, .sequence = sequence, .chunk = chunk};
 }
 
-inline Frame read_frame(Socket& socket, uint64_t sequence, std::initializer_list<uint16_t> expected,
-                        Deadline deadline) {
-  const auto frame = socket.receive_value<Frame>(deadline);
+inline Frame checked_frame(const Frame& frame, uint64_t sequence,
+                           std::initializer_list<uint16_t> expected) {
   const bool is_delta = frame.encoding == Frame::kDelta && frame.kind == Frame::kChunk &&
                         frame.chunk.at >= 0 && frame.chunk.at < frame.chunk.size;
   if (frame.magic != Frame::kMagic || (frame.encoding != Frame::kRaw && !is_delta) ||
@@ -42,6 +41,11 @@ inline Frame read_frame(Socket& socket, uint64_t sequence, std::initializer_list
   if (frame.sequence != sequence)
     throw Error(cat("a frame of update ", frame.sequence, " arrived during update ", sequence));
   return frame;
+}
+
+inline Frame read_frame(Socket& socket, uint64_t sequence, std::initializer_list<uint16_t> expected,
+                        Deadline deadline) {
+  return checked_frame(socket.receive_value<Frame>(deadline), sequence, expected);
 }
 
 }  // namespace weightsync

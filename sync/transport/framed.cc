@@ -1,12 +1,17 @@
 #include "sync/transport/framed.h"
 
+#include <map>
 #include <mutex>
-#include <thread>
 
-#include "sync/transport/frame.h"
+#include "sync/base/in_parallel.h"
 #include "sync/transport/mapped_snapshots.h"
 
 namespace weightsync {
+namespace {
+
+constexpr size_t kMostReceivingThreads = 32;
+
+}  // namespace
 
 void FramedSender::start(Shipment shipment, Deadline deadline) {
   shipment_ = std::move(shipment);
@@ -19,8 +24,9 @@ void FramedSender::finish(Deadline deadline) {
   try {
     const Frame first = read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline);
     const Clock::time_point start = Clock::now();
-    send_deltas(shipment, deadline);
-    send_chunks(shipment, first.chunk.size, deadline);
+    FrameWriter frames(socket_, shipment.sequence, deadline);
+    send_deltas(shipment, frames);
+    send_chunks(shipment, first.chunk.size, frames, deadline);
     while (read_frame(socket_, shipment.sequence, {Frame::kCredit, Frame::kDone}, deadline).kind !=
            Frame::kDone) {
     }
@@ -31,33 +37,22 @@ void FramedSender::finish(Deadline deadline) {
   }
 }
 
-// Deltas need no credit, because the engine only sets them aside for later. Small deltas are
-// batched into one system call.
-void FramedSender::send_deltas(const Shipment& shipment, Deadline deadline) {
-  constexpr size_t kBatchBytes = 64 << 10;
-  std::vector<std::byte> batch;
+// Deltas need no credit, because the engine only sets them aside for later.
+void FramedSender::send_deltas(const Shipment& shipment, FrameWriter& frames) {
   for (const CodedChunk& delta : shipment.deltas) {
     const std::span<const std::byte> coded = delta.bytes();
     Frame frame = make_frame(Frame::kChunk, shipment.sequence,
                              {delta.slot, delta.offset, delta.size, std::ssize(coded)});
     frame.encoding = Frame::kDelta;
-    const auto header = std::as_bytes(std::span(&frame, 1));
-    batch.insert(batch.end(), header.begin(), header.end());
-    if (batch.size() + coded.size() < kBatchBytes) {
-      batch.insert(batch.end(), coded.begin(), coded.end());
-    } else {
-      socket_.send(batch, coded, deadline);
-      batch.clear();
-    }
+    frames.add(frame);
+    frames.add(coded);
   }
-  if (!batch.empty()) socket_.send(batch, {}, deadline);
 }
 
-void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, Deadline deadline) {
-  std::vector<Frame> queued;  // frames with no payload share one system call
-  const auto flush = [&](std::span<const std::byte> bytes) {
-    socket_.send(std::as_bytes(std::span(queued)), bytes, deadline);
-    queued.clear();
+void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, FrameWriter& frames,
+                               Deadline deadline) {
+  const SnapshotReader::Take add_payload = [&](std::span<const std::byte> bytes) {
+    frames.add(bytes);
   };
   const Snapshot& snapshot = *shipment.snapshot;
   const SnapshotReader::Reading reading(reader_);
@@ -68,71 +63,85 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, Deadlin
       const int64_t to_boundary = largest_chunk_ - (whole.offset + done) % largest_chunk_;
       const Chunk chunk = whole.part(done, std::min(whole.size - done, to_boundary));
       while (credit < chunk.size) {
-        flush({});
+        frames.flush();
         credit += read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline).chunk.size;
       }
       const gpu::Event* captured = snapshot.event_for(chunk.end());
       if (captured != nullptr && !captured->is_complete()) {
-        flush({});
+        frames.flush();
         gpu::poll([&] { return !connected() || captured->is_complete(); }, deadline);
         if (!connected()) throw Error("the connection was closed");
       }
-      queued.push_back(make_frame(Frame::kChunk, shipment.sequence, chunk));
-      if (!is_mapped_) reader_.read(snapshot, chunk, deadline, flush);
+      frames.add(make_frame(Frame::kChunk, shipment.sequence, chunk));
+      if (!is_mapped_) reader_.read(snapshot, chunk, deadline, add_payload);
       credit -= chunk.size;
       done += chunk.size;
     }
   }
-  queued.push_back(make_frame(Frame::kEnd, shipment.sequence));
-  flush({});
+  frames.add(make_frame(Frame::kEnd, shipment.sequence));
+  frames.flush();
 }
 
 void FramedReceiver::receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) {
   std::once_flag failed;
   std::exception_ptr failure;
-  {
-    std::vector<std::jthread> threads;
-    threads.reserve(sockets().size());
-    for (Socket& socket : sockets()) {
-      threads.emplace_back([&] {
-        try {
-          receive_from(socket, sequence, sink, deadline);
-        } catch (...) {
-          std::call_once(failed, [&] { failure = std::current_exception(); });
-          abort();
-        }
-      });
+  const size_t threads = std::min(sockets().size(), kMostReceivingThreads);
+  in_parallel(threads, [&](size_t thread) {
+    try {
+      std::vector<Socket*> own;
+      for (size_t i = thread; i < sockets().size(); i += threads) own.push_back(&sockets()[i]);
+      receive_from(std::move(own), sequence, sink, deadline);
+    } catch (const std::exception&) {
+      std::call_once(failed, [&] { failure = std::current_exception(); });
+      abort();
     }
-  }
+  });
   if (failure) std::rethrow_exception(failure);
 }
 
-void FramedReceiver::receive_from(Socket& socket, uint64_t sequence, ChunkSink& sink,
+// A sender that has credit may be busy with other workers for a while. So the thread commits to a
+// sender only once that sender's chunks have begun, after which neither waits for anyone else.
+void FramedReceiver::receive_from(std::vector<Socket*> senders, uint64_t sequence, ChunkSink& sink,
                                   Deadline deadline) {
-  read_frame(socket, sequence, {Frame::kBegin}, deadline);
-  const std::shared_ptr<MappedSnapshot> mapped = receive_snapshot(socket, deadline);
-  int64_t credit_to_grant = window_;
+  std::map<const Socket*, std::shared_ptr<MappedSnapshot>> begun;
+  while (!senders.empty()) {
+    Socket& socket = Socket::await_readable(senders, deadline);
+    if (const auto found = begun.find(&socket); found != begun.end()) {
+      receive_chunks(socket, found->second, sequence, sink, deadline);
+      std::erase(senders, &socket);
+      continue;
+    }
+    read_frame(socket, sequence, {Frame::kBegin}, deadline);
+    begun[&socket] = receive_snapshot(socket, deadline);
+    socket.send_value(make_frame(Frame::kCredit, sequence, {.size = window_}), deadline);
+  }
+}
+
+void FramedReceiver::receive_chunks(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
+                                    uint64_t sequence, ChunkSink& sink, Deadline deadline) {
+  FrameReader frames(socket, sequence, deadline);
+  int64_t credit_to_grant = 0;
   while (true) {
     if (credit_to_grant >= window_ / 4) {
       socket.send_value(
           make_frame(Frame::kCredit, sequence, {.size = std::exchange(credit_to_grant, 0)}),
           deadline);
     }
-    const Frame frame = read_frame(socket, sequence, {Frame::kChunk, Frame::kEnd}, deadline);
+    const Frame frame = frames.next();
     if (frame.kind == Frame::kEnd) break;
     const Chunk& chunk = frame.chunk;
     if (frame.encoding == Frame::kDelta) {
       sink.take_delta(chunk, chunk.at, [&](std::span<std::byte> coded) {
         while (!coded.empty()) {
-          coded = coded.subspan(socket.receive_ready(coded));
-          if (!coded.empty() && !sink.work_ahead()) return socket.receive(coded, deadline);
+          coded = coded.subspan(frames.read_ready(coded));
+          if (!coded.empty() && !sink.work_ahead()) return frames.read(coded);
         }
       });
       continue;
     }
     if (mapped && !chunk.lies_within(mapped->pages->size()))
       throw Error("a chunk lies outside its snapshot");
-    receive_chunk(socket, mapped, chunk, sink, deadline);
+    receive_chunk(frames, mapped, chunk, sink);
     credit_to_grant += chunk.size;
   }
   sink.settle(deadline);

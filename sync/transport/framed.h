@@ -7,6 +7,7 @@
 // 4. The engine answers kDone once it has consumed every chunk.
 #pragma once
 
+#include "sync/transport/frame_stream.h"
 #include "sync/transport/snapshot_reader.h"
 #include "sync/transport/socket_receiver.h"
 
@@ -30,8 +31,9 @@ class FramedSender : public Sender {
   void abort() final { socket_.shut_down(); }
 
  private:
-  void send_deltas(const Shipment& shipment, Deadline deadline);
-  void send_chunks(const Shipment& shipment, int64_t credit, Deadline deadline);
+  static void send_deltas(const Shipment& shipment, FrameWriter& frames);
+  void send_chunks(const Shipment& shipment, int64_t credit, FrameWriter& frames,
+                   Deadline deadline);
 
   Socket socket_;
   int64_t largest_chunk_;
@@ -50,17 +52,20 @@ class FramedReceiver : public SocketReceiver {
 
  protected:
   /// Reads the descriptor that precedes the chunks, and maps the snapshot. Returns null if the
-  /// transport maps none. This method and `receive_chunk` run on one thread for each sender.
+  /// transport maps none. This method and `receive_chunk` run on several threads at once.
   virtual std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& /*socket*/,
                                                            Deadline /*deadline*/) {
     return nullptr;
   }
   /// Delivers the bytes of one raw chunk to the sink.
-  virtual void receive_chunk(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
-                             const Chunk& chunk, ChunkSink& sink, Deadline deadline) = 0;
+  virtual void receive_chunk(FrameReader& frames, const std::shared_ptr<MappedSnapshot>& mapped,
+                             const Chunk& chunk, ChunkSink& sink) = 0;
 
  private:
-  void receive_from(Socket& socket, uint64_t sequence, ChunkSink& sink, Deadline deadline);
+  void receive_from(std::vector<Socket*> senders, uint64_t sequence, ChunkSink& sink,
+                    Deadline deadline);
+  void receive_chunks(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
+                      uint64_t sequence, ChunkSink& sink, Deadline deadline);
 
   int64_t window_;
 };

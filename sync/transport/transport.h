@@ -32,6 +32,8 @@ struct Shipment {
   /// The ids of the snapshots that the trainer may reuse. The engine can unmap all others.
   std::vector<uint64_t> pooled;
   std::vector<CodedChunk> deltas;  // if the transport carries them
+  /// Set by one rank if several engines map the snapshot. See check_table.h.
+  std::shared_ptr<const Fd> check_table;
 };
 
 class Sender {
@@ -62,6 +64,8 @@ struct MappedSnapshot {
   /// Set once the engine has made its own copy of the pages. If the trainer reuses the snapshot, it
   /// must then be mapped again.
   std::shared_ptr<std::atomic<bool>> is_detached = std::make_shared<std::atomic<bool>>(false);
+  uint64_t sequence = 0;  // of the last shipment
+  Fd check_table;         // of that shipment, if it has one
 };
 
 constexpr int64_t kLargestReservation = 2 << 20;

@@ -112,7 +112,8 @@ TEST_P(Kernels, DigestsHaveTheirGoldenValues) {
   const std::array<uint8_t, 3> bytes{1, 128, 255};
   const auto of = [&](const void* data, DType dtype, int64_t count, std::vector<int64_t> shape) {
     return tensor_digest(digest(static_cast<const std::byte*>(data), dtype, 0, count, GetParam()),
-                         dtype, shape);
+                         dtype, shape)
+        .hex();
   };
   EXPECT_EQ(of(floats.data(), DType::kF32, 2, {2}), "7c43170590ea0828a44cd60d66ea434f");
   EXPECT_EQ(of(bytes.data(), DType::kU8, 3, {3}), "d4187ddbbe5e1a5ef39bd52396de8d2e");

@@ -39,15 +39,17 @@ using Decisions = std::vector<CaptureDecision>;
 void for_all_requests(
     const std::function<void(const PublishCall&, const Requests&, const Decisions&)>& check) {
   const SaveArgs save_args;
+  const GlobalModel published;
   const GlobalModel exported;
   for (int bits = 0; bits < 1 << 6; ++bits) {
     SCOPED_TRACE(bits);
     const PublishCall call{.save_args = save_args,
+                           .global = &published,
                            .sends = bit(bits, 0),
                            .schema = schema_with_hash("sent"),
                            .main_pool_is_served = bit(bits, 1)};
-    const Requests requests{{{bit(bits, 2) ? &call.global : nullptr, call.schema, bit(bits, 3)},
-                             {bit(bits, 4) ? &call.global : &exported,
+    const Requests requests{{{bit(bits, 2) ? call.global : nullptr, call.schema, bit(bits, 3)},
+                             {bit(bits, 4) ? call.global : &exported,
                               schema_with_hash(bit(bits, 5) ? "sent" : "other"), true}}};
     check(call, requests, decide_captures(call, requests));
   }
@@ -82,14 +84,13 @@ TEST(Decisions, OnlyAVersionThatIsSentMayOverwriteWhatAnEngineKeepsForARollback)
 }
 
 TEST(Decisions, ASaveSharesACaptureOnlyIfThatHasItsTensorsAndASnapshot) {
-  for_all_requests(
-      [](const PublishCall& call, const Requests& requests, const Decisions& decisions) {
-        const bool is_as_sent =
-            requests[1].global == &call.global && requests[1].schema->hash == "sent";
-        EXPECT_EQ(decisions[1].shares_with == 0, is_as_sent && requests[0].global != nullptr);
-        EXPECT_TRUE(decisions[decisions[1].shares_with].needs_snapshot);
-        EXPECT_TRUE(is_as_sent || !decisions[1].uses_main_pool);
-      });
+  for_all_requests([](const PublishCall& call, const Requests& requests,
+                      const Decisions& decisions) {
+    const bool is_as_sent = requests[1].global == call.global && requests[1].schema->hash == "sent";
+    EXPECT_EQ(decisions[1].shares_with == 0, is_as_sent && requests[0].global != nullptr);
+    EXPECT_TRUE(decisions[decisions[1].shares_with].needs_snapshot);
+    EXPECT_TRUE(is_as_sent || !decisions[1].uses_main_pool);
+  });
 }
 
 TEST(Decisions, ASaveInOtherDtypesCapturesOnlyOnce) {

@@ -127,8 +127,9 @@ class Example {
     const CapturePlan capture_plan =
         plan_into(model, assignment, 0, {expected.emplace_back(tensor.info.count() * 2).data()});
     SingleRankGroup alone;
+    CpuCapturer capturer(alone);
     sums.push_back(
-        CpuCapturer(alone).capture(model, assignment, capture_plan, nullptr).stats[0].sum);
+        capturer.capture(capturer.compile(model, assignment, capture_plan), nullptr).stats[0].sum);
   }
 
   LocalTensor make(int64_t rows, int64_t columns) {

@@ -301,7 +301,8 @@ TEST(GpuCapture, GivesTheSameBitsForAnyShardingLoraBatchAndBucket) {
       const CapturePlan capture_plan = plan_into(model, assignment, socket_group.rank(), outs);
       gpu::StatsBuffer stats;
       GpuCapturer capturer(socket_group, trainer, int64_t{1} << seed % 12, int64_t{1} << seed % 11);
-      const auto queued = capturer.capture(model, assignment, capture_plan, nullptr, stream, stats);
+      const auto queued = capturer.capture(capturer.compile(model, assignment, capture_plan),
+                                           nullptr, stream, stats);
       stream.drain(gpu::soon());
       for (size_t i = 0; i < outs.size(); ++i) {
         DigestSum total;

@@ -4,13 +4,9 @@ namespace weightsync::trainer_side {
 namespace {
 
 // Collective. Returns the element-wise maximum over the ranks.
-std::vector<int64_t> max_over_ranks(Group& group, const std::vector<int64_t>& mine) {
-  std::vector<int64_t> all(mine.size() * group.size());
-  group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
-  for (size_t i = mine.size(); i < all.size(); ++i)
-    all[i % mine.size()] = std::max(all[i % mine.size()], all[i]);
-  all.resize(mine.size());
-  return all;
+std::vector<int64_t> max_over_ranks(SocketGroup& group, std::vector<int64_t> mine) {
+  group.max(mine);
+  return mine;
 }
 
 // Groups the segments between the schema's boundaries, of `sizes` bytes, into buckets of about
@@ -35,6 +31,8 @@ std::vector<Bucket> buckets_for(const VersionSchema& schema, const std::vector<i
 
 void BucketedCapture::clear() {
   layout_.clear();
+  compiled_for_ = 0;
+  compiled_.clear();
   plans_.clear();
   bucket_.reset();
 }
@@ -63,29 +61,32 @@ void BucketedCapture::plan_buckets(const Model& model, const ShardAssignment& as
                          placement, model.device);
 }
 
-CpuCapturer::Result BucketedCapture::capture(const Model& model, const ShardAssignment& assignment,
-                                             const CapturePlan& plan) {
+CpuCapturer::Result BucketedCapture::capture(const Model& model, const CompiledCapture& compiled) {
   const std::byte* origin = bucket_->memory->data();
-  if (!model.device.is_gpu()) return capturers_.on_host.capture(model, assignment, plan, origin);
+  if (!model.device.is_gpu()) return capturers_.on_host.capture(compiled, origin);
   gpu::Stream stream(model.device.index, model.stream);
   stream.hold(bucket_->memory);
-  return capturers_.on_gpu.capture(model, assignment, plan, origin, stream, stats_)
-      .result(plan.targets(), stream, gpu::soon());
+  return capturers_.on_gpu.capture(compiled, origin, stream, stats_)
+      .result(compiled.plan.targets(), stream, gpu::soon());
 }
 
 std::shared_ptr<const HeldVersion> BucketedCapture::check(const GlobalModel& global,
                                                           const SharedSchema& schema,
                                                           Placement placement) {
-  const auto assignment = std::make_shared<ShardAssignment>(global.model, global.positions,
-                                                            ShardAssignment::kSpreadOverRanks);
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
-  if (layout != layout_) plan_buckets(global.model, *assignment, schema, placement);
+  if (layout != layout_) plan_buckets(global.model, global.assignment(), schema, placement);
   layout_ = layout;
+  if (compiled_for_ != global.id) {
+    compiled_.clear();
+    for (const CapturePlan& plan : plans_) compiled_.push_back(capturers_.compile(global, plan));
+    compiled_for_ = global.id;
+  }
 
-  const auto pass = [this, &global, assignment, schema](const HeldVersion::Visit& visit) {
+  const auto pass = [this, &global, schema](const HeldVersion::Visit& visit) {
     CpuCapturer::Result whole{std::vector<TensorStats>(schema->manifest.size())};
-    for (const CapturePlan& plan : plans_) {
-      const CpuCapturer::Result part = capture(global.model, *assignment, plan);
+    for (const CompiledCapture& compiled : compiled_) {
+      const CapturePlan& plan = compiled.plan;
+      const CpuCapturer::Result part = capture(global.model, compiled);
       for (size_t i = 0; i < part.stats.size(); ++i)
         whole.stats[plan.begin.target + i] += part.stats[i];
       if (!whole.failure) whole.failure = part.failure;
@@ -100,11 +101,11 @@ std::shared_ptr<const HeldVersion> BucketedCapture::check(const GlobalModel& glo
     }
     return (*digest_reducer_)(socket_group_, schema->manifest, whole);
   };
-  const std::vector<std::string> digests = pass(nullptr);
-  std::promise<std::vector<std::string>> pending_digests;
+  const Digests digests = pass(nullptr);
+  std::promise<Digests> pending_digests;
   pending_digests.set_value(digests);
   const auto for_each_bucket = [pass, digests, schema](const HeldVersion::Visit& visit) {
-    const std::vector<std::string> again = pass(visit);
+    const Digests again = pass(visit);
     const auto changed = std::ranges::mismatch(digests, again).in1;
     if (changed == digests.end()) return;
     throw Error(

@@ -31,8 +31,7 @@ class BucketedCapture {
   /// Both methods are collective.
   void plan_buckets(const Model& model, const ShardAssignment& assignment,
                     const SharedSchema& schema, Placement placement);
-  CpuCapturer::Result capture(const Model& model, const ShardAssignment& assignment,
-                              const CapturePlan& plan);
+  CpuCapturer::Result capture(const Model& model, const CompiledCapture& compiled);
 
   SocketGroup& socket_group_;
   Capturers& capturers_;
@@ -40,7 +39,9 @@ class BucketedCapture {
   std::shared_ptr<DigestReducer> digest_reducer_;
   gpu::StatsBuffer stats_;
   std::string layout_;
-  std::vector<CapturePlan> plans_;  // one for each bucket, valid for `layout_`
+  std::vector<CapturePlan> plans_;         // one for each bucket, valid for `layout_`
+  uint64_t compiled_for_ = 0;              // the GlobalModel::id
+  std::vector<CompiledCapture> compiled_;  // for each plan
   std::shared_ptr<Snapshot> bucket_;
   uint64_t last_id_ = 0;
 };

@@ -11,9 +11,6 @@
 namespace weightsync::trainer_side {
 namespace {
 
-constexpr int64_t kTaskElements = 1 << 20;
-constexpr int64_t kScratchElements = 64 << 10;  // small enough to stay in cache
-
 class CpuKernels final : public Kernels {
  public:
   CpuKernels(int64_t scratch_count, DeltaEncoder* encoder)
@@ -56,18 +53,6 @@ class CpuKernels final : public Kernels {
   std::unique_ptr<std::byte, decltype(&std::free)> scratch_{nullptr, std::free};
 };
 
-// Returns the scratch size in elements. It holds a row of FP8 blocks, which is then merged only
-// once.
-int64_t scratch_for(const LoraBatch& batch, const LoraBatch::Job& job) {
-  int64_t count = kScratchElements;
-  for (const VersionSchema::Use& use : batch.plan().schema->uses[job.index]) {
-    const Blocks& blocks = batch.plan().schema->blocks[use.target];
-    const int64_t band = blocks.height * blocks.columns;
-    if (band <= Kernels::kLargestScratch) count = std::max(count, band);
-  }
-  return count;
-}
-
 // The stats of a plan's tensors. Any thread may add to them.
 class Totals {
  public:
@@ -81,6 +66,16 @@ class Totals {
     for (const auto& [target, stat] : kernels.stats) stats_[target - first_] += stat;
   }
 
+  void capture(std::span<const PlainRun> runs, intptr_t origin) {
+    std::vector<TensorStats> found(runs.size());
+    for (size_t i = 0; i < runs.size(); ++i) {
+      const Run run = runs[i].run(origin);
+      found[i] = encoder_ != nullptr ? encoder_->capture(run, nullptr) : cpu::capture(run, nullptr);
+    }
+    const std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < runs.size(); ++i) stats_[runs[i].target() - first_] += found[i];
+  }
+
  private:
   std::span<TensorStats> stats_;
   size_t first_;
@@ -88,22 +83,17 @@ class Totals {
   std::mutex mutex_;
 };
 
-void run(Pass pass, const Workspace& space, Totals& totals) {
-  struct Task {
-    const LoraBatch::Job* job;
-    int64_t scratch;
-    CopyRegion region;
-  };
-  std::vector<Task> tasks;
-  for (const LoraBatch::Job& job : space.batch.jobs()) {
-    const int64_t scratch = scratch_for(space.batch, job);
-    for (const CopyRegion& region :
-         regions_for(pass, space.batch, job, std::max(kTaskElements, scratch)))
-      tasks.push_back({&job, scratch, region});
-  }
-  cpu::parallel_for(cpu::thread_share(space.batch.ranks()), std::ssize(tasks), [&](int64_t i) {
-    totals.with_kernels(tasks[i].scratch, [&](Kernels& kernels) {
-      RegionWriter(space, *tasks[i].job, kernels).run(pass, tasks[i].region);
+void run(Pass pass, const CpuTasks& tasks, const Workspace& space, int threads, Totals& totals) {
+  const std::vector<RegionTask>& regions = tasks.regions.at(static_cast<size_t>(pass));
+  const int64_t of_table = pass == Pass::kCapture ? std::ssize(tasks.run_bounds) - 1 : 0;
+  cpu::parallel_for(threads, std::ssize(regions) + of_table, [&](size_t i) {
+    if (i >= regions.size()) {
+      const size_t* bounds = &tasks.run_bounds[i - regions.size()];
+      return totals.capture(std::span(tasks.runs).subspan(bounds[0], bounds[1] - bounds[0]),
+                            space.origin);
+    }
+    totals.with_kernels(regions[i].scratch, [&](Kernels& kernels) {
+      RegionWriter(space, *regions[i].job, kernels).run(pass, regions[i].region);
     });
   });
 }
@@ -117,6 +107,7 @@ void put_factor(const TensorView& own, int64_t first, std::span<std::byte> place
 // Ranks on one host write their shards of the factors into shared memory. Other ranks all-gather
 // them.
 void CpuCapturer::gather_factors(const LoraBatch& batch) {
+  if (batch.bytes() == 0) return;
   if (batch.bytes() > factors_->size()) {
     std::shared_ptr<Mapping> memory = group_.common_memory(batch.bytes());
     const bool is_common = memory != nullptr;
@@ -145,23 +136,29 @@ void CpuCapturer::release() {
   exchange_.release();
 }
 
-CpuCapturer::Result CpuCapturer::capture(const Model& model, const ShardAssignment& assignment,
-                                         const CapturePlan& plan, const std::byte* origin,
+CompiledCapture CpuCapturer::compile(const Model& model, const ShardAssignment& assignment,
+                                     const CapturePlan& plan) const {
+  CompiledCapture compiled{plan, batches_of(model, assignment, group_, plan, batch_bytes_)};
+  for (const LoraBatch& batch : compiled.batches) compiled.cpu_tasks.emplace_back(batch);
+  return compiled;
+}
+
+CpuCapturer::Result CpuCapturer::capture(const CompiledCapture& compiled, const std::byte* origin,
                                          DeltaEncoder* encoder) {
-  Result result{std::vector<TensorStats>(plan.targets()), nullptr};
-  Totals totals(result.stats, plan.begin.target, encoder);
-  for (VersionSchema::Boundary done = plan.begin; done.source < plan.end.source;) {
-    const LoraBatch batch(model, assignment, group_, plan, done, batch_bytes_);
+  const int threads = group_.thread_share();
+  Result result{std::vector<TensorStats>(compiled.plan.targets()), nullptr};
+  Totals totals(result.stats, compiled.plan.begin.target, encoder);
+  for (size_t i = 0; i < compiled.batches.size(); ++i) {
+    const LoraBatch& batch = compiled.batches[i];
     gather_factors(batch);
     clear_reduced(batch.reduced_bytes());
     const Workspace space{batch, std::bit_cast<intptr_t>(origin), factors_->data(),
                           reduced_->data()};
     run_passes(space,
-               {[&](Pass pass) { run(pass, space, totals); },
+               {[&](Pass pass) { run(pass, compiled.cpu_tasks[i], space, threads, totals); },
                 [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
                 [&](const ChunkedGather::Parts& parts) { exchange_.complete(parts); }},
                result.failure);
-    done = batch.end();
   }
   return result;
 }

@@ -3,8 +3,8 @@
 
 #include <exception>
 
+#include "trainer_side/capture/compiled_capture.h"
 #include "trainer_side/capture/cpu_delta.h"
-#include "trainer_side/capture/lora_batch.h"
 
 namespace weightsync::trainer_side {
 
@@ -20,10 +20,12 @@ class CpuCapturer {
     /// This rank's local error. The caller must share it with the other ranks.
     std::exception_ptr failure;
   };
+  CompiledCapture compile(const Model& model, const ShardAssignment& assignment,
+                          const CapturePlan& plan) const;
   /// Collective. All ranks' plans must cover the same tensors. The plan's offsets count from
   /// `origin`.
-  Result capture(const Model& model, const ShardAssignment& assignment, const CapturePlan& plan,
-                 const std::byte* origin, DeltaEncoder* encoder = nullptr);
+  Result capture(const CompiledCapture& compiled, const std::byte* origin,
+                 DeltaEncoder* encoder = nullptr);
 
   /// Frees the working memory. All ranks must call it.
   void release();

@@ -1,32 +1,86 @@
 #include "trainer_side/capture/digest_reducer.h"
 
+#include <cstring>
+
 namespace weightsync::trainer_side {
 namespace {
 
-// The values that the ranks sum for each tensor: the digest's lanes, followed by these flags.
-enum Field : uint8_t { kNaN = kDigestLanes, kInfinite, kOverflows, kFields };
+enum StatFlag : uint32_t { kNaN = 1, kInfinite = 2, kOverflows = 4 };
+constexpr int kStatFlagBits = 3;
+
+// What some ranks have found in one tensor. A rank reports only the tensors that it holds a part
+// of, in order. A report on the tensor after the last says that a rank has failed.
+struct TensorReport {
+  uint32_t key = 0;  // the tensor's index, followed by its flags
+  DigestSum sum;
+
+  size_t tensor() const { return key >> kStatFlagBits; }
+  bool has(StatFlag flag) const { return (key & flag) != 0; }
+};
+using TensorReports = std::vector<TensorReport>;
+
+std::string bytes_of(const TensorReports& reports) {
+  return {reinterpret_cast<const char*>(reports.data()), std::span(reports).size_bytes()};
+}
+
+TensorReports reports_in(const std::string& bytes) {
+  TensorReports reports(bytes.size() / sizeof(TensorReport));
+  bytes.copy(reinterpret_cast<char*>(reports.data()), std::span(reports).size_bytes());
+  return reports;
+}
+
+TensorReports own_reports(const Manifest& manifest, const CpuCapturer::Result& result) {
+  TensorReports reports;
+  for (uint32_t i = 0; i < manifest.size(); ++i) {
+    const TensorStats& stat = result.stats[i];
+    if (stat.peak == 0 && stat.sum == DigestSum()) continue;
+    TensorReport& report = reports.emplace_back(TensorReport{i << kStatFlagBits, stat.sum});
+    if (stat.has_nan()) report.key |= kNaN;
+    if (!stat.is_finite_in(DType::kF32)) report.key |= kInfinite;
+    if (!stat.is_finite_in(manifest[i].dtype)) report.key |= kOverflows;
+  }
+  if (result.failure) reports.push_back({static_cast<uint32_t>(manifest.size() << kStatFlagBits)});
+  return reports;
+}
+
+void merge_reports(std::string& lower, const std::string& higher) {
+  const TensorReports first = reports_in(lower);
+  const TensorReports second = reports_in(higher);
+  TensorReports merged;
+  merged.reserve(std::max(first.size(), second.size()));
+  auto next = first.begin();
+  for (TensorReport report : second) {
+    for (; next != first.end() && next->tensor() < report.tensor(); ++next) merged.push_back(*next);
+    if (next != first.end() && next->tensor() == report.tensor()) {
+      report.key |= next->key;
+      report.sum += (next++)->sum;
+    }
+    merged.push_back(report);
+  }
+  merged.insert(merged.end(), next, first.end());
+  lower = bytes_of(merged);
+}
 
 // Throws if a tensor holds NaN or infinity. A constant buffer, such as a mask, may hold infinities.
 // A buffer that has changed since its first capture, such as a running mean, may not.
-void require_finite(const Manifest& manifest, const std::vector<std::string>& digests,
-                    const std::vector<int64_t>& totals,
-                    const DigestReducer::Digests& first_digests) {
+void require_finite(const Manifest& manifest, const Digests& digests, const TensorReports& totals,
+                    const DigestReducer::ByName& first_digests) {
   std::string first;
   int more = 0;
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    const int64_t* total = &totals[i * kFields];
-    if (total[kNaN] == 0 && total[kOverflows] == 0) continue;
-    if (total[kNaN] == 0 && manifest[i].role == Role::kBuffer) {
-      const auto earlier = first_digests.find({manifest[i].name(), manifest[i].dtype});
-      if (earlier == first_digests.end() || earlier->second == digests[i]) continue;
+  for (const TensorReport& total : totals) {
+    if (!total.has(kNaN) && !total.has(kOverflows)) continue;
+    const TensorInfo& info = manifest[total.tensor()];
+    if (!total.has(kNaN) && info.role == Role::kBuffer) {
+      const auto earlier = first_digests.find({info.name(), info.dtype});
+      if (earlier == first_digests.end() || earlier->second == digests[total.tensor()]) continue;
     }
     if (!first.empty()) {
       ++more;
-    } else if (total[kNaN] > 0 || total[kInfinite] > 0) {
-      first = cat(manifest[i].name(), " holds ", total[kNaN] > 0 ? "NaN" : "infinity");
+    } else if (total.has(kNaN) || total.has(kInfinite)) {
+      first = cat(info.name(), " holds ", total.has(kNaN) ? "NaN" : "infinity");
     } else {
-      first = cat(manifest[i].name(), " holds a value that overflows ", name_of(manifest[i].dtype),
-                  " to infinity");
+      first =
+          cat(info.name(), " holds a value that overflows ", name_of(info.dtype), " to infinity");
     }
   }
   if (first.empty()) return;
@@ -34,46 +88,21 @@ void require_finite(const Manifest& manifest, const std::vector<std::string>& di
               more == 0 ? first : cat(first, ", and ", more, " more tensors are not finite"));
 }
 
-// Collective. Sums every tensor's fields over the ranks, and throws any rank's failure on all
-// ranks.
-std::vector<int64_t> add_up(Group& group, const Manifest& manifest,
-                            const CpuCapturer::Result& result) {
-  std::vector<int64_t> totals;
-  totals.reserve(manifest.size() * kFields + 1);
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    const TensorStats& stat = result.stats[i];
-    totals.insert(totals.end(), stat.sum.lanes.begin(), stat.sum.lanes.end());
-    for (const bool found :
-         {stat.has_nan(), !stat.is_finite_in(DType::kF32), !stat.is_finite_in(manifest[i].dtype)})
-      totals.push_back(found ? 1 : 0);
-  }
-  totals.push_back(result.failure ? 1 : 0);
-  group.sum(totals);
-  if (totals.back() > 0) {
+}  // namespace
+
+Digests DigestReducer::operator()(SocketGroup& group, const Manifest& manifest,
+                                  const CpuCapturer::Result& result) {
+  std::string bytes = bytes_of(own_reports(manifest, result));
+  group.all_reduce(bytes, merge_reports);
+  const TensorReports totals = reports_in(bytes);
+  if (!totals.empty() && totals.back().tensor() == manifest.size()) {
     group.run_on_all([&] {
       if (result.failure) std::rethrow_exception(result.failure);
     });
   }
-  return totals;
-}
-
-std::vector<std::string> digests_in(const std::vector<int64_t>& totals, const Manifest& manifest) {
-  std::vector<std::string> digests;
-  for (size_t i = 0; i < manifest.size(); ++i) {
-    DigestSum sum;
-    for (int j = 0; j < kDigestLanes; ++j)
-      sum.lanes[j] = static_cast<uint32_t>(totals[i * kFields + j]);
-    digests.push_back(manifest[i].digest(sum));
-  }
-  return digests;
-}
-
-}  // namespace
-
-std::vector<std::string> DigestReducer::operator()(Group& group, const Manifest& manifest,
-                                                   const CpuCapturer::Result& result) {
-  const std::vector<int64_t> totals = add_up(group, manifest, result);
-  std::vector<std::string> digests = digests_in(totals, manifest);
+  std::vector<DigestSum> sums(manifest.size());
+  for (const TensorReport& total : totals) sums.at(total.tensor()) = total.sum;
+  Digests digests = digests_from(manifest, sums);
   require_finite(manifest, digests, totals, first_digests_);
   for (size_t i = 0; i < manifest.size(); ++i) {
     if (manifest[i].role == Role::kBuffer)

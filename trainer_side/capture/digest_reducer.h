@@ -1,6 +1,7 @@
 // Reduces the ranks' partial digests to whole tensors' digests, and refuses non-finite values.
 #pragma once
 
+#include "sync/collective/socket_group.h"
 #include "trainer_side/capture/cpu_capture.h"
 
 namespace weightsync::trainer_side {
@@ -10,13 +11,13 @@ class DigestReducer {
  public:
   /// Collective. Returns the whole tensors' digests. Refuses NaN and infinity, and throws any
   /// rank's failure.
-  std::vector<std::string> operator()(Group& group, const Manifest& manifest,
-                                      const CpuCapturer::Result& result);
+  Digests operator()(SocketGroup& group, const Manifest& manifest,
+                     const CpuCapturer::Result& result);
 
-  using Digests = std::map<std::pair<std::string, DType>, std::string>;
+  using ByName = std::map<std::pair<std::string, DType>, Digest>;
 
  private:
-  Digests first_digests_;  // of each buffer
+  ByName first_digests_;  // of each buffer
 };
 
 }  // namespace weightsync::trainer_side

@@ -20,21 +20,29 @@ bool are_siblings(const TensorInfo& a, const TensorInfo& b) {
   return !grandparent_of(a.name()).empty() && grandparent_of(a.name()) == grandparent_of(b.name());
 }
 
+GlobalModelCache described(Group& group, const Describe& describe) {
+  GlobalModelCache cache;
+  cache.open_call(group, {.call = CallHeader::kFullTensors}, describe);
+  return cache;
+}
+
 }  // namespace
 
 FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding& encoding)
     : group_(group),
-      global_(exchange_call_header(group, {.call = CallHeader::kFullTensors}, describe, {})),
+      own_(described(group, describe)),
+      global_(own_.global()),
       assignment_(global_.model, global_.positions, ShardAssignment::kCapturedByAll),
       schema_(own_schema(global_.model, encoding)),
       capturer_(group),
       gpu_capturer_(group, group) {
-  compare_replicas(group, global_);
+  own_.compare_replicas(group);
 }
 
-FullTensors::FullTensors(Group& group, Group& trainer, GlobalModel global, SharedSchema schema)
+FullTensors::FullTensors(Group& group, Group& trainer, const GlobalModel& global,
+                         SharedSchema schema)
     : group_(group),
-      global_(std::move(global)),
+      global_(global),
       assignment_(global_.model, global_.positions, ShardAssignment::kCapturedByAll),
       schema_(std::move(schema)),
       capturer_(group, kGatherBufferBytes, kGatherBufferBytes),
@@ -95,15 +103,18 @@ void FullTensors::fill(size_t first, std::span<std::byte* const> outs, gpu::Hand
     add_parts(plan_of(rank, first, addresses), parts[rank]);
   if (global_.model.device.is_gpu()) {
     gpu::Stream queue(global_.model.device.index, stream);
-    const auto captured =
-        gpu_capturer_.capture(global_.model, assignment_, plan, nullptr, queue, stats_).failure;
+    const auto captured = gpu_capturer_
+                              .capture(gpu_capturer_.compile(global_.model, assignment_, plan),
+                                       nullptr, queue, stats_)
+                              .failure;
     const auto exchanged = gpu_capturer_.exchange().complete(parts, queue);
     return group_.run_on_all([&] {
       if (captured || exchanged) std::rethrow_exception(captured ? captured : exchanged);
       queue.drain(deadline);
     });
   }
-  const CpuCapturer::Result result = capturer_.capture(global_.model, assignment_, plan, nullptr);
+  const CpuCapturer::Result result =
+      capturer_.capture(capturer_.compile(global_.model, assignment_, plan), nullptr);
   group_.run_on_all([&] {
     if (result.failure) std::rethrow_exception(result.failure);
   });

@@ -3,7 +3,7 @@
 
 #include "trainer_side/capture/cpu_capture.h"
 #include "trainer_side/capture/gpu_capture.h"
-#include "trainer_side/model/call_header.h"
+#include "trainer_side/model/global_model.h"
 
 namespace weightsync::trainer_side {
 
@@ -13,7 +13,7 @@ class FullTensors {
   /// Collective. The model's memory must not move for as long as this object lives.
   FullTensors(Group& group, const Describe& describe, const Encoding& encoding);
   /// For a call that has already exchanged its header. `trainer` is used only to gather on a GPU.
-  FullTensors(Group& group, Group& trainer, GlobalModel global, SharedSchema schema);
+  FullTensors(Group& group, Group& trainer, const GlobalModel& global, SharedSchema schema);
 
   struct BucketLimits {
     int64_t bytes = 16 << 20;
@@ -35,7 +35,8 @@ class FullTensors {
   void add_parts(const CapturePlan& plan, std::vector<std::span<std::byte>>& parts) const;
 
   Group& group_;
-  GlobalModel global_;
+  GlobalModelCache own_;  // empty if the model was given
+  const GlobalModel& global_;
   ShardAssignment assignment_;
   SharedSchema schema_;
   CpuCapturer capturer_;

@@ -71,6 +71,19 @@ class GpuKernels final : public Kernels {
   cuda::Batches batches_;
 };
 
+// Returns the bytes that the job writes.
+int64_t capture_plain(const Workspace& space, const LoraBatch::Job& job, Kernels& kernels) {
+  int64_t bytes = 0;
+  for (const CopyRegion& region : job.regions) {
+    const Run run = PlainRun(space.batch, job, region).run(space.origin);
+    if (run.count == 0) continue;
+    kernels.select_target(region.output.tensor);
+    kernels.capture(run, nullptr);
+    bytes += run.count * size_of(run.to);
+  }
+  return bytes;
+}
+
 void note(GpuCapturer::Queued& queued, const std::exception_ptr& failure) {
   if (!queued.failure) queued.failure = failure;
 }
@@ -143,6 +156,10 @@ void GpuCapturer::queue(const Workspace& space, TensorStats* stats, GpuDeltaEnco
         end_bucket(job.index);
         filled = 0;
       }
+      if (job.is_plain) {
+        if (pass == Pass::kCapture) filled += capture_plain(space, job, kernels);
+        continue;
+      }
       RegionWriter writer(space, job, kernels);
       for (const CopyRegion& region : regions_for(pass, batch, job, kNoLimit)) {
         writer.run(pass, region);
@@ -160,19 +177,21 @@ void GpuCapturer::queue(const Workspace& space, TensorStats* stats, GpuDeltaEnco
   attempt(queued.failure, [&] { end_bucket(batch.end().source); });
 }
 
-GpuCapturer::Queued GpuCapturer::capture(const Model& model, const ShardAssignment& assignment,
-                                         const CapturePlan& plan, const std::byte* origin,
+CompiledCapture GpuCapturer::compile(const Model& model, const ShardAssignment& assignment,
+                                     const CapturePlan& plan) const {
+  return {plan, batches_of(model, assignment, group_, plan, batch_bytes_)};
+}
+
+GpuCapturer::Queued GpuCapturer::capture(const CompiledCapture& compiled, const std::byte* origin,
                                          gpu::Stream& stream, gpu::StatsBuffer& stats,
                                          GpuDeltaEncoder* encoder) {
   Queued queued;
   TensorStats* on_gpu = nullptr;
-  attempt(queued.failure, [&] { on_gpu = stats.clear(stream, 2 * plan.targets()); });
-  for (VersionSchema::Boundary done = plan.begin; done.source < plan.end.source;) {
-    const LoraBatch batch(model, assignment, group_, plan, done, batch_bytes_);
+  attempt(queued.failure, [&] { on_gpu = stats.clear(stream, 2 * compiled.plan.targets()); });
+  for (const LoraBatch& batch : compiled.batches) {
     prepare(batch, stream, queued);
     queue({batch, std::bit_cast<intptr_t>(origin), data_of(factors_), data_of(reduced_)}, on_gpu,
           encoder, stream, queued);
-    done = batch.end();
   }
   attempt(queued.failure, [&] {
     queued.pairs = stats.fetch(stream);

@@ -36,11 +36,12 @@ class GpuCapturer {
     /// This rank's local error. The caller must share it with the other ranks.
     std::exception_ptr failure;
   };
+  CompiledCapture compile(const Model& model, const ShardAssignment& assignment,
+                          const CapturePlan& plan) const;
   /// Collective. Queues what CpuCapturer::capture does. The GPU must be able to write the plan's
   /// memory.
-  Queued capture(const Model& model, const ShardAssignment& assignment, const CapturePlan& plan,
-                 const std::byte* origin, gpu::Stream& stream, gpu::StatsBuffer& stats,
-                 GpuDeltaEncoder* encoder = nullptr);
+  Queued capture(const CompiledCapture& compiled, const std::byte* origin, gpu::Stream& stream,
+                 gpu::StatsBuffer& stats, GpuDeltaEncoder* encoder = nullptr);
 
   /// Frees the working memory. All ranks must call it if any rank has moved to another GPU.
   void release();

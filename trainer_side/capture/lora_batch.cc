@@ -32,11 +32,15 @@ void LoraBatch::place(const Job& job, const LocalTensor& factor,
 }
 
 void LoraBatch::add(const ModelTensor& tensor, size_t index) {
-  const Job& job = jobs_.emplace_back(Job{&tensor, index, assignment_.assigned_shard(index, rank()),
-                                          plan_.regions[index - plan_.begin.source], norm_bytes_});
+  Job& job = jobs_.emplace_back(Job{&tensor, index, assignment_.assigned_shard(index, rank()),
+                                    plan_.regions[index - plan_.begin.source], norm_bytes_});
   const VersionSchema& schema = *plan_.schema;
   needs_scratch_ |= tensor.needs_scratch() || tensor.quantised || !tensor.sharding.splits.empty();
+  job.is_plain = tensor.adapters.empty() && tensor.tokens.empty() && !tensor.quantised &&
+                 tensor.view.is_contiguous() &&
+                 std::ranges::all_of(job.regions, &CopyRegion::is_flat);
   for (const auto& [target, move] : schema.uses[index]) {
+    job.is_plain &= !schema.has_scales(target) && !schema.manifest[target].is_kept;
     needs_scratch_ |=
         move != nullptr || schema.has_scales(target) || schema.manifest[target].is_kept;
     if (schema.has_scales(target) && first_peaks_.emplace(target, peaks_).second)
@@ -96,6 +100,14 @@ LoraBatch::Factors LoraBatch::factors_of(const Job& job, const std::byte* gather
     factors.origins[&factor] = displaced(data, -held.first, factor.info.dtype);
   });
   return factors;
+}
+
+std::vector<LoraBatch> batches_of(const Model& model, const ShardAssignment& assignment,
+                                  const Group& group, const CapturePlan& plan, int64_t limit) {
+  std::vector<LoraBatch> batches;
+  for (auto done = plan.begin; done.source < plan.end.source; done = batches.back().end())
+    batches.emplace_back(model, assignment, group, plan, done, limit);
+  return batches;
 }
 
 }  // namespace weightsync::trainer_side

@@ -25,6 +25,8 @@ class LoraBatch {
     Shard shard;
     std::span<const CopyRegion> regions;
     int64_t norms_at = 0;  // byte offset of the tensor's DoRA norms
+    /// Whether each region is only cast, from contiguous memory straight into the output.
+    bool is_plain = false;
   };
 
   /// Takes the plan's tensors from the boundary `begin` on, until their gathered factors, DoRA
@@ -89,5 +91,10 @@ class LoraBatch {
   int64_t peaks_ = 0;
   bool needs_scratch_ = false;
 };
+
+/// Splits the plan into batches of about `limit` bytes. The arguments must outlive them, and they
+/// stay valid while only the addresses in `model` change.
+std::vector<LoraBatch> batches_of(const Model& model, const ShardAssignment& assignment,
+                                  const Group& group, const CapturePlan& plan, int64_t limit);
 
 }  // namespace weightsync::trainer_side

@@ -1,6 +1,5 @@
 #include "trainer_side/capture/snapshot_capture.h"
 
-#include "kernels/cpu/parallel.h"
 #include "sync/collective/deferred_error.h"
 #include "trainer_side/report/update.h"
 
@@ -28,28 +27,27 @@ SnapshotCapture::DeltaBase SnapshotCapture::base_for(const DeltaRequest& delta_r
   return refusal ? DeltaBase() : base;
 }
 
-void SnapshotCapture::capture_on_host(const Model& model, const ShardAssignment& assignment,
-                                      const DeltaRequest& delta_request, HeldVersion& captured) {
+void SnapshotCapture::capture_on_host(const DeltaRequest& delta_request, HeldVersion& captured) {
   const DeltaBase base = base_for(delta_request, captured);
   const Memory& memory = *captured.snapshot->memory;
   const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
   std::optional<DeltaEncoder> encoder;
   if (before) encoder.emplace(memory, *before->memory, delta_request.densest);
-  std::promise<std::vector<std::string>> pending_digests;
-  pending_digests.set_value(
-      (*digest_reducer_)(socket_group_, captured.manifest(),
-                         capturers_.on_host.capture(model, assignment, *plan_, memory.data(),
-                                                    encoder ? &*encoder : nullptr)));
+  std::promise<Digests> pending_digests;
+  pending_digests.set_value((*digest_reducer_)(
+      socket_group_, captured.manifest(),
+      capturers_.on_host.capture(*compiled_, memory.data(), encoder ? &*encoder : nullptr)));
   captured.pending_digests = pending_digests.get_future();
   if (encoder) captured.delta = std::make_shared<Delta>(Delta{base.digests, encoder->finish()});
   last_ = {captured.snapshot, captured.pending_digests};
 }
 
 std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
-    const Model& model, const ShardAssignment& assignment, const DeltaRequest& delta_request,
+    const Model& model, const DeltaRequest& delta_request,
     const std::shared_ptr<Snapshot>& snapshot, const std::shared_ptr<HeldVersion>& captured) {
   const DeltaBase base = base_for(delta_request, *captured);
-  const auto pending_digests = std::make_shared<std::promise<std::vector<std::string>>>();
+  const int threads = socket_group_.thread_share();
+  const auto pending_digests = std::make_shared<std::promise<Digests>>();
   captured->pending_digests = pending_digests->get_future();
   const auto stream = std::make_shared<gpu::Stream>(model.device.index, model.stream);
   stream->hold(snapshot->memory);
@@ -64,21 +62,20 @@ std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
     encoder = std::make_shared<GpuDeltaEncoder>(delta_buffers_, snapshot->memory, before->memory,
                                                 delta_request.densest, *stream);
   });
-  auto queued = capturers_.on_gpu.capture(model, assignment, *plan_, snapshot->memory->data(),
-                                          *stream, stats_, encoder.get());
+  auto queued = capturers_.on_gpu.capture(*compiled_, snapshot->memory->data(), *stream, stats_,
+                                          encoder.get());
   if (failure) queued.failure = failure;
   snapshot->progress.clear();
   for (const auto& [next, mark] : queued.buckets)
     snapshot->progress.push_back({plan_->min_offsets[next], mark});
   last_ = {snapshot, captured->pending_digests};
-  return [this, captured, pending_digests, stream, queued, encoder,
+  return [this, captured, pending_digests, stream, queued, encoder, threads,
           from = base.digests](Deadline deadline) {
     const Manifest& manifest = captured->manifest();
     CpuCapturer::Result result = queued.result(manifest.size(), *stream, deadline);
     attempt(result.failure, [&] {
       if (!encoder) return;
-      captured->delta = std::make_shared<Delta>(
-          Delta{from, encoder->finish(cpu::thread_share(socket_group_.size()), deadline)});
+      captured->delta = std::make_shared<Delta>(Delta{from, encoder->finish(threads, deadline)});
     });
     try {
       pending_digests->set_value((*digest_reducer_)(socket_group_, manifest, result));
@@ -91,23 +88,28 @@ std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
 CaptureResult SnapshotCapture::capture(const GlobalModel& global, const SharedSchema& schema,
                                        Placement placement, const DeltaRequest& delta_request) {
   const Model& model = global.model;
-  const ShardAssignment assignment(model, global.positions, ShardAssignment::kSpreadOverRanks);
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
   if (layout != layout_) {
-    plan_ = std::make_shared<CapturePlan>(plan_for_snapshot(
-        model, schema, assignment, socket_group_.rank(), placement == Placement::kSharedHost));
+    plan_ = std::make_shared<CapturePlan>(plan_for_snapshot(model, schema, global.assignment(),
+                                                            socket_group_.rank(),
+                                                            placement == Placement::kSharedHost));
     pool_.clear();
     last_ = {};
     delta_buffers_ = {};
     layout_ = layout;
+    compiled_for_ = 0;
+  }
+  if (compiled_for_ != global.id) {
+    compiled_.emplace(capturers_.compile(global, *plan_));
+    compiled_for_ = global.id;
   }
   const std::shared_ptr<Snapshot> snapshot =
       pool_.take(plan_->min_offsets.back(), placement, model.device);
   const auto captured = std::make_shared<HeldVersion>(
       HeldVersion{plan_->schema, {plan_, &plan_->outputs}, snapshot, model.device.is_gpu()});
   if (captured->is_early)
-    return {captured, capture_on_gpu(model, assignment, delta_request, snapshot, captured)};
-  capture_on_host(model, assignment, delta_request, *captured);
+    return {captured, capture_on_gpu(model, delta_request, snapshot, captured)};
+  capture_on_host(delta_request, *captured);
   return {captured, nullptr};
 }
 

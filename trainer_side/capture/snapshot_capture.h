@@ -6,7 +6,7 @@
 #include "sync/delivery/snapshot_pool.h"
 #include "trainer_side/capture/digest_reducer.h"
 #include "trainer_side/capture/gpu_capture.h"
-#include "trainer_side/model/call_header.h"
+#include "trainer_side/model/global_model.h"
 
 namespace weightsync::trainer_side {
 
@@ -34,11 +34,16 @@ std::optional<Error> refusal_of(const HeldVersion& captured, int64_t step);
 struct Capturers {
   Capturers(SocketGroup& socket_group, Group& trainer)
       : on_host(socket_group), on_gpu(socket_group, trainer) {}
+  CompiledCapture compile(const GlobalModel& global, const CapturePlan& plan) const {
+    return global.model.device.is_gpu() ? on_gpu.compile(global.model, global.assignment(), plan)
+                                        : on_host.compile(global.model, global.assignment(), plan);
+  }
+
   CpuCapturer on_host;
   GpuCapturer on_gpu;
 };
 
-/// A change of layout empties the pool.
+/// Plans and compiles a capture once for a layout. A change of layout empties the pool.
 class SnapshotCapture {
  public:
   SnapshotCapture(SocketGroup& socket_group, Capturers& capturers)
@@ -67,10 +72,8 @@ class SnapshotCapture {
   DeltaBase base_for(const DeltaRequest& delta_request, const HeldVersion& captured);
   /// Both methods fill in the digests and the delta. On a GPU, the returned function does that
   /// later.
-  void capture_on_host(const Model& model, const ShardAssignment& assignment,
-                       const DeltaRequest& delta_request, HeldVersion& captured);
+  void capture_on_host(const DeltaRequest& delta_request, HeldVersion& captured);
   std::function<void(Deadline)> capture_on_gpu(const Model& model,
-                                               const ShardAssignment& assignment,
                                                const DeltaRequest& delta_request,
                                                const std::shared_ptr<Snapshot>& snapshot,
                                                const std::shared_ptr<HeldVersion>& captured);
@@ -80,6 +83,8 @@ class SnapshotCapture {
   gpu::StatsBuffer stats_;
   std::string layout_;
   std::shared_ptr<const CapturePlan> plan_;  // valid for `layout_`
+  uint64_t compiled_for_ = 0;                // the GlobalModel::id
+  std::optional<CompiledCapture> compiled_;
   SnapshotPool pool_;
   DeltaBase last_;  // the last capture, unless it is known to have been refused
   GpuDeltaEncoder::Buffers delta_buffers_;

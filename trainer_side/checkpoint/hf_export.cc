@@ -77,7 +77,7 @@ void HfExport::describe_in(CheckpointMetadata& metadata) const {
   metadata.digests = digests_;
   for (const WeightFile& file : files_) {
     Manifest tensors;
-    std::vector<std::string> digests;
+    Digests digests;
     for (size_t i = 0; i < file.tensors.size(); ++i) {
       tensors.push_back(file.tensors[i].info);
       digests.push_back(digests_[file.indices[i]]);

@@ -16,8 +16,8 @@ namespace weightsync::trainer_side {
 struct CopiedTensors {
   Manifest tensors;
   std::vector<TensorView> views;
-  std::shared_ptr<void> lease;       // keeps the views' memory alive
-  std::vector<std::string> digests;  // filled in by `write_checkpoint`
+  std::shared_ptr<void> lease;  // keeps the views' memory alive
+  Digests digests;              // filled in by `write_checkpoint`
 };
 
 /// What the framework adds to the weights.
@@ -70,7 +70,7 @@ class HfExport {
   // The version's tensors without those marked `is_kept`, under their stored names, followed by the
   // copied tensors.
   Manifest tensors_;
-  std::vector<std::string> digests_;
+  Digests digests_;
   std::vector<size_t> targets_;  // the manifest index of each tensor that is not copied
   std::vector<WeightFile> files_;
 };

@@ -53,7 +53,7 @@ void write_tensors(ShardWriter& shard_writer, const std::string& name, const Res
 
 }  // namespace
 
-FileChecksum checksum_for(const Manifest& tensors, const std::vector<std::string>& digests) {
+FileChecksum checksum_for(const Manifest& tensors, const Digests& digests) {
   std::vector<StoredTensor> stored = unplaced(tensors);
   return checksum_of(lay_out_safetensors(stored), tensors, digests);
 }

@@ -35,6 +35,6 @@ struct ResumeFiles {
 };
 
 /// Returns the checksum of the safetensors file that these tensors would make.
-FileChecksum checksum_for(const Manifest& tensors, const std::vector<std::string>& digests);
+FileChecksum checksum_for(const Manifest& tensors, const Digests& digests);
 
 }  // namespace weightsync::trainer_side

@@ -64,13 +64,12 @@ void Saver::note(int64_t step, const SaveArgs& save_args, const Schedule::SaveDe
 
 CaptureRequest Saver::request(const PublishCall& call) {
   if (call.saves_export) {
-    exported_ =
-        exchange_call_header(group_, call.header, call.save_args.exported, {}, &export_cache_);
-    compare_replicas(group_, exported_, &export_cache_);
+    export_cache_.open_call(group_, call.header, call.save_args.exported);
+    export_cache_.compare_replicas(group_);
   } else if (!call.saves_model) {
     return {};
   }
-  const GlobalModel& global = call.saves_export ? exported_ : call.global;
+  const GlobalModel& global = call.saves_export ? export_cache_.global() : *call.global;
   const std::string key = global.schema_key + (call.saves_export ? "" : call.schema->hash);
   if (key != schema_key_) {
     schema_ = call.saves_export

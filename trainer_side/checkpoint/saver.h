@@ -83,7 +83,6 @@ class Saver final : public Consumer {
   std::optional<Error> upload_failure_;
   std::optional<TrainingRun> run_;
 
-  GlobalModel exported_;  // this call's model, if it differs from the published model
   GlobalModelCache export_cache_;
   std::string schema_key_;  // what `schema_` was made for
   SharedSchema schema_;

@@ -1,7 +1,8 @@
 #include "trainer_side/checkpoint/shard_writer.h"
 
-#include <fstream>
+#include <cstring>
 
+#include "sync/base/host_id.h"
 #include "sync/collective/deferred_error.h"
 
 namespace weightsync::trainer_side {
@@ -9,12 +10,11 @@ namespace {
 
 constexpr size_t kLargestRelayedPart = 4 << 20;
 
-// Precedes a file's name and bytes on the way to rank 0. A header with no name ends a rank's batch.
+// Precedes a file's name and bytes on the way towards rank 0. An empty message ends a rank's batch.
 struct RelayHeader {
   int64_t offset = 0;
   uint32_t name_size = 0;
-  uint32_t size = 0;
-  uint64_t kind = 0;
+  uint32_t kind = 0;
 };
 
 }  // namespace
@@ -22,15 +22,15 @@ struct RelayHeader {
 ShardWriter::ShardWriter(SocketGroup& socket_group, Disk& disk, Path draft)
     : socket_group_(socket_group), disk_(disk), draft_(std::move(draft)) {
   std::error_code unseen;
-  RankAccess mine{std::filesystem::is_directory(draft_, unseen)};
-  std::ifstream("/proc/sys/kernel/random/boot_id").read(mine.host.data(), std::ssize(mine.host));
-  access_ = socket_group_.gather(mine);
+  const bool is_first = socket_group_.rank() == 0;
+  const HostId host = host_id();
+  sees_draft_ = is_first || std::filesystem::is_directory(draft_, unseen);
+  is_on_first_host_ = socket_group_.bitwise_or(is_first ? host : HostId()) == host;
 }
 
 // Network file systems lose writes that two hosts make to one page.
-bool ShardWriter::writes_itself(int rank, Kind kind) const {
-  return rank == 0 ||
-         (access_[rank].sees_draft && (kind == kOwn || access_[rank].host == access_[0].host));
+bool ShardWriter::writes_itself(Kind kind) const {
+  return sees_draft_ && (kind == kOwn || is_on_first_host_);
 }
 
 void ShardWriter::write_here(const std::string& file, Kind kind, std::span<const std::byte> bytes,
@@ -47,39 +47,33 @@ void ShardWriter::write_here(const std::string& file, Kind kind, std::span<const
 
 void ShardWriter::write(const std::string& file, Kind kind, std::span<const std::byte> bytes,
                         int64_t offset) {
-  if (writes_itself(socket_group_.rank(), kind)) return write_here(file, kind, bytes, offset);
+  if (writes_itself(kind)) return write_here(file, kind, bytes, offset);
   do {
     const auto part = bytes.first(std::min(bytes.size(), kLargestRelayedPart));
-    const RelayHeader header{offset, static_cast<uint32_t>(file.size()),
-                             static_cast<uint32_t>(part.size()), kind};
-    socket_group_.send_to_first(std::as_bytes(std::span(&header, 1)),
-                                std::as_bytes(std::span(file)));
-    socket_group_.send_to_first(part);
+    const RelayHeader header{offset, static_cast<uint32_t>(file.size()), kind};
+    const std::string head =
+        std::string(reinterpret_cast<const char*>(&header), sizeof header) + file;
+    socket_group_.send_to_parent(std::as_bytes(std::span(head)), part);
     bytes = bytes.subspan(part.size());
     offset += std::ssize(part);
   } while (!bytes.empty());
 }
 
 bool ShardWriter::link(const Path& source, const std::string& file) {
-  return writes_itself(socket_group_.rank(), kOwn) && disk_.hard_link(source, draft_ / file);
+  return writes_itself(kOwn) && disk_.hard_link(source, draft_ / file);
 }
 
 void ShardWriter::relay() {
-  RelayHeader header;
-  if (!writes_itself(socket_group_.rank(), kCommon))
-    socket_group_.send_to_first(std::as_bytes(std::span(&header, 1)));
-  std::vector<std::byte> bytes;
-  for (int rank = 1; socket_group_.rank() == 0 && rank < socket_group_.size(); ++rank) {
-    while (!writes_itself(rank, kCommon)) {
-      socket_group_.receive_from(rank, std::as_writable_bytes(std::span(&header, 1)));
-      if (header.name_size == 0) break;
-      std::string file(header.name_size, ' ');
-      bytes.resize(header.size);
-      socket_group_.receive_from(rank, std::as_writable_bytes(std::span(file)));
-      socket_group_.receive_from(rank, bytes);
-      write_here(file, static_cast<Kind>(header.kind), bytes, header.offset);
+  for (size_t child = 0; child < socket_group_.children(); ++child) {
+    for (std::string message; !(message = socket_group_.receive_from_child(child)).empty();) {
+      RelayHeader header;
+      std::memcpy(&header, message.data(), std::min(sizeof header, message.size()));
+      const std::string file = message.substr(sizeof header, header.name_size);
+      write(file, static_cast<Kind>(header.kind),
+            std::as_bytes(std::span(message)).subspan(sizeof header + file.size()), header.offset);
     }
   }
+  if (socket_group_.rank() > 0) socket_group_.send_to_parent({});
 }
 
 void ShardWriter::finish() {

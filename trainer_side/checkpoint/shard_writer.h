@@ -8,8 +8,9 @@
 
 namespace weightsync::trainer_side {
 
-/// A rank sends its bytes to rank 0 instead of writing them if it cannot see the draft, or if the
-/// file is shared and the rank is on another host than rank 0.
+/// A rank sends its bytes towards rank 0 instead of writing them if it cannot see the draft, or if
+/// the file is shared and the rank is on another host than rank 0. The first rank on the way that
+/// can write them does.
 class ShardWriter {
  public:
   /// Collective. Rank 0 must have made the draft, and the files that several ranks write to.
@@ -21,24 +22,21 @@ class ShardWriter {
   void write(const std::string& file, Kind kind, std::span<const std::byte> bytes, int64_t offset);
   /// Makes `file` a hard link to `source`. Returns false if the file has to be written instead.
   bool link(const Path& source, const std::string& file);
-  /// Collective. Rank 0 writes what the other ranks have sent to it since the last call.
+  /// Collective. Writes or passes on what other ranks have sent since the last call.
   void relay();
   /// Collective. Syncs the files.
   void finish();
 
  private:
-  struct RankAccess {
-    bool sees_draft = false;
-    std::array<char, 36> host{};
-  };
-  bool writes_itself(int rank, Kind kind) const;
+  bool writes_itself(Kind kind) const;
   void write_here(const std::string& file, Kind kind, std::span<const std::byte> bytes,
                   int64_t offset);
 
   SocketGroup& socket_group_;
   Disk& disk_;
   Path draft_;
-  std::vector<RankAccess> access_;
+  bool sees_draft_ = false;
+  bool is_on_first_host_ = false;
   std::map<std::string, File> files_;
   std::exception_ptr failure_;
 };

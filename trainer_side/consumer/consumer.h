@@ -17,7 +17,8 @@ struct PublishCall {
   std::shared_ptr<Update> update;
 
   /// What the ranks have agreed on.
-  GlobalModel global;
+  const GlobalModel* global = nullptr;
+  RankStatus status;         // of all ranks, combined
   bool is_queued = false;    // behind a delivery that is under way
   bool only_checks = false;  // as in CallDecision
   bool saves_model = false;

@@ -71,7 +71,7 @@ void GatheredDelivery::preview(const GlobalModel& /*global*/, Preview& preview) 
 }
 
 CaptureRequest GatheredDelivery::request(const PublishCall& call) {
-  return call.sends && !empty() ? CaptureRequest{&call.global, call.schema} : CaptureRequest();
+  return call.sends && !empty() ? CaptureRequest{call.global, call.schema} : CaptureRequest();
 }
 
 void GatheredDelivery::take_turn(const Turn& turn, const PublishCall& call,
@@ -79,7 +79,7 @@ void GatheredDelivery::take_turn(const Turn& turn, const PublishCall& call,
   const Deadline deadline = after(timeout_);
   // The group has only one GPU buffer, and the stream needs it now.
   capturers_.on_gpu.exchange().release();
-  TensorStream tensor_stream(socket_group_, trainer_, call.global, turn.schema, checked,
+  TensorStream tensor_stream(socket_group_, trainer_, *call.global, turn.schema, checked,
                              turn.limits, deadline);
   std::vector<EngineReport> reports;
   std::exception_ptr failure;
@@ -114,7 +114,7 @@ void GatheredDelivery::take(const PublishCall& call, std::shared_ptr<const HeldV
     std::shared_ptr<const HeldVersion> checked = captured;
     const auto once = [&] {
       if (turn.schema->hash != checked->tensors->hash)
-        checked = buckets_.check(call.global, turn.schema, Placement::kAnywhere);
+        checked = buckets_.check(*call.global, turn.schema, Placement::kAnywhere);
       take_turn(turn, call, *checked);
     };
     std::optional<Error> failure = failure_of(once);

@@ -16,7 +16,7 @@ class TensorStream {
                const FullTensors::BucketLimits& limits, Deadline deadline);
 
   const Manifest& manifest() const { return checked_.manifest(); }
-  const std::vector<std::string>& digests() const { return checked_.digests(); }
+  const Digests& digests() const { return checked_.digests(); }
   Device device() const { return device_; }
   /// The manifest index at which each bucket ends.
   const std::vector<size_t>& ends() const { return ends_; }

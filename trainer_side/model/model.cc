@@ -121,7 +121,6 @@ Manifest Model::manifest() const {
   return manifest;
 }
 
-// Every call of the publisher runs this, so it does not copy the manifest.
 std::string Model::schema_key() const {
   Hasher hasher;
   for (const ModelTensor& tensor : tensors) add_info(hasher, tensor.info);

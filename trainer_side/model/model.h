@@ -72,6 +72,13 @@ void for_each_factor(Tensor& tensor, const Visit& visit) {
   for (auto& tokens : tensor.tokens) visit(tokens.rows);
 }
 
+/// Visits a ModelTensor, which may be const, and then its factors.
+template <typename Tensor, typename Visit>
+void for_each_local_tensor(Tensor& tensor, const Visit& visit) {
+  visit(tensor);
+  for_each_factor(tensor, visit);
+}
+
 struct Model {
   std::vector<ModelTensor> tensors;
   Positions positions{};

@@ -25,13 +25,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelTensor, info, sharding, replicas_agree, 
 
 namespace {
 
-// Visits a ModelTensor, which may be const, and then its factors.
-template <typename Tensor, typename Visit>
-void for_each_local_tensor(Tensor& tensor, const Visit& visit) {
-  visit(tensor);
-  for_each_factor(tensor, visit);
-}
-
 Json json_of(const Model& model) {
   return {{"tensors", model.tensors}, {"conversions", conversions_json(model.conversions)}};
 }
@@ -157,7 +150,7 @@ bool PipelineStages::exchange_descriptions(Group& group, const Model& model) {
       const bool is_new = known_name == names.end();
       const size_t place = is_new ? tensors_.size() : known[*known_name];
       if (is_new) tensors_.push_back(std::move(tensor));
-      if (!is_new) shared_[place] = std::nullopt;
+      if (!is_new) shared_[place] = {};
       for (const std::string& name : names) {
         if (known.emplace(name, place).second && !is_new)
           tensors_[place].info.names.push_back(name);
@@ -167,7 +160,7 @@ bool PipelineStages::exchange_descriptions(Group& group, const Model& model) {
       places_.push_back(is_new ? std::optional(place) : std::nullopt);
     }
   }
-  for (auto& [place, index] : shared_) index = own[place];
+  for (auto& [place, shared] : shared_) shared.index = own[place];
   conversions_ = conversions_from(conversions);
   return true;
 }
@@ -176,10 +169,10 @@ bool PipelineStages::exchange_descriptions(Group& group, const Model& model) {
 // at every call, because it is easy to forget to synchronise them between stages.
 void PipelineStages::compare_shared(Group& group, const Model& model, bool only_tied) const {
   std::map<std::string, const ModelTensor*> own;
-  for (const auto& [place, index] : shared_) {
+  for (const auto& [place, shared] : shared_) {
     const TensorInfo& info = tensors_[place].info;
     if (!only_tied || info.names.size() > 1)
-      own[info.name()] = index ? &model.tensors[*index] : nullptr;
+      own[info.name()] = shared.index ? &shared.own : nullptr;
   }
   if (!own.empty()) require_same_values(group, model, stages_, own);
 }
@@ -196,6 +189,9 @@ std::optional<std::vector<int32_t>> PipelineStages::join(Group& group,
       stages_.push_back(numbers.emplace(hash, numbers.size()).first->second);
     if (!exchange_descriptions(group, model)) return std::nullopt;
   }
+  for (auto& [place, shared] : shared_) {
+    if (shared.index) shared.own = model.tensors[*shared.index];
+  }
   compare_shared(group, model, is_known);
   hashes_ = hashes;
   const int32_t stage = stages_[group.rank()];
@@ -210,6 +206,16 @@ std::optional<std::vector<int32_t>> PipelineStages::join(Group& group,
   model.positions[kStageAxis] = stage;
   model.conversions = conversions_;
   return stages_;
+}
+
+void PipelineStages::for_each_own(Model& model,
+                                  const std::function<void(size_t, ModelTensor&)>& visit) {
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (const std::optional<size_t> place = places_[i]) visit(i, model.tensors[*place]);
+  }
+  for (auto& [place, shared] : shared_) {
+    if (shared.index) visit(*shared.index, shared.own);
+  }
 }
 
 }  // namespace weightsync::trainer_side

@@ -14,8 +14,19 @@ class PipelineStages {
   /// if all names of one stage are also in another, as the ranks are then not pipeline stages.
   std::optional<std::vector<int32_t>> join(Group& group, const std::vector<std::string>& hashes,
                                            Model& model);
+  /// Collective. Throws if the stages' tied weights differ. `model` is as `join` has left it.
+  void compare_tied(Group& group, const Model& model) const { compare_shared(group, model, true); }
+  /// Visits each description of this rank's tensors, in `model` and in this object, with the index
+  /// that the tensor had before `join`.
+  void for_each_own(Model& model, const std::function<void(size_t, ModelTensor&)>& visit);
 
  private:
+  /// A tensor that several stages hold.
+  struct SharedTensor {
+    std::optional<size_t> index;  // in this rank's model, if this rank has the tensor
+    ModelTensor own;
+  };
+
   bool exchange_descriptions(Group& group, const Model& model);
   void compare_shared(Group& group, const Model& model, bool only_tied) const;
 
@@ -26,9 +37,7 @@ class PipelineStages {
   /// too.
   std::vector<std::optional<size_t>> places_;
   SharedConversions conversions_;
-  /// The tensors that several stages hold. Maps the index in `tensors_` to the index in this rank's
-  /// model, if this rank has the tensor.
-  std::map<size_t, std::optional<size_t>> shared_;
+  std::map<size_t, SharedTensor> shared_;  // by the index in `tensors_`
 };
 
 }  // namespace weightsync::trainer_side

@@ -41,7 +41,8 @@ struct RankStatus {
   Saving saving;
   bool is_delivering = false;
   bool has_uploads = false;
-  std::array<bool, 4> padding{};
+  bool model_has_changed = false;
+  std::array<bool, 3> padding{};
 };
 
 /// Returns the bitwise OR of two statuses, or of two of their parts.

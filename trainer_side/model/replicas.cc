@@ -26,21 +26,21 @@ bool has_replicas(const std::vector<int>& first_replicas) {
   return false;
 }
 
-std::vector<std::string> digests_of_set(const ReplicaSet& set, const Model& model) {
+Digests digests_of_set(const ReplicaSet& set, const Model& model) {
   std::vector<TensorView> views;
   views.reserve(set.size());
   for (const LocalTensor* local : set) views.push_back(local->view);
   const std::vector<DigestSum> sums = sums_on_device(views, model);
-  std::vector<std::string> digests(sums.size());
+  Digests digests(sums.size());
   for (size_t i = 0; i < sums.size(); ++i) digests[i] = set[i]->info.digest(sums[i]);
   return digests;
 }
 
 // Collective. Throws an error that names the first tensor of `set` in which the ranks `first` and
 // `other` differ. `digests` are this rank's digests of the set.
-void name_the_difference(Group& group, const ReplicaSet& set,
-                         const std::vector<std::string>& digests, int first, int other) {
-  const std::vector<std::string> expected =
+void name_the_difference(Group& group, const ReplicaSet& set, const Digests& digests, int first,
+                         int other) {
+  const Digests expected =
       group.broadcast_result([&] { return group.rank() == first ? Json(digests) : Json(); });
   group.run_on_all([&] {
     if (group.rank() != other) return;
@@ -78,12 +78,12 @@ void require_equal_replicas(Group& group, const Model& model,
   if (sets.empty()) return;
 
   using SetHash = std::array<char, 32>;
-  std::vector<std::vector<std::string>> digests;
+  std::vector<Digests> digests;
   std::vector<SetHash> mine;
   group.run_on_all([&] {
     for (const auto& [first_replicas, set] : sets) {
       Hasher hasher;
-      for (const std::string& digest : digests.emplace_back(digests_of_set(set, model)))
+      for (const Digest& digest : digests.emplace_back(digests_of_set(set, model)))
         hasher.add(digest);
       hasher.hex().copy(mine.emplace_back().data(), sizeof(SetHash));
     }

@@ -64,7 +64,7 @@ struct Sharding {
   int64_t chunk = 0;  // 0: every rank holds the whole tensor
   /// If there are splits, they apply in order and replace the default rule.
   std::vector<Split> splits;
-  /// Instead of any rule, each rank may state its own range. exchange_call_header gathers all
+  /// Instead of any rule, each rank may state its own range. GlobalModelCache gathers all
   /// ranks' ranges into `by_rank`.
   std::optional<Range> stated;
   std::vector<Range> by_rank;

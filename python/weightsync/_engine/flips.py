@@ -1,5 +1,6 @@
 """Flips: points an engine's tensors at the buffer that holds a new version."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -43,11 +44,13 @@ class SlotBinding(NamedTuple):
         )
 
 
-class PreparedFlip(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class PreparedFlip:
     """The tensors that a flip will install, one for each SlotBinding."""
 
-    tensors: list[torch.Tensor]
-    copies: list[tuple[torch.Tensor, torch.Tensor]]  # (to, from), for slots that are not adjacent
+    tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = dataclasses.field(default_factory=list)
+    """Pairs of (to, from), for slots that are not adjacent."""
 
     def all_tensors(self) -> list[torch.Tensor]:
         return self.tensors + [to for to, _ in self.copies]
@@ -85,7 +88,7 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
         flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
         return flat.view(shape).data  # `.data` drops the base tensor's hold on the storage
 
-    prepared = PreparedFlip([], [])
+    prepared = PreparedFlip()
     for binding in bindings:
         like, starts = binding.tensors[0], [offsets[slot] for slot in binding.slots]
         placed = list(zip(starts, binding.places, strict=False))

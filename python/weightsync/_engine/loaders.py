@@ -22,7 +22,7 @@ Named = tuple[str, torch.Tensor]
 LoadWeights = Callable[[Iterator[Named]], object]
 
 
-class Staged(NamedTuple):
+class StagedVersion(NamedTuple):
     """A verified version in a loader's buffer. The binding makes it."""
 
     manifest: list[TensorInfo]
@@ -53,7 +53,7 @@ class Loader(EngineModel, abc.ABC):
         self.regions = [Region([0] * len(each.shape), each.shape) for each in manifest]
 
     @abc.abstractmethod
-    def stage(self, version: Staged) -> None: ...
+    def stage(self, version: StagedVersion) -> None: ...
 
     @abc.abstractmethod
     def load(self, step: int, seconds: float) -> None: ...
@@ -73,7 +73,7 @@ class FunctionLoader(Loader):
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.thread: int | None = None  # the thread that is inside `load_weights`, if any
 
-    def stage(self, version: Staged) -> None:
+    def stage(self, version: StagedVersion) -> None:
         self._staged = list(under_each_name(version.manifest, version.tensors()))
 
     def load(self, step: int, seconds: float) -> None:

@@ -30,6 +30,10 @@ class Storages:
         self._keys = list(users)
         self._known = [count + 1 for count in users.values()]  # +1 for the Python storage object
 
+    def belong_to(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether each of the storages is that of one of these tensors."""
+        return {tensor.untyped_storage()._cdata for tensor in tensors}.issuperset(self._keys)
+
     def are_viewed(self) -> bool:
         return any(map(operator.gt, map(torch._C._storage_Use_Count, self._keys), self._known))
 

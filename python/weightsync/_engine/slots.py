@@ -1,6 +1,7 @@
 """Presents an engine's tensors to the core as slots, which versions are written to."""
 
 import contextlib
+import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,35 +11,31 @@ from torch.distributed.tensor import DTensor
 from weightsync._engine import after_swap, flips, outside_views
 from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.flips import PreparedFlip, SlotBinding
-from weightsync._engine.parameter_index import ParameterIndex
+from weightsync._engine.located import Located
 from weightsync._engine.slices import Slot, slots_of
 from weightsync._engine.slot_views import SlotView, places_of
 from weightsync._errors import Error
-from weightsync._model import computed, module_state
+from weightsync._model import computed, guard, module_state
 from weightsync._model.bitsandbytes import Quantised
 from weightsync._model.configs import ConfigReader
 from weightsync._model.hf_layout.load_rules import load_rules_of
 from weightsync._model.hf_layout.names import Names, Naming
-from weightsync._model.module_kinds import ModuleKind, classify, is_fsdp2
+from weightsync._model.module_kinds import is_fsdp2
 from weightsync._model.peft import unmerged
 from weightsync._model.peft.adapters import Change, are_zero
 from weightsync._model.tensors import (
     ADAPTER,
     BUFFER,
-    DTYPES,
     UNKNOWN,
     Shard,
     identity_of,
+    is_constant,
     view_of,
 )
 from weightsync._model.walk import Entry, Walk
-from weightsync._native import Pages, Region, Role, TensorInfo, TensorView, detach_from_files
+from weightsync._native import Pages, Region, Role, SlotViews, TensorInfo, TensorView
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slot]
-
-
-# Modules of these kinds cannot change which tensors are served.
-_STATIC_KINDS = (ModuleKind.PLAIN, ModuleKind.WRAPPER)
 
 
 class _FoundSlot(NamedTuple):
@@ -55,8 +52,8 @@ class Slots(EngineModel):
     """The Python side of the core's EngineHooks, for a module, a dict of tensors or a Slot list.
 
     The core calls the methods from its own threads, one at a time. The manifest and the slices are
-    fixed at construction, but the tensors may move, so the core calls `locate` before it writes. A
-    swap then takes one of two paths:
+    fixed at construction, but the tensors may move, so the core calls `locate` before it writes.
+    That walks the model only if its fingerprint has changed. A swap then takes one of two paths:
     - Copy: the core writes to the located views, and calls `after_write`.
     - Flip: the core calls `prepare` before the pause, and `flip` in it.
     """
@@ -75,6 +72,7 @@ class Slots(EngineModel):
         self._names: Names | None = None
         self._places: dict[Hashable, list[SlotView]] = {}
         self._bindings: list[SlotBinding] = []
+        self._tensors: list[torch.Tensor] = []  # of all bindings
         self._modules: dict[str, Any] = {}
         self._listeners: list[Any] = []
         self._dtensors: list[torch.Tensor] = []
@@ -94,8 +92,15 @@ class Slots(EngineModel):
         }
         if self.may_have_adapter:
             unmerged.cast_4bit_biases(self._model)
-        self._index = self._new_index()
-        self._slots = slots = self._find_slots()
+        # The root of the fingerprints, and the tensors that the last walk found under it.
+        self._root = [slot.tensor for slot in self._model] if self._is_slot_list else self._model
+        self._walked: list[Any] = []
+        self._is_repeatable = True
+        slots, located = self._walk_to_slots()
+        self._slots = [(slot.names, slot.offsets) for slot in slots]
+        self._located: Located | None = located  # None after a walk that has failed
+        # An engine that flips moves between a few buffers, so each buffer's result is kept.
+        self._located_in = weakref.WeakKeyDictionary[PreparedFlip, Located]()
         self.manifest = [TensorInfo(s.names, s.shape, s.view.dtype, s.role) for s in slots]
         self.conversions = self._names.native if self._names else None
         owners: dict[str, Any] = self._names.config_owners if self._names else {}
@@ -114,39 +119,26 @@ class Slots(EngineModel):
         )
         self.swap = str(swap) if swap is not None else "flip" if can_flip else "copy"
         self.load_rules = load_rules_of(self._names and self._names.model)
-        self._is_simple = self._has_only_plain_tensors()
-        self._can_skip_walk = self._is_simple and self._index_matches_walk()
-        self._spans: tuple[list[bytes], list[tuple[int, int]]] = [], []
-        self._served = PreparedFlip([], [])
+        self._served = PreparedFlip()
         self._outgoing: outside_views.Storages | None = None
         outside_views.register(self, model)
 
-    def _new_index(self) -> ParameterIndex:
-        """Call this before a walk, so that a change during the walk is detected afterwards."""
-        return ParameterIndex({} if self._is_slot_list else self._model)
-
-    def _index_matches_walk(self) -> bool:
-        """False if the walk saw a tensor that was in the model only temporarily."""
-        return self._index.contains_all(t for binding in self._bindings for t in binding.tensors)
-
-    def _has_only_plain_tensors(self) -> bool:
-        """Whether an unchanged ParameterIndex proves that the slots are unchanged.
-
-        Otherwise an adapter could be enabled, or a tensor resharded, with no change to the index.
-        """
-        modules = self._model.modules() if isinstance(self._model, torch.nn.Module) else ()
-        return (
-            self.can_flip
-            and not any(binding.places for binding in self._bindings)
-            and all(classify(cls)[0] in _STATIC_KINDS for cls in set(map(type, modules)))
-        )
-
     def require_idle_adapter(self) -> None:
-        for name, _, _, changes in Walk(self._model, None, self._naming).entries:
-            _require_idle(name, changes)
+        """Any thread may call this."""
+        located = self._located
+        changes = located.adapter_changes if located and located.still_holds(self._root) else None
+        if changes is None:
+            entries = Walk(self._model, None, self._naming).entries
+            changes = [(name, own) for name, _, _, own in entries if own]
+            if located and located.still_holds(self._root):
+                located.adapter_changes = changes
+        for name, own in changes:
+            _require_idle(name, own)
 
     def _walk(self) -> Walk:
         walk = Walk(self._model, self._adapter, self._naming, not self.may_have_adapter)
+        self._walked = [entry[1] for entry in walk.entries if not is_constant(entry[1])]
+        self._is_repeatable = guard.is_repeatable(walk)
         if self.may_have_adapter:
             walk.entries = unmerged.with_quantised_as_stored(walk.entries)
         computed.rewrite(walk, computes=False)
@@ -167,6 +159,7 @@ class Slots(EngineModel):
         for adapter, naming in self._inactive.items():
             with contextlib.suppress(Error):  # a trainer that sends this adapter is refused later
                 walk = Walk(self._model, adapter, self._naming, merges=False)
+                self._is_repeatable &= walk.is_repeatable
                 own = naming.of(walk)
                 for name, value, role, _ in walk.entries:
                     is_own = role == ADAPTER or listed.get(name) is not value
@@ -198,6 +191,7 @@ class Slots(EngineModel):
                 value, self.can_flip = value.local, False
             if changes and not self.may_have_adapter:
                 _require_idle(name, changes)
+                self._is_repeatable = False  # the adapter's values may change
             if isinstance(value, DTensor):
                 self.can_flip = False
                 yield from ((name, slot.tensor, role, slot) for slot in slots_of(value, name))
@@ -240,79 +234,55 @@ class Slots(EngineModel):
             binding.tensors.append(tensor)
             found[binding.slots[0]].names.append(names.renamed.get(name, name) if names else name)
         self._bindings = list(bindings.values())
-        # `_views_without_walk` reads these, and may run in the pause.
-        self._first_tensors = [binding.tensors[0] for binding in self._bindings]
-        self._first_names = [slot.names[0] for slot in found]
-        tied = (binding for binding in self._bindings if len(binding.tensors) > 1)
-        self._tied = [(self._first_names[each.slots[0]], each.tensors) for each in tied]
+        self._tensors = [tensor for binding in self._bindings for tensor in binding.tensors]
         return found
 
-    def locate(self) -> list[TensorView]:
-        """Returns where the slots are now, as the engine may have replaced or moved its tensors.
-
-        It walks the model again only if the ParameterIndex cannot rule out a change. The binding
-        empties the views that it is given.
-        """
-        is_as_before = self._index.is_unchanged()
-        views = self._views_without_walk() if is_as_before and self._can_skip_walk else None
-        if views is None:
-            self._can_skip_walk = False  # stays False if the walk raises
-            index = self._index if is_as_before else self._new_index()
-            views, self._index = self._views_by_walk(), index
-            if not is_as_before:
-                self._is_simple = self._has_only_plain_tensors()
-            self._can_skip_walk = self._is_simple and self._index_matches_walk()
-        if self.swap != "flip":
-            self._make_writable(views)
-        elif self.can_flip:
-            self._outgoing = outside_views.Storages(self._tensors(), self._served.all_tensors())
-        return views
-
-    def _tensors(self) -> list[torch.Tensor]:
-        return [tensor for binding in self._bindings for tensor in binding.tensors]
-
-    def _views_without_walk(self) -> list[TensorView] | None:
-        """Returns the known tensors' views without a walk, or None if their tying has changed."""
-        views = list(map(view_of, self._first_tensors, self._first_names))
-        for name, tensors in self._tied:
-            if len({view_of(each, name).key() for each in tensors}) > 1:
-                return None
-        return views if len({view.address for view in views}) == len(views) else None
-
-    def _views_by_walk(self) -> list[TensorView]:
+    def _walk_to_slots(self) -> tuple[list[_FoundSlot], Located]:
+        # Requests may change the model during the walk, even for a moment only.
+        before = guard.fingerprint_of(self._root, is_engine=True, merges=not self.may_have_adapter)
         slots = self._find_slots()
-        if [slot.names for slot in slots] != [slot.names for slot in self._slots]:
+        is_stable = before.is_unchanged(self._root) and before.has_objects(self._walked)
+        self._walked = []
+        names, views = [slot.names[0] for slot in slots], [slot.view for slot in slots]
+        return slots, Located(names, views, before if is_stable else None, self._is_repeatable)
+
+    def _locate(self) -> Located:
+        """Finds the slots, as the engine may have replaced or moved its tensors."""
+        known = self._located_in.get(self._served, self._located)
+        if known and known.still_holds(self._root):
+            self._located = known
+            return known
+        last, self._located = self._located, None
+        # The other buffers' results rest on the bindings, so they hold only if those stay the same.
+        others = dict(self._located_in) if last and last.has_same_tensors(self._root) else {}
+        self._located_in.clear()
+        slots, located = self._walk_to_slots()
+        if [slot.names for slot in slots] != [names for names, _ in self._slots]:
             raise Error(
                 "the engine's model has gained, lost or untied tensors; create its Receiver again"
             )
-        if [slot.offsets for slot in slots] != [slot.offsets for slot in self._slots]:
+        if [slot.offsets for slot in slots] != [offsets for _, offsets in self._slots]:
             raise Error("the engine's model has been sharded anew; create its Receiver again")
-        return [slot.view for slot in slots]
+        if last and last.has_same_tensors(self._root):
+            self._located_in.update(others)
+        self._located = self._located_in[self._served] = located
+        return located
+
+    def locate(self) -> SlotViews:
+        located = self._locate()
+        if self.swap != "flip":
+            located.make_writable()
+        elif self.can_flip:
+            self._outgoing = located.storages or outside_views.Storages(
+                self._tensors, self._served.all_tensors()
+            )
+            if not located.storages and self._outgoing.belong_to(self._served.tensors):
+                located.storages = self._outgoing
+        return located.views
 
     def hold(self) -> object:
         """Returns an object that keeps the tensors' present memory alive."""
-        return [tensor.untyped_storage() for tensor in self._first_tensors]
-
-    def _make_writable(self, views: list[TensorView]) -> None:
-        """Detaches any tensor that lies in a memory-mapped file from that file."""
-        if (keys := [view.key() for view in views]) != self._spans[0]:
-            self._spans = keys, self._spans_on_host(views)
-        detach_from_files(self._spans[1])
-
-    def _spans_on_host(self, views: list[TensorView]) -> list[tuple[int, int]]:
-        spans = []
-        for slot, view in zip(self._slots, views, strict=True):
-            shape, strides = view.shape, view.strides
-            if 0 in shape:
-                continue
-            reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
-            if any(reach == 0 and extent > 1 for extent, reach in zip(shape, reaches, strict=True)):
-                raise Error(
-                    f"{slot.names[0]} is an expanded view, which cannot be written; clone it"
-                )
-            if view.device < 0:
-                spans.append((view.address, (sum(reaches) + 1) * DTYPES[view.dtype].itemsize))
-        return spans
+        return [tensor.untyped_storage() for tensor in self._tensors]
 
     def prepare(self, pages: Pages, offsets: list[int]) -> PreparedFlip:
         return flips.prepare(self._bindings, pages, offsets)
@@ -324,8 +294,8 @@ class Slots(EngineModel):
         asks the core to copy the version in.
         """
         # A request that the swap waited for may have changed the model's tensors.
-        is_stale = not self._index.is_unchanged() or (self._is_simple and not self._can_skip_walk)
-        if is_stale or self._outgoing is None:
+        is_known = self._located and self._located.has_same_tensors(self._root)
+        if not is_known or self._outgoing is None:
             self.locate()
         outgoing, self._outgoing = self._outgoing, None
         assert outgoing is not None
@@ -341,13 +311,13 @@ class Slots(EngineModel):
         if storages.are_shared_with_another_model(self._model):
             return False
         try:
-            self._make_writable(self.locate())
+            self._locate().make_writable()
         except Error:  # an expanded buffer counts as a view, but cannot be written
             return False
         return True
 
     def after_write(self) -> None:
-        after_swap.bump_versions([*self._tensors(), *self._dtensors])
+        after_swap.bump_versions(self._tensors + self._dtensors)
         if self._extra_state:
             module_state.set_extra_state(self._modules, self._extra_state)
         after_swap.notify(self._listeners)

@@ -50,6 +50,16 @@ def may_compute(cls: type) -> bool:
     )
 
 
+def may_rewrite(module: Any) -> bool:
+    """Whether `rewrite` may find something to compute in this module."""
+    return (
+        may_compute(module.__class__)
+        or "parametrizations" in module._modules
+        or any(isinstance(hook, _REPARAMETRISING) for hook in module._forward_pre_hooks.values())
+        or any(map(state_dict_hooks.is_user_code, module._state_dict_hooks.values()))
+    )
+
+
 def rewrite(walk: "Walk", computes: bool) -> bool:
     """Makes `walk.entries` list the computed weights if `computes`, and otherwise their sources.
 

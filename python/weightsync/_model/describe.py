@@ -1,15 +1,17 @@
 """Tells the C++ core which shards of which tensors this rank holds."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from weightsync import _native
 from weightsync._errors import Error
-from weightsync._model import computed, configs, rwkv
+from weightsync._model import computed, configs, guard, rwkv
 from weightsync._model.bitsandbytes import Quantised
 from weightsync._model.hf_layout.names import Names, Naming
 from weightsync._model.module_state import ModuleState, UnsentStateCheck
@@ -25,6 +27,7 @@ from weightsync._model.tensors import (
     PLAIN,
     Shard,
     identity_of,
+    is_constant,
     stream_of,
     torch_device,
     view_of,
@@ -40,6 +43,18 @@ Model = (
 _EQUAL_ACROSS_RANKS = (PARAMETER, ADAPTER)  # the roles whose replicas must be equal on all ranks
 
 
+class _LastWalk(NamedTuple):
+    """What is needed to check that the last description still holds."""
+
+    fingerprint: _native.Fingerprint
+    irregular: guard.WeakModules
+    has_modules: bool
+    names: Names
+    config: _native.Config
+    device: int
+    constants: list[torch.Tensor]  # the core has only their addresses
+
+
 class DescriptionState:
     """How a publisher reads its model, and what it remembers of it from one call to the next."""
 
@@ -49,15 +64,16 @@ class DescriptionState:
         self.computes = True
         """Whether computed weights are sent, rather than their sources. See computed.py."""
         self.has_computed = False
+        self.last_walk: _LastWalk | None = None
 
 
 class Description:
-    """The model as one publisher call sees it. The core calls this object once.
+    """The model as one publisher call sees it.
 
-    It keeps the tensors alive, as the core has only their addresses. `new_walk` lists the tensors.
+    The core first tries `refresh`. If that fails on any rank, it calls this object, which then
+    keeps the tensors alive, as the core has only their addresses. `new_walk` lists the tensors.
     """
 
-    walk: Walk
     names: Names
     state: ModuleState
 
@@ -72,8 +88,9 @@ class Description:
     ) -> None:
         self._new_walk = new_walk
         self._persistent = persistent or DescriptionState()
+        self._is_guarded = persistent is not None
         self._naming = naming
-        self._merges = merges
+        self.merges = merges
         self._adapter = adapter
         self._model = model
         self._axes: dict[Hashable, int] = {}
@@ -85,8 +102,49 @@ class Description:
         self.device = -1
         self.failure: Exception | None = None
 
+    @functools.cached_property
+    def walk(self) -> Walk:
+        """After a `refresh`, the model is walked only if something asks for this."""
+        self.read()
+        return self.walk
+
+    def refresh(self) -> _native.Refresh | None:
+        """Returns where the tensors have moved, or None if anything else has changed."""
+        last, self._persistent.last_walk = self._persistent.last_walk, None
+        refresh = last and last.fingerprint.follow(self._model, stream_of(last.device))
+        if not last or not refresh or (irregular := last.irregular.get()) is None:
+            return None
+        try:
+            self._read_state(irregular)
+            self.names = last.names
+            if self.state.tensors or self._read_config(last.has_modules, {}) is not last.config:
+                return None
+        except Exception as error:
+            self.failure = error
+            raise
+        self._persistent.last_walk = last
+        return refresh
+
+    def _remember(self, config: _native.Config) -> None:
+        walk = self.walk
+        if not self._is_guarded or self.state.tensors or not guard.is_repeatable(walk):
+            return
+        fingerprint = guard.fingerprint_of(self._model, is_engine=False, merges=self.merges)
+        # A tensor outside the model's memory is a copy, which each version has to make again.
+        if fingerprint.has_memory_of([each for each in self._alive if not is_constant(each)]):
+            self._persistent.last_walk = _LastWalk(
+                fingerprint,
+                guard.WeakModules(walk.irregular),
+                bool(walk.modules),
+                self.names,
+                config,
+                self.device,
+                list(filter(is_constant, self._alive)),
+            )
+
     def __call__(self) -> _native.Model:
         try:
+            self._persistent.last_walk = None
             config = self.read()
             walk = self.walk
             model = self._describe(walk)
@@ -97,6 +155,7 @@ class Description:
                 model = self._describe(walk)
             model.place(self._positions, self.device, stream_of(self.device))
             model.conversions, model.config = self.names.native, config
+            self._remember(config)
             return model
         except Exception as error:
             self.failure = error
@@ -105,23 +164,29 @@ class Description:
     def read(self) -> _native.Config:
         """Sets `walk`, `state` and `names`."""
         persistent = self._persistent
-        self.walk = walk = self._new_walk(self._model, self._adapter, self._naming, self._merges)
-        if not self._merges:
+        self.walk = walk = self._new_walk(self._model, self._adapter, self._naming, self.merges)
+        if not self.merges:
             walk.adapter_name()
             walk.entries = unmerged.with_quantised_as_stored(walk.entries)
         rwkv.undo_rescaling(walk)
         persistent.has_computed = True  # stays True if `rewrite` raises
         persistent.has_computed = computed.rewrite(walk, persistent.computes)
-        self.state = ModuleState(walk.irregular, self._naming.skips)
-        persistent.unsent_state.check(self.state)
+        self._read_state(walk.irregular)
         walk.entries += [(name, value, BUFFER, ()) for name, value in self.state.tensors.items()]
         self.names = self._naming.of(walk)
-        if not walk.modules:
-            return persistent.config.read(configs.owner_of(self._model), None)
-        state = self.state.summaries(self.names.prefix)
-        if not persistent.computes:
-            state |= computed.quantisers_of(walk, self.names.prefix)
-        return persistent.config.read(self.names.config_owners, state, not persistent.computes)
+        quantisers = {} if persistent.computes else computed.quantisers_of(walk, self.names.prefix)
+        return self._read_config(bool(walk.modules), quantisers)
+
+    def _read_state(self, irregular: Mapping[str, torch.nn.Module]) -> None:
+        self.state = ModuleState(irregular, self._naming.skips)
+        self._persistent.unsent_state.check(self.state)
+
+    def _read_config(self, has_modules: bool, quantisers: dict[str, str]) -> _native.Config:
+        reader = self._persistent.config
+        if not has_modules:
+            return reader.read(configs.owner_of(self._model), None)
+        state = self.state.summaries(self.names.prefix) | quantisers
+        return reader.read(self.names.config_owners, state, not self._persistent.computes)
 
     def is_a_stage(self, stored: set[str]) -> bool:
         """Whether `stored` names tensors that this rank lacks, as a pipeline stage would."""

@@ -94,6 +94,17 @@ def without_float8_wrapper(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_tensor", tensor)
 
 
+def constant(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Marks a tensor of weightsync's own, which is outside the model and never changes or moves."""
+    tensor = values.to(device)
+    vars(tensor)["_is_weightsync_constant"] = True
+    return tensor
+
+
+def is_constant(tensor: object) -> bool:
+    return hasattr(tensor, "_is_weightsync_constant")
+
+
 def stream_of(device: int) -> int:
     """Returns this thread's current CUDA stream. As in a TensorView, device -1 is the CPU."""
     return 0 if device < 0 else torch.cuda.current_stream(device).cuda_stream

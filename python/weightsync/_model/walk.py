@@ -16,6 +16,7 @@ from weightsync._model.module_kinds import ModuleKind, classify, own_class
 from weightsync._model.module_state import has_extra_state
 from weightsync._model.peft import uncalled, unmerged
 from weightsync._model.peft.adapters import Adapters, Change, Choice, Value, unsupported
+from weightsync._model.sharding import GatheredShards
 from weightsync._model.tensors import ADAPTER, BUFFER, PARAMETER, UNKNOWN, Shard, view_of
 from weightsync._model.user_wrappers import sidecar_entry_of
 from weightsync._native import Role
@@ -47,7 +48,7 @@ def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
 
 
 class Walk:
-    """One pass over a model as it is now. Nothing is kept between passes, so nothing goes stale.
+    """One pass over a model as it is now. guard.py tells when the next pass can be left out.
 
     For each module, `_unwrap` steps through its wrappers and collects FSDP's shards. `_visit` then
     lists its tensors in `entries`, and recurses. A PEFT layer goes through `_visit_adapted`, which
@@ -67,6 +68,7 @@ class Walk:
         self._skips = naming.skips if naming and naming.has_skips else None
         self.skipped: list[str] = []  # the prefixes of whole modules
         self.merges = merges
+        self.is_repeatable = True  # False once it has read something that guard.py does not record
         self.entries: list[Entry] = []
         # By prefix: the unwrapped modules, and the JSON settings of users' wrappers around them.
         self.modules: dict[str, Any] = {}
@@ -87,6 +89,7 @@ class Walk:
             self.entries = entries_of_pairs(model.items())
         elif callable(model):
             self.entries = entries_of_pairs(model())
+            self.is_repeatable = False
         else:
             raise Error(f"the model must be a module or a dict of tensors, not {type(model)}")
         self._adapters.require_choice_found()
@@ -127,6 +130,7 @@ class Walk:
                 sidecar_entry_of(wrapper, module, name),
             ]
             self.wrapped[prefix] = json.dumps(notes, sort_keys=True)
+            self.is_repeatable = False
         return wrapper.inner
 
     def _unwrap(self, module: Any, prefix: str | None = None) -> tuple[Any, ModuleKind]:
@@ -137,7 +141,9 @@ class Walk:
                 self.configs.setdefault(prefix, module.peft_config)
             if framework:
                 self._in_unit = True
-                for owner, name, shard in framework.shards_of(module, may_gather=True):
+                shards = framework.shards_of(module, may_gather=True)
+                self.is_repeatable &= not isinstance(shards, GatheredShards)
+                for owner, name, shard in shards:
                     self._sharded.setdefault(id(owner), {})[name] = shard
                     if framework.LISTS_ONLY_GATHERED:
                         self._gathered.add(id(owner))
@@ -183,6 +189,7 @@ class Walk:
         if kind is ModuleKind.QUANTISED:
             weight = weight_of(module, parameters["weight"], f"{prefix}weight")
             parameters = {**parameters, "weight": weight}
+            self.is_repeatable = False
         for name, _ in changes:
             if parameters.get(name) is None:
                 is_computed = isinstance(getattr(module, name, None), torch.Tensor)
@@ -211,6 +218,7 @@ class Walk:
                     self._keep_effective_changes(module, key, first)
 
     def _keep_effective_changes(self, parent: Any, child: str, first: int) -> None:
+        self.is_repeatable = False
         for index in range(first, len(self.entries)) if self.merges else ():
             name, value, role, changes = self.entries[index]
             changes = uncalled.effective_changes(parent, child, name, changes, self._configs())

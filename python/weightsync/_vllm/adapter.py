@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from vllm import envs
 from vllm.lora.peft_helper import PEFTHelper
 
-from weightsync._engine.loaders import Staged
+from weightsync._engine.loaders import StagedVersion
 from weightsync._errors import EngineError, Error, Mismatch
 from weightsync._vllm.routes import Routes
 
@@ -31,7 +31,7 @@ def require_lora_flags(config: Any) -> None:
 class Adapter:
     """An adapter, written to a temporary folder that is deleted with this object."""
 
-    def __init__(self, version: Staged, config: str, stored_names: dict[str, str]) -> None:
+    def __init__(self, version: StagedVersion, config: str, stored_names: dict[str, str]) -> None:
         for setting in ("rank_pattern", "alpha_pattern"):
             if json.loads(config).get(setting) and setting not in PEFTHelper.__annotations__:
                 raise Mismatch(f"this vLLM would ignore the adapter's {setting}. Merge it")

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any
 
-from weightsync._engine.loaders import Loader, Staged
+from weightsync._engine.loaders import Loader, StagedVersion
 from weightsync._engine.receiver import Receiver
 from weightsync._errors import EngineError, Error
 from weightsync._native import Config, InFlight, Pages
@@ -126,7 +126,7 @@ class UpdateDriver(Loader):
         if receiver is not None:  # an update in progress may be waiting for the caller's thread
             threading.Thread(target=receiver.close, daemon=True).start()
 
-    def stage(self, version: Staged) -> None:
+    def stage(self, version: StagedVersion) -> None:
         manifest, pages, offsets, digests, _, adapter = version
         if adapter is not None:
             require_lora_flags(self._config)

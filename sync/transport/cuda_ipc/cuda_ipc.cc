@@ -57,8 +57,8 @@ class IpcReceiver final : public FramedReceiver {
     return mapped;
   }
 
-  void receive_chunk(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped,
-                     const Chunk& chunk, ChunkSink& sink, Deadline /*deadline*/) override {
+  void receive_chunk(FrameReader& /*frames*/, const std::shared_ptr<MappedSnapshot>& mapped,
+                     const Chunk& chunk, ChunkSink& sink) override {
     if (!sink.adopt(chunk, mapped)) sink.copy({&chunk, 1}, mapped->pages, nullptr);
   }
 

@@ -26,8 +26,8 @@ class ShmReceiver final : public FramedReceiver {
     return mapped_snapshots_.receive_snapshot(socket, map_sealed, deadline);
   }
 
-  void receive_chunk(Socket& /*socket*/, const std::shared_ptr<MappedSnapshot>& mapped,
-                     const Chunk& chunk, ChunkSink& sink, Deadline /*deadline*/) override {
+  void receive_chunk(FrameReader& /*frames*/, const std::shared_ptr<MappedSnapshot>& mapped,
+                     const Chunk& chunk, ChunkSink& sink) override {
     if (sink.adopt(chunk, mapped)) return;
     std::byte* to = sink.reserve(chunk);
     const std::byte* from = mapped->pages->data() + chunk.at;

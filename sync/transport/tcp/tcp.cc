@@ -12,9 +12,9 @@ class TcpReceiver final : public FramedReceiver {
   using FramedReceiver::FramedReceiver;
 
  protected:
-  void receive_chunk(Socket& socket, const std::shared_ptr<MappedSnapshot>& /*mapped*/,
-                     const Chunk& chunk, ChunkSink& sink, Deadline deadline) override {
-    socket.receive({sink.reserve(chunk), static_cast<size_t>(chunk.size)}, deadline);
+  void receive_chunk(FrameReader& frames, const std::shared_ptr<MappedSnapshot>& /*mapped*/,
+                     const Chunk& chunk, ChunkSink& sink) override {
+    frames.read({sink.reserve(chunk), static_cast<size_t>(chunk.size)});
     sink.mark_written(chunk);
   }
 };

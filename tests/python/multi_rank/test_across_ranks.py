@@ -13,7 +13,7 @@ from torch.distributed.fsdp import (
     ShardingStrategy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.quantization.qat import FakeQuantizedLinear, IntxFakeQuantizeConfig
 
@@ -21,6 +21,7 @@ import models
 import outside
 import ranks
 import weightsync
+from counted_walks import counted_walks
 from reference import assert_same, frozen, weights_of
 from wrappings import fsdp1, fsdp2, gathered_into
 
@@ -420,6 +421,69 @@ def fake_quantised_shards_go_out_as_the_forward_pass_uses_them(folder):
 
     found = dict(weightsync.full_tensors(fully_shard(layer())))
     assert_same(found, {"weight": layer()(torch.eye(16)).T.detach()})
+
+
+@case
+def sharded_models_are_walked_only_after_a_change(folder):
+    flat = functools.partial(fsdp1, use_orig_params=False)
+    for wrap in (fsdp1, flat, fsdp2, functools.partial(fsdp2, reshard_after_forward=False)):
+        model, engine = wrap(models.with_lora(models.llama())), models.llama(1)
+        optimizer = models.optimizer_for(model)
+        with (
+            ranks.engine_on_rank_0(engine, swap="copy") as url,
+            weightsync.Publisher(model, engines=url) as publisher,
+        ):
+            for step in range(4):
+                models.train_step(model, optimizer, step)
+                with counted_walks() as walked:
+                    publisher.publish(step).wait()
+                assert step == 0 or not walked, (wrap, step)
+            with torch.no_grad():
+                models.loss_of(model, 0)  # this may leave gathered copies in the modules
+            publisher.publish(4).wait()
+            models.train_step(model, optimizer, 5)
+            publisher.publish(5).wait()
+        expected = gathered_into(models.with_lora(models.llama()), model)
+        if dist.get_rank() == 0:
+            assert_same(engine, weights_of(expected, torch.float32))
+
+
+@case
+def a_reshard_and_an_offload_need_no_call(folder):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    whole = torch.randn(12, 12, generator=torch.Generator().manual_seed(0))
+    model, engine = torch.nn.Linear(12, 12, bias=False), {"weight": torch.zeros(12, 12)}
+    model.weight.data = whole.clone()
+    with (
+        ranks.engine_on_rank_0(engine) as url,
+        weightsync.Publisher(model, engines=url) as publisher,
+    ):
+        for step, placement in enumerate([Shard(0), Shard(1), Replicate(), Shard(0), None, None]):
+            whole += 1
+            if placement is not None:
+                sharded = distribute_tensor(whole.clone(), mesh, [placement])
+                model.weight = torch.nn.Parameter(sharded)
+            elif is_last_rank():  # only this rank's shard moves
+                model.weight._local_tensor = model.weight._local_tensor.detach() + 1
+            else:
+                model.weight._local_tensor.data += 1
+            publisher.publish(step).wait()
+            assert dist.get_rank() > 0 or torch.equal(engine["weight"], whole), step
+
+
+@case
+def a_change_on_one_rank_is_seen_by_all(folder):
+    model = models.with_lora(models.llama())
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    with weightsync.Publisher(model) as publisher:
+        first = publisher.publish(1).wait().version_id
+        if is_last_rank():
+            layer.scale_layer(2)
+        with pytest.raises(weightsync.Mismatch, match="the ranks hold different models"):
+            publisher.publish(2)
+        if not is_last_rank():
+            layer.scale_layer(2)
+        assert publisher.publish(3).wait().version_id[-8:] != first[-8:]
 
 
 @case

@@ -237,10 +237,10 @@ def test_a_stalled_engine_does_not_keep_a_drifted_one_from_its_second_try(
     stalls = threading.Event()
 
     class Stalling(dict):
-        def __iter__(self):
+        def items(self):
             while stalls.is_set():
                 time.sleep(0.01)
-            return super().__iter__()
+            return super().items()
 
     run, stalled = Run(), receive(Stalling(build(2).to(HALF).state_dict()))
     publisher = publish_to(

@@ -99,9 +99,9 @@ TEST(Overlap, InterleavedColumnsOfAHugeTensorAreApart) {
     return TensorView{&start[2 * first], DType::kBF16, {128, 2880, 2880}, {2880 * 5760, 5760, 2}};
   };
   const Manifest names{{{"gate"}}, {{"up"}}};
-  EXPECT_NO_THROW(require_apart(names, {columns(0), columns(1)}));
+  EXPECT_NO_THROW(require_apart(names, std::vector{columns(0), columns(1)}));
   EXPECT_TRUE(fails_with("gate and up overlap in memory",
-                         [&] { require_apart(names, {columns(0), columns(2)}); }));
+                         [&] { require_apart(names, std::vector{columns(0), columns(2)}); }));
 }
 
 }  // namespace

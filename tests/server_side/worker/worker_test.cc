@@ -26,14 +26,14 @@ class OneOfSeveralWorkers : public testing::Test {
   const std::string key = random_key();
   std::array<std::byte, 4> weights{};
   std::shared_ptr<Gate> gate = std::make_shared<Gate>();
-  Worker worker{
-      {.slot_regions = {{{{"w"}, {1}}}, {whole_of({1})}},
-       .hooks = {.locate =
-                     [this] {
-                       return std::vector{TensorView::contiguous(weights.data(), DType::kF32, {1})};
-                     }}},
-      gate,
-      {.is_alone = false, .data_host = "127.0.0.1"}};
+  Worker worker{{.slot_regions = {{{{"w"}, {1}}}, {whole_of({1})}},
+                 .hooks = {.locate =
+                               [this] {
+                                 return share_views(
+                                     {TensorView::contiguous(weights.data(), DType::kF32, {1})});
+                               }}},
+                gate,
+                {.is_alone = false, .data_host = "127.0.0.1"}};
   std::unique_ptr<Sender> sender;
 };
 

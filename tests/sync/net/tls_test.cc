@@ -56,7 +56,7 @@ TEST_F(Encrypted, BytesArriveHoweverTheyAreCutWhileBothEndsSendAndReceive) {
     sending.get();
     return received == sent;
   };
-  auto far = spawn([&] { return exchange(server, 10); });
+  auto far = std::async(std::launch::async, [&] { return exchange(server, 10); });
   EXPECT_TRUE(exchange(client, 20));
   EXPECT_TRUE(far.get());
 }

@@ -8,7 +8,7 @@ namespace {
 
 TEST(Messages, AStageRequestArrivesAsItWasSent) {
   const StageRequest sent{.update = {{"key", "relay"}, {7, "trainer", 3, "d"}, InFlight::kKeep, 5},
-                          .digests = {Hasher().add(1).hex(), ""},
+                          .digests = {Hasher().add(1).digest(), {}},
                           .delta = DeltaSize{12, true}};
   const StageRequest arrived = parse_json(dump_json(sent), "it");
   EXPECT_EQ(arrived.update.session.incarnation, "relay");
@@ -24,7 +24,8 @@ TEST(Messages, AnyListOfDigestsArrivesAsOneBlock) {
   for (uint64_t count = 0; count < 200; ++count) {
     StageRequest sent;
     for (uint64_t i = 0; i < count; ++i)
-      sent.digests.push_back(split_mix(i + count) % 4 == 0 ? "" : Hasher().add(count).add(i).hex());
+      sent.digests.push_back(split_mix(i + count) % 4 == 0 ? Digest()
+                                                           : Hasher().add(count).add(i).digest());
     const Json body = sent;
     EXPECT_EQ(body["digests"].get<std::string>().size(), (count * 16 + 2) / 3 * 4);
     ASSERT_EQ(body.get<StageRequest>().digests, sent.digests) << count;

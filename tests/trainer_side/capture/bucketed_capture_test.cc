@@ -88,8 +88,9 @@ TEST(BucketedCapture, BucketsHoldAboutTheirSizeOfLargeTensorsAndGiveASnapshotsDi
     Example example(seed, ranks);
     example.add_large();
     on_ranks(ranks, [&](Group& group, SocketGroup& socket_group) {
-      const GlobalModel global =
-          exchange_call_header(socket_group, {}, [&] { return example.on_rank(group.rank()); }, {});
+      GlobalModelCache cache;
+      cache.open_call(socket_group, {}, [&] { return example.on_rank(group.rank()); });
+      const GlobalModel& global = cache.global();
       const SharedSchema schema = own_schema(global.model, {DType::kBF16});
       Capturers capturers(socket_group, group);
       BucketedCapture buckets(socket_group, capturers, kBytes);

@@ -27,8 +27,9 @@ TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndLoraBatch) {
       std::vector<std::byte*> outs(found.size());
       for (size_t i = 0; i < found.size(); ++i) outs[i] = found[i].data();
       const CapturePlan capture_plan = plan_into(model, assignment, socket_group.rank(), outs);
-      const auto result = CpuCapturer(group, int64_t{1} << (seed % 17))
-                              .capture(model, assignment, capture_plan, nullptr);
+      CpuCapturer capturer(group, int64_t{1} << (seed % 17));
+      const auto result =
+          capturer.capture(capturer.compile(model, assignment, capture_plan), nullptr);
       const std::lock_guard lock(mutex);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += result.stats[i].sum;
     });

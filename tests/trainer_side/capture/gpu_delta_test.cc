@@ -21,8 +21,9 @@ TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
         plan_for_snapshot(on_host, own_schema(on_host, {DType::kBF16}), assignment, 0, false);
     const int64_t size = capture_plan.min_offsets.back();
     const auto expected = Mapping::anonymous(size);
+    CpuCapturer on_cpu(alone);
     const auto stats =
-        CpuCapturer(alone).capture(on_host, assignment, capture_plan, expected->data()).stats;
+        on_cpu.capture(on_cpu.compile(on_host, assignment, capture_plan), expected->data()).stats;
     const std::vector<std::byte> outcome(expected->data(), expected->data() + size);
 
     Chance chance(seed);
@@ -47,9 +48,10 @@ TEST(GpuDeltaEncoder, ItsSpansLeadFromTheBaseToTheCpusBits) {
         snapshot, base, 0.25, stream);
     gpu::StatsBuffer found;
     GpuCapturer capturer(alone, alone);
-    const auto result =
-        capturer.capture(model, assignment, capture_plan, snapshot->data(), stream, found, &encoder)
-            .result(stats.size(), stream, gpu::soon());
+    const auto result = capturer
+                            .capture(capturer.compile(model, assignment, capture_plan),
+                                     snapshot->data(), stream, found, &encoder)
+                            .result(stats.size(), stream, gpu::soon());
     ASSERT_FALSE(result.failure);
     EXPECT_TRUE(std::ranges::equal(result.stats, stats, {}, &TensorStats::sum, &TensorStats::sum));
     EXPECT_TRUE(gpus::get(gpus::device(0), snapshot->data(), size) == outcome);

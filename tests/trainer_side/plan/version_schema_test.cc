@@ -182,9 +182,10 @@ void expect_right_bytes(int seed, bool on_gpu) {
     if (on_gpu) model.stream = stream.emplace(model.device.index).use();
     Capturers capturers(socket_group, trainer);
     SnapshotCapture snapshots(socket_group, capturers);
-    const auto [captured, finish, failure] =
-        snapshots.capture(exchange_call_header(socket_group, {}, [&] { return model; }, {}), schema,
-                          seed % 5 < 2 ? Placement::kSharedHost : Placement::kAnywhere);
+    GlobalModelCache cache;
+    cache.open_call(socket_group, {}, [&] { return model; });
+    const auto [captured, finish, failure] = snapshots.capture(
+        cache.global(), schema, seed % 5 < 2 ? Placement::kSharedHost : Placement::kAnywhere);
     SnapshotReader reader;
     const SnapshotReader::Reading reading(reader);
     for (const Chunk& chunk : chunks_for(wanted.engine, 0, *captured->outputs)) {

@@ -101,8 +101,7 @@ void CompatibilityCheck::require(const Manifest& version) const {
   if (!tensors_.empty()) match_names(version, tensors_);
 }
 
-void CompatibilityCheck::require_equal_tied(const Manifest& version,
-                                            const std::vector<std::string>& digests) const {
+void CompatibilityCheck::require_equal_tied(const Manifest& version, const Digests& digests) const {
   if (!tensors_.empty()) match_names(version, tensors_).require_equal_tied(version, digests);
 }
 

@@ -23,7 +23,7 @@ class CompatibilityCheck {
   const SharedConfig& config() const { return config_; }
   void require_config(const SharedConfig& trainers) const;
   void require(const Manifest& version) const;
-  void require_equal_tied(const Manifest& version, const std::vector<std::string>& digests) const;
+  void require_equal_tied(const Manifest& version, const Digests& digests) const;
   /// If the checkpoint cannot be read, compares the number of layers, which the keys of the
   /// engine's checksums reveal.
   void require_as_deep(const Manifest& version, const Checksums& checksums) const;

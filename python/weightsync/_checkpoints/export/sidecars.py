@@ -206,8 +206,9 @@ def _files_of(saver: Any) -> Files:
 
 def _settings_of(described: Description) -> object:
     """Returns all that the files depend on, apart from the tensors' names, shapes and dtypes."""
-    walk, model = described.walk, described.names.model
-    if not walk.merges:
+    model = described.names.model
+    if not described.merges:
+        walk = described.walk
         scales = [layer.scaling[walk.adapter_name()] for layer in walk.lora_layers.values()]
         return repr(walk.configs), walk.adapter_name(), scales
     if not is_pretrained(model):

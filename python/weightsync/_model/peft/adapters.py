@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from weightsync._errors import Error
-from weightsync._model.tensors import Shard
+from weightsync._model.tensors import Shard, constant
 
 Value = torch.Tensor | Shard
 Choice = str | Literal[False] | None  # a name, False for no adapter, or None for the active ones
@@ -143,7 +143,7 @@ class Adapters:
 @functools.cache
 def _one(device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
-        return torch.ones(1, 1).to(device)
+        return constant(torch.ones(1, 1), device)
 
 
 def _is_linear(cls: type) -> bool:

@@ -10,7 +10,7 @@ import torch
 from weightsync._model.bitsandbytes import Quantised
 from weightsync._model.module_kinds import ModuleKind, classify, is_pretrained
 from weightsync._model.peft.adapters import Changes, Tokens, Value
-from weightsync._model.tensors import Shard
+from weightsync._model.tensors import Shard, constant
 
 SETTINGS = (".lora_scale", ".token_indices")  # these tensors are compared, and never sent
 
@@ -95,4 +95,4 @@ def _setting(name: str, values: tuple[float, ...], beside: Value) -> tuple[str, 
 def _tensor(name: str, values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     """Caches one tensor for each name, as tensors that share memory would count as tied."""
     with torch.inference_mode(False):
-        return torch.tensor(values, dtype=torch.float32).view(torch.int32).to(device)
+        return constant(torch.tensor(values, dtype=torch.float32).view(torch.int32), device)

@@ -18,6 +18,10 @@ PlacedShard = tuple[torch.nn.Module, str, Shard | torch.Tensor]
 OptimizerParameters = dict[Hashable, tuple[int, int | None]]
 
 
+class GatheredShards(list[PlacedShard]):
+    """Copies of shards, which a collective has made."""
+
+
 class Framework(Protocol):
     """A unit is a module whose parameters, and those of its children, the framework shards."""
 
@@ -27,7 +31,13 @@ class Framework(Protocol):
     def shards_of(self, unit: Any, may_gather: bool) -> Sequence[PlacedShard]:
         """Returns the unit's shards that are not the modules' own parameters, without nested units.
 
-        If `may_gather` is set, it may return copies, which are of no use for loading.
+        If `may_gather` is set, it may return GatheredShards, which are of no use for loading.
+        """
+
+    def layout_of(self, unit: Any) -> object:
+        """Returns all that `shards_of` depends on, for guard.py to record. It must be quick.
+
+        The result may hold numbers, the unit's own strings and tensors, and lists of these.
         """
 
     def optimizer_parameters(self, unit: Any, shards: Sequence[PlacedShard]) -> OptimizerParameters:

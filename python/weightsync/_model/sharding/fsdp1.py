@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from weightsync._errors import Error
-from weightsync._model.sharding import OptimizerParameters, PlacedShard
+from weightsync._model.sharding import GatheredShards, OptimizerParameters, PlacedShard
 from weightsync._model.tensors import Shard
 
 LISTS_ONLY_GATHERED = False
@@ -36,6 +36,20 @@ def shards_of(unit: Any, may_gather: bool) -> Sequence[PlacedShard]:
             stacklevel=1,
         )
         return _gather(unit)
+
+
+def layout_of(unit: Any) -> object:
+    handle = unit._handle
+    if not handle:
+        return unit.training_state.name
+    flat = handle.flat_param
+    return (
+        unit.training_state.name,
+        (flat, getattr(flat, "_local_shard", None), flat.requires_grad),
+        (handle._use_orig_params, handle._skipped_use_sharded_views, handle.uses_sharded_strategy),
+        (id(handle), id(handle.process_group), handle.rank, flat._numels_with_padding),
+        [original.requires_grad for original in flat._params or ()],
+    )
 
 
 def optimizer_parameters(unit: Any, shards: Sequence[Any]) -> OptimizerParameters:
@@ -129,7 +143,7 @@ def _gather(unit: Any) -> Sequence[PlacedShard]:
     """Reads the unit through FSDP's public interface. Each rank keeps a copy of only its shard."""
     group = unit.process_group
     shards: dict[int, Shard] = {}
-    placed = []
+    placed = GatheredShards()
     # Summoning a nested unit before the root has started up would make FSDP take it for the root.
     unit.check_is_root()
     with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):

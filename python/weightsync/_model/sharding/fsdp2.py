@@ -1,5 +1,6 @@
 """FSDP2, whose parameters are DTensors. Its units are the modules given to `fully_shard`."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,10 @@ LISTS_ONLY_GATHERED = True
 
 def shards_of(unit: Any, may_gather: bool) -> list[PlacedShard]:
     return list(_hidden_shards(unit))
+
+
+def layout_of(unit: Any) -> object:
+    return list(map(operator.itemgetter(2), _hidden_shards(unit)))
 
 
 def optimizer_parameters(unit: Any, shards: Sequence[PlacedShard]) -> OptimizerParameters:
@@ -26,7 +31,7 @@ def _hidden_shards(unit: Any) -> Iterator[PlacedShard]:
     groups = getattr(state, "_fsdp_param_groups", None)
     for group in [state._fsdp_param_group] if groups is None else groups:
         for parameter in group.fsdp_params if group else ():
-            if parameter.sharded_state.name == "SHARDED":
+            if parameter.sharded_state._name_ == "SHARDED":
                 continue
             info = parameter._module_info
             yield info.module, info.param_name, parameter.sharded_param

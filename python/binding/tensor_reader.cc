@@ -1,0 +1,97 @@
+#include "python/binding/tensor_reader.h"
+
+namespace weightsync::python {
+
+// The layout of DLPack 1's DLTensor.
+struct DlpackTensor {
+  intptr_t data;
+  uint64_t device;  // its type and its index
+  int32_t dimensions;
+  uint8_t type_code;
+  uint8_t type_bits;
+  uint16_t type_lanes;
+  const int64_t* shape;
+  const int64_t* strides;
+  int64_t byte_offset;
+};
+
+namespace {
+
+// The start of DLPack 1's DLPackExchangeAPI.
+struct DlpackExchange {
+  uint32_t major_version;
+  uint32_t minor_version;
+  std::array<void*, 4> unused;
+  int (*describe)(void* tensor, DlpackTensor* out);
+};
+constexpr uint8_t kDlpackComplex = 5;
+
+struct TensorFacts {
+  intptr_t address = 0;
+  uintptr_t dtype = 0;
+  uintptr_t device = 0;
+  int64_t element_size = 0;
+  bool is_complex = false;
+  std::span<const int64_t> shape;
+  std::span<const int64_t> strides;
+};
+
+trainer_side::AddressRange record_facts(nb::handle tensor, const TensorFacts& facts,
+                                        std::vector<uintptr_t>& layout) {
+  const bool is_conjugated = facts.is_complex && nb::cast<bool>(tensor.attr("is_conj")());
+  bool is_empty = facts.address == 0;
+  int64_t last = 0;
+  for (size_t i = 0; i < facts.shape.size(); ++i) {
+    layout.push_back(facts.shape[i]);
+    layout.push_back(facts.strides[i]);
+    last += (facts.shape[i] - 1) * facts.strides[i];
+    is_empty |= facts.shape[i] == 0;
+  }
+  // Tensors with no memory are tied only if they are one object.
+  const uintptr_t identity = is_empty ? std::bit_cast<uintptr_t>(tensor.ptr()) : 0;
+  layout.insert(layout.end(), {facts.shape.size() * 2 + (is_conjugated ? 1 : 0), facts.dtype,
+                               facts.device, identity});
+  if (is_empty) return {};
+  return {facts.address, facts.address + (last + 1) * facts.element_size};
+}
+
+}  // namespace
+
+TensorReader::TensorReader(nb::handle dlpack) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(dlpack.ptr(), kName) == 0) return;
+  const auto* exchange =
+      static_cast<const DlpackExchange*>(PyCapsule_GetPointer(dlpack.ptr(), kName));
+  if (exchange->major_version == 1) describe_ = exchange->describe;
+}
+
+trainer_side::AddressRange TensorReader::read(nb::handle tensor,
+                                              std::vector<uintptr_t>& layout) const {
+  layout.push_back(tensor.attr(is_neg_)().is(Py_True) ? 1 : 0);
+  if (DlpackTensor found{}; describe_ != nullptr) {
+    if (describe_(tensor.ptr(), &found) != 0) throw nb::python_error();
+    const auto dimensions = static_cast<size_t>(found.dimensions);
+    return record_facts(
+        tensor,
+        {found.data + found.byte_offset,
+         uintptr_t{found.type_code} << 32 | uintptr_t{found.type_bits} << 16 | found.type_lanes,
+         found.device,
+         (found.type_bits * found.type_lanes + 7) / 8,
+         found.type_code == kDlpackComplex,
+         {found.shape, dimensions},
+         {found.strides, dimensions}},
+        layout);
+  }
+  const nb::object dtype = tensor.attr("dtype");
+  const auto shape = nb::cast<Shape>(tensor.attr("shape"));
+  const auto strides = nb::cast<Shape>(tensor.attr("stride")());
+  return record_facts(
+      tensor,
+      {nb::cast<intptr_t>(tensor.attr("data_ptr")()), std::bit_cast<uintptr_t>(dtype.ptr()),
+       static_cast<uintptr_t>(nb::cast<intptr_t>(tensor.attr("get_device")())),
+       nb::cast<int64_t>(dtype.attr("itemsize")), nb::cast<bool>(dtype.attr("is_complex")), shape,
+       strides},
+      layout);
+}
+
+}  // namespace weightsync::python
