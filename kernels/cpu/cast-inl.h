@@ -70,6 +70,9 @@ HWY_INLINE bool is_aligned(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
 }
 
+/// How a run's output is stored. Only that for scratch memory is not digested.
+enum class Output : uint8_t { kScratch, kCached, kStreamed };
+
 /// Writes parts of one run, and accumulates their stats in vector registers.
 template <DType kFrom, DType kTo, bool kMerges>
 class Writer {
@@ -89,12 +92,8 @@ class Writer {
         ragged_step(in, chains, out, at, n);
       } else {
         n = std::min(end - end % kStep, (block + 1) * kBlock) - at;
-        const bool stream = streams_to(out);
-        for (int64_t i = 0; i < n; i += kStep) {
-          if constexpr (!kMerges) prefetch(in + i * kSize<kFrom>);
-          step(in + i * kSize<kFrom>, kMerges ? chains + i : nullptr, out + i * kSize<kTo>, at + i,
-               stream, sum_);
-        }
+        with_output(out,
+                    [&](auto output) HWY_ATTR { steps<output>(in, chains, out, at, n, sum_); });
       }
       if (!run_.is_scratch) sum_.end_block(block);
       at += n;
@@ -107,21 +106,23 @@ class Writer {
     constexpr int64_t kWordsEach = kSize<kTo> / 2;
     constexpr int64_t kTurn = kTurnWords / kWordsEach;
     const Run part = run_.part(first, end);
-    const bool stream = streams_to(part.out);
-    return sum_sweeps(
-        first * kWordsEach, part.count * kWordsEach, [&](int64_t word, VectorSum& sum) HWY_ATTR {
-          const int64_t at = word / kWordsEach;
-          const std::byte* in = part.in + at * kSize<kFrom>;
-          prefetch_turn(in, kTurn * kSize<kFrom>, kSweepWords / kWordsEach * kSize<kFrom>);
-          for (int64_t i = 0; i < kTurn; i += kStep)
-            step(in + i * kSize<kFrom>, nullptr, part.out + (at + i) * kSize<kTo>, at + i, stream,
-                 sum);
-        });
+    DigestSum total;
+    with_output(part.out, [&](auto output) HWY_ATTR {
+      total = sum_sweeps(
+          first * kWordsEach, part.count * kWordsEach, [&](int64_t word, VectorSum& sum) HWY_ATTR {
+            const int64_t at = word / kWordsEach;
+            const std::byte* in = part.in + at * kSize<kFrom>;
+            prefetch_turn(in, kTurn * kSize<kFrom>, kSweepWords / kWordsEach * kSize<kFrom>);
+            steps<output, false>(in, nullptr, part.out + at * kSize<kTo>, at, kTurn, sum);
+          });
+    });
+    return total;
   }
 
   HWY_INLINE TensorStats finish() const {
     hwy::FlushStream();
-    return {sum_.result(), static_cast<uint32_t>(hn::GetLane(hn::MaxOfLanes(kInts, peak_)))};
+    return {run_.is_scratch ? DigestSum() : sum_.result(),
+            static_cast<uint32_t>(hn::GetLane(hn::MaxOfLanes(kInts, peak_)))};
   }
 
  private:
@@ -133,33 +134,47 @@ class Writer {
     }
   }
 
-  HWY_INLINE bool streams_to(const std::byte* out) const {
-    return !run_.is_scratch && !run_.stays_in_cache && is_aligned(out);
+  // Calls `body` with the Output as a constant, which keeps that choice out of the inner loops.
+  template <typename Body>
+  HWY_INLINE void with_output(const std::byte* out, const Body& body) const {
+    if (run_.is_scratch) return body(std::integral_constant<Output, Output::kScratch>());
+    if (run_.stays_in_cache || !is_aligned(out))
+      return body(std::integral_constant<Output, Output::kCached>());
+    body(std::integral_constant<Output, Output::kStreamed>());
   }
 
-  HWY_INLINE Floats value(const std::byte* in, const float* chains, int64_t offset) {
-    Floats values = load_floats<kFrom>(in + offset * kSize<kFrom>);
-    if constexpr (kMerges) values = hn::MulAdd(scale_, hn::LoadU(kFloats, chains + offset), values);
-    peak_ = hn::Max(peak_, hn::And(hn::BitCast(kInts, values), hn::Set(kInts, scalar::kMagnitude)));
-    return values;
-  }
-
-  HWY_INLINE void put(Words words, std::byte* out, int64_t word, bool stream,
-                      VectorSum& sum) const {
-    store_words(words, out, stream);
-    if (!run_.is_scratch) sum.add(words, word);
-  }
-
-  HWY_INLINE void step(const std::byte* in, const float* chains, std::byte* out, int64_t at,
-                       bool stream, VectorSum& sum) {
-    const Floats first = value(in, chains, 0);
-    const Floats second = value(in, chains, kLanes);
-    if constexpr (kTo == DType::kF32) {
-      put(hn::BitCast(kWords, first), out, 2 * at, stream, sum);
-      put(hn::BitCast(kWords, second), out + kVectorBytes, 2 * at + kStep, stream, sum);
-    } else {
-      put(narrow<kTo>(first, second), out, at, stream, sum);
+  // Writes `count` elements, which are whole steps within one digest block. The sums are copied to
+  // local variables, because the compiler must assume that a store to `out` changes any others.
+  template <Output kOutput, bool kPrefetches = !kMerges>
+  HWY_INLINE void steps(const std::byte* in, const float* chains, std::byte* out, int64_t at,
+                        int64_t count, VectorSum& total) {
+    BlockSum sum(at * kSize<kTo> / 2);
+    Ints peak = peak_;
+    const Floats scale = scale_;
+    const auto value = [&](int64_t i) HWY_ATTR {
+      Floats values = load_floats<kFrom>(in + i * kSize<kFrom>);
+      if constexpr (kMerges) values = hn::MulAdd(scale, hn::LoadU(kFloats, chains + i), values);
+      peak = hn::Max(peak, hn::And(hn::BitCast(kInts, values), hn::Set(kInts, scalar::kMagnitude)));
+      return values;
+    };
+    const auto put = [&](Words words, int64_t i) HWY_ATTR {
+      store_words(words, out + i * kSize<kTo>, kOutput == Output::kStreamed);
+      if constexpr (kOutput != Output::kScratch) sum.add(words, i * kSize<kTo> / 2);
+    };
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < count; i += kStep) {
+      if constexpr (kPrefetches) prefetch(in + i * kSize<kFrom>);
+      const Floats first = value(i);
+      const Floats second = value(i + kLanes);
+      if constexpr (kTo == DType::kF32) {
+        put(hn::BitCast(kWords, first), i);
+        put(hn::BitCast(kWords, second), i + kLanes);
+      } else {
+        put(narrow<kTo>(first, second), i);
+      }
     }
+    peak_ = peak;
+    total.add(sum);
   }
 
   // Writes fewer than kStep elements. They are padded with zeros, which do not affect the stats.
@@ -171,7 +186,7 @@ class Writer {
     float padded_chains[kStep] = {};
     std::memcpy(padded_in + padding * kSize<kFrom>, in, n * kSize<kFrom>);
     if constexpr (kMerges) std::memcpy(padded_chains + padding, chains, n * sizeof(float));
-    step(padded_in, padded_chains, padded_out, at - padding, false, sum_);
+    steps<Output::kCached, false>(padded_in, padded_chains, padded_out, at - padding, kStep, sum_);
     std::memcpy(out, padded_out + padding * kSize<kTo>, n * kSize<kTo>);
   }
 

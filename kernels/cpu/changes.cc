@@ -13,6 +13,8 @@ namespace {
 // Merges use larger parts, because they pack their factors again for each part.
 constexpr int64_t kCastPart = 32 << 10;
 constexpr int64_t kMergePart = 256 << 10;
+// The first part is short, so that little is lost on a run in which everything has changed.
+constexpr int64_t kFirstCastPart = 4 << 10;
 // Changes come in clusters, such as the embedding rows that a batch has used. So density is
 // measured over at least 1 / kLeastJudgedPart of the run.
 constexpr int64_t kLeastJudgedPart = 16;
@@ -57,7 +59,8 @@ DeltaResult capture_changes(const Run& run, const LowRank* update, const std::by
   int64_t changes = 0;
   const int64_t end = run.first + run.count;
   for (int64_t at = run.first; at < end;) {
-    const int64_t next = std::min(end, (at / length + 1) * length);
+    const int64_t step = at == run.first && update == nullptr ? kFirstCastPart : length;
+    const int64_t next = std::min(end, (at / step + 1) * step);
     const int64_t seen = (at - run.first) * size / 2;
     const int64_t words = (next - at) * size / 2;
     const std::byte* old = before + 2 * seen;

@@ -35,22 +35,50 @@ HWY_INLINE Words load_words(const std::byte* data) {
                      hn::LoadU(hn::ScalableTag<uint8_t>(), reinterpret_cast<const uint8_t*>(data)));
 }
 
-/// Sums vectors of words, block by block, with no horizontal addition until the end.
+/// Sums vectors of words within one digest block.
+class BlockSum {
+ public:
+  /// `first` is the index in the tensor of a word of the block, and a multiple of kStep.
+  HWY_INLINE explicit BlockSum(int64_t first)
+      : keys_(kDigestKeys.data() + (first & (kDigestBlock - 1))) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kDigestLanes; ++j) low_[j] = high_[j] = hn::Zero(kInts);
+  }
+
+  /// Adds the vector that begins `word` words after `first`.
+  HWY_INLINE void add(Words words, int64_t word) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kDigestLanes; ++j) {
+      low_[j] = hn::ReorderWidenMulAccumulate(
+          kInts, words, hn::Load(kWords, keys_ + word + j * kDigestBlock), low_[j], high_[j]);
+    }
+  }
+  HWY_INLINE Ints lane(int j) const { return hn::Add(low_[j], high_[j]); }
+
+ private:
+  const int16_t* keys_;
+  Ints low_[kDigestLanes];
+  Ints high_[kDigestLanes];
+};
+
+/// Sums the blocks of a tensor, with no horizontal addition until the end.
 class VectorSum {
  public:
   HWY_INLINE VectorSum() {
 #pragma GCC unroll 4
-    for (int j = 0; j < kDigestLanes; ++j) total_[j] = low_[j] = high_[j] = hn::Zero(kInts);
+    for (int j = 0; j < kDigestLanes; ++j) total_[j] = block_[j] = hn::Zero(kInts);
   }
 
-  /// `word` is the index in the tensor of the vector's first word, a multiple of kStep.
-  HWY_INLINE void add(Words words, int64_t word) {
-    const int16_t* keys = kDigestKeys.data() + (word & (kDigestBlock - 1));
+  HWY_INLINE void add(const BlockSum& part) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kDigestLanes; ++j) {
-      low_[j] = hn::ReorderWidenMulAccumulate(
-          kInts, words, hn::Load(kWords, keys + j * kDigestBlock), low_[j], high_[j]);
-    }
+    for (int j = 0; j < kDigestLanes; ++j) block_[j] = hn::Add(block_[j], part.lane(j));
+  }
+  /// Adds `count` words, which are whole vectors within one block, from word `first` of the tensor.
+  HWY_INLINE void add(const std::byte* words, int64_t first, int64_t count) {
+    BlockSum part(first);
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < count; i += kStep) part.add(load_words(words + 2 * i), i);
+    add(part);
   }
 
   /// Must follow the words added from one block, before those of another.
@@ -58,8 +86,8 @@ class VectorSum {
 #pragma GCC unroll 4
     for (int j = 0; j < kDigestLanes; ++j) {
       const Ints multiplier = hn::Set(kInts, static_cast<int32_t>(block_multiplier(block, j)));
-      total_[j] = hn::Add(total_[j], hn::Mul(hn::Add(low_[j], high_[j]), multiplier));
-      low_[j] = high_[j] = hn::Zero(kInts);
+      total_[j] = hn::Add(total_[j], hn::Mul(block_[j], multiplier));
+      block_[j] = hn::Zero(kInts);
     }
   }
 
@@ -74,8 +102,7 @@ class VectorSum {
 
  private:
   Ints total_[kDigestLanes];
-  Ints low_[kDigestLanes];
-  Ints high_[kDigestLanes];
+  Ints block_[kDigestLanes];
 };
 
 // One core moves about a third more data if it interleaves several pages than if it reads them in
@@ -140,14 +167,16 @@ inline DigestSum sum_in_order(const std::byte* words, int64_t first, int64_t cou
       const int64_t n = std::min(kStep - padding, end - at);
       std::byte padded[kVectorBytes] = {};
       std::memcpy(padded + 2 * padding, words + 2 * (at - first), 2 * n);
-      sum.add(load_words(padded), at - padding);
+      sum.add(padded, at - padding, kStep);
       at += n;
     } else {
       const int64_t stop = std::min(end - end % kStep, (block + 1) * kDigestBlock);
-      for (; at < stop; at += kStep) {
+      BlockSum part(at);
+      for (const int64_t begin = at; at < stop; at += kStep) {
         __builtin_prefetch(words + 2 * (at - first) + kPrefetchBytes);
-        sum.add(load_words(words + 2 * (at - first)), at);
+        part.add(load_words(words + 2 * (at - first)), at - begin);
       }
+      sum.add(part);
     }
     sum.end_block(block);
   }
@@ -160,9 +189,7 @@ inline DigestSum sum_words(const std::byte* words, int64_t first, int64_t count)
   const std::byte* swept = words + 2 * (begin - first);
   DigestSum total = sum_sweeps(begin, end - begin, [&](int64_t at, VectorSum& sum) HWY_ATTR {
     prefetch_turn(swept + 2 * at, 2 * kTurnWords, 2 * kSweepWords);
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < kTurnWords; i += kStep)
-      sum.add(load_words(swept + 2 * (at + i)), at % kDigestBlock + i);
+    sum.add(swept + 2 * at, at, kTurnWords);
   });
   total += sum_in_order(words, first, begin - first);
   return total += sum_in_order(words + 2 * (end - first), end, first + count - end);

@@ -45,6 +45,7 @@ HWY_INLINE void multiply_tile(const float* left, const float* right, int64_t ran
 #pragma GCC unroll 24
   for (int64_t i = 0; i < kTileRows * kTileVectors; ++i)
     chains[i / kTileVectors][i % kTileVectors] = hn::Zero(kFloats);
+#pragma GCC unroll 4
   for (int64_t k = 0; k < rank; ++k) {
     Floats columns[kTileVectors];
 #pragma GCC unroll 4
@@ -70,15 +71,16 @@ HWY_INLINE void multiply_tile(const float* left, const float* right, int64_t ran
 struct Weights {
   uintptr_t address;
   int64_t row_bytes;
-  int64_t tile_bytes;
 };
 
-HWY_NOINLINE inline void multiply_strip(const float* left, const float* right, int64_t rank,
-                                        int64_t tiles, const Weights& weights, float* out) {
+template <int64_t kTileBytes>
+HWY_NOINLINE void multiply_strip(const float* left, const float* right, int64_t rank, int64_t tiles,
+                                 const Weights& weights, float* out) {
   for (int64_t tile = 0; tile < tiles; ++tile) {
+#pragma GCC unroll 6
     for (int64_t i = 0; i < kTileRows; ++i) {
-      const uintptr_t row = weights.address + i * weights.row_bytes + tile * weights.tile_bytes;
-      for (int64_t line = 0; line < weights.tile_bytes; line += kCacheLine) {
+      const uintptr_t row = weights.address + i * weights.row_bytes + tile * kTileBytes;
+      for (int64_t line = 0; line < kTileBytes; line += kCacheLine) {
         __builtin_prefetch(std::bit_cast<const void*>(row + line), 0, 2);
       }
     }
@@ -120,12 +122,15 @@ TensorStats merge(const Run& run, const LowRank& update) {
         pack_row(update.left, row + i, 0, i < rows ? rank : 0, rank, left + i * rank);
       const Weights weights{
           reinterpret_cast<uintptr_t>(run.in) + (row * columns + column - run.first) * kSize<kFrom>,
-          columns * kSize<kFrom>, kTileColumns * kSize<kFrom>};
-      multiply_strip(left, right, rank, tiles, weights, chains);
-      for (int64_t i = 0; i < rows; ++i) {
+          columns * kSize<kFrom>};
+      multiply_strip<kTileColumns * kSize<kFrom>>(left, right, rank, tiles, weights, chains);
+      // If the tiles cover whole rows exactly, the strip is contiguous in the chains and the
+      // tensor.
+      const int64_t joined = tiles * kTileColumns == columns && width == columns ? rows : 1;
+      for (int64_t i = 0; i < rows; i += joined) {
         const int64_t start = (row + i) * columns + column;
         const int64_t from = std::max(start, run.first);
-        const int64_t to = std::min(start + width, end);
+        const int64_t to = std::min(start + joined * width, end);
         if (from < to) writer.write(from, to, chains + i * tiles * kTileColumns + (from - start));
       }
     }
