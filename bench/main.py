@@ -22,9 +22,8 @@ def main() -> None:
         "kernel": lambda: kernel.run(tiny, rounds),
     }
     parser = argparse.ArgumentParser(prog="./run bench")
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--only", choices=parts, help="one part")
-    choice.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")
+    parser.add_argument("--only", choices=parts, help="one part")
+    parser.add_argument("--gpu", action="store_true", help="the GPU's parts, and not the CPU's")
     parser.add_argument("--rounds", type=int, default=9, help="for each median (9)")
     parser.add_argument("--tiny", action="store_true", help="a small model, to see that it runs")
     given = parser.parse_args()
@@ -32,8 +31,10 @@ def main() -> None:
     rounds: int = given.rounds
     if rounds < 1:
         parser.error("--rounds must be at least 1")
+    if given.gpu and given.only not in (None, "kernel"):
+        parser.error("with --gpu, the only part that runs alone is kernel")
     if given.gpu:
-        return on_gpu.run(rounds, tiny)
+        return on_gpu.run(rounds, tiny, only_kernels=bool(given.only))
     elements: int = describe_run(tiny, rounds)
     for name in [given.only] if given.only else parts:
         parts[name]()

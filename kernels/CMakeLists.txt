@@ -12,4 +12,7 @@ if(WEIGHTSYNC_HAS_CUDA)
   # The scalar arithmetic is constexpr, which makes it device code too.
   target_compile_options(weightsync_cuda_kernels PRIVATE --expt-relaxed-constexpr --fmad=false
                                                          --threads=0)
+  set(WEIGHTSYNC_CUDA_TUNING "" CACHE STRING "Macros of cuda/tuning.h, as in WEIGHTSYNC_MERGED_ROWS=8")
+  separate_arguments(tuning UNIX_COMMAND "${WEIGHTSYNC_CUDA_TUNING}")
+  target_compile_definitions(weightsync_cuda_kernels PRIVATE ${tuning})
 endif()

@@ -46,13 +46,12 @@ struct Fp8Work {
   enum Kind : uint8_t {
     kMeasure,   // updates `peaks` with the fp32 elements at `in`
     kQuantise,  // writes the codes of those elements to `out`
-    kCombine,   // sets `peaks` to their maximum with the peaks at `in`
     kScales     // writes the scales of the `peaks` to `out`, in fp32
   };
   Kind kind = kMeasure;
   const std::byte* in = nullptr;
   std::byte* out = nullptr;
-  int64_t count = 0;  // elements, or blocks for kCombine and kScales
+  int64_t count = 0;  // elements, or blocks for kScales
   uint32_t* peaks = nullptr;
   /// The elements at `in` are packed. In the tensor, they lie from `index` on, with these gaps.
   int64_t index = 0;

@@ -40,9 +40,10 @@ pack() {
   say "Packed $(du -sm .offline | cut -f1) MB into .offline/"
 }
 
+# build [MACROS OF kernels/cuda/tuning.h]
 build() {
   local name defines=(WEIGHTSYNC_TESTS=GPU "CMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-native}")
-  defines+=(WEIGHTSYNC_CPP=ON "WEIGHTSYNC_TORCH_ROOT=$(python3 -c 'import torch; print(*torch.__path__)')")
+  defines+=("WEIGHTSYNC_CUDA_TUNING=${1:-}" WEIGHTSYNC_CPP=ON "WEIGHTSYNC_TORCH_ROOT=$(python3 -c 'import torch; print(*torch.__path__)')")
   if [[ -d .offline ]]; then
     defines+=(FETCHCONTENT_FULLY_DISCONNECTED=ON CMAKE_POLICY_VERSION_MINIMUM=3.5)
     for name in "${!libraries[@]}"; do
@@ -57,7 +58,7 @@ build() {
   rm -rf build-gpu/site
   CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
     python3 -m pip install -q --no-index --no-build-isolation --no-deps --target build-gpu/site . \
-    -Cbuild-dir=build-gpu -Cwheel.py-api= "${defines[@]/#/-Ccmake.define.}"
+    -Cbuild-dir=build-gpu -Cwheel.py-api= "${defines[@]/#/-Ccmake.define.}" || return
   [[ -x build-gpu/tests/weightsync_gpu_tests ]] || fail "nvcc 12.5 or later was not found"
 }
 
@@ -85,13 +86,34 @@ libtorch() { limited build-gpu/tests/api/weightsync_libtorch_tests --gtest_brief
 pytest() { limited python3 -m pytest -q tests/gpu; }
 bench() { limited python3 bench/main.py --gpu; }
 
+# Times the capture with each set of macros that passes the kernel tests. The first is the default.
+tune() {
+  local set macros status=0 sets=(${TUNINGS:-ROUNDS_BY_CVT=0 ROUNDS_BY_CVT=1
+    ROUNDS_BY_CVT=1,MERGED_ROWS=8,MERGING_BLOCKS=2 ROUNDS_BY_CVT=1,RESIDENT_RANK=64,MERGING_BLOCKS=2})
+  for set in "${sets[@]}"; do
+    say "$set"
+    macros=WEIGHTSYNC_${set//,/ WEIGHTSYNC_}
+    build "$macros" &&
+      limited build-gpu/tests/weightsync_gpu_kernel_tests --gtest_brief=1 --gtest_also_run_disabled_tests &&
+      limited python3 bench/main.py --gpu --only kernel --rounds 3 || status=1
+  done
+  build
+  return $status
+}
+
+profile() {
+  limited ncu --kernel-name batch_kernel \
+    --section SpeedOfLight --section WarpStateStats --section Occupancy --target-processes all \
+    --print-summary per-kernel python3 bench/main.py --gpu --only kernel --rounds 1
+}
+
 steps=("$@")
 ((${#steps[@]})) || steps=(build kernels transports libtorch pytest bench sanitizer)
 for step in "${steps[@]}"; do
   case $step in
     pack) ;;
     build) [[ -n ${CUDAARCHS:-} ]] || needs_card=1 ;;
-    kernels | sanitizer | transports | libtorch | pytest | bench) needs_card=1 ;;
+    kernels | sanitizer | transports | libtorch | pytest | bench | tune | profile) needs_card=1 ;;
     *) fail "there is no step '$step'" ;;
   esac
 done

@@ -61,8 +61,6 @@ class C10dGroup final : public Group {
     });
   }
 
-  bool waits_for_gpu() const override { return control_device_.is_cuda(); }
-
   std::byte* gpu_buffer(int device, size_t size) override {
     if (!cuda_) throw Error("the process group has no backend for CUDA tensors");
     gpu_buffer_ = in_torch(
@@ -74,15 +72,24 @@ class C10dGroup final : public Group {
     const auto part = [&](size_t first, size_t length) {
       return gpu_buffer_.narrow(0, static_cast<int64_t>(first), static_cast<int64_t>(length));
     };
+    run([&] { queue(*gather(cuda_, part(0, size * this->size()), part(at, size))); });
+  }
+
+  void max_on_gpu(size_t size) override {
     run([&] {
-      const auto work = gather(cuda_, part(0, size * this->size()), part(at, size));
-      // Without a timeout, NCCL's wait blocks only the stream, and the core waits for the stream
-      // with a deadline of its own.
-      is_nccl(cuda_) ? work->wait() : work->wait(timeout_ms());
+      std::vector<at::Tensor> tensors{
+          gpu_buffer_.narrow(0, 0, static_cast<int64_t>(size)).view(at::kInt)};
+      c10d::AllreduceOptions options;
+      options.reduceOp = c10d::ReduceOp::MAX;
+      queue(*cuda_->allreduce(tensors, options));
     });
   }
 
  private:
+  // Without a timeout, NCCL's wait blocks only the stream, and the core waits for the stream with a
+  // deadline of its own.
+  void queue(c10d::Work& work) const { is_nccl(cuda_) ? work.wait() : work.wait(timeout_ms()); }
+
   c10::intrusive_ptr<c10d::Work> gather(const Backend& backend, const at::Tensor& all,
                                         const at::Tensor& mine) const {
     std::vector<std::vector<at::Tensor>> outputs{all.chunk(size())};

@@ -39,9 +39,8 @@ class Engine:
         self._before: list[torch.Tensor] = []
 
     def listen(self, swap: Any, address: str, data_port: int) -> str | None:
-        with torch.device("meta"):
-            model = llama(self._tiny, torch.bfloat16).to_empty(device="cpu")
-        model.tie_weights()
+        half = torch.bfloat16
+        model = llama(True, half) if self._tiny else pretrained.load_model(MODEL, "bfloat16")
         self._models.append(model)
         return Receiver(model, listen=address, data_port=data_port, swap=swap).url
 

@@ -44,13 +44,7 @@ void run(const Fp8Work& work, const InstructionSet& set) {
       set.quantise(values + at, count, work.multiplier(block), work.out + at);
     });
   }
-  for (int64_t i = 0; i < work.count; ++i) {
-    if (work.kind == Fp8Work::kCombine) {
-      work.peaks[i] = std::max(work.peaks[i], scalar::read<uint32_t>(work.in, i));
-    } else {
-      scalar::store(work.out, DType::kF32, i, work.scale(i));
-    }
-  }
+  for (int64_t i = 0; i < work.count; ++i) scalar::store(work.out, DType::kF32, i, work.scale(i));
 }
 
 }  // namespace weightsync::cpu

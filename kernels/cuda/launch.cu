@@ -46,13 +46,22 @@ struct GpuBlock {
   }
 };
 
+// A kernel that needs more than 48 KiB of shared memory has to ask for it at the launch.
+template <bool kMerges>
+constexpr size_t kDynamicBytes = sizeof(Shared<kMerges>) > (48 << 10) ? sizeof(Shared<kMerges>) : 0;
+
 // On sm_90, this many blocks per multiprocessor leave each thread enough registers not to spill.
 template <bool kMerges>
-__global__ void __launch_bounds__(kThreads, kMerges ? 3 : 4)
+__global__ void __launch_bounds__(kThreads, kMerges ? WEIGHTSYNC_MERGING_BLOCKS : 4)
     batch_kernel(const __grid_constant__ Batch batch) {
-  __shared__ Shared<kMerges> shared;
   GpuBlock block;
-  run_tile(block, shared, batch, blockIdx.x);
+  if constexpr (kDynamicBytes<kMerges> == 0) {
+    __shared__ Shared<kMerges> shared;
+    run_tile(block, shared, batch, blockIdx.x);
+  } else {
+    extern __shared__ Quad dynamic[];
+    run_tile(block, *reinterpret_cast<Shared<kMerges>*>(dynamic), batch, blockIdx.x);
+  }
 }
 
 template <typename Work>
@@ -70,9 +79,11 @@ __global__ void __launch_bounds__(kThreads) delta_kernel(const __grid_constant__
 
 template <typename Work>
 cudaError_t launch_tiles(void (*kernel)(Work), const Work& work, uint32_t tiles,
-                         cudaStream_t stream) {
+                         cudaStream_t stream, size_t shared_bytes = 0) {
+  if (shared_bytes > 0)  // a failure shows again at the launch
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   void* argument = const_cast<Work*>(&work);
-  return cudaLaunchKernel(kernel, tiles, kThreads, &argument, 0, stream);
+  return cudaLaunchKernel(kernel, tiles, kThreads, &argument, shared_bytes, stream);
 }
 
 }  // namespace
@@ -91,7 +102,7 @@ void load_kernels() {
 
 cudaError_t launch(const Batch& batch, cudaStream_t stream) {
   return launch_tiles(batch.merges ? batch_kernel<true> : batch_kernel<false>, batch, batch.tiles(),
-                      stream);
+                      stream, batch.merges ? kDynamicBytes<true> : 0);
 }
 
 cudaError_t launch(const StridedCopy& copy, cudaStream_t stream) {

@@ -8,12 +8,13 @@ namespace weightsync::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kRankStep = 16;
+constexpr int kResidentRank = WEIGHTSYNC_RESIDENT_RANK;
 static_assert(kTileColumns == kWarp * kOctet && kTileRows == kThreads);
 
 struct MergeShared {
-  std::array<std::array<Quad, kTileRows / 4>, kRankStep> left;
+  std::array<std::array<Quad, kTileRows / 4>, kResidentRank> left;
   // The halves of an octet lie apart, so that a warp reads each without bank conflicts.
-  std::array<std::array<std::array<Quad, kWarp>, 2>, kRankStep> right;
+  std::array<std::array<std::array<Quad, kWarp>, 2>, kResidentRank> right;
   // A row of the tile touches two digest blocks at most.
   std::array<std::array<Quad, 2>, kTileRows> multipliers;
 };
@@ -36,10 +37,12 @@ class MergeTile {
   WEIGHTSYNC_DEVICE void run(Block& block) const {
     typename Block::template PerThread<State> states;
     const auto rank = static_cast<int>(job_.update.rank);
-    const bool stays = rank <= kRankStep;  // the factors are fetched once
+    const bool stays = rank <= kResidentRank;  // the factors are fetched once
     block.each([&](int thread) {
       fetch_multipliers(thread);
-      if (stays) fetch_factors(thread, 0, rank, true);
+      for (int k = 0; stays && k < kResidentRank && (k == 0 || k < rank); k += kRankStep)
+        fetch_factors(thread, k, k,
+                      kResidentRank > kRankStep ? std::min(rank - k, int{kRankStep}) : rank, true);
     });
     block.sync();
     for (int pass = 0; pass < rows_; pass += kPassRows) {
@@ -49,11 +52,12 @@ class MergeTile {
         if (!stays) {
           block.sync();
           block.each([&](int thread) {
-            fetch_factors(thread, k, depth, thread / kPassRows == pass / kPassRows);
+            fetch_factors(thread, k, 0, depth, thread / kPassRows == pass / kPassRows);
           });
           block.sync();
         }
-        block.each([&](int thread) { accumulate(states[thread], thread, pass, depth); });
+        const int slot = kResidentRank > kRankStep && stays ? k : 0;
+        block.each([&](int thread) { accumulate(states[thread], thread, pass, slot, depth); });
       }
       block.each([&](int thread) { finish(states[thread], thread, pass); });
     }
@@ -61,7 +65,7 @@ class MergeTile {
   }
 
  private:
-  static constexpr int kRows = 4;  // rows per thread
+  static constexpr int kRows = WEIGHTSYNC_MERGED_ROWS;  // rows per thread
   static constexpr int kPassRows = kRows * kThreads / kWarp;
   static constexpr int kWords = kTo / 2;
 
@@ -111,21 +115,23 @@ class MergeTile {
     for (int k = 0; k < depth; ++k) put(k, load_widened(data, DType::kF16, at + k * step));
   }
 
-  /// Loads factors into shared memory. Rows and columns past the tile's edge repeat the values at
-  /// the edge, and no output is stored for them.
-  WEIGHTSYNC_DEVICE void fetch_factors(int thread, int k, int depth, bool with_left) const {
+  /// Loads factors into shared memory, from `slot` on. Rows and columns past the tile's edge repeat
+  /// the values at the edge, and no output is stored for them.
+  WEIGHTSYNC_DEVICE void fetch_factors(int thread, int k, int slot, int depth,
+                                       bool with_left) const {
     const Matrix& left = job_.update.left;
     const Matrix& right = job_.update.right;
     if (with_left) {
       const int64_t row = row_ + std::min(thread, rows_ - 1);
       fetch(left, row * left.row_stride + k * left.column_stride, left.column_stride, depth,
-            [&](int i, uint32_t bits) { shared_.left[i][thread / 4][thread % 4] = bits; });
+            [&](int i, uint32_t bits) { shared_.left[slot + i][thread / 4][thread % 4] = bits; });
     }
     for (int at = thread; at < kTileColumns; at += kThreads) {
       const int64_t column = column_ + std::min(at, columns_ - 1);
-      fetch(
-          right, k * right.row_stride + column * right.column_stride, right.row_stride, depth,
-          [&](int i, uint32_t bits) { shared_.right[i][at / 4 % 2][at / kOctet][at % 4] = bits; });
+      fetch(right, k * right.row_stride + column * right.column_stride, right.row_stride, depth,
+            [&](int i, uint32_t bits) {
+              shared_.right[slot + i][at / 4 % 2][at / kOctet][at % 4] = bits;
+            });
     }
   }
 
@@ -144,13 +150,13 @@ class MergeTile {
     state.chains = {};
   }
 
-  WEIGHTSYNC_DEVICE void accumulate(State& state, int thread, int pass, int depth) const {
+  WEIGHTSYNC_DEVICE void accumulate(State& state, int thread, int pass, int slot, int depth) const {
     const auto step = [&](int k) {
-      const std::array right{shared_.right[k][0][thread % kWarp],
-                             shared_.right[k][1][thread % kWarp]};
+      const std::array right{shared_.right[slot + k][0][thread % kWarp],
+                             shared_.right[slot + k][1][thread % kWarp]};
       WEIGHTSYNC_UNROLL
       for (int quad = 0; quad < kRows / 4; ++quad) {
-        const Quad left = shared_.left[k][first_row(thread, pass) / 4 + quad];
+        const Quad left = shared_.left[slot + k][first_row(thread, pass) / 4 + quad];
         WEIGHTSYNC_UNROLL
         for (int i = 0; i < 4 * kOctet; ++i) {
           uint32_t& chain = state.chains[quad * 4 + i / kOctet].registers[i % kOctet];

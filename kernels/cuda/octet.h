@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "kernels/cuda/batch.h"
+#include "kernels/cuda/tuning.h"
 
 #ifdef __CUDACC__
 #define WEIGHTSYNC_DEVICE __device__ __forceinline__
@@ -140,6 +141,17 @@ WEIGHTSYNC_DEVICE Octet<kSize> rounded(const Octet<4>& wide, DType dtype, uint32
     return wide;
   } else {
     Octet<kSize> octet;
+#if defined(__CUDACC__) && WEIGHTSYNC_ROUNDS_BY_CVT
+    if (kSize == 2 && dtype == DType::kBF16 && peak <= scalar::kInfinity) {
+      WEIGHTSYNC_UNROLL
+      for (int i = 0; i < std::ssize(octet.registers); ++i) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+            : "=r"(octet.registers[i])
+            : "f"(__uint_as_float(wide[2 * i + 1])), "f"(__uint_as_float(wide[2 * i])));
+      }
+      return octet;
+    }
+#endif
     if (dtype == DType::kF16) {
       WEIGHTSYNC_UNROLL
       for (int i = 0; i < kOctet; ++i) octet.set(i, scalar::round_to_f16(wide[i]));

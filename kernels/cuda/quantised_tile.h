@@ -53,9 +53,7 @@ WEIGHTSYNC_DEVICE void run_tile(Block& block, const Fp8Work& work, uint32_t tile
     int64_t at = int64_t{tile} * kElementTile + int64_t{thread} * kOctet;
     for (const int64_t end = std::min(at + kOctet, work.count); at < end;) {
       Fp8Work::Segment segment{at, 1};
-      if (work.kind == Fp8Work::kCombine) {
-        work.peaks[at] = std::max(work.peaks[at], load<uint32_t>(work.in + 4 * at));
-      } else if (work.kind == Fp8Work::kScales) {
+      if (work.kind == Fp8Work::kScales) {
         store(work.out + 4 * at, work.scale(at));
       } else {
         segment = work.segment(at, end - at);

@@ -23,8 +23,7 @@ class TorchGroup final : public Group {
  public:
   explicit TorchGroup(const nb::object& group)
       : Group(nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size"))),
-        group_(share(group)),
-        waits_for_gpu_(nb::cast<bool>(group.attr("waits_for_gpu"))) {}
+        group_(share(group)) {}
 
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
     if (!mine.empty()) run([&] { group_->attr("all_gather")(memory_of(mine), memory_of(all)); });
@@ -33,13 +32,15 @@ class TorchGroup final : public Group {
     if (!values.empty()) run([&] { group_->attr("sum")(memory_of(values)); });
   }
 
-  bool waits_for_gpu() const override { return waits_for_gpu_; }
   std::byte* gpu_buffer(int device, size_t size) override {
     return in_python(
         [&] { return to_pointer(nb::cast<uintptr_t>(group_->attr("gpu_buffer")(device, size))); });
   }
   void all_gather_on_gpu(size_t at, size_t size) override {
     run([&] { group_->attr("all_gather_on_gpu")(at, size); });
+  }
+  void max_on_gpu(size_t size) override {
+    run([&] { group_->attr("max_on_gpu")(size); });
   }
 
  private:
@@ -53,7 +54,6 @@ class TorchGroup final : public Group {
   }
 
   Shared group_;
-  bool waits_for_gpu_;
 };
 
 std::shared_ptr<Group> to_group(const nb::object& group) {

@@ -24,9 +24,9 @@ class TorchGroup:
         self._group = group
         self._timeout = timeout
         backends = dist.get_backend_config(group)
-        self.waits_for_gpu = "cpu" not in backends
+        self._waits_for_gpu = "cpu" not in backends
         self._queues_on_gpu = "cuda:nccl" in backends
-        self._device = torch.device("cuda" if self.waits_for_gpu else "cpu")
+        self._device = torch.device("cuda" if self._waits_for_gpu else "cpu")
         self._buffer = self._gpu_buffer = torch.empty(0)
 
     def _scratch(self, size: int) -> torch.Tensor:
@@ -55,7 +55,7 @@ class TorchGroup:
         # Gloo's wait can be repeated after a timeout, so short waits let Ctrl-C through. A timeout
         # in NCCL's wait aborts the group, so NCCL gets a single wait.
         deadline = time.monotonic() + self._timeout
-        while not self.waits_for_gpu and time.monotonic() + 2 * _WAIT_SECONDS < deadline:
+        while not self._waits_for_gpu and time.monotonic() + 2 * _WAIT_SECONDS < deadline:
             try:
                 work.wait(datetime.timedelta(seconds=_WAIT_SECONDS))
                 return
@@ -98,6 +98,10 @@ class TorchGroup:
         everyone = list(self._gpu_buffer[: size * self.size].chunk(self.size))
         own = self._gpu_buffer[at : at + size]
         self._run(dist.all_gather, everyone, own, queues=self._queues_on_gpu)
+
+    def max_on_gpu(self, size: int) -> None:
+        values = self._gpu_buffer[:size].view(torch.int32)
+        self._run(dist.all_reduce, values, dist.ReduceOp.MAX, queues=self._queues_on_gpu)
 
 
 def group_for(group: dist.ProcessGroup | None, timeout: float) -> TorchGroup | None:

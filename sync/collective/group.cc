@@ -35,6 +35,18 @@ void Group::combine_bits(std::span<std::byte> bits) {
   for (size_t i = 0; i < all.size(); ++i) bits[i % bits.size()] |= all[i];
 }
 
+void Group::max(std::span<int32_t> values) {
+  constexpr size_t kMostGathered = 256 << 10;
+  const size_t step = std::max<size_t>(kMostGathered / size_, 1);
+  for (size_t first = 0; first < values.size(); first += step) {
+    const std::span<int32_t> part = values.subspan(first, std::min(step, values.size() - first));
+    std::vector<int32_t> all(part.size() * size_);
+    all_gather(std::as_bytes(part), std::as_writable_bytes(std::span(all)));
+    for (size_t i = 0; i < all.size(); ++i)
+      part[i % part.size()] = std::max(part[i % part.size()], all[i]);
+  }
+}
+
 int Group::thread_share() {
   if (core_sharers_ == 0) {
     struct Cores {

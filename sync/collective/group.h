@@ -32,12 +32,11 @@ class Group {
   virtual void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) = 0;
   /// Replaces each value with its sum over the ranks.
   virtual void sum(std::span<int64_t> values) = 0;
+  /// Replaces each value with its maximum over the ranks. By default, it uses `all_gather`.
+  virtual void max(std::span<int32_t> values);
   /// Returns memory that all ranks share. If they cannot share memory, all of them get null.
   virtual std::shared_ptr<Mapping> common_memory(int64_t /*size*/) { return nullptr; }
 
-  /// Not collective: whether the collectives above wait for the work that the trainer has queued on
-  /// its GPU.
-  virtual bool waits_for_gpu() const { return false; }
   /// Not collective: allocates the group's GPU buffer, which replaces any earlier buffer.
   virtual std::byte* gpu_buffer(int /*device*/, size_t /*size*/) {
     throw Error("this group cannot gather on a GPU");
@@ -45,6 +44,8 @@ class Group {
   /// Queues an all-gather on the trainer's stream. Each rank sends `size` bytes from offset `at` of
   /// its GPU buffer, and receives the result at the start of that buffer.
   virtual void all_gather_on_gpu(size_t /*at*/, size_t /*size*/) {}
+  /// Likewise queues `max` for the values in the first `size` bytes of the GPU buffer.
+  virtual void max_on_gpu(size_t /*size*/) {}
 
   /// Returns the bitwise OR of all ranks' values.
   template <typename T>

@@ -162,6 +162,10 @@ void SocketGroup::sum(std::span<int64_t> values) {
   reduce_elements(*this, values, std::plus<>());
 }
 
+void SocketGroup::max(std::span<int32_t> values) {
+  reduce_elements(*this, values, std::ranges::max);
+}
+
 void SocketGroup::max(std::span<int64_t> values) {
   reduce_elements(*this, values, std::ranges::max);
 }

@@ -34,7 +34,7 @@ class SocketGroup final : public Group {
 
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override;
   void sum(std::span<int64_t> values) override;
-  /// Replaces each value with its maximum over the ranks.
+  void max(std::span<int32_t> values) override;
   void max(std::span<int64_t> values);
   /// Replaces `value` with the combination of all ranks' values, which may differ in size.
   /// `combine` adds the value of higher ranks to that of lower ranks, and must be associative.

@@ -167,6 +167,17 @@ TEST(CudaKernels, RoundEveryExponentAndEveryHalfAsTheCpuDoes) {
   }
 }
 
+// It is too slow for the host. `./run gpu tune` runs it.
+TEST(CudaKernels, DISABLED_RoundEveryFloatToBf16AsTheCpuDoes) {
+  std::vector<uint32_t> floats(1 << 23);
+  for (uint32_t sign_and_exponent = 0; sign_and_exponent < 512; ++sign_and_exponent) {
+    std::iota(floats.begin(), floats.end(), sign_and_exponent << 23);
+    const auto bytes = std::as_bytes(std::span(floats));
+    ASSERT_TRUE((Case{{bytes.begin(), bytes.end()}, DType::kF32, DType::kBF16}.agrees()))
+        << sign_and_exponent;
+  }
+}
+
 TEST(CudaKernels, CopyCheckAndDigestEveryOtherDtype) {
   for (int seed = 0; seed < 130; ++seed) {
     Chance chance(seed);
@@ -351,13 +362,14 @@ TEST(CudaKernels, QuantiseAnyRowsAndColumnsAsTheCpuDoes) {
     const int64_t width = chance.between(1, blocks.columns - column);
     const int64_t count = 2 * blocks.rows * width;
     const int64_t scales = 2 * blocks.bands() * blocks.across();
-    Bytes peaks(4 * scales);
+    Bytes peaks(4 * scales);  // one block has a larger peak on another rank
+    scalar::store(peaks.data(), DType::kF32, chance.between(0, scales - 1), 300);
     const Buffer held_peaks(peaks);
     const auto compare = [&](Fp8Work::Kind kind, const Bytes& in, int64_t size) {
       Bytes expected = poison(size);
       const Buffer held(in);
       const Buffer out(expected);
-      const bool of_blocks = kind == Fp8Work::kCombine || kind == Fp8Work::kScales;
+      const bool of_blocks = kind == Fp8Work::kScales;
       Fp8Work work{kind,
                    in.data(),
                    expected.data(),
@@ -374,10 +386,7 @@ TEST(CudaKernels, QuantiseAnyRowsAndColumnsAsTheCpuDoes) {
       EXPECT_TRUE(out.bytes() == expected && held_peaks.bytes() == peaks) << "seed " << seed;
     };
     const Bytes values = chance.numbers(DType::kF32, count);
-    Bytes others(4 * scales);
-    scalar::store(others.data(), DType::kF32, chance.between(0, scales - 1), 300);
     compare(Fp8Work::kMeasure, values, 0);
-    compare(Fp8Work::kCombine, others, 0);
     compare(Fp8Work::kQuantise, values, count);
     compare(Fp8Work::kScales, {}, 4 * scales);
   }

@@ -32,7 +32,6 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, SocketGr
         value = std::reduce(all.begin(), all.end());
       }
     }
-    bool waits_for_gpu() const override { return true; }
     std::byte* gpu_buffer(int device, size_t size) override {
       buffers_.push_back(gpu::allocate(device, static_cast<int64_t>(size)));
       return buffers_.back()->data();
@@ -44,6 +43,15 @@ inline void on_ranks(int size, const std::function<void(Group& trainer, SocketGr
       std::vector<std::byte> all(size * this->size());
       all_gather(gpus::get(buffer.device(), buffer.data() + at, static_cast<int64_t>(size)), all);
       gpus::put(buffer.device(), buffer.data(), all);
+    }
+    void max_on_gpu(size_t size) override {
+      const Memory& buffer = *buffers_.back();
+      gpu::Event(buffer.device().index, gpu::driver::record_all(buffer.device().index))
+          .wait(gpu::soon());
+      std::vector<std::byte> bytes =
+          gpus::get(buffer.device(), buffer.data(), static_cast<int64_t>(size));
+      max({reinterpret_cast<int32_t*>(bytes.data()), size / sizeof(int32_t)});
+      gpus::put(buffer.device(), buffer.data(), bytes);
     }
 
    private:

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "sync/collective/deferred_error.h"
+
 namespace weightsync::trainer_side {
 namespace {
 
@@ -80,16 +82,40 @@ void ChunkedGather::complete(const Parts& parts) {
   });
 }
 
+void GpuChunkedGather::reserve(size_t bytes, int device) {
+  if (bytes <= capacity_) return;
+  capacity_ = 0;
+  group_.run_on_all([&] { buffer_ = trainer_.gpu_buffer(device, bytes); });
+  capacity_ = bytes;
+}
+
+std::exception_ptr GpuChunkedGather::max(std::span<int32_t> values, gpu::Stream& stream) {
+  if (group_.size() == 1) return nullptr;
+  const std::span<std::byte> bytes = std::as_writable_bytes(values);
+  const size_t step = std::min<size_t>(bytes.size(), align_up(bucket_bytes_));
+  reserve(step, stream.device());
+  std::exception_ptr failure;
+  const auto copy = [&](std::byte* to, const std::byte* from, size_t size) {
+    cuda::Batches copies;
+    copies.move(to, from, static_cast<int64_t>(size));
+    attempt(failure, [&] { stream.launch(copies); });
+  };
+  for (size_t done = 0; done < bytes.size(); done += step) {
+    const size_t size = std::min(step, bytes.size() - done);
+    copy(buffer_, bytes.data() + done, size);
+    stream.use();
+    trainer_.max_on_gpu(size);
+    copy(bytes.data() + done, buffer_, size);
+  }
+  return failure;
+}
+
 std::exception_ptr GpuChunkedGather::complete(const ChunkedGather::Parts& parts,
                                               gpu::Stream& stream) {
   if (group_.size() == 1) return nullptr;
   Rounds rounds(parts, group_.rank(), bucket_bytes_);
-  if (const size_t chunk = align_up(static_cast<int64_t>(rounds.chunk())); chunk > largest_chunk_) {
-    largest_chunk_ = 0;
-    group_.run_on_all(
-        [&] { buffer_ = trainer_.gpu_buffer(stream.device(), chunk * (parts.size() + 1)); });
-    largest_chunk_ = chunk;
-  }
+  const size_t chunk = align_up(static_cast<int64_t>(rounds.chunk()));
+  reserve(chunk * (parts.size() + 1), stream.device());
   std::exception_ptr failure;
   cuda::Batches copies;
   const auto flush = [&] {
@@ -99,7 +125,7 @@ std::exception_ptr GpuChunkedGather::complete(const ChunkedGather::Parts& parts,
       failure = std::current_exception();
     }
   };
-  const size_t mine = largest_chunk_ * parts.size();
+  const size_t mine = chunk * parts.size();
   rounds.run(
       buffer_ + mine, buffer_,
       [&](std::byte* to, const std::byte* from, size_t size) {

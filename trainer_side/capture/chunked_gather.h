@@ -39,13 +39,17 @@ class GpuChunkedGather {
 
   /// Collective. Returns this rank's local error, if any, which the other ranks do not know of.
   std::exception_ptr complete(const ChunkedGather::Parts& parts, gpu::Stream& stream);
-  void release() { largest_chunk_ = 0; }
+  /// Collective. Queues Group::max for values on the GPU, and returns as `complete` does.
+  std::exception_ptr max(std::span<int32_t> values, gpu::Stream& stream);
+  void release() { capacity_ = 0; }
 
  private:
+  void reserve(size_t bytes, int device);
+
   Group& group_;
   Group& trainer_;
   int64_t bucket_bytes_;
-  size_t largest_chunk_ = 0;
+  size_t capacity_ = 0;
   std::byte* buffer_ = nullptr;
 };
 

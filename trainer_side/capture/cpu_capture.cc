@@ -157,7 +157,8 @@ CpuCapturer::Result CpuCapturer::capture(const CompiledCapture& compiled, const 
     run_passes(space,
                {[&](Pass pass) { run(pass, compiled.cpu_tasks[i], space, threads, totals); },
                 [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
-                [&](const ChunkedGather::Parts& parts) { exchange_.complete(parts); }},
+                [&](const ChunkedGather::Parts& parts) { exchange_.complete(parts); },
+                [&](std::span<int32_t> values) { group_.max(values); }},
                result.failure);
   }
   return result;

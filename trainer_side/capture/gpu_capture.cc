@@ -172,7 +172,8 @@ void GpuCapturer::queue(const Workspace& space, TensorStats* stats, GpuDeltaEnco
   run_passes(
       space,
       {run, [&](const auto& step) { step(kernels); },
-       [&](const ChunkedGather::Parts& parts) { note(queued, exchange_.complete(parts, stream)); }},
+       [&](const ChunkedGather::Parts& parts) { note(queued, exchange_.complete(parts, stream)); },
+       [&](std::span<int32_t> values) { note(queued, exchange_.max(values, stream)); }},
       queued.failure);
   attempt(queued.failure, [&] { end_bucket(batch.end().source); });
 }

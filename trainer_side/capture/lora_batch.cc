@@ -25,9 +25,23 @@ void LoraBatch::place(const Job& job, const LocalTensor& factor,
     if (own.count == 0) continue;
     const Shard held = assignment_.held(factor, rank);
     if (held.boxes.empty() && held.contains(needed(own))) continue;
-    gathered_.push_back(&factor);
-    places_[&factor] = std::exchange(bytes_, align_up(bytes_ + factor.info.bytes()));
-    return;
+    return gather(factor);
+  }
+}
+
+void LoraBatch::gather(const LocalTensor& factor) {
+  const int64_t place = std::exchange(bytes_, align_up(bytes_ + factor.info.bytes()));
+  places_[&factor] = place;
+  const int64_t size = size_of(factor.info.dtype);
+  for (int rank = 0; rank < ranks(); ++rank) {
+    for (const CopyRegion& region :
+         regions_of(factor.info.shape, assignment_.held_first(factor, rank))) {
+      for (int64_t row = 0; row < region.rows(); ++row) {
+        gathered_.push_back({&factor, rank, region.local.first + row * region.local.pitch,
+                             place + (region.source.first + row * region.source.pitch) * size,
+                             region.width() * size});
+      }
+    }
   }
 }
 
@@ -66,20 +80,9 @@ void LoraBatch::add(const ModelTensor& tensor, size_t index) {
 
 ChunkedGather::Parts LoraBatch::parts(std::byte* factors, const Put& put) const {
   ChunkedGather::Parts parts(ranks());
-  for (const LocalTensor* factor : gathered_) {
-    const int64_t size = size_of(factor->info.dtype);
-    for (int rank = 0; rank < ranks(); ++rank) {
-      for (const CopyRegion& region :
-           regions_of(factor->info.shape, assignment_.held_first(*factor, rank))) {
-        for (int64_t row = 0; row < region.rows(); ++row) {
-          const int64_t first = region.source.first + row * region.source.pitch;
-          parts[rank].emplace_back(factors + places_.at(factor) + first * size,
-                                   region.width() * size);
-          if (rank == group_.rank())
-            put(factor->view, region.local.first + row * region.local.pitch, parts[rank].back());
-        }
-      }
-    }
+  for (const GatheredPart& part : gathered_) {
+    parts[part.rank].emplace_back(factors + part.at, part.bytes);
+    if (part.rank == rank()) put(part.factor->view, part.local, parts[part.rank].back());
   }
   return parts;
 }

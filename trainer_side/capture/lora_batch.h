@@ -43,8 +43,8 @@ class LoraBatch {
   int64_t peaks() const { return peaks_; }
   bool needs_scratch() const { return needs_scratch_; }
 
-  /// The size of the memory that is reduced over ranks: the norms, followed by each rank's peaks.
-  int64_t reduced_bytes() const { return norm_bytes_ + peaks_ * ranks() * 4; }
+  /// The size of the memory that is reduced over ranks: the norms, followed by the peaks.
+  int64_t reduced_bytes() const { return norm_bytes_ + peaks_ * 4; }
   int64_t first_peak(size_t target) const { return first_peaks_.at(target); }
   const CapturePlan& plan() const { return plan_; }
   const std::vector<Job>& jobs() const { return jobs_; }
@@ -71,6 +71,16 @@ class LoraBatch {
   Factors factors_of(const Job& job, const std::byte* gathered) const;
 
  private:
+  /// Elements of a factor that one rank provides.
+  struct GatheredPart {
+    const LocalTensor* factor = nullptr;
+    int rank = 0;
+    int64_t local = 0;  // the first element's index in that rank's view
+    int64_t at = 0;     // the byte offset among the gathered factors
+    int64_t bytes = 0;
+  };
+
+  void gather(const LocalTensor& factor);
   void add(const ModelTensor& tensor, size_t index);
   /// Marks `factor` for gathering if any rank needs elements of it that it does not hold. `needed`
   /// maps a shard of the weight to the factor's elements that it reads.
@@ -83,7 +93,7 @@ class LoraBatch {
   VersionSchema::Boundary begin_;
   VersionSchema::Boundary end_;
   std::vector<Job> jobs_;
-  std::vector<const LocalTensor*> gathered_;
+  std::vector<GatheredPart> gathered_;
   std::map<const LocalTensor*, int64_t> places_;
   std::map<size_t, int64_t> first_peaks_;
   int64_t bytes_ = 0;

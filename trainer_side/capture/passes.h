@@ -11,8 +11,9 @@ namespace weightsync::trainer_side {
 struct PassRunner {
   std::function<void(Pass)> run;
   std::function<void(const std::function<void(Kernels&)>&)> with_kernels;
-  /// Collective.
+  /// These two are collective. `max` is as Group::max, for memory on the device.
   std::function<void(const ChunkedGather::Parts&)> exchange;
+  std::function<void(std::span<int32_t>)> max;
 };
 
 /// Collective. Stores this rank's local error in `failure` instead of throwing it.

@@ -54,7 +54,7 @@ void cut(Pass pass, const CopyRegion& region, const ModelTensor& tensor,
 
 Fp8Work fp8_work(const Workspace& space, size_t target) {
   const VersionSchema& schema = *space.batch.plan().schema;
-  return {.peaks = space.peaks(space.batch.rank()) + space.batch.first_peak(target),
+  return {.peaks = space.peaks() + space.batch.first_peak(target),
           .blocks = schema.blocks[target],
           .scale_dtype = schema.manifest[target + 1].dtype};
 }

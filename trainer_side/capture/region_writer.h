@@ -15,10 +15,8 @@ struct Workspace {
   std::byte* place(const OutputRange& output) const {
     return std::bit_cast<std::byte*>(origin + static_cast<intptr_t>(output.at));
   }
-  /// Returns the FP8 block peaks that `rank` has measured.
-  uint32_t* peaks(int rank) const {
-    return reinterpret_cast<uint32_t*>(reduced + batch.norm_bytes()) + rank * batch.peaks();
-  }
+  /// Returns the FP8 block peaks.
+  uint32_t* peaks() const { return reinterpret_cast<uint32_t*>(reduced + batch.norm_bytes()); }
 };
 
 /// A pass over the regions. kNorms measures DoRA's norms, kPeaks measures the FP8 blocks that are

@@ -25,7 +25,7 @@ _KERNELS = (
 )
 
 
-def run(rounds: int, tiny: bool) -> None:
+def run(rounds: int, tiny: bool, only_kernels: bool) -> None:
     if not torch.cuda.is_available():
         raise Error("torch finds no GPU")
     with (
@@ -35,7 +35,10 @@ def run(rounds: int, tiny: bool) -> None:
     ):
         print(f"{trainer.call('hardware')[0]}. Medians of {rounds} interleaved rounds.")
         _kernels(trainer, rounds)
+        if only_kernels:
+            return
         _cuda_ipc(trainer, engine, rounds)
+        _delta(trainer, engine, rounds)
         _nccl(trainer, engine, rounds)
 
 
@@ -75,15 +78,32 @@ def _cuda_ipc(trainer: Workers, engine: Workers, rounds: int) -> None:
         _require_agreement(trainer, engine)
         samples.append((loop, serving, pause, *trainer.call("hold_ups")[0]))
     trainer.call("close")
+    copy = statistics.median(engine.call("device_copies", size, WARM_UP + rounds)[0][WARM_UP:])
     loop, serving, pause, stream, host = _medians(samples)
     title = f"{size / 2e9:.2f} G parameters, from an fp32 trainer to a bf16 engine, over cuda_ipc"
     table(title, "what", "time")
     row("a per-tensor IPC loop", ms(loop))
     row("from publish until serving", f"{ms(serving)}, {loop / serving:.1f}x as fast")
-    row("of which the engine pauses", ms(pause))
+    row("of which the engine pauses", f"{ms(pause)}, {pause / copy:.2f} times a device copy")
     row("the trainer's stream is held for", ms(stream))
     row("a capture with no engine holds it for", ms(alone))
     row("publish returns, behind 100 ms of queued work, in", ms(host))
+
+
+def _delta(trainer: Workers, engine: Workers, rounds: int) -> None:
+    url = engine.call("serve", 4)[0]
+    times = []
+    for delta in (False, True):
+        trainer.call("connect", 4, url, "tcp", delta)
+        samples = []
+        for _ in range(WARM_UP + rounds):
+            trainer.call("change_a_hundredth")
+            samples.append(trainer.call("hold_ups")[0])
+            _require_agreement(trainer, engine)
+        trainer.call("close")
+        times.append(_medians(samples)[0])
+    table("A capture that finds a 1% delta", "a plain capture", "with the delta", "ratio")
+    row(ms(times[0]), ms(times[1]), f"{times[1] / times[0]:.2f}")
 
 
 def _nccl(trainer: Workers, engine: Workers, rounds: int) -> None:

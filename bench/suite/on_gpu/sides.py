@@ -62,10 +62,15 @@ class Engine(_Side):
             self._receiver.close()
             self._listener.close()
             self._receiver = None
-            torch.cuda.set_device(torch.cuda.device_count() - 1)  # for nccl
+            torch.cuda.set_device(torch.cuda.device_count() - 1)  # for tcp and nccl
         self._build(layers, torch.bfloat16)
         self._receiver = Receiver(self._model, listen="127.0.0.1:0")
         return self._receiver.url
+
+    def device_copies(self, size: int, rounds: int) -> list[float]:
+        """Times copies of `size` bytes, in eight parts, as the GPU has little free memory."""
+        one, other = (torch.zeros(size // 8, dtype=torch.uint8, device="cuda") for _ in range(2))
+        return [_on_stream(lambda: [other.copy_(one) for _ in range(8)])[0] for _ in range(rounds)]
 
     def connect_loop(self) -> None:
         self._trainer = self._listener.accept()
@@ -103,10 +108,10 @@ class Trainer(_Side):
             ways = (lambda: publisher.publish(0), lambda: other.copy_(one))
             return [tuple(moved / _on_stream(way)[0] for way in ways) for _ in range(rounds)]
 
-    def connect(self, layers: int, url: str, transport: str) -> int:
+    def connect(self, layers: int, url: str, transport: str, delta: Any = "auto") -> int:
         """Returns the bytes of one version."""
         self._build(layers, torch.float32)
-        self._publisher = Publisher(self._model, engines=[url], transport=transport)
+        self._publisher = Publisher(self._model, engines=[url], transport=transport, delta=delta)
         return self._publisher.publish(0).wait().bytes_sent
 
     def close(self) -> None:
@@ -117,6 +122,12 @@ class Trainer(_Side):
     def change(self) -> None:
         for parameter in self._model.parameters():
             parameter.normal_(std=0.02)
+        torch.cuda.synchronize()
+
+    @torch.no_grad()
+    def change_a_hundredth(self) -> None:
+        for parameter in self._model.parameters():
+            parameter.mul_(torch.where(torch.rand_like(parameter) < 0.01, 1.01, 1.0))
         torch.cuda.synchronize()
 
     def publish(self) -> tuple[float, float]:

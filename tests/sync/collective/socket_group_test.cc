@@ -15,7 +15,7 @@ using trainer_side::on_ranks;
 
 TEST(SocketGroup, EveryCollectiveGivesAllRanksTheSameRightResult) {
   for (const int size : {1, 2, 3, 4, 5, 6, 7, 8, 13, 33}) {
-    on_ranks(size, [&](Group& /*trainer*/, SocketGroup& group) {
+    on_ranks(size, [&](Group& trainer, SocketGroup& group) {
       const int rank = group.rank();
       const auto bytes_of = [&](int other) { return Chance(other).bytes(size * 9001); };
       std::vector<std::byte> expected;
@@ -34,6 +34,13 @@ TEST(SocketGroup, EveryCollectiveGivesAllRanksTheSameRightResult) {
       values = {rank, -rank};
       group.max(values);
       EXPECT_EQ(values, (std::vector<int64_t>{size - 1, 0}));
+      for (Group* each : {&trainer, static_cast<Group*>(&group)}) {
+        std::vector<int32_t> peaks(100'000, 1);
+        peaks[99'999 - rank] = 7;
+        each->max(peaks);
+        EXPECT_EQ(std::count(peaks.end() - size, peaks.end(), 7), size);
+        EXPECT_EQ(std::ranges::count(peaks, 1), 100'000 - size);
+      }
       EXPECT_EQ(group.bitwise_or(uint64_t{1} << rank), (uint64_t{1} << size) - 1);
 
       std::string joined = cat(rank, ",");
