@@ -56,9 +56,15 @@ void serve(const std::shared_ptr<Mailbox>& mailbox) {
   }
 }
 
+// A thread's own objects are destroyed before static ones, whose destructors may still start tasks.
+thread_local bool owner_has_ended = false;
+
 class OwnedThreads {
  public:
-  ~OwnedThreads() { end(true); }
+  ~OwnedThreads() {
+    owner_has_ended = true;
+    end(true);
+  }
 
   void start(Assignment assignment) {
     forget_if_forked();
@@ -121,7 +127,11 @@ Task::Task(std::function<void()> step) {
   Assignment assignment{std::move(step)};
   sched_getaffinity(0, sizeof assignment.affinity, &assignment.affinity);
   std::future<void>::operator=(assignment.done.get_future());
-  owned_threads().start(std::move(assignment));
+  if (owner_has_ended) {
+    OwnedThreads().start(std::move(assignment));
+  } else {
+    owned_threads().start(std::move(assignment));
+  }
 }
 
 Task& Task::operator=(Task&& other) noexcept {
@@ -135,7 +145,7 @@ Task::~Task() {
 }
 
 void end_idle_threads() {
-  owned_threads().end(false);
+  if (!owner_has_ended) owned_threads().end(false);
 }
 
 }  // namespace weightsync

@@ -38,6 +38,26 @@ struct Record {
   std::vector<AddressRange> memory;  // of the tensors
 };
 
+// What the first scan keeps beside its record.
+struct Kept {
+  struct Tensor {
+    size_t layout;  // its position in the record's layouts
+    AddressRange memory;
+  };
+  std::vector<nb::object> objects;  // whose addresses must stay theirs
+  std::unordered_map<PyObject*, Tensor> tensors;
+};
+
+constexpr uintptr_t kUnreadable = ~uintptr_t{0};
+
+AddressRange memory_of(const TensorView& view) {
+  if (view.count() == 0) return {};
+  int64_t last = 0;
+  for (size_t i = 0; i < view.shape.size(); ++i) last += (view.shape[i] - 1) * view.strides[i];
+  const auto begin = std::bit_cast<intptr_t>(view.data);
+  return {begin, begin + (last + 1) * size_of(view.dtype)};
+}
+
 struct TooDeep : std::exception {};
 
 nb::handle entry_of(nb::handle dict, nb::handle key) {
@@ -69,17 +89,16 @@ class Rules {
 // One pass over a model. Python code may run during it, so it holds a reference to what it visits.
 class Scan {
  public:
-  /// With no `tensors`, it records only the structure.
-  /// `kept` receives the objects whose addresses must stay theirs, unless it is null.
-  Scan(Rules& rules, TensorReader* tensors, std::vector<nb::object>* kept)
+  /// With no `tensors`, it records only the structure. `kept` may be null.
+  Scan(Rules& rules, TensorReader* tensors, Kept* kept)
       : rules_(rules), tensors_(tensors), kept_(kept) {}
 
   void visit(nb::handle value, int depth) {  // NOLINT(misc-no-recursion)
     constexpr int kDeepest = 400;
     if (depth > kDeepest) throw TooDeep();
     PyTypeObject* type = Py_TYPE(value.ptr());
-    if (type == &PyUnicode_Type || type == &PyBool_Type || value.is_none())
-      return add_immutable(value);
+    if (type == &PyUnicode_Type) return record.structure.push_back(PyObject_Hash(value.ptr()));
+    if (type == &PyBool_Type || value.is_none()) return add_address(value);
     add_address(reinterpret_cast<PyObject*>(type));
     if (type == &PyDict_Type || type == ordered_dict_) return visit_entries(value, {}, depth);
     if (type == &PyList_Type || type == &PyTuple_Type || type == &PySet_Type) {
@@ -103,7 +122,22 @@ class Scan {
   }
   void add_immutable(nb::handle value) {
     add_address(value);
-    if (kept_ != nullptr) kept_->push_back(nb::borrow(value));
+    if (kept_ != nullptr) kept_->objects.push_back(nb::borrow(value));
+  }
+
+  // A tensor that cannot be read, such as a sparse one, does no harm if the walk skips it.
+  void add_tensor(nb::handle tensor) {
+    const size_t start = record.layouts.size();
+    AddressRange memory;
+    try {
+      memory = tensors_->read(tensor, record.layouts);
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      record.layouts.resize(start);
+      record.layouts.push_back(kUnreadable);
+    }
+    record.memory.push_back(memory);
+    if (kept_ != nullptr) kept_->tensors[tensor.ptr()] = {start, memory};
   }
 
   // Of the keys in `left_out`, it records only whether the value is None.
@@ -123,8 +157,7 @@ class Scan {
   void visit_by_rule(nb::handle value, const Rule& rule, int depth) {  // NOLINT(misc-no-recursion)
     if (rule.kind == Rule::kImmutable) return add_immutable(value);
     if (rule.has_identity) add_address(value);
-    if (rule.kind == Rule::kTensor && tensors_ != nullptr)
-      record.memory.push_back(tensors_->read(value, record.layouts));
+    if (rule.kind == Rule::kTensor && tensors_ != nullptr) add_tensor(value);
     if (rule.read) visit(rule.read(value), depth + 1);
     if (rule.kind < Rule::kAttributes || (rule.kind == Rule::kAttributes && rule.names.size() == 0))
       return;
@@ -137,14 +170,17 @@ class Scan {
     if (rule.kind != Rule::kModule) return;
     // Non-persistent buffers are not sent, and many are caches that change all the time.
     const nb::object buffers = nb::borrow(entry_of(attributes, buffers_));
-    if (buffers && nb::isinstance<nb::dict>(buffers) && PyDict_Size(buffers.ptr()) > 0)
+    if (buffers && !nb::isinstance<nb::dict>(buffers)) {
+      visit(buffers, depth + 1);
+    } else if (buffers && PyDict_Size(buffers.ptr()) > 0) {
       visit_entries(buffers, nb::borrow(entry_of(attributes, non_persistent_)), depth);
+    }
     record.structure.push_back(0);
   }
 
   Rules& rules_;
   TensorReader* tensors_;
-  std::vector<nb::object>* kept_;
+  Kept* kept_;
   nb::object dict_ = interned("__dict__");
   nb::object buffers_ = interned("_buffers");
   nb::object non_persistent_ = interned("_non_persistent_buffers_set");
@@ -152,7 +188,7 @@ class Scan {
       nb::object(nb::module_::import_("collections").attr("OrderedDict")).ptr());
 };
 
-// If a model cannot be scanned, as with a cycle or a sparse tensor, every check says that it has
+// If a model cannot be scanned, as with a cycle, every check says that it has
 // changed. The walk then reports what is wrong, if anything is.
 class Fingerprint {
  public:
@@ -168,18 +204,28 @@ class Fingerprint {
     std::optional<Record> now = if_alike(root, true);
     if (!now) return std::nullopt;
     auto relocations = trainer_side::relocations_between(record_->memory, now->memory);
-    if (relocations) record_->memory = std::move(now->memory);
+    // Only a walk checks that a GPU's tensors are aligned.
+    const auto keeps_alignment = [](const Relocation& each) { return each.distance % 4 == 0; };
+    if (!relocations || !std::ranges::all_of(*relocations, keeps_alignment)) return std::nullopt;
+    record_->memory = std::move(now->memory);
     return relocations;
   }
 
-  bool has_memory_of(const nb::list& tensors) {
+  // A tensor that the scan did not visit must lie within those that it did.
+  bool has_views(const nb::list& tensors, const nb::list& views) const {
+    if (!record_) return false;
     std::vector<AddressRange> parts;
-    std::vector<uintptr_t> layout;
-    for (const nb::handle tensor : tensors) {
-      parts.push_back(reader_.read(tensor, layout));
-      layout.clear();
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const auto& view = nb::cast<const TensorView&>(views[i]);
+      const auto found = kept_.tensors.find(tensors[i].ptr());
+      if (found == kept_.tensors.end()) {
+        parts.push_back(memory_of(view));
+      } else if (found->second.memory != memory_of(view) ||
+                 !TensorReader::has_layout(&record_->layouts[found->second.layout], view)) {
+        return false;
+      }
     }
-    return record_ && trainer_side::are_within(parts, record_->memory);
+    return trainer_side::are_within(parts, record_->memory);
   }
   bool has_objects(const nb::list& objects) const {
     if (!record_) return false;
@@ -190,7 +236,7 @@ class Fingerprint {
   }
 
  private:
-  std::optional<Record> scan(nb::handle root, bool reads_tensors, std::vector<nb::object>* kept) {
+  std::optional<Record> scan(nb::handle root, bool reads_tensors, Kept* kept) {
     const GcPause paused;
     Scan pass(rules_, reads_tensors ? &reader_ : nullptr, kept);
     if (kept == nullptr) {
@@ -219,7 +265,7 @@ class Fingerprint {
 
   Rules rules_;
   TensorReader reader_;
-  std::vector<nb::object> kept_;
+  Kept kept_;
   std::optional<Record> record_;
 };
 
@@ -255,7 +301,7 @@ void bind_fingerprint(nb::module_& module) {
              if (!relocations) return std::nullopt;
              return trainer_side::Refresh{to_pointer(stream), std::move(*relocations)};
            })
-      .def("has_memory_of", &Fingerprint::has_memory_of)
+      .def("has_views", &Fingerprint::has_views)
       .def("has_objects", &Fingerprint::has_objects);
 }
 

@@ -38,19 +38,26 @@ struct TensorFacts {
 
 trainer_side::AddressRange record_facts(nb::handle tensor, const TensorFacts& facts,
                                         std::vector<uintptr_t>& layout) {
-  const bool is_conjugated = facts.is_complex && nb::cast<bool>(tensor.attr("is_conj")());
   bool is_empty = facts.address == 0;
+  bool has_even_strides = true;
   int64_t last = 0;
+  layout.push_back(facts.shape.size());
   for (size_t i = 0; i < facts.shape.size(); ++i) {
     layout.push_back(facts.shape[i]);
     layout.push_back(facts.strides[i]);
     last += (facts.shape[i] - 1) * facts.strides[i];
     is_empty |= facts.shape[i] == 0;
+    has_even_strides &= facts.shape[i] == 1 || facts.strides[i] % 2 == 0;
   }
   // Tensors with no memory are tied only if they are one object.
   const uintptr_t identity = is_empty ? std::bit_cast<uintptr_t>(tensor.ptr()) : 0;
-  layout.insert(layout.end(), {facts.shape.size() * 2 + (is_conjugated ? 1 : 0), facts.dtype,
-                               facts.device, identity});
+  layout.insert(layout.end(), {facts.dtype, facts.device, identity});
+  // These two methods release the GIL, which a busy thread is slow to give back. torch conjugates
+  // only complex tensors lazily, and negates only their imaginary parts, whose strides are even.
+  if (facts.is_complex || has_even_strides) {
+    for (const char* method : {"is_conj", "is_neg"})
+      layout.push_back(tensor.attr(method)().is(Py_True) ? 1 : 0);
+  }
   if (is_empty) return {};
   return {facts.address, facts.address + (last + 1) * facts.element_size};
 }
@@ -67,7 +74,6 @@ TensorReader::TensorReader(nb::handle dlpack) {
 
 trainer_side::AddressRange TensorReader::read(nb::handle tensor,
                                               std::vector<uintptr_t>& layout) const {
-  layout.push_back(tensor.attr(is_neg_)().is(Py_True) ? 1 : 0);
   if (DlpackTensor found{}; describe_ != nullptr) {
     if (describe_(tensor.ptr(), &found) != 0) throw nb::python_error();
     const auto dimensions = static_cast<size_t>(found.dimensions);
@@ -92,6 +98,17 @@ trainer_side::AddressRange TensorReader::read(nb::handle tensor,
        nb::cast<int64_t>(dtype.attr("itemsize")), nb::cast<bool>(dtype.attr("is_complex")), shape,
        strides},
       layout);
+}
+
+bool TensorReader::has_layout(const uintptr_t* layout, const TensorView& view) {
+  if (*layout++ != view.shape.size()) return false;
+  for (size_t i = 0; i < view.shape.size(); ++i, layout += 2) {
+    if (std::cmp_not_equal(layout[0], view.shape[i]) ||
+        (view.shape[i] > 1 && std::cmp_not_equal(layout[1], view.strides[i]))) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace weightsync::python

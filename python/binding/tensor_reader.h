@@ -16,10 +16,11 @@ class TensorReader {
 
   /// Returns the tensor's memory, and appends its dtype, device, shape and strides to `layout`.
   trainer_side::AddressRange read(nb::handle tensor, std::vector<uintptr_t>& layout) const;
+  /// Whether what `read` has appended at `layout` has the view's shape and strides.
+  static bool has_layout(const uintptr_t* layout, const TensorView& view);
 
  private:
   int (*describe_)(void* tensor, DlpackTensor* out) = nullptr;
-  nb::object is_neg_ = interned("is_neg");
 };
 
 }  // namespace weightsync::python

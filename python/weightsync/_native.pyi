@@ -87,7 +87,8 @@ class Fingerprint:
     def is_unchanged(self, root: object, /) -> bool: ...
     def follow(self, root: object, stream: int, /) -> Refresh | None:
         """If only addresses have changed, records the new ones and returns how they have moved."""
-    def has_memory_of(self, tensors: list[Any], /) -> bool: ...
+    def has_views(self, tensors: list[Any], views: list[TensorView], /) -> bool:
+        """Whether each view is of its tensor's memory as that was first recorded."""
     def has_objects(self, objects: list[Any], /) -> bool: ...
 
 class SlotViews:

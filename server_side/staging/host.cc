@@ -58,6 +58,8 @@ class HostStaging final : public Staging {
  protected:
   void complete(Staged& staged) override {
     if (adopts()) {
+      // An engine reads all of a new mapping itself, or its page faults would fall into the pause.
+      if (mapped_ && !mapped_->attachment) mapped_->check_table = Fd();
       const std::shared_ptr<WeightBuffer> buffer = adopted_buffer();
       // The table is used once, so that a second check after `recover` relies on no other engine.
       const Fd table = mapped_ ? std::exchange(mapped_->check_table, Fd()) : Fd();

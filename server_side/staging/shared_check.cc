@@ -75,7 +75,12 @@ std::shared_ptr<Mapping> table_for(const SnapshotPieces& work, const Memory& sna
       static_cast<int64_t>(sizeof(CheckTableHeader) + work.pieces.size() * sizeof(CheckedPiece));
   if (!file || !cannot_shrink(file) || !has_only_file_pages(snapshot))
     return Mapping::anonymous(size);
-  std::shared_ptr<Mapping> table = Mapping::shared(file);
+  std::shared_ptr<Mapping> table;
+  try {
+    table = Mapping::shared(file);
+  } catch (const Error&) {
+    return Mapping::anonymous(size);
+  }
   if (table->size() < size) return Mapping::anonymous(size);
   uint64_t found = 0;
   std::atomic_ref(reinterpret_cast<CheckTableHeader*>(table->data())->layout)

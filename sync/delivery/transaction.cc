@@ -67,9 +67,13 @@ void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
   const auto may_share_check = [](const EngineLink* link) {
     return link->engine.control && link->transport.placement == Placement::kSharedHost;
   };
-  if (std::ranges::count_if(participants_.links, may_share_check) > 1)
-    check_table_ =
-        std::make_shared<Fd>(create_memory_file(check_table_bytes(held.snapshot->memory->size())));
+  if (std::ranges::count_if(participants_.links, may_share_check) > 1) {
+    // Only one rank makes the table, so it must not throw. With no table, each engine checks alone.
+    failure_of([&] {
+      const int64_t size = check_table_bytes(held.snapshot->memory->size());
+      check_table_ = std::make_shared<Fd>(create_memory_file(size));
+    });
+  }
   for (EngineLink* link : participants_.links) {
     if (!link->send_plan || link->send_plan->outputs != held.outputs)
       link->send_plan.emplace(link->planned, held.outputs);

@@ -19,7 +19,7 @@ class Unreachable : public Error {
 
 /// The header in which both sides send the digest of the body, because TCP's checksum misses too
 /// many errors. A message without the header is accepted unchecked.
-constexpr const char* kDigestHeader = "X-Weightsync-Digest";
+constexpr const char* kDigestHeader = "X-Weightsync-Body-Digest";
 std::string digest_of_body(std::string_view body);
 
 struct HttpAnswer {

@@ -62,6 +62,21 @@ TEST(KeptThreads, FollowTheirOwnersAffinity) {
   }).join();
 }
 
+TEST(KeptThreads, RunTasksForDestructorsThatRunAfterTheirOwn) {
+  static std::atomic<pid_t> ran_on = 0;
+  struct Late {
+    ~Late() {
+      end_idle_threads();
+      ran_on = thread_of_a_task();
+    }
+  };
+  std::thread([] {
+    thread_local const Late late;
+    thread_of_a_task();
+  }).join();
+  EXPECT_NE(ran_on, 0);
+}
+
 #ifndef __SANITIZE_THREAD__  // it cannot start a thread after a fork
 TEST(KeptThreads, AForkedChildStartsItsOwn) {
   const pid_t parents = thread_of_a_task();

@@ -202,6 +202,14 @@ def rescale_an_adapter(model, chance):
 
 
 @change
+def rescale_an_adapter_by_a_tensor(model, chance):
+    for layer in chance.sample(layers := _lora_layers(model), min(1, len(layers))):
+        scales = [torch.tensor(chance.uniform(0.5, 1.5)) for _ in layer.scaling]
+        layer.scaling.update(zip(layer.scaling, scales, strict=True))
+        return lambda: [scale.mul_(0.5) for scale in scales]
+
+
+@change
 def add_an_adapter(model, chance):
     if isinstance(model, peft.PeftModel) and len(model.peft_config) < 3:
         config = copy.deepcopy(model.peft_config["default"])

@@ -9,6 +9,7 @@ import torch
 
 from weightsync import _native
 from weightsync._engine.loaders import memory_of
+from weightsync._engine.outside_views import Storages
 from weightsync._engine.slot_views import SlotView
 from weightsync._model.hf_layout.parts import strides_of
 
@@ -51,6 +52,8 @@ class PreparedFlip:
     tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
     copies: list[tuple[torch.Tensor, torch.Tensor]] = dataclasses.field(default_factory=list)
     """Pairs of (to, from), for slots that are not adjacent."""
+    storages: tuple[object, Storages] | None = None
+    """The storages of the model while it serves these tensors, and the walk that found them."""
 
     def all_tensors(self) -> list[torch.Tensor]:
         return self.tensors + [to for to, _ in self.copies]

@@ -1,20 +1,37 @@
 """Where an engine's slots were found, and what is derived from that for every version."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
-from weightsync._engine import outside_views
 from weightsync._errors import Error
 from weightsync._model.peft.adapters import Change
 from weightsync._model.tensors import DTYPES
 from weightsync._native import Fingerprint, SlotViews, TensorView, detach_from_files
 
 
+@dataclasses.dataclass
+class Findings:
+    """What a walk has read of the model."""
+
+    objects: list[Any] = dataclasses.field(default_factory=list)
+    tensors: list[Any] = dataclasses.field(default_factory=list)
+    views: list[TensorView] = dataclasses.field(default_factory=list)  # one for each tensor
+    adapter_changes: list[tuple[str, Sequence[Change]]] = dataclasses.field(default_factory=list)
+    is_repeatable: bool = True
+    """Whether an unchanged fingerprint proves that another walk would find the same."""
+
+    def are_all_in(self, fingerprint: Fingerprint) -> bool:
+        """False if the walk saw a tensor, or memory, that was in the model only for a moment."""
+        has_objects = fingerprint.has_objects(self.objects)
+        return has_objects and fingerprint.has_views(self.tensors, self.views)
+
+
 class Located:
     """The result of one walk of an engine's model.
 
-    `fingerprint` is None if the model changed during the walk. With `is_repeatable`, an unchanged
-    fingerprint proves that the slots are where they were.
+    `fingerprint` is None if the model changed during the walk.
     """
 
     def __init__(
@@ -22,17 +39,14 @@ class Located:
         names: Sequence[str],
         views: list[TensorView],
         fingerprint: Fingerprint | None,
-        is_repeatable: bool,
+        found: Findings,
     ) -> None:
         self._names = names
         self._views = views
         self.views = SlotViews(views)
         self._fingerprint = fingerprint
-        self._is_repeatable = is_repeatable
-        self.storages: outside_views.Storages | None = None
-        """For flips. It is kept only if the storages are weightsync's own."""
-        self.adapter_changes: list[tuple[str, Sequence[Change]]] | None = None
-        """What the active adapter adds to each tensor, once that has been asked for."""
+        self._is_repeatable = found.is_repeatable
+        self.adapter_changes = found.adapter_changes
 
     def still_holds(self, model: object) -> bool:
         fingerprint = self._fingerprint

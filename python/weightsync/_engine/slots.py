@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from weightsync._engine import after_swap, flips, outside_views
 from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.flips import PreparedFlip, SlotBinding
-from weightsync._engine.located import Located
+from weightsync._engine.located import Findings, Located
 from weightsync._engine.slices import Slot, slots_of
 from weightsync._engine.slot_views import SlotView, places_of
 from weightsync._errors import Error
@@ -28,6 +28,7 @@ from weightsync._model.tensors import (
     BUFFER,
     UNKNOWN,
     Shard,
+    constant,
     identity_of,
     is_constant,
     view_of,
@@ -92,10 +93,9 @@ class Slots(EngineModel):
         }
         if self.may_have_adapter:
             unmerged.cast_4bit_biases(self._model)
-        # The root of the fingerprints, and the tensors that the last walk found under it.
         self._root = [slot.tensor for slot in self._model] if self._is_slot_list else self._model
-        self._walked: list[Any] = []
-        self._is_repeatable = True
+        self._scope = guard.Scope(True, False, follows_active_adapter=self._adapter is None)
+        self._found = Findings()
         slots, located = self._walk_to_slots()
         self._slots = [(slot.names, slot.offsets) for slot in slots]
         self._located: Located | None = located  # None after a walk that has failed
@@ -126,19 +126,22 @@ class Slots(EngineModel):
     def require_idle_adapter(self) -> None:
         """Any thread may call this."""
         located = self._located
-        changes = located.adapter_changes if located and located.still_holds(self._root) else None
-        if changes is None:
-            entries = Walk(self._model, None, self._naming).entries
-            changes = [(name, own) for name, _, _, own in entries if own]
-            if located and located.still_holds(self._root):
-                located.adapter_changes = changes
+        if located and self._adapter is None and located.still_holds(self._root):
+            changes = located.adapter_changes
+        else:
+            changes = _changes_in(Walk(self._model, None, self._naming))
         for name, own in changes:
             _require_idle(name, own)
 
     def _walk(self) -> Walk:
         walk = Walk(self._model, self._adapter, self._naming, not self.may_have_adapter)
-        self._walked = [entry[1] for entry in walk.entries if not is_constant(entry[1])]
-        self._is_repeatable = guard.is_repeatable(walk)
+        found = self._found
+        found.objects = [entry[1] for entry in walk.entries if not is_constant(entry[1])]
+        found.adapter_changes = _changes_in(walk)
+        # An adapter with no slots must stay idle, and a request may have disabled it just now.
+        found.is_repeatable = not any(isinstance(each, Quantised) for each in found.objects) and (
+            walk.is_repeatable if self.may_have_adapter else not walk.has_adapter_layers
+        )
         if self.may_have_adapter:
             walk.entries = unmerged.with_quantised_as_stored(walk.entries)
         computed.rewrite(walk, computes=False)
@@ -159,13 +162,14 @@ class Slots(EngineModel):
         for adapter, naming in self._inactive.items():
             with contextlib.suppress(Error):  # a trainer that sends this adapter is refused later
                 walk = Walk(self._model, adapter, self._naming, merges=False)
-                self._is_repeatable &= walk.is_repeatable
+                self._found.is_repeatable &= walk.is_repeatable
                 own = naming.of(walk)
                 for name, value, role, _ in walk.entries:
                     is_own = role == ADAPTER or listed.get(name) is not value
                     if is_own and isinstance(value, torch.Tensor) and name not in own.skipped:
                         if name.endswith(unmerged.SETTINGS):
-                            value = self._settings.setdefault((adapter, name), value.clone())
+                            own_copy = constant(value.clone(), value.device)
+                            value = self._settings.setdefault((adapter, name), own_copy)
                         stored = own.renamed.get(name, name)
                         yield f"{stored} (adapter {adapter})", value, ADAPTER, ()
 
@@ -191,7 +195,6 @@ class Slots(EngineModel):
                 value, self.can_flip = value.local, False
             if changes and not self.may_have_adapter:
                 _require_idle(name, changes)
-                self._is_repeatable = False  # the adapter's values may change
             if isinstance(value, DTensor):
                 self.can_flip = False
                 yield from ((name, slot.tensor, role, slot) for slot in slots_of(value, name))
@@ -217,6 +220,9 @@ class Slots(EngineModel):
         for name, tensor, role, slot in self._entries():
             view, names = view_of(tensor, name), self._names
             identity = identity_of(tensor, view)
+            if not (is_constant(tensor) or name in self._extra_state):
+                self._found.tensors.append(tensor)
+                self._found.views.append(view)
             if names and name in names.moves:
                 places, size = self._places_in(name, tensor, slot), tensor.element_size()
                 slots = list(range(len(found), len(found) + len(places)))
@@ -239,12 +245,14 @@ class Slots(EngineModel):
 
     def _walk_to_slots(self) -> tuple[list[_FoundSlot], Located]:
         # Requests may change the model during the walk, even for a moment only.
-        before = guard.fingerprint_of(self._root, is_engine=True, merges=not self.may_have_adapter)
-        slots = self._find_slots()
-        is_stable = before.is_unchanged(self._root) and before.has_objects(self._walked)
-        self._walked = []
+        before = guard.fingerprint_of(self._root, self._scope)
+        try:
+            slots = self._find_slots()
+        finally:
+            found, self._found = self._found, Findings()
+        is_stable = before.is_unchanged(self._root) and found.are_all_in(before)
         names, views = [slot.names[0] for slot in slots], [slot.view for slot in slots]
-        return slots, Located(names, views, before if is_stable else None, self._is_repeatable)
+        return slots, Located(names, views, before if is_stable else None, found)
 
     def _locate(self) -> Located:
         """Finds the slots, as the engine may have replaced or moved its tensors."""
@@ -273,12 +281,17 @@ class Slots(EngineModel):
         if self.swap != "flip":
             located.make_writable()
         elif self.can_flip:
-            self._outgoing = located.storages or outside_views.Storages(
-                self._tensors, self._served.all_tensors()
-            )
-            if not located.storages and self._outgoing.belong_to(self._served.tensors):
-                located.storages = self._outgoing
+            self._outgoing = self._storages_of(located)
         return located.views
+
+    def _storages_of(self, located: Located) -> outside_views.Storages:
+        """Storages are kept with the buffer that they are of, so that they are freed with it."""
+        served = self._served
+        if served.storages and served.storages[0] is located:
+            return served.storages[1]
+        storages = outside_views.Storages(self._tensors, served.all_tensors())
+        served.storages = (located, storages) if storages.belong_to(served.tensors) else None
+        return storages
 
     def hold(self) -> object:
         """Returns an object that keeps the tensors' present memory alive."""
@@ -329,6 +342,10 @@ def _adapters_in(model: Model, naming: Naming) -> tuple[list[str], list[str]]:
         return [], []
     walk = Walk(model, None, naming)
     return sorted(walk.adapters), sorted(walk.inactive_adapters())
+
+
+def _changes_in(walk: Walk) -> list[tuple[str, Sequence[Change]]]:
+    return [(name, changes) for name, _, _, changes in walk.entries if changes]
 
 
 def _require_idle(name: str, changes: Sequence[Change]) -> None:

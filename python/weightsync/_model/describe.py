@@ -129,9 +129,11 @@ class Description:
         walk = self.walk
         if not self._is_guarded or self.state.tensors or not guard.is_repeatable(walk):
             return
-        fingerprint = guard.fingerprint_of(self._model, is_engine=False, merges=self.merges)
+        scope = guard.Scope(False, not self.merges, follows_active_adapter=True)
+        fingerprint = guard.fingerprint_of(self._model, scope)
         # A tensor outside the model's memory is a copy, which each version has to make again.
-        if fingerprint.has_memory_of([each for each in self._alive if not is_constant(each)]):
+        read = [each for each in self._alive if not is_constant(each)]
+        if fingerprint.has_views(read, [view_of(each, "") for each in read]):
             self._persistent.last_walk = _LastWalk(
                 fingerprint,
                 guard.WeakModules(walk.irregular),

@@ -7,11 +7,12 @@ that to `_rule_of`, or else clear `Walk.is_repeatable`.
 import functools
 import operator
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, MutableSequence, MutableSet
+from numbers import Number
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
 
 from weightsync._model import computed, rwkv
 from weightsync._model.module_kinds import ModuleKind, classify, derives
@@ -32,36 +33,71 @@ _OF_ENGINES = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _OF_CONVOLUTIONS = ("groups", "stride", "padding", "dilation", "padding_mode")
 _OF_PEFT_CONFIGS = ("bias", "init_lora_weights")
 # PEFT's layers keep their switches under private names, so all attributes but these are recorded.
-_NOT_OF_ADAPTERS = ("training", "_caches")
+_NOT_OF_ADAPTERS = (
+    *("training", "_caches"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),  # set by requests that name adapters
+    *("scaling", "token_indices"),  # `_settings_of` reads these
+)
+_SWITCHES = ("_active_adapter", "_disable_adapters")
 _ADAPTERS = (ModuleKind.LORA, ModuleKind.TOKENS, ModuleKind.MODULES_TO_SAVE)
 
 _DLPACK = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
 _is_trained = operator.attrgetter("requires_grad")
-_parts_of_dtensor = operator.attrgetter("_local_tensor", "_spec", "requires_grad")
+_PARTS_OF_DTENSORS = ("_local_tensor", "_spec", "_spec.placements", "_spec.tensor_meta")
 
 
-def _rule_of(is_engine: bool, merges: bool, cls: type) -> Rule:
+class Scope(NamedTuple):
+    """What a model's walk reads, beside what every walk does."""
+
+    is_engine: bool
+    reads_requires_grad: bool
+    follows_active_adapter: bool
+
+
+def _rule_of(scope: Scope, cls: type) -> Rule:
     if cls in PLAIN:  # an engine's bindings refer to the tensor objects themselves
-        return Rule(RuleKind.TENSOR, read=None if merges else _is_trained, has_identity=is_engine)
+        read = _is_trained if scope.reads_requires_grad else None
+        return Rule(RuleKind.TENSOR, read=read, has_identity=scope.is_engine)
     if issubclass(cls, DTensor):
-        return Rule(RuleKind.ATTRIBUTES, read=_parts_of_dtensor)
+        parts = _PARTS_OF_DTENSORS + ("requires_grad",) * scope.reads_requires_grad
+        return Rule(RuleKind.ATTRIBUTES, read=operator.attrgetter(*parts))
     if issubclass(cls, torch.Tensor):
         return Rule(RuleKind.ATTRIBUTES, read=_master_weight_of)
     if issubclass(cls, torch.nn.Module):
-        kind, _, framework = classify(cls)
-        read = framework.layout_of if framework else None
-        if kind in _ADAPTERS:
-            return Rule(RuleKind.WHOLE_MODULE, _NOT_OF_ADAPTERS, read)
-        names = _OF_MODULES + _OF_ENGINES * is_engine
-        names += ("max_norm",) * issubclass(cls, torch.nn.Embedding)
-        names += _OF_CONVOLUTIONS * issubclass(cls, torch.nn.modules.conv._ConvNd)
-        return Rule(RuleKind.MODULE, names, read)
+        return _rule_of_module(scope, cls)
     if derives(cls, "peft", "PeftConfig"):
         return Rule(RuleKind.ATTRIBUTES, _OF_PEFT_CONFIGS)
     if issubclass(cls, Mapping) or hasattr(cls, "items"):  # such as TorchScript's tables
         return Rule(RuleKind.ATTRIBUTES, read=_entries_of)
-    return Rule(RuleKind.IMMUTABLE if cls.__name__ == "DTensorSpec" else RuleKind.IDENTITY)
+    is_value = issubclass(cls, Number | str | Placement)
+    if is_value or cls.__name__ in ("DTensorSpec", "TensorMeta"):
+        return Rule(RuleKind.IMMUTABLE)
+    if issubclass(cls, MutableSequence | MutableSet):
+        return Rule(RuleKind.ATTRIBUTES, read=list)
+    return Rule(RuleKind.IDENTITY)
+
+
+def _rule_of_module(scope: Scope, cls: type) -> Rule:
+    kind, _, framework = classify(cls)
+    read = framework.layout_of if framework else None
+    if kind in _ADAPTERS:
+        left_out = _NOT_OF_ADAPTERS + _SWITCHES * (not scope.follows_active_adapter)
+        return Rule(RuleKind.WHOLE_MODULE, left_out, functools.partial(_settings_of, read))
+    names = _OF_MODULES + _OF_ENGINES * scope.is_engine
+    names += ("max_norm",) * issubclass(cls, torch.nn.Embedding)
+    names += _OF_CONVOLUTIONS * issubclass(cls, torch.nn.modules.conv._ConvNd)
+    return Rule(RuleKind.MODULE, names, read)
+
+
+def _settings_of(layout_of: Callable[[Any], object] | None, layer: Any) -> object:
+    """Reads an adapter layer's numbers by value, as they may be in tensors or arrays."""
+    held = layer.__dict__
+    return (
+        {name: float(scale) for name, scale in held.get("scaling", {}).items()},
+        {name: list(map(int, rows)) for name, rows in held.get("token_indices", {}).items()},
+        layout_of and layout_of(layer),
+    )
 
 
 def _master_weight_of(tensor: torch.Tensor) -> object:
@@ -73,12 +109,12 @@ def _entries_of(table: Any) -> object:
     return dict(table.items())
 
 
-def fingerprint_of(model: object, is_engine: bool, merges: bool) -> Fingerprint:
-    return Fingerprint(model, functools.partial(_rule_of, is_engine, merges), _DLPACK)
+def fingerprint_of(model: object, scope: Scope) -> Fingerprint:
+    return Fingerprint(model, functools.partial(_rule_of, scope), _DLPACK)
 
 
 def is_repeatable(walk: Walk) -> bool:
-    """Whether the same fingerprint gives the same walk.
+    """Whether the same fingerprint gives the same walk of a trainer.
 
     A walk that reads values, or that runs the user's code, has to be made for each version.
     """

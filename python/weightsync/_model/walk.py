@@ -69,6 +69,7 @@ class Walk:
         self.skipped: list[str] = []  # the prefixes of whole modules
         self.merges = merges
         self.is_repeatable = True  # False once it has read something that guard.py does not record
+        self.has_adapter_layers = False
         self.entries: list[Entry] = []
         # By prefix: the unwrapped modules, and the JSON settings of users' wrappers around them.
         self.modules: dict[str, Any] = {}
@@ -248,7 +249,7 @@ class Walk:
     def _visit_adapted(
         self, layer: Any, kind: ModuleKind, prefix: str, outer: Sequence[tuple[str, Change]]
     ) -> None:
-        name = prefix[:-1] or "the model"
+        name, self.has_adapter_layers = prefix[:-1] or "the model", True
         if kind in (ModuleKind.LORA, ModuleKind.TOKENS):
             base, inner = self._unwrap(layer._modules["base_layer"])
             owners = (base, layer.get_base_layer()) if layer.merged_adapters else ()

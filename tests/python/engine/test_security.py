@@ -73,7 +73,7 @@ def test_a_call_must_say_that_it_is_json(receive, kind, status):
 
 def test_a_call_that_was_damaged_on_the_way_is_refused(receive):
     found, reply = request(
-        receive(model()).url, "/v1/weights/verify", {}, **{"X-Weightsync-Digest": "0"}
+        receive(model()).url, "/v1/weights/verify", {}, **{"X-Weightsync-Body-Digest": "0"}
     )
     assert found == 400 and "damaged" in reply["error"]["message"]
 

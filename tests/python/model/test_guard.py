@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import lora_models
 import models
@@ -15,6 +16,7 @@ import weightsync
 from counted_walks import counted_walks
 from model_changes import CHANGES
 from reference import assert_same, weights_of
+from weightsync._engine import slots
 from weightsync._model import guard
 
 
@@ -172,6 +174,17 @@ def test_a_publisher_keeps_no_replaced_weight_alive(receive, publish_to):
     assert [each() for each in replaced] == [None] * 3
 
 
+def test_a_receiver_that_is_released_keeps_no_earlier_version(receive, publish_to):
+    engine = models.llama(1)
+    receiver = receive(engine, swap="flip")
+    publisher = publish_to(models.llama(), receiver, transport="tcp", delta=False)
+    for step in range(4):
+        earlier = StorageWeakRef(engine.model.norm.weight.untyped_storage())
+        publisher.publish(step).wait()
+    receiver.release()
+    assert earlier.expired()
+
+
 def test_a_changed_config_is_refused_although_no_tensor_has_changed(receive, publish_to):
     trainer = models.llama()
     publisher = publish_to(trainer, receive(models.llama(1)))
@@ -189,6 +202,93 @@ def test_a_lazy_view_of_the_same_memory_is_refused(view, reader, receive, publis
     trainer["w"] = view(trainer["w"])
     with pytest.raises(weightsync.Error, match="negated or conjugated"):
         publisher.publish(2)
+
+
+def test_a_negated_imaginary_part_is_refused(reader, receive, publish_to):
+    values = torch.randn(1, 4, dtype=torch.complex64)
+    trainer = {"w": values.imag}
+    publisher = publish_to(trainer, receive({"w": torch.zeros(1, 4)}))
+    publisher.publish(1).wait()
+    trainer["w"] = values.conj().imag
+    with pytest.raises(weightsync.Error, match="negated or conjugated"):
+        publisher.publish(2)
+
+
+def test_the_config_of_a_replaced_backbone_is_read(receive, publish_to):
+    def with_head(backbone):
+        return nn.ModuleDict({"backbone": backbone, "head": nn.Linear(2, 2)})
+
+    trainer = with_head(models.llama())
+    publisher = publish_to(trainer, receive(with_head(models.llama(1))))
+    publisher.publish(1).wait()
+    trainer["backbone"] = models.llama()
+    trainer["backbone"].config.rms_norm_eps = 0.5
+    with pytest.raises(weightsync.Mismatch, match="rms_norm_eps"):
+        publisher.publish(2)
+
+
+def test_new_strings_and_skipped_sparse_tensors_cause_no_walk(swap, receive, publish_to):
+    def entries():
+        return {"".join(["wei", "ght"]): weight, "cache": cache}
+
+    weight, cache, engine = torch.randn(4), torch.eye(2).to_sparse(), {"weight": torch.zeros(4)}
+    trainer = entries()
+    publisher = publish_to(trainer, receive(engine, swap=swap), skip=["cache"])
+    for step in range(6):
+        with counted_walks() as walked:
+            trainer.clear()
+            trainer.update(entries())
+            weight += 1
+            publisher.publish(step).wait()
+    assert not walked
+    assert torch.equal(engine["weight"], weight)
+
+
+def test_an_engine_with_weight_norm_is_not_walked(receive, publish_to):
+    def build():
+        return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+
+    trainer, engine = build(), build()
+    publisher = publish_to(trainer, receive(engine, swap="copy"))
+    publisher.publish(1).wait()
+    models.perturb(trainer)
+    with counted_walks() as walked:
+        publisher.publish(2).wait()
+    assert engine not in walked
+    assert_same(engine, trainer)
+
+
+@pytest.mark.parametrize("transposes", [False, True])
+def test_memory_that_a_weight_had_only_during_a_walk_is_not_written_later(
+    transposes, monkeypatch, receive, publish_to
+):
+    trainer, engine = nn.Linear(4, 4), nn.Linear(4, 4)
+    own, view_of = engine.weight.data, slots.view_of
+    temporary = own.t() if transposes else own.clone()
+
+    def view_while_a_request_runs(tensor, name):
+        engine.weight.data = temporary
+        view = view_of(tensor, name)
+        engine.weight.data = own
+        return view
+
+    with monkeypatch.context() as patched:
+        patched.setattr(slots, "view_of", view_while_a_request_runs)
+        receiver = receive(engine, swap="copy")
+    publish_to(trainer, receiver).publish(1).wait()
+    assert_same(engine, trainer)
+
+
+@pytest.mark.parametrize("swap", ["flip", "copy"])
+def test_an_adapter_that_was_disabled_for_a_moment_still_refuses_merged_weights(
+    swap, receive, publish_to
+):
+    engine = models.with_lora(models.llama(1))
+    with engine.disable_adapter():
+        publisher = publish_to(models.llama(), receive(engine, swap=swap))
+        publisher.publish(1).wait()
+    with pytest.raises(weightsync.Error, match="active LoRA adapter"):
+        publisher.publish(2).wait()
 
 
 def replace_a_parameter(layer):

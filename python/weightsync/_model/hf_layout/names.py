@@ -112,9 +112,14 @@ class Names:
         self.native = _native.Conversions(json.dumps(self._table(walk, naming)))
 
     def still_match(self, walk: Walk) -> bool:
-        return walk.modules.get(self.prefix) is self.model and (
-            not self._shapes
-            or all(self._shapes.get(e[0], e[1].shape) == e[1].shape for e in walk.entries)
+        has_same_owners = outermost_configs(walk.modules) == self.config_owners
+        return (
+            has_same_owners
+            and walk.modules.get(self.prefix) is self.model
+            and (
+                not self._shapes
+                or all(self._shapes.get(e[0], e[1].shape) == e[1].shape for e in walk.entries)
+            )
         )
 
     def stored_names(self, name: str) -> list[str]:
