@@ -62,7 +62,7 @@ void run_worker(const Workload& workload, int ranks, int worker, const std::stri
     declared.regions.push_back(region);
   }
   const auto buffer = server_side::WeightBuffer::allocate(slices);
-  const server_side::SharedViews views = server_side::share_views(buffer->views(slices));
+  server_side::SharedViews views = server_side::share_views(buffer->views(slices));
   ReceiverOptions options{.listen = "127.0.0.1:0"};
   options.workers = {worker, static_cast<int>(workload.layout.size()), name, kTimeout};
   server_side::Receiver receiver(

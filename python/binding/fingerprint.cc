@@ -159,7 +159,7 @@ class Scan {
     if (rule.has_identity) add_address(value);
     if (rule.kind == Rule::kTensor && tensors_ != nullptr) add_tensor(value);
     if (rule.read) visit(rule.read(value), depth + 1);
-    if (rule.kind < Rule::kAttributes || (rule.kind == Rule::kAttributes && rule.names.size() == 0))
+    if (rule.kind < Rule::kAttributes || (rule.kind == Rule::kAttributes && rule.names.empty()))
       return;
     const nb::object attributes = value.attr(dict_);
     if (rule.kind == Rule::kWholeModule) return visit_entries(attributes, rule.names, depth);

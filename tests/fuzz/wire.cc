@@ -44,7 +44,7 @@ void fuzz(std::string_view input) {
   const auto staging = edits ? stage_as_edits(slots, {0, 1, 2}, to.base, make)
                              : stage_on_host(slots, cuts, {0, 1, 2}, to);
   data_receiver->receive(0, *staging, Clock::now());
-  const Staged staged = staging->verify({"", "", ""});
+  const Staged staged = staging->verify(Digests(3));
   if (edits) staged.edits->apply(to.base);
 }
 

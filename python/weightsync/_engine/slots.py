@@ -93,7 +93,8 @@ class Slots(EngineModel):
         }
         if self.may_have_adapter:
             unmerged.cast_4bit_biases(self._model)
-        self._root = [slot.tensor for slot in self._model] if self._is_slot_list else self._model
+        held: Any = self._model
+        self._root = [slot.tensor for slot in held] if self._is_slot_list else held
         self._scope = guard.Scope(True, False, follows_active_adapter=self._adapter is None)
         self._found = Findings()
         slots, located = self._walk_to_slots()
