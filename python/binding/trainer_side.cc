@@ -64,7 +64,8 @@ std::shared_ptr<Group> to_group(const nb::object& group) {
 // Converts a weightsync._model.describe.Description.
 Describe to_describe(nb::handle description) {
   Describe describe = to_factory<Model>(description);
-  describe.guard = to_callback<std::optional<Refresh>>(description.attr("refresh"));
+  if (nb::cast<bool>(description.attr("has_fingerprint")))
+    describe.guard = to_callback<std::optional<Refresh>>(description.attr("refresh"));
   return describe;
 }
 

@@ -22,8 +22,9 @@ struct Describe {
 
   /// Returns the model as it is now.
   std::function<Model()> walk;
-  /// Optional. Returns how the model differs from what the last `walk` or `guard` has said, or
-  /// nothing if it has to be walked again. It must not be collective.
+  /// Set only if the last walk can be reused. Returns how the model differs from what the last
+  /// `walk` or `guard` has said, or nothing if it has to be walked again. It must not be
+  /// collective.
   std::function<std::optional<Refresh>()> guard;
 };
 

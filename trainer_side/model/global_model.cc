@@ -94,12 +94,18 @@ RankStatus GlobalModelCache::open_call(Group& group, const CallHeader& header,
   const auto walk = [&] {
     local = describe.walk();
     local->check();
+    const int64_t replacements = own_.replacements;
     own_ = summary_of(*local);
+    own_.replacements = replacements;
   };
+  const bool is_guarded = global && describe.guard;
   attempt(refusal, [&] {
-    if (global && describe.guard) refresh = describe.guard();
+    if (is_guarded) refresh = describe.guard();
     if (!refresh) walk();
   });
+  // A layer that has been replaced or pruned on only one rank looks the same, but has other values.
+  if (is_guarded && !refresh && own_.scaled == before.scaled && group.size() > 1)
+    ++own_.replacements;
   status.model_has_changed = refusal || !global || own_ != before;
   status = exchange_call_header(group, header, status);
   if (status.model_has_changed) {
@@ -183,6 +189,9 @@ std::unique_ptr<GlobalModel> GlobalModelCache::build(Group& group, Model local) 
   gather_stated_ranges(group, global->model, layout);
   global->devices_hash = devices.hex();
   global->layout_hash = layout.add(global->devices_hash).hex();
+  Hasher replaced = Hasher().add(global->layout_hash);
+  for (const Summary& summary : summaries) replaced.add(summary.replacements);
+  to_compare_ = replaced.hex();
   share_config(group, summaries, global->model);
   global->schema_key = global->model.schema_key();
   return global;
@@ -206,9 +215,9 @@ void GlobalModelCache::share_config(Group& group, const std::vector<Summary>& su
 }
 
 void GlobalModelCache::compare_replicas(Group& group) {
-  if (compared_ == global_->layout_hash) return;
+  if (compared_ == to_compare_) return;
   require_equal_replicas(group, global_->model, global_->positions);
-  compared_ = global_->layout_hash;
+  compared_ = to_compare_;
 }
 
 }  // namespace weightsync::trainer_side

@@ -43,7 +43,7 @@ class GlobalModelCache {
   const GlobalModel& global() const { return *global_; }
   void clear() { global_.reset(); }
 
-  /// Collective. Throws if replicas differ, unless this layout has been compared before. Call it
+  /// Collective. Throws if replicas differ, unless the model is as at the last comparison. Call it
   /// before combining the ranks' shards into one model. Resume state needs no such check, because
   /// it keeps each rank's own values.
   void compare_replicas(Group& group);
@@ -56,6 +56,7 @@ class GlobalModelCache {
     Digest local;  // of the stated ranges, and of which views are contiguous
     Positions positions{};
     int64_t gpu_index = -1;
+    int64_t replacements = 0;  // changes that the guard has seen, but that leave `scaled` as it was
 
     bool operator==(const Summary&) const = default;
   };
@@ -74,7 +75,8 @@ class GlobalModelCache {
   PipelineStages stages_;
   std::string configs_hash_;  // of all ranks' configs, if they differ
   SharedConfig config_;       // the merged config, if they differ
-  std::string compared_;      // the layout_hash for which the replicas were found equal
+  std::string to_compare_;    // a hash of the layout and of all ranks' `replacements`
+  std::string compared_;      // the value of that hash when the replicas were found equal
 };
 
 }  // namespace weightsync::trainer_side

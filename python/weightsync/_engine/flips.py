@@ -52,6 +52,9 @@ class PreparedFlip:
     tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
     copies: list[tuple[torch.Tensor, torch.Tensor]] = dataclasses.field(default_factory=list)
     """Pairs of (to, from), for slots that are not adjacent."""
+    source: tuple[_native.Pages, list[int]] | None = None
+    """The pages, and each slot's offset in them."""
+    addresses: list[int] = dataclasses.field(default_factory=list)
     storages: tuple[object, Storages] | None = None
     """The storages of the model while it serves these tensors, and the walk that found them."""
 
@@ -91,7 +94,7 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
         flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
         return flat.view(shape).data  # `.data` drops the base tensor's hold on the storage
 
-    prepared = PreparedFlip()
+    prepared = PreparedFlip(source=(pages, offsets))
     for binding in bindings:
         like, starts = binding.tensors[0], [offsets[slot] for slot in binding.slots]
         placed = list(zip(starts, binding.places, strict=False))
@@ -104,10 +107,18 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
             for start, place in placed:
                 to = own.as_strided(place.extents, place.strides, place.start_element)
                 prepared.copies.append((to, over(like, start, place.extents)))
+    prepared.addresses = _addresses_of(prepared)
     return prepared
 
 
+def _addresses_of(prepared: PreparedFlip) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, prepared.tensors))
+
+
 def flip(bindings: list[SlotBinding], prepared: PreparedFlip) -> None:
+    # While the model last served these tensors, `share_memory_` may have moved their storages.
+    if prepared.source and _addresses_of(prepared) != prepared.addresses:
+        vars(prepared).update(vars(prepare(bindings, *prepared.source)))
     if prepared.copies:
         with torch.inference_mode():
             for to, source in prepared.copies:

@@ -1,6 +1,7 @@
 """Presents an engine's tensors to the core as slots, which versions are written to."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -266,10 +267,13 @@ class Slots(EngineModel):
         others = dict(self._located_in) if last and last.has_same_tensors(self._root) else {}
         self._located_in.clear()
         slots, located = self._walk_to_slots()
-        if [slot.names for slot in slots] != [names for names, _ in self._slots]:
-            raise Error(
-                "the engine's model has gained, lost or untied tensors; create its Receiver again"
-            )
+        for now, before in itertools.zip_longest(slots, self._slots):
+            if not now or not before or now.names != before[0]:
+                names = now.names if now else before[0]
+                raise Error(
+                    f"the engine's model has gained, lost or untied tensors, or tied them, at or "
+                    f"before {names[0]}; create its Receiver again"
+                )
         if [slot.offsets for slot in slots] != [offsets for _, offsets in self._slots]:
             raise Error("the engine's model has been sharded anew; create its Receiver again")
         if last and last.has_same_tensors(self._root):

@@ -108,6 +108,10 @@ class Description:
         self.read()
         return self.walk
 
+    @property
+    def has_fingerprint(self) -> bool:
+        return self._persistent.last_walk is not None
+
     def refresh(self) -> _native.Refresh | None:
         """Returns where the tensors have moved, or None if anything else has changed."""
         last, self._persistent.last_walk = self._persistent.last_walk, None

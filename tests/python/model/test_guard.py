@@ -291,6 +291,30 @@ def test_an_adapter_that_was_disabled_for_a_moment_still_refuses_merged_weights(
         publisher.publish(2).wait()
 
 
+def test_an_engine_that_moves_to_shared_memory_gets_every_version(
+    swap, transport, receive, publish_to
+):
+    trainer, engine = nn.Linear(4, 4), nn.Linear(4, 4)
+    publisher = publish_to(trainer, receive(engine, swap=swap), transport=transport)
+    for step in range(8):
+        models.perturb(trainer)
+        publisher.publish(step).wait()
+        assert_same(engine, trainer)
+        if step in (0, 3):
+            engine.share_memory()
+
+
+@pytest.mark.parametrize("factor", ["lora_A", "lora_B"])
+def test_a_bias_that_is_added_to_a_lora_factor_is_refused(factor, receive, publish_to):
+    trainer = models.with_lora(models.llama())
+    publisher = publish_to(trainer, receive(models.llama(1)))
+    publisher.publish(1).wait()
+    linear = getattr(trainer.base_model.model.model.layers[0].mlp.up_proj, factor)["default"]
+    linear.bias = nn.Parameter(torch.ones(linear.out_features))
+    with pytest.raises(weightsync.Error, match="a bias on a LoRA factor"):
+        publisher.publish(2)
+
+
 def replace_a_parameter(layer):
     layer.weight = nn.Parameter(torch.zeros_like(layer.weight))
 

@@ -487,6 +487,25 @@ def a_change_on_one_rank_is_seen_by_all(folder):
 
 
 @case
+def a_layer_that_is_replaced_on_one_rank_is_refused(folder):
+    model = models.llama()
+    mlp = model.model.layers[0].mlp
+    own = mlp.up_proj
+    with (
+        ranks.engine_on_rank_0(models.llama(1)) as url,
+        weightsync.Publisher(model, engines=url) as publisher,
+    ):
+        first = publisher.publish(1).wait().version_id
+        if is_last_rank():
+            mlp.up_proj = torch.nn.Linear(own.in_features, own.out_features, bias=False)
+        for step in (2, 3):
+            with pytest.raises(weightsync.Mismatch, match="up_proj"):
+                publisher.publish(step)
+        mlp.up_proj = own
+        assert publisher.publish(4).wait().version_id[-8:] == first[-8:]
+
+
+@case
 def a_rank_that_never_calls_is_an_error_and_not_a_hang(folder):
     group = dist.new_group()  # of its own, as it is of no use afterwards
     publisher = weightsync.Publisher(models.llama(), group=group, timeout=0.5)

@@ -59,7 +59,7 @@ def test_one_command_judges_the_targets_and_draws_the_times_that_it_prints(tmp_p
     command = [sys.executable, script, "--tiny", "--rounds=1", "--chart", chart]
     printed = subprocess.check_output(command, text=True, timeout=550)
     assert len(re.findall(r"^\|.* ms \|", printed, re.MULTILINE)) == 7 + 3 + 12
-    assert len(re.findall(r"\| (yes|\*\*no\*\*) \|$", printed, re.MULTILINE)) == 12
+    assert len(re.findall(r"\| (yes|\*\*no\*\*) \|$", printed, re.MULTILINE)) == 14
     _, *texts = (each.text for each in ElementTree.parse(chart).iterfind("{*}text"))
     assert len(texts) == 2 * 5
     for label, drawn in zip(texts[::2], texts[1::2], strict=True):

@@ -97,7 +97,7 @@ class Adapters:
         changes: Changes = []
         for adapter in self._unmerged(layer, layer.r, name, is_stale):
             try:
-                lora = self._factors(layer, adapter)
+                lora = self._factors(layer, adapter, name)
             except KeyError:
                 raise unsupported(
                     name, "LoRA whose factors are pruned or otherwise computed"
@@ -121,11 +121,15 @@ class Adapters:
                 changes.append(("bias", self._bias(layer, base, adapter, name)))
         return changes
 
-    def _factors(self, layer: Any, adapter: str) -> Lora:
+    def _factors(self, layer: Any, adapter: str, name: str) -> Lora:
         modules, scale = layer._modules, float(layer.scaling[adapter])
         if adapter in modules["lora_A"]._modules:
-            a = self._parameters_of(modules["lora_A"]._modules[adapter])["weight"]
-            b = self._parameters_of(modules["lora_B"]._modules[adapter])["weight"]
+            of_a = self._parameters_of(modules["lora_A"]._modules[adapter])
+            of_b = self._parameters_of(modules["lora_B"]._modules[adapter])
+            a, b = of_a["weight"], of_b["weight"]
+            has_stray_bias = of_b.get("bias") is not None and not layer.lora_bias.get(adapter)
+            if has_stray_bias or of_a.get("bias") is not None:
+                raise unsupported(name, "a bias on a LoRA factor that `lora_bias` has not made")
         else:
             a = self._parameters_of(modules["lora_embedding_A"])[adapter]
             b = self._parameters_of(modules["lora_embedding_B"])[adapter]
