@@ -7,9 +7,10 @@
 namespace weightsync {
 namespace {
 
-// What a delta costs beyond a plain capture, on both sides together.
-constexpr double kSecondsPerWord = 0.25e-9;
-constexpr double kSecondsPerChange = 15e-9;
+// What a delta costs beyond a plain capture, on both sides together. The values are fitted to the
+// times on loopback in `./run bench --only delta`.
+constexpr double kSecondsPerWord = 0.55e-9;
+constexpr double kSecondsPerChange = 20e-9;
 constexpr double kBytesPerChange = 1.2;
 
 // Returns how many of the chunk's bytes lie before offset `place` in the snapshot.
