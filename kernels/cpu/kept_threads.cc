@@ -1,5 +1,6 @@
 #include "kernels/cpu/kept_threads.h"
 
+#include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -30,6 +31,7 @@ struct Mailbox {
 };
 
 void serve(const std::shared_ptr<Mailbox>& mailbox) {
+  pthread_setname_np(pthread_self(), "weightsync-task");
   cpu_set_t affinity{};
   while (true) {
     std::unique_lock lock(mailbox->mutex);

@@ -88,9 +88,15 @@ class Peer:
     def holdings(self):
         own = Path(f"/proc/{self._process.pid}")
         lines = (own / "maps").read_text().splitlines()
+        names = []
+        for task in (own / "task").iterdir():
+            with contextlib.suppress(OSError):
+                names.append((task / "comm").read_text().strip())
+        kept = names.count("weightsync-task")
         return {
             "descriptors": len(os.listdir(own / "fd")),
-            "threads": len(os.listdir(own / "task")),
+            "threads": len(names) - kept,
+            "kept threads": kept,
             "segments": len({line.split()[4] for line in lines if "memfd:" in line}),
         }
 

@@ -124,7 +124,9 @@ class World:
         peers = {"trainer": self._trainer, "victim": self._victim, "bystander": self._bystander}
         for name, peer in peers.items():
             found = self._least_holdings(peer, self._usual.get(name))
-            usual = self._usual.setdefault(name, found)
+            # Tasks that overlap only after a fault add a few kept threads, but only once.
+            most_kept = {"kept threads": found["kept threads"] + 3}
+            usual = self._usual.setdefault(name, found | most_kept)
             assert all(found[kind] <= usual[kind] for kind in usual), (name, found, usual)
 
     def _corrupt(self, event, data):
