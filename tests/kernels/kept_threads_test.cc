@@ -77,7 +77,13 @@ TEST(KeptThreads, RunTasksForDestructorsThatRunAfterTheirOwn) {
   EXPECT_NE(ran_on, 0);
 }
 
-#ifndef __SANITIZE_THREAD__  // it cannot start a thread after a fork
+#ifdef __has_feature
+#if __has_feature(thread_sanitizer)
+#define HAS_THREAD_SANITIZER
+#endif
+#endif
+
+#ifndef HAS_THREAD_SANITIZER  // it cannot start a thread after a fork
 TEST(KeptThreads, AForkedChildStartsItsOwn) {
   const pid_t parents = thread_of_a_task();
   EXPECT_EXIT(

@@ -51,9 +51,16 @@ TEST(GlobalModelCache, IsBuiltAgainOnAllRanksOnlyIfSomeRanksModelHasChanged) {
     EXPECT_EQ(id_after_a_call(), first);
     EXPECT_EQ(stage.walks, 1);
 
-    if (group.rank() == 2) stage.refresh.reset();  // the walk then finds the same structure
+    // A model that has no guard is walked at each call, which alone changes nothing.
+    const auto guard = stage.describe.guard;
+    if (group.rank() == 2) stage.describe.guard = nullptr;
     EXPECT_EQ(id_after_a_call(), first);
     EXPECT_EQ(stage.walks, group.rank() == 2 ? 2 : 1);
+    stage.describe.guard = guard;
+
+    if (group.rank() == 2) stage.refresh.reset();  // as if a layer were replaced by one like it
+    const uint64_t second = id_after_a_call();
+    EXPECT_NE(second, first);
 
     stage.walks = 0;
     if (group.rank() == 2) {
@@ -64,7 +71,7 @@ TEST(GlobalModelCache, IsBuiltAgainOnAllRanksOnlyIfSomeRanksModelHasChanged) {
         return model;
       };
     }
-    EXPECT_NE(id_after_a_call(), first);
+    EXPECT_NE(id_after_a_call(), second);
     EXPECT_EQ(stage.walks, 1);
     EXPECT_EQ(cache.global().model.tensors.back().info.name(), "another layer");
   });
