@@ -12,8 +12,8 @@ from weightsync._native import Fingerprint, SlotViews, TensorView, detach_from_f
 
 
 @dataclasses.dataclass
-class Findings:
-    """What a walk has read of the model."""
+class WalkRecord:
+    """The tensors, addresses and adapters that one walk of an engine's model has read."""
 
     objects: list[Any] = dataclasses.field(default_factory=list)
     tensors: list[Any] = dataclasses.field(default_factory=list)
@@ -28,7 +28,7 @@ class Findings:
         return has_objects and fingerprint.has_views(self.tensors, self.views)
 
 
-class Located:
+class LocatedSlots:
     """The result of one walk of an engine's model.
 
     `fingerprint` is None if the model changed during the walk.
@@ -39,7 +39,7 @@ class Located:
         names: Sequence[str],
         views: list[TensorView],
         fingerprint: Fingerprint | None,
-        found: Findings,
+        found: WalkRecord,
     ) -> None:
         self._names = names
         self._views = views

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from weightsync._engine import after_swap, flips, outside_views
 from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.flips import PreparedFlip, SlotBinding
-from weightsync._engine.located import Findings, Located
+from weightsync._engine.located import LocatedSlots, WalkRecord
 from weightsync._engine.slices import Slot, slots_of
 from weightsync._engine.slot_views import SlotView, places_of
 from weightsync._errors import Error
@@ -96,13 +96,15 @@ class Slots(EngineModel):
             unmerged.cast_4bit_biases(self._model)
         held: Any = self._model
         self._root = [slot.tensor for slot in held] if self._is_slot_list else held
-        self._scope = guard.Scope(True, False, follows_active_adapter=self._adapter is None)
-        self._found = Findings()
+        self._fingerprint_options = guard.FingerprintOptions(
+            is_engine=True, reads_requires_grad=False, follows_active_adapter=self._adapter is None
+        )
+        self._found = WalkRecord()
         slots, located = self._walk_to_slots()
         self._slots = [(slot.names, slot.offsets) for slot in slots]
-        self._located: Located | None = located  # None after a walk that has failed
+        self._located: LocatedSlots | None = located  # None after a walk that has failed
         # An engine that flips moves between a few buffers, so each buffer's result is kept.
-        self._located_in = weakref.WeakKeyDictionary[PreparedFlip, Located]()
+        self._located_in = weakref.WeakKeyDictionary[PreparedFlip, LocatedSlots]()
         self.manifest = [TensorInfo(s.names, s.shape, s.view.dtype, s.role) for s in slots]
         self.conversions = self._names.native if self._names else None
         owners: dict[str, Any] = self._names.config_owners if self._names else {}
@@ -245,25 +247,25 @@ class Slots(EngineModel):
         self._tensors = [tensor for binding in self._bindings for tensor in binding.tensors]
         return found
 
-    def _walk_to_slots(self) -> tuple[list[_FoundSlot], Located]:
+    def _walk_to_slots(self) -> tuple[list[_FoundSlot], LocatedSlots]:
         # Requests may change the model during the walk, even for a moment only.
-        before = guard.fingerprint_of(self._root, self._scope)
+        before = guard.fingerprint_of(self._root, self._fingerprint_options)
         try:
             slots = self._find_slots()
         finally:
-            found, self._found = self._found, Findings()
+            found, self._found = self._found, WalkRecord()
         is_stable = before.is_unchanged(self._root) and found.are_all_in(before)
         names, views = [slot.names[0] for slot in slots], [slot.view for slot in slots]
-        return slots, Located(names, views, before if is_stable else None, found)
+        return slots, LocatedSlots(names, views, before if is_stable else None, found)
 
-    def _locate(self) -> Located:
+    def _locate(self) -> LocatedSlots:
         """Finds the slots, as the engine may have replaced or moved its tensors."""
         known = self._located_in.get(self._served, self._located)
         if known and known.still_holds(self._root):
             self._located = known
             return known
         last, self._located = self._located, None
-        # The other buffers' results rest on the bindings, so they hold only if those stay the same.
+        # The other flip buffers' results stay valid only if the model keeps its tensor objects.
         others = dict(self._located_in) if last and last.has_same_tensors(self._root) else {}
         self._located_in.clear()
         slots, located = self._walk_to_slots()
@@ -289,8 +291,8 @@ class Slots(EngineModel):
             self._outgoing = self._storages_of(located)
         return located.views
 
-    def _storages_of(self, located: Located) -> outside_views.Storages:
-        """Storages are kept with the buffer that they are of, so that they are freed with it."""
+    def _storages_of(self, located: LocatedSlots) -> outside_views.Storages:
+        """Caches the result on the served flip buffer, so that it is freed with that buffer."""
         served = self._served
         if served.storages and served.storages[0] is located:
             return served.storages[1]

@@ -133,8 +133,10 @@ class Description:
         walk = self.walk
         if not self._is_guarded or self.state.tensors or not guard.is_repeatable(walk):
             return
-        scope = guard.Scope(False, not self.merges, follows_active_adapter=True)
-        fingerprint = guard.fingerprint_of(self._model, scope)
+        options = guard.FingerprintOptions(
+            is_engine=False, reads_requires_grad=not self.merges, follows_active_adapter=True
+        )
+        fingerprint = guard.fingerprint_of(self._model, options)
         # A tensor outside the model's memory is a copy, which each version has to make again.
         read = [each for each in self._alive if not is_constant(each)]
         if fingerprint.has_views(read, [view_of(each, "") for each in read]):

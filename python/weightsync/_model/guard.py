@@ -47,25 +47,25 @@ _is_trained = operator.attrgetter("requires_grad")
 _PARTS_OF_DTENSORS = ("_local_tensor", "_spec", "_spec.placements", "_spec.tensor_meta")
 
 
-class Scope(NamedTuple):
-    """What a model's walk reads, beside what every walk does."""
+class FingerprintOptions(NamedTuple):
+    """Chooses the optional parts of a fingerprint, which only some walks depend on."""
 
     is_engine: bool
     reads_requires_grad: bool
     follows_active_adapter: bool
 
 
-def _rule_of(scope: Scope, cls: type) -> Rule:
+def _rule_of(options: FingerprintOptions, cls: type) -> Rule:
     if cls in PLAIN:  # an engine's bindings refer to the tensor objects themselves
-        read = _is_trained if scope.reads_requires_grad else None
-        return Rule(RuleKind.TENSOR, read=read, has_identity=scope.is_engine)
+        read = _is_trained if options.reads_requires_grad else None
+        return Rule(RuleKind.TENSOR, read=read, has_identity=options.is_engine)
     if issubclass(cls, DTensor):
-        parts = _PARTS_OF_DTENSORS + ("requires_grad",) * scope.reads_requires_grad
+        parts = _PARTS_OF_DTENSORS + ("requires_grad",) * options.reads_requires_grad
         return Rule(RuleKind.ATTRIBUTES, read=operator.attrgetter(*parts))
     if issubclass(cls, torch.Tensor):
         return Rule(RuleKind.ATTRIBUTES, read=_master_weight_of)
     if issubclass(cls, torch.nn.Module):
-        return _rule_of_module(scope, cls)
+        return _rule_of_module(options, cls)
     if derives(cls, "peft", "PeftConfig"):
         return Rule(RuleKind.ATTRIBUTES, _OF_PEFT_CONFIGS)
     if issubclass(cls, Mapping) or hasattr(cls, "items"):  # such as TorchScript's tables
@@ -78,13 +78,13 @@ def _rule_of(scope: Scope, cls: type) -> Rule:
     return Rule(RuleKind.IDENTITY)
 
 
-def _rule_of_module(scope: Scope, cls: type) -> Rule:
+def _rule_of_module(options: FingerprintOptions, cls: type) -> Rule:
     kind, _, framework = classify(cls)
     read = framework.layout_of if framework else None
     if kind in _ADAPTERS:
-        left_out = _NOT_OF_ADAPTERS + _SWITCHES * (not scope.follows_active_adapter)
+        left_out = _NOT_OF_ADAPTERS + _SWITCHES * (not options.follows_active_adapter)
         return Rule(RuleKind.WHOLE_MODULE, left_out, functools.partial(_settings_of, read))
-    names = _OF_MODULES + _OF_ENGINES * scope.is_engine
+    names = _OF_MODULES + _OF_ENGINES * options.is_engine
     names += ("max_norm",) * issubclass(cls, torch.nn.Embedding)
     names += _OF_CONVOLUTIONS * issubclass(cls, torch.nn.modules.conv._ConvNd)
     return Rule(RuleKind.MODULE, names, read)
@@ -109,8 +109,8 @@ def _entries_of(table: Any) -> object:
     return dict(table.items())
 
 
-def fingerprint_of(model: object, scope: Scope) -> Fingerprint:
-    return Fingerprint(model, functools.partial(_rule_of, scope), _DLPACK)
+def fingerprint_of(model: object, options: FingerprintOptions) -> Fingerprint:
+    return Fingerprint(model, functools.partial(_rule_of, options), _DLPACK)
 
 
 def is_repeatable(walk: Walk) -> bool:

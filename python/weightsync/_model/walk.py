@@ -249,7 +249,8 @@ class Walk:
     def _visit_adapted(
         self, layer: Any, kind: ModuleKind, prefix: str, outer: Sequence[tuple[str, Change]]
     ) -> None:
-        name, self.has_adapter_layers = prefix[:-1] or "the model", True
+        self.has_adapter_layers = True
+        name = prefix[:-1] or "the model"
         if kind in (ModuleKind.LORA, ModuleKind.TOKENS):
             base, inner = self._unwrap(layer._modules["base_layer"])
             owners = (base, layer.get_base_layer()) if layer.merged_adapters else ()

@@ -1,6 +1,5 @@
 """FSDP2, whose parameters are DTensors. Its units are the modules given to `fully_shard`."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ def shards_of(unit: Any, may_gather: bool) -> list[PlacedShard]:
 
 
 def layout_of(unit: Any) -> object:
-    return list(map(operator.itemgetter(2), _hidden_shards(unit)))
+    return [shard for _, _, shard in _hidden_shards(unit)]
 
 
 def optimizer_parameters(unit: Any, shards: Sequence[PlacedShard]) -> OptimizerParameters:
