@@ -33,7 +33,7 @@ Source fetch(const Address& peer, const CallOptions& access) {
 }
 
 Report publish_once(const Model& model, const Source& source, PublisherOptions options) {
-  const Describe describe = [&] { return Model(model); };
+  const ModelSource describe = [&] { return Model(model); };
   options.is_push = true;
   try {
     Publisher publisher(std::make_shared<SingleRankGroup>(), describe, std::move(options));

@@ -43,7 +43,7 @@ bool is_refusal(const Error& error) {
 
 }  // namespace
 
-Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
+Publisher::Publisher(std::shared_ptr<Group> group, const ModelSource& source,
                      PublisherOptions options)
     : trainer_(std::move(group)),
       options_(std::move(options)),
@@ -55,7 +55,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const Describe& describe,
                 options_.timeout) {
   capture_group_.set_timeout(options_.timeout + kGraceSeconds);
   group_.set_timeout(options_.timeout + options_.connect_timeout + kGraceSeconds);
-  model_cache_.open_call(group_, {.call = CallHeader::kConnect}, describe);
+  model_cache_.open_call(group_, {.call = CallHeader::kConnect}, source);
   const GlobalModel& global = model_cache_.global();
   global.assignment();  // refuses a model that the ranks do not cover
   require_same_options(group_, options_);
@@ -94,19 +94,19 @@ void Publisher::connect(const GlobalModel& global) {
   fleet_->begin_catching_up();
 }
 
-std::shared_ptr<Update> Publisher::publish(const Describe& describe, int64_t step,
+std::shared_ptr<Update> Publisher::publish(const ModelSource& source, int64_t step,
                                            std::optional<bool> save, const SaveArgs& save_args) {
-  return run({CallHeader::kPublish, save.value_or(false) ? 1 : 0, step}, describe, save, save_args);
+  return run({CallHeader::kPublish, save.value_or(false) ? 1 : 0, step}, source, save, save_args);
 }
 
-std::shared_ptr<Update> Publisher::save(const Describe& describe, int64_t step,
+std::shared_ptr<Update> Publisher::save(const ModelSource& source, int64_t step,
                                         const SaveArgs& save_args) {
-  return run({CallHeader::kSave, 1, step}, describe, true, save_args);
+  return run({CallHeader::kSave, 1, step}, source, true, save_args);
 }
 
-bool Publisher::is_as_last_captured(const Describe& describe) {
+bool Publisher::is_as_last_captured(const ModelSource& source) {
   if (!last_->schema) return true;
-  model_cache_.open_call(group_, {.call = CallHeader::kClose}, describe);
+  model_cache_.open_call(group_, {.call = CallHeader::kClose}, source);
   const GlobalModel& global = model_cache_.global();
   bool is_same = false;
   if (global.layout_hash != last_->layout_hash) return false;
@@ -115,12 +115,12 @@ bool Publisher::is_as_last_captured(const Describe& describe) {
   return is_same;
 }
 
-bool Publisher::save_final(const Describe& describe, SaveArgs save_args) {
+bool Publisher::save_final(const ModelSource& source, SaveArgs save_args) {
   if (!last_ || closed_ || out_of_step_) return true;
   bool is_same = true;
   in_step([&] {
     wait();
-    is_same = is_as_last_captured(describe);
+    is_same = is_as_last_captured(source);
   });
   const bool is_saved = last_->saved.checkpoint && (last_->saved.state || !save_args.state) &&
                         !last_->update->state(Update::kSaved).failure;
@@ -131,7 +131,7 @@ bool Publisher::save_final(const Describe& describe, SaveArgs save_args) {
       return CheckpointLabel{.name = "final", .is_named = true, .is_past_step = true};
     };
   }
-  save(describe, last_->step, save_args);
+  save(source, last_->step, save_args);
   return is_same;
 }
 
@@ -169,7 +169,7 @@ void Publisher::wait() {
   for (Consumer* consumer : consumers()) consumer->wait();
 }
 
-std::shared_ptr<Update> Publisher::run(const CallHeader& header, const Describe& describe,
+std::shared_ptr<Update> Publisher::run(const CallHeader& header, const ModelSource& source,
                                        std::optional<bool> save, const SaveArgs& save_args) {
   PublishCall call{header, save_args, std::make_shared<Update>()};
   // The pool of snapshots stays small if at most one save, and few deliveries, are under way.
@@ -178,18 +178,18 @@ std::shared_ptr<Update> Publisher::run(const CallHeader& header, const Describe&
   saver_.wait_until_left(1);
   in_step([&] {
     const double waited = call.update->elapsed();
-    open_call(call, describe, save);
+    open_call(call, source, save);
     capture_and_hand_over(call, waited);
   });
   return call.update;
 }
 
-void Publisher::open_call(PublishCall& call, const Describe& describe, std::optional<bool> save) {
+void Publisher::open_call(PublishCall& call, const ModelSource& source, std::optional<bool> save) {
   RankStatus mine = status();
   if (call.header.call == CallHeader::kPublish) fleet_->list_again(mine);
   std::exception_ptr refusal;
   attempt(refusal, [&] { mine.saving = saver_.propose(call.header, save, call.save_args); });
-  call.status = model_cache_.open_call(group_, call.header, describe, mine, refusal);
+  call.status = model_cache_.open_call(group_, call.header, source, mine, refusal);
   call.global = &model_cache_.global();
   RankStatus& all = call.status;
   call.is_queued = all.is_delivering;
@@ -323,7 +323,7 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   call.update->amend([&](Report& report) { report.capture_seconds = seconds; });
 }
 
-Preview Publisher::preview(const Describe& describe) {
+Preview Publisher::preview(const ModelSource& source) {
   Preview preview;
   in_step([&] {
     jobs_.await_digests();
@@ -331,7 +331,7 @@ Preview Publisher::preview(const Describe& describe) {
     RankStatus mine = status();
     fleet_->list_again(mine);
     const RankStatus all =
-        model_cache_.open_call(group_, {.call = CallHeader::kExplain}, describe, mine);
+        model_cache_.open_call(group_, {.call = CallHeader::kExplain}, source, mine);
     const GlobalModel& global = model_cache_.global();
     model_cache_.compare_replicas(group_);
     capturer_.note_leases(all);

@@ -22,7 +22,7 @@ namespace weightsync::trainer_side {
 class Publisher {
  public:
   /// Connects, and refuses a model that does not fit the engines.
-  Publisher(std::shared_ptr<Group> group, const Describe& describe, PublisherOptions options);
+  Publisher(std::shared_ptr<Group> group, const ModelSource& source, PublisherOptions options);
   /// Finishes pending work, with no collective on the trainer's group.
   ~Publisher() = default;
   Publisher(const Publisher&) = delete;
@@ -32,16 +32,16 @@ class Publisher {
   /// queued. They throw an earlier failure that no wait has reported. If `save` is not given, the
   /// checkpoint policy decides. `publish` also waits for the delivery if there is no snapshot, or
   /// if an engine is in this process or takes whole tensors.
-  std::shared_ptr<Update> publish(const Describe& describe, int64_t step, std::optional<bool> save,
+  std::shared_ptr<Update> publish(const ModelSource& source, int64_t step, std::optional<bool> save,
                                   const SaveArgs& save_args = {});
-  std::shared_ptr<Update> save(const Describe& describe, int64_t step,
+  std::shared_ptr<Update> save(const ModelSource& source, int64_t step,
                                const SaveArgs& save_args = {});
   /// Saves the last call's step, unless that is done. If the model has changed since that call, its
   /// step is unknown. It is then saved as "final", not to be resumed, and this returns false.
-  bool save_final(const Describe& describe, SaveArgs save_args);
+  bool save_final(const ModelSource& source, SaveArgs save_args);
 
   /// Waits for deliveries, and refuses what `publish` would before it reads any value.
-  Preview preview(const Describe& describe);
+  Preview preview(const ModelSource& source);
 
   /// Finishes pending work, and frees the memory that both sides keep for the next version.
   void release();
@@ -73,16 +73,16 @@ class Publisher {
 
   /// The methods below are collective.
   void connect(const GlobalModel& global);
-  std::shared_ptr<Update> run(const CallHeader& header, const Describe& describe,
+  std::shared_ptr<Update> run(const CallHeader& header, const ModelSource& source,
                               std::optional<bool> save, const SaveArgs& save_args);
-  void open_call(PublishCall& call, const Describe& describe, std::optional<bool> save);
+  void open_call(PublishCall& call, const ModelSource& source, std::optional<bool> save);
   /// Returns why the version cannot be sent, if it is to be delivered.
   std::optional<Error> plan(PublishCall& call, bool delivers);
   /// Returns a result for each consumer, and adds to `failures`.
   std::vector<CaptureResult> capture(const PublishCall& call, Update::Failures& failures,
                                      LastCall& last);
   void capture_and_hand_over(PublishCall& call, double waited);
-  bool is_as_last_captured(const Describe& describe);
+  bool is_as_last_captured(const ModelSource& source);
 
   const std::shared_ptr<Group> trainer_;
   PublisherOptions options_;

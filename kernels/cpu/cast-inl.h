@@ -109,7 +109,7 @@ class Writer {
     DigestSum total;
     with_output(part.out, [&](auto output) HWY_ATTR {
       total = sum_sweeps(
-          first * kWordsEach, part.count * kWordsEach, [&](int64_t word, VectorSum& sum) HWY_ATTR {
+          first * kWordsEach, part.count * kWordsEach, [&](int64_t word, TensorSum& sum) HWY_ATTR {
             const int64_t at = word / kWordsEach;
             const std::byte* in = part.in + at * kSize<kFrom>;
             prefetch_turn(in, kTurn * kSize<kFrom>, kSweepWords / kWordsEach * kSize<kFrom>);
@@ -147,7 +147,7 @@ class Writer {
   // local variables, because the compiler must assume that a store to `out` changes any others.
   template <Output kOutput, bool kPrefetches = !kMerges>
   HWY_INLINE void steps(const std::byte* in, const float* chains, std::byte* out, int64_t at,
-                        int64_t count, VectorSum& total) {
+                        int64_t count, TensorSum& total) {
     BlockSum sum(at * kSize<kTo> / 2);
     Ints peak = peak_;
     const Floats scale = scale_;
@@ -193,7 +193,7 @@ class Writer {
   Run run_;
   Floats scale_;
   Ints peak_;
-  VectorSum sum_;
+  TensorSum sum_;
 };
 
 template <DType kFrom, DType kTo>

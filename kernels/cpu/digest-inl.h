@@ -62,9 +62,9 @@ class BlockSum {
 };
 
 /// Sums the blocks of a tensor, with no horizontal addition until the end.
-class VectorSum {
+class TensorSum {
  public:
-  HWY_INLINE VectorSum() {
+  HWY_INLINE TensorSum() {
 #pragma GCC unroll 4
     for (int j = 0; j < kDigestLanes; ++j) total_[j] = block_[j] = hn::Zero(kInts);
   }
@@ -139,7 +139,7 @@ HWY_INLINE void prefetch_turn(const std::byte* at, int64_t bytes, int64_t ahead)
 /// `step(i, sum)` adds the turn that begins i words in.
 template <typename Step>
 HWY_INLINE DigestSum sum_sweeps(int64_t first, int64_t count, const Step& step) {
-  VectorSum sums[kStrands];
+  TensorSum sums[kStrands];
   for (int64_t done = 0; done < count; done += kSweepWords) {
     sweep([&](int strand, int64_t at) HWY_ATTR { step(done + at, sums[strand]); },
           [&](int strand, int64_t at)
@@ -147,7 +147,7 @@ HWY_INLINE DigestSum sum_sweeps(int64_t first, int64_t count, const Step& step) 
   }
   DigestSum total;
 #pragma GCC unroll 4
-  for (const VectorSum& sum : sums) total += sum.result();
+  for (const TensorSum& sum : sums) total += sum.result();
   return total;
 }
 
@@ -158,7 +158,7 @@ HWY_INLINE std::pair<int64_t, int64_t> sweeps_in(int64_t first, int64_t end) {
 }
 
 inline DigestSum sum_in_order(const std::byte* words, int64_t first, int64_t count) {
-  VectorSum sum;
+  TensorSum sum;
   const int64_t end = first + count;
   for (int64_t at = first; at < end;) {
     const int64_t block = at / kDigestBlock;
@@ -187,7 +187,7 @@ inline DigestSum sum_words(const std::byte* words, int64_t first, int64_t count)
   const auto [begin, end] = sweeps_in(first, first + count);
   if (begin == end) return sum_in_order(words, first, count);
   const std::byte* swept = words + 2 * (begin - first);
-  DigestSum total = sum_sweeps(begin, end - begin, [&](int64_t at, VectorSum& sum) HWY_ATTR {
+  DigestSum total = sum_sweeps(begin, end - begin, [&](int64_t at, TensorSum& sum) HWY_ATTR {
     prefetch_turn(swept + 2 * at, 2 * kTurnWords, 2 * kSweepWords);
     sum.add(swept + 2 * at, at, kTurnWords);
   });

@@ -64,4 +64,10 @@ DigestSum digest(const std::byte* data, DType dtype, int64_t first, int64_t coun
   return sum;
 }
 
+Digest digest_of_bytes(std::string_view bytes) {
+  const auto* data = reinterpret_cast<const std::byte*>(bytes.data());
+  const int64_t size = std::ssize(bytes);
+  return tensor_digest(digest(data, DType::kU8, 0, size), DType::kU8, {&size, 1});
+}
+
 }  // namespace weightsync::cpu

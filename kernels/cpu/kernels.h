@@ -44,5 +44,7 @@ void run(const Unpacking& work, const InstructionSet& set = instruction_sets().f
 /// The sum of elements [first, first + count) of a tensor; `data` points at element `first`.
 DigestSum digest(const std::byte* data, DType dtype, int64_t first, int64_t count,
                  const InstructionSet& set = instruction_sets().front());
+/// The digest of the bytes as a tensor of uint8.
+Digest digest_of_bytes(std::string_view bytes);
 
 }  // namespace weightsync::cpu

@@ -56,8 +56,8 @@ class MergeTile {
           });
           block.sync();
         }
-        const int slot = kResidentRank > kRankStep && stays ? k : 0;
-        block.each([&](int thread) { accumulate(states[thread], thread, pass, slot, depth); });
+        const int first_k = kResidentRank > kRankStep && stays ? k : 0;
+        block.each([&](int thread) { accumulate(states[thread], thread, pass, first_k, depth); });
       }
       block.each([&](int thread) { finish(states[thread], thread, pass); });
     }
@@ -115,22 +115,23 @@ class MergeTile {
     for (int k = 0; k < depth; ++k) put(k, load_widened(data, DType::kF16, at + k * step));
   }
 
-  /// Loads factors into shared memory, from `slot` on. Rows and columns past the tile's edge repeat
-  /// the values at the edge, and no output is stored for them.
-  WEIGHTSYNC_DEVICE void fetch_factors(int thread, int k, int slot, int depth,
+  /// Loads factors into shared memory, from `first_k` on. Rows and columns past the tile's edge
+  /// repeat the values at the edge, and no output is stored for them.
+  WEIGHTSYNC_DEVICE void fetch_factors(int thread, int k, int first_k, int depth,
                                        bool with_left) const {
     const Matrix& left = job_.update.left;
     const Matrix& right = job_.update.right;
     if (with_left) {
       const int64_t row = row_ + std::min(thread, rows_ - 1);
-      fetch(left, row * left.row_stride + k * left.column_stride, left.column_stride, depth,
-            [&](int i, uint32_t bits) { shared_.left[slot + i][thread / 4][thread % 4] = bits; });
+      fetch(
+          left, row * left.row_stride + k * left.column_stride, left.column_stride, depth,
+          [&](int i, uint32_t bits) { shared_.left[first_k + i][thread / 4][thread % 4] = bits; });
     }
     for (int at = thread; at < kTileColumns; at += kThreads) {
       const int64_t column = column_ + std::min(at, columns_ - 1);
       fetch(right, k * right.row_stride + column * right.column_stride, right.row_stride, depth,
             [&](int i, uint32_t bits) {
-              shared_.right[slot + i][at / 4 % 2][at / kOctet][at % 4] = bits;
+              shared_.right[first_k + i][at / 4 % 2][at / kOctet][at % 4] = bits;
             });
     }
   }
@@ -150,13 +151,14 @@ class MergeTile {
     state.chains = {};
   }
 
-  WEIGHTSYNC_DEVICE void accumulate(State& state, int thread, int pass, int slot, int depth) const {
+  WEIGHTSYNC_DEVICE void accumulate(State& state, int thread, int pass, int first_k,
+                                    int depth) const {
     const auto step = [&](int k) {
-      const std::array right{shared_.right[slot + k][0][thread % kWarp],
-                             shared_.right[slot + k][1][thread % kWarp]};
+      const std::array right{shared_.right[first_k + k][0][thread % kWarp],
+                             shared_.right[first_k + k][1][thread % kWarp]};
       WEIGHTSYNC_UNROLL
       for (int quad = 0; quad < kRows / 4; ++quad) {
-        const Quad left = shared_.left[slot + k][first_row(thread, pass) / 4 + quad];
+        const Quad left = shared_.left[first_k + k][first_row(thread, pass) / 4 + quad];
         WEIGHTSYNC_UNROLL
         for (int i = 0; i < 4 * kOctet; ++i) {
           uint32_t& chain = state.chains[quad * 4 + i / kOctet].registers[i % kOctet];

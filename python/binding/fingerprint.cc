@@ -8,7 +8,7 @@
 
 #include "python/binding/convert.h"
 #include "python/binding/tensor_reader.h"
-#include "trainer_side/model/describe.h"
+#include "trainer_side/model/model_source.h"
 
 namespace weightsync::python {
 namespace {
@@ -39,7 +39,7 @@ struct Record {
 };
 
 // What the first scan keeps beside its record.
-struct Kept {
+struct FirstScan {
   struct Tensor {
     size_t layout;  // its position in the record's layouts
     AddressRange memory;
@@ -90,7 +90,7 @@ class Rules {
 class Scan {
  public:
   /// With no `tensors`, it records only the structure. `kept` may be null.
-  Scan(Rules& rules, TensorReader* tensors, Kept* kept)
+  Scan(Rules& rules, TensorReader* tensors, FirstScan* kept)
       : rules_(rules), tensors_(tensors), kept_(kept) {}
 
   void visit(nb::handle value, int depth) {  // NOLINT(misc-no-recursion)
@@ -180,7 +180,7 @@ class Scan {
 
   Rules& rules_;
   TensorReader* tensors_;
-  Kept* kept_;
+  FirstScan* kept_;
   nb::object dict_ = interned("__dict__");
   nb::object buffers_ = interned("_buffers");
   nb::object non_persistent_ = interned("_non_persistent_buffers_set");
@@ -236,7 +236,7 @@ class Fingerprint {
   }
 
  private:
-  std::optional<Record> scan(nb::handle root, bool reads_tensors, Kept* kept) {
+  std::optional<Record> scan(nb::handle root, bool reads_tensors, FirstScan* kept) {
     const GcPause paused;
     Scan pass(rules_, reads_tensors ? &reader_ : nullptr, kept);
     if (kept == nullptr) {
@@ -265,7 +265,7 @@ class Fingerprint {
 
   Rules rules_;
   TensorReader reader_;
-  Kept kept_;
+  FirstScan kept_;
   std::optional<Record> record_;
 };
 
@@ -289,17 +289,17 @@ void bind_fingerprint(nb::module_& module) {
           },
           nb::arg("kind"), nb::arg("names") = nb::tuple(), nb::arg("read") = nb::none(),
           nb::arg("has_identity") = true);
-  const nb::class_<trainer_side::Refresh> refresh(module, "Refresh");
+  const nb::class_<trainer_side::AddressUpdate> refresh(module, "AddressUpdate");
   nb::class_<Fingerprint>(module, "Fingerprint")
       .def(nb::init<nb::handle, nb::object, nb::handle>(), nb::arg(), nb::arg(), nb::arg().none())
       .def("has_same_structure", &Fingerprint::has_same_structure)
       .def("is_unchanged", &Fingerprint::is_unchanged)
       .def("follow",
            [](Fingerprint& self, nb::handle root,
-              uintptr_t stream) -> std::optional<trainer_side::Refresh> {
+              uintptr_t stream) -> std::optional<trainer_side::AddressUpdate> {
              auto relocations = self.follow(root);
              if (!relocations) return std::nullopt;
-             return trainer_side::Refresh{to_pointer(stream), std::move(*relocations)};
+             return trainer_side::AddressUpdate{to_pointer(stream), std::move(*relocations)};
            })
       .def("has_views", &Fingerprint::has_views)
       .def("has_objects", &Fingerprint::has_objects);

@@ -1,5 +1,7 @@
 #include "python/binding/tensor_reader.h"
 
+#include <dlfcn.h>
+
 namespace weightsync::python {
 
 // The layout of DLPack 1's DLTensor.
@@ -36,10 +38,24 @@ struct TensorFacts {
   std::span<const int64_t> strides;
 };
 
+// Whether the tensor is a lazily negated view. The method `is_neg` releases the GIL, which a busy
+// thread is slow to give back, so this calls the function behind it where LibTorch exports that.
+bool is_negated(nb::handle tensor) {
+  // It is at::native::is_neg(const Tensor&). A Tensor is one pointer, which `_cdata` gives.
+  using IsNeg = bool (*)(const uintptr_t& tensor);
+  static const auto is_neg = []() -> IsNeg {
+    void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    if (library == nullptr) return nullptr;
+    return reinterpret_cast<IsNeg>(dlsym(library, "_ZN2at6native6is_negERKNS_6TensorE"));
+  }();
+  static const nb::handle cdata = interned("_cdata").release();
+  if (is_neg == nullptr) return tensor.attr("is_neg")().is(Py_True);
+  return is_neg(nb::cast<uintptr_t>(tensor.attr(cdata)));
+}
+
 trainer_side::AddressRange record_facts(nb::handle tensor, const TensorFacts& facts,
                                         std::vector<uintptr_t>& layout) {
   bool is_empty = facts.address == 0;
-  bool has_even_strides = true;
   int64_t last = 0;
   layout.push_back(facts.shape.size());
   for (size_t i = 0; i < facts.shape.size(); ++i) {
@@ -47,17 +63,12 @@ trainer_side::AddressRange record_facts(nb::handle tensor, const TensorFacts& fa
     layout.push_back(facts.strides[i]);
     last += (facts.shape[i] - 1) * facts.strides[i];
     is_empty |= facts.shape[i] == 0;
-    has_even_strides &= facts.shape[i] == 1 || facts.strides[i] % 2 == 0;
   }
   // Tensors with no memory are tied only if they are one object.
   const uintptr_t identity = is_empty ? std::bit_cast<uintptr_t>(tensor.ptr()) : 0;
   layout.insert(layout.end(), {facts.dtype, facts.device, identity});
-  // These two methods release the GIL, which a busy thread is slow to give back. torch conjugates
-  // only complex tensors lazily, and negates only their imaginary parts, whose strides are even.
-  if (facts.is_complex || has_even_strides) {
-    for (const char* method : {"is_conj", "is_neg"})
-      layout.push_back(tensor.attr(method)().is(Py_True) ? 1 : 0);
-  }
+  if (facts.is_complex) layout.push_back(tensor.attr("is_conj")().is(Py_True) ? 1 : 0);
+  layout.push_back(is_negated(tensor) ? 1 : 0);
   if (is_empty) return {};
   return {facts.address, facts.address + (last + 1) * facts.element_size};
 }

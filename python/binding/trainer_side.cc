@@ -62,10 +62,10 @@ std::shared_ptr<Group> to_group(const nb::object& group) {
 }
 
 // Converts a weightsync._model.describe.Description.
-Describe to_describe(nb::handle description) {
-  Describe describe = to_factory<Model>(description);
+ModelSource to_describe(nb::handle description) {
+  ModelSource describe = to_factory<Model>(description);
   if (nb::cast<bool>(description.attr("has_fingerprint")))
-    describe.guard = to_callback<std::optional<Refresh>>(description.attr("refresh"));
+    describe.guard = to_callback<std::optional<AddressUpdate>>(description.attr("refresh"));
   return describe;
 }
 
@@ -140,7 +140,7 @@ void bind_reports(nb::module_& module) {
 // Calls a method of the publisher that takes the model first.
 template <auto kMethod, typename... Arguments>
 auto call_with_model(Publisher& self, nb::handle describe, Arguments... arguments) {
-  const Describe model = to_describe(describe);
+  const ModelSource model = to_describe(describe);
   return result_of([&] { return (self.*kMethod)(model, arguments...); });
 }
 
@@ -158,7 +158,7 @@ void bind_publisher(nb::module_& module) {
       .def("__init__",
            [](Publisher* self, const nb::kwargs& given) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
-             Describe describe = to_describe(given["describe"]);
+             ModelSource describe = to_describe(given["describe"]);
              PublisherOptions options = publisher_options(given);
              // An error that is thrown while the model is described reaches all ranks.
              if (const auto fault = failure_of([&] { read_choices(given, options); }))
@@ -178,7 +178,7 @@ void bind_publisher(nb::module_& module) {
 
 std::shared_ptr<FullTensors> make_full_tensors(const nb::kwargs& given) {
   const std::shared_ptr<Group> group = to_group(given["group"]);
-  const Describe describe = to_factory<Model>(given["describe"]);
+  const ModelSource describe = to_factory<Model>(given["describe"]);
   const auto encoding = nb::cast<Encoding>(given["dtype"]);
   const WithoutGil released;
   // The deleter keeps the group alive.

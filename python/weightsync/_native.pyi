@@ -76,7 +76,7 @@ class Rule:
         has_identity: bool = True,
     ) -> None: ...
 
-class Refresh: ...
+class AddressUpdate: ...
 
 class Fingerprint:
     def __init__(
@@ -85,7 +85,7 @@ class Fingerprint:
     def has_same_structure(self, root: object, /) -> bool:
         """Whether the model is unchanged, apart from its tensors' layouts and addresses."""
     def is_unchanged(self, root: object, /) -> bool: ...
-    def follow(self, root: object, stream: int, /) -> Refresh | None:
+    def follow(self, root: object, stream: int, /) -> AddressUpdate | None:
         """If only addresses have changed, records the new ones and returns how they have moved."""
     def has_views(self, tensors: list[Any], views: list[TensorView], /) -> bool:
         """Whether each view is of its tensor's memory as that was first recorded."""

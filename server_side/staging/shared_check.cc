@@ -71,8 +71,8 @@ bool has_only_file_pages(const Memory& memory) {
 // Returns the table that this engine can share, or else one of its own.
 std::shared_ptr<Mapping> table_for(const SnapshotPieces& work, const Memory& snapshot,
                                    const Fd& file) {
-  const auto size =
-      static_cast<int64_t>(sizeof(CheckTableHeader) + work.pieces.size() * sizeof(CheckedPiece));
+  const auto size = static_cast<int64_t>(sizeof(CheckTableHeader) +
+                                         work.pieces.size() * sizeof(SharedDigestEntry));
   if (!file || !cannot_shrink(file) || !has_only_file_pages(snapshot))
     return Mapping::anonymous(size);
   std::shared_ptr<Mapping> table;
@@ -96,7 +96,7 @@ std::vector<DigestSum> sum_snapshot(const Manifest& slots, const WeightBuffer& b
   const SnapshotPieces work(slots, buffer);
   const std::shared_ptr<Mapping> memory = table_for(work, *buffer.memory, table);
   auto* const header = reinterpret_cast<CheckTableHeader*>(memory->data());
-  auto* const results = reinterpret_cast<CheckedPiece*>(header + 1);
+  auto* const results = reinterpret_cast<SharedDigestEntry*>(header + 1);
   const auto run_task = [&](size_t task) {
     for (size_t i = work.task_bounds[task]; i < work.task_bounds[task + 1]; ++i) {
       const std::atomic_ref is_done(results[i].is_done);

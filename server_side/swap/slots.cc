@@ -54,15 +54,16 @@ SharedViews Slots::locate() const {
   require_keepable(kept_);
   SharedViews all = locate_all();
   if (kept_.empty()) return all;
-  if (all != with_and_without_kept_[0]) {
+  if (all != all_views_) {
     std::vector<TensorView> views = *all;
     for (const size_t i : kept_) {
       views[i].shape = {0};
       views[i].strides = {1};
     }
-    with_and_without_kept_ = {all, share_views(std::move(views))};
+    views_without_kept_ = share_views(std::move(views));
+    all_views_ = all;
   }
-  return with_and_without_kept_[1];
+  return views_without_kept_;
 }
 
 SharedViews Slots::locate_all() const {
@@ -89,7 +90,7 @@ bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
     region_maps_.emplace_back(info.shape, whole_of(info.shape));
   }
   kept_ = slots;
-  with_and_without_kept_ = {};
+  all_views_ = views_without_kept_ = nullptr;
   for (const size_t i : kept_) manifest_.at(i).shape = {0};
   return true;
 }

@@ -122,7 +122,8 @@ class Slots {
   Manifest declared_;
   std::vector<size_t> kept_;
   /// The last result of `locate_all`, and that of `locate` for it. Unused if no slot is kept.
-  mutable std::array<SharedViews, 2> with_and_without_kept_;
+  mutable SharedViews all_views_;
+  mutable SharedViews views_without_kept_;
   Manifest manifest_;
   std::vector<RegionMap> region_maps_;
   bool are_whole_ = true;

@@ -36,10 +36,7 @@ std::string tensors_digest_of(const File& file) {
 }  // namespace
 
 FileChecksum checksum_of(std::string_view bytes) {
-  const int64_t size = std::ssize(bytes);
-  const auto* data = reinterpret_cast<const std::byte*>(bytes.data());
-  return {size,
-          tensor_digest(cpu::digest(data, DType::kU8, 0, size), DType::kU8, Shape{size}).hex()};
+  return {std::ssize(bytes), cpu::digest_of_bytes(bytes).hex()};
 }
 
 FileChecksum checksum_of(std::string_view header, const Manifest& tensors, const Digests& digests) {

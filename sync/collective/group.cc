@@ -9,7 +9,7 @@
 
 namespace weightsync {
 
-Group::Answer Group::first_answer(Answer mine) {
+Group::RankResult Group::first_result(RankResult mine) {
   struct Summary {
     int64_t size;
     int64_t failed;
@@ -65,13 +65,13 @@ int Group::thread_share() {
 }
 
 Json Group::broadcast_result(const std::function<Json()>& step) {
-  Answer answer;
+  RankResult answer;
   try {
     if (const Json result = step(); !result.is_null()) answer.text = dump_json(result);
   } catch (const std::exception& error) {
     answer = {dump_json(error_json(error)), true};
   }
-  answer = first_answer(std::move(answer));
+  answer = first_result(std::move(answer));
   if (answer.text.empty()) return nullptr;
   Json result = parse_json(answer.text, "a rank's answer");
   if (answer.is_failure) throw error_in(result);

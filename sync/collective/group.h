@@ -78,13 +78,13 @@ class Group {
 
  protected:
   /// One rank's part in `broadcast_result`.
-  struct Answer {
+  struct RankResult {
     std::string text;  // empty if the rank has none
     bool is_failure = false;
   };
   /// Returns the lowest rank's failure, or else the lowest rank's answer. By default, this method
   /// and the next use `all_gather`, whose cost grows with the ranks.
-  virtual Answer first_answer(Answer mine);
+  virtual RankResult first_result(RankResult mine);
   virtual void combine_bits(std::span<std::byte> bits);
 
  private:

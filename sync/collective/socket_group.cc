@@ -175,7 +175,7 @@ void SocketGroup::combine_bits(std::span<std::byte> bits) {
 }
 
 // The last byte of a value is its priority.
-Group::Answer SocketGroup::first_answer(Answer mine) {
+Group::RankResult SocketGroup::first_result(RankResult mine) {
   enum Priority : char { kNone, kResult, kFailure };
   std::string& value = mine.text;
   value.push_back(mine.is_failure ? kFailure : value.empty() ? kNone : kResult);

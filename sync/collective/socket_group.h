@@ -54,7 +54,7 @@ class SocketGroup final : public Group {
   std::string receive_from_child(size_t child);
 
  protected:
-  Answer first_answer(Answer mine) override;
+  RankResult first_result(RankResult mine) override;
   void combine_bits(std::span<std::byte> bits) override;
 
  private:

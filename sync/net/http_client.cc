@@ -50,9 +50,7 @@ httplib::Request request_of(const Token& token, const std::string& path, const J
 }  // namespace
 
 std::string digest_of_body(std::string_view body) {
-  const auto* data = reinterpret_cast<const std::byte*>(body.data());
-  const int64_t size = std::ssize(body);
-  return tensor_digest(cpu::digest(data, DType::kU8, 0, size), DType::kU8, {&size, 1}).hex();
+  return cpu::digest_of_bytes(body).hex();
 }
 
 std::optional<Socket> KeptConnection::take() {

@@ -98,8 +98,8 @@ TEST(C10dRanks, AFaultOnOneIsAnErrorOnAll) {
       Publisher(model, {.group = group, .timeout = 60.0 - 60 * rank});
     }));
     Publisher publisher(model, {.group = group});
-    EXPECT_TRUE(fails_with("rank 1 called publish(-1)", [&] { publisher.publish(-rank); }));
-    EXPECT_TRUE(fails_with("step must not", [&] { publisher.publish(-1); }));
+    EXPECT_TRUE(fails_with("on rank 1: step must not", [&] { publisher.publish(-rank); }));
+    EXPECT_TRUE(fails_with("rank 1 called publish(1)", [&] { publisher.publish(rank); }));
   });
 }
 

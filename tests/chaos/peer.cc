@@ -121,7 +121,7 @@ class Rank {
 
   int rank_;
   std::shared_ptr<Memory> memory_ = Mapping::anonymous(2 * kTensors * kShare);
-  Describe describe_ = [this] {
+  ModelSource describe_ = [this] {
     Model model{.positions = {rank_}};
     for (const TensorInfo& info : tensors()) {
       std::byte* data = memory_->data() + 2 * kShare * std::ssize(model.tensors);

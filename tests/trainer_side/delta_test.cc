@@ -39,7 +39,7 @@ std::vector<Values> versions_of(const Manifest& tensors, size_t count, Chance& c
 }
 
 // Flat shards of `values`, which the model follows.
-Describe describe(const Manifest& tensors, Values*& values, const Group& group, Device device) {
+ModelSource describe(const Manifest& tensors, Values*& values, const Group& group, Device device) {
   const auto buffer = server_side::WeightBuffer::allocate(
       tensors, [&](int64_t size) { return gpus::allocate(device, size); });
   const auto stream = device.is_gpu() ? std::make_shared<gpu::Stream>(device.index) : nullptr;
@@ -143,7 +143,7 @@ TEST_P(Deltas, BringEachSlotItsBitsAfterDriftAndRollbackToo) {
                               chance);
     on_ranks(1 + seed / 6, [&](Group& group, SocketGroup& /*socket_group*/) {
       Values* values = versions.data();
-      const Describe model = describe(tensors, values, group, GetParam().trainer(group.rank()));
+      const ModelSource model = describe(tensors, values, group, GetParam().trainer(group.rank()));
       Publisher publisher({std::shared_ptr<void>(), &group}, model,
                           {.urls = {engine.coordinator().url()},
                            .transport = seed % 2 == 0 ? "tcp" : "shm",
@@ -189,7 +189,7 @@ class DeltaPair : public Deltas {
   std::vector<Values> versions = versions_of(tensors, 4, chance);
   Values* values = versions.data();
   std::shared_ptr<Group> alone = std::make_shared<SingleRankGroup>();
-  Describe model = describe(tensors, values, *alone, GetParam().trainer());
+  ModelSource model = describe(tensors, values, *alone, GetParam().trainer());
   std::optional<Publisher> publisher;
 };
 

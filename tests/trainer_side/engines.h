@@ -28,7 +28,7 @@ class TestTrainer {
     }
   }
 
-  Describe describe() {
+  ModelSource describe() {
     return [this] {
       const Memory& memory = is_offloaded ? *on_host_ : *on_gpu_;
       Model model{.device = memory.device(), .stream = stream.use()};

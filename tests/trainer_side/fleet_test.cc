@@ -156,7 +156,7 @@ TEST(Fleets, RanksAgreeOnWhatIsSkippedAndTheLastVersionIsServed) {
     std::array<std::vector<bool>, kRanks> skipped;
     on_ranks(kRanks, [&](Group& group, SocketGroup& /*socket_group*/) {
       std::vector<std::byte> own(kShare);
-      const Describe describe = [&] {
+      const ModelSource describe = [&] {
         const TensorView view = TensorView::contiguous(own.data(), info.dtype, {kShare});
         return Model{{{{.info = info, .sharding = {.chunk = kShare}, .view = view}}},
                      {group.rank()}};

@@ -64,7 +64,7 @@ TEST(GpuDeltaFaults, WhicheverCallFailsTheEngineIsWholeOrSaysSoAndTheNextVersion
   for (int step = 0; step < 3; ++step)
     gpus::put(gpus::device(0), weights[step]->data(), version(step));
   gpu::Stream stream(0);
-  const auto at = [&](int step) -> Describe {
+  const auto at = [&](int step) -> ModelSource {
     return [&, step] {
       const TensorView view{weights[step]->data(), DType::kI16, {64}, {1}, gpus::device(0)};
       return Model{.tensors = {{{.info = tensors[0], .view = view}}},

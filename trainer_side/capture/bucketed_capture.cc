@@ -3,12 +3,6 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// Collective. Returns the element-wise maximum over the ranks.
-std::vector<int64_t> max_over_ranks(SocketGroup& group, std::vector<int64_t> mine) {
-  group.max(mine);
-  return mine;
-}
-
 // Groups the segments between the schema's boundaries, of `sizes` bytes, into buckets of about
 // `limit` bytes. A larger segment is split over several buckets, unless it has an FP8 tensor.
 std::vector<Bucket> buckets_for(const VersionSchema& schema, const std::vector<int64_t>& sizes,
@@ -47,11 +41,12 @@ void BucketedCapture::plan_buckets(const Model& model, const ShardAssignment& as
   for (size_t i = 1; i < schema->boundaries.size(); ++i)
     sizes.push_back(align_up(
         plan_of({schema->boundaries[i - 1], schema->boundaries[i]}, 0).min_offsets.back()));
-  const std::vector<Bucket> buckets =
-      buckets_for(*schema, max_over_ranks(socket_group_, sizes), bytes_);
+  socket_group_.max(sizes);
+  const std::vector<Bucket> buckets = buckets_for(*schema, sizes, bytes_);
   int64_t size = kAlignment;
   for (const Bucket& bucket : buckets) size = std::max(size, plan_of(bucket, 0).min_offsets.back());
-  size = align_up(max_over_ranks(socket_group_, {size}).front());
+  socket_group_.max({&size, 1});
+  size = align_up(size);
 
   // If the ranks share the bucket's memory, each rank writes its own part.
   const bool is_shared = placement == Placement::kSharedHost;

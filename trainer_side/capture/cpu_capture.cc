@@ -66,7 +66,7 @@ class Totals {
     for (const auto& [target, stat] : kernels.stats) stats_[target - first_] += stat;
   }
 
-  void capture(std::span<const PlainRun> runs, intptr_t origin) {
+  void capture(std::span<const DirectCast> runs, intptr_t origin) {
     std::vector<TensorStats> found(runs.size());
     for (size_t i = 0; i < runs.size(); ++i) {
       const Run run = runs[i].run(origin);

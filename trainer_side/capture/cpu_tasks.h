@@ -1,7 +1,7 @@
 // Divides the passes of a LoraBatch into tasks for the CPU's threads. Pure functions.
 #pragma once
 
-#include "trainer_side/capture/plain_run.h"
+#include "trainer_side/capture/direct_cast.h"
 #include "trainer_side/capture/region_writer.h"
 
 namespace weightsync::trainer_side {
@@ -21,7 +21,7 @@ struct CpuTasks {
   std::array<std::vector<RegionTask>, 3> regions;  // for each Pass
   /// The capture pass casts small tensors from this table, many in one task. Task i has the runs
   /// from `run_bounds[i]` up to `run_bounds[i + 1]`.
-  std::vector<PlainRun> runs;
+  std::vector<DirectCast> runs;
   std::vector<size_t> run_bounds{0};
 };
 

@@ -20,17 +20,17 @@ bool are_siblings(const TensorInfo& a, const TensorInfo& b) {
   return !grandparent_of(a.name()).empty() && grandparent_of(a.name()) == grandparent_of(b.name());
 }
 
-GlobalModelCache described(Group& group, const Describe& describe) {
+GlobalModelCache described(Group& group, const ModelSource& source) {
   GlobalModelCache cache;
-  cache.open_call(group, {.call = CallHeader::kFullTensors}, describe);
+  cache.open_call(group, {.call = CallHeader::kFullTensors}, source);
   return cache;
 }
 
 }  // namespace
 
-FullTensors::FullTensors(Group& group, const Describe& describe, const Encoding& encoding)
+FullTensors::FullTensors(Group& group, const ModelSource& source, const Encoding& encoding)
     : group_(group),
-      own_(described(group, describe)),
+      own_(described(group, source)),
       global_(own_.global()),
       assignment_(global_.model, global_.positions, ShardAssignment::kCapturedByAll),
       schema_(own_schema(global_.model, encoding)),

@@ -11,7 +11,7 @@ namespace weightsync::trainer_side {
 class FullTensors {
  public:
   /// Collective. The model's memory must not move for as long as this object lives.
-  FullTensors(Group& group, const Describe& describe, const Encoding& encoding);
+  FullTensors(Group& group, const ModelSource& source, const Encoding& encoding);
   /// For a call that has already exchanged its header. `trainer` is used only to gather on a GPU.
   FullTensors(Group& group, Group& trainer, const GlobalModel& global, SharedSchema schema);
 

@@ -75,7 +75,7 @@ class GpuKernels final : public Kernels {
 int64_t capture_plain(const Workspace& space, const LoraBatch::Job& job, Kernels& kernels) {
   int64_t bytes = 0;
   for (const CopyRegion& region : job.regions) {
-    const Run run = PlainRun(space.batch, job, region).run(space.origin);
+    const Run run = DirectCast(space.batch, job, region).run(space.origin);
     if (run.count == 0) continue;
     kernels.select_target(region.output.tensor);
     kernels.capture(run, nullptr);

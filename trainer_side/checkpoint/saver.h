@@ -23,7 +23,7 @@ struct SaveArgs {
   std::optional<double> epoch;
   bool exports = true;
   /// The weights to export and their sidecars, if they differ from the published weights.
-  Describe exported;
+  ModelSource exported;
   std::function<Sidecars(const VersionSchema&)> sidecars;
   std::function<CheckpointLabel()> label;  // on rank 0
   std::function<ResumeFiles()> state;

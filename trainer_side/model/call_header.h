@@ -17,7 +17,12 @@ struct CallHeader {
   bool operator==(const CallHeader&) const = default;
 };
 
-/// Collective. Returns the ranks' combined status. Its cost does not depend on the model.
-RankStatus exchange_call_header(Group& group, const CallHeader& header, const RankStatus& status);
+/// Collective. Returns the ranks' combined status. Its cost does not depend on the model. If any
+/// rank has a `refusal`, all ranks throw that error, whether or not their headers are equal.
+RankStatus exchange_call_header(Group& group, const CallHeader& header, const RankStatus& status,
+                                const std::exception_ptr& refusal = nullptr);
+
+/// Collective. If any rank has a `refusal`, all ranks throw the lowest rank's, and name that rank.
+void throw_if_any_refuses(Group& group, const std::exception_ptr& refusal);
 
 }  // namespace weightsync::trainer_side

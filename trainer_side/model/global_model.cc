@@ -8,7 +8,7 @@
 namespace weightsync::trainer_side {
 namespace {
 
-GlobalModelCache::Summary summary_of(const Model& model) {
+GlobalModelCache::RankModelSummary summary_of(const Model& model, int64_t replacements) {
   const std::string structure = model.structure_hash();
   Hasher scaled = Hasher().add(structure);
   Hasher local;
@@ -25,7 +25,8 @@ GlobalModelCache::Summary summary_of(const Model& model) {
           .config = Hasher().add(config_hash(model.config)).digest(),
           .local = local.digest(),
           .positions = model.positions,
-          .gpu_index = model.device.is_gpu() ? model.device.index : -1};
+          .gpu_index = model.device.is_gpu() ? model.device.index : -1,
+          .replacements = replacements};
 }
 
 std::string summary_line(const ModelTensor& tensor) {
@@ -85,39 +86,31 @@ void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
 // 2. Exchange the call header, which says whether any rank's model has changed.
 // 3. If none has, refresh the addresses. Otherwise all ranks walk their models, and build anew.
 RankStatus GlobalModelCache::open_call(Group& group, const CallHeader& header,
-                                       const Describe& describe, RankStatus status,
+                                       const ModelSource& source, RankStatus status,
                                        std::exception_ptr refusal) {
   std::unique_ptr<GlobalModel> global = std::move(global_);
-  const Summary before = own_;
-  std::optional<Refresh> refresh;
+  const RankModelSummary before = own_;
+  std::optional<AddressUpdate> refresh;
   std::optional<Model> local;
   const auto walk = [&] {
-    local = describe.walk();
+    local = source.walk();
     local->check();
-    const int64_t replacements = own_.replacements;
-    own_ = summary_of(*local);
-    own_.replacements = replacements;
+    own_ = summary_of(*local, own_.replacements);
   };
-  const bool is_guarded = global && describe.guard;
+  const bool is_guarded = global && source.guard;
   attempt(refusal, [&] {
-    if (is_guarded) refresh = describe.guard();
+    if (is_guarded) refresh = source.guard();
     if (!refresh) walk();
   });
   // A layer that has been replaced or pruned on only one rank looks the same, but has other values.
   if (is_guarded && !refresh && own_.scaled == before.scaled && group.size() > 1)
     ++own_.replacements;
-  status.model_has_changed = refusal || !global || own_ != before;
-  status = exchange_call_header(group, header, status);
+  status.model_has_changed = !global || own_ != before;
+  status = exchange_call_header(group, header, status, refusal);
   if (status.model_has_changed) {
     global.reset();
     if (!local) attempt(refusal, walk);
-    group.run_on_all([&] {
-      try {
-        if (refusal) std::rethrow_exception(refusal);
-      } catch (const std::exception& error) {
-        throw restated(error, group.size() > 1 ? cat("on rank ", group.rank(), ": ") : "");
-      }
-    });
+    throw_if_any_refuses(group, refusal);
     global = build(group, std::move(*local));
   } else {
     refresh ? relocate(*refresh, global->model) : take_addresses(std::move(*local), global->model);
@@ -125,6 +118,12 @@ RankStatus GlobalModelCache::open_call(Group& group, const CallHeader& header,
   }
   global_ = std::move(global);
   return status;
+}
+
+void GlobalModelCache::for_each_own(Model& model,
+                                    const std::function<void(size_t, ModelTensor&)>& visit) {
+  if (has_stages_) return stages_.for_each_own(model, visit);
+  for (size_t i = 0; i < model.tensors.size(); ++i) visit(i, model.tensors[i]);
 }
 
 void GlobalModelCache::take_addresses(Model local, Model& model) {
@@ -138,11 +137,10 @@ void GlobalModelCache::take_addresses(Model local, Model& model) {
     auto next = views.begin();
     for_each_local_tensor(own, [&](const LocalTensor& each) { **next++ = each.view; });
   };
-  if (has_stages_) return stages_.for_each_own(model, take);
-  for (size_t i = 0; i < model.tensors.size(); ++i) take(i, model.tensors[i]);
+  for_each_own(model, take);
 }
 
-void GlobalModelCache::relocate(const Refresh& refresh, Model& model) {
+void GlobalModelCache::relocate(const AddressUpdate& refresh, Model& model) {
   model.stream = refresh.stream;
   const std::vector<Relocation>& relocations = refresh.relocations;
   if (relocations.empty()) return;
@@ -152,20 +150,19 @@ void GlobalModelCache::relocate(const Refresh& refresh, Model& model) {
           relocated(std::bit_cast<intptr_t>(each.view.data), relocations));
     });
   };
-  if (has_stages_) return stages_.for_each_own(model, move);
-  for (ModelTensor& tensor : model.tensors) move(0, tensor);
+  for_each_own(model, move);
 }
 
 // If the ranks' models differ, this joins them as pipeline stages, or else reports the difference.
 std::unique_ptr<GlobalModel> GlobalModelCache::build(Group& group, Model local) {
   static std::atomic<uint64_t> last_id = 0;
   auto global = std::make_unique<GlobalModel>(GlobalModel{++last_id, std::move(local)});
-  const std::vector<Summary> summaries = group.gather(own_);
+  const std::vector<RankModelSummary> summaries = group.gather(own_);
   Hasher layout;
   Hasher devices;
   std::vector<std::string> hashes;
   for (size_t rank = 0; rank < summaries.size(); ++rank) {
-    const Summary& summary = summaries[rank];
+    const RankModelSummary& summary = summaries[rank];
     hashes.push_back(summary.scaled.hex());
     layout.add(summary.structure);
     if ((summary.gpu_index < 0) != (summaries[0].gpu_index < 0)) {
@@ -190,7 +187,7 @@ std::unique_ptr<GlobalModel> GlobalModelCache::build(Group& group, Model local) 
   global->devices_hash = devices.hex();
   global->layout_hash = layout.add(global->devices_hash).hex();
   Hasher replaced = Hasher().add(global->layout_hash);
-  for (const Summary& summary : summaries) replaced.add(summary.replacements);
+  for (const RankModelSummary& summary : summaries) replaced.add(summary.replacements);
   to_compare_ = replaced.hex();
   share_config(group, summaries, global->model);
   global->schema_key = global->model.schema_key();
@@ -199,13 +196,14 @@ std::unique_ptr<GlobalModel> GlobalModelCache::build(Group& group, Model local) 
 
 // Merges the ranks' configs: all ranks must plan from the same config, but a pipeline stage knows
 // only its own modules. The lowest rank's value of each setting wins.
-void GlobalModelCache::share_config(Group& group, const std::vector<Summary>& summaries,
+void GlobalModelCache::share_config(Group& group, const std::vector<RankModelSummary>& summaries,
                                     Model& model) {
-  if (std::ranges::count(summaries, summaries[0].config, &Summary::config) == group.size()) return;
+  if (std::ranges::count(summaries, summaries[0].config, &RankModelSummary::config) == group.size())
+    return;
   Hasher hasher;
-  for (const Summary& summary : summaries) hasher.add(summary.config);
+  for (const RankModelSummary& summary : summaries) hasher.add(summary.config);
   if (hasher.hex() != configs_hash_) {
-    const auto first_alike = std::ranges::find(summaries, own_.config, &Summary::config);
+    const auto first_alike = std::ranges::find(summaries, own_.config, &RankModelSummary::config);
     const bool sends = first_alike - summaries.begin() == group.rank();
     config_ = merged_config(
         group.all_gather_json([&] { return sends ? config_json(model.config) : Json(); }));

@@ -4,7 +4,7 @@
 
 #include "sync/base/lazy.h"
 #include "trainer_side/model/call_header.h"
-#include "trainer_side/model/describe.h"
+#include "trainer_side/model/model_source.h"
 #include "trainer_side/model/pipeline_stages.h"
 #include "trainer_side/model/shard_assignment.h"
 
@@ -37,7 +37,7 @@ class GlobalModelCache {
  public:
   /// Collective. Opens a call as exchange_call_header does, and brings `global` up to date. If any
   /// rank has a `refusal`, or cannot describe its model, all ranks throw that error.
-  RankStatus open_call(Group& group, const CallHeader& header, const Describe& describe,
+  RankStatus open_call(Group& group, const CallHeader& header, const ModelSource& source,
                        RankStatus status = {}, std::exception_ptr refusal = nullptr);
   /// Valid from a successful `open_call` until the next one.
   const GlobalModel& global() const { return *global_; }
@@ -49,7 +49,7 @@ class GlobalModelCache {
   void compare_replicas(Group& group);
 
   /// What a rank tells the others of its model.
-  struct Summary {
+  struct RankModelSummary {
     Digest structure;
     Digest scaled;  // of the structure and the adapters' scales
     Digest config;
@@ -58,19 +58,21 @@ class GlobalModelCache {
     int64_t gpu_index = -1;
     int64_t replacements = 0;  // changes that the guard has seen, but that leave `scaled` as it was
 
-    bool operator==(const Summary&) const = default;
+    bool operator==(const RankModelSummary&) const = default;
   };
 
  private:
+  /// Visits the tensors that this rank holds, each with its index in the local model.
+  void for_each_own(Model& model, const std::function<void(size_t, ModelTensor&)>& visit);
   /// Both methods update `model` for a local model with the same summary.
   void take_addresses(Model local, Model& model);
-  void relocate(const Refresh& refresh, Model& model);
+  void relocate(const AddressUpdate& refresh, Model& model);
   /// Collective.
   std::unique_ptr<GlobalModel> build(Group& group, Model local);
-  void share_config(Group& group, const std::vector<Summary>& summaries, Model& model);
+  void share_config(Group& group, const std::vector<RankModelSummary>& summaries, Model& model);
 
   std::unique_ptr<GlobalModel> global_;  // null after a call that failed
-  Summary own_;
+  RankModelSummary own_;
   bool has_stages_ = false;
   PipelineStages stages_;
   std::string configs_hash_;  // of all ranks' configs, if they differ

@@ -22,7 +22,7 @@ class PipelineStages {
 
  private:
   /// A tensor that several stages hold.
-  struct SharedTensor {
+  struct TensorOfSeveralStages {
     std::optional<size_t> index;  // in this rank's model, if this rank has the tensor
     ModelTensor own;
   };
@@ -37,7 +37,7 @@ class PipelineStages {
   /// too.
   std::vector<std::optional<size_t>> places_;
   SharedConversions conversions_;
-  std::map<size_t, SharedTensor> shared_;  // by the index in `tensors_`
+  std::map<size_t, TensorOfSeveralStages> shared_;  // by the index in `tensors_`
 };
 
 }  // namespace weightsync::trainer_side

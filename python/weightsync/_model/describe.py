@@ -112,7 +112,7 @@ class Description:
     def has_fingerprint(self) -> bool:
         return self._persistent.last_walk is not None
 
-    def refresh(self) -> _native.Refresh | None:
+    def refresh(self) -> _native.AddressUpdate | None:
         """Returns where the tensors have moved, or None if anything else has changed."""
         last, self._persistent.last_walk = self._persistent.last_walk, None
         refresh = last and last.fingerprint.follow(self._model, stream_of(last.device))

@@ -194,10 +194,17 @@ def test_a_changed_config_is_refused_although_no_tensor_has_changed(receive, pub
         publisher.publish(2)
 
 
-@pytest.mark.parametrize("view", [torch.conj, torch._neg_view])
-def test_a_lazy_view_of_the_same_memory_is_refused(view, reader, receive, publish_to):
-    trainer = {"w": torch.randn(4, dtype=torch.complex64)}
-    publisher = publish_to(trainer, receive({"w": torch.zeros(4, dtype=torch.complex64)}))
+@pytest.mark.parametrize(
+    ("view", "dtype"),
+    [
+        (torch.conj, torch.complex64),
+        (torch._neg_view, torch.complex64),
+        (torch._neg_view, torch.float32),
+    ],
+)
+def test_a_lazy_view_of_the_same_memory_is_refused(view, dtype, reader, receive, publish_to):
+    trainer = {"w": torch.randn(4, dtype=dtype)}
+    publisher = publish_to(trainer, receive({"w": torch.zeros(4, dtype=dtype)}))
     publisher.publish(1).wait()
     trainer["w"] = view(trainer["w"])
     with pytest.raises(weightsync.Error, match="negated or conjugated"):

@@ -73,6 +73,26 @@ CASES = {
 }
 
 
+def check_stale_gathered_copy(wrapping, folder):
+    """A forward pass with no backward pass leaves the root unit gathered during the next step."""
+    tokens = torch.arange(8).view(1, 8)
+    model, unsharded = WRAPPINGS[wrapping](models.llama()), models.llama()
+    for each in (model, unsharded):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.05)
+        each(tokens, labels=tokens).loss.backward()
+        with torch.no_grad():
+            each(tokens)
+        optimizer.step()
+    found = dict(weightsync.full_tensors(model, dtype=torch.float32))
+    torch.testing.assert_close(found, {name: unsharded.state_dict()[name] for name in found})
+
+
+CASES |= {
+    f"stale_gathered_copy-{wrapping}": functools.partial(check_stale_gathered_copy, wrapping)
+    for wrapping in ("fsdp1", "fsdp2")
+}
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("world", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
 def test_engine_checkpoint_and_full_tensors_equal_the_reference(world, case):

@@ -39,7 +39,7 @@ struct Trainer {
     std::array<std::string, 2> failures;
     on_ranks(2, [&](Group& trainer, SocketGroup& /*socket_group*/) {
       const int rank = trainer.rank();
-      const Describe describe = [&] {
+      const ModelSource describe = [&] {
         Model model{.positions = {rank}};
         for (int i = 0; i < 3; ++i) {
           std::byte* mine = &values[200 * i + 100 * rank];

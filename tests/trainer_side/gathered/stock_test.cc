@@ -112,7 +112,7 @@ TEST_F(StockVllm, APublisherThatOnlyExplainsLeavesTheLiveTrainerItsCommunicator)
   const stand_in::Vllm engine(36, 1);
   connect({engine.url()});
   publish(1);
-  const Describe describe = [this] { return model; };
+  const ModelSource describe = [this] { return model; };
   Publisher onlooker(std::make_shared<SingleRankGroup>(), describe, {.urls = {engine.url()}});
   EXPECT_EQ(onlooker.preview(describe).engines.at(0).transport, "nccl");
   EXPECT_EQ(engine.joins, 1);

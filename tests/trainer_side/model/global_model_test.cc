@@ -22,21 +22,21 @@ struct GuardedStage {
       }
       return model;
     };
-    describe.guard = [this] { return std::exchange(refresh, Refresh()); };
+    describe.guard = [this] { return std::exchange(refresh, AddressUpdate()); };
   }
 
   /// Moves the tensors to the second half of `values`, and tells the guard.
   void move() {
     const auto begin = std::bit_cast<intptr_t>(values.data());
-    refresh = Refresh{.relocations = {{{begin, begin + 8}, 8}}};
+    refresh = AddressUpdate{.relocations = {{{begin, begin + 8}, 8}}};
     at = 2;
   }
 
   std::array<float, 4> values{1, 2, 1, 2};
   size_t at = 0;
   int walks = 0;
-  std::optional<Refresh> refresh = Refresh();
-  Describe describe;
+  std::optional<AddressUpdate> refresh = AddressUpdate();
+  ModelSource describe;
 };
 
 TEST(GlobalModelCache, IsBuiltAgainOnAllRanksOnlyIfSomeRanksModelHasChanged) {

@@ -6,9 +6,9 @@
 namespace weightsync::trainer_side {
 
 /// One region of a LoraBatch::Job that `is_plain`.
-class PlainRun {
+class DirectCast {
  public:
-  PlainRun(const LoraBatch& batch, const LoraBatch::Job& job, const CopyRegion& region)
+  DirectCast(const LoraBatch& batch, const LoraBatch::Job& job, const CopyRegion& region)
       : address_(&job.tensor->view.data),
         in_(region.local.first * size_of(job.tensor->view.dtype)),
         out_(region.output.at),

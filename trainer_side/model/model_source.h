@@ -9,23 +9,23 @@
 namespace weightsync::trainer_side {
 
 /// All that may differ in a model whose structure has not changed.
-struct Refresh {
+struct AddressUpdate {
   void* stream = nullptr;
   std::vector<Relocation> relocations;  // sorted and disjoint
 };
 
 /// The model's memory must not move during a call of the publisher.
-struct Describe {
-  Describe() = default;
+struct ModelSource {
+  ModelSource() = default;
   template <std::invocable Walk>
-  Describe(Walk walk_model) : walk(std::move(walk_model)) {}  // NOLINT(*-explicit-*)
+  ModelSource(Walk walk_model) : walk(std::move(walk_model)) {}  // NOLINT(*-explicit-*)
 
   /// Returns the model as it is now.
   std::function<Model()> walk;
   /// Set only if the last walk can be reused. Returns how the model differs from what the last
   /// `walk` or `guard` has said, or nothing if it has to be walked again. It must not be
   /// collective.
-  std::function<std::optional<Refresh>()> guard;
+  std::function<std::optional<AddressUpdate>()> guard;
 };
 
 }  // namespace weightsync::trainer_side
