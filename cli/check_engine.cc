@@ -1,5 +1,6 @@
 // The checks that `weightsync doctor` runs on an engine.
 #include "cli/checkup.h"
+#include "sync/base/in_parallel.h"
 #include "sync/engines/engine_control.h"
 #include "sync/gpu/nccl.h"
 #include "sync/transport/socket_receiver.h"
@@ -83,33 +84,61 @@ Finding check_nccl(const Json& offer, const Machine& machine) {
           "Install one version of nvidia-nccl on both sides"};
 }
 
-void add_data_paths(const Control& control, const Address& address, const CallOptions& access,
-                    const Machine& machine, Findings& found) {
-  const Json offer = ask(control, calls::kProbe, {}, after(access.timeout));
-  if (offer.contains("closed")) {
-    found.push_back({"tcp", Finding::kMissing, offer["closed"],
-                     "Run doctor again once a trainer has connected"});
-    return;
-  }
+Findings check_worker(const Control& control, size_t worker, const Address& address,
+                      const CallOptions& access, const Machine& machine) {
+  const Json offer = ask(control, calls::kProbe, {worker}, after(access.timeout));
+  if (offer.contains("closed"))
+    return {{"tcp", Finding::kMissing, offer["closed"],
+             "Run doctor again once a trainer has connected"}};
   const std::string key = offer.at("key");
   const std::string port = offer.at("port");
-  found.push_back(run_check(
+  const std::string own_host = offer.at("host");
+  const Finding shm = run_check(
       "shm", Finding::kMissing,
       "It needs one host, network namespace and user. Otherwise tcp is taken", [&] {
         require_same_user(Socket::dial_local(offer.at("socket"), key, after(access.timeout)));
         return "the engine is on this host";
-      }));
-  found.push_back(run_check(
-      "tcp", found.back().verdict == Finding::kWorks ? Finding::kMissing : Finding::kFails,
-      "Fix the engine's data port (--data-port, data_port= or WEIGHTSYNC_DATA_PORT), and open or "
-      "forward it under the same number",
+      });
+  const Finding tcp = run_check(
+      "tcp", shm.verdict == Finding::kWorks ? Finding::kMissing : Finding::kFails,
+      own_host.empty() ? "Fix the engine's data port (--data-port, data_port= or "
+                         "WEIGHTSYNC_DATA_PORT), and open or "
+                         "forward it under the same number"
+                       : "Fix the port with data_port= and open it, or give that worker another "
+                         "address as data_host=",
       [&] {
-        const Socket socket = Socket::dial_tcp(address.host, port, key, after(access.timeout));
-        if (ask(control, calls::kProbe, key, after(access.timeout)).at("arrived") != true)
+        const Socket socket = Socket::dial_tcp(own_host.empty() ? address.host : own_host, port,
+                                               key, after(access.timeout), address.host);
+        if (ask(control, calls::kProbe, {worker, key}, after(access.timeout)).at("arrived") != true)
           throw Error(cat("port ", port, " leads to something else than the engine"));
         return cat("its data port, ", port, ", is reached");
-      }));
-  found.push_back(check_nccl(offer, machine));
+      });
+  Findings found{shm, tcp, check_nccl(offer, machine)};
+  for (Finding& each : found) {
+    if (worker > 0)
+      each.text = cat("worker ", worker, own_host.empty() ? "" : " at ", own_host, ": ", each.text);
+  }
+  return found;
+}
+
+// Checks every worker, and returns the worst finding of each check.
+Findings check_data_paths(const Control& control, size_t workers, const Address& address,
+                          const CallOptions& access, const Machine& machine) {
+  constexpr size_t kMostAtOnce = 32;
+  std::vector<Findings> all(workers);
+  const auto check = [&](size_t i) { all[i] = check_worker(control, i, address, access, machine); };
+  for (const std::exception_ptr& failure : in_parallel(workers, check, kMostAtOnce)) {
+    if (failure) std::rethrow_exception(failure);
+  }
+  Findings worst = all.at(0);
+  for (size_t i = 0; i < worst.size(); ++i) {
+    for (const Findings& of_worker : all) {
+      if (of_worker.at(i).verdict > worst[i].verdict) worst[i] = of_worker[i];
+    }
+    if (workers > 1 && worst[i].verdict == Finding::kWorks)
+      worst[i].text += cat(", for all ", workers, " workers");
+  }
+  return worst;
 }
 
 }  // namespace
@@ -123,7 +152,8 @@ Findings check_engine(const Address& address, const CallOptions& access, const M
       found = {{"control", Finding::kWorks, cat("a receiver, of protocol ", kProtocolVersion)},
                check_token(address, access),
                check_state(status)};
-      add_data_paths(control, address, access, machine, found);
+      std::ranges::move(check_data_paths(control, status.at("workers"), address, access, machine),
+                        std::back_inserter(found));
     } catch (const IsStock& stock) {
       found = check_stock_engine({address, access.token}, stock.identity());
     }

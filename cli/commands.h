@@ -35,6 +35,7 @@ struct PushArguments {
   std::string transport = "auto";
   bool force = false;
   IgnoredSettings ignored;
+  std::optional<double> drain_timeout;
   std::string rollback;  // `rollback` and `before_commit` are as in PublisherOptions
   std::function<void()> before_commit;
 };

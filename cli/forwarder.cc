@@ -129,8 +129,9 @@ server_side::EngineModel Forwarder::declared() {
   declared.hooks.loader = {
       .stage = [this](const Manifest& /*tensors*/, const WeightBuffer& buffer,
                       const IncomingVersion& incoming) { stage(buffer, incoming); },
-      .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
-      .allocate_buffer = [this](const Manifest& tensors) { return allocate_buffer(tensors); }};
+      .load = [this](int64_t /*step*/, Deadline /*deadline*/) { commit(); },
+      .allocate_buffer = [this](const Manifest& tensors) { return allocate_buffer(tensors); },
+      .renew = std::bind_front(&Forwarder::renew, this)};
   declared.hooks.end = [this] { end(); };
   return declared;
 }
@@ -149,13 +150,13 @@ std::shared_ptr<WeightBuffer> Forwarder::allocate_buffer(const Manifest& tensors
 }
 
 void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incoming) {
-  const Deadline deadline = before_commit(incoming.deadline);
+  // An engine that hangs must time out well before the trainer's call does.
+  const double timeout = 0.8 * seconds_until(incoming.deadline);
   const auto captured = std::make_shared<HeldVersion>(held_in(buffer, tensors_, config_, incoming));
   captured->snapshot = receiving_.lock();
   UpdateRequest request = incoming.request.update;
   // The trainer's commit may wait for its other engines.
-  request.commit_delay +=
-      kGraceSeconds + seconds_until(incoming.deadline) - seconds_until(deadline);
+  request.commit_delay += kGraceSeconds + seconds_until(incoming.deadline) - timeout;
   staged_ = {captured, request,       ready(request.version), incoming.request.adapter,
              {},       incoming.order};
   Credentials credentials = incoming.session.credentials;
@@ -172,16 +173,38 @@ void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incomin
   // The engines may have the version already, so the relay's own catch-up decides who gets it.
   if (credentials.catches_up()) return;
 
-  fleet_->connect(single_rank_, plan_request_for(captured->tensors, Device()),
-                  seconds_until(deadline) / 2);
-  transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline));
+  const Deadline deadline = after(timeout);
+  fleet_->connect(single_rank_, plan_request_for(captured->tensors, Device()), timeout / 2);
+  transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline),
+                       [this] { has_progressed_ = true; });
   transaction_->start(pool_.ids());
   transaction_->stage(socket_group_);
+  const std::lock_guard lock(mutex_);
+  for (const EngineLink* link : transaction_->links())
+    awaiting_commit_.emplace_back(link->engine.control, link->session);
 }
 
-void Forwarder::commit(Deadline deadline) {
+// The transaction renews the engines' deadlines during its steps, but not between them.
+bool Forwarder::renew(double idle_seconds, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::pair<Control, SessionId>> engines = awaiting_commit_;
+  lock.unlock();
+  in_parallel(engines.size(), [&](size_t i) {
+    const auto& [control, session] = engines[i];
+    ask(control, calls::kRenew, {session, idle_seconds}, std::min(deadline, after(kReplySeconds)));
+  });
+  return has_progressed_.exchange(false);
+}
+
+void Forwarder::stop_renewing() {
+  const std::lock_guard lock(mutex_);
+  awaiting_commit_.clear();
+}
+
+void Forwarder::commit() {
+  stop_renewing();
   if (transaction_) {
-    transaction_->commit(socket_group_, before_cleanup(deadline));
+    transaction_->commit(socket_group_);
     for (const auto& [name, cause] : transaction_->absent())
       log::warning("step ", staged_->version.get().step, " leaves ", name,
                    " behind: ", cause.what());
@@ -191,6 +214,7 @@ void Forwarder::commit(Deadline deadline) {
 }
 
 void Forwarder::end() {
+  stop_renewing();
   if (transaction_)
     transaction_->abort();  // aborts on the engines that have staged but were not told to commit
   transaction_.reset();

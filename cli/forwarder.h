@@ -36,7 +36,9 @@ class Forwarder {
  private:
   std::shared_ptr<server_side::WeightBuffer> allocate_buffer(const Manifest& tensors);
   void stage(const server_side::WeightBuffer& buffer, const server_side::IncomingVersion& incoming);
-  void commit(Deadline deadline);
+  bool renew(double idle_seconds, Deadline deadline);
+  void stop_renewing();
+  void commit();
   void end();
 
   const std::vector<std::string> urls_;
@@ -45,6 +47,9 @@ class Forwarder {
   std::vector<Control> controls_;
   std::mutex mutex_;
   std::weak_ptr<server_side::Coordinator> coordinator_;  // guarded by `mutex_`
+  /// The engines that have staged the version. Guarded by `mutex_`.
+  std::vector<std::pair<Control, SessionId>> awaiting_commit_;
+  std::atomic<bool> has_progressed_ = false;  // since the last `renew`
   SingleRankGroup single_rank_;
   SocketGroup socket_group_{single_rank_, after(1)};
   Manifest tensors_;

@@ -151,6 +151,10 @@ int run(int argc, char** argv) {
       "--adapter", "A PEFT adapter to merge into the folder's model on the way. It needs PEFT");
   add_ignore_config(push_command);
   add_access(push_command, push_timeout);
+  push_command
+      ->add_option("--drain-timeout", push_arguments.drain_timeout,
+                   "Seconds to wait for an engine's requests to finish (default 1800)")
+      ->check(CLI::Range(0.001, 1e6));
   add_json(push_command);
 
   std::vector<std::string> subjects;

@@ -38,6 +38,7 @@ Json push(const Source& source, const PushArguments& arguments, const CallOption
                                  .token = access.token,
                                  .timeout = access.timeout,
                                  .connect_timeout = access.timeout,
+                                 .drain_timeout = arguments.drain_timeout,
                                  .force = arguments.force,
                                  .rollback = arguments.rollback,
                                  .before_commit = arguments.before_commit});

@@ -44,9 +44,6 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
   const Interrupt::Scope scope(&interrupt);
 
   Forwarder forwarder(arguments, access);
-  ReceiverOptions options = arguments.receiver;
-  // The relay has no pins, and its engines have their own swap timeouts.
-  options.swap_timeout = access.timeout;
   const server_side::RelayHooks hooks{
       .amend_status =
           [&](Json& status) {
@@ -54,7 +51,7 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
             if (follower) status["follow"] = follower->status();
           },
       .on_leave = std::bind_front(&Forwarder::pass_on_leave, &forwarder)};
-  const server_side::Receiver receiver([&] { return forwarder.declared(); }, options,
+  const server_side::Receiver receiver([&] { return forwarder.declared(); }, arguments.receiver,
                                        {.relay = hooks});
   const std::vector<Json> engines = forwarder.start(receiver.own_coordinator());
   if (follower) follower->start(engines);

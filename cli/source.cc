@@ -70,7 +70,8 @@ Source download_from_peer(const Address& peer, const CallOptions& access,
   const std::shared_ptr<Memory> memory = Mapping::anonymous(size + 1);
   source.memory = memory;
 
-  Socket socket = Socket::dial_tcp(peer.host, download.port, download.key, deadline);
+  Socket socket = Socket::dial_tcp(download.host.empty() ? peer.host : download.host, download.port,
+                                   download.key, deadline, peer.host);
   auto receiving = spawn([&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
       std::byte* place = without.contains(i) ? nullptr : memory->data() + offsets[i];

@@ -127,7 +127,7 @@ void print_table(const Json& all) {
 // Runs until a signal ends the program or stdout is closed.
 int watch(const std::vector<Address>& addresses, bool as_json, const CallOptions& access) {
   while (std::cout) {
-    const Deadline next = Clock::now() + kRefresh;
+    const Clock::time_point next = Clock::now() + kRefresh;
     const Json all = statuses_of(addresses, access);
     if (as_json) {
       std::cout << dump_json(all) << '\n';

@@ -1,6 +1,7 @@
 #include "server_side/receiver.h"
 
 #include "server_side/coordinator/rendezvous.h"
+#include "sync/collective/deferred_error.h"
 #include "sync/net/socket.h"
 
 namespace weightsync {
@@ -26,7 +27,8 @@ Workers checked_workers(const ReceiverOptions& options, const ServerOptions& ser
   if (workers.rank < 0 || workers.rank >= workers.count)
     throw Error(cat("there is no rank ", workers.rank, " among ", workers.count, " workers"));
   require_seconds("the workers' timeout", workers.timeout);
-  if (workers.count == 1 || !workers.name.empty()) return workers;
+  if (workers.name.empty()) workers.name = workers.address;
+  if (workers.count == 1 || !workers.name.empty() || server_options.group) return workers;
   if (!server_options.listens || Address::parse(options.listen).port == 0)
     throw Error("workers that listen on no fixed port need a name to find each other by");
   workers.name = Address::parse(options.listen).url();
@@ -39,6 +41,14 @@ std::optional<int> data_port_of(const ReceiverOptions& options, bool listens) {
     throw Error(cat("data_port must be from 0 to ", highest, ", not ", options.data_port));
   if (options.data_port != 0) return options.data_port + options.workers.rank;
   return listens ? std::optional(0) : std::nullopt;
+}
+
+std::string checked_data_host(const std::string& host) {
+  const bool is_ipv6 = host.find(':') != std::string::npos && is_numeric_host(host);
+  if (host.empty() || (is_ipv6 && !is_wildcard(host))) return host;
+  if (is_wildcard(host) || failure_of([&] { Address::parse(cat("http://", host, ":1")); }))
+    throw Error(cat("data_host must be a host's name or address, with no port, not '", host, "'"));
+  return host;
 }
 
 void require_same_options(const std::vector<Json>& workers) {
@@ -65,19 +75,25 @@ Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOp
   Coordinator::Options coordinator_options{.swap_timeout = swap_timeout_,
                                            .waits_for_version = options.wait_for_version,
                                            .relay = server_options.relay};
-  url_ = rendezvous(
-      checked_workers(options, server_options),
+  const Workers workers = checked_workers(options, server_options);
+  std::exception_ptr refusal;
+  attempt(refusal, [&] {
+    if (swap_timeout_) require_seconds("swap_timeout", *swap_timeout_);
+    if (server_options.listens) listen_policy.emplace(options);
+  });
+  Rendezvous rendezvous(workers, server_options.group.get(),
+                        listen_policy ? &*listen_policy : nullptr, refusal);
+  url_ = rendezvous.exchange(
       [&] {
-        require_seconds("swap_timeout", swap_timeout_);
-        if (server_options.listens) listen_policy.emplace(options);
         EngineModel declared = declare();
         declared.hooks.on_commit = options.on_commit;
         coordinator_options.rules = declared.rules;
         coordinator_options.config = declared.config;
-        return start_worker(declared, options, listen_policy);
+        return start_worker(declared, options, listen_policy, rendezvous.own_address());
       },
-      [&](const std::vector<Json>& workers) {
-        start_coordinator(workers, coordinator_options);
+      [&](const std::vector<Json>& introductions) {
+        start_coordinator(introductions, coordinator_options,
+                          listen_policy ? listen_policy->certificate() : nullptr);
         if (listen_policy)
           server_ =
               std::make_unique<HttpServer>(*coordinator_, *listen_policy, server_options.routes);
@@ -86,13 +102,20 @@ Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOp
 }
 
 Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& options,
-                            const std::optional<ListenPolicy>& listen_policy) {
+                            const std::optional<ListenPolicy>& listen_policy,
+                            const std::string& own_address) {
   const SwapMode swap = options.swap.value_or(declared.swap);
+  const bool is_remote = !own_address.empty();
+  // Unless it is a wildcard, `listen` is an address of worker 0's host.
+  std::string listen_host = listen_policy ? listen_policy->numeric_host() : "127.0.0.1";
+  if (is_remote && !is_wildcard(listen_host)) listen_host = own_address;
   worker_ = std::make_shared<Worker>(
       declared, gate_,
       Worker::Options{.swap = swap,
                       .is_alone = options.workers.count == 1,
-                      .data_host = listen_policy ? listen_policy->numeric_host() : "127.0.0.1",
+                      .listen_host = listen_host,
+                      .data_host = options.data_host.empty() ? own_address
+                                                             : checked_data_host(options.data_host),
                       .data_port = data_port_of(options, listen_policy.has_value()),
                       .certificate = listen_policy ? listen_policy->certificate() : nullptr});
   Json info{{"slots", declared.slot_regions},
@@ -104,28 +127,40 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
               {"manual_commit", is_manual_}}}};
   if (rank_ == 0) return info;
   const std::string key = random_key();
-  server_ = std::make_unique<HttpServer>(
-      *worker_, ListenPolicy({.listen = "127.0.0.1:0", .token = key}), nullptr);
+  ReceiverOptions for_coordinator{.listen = Address{is_remote ? own_address : "127.0.0.1"}.url(),
+                                  .token = key};
+  if (is_remote) {
+    for_coordinator.certificate = options.certificate;
+    for_coordinator.private_key = options.private_key;
+  }
+  server_ = std::make_unique<HttpServer>(*worker_, ListenPolicy(for_coordinator), nullptr);
+  info["host"] = own_address;
   info["port"] = server_->address().port;
   info["key"] = key;
   return info;
 }
 
-void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::Options options) {
+void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::Options options,
+                                 const std::shared_ptr<const Certificate>& certificate) {
   require_same_options(workers);
   std::vector<SlotRegions> slot_regions;
-  std::vector<Control> others;
+  std::vector<WorkerGroup::Other> others;
   for (const Json& worker : workers) {
     slot_regions.push_back(worker.at("slots"));
     if (slot_regions.size() == 1) continue;
-    others.push_back(http_control({"127.0.0.1", worker.at("port")},
-                                  Token::from(worker.at("key").get<std::string>())));
+    const std::string host = worker.at("host");
+    const Address address =
+        host.empty() ? Address{"127.0.0.1", worker.at("port")}
+                     : Address{host, worker.at("port"), certificate != nullptr, certificate};
+    others.push_back(
+        {http_control(address, Token::from(worker.at("key").get<std::string>())), host});
   }
   auto [tensors, layout] = lay_out(slot_regions);
   if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
   options.declared = std::make_shared<EngineLayout>(std::move(tensors), std::move(layout));
-  coordinator_ =
-      std::make_shared<Coordinator>(WorkerGroup(worker_, std::move(others)), std::move(options));
+  WorkerGroup group(worker_, std::move(others));
+  group.require_reachable();
+  coordinator_ = std::make_shared<Coordinator>(std::move(group), std::move(options));
   coordinator_for_callers_ = coordinator_;
 }
 
@@ -152,7 +187,9 @@ int64_t Receiver::rollback() {
   if (gate_->is_in_hook()) throw Error("on_commit cannot roll back the commit that it is part of");
   if (rank_ != 0) throw Error(cat("worker 0 rolls all workers back, and this is worker ", rank_));
   try {
-    return own_coordinator()->control("rollback", {{"timeout", swap_timeout_ + 60}}).at("version");
+    return own_coordinator()
+        ->control("rollback", {{"timeout", swap_timeout_.value_or(kDefaultDrainSeconds) + 60}})
+        .at("version");
   } catch (const Error& error) {
     throw restated(error, "cannot roll back: ", Error::kEngine);
   }
@@ -182,11 +219,12 @@ std::unique_ptr<Pin> Receiver::pin() {
 }
 
 std::unique_ptr<Pin> Receiver::await_pin(Gate::Nesting nesting) {
-  const double timeout = swap_timeout_ + kPinSeconds;
-  for (const Deadline deadline = after(timeout); Clock::now() < deadline; check_interrupt()) {
-    if (auto pin = gate_->pin_unchecked(nesting, next_check(deadline))) return pin;
+  for (Deadline deadline = after(kPinSeconds); Clock::now() < deadline; check_interrupt()) {
+    if (auto pin = gate_->pin_unchecked(nesting, next_check(std::min(deadline, after(1)))))
+      return pin;
+    if (is_draining()) deadline = after(kPinSeconds);
   }
-  throw Error(Error::kEngine, cat("a swap has kept the weights for over ", timeout, " s"));
+  throw Error(Error::kEngine, cat("a swap has kept the weights for over ", kPinSeconds, " s"));
 }
 
 void Receiver::require_manual(const char* call) const {

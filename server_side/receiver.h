@@ -3,6 +3,7 @@
 
 #include "server_side/coordinator/coordinator.h"
 #include "server_side/http/server.h"
+#include "sync/collective/group.h"
 
 namespace weightsync::server_side {
 
@@ -11,11 +12,13 @@ struct ServerOptions {
   bool listens = true;  // if false, only this process can publish to the receiver
   ExtraRoutes routes;
   RelayHooks relay;
+  /// If set, the workers are its ranks, and meet through it. Only the constructor uses it.
+  std::shared_ptr<Group> group;
 };
 
 /// Owns one Worker, the Coordinator if this process is worker 0, and an HttpServer. Worker 0's
-/// server answers trainers. Any other worker's server listens on loopback and answers only the
-/// coordinator. Every method is thread-safe.
+/// server answers trainers. Any other worker's server answers only the
+/// coordinator, and listens on loopback if they share a host. Every method is thread-safe.
 class Receiver {
  public:
   /// Collective among the engine's workers. If `declare` throws on one worker, all workers throw.
@@ -35,6 +38,8 @@ class Receiver {
   /// For a relay, and for a trainer in this process that calls the engine's loader directly.
   std::shared_ptr<Coordinator> own_coordinator() const;
 
+  /// Whether a swap is waiting for open pins, which has a timeout of its own.
+  bool is_draining() const { return gate_->state().swap_waits; }
   /// See Gate::pin.
   std::unique_ptr<Pin> pin(Gate::Nesting nesting, Deadline deadline);
   /// Pins the weights, after waiting for any swap in progress.
@@ -54,10 +59,13 @@ class Receiver {
 
  private:
   /// Creates this process's Worker, and returns what it tells worker 0 at the rendezvous.
+  /// `own_address` is as in Rendezvous.
   Json start_worker(const EngineModel& declared, const ReceiverOptions& options,
-                    const std::optional<ListenPolicy>& listen_policy);
+                    const std::optional<ListenPolicy>& listen_policy,
+                    const std::string& own_address);
   /// On worker 0. Builds `options.declared` from the workers' tensors, and creates the Coordinator.
-  void start_coordinator(const std::vector<Json>& workers, Coordinator::Options options);
+  void start_coordinator(const std::vector<Json>& workers, Coordinator::Options options,
+                         const std::shared_ptr<const Certificate>& certificate);
   /// Retries Gate::pin_unchecked until it succeeds, and throws after a long timeout.
   std::unique_ptr<Pin> await_pin(Gate::Nesting nesting);
   void refuse_manual() const;
@@ -65,7 +73,7 @@ class Receiver {
   void shut_down();
 
   const int rank_;
-  const double swap_timeout_;
+  const std::optional<double> swap_timeout_;
   const bool is_manual_;
   const std::shared_ptr<Gate> gate_;
   std::string url_;

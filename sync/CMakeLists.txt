@@ -1,6 +1,7 @@
 weightsync_library(
   sync
-  base/base64.cc base/file.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc base/random_key.cc
+  base/base64.cc base/file.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc
+  base/random_key.cc base/sha256.cc
   tensor/layout.cc tensor/manifest.cc tensor/region_map.cc tensor/tensor_view.cc
   model/config_settings.cc model/conversions.cc model/load_rules.cc model/model_config.cc
   model/name_match.cc model/names.cc model/version_tensors.cc
@@ -10,8 +11,7 @@ weightsync_library(
   checkpoint/disk.cc checkpoint/integrity.cc checkpoint/listing.cc checkpoint/loaded_tensors.cc
   checkpoint/metadata.cc checkpoint/reader.cc checkpoint/safetensors.cc
   protocol/control.cc protocol/credentials.cc protocol/messages.cc protocol/version_order.cc
-  engines/engine_api.cc engines/engine_config.cc engines/engine_control.cc engines/sha256.cc
-  engines/vllm_pause.cc
+  engines/engine_api.cc engines/engine_config.cc engines/engine_control.cc engines/vllm_pause.cc
   transport/cuda_ipc/cuda_ipc.cc transport/frame_stream.cc transport/framed.cc
   transport/mapped_snapshots.cc
   transport/nccl/communicator.cc transport/nccl/messages.cc transport/nccl/nccl.cc
@@ -19,7 +19,8 @@ weightsync_library(
   transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc
   collective/group.cc collective/rank_tree.cc collective/socket_group.cc
   delivery/catch_up.cc delivery/catch_up_policy.cc delivery/delta_split.cc delivery/fleet.cc
-  delivery/handshake.cc delivery/health_monitor.cc delivery/payload.cc delivery/quorum.cc
+  delivery/handshake.cc delivery/health_monitor.cc delivery/link_deadlines.cc
+  delivery/payload.cc delivery/quorum.cc
   delivery/send_plan.cc delivery/senders.cc delivery/snapshot_pool.cc delivery/transaction.cc)
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json
                       PRIVATE OpenSSL::SSL httplib::httplib spdlog::spdlog_header_only)

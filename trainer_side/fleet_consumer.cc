@@ -150,14 +150,16 @@ void FleetConsumer::take(const PublishCall& call, std::shared_ptr<const HeldVers
   call.update->begin(Update::kServing);
   const bool streams = !captured->snapshot;
   std::optional<std::promise<void>> streaming(std::in_place);
-  auto transaction = std::make_shared<UpdateTransaction>(
-      fleet_.participants(),
-      Delivery{std::move(captured),
-               {.version = call.label, .in_flight = options_.in_flight},
-               call.version,
-               std::move(adapter),
-               streaming->get_future()},
-      options_.timeout);
+  auto transaction =
+      std::make_shared<UpdateTransaction>(fleet_.participants(),
+                                          Delivery{std::move(captured),
+                                                   {.version = call.label,
+                                                    .in_flight = options_.in_flight,
+                                                    .drain_timeout = options_.timeouts().drain},
+                                                   call.version,
+                                                   std::move(adapter),
+                                                   streaming->get_future()},
+                                          options_.timeout);
   if (!streams) {
     call.is_queued ? queue_.skip_queued() : transaction->start(pool_.ids());
     return queue_.send({call.update, step, std::move(transaction),

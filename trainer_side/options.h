@@ -35,6 +35,7 @@ struct PublisherOptions {
   Token token;  // only rank 0's is used
   double timeout = 60;
   double connect_timeout = 60;
+  std::optional<double> drain_timeout;
   /// Called after each bucket of a version that has no snapshot, with the fraction of the pass that
   /// is done.
   std::function<void(double)> on_bucket;
@@ -42,6 +43,8 @@ struct PublisherOptions {
   bool force = false;
   std::string rollback;                 // as in Credentials
   std::function<void()> before_commit;  // as in UpdateTransaction::Participants
+
+  Timeouts timeouts() const { return {timeout, drain_timeout_for(drain_timeout, timeout)}; }
 };
 
 }  // namespace weightsync::trainer_side

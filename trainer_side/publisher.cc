@@ -52,7 +52,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const ModelSource& source,
       capturer_(capture_group_, *trainer_, options_),
       saver_(group_, capture_group_, options_.checkpoints, options_.timeout),
       gathered_(capture_group_, *trainer_, capturer_.capturers(), options_.bucket_bytes,
-                options_.timeout) {
+                options_.timeouts()) {
   capture_group_.set_timeout(options_.timeout + kGraceSeconds);
   group_.set_timeout(options_.timeout + options_.connect_timeout + kGraceSeconds);
   model_cache_.open_call(group_, {.call = CallHeader::kConnect}, source);

@@ -119,6 +119,17 @@ class C10dGroup final : public Group {
 
 }  // namespace
 
+at::Device gpu_of(const std::function<Model()>& model) {
+  try {
+    for (const Entry& entry : walk(model())) {
+      if (entry.tensor.is_cuda()) return entry.tensor.device();
+    }
+  } catch (const std::exception&) {
+    return at::kCUDA;
+  }
+  return at::kCUDA;
+}
+
 std::shared_ptr<Group> group_for(const c10::intrusive_ptr<torch::CustomClassHolder>& group,
                                  double timeout, at::Device gpu_device) {
   if (!group) return std::make_shared<SingleRankGroup>();

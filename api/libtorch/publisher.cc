@@ -21,6 +21,7 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
   const double connect_timeout = options.connect_timeout.value_or(options.timeout);
   require_seconds("timeout", options.timeout);
   require_seconds("connect_timeout", connect_timeout);
+  if (options.drain_timeout) require_seconds("drain_timeout", *options.drain_timeout);
   trainer_side::require_sidecar_names(options.files);
   return {
       .urls = options.engines,
@@ -44,19 +45,8 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
       .run_id = options.run_id,
       .token = Token::from(options.token),
       .timeout = options.timeout,
-      .connect_timeout = connect_timeout};
-}
-
-// Returns the model's GPU. It does not throw for a bad model, which is refused later.
-at::Device gpu_of(const std::function<Model()>& model) {
-  try {
-    for (const Entry& entry : walk(model())) {
-      if (entry.tensor.is_cuda()) return entry.tensor.device();
-    }
-  } catch (const std::exception&) {
-    return at::kCUDA;
-  }
-  return at::kCUDA;
+      .connect_timeout = connect_timeout,
+      .drain_timeout = options.drain_timeout};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 
+#include "api/libtorch/group.h"
 #include "api/libtorch/trainer_storages.h"
 #include "api/libtorch/walk.h"
 #include "api/placed.h"
@@ -161,10 +162,25 @@ server_side::EngineModel declare(const Model& model, std::optional<SwapMode> cho
           .is_user_placed = swap != SwapMode::kFlip};
 }
 
+std::shared_ptr<server_side::Receiver> start(const Model& model, ReceiverOptions options,
+                                             const std::shared_ptr<Group>& group) {
+  if (group)
+    options.workers = {
+        .rank = group->rank(), .count = group->size(), .timeout = options.workers.timeout};
+  return std::make_shared<server_side::Receiver>(
+      [&] { return in_torch([&] { return declare(model, options.swap); }); }, options,
+      server_side::ServerOptions{.group = group});
+}
+
 }  // namespace
 
 Receiver::Receiver(const Model& model, const ReceiverOptions& options)
-    : weightsync::Receiver(std::make_shared<server_side::Receiver>(
-          [&] { return in_torch([&] { return declare(model, options.swap); }); }, options)) {}
+    : weightsync::Receiver(start(model, options, nullptr)) {}
+
+Receiver::Receiver(const Model& model, const ReceiverOptions& options,
+                   const c10::intrusive_ptr<torch::CustomClassHolder>& group)
+    : weightsync::Receiver(
+          start(model, options,
+                group_for(group, options.workers.timeout, gpu_of([&] { return model; })))) {}
 
 }  // namespace weightsync::libtorch

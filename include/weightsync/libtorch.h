@@ -52,6 +52,10 @@ class WEIGHTSYNC_API Receiver : public weightsync::Receiver {
  public:
   /// Until the receiver is closed, nothing else may replace, move or resize the model's tensors.
   explicit Receiver(const Model& model, const ReceiverOptions& options = {});
+  /// The engine's workers are the ranks of `group`, which is as in PublisherOptions. Of
+  /// `options.workers`, only the timeout is used.
+  Receiver(const Model& model, const ReceiverOptions& options,
+           const c10::intrusive_ptr<torch::CustomClassHolder>& group);
 };
 
 struct PublisherOptions {
@@ -75,6 +79,7 @@ struct PublisherOptions {
   std::string backlog = "wait";
   std::optional<bool> delta;  // by default, deltas are sent where they are faster
   std::string run_id;
+  std::optional<double> drain_timeout;  // by default 1800 s, or `timeout` if that is longer
 };
 
 struct PublishOptions {

@@ -27,6 +27,8 @@ struct Workers {
   int count = 1;
   std::string name;     // the workers find each other by it; by default, their `listen` address
   double timeout = 60;  // how many seconds the workers wait for each other
+  /// For workers on several hosts: the "host:port" at which worker 0 waits for the others.
+  std::string address;
 };
 
 enum class SwapMode : uint8_t { kFlip, kCopy, kInPlace };
@@ -37,7 +39,7 @@ struct ReceiverOptions {
   std::string token;
   bool insecure = false;
   std::optional<SwapMode> swap;
-  double swap_timeout = 30;
+  std::optional<double> swap_timeout;  // by default, the publisher's drain_timeout
   bool manual_commit = false;
   Workers workers;
   /// Runs after each swap, on a thread of weightsync's, possibly before the constructor returns.
@@ -45,6 +47,10 @@ struct ReceiverOptions {
   bool wait_for_version = false;  // /ready fails until the first version
   std::string certificate;        // a PEM file for HTTPS, as is `private_key`
   std::string private_key;
+  /// The host at which trainers dial this worker's data port. By default it is the host in the
+  /// engine's URL, or on another host than worker 0's, the address from which the worker reached
+  /// it.
+  std::string data_host;
 };
 
 /// While a Pin or any copy of it lives, the weights do not change. Any thread may destroy it.

@@ -56,19 +56,19 @@ class PythonSink final : public trainer_side::FullTensorSink {
     return {report};
   }
   std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
-                                 Deadline deadline) override {
-    EngineReport report{name_, "direct"};
-    for (const TensorInfo& info : tensor_stream.manifest()) report.bytes_sent += info.bytes();
+                                 trainer_side::Timeouts timeouts) override {
+    EngineReport report{name_, "direct", total_bytes(tensor_stream.manifest())};
     const Clock::time_point start = Clock::now();
     with_name_in_errors([&] {
       if (!coordinator_) read(tensor_stream);
-      report.pause_seconds =
-          coordinator_ ? coordinator()->load_with(
-                             credentials_, version, [&] { read(tensor_stream); }, deadline)
-                       : seconds_since(start);
+      report.pause_seconds = coordinator_ ? coordinator()->load_with(
+                                                credentials_, version, [&] { read(tensor_stream); },
+                                                after(timeouts.stall), timeouts.drain)
+                                          : seconds_since(start);
     });
     return {report};
   }
+  bool drains() const override { return coordinator_.has_value(); }
 
  private:
   std::shared_ptr<server_side::Coordinator> coordinator() const {
@@ -159,18 +159,8 @@ void bind_vllm(nb::module_& module) {
                 self.server().ask(path, parse_json(body, "the request"), after(seconds)));
           },
           ReleasesGil())
-      .def(
-          "pause",
-          [](VllmPause& self, InFlight in_flight, double seconds) {
-            self.pause(in_flight, after(seconds));
-          },
-          ReleasesGil())
-      .def(
-          "extend_pause",
-          [](VllmPause& self, InFlight in_flight, bool is_half_loaded, double seconds) {
-            self.extend(in_flight, is_half_loaded, after(seconds));
-          },
-          ReleasesGil())
+      .def("pause", &VllmPause::pause, ReleasesGil())
+      .def("extend_pause", &VllmPause::extend, ReleasesGil())
       .def(
           "resume", [](const VllmPause& self, double seconds) { self.resume(after(seconds)); },
           ReleasesGil());

@@ -1,4 +1,5 @@
 // Python bindings of the engine's side: Receiver, Pin and Pages.
+#include "python/binding/group.h"
 #include "python/binding/loaders.h"
 #include "server_side/memory/file_backed.h"
 #include "server_side/receiver.h"
@@ -21,7 +22,9 @@ EngineHooks to_hooks(const nb::object& slots) {
   EngineHooks hooks;
   if (nb::cast<bool>(slots.attr("has_pause_hooks"))) {
     hooks.pause = [held](InFlight in_flight, Deadline deadline) {
-      in_python([&] { held->attr("pause")(in_flight, seconds_until(deadline)); });
+      // The margin leaves time to resume, and to tell the trainer why.
+      deadline = deadline.plus(-std::min(seconds_until(deadline) / 2, 3.0));
+      in_python([&] { held->attr("pause")(in_flight, Deadline(deadline)); });
     };
     hooks.end = to_callback<void>(slots.attr("end"));
   }
@@ -100,12 +103,13 @@ ReceiverOptions receiver_options(const nb::kwargs& given) {
       .data_port = nb::cast<int>(given["data_port"]),
       .token = to_token(given["token"]),
       .insecure = nb::cast<bool>(given["insecure"]),
-      .swap_timeout = nb::cast<double>(given["swap_timeout"]),
+      .swap_timeout = nb::cast<std::optional<double>>(given["swap_timeout"]),
       .manual_commit = nb::cast<bool>(given["manual_commit"]),
       .workers = nb::cast<Workers>(given["workers"]),
       .wait_for_version = nb::cast<bool>(given["wait_for_version"]),
       .certificate = to_bytes(given["certificate"]),
-      .private_key = to_bytes(given["private_key"])};
+      .private_key = to_bytes(given["private_key"]),
+      .data_host = nb::cast<std::string>(given["data_host"])};
   options.on_commit = to_callback<void, int64_t>(given["on_commit"]);
   return options;
 }
@@ -113,7 +117,10 @@ ReceiverOptions receiver_options(const nb::kwargs& given) {
 // Python closes every receiver before it drops it, so the destructor never waits with the GIL.
 void construct(Receiver* self, const nb::kwargs& given) {
   const ReceiverOptions options = receiver_options(given);
-  const ServerOptions server_options{!given["listen"].is_none(), to_routes(given["routes"])};
+  const ServerOptions server_options{
+      .listens = !given["listen"].is_none(),
+      .routes = to_routes(given["routes"]),
+      .group = given["group"].is_none() ? nullptr : to_group(given["group"])};
   const nb::object declare = given["declare"];
   construct_interruptibly(
       self, [&] { return in_python([&] { return to_engine_model(declare()); }); }, options,
@@ -153,7 +160,8 @@ void bind_server_side(nb::module_& module) {
               const std::vector<std::string>& embeddings, bool skips_unexpected) {
              new (self) LoadRules{prefix, ignored, nullptr, renames, embeddings, skips_unexpected};
            });
-  nb::class_<Workers>(module, "Workers").def(nb::init<int, int, std::string, double>());
+  nb::class_<Workers>(module, "Workers")
+      .def(nb::init<int, int, std::string, double, std::string>());
   nb::class_<Version>(module, "Version").def_ro("step", &Version::step).def("id", &Version::id);
   nb::enum_<Gate::Nesting>(module, "Nesting")
       .value("BY_THREAD", Gate::kByThread)
@@ -162,12 +170,14 @@ void bind_server_side(nb::module_& module) {
   nb::class_<PinHandle>(module, "Pin")
       .def("version", [](const PinHandle& self) { return self->version(); })
       .def("release", [](PinHandle& self) { self.reset(); });
+  const nb::class_<Deadline> deadline(module, "Deadline");
   const nb::class_<Control> control(module, "Control");
   nb::class_<Receiver>(module, "Receiver")
       .def("__init__", construct)
       .def_prop_ro("url", &Receiver::url)
       .def("version", &Receiver::version)
       .def("pin", pin)
+      .def("is_draining", &Receiver::is_draining)
       .def("staged", &Receiver::staged)
       .def("commit", [](Receiver& self) { return result_of([&] { return self.commit(); }); })
       .def("rollback", [](Receiver& self) { return result_of([&] { return self.rollback(); }); })

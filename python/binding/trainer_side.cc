@@ -1,5 +1,6 @@
 // Python bindings of the trainer's side: Publisher, Update and FullTensors.
 #include "python/binding/checkpoints.h"
+#include "python/binding/group.h"
 #include "python/binding/loaders.h"
 #include "trainer_side/capture/full_tensors.h"
 #include "trainer_side/publisher.h"
@@ -9,78 +10,28 @@ namespace {
 
 using namespace trainer_side;
 
-template <typename T>
-nb::object memory_of(std::span<T> values) {
-  constexpr int kWritable = 0x200;  // PyBUF_WRITE, which the stable ABI names only from 3.11
-  // Writable even where it is only read, because torch warns of read-only buffers.
-  auto* data = const_cast<char*>(reinterpret_cast<const char*>(values.data()));
-  return nb::steal(
-      PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(values.size_bytes()), kWritable));
-}
-
-// A Group that runs its collectives on a torch process group, through Python.
-class TorchGroup final : public Group {
- public:
-  explicit TorchGroup(const nb::object& group)
-      : Group(nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size"))),
-        group_(share(group)) {}
-
-  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
-    if (!mine.empty()) run([&] { group_->attr("all_gather")(memory_of(mine), memory_of(all)); });
-  }
-  void sum(std::span<int64_t> values) override {
-    if (!values.empty()) run([&] { group_->attr("sum")(memory_of(values)); });
-  }
-
-  std::byte* gpu_buffer(int device, size_t size) override {
-    return in_python(
-        [&] { return to_pointer(nb::cast<uintptr_t>(group_->attr("gpu_buffer")(device, size))); });
-  }
-  void all_gather_on_gpu(size_t at, size_t size) override {
-    run([&] { group_->attr("all_gather_on_gpu")(at, size); });
-  }
-  void max_on_gpu(size_t size) override {
-    run([&] { group_->attr("max_on_gpu")(size); });
-  }
-
- private:
-  template <typename Step>
-  static void run(const Step& step) {
-    try {
-      in_python(step);
-    } catch (const Error& error) {
-      throw GroupError(error.what());
-    }
-  }
-
-  Shared group_;
-};
-
-std::shared_ptr<Group> to_group(const nb::object& group) {
-  if (group.is_none()) return std::make_shared<SingleRankGroup>();
-  return std::make_shared<TorchGroup>(group);
-}
-
 // Converts a weightsync._model.describe.Description.
-ModelSource to_describe(nb::handle description) {
-  ModelSource describe = to_factory<Model>(description);
+ModelSource to_model_source(nb::handle description) {
+  ModelSource source = to_factory<Model>(description);
   if (nb::cast<bool>(description.attr("has_fingerprint")))
-    describe.guard = to_callback<std::optional<AddressUpdate>>(description.attr("refresh"));
-  return describe;
+    source.guard = to_callback<std::optional<AddressUpdate>>(description.attr("refresh"));
+  return source;
 }
 
 PublisherOptions publisher_options(const nb::kwargs& given) {
-  PublisherOptions options{.urls = nb::cast<std::vector<std::string>>(given["urls"]),
-                           .checkpoints = to_save_options(given["checkpoints"]),
-                           .encoding = nb::cast<Encoding>(given["dtype"]),
-                           .transport = nb::cast<std::string>(given["transport"]),
-                           .snapshot = nb::cast<bool>(given["snapshot"]),
-                           .bucket_bytes = nb::cast<int64_t>(given["bucket_bytes"]),
-                           .delta = nb::cast<std::optional<bool>>(given["delta"]),
-                           .run_id = nb::cast<std::string>(given["run_id"]),
-                           .token = Token::from(to_token(given["token"])),
-                           .timeout = nb::cast<double>(given["timeout"]),
-                           .connect_timeout = nb::cast<double>(given["connect_timeout"])};
+  PublisherOptions options{
+      .urls = nb::cast<std::vector<std::string>>(given["urls"]),
+      .checkpoints = to_save_options(given["checkpoints"]),
+      .encoding = nb::cast<Encoding>(given["dtype"]),
+      .transport = nb::cast<std::string>(given["transport"]),
+      .snapshot = nb::cast<bool>(given["snapshot"]),
+      .bucket_bytes = nb::cast<int64_t>(given["bucket_bytes"]),
+      .delta = nb::cast<std::optional<bool>>(given["delta"]),
+      .run_id = nb::cast<std::string>(given["run_id"]),
+      .token = Token::from(to_token(given["token"])),
+      .timeout = nb::cast<double>(given["timeout"]),
+      .connect_timeout = nb::cast<double>(given["connect_timeout"]),
+      .drain_timeout = nb::cast<std::optional<double>>(given["drain_timeout"])};
   options.checkpoints.sidecars = to_sidecars(given["sidecars"]);
   options.checkpoints.encoding = nb::cast<Encoding>(given["checkpoint_dtype"]);
   options.list_urls = to_callback<std::vector<std::string>>(given["list_urls"]);
@@ -140,7 +91,7 @@ void bind_reports(nb::module_& module) {
 // Calls a method of the publisher that takes the model first.
 template <auto kMethod, typename... Arguments>
 auto call_with_model(Publisher& self, nb::handle describe, Arguments... arguments) {
-  const ModelSource model = to_describe(describe);
+  const ModelSource model = to_model_source(describe);
   return result_of([&] { return (self.*kMethod)(model, arguments...); });
 }
 
@@ -158,7 +109,7 @@ void bind_publisher(nb::module_& module) {
       .def("__init__",
            [](Publisher* self, const nb::kwargs& given) {
              const std::shared_ptr<Group> group = to_group(given["group"]);
-             ModelSource describe = to_describe(given["describe"]);
+             ModelSource describe = to_model_source(given["describe"]);
              PublisherOptions options = publisher_options(given);
              // An error that is thrown while the model is described reaches all ranks.
              if (const auto fault = failure_of([&] { read_choices(given, options); }))
@@ -178,11 +129,11 @@ void bind_publisher(nb::module_& module) {
 
 std::shared_ptr<FullTensors> make_full_tensors(const nb::kwargs& given) {
   const std::shared_ptr<Group> group = to_group(given["group"]);
-  const ModelSource describe = to_factory<Model>(given["describe"]);
+  const ModelSource source = to_factory<Model>(given["describe"]);
   const auto encoding = nb::cast<Encoding>(given["dtype"]);
   const WithoutGil released;
   // The deleter keeps the group alive.
-  return {new FullTensors(*group, describe, encoding), [group](FullTensors* own) { delete own; }};
+  return {new FullTensors(*group, source, encoding), [group](FullTensors* own) { delete own; }};
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ Coordinator::Coordinator(WorkerGroup workers, Options options)
   answer(calls::kReceive, &Coordinator::receive);
   answer(calls::kStage, &Coordinator::stage);
   answer(calls::kCommit, &Coordinator::commit);
+  answer(calls::kRenew, &Coordinator::renew);
   answer(calls::kAbort, &Coordinator::abort);
   answer(calls::kRelease, &Coordinator::release);
   answer(calls::kLeave, &Coordinator::leave);
@@ -54,7 +55,10 @@ Coordinator::Coordinator(WorkerGroup workers, Options options)
   answer(calls::kAbortRollback, &Coordinator::abort_rollback);
   answer(calls::kOfferDownload, &Coordinator::offer_download);
   answer(calls::kDownload, &Coordinator::download);
-  handle(calls::kProbe, std::bind_front(&Worker::probe, &workers_.own()));
+  handle(calls::kProbe, [this](const ProbeRequest& request, Deadline deadline) {
+    if (request.worker >= workers_.size()) throw Error(cat("there is no worker ", request.worker));
+    return workers_.ask_one(request.worker, worker_calls::kProbe, request.key, deadline);
+  });
 }
 
 std::string Coordinator::fault() {
@@ -223,9 +227,9 @@ Empty Coordinator::attach(const SessionId& session, Deadline deadline) {
 
 std::unique_lock<std::timed_mutex> Coordinator::try_lock(Deadline deadline,
                                                          const std::string& rollback) {
-  std::unique_lock lock(update_mutex_, deadline);
+  std::unique_lock lock(update_mutex_, deadline.time());
   const auto is_free = [&] { return !is_held_ || pending_->rollback == rollback; };
-  if (lock && !hold_changed_.wait_until(lock, deadline, is_free)) lock.unlock();
+  if (lock && !hold_changed_.wait_until(lock, deadline.time(), is_free)) lock.unlock();
   return lock;
 }
 

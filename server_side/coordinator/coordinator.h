@@ -40,7 +40,7 @@ class Coordinator final : public Service {
   struct Options {
     std::shared_ptr<const EngineLayout> declared;
     LoadRules rules;
-    double swap_timeout = 30;
+    std::optional<double> swap_timeout;
     bool waits_for_version = false;
     SharedConfig config;
     RelayHooks relay;
@@ -59,7 +59,7 @@ class Coordinator final : public Service {
   /// Makes the trainer the engine's holder, and commits a version that `load` puts into the engine
   /// during the pause. Returns the seconds of the pause.
   double load_with(const Credentials& credentials, const Version& version,
-                   const std::function<void()>& load, Deadline deadline);
+                   const std::function<void()>& load, Deadline deadline, double drain_timeout);
 
   /// Tells a relay that one of its engines has reached `order`. If a push or a rollback caused
   /// that, this waits until the relay's trainer has acknowledged it.
@@ -81,6 +81,7 @@ class Coordinator final : public Service {
   Empty receive(const UpdateRequest& request, Deadline deadline);
   std::vector<size_t> stage(const StageRequest& request, Deadline deadline);
   CommitAnswer commit(const UpdateRequest& request, Deadline deadline);
+  bool renew(const RenewRequest& request, Deadline deadline);
   Empty abort(const UpdateRequest& request, Deadline deadline);
   Empty release(const Empty& request, Deadline deadline);
   Empty leave(const Credentials& sender, Deadline deadline);
@@ -91,6 +92,8 @@ class Coordinator final : public Service {
   PeerDownload offer_download(const Empty& request, Deadline deadline);
   DownloadedVersion download(const PeerDownload& download, Deadline deadline);
 
+  /// Returns the deadline of a call, which the session's `renew` calls then renew.
+  Deadline renewable(const SessionId& session, Deadline deadline) const;
   /// Runs one step of an update under `update_mutex_`. A failure ends the session and aborts its
   /// pending version, and the error says what the engine serves now.
   void update(const SessionId& id, Deadline deadline,
@@ -103,9 +106,9 @@ class Coordinator final : public Service {
   /// The methods from here to `roll_back_step` need `update_mutex_`.
   void begin(const Version& version, const Session& session);
   void require_base(const Session& session, const Digests& digests, Deadline deadline) const;
-  /// Pauses all workers. They wait for open pins until `pins_by`, and expect the next step by
-  /// `deadline`.
-  void pause(const UpdateRequest& request, Deadline deadline, Deadline pins_by);
+  /// Pauses all workers. They wait for open pins for the request's drain timeout, and expect the
+  /// next step by `deadline`.
+  void pause(const UpdateRequest& request, Deadline deadline);
   CommitAnswer swap_in(const UpdateRequest& request, std::string_view transport_name,
                        History::Source source, Deadline deadline);
   void abort_update(const std::string& reason);

@@ -68,7 +68,7 @@ Empty Coordinator::hold(const RollbackRequest& request, Deadline deadline) {
     ++attempt_;
     pending_ = {.rollback = name};
   }
-  roll_back_step([&] { pause({}, until, deadline); });
+  roll_back_step([&] { pause({.drain_timeout = seconds_until(deadline)}, until); });
   pending_->held_until = until;
   is_held_ = true;
   hold_changed_.notify_all();
@@ -82,7 +82,7 @@ void Coordinator::expire_holds(const std::stop_token& stop) {
   while (hold_changed_.wait(lock, stop, [&] { return is_held_.load(); })) {
     const Deadline until = pending_->held_until;
     const auto is_over = [&] { return !is_held_ || pending_->held_until != until; };
-    if (hold_changed_.wait_until(lock, stop, until, is_over)) continue;
+    if (hold_changed_.wait_until(lock, stop, until.time(), is_over)) continue;
     if (stop.stop_requested()) return;
     abort_update("a rollback was never committed");
   }
@@ -98,9 +98,10 @@ Json Coordinator::rollback(const RollbackRequest& request, Deadline deadline) {
     } else if (!is_held_ || !pending_->session.empty() || pending_->digests.empty()) {
       throw Error(cat("the rollback was aborted. ", serving_sentence()));
     }
-    const UpdateRequest update{.version = pending_->version};
+    const UpdateRequest update{.version = pending_->version,
+                               .drain_timeout = seconds_until(deadline)};
     roll_back_step([&] {
-      if (!is_held_) pause(update, deadline, deadline);
+      if (!is_held_) pause(update, deadline);
       swap_in(update, "rollback", History::kRollback, deadline);
     });
     last_rollback_ = name;
@@ -112,7 +113,7 @@ Json Coordinator::rollback(const RollbackRequest& request, Deadline deadline) {
 }
 
 Empty Coordinator::abort_rollback(const RollbackRequest& request, Deadline deadline) {
-  const std::unique_lock lock(update_mutex_, deadline);
+  const std::unique_lock lock(update_mutex_, deadline.time());
   if (lock && pending_ && pending_->rollback == name_in(request)) abort_update(kAborted);
   return {};
 }

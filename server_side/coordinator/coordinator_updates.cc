@@ -25,10 +25,24 @@ void Coordinator::activate(const Session& session, Deadline deadline) {
   // Wait for a held rollback to end. Activation would end the rollback's session, while other
   // engines may be committing it.
   if (is_held_) lock_between_updates(deadline, session.credentials.rollback);
-  const std::unique_lock lock(activation_mutex_, deadline);
+  const std::unique_lock lock(activation_mutex_, deadline.time());
   if (!lock) throw Error("another trainer is still taking the engine over");
   require_admissible(session.credentials);
   workers_.ask(worker_calls::kActivate, session.key, deadline);
+}
+
+Deadline Coordinator::renewable(const SessionId& session, Deadline deadline) const {
+  return deadline.renewed_by(workers_.own().sessions().find(session)->acknowledged);
+}
+
+// The coordinator's deadline moves only once every worker's has, so it never takes a worker that
+// has timed out for one that is still paused.
+bool Coordinator::renew(const RenewRequest& request, Deadline deadline) {
+  const Clock::time_point last = Clock::now() - Clock::duration_of(request.idle_seconds);
+  const std::shared_ptr<Session> session = workers_.own().sessions().find(request.session);
+  const auto answers = workers_.ask(worker_calls::kRenew, request, deadline);
+  session->acknowledged->note(last);
+  return std::ranges::any_of(answers, &WorkerProgress::has_progressed);
 }
 
 void Coordinator::update(const SessionId& id, Deadline deadline,
@@ -100,15 +114,16 @@ void Coordinator::abort_update(const std::string& reason) {
 
 // All workers must stop after the same number of pins (see Gate). Each round tells them the highest
 // count seen so far, until no worker reports a higher one.
-void Coordinator::pause(const UpdateRequest& request, Deadline deadline, Deadline pins_by) {
-  pins_by = std::min(pins_by, after(options_.swap_timeout));
+void Coordinator::pause(const UpdateRequest& request, Deadline deadline) {
+  const Deadline pins_by =
+      after(std::min(request.drain_timeout, options_.swap_timeout.value_or(request.drain_timeout)));
   const double commit_delay = pending_->arrives_in_place ? request.commit_delay : 0;
   pending_->workers_time_out_at = extended(deadline, commit_delay + kGraceSeconds / 2);
   for (int64_t pins = 0;;) {
     const PauseStep step{{attempt_, request}, pins, seconds_until(pins_by)};
     pins = std::max(pins, std::ranges::max(workers_.ask(worker_calls::kPause, step, deadline)));
     if (step.pins == pins || workers_.size() == 1) return;
-    if (Clock::now() >= pins_by)
+    if (Clock::now() >= std::min(pins_by, deadline))
       throw Error("the swap gave up, as new pins kept coming within open ones. Pin for less long");
   }
 }
@@ -140,6 +155,7 @@ void Coordinator::require_base(const Session& session, const Digests& digests,
 }
 
 Empty Coordinator::receive(const UpdateRequest& request, Deadline deadline) {
+  deadline = renewable(request.session, deadline);
   update(request.session, deadline, [&](const Session& session) {
     begin(request.version, session);
     workers_.ask(worker_calls::kReceive, {attempt_, request}, deadline);
@@ -158,6 +174,7 @@ std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline dea
   const Version& version = request.update.version;
   const Digests& digests = request.digests;
   std::vector<size_t> wrong;
+  deadline = renewable(request.update.session, deadline);
   update(request.update.session, deadline, [&](const Session& session) {
     const auto engine_layout = layout_with(session.offered);
     if (digests.size() != engine_layout->tensors.size())
@@ -178,7 +195,7 @@ std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline dea
     begin(version, session);
     require_base(session, digests, deadline);
     pending_->arrives_in_place = is_in_place() && !request.delta;
-    if (pending_->arrives_in_place) pause(request.update, deadline, deadline);
+    if (pending_->arrives_in_place) pause(request.update, deadline);
     pending_->may_have_written = pending_->arrives_in_place;
     wrong = engine_layout->mismatched(workers_.ask_each(worker_calls::kStage, step_for, deadline),
                                       arriving, !request.delta);
@@ -204,7 +221,7 @@ CommitAnswer Coordinator::swap_in(const UpdateRequest& request, std::string_view
   // The workers are paused, so allow a few more seconds rather than let a timeout leave them on
   // different versions. No worker resumes until all have swapped, or it could begin a batch that
   // another worker then refuses.
-  deadline = std::max(deadline, after(kGraceSeconds));
+  deadline = extended(deadline, std::max(0.0, kGraceSeconds - seconds_until(deadline)));
   const UpdateStep step{attempt_, request};
   const std::vector<SwapResult> results = workers_.ask(worker_calls::kSwap, step, deadline);
   if (workers_.size() > 1 && Clock::now() >= deadline)
@@ -229,7 +246,8 @@ CommitAnswer Coordinator::swap_in(const UpdateRequest& request, std::string_view
 }
 
 double Coordinator::load_with(const Credentials& credentials, const Version& version,
-                              const std::function<void()>& load, Deadline deadline) {
+                              const std::function<void()>& load, Deadline deadline,
+                              double drain_timeout) {
   workers_.own().take_over(credentials);
   const auto lock = try_lock(deadline, "");
   if (!lock) throw Error("another update is still in progress");
@@ -241,11 +259,11 @@ double Coordinator::load_with(const Credentials& credentials, const Version& ver
       throw restated(error, "its loader failed, and it serves nothing until the next version: ");
     }
   };
-  const UpdateRequest request{.version = version};
+  const UpdateRequest request{.version = version, .drain_timeout = drain_timeout};
   pending_ = {.version = version, .order = order_of(version, credentials, {})};
   try {
     workers_.own().stage_load({++attempt_, request}, load_or_explain, deadline);
-    pause(request, deadline, deadline);
+    pause(request, after(drain_timeout));
     return swap_in(request, "direct", History::kTrainer, deadline).pause_seconds;
   } catch (const std::exception& cause) {
     if (pending_) abort_update(cause.what());
@@ -281,6 +299,7 @@ CommitAnswer Coordinator::commit(const UpdateRequest& request, Deadline deadline
   if (is_done()) return *done;
   // Whether this version replaces one that another sender may be offering to restarted engines.
   bool overrides = false;
+  deadline = renewable(request.session, deadline);
   update(request.session, deadline, [&](const Session& session) {
     if (is_done()) return;
     const Credentials& credentials = session.credentials;
@@ -288,7 +307,7 @@ CommitAnswer Coordinator::commit(const UpdateRequest& request, Deadline deadline
         pending_->version.id() != id)
       throw Error("the version is not staged; another update may have replaced it");
     if (!credentials.rollback.empty() && !is_held_) throw Error("the rollback was aborted");
-    if (!pending_->arrives_in_place && !is_held_) pause(request, deadline, deadline);
+    if (!pending_->arrives_in_place && !is_held_) pause(request, deadline);
     done = swap_in(request, session.transport.name, source_of(credentials), deadline);
     if (credentials.watches)
       watch_lease_.grant(credentials.sender,
@@ -302,7 +321,7 @@ CommitAnswer Coordinator::commit(const UpdateRequest& request, Deadline deadline
 
 // Needs no live session, because the trainer calls it after a failure, which ends the session.
 Empty Coordinator::abort(const UpdateRequest& request, Deadline deadline) {
-  const std::unique_lock lock(update_mutex_, deadline);
+  const std::unique_lock lock(update_mutex_, deadline.time());
   if (lock && pending_ && pending_->session == request.session.key &&
       pending_->version.sequence == request.version.sequence)
     abort_update(kAborted);

@@ -40,7 +40,7 @@ void WatchLease::await_acknowledgement(Deadline deadline) {
   std::unique_lock lock(mutex_);
   unacknowledged_ = random_key();
   while (!unacknowledged_.empty() && Clock::now() < std::min(expires_, deadline))
-    changed_.wait_until(lock, Deadline(std::min(expires_, deadline)));
+    changed_.wait_until(lock, std::min(expires_, deadline).time());
 }
 
 }  // namespace weightsync::server_side

@@ -19,6 +19,25 @@ Error cause_of(const std::exception_ptr& failure) {
 
 }  // namespace
 
+void WorkerGroup::require_reachable() const {
+  const Deadline deadline = after(kGraceSeconds);
+  on_each([&](size_t worker) {
+    if (worker == 0 || others_[worker - 1].host.empty()) return;
+    try {
+      ask_one(worker, worker_calls::kStatus, {}, deadline);
+    } catch (const Error& error) {
+      throw Error(cat("worker 0 cannot call it (", error.what(),
+                      "). An engine's hosts must reach each other on any port"));
+    }
+  });
+}
+
+std::string WorkerGroup::prefix(size_t worker) const {
+  if (size() == 1) return "";
+  const bool is_remote = worker > 0 && !others_[worker - 1].host.empty();
+  return cat("worker ", worker, is_remote ? " at " + others_[worker - 1].host : "", ": ");
+}
+
 void WorkerGroup::on_each(const std::function<void(size_t worker)>& step) const {
   const auto failures = in_parallel(size(), step);
   // Report several distinct errors, since one worker may have failed only because another did.

@@ -9,26 +9,37 @@ namespace weightsync::server_side {
 
 class WorkerGroup {
  public:
+  struct Other {
+    Control control;
+    std::string host;  // empty if it is on worker 0's host
+  };
   /// `own` is worker 0, in this process. `others` are workers 1 and up.
-  WorkerGroup(std::shared_ptr<Worker> own, std::vector<Control> others)
+  WorkerGroup(std::shared_ptr<Worker> own, std::vector<Other> others)
       : own_(std::move(own)), others_(std::move(others)) {}
+
+  /// Throws unless every worker on another host answers.
+  void require_reachable() const;
 
   Worker& own() const { return *own_; }
   size_t size() const { return others_.size() + 1; }
   /// Returns the prefix for an error message about that worker.
-  std::string prefix(size_t worker) const { return size() > 1 ? cat("worker ", worker, ": ") : ""; }
+  std::string prefix(size_t worker) const;
+
+  template <typename Request, typename Answer>
+  Answer ask_one(size_t worker, WorkerCall<Request, Answer> call,
+                 const std::type_identity_t<Request>& request, Deadline deadline) const {
+    if (worker > 0) return weightsync::ask(others_[worker - 1].control, call, request, deadline);
+    return (own().*call.method)(request, size() > 1 ? before_cleanup(deadline) : deadline);
+  }
 
   /// Makes the call on all workers in parallel, and waits for all of them. Returns their answers by
   /// rank, or throws one error that combines their failures.
   template <typename Request, typename Answer, typename RequestFor>
   std::vector<Answer> ask_each(WorkerCall<Request, Answer> call, const RequestFor& request_for,
                                Deadline deadline) const {
-    const Deadline own_deadline = size() > 1 ? before_cleanup(deadline) : deadline;
     std::vector<Answer> answers(size());
     on_each([&](size_t worker) {
-      const Request& request = request_for(worker);
-      answers[worker] = worker == 0 ? (own().*call.method)(request, own_deadline)
-                                    : weightsync::ask(others_[worker - 1], call, request, deadline);
+      answers[worker] = ask_one(worker, call, request_for(worker), deadline);
     });
     return answers;
   }
@@ -54,7 +65,7 @@ class WorkerGroup {
   void on_each(const std::function<void(size_t worker)>& step) const;
 
   std::shared_ptr<Worker> own_;
-  std::vector<Control> others_;
+  std::vector<Other> others_;
 };
 
 }  // namespace weightsync::server_side

@@ -169,8 +169,9 @@ Connections::~Connections() {
 }
 
 void Connections::await_change(std::unique_lock<std::mutex>& lock) {
-  changed_.wait_until(lock,
-                      after(0.02));  // polls, since a connection can become slow with no event
+  changed_.wait_until(
+      lock,
+      after(0.02).time());  // polls, since a connection can become slow with no event
 }
 
 void Connections::drop_slowest(const std::function<bool(const Connection&)>& among) {

@@ -1,6 +1,7 @@
 #include "server_side/swap/gate.h"
 
 #include "sync/base/interrupt.h"
+#include "sync/base/log.h"
 
 namespace weightsync::server_side {
 
@@ -37,7 +38,8 @@ std::unique_ptr<Pin> Gate::pin_unchecked(Nesting nesting, Deadline deadline) {
       break;
     }
     if (now >= deadline) return nullptr;
-    changed_.wait_until(lock, std::min(deadline, closed_ ? invalid_at_ : blocks_pins_until_));
+    changed_.wait_until(lock,
+                        std::min(deadline, closed_ ? invalid_at_ : blocks_pins_until_).time());
   }
   holders_.insert(thread);
   return std::unique_ptr<Pin>(new Pin(shared_from_this(), version_, fault()));
@@ -50,6 +52,7 @@ void Gate::release(std::thread::id thread) {
 }
 
 int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
+  constexpr double kQuietSeconds = 30;
   const Clock::time_point start = Clock::now();
   std::unique_lock lock(mutex_);
   settle_timer();
@@ -61,8 +64,15 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
   swap_waits_ = !has_passed();
   changed_.notify_all();
   const auto is_over = [&] { return has_passed() || has_drained() || interrupted_ || cancelled_; };
-  while (!changed_.wait_until(lock, next_check(deadline), is_over) && Clock::now() < deadline) {
+  Deadline warn_at = after(kQuietSeconds);
+  while (!changed_.wait_until(lock, next_check(std::min(deadline, warn_at)), is_over) &&
+         Clock::now() < deadline) {
     lock.unlock();
+    if (Clock::now() >= warn_at) {
+      log::warning("a swap has waited ", kQuietSeconds, " s for ",
+                   is_manual_ ? "the engine to call commit()" : "open pins, and blocks new ones");
+      warn_at = Deadline::max();
+    }
     const bool is_interrupted = Interrupt::is_due();
     lock.lock();
     interrupted_ |= is_interrupted;
@@ -80,7 +90,7 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
 }
 
 std::string Gate::why_not_closed() const {
-  const char* remedy = ", or raise swap_timeout and the timeout of the publisher or the command";
+  const char* remedy = ", or raise drain_timeout, and swap_timeout if the receiver has one";
   if (is_manual_) {
     return cat("waiting for the engine to call commit(). Call it ",
                pin_count_ < target_count_ ? "as often on all workers" : "more often", remedy);
@@ -164,7 +174,8 @@ void Gate::settle_timer() {
 Gate::State Gate::state() const {
   const std::lock_guard lock(mutex_);
   std::string why = fault();
-  return {why.empty() ? version_ : std::nullopt, closed_, swap_waits_, std::move(why)};
+  return {why.empty() ? version_ : std::nullopt, closed_, swap_waits_, !holders_.empty(),
+          std::move(why)};
 }
 
 bool Gate::is_in_hook() const {

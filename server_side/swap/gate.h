@@ -99,7 +99,8 @@ class Gate : public std::enable_shared_from_this<Gate> {
     std::optional<Version> version;
     bool closed = false;
     bool swap_waits = false;  // a swap is waiting for pins to end
-    std::string fault;        // why the weights are invalid; empty while they are valid
+    bool has_pins = false;
+    std::string fault;  // why the weights are invalid; empty while they are valid
   };
   State state() const;
   bool is_in_hook() const;

@@ -26,6 +26,9 @@ struct Loader {
   /// Optional. Provides the buffer for each version, which is then never left in a trainer's
   /// snapshot.
   std::function<std::shared_ptr<WeightBuffer>(const Manifest& tensors)> allocate_buffer;
+  /// Optional, and called from any thread. Like the call `renew`, for a loader that calls other
+  /// engines.
+  std::function<bool(double idle_seconds, Deadline deadline)> renew;
 };
 
 }  // namespace weightsync::server_side

@@ -5,10 +5,26 @@
 #include "sync/net/socket.h"
 
 namespace weightsync::server_side {
+namespace {
+
+// Sets `busy_until` for the lifetime of this object.
+class BusyScope {
+ public:
+  BusyScope(std::atomic<Clock::time_point>& busy_until, Deadline limit) : busy_until_(busy_until) {
+    busy_until_ = limit.time();
+  }
+  ~BusyScope() { busy_until_ = Clock::time_point(); }
+
+ private:
+  std::atomic<Clock::time_point>& busy_until_;
+};
+
+}  // namespace
 
 Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options)
     : slots_(declared),
       options_(std::move(options)),
+      declared_bytes_(total_bytes(slots_.manifest())),
       gate_(std::move(gate)),
       swapper_(slots_, options_.swap, *gate_) {
   using namespace worker_calls;
@@ -16,9 +32,9 @@ Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options 
     (handle(call, std::bind_front(call.method, this)), ...);
   };
   answer(kStatus, kOpen, kAccept, kJoin, kActivate, kEnd, kReceive, kStage, kRestage, kPause, kSwap,
-         kResume, kAbort, kHash, kRelease, kLeave, kRetire);
+         kResume, kRenew, kAbort, kHash, kRelease, kLeave, kRetire, kProbe);
   if (!options_.data_port) return;
-  data_listener_ = Listener::tcp(options_.data_host, *options_.data_port, options_.certificate);
+  data_listener_ = Listener::tcp(options_.listen_host, *options_.data_port, options_.certificate);
   probes_.emplace(data_listener_);
 }
 
@@ -42,7 +58,7 @@ void Worker::close() {
 }
 
 std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
-  std::unique_lock lock(update_mutex_, deadline);
+  std::unique_lock lock(update_mutex_, deadline.time());
   if (!lock) throw Error("another update is still in progress");
   return lock;
 }
@@ -50,16 +66,23 @@ std::unique_lock<std::timed_mutex> Worker::lock_by(Deadline deadline) {
 // Steps: take the lock, and refuse an attempt that was aborted or superseded. At the first call of
 // a new attempt, clear away the previous attempt, and then apply the session's settings once.
 std::unique_lock<std::timed_mutex> Worker::begin_step(uint64_t attempt, const UpdateRequest& update,
-                                                      Deadline deadline) {
+                                                      Deadline& deadline) {
   auto lock = lock_by(deadline);
   if (attempt <= last_aborted_ || attempt < attempt_) throw Error("the update was aborted");
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.abort_update("an update was never committed", gate_->state().closed);
-    uses_session_ = false;
+    progress_.reset();
+    session_bytes_ = declared_bytes_;
   }
   // A rollback has no session, or gets one only after its pause.
-  if (!update.session.key.empty() && !std::exchange(uses_session_, true))
-    swapper_.use_session(*sessions_.find(update.session));
+  if (!update.session.key.empty() && !progress_) {
+    const std::shared_ptr<Session> session = sessions_.find(update.session);
+    swapper_.use_session(*session);
+    progress_ = session->progress;
+    session_bytes_ += total_bytes(session->offered);
+  }
+  if (progress_) deadline = deadline.renewed_by(progress_);
+  has_begun_step_ = true;
   return lock;
 }
 
@@ -87,7 +110,7 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
                                         .transport = transports_named(request.transport).front()});
   slots_.require_keepable(session->kept_slots);
   try {
-    session->data_receiver = session->transport.listen({.host = options_.data_host,
+    session->data_receiver = session->transport.listen({.host = options_.listen_host,
                                                         .key = session->key,
                                                         .device = slots_.device(),
                                                         .fixed_port = data_listener_,
@@ -96,7 +119,7 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
     return {.refusal = error.what()};
   }
   sessions_.offer(session);
-  return {.addresses = {session->data_receiver->address()}};
+  return {.addresses = {{options_.data_host, session->data_receiver->address()}}};
 }
 
 Empty Worker::accept(const std::string& session, Deadline deadline) {
@@ -147,10 +170,12 @@ SlotSums Worker::restage(const UpdateStep& step, Deadline deadline) {
 int64_t Worker::pause(const PauseStep& pause, Deadline deadline) {
   const UpdateRequest& update = pause.step.update;
   const auto lock = begin_step(pause.step.attempt, update, deadline);
+  const Deadline drained_by = after(pause.pin_timeout);
+  const BusyScope draining(busy_until_, drained_by);
   try {
     const int64_t taken =
         swapper_.pause(options_.is_alone ? std::nullopt : std::optional(pause.pins),
-                       update.in_flight, std::min(deadline, after(pause.pin_timeout)));
+                       update.in_flight, deadline.capped_at(drained_by));
     await_coordinator(deadline);
     // A newer trainer may have come while the pins drained.
     if (!update.session.key.empty()) sessions_.find(update.session);
@@ -165,6 +190,7 @@ int64_t Worker::pause(const PauseStep& pause, Deadline deadline) {
 // swapped.
 SwapResult Worker::swap_in(const UpdateStep& step, Deadline deadline) {
   const auto lock = begin_step(step.attempt, step.update, deadline);
+  const BusyScope loading(busy_until_, after(seconds_to_load(session_bytes_)));
   try {
     SwapResult result = swapper_.commit(step.update.version, deadline);
     await_coordinator(deadline);
@@ -178,6 +204,20 @@ SwapResult Worker::swap_in(const UpdateStep& step, Deadline deadline) {
 double Worker::resume(const UpdateStep& step, Deadline deadline) {
   const auto lock = begin_step(step.attempt, step.update, deadline);
   return swapper_.resume();
+}
+
+WorkerProgress Worker::renew(const RenewRequest& request, Deadline deadline) {
+  const std::shared_ptr<Session> session = sessions_.find(request.session);
+  session->progress->note(Clock::now() - Clock::duration_of(request.idle_seconds));
+  // A worker with no open pin waits for no request, but for pins that only other workers have
+  // taken.
+  const Gate::State gate = gate_->state();
+  bool has_progressed = Clock::now() < busy_until_.load() && (gate.has_pins || !gate.swap_waits);
+  has_progressed |= has_begun_step_.exchange(false);
+  has_progressed |= session->data_receiver->has_received();
+  const std::optional<Loader>& loader = slots_.hooks().loader;
+  if (loader && loader->renew) has_progressed |= loader->renew(request.idle_seconds, deadline);
+  return {has_progressed};
 }
 
 // The coordinator does not wait long for this call, but the abort must not be lost behind a slow
@@ -209,10 +249,11 @@ Empty Worker::leave(const Credentials& trainer, Deadline /*deadline*/) {
   return {};
 }
 
-Json Worker::probe(const std::optional<std::string>& key, Deadline deadline) {
+Json Worker::probe(const std::string& key, Deadline deadline) {
   if (!probes_) throw Error("the receiver does not listen");
-  if (key) return {{"arrived", probes_->has_arrived(*key, std::min(deadline, after(2)))}};
+  if (!key.empty()) return {{"arrived", probes_->has_arrived(key, std::min(deadline, after(2)))}};
   Json offer = probes_->offer();
+  offer["host"] = options_.data_host;
   offer["device"] = slots_.device().name();
   try {
     offer["nccl"] = slots_.device().is_gpu() ? gpu::nccl::version() : 0;
@@ -224,7 +265,9 @@ Json Worker::probe(const std::optional<std::string>& key, Deadline deadline) {
 
 PeerDownload Worker::offer_download() {
   if (!data_listener_) throw Error("the receiver does not listen");
-  return peer_export_.offer(data_listener_);
+  PeerDownload offer = peer_export_.offer(data_listener_);
+  offer.host = options_.data_host;
+  return offer;
 }
 
 void Worker::download(const PeerDownload& download, Deadline deadline) {

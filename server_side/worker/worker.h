@@ -28,8 +28,9 @@ class Worker final : public Service {
  public:
   struct Options {
     SwapMode swap = SwapMode::kCopy;
-    bool is_alone = true;   // whether this is the engine's only worker
-    std::string data_host;  // where transports listen
+    bool is_alone = true;     // whether this is the engine's only worker
+    std::string listen_host;  // where transports listen
+    std::string data_host;    // as in DataAddress
     /// 0 picks a free port. If it is unset, each session opens its own port.
     std::optional<int> data_port;
     std::shared_ptr<const Certificate> certificate;  // if set, the data ports use TLS
@@ -72,6 +73,8 @@ class Worker final : public Service {
   SwapResult swap_in(const UpdateStep& step, Deadline deadline);
   /// Returns the seconds of the pause.
   double resume(const UpdateStep& step, Deadline deadline);
+  /// Runs beside a step. Waiting for requests and loading count as progress, within their limits.
+  WorkerProgress renew(const RenewRequest& request, Deadline deadline);
   Empty abort_update(const AbortStep& step, Deadline deadline);
 
   /// Hashes the slots. If `is_for_kept`, only the kept slots' sums will be used.
@@ -80,8 +83,9 @@ class Worker final : public Service {
   Empty leave(const Credentials& trainer, Deadline deadline);
   Empty retire(const Empty& request, Deadline deadline);
 
-  /// Only worker 0 answers `probe` and the calls for a download.
-  Json probe(const std::optional<std::string>& key, Deadline deadline);
+  Json probe(const std::string& key, Deadline deadline);
+
+  /// Only an engine with one worker answers the calls for a download.
   PeerDownload offer_download();
   void download(const PeerDownload& download, Deadline deadline);
 
@@ -90,15 +94,16 @@ class Worker final : public Service {
   void cancel_all();
   std::unique_lock<std::timed_mutex> lock_by(Deadline deadline);
   /// Takes the lock for one step. Refuses a step of an update that is over, since after a stall
-  /// calls may run in any order.
+  /// calls may run in any order. If the update has a session, `deadline` becomes renewable.
   std::unique_lock<std::timed_mutex> begin_step(uint64_t attempt, const UpdateRequest& update,
-                                                Deadline deadline);
+                                                Deadline& deadline);
   /// If the worker is paused and the coordinator is silent past this deadline (plus the grace), the
   /// weights are marked invalid.
   void await_coordinator(Deadline deadline);
 
   Slots slots_;
   const Options options_;
+  const int64_t declared_bytes_;
   const std::shared_ptr<Gate> gate_;
   std::shared_ptr<Listener> data_listener_;  // null if the receiver does not listen
   std::optional<Probes> probes_;             // empty if the receiver does not listen
@@ -108,7 +113,12 @@ class Worker final : public Service {
   std::atomic<uint64_t> last_aborted_ = 0;  // the highest attempt number that was aborted
   std::timed_mutex update_mutex_;
   std::atomic<uint64_t> attempt_ = 0;
-  bool uses_session_ = false;  // whether this attempt has called Swapper::use_session
+  /// Both are set from the session, once this attempt has called Swapper::use_session.
+  std::shared_ptr<const LastProgress> progress_;
+  int64_t session_bytes_ = 0;
+  std::atomic<bool> has_begun_step_ = false;  // since the last `renew`
+  /// Until this time, the step in progress counts as making progress.
+  std::atomic<Clock::time_point> busy_until_;
   Swapper swapper_;
 };
 

@@ -34,10 +34,12 @@ inline constexpr WorkerCall kRestage{"restage", &Worker::restage};
 inline constexpr WorkerCall kPause{"pause", &Worker::pause};
 inline constexpr WorkerCall kSwap{"swap", &Worker::swap_in};
 inline constexpr WorkerCall kResume{"resume", &Worker::resume};
+inline constexpr WorkerCall kRenew{"renew", &Worker::renew};
 inline constexpr WorkerCall kAbort{"abort", &Worker::abort_update};
 inline constexpr WorkerCall kHash{"hash", &Worker::hash};
 inline constexpr WorkerCall kRelease{"release", &Worker::release};
 inline constexpr WorkerCall kLeave{"leave", &Worker::leave};
+inline constexpr WorkerCall kProbe{"probe", &Worker::probe};
 inline constexpr WorkerCall kRetire{"retire", &Worker::retire};
 
 }  // namespace worker_calls

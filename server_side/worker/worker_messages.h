@@ -52,6 +52,10 @@ struct PauseStep {
   double pin_timeout = 0;  // how many seconds to wait for open pins
 };
 
+struct WorkerProgress {
+  bool has_progressed = false;
+};
+
 struct AbortStep {
   uint64_t attempt = 0;
   std::string reason;
@@ -62,6 +66,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerOpen, request, session, kept_slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateStep, attempt, update)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageStep, attempt, request, order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PauseStep, step, pins, pin_timeout)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerProgress, has_progressed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AbortStep, attempt, reason, invalidates)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SwapResult, serves_snapshot, staged_on_host, holds_previous,
                                    wants_full, hook_failure)

@@ -35,9 +35,9 @@ void check_interrupt() {
   if (Interrupt::is_due()) throw Error("interrupted");
 }
 
-Deadline next_check(Deadline deadline) {
-  return Interrupt::current() == nullptr ? deadline
-                                         : std::min(deadline, after(kInterruptCheckInterval));
+Clock::time_point next_check(Deadline deadline) {
+  if (Interrupt::current() == nullptr) return deadline.time();
+  return std::min(deadline, after(kInterruptCheckInterval)).time();
 }
 
 }  // namespace weightsync

@@ -50,7 +50,7 @@ class Interrupt {
 /// Throws if the calling thread's Interrupt has been raised.
 void check_interrupt();
 /// Returns the time until which a wait may block before it must call `check_interrupt`.
-Deadline next_check(Deadline deadline = after(1e9));
+Clock::time_point next_check(Deadline deadline = after(1e9));
 
 /// Waits for `future`, and throws if interrupted. The work then goes on, so it must have a deadline
 /// of its own.
@@ -59,11 +59,15 @@ void await(const Future& future) {
   while (future.wait_until(next_check()) == std::future_status::timeout) check_interrupt();
 }
 
-/// Waits for `future`, even if interrupted. The work must share this thread's Interrupt, so that
-/// raising the Interrupt ends it.
+/// Waits for `future`, even if interrupted, and returns whether it was ready by the deadline. The
+/// work must share this thread's Interrupt, so that raising the Interrupt ends it.
 template <typename Future>
-void join(const Future& future) {
-  while (future.wait_until(next_check()) == std::future_status::timeout) Interrupt::is_due();
+bool join(const Future& future, Deadline deadline = after(1e9)) {
+  while (future.wait_until(next_check(deadline)) == std::future_status::timeout) {
+    if (Clock::now() >= deadline) return false;
+    Interrupt::is_due();
+  }
+  return true;
 }
 
 /// Runs `step` on a kept thread that shares the caller's Interrupt. Call `join` on the result

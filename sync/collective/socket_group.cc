@@ -67,7 +67,7 @@ void SocketGroup::with_peer(TreeEdge& edge, const std::function<void(Socket&, De
   const unsigned awaited = edge.peer.root < rank() ? size() : edge.peer.size();
   const auto levels = static_cast<double>(std::bit_width(awaited) - 1);
   try {
-    talk(edge.socket, deadline_ + Clock::duration_of(levels * kSecondsForALevel));
+    talk(edge.socket, deadline_.plus(levels * kSecondsForALevel));
   } catch (const GroupError& reported) {
     fail(edge, reported.what());
   } catch (const std::exception& error) {

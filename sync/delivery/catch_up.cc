@@ -55,7 +55,7 @@ std::optional<Json> CatchUp::next_job() {
   const Interrupt::Scope scope(&stopping_);
   while (true) {
     std::unique_lock lock(mutex_);
-    if (stopped_.wait_until(lock, after(monitor_->interval()),
+    if (stopped_.wait_until(lock, after(monitor_->interval()).time(),
                             [&] { return stopping_.is_raised(); }))
       return std::nullopt;
     // Read the offered version before polling: answers from before the offer may still show the
@@ -94,13 +94,14 @@ void CatchUp::run(const Json& job) {
         throw Error("the version has been replaced");
     });
   };
-  Fleet fleet(
-      std::move(engines),
-      {.transport = "tcp",
-       .credentials = for_catching_up(credentials_, delivery->order),
-       .requirement = Requirement::named("0"),
-       .health = [](const std::string& /*name*/) { return HealthReport{Deadline::max(), true}; },
-       .before_commit = require_current});
+  Fleet fleet(std::move(engines), {.transport = "tcp",
+                                   .credentials = for_catching_up(credentials_, delivery->order),
+                                   .requirement = Requirement::named("0"),
+                                   .health =
+                                       [](const std::string& /*name*/) {
+                                         return HealthReport{Clock::time_point::max(), true};
+                                       },
+                                   .before_commit = require_current});
   fleet.connect(socket_group_, plan_request_for(delivery->held->tensors, Device()), timeout_);
   UpdateTransaction transaction(fleet.participants(), *std::exchange(delivery, std::nullopt),
                                 timeout_);

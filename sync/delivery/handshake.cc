@@ -81,17 +81,26 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
         if (!opened.refusal.empty()) throw Error(opened.refusal);
         connection.session = {opened.session, credentials.incarnation};
         connection.swaps_in_place = opened.swaps_in_place;
-        const Endpoint rank{.host = engine.host,
-                            .key = opened.session,
-                            .device = device,
-                            .rank = group.rank(),
-                            .senders = group.size(),
-                            .is_sparse = planned.layout.size() > 1 ||
-                                         planned.layout[0].size() > planned.tensors.size(),
-                            .is_given_as_object = !engine.has_url,
-                            .is_named = transports.size() == 1};
-        for (size_t worker = 0; worker < planned.layout.size(); ++worker)
-          connection.senders.add(transport.dial(rank, opened.addresses.at(worker), by));
+        Endpoint rank{.host = engine.host,
+                      .key = opened.session,
+                      .device = device,
+                      .rank = group.rank(),
+                      .senders = group.size(),
+                      .is_sparse = planned.layout.size() > 1 ||
+                                   planned.layout[0].size() > planned.tensors.size(),
+                      .is_given_as_object = !engine.has_url,
+                      .is_named = transports.size() == 1};
+        for (size_t worker = 0; worker < planned.layout.size(); ++worker) {
+          const auto& [host, address] = opened.addresses.at(worker);
+          rank.worker_host = host;
+          try {
+            connection.senders.add(transport.dial(rank, address, by));
+          } catch (const Error& error) {
+            if (host.empty()) throw;
+            throw restated(error, cat("rank ", group.rank(), " cannot reach worker ", worker,
+                                      " at ", host, ": "));
+          }
+        }
         if (!transport.sends_by_kernel)
           connection.senders.share_threads(group.rank(), group.size());
       });

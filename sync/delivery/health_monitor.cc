@@ -50,7 +50,7 @@ void HealthMonitor::set_urls(std::vector<std::string> urls) {
 
 std::vector<std::string> HealthMonitor::urls() {
   // Another thread may hang in `list`, so the lock has a timeout.
-  if (const std::unique_lock list_lock(list_mutex_, after(kPollTimeout));
+  if (const std::unique_lock list_lock(list_mutex_, after(kPollTimeout).time());
       list_lock && options_.list) {
     try {
       set_urls(distinct_urls(options_.list()));

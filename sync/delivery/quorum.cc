@@ -93,7 +93,7 @@ std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& call
   for (size_t i = 0; i < count; ++i) running[i] = std::async(std::launch::async, run_call, i);
 
   std::unique_lock lock(mutex);
-  while (!changed.wait_until(lock, after(0.02), [&] { return ended == count; })) {
+  while (!changed.wait_until(lock, after(0.02).time(), [&] { return ended == count; })) {
     const double waited = since ? seconds_since(*since) : -1;
     lock.unlock();
     const bool is_interrupted = Interrupt::is_due();

@@ -12,6 +12,13 @@ constexpr int64_t kMinBytesToMeasure = 1 << 20;  // smaller sends measure mostly
 
 }  // namespace
 
+UpdateTransaction::UpdateTransaction(Participants participants, Delivery delivery, double timeout,
+                                     std::function<void()> on_progress)
+    : participants_(std::move(participants)),
+      delivery_(std::move(delivery)),
+      timeout_(timeout),
+      deadlines_(participants_.links, timeout, !delivery_.held->snapshot, std::move(on_progress)) {}
+
 UpdateTransaction::Failures UpdateTransaction::on_each_link(
     const std::function<void(EngineLink&, size_t)>& step) const {
   return in_parallel(participants_.links.size(),
@@ -19,13 +26,11 @@ UpdateTransaction::Failures UpdateTransaction::on_each_link(
 }
 
 std::vector<EngineLink*> UpdateTransaction::drop_failed_links(SocketGroup& socket_group,
-                                                              const Failures& failures) {
-  std::vector<int64_t> failed(failures.size());
-  std::ranges::transform(failures, failed.begin(), [](const auto& each) { return each ? 1 : 0; });
-  socket_group.sum(failed);
+                                                              const Results& results) {
+  const Failures& failures = results.failures;
   std::vector<EngineLink*> left;
-  for (size_t i = 0; i < failed.size(); ++i) {
-    if (failed[i] == 0) continue;
+  for (size_t i = 0; i < failures.size(); ++i) {
+    if (!results.has_failed[i]) continue;
     EngineLink* link = left.emplace_back(participants_.links[i]);
     link->senders.abort();
     const auto cause = failure_of([&] {
@@ -45,10 +50,12 @@ void UpdateTransaction::require_enough() const {
 }
 
 void UpdateTransaction::drop_lost_engines(SocketGroup& socket_group) {
-  deadline_ = after(timeout_);
-  drop_failed_links(socket_group, on_each_link([](EngineLink& link, size_t /*i*/) {
-                      if (!link.senders.connected()) throw Error("the connection was lost");
-                    }));
+  deadlines_.restart();
+  const auto require_connected = [](EngineLink& link, size_t /*i*/) {
+    if (!link.senders.connected()) throw Error("the connection was lost");
+  };
+  drop_failed_links(socket_group,
+                    deadlines_.run(socket_group, participants_.links, require_connected));
   require_enough();
 }
 
@@ -92,7 +99,7 @@ void UpdateTransaction::ship(EngineLink& link) {
     shipment.pooled = pooled_;
     if (link.engine.control) shipment.check_table = check_table_;
   }
-  link.senders.start(std::move(shipments), deadline_);
+  link.senders.start(std::move(shipments), deadlines_.of(link));
 }
 
 void UpdateTransaction::agree_and_send(SocketGroup& socket_group,
@@ -125,7 +132,8 @@ void UpdateTransaction::stream() {
                         const std::shared_ptr<const Snapshot>& bucket) {
     // All engines receive each bucket together, so a stalled engine must leave the others time for
     // the remaining buckets.
-    const Deadline by = can_spare_one() ? after(seconds_until(deadline_) / 2) : deadline_;
+    Deadline by = deadlines_.of(*links.front());
+    if (can_spare_one()) by = by.plus(-seconds_until(by) / 2);
     for (size_t i = 0; i < links.size(); ++i) {
       std::vector<Shipment> shipments;
       for (const BucketSendPlan& worker : send_plans[i])
@@ -165,14 +173,15 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) const {
   const Control& control = link.engine.control;
   const HeldVersion& held = *delivery_.held;
   const EnginePayload* payload = held.snapshot ? &payloads_.at(&link) : nullptr;
+  const Deadline deadline = deadlines_.of(link);
   auto sending = spawn([&] {
-    if (held.snapshot) link.senders.finish(deadline_);
+    if (held.snapshot) link.senders.finish(deadline);
   });
   std::exception_ptr failure;
   std::vector<size_t> to_resend;
   try {
     if (control && held.is_early && !link.swaps_in_place && !link.delta_base.valid())
-      ask(control, calls::kReceive, request_for(link, delivery_.request.version), deadline_);
+      ask(control, calls::kReceive, request_for(link, delivery_.request.version), deadline);
     StageRequest request{.update = request_for(link, delivery_.version.get()),
                          .adapter = delivery_.adapter};
     link.planned.match.require_equal_tied(held.manifest(), held.digests());
@@ -183,7 +192,7 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) const {
       if (payload != nullptr) request.delta = payload->delta_size();
       if (participants_.links.size() > 1)  // another engine may need its whole timeout
         request.update.commit_delay = std::max(request.update.commit_delay, kGraceSeconds);
-      to_resend = ask(control, calls::kStage, request, deadline_);
+      to_resend = ask(control, calls::kStage, request, deadline);
     }
   } catch (const std::exception&) {
     failure = std::current_exception();
@@ -209,41 +218,38 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) const {
 // Each pass starts the sends that have not started, and stages on the pending links in parallel. An
 // engine that could not rebuild some tensors from a delta answers with a list of them. The ranks
 // share that list, and the engine's link is pending again in the next pass.
-UpdateTransaction::Failures UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
+UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
   const std::vector<EngineLink*>& links = participants_.links;
   std::vector<EngineLink*> unsent;
   for (EngineLink* link : links) {
     if (delivery_.held->snapshot && payloads_.at(link).may_have_deltas()) unsent.push_back(link);
   }
-  // A stalled engine uses up the deadline, and resends to other engines begin only after that.
-  const Deadline resend_deadline = extended(deadline_, (links.size() > 1 ? kGraceSeconds / 2 : 0));
-  Failures failures(links.size());
+  Results all{Failures(links.size()), std::vector<bool>(links.size())};
+  socket_group.set_timeout(timeout_ + kGraceSeconds);
   for (std::vector<EngineLink*> pending = links; !pending.empty(); unsent = pending) {
     agree_and_send(socket_group, unsent);
     std::vector<std::vector<size_t>> to_resend(links.size());
-    const Failures found = on_each_link([&](EngineLink& link, size_t i) {
+    std::vector<int64_t> wants_resend(links.size());
+    const auto stage_if_pending = [&](EngineLink& link, size_t i) {
+      if (all.failures[i]) std::rethrow_exception(all.failures[i]);
       if (std::ranges::find(pending, &link) == pending.end()) return;
       to_resend[i] = stage_on(link);
-      if (!to_resend[i].empty() &&
-          (!payloads_.contains(&link) || !payloads_.at(&link).delta_size()))
+      if (to_resend[i].empty()) return;
+      if (!payloads_.contains(&link) || !payloads_.at(&link).delta_size())
         throw Error(Error::kEngine, "it has asked again for what was sent in full");
-    });
-    std::vector<int64_t> wants_resend(links.size());
-    for (size_t i = 0; i < links.size(); ++i) {
-      if (found[i]) failures[i] = found[i];
-      wants_resend[i] = !found[i] && !to_resend[i].empty() ? 1 : 0;
-    }
-    if (!unsent.empty()) socket_group.sum(wants_resend);
+      wants_resend[i] = 1;
+    };
+    all = deadlines_.run(socket_group, links, stage_if_pending, wants_resend);
     pending.clear();
     for (size_t i = 0; i < links.size(); ++i) {
       if (wants_resend[i] == 0) continue;
       const Json tensors = socket_group.broadcast_result(
           [&] { return to_resend[i].empty() ? Json() : Json(to_resend[i]); });
       payloads_.at(pending.emplace_back(links[i])).resend(tensors);
-      deadline_ = resend_deadline;
     }
+    if (!pending.empty()) deadlines_.restart();  // a stalled engine has used up the others' time
   }
-  return failures;
+  return all;
 }
 
 std::optional<std::string> UpdateTransaction::update_delta_base(EngineLink& link,
@@ -279,15 +285,14 @@ void UpdateTransaction::abort() {
 }
 
 void UpdateTransaction::stage(SocketGroup& socket_group) {
-  const Deadline deadline = deadline_;
   try {
-    const Failures failures = stage_on_all(socket_group);
+    const Results results = stage_on_all(socket_group);
     // Throws if the digest check refused the version. That is no fault of the engines, even if they
     // have received it already.
     delivery_.held->digests();
-    for (EngineLink* link : drop_failed_links(socket_group, failures)) {
+    for (EngineLink* link : drop_failed_links(socket_group, results)) {
       end_lease(*link);
-      if (seconds_until(deadline) < timeout_ / 5 && ++link->timeouts > 1)
+      if (seconds_until(deadlines_.of(*link)) < timeout_ / 5 && ++link->timeouts > 1)
         link->backoff_until = after(timeout_ * std::min(link->timeouts, kMaxBackoff));
     }
     require_enough();
@@ -297,7 +302,7 @@ void UpdateTransaction::stage(SocketGroup& socket_group) {
   }
 }
 
-std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, Deadline deadline) {
+std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
   enum Field : uint8_t {
     kDone,
     kPauseNanoseconds,
@@ -307,18 +312,19 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
     kFields
   };
   std::vector<int64_t> outcomes(kFields * participants_.links.size());
-  const Failures failures = on_each_link([&](EngineLink& link, size_t i) {
+  const auto commit_on = [&](EngineLink& link, size_t i) {
     if (!link.engine.control) return;
     const UpdateRequest request = request_for(link, delivery_.version.get());
     CommitAnswer done;
     repeat_if_unanswered(
-        [&] { done = ask(link.engine.control, calls::kCommit, request, deadline); });
+        [&] { done = ask(link.engine.control, calls::kCommit, request, deadlines_.of(link)); });
     const std::array<int64_t, kFields> outcome{
         1, static_cast<int64_t>(done.pause_seconds * 1e9), done.serves_snapshot ? 1 : 0,
         done.staged_on_host ? 1 : 0, done.wants_full ? 1 : 0};
     std::ranges::copy(outcome, &outcomes[kFields * i]);
-  });
-  socket_group.sum(outcomes);
+  };
+  deadlines_.restart();
+  const Results results = deadlines_.run(socket_group, participants_.links, commit_on, outcomes);
 
   std::vector<EngineReport> reports;
   for (size_t i = 0; i < participants_.links.size(); ++i) {
@@ -345,7 +351,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group, D
       reports.back().notes.push_back(std::move(*note));
   }
   delivery_.was_committed = !reports.empty();
-  if (reports.size() < participants_.links.size()) drop_failed_links(socket_group, failures);
+  drop_failed_links(socket_group, results);
   participants_.links.clear();
   if (const auto failure = failure_of([&] { require_enough(); })) {
     if (reports.empty()) throw Error(*failure);
@@ -360,7 +366,6 @@ Report UpdateTransaction::deliver(SocketGroup& socket_group) {
   Report report;
   try {
     const Clock::time_point start = Clock::now();
-    socket_group.set_deadline(extended(deadline_, kGraceSeconds));
     stage(socket_group);
     const double staged = report.phases["stage"] = seconds_since(start);
     if (const auto refusal =
@@ -368,12 +373,7 @@ Report UpdateTransaction::deliver(SocketGroup& socket_group) {
       abort();
       throw Error(*refusal);
     }
-    // Commit gets a new deadline, so that the slowest engine's staging does not use up the time of
-    // the others.
-    const Deadline by =
-        links.size() > 1 || participants_.before_commit ? after(timeout_) : deadline_;
-    socket_group.set_deadline(extended(by, kGraceSeconds));
-    report.engines = commit(socket_group, by);
+    report.engines = commit(socket_group);
     report.phases["commit"] = seconds_since(start) - staged;
   } catch (const GroupError&) {
     for (EngineLink* link : links) link->senders.abort();

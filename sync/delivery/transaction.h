@@ -1,7 +1,7 @@
 // The two-phase commit that delivers one version to the engines that have receivers.
 #pragma once
 
-#include "sync/collective/socket_group.h"
+#include "sync/delivery/link_deadlines.h"
 #include "sync/delivery/payload.h"
 #include "sync/delivery/quorum.h"
 #include "sync/protocol/messages.h"
@@ -46,10 +46,14 @@ class UpdateTransaction {
     /// Runs in `deliver`, between stage and commit. If it throws, no engine commits.
     std::function<void()> before_commit;
   };
-  UpdateTransaction(Participants participants, Delivery delivery, double timeout)
-      : participants_(std::move(participants)), delivery_(std::move(delivery)), timeout_(timeout) {}
+  /// An engine times out once it has made no progress for `timeout` seconds. `on_progress` is
+  /// called at intervals while any engine makes progress.
+  UpdateTransaction(Participants participants, Delivery delivery, double timeout,
+                    std::function<void()> on_progress = nullptr);
 
   const Delivery& delivery() const { return delivery_; }
+  /// The engines that have neither failed nor committed.
+  const std::vector<EngineLink*>& links() const { return participants_.links; }
   const std::vector<EngineFailure>& absent() const { return participants_.absent; }
 
   /// Collective. For a version that has waited behind another one: drops the engines whose
@@ -64,7 +68,7 @@ class UpdateTransaction {
 
   /// Collective. Both `stage` and `commit` throw unless enough engines succeed.
   void stage(SocketGroup& socket_group);
-  std::vector<EngineReport> commit(SocketGroup& socket_group, Deadline deadline);
+  std::vector<EngineReport> commit(SocketGroup& socket_group);
   /// Collective. Stages and commits, and reports how long each phase took.
   Report deliver(SocketGroup& socket_group);
   /// Discards the staged version. If an engine misses this call, the next version replaces what the
@@ -73,6 +77,7 @@ class UpdateTransaction {
 
  private:
   using Failures = std::vector<std::exception_ptr>;
+  using Results = LinkDeadlines::Results;
 
   bool can_spare_one() const {
     return participants_.listed - participants_.absent.size() > participants_.required;
@@ -88,19 +93,19 @@ class UpdateTransaction {
   std::vector<size_t> stage_on(EngineLink& link) const;
   /// Collective. Stages on every engine, and resends the tensors that an engine could not rebuild
   /// from a delta.
-  Failures stage_on_all(SocketGroup& socket_group);
+  Results stage_on_all(SocketGroup& socket_group);
   /// After a commit, records whether the engine's next version may be a delta against this one. If
   /// delta=True was asked for and is not possible, returns the reason.
   std::optional<std::string> update_delta_base(EngineLink& link, bool wants_full) const;
   void end_lease(EngineLink& link) const;
   /// Collective. Drops each link that has failed on any rank, and returns the dropped links.
-  std::vector<EngineLink*> drop_failed_links(SocketGroup& socket_group, const Failures& failures);
+  std::vector<EngineLink*> drop_failed_links(SocketGroup& socket_group, const Results& results);
   Failures on_each_link(const std::function<void(EngineLink&, size_t)>& step) const;
 
   Participants participants_;
   Delivery delivery_;
   double timeout_;
-  Deadline deadline_ = after(timeout_);
+  LinkDeadlines deadlines_;
   std::vector<uint64_t> pooled_;
   std::shared_ptr<const Fd> check_table_;                // as in Shipment
   std::map<const EngineLink*, EnginePayload> payloads_;  // filled by `start`

@@ -91,7 +91,7 @@ void VllmPause::pause(InFlight in_flight, Deadline deadline) {
   } catch (const Error&) {
     if (!has_passed(deadline)) throw;
     throw Error(Error::kEngine,
-                "vLLM's requests in flight did not finish in time. Raise the publisher's timeout, "
+                "vLLM's requests in flight did not finish in time. Raise drain_timeout, "
                 "or give in_flight='keep' or 'abort'");
   }
   post("/pause?mode=keep&clear_cache=true", deadline);

@@ -24,7 +24,11 @@ void require_time_left(Deadline deadline) {
 Socket connection_to(const Address& address, Deadline deadline) {
   try {
     Socket socket = Socket::connect(address.host, std::to_string(address.port), deadline);
-    if (address.is_secure) socket.encrypt(address.host, deadline);
+    if (address.certificate) {
+      socket.encrypt(*address.certificate, deadline);
+    } else if (address.is_secure) {
+      socket.encrypt(address.host, deadline);
+    }
     return socket;
   } catch (const ConnectionRefused&) {
     throw Unreachable("cannot connect. Is the engine running there?");

@@ -111,10 +111,19 @@ bool connect_to(const Fd& fd, const sockaddr* address, socklen_t size, Deadline 
   return code == 0;
 }
 
-Socket send_key(Socket socket, const std::string& key, Deadline deadline) {
-  const std::string sent = key_as_sent(key);
-  socket.send(std::as_bytes(std::span(sent)), {}, deadline);
-  return socket;
+std::string numeric_text(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+// `query` is getsockname or getpeername.
+std::string address_of(const Fd& fd, int (*query)(int, sockaddr*, socklen_t*)) {
+  sockaddr_in6 address{};
+  socklen_t size = sizeof address;
+  if (query(fd.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0)
+    throw system_failure("cannot learn a socket's address");
+  return numeric_text(reinterpret_cast<sockaddr*>(&address), size);
 }
 
 // A message with one byte of data and space for one descriptor.
@@ -142,19 +151,22 @@ std::string key_as_sent(std::string key) {
 }
 
 Socket Socket::dial_local(const std::string& name, const std::string& key, Deadline deadline) {
-  Fd fd(socket(AF_UNIX, kStream, 0));
+  Fd fd(::socket(AF_UNIX, kStream, 0));
   const LocalAddress address(name);
   if (!connect_to(fd, address.get(), address.size, deadline)) {
     throw system_failure("cannot reach a local socket, as happens across hosts and containers");
   }
-  return send_key(Socket(std::move(fd)), key, deadline);
+  Socket socket(std::move(fd));
+  socket.send_key(key, deadline);
+  return socket;
 }
 
 Socket Socket::dial_tcp(const std::string& host, const std::string& port, const std::string& key,
-                        Deadline deadline, bool verifies) {
+                        Deadline deadline, const std::optional<std::string>& certified_host) {
   Socket socket = connect(host, port.substr(0, port.find(kEncryptedPort)), deadline);
-  if (port.ends_with(kEncryptedPort)) socket.encrypt(verifies ? host : "", deadline);
-  return send_key(std::move(socket), key, deadline);
+  if (port.ends_with(kEncryptedPort)) socket.encrypt(certified_host.value_or(host), deadline);
+  socket.send_key(key, deadline);
+  return socket;
 }
 
 Socket Socket::connect(const std::string& host, const std::string& port, Deadline deadline) {
@@ -174,6 +186,16 @@ Socket Socket::connect(const std::string& host, const std::string& port, Deadlin
 void Socket::encrypt(const std::string& host, Deadline deadline) {
   tls_ = tls_client(fd_.get(), host);
   while (const short awaits = tls_->handshake()) await(fd_, awaits, deadline);
+}
+
+void Socket::encrypt(const Certificate& certificate, Deadline deadline) {
+  tls_ = certificate.connect(fd_.get());
+  while (const short awaits = tls_->handshake()) await(fd_, awaits, deadline);
+}
+
+void Socket::send_key(const std::string& key, Deadline deadline) {
+  const std::string sent = key_as_sent(key);
+  send(std::as_bytes(std::span(sent)), {}, deadline);
 }
 
 std::optional<Socket> Socket::accept(const Fd& listening, const Certificate* certificate) {
@@ -272,6 +294,14 @@ bool Socket::is_local() const {
   return getsockopt(fd_.get(), SOL_SOCKET, SO_DOMAIN, &family, &size) == 0 && family == AF_UNIX;
 }
 
+std::string Socket::own_address() const {
+  return address_of(fd_, getsockname);
+}
+
+std::string Socket::peer_address() const {
+  return address_of(fd_, getpeername);
+}
+
 void Socket::keep_alive() {
   const auto set = [&](int level, int option, int value) {
     setsockopt(fd_.get(), level, option, &value, sizeof value);
@@ -336,10 +366,7 @@ std::string numeric_address(const std::string& host) {
   std::vector<std::string> all;
   const auto found = resolve(host, "0");
   for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
-    std::array<char, NI_MAXHOST> text{};
-    getnameinfo(entry->ai_addr, entry->ai_addrlen, text.data(), text.size(), nullptr, 0,
-                NI_NUMERICHOST);
-    all.emplace_back(text.data());
+    all.push_back(numeric_text(entry->ai_addr, entry->ai_addrlen));
   }
   return std::ranges::min(all, {}, [](const std::string& numeric) {
     return std::pair(!is_loopback(numeric), numeric.find(':') != std::string::npos);
@@ -355,9 +382,7 @@ std::vector<std::string> own_addresses() {
        {std::pair(AF_INET, sizeof(sockaddr_in)), {AF_INET6, sizeof(sockaddr_in6)}}) {
     for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
       if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != family) continue;
-      std::array<char, NI_MAXHOST> text{};
-      getnameinfo(each->ifa_addr, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-      const std::string address = text.data();
+      const std::string address = numeric_text(each->ifa_addr, size);
       if (!is_loopback(address) && !address.starts_with("fe80:")) addresses.push_back(address);
     }
   }

@@ -39,16 +39,20 @@ class Socket {
 
   /// Dials an abstract Unix socket, which only this host's network namespace can reach.
   static Socket dial_local(const std::string& name, const std::string& key, Deadline deadline);
-  /// Dials a TCP port, and encrypts if `port` ends in kEncryptedPort. `verifies` says whether to
-  /// check the certificate. It may be false only for a loopback port whose number came from the
-  /// listener's own process.
+  /// Dials a TCP port, and encrypts if `port` ends in kEncryptedPort. The certificate must name
+  /// `certified_host`, which by default is `host`. That may be empty, to accept any certificate,
+  /// only for a loopback port whose number came from the listener's own process.
   static Socket dial_tcp(const std::string& host, const std::string& port, const std::string& key,
-                         Deadline deadline, bool verifies = true);
+                         Deadline deadline, const std::optional<std::string>& certified_host = {});
 
   /// Opens a TCP connection to a numeric port. `connect`, `encrypt` and `accept` exchange no key.
   static Socket connect(const std::string& host, const std::string& port, Deadline deadline);
   /// Runs a client's TLS handshake. `host` is as for `tls_client`.
   void encrypt(const std::string& host, Deadline deadline);
+  /// Likewise, but the server must have exactly this certificate.
+  void encrypt(const Certificate& certificate, Deadline deadline);
+  /// Sends the key that opens a connection to a Listener.
+  void send_key(const std::string& key, Deadline deadline);
   /// Accepts a connection if one is waiting, without blocking. `certificate` may be null.
   static std::optional<Socket> accept(const Fd& listening, const Certificate* certificate);
 
@@ -78,6 +82,9 @@ class Socket {
   /// Returns the descriptor, for `poll` and for queries about the socket.
   int descriptor() const { return fd_.get(); }
   bool is_local() const;
+  /// Both return the numeric address of one end of a TCP connection.
+  std::string own_address() const;
+  std::string peer_address() const;
   /// Makes a TCP connection close once the peer's host has been silent for a minute.
   void keep_alive();
 
@@ -112,5 +119,8 @@ std::string numeric_address(const std::string& host);
 /// link-local addresses are left out.
 std::vector<std::string> own_addresses();
 bool is_loopback(std::string_view numeric);
+inline bool is_wildcard(std::string_view numeric) {
+  return numeric == "0.0.0.0" || numeric == "::";
+}
 
 }  // namespace weightsync

@@ -83,6 +83,21 @@ TlsContext verifying_context() {
   return kCache->context = context;
 }
 
+TlsContext context_trusting_only(X509* trusted) {
+  TlsContext context = new_context(TLS_client_method());
+  // The store is never searched. It only keeps the certificate alive.
+  if (X509_STORE_add_cert(SSL_CTX_get_cert_store(context.get()), trusted) != 1)
+    throw Error(cat("OpenSSL cannot start: ", openssl_reason()));
+  SSL_CTX_set_verify(context.get(), SSL_VERIFY_PEER, nullptr);
+  const auto is_trusted = [](X509_STORE_CTX* store, void* certificate) {
+    if (X509_cmp(X509_STORE_CTX_get0_cert(store), static_cast<X509*>(certificate)) == 0) return 1;
+    X509_STORE_CTX_set_error(store, X509_V_ERR_APPLICATION_VERIFICATION);
+    return 0;
+  };
+  SSL_CTX_set_cert_verify_callback(context.get(), is_trusted, trusted);
+  return context;
+}
+
 // An older certificate has an IP address in its common name.
 bool is_issued_for(X509* certificate, const std::string& host) {
   const bool is_address = is_numeric_host(host);
@@ -156,6 +171,10 @@ short Tls::advance_handshake() {
                     "). Name the file of its authority in WEIGHTSYNC_CA_FILE, and use a host "
                     "name that the certificate has"));
   };
+  if (SSL_get_verify_result(ssl_.get()) == X509_V_ERR_APPLICATION_VERIFICATION) {
+    ERR_clear_error();
+    throw Error("it has another certificate. All of an engine's workers need the same one");
+  }
   const long verify_result = host_.empty() ? X509_V_OK : SSL_get_verify_result(ssl_.get());
   if (verify_result != X509_V_OK) refuse(X509_verify_cert_error_string(verify_result));
   if (result != 1)
@@ -223,6 +242,7 @@ Certificate::Certificate(const std::string& chain, const std::string& key)
   if (SSL_CTX_use_certificate_chain_file(raw, chain.c_str()) == 1 &&
       SSL_CTX_use_PrivateKey_file(raw, key.c_str(), SSL_FILETYPE_PEM) == 1 &&
       SSL_CTX_check_private_key(raw) == 1) {
+    peer_context_ = context_trusting_only(SSL_CTX_get0_certificate(raw));
     return;
   }
   ERR_clear_error();

@@ -68,9 +68,14 @@ class Certificate {
   std::unique_ptr<Tls> serve(int socket) const {
     return std::make_unique<Tls>(context_, socket, true, "");
   }
+  /// Creates the client end of a connection to a server that must have this same certificate.
+  std::unique_ptr<Tls> connect(int socket) const {
+    return std::make_unique<Tls>(peer_context_, socket, false, "");
+  }
 
  private:
   TlsContext context_;
+  TlsContext peer_context_;
 };
 
 /// Creates the client end of a connection. The server's certificate must be for `host`. It must

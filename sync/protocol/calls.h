@@ -19,8 +19,7 @@ constexpr Call<Empty, Json> kStatus{"", true};
 constexpr Call<Empty, SlotsAnswer> kSlots{"slots", true};
 constexpr Call<WatchRequest, Json> kWatch{"watch"};
 constexpr Call<Empty, Json> kVerify{"verify"};
-/// With no key it offers a probe, and with that probe's key it says whether the probe has arrived.
-constexpr Call<std::optional<std::string>, Json> kProbe{"probe"};
+constexpr Call<ProbeRequest, Json> kProbe{"probe"};
 
 constexpr Call<OpenRequest, OpenAnswer> kOpen{"open"};
 constexpr Call<SessionId, Empty> kAttach{"attach"};
@@ -28,6 +27,8 @@ constexpr Call<UpdateRequest, Empty> kReceive{"receive"};
 /// Answers with the tensors that a delta has left wrong, which the sender must send in full.
 constexpr Call<StageRequest, std::vector<size_t>> kStage{"stage"};
 constexpr Call<UpdateRequest, CommitAnswer> kCommit{"commit"};
+/// Answers whether the engine has made progress since the last such call.
+constexpr Call<RenewRequest, bool> kRenew{"renew"};
 constexpr Call<UpdateRequest, Empty> kAbort{"abort"};
 constexpr Call<Empty, Empty> kRelease{"release"};
 constexpr Call<Credentials, Empty> kLeave{"leave"};

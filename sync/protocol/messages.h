@@ -32,6 +32,13 @@ struct WatchRequest {
   std::string acknowledges;  // the key from the last answer, if that had one; see WatchLease
 };
 
+/// With no key, it asks a worker to offer a probe. With that probe's key, it asks whether the probe
+/// has arrived.
+struct ProbeRequest {
+  size_t worker = 0;
+  std::string key;
+};
+
 /// The body of `open`. Indices count the engine's tensors, followed by those in `offered`.
 struct OpenRequest {
   Credentials credentials;
@@ -43,10 +50,16 @@ struct OpenRequest {
   std::string transport;
 };
 
+/// Where the senders dial one worker.
+struct DataAddress {
+  std::string host;     // empty for the host in the engine's URL
+  std::string address;  // as TransportReceiver::address
+};
+
 struct OpenAnswer {
   std::string refusal;  // why the engine cannot use the transport; the sender may try another
   std::string session;
-  std::vector<std::string> addresses;  // one for each worker, for the senders to dial
+  std::vector<DataAddress> addresses;  // one for each worker
   /// An engine that swaps in place takes a version only once its digests are known.
   bool swaps_in_place = false;
 };
@@ -63,6 +76,14 @@ struct UpdateRequest {
   InFlight in_flight = InFlight::kFinish;
   /// How many seconds after this call's deadline the commit may still come.
   double commit_delay = 0;
+  /// How many seconds the swap may wait for the engine's requests, if the deadline is renewed.
+  double drain_timeout = kDefaultDrainSeconds;
+};
+
+/// The body of `renew`, which renews the deadline of the session's latest call.
+struct RenewRequest {
+  SessionId session;
+  double idle_seconds = 0;  // how long ago the caller last learned of any progress
 };
 
 struct DeltaSize {
@@ -103,6 +124,7 @@ struct PeerDownload {
   std::string port;
   std::string key;
   std::set<size_t> without;  // the tensors that the caller does not want
+  std::string host;          // as in DataAddress
 };
 
 /// The version that a download has carried, and the digests that were committed with it.
@@ -128,11 +150,15 @@ inline void from_json(const Json& json, InFlight& in_flight) {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Version, step, incarnation, sequence, digest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenRequest, credentials, slots_hash, senders, leaders, kept,
                                    offered, transport)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataAddress, host, address)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProbeRequest, worker, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenAnswer, refusal, session, addresses, swaps_in_place)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WatchRequest, sender, acknowledges)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SessionId, key, incarnation)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, version, in_flight, commit_delay)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerDownload, port, key, without)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, version, in_flight, commit_delay,
+                                   drain_timeout)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RenewRequest, session, idle_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerDownload, port, key, without, host)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DownloadedVersion, step, digests)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeltaSize, bytes, is_compact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CommitAnswer, pause_seconds, serves_snapshot, staged_on_host,

@@ -79,6 +79,12 @@ std::string version_digest(const Manifest& manifest, const Digests& digests) {
   return version_digest(sorted_names(manifest), digests);
 }
 
+int64_t total_bytes(const Manifest& manifest) {
+  int64_t bytes = 0;
+  for (const TensorInfo& info : manifest) bytes += info.bytes();
+  return bytes;
+}
+
 Digests digests_from(const Manifest& manifest, const std::vector<DigestSum>& sums) {
   Digests digests(manifest.size());
   for (size_t i = 0; i < manifest.size(); ++i) digests[i] = manifest[i].digest(sums[i]);

@@ -32,6 +32,7 @@ struct TensorInfo {
 };
 
 using Manifest = std::vector<TensorInfo>;
+int64_t total_bytes(const Manifest& manifest);
 /// A digest for each tensor of a manifest.
 using Digests = std::vector<Digest>;
 

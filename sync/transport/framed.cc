@@ -128,6 +128,7 @@ void FramedReceiver::receive_chunks(Socket& socket, const std::shared_ptr<Mapped
           deadline);
     }
     const Frame frame = frames.next();
+    note_received();
     if (frame.kind == Frame::kEnd) break;
     const Chunk& chunk = frame.chunk;
     if (frame.encoding == Frame::kDelta) {

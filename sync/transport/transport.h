@@ -113,6 +113,16 @@ class TransportReceiver {
   virtual void release() {}
   virtual bool connected() const = 0;
   virtual void abort() = 0;
+  /// Returns whether any data has arrived since the last call. Any thread may call it.
+  bool has_received() { return has_received_.exchange(false); }
+
+ protected:
+  void note_received() {
+    if (!has_received_) has_received_ = true;  // most calls only read the shared cache line
+  }
+
+ private:
+  std::atomic<bool> has_received_ = false;
 };
 
 /// The settings for one end of a link.
@@ -133,12 +143,19 @@ struct Endpoint {
   bool is_given_as_object = false;
   /// Set for a sender whose user has asked for this transport by name.
   bool is_named = false;
+  /// Set for a sender whose worker has an address of its own. Its certificate still names `host`.
+  std::string worker_host;
 
   std::shared_ptr<Listener> tcp_listener() const {
     return fixed_port ? fixed_port : Listener::tcp(host, 0, certificate);
   }
   Socket dial_tcp(const std::string& port, Deadline deadline) const {
-    return Socket::dial_tcp(host, port, key, deadline, !is_given_as_object || !is_loopback(host));
+    if (worker_host.empty())
+      return Socket::dial_tcp(host, port, key, deadline,
+                              is_given_as_object && is_loopback(host) ? "" : host);
+    if (is_given_as_object && port.ends_with(kEncryptedPort))
+      throw Error("its certificate can be checked only against a URL. Give the engine's URL");
+    return Socket::dial_tcp(worker_host, port, key, deadline, host);
   }
 };
 

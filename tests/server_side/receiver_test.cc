@@ -42,8 +42,8 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
                                   .leaders = {0, 1},
                                   .transport = std::string(transport.name)});
     request = {.update = {{opened.session, "a"}, {.incarnation = "a", .digest = "d"}}};
-    sender =
-        transport.dial({"127.0.0.1", opened.session, source()}, opened.addresses.at(0), after(10));
+    sender = transport.dial({"127.0.0.1", opened.session, source()}, opened.addresses.at(0).address,
+                            after(10));
     const auto joining = std::async(std::launch::async, [&] { sender->join(after(30)); });
     engine.ask(calls::kAttach, request.update.session);
   }

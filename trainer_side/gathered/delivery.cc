@@ -52,7 +52,7 @@ void GatheredDelivery::require_fit(const GlobalModel& global) {
 
 void GatheredDelivery::connect(const std::string& incarnation, Device device) {
   incarnation_ = incarnation;
-  const Deadline deadline = after(timeout_);
+  const Deadline deadline = after(timeouts_.stall);
   for (const Turn& turn : turns_) {
     socket_group_.run_on_all([&] {
       if (turn.own) turn.own->connect(incarnation, device, deadline);
@@ -63,8 +63,7 @@ void GatheredDelivery::connect(const std::string& incarnation, Device device) {
 void GatheredDelivery::preview(const GlobalModel& /*global*/, Preview& preview) {
   std::vector<EngineReport> own;
   for (const Turn& turn : turns_) {
-    int64_t bytes = 0;
-    for (const TensorInfo& info : turn.schema->manifest) bytes += info.bytes();
+    const int64_t bytes = total_bytes(turn.schema->manifest);
     if (turn.own) std::ranges::move(turn.own->routes(*turn.schema, bytes), std::back_inserter(own));
   }
   std::ranges::move(reports_of_all(socket_group_, own), std::back_inserter(preview.engines));
@@ -76,15 +75,20 @@ CaptureRequest GatheredDelivery::request(const PublishCall& call) {
 
 void GatheredDelivery::take_turn(const Turn& turn, const PublishCall& call,
                                  const HeldVersion& checked) {
-  const Deadline deadline = after(timeout_);
+  // The other ranks wait for this rank while its sink drains and loads.
+  double longest_wait = timeouts_.stall;
+  if (socket_group_.any(turn.own && turn.own->drains()))
+    longest_wait +=
+        timeouts_.drain + timeouts_.stall + seconds_to_load(total_bytes(turn.schema->manifest));
+  socket_group_.set_timeout(longest_wait + kGraceSeconds);
   // The group has only one GPU buffer, and the stream needs it now.
   capturers_.on_gpu.exchange().release();
   TensorStream tensor_stream(socket_group_, trainer_, *call.global, turn.schema, checked,
-                             turn.limits, deadline);
+                             turn.limits, timeouts_.stall);
   std::vector<EngineReport> reports;
   std::exception_ptr failure;
   attempt(failure, [&] {
-    if (turn.own) reports = turn.own->take(call.version.get(), tensor_stream, deadline);
+    if (turn.own) reports = turn.own->take(call.version.get(), tensor_stream, timeouts_);
   });
   const std::optional<Error> gather_failure = failure_of([&] { tensor_stream.finish(); });
   socket_group_.run_on_all([&] {
@@ -124,6 +128,7 @@ void GatheredDelivery::take(const PublishCall& call, std::shared_ptr<const HeldV
     if (failure && socket_group_.broadcast_result(wants_repair) == true) failure = failure_of(once);
     failures = joined(failures, failure);
   }
+  socket_group_.set_timeout(timeouts_.stall + kGraceSeconds);
   if (failures) failures = cannot_publish(call.header.step, *failures);
   call.update->finish(Update::kServing, failures);
 }

@@ -13,8 +13,8 @@ namespace weightsync::trainer_side {
 class GatheredDelivery final : public Consumer {
  public:
   GatheredDelivery(SocketGroup& socket_group, Group& trainer, Capturers& capturers,
-                   int64_t bucket_bytes, double timeout)
-      : timeout_(timeout),
+                   int64_t bucket_bytes, Timeouts timeouts)
+      : timeouts_(timeouts),
         socket_group_(socket_group),
         trainer_(trainer),
         capturers_(capturers),
@@ -49,7 +49,7 @@ class GatheredDelivery final : public Consumer {
   };
   void take_turn(const Turn& turn, const PublishCall& call, const HeldVersion& checked);
 
-  const double timeout_;
+  const Timeouts timeouts_;
   SocketGroup& socket_group_;
   Group& trainer_;
   Capturers& capturers_;

@@ -7,6 +7,11 @@
 
 namespace weightsync::trainer_side {
 
+struct Timeouts {
+  double stall = 0;  // seconds without progress
+  double drain = 0;  // seconds for an engine's requests to finish
+};
+
 /// One or more engines that take whole tensors from one rank, on the caller's thread, and cannot
 /// roll back. Error messages begin with an engine's name.
 class FullTensorSink {
@@ -22,7 +27,9 @@ class FullTensorSink {
   /// not be checked.
   virtual std::vector<EngineReport> routes(const VersionSchema& schema, int64_t bytes) const = 0;
   virtual std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
-                                         Deadline deadline) = 0;
+                                         Timeouts timeouts) = 0;
+  /// Whether `take` waits for an engine's requests, and for its load.
+  virtual bool drains() const = 0;
   /// After `take` has failed: returns whether the sink wants the same version once more.
   virtual bool wants_repair() const { return false; }
   virtual void release() {}

@@ -15,13 +15,13 @@ TensorView view_at(std::byte* data, const TensorInfo& info, Device device) {
 
 TensorStream::TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
                            const SharedSchema& schema, const HeldVersion& checked,
-                           const FullTensors::BucketLimits& limits, Deadline deadline)
+                           const FullTensors::BucketLimits& limits, double timeout)
     : socket_group_(socket_group),
       checked_(checked),
       tensors_(socket_group, trainer, global, schema),
       device_(global.model.device),
       stream_(global.model.stream),
-      deadline_(deadline),
+      timeout_(timeout),
       ends_(tensors_.buckets(limits)) {}
 
 Manifest TensorStream::bucket() const {
@@ -72,7 +72,7 @@ bool TensorStream::gather(bool reads,
     socket_group_.run_on_all([&] { views = destinations(); });
     std::vector<std::byte*> outs(views.size());
     std::ranges::transform(views, outs.begin(), &TensorView::data);
-    tensors_.fill(start, outs, stream_, deadline_);
+    tensors_.fill(start, outs, stream_, after(timeout_));
     ++done_;
   });
   if (failure_) std::rethrow_exception(failure_);
@@ -81,7 +81,7 @@ bool TensorStream::gather(bool reads,
 }
 
 void TensorStream::verify(const std::vector<TensorView>& views, size_t first) {
-  const std::vector<DigestSum> sums = stats_.sums_of(views, device_, stream_, deadline_);
+  const std::vector<DigestSum> sums = stats_.sums_of(views, device_, stream_, after(timeout_));
   for (size_t i = 0; i < views.size(); ++i) {
     const TensorInfo& info = manifest()[first + i];
     if (info.digest(sums[i]) == digests()[first + i]) continue;

@@ -13,7 +13,7 @@ class TensorStream {
   /// `checked` is in that schema, and has the digests that each bucket is verified against.
   TensorStream(Group& socket_group, Group& trainer, const GlobalModel& global,
                const SharedSchema& schema, const HeldVersion& checked,
-               const FullTensors::BucketLimits& limits, Deadline deadline);
+               const FullTensors::BucketLimits& limits, double timeout);
 
   const Manifest& manifest() const { return checked_.manifest(); }
   const Digests& digests() const { return checked_.digests(); }
@@ -43,7 +43,7 @@ class TensorStream {
   FullTensors tensors_;
   Device device_;
   gpu::Handle stream_;
-  Deadline deadline_;
+  double timeout_;  // for each bucket
   std::vector<size_t> ends_;
   size_t done_ = 0;
   std::exception_ptr failure_;  // the same on all ranks

@@ -32,7 +32,7 @@ std::optional<Report> Update::wait(Until until, Deadline deadline) {
   const std::span<State> awaited =
       until == kUntilAll ? std::span<State>(parts_) : std::span<State>(parts_).subspan(until, 1);
   std::unique_lock lock(mutex_);
-  if (!changed_.wait_until(lock, deadline,
+  if (!changed_.wait_until(lock, deadline.time(),
                            [&] { return std::ranges::all_of(awaited, &State::done); }))
     return std::nullopt;
   std::optional<Error> failure;

@@ -103,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument("--json", dest="as_json", action="store_true")
     push.add_argument("--token")
     push.add_argument("--timeout", type=float, default=60)
+    push.add_argument("--drain-timeout", type=float)
 
     demo = commands.add_parser(
         "demo", description="Trains a LoRA on two ranks, and publishes each step to an engine."

@@ -29,6 +29,7 @@ def run(
     as_json: bool,
     token: str | None,
     timeout: float,
+    drain_timeout: float | None = None,
 ) -> None:
     with contextlib.closing(Spill(Path(tempfile.gettempdir()), "sending")) as spill:
         with convert.errors_of(f"push {folder} with {adapter}"):
@@ -36,6 +37,7 @@ def run(
             model = convert.load(base, convert.tensors_in(base), base, added, None, spill)
             step = _step_of(added)
         options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
+        options["drain_timeout"] = drain_timeout
         try:
             with convert.make_publisher(
                 spill, model, force, ignore_config=ignore_config, **options

@@ -26,7 +26,7 @@ class EngineModel:
         """Whether the subclass overrides `pause` or `end`. The core calls them only then."""
         return (type(self).pause, type(self).end) != (EngineModel.pause, EngineModel.end)
 
-    def pause(self, in_flight: _native.InFlight, seconds: float) -> None:
+    def pause(self, in_flight: _native.InFlight, deadline: _native.Deadline) -> None:
         """Stops the engine's scheduler within `seconds`, before the weights change."""
 
     def end(self) -> None:

@@ -9,6 +9,7 @@ from weightsync._errors import EngineError, Error
 
 _WAIT_SECONDS = 0.1  # between checks for Ctrl-C
 _POLL = 0.001
+_TIMEOUT = 600  # how long a pin waits for a swap, beyond the swap's own wait for older pins
 
 _entered: contextvars.ContextVar[tuple["Pin", ...]] = contextvars.ContextVar("pins", default=())
 
@@ -16,9 +17,8 @@ _entered: contextvars.ContextVar[tuple["Pin", ...]] = contextvars.ContextVar("pi
 class Pin:
     """Keeps the weights unchanged inside `with` or `async with`, and gives their step."""
 
-    def __init__(self, receiver: _native.Receiver, timeout: float) -> None:
+    def __init__(self, receiver: _native.Receiver) -> None:
         self._receiver = receiver
-        self._timeout = timeout
         self._deadline = 0.0
         self._held: _native.Pin | None = None
 
@@ -50,13 +50,15 @@ class Pin:
     def _begin(self, otherwise: _native.Nesting) -> _native.Nesting:
         if self._held is not None:
             raise Error("this pin is in use. Call pin() again for each `with`")
-        self._deadline = time.monotonic() + self._timeout
+        self._deadline = time.monotonic() + _TIMEOUT
         inside = any(pin._held and pin._receiver is self._receiver for pin in _entered.get())
         return _native.Nesting.NESTED if inside else otherwise
 
     def _check_deadline(self) -> None:
-        if time.monotonic() > self._deadline:
-            raise EngineError(f"a swap has kept the weights for over {self._timeout:g} s")
+        if self._receiver.is_draining():
+            self._deadline = time.monotonic() + _TIMEOUT
+        elif time.monotonic() > self._deadline:
+            raise EngineError(f"a swap has kept the weights for over {_TIMEOUT} s")
 
     def _hold(self, held: _native.Pin) -> int | None:
         # The variable is never reset, as a generator may exit its pin in a different context from

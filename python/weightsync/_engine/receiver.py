@@ -22,9 +22,6 @@ from weightsync._model.user_wrappers import Wrapper
 
 Reply = tuple[int, str | Iterator[str]]  # the status, and JSON text or server-sent events
 
-# How long a pin waits for a swap, beyond the swap's own wait for older pins.
-_PIN_SECONDS = 600
-
 # Keeps each receiver running until it is closed, even if its creator drops it.
 _open: set["Receiver"] = set()
 
@@ -49,13 +46,14 @@ class Receiver:
         skip: Skips = (),
         wrappers: Iterable[Wrapper] = (),
         data_port: int = 0,
+        data_host: str | None = None,
         token: str | None = None,
         insecure: bool = False,
         certificate: str | os.PathLike[str] | None = None,
         private_key: str | os.PathLike[str] | None = None,
         wait_for_version: bool = False,
         swap: Literal["flip", "copy", "in_place"] | None = None,
-        swap_timeout: float = 30,
+        swap_timeout: float | None = None,
         manual_commit: bool = False,
         workers: Workers | dist.ProcessGroup | None = None,
         on_commit: Callable[[int], object] | None = None,
@@ -64,6 +62,8 @@ class Receiver:
             raise Error(f"listen must be an address such as '127.0.0.1:8001', not {listen!r}")
         if type(data_port) is not int or not 0 <= data_port <= 65535:
             raise Error(f"data_port must be a whole number from 0 to 65535, not {data_port!r}")
+        if not (data_host is None or isinstance(data_host, str)):
+            raise Error(f"data_host must be a host's name or address, not {data_host!r}")
         flags = {
             "insecure": insecure,
             "manual_commit": manual_commit,
@@ -74,10 +74,11 @@ class Receiver:
                 raise Error(f"{name} must be True or False, not a {type(flag).__name__}")
         if not (on_commit is None or callable(on_commit)):
             raise Error(f"on_commit must be a function of the step, not {on_commit!r}")
-        self._swap_timeout = seconds("swap_timeout", swap_timeout)
-        worker_group = resolve(workers, model)
+        if swap_timeout is not None:
+            swap_timeout = seconds("swap_timeout", swap_timeout)
+        place, group = resolve(workers, model)
         self._function: FunctionLoader | None = None
-        self._is_single_worker = worker_group.count == 1
+        self._is_single_worker = place.count == 1
 
         def declare() -> EngineModel:
             naming = Naming(rename, skip, wrappers, is_engine=True)
@@ -96,11 +97,13 @@ class Receiver:
         _logging.start()
         self._native = _native.Receiver(
             declare=declare,
-            swap_timeout=self._swap_timeout,
+            swap_timeout=swap_timeout,
             manual_commit=manual_commit,
-            workers=_native.Workers(*dataclasses.astuple(worker_group)),
+            workers=_native.Workers(*dataclasses.astuple(place)),
+            group=group,
             listen=listen,
             data_port=data_port,
+            data_host=data_host or "",
             token=token,
             insecure=insecure,
             wait_for_version=wait_for_version,
@@ -131,7 +134,7 @@ class Receiver:
         """`with receiver.pin() as version:` keeps the weights unchanged. So does `async with`."""
         _forks.require_unforked(self)
         self._refuse_within_loader("pin")
-        return Pin(self._native, self._swap_timeout + _PIN_SECONDS)
+        return Pin(self._native)
 
     @property
     def staged(self) -> bool:

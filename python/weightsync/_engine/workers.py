@@ -1,7 +1,6 @@
 """Which processes make up an engine."""
 
 import dataclasses
-import secrets
 from collections.abc import Mapping
 
 import torch
@@ -23,29 +22,29 @@ class Workers:
     """The name by which the workers find each other. By default, their `listen` address."""
     timeout: float = 60
     """How many seconds the workers wait for each other."""
+    address: str = ""
+    """For workers on several hosts: the "host:port" at which worker 0 waits for the others."""
 
     def __post_init__(self) -> None:
         if not all(type(n) is int and 0 <= n < 2**31 for n in (self.rank, self.count)):
             raise Error(f"there is no rank {self.rank!r} among {self.count!r} workers")
-        if not isinstance(self.name, str):
-            raise Error(f"the workers' name must be text, not {self.name!r}")
+        for option, text in (("name", self.name), ("address", self.address)):
+            if not isinstance(text, str):
+                raise Error(f"the workers' {option} must be text, not {text!r}")
         seconds("the workers' timeout", self.timeout)
 
 
-def resolve(workers: Workers | dist.ProcessGroup | None, model: object) -> Workers:
-    """Turns the `workers` option into a Workers. With a process group, this is a collective."""
+def resolve(
+    workers: Workers | dist.ProcessGroup | None, model: object
+) -> tuple[Workers, TorchGroup | None]:
+    """Turns the `workers` option into a Workers, and the group through which they meet, if any."""
     if workers is None:
         workers = _group_of(model) or Workers(0, 1)
     if isinstance(workers, Workers):
-        return workers
+        return workers, None
     if not isinstance(workers, dist.ProcessGroup):
         raise Error(f"workers must be a Workers, or a process group of this rank's: {workers!r}")
-    mine = bytearray(secrets.token_bytes(16))
-    everyone = bytearray(len(mine) * workers.size())
-    TorchGroup(workers, Workers.timeout, "workers").all_gather(
-        memoryview(mine), memoryview(everyone)
-    )
-    return Workers(workers.rank(), workers.size(), name=everyone[: len(mine)].hex())
+    return Workers(workers.rank(), workers.size()), TorchGroup(workers, Workers.timeout, "workers")
 
 
 def _group_of(model: object) -> dist.ProcessGroup | None:

@@ -68,10 +68,13 @@ class Publisher:
         token: str | None = None,
         timeout: float = 60,
         connect_timeout: float | None = None,
+        drain_timeout: float | None = None,
     ) -> None:
         timeout = seconds("timeout", timeout)
         connect_seconds = timeout if connect_timeout is None else connect_timeout
         connect_seconds = seconds("connect_timeout", connect_seconds)
+        if drain_timeout is not None:
+            drain_timeout = seconds("drain_timeout", drain_timeout)
         ranks = group_for(group, timeout + connect_seconds + _native.GRACE_SECONDS)
         listed = Engines(engines, ranks.rank if ranks else 0)
         if listed.has_clients and dtype is None:
@@ -125,6 +128,7 @@ class Publisher:
                 token=token,
                 timeout=timeout,
                 connect_timeout=connect_seconds,
+                drain_timeout=drain_timeout,
                 on_bucket=self._on_bucket,
                 force=self._force,
             )

@@ -15,7 +15,7 @@ from typing import Any
 from weightsync._engine.loaders import Loader, StagedVersion
 from weightsync._engine.receiver import Receiver
 from weightsync._errors import EngineError, Error
-from weightsync._native import Config, InFlight, Pages
+from weightsync._native import Config, Deadline, InFlight, Pages
 from weightsync._vllm import shared
 from weightsync._vllm.adapter import Adapter, LoraServing, require_lora_flags
 from weightsync._vllm.base_weights import BaseWeights
@@ -91,7 +91,6 @@ class UpdateDriver(Loader):
             listen=address,
             data_port=data_port,
             insecure=_is_insecure(),
-            swap_timeout=1e7,  # so that only the publisher's timeout applies
         )
 
     def _read(self, name: str) -> Any:
@@ -149,14 +148,13 @@ class UpdateDriver(Loader):
                 break
             time.sleep(0.005)
 
-    def pause(self, in_flight: InFlight, seconds: float) -> None:
+    def pause(self, in_flight: InFlight, deadline: Deadline) -> None:
         is_paused = self._routes.get("/is_paused")["is_paused"]
         self._must_resume |= not is_paused  # the user resumes a pause that the user made
-        seconds -= min(seconds / 2, 3)  # leaves time to resume, and to tell the trainer why
         if is_paused and (self._weights_invalid or not self._must_resume):
-            self._routes.server().extend_pause(in_flight, self._weights_invalid, seconds)
+            self._routes.server().extend_pause(in_flight, self._weights_invalid, deadline)
         else:
-            self._routes.server().pause(in_flight, seconds)
+            self._routes.server().pause(in_flight, deadline)
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, None

@@ -210,6 +210,7 @@ class NcclReceiver final : public SocketReceiver {
       if (copied.size() == kRoundsInFlight) {
         communicator_->await(*copied.front(), deadline);
         copied.pop_front();
+        note_received();
       }
       std::vector<Transfer> group;
       std::vector<Chunk> chunks;

@@ -63,7 +63,7 @@ def test_a_request_in_flight_meets_the_chosen_fate(in_flight, fate, sglang, vers
 
 def test_a_request_that_outlasts_the_timeout_ends_on_the_old_version(sglang, versions):
     model = versions.trainer("full", "a")
-    with in_flight_at_step_1(sglang, model, 130, timeout=6) as (publisher, long):
+    with in_flight_at_step_1(sglang, model, 130, timeout=5, drain_timeout=1) as (publisher, long):
         versions.become(model, "b")
         with pytest.raises(weightsync.EngineError, match=r"'keep' or 'abort'.*what it did before"):
             publisher.publish(2).wait()

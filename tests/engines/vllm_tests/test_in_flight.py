@@ -102,7 +102,7 @@ def test_a_preempted_request_that_was_aborted_holds_up_no_later_version(vllm, ve
 
 
 def assert_outlasts_the_timeout(vllm, model):
-    with at_step_1(vllm, model, 0.2, timeout=12) as (publisher, pool):
+    with at_step_1(vllm, model, 0.2, drain_timeout=9) as (publisher, pool):
         begin(vllm, pool, 300)
         with pytest.raises(weightsync.EngineError, match="in_flight='keep' or 'abort'"):
             publisher.publish(2).wait()

@@ -97,7 +97,7 @@ TEST_F(EchoServer, ACallerThatIsInterruptedStillSendsOnItsKeptConnection) {
   interrupt.raise();
   const Interrupt::Scope scope(&interrupt);
   failure_of([&] { post("/abort", 1, &kept); });  // it need not wait for the answer
-  EXPECT_EQ(aborted.get_future().wait_until(after(30)), std::future_status::ready);
+  EXPECT_EQ(aborted.get_future().wait_until(after(30).time()), std::future_status::ready);
 }
 
 TEST_F(EchoServer, ConcurrentCallsLeaveOneConnection) {

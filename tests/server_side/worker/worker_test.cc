@@ -11,7 +11,7 @@ class OneOfSeveralWorkers : public testing::Test {
   void SetUp() override {
     const OpenAnswer opened =
         worker.open({{.credentials = {"a"}, .leaders = {0}, .transport = "tcp"}, key}, after(60));
-    sender = tcp_transport().dial({"127.0.0.1", key}, opened.addresses.at(0), after(10));
+    sender = tcp_transport().dial({"127.0.0.1", key}, opened.addresses.at(0).address, after(10));
     worker.accept(key, after(60));
   }
 

@@ -15,8 +15,9 @@ namespace fs = std::filesystem;
 
 class RecordingSink final : public FullTensorSink {
  public:
+  bool drains() const override { return false; }
   std::vector<EngineReport> take(const Version& /*version*/, TensorStream& tensor_stream,
-                                 Deadline /*deadline*/) override {
+                                 Timeouts /*timeouts*/) override {
     for (size_t i = 0; i < tensor_stream.ends().size(); ++i) {
       for (const TensorView& view : tensor_stream.next())
         kept.push_back(gpus::get(view.device, view.data, view.count() * size_of(view.dtype)));

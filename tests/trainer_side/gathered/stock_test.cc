@@ -1,7 +1,7 @@
 // Tests publishing to stock vLLM over NCCL, with stand-ins for both. tests/python covers the
 // handoff through a folder.
 #include "sync/base/environment.h"
-#include "sync/engines/sha256.h"
+#include "sync/base/sha256.h"
 #include "tests/support/certificate.h"
 #include "tests/support/chance.h"
 #include "tests/support/failure.h"

@@ -1,7 +1,7 @@
 #include "trainer_side/gathered/stock/checksums.h"
 
 #include "kernels/cpu/kernels.h"
-#include "sync/engines/sha256.h"
+#include "sync/base/sha256.h"
 
 namespace weightsync::trainer_side::stock {
 namespace {

@@ -118,10 +118,30 @@ void StockEngines::connect(const std::string& /*incarnation*/, Device device,
   }
 }
 
+void StockEngines::while_it_answers(const StockEngine& engine, double seconds,
+                                    const std::function<void(Deadline)>& step) const {
+  const auto answered = std::make_shared<LastProgress>();
+  const Deadline deadline = after(timeouts_.stall).renewed_by(answered).capped_at(after(seconds));
+  const EngineApi& http = engine.server->http();
+  Task work = spawn([&] { step(deadline); });
+  while (!join(work, after(renewal_interval(timeouts_.stall)))) {
+    // vLLM and SGLang answer this without their schedulers.
+    if (failure_of(
+            [&] { http_request(http.address, http.token, "/v1/models", nullptr, deadline); }))
+      continue;
+    answered->note();
+    progress_->note();
+  }
+  work.get();
+  progress_->note();
+}
+
 void StockEngines::begin(StockEngine& engine, Deadline deadline) const {
   engine.server->wake_weights(deadline);
   engine.has_begun = true;
-  engine.server->begin(in_flight_, deadline);
+  const bool drains = in_flight_ == InFlight::kFinish && !engine.server->drains_in_load();
+  while_it_answers(engine, drains ? timeouts_.drain : timeouts_.stall,
+                   [&](Deadline by) { engine.server->begin(in_flight_, by); });
   engine.paused = Clock::now();
 }
 
@@ -166,6 +186,7 @@ Path StockEngines::transfer(const std::vector<StockEngine*>& engines, TensorStre
       if (!engine->broadcaster) continue;
       attempt(engine->failure, [&] { engine->broadcaster->send(tensors, wire_, deadline); });
     }
+    progress_->note();
   }
   return writes_folder ? handoff_dir_.finish() : Path();
 }
@@ -176,7 +197,10 @@ void StockEngines::end(StockEngine& engine, const Version& version, const Path& 
     engine.broadcaster->finish(deadline);
   } else {
     begin(engine, deadline);
-    engine.server->load(folder, version.step, deadline);
+    const double seconds = timeouts_.stall + seconds_to_load(bytes_) +
+                           (engine.server->drains_in_load() ? timeouts_.drain : 0);
+    while_it_answers(engine, seconds,
+                     [&](Deadline by) { engine.server->load(folder, version.step, by); });
   }
   engine.checksum_check.after(*engine.server, version.digest, samples_, deadline);
   engine.server->end(version.step, deadline);
@@ -229,7 +253,9 @@ Error StockEngines::recover(StockEngine& engine, Deadline deadline) {
 //   4. Pause the other engines and have them load the folder. Verify and resume all engines.
 //   5. Recover each engine that has failed, and throw all errors together.
 std::vector<EngineReport> StockEngines::take(const Version& version, TensorStream& tensor_stream,
-                                             Deadline deadline) {
+                                             Timeouts timeouts) {
+  timeouts_ = timeouts;
+  const Deadline deadline = after(timeouts.stall).renewed_by(progress_);
   wants_repair_ = false;
   std::vector<StockEngine*> behind;
   for (StockEngine& engine : engines_) {

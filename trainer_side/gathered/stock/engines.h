@@ -26,7 +26,8 @@ class StockEngines final : public FullTensorSink {
   void connect(const std::string& incarnation, Device device, Deadline deadline) override;
   std::vector<EngineReport> routes(const VersionSchema& schema, int64_t bytes) const override;
   std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
-                                 Deadline deadline) override;
+                                 Timeouts timeouts) override;
+  bool drains() const override { return true; }
   bool wants_repair() const override { return wants_repair_; }
   void release() override { wire_.reset(); }
 
@@ -55,6 +56,9 @@ class StockEngines final : public FullTensorSink {
                        const std::function<void(int64_t)>& connect) const;
   void find_route(StockEngine& engine, Device device, Deadline deadline) const;
   EngineReport route_to(const StockEngine& engine, int64_t bytes) const;
+  /// Runs `step`, which may take `seconds` for as long as the engine answers other requests.
+  void while_it_answers(const StockEngine& engine, double seconds,
+                        const std::function<void(Deadline)>& step) const;
   void begin(StockEngine& engine, Deadline deadline) const;
   /// Reads the stream, broadcasts each bucket, and writes a folder if any engine needs one. Returns
   /// that folder.
@@ -74,6 +78,9 @@ class StockEngines final : public FullTensorSink {
   Samples samples_;
   int64_t bytes_ = 0;
   bool wants_repair_ = false;
+  /// Both are for the update in progress.
+  Timeouts timeouts_;
+  const std::shared_ptr<LastProgress> progress_ = std::make_shared<LastProgress>();
 };
 
 }  // namespace weightsync::trainer_side::stock

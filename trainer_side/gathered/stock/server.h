@@ -53,6 +53,8 @@ class Server {
   /// server.
   virtual void wake_weights(Deadline deadline) = 0;
   virtual void begin(InFlight in_flight, Deadline deadline) = 0;
+  /// Whether it is `load`, and not `begin`, that waits for the requests in flight.
+  virtual bool drains_in_load() const { return false; }
   virtual void load(const Path& folder, int64_t step, Deadline deadline) = 0;
   virtual Checksums checksums(Deadline deadline) const = 0;
   virtual void end(int64_t step, Deadline deadline) = 0;

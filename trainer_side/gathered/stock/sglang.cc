@@ -100,6 +100,8 @@ class Sglang final : public Server {
     if (needs_pause) pause("retract", deadline);
   }
 
+  bool drains_in_load() const override { return true; }
+
   void load(const Path& folder, int64_t step, Deadline deadline) override {
     const Json request{{"model_path", HandoffDir::link_to(folder).string()},
                        {"weight_version", owns_pause_ && is_paused_ ? kIncomplete : cat(step)},
@@ -114,8 +116,8 @@ class Sglang final : public Server {
     } catch (const Error&) {
       if (is_paused_ || in_flight_ != InFlight::kFinish || !has_passed(deadline)) throw;
       throw Error(
-          "SGLang did not finish its requests in flight and load the version in time. Raise the "
-          "publisher's timeout, or give in_flight='keep' or 'abort'");
+          "SGLang did not finish its requests in flight and load the version in time. Raise "
+          "drain_timeout, or give in_flight='keep' or 'abort'");
     }
     waiting_reload_.clear();
     const bool is_refused = answer.status == 401 || answer.status == 403;

@@ -128,9 +128,7 @@ class Vllm final : public Server {
     const bool may_run = !was_paused || (!is_half_loaded && is_marked(deadline));
     owns_pause_ = may_run || is_half_loaded;
     if (owns_pause_) on_workers("__setattr__", {kPauseMark, ""}, deadline);
-    // Stop draining early, because a load that begins at the deadline would fail midway.
-    const double left = seconds_until(deadline);
-    may_run ? pause_.pause(in_flight, after(left - std::min(left / 4, 5.0)))
+    may_run ? pause_.pause(in_flight, deadline)
             : pause_.extend(in_flight, is_half_loaded, deadline);
     may_have_changed_ = true;
     loaded_.clear();

@@ -1,5 +1,4 @@
-// SHA-256, for comparing a few small tensors with vLLM's checksums. That use does not justify
-// linking a cryptographic library into the wheel.
+// SHA-256, through OpenSSL.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-#include "sync/engines/sha256.h"
+#include "sync/base/sha256.h"
 
 #include <openssl/sha.h>
 
