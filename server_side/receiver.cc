@@ -89,7 +89,10 @@ Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOp
         declared.hooks.on_commit = options.on_commit;
         coordinator_options.rules = declared.rules;
         coordinator_options.config = declared.config;
-        return start_worker(declared, options, listen_policy, rendezvous.own_address());
+        Json introduction =
+            start_worker(declared, options, listen_policy, rendezvous.own_address());
+        introduction["locality"] = server_options.locality;
+        return introduction;
       },
       [&](const std::vector<Json>& introductions) {
         start_coordinator(introductions, coordinator_options,
@@ -147,6 +150,7 @@ void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::
   std::vector<WorkerGroup::Other> others;
   for (const Json& worker : workers) {
     slot_regions.push_back(worker.at("slots"));
+    options.localities.push_back(worker.at("locality"));
     if (slot_regions.size() == 1) continue;
     const std::string host = worker.at("host");
     const Address address =

@@ -14,6 +14,7 @@ struct ServerOptions {
   RelayHooks relay;
   /// If set, the workers are its ranks, and meet through it. Only the constructor uses it.
   std::shared_ptr<Group> group;
+  Locality locality = own_locality();  // tests set it, to stand for several hosts
 };
 
 /// Owns one Worker, the Coordinator if this process is worker 0, and an HttpServer. Worker 0's

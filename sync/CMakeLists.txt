@@ -13,7 +13,7 @@ weightsync_library(
   protocol/control.cc protocol/credentials.cc protocol/messages.cc protocol/version_order.cc
   engines/engine_api.cc engines/engine_config.cc engines/engine_control.cc engines/vllm_pause.cc
   transport/cuda_ipc/cuda_ipc.cc transport/frame_stream.cc transport/framed.cc
-  transport/mapped_snapshots.cc
+  transport/mapped_snapshots.cc transport/mixed.cc
   transport/nccl/communicator.cc transport/nccl/messages.cc transport/nccl/nccl.cc
   transport/nccl/packing.cc transport/nccl/rank_info.cc transport/shm/shm.cc
   transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc

@@ -29,7 +29,8 @@ FleetConsumer::FleetConsumer(Group& group, const PublisherOptions& options, Engi
                     return monitor_ ? monitor_->health(name) : std::nullopt;
                   },
               .delta = options.delta,
-              .before_commit = options.before_commit}) {
+              .before_commit = options.before_commit,
+              .locality = options.locality}) {
   queue_.connect(group, options.timeout);
   queue_.on_delivered = [this](Delivery each) {
     const Credentials& ours = fleet_.credentials();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sync/delivery/quorum.h"
+#include "sync/net/locality.h"
 #include "sync/protocol/control.h"
 #include "trainer_side/checkpoint/saver.h"
 #include "trainer_side/gathered/sink.h"
@@ -43,6 +44,7 @@ struct PublisherOptions {
   bool force = false;
   std::string rollback;                 // as in Credentials
   std::function<void()> before_commit;  // as in UpdateTransaction::Participants
+  Locality locality = own_locality();   // tests set it, to stand for several hosts
 
   Timeouts timeouts() const { return {timeout, drain_timeout_for(drain_timeout, timeout)}; }
 };

@@ -142,7 +142,8 @@ SlotsAnswer Coordinator::slots(const Empty& /*request*/, Deadline /*deadline*/) 
           .instance = instance_,
           .clock = clock_reading(),
           .holder = workers_.own().sessions().holder().incarnation,
-          .serves = serving_sentence()};
+          .serves = serving_sentence(),
+          .localities = options_.localities};
 }
 
 std::shared_ptr<const EngineLayout> Coordinator::layout_with(const Manifest& offered) const {
@@ -175,6 +176,12 @@ OpenAnswer Coordinator::open(const OpenRequest& request, Deadline deadline) {
     throw Error("the plan was made for other slots than the engine's");
   if (request.senders < 1 || request.senders > kMostSenders)
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
+  const auto is_possible = [&](int near) { return near >= 0 && near <= request.senders; };
+  if (request.near_senders.size() !=
+          (transport_to_open(request.transport).is_mixed() ? workers_.size() : 0) ||
+      !std::ranges::all_of(request.near_senders, is_possible)) {
+    throw Error("the counts of senders do not fit the engine's workers");
+  }
   const std::vector<size_t>& leaders = request.leaders;
   const auto engine_layout = layout_with(request.offered);
   require_valid_leaders(leaders, engine_layout->tensors);
@@ -193,6 +200,7 @@ OpenAnswer Coordinator::open(const OpenRequest& request, Deadline deadline) {
     const std::vector<Slice>& slots = engine_layout->layout[worker];
     WorkerOpen offer{request, opened.session};
     offer.request.leaders = leaders_among(slots, leaders);
+    if (!request.near_senders.empty()) offer.request.near_senders = {request.near_senders[worker]};
     offer.request.kept.assign(kept.begin(), kept.end());
     for (size_t i = 0; i < slots.size(); ++i) {
       if (kept.contains(slots[i].tensor)) offer.kept_slots.push_back(i);

@@ -44,6 +44,7 @@ class Coordinator final : public Service {
     bool waits_for_version = false;
     SharedConfig config;
     RelayHooks relay;
+    std::vector<Locality> localities;  // of each worker
   };
   Coordinator(WorkerGroup workers, Options options);
 

@@ -107,14 +107,18 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
                                         .kept = request.kept,
                                         .kept_slots = offer.kept_slots,
                                         .offered = request.offered,
-                                        .transport = transports_named(request.transport).front()});
+                                        .transport = transport_to_open(request.transport)});
   slots_.require_keepable(session->kept_slots);
   try {
-    session->data_receiver = session->transport.listen({.host = options_.listen_host,
-                                                        .key = session->key,
-                                                        .device = slots_.device(),
-                                                        .fixed_port = data_listener_,
-                                                        .certificate = options_.certificate});
+    session->data_receiver = session->transport.listen(
+        {.host = options_.listen_host,
+         .key = session->key,
+         .device = slots_.device(),
+         .senders = request.senders,
+         .fixed_port = data_listener_,
+         .certificate = options_.certificate,
+         .near_senders =
+             request.near_senders.empty() ? std::nullopt : std::optional(request.near_senders[0])});
   } catch (const Error& error) {
     return {.refusal = error.what()};
   }

@@ -25,7 +25,8 @@ namespace weightsync::server_side {
 /// The digest sums of a worker's slots. A worker that has no base for a delta gives none.
 using SlotSums = std::optional<std::vector<DigestSum>>;
 
-/// A sender's `open` for one worker. Its `leaders` count that worker's slots.
+/// A sender's `open` for one worker. Its `leaders` count that worker's slots, and its
+/// `near_senders` has only that worker's entry.
 struct WorkerOpen {
   OpenRequest request;
   std::string session;

@@ -178,6 +178,9 @@ bool Fleet::fetch_slots(Group& group, const std::vector<EngineLink*>& links,
         return std::move(replies[i]);
       });
       link.planned = engine_in(reply, link.engine.name);
+      if (reply.localities.size() != link.planned.layout.size())
+        throw Error("its answer to slots is malformed");
+      link.localities = std::move(reply.localities);
       link.serves = reply.serves;
       link.holder = reply.holder;
       const bool is_known = reply.instance == link.instance;
@@ -247,7 +250,9 @@ void Fleet::plan(const PlanRequest& request) {
 
 void Fleet::handshake_with(Group& group, EngineLink& link, const PlanRequest& request,
                            Deadline deadline) {
-  std::vector<Transport> transports = transports_from(request.device, options_.transport);
+  const Pairs pairs{group.gather(options_.locality), link.localities};
+  std::vector<Transport> transports =
+      transports_from(request.device, options_.transport, pairs.are_mixed());
   if (!options_.on_one_host && transports.size() > 1)
     std::erase_if(transports, [](const Transport& each) { return !each.crosses_hosts; });
   if (options_.delta == true && transports.size() > 1)
@@ -255,7 +260,7 @@ void Fleet::handshake_with(Group& group, EngineLink& link, const PlanRequest& re
   Credentials credentials = options_.credentials.translated(link.clock_offset);
   credentials.watches &= link.engine.has_url;
   static_cast<SenderSession&>(link) = handshake(group, link.engine, link.planned, credentials,
-                                                transports, request.device, deadline);
+                                                transports, pairs, request.device, deadline);
   link.connected_from = request.devices_hash;
   link.densest_delta = 0;
   if (link.engine.control)
@@ -362,10 +367,13 @@ SharedTensors Fleet::tensors(const PlanRequest& request) const {
 }
 
 Placement Fleet::placement() const {
+  Placement found = Placement::kAnywhere;
   for (const EngineLink& link : links_) {
-    if (link.transport.placement != Placement::kAnywhere) return link.transport.placement;
+    const Placement wanted = link.transport.placement;
+    if (wanted > Placement::kMappable) return wanted;
+    found = std::max(found, wanted);
   }
-  return Placement::kAnywhere;
+  return found;
 }
 
 double Fleet::densest_delta() const {

@@ -47,6 +47,7 @@ class Fleet {
     std::function<std::optional<HealthReport>(const std::string&)> health;
     std::optional<bool> delta = false;    // if unset, deltas are used where they are faster
     std::function<void()> before_commit;  // as in UpdateTransaction::Participants
+    Locality locality = own_locality();
   };
   Fleet(std::vector<EngineHandle> engines, Options options);
 

@@ -41,6 +41,18 @@ void attach(Group& group, const EngineHandle& engine, SenderSession& connection,
   if (refusal) throw Error(*refusal);
 }
 
+// Numbers the rank among those that reach the worker in the same way.
+void place_among_senders(const Pairs& pairs, size_t worker, Endpoint& rank) {
+  const int own = rank.trainer_rank;
+  const auto all = static_cast<int>(pairs.ranks.size());
+  rank.is_near = pairs.is_near(own, worker);
+  const auto alike_below = [&](int end) {
+    return rank.is_near ? pairs.near_below(end, worker) : end - pairs.near_below(end, worker);
+  };
+  rank.rank = alike_below(own);
+  rank.senders = alike_below(all);
+}
+
 }  // namespace
 
 PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
@@ -56,7 +68,7 @@ PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
 
 SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,
                         const Credentials& credentials, const std::vector<Transport>& transports,
-                        Device device, Deadline deadline) {
+                        const Pairs& pairs, Device device, Deadline deadline) {
   std::vector<size_t> kept;
   for (size_t i = 0; i < planned.match.kept.size(); ++i) {
     if (planned.match.kept[i]) kept.push_back(i);
@@ -70,6 +82,7 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
     request.transport = transport.name;
+    request.near_senders = transport.is_mixed() ? pairs.near_senders() : std::vector<int>();
     const OpenAnswer opened = call(group, engine, calls::kOpen, request, deadline);
     // A transport that hangs must leave time for the next one.
     const Deadline by =
@@ -93,6 +106,7 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
         for (size_t worker = 0; worker < planned.layout.size(); ++worker) {
           const auto& [host, address] = opened.addresses.at(worker);
           rank.worker_host = host;
+          if (transport.is_mixed()) place_among_senders(pairs, worker, rank);
           try {
             connection.senders.add(transport.dial(rank, address, by));
           } catch (const Error& error) {
@@ -106,6 +120,11 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
       });
       attach(group, engine, connection, by);
     });
+    if (!refusal && transport.is_mixed()) {
+      connection.notes.push_back(cat(pairs.near_count(), " of the ", pairs.count(),
+                                     " pairs of a rank and a worker share a host, and use ",
+                                     transport.near, ". The others use ", transport.far));
+    }
     if (!refusal) return connection;
     if (refusal->kind() == Error::kFenced) throw Error(*refusal);
     refusals += cat(refusals.empty() ? "" : "; ", transport.name, ": ", refusal->what());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sync/collective/group.h"
+#include "sync/delivery/pairs.h"
 #include "sync/delivery/send_plan.h"
 #include "sync/delivery/senders.h"
 #include "sync/protocol/calls.h"
@@ -39,6 +40,6 @@ PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name);
 /// `credentials` must be on the engine's clock.
 SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,
                         const Credentials& credentials, const std::vector<Transport>& transports,
-                        Device device, Deadline deadline);
+                        const Pairs& pairs, Device device, Deadline deadline);
 
 }  // namespace weightsync

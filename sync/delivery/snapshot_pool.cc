@@ -11,7 +11,9 @@ namespace {
 constexpr int kSpareLifetime = 3;
 
 void allocate_memory(Snapshot& snapshot, int64_t size, Placement placement, Device device) {
-  if (placement == Placement::kSharedHost) {
+  if (placement == Placement::kMappable)
+    snapshot.file = create_memory_file(std::max<int64_t>(size, 1));
+  if (placement == Placement::kSharedHost || placement == Placement::kMappable) {
     snapshot.memory = Mapping::shared(snapshot.file);
     if (device.is_gpu()) snapshot.memory = gpu::pin(device.index, snapshot.memory);
   } else if (!device.is_gpu()) {

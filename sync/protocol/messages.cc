@@ -52,7 +52,8 @@ void to_json(Json& json, const SlotsAnswer& answer) {
                {"instance", answer.instance},
                {"clock", answer.clock},
                {"holder", answer.holder},
-               {"serves", answer.serves}});
+               {"serves", answer.serves},
+               {"localities", answer.localities}});
 }
 
 void from_json(const Json& json, SlotsAnswer& answer) {
@@ -64,7 +65,8 @@ void from_json(const Json& json, SlotsAnswer& answer) {
             .instance = json.at("instance"),
             .clock = json.at("clock"),
             .holder = json.at("holder"),
-            .serves = json.at("serves")};
+            .serves = json.at("serves"),
+            .localities = json.at("localities")};
   check_names(answer.tensors);
   answer.layout = layout_from(json.at("workers"), answer.tensors);
 }

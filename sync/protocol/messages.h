@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sync/model/load_rules.h"
+#include "sync/net/locality.h"
 #include "sync/protocol/credentials.h"
 #include "sync/protocol/version.h"
 #include "sync/tensor/layout.h"
@@ -20,11 +21,12 @@ struct SlotsAnswer {
   LoadRules rules;
   Json config;  // null if the model has none
   bool has_loader = false;
-  std::string hash;      // of the tensors, the layout and the config
-  std::string instance;  // a random id of the receiver, which changes when it restarts
-  double clock = 0;      // a reading of the engine's clock
-  std::string holder;    // the incarnation of the trainer that holds the engine
-  std::string serves;    // a sentence that says which version the engine serves
+  std::string hash;                  // of the tensors, the layout and the config
+  std::string instance;              // a random id of the receiver, which changes when it restarts
+  double clock = 0;                  // a reading of the engine's clock
+  std::string holder;                // the incarnation of the trainer that holds the engine
+  std::string serves;                // a sentence that says which version the engine serves
+  std::vector<Locality> localities;  // of each worker
 };
 
 struct WatchRequest {
@@ -48,6 +50,8 @@ struct OpenRequest {
   std::vector<size_t> kept;     // the tensors that get no data
   Manifest offered;             // tensors for a loader, beyond those that it has declared
   std::string transport;
+  /// For a mixed transport: how many senders share each worker's host.
+  std::vector<int> near_senders;
 };
 
 /// Where the senders dial one worker.
@@ -149,7 +153,7 @@ inline void from_json(const Json& json, InFlight& in_flight) {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Version, step, incarnation, sequence, digest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenRequest, credentials, slots_hash, senders, leaders, kept,
-                                   offered, transport)
+                                   offered, transport, near_senders)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataAddress, host, address)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProbeRequest, worker, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenAnswer, refusal, session, addresses, swaps_in_place)

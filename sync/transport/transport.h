@@ -12,6 +12,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -114,7 +115,7 @@ class TransportReceiver {
   virtual bool connected() const = 0;
   virtual void abort() = 0;
   /// Returns whether any data has arrived since the last call. Any thread may call it.
-  bool has_received() { return has_received_.exchange(false); }
+  virtual bool has_received() { return has_received_.exchange(false); }
 
  protected:
   void note_received() {
@@ -130,7 +131,8 @@ struct Endpoint {
   std::string host;  // the engine's host, at both ends
   std::string key;
   Device device;
-  int rank = 0;  // `rank` and `senders` are used only by a sender
+  /// A sender's index among those that reach the worker by the same transport, and their count.
+  int rank = 0;
   int senders = 1;
   /// The shared listener of an engine whose data port is fixed, or null.
   std::shared_ptr<Listener> fixed_port;
@@ -145,6 +147,11 @@ struct Endpoint {
   bool is_named = false;
   /// Set for a sender whose worker has an address of its own. Its certificate still names `host`.
   std::string worker_host;
+  /// Set for a worker with a mixed transport: how many of its senders share its host.
+  std::optional<int> near_senders;
+  /// For a sender with a mixed transport: whether it shares the worker's host.
+  bool is_near = false;
+  int trainer_rank = rank;  // for error messages
 
   std::shared_ptr<Listener> tcp_listener() const {
     return fixed_port ? fixed_port : Listener::tcp(host, 0, certificate);
@@ -159,9 +166,10 @@ struct Endpoint {
   }
 };
 
-/// Where a transport needs the snapshot.
+/// Where a transport needs the snapshot. kSharedHost also serves a transport that needs kMappable.
 enum class Placement : uint8_t {
   kAnywhere,
+  kMappable,    // each rank's own snapshot in host memory, which an engine on its host can map
   kSharedHost,  // one snapshot in host memory for all ranks, which the engine can map
   kGpu
 };
@@ -179,7 +187,11 @@ struct Transport {
   std::unique_ptr<TransportReceiver> (*listen)(const Endpoint& engine);
   std::unique_ptr<Sender> (*dial)(const Endpoint& rank, const std::string& address,
                                   Deadline deadline);
+  /// For a mixed transport: the names of its two transports, for pairs on one host and for others.
+  std::string_view near;
+  std::string_view far;
 
+  bool is_mixed() const { return !near.empty(); }
   /// Deltas are encoded on the host, which the GPU-to-GPU transports bypass.
   bool carries_deltas() const { return placement != Placement::kGpu; }
 };
@@ -193,12 +205,16 @@ Transport nccl_transport();
 Transport cuda_ipc_transport();
 Transport shm_transport();
 Transport tcp_transport();
+/// Returns the transports that "auto" adds if only some pairs of rank and worker share a host.
+std::vector<Transport> mixed_transports();
+/// Returns the transport, which may be a mixed one, that a sender has named in `open`.
+Transport transport_to_open(std::string_view name);
 
 /// Returns the transport with that name, or all transports for "auto".
 std::vector<Transport> transports_named(std::string_view name);
 /// Returns the transports to try, in order, for a trainer on `device`. Throws if a named transport
-/// cannot work on that device.
-std::vector<Transport> transports_from(Device device, std::string_view name);
+/// cannot work on that device. `mixes` says that only some pairs of rank and worker share a host.
+std::vector<Transport> transports_from(Device device, std::string_view name, bool mixes = false);
 
 void require_gpu(const Endpoint& engine);
 

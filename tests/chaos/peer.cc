@@ -1,8 +1,10 @@
 // A trainer or an engine for the chaos suite, which talks to it in lines.
 //   engine SWAP LISTEN DATA_PORT         check | hold
+//   engine SWAP LISTEN DATA_PORT RANK COUNT ADDRESS    check | hold | pin
 //   trainer TRANSPORT REQUIRE TIMEOUT URL...    publish STEP | hold STEP
 // After `hold`, it says "held" in the midst of its next swap or capture, and waits for a byte on
-// the descriptor in GO. If SPARSE is set, few words change, and versions travel as deltas.
+// the descriptor in GO. `pin` does that at once, with a pin open. If SPARSE is set, few words
+// change, and versions travel as deltas.
 #include <sys/mman.h>
 
 #include <csignal>
@@ -49,18 +51,19 @@ void hold() {
 }
 
 // Returns the served step, or why none is served. Ends the process if a byte is wrong.
-std::string read_once(server_side::TestEngine& engine) {
+std::string read_once(server_side::TestEngine& engine, int64_t first, bool holds = false) {
   std::unique_ptr<server_side::Pin> pin;
   try {
     pin = engine.receiver.pin();
   } catch (const Error&) {
     return "broken";
   }
+  if (holds) hold();
   const std::optional<Version>& version = pin->version();
   for (int tensor = 0; tensor < kTensors; ++tensor) {
     const auto* words = reinterpret_cast<const uint16_t*>(engine.views[tensor].data);
-    for (int64_t i = 0; i < kWords; ++i) {
-      if (words[i] == (version ? word_of(version->step, tensor, i) : 0)) continue;
+    for (int64_t i = 0; i < engine.views[tensor].count(); ++i) {
+      if (words[i] == (version ? word_of(version->step, tensor, first + i) : 0)) continue;
       say(cat("WRONG word ", i, " of t", tensor, " at step ", version.value_or(Version()).step));
       _exit(3);
     }
@@ -70,21 +73,31 @@ std::string read_once(server_side::TestEngine& engine) {
 
 void run_engine(const std::vector<std::string>& words) {
   std::atomic<bool> holds = false;
-  server_side::TestEngine engine(tensors(), Device(),
+  const Workers workers = words.size() == 4 ? Workers()
+                                            : Workers{.rank = std::stoi(words.at(4)),
+                                                      .count = std::stoi(words.at(5)),
+                                                      .address = words.at(6)};
+  const int64_t share = kWords / workers.count;
+  const int64_t first = share * workers.rank;
+  server_side::TestEngine engine({tensors(), std::vector(kTensors, Region{{first}, {share}})},
+                                 Device(),
                                  {.listen = words.at(2),
                                   .data_port = std::stoi(words.at(3)),
                                   .swap = server_side::swap_mode_named(words.at(1)),
+                                  .workers = workers,
                                   .on_commit = [&](int64_t /*step*/) {
                                     if (holds.exchange(false)) hold();
                                   }});
+  // Workers must take the same pins, so only the suite makes their requests.
   const std::jthread client([&](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(15)))
-      read_once(engine);
+    for (; workers.count == 1 && !stop.stop_requested();
+         std::this_thread::sleep_for(std::chrono::milliseconds(15)))
+      read_once(engine, first);
   });
   say("ready");
   for (std::string line; std::getline(std::cin, line);) {
-    holds = line == "hold";
-    say(holds ? "holding" : read_once(engine));
+    if (line == "hold") holds = true;
+    say(line == "hold" ? "holding" : read_once(engine, first, line == "pin"));
   }
 }
 

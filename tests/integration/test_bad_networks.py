@@ -1,52 +1,21 @@
 """A trainer and two engines in three network namespaces. nftables drops packets."""
 
 import contextlib
-import os
 import subprocess
 
 import pytest
 
+from hosts import add, drop, make_network, needs_namespaces, on
 from namespaces import ip, until
 from peers import Peer
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("CONTAINERS") != "namespaces", reason="it makes namespaces"
-)
-HOSTS = {"trainer": 1, "near": 2, "far": 3}
-
-
-def on(host):
-    return ["ip", "netns", "exec", host]
-
-
-def add(host):
-    number = HOSTS[host]
-    ip(f"netns add {host}")
-    ip(f"link add port{number} netns switch type veth peer name eth0 netns {host}")
-    ip(f"-n switch link set port{number} master hub up")
-    ip(f"-n {host} address add 192.0.2.{number}/24 dev eth0")
-    ip(f"-n {host} link set eth0 address 02:00:00:00:00:0{number} up")
-
-
-def drop(host, rule):
-    """Drops the host's incoming and outgoing packets by `rule`. With no rule, drops none."""
-    chains = (
-        f"chain {hook}s {{ type filter hook {hook} priority 0; {rule} drop; }};"
-        for hook in ("prerouting", "postrouting")
-    )
-    rules = f"flush ruleset\ntable inet test {{ {' '.join(chains) if rule else ''} }}"
-    subprocess.run([*on(host), "nft", "-f", "-"], input=rules, text=True, check=True, timeout=60)
+pytestmark = needs_namespaces
 
 
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setenv("WEIGHTSYNC_TOKEN", "t")
-    subprocess.run(["mount", "-t", "tmpfs", "run", "/run"], check=True, timeout=60)
-    ip("netns add switch")
-    ip("-n switch link add name hub type bridge")
-    ip("-n switch link set hub up")
-    for host in HOSTS:
-        add(host)
+    make_network("trainer", "near", "far")
     with contextlib.ExitStack() as stack:
 
         def start(host, *words):
@@ -99,7 +68,7 @@ def test_an_engine_that_was_replaced_unseen_catches_up_and_takes_the_next_versio
     ip("-n switch link delete port3")  # the trainer never hears of its links' end
     far.kill()
     ip("netns delete far")
-    add("far")
+    add("far", 3)
     far = start("far")
     until(lambda: far.ask("check", 10) == "1", "the engine to catch up", 30)
     assert trainer.ask("publish 2", 10) == "ok"

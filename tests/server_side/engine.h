@@ -12,13 +12,13 @@ class TestEngine {
       : TestEngine(whole(tensors), device, std::move(options)) {}
   /// `scheduler` has the hooks of an engine that pauses by itself.
   TestEngine(const SlotRegions& slot_regions, Device device, ReceiverOptions options,
-             const EngineHooks& scheduler = {})
+             const EngineHooks& scheduler = {}, Locality locality = own_locality())
       : slots(local(slot_regions)),
         buffer_(WeightBuffer::allocate(slots,
                                        [&](int64_t size) { return gpus::allocate(device, size); })),
         views(buffer_->views(slots)),
         receiver([&] { return EngineModel{slot_regions, hooks(scheduler)}; },
-                 on_any_port(std::move(options))),
+                 on_any_port(std::move(options)), {.locality = locality}),
         control_(receiver.control()) {}
 
   const std::string& url() const { return receiver.url(); }

@@ -13,7 +13,9 @@ struct Route {
   bool to_gpu = false;
 
   std::string name() const {
-    return cat(transport.name, from_gpu ? "_gpu" : "_cpu", to_gpu ? "_to_gpu" : "_to_cpu");
+    const std::string way =
+        transport.is_mixed() ? cat(transport.near, "_and_", transport.far) : cat(transport.name);
+    return cat(way, from_gpu ? "_gpu" : "_cpu", to_gpu ? "_to_gpu" : "_to_cpu");
   }
   friend std::ostream& operator<<(std::ostream& out, const Route& route) {
     return out << route.name();
@@ -29,6 +31,17 @@ inline std::vector<Route> routes() {
     all.push_back({transport, true, false});
     all.push_back({transport, false, true});
     all.push_back({transport, false, false});
+  }
+  return all;
+}
+
+/// Returns the routes that "auto" takes if only some pairs of rank and worker share a host.
+inline std::vector<Route> mixed_routes() {
+  std::vector<Route> all;
+  for (const Transport& transport : mixed_transports()) {
+    const bool from_gpu = transport.placement == Placement::kGpu;
+    all.push_back({transport, from_gpu, true});
+    if (!from_gpu) all.push_back({transport, false, false});
   }
   return all;
 }

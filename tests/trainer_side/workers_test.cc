@@ -15,7 +15,11 @@ using server_side::SlotRegions;
 
 class SlicedEngines : public testing::TestWithParam<Route> {
  protected:
-  static bool by_nccl() { return GetParam().transport.name == "nccl"; }
+  static bool by_nccl() { return GetParam().transport.sends_by_kernel; }
+  /// For a mixed transport, ranks and workers take turns on two hosts. NCCL refuses a worker on a
+  /// rank's GPU, so the engine's GPU decides whether the far pairs use it.
+  static bool is_mixed() { return GetParam().transport.is_mixed(); }
+  static Locality host_of(size_t rank) { return is_mixed() ? rank % 2 : own_locality(); }
   void SetUp() override {
     if (by_nccl() && gpus::count() < 3) GTEST_SKIP() << "within one process, NCCL needs more cards";
   }
@@ -28,15 +32,17 @@ class SlicedEngines : public testing::TestWithParam<Route> {
     const auto failures = in_parallel(workers.size(), [&](size_t i) {
       const Workers place{static_cast<int>(i), static_cast<int>(workers.size()), name};
       workers[i] = std::make_unique<TestEngine>(slot_regions[i], device,
-                                                ReceiverOptions{.swap = swap, .workers = place});
+                                                ReceiverOptions{.swap = swap, .workers = place},
+                                                server_side::EngineHooks(), host_of(i));
     });
     if (failures[0]) std::rethrow_exception(failures[0]);
   }
 
-  PublisherOptions options() const {
+  PublisherOptions options(int rank = 0) const {
     return {.urls = {workers.back()->url()},
-            .transport = std::string(GetParam().transport.name),
-            .timeout = 30};
+            .transport = is_mixed() ? "auto" : std::string(GetParam().transport.name),
+            .timeout = 30,
+            .locality = host_of(rank)};
   }
 
   /// Halves the columns of the trainer's first tensor, and replicates its second.
@@ -65,13 +71,16 @@ class SlicedEngines : public testing::TestWithParam<Route> {
 INSTANTIATE_TEST_SUITE_P(Each, SlicedEngines, testing::ValuesIn(routes()),
                          [](const auto& info) { return info.param.name(); });
 
+INSTANTIATE_TEST_SUITE_P(OnTwoHosts, SlicedEngines, testing::ValuesIn(mixed_routes()),
+                         [](const auto& info) { return info.param.name(); });
+
 TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
   for (int seed = 0; seed < 12; ++seed) {
     Chance chance(seed);
     const int ranks = 1 + seed % (by_nccl() ? 2 : 3);
     const Example example(seed, ranks);
     const Manifest tensors = choose_dtypes(example.on_rank(0).manifest(), {}, DType::kBF16);
-    std::vector<SlotRegions> slot_regions(chance.between(1, 4));
+    std::vector<SlotRegions> slot_regions(chance.between(is_mixed() ? 2 : 1, 4));
     int64_t payload = 0;
     for (const TensorInfo& info : tensors) {
       for (const Region& region : any_tiling(info.shape, chance.between(1, 5), chance)) {
@@ -92,13 +101,15 @@ TEST_P(SlicedEngines, EachSlotGetsItsOwnElementsForAnyShardingAndTiling) {
       model.stream = stream.use();
       const auto describe = [&] { return model; };
       EXPECT_NO_THROW({
-        PublisherOptions in_full = options();
+        PublisherOptions in_full = options(group.rank());
+        in_full.snapshot = seed % 5 != 4;
         in_full.delta = false;
         Publisher publisher({&group, [](Group*) {}}, describe, in_full);
         publisher.publish(describe, 0, false);
         const auto report =
             publisher.publish(describe, 1, false)->wait(Update::kUntilAll, after(100));
         EXPECT_EQ(report.value().engines.at(0).bytes_sent, payload);
+        EXPECT_EQ(report->engines[0].transport, GetParam().transport.name) << "seed " << seed;
       });
     });
 

@@ -245,7 +245,8 @@ std::unique_ptr<TransportReceiver> listen_nccl(const Endpoint& engine) {
 std::unique_ptr<Sender> dial_nccl(const Endpoint& rank, const std::string& address,
                                   Deadline deadline) {
   if (address.ends_with(kEncryptedPort) && !rank.is_named) throw Error(kNcclDoesNotEncrypt);
-  const RankInfo own = RankInfo::of(rank.rank + 1, rank.device.index);
+  RankInfo own = RankInfo::of(rank.rank + 1, rank.device.index);
+  own.trainer_rank = rank.trainer_rank;
   Socket socket = rank.dial_tcp(address, deadline);
   socket.send_value(own, deadline);
   return std::make_unique<NcclSender>(rank, std::move(socket));

@@ -12,7 +12,7 @@ namespace {
 constexpr int kFirstToShareGpus = 23000;
 
 std::string name_of(const RankInfo& info) {
-  return info.rank == 0 ? "the engine" : cat("rank ", info.rank - 1);
+  return info.rank == 0 ? "the engine" : cat("rank ", info.trainer_rank);
 }
 
 std::string version_of(const RankInfo& info) {

@@ -1,6 +1,7 @@
 // The shm transport. The engine gets the snapshot's file descriptor and maps it. The frames only
 // say where each chunk lies.
 #include <cstring>
+#include <map>
 
 #include "sync/transport/framed.h"
 #include "sync/transport/mapped_snapshots.h"
@@ -16,14 +17,22 @@ std::shared_ptr<Memory> map_sealed(const Fd& file, int64_t /*size*/) {
 class ShmReceiver final : public FramedReceiver {
  public:
   explicit ShmReceiver(const Endpoint& engine)
-      : FramedReceiver(Listener::local(), engine.key), device_(engine.device) {}
+      : FramedReceiver(Listener::local(), engine.key),
+        device_(engine.device),
+        has_one_snapshot_(!engine.near_senders) {}
 
   bool maps_snapshot() const override { return !device_.is_gpu(); }
-  void release() override { mapped_snapshots_.clear(); }
+  void release() override {
+    for (auto& [socket, mapped_snapshots] : mapped_snapshots_) mapped_snapshots.clear();
+  }
 
  protected:
+  void read_handshakes(Deadline /*deadline*/) override {
+    for (const Socket& socket : sockets()) mapped_snapshots_.try_emplace(owner_of(socket));
+  }
+
   std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& socket, Deadline deadline) override {
-    return mapped_snapshots_.receive_snapshot(socket, map_sealed, deadline);
+    return mapped_snapshots_.at(owner_of(socket)).receive_snapshot(socket, map_sealed, deadline);
   }
 
   void receive_chunk(FrameReader& /*frames*/, const std::shared_ptr<MappedSnapshot>& mapped,
@@ -38,8 +47,13 @@ class ShmReceiver final : public FramedReceiver {
   }
 
  private:
+  const Socket* owner_of(const Socket& socket) const {
+    return has_one_snapshot_ ? nullptr : &socket;
+  }
+
   Device device_;
-  MappedSnapshots mapped_snapshots_;
+  bool has_one_snapshot_;  // for all ranks. In a mixed transport, each rank may have its own.
+  std::map<const Socket*, MappedSnapshots> mapped_snapshots_;
 };
 
 std::unique_ptr<TransportReceiver> listen_shm(const Endpoint& engine) {
