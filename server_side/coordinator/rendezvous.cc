@@ -134,8 +134,10 @@ void Rendezvous::connect_by_address() {
   secret_ = key_as_sent(sha256(std::as_bytes(std::span(known))));
   if (workers_.rank > 0)
     return keep_dialling([&](Deadline by) { return dial_tcp(address.host, address.port, by); });
-  listen(
-      [&] { return Listener::tcp(policy_->numeric_host(), address.port, policy_->certificate()); });
+  listen([&] {
+    return Listener::tcp_for_known_key(policy_->numeric_host(), address.port,
+                                       policy_->certificate());
+  });
 }
 
 // Worker 0 offers a local socket first. Only if some worker cannot reach that, it opens a port.

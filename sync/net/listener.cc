@@ -29,13 +29,17 @@ std::shared_ptr<Listener> Listener::local(const std::string& name) {
   return std::make_shared<Listener>(listen_local(name), name, nullptr);
 }
 
-std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port,
-                                        std::shared_ptr<const Certificate> certificate) {
+std::shared_ptr<Listener> Listener::tcp_for_known_key(
+    const std::string& host, int port, std::shared_ptr<const Certificate> certificate) {
   Fd fd = listen_tcp(host, port);
   if (!fd) throw system_failure("cannot listen for data on ", host, " port ", port);
   std::string address = cat(port_of(fd), certificate ? kEncryptedPort : "");
-  auto listener =
-      std::make_shared<Listener>(std::move(fd), std::move(address), std::move(certificate));
+  return std::make_shared<Listener>(std::move(fd), std::move(address), std::move(certificate));
+}
+
+std::shared_ptr<Listener> Listener::tcp(const std::string& host, int port,
+                                        std::shared_ptr<const Certificate> certificate) {
+  auto listener = tcp_for_known_key(host, port, std::move(certificate));
   listener->thread_ = std::thread(&Listener::run, listener.get());
   return listener;
 }

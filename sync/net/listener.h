@@ -18,8 +18,8 @@ namespace weightsync {
 /// One thread accepts connections, completes their TLS handshakes, reads their keys, and hands each
 /// connection to the KeyedAcceptor that has its key. Until then a connection is *pending*. Pending
 /// connections are limited in number and in age, and they never displace a connection that was
-/// handed over. For a local socket, whose name and key a peer may know beforehand, the thread
-/// starts only with the first KeyedAcceptor.
+/// handed over. If a peer may know the address and the key beforehand, as for a local socket, the
+/// thread starts only with the first KeyedAcceptor.
 ///
 /// Only that thread touches pending connections. `mutex_` guards `awaited_keys_` and `failure_`.
 class Listener {
@@ -28,6 +28,9 @@ class Listener {
   /// Port 0 picks a port. With a certificate, every connection is encrypted.
   static std::shared_ptr<Listener> tcp(const std::string& host, int port = 0,
                                        std::shared_ptr<const Certificate> certificate = nullptr);
+  /// Like `tcp`, for peers that know the port and the key beforehand.
+  static std::shared_ptr<Listener> tcp_for_known_key(
+      const std::string& host, int port, std::shared_ptr<const Certificate> certificate);
 
   Listener(Fd fd, std::string address, std::shared_ptr<const Certificate> certificate)
       : fd_(std::move(fd)), address_(std::move(address)), certificate_(std::move(certificate)) {}

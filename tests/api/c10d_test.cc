@@ -82,6 +82,19 @@ TEST_P(C10d, AnyShardsAndReplicasOfAWeightAndItsFactorsArriveMerged) {
   });
 }
 
+TEST(C10dRanks, AreTheWorkersOfOneEngine) {
+  const at::Tensor whole = at::arange(12, at::kFloat).view({4, 3});
+  on_ranks(2, [&](const Gloo& group, int rank) {
+    const at::Tensor rows = at::zeros({2, 3});
+    const Receiver receiver({.tensors = {{"w", rows}}, .shards = {{"w", {{4, 3}, {2 * rank, 0}}}}},
+                            {.listen = "127.0.0.1:0"}, group);
+    Publisher publisher({.tensors = {{"w", whole}}}, {.engines = {receiver.url()}, .group = group});
+    publisher.publish(1).wait();
+    EXPECT_TRUE(rows.equal(whole.slice(0, 2 * rank, 2 * rank + 2)));
+    publisher.close();
+  });
+}
+
 TEST(C10dRanks, AFaultOnOneIsAnErrorOnAll) {
   on_ranks(2, [](const Gloo& group, int rank) {
     const auto refuses = [&](const std::string& text, int64_t first_row, int64_t rows) {

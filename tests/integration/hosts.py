@@ -46,10 +46,10 @@ def drop(host, rule):
     subprocess.run([*on(host), "nft", "-f", "-"], input=rules, text=True, check=True, timeout=60)
 
 
-def traffic(host):
+def traffic(host, link="eth0"):
     """The bytes that the host has received and sent, with all headers."""
     shown = subprocess.check_output(
-        ["ip", "-n", host, "-s", "-j", "link", "show", "eth0"], timeout=60
+        ["ip", "-n", host, "-s", "-j", "link", "show", link], timeout=60
     )
     counters = json.loads(shown)[0]["stats64"]
     return counters["rx"]["bytes"], counters["tx"]["bytes"]

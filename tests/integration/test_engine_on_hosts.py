@@ -112,12 +112,12 @@ def command(*arguments):
     return subprocess.run(words, capture_output=True, text=True, timeout=120)
 
 
-def traffic_of(action):
+def traffic_of(action, link="eth0"):
     """What `action` returns, and the bytes that each host has received and sent during it."""
-    before = {host: traffic(host) for host in HOSTS}
+    before = {host: traffic(host, link) for host in HOSTS}
     result = action()
     return result, {
-        host: [now - then for now, then in zip(traffic(host), before[host], strict=True)]
+        host: [now - then for now, then in zip(traffic(host, link), before[host], strict=True)]
         for host in HOSTS
     }
 
@@ -143,12 +143,11 @@ def test_a_rank_and_a_worker_on_one_host_use_no_network(cluster):
     with started(cluster.engine, **OPEN), started(cluster.colocated, url=URL) as trainer:
         assert "4 of the 8 pairs of a rank and a worker share a host" in trainer.call("explain")[0]
         trainer.call("train")
-        reports, moved = traffic_of(lambda: trainer.call("publish", step=1))
+        reports, on_loopback = traffic_of(lambda: trainer.call("publish", step=1), "lo")
         cluster.assert_serves(1, trainer.call("logits")[0])
         assert reports[0]["transport"] == "shm+tcp"
-        print({host: moved[host][0] / cluster.bytes_on(host) for host in "ab"})
-        for host in "ab":  # each rank holds half of every tensor
-            assert moved[host][0] < 0.55 * cluster.bytes_on(host)
+        for host in "ab":
+            assert on_loopback[host][0] < cluster.bytes_on(host) / 50
 
         trainer.call("nudge")
         assert trainer.call("publish", step=2)[0]["bytes"] < sum(cluster.sizes) / 100

@@ -273,6 +273,9 @@ def test_a_fault_at_construction_reaches_every_worker(receive, second, cause):
         (Workers(0, 2, name="absent 1", timeout=0.05), "worker 1 of 'absent 1' did not come"),
         (Workers(1, 2, name="absent 0", timeout=0.05), "worker 0 of 'absent 0' did not come"),
         (Workers(0, 2), "need a name"),
+        (Workers(0, 2, address="engine-0"), "it has no port"),
+        (Workers(0, 2, address="localhost:0"), "needs a fixed port"),
+        (Workers(1, 2, address="engine-0:8002"), "listen must be an address that other hosts"),
         (Workers(2, 2), "no rank 2 among 2"),
         (Workers(0, 257), "1 to 256 workers"),
         ((0, 2), "must be a Workers"),
@@ -281,6 +284,19 @@ def test_a_fault_at_construction_reaches_every_worker(receive, second, cause):
 def test_workers_that_cannot_meet_say_why(receive, workers, cause):
     with pytest.raises(weightsync.Error, match=cause):
         receive(columns(0, 1), workers=workers)
+
+
+def test_workers_on_one_host_may_meet_at_an_address(receive, publish_to):
+    address, slots = f"localhost:{outside.free_port()}", [columns(rank, 2) for rank in range(2)]
+    started = on_each(2, lambda r: receive(slots[r], workers=Workers(r, 2, address=address)))
+    publish_to({"w": torch.ones(SHAPE)}, started[1].result()).publish(1).wait()
+    assert all(each[0].tensor.all() for each in slots)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "engine:8002", "http://engine", "two words", 7])
+def test_a_data_host_that_no_trainer_could_dial_is_refused(receive, host):
+    with pytest.raises(weightsync.Error, match="data_host must be a host's name or address"):
+        receive(columns(0, 1), data_host=host)
 
 
 SECOND_WORKER = """

@@ -115,5 +115,12 @@ TEST(MeasureJson, CountsWhatParsingBuildsWhateverTheStringsHold) {
   }
 }
 
+TEST(Listener, KeepsAPeerThatSendsAKnownKeyBeforeItIsAwaited) {
+  const auto listener = Listener::tcp_for_known_key("127.0.0.1", 0, nullptr);
+  const Socket early = Socket::dial_tcp("127.0.0.1", listener->address(), "known", after(10));
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));  // a running listener would read it
+  EXPECT_NO_THROW(KeyedAcceptor(listener, "known").accept(after(10)));
+}
+
 }  // namespace
 }  // namespace weightsync
