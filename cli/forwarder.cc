@@ -129,7 +129,7 @@ server_side::EngineModel Forwarder::declared() {
   declared.hooks.loader = {
       .stage = [this](const Manifest& /*tensors*/, const WeightBuffer& buffer,
                       const IncomingVersion& incoming) { stage(buffer, incoming); },
-      .load = [this](int64_t /*step*/, Deadline /*deadline*/) { commit(); },
+      .load = [this](int64_t /*step*/, Deadline deadline) { commit(deadline); },
       .allocate_buffer = [this](const Manifest& tensors) { return allocate_buffer(tensors); },
       .renew = std::bind_front(&Forwarder::renew, this)};
   declared.hooks.end = [this] { end(); };
@@ -174,9 +174,12 @@ void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incomin
   if (credentials.catches_up()) return;
 
   const Deadline deadline = after(timeout);
+  trainer_deadline_ = incoming.deadline;
   fleet_->connect(single_rank_, plan_request_for(captured->tensors, Device()), timeout / 2);
-  transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline),
-                       [this] { has_progressed_ = true; });
+  transaction_.emplace(fleet_->participants(), *staged_, seconds_until(deadline), [this] {
+    has_progressed_ = true;
+    return Clock::now() < trainer_deadline_;
+  });
   transaction_->start(pool_.ids());
   transaction_->stage(socket_group_);
   const std::lock_guard lock(mutex_);
@@ -201,7 +204,8 @@ void Forwarder::stop_renewing() {
   awaiting_commit_.clear();
 }
 
-void Forwarder::commit() {
+void Forwarder::commit(Deadline deadline) {
+  trainer_deadline_ = deadline;
   stop_renewing();
   if (transaction_) {
     transaction_->commit(socket_group_);

@@ -38,7 +38,7 @@ class Forwarder {
   void stage(const server_side::WeightBuffer& buffer, const server_side::IncomingVersion& incoming);
   bool renew(double idle_seconds, Deadline deadline);
   void stop_renewing();
-  void commit();
+  void commit(Deadline deadline);
   void end();
 
   const std::vector<std::string> urls_;
@@ -50,6 +50,7 @@ class Forwarder {
   /// The engines that have staged the version. Guarded by `mutex_`.
   std::vector<std::pair<Control, SessionId>> awaiting_commit_;
   std::atomic<bool> has_progressed_ = false;  // since the last `renew`
+  Deadline trainer_deadline_;  // of the call in progress. Once it has passed, nothing is renewed.
   SingleRankGroup single_rank_;
   SocketGroup socket_group_{single_rank_, after(1)};
   Manifest tensors_;

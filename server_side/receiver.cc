@@ -17,7 +17,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SlotRegions, tensors, regions)
 namespace {
 
 constexpr int kMostWorkers = 256;
-// How long a pin waits for a swap, beyond the swap's own wait for older pins.
+// How long a pin waits for a swap that shows no sign of life.
 constexpr double kPinSeconds = 600;
 
 Workers checked_workers(const ReceiverOptions& options, const ServerOptions& server_options) {
@@ -49,6 +49,17 @@ std::string checked_data_host(const std::string& host) {
   if (is_wildcard(host) || failure_of([&] { Address::parse(cat("http://", host, ":1")); }))
     throw Error(cat("data_host must be a host's name or address, with no port, not '", host, "'"));
   return host;
+}
+
+// Returns the address that a worker's data port listens on. Unless `listen` is a wildcard, it is an
+// address of worker 0's host. A `data_host` that is not this host's must forward the port.
+std::string host_for_data_port(const std::string& listen, const std::string& own_address,
+                               const std::string& data_host) {
+  if (is_wildcard(listen) || is_loopback(listen) || data_host.empty()) return listen;
+  std::string numeric;
+  failure_of([&] { numeric = numeric_address(data_host); });
+  if (std::ranges::count(own_addresses(), numeric) > 0) return numeric;
+  return own_address.empty() ? listen : own_address;
 }
 
 void require_same_options(const std::vector<Json>& workers) {
@@ -109,16 +120,17 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
                             const std::string& own_address) {
   const SwapMode swap = options.swap.value_or(declared.swap);
   const bool is_remote = !own_address.empty();
-  // Unless it is a wildcard, `listen` is an address of worker 0's host.
-  std::string listen_host = listen_policy ? listen_policy->numeric_host() : "127.0.0.1";
-  if (is_remote && !is_wildcard(listen_host)) listen_host = own_address;
+  const std::string data_host =
+      options.data_host.empty() ? own_address : checked_data_host(options.data_host);
   worker_ = std::make_shared<Worker>(
       declared, gate_,
       Worker::Options{.swap = swap,
                       .is_alone = options.workers.count == 1,
-                      .listen_host = listen_host,
-                      .data_host = options.data_host.empty() ? own_address
-                                                             : checked_data_host(options.data_host),
+                      .listen_host = listen_policy
+                                         ? host_for_data_port(listen_policy->numeric_host(),
+                                                              own_address, data_host)
+                                         : "127.0.0.1",
+                      .data_host = data_host,
                       .data_port = data_port_of(options, listen_policy.has_value()),
                       .certificate = listen_policy ? listen_policy->certificate() : nullptr});
   Json info{{"slots", declared.slot_regions},
@@ -226,7 +238,7 @@ std::unique_ptr<Pin> Receiver::await_pin(Gate::Nesting nesting) {
   for (Deadline deadline = after(kPinSeconds); Clock::now() < deadline; check_interrupt()) {
     if (auto pin = gate_->pin_unchecked(nesting, next_check(std::min(deadline, after(1)))))
       return pin;
-    if (is_draining()) deadline = after(kPinSeconds);
+    if (has_live_swap()) deadline = after(kPinSeconds);
   }
   throw Error(Error::kEngine, cat("a swap has kept the weights for over ", kPinSeconds, " s"));
 }

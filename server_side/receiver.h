@@ -39,8 +39,7 @@ class Receiver {
   /// For a relay, and for a trainer in this process that calls the engine's loader directly.
   std::shared_ptr<Coordinator> own_coordinator() const;
 
-  /// Whether a swap is waiting for open pins, which has a timeout of its own.
-  bool is_draining() const { return gate_->state().swap_waits; }
+  bool has_live_swap() const { return gate_->has_live_swap(); }
   /// See Gate::pin.
   std::unique_ptr<Pin> pin(Gate::Nesting nesting, Deadline deadline);
   /// Pins the weights, after waiting for any swap in progress.

@@ -177,7 +177,7 @@ void bind_server_side(nb::module_& module) {
       .def_prop_ro("url", &Receiver::url)
       .def("version", &Receiver::version)
       .def("pin", pin)
-      .def("is_draining", &Receiver::is_draining)
+      .def("has_live_swap", &Receiver::has_live_swap)
       .def("staged", &Receiver::staged)
       .def("commit", [](Receiver& self) { return result_of([&] { return self.commit(); }); })
       .def("rollback", [](Receiver& self) { return result_of([&] { return self.rollback(); }); })

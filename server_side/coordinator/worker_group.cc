@@ -32,6 +32,21 @@ void WorkerGroup::require_reachable() const {
   });
 }
 
+void WorkerGroup::repeat_between_hosts(
+    const std::function<void(const Control&, Deadline)>& call) const {
+  std::vector<Control> remote;
+  for (const Other& other : others_) {
+    if (!other.host.empty()) remote.push_back(other.control);
+  }
+  if (remote.empty()) return;
+  const std::lock_guard lock(repeats_->mutex);
+  repeats_->running.remove_if([](const auto& repeat) { return join(repeat, Clock::now()); });
+  repeats_->running.push_back(std::async(std::launch::async, [call, remote] {
+    const Deadline deadline = after(kGraceSeconds);
+    in_parallel(remote.size(), [&](size_t i) { call(remote[i], deadline); });
+  }));
+}
+
 std::string WorkerGroup::prefix(size_t worker) const {
   if (size() == 1) return "";
   const bool is_remote = worker > 0 && !others_[worker - 1].host.empty();

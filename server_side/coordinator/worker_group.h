@@ -1,6 +1,9 @@
 // The coordinator's handle on all of an engine's workers. Thread-safe.
 #pragma once
 
+#include <future>
+#include <list>
+
 #include "server_side/coordinator/history.h"
 #include "server_side/worker/worker_calls.h"
 #include "sync/protocol/control.h"
@@ -50,22 +53,32 @@ class WorkerGroup {
     return ask_each(call, [&](size_t /*worker*/) { return request; }, deadline);
   }
   /// Like `ask`, but waits only briefly and ignores failures. For a call that a worker may miss,
-  /// because it has a timeout of its own.
+  /// because it has a timeout of its own, and that does no harm if it comes twice or late.
   template <typename Request>
   void tell(WorkerCall<Request, Empty> call, const std::type_identity_t<Request>& request) const {
     try {
       // Two such calls fit into the margin between the coordinator's deadline and the trainer's.
       ask(call, request, after(0.4 * kReplySeconds));
     } catch (const Error&) {
-      return;
+      repeat_between_hosts([call, request](const Control& control, Deadline deadline) {
+        weightsync::ask(control, call, request, deadline);
+      });
     }
   }
 
  private:
   void on_each(const std::function<void(size_t worker)>& step) const;
+  /// Makes a call again in the background, on the workers of other hosts. One lost packet takes
+  /// longer than `tell` waits.
+  void repeat_between_hosts(const std::function<void(const Control&, Deadline)>& call) const;
 
+  struct Repeats {
+    std::mutex mutex;
+    std::list<std::future<void>> running;
+  };
   std::shared_ptr<Worker> own_;
   std::vector<Other> others_;
+  std::unique_ptr<Repeats> repeats_ = std::make_unique<Repeats>();
 };
 
 }  // namespace weightsync::server_side

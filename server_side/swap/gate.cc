@@ -148,6 +148,11 @@ void Gate::stop_timer() {
   if (has_expired_) throw Error("timed out, with the engine paused");
 }
 
+bool Gate::has_live_swap() const {
+  const std::lock_guard lock(mutex_);
+  return swap_waits_ || (closed_ && seconds_since(renewed_.last()) < kGraceSeconds);
+}
+
 void Gate::interrupt() {
   const std::lock_guard lock(mutex_);
   interrupted_ = true;

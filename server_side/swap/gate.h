@@ -90,6 +90,11 @@ class Gate : public std::enable_shared_from_this<Gate> {
   /// Stops that timer. Throws if it has expired since the gate closed, because the gate has stopped
   /// blocking pins by then.
   void stop_timer();
+  /// Records that a sender has renewed the deadline of its update.
+  void note_renewal() { renewed_.note(); }
+  /// Whether a swap is draining, or its deadline is being renewed. It then has a timeout of its
+  /// own, so a pin may go on waiting.
+  bool has_live_swap() const;
   /// Fails a `close` that is waiting.
   void interrupt();
   /// Fails a `close` that is waiting, and every later `close`.
@@ -129,6 +134,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   Deadline invalid_at_ = Deadline::max();
   std::string fault_;
   std::optional<Version> version_;
+  LastProgress renewed_;
 };
 
 /// Throws an error about invalid weights, unless `fault` is empty.

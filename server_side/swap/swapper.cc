@@ -35,7 +35,9 @@ void Swapper::require_writable(const SlotViews& views, const Staged& staged) con
 
 void Swapper::use_session(const Session& session) {
   strategy_->require_can_keep(session.kept_slots);
-  if (slots_.keep(session.kept_slots, session.offered)) strategy_->drop_spare();
+  if (!slots_.keep(session.kept_slots, session.offered)) return;
+  strategy_->drop_spare();
+  bytes_ = std::max(bytes_, total_bytes(slots_.manifest()));
 }
 
 void Swapper::drop_staged_and_previous() {
@@ -51,8 +53,10 @@ void Swapper::receive(const Session& session, const Version& version, std::optio
   const bool adopts = session.data_receiver->maps_snapshot() && !rounds && slots_.are_whole() &&
                       is_one_to_one(session.leaders) && strategy_->may_adopt();
   if (adopts) release();
-  std::unique_ptr<Staging> staging = slots_.begin_staging(
-      session.leaders, adopts ? Staging::Targets() : strategy_->destinations(*views));
+  std::unique_ptr<Staging> staging = while_busy([&] {
+    return slots_.begin_staging(session.leaders,
+                                adopts ? Staging::Targets() : strategy_->destinations(*views));
+  });
   receive_all(session, version.sequence, rounds, *staging, deadline);
   next_ = {.version = version,
            .staging = std::move(staging),
@@ -74,7 +78,8 @@ std::vector<DigestSum> Swapper::stage(const IncomingVersion& incoming, Deadline 
   if (!was_received) receive(session, version, request.rounds, deadline);
   PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
-  next.staged = std::exchange(next.staging, nullptr)->verify(digests_to_stage(incoming));
+  next.staged = while_busy(
+      [&] { return std::exchange(next.staging, nullptr)->verify(digests_to_stage(incoming)); });
   require_writable(*next.located, next.staged);
   make_ready(std::move(next), incoming);
   return next_->staged.sums;
@@ -82,7 +87,7 @@ std::vector<DigestSum> Swapper::stage(const IncomingVersion& incoming, Deadline 
 
 void Swapper::make_ready(PendingVersion next, const IncomingVersion& incoming) {
   owes_end_ = true;
-  strategy_->prepare(next, incoming);
+  while_busy([&] { strategy_->prepare(next, incoming); });
   next_ = std::move(next);
 }
 
@@ -108,13 +113,13 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   if (edits || declines) {
     staging = slots_.begin_edits(session.leaders, std::move(base));
   } else {
-    Staging::Targets to = strategy_->destinations(base);
+    Staging::Targets to = while_busy([&] { return strategy_->destinations(base); });
     to.base = std::move(base);
     staging = slots_.begin_staging(session.leaders, std::move(to));
   }
   session.data_receiver->receive(request.update.version.sequence, *staging, deadline);
   if (declines) return std::nullopt;
-  const Staged staged = staging->verify(Digests(slots.size()));
+  const Staged staged = while_busy([&] { return staging->verify(Digests(slots.size())); });
   if (first_wrong(slots, staged.sums, digests_to_stage(incoming)) == nullptr)
     make_ready({.version = request.update.version, .staged = staged}, incoming);
   return staged.sums;
@@ -139,16 +144,22 @@ void Swapper::stage_in_pause(const IncomingVersion& incoming) {
     throw;
   }
   may_have_written_ |= staging->has_written();
-  next_ = {.version = version, .staged = staging->verify(digests_to_stage(incoming))};
+  next_ = {.version = version,
+           .staged = while_busy([&] { return staging->verify(digests_to_stage(incoming)); })};
 }
 
-int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline) {
+int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline drained_by,
+                       Deadline deadline) {
   pause_.reset();
-  const int64_t taken = gate_.close(pins, deadline);
+  std::optional<BusyTimer::Scope> draining(std::in_place, busy_, drained_by);
+  const int64_t taken = gate_.close(pins, deadline.capped_at(drained_by));
   if (taken > pins.value_or(taken)) return taken;
   const Clock::time_point asked = Clock::now();
   owes_end_ = true;
-  if (slots_.hooks().pause) slots_.hooks().pause(in_flight, deadline);
+  if (in_flight != InFlight::kFinish) draining.reset();
+  if (slots_.hooks().pause)
+    slots_.hooks().pause(in_flight, draining ? deadline.capped_at(drained_by) : deadline);
+  draining.reset();
   PauseState pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
                    strategy_->slots_to_write()};
   if (next_ && !next_->staging) require_writable(*pause.views, next_->staged);

@@ -1,6 +1,7 @@
 // Stages versions and swaps them into one worker's slots.
 #pragma once
 
+#include "server_side/swap/busy_timer.h"
 #include "server_side/swap/gate.h"
 #include "server_side/swap/sessions.h"
 #include "server_side/swap/swap_strategy.h"
@@ -49,13 +50,23 @@ class Swapper {
   /// memory. The caller must check the sums.
   std::vector<DigestSum> restage_previous(const Version& version);
 
+  /// Whether a step is draining, or is allocating, hashing or loading, and is still within its time
+  /// for that. Any thread may call it.
+  bool is_busy() const { return busy_.is_busy(); }
+  /// Runs `work` on all of the worker's weights, with time for their size.
+  template <typename Work>
+  auto while_busy(const Work& work) {
+    const BusyTimer::Scope busy(busy_, after(seconds_to_load(bytes_)));
+    return work();
+  }
   /// See SwapStrategy::is_previous_overwritten. Any thread may call it.
   bool is_previous_overwritten() const { return strategy_->is_previous_overwritten(); }
 
   /// Calls Gate::close, and returns the pin count. If the gate closes, it also runs every check
   /// that could fail the commit, before anything is written. Call it before `commit`, or for a full
-  /// version in place, before `stage`.
-  int64_t pause(std::optional<int64_t> pins, InFlight in_flight, Deadline deadline);
+  /// version in place, before `stage`. It waits for requests until `drained_by` at most.
+  int64_t pause(std::optional<int64_t> pins, InFlight in_flight, Deadline drained_by,
+                Deadline deadline);
 
   SwapResult commit(const Version& version, Deadline deadline);
   /// Opens the gate. Returns the seconds since the last pin ended.
@@ -89,6 +100,8 @@ class Swapper {
   Slots& slots_;
   const std::unique_ptr<SwapStrategy> strategy_;
   Gate& gate_;
+  BusyTimer busy_;
+  int64_t bytes_ = total_bytes(slots_.manifest());  // with the kept slots and the offered tensors
   std::optional<PendingVersion> next_;
   std::optional<PauseState> pause_;
   bool may_have_written_ = false;

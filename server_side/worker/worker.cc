@@ -5,26 +5,10 @@
 #include "sync/net/socket.h"
 
 namespace weightsync::server_side {
-namespace {
-
-// Sets `busy_until` for the lifetime of this object.
-class BusyScope {
- public:
-  BusyScope(std::atomic<Clock::time_point>& busy_until, Deadline limit) : busy_until_(busy_until) {
-    busy_until_ = limit.time();
-  }
-  ~BusyScope() { busy_until_ = Clock::time_point(); }
-
- private:
-  std::atomic<Clock::time_point>& busy_until_;
-};
-
-}  // namespace
 
 Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options)
     : slots_(declared),
       options_(std::move(options)),
-      declared_bytes_(total_bytes(slots_.manifest())),
       gate_(std::move(gate)),
       swapper_(slots_, options_.swap, *gate_) {
   using namespace worker_calls;
@@ -72,14 +56,12 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(uint64_t attempt, const Up
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.abort_update("an update was never committed", gate_->state().closed);
     progress_.reset();
-    session_bytes_ = declared_bytes_;
   }
   // A rollback has no session, or gets one only after its pause.
   if (!update.session.key.empty() && !progress_) {
     const std::shared_ptr<Session> session = sessions_.find(update.session);
     swapper_.use_session(*session);
     progress_ = session->progress;
-    session_bytes_ += total_bytes(session->offered);
   }
   if (progress_) deadline = deadline.renewed_by(progress_);
   has_begun_step_ = true;
@@ -137,8 +119,16 @@ Empty Worker::join(const SessionId& session, Deadline deadline) {
   return {};
 }
 
+void Worker::note_pausing_for(const std::string& session) {
+  const std::lock_guard lock(pausing_mutex_);
+  pausing_for_ = session;
+}
+
 Empty Worker::activate(const std::string& session, Deadline /*deadline*/) {
   sessions_.activate(session);
+  // The session that this one has replaced may be in a long drain, which would keep it waiting.
+  const std::lock_guard lock(pausing_mutex_);
+  if (!pausing_for_.empty() && !sessions_.has(pausing_for_)) gate_->interrupt();
   return {};
 }
 
@@ -174,12 +164,11 @@ SlotSums Worker::restage(const UpdateStep& step, Deadline deadline) {
 int64_t Worker::pause(const PauseStep& pause, Deadline deadline) {
   const UpdateRequest& update = pause.step.update;
   const auto lock = begin_step(pause.step.attempt, update, deadline);
-  const Deadline drained_by = after(pause.pin_timeout);
-  const BusyScope draining(busy_until_, drained_by);
+  note_pausing_for(update.session.key);
   try {
     const int64_t taken =
         swapper_.pause(options_.is_alone ? std::nullopt : std::optional(pause.pins),
-                       update.in_flight, deadline.capped_at(drained_by));
+                       update.in_flight, after(pause.pin_timeout), deadline);
     await_coordinator(deadline);
     // A newer trainer may have come while the pins drained.
     if (!update.session.key.empty()) sessions_.find(update.session);
@@ -194,9 +183,9 @@ int64_t Worker::pause(const PauseStep& pause, Deadline deadline) {
 // swapped.
 SwapResult Worker::swap_in(const UpdateStep& step, Deadline deadline) {
   const auto lock = begin_step(step.attempt, step.update, deadline);
-  const BusyScope loading(busy_until_, after(seconds_to_load(session_bytes_)));
   try {
-    SwapResult result = swapper_.commit(step.update.version, deadline);
+    SwapResult result =
+        swapper_.while_busy([&] { return swapper_.commit(step.update.version, deadline); });
     await_coordinator(deadline);
     return result;
   } catch (const std::exception& error) {
@@ -213,10 +202,11 @@ double Worker::resume(const UpdateStep& step, Deadline deadline) {
 WorkerProgress Worker::renew(const RenewRequest& request, Deadline deadline) {
   const std::shared_ptr<Session> session = sessions_.find(request.session);
   session->progress->note(Clock::now() - Clock::duration_of(request.idle_seconds));
+  gate_->note_renewal();
   // A worker with no open pin waits for no request, but for pins that only other workers have
   // taken.
   const Gate::State gate = gate_->state();
-  bool has_progressed = Clock::now() < busy_until_.load() && (gate.has_pins || !gate.swap_waits);
+  bool has_progressed = swapper_.is_busy() && (gate.has_pins || !gate.swap_waits);
   has_progressed |= has_begun_step_.exchange(false);
   has_progressed |= session->data_receiver->has_received();
   const std::optional<Loader>& loader = slots_.hooks().loader;
@@ -292,7 +282,7 @@ SlotSums Worker::hash(const bool& is_for_kept, Deadline deadline) {
   const auto lock = lock_by(deadline);
   const Gate::State gate = gate_->state();
   // No update writes the kept slots, so they can be hashed in any state.
-  if (is_for_kept) return slots_.sums();
+  if (is_for_kept) return swapper_.while_busy([&] { return slots_.sums(); });
   require_valid_weights(gate.fault);
   if (gate.closed) throw Error("an update is in progress; try again");
   return slots_.sums();

@@ -100,10 +100,10 @@ class Worker final : public Service {
   /// If the worker is paused and the coordinator is silent past this deadline (plus the grace), the
   /// weights are marked invalid.
   void await_coordinator(Deadline deadline);
+  void note_pausing_for(const std::string& session);
 
   Slots slots_;
   const Options options_;
-  const int64_t declared_bytes_;
   const std::shared_ptr<Gate> gate_;
   std::shared_ptr<Listener> data_listener_;  // null if the receiver does not listen
   std::optional<Probes> probes_;             // empty if the receiver does not listen
@@ -113,12 +113,11 @@ class Worker final : public Service {
   std::atomic<uint64_t> last_aborted_ = 0;  // the highest attempt number that was aborted
   std::timed_mutex update_mutex_;
   std::atomic<uint64_t> attempt_ = 0;
-  /// Both are set from the session, once this attempt has called Swapper::use_session.
+  /// The session's, once this attempt has called Swapper::use_session.
   std::shared_ptr<const LastProgress> progress_;
-  int64_t session_bytes_ = 0;
   std::atomic<bool> has_begun_step_ = false;  // since the last `renew`
-  /// Until this time, the step in progress counts as making progress.
-  std::atomic<Clock::time_point> busy_until_;
+  std::mutex pausing_mutex_;
+  std::string pausing_for_;  // the session of the last `pause`. Guarded by `pausing_mutex_`.
   Swapper swapper_;
 };
 

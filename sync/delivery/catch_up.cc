@@ -104,7 +104,7 @@ void CatchUp::run(const Json& job) {
                                    .before_commit = require_current});
   fleet.connect(socket_group_, plan_request_for(delivery->held->tensors, Device()), timeout_);
   UpdateTransaction transaction(fleet.participants(), *std::exchange(delivery, std::nullopt),
-                                timeout_);
+                                timeout_, [this] { return !stopping_.is_raised(); });
   transaction.start({});
   const Report report = transaction.deliver(socket_group_);
   if (!is_rank_zero) return;
@@ -124,6 +124,7 @@ void CatchUp::watch() {
       const Json job = socket_group_.broadcast_result([&] { return *own; });
       if (const auto failure = failure_of([&] { run(job); }))
         log::debug("catching up has failed: ", failure->what());
+      end_idle_threads();  // catch-ups are rare
       const std::lock_guard lock(mutex_);
       is_delivering_ = false;
     }

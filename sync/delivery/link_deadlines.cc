@@ -17,13 +17,14 @@ class RenewCalls {
   // Does nothing while the last call is unanswered.
   void start(const EngineLink& link, const LastProgress& progress, Deadline deadline) {
     if (!link.engine.control || (call_.valid() && !join(call_, Clock::now()))) return;
-    call_ = Task([this, &link, deadline, idle = seconds_since(progress.last())] {
-      const Interrupt::Scope scope(&ended_);
-      failure_of([&] {
-        if (ask(link.engine.control, calls::kRenew, {link.session, idle}, deadline))
-          has_progressed_ = true;
-      });
-    });
+    call_ = std::async(
+        std::launch::async, [this, &link, deadline, idle = seconds_since(progress.last())] {
+          const Interrupt::Scope scope(&ended_);
+          failure_of([&] {
+            if (ask(link.engine.control, calls::kRenew, {link.session, idle}, deadline))
+              has_progressed_ = true;
+          });
+        });
   }
   // Returns whether the engine has reported progress since the last call of this method.
   bool has_progressed() { return has_progressed_.exchange(false); }
@@ -31,7 +32,7 @@ class RenewCalls {
  private:
   Interrupt ended_;
   std::atomic<bool> has_progressed_ = false;
-  Task call_;
+  std::future<void> call_;  // not on a kept thread, as most versions need none
 };
 
 // What the ranks combine about each link, by taking the maximum.
@@ -40,8 +41,8 @@ enum LinkField : uint8_t { kIsRunning, kHasFailed, kHasProgressed, kLinkFields }
 }  // namespace
 
 LinkDeadlines::LinkDeadlines(const std::vector<EngineLink*>& links, double timeout,
-                             bool in_lockstep, std::function<void()> on_progress)
-    : timeout_(timeout), in_lockstep_(in_lockstep), on_progress_(std::move(on_progress)) {
+                             bool in_lockstep, MayRenew may_renew)
+    : timeout_(timeout), in_lockstep_(in_lockstep), may_renew_(std::move(may_renew)) {
   for (const EngineLink* link : links) {
     const auto progress = std::make_shared<LastProgress>();
     links_[link] = {progress, after(timeout).renewed_by(progress)};
@@ -92,7 +93,7 @@ LinkDeadlines::Results LinkDeadlines::run(SocketGroup& socket_group,
     }
 
     const bool has_any_progressed = any(kHasProgressed);
-    if (has_any_progressed && on_progress_) on_progress_();
+    if (has_any_progressed && may_renew_ && !may_renew_()) continue;
     for (size_t i = 0; i < count; ++i) {
       if (field(i, kHasFailed) != 0) continue;
       const auto& [progress, deadline] = links_.at(links[i]);

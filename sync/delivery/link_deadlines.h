@@ -12,10 +12,13 @@ namespace weightsync {
 /// step that ends within one interval makes no such call.
 class LinkDeadlines {
  public:
+  /// Optional. It is called whenever some engine has made progress. If it returns false, no
+  /// deadline is renewed for that progress.
+  using MayRenew = std::function<bool()>;
   /// With `in_lockstep`, no link can go on without the others, so any link's progress renews all
-  /// deadlines. `on_progress` may be null.
+  /// deadlines.
   LinkDeadlines(const std::vector<EngineLink*>& links, double timeout, bool in_lockstep,
-                std::function<void()> on_progress);
+                MayRenew may_renew);
 
   /// Any thread may call this.
   Deadline of(const EngineLink& link) const { return links_.at(&link).deadline; }
@@ -41,7 +44,7 @@ class LinkDeadlines {
   std::map<const EngineLink*, Renewable> links_;
   double timeout_;
   bool in_lockstep_;
-  std::function<void()> on_progress_;
+  MayRenew may_renew_;
 };
 
 }  // namespace weightsync

@@ -13,11 +13,11 @@ constexpr int64_t kMinBytesToMeasure = 1 << 20;  // smaller sends measure mostly
 }  // namespace
 
 UpdateTransaction::UpdateTransaction(Participants participants, Delivery delivery, double timeout,
-                                     std::function<void()> on_progress)
+                                     LinkDeadlines::MayRenew may_renew)
     : participants_(std::move(participants)),
       delivery_(std::move(delivery)),
       timeout_(timeout),
-      deadlines_(participants_.links, timeout, !delivery_.held->snapshot, std::move(on_progress)) {}
+      deadlines_(participants_.links, timeout, !delivery_.held->snapshot, std::move(may_renew)) {}
 
 UpdateTransaction::Failures UpdateTransaction::on_each_link(
     const std::function<void(EngineLink&, size_t)>& step) const {
@@ -228,6 +228,7 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
   socket_group.set_timeout(timeout_ + kGraceSeconds);
   for (std::vector<EngineLink*> pending = links; !pending.empty(); unsent = pending) {
     agree_and_send(socket_group, unsent);
+    deadlines_.restart();
     std::vector<std::vector<size_t>> to_resend(links.size());
     std::vector<int64_t> wants_resend(links.size());
     const auto stage_if_pending = [&](EngineLink& link, size_t i) {
@@ -247,7 +248,7 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
           [&] { return to_resend[i].empty() ? Json() : Json(to_resend[i]); });
       payloads_.at(pending.emplace_back(links[i])).resend(tensors);
     }
-    if (!pending.empty()) deadlines_.restart();  // a stalled engine has used up the others' time
+    if (!pending.empty()) deadlines_.restart();  // for the sends that the next pass starts
   }
   return all;
 }

@@ -46,10 +46,9 @@ class UpdateTransaction {
     /// Runs in `deliver`, between stage and commit. If it throws, no engine commits.
     std::function<void()> before_commit;
   };
-  /// An engine times out once it has made no progress for `timeout` seconds. `on_progress` is
-  /// called at intervals while any engine makes progress.
+  /// An engine times out once it has made no progress for `timeout` seconds.
   UpdateTransaction(Participants participants, Delivery delivery, double timeout,
-                    std::function<void()> on_progress = nullptr);
+                    LinkDeadlines::MayRenew may_renew = nullptr);
 
   const Delivery& delivery() const { return delivery_; }
   /// The engines that have neither failed nor committed.

@@ -9,7 +9,7 @@ from weightsync._errors import EngineError, Error
 
 _WAIT_SECONDS = 0.1  # between checks for Ctrl-C
 _POLL = 0.001
-_TIMEOUT = 600  # how long a pin waits for a swap, beyond the swap's own wait for older pins
+_TIMEOUT = 600  # how long a pin waits for a swap that shows no sign of life
 
 _entered: contextvars.ContextVar[tuple["Pin", ...]] = contextvars.ContextVar("pins", default=())
 
@@ -55,7 +55,7 @@ class Pin:
         return _native.Nesting.NESTED if inside else otherwise
 
     def _check_deadline(self) -> None:
-        if self._receiver.is_draining():
+        if self._receiver.has_live_swap():
             self._deadline = time.monotonic() + _TIMEOUT
         elif time.monotonic() > self._deadline:
             raise EngineError(f"a swap has kept the weights for over {_TIMEOUT} s")

@@ -228,6 +228,7 @@ class NcclReceiver final : public SocketReceiver {
     }
     if (!copied.empty()) communicator_->await(*copied.back(), deadline);
     communicator_->drain(deadline);
+    note_received();
   }
 
   int device_;

@@ -171,15 +171,44 @@ def test_an_engine_that_freezes_while_it_drains_is_noticed(stack):
             update.wait(timeout=LATE)
 
 
-def test_a_trainer_that_freezes_while_the_engine_drains_blocks_no_pins_for_long(receive, stack):
+@pytest.mark.parametrize("is_relayed", [False, True])
+def test_a_trainer_that_freezes_while_the_engine_drains_blocks_no_pins_for_long(
+    receive, stack, is_relayed
+):
     receiver = receive({"w": torch.zeros(4)})
+    url = stack.enter_context(outside.relaying(receiver.url)).url if is_relayed else receiver.url
     with request_in_flight(receiver, 10 * LATE):
-        trainer = start(stack, TRAINER, receiver.url)
-        outside.until(receiver._native.is_draining)
+        trainer = start(stack, TRAINER, url)
+        outside.until(receiver._native.has_live_swap)
         trainer.send_signal(signal.SIGSTOP)
         outside.until(lambda: "gave up" in (outside.status(receiver.url)["last_error"] or ""))
         with receiver.pin() as version:
             assert version is None
+
+
+def test_a_new_trainer_ends_the_drain_of_the_trainer_that_it_replaces(receive, publish_to):
+    receiver = receive(engine := weights())
+    old = publish_to(weights(1), receiver, timeout=10 * LATE)
+    with request_in_flight(receiver, 10 * LATE):
+        first = old.publish(1)
+        outside.until(receiver._native.has_live_swap)
+        second = publish_to(weights(2), receiver).publish(2)
+        with pytest.raises(weightsync.Fenced):
+            first.wait(timeout=LATE)
+    second.wait()
+    assert holds(engine, 2)
+
+
+def test_close_does_not_wait_for_a_catch_up_to_drain(receive, stack):
+    address = f"127.0.0.1:{outside.free_port()}"
+    first = receive(weights(), listen=address)
+    publisher = weightsync.Publisher(weights(1), engines=first.url, timeout=TIMEOUT)
+    publisher.publish(1).wait()
+    first.close()
+    restarted = receive(weights(), listen=address, manual_commit=True)
+    outside.until(lambda: restarted.staged)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, contextlib.closing(restarted):
+        pool.submit(publisher.close).result(LATE)
 
 
 def ranks_wait_for_a_drain(kind, folder):

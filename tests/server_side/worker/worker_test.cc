@@ -33,7 +33,7 @@ class OneOfSeveralWorkers : public testing::Test {
                                      {TensorView::contiguous(weights.data(), DType::kF32, {1})});
                                }}},
                 gate,
-                {.is_alone = false, .data_host = "127.0.0.1"}};
+                {.is_alone = false, .listen_host = "127.0.0.1"}};
   std::unique_ptr<Sender> sender;
 };
 

@@ -141,6 +141,7 @@ TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
   OneSlot large(device(0), kLarge);
   auto first = send(0, 1, {{0, kCut, kLarge - kCut, kCut}, {0, 999, kCut - 999, 999}}, kLarge);
   auto second = send(1, 1, {{0, 0, 999, 0}});
+  EXPECT_FALSE(data_receiver->has_received());
   data_receiver->receive(1, large, after(30));
   EXPECT_EQ(large.count, kLarge);
   EXPECT_TRUE(large.holds(pattern(1, kLarge)));
@@ -154,6 +155,7 @@ TEST_P(Transports, DeliversSomeColumnsOfMoreThanAnyBufferHolds) {
   auto first = send(0, 1, {{0, 0, 10, 0}});
   auto second = send(1, 1, {{0, 10, kRows * kGaps.run - 10, 10, kGaps}}, kRows * kRow);
   data_receiver->receive(1, columns, after(30));
+  EXPECT_TRUE(data_receiver->has_received());
   const std::vector<std::byte> matrix = pattern(1, kRows * kRow);
   std::vector<std::byte> expected;
   for (auto row = matrix.begin(); row != matrix.end(); row += kRow)
