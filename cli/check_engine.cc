@@ -45,9 +45,12 @@ Findings check_stock_engine(const EngineApi& http, const EngineIdentity& identit
 }
 
 Finding check_state(const Json& status) {
-  if (status.at("state") == "broken")
+  if (status.at("state") == "broken") {
     return {"state", Finding::kFails, cat("broken: ", text_at(status, "/last_error")),
-            "Publish or push a version, which repairs it"};
+            status.at("workers") == 1
+                ? "Publish or push a version, which repairs it"
+                : "If a worker has gone, restart all workers. Otherwise publish or push a version"};
+  }
   const Json& step = status.at("version");
   return {"state", Finding::kWorks,
           cat(step.is_null() ? "no version yet" : cat("step ", step), ", swap mode ",
@@ -95,7 +98,8 @@ Findings check_worker(const Control& control, size_t worker, const Address& addr
   const std::string own_host = offer.at("host");
   const Finding shm = run_check(
       "shm", Finding::kMissing,
-      "It needs one host, network namespace and user. Otherwise tcp is taken", [&] {
+      "It needs one host, network namespace and user. A rank and a worker without that use tcp",
+      [&] {
         require_same_user(Socket::dial_local(offer.at("socket"), key, after(access.timeout)));
         return "the engine is on this host";
       });
@@ -127,8 +131,11 @@ Findings check_data_paths(const Control& control, size_t workers, const Address&
   constexpr size_t kMostAtOnce = 32;
   std::vector<Findings> all(workers);
   const auto check = [&](size_t i) { all[i] = check_worker(control, i, address, access, machine); };
-  for (const std::exception_ptr& failure : in_parallel(workers, check, kMostAtOnce)) {
-    if (failure) std::rethrow_exception(failure);
+  const std::vector<std::exception_ptr> failures = in_parallel(workers, check, kMostAtOnce);
+  if (failures.at(0)) std::rethrow_exception(failures[0]);
+  for (size_t i = 1; i < workers; ++i) {
+    if (failures[i])
+      return {{"tcp", Finding::kFails, cat("worker ", i, " does not answer worker 0")}};
   }
   Findings worst = all.at(0);
   for (size_t i = 0; i < worst.size(); ++i) {

@@ -217,7 +217,12 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kMisused;
   }
-  const auto access = [&](double timeout) { return CallOptions{Token::from(token), timeout}; };
+  const auto access = [&](double timeout) {
+    // CLI::Range lets NaN pass.
+    require_seconds("--timeout", timeout);
+    require_seconds("--drain-timeout", push_arguments.drain_timeout.value_or(timeout));
+    return CallOptions{Token::from(token), timeout};
+  };
   if (*adapter) run_in_python(argv);
   push_arguments.ignored = relay_arguments.ignored = ignored;
   if (*push_command && !is_url(push_arguments.source))

@@ -27,8 +27,9 @@ Workers checked_workers(const ReceiverOptions& options, const ServerOptions& ser
   if (workers.rank < 0 || workers.rank >= workers.count)
     throw Error(cat("there is no rank ", workers.rank, " among ", workers.count, " workers"));
   require_seconds("the workers' timeout", workers.timeout);
-  if (workers.name.empty()) workers.name = workers.address;
-  if (workers.count == 1 || !workers.name.empty() || server_options.group) return workers;
+  if (workers.name.empty())
+    workers.name = server_options.group ? "the process group" : workers.address;
+  if (workers.count == 1 || !workers.name.empty()) return workers;
   if (!server_options.listens || Address::parse(options.listen).port == 0)
     throw Error("workers that listen on no fixed port need a name to find each other by");
   workers.name = Address::parse(options.listen).url();
@@ -51,15 +52,11 @@ std::string checked_data_host(const std::string& host) {
   return host;
 }
 
-// Returns the address that a worker's data port listens on. Unless `listen` is a wildcard, it is an
-// address of worker 0's host. A `data_host` that is not this host's must forward the port.
-std::string host_for_data_port(const std::string& listen, const std::string& own_address,
+// Unless `listen` is a wildcard, it is an address of worker 0's host, which no other host can bind.
+std::string host_for_data_port(const ListenPolicy& policy, const std::string& own_address,
                                const std::string& data_host) {
-  if (is_wildcard(listen) || is_loopback(listen) || data_host.empty()) return listen;
-  std::string numeric;
-  failure_of([&] { numeric = numeric_address(data_host); });
-  if (std::ranges::count(own_addresses(), numeric) > 0) return numeric;
-  return own_address.empty() ? listen : own_address;
+  if (data_host.empty()) return policy.numeric_host();
+  return policy.host_to_bind(data_host, own_address.empty() ? policy.numeric_host() : own_address);
 }
 
 void require_same_options(const std::vector<Json>& workers) {
@@ -124,15 +121,14 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
       options.data_host.empty() ? own_address : checked_data_host(options.data_host);
   worker_ = std::make_shared<Worker>(
       declared, gate_,
-      Worker::Options{.swap = swap,
-                      .is_alone = options.workers.count == 1,
-                      .listen_host = listen_policy
-                                         ? host_for_data_port(listen_policy->numeric_host(),
-                                                              own_address, data_host)
-                                         : "127.0.0.1",
-                      .data_host = data_host,
-                      .data_port = data_port_of(options, listen_policy.has_value()),
-                      .certificate = listen_policy ? listen_policy->certificate() : nullptr});
+      Worker::Options{
+          .swap = swap,
+          .is_alone = options.workers.count == 1,
+          .listen_host = listen_policy ? host_for_data_port(*listen_policy, own_address, data_host)
+                                       : "127.0.0.1",
+          .data_host = data_host,
+          .data_port = data_port_of(options, listen_policy.has_value()),
+          .certificate = listen_policy ? listen_policy->certificate() : nullptr});
   Json info{{"slots", declared.slot_regions},
             {"options",
              {{"protocol", kProtocolVersion},

@@ -45,10 +45,11 @@ bool is_beyond_loopback(const ListenPolicy* policy) {
   return policy != nullptr && !is_loopback(policy->numeric_host());
 }
 
-Error needs_open_address() {
-  return Error(
+Error needs_open_address(const ListenPolicy* policy) {
+  return Error(cat(
       "the workers are on several hosts, so listen must be an address that other hosts can reach, "
-      "such as '0.0.0.0:8001'");
+      "such as '0.0.0.0:8001'",
+      policy != nullptr ? ", and not one that resolves to " + policy->numeric_host() : ""));
 }
 
 }  // namespace
@@ -69,7 +70,9 @@ void Rendezvous::listen(const std::function<std::shared_ptr<Listener>()>& open) 
   try {
     acceptor_.emplace(open(), kGreeting);
   } catch (const Error& error) {
-    throw restated(error, cat("is there another worker 0 of '", workers_.name, "'? It "));
+    throw restated(error,
+                   cat("is there another worker 0 of '", workers_.name, "'",
+                       workers_.address.empty() ? "" : ", or is that not this host", "? It "));
   }
 }
 
@@ -82,10 +85,12 @@ Socket Rendezvous::dial_tcp(const std::string& host, int port, Deadline deadline
     throw ConnectionRefused(restated(error, host + ": "));
   }
   try {
-    if (policy_->certificate()) socket->encrypt(*policy_->certificate(), deadline);
+    if (policy_->certificate())
+      socket->encrypt(*policy_->certificate(), std::min(deadline, after(2 * kGraceSeconds)));
     socket->send_key(kGreeting, deadline);
   } catch (const Error& error) {
-    throw restated(error, cat("worker 0 at ", host, ": "));
+    throw Error(cat("cannot encrypt the connection to worker 0 at ", host, " (", error.what(), ")",
+                    hint()));
   }
   return std::move(*socket);
 }
@@ -125,18 +130,22 @@ void Rendezvous::connect_by_name() {
 void Rendezvous::connect_by_address() {
   rethrow_as_worker(workers_.rank, refusal_);
   const Address address = Address::parse(workers_.address);
-  if (address.port == 0) throw Error("the workers' address needs a fixed port");
+  if (address.port == 0 || is_wildcard(address.host))
+    throw Error(
+        "the workers' address needs a fixed port, and the name or address of worker 0's host");
   if (!is_beyond_loopback(policy_)) {
-    if (address.host != "localhost" && !is_loopback(address.host)) throw needs_open_address();
+    if (address.host != "localhost" && !is_loopback(address.host))
+      throw needs_open_address(policy_);
     return connect_by_name();
   }
-  const std::string known = cat(kGreeting, "\n", policy_->token().header(), "\n", workers_.name);
+  const std::string known = cat(kGreeting, "\n", policy_->token().header(), "\n",
+                                workers_.name == workers_.address ? "" : workers_.name);
   secret_ = key_as_sent(sha256(std::as_bytes(std::span(known))));
   if (workers_.rank > 0)
     return keep_dialling([&](Deadline by) { return dial_tcp(address.host, address.port, by); });
   listen([&] {
-    return Listener::tcp_for_known_key(policy_->numeric_host(), address.port,
-                                       policy_->certificate());
+    return Listener::tcp_for_known_key(policy_->host_to_bind(address.host, policy_->numeric_host()),
+                                       address.port, policy_->certificate());
   });
 }
 
@@ -157,17 +166,20 @@ void Rendezvous::connect_through(Group& group) {
 
   sockets_.clear();
   const Json offer = group.broadcast_result([&]() -> Json {
-    if (!is_beyond_loopback(policy_)) throw needs_open_address();
+    if (!is_beyond_loopback(policy_)) throw needs_open_address(policy_);
     if (!is_first) return nullptr;
     const std::string& host = policy_->numeric_host();
     listen([&] { return Listener::tcp(host, 0, policy_->certificate()); });
     return {{"hosts", is_wildcard(host) ? own_addresses() : std::vector{host}},
             {"port", std::stoi(acceptor_->address())},
+            {"is_encrypted", policy_->certificate() != nullptr},
             {"secret", random_key()}};
   });
   secret_ = offer["secret"];
   group.run_on_all([&] {
     if (is_first) return;
+    if (offer["is_encrypted"] != (policy_->certificate() != nullptr))
+      throw Error(cat("only one of worker 0 and worker ", workers_.rank, " has a certificate"));
     std::string failures;
     for (const std::string host : offer["hosts"]) {
       try {
@@ -195,14 +207,14 @@ void Rendezvous::ask_for_admission() {
     socket.send_value(hello, deadline);
     answer = receive_json(socket, "worker 0's message", deadline);
   } catch (const Error& error) {
-    throw restated(error, "worker 0 did not answer: ");
+    throw Error(cat("worker 0 did not answer (", error.what(), ")", hint()));
   }
   if (is_error(answer)) throw error_in(answer);
 }
 
 std::string Rendezvous::why_stranger(const Socket& socket, std::string_view secret) const {
   if (socket.is_local()) return socket.leads_to_same_user() ? "" : "runs as another user";
-  return is_same_secret(secret, secret_) ? "" : "has another token, name or address";
+  return is_same_secret(secret, secret_) ? "" : "has another token or name";
 }
 
 // A stranger is sent away, and changes nothing for the workers.
@@ -257,7 +269,9 @@ void Rendezvous::tell_all(const Json& message) {
 }
 
 std::string Rendezvous::hint() const {
-  if (!secret_.empty()) return ". All must have one address, one token and one certificate";
+  if (!secret_.empty())
+    return ". All must have one token and one certificate, and an address that leads to worker 0's "
+           "host";
   return ". All must run as one user, and have one name or listen address. Workers on several "
          "hosts need an address or a process group";
 }

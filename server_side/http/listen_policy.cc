@@ -43,6 +43,17 @@ ListenPolicy::ListenPolicy(const ReceiverOptions& options)
   }
 }
 
+std::string ListenPolicy::host_to_bind(const std::string& dialled,
+                                       const std::string& otherwise) const {
+  if (is_wildcard(numeric_host_) || is_loopback(numeric_host_)) return numeric_host_;
+  try {
+    const std::string numeric = numeric_address(dialled);
+    return std::ranges::count(own_addresses(), numeric) > 0 ? numeric : otherwise;
+  } catch (const ConnectionRefused&) {
+    return otherwise;  // only other hosts know that name
+  }
+}
+
 std::string ListenPolicy::why_user_is_barred(int socket) const {
   if (!checks_user_) return "";
   const std::optional<uid_t> user = peer_user(socket);

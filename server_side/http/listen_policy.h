@@ -15,6 +15,9 @@ class ListenPolicy {
 
   const Address& address() const { return address_; }
   const std::string& numeric_host() const { return numeric_host_; }
+  /// Returns the address to bind for a port that peers dial at `dialled`. That is a wildcard or
+  /// loopback if `listen` is one, or else `dialled` if that is this host's, or else `otherwise`.
+  std::string host_to_bind(const std::string& dialled, const std::string& otherwise) const;
   const Token& token() const { return token_; }
   /// Null if nothing is encrypted.
   const std::shared_ptr<const Certificate>& certificate() const { return certificate_; }

@@ -51,7 +51,9 @@ void Gate::release(std::thread::id thread) {
   if (holders_.empty()) changed_.notify_all();
 }
 
-int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
+int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline,
+                    const std::function<bool()>& is_abandoned) {
+  constexpr double kPollSeconds = 0.1;
   constexpr double kQuietSeconds = 30;
   const Clock::time_point start = Clock::now();
   std::unique_lock lock(mutex_);
@@ -65,7 +67,7 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
   changed_.notify_all();
   const auto is_over = [&] { return has_passed() || has_drained() || interrupted_ || cancelled_; };
   Deadline warn_at = after(kQuietSeconds);
-  while (!changed_.wait_until(lock, next_check(std::min(deadline, warn_at)), is_over) &&
+  while (!changed_.wait_until(lock, next_check(std::min(deadline, after(kPollSeconds))), is_over) &&
          Clock::now() < deadline) {
     lock.unlock();
     if (Clock::now() >= warn_at) {
@@ -73,7 +75,7 @@ int64_t Gate::close(std::optional<int64_t> pins, Deadline deadline) {
                    is_manual_ ? "the engine to call commit()" : "open pins, and blocks new ones");
       warn_at = Deadline::max();
     }
-    const bool is_interrupted = Interrupt::is_due();
+    const bool is_interrupted = Interrupt::is_due() || (is_abandoned && is_abandoned());
     lock.lock();
     interrupted_ |= is_interrupted;
   }

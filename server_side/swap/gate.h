@@ -77,8 +77,9 @@ class Gate : public std::enable_shared_from_this<Gate> {
   /// Closes the gate and returns the pin count. It grants pins until the count reaches `pins`, if
   /// given, blocks later pins, and waits for the open ones to end. If the count has passed `pins`,
   /// it returns at once without closing, but keeps blocking new pins. At the deadline it reopens
-  /// the gate and throws.
-  int64_t close(std::optional<int64_t> pins, Deadline deadline);
+  /// the gate and throws. So it does once `is_abandoned`, which it polls while it waits, is true.
+  int64_t close(std::optional<int64_t> pins, Deadline deadline,
+                const std::function<bool()>& is_abandoned = nullptr);
   /// Records that the weights are now `version`, and runs `hook`. The gate must be closed. The hook
   /// may pin the weights, and must not throw.
   void install(const Version& version, const std::function<void()>& hook);

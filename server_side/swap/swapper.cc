@@ -148,11 +148,24 @@ void Swapper::stage_in_pause(const IncomingVersion& incoming) {
            .staged = while_busy([&] { return staging->verify(digests_to_stage(incoming)); })};
 }
 
-int64_t Swapper::pause(std::optional<int64_t> pins, InFlight in_flight, Deadline drained_by,
-                       Deadline deadline) {
+int64_t Swapper::pause(const Session* session, std::optional<int64_t> pins, InFlight in_flight,
+                       Deadline drained_by, Deadline deadline) {
   pause_.reset();
   std::optional<BusyTimer::Scope> draining(std::in_place, busy_, drained_by);
-  const int64_t taken = gate_.close(pins, deadline.capped_at(drained_by));
+  const auto has_sender_gone = [&] {
+    return session != nullptr && !session->data_receiver->connected();
+  };
+  int64_t taken = 0;
+  try {
+    taken = gate_.close(pins, deadline.capped_at(drained_by), has_sender_gone);
+  } catch (const Error&) {
+    if (has_sender_gone()) throw Error("the sender has disconnected during the drain");
+    const bool is_silent = session != nullptr && Clock::now() >= deadline &&
+                           Clock::now() < drained_by && gate_.state().has_pins;
+    if (is_silent)
+      throw Error("timed out during the drain, as the sender or a worker has gone silent");
+    throw;
+  }
   if (taken > pins.value_or(taken)) return taken;
   const Clock::time_point asked = Clock::now();
   owes_end_ = true;

@@ -65,8 +65,9 @@ class Swapper {
   /// Calls Gate::close, and returns the pin count. If the gate closes, it also runs every check
   /// that could fail the commit, before anything is written. Call it before `commit`, or for a full
   /// version in place, before `stage`. It waits for requests until `drained_by` at most.
-  int64_t pause(std::optional<int64_t> pins, InFlight in_flight, Deadline drained_by,
-                Deadline deadline);
+  /// `session` is null for a rollback.
+  int64_t pause(const Session* session, std::optional<int64_t> pins, InFlight in_flight,
+                Deadline drained_by, Deadline deadline);
 
   SwapResult commit(const Version& version, Deadline deadline);
   /// Opens the gate. Returns the seconds since the last pin ended.

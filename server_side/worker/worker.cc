@@ -166,8 +166,10 @@ int64_t Worker::pause(const PauseStep& pause, Deadline deadline) {
   const auto lock = begin_step(pause.step.attempt, update, deadline);
   note_pausing_for(update.session.key);
   try {
+    const std::shared_ptr<Session> session =
+        update.session.key.empty() ? nullptr : sessions_.find(update.session);
     const int64_t taken =
-        swapper_.pause(options_.is_alone ? std::nullopt : std::optional(pause.pins),
+        swapper_.pause(session.get(), options_.is_alone ? std::nullopt : std::optional(pause.pins),
                        update.in_flight, after(pause.pin_timeout), deadline);
     await_coordinator(deadline);
     // A newer trainer may have come while the pins drained.

@@ -52,7 +52,8 @@ void UpdateTransaction::require_enough() const {
 void UpdateTransaction::drop_lost_engines(SocketGroup& socket_group) {
   deadlines_.restart();
   const auto require_connected = [](EngineLink& link, size_t /*i*/) {
-    if (!link.senders.connected()) throw Error("the connection was lost");
+    if (!link.senders.connected())
+      throw Error("the connection was lost, or an earlier version has failed on it");
   };
   drop_failed_links(socket_group,
                     deadlines_.run(socket_group, participants_.links, require_connected));
@@ -317,8 +318,13 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
     if (!link.engine.control) return;
     const UpdateRequest request = request_for(link, delivery_.version.get());
     CommitAnswer done;
-    repeat_if_unanswered(
-        [&] { done = ask(link.engine.control, calls::kCommit, request, deadlines_.of(link)); });
+    try {
+      repeat_if_unanswered(
+          [&] { done = ask(link.engine.control, calls::kCommit, request, deadlines_.of(link)); });
+    } catch (const Unanswered& error) {
+      throw Error(error.kind(),
+                  cat(error.what(), ". It was told to commit, and may serve the version"));
+    }
     const std::array<int64_t, kFields> outcome{
         1, static_cast<int64_t>(done.pause_seconds * 1e9), done.serves_snapshot ? 1 : 0,
         done.staged_on_host ? 1 : 0, done.wants_full ? 1 : 0};

@@ -64,7 +64,7 @@ void repeat_if_unanswered(const std::function<void()>& call) {
     try {
       call();
     } catch (const Error&) {
-      throw Error(first);
+      throw Unanswered(first);
     }
   }
 }

@@ -181,9 +181,22 @@ def test_a_trainer_that_freezes_while_the_engine_drains_blocks_no_pins_for_long(
         trainer = start(stack, TRAINER, url)
         outside.until(receiver._native.has_live_swap)
         trainer.send_signal(signal.SIGSTOP)
-        outside.until(lambda: "gave up" in (outside.status(receiver.url)["last_error"] or ""))
+        outside.until(
+            lambda: "during the drain" in (outside.status(receiver.url)["last_error"] or "")
+        )
         with receiver.pin() as version:
             assert version is None
+
+
+def test_ctrl_c_during_a_drain_ends_it_at_once(receive, stack):
+    receiver = receive({"w": torch.zeros(4)})
+    with request_in_flight(receiver, 10 * LATE):
+        trainer = start(stack, TRAINER.replace(f"timeout={TIMEOUT}", "timeout=1000"), receiver.url)
+        outside.until(receiver._native.has_live_swap)
+        trainer.send_signal(signal.SIGINT)
+        outside.until(lambda: outside.status(receiver.url)["last_error"])
+    with receiver.pin() as version:
+        assert version is None
 
 
 def test_a_new_trainer_ends_the_drain_of_the_trainer_that_it_replaces(receive, publish_to):
