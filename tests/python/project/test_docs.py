@@ -1,5 +1,6 @@
 """Runs the snippets of the manual as printed, each among the names that it takes for granted."""
 
+import concurrent.futures
 import re
 import shlex
 import socket
@@ -193,6 +194,30 @@ def slots(snippet):
     sent = {name: torch.rand(shape).half() for name, shape in zip(names, shapes, strict=True)}
     push(sent, after.receiver)
     assert torch.equal(after.qkv_proj.weight, torch.cat([sent[name] for name in names[:3]]))
+
+
+def on_loopback(snippet):
+    """The integration suite runs these calls across hosts."""
+    code = snippet.code.replace("0.0.0.0:8001", SHOWN_ADDRESS)
+    snippet.code = code.replace("engine-0:8002", f"localhost:{outside.free_port()}")
+
+
+@setting('listen="0.0.0.0:8001", workers=tp_group')
+def workers_of_a_process_group(snippet):
+    on_loopback(snippet)
+    slot = weightsync.Slot("w", torch.zeros(4))
+    push({"w": torch.ones(4)}, snippet.run(slots=[slot], tp_group=None).receiver)
+    assert slot.tensor.all()
+
+
+@setting('address="engine-0:8002"')
+def workers_that_meet_at_an_address(snippet):
+    on_loopback(snippet)
+    slots = [weightsync.Slot("w", torch.zeros(2), shape=(4,), offsets=(at,)) for at in (0, 2)]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(lambda r: snippet.run(rank=r, count=2, slots=[slots[r]]), (0, 1))
+    push({"w": torch.arange(4.0)}, first.receiver)
+    assert [slot.tensor.tolist() for slot in slots] == [[0, 1], [2, 3]]
 
 
 @setting("manual_commit=True")
