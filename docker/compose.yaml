@@ -1,4 +1,5 @@
-# A trainer, two engines, and a client that checks their answers. docs/docker.md says how to run it.
+# A trainer, two engines, and a client that checks their answers. Engine A is tensor parallel, with
+# a container for each of its two workers. docs/docker.md says how to run the project.
 name: weightsync
 
 x-service: &service
@@ -12,7 +13,6 @@ x-service: &service
 
 x-engine: &engine
   <<: *service
-  command: weightsync serve /srv/model --host 0.0.0.0 --port 8001 --data-port 8002
   restart: unless-stopped
   depends_on:
     model: {condition: service_completed_successfully}
@@ -28,21 +28,37 @@ services:
     build: {context: .., dockerfile: docker/Dockerfile}
     command: python examples/compose/model.py /srv
 
-  engine-a: *engine
-  engine-b: *engine
+  engine-a0:
+    <<: *engine
+    command: >-
+      torchrun --nnodes 2 --node-rank 0 --master-addr engine-a0
+      examples/compose/parallel_engine.py /srv/model
+
+  engine-a1:
+    <<: *engine
+    command: >-
+      torchrun --nnodes 2 --node-rank 1 --master-addr engine-a0
+      examples/compose/parallel_engine.py /srv/model
+    healthcheck: {disable: true}  # engine-a0 answers for both workers
+
+  engine-b:
+    <<: *engine
+    command: weightsync serve /srv/model --host 0.0.0.0 --port 8001 --data-port 8002
 
   trainer:
     <<: *service
     command: >-
       torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
-      examples/compose/trainer.py /srv engine-a:8001 engine-b:8001 --outages ${OUTAGES:-0}
+      examples/compose/trainer.py /srv engine-a0:8001 engine-b:8001 --outages ${OUTAGES:-0}
     depends_on: &engines
-      engine-a: {condition: service_healthy}
+      engine-a0: {condition: service_healthy}
       engine-b: {condition: service_healthy}
 
   client:
     <<: *service
-    command: python examples/compose/client.py /srv engine-a:8001 engine-b:8001
+    command: >-
+      python examples/compose/client.py /srv
+      --engine engine-a0:8001 engine-a0:8000 --engine engine-b:8001 engine-b:8001
     depends_on: *engines
 
 volumes:

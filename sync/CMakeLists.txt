@@ -1,6 +1,6 @@
 weightsync_library(
   sync
-  base/base64.cc base/file.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc
+  base/base64.cc base/file.cc base/host_memory.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc
   base/random_key.cc base/sha256.cc
   tensor/layout.cc tensor/manifest.cc tensor/region_map.cc tensor/tensor_view.cc
   model/config_settings.cc model/conversions.cc model/load_rules.cc model/model_config.cc
@@ -14,12 +14,13 @@ weightsync_library(
   engines/engine_api.cc engines/engine_config.cc engines/engine_control.cc engines/vllm_pause.cc
   transport/cuda_ipc/cuda_ipc.cc transport/frame_stream.cc transport/framed.cc
   transport/mapped_snapshots.cc transport/mixed.cc
-  transport/nccl/communicator.cc transport/nccl/messages.cc transport/nccl/nccl.cc
-  transport/nccl/packing.cc transport/nccl/rank_info.cc transport/shm/shm.cc
+  transport/nccl/communicator.cc transport/nccl/members.cc transport/nccl/messages.cc
+  transport/nccl/nccl.cc transport/nccl/packing.cc transport/nccl/receiver.cc
+  transport/nccl/send_queue.cc transport/nccl/sender.cc transport/shm/shm.cc
   transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc
   collective/group.cc collective/rank_tree.cc collective/socket_group.cc
   delivery/catch_up.cc delivery/catch_up_policy.cc delivery/delta_split.cc delivery/fleet.cc
-  delivery/handshake.cc delivery/health_monitor.cc delivery/link_deadlines.cc
+  delivery/forecast.cc delivery/handshake.cc delivery/health_monitor.cc delivery/link_deadlines.cc
   delivery/payload.cc delivery/quorum.cc
   delivery/send_plan.cc delivery/senders.cc delivery/snapshot_pool.cc delivery/transaction.cc)
 target_link_libraries(weightsync_sync PUBLIC weightsync_kernels nlohmann_json::nlohmann_json

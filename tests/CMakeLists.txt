@@ -9,7 +9,8 @@ add_library(
                                sync/transport/transport_test.cc trainer_side/capture/bucketed_capture_test.cc
                                server_side/staging/gpu_edits_test.cc trainer_side/delta_test.cc
                                trainer_side/plan/version_schema_test.cc trainer_side/capture/gpu_delta_test.cc
-                               trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc)
+                               trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc
+                               trainer_side/loaders_test.cc trainer_side/staging_place_test.cc)
 target_link_libraries(weightsync_device_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
 weightsync_unite(weightsync_device_tests)
@@ -38,7 +39,7 @@ weightsync_test(
   weightsync_tests
   kernels/delta_test.cc kernels/kept_threads_test.cc kernels/kernels_test.cc
   server_side/staging/shared_check_test.cc sync/collective/socket_group_test.cc
-  sync/base/deadline_test.cc
+  sync/base/deadline_test.cc sync/base/host_memory_test.cc trainer_side/nearest_replica_test.cc
   sync/transport/frame_stream_test.cc trainer_side/checkpoint/shard_writer_test.cc
   trainer_side/model/global_model_test.cc trainer_side/model/relocations_test.cc
   server_side/memory/shard_layout_test.cc server_side/swap/gate_test.cc server_side/worker/worker_test.cc
@@ -48,6 +49,7 @@ weightsync_test(
   server_side/http/connections_test.cc sync/net/socket_test.cc sync/net/tls_test.cc sync/protocol/messages_test.cc
   trainer_side/capture/capture_test.cc sync/delivery/catch_up_policy_test.cc
   trainer_side/checkpoint/policy_test.cc trainer_side/checkpoint/saves_test.cc
+  sync/transport/many_workers_test.cc trainer_side/nccl_order_test.cc
   trainer_side/fleet_test.cc trainer_side/decisions_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_device_tests weightsync_stand_in OpenSSL::SSL)
 weightsync_unite(weightsync_tests)

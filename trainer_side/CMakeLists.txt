@@ -7,7 +7,7 @@ weightsync_library(
   plan/capture_plan.cc plan/copy_region.cc plan/fp8_scales.cc plan/precision.cc
   plan/version_schema.cc
   capture/bucketed_capture.cc capture/chunked_gather.cc capture/cpu_capture.cc
-  capture/cpu_delta.cc capture/cpu_tasks.cc
+  capture/copies.cc capture/cpu_delta.cc capture/cpu_tasks.cc
   capture/digest_reducer.cc capture/dora_norms.cc capture/full_tensors.cc capture/gpu_capture.cc
   capture/gpu_delta.cc capture/lora_batch.cc capture/lora_merger.cc capture/passes.cc
   capture/region_writer.cc capture/snapshot_capture.cc

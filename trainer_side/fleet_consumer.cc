@@ -1,6 +1,6 @@
 #include "trainer_side/fleet_consumer.h"
 
-#include "sync/delivery/send_plan.h"
+#include "sync/delivery/forecast.h"
 
 namespace weightsync::trainer_side {
 
@@ -92,7 +92,18 @@ void FleetConsumer::connect(const GlobalModel& global) {
 void FleetConsumer::plan(PublishCall& call) const {
   call.schema = schema_for_engines(*call.global);
   call.placement = fleet_.placement();
+  call.colocation = colocation();
   call.main_pool_is_served = call.placement == Placement::kSharedHost && pool_.has_leases();
+}
+
+// A snapshot that all ranks share has room for only one replica of each shard.
+Colocation FleetConsumer::colocation() const {
+  return fleet_.placement() == Placement::kSharedHost ? Colocation() : fleet_.colocation();
+}
+
+CapturePlan FleetConsumer::own_plan(const GlobalModel& global, const SharedSchema& schema) const {
+  return plan_for_snapshot(global.model, schema, *assignment_for(global, *schema, colocation()),
+                           group_.rank(), false);
 }
 
 void FleetConsumer::begin_catching_up() {
@@ -163,8 +174,12 @@ void FleetConsumer::take(const PublishCall& call, std::shared_ptr<const HeldVers
                                           options_.timeout);
   if (!streams) {
     call.is_queued ? queue_.skip_queued() : transaction->start(pool_.ids());
-    return queue_.send({call.update, step, std::move(transaction),
-                        call.is_queued ? std::optional(pool_.ids()) : std::nullopt});
+    const std::vector<std::future<void>> kernel_sends = transaction->kernel_sends();
+    queue_.send({call.update, step, std::move(transaction),
+                 call.is_queued ? std::optional(pool_.ids()) : std::nullopt});
+    // NCCL can deadlock if the trainer's next collective runs beside these sends.
+    for (const std::future<void>& send : kernel_sends) await(send);
+    return;
   }
   queue_.send({call.update, step, transaction});
   const auto failure = failure_of([&] { transaction->stream(); });
@@ -176,9 +191,17 @@ void FleetConsumer::take(const PublishCall& call, std::shared_ptr<const HeldVers
 void FleetConsumer::preview(const GlobalModel& global, Preview& preview) {
   preview.schema = schema_for_engines(global);
   const UpdateTransaction::Participants participants = fleet_.participants();
+  std::optional<CapturePlan> plan;
   for (const EngineLink* link : participants.links) {
     preview.engines.push_back({link->engine.name, std::string(link->transport.name),
                                payload_of(link->planned), 0, link->notes});
+    if (link->transport.is_mixed()) {
+      if (!plan) plan = own_plan(global, preview.schema);
+      preview.bytes_by_transport[link->engine.name] =
+          bytes_by_transport(group_, *link, plan->outputs, options_.locality);
+    }
+    preview.staging[link->engine.name] =
+        staging_of(group_, *link, !options_.snapshot, after(options_.timeout));
     const std::string note = not_compared(global.model.config, link->planned.config);
     if (!note.empty()) preview.engines.back().notes.push_back(note);
     if (link->transport.maps_snapshot && options_.snapshot && !global.model.device.is_gpu())

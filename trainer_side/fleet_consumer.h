@@ -32,6 +32,9 @@ class FleetConsumer final : public Consumer {
   /// Sets the call's schema and placement, for the engines' last known slots.
   void plan(PublishCall& call) const;
 
+  /// Returns this rank's plan for a snapshot that holds only its own outputs.
+  CapturePlan own_plan(const GlobalModel& global, const SharedSchema& schema) const;
+
   /// Collective. Starts offering each delivered version to engines that restart.
   void begin_catching_up();
   /// While the result lives, a capture may reuse the snapshot that is offered for catch-up.
@@ -54,6 +57,7 @@ class FleetConsumer final : public Consumer {
   /// `global` must outlive the request.
   PlanRequest plan_request(const GlobalModel& global) const;
   SharedSchema schema_for_engines(const GlobalModel& global) const;
+  Colocation colocation() const;
   Json adapter_for_loaders(const VersionSchema& schema);
 
   Group& group_;

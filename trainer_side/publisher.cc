@@ -345,9 +345,7 @@ Preview Publisher::preview(const ModelSource& source) {
     if (failure) throw restated(*failure, "cannot publish to ");
 
     for (Consumer* consumer : consumers()) consumer->preview(global, preview);
-    preview.snapshot_bytes =
-        plan_for_snapshot(global.model, preview.schema, global.assignment(), group_.rank(), false)
-            .min_offsets.back();
+    preview.snapshot_bytes = fleet_->own_plan(global, preview.schema).min_offsets.back();
     if (!options_.snapshot || !(fleet_->has_receivers() || gathered_.empty()))
       preview.snapshot_bytes = std::min(preview.snapshot_bytes, options_.bucket_bytes);
   });

@@ -45,12 +45,13 @@ std::vector<CaptureResult> VersionCapturer::capture(const PublishCall& call,
     }
     CaptureTarget& target = decision.uses_main_pool ? main_ : separate_;
     const Placement placement = decision.uses_main_pool ? call.placement : Placement::kAnywhere;
+    const Colocation colocation = decision.uses_main_pool ? call.colocation : Colocation();
     const bool takes_snapshot = takes_snapshots_ && decision.needs_snapshot;
     const auto capture = [&] {
-      results[i] =
-          takes_snapshot
-              ? target.snapshots.capture(*request.global, request.schema, placement, request.delta)
-              : CaptureResult{target.buckets.check(*request.global, request.schema, placement)};
+      results[i] = takes_snapshot ? target.snapshots.capture(*request.global, request.schema,
+                                                             placement, request.delta, colocation)
+                                  : CaptureResult{target.buckets.check(
+                                        *request.global, request.schema, placement, colocation)};
     };
     std::optional<Error> failure = failure_of(capture);
     if (failure && takes_snapshot && request.global->model.device.is_gpu() &&

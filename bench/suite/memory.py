@@ -15,6 +15,10 @@ def resident() -> int:
     return _status("VmRSS:")
 
 
+def shared() -> int:
+    return _status("RssShmem:")
+
+
 def peak() -> int:
     return _status("VmHWM:")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from suite import memory
 from suite.processes import connect, processes
 from weightsync import Receiver, Slot
 from weightsync._commands import workers
@@ -26,12 +27,17 @@ class SlicedWorker:
         heads = model.config.num_key_value_heads
         self._slots = [_slot(name, p.shape, heads) for name, p in model.named_parameters()]
         self._receiver = Receiver(self._slots, listen="127.0.0.1:0", workers=dist.group.WORLD)
+        self._before = memory.baseline()
 
     def url(self, _transport: str) -> str | None:
         return self._receiver.url
 
     def slot_bytes(self) -> int:
         return sum(slot.tensor.nbytes for slot in self._slots)
+
+    def overhead(self) -> int:
+        """Returns the peak's growth beyond a second copy, without the trainer's mapped snapshot."""
+        return memory.peak() - self._before - memory.shared() - self.slot_bytes()
 
 
 def _slot(name: str, shape: torch.Size, kv_heads: int) -> Slot:
@@ -58,13 +64,14 @@ def _loopback_bytes() -> int:
 
 def run(tiny: bool, rounds: int) -> None:
     title = f"{WORKERS} workers with slices, beside one engine with whole tensors"
-    table(title, "transport", "whole", "sliced", "their slots", "over loopback", "ratio")
-    with (
-        workers.start(functools.partial(SlicedWorker, tiny), WORKERS) as engine,
-        processes(CASES[1], tiny) as (whole, ranks, folder),
-    ):
-        held = sum(engine.call("slot_bytes"))
-        for transport in TRANSPORTS:
+    columns = "whole", "sliced", "their slots", "a worker's overhead", "over loopback", "ratio"
+    table(title, "transport", *columns)
+    for transport in TRANSPORTS:
+        with (
+            workers.start(functools.partial(SlicedWorker, tiny), WORKERS) as engine,
+            processes(CASES[1], tiny) as (whole, ranks, folder),
+        ):
+            held = sum(engine.call("slot_bytes"))
             connect(whole, ranks, transport, folder)
             ranks.call("connect", transport, engine.call("url", transport)[0], folder, "sliced")
             samples = []
@@ -74,4 +81,5 @@ def run(tiny: bool, rounds: int) -> None:
                 samples.append((found[transport][0], *found["sliced"]))
             alone, together, moved = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
             wire = (mb(moved), f"{moved / held:.3f}") if transport == "tcp" else ("", "")
-            row(transport, ms(alone), ms(together), mb(held), *wire)
+            overhead = max(engine.call("overhead"))
+            row(transport, ms(alone), ms(together), mb(held), mb(overhead), *wire)

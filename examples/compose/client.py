@@ -4,12 +4,15 @@ Each answer must equal what transformers computes from the checkpoint that the a
 engines must end up serving the last checkpoint.
 """
 
+import argparse
+import functools
 import http.client
 import json
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +56,7 @@ def keep_asking(engine: str, last: Path) -> list[Answer]:
     return answers
 
 
+@functools.cache
 def expected(weights: Path, tokenizer: Any) -> str:
     model = transformers.AutoModelForCausalLM.from_pretrained(weights)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
@@ -60,20 +64,34 @@ def expected(weights: Path, tokenizer: Any) -> str:
     return str(tokenizer.decode(tokens[prompt.shape[1] :], skip_special_tokens=True))
 
 
-def main(folder: Path, engines: list[str]) -> None:
+def main(folder: Path, engines: list[list[str]]) -> None:
     last = folder / "run/last"
+    receivers, servers = zip(*engines, strict=True)
     with ThreadPoolExecutor(len(engines)) as pool:
-        answers = set().union(*pool.map(keep_asking, engines, [last] * len(engines)))
+        answers = dict(zip(servers, pool.map(keep_asking, servers, repeat(last)), strict=True))
     transformers.utils.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
-    for step, text in answers:
-        weights = folder / ("model" if step is None else f"run/step-{step}")
-        if text != expected(weights, tokenizer):
-            sys.exit(f"the answer {text!r} did not come from {weights}")
-    print(f"All answers are right, and {len({text for _, text in answers})} differ", flush=True)
-    for engine in engines:
-        subprocess.run(["weightsync", "verify", str(last), engine], check=True, timeout=120)
+    for server in servers:
+        for step, text in set(answers[server]):
+            weights = folder / ("model" if step is None else f"run/step-{step}")
+            if text != expected(weights, tokenizer):
+                sys.exit(f"the answer {text!r} of {server} did not come from {weights}")
+        texts = {text for _, text in answers[server]}
+        print(f"{server}: all answers are right, and {len(texts)} differ", flush=True)
+    for receiver in receivers:
+        subprocess.run(["weightsync", "verify", str(last), receiver], check=True, timeout=120)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "--engine",
+        dest="engines",
+        action="append",
+        required=True,
+        nargs=2,
+        metavar=("RECEIVER", "COMPLETIONS"),
+        help="the addresses at which an engine takes versions and answers requests",
+    )
+    main(**vars(parser.parse_args()))

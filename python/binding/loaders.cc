@@ -179,13 +179,17 @@ server_side::Loader to_loader(const nb::object& loader) {
       const nb::object staged =
           nb::module_::import_("weightsync._engine.loaders").attr("StagedVersion");
       held->attr("stage")(staged(from_manifest(tensors), Pages{buffer.memory, buffer.file},
-                                 buffer.offsets, incoming.request.digests, incoming.session.kept,
-                                 config_and_names));
+                                 buffer.offsets, incoming.request.digests,
+                                 incoming.session.kept_slots, config_and_names));
     });
   };
-  return {.stage = stage, .load = [held](int64_t step, Deadline deadline) {
-            in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
-          }};
+  return {.stage = stage,
+          .load =
+              [held](int64_t step, Deadline deadline) {
+                in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
+              },
+          .device = to_device(nb::cast<int>(loader.attr("gpu"))),
+          .takes_adapters = nb::cast<bool>(loader.attr("takes_adapters"))};
 }
 
 std::shared_ptr<trainer_side::FullTensorSink> to_sink(nb::handle sink, const std::string& run_id) {

@@ -38,6 +38,12 @@ EngineHooks to_hooks(const nb::object& slots) {
       return nb::cast<ViewsHandle&>(held->attr("locate")()).views;
     });
   };
+  hooks.recall = [held] {
+    return in_python([&]() -> SharedViews {
+      const nb::object views = held->attr("recall")();
+      return views.is_none() ? nullptr : nb::cast<ViewsHandle&>(views).views;
+    });
+  };
   hooks.hold = [held]() -> std::shared_ptr<void> {
     return in_python([&] { return share(held->attr("hold")()); });
   };

@@ -68,9 +68,14 @@ void bind_reports(nb::module_& module) {
       .def_ro("phases", &Report::phases)
       .def_ro("left_behind", &Report::left_behind)
       .def_ro("skipped", &Report::skipped);
+  nb::class_<WorkerStaging>(module, "WorkerStaging")
+      .def_ro("place", &WorkerStaging::place)
+      .def_ro("bytes", &WorkerStaging::bytes);
   nb::class_<Preview>(module, "Preview")
       .def("manifest", [](const Preview& self) { return self.schema->manifest; })
       .def_ro("engines", &Preview::engines)
+      .def_ro("bytes_by_transport", &Preview::bytes_by_transport)
+      .def_ro("staging", &Preview::staging)
       .def_ro("left_behind", &Preview::left_behind)
       .def_ro("snapshot_bytes", &Preview::snapshot_bytes)
       .def_ro("snapshots", &Preview::snapshots);

@@ -42,6 +42,9 @@ Coordinator::Coordinator(WorkerGroup workers, Options options)
   answer(calls::kVerify, &Coordinator::verify);
   answer(calls::kOpen, &Coordinator::open);
   answer(calls::kAttach, &Coordinator::attach);
+  handle(calls::kStaging, [this](const StagingRequest& request, Deadline deadline) {
+    return workers_.ask(worker_calls::kStaging, request, deadline);
+  });
   answer(calls::kReceive, &Coordinator::receive);
   answer(calls::kStage, &Coordinator::stage);
   answer(calls::kCommit, &Coordinator::commit);
@@ -152,7 +155,9 @@ std::shared_ptr<const EngineLayout> Coordinator::layout_with(const Manifest& off
   Manifest tensors = options_.declared->tensors;
   tensors.insert(tensors.end(), offered.begin(), offered.end());
   check_names(tensors);
-  return std::make_shared<EngineLayout>(tensors, whole_layout(tensors, workers_.size()));
+  return std::make_shared<EngineLayout>(
+      tensors,
+      with_whole_tensors(options_.declared->layout, tensors, options_.declared->tensors.size()));
 }
 
 void Coordinator::require_admissible(const Credentials& credentials) const {

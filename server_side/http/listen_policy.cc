@@ -4,6 +4,7 @@
 #include <climits>
 #include <cstring>
 
+#include "sync/base/host_id.h"
 #include "sync/net/peer_user.h"
 #include "sync/net/socket.h"
 
@@ -11,9 +12,7 @@ namespace weightsync::server_side {
 namespace {
 
 bool is_own_name(const std::string& host) {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  return gethostname(name.data(), name.size() - 1) == 0 &&
-         strcasecmp(name.data(), host.c_str()) == 0;
+  return strcasecmp(host_name().c_str(), host.c_str()) == 0;
 }
 
 }  // namespace

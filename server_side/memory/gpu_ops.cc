@@ -38,10 +38,10 @@ void GpuOps::await_queued_work(Deadline deadline) const {
 }
 
 std::shared_ptr<Memory> GpuOps::allocate_for_model(int64_t size) const {
-  auto* owner = new std::shared_ptr(gpu::allocate(device(), size));
-  return {owner->get(), [owner](const Memory* memory) {
+  auto* owner = new std::shared_ptr(gpu::allocate_or_pin(device(), size));
+  return {owner->get(), [owner, index = device()](const Memory* /*memory*/) {
             try {
-              await_all(memory->device().index, after(10));
+              await_all(index, after(10));
             } catch (const std::exception&) {
               return;  // leak the memory rather than free it under a running kernel
             }

@@ -18,13 +18,15 @@ class GpuOps {
   GpuOps(int device, std::span<const RegionMap> region_maps)
       : region_maps_(region_maps), stream_(device) {}
 
+  void set_region_maps(std::span<const RegionMap> region_maps) { region_maps_ = region_maps; }
   int device() const { return stream_.device(); }
 
   /// Waits for all work that this process has queued on the GPU, on any stream.
   void await_queued_work(Deadline deadline) const;
   /// Waits for any work that a failed call has left on this object's stream.
   void settle() { stream_.drain(gpu::soon()); }
-  /// Allocates memory for the model to compute on. Freeing it first waits for all queued GPU work.
+  /// Like gpu::allocate_or_pin, for memory that the engine's own kernels use. Freeing it first
+  /// waits for all queued GPU work.
   std::shared_ptr<Memory> allocate_for_model(int64_t size) const;
 
   /// In `write` and `sum`, slots and views may be strided, and on the GPU or the host. `keep` keeps

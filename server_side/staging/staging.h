@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "server_side/memory/overlap.h"
 #include "server_side/memory/weight_buffer.h"
 #include "server_side/staging/gpu_edits.h"
 #include "server_side/staging/received_ranges.h"
@@ -17,6 +18,7 @@ struct Staged {
   std::shared_ptr<WeightBuffer> buffer;  // the buffer that holds the ranges, if there is one
   std::vector<DigestSum> sums;           // for each slot
   std::shared_ptr<Edits> edits;          // if set, used instead of `slot_ranges`
+  SharedViews base;                      // with `edits`: the slots that they were verified on
 };
 
 Error wrong_digest(const TensorInfo& tensor);

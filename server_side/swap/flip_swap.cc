@@ -1,5 +1,6 @@
 // The swap mode `flip`: a version is staged in a second buffer, or left in the sender's snapshot,
-// and the model is pointed at that memory. The memory that it leaves is kept for a rollback.
+// and the model is pointed at that memory. The memory that it leaves is kept for a rollback. If a
+// GPU has no room for the second buffer, the version is staged on the host and copied in instead.
 #include <cstring>
 #include <mutex>
 
@@ -43,13 +44,15 @@ class FlipSwap final : public SwapStrategy {
   SharedViews slots_to_write() const override { return share_views({}); }
 
   void prepare(const PendingVersion& next, const IncomingVersion& /*incoming*/) override {
-    build_tensors(*next.staged.buffer);
+    WeightBuffer& buffer = *next.staged.buffer;
+    if (is_off_device(buffer)) return require_apart(slots().manifest(), *locate());
+    build_tensors(buffer);
   }
 
   SwapResult commit(PendingVersion& next, const SlotViews& /*views*/, Deadline deadline) override {
     const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
-    next.replaced = slots().hooks().flip(*buffer);
-    if (!next.replaced) {  // something holds a view of a weight, so the framework asks for a copy
+    if (!is_off_device(*buffer)) next.replaced = slots().hooks().flip(*buffer);
+    if (!next.replaced) {  // the framework too asks for a copy, if something has a view of a weight
       const SharedViews views = locate();
       SwapStrategy::require_writable(*views, next.staged);
       give_up_served_buffer();
@@ -99,6 +102,10 @@ class FlipSwap final : public SwapStrategy {
 
   std::shared_ptr<WeightBuffer> allocate() const {
     return WeightBuffer::allocate(slots().manifest(), slots().allocator(true));
+  }
+
+  bool is_off_device(const WeightBuffer& buffer) const {
+    return buffer.memory->device() != slots().device();
   }
 
   void build_tensors(WeightBuffer& buffer) const {

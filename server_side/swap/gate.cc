@@ -181,8 +181,12 @@ void Gate::settle_timer() {
 Gate::State Gate::state() const {
   const std::lock_guard lock(mutex_);
   std::string why = fault();
-  return {why.empty() ? version_ : std::nullopt, closed_, swap_waits_, !holders_.empty(),
-          std::move(why)};
+  return {why.empty() ? version_ : std::nullopt,
+          closed_,
+          swap_waits_,
+          !holders_.empty(),
+          std::move(why),
+          pin_count_};
 }
 
 bool Gate::is_in_hook() const {

@@ -107,6 +107,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
     bool swap_waits = false;  // a swap is waiting for pins to end
     bool has_pins = false;
     std::string fault;  // why the weights are invalid; empty while they are valid
+    int64_t pin_count = 0;
   };
   State state() const;
   bool is_in_hook() const;

@@ -1,5 +1,5 @@
 // Support for an engine that has no slots to write, but a weight loader of its own. The loader gets
-// each verified version in host memory.
+// its worker's slices of each verified version, in one buffer.
 #pragma once
 
 #include "server_side/memory/weight_buffer.h"
@@ -29,6 +29,11 @@ struct Loader {
   /// Optional, and called from any thread. Like the call `renew`, for a loader that calls other
   /// engines.
   std::function<bool(double idle_seconds, Deadline deadline)> renew;
+  /// Where the buffer is. If that is a GPU with too little free memory, it is in pinned host
+  /// memory.
+  Device device;
+  /// Whether it takes an adapter beside the tensors that it has declared.
+  bool takes_adapters = true;
 };
 
 }  // namespace weightsync::server_side

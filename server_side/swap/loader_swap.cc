@@ -1,5 +1,6 @@
-// The swap of an engine that has a Loader: a version is staged in host memory that other processes
-// can map, or left in the sender's snapshot, and the loader copies it during the pause.
+// The swap of an engine that has a Loader, which copies a staged version during the pause. For a
+// loader on the CPU, the version is in memory that other processes can map, or is left in the
+// sender's snapshot. For one on a GPU, it is in a buffer on that GPU, or in pinned host memory.
 #include "server_side/swap/swap_strategy.h"
 
 namespace weightsync::server_side {
@@ -9,7 +10,7 @@ class LoaderSwap final : public SwapStrategy {
  public:
   explicit LoaderSwap(Slots& slots) : SwapStrategy(slots), loader_(*slots.hooks().loader) {}
 
-  bool may_adopt() const override { return !loader_.allocate_buffer; }
+  bool may_adopt() const override { return !loader_.allocate_buffer && !is_on_gpu(); }
   bool applies_edits() const override { return false; }
 
   // The base is the version that was last loaded, if it is still in one of our own buffers. That
@@ -29,6 +30,11 @@ class LoaderSwap final : public SwapStrategy {
     return {buffer->views(slots().manifest()), buffer};
   }
 
+  const Memory* memory_for_next() const override {
+    const auto found = std::ranges::find_if(buffers_, is_free);
+    return found != buffers_.end() ? (*found)->memory.get() : nullptr;
+  }
+
   void prepare(const PendingVersion& next, const IncomingVersion& incoming) override {
     const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
     staged_ = next.is_adopted ? BufferRef() : BufferRef{buffer->memory, buffer->offsets};
@@ -42,8 +48,10 @@ class LoaderSwap final : public SwapStrategy {
   SwapResult commit(PendingVersion& next, const SlotViews& /*views*/, Deadline deadline) override {
     loaded_ = std::exchange(staged_, {});
     loader_.load(next.version.step, deadline);
+    slots().await_queued_work(deadline);
+    const bool is_pinned = next.staged.buffer->memory->device() != slots().device();
     return {.serves_snapshot = next.is_adopted && !loader_reference_.expired(),
-            .wants_full = next.is_adopted};
+            .wants_full = next.is_adopted || is_pinned};
   }
 
   void release() override { std::erase_if(buffers_, is_free); }
@@ -54,6 +62,7 @@ class LoaderSwap final : public SwapStrategy {
     std::vector<int64_t> offsets;
   };
 
+  bool is_on_gpu() const { return slots().device().is_gpu(); }
   static bool is_free(const std::shared_ptr<WeightBuffer>& buffer) {
     return buffer.use_count() == 1;
   }
@@ -67,6 +76,10 @@ class LoaderSwap final : public SwapStrategy {
       return buffer;
     }
     release();
+    if (is_on_gpu()) {
+      return buffers_.emplace_back(WeightBuffer::allocate(
+          manifest, [&](int64_t size) { return slots().allocator(true)(size + kAlignment); }));
+    }
     const auto file = std::make_shared<Fd>(create_memory_file(offsets.back() + kAlignment));
     buffers_.push_back(
         WeightBuffer::allocate(manifest, [&](int64_t /*size*/) { return Mapping::shared(*file); }));

@@ -28,8 +28,8 @@ void make_writable(const Manifest& slots, const SlotViews& views) {
 
 }  // namespace
 
-Slots::Slots(const EngineModel& declared)
-    : manifest_(declared.slot_regions.tensors), hooks_(declared.hooks) {
+Slots::Slots(const EngineModel& declared, const Gate& gate)
+    : gate_(gate), manifest_(declared.slot_regions.tensors), hooks_(declared.hooks) {
   require_inside(declared.slot_regions);
   for (size_t i = 0; i < manifest_.size(); ++i) {
     const Region& region = declared.slot_regions.regions[i];
@@ -37,13 +37,16 @@ Slots::Slots(const EngineModel& declared)
     are_whole_ = std::exchange(manifest_[i].shape, region.extents) == region.extents && are_whole_;
   }
   declared_ = manifest_;
-  if (hooks_.loader) return;
-  const SharedViews views = hooks_.locate();
-  for (const TensorView& view : *views) {
-    if (!device_.is_gpu()) device_ = view.device;
+  if (hooks_.loader) {
+    device_ = hooks_.loader->device;
+  } else {
+    const SharedViews views = hooks_.locate();
+    for (const TensorView& view : *views) {
+      if (!device_.is_gpu()) device_ = view.device;
+    }
+    check(*views);
+    if (declared.is_user_placed) make_writable(manifest_, *views);
   }
-  check(*views);
-  if (declared.is_user_placed) make_writable(manifest_, *views);
   if (!device_.is_gpu()) return;
   gpu_.emplace(device_.index, region_maps_);
   copier_.emplace(device_.index);
@@ -67,7 +70,17 @@ SharedViews Slots::locate() const {
 }
 
 SharedViews Slots::locate_all() const {
-  SharedViews views = hooks_.locate();
+  const Gate::State before = gate_.state();
+  SharedViews views;
+  was_recalled_ = false;
+  try {
+    views = hooks_.locate();
+  } catch (const std::exception&) {
+    const bool has_served = before.has_pins || gate_.state().pin_count != before.pin_count;
+    if (has_served && hooks_.recall) views = hooks_.recall();
+    if (!views) throw;
+    was_recalled_ = true;
+  }
   views->check_once([&] { check(*views); });
   return views;
 }
@@ -89,6 +102,7 @@ bool Slots::keep(const std::vector<size_t>& slots, const Manifest& offered) {
     manifest_.push_back(info);
     region_maps_.emplace_back(info.shape, whole_of(info.shape));
   }
+  if (gpu_) gpu_->set_region_maps(region_maps_);
   kept_ = slots;
   all_views_ = views_without_kept_ = nullptr;
   for (const size_t i : kept_) manifest_.at(i).shape = {0};
@@ -101,6 +115,21 @@ void Slots::require_keepable(const std::vector<size_t>& slots) const {
   const auto kept =
       std::ranges::count_if(slots, [&](size_t i) { return is_adapter(declared_.at(i)); });
   if (kept == std::ranges::count_if(declared_, is_adapter)) hooks_.require_idle_adapter();
+}
+
+void Slots::require_offerable(const Manifest& offered) const {
+  if (offered.empty() || declared_.empty() || !hooks_.loader || hooks_.loader->takes_adapters)
+    return;
+  throw Error(Error::kMismatch,
+              "merge=False needs an engine whose base can be compared with the trainer's, and this "
+              "one only has a loader");
+}
+
+int64_t Slots::bytes_with(const std::vector<size_t>& kept, const Manifest& offered) const {
+  int64_t bytes = total_bytes(declared_) + total_bytes(offered);
+  for (const size_t i : kept)
+    bytes -= (i < declared_.size() ? declared_[i] : offered.at(i - declared_.size())).bytes();
+  return bytes;
 }
 
 void Slots::check(const std::vector<TensorView>& views) const {
@@ -165,19 +194,23 @@ std::unique_ptr<Staging> Slots::begin_edits(std::vector<size_t> leaders,
   return stage_as_edits(manifest_, std::move(leaders), std::move(base), make);
 }
 
-std::vector<DigestSum> Slots::sums_after(Edits& edits) {
+Staged Slots::restage(std::shared_ptr<Edits> edits) {
   const HeldViews held = locate_held();
   require_editable(*held.views);
-  std::vector<DigestSum> after = edits.preview(*held.views);
+  std::vector<DigestSum> after = edits->preview(*held.views);
   const std::vector<DigestSum> now = kept_.empty() ? after : sums();
   for (const size_t i : kept_) after[i] = now[i];
-  return after;
+  return {.sums = std::move(after), .edits = std::move(edits), .base = held.views};
 }
 
 // Hashes the edits again, in the pause. Waiting for the GPU before the first hash instead would
 // break a CUDA graph that is being captured under a pin.
 void Slots::require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const {
-  if (!gpu_) return;
+  const auto is_same = [](const TensorView& a, const TensorView& b) {
+    return a.count() == 0 || a == b;
+  };
+  const SlotViews& base = *staged.base;
+  if (!gpu_ && (&base == &views || std::ranges::equal(base, views, is_same))) return;
   std::vector<DigestSum> now = staged.edits->preview(views);
   for (const size_t i : kept_) now[i] = staged.sums[i];
   const auto other = std::ranges::mismatch(now, staged.sums).in1;

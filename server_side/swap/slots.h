@@ -8,6 +8,7 @@
 #include "server_side/memory/overlap.h"
 #include "server_side/memory/shard_layout.h"
 #include "server_side/staging/staging.h"
+#include "server_side/swap/gate.h"
 #include "server_side/swap/loader.h"
 #include "sync/model/load_rules.h"
 #include "sync/model/name_match.h"
@@ -21,6 +22,10 @@ struct EngineHooks {
   /// Returns where the slots are now. It may be called in the pause. If nothing has moved, it
   /// should return an object that it has returned before, which is then not checked again.
   std::function<SharedViews()> locate;
+  /// Optional. A request may change the model's structure while it runs, so that `locate` throws.
+  /// This then returns where the tensors of the last successful `locate` are now. It returns null
+  /// if the failed call has found other memory than theirs.
+  std::function<SharedViews()> recall;
   /// Optional. Returns an object that keeps alive the current memory of the tensors last located.
   std::function<std::shared_ptr<void>()> hold;
   /// For flips: builds WeightBuffer::tensors, outside the pause. Empty if the engine cannot flip.
@@ -61,7 +66,7 @@ struct EngineModel {
 class Slots {
  public:
   /// Refuses slots that no version could fill.
-  explicit Slots(const EngineModel& declared);
+  Slots(const EngineModel& declared, const Gate& gate);
 
   /// Marks `slots` as kept: they count as empty from now on, so that nothing writes them. For a
   /// loader, the `offered` tensors are appended to the declared ones. Returns whether the manifest
@@ -70,6 +75,10 @@ class Slots {
   /// Refuses to keep all of an adapter's tensors unless the adapter is idle. Any thread may call
   /// it.
   void require_keepable(const std::vector<size_t>& slots) const;
+
+  void require_offerable(const Manifest& offered) const;
+  /// Returns the bytes that the manifest would have after `keep`.
+  int64_t bytes_with(const std::vector<size_t>& kept, const Manifest& offered) const;
 
   /// The shapes in this manifest are those of the slices, not of the whole tensors.
   const Manifest& manifest() const { return manifest_; }
@@ -83,6 +92,8 @@ class Slots {
   SharedViews locate() const;
   /// Like `locate`, but includes the kept slots.
   SharedViews locate_all() const;
+  /// Whether the last result came from EngineHooks::recall. The pause must then locate the slots.
+  bool was_recalled() const { return was_recalled_; }
   /// Views for reading outside a pause. Their memory stays alive even if the engine moves its
   /// tensors.
   struct HeldViews {
@@ -95,8 +106,8 @@ class Slots {
   /// Hashes a copy of the slots.
   std::vector<DigestSum> sums_of(const std::vector<TensorView>& views);
 
-  /// Returns an allocator for a second copy of the weights. It may fall back to host memory, unless
-  /// `for_model` says that the model will compute on the copy.
+  /// Returns an allocator for a second copy of the weights, which falls back on pinned host memory
+  /// if the GPU is too full. `for_model` says that the engine's own kernels will use the copy.
   WeightBuffer::Allocate allocator(bool for_model) const;
   std::unique_ptr<Staging> begin_staging(std::vector<size_t> leaders, Staging::Targets to);
   /// Returns the first slot that is not on the engine's device, or null. Such a slot cannot take a
@@ -104,10 +115,10 @@ class Slots {
   const TensorInfo* first_offloaded(const std::vector<TensorView>& views) const;
   void require_editable(const SlotViews& views) const;
   std::unique_ptr<Staging> begin_edits(std::vector<size_t> leaders, std::vector<TensorView> base);
-  /// Returns the sums that the slots would have after the edits, including the kept slots.
-  std::vector<DigestSum> sums_after(Edits& edits);
-  /// Throws if the staged edits no longer give the verified sums. On a GPU, writes that the engine
-  /// had queued before the verification may have run after it.
+  /// Stages edits that are held already. The sums include the kept slots.
+  Staged restage(std::shared_ptr<Edits> edits);
+  /// Throws if the staged edits no longer give the verified sums. A request may have replaced a
+  /// tensor since. On a GPU, writes that the engine had queued may also have run since.
   void require_same_outcome(const std::vector<TensorView>& views, const Staged& staged) const;
   /// Frees the workspace for deltas.
   void release() { edit_workspace_ = {}; }
@@ -119,7 +130,9 @@ class Slots {
  private:
   void check(const std::vector<TensorView>& views) const;
 
+  const Gate& gate_;
   Manifest declared_;
+  mutable bool was_recalled_ = false;
   std::vector<size_t> kept_;
   /// The last result of `locate_all`, and that of `locate` for it. Unused if no slot is kept.
   mutable SharedViews all_views_;

@@ -60,7 +60,7 @@ SwapResult SwapStrategy::commit(PendingVersion& next, const SlotViews& views,
 
 Staged SwapStrategy::restage_previous() {
   if (!undo_) throw Error("the engine no longer holds the previous version");
-  return {.sums = slots_.sums_after(*undo_), .edits = undo_};
+  return slots_.restage(undo_);
 }
 
 void SwapStrategy::release() {

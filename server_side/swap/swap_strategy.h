@@ -54,6 +54,8 @@ class SwapStrategy {
   virtual std::optional<Slots::HeldViews> delta_base() const { return slots_.locate_held(); }
   /// Returns the memory to receive a version into. `views` are the slots.
   virtual Staging::Targets destinations(const std::vector<TensorView>& views);
+  /// Returns the memory that `destinations` would reuse, or null.
+  virtual const Memory* memory_for_next() const { return spare_ ? spare_->memory.get() : nullptr; }
   /// Throws if a full version cannot be written, because its slots overlap in memory.
   virtual void require_writable(const SlotViews& views, const Staged& staged) const;
   /// Does the work on a verified version that need not be part of the pause.

@@ -1,6 +1,7 @@
 #include "server_side/swap/swapper.h"
 
 #include "server_side/memory/overlap.h"
+#include "sync/gpu/memory.h"
 
 namespace weightsync::server_side {
 namespace {
@@ -40,6 +41,22 @@ void Swapper::use_session(const Session& session) {
   bytes_ = std::max(bytes_, total_bytes(slots_.manifest()));
 }
 
+bool Swapper::adopts(const Session& session, bool in_buckets) const {
+  return session.data_receiver->maps_snapshot() && !in_buckets && slots_.are_whole() &&
+         is_one_to_one(session.leaders) && strategy_->may_adopt();
+}
+
+WorkerStaging Swapper::staging_for(const Session& session, bool in_buckets) const {
+  if (strategy_->stages_in_pause()) return {"in_place"};
+  if (adopts(session, in_buckets)) return {"snapshot"};
+  const int64_t bytes = slots_.bytes_with(session.kept_slots, session.offered);
+  if (!slots_.device().is_gpu()) return {"host", bytes};
+  const Memory* kept = strategy_->memory_for_next();
+  const bool fits =
+      kept != nullptr ? kept->device().is_gpu() : gpu::can_spare(slots_.device().index, bytes);
+  return {fits ? "gpu" : "pinned", bytes};
+}
+
 void Swapper::drop_staged_and_previous() {
   next_.reset();
   strategy_->drop_previous();
@@ -50,17 +67,16 @@ void Swapper::receive(const Session& session, const Version& version, std::optio
   if (strategy_->stages_in_pause()) throw Error("an update in place needs its digests first");
   drop_staged_and_previous();
   SharedViews views = strategy_->locate();
-  const bool adopts = session.data_receiver->maps_snapshot() && !rounds && slots_.are_whole() &&
-                      is_one_to_one(session.leaders) && strategy_->may_adopt();
-  if (adopts) release();
+  const bool is_adopted = adopts(session, rounds.has_value());
+  if (is_adopted) release();
   std::unique_ptr<Staging> staging = while_busy([&] {
     return slots_.begin_staging(session.leaders,
-                                adopts ? Staging::Targets() : strategy_->destinations(*views));
+                                is_adopted ? Staging::Targets() : strategy_->destinations(*views));
   });
   receive_all(session, version.sequence, rounds, *staging, deadline);
   next_ = {.version = version,
            .staging = std::move(staging),
-           .is_adopted = adopts,
+           .is_adopted = is_adopted,
            .located = std::move(views)};
 }
 
@@ -119,7 +135,8 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   }
   session.data_receiver->receive(request.update.version.sequence, *staging, deadline);
   if (declines) return std::nullopt;
-  const Staged staged = while_busy([&] { return staging->verify(Digests(slots.size())); });
+  Staged staged = while_busy([&] { return staging->verify(Digests(slots.size())); });
+  if (edits) staged.base = held->views;
   if (first_wrong(slots, staged.sums, digests_to_stage(incoming)) == nullptr)
     make_ready({.version = request.update.version, .staged = staged}, incoming);
   return staged.sums;
@@ -174,7 +191,7 @@ int64_t Swapper::pause(const Session* session, std::optional<int64_t> pins, InFl
     slots_.hooks().pause(in_flight, draining ? deadline.capped_at(drained_by) : deadline);
   draining.reset();
   PauseState pause{in_flight == InFlight::kFinish ? Clock::now() : asked,
-                   strategy_->slots_to_write()};
+                   slots_.was_recalled() ? strategy_->locate() : strategy_->slots_to_write()};
   if (next_ && !next_->staging) require_writable(*pause.views, next_->staged);
   slots_.await_queued_work(deadline);
   if (next_ && next_->staged.edits) slots_.require_same_outcome(*pause.views, next_->staged);

@@ -29,6 +29,9 @@ class Swapper {
   /// Applies the session's kept slots and offered tensors. Call it before an update's other steps.
   void use_session(const Session& session);
 
+  /// Returns where a full version of the session would be staged now. It changes nothing.
+  WorkerStaging staging_for(const Session& session, bool in_buckets) const;
+
   /// Receives a version whose digests are not known yet, because it is still being captured. Not
   /// allowed in place, where a version that is refused later would leave the weights invalid.
   void receive(const Session& session, const Version& version, std::optional<size_t> rounds,
@@ -87,6 +90,8 @@ class Swapper {
     std::optional<PendingVersion> committed;
   };
 
+  /// Whether a full version would stay in the sender's snapshot.
+  bool adopts(const Session& session, bool in_buckets) const;
   /// Drops what is staged, and what is kept for a rollback.
   void drop_staged_and_previous();
   /// Prepares a verified version for its commit, and stores it in `next_`.

@@ -7,7 +7,7 @@
 namespace weightsync::server_side {
 
 Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options)
-    : slots_(declared),
+    : slots_(declared, *gate),
       options_(std::move(options)),
       gate_(std::move(gate)),
       swapper_(slots_, options_.swap, *gate_) {
@@ -15,8 +15,8 @@ Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options 
   const auto answer = [this](auto... call) {
     (handle(call, std::bind_front(call.method, this)), ...);
   };
-  answer(kStatus, kOpen, kAccept, kJoin, kActivate, kEnd, kReceive, kStage, kRestage, kPause, kSwap,
-         kResume, kRenew, kAbort, kHash, kRelease, kLeave, kRetire, kProbe);
+  answer(kStatus, kOpen, kAccept, kJoin, kActivate, kEnd, kStaging, kReceive, kStage, kRestage,
+         kPause, kSwap, kResume, kRenew, kAbort, kHash, kRelease, kLeave, kRetire, kProbe);
   if (!options_.data_port) return;
   data_listener_ = Listener::tcp(options_.listen_host, *options_.data_port, options_.certificate);
   probes_.emplace(data_listener_);
@@ -91,6 +91,7 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
                                         .offered = request.offered,
                                         .transport = transport_to_open(request.transport)});
   slots_.require_keepable(session->kept_slots);
+  slots_.require_offerable(session->offered);
   try {
     session->data_receiver = session->transport.listen(
         {.host = options_.listen_host,
@@ -105,7 +106,8 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
     return {.refusal = error.what()};
   }
   sessions_.offer(session);
-  return {.addresses = {{options_.data_host, session->data_receiver->address()}}};
+  const TransportReceiver& receiver = *session->data_receiver;
+  return {.addresses = {{options_.data_host, receiver.address(), receiver.description()}}};
 }
 
 Empty Worker::accept(const std::string& session, Deadline deadline) {
@@ -135,6 +137,11 @@ Empty Worker::activate(const std::string& session, Deadline /*deadline*/) {
 Empty Worker::end(const std::string& session, Deadline /*deadline*/) {
   sessions_.end(session);
   return {};
+}
+
+WorkerStaging Worker::staging(const StagingRequest& request, Deadline deadline) {
+  const auto lock = lock_by(deadline);
+  return swapper_.staging_for(*sessions_.find(request.session), request.in_buckets);
 }
 
 Empty Worker::receive(const UpdateStep& step, Deadline deadline) {

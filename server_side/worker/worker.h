@@ -63,6 +63,7 @@ class Worker final : public Service {
   Empty join(const SessionId& session, Deadline deadline);
   Empty activate(const std::string& session, Deadline deadline);
   Empty end(const std::string& session, Deadline deadline);
+  WorkerStaging staging(const StagingRequest& request, Deadline deadline);
 
   /// The steps of an update.
   Empty receive(const UpdateStep& step, Deadline deadline);

@@ -28,6 +28,7 @@ inline constexpr WorkerCall kAccept{"accept", &Worker::accept};
 inline constexpr WorkerCall kJoin{"join", &Worker::join};
 inline constexpr WorkerCall kActivate{"activate", &Worker::activate};
 inline constexpr WorkerCall kEnd{"end", &Worker::end};
+inline constexpr WorkerCall kStaging{"staging", &Worker::staging};
 inline constexpr WorkerCall kReceive{"receive", &Worker::receive};
 inline constexpr WorkerCall kStage{"stage", &Worker::stage};
 inline constexpr WorkerCall kRestage{"restage", &Worker::restage};

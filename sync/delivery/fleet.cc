@@ -250,7 +250,8 @@ void Fleet::plan(const PlanRequest& request) {
 
 void Fleet::handshake_with(Group& group, EngineLink& link, const PlanRequest& request,
                            Deadline deadline) {
-  const Pairs pairs{group.gather(options_.locality), link.localities};
+  rank_localities_ = group.gather(options_.locality);
+  const Pairs pairs{rank_localities_, link.localities};
   std::vector<Transport> transports =
       transports_from(request.device, options_.transport, pairs.are_mixed());
   if (!options_.on_one_host && transports.size() > 1)
@@ -374,6 +375,18 @@ Placement Fleet::placement() const {
     found = std::max(found, wanted);
   }
   return found;
+}
+
+Colocation Fleet::colocation() const {
+  const std::set<Locality> hosts(rank_localities_.begin(), rank_localities_.end());
+  if (hosts.size() < 2) return {};
+  Colocation found{rank_localities_};
+  for (const EngineLink& link : links_) {
+    for (const Locality host : link.localities) {
+      if (hosts.contains(host)) found.shared.insert(host);
+    }
+  }
+  return found.shared.empty() ? Colocation() : found;
 }
 
 double Fleet::densest_delta() const {

@@ -79,6 +79,8 @@ class Fleet {
   /// returns the model's own tensors.
   SharedTensors tensors(const PlanRequest& request) const;
   Placement placement() const;
+  /// Absent engines count too, so that an outage does not change the result.
+  Colocation colocation() const;
   /// Returns the highest `densest_delta` of the links that are not absent.
   double densest_delta() const;
 
@@ -122,6 +124,7 @@ class Fleet {
   SharedTensors tensors_;
   std::string planned_for_;  // the key of the request that `tensors_` was made for
   std::string devices_hash_;
+  std::vector<Locality> rank_localities_;  // known from the first handshake on
 };
 
 }  // namespace weightsync

@@ -41,16 +41,36 @@ void attach(Group& group, const EngineHandle& engine, SenderSession& connection,
   if (refusal) throw Error(*refusal);
 }
 
-// Numbers the rank among those that reach the worker in the same way.
-void place_among_senders(const Pairs& pairs, size_t worker, Endpoint& rank) {
-  const int own = rank.trainer_rank;
-  const auto all = static_cast<int>(pairs.ranks.size());
-  rank.is_near = pairs.is_near(own, worker);
-  const auto alike_below = [&](int end) {
-    return rank.is_near ? pairs.near_below(end, worker) : end - pairs.near_below(end, worker);
-  };
-  rank.rank = alike_below(own);
-  rank.senders = alike_below(all);
+// Collective. Returns the result of Transport::plan, or null if the transport has none.
+Json plan_links(Group& group, const Transport& transport, const Endpoint& rank, const Pairs& pairs,
+                const OpenAnswer& opened) {
+  if (transport.plan == nullptr) return nullptr;
+  const bool takes_part = !transport.is_mixed() || pairs.has_far_worker(rank.rank);
+  const std::vector<Json> ranks =
+      group.all_gather_json([&] { return takes_part ? transport.describe(rank) : Json(); });
+  return group.broadcast_result([&] {
+    if (group.rank() != 0) return Json();
+    std::vector<Json> workers;
+    for (const DataAddress& worker : opened.addresses) workers.push_back(worker.description);
+    return transport.plan(ranks, workers);
+  });
+}
+
+void dial_workers(const Transport& transport, Endpoint rank, const Pairs& pairs,
+                  const OpenAnswer& opened, WorkerSenders& senders, Deadline deadline) {
+  for (rank.worker = 0; rank.worker < pairs.workers.size(); ++rank.worker) {
+    const DataAddress& worker = opened.addresses.at(rank.worker);
+    rank.worker_host = worker.host;
+    rank.is_near = pairs.is_near(rank.rank, rank.worker);
+    try {
+      senders.add(transport.dial(rank, worker.address, deadline));
+    } catch (const Error& error) {
+      if (worker.host.empty()) throw;
+      throw restated(error, cat("rank ", rank.rank, " cannot reach worker ", rank.worker, " at ",
+                                worker.host, ": "));
+    }
+  }
+  senders.share_threads(transport, rank.rank, static_cast<int>(pairs.ranks.size()));
 }
 
 }  // namespace
@@ -90,34 +110,21 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
     SenderSession connection{
         .transport = transport, .full_bytes = payload_of(planned), .notes = notes};
     const auto refusal = failure_of([&] {
-      group.run_on_all([&] {
-        if (!opened.refusal.empty()) throw Error(opened.refusal);
-        connection.session = {opened.session, credentials.incarnation};
-        connection.swaps_in_place = opened.swaps_in_place;
-        Endpoint rank{.host = engine.host,
-                      .key = opened.session,
-                      .device = device,
-                      .rank = group.rank(),
-                      .senders = group.size(),
-                      .is_sparse = planned.layout.size() > 1 ||
-                                   planned.layout[0].size() > planned.tensors.size(),
-                      .is_given_as_object = !engine.has_url,
-                      .is_named = transports.size() == 1};
-        for (size_t worker = 0; worker < planned.layout.size(); ++worker) {
-          const auto& [host, address] = opened.addresses.at(worker);
-          rank.worker_host = host;
-          if (transport.is_mixed()) place_among_senders(pairs, worker, rank);
-          try {
-            connection.senders.add(transport.dial(rank, address, by));
-          } catch (const Error& error) {
-            if (host.empty()) throw;
-            throw restated(error, cat("rank ", group.rank(), " cannot reach worker ", worker,
-                                      " at ", host, ": "));
-          }
-        }
-        if (!transport.sends_by_kernel)
-          connection.senders.share_threads(group.rank(), group.size());
-      });
+      if (!opened.refusal.empty()) throw Error(opened.refusal);
+      connection.session = {opened.session, credentials.incarnation};
+      connection.swaps_in_place = opened.swaps_in_place;
+      Endpoint rank{.host = engine.host,
+                    .key = opened.session,
+                    .device = device,
+                    .rank = group.rank(),
+                    .is_sparse = planned.layout.size() > 1 ||
+                                 planned.layout[0].size() > planned.tensors.size(),
+                    .is_given_as_object = !engine.has_url,
+                    .is_named = transports.size() == 1};
+      rank.shared =
+          std::make_shared<SharedBySenders>(plan_links(group, transport, rank, pairs, opened));
+      group.run_on_all(
+          [&] { dial_workers(transport, rank, pairs, opened, connection.senders, by); });
       attach(group, engine, connection, by);
     });
     if (!refusal && transport.is_mixed()) {

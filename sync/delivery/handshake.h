@@ -28,6 +28,8 @@ struct SenderSession {
   /// The digests of the last version that the engine took from us. Valid only if the next version
   /// may be a delta.
   SharedDigests delta_base;
+  /// Whether the engine staged its last full version on the host, for lack of GPU memory.
+  bool has_full_gpu = false;
   double speed = 1.25e9;  // bytes a second from this rank; 10 Gbit/s until it is measured
   /// Why each transport that was tried before this one was passed over.
   std::vector<std::string> notes;

@@ -3,12 +3,25 @@
 #pragma once
 
 #include <future>
+#include <set>
 
 #include "sync/model/version_tensors.h"
+#include "sync/net/locality.h"
 #include "sync/transport/chunk.h"
 #include "sync/transport/snapshot.h"
 
 namespace weightsync {
+
+/// Which workers get a range that ranks on several hosts have captured. One rank's range is the
+/// original. The others are copies, each for the workers on its own rank's host.
+struct Audience {
+  bool is_copy = false;
+  /// A copy's own host, or for the original, the hosts that have a copy.
+  std::set<Locality> hosts;
+
+  bool includes(Locality host) const { return hosts.contains(host) == is_copy; }
+  auto operator<=>(const Audience&) const = default;
+};
 
 /// A strided range of one of the version's tensors: `lines` runs of `length` elements, which begin
 /// `pitch` elements apart, from element `first` on.
@@ -22,7 +35,9 @@ struct OutputRange {
   /// `at_pitch` elements apart.
   int64_t at = 0;
   int64_t at_pitch = 0;
+  const Audience* audience = nullptr;  // null if the range is for all workers
 
+  bool is_copy() const { return audience != nullptr && audience->is_copy; }
   int64_t count() const { return lines * length; }
   int64_t end() const { return first + (lines - 1) * pitch + length; }
   Gaps gaps() const { return lines > 1 ? Gaps{length, pitch - length} : Gaps{}; }

@@ -2,26 +2,34 @@
 #pragma once
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
 #include "sync/net/locality.h"
 
 namespace weightsync {
 
+/// The hosts that a trainer shares with its engines. It is empty if the trainer has only one host.
+struct Colocation {
+  std::vector<Locality> ranks;
+  std::set<Locality> shared;  // the hosts that have both a rank and a worker
+
+  bool operator==(const Colocation&) const = default;
+};
+
 struct Pairs {
   std::vector<Locality> ranks;
   std::vector<Locality> workers;
 
   bool is_near(int rank, size_t worker) const { return ranks[rank] == workers[worker]; }
-  /// Returns how many of the ranks below `end` share the worker's host.
-  int near_below(int end, size_t worker) const {
-    return static_cast<int>(std::count(ranks.begin(), ranks.begin() + end, workers[worker]));
+  bool has_far_worker(int rank) const {
+    return std::ranges::count(workers, ranks[rank]) < std::ssize(workers);
   }
   /// Returns how many ranks share each worker's host.
   std::vector<int> near_senders() const {
     std::vector<int> counts(workers.size());
     for (size_t worker = 0; worker < workers.size(); ++worker)
-      counts[worker] = near_below(static_cast<int>(ranks.size()), worker);
+      counts[worker] = static_cast<int>(std::ranges::count(ranks, workers[worker]));
     return counts;
   }
   size_t count() const { return ranks.size() * workers.size(); }

@@ -42,11 +42,14 @@ void add_overlap(size_t slot, const RegionMap& region_map, const OutputRange& ou
 }
 
 void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
-                  const std::vector<OutputRange>& outputs, std::vector<Chunk>& chunks) {
+                  const std::vector<OutputRange>& outputs, Locality host,
+                  std::vector<Chunk>& chunks) {
   const TensorInfo& tensor = engine.tensors[slice.tensor];
   const RegionMap region_map(tensor.shape, slice.region);
-  for (const OutputRange& output : outputs)
-    add_overlap(slot, region_map, output, size_of(tensor.dtype), chunks);
+  for (const OutputRange& output : outputs) {
+    if (output.audience == nullptr || output.audience->includes(host))
+      add_overlap(slot, region_map, output, size_of(tensor.dtype), chunks);
+  }
 }
 
 // Calls visit(slice, slot index) for each of the worker's slots that receives data.
@@ -62,22 +65,23 @@ void for_each_receiving(const PlannedEngine& engine, size_t worker, const Visit&
 }  // namespace
 
 std::vector<Chunk> chunks_for(const PlannedEngine& engine, size_t worker,
-                              const OutputRanges& outputs) {
+                              const OutputRanges& outputs, Locality host) {
   std::vector<Chunk> chunks;
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
-    add_overlaps(engine, slice, slot, outputs[engine.match.sources[slice.tensor]], chunks);
+    add_overlaps(engine, slice, slot, outputs[engine.match.sources[slice.tensor]], host, chunks);
   });
   return chunks;
 }
 
-SendPlan::SendPlan(const PlannedEngine& engine, std::shared_ptr<const OutputRanges> ranges)
+SendPlan::SendPlan(const PlannedEngine& engine, std::span<const Locality> hosts,
+                   std::shared_ptr<const OutputRanges> ranges)
     : outputs(std::move(ranges)) {
   for (size_t worker = 0; worker < engine.layout.size(); ++worker)
-    chunks.emplace_back(chunks_for(engine, worker, *outputs)).shrink_to_fit();
+    chunks.emplace_back(chunks_for(engine, worker, *outputs, hosts[worker])).shrink_to_fit();
 }
 
-BucketSendPlan::BucketSendPlan(const PlannedEngine& engine, size_t worker)
-    : engine_(engine), worker_(worker) {
+BucketSendPlan::BucketSendPlan(const PlannedEngine& engine, size_t worker, Locality host)
+    : engine_(engine), worker_(worker), host_(host) {
   for_each_receiving(engine, worker, [&](const Slice& slice, size_t slot) {
     slots_.emplace(engine.match.sources[slice.tensor], slot);
   });
@@ -88,7 +92,8 @@ std::vector<Chunk> BucketSendPlan::chunks_for(size_t first, const OutputRanges& 
   const auto end = slots_.lower_bound(first + outputs.size());
   for (auto at = slots_.lower_bound(first); at != end; ++at) {
     const auto [source, slot] = *at;
-    add_overlaps(engine_, engine_.layout[worker_][slot], slot, outputs[source - first], chunks);
+    add_overlaps(engine_, engine_.layout[worker_][slot], slot, outputs[source - first], host_,
+                 chunks);
   }
   return chunks;
 }

@@ -5,7 +5,7 @@
 namespace weightsync {
 namespace {
 
-constexpr size_t kMostSendingThreads = 16;
+constexpr size_t kMostSendingThreads = 8;
 
 // Throws the first failure. A fault of our own GPU takes priority, as no engine can report it.
 void throw_first(const std::vector<std::exception_ptr>& failures) {
@@ -24,8 +24,8 @@ void throw_first(const std::vector<std::exception_ptr>& failures) {
 
 }  // namespace
 
-void WorkerSenders::share_threads(int rank, int ranks) {
-  most_threads_ = kMostSendingThreads;
+void WorkerSenders::share_threads(const Transport& transport, int rank, int ranks) {
+  most_threads_ = transport.sends_by_kernel ? 1 : kMostSendingThreads;
   if (senders_.size() > most_threads_) first_ = senders_.size() * rank / ranks;
 }
 

@@ -13,7 +13,7 @@ class WorkerSenders {
   bool empty() const { return senders_.empty(); }
   /// Limits the threads that serve the workers. The ranks then begin with different workers, so
   /// that all workers receive at once. The senders must not wait for each other.
-  void share_threads(int rank, int ranks);
+  void share_threads(const Transport& transport, int rank, int ranks);
 
   void join(Deadline deadline);
   /// Takes one shipment for each worker. A failure is kept for `finish` to throw.

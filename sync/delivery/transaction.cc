@@ -62,15 +62,6 @@ void UpdateTransaction::drop_lost_engines(SocketGroup& socket_group) {
 
 void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
   const HeldVersion& held = *delivery_.held;
-  // A send kernel that waits for the engine could block the CUDA calls that compute the digests. So
-  // wait for the digests first if an engine starts to receive only once it has them. That is true
-  // of every engine if any engine may get a delta.
-  const bool receives_late = std::ranges::any_of(
-      participants_.links, [](const EngineLink* link) { return link->delta_base.valid(); });
-  const auto would_wait = [&](const EngineLink* link) {
-    return link->transport.sends_by_kernel && (receives_late || link->swaps_in_place);
-  };
-  if (std::ranges::any_of(participants_.links, would_wait)) delivery_.version.wait();
   pooled_ = pooled;
   const auto may_share_check = [](const EngineLink* link) {
     return link->engine.control && link->transport.placement == Placement::kSharedHost;
@@ -84,13 +75,22 @@ void UpdateTransaction::start(const std::vector<uint64_t>& pooled) {
   }
   for (EngineLink* link : participants_.links) {
     if (!link->send_plan || link->send_plan->outputs != held.outputs)
-      link->send_plan.emplace(link->planned, held.outputs);
+      link->send_plan.emplace(link->planned, link->localities, held.outputs);
     EnginePayload& payload = payloads_.try_emplace(link, *link, held).first->second;
     if (link->transport.maps_snapshot) link->leases.push_back(held.snapshot);
     if (payload.may_have_deltas()) continue;
     payload.pack();
     ship(*link);
   }
+}
+
+std::vector<std::future<void>> UpdateTransaction::kernel_sends() {
+  std::vector<std::future<void>> sends;
+  for (const EngineLink* link : participants_.links) {
+    if (link->transport.sends_by_kernel)
+      sends.push_back(kernel_sends_[link].emplace().get_future());
+  }
+  return sends;
 }
 
 void UpdateTransaction::ship(EngineLink& link) {
@@ -124,7 +124,7 @@ void UpdateTransaction::stream() {
   std::vector<std::vector<BucketSendPlan>> send_plans(links.size());
   for (size_t i = 0; i < links.size(); ++i) {
     for (size_t worker = 0; worker < links[i]->planned.layout.size(); ++worker)
-      send_plans[i].emplace_back(links[i]->planned, worker);
+      send_plans[i].emplace_back(links[i]->planned, worker, links[i]->localities[worker]);
   }
   // A failed send closes its link, and the engine's answer to `stage` gives the reason. Only faults
   // of our own GPU are collected here, because the engine cannot know of them.
@@ -170,12 +170,15 @@ UpdateRequest UpdateTransaction::request_for(const EngineLink& link, const Versi
 
 // Finishes the send on another thread, while this thread makes the control calls: `receive`, if the
 // engine can start before the digests are known, and then `stage` with the digests.
-std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) const {
+std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) {
   const Control& control = link.engine.control;
   const HeldVersion& held = *delivery_.held;
   const EnginePayload* payload = held.snapshot ? &payloads_.at(&link) : nullptr;
   const Deadline deadline = deadlines_.of(link);
   auto sending = spawn([&] {
+    const auto found = kernel_sends_.find(&link);
+    const std::optional<std::promise<void>> until_sent =
+        found == kernel_sends_.end() ? std::nullopt : std::exchange(found->second, std::nullopt);
     if (held.snapshot) link.senders.finish(deadline);
   });
   std::exception_ptr failure;
@@ -258,13 +261,15 @@ std::optional<std::string> UpdateTransaction::update_delta_base(EngineLink& link
                                                                 bool wants_full) const {
   const HeldVersion& held = *delivery_.held;
   // By default, use no deltas if the engine maps the snapshot, because that copies nothing.
-  const bool is_wanted = participants_.delta.value_or(!link.transport.maps_snapshot);
+  // But a delta may fit on a GPU that has no room for a full version, which shortens the pause.
+  const bool is_wanted =
+      participants_.delta.value_or(!link.transport.maps_snapshot || link.has_full_gpu);
   const bool takes_delta =
       is_wanted && !wants_full && held.snapshot && link.transport.carries_deltas();
   link.delta_base = takes_delta ? held.pending_digests : SharedDigests();
-  link.densest_delta = !takes_delta          ? 0
-                       : participants_.delta ? kDensestDelta
-                                             : break_even(link.speed);
+  link.densest_delta = !takes_delta                               ? 0
+                       : participants_.delta || link.has_full_gpu ? kDensestDelta
+                                                                  : break_even(link.speed);
   if (takes_delta || participants_.delta != true) return std::nullopt;
   if (!link.transport.carries_deltas()) return cat("it gets no deltas over ", link.transport.name);
   return "it gets no deltas: its weights are partly off their GPU, overlap in memory, or go to a "
@@ -345,6 +350,8 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
     reports.push_back({link.engine.name, std::string(link.transport.name),
                        payload != nullptr ? payload->bytes_sent() : link.full_bytes,
                        static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
+    if (payload == nullptr || !payload->delta_size())
+      link.has_full_gpu = outcome[kStagedOnHost] != 0;
     if (outcome[kStagedOnHost] != 0) {
       reports.back().notes.emplace_back(
           "staged in pinned host memory: the engine's GPU has too little free memory for a second "

@@ -58,9 +58,11 @@ class UpdateTransaction {
   /// Collective. For a version that has waited behind another one: drops the engines whose
   /// connections were lost meanwhile.
   void drop_lost_engines(SocketGroup& socket_group);
-  /// Starts sending the snapshot, and never waits for an engine. If a transport sends with a GPU
-  /// kernel, call this on the trainer's thread. `pooled` is as in Shipment.
+  /// Starts sending the snapshot, and never waits for an engine. `pooled` is as in Shipment.
   void start(const std::vector<uint64_t>& pooled);
+  /// Returns a future for each link that sends by kernel. It becomes ready once this rank's kernels
+  /// for that link have ended, or the transaction is destroyed. Call it once, before `stage`.
+  std::vector<std::future<void>> kernel_sends();
   /// Collective. Replaces `start` for a version with no snapshot: captures and sends it bucket by
   /// bucket, while another thread is in `stage`.
   void stream();
@@ -89,7 +91,7 @@ class UpdateTransaction {
   void agree_and_send(SocketGroup& socket_group, const std::vector<EngineLink*>& links);
   /// Stages the version on one engine. On the rank that controls the engine, returns the tensors
   /// that the engine wants again in full.
-  std::vector<size_t> stage_on(EngineLink& link) const;
+  std::vector<size_t> stage_on(EngineLink& link);
   /// Collective. Stages on every engine, and resends the tensors that an engine could not rebuild
   /// from a delta.
   Results stage_on_all(SocketGroup& socket_group);
@@ -108,6 +110,8 @@ class UpdateTransaction {
   std::vector<uint64_t> pooled_;
   std::shared_ptr<const Fd> check_table_;                // as in Shipment
   std::map<const EngineLink*, EnginePayload> payloads_;  // filled by `start`
+  /// Each promise is destroyed to make its future ready.
+  std::map<const EngineLink*, std::optional<std::promise<void>>> kernel_sends_;
 };
 
 }  // namespace weightsync

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "sync/base/host_memory.h"
 #include "sync/gpu/driver.h"
 
 namespace weightsync::gpu {
@@ -38,15 +39,23 @@ std::shared_ptr<Memory> allocate(int device, int64_t size, Fd* file) {
                     driver::memory_info(device).free >> 20, " MiB free"));
 }
 
-std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size) {
+bool can_spare(int device, int64_t size) {
   const auto [free, total] = driver::memory_info(device);
-  std::byte* data = free - size >= total / 20 ? driver::allocate(device, size, nullptr) : nullptr;
+  return free - size >= total / 20;
+}
+
+std::shared_ptr<Memory> allocate_if_spare(int device, int64_t size) {
+  std::byte* data = can_spare(device, size) ? driver::allocate(device, size, nullptr) : nullptr;
   return data != nullptr ? std::make_shared<DeviceMemory>(device, data, size) : nullptr;
 }
 
 std::shared_ptr<Memory> allocate_or_pin(int device, int64_t size) {
   std::shared_ptr<Memory> memory = allocate_if_spare(device, size);
-  return memory ? memory : pinned(device, size);
+  try {
+    return memory ? memory : pinned(device, size);
+  } catch (const Error& error) {
+    throw Failure(cat("cuda:", device, " cannot spare ", size >> 20, " MiB, and ", error.what()));
+  }
 }
 
 std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file) {
@@ -55,6 +64,10 @@ std::shared_ptr<Memory> map(int device, int64_t size, const Fd& file) {
 
 std::shared_ptr<Memory> pin(int device, std::shared_ptr<Memory> host) {
   return std::make_shared<PinnedMemory>(device, std::move(host));
+}
+
+std::shared_ptr<Memory> pinned(int device, int64_t size) {
+  return pin(device, resident_memory(size));
 }
 
 }  // namespace weightsync::gpu

@@ -143,7 +143,7 @@ void PlannedEngine::offer(const Manifest& version) {
     if (info.role != Role::kAdapter && *declared > 0) continue;
     tensors.emplace_back(info).is_kept = false;
   }
-  layout = whole_layout(tensors, layout.size());
+  layout = with_whole_tensors(std::move(layout), tensors, *declared);
 }
 
 NameMatch match_names(const Manifest& trainer, const Manifest& engine) {

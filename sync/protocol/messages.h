@@ -58,6 +58,7 @@ struct OpenRequest {
 struct DataAddress {
   std::string host;     // empty for the host in the engine's URL
   std::string address;  // as TransportReceiver::address
+  Json description;     // as TransportReceiver::description
 };
 
 struct OpenAnswer {
@@ -88,6 +89,19 @@ struct UpdateRequest {
 struct RenewRequest {
   SessionId session;
   double idle_seconds = 0;  // how long ago the caller last learned of any progress
+};
+
+struct StagingRequest {
+  SessionId session;
+  bool in_buckets = false;
+};
+
+/// Where one worker would stage a full version now.
+struct WorkerStaging {
+  /// "gpu", "pinned" (host memory, as the GPU is too full), "host", "snapshot" (the sender's), or
+  /// "in_place".
+  std::string place;
+  int64_t bytes = 0;  // of the worker's own memory
 };
 
 struct DeltaSize {
@@ -154,7 +168,7 @@ inline void from_json(const Json& json, InFlight& in_flight) {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Version, step, incarnation, sequence, digest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenRequest, credentials, slots_hash, senders, leaders, kept,
                                    offered, transport, near_senders)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataAddress, host, address)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataAddress, host, address, description)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProbeRequest, worker, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenAnswer, refusal, session, addresses, swaps_in_place)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WatchRequest, sender, acknowledges)
@@ -162,6 +176,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SessionId, key, incarnation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, version, in_flight, commit_delay,
                                    drain_timeout)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RenewRequest, session, idle_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagingRequest, session, in_buckets)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerStaging, place, bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerDownload, port, key, without, host)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DownloadedVersion, step, digests)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeltaSize, bytes, is_compact)

@@ -16,9 +16,16 @@ Key key_of(size_t tensor, const Region& region) {
 }  // namespace
 
 Layout whole_layout(const Manifest& tensors, size_t workers) {
-  std::vector<Slice> slots(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) slots[i] = {i, whole_of(tensors[i].shape)};
-  return {workers, slots};
+  return with_whole_tensors(Layout(workers), tensors, 0);
+}
+
+Layout with_whole_tensors(Layout layout, const Manifest& tensors, size_t declared) {
+  for (std::vector<Slice>& slots : layout) {
+    std::erase_if(slots, [&](const Slice& slice) { return slice.tensor >= declared; });
+    for (size_t i = declared; i < tensors.size(); ++i)
+      slots.push_back({i, whole_of(tensors[i].shape)});
+  }
+  return layout;
 }
 
 Json layout_json(const Layout& layout, const Manifest& tensors) {

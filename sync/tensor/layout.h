@@ -18,6 +18,8 @@ using Layout = std::vector<std::vector<Slice>>;
 
 /// Returns the layout in which every worker holds every tensor whole.
 Layout whole_layout(const Manifest& tensors, size_t workers);
+/// Returns `layout` for the first `declared` tensors, with each later tensor whole on every worker.
+Layout with_whole_tensors(Layout layout, const Manifest& tensors, size_t declared);
 
 /// Returns a flat list of numbers for each worker, as nested lists take many times the memory. A
 /// slot is twice its tensor's index. For a slice it is one more, followed by the offset and the

@@ -13,7 +13,7 @@ static_assert(std::endian::native == std::endian::little,
               "frames, digests and files are little-endian");
 
 struct Frame {
-  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone, kBatch };
+  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone, kBatch, kWaiting };
   static constexpr uint32_t kMagic = 0x31465357;  // "WSF1"
   /// In the frame of a delta, `chunk.at` is the length of the encoded bytes that follow.
   enum Encoding : uint16_t { kRaw, kDelta };

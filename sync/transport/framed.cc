@@ -9,14 +9,14 @@
 namespace weightsync {
 namespace {
 
-constexpr size_t kMostReceivingThreads = 32;
+constexpr size_t kMostReceivingThreads = 16;
 
 }  // namespace
 
 void FramedSender::start(Shipment shipment, Deadline deadline) {
   shipment_ = std::move(shipment);
   socket_.send_value(make_frame(Frame::kBegin, shipment_.sequence), deadline);
-  if (is_mapped_) send_snapshot(socket_, shipment_, deadline);
+  if (!readers_) send_snapshot(socket_, shipment_, deadline);
 }
 
 void FramedSender::finish(Deadline deadline) {
@@ -55,7 +55,9 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, FrameWr
     frames.add(bytes);
   };
   const Snapshot& snapshot = *shipment.snapshot;
-  const SnapshotReader::Reading reading(reader_);
+  const std::shared_ptr<SnapshotReader> reader = readers_ ? readers_->borrow() : nullptr;
+  std::optional<SnapshotReader::Reading> reading;
+  if (reader) reading.emplace(*reader);
   for (const Chunk& whole : shipment.chunks) {
     for (int64_t done = 0; done < whole.size;) {
       // Chunks are split at multiples of the largest size, so that they start on whole digest
@@ -73,7 +75,7 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, FrameWr
         if (!connected()) throw Error("the connection was closed");
       }
       frames.add(make_frame(Frame::kChunk, shipment.sequence, chunk));
-      if (!is_mapped_) reader_.read(snapshot, chunk, deadline, add_payload);
+      if (reader) reader->read(snapshot, chunk, deadline, add_payload);
       credit -= chunk.size;
       done += chunk.size;
     }

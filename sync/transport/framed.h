@@ -18,10 +18,11 @@ constexpr int64_t kWindow = 32 << 20;
 
 class FramedSender : public Sender {
  public:
-  /// Chunks are split to at most `largest_chunk` bytes, a multiple of 64. If `is_mapped`, the
-  /// engine maps the snapshot. Otherwise each chunk's bytes follow its frame.
-  FramedSender(Socket socket, int64_t largest_chunk, bool is_mapped)
-      : socket_(std::move(socket)), largest_chunk_(largest_chunk), is_mapped_(is_mapped) {}
+  /// Chunks are split to at most `largest_chunk` bytes, a multiple of 64. With `readers`, each
+  /// chunk's bytes follow its frame. Otherwise the engine maps the snapshot.
+  FramedSender(Socket socket, int64_t largest_chunk,
+               std::shared_ptr<SnapshotReaders> readers = nullptr)
+      : socket_(std::move(socket)), largest_chunk_(largest_chunk), readers_(std::move(readers)) {}
   ~FramedSender() override { socket_.shut_down(); }
 
   void start(Shipment shipment, Deadline deadline) final;
@@ -37,9 +38,8 @@ class FramedSender : public Sender {
 
   Socket socket_;
   int64_t largest_chunk_;
-  bool is_mapped_;
+  std::shared_ptr<SnapshotReaders> readers_;
   Shipment shipment_;
-  SnapshotReader reader_;
   double seconds_taken_ = 0;
 };
 

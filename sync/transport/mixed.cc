@@ -20,6 +20,7 @@ class MixedReceiver final : public TransportReceiver {
   }
 
   std::string address() const override { return address_; }
+  Json description() const override { return parts_.back().receiver->description(); }
   void accept(int /*senders*/, Deadline deadline) override {
     for (const Part& part : parts_) part.receiver->accept(part.senders, deadline);
   }
@@ -87,6 +88,8 @@ Transport mixed(std::string_view name, Placement placement) {
                 return rank.is_near ? kNear().dial(rank, address.substr(0, split), deadline)
                                     : kFar().dial(rank, address.substr(split + 1), deadline);
               },
+          .describe = kFar().describe,
+          .plan = kFar().plan,
           .near = kNear().name,
           .far = kFar().name};
 }

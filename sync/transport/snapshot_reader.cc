@@ -74,4 +74,16 @@ void SnapshotReader::read(const Snapshot& snapshot, const Chunk& chunk, Deadline
   take(std::span(packed_).first(chunk.size));
 }
 
+std::shared_ptr<SnapshotReader> SnapshotReaders::borrow() {
+  std::unique_lock lock(mutex_);
+  if (free_.empty()) free_.push_back(&all_.emplace_back());
+  SnapshotReader* reader = free_.back();
+  free_.pop_back();
+  lock.unlock();
+  return {reader, [this](SnapshotReader* returned) {
+            const std::lock_guard returning(mutex_);
+            free_.push_back(returned);
+          }};
+}
+
 }  // namespace weightsync

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <list>
+#include <mutex>
 #include <optional>
 #include <span>
 
@@ -46,6 +48,19 @@ class SnapshotReader {
   std::array<Buffer, 2> buffers_;
   std::vector<std::byte> packed_;
   std::optional<gpu::Stream> stream_;
+};
+
+/// Lends readers to the senders to one engine. So their buffers grow with the threads that send,
+/// and not with the engine's workers. Thread-safe.
+class SnapshotReaders {
+ public:
+  /// The reader is free again when the result is destroyed.
+  std::shared_ptr<SnapshotReader> borrow();
+
+ private:
+  std::mutex mutex_;
+  std::list<SnapshotReader> all_;
+  std::vector<SnapshotReader*> free_;
 };
 
 }  // namespace weightsync

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "sync/base/deadline.h"
+#include "sync/base/json.h"
 #include "sync/net/listener.h"
 #include "sync/transport/chunk.h"
 #include "sync/transport/snapshot.h"
@@ -42,9 +43,7 @@ class Sender {
   virtual ~Sender() = default;
   /// Completes the handshake. All ranks call it while the engine is in TransportReceiver::join.
   virtual void join(Deadline /*deadline*/) {}
-  /// Begins a send, on the trainer's thread if `sends_by_kernel`. It runs in the same order on all
-  /// ranks, and never
-  /// waits for the engine.
+  /// Begins a send, and never waits for the engine.
   virtual void start(Shipment shipment, Deadline deadline) = 0;
   /// Runs on a background thread until the engine has consumed every chunk. It must be called after
   /// every `start`, even one that failed.
@@ -101,6 +100,8 @@ class TransportReceiver {
   virtual ~TransportReceiver() = default;
   /// Returns the address that senders dial.
   virtual std::string address() const = 0;
+  /// Returns what Transport::plan needs to know of this end, or null.
+  virtual Json description() const { return nullptr; }
   /// Accepts the connections of senders that have dialled. It fails at once if the transport cannot
   /// work between the two sides.
   virtual void accept(int senders, Deadline deadline) = 0;
@@ -126,13 +127,34 @@ class TransportReceiver {
   std::atomic<bool> has_received_ = false;
 };
 
+/// What one rank's senders to the workers of one engine have in common.
+class SharedBySenders {
+ public:
+  explicit SharedBySenders(Json plan = nullptr) : plan_(std::move(plan)) {}
+
+  /// The result of Transport::plan.
+  const Json& plan() const { return plan_; }
+  /// Returns the transport's own state. The first call constructs it from the arguments.
+  template <typename State, typename... Arguments>
+  std::shared_ptr<State> state(Arguments&&... arguments) {
+    if (!state_) state_ = std::make_shared<State>(std::forward<Arguments>(arguments)...);
+    return std::static_pointer_cast<State>(state_);
+  }
+
+ private:
+  Json plan_;
+  std::shared_ptr<void> state_;
+};
+
 /// The settings for one end of a link.
 struct Endpoint {
   std::string host;  // the engine's host, at both ends
   std::string key;
   Device device;
-  /// A sender's index among those that reach the worker by the same transport, and their count.
+  /// For a sender: its rank in the trainer, and the worker that it dials.
   int rank = 0;
+  size_t worker = 0;
+  /// For a worker: how many ranks the trainer has.
   int senders = 1;
   /// The shared listener of an engine whose data port is fixed, or null.
   std::shared_ptr<Listener> fixed_port;
@@ -147,11 +169,11 @@ struct Endpoint {
   bool is_named = false;
   /// Set for a sender whose worker has an address of its own. Its certificate still names `host`.
   std::string worker_host;
-  /// Set for a worker with a mixed transport: how many of its senders share its host.
+  /// Set for a worker with a mixed transport: how many of the senders share its host.
   std::optional<int> near_senders;
   /// For a sender with a mixed transport: whether it shares the worker's host.
   bool is_near = false;
-  int trainer_rank = rank;  // for error messages
+  std::shared_ptr<SharedBySenders> shared = std::make_shared<SharedBySenders>();
 
   std::shared_ptr<Listener> tcp_listener() const {
     return fixed_port ? fixed_port : Listener::tcp(host, 0, certificate);
@@ -181,12 +203,18 @@ struct Transport {
   /// Whether the engine may go on reading a snapshot after the send.
   bool maps_snapshot;
   bool crosses_hosts;
-  /// Whether `start` queues GPU work that ends only once the engine receives.
+  /// Whether `finish` runs GPU kernels that wait for the engine. The trainer must launch no
+  /// collective meanwhile, and a rank must send to one worker at a time.
   bool sends_by_kernel;
   /// `listen` and `dial` also serve as probes: they fail at once if the transport cannot work.
   std::unique_ptr<TransportReceiver> (*listen)(const Endpoint& engine);
   std::unique_ptr<Sender> (*dial)(const Endpoint& rank, const std::string& address,
                                   Deadline deadline);
+  /// Both are set if all links to an engine belong to one communicator. `describe` runs on each
+  /// rank. `plan` then runs on one rank, with the description of each rank and each worker, or null
+  /// for one that has no such link. It throws if they cannot work together.
+  Json (*describe)(const Endpoint& rank) = nullptr;
+  Json (*plan)(const std::vector<Json>& ranks, const std::vector<Json>& workers) = nullptr;
   /// For a mixed transport: the names of its two transports, for pairs on one host and for others.
   std::string_view near;
   std::string_view far;

@@ -38,7 +38,7 @@ void fuzz(std::string_view input) {
       const Json answer = coordinator->control(call, body);
       if (answer.value("addresses", Json()).empty() || body["transport"] != "shm") return;
       session = answer["session"];
-      sender = shm_transport().dial({.key = session}, answer["addresses"][0], after(5));
+      sender = shm_transport().dial({.key = session}, answer["addresses"][0]["address"], after(5));
     });
   }
   coordinator->control("", nullptr);

@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import signal
+import threading
 
 import pytest
 import safetensors.torch
@@ -78,7 +79,7 @@ def check(wrapping, lora, transport, swap, folder):
     with weightsync.Publisher(model, engines=url, checkpoints=folder, transport=transport) as sync:
         sync.publish(0).wait()
         assert_serves(0, weights_of(trainable(lora), torch.bfloat16))
-        for step in (1, 2, 3):  # each send is in flight beside the next step's collectives
+        for step in (1, 2, 3):  # the engine swaps during the next step
             models.train_step(model, optimizer, step, "cuda")
             update = sync.publish(step, save=step == 3)
         report = update.wait()
@@ -102,7 +103,7 @@ def check(wrapping, lora, transport, swap, folder):
 
 def the_host_does_not_wait_for_the_gpu(folder):
     model = fsdp2(trainable(True).cuda())
-    with weightsync.Publisher(model, engines=start_engine(), transport="nccl") as sync:
+    with weightsync.Publisher(model, engines=start_engine(), transport="cuda_ipc") as sync:
         sync.publish(0).wait()
         torch.cuda._sleep(2_000_000_000)
         busy = torch.cuda.current_stream().record_event()
@@ -144,7 +145,7 @@ def free_some_memory():
     torch.cuda.empty_cache()
 
 
-def a_trainer_may_wait_for_its_gpu_during_a_send(folder):
+def a_trainer_may_wait_for_its_gpu_before_the_commit(folder):
     weights = {"w": torch.zeros(LARGE, device="cuda")}
     for swap in ("copy", "in_place"):
         url = start_plain_engine(swap)
@@ -175,11 +176,10 @@ def training_survives_an_engine_that_hangs_and_then_dies(folder):
         sync.publish(0).wait()
         signal_engine(signal.SIGSTOP)
         try:
-            update = sync.publish(1)
+            with pytest.raises(weightsync.EngineError):
+                sync.publish(1).wait()
             models.train_step(model, optimizer, 1, "cuda")
             free_some_memory()
-            with pytest.raises(weightsync.EngineError):
-                update.wait()
         finally:
             signal_engine(signal.SIGCONT)
         weights["w"].fill_(2)
@@ -187,11 +187,10 @@ def training_survives_an_engine_that_hangs_and_then_dies(folder):
         assert_plain_engine_has(2)
 
         signal_engine(signal.SIGSTOP)
-        update = sync.publish(3)
         if dist.get_rank() == 0:
-            os.kill(pid, signal.SIGKILL)
+            threading.Timer(2, os.kill, (pid, signal.SIGKILL)).start()
         with pytest.raises(weightsync.EngineError):
-            update.wait()
+            sync.publish(3).wait()
         models.train_step(model, optimizer, 2, "cuda")
         torch.cuda.synchronize()
 
@@ -213,7 +212,7 @@ CASES = {
     for case in (
         the_host_does_not_wait_for_the_gpu,
         nan_on_one_rank_is_refused_on_all,
-        a_trainer_may_wait_for_its_gpu_during_a_send,
+        a_trainer_may_wait_for_its_gpu_before_the_commit,
         training_survives_an_engine_that_hangs_and_then_dies,  # last, as it ends the engine
     )
 }

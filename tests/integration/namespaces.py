@@ -1,6 +1,6 @@
 """A stand-in for a Docker engine, which runs a compose project's services from this checkout.
 
-Each has a network namespace, a host name and a /dev/shm of its own, and the project's volumes.
+Each has its own network and PID namespaces, host name and /dev/shm, and the project's volumes.
 There is no image, and they run as this process's user. It must be root in namespaces of its own.
 """
 
@@ -57,7 +57,9 @@ class Namespaces:
     def _spawn(self, name, command, **options):
         service = self._services[name]
         mounts = [volume[end] for volume in service["volumes"] for end in ("source", "target")]
-        enter = ["ip", "netns", "exec", name, "unshare", "--uts", "--ipc", "sh", "-c", _ENTER, "sh"]
+        # With a PID namespace, a kill also ends torchrun's workers, which leave its process group.
+        unshare = ["unshare", "--uts", "--ipc", "--pid", "--mount-proc", "--kill-child"]
+        enter = ["ip", "netns", "exec", name, *unshare, "sh", "-c", _ENTER, "sh"]
         # Of this process's settings, only those that find the programs.
         kept = {key: os.environ[key] for key in ("PATH", "HOME") if key in os.environ}
         return subprocess.Popen(

@@ -24,8 +24,8 @@ def llama(seed):
 
 
 class Trainer:
-    def start(self, url, **options):
-        self.model = fsdp2(llama(0))
+    def start(self, url, is_replicated=False, **options):
+        self.model = llama(0) if is_replicated else fsdp2(llama(0))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         self.publisher = weightsync.Publisher(self.model, engines=url, **options)
 
@@ -49,7 +49,7 @@ class Trainer:
     @torch.no_grad()
     def logits(self):
         logits = self.model(TOKENS).logits.tolist()
-        self.model.reshard()
+        getattr(self.model, "reshard", list)()
         return logits
 
     def close(self):

@@ -12,7 +12,7 @@ import pytest
 from namespaces import Namespaces, until
 
 COMPOSE = [*shlex.split(os.environ["COMPOSE"]), "-f", "docker/compose.yaml"]
-SERVICES = ("model", "engine-a", "engine-b", "trainer", "client")
+SERVICES = ("model", "engine-a0", "engine-a1", "engine-b", "trainer", "client")
 
 
 class Docker:
@@ -76,12 +76,12 @@ def test_the_project_with_vllm_starts_it_with_the_plugin_and_points_the_trainer_
     assert f"vllm:{flags[flags.index('--port') + 1]}" in services["trainer"]["command"]
 
 
-def test_the_gpu_override_reaches_the_engines_and_the_trainer():
+def test_the_gpu_override_reaches_the_trainer_and_the_engine_of_one_worker():
     command = [*COMPOSE, "-f", "docker/compose.gpu.yaml", "config", "--format=json"]
     services = json.loads(subprocess.check_output(command, timeout=60))["services"]
     on_gpu = {name for name, service in services.items() if "cuda" in service["command"]}
     assert on_gpu == {name for name in services if "deploy" in services[name]}
-    assert on_gpu == {"engine-a", "engine-b", "trainer"}
+    assert on_gpu == {"engine-b", "trainer"}
 
 
 def test_it_does_not_start_without_a_token(monkeypatch):
@@ -91,28 +91,31 @@ def test_it_does_not_start_without_a_token(monkeypatch):
 
 
 def test_engines_follow_the_trainer_under_load_and_through_a_restart(project, token):
-    def step_of(engine):
+    def status_of(engine):
         assert project.exit_status("trainer") is None and project.exit_status("client") is None
         status = project.execute(engine, ["weightsync", "status", "--json", "localhost:8001"])
-        return status and json.loads(status)[0]["version"]
+        return json.loads(status)[0] if status else {}
 
     def has_ended(name):
         assert project.exit_status("trainer") in (None, 0)
         return project.exit_status(name) is not None
 
     project.up()
-    until(lambda: (step_of("engine-b") or 0) >= 5, "the first steps")
+    until(lambda: (status_of("engine-b").get("version") or 0) >= 5, "the first steps")
+    assert status_of("engine-a0")["workers"] == 2
     stranger = ["weightsync", "status", "--token=wrong", "engine-b:8001"]
-    assert project.execute("engine-a", stranger[:2] + stranger[3:]) is not None
-    assert project.execute("engine-a", stranger) is None
+    assert project.execute("engine-a0", stranger[:2] + stranger[3:]) is not None
+    assert project.execute("engine-a0", stranger) is None
     project.restart("engine-b")
     until(lambda: has_ended("trainer") and has_ended("client"), "the run to end")
 
     assert project.exit_status("client") == 0
     trainer, client = project.logs("trainer"), project.logs("client")
     assert re.search(r"engine-b:8001.*\n?.*Trying again", trainer)
-    assert "engine-a:8001 over tcp, http://engine-b:8001 over tcp" in trainer
-    assert re.search(r"engine-a:8001: \d+ answers from \d\d+ versions, 0 requests missed", client)
-    assert int(re.search(r"right, and (\d+) differ", client)[1]) > 1
+    assert not re.search(r"engine-a0:8001:", trainer)  # as its errors begin
+    assert "engine-a0:8001 over tcp, http://engine-b:8001 over tcp" in trainer
+    assert re.search(r"engine-a0:8000: \d+ answers from \d\d+ versions, 0 requests missed", client)
+    for engine in ("engine-a0:8000", "engine-b:8001"):
+        assert int(re.search(rf"{engine}: all answers are right, and (\d+) differ", client)[1]) > 1
     assert len(re.findall(r"^equal$", client, re.MULTILINE)) == 2
     assert not any(token in project.logs(name) for name in SERVICES)

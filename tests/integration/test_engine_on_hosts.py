@@ -154,6 +154,18 @@ def test_a_rank_and_a_worker_on_one_host_use_no_network(cluster):
         cluster.assert_serves(2, trainer.call("logits")[0])
 
 
+def test_a_replica_on_each_host_sends_no_weights_to_the_other(cluster):
+    with (
+        started(cluster.engine, **OPEN),
+        started(cluster.colocated, url=URL, is_replicated=True) as trainer,
+    ):
+        assert "0.0 kB over tcp" in trainer.call("explain")[0]
+        _, moved = traffic_of(lambda: trainer.call("publish", step=1))
+        cluster.assert_serves(1, trainer.call("logits")[0])
+    for host in "ab":
+        assert moved[host][0] < cluster.bytes_on(host) / 50
+
+
 def test_deltas_catch_up_and_the_commands_reach_every_worker(cluster, tmp_path):
     engine = cluster.engine
     with started(engine, **OPEN):

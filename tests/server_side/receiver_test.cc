@@ -42,8 +42,13 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
                                   .leaders = {0, 1},
                                   .transport = std::string(transport.name)});
     request = {.update = {{opened.session, "a"}, {.incarnation = "a", .digest = "d"}}};
-    sender = transport.dial({"127.0.0.1", opened.session, source()}, opened.addresses.at(0).address,
-                            after(10));
+    const DataAddress& worker = opened.addresses.at(0);
+    Endpoint rank{"127.0.0.1", opened.session, source()};
+    if (transport.plan != nullptr) {
+      rank.shared = std::make_shared<SharedBySenders>(
+          transport.plan({transport.describe(rank)}, {worker.description}));
+    }
+    sender = transport.dial(rank, worker.address, after(10));
     const auto joining = std::async(std::launch::async, [&] { sender->join(after(30)); });
     engine.ask(calls::kAttach, request.update.session);
   }

@@ -40,6 +40,12 @@ inline std::vector<std::byte> get(Device device, const std::byte* from, int64_t 
   return bytes;
 }
 
+/// Takes all but 4% of the GPU's memory, as an engine's KV cache does.
+inline std::shared_ptr<Memory> fill_up(int device) {
+  const auto [free, total] = gpu::driver::memory_info(device);
+  return gpu::allocate(device, free - total / 25);
+}
+
 inline std::shared_ptr<Memory> allocate(Device device, int64_t size) {
   return device.is_gpu() ? gpu::allocate(device.index, size) : Mapping::anonymous(size);
 }

@@ -141,5 +141,20 @@ TEST(LowGpuMemory, IfOnlyOneSnapshotFitsAPublishWaitsForTheSave) {
   std::filesystem::remove_all(folder);
 }
 
+// This runs on the stand-in only, because a real GPU's free memory also depends on NCCL's buffers.
+TEST(GpuMemory, AnEngineTakesAtMostASecondCopyAnd64Megabytes) {
+  constexpr int64_t kVersionBytes = 80 << 20;
+  TestTrainer trainer(kVersionBytes / 4);
+  for (const char* transport : {"nccl", "cuda_ipc", "shm", "tcp"}) {
+    const int64_t free = gpu::driver::memory_info(1).free;
+    const TestEngine engine(trainer.manifest, gpus::device(1));
+    trainer.connect({.urls = {engine.url()}, .transport = transport});
+    trainer.deliver(1);
+    trainer.deliver(1);
+    EXPECT_LE(free - gpu::driver::memory_info(1).free, 2 * kVersionBytes + 64'000'000) << transport;
+    trainer.publisher.reset();
+  }
+}
+
 }  // namespace
 }  // namespace weightsync::trainer_side

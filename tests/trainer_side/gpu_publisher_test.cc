@@ -73,6 +73,7 @@ TEST_P(GpuPublishers, EngineAndCheckpointGetTheCpusBitsForAnyShardingAndSwap) {
 }
 
 TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeither) {
+  if (by_nccl()) GTEST_SKIP() << "publish waits for NCCL's sends";
   TestEngine engine(trainer.manifest, engine_device());
   trainer.connect(options_for({engine.url()}));
   trainer.deliver(1);
@@ -86,7 +87,7 @@ TEST_P(GpuPublishers, CaptureFallsBetweenTheTrainersWritesAndTheHostWaitsForNeit
   EXPECT_EQ(report.version_id, engine.control("", nullptr)["version_id"].get<std::string>());
 }
 
-TEST_P(GpuPublishers, OnlyAKernelThatWouldWaitForTheDigestCheckHoldsUpTheHost) {
+TEST_P(GpuPublishers, OnlyNcclSendsHoldUpTheHost) {
   TestEngine engine(trainer.manifest, engine_device(), {.swap = SwapMode::kInPlace});
   trainer.connect(options_for({engine.url()}));
   trainer.deliver(1);
@@ -120,7 +121,8 @@ TEST_P(GpuPublishers, AnEnginesDeathLeavesTheOthersLinkUp) {
   trainer.connect(options_for({doomed->url(), survivor.url()}));
   trainer.deliver(1);
   std::shared_ptr<void> stall = gpus::stall(trainer.stream);
-  const std::shared_ptr<Update> update = trainer.publish(2);
+  auto publishing = std::async(std::launch::async, [&] { return trainer.publish(2); });
+  publishing.wait_for(std::chrono::milliseconds(by_nccl() ? 200 : 15000));
   const std::string url = doomed->url();
   // Closing waits for the copies that the engine has queued, and they for the stream.
   const std::jthread dying([&] { doomed->receiver.close(); });
@@ -131,7 +133,7 @@ TEST_P(GpuPublishers, AnEnginesDeathLeavesTheOthersLinkUp) {
   };
   gpu::poll(has_hung_up, after(100));
   stall.reset();
-  EXPECT_TRUE(fails_with(url, [&] { update->wait(Update::kUntilAll, after(100)); }));
+  EXPECT_TRUE(fails_with(url, [&] { publishing.get()->wait(Update::kUntilAll, after(100)); }));
   EXPECT_TRUE(trainer.is_served_by(survivor, 1));
   EXPECT_EQ(survivor.control("", nullptr)["trainer_connected"], true);
 }
@@ -247,17 +249,6 @@ TEST(GpuPublisher, ASwapWaitsForWorkThatWasQueuedUnderAPin) {
     EXPECT_EQ(*seen->data(), std::byte{1});
     EXPECT_TRUE(trainer.is_served_by(engine, 2));
   }
-}
-
-TEST(GpuPublisher, AFullGpuStagesOnTheHostAndTheReportSaysSo) {
-  TestTrainer trainer(1 << 20);
-  TestEngine engine(trainer.manifest, gpus::device(0));
-  const auto [free, total] = gpu::driver::memory_info(0);
-  const std::shared_ptr<Memory> others = gpu::allocate(0, free - total / 25);
-  trainer.connect({.urls = {engine.url()}, .transport = "tcp"});
-  const std::vector<std::string> notes = trainer.deliver(1).engines[0].notes;
-  EXPECT_TRUE(trainer.is_served_by(engine, 1));
-  EXPECT_TRUE(notes.at(0).starts_with("staged in pinned host memory"));
 }
 
 TEST(GpuPublisher, OverCudaIpcTheEngineTakesNoMemoryAndKeepsNoneOfAGoneTrainers) {

@@ -21,16 +21,17 @@ class SlicedEngines : public testing::TestWithParam<Route> {
   static bool is_mixed() { return GetParam().transport.is_mixed(); }
   static Locality host_of(size_t rank) { return is_mixed() ? rank % 2 : own_locality(); }
   void SetUp() override {
-    if (by_nccl() && gpus::count() < 3) GTEST_SKIP() << "within one process, NCCL needs more cards";
+    if (by_nccl() && gpus::count() < 6) GTEST_SKIP() << "within one process, NCCL needs more GPUs";
   }
 
   void start(const std::vector<SlotRegions>& slot_regions, SwapMode swap) {
     const std::string name = random_key();
-    const Device device = GetParam().to_gpu ? gpus::device(by_nccl() ? 2 : 0) : Device();
     workers.clear();
     workers.resize(slot_regions.size());
     const auto failures = in_parallel(workers.size(), [&](size_t i) {
       const Workers place{static_cast<int>(i), static_cast<int>(workers.size()), name};
+      const Device device =
+          GetParam().to_gpu ? gpus::device(by_nccl() ? 2 + place.rank : 0) : Device();
       workers[i] = std::make_unique<TestEngine>(slot_regions[i], device,
                                                 ReceiverOptions{.swap = swap, .workers = place},
                                                 server_side::EngineHooks(), host_of(i));

@@ -52,6 +52,7 @@ void BucketedCapture::plan_buckets(const Model& model, const ShardAssignment& as
   const bool is_shared = placement == Placement::kSharedHost;
   for (const Bucket& bucket : buckets)
     plans_.push_back(plan_of(bucket, is_shared ? size * socket_group_.rank() : 0));
+  copies_ = Copies(plans_);
   bucket_ = new_snapshot(socket_group_, ++last_id_, is_shared ? size * socket_group_.size() : size,
                          placement, model.device);
 }
@@ -67,13 +68,19 @@ CpuCapturer::Result BucketedCapture::capture(const Model& model, const CompiledC
 
 std::shared_ptr<const HeldVersion> BucketedCapture::check(const GlobalModel& global,
                                                           const SharedSchema& schema,
-                                                          Placement placement) {
+                                                          Placement placement,
+                                                          const Colocation& colocation) {
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
-  if (layout != layout_) plan_buckets(global.model, global.assignment(), schema, placement);
-  layout_ = layout;
-  if (compiled_for_ != global.id) {
+  const bool is_planned = layout == layout_ && colocation == colocation_;
+  if (!is_planned || compiled_for_ != global.id) {
+    compiled_for_ = 0;
     compiled_.clear();
-    for (const CapturePlan& plan : plans_) compiled_.push_back(capturers_.compile(global, plan));
+    assignment_ = assignment_for(global, *schema, colocation);
+    if (!is_planned) plan_buckets(global.model, *assignment_, schema, placement);
+    layout_ = layout;
+    colocation_ = colocation;
+    for (const CapturePlan& plan : plans_)
+      compiled_.push_back(capturers_.compile(global.model, *assignment_, plan));
     compiled_for_ = global.id;
   }
 
@@ -94,7 +101,7 @@ std::shared_ptr<const HeldVersion> BucketedCapture::check(const GlobalModel& glo
       });
       visit(plan.begin.target, plan.outputs, bucket_);
     }
-    return (*digest_reducer_)(socket_group_, schema->manifest, whole);
+    return (*digest_reducer_)(socket_group_, schema->manifest, whole, copies_);
   };
   const Digests digests = pass(nullptr);
   std::promise<Digests> pending_digests;

@@ -19,7 +19,7 @@ class BucketedCapture {
   /// Collective. Runs the first pass. The result has no snapshot. Its `for_each_bucket` runs the
   /// second pass, and is valid for as long as `global` lives.
   std::shared_ptr<const HeldVersion> check(const GlobalModel& global, const SharedSchema& schema,
-                                           Placement placement);
+                                           Placement placement, const Colocation& colocation = {});
   void clear();
   /// Sets the bucket size. Call it before the first check.
   void resize(int64_t bytes) { bytes_ = bytes; }
@@ -39,9 +39,12 @@ class BucketedCapture {
   std::shared_ptr<DigestReducer> digest_reducer_;
   gpu::StatsBuffer stats_;
   std::string layout_;
-  std::vector<CapturePlan> plans_;         // one for each bucket, valid for `layout_`
-  uint64_t compiled_for_ = 0;              // the GlobalModel::id
-  std::vector<CompiledCapture> compiled_;  // for each plan
+  Colocation colocation_;
+  std::vector<CapturePlan> plans_;  // one for each bucket, valid for `layout_` and `colocation_`
+  Copies copies_;                   // of `plans_`
+  uint64_t compiled_for_ = 0;       // the GlobalModel::id
+  std::shared_ptr<const ShardAssignment> assignment_;  // which `compiled_` points to
+  std::vector<CompiledCapture> compiled_;              // for each plan
   std::shared_ptr<Snapshot> bucket_;
   uint64_t last_id_ = 0;
 };

@@ -29,11 +29,12 @@ TensorReports reports_in(const std::string& bytes) {
   return reports;
 }
 
-TensorReports own_reports(const Manifest& manifest, const CpuCapturer::Result& result) {
+TensorReports own_reports(const Manifest& manifest, const CpuCapturer::Result& result,
+                          const Copies& copies) {
   TensorReports reports;
   for (uint32_t i = 0; i < manifest.size(); ++i) {
     const TensorStats& stat = result.stats[i];
-    if (stat.peak == 0 && stat.sum == DigestSum()) continue;
+    if (copies.is_copy(i) || (stat.peak == 0 && stat.sum == DigestSum())) continue;
     TensorReport& report = reports.emplace_back(TensorReport{i << kStatFlagBits, stat.sum});
     if (stat.has_nan()) report.key |= kNaN;
     if (!stat.is_finite_in(DType::kF32)) report.key |= kInfinite;
@@ -91,8 +92,8 @@ void require_finite(const Manifest& manifest, const Digests& digests, const Tens
 }  // namespace
 
 Digests DigestReducer::operator()(SocketGroup& group, const Manifest& manifest,
-                                  const CpuCapturer::Result& result) {
-  std::string bytes = bytes_of(own_reports(manifest, result));
+                                  const CpuCapturer::Result& result, const Copies& copies) {
+  std::string bytes = bytes_of(own_reports(manifest, result, copies));
   group.all_reduce(bytes, merge_reports);
   const TensorReports totals = reports_in(bytes);
   if (!totals.empty() && totals.back().tensor() == manifest.size()) {
@@ -104,6 +105,7 @@ Digests DigestReducer::operator()(SocketGroup& group, const Manifest& manifest,
   for (const TensorReport& total : totals) sums.at(total.tensor()) = total.sum;
   Digests digests = digests_from(manifest, sums);
   require_finite(manifest, digests, totals, first_digests_);
+  copies.require_equal(group, manifest, result.stats);
   for (size_t i = 0; i < manifest.size(); ++i) {
     if (manifest[i].role == Role::kBuffer)
       first_digests_.try_emplace({manifest[i].name(), manifest[i].dtype}, digests[i]);

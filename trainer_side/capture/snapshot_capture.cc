@@ -13,6 +13,13 @@ std::optional<Error> refusal_of(const HeldVersion& captured, int64_t step) {
   }
 }
 
+std::shared_ptr<const ShardAssignment> assignment_for(const GlobalModel& global,
+                                                      const VersionSchema& schema,
+                                                      const Colocation& colocation) {
+  if (colocation.shared.empty()) return {std::shared_ptr<void>(), &global.assignment()};
+  return std::make_shared<ShardAssignment>(with_copies(global.assignment(), schema, colocation));
+}
+
 SnapshotCapture::DeltaBase SnapshotCapture::base_for(const DeltaRequest& delta_request,
                                                      const HeldVersion& captured) {
   const HeldVersion* wanted = delta_request.base.get();
@@ -36,7 +43,8 @@ void SnapshotCapture::capture_on_host(const DeltaRequest& delta_request, HeldVer
   std::promise<Digests> pending_digests;
   pending_digests.set_value((*digest_reducer_)(
       socket_group_, captured.manifest(),
-      capturers_.on_host.capture(*compiled_, memory.data(), encoder ? &*encoder : nullptr)));
+      capturers_.on_host.capture(*compiled_, memory.data(), encoder ? &*encoder : nullptr),
+      copies_));
   captured.pending_digests = pending_digests.get_future();
   if (encoder) captured.delta = std::make_shared<Delta>(Delta{base.digests, encoder->finish()});
   last_ = {captured.snapshot, captured.pending_digests};
@@ -78,7 +86,7 @@ std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
       captured->delta = std::make_shared<Delta>(Delta{from, encoder->finish(threads, deadline)});
     });
     try {
-      pending_digests->set_value((*digest_reducer_)(socket_group_, manifest, result));
+      pending_digests->set_value((*digest_reducer_)(socket_group_, manifest, result, copies_));
     } catch (const std::exception&) {
       pending_digests->set_exception(std::current_exception());
     }
@@ -86,21 +94,27 @@ std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
 }
 
 CaptureResult SnapshotCapture::capture(const GlobalModel& global, const SharedSchema& schema,
-                                       Placement placement, const DeltaRequest& delta_request) {
+                                       Placement placement, const DeltaRequest& delta_request,
+                                       const Colocation& colocation) {
   const Model& model = global.model;
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
-  if (layout != layout_) {
-    plan_ = std::make_shared<CapturePlan>(plan_for_snapshot(model, schema, global.assignment(),
-                                                            socket_group_.rank(),
-                                                            placement == Placement::kSharedHost));
+  const bool is_planned = layout == layout_ && colocation == colocation_;
+  if (!is_planned || compiled_for_ != global.id) {
+    compiled_for_ = 0;
+    assignment_ = assignment_for(global, *schema, colocation);
+  }
+  if (!is_planned) {
+    plan_ = std::make_shared<CapturePlan>(plan_for_snapshot(
+        model, schema, *assignment_, socket_group_.rank(), placement == Placement::kSharedHost));
+    copies_ = Copies({plan_.get(), 1});
     pool_.clear();
     last_ = {};
     delta_buffers_ = {};
     layout_ = layout;
-    compiled_for_ = 0;
+    colocation_ = colocation;
   }
   if (compiled_for_ != global.id) {
-    compiled_.emplace(capturers_.compile(global, *plan_));
+    compiled_.emplace(capturers_.compile(model, *assignment_, *plan_));
     compiled_for_ = global.id;
   }
   const std::shared_ptr<Snapshot> snapshot =

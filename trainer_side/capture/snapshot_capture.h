@@ -30,13 +30,20 @@ struct CaptureResult {
 /// Waits for the digests, and returns the error if the version was refused.
 std::optional<Error> refusal_of(const HeldVersion& captured, int64_t step);
 
+/// Returns the assignment for a version that goes to engines on these hosts. It is valid for as
+/// long as `global` lives.
+std::shared_ptr<const ShardAssignment> assignment_for(const GlobalModel& global,
+                                                      const VersionSchema& schema,
+                                                      const Colocation& colocation);
+
 /// A capturer for each kind of device.
 struct Capturers {
   Capturers(SocketGroup& socket_group, Group& trainer)
       : on_host(socket_group), on_gpu(socket_group, trainer) {}
-  CompiledCapture compile(const GlobalModel& global, const CapturePlan& plan) const {
-    return global.model.device.is_gpu() ? on_gpu.compile(global.model, global.assignment(), plan)
-                                        : on_host.compile(global.model, global.assignment(), plan);
+  CompiledCapture compile(const Model& model, const ShardAssignment& assignment,
+                          const CapturePlan& plan) const {
+    return model.device.is_gpu() ? on_gpu.compile(model, assignment, plan)
+                                 : on_host.compile(model, assignment, plan);
   }
 
   CpuCapturer on_host;
@@ -61,7 +68,7 @@ class SnapshotCapture {
   /// Collective. Captures the model in that schema, and refuses NaN and infinity. Unless the
   /// snapshot is shared, each rank's snapshot holds only that rank's outputs.
   CaptureResult capture(const GlobalModel& global, const SharedSchema& schema, Placement placement,
-                        const DeltaRequest& delta_request = {});
+                        const DeltaRequest& delta_request = {}, const Colocation& colocation = {});
 
  private:
   struct DeltaBase {
@@ -82,8 +89,11 @@ class SnapshotCapture {
   Capturers& capturers_;
   gpu::StatsBuffer stats_;
   std::string layout_;
-  std::shared_ptr<const CapturePlan> plan_;  // valid for `layout_`
-  uint64_t compiled_for_ = 0;                // the GlobalModel::id
+  Colocation colocation_;
+  std::shared_ptr<const CapturePlan> plan_;            // valid for `layout_` and `colocation_`
+  Copies copies_;                                      // of `plan_`
+  uint64_t compiled_for_ = 0;                          // the GlobalModel::id
+  std::shared_ptr<const ShardAssignment> assignment_;  // which `compiled_` points to
   std::optional<CompiledCapture> compiled_;
   SnapshotPool pool_;
   DeltaBase last_;  // the last capture, unless it is known to have been refused

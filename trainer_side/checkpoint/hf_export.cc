@@ -146,8 +146,10 @@ void HfExport::write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) c
       const SnapshotReader::Reading reading(reader);
       const auto end = destinations.lower_bound(first + outputs.size());
       for (auto at = destinations.lower_bound(first); at != end; ++at) {
-        for (const OutputRange& range : outputs[at->first - first])
-          write_range(*at->second.first, *at->second.second, range, *snapshot);
+        for (const OutputRange& range : outputs[at->first - first]) {
+          if (!range.is_copy())
+            write_range(*at->second.first, *at->second.second, range, *snapshot);
+        }
       }
     });
     std::exception_ptr lost;

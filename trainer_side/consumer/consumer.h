@@ -29,6 +29,7 @@ struct PublishCall {
   bool sends = false;
   SharedSchema schema;  // the tensors as the engines take them; null if the model is not read
   Placement placement = Placement::kAnywhere;  // where the engines need the snapshot
+  Colocation colocation;
   /// An engine serves a snapshot of the main pool. It keeps the snapshot before that for a
   /// rollback, with no lease on it, so only the next version may overwrite it.
   bool main_pool_is_served = false;

@@ -28,6 +28,13 @@ void require_tiling(const LocalTensor& local) {
   }
 }
 
+// DoRA's norms are sums over the ranks' assigned shards, in which a copy would count twice.
+bool may_have_copies(const ModelTensor& tensor) {
+  return !tensor.sharding.stated && tensor.replicas_agree &&
+         std::ranges::none_of(tensor.adapters,
+                              [](const Adapter& adapter) { return adapter.magnitude.has_value(); });
+}
+
 }  // namespace
 
 // Balances the load greedily: each tensor goes to the replica that has the fewest bytes so far. A
@@ -50,6 +57,65 @@ ShardAssignment::ShardAssignment(const Model& model, std::vector<Positions> rank
     *lightest += tensor.info.bytes();
     chosen_.push_back(static_cast<int>(lightest - load.begin()));
   }
+}
+
+void ShardAssignment::add_copies(const Colocation& colocation, std::span<const Range> groups) {
+  hosts_ = colocation.ranks;
+  std::map<Key, std::vector<int64_t>> loads;
+  for (const Range& group : groups) {
+    const auto tensors = std::span(model_.tensors).subspan(group.first, group.count);
+    const Key key = key_of(tensors.front().sharding);
+    const auto fits = [&](const ModelTensor& tensor) {
+      return may_have_copies(tensor) && key_of(tensor.sharding) == key;
+    };
+    if (!std::ranges::all_of(tensors, fits) || grids_.at(key).fewest_replicas < 2) continue;
+    std::vector<int64_t>& load = loads[key];
+    load.resize(grids_.at(key).fewest_replicas);
+    const auto lightest = std::ranges::min_element(load);
+    has_copies_.resize(model_.tensors.size());
+    for (int64_t i = group.first; i < group.end(); ++i) {
+      *lightest += model_.tensors[i].info.bytes();
+      chosen_[i] = static_cast<int>(lightest - load.begin());
+      has_copies_[i] = true;
+    }
+  }
+  for (const auto& [key, load] : loads) {
+    const Grid& grid = grids_.at(key);
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      if (grid.replica[rank] < 0) continue;
+      Holders& holders = holders_[key][grid.first[rank]];
+      holders.ranks.push_back(rank);
+      if (colocation.shared.contains(hosts_[rank]))
+        holders.on_shared_hosts[hosts_[rank]].push_back(rank);
+    }
+  }
+}
+
+const ShardAssignment::Holders* ShardAssignment::holders_with(size_t tensor, int rank) const {
+  if (!has_copies() || !has_copies_[tensor]) return nullptr;
+  const Key key = key_of(model_.tensors[tensor].sharding);
+  const Grid& grid = grids_.at(key);
+  return grid.replica[rank] < 0 ? nullptr : &holders_.at(key).at(grid.first[rank]);
+}
+
+// The chosen replicas are balanced, so their numbers also balance the copies within a host.
+bool ShardAssignment::captures_copy(size_t tensor, int rank) const {
+  const Holders* holders = holders_with(tensor, rank);
+  if (holders == nullptr || hosts_[holders->ranks[chosen_[tensor]]] == hosts_[rank]) return false;
+  const auto here = holders->on_shared_hosts.find(hosts_[rank]);
+  return here != holders->on_shared_hosts.end() &&
+         here->second[chosen_[tensor] % here->second.size()] == rank;
+}
+
+std::optional<Audience> ShardAssignment::audience(size_t tensor, int rank) const {
+  if (captures_copy(tensor, rank)) return Audience{true, {hosts_[rank]}};
+  const Holders* holders = holders_with(tensor, rank);
+  if (holders == nullptr || holders->ranks[chosen_[tensor]] != rank) return std::nullopt;
+  Audience of_original;
+  for (const auto& [host, ranks] : holders->on_shared_hosts) {
+    if (host != hosts_[rank]) of_original.hosts.insert(host);
+  }
+  return of_original.hosts.empty() ? std::nullopt : std::optional(of_original);
 }
 
 ShardAssignment::Key ShardAssignment::key_of(const Sharding& sharding) {
@@ -137,8 +203,9 @@ bool ShardAssignment::takes_turn(size_t turn, int rank) const {
 
 Shard ShardAssignment::assigned_shard(size_t tensor, int rank) const {
   const LocalTensor& local = model_.tensors[tensor];
-  return captured_by_all(tensor) ? held(local, rank)
-                                 : held_by_replica(local, chosen_[tensor], rank);
+  return captured_by_all(tensor) || captures_copy(tensor, rank)
+             ? held(local, rank)
+             : held_by_replica(local, chosen_[tensor], rank);
 }
 
 }  // namespace weightsync::trainer_side

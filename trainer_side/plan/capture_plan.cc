@@ -47,6 +47,21 @@ CapturePlan make_plan(const Model& model, const SharedSchema& schema,
   return plan;
 }
 
+// Only one rank writes a tensor's FP8 scales, so they are for all workers.
+void set_audiences(CapturePlan& plan, const ShardAssignment& assignment, int rank) {
+  if (!assignment.has_copies()) return;
+  plan.audiences = std::make_shared<std::set<Audience>>();
+  for (size_t i = plan.begin.source; i < plan.end.source; ++i) {
+    const std::optional<Audience> found = assignment.audience(i, rank);
+    if (!found) continue;
+    const Audience* audience = &*plan.audiences->insert(*found).first;
+    for (const VersionSchema::Use& use : plan.schema->uses[i]) {
+      for (OutputRange& output : plan.outputs[use.target - plan.begin.target])
+        output.audience = audience;
+    }
+  }
+}
+
 // Appends the total size, and lowers each offset to the minimum of all that follow it.
 void finish_offsets(CapturePlan& plan, int64_t size) {
   plan.min_offsets.push_back(std::max<int64_t>(size, 1));
@@ -138,6 +153,23 @@ CapturePlan packed_plan(const Model& model, const SharedSchema& schema,
 
 }  // namespace
 
+// The sources between two boundaries form a group, so that all of a rank's outputs in one tensor
+// have the same audience. A kept tensor is only hashed, and needs no copy.
+ShardAssignment with_copies(ShardAssignment spread, const VersionSchema& schema,
+                            const Colocation& colocation) {
+  std::vector<Range> groups;
+  for (size_t i = 1; i < schema.boundaries.size(); ++i) {
+    const auto& [begin, end] = std::tie(schema.boundaries[i - 1], schema.boundaries[i]);
+    const auto targets =
+        std::span(schema.manifest).subspan(begin.target, end.target - begin.target);
+    if (begin.source == end.source || std::ranges::any_of(targets, &TensorInfo::is_kept)) continue;
+    groups.push_back(
+        {static_cast<int64_t>(begin.source), static_cast<int64_t>(end.source - begin.source)});
+  }
+  spread.add_copies(colocation, groups);
+  return spread;
+}
+
 CapturePlan plan_within(const Model& model, const SharedSchema& schema,
                         const ShardAssignment& assignment, int rank, VersionSchema::Boundary begin,
                         VersionSchema::Boundary end, std::span<const int64_t> places) {
@@ -181,6 +213,7 @@ CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
   CapturePlan plan = make_plan(
       model, schema, assignment, rank, begin, end,
       [&](OutputRange& output) { pack(*schema, output, start); }, trim);
+  set_audiences(plan, assignment, rank);
   finish_offsets(plan, start);
   return plan;
 }
@@ -199,6 +232,7 @@ CapturePlan plan_for_snapshot(const Model& model, const SharedSchema& schema,
   } else {
     plan = packed_plan(model, schema, assignment, rank, size);
   }
+  set_audiences(plan, assignment, rank);
   finish_offsets(plan, size);
   return plan;
 }

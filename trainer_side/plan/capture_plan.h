@@ -20,9 +20,14 @@ struct CapturePlan {
   /// Entry i is the lowest offset that the model's tensor i, or any later tensor, writes. One more
   /// entry gives the end of the memory.
   std::vector<int64_t> min_offsets;
+  std::shared_ptr<std::set<Audience>> audiences;  // which the outputs point to
 
   size_t targets() const { return end.target - begin.target; }
 };
+
+/// Returns `spread` with the copies that let the nearest replica send each shard.
+ShardAssignment with_copies(ShardAssignment spread, const VersionSchema& schema,
+                            const Colocation& colocation);
 
 /// Plans a capture into whole tensors. `places` has the byte offset of each of the version's
 /// tensors.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from weightsync import _native
-from weightsync._engine.loaders import memory_of
 from weightsync._engine.outside_views import Storages
+from weightsync._engine.pages import memory_of, tensor_on_gpu
 from weightsync._engine.slot_views import SlotView
 from weightsync._model.hf_layout.parts import strides_of
 
@@ -62,20 +62,6 @@ class PreparedFlip:
         return self.tensors + [to for to, _ in self.copies]
 
 
-class _CudaArray:
-    """GPU bytes for torch to wrap. The tensor keeps this object, and so the pages, alive."""
-
-    def __init__(self, pages: _native.Pages, offset: int, size: int) -> None:
-        self._pages = pages
-        data = (pages.address + offset, False)
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": data,
-            "version": 2,
-        }
-
-
 def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int]) -> PreparedFlip:
     """Builds the new tensors over `pages`, before the pause.
 
@@ -89,8 +75,7 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
         if not count:
             return torch.empty(shape, dtype=like.dtype, device=like.device)
         if pages.is_on_gpu:
-            held = _CudaArray(pages, offset, count * like.element_size())
-            return torch.as_tensor(held, device=like.device).view(like.dtype).view(shape)
+            return tensor_on_gpu(pages, offset, like.dtype, shape, like.device)
         flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
         return flat.view(shape).data  # `.data` drops the base tensor's hold on the storage
 

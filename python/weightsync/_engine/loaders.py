@@ -2,20 +2,20 @@
 
 import abc
 import contextlib
-import ctypes
 import inspect
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from weightsync._engine.engine_model import EngineModel
-from weightsync._errors import EngineError
+from weightsync._engine.pages import memory_of, tensor_on_gpu, tensors_in
+from weightsync._engine.slices import Slot
+from weightsync._errors import EngineError, Error
 from weightsync._model.configs import ConfigReader, owner_of
 from weightsync._model.hf_layout.names import Naming
-from weightsync._model.tensors import DTYPES
+from weightsync._model.tensors import DTYPES, NAMES, UNKNOWN, torch_device
 from weightsync._native import Config, Pages, Region, TensorInfo
 
 Named = tuple[str, torch.Tensor]
@@ -34,8 +34,14 @@ class StagedVersion(NamedTuple):
     adapter: tuple[str, dict[str, str]] | None
     """For an adapter that the engine serves itself: its PEFT config, and its stored names."""
 
-    def tensors(self) -> list[torch.Tensor]:
-        return tensors_in(memory_of(self.pages), self.manifest, self.offsets)
+    def tensors(self, gpu: int = -1) -> list[torch.Tensor]:
+        """Returns views of the buffer. `gpu` is the loader's. The buffer may not be on it."""
+        if not self.pages.is_on_gpu:
+            return tensors_in(memory_of(self.pages), self.manifest, self.offsets)
+        return [
+            tensor_on_gpu(self.pages, offset, DTYPES[info.dtype], info.shape, torch_device(gpu))
+            for info, offset in zip(self.manifest, self.offsets, strict=True)
+        ]
 
 
 class Loader(EngineModel, abc.ABC):
@@ -46,6 +52,9 @@ class Loader(EngineModel, abc.ABC):
     """
 
     is_loader = True
+    gpu = -1
+    """The GPU that versions are staged on, if it has room. -1 is the CPU."""
+    takes_adapters = True
 
     def __init__(self, manifest: list[TensorInfo]) -> None:
         """With an empty manifest, the loader accepts whichever tensors the trainer has."""
@@ -62,23 +71,35 @@ class Loader(EngineModel, abc.ABC):
 class FunctionLoader(Loader):
     """A loader that calls a user's `load_weights` function."""
 
-    def __init__(self, load_weights: LoadWeights, naming: Naming) -> None:
-        super().__init__([])
+    takes_adapters = False
+
+    def __init__(
+        self, load_weights: LoadWeights, naming: Naming, slots: object, device: object
+    ) -> None:
+        listed = _checked(slots, naming)
+        super().__init__([_info_of(slot) for slot in listed])
+        self.regions = [Region(slot.offsets or (), slot.tensor.shape) for slot in listed]
+        self.gpu = _gpu_of(device, listed)
+        self.takes_any_tensors = slots is None and device is None
+        """Whether a trainer in this process may pass it whole tensors, on the trainer's device."""
         self._load_weights = load_weights
         self._naming = naming
         own = getattr(load_weights, "config", None)  # the loader in trl.py has one
         is_given = isinstance(own, Config)
         self.config = own if is_given else ConfigReader().read(owner_of(load_weights), None)
         self._staged: list[Named] = []
-        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._busy_gpu = self.gpu if self.gpu >= 0 else current
         self.thread: int | None = None  # the thread that is inside `load_weights`, if any
 
     def stage(self, version: StagedVersion) -> None:
-        self._staged = list(under_each_name(version.manifest, version.tensors()))
+        self._staged = list(under_each_name(version.manifest, version.tensors(self.gpu)))
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, []
-        self.take(staged, [name for name, _ in staged])
+        # A version in pinned host memory goes to the GPU one tensor at a time.
+        device = torch_device(self.gpu)
+        self.take(((name, each.to(device)) for name, each in staged), [name for name, _ in staged])
 
     def end(self) -> None:
         self._staged = []
@@ -89,13 +110,54 @@ class FunctionLoader(Loader):
         count = sum(not naming.skips(name) for name in names)
         self.thread = threading.get_ident()
         try:
-            with _synchronized(self._gpu):
+            with _synchronized(self._busy_gpu):
                 loaded = feed_all(self._load_weights, wanted, count)
         finally:
             self.thread = None
         # vLLM's `load_weights` returns the names that it has loaded.
         if isinstance(loaded, set | frozenset) and not loaded:
             raise EngineError("load_weights says that it has loaded no tensor")
+
+
+def _checked(slots: object, naming: Naming) -> list[Slot]:
+    if slots is None:
+        return []
+    listed = list(slots) if isinstance(slots, Iterable) else []
+    if not listed or not all(isinstance(slot, Slot) for slot in listed):
+        raise Error("slots must be a list of one or more weightsync.Slots")
+    if naming.has_rules:
+        raise Error("rename and skip do not apply to slots. Give each slot the trainer's name")
+    return listed
+
+
+def _info_of(slot: Slot) -> TensorInfo:
+    if (dtype := NAMES.get(slot.tensor.dtype)) is None:
+        raise Error(
+            f"{slot.name} has the dtype {slot.tensor.dtype}, which weightsync does not support"
+        )
+    return TensorInfo([slot.name], slot.shape or (), dtype, UNKNOWN)
+
+
+def _gpu_of(device: object, slots: list[Slot]) -> int:
+    """Returns the index of the GPU that `device` names, or else that the slots are on, or -1."""
+    if device is None:
+        gpus = sorted({slot.tensor.get_device() for slot in slots if slot.tensor.is_cuda})
+        if len(gpus) > 1:
+            raise Error(f"the slots are on the GPUs {gpus}. Say with device= which to stage on")
+        return gpus[0] if gpus else -1
+    named = None
+    if type(device) is int and device >= 0:
+        named = torch.device("cuda", device)
+    elif isinstance(device, str | torch.device):
+        with contextlib.suppress(RuntimeError):
+            named = torch.device(device)
+    if named is None or named.type not in ("cpu", "cuda"):
+        raise Error(f"device must be 'cpu' or a GPU such as 'cuda:0', not {device!r}")
+    if named.type == "cpu":
+        return -1
+    if (named.index or 0) >= (count := torch.cuda.device_count()):
+        raise Error(f"device is {named}, but torch sees {count} GPU(s)")
+    return torch.cuda.current_device() if named.index is None else named.index
 
 
 @contextlib.contextmanager
@@ -137,23 +199,6 @@ def require_not_async(result: object) -> object:
         result.close()
         raise EngineError(f"{result.__qualname__} is async, and so has not run. Wrap it")
     return result
-
-
-def memory_of(pages: Pages) -> Any:
-    """Returns a Python buffer over the pages, which keeps them alive."""
-    memory: Any = (ctypes.c_char * pages.size).from_address(pages.address)
-    memory.pages = pages
-    return memory
-
-
-def tensors_in(memory: Any, manifest: list[TensorInfo], offsets: list[int]) -> list[torch.Tensor]:
-    """Returns the manifest's tensors as views of `memory`. Each tensor keeps `memory` alive."""
-    return [
-        torch.frombuffer(memory, dtype=DTYPES[info.dtype], count=count, offset=at).view(info.shape)
-        if (count := math.prod(info.shape))
-        else torch.empty(info.shape, dtype=DTYPES[info.dtype])
-        for info, at in zip(manifest, offsets, strict=True)
-    ]
 
 
 def under_each_name(manifest: list[TensorInfo], tensors: list[torch.Tensor]) -> Iterator[Named]:

@@ -14,6 +14,7 @@ from weightsync import _forks, _logging, _native
 from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.loaders import FunctionLoader, LoadWeights
 from weightsync._engine.pin import Pin
+from weightsync._engine.slices import Slot
 from weightsync._engine.slots import Model, Slots
 from weightsync._engine.workers import Workers, resolve
 from weightsync._errors import Error, seconds
@@ -57,6 +58,8 @@ class Receiver:
         manual_commit: bool = False,
         workers: Workers | dist.ProcessGroup | None = None,
         on_commit: Callable[[int], object] | None = None,
+        slots: Iterable[Slot] | None = None,
+        device: torch.device | str | int | None = None,
     ) -> None:
         if not (listen is None or isinstance(listen, str)):
             raise Error(f"listen must be an address such as '127.0.0.1:8001', not {listen!r}")
@@ -85,13 +88,15 @@ class Receiver:
             if isinstance(model, EngineModel):
                 return model
             if isinstance(model, torch.nn.Module) or not callable(model):
-                slots = Slots(model, swap, naming)
+                if slots is not None or device is not None:
+                    raise Error("slots and device are options for a load_weights function only")
+                found = Slots(model, swap, naming)
                 if self._is_single_worker:  # a pattern may be for another worker's tensors
                     refuse_unmatched(naming.unmatched)
-                return slots
+                return found
             if swap not in (None, "copy"):
                 raise Error(f"a load_weights function has no swap mode {swap!r}")
-            self._function = FunctionLoader(model, naming)
+            self._function = FunctionLoader(model, naming, slots, device)
             return self._function
 
         _logging.start()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from weightsync._model.hf_layout.conversions import Move
 from weightsync._model.hf_layout.parts import Numbers, boxes, strides_of
+from weightsync._model.tensors import DTYPES
+from weightsync._native import TensorView
 
 
 class SlotView(NamedTuple):
@@ -20,6 +22,16 @@ class SlotView(NamedTuple):
     start_element: int  # the view's offset in the engine's tensor, in elements
     extents: Numbers
     strides: Numbers
+
+
+def views_at(places: Sequence[SlotView], tensor: TensorView) -> list[TensorView]:
+    """Returns the memory of each slot inside an engine tensor."""
+    address, dtype, device = tensor.address, tensor.dtype, tensor.device
+    size = DTYPES[dtype].itemsize
+    return [
+        TensorView(address + at.start_element * size, dtype, at.extents, at.strides, device)
+        for at in places
+    ]
 
 
 def places_of(

@@ -14,7 +14,7 @@ from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.flips import PreparedFlip, SlotBinding
 from weightsync._engine.located import LocatedSlots, WalkRecord
 from weightsync._engine.slices import Slot, slots_of
-from weightsync._engine.slot_views import SlotView, places_of
+from weightsync._engine.slot_views import SlotView, places_of, views_at
 from weightsync._errors import Error
 from weightsync._model import computed, guard, module_state
 from weightsync._model.bitsandbytes import Quantised
@@ -101,7 +101,8 @@ class Slots(EngineModel):
         )
         self._found = WalkRecord()
         slots, located = self._walk_to_slots()
-        self._slots = [(slot.names, slot.offsets) for slot in slots]
+        self._slots = slots
+        self._can_recall = False
         self._located: LocatedSlots | None = located  # None after a walk that has failed
         # An engine that flips moves between a few buffers, so each buffer's result is kept.
         self._located_in = weakref.WeakKeyDictionary[PreparedFlip, LocatedSlots]()
@@ -228,13 +229,11 @@ class Slots(EngineModel):
                 self._found.tensors.append(tensor)
                 self._found.views.append(view)
             if names and name in names.moves:
-                places, size = self._places_in(name, tensor, slot), tensor.element_size()
+                places = self._places_in(name, tensor, slot)
                 slots = list(range(len(found), len(found) + len(places)))
                 bindings[name, identity] = SlotBinding([tensor], slots, places)
-                address, dtype, device = view.address, view.dtype, view.device
-                for stored, whole, at, skipped, extents, strides in places:
-                    within = TensorView(address + skipped * size, dtype, extents, strides, device)
-                    found.append(_FoundSlot([stored], whole, role, at, within))
+                for place, within in zip(places, views_at(places, view), strict=True):
+                    found.append(_FoundSlot([place.name], place.shape, role, place.offsets, within))
                 continue
             shape, offsets = (slot.shape or (), slot.offsets) if slot else (tensor.shape, None)
             key = (identity, shape, offsets) if slot else identity
@@ -268,16 +267,14 @@ class Slots(EngineModel):
         # The other flip buffers' results stay valid only if the model keeps its tensor objects.
         others = dict(self._located_in) if last and last.has_same_tensors(self._root) else {}
         self._located_in.clear()
+        bindings, tensors, self._can_recall = self._bindings, self._tensors, False
         slots, located = self._walk_to_slots()
-        for now, before in itertools.zip_longest(slots, self._slots):
-            if not now or not before or now.names != before[0]:
-                names = now.names if now else before[0]
-                raise Error(
-                    f"the engine's model has gained, lost or untied tensors, or tied them, at or "
-                    f"before {names[0]}; create its Receiver again"
-                )
-        if [slot.offsets for slot in slots] != [offsets for _, offsets in self._slots]:
-            raise Error("the engine's model has been sharded anew; create its Receiver again")
+        try:
+            _require_same(slots, self._slots)
+        except Error:
+            self._can_recall = _memory_of(self._tensors) <= _memory_of(tensors)
+            self._bindings, self._tensors = bindings, tensors
+            raise
         if last and last.has_same_tensors(self._root):
             self._located_in.update(others)
         self._located = self._located_in[self._served] = located
@@ -290,6 +287,20 @@ class Slots(EngineModel):
         elif self.can_flip:
             self._outgoing = self._storages_of(located)
         return located.views
+
+    def recall(self) -> SlotViews | None:
+        """Returns where the known tensors are, after a `locate` that a request may have failed.
+
+        For example, transformers' tensor parallelism replaces each DTensor with its local tensor
+        while the layer runs.
+        """
+        if not self._can_recall:
+            return None
+        views: dict[int, TensorView] = {}
+        for tensors, slots, places in self._bindings:
+            view = view_of(tensors[0], self._slots[slots[0]].names[0])
+            views.update(zip(slots, views_at(places, view) if places else [view], strict=True))
+        return SlotViews([views[slot] for slot in range(len(views))])
 
     def _storages_of(self, located: LocatedSlots) -> outside_views.Storages:
         """Caches the result on the served flip buffer, so that it is freed with that buffer."""
@@ -341,6 +352,27 @@ class Slots(EngineModel):
         if self._extra_state:
             module_state.set_extra_state(self._modules, self._extra_state)
         after_swap.notify(self._listeners)
+
+
+def _require_same(found: list[_FoundSlot], declared: list[_FoundSlot]) -> None:
+    for now, before in itertools.zip_longest(found, declared):
+        if not now or not before or now.names != before.names:
+            raise Error(
+                f"the engine's model has gained, lost or untied tensors, or tied them, at or "
+                f"before {(now or before).names[0]}; create its Receiver again"
+            )
+    if [slot.offsets for slot in found] != [slot.offsets for slot in declared]:
+        raise Error("the engine's model has been sharded anew; create its Receiver again")
+    for now, before in zip(found, declared, strict=True):
+        if now.view.shape != before.view.shape or now.view.dtype != before.view.dtype:
+            raise Error(
+                f"{now.names[0]} has changed shape or dtype in the engine; "
+                "create its Receiver again"
+            )
+
+
+def _memory_of(tensors: list[torch.Tensor]) -> set[int]:
+    return {each.untyped_storage().data_ptr() for each in tensors if not is_constant(each)}
 
 
 def _adapters_in(model: Model, naming: Naming) -> tuple[list[str], list[str]]:

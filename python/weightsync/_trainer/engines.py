@@ -34,11 +34,13 @@ class Engines:
         if isinstance(engine, str):
             require_utf8("an engine's address", engine)
             self.urls.append(engine)
-        elif isinstance(engine, Receiver) and engine._function and engine._is_single_worker:
-            name = f"loader {len(self.sinks)} of rank {rank}"
-            self.sinks.append(ColocatedSink(name, engine._function, engine._native.coordinator()))
         elif isinstance(engine, Receiver):
-            self.receivers.append(engine._native.control())
+            loader = engine._function
+            if loader and loader.takes_any_tensors and engine._is_single_worker:
+                name = f"loader {len(self.sinks)} of rank {rank}"
+                self.sinks.append(ColocatedSink(name, loader, engine._native.coordinator()))
+            else:
+                self.receivers.append(engine._native.control())
         elif is_client(engine) or (engine is None and rank != 0):
             self.has_clients = True
             if rank == 0:

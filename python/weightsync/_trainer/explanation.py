@@ -1,8 +1,10 @@
 """The result of `Publisher.explain`: what a publish would do."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +16,23 @@ from weightsync._trainer.update import EngineReport, engine_reports
 
 _SHOWN = 3  # examples printed for each list
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+_STAGES = {
+    "gpu": "stages up to {} on its GPU",
+    "pinned": "stages up to {} in pinned host memory, as its GPU is too full. A delta that fits "
+    "stays on the GPU",
+    "host": "stages up to {} in host memory",
+    "snapshot": "reads the version from the trainer's snapshot",
+    "in_place": "receives the version into its weights",
+}
+
+
+class Staging(NamedTuple):
+    """Where one of an engine's workers would hold a full version until the commit."""
+
+    place: str
+    """One of "gpu", "pinned", "host", "snapshot" and "in_place"."""
+    bytes: int
+    """The memory that the worker needs for that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +55,10 @@ class Explanation:
     left_behind: dict[str, str]
     memory_bytes: int
     """The memory that this rank would use for snapshots, or for a bucket."""
+    bytes_by_transport: dict[str, dict[str, int]]
+    """Maps the name of each engine that has two transports to the bytes that each would carry."""
+    staging: dict[str, tuple[Staging, ...]]
+    """Maps the name of each engine that has a Receiver to where its workers would stage."""
 
     def __str__(self) -> str:
         size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.tensors.values())
@@ -48,13 +71,30 @@ class Explanation:
         lines += _abridged("Merged", [f"{name}: {what}" for name, what in self.merges.items()])
         for engine in self.engines:
             lines.append(f"{engine.name} gets {_size(engine.bytes_sent)} over {engine.transport}.")
+            split = self.bytes_by_transport.get(engine.name, {})
+            lines += [f"  {_size(count)} over {name}" for name, count in split.items()]
             lines += [f"  {note}" for note in engine.notes]
+            lines += [f"  {line}" for line in _staging_lines(self.staging.get(engine.name, ()))]
         lines += [f"{name} is left behind: {cause}" for name, cause in self.left_behind.items()]
         return "\n".join([*lines, f"This rank holds {_size(self.memory_bytes)} for that."])
 
 
 def _size(count: int) -> str:
     return next(f"{count / n:.1f} {unit}" for n, unit in _UNITS if count >= n or unit == "kB")
+
+
+def _staging_lines(workers: Sequence[Staging]) -> Iterator[str]:
+    by_place = collections.defaultdict(list)
+    for rank, worker in enumerate(workers):
+        by_place[worker.place].append(rank)
+    for place, ranks in by_place.items():
+        if len(ranks) == len(workers):
+            who = "Each worker" if len(ranks) > 1 else "The engine"
+        else:
+            more = f" and {len(ranks) - _SHOWN} more" * (len(ranks) > _SHOWN)
+            listed = ", ".join(map(str, ranks[:_SHOWN])) + more
+            who = f"Each of the workers {listed}" if len(ranks) > 1 else f"Worker {listed}"
+        yield f"{who} {_STAGES[place].format(_size(max(workers[rank].bytes for rank in ranks)))}."
 
 
 def _abridged(title: str, items: Sequence[str]) -> list[str]:
@@ -105,4 +145,9 @@ def explanation_of(model: object, description: Description, preview: Preview) ->
         engines=engine_reports(preview.engines),
         left_behind=preview.left_behind,
         memory_bytes=preview.snapshot_bytes * preview.snapshots,
+        bytes_by_transport=preview.bytes_by_transport,
+        staging={
+            name: tuple(Staging(worker.place, worker.bytes) for worker in workers)
+            for name, workers in preview.staging.items()
+        },
     )

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from weightsync._engine.loaders import Named, tensors_in
+from weightsync._engine.loaders import Named
+from weightsync._engine.pages import tensors_in
 from weightsync._errors import EngineError
 from weightsync._model.tensors import UNKNOWN
 from weightsync._native import Pages, TensorInfo

@@ -82,7 +82,7 @@ std::unique_ptr<Sender> dial_cuda_ipc(const Endpoint& rank, const std::string& a
   gpu::allocate(rank.device.index, 1, &probe);
   socket.send_value(gpu_uuid(rank.device.index), deadline);
   socket.send_descriptor(probe, deadline);
-  return std::make_unique<FramedSender>(std::move(socket), kLargestOnGpu, true);
+  return std::make_unique<FramedSender>(std::move(socket), kLargestOnGpu);
 }
 
 }  // namespace

@@ -4,8 +4,6 @@
 #include <optional>
 #include <thread>
 
-#include "sync/gpu/memory.h"
-
 namespace weightsync {
 
 // The NCCL handle, shared by the owner's thread and the watchdog. `mutex_` guards all members.
@@ -115,21 +113,6 @@ void Communicator::join(const gpu::nccl::Id& id, int rank, int size, Deadline de
     handle = gpu::nccl::begin(stream_.device(), id, rank, size);
   });
   gpu::poll([&] { return state_->is_ready(deadline); }, deadline);
-}
-
-void Communicator::connect(const gpu::nccl::Id& id, int rank, int size, Deadline deadline) {
-  join(id, rank, size, deadline);
-  // NCCL connects two ranks, and loads its kernel, at their first transfer. That needs both ends,
-  // and a later send must not wait for the engine, so it is done here.
-  const std::shared_ptr<Memory> scratch = gpu::allocate(stream_.device(), size * kAlignment);
-  stream_.hold(scratch);
-  stream_.zero(scratch->data(), scratch->size());
-  std::vector<Transfer> warm_up;
-  if (rank != 0) warm_up.push_back({Transfer::kSend, 0, scratch->data(), kAlignment});
-  for (int peer = 1; rank == 0 && peer < size; ++peer)
-    warm_up.push_back({Transfer::kReceive, peer, scratch->data() + peer * kAlignment, kAlignment});
-  queue(warm_up, deadline);
-  drain(deadline);
 }
 
 void Communicator::queue(std::span<const Transfer> transfers, Deadline deadline) {

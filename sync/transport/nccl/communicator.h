@@ -8,8 +8,8 @@
 
 namespace weightsync {
 
-/// The communicator and the stream of one link. Neither is shared with another link or with the
-/// trainer. Only one thread at a time may use it. Destroying it aborts the queued work.
+/// The communicator and the stream for one engine. Neither is shared with another engine or with
+/// the trainer. Only one thread at a time may use it. Destroying it aborts the queued work.
 ///
 /// An NCCL kernel waits for its peer forever. A CUDA call that waits for that kernel, such as
 /// torch's first launch of another kernel, blocks the CUDA calls of all other threads. So a
@@ -24,11 +24,8 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  /// Initialises the communicator. All ranks call it together. Use it directly only for peers that
-  /// do not run weightsync, and that have a first transfer of their own.
+  /// Initialises the communicator. All ranks call it together.
   void join(const gpu::nccl::Id& id, int rank, int size, Deadline deadline);
-  /// Calls `join`, and then each rank makes a warm-up transfer to rank 0.
-  void connect(const gpu::nccl::Id& id, int rank, int size, Deadline deadline);
 
   gpu::Stream& stream() { return stream_; }
   /// Returns once the group is on the stream, so later launches from this thread come after it.

@@ -6,9 +6,8 @@
 
 namespace weightsync {
 
-std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks, int senders) {
+std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks) {
   constexpr int64_t kLargestSnapshot = int64_t{1} << 40;
-  const int64_t largest = kRoundBytes / senders / kAlignment * kAlignment;
   std::map<int64_t, std::vector<Chunk>> cells;
   int64_t bytes_left = kLargestSnapshot * 2;  // tied slots may take the same bytes
   for (const auto& [slot, offset, size, at, gaps] : chunks) {
@@ -18,8 +17,8 @@ std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks, int sende
     }
     bytes_left -= size;
     for (int64_t done = 0; done < size;) {
-      const int64_t part = std::min(size - done, largest - (at + done) % largest);
-      cells[(at + done) / largest].push_back({slot, offset + done, part, at + done});
+      const int64_t part = std::min(size - done, kMessageBytes - (at + done) % kMessageBytes);
+      cells[(at + done) / kMessageBytes].push_back({slot, offset + done, part, at + done});
       done += part;
     }
   }

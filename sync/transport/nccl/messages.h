@@ -7,8 +7,8 @@
 
 namespace weightsync {
 
-/// The most bytes that the engine receives in one round, from all senders together.
-constexpr int64_t kRoundBytes = 128 << 20;
+/// The largest message. A worker has room for two, and a rank packs one at a time.
+constexpr int64_t kMessageBytes = 28 << 20;
 
 struct NcclMessage {
   int64_t at = 0;  // in the snapshot; a multiple of 64
@@ -16,8 +16,7 @@ struct NcclMessage {
   std::vector<Chunk> chunks;  // with `at` relative to the start of the message
 };
 
-/// Returns the messages in ascending order, each of at most kRoundBytes / senders bytes. Throws if
-/// a chunk is invalid.
-std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks, int senders);
+/// Returns the messages in ascending order. Throws if a chunk is invalid.
+std::vector<NcclMessage> messages_of(const std::vector<Chunk>& chunks);
 
 }  // namespace weightsync

@@ -65,7 +65,7 @@ std::unique_ptr<Sender> dial_shm(const Endpoint& rank, const std::string& addres
   create_memory_file(1);  // fails early if a sandbox forbids memfd
   Socket socket = Socket::dial_local(address, rank.key, deadline);
   require_same_user(socket);
-  return std::make_unique<FramedSender>(std::move(socket), kLargestReservation, true);
+  return std::make_unique<FramedSender>(std::move(socket), kLargestReservation);
 }
 
 }  // namespace

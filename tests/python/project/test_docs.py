@@ -196,6 +196,14 @@ def slots(snippet):
     assert torch.equal(after.qkv_proj.weight, torch.cat([sent[name] for name in names[:3]]))
 
 
+@setting("weightsync.Receiver(load_slices")
+def a_loader_of_slices(snippet):
+    taken, sent = {}, {"q_proj.weight": torch.rand(4096, 4096).bfloat16()}
+    given = {"rows": 4096, "rank": 0, "device": "cpu", "tp_group": None}
+    push(sent, snippet.run(Slot=weightsync.Slot, load_slices=taken.update, **given).receiver)
+    assert torch.equal(taken["q_proj.weight"], sent["q_proj.weight"])
+
+
 def on_loopback(snippet):
     """The integration suite runs these calls across hosts."""
     code = snippet.code.replace("0.0.0.0:8001", SHOWN_ADDRESS)

@@ -40,7 +40,7 @@ AddressSpace& space() {
 }  // namespace
 
 int gpus::count() {
-  return 3;
+  return 256;
 }
 
 std::byte* stand_in::reach(const std::byte* data, int64_t size) {

@@ -1,6 +1,13 @@
-// A stand-in for NCCL. Ranks talk over local sockets, each only with rank 0. Like real NCCL, it
-// waits for a dead peer until it is aborted, and a pair's first transfer stays in progress until
-// both ranks have asked for it.
+// A stand-in for NCCL, whose ranks talk over local sockets. Like real NCCL, it waits for a dead
+// peer until it is aborted, and a pair's first transfer stays in progress until both have asked for
+// it.
+//
+// It allows concurrent communicators no more than NCCL's manual promises:
+// - A GPU runs one NCCL kernel at a time, and a kernel does its transfers one after another. So
+//   launches that could deadlock on some GPU do deadlock here.
+// - A send must be ordered with all other NCCL kernels of its GPU. It is a breach to launch either
+//   while the other has not ended.
+// - Two ranks of a communicator on one GPU are a breach.
 #include "sync/gpu/nccl.h"
 
 #include <atomic>
@@ -9,6 +16,7 @@
 #include <set>
 #include <thread>
 
+#include "sync/base/environment.h"
 #include "sync/net/listener.h"
 #include "tests/support/stand_in/stand_in.h"
 
@@ -21,17 +29,47 @@ struct Hello {
   int rank;
   int size;
   int version;
+  uint64_t gpu;
+};
+
+// The NCCL kernels of this process on one GPU.
+struct Gpu {
+  std::mutex mutex;
+  std::multimap<const void*, bool> unfinished;  // each one's communicator, and whether it sends
+  std::timed_mutex running;
+  std::atomic<int> communicators = 0;
+
+  static Gpu& of(int device) {
+    static std::mutex mutex;
+    static auto& all = *new std::map<int, Gpu>;  // streams may outlive `main`
+    const std::lock_guard lock(mutex);
+    return all[device];
+  }
+
+  auto note_launch(const void* communicator, bool sends) {
+    const std::lock_guard lock(mutex);
+    for (const auto& [other, other_sends] : unfinished) {
+      if (other != communicator && (sends || other_sends))
+        stand_in::breach("a send and another communicator's kernel were launched in no order");
+    }
+    return unfinished.emplace(communicator, sends);
+  }
 };
 
 class Communicator {
  public:
-  Communicator(int rank, int size) : rank_(rank), size_(size) {}
-
-  void begin(const std::string& address, std::shared_ptr<KeyedAcceptor> acceptor) {
-    pending_ = std::async(std::launch::async, [=, this, door = std::move(acceptor)]() mutable {
-      or_hang([&] { door ? admit(*door) : dial(address); });
-    });
+  Communicator(int device, const Id& id, int rank, int size)
+      : gpu_(Gpu::of(device)),
+        id_(id.data()),
+        own_{rank, size, version(),
+             Hasher().add(device).add(environment_variable("NCCL_HOSTID")).digest().low},
+        acceptor_(Listener::local(cat(id_, rank)), id_) {
+    ++gpu_.communicators;
+    in_background([this] { meet_all(); });
   }
+  ~Communicator() { --gpu_.communicators; }
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
 
   bool is_ready() {
     const ExclusiveUse exclusive(*this);
@@ -49,26 +87,24 @@ class Communicator {
     if (pending_.valid()) stand_in::breach("NCCL was called while a call was in progress");
     std::vector<int> strangers;
     const auto add = [&](int peer, const Transfer& one) {
-      if (!peers_.contains(peer)) stand_in::breach("a transfer names no peer");
-      group_[peer].push_back(one);
+      if (peer < 0 || peer >= own_.size || peer == own_.rank)
+        stand_in::breach("a transfer names no peer");
+      group_.push_back({one.direction, peer, one.data, one.size});
       if (met_.insert(peer).second) strangers.push_back(peer);
     };
     for (const Transfer& one : transfers) {
-      if (one.direction < Transfer::kBroadcast || rank_ != 0) {
+      if (one.direction < Transfer::kBroadcast || own_.rank != 0) {
         add(one.peer, one);
         continue;
       }
       if (one.peer != 0) stand_in::breach("the stand-in broadcasts only from rank 0");
-      for (int peer = 1; peer < size_; ++peer) add(peer, one);
+      for (int peer = 1; peer < own_.size; ++peer) add(peer, one);
     }
     stream_ = stream;
     stand_in::set_launch_pending(stream, true);
-    polls_ = 0;
-    pending_ = std::async(std::launch::async, [this, strangers] {
-      or_hang([&] {
-        for (const int peer : strangers) peers_.at(peer).send_value('!', after(kForever));
-        for (const int peer : strangers) peers_.at(peer).receive_value<char>(after(kForever));
-      });
+    in_background([this, strangers] {
+      for (const int peer : strangers) connect(peer).send_value('!', after(kForever));
+      for (const int peer : strangers) socket_of(peer)->receive_value<char>(after(kForever));
     });
   }
 
@@ -107,38 +143,62 @@ class Communicator {
     }
   }
 
+  void in_background(std::function<void()> step) {
+    polls_ = 0;
+    pending_ = std::async(std::launch::async, [this, step = std::move(step)] { or_hang(step); });
+  }
+
+  Socket* socket_of(int peer) {
+    const std::lock_guard lock(mutex_);
+    const auto found = peers_.find(peer);
+    return found == peers_.end() ? nullptr : &found->second;
+  }
+
   void add_peer(int rank, Socket socket) {
     const std::lock_guard lock(mutex_);
     if (aborted_) socket.shut_down();
     if (!peers_.emplace(rank, std::move(socket)).second) stand_in::breach("a rank came twice");
   }
 
-  void admit(KeyedAcceptor& acceptor) {
-    while (std::ssize(peers_) < size_ - 1 && !aborted_) {
-      std::optional<Socket> socket;
-      try {
-        socket = acceptor.accept(after(0.02));
-      } catch (const Error&) {
-        continue;
-      }
-      const auto hello = socket->receive_value<Hello>(after(kForever));
-      if (hello.size != size_ || hello.version != version())
-        stand_in::breach("NCCL's ranks differ in their count or version");
-      add_peer(hello.rank, std::move(*socket));
-    }
-    for (auto& [peer, socket] : peers_) socket.send_value('!', after(kForever));
+  void accept_one() {
+    Socket socket = acceptor_.accept(after(0.02));
+    const auto hello = socket.receive_value<Hello>(after(kForever));
+    if (hello.size != own_.size || hello.version != own_.version)
+      stand_in::breach("NCCL's ranks differ in their count or version");
+    if (!gpus_.insert(hello.gpu).second) stand_in::breach("two of NCCL's ranks are on one GPU");
+    add_peer(hello.rank, std::move(socket));
   }
 
-  void dial(const std::string& address) {
-    add_peer(0, Socket::dial_local(address, address, after(kForever)));
-    peers_.at(0).send_value(Hello{rank_, size_, version()}, after(kForever));
-    peers_.at(0).receive_value<char>(after(kForever));
+  void dial(int peer) {
+    Socket socket = Socket::dial_local(cat(id_, peer), id_, after(kForever));
+    socket.send_value(own_, after(kForever));
+    add_peer(peer, std::move(socket));
+  }
+
+  // The higher rank of a pair dials.
+  Socket& connect(int peer) {
+    while (socket_of(peer) == nullptr) {
+      if (aborted_) throw Error("aborted");
+      try {
+        peer < own_.rank ? dial(peer) : accept_one();
+      } catch (const Error&) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }
+    return *socket_of(peer);
+  }
+
+  void meet_all() {
+    if (own_.rank != 0) return static_cast<void>(connect(0).receive_value<char>(after(kForever)));
+    for (int peer = 1; peer < own_.size; ++peer) connect(peer);
+    for (int peer = 1; peer < own_.size; ++peer) connect(peer).send_value('!', after(kForever));
   }
 
   // Neither end goes on before the other has come, and their sizes must agree.
-  void exchange(Socket& socket, const Transfer& one) {
+  void exchange(const Transfer& one) {
+    Socket& socket = *socket_of(one.peer);
     const bool is_collective = one.direction >= Transfer::kBroadcast;
-    const bool sends = is_collective ? rank_ == 0 : one.direction == Transfer::kSend;
+    const bool sends = is_collective ? own_.rank == 0 : one.direction == Transfer::kSend;
     const int64_t terms = one.size * 4 + (is_collective ? one.direction : 0);
     socket.send_value(sends ? terms : -terms, after(kForever));
     if (socket.receive_value<int64_t>(after(kForever)) != (sends ? -terms : terms))
@@ -149,29 +209,39 @@ class Communicator {
     sends ? socket.send(bytes, {}, after(kForever)) : socket.receive(bytes, after(kForever));
   }
 
+  void run_kernel(const std::vector<Transfer>& group) {
+    std::unique_lock running(gpu_.running, std::defer_lock);
+    while (
+        !running.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) {
+      if (aborted_) return;
+    }
+    or_hang([&] {
+      for (const Transfer& one : group) exchange(one);
+    });
+  }
+
   void launch() {
     auto done = std::make_shared<std::promise<void>>();
     launched_ = done->get_future();
+    const auto kernel = gpu_.note_launch(
+        this, std::ranges::count(group_, Transfer::kSend, &Transfer::direction) > 0);
     stand_in::set_launch_pending(stream_, false);
     stand_in::enqueue(std::exchange(stream_, nullptr),
-                      [this, done, group = std::exchange(group_, {})] {
-                        std::vector<std::jthread> threads;
-                        threads.reserve(group.size());
-                        for (const auto& of_peer : group) {
-                          threads.emplace_back([&] {
-                            or_hang([&] {
-                              for (const Transfer& one : of_peer.second)
-                                exchange(peers_.at(of_peer.first), one);
-                            });
-                          });
+                      [this, done, kernel, group = std::exchange(group_, {})] {
+                        run_kernel(group);
+                        {
+                          const std::lock_guard lock(gpu_.mutex);
+                          gpu_.unfinished.erase(kernel);
                         }
-                        threads.clear();
                         done->set_value();
                       });
   }
 
-  int rank_;
-  int size_;
+  Gpu& gpu_;
+  const std::string id_;
+  const Hello own_;
+  KeyedAcceptor acceptor_;
+  std::set<uint64_t> gpus_{own_.gpu};
   std::atomic<bool> aborted_ = false;
   std::atomic<bool> in_use_ = false;
   std::mutex mutex_;
@@ -181,11 +251,8 @@ class Communicator {
   std::future<void> pending_;
   std::future<void> launched_;
   Handle stream_ = nullptr;  // of the group that is in progress
-  std::map<int, std::vector<Transfer>> group_;
+  std::vector<Transfer> group_;
 };
-
-// Rank 0 begins on the thread that made the id.
-thread_local std::shared_ptr<KeyedAcceptor> rendezvous;
 
 }  // namespace
 
@@ -196,19 +263,14 @@ int version() {
 
 Id new_id() {
   stand_in::may_fail("open a rendezvous");
-  const auto listener = Listener::local();
-  rendezvous = std::make_shared<KeyedAcceptor>(listener, listener->address());
   Id id{};
-  rendezvous->address().copy(id.data(), id.size());
+  random_key().copy(id.data(), id.size());
   return id;
 }
 
-Handle begin(int /*device*/, const Id& id, int rank, int size) {
-  auto acceptor = std::exchange(rendezvous, nullptr);
+Handle begin(int device, const Id& id, int rank, int size) {
   stand_in::may_fail("connect");
-  auto* communicator = new Communicator(rank, size);
-  communicator->begin(id.data(), rank == 0 ? std::move(acceptor) : nullptr);
-  return communicator;
+  return new Communicator(device, id, rank, size);
 }
 
 bool is_ready(Handle communicator) {
@@ -227,3 +289,7 @@ void abort(Handle communicator) noexcept {
 }
 
 }  // namespace weightsync::gpu::nccl
+
+int weightsync::stand_in::communicators(int device) {
+  return gpu::nccl::Gpu::of(device).communicators;
+}

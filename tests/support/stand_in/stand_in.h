@@ -1,6 +1,6 @@
 // A stand-in for CUDA and NCCL, behind the seams in sync/gpu/.
 //
-// It has three GPUs, whose memory is shared host memory at addresses that fault if the host touches
+// It has many GPUs, whose memory is shared host memory at addresses that fault if the host touches
 // them. A stream is a thread that does its work late, and kernels run the real kernels' code.
 // Breaking a rule of CUDA or NCCL ends the process with a message.
 #pragma once
@@ -14,6 +14,9 @@ namespace weightsync::stand_in {
 /// Makes the nth fallible call from now fail, or none if `nth` is 0. Returns whether the previously
 /// requested failure has happened.
 bool fail_call(int64_t nth);
+
+/// Returns how many NCCL communicators this process has on the GPU.
+int communicators(int device);
 
 /// Only the stand-in's own files use the functions below.
 void may_fail(std::string_view call);

@@ -43,12 +43,13 @@ class Vllm final : private server_side::Service {
 
   std::vector<std::byte> receive(size_t worker, Communicator::Transfer::Direction how,
                                  int64_t size) {
-    const std::shared_ptr<Memory> buffer = gpu::allocate(1, size);
+    const int device = communicators_[worker]->stream().device();
+    const std::shared_ptr<Memory> buffer = gpu::allocate(device, size);
     communicators_[worker]->stream().zero(buffer->data(), size);
     const Communicator::Transfer transfer{how, 0, buffer->data(), size};
     communicators_[worker]->queue({&transfer, 1}, after(10));
     communicators_[worker]->drain(after(10));
-    return gpus::get(gpus::device(1), buffer->data(), size);
+    return gpus::get(gpus::device(device), buffer->data(), size);
   }
 
   void join(const Json& terms) {
@@ -65,8 +66,8 @@ class Vllm final : private server_side::Service {
     }
     buffer_bytes_ = terms.at("packed_buffer_size_bytes");
     on_workers([&](size_t worker) {
-      communicators_[worker] = std::make_unique<Communicator>(1, [] { return true; });
       const int rank = terms.at("rank_offset").get<int>() + static_cast<int>(worker);
+      communicators_[worker] = std::make_unique<Communicator>(rank, [] { return true; });
       communicators_[worker]->join(id, rank, terms.at("world_size"), after(10));
       receive(worker, Communicator::Transfer::kSum, 4);
     });

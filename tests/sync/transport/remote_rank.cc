@@ -5,6 +5,7 @@
 
 #include <csignal>
 
+#include "sync/delivery/senders.h"
 #include "sync/net/socket_json.h"
 #include "tests/support/gpus.h"
 
@@ -21,21 +22,28 @@ class Rank {
  public:
   Json answer(const Json& request) {
     const std::string call = request["call"];
-    if (call == "dial") {
+    if (request.contains("transport")) {
       transport_ = transports_named(request["transport"].get<std::string>()).front();
-      device_ = request["card"] < 0 ? Device() : Device{Device::kCuda, request["card"]};
-      sender_ = transport_.dial({"127.0.0.1", request["key"], device_, request["rank"],
-                                 request["senders"], nullptr, request["sparse"]},
-                                request["address"], after(30));
+      device_ = request["gpu"] < 0 ? Device() : Device{Device::kCuda, request["gpu"]};
+    }
+    if (call == "describe") {
+      if (transport_.describe != nullptr) return transport_.describe({.device = device_});
+    } else if (call == "dial") {
+      dial(request);
+    } else if (call == "gpu_bytes") {
+      const auto [free, total] = gpu::driver::memory_info(device_.index);
+      return total - free;
     } else if (call == "join") {
-      sender_->join(after(60));
+      senders_.join(after(60));
     } else if (call == "start") {
       if (!snapshot_) snapshot_ = make_snapshot(transport_, device_, request["size"]);
       const Memory& memory = *snapshot_->memory;
       gpus::put(memory.device(), memory.data(), pattern(request["sequence"], memory.size()));
-      sender_->start({request["sequence"], snapshot_, request["chunks"], {}}, after(10));
+      senders_.start(
+          std::vector(workers_, Shipment{request["sequence"], snapshot_, request["chunks"]}),
+          after(10));
     } else if (call == "finish") {
-      sender_->finish(after(request["seconds"]));
+      senders_.finish(after(request["seconds"]));
       return snapshot_.use_count() - 1;
     } else {
       *this = {};
@@ -44,9 +52,24 @@ class Rank {
   }
 
  private:
+  void dial(const Json& request) {
+    Endpoint end{.host = "127.0.0.1",
+                 .key = request["key"],
+                 .device = device_,
+                 .rank = request["rank"],
+                 .is_sparse = request["sparse"],
+                 .shared = std::make_shared<SharedBySenders>(request["plan"])};
+    senders_ = {};
+    workers_ = request["addresses"].size();
+    for (; end.worker < workers_; ++end.worker)
+      senders_.add(transport_.dial(end, request["addresses"][end.worker], after(30)));
+    senders_.share_threads(transport_, 0, 1);
+  }
+
   Transport transport_{};
   Device device_;
-  std::unique_ptr<Sender> sender_;
+  WorkerSenders senders_;
+  size_t workers_ = 0;
   std::shared_ptr<Snapshot> snapshot_;
 };
 
@@ -105,15 +128,26 @@ Json RemoteRank::call(const Json& request) {
   return reply;
 }
 
-void RemoteRank::dial(const Transport& transport, const Endpoint& end, const std::string& address) {
+Json RemoteRank::describe(const Transport& transport, Device device) {
+  return call({{"call", "describe"},
+               {"transport", transport.name},
+               {"gpu", device.is_gpu() ? device.index : -1}});
+}
+
+void RemoteRank::dial(const Transport& transport, const Endpoint& end,
+                      const std::vector<std::string>& addresses) {
   call({{"call", "dial"},
         {"transport", transport.name},
         {"key", end.key},
-        {"card", end.device.is_gpu() ? end.device.index : -1},
+        {"gpu", end.device.is_gpu() ? end.device.index : -1},
         {"rank", end.rank},
-        {"senders", end.senders},
         {"sparse", end.is_sparse},
-        {"address", address}});
+        {"plan", end.shared->plan()},
+        {"addresses", addresses}});
+}
+
+int64_t RemoteRank::gpu_bytes() {
+  return call({{"call", "gpu_bytes"}});
 }
 
 void RemoteRank::join() {

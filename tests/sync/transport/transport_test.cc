@@ -6,60 +6,13 @@
 #include "tests/support/failure.h"
 #include "tests/support/gpus.h"
 #include "tests/support/routes.h"
+#include "tests/sync/transport/one_slot.h"
 #include "tests/sync/transport/remote_rank.h"
 
 namespace weightsync {
 namespace {
 
 constexpr int64_t kSize = 40 << 20;  // more than the window of credits
-
-class OneSlot final : public ChunkSink {
- public:
-  OneSlot(Device device, int64_t size)
-      : memory_(device.is_gpu() ? gpu::pinned(device.index, size) : Mapping::anonymous(size)) {
-    if (device.is_gpu()) stream_.emplace(device.index);
-  }
-
-  bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<MappedSnapshot>& /*mapped*/) override {
-    return false;
-  }
-  std::byte* reserve(const Chunk& chunk) override {
-    if (chunk.slot != 0) throw Error("no such slot");
-    return memory_->data() + chunk.offset;
-  }
-  void mark_written(const Chunk& chunk) override { count += chunk.size; }
-  void take_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/, const Read& /*read*/) override {
-    throw Error("no delta was sent");
-  }
-  gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
-                        const gpu::Event* ready) override {
-    const std::lock_guard lock(mutex_);
-    if (ready != nullptr) stream_->wait_for(*ready);
-    stream_->hold(from);
-    cuda::Batches copies;
-    for (const Chunk& chunk : chunks) {
-      copies.pack(reserve(chunk), from->data() + chunk.at, chunk.offset, chunk.size, chunk.gaps);
-      mark_written(chunk);
-    }
-    stream_->launch(copies);
-    return stream_->mark();
-  }
-  void settle(Deadline deadline) override {
-    const std::lock_guard lock(mutex_);
-    if (stream_) stream_->drain(deadline);
-  }
-
-  bool holds(const std::vector<std::byte>& bytes) const {
-    return std::memcmp(memory_->data(), bytes.data(), bytes.size()) == 0;
-  }
-
-  std::atomic<int64_t> count = 0;
-
- private:
-  std::shared_ptr<Memory> memory_;
-  std::mutex mutex_;
-  std::optional<gpu::Stream> stream_;
-};
 
 // The ranks are reused across tests, so each link but the first is opened in an old process.
 std::array<std::unique_ptr<RemoteRank>, 2> ranks;
@@ -69,10 +22,10 @@ class Transports : public testing::TestWithParam<Route> {
   static Device device(int n) { return GetParam().from_gpu ? gpus::device(n) : Device(); }
 
   void SetUp() override {
-    listen();
     for (int rank = 0; rank < 2; ++rank) {
       if (!ranks[rank]) ranks[rank] = std::make_unique<RemoteRank>(rank);
     }
+    listen();
     for (const int rank : {1, 0}) dial(rank, key);
     data_receiver->accept(2, after(10));
     auto first = std::async(std::launch::async, [] { ranks[0]->join(); });
@@ -89,13 +42,24 @@ class Transports : public testing::TestWithParam<Route> {
     }
   }
 
-  void listen() { data_receiver = GetParam().transport.listen({"127.0.0.1", key, device(0)}); }
+  void listen() {
+    const Transport& transport = GetParam().transport;
+    data_receiver = transport.listen({"127.0.0.1", key, device(0)});
+    if (transport.plan == nullptr) return;
+    plan = transport.plan(
+        {ranks[0]->describe(transport, device(1)), ranks[1]->describe(transport, device(2))},
+        {data_receiver->description()});
+  }
 
   /// Rank 1 is sparse.
   void dial(int rank, const std::string& with) const {
     ranks[rank]->dial(GetParam().transport,
-                      {"", with, device(rank + 1), rank, 2, nullptr, rank == 1},
-                      data_receiver->address());
+                      {.key = with,
+                       .device = device(rank + 1),
+                       .rank = rank,
+                       .is_sparse = rank == 1,
+                       .shared = std::make_shared<SharedBySenders>(plan)},
+                      {data_receiver->address()});
   }
 
   static std::future<int> send(int rank, uint64_t sequence, const std::vector<Chunk>& chunks,
@@ -106,6 +70,7 @@ class Transports : public testing::TestWithParam<Route> {
 
   const std::string key = random_key();
   std::unique_ptr<TransportReceiver> data_receiver;
+  Json plan;
   OneSlot sink{device(0), kSize};
 };
 
@@ -136,7 +101,7 @@ TEST_P(Transports, DeliversEachByteOnceVersionAfterVersion) {
 }
 
 TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
-  constexpr int64_t kLarge = 2 * kRoundBytes + 12345;  // five rounds, as one of two senders
+  constexpr int64_t kLarge = 9 * kMessageBytes + 12345;
   constexpr int64_t kCut = kLarge / 3;
   OneSlot large(device(0), kLarge);
   auto first = send(0, 1, {{0, kCut, kLarge - kCut, kCut}, {0, 999, kCut - 999, 999}}, kLarge);
@@ -149,7 +114,7 @@ TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
 
 TEST_P(Transports, DeliversSomeColumnsOfMoreThanAnyBufferHolds) {
   constexpr Gaps kGaps{3002, 1000};
-  constexpr int64_t kRows = kRoundBytes * 3 / 4 / kGaps.run;
+  constexpr int64_t kRows = kMessageBytes * 7 / 2 / kGaps.run;
   constexpr int64_t kRow = kGaps.run + kGaps.gap;
   OneSlot columns(device(0), kRows * kGaps.run);
   auto first = send(0, 1, {{0, 0, 10, 0}});

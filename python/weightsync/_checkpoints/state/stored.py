@@ -16,7 +16,7 @@ from weightsync._checkpoints.choice import ChosenCheckpoint
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import places, values
 from weightsync._checkpoints.state.places import ShardPlace, place_from
-from weightsync._engine.loaders import memory_of, tensors_in
+from weightsync._engine.pages import memory_of, tensors_in
 from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
 
