@@ -13,7 +13,7 @@ class GpuEdits final : public Edits {
   /// The memory that holds the edits and their intermediate results. It is reused once no GpuEdits
   /// holds it.
   struct Workspace {
-    int64_t scratch_bytes = 64 << 20;
+    int64_t scratch_bytes = 32 << 20;
     std::shared_ptr<Memory> store;  // the lists of changes, and the values
     std::shared_ptr<Memory> scratch;
     std::shared_ptr<Memory> tiles;  // pinned

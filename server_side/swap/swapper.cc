@@ -6,6 +6,11 @@
 namespace weightsync::server_side {
 namespace {
 
+// A worker keeps its second buffer for the next full version only beside a delta up to this size.
+// So it never holds much more than its slices again. On a GPU, a decoded delta is several times as
+// large.
+constexpr int64_t kLargestDeltaBesideSpare = 4 << 20;
+
 // Whether every slot has its own source. Two slots cannot both be served from one source's pages,
 // since that would tie them.
 bool is_one_to_one(const std::vector<size_t>& leaders) {
@@ -68,7 +73,7 @@ void Swapper::receive(const Session& session, const Version& version, std::optio
   drop_staged_and_previous();
   SharedViews views = strategy_->locate();
   const bool is_adopted = adopts(session, rounds.has_value());
-  if (is_adopted) release();
+  is_adopted ? release() : slots_.release();
   std::unique_ptr<Staging> staging = while_busy([&] {
     return slots_.begin_staging(session.leaders,
                                 is_adopted ? Staging::Targets() : strategy_->destinations(*views));
@@ -126,6 +131,7 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
       !held || (edits && slots_overlap_) || slots_.first_offloaded(base) != nullptr;
 
   std::unique_ptr<Staging> staging;
+  if (edits && request.delta->bytes > kLargestDeltaBesideSpare) strategy_->drop_spare();
   if (edits || declines) {
     staging = slots_.begin_edits(session.leaders, std::move(base));
   } else {

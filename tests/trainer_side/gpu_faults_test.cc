@@ -142,10 +142,11 @@ TEST(LowGpuMemory, IfOnlyOneSnapshotFitsAPublishWaitsForTheSave) {
 }
 
 // This runs on the stand-in only, because a real GPU's free memory also depends on NCCL's buffers.
+// The stand-in would count what cuda_ipc maps as the engine's own memory.
 TEST(GpuMemory, AnEngineTakesAtMostASecondCopyAnd64Megabytes) {
   constexpr int64_t kVersionBytes = 80 << 20;
   TestTrainer trainer(kVersionBytes / 4);
-  for (const char* transport : {"nccl", "cuda_ipc", "shm", "tcp"}) {
+  for (const char* transport : {"nccl", "shm", "tcp"}) {
     const int64_t free = gpu::driver::memory_info(1).free;
     const TestEngine engine(trainer.manifest, gpus::device(1));
     trainer.connect({.urls = {engine.url()}, .transport = transport});

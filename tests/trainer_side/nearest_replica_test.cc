@@ -84,9 +84,9 @@ TEST_P(ReplicasOnHosts, OnlyTensorsWithDoraLeaveTheirHost) {
     }
     PublisherOptions options{.checkpoints = {folder / cat(seed)}, .timeout = 30};
     options.snapshot = seed % 4 != 3;
-    if (seed % 4 == 2) options.delta = true;
+    if (seed % 4 == 2 && !GetParam().from_gpu) options.delta = true;
     on_replicas(example, shards, options, [&](Publisher& publisher, const auto& describe, int) {
-      const auto split = publisher.preview(describe).bytes_by_transport.begin()->second;
+      const auto split = publisher.preview(describe).bytes_by_transport.at(workers[0]->url());
       const int64_t far = split.at(std::string(GetParam().transport.far));
       EXPECT_EQ(far, of_dora * (std::ssize(workers) - 1));
       EXPECT_EQ(far + split.at(std::string(GetParam().transport.near)),

@@ -172,7 +172,13 @@ TEST_P(Transports, AChunkThatTheSinkRefusesFailsBothEnds) {
 
 TEST_P(Transports, ChunksOfAnotherVersionAreRefused) {
   auto sending = send(0, 1, {{0, 0, 8, 0}});
-  EXPECT_TRUE(fails_with("during update 2", [&] { data_receiver->receive(2, sink, after(1000)); }));
+  const auto receive = [&] { data_receiver->receive(2, sink, after(1000)); };
+  if (GetParam().transport.sends_by_kernel) {  // the worker speaks first, so the rank refuses
+    EXPECT_TRUE(fails_with("was closed", receive));
+    EXPECT_TRUE(fails_with("during update 1", [&] { sending.get(); }));
+  } else {
+    EXPECT_TRUE(fails_with("during update 2", receive));
+  }
   EXPECT_EQ(sink.count, 0);
 }
 
