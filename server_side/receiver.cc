@@ -125,7 +125,8 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
           .swap = swap,
           .is_alone = options.workers.count == 1,
           .listen_host = listen_policy ? host_for_data_port(*listen_policy, own_address, data_host)
-                                       : "127.0.0.1",
+                         : options.data_port != 0 ? "127.0.0.1"
+                                                  : "",
           .data_host = data_host,
           .data_port = data_port_of(options, listen_policy.has_value()),
           .certificate = listen_policy ? listen_policy->certificate() : nullptr});

@@ -48,8 +48,8 @@ std::set<std::string> identify_engines(const std::vector<std::string>& urls, siz
 
 }  // namespace
 
-EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& gathered,
-                        Deadline deadline) {
+EngineList list_engines(SocketGroup& group, const PublisherOptions& options,
+                        GatheredDelivery& gathered, Deadline deadline) {
   const bool is_rank_zero = group.rank() == 0;
   const auto stock = std::make_shared<stock::StockEngines>(options.transport, options.in_flight,
                                                            options.checkpoints.folder);
@@ -101,9 +101,11 @@ EngineList list_engines(Group& group, const PublisherOptions& options, GatheredD
     gathered.add(i < options.sinks.size() ? options.sinks[i] : nullptr, options.encoding,
                  {options.bucket_bytes});
   }
+  if (std::ranges::max(receivers) == 0) return list;
+  const std::vector<std::string> hosts = group.host_addresses();
   for (int rank = 0; rank < group.size(); ++rank) {
     for (size_t i = 0; i < receivers[rank]; ++i) {
-      list.engines.push_back({cat("receiver ", i, " of rank ", rank), "127.0.0.1",
+      list.engines.push_back({cat("receiver ", i, " of rank ", rank), hosts[rank],
                               rank == group.rank() ? options.receivers[i] : nullptr});
     }
   }

@@ -1,6 +1,7 @@
 // Finds out which of a publisher's engines have receivers, and which are stock engines.
 #pragma once
 
+#include "sync/collective/socket_group.h"
 #include "sync/delivery/health_monitor.h"
 #include "trainer_side/gathered/delivery.h"
 #include "trainer_side/options.h"
@@ -17,7 +18,7 @@ struct EngineList {
 
 /// Collective. Waits until enough engines have started, and identifies each. Stock engines and
 /// sinks are added to `gathered`.
-EngineList list_engines(Group& group, const PublisherOptions& options, GatheredDelivery& gathered,
-                        Deadline deadline);
+EngineList list_engines(SocketGroup& group, const PublisherOptions& options,
+                        GatheredDelivery& gathered, Deadline deadline);
 
 }  // namespace weightsync::trainer_side

@@ -51,6 +51,7 @@ EngineHooks to_hooks(const nb::object& slots) {
   if (nb::cast<bool>(slots.attr("may_have_adapter")))
     hooks.require_idle_adapter = to_callback<void>(slots.attr("require_idle_adapter"));
   if (!nb::cast<bool>(slots.attr("can_flip"))) return hooks;
+  hooks.require_unshared = to_callback<void>(slots.attr("require_unshared"));
   hooks.prepare = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {
     return in_python(
         [&] { return share(held->attr("prepare")(Pages{buffer.memory}, buffer.offsets)); });

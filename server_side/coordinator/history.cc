@@ -72,7 +72,8 @@ std::shared_ptr<const ServedVersion> History::held_previous() const {
   if (!previous_) throw Error("the engine has no earlier version to go back to");
   if (holds_previous_) return previous_;
   throw Error(cat("the engine no longer holds step ", previous_->version.step,
-                  ": only a flip or a delta leaves it, until the next version arrives. Run "
+                  ": only a flip or a delta leaves it, until the next version arrives, and a "
+                  "loader never keeps it. Run "
                   "`weightsync rollback` with --from and the run's checkpoints"));
 }
 

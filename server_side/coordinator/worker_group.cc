@@ -57,12 +57,18 @@ void WorkerGroup::on_each(const std::function<void(size_t worker)>& step) const 
   const auto failures = in_parallel(size(), step);
   // Report several distinct errors, since one worker may have failed only because another did.
   constexpr size_t kMostShown = 3;
+  std::vector<std::pair<size_t, Error>> failed;
+  for (size_t worker = 0; worker < size(); ++worker) {
+    if (failures[worker]) failed.emplace_back(worker, cause_of(failures[worker]));
+  }
+  // The senders disconnect from all workers when one fails, so that error comes last.
+  std::ranges::stable_partition(failed, [](const auto& each) {
+    return !std::string_view(each.second.what()).ends_with("the connection was closed");
+  });
   std::set<std::string> causes;
   std::optional<Error> all;
-  for (size_t worker = 0; worker < size() && causes.size() < kMostShown; ++worker) {
-    if (!failures[worker]) continue;
-    const Error cause = cause_of(failures[worker]);
-    if (!causes.insert(cause.what()).second) continue;
+  for (const auto& [worker, cause] : failed) {
+    if (causes.size() == kMostShown || !causes.insert(cause.what()).second) continue;
     all = restated(cause, (all ? cat(all->what(), "; ") : "") + prefix(worker),
                    all.value_or(cause).kind());
   }

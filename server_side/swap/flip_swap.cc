@@ -45,8 +45,9 @@ class FlipSwap final : public SwapStrategy {
 
   void prepare(const PendingVersion& next, const IncomingVersion& /*incoming*/) override {
     WeightBuffer& buffer = *next.staged.buffer;
-    if (is_off_device(buffer)) return require_apart(slots().manifest(), *locate());
-    build_tensors(buffer);
+    if (!is_off_device(buffer)) return build_tensors(buffer);
+    require_apart(slots().manifest(), *locate());
+    if (slots().hooks().require_unshared) slots().hooks().require_unshared();
   }
 
   SwapResult commit(PendingVersion& next, const SlotViews& /*views*/, Deadline deadline) override {

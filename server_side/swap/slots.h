@@ -34,6 +34,8 @@ struct EngineHooks {
   /// because freeing the old weights takes longer than the flip. If something holds a view of a
   /// weight, it changes nothing and returns null, and the version is copied in instead.
   std::function<std::shared_ptr<void>(const WeightBuffer&)> flip;
+  /// Optional, for flips. Throws if a copy into the slots would change another model.
+  std::function<void()> require_unshared;
   /// Optional. Runs in the pause, once a version has been copied in, and tells the framework that
   /// its tensors have changed. A flip does that by itself.
   std::function<void()> after_write;

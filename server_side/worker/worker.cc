@@ -5,6 +5,21 @@
 #include "sync/net/socket.h"
 
 namespace weightsync::server_side {
+namespace {
+
+// If the step fails, disconnects the session's senders. They send to a few workers at a time, and
+// would otherwise wait for this one until their timeout.
+template <typename Step>
+auto or_disconnect(const Session& session, const Step& step) {
+  try {
+    return step();
+  } catch (const std::exception&) {
+    session.data_receiver->abort();
+    throw;
+  }
+}
+
+}  // namespace
 
 Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options)
     : slots_(declared, *gate),
@@ -94,7 +109,7 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
   slots_.require_offerable(session->offered);
   try {
     session->data_receiver = session->transport.listen(
-        {.host = options_.listen_host,
+        {.host = options_.listen_host.empty() ? request.own_host : options_.listen_host,
          .key = session->key,
          .device = slots_.device(),
          .senders = request.senders,
@@ -146,8 +161,9 @@ WorkerStaging Worker::staging(const StagingRequest& request, Deadline deadline) 
 
 Empty Worker::receive(const UpdateStep& step, Deadline deadline) {
   const auto lock = begin_step(step.attempt, step.update, deadline);
-  swapper_.receive(*sessions_.find(step.update.session), step.update.version, std::nullopt,
-                   deadline);
+  const std::shared_ptr<Session> session = sessions_.find(step.update.session);
+  or_disconnect(*session,
+                [&] { swapper_.receive(*session, step.update.version, std::nullopt, deadline); });
   return {};
 }
 
@@ -156,9 +172,10 @@ SlotSums Worker::stage(const StageStep& step, Deadline deadline) {
   const auto lock = begin_step(step.attempt, request.update, deadline);
   const std::shared_ptr<Session> session = sessions_.find(request.update.session);
   const IncomingVersion incoming{*session, request, step.order, deadline};
-  if (request.delta) return swapper_.stage_delta(incoming);
+  if (request.delta) return or_disconnect(*session, [&] { return swapper_.stage_delta(incoming); });
   const Deadline commit_due = extended(deadline, request.update.commit_delay);
-  std::vector<DigestSum> sums = swapper_.stage(incoming, commit_due);
+  std::vector<DigestSum> sums =
+      or_disconnect(*session, [&] { return swapper_.stage(incoming, commit_due); });
   await_coordinator(commit_due);
   return sums;
 }

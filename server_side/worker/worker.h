@@ -28,9 +28,11 @@ class Worker final : public Service {
  public:
   struct Options {
     SwapMode swap = SwapMode::kCopy;
-    bool is_alone = true;     // whether this is the engine's only worker
-    std::string listen_host;  // where transports listen
-    std::string data_host;    // as in DataAddress
+    bool is_alone = true;  // whether this is the engine's only worker
+    /// Where transports listen. If it is empty, the engine has no URL, and they listen where the
+    /// trainer in its process asks.
+    std::string listen_host;
+    std::string data_host;  // as in DataAddress
     /// 0 picks a free port. If it is unset, each session opens its own port.
     std::optional<int> data_port;
     std::shared_ptr<const Certificate> certificate;  // if set, the data ports use TLS

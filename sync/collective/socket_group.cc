@@ -2,6 +2,9 @@
 
 #include <bit>
 #include <cstring>
+#include <map>
+
+#include "sync/net/locality.h"
 
 namespace weightsync {
 namespace {
@@ -119,6 +122,29 @@ void SocketGroup::receive(TreeEdge& edge, std::span<std::byte> head, std::span<s
     socket.receive(head, deadline);
     socket.receive(body, deadline);
   });
+}
+
+// An edge within a host may use an address that only that host has, such as a bridge's. But every
+// host also has an edge to another host.
+std::vector<std::string> SocketGroup::host_addresses() {
+  std::vector<std::string> addresses(size(), "127.0.0.1");
+  if (is_local()) return addresses;
+  const std::vector<Locality> hosts = gather(own_locality());
+  const std::vector<Json> edges = all_gather_json([&]() -> Json {
+    if (!tree_.parent || hosts[tree_.parent->peer.root] == hosts[rank()]) return Json::array();
+    const auto& [peer, socket] = *tree_.parent;
+    return {Json::array({hosts[rank()], socket.own_address()}),
+            Json::array({hosts[peer.root], socket.peer_address()})};
+  });
+  std::map<Locality, std::string> found;
+  for (const Json& ends : edges) {
+    for (const Json& end : ends)
+      found.emplace(end.at(0).get<Locality>(), end.at(1).get<std::string>());
+  }
+  for (size_t i = 0; i < hosts.size(); ++i) {
+    if (found.contains(hosts[i])) addresses[i] = found[hosts[i]];
+  }
+  return addresses;
 }
 
 void SocketGroup::send_to_parent(std::span<const std::byte> head, std::span<const std::byte> body) {

@@ -47,6 +47,10 @@ class SocketGroup final : public Group {
   /// Whether all ranks are on one host, so that they can share a file in memory.
   bool is_local() const { return tree_.is_local; }
 
+  /// Collective. Returns, for each rank, the address at which other hosts reach its host. That is
+  /// loopback if there are no other hosts.
+  std::vector<std::string> host_addresses();
+
   /// Not collective: messages towards rank 0. A rank sends to its parent, which must receive from
   /// that child.
   size_t children() const { return tree_.children.size(); }

@@ -98,6 +98,10 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
                          planned.tensors.end());
   OpenRequest request{credentials,           planned.hash, group.size(),
                       planned.match.leaders, kept,         offered};
+  if (!engine.has_url) request.own_host = engine.host;
+  // On several hosts, a snapshot may also hold copies for another engine's workers.
+  const bool may_have_copies =
+      std::ranges::adjacent_find(pairs.ranks, std::not_equal_to()) != pairs.ranks.end();
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
@@ -117,7 +121,7 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
                     .key = opened.session,
                     .device = device,
                     .rank = group.rank(),
-                    .is_sparse = planned.layout.size() > 1 ||
+                    .is_sparse = may_have_copies || planned.layout.size() > 1 ||
                                  planned.layout[0].size() > planned.tensors.size(),
                     .is_given_as_object = !engine.has_url,
                     .is_named = transports.size() == 1};
@@ -137,7 +141,12 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
     refusals += cat(refusals.empty() ? "" : "; ", transport.name, ": ", refusal->what());
     notes.push_back(cat(transport.name, " was passed over: ", refusal->what()));
   }
-  throw Error(cat("no transport reaches it (", refusals, ")"));
+  const bool is_remote_object = !engine.has_url && !is_loopback(engine.host);
+  throw Error(cat("no transport reaches it (", refusals, ")",
+                  is_remote_object
+                      ? ". The trainer's other hosts must reach it, so give the Receiver "
+                        "listen=None with no data_port, or an address beyond loopback"
+                      : ""));
 }
 
 }  // namespace weightsync

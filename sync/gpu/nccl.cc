@@ -54,6 +54,7 @@ struct NcclApi {
   int (*new_id)(Id*) = library.find<int(Id*)>("ncclGetUniqueId");
   Begin* begin = library.find<Begin>("ncclCommInitRankConfig");
   int (*state)(Handle, int*) = library.find<int(Handle, int*)>("ncclCommGetAsyncError");
+  int (*count)(Handle, int*) = library.find<int(Handle, int*)>("ncclCommCount");
   int (*group_start)() = library.find<int()>("ncclGroupStart");
   int (*group_end)() = library.find<int()>("ncclGroupEnd");
   PointToPoint* send = library.find<PointToPoint>("ncclSend");
@@ -108,6 +109,12 @@ bool is_ready(Handle communicator) {
   check(nccl_api().state(communicator, &status), "tell its state");
   check(status, "go on");
   return status == kSuccess;
+}
+
+// Any call that needs the communicator to be ready does this, and ncclCommCount does nothing else.
+void complete(Handle communicator) {
+  int count = 0;
+  check(nccl_api().count(communicator, &count), "complete a call");
 }
 
 void transfer(int device, Handle communicator, Handle stream, std::span<const Transfer> transfers) {

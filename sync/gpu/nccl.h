@@ -24,6 +24,10 @@ Id new_id();
 Handle begin(int device, const Id& id, int rank, int size);
 /// Returns whether the last call has completed. Throws the communicator's error, if it has one.
 bool is_ready(Handle communicator);
+/// Call after `begin` and after `transfer`, on the same thread, once `is_ready` has returned true.
+/// Before version 2.26, NCCL keeps such a call's state in that thread until the communicator is
+/// used again, and corrupts it if the thread ends or uses another communicator first.
+void complete(Handle communicator);
 
 struct Transfer {
   /// kBroadcast and kSum are in-place collectives of all ranks. kSum is an all-reduce of float32

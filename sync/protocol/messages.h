@@ -52,6 +52,8 @@ struct OpenRequest {
   std::string transport;
   /// For a mixed transport: how many senders share each worker's host.
   std::vector<int> near_senders;
+  /// From a caller in the engine's own process: the address at which its ranks reach that host.
+  std::string own_host = "127.0.0.1";
 };
 
 /// Where the senders dial one worker.
@@ -167,7 +169,7 @@ inline void from_json(const Json& json, InFlight& in_flight) {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Version, step, incarnation, sequence, digest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenRequest, credentials, slots_hash, senders, leaders, kept,
-                                   offered, transport, near_senders)
+                                   offered, transport, near_senders, own_host)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataAddress, host, address, description)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProbeRequest, worker, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenAnswer, refusal, session, addresses, swaps_in_place)

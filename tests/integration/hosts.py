@@ -1,4 +1,4 @@
-"""Network namespaces that stand for hosts on one switch. Host number n has the address 192.0.2.n."""
+"""Network namespaces that stand for hosts on one switch. Host n has the address 192.0.2.n."""
 
 import json
 import os

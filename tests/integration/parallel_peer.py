@@ -29,6 +29,16 @@ class Trainer:
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         self.publisher = weightsync.Publisher(self.model, engines=url, **options)
 
+    def publish_in_process(self, **options):
+        """Publishes to an engine in each rank's process, and says whether that got the weights."""
+        engine, expected = llama(1), llama(0).state_dict()
+        with (
+            weightsync.Receiver(engine, **options) as receiver,
+            weightsync.Publisher(fsdp2(llama(0)), engines=receiver, timeout=10) as publisher,
+        ):
+            publisher.publish(1).wait()
+            return all(torch.equal(own, expected[name]) for name, own in engine.named_parameters())
+
     def train(self):
         loss = self.model(TOKENS, labels=TOKENS).loss
         loss.backward()

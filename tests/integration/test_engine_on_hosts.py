@@ -166,6 +166,13 @@ def test_a_replica_on_each_host_sends_no_weights_to_the_other(cluster):
         assert moved[host][0] < cluster.bytes_on(host) / 50
 
 
+def test_a_receiver_in_each_ranks_process_gets_the_shards_of_the_other_host(cluster):
+    for listen in (None, "0.0.0.0:0"):
+        assert cluster.apart.call("publish_in_process", listen=listen) == [True, True]
+    error = cluster.apart.error_of("publish_in_process", listen="127.0.0.1:0")
+    assert "give the Receiver listen=None" in error
+
+
 def test_deltas_catch_up_and_the_commands_reach_every_worker(cluster, tmp_path):
     engine = cluster.engine
     with started(engine, **OPEN):

@@ -59,6 +59,7 @@ class TestEngine {
                   views = buffer.views(slots);
                   return std::exchange(buffer_, std::make_shared<WeightBuffer>(buffer));
                 },
+            .require_unshared = scheduler.require_unshared,
             .pause = scheduler.pause,
             .end = scheduler.end};
   }

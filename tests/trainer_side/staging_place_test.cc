@@ -1,4 +1,5 @@
 // Tests where an engine on a GPU stages a version, and what the trainer says about that.
+#include "tests/support/failure.h"
 #include "tests/trainer_side/engines.h"
 
 namespace weightsync::trainer_side {
@@ -38,6 +39,19 @@ TEST_F(StagingOnAGpu, AVersionGoesWhereExplainSaysInEachSwapMode) {
       trainer.publisher.reset();
     }
   }
+}
+
+TEST_F(StagingOnAGpu, AFlipWithNoRoomIsNotCopiedIntoMemoryThatAnotherModelShares) {
+  const TestEngine engine(TestEngine::whole(trainer.manifest), gpus::device(0),
+                          {.swap = SwapMode::kFlip},
+                          {.require_unshared = [] { throw Error("it is shared"); }});
+  const std::vector<std::byte> before = engine.bytes(0);
+  const std::shared_ptr<Memory> others = gpus::fill_up(0);
+  trainer.is_offloaded = true;
+  trainer.connect({.urls = {engine.url()}, .transport = "tcp"});
+  EXPECT_TRUE(fails_with("it is shared", [&] { trainer.deliver(1); }));
+  EXPECT_EQ(engine.bytes(0), before);
+  trainer.publisher.reset();
 }
 
 TEST_F(StagingOnAGpu, AFullGpuTakesDeltasOnTheDeviceWithNoOptionSet) {

@@ -142,6 +142,17 @@ TEST_P(SlicedEngines, IfOneWorkerFailsToStageNoneCommits) {
   }
 }
 
+TEST_P(SlicedEngines, WorkersThatCannotReceiveKeepNoSenderWaiting) {
+  const size_t count = by_nccl() ? 3 : 10;  // more than a rank sends to at a time
+  start(std::vector(count, TestEngine::whole(trainer.manifest)), SwapMode::kCopy);
+  trainer.is_offloaded = !GetParam().from_gpu;
+  PublisherOptions patient = options();
+  patient.timeout = 3600;
+  trainer.connect(patient);
+  for (size_t i = 1; i + 1 < count; ++i) workers[i]->views[1].dtype = DType::kF16;
+  EXPECT_TRUE(fails_with("worker 1: second has changed shape", [&] { trainer.deliver(1); }));
+}
+
 TEST_P(SlicedEngines, AChangedBitInOneSliceOrOneReplicaIsNamed) {
   start_halves(SwapMode::kCopy);
   Json changed = Json::array();

@@ -4,10 +4,11 @@ import abc
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.pages import memory_of, tensor_on_gpu, tensors_in
@@ -77,8 +78,9 @@ class FunctionLoader(Loader):
         self, load_weights: LoadWeights, naming: Naming, slots: object, device: object
     ) -> None:
         listed = _checked(slots, naming)
-        super().__init__([_info_of(slot) for slot in listed])
-        self.regions = [Region(slot.offsets or (), slot.tensor.shape) for slot in listed]
+        groups, self._order = _with_ties(listed)
+        super().__init__([_info_of(tied) for tied in groups])
+        self.regions = [Region(slot.offsets or (), slot.tensor.shape) for slot, *_ in groups]
         self.gpu = _gpu_of(device, listed)
         self.takes_any_tensors = slots is None and device is None
         """Whether a trainer in this process may pass it whole tensors, on the trainer's device."""
@@ -93,7 +95,11 @@ class FunctionLoader(Loader):
         self.thread: int | None = None  # the thread that is inside `load_weights`, if any
 
     def stage(self, version: StagedVersion) -> None:
-        self._staged = list(under_each_name(version.manifest, version.tensors(self.gpu)))
+        tensors = version.tensors(self.gpu)
+        if self._order:
+            self._staged = [(name, tensors[i]) for name, i in self._order]
+        else:
+            self._staged = list(under_each_name(version.manifest, tensors))
 
     def load(self, step: int, seconds: float) -> None:
         staged, self._staged = self._staged, []
@@ -110,8 +116,8 @@ class FunctionLoader(Loader):
         count = sum(not naming.skips(name) for name in names)
         self.thread = threading.get_ident()
         try:
-            with _synchronized(self._busy_gpu):
-                loaded = feed_all(self._load_weights, wanted, count)
+            with _synchronized(self._busy_gpu), torch.no_grad():
+                loaded = feed_all(self._load_weights, _unmodified(wanted), count)
         finally:
             self.thread = None
         # vLLM's `load_weights` returns the names that it has loaded.
@@ -126,16 +132,49 @@ def _checked(slots: object, naming: Naming) -> list[Slot]:
     if not listed or not all(isinstance(slot, Slot) for slot in listed):
         raise Error("slots must be a list of one or more weightsync.Slots")
     if naming.has_rules:
-        raise Error("rename and skip do not apply to slots. Give each slot the trainer's name")
+        raise Error("rename and skip do not apply to slots. Give each slot its checkpoint name")
     return listed
 
 
-def _info_of(slot: Slot) -> TensorInfo:
+def _with_ties(slots: list[Slot]) -> tuple[list[list[Slot]], list[tuple[str, int]]]:
+    """Groups the slots that differ only in name. Also returns each slot's name and group."""
+    groups: list[list[Slot]] = []
+    positions: dict[Hashable, int] = {}
+    order = []
+    for slot in slots:
+        own = slot.tensor
+        memory = own.untyped_storage()._cdata, own.storage_offset(), own.shape, own.stride()
+        at = positions.setdefault((memory, own.dtype, slot.shape, slot.offsets), len(groups))
+        if at == len(groups):
+            groups.append([])
+        groups[at].append(slot)
+        order.append((slot.name, at))
+    return groups, order
+
+
+def _unmodified(tensors: Iterable[Named]) -> Iterator[Named]:
+    """Raises if a tensor comes a second time, and the reader has written to it since the first."""
+    seen = WeakIdKeyDictionary()
+    for name, tensor in tensors:
+        if not tensor.is_inference():
+            first, version = seen.setdefault(tensor, (name, tensor._version))
+            if version != tensor._version:
+                raise EngineError(
+                    f"load_weights has modified {first}, to which {name} is tied. Clone it first"
+                )
+        yield name, tensor
+        del tensor
+
+
+def _info_of(tied: list[Slot]) -> TensorInfo:
+    slot = tied[0]
     if (dtype := NAMES.get(slot.tensor.dtype)) is None:
         raise Error(
             f"{slot.name} has the dtype {slot.tensor.dtype}, which weightsync does not support"
         )
-    return TensorInfo([slot.name], slot.shape or (), dtype, UNKNOWN)
+    return TensorInfo(
+        list(dict.fromkeys(each.name for each in tied)), slot.shape or (), dtype, UNKNOWN
+    )
 
 
 def _gpu_of(device: object, slots: list[Slot]) -> int:
@@ -189,7 +228,7 @@ def feed_all(take: LoadWeights, tensors: Iterable[Named], count: int) -> object:
 
     result = require_not_async(take(counted()))
     if taken < count:
-        raise EngineError(f"it returned after reading {taken} of the {count} tensors")
+        raise EngineError(f"its function returned after reading {taken} of the {count} tensors")
     return result
 
 

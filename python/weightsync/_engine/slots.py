@@ -347,6 +347,13 @@ class Slots(EngineModel):
             return False
         return True
 
+    def require_unshared(self) -> None:
+        if outside_views.Storages(self._tensors, ()).are_shared_with_another_model(self._model):
+            raise Error(
+                "the GPU has no room for a flip, and a copy would overwrite a trainer or another "
+                "engine that shares the model's memory"
+            )
+
     def after_write(self) -> None:
         after_swap.bump_versions(self._tensors + self._dtensors)
         if self._extra_state:

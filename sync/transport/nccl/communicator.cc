@@ -46,6 +46,11 @@ class Communicator::SharedState {
     return ready;
   }
 
+  void complete(Deadline deadline) {
+    gpu::poll([&] { return is_ready(deadline); }, deadline);
+    use(deadline, gpu::nccl::complete);
+  }
+
   void end() {
     const std::lock_guard lock(mutex_);
     close_reason_ = "the connection was closed";
@@ -112,14 +117,14 @@ void Communicator::join(const gpu::nccl::Id& id, int rank, int size, Deadline de
   state_->use(deadline, [&](gpu::Handle& handle) {
     handle = gpu::nccl::begin(stream_.device(), id, rank, size);
   });
-  gpu::poll([&] { return state_->is_ready(deadline); }, deadline);
+  state_->complete(deadline);
 }
 
 void Communicator::queue(std::span<const Transfer> transfers, Deadline deadline) {
   state_->use(deadline, [&](gpu::Handle handle) {
     gpu::nccl::transfer(stream_.device(), handle, stream_.use(), transfers);
   });
-  gpu::poll([&] { return state_->is_ready(deadline); }, deadline);
+  state_->complete(deadline);
 }
 
 void Communicator::await(const gpu::Event& event, Deadline deadline) {

@@ -91,6 +91,19 @@ def test_a_loaders_error_reaches_the_trainer_and_the_next_version_repairs(
         assert_same(engine.model, model)
 
 
+def test_a_write_to_a_tied_tensor_does_not_pass_for_its_twin(connect, receive):
+    receiver = receive(lambda weights: [tensor.mul_(2) for _, tensor in weights])
+    with pytest.raises(weightsync.EngineError, match=r"to which lm_head\.weight is tied"):
+        connect(models.llama(), receiver).publish(1).wait()
+
+
+def test_a_loader_may_write_to_parameters(connect, receive):
+    weight = torch.nn.Parameter(torch.zeros(3))
+    receiver = receive(lambda weights: [weight.copy_(tensor) for _, tensor in weights])
+    connect({"w": torch.ones(3)}, receiver).publish(1).wait()
+    assert weight.tolist() == [1, 1, 1]
+
+
 async def never_awaited(weights):
     list(weights)
 

@@ -1,12 +1,16 @@
 """Loaders that list the slices that they take."""
 
 import concurrent.futures
+import subprocess
 import uuid
 
 import pytest
 import torch
 
+import models
+import outside
 import weightsync
+from reference import assert_same
 from weightsync import Slot
 
 HALF = torch.bfloat16
@@ -71,6 +75,21 @@ def test_in_the_trainers_process_it_gets_slices_too_and_its_slots_are_not_writte
         publisher.publish(1).wait()
         assert torch.equal(torch.cat([taken[1][1], taken[0][1]]), model["w"].to(HALF))
     assert not own.any()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_slots_that_share_a_tensor_are_tied(device, receive, publish_to, tmp_path):
+    with torch.device(device):
+        state = models.llama(1).state_dict()
+    taken, trainer = {}, models.llama()
+    receiver = receive(taken.update, slots=[Slot(name, each) for name, each in state.items()])
+    trainer.save_pretrained(tmp_path)
+    subprocess.run([outside.COMMAND, "push", tmp_path, receiver.url], check=True, timeout=120)
+    assert list(taken) == list(state)
+    assert_same(taken, trainer)
+    untied = {name: torch.rand_like(each) for name, each in trainer.state_dict().items()}
+    with pytest.raises(weightsync.Mismatch, match="ties"):
+        publish_to(untied, receiver).publish(1).wait()
 
 
 def test_a_trainer_with_other_tensors_is_refused_before_the_loader_runs(receive, publish_to):

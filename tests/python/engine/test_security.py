@@ -129,6 +129,7 @@ def test_the_count_of_tensors_has_a_limit(receive):
     credentials = dict.fromkeys(("incarnation", "run_id", "rollback", "sender"), "")
     credentials |= {"started": 0, "kind": "trainer", "force": False, "watches": False}
     body |= {"credentials": credentials | {"order": None}, "transport": "tcp", "senders": 1}
+    body |= {"near_senders": [], "own_host": ""}
     reply = request(url, "/v1/weights/open", body | {"leaders": [], "kept": [], "offered": offered})
     assert "may have 500000 tensors" in reply[1]["error"]["message"]
 

@@ -82,9 +82,17 @@ class Communicator {
     return true;
   }
 
+  void complete() {
+    const ExclusiveUse exclusive(*this);
+    if (pending_.valid() || caller_ != std::this_thread::get_id())
+      stand_in::breach("a call was completed too early, or on another thread");
+    caller_ = {};
+  }
+
   void transfer(Handle stream, std::span<const Transfer> transfers) {
     const ExclusiveUse exclusive(*this);
-    if (pending_.valid()) stand_in::breach("NCCL was called while a call was in progress");
+    if (std::exchange(caller_, std::this_thread::get_id()) != std::thread::id())
+      stand_in::breach("NCCL was called while a call was in progress");
     std::vector<int> strangers;
     const auto add = [&](int peer, const Transfer& one) {
       if (peer < 0 || peer >= own_.size || peer == own_.rank)
@@ -237,6 +245,7 @@ class Communicator {
                       });
   }
 
+  std::thread::id caller_ = std::this_thread::get_id();  // of the call that is not yet complete
   Gpu& gpu_;
   const std::string id_;
   const Hello own_;
@@ -275,6 +284,10 @@ Handle begin(int device, const Id& id, int rank, int size) {
 
 bool is_ready(Handle communicator) {
   return static_cast<Communicator*>(communicator)->is_ready();
+}
+
+void complete(Handle communicator) {
+  static_cast<Communicator*>(communicator)->complete();
 }
 
 void transfer(int /*device*/, Handle communicator, Handle stream,
