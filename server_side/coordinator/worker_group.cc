@@ -62,8 +62,9 @@ void WorkerGroup::on_each(const std::function<void(size_t worker)>& step) const 
     if (failures[worker]) failed.emplace_back(worker, cause_of(failures[worker]));
   }
   // The senders disconnect from all workers when one fails, so that error comes last.
-  std::ranges::stable_partition(failed, [](const auto& each) {
-    return !std::string_view(each.second.what()).ends_with("the connection was closed");
+  std::ranges::sort(failed, {}, [](const auto& each) {
+    const std::string_view text = each.second.what();
+    return std::pair(text.ends_with("the connection was closed"), each.first);
   });
   std::set<std::string> causes;
   std::optional<Error> all;

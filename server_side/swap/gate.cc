@@ -140,7 +140,7 @@ void Gate::invalidate(const std::string& reason) {
 void Gate::invalidate_at(Deadline deadline) {
   const std::lock_guard lock(mutex_);
   settle_timer();
-  invalid_at_ = deadline;
+  invalid_at_ = std::move(deadline);
   changed_.notify_all();
 }
 

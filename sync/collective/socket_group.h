@@ -21,7 +21,7 @@ class SocketGroup final : public Group {
 
   /// Sets one deadline for all the collectives that follow.
   void set_deadline(Deadline deadline) {
-    deadline_ = deadline;
+    deadline_ = std::move(deadline);
     timeout_.reset();
   }
   /// Replaces the deadline with a timeout for each exchange with a peer.

@@ -51,6 +51,7 @@ Json plan_links(Group& group, const Transport& transport, const Endpoint& rank, 
   return group.broadcast_result([&] {
     if (group.rank() != 0) return Json();
     std::vector<Json> workers;
+    workers.reserve(opened.addresses.size());
     for (const DataAddress& worker : opened.addresses) workers.push_back(worker.description);
     return transport.plan(ranks, workers);
   });

@@ -20,7 +20,7 @@ class Communicator::SharedState {
   void use(Deadline deadline, const std::function<void(gpu::Handle&)>& call) {
     std::unique_lock lock(mutex_);
     if (has_ended()) throw Error(close_reason_);
-    deadline_ = deadline;
+    deadline_ = std::move(deadline);
     gpu::Handle handle = handle_;
     is_in_use_ = true;
     lock.unlock();
