@@ -19,7 +19,7 @@ import weightsync
 Request = tuple[list[int], int]  # the prompt's tokens, and how many tokens to add
 
 
-class Worker:
+class EngineWorker:
     def __init__(self, folder: str) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -48,15 +48,15 @@ class Worker:
         return {"choices": [{"text": text}], "weight_version": {"first": version, "last": version}}
 
 
-class Server(HTTPServer):
-    worker: Worker
+class CompletionServer(HTTPServer):
+    worker: EngineWorker
 
     def service_actions(self) -> None:
         self.worker.complete()  # keeps the other workers' broadcast from timing out while idle
 
 
-class Handler(BaseHTTPRequestHandler):
-    server: Server
+class CompletionHandler(BaseHTTPRequestHandler):
+    server: CompletionServer
     timeout = 10
 
     def do_POST(self) -> None:
@@ -80,11 +80,12 @@ class Handler(BaseHTTPRequestHandler):
 def main(folder: str) -> None:
     dist.init_process_group("gloo")
     if dist.get_rank() == 0:
-        server = Server(("0.0.0.0", 8000), Handler)  # listens before the engine reports its health
-        server.worker = Worker(folder)
+        # The server listens before the engine reports its health.
+        server = CompletionServer(("0.0.0.0", 8000), CompletionHandler)
+        server.worker = EngineWorker(folder)
         server.serve_forever()
     else:
-        worker = Worker(folder)
+        worker = EngineWorker(folder)
         while True:
             with contextlib.suppress(weightsync.Error):  # a pin is refused on all workers or none
                 worker.complete()

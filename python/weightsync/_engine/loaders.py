@@ -77,8 +77,8 @@ class FunctionLoader(Loader):
     def __init__(
         self, load_weights: LoadWeights, naming: Naming, slots: object, device: object
     ) -> None:
-        listed = _checked(slots, naming)
-        groups, self._order = _with_ties(listed)
+        listed = _checked_slots(slots, naming)
+        groups, self._order = _group_tied(listed)
         super().__init__([_info_of(tied) for tied in groups])
         self.regions = [Region(slot.offsets or (), slot.tensor.shape) for slot, *_ in groups]
         self.gpu = _gpu_of(device, listed)
@@ -91,7 +91,7 @@ class FunctionLoader(Loader):
         self.config = own if is_given else ConfigReader().read(owner_of(load_weights), None)
         self._staged: list[Named] = []
         current = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._busy_gpu = self.gpu if self.gpu >= 0 else current
+        self._gpu_to_synchronize = self.gpu if self.gpu >= 0 else current
         self.thread: int | None = None  # the thread that is inside `load_weights`, if any
 
     def stage(self, version: StagedVersion) -> None:
@@ -116,8 +116,8 @@ class FunctionLoader(Loader):
         count = sum(not naming.skips(name) for name in names)
         self.thread = threading.get_ident()
         try:
-            with _synchronized(self._busy_gpu), torch.no_grad():
-                loaded = feed_all(self._load_weights, _unmodified(wanted), count)
+            with _synchronized(self._gpu_to_synchronize), torch.no_grad():
+                loaded = feed_all(self._load_weights, _refuse_modified_ties(wanted), count)
         finally:
             self.thread = None
         # vLLM's `load_weights` returns the names that it has loaded.
@@ -125,7 +125,7 @@ class FunctionLoader(Loader):
             raise EngineError("load_weights says that it has loaded no tensor")
 
 
-def _checked(slots: object, naming: Naming) -> list[Slot]:
+def _checked_slots(slots: object, naming: Naming) -> list[Slot]:
     if slots is None:
         return []
     listed = list(slots) if isinstance(slots, Iterable) else []
@@ -136,7 +136,7 @@ def _checked(slots: object, naming: Naming) -> list[Slot]:
     return listed
 
 
-def _with_ties(slots: list[Slot]) -> tuple[list[list[Slot]], list[tuple[str, int]]]:
+def _group_tied(slots: list[Slot]) -> tuple[list[list[Slot]], list[tuple[str, int]]]:
     """Groups the slots that differ only in name. Also returns each slot's name and group."""
     groups: list[list[Slot]] = []
     positions: dict[Hashable, int] = {}
@@ -152,7 +152,7 @@ def _with_ties(slots: list[Slot]) -> tuple[list[list[Slot]], list[tuple[str, int
     return groups, order
 
 
-def _unmodified(tensors: Iterable[Named]) -> Iterator[Named]:
+def _refuse_modified_ties(tensors: Iterable[Named]) -> Iterator[Named]:
     """Raises if a tensor comes a second time, and the reader has written to it since the first."""
     seen = WeakIdKeyDictionary()
     for name, tensor in tensors:

@@ -272,7 +272,7 @@ class Slots(EngineModel):
         try:
             _require_same(slots, self._slots)
         except Error:
-            self._can_recall = _memory_of(self._tensors) <= _memory_of(tensors)
+            self._can_recall = _storage_addresses(self._tensors) <= _storage_addresses(tensors)
             self._bindings, self._tensors = bindings, tensors
             raise
         if last and last.has_same_tensors(self._root):
@@ -378,7 +378,7 @@ def _require_same(found: list[_FoundSlot], declared: list[_FoundSlot]) -> None:
             )
 
 
-def _memory_of(tensors: list[torch.Tensor]) -> set[int]:
+def _storage_addresses(tensors: list[torch.Tensor]) -> set[int]:
     return {each.untyped_storage().data_ptr() for each in tensors if not is_constant(each)}
 
 

@@ -16,7 +16,7 @@ from weightsync._trainer.update import EngineReport, engine_reports
 
 _SHOWN = 3  # examples printed for each list
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
-_STAGES = {
+_STAGING_TEXTS = {
     "gpu": "stages up to {} on its GPU",
     "pinned": "stages up to {} in pinned host memory, as its GPU is too full. A delta that fits "
     "stays on the GPU",
@@ -26,7 +26,7 @@ _STAGES = {
 }
 
 
-class Staging(NamedTuple):
+class WorkerStaging(NamedTuple):
     """Where one of an engine's workers would hold a full version until the commit."""
 
     place: str
@@ -57,7 +57,7 @@ class Explanation:
     """The memory that this rank would use for snapshots, or for a bucket."""
     bytes_by_transport: dict[str, dict[str, int]]
     """Maps the name of each engine that has two transports to the bytes that each would carry."""
-    staging: dict[str, tuple[Staging, ...]]
+    staging: dict[str, tuple[WorkerStaging, ...]]
     """Maps the name of each engine that has a Receiver to where its workers would stage."""
 
     def __str__(self) -> str:
@@ -83,7 +83,7 @@ def _size(count: int) -> str:
     return next(f"{count / n:.1f} {unit}" for n, unit in _UNITS if count >= n or unit == "kB")
 
 
-def _staging_lines(workers: Sequence[Staging]) -> Iterator[str]:
+def _staging_lines(workers: Sequence[WorkerStaging]) -> Iterator[str]:
     by_place = collections.defaultdict(list)
     for rank, worker in enumerate(workers):
         by_place[worker.place].append(rank)
@@ -94,7 +94,8 @@ def _staging_lines(workers: Sequence[Staging]) -> Iterator[str]:
             more = f" and {len(ranks) - _SHOWN} more" * (len(ranks) > _SHOWN)
             listed = ", ".join(map(str, ranks[:_SHOWN])) + more
             who = f"Each of the workers {listed}" if len(ranks) > 1 else f"Worker {listed}"
-        yield f"{who} {_STAGES[place].format(_size(max(workers[rank].bytes for rank in ranks)))}."
+        largest = max(workers[rank].bytes for rank in ranks)
+        yield f"{who} {_STAGING_TEXTS[place].format(_size(largest))}."
 
 
 def _abridged(title: str, items: Sequence[str]) -> list[str]:
@@ -147,7 +148,7 @@ def explanation_of(model: object, description: Description, preview: Preview) ->
         memory_bytes=preview.snapshot_bytes * preview.snapshots,
         bytes_by_transport=preview.bytes_by_transport,
         staging={
-            name: tuple(Staging(worker.place, worker.bytes) for worker in workers)
+            name: tuple(WorkerStaging(worker.place, worker.bytes) for worker in workers)
             for name, workers in preview.staging.items()
         },
     )
