@@ -8,7 +8,8 @@ namespace {
 server_side::EngineModel declare(const std::vector<Slot>& slots) {
   const Placed placed(slots);
   return {.slot_regions = placed.slot_regions,
-          .hooks = {.locate = [views = server_side::share_views(placed.views)] { return views; }},
+          .hooks = {.locate = [views = server_side::share_views(placed.views)](
+                                  bool /*is_paused*/) { return views; }},
           .is_user_placed = true};
 }
 

@@ -66,7 +66,10 @@ void run_worker(const Workload& workload, int ranks, int worker, const std::stri
   ReceiverOptions options{.listen = "127.0.0.1:0"};
   options.workers = {worker, static_cast<int>(workload.layout.size()), name, kTimeout};
   server_side::Receiver receiver(
-      [&] { return server_side::EngineModel{declared, {.locate = [&] { return views; }}}; },
+      [&] {
+        return server_side::EngineModel{declared,
+                                        {.locate = [&](bool /*is_paused*/) { return views; }}};
+      },
       options);
   if (worker == 0) {
     receiver.url().copy(board.url.data(), board.url.size() - 1);

@@ -39,6 +39,18 @@ constexpr CallDecision decide_call(const CallFacts& facts) {
           .only_checks = !delivers && !saves_model && (!facts.save_is_due || facts.saves_at_close)};
 }
 
+/// Whether the engines start to receive a version while the CPU captures it. A GPU's capture needs
+/// no such decision, as it returns at once. These cases wait for the capture:
+/// - A snapshot that all ranks share. Its engines compete with the capture for the same cores, and
+///   one rank may send what another has written.
+/// - A call with other consumers. A save goes first, so that no engine can cancel it.
+/// - Engines that would lose something by receiving a version that is then refused.
+inline bool sends_during_capture(const PublishCall& call, Device device, bool has_other_consumers,
+                                 bool is_refusal_harmless) {
+  return call.sends && !call.is_queued && !device.is_gpu() &&
+         call.placement != Placement::kSharedHost && !has_other_consumers && is_refusal_harmless;
+}
+
 /// How one consumer's request is met.
 struct CaptureDecision {
   /// The first request that is alike. Only that request is captured, with the fields below.

@@ -21,6 +21,8 @@ class FleetConsumer final : public Consumer {
   bool has_receivers() const { return !fleet_.empty() || list_can_change_; }
   /// Whether a version may be queued behind the one that is being delivered.
   bool may_queue() const { return options_.backlog == Backlog::kSkip && !fleet_.sends_by_kernel(); }
+  /// Call it only while no delivery is under way.
+  bool is_refusal_harmless() const { return fleet_.is_refusal_harmless(); }
   /// On rank 0, lists the user's engines again, and notes a change in `status`.
   void list_again(RankStatus& status);
   /// Collective. Acts on what the ranks have found. No delivery may be under way if they found any.

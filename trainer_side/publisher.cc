@@ -226,7 +226,7 @@ std::optional<Error> Publisher::plan(PublishCall& call, bool delivers) {
 }
 
 std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::Failures& failures,
-                                              LastCall& last) {
+                                              LastCall& last, const EarlyTaker& fleet_takes_early) {
   const auto all = consumers();
   const auto for_consumer = [&](size_t i, const std::function<void()>& step) {
     std::optional<Error>& failure = failures[all[i]->part()];
@@ -238,6 +238,7 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
   std::vector<CaptureRequest> requests(all.size());
   for (size_t i = 0; i < all.size(); ++i)
     for_consumer(i, [&] { requests[i] = all[i]->request(call); });
+  requests.front().take_early = fleet_takes_early;
 
   const std::optional<Withdrawal> withdrawal = fleet_->withdraw_for(call);
   std::vector<CaptureResult> results = capturer_.capture(call, requests, saver_.has_saves(), [&] {
@@ -247,7 +248,8 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
   for (size_t i = 0; i < all.size(); ++i) {
     const std::shared_ptr<const HeldVersion>& captured = results[i].captured;
     if (!failures[all[i]->part()]) failures[all[i]->part()] = results[i].failure;
-    if (captured && !captured->is_early) for_consumer(i, [&] { all[i]->check(call, *captured); });
+    if (captured && (!captured->is_early || fleet_takes_early))
+      for_consumer(i, [&] { all[i]->check(call, *captured); });
   }
   for (size_t i = 0; i < all.size(); ++i) {
     if (failures[all[i]->part()]) results[i].captured = nullptr;
@@ -255,6 +257,27 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
     last.schema = requests[i].schema;
     last.digests = results[i].captured->pending_digests;
   }
+  return results;
+}
+
+std::vector<CaptureResult> Publisher::capture_while_sending(PublishCall& call,
+                                                            Update::Failures& failures,
+                                                            LastCall& last) {
+  std::promise<Version> checked;
+  call.label = {call.header.step, incarnation_, ++sequence_};
+  call.version = checked.get_future();
+  std::vector<CaptureResult> results = capture(
+      call, failures, last, [&](auto captured) { fleet_->take(call, std::move(captured)); });
+  if (const std::optional<Error>& failure = failures[Update::kServing]) {
+    checked.set_exception(std::make_exception_ptr(*failure));
+    fleet_->wait();
+    return results;
+  }
+  const HeldVersion& captured = *results.front().captured;
+  Version version = call.label;
+  version.digest = captured.tensors->digest_of(captured.digests());
+  call.update->amend([&](Report& report) { report.version_id = version.id(); });
+  checked.set_value(std::move(version));
   return results;
 }
 
@@ -284,7 +307,12 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
 
   Update::Failures failures{plan(call, decision.delivers)};
   LastCall last{call.header.step, due, call.update, call.global->layout_hash};
-  std::vector<CaptureResult> results = capture(call, failures, last);
+  const bool sends_early =
+      options_.snapshot &&
+      sends_during_capture(call, call.global->model.device, due.checkpoint || !gathered_.empty(),
+                           !call.is_queued && fleet_->is_refusal_harmless());
+  std::vector<CaptureResult> results = sends_early ? capture_while_sending(call, failures, last)
+                                                   : capture(call, failures, last, nullptr);
   if (std::ranges::all_of(results, [](const CaptureResult& each) { return !each.captured; })) {
     const auto& [serving, saved] = failures;
     if (saved) throw Error(*joined(earlier, saved));
@@ -293,15 +321,17 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   }
 
   call.update->amend([&](Report& report) { report.step = call.header.step; });
-  call.label = {call.header.step, incarnation_, ++sequence_};
-  const bool is_saved = (call.saves_model || call.saves_export) && !failures[Update::kSaved];
-  call.version =
-      jobs_.check_digests(call, results, !decision.delivers, is_saved, after(options_.timeout));
+  if (!sends_early) {
+    call.label = {call.header.step, incarnation_, ++sequence_};
+    const bool is_saved = (call.saves_model || call.saves_export) && !failures[Update::kSaved];
+    call.version =
+        jobs_.check_digests(call, results, !decision.delivers, is_saved, after(options_.timeout));
+  }
   for (CaptureResult& each : results) each.finish = nullptr;  // it holds a lease
   const auto hand_over = [&](Update::Part part) {
     jobs_.track(call.update, part);
     if (failures[part]) return call.update->finish(part, failures[part]);
-    for (size_t i = 0; i < results.size(); ++i) {
+    for (size_t i = sends_early ? 1 : 0; i < results.size(); ++i) {
       if (consumers()[i]->part() == part)
         consumers()[i]->take(call, std::move(results[i].captured));
     }

@@ -80,7 +80,11 @@ class Publisher {
   std::optional<Error> plan(PublishCall& call, bool delivers);
   /// Returns a result for each consumer, and adds to `failures`.
   std::vector<CaptureResult> capture(const PublishCall& call, Update::Failures& failures,
-                                     LastCall& last);
+                                     LastCall& last, const EarlyTaker& fleet_takes_early);
+  /// Like `capture`, but the fleet takes the version as the capture begins. The engines stage it
+  /// only once it has passed all checks. Otherwise this returns after they have dropped it.
+  std::vector<CaptureResult> capture_while_sending(PublishCall& call, Update::Failures& failures,
+                                                   LastCall& last);
   void capture_and_hand_over(PublishCall& call, double waited);
   bool is_as_last_captured(const ModelSource& source);
 

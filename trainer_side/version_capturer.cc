@@ -48,10 +48,11 @@ std::vector<CaptureResult> VersionCapturer::capture(const PublishCall& call,
     const Colocation colocation = decision.uses_main_pool ? call.colocation : Colocation();
     const bool takes_snapshot = takes_snapshots_ && decision.needs_snapshot;
     const auto capture = [&] {
-      results[i] = takes_snapshot ? target.snapshots.capture(*request.global, request.schema,
-                                                             placement, request.delta, colocation)
-                                  : CaptureResult{target.buckets.check(
-                                        *request.global, request.schema, placement, colocation)};
+      results[i] = takes_snapshot
+                       ? target.snapshots.capture(*request.global, request.schema, placement,
+                                                  request.delta, colocation, request.take_early)
+                       : CaptureResult{target.buckets.check(*request.global, request.schema,
+                                                            placement, colocation)};
     };
     std::optional<Error> failure = failure_of(capture);
     if (failure && takes_snapshot && request.global->model.device.is_gpu() &&

@@ -148,7 +148,10 @@ server_side::EngineModel declare(const Model& model, std::optional<SwapMode> cho
   const bool flips = view == nullptr && model.tensors.empty() && model.shards.empty() && is_on_cpu;
   const SwapMode swap = chosen.value_or(flips ? SwapMode::kFlip : SwapMode::kCopy);
   return {.slot_regions = engine->initial().slot_regions,
-          .hooks = {.locate = [engine] { return in_torch([&] { return engine->locate(); }); },
+          .hooks = {.locate =
+                        [engine](bool /*is_paused*/) {
+                          return in_torch([&] { return engine->locate(); });
+                        },
                     .prepare =
                         [engine](const WeightBuffer& buffer) {
                           return in_torch([&] { return engine->prepare(buffer); });

@@ -32,15 +32,15 @@ EngineHooks to_hooks(const nb::object& slots) {
     hooks.loader = to_loader(slots);
     return hooks;
   }
-  hooks.locate = [held] {
+  hooks.locate = [held](bool is_paused) {
     return in_python([&] {
       const GcPause paused;
-      return nb::cast<ViewsHandle&>(held->attr("locate")()).views;
+      return nb::cast<ViewsHandle&>(held->attr("locate")(is_paused)).views;
     });
   };
-  hooks.recall = [held] {
+  hooks.last_known_views = [held] {
     return in_python([&]() -> SharedViews {
-      const nb::object views = held->attr("recall")();
+      const nb::object views = held->attr("last_known_views")();
       return views.is_none() ? nullptr : nb::cast<ViewsHandle&>(views).views;
     });
   };
@@ -49,7 +49,7 @@ EngineHooks to_hooks(const nb::object& slots) {
   };
   hooks.after_write = to_callback<void>(slots.attr("after_write"));
   if (nb::cast<bool>(slots.attr("may_have_adapter")))
-    hooks.require_idle_adapter = to_callback<void>(slots.attr("require_idle_adapter"));
+    hooks.require_idle_adapter = to_callback<void, bool>(slots.attr("require_idle_adapter"));
   if (!nb::cast<bool>(slots.attr("can_flip"))) return hooks;
   hooks.require_unshared = to_callback<void>(slots.attr("require_unshared"));
   hooks.prepare = [held](const WeightBuffer& buffer) -> std::shared_ptr<void> {

@@ -42,7 +42,7 @@ Coordinator::Coordinator(WorkerGroup workers, Options options)
   answer(calls::kVerify, &Coordinator::verify);
   answer(calls::kOpen, &Coordinator::open);
   answer(calls::kAttach, &Coordinator::attach);
-  handle(calls::kStaging, [this](const StagingRequest& request, Deadline deadline) {
+  handle(calls::kStaging, [this](const StagingForecastRequest& request, Deadline deadline) {
     return workers_.ask(worker_calls::kStaging, request, deadline);
   });
   answer(calls::kReceive, &Coordinator::receive);

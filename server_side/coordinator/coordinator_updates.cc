@@ -232,11 +232,11 @@ CommitAnswer Coordinator::swap_in(const UpdateRequest& request, std::string_view
   const CommitAnswer done{.pause_seconds = std::ranges::max(pauses),
                           .serves_snapshot = any(&SwapResult::serves_snapshot),
                           .staged_on_host = any(&SwapResult::staged_on_host),
-                          .wants_full = any(&SwapResult::wants_full)};
+                          .wants_full = any(&SwapResult::wants_full),
+                          .holds_previous = any(&SwapResult::holds_previous)};
   Pending served = take_pending();
   history_.note_commit({served.version, served.engine_layout, std::move(served.digests)},
-                       served.order, source, any(&SwapResult::holds_previous), done,
-                       transport_name);
+                       served.order, source, done, transport_name);
   log::info("serving step ", served.version.step, " (", transport_name, ")");
   for (size_t worker = 0; worker < results.size(); ++worker) {
     const std::string& failure = results[worker].hook_failure;

@@ -16,15 +16,14 @@ Json version_json(const std::optional<Version>& version) {
 }
 
 void History::note_commit(ServedVersion served, const VersionOrder& order, Source source,
-                          bool holds_previous, const CommitAnswer& done,
-                          std::string_view transport) {
+                          const CommitAnswer& done, std::string_view transport) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   const std::lock_guard lock(mutex_);
   order_ = source == kTrainer ? order : later_of(order, order_);
   const bool repairs = served_ && served_->version.id() == served.version.id();
   const auto replaced = std::exchange(served_, std::make_shared<ServedVersion>(std::move(served)));
   if (!repairs) previous_ = replaced;
-  holds_previous_ = holds_previous && !repairs;
+  holds_previous_ = done.holds_previous && !repairs;
   rolled_back_.reset();
   if (source == kRollback) {
     if (replaced) rolled_back_ = replaced->version;

@@ -24,10 +24,9 @@ class History {
  public:
   enum Source : uint8_t { kTrainer, kPush, kRollback };
 
-  /// Records a commit, whose answer is `done`. `holds_previous`
-  /// says whether the replaced weights are still in memory.
+  /// Records a commit, whose answer is `done`.
   void note_commit(ServedVersion served, const VersionOrder& order, Source source,
-                   bool holds_previous, const CommitAnswer& done, std::string_view transport);
+                   const CommitAnswer& done, std::string_view transport);
   /// Records that a relay's engines have reached `order`. Returns whether the relay was behind it.
   bool advance_to(const VersionOrder& order);
   void note_staged(const Version& version, int64_t bytes, double seconds);

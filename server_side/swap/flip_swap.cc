@@ -53,7 +53,8 @@ class FlipSwap final : public SwapStrategy {
   SwapResult commit(PendingVersion& next, const SlotViews& /*views*/, Deadline deadline) override {
     const std::shared_ptr<WeightBuffer>& buffer = next.staged.buffer;
     if (!is_off_device(*buffer)) next.replaced = slots().hooks().flip(*buffer);
-    if (!next.replaced) {  // the framework too asks for a copy, if something has a view of a weight
+    // The hook returns null to ask for a copy, if something has a view of a weight.
+    if (!next.replaced) {
       const SharedViews views = locate();
       SwapStrategy::require_writable(*views, next.staged);
       give_up_served_buffer();

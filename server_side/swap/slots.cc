@@ -40,7 +40,7 @@ Slots::Slots(const EngineModel& declared, const Gate& gate)
   if (hooks_.loader) {
     device_ = hooks_.loader->device;
   } else {
-    const SharedViews views = hooks_.locate();
+    const SharedViews views = hooks_.locate(false);
     for (const TensorView& view : *views) {
       if (!device_.is_gpu()) device_ = view.device;
     }
@@ -74,10 +74,10 @@ SharedViews Slots::locate_all() const {
   SharedViews views;
   was_recalled_ = false;
   try {
-    views = hooks_.locate();
+    views = hooks_.locate(before.closed);
   } catch (const std::exception&) {
     const bool has_served = before.has_pins || gate_.state().pin_count != before.pin_count;
-    if (has_served && hooks_.recall) views = hooks_.recall();
+    if (has_served && hooks_.last_known_views) views = hooks_.last_known_views();
     if (!views) throw;
     was_recalled_ = true;
   }
@@ -114,7 +114,8 @@ void Slots::require_keepable(const std::vector<size_t>& slots) const {
   const auto is_adapter = [](const TensorInfo& slot) { return slot.role == Role::kAdapter; };
   const auto kept =
       std::ranges::count_if(slots, [&](size_t i) { return is_adapter(declared_.at(i)); });
-  if (kept == std::ranges::count_if(declared_, is_adapter)) hooks_.require_idle_adapter();
+  if (kept == std::ranges::count_if(declared_, is_adapter))
+    hooks_.require_idle_adapter(gate_.state().closed);
 }
 
 void Slots::require_offerable(const Manifest& offered) const {

@@ -19,13 +19,13 @@ namespace weightsync::server_side {
 /// All that the core asks of an engine: where its slots are, or else a loader, and how to pause it.
 /// The callbacks run on weightsync's threads.
 struct EngineHooks {
-  /// Returns where the slots are now. It may be called in the pause. If nothing has moved, it
-  /// should return an object that it has returned before, which is then not checked again.
-  std::function<SharedViews()> locate;
+  /// Returns where the slots are now. `is_paused` says that no request is running. If nothing has
+  /// moved, it should return an object that it has returned before, which is not checked again.
+  std::function<SharedViews(bool is_paused)> locate;
   /// Optional. A request may change the model's structure while it runs, so that `locate` throws.
   /// This then returns where the tensors of the last successful `locate` are now. It returns null
   /// if the failed call has found other memory than theirs.
-  std::function<SharedViews()> recall;
+  std::function<SharedViews()> last_known_views;
   /// Optional. Returns an object that keeps alive the current memory of the tensors last located.
   std::function<std::shared_ptr<void>()> hold;
   /// For flips: builds WeightBuffer::tensors, outside the pause. Empty if the engine cannot flip.
@@ -42,7 +42,7 @@ struct EngineHooks {
   /// Optional. Runs in the pause, on the new weights.
   std::function<void(int64_t step)> on_commit;
   /// For a model with an adapter: throws if the adapter would change what merged weights compute.
-  std::function<void()> require_idle_adapter;
+  std::function<void(bool is_paused)> require_idle_adapter;
   /// If this is set, the slots have no memory, and of the hooks above only `on_commit` is used.
   std::optional<Loader> loader;
   /// Optional. Stops an engine that has a scheduler of its own, once the open pins have ended.
@@ -94,7 +94,8 @@ class Slots {
   SharedViews locate() const;
   /// Like `locate`, but includes the kept slots.
   SharedViews locate_all() const;
-  /// Whether the last result came from EngineHooks::recall. The pause must then locate the slots.
+  /// Whether the last result came from EngineHooks::last_known_views. The pause must then locate
+  /// the slots.
   bool was_recalled() const { return was_recalled_; }
   /// Views for reading outside a pause. Their memory stays alive even if the engine moves its
   /// tensors.

@@ -154,7 +154,7 @@ Empty Worker::end(const std::string& session, Deadline /*deadline*/) {
   return {};
 }
 
-WorkerStaging Worker::staging(const StagingRequest& request, Deadline deadline) {
+WorkerStaging Worker::staging(const StagingForecastRequest& request, Deadline deadline) {
   const auto lock = lock_by(deadline);
   return swapper_.staging_for(*sessions_.find(request.session), request.in_buckets);
 }

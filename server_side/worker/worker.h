@@ -65,7 +65,7 @@ class Worker final : public Service {
   Empty join(const SessionId& session, Deadline deadline);
   Empty activate(const std::string& session, Deadline deadline);
   Empty end(const std::string& session, Deadline deadline);
-  WorkerStaging staging(const StagingRequest& request, Deadline deadline);
+  WorkerStaging staging(const StagingForecastRequest& request, Deadline deadline);
 
   /// The steps of an update.
   Empty receive(const UpdateStep& step, Deadline deadline);

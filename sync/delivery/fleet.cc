@@ -35,6 +35,12 @@ Fleet::Fleet(std::vector<EngineHandle> engines, Options options) : options_(std:
   for (EngineHandle& engine : engines) links_.emplace_back().engine = std::move(engine);
 }
 
+bool Fleet::is_refusal_harmless() const {
+  return std::ranges::all_of(links_, [](const EngineLink& link) {
+    return link.absence || link.is_alias || link.is_refusal_harmless;
+  });
+}
+
 bool Fleet::has_a_loader() const {
   return std::ranges::any_of(
       links_, [](const EngineLink& link) { return link.planned.declared.has_value(); });

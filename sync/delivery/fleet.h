@@ -54,6 +54,8 @@ class Fleet {
   bool empty() const { return links_.empty(); }
   bool has_a_loader() const;
   bool sends_by_kernel() const;
+  /// Whether no engine would lose anything by receiving a version that is then refused.
+  bool is_refusal_harmless() const;
   const Credentials& credentials() const { return options_.credentials; }
   /// For a relay, before `connect`: sends the next version under a trainer's or a push's
   /// credentials.

@@ -127,7 +127,7 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
                     .is_given_as_object = !engine.has_url,
                     .is_named = transports.size() == 1};
       rank.shared =
-          std::make_shared<SharedBySenders>(plan_links(group, transport, rank, pairs, opened));
+          std::make_shared<EngineSenderState>(plan_links(group, transport, rank, pairs, opened));
       group.run_on_all(
           [&] { dial_workers(transport, rank, pairs, opened, connection.senders, by); });
       attach(group, engine, connection, by);

@@ -30,6 +30,9 @@ struct SenderSession {
   SharedDigests delta_base;
   /// Whether the engine staged its last full version on the host, for lack of GPU memory.
   bool has_full_gpu = false;
+  /// False until this session's first commit, because receiving takes the engine over from an older
+  /// trainer. Also false if receiving would overwrite the version that a rollback needs.
+  bool is_refusal_harmless = false;
   double speed = 1.25e9;  // bytes a second from this rank; 10 Gbit/s until it is measured
   /// Why each transport that was tried before this one was passed over.
   std::vector<std::string> notes;

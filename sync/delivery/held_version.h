@@ -14,13 +14,13 @@ namespace weightsync {
 
 /// Which workers get a range that ranks on several hosts have captured. One rank's range is the
 /// original. The others are copies, each for the workers on its own rank's host.
-struct Audience {
+struct ReplicaDestinations {
   bool is_copy = false;
   /// A copy's own host, or for the original, the hosts that have a copy.
   std::set<Locality> hosts;
 
   bool includes(Locality host) const { return hosts.contains(host) == is_copy; }
-  auto operator<=>(const Audience&) const = default;
+  auto operator<=>(const ReplicaDestinations&) const = default;
 };
 
 /// A strided range of one of the version's tensors: `lines` runs of `length` elements, which begin
@@ -35,9 +35,9 @@ struct OutputRange {
   /// `at_pitch` elements apart.
   int64_t at = 0;
   int64_t at_pitch = 0;
-  const Audience* audience = nullptr;  // null if the range is for all workers
+  const ReplicaDestinations* destinations = nullptr;  // null if the range is for all workers
 
-  bool is_copy() const { return audience != nullptr && audience->is_copy; }
+  bool is_copy() const { return destinations != nullptr && destinations->is_copy; }
   int64_t count() const { return lines * length; }
   int64_t end() const { return first + (lines - 1) * pitch + length; }
   Gaps gaps() const { return lines > 1 ? Gaps{length, pitch - length} : Gaps{}; }
@@ -65,7 +65,7 @@ struct HeldVersion {
   SharedTensors tensors;
   std::shared_ptr<const OutputRanges> outputs;  // their places in the snapshot
   std::shared_ptr<const Snapshot> snapshot;
-  /// Whether it was returned before its digests were checked, while the GPU was still capturing.
+  /// Whether it was handed over during its capture, and so before its digests were checked.
   bool is_early = false;
   /// The digests, or the error for which the version was refused.
   SharedDigests pending_digests;

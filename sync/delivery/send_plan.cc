@@ -47,7 +47,7 @@ void add_overlaps(const PlannedEngine& engine, const Slice& slice, size_t slot,
   const TensorInfo& tensor = engine.tensors[slice.tensor];
   const RegionMap region_map(tensor.shape, slice.region);
   for (const OutputRange& output : outputs) {
-    if (output.audience == nullptr || output.audience->includes(host))
+    if (output.destinations == nullptr || output.destinations->includes(host))
       add_overlap(slot, region_map, output, size_of(tensor.dtype), chunks);
   }
 }

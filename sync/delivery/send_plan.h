@@ -16,7 +16,7 @@ int64_t payload_of(const PlannedEngine& engine);
 
 /// What a rank sends to an engine. It holds for every version with the same output ranges.
 struct SendPlan {
-  /// `hosts` has each worker's.
+  /// `hosts` lists the host of each worker.
   SendPlan(const PlannedEngine& engine, std::span<const Locality> hosts,
            std::shared_ptr<const OutputRanges> ranges);
 

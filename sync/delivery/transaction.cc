@@ -316,6 +316,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
     kServesSnapshot,
     kStagedOnHost,
     kWantsFull,
+    kHoldsPrevious,
     kFields
   };
   std::vector<int64_t> outcomes(kFields * participants_.links.size());
@@ -330,9 +331,12 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
       throw Error(error.kind(),
                   cat(error.what(), ". It was told to commit, and may serve the version"));
     }
-    const std::array<int64_t, kFields> outcome{
-        1, static_cast<int64_t>(done.pause_seconds * 1e9), done.serves_snapshot ? 1 : 0,
-        done.staged_on_host ? 1 : 0, done.wants_full ? 1 : 0};
+    const std::array<int64_t, kFields> outcome{1,
+                                               static_cast<int64_t>(done.pause_seconds * 1e9),
+                                               done.serves_snapshot ? 1 : 0,
+                                               done.staged_on_host ? 1 : 0,
+                                               done.wants_full ? 1 : 0,
+                                               done.holds_previous ? 1 : 0};
     std::ranges::copy(outcome, &outcomes[kFields * i]);
   };
   deadlines_.restart();
@@ -344,6 +348,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
     const int64_t* outcome = &outcomes[kFields * i];
     if (outcome[kDone] == 0) continue;
     link.timeouts = 0;
+    link.is_refusal_harmless = outcome[kHoldsPrevious] == 0;
     link.leases.clear();
     if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery_.held->snapshot);
     const EnginePayload* payload = delivery_.held->snapshot ? &payloads_.at(&link) : nullptr;

@@ -23,7 +23,7 @@ constexpr Call<ProbeRequest, Json> kProbe{"probe"};
 
 constexpr Call<OpenRequest, OpenAnswer> kOpen{"open"};
 constexpr Call<SessionId, Empty> kAttach{"attach"};
-constexpr Call<StagingRequest, std::vector<WorkerStaging>> kStaging{"staging"};
+constexpr Call<StagingForecastRequest, std::vector<WorkerStaging>> kStaging{"staging"};
 constexpr Call<UpdateRequest, Empty> kReceive{"receive"};
 /// Answers with the tensors that a delta has left wrong, which the sender must send in full.
 constexpr Call<StageRequest, std::vector<size_t>> kStage{"stage"};

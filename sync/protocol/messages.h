@@ -93,7 +93,7 @@ struct RenewRequest {
   double idle_seconds = 0;  // how long ago the caller last learned of any progress
 };
 
-struct StagingRequest {
+struct StagingForecastRequest {
   SessionId session;
   bool in_buckets = false;
 };
@@ -129,6 +129,7 @@ struct CommitAnswer {
   bool serves_snapshot = false;  // the engine goes on reading the sender's snapshot
   bool staged_on_host = false;   // because the GPU had too little free memory
   bool wants_full = false;       // the engine could not take a delta as its next version
+  bool holds_previous = false;   // it can roll back from its own memory
 };
 
 /// The body of all calls about a rollback. Operators may leave out any field.
@@ -178,12 +179,12 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SessionId, key, incarnation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, version, in_flight, commit_delay,
                                    drain_timeout)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RenewRequest, session, idle_seconds)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagingRequest, session, in_buckets)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagingForecastRequest, session, in_buckets)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerStaging, place, bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerDownload, port, key, without, host)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DownloadedVersion, step, digests)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeltaSize, bytes, is_compact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CommitAnswer, pause_seconds, serves_snapshot, staged_on_host,
-                                   wants_full)
+                                   wants_full, holds_previous)
 
 }  // namespace weightsync

@@ -49,6 +49,16 @@ void FramedSender::send_deltas(const Shipment& shipment, FrameWriter& frames) {
   }
 }
 
+void FramedSender::await_capture(const Snapshot& snapshot, int64_t end, Deadline deadline) const {
+  if (!snapshot.written)
+    gpu::poll([&] { return !connected() || snapshot.is_captured_up_to(end); }, deadline);
+  while (snapshot.written && !snapshot.written->reaches(end, next_check(deadline)) && connected()) {
+    check_interrupt();
+    if (Clock::now() >= deadline) throw Error("timed out waiting for the capture");
+  }
+  if (!connected()) throw Error("the connection was closed");
+}
+
 void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, FrameWriter& frames,
                                Deadline deadline) {
   const SnapshotReader::Take add_payload = [&](std::span<const std::byte> bytes) {
@@ -68,11 +78,9 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, FrameWr
         frames.flush();
         credit += read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline).chunk.size;
       }
-      const gpu::Event* captured = snapshot.event_for(chunk.end());
-      if (captured != nullptr && !captured->is_complete()) {
+      if (!snapshot.is_captured_up_to(chunk.end())) {
         frames.flush();
-        gpu::poll([&] { return !connected() || captured->is_complete(); }, deadline);
-        if (!connected()) throw Error("the connection was closed");
+        await_capture(snapshot, chunk.end(), deadline);
       }
       frames.add(make_frame(Frame::kChunk, shipment.sequence, chunk));
       if (reader) reader->read(snapshot, chunk, deadline, add_payload);

@@ -21,7 +21,7 @@ class FramedSender : public Sender {
   /// Chunks are split to at most `largest_chunk` bytes, a multiple of 64. With `readers`, each
   /// chunk's bytes follow its frame. Otherwise the engine maps the snapshot.
   FramedSender(Socket socket, int64_t largest_chunk,
-               std::shared_ptr<SnapshotReaders> readers = nullptr)
+               std::shared_ptr<SnapshotReaderPool> readers = nullptr)
       : socket_(std::move(socket)), largest_chunk_(largest_chunk), readers_(std::move(readers)) {}
   ~FramedSender() override { socket_.shut_down(); }
 
@@ -33,12 +33,13 @@ class FramedSender : public Sender {
 
  private:
   static void send_deltas(const Shipment& shipment, FrameWriter& frames);
+  void await_capture(const Snapshot& snapshot, int64_t end, Deadline deadline) const;
   void send_chunks(const Shipment& shipment, int64_t credit, FrameWriter& frames,
                    Deadline deadline);
 
   Socket socket_;
   int64_t largest_chunk_;
-  std::shared_ptr<SnapshotReaders> readers_;
+  std::shared_ptr<SnapshotReaderPool> readers_;
   Shipment shipment_;
   double seconds_taken_ = 0;
 };

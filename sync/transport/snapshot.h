@@ -5,13 +5,14 @@
 #include <vector>
 
 #include "sync/base/mapping.h"
+#include "sync/base/watermark.h"
 #include "sync/gpu/stream.h"
 
 namespace weightsync {
 
 /// The captured bytes of one version. A lease is a shared_ptr that keeps the snapshot from being
-/// reused. The bytes do not change while anything holds a lease, except that a GPU may still be
-/// filling them from front to back.
+/// reused. The bytes do not change while anything holds a lease, except that the capture may still
+/// be filling them from front to back.
 struct Snapshot {
   struct Progress {
     int64_t end = 0;  // this rank's bytes below `end` are ready once `mark` has completed
@@ -20,13 +21,19 @@ struct Snapshot {
 
   uint64_t id = 0;  // unique within one publisher
   std::shared_ptr<Memory> memory;
-  Fd file;  // set if other processes may map the snapshot
-  std::vector<Progress> progress;
+  Fd file;                                   // set if other processes may map the snapshot
+  std::vector<Progress> progress;            // of a capture on a GPU
+  std::shared_ptr<const Watermark> written;  // set if it is sent during a capture on the CPU
 
   /// Returns the event to wait for before reading up to `end`, or null if no wait is needed.
   const gpu::Event* event_for(int64_t end) const {
     const auto found = std::ranges::lower_bound(progress, end, {}, &Progress::end);
     return progress.empty() ? nullptr : std::min(found, progress.end() - 1)->mark.get();
+  }
+  bool is_captured_up_to(int64_t end) const {
+    if (written) return written->reaches(end);
+    const gpu::Event* captured = event_for(end);
+    return captured == nullptr || captured->is_complete();
   }
 };
 

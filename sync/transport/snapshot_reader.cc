@@ -74,7 +74,7 @@ void SnapshotReader::read(const Snapshot& snapshot, const Chunk& chunk, Deadline
   take(std::span(packed_).first(chunk.size));
 }
 
-std::shared_ptr<SnapshotReader> SnapshotReaders::borrow() {
+std::shared_ptr<SnapshotReader> SnapshotReaderPool::borrow() {
   std::unique_lock lock(mutex_);
   if (free_.empty()) free_.push_back(&all_.emplace_back());
   SnapshotReader* reader = free_.back();

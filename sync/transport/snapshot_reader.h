@@ -52,7 +52,7 @@ class SnapshotReader {
 
 /// Lends readers to the senders to one engine. So their buffers grow with the threads that send,
 /// and not with the engine's workers. Thread-safe.
-class SnapshotReaders {
+class SnapshotReaderPool {
  public:
   /// The reader is free again when the result is destroyed.
   std::shared_ptr<SnapshotReader> borrow();

@@ -128,9 +128,9 @@ class TransportReceiver {
 };
 
 /// What one rank's senders to the workers of one engine have in common.
-class SharedBySenders {
+class EngineSenderState {
  public:
-  explicit SharedBySenders(Json plan = nullptr) : plan_(std::move(plan)) {}
+  explicit EngineSenderState(Json plan = nullptr) : plan_(std::move(plan)) {}
 
   /// The result of Transport::plan.
   const Json& plan() const { return plan_; }
@@ -173,7 +173,7 @@ struct Endpoint {
   std::optional<int> near_senders;
   /// For a sender with a mixed transport: whether it shares the worker's host.
   bool is_near = false;
-  std::shared_ptr<SharedBySenders> shared = std::make_shared<SharedBySenders>();
+  std::shared_ptr<EngineSenderState> shared = std::make_shared<EngineSenderState>();
 
   std::shared_ptr<Listener> tcp_listener() const {
     return fixed_port ? fixed_port : Listener::tcp(host, 0, certificate);

@@ -52,7 +52,7 @@ class TestEngine {
     return options;
   }
   EngineHooks hooks(const EngineHooks& scheduler) {
-    return {.locate = [this] { return share_views(views); },
+    return {.locate = [this](bool /*is_paused*/) { return share_views(views); },
             .prepare = [](const WeightBuffer& buffer) { return buffer.memory; },
             .flip =
                 [this](const WeightBuffer& buffer) {

@@ -45,7 +45,7 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
     const DataAddress& worker = opened.addresses.at(0);
     Endpoint rank{"127.0.0.1", opened.session, source()};
     if (transport.plan != nullptr) {
-      rank.shared = std::make_shared<SharedBySenders>(
+      rank.shared = std::make_shared<EngineSenderState>(
           transport.plan({transport.describe(rank)}, {worker.description}));
     }
     sender = transport.dial(rank, worker.address, after(10));

@@ -52,7 +52,7 @@ void BucketedCapture::plan_buckets(const Model& model, const ShardAssignment& as
   const bool is_shared = placement == Placement::kSharedHost;
   for (const Bucket& bucket : buckets)
     plans_.push_back(plan_of(bucket, is_shared ? size * socket_group_.rank() : 0));
-  copies_ = Copies(plans_);
+  copies_ = ReplicaCopies(plans_);
   bucket_ = new_snapshot(socket_group_, ++last_id_, is_shared ? size * socket_group_.size() : size,
                          placement, model.device);
 }

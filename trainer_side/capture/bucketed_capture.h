@@ -41,7 +41,7 @@ class BucketedCapture {
   std::string layout_;
   Colocation colocation_;
   std::vector<CapturePlan> plans_;  // one for each bucket, valid for `layout_` and `colocation_`
-  Copies copies_;                   // of `plans_`
+  ReplicaCopies copies_;            // of `plans_`
   uint64_t compiled_for_ = 0;       // the GlobalModel::id
   std::shared_ptr<const ShardAssignment> assignment_;  // which `compiled_` points to
   std::vector<CompiledCapture> compiled_;              // for each plan

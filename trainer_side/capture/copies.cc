@@ -29,13 +29,13 @@ Sums sum_over_ranks(SocketGroup& group, const Sums& own) {
 
 }  // namespace
 
-Copies::Copies(std::span<const CapturePlan> plans) {
+ReplicaCopies::ReplicaCopies(std::span<const CapturePlan> plans) {
   for (const CapturePlan& plan : plans) {
-    if (!plan.audiences) continue;
+    if (!plan.destinations) continue;
     counts_.resize(plan.schema->manifest.size());
     for (const std::vector<OutputRange>& outputs : plan.outputs) {
-      if (outputs.empty() || outputs[0].audience == nullptr) continue;
-      const auto& [is_copy, hosts] = *outputs[0].audience;
+      if (outputs.empty() || outputs[0].destinations == nullptr) continue;
+      const auto& [is_copy, hosts] = *outputs[0].destinations;
       counts_[outputs[0].tensor] = is_copy ? kIsCopy : static_cast<int32_t>(hosts.size());
     }
   }
@@ -43,8 +43,8 @@ Copies::Copies(std::span<const CapturePlan> plans) {
 
 // An original adds its digest sum once for each of its copies, and each copy subtracts its own. So
 // the total over all ranks is zero if they are equal.
-void Copies::require_equal(SocketGroup& group, const Manifest& manifest,
-                           std::span<const TensorStats> stats) const {
+void ReplicaCopies::require_equal(SocketGroup& group, const Manifest& manifest,
+                                  std::span<const TensorStats> stats) const {
   if (counts_.empty()) return;
   const auto share_of = [&](size_t tensor) {
     DigestSum sum = stats[tensor].sum;

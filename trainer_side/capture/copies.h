@@ -8,11 +8,11 @@
 namespace weightsync::trainer_side {
 
 /// Which of a version's tensors this rank captures as copies, and which as originals of copies.
-class Copies {
+class ReplicaCopies {
  public:
-  Copies() = default;
+  ReplicaCopies() = default;
   /// `plans` are this rank's, and make up one version.
-  explicit Copies(std::span<const CapturePlan> plans);
+  explicit ReplicaCopies(std::span<const CapturePlan> plans);
 
   /// Whether this rank's part of the tensor is a copy, which must not count in the digest.
   bool is_copy(size_t tensor) const { return !counts_.empty() && counts_[tensor] == kIsCopy; }

@@ -83,18 +83,51 @@ class Totals {
   std::mutex mutex_;
 };
 
-void run(Pass pass, const CpuTasks& tasks, const Workspace& space, int threads, Totals& totals) {
-  const std::vector<RegionTask>& regions = tasks.regions.at(static_cast<size_t>(pass));
-  const int64_t of_table = pass == Pass::kCapture ? std::ssize(tasks.run_bounds) - 1 : 0;
-  cpu::parallel_for(threads, std::ssize(regions) + of_table, [&](size_t i) {
-    if (i >= regions.size()) {
-      const size_t* bounds = &tasks.run_bounds[i - regions.size()];
-      return totals.capture(std::span(tasks.runs).subspan(bounds[0], bounds[1] - bounds[0]),
-                            space.origin);
-    }
-    totals.with_kernels(regions[i].scratch, [&](Kernels& kernels) {
-      RegionWriter(space, *regions[i].job, kernels).run(pass, regions[i].region);
+// Raises a watermark as the tasks of a capture pass end, in whichever order they do.
+class TaskProgress {
+ public:
+  TaskProgress(const CapturePlan& plan, std::span<const CaptureTask> tasks, Watermark* written)
+      : plan_(plan), tasks_(tasks), written_(written), is_done_(tasks.size()) {}
+
+  void note_done(size_t task) {
+    if (written_ == nullptr) return;
+    const std::lock_guard lock(mutex_);
+    is_done_[task] = true;
+    while (next_ < tasks_.size() && is_done_[next_]) ++next_;
+    if (next_ < tasks_.size()) written_->raise_to(plan_.written_before(tasks_[next_].first_tensor));
+  }
+
+ private:
+  const CapturePlan& plan_;
+  std::span<const CaptureTask> tasks_;
+  Watermark* written_;
+  std::mutex mutex_;
+  std::vector<bool> is_done_;
+  size_t next_ = 0;  // the first task that has not ended
+};
+
+void run(Pass pass, const CpuTasks& tasks, const Workspace& space, int threads, Totals& totals,
+         Watermark* written) {
+  const auto write = [&](const RegionTask& task) {
+    totals.with_kernels(task.scratch, [&](Kernels& kernels) {
+      RegionWriter(space, *task.job, kernels).run(pass, task.region);
     });
+  };
+  if (pass != Pass::kCapture) {
+    const std::vector<RegionTask>& regions = pass == Pass::kNorms ? tasks.norms : tasks.peaks;
+    return cpu::parallel_for(threads, std::ssize(regions), [&](size_t i) { write(regions[i]); });
+  }
+  // FP8 scales are written only after this pass.
+  TaskProgress progress(space.batch.plan(), tasks.capture,
+                        space.batch.peaks() == 0 ? written : nullptr);
+  cpu::parallel_for(threads, std::ssize(tasks.capture), [&](size_t i) {
+    const auto& work = tasks.capture[i].work;
+    if (const auto* casts = std::get_if<std::vector<DirectCast>>(&work)) {
+      totals.capture(*casts, space.origin);
+    } else {
+      write(std::get<RegionTask>(work));
+    }
+    progress.note_done(i);
   });
 }
 
@@ -144,7 +177,7 @@ CompiledCapture CpuCapturer::compile(const Model& model, const ShardAssignment& 
 }
 
 CpuCapturer::Result CpuCapturer::capture(const CompiledCapture& compiled, const std::byte* origin,
-                                         DeltaEncoder* encoder) {
+                                         DeltaEncoder* encoder, Watermark* written) {
   const int threads = group_.thread_share();
   Result result{std::vector<TensorStats>(compiled.plan.targets()), nullptr};
   Totals totals(result.stats, compiled.plan.begin.target, encoder);
@@ -154,12 +187,15 @@ CpuCapturer::Result CpuCapturer::capture(const CompiledCapture& compiled, const 
     clear_reduced(batch.reduced_bytes());
     const Workspace space{batch, std::bit_cast<intptr_t>(origin), factors_->data(),
                           reduced_->data()};
-    run_passes(space,
-               {[&](Pass pass) { run(pass, compiled.cpu_tasks[i], space, threads, totals); },
-                [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
-                [&](const ChunkedGather::Parts& parts) { exchange_.complete(parts); },
-                [&](std::span<int32_t> values) { group_.max(values); }},
-               result.failure);
+    run_passes(
+        space,
+        {[&](Pass pass) { run(pass, compiled.cpu_tasks[i], space, threads, totals, written); },
+         [&](const auto& step) { totals.with_kernels(kScratchElements, step); },
+         [&](const ChunkedGather::Parts& parts) { exchange_.complete(parts); },
+         [&](std::span<int32_t> values) { group_.max(values); }},
+        result.failure);
+    if (written != nullptr && !result.failure)
+      written->raise_to(compiled.plan.written_before(batch.end().source));
   }
   return result;
 }

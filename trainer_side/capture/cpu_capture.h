@@ -3,6 +3,7 @@
 
 #include <exception>
 
+#include "sync/base/watermark.h"
 #include "trainer_side/capture/compiled_capture.h"
 #include "trainer_side/capture/cpu_delta.h"
 
@@ -23,9 +24,9 @@ class CpuCapturer {
   CompiledCapture compile(const Model& model, const ShardAssignment& assignment,
                           const CapturePlan& plan) const;
   /// Collective. All ranks' plans must cover the same tensors. The plan's offsets count from
-  /// `origin`.
+  /// `origin`. It raises `written` to each offset below which all is written.
   Result capture(const CompiledCapture& compiled, const std::byte* origin,
-                 DeltaEncoder* encoder = nullptr);
+                 DeltaEncoder* encoder = nullptr, Watermark* written = nullptr);
 
   /// Frees the working memory. All ranks must call it.
   void release();

@@ -21,24 +21,29 @@ int64_t scratch_for(const LoraBatch& batch, const LoraBatch::Job& job) {
 }  // namespace
 
 CpuTasks::CpuTasks(const LoraBatch& batch) {
-  int64_t filled = 0;
+  size_t table = 0;  // the task that takes the next small tensor, unless it is full
+  int64_t filled = kLargestTableEntry;
   for (const LoraBatch::Job& job : batch.jobs()) {
     if (job.is_plain && job.shard.elements() <= kLargestTableEntry) {
-      for (const CopyRegion& region : job.regions) runs.emplace_back(batch, job, region);
+      if (filled >= kLargestTableEntry) {
+        table = capture.size();
+        filled = 0;
+        capture.push_back({job.index, std::vector<DirectCast>()});
+      }
+      auto& casts = std::get<std::vector<DirectCast>>(capture[table].work);
+      for (const CopyRegion& region : job.regions) casts.emplace_back(batch, job, region);
       filled += job.shard.elements();
-      if (filled < kLargestTableEntry) continue;
-      run_bounds.push_back(runs.size());
-      filled = 0;
       continue;
     }
     const int64_t scratch = scratch_for(batch, job);
-    for (const Pass pass : {Pass::kNorms, Pass::kPeaks, Pass::kCapture}) {
-      for (const CopyRegion& region :
-           regions_for(pass, batch, job, std::max(kTaskElements, scratch)))
-        regions.at(static_cast<size_t>(pass)).push_back({&job, scratch, region});
-    }
+    const auto regions = [&](Pass pass) {
+      return regions_for(pass, batch, job, std::max(kTaskElements, scratch));
+    };
+    for (const CopyRegion& region : regions(Pass::kNorms)) norms.push_back({&job, scratch, region});
+    for (const CopyRegion& region : regions(Pass::kPeaks)) peaks.push_back({&job, scratch, region});
+    for (const CopyRegion& region : regions(Pass::kCapture))
+      capture.push_back({job.index, RegionTask{&job, scratch, region}});
   }
-  if (run_bounds.back() < runs.size()) run_bounds.push_back(runs.size());
 }
 
 }  // namespace weightsync::trainer_side

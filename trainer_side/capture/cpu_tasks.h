@@ -1,6 +1,8 @@
 // Divides the passes of a LoraBatch into tasks for the CPU's threads. Pure functions.
 #pragma once
 
+#include <variant>
+
 #include "trainer_side/capture/direct_cast.h"
 #include "trainer_side/capture/region_writer.h"
 
@@ -14,15 +16,19 @@ struct RegionTask {
   CopyRegion region;
 };
 
+/// A task of the capture pass. It writes one region, or casts many small tensors.
+struct CaptureTask {
+  size_t first_tensor = 0;  // the model's index of the first tensor that it reads
+  std::variant<RegionTask, std::vector<DirectCast>> work;
+};
+
 /// The tasks of one batch, which must outlive them.
 struct CpuTasks {
   explicit CpuTasks(const LoraBatch& batch);
 
-  std::array<std::vector<RegionTask>, 3> regions;  // for each Pass
-  /// The capture pass casts small tensors from this table, many in one task. Task i has the runs
-  /// from `run_bounds[i]` up to `run_bounds[i + 1]`.
-  std::vector<DirectCast> runs;
-  std::vector<size_t> run_bounds{0};
+  std::vector<RegionTask> norms;
+  std::vector<RegionTask> peaks;
+  std::vector<CaptureTask> capture;  // sorted by `first_tensor`
 };
 
 }  // namespace weightsync::trainer_side

@@ -30,7 +30,7 @@ TensorReports reports_in(const std::string& bytes) {
 }
 
 TensorReports own_reports(const Manifest& manifest, const CpuCapturer::Result& result,
-                          const Copies& copies) {
+                          const ReplicaCopies& copies) {
   TensorReports reports;
   for (uint32_t i = 0; i < manifest.size(); ++i) {
     const TensorStats& stat = result.stats[i];
@@ -92,7 +92,7 @@ void require_finite(const Manifest& manifest, const Digests& digests, const Tens
 }  // namespace
 
 Digests DigestReducer::operator()(SocketGroup& group, const Manifest& manifest,
-                                  const CpuCapturer::Result& result, const Copies& copies) {
+                                  const CpuCapturer::Result& result, const ReplicaCopies& copies) {
   std::string bytes = bytes_of(own_reports(manifest, result, copies));
   group.all_reduce(bytes, merge_reports);
   const TensorReports totals = reports_in(bytes);

@@ -12,7 +12,7 @@ class DigestReducer {
   /// Collective. Returns the whole tensors' digests. Refuses NaN, infinity and copies that differ
   /// from their originals, and throws any rank's failure.
   Digests operator()(SocketGroup& group, const Manifest& manifest,
-                     const CpuCapturer::Result& result, const Copies& copies = {});
+                     const CpuCapturer::Result& result, const ReplicaCopies& copies = {});
 
   using ByName = std::map<std::pair<std::string, DType>, Digest>;
 

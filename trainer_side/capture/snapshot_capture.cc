@@ -34,20 +34,33 @@ SnapshotCapture::DeltaBase SnapshotCapture::base_for(const DeltaRequest& delta_r
   return refusal ? DeltaBase() : base;
 }
 
-void SnapshotCapture::capture_on_host(const DeltaRequest& delta_request, HeldVersion& captured) {
-  const DeltaBase base = base_for(delta_request, captured);
-  const Memory& memory = *captured.snapshot->memory;
+void SnapshotCapture::capture_on_host(const DeltaRequest& delta_request, Snapshot& snapshot,
+                                      const std::shared_ptr<HeldVersion>& captured,
+                                      const EarlyTaker& take_early) {
+  const DeltaBase base = base_for(delta_request, *captured);
+  const Memory& memory = *snapshot.memory;
   const std::shared_ptr<const Snapshot> before = base.snapshot.lock();
   std::optional<DeltaEncoder> encoder;
   if (before) encoder.emplace(memory, *before->memory, delta_request.densest);
   std::promise<Digests> pending_digests;
-  pending_digests.set_value((*digest_reducer_)(
-      socket_group_, captured.manifest(),
-      capturers_.on_host.capture(*compiled_, memory.data(), encoder ? &*encoder : nullptr),
-      copies_));
-  captured.pending_digests = pending_digests.get_future();
-  if (encoder) captured.delta = std::make_shared<Delta>(Delta{base.digests, encoder->finish()});
-  last_ = {captured.snapshot, captured.pending_digests};
+  captured->pending_digests = pending_digests.get_future();
+  const auto written = take_early ? std::make_shared<Watermark>() : nullptr;
+  snapshot.written = written;
+  captured->is_early = take_early != nullptr;
+  try {
+    if (take_early) take_early(captured);
+    Digests digests =
+        (*digest_reducer_)(socket_group_, captured->manifest(),
+                           capturers_.on_host.capture(*compiled_, memory.data(),
+                                                      encoder ? &*encoder : nullptr, written.get()),
+                           copies_);
+    if (encoder) captured->delta = std::make_shared<Delta>(Delta{base.digests, encoder->finish()});
+    pending_digests.set_value(std::move(digests));
+  } catch (const std::exception&) {
+    pending_digests.set_exception(std::current_exception());
+    throw;
+  }
+  last_ = {captured->snapshot, captured->pending_digests};
 }
 
 std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
@@ -73,6 +86,7 @@ std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
   auto queued = capturers_.on_gpu.capture(*compiled_, snapshot->memory->data(), *stream, stats_,
                                           encoder.get());
   if (failure) queued.failure = failure;
+  snapshot->written.reset();
   snapshot->progress.clear();
   for (const auto& [next, mark] : queued.buckets)
     snapshot->progress.push_back({plan_->min_offsets[next], mark});
@@ -95,7 +109,7 @@ std::function<void(Deadline)> SnapshotCapture::capture_on_gpu(
 
 CaptureResult SnapshotCapture::capture(const GlobalModel& global, const SharedSchema& schema,
                                        Placement placement, const DeltaRequest& delta_request,
-                                       const Colocation& colocation) {
+                                       const Colocation& colocation, const EarlyTaker& take_early) {
   const Model& model = global.model;
   const std::string layout = cat(global.layout_hash, schema->hash, static_cast<int>(placement));
   const bool is_planned = layout == layout_ && colocation == colocation_;
@@ -106,7 +120,7 @@ CaptureResult SnapshotCapture::capture(const GlobalModel& global, const SharedSc
   if (!is_planned) {
     plan_ = std::make_shared<CapturePlan>(plan_for_snapshot(
         model, schema, *assignment_, socket_group_.rank(), placement == Placement::kSharedHost));
-    copies_ = Copies({plan_.get(), 1});
+    copies_ = ReplicaCopies({plan_.get(), 1});
     pool_.clear();
     last_ = {};
     delta_buffers_ = {};
@@ -123,7 +137,7 @@ CaptureResult SnapshotCapture::capture(const GlobalModel& global, const SharedSc
       HeldVersion{plan_->schema, {plan_, &plan_->outputs}, snapshot, model.device.is_gpu()});
   if (captured->is_early)
     return {captured, capture_on_gpu(model, delta_request, snapshot, captured)};
-  capture_on_host(delta_request, *captured);
+  capture_on_host(delta_request, *snapshot, captured, take_early);
   return {captured, nullptr};
 }
 

@@ -18,6 +18,9 @@ struct DeltaRequest {
   std::shared_ptr<const HeldVersion> base;
 };
 
+/// Takes a version just before the CPU captures it, so that sending overlaps the capture.
+using EarlyTaker = std::function<void(std::shared_ptr<const HeldVersion>)>;
+
 struct CaptureResult {
   std::shared_ptr<const HeldVersion> captured;
   /// Set for a capture that is still running on a GPU. It waits for the GPU, and reduces and checks
@@ -68,7 +71,8 @@ class SnapshotCapture {
   /// Collective. Captures the model in that schema, and refuses NaN and infinity. Unless the
   /// snapshot is shared, each rank's snapshot holds only that rank's outputs.
   CaptureResult capture(const GlobalModel& global, const SharedSchema& schema, Placement placement,
-                        const DeltaRequest& delta_request = {}, const Colocation& colocation = {});
+                        const DeltaRequest& delta_request = {}, const Colocation& colocation = {},
+                        const EarlyTaker& take_early = nullptr);
 
  private:
   struct DeltaBase {
@@ -79,7 +83,8 @@ class SnapshotCapture {
   DeltaBase base_for(const DeltaRequest& delta_request, const HeldVersion& captured);
   /// Both methods fill in the digests and the delta. On a GPU, the returned function does that
   /// later.
-  void capture_on_host(const DeltaRequest& delta_request, HeldVersion& captured);
+  void capture_on_host(const DeltaRequest& delta_request, Snapshot& snapshot,
+                       const std::shared_ptr<HeldVersion>& captured, const EarlyTaker& take_early);
   std::function<void(Deadline)> capture_on_gpu(const Model& model,
                                                const DeltaRequest& delta_request,
                                                const std::shared_ptr<Snapshot>& snapshot,
@@ -91,7 +96,7 @@ class SnapshotCapture {
   std::string layout_;
   Colocation colocation_;
   std::shared_ptr<const CapturePlan> plan_;            // valid for `layout_` and `colocation_`
-  Copies copies_;                                      // of `plan_`
+  ReplicaCopies copies_;                               // of `plan_`
   uint64_t compiled_for_ = 0;                          // the GlobalModel::id
   std::shared_ptr<const ShardAssignment> assignment_;  // which `compiled_` points to
   std::optional<CompiledCapture> compiled_;

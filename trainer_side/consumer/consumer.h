@@ -34,7 +34,7 @@ struct PublishCall {
   /// rollback, with no lease on it, so only the next version may overwrite it.
   bool main_pool_is_served = false;
 
-  /// Set after the captures.
+  /// Set before a consumer takes the version.
   Version label;                        // the version without its digest
   std::shared_future<Version> version;  // ready once the digest checks have ended
 };
@@ -45,6 +45,7 @@ struct CaptureRequest {
   SharedSchema schema;
   bool needs_snapshot = false;  // otherwise the digests are enough
   DeltaRequest delta;
+  EarlyTaker take_early;  // may be null
 };
 
 /// The engines with receivers (FleetConsumer), the engines that take whole tensors
@@ -53,7 +54,8 @@ struct CaptureRequest {
 /// Every rank has the same consumers, and calls them in the same order, on the caller's thread. In
 /// each call, the publisher collects every `request`, captures once for all requests that are
 /// alike, runs each `check`, and then calls `take`. If any of that fails for one consumer, no
-/// consumer of the same `part` takes the version.
+/// consumer of the same `part` takes the version. Only the fleet may take it earlier, as
+/// `sends_during_capture` in decisions.h decides.
 class Consumer {
  public:
   Consumer() = default;

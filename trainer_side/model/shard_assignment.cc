@@ -83,7 +83,7 @@ void ShardAssignment::add_copies(const Colocation& colocation, std::span<const R
     const Grid& grid = grids_.at(key);
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       if (grid.replica[rank] < 0) continue;
-      Holders& holders = holders_[key][grid.first[rank]];
+      ShardReplicas& holders = holders_[key][grid.first[rank]];
       holders.ranks.push_back(rank);
       if (colocation.shared.contains(hosts_[rank]))
         holders.on_shared_hosts[hosts_[rank]].push_back(rank);
@@ -91,7 +91,7 @@ void ShardAssignment::add_copies(const Colocation& colocation, std::span<const R
   }
 }
 
-const ShardAssignment::Holders* ShardAssignment::holders_with(size_t tensor, int rank) const {
+const ShardAssignment::ShardReplicas* ShardAssignment::holders_with(size_t tensor, int rank) const {
   if (!has_copies() || !has_copies_[tensor]) return nullptr;
   const Key key = key_of(model_.tensors[tensor].sharding);
   const Grid& grid = grids_.at(key);
@@ -100,18 +100,18 @@ const ShardAssignment::Holders* ShardAssignment::holders_with(size_t tensor, int
 
 // The chosen replicas are balanced, so their numbers also balance the copies within a host.
 bool ShardAssignment::captures_copy(size_t tensor, int rank) const {
-  const Holders* holders = holders_with(tensor, rank);
+  const ShardReplicas* holders = holders_with(tensor, rank);
   if (holders == nullptr || hosts_[holders->ranks[chosen_[tensor]]] == hosts_[rank]) return false;
   const auto here = holders->on_shared_hosts.find(hosts_[rank]);
   return here != holders->on_shared_hosts.end() &&
          here->second[chosen_[tensor] % here->second.size()] == rank;
 }
 
-std::optional<Audience> ShardAssignment::audience(size_t tensor, int rank) const {
-  if (captures_copy(tensor, rank)) return Audience{true, {hosts_[rank]}};
-  const Holders* holders = holders_with(tensor, rank);
+std::optional<ReplicaDestinations> ShardAssignment::destinations(size_t tensor, int rank) const {
+  if (captures_copy(tensor, rank)) return ReplicaDestinations{true, {hosts_[rank]}};
+  const ShardReplicas* holders = holders_with(tensor, rank);
   if (holders == nullptr || holders->ranks[chosen_[tensor]] != rank) return std::nullopt;
-  Audience of_original;
+  ReplicaDestinations of_original;
   for (const auto& [host, ranks] : holders->on_shared_hosts) {
     if (host != hosts_[rank]) of_original.hosts.insert(host);
   }

@@ -26,7 +26,7 @@ class ShardAssignment {
   /// Whether any rank may capture a copy.
   bool has_copies() const { return !has_copies_.empty(); }
   /// Returns the workers for which `rank` captures its shard, or nothing if it is for all of them.
-  std::optional<Audience> audience(size_t tensor, int rank) const;
+  std::optional<ReplicaDestinations> destinations(size_t tensor, int rank) const;
 
   /// Returns the shard of the model's tensor that `rank` captures, which may be empty.
   Shard assigned_shard(size_t tensor, int rank) const;
@@ -52,7 +52,7 @@ class ShardAssignment {
     int64_t covered = 0;
   };
   // The ranks that hold one shard.
-  struct Holders {
+  struct ShardReplicas {
     std::vector<int> ranks;
     std::map<Locality, std::vector<int>> on_shared_hosts;
   };
@@ -61,7 +61,7 @@ class ShardAssignment {
   void require_covered(const LocalTensor& local);
   Shard held_by_replica(const LocalTensor& local, int replica, int rank) const;
   /// Returns the holders of the rank's shard, or null if the tensor has no copies.
-  const Holders* holders_with(size_t tensor, int rank) const;
+  const ShardReplicas* holders_with(size_t tensor, int rank) const;
   bool captures_copy(size_t tensor, int rank) const;
 
   const Model& model_;
@@ -70,9 +70,9 @@ class ShardAssignment {
   std::map<Key, Grid> grids_;
   std::vector<int> chosen_;  // for each tensor, the replica that captures it
   /// `add_copies` fills these.
-  std::vector<bool> has_copies_;                   // for each tensor
-  std::vector<Locality> hosts_;                    // of each rank
-  std::map<Key, std::map<int, Holders>> holders_;  // the inner key is Grid::first
+  std::vector<bool> has_copies_;                         // for each tensor
+  std::vector<Locality> hosts_;                          // of each rank
+  std::map<Key, std::map<int, ShardReplicas>> holders_;  // the inner key is Grid::first
 };
 
 }  // namespace weightsync::trainer_side

@@ -48,16 +48,16 @@ CapturePlan make_plan(const Model& model, const SharedSchema& schema,
 }
 
 // Only one rank writes a tensor's FP8 scales, so they are for all workers.
-void set_audiences(CapturePlan& plan, const ShardAssignment& assignment, int rank) {
+void set_destinations(CapturePlan& plan, const ShardAssignment& assignment, int rank) {
   if (!assignment.has_copies()) return;
-  plan.audiences = std::make_shared<std::set<Audience>>();
+  plan.destinations = std::make_shared<std::set<ReplicaDestinations>>();
   for (size_t i = plan.begin.source; i < plan.end.source; ++i) {
-    const std::optional<Audience> found = assignment.audience(i, rank);
+    const std::optional<ReplicaDestinations> found = assignment.destinations(i, rank);
     if (!found) continue;
-    const Audience* audience = &*plan.audiences->insert(*found).first;
+    const ReplicaDestinations* destinations = &*plan.destinations->insert(*found).first;
     for (const VersionSchema::Use& use : plan.schema->uses[i]) {
       for (OutputRange& output : plan.outputs[use.target - plan.begin.target])
-        output.audience = audience;
+        output.destinations = destinations;
     }
   }
 }
@@ -154,7 +154,7 @@ CapturePlan packed_plan(const Model& model, const SharedSchema& schema,
 }  // namespace
 
 // The sources between two boundaries form a group, so that all of a rank's outputs in one tensor
-// have the same audience. A kept tensor is only hashed, and needs no copy.
+// have the same destinations. A kept tensor is only hashed, and needs no copy.
 ShardAssignment with_copies(ShardAssignment spread, const VersionSchema& schema,
                             const Colocation& colocation) {
   std::vector<Range> groups;
@@ -213,7 +213,7 @@ CapturePlan plan_for_bucket(const Model& model, const SharedSchema& schema,
   CapturePlan plan = make_plan(
       model, schema, assignment, rank, begin, end,
       [&](OutputRange& output) { pack(*schema, output, start); }, trim);
-  set_audiences(plan, assignment, rank);
+  set_destinations(plan, assignment, rank);
   finish_offsets(plan, start);
   return plan;
 }
@@ -232,7 +232,7 @@ CapturePlan plan_for_snapshot(const Model& model, const SharedSchema& schema,
   } else {
     plan = packed_plan(model, schema, assignment, rank, size);
   }
-  set_audiences(plan, assignment, rank);
+  set_destinations(plan, assignment, rank);
   finish_offsets(plan, size);
   return plan;
 }

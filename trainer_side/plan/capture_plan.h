@@ -20,9 +20,11 @@ struct CapturePlan {
   /// Entry i is the lowest offset that the model's tensor i, or any later tensor, writes. One more
   /// entry gives the end of the memory.
   std::vector<int64_t> min_offsets;
-  std::shared_ptr<std::set<Audience>> audiences;  // which the outputs point to
+  std::shared_ptr<std::set<ReplicaDestinations>> destinations;  // which the outputs point to
 
   size_t targets() const { return end.target - begin.target; }
+  /// Returns the offset below which all is written, once the model's tensors before `source` are.
+  int64_t written_before(size_t source) const { return min_offsets[source - begin.source]; }
 };
 
 /// Returns `spread` with the copies that let the nearest replica send each shard.

@@ -50,6 +50,8 @@ class PreparedFlip:
     """The tensors that a flip will install, one for each SlotBinding."""
 
     tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    values: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    """The same tensors, once for each of the engine's tensors in the bindings."""
     copies: list[tuple[torch.Tensor, torch.Tensor]] = dataclasses.field(default_factory=list)
     """Pairs of (to, from), for slots that are not adjacent."""
     source: tuple[_native.Pages, list[int]] | None = None
@@ -92,6 +94,8 @@ def prepare(bindings: list[SlotBinding], pages: _native.Pages, offsets: list[int
             for start, place in placed:
                 to = own.as_strided(place.extents, place.strides, place.start_element)
                 prepared.copies.append((to, over(like, start, place.extents)))
+    pairs = zip(bindings, prepared.tensors, strict=True)
+    prepared.values = [new for binding, new in pairs for _ in binding.tensors]
     prepared.addresses = _addresses_of(prepared)
     return prepared
 
@@ -100,7 +104,8 @@ def _addresses_of(prepared: PreparedFlip) -> list[int]:
     return list(map(torch.Tensor.data_ptr, prepared.tensors))
 
 
-def flip(bindings: list[SlotBinding], prepared: PreparedFlip) -> None:
+def flip(bindings: list[SlotBinding], tensors: list[torch.Tensor], prepared: PreparedFlip) -> None:
+    """`tensors` are those of all the bindings, in order."""
     # While the model last served these tensors, `share_memory_` may have moved their storages.
     if prepared.source and _addresses_of(prepared) != prepared.addresses:
         vars(prepared).update(vars(prepare(bindings, *prepared.source)))
@@ -112,6 +117,5 @@ def flip(bindings: list[SlotBinding], prepared: PreparedFlip) -> None:
             torch.cuda.current_stream(to.device).synchronize()
     # Unlike `set_`, assigning `.data` keeps the GIL, which a busy thread would be slow to give
     # back.
-    for binding, new in zip(bindings, prepared.tensors, strict=True):
-        for tensor in binding.tensors:
-            tensor.data = new
+    for tensor, new in zip(tensors, prepared.values, strict=True):
+        tensor.data = new

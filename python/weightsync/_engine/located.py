@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from weightsync._errors import Error
-from weightsync._model.peft.adapters import Change
 from weightsync._model.tensors import DTYPES
 from weightsync._native import Fingerprint, SlotViews, TensorView, detach_from_files
 
 
 @dataclasses.dataclass
 class WalkRecord:
-    """The tensors, addresses and adapters that one walk of an engine's model has read."""
+    """The tensors and addresses that one walk of an engine's model has read."""
 
     objects: list[Any] = dataclasses.field(default_factory=list)
     tensors: list[Any] = dataclasses.field(default_factory=list)
     views: list[TensorView] = dataclasses.field(default_factory=list)  # one for each tensor
-    adapter_changes: list[tuple[str, Sequence[Change]]] = dataclasses.field(default_factory=list)
     is_repeatable: bool = True
     """Whether an unchanged fingerprint proves that another walk would find the same."""
+    quantised: set[str] = dataclasses.field(default_factory=set)
+    """The names of the codes and scales of quantised weights. Some of those may be copies."""
 
     def are_all_in(self, fingerprint: Fingerprint) -> bool:
         """False if the walk saw a tensor, or memory, that was in the model only for a moment."""
@@ -46,11 +46,13 @@ class LocatedSlots:
         self.views = SlotViews(views)
         self._fingerprint = fingerprint
         self._is_repeatable = found.is_repeatable
-        self.adapter_changes = found.adapter_changes
+        self._may_have_copies = bool(found.quantised)
 
-    def still_holds(self, model: object) -> bool:
-        fingerprint = self._fingerprint
-        return self._is_repeatable and fingerprint is not None and fingerprint.is_unchanged(model)
+    def still_holds(self, model: object, is_paused: bool) -> bool:
+        """A walk makes the copies again for each version. The pause does not read them."""
+        if not self._is_repeatable or (self._may_have_copies and not is_paused):
+            return False
+        return self._fingerprint is not None and self._fingerprint.is_unchanged(model)
 
     def has_same_tensors(self, model: object) -> bool:
         """Whether the model has the same modules and tensors, wherever their memory is now."""

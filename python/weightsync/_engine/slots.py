@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from weightsync._engine import after_swap, flips, outside_views
 from weightsync._engine.engine_model import EngineModel
 from weightsync._engine.flips import PreparedFlip, SlotBinding
+from weightsync._engine.idle_adapters import IdleAdapterCheck
 from weightsync._engine.located import LocatedSlots, WalkRecord
 from weightsync._engine.slices import Slot, slots_of
 from weightsync._engine.slot_views import SlotView, places_of, views_at
@@ -23,7 +24,6 @@ from weightsync._model.hf_layout.load_rules import load_rules_of
 from weightsync._model.hf_layout.names import Names, Naming
 from weightsync._model.module_kinds import is_fsdp2
 from weightsync._model.peft import unmerged
-from weightsync._model.peft.adapters import Change, are_zero
 from weightsync._model.tensors import (
     ADAPTER,
     BUFFER,
@@ -99,8 +99,12 @@ class Slots(EngineModel):
         self._fingerprint_options = guard.FingerprintOptions(
             is_engine=True, reads_requires_grad=False, follows_active_adapter=self._adapter is None
         )
+        self.require_idle_adapter = IdleAdapterCheck(self._model, naming)
+        self._has_idle_adapters = False  # whether it has adapter layers that get no slots
         self._found = WalkRecord()
-        slots, located = self._walk_to_slots()
+        slots, located = self._walk_to_slots(is_paused=False)
+        if self._has_idle_adapters:
+            self.require_idle_adapter(False)
         self._slots = slots
         self._can_recall = False
         self._located: LocatedSlots | None = located  # None after a walk that has failed
@@ -128,26 +132,22 @@ class Slots(EngineModel):
         self._outgoing: outside_views.Storages | None = None
         outside_views.register(self, model)
 
-    def require_idle_adapter(self) -> None:
-        """Any thread may call this."""
-        located = self._located
-        if located and self._adapter is None and located.still_holds(self._root):
-            changes = located.adapter_changes
-        else:
-            changes = _changes_in(Walk(self._model, None, self._naming))
-        for name, own in changes:
-            _require_idle(name, own)
-
     def _walk(self) -> Walk:
         walk = Walk(self._model, self._adapter, self._naming, not self.may_have_adapter)
         found = self._found
-        found.objects = [entry[1] for entry in walk.entries if not is_constant(entry[1])]
-        found.adapter_changes = _changes_in(walk)
-        # An adapter with no slots must stay idle, and a request may have disabled it just now.
-        found.is_repeatable = not any(isinstance(each, Quantised) for each in found.objects) and (
-            walk.is_repeatable if self.may_have_adapter else not walk.has_adapter_layers
-        )
+        found.objects = [
+            value
+            for _, value, _, _ in walk.entries
+            if not (is_constant(value) or isinstance(value, Quantised))
+        ]
+        self._has_idle_adapters = walk.has_adapter_layers and not self.may_have_adapter
         if self.may_have_adapter:
+            found.quantised = {
+                key
+                for name, value, _, _ in walk.entries
+                if isinstance(value, Quantised)
+                for key, _ in value.as_stored(name)
+            }
             walk.entries = unmerged.with_quantised_as_stored(walk.entries)
         computed.rewrite(walk, computes=False)
         state = None
@@ -167,7 +167,6 @@ class Slots(EngineModel):
         for adapter, naming in self._inactive.items():
             with contextlib.suppress(Error):  # a trainer that sends this adapter is refused later
                 walk = Walk(self._model, adapter, self._naming, merges=False)
-                self._found.is_repeatable &= walk.is_repeatable
                 own = naming.of(walk)
                 for name, value, role, _ in walk.entries:
                     is_own = role == ADAPTER or listed.get(name) is not value
@@ -189,7 +188,7 @@ class Slots(EngineModel):
         if self._names is not names:
             self._names, self._places = names, {}
         self._dtensors = [entry[1] for entry in walk.entries if isinstance(entry[1], DTensor)]
-        for name, value, role, changes in [*walk.entries, *self._of_inactive_adapters(walk)]:
+        for name, value, role, _ in [*walk.entries, *self._of_inactive_adapters(walk)]:
             if name in names.skipped:
                 continue
             if isinstance(value, Quantised):
@@ -198,8 +197,6 @@ class Slots(EngineModel):
                 if value.chunk or value.splits or value.axis is not None:
                     raise _sharded_by_fsdp(name)
                 value, self.can_flip = value.local, False
-            if changes and not self.may_have_adapter:
-                _require_idle(name, changes)
             if isinstance(value, DTensor):
                 self.can_flip = False
                 yield from ((name, slot.tensor, role, slot) for slot in slots_of(value, name))
@@ -225,7 +222,8 @@ class Slots(EngineModel):
         for name, tensor, role, slot in self._entries():
             view, names = view_of(tensor, name), self._names
             identity = identity_of(tensor, view)
-            if not (is_constant(tensor) or name in self._extra_state):
+            is_own = is_constant(tensor) or name in self._extra_state
+            if not (is_own or name in self._found.quantised):
                 self._found.tensors.append(tensor)
                 self._found.views.append(view)
             if names and name in names.moves:
@@ -246,21 +244,23 @@ class Slots(EngineModel):
         self._tensors = [tensor for binding in self._bindings for tensor in binding.tensors]
         return found
 
-    def _walk_to_slots(self) -> tuple[list[_FoundSlot], LocatedSlots]:
+    def _walk_to_slots(self, is_paused: bool) -> tuple[list[_FoundSlot], LocatedSlots]:
         # Requests may change the model during the walk, even for a moment only.
         before = guard.fingerprint_of(self._root, self._fingerprint_options)
         try:
             slots = self._find_slots()
         finally:
             found, self._found = self._found, WalkRecord()
+        # A request that disables an adapter for a moment changes which `modules_to_save` is found.
+        found.is_repeatable = is_paused or not self._has_idle_adapters
         is_stable = before.is_unchanged(self._root) and found.are_all_in(before)
         names, views = [slot.names[0] for slot in slots], [slot.view for slot in slots]
         return slots, LocatedSlots(names, views, before if is_stable else None, found)
 
-    def _locate(self) -> LocatedSlots:
+    def _locate(self, is_paused: bool) -> LocatedSlots:
         """Finds the slots, as the engine may have replaced or moved its tensors."""
         known = self._located_in.get(self._served, self._located)
-        if known and known.still_holds(self._root):
+        if known and known.still_holds(self._root, is_paused):
             self._located = known
             return known
         last, self._located = self._located, None
@@ -268,7 +268,7 @@ class Slots(EngineModel):
         others = dict(self._located_in) if last and last.has_same_tensors(self._root) else {}
         self._located_in.clear()
         bindings, tensors, self._can_recall = self._bindings, self._tensors, False
-        slots, located = self._walk_to_slots()
+        slots, located = self._walk_to_slots(is_paused)
         try:
             _require_same(slots, self._slots)
         except Error:
@@ -280,15 +280,18 @@ class Slots(EngineModel):
         self._located = self._located_in[self._served] = located
         return located
 
-    def locate(self) -> SlotViews:
-        located = self._locate()
+    def locate(self, is_paused: bool) -> SlotViews:
+        located = self._locate(is_paused)
+        if self._has_idle_adapters:
+            self._can_recall = False
+            self.require_idle_adapter(is_paused)
         if self.swap != "flip":
             located.make_writable()
         elif self.can_flip:
             self._outgoing = self._storages_of(located)
         return located.views
 
-    def recall(self) -> SlotViews | None:
+    def last_known_views(self) -> SlotViews | None:
         """Returns where the known tensors are, after a `locate` that a request may have failed.
 
         For example, transformers' tensor parallelism replaces each DTensor with its local tensor
@@ -327,12 +330,12 @@ class Slots(EngineModel):
         # A request that the swap waited for may have changed the model's tensors.
         is_known = self._located and self._located.has_same_tensors(self._root)
         if not is_known or self._outgoing is None:
-            self.locate()
+            self.locate(is_paused=True)
         outgoing, self._outgoing = self._outgoing, None
         assert outgoing is not None
         if not self._must_flip and outgoing.are_viewed() and self._prepare_copy(outgoing):
             return None
-        flips.flip(self._bindings, prepared)
+        flips.flip(self._bindings, self._tensors, prepared)
         self._served = prepared
         self.after_write()
         return outgoing
@@ -342,7 +345,7 @@ class Slots(EngineModel):
         if storages.are_shared_with_another_model(self._model):
             return False
         try:
-            self._locate().make_writable()
+            self._locate(is_paused=True).make_writable()
         except Error:  # an expanded buffer counts as a view, but cannot be written
             return False
         return True
@@ -355,7 +358,8 @@ class Slots(EngineModel):
             )
 
     def after_write(self) -> None:
-        after_swap.bump_versions(self._tensors + self._dtensors)
+        after_swap.bump_versions(self._tensors)
+        after_swap.bump_versions(self._dtensors)
         if self._extra_state:
             module_state.set_extra_state(self._modules, self._extra_state)
         after_swap.notify(self._listeners)
@@ -388,18 +392,6 @@ def _adapters_in(model: Model, naming: Naming) -> tuple[list[str], list[str]]:
         return [], []
     walk = Walk(model, None, naming)
     return sorted(walk.adapters), sorted(walk.inactive_adapters())
-
-
-def _changes_in(walk: Walk) -> list[tuple[str, Sequence[Change]]]:
-    return [(name, changes) for name, _, _, changes in walk.entries if changes]
-
-
-def _require_idle(name: str, changes: Sequence[Change]) -> None:
-    if not are_zero(changes):
-        raise Error(
-            f"{name} has an active LoRA adapter in the engine, which would be added to weights "
-            "that are merged already. Serve the base model, or publish with merge=False"
-        )
 
 
 def _sharded_by_fsdp(name: str) -> Error:

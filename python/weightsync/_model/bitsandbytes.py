@@ -53,6 +53,16 @@ def weight_of(layer: Any, weight: Shard | torch.Tensor, name: str) -> Quantised 
     return held
 
 
+def addresses_of(layer: Any) -> list[int]:
+    """Returns where the layer's codes and scales are, for a fingerprint."""
+    weight, own = layer._parameters.get("weight"), layer.__dict__
+    state = getattr(weight, "quant_state", None) or own.get("quant_state")
+    owners = weight, own.get("state"), state, getattr(state, "state2", None)
+    scales = [getattr(each, key, None) for each in owners for key in ("SCB", "absmax", "code")]
+    held = weight, *scales, getattr(state, "offset", None)
+    return [each.data_ptr() if isinstance(each, torch.Tensor) else 0 for each in held]
+
+
 def _as_shard(weight: Shard | torch.Tensor, name: str) -> Shard:
     if isinstance(weight, DTensor):
         weight = dtensor.shard_of(weight, name)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, Placement
 
-from weightsync._model import computed, rwkv
+from weightsync._model import bitsandbytes, computed, rwkv
 from weightsync._model.module_kinds import ModuleKind, classify, derives
 from weightsync._model.tensors import PLAIN, without_float8_wrapper
 from weightsync._model.walk import Walk
@@ -84,6 +84,8 @@ def _rule_of_module(options: FingerprintOptions, cls: type) -> Rule:
     if kind in _ADAPTERS:
         left_out = _NOT_OF_ADAPTERS + _SWITCHES * (not options.follows_active_adapter)
         return Rule(RuleKind.WHOLE_MODULE, left_out, functools.partial(_settings_of, read))
+    if kind is ModuleKind.QUANTISED and options.is_engine:
+        read = bitsandbytes.addresses_of
     names = _OF_MODULES + _OF_ENGINES * options.is_engine
     names += ("max_norm",) * issubclass(cls, torch.nn.Embedding)
     names += _OF_CONVOLUTIONS * issubclass(cls, torch.nn.modules.conv._ConvNd)

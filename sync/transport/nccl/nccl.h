@@ -3,7 +3,8 @@
 //
 // A shipment takes these steps:
 // 1. The worker sends kCredit to every rank, as it is ready to receive.
-// 2. The rank waits for its GPU's turn (see SendQueue), and sends kWaiting meanwhile. It then waits
+// 2. The rank waits for its GPU's turn (see NcclSendQueue), and sends kWaiting meanwhile. It then
+// waits
 //    until the GPU has ended all other work, such as the trainer's collectives.
 // 3. The rank sends its list of chunks, and launches its sends to this worker only.
 // 4. The worker launches the matching receives, for one rank at a time, and answers kDone.

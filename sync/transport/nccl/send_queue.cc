@@ -8,17 +8,17 @@
 
 namespace weightsync {
 
-std::shared_ptr<SendQueue> SendQueue::of(int device) {
+std::shared_ptr<NcclSendQueue> NcclSendQueue::of(int device) {
   static std::mutex mutex;
-  static std::map<int, std::weak_ptr<SendQueue>> queues;
+  static std::map<int, std::weak_ptr<NcclSendQueue>> queues;
   const std::lock_guard lock(mutex);
-  std::shared_ptr<SendQueue> queue = queues[device].lock();
-  if (!queue) queues[device] = queue = std::make_shared<SendQueue>(device);
+  std::shared_ptr<NcclSendQueue> queue = queues[device].lock();
+  if (!queue) queues[device] = queue = std::make_shared<NcclSendQueue>(device);
   return queue;
 }
 
-SendQueue::Turn::Turn(SendQueue& queue, const std::function<void(bool)>& while_waiting,
-                      Deadline deadline)
+NcclSendQueue::Turn::Turn(NcclSendQueue& queue, const std::function<void(bool)>& while_waiting,
+                          Deadline deadline)
     : queue_(queue) {
   const Deadline holder_stalled_at = deadline.renewed_by(queue_.progress_);
   std::unique_lock lock(queue_.mutex_);
@@ -39,13 +39,13 @@ SendQueue::Turn::Turn(SendQueue& queue, const std::function<void(bool)>& while_w
   note_progress();
 }
 
-void SendQueue::Turn::leave() {
+void NcclSendQueue::Turn::leave() {
   const std::lock_guard lock(queue_.mutex_);
   queue_.turns_.remove(this);
   queue_.changed_.notify_all();
 }
 
-std::shared_ptr<Memory> SendQueue::pack_buffer() {
+std::shared_ptr<Memory> NcclSendQueue::pack_buffer() {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<Memory> buffer = pack_buffer_.lock();
   if (!buffer) pack_buffer_ = buffer = gpu::allocate(device_, kMessageBytes);

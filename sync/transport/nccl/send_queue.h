@@ -12,19 +12,18 @@ namespace weightsync {
 /// Kernels of different communicators can deadlock if they run on a GPU at the same time. So a
 /// sender launches only while it holds the GPU's turn, and gives the turn up only once its kernels
 /// have ended. Turns are given in the order in which they were asked for. Thread-safe.
-class SendQueue {
+class NcclSendQueue {
  public:
   /// Returns the GPU's queue, which lasts for as long as anything holds it.
-  static std::shared_ptr<SendQueue> of(int device);
-  explicit SendQueue(int device) : device_(device) {}
+  static std::shared_ptr<NcclSendQueue> of(int device);
+  explicit NcclSendQueue(int device) : device_(device) {}
 
   class Turn {
    public:
-    /// Waits for the turn. It calls `while_waiting` several times a second, which may throw. The
-    /// argument says whether the wait still counts as progress. That ends once the holder has made
-    /// no progress for as long as `deadline` allows, so two stalled engines cannot keep each other
-    /// from timing out.
-    Turn(SendQueue& queue, const std::function<void(bool is_progress)>& while_waiting,
+    /// Waits for the turn, and meanwhile calls `while_waiting` several times a second, which may
+    /// throw. `is_progress` is true until the holder of the turn has stalled for as long as
+    /// `deadline` allows. So two stalled engines cannot keep each other from timing out.
+    Turn(NcclSendQueue& queue, const std::function<void(bool is_progress)>& while_waiting,
          Deadline deadline);
     ~Turn() { leave(); }
     Turn(const Turn&) = delete;
@@ -35,7 +34,7 @@ class SendQueue {
    private:
     void leave();
 
-    SendQueue& queue_;
+    NcclSendQueue& queue_;
   };
 
   /// Returns the buffer in which the holder of the turn packs a message. All engines share it.

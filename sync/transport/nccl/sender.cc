@@ -17,7 +17,7 @@ struct EngineConnection {
       : plan(rank.shared->plan()),
         own(plan.ranks.at(rank.rank)),
         device(rank.device.index),
-        queue(SendQueue::of(device)),
+        queue(NcclSendQueue::of(device)),
         pack_buffer(rank.is_sparse ? queue->pack_buffer() : nullptr) {}
 
   bool is_connected() const { return std::ranges::all_of(sockets, &Socket::connected); }
@@ -30,7 +30,7 @@ struct EngineConnection {
   const NcclPlan plan;
   const int own;  // the rank in the communicator
   const int device;
-  const std::shared_ptr<SendQueue> queue;
+  const std::shared_ptr<NcclSendQueue> queue;
   const std::shared_ptr<Memory> pack_buffer;
   std::deque<Socket> sockets;
   bool has_joined = false;
@@ -74,7 +74,7 @@ class NcclSender final : public Sender {
 
   void finish(Deadline deadline) override {
     const Shipment shipment = std::exchange(shipment_, {});
-    std::optional<SendQueue::Turn>
+    std::optional<NcclSendQueue::Turn>
         turn;  // after a failure, it is held until the kernels have ended
     try {
       if (!engine_->communicator) throw Error("the connection was closed");
@@ -119,7 +119,7 @@ class NcclSender final : public Sender {
     require_connected();
   }
 
-  void send(const Shipment& shipment, SendQueue::Turn& turn, Deadline deadline) {
+  void send(const Shipment& shipment, NcclSendQueue::Turn& turn, Deadline deadline) {
     Communicator& communicator = *engine_->communicator;
     gpu::Stream& stream = communicator.stream();
     std::deque<gpu::SharedEvent> sent;

@@ -26,7 +26,7 @@ std::unique_ptr<TransportReceiver> listen_for_tcp(const Endpoint& engine) {
 std::unique_ptr<Sender> dial_tcp(const Endpoint& rank, const std::string& address,
                                  Deadline deadline) {
   return std::make_unique<FramedSender>(rank.dial_tcp(address, deadline), kLargestChunk,
-                                        rank.shared->state<SnapshotReaders>());
+                                        rank.shared->state<SnapshotReaderPool>());
 }
 
 }  // namespace

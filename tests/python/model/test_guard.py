@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import architectures
 import lora_models
 import models
 import weightsync
@@ -147,6 +148,28 @@ def test_a_steady_version_of_an_adapter_walks_neither_model(name, merge, receive
     assert models.loss_of(engine, 0).item() == pytest.approx(
         models.loss_of(trainer.eval(), 0).item(), rel=1e-4
     )
+
+
+def idle_adapters(count, active):
+    engine = lora_models.trained("llama", *[lora_models.ATTENTION] * count)
+    engine.base_model.set_adapter(list(engine.peft_config)[:active])
+    for name, parameter in engine.named_parameters():
+        if "lora_B" in name:
+            parameter.data.zero_()
+    return engine
+
+
+@pytest.mark.parametrize("swap", ["copy", "in_place"])
+@pytest.mark.parametrize(("count", "active"), [(1, 1), (2, 1), (2, 2)])
+def test_an_engine_with_idle_adapters_is_not_walked_but_is_refused_once_one_is_trained(
+    count, active, swap, receive, publish_to
+):
+    trainer, engine = architectures.build("llama"), idle_adapters(count, active)
+    publisher = publish_to(trainer, receive(engine, swap=swap))
+    assert_steady(trainer, engine, publisher)
+    engine.base_model.model.model.layers[1].self_attn.q_proj.lora_B["0"].weight.data += 1
+    with pytest.raises(weightsync.Error, match=r"1\.self_attn\.q_proj\.weight has an active LoRA"):
+        publisher.publish(9).wait()
 
 
 def test_weights_that_have_moved_are_followed_without_a_walk(reader, receive, publish_to):

@@ -4,6 +4,7 @@ import functools
 import json
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import bitsandbytes as bnb
 import peft
@@ -18,6 +19,7 @@ import ranks
 import weightsync
 from architectures import assert_computes, build, logits_of
 from reference import assert_same, merged
+from weightsync._engine.slots import Slots
 from wrappings import fsdp1, fsdp2
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -169,6 +171,11 @@ def test_an_adapter_alone_goes_to_an_engine_with_the_same_codes(receive, publish
     publisher.publish(1).wait()
     assert_computes(engine, "llama", logits_of(model, "llama"))
     publisher.publish(2).wait()  # the forward passes have cast the biases
+    with mock.patch.object(
+        Slots, "_walk_to_slots", autospec=True, side_effect=Slots._walk_to_slots
+    ) as walk:
+        publisher.publish(2).wait()
+    assert {is_paused for (_, is_paused), _ in walk.call_args_list} == {False}
     engine.base_model.model.model.layers[1].mlp.up_proj.weight.quant_state.absmax[0] ^= 1
     with pytest.raises(weightsync.Mismatch, match=r"up_proj\.weight\.absmax differs"):
         publisher.publish(3).wait()

@@ -28,7 +28,7 @@ class OneOfSeveralWorkers : public testing::Test {
   std::shared_ptr<Gate> gate = std::make_shared<Gate>();
   Worker worker{{.slot_regions = {{{{"w"}, {1}}}, {whole_of({1})}},
                  .hooks = {.locate =
-                               [this] {
+                               [this](bool /*is_paused*/) {
                                  return share_views(
                                      {TensorView::contiguous(weights.data(), DType::kF32, {1})});
                                }}},

@@ -40,7 +40,7 @@ RankCosts costs_of_sending(const Transport& transport, int count) {
             {.key = key,
              .device = gpus::device(0),
              .is_sparse = true,
-             .shared = std::make_shared<SharedBySenders>(plan)},
+             .shared = std::make_shared<EngineSenderState>(plan)},
             addresses);
   auto receiving = on_workers([&](size_t i) {
     workers[i]->accept(1, after(60));

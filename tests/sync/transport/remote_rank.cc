@@ -58,7 +58,7 @@ class Rank {
                  .device = device_,
                  .rank = request["rank"],
                  .is_sparse = request["sparse"],
-                 .shared = std::make_shared<SharedBySenders>(request["plan"])};
+                 .shared = std::make_shared<EngineSenderState>(request["plan"])};
     senders_ = {};
     workers_ = request["addresses"].size();
     for (; end.worker < workers_; ++end.worker)

@@ -58,7 +58,7 @@ class Transports : public testing::TestWithParam<Route> {
                        .device = device(rank + 1),
                        .rank = rank,
                        .is_sparse = rank == 1,
-                       .shared = std::make_shared<SharedBySenders>(plan)},
+                       .shared = std::make_shared<EngineSenderState>(plan)},
                       {data_receiver->address()});
   }
 

@@ -38,6 +38,31 @@ TEST(Capture, GivesTheSameBitsForAnyShardingRanksAndLoraBatch) {
   }
 }
 
+TEST(Capture, NeverWritesBelowItsWatermark) {
+  for (int seed = 0; seed < 40; ++seed) {
+    Example example(seed, 1);
+    example.add_large();
+    const Model model = example.unsharded();
+    const ShardAssignment assignment(model, {{}}, ShardAssignment::kSpreadOverRanks);
+    const CapturePlan plan =
+        plan_for_snapshot(model, own_schema(model, {DType::kBF16}), assignment, 0, false);
+    std::vector<std::byte> snapshot(plan.min_offsets.back());
+    std::vector<std::byte> sent(snapshot.size());
+    Watermark written;
+    std::jthread sender([&] {
+      for (int64_t at = 0; at < std::ssize(sent); ++at) {
+        if (!written.reaches(at + 1)) ASSERT_TRUE(written.reaches(at + 1, after(60).time()));
+        sent[at] = snapshot[at];
+      }
+    });
+    SingleRankGroup alone;
+    CpuCapturer capturer(alone, int64_t{1} << (seed % 17));
+    capturer.capture(capturer.compile(model, assignment, plan), snapshot.data(), nullptr, &written);
+    sender.join();
+    ASSERT_EQ(sent, snapshot) << "seed " << seed;
+  }
+}
+
 TEST(ChunkedGather, GivesTheSameBytesAtEveryBucketSize) {
   constexpr int kRanks = 3;
   const std::vector<std::byte> expected = Chance(0).bytes(1600);
