@@ -28,6 +28,7 @@ void compare(const Weights& a, const Weights& b, bool values, std::vector<Tensor
       const auto match = in_b.find(name);
       matched = matched || match != in_b.end();
       if (match == in_b.end() || !values || a.digests[i] == b.digests[match->second]) continue;
+      if (a.digests[i].empty() || b.digests[match->second].empty()) continue;  // it is repacked
       const TensorInfo& theirs = b.tensors[match->second];
       found.push_back({name, ours.shape == theirs.shape && ours.dtype == theirs.dtype
                                  ? "differs"
@@ -141,13 +142,19 @@ int verify(const std::vector<std::string>& subjects, const IgnoredSettings& igno
   for (const std::string& subject : subjects) {
     const Weights& weights =
         all.emplace_back(hash_or_compare_configs(subject, subjects, ignored, access));
+    const auto repacked = std::ranges::count(weights.digests, Digest());
     report["weights"].push_back({{"name", weights.name},
                                  {"version", weights.step ? Json(*weights.step) : Json()},
                                  {"tensors", weights.tensors.size()},
+                                 {"repacked", repacked},
                                  {"damage", weights.damage}});
     if (!as_json)
       print(cat(weights.name, ": ", integrity_text(weights), " (", weights.tensors.size(), " ",
-                weights.unit, ")"),
+                weights.unit,
+                repacked == 0
+                    ? ""
+                    : cat(", of which ", repacked, " are repacked or unused, and were not checked"),
+                ")"),
             weights.damage);
     ok = ok && weights.damage.empty();
   }

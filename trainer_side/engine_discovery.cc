@@ -20,7 +20,8 @@ std::set<std::string> identify_engines(const std::vector<std::string>& urls, siz
   for (size_t i = 0; i < urls.size(); ++i) {
     calls[i].call = [&, i] {
       try {
-        await_slots(engine_control(Address::parse(urls[i]), options.token), deadline);
+        await_slots(engine_control(Address::parse(urls[i]), options.token, options.serve_as),
+                    deadline);
       } catch (const IsStock& found) {
         identities[i] = found.identity();
       }
@@ -78,11 +79,12 @@ EngineList list_engines(SocketGroup& group, const PublisherOptions& options,
   list.others += stock_urls.size();
   for (const std::string& url : urls) {
     if (!stock_urls.contains(url))
-      list.engines.push_back(engine_at(url, options.token, is_rank_zero));
+      list.engines.push_back(engine_at(url, options.token, is_rank_zero, options.serve_as));
   }
   if (list.can_change || !list.engines.empty()) {
-    list.monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
-        urls, options.list_urls, stock_urls, options.token, options.timeout});
+    list.monitor = std::make_shared<HealthMonitor>(
+        HealthMonitor::Options{urls, options.list_urls, stock_urls, options.token, options.timeout,
+                               nullptr, options.serve_as});
     list.monitor->reuse_controls(list.engines);
   }
 

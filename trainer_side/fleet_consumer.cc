@@ -61,7 +61,7 @@ void FleetConsumer::repair(const RankStatus::FleetChanges& changes) {
     std::vector<EngineHandle> engines;
     for (const std::string url :
          group_.broadcast_result([&] { return is_rank_zero ? Json(listed_) : Json(); }))
-      engines.push_back(engine_at(url, options_.token, is_rank_zero));
+      engines.push_back(monitor_->engine_at(url, is_rank_zero));
     fleet_.relist(std::move(engines));
   }
   if (!changes.lost_link && !changes.relisted) return;

@@ -33,7 +33,8 @@ struct PublisherOptions {
   Backlog backlog = Backlog::kWait;
   std::optional<bool> delta;  // if unset, deltas are used where they are faster
   std::string run_id;
-  Token token;  // only rank 0's is used
+  std::string serve_as;  // as in `engine_control`; only rank 0's is used
+  Token token;           // only rank 0's is used
   double timeout = 60;
   double connect_timeout = 60;
   std::optional<double> drain_timeout;

@@ -4,6 +4,7 @@
 #include "sync/checkpoint/loaded_tensors.h"
 #include "sync/engines/engine_config.h"
 #include "sync/engines/vllm_pause.h"
+#include "sync/gpu/memory.h"
 
 namespace weightsync::python {
 namespace {
@@ -183,13 +184,26 @@ server_side::Loader to_loader(const nb::object& loader) {
                                  incoming.session.kept_slots, config_and_names));
     });
   };
-  return {.stage = stage,
-          .load =
-              [held](int64_t step, Deadline deadline) {
-                in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
-              },
-          .device = to_device(nb::cast<int>(loader.attr("gpu"))),
-          .takes_adapters = nb::cast<bool>(loader.attr("takes_adapters"))};
+  server_side::Loader converted{
+      .stage = stage,
+      .load =
+          [held](int64_t step, Deadline deadline) {
+            in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
+          },
+      .device = to_device(nb::cast<int>(loader.attr("gpu"))),
+      .takes_adapters = nb::cast<bool>(loader.attr("takes_adapters")),
+      .may_take_free_memory = nb::cast<bool>(loader.attr("may_take_free_memory")),
+      .before_staging = to_callback<void>(loader.attr("before_staging"))};
+  if (const auto reserved = nb::cast<std::optional<Pages>>(loader.attr("reserved")))
+    converted.reserved = reserved->memory;
+  if (!nb::cast<bool>(loader.attr("shows_served"))) return converted;
+  converted.read_served = [held](const auto& read) {
+    in_python([&] {
+      held->attr("read_served")(nb::cpp_function(
+          [&read](const std::vector<TensorView>& views) { read(views); }, ReleasesGil()));
+    });
+  };
+  return converted;
 }
 
 std::shared_ptr<trainer_side::FullTensorSink> to_sink(nb::handle sink, const std::string& run_id) {
@@ -203,6 +217,12 @@ void bind_loaders(nb::module_& module) {
       .value("ABORT", InFlight::kAbort);
   const nb::class_<CoordinatorHandle> coordinator(module, "Coordinator");
   nb::class_<BorrowedTensorStream>(module, "TensorStream").def("fill", fill, ReleasesGil());
+  // `sizes` are the bytes of the slots that will be staged in the memory.
+  module.def("reserve_on_gpu", [](int gpu, const std::vector<int64_t>& sizes) {
+    int64_t total = kAlignment;
+    for (const int64_t size : sizes) total += align_up(size);
+    return Pages{gpu::allocate(gpu, total)};
+  });
   bind_vllm(module);
 }
 

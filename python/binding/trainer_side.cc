@@ -28,6 +28,7 @@ PublisherOptions publisher_options(const nb::kwargs& given) {
       .bucket_bytes = nb::cast<int64_t>(given["bucket_bytes"]),
       .delta = nb::cast<std::optional<bool>>(given["delta"]),
       .run_id = nb::cast<std::string>(given["run_id"]),
+      .serve_as = nb::cast<std::string>(given["serve_as"]),
       .token = Token::from(to_token(given["token"])),
       .timeout = nb::cast<double>(given["timeout"]),
       .connect_timeout = nb::cast<double>(given["connect_timeout"]),

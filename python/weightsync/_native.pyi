@@ -429,6 +429,7 @@ class Publisher:
         backlog: str,
         delta: bool | None,
         run_id: str,
+        serve_as: str,
         token: str | None,
         timeout: float,
         connect_timeout: float,
@@ -461,6 +462,8 @@ class Pages:
     is_on_gpu: bool
     descriptor: int
     def forget(self) -> None: ...
+
+def reserve_on_gpu(gpu: int, sizes: Sequence[int], /) -> Pages: ...
 
 class Deadline: ...
 

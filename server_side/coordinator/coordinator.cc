@@ -285,7 +285,7 @@ Json Coordinator::verify(const Empty& /*request*/, Deadline deadline) {
   reply["changed"] = Json::array();
   const std::shared_ptr<const ServedVersion> served = history_.served();
   for (size_t i = 0; served && i < served->digests.size(); ++i) {
-    if (!served->digests[i].empty() && digests[i] != served->digests[i])
+    if (!served->digests[i].empty() && !digests.at(i).empty() && digests[i] != served->digests[i])
       reply["changed"].push_back(options_.declared->tensors[i].name());
   }
   return reply;

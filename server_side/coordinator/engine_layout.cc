@@ -37,8 +37,15 @@ std::vector<DigestSum> EngineLayout::totals_of(std::vector<SlotSums> answers) co
   return slice_sums_.combine(tensors.size(), sums);
 }
 
-Digests EngineLayout::digests_in(std::vector<SlotSums> answers) const {
-  return digests_from(tensors, totals_of(std::move(answers)));
+Digests EngineLayout::digests_in(std::vector<ServedSums> answers) const {
+  std::vector<SlotSums> sums;
+  sums.reserve(answers.size());
+  for (ServedSums& answer : answers) sums.emplace_back(std::move(answer.sums));
+  Digests digests = digests_from(tensors, totals_of(std::move(sums)));
+  for (size_t worker = 0; worker < answers.size(); ++worker) {
+    for (const size_t slot : answers[worker].repacked) digests[layout[worker].at(slot).tensor] = {};
+  }
+  return digests;
 }
 
 std::vector<size_t> EngineLayout::mismatched(std::vector<SlotSums> answers, const Digests& digests,

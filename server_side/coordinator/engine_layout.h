@@ -18,7 +18,7 @@ class EngineLayout {
   Digests digests_for(size_t worker, const Digests& digests) const;
 
   /// Returns each tensor's digest, from the digest sums of all workers' slots.
-  Digests digests_in(std::vector<SlotSums> answers) const;
+  Digests digests_in(std::vector<ServedSums> answers) const;
   /// Returns the indices of the tensors that do not match `digests`. Empty digests are not checked.
   /// If a worker has returned no sums, every checked tensor counts as a mismatch. With
   /// `only_sliced`, it leaves out the tensors that each worker has checked by itself.

@@ -34,6 +34,16 @@ struct Loader {
   Device device;
   /// Whether it takes an adapter beside the tensors that it has declared.
   bool takes_adapters = true;
+  /// Whether buffers may take the GPU's free memory. An engine such as vLLM needs all that it has
+  /// left free. Its buffers are then in `reserved`, if that is not null, or in pinned host memory.
+  bool may_take_free_memory = true;
+  std::shared_ptr<Memory> reserved;
+  /// Optional. Runs before a buffer is chosen for a new version. If the loader then drops the last
+  /// version, that version's buffer is used again.
+  std::function<void()> before_staging;
+  /// Optional. Calls `read` with the memory that the engine serves each slot from, and keeps it in
+  /// place until that returns. A slot that the engine has repacked has a view with no elements.
+  std::function<void(const std::function<void(const std::vector<TensorView>&)>& read)> read_served;
 };
 
 }  // namespace weightsync::server_side

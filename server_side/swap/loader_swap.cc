@@ -2,6 +2,7 @@
 // loader on the CPU, the version is in memory that other processes can map, or is left in the
 // sender's snapshot. For one on a GPU, it is in a buffer on that GPU, or in pinned host memory.
 #include "server_side/swap/swap_strategy.h"
+#include "sync/gpu/memory.h"
 
 namespace weightsync::server_side {
 namespace {
@@ -32,7 +33,7 @@ class LoaderSwap final : public SwapStrategy {
 
   const Memory* memory_for_next() const override {
     const auto found = std::ranges::find_if(buffers_, is_free);
-    return found != buffers_.end() ? (*found)->memory.get() : nullptr;
+    return found != buffers_.end() ? (*found)->memory.get() : loader_.reserved.get();
   }
 
   void prepare(const PendingVersion& next, const IncomingVersion& incoming) override {
@@ -67,20 +68,31 @@ class LoaderSwap final : public SwapStrategy {
     return buffer.use_count() == 1;
   }
 
+  std::shared_ptr<Memory> memory_for_gpu(int64_t size) const {
+    if (loader_.may_take_free_memory) return slots().allocator(true)(size);
+    const bool is_taken = std::ranges::count(buffers_, loader_.reserved, &WeightBuffer::memory) > 0;
+    if (loader_.reserved && loader_.reserved->size() >= size && !is_taken) return loader_.reserved;
+    return gpu::pinned(slots().device().index, size);
+  }
+
   std::shared_ptr<WeightBuffer> free_buffer(const Manifest& manifest) {
     if (loader_.allocate_buffer) return loader_.allocate_buffer(manifest);
+    if (loader_.before_staging) loader_.before_staging();
     const std::vector<int64_t> offsets = WeightBuffer::offsets_of(manifest);
+    const int64_t size = offsets.back() + kAlignment;
     for (const std::shared_ptr<WeightBuffer>& buffer : buffers_) {
-      if (!is_free(buffer) || buffer->memory->size() != offsets.back() + kAlignment) continue;
+      const bool fits = buffer->memory == loader_.reserved ? buffer->memory->size() >= size
+                                                           : buffer->memory->size() == size;
+      if (!is_free(buffer) || !fits) continue;
       buffer->offsets.assign(offsets.begin(), offsets.end() - 1);
       return buffer;
     }
     release();
     if (is_on_gpu()) {
-      return buffers_.emplace_back(WeightBuffer::allocate(
-          manifest, [&](int64_t size) { return slots().allocator(true)(size + kAlignment); }));
+      return buffers_.emplace_back(
+          WeightBuffer::allocate(manifest, [&](int64_t /*size*/) { return memory_for_gpu(size); }));
     }
-    const auto file = std::make_shared<Fd>(create_memory_file(offsets.back() + kAlignment));
+    const auto file = std::make_shared<Fd>(create_memory_file(size));
     buffers_.push_back(
         WeightBuffer::allocate(manifest, [&](int64_t /*size*/) { return Mapping::shared(*file); }));
     buffers_.back()->file = file;

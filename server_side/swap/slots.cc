@@ -150,10 +150,23 @@ void Slots::check(const std::vector<TensorView>& views) const {
   }
 }
 
-std::vector<DigestSum> Slots::sums() {
-  if (hooks_.loader)
+ServedSums Slots::sums() {
+  if (!hooks_.loader) return {sums_of(*locate_held(true).views)};
+  if (!hooks_.loader->read_served)
     throw Error("it takes versions through a loader of its own, so its weights cannot be hashed");
-  return sums_of(*locate_held(true).views);
+  ServedSums found;
+  hooks_.loader->read_served([&](const std::vector<TensorView>& views) {
+    if (views.size() != declared_.size()) throw Error("the loader must have a view for each slot");
+    for (size_t i = 0; i < views.size(); ++i) {
+      if (views[i].count() == 0 && declared_[i].count() > 0) found.repacked.push_back(i);
+      if (views[i].count() == 0) continue;
+      require_usable(views[i], declared_[i].name());
+      if (views[i].shape != declared_[i].shape || views[i].dtype != declared_[i].dtype)
+        throw Error(cat("the loader's view of ", declared_[i].name(), " does not fit its slot"));
+    }
+    found.sums = sums_of(views);
+  });
+  return found;
 }
 
 std::vector<DigestSum> Slots::sums_of(const std::vector<TensorView>& views) {
@@ -199,7 +212,7 @@ Staged Slots::restage(std::shared_ptr<Edits> edits) {
   const HeldViews held = locate_held();
   require_editable(*held.views);
   std::vector<DigestSum> after = edits->preview(*held.views);
-  const std::vector<DigestSum> now = kept_.empty() ? after : sums();
+  const std::vector<DigestSum> now = kept_.empty() ? after : sums().sums;
   for (const size_t i : kept_) after[i] = now[i];
   return {.sums = std::move(after), .edits = std::move(edits), .base = held.views};
 }

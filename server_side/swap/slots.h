@@ -16,6 +16,11 @@
 
 namespace weightsync::server_side {
 
+struct ServedSums {
+  std::vector<DigestSum> sums;   // for each slot
+  std::vector<size_t> repacked;  // the slots that cannot be hashed, whose sums mean nothing
+};
+
 /// All that the core asks of an engine: where its slots are, or else a loader, and how to pause it.
 /// The callbacks run on weightsync's threads.
 struct EngineHooks {
@@ -104,8 +109,8 @@ class Slots {
     std::array<std::shared_ptr<void>, 2> holds;
   };
   HeldViews locate_held(bool with_kept = false) const;
-  /// Hashes all slots, and returns their digest sums.
-  std::vector<DigestSum> sums();
+  /// Hashes all slots, as the engine serves them.
+  ServedSums sums();
   /// Hashes a copy of the slots.
   std::vector<DigestSum> sums_of(const std::vector<TensorView>& views);
 

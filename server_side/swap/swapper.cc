@@ -57,8 +57,10 @@ WorkerStaging Swapper::staging_for(const Session& session, bool in_buckets) cons
   const int64_t bytes = slots_.bytes_with(session.kept_slots, session.offered);
   if (!slots_.device().is_gpu()) return {"host", bytes};
   const Memory* kept = strategy_->memory_for_next();
-  const bool fits =
-      kept != nullptr ? kept->device().is_gpu() : gpu::can_spare(slots_.device().index, bytes);
+  const std::optional<Loader>& loader = slots_.hooks().loader;
+  const bool fits = kept != nullptr ? kept->device().is_gpu()
+                                    : (!loader || loader->may_take_free_memory) &&
+                                          gpu::can_spare(slots_.device().index, bytes);
   return {fits ? "gpu" : "pinned", bytes};
 }
 

@@ -304,7 +304,7 @@ void Worker::download(const PeerDownload& download, Deadline deadline) {
   peer_export_.send(download.key, tensors, views, deadline);
 }
 
-SlotSums Worker::hash(const bool& is_for_kept, Deadline deadline) {
+ServedSums Worker::hash(const bool& is_for_kept, Deadline deadline) {
   const auto lock = lock_by(deadline);
   const Gate::State gate = gate_->state();
   // No update writes the kept slots, so they can be hashed in any state.

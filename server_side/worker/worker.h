@@ -81,7 +81,7 @@ class Worker final : public Service {
   Empty abort_update(const AbortStep& step, Deadline deadline);
 
   /// Hashes the slots. If `is_for_kept`, only the kept slots' sums will be used.
-  SlotSums hash(const bool& is_for_kept, Deadline deadline);
+  ServedSums hash(const bool& is_for_kept, Deadline deadline);
   Empty release(const Empty& request, Deadline deadline);
   Empty leave(const Credentials& trainer, Deadline deadline);
   Empty retire(const Empty& request, Deadline deadline);

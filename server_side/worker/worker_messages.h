@@ -63,6 +63,7 @@ struct AbortStep {
   bool invalidates = false;  // another worker may have changed its weights
 };
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ServedSums, sums, repacked)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerOpen, request, session, kept_slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateStep, attempt, update)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageStep, attempt, request, order)

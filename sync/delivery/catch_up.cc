@@ -85,7 +85,7 @@ void CatchUp::run(const Json& job) {
   const int64_t step = delivery->version.get().step;
   std::vector<EngineHandle> engines;
   for (const std::string url : job["urls"])
-    engines.push_back(engine_at(url, monitor_->token(), is_rank_zero));
+    engines.push_back(monitor_->engine_at(url, is_rank_zero));
   // The other engines may be rolled back during the transfer, so check again before the commit.
   const auto require_current = [&, order = delivery->order] {
     socket_group_.run_on_all([&] {

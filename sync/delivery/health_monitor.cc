@@ -29,10 +29,11 @@ std::vector<std::string> distinct_urls(const std::vector<std::string>& given) {
   return urls;
 }
 
-EngineHandle engine_at(const std::string& url, const Token& token, bool makes_calls) {
+EngineHandle engine_at(const std::string& url, const Token& token, bool makes_calls,
+                       const std::string& serve_as) {
   const Address address = Address::parse(url);
-  return {address.url(), address.host, makes_calls ? engine_control(address, token) : nullptr,
-          true};
+  return {address.url(), address.host,
+          makes_calls ? engine_control(address, token, serve_as) : nullptr, true};
 }
 
 void HealthMonitor::reuse_controls(const std::vector<EngineHandle>& engines) {
@@ -75,8 +76,7 @@ void HealthMonitor::leave(const Credentials& ours, const std::vector<std::string
   std::erase_if(monitored_, [&](const auto& each) {
     if (std::ranges::binary_search(staying, each.first)) return false;
     policy_.forget(each.first);
-    if (!ours.run_id.empty())
-      left.push_back(engine_control(Address::parse(each.first), options_.token));
+    if (!ours.run_id.empty()) left.push_back(engine_at(each.first, true).control);
     return true;
   });
   lock.unlock();
@@ -90,7 +90,7 @@ void HealthMonitor::poll_engine(const std::string& url, const Credentials& ours,
                                 Clock::time_point renewed) {
   std::unique_lock lock(mutex_);
   MonitoredEngine& before = monitored_[url];
-  if (!before.control) before.control = engine_control(Address::parse(url), options_.token);
+  if (!before.control) before.control = engine_at(url, true).control;
   const Control control = before.control;
   const bool is_found = std::exchange(before.is_found, false);
   policy_.note_silence(url);

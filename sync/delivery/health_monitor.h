@@ -15,7 +15,8 @@ using ListUrls = std::function<std::vector<std::string>()>;
 /// Normalises the URLs and removes duplicates, keeping their order.
 std::vector<std::string> distinct_urls(const std::vector<std::string>& given);
 /// Returns the engine at a URL. It has a `control` only if this rank `makes_calls`.
-EngineHandle engine_at(const std::string& url, const Token& token, bool makes_calls);
+EngineHandle engine_at(const std::string& url, const Token& token, bool makes_calls,
+                       const std::string& serve_as = "");
 
 /// Thread-safe, with no thread of its own: CatchUp's thread drives the polling. No call to an
 /// engine is made with `mutex_` held.
@@ -29,6 +30,7 @@ class HealthMonitor {
     double timeout = 60;
     /// Receives each engine's place in the version order, before we acknowledge it to the engine.
     std::function<void(const VersionOrder&)> on_order;
+    std::string serve_as;
   };
   explicit HealthMonitor(Options options) : options_(std::move(options)) {
     set_urls(options_.urls);
@@ -39,7 +41,9 @@ class HealthMonitor {
   /// the first poll.
   void reuse_controls(const std::vector<EngineHandle>& engines);
 
-  const Token& token() const { return options_.token; }
+  EngineHandle engine_at(const std::string& url, bool makes_calls) const {
+    return weightsync::engine_at(url, options_.token, makes_calls, options_.serve_as);
+  }
   /// Lists the engines again, and returns their sorted URLs. If listing fails, returns the previous
   /// list.
   std::vector<std::string> urls();

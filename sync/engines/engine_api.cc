@@ -91,8 +91,9 @@ std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadlin
   }
   throw Error(Error::kEngine,
               "it is vLLM, without the routes that change its weights. Install weightsync beside "
-              "it, and start it as: VLLM_SERVER_DEV_MODE=1 vllm serve MODEL "
-              "--weight-transfer-config '{\"backend\": \"weightsync\"}'");
+              "it, and start it as: VLLM_PLUGINS=weightsync vllm serve MODEL "
+              "--weight-transfer-config '{\"backend\": \"weightsync\"}'. A vLLM without weightsync "
+              "needs VLLM_SERVER_DEV_MODE=1");
 }
 
 std::optional<int> minor_release(const std::string& release) {

@@ -1,17 +1,22 @@
 #include "sync/engines/engine_control.h"
 
 #include <mutex>
+#include <thread>
 
+#include "sync/base/interrupt.h"
 #include "sync/net/socket.h"
 #include "sync/protocol/calls.h"
 
 namespace weightsync {
 namespace {
 
+constexpr std::chrono::milliseconds kOpeningInterval{20};
+
 // Asks vLLM's first worker for the port of its receiver. The worker opens that port only if the
 // caller `publishes`. If any other caller cannot reach the port, the worker instead returns the
 // answer to the control call `name`.
-Json ask_plugin(const EngineApi& vllm, const std::string& name, bool publishes, Deadline deadline) {
+Json ask_plugin(const EngineApi& vllm, const std::string& serve_as, const std::string& name,
+                bool publishes, Deadline deadline) {
   if (vllm.address.is_secure) {
     throw Error(Error::kEngine,
                 "vLLM's plugin has no HTTPS, and the token would reach it in the clear. "
@@ -22,13 +27,20 @@ Json ask_plugin(const EngineApi& vllm, const std::string& name, bool publishes, 
                      {"token", vllm.token ? vllm.token.header() : ""},
                      {"is_local", is_loopback(numeric_address(vllm.address.host))},
                      {"publishes", publishes},
+                     {"serve_as", serve_as},
                      {"name", name}};
-  Json answer = vllm.ask("/collective_rpc",
-                         {{"method", "weightsync"}, {"args", {dump_json(request)}}}, deadline)
-                    .at("results")
-                    .at(0);
-  if (is_error(answer)) throw restated(error_in(answer), "", Error::kEngine);
-  return answer;
+  while (true) {
+    Json answer = vllm.ask("/collective_rpc",
+                           {{"method", "weightsync"}, {"args", {dump_json(request)}}}, deadline)
+                      .at("results")
+                      .at(0);
+    if (is_error(answer)) throw restated(error_in(answer), "", Error::kEngine);
+    if (!answer.contains("is_opening")) return answer;
+    std::this_thread::sleep_for(kOpeningInterval);
+    check_interrupt();
+    if (has_passed(deadline))
+      throw Error(Error::kEngine, "timed out while vLLM's workers started their receivers");
+  }
 }
 
 // Tries each call on the URL itself, and falls back on vLLM's plugin, whose port it caches until
@@ -36,8 +48,11 @@ Json ask_plugin(const EngineApi& vllm, const std::string& name, bool publishes, 
 // guards `plugin_`.
 class Router {
  public:
-  Router(const Address& address, const Token& token, bool publishes)
-      : server_{address, token}, direct_(http_control(address, token)), publishes_(publishes) {}
+  Router(const Address& address, const Token& token, bool publishes, std::string serve_as)
+      : server_{address, token},
+        direct_(http_control(address, token)),
+        publishes_(publishes),
+        serve_as_(std::move(serve_as)) {}
 
   // A connection begins with `slots`. The engine may have restarted on other ports by then, and
   // also after a failed `watch`, so those calls ignore the cached port.
@@ -53,15 +68,21 @@ class Router {
     Control plugin = cached_plugin();
     if (plugin && uses_cache) return plugin(name, body, deadline);
     try {
-      Json answer = direct_(name, body, deadline);
-      cache_plugin(nullptr);
-      return answer;
+      if (serve_as_.empty()) {
+        Json answer = direct_(name, body, deadline);
+        cache_plugin(nullptr);
+        return answer;
+      }
+      const std::optional<EngineIdentity> identity = identify(server_, deadline);
+      if (!identity || identity->kind != EngineIdentity::kVllmWithPlugin)
+        throw Error(Error::kEngine, "it is not a vLLM with the plugin, which serve_as needs");
     } catch (const NotAReceiver&) {
       const std::optional<EngineIdentity> identity = identify(server_, deadline);
       if (!identity) throw;
       if (identity->kind != EngineIdentity::kVllmWithPlugin) throw IsStock(*identity);
     }
-    const Json reply = ask_plugin(server_, name, publishes_ && name == "slots", deadline);
+    const Json reply =
+        ask_plugin(server_, serve_as_, name, publishes_ && name == "slots", deadline);
     if (reply.contains("answer")) {
       cache_plugin(nullptr);
       return reply["answer"];
@@ -89,13 +110,15 @@ class Router {
   const EngineApi server_;
   const Control direct_;
   const bool publishes_;
+  const std::string serve_as_;
   std::atomic<bool> has_watch_failed_ = false;
   std::mutex mutex_;
   Control plugin_;
 };
 
-Control routed(const Address& address, const Token& token, bool publishes) {
-  return [router = std::make_shared<Router>(address, token, publishes)](
+Control routed(const Address& address, const Token& token, bool publishes,
+               const std::string& serve_as) {
+  return [router = std::make_shared<Router>(address, token, publishes, serve_as)](
              const std::string& name, const Json& body, Deadline deadline) {
     return router->call(name, body, deadline);
   };
@@ -108,12 +131,12 @@ IsStock::IsStock(EngineIdentity identity)
                          " with no weightsync receiver, so it has none of weightsync's routes")),
       identity_(std::make_shared<EngineIdentity>(std::move(identity))) {}
 
-Control engine_control(const Address& address, const Token& token) {
-  return routed(address, token, true);
+Control engine_control(const Address& address, const Token& token, const std::string& serve_as) {
+  return routed(address, token, true, serve_as);
 }
 
 Control inspection_control(const Address& address, const Token& token) {
-  return routed(address, token, false);
+  return routed(address, token, false, "");
 }
 
 }  // namespace weightsync

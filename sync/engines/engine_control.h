@@ -19,8 +19,10 @@ class IsStock : public Error {
 
 /// Returns a Control for a receiver, or for a vLLM whose plugin runs one. Its calls throw IsStock
 /// if the engine is stock. Only a `slots` call, which begins a connection, makes the plugin open
-/// its ports.
-Control engine_control(const Address& address, const Token& token);
+/// its ports. With `serve_as`, it reaches the plugin's receiver for the adapter of that name, and
+/// refuses any other engine.
+Control engine_control(const Address& address, const Token& token,
+                       const std::string& serve_as = "");
 /// Like `engine_control`, for a caller that sends no version. None of its calls opens a port.
 Control inspection_control(const Address& address, const Token& token);
 

@@ -64,6 +64,14 @@ def small_llama(tokenizer, **changes):
     )
 
 
+def small_experts(tokenizer):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
+    return transformers.Qwen3MoeConfig(
+        vocab_size=len(tokenizer), num_experts=4, num_experts_per_tok=2, **sizes
+    )
+
+
 def spans_of(reply):
     """The versions that made the tokens of one of vLLM's completions."""
     return [span["version"] for span in reply["choices"][0]["weight_versions"]]
@@ -129,6 +137,12 @@ class Vllm(Server):
             self.ask("/weight_checker", {"action": "reset"})
             self.ask("/collective_rpc", {"method": "zero_draft"})
 
+    def parameters(self):
+        """For each worker's process id: each parameter's address, bytes and checksum."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.ask("/collective_rpc", {"method": "describe_parameters", "args": [folder]})
+            return {int(f.stem): json.loads(f.read_text()) for f in Path(folder).iterdir()}
+
     def reload_weights(self, **source):
         self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": source})
 
@@ -184,14 +198,17 @@ class Sglang(Server):
         return False
 
 
-def serving(model, *flags, dtype="float32", paths=(), **settings):
-    """Starts vLLM. Many CPUs are a hundred times as slow in bfloat16."""
+def command_for(model, *flags, dtype="float32"):
+    """Many CPUs are a hundred times as slow in bfloat16."""
     command = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model, f"--dtype={dtype}"]
     command += ["--max-model-len=1024", "--max-num-seqs=4", "--gpu-memory-utilization=0.2"]
     command += ["--enforce-eager", "--enable-prefix-caching", "--enable-prompt-tokens-details"]
-    command += ["--worker-extension-cls=worker_extension.Extension"]
+    return [*command, "--worker-extension-cls=worker_extension.Extension", *flags]
+
+
+def serving(model, *flags, dtype="float32", paths=(), **settings):
     settings = environment(Path(__file__).parent, *paths, **settings)
-    return _started(Vllm, [*command, *flags], settings, "/health")
+    return _started(Vllm, command_for(model, *flags, dtype=dtype), settings, "/health")
 
 
 @contextlib.contextmanager
@@ -222,7 +239,7 @@ def _started(kind, command, settings, health):
     ):
         server = kind(f"http://127.0.0.1:{port}", Path(log.name))
         try:
-            _await_start(server, process, health)
+            await_start(server, process, health)
             if IS_OWN_VLLM or kind is Sglang:
                 _require_loopback(psutil.Process(process.pid))
             yield server
@@ -234,7 +251,7 @@ def _started(kind, command, settings, health):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _await_start(server, process, health):
+def await_start(server, process, health):
     deadline = time.monotonic() + 500
     while True:
         assert process.poll() is None and time.monotonic() < deadline, "the engine did not start"

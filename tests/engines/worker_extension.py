@@ -1,6 +1,16 @@
-"""An extension of vLLM's worker, with which tests change its pace and look at its draft."""
+"""An extension of vLLM's worker, with which tests change its pace and look at its weights."""
 
+import hashlib
+import json
+import os
 import time
+from pathlib import Path
+
+import torch
+
+
+def _checksum_of(tensor):
+    return hashlib.sha256(tensor.data.cpu().contiguous().view(torch.uint8).numpy()).hexdigest()
 
 
 class Extension:
@@ -13,6 +23,18 @@ class Extension:
             return execute(self, *arguments, **options)
 
         self.execute_model = slowly
+
+    def describe_parameters(self, folder):
+        """Writes a file, as vLLM drops the answers of all data-parallel replicas but the first."""
+        described = {
+            name: [each.data_ptr(), each.nbytes, _checksum_of(each)]
+            for name, each in self.model_runner.get_model().named_parameters()
+        }
+        Path(folder, f"{os.getpid()}.json").write_text(json.dumps(described))
+
+    def damage(self, name, rank):
+        if self.rank == int(rank):
+            self.model_runner.get_model().get_parameter(name).data.view(-1)[0] += 1
 
     def zero_draft(self):
         """vLLM's own reset leaves the draft out."""

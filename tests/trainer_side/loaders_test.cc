@@ -104,6 +104,59 @@ TEST_P(SlicedLoaders, EachGetsItsOwnElementsOnItsDevice) {
   }
 }
 
+// An engine that, as vLLM does, needs all the GPU memory that it has left free. It holds on to each
+// version until the next one begins to arrive.
+class FrugalWorker {
+ public:
+  FrugalWorker(const Manifest& tensors, std::shared_ptr<Memory> reserved)
+      : receiver(
+            [&] {
+              const server_side::Loader loader{
+                  .stage = [this](const auto&, const auto& buffer,
+                                  const auto&) { held = buffer.memory; },
+                  .load = [](int64_t /*step*/, Deadline /*deadline*/) {},
+                  .device = gpus::device(0),
+                  .may_take_free_memory = false,
+                  .reserved = reserved,
+                  .before_staging = [this] { held = keeps_last ? held : nullptr; }};
+              return server_side::EngineModel{TestEngine::whole(tensors), {.loader = loader}};
+            },
+            {.listen = "127.0.0.1:0"}, {}) {}
+
+  std::byte first_byte() const { return gpus::get(held->device(), held->data(), 1)[0]; }
+
+  bool keeps_last = false;
+  std::shared_ptr<Memory> held;
+  server_side::Receiver receiver;
+};
+
+TEST(LoaderThatTakesNoFreeMemory, StagesInItsReservationOrElseOnTheHost) {
+  TestTrainer trainer(1 << 20);
+  for (const bool has_reserved : {true, false}) {
+    const std::shared_ptr<Memory> reserved = has_reserved ? gpu::allocate(0, 5 << 20) : nullptr;
+    FrugalWorker worker(trainer.manifest, reserved);
+    trainer.connect({.urls = {worker.receiver.url()}, .transport = "tcp", .delta = false});
+    const auto forecast = [&] {
+      return trainer.publisher.value().preview(trainer.describe()).staging.begin()->second.at(0);
+    };
+    const Memory* first = nullptr;
+    for (const uint8_t value : {1, 2, 3}) {
+      EXPECT_EQ(forecast().place, has_reserved ? "gpu" : "pinned");
+      trainer.deliver(value);
+      EXPECT_EQ(worker.first_byte(), std::byte{value});
+      EXPECT_EQ(worker.held->device().is_gpu(), has_reserved);
+      if (value == 1) first = has_reserved ? reserved.get() : worker.held.get();
+      EXPECT_EQ(worker.held.get(), first);
+    }
+    worker.keeps_last = true;
+    const std::shared_ptr<Memory> last = worker.held;
+    trainer.deliver(1);
+    EXPECT_EQ(worker.held->device(), Device());
+    EXPECT_EQ(gpus::get(last->device(), last->data(), 1)[0], std::byte{3});
+    trainer.publisher.reset();
+  }
+}
+
 TEST(LoaderOnAFullGpu, GetsItsVersionInPinnedHostMemory) {
   TestTrainer trainer(1 << 20);
   LoadingWorker worker(TestEngine::whole(trainer.manifest), gpus::device(0), {});

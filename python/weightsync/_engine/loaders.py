@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from weightsync._engine.engine_model import EngineModel
-from weightsync._engine.pages import memory_of, tensor_on_gpu, tensors_in
+from weightsync._engine.pages import Unowned, memory_of, tensor_on_gpu, tensors_in
 from weightsync._engine.slices import Slot
 from weightsync._errors import EngineError, Error
 from weightsync._model.configs import ConfigReader, owner_of
@@ -35,12 +35,13 @@ class StagedVersion(NamedTuple):
     adapter: tuple[str, dict[str, str]] | None
     """For an adapter that the engine serves itself: its PEFT config, and its stored names."""
 
-    def tensors(self, gpu: int = -1) -> list[torch.Tensor]:
+    def tensors(self, gpu: int = -1, owns_pages: bool = True) -> list[torch.Tensor]:
         """Returns views of the buffer. `gpu` is the loader's. The buffer may not be on it."""
-        if not self.pages.is_on_gpu:
-            return tensors_in(memory_of(self.pages), self.manifest, self.offsets)
+        pages = self.pages if owns_pages else Unowned.of(self.pages)
+        if not pages.is_on_gpu:
+            return tensors_in(memory_of(pages), self.manifest, self.offsets)
         return [
-            tensor_on_gpu(self.pages, offset, DTYPES[info.dtype], info.shape, torch_device(gpu))
+            tensor_on_gpu(pages, offset, DTYPES[info.dtype], info.shape, torch_device(gpu))
             for info, offset in zip(self.manifest, self.offsets, strict=True)
         ]
 
@@ -56,11 +57,18 @@ class Loader(EngineModel, abc.ABC):
     gpu = -1
     """The GPU that versions are staged on, if it has room. -1 is the CPU."""
     takes_adapters = True
+    may_take_free_memory = True
+    reserved: Pages | None = None
+    shows_served = False
+    """Whether the loader has the method `read_served`."""
 
     def __init__(self, manifest: list[TensorInfo]) -> None:
         """With an empty manifest, the loader accepts whichever tensors the trainer has."""
         self.manifest = manifest
         self.regions = [Region([0] * len(each.shape), each.shape) for each in manifest]
+
+    def before_staging(self) -> None:
+        """Runs before a buffer is chosen. A version that is dropped here frees its buffer."""
 
     @abc.abstractmethod
     def stage(self, version: StagedVersion) -> None: ...

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,19 @@ from weightsync._model.tensors import DTYPES
 from weightsync._native import Pages, TensorInfo
 
 
-def memory_of(pages: Pages) -> Any:
+class Unowned(NamedTuple):
+    """Where some pages are. Tensors over it neither keep the pages alive, nor keep them in use."""
+
+    address: int
+    size: int
+    is_on_gpu: bool
+
+    @classmethod
+    def of(cls, pages: Pages) -> "Unowned":
+        return cls(pages.address, pages.size, pages.is_on_gpu)
+
+
+def memory_of(pages: Pages | Unowned) -> Any:
     """Returns a Python buffer over the pages, which keeps them alive."""
     memory: Any = (ctypes.c_char * pages.size).from_address(pages.address)
     memory.pages = pages
@@ -31,7 +43,7 @@ def tensors_in(memory: Any, manifest: list[TensorInfo], offsets: list[int]) -> l
 class _CudaArray:
     """GPU bytes for torch to wrap. The tensor keeps this object, and so the pages, alive."""
 
-    def __init__(self, pages: Pages, offset: int, size: int) -> None:
+    def __init__(self, pages: Pages | Unowned, offset: int, size: int) -> None:
         self._pages = pages
         data = (pages.address + offset, False)
         self.__cuda_array_interface__ = {
@@ -43,7 +55,7 @@ class _CudaArray:
 
 
 def tensor_on_gpu(
-    pages: Pages, offset: int, dtype: torch.dtype, shape: Sequence[int], gpu: torch.device
+    pages: Pages | Unowned, offset: int, dtype: torch.dtype, shape: Sequence[int], gpu: torch.device
 ) -> torch.Tensor:
     """Returns a tensor over pages on that GPU, which keeps them alive."""
     if not (count := math.prod(shape)):

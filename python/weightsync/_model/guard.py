@@ -80,7 +80,7 @@ def _rule_of(options: FingerprintOptions, cls: type) -> Rule:
 
 def _rule_of_module(options: FingerprintOptions, cls: type) -> Rule:
     kind, _, framework = classify(cls)
-    read = framework.layout_of if framework else None
+    read: Callable[[Any], object] | None = framework.layout_of if framework else None
     if kind in _ADAPTERS:
         left_out = _NOT_OF_ADAPTERS + _SWITCHES * (not options.follows_active_adapter)
         return Rule(RuleKind.WHOLE_MODULE, left_out, functools.partial(_settings_of, read))

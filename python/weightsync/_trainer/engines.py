@@ -30,6 +30,19 @@ class Engines:
         for engine in {id(each): each for each in listed}.values():
             self._add(engine, rank)
 
+    def require_can_serve_as(self, name: object, merge: bool, in_flight: str) -> None:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= 128):
+            raise Error(f"serve_as must be a name of up to 128 characters, not {name!r}")
+        if merge:
+            raise Error("serve_as names an adapter that the engine applies. Give merge=False too")
+        if in_flight == "keep":
+            raise Error(
+                "with serve_as, a running request cannot move to the new version. Give "
+                "in_flight='finish', which then does not wait for requests, or 'abort'"
+            )
+        if self.receivers or self.sinks:
+            raise Error("serve_as needs the URL of a vLLM with the plugin")
+
     def _add(self, engine: Engine, rank: int) -> None:
         if isinstance(engine, str):
             require_utf8("an engine's address", engine)

@@ -52,6 +52,7 @@ class Publisher:
         checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
         adapter: Choice = None,
         merge: bool = True,
+        serve_as: str | None = None,
         rename: Renames = (),
         skip: Skips = (),
         wrappers: Iterable[Wrapper] = (),
@@ -88,6 +89,8 @@ class Publisher:
             raise Error(f'delta must be "auto", True or False, not {delta!r}')
         if not (run_id is None or (isinstance(run_id, str) and run_id and run_id.isprintable())):
             raise Error(f"run_id must be a name, not {run_id!r}")
+        if serve_as is not None:
+            listed.require_can_serve_as(serve_as, merge, in_flight)
         _logging.start()
 
         self._ranks = ranks
@@ -125,6 +128,7 @@ class Publisher:
                 backlog=str(backlog),
                 delta=delta if isinstance(delta, bool) else None,
                 run_id=run_id or "",
+                serve_as=serve_as or "",
                 token=token,
                 timeout=timeout,
                 connect_timeout=connect_seconds,

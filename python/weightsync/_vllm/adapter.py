@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import json
+import os
 import re
 import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 from vllm import envs
 from vllm.lora.peft_helper import PEFTHelper
 
@@ -16,20 +18,23 @@ from weightsync._engine.loaders import StagedVersion
 from weightsync._errors import EngineError, Error, Mismatch
 from weightsync._vllm.routes import Routes
 
-_NAME = "weightsync"  # requests select the adapter by this model name
+DEFAULT_NAME = "weightsync"  # requests select the adapter by this model name
 _FACTOR = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
+
+
+NEEDS_LORA_FLAGS = (
+    "merge=False needs vLLM's LoRA serving. Start it with "
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank RANK"
+)
 
 
 def require_lora_flags(config: Any) -> None:
     if config.lora_config is None or not envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
-        raise EngineError(
-            "merge=False needs vLLM's LoRA serving. Start it with "
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank RANK"
-        )
+        raise EngineError(NEEDS_LORA_FLAGS)
 
 
 class Adapter:
-    """An adapter, written to a temporary folder that is deleted with this object."""
+    """An adapter in a temporary folder, whose tensors stay in memory. Both end with this object."""
 
     def __init__(self, version: StagedVersion, config: str, stored_names: dict[str, str]) -> None:
         for setting in ("rank_pattern", "alpha_pattern"):
@@ -43,7 +48,11 @@ class Adapter:
                 tensors[stored_names[name]] = tensor.clone()
         self._folder = tempfile.TemporaryDirectory(prefix="weightsync-")
         Path(self._folder.name, "adapter_config.json").write_text(config, encoding="utf-8")
-        save_file(tensors, Path(self._folder.name, "adapter_model.safetensors"))
+        descriptor = os.memfd_create("weightsync-adapter")
+        weakref.finalize(self, os.close, descriptor)
+        in_memory = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+        in_memory.write_bytes(save(tensors))
+        Path(self._folder.name, "adapter_model.safetensors").symlink_to(in_memory)
 
     @property
     def path(self) -> str:
@@ -51,8 +60,8 @@ class Adapter:
 
     def test_load(self, routes: Routes) -> None:
         """Loads and unloads the adapter, as vLLM checks limits such as the rank only on a load."""
-        routes.post("/v1/load_lora_adapter", _request(f"{_NAME}-staged", self.path))
-        routes.post("/v1/unload_lora_adapter", {"lora_name": f"{_NAME}-staged"})
+        routes.post("/v1/load_lora_adapter", _request(f"{DEFAULT_NAME}-staged", self.path))
+        routes.post("/v1/unload_lora_adapter", {"lora_name": f"{DEFAULT_NAME}-staged"})
 
 
 class LoraServing:
@@ -64,6 +73,7 @@ class LoraServing:
 
     def __init__(self) -> None:
         self._adapter: Adapter | None = None
+        self._is_served = False
 
     @functools.cached_property
     def _folder(self) -> tempfile.TemporaryDirectory[str]:
@@ -73,17 +83,20 @@ class LoraServing:
         link = Path(self._folder.name, "adapter")
         link.unlink(missing_ok=True)
         link.symlink_to(adapter.path)
-        self._adapter = adapter
-        routes.post("/v1/load_lora_adapter", _request(_NAME, str(link)), seconds)
+        self._adapter, self._is_served = adapter, True
+        routes.post("/v1/load_lora_adapter", _request(DEFAULT_NAME, str(link)), seconds)
 
     def withdraw(self, routes: Routes) -> None:
         """Unloads the adapter and aborts all requests, before merged weights are loaded.
 
         A waiting request would otherwise apply the adapter to weights that already include it.
         """
+        if not self._is_served:
+            return
         with contextlib.suppress(Error):  # the user may have unloaded it
-            routes.post("/v1/unload_lora_adapter", {"lora_name": _NAME})
+            routes.post("/v1/unload_lora_adapter", {"lora_name": DEFAULT_NAME})
         routes.post("/abort_requests", {})
+        self._is_served = False
 
 
 def _request(name: str, path: str) -> dict[str, Any]:

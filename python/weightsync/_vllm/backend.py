@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+import secrets
 from typing import Any
 
 import torch
@@ -11,25 +13,36 @@ from vllm.model_executor.model_loader import reload
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from weightsync._errors import EngineError
+from weightsync._native import Pages
+from weightsync._vllm import planning, receivers, staging_memory
+from weightsync._vllm.base_weights import BaseWeights
 from weightsync._vllm.config import config_in_vllm
+from weightsync._vllm.ports import Ports
 from weightsync._vllm.shared import SharedVersion
-from weightsync._vllm.update_driver import UpdateDriver, WeightState
+from weightsync._vllm.shared_loader import SharedLoader
+from weightsync._vllm.slice_loader import FirstSliceLoader, SliceLoader
+from weightsync._vllm.update_driver import UpdateDriver
+from weightsync._vllm.weight_state import WeightState
+from weightsync._vllm.worker_plan import WorkerPlan
+
+_log = logging.getLogger("vllm.weightsync")  # vLLM prints the messages of the loggers under its own
 
 
 @dataclasses.dataclass
 class _UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
-    key: str
+    """An update always loads the current version."""
 
 
 class Backend(base.WeightTransferEngine):  # type: ignore[misc]
-    """vLLM's weight transfer engine. It loads the versions that the UpdateDriver has staged.
+    """vLLM's weight transfer engine. It loads each staged version when worker 0 tells it to.
 
-    Each version goes through four calls to `answer`:
-    1. "map" maps the version from worker 0's memory.
-    2. "warm" is polled until the mapping's page tables are built.
-    3. "load" makes it the current version and loads it. If the weights are asleep, they are only
-       marked stale, and are loaded once vLLM is fully awake.
-    4. "tidy" forgets older versions, and unmaps the current version but keeps it for reloads.
+    With a load plan, each worker stages its own slices (slice_loader.py), and a version needs one
+    call to `answer`: "load". If the weights are asleep, that only marks them stale, and they are
+    loaded once vLLM is fully awake. With no plan, worker 0 stages for all (shared_loader.py), and
+    there are three more calls:
+    - "map" maps the version from worker 0's memory.
+    - "warm" is polled until the mapping's page tables are built.
+    - "tidy" unmaps the current version, but keeps it for reloads.
     """
 
     init_info_cls = base.WeightTransferInitInfo
@@ -40,21 +53,36 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         if not hasattr(reload, "start_reload"):
             raise EngineError(f"the plugin needs vLLM 0.34 or later, not {vllm.__version__}")
         super().__init__(*arguments, **options)
+        self.weights = WeightState()
+        self._model_settings = config_in_vllm(self.model_config)  # before config.json can change
+        self._base = BaseWeights(self.vllm_config)
+        self._plan: WorkerPlan | None = None
+        self._why_no_plan = ""
+        self._reserved: Pages | None = None
+        try:
+            self._take_own_slices()
+        except planning.NoPlan as reason:
+            self._why_no_plan = str(reason)
+            _log.warning("weightsync stages whole versions in host memory: %s", reason)
         # On a CPU, vLLM would pick its direct reload, which cannot undo the CPU backend's
         # repacking.
-        self._is_layerwise = self.device.type == "cpu"
-        self._weights = WeightState()
-        self._model_settings = config_in_vllm(self.model_config)  # before config.json can change
-        self._driver: UpdateDriver | None = None
-        self._versions: dict[str, SharedVersion] = {}
-        self._current: str | None = None
-        self._asleep: set[str] = set()
+        self._is_layerwise = self.device.type == "cpu" and self._plan is None
+        self._driver = UpdateDriver()
+        self._ports: Ports | None = None  # on worker 0
+        self._receiver: receivers.WorkerReceiver | None = None  # on the other workers
         self._draft_is_stale = False
         # vLLM looks up an RPC's method on this wrapper class before it tries the worker.
         WorkerWrapperBase.weightsync = _answer
         WorkerWrapperBase.sleep = _sleep
         WorkerWrapperBase.wake_up = _wake_up
         WorkerWrapperBase.reload_weights = _reload_weights
+
+    def _take_own_slices(self) -> None:
+        plan = planning.plan_for(self.vllm_config, self.model, self.device, self._base.manifest)
+        self._plan, sizes = plan, plan.sizes()
+        self._reserved = staging_memory.reserve(self.vllm_config, plan.gpu, sizes)
+        place = "reserved GPU memory" if self._reserved else "host memory"
+        _log.info("weightsync stages this worker's %.1f MB in %s", sum(sizes) / 1e6, place)
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> Any:
         raise EngineError("the backend is weightsync, so only a weightsync.Publisher can connect")
@@ -74,52 +102,100 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             torch.accelerator.synchronize()
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
-        self._current = update_info.key
-        loaded = self.model.load_weights(self._versions[update_info.key].tensors())
-        if loaded is not None and not loaded:
-            raise EngineError("vLLM's loader has found no use for any tensor")
+        if self.weights.current is None:
+            raise EngineError("the backend is weightsync, and it has no version to load")
+        self.weights.current.load_into(self.model)
 
     def finish_weight_update(self) -> None:
         if self._is_layerwise:
             reload.finalize_layerwise_reload(self.model, self.model_config)
         else:
             reload.finish_reload(self.model, self.model_config, self.device)
-        self._weights.are_stale = self._weights.are_external = False
+        self.weights.are_stale = self.weights.are_external = False
 
     def shutdown(self) -> None:
-        if self._driver is not None:
-            self._driver.stop_listening()
+        if self._ports is not None:
+            self._ports.close()
+        if self._receiver is not None:
+            receivers.in_background(self._receiver.close)
 
     def answer(self, worker: Any, request: dict[str, Any], rank: int) -> dict[str, Any]:
-        """Handles an RPC: a trainer's "listen", or one of the UpdateDriver's calls."""
-        call = request["call"]
-        if call == "listen" and rank == 0:
-            self._driver = self._driver or UpdateDriver(
-                self.vllm_config, self._model_settings, self._weights
-            )
-            return self._driver.listen(request)
-        if call == "name" and self._driver is not None:
-            return {"name": self._driver.name}
-        if call == "map":
-            for module in self.model.modules():
-                getattr(module, "validate_weight_reload", lambda: None)()
-            self._versions[request["key"]] = SharedVersion(request["version"])
-        if call == "warm":
-            return {"is_warm": self._versions[request["key"]].is_warm()}
-        if call == "load":
-            self._current, self._weights.are_stale = request["key"], True
-            if not self._weights.are_asleep:
-                self._load(worker)
-        if call == "tidy":
-            self._versions = {k: each for k, each in self._versions.items() if k == self._current}
-            for each in self._versions.values():
-                each.unmap()
+        """Handles an RPC: a trainer's "listen", or one of worker 0's calls."""
+        weights, routes = self.weights, self._driver.routes
+        match request["call"]:
+            case "listen" if rank == 0:
+                self._ports = self._ports or self._new_ports()
+                return self._ports.listen(request)
+            case "name" if rank == 0:
+                return {"name": routes.name}
+            case "is_secret" if rank == 0:
+                given = request["secret"].encode()
+                return {"is_secret": secrets.compare_digest(given, routes.secret.encode())}
+            case "require_host" if request["host"] != receivers.host_identity():
+                raise self._on_another_host()
+            case "open" if rank > 0:
+                self._open(receivers.Opening(**request["opening"]), rank)
+            case "map":
+                self._require_reloadable()
+                weights.staged = SharedVersion(request["version"])
+            case "warm" if isinstance(weights.staged, SharedVersion):
+                return {"is_warm": weights.staged.is_warm()}
+            case "load":
+                self._load_staged(worker)
+            case "tidy":
+                weights.staged = None
+                if weights.current is not None:
+                    weights.current.unmap()
         return {}
 
+    def _require_reloadable(self) -> None:
+        for module in self.model.modules():
+            getattr(module, "validate_weight_reload", lambda: None)()
+
+    def _new_ports(self) -> Ports:
+        shared = self.weights, self._driver, self._model_settings
+        whole = SharedLoader(self.vllm_config, self._base, *shared)
+        if self._plan is None:
+            return Ports(self._driver, whole, None)
+        self._require_reloadable()
+        sliced = FirstSliceLoader(self._plan, self.weights, self._reserved, *shared[1:])
+        return Ports(self._driver, whole, sliced)
+
+    def _open(self, opening: receivers.Opening, rank: int) -> None:
+        """Worker 0's receiver reports a failure of any worker's."""
+        assert self._plan is not None
+        own = self._receiver = self._receiver or receivers.WorkerReceiver(rank)
+        loader = SliceLoader(self._plan, self.weights, self._reserved)
+        receivers.in_background(lambda: own.open(loader, opening))
+
+    def _on_another_host(self) -> EngineError:
+        if self._plan is None:
+            return EngineError(
+                "it is on another host than worker 0. That needs vLLM's load plan, and this vLLM "
+                f"has none: {self._why_no_plan}"
+            )
+        return EngineError(
+            "it is on another host than worker 0, which listens on loopback. Start vLLM on every "
+            "host with WEIGHTSYNC_LISTEN=0.0.0.0:0, WEIGHTSYNC_TOKEN and VLLM_HOST_IP"
+        )
+
+    def _load_staged(self, worker: Any) -> None:
+        weights = self.weights
+        with weights.lock:
+            if (staged := weights.staged) is None:
+                raise EngineError("the version is no longer staged")
+            weights.current, weights.have_a_version, weights.are_stale = staged, True, True
+            if not weights.are_asleep:
+                self._load(worker)
+
+    def level_of_sleep(self, level: int) -> int:
+        """Level 2 discards the weights, so it needs a copy of the version to restore them from."""
+        is_only_copy = self.weights.have_a_version and self.weights.current is None
+        return min(level, 1) if is_only_copy else level
+
     def note_sleep(self, level: int) -> None:
-        self._asleep = {"weights", "kv_cache"}
-        self._weights.are_asleep = True
-        self._weights.are_stale |= level == 2
+        self.weights.asleep = {"weights", "kv_cache"}
+        self.weights.are_stale |= level == 2
         self._draft_is_stale |= level == 2
 
     def note_waking(self, tags: list[str] | None) -> bool:
@@ -127,9 +203,8 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
 
         That waits until vLLM is fully awake, as a newer version may arrive until then.
         """
-        self._asleep -= set(self._asleep if tags is None else tags)
-        self._weights.are_asleep = "weights" in self._asleep
-        return self._weights.are_stale and not self._asleep
+        self.weights.asleep -= set(self.weights.asleep if tags is None else tags)
+        return self.weights.are_stale and not self.weights.asleep
 
     def _load(self, worker: Any) -> None:
         # Only vLLM's own reload restores a draft model. The version then replaces the other
@@ -138,15 +213,19 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             worker.reload_weights()
         self._draft_is_stale = False
         worker.start_weight_update()
-        worker.update_weights({"key": self._current})
+        worker.update_weights({})
         worker.finish_weight_update()
 
     def restore(self, worker: Any) -> bool:
         """Reloads the weights that vLLM should hold. Returns False if those are unknown."""
-        if self._current is not None:
+        weights = self.weights
+        if weights.current is not None:
             self._load(worker)
-            self._versions[self._current].unmap()
-        elif self._weights.have_an_adapter and not self._weights.are_external:
+            weights.current.unmap()
+        elif weights.have_a_version:
+            if weights.are_stale:
+                raise EngineError("the last version has failed to load. Publish another")
+        elif weights.have_an_adapter and not weights.are_external:
             worker.reload_weights()
             self.note_reload()
         else:
@@ -154,10 +233,11 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         return True
 
     def note_reload(self) -> None:
-        self._weights.are_stale = self._draft_is_stale = False
+        self.weights.are_stale = self._draft_is_stale = False
 
     def note_other_weights(self) -> None:
-        self._current, self._weights.are_external = None, True
+        self.weights.current, self.weights.have_a_version = None, False
+        self.weights.are_external = True
 
 
 def _has_draft_in_checkpoint(worker: Any) -> bool:
@@ -172,40 +252,42 @@ def _has_draft_in_checkpoint(worker: Any) -> bool:
 def _answer(wrapper: Any, text: str) -> dict[str, Any]:
     """Returns errors as values, as vLLM stops reading workers' answers at the first exception."""
     worker = wrapper.worker
-    parallel = worker.vllm_config.parallel_config
-    replica = parallel.data_parallel_index
-    if parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb:
-        replica = 0 if parallel.data_parallel_external_lb else parallel.data_parallel_rank_local
-    rank = replica * parallel.world_size + worker.rank
+    rank = planning.rank_in_server(worker.vllm_config.parallel_config, worker.rank)
     backend: Backend = worker.weight_transfer_engine
     try:
         return backend.answer(worker, json.loads(text), rank)
     except Exception as error:
-        if replica > 0:  # vLLM drops these replicas' answers
-            raise
-        return {"error": {"type": "EngineError", "message": f"vLLM's worker {rank}: {error}"}}
+        message = f"vLLM's worker {rank}: {error}"
+        if rank != worker.rank:  # vLLM drops the answers of all replicas but the first
+            raise EngineError(message) from error
+        return {"error": {"type": "EngineError", "message": message}}
 
 
 def _sleep(wrapper: Any, level: int = 1, **options: Any) -> Any:
-    result = wrapper.worker.sleep(level, **options)
-    wrapper.worker.weight_transfer_engine.note_sleep(level)
+    backend = wrapper.worker.weight_transfer_engine
+    with backend.weights.lock:
+        level = backend.level_of_sleep(level)
+        result = wrapper.worker.sleep(level, **options)
+        backend.note_sleep(level)
     return result
 
 
 def _wake_up(wrapper: Any, tags: list[str] | None = None, **options: Any) -> Any:
-    result = wrapper.worker.wake_up(tags, **options)
     backend = wrapper.worker.weight_transfer_engine
-    if backend.note_waking(tags):
-        backend.restore(wrapper.worker)
+    with backend.weights.lock:
+        result = wrapper.worker.wake_up(tags, **options)
+        if backend.note_waking(tags):
+            backend.restore(wrapper.worker)
     return result
 
 
 def _reload_weights(wrapper: Any, *arguments: Any, **options: Any) -> None:
     """Reloads the current version if no source is given. vLLM would load its initial weights."""
     backend = wrapper.worker.weight_transfer_engine
-    if any(arguments[:2]) or options.get("weights_iterator") or options.get("weights_path"):
-        backend.note_other_weights()
-    elif backend.restore(wrapper.worker):
-        return
-    wrapper.worker.reload_weights(*arguments, **options)
-    backend.note_reload()
+    with backend.weights.lock:
+        if any(arguments[:2]) or options.get("weights_iterator") or options.get("weights_path"):
+            backend.note_other_weights()
+        elif backend.restore(wrapper.worker):
+            return
+        wrapper.worker.reload_weights(*arguments, **options)
+        backend.note_reload()

@@ -4,14 +4,13 @@ import ctypes
 import mmap
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any
 
-from weightsync._engine.loaders import Named
+from weightsync._engine.loaders import StagedVersion
 from weightsync._engine.pages import tensors_in
 from weightsync._errors import EngineError
 from weightsync._model.tensors import UNKNOWN
-from weightsync._native import Pages, TensorInfo
+from weightsync._native import TensorInfo
 
 _POPULATE_READ = 22  # MADV_POPULATE_READ, from Linux 5.14
 
@@ -21,7 +20,8 @@ def _identity(descriptor: int) -> list[Any]:
         return [boot.read(), os.fstat(descriptor).st_ino]
 
 
-def describe(manifest: list[TensorInfo], pages: Pages, offsets: list[int]) -> dict[str, Any]:
+def describe(version: StagedVersion) -> dict[str, Any]:
+    manifest, pages, offsets, *_ = version
     return {
         "process": os.getpid(),
         "descriptor": pages.descriptor,
@@ -62,13 +62,15 @@ class SharedVersion:
     def is_warm(self) -> bool:
         return not self._warming.is_alive()
 
-    def tensors(self) -> Iterator[Named]:
-        """Returns the named tensors. As in a checkpoint, a tied tensor has only its first name."""
+    def load_into(self, model: Any) -> None:
+        """As in a checkpoint, a tied tensor has only its first name."""
         if self._is_used or self._memory is None:
             self._memory = self._map()
         self._is_used = True
         tensors = tensors_in(self._memory, self._manifest, self._offsets)
-        return zip((info.name for info in self._manifest), tensors, strict=True)
+        loaded = model.load_weights(zip((i.name for i in self._manifest), tensors, strict=True))
+        if loaded is not None and not loaded:
+            raise EngineError("vLLM's loader has found no use for any tensor")
 
     def unmap(self) -> None:
         self._memory = None

@@ -13,17 +13,18 @@ import transformers
 import models
 import outside
 import weightsync
-from servers import PLUGIN, serving, spans_of
+from servers import PLUGIN, serving, small_experts, spans_of
 
 # Four requests of 150 tokens need 20 blocks.
 SMALL_CACHE = "--block-size=32", "--num-gpu-blocks-override=13", "--max-model-len=384"
 KINDS = {"plugin": PLUGIN, "stock": ()}
+RELOAD_MODES = {"plugin": "auto", "stock": "layerwise"}
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def vllm(request, versions):
     flags = *SMALL_CACHE, *KINDS[request.param]
-    with serving(versions.start, *flags, VLLM_RELOAD_MODE="layerwise") as server:
+    with serving(versions.start, *flags, VLLM_RELOAD_MODE=RELOAD_MODES[request.param]) as server:
         yield server
 
 
@@ -162,20 +163,10 @@ def test_experts_under_data_parallelism_serve_again_after_a_drain_times_out(
     kind, versions, tmp_path
 ):
     torch.manual_seed(0)
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=len(versions.tokenizer),
-        hidden_size=64,
-        moe_intermediate_size=64,
-        num_experts=4,
-        num_experts_per_tok=2,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        initializer_range=0.1,
-    )
+    config = small_experts(versions.tokenizer)
     model = versions.save_small(tmp_path, transformers.Qwen3MoeForCausalLM(config))
     flags = "--data-parallel-size=2", "--api-server-count=1", *KINDS[kind]
-    with serving(tmp_path, *flags, VLLM_RELOAD_MODE="layerwise") as vllm:
+    with serving(tmp_path, *flags, VLLM_RELOAD_MODE=RELOAD_MODES[kind]) as vllm:
         versions.assert_computes(vllm, model)
         models.perturb(model)
         assert_outlasts_the_timeout(vllm, model)

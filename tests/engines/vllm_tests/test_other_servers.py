@@ -104,7 +104,9 @@ def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions
         assert vllm.says(model="weightsync") == cold["b"]
 
 
-def test_two_workers_share_one_copy_and_commit_together_or_not_at_all(versions, tmp_path):
+def test_with_no_load_plan_two_workers_share_one_copy_and_commit_together_or_not_at_all(
+    versions, tmp_path
+):
     model = versions.save_small(tmp_path / "start")
     with (
         serving(
@@ -212,6 +214,6 @@ def test_the_same_image_gets_the_new_towers_embedding(versions, tmp_path):
 def test_a_vllm_without_its_flags_gets_an_error_that_prints_them(versions):
     with (
         serving(versions.start, VLLM_SERVER_DEV_MODE="0") as vllm,
-        pytest.raises(weightsync.EngineError, match=r"VLLM_SERVER_DEV_MODE=1 .*--weight-transfer"),
+        pytest.raises(weightsync.EngineError, match=r"VLLM_PLUGINS=weightsync .*--weight-transfer"),
     ):
         weightsync.Publisher(versions.base(), engines=vllm.url)

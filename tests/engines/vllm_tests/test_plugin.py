@@ -56,7 +56,7 @@ def test_with_no_token_its_port_admits_only_its_user_and_stays_on_loopback(vllm)
         call = {"call": "listen", "name": "slots", "publishes": True, "is_local": is_local}
         arguments = [json.dumps(call | {"url": vllm.url, "token": ""})]
         told = vllm.ask("/collective_rpc", {"method": "weightsync", "args": arguments})
-        return told["results"][0]
+        return listen(is_local) if "is_opening" in told["results"][0] else told["results"][0]
 
     opened = listen(True)
     assert opened.keys() == {"port"}

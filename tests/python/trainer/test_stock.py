@@ -432,7 +432,9 @@ def test_a_half_loaded_vllm_is_not_paused_again_which_could_run_it(start, publis
 def test_a_vllm_without_its_flags_gets_an_error_that_prints_them(start):
     engine = start(Vllm)
     engine.missing = {"/server_info"}
-    with pytest.raises(weightsync.EngineError, match=r"VLLM_SERVER_DEV_MODE=1 .*--weight-transfer"):
+    with pytest.raises(
+        weightsync.EngineError, match=r"VLLM_PLUGINS=weightsync .*--weight-transfer"
+    ):
         weightsync.Publisher(models.llama(), engines=engine.url)
 
 

@@ -49,9 +49,10 @@ TEST(Capture, NeverWritesBelowItsWatermark) {
     std::vector<std::byte> snapshot(plan.min_offsets.back());
     std::vector<std::byte> sent(snapshot.size());
     Watermark written;
+    const Deadline deadline = after(60);
     std::jthread sender([&] {
       for (int64_t at = 0; at < std::ssize(sent); ++at) {
-        if (!written.reaches(at + 1)) ASSERT_TRUE(written.reaches(at + 1, after(60).time()));
+        ASSERT_TRUE(written.reaches(at + 1, deadline.time()));
         sent[at] = snapshot[at];
       }
     });

@@ -42,7 +42,7 @@ class LoopbackStore(torch.distributed.TCPStore):
 
     def __init__(self, host_name, port, world_size=None, is_master=False, *others, **options):
         if is_master and options.get("master_listen_fd") is None:
-            listener = socket.create_server(("127.0.0.1", port))
+            listener = socket.create_server((os.environ.get("VLLM_HOST_IP", "127.0.0.1"), port))
             port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
         super().__init__(host_name, port, world_size, is_master, *others, **options)
 

@@ -1,0 +1,133 @@
+"""Has vLLM record its own loader as the worker starts, to learn which slices the worker needs."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import vllm
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_world_group
+from vllm.distributed.weight_transfer import base
+from vllm.model_executor import model_loader
+from vllm.model_executor.model_loader import reload
+
+from weightsync._model.tensors import DTYPES
+from weightsync._native import TensorInfo
+from weightsync._vllm import slicing
+from weightsync._vllm.worker_plan import WorkerPlan, parameters_written_by
+
+_SAMPLES = 16  # along each dimension of a parameter
+
+
+class NoPlan(Exception):
+    """Says why vLLM's workers cannot each take their own slices."""
+
+
+class _Trace(NamedTuple):
+    plan: Any  # vLLM's LoadPlan
+    repacked: set[str]  # the parameters whose bytes vLLM's post-processing changes
+
+
+def plan_for(
+    config: Any, model: Any, device: torch.device, tensors: list[TensorInfo]
+) -> WorkerPlan:
+    """Collective over vLLM's workers. Raises NoPlan on all of a server's workers, or on none."""
+    parallel = config.parallel_config
+    if getattr(parallel, "enable_elastic_ep", False):
+        raise NoPlan("its workers can change")  # and a new worker would be alone in the collective
+    needs: slicing.Needs | str
+    try:
+        _require_plannable(config, model, device, tensors)
+        trace = _trace(config, model, device, tensors)
+        boxes = (trace.plan.get_boxes(info.name) for info in tensors)
+        needs = {index: own for index, own in enumerate(boxes) if own}
+    except NoPlan as reason:
+        needs = str(reason)
+    world, server = get_world_group(), _first_replica_of_server(parallel)
+    everyone: list[Any] = [None] * world.world_size
+    torch.distributed.all_gather_object(everyone, (server, needs), group=world.cpu_group)
+    ours = {rank: each for rank, (theirs, each) in enumerate(everyone) if theirs == server}
+    for each in ours.values():
+        if isinstance(each, str):
+            raise NoPlan(each)
+    shapes = [info.shape for info in tensors]
+    slices = slicing.slices_of(list(ours).index(world.rank_in_group), shapes, list(ours.values()))
+    return WorkerPlan(trace.plan, [(tensors[i], box) for i, box in slices], trace.repacked, device)
+
+
+def _first_replica_of_server(parallel: Any) -> int:
+    """With an external load balancer, one process group spans several servers."""
+    if parallel.data_parallel_external_lb:
+        return int(parallel.data_parallel_index)
+    if parallel.data_parallel_hybrid_lb:
+        return int(parallel.data_parallel_index - parallel.data_parallel_rank_local)
+    return 0
+
+
+def rank_in_server(parallel: Any, rank_in_replica: int) -> int:
+    replica = parallel.data_parallel_index - _first_replica_of_server(parallel)
+    return int(replica * parallel.world_size + rank_in_replica)
+
+
+def _require_plannable(
+    config: Any, model: Any, device: torch.device, tensors: Sequence[TensorInfo]
+) -> None:
+    if not hasattr(reload, "plan_loads"):
+        raise NoPlan(f"vLLM {vllm.__version__} records no load plan")
+    if not tensors:
+        raise NoPlan("its checkpoint is not safetensors in a folder or in the Hugging Face cache")
+    if config.lora_config is not None:
+        raise NoPlan("it serves LoRA adapters")
+    if device.type not in ("cpu", "cuda"):
+        raise NoPlan(f"it runs on {device.type}")
+    if device.type == "cpu" and hasattr(torch.ops._C, "create_onednn_mm_handler"):
+        raise NoPlan("its CPU kernels repack the weights")
+    loader = model_loader.get_model_loader(config.load_config)
+    if not isinstance(loader, model_loader.DefaultModelLoader | model_loader.DummyModelLoader):
+        raise NoPlan(f"it has --load-format {config.load_config.load_format}")
+    try:
+        reload.check_plannable(model)
+    except RuntimeError as refusal:
+        raise NoPlan(str(refusal)) from None
+
+
+def _trace(config: Any, model: Any, device: torch.device, tensors: list[TensorInfo]) -> _Trace:
+    """vLLM plans only within a reload, so this loads the checkpoint a second time."""
+    metas = [base.ParamMeta(info.name, DTYPES[info.dtype], tuple(info.shape)) for info in tensors]
+    with set_current_vllm_config(config), torch.no_grad():
+        try:
+            reload.start_reload(model)
+        except RuntimeError as refusal:  # which leaves the model untouched
+            raise NoPlan(str(refusal)) from None
+        plan, failure = None, ""
+        try:
+            plan = reload.plan_loads(model, metas)
+        except (RuntimeError, ValueError) as error:
+            logging.getLogger("weightsync").debug("vLLM has made no load plan", exc_info=True)
+            failure = str(error)
+        model_loader.get_model_loader(config.load_config).load_weights(model, config.model_config)
+        held = dict(model.named_parameters(remove_duplicate=False))
+        held |= model.named_buffers(remove_duplicate=False)
+        written = (
+            {each for entry in plan.entries.values() for each in parameters_written_by(entry)}
+            if plan
+            else set()
+        )
+        views = {name: _sample_of(held[name].data) for name in written}
+        before = {name: view.clone() for name, view in views.items()}
+        reload.finish_reload(model, config.model_config, device)
+    if plan is None:
+        raise NoPlan(failure)
+    # Whether quantised weights are rescaled can depend on their values.
+    repacked = {
+        name
+        for name, view in views.items()
+        if view.element_size() == 1 or "scale" in name or not torch.equal(view, before[name])
+    }
+    return _Trace(plan, repacked)
+
+
+def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An odd step meets every position within the tiles that kernels reorder weights by."""
+    return tensor[tuple(slice(None, None, extent // _SAMPLES | 1) for extent in tensor.shape)]

@@ -1,0 +1,190 @@
+"""Worker 0's answer to whoever asks vLLM for the plugin's port."""
+
+import concurrent.futures
+import dataclasses
+import json
+import os
+import secrets
+import socket
+import time
+from typing import Any
+
+from vllm.utils.network_utils import get_ip
+
+from weightsync._engine.loaders import Loader
+from weightsync._errors import EngineError, Error
+from weightsync._vllm import receivers
+from weightsync._vllm.adapter import DEFAULT_NAME
+from weightsync._vllm.named_adapter_loader import NamedAdapterLoader
+from weightsync._vllm.receivers import Opening, WorkerReceiver
+from weightsync._vllm.shared_loader import SharedLoader
+from weightsync._vllm.update_driver import UpdateDriver
+
+_WILDCARDS = ("0.0.0.0", "[::]")
+_MOST_NAMES = 256
+_POLL_SECONDS = 5  # a caller that has not asked for this long has given up
+
+
+class Ports:
+    """The engine's port, and one for each adapter's name. Each has its own trainer and versions."""
+
+    def __init__(self, driver: UpdateDriver, whole: SharedLoader, sliced: Loader | None) -> None:
+        """`whole` takes whole tensors. If there is no `sliced`, it is the one that listens."""
+        self._driver, self._whole = driver, whole
+        self._ports = {"": _Port(driver, "", whole, sliced)}
+
+    def listen(self, request: dict[str, Any]) -> dict[str, Any]:
+        name = request.get("serve_as", "")
+        if name == DEFAULT_NAME:
+            raise EngineError(
+                f"{name!r} is the name of an adapter with no serve_as. Choose another"
+            )
+        if name not in self._ports:
+            if len(self._ports) > _MOST_NAMES:
+                raise EngineError(
+                    f"vLLM's plugin serves adapters under at most {_MOST_NAMES} names"
+                )
+            loader = NamedAdapterLoader(name, self._whole, self._driver)
+            self._ports[name] = _Port(self._driver, name, loader, None)
+        return self._ports[name].listen(request)
+
+    def close(self) -> None:
+        for port in self._ports.values():
+            port.close()
+
+
+class _Port:
+    """Opens the workers' receivers when a trainer first connects.
+
+    `listen` runs on the worker's own thread. While `_opening` is set, another thread is starting
+    the receivers, and callers are told to ask again.
+    """
+
+    def __init__(
+        self, driver: UpdateDriver, name: str, whole: Loader, sliced: Loader | None
+    ) -> None:
+        self._driver, self._name, self._whole, self._sliced = driver, name, whole, sliced
+        self._own = WorkerReceiver(0)
+        self._address = ""
+        self._opening: concurrent.futures.Future[None] | None = None
+        self._last_asked = 0.0
+
+    def listen(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Returns the port, which is no secret. The receiver checks its own callers."""
+        if self._is_opening():
+            return {"is_opening": True}
+        chosen = os.environ.get("WEIGHTSYNC_LISTEN")
+        if chosen and self._name:  # the fixed ports are those of the engine's own receiver
+            chosen = f"{chosen.rpartition(':')[0]}:0"
+        stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
+        address = chosen or ("127.0.0.1:0" if stays_local else "0.0.0.0:0")
+        if request["publishes"]:  # a read-only caller's URL may be that of a tunnel
+            _require_token_if_open(address)
+            self._driver.routes = self._driver.routes.with_url(request["url"], request["token"])
+        if self._own.receiver is not None and address == self._address:
+            return {"port": int(str(self._own.receiver.url).rpartition(":")[2])}
+        if not request["publishes"]:
+            return {"answer": self._answer_without_port(request["name"])}
+        self._require_idle()
+        opening = Opening(address, 0 if self._name else _data_port())
+        self._opening = receivers.in_background(lambda: self._open(opening))
+        return {"is_opening": True}
+
+    def close(self) -> None:
+        receivers.in_background(self._own.close)
+
+    def _is_opening(self) -> bool:
+        """Raises if the opening has failed, unless its caller has given up."""
+        now = time.monotonic()
+        is_awaited, self._last_asked = now < self._last_asked + _POLL_SECONDS, now
+        if self._opening is None or not self._opening.done():
+            return self._opening is not None
+        opening, self._opening = self._opening, None
+        if is_awaited:
+            opening.result()
+        return False
+
+    def _open(self, opening: Opening) -> None:
+        assert opening.listen is not None
+        routes, address = self._driver.routes, opening.listen
+        if self._name:
+            routes.ask_adapters("check", self._name)
+        if self._sliced is not None and (count := self._count_workers()) > 1:
+            opening = dataclasses.replace(
+                opening, count=count, name=secrets.token_hex(16), address=_meeting_address(address)
+            )
+        if not opening.address:
+            routes.ask_workers("require_host", host=receivers.host_identity())
+        if opening.count > 1:
+            routes.ask_workers("open", opening=dataclasses.asdict(opening))
+        self._address = ""
+        self._own.open(self._sliced or self._whole, opening)
+        self._address = address
+
+    def _count_workers(self) -> int:
+        """A replica of a dense model does not know how many there are, but the server does."""
+        config = self._driver.routes.get("/server_info?config_format=json")["vllm_config"]
+        parallel = config["parallel_config"]
+        replicas = parallel["data_parallel_size"]
+        if parallel["data_parallel_hybrid_lb"]:
+            replicas = parallel["data_parallel_size_local"]
+        return int(
+            parallel["world_size"] * (1 if parallel["data_parallel_external_lb"] else replicas)
+        )
+
+    def _read(self, name: str) -> Any:
+        receiver = self._own.receiver or self._own.open(self._whole, Opening(None))
+        return json.loads(receiver._native.read(name))
+
+    def _answer_without_port(self, name: str) -> Any:
+        if name in ("", "watch", "slots"):
+            return self._read("slots" if name == "slots" else "")
+        why = (
+            "vLLM's plugin listens on loopback alone, for a trainer on its own host"
+            if self._address
+            else "vLLM's plugin has no port until a trainer or a push connects"
+        )
+        if name == "probe":
+            return {"closed": why}
+        raise EngineError(why)
+
+    def _require_idle(self) -> None:
+        """Refuses to replace a receiver that a trainer is connected to.
+
+        A new receiver would know neither the version nor which publishers have been fenced.
+        """
+        if self._own.receiver is not None and self._read("")["trainer_connected"]:
+            raise EngineError(
+                "it listens on loopback, for a trainer on its own host. Call from there, or start "
+                "vLLM with WEIGHTSYNC_LISTEN=0.0.0.0:0"
+            )
+
+
+def _meeting_address(listen: str) -> str:
+    """Returns a free port on worker 0's host, or "" if the receivers stay on loopback."""
+    host = listen.rpartition(":")[0]
+    host = get_ip() if host in _WILDCARDS else host.strip("[]")
+    if host in ("localhost", "::1") or host.startswith("127."):
+        return ""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family) as probe:
+        probe.bind(("", 0))
+        return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+
+
+def _require_token_if_open(address: str) -> None:
+    """A new Receiver would check this too, but only after the old one has been closed."""
+    has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
+    if address.startswith(_WILDCARDS) and not (has_token or receivers.is_insecure()):
+        raise EngineError(
+            "vLLM's plugin does not listen beyond loopback with no token. Set WEIGHTSYNC_TOKEN for "
+            "vLLM and for the trainer, or on a network that you trust, WEIGHTSYNC_INSECURE=1 for "
+            "vLLM"
+        )
+
+
+def _data_port() -> int:
+    text = os.environ.get("WEIGHTSYNC_DATA_PORT", "").strip() or "0"
+    if not (text.isascii() and text.isdigit()):
+        raise Error(f"WEIGHTSYNC_DATA_PORT must be a port, not {text!r}")
+    return int(text)

@@ -1,0 +1,77 @@
+"""Starts and replaces the Receiver of one vLLM worker."""
+
+import concurrent.futures
+import dataclasses
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from weightsync._engine.loaders import Loader
+from weightsync._engine.receiver import Receiver
+from weightsync._engine.workers import Workers
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class Opening:
+    """What worker 0 tells all workers, so that their receivers form one engine."""
+
+    listen: str | None
+    data_port: int = 0
+    count: int = 1
+    name: str = ""
+    address: str = ""  # where the workers meet, unless they must all be on worker 0's host
+
+
+class WorkerReceiver:
+    """Holds the worker's receiver, if it has one.
+
+    Opening and closing wait for other workers or for an update, and those may be waiting for the
+    worker's own thread. So that thread calls them through `in_background`.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.receiver: Receiver | None = None
+
+    def open(self, loader: Loader, opening: Opening) -> Receiver:
+        self.close()
+        self.receiver = Receiver(
+            loader,  # type: ignore[arg-type]
+            listen=opening.listen,
+            data_port=opening.data_port,
+            insecure=is_insecure(),
+            workers=Workers(self._rank, opening.count, name=opening.name, address=opening.address),
+        )
+        return self.receiver
+
+    def close(self) -> None:
+        receiver, self.receiver = self.receiver, None
+        if receiver is not None:
+            receiver.close()
+
+
+def in_background(work: Callable[[], Result]) -> "concurrent.futures.Future[Result]":
+    """An executor's threads would keep vLLM's worker from exiting."""
+    future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="weightsync-open", daemon=True).start()
+    return future
+
+
+def is_insecure() -> bool:
+    return os.environ.get("WEIGHTSYNC_INSECURE", "").strip() == "1"
+
+
+def host_identity() -> str:
+    """Equal in processes that have the same loopback interface."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
