@@ -29,7 +29,7 @@ Findings check_stock_engine(const EngineApi& http, const EngineIdentity& identit
   if (is_vllm) {
     found.push_back(
         {"plugin", Finding::kMissing, "without it, versions are not verified in the engine",
-         R"(Install weightsync beside vLLM, and start that with --weight-transfer-config '{"backend": "weightsync"}')"});
+         R"(Install weightsync beside vLLM, and start that with VLLM_PLUGINS=weightsync and --weight-transfer-config '{"backend": "weightsync"}')"});
   }
   found.push_back(run_check("nccl", Finding::kMissing, "", [&] {
     server->broadcast_alignment();

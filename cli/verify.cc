@@ -37,7 +37,7 @@ void compare(const Weights& a, const Weights& b, bool values, std::vector<Tensor
                                        to_string(theirs.shape), " in ", b.name)});
       if (ours.shape == theirs.shape) found.back().positions = {i, match->second};
     }
-    if (!matched && ours.role != Role::kAdapter)
+    if (!matched && ours.role != Role::kAdapter && !ours.is_optional)
       found.push_back({ours.name(), "is only in " + a.name});
   }
 }

@@ -34,7 +34,7 @@ services:
     shm_size: 2gb
     environment:
       <<: *token
-      VLLM_SERVER_DEV_MODE: "1"
+      VLLM_PLUGINS: weightsync
     entrypoint: [vllm, serve]
     command: >-
       /srv/model --port 8000 --dtype bfloat16 --gpu-memory-utilization 0.3

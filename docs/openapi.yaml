@@ -71,7 +71,7 @@ paths:
                 properties:
                   version: { type: [integer, "null"] }
                   changed:
-                    description: The tensors that have changed since they were committed.
+                    description: The tensors that have changed since they were committed. Those that vLLM has repacked are not checked.
                     type: array
                     items: { type: string }
         4XX: { $ref: "#/components/responses/Error" }

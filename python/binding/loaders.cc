@@ -4,6 +4,7 @@
 #include "sync/checkpoint/loaded_tensors.h"
 #include "sync/engines/engine_config.h"
 #include "sync/engines/vllm_pause.h"
+#include "sync/gpu/driver.h"
 #include "sync/gpu/memory.h"
 
 namespace weightsync::python {
@@ -141,6 +142,7 @@ void bind_vllm(nb::module_& module) {
                  folder, loaded_tensors(folder, {to_dtype(dtype), layers, ties_head, has_head})};
            })
       .def("manifest", [](const StartingPoint& self) { return self.loaded.tensors; })
+      .def("draft", [](const StartingPoint& self) { return self.loaded.draft; })
       .def("digests", &StartingPoint::digests, ReleasesGil());
   module.def("config_in_vllm", [](const std::string& stored, const std::string& settings) {
     return config_from(config_in_vllm(parse_python_json(stored, "config.json"),
@@ -217,6 +219,7 @@ void bind_loaders(nb::module_& module) {
       .value("ABORT", InFlight::kAbort);
   const nb::class_<CoordinatorHandle> coordinator(module, "Coordinator");
   nb::class_<BorrowedTensorStream>(module, "TensorStream").def("fill", fill, ReleasesGil());
+  module.def("require_gpu", [](int gpu) { gpu::driver::memory_info(gpu); });
   // `sizes` are the bytes of the slots that will be staged in the memory.
   module.def("reserve_on_gpu", [](int gpu, const std::vector<int64_t>& sizes) {
     int64_t total = kAlignment;

@@ -7,12 +7,14 @@
 namespace weightsync {
 namespace {
 
-// Matches buffers that models now compute, and the layers that only speculative decoding reads.
-bool is_unused(const std::string& name, int64_t layers) {
-  for (const char* end :
-       {".inv_freq", ".position_ids", ".attn.bias", ".masked_bias", ".attention.bias"}) {
-    if (name.ends_with(end)) return true;
-  }
+// Matches buffers that models now compute.
+bool is_obsolete(const std::string& name) {
+  return std::ranges::any_of(
+      std::array{".inv_freq", ".position_ids", ".attn.bias", ".masked_bias", ".attention.bias"},
+      [&](const char* end) { return name.ends_with(end); });
+}
+
+bool is_of_draft(const std::string& name, int64_t layers) {
   if (("." + name).find(".mtp.") != std::string::npos || name.starts_with("model.mtp_"))
     return true;
   const auto is_past_the_last = [&](std::string_view list) {
@@ -76,13 +78,18 @@ LoadedTensors loaded_tensors(const CheckpointFolder& folder, const LoadSettings&
   for (size_t i = 0; i < folder.tensors.size(); ++i) {
     TensorInfo info = folder.tensors[i];
     info.names = {(info.name().starts_with("lm_head.") ? "" : prefix) + info.name()};
-    if (is_unused(info.name(), settings.layers)) continue;
+    if (is_obsolete(info.name())) continue;
     const bool stays_fp32 = info.dtype == DType::kF32 && may_be_held_in_fp32(info.name());
     if (info.dtype == commonest && !is_scales(info.name()) && !stays_fp32) {
       info.dtype = settings.dtype.value_or(commonest);
       info.role = Role::kUnknown;
     } else {
       info.role = Role::kBuffer;  // a buffer keeps its dtype despite the trainer's dtype option
+    }
+    info.is_optional = is_of_draft(info.name(), settings.layers);
+    if (info.is_optional) {
+      loaded.draft.push_back(std::move(info));
+      continue;
     }
     loaded.tensors.push_back(std::move(info));
     loaded.positions.push_back(i);

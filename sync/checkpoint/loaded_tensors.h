@@ -18,6 +18,7 @@ struct LoadSettings {
 struct LoadedTensors {
   Manifest tensors;
   std::vector<size_t> positions;  // each tensor's index in the folder
+  Manifest draft;  // the layers that only speculative decoding reads, which are optional
 };
 
 /// Returns the tensors that a version must have to replace the folder's, in an engine that loads

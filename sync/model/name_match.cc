@@ -171,7 +171,7 @@ NameMatch match_names(const Manifest& trainer, const Manifest& engine) {
       }
     }
     if (!source && !(is_merged && engine[slot].role == Role::kAdapter) &&
-        !is_of_inactive_adapter(engine[slot]))
+        !is_of_inactive_adapter(engine[slot]) && !engine[slot].is_optional)
       theirs.unmatched.push_back(slot);
     plan.sources.push_back(source.value_or(NameMatch::kNone));
     plan.kept.push_back(!source || trainer[*source].is_kept);

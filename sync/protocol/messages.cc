@@ -15,11 +15,12 @@ Digests digests_in_block(const std::string& text) {
 // A JSON object for each tensor would take ten times the memory of the manifest. So tensors that
 // differ only in their names share one entry of "kinds".
 Json columns_of(const Manifest& tensors) {
-  std::map<std::tuple<Shape, DType, Role, bool, size_t>, size_t> known;
+  std::map<std::tuple<Shape, DType, Role, bool, bool, size_t>, size_t> known;
   Json columns{{"kinds", Json::array()}, {"kind_of", Json::array()}, {"names", Json::array()}};
   for (const TensorInfo& info : tensors) {
     const auto [kind, is_new] = known.try_emplace(
-        {info.shape, info.dtype, info.role, info.is_kept, info.names.size()}, known.size());
+        {info.shape, info.dtype, info.role, info.is_kept, info.is_optional, info.names.size()},
+        known.size());
     if (is_new) columns["kinds"].push_back(info);
     columns["kind_of"].push_back(kind->second);
     for (const std::string& name : info.names) columns["names"].push_back(name);

@@ -128,12 +128,16 @@ void to_json(Json& json, const TensorInfo& info) {
           {"dtype", name_of(info.dtype)},
           {"role", info.role}};
   if (info.is_kept) json["kept"] = true;
+  if (info.is_optional) json["optional"] = true;
 }
 
 void from_json(const Json& json, TensorInfo& info) {
-  info = {json.at("names").get<std::vector<std::string>>(), shape_from(json.at("shape")),
-          dtype_from(json.at("dtype")), json.value("role", Role::kUnknown),
-          json.value("kept", false)};
+  info = {json.at("names").get<std::vector<std::string>>(),
+          shape_from(json.at("shape")),
+          dtype_from(json.at("dtype")),
+          json.value("role", Role::kUnknown),
+          json.value("kept", false),
+          json.value("optional", false)};
   if (info.names.empty()) throw Error("a tensor has no name");
 }
 

@@ -23,6 +23,8 @@ struct TensorInfo {
   /// In a version's manifest, marks a tensor that is not sent, because the engine must already have
   /// these values.
   bool is_kept = false;
+  /// In an engine's manifest, marks a tensor that a version may lack. It then stays as it is.
+  bool is_optional = false;
 
   const std::string& name() const { return names.front(); }
   int64_t count() const { return element_count(shape); }

@@ -54,7 +54,8 @@ class Versions:
             with torch.no_grad():
                 expected = model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1).topk(3)
             tokens.append(expected.indices[0].item())
-            assert token == self.tokenizer.decode(tokens[-1:])
+            before, text = (self.tokenizer.decode([each]) for each in tokens[-2:])
+            assert token == text or "\ufffd" in before + text  # vLLM joins parts of a character
             found = sorted(top.values(), reverse=True)
             assert found == pytest.approx(expected.values.tolist()[: len(found)], abs=tolerance)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -35,6 +36,19 @@ class Extension:
     def damage(self, name, rank):
         if self.rank == int(rank):
             self.model_runner.get_model().get_parameter(name).data.view(-1)[0] += 1
+
+    def move(self, name):
+        """Some models give a parameter new memory in their first forward pass."""
+        parameter = self.model_runner.get_model().get_parameter(name)
+        parameter.data = parameter.data.clone()
+
+    def die_at(self, phase, rank):
+        """Kills a worker as it finishes staging the next version, or as it loads it."""
+        from weightsync._vllm import worker_plan
+
+        if self.rank == int(rank):
+            owner = worker_plan.WorkerPlan if phase == "prepare" else worker_plan.StagedSlices
+            setattr(owner, phase, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 
     def zero_draft(self):
         """vLLM's own reset leaves the draft out."""

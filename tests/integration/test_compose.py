@@ -72,7 +72,7 @@ def test_the_project_with_vllm_starts_it_with_the_plugin_and_points_the_trainer_
     assert json.loads(flags[flags.index("--weight-transfer-config") + 1]) == {
         "backend": "weightsync"
     }
-    assert services["vllm"]["environment"]["VLLM_SERVER_DEV_MODE"] == "1"
+    assert services["vllm"]["environment"]["VLLM_PLUGINS"] == "weightsync"
     assert f"vllm:{flags[flags.index('--port') + 1]}" in services["trainer"]["command"]
 
 

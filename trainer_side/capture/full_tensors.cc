@@ -16,10 +16,6 @@ std::string_view grandparent_of(std::string_view name) {
   return name;
 }
 
-bool are_siblings(const TensorInfo& a, const TensorInfo& b) {
-  return !grandparent_of(a.name()).empty() && grandparent_of(a.name()) == grandparent_of(b.name());
-}
-
 GlobalModelCache described(Group& group, const ModelSource& source) {
   GlobalModelCache cache;
   cache.open_call(group, {.call = CallHeader::kFullTensors}, source);
@@ -27,6 +23,10 @@ GlobalModelCache described(Group& group, const ModelSource& source) {
 }
 
 }  // namespace
+
+bool are_siblings(const TensorInfo& a, const TensorInfo& b) {
+  return !grandparent_of(a.name()).empty() && grandparent_of(a.name()) == grandparent_of(b.name());
+}
 
 FullTensors::FullTensors(Group& group, const ModelSource& source, const Encoding& encoding)
     : group_(group),

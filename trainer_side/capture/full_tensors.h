@@ -7,6 +7,9 @@
 
 namespace weightsync::trainer_side {
 
+/// Whether both are of layers of one module, such as q_proj and k_proj, which an engine may fuse.
+bool are_siblings(const TensorInfo& a, const TensorInfo& b);
+
 /// Produces the tensors a bucket at a time. Values are not checked, so NaN passes too.
 class FullTensors {
  public:

@@ -122,10 +122,10 @@ void GatheredDelivery::take(const PublishCall& call, std::shared_ptr<const HeldV
       take_turn(turn, call, *checked);
     };
     std::optional<Error> failure = failure_of(once);
-    const auto wants_repair = [&] {
-      return turn.own && turn.own->wants_repair() ? Json(true) : Json();
+    const auto wants_more = [&] {
+      return turn.own && turn.own->wants_another_pass() ? Json(true) : Json();
     };
-    if (failure && socket_group_.broadcast_result(wants_repair) == true) failure = failure_of(once);
+    while (socket_group_.broadcast_result(wants_more) == true) failure = failure_of(once);
     failures = joined(failures, failure);
   }
   socket_group_.set_timeout(timeouts_.stall + kGraceSeconds);

@@ -30,8 +30,9 @@ class FullTensorSink {
                                          Timeouts timeouts) = 0;
   /// Whether `take` waits for an engine's requests, and for its load.
   virtual bool drains() const = 0;
-  /// After `take` has failed: returns whether the sink wants the same version once more.
-  virtual bool wants_repair() const { return false; }
+  /// Call it once after each `take`. Returns whether the sink wants the same version once more, for
+  /// another engine or for a repair. Only the last `take` reports, or throws, for all its engines.
+  virtual bool wants_another_pass() { return false; }
   virtual void release() {}
   /// Called when the publisher closes cleanly.
   virtual void leave(const std::string& /*incarnation*/) {}

@@ -107,7 +107,7 @@ void check_tokens(const ModelTensor& tensor) {
 }  // namespace
 
 void add_info(Hasher& hasher, const TensorInfo& info) {
-  const auto& [names, shape, dtype, role, is_kept] = info;
+  const auto& [names, shape, dtype, role, is_kept, is_optional] = info;
   hasher.add(names.size()).add(shape.size());
   for (const std::string& name : names) hasher.add(name);
   for (const int64_t extent : shape) hasher.add(extent);

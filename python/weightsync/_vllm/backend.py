@@ -1,6 +1,7 @@
 """The part of the plugin that runs in every vLLM worker, on the worker's own thread."""
 
 import dataclasses
+import inspect
 import json
 import logging
 import secrets
@@ -9,13 +10,14 @@ from typing import Any
 import torch
 import vllm
 from vllm.distributed.weight_transfer import base
+from vllm.engine.protocol import EngineClient
 from vllm.model_executor.model_loader import reload
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from weightsync._errors import EngineError
 from weightsync._native import Pages
 from weightsync._vllm import planning, receivers, staging_memory
-from weightsync._vllm.base_weights import BaseWeights
+from weightsync._vllm.base_weights import BaseWeights, has_draft_in_checkpoint
 from weightsync._vllm.config import config_in_vllm
 from weightsync._vllm.ports import Ports
 from weightsync._vllm.shared import SharedVersion
@@ -23,7 +25,7 @@ from weightsync._vllm.shared_loader import SharedLoader
 from weightsync._vllm.slice_loader import FirstSliceLoader, SliceLoader
 from weightsync._vllm.update_driver import UpdateDriver
 from weightsync._vllm.weight_state import WeightState
-from weightsync._vllm.worker_plan import WorkerPlan
+from weightsync._vllm.worker_plan import StagedSlices, WorkerPlan
 
 _log = logging.getLogger("vllm.weightsync")  # vLLM prints the messages of the loggers under its own
 
@@ -47,12 +49,11 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
 
     init_info_cls = base.WeightTransferInitInfo
     update_info_cls = _UpdateInfo
-    supports_draft_weight_update = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        if not hasattr(reload, "start_reload"):
-            raise EngineError(f"the plugin needs vLLM 0.34 or later, not {vllm.__version__}")
+        _require_features()
         super().__init__(*arguments, **options)
+        self._target = self.model  # vLLM points `model` at the draft while that is updated
         self.weights = WeightState()
         self._model_settings = config_in_vllm(self.model_config)  # before config.json can change
         self._base = BaseWeights(self.vllm_config)
@@ -78,11 +79,15 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         WorkerWrapperBase.reload_weights = _reload_weights
 
     def _take_own_slices(self) -> None:
-        plan = planning.plan_for(self.vllm_config, self.model, self.device, self._base.manifest)
+        plan = planning.plan_for(self.vllm_config, self.model, self.device, self._base)
         self._plan, sizes = plan, plan.sizes()
         self._reserved = staging_memory.reserve(self.vllm_config, plan.gpu, sizes)
         place = "reserved GPU memory" if self._reserved else "host memory"
-        _log.info("weightsync stages this worker's %.1f MB in %s", sum(sizes) / 1e6, place)
+        _log.info(
+            "weightsync stages this worker's %.1f MB in %s (see WEIGHTSYNC_STAGING)",
+            sum(sizes) / 1e6,
+            place,
+        )
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> Any:
         raise EngineError("the backend is weightsync, so only a weightsync.Publisher can connect")
@@ -104,14 +109,16 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: _UpdateInfo) -> None:
         if self.weights.current is None:
             raise EngineError("the backend is weightsync, and it has no version to load")
-        self.weights.current.load_into(self.model)
+        if self.model is self._target:
+            self.weights.current.load_into(self.model)
+        elif isinstance(self.weights.current, StagedSlices):
+            self.weights.current.load_draft_into(self.model)
 
     def finish_weight_update(self) -> None:
         if self._is_layerwise:
             reload.finalize_layerwise_reload(self.model, self.model_config)
         else:
             reload.finish_reload(self.model, self.model_config, self.device)
-        self.weights.are_stale = self.weights.are_external = False
 
     def shutdown(self) -> None:
         if self._ports is not None:
@@ -158,14 +165,23 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         if self._plan is None:
             return Ports(self._driver, whole, None)
         self._require_reloadable()
-        sliced = FirstSliceLoader(self._plan, self.weights, self._reserved, *shared[1:])
-        return Ports(self._driver, whole, sliced)
+        plan = self._plan
+        return Ports(
+            self._driver,
+            whole,
+            lambda: FirstSliceLoader(plan, self.weights, self._free_reservation(), *shared[1:]),
+        )
+
+    def _free_reservation(self) -> Pages | None:
+        """A new receiver must not stage over an older one's version that a sleep may need."""
+        is_needed = self.weights.current is not None and self.model_config.enable_sleep_mode
+        return None if is_needed else self._reserved
 
     def _open(self, opening: receivers.Opening, rank: int) -> None:
         """Worker 0's receiver reports a failure of any worker's."""
         assert self._plan is not None
         own = self._receiver = self._receiver or receivers.WorkerReceiver(rank)
-        loader = SliceLoader(self._plan, self.weights, self._reserved)
+        loader = SliceLoader(self._plan, self.weights, self._free_reservation())
         receivers.in_background(lambda: own.open(loader, opening))
 
     def _on_another_host(self) -> EngineError:
@@ -190,8 +206,10 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
 
     def level_of_sleep(self, level: int) -> int:
         """Level 2 discards the weights, so it needs a copy of the version to restore them from."""
-        is_only_copy = self.weights.have_a_version and self.weights.current is None
-        return min(level, 1) if is_only_copy else level
+        if level < 2 or not self.weights.have_a_version or self.weights.current is not None:
+            return level
+        _log.warning("weightsync sleeps at level 1, as it has no other copy of the current version")
+        return 1
 
     def note_sleep(self, level: int) -> None:
         self.weights.asleep = {"weights", "kv_cache"}
@@ -207,14 +225,17 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         return self.weights.are_stale and not self.weights.asleep
 
     def _load(self, worker: Any) -> None:
-        # Only vLLM's own reload restores a draft model. The version then replaces the other
-        # weights.
-        if self._draft_is_stale and _has_draft_in_checkpoint(worker):
+        current, config = self.weights.current, self.vllm_config
+        has_draft = isinstance(current, StagedSlices) and current.has_draft
+        is_stored = has_draft_in_checkpoint(config) and config.load_config.load_format != "dummy"
+        # Only vLLM's own reload restores a draft that the version lacks.
+        if self._draft_is_stale and is_stored and not has_draft:
             worker.reload_weights()
-        self._draft_is_stale = False
-        worker.start_weight_update()
-        worker.update_weights({})
-        worker.finish_weight_update()
+        for start in ("start_weight_update", "start_draft_weight_update")[: 1 + has_draft]:
+            getattr(worker, start)()
+            worker.update_weights({})
+            worker.finish_weight_update()
+        self._draft_is_stale = self.weights.are_stale = self.weights.are_external = False
 
     def restore(self, worker: Any) -> bool:
         """Reloads the weights that vLLM should hold. Returns False if those are unknown."""
@@ -240,13 +261,16 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         self.weights.are_external = True
 
 
-def _has_draft_in_checkpoint(worker: Any) -> bool:
-    """Whether the draft model is in the main checkpoint, as MTP layers are. Versions omit it."""
-    config = worker.vllm_config
-    draft = getattr(config.speculative_config, "draft_model_config", None)
-    if draft is None or draft is config.model_config or config.load_config.load_format == "dummy":
-        return False
-    return bool(draft.model == config.model_config.model)
+def _require_features() -> None:
+    """Checks for what the plugin uses, whatever the release's number."""
+    if not hasattr(reload, "start_reload"):
+        raise EngineError(f"the plugin needs vLLM 0.34 or later, not {vllm.__version__}")
+    # vLLM's routes ignore a parameter that they do not know.
+    if "clear_cache" not in inspect.signature(EngineClient.pause_generation).parameters:
+        raise EngineError(
+            f"vLLM {vllm.__version__} no longer clears its prefix cache in a pause, which the "
+            "plugin relies on. Upgrade weightsync"
+        )
 
 
 def _answer(wrapper: Any, text: str) -> dict[str, Any]:

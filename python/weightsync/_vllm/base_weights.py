@@ -22,6 +22,9 @@ class BaseWeights:
         self._wanted = [not naming.skips(info.name) for info in stored]
         self.manifest: list[TensorInfo] = list(itertools.compress(stored, self._wanted))
         """Empty if that checkpoint cannot be read."""
+        draft = self._start.draft() if self._start and _can_update_draft(config) else []
+        self.draft = [info for info in draft if not naming.skips(info.name)]
+        """The tensors of the draft model that a version may also have."""
 
     def require_plausible(self, version: list[TensorInfo]) -> None:
         """Refuses a quantisation mismatch, as vLLM would silently read plain values as FP8."""
@@ -50,6 +53,23 @@ class BaseWeights:
                     f"{info.name} differs from the trainer's, so vLLM does not hold the adapter's "
                     f"own base: it may have been merged into. {remedy}"
                 )
+
+
+def has_draft_in_checkpoint(config: Any) -> bool:
+    """Whether vLLM decodes with a draft model that is in the main checkpoint, as MTP layers are."""
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    if draft is None or draft is config.model_config:
+        return False
+    return bool(draft.model == config.model_config.model)
+
+
+def _can_update_draft(config: Any) -> bool:
+    """On a later pipeline stage, a draft has its own embeddings, which no slot would fill."""
+    return (
+        has_draft_in_checkpoint(config)
+        and config.parallel_config.pipeline_parallel_size == 1
+        and not getattr(config.speculative_config, "prefill_context_kv_only", False)
+    )
 
 
 def _starting_point(config: Any) -> StartingPoint | None:

@@ -6,6 +6,7 @@ With or without dev mode, it adds worker 0's route for named adapters.
 """
 
 import importlib
+import ipaddress
 import json
 import os
 import secrets
@@ -15,6 +16,7 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from vllm import envs
 
 from weightsync._vllm.adapter_table import AdapterTable
+from weightsync._vllm.receivers import NEEDS_TOKEN, is_insecure
 from weightsync._vllm.routes import ADAPTERS_ROUTE
 
 _DEV_ROUTERS = ("rl.online", "serve.dev.cache", "serve.dev.sleep")
@@ -73,9 +75,7 @@ class Endpoints:
     async def _call_workers(self, request: Request) -> dict[str, Any]:
         if await self._is_worker(request):
             return {"results": await _ask_workers(request, await _call_in(request))}
-        token = os.environ.get("WEIGHTSYNC_TOKEN", "").strip()
-        if token and not secrets.compare_digest(_bearer_of(request).encode(), token.encode()):
-            raise HTTPException(401, "vLLM's plugin needs its WEIGHTSYNC_TOKEN")
+        _require_admitted(request)
         size = request.headers.get("content-length", "")
         if not size.isdecimal() or int(size) > _LONGEST_REQUEST:
             raise HTTPException(413, "the request is too large, or does not state its size")
@@ -94,6 +94,19 @@ async def _describe(request: Request) -> dict[str, Any]:
     names = "world_size", *(f"data_parallel_{each}" for each in _PARALLEL)
     config = {"parallel_config": {name: getattr(parallel, name) for name in names}}
     return {"vllm_config": config | {"weight_transfer_config": {"backend": "weightsync"}}}
+
+
+def _require_admitted(request: Request) -> None:
+    """Applies the rule of the plugin's own ports, and vLLM's API key, to whoever asks for them."""
+    given, token = _bearer_of(request).encode(), os.environ.get("WEIGHTSYNC_TOKEN", "").strip()
+    keys = [token] if token else request.app.state.args.api_key or [envs.VLLM_API_KEY]
+    if any(keys):
+        if not any(secrets.compare_digest(given, key.encode()) for key in keys):
+            raise HTTPException(401, "vLLM's plugin needs its WEIGHTSYNC_TOKEN, or vLLM's API key")
+    elif not is_insecure():
+        host = request.scope["client"][0].removeprefix("::ffff:")
+        if not ipaddress.ip_address(host).is_loopback:
+            raise HTTPException(403, NEEDS_TOKEN)
 
 
 def _bearer_of(request: Request) -> str:

@@ -12,10 +12,13 @@ from vllm.distributed.weight_transfer import base
 from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import reload
 
+from weightsync import _native
+from weightsync._errors import Error
 from weightsync._model.tensors import DTYPES
 from weightsync._native import TensorInfo
 from weightsync._vllm import slicing
-from weightsync._vllm.worker_plan import WorkerPlan, parameters_written_by
+from weightsync._vllm.base_weights import BaseWeights
+from weightsync._vllm.worker_plan import WorkerPlan, parameters_written_by, tensors_of
 
 _SAMPLES = 16  # along each dimension of a parameter
 
@@ -29,11 +32,9 @@ class _Trace(NamedTuple):
     repacked: set[str]  # the parameters whose bytes vLLM's post-processing changes
 
 
-def plan_for(
-    config: Any, model: Any, device: torch.device, tensors: list[TensorInfo]
-) -> WorkerPlan:
+def plan_for(config: Any, model: Any, device: torch.device, stored: BaseWeights) -> WorkerPlan:
     """Collective over vLLM's workers. Raises NoPlan on all of a server's workers, or on none."""
-    parallel = config.parallel_config
+    parallel, tensors = config.parallel_config, stored.manifest
     if getattr(parallel, "enable_elastic_ep", False):
         raise NoPlan("its workers can change")  # and a new worker would be alone in the collective
     needs: slicing.Needs | str
@@ -53,7 +54,8 @@ def plan_for(
             raise NoPlan(each)
     shapes = [info.shape for info in tensors]
     slices = slicing.slices_of(list(ours).index(world.rank_in_group), shapes, list(ours.values()))
-    return WorkerPlan(trace.plan, [(tensors[i], box) for i, box in slices], trace.repacked, device)
+    own = [(tensors[i], box) for i, box in slices]
+    return WorkerPlan(model, trace.plan, own, stored.draft, trace.repacked, device)
 
 
 def _first_replica_of_server(parallel: Any) -> int:
@@ -87,8 +89,10 @@ def _require_plannable(
     if not isinstance(loader, model_loader.DefaultModelLoader | model_loader.DummyModelLoader):
         raise NoPlan(f"it has --load-format {config.load_config.load_format}")
     try:
+        if device.type == "cuda":
+            _native.require_gpu(device.index)
         reload.check_plannable(model)
-    except RuntimeError as refusal:
+    except (Error, RuntimeError) as refusal:
         raise NoPlan(str(refusal)) from None
 
 
@@ -107,13 +111,8 @@ def _trace(config: Any, model: Any, device: torch.device, tensors: list[TensorIn
             logging.getLogger("weightsync").debug("vLLM has made no load plan", exc_info=True)
             failure = str(error)
         model_loader.get_model_loader(config.load_config).load_weights(model, config.model_config)
-        held = dict(model.named_parameters(remove_duplicate=False))
-        held |= model.named_buffers(remove_duplicate=False)
-        written = (
-            {each for entry in plan.entries.values() for each in parameters_written_by(entry)}
-            if plan
-            else set()
-        )
+        held, entries = tensors_of(model), plan.entries.values() if plan else ()
+        written = {name for entry in entries for name in parameters_written_by(entry)}
         views = {name: _sample_of(held[name].data) for name in written}
         before = {name: view.clone() for name, view in views.items()}
         reload.finish_reload(model, config.model_config, device)

@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from vllm.utils.network_utils import get_ip
@@ -20,6 +21,8 @@ from weightsync._vllm.receivers import Opening, WorkerReceiver
 from weightsync._vllm.shared_loader import SharedLoader
 from weightsync._vllm.update_driver import UpdateDriver
 
+NewLoader = Callable[[], Loader]
+
 _WILDCARDS = ("0.0.0.0", "[::]")
 _MOST_NAMES = 256
 _POLL_SECONDS = 5  # a caller that has not asked for this long has given up
@@ -28,10 +31,11 @@ _POLL_SECONDS = 5  # a caller that has not asked for this long has given up
 class Ports:
     """The engine's port, and one for each adapter's name. Each has its own trainer and versions."""
 
-    def __init__(self, driver: UpdateDriver, whole: SharedLoader, sliced: Loader | None) -> None:
+    def __init__(self, driver: UpdateDriver, whole: SharedLoader, sliced: NewLoader | None) -> None:
         """`whole` takes whole tensors. If there is no `sliced`, it is the one that listens."""
         self._driver, self._whole = driver, whole
         self._ports = {"": _Port(driver, "", whole, sliced)}
+        self._unused = self._port_for("unused")  # answers for the names that no one publishes to
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
         name = request.get("serve_as", "")
@@ -39,17 +43,26 @@ class Ports:
             raise EngineError(
                 f"{name!r} is the name of an adapter with no serve_as. Choose another"
             )
-        if name not in self._ports:
-            if len(self._ports) > _MOST_NAMES:
-                raise EngineError(
-                    f"vLLM's plugin serves adapters under at most {_MOST_NAMES} names"
-                )
-            loader = NamedAdapterLoader(name, self._whole, self._driver)
-            self._ports[name] = _Port(self._driver, name, loader, None)
-        return self._ports[name].listen(request)
+        if name in self._ports:
+            port = self._ports[name]
+        elif not request["publishes"]:
+            return self._unused.listen(request)
+        elif len(self._ports) > _MOST_NAMES:
+            raise EngineError(f"vLLM's plugin serves adapters under at most {_MOST_NAMES} names")
+        else:
+            port = self._ports[name] = self._port_for(name)
+        try:
+            return port.listen(request)
+        except Exception:
+            if name and not port.is_open:
+                del self._ports[name]
+            raise
+
+    def _port_for(self, name: str) -> "_Port":
+        return _Port(self._driver, name, NamedAdapterLoader(name, self._whole, self._driver), None)
 
     def close(self) -> None:
-        for port in self._ports.values():
+        for port in (*self._ports.values(), self._unused):
             port.close()
 
 
@@ -61,13 +74,17 @@ class _Port:
     """
 
     def __init__(
-        self, driver: UpdateDriver, name: str, whole: Loader, sliced: Loader | None
+        self, driver: UpdateDriver, name: str, whole: Loader, sliced: NewLoader | None
     ) -> None:
         self._driver, self._name, self._whole, self._sliced = driver, name, whole, sliced
         self._own = WorkerReceiver(0)
         self._address = ""
         self._opening: concurrent.futures.Future[None] | None = None
         self._last_asked = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._address)
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
         """Returns the port, which is no secret. The receiver checks its own callers."""
@@ -118,7 +135,7 @@ class _Port:
         if opening.count > 1:
             routes.ask_workers("open", opening=dataclasses.asdict(opening))
         self._address = ""
-        self._own.open(self._sliced or self._whole, opening)
+        self._own.open(self._sliced() if self._sliced else self._whole, opening)
         self._address = address
 
     def _count_workers(self) -> int:
@@ -176,11 +193,7 @@ def _require_token_if_open(address: str) -> None:
     """A new Receiver would check this too, but only after the old one has been closed."""
     has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
     if address.startswith(_WILDCARDS) and not (has_token or receivers.is_insecure()):
-        raise EngineError(
-            "vLLM's plugin does not listen beyond loopback with no token. Set WEIGHTSYNC_TOKEN for "
-            "vLLM and for the trainer, or on a network that you trust, WEIGHTSYNC_INSECURE=1 for "
-            "vLLM"
-        )
+        raise EngineError(receivers.NEEDS_TOKEN)
 
 
 def _data_port() -> int:

@@ -14,6 +14,11 @@ from weightsync._engine.workers import Workers
 
 Result = TypeVar("Result")
 
+NEEDS_TOKEN = (
+    "vLLM's plugin does not listen beyond loopback with no token. Set WEIGHTSYNC_TOKEN for vLLM "
+    "and for the trainer, or on a network that you trust, WEIGHTSYNC_INSECURE=1 for vLLM"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Opening:

@@ -16,7 +16,8 @@ def slices_of(
     """Returns the worker's slices, each with its tensor's index. `needs` has all workers'.
 
     A tensor's digest can be checked only if the slices tile the tensor. If the boxes do not, each
-    worker that has a box gets the whole tensor. Worker 0 gets a tensor that no worker loads.
+    worker that has a box gets the whole tensor.
+    The workers take turns with the tensors that none of them loads.
     """
     distinct: dict[int, set[Box]] = defaultdict(set)
     for each in needs:
@@ -27,7 +28,7 @@ def slices_of(
         own, of_all = needs[worker].get(index, ()), frozenset(distinct[index])
         if own and _tile(tuple(shape), of_all):
             slices += [(index, box) for box in own]
-        elif own or (worker == 0 and not of_all):
+        elif own or (not of_all and index % len(needs) == worker):
             slices.append((index, tuple((0, extent) for extent in shape)))
     return slices
 

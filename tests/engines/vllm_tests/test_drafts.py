@@ -103,6 +103,29 @@ def test_the_draft_is_restored_after_a_deep_sleep(restored_by, plugin, stock, tr
     assert proposals(plugin) == stock.proposed_at_start
 
 
+def test_a_version_that_has_the_draft_updates_it(plugin, stock, trained, versions):
+    stored = safetensors.torch.load_file(versions.root / "glm-1/model.safetensors")
+    other = {name: each.flip(0) if ".layers.2." in name else each for name, each in stored.items()}
+    partial = {name: each for name, each in other.items() if "eh_proj" not in name}
+    with (
+        weightsync.Publisher(partial, engines=plugin.url) as publisher,
+        pytest.raises(weightsync.Mismatch, match=r"but not model\.layers\.2\.eh_proj"),
+    ):
+        publisher.publish(1).wait()
+    assert not plugin.is_paused()
+    with weightsync.Publisher(other, engines=plugin.url) as publisher:
+        publisher.publish(2).wait()
+    assert (changed := proposals(plugin)) != stock.proposed_at_start
+    with weightsync.Publisher(trained, engines=plugin.url) as publisher:
+        publisher.publish(3).wait()
+    assert proposals(plugin) == changed
+    with weightsync.Publisher(stored, engines=plugin.url) as publisher:
+        publisher.publish(4).wait()
+        plugin.sleep_and_forget()
+        plugin.ask("/wake_up", {})
+    assert proposals(plugin) == stock.proposed_at_start
+
+
 def test_stock_vllm_is_refused_as_a_folder_would_fail_on_its_draft(stock, trained, tmp_path):
     with pytest.raises(weightsync.EngineError, match="holds no draft layers"):
         weightsync.Publisher(trained, engines=stock.url)

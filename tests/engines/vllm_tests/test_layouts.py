@@ -113,3 +113,31 @@ def test_if_one_worker_cannot_stage_none_commits(served, versions):
         assert not vllm.is_paused() and vllm.parameters() == before
         publisher.publish(2).wait()
     versions.assert_computes(vllm, model)
+
+
+@only_tensor_parallel
+def test_a_parameter_that_has_moved_still_gets_each_version(served, versions):
+    vllm, model = served
+    with weightsync.Publisher(model, engines=vllm.url) as publisher:
+        publisher.publish(1).wait()
+        vllm.ask(
+            "/collective_rpc", {"method": "move", "args": ["model.layers.0.mlp.down_proj.weight"]}
+        )
+        for step in (2, 3):
+            models.perturb(model)
+            publisher.publish(step).wait()
+            versions.assert_computes(vllm, model)
+
+
+@pytest.mark.parametrize("phase", ["prepare", "load_into"])
+def test_if_a_worker_dies_the_trainer_hears_of_it_and_no_mixture_is_served(phase, versions):
+    model = versions.trainer("full")
+    with (
+        serving(versions.start, *PLUGIN, "--tensor-parallel-size=2") as vllm,
+        weightsync.Publisher(model, engines=vllm.url, timeout=30) as publisher,
+    ):
+        vllm.ask("/collective_rpc", {"method": "die_at", "args": [phase, "1"]})
+        with pytest.raises(weightsync.EngineError, match="cannot publish step 1"):
+            publisher.publish(1).wait()
+        with pytest.raises(OSError):
+            vllm.says()

@@ -1,5 +1,6 @@
 """Several publishers, each of which serves its own adapter from one real vLLM."""
 
+import json
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -114,6 +115,18 @@ def test_an_adapter_that_does_not_fit_is_refused_while_the_last_version_serves(v
     assert says(vllm, "kept") == vllm.own["a"]
     with pytest.raises(weightsync.EngineError, match="base model has the name"):
         publisher_of(other_base, vllm, str(versions.start))
+
+
+def test_names_that_no_one_publishes_to_use_up_nothing(vllm, versions):
+    for number in range(260):
+        call = {"call": "listen", "name": "", "publishes": False, "is_local": True}
+        arguments = [json.dumps(call | {"serve_as": str(number)})]
+        (told,) = vllm.ask("/collective_rpc", {"method": "weightsync", "args": arguments})[
+            "results"
+        ]
+        assert told["answer"]["version"] is None
+    with publisher_of(versions.trainer("lora"), vllm, "one more") as publisher:
+        publisher.publish(1).wait()
 
 
 def test_new_weights_withdraw_the_adapters_of_the_old_ones(vllm, versions):

@@ -131,6 +131,19 @@ def test_it_comes_back_to_the_current_version_after_a_sleep_or_a_reload(vllm, ve
     assert vllm.ask("/weight_info") == {"weight_version": "2"}
 
 
+def test_a_sleep_after_a_failed_transfer_keeps_the_only_copy_of_the_version(vllm, versions):
+    model = versions.trainer("full", "a")
+    with weightsync.Publisher(model, engines=vllm.url, transport="tcp", delta=False) as publisher:
+        publisher.publish(1).wait()
+        model.model.norm.weight.data[0] = torch.nan
+        with pytest.raises(weightsync.NonFinite):
+            publisher.publish(2)
+    vllm.ask("/sleep?level=2", {})
+    vllm.ask("/wake_up", {})
+    assert "weightsync sleeps at level 1" in vllm.log.read_text()
+    assert vllm.says() == versions.cold("full", "a")
+
+
 def test_another_model_or_nan_is_refused_while_it_serves(vllm, versions):
     vllm.ask("/reset_prefix_cache", {})
     before, model = vllm.says(), versions.base()

@@ -446,9 +446,9 @@ def test_a_vllm_that_fails_to_describe_itself_is_not_told_to_add_flags(start):
 
 
 @pytest.mark.parametrize("release", ["0.99.0", "1.0.0", "0.35.1rc1.dev7+g1234", ""])
-def test_a_release_that_is_not_known_takes_a_folder(release, start, publish_to):
+def test_a_release_that_is_not_known_is_not_passed_over_for_its_number(release, start, publish_to):
     report = publish_to(models.llama(), start(Vllm, release=release)).publish(1).wait()
-    assert "is not known" in report.engines[0].notes[0]
+    assert "started without --weight-transfer-config" in report.engines[0].notes[0]
 
 
 @pytest.mark.parametrize(("kind", "release"), [(Vllm, "0.27.1+cpu"), (Sglang, "0.4.9.post2")])

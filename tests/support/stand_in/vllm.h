@@ -29,8 +29,9 @@ class Vllm final : private server_side::Service {
   bool is_paused = false;
   bool is_open = false;  // a round
   int joins = 0;
-  Json system_env;          // as in its /server_info
-  int failing_updates = 0;  // so many more fail before they receive
+  Json system_env;                // as in its /server_info
+  int failing_updates = 0;        // so many more fail before they receive
+  std::function<void()> on_load;  // runs after each broadcast has arrived, and before the answer
 
  private:
   std::string fault() override { return ""; }
@@ -55,8 +56,7 @@ class Vllm final : private server_side::Service {
   void join(const Json& terms) {
     ++joins;
     const std::string digits = terms.at("nccl_unique_id_b64");
-    if (terms.size() != 5 || terms.at("packed") != true || digits.size() != 172)
-      throw Error("Invalid init_info");
+    if (terms.size() != 5 || digits.size() != 172) throw Error("Invalid init_info");
     constexpr std::string_view kDigits =
         "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     gpu::nccl::Id id{};
@@ -64,6 +64,7 @@ class Vllm final : private server_side::Service {
       const size_t value = kDigits.find(digits[bit / 6]) >> (5 - bit % 6) & 1;
       id[bit / 8] = static_cast<char>(static_cast<size_t>(id[bit / 8]) << 1 | value);
     }
+    is_packed_ = terms.at("packed");
     buffer_bytes_ = terms.at("packed_buffer_size_bytes");
     on_workers([&](size_t worker) {
       const int rank = terms.at("rank_offset").get<int>() + static_cast<int>(worker);
@@ -84,7 +85,8 @@ class Vllm final : private server_side::Service {
     for (size_t i = 0; i < info.at("names").size(); ++i) {
       const int64_t each = kSizes.at(info.at("dtype_names").at(i));
       const int64_t bytes = element_count(info.at("shapes").at(i)) * each;
-      if (minor_ >= 35 && bytes > 0) size = (size + 15) / 16 * 16;
+      const int64_t alignment = minor_ > 36 ? 256 : minor_ >= 35 ? 16 : 1;  // 256 is made up
+      if (bytes > 0) size = (size + alignment - 1) / alignment * alignment;
       if (size % each != 0) throw Error("storage_offset() must be divisible");
       spans.emplace_back(size, size + bytes);
       size += bytes;
@@ -92,11 +94,18 @@ class Vllm final : private server_side::Service {
     if (size > buffer_bytes_) throw Error("the stand-in takes only calls of one broadcast");
     calls.push_back(info["names"]);
     on_workers([&](size_t worker) {
+      for (size_t i = 0; !is_packed_ && i < spans.size(); ++i) {
+        const int64_t bytes = spans[i].second - spans[i].first;
+        std::vector<std::byte>& held = weights[worker][calls.back()[i]];
+        if (bytes > 0) held = receive(worker, Communicator::Transfer::kBroadcast, bytes);
+      }
+      if (!is_packed_) return;
       const auto packed = receive(worker, Communicator::Transfer::kBroadcast, size);
       for (size_t i = 0; i < spans.size(); ++i)
         weights[worker][calls.back()[i]].assign(packed.begin() + spans[i].first,
                                                 packed.begin() + spans[i].second);
     });
+    if (on_load) on_load();
     is_open = true;
   }
 
@@ -140,6 +149,7 @@ class Vllm final : private server_side::Service {
 
   std::mutex mutex_;
   int64_t buffer_bytes_ = 0;
+  bool is_packed_ = true;
   std::vector<std::unique_ptr<Communicator>> communicators_;
   std::string certificate_;
   server_side::HttpServer server_{

@@ -120,13 +120,62 @@ TEST_F(StockVllm, APublisherThatOnlyExplainsLeavesTheLiveTrainerItsCommunicator)
   publisher.reset();
 }
 
-TEST_F(StockVllm, AReleaseWhoseLayoutIsNotKnownGetsNoBroadcast) {
+TEST_F(StockVllm, ANewerReleaseGetsBroadcastsThatDoNotDependOnItsPacking) {
   build(0);
-  for (const int minor : {29, 37}) {
-    const stand_in::Vllm engine(minor, 1);
-    EXPECT_TRUE(
-        fails_with("takes broadcasts is not known", [&] { connect({engine.url()}, "nccl"); }));
+  const stand_in::Vllm too_old(29, 1);
+  EXPECT_TRUE(fails_with("takes no NCCL id", [&] { connect({too_old.url()}, "nccl"); }));
+  const stand_in::Vllm newer(37, 2);
+  connect({newer.url()});
+  EXPECT_EQ(publish(1).engines.at(0).transport, "nccl");
+  for (const auto& held : newer.weights) EXPECT_EQ(held, expected);
+  publisher.reset();
+}
+
+TEST_F(StockVllm, EachServerIsPausedOnlyForItsOwnBroadcasts) {
+  std::array<stand_in::Vllm, 2> engines{stand_in::Vllm(36, 1), stand_in::Vllm(36, 1)};
+  std::vector<bool> was_other_paused;
+  for (const size_t i : {0, 1})
+    engines[i].on_load = [&, i] { was_other_paused.push_back(engines[1 - i].is_paused); };
+  build(0);
+  connect({engines[0].url(), engines[1].url()});
+  EXPECT_EQ(publish(1).engines.size(), 2);
+  EXPECT_EQ(was_other_paused, std::vector(2, false));
+
+  engines[0].failing_updates = 2;
+  build(1);
+  EXPECT_TRUE(fails_with(engines[0].url() + ": /update_weights", [&] { publish(2); }));
+  EXPECT_EQ(engines[1].version, "2");
+  EXPECT_EQ(engines[1].weights[0], expected);
+  publisher.reset();
+}
+
+TEST_F(StockVllm, TheTrainerGoesOnWhileItLoadsABroadcast) {
+  build(0);
+  stand_in::Vllm engine(36, 1);
+  std::promise<void> has_returned;
+  engine.on_load = [returned = has_returned.get_future().share()] {
+    if (returned.wait_for(std::chrono::seconds(10)) != std::future_status::ready)
+      throw Error("the trainer waits for the load");
+  };
+  engine.is_paused = true;
+  stock::NcclBroadcaster broadcaster({Address::parse(engine.url())}, 0, 16, after(20));
+  std::shared_ptr<Memory> wire;
+  broadcaster.start(after(20));
+  broadcaster.send({{model.tensors[1].info, model.tensors[1].view.data}}, wire, after(20));
+  has_returned.set_value();
+  broadcaster.finish(after(20));
+  EXPECT_EQ(engine.weights[0].at("model.norm.weight"), expected.at("model.norm.weight"));
+}
+
+TEST(StockCalls, TheExpertsOfALargeBucketAreSplitButNoExpertIs) {
+  std::vector<stock::NamedTensor> tensors;
+  for (int expert = 0; expert < 5; ++expert) {
+    for (const char* layer : {"gate_proj", "up_proj"})
+      tensors.push_back({{{cat("mlp.experts.", expert, ".", layer, ".weight")}, {10}, DType::kU8}});
   }
+  std::vector<size_t> sizes;
+  for (const auto& call : stock::calls_of(tensors, 25)) sizes.push_back(call.size());
+  EXPECT_EQ(sizes, (std::vector<size_t>{4, 4, 2}));
 }
 
 // The lines are formatted as vLLM 0.36 reports them. The stand-in for NCCL is version 2.28.9.

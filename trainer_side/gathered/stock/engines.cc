@@ -237,7 +237,7 @@ Error StockEngines::recover(StockEngine& engine, Deadline deadline) {
   } catch (const std::exception&) {
     state = kServesNothing;
   }
-  wants_repair_ |= state == kServesNothing;
+  engine.serves_nothing = state == kServesNothing;
   try {
     std::rethrow_exception(engine.failure);
   } catch (const std::exception& cause) {
@@ -246,25 +246,37 @@ Error StockEngines::recover(StockEngine& engine, Deadline deadline) {
   }
 }
 
-// The steps, for the engines that do not have the version yet:
+std::vector<StockEngines::StockEngine*> StockEngines::begin_pass(const Version& version,
+                                                                 Device device, Deadline deadline) {
+  std::vector<StockEngine*> chosen;
+  bool has_broadcast = false;
+  for (StockEngine& engine : engines_) {
+    if (std::exchange(engine.tried_id, version.id()) != version.id()) {
+      engine.passes = 0;
+      engine.last_error.reset();
+    }
+    if (!engine.wants_pass()) continue;
+    if (engine.why_no_nccl.empty() && std::exchange(has_broadcast, true)) continue;
+    chosen.push_back(&engine);
+    ++engine.passes;
+    engine.has_begun = false;
+    engine.failure = nullptr;
+    attempt(engine.failure, [&] { find_route(engine, device, deadline); });
+  }
+  return chosen;
+}
+
+// The steps, for the engines of this pass:
 //   1. Choose NCCL or a folder, and run the checks that need the digests or the checksums.
 //   2. Pause the engines that use NCCL.
 //   3. Gather each bucket, and broadcast it or write it to the folder.
 //   4. Pause the other engines and have them load the folder. Verify and resume all engines.
-//   5. Recover each engine that has failed, and throw all errors together.
+//   5. Recover each engine that has failed. After the last pass, throw all errors together.
 std::vector<EngineReport> StockEngines::take(const Version& version, TensorStream& tensor_stream,
                                              Timeouts timeouts) {
   timeouts_ = timeouts;
   const Deadline deadline = after(timeouts.stall).renewed_by(progress_);
-  wants_repair_ = false;
-  std::vector<StockEngine*> behind;
-  for (StockEngine& engine : engines_) {
-    if (engine.version_id == version.id()) continue;
-    behind.push_back(&engine);
-    engine.has_begun = false;
-    engine.failure = nullptr;
-    attempt(engine.failure, [&] { find_route(engine, tensor_stream.device(), deadline); });
-  }
+  const std::vector<StockEngine*> behind = begin_pass(version, tensor_stream.device(), deadline);
   const auto on_each = [&](const std::function<void(StockEngine&)>& step) {
     in_parallel(behind.size(),
                 [&](size_t i) { attempt(behind[i]->failure, [&] { step(*behind[i]); }); });
@@ -288,16 +300,21 @@ std::vector<EngineReport> StockEngines::take(const Version& version, TensorStrea
 
   // After a timeout, the recovery must fit in the grace period that the other ranks still wait.
   const Deadline recovered_by = std::max(deadline, after(kGraceSeconds - kReplySeconds));
+  for (StockEngine* engine : behind) {
+    engine->last_error =
+        engine->failure ? std::optional(recover(*engine, recovered_by)) : std::nullopt;
+  }
   std::optional<Error> failures;
   std::vector<EngineReport> reports;
   std::vector<Path> folders;
-  for (StockEngine& engine : engines_) {
-    if (engine.version_id != version.id())
-      failures = joined(failures, recover(engine, recovered_by));
+  for (const StockEngine& engine : engines_) {
+    failures = joined(failures, engine.last_error);
     reports.push_back(engine.report);
     folders.push_back(engine.folder);
   }
   handoff_dir_.keep_only(folders);
+  wants_another_pass_ = std::ranges::any_of(engines_, &StockEngine::wants_pass);
+  if (wants_another_pass_) return {};
   if (failures) throw Error(*failures);
   return reports;
 }

@@ -11,6 +11,9 @@ namespace weightsync::trainer_side::stock {
 
 /// Used on rank 0. Each engine gets versions by NCCL broadcast if possible, and otherwise reloads
 /// them from a folder. A failure of one engine does not stop the others.
+///
+/// An engine is paused while it takes broadcasts, and each broadcast uses the whole of rank 0's
+/// link. So each such engine has a pass of its own, during which the others serve.
 class StockEngines final : public FullTensorSink {
  public:
   /// `transport` matters only if it is "nccl" or "folder". `checkpoints` may be empty.
@@ -28,12 +31,14 @@ class StockEngines final : public FullTensorSink {
   std::vector<EngineReport> take(const Version& version, TensorStream& tensor_stream,
                                  Timeouts timeouts) override;
   bool drains() const override { return true; }
-  bool wants_repair() const override { return wants_repair_; }
+  bool wants_another_pass() override { return std::exchange(wants_another_pass_, false); }
   void release() override { wire_.reset(); }
 
  private:
   struct StockEngine {
     std::string name() const { return server->http().address.url(); }
+    /// An engine that a failure has left with a mixture gets one more pass.
+    bool wants_pass() const { return version_id != tried_id && passes < (serves_nothing ? 2 : 1); }
 
     std::unique_ptr<Server> server;
     CompatibilityCheck compatibility;
@@ -45,7 +50,13 @@ class StockEngines final : public FullTensorSink {
     std::string version_id;
     EngineReport report;
 
-    /// The state of the update in progress.
+    /// The outcome of its passes for the version `tried_id`.
+    std::string tried_id;
+    int passes = 0;
+    bool serves_nothing = false;
+    std::optional<Error> last_error;
+
+    /// The state of the pass in progress.
     bool has_begun = false;
     Clock::time_point paused;
     std::exception_ptr failure;
@@ -66,7 +77,9 @@ class StockEngines final : public FullTensorSink {
                 Deadline deadline);
   void end(StockEngine& engine, const Version& version, const Path& folder,
            Deadline deadline) const;
-  Error recover(StockEngine& engine, Deadline deadline);
+  static Error recover(StockEngine& engine, Deadline deadline);
+  /// Returns the engines of the next pass: those that take a folder, and one that uses NCCL.
+  std::vector<StockEngine*> begin_pass(const Version& version, Device device, Deadline deadline);
   std::vector<NamedTensor> named(const TensorStream& tensor_stream, size_t first,
                                  const std::vector<TensorView>& views) const;
 
@@ -77,7 +90,7 @@ class StockEngines final : public FullTensorSink {
   std::shared_ptr<Memory> wire_;
   Samples samples_;
   int64_t bytes_ = 0;
-  bool wants_repair_ = false;
+  bool wants_another_pass_ = false;
   /// Both are for the update in progress.
   Timeouts timeouts_;
   const std::shared_ptr<LastProgress> progress_ = std::make_shared<LastProgress>();

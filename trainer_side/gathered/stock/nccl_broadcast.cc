@@ -4,6 +4,7 @@
 
 #include "sync/base/base64.h"
 #include "sync/gpu/memory.h"
+#include "trainer_side/capture/full_tensors.h"
 #include "trainer_side/gathered/stock/server.h"
 
 namespace weightsync::trainer_side::stock {
@@ -12,6 +13,7 @@ namespace {
 // vLLM splits a call into broadcasts of this size, each release in its own way, and allocates only
 // what a broadcast holds. With a size that is never reached, every call is one broadcast.
 constexpr int64_t kNeverReached = int64_t{1} << 40;
+constexpr int64_t kCallBytes = 128 << 20;
 
 }  // namespace
 
@@ -29,6 +31,21 @@ std::vector<int64_t> pack(std::vector<NamedTensor>& tensors, int64_t alignment) 
   return offsets;
 }
 
+std::vector<std::vector<NamedTensor>> calls_of(const std::vector<NamedTensor>& tensors,
+                                               int64_t limit) {
+  std::vector<std::vector<NamedTensor>> calls;
+  int64_t size = 0;
+  for (const NamedTensor& tensor : tensors) {
+    if (calls.empty() || (size >= limit && !are_siblings(calls.back().back().info, tensor.info))) {
+      calls.emplace_back();
+      size = 0;
+    }
+    calls.back().push_back(tensor);
+    size += tensor.info.bytes();
+  }
+  return calls;
+}
+
 NcclBroadcaster::NcclBroadcaster(EngineApi server, int device, int64_t alignment, Deadline deadline)
     : server_(std::move(server)),
       alignment_(alignment),
@@ -43,7 +60,7 @@ NcclBroadcaster::NcclBroadcaster(EngineApi server, int device, int64_t alignment
   const Json init_info{{"nccl_unique_id_b64", to_base64(std::as_bytes(std::span(id)))},
                        {"rank_offset", 1},
                        {"world_size", ranks},
-                       {"packed", true},
+                       {"packed", alignment != kUnpacked},
                        {"packed_buffer_size_bytes", kNeverReached}};
   during_call("/init_weight_transfer_engine", {{"init_info", init_info}}, deadline, [&] {
     communicator_->join(id, 0, ranks, deadline);
@@ -51,6 +68,7 @@ NcclBroadcaster::NcclBroadcaster(EngineApi server, int device, int64_t alignment
     communicator_->queue({&warm_up, 1}, deadline);
     communicator_->drain(deadline);
   });
+  await_answer();
 }
 
 NcclBroadcaster::~NcclBroadcaster() {
@@ -63,8 +81,13 @@ NcclBroadcaster::~NcclBroadcaster() {
   }
 }
 
+void NcclBroadcaster::await_answer() {
+  if (answer_.valid()) answer_.get();
+}
+
 void NcclBroadcaster::during_call(const std::string& path, const Json& body, Deadline deadline,
                                   const std::function<void()>& step) {
+  await_answer();
   // The thread is detached, because a worker that is blocked in NCCL delays the answer until the
   // deadline.
   std::promise<void> answered;
@@ -88,7 +111,7 @@ void NcclBroadcaster::during_call(const std::string& path, const Json& body, Dea
         Error::kEngine,
         cat(error.what(), ". vLLM's workers may be waiting within NCCL, and then need a restart"));
   }
-  answer.get();
+  answer_ = std::move(answer);
 }
 
 void NcclBroadcaster::start(Deadline deadline) {
@@ -101,9 +124,16 @@ void NcclBroadcaster::start(Deadline deadline) {
   server_.ask("/start_weight_update", Json::object(), deadline);
 }
 
-void NcclBroadcaster::send(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire,
+void NcclBroadcaster::send(const std::vector<NamedTensor>& tensors, std::shared_ptr<Memory>& wire,
                            Deadline deadline) {
-  const std::vector<int64_t> offsets = pack(tensors, alignment_);
+  for (std::vector<NamedTensor>& call : calls_of(tensors, kCallBytes))
+    send_call(std::move(call), wire, deadline);
+}
+
+void NcclBroadcaster::send_call(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire,
+                                Deadline deadline) {
+  const bool is_packed = alignment_ != kUnpacked;
+  const std::vector<int64_t> offsets = pack(tensors, is_packed ? alignment_ : kAlignment);
   const int64_t size = offsets.back();
   if (size == 0) return;
   gpu::Stream& stream = communicator_->stream();
@@ -121,14 +151,20 @@ void NcclBroadcaster::send(std::vector<NamedTensor> tensors, std::shared_ptr<Mem
     if (tensor.bytes() > 0) stream.copy(wire->data() + offsets[i], tensors[i].data, tensor.bytes());
   }
   during_call("/update_weights", {{"update_info", info}}, deadline, [&] {
-    const Communicator::Transfer broadcast{Communicator::Transfer::kBroadcast, 0, wire->data(),
-                                           size};
-    communicator_->queue({&broadcast, 1}, deadline);
+    const auto broadcast = [&](int64_t at, int64_t bytes) {
+      const Communicator::Transfer transfer{Communicator::Transfer::kBroadcast, 0,
+                                            wire->data() + at, bytes};
+      if (bytes > 0) communicator_->queue({&transfer, 1}, deadline);
+    };
+    if (is_packed) broadcast(0, size);
+    for (size_t i = 0; !is_packed && i < tensors.size(); ++i)
+      broadcast(offsets[i], tensors[i].info.bytes());
     communicator_->drain(deadline);
   });
 }
 
 void NcclBroadcaster::finish(Deadline deadline) {
+  await_answer();
   server_.ask("/finish_weight_update", Json::object(), deadline);
   is_updating_ = false;
 }

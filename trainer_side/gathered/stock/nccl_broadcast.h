@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 
 #include "sync/engines/engine_api.h"
 #include "sync/transport/nccl/communicator.h"
@@ -14,6 +15,11 @@ namespace weightsync::trainer_side::stock {
 /// padding.
 std::vector<int64_t> pack(std::vector<NamedTensor>& tensors, int64_t alignment);
 
+/// Splits a bucket into calls of about `limit` bytes, because each of vLLM's workers allocates a
+/// whole call on a GPU that is nearly full. The layers of one module stay together.
+std::vector<std::vector<NamedTensor>> calls_of(const std::vector<NamedTensor>& tensors,
+                                               int64_t limit);
+
 /// The engine's workers may be blocked inside NCCL, so falling back to a folder would not work.
 class NcclStuck : public Error {
  public:
@@ -21,7 +27,9 @@ class NcclStuck : public Error {
 };
 
 /// An update is `start`, a `send` for each bucket, and `finish`. Each HTTP call that needs the
-/// trainer in NCCL runs on a detached thread. After any failure, the broadcaster must be discarded.
+/// trainer in NCCL runs on a detached thread. The answer to a broadcast's call is awaited only
+/// before the next call, so the engine loads while the trainer gathers. After any failure, the
+/// broadcaster must be discarded.
 class NcclBroadcaster {
  public:
   /// Forms a communicator with all of the engine's workers. `alignment` depends on its release.
@@ -31,14 +39,17 @@ class NcclBroadcaster {
   NcclBroadcaster& operator=(const NcclBroadcaster&) = delete;
 
   void start(Deadline deadline);
-  /// Makes one HTTP call and one broadcast. The tensors are packed into `wire`, which is
-  /// reallocated if it is too small.
-  void send(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire, Deadline deadline);
+  /// The tensors are packed into `wire`, which is reallocated if it is too small.
+  void send(const std::vector<NamedTensor>& tensors, std::shared_ptr<Memory>& wire,
+            Deadline deadline);
   void finish(Deadline deadline);
 
  private:
+  void send_call(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire,
+                 Deadline deadline);
+  void await_answer();
   /// Runs `step` while an HTTP call is pending. The engine answers only after `step` has done the
-  /// trainer's part of the NCCL operation.
+  /// trainer's part of the NCCL operation, and this does not wait for that.
   void during_call(const std::string& path, const Json& body, Deadline deadline,
                    const std::function<void()>& step);
 
@@ -46,6 +57,7 @@ class NcclBroadcaster {
   int64_t alignment_;
   std::shared_ptr<std::atomic<bool>> has_refused_ = std::make_shared<std::atomic<bool>>(false);
   std::optional<Communicator> communicator_;
+  std::future<void> answer_;  // to the last call, until it has been awaited
   bool is_updating_ = false;
 };
 

@@ -27,6 +27,9 @@ struct ServedModel {
 /// tensor name. Empty if the engine has no route for them.
 using Checksums = std::map<std::string, std::string>;
 
+/// In place of an alignment that is not known: each tensor has a broadcast of its own.
+constexpr int64_t kUnpacked = 0;
+
 /// An update is `begin`, then `load` or an NCCL broadcast, then `end`. If any of them fails,
 /// `recover` follows.
 class Server {
@@ -39,8 +42,8 @@ class Server {
   const EngineApi& http() const { return http_; }
   const ServedModel& served() const { return served_; }
 
-  /// Returns the alignment of tensors in a packed NCCL broadcast. Throws the reason if the server
-  /// cannot receive broadcasts.
+  /// Returns the alignment of tensors in a packed NCCL broadcast, or kUnpacked. Throws the reason
+  /// if the server cannot receive broadcasts.
   virtual int64_t broadcast_alignment() const = 0;
   /// Throws if NCCL would refuse a communicator between the server and a trainer on that GPU.
   virtual void require_nccl_fits(int /*device*/) const {}

@@ -75,15 +75,15 @@ class Vllm final : public Server {
         sources_{{"default", served().model}} {}
 
   int64_t broadcast_alignment() const override {
-    const int minor = minor_release(release_).value_or(0);
-    if (minor < kFirstToTakeAnId || minor > kNewest) {
-      throw Error(cat("how vLLM ", release_, " takes broadcasts is not known. 0.", kFirstToTakeAnId,
-                      " to 0.", kNewest, " are"));
-    }
+    const int minor = minor_release(release_).value_or(kNewest + 1);
+    if (minor < kFirstToTakeAnId)
+      throw Error(
+          cat("vLLM ", release_, " takes no NCCL id, as 0.", kFirstToTakeAnId, " and later do"));
     if (!has_nccl_)
       throw Error("vLLM was started without --weight-transfer-config '{\"backend\": \"nccl\"}'");
     if (shares_its_replicas_)
       throw Error("some of its data-parallel replicas are behind other URLs");
+    if (minor > kNewest) return kUnpacked;  // the packing has changed before
     return minor < kFirstToAlign ? 1 : 16;
   }
 

@@ -34,6 +34,9 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls):
+        from plain_cpu import experts  # only a worker gets here, and vLLM's layers are imported
+
+        experts.map_to_local_experts()
         return "plain_cpu.communicator.Communicator"
 
 
