@@ -60,14 +60,15 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         self._plan: WorkerPlan | None = None
         self._why_no_plan = ""
         self._reserved: Pages | None = None
+        self._is_layerwise = False
         try:
             self._take_own_slices()
         except planning.NoPlan as reason:
             self._why_no_plan = str(reason)
             _log.warning("weightsync stages whole versions in host memory: %s", reason)
-        # On a CPU, vLLM would pick its direct reload, which cannot undo the CPU backend's
-        # repacking.
-        self._is_layerwise = self.device.type == "cpu" and self._plan is None
+            # On a CPU, vLLM would pick its direct reload, which cannot undo the repacking.
+            is_broken = isinstance(reason, planning.NoDirectReload)
+            self._is_layerwise = is_broken or self.device.type == "cpu"
         self._driver = UpdateDriver()
         self._ports: Ports | None = None  # on worker 0
         self._receiver: receivers.WorkerReceiver | None = None  # on the other workers

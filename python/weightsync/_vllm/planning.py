@@ -13,7 +13,7 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import reload
 
 from weightsync import _native
-from weightsync._errors import Error
+from weightsync._errors import EngineError, Error
 from weightsync._model.tensors import DTYPES
 from weightsync._native import TensorInfo
 from weightsync._vllm import slicing
@@ -27,6 +27,10 @@ class NoPlan(Exception):
     """Says why vLLM's workers cannot each take their own slices."""
 
 
+class NoDirectReload(NoPlan):
+    """vLLM has chosen its direct reload, which would fail for this model."""
+
+
 class _Trace(NamedTuple):
     plan: Any  # vLLM's LoadPlan
     repacked: set[str]  # the parameters whose bytes vLLM's post-processing changes
@@ -37,21 +41,21 @@ def plan_for(config: Any, model: Any, device: torch.device, stored: BaseWeights)
     parallel, tensors = config.parallel_config, stored.manifest
     if getattr(parallel, "enable_elastic_ep", False):
         raise NoPlan("its workers can change")  # and a new worker would be alone in the collective
-    needs: slicing.Needs | str
+    needs: slicing.Needs | NoPlan
     try:
         _require_plannable(config, model, device, tensors)
         trace = _trace(config, model, device, tensors)
         boxes = (trace.plan.get_boxes(info.name) for info in tensors)
         needs = {index: own for index, own in enumerate(boxes) if own}
     except NoPlan as reason:
-        needs = str(reason)
+        needs = reason.with_traceback(None)
     world, server = get_world_group(), _first_replica_of_server(parallel)
     everyone: list[Any] = [None] * world.world_size
     torch.distributed.all_gather_object(everyone, (server, needs), group=world.cpu_group)
     ours = {rank: each for rank, (theirs, each) in enumerate(everyone) if theirs == server}
     for each in ours.values():
-        if isinstance(each, str):
-            raise NoPlan(each)
+        if isinstance(each, NoPlan):
+            raise each
     shapes = [info.shape for info in tensors]
     slices = slicing.slices_of(list(ours).index(world.rank_in_group), shapes, list(ours.values()))
     own = [(tensors[i], box) for i, box in slices]
@@ -99,23 +103,34 @@ def _require_plannable(
 def _trace(config: Any, model: Any, device: torch.device, tensors: list[TensorInfo]) -> _Trace:
     """vLLM plans only within a reload, so this loads the checkpoint a second time."""
     metas = [base.ParamMeta(info.name, DTYPES[info.dtype], tuple(info.shape)) for info in tensors]
+    layouts = _layouts_of(model)
+    loaded = {name: each for name, each in model.named_parameters() if hasattr(each, "_ckpt")}
     with set_current_vllm_config(config), torch.no_grad():
         try:
             reload.start_reload(model)
         except RuntimeError as refusal:  # which leaves the model untouched
-            raise NoPlan(str(refusal)) from None
+            raise NoDirectReload(str(refusal)) from None
         plan, failure = None, ""
         try:
             plan = reload.plan_loads(model, metas)
         except (RuntimeError, ValueError) as error:
             logging.getLogger("weightsync").debug("vLLM has made no load plan", exc_info=True)
             failure = str(error)
-        model_loader.get_model_loader(config.load_config).load_weights(model, config.model_config)
+        loader = model_loader.get_model_loader(config.load_config)
+        loader.enable_weights_track = False  # it would miss the parameters that vLLM has derived
+        loader.load_weights(model, config.model_config)
         held, entries = tensors_of(model), plan.entries.values() if plan else ()
         written = {name for entry in entries for name in parameters_written_by(entry)}
         views = {name: _sample_of(held[name].data) for name in written}
         before = {name: view.clone() for name, view in views.items()}
         reload.finish_reload(model, config.model_config, device)
+    if changed := layouts.items() - _layouts_of(model).items():
+        raise EngineError(
+            f"vLLM's direct reload does not restore the shape of {min(changed)[0]}, so no update "
+            "would be right. Start vLLM with VLLM_RELOAD_MODE=layerwise"
+        )
+    if replaced := [name for name, each in loaded.items() if model.get_parameter(name) is not each]:
+        raise NoDirectReload(f"its loader replaces the parameter {replaced[0]}")
     if plan is None:
         raise NoPlan(failure)
     # Whether quantised weights are rescaled can depend on their values.
@@ -125,6 +140,10 @@ def _trace(config: Any, model: Any, device: torch.device, tensors: list[TensorIn
         if view.element_size() == 1 or "scale" in name or not torch.equal(view, before[name])
     }
     return _Trace(plan, repacked)
+
+
+def _layouts_of(model: Any) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (each.shape, each.dtype) for name, each in model.named_parameters()}
 
 
 def _sample_of(tensor: torch.Tensor) -> torch.Tensor:

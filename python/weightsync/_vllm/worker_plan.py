@@ -61,7 +61,9 @@ class WorkerPlan:
         self.regions = [Region([start for start, _ in box], extents_of(box)) for _, box in slices]
         self.regions += [Region([0] * len(info.shape), info.shape) for info in draft]
         entries = plan.entries.values()
-        self.written = {name for entry in entries for name in parameters_written_by(entry)}
+        held = tensors_of(model)
+        targets = {id(held[name]) for entry in entries for name in parameters_written_by(entry)}
+        self.written = {name for name, each in held.items() if id(each) in targets}  # with aliases
         self._copies: dict[Hashable, _Copies] = {}
         self._storages = self._storages_in(model)
 

@@ -9,9 +9,11 @@ import contextlib
 import gc
 import json
 import sys
+import types
 import warnings
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -26,6 +28,8 @@ from weightsync._vllm.backend import Backend
 from weightsync._vllm.slice_loader import SliceLoader
 
 RANK, ROOT = int(sys.argv[1]), Path(sys.argv[2])
+# Layers look these operators up as they are built. No forward pass runs here.
+ACTIVATIONS = "gelu_new", "gelu_fast", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul"
 
 
 class Outcome(Exception):
@@ -61,13 +65,23 @@ def cold_start(folder):
         return config, get_model(vllm_config=config)
 
 
+def reload(backend, version):
+    backend.weights.current = version
+    with set_current_vllm_config(backend.vllm_config):
+        backend.start_weight_update()
+        backend.update_weights({})
+        backend.finish_weight_update()
+
+
+def reload_whole(backend, folder):
+    """With no plan, vLLM's loader gets whole tensors."""
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    reload(backend, types.SimpleNamespace(load_into=lambda it: it.load_weights(stored.items())))
+
+
 def sync(trainer, backend, name):
     def load(step):
-        backend.weights.current = backend.weights.staged
-        with set_current_vllm_config(backend.vllm_config):
-            backend.start_weight_update()
-            backend.update_weights({})
-            backend.finish_weight_update()
+        reload(backend, backend.weights.staged)
 
     loader = SliceLoader(backend._plan, backend.weights, None)
     workers = weightsync.Workers(RANK, 2, name=f"{ROOT}/{name}")
@@ -80,35 +94,54 @@ def sync(trainer, backend, name):
         publisher.publish(1).wait()
 
 
-def check(kind):
-    folders = ROOT / kind / "start", ROOT / kind / "trained"
+def save(model, folder):
+    if any("e_score_correction_bias" in name for name in model.state_dict()):
+        model.config.topk_method = "noaux_tc"  # DeepSeek's checkpoints have it, and vLLM needs it
+    model.save_pretrained(folder)
+
+
+def check(case):
+    kind, _, variant = case.partition("+")
+    folders = ROOT / case / "start", ROOT / case / "trained"
+    width = 32 if variant == "padded" else 64  # vLLM pads narrow experts on a CPU
+    small.SIZE_OF |= {name: width for name in small.SIZE_OF if name.endswith("intermediate_size")}
     with on_both("not built"):
+        # vLLM would start a process to inspect a class that it has not imported.
+        name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
         build = small.build(kind)
         trainer = build(1)
         for parameter in trainer.parameters():  # norms and biases start out alike
             parameter.data += torch.randn_like(parameter) * 0.1
         for model, folder in zip((build(0), trainer), folders, strict=True):
-            model.save_pretrained(folder)
+            save(model, folder)
     with on_both("not built"):
         config, model = cold_start(folders[0])
         expected = dict(cold_start(folders[1])[1].named_parameters())
-    with on_both("wrong"):
+    with on_both("does not start"):
         before = {name: each.clone() for name, each in model.named_parameters()}
         backend = Backend(config.weight_transfer_config, config, torch.device("cpu"), model)
+    with on_both("wrong"):
         assert_equal(model, before)
-    with on_both("no plan"):
-        assert backend._plan, backend._why_no_plan
     with on_both("refused"):
-        sync(trainer, backend, kind)
+        if backend._plan:
+            sync(trainer, backend, case)
+        for folder in () if backend._plan else folders:
+            reload_whole(backend, folder)
     with on_both("wrong"):
         assert_equal(model, expected)
+    return "right" if backend._plan else f"right with no plan: {backend._why_no_plan}"
 
 
 def assert_equal(model, expected):
     found = dict(model.named_parameters())
     assert found.keys() == expected.keys()
     for name, value in expected.items():
-        assert torch.equal(found[name].nan_to_num(), value.nan_to_num()), name
+        assert torch.equal(bits(found[name]), bits(value)), name
+
+
+def bits(tensor):
+    return tensor.data.contiguous().view(-1).view(torch.uint8)
 
 
 def main():
@@ -118,13 +151,14 @@ def main():
     with set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(2, RANK, f"file://{ROOT}/store", RANK, "gloo")
         distributed.initialize_model_parallel(2)
+    for activation in ACTIVATIONS:
+        setattr(torch.ops._C, activation, None)
     known = ModelRegistry.get_supported_archs()
     shared = [kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name in known]
     outcomes = {}
-    for kind in sys.argv[3:] or shared:
+    for kind in sys.argv[3:] or ["mixtral+padded", *shared]:
         try:
-            check(kind)
-            outcomes[kind] = "right"
+            outcomes[kind] = check(kind)
         except Outcome as outcome:
             outcomes[kind] = str(outcome)
         gc.collect()

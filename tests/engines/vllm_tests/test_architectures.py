@@ -27,5 +27,7 @@ def test_every_architecture_that_both_build_small(tmp_path):
     outcomes = json.loads((tmp_path / "outcomes.json").read_text())
     counts = collections.Counter(each.partition(":")[0] for each in outcomes.values())
     print(counts)
-    assert not {k: v for k, v in outcomes.items() if v.startswith(("wrong", "refused"))}
-    assert counts["right"] >= 40
+    assert "VLLM_RELOAD_MODE=layerwise" in outcomes.pop("mixtral+padded")
+    faults = "wrong", "refused", "does not start"
+    assert not {kind: told for kind, told in outcomes.items() if told.startswith(faults)}
+    assert counts["right"] >= 75
