@@ -18,7 +18,12 @@ from weightsync._model.tensors import DTYPES
 from weightsync._native import TensorInfo
 from weightsync._vllm import slicing
 from weightsync._vllm.base_weights import BaseWeights
-from weightsync._vllm.worker_plan import WorkerPlan, parameters_written_by, tensors_of
+from weightsync._vllm.worker_plan import (
+    WorkerPlan,
+    keeping_parameters,
+    parameters_written_by,
+    tensors_of,
+)
 
 _SAMPLES = 16  # along each dimension of a parameter
 
@@ -104,7 +109,6 @@ def _trace(config: Any, model: Any, device: torch.device, tensors: list[TensorIn
     """vLLM plans only within a reload, so this loads the checkpoint a second time."""
     metas = [base.ParamMeta(info.name, DTYPES[info.dtype], tuple(info.shape)) for info in tensors]
     layouts = _layouts_of(model)
-    loaded = {name: each for name, each in model.named_parameters() if hasattr(each, "_ckpt")}
     with set_current_vllm_config(config), torch.no_grad():
         try:
             reload.start_reload(model)
@@ -112,13 +116,15 @@ def _trace(config: Any, model: Any, device: torch.device, tensors: list[TensorIn
             raise NoDirectReload(str(refusal)) from None
         plan, failure = None, ""
         try:
-            plan = reload.plan_loads(model, metas)
+            with keeping_parameters(model):
+                plan = reload.plan_loads(model, metas)
         except (RuntimeError, ValueError) as error:
             logging.getLogger("weightsync").debug("vLLM has made no load plan", exc_info=True)
             failure = str(error)
         loader = model_loader.get_model_loader(config.load_config)
         loader.enable_weights_track = False  # it would miss the parameters that vLLM has derived
-        loader.load_weights(model, config.model_config)
+        with keeping_parameters(model):
+            loader.load_weights(model, config.model_config)
         held, entries = tensors_of(model), plan.entries.values() if plan else ()
         written = {name for entry in entries for name in parameters_written_by(entry)}
         views = {name: _sample_of(held[name].data) for name in written}
@@ -129,8 +135,6 @@ def _trace(config: Any, model: Any, device: torch.device, tensors: list[TensorIn
             f"vLLM's direct reload does not restore the shape of {min(changed)[0]}, so no update "
             "would be right. Start vLLM with VLLM_RELOAD_MODE=layerwise"
         )
-    if replaced := [name for name, each in loaded.items() if model.get_parameter(name) is not each]:
-        raise NoDirectReload(f"its loader replaces the parameter {replaced[0]}")
     if plan is None:
         raise NoPlan(failure)
     # Whether quantised weights are rescaled can depend on their values.

@@ -1,5 +1,6 @@
 """A worker's slices, and where vLLM's load plan puts each of them."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
@@ -30,6 +31,29 @@ def parameters_written_by(entry: Any) -> Iterator[str]:
 def tensors_of(model: Any) -> dict[str, torch.Tensor]:
     held = dict(model.named_parameters(remove_duplicate=False))
     return held | dict(model.named_buffers(remove_duplicate=False))
+
+
+@contextlib.contextmanager
+def keeping_parameters(model: Any) -> Iterator[None]:
+    """Copies into the old parameter what a loader has put in a new one.
+
+    vLLM's transformers backend replaces the head's bias, after which vLLM refuses to reload.
+    """
+    before = [(module, dict(module._parameters)) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, parameters in before:
+            for name, old in parameters.items():
+                new = module._parameters.get(name)
+                if (
+                    old is not None
+                    and new is not None
+                    and new is not old
+                    and new.shape == old.shape
+                ):
+                    old.data.copy_(new.data)
+                    module._parameters[name] = old
 
 
 class _Copies(NamedTuple):
@@ -76,7 +100,10 @@ class WorkerPlan:
         if (storages := self._storages_in(model)) == self._storages:
             return
         entries = self._plan.entries.values()
-        plan = reload.plan_loads(model, [base.ParamMeta(e.name, e.dtype, e.shape) for e in entries])
+        with keeping_parameters(model):
+            plan = reload.plan_loads(
+                model, [base.ParamMeta(e.name, e.dtype, e.shape) for e in entries]
+            )
         if any(plan.get_boxes(each.name) != each.boxes for each in entries):
             raise EngineError("vLLM's loader now reads other slices than when vLLM started")
         self._repacked |= {name for name in storages if storages[name] != self._storages[name]}
@@ -177,7 +204,10 @@ class StagedSlices:
 
     def _feed(self, model: Any, tensors: list[Named]) -> None:
         """Passes copies, as the loader may modify what it gets."""
-        model.load_weights((name, each.to(self.plan.device, copy=True)) for name, each in tensors)
+        with keeping_parameters(model):
+            model.load_weights(
+                (name, each.to(self.plan.device, copy=True)) for name, each in tensors
+            )
 
     def unmap(self) -> None:
         """The slices are this worker's own, so there is no mapping to drop."""
