@@ -99,7 +99,7 @@ class Slots(EngineModel):
         self._fingerprint_options = guard.FingerprintOptions(
             is_engine=True, reads_requires_grad=False, follows_active_adapter=self._adapter is None
         )
-        self.require_idle_adapter = IdleAdapterCheck(self._model, naming)
+        self.require_idle_adapter = IdleAdapterCheck(self._model, naming, self._adapter)
         self._has_idle_adapters = False  # whether it has adapter layers that get no slots
         self._found = WalkRecord()
         slots, located = self._walk_to_slots(is_paused=False)

@@ -1,5 +1,6 @@
 """A steady version walks no model, and yet no change to a model is missed."""
 
+import copy
 import gc
 import random
 import warnings
@@ -150,8 +151,10 @@ def test_a_steady_version_of_an_adapter_walks_neither_model(name, merge, receive
     )
 
 
-def idle_adapters(count, active):
-    engine = lora_models.trained("llama", *[lora_models.ATTENTION] * count)
+def idle_adapters(count, active, settings=lora_models.ATTENTION):
+    engine = lora_models.trained("llama", settings)
+    for name in range(1, count):
+        engine.add_adapter(str(name), copy.deepcopy(engine.peft_config["0"]))
     engine.base_model.set_adapter(list(engine.peft_config)[:active])
     for name, parameter in engine.named_parameters():
         if "lora_B" in name:
@@ -170,6 +173,24 @@ def test_an_engine_with_idle_adapters_is_not_walked_but_is_refused_once_one_is_t
     engine.base_model.model.model.layers[1].self_attn.q_proj.lora_B["0"].weight.data += 1
     with pytest.raises(weightsync.Error, match=r"1\.self_attn\.q_proj\.weight has an active LoRA"):
         publisher.publish(9).wait()
+
+
+@pytest.mark.parametrize("swap", ["copy", "in_place"])
+@pytest.mark.parametrize("disables", [False, True])
+def test_merged_weights_never_go_to_a_saved_module_that_is_not_in_use(
+    disables, swap, receive, publish_to
+):
+    settings = lora_models.ATTENTION | {"modules_to_save": ["lm_head"]}
+    trainer, engine = architectures.build("llama", 1), idle_adapters(2, 1, settings)
+    publisher = publish_to(trainer, receive(engine, swap=swap))
+    publisher.publish(1).wait()
+    engine.base_model.disable_adapter_layers() if disables else engine.set_adapter("1")
+    with pytest.raises(weightsync.Error, match="computes with another copy"):
+        publisher.publish(2).wait()
+    engine.base_model.enable_adapter_layers() if disables else engine.set_adapter("0")
+    models.perturb(trainer)
+    publisher.publish(3).wait()
+    architectures.assert_computes(engine, "llama", architectures.logits_of(trainer, "llama"))
 
 
 def test_weights_that_have_moved_are_followed_without_a_walk(reader, receive, publish_to):
