@@ -148,14 +148,15 @@ int verify(const std::vector<std::string>& subjects, const IgnoredSettings& igno
                                  {"tensors", weights.tensors.size()},
                                  {"repacked", repacked},
                                  {"damage", weights.damage}});
-    if (!as_json)
+    const std::string unchecked =
+        repacked == 0
+            ? ""
+            : cat(", of which ", repacked, " are repacked or unused, and were not checked");
+    if (!as_json) {
       print(cat(weights.name, ": ", integrity_text(weights), " (", weights.tensors.size(), " ",
-                weights.unit,
-                repacked == 0
-                    ? ""
-                    : cat(", of which ", repacked, " are repacked or unused, and were not checked"),
-                ")"),
+                weights.unit, unchecked, ")"),
             weights.damage);
+    }
     ok = ok && weights.damage.empty();
   }
   if (all.size() == 2) {

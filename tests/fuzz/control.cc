@@ -15,7 +15,7 @@ void fuzz(std::string_view input) {
       TensorView::contiguous(nullptr, DType::kBF16, {0, 8}),
       TensorView::contiguous(reinterpret_cast<std::byte*>(memory.data()), DType::kF32, {3})};
   const EngineModel declared{{slots, {whole_of({0, 8}), whole_of({3})}},
-                             {[&] { return share_views(views); }}};
+                             {[&](bool /*is_paused*/) { return share_views(views); }}};
   const server_side::Receiver receiver([&] { return EngineModel(declared); }, {},
                                        {.listens = false});
   const std::shared_ptr<Coordinator> coordinator = receiver.own_coordinator();
