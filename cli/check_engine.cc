@@ -22,15 +22,15 @@ Finding run_check(const std::string& check, Finding::Verdict on_failure, const s
 }
 
 Findings check_stock_engine(const EngineApi& http, const EngineIdentity& identity) {
-  const bool is_vllm = identity.kind != EngineIdentity::kSglang;
   const auto server = trainer_side::stock::server_for(http, identity);
+  const char* flags =
+      identity.kind == EngineIdentity::kSglang
+          ? "SGLANG_PLUGINS=weightsync"
+          : R"(VLLM_PLUGINS=weightsync and --weight-transfer-config '{"backend": "weightsync"}')";
   Findings found{
-      {"control", Finding::kWorks, cat("stock ", is_vllm ? "vLLM " : "SGLang ", identity.release)}};
-  if (is_vllm) {
-    found.push_back(
-        {"plugin", Finding::kMissing, "without it, versions are not verified in the engine",
-         R"(Install weightsync beside vLLM, and start that with VLLM_PLUGINS=weightsync and --weight-transfer-config '{"backend": "weightsync"}')"});
-  }
+      {"control", Finding::kWorks, cat("stock ", identity.name(), " ", identity.release)},
+      {"plugin", Finding::kMissing, "without it, versions are not verified in the engine",
+       cat("Install weightsync beside ", identity.name(), ", and start that with ", flags)}};
   found.push_back(run_check("nccl", Finding::kMissing, "", [&] {
     server->broadcast_alignment();
     return "it is set to take broadcasts from a trainer on a GPU";
@@ -65,13 +65,23 @@ Finding check_token(const Address& address, const CallOptions& access) {
     const std::string route(kWeightsRoute);
     return http_request(address, token, route, nullptr, after(access.timeout)).status == 200;
   };
-  const bool is_plugin = !answers(access.token);  // vLLM's plugin serves this route on another port
+  const bool is_plugin = !answers(access.token);  // a plugin serves this route on another port
   if (!is_plugin && !answers({})) return {"token", Finding::kWorks, "accepted"};
   if (is_loopback(numeric_address(address.host)))
     return {"token", Finding::kWorks, "none is needed"};
+  const auto status_of = [&](const char* route, const Json& body) {
+    return http_request(address, {}, route, body, after(access.timeout)).status;
+  };
+  const bool has_dev_mode = is_plugin && status_of("/is_paused", nullptr) == 200;
+  // Both plugins check the token before the request.
+  if (is_plugin && !has_dev_mode &&
+      (status_of("/weightsync", Json::object()) == 401 ||
+       status_of("/collective_rpc", Json::object()) == 401))
+    return {"token", Finding::kWorks, "accepted"};
   return {"token", Finding::kMissing, "whoever reaches this engine can replace its weights",
-          is_plugin ? "No token closes vLLM's dev mode. Keep it on a network that you trust"
-                    : "Set WEIGHTSYNC_TOKEN for it, and for the trainer"};
+          has_dev_mode
+              ? "No token closes vLLM's dev mode. Start it with VLLM_PLUGINS=weightsync instead"
+              : "Set WEIGHTSYNC_TOKEN for it, and for the trainer"};
 }
 
 Finding check_nccl(const Json& offer, const Machine& machine) {

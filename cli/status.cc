@@ -1,6 +1,7 @@
 // `weightsync status`: shows what each engine serves, once or as a live table.
 #include <unistd.h>
 
+#include <charconv>
 #include <iomanip>
 #include <iostream>
 #include <set>
@@ -8,6 +9,7 @@
 #include "cli/commands.h"
 #include "sync/base/in_parallel.h"
 #include "sync/engines/engine_control.h"
+#include "trainer_side/gathered/stock/server.h"
 
 namespace weightsync::cli {
 namespace {
@@ -32,8 +34,34 @@ std::string lag_of(const Json& status) {
       follow.at("error").is_null() ? "loading it" : follow["error"].get<std::string>());
 }
 
+// A stock engine knows only the label that its last sender gave it.
+Json stock_status(const EngineApi& http, const EngineIdentity& identity, Deadline deadline) {
+  namespace stock = trainer_side::stock;
+  const auto [label, is_paused] = identity.kind == EngineIdentity::kSglang
+                                      ? stock::sglang_state(http, deadline)
+                                      : stock::vllm_state(http, deadline);
+  int64_t step = 0;
+  const auto parsed = std::from_chars(label.data(), label.data() + label.size(), step);
+  const bool is_step = parsed.ec == std::errc() && parsed.ptr == label.data() + label.size();
+  const char* state = is_paused ? "paused" : "serving";
+  return {{"state", label == stock::kIncomplete ? "incomplete" : state},
+          {"stock", cat(identity.name(), " ", identity.release)},
+          {"label", label},
+          {"version", is_step ? Json(step) : Json()}};
+}
+
+std::string describe_stock(const Json& status) {
+  const std::string state = status.at("state");
+  return cat(state == "incomplete" ? "paused for an update that has not ended" : state, ", ",
+             status.at("version").is_null() ? cat("weight version ", status.at("label"))
+                                            : cat("step ", status["version"]),
+             ". It is a stock ", status.at("stock").get<std::string>(),
+             ", so its digest, its last update and its trainer are unknown");
+}
+
 std::string describe(const Json& status) {
   if (status.contains("error")) return cat("unreachable: ", status["error"].get<std::string>());
+  if (status.contains("stock")) return describe_stock(status);
   std::ostringstream line;
   line << status.at("state").get<std::string>() << ", ";
   if (status.contains("relay")) line << "a relay with ";
@@ -57,12 +85,20 @@ std::string describe(const Json& status) {
   return line.str();
 }
 
+Json status_of(const Address& address, const CallOptions& access) {
+  const Deadline deadline = after(access.timeout);
+  try {
+    return ask(inspection_control(address, access.token), calls::kStatus, {}, deadline);
+  } catch (const IsStock& stock) {
+    return stock_status({address, access.token}, stock.identity(), deadline);
+  }
+}
+
 Json statuses_of(const std::vector<Address>& addresses, const CallOptions& access) {
   Json all(addresses.size(), Json());
   in_parallel(addresses.size(), [&](size_t i) {
     try {
-      all[i] = ask(inspection_control(addresses[i], access.token), calls::kStatus, {},
-                   after(access.timeout));
+      all[i] = status_of(addresses[i], access);
       describe(all[i]);  // throws if a field is missing, so later code can rely on the fields
     } catch (const std::exception& error) {
       all[i] = {{"state", "unreachable"}, {"error", error.what()}};
@@ -91,9 +127,10 @@ std::vector<std::string> row_of(const Json& status) {
   const Json update = status.value("last_update", Json());
   std::string state = text("/state");
   if (state == "serving" && !lag_of(status).empty()) state = "behind";
-  if (state == "serving" && status["ready"] == false) state = "waiting";
+  if (state == "serving" && status.value("ready", Json()) == false) state = "waiting";
   std::string error = text(status.contains("error") ? "/error" : "/last_error");
   if (error == "-") error = text("/follow/error");
+  const char* trainer = status.value("trainer_connected", Json()) == true ? "yes" : "no";
   return {text("/url"),
           state,
           text("/version"),
@@ -101,7 +138,7 @@ std::vector<std::string> row_of(const Json& status) {
           text("/staged/version"),
           update.is_null() ? "-" : age_of(update),
           text("/last_update/transport"),
-          status.value("trainer_connected", Json()) == true ? "yes" : "no",
+          status.contains("stock") ? "-" : trainer,
           error.substr(0, 60)};
 }
 
@@ -157,6 +194,7 @@ int status(const StatusArguments& arguments, const CallOptions& access) {
   }
   const auto is_unhealthy = [&](const Json& status) {
     return status["state"] == "unreachable" || status["state"] == "broken" ||
+           status["state"] == "incomplete" ||
            (status.contains("follow") && !status["follow"]["error"].is_null()) ||
            (arguments.needs_version && status["version"].is_null());
   };

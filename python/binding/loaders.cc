@@ -132,7 +132,14 @@ struct StartingPoint {
   }
 };
 
-void bind_vllm(nb::module_& module) {
+void bind_plugins(nb::module_& module) {
+  nb::class_<server_side::VersionDigests>(module, "VersionDigests")
+      .def("by_name", [](const server_side::VersionDigests& self) {
+        std::map<std::string, Digest> found;
+        for (size_t i = 0; i < self.digests.size(); ++i)
+          found.emplace(self.tensors->at(i).name(), self.digests[i]);
+        return found;
+      });
   nb::class_<StartingPoint>(module, "StartingPoint")
       .def("__init__",
            [](StartingPoint* self, const nb::bytes& path, std::string_view dtype, int64_t layers,
@@ -147,6 +154,10 @@ void bind_vllm(nb::module_& module) {
   module.def("config_in_vllm", [](const std::string& stored, const std::string& settings) {
     return config_from(config_in_vllm(parse_python_json(stored, "config.json"),
                                       parse_python_json(settings, "its overrides")));
+  });
+  module.def("config_in_sglang", [](const std::string& stored, const std::string& settings) {
+    return config_from(config_in_sglang(parse_python_json(stored, "config.json"),
+                                        parse_python_json(settings, "its overrides")));
   });
   nb::class_<VllmPause>(module, "Vllm")
       .def("__init__",
@@ -182,12 +193,15 @@ server_side::Loader to_loader(const nb::object& loader) {
       const nb::object staged =
           nb::module_::import_("weightsync._engine.loaders").attr("StagedVersion");
       held->attr("stage")(staged(from_manifest(tensors), Pages{buffer.memory, buffer.file},
-                                 buffer.offsets, incoming.request.digests,
-                                 incoming.session.kept_slots, config_and_names));
+                                 buffer.offsets, incoming.session.kept_slots, config_and_names));
     });
   };
   server_side::Loader converted{
       .stage = stage,
+      .note_digests =
+          [held](server_side::VersionDigests digests) {
+            in_python([&] { held->attr("digests") = nb::cast(std::move(digests)); });
+          },
       .load =
           [held](int64_t step, Deadline deadline) {
             in_python([&] { held->attr("load")(step, seconds_until(deadline)); });
@@ -226,7 +240,7 @@ void bind_loaders(nb::module_& module) {
     for (const int64_t size : sizes) total += align_up(size);
     return Pages{gpu::allocate(gpu, total)};
   });
-  bind_vllm(module);
+  bind_plugins(module);
 }
 
 }  // namespace weightsync::python

@@ -194,6 +194,8 @@ std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline dea
     const Clock::time_point start = Clock::now();
     begin(version, session);
     require_base(session, digests, deadline);
+    if (const auto& loader = workers_.own().loader(); loader && loader->note_digests)
+      loader->note_digests({{engine_layout, &engine_layout->tensors}, digests});
     pending_->arrives_in_place = is_in_place() && !request.delta;
     if (pending_->arrives_in_place) pause(request.update, deadline);
     pending_->may_have_written = pending_->arrives_in_place;

@@ -15,12 +15,21 @@ struct IncomingVersion {
   Deadline deadline;
 };
 
+/// The digests of a version's tensors, whichever workers hold them. A digest is empty if the
+/// version lacks the tensor.
+struct VersionDigests {
+  std::shared_ptr<const Manifest> tensors;
+  Digests digests;
+};
+
 /// The framework's callbacks. They are called on weightsync's threads.
 struct Loader {
   /// Runs before the pause, and may throw to refuse the version. Nothing writes to `buffer.memory`
   /// while a copy of that pointer lives, until the next version is committed.
   std::function<void(const Manifest& tensors, const WeightBuffer& buffer, const IncomingVersion&)>
       stage;
+  /// Optional. Runs on worker 0, before `stage`.
+  std::function<void(VersionDigests)> note_digests;
   /// Runs in the pause.
   std::function<void(int64_t step, Deadline deadline)> load;
   /// Optional. Provides the buffer for each version, which is then never left in a trainer's

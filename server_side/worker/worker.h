@@ -45,7 +45,8 @@ class Worker final : public Service {
 
   std::string fault() override { return gate_->state().fault; }
 
-  bool has_loader() const { return slots_.hooks().loader.has_value(); }
+  const std::optional<Loader>& loader() const { return slots_.hooks().loader; }
+  bool has_loader() const { return loader().has_value(); }
   void take_over(const Credentials& credentials) { sessions_.take_over(credentials); }
   bool is_previous_overwritten() const { return swapper_.is_previous_overwritten(); }
   /// Cancels a `download`, which would keep an update waiting.

@@ -58,12 +58,13 @@ std::optional<EngineIdentity> identify(const EngineApi& server, Deadline deadlin
   if (info.contains("vllm_config")) {
     const bool has_plugin =
         text_at(info, "/vllm_config/weight_transfer_config/backend") == "weightsync";
-    return EngineIdentity{has_plugin ? EngineIdentity::kVllmWithPlugin : EngineIdentity::kVllm,
-                          release, info};
+    return EngineIdentity{EngineIdentity::kVllm, release, info, has_plugin};
   }
   if (info.is_null()) info = get("/get_server_info");
-  if (!text_at(info, "/model_path").empty() && info.contains("tp_size"))
-    return EngineIdentity{EngineIdentity::kSglang, text_at(info, "/version"), info};
+  if (!text_at(info, "/model_path").empty() && info.contains("tp_size")) {
+    return EngineIdentity{EngineIdentity::kSglang, text_at(info, "/version"), info,
+                          info.contains("has_weightsync")};
+  }
   // Without an API key, vLLM still answers /version, whereas SGLang answers only /ready.
   const auto tells_readiness = [&] {
     const int status = http_request(server.address, {}, "/ready", nullptr, deadline).status;

@@ -29,10 +29,13 @@ bool has_passed(Deadline deadline);
 std::string text_at(const Json& json, const char* pointer);
 
 struct EngineIdentity {
-  enum Kind : uint8_t { kVllm, kVllmWithPlugin, kSglang };
+  enum Kind : uint8_t { kVllm, kSglang };
+  const char* name() const { return kind == kSglang ? "SGLang" : "vLLM"; }
+
   Kind kind = kVllm;
   std::string release;
   Json info;  // the server's answer to /server_info
+  bool has_plugin = false;
 };
 
 /// Returns nullopt if the server is neither vLLM nor SGLang. If it is one of them but does not

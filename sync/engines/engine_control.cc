@@ -12,39 +12,44 @@ namespace {
 
 constexpr std::chrono::milliseconds kOpeningInterval{20};
 
-// Asks vLLM's first worker for the port of its receiver. The worker opens that port only if the
-// caller `publishes`. If any other caller cannot reach the port, the worker instead returns the
+Json call_plugin(const EngineApi& server, EngineIdentity::Kind kind, const Json& request,
+                 Deadline deadline) {
+  if (kind == EngineIdentity::kSglang) return server.ask("/weightsync", request, deadline);
+  const Json call{{"method", "weightsync"}, {"args", {dump_json(request)}}};
+  return server.ask("/collective_rpc", call, deadline).at("results").at(0);
+}
+
+// Asks the engine's first worker for the port of its receiver. The worker opens that port only if
+// the caller `publishes`. If any other caller cannot reach the port, the worker instead returns the
 // answer to the control call `name`.
-Json ask_plugin(const EngineApi& vllm, const std::string& serve_as, const std::string& name,
-                bool publishes, Deadline deadline) {
-  if (vllm.address.is_secure) {
+Json ask_plugin(const EngineApi& server, const EngineIdentity& engine, const std::string& serve_as,
+                const std::string& name, bool publishes, Deadline deadline) {
+  if (server.address.is_secure) {
     throw Error(Error::kEngine,
-                "vLLM's plugin has no HTTPS, and the token would reach it in the clear. "
-                "Give vLLM's http URL, on a network that you trust");
+                cat(engine.name(),
+                    "'s plugin has no HTTPS, and the token would reach it in the clear. "
+                    "Give its http URL, on a network that you trust"));
   }
   const Json request{{"call", "listen"},
-                     {"url", vllm.address.url()},
-                     {"token", vllm.token ? vllm.token.header() : ""},
-                     {"is_local", is_loopback(numeric_address(vllm.address.host))},
+                     {"url", server.address.url()},
+                     {"token", server.token ? server.token.header() : ""},
+                     {"is_local", is_loopback(numeric_address(server.address.host))},
                      {"publishes", publishes},
                      {"serve_as", serve_as},
                      {"name", name}};
   while (true) {
-    Json answer = vllm.ask("/collective_rpc",
-                           {{"method", "weightsync"}, {"args", {dump_json(request)}}}, deadline)
-                      .at("results")
-                      .at(0);
+    Json answer = call_plugin(server, engine.kind, request, deadline);
     if (is_error(answer)) throw restated(error_in(answer), "", Error::kEngine);
     if (!answer.contains("is_opening")) return answer;
     std::this_thread::sleep_for(kOpeningInterval);
     check_interrupt();
     if (has_passed(deadline))
-      throw Error(Error::kEngine, "timed out while vLLM's workers started their receivers");
+      throw Error(Error::kEngine, "timed out while the engine's workers started their receivers");
   }
 }
 
-// Tries each call on the URL itself, and falls back on vLLM's plugin, whose port it caches until
-// the next `slots` call, or the next `watch` call after one has failed. Thread-safe: `mutex_`
+// Tries each call on the URL itself, and falls back on the engine's plugin, whose port it caches
+// until the next `slots` call, or the next `watch` call after one has failed. Thread-safe: `mutex_`
 // guards `plugin_`.
 class Router {
  public:
@@ -67,22 +72,24 @@ class Router {
   Json route(const std::string& name, const Json& body, Deadline deadline, bool uses_cache) {
     Control plugin = cached_plugin();
     if (plugin && uses_cache) return plugin(name, body, deadline);
+    std::optional<EngineIdentity> identity;
     try {
       if (serve_as_.empty()) {
         Json answer = direct_(name, body, deadline);
         cache_plugin(nullptr);
         return answer;
       }
-      const std::optional<EngineIdentity> identity = identify(server_, deadline);
-      if (!identity || identity->kind != EngineIdentity::kVllmWithPlugin)
-        throw Error(Error::kEngine, "it is not a vLLM with the plugin, which serve_as needs");
+      identity = identify(server_, deadline);
+      if (!identity || !identity->has_plugin)
+        throw Error(Error::kEngine,
+                    "it is not a vLLM or SGLang with the plugin, which serve_as needs");
     } catch (const NotAReceiver&) {
-      const std::optional<EngineIdentity> identity = identify(server_, deadline);
+      identity = identify(server_, deadline);
       if (!identity) throw;
-      if (identity->kind != EngineIdentity::kVllmWithPlugin) throw IsStock(*identity);
+      if (!identity->has_plugin) throw IsStock(*identity);
     }
     const Json reply =
-        ask_plugin(server_, serve_as_, name, publishes_ && name == "slots", deadline);
+        ask_plugin(server_, *identity, serve_as_, name, publishes_ && name == "slots", deadline);
     if (reply.contains("answer")) {
       cache_plugin(nullptr);
       return reply["answer"];
@@ -93,8 +100,9 @@ class Router {
       return plugin(name, body, deadline);
     } catch (const Unreachable&) {
       throw Error(Error::kEngine,
-                  "vLLM answers, but the port of its plugin cannot be reached. Set "
-                  "WEIGHTSYNC_LISTEN and WEIGHTSYNC_DATA_PORT for vLLM, and open both");
+                  cat(identity->name(),
+                      " answers, but the port of its plugin cannot be reached. Set "
+                      "WEIGHTSYNC_LISTEN and WEIGHTSYNC_DATA_PORT for it, and open both"));
     }
   }
 
@@ -127,7 +135,7 @@ Control routed(const Address& address, const Token& token, bool publishes,
 }  // namespace
 
 IsStock::IsStock(EngineIdentity identity)
-    : Error(kEngine, cat("it is ", identity.kind == EngineIdentity::kSglang ? "SGLang" : "vLLM",
+    : Error(kEngine, cat("it is ", identity.name(),
                          " with no weightsync receiver, so it has none of weightsync's routes")),
       identity_(std::make_shared<EngineIdentity>(std::move(identity))) {}
 

@@ -27,6 +27,7 @@ SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",  # PyTorch's threads spin when they share a core
+    "PYTHONDONTWRITEBYTECODE": "",  # or each of an engine's processes compiles it again
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_USE_CPU_ENGINE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each worker needs a NUMA node
@@ -156,6 +157,18 @@ class Sglang(Server):
     def version(self):
         return self.ask("/model_info")["weight_version"]
 
+    def workers(self):
+        return [json.loads(each.read_text()) for each in sorted(self.probe.glob("*.json"))]
+
+    def fail(self, worker, phase, how="raise"):
+        """The phase is "prepare" or "load_into", of the next version."""
+        (self.probe / f"{phase}-{self.workers()[worker]['process']}").write_text(how)
+
+    def checksums(self):
+        """SGLang's own, of each tensor of each worker on the first pipeline stage."""
+        ranks = self.ask("/weights_checker", {"action": "checksum"})["ranks"]
+        return [each["checksums"] for each in ranks]
+
     def running(self):
         return self.ask("/v1/loads")["loads"][0]["num_running_reqs"]
 
@@ -211,19 +224,30 @@ def serving(model, *flags, dtype="float32", paths=(), **settings):
     return _started(Vllm, command_for(model, *flags, dtype=dtype), settings, "/health")
 
 
-@contextlib.contextmanager
-def serving_sglang(model, *flags, dtype="float32", admin_key=ADMIN_KEY):
+def sglang_command_for(model, *flags, dtype="float32"):
     command = [SGLANG_PYTHON, "-m", "sglang.launch_server", f"--model-path={model}"]
     command += [f"--dtype={dtype}", "--device=cpu", "--attention-backend=torch_native"]
     command += ["--disable-overlap-schedule", "--grammar-backend=none", "--max-total-tokens=2048"]
-    command += ["--sleep-on-idle"]  # or its scheduler spins on a core
-    command += [f"--admin-api-key={admin_key}"] if admin_key else []
+    return [*command, "--sleep-on-idle", *flags]  # or its scheduler spins on a core
+
+
+def sglang_environment(**settings):
+    own = {"CUDA_VISIBLE_DEVICES": "", "SGLANG_NCCL_SO_PATH": "/nonexistent"}
+    own["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"  # or each worker needs a NUMA node
+    return os.environ | SETTINGS | own | settings
+
+
+@contextlib.contextmanager
+def serving_sglang(model, *flags, dtype="float32", admin_key=ADMIN_KEY, plugin=False, **settings):
+    flags += (f"--admin-api-key={admin_key}",) if admin_key else ()
     with tempfile.TemporaryDirectory() as folder:
         # PyTorch's TCP store would listen on every interface.
-        own = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store"}
-        settings = os.environ | SETTINGS | own | {"CUDA_VISIBLE_DEVICES": ""}
-        with _started(Sglang, [*command, *flags], settings, "/ready") as server:
+        own = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store", "PROBE": folder}
+        own |= {"SGLANG_PLUGINS": "weightsync,probe"} if plugin else {}
+        command = sglang_command_for(model, *flags, dtype=dtype)
+        with _started(Sglang, command, sglang_environment(**own | settings), "/ready") as server:
             server.headers["Authorization"] = f"Bearer {admin_key}"
+            server.probe = Path(folder)
             yield server
 
 

@@ -19,7 +19,8 @@ class LoadingWorker {
                 staged_ = buffer.views(slots);
               };
               const auto load = [this](int64_t /*step*/, Deadline /*deadline*/) { read(); };
-              return server_side::EngineModel{slices, {.loader = {{stage, load, {}, {}, device}}}};
+              return server_side::EngineModel{
+                  slices, {.loader = {{.stage = stage, .load = load, .device = device}}}};
             },
             {.listen = "127.0.0.1:0", .workers = place}, {}) {}
 

@@ -17,7 +17,7 @@ from weightsync._errors import EngineError, Error
 from weightsync._model.configs import ConfigReader, owner_of
 from weightsync._model.hf_layout.names import Naming
 from weightsync._model.tensors import DTYPES, NAMES, UNKNOWN, torch_device
-from weightsync._native import Config, Pages, Region, TensorInfo
+from weightsync._native import Config, Pages, Region, TensorInfo, VersionDigests
 
 Named = tuple[str, torch.Tensor]
 LoadWeights = Callable[[Iterator[Named]], object]
@@ -29,7 +29,6 @@ class StagedVersion(NamedTuple):
     manifest: list[TensorInfo]
     pages: Pages
     offsets: list[int]
-    digests: list[str]
     kept: list[int]
     """The positions in the manifest of the tensors that the version lacks."""
     adapter: tuple[str, dict[str, str]] | None
@@ -61,6 +60,8 @@ class Loader(EngineModel, abc.ABC):
     reserved: Pages | None = None
     shows_served = False
     """Whether the loader has the method `read_served`."""
+    digests: VersionDigests
+    """On worker 0, the core sets this before each `stage`. It has all workers' tensors."""
 
     def __init__(self, manifest: list[TensorInfo]) -> None:
         """With an empty manifest, the loader accepts whichever tensors the trainer has."""

@@ -41,7 +41,7 @@ class Engines:
                 "in_flight='finish', which then does not wait for requests, or 'abort'"
             )
         if self.receivers or self.sinks:
-            raise Error("serve_as needs the URL of a vLLM with the plugin")
+            raise Error("serve_as needs the URL of a vLLM or SGLang with the plugin")
 
     def _add(self, engine: Engine, rank: int) -> None:
         if isinstance(engine, str):

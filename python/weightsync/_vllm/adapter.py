@@ -2,28 +2,23 @@
 
 import contextlib
 import functools
-import json
 import os
-import re
 import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
 from vllm import envs
 from vllm.lora.peft_helper import PEFTHelper
 
 from weightsync._engine.loaders import StagedVersion
-from weightsync._errors import EngineError, Error, Mismatch
+from weightsync._errors import EngineError, Error
+from weightsync._plugin.named_adapter_loader import adapter_files
+from weightsync._plugin.ports import UNNAMED_ADAPTER
 from weightsync._vllm.routes import Routes
 
-DEFAULT_NAME = "weightsync"  # requests select the adapter by this model name
-_FACTOR = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
-
-
 NEEDS_LORA_FLAGS = (
-    "merge=False needs vLLM's LoRA serving. Start it with "
+    "merge=False with no serve_as needs vLLM's LoRA serving. Start it with "
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank RANK"
 )
 
@@ -36,22 +31,14 @@ def require_lora_flags(config: Any) -> None:
 class Adapter:
     """An adapter in a temporary folder, whose tensors stay in memory. Both end with this object."""
 
-    def __init__(self, version: StagedVersion, config: str, stored_names: dict[str, str]) -> None:
-        for setting in ("rank_pattern", "alpha_pattern"):
-            if json.loads(config).get(setting) and setting not in PEFTHelper.__annotations__:
-                raise Mismatch(f"this vLLM would ignore the adapter's {setting}. Merge it")
-        kept, tensors = set(version.kept), {}
-        for i, tensor in enumerate(version.tensors()):
-            for name in () if i in kept else version.manifest[i].names:
-                if not _FACTOR.search(name):  # vLLM would silently ignore some such tensors
-                    raise Mismatch(f"vLLM's LoRA serving has no place for {name}. Merge it")
-                tensors[stored_names[name]] = tensor.clone()
+    def __init__(self, version: StagedVersion) -> None:
+        config, tensors = adapter_files(version, "vLLM", PEFTHelper.__annotations__)
         self._folder = tempfile.TemporaryDirectory(prefix="weightsync-")
         Path(self._folder.name, "adapter_config.json").write_text(config, encoding="utf-8")
         descriptor = os.memfd_create("weightsync-adapter")
         weakref.finalize(self, os.close, descriptor)
         in_memory = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
-        in_memory.write_bytes(save(tensors))
+        in_memory.write_bytes(tensors)
         Path(self._folder.name, "adapter_model.safetensors").symlink_to(in_memory)
 
     @property
@@ -60,8 +47,8 @@ class Adapter:
 
     def test_load(self, routes: Routes) -> None:
         """Loads and unloads the adapter, as vLLM checks limits such as the rank only on a load."""
-        routes.post("/v1/load_lora_adapter", _request(f"{DEFAULT_NAME}-staged", self.path))
-        routes.post("/v1/unload_lora_adapter", {"lora_name": f"{DEFAULT_NAME}-staged"})
+        routes.post("/v1/load_lora_adapter", _request(f"{UNNAMED_ADAPTER}-staged", self.path))
+        routes.post("/v1/unload_lora_adapter", {"lora_name": f"{UNNAMED_ADAPTER}-staged"})
 
 
 class LoraServing:
@@ -84,7 +71,7 @@ class LoraServing:
         link.unlink(missing_ok=True)
         link.symlink_to(adapter.path)
         self._adapter, self._is_served = adapter, True
-        routes.post("/v1/load_lora_adapter", _request(DEFAULT_NAME, str(link)), seconds)
+        routes.post("/v1/load_lora_adapter", _request(UNNAMED_ADAPTER, str(link)), seconds)
 
     def withdraw(self, routes: Routes) -> None:
         """Unloads the adapter and aborts all requests, before merged weights are loaded.
@@ -94,7 +81,7 @@ class LoraServing:
         if not self._is_served:
             return
         with contextlib.suppress(Error):  # the user may have unloaded it
-            routes.post("/v1/unload_lora_adapter", {"lora_name": DEFAULT_NAME})
+            routes.post("/v1/unload_lora_adapter", {"lora_name": UNNAMED_ADAPTER})
         routes.post("/abort_requests", {})
         self._is_served = False
 

@@ -15,17 +15,19 @@ from vllm.model_executor.model_loader import reload
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from weightsync._errors import EngineError
-from weightsync._native import Pages
-from weightsync._vllm import planning, receivers, staging_memory
-from weightsync._vllm.base_weights import BaseWeights, has_draft_in_checkpoint
+from weightsync._plugin import receivers, staging_memory
+from weightsync._plugin.base_weights import BaseWeights
+from weightsync._plugin.served_base import ServedBase
+from weightsync._plugin.weight_state import WeightState
+from weightsync._plugin.worker import PluginWorker
+from weightsync._plugin.worker_plan import StagedSlices
+from weightsync._vllm import planning, settings
+from weightsync._vllm.adapter import NEEDS_LORA_FLAGS
 from weightsync._vllm.config import config_in_vllm
-from weightsync._vllm.ports import Ports
+from weightsync._vllm.settings import has_draft_in_checkpoint
 from weightsync._vllm.shared import SharedVersion
 from weightsync._vllm.shared_loader import SharedLoader
-from weightsync._vllm.slice_loader import FirstSliceLoader, SliceLoader
 from weightsync._vllm.update_driver import UpdateDriver
-from weightsync._vllm.weight_state import WeightState
-from weightsync._vllm.worker_plan import StagedSlices, WorkerPlan
 
 _log = logging.getLogger("vllm.weightsync")  # vLLM prints the messages of the loggers under its own
 
@@ -38,10 +40,9 @@ class _UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
 class Backend(base.WeightTransferEngine):  # type: ignore[misc]
     """vLLM's weight transfer engine. It loads each staged version when worker 0 tells it to.
 
-    With a load plan, each worker stages its own slices (slice_loader.py), and a version needs one
-    call to `answer`: "load". If the weights are asleep, that only marks them stale, and they are
-    loaded once vLLM is fully awake. With no plan, worker 0 stages for all (shared_loader.py), and
-    there are three more calls:
+    Where each worker stages its own slices, a version needs one call to `answer`: "load". If the
+    weights are asleep, that only marks them stale, and they are loaded once vLLM is fully awake.
+    Where worker 0 stages for all (shared_loader.py), there are three more calls:
     - "map" maps the version from worker 0's memory.
     - "warm" is polled until the mapping's page tables are built.
     - "tidy" unmaps the current version, but keeps it for reloads.
@@ -54,24 +55,13 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         _require_features()
         super().__init__(*arguments, **options)
         self._target = self.model  # vLLM points `model` at the draft while that is updated
-        self.weights = WeightState()
-        self._model_settings = config_in_vllm(self.model_config)  # before config.json can change
-        self._base = BaseWeights(self.vllm_config)
-        self._plan: WorkerPlan | None = None
-        self._why_no_plan = ""
-        self._reserved: Pages | None = None
-        self._is_layerwise = False
-        try:
-            self._take_own_slices()
-        except planning.NoPlan as reason:
-            self._why_no_plan = str(reason)
-            _log.warning("weightsync stages whole versions in host memory: %s", reason)
-            # On a CPU, vLLM would pick its direct reload, which cannot undo the repacking.
-            is_broken = isinstance(reason, planning.NoDirectReload)
-            self._is_layerwise = is_broken or self.device.type == "cpu"
-        self._driver = UpdateDriver()
-        self._ports: Ports | None = None  # on worker 0
-        self._receiver: receivers.WorkerReceiver | None = None  # on the other workers
+        self.weights, config = WeightState("vLLM", NEEDS_LORA_FLAGS), self.vllm_config
+        self._driver, stored = UpdateDriver(), BaseWeights(settings.model_settings(config))
+        model_config = config_in_vllm(self.model_config)  # before config.json can change
+        self._base = ServedBase(stored, model_config, self.weights, self._driver)
+        self._whole = SharedLoader(config, self._base, self.weights, self._driver)
+        self._worker = PluginWorker(self.weights, self.model_config.enable_sleep_mode)
+        self._take(planning.plan_for(config, self.model, self.device, stored))
         self._draft_is_stale = False
         # vLLM looks up an RPC's method on this wrapper class before it tries the worker.
         WorkerWrapperBase.weightsync = _answer
@@ -79,15 +69,16 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         WorkerWrapperBase.wake_up = _wake_up
         WorkerWrapperBase.reload_weights = _reload_weights
 
-    def _take_own_slices(self) -> None:
-        plan = planning.plan_for(self.vllm_config, self.model, self.device, self._base)
-        self._plan, sizes = plan, plan.sizes()
-        self._reserved = staging_memory.reserve(self.vllm_config, plan.gpu, sizes)
-        place = "reserved GPU memory" if self._reserved else "host memory"
-        _log.info(
-            "weightsync stages this worker's %.1f MB in %s (see WEIGHTSYNC_STAGING)",
-            sum(sizes) / 1e6,
-            place,
+    def _take(self, found: planning.Planning) -> None:
+        plan, self._why_no_load_plan, self._is_layerwise = found
+        if plan is None:
+            _log.warning("weightsync stages whole versions in host memory: %s", found[1])
+            return
+        if self._why_no_load_plan:
+            _log.info("weightsync gives each slice to vLLM's loader: %s", self._why_no_load_plan)
+        self._worker.plan = plan
+        self._worker.reserved = staging_memory.reserve(
+            plan, lambda: settings.spare_bytes(self.vllm_config, plan.gpu), _log.info
         )
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> Any:
@@ -122,27 +113,25 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             reload.finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        if self._ports is not None:
-            self._ports.close()
-        if self._receiver is not None:
-            receivers.in_background(self._receiver.close)
+        self._worker.close()
 
     def answer(self, worker: Any, request: dict[str, Any], rank: int) -> dict[str, Any]:
         """Handles an RPC: a trainer's "listen", or one of worker 0's calls."""
         weights, routes = self.weights, self._driver.routes
         match request["call"]:
             case "listen" if rank == 0:
-                self._ports = self._ports or self._new_ports()
-                return self._ports.listen(request)
+                if self._worker.plan is not None:
+                    self._require_reloadable()
+                return self._worker.listen(request, self._base, lambda: self._whole)
             case "name" if rank == 0:
                 return {"name": routes.name}
             case "is_secret" if rank == 0:
                 given = request["secret"].encode()
                 return {"is_secret": secrets.compare_digest(given, routes.secret.encode())}
             case "require_host" if request["host"] != receivers.host_identity():
-                raise self._on_another_host()
+                raise self._on_another_host("for_adapter" in request)
             case "open" if rank > 0:
-                self._open(receivers.Opening(**request["opening"]), rank)
+                self._worker.open(receivers.Opening(**request["opening"]), rank)
             case "map":
                 self._require_reloadable()
                 weights.staged = SharedVersion(request["version"])
@@ -160,36 +149,13 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         for module in self.model.modules():
             getattr(module, "validate_weight_reload", lambda: None)()
 
-    def _new_ports(self) -> Ports:
-        shared = self.weights, self._driver, self._model_settings
-        whole = SharedLoader(self.vllm_config, self._base, *shared)
-        if self._plan is None:
-            return Ports(self._driver, whole, None)
-        self._require_reloadable()
-        plan = self._plan
-        return Ports(
-            self._driver,
-            whole,
-            lambda: FirstSliceLoader(plan, self.weights, self._free_reservation(), *shared[1:]),
-        )
-
-    def _free_reservation(self) -> Pages | None:
-        """A new receiver must not stage over an older one's version that a sleep may need."""
-        is_needed = self.weights.current is not None and self.model_config.enable_sleep_mode
-        return None if is_needed else self._reserved
-
-    def _open(self, opening: receivers.Opening, rank: int) -> None:
-        """Worker 0's receiver reports a failure of any worker's."""
-        assert self._plan is not None
-        own = self._receiver = self._receiver or receivers.WorkerReceiver(rank)
-        loader = SliceLoader(self._plan, self.weights, self._free_reservation())
-        receivers.in_background(lambda: own.open(loader, opening))
-
-    def _on_another_host(self) -> EngineError:
-        if self._plan is None:
+    def _on_another_host(self, for_adapter: bool) -> EngineError:
+        if for_adapter:
+            return EngineError("it is on another host than worker 0, so it cannot read an adapter")
+        if self._worker.plan is None:
             return EngineError(
-                "it is on another host than worker 0. That needs vLLM's load plan, and this vLLM "
-                f"has none: {self._why_no_plan}"
+                "it is on another host than worker 0. Each worker must then take its own slices, "
+                f"and in this vLLM they cannot: {self._why_no_load_plan}"
             )
         return EngineError(
             "it is on another host than worker 0, which listens on loopback. Start vLLM on every "
@@ -199,9 +165,7 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
     def _load_staged(self, worker: Any) -> None:
         weights = self.weights
         with weights.lock:
-            if (staged := weights.staged) is None:
-                raise EngineError("the version is no longer staged")
-            weights.current, weights.have_a_version, weights.are_stale = staged, True, True
+            weights.take_staged()
             if not weights.are_asleep:
                 self._load(worker)
 
@@ -257,10 +221,6 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
     def note_reload(self) -> None:
         self.weights.are_stale = self._draft_is_stale = False
 
-    def note_other_weights(self) -> None:
-        self.weights.current, self.weights.have_a_version = None, False
-        self.weights.are_external = True
-
 
 def _require_features() -> None:
     """Checks for what the plugin uses, whatever the release's number."""
@@ -311,7 +271,7 @@ def _reload_weights(wrapper: Any, *arguments: Any, **options: Any) -> None:
     backend = wrapper.worker.weight_transfer_engine
     with backend.weights.lock:
         if any(arguments[:2]) or options.get("weights_iterator") or options.get("weights_path"):
-            backend.note_other_weights()
+            backend.weights.note_other_weights()
         elif backend.restore(wrapper.worker):
             return
         wrapper.worker.reload_weights(*arguments, **options)

@@ -6,17 +6,15 @@ With or without dev mode, it adds worker 0's route for named adapters.
 """
 
 import importlib
-import ipaddress
 import json
-import os
 import secrets
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from vllm import envs
 
+from weightsync._plugin.receivers import refusal_of
 from weightsync._vllm.adapter_table import AdapterTable
-from weightsync._vllm.receivers import NEEDS_TOKEN, is_insecure
 from weightsync._vllm.routes import ADAPTERS_ROUTE
 
 _DEV_ROUTERS = ("rl.online", "serve.dev.cache", "serve.dev.sleep")
@@ -97,16 +95,9 @@ async def _describe(request: Request) -> dict[str, Any]:
 
 
 def _require_admitted(request: Request) -> None:
-    """Applies the rule of the plugin's own ports, and vLLM's API key, to whoever asks for them."""
-    given, token = _bearer_of(request).encode(), os.environ.get("WEIGHTSYNC_TOKEN", "").strip()
-    keys = [token] if token else request.app.state.args.api_key or [envs.VLLM_API_KEY]
-    if any(keys):
-        if not any(secrets.compare_digest(given, key.encode()) for key in keys):
-            raise HTTPException(401, "vLLM's plugin needs its WEIGHTSYNC_TOKEN, or vLLM's API key")
-    elif not is_insecure():
-        host = request.scope["client"][0].removeprefix("::ffff:")
-        if not ipaddress.ip_address(host).is_loopback:
-            raise HTTPException(403, NEEDS_TOKEN)
+    keys = request.app.state.args.api_key or [envs.VLLM_API_KEY]
+    if refusal := refusal_of("vLLM", _bearer_of(request), request.scope["client"][0], keys):
+        raise HTTPException(*refusal)
 
 
 def _bearer_of(request: Request) -> str:

@@ -21,11 +21,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from vllm import EngineArgs, ModelRegistry, distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
+from weightsync._vllm.slice_loader import SliceLoader
 
 import small
 import weightsync
 from weightsync._vllm.backend import Backend
-from weightsync._vllm.slice_loader import SliceLoader
 
 RANK, ROOT = int(sys.argv[1]), Path(sys.argv[2])
 # Layers look these operators up as they are built. No forward pass runs here.

@@ -14,7 +14,7 @@ import weightsync
         ({"serve_as": 7}, "must be a name"),
         ({"merge": True}, "Give merge=False too"),
         ({"in_flight": "keep"}, "cannot move to the new version"),
-        ({}, "not a vLLM with the plugin"),
+        ({}, "not a vLLM or SGLang with the plugin"),
     ],
 )
 def test_it_is_refused_where_it_could_not_work(options, why, receive):

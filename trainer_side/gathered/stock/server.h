@@ -83,6 +83,14 @@ constexpr const char* kIncomplete = "weightsync-incomplete";
 /// Adds the likeliest remedy to an engine's error about loading a folder.
 Error failure_to_load(const Error& cause, const Path& folder);
 
+/// What a server tells any caller who may send it requests.
+struct ServerState {
+  std::string label;  // its weight version
+  bool is_paused = false;
+};
+ServerState vllm_state(const EngineApi& http, Deadline deadline);
+ServerState sglang_state(const EngineApi& http, Deadline deadline);
+
 /// Calls `vllm_server` or `sglang_server`, according to `identity`.
 std::unique_ptr<Server> server_for(const EngineApi& http, const EngineIdentity& identity);
 /// Both functions throw for a release that lacks what an update needs.

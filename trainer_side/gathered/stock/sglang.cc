@@ -31,6 +31,16 @@ bool has_memory_saver(const Json& info) {
   return info.value("enable_memory_saver", Json()) == true;
 }
 
+std::string sglang_label(const EngineApi& http, Deadline deadline) {
+  Json info = http.ask_if_there("/model_info", nullptr, deadline);
+  if (info.is_null()) info = http.ask_if_there("/get_model_info", nullptr, deadline);
+  return text_at(info, "/weight_version");
+}
+
+bool is_sglang_paused(const EngineApi& http, Deadline deadline) {
+  return http_request(http.address, {}, "/ready", nullptr, deadline).status == 503;
+}
+
 // Returns the API with the admin key, after testing the key with an empty reload request. That
 // request passes authentication and then fails validation, so it changes nothing.
 EngineApi admin_of(const EngineApi& http) {
@@ -162,17 +172,13 @@ class Sglang final : public Server {
   }
 
  private:
-  std::string label(Deadline deadline) const {
-    Json info = http().ask_if_there("/model_info", nullptr, deadline);
-    if (info.is_null()) info = http().ask_if_there("/get_model_info", nullptr, deadline);
-    return text_at(info, "/weight_version");
-  }
+  std::string label(Deadline deadline) const { return sglang_label(http(), deadline); }
   void set_label(const std::string& version, Deadline deadline) const {
     admin_.ask("/update_weight_version", {{"new_version", version}, {"abort_all_requests", false}},
                deadline);
   }
   void read_state(Deadline deadline) {
-    is_paused_ = http_request(http().address, {}, "/ready", nullptr, deadline).status == 503;
+    is_paused_ = is_sglang_paused(http(), deadline);
     if (!may_release_memory_) return;
     // Only this route lists the released memory, as a reason why the process cannot be
     // checkpointed.
@@ -245,6 +251,10 @@ class Sglang final : public Server {
 };
 
 }  // namespace
+
+ServerState sglang_state(const EngineApi& http, Deadline deadline) {
+  return {sglang_label(http, deadline), is_sglang_paused(http, deadline)};
+}
 
 std::unique_ptr<Server> sglang_server(const EngineApi& http, const EngineIdentity& identity) {
   if (minor_release(identity.release).value_or(5) < 5)

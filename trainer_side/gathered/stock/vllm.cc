@@ -32,6 +32,14 @@ ServedModel served_by_vllm(const Json& config) {
           [config](const Json& stored) { return config_in_vllm(stored, config); }};
 }
 
+std::string vllm_label(const EngineApi& http, Deadline deadline) {
+  return http.ask("/weight_info", nullptr, deadline).at("weight_version");
+}
+
+bool is_vllm_paused(const EngineApi& http, Deadline deadline) {
+  return http.ask("/is_paused", nullptr, deadline).at("is_paused");
+}
+
 bool is_set(const Json& config, const char* flag) {
   return config.value(Json::json_pointer(cat("/parallel_config/", flag)), Json()) == true;
 }
@@ -176,12 +184,8 @@ class Vllm final : public Server {
   }
 
  private:
-  std::string version(Deadline deadline) const {
-    return http().ask("/weight_info", nullptr, deadline).at("weight_version");
-  }
-  bool is_paused(Deadline deadline) const {
-    return http().ask("/is_paused", nullptr, deadline).at("is_paused");
-  }
+  std::string version(Deadline deadline) const { return vllm_label(http(), deadline); }
+  bool is_paused(Deadline deadline) const { return is_vllm_paused(http(), deadline); }
   Json on_workers(const char* method, const std::vector<std::string>& arguments,
                   Deadline deadline) const {
     return http().ask("/collective_rpc", {{"method", method}, {"args", arguments}}, deadline);
@@ -231,6 +235,10 @@ class Vllm final : public Server {
 };
 
 }  // namespace
+
+ServerState vllm_state(const EngineApi& http, Deadline deadline) {
+  return {vllm_label(http, deadline), is_vllm_paused(http, deadline)};
+}
 
 std::unique_ptr<Server> vllm_server(const EngineApi& http, const EngineIdentity& identity) {
   if (minor_release(identity.release).value_or(kOldest) < kOldest)

@@ -1,4 +1,4 @@
-"""Worker 0's answer to whoever asks vLLM for the plugin's port."""
+"""Worker 0's answer to whoever asks the engine for the plugin's port."""
 
 import concurrent.futures
 import dataclasses
@@ -10,18 +10,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vllm.utils.network_utils import get_ip
-
 from weightsync._engine.loaders import Loader
 from weightsync._errors import EngineError, Error
-from weightsync._vllm import receivers
-from weightsync._vllm.adapter import DEFAULT_NAME
-from weightsync._vllm.named_adapter_loader import NamedAdapterLoader
-from weightsync._vllm.receivers import Opening, WorkerReceiver
-from weightsync._vllm.shared_loader import SharedLoader
-from weightsync._vllm.update_driver import UpdateDriver
+from weightsync._plugin import receivers
+from weightsync._plugin.named_adapter_loader import NamedAdapterLoader
+from weightsync._plugin.receivers import Opening, WorkerReceiver
+from weightsync._plugin.served_base import ServedBase
 
 NewLoader = Callable[[], Loader]
+
+UNNAMED_ADAPTER = "weightsync"  # requests select an adapter with no serve_as by this name
 
 _WILDCARDS = ("0.0.0.0", "[::]")
 _MOST_NAMES = 256
@@ -31,15 +29,15 @@ _POLL_SECONDS = 5  # a caller that has not asked for this long has given up
 class Ports:
     """The engine's port, and one for each adapter's name. Each has its own trainer and versions."""
 
-    def __init__(self, driver: UpdateDriver, whole: SharedLoader, sliced: NewLoader | None) -> None:
-        """`whole` takes whole tensors. If there is no `sliced`, it is the one that listens."""
-        self._driver, self._whole = driver, whole
-        self._ports = {"": _Port(driver, "", whole, sliced)}
+    def __init__(self, base: ServedBase, new_loader: NewLoader, is_sliced: bool) -> None:
+        """If `is_sliced`, every worker has a receiver. Otherwise only worker 0 has one."""
+        self._base = base
+        self._ports = {"": _Port(base, "", new_loader, is_sliced)}
         self._unused = self._port_for("unused")  # answers for the names that no one publishes to
 
     def listen(self, request: dict[str, Any]) -> dict[str, Any]:
         name = request.get("serve_as", "")
-        if name == DEFAULT_NAME:
+        if name == UNNAMED_ADAPTER:
             raise EngineError(
                 f"{name!r} is the name of an adapter with no serve_as. Choose another"
             )
@@ -48,7 +46,7 @@ class Ports:
         elif not request["publishes"]:
             return self._unused.listen(request)
         elif len(self._ports) > _MOST_NAMES:
-            raise EngineError(f"vLLM's plugin serves adapters under at most {_MOST_NAMES} names")
+            raise EngineError(f"the plugin serves adapters under at most {_MOST_NAMES} names")
         else:
             port = self._ports[name] = self._port_for(name)
         try:
@@ -59,7 +57,7 @@ class Ports:
             raise
 
     def _port_for(self, name: str) -> "_Port":
-        return _Port(self._driver, name, NamedAdapterLoader(name, self._whole, self._driver), None)
+        return _Port(self._base, name, lambda: NamedAdapterLoader(name, self._base), False)
 
     def close(self) -> None:
         for port in (*self._ports.values(), self._unused):
@@ -73,10 +71,9 @@ class _Port:
     the receivers, and callers are told to ask again.
     """
 
-    def __init__(
-        self, driver: UpdateDriver, name: str, whole: Loader, sliced: NewLoader | None
-    ) -> None:
-        self._driver, self._name, self._whole, self._sliced = driver, name, whole, sliced
+    def __init__(self, base: ServedBase, name: str, new_loader: NewLoader, is_sliced: bool) -> None:
+        self._base, self._driver, self._name = base, base.driver, name
+        self._new_loader, self._is_sliced = new_loader, is_sliced
         self._own = WorkerReceiver(0)
         self._address = ""
         self._opening: concurrent.futures.Future[None] | None = None
@@ -96,8 +93,8 @@ class _Port:
         stays_local = request["is_local"] and not self._address.startswith("0.0.0.0")
         address = chosen or ("127.0.0.1:0" if stays_local else "0.0.0.0:0")
         if request["publishes"]:  # a read-only caller's URL may be that of a tunnel
-            _require_token_if_open(address)
-            self._driver.routes = self._driver.routes.with_url(request["url"], request["token"])
+            _require_token_if_open(address, self._driver.engine)
+            self._driver.note_trainer(request)
         if self._own.receiver is not None and address == self._address:
             return {"port": int(str(self._own.receiver.url).rpartition(":")[2])}
         if not request["publishes"]:
@@ -123,43 +120,37 @@ class _Port:
 
     def _open(self, opening: Opening) -> None:
         assert opening.listen is not None
-        routes, address = self._driver.routes, opening.listen
+        driver, address = self._driver, opening.listen
         if self._name:
-            routes.ask_adapters("check", self._name)
-        if self._sliced is not None and (count := self._count_workers()) > 1:
+            driver.check_adapter(self._name)
+        if self._is_sliced and (count := driver.count_workers()) > 1:
+            meeting = _meeting_address(address, driver.host_address)
             opening = dataclasses.replace(
-                opening, count=count, name=secrets.token_hex(16), address=_meeting_address(address)
+                opening, count=count, name=secrets.token_hex(16), address=meeting
             )
-        if not opening.address:
-            routes.ask_workers("require_host", host=receivers.host_identity())
+        if not opening.address and not self._name:
+            driver.require_one_host()
         if opening.count > 1:
-            routes.ask_workers("open", opening=dataclasses.asdict(opening))
+            driver.open_receivers(opening)
         self._address = ""
-        self._own.open(self._sliced() if self._sliced else self._whole, opening)
+        self._own.open(self._new_loader(), opening)
         self._address = address
 
-    def _count_workers(self) -> int:
-        """A replica of a dense model does not know how many there are, but the server does."""
-        config = self._driver.routes.get("/server_info?config_format=json")["vllm_config"]
-        parallel = config["parallel_config"]
-        replicas = parallel["data_parallel_size"]
-        if parallel["data_parallel_hybrid_lb"]:
-            replicas = parallel["data_parallel_size_local"]
-        return int(
-            parallel["world_size"] * (1 if parallel["data_parallel_external_lb"] else replicas)
-        )
-
     def _read(self, name: str) -> Any:
-        receiver = self._own.receiver or self._own.open(self._whole, Opening(None))
+        """Until a trainer connects, a receiver that takes no version describes the engine."""
+        receiver = self._own.receiver or self._own.open(
+            NamedAdapterLoader(self._name, self._base), Opening(None)
+        )
         return json.loads(receiver._native.read(name))
 
     def _answer_without_port(self, name: str) -> Any:
         if name in ("", "watch", "slots"):
             return self._read("slots" if name == "slots" else "")
+        engine = self._driver.engine
         why = (
-            "vLLM's plugin listens on loopback alone, for a trainer on its own host"
+            f"{engine}'s plugin listens on loopback alone, for a trainer on its own host"
             if self._address
-            else "vLLM's plugin has no port until a trainer or a push connects"
+            else f"{engine}'s plugin has no port until a trainer or a push connects"
         )
         if name == "probe":
             return {"closed": why}
@@ -173,14 +164,14 @@ class _Port:
         if self._own.receiver is not None and self._read("")["trainer_connected"]:
             raise EngineError(
                 "it listens on loopback, for a trainer on its own host. Call from there, or start "
-                "vLLM with WEIGHTSYNC_LISTEN=0.0.0.0:0"
+                f"{self._driver.engine} with WEIGHTSYNC_LISTEN=0.0.0.0:0"
             )
 
 
-def _meeting_address(listen: str) -> str:
+def _meeting_address(listen: str, own_host: Callable[[], str]) -> str:
     """Returns a free port on worker 0's host, or "" if the receivers stay on loopback."""
     host = listen.rpartition(":")[0]
-    host = get_ip() if host in _WILDCARDS else host.strip("[]")
+    host = own_host() if host in _WILDCARDS else host.strip("[]")
     if host in ("localhost", "::1") or host.startswith("127."):
         return ""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -189,11 +180,11 @@ def _meeting_address(listen: str) -> str:
         return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
 
 
-def _require_token_if_open(address: str) -> None:
+def _require_token_if_open(address: str, engine: str) -> None:
     """A new Receiver would check this too, but only after the old one has been closed."""
     has_token = bool(os.environ.get("WEIGHTSYNC_TOKEN", "").strip())
     if address.startswith(_WILDCARDS) and not (has_token or receivers.is_insecure()):
-        raise EngineError(receivers.NEEDS_TOKEN)
+        raise EngineError(receivers.needs_token(engine))
 
 
 def _data_port() -> int:

@@ -1,8 +1,10 @@
-"""Starts and replaces the Receiver of one vLLM worker."""
+"""Starts and replaces the Receiver of one of an engine's workers."""
 
 import concurrent.futures
 import dataclasses
+import ipaddress
 import os
+import secrets
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +15,6 @@ from weightsync._engine.receiver import Receiver
 from weightsync._engine.workers import Workers
 
 Result = TypeVar("Result")
-
-NEEDS_TOKEN = (
-    "vLLM's plugin does not listen beyond loopback with no token. Set WEIGHTSYNC_TOKEN for vLLM "
-    "and for the trainer, or on a network that you trust, WEIGHTSYNC_INSECURE=1 for vLLM"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +57,7 @@ class WorkerReceiver:
 
 
 def in_background(work: Callable[[], Result]) -> "concurrent.futures.Future[Result]":
-    """An executor's threads would keep vLLM's worker from exiting."""
+    """An executor's threads would keep the worker from exiting."""
     future: concurrent.futures.Future[Result] = concurrent.futures.Future()
 
     def run() -> None:
@@ -71,6 +68,29 @@ def in_background(work: Callable[[], Result]) -> "concurrent.futures.Future[Resu
 
     threading.Thread(target=run, name="weightsync-open", daemon=True).start()
     return future
+
+
+def needs_token(engine: str) -> str:
+    return (
+        f"{engine}'s plugin does not listen beyond loopback with no token. Set WEIGHTSYNC_TOKEN "
+        f"for {engine} and for the trainer, or on a network that you trust, "
+        f"WEIGHTSYNC_INSECURE=1 for {engine}"
+    )
+
+
+def refusal_of(engine: str, given: str, host: str, keys: list[str]) -> tuple[int, str] | None:
+    """Applies the rule of the plugin's ports, and the engine's keys, to whoever asks for a port.
+
+    Returns an HTTP status and a message, unless a caller on `host` with that token is admitted.
+    """
+    token = os.environ.get("WEIGHTSYNC_TOKEN", "").strip()
+    if keys := [token] if token else list(filter(None, keys)):
+        if any(secrets.compare_digest(given.encode(), key.encode()) for key in keys):
+            return None
+        return 401, f"{engine}'s plugin needs its WEIGHTSYNC_TOKEN, or {engine}'s API key"
+    if is_insecure() or ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback:
+        return None
+    return 403, needs_token(engine)
 
 
 def is_insecure() -> bool:

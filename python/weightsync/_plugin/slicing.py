@@ -29,8 +29,12 @@ def slices_of(
         if own and _tile(tuple(shape), of_all):
             slices += [(index, box) for box in own]
         elif own or (not of_all and index % len(needs) == worker):
-            slices.append((index, tuple((0, extent) for extent in shape)))
+            slices.append((index, whole_box(shape)))
     return slices
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple((0, extent) for extent in shape)
 
 
 def extents_of(box: Box) -> list[int]:

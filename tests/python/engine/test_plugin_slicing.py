@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import weightsync
-from weightsync._vllm.slicing import extents_of, slices_of, within
+from weightsync._plugin.slicing import extents_of, slices_of, within
 
 
 def any_boxes(shape, workers, chance):

@@ -1,14 +1,13 @@
-"""The loaders of a vLLM in which each worker receives its own slices."""
+"""The loaders of an engine in which each worker receives its own slices."""
 
 from collections.abc import Callable
 
 from weightsync._engine.loaders import Loader, StagedVersion
 from weightsync._errors import EngineError
-from weightsync._native import Config, Deadline, InFlight, Pages, TensorView
-from weightsync._vllm.adapter import NEEDS_LORA_FLAGS
-from weightsync._vllm.update_driver import UpdateDriver
-from weightsync._vllm.weight_state import WeightState
-from weightsync._vllm.worker_plan import WorkerPlan
+from weightsync._native import Deadline, InFlight, Pages, TensorView
+from weightsync._plugin.served_base import ServedBase
+from weightsync._plugin.weight_state import WeightState
+from weightsync._plugin.worker_plan import WorkerPlan
 
 
 class SliceLoader(Loader):
@@ -30,7 +29,7 @@ class SliceLoader(Loader):
 
     def stage(self, version: StagedVersion) -> None:
         if version.adapter is not None:
-            raise EngineError(NEEDS_LORA_FLAGS)
+            raise EngineError(self._weights.why_no_unnamed_adapter)
         self._weights.staged = self._plan.prepare(version)
 
     def load(self, step: int, seconds: float) -> None:
@@ -40,33 +39,31 @@ class SliceLoader(Loader):
         self._weights.staged = None
 
     def read_served(self, read: Callable[[list[TensorView]], None]) -> None:
-        with self._weights.lock:
-            if self._weights.are_asleep or self._weights.are_stale:
-                raise EngineError("vLLM is asleep, so its weights cannot be hashed. Wake it first")
-            read(self._plan.served_views)
+        weights = self._weights
+        with weights.lock:
+            if weights.are_asleep or weights.are_stale:
+                raise EngineError(
+                    f"{weights.engine} is asleep or has released its memory, so its weights "
+                    "cannot be hashed. Wake it first"
+                )
+            read(self._plan.served_views())
 
 
 class FirstSliceLoader(SliceLoader):
-    """Worker 0's loader, which also pauses and resumes vLLM."""
+    """Worker 0's loader, which also pauses and resumes the engine."""
 
     def __init__(
-        self,
-        plan: WorkerPlan,
-        weights: WeightState,
-        reserved: Pages | None,
-        driver: UpdateDriver,
-        config: Config,
+        self, plan: WorkerPlan, weights: WeightState, reserved: Pages | None, base: ServedBase
     ) -> None:
         super().__init__(plan, weights, reserved)
-        self._driver, self.config = driver, config
+        self._base, self.config = base, base.config
 
     def pause(self, in_flight: InFlight, deadline: Deadline) -> None:
-        self._driver.pause(in_flight, deadline)
+        self._base.driver.pause(in_flight, deadline)
 
     def load(self, step: int, seconds: float) -> None:
-        self._driver.load(seconds)
-        self._driver.label(step)
+        self._base.load(self.digests, step, seconds)
 
     def end(self) -> None:
-        self._driver.resume()
+        self._base.driver.resume()
         super().end()

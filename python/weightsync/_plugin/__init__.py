@@ -1,0 +1,1 @@
+"""What the plugins for vLLM and SGLang share. It imports neither engine."""
