@@ -219,9 +219,9 @@ def command_for(model, *flags, dtype="float32"):
     return [*command, "--worker-extension-cls=worker_extension.Extension", *flags]
 
 
-def serving(model, *flags, dtype="float32", paths=(), **settings):
+def serving(model, *flags, dtype="float32", paths=(), port=None, **settings):
     settings = environment(Path(__file__).parent, *paths, **settings)
-    return _started(Vllm, command_for(model, *flags, dtype=dtype), settings, "/health")
+    return _started(Vllm, command_for(model, *flags, dtype=dtype), settings, "/health", port)
 
 
 def sglang_command_for(model, *flags, dtype="float32"):
@@ -238,22 +238,26 @@ def sglang_environment(**settings):
 
 
 @contextlib.contextmanager
-def serving_sglang(model, *flags, dtype="float32", admin_key=ADMIN_KEY, plugin=False, **settings):
+def serving_sglang(
+    model, *flags, dtype="float32", admin_key=ADMIN_KEY, plugin=False, port=None, **settings
+):
     flags += (f"--admin-api-key={admin_key}",) if admin_key else ()
     with tempfile.TemporaryDirectory() as folder:
         # PyTorch's TCP store would listen on every interface.
         own = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store", "PROBE": folder}
         own |= {"SGLANG_PLUGINS": "weightsync,probe"} if plugin else {}
         command = sglang_command_for(model, *flags, dtype=dtype)
-        with _started(Sglang, command, sglang_environment(**own | settings), "/ready") as server:
+        with _started(
+            Sglang, command, sglang_environment(**own | settings), "/ready", port
+        ) as server:
             server.headers["Authorization"] = f"Bearer {admin_key}"
             server.probe = Path(folder)
             yield server
 
 
 @contextlib.contextmanager
-def _started(kind, command, settings, health):
-    port = free_port()
+def _started(kind, command, settings, health, port):
+    port = port or free_port()
     command = [*map(str, command), "--host=127.0.0.1", f"--port={port}"]
     with (
         tempfile.NamedTemporaryFile("w") as log,

@@ -44,7 +44,7 @@ class Extension:
 
     def die_at(self, phase, rank):
         """Kills a worker as it finishes staging the next version, or as it loads it."""
-        from weightsync._vllm import worker_plan
+        from weightsync._plugin import worker_plan
 
         if self.rank == int(rank):
             owner = worker_plan.WorkerPlan if phase == "prepare" else worker_plan.StagedSlices

@@ -50,6 +50,10 @@ class TracedPlacement(Placement):
         """Returns the targets that no longer have the layout which the loader was traced with."""
         return [each for each in self._trace.targets if _as_traced(each) is None]
 
+    def deleted_targets(self, model: Any) -> list[Target]:
+        modules = set(model.modules())
+        return [each for each in self._trace.targets if each.module not in modules]
+
     def follow(self, model: Any) -> bool:
         found = {}
         for target in self._direct:

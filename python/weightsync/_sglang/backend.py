@@ -123,9 +123,9 @@ class Backend:
         current = self.weights.current
         assert isinstance(current, StagedSlices)
         self._scheduler.wait_for_launched_forward()
-        _update(self._runner, current.plan.main.placement, current.load_into)
+        update(self._runner, current.plan.main.placement, current.load_into)
         if current.has_draft:
-            _update(self._drafts[0], current.plan.draft.placement, current.load_draft_into)
+            update(self._drafts[0], current.plan.draft.placement, current.load_draft_into)
         elif self._draft_is_stale:
             for draft in self._drafts:
                 _reload_from_checkpoint(draft, self._runner)
@@ -170,7 +170,7 @@ def _reload_from_checkpoint(draft: Any, main: Any) -> None:
         tensor.copy_(kept)
 
 
-def _update(runner: Any, placement: Placement, write: Callable[[Any], None]) -> None:
+def update(runner: Any, placement: Placement, write: Callable[[Any], None]) -> None:
     """Runs SGLang's own steps around the copies. Its post-processing runs exactly once."""
     assert isinstance(placement, TracedPlacement)
     updater = runner.weight_updater

@@ -146,6 +146,8 @@ def _placement_of(runner: Any, traced: dict[Any, _Traced], tensors: list[Any]) -
     placement = TracedPlacement(
         traced[runner.model].trace, tensors, device_of(runner), _POST_PROCESSING
     )
+    if deleted := placement.deleted_targets(runner.model):
+        raise EngineError(f"it has deleted {deleted[0].name} after loading it")
     for target in placement.changed_targets():
         if not _is_restored(target):
             raise EngineError(

@@ -9,9 +9,11 @@ import weightsync
 from servers import ADMIN_KEY, serving_sglang
 
 
-@pytest.fixture(scope="module")
-def sglang(versions):
-    with serving_sglang(versions.start, "--enable-memory-saver") as server:
+@pytest.fixture(scope="module", params=["plugin", "stock"])
+def sglang(request, versions):
+    has_plugin = request.param == "plugin"
+    with serving_sglang(versions.start, "--enable-memory-saver", plugin=has_plugin) as server:
+        server.has_plugin = has_plugin
         yield server
 
 
@@ -21,17 +23,17 @@ def publish(model, sglang, step, **options):
         publisher.publish(step).wait()
 
 
-def test_weights_that_come_back_without_a_version_have_lost_their_values(sglang, versions):
+def test_only_the_plugin_restores_weights_that_come_back_without_a_version(sglang, versions):
     publish(versions.base(), sglang, 1)
     before = sglang.says()
     with sglang.released():
         pass
-    assert sglang.says() != before
+    assert (sglang.says() == before) == sglang.has_plugin
 
 
 @pytest.mark.parametrize("in_flight", ["finish", "keep", "abort"])
 @pytest.mark.parametrize("is_paused", [False, True])
-def test_the_weights_are_resumed_for_a_version_and_the_rest_stays_as_it_is(
+def test_a_version_resumes_no_memory_but_the_weights_of_a_stock_engine(
     in_flight, is_paused, sglang, versions
 ):
     model = versions.trainer("full", in_flight[is_paused])
@@ -39,7 +41,8 @@ def test_the_weights_are_resumed_for_a_version_and_the_rest_stays_as_it_is(
         sglang.ask("/pause_generation", {"mode": "retract"})
     with sglang.released():
         publish(model, sglang, 2, in_flight=in_flight)
-        assert "released: ['cuda_graph', 'kv_cache']" in sglang.why_it_cannot_be_captured()
+        released = ["cuda_graph", "kv_cache", "weights"][: 2 + sglang.has_plugin]
+        assert f"released: {released}" in sglang.why_it_cannot_be_captured()
     assert (sglang.is_paused(), sglang.version()) == (is_paused, "2")
     sglang.ask("/continue_generation", {})
     versions.assert_computes(sglang, model)

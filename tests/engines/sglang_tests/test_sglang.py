@@ -1,8 +1,6 @@
-"""Publishes to a real SGLang server."""
+"""Publishes to a real SGLang server that has no plugin."""
 
-import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -25,16 +23,6 @@ def names(sglang):
     return [each["id"] for each in sglang.ask("/v1/models")["data"]]
 
 
-@contextlib.contextmanager
-def in_flight_at_step_1(sglang, model, tokens, **options):
-    with publishing(model, sglang, **options) as publisher, ThreadPoolExecutor() as pool:
-        publisher.publish(1).wait()
-        with sglang.slowed(0.1):
-            request = pool.submit(sglang.generate, tokens)
-            outside.until(sglang.running)
-            yield publisher, request
-
-
 @pytest.mark.parametrize("kind", ["full", "lora"])
 def test_each_version_is_computed_as_transformers_does_under_one_name(
     kind, sglang, versions, tmp_path
@@ -50,52 +38,15 @@ def test_each_version_is_computed_as_transformers_does_under_one_name(
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize(
-    ("in_flight", "fate"),
-    [("finish", ("length", ["1"])), ("keep", ("length", ["1", "2"])), ("abort", ("abort", ["1"]))],
-)
-def test_a_request_in_flight_meets_the_chosen_fate(in_flight, fate, sglang, versions):
-    with in_flight_at_step_1(sglang, versions.base(), 60, in_flight=in_flight) as (publisher, long):
-        publisher.publish(2).wait()
-        assert not sglang.is_paused()
-        assert (long.result(), sglang.generate(2)) == (fate, ("length", ["2"]))
-
-
-def test_a_request_that_outlasts_the_timeout_ends_on_the_old_version(sglang, versions):
-    model = versions.trainer("full", "a")
-    with in_flight_at_step_1(sglang, model, 130, timeout=5, drain_timeout=1) as (publisher, long):
-        versions.become(model, "b")
-        with pytest.raises(weightsync.EngineError, match=r"'keep' or 'abort'.*what it did before"):
-            publisher.publish(2).wait()
-        assert not sglang.is_paused()
-        assert long.result() == sglang.generate(2) == ("length", ["1"])
-        versions.assert_computes(sglang, versions.trainer("full", "a"))
-        publisher.publish(3).wait()
-        versions.assert_computes(sglang, model)
-
-
-@pytest.mark.parametrize("mode", ["in_place", "retract"])
-def test_requests_that_the_user_has_frozen_are_not_carried_into_a_version(mode, sglang, versions):
-    with in_flight_at_step_1(sglang, versions.base(), 30, timeout=6) as (publisher, long):
-        sglang.ask("/pause_generation", {"mode": mode})
-        try:
-            with pytest.raises(weightsync.EngineError, match="paused with requests in flight"):
-                publisher.publish(2).wait()
-            assert sglang.is_paused()
-        finally:
-            sglang.ask("/continue_generation", {})
-        assert long.result() == ("length", ["1"])
-
-
-@pytest.mark.parametrize("in_flight", ["finish", "keep"])
-def test_a_pause_of_the_users_own_outlasts_the_version(in_flight, sglang, versions):
-    model = versions.trainer("full", in_flight[0])
-    sglang.ask("/pause_generation", {"mode": "retract"})
-    with publishing(model, sglang, in_flight=in_flight) as publisher:
-        publisher.publish(4).wait()
-    assert sglang.is_paused()
-    sglang.ask("/continue_generation", {})
-    versions.assert_computes(sglang, model)
+def test_the_commands_say_what_they_can_and_cannot_check(sglang, versions):
+    token, folder = f"--token={ADMIN_KEY}", versions.folder("full", "b")
+    assert outside.run("push", token, folder, sglang.url).returncode == 0
+    versions.assert_computes(sglang, versions.trainer("full", "b"))
+    status = outside.run("status", "--has-version", sglang.url)
+    assert status.returncode == 0
+    assert "serving, step 0. It is a stock SGLang" in status.stdout and "digest" in status.stdout
+    assert "The configs are equal" in outside.run("verify", token, sglang.url, folder).stderr
+    assert "SGLANG_PLUGINS=weightsync" in outside.doctor(sglang.url, token)[1]["plugin"]["fix"]
 
 
 def test_after_a_load_that_fails_it_is_paused_until_any_trainers_next_version(versions, tmp_path):

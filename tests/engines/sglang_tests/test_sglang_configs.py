@@ -2,15 +2,20 @@
 
 import json
 
+import pytest
+
 import same_model
 from same_model import THETA, YARN
 from servers import ADMIN_KEY, serving_sglang
 
 
-def test_its_overrides_count_as_its_config(versions, tmp_path):
+@pytest.mark.parametrize("plugin", [True, False])
+def test_its_overrides_count_as_its_config(plugin, versions, tmp_path):
     same_model.save_plain(versions, tmp_path)
     overrides = json.dumps({"rope_scaling": YARN, "rms_norm_eps": 0.01})
-    with serving_sglang(tmp_path, f"--json-model-override-args={overrides}") as sglang:
+    with serving_sglang(
+        tmp_path, f"--json-model-override-args={overrides}", plugin=plugin
+    ) as sglang:
         changes = {"rms_norm_eps": 0.01, "rope_parameters": YARN | {"rope_theta": THETA}}
         same_model.assert_takes_only(versions, sglang, tmp_path, changes, token=ADMIN_KEY)
 

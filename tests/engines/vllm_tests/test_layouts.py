@@ -23,6 +23,7 @@ LAYOUTS = {
     ),
     "data": (small_llama, *REPLICAS),
     "expert": (small_experts, "--tensor-parallel-size=2", "--enable-expert-parallel"),
+    "traced": (small_experts, "--tensor-parallel-size=2"),  # vLLM is told to make no load plan
     "data_and_expert": (small_experts, *REPLICAS, "--enable-expert-parallel"),
 }
 only_tensor_parallel = pytest.mark.parametrize("served", ["tensor"], indirect=True)
@@ -34,7 +35,10 @@ def served(request, versions, tmp_path_factory):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(configure(versions.tokenizer))
     versions.save_small(folder := tmp_path_factory.mktemp("start"), model)
-    with serving(folder, *PLUGIN, *flags) as vllm:
+    mode = "layerwise" if request.param == "traced" else "auto"
+    with serving(folder, *PLUGIN, *flags, VLLM_RELOAD_MODE=mode) as vllm:
+        vllm.is_traced = "gives each slice to vLLM's loader" in vllm.log.read_text()
+        assert vllm.is_traced == (request.param == "traced")
         versions.assert_computes(vllm, model)  # planning has left the weights as they were
         yield vllm, model
 
@@ -62,7 +66,8 @@ def test_each_worker_gets_only_its_slices_and_holds_what_its_own_loader_gives_it
 
     model.save_pretrained(tmp_path)
     report = verify(vllm.url, tmp_path)
-    assert (report["equal"], report["weights"][0]["repacked"]) == (True, 0)
+    (own, _), is_equal = report["weights"], report["equal"]
+    assert (is_equal, own["repacked"]) == (True, own["tensors"] * vllm.is_traced)
     vllm.reload(tmp_path)
     assert vllm.parameters() == synced
 

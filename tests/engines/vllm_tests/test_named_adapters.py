@@ -17,7 +17,8 @@ from servers import PLUGIN, serving
 def vllm(versions, tmp_path_factory):
     """Its adapters "a" and "b" are those that vLLM loads by itself."""
     folder, model = tmp_path_factory.mktemp("adapters"), versions.trainer("lora")
-    flags = ["--enable-lora", "--max-lora-rank=8", "--max-loras=3", "--lora-modules"]
+    flags = ["--enable-lora", "--max-lora-rank=8", "--max-loras=3", "--tensor-parallel-size=2"]
+    flags.append("--lora-modules")
     for letter in "ab":
         versions.become(model, letter).save_pretrained(folder / letter)
         flags.append(f"{letter}={folder / letter}")
@@ -81,10 +82,8 @@ def test_an_update_waits_for_no_request_and_ends_none_of_anothers(in_flight, vll
 
 def test_a_version_that_no_request_uses_is_freed(vllm, versions):
     def in_memory():
-        (worker,) = vllm.parameters()
-        return sum(
-            "weightsync-adapter" in str(f.resolve()) for f in Path(f"/proc/{worker}/fd").iterdir()
-        )
+        files = [f for worker in vllm.parameters() for f in Path(f"/proc/{worker}/fd").iterdir()]
+        return sum("weightsync-adapter" in str(each.resolve()) for each in files)
 
     with publisher_of(versions.trainer("lora"), vllm, "freed") as publisher:
         before = in_memory()
@@ -121,7 +120,7 @@ def test_names_that_no_one_publishes_to_use_up_nothing(vllm, versions):
     for number in range(260):
         call = {"call": "listen", "name": "", "publishes": False, "is_local": True}
         arguments = [json.dumps(call | {"serve_as": str(number)})]
-        (told,) = vllm.ask("/collective_rpc", {"method": "weightsync", "args": arguments})[
+        told, _ = vllm.ask("/collective_rpc", {"method": "weightsync", "args": arguments})[
             "results"
         ]
         assert told["answer"]["version"] is None
@@ -139,6 +138,7 @@ def test_new_weights_withdraw_the_adapters_of_the_old_ones(vllm, versions):
         assert says(vllm, "old") == vllm.own["a"]
         versions.become(model, "b")
         weights.publish(2).wait()
+        versions.assert_computes(vllm, model)
         with pytest.raises(urllib.error.HTTPError, match="404"):
             says(vllm, "old")
         with pytest.raises(weightsync.Mismatch, match="does not hold the adapter's own base"):

@@ -104,13 +104,17 @@ def test_an_adapter_goes_to_its_lora_serving_and_is_never_counted_twice(versions
         assert vllm.says(model="weightsync") == cold["b"]
 
 
-def test_with_no_load_plan_two_workers_share_one_copy_and_commit_together_or_not_at_all(
+def test_two_workers_that_cannot_take_slices_share_one_copy_and_commit_together_or_not_at_all(
     versions, tmp_path
 ):
     model = versions.save_small(tmp_path / "start")
     with (
         serving(
-            tmp_path / "start", *PLUGIN, "--tensor-parallel-size=2", VLLM_RELOAD_MODE="layerwise"
+            tmp_path / "start",
+            *PLUGIN,
+            "--tensor-parallel-size=2",
+            "--enable-lora",
+            VLLM_ALLOW_RUNTIME_LORA_UPDATING="1",
         ) as vllm,
         weightsync.Publisher(model, engines=vllm.url, transport="tcp") as publisher,
     ):

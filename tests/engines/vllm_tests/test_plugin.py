@@ -1,5 +1,6 @@
 """A real vLLM with our plugin."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+import fleet_cases
 import outside
 import weightsync
 from servers import PLUGIN, serving, spans_of
@@ -220,3 +222,20 @@ def test_a_trainer_that_dies_during_the_swap_leaves_it_serving_one_whole_version
         outside.until(lambda: not vllm.is_paused())
     vllm.ask("/reset_prefix_cache", {})
     assert (vllm.version(), vllm.says()) in (before, ("5", versions.cold("full", "b")))
+
+
+def test_it_outlives_a_trainer_that_dies_in_the_transfer(vllm, versions):
+    fleet_cases.assert_outlives_a_trainer_that_dies_in_the_transfer(vllm, versions)
+
+
+def test_it_catches_up_after_a_restart_and_its_metrics_show_the_version(versions):
+    control = outside.free_port()
+
+    @contextlib.contextmanager
+    def start(port):
+        listen = {"WEIGHTSYNC_LISTEN": f"127.0.0.1:{control}"}
+        with serving(versions.start, *PLUGIN, port=port, **listen) as vllm:
+            yield vllm
+            assert fleet_cases.metrics_on(control)["weightsync_version"] == vllm.version()
+
+    fleet_cases.assert_catches_up_after_a_restart(start, versions)

@@ -1,0 +1,64 @@
+"""Checks that hold for the plugins of vLLM and of SGLang alike."""
+
+import json
+import subprocess
+import sys
+import urllib.request
+
+import outside
+import weightsync
+
+# With no snapshot, a first pass over the buckets only checks the model, and the second sends it.
+DYING_TRAINER = """
+import os, sys, transformers, weightsync
+fractions = []
+def die_in_the_second_pass(done):
+    if fractions and done < fractions[-1]:
+        os.kill(os.getpid(), 9)
+    fractions.append(done)
+weightsync.Publisher._on_bucket = staticmethod(die_in_the_second_pass)
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+options = {"transport": "tcp", "snapshot": False, "token": sys.argv[3] or None}
+weightsync.Publisher(model, engines=sys.argv[2], **options).publish(5).wait()
+"""
+
+
+def status_of(engine, token):
+    flags = [f"--token={token}"] if token else []
+    (status,) = json.loads(outside.run("status", "--json", *flags, engine.url).stdout)
+    return status
+
+
+def assert_outlives_a_trainer_that_dies_in_the_transfer(engine, versions, token=None):
+    model = versions.trainer("full", "a")
+    with weightsync.Publisher(model, engines=engine.url, token=token) as publisher:
+        publisher.publish(4).wait()
+    arguments = [versions.folder("full", "b"), engine.url, token or ""]
+    assert subprocess.run([sys.executable, "-c", DYING_TRAINER, *arguments]).returncode == -9
+    outside.until(lambda: status_of(engine, token)["last_error"])
+    assert (engine.is_paused(), engine.version()) == (False, "4")
+    versions.assert_computes(engine, model)
+    versions.become(model, "b")
+    with weightsync.Publisher(model, engines=engine.url, token=token) as publisher:
+        publisher.publish(6).wait()
+    versions.assert_computes(engine, model)
+
+
+def assert_catches_up_after_a_restart(start, versions, token=None):
+    """`start` starts an engine on the port that it is given."""
+    model, port = versions.trainer("full", "a"), outside.free_port()
+    with start(port) as first:
+        publisher = weightsync.Publisher(model, engines=first.url, token=token)
+        publisher.publish(7).wait()
+    with publisher, start(port) as second:
+        outside.until(lambda: second.version() == "7")
+        versions.assert_computes(second, model)
+        versions.become(model, "b")
+        publisher.publish(8).wait()
+        versions.assert_computes(second, model)
+
+
+def metrics_on(port):
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as answer:
+        lines = answer.read().decode().splitlines()
+    return dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))

@@ -1,0 +1,80 @@
+"""What a version does to the requests of a real SGLang, with and without the plugin."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import outside
+import weightsync
+from servers import ADMIN_KEY, serving_sglang
+
+
+@pytest.fixture(scope="module", params=["plugin", "stock"])
+def sglang(request, versions):
+    with serving_sglang(versions.start, plugin=request.param == "plugin") as server:
+        yield server
+
+
+def publishing(model, sglang, **options):
+    return weightsync.Publisher(model, engines=sglang.url, token=ADMIN_KEY, **options)
+
+
+@contextlib.contextmanager
+def in_flight_at_step_1(sglang, model, tokens, **options):
+    with publishing(model, sglang, **options) as publisher, ThreadPoolExecutor() as pool:
+        publisher.publish(1).wait()
+        with sglang.slowed(0.1):
+            request = pool.submit(sglang.generate, tokens)
+            outside.until(sglang.running)
+            yield publisher, request
+
+
+@pytest.mark.parametrize(
+    ("in_flight", "fate"),
+    [("finish", ("length", ["1"])), ("keep", ("length", ["1", "2"])), ("abort", ("abort", ["1"]))],
+)
+def test_a_request_in_flight_meets_the_chosen_fate(in_flight, fate, sglang, versions):
+    with in_flight_at_step_1(sglang, versions.base(), 60, in_flight=in_flight) as (publisher, long):
+        publisher.publish(2).wait()
+        assert not sglang.is_paused()
+        assert (long.result(), sglang.generate(2)) == (fate, ("length", ["2"]))
+
+
+def test_a_request_that_outlasts_the_timeout_ends_on_the_old_version(sglang, versions):
+    model = versions.trainer("full", "a")
+    with in_flight_at_step_1(sglang, model, 130, timeout=5, drain_timeout=1) as (publisher, long):
+        versions.become(model, "b")
+        with pytest.raises(
+            weightsync.EngineError, match=r"'keep' or 'abort'.*(what it did before|still serves)"
+        ):
+            publisher.publish(2).wait()
+        assert not sglang.is_paused()
+        assert long.result() == sglang.generate(2) == ("length", ["1"])
+        versions.assert_computes(sglang, versions.trainer("full", "a"))
+        publisher.publish(3).wait()
+        versions.assert_computes(sglang, model)
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_requests_that_the_user_has_frozen_are_not_carried_into_a_version(mode, sglang, versions):
+    with in_flight_at_step_1(sglang, versions.base(), 30, timeout=6) as (publisher, long):
+        sglang.ask("/pause_generation", {"mode": mode})
+        try:
+            with pytest.raises(weightsync.EngineError, match="paused with requests in flight"):
+                publisher.publish(2).wait()
+            assert sglang.is_paused()
+        finally:
+            sglang.ask("/continue_generation", {})
+        assert long.result() == ("length", ["1"])
+
+
+@pytest.mark.parametrize("in_flight", ["finish", "keep"])
+def test_a_pause_of_the_users_own_outlasts_the_version(in_flight, sglang, versions):
+    model = versions.trainer("full", in_flight[0])
+    sglang.ask("/pause_generation", {"mode": "retract"})
+    with publishing(model, sglang, in_flight=in_flight) as publisher:
+        publisher.publish(4).wait()
+    assert sglang.is_paused()
+    sglang.ask("/continue_generation", {})
+    versions.assert_computes(sglang, model)
