@@ -32,7 +32,7 @@ Findings check_stock_engine(const EngineApi& http, const EngineIdentity& identit
       {"plugin", Finding::kMissing, "without it, versions are not verified in the engine",
        cat("Install weightsync beside ", identity.name(), ", and start that with ", flags)}};
   found.push_back(run_check("nccl", Finding::kMissing, "", [&] {
-    server->broadcast_alignment();
+    server->require_takes_broadcasts();
     return "it is set to take broadcasts from a trainer on a GPU";
   }));
   const bool has_another_way = found.back().verdict == Finding::kWorks;

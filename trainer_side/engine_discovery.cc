@@ -52,8 +52,8 @@ std::set<std::string> identify_engines(const std::vector<std::string>& urls, siz
 EngineList list_engines(SocketGroup& group, const PublisherOptions& options,
                         GatheredDelivery& gathered, Deadline deadline) {
   const bool is_rank_zero = group.rank() == 0;
-  const auto stock = std::make_shared<stock::StockEngines>(options.transport, options.in_flight,
-                                                           options.checkpoints.folder);
+  const auto stock = std::make_shared<stock::StockEngines>(
+      options.transport, options.in_flight, options.checkpoints.folder, options.torch_routes);
   const auto with_engines = [&](const std::function<Json()>& step) {
     return group.broadcast_result([&]() -> Json {
       try {

@@ -6,6 +6,7 @@
 #include "sync/protocol/control.h"
 #include "trainer_side/checkpoint/saver.h"
 #include "trainer_side/gathered/sink.h"
+#include "trainer_side/gathered/stock/bucket_sender.h"
 
 namespace weightsync::trainer_side {
 
@@ -46,6 +47,7 @@ struct PublisherOptions {
   std::string rollback;                 // as in Credentials
   std::function<void()> before_commit;  // as in UpdateTransaction::Participants
   Locality locality = own_locality();   // tests set it, to stand for several hosts
+  stock::TorchRoutes torch_routes;
 
   Timeouts timeouts() const { return {timeout, drain_timeout_for(drain_timeout, timeout)}; }
 };

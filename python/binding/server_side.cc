@@ -177,9 +177,9 @@ void bind_server_side(nb::module_& module) {
   nb::class_<PinHandle>(module, "Pin")
       .def("version", [](const PinHandle& self) { return self->version(); })
       .def("release", [](PinHandle& self) { self.reset(); });
-  nb::class_<Deadline>(module, "Deadline").def("seconds_left", [](const Deadline& self) {
-    return seconds_until(self);
-  });
+  nb::class_<Deadline>(module, "Deadline")
+      .def_static("after", [](double seconds) { return Deadline(after(seconds)); })
+      .def("seconds_left", [](const Deadline& self) { return seconds_until(self); });
   const nb::class_<Control> control(module, "Control");
   nb::class_<Receiver>(module, "Receiver")
       .def("__init__", construct)

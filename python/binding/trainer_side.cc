@@ -2,6 +2,7 @@
 #include "python/binding/checkpoints.h"
 #include "python/binding/group.h"
 #include "python/binding/loaders.h"
+#include "python/binding/sglang_session.h"
 #include "trainer_side/capture/full_tensors.h"
 #include "trainer_side/publisher.h"
 
@@ -37,6 +38,7 @@ PublisherOptions publisher_options(const nb::kwargs& given) {
   options.checkpoints.encoding = nb::cast<Encoding>(given["checkpoint_dtype"]);
   options.list_urls = to_callback<std::vector<std::string>>(given["list_urls"]);
   options.on_bucket = to_callback<void, double>(given["on_bucket"]);
+  options.torch_routes = torch_routes();
   options.is_push = options.on_bucket != nullptr;
   options.force = nb::cast<bool>(given["force"]);
   options.receivers = nb::cast<std::vector<Control>>(given["receivers"]);

@@ -10,7 +10,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def assert_each_host_receives_only_its_slices(engine, versions):
+def findings(engine, versions):
     alone = ["unshare", "--net", "--mount-proc", "--pid", "--kill-child"]
     alone += ["--map-root-user"] if os.geteuid() else []
     paths = str(HERE.parent / "integration")
@@ -30,9 +30,14 @@ def assert_each_host_receives_only_its_slices(engine, versions):
     )
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
+    replayed = types.SimpleNamespace(says=lambda: found["says"])
+    versions.assert_computes(replayed, versions.trainer("full", "a"))
+    return found
+
+
+def assert_each_host_receives_only_its_slices(engine, versions):
+    found = findings(engine, versions)
     ratios = [got / held for got, held in zip(found["received"], found["held"], strict=True)]
     print("Bytes into each host, relative to its worker's parameters:", ratios)
     assert found["transport"] == "tcp" and len(ratios) == 2
     assert all(1 <= ratio <= 1.05 for ratio in ratios)
-    replayed = types.SimpleNamespace(says=lambda: found["says"])
-    versions.assert_computes(replayed, versions.trainer("full", "a"))

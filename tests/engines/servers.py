@@ -282,7 +282,9 @@ def _started(kind, command, settings, health, port):
 def await_start(server, process, health):
     deadline = time.monotonic() + 500
     while True:
-        assert process.poll() is None and time.monotonic() < deadline, "the engine did not start"
+        if process.poll() is not None or time.monotonic() > deadline:
+            errors = re.findall(r"^\w*Error.*", server.log.read_text(errors="replace"), re.M)
+            raise AssertionError(f"the engine did not start: {errors[:1]}")
         with contextlib.suppress(OSError):
             return server.ask(health)
         time.sleep(0.5)

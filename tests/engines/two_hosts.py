@@ -1,7 +1,8 @@
 """Serves one engine from two network namespaces, and publishes to it from a third.
 
-It must run as root in namespaces of its own. The arguments are "vllm" or "sglang", and the folders
-of the model that it starts from and of the model to publish. It prints its findings as JSON.
+It must run as root in namespaces of its own. The arguments are "vllm", "sglang" or
+"stock-sglang", and the folders of the model that it starts from and of the model to publish. It
+prints its findings as JSON.
 """
 
 import contextlib
@@ -40,8 +41,8 @@ def vllm_node(start, rank, settings, _):
 
 def sglang_node(start, rank, settings, probe):
     flags = "--tp-size=2", "--dist-init-addr=192.0.2.1:5000", f"--host=192.0.2.{rank + 1}"
-    own = servers.sglang_environment(SGLANG_PLUGINS="weightsync,probe", PROBE=probe, **settings)
-    return servers.sglang_command_for(start, *flags, "--port=8000"), own
+    own = servers.sglang_environment(PROBE=probe, **settings)
+    return servers.sglang_command_for(start, *flags, "--port=8000", f"--admin-api-key={TOKEN}"), own
 
 
 def bytes_held(engine):
@@ -54,7 +55,7 @@ def main(name, start, trained):
     make_network(*HOSTS)
     join_network()
     node, kind, health = vllm_node, servers.Vllm, "/health"
-    if name == "sglang":
+    if name.endswith("sglang"):
         node, kind, health = sglang_node, servers.Sglang, "/ready"
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.NamedTemporaryFile("w"))
@@ -64,6 +65,7 @@ def main(name, start, trained):
         for rank, host in enumerate(HOSTS):
             settings = dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), f"192.0.2.{rank + 1}")
             settings |= {"GLOO_SOCKET_IFNAME": "eth0", "WEIGHTSYNC_TOKEN": TOKEN}
+            settings["SGLANG_PLUGINS"] = "probe" if "stock" in name else "weightsync,probe"
             command, settings = node(start, rank, settings, probe)
             command = [*on(host), *command, "--nnodes=2", f"--node-rank={rank}"]
             nodes.append(subprocess.Popen(command, env=settings, stdout=log, stderr=log))

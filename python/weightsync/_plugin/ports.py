@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from weightsync._background import in_background
 from weightsync._engine.loaders import Loader
 from weightsync._errors import EngineError, Error
 from weightsync._plugin import receivers
@@ -101,11 +102,11 @@ class _Port:
             return {"answer": self._answer_without_port(request["name"])}
         self._require_idle()
         opening = Opening(address, 0 if self._name else _data_port())
-        self._opening = receivers.in_background(lambda: self._open(opening))
+        self._opening = in_background(lambda: self._open(opening))
         return {"is_opening": True}
 
     def close(self) -> None:
-        receivers.in_background(self._own.close)
+        in_background(self._own.close)
 
     def _is_opening(self) -> bool:
         """Raises if the opening has failed, unless its caller has given up."""

@@ -1,20 +1,14 @@
 """Starts and replaces the Receiver of one of an engine's workers."""
 
-import concurrent.futures
 import dataclasses
 import ipaddress
 import os
 import secrets
-import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from weightsync._engine.loaders import Loader
 from weightsync._engine.receiver import Receiver
 from weightsync._engine.workers import Workers
-
-Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,20 +48,6 @@ class WorkerReceiver:
         receiver, self.receiver = self.receiver, None
         if receiver is not None:
             receiver.close()
-
-
-def in_background(work: Callable[[], Result]) -> "concurrent.futures.Future[Result]":
-    """An executor's threads would keep the worker from exiting."""
-    future: concurrent.futures.Future[Result] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="weightsync-open", daemon=True).start()
-    return future
 
 
 def needs_token(engine: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from weightsync._background import in_background
 from weightsync._engine.loaders import Loader
 from weightsync._native import Pages
 from weightsync._plugin import receivers
@@ -45,7 +46,7 @@ class PluginWorker:
         assert self.plan is not None
         own = self._receiver = self._receiver or receivers.WorkerReceiver(rank)
         loader = SliceLoader(self.plan, self.weights, self._free_reservation())
-        receivers.in_background(lambda: own.open(loader, opening))
+        in_background(lambda: own.open(loader, opening))
 
     def _free_reservation(self) -> Pages | None:
         """A new receiver must not stage over an older one's version that a sleep may need."""
@@ -55,4 +56,4 @@ class PluginWorker:
         if self._ports is not None:
             self._ports.close()
         if self._receiver is not None:
-            receivers.in_background(self._receiver.close)
+            in_background(self._receiver.close)

@@ -1,5 +1,6 @@
 """An SGLang plugin with which tests look at its workers, and make them fail.
 
+It also stands in for two things that SGLang lacks on a CPU without AMX.
 It is idle unless PROBE names a folder. Each worker describes itself there. A file there whose name
 is a phase and a process ID makes that worker raise in the phase, or die if the file says "die".
 """
@@ -13,12 +14,31 @@ from pathlib import Path
 def register():
     if "PROBE" not in os.environ:
         return
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.init_memory_pools", _describe)
+    experts = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
+    HookRegistry.register(experts, _with_own_experts, HookType.AROUND)
+    # Data-parallel attention asks for the length of the sequences that pad a batch.
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
     for phase in ("WorkerPlan.prepare", "StagedSlices.load_into"):
         hook = _failing(phase.partition(".")[2])
         HookRegistry.register(f"weightsync._plugin.worker_plan.{phase}", hook, HookType.BEFORE)
+
+
+def _with_own_experts(original, layer, inputs, chosen, config):
+    """Other workers' experts have the number -1, on which SGLang's plain CPU code fails."""
+    if len(layer.w2_weight) == layer.num_experts:
+        return original(layer, inputs, chosen, config)
+    (weights, numbers, _), total = chosen, inputs * 0
+    for number, (gate_and_up, down) in enumerate(
+        zip(layer.w13_weight, layer.w2_weight, strict=True)
+    ):
+        gate, up = (inputs @ gate_and_up.T).chunk(2, -1)
+        share = (weights * (numbers == number)).sum(-1, keepdim=True)
+        total += share * ((gate * gate.sigmoid() * up) @ down.T)
+    return total
 
 
 def _describe(_, scheduler):

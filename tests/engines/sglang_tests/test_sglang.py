@@ -11,7 +11,7 @@ from servers import ADMIN_KEY, serving_sglang
 
 @pytest.fixture(scope="module")
 def sglang(versions):
-    with serving_sglang(versions.start) as server:
+    with serving_sglang(versions.start, "--tp-size=2") as server:
         yield server
 
 
@@ -24,14 +24,17 @@ def names(sglang):
 
 
 @pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.parametrize("transport", ["shm", "folder"])
 def test_each_version_is_computed_as_transformers_does_under_one_name(
-    kind, sglang, versions, tmp_path
+    kind, transport, sglang, versions, tmp_path
 ):
     model, seen = versions.trainer(kind), set()
-    with publishing(model, sglang, checkpoints=tmp_path) as publisher:
+    seen.update(names(sglang) if transport == "shm" else ())
+    chosen = "folder" if transport == "folder" else "auto"
+    with publishing(model, sglang, checkpoints=tmp_path, transport=chosen) as publisher:
         for step, letter in enumerate("aba", 1):
             versions.become(model, letter)
-            assert publisher.publish(step).wait().engines[0].transport == "folder"
+            assert publisher.publish(step).wait().engines[0].transport == transport
             versions.assert_computes(sglang, model)
             assert sglang.version() == str(step)
             seen.update(names(sglang))
@@ -49,18 +52,21 @@ def test_the_commands_say_what_they_can_and_cannot_check(sglang, versions):
     assert "SGLANG_PLUGINS=weightsync" in outside.doctor(sglang.url, token)[1]["plugin"]["fix"]
 
 
-def test_after_a_load_that_fails_it_is_paused_until_any_trainers_next_version(versions, tmp_path):
+@pytest.mark.parametrize("transport", ["auto", "folder"])
+def test_after_a_load_that_fails_it_is_paused_until_any_trainers_next_version(
+    transport, versions, tmp_path
+):
     model = versions.save_small(tmp_path)
     with serving_sglang(tmp_path) as sglang:
         (tmp_path / "model.safetensors").unlink()  # so that only SGLang can check a version
         wrong = model.state_dict() | {"model.norm.weight": model.model.norm.weight.data[:5]}
         with (
-            publishing(wrong, sglang) as publisher,
+            publishing(wrong, sglang, transport=transport) as publisher,
             pytest.raises(weightsync.EngineError, match="stays paused"),
         ):
             publisher.publish(1).wait()
         assert sglang.is_paused()
-        with publishing(model, sglang) as publisher:
+        with publishing(model, sglang, transport=transport) as publisher:
             publisher.publish(2).wait()
         assert (sglang.is_paused(), sglang.version()) == (False, "2")
         versions.assert_computes(sglang, model)
@@ -84,6 +90,9 @@ def test_it_takes_two_keys_and_keeps_the_name_of_the_link(versions, tmp_path, mo
         with pytest.raises(weightsync.EngineError, match="in WEIGHTSYNC_ADMIN_KEY"):
             weightsync.Publisher(model, **options)
         monkeypatch.setenv("WEIGHTSYNC_ADMIN_KEY", ADMIN_KEY)
+        with weightsync.Publisher(versions.base(), **options) as publisher:
+            assert publisher.publish(0).wait().engines[0].transport == "shm"
+        options["transport"] = "folder"
         with pytest.raises(weightsync.EngineError, match="without --served-model-name"):
             weightsync.Publisher(model, **options)
         with weightsync.Publisher(model, checkpoints=tmp_path, **options) as publisher:

@@ -1,23 +1,34 @@
 """What a version does to the requests of a real SGLang, with and without the plugin."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import outside
 import weightsync
-from servers import ADMIN_KEY, serving_sglang
+from servers import ADMIN_KEY, PROMPT, serving_sglang
 
 
 @pytest.fixture(scope="module", params=["plugin", "stock"])
-def sglang(request, versions):
-    with serving_sglang(versions.start, plugin=request.param == "plugin") as server:
-        yield server
+def server(request, versions):
+    with serving_sglang(versions.start, plugin=request.param == "plugin") as started:
+        started.has_plugin = request.param == "plugin"
+        yield started
+
+
+@pytest.fixture(params=["auto", "folder"])
+def sglang(request, server):
+    if server.has_plugin and request.param == "folder":
+        pytest.skip("the folder is for stock engines")
+    server.transport = request.param
+    return server
 
 
 def publishing(model, sglang, **options):
-    return weightsync.Publisher(model, engines=sglang.url, token=ADMIN_KEY, **options)
+    options |= {"token": ADMIN_KEY, "transport": sglang.transport}
+    return weightsync.Publisher(model, engines=sglang.url, **options)
 
 
 @contextlib.contextmanager
@@ -78,3 +89,27 @@ def test_a_pause_of_the_users_own_outlasts_the_version(in_flight, sglang, versio
     assert sglang.is_paused()
     sglang.ask("/continue_generation", {})
     versions.assert_computes(sglang, model)
+
+
+def test_under_load_each_reply_comes_from_the_one_version_that_it_names(sglang, versions):
+    def generate():
+        sampling = {"max_new_tokens": 4, "temperature": 0}
+        reply = sglang.ask("/generate", {"text": PROMPT, "sampling_params": sampling})
+        (span,) = reply["meta_info"]["weight_versions"]
+        return int(span["version"]) % 2, tuple(reply["output_ids"])
+
+    def keep_generating():
+        while not done.is_set():
+            replies.append(generate())
+
+    model, done, replies, expected = versions.trainer("full"), threading.Event(), [], set()
+    with publishing(model, sglang) as publisher, ThreadPoolExecutor() as pool:
+        for step in range(12):
+            versions.become(model, "ab"[step % 2])
+            publisher.publish(step).wait()
+            expected |= {generate()} if step < 2 else set()
+            if step == 1:
+                clients = [pool.submit(keep_generating) for _ in range(3)]
+        done.set()
+        assert not any(each.result() for each in clients)
+    assert set(replies) == expected and len({tokens for _, tokens in expected}) == 2

@@ -13,9 +13,10 @@ from servers import ADMIN_KEY, serving_sglang, small_experts, small_llama
 
 LAYOUTS = {
     "tensor": (small_llama, "--tp-size=2"),
-    "pipeline": (lambda it: small_llama(it, tie_word_embeddings=True), "--pp-size=2"),
+    "pipeline": (small_llama, "--pp-size=2"),
     "data": (small_llama, "--dp-size=2"),
     "expert": (small_experts, "--tp-size=2", "--ep-size=2"),
+    "data_attention": (small_experts, "--tp-size=2", "--ep-size=2", "--attn-dp-size=2"),
 }
 only_tensor_parallel = pytest.mark.parametrize("served", ["tensor"], indirect=True)
 

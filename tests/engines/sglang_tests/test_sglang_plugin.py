@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +11,7 @@ import torch
 import fleet_cases
 import outside
 import weightsync
-from servers import ADMIN_KEY, PROMPT, serving_sglang
+from servers import ADMIN_KEY, serving_sglang
 
 TOKEN = f"--token={ADMIN_KEY}"
 
@@ -45,30 +44,6 @@ def test_after_each_sync_it_says_what_a_cold_start_says_under_its_own_name(
             versions.assert_computes(sglang, model)  # from the radix cache
     assert said == expected
     assert [each["id"] for each in sglang.ask("/v1/models")["data"]] == ["policy"]
-
-
-def test_under_load_each_reply_comes_from_the_one_version_that_it_names(sglang, versions):
-    def generate():
-        sampling = {"max_new_tokens": 4, "temperature": 0}
-        reply = sglang.ask("/generate", {"text": PROMPT, "sampling_params": sampling})
-        (span,) = reply["meta_info"]["weight_versions"]
-        return int(span["version"]) % 2, tuple(reply["output_ids"])
-
-    def keep_generating():
-        while not done.is_set():
-            replies.append(generate())
-
-    model, done, replies, expected = versions.trainer("full"), threading.Event(), [], set()
-    with publishing(model, sglang) as publisher, ThreadPoolExecutor() as pool:
-        for step in range(12):
-            versions.become(model, "ab"[step % 2])
-            publisher.publish(step).wait()
-            expected |= {generate()} if step < 2 else set()
-            if step == 1:
-                clients = [pool.submit(keep_generating) for _ in range(3)]
-        done.set()
-        assert not any(each.result() for each in clients)
-    assert set(replies) == expected and len({tokens for _, tokens in expected}) == 2
 
 
 def test_the_commands_the_metrics_and_a_rollback_work(sglang, versions, tmp_path):

@@ -2,7 +2,7 @@
 
 #include "sync/base/in_parallel.h"
 #include "sync/collective/deferred_error.h"
-#include "sync/transport/transport.h"
+#include "sync/net/socket.h"
 #include "trainer_side/report/update.h"
 
 namespace weightsync::trainer_side::stock {
@@ -14,6 +14,21 @@ void for_engine(const std::string& name, const std::function<void()>& step) {
   } catch (const std::exception& cause) {
     throw restated(cause, name + ": ", Error::kEngine);
   }
+}
+
+// Counts a tied tensor under each of its names.
+int64_t largest_bucket(const TensorStream& tensor_stream) {
+  int64_t largest = 0;
+  size_t next = 0;
+  for (const size_t end : tensor_stream.ends()) {
+    int64_t bytes = 0;
+    for (; next < end; ++next) {
+      const TensorInfo& info = tensor_stream.manifest()[next];
+      bytes += info.bytes() * std::ssize(info.names);
+    }
+    largest = std::max(largest, bytes);
+  }
+  return largest;
 }
 
 void sample(Samples& samples, const NamedTensor& tensor, const std::shared_ptr<Memory>& memory) {
@@ -31,10 +46,12 @@ void sample(Samples& samples, const NamedTensor& tensor, const std::shared_ptr<M
 
 }  // namespace
 
-StockEngines::StockEngines(std::string transport, InFlight in_flight, const Path& checkpoints)
+StockEngines::StockEngines(std::string transport, InFlight in_flight, const Path& checkpoints,
+                           TorchRoutes torch)
     : transport_(std::move(transport)),
       in_flight_(in_flight),
-      handoff_dir_(checkpoints.empty() ? Path() : checkpoints / ".serving") {}
+      handoff_dir_(checkpoints.empty() ? Path() : checkpoints / ".serving"),
+      torch_(std::move(torch)) {}
 
 void StockEngines::add(const EngineApi& http, const EngineIdentity& identity) {
   std::unique_ptr<Server> server = server_for(http, identity);
@@ -66,44 +83,47 @@ void StockEngines::check(const VersionSchema& schema, Device device) const {
     for_engine(engine.name(), [&] {
       engine.compatibility.require(schema.manifest);
       engine.compatibility.require_config(schema.config);
-      try_nccl(engine, device, [](int64_t /*alignment*/) {});
+      choose_route(engine, device, [](const DirectRoute& /*route*/) {});
     });
   }
 }
 
-std::string StockEngines::try_nccl(const StockEngine& engine, Device device,
-                                   const std::function<void(int64_t)>& connect) const {
+StockEngines::Route StockEngines::choose_route(
+    const StockEngine& engine, Device device,
+    const std::function<void(const DirectRoute&)>& connect) const {
   std::string why;
   try {
     if (transport_ == "folder") throw Error("the transport is folder");
-    const int64_t alignment = engine.server->broadcast_alignment();
-    if (!device.is_gpu()) throw Error("the trainer's model is on the CPU");
-    if (engine.server->http().address.is_secure && transport_ != "nccl")
-      throw Error(kNcclDoesNotEncrypt);
-    engine.server->require_nccl_fits(device.index);
-    connect(alignment);
-    return "";
+    const bool can_use_folder = !failure_of([&] { require_takes_folder(*engine.server, ""); });
+    const DirectRoute route =
+        engine.server->direct_route({transport_, in_flight_, device, can_use_folder, torch_});
+    connect(route);
+    return {route.name};
   } catch (const NcclStuck&) {
     throw;
   } catch (const Error& error) {
     if (transport_ == "nccl") throw;
     why = error.what();
   }
-  engine.server->require_loads_folders();
-  engine.server->require_keeps_its_name(handoff_dir_.lasting_link());
-  if (handoff_dir_.is_temporary() &&
-      !is_loopback(numeric_address(engine.server->http().address.host))) {
-    throw Error(cat("it can only load a folder, as ", why,
-                    ". Give as checkpoints= one that it reads under the same path"));
-  }
-  return why;
+  require_takes_folder(*engine.server, why);
+  return {"folder", why};
 }
 
-void StockEngines::find_route(StockEngine& engine, Device device, Deadline deadline) const {
-  if (engine.broadcaster || !engine.why_no_nccl.empty()) return;
-  engine.why_no_nccl = try_nccl(engine, device, [&](int64_t alignment) {
-    engine.broadcaster =
-        std::make_unique<NcclBroadcaster>(engine.server->http(), device.index, alignment, deadline);
+void StockEngines::require_takes_folder(const Server& server,
+                                        const std::string& why_not_direct) const {
+  server.require_loads_folders();
+  server.require_keeps_its_name(handoff_dir_.lasting_link());
+  if (handoff_dir_.is_temporary() && !is_loopback(numeric_address(server.http().address.host))) {
+    throw Error(cat("it can only load a folder, as ", why_not_direct,
+                    ". Give as checkpoints= one that it reads under the same path"));
+  }
+}
+
+void StockEngines::find_route(StockEngine& engine, const TensorStream& tensor_stream,
+                              Deadline deadline) const {
+  if (engine.sender || engine.route.is_folder()) return;
+  engine.route = choose_route(engine, tensor_stream.device(), [&](const DirectRoute& route) {
+    engine.sender = route.connect(largest_bucket(tensor_stream), deadline);
   });
 }
 
@@ -113,7 +133,7 @@ void StockEngines::connect(const std::string& /*incarnation*/, Device device,
                            Deadline /*deadline*/) {
   for (StockEngine& engine : engines_) {
     for_engine(engine.name(), [&] {
-      engine.why_no_nccl = try_nccl(engine, device, [](int64_t /*alignment*/) {});
+      engine.route = choose_route(engine, device, [](const DirectRoute& /*route*/) {});
     });
   }
 }
@@ -167,7 +187,7 @@ Path StockEngines::transfer(const std::vector<StockEngine*>& engines, TensorStre
                             Deadline deadline) {
   const auto any = [&](const auto& is_so) { return std::ranges::any_of(engines, is_so); };
   const bool writes_folder =
-      any([](const StockEngine* each) { return !each->failure && !each->broadcaster; });
+      any([](const StockEngine* each) { return !each->failure && !each->sender; });
   const bool samples = any([](const StockEngine* each) { return each->checksum_check.is_due(); });
   if (writes_folder) handoff_dir_.begin();
   samples_.clear();
@@ -183,8 +203,8 @@ Path StockEngines::transfer(const std::vector<StockEngine*>& engines, TensorStre
     }
     if (writes_folder) handoff_dir_.add(tensors, tensor_stream.memory());
     for (StockEngine* engine : engines) {
-      if (!engine->broadcaster) continue;
-      attempt(engine->failure, [&] { engine->broadcaster->send(tensors, wire_, deadline); });
+      if (!engine->sender) continue;
+      attempt(engine->failure, [&] { engine->sender->send(tensors, wire_, deadline); });
     }
     progress_->note();
   }
@@ -193,8 +213,8 @@ Path StockEngines::transfer(const std::vector<StockEngine*>& engines, TensorStre
 
 void StockEngines::end(StockEngine& engine, const Version& version, const Path& folder,
                        Deadline deadline) const {
-  if (engine.broadcaster) {
-    engine.broadcaster->finish(deadline);
+  if (engine.sender) {
+    engine.sender->finish(deadline);
   } else {
     begin(engine, deadline);
     const double seconds = timeouts_.stall + seconds_to_load(bytes_) +
@@ -204,17 +224,16 @@ void StockEngines::end(StockEngine& engine, const Version& version, const Path& 
   }
   engine.checksum_check.after(*engine.server, version.digest, samples_, deadline);
   engine.server->end(version.step, deadline);
-  engine.folder = engine.broadcaster ? Path() : folder;
+  engine.folder = engine.sender ? Path() : folder;
   engine.version_id = version.id();
   engine.report = route_to(engine, bytes_);
   engine.report.pause_seconds = seconds_since(engine.paused);
 }
 
 EngineReport StockEngines::route_to(const StockEngine& engine, int64_t bytes) const {
-  const bool takes_folder = !engine.why_no_nccl.empty();
-  EngineReport report{engine.name(), takes_folder ? "folder" : "nccl", bytes};
-  if (takes_folder && transport_ != "folder")
-    report.notes.push_back("nccl was passed over: " + engine.why_no_nccl);
+  EngineReport report{engine.name(), engine.route.name, bytes};
+  if (engine.route.is_folder() && transport_ != "folder")
+    report.notes.push_back("nccl was passed over: " + engine.route.why_not_direct);
   return report;
 }
 
@@ -230,7 +249,7 @@ std::vector<EngineReport> StockEngines::routes(const VersionSchema& schema, int6
 }
 
 Error StockEngines::recover(StockEngine& engine, Deadline deadline) {
-  engine.broadcaster.reset();
+  engine.sender.reset();
   std::string state = kServesAsBefore;
   try {
     if (engine.has_begun) state = engine.server->recover(deadline);
@@ -247,36 +266,38 @@ Error StockEngines::recover(StockEngine& engine, Deadline deadline) {
 }
 
 std::vector<StockEngines::StockEngine*> StockEngines::begin_pass(const Version& version,
-                                                                 Device device, Deadline deadline) {
+                                                                 const TensorStream& tensor_stream,
+                                                                 Deadline deadline) {
   std::vector<StockEngine*> chosen;
-  bool has_broadcast = false;
+  bool has_direct = false;
   for (StockEngine& engine : engines_) {
     if (std::exchange(engine.tried_id, version.id()) != version.id()) {
       engine.passes = 0;
       engine.last_error.reset();
     }
     if (!engine.wants_pass()) continue;
-    if (engine.why_no_nccl.empty() && std::exchange(has_broadcast, true)) continue;
+    if (!engine.route.is_folder() && std::exchange(has_direct, true)) continue;
     chosen.push_back(&engine);
     ++engine.passes;
     engine.has_begun = false;
     engine.failure = nullptr;
-    attempt(engine.failure, [&] { find_route(engine, device, deadline); });
+    attempt(engine.failure, [&] { find_route(engine, tensor_stream, deadline); });
   }
   return chosen;
 }
 
 // The steps, for the engines of this pass:
-//   1. Choose NCCL or a folder, and run the checks that need the digests or the checksums.
-//   2. Pause the engines that use NCCL.
-//   3. Gather each bucket, and broadcast it or write it to the folder.
+//   1. Choose a direct route or a folder, and run the checks that need the digests or the
+//   checksums.
+//   2. Pause the engines that have a direct route.
+//   3. Gather each bucket, and send it or write it to the folder.
 //   4. Pause the other engines and have them load the folder. Verify and resume all engines.
 //   5. Recover each engine that has failed. After the last pass, throw all errors together.
 std::vector<EngineReport> StockEngines::take(const Version& version, TensorStream& tensor_stream,
                                              Timeouts timeouts) {
   timeouts_ = timeouts;
   const Deadline deadline = after(timeouts.stall).renewed_by(progress_);
-  const std::vector<StockEngine*> behind = begin_pass(version, tensor_stream.device(), deadline);
+  const std::vector<StockEngine*> behind = begin_pass(version, tensor_stream, deadline);
   const auto on_each = [&](const std::function<void(StockEngine&)>& step) {
     in_parallel(behind.size(),
                 [&](size_t i) { attempt(behind[i]->failure, [&] { step(*behind[i]); }); });
@@ -286,9 +307,9 @@ std::vector<EngineReport> StockEngines::take(const Version& version, TensorStrea
     if (engine.checksum_check.is_due()) engine.server->wake_weights(deadline);
     engine.checksum_check.before(*engine.server, deadline);
     engine.compatibility.require_as_deep(tensor_stream.manifest(), engine.checksum_check.found());
-    if (!engine.broadcaster) return;
+    if (!engine.sender) return;
     begin(engine, deadline);
-    engine.broadcaster->start(deadline);
+    engine.sender->start(deadline);
   });
   Path folder;
   std::exception_ptr gather_failure;

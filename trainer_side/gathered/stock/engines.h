@@ -9,15 +9,17 @@
 
 namespace weightsync::trainer_side::stock {
 
-/// Used on rank 0. Each engine gets versions by NCCL broadcast if possible, and otherwise reloads
-/// them from a folder. A failure of one engine does not stop the others.
+/// Used on rank 0. Each engine gets versions by a direct route, such as NCCL broadcasts, if
+/// possible, and otherwise reloads them from a folder. A failure of one engine does not stop the
+/// others.
 ///
-/// An engine is paused while it takes broadcasts, and each broadcast uses the whole of rank 0's
+/// An engine is paused while it takes buckets, and each bucket uses the whole of rank 0's
 /// link. So each such engine has a pass of its own, during which the others serve.
 class StockEngines final : public FullTensorSink {
  public:
   /// `transport` matters only if it is "nccl" or "folder". `checkpoints` may be empty.
-  StockEngines(std::string transport, InFlight in_flight, const Path& checkpoints);
+  StockEngines(std::string transport, InFlight in_flight, const Path& checkpoints,
+               TorchRoutes torch);
 
   void add(const EngineApi& http, const EngineIdentity& identity);
   bool empty() const { return engines_.empty(); }
@@ -35,6 +37,12 @@ class StockEngines final : public FullTensorSink {
   void release() override { wire_.reset(); }
 
  private:
+  struct Route {
+    bool is_folder() const { return name == "folder"; }
+
+    std::string name;
+    std::string why_not_direct;
+  };
   struct StockEngine {
     std::string name() const { return server->http().address.url(); }
     /// An engine that a failure has left with a mixture gets one more pass.
@@ -43,8 +51,8 @@ class StockEngines final : public FullTensorSink {
     std::unique_ptr<Server> server;
     CompatibilityCheck compatibility;
     ChecksumCheck checksum_check;
-    std::unique_ptr<NcclBroadcaster> broadcaster;
-    std::string why_no_nccl;  // why NCCL is not used; empty if it is
+    std::shared_ptr<BucketSender> sender;
+    Route route;
 
     Path folder;  // the folder that it last loaded
     std::string version_id;
@@ -61,25 +69,27 @@ class StockEngines final : public FullTensorSink {
     Clock::time_point paused;
     std::exception_ptr failure;
   };
-  /// If NCCL may work, calls `connect` with the engine's alignment and returns an empty string.
-  /// Otherwise returns why the engine must load a folder, or throws if it cannot do that either.
-  std::string try_nccl(const StockEngine& engine, Device device,
-                       const std::function<void(int64_t)>& connect) const;
-  void find_route(StockEngine& engine, Device device, Deadline deadline) const;
+  /// If a direct route may work, calls `connect` with it. Otherwise chooses a folder, or throws if
+  /// the engine cannot load that either.
+  Route choose_route(const StockEngine& engine, Device device,
+                     const std::function<void(const DirectRoute&)>& connect) const;
+  void require_takes_folder(const Server& server, const std::string& why_not_direct) const;
+  void find_route(StockEngine& engine, const TensorStream& tensor_stream, Deadline deadline) const;
   EngineReport route_to(const StockEngine& engine, int64_t bytes) const;
   /// Runs `step`, which may take `seconds` for as long as the engine answers other requests.
   void while_it_answers(const StockEngine& engine, double seconds,
                         const std::function<void(Deadline)>& step) const;
   void begin(StockEngine& engine, Deadline deadline) const;
-  /// Reads the stream, broadcasts each bucket, and writes a folder if any engine needs one. Returns
+  /// Reads the stream, sends each bucket, and writes a folder if any engine needs one. Returns
   /// that folder.
   Path transfer(const std::vector<StockEngine*>& engines, TensorStream& tensor_stream,
                 Deadline deadline);
   void end(StockEngine& engine, const Version& version, const Path& folder,
            Deadline deadline) const;
   static Error recover(StockEngine& engine, Deadline deadline);
-  /// Returns the engines of the next pass: those that take a folder, and one that uses NCCL.
-  std::vector<StockEngine*> begin_pass(const Version& version, Device device, Deadline deadline);
+  /// Returns the engines of the next pass: those that take a folder, and one that does not.
+  std::vector<StockEngine*> begin_pass(const Version& version, const TensorStream& tensor_stream,
+                                       Deadline deadline);
   std::vector<NamedTensor> named(const TensorStream& tensor_stream, size_t first,
                                  const std::vector<TensorView>& views) const;
 
@@ -87,6 +97,7 @@ class StockEngines final : public FullTensorSink {
   InFlight in_flight_;
   std::vector<StockEngine> engines_;
   HandoffDir handoff_dir_;
+  TorchRoutes torch_;
   std::shared_ptr<Memory> wire_;
   Samples samples_;
   int64_t bytes_ = 0;

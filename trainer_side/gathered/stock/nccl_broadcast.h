@@ -6,7 +6,7 @@
 
 #include "sync/engines/engine_api.h"
 #include "sync/transport/nccl/communicator.h"
-#include "trainer_side/gathered/stock/named_tensor.h"
+#include "trainer_side/gathered/stock/bucket_sender.h"
 
 namespace weightsync::trainer_side::stock {
 
@@ -26,23 +26,21 @@ class NcclStuck : public Error {
   using Error::Error;
 };
 
-/// An update is `start`, a `send` for each bucket, and `finish`. Each HTTP call that needs the
-/// trainer in NCCL runs on a detached thread. The answer to a broadcast's call is awaited only
-/// before the next call, so the engine loads while the trainer gathers. After any failure, the
-/// broadcaster must be discarded.
-class NcclBroadcaster {
+/// Each HTTP call that needs the trainer in NCCL runs on a detached thread. The answer to a
+/// broadcast's call is awaited only before the next call, so the engine loads while the trainer
+/// gathers.
+class NcclBroadcaster final : public BucketSender {
  public:
   /// Forms a communicator with all of the engine's workers. `alignment` depends on its release.
   NcclBroadcaster(EngineApi server, int device, int64_t alignment, Deadline deadline);
-  ~NcclBroadcaster();
+  ~NcclBroadcaster() override;
   NcclBroadcaster(const NcclBroadcaster&) = delete;
   NcclBroadcaster& operator=(const NcclBroadcaster&) = delete;
 
-  void start(Deadline deadline);
-  /// The tensors are packed into `wire`, which is reallocated if it is too small.
+  void start(Deadline deadline) override;
   void send(const std::vector<NamedTensor>& tensors, std::shared_ptr<Memory>& wire,
-            Deadline deadline);
-  void finish(Deadline deadline);
+            Deadline deadline) override;
+  void finish(Deadline deadline) override;
 
  private:
   void send_call(std::vector<NamedTensor> tensors, std::shared_ptr<Memory>& wire,

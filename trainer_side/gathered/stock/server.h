@@ -6,7 +6,7 @@
 
 #include "sync/base/file.h"
 #include "sync/engines/engine_api.h"
-#include "sync/tensor/manifest.h"
+#include "trainer_side/gathered/stock/bucket_sender.h"
 
 namespace weightsync::trainer_side::stock {
 
@@ -30,7 +30,7 @@ using Checksums = std::map<std::string, std::string>;
 /// In place of an alignment that is not known: each tensor has a broadcast of its own.
 constexpr int64_t kUnpacked = 0;
 
-/// An update is `begin`, then `load` or an NCCL broadcast, then `end`. If any of them fails,
+/// An update is `begin`, then `load` or a BucketSender's calls, then `end`. If any of them fails,
 /// `recover` follows.
 class Server {
  public:
@@ -42,11 +42,10 @@ class Server {
   const EngineApi& http() const { return http_; }
   const ServedModel& served() const { return served_; }
 
-  /// Returns the alignment of tensors in a packed NCCL broadcast, or kUnpacked. Throws the reason
-  /// if the server cannot receive broadcasts.
-  virtual int64_t broadcast_alignment() const = 0;
-  /// Throws if NCCL would refuse a communicator between the server and a trainer on that GPU.
-  virtual void require_nccl_fits(int /*device*/) const {}
+  /// Throws the reason if no trainer could broadcast to the server.
+  virtual void require_takes_broadcasts() const = 0;
+  /// Returns the way to send versions with no folder, or throws the reason why there is none.
+  virtual DirectRoute direct_route(const RouteOptions& options) = 0;
   virtual void require_loads_folders() const {}
   /// Throws if a reload would change the model's name. `link` is the path through which each
   /// version is offered, or empty if that path is temporary.

@@ -4,6 +4,7 @@
 #include "sync/base/environment.h"
 #include "sync/base/interrupt.h"
 #include "sync/engines/engine_config.h"
+#include "sync/net/socket.h"
 #include "trainer_side/gathered/stock/handoff_dir.h"
 #include "trainer_side/gathered/stock/server.h"
 
@@ -73,10 +74,41 @@ class Sglang final : public Server {
         name_(text_at(identity.info, "/served_model_name")),
         is_before_1_(identity.release.starts_with("0.")),
         may_release_memory_(has_memory_saver(identity.info)),
-        has_one_host_(identity.info.value("nnodes", Json(1)) == 1) {}
+        has_one_host_(identity.info.value("nnodes", Json(1)) == 1),
+        info_(identity.info) {}
 
-  int64_t broadcast_alignment() const override {
-    throw Error("SGLang takes broadcasts only from a torch process group");
+  void require_takes_broadcasts() const override {
+    if (is_before_1_) throw Error("SGLang before 1.0 has no calls that begin and end an update");
+    if (info_.value("dp_size", Json(1)) != 1) throw Error("SGLang takes no tensors with --dp-size");
+    if (info_.value("pp_size", Json(1)) != 1)
+      throw Error("SGLang does not tell when its later pipeline stages have taken a tensor");
+    if (info_.value("tokenizer_worker_num", Json(1)) != 1)
+      throw Error("with --tokenizer-worker-num, SGLang cannot drain all of its requests at once");
+  }
+
+  DirectRoute direct_route(const RouteOptions& options) override {
+    require_takes_broadcasts();
+    if (!options.torch.open) throw Error("SGLang takes tensors only from a trainer in Python");
+    const bool is_on_cpu = text_at(info_, "/device") == "cpu";
+    const SglangSessionOptions session{.admin = admin_,
+                                       .route = route_for(options, is_on_cpu),
+                                       .workers = info_.at("tp_size"),
+                                       .is_engine_on_cpu = is_on_cpu,
+                                       .drains = options.in_flight == InFlight::kFinish,
+                                       .device = options.device};
+    return {session.route, [this, session, open = options.torch.open](int64_t bytes, Deadline by) {
+              SglangSessionOptions sized = session;
+              sized.bucket_bytes = bytes;
+              const std::shared_ptr<SglangSession> opened = open(sized, by);
+              session_ = opened;
+              return std::shared_ptr<BucketSender>(opened);
+            }};
+  }
+
+  void require_loads_folders() const override {
+    const std::string drafting = text_at(info_, "/speculative_algorithm");
+    if (!drafting.empty() && drafting != "NGRAM")
+      throw Error(cat("SGLang would load each version into its ", drafting, " draft model too"));
   }
 
   // By default the model's name is its path, so a name that follows the path is expected to change.
@@ -103,6 +135,10 @@ class Sglang final : public Server {
     owns_pause_ |= previous_version_ == kIncomplete;
     read_state(deadline);
     if (in_flight == InFlight::kFinish) require_none_frozen(deadline);
+    if (const std::shared_ptr<SglangSession> session = session_.lock()) {
+      pause_for(*session, deadline);
+      return;
+    }
     // A pause in place leaves requests running, and the cache cannot be cleared under those.
     // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
     const bool needs_pause = is_paused_ ? count("num_running_reqs", deadline) > 0
@@ -110,7 +146,7 @@ class Sglang final : public Server {
     if (needs_pause) pause("retract", deadline);
   }
 
-  bool drains_in_load() const override { return true; }
+  bool drains_in_load() const override { return session_.expired(); }
 
   void load(const Path& folder, int64_t step, Deadline deadline) override {
     const Json request{{"model_path", HandoffDir::link_to(folder).string()},
@@ -147,7 +183,7 @@ class Sglang final : public Server {
   }
 
   void end(int64_t step, Deadline deadline) override {
-    if (owns_pause_) set_label(cat(step), deadline);
+    if (owns_pause_ || !session_.expired()) set_label(cat(step), deadline);
     may_have_changed_ = false;
     previous_version_ = cat(step);
     resume(deadline);
@@ -172,6 +208,39 @@ class Sglang final : public Server {
   }
 
  private:
+  // If SGLang's workers cannot reach the trainer, they stop serving for half an hour. So broadcasts
+  // do not replace a folder unless the user asks for them.
+  std::string route_for(const RouteOptions& options, bool is_on_cpu) const {
+    const Address& address = http().address;
+    const bool can_use_nccl = options.device.is_gpu() && !is_on_cpu;
+    if (options.transport == "nccl") {
+      if (!can_use_nccl) throw Error("nccl needs both the trainer's model and SGLang on GPUs");
+      return "nccl";
+    }
+    if (is_loopback(numeric_address(address.host))) {
+      if (has_one_host_ && options.torch.shares_memory(address.port)) return "shm";
+      throw Error("SGLang does not share this process's host, user and /dev/shm");
+    }
+    if (options.can_use_folder)
+      throw Error("SGLang must be able to call the trainer for that. If so, give transport='nccl'");
+    if (address.is_secure) throw Error("broadcasts are not encrypted");
+    return can_use_nccl ? "nccl" : "gloo";
+  }
+
+  // Unlike a reload, a session needs one pause that spans all of its calls.
+  void pause_for(SglangSession& session, Deadline deadline) {
+    const bool is_users_pause = is_paused_ && !owns_pause_;
+    if (in_flight_ == InFlight::kFinish && !is_paused_ && !lacks_kv_cache_) {
+      owns_pause_ = true;
+      session.drain(deadline);
+    }
+    pause("retract", deadline);
+    owns_pause_ = !is_users_pause;
+    if (in_flight_ == InFlight::kAbort)
+      admin_.ask("/abort_request", {{"abort_all", true}}, deadline);
+    may_have_changed_ = true;
+  }
+
   std::string label(Deadline deadline) const { return sglang_label(http(), deadline); }
   void set_label(const std::string& version, Deadline deadline) const {
     admin_.ask("/update_weight_version", {{"new_version", version}, {"abort_all_requests", false}},
@@ -239,6 +308,8 @@ class Sglang final : public Server {
   bool is_before_1_;
   bool may_release_memory_;
   bool has_one_host_;
+  Json info_;
+  std::weak_ptr<SglangSession> session_;  // if it has expired, versions go through a folder
   bool owns_pause_ = false;  // whether the pause is ours to lift; kept from one update to the next
 
   // The state of the update in progress.
@@ -259,9 +330,6 @@ ServerState sglang_state(const EngineApi& http, Deadline deadline) {
 std::unique_ptr<Server> sglang_server(const EngineApi& http, const EngineIdentity& identity) {
   if (minor_release(identity.release).value_or(5) < 5)
     throw Error(cat("it is SGLang ", identity.release, ", and 0.5 is the oldest that works"));
-  const std::string drafting = text_at(identity.info, "/speculative_algorithm");
-  if (!drafting.empty() && drafting != "NGRAM")
-    throw Error(cat("SGLang would load each version into its ", drafting, " draft model too"));
   if (identity.release.starts_with("0.") && has_memory_saver(identity.info)) {
     throw Error(cat("SGLang ", identity.release,
                     " does not tell whether it has released its weights' memory, and a reload into "

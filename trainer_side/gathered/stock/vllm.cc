@@ -3,6 +3,8 @@
 #include "sync/engines/vllm_pause.h"
 #include "sync/gpu/nccl.h"
 #include "sync/net/socket.h"
+#include "sync/transport/transport.h"
+#include "trainer_side/gathered/stock/nccl_broadcast.h"
 #include "trainer_side/gathered/stock/nccl_peer.h"
 #include "trainer_side/gathered/stock/server.h"
 
@@ -82,22 +84,26 @@ class Vllm final : public Server {
         load_format_(text_at(config, "/load_config/load_format")),
         sources_{{"default", served().model}} {}
 
-  int64_t broadcast_alignment() const override {
-    const int minor = minor_release(release_).value_or(kNewest + 1);
-    if (minor < kFirstToTakeAnId)
+  void require_takes_broadcasts() const override {
+    if (minor_release(release_).value_or(kNewest) < kFirstToTakeAnId)
       throw Error(
           cat("vLLM ", release_, " takes no NCCL id, as 0.", kFirstToTakeAnId, " and later do"));
     if (!has_nccl_)
       throw Error("vLLM was started without --weight-transfer-config '{\"backend\": \"nccl\"}'");
     if (shares_its_replicas_)
       throw Error("some of its data-parallel replicas are behind other URLs");
-    if (minor > kNewest) return kUnpacked;  // the packing has changed before
-    return minor < kFirstToAlign ? 1 : 16;
   }
 
-  void require_nccl_fits(int device) const override {
+  DirectRoute direct_route(const RouteOptions& options) override {
+    require_takes_broadcasts();
+    if (!options.device.is_gpu()) throw Error("the trainer's model is on the CPU");
+    if (http().address.is_secure && options.transport != "nccl") throw Error(kNcclDoesNotEncrypt);
+    const int gpu = options.device.index;
     require_nccl_peer(
-        info_, {gpu::nccl::version(), device, is_loopback(numeric_address(http().address.host))});
+        info_, {gpu::nccl::version(), gpu, is_loopback(numeric_address(http().address.host))});
+    return {"nccl", [this, gpu](int64_t /*bucket_bytes*/, Deadline deadline) {
+              return std::make_shared<NcclBroadcaster>(http(), gpu, alignment(), deadline);
+            }};
   }
 
   void require_loads_folders() const override {
@@ -184,6 +190,12 @@ class Vllm final : public Server {
   }
 
  private:
+  // Of the tensors in a packed broadcast.
+  int64_t alignment() const {
+    const int minor = minor_release(release_).value_or(kNewest + 1);
+    if (minor > kNewest) return kUnpacked;  // the packing has changed before
+    return minor < kFirstToAlign ? 1 : 16;
+  }
   std::string version(Deadline deadline) const { return vllm_label(http(), deadline); }
   bool is_paused(Deadline deadline) const { return is_vllm_paused(http(), deadline); }
   Json on_workers(const char* method, const std::vector<std::string>& arguments,
