@@ -42,7 +42,18 @@ def vllm_node(start, rank, settings, _):
 def sglang_node(start, rank, settings, probe):
     flags = "--tp-size=2", "--dist-init-addr=192.0.2.1:5000", f"--host=192.0.2.{rank + 1}"
     own = servers.sglang_environment(PROBE=probe, **settings)
-    return servers.sglang_command_for(start, *flags, "--port=8000", f"--admin-api-key={TOKEN}"), own
+    flags += "--port=8000", f"--admin-api-key={TOKEN}"
+    # SGLang takes workers that share /dev/shm to be on one host.
+    script = 'mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+    return [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        "sh",
+        *servers.sglang_command_for(start, *flags),
+    ], own
 
 
 def bytes_held(engine):

@@ -8,6 +8,7 @@ but the worker still receives only the boxes that the loader reads.
 import contextlib
 import dataclasses
 import gc
+import inspect
 import logging
 import math
 import re
@@ -24,6 +25,8 @@ from weightsync._plugin.recording import Copy, Recorder, Target
 from weightsync._plugin.slicing import Box
 
 Call = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
+
+_CLEARING = re.compile("(clear|reset|invalidate).*cache|cache_clear")
 
 _log = logging.getLogger("weightsync")
 
@@ -48,7 +51,7 @@ def trace_reads(model: Any, manifest: Sequence[TensorInfo]) -> Trace:
 def trace_copies(model: Any, manifest: Sequence[TensorInfo], post_processing: str) -> Trace:
     """`post_processing` names the method that a loader calls last, to derive further weights."""
     run = _Run(model, manifest, range(len(manifest)), post_processing)
-    if not run.is_repeatable:
+    if not run.is_repeatable or _clears_a_cache(model):
         return run.feeding_all()
     fed, computed = _fed_in(run.recorder)
     direct = {i: copies for i, copies in run.recorder.copies.items() if i not in fed}
@@ -62,6 +65,13 @@ def trace_copies(model: Any, manifest: Sequence[TensorInfo], post_processing: st
     return Trace(
         run.boxes(), direct, sorted(fed) if fed or computed else None, run.targets(), run.deferred
     )
+
+
+def _clears_a_cache(model: Any) -> bool:
+    """A recording cannot see a loader clear a Python cache, but the names in its code show it."""
+    loaders = {getattr(type(each), "load_weights", None) for each in model.modules()}
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in loaders if each)
+    return any(_CLEARING.search(name) for code in codes if code for name in code.co_names)
 
 
 def _fed_in(recorder: Recorder) -> tuple[set[int], set[Target]]:

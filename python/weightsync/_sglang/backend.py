@@ -28,7 +28,10 @@ from weightsync._sglang.server_driver import ServerDriver
 _log = logging.getLogger("sglang.weightsync")  # a logger that SGLang prints
 
 _NEEDS_NAME = "SGLang serves an adapter only under a name. Give the publisher serve_as=NAME"
-_LOST = "the weights were released while weightsync had no copy of them. Publish another version"
+_ONLY_COPY = (
+    "The weights were not released, because they are the only copy of the version. A transfer has "
+    "overwritten weightsync's own copy. Wait for that version, or publish another"
+)
 
 
 class Backend:
@@ -91,6 +94,9 @@ class Backend:
                     "lacks_kv_cache": "kv_cache" in self.weights.asleep,
                     "has_begun": any(each.output_ids for held in lists for each in held),
                 }
+            case "flush":
+                if not self._scheduler.flush_cache(empty_cache=False):
+                    raise EngineError("it cannot flush its radix cache now. Continue it first")
             case "load":
                 self._load_staged(call["label"])
             case "load_adapter":
@@ -108,11 +114,6 @@ class Backend:
 
     def _load_staged(self, label: str) -> None:
         scheduler, weights = self._scheduler, self.weights
-        if scheduler.weight_updater._session is not None:
-            raise EngineError("another update is open. End it with /end_weight_update")
-        # SGLang has flushed a KV cache that it has released.
-        if "kv_cache" not in weights.asleep and not scheduler.flush_cache(empty_cache=False):
-            raise EngineError("its radix cache cannot be flushed, as requests are running")
         with weights.lock:
             weights.take_staged()
             if not weights.are_asleep:
@@ -123,6 +124,9 @@ class Backend:
         current = self.weights.current
         assert isinstance(current, StagedSlices)
         self._scheduler.wait_for_launched_forward()
+        self._scheduler.weight_updater._session = (
+            None  # this version replaces a sender's open update
+        )
         update(self._runner, current.plan.main.placement, current.load_into)
         if current.has_draft:
             update(self._drafts[0], current.plan.draft.placement, current.load_draft_into)
@@ -143,12 +147,19 @@ class Backend:
             if weights.are_asleep and not setting("enable_weights_cpu_backup"):
                 weights.are_stale |= setting("enable_memory_saver")
                 self._draft_is_stale |= weights.are_stale and self._can_reload_drafts()
-            if not weights.are_stale or weights.asleep & {"weights", "kv_cache"}:
-                return
-            if weights.current is not None:
+            if (
+                weights.are_stale
+                and weights.current
+                and not weights.asleep & {"weights", "kv_cache"}
+            ):
                 self._load()
-            elif weights.have_a_version:  # SGLang refuses to run a model with this attribute
-                self._runner.model._weights_invalid_error = _LOST
+
+    def why_not_to_release(self, tags: list[str] | None) -> str:
+        """Collective. Call it within `changing_memory`."""
+        loses_values = setting("enable_memory_saver") and not setting("enable_weights_cpu_backup")
+        lacks_copy = self.weights.have_a_version and self.weights.current is None
+        is_needed = loses_values and (not tags or "weights" in tags) and lacks_copy
+        return _ONLY_COPY if any(control_request_all_gather_object(is_needed)) else ""
 
     def _can_reload_drafts(self) -> bool:
         return not setting("enable_draft_weights_cpu_backup") and all(

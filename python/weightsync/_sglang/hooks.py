@@ -9,7 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput, RpcReqOutput
+from sglang.srt.managers.io_struct import (
+    PluginWeightUpdateReqOutput,
+    ReleaseMemoryOccupationReqOutput,
+    RpcReqOutput,
+)
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from weightsync._sglang import planning
@@ -31,13 +35,14 @@ def install() -> None:
         f"{_SCHEDULER}.init_memory_pools": _allocate_kv_cache,
         f"{_SCHEDULER}.handle_rpc_request": _answer_rpc,
         f"{_UPDATER}.plugin_weight_update": _answer_call,
-        f"{_UPDATER}.release_memory_occupation": _change_memory,
-        f"{_UPDATER}.resume_memory_occupation": _change_memory,
+        f"{_UPDATER}.release_memory_occupation": _release_memory,
+        f"{_UPDATER}.resume_memory_occupation": _resume_memory,
         f"{_UPDATER}.begin_weight_update": _load_other_weights,
         f"{_UPDATER}.update_weights_from_disk": _load_other_weights,
         f"{_UPDATER}.update_weights_from_ipc": _load_other_weights,
         f"{_MANAGER}.__init__": _start_server,
         f"{_MANAGER}.continue_generation": _continue_generation,
+        f"{_MANAGER}.plugin_weight_update": _refuse_outside_call,
         "entrypoints.server_utils.build_server_info": _describe_server,
     }
     for target, hook in hooks.items():
@@ -69,7 +74,15 @@ def _answer_call(original: Original, updater: Any, request: Any) -> Any:
     return PluginWeightUpdateReqOutput(success=success, message=message)
 
 
-def _change_memory(original: Original, updater: Any, request: Any) -> Any:
+def _release_memory(original: Original, updater: Any, request: Any) -> Any:
+    backend = updater.scheduler.weightsync
+    with backend.changing_memory():
+        if refusal := backend.why_not_to_release(request.tags):
+            return ReleaseMemoryOccupationReqOutput(success=False, message=refusal)
+        return original(updater, request)
+
+
+def _resume_memory(original: Original, updater: Any, request: Any) -> Any:
     with updater.scheduler.weightsync.changing_memory():
         return original(updater, request)
 
@@ -78,6 +91,9 @@ def _load_other_weights(original: Original, updater: Any, request: Any) -> Any:
     weights = updater.scheduler.weightsync.weights
     with weights.lock:
         answer = original(updater, request)
+        if getattr(request, "selector", "") == "draft":
+            return answer
+        weights.are_external = True  # even a failed reload may have changed the weights
         if answer.success:
             weights.note_other_weights()
             weights.are_stale = False
@@ -94,6 +110,12 @@ def _start_server(original: Original, manager: Any, *arguments: Any, **options: 
 async def _continue_generation(original: Original, manager: Any, request: Any) -> None:
     await manager.weightsync.pause.before_user_continues()
     await original(manager, request)
+
+
+async def _refuse_outside_call(original: Original, manager: Any, call: Any, *others: Any) -> Any:
+    if call.handler == HANDLER:
+        return PluginWeightUpdateReqOutput(success=False, message="use a weightsync.Publisher")
+    return await original(manager, call, *others)
 
 
 def _describe_server(original: Original, *arguments: Any, **options: Any) -> Any:

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_context
 from weightsync._errors import EngineError
 from weightsync._sglang.workers import ask_all_stages, ask_workers
 
-_ABORT_SECONDS = 0.05  # between aborts, which miss a request that is still being tokenized
+_RETRY_SECONDS = 0.05
 
 
 class Pause:
@@ -24,6 +24,7 @@ class Pause:
     def __init__(self, manager: Any) -> None:
         self._manager = manager
         self._pausing: asyncio.Task[None] | None = None
+        self._draining: asyncio.Task[None] | None = None
         self._has_ended = asyncio.Event()
         self._holds_lock = self._has_paused_schedulers = False
         self._weights_invalid = self._owns_server_pause = False
@@ -48,16 +49,38 @@ class Pause:
                 if any(each["has_begun"] for each in states):
                     raise _cannot_finish(manager.is_pause)
                 in_flight = "KEEP"  # the requests that wait have not begun
+        if lacks_kv_cache:  # it runs nothing, has flushed its cache, and would defer a pause
+            if in_flight == "ABORT":
+                manager.abort_request(abort_all=True)
+            return
+        self._draining = asyncio.create_task(self._drain())  # which holds new requests back at once
         if in_flight == "FINISH":
-            await self._drain()
+            await self._draining
         # Even a drained scheduler may have a last batch, or a request whose client has gone.
-        self._has_paused_schedulers = not lacks_kv_cache
-        if self._has_paused_schedulers:
-            await manager._async_dispatch_to_scheduler(PauseGenerationReqInput(mode="retract"))
+        await self._pause_schedulers()
         if in_flight == "ABORT":
-            manager.abort_request(abort_all=True)
-            if not lacks_kv_cache:  # SGLang holds the aborts until the KV cache is back
-                await self._abort_until_drained()
+            await self._abort_until_drained(self._draining)
+        await self._flush()
+
+    async def _pause_schedulers(self) -> None:
+        self._has_paused_schedulers = True
+        await self._manager._async_dispatch_to_scheduler(PauseGenerationReqInput(mode="retract"))
+
+    async def _continue_schedulers(self) -> None:
+        request = ContinueGenerationReqInput(torch_empty_cache=False)
+        await self._manager._async_dispatch_to_scheduler(request)
+
+    async def _flush(self) -> None:
+        """SGLang refuses while it compiles a grammar or copies KV cache, which a pause stops."""
+        while True:
+            try:
+                return await ask_all_stages(self._manager, {"call": "flush"})
+            except EngineError:
+                if self._manager.is_pause:
+                    raise
+            await self._continue_schedulers()
+            await asyncio.sleep(_RETRY_SECONDS)
+            await self._pause_schedulers()
 
     async def _drain(self) -> None:
         lock = self._manager.model_update_lock
@@ -69,16 +92,13 @@ class Pause:
             raise
         self._holds_lock = True
 
-    async def _abort_until_drained(self) -> None:
-        draining = asyncio.create_task(self._drain())
-        try:
-            while not (await asyncio.wait([draining], timeout=_ABORT_SECONDS))[0]:
-                for name, state in list(self._manager.rid_to_state.items()):
-                    if state.dispatched:
-                        self._manager.abort_request(name)
-        finally:
-            draining.cancel()
-            await asyncio.wait([draining])
+    async def _abort_until_drained(self, draining: "asyncio.Task[None]") -> None:
+        """An abort misses a request that is still being tokenized."""
+        self._manager.abort_request(abort_all=True)
+        while not (await asyncio.wait([draining], timeout=_RETRY_SECONDS))[0]:
+            for name, state in list(self._manager.rid_to_state.items()):
+                if state.dispatched:
+                    self._manager.abort_request(name)
 
     async def load(self, label: str) -> None:
         manager, self._weights_invalid = self._manager, True
@@ -87,26 +107,26 @@ class Pause:
         manager._update_weight_version_if_provided(label)
 
     async def end(self) -> None:
-        manager, pausing, self._pausing = self._manager, self._pausing, None
-        if pausing is not None:
-            pausing.cancel()
-            await asyncio.gather(pausing, return_exceptions=True)
-        async with manager.is_pause_cond:
-            must_continue = self._has_paused_schedulers
-            if self._weights_invalid:
-                self._owns_server_pause |= not manager.is_pause
-                manager.is_pause = True
-            elif self._owns_server_pause:
-                manager.is_pause, self._owns_server_pause, must_continue = False, False, True
-                manager.is_pause_cond.notify_all()
-            if must_continue and not manager.is_pause:
-                request = ContinueGenerationReqInput(torch_empty_cache=False)
-                await manager._async_dispatch_to_scheduler(request)
+        manager = self._manager
+        for task in filter(None, (self._pausing, self._draining)):
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+        self._pausing = self._draining = None
+        must_continue = self._has_paused_schedulers
+        if self._weights_invalid:
+            self._owns_server_pause |= not manager.is_pause
+            manager.is_pause = True
+        elif self._owns_server_pause:
+            manager.is_pause, self._owns_server_pause, must_continue = False, False, True
+        if must_continue and not manager.is_pause:
+            await self._continue_schedulers()
         self._has_paused_schedulers = False
+        self._has_ended.set()
         if self._holds_lock:
             self._holds_lock = False
             await manager.model_update_lock.release_writer()
-        self._has_ended.set()
+        async with manager.is_pause_cond:  # a user's abort holds this until the lock is free
+            manager.is_pause_cond.notify_all()
 
     async def before_user_continues(self) -> None:
         """Waits for a swap that has stopped the schedulers. Raises if it has left a mixture."""

@@ -29,6 +29,7 @@ _UNSUPPORTED: dict[str, tuple[object, str]] = {
     "enable_paged_experts": (False, "it keeps experts outside of the model"),
     "offload_group_size": (-1, "it keeps weights outside of the model"),
     "dwdp_size": (1, "it keeps experts outside of the model"),
+    "dcp_replicate_q_proj": (None, "it copies some weights only as it starts"),
     "hicache_storage_backend": (None, "that store would keep the old version's KV cache"),
     "enable_lmcache": (False, "LMCache would keep the old version's KV cache"),
     "enable_unified_cache_external_linker": (False, "that would keep the old version's KV cache"),
@@ -123,7 +124,7 @@ def device_of(runner: Any) -> torch.device:
 
 def _require_supported(runner: Any, traced: dict[Any, _Traced]) -> BaseWeights:
     for name, (harmless, why) in _UNSUPPORTED.items():
-        if setting(name) != harmless:
+        if setting(name) not in (harmless, False):
             raise EngineError(f"with --{name.replace('_', '-')}, {why}. Start it without that flag")
     if type(runner.loader) not in (DefaultModelLoader, DummyModelLoader):
         raise EngineError("its --load-format has a loader of its own. Start it without that flag")
@@ -152,22 +153,22 @@ def _placement_of(runner: Any, traced: dict[Any, _Traced], tensors: list[Any]) -
         if not _is_restored(target):
             raise EngineError(
                 f"it has converted {target.name}, and does not convert it back for a new version. "
-                "Start it from a checkpoint that is not quantised, or that has FP8 block scales, "
-                "with no --quantization"
+                "Start it with no --quantization, from a checkpoint that is not quantised, or that "
+                "has FP8 block scales which its kernels read as they are"
             )
     return placement
 
 
 def _is_restored(target: Target) -> bool:
-    """Whether SGLang undoes its conversion. It does so for tiled experts and for packed scales."""
+    """Whether SGLang undoes its conversion. It does so only for tiled experts."""
     if (tensor := target.tensor()) is None:
         return False
     method = getattr(target.module, "quant_method", None)
     owners = [
         each for each in type(method).__mro__ if "restore_weights_before_loading" in vars(each)
     ]
-    is_tiled = tensor.dtype == target.layout.dtype and len(target.layout.shape) > 2
-    return len(owners) > 1 and (is_tiled or target.attribute.endswith("scale_inv"))
+    is_tiled = tensor.dtype == target.layout.dtype == torch.bfloat16 and tensor.dim() > 2
+    return len(owners) > 1 and is_tiled
 
 
 def config_of(config: Any) -> _native.Config:

@@ -66,6 +66,11 @@ class BroadcastGroup:
         options.rootRank, options.timeout = 0, _timeout_of(deadline)
         self._group.broadcast([tensor], options).wait(options.timeout)
 
+    def abort(self) -> None:
+        """torch's watchdog would end the trainer over an NCCL broadcast that is never received."""
+        if self.gpu >= 0:
+            self._group.abort()
+
 
 def _timeout_of(deadline: Deadline) -> datetime.timedelta:
     return datetime.timedelta(seconds=max(deadline.seconds_left(), 1))  # to torch, 0 means none

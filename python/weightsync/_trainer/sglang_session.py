@@ -43,7 +43,7 @@ class Session:
     def __init__(self, ask: Ask, settings: Settings, deadline: Deadline) -> None:
         self._ask_with_text, self._settings = ask, settings
         self._answer: concurrent.futures.Future[None] | None = None
-        self._is_first = True
+        self._has_flushed = False  # in this update
         self._shared: SharedBucket | None = None
         self._gloo: BroadcastGroup | None = None
         self._nccl: BroadcastGroup | None = None
@@ -99,8 +99,13 @@ class Session:
             """This continues after a timeout, as SGLang would otherwise wait for the tensors."""
             body: dict[str, Any] = {"names": ["", ""], "dtypes": ["float32"] * 2}
             body |= {"shapes": [[1]] * 2, "group_name": group.name}
-            body |= {"selector": "draft", "flush_cache": False}
-            self._ask("/update_weights_from_distributed", Deadline.after(math.inf), **body)
+            body |= {"selector": "draft", "flush_cache": True}
+            try:
+                self._ask("/update_weights_from_distributed", Deadline.after(math.inf), **body)
+                self._has_flushed = True  # before any waiting request could prevent it
+            except Error as error:
+                if "not flushed" not in str(error):
+                    raise
 
         in_background(send_both)
         updating = in_background(update)
@@ -109,6 +114,7 @@ class Session:
                 if updating.done():
                     updating.result()
                 if deadline.seconds_left() <= 0:
+                    in_background(lambda: self._ask("/end_weight_update", Deadline.after(math.inf)))
                     raise EngineError(
                         "SGLang did not finish its requests in flight in time. Raise "
                         "drain_timeout, or give in_flight='keep' or 'abort'"
@@ -120,7 +126,9 @@ class Session:
         self._ask("/end_weight_update", deadline)
 
     def start(self, deadline: Deadline) -> None:
-        self._is_first = True
+        if not self._has_flushed:
+            self._ask("/flush_cache", deadline)
+        self._has_flushed = False
         self._begin("target", deadline)
 
     def send(self, bucket: list[tuple[TensorInfo, int]], deadline: Deadline) -> None:
@@ -129,8 +137,7 @@ class Session:
         bucket.sort(key=lambda each: -DTYPES[each[0].dtype].itemsize)
         manifest = [info for info, _ in bucket]
         parts = [self._bytes_at(address, info) for info, address in bucket]
-        body: dict[str, Any] = {"selector": "target", "flush_cache": self._is_first}
-        self._is_first = False
+        body: dict[str, Any] = {"selector": "target", "flush_cache": False}
         self._await_answer(deadline)
         if self._shared is not None:
             payloads = self._shared.fill(manifest, parts, self._settings.workers)
@@ -146,10 +153,14 @@ class Session:
         body["dtypes"] = [str(DTYPES[info.dtype]).removeprefix("torch.") for info in manifest]
         answer = self._call("/update_weights_from_distributed", body, deadline)
         sending = in_background(lambda: group.broadcast(flattened, deadline))
-        concurrent.futures.wait([answer, sending], return_when=concurrent.futures.FIRST_COMPLETED)
-        if answer.done():
-            answer.result()  # a refusal comes before the broadcast
-        _await(sending, deadline)
+        try:
+            concurrent.futures.wait([answer, sending], return_when="FIRST_COMPLETED")
+            if answer.done():
+                answer.result()  # a refusal comes before the broadcast
+            _await(sending, deadline)
+        except Exception:
+            group.abort()
+            raise
 
     def _bytes_at(self, address: int, info: TensorInfo) -> torch.Tensor:
         size, gpu = math.prod(info.shape) * DTYPES[info.dtype].itemsize, self._settings.gpu

@@ -79,3 +79,15 @@ def test_a_half_generated_request_is_not_carried_over_a_release(sglang, versions
             with pytest.raises(weightsync.EngineError, match="cannot finish on the old version"):
                 publish(versions.trainer("full"), sglang, 5)
         assert request.result() == ("length", ["4"])
+
+
+def test_the_plugin_keeps_weights_that_are_the_only_copy_of_a_version(sglang, versions):
+    if not sglang.has_plugin:
+        pytest.skip("a stock SGLang keeps no copy")
+    publish(model := versions.trainer("full", "a"), sglang, 6, transport="tcp")
+    sglang.fail(0, "prepare")
+    with pytest.raises(weightsync.EngineError, match="a fault in prepare"):
+        publish(versions.base(), sglang, 7, transport="tcp")
+    with pytest.raises(OSError):
+        sglang.ask("/release_memory_occupation", {})
+    versions.assert_computes(sglang, model)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -57,7 +57,7 @@ def test_a_request_that_outlasts_the_timeout_ends_on_the_old_version(sglang, ver
     with in_flight_at_step_1(sglang, model, 130, timeout=5, drain_timeout=1) as (publisher, long):
         versions.become(model, "b")
         with pytest.raises(
-            weightsync.EngineError, match=r"'keep' or 'abort'.*(what it did before|still serves)"
+            weightsync.EngineError, match=r"'keep' or 'abort'.*(what it did before|serves step 1)"
         ):
             publisher.publish(2).wait()
         assert not sglang.is_paused()
@@ -113,3 +113,20 @@ def test_under_load_each_reply_comes_from_the_one_version_that_it_names(sglang, 
         done.set()
         assert not any(each.result() for each in clients)
     assert set(replies) == expected and len({tokens for _, tokens in expected}) == 2
+
+
+def test_a_users_abort_during_the_drain_ends_the_drain(sglang, versions):
+    if not sglang.has_plugin:
+        pytest.skip("a stock SGLang does not show whose pause it is")
+    model = versions.base()
+    with in_flight_at_step_1(sglang, model, 200) as (publisher, long), ThreadPoolExecutor() as pool:
+        versions.become(model, "b")
+        update = pool.submit(lambda: publisher.publish(2).wait())
+        outside.until(
+            lambda: wait([pool.submit(sglang.generate, 1)], 2).not_done
+        )  # it is held back
+        sglang.ask("/pause_generation", {"mode": "abort"})
+        update.result()
+        assert long.result() == ("abort", ["1"])
+        sglang.ask("/continue_generation", {})
+    versions.assert_computes(sglang, model)

@@ -1,5 +1,6 @@
 """A real SGLang with the plugin, on one worker."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -133,3 +134,23 @@ def test_a_flag_with_which_no_update_is_right_is_named_and_it_serves_all_the_sam
             publishing(versions.base(), sglang)
         assert "--tokenizer-worker-num" in json.dumps(outside.doctor(sglang.url, TOKEN))
         versions.assert_computes(sglang, versions.base())
+
+
+def test_a_grammar_that_is_being_compiled_only_delays_a_version(versions):
+    def generate(number):
+        sampling = {"max_new_tokens": 3, "regex": f"[a-z]{{1,{number + 50}}}( [a-z]+){{1,40}}"}
+        return sglang.ask("/generate", {"text": "Once", "sampling_params": sampling})["text"]
+
+    model = versions.trainer("full")
+    with (
+        serving_sglang(versions.start, "--grammar-backend=xgrammar", plugin=True) as sglang,
+        publishing(model, sglang, in_flight="keep") as publisher,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        texts = [pool.submit(generate, number) for number in range(30)]
+        for step in itertools.takewhile(lambda _: not texts[-1].done(), itertools.count()):
+            publisher.publish(step).wait()
+        assert (
+            all(each.result() for each in texts) and "Cache not flushed" in sglang.log.read_text()
+        )
+        versions.assert_computes(sglang, model)

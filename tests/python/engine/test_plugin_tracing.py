@@ -84,6 +84,15 @@ class Deriving(Model):
             self.plain.data.mul_(2)  # which must not happen twice
 
 
+class Caching(Model):
+    def load_weights(self, weights):
+        self.clear_cache()
+        super().load_weights(weights)
+
+    def clear_cache(self):
+        self.held["times cleared"] = self.held.get("times cleared", 0) + 1
+
+
 class Tying(Model):
     def load_weights(self, weights):
         weights = dict(weights)
@@ -155,6 +164,7 @@ def overwriting(model, tensor):
         (Eager, transposed, LOWER, [0, 1]),
         (Deriving, transposed, LOWER, [0, 1]),
         (Deriving, computed, LOWER, [1]),
+        (Caching, transposed, LOWER, []),
         (Tying, computed, LOWER, []),
         (Model, computed, LOWER, [1]),
         (Model, with_derived, LOWER, [1]),

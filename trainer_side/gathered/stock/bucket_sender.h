@@ -51,6 +51,7 @@ struct RouteOptions {
   InFlight in_flight = InFlight::kFinish;
   Device device;
   bool can_use_folder = false;
+  bool are_tensors_checked = false;  // against the engine's checkpoint, before they are sent
   TorchRoutes torch;
 };
 

@@ -15,6 +15,7 @@ class CompatibilityCheck {
   explicit CompatibilityCheck(ServedModel served);
 
   const std::optional<DType>& dtype() const { return served_.dtype; }
+  bool knows_tensors() const { return !tensors_.empty(); }
   /// Returns whether the engine has this name as a tensor of its own, even if the trainer ties it.
   bool has_untied(const std::string& name) const { return first_names_.contains(name); }
   /// Returns the tensors that the checkpoint keeps in fp32, beside weights in a narrower dtype.

@@ -96,7 +96,8 @@ StockEngines::Route StockEngines::choose_route(
     if (transport_ == "folder") throw Error("the transport is folder");
     const bool can_use_folder = !failure_of([&] { require_takes_folder(*engine.server, ""); });
     const DirectRoute route =
-        engine.server->direct_route({transport_, in_flight_, device, can_use_folder, torch_});
+        engine.server->direct_route({transport_, in_flight_, device, can_use_folder,
+                                     engine.compatibility.knows_tensors(), torch_});
     connect(route);
     return {route.name};
   } catch (const NcclStuck&) {
@@ -310,6 +311,7 @@ std::vector<EngineReport> StockEngines::take(const Version& version, TensorStrea
     if (!engine.sender) return;
     begin(engine, deadline);
     engine.sender->start(deadline);
+    engine.server->note_sending();
   });
   Path folder;
   std::exception_ptr gather_failure;

@@ -57,6 +57,8 @@ class Server {
   virtual void begin(InFlight in_flight, Deadline deadline) = 0;
   /// Whether it is `load`, and not `begin`, that waits for the requests in flight.
   virtual bool drains_in_load() const { return false; }
+  /// Called once a BucketSender has started, before its first bucket.
+  virtual void note_sending() {}
   virtual void load(const Path& folder, int64_t step, Deadline deadline) = 0;
   virtual Checksums checksums(Deadline deadline) const = 0;
   virtual void end(int64_t step, Deadline deadline) = 0;

@@ -1,4 +1,5 @@
 // Updates a stock SGLang through its HTTP API.
+#include <future>
 #include <thread>
 
 #include "sync/base/environment.h"
@@ -89,6 +90,8 @@ class Sglang final : public Server {
   DirectRoute direct_route(const RouteOptions& options) override {
     require_takes_broadcasts();
     if (!options.torch.open) throw Error("SGLang takes tensors only from a trainer in Python");
+    if (has_draft() && options.in_flight == InFlight::kFinish)
+      throw Error("a drain would post-process SGLang's draft model once more");
     const bool is_on_cpu = text_at(info_, "/device") == "cpu";
     const SglangSessionOptions session{.admin = admin_,
                                        .route = route_for(options, is_on_cpu),
@@ -106,9 +109,10 @@ class Sglang final : public Server {
   }
 
   void require_loads_folders() const override {
-    const std::string drafting = text_at(info_, "/speculative_algorithm");
-    if (!drafting.empty() && drafting != "NGRAM")
-      throw Error(cat("SGLang would load each version into its ", drafting, " draft model too"));
+    if (!has_draft()) return;
+    throw Error(
+        "SGLang would load each version into its draft model too. Use the plugin, or give "
+        "in_flight='keep' or 'abort'");
   }
 
   // By default the model's name is its path, so a name that follows the path is expected to change.
@@ -129,7 +133,7 @@ class Sglang final : public Server {
 
   void begin(InFlight in_flight, Deadline deadline) override {
     in_flight_ = in_flight;
-    may_have_changed_ = false;
+    may_have_changed_ = has_labelled_ = false;
     waiting_reload_.clear();
     previous_version_ = label(deadline);
     owns_pause_ |= previous_version_ == kIncomplete;
@@ -146,6 +150,7 @@ class Sglang final : public Server {
     if (needs_pause) pause("retract", deadline);
   }
 
+  void note_sending() override { may_have_changed_ = true; }
   bool drains_in_load() const override { return session_.expired(); }
 
   void load(const Path& folder, int64_t step, Deadline deadline) override {
@@ -156,6 +161,7 @@ class Sglang final : public Server {
                        {"flush_cache", true}};
     may_have_changed_ = is_paused_;
     if (!is_paused_) waiting_reload_ = folder;
+    if (!is_paused_ && !is_before_1_) queue_ahead_of_reload(deadline);
     HttpAnswer answer;
     try {
       answer = http_request(admin_.address, admin_.token, kReloadRoute, request, deadline);
@@ -199,7 +205,7 @@ class Sglang final : public Server {
     }
     if (previous_version_ == kIncomplete) return kServesNothing;
     try {
-      if (owns_pause_ && !previous_version_.empty()) set_label(previous_version_, deadline);
+      if (has_labelled_ && !previous_version_.empty()) set_label(previous_version_, deadline);
       resume(deadline);
     } catch (const Error&) {
       return kStaysPaused;
@@ -208,6 +214,22 @@ class Sglang final : public Server {
   }
 
  private:
+  bool has_draft() const {
+    const std::string drafting = text_at(info_, "/speculative_algorithm");
+    return !drafting.empty() && drafting != "NGRAM";
+  }
+
+  // SGLang cannot flush its cache in the very step in which its last request ends, and a reload
+  // then fails. This call changes nothing, but waits for the requests too, and takes that step.
+  void queue_ahead_of_reload(Deadline deadline) const {
+    std::packaged_task call([admin = admin_, deadline] {
+      admin.ask_if_there("/plugin_weight_update", {{"handler", ""}}, deadline);
+    });
+    const std::future<void> answer = call.get_future();
+    std::thread(std::move(call)).detach();
+    answer.wait_for(std::chrono::milliseconds(50));
+  }
+
   // If SGLang's workers cannot reach the trainer, they stop serving for half an hour. So broadcasts
   // do not replace a folder unless the user asks for them.
   std::string route_for(const RouteOptions& options, bool is_on_cpu) const {
@@ -218,8 +240,10 @@ class Sglang final : public Server {
       return "nccl";
     }
     if (is_loopback(numeric_address(address.host))) {
-      if (has_one_host_ && options.torch.shares_memory(address.port)) return "shm";
-      throw Error("SGLang does not share this process's host, user and /dev/shm");
+      if (!has_one_host_ || !options.torch.shares_memory(address.port))
+        throw Error("SGLang does not share this process's host, user and /dev/shm");
+      // A tensor that does not fit crashes SGLang if it comes in shared memory.
+      return options.are_tensors_checked ? "shm" : "gloo";
     }
     if (options.can_use_folder)
       throw Error("SGLang must be able to call the trainer for that. If so, give transport='nccl'");
@@ -238,7 +262,6 @@ class Sglang final : public Server {
     owns_pause_ = !is_users_pause;
     if (in_flight_ == InFlight::kAbort)
       admin_.ask("/abort_request", {{"abort_all", true}}, deadline);
-    may_have_changed_ = true;
   }
 
   std::string label(Deadline deadline) const { return sglang_label(http(), deadline); }
@@ -284,6 +307,7 @@ class Sglang final : public Server {
   void pause(const char* mode, Deadline deadline) {
     is_paused_ = owns_pause_ = true;
     admin_.ask("/pause_generation", {{"mode", mode}}, deadline);
+    has_labelled_ = true;
     set_label(kIncomplete, deadline);
   }
   void resume(Deadline deadline) {
@@ -317,6 +341,7 @@ class Sglang final : public Server {
   std::string previous_version_;  // the weight version before this update
   bool is_paused_ = false;
   bool lacks_kv_cache_ = false;
+  bool has_labelled_ = false;      // as incomplete
   bool may_have_changed_ = false;  // whether this update may have changed the weights
   Path waiting_reload_;  // the folder of a reload that has had no answer, and may not have begun
 };
@@ -330,6 +355,8 @@ ServerState sglang_state(const EngineApi& http, Deadline deadline) {
 std::unique_ptr<Server> sglang_server(const EngineApi& http, const EngineIdentity& identity) {
   if (minor_release(identity.release).value_or(5) < 5)
     throw Error(cat("it is SGLang ", identity.release, ", and 0.5 is the oldest that works"));
+  if (identity.info.value("dcp_replicate_q_proj", Json()) == true)
+    throw Error("with --dcp-replicate-q-proj, SGLang copies some weights only as it starts");
   if (identity.release.starts_with("0.") && has_memory_saver(identity.info)) {
     throw Error(cat("SGLang ", identity.release,
                     " does not tell whether it has released its weights' memory, and a reload into "
