@@ -1,6 +1,6 @@
 """An SGLang plugin with which tests look at its workers, and make them fail.
 
-It also stands in for two things that SGLang lacks on a CPU without AMX.
+It also stands in for what SGLang lacks on a CPU without AMX, and for pinned memory.
 It is idle unless PROBE names a folder. Each worker describes itself there. A file there whose name
 is a phase and a process ID makes that worker raise in the phase, or die if the file says "die".
 """
@@ -22,6 +22,9 @@ def register():
     HookRegistry.register(experts, _with_own_experts, HookType.AROUND)
     # Data-parallel attention asks for the length of the sequences that pad a batch.
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+    HookRegistry.register(
+        "sglang.srt.lora.lora_manager.LoRAManager.__init__", _unpin, HookType.BEFORE
+    )
     for phase in ("WorkerPlan.prepare", "StagedSlices.load_into"):
         hook = _failing(phase.partition(".")[2])
         HookRegistry.register(f"weightsync._plugin.worker_plan.{phase}", hook, HookType.BEFORE)
@@ -39,6 +42,17 @@ def _with_own_experts(original, layer, inputs, chosen, config):
         share = (weights * (numbers == number)).sum(-1, keepdim=True)
         total += share * ((gate * gate.sigmoid() * up) @ down.T)
     return total
+
+
+def _unpin(*_, **__):
+    """SGLang's LoRA code pins memory, which needs a GPU's driver."""
+    import torch
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
 
 
 def _describe(_, scheduler):
