@@ -119,7 +119,7 @@ def plan_for(runner: Any, drafts: list[Any]) -> Planning:
 
 
 def device_of(runner: Any) -> torch.device:
-    return torch.device(runner.device, None if runner.device == "cpu" else runner.gpu_id)
+    return torch.device("cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}")
 
 
 def _require_supported(runner: Any, traced: dict[Any, _Traced]) -> BaseWeights:

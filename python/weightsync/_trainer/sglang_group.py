@@ -55,11 +55,12 @@ class BroadcastGroup:
         """SGLang adds the first prefix to the store's keys, and torch the others."""
         for prefix in (self.name, f"{self.name}/", "cpu/" if self.gpu < 0 else "cuda/"):
             store = dist.PrefixStore(prefix, store)
-        if self.gpu >= 0:
-            return dist.ProcessGroupNCCL(store, 0, size, timeout)
-        options = dist.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(host)], timeout
-        return dist.ProcessGroupGloo(store, 0, size, options)
+        kind: Any = dist.ProcessGroupGloo if self.gpu < 0 else dist.ProcessGroupNCCL
+        options = kind._Options() if self.gpu < 0 else kind.Options()
+        options._timeout = timeout
+        if self.gpu < 0:
+            options._devices = [kind.create_device(host)]
+        return kind(store, 0, size, options)
 
     def broadcast(self, tensor: torch.Tensor, deadline: Deadline) -> None:
         options = dist.BroadcastOptions()

@@ -89,6 +89,6 @@ def _by_file_name(storage: torch.UntypedStorage) -> tuple[Any, ...]:
 
 def _serialised(tensors: list[tuple[str, torch.Tensor]]) -> str:
     pickler = ForkingPickler(file := io.BytesIO())
-    pickler.dispatch_table[torch.UntypedStorage] = _by_file_name  # type: ignore[index]
+    pickler.dispatch_table[torch.UntypedStorage] = _by_file_name
     pickler.dump(tensors)
     return base64.b64encode(file.getvalue()).decode()
