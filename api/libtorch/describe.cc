@@ -9,26 +9,15 @@ namespace {
 
 using trainer_side::LocalTensor;
 using trainer_side::ModelTensor;
-using trainer_side::Range;
+using trainer_side::StatedShard;
 
-Range range_of(const Shard& shard, const TensorView& view, const std::string& name) {
+StatedShard stated_shard_of(const Shard& shard, const TensorView& view, const std::string& name) {
   const int64_t count = view.count();
   if (count == 0) return {};
   if (shard.flat_offset && !shard.offsets.empty())
     throw Error(cat("the shard of ", name, " has both offsets and a flat_offset"));
-  if (shard.flat_offset) return {*shard.flat_offset, count};
-  const Region region{shard.offsets, view.shape};
-  if (!fits(region, shard.shape)) {
-    throw Error(Error::kMismatch,
-                cat("the shard ", to_string(view.shape), " at ", to_string(shard.offsets),
-                    " does not fit ", name, " ", to_string(shard.shape)));
-  }
-  const std::vector<Stripe> stripes = RegionMap(shard.shape, region).stripes(0, count);
-  if (stripes.size() > 1 || stripes[0].gaps.unbroken(0, count) < count) {
-    throw Error(cat("the shard ", to_string(region), " of ", name, " has only some columns. ",
-                    "A trainer's shard must be whole rows, or a range of the flattened tensor"));
-  }
-  return {stripes[0].index, count};
+  if (shard.flat_offset) return {{*shard.flat_offset, count}};
+  return trainer_side::stated_box(name, shard.shape, {shard.offsets, view.shape});
 }
 
 // Returns the device that holds most of the model. Other tensors are copied there.
@@ -63,7 +52,7 @@ LocalTensor local_tensor_of(const FoundTensor& found, at::Device main_device,
                     .view = view};
   if (found.shard == nullptr) return local;
   local.info.shape = found.shard->shape;
-  local.sharding.stated = range_of(*found.shard, view, found.name);
+  local.sharding.stated = stated_shard_of(*found.shard, view, found.name);
   return local;
 }
 

@@ -186,6 +186,11 @@ SaveOptions to_save_options(nb::handle saving) {
   policy.overwrite = flag("overwrite");
   policy.latest = flag("latest");
   policy.resumed = to_callback<std::optional<Resumed>>(saving.attr("resumed"));
+  if (const nb::object run = saving.attr("on_export"); !run.is_none()) {
+    policy.on_export = [run = share(run)](const Path& draft) {
+      in_python([&] { (*run)(from_path(draft)); });
+    };
+  }
   if (const nb::object make = saving.attr("checksums"); !make.is_none()) {
     policy.checksums = [make = share(make)](const Path& draft,
                                             const std::vector<std::string>& names) {

@@ -82,7 +82,15 @@ void bind_tensors(nb::module_& module) {
 void bind_model_tensor(nb::module_& module) {
   nb::class_<Split>(module, "Split").def(nb::init<int, int, int64_t, int64_t>());
   nb::class_<Sharding>(module, "Sharding")
-      .def(nb::init<int, int64_t, int64_t, std::vector<Split>>());
+      .def(nb::init<int, int64_t, int64_t, std::vector<Split>>())
+      .def_static("of_range",
+                  [](int64_t first, int64_t count) {
+                    return Sharding{.stated = StatedShard{{count > 0 ? first : 0, count}}};
+                  })
+      .def_static("of_box", [](const std::string& name, const Shape& shape, const Shape& offsets,
+                               const Shape& extents) {
+        return Sharding{.stated = stated_box(name, shape, {offsets, extents})};
+      });
   nb::class_<LocalTensor>(module, "LocalTensor")
       .def_ro("info", &LocalTensor::info)
       .def_ro("view", &LocalTensor::view);

@@ -134,6 +134,12 @@ class Split:
 
 class Sharding:
     def __init__(self, axis: int, offset: int, chunk: int, splits: Sequence[Split], /) -> None: ...
+    @staticmethod
+    def of_range(first: int, count: int, /) -> Sharding: ...
+    @staticmethod
+    def of_box(
+        name: str, shape: Sequence[int], offsets: Sequence[int], extents: Sequence[int], /
+    ) -> Sharding: ...
 
 class LocalTensor:
     @property

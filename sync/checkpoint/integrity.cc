@@ -39,6 +39,10 @@ FileChecksum checksum_of(std::string_view bytes) {
   return {std::ssize(bytes), cpu::digest_of_bytes(bytes).hex()};
 }
 
+FileChecksum checksum_of(const File& file) {
+  return {file.size(), digest_at(file, {{}, {file.size()}, DType::kU8}, 0).hex()};
+}
+
 FileChecksum checksum_of(std::string_view header, const Manifest& tensors, const Digests& digests) {
   FileChecksum checksum = checksum_of(header);
   for (const TensorInfo& info : tensors) checksum.bytes += info.bytes();

@@ -6,6 +6,7 @@
 namespace weightsync {
 
 FileChecksum checksum_of(std::string_view bytes);
+FileChecksum checksum_of(const File& file);
 /// Returns the checksum of a safetensors file, from its header and its tensors' digests.
 FileChecksum checksum_of(std::string_view header, const Manifest& tensors, const Digests& digests);
 

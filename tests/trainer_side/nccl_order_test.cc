@@ -77,7 +77,7 @@ TEST(NcclOrder, VersionsArriveWhileTheTrainerAndTwoEnginesRunCollectives) {
     const std::shared_ptr<Memory> shard = gpu::allocate(device.index, kShard);
     gpu::Stream stream(device.index);
     Model model{.tensors = {{{.info = tensors[0],
-                              .sharding = {.stated = Range{group.rank() * kShard, kShard}},
+                              .sharding = {.stated = StatedShard{{group.rank() * kShard, kShard}}},
                               .view = {shard->data(), DType::kU8, {kShard}, {1}, device}}}},
                 .device = device,
                 .stream = stream.use()};

@@ -6,7 +6,7 @@ namespace {
 // Whether ranks exchange partial sums for all lines. Otherwise a rank exchanges at most two: the
 // rows within which its shard begins and ends.
 bool shares_all(const ModelTensor& tensor, const Adapter& adapter) {
-  return adapter.transposed || !tensor.sharding.splits.empty();
+  return adapter.transposed || tensor.sharding.may_have_boxes();
 }
 
 int64_t shared_lines(const ModelTensor& tensor, const Adapter& adapter) {

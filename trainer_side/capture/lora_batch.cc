@@ -49,7 +49,7 @@ void LoraBatch::add(const ModelTensor& tensor, size_t index) {
   Job& job = jobs_.emplace_back(Job{&tensor, index, assignment_.assigned_shard(index, rank()),
                                     plan_.regions[index - plan_.begin.source], norm_bytes_});
   const VersionSchema& schema = *plan_.schema;
-  needs_scratch_ |= tensor.needs_scratch() || tensor.quantised || !tensor.sharding.splits.empty();
+  needs_scratch_ |= tensor.needs_scratch() || tensor.quantised || tensor.sharding.may_have_boxes();
   job.is_plain = tensor.adapters.empty() && tensor.tokens.empty() && !tensor.quantised &&
                  tensor.view.is_contiguous() &&
                  std::ranges::all_of(job.regions, &CopyRegion::is_flat);

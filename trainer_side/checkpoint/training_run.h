@@ -48,6 +48,8 @@ struct CheckpointPolicy {
   bool overwrite = false;
   bool latest = true;
   std::function<std::optional<Resumed>()> resumed;
+  /// The user's function, which may add, change or remove a draft's files, but not its weights.
+  std::function<void(const Path&)> on_export;
   /// Given a draft and the names of its files, returns extra files that hold their checksums.
   std::function<std::map<std::string, std::string>(const Path&, const std::vector<std::string>&)>
       checksums;

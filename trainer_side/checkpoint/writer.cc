@@ -77,10 +77,50 @@ void add_files(Disk& disk, const Path& draft, const std::map<std::string, std::s
   }
 }
 
+// Runs the user's function on the draft, and then records the files as it has left them. A file of
+// weights or of resume state is hashed only if the function has touched it.
+void run_on_export(Disk& disk, const Path& draft, const std::function<void(const Path&)>& on_export,
+                   const std::map<std::string, std::string>& index, CheckpointMetadata& metadata) {
+  namespace fs = std::filesystem;
+  std::erase_if(metadata.files, [&](const auto& file) {
+    const auto& [name, checksum] = file;
+    return checksum.tensors.empty() && !name.starts_with(kResumeFolder) && !index.contains(name);
+  });
+  std::map<std::string, fs::file_time_type> times;
+  for (const auto& [name, checksum] : metadata.files)
+    times[name] = fs::last_write_time(draft / name);
+  on_export(draft);
+  for (const auto& [name, checksum] : metadata.files) {
+    std::error_code missing;
+    const bool is_touched = fs::last_write_time(draft / name, missing) != times[name];
+    if (const std::string change = change_in(draft / name, checksum, is_touched); !change.empty()) {
+      throw Error(Error::kCheckpoint, cat("on_export must leave the weights and the resume state ",
+                                          "as they are, but ", name, " ", change));
+    }
+  }
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(draft)) {
+    const std::string name = entry.path().lexically_relative(draft);
+    const fs::file_type type = entry.symlink_status().type();
+    if (times.contains(name) || type == fs::file_type::directory) continue;
+    if (type != fs::file_type::regular || name == kMetadataFile ||
+        name.starts_with(kResumeFolder)) {
+      throw Error(Error::kCheckpoint,
+                  cat("on_export has made ", name, ". It may add only plain files, outside of ",
+                      kResumeFolder, " and not named ", kMetadataFile));
+    }
+    File file = disk.open(entry.path(), File::kRead);
+    disk.sync(file);
+    metadata.files[name] = checksum_of(file);
+  }
+}
+
 void add_sidecars(Disk& disk, const Path& draft, const std::optional<HfExport>& exported,
                   const SaveRequest& request, CheckpointMetadata& metadata) {
-  if (exported) add_files(disk, draft, exported->index(), metadata);
+  const auto index = exported ? exported->index() : std::map<std::string, std::string>();
+  add_files(disk, draft, index, metadata);
   add_files(disk, draft, request.sidecars.files, metadata);
+  if (const auto& on_export = request.run->policy().on_export; on_export && exported)
+    run_on_export(disk, draft, on_export, index, metadata);
   const auto& checksums = request.run->policy().checksums;
   if (!checksums) return;
   std::vector<std::string> names;

@@ -17,7 +17,8 @@ GlobalModelCache::RankModelSummary summary_of(const Model& model, int64_t replac
       scaled.add(std::bit_cast<uint32_t>(adapter.scale));
     for_each_local_tensor(tensor, [&](const LocalTensor& each) {
       local.add(each.view.is_contiguous() ? 1 : 0);
-      if (const auto& range = each.sharding.stated) local.add(range->first).add(range->count);
+      if (const auto& shard = each.sharding.stated)
+        local.add(shard->first).add(shard->count).add(shard->is_box);
     });
   }
   return {.structure = Hasher().add(structure).digest(),
@@ -60,10 +61,10 @@ std::string summary_line(const ModelTensor& tensor) {
               "the ranks hold models that are tied, sharded or stored differently");
 }
 
-// Collective. Gathers every rank's explicitly stated shard ranges, and adds them to `layout`.
-void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
+// Collective. Gathers every rank's stated shards, and adds them to `layout`.
+void gather_stated_shards(Group& group, Model& model, Hasher& layout) {
   std::vector<Sharding*> shardings;
-  std::vector<Range> mine;
+  std::vector<StatedShard> mine;
   const auto note = [&](LocalTensor& local) {
     if (!local.sharding.stated) return;
     shardings.push_back(&local.sharding);
@@ -71,11 +72,11 @@ void gather_stated_ranges(Group& group, Model& model, Hasher& layout) {
   };
   for (ModelTensor& tensor : model.tensors) for_each_local_tensor(tensor, note);
   if (mine.empty()) return;
-  std::vector<Range> all(mine.size() * group.size());
+  std::vector<StatedShard> all(mine.size() * group.size());
   group.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
   for (size_t i = 0; i < all.size(); ++i) {
     shardings[i % mine.size()]->by_rank.push_back(all[i]);
-    layout.add(all[i].first).add(all[i].count);
+    layout.add(all[i].first).add(all[i].count).add(all[i].is_box);
   }
 }
 
@@ -183,7 +184,7 @@ std::unique_ptr<GlobalModel> GlobalModelCache::build(Group& group, Model local) 
       layout.add((*numbers)[rank]);
     }
   }
-  gather_stated_ranges(group, global->model, layout);
+  gather_stated_shards(group, global->model, layout);
   global->devices_hash = devices.hex();
   global->layout_hash = layout.add(global->devices_hash).hex();
   Hasher replaced = Hasher().add(global->layout_hash);

@@ -19,7 +19,7 @@ struct GlobalModel {
   std::vector<Positions> positions;  // of each rank
   /// Hash of all ranks' device indices.
   std::string devices_hash;
-  /// Hash of the devices, the model's structure, and all ranks' positions and stated ranges.
+  /// Hash of the devices, the model's structure, and all ranks' positions and stated shards.
   std::string layout_hash;
   std::string schema_key;  // of `model`
   Lazy<ShardAssignment> spread;
@@ -53,7 +53,7 @@ class GlobalModelCache {
     Digest structure;
     Digest scaled;  // of the structure and the adapters' scales
     Digest config;
-    Digest local;  // of the stated ranges, and of which views are contiguous
+    Digest local;  // of the stated shards, and of which views are contiguous
     Positions positions{};
     int64_t gpu_index = -1;
     int64_t replacements = 0;  // changes that the guard has seen, but that leave `scaled` as it was

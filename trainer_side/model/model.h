@@ -1,5 +1,5 @@
 // A framework's description of the trainer's model on one rank. Only the positions, the stated
-// ranges, the views and the choice of GPU may differ between ranks.
+// shards, the views and the choice of GPU may differ between ranks.
 #pragma once
 
 #include "kernels/unpacking.h"

@@ -14,7 +14,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Unpacking, block)
 namespace weightsync::trainer_side {
 
 // A stage's description for the other stages. It has no addresses.
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Range, first, count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StatedShard, first, count, is_box)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Split, axis, dimension, packs, parts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sharding, axis, offset, chunk, splits, stated)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LocalTensor, info, sharding, replicas_agree)
@@ -33,7 +33,7 @@ Json json_of(const Model& model) {
 ModelTensor tensor_from(const Json& json, int32_t stage) {
   ModelTensor tensor = json;
   for_each_local_tensor(tensor, [&](LocalTensor& local) {
-    if (local.sharding.stated) local.sharding.stated = Range();
+    if (local.sharding.stated) local.sharding.stated = StatedShard();
     local.sharding.stage = stage;
     local.view = TensorView::contiguous(nullptr, local.info.dtype, {0});
   });
@@ -53,10 +53,31 @@ void add_conversions(Json& all, const Json& more) {
   for (const auto& [dtype, names] : more["in_fp32"].items()) append(all["in_fp32"][dtype], names);
 }
 
-// Whether all tensor names of one stage are also in another stage.
+// Any rank may state a shard of a tensor, whatever its stage. All must describe the tensor alike.
+void require_same_tensor(const ModelTensor& first, const ModelTensor& later) {
+  const auto text = [](const ModelTensor& tensor) {
+    return cat(to_string(tensor.info.shape), " ", name_of(tensor.info.dtype),
+               tensor.sharding.stated ? "" : " with no stated shard",
+               tensor.adapters.empty() && tensor.tokens.empty() ? "" : " with an adapter");
+  };
+  if (text(first) != text(later)) {
+    throw Error(Error::kMismatch, cat(first.info.name(), " is ", text(first), " on one rank, and ",
+                                      text(later), " on another"));
+  }
+}
+
+// Whether the stages' shards of the tensor are joined. Otherwise the first stage provides it.
+bool spans_stages(const ModelTensor& tensor) {
+  return tensor.sharding.stated && tensor.adapters.empty() && tensor.tokens.empty();
+}
+
+// Whether all tensor names of one stage are also in another stage. A rank may leave out a tensor of
+// which it would state an empty shard, so stages that state all their shards do not count.
 bool has_a_subset_stage(const std::vector<Json>& stages) {
   std::vector<std::set<std::string>> names;
   for (const Json& stage : stages) {
+    const auto is_stated = [](const Json& each) { return !each["sharding"]["stated"].is_null(); };
+    if (std::ranges::all_of(stage["tensors"], is_stated)) continue;
     std::set<std::string>& own = names.emplace_back();
     for (const Json& tensor : stage["tensors"]) {
       for (const std::string name : tensor["info"]["names"]) own.insert(name);
@@ -124,7 +145,8 @@ void require_same_values(Group& group, const Model& model, const std::vector<int
 
 // Collective. The first rank of each stage broadcasts its tensors' descriptions, and every rank
 // merges them into `tensors_`. Tensors that have a name in common become one tensor, which the
-// earliest stage provides. Returns false if one stage's names are all in another.
+// earliest stage provides, unless it `spans_stages`. Returns false if one stage's names are all in
+// another.
 bool PipelineStages::exchange_descriptions(Group& group, const Model& model) {
   std::vector<Json> descriptions;
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -149,15 +171,18 @@ bool PipelineStages::exchange_descriptions(Group& group, const Model& model) {
           std::ranges::find_if(names, [&](const auto& name) { return known.contains(name); });
       const bool is_new = known_name == names.end();
       const size_t place = is_new ? tensors_.size() : known[*known_name];
+      if (!is_new && (spans_stages(tensor) || spans_stages(tensors_[place])))
+        require_same_tensor(tensors_[place], tensor);
+      const bool provides = is_new || spans_stages(tensor);
       if (is_new) tensors_.push_back(std::move(tensor));
-      if (!is_new) shared_[place] = {};
+      if (!provides) shared_[place] = {};
       for (const std::string& name : names) {
         if (known.emplace(name, place).second && !is_new)
           tensors_[place].info.names.push_back(name);
       }
       if (stage != stages_[group.rank()]) continue;
       own[place] = places_.size();
-      places_.push_back(is_new ? std::optional(place) : std::nullopt);
+      places_.push_back(provides ? std::optional(place) : std::nullopt);
     }
   }
   for (auto& [place, shared] : shared_) shared.index = own[place];

@@ -33,8 +33,8 @@ class PipelineStages {
   std::vector<std::string> hashes_;
   std::vector<int32_t> stages_;       // of each rank
   std::vector<ModelTensor> tensors_;  // of all stages, without views
-  /// For each of this rank's tensors, its index in `tensors_`. Empty if an earlier stage has it
-  /// too.
+  /// For each of this rank's tensors, its index in `tensors_`. Empty if an earlier stage
+  /// provides it.
   std::vector<std::optional<size_t>> places_;
   SharedConversions conversions_;
   std::map<size_t, TensorOfSeveralStages> shared_;  // by the index in `tensors_`

@@ -7,25 +7,64 @@
 namespace weightsync::trainer_side {
 namespace {
 
-// Throws unless the ranks' stated ranges cover the tensor with no gap and no overlap. Ranks that
-// state exactly the same range are replicas.
-void require_tiling(const LocalTensor& local) {
-  std::vector<Range> ranges = local.sharding.by_rank;
-  std::erase_if(ranges, [](const Range& range) { return range.count == 0; });
-  std::ranges::sort(ranges, {},
-                    [](const Range& range) { return std::pair(range.first, range.count); });
-  ranges.erase(std::unique(ranges.begin(), ranges.end()), ranges.end());
-  ranges.push_back({local.info.count(), 0});
+Error not_tiled(const LocalTensor& local, const std::string& how) {
+  return {Error::kMismatch, cat("the ranks' shards of ", local.info.name(), " ",
+                                to_string(local.info.shape), " ", how)};
+}
+
+// `ranges` are distinct and sorted.
+void require_tiling_by_ranges(const LocalTensor& local, std::vector<StatedShard> ranges) {
+  ranges.push_back({{local.info.count(), 0}});
   int64_t covered = 0;
   for (const Range& range : ranges) {
     if (range.first != covered) {
-      throw Error(Error::kMismatch,
-                  cat("the ranks' shards of ", local.info.name(), " ", to_string(local.info.shape),
-                      range.first < covered ? " overlap" : " leave a gap", " from element ",
-                      std::min(covered, range.first)));
+      throw not_tiled(local, cat(range.first < covered ? "overlap" : "leave a gap",
+                                 " from element ", std::min(covered, range.first)));
     }
     covered = range.end();
   }
+}
+
+// Returns the first index that both boxes have, if there is one.
+std::optional<Shape> first_in_both(const Region& a, const Region& b) {
+  Shape index;
+  for (size_t d = 0; d < a.offsets.size(); ++d) {
+    index.push_back(std::max(a.offsets[d], b.offsets[d]));
+    if (index[d] >= std::min(a.offsets[d] + a.extents[d], b.offsets[d] + b.extents[d]))
+      return std::nullopt;
+  }
+  return index;
+}
+
+// `shards` are distinct and sorted. Only those whose ranges overlap are compared.
+void require_tiling_by_boxes(const LocalTensor& local, const std::vector<StatedShard>& shards) {
+  const Shape& shape = local.info.shape;
+  std::vector<std::pair<int64_t, Region>> earlier;  // each with the end of its shard's range
+  int64_t missing = local.info.count();
+  for (const StatedShard& stated : shards) {
+    std::erase_if(earlier, [&](const auto& each) { return each.first <= stated.first; });
+    const Shard shard = shard_of(shape, stated);
+    missing -= shard.elements();
+    for (const Box& box : shard.boxes.empty() ? boxes_in(shape, shard) : shard.boxes) {
+      for (const auto& [end, other] : earlier) {
+        if (const auto index = first_in_both(box.region, other))
+          throw not_tiled(local, "overlap at " + to_string(*index));
+      }
+      earlier.emplace_back(stated.end(), box.region);
+    }
+  }
+  if (missing > 0) throw not_tiled(local, cat("leave a gap of ", missing, " elements"));
+}
+
+// Throws unless the ranks' stated shards cover the tensor with no gap and no overlap. Ranks that
+// state exactly the same shard are replicas.
+void require_tiling(const LocalTensor& local) {
+  std::vector<StatedShard> shards = local.sharding.by_rank;
+  std::erase_if(shards, [](const Range& range) { return range.count == 0; });
+  std::ranges::sort(shards, {}, &StatedShard::key);
+  shards.erase(std::unique(shards.begin(), shards.end()), shards.end());
+  if (local.sharding.may_have_boxes()) return require_tiling_by_boxes(local, shards);
+  require_tiling_by_ranges(local, std::move(shards));
 }
 
 // DoRA's norms are sums over the ranks' assigned shards, in which a copy would count twice.
@@ -38,7 +77,7 @@ bool may_have_copies(const ModelTensor& tensor) {
 }  // namespace
 
 // Balances the load greedily: each tensor goes to the replica that has the fewest bytes so far. A
-// tensor with stated ranges, or whose replicas may differ, always goes to its first replica.
+// tensor with stated shards, or whose replicas may differ, always goes to its first replica.
 ShardAssignment::ShardAssignment(const Model& model, std::vector<Positions> ranks,
                                  Replicas replicas)
     : model_(model), ranks_(std::move(ranks)), replicas_(replicas) {
@@ -163,12 +202,12 @@ void ShardAssignment::require_covered(const LocalTensor& local) {
 }
 
 Shard ShardAssignment::held(const LocalTensor& local, int rank) const {
-  if (local.sharding.stated) return {local.sharding.by_rank[rank]};
+  if (local.sharding.stated) return shard_of(local.info.shape, local.sharding.by_rank[rank]);
   return local.sharding.held(local.info.shape, ranks_[rank]);
 }
 
 Shard ShardAssignment::held_by_replica(const LocalTensor& local, int replica, int rank) const {
-  const std::vector<Range>& ranges = local.sharding.by_rank;
+  const std::vector<StatedShard>& ranges = local.sharding.by_rank;
   const int64_t own = local.sharding.stated
                           ? std::count(ranges.begin(), ranges.begin() + rank, ranges[rank])
                           : grids_.at(key_of(local.sharding)).replica[rank];
@@ -181,12 +220,12 @@ Shard ShardAssignment::held_first(const LocalTensor& local, int rank) const {
 
 std::vector<int> ShardAssignment::first_replicas(const LocalTensor& local) const {
   if (!local.sharding.stated) return grids_.at(key_of(local.sharding)).first;
-  std::map<std::pair<int64_t, int64_t>, int> first_with_range;
+  std::map<decltype(StatedShard().key()), int> first_with_shard;
   std::vector<int> first;
-  for (const auto& [begin, count] : local.sharding.by_rank) {
+  for (const StatedShard& shard : local.sharding.by_rank) {
     const auto rank = static_cast<int>(first.size());
-    first.push_back(count == 0 ? rank
-                               : first_with_range.try_emplace({begin, count}, rank).first->second);
+    first.push_back(
+        shard.count == 0 ? rank : first_with_shard.try_emplace(shard.key(), rank).first->second);
   }
   return first;
 }

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <optional>
+#include <tuple>
 
 #include "sync/tensor/tensor_view.h"
 
@@ -46,6 +47,23 @@ struct Shard : Range {
   int64_t elements() const;
 };
 
+/// A shard that a rank states itself. It is the range, or else the box whose first and last
+/// elements are those of the range. Ranks exchange it as bytes.
+struct StatedShard : Range {
+  int64_t is_box = 0;
+
+  bool operator==(const StatedShard&) const = default;
+  auto key() const { return std::tuple(first, count, is_box); }
+  Region box_in(const Shape& shape) const;
+};
+
+/// Returns the stated shard for a box of the tensor `name`, which is a plain range if the box has
+/// no gaps. Throws if the box does not fit `shape`.
+StatedShard stated_box(const std::string& name, const Shape& shape, const Region& box);
+Shard shard_of(const Shape& shape, const StatedShard& stated);
+/// Splits a row-major range into rectangular boxes.
+std::vector<Box> boxes_in(const Shape& shape, const Range& range);
+
 /// A split of one dimension, like a DTensor's placement. The dimension is cut into `packs` packs,
 /// and each pack into `parts` parts. The rank at position p on `axis` keeps part p of every pack.
 struct Split {
@@ -64,16 +82,18 @@ struct Sharding {
   int64_t chunk = 0;  // 0: every rank holds the whole tensor
   /// If there are splits, they apply in order and replace the default rule.
   std::vector<Split> splits;
-  /// Instead of any rule, each rank may state its own range. GlobalModelCache gathers all
-  /// ranks' ranges into `by_rank`.
-  std::optional<Range> stated;
-  std::vector<Range> by_rank;
+  /// Instead of any rule, each rank may state its own shard. GlobalModelCache gathers all
+  /// ranks' shards into `by_rank`.
+  std::optional<StatedShard> stated;
+  std::vector<StatedShard> by_rank;
   /// If set, only the ranks of this pipeline stage hold any of the tensor.
   std::optional<int32_t> stage;
 
   /// Whether every rank of the tensor's stage holds all of it.
   bool replicated() const { return chunk == 0 && splits.empty() && !stated; }
-  /// Returns the shard of a rank at these positions. For a stated range, it returns this rank's.
+  /// Whether any rank's shard may be other than a range.
+  bool may_have_boxes() const;
+  /// Returns the shard of a rank at these positions. For a stated shard, it returns this rank's.
   Shard held(const Shape& shape, const Positions& positions) const;
 };
 

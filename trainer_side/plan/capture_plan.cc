@@ -78,7 +78,7 @@ void send_whole_tensors(CapturePlan& plan, const Model& model, const ShardAssign
   for (size_t i = 0; i < model.tensors.size(); ++i) {
     const ModelTensor& source = model.tensors[i];
     for (const auto& [target, move] : schema.uses[i]) {
-      const bool is_plain = source.sharding.splits.empty() &&
+      const bool is_plain = !source.sharding.may_have_boxes() &&
                             (move == nullptr || keeps_order(source.info.shape, *move));
       if (is_plain || schema.manifest[target].is_kept) continue;
       OutputRange whole = whole_output(schema, target);

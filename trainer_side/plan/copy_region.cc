@@ -24,24 +24,6 @@ struct Dimension {
   Triple step{1, 1, 1};
 };
 
-// Splits a row-major range into rectangular boxes.
-std::vector<Box> boxes_in(const Shape& shape, const Range& range) {
-  const Shape strides = strides_of(shape);
-  std::vector<Box> boxes;
-  for (int64_t at = range.first; at < range.end();) {
-    Region region = whole_of(shape);
-    for (size_t d = 0; d < shape.size(); ++d) {
-      region.offsets[d] = at / strides[d] % shape[d];
-      const int64_t steps = at % strides[d] == 0 ? (range.end() - at) / strides[d] : 0;
-      region.extents[d] = std::clamp<int64_t>(steps, 1, shape[d] - region.offsets[d]);
-      if (steps > 0) break;
-    }
-    boxes.push_back({region, at - range.first, strides});
-    at += element_count(region.extents);
-  }
-  return boxes;
-}
-
 // Appends `region`, or extends the last region if both are flat and adjacent.
 void add(const CopyRegion& region, std::vector<CopyRegion>& regions) {
   if (!regions.empty() && region.is_flat() && regions.back().is_flat()) {

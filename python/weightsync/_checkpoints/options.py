@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ class Checkpoints:
     dtype: DType = None
     shard_size: int | str = "5GB"
     checksums: str | Sequence[str] = ()
+    on_export: Callable[[Path], object] | None = None
 
     every: int | None = None
     every_epochs: int | None = None
@@ -68,6 +69,7 @@ class Checkpoints:
         bytes_in(self.shard_size)
         kinds = listed(self.checksums)
         self._require("checksums", all(k in ("sha256", "md5") for k in kinds), "sha256 or md5")
+        self._require("on_export", self.on_export is None or callable(self.on_export), "a function")
         for name in _COUNTS:
             count = getattr(self, name)
             is_count = count is None or (type(count) is int and 0 < count < 2**63)

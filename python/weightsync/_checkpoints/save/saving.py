@@ -42,7 +42,8 @@ class SaveContext:
     """Prepares a publisher's saves. The constructor is collective.
 
     Only rank 0's `checkpoints` is used, and other ranks may pass None. The binding reads
-    `checkpoints`, `folder`, `shard_bytes`, `uploads`, `checksums` and `resumed` by name.
+    `checkpoints`, `folder`, `shard_bytes`, `uploads`, `on_export`, `checksums` and `resumed` by
+    name.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class SaveContext:
         self.folder = os.fsencode(local_folder(checkpoints)) if checkpoints else b""
         self.shard_bytes = bytes_in(checkpoints.shard_size) if checkpoints else 0
         self.uploads: Uploads | None = None
+        self.on_export: Callable[[bytes], None] | None = None
         self.checksums: Callable[[bytes, list[str]], dict[str, bytes]] | None = None
         self._export, locations = ranks.run_on_rank_zero(self._set_up)
         as_sent = "model" if merges else "adapter"
@@ -91,6 +93,8 @@ class SaveContext:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         if given.upload or given.mlflow:
             self.uploads = Uploads(given, folder)
+        if given.on_export:
+            self.on_export = functools.partial(_run_on_export, given.on_export)
         if given.checksums:
             self.checksums = functools.partial(_checksums, listed(given.checksums))
         share = _native.is_in_memory(os.fsencode(nearest)) if given.share is None else given.share
@@ -170,6 +174,16 @@ def _number(name: str, value: Any) -> float:
         except (TypeError, ValueError, RuntimeError, OverflowError):
             pass
     raise CheckpointError(f"{name} must be a number, not {value!r}")
+
+
+def _run_on_export(function: Callable[[Path], object], draft: bytes) -> None:
+    folder = Path(os.fsdecode(draft))
+    try:
+        function(folder)
+    except Exception as error:  # this is the user's own code
+        raise CheckpointError(f"on_export failed with {type(error).__name__}: {error}") from error
+    for path in folder.rglob("*"):
+        require_utf8("the name of a file that on_export made", path.name, CheckpointError)
 
 
 def _checksums(kinds: Sequence[str], draft: bytes, names: list[str]) -> dict[str, bytes]:
