@@ -8,6 +8,9 @@ from weightsync._engine.slices import Slot
 from weightsync._engine.workers import Workers
 from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mismatch, NonFinite
 from weightsync._model.fp8 import Fp8
+from weightsync._model.frameworks.megatron import Megatron
+from weightsync._model.frameworks.torchtitan import TorchTitan
+from weightsync._model.sharding.stated import Shard
 from weightsync._model.user_wrappers import Wrapper
 from weightsync._trainer.explanation import Explanation
 from weightsync._trainer.full_tensors import full_tensors
@@ -23,6 +26,7 @@ __all__ = [
     "Explanation",
     "Fenced",
     "Fp8",
+    "Megatron",
     "Mismatch",
     "NonFinite",
     "PerRank",
@@ -30,7 +34,9 @@ __all__ = [
     "Receiver",
     "Report",
     "Saved",
+    "Shard",
     "Slot",
+    "TorchTitan",
     "Update",
     "Workers",
     "Wrapper",

@@ -17,6 +17,7 @@ class ChosenCheckpoint(NamedTuple):
     metadata: dict[str, Any]  # the same dict as in a Candidate
     # Whether every rank can read `path`. If not, rank 0 broadcasts the tensors.
     is_seen_by_all: bool
+    is_distributed: bool = False  # whether torch.distributed.checkpoint has saved it
 
     @property
     def shown(self) -> str:

@@ -1,4 +1,4 @@
-"""The template for checkpoints' names, such as "step-{step}"."""
+"""The templates for checkpoints' names and commit messages, such as "step-{step}"."""
 
 import re
 import string
@@ -11,7 +11,11 @@ _OF_A_FLOAT = re.compile(r"(\.\d+|[eEfFgG%])$")
 
 
 def check_template(template: str, metric: str | None) -> None:
-    """Refuses an unusable template.
+    require_name(check_fields(template, metric, "name"))
+
+
+def check_fields(template: str, metric: str | None, kind: str) -> str:
+    """Refuses an unusable template, and returns an example of what it gives.
 
     Metric names are not known until a save, so any field with a float format counts as a metric.
     """
@@ -22,10 +26,10 @@ def check_template(template: str, metric: str | None) -> None:
     for field, spec in fields:
         if field not in (None, "step", "epoch", metric) and not _OF_A_FLOAT.search(spec or ""):
             raise CheckpointError(
-                f"the name {template!r} has the unknown field {{{field}}}. A name may have "
+                f"the {kind} {template!r} has the unknown field {{{field}}}. A {kind} may have "
                 "{step}, {epoch}, and metrics with the format of a float, such as {loss:.3f}"
             )
-    require_name(name_from(template, 1, 1, {field: 1.0 for field, _ in fields if field}))
+    return name_from(template, 1, 1, {field: 1.0 for field, _ in fields if field})
 
 
 def name_from(template: str, step: int, epoch: float | None, metrics: Mapping[str, float]) -> str:
@@ -46,4 +50,4 @@ def require_name(name: str) -> None:
 
 
 def _unusable(template: str, error: Exception) -> CheckpointError:
-    return CheckpointError(f"{template!r} is no template for a name: {error}")
+    return CheckpointError(f"{template!r} is no template: {error}")

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from weightsync._checkpoints.name_template import check_template
+from weightsync._checkpoints.name_template import check_fields, check_template
 from weightsync._errors import Error, require_utf8
 from weightsync._model.fp8 import DType, encoding_of
 
 Folder = str | os.PathLike[str]
 
 _COUNTS = ("every", "every_epochs", "state_every", "keep_last", "keep_every", "keep_best")
-_FLAGS = ("first", "final", "higher_is_better", "overwrite", "latest")
+_FLAGS = ("first", "final", "higher_is_better", "overwrite", "latest", "public")
 _EXPORTS = ("auto", "model", "adapter", "trainable", "none")
 
 
@@ -54,7 +54,10 @@ class Checkpoints:
     overwrite: bool = False
     share: bool | Folder | None = None
     upload: Folder | Sequence[Folder] = ()
+    commit_message: str = "Step {step}"
+    public: bool = False
     mlflow: str | None = None
+    register: Literal["all", "final"] = "all"
 
     def __post_init__(self) -> None:
         local_folder(self.folder)
@@ -86,6 +89,14 @@ class Checkpoints:
             raise Error("keep_best and metric go together")
         self._require("name", isinstance(self.name, str), "a template such as 'step-{step}'")
         check_template(self.name, self.metric)
+        message = self.commit_message
+        is_text = isinstance(message, str) and bool(message.strip())
+        self._require("commit_message", is_text, "a template such as 'Step {step}'")
+        require_utf8("commit_message", message)
+        check_fields(message, self.metric, "commit message")
+        self._require("register", self.register in ("all", "final"), "'all' or 'final'")
+        if self.register == "final" and not self.mlflow:
+            raise Error("register='final' needs the name of a model in mlflow=")
         locations = listed(self.upload)
         self._require(
             "upload", all(p and isinstance(p, str | os.PathLike) for p in locations), "URLs"

@@ -84,6 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--config", help="a folder or a Hub name with the model's config and tokenizer"
     )
+    convert.add_argument(
+        "--base", help="a folder or a Hub name with the model, for the tensors that SOURCE lacks"
+    )
     convert.add_argument("--adapter", help="a PEFT folder to merge in")
     convert.add_argument("--key", help="where the model is in the checkpoint, such as app.model")
     convert.add_argument(

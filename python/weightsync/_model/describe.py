@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,11 +13,13 @@ from weightsync import _native
 from weightsync._errors import Error
 from weightsync._model import computed, configs, guard, rwkv
 from weightsync._model.bitsandbytes import Quantised
+from weightsync._model.frameworks import walk_of
+from weightsync._model.frameworks.converted import Converted
 from weightsync._model.hf_layout.names import Names, Naming
 from weightsync._model.module_state import ModuleState, UnsentStateCheck
 from weightsync._model.peft import unmerged
 from weightsync._model.peft.adapters import Change, Choice, Tokens, Value
-from weightsync._model.sharding import dtensor
+from weightsync._model.sharding import dtensor, stated
 from weightsync._model.tensors import (
     ADAPTER,
     BUFFER,
@@ -37,7 +39,12 @@ from weightsync._model.walk import Walk
 from weightsync._native import ModelTensor, Role, Sharding, TensorView
 
 Model = (
-    torch.nn.Module | Mapping[str, torch.Tensor] | Callable[[], Iterable[tuple[str, torch.Tensor]]]
+    torch.nn.Module
+    | Mapping[str, torch.Tensor]
+    | Sequence[stated.Shard]
+    | Callable[[], Iterable[tuple[str, torch.Tensor] | stated.Shard]]
+    | Converted
+    | Sequence[torch.nn.Module]  # the chunks of a Megatron model
 )
 
 _EQUAL_ACROSS_RANKS = (PARAMETER, ADAPTER)  # the roles whose replicas must be equal on all ranks
@@ -84,7 +91,7 @@ class Description:
         naming: Naming,
         merges: bool = True,
         persistent: DescriptionState | None = None,
-        new_walk: Callable[[Model, Choice, Naming, bool], Walk] = Walk,
+        new_walk: Callable[[Model, Choice, Naming, bool], Walk] = walk_of,
     ) -> None:
         self._new_walk = new_walk
         self._persistent = persistent or DescriptionState()
@@ -193,6 +200,8 @@ class Description:
         reader = self._persistent.config
         if not has_modules:
             return reader.read(configs.owner_of(self._model), None)
+        if self.names.is_converted:
+            return reader.read(self.names.config_owners, None)
         state = self.state.summaries(self.names.prefix) | quantisers
         return reader.read(self.names.config_owners, state, not self._persistent.computes)
 
@@ -276,13 +285,13 @@ class Description:
         """Returns a key that tied tensors share, and the tensor's description for the core."""
         if isinstance(value, Shard):
             local, shape, identity = value.local, value.shape, value.identity
-            sharding = self._sharding(value)
+            sharding = self._sharding(value, name)
         elif isinstance(value, DTensor):
             spec = value._spec
             local, shape, identity = value._local_tensor, spec.shape, id(value)
             key = id(spec.mesh), spec.placements, shape
             sharding = self._shardings.get(key) or self._shardings.setdefault(
-                key, self._sharding(dtensor.shard_of(value, name))
+                key, self._sharding(dtensor.shard_of(value, name), name)
             )
         else:
             if type(value) not in PLAIN:  # a call for every tensor shows in the trainer's stall
@@ -295,7 +304,11 @@ class Description:
         view = self._readable_view(local, view_of(local, name), name)
         return identity, ModelTensor(name, role, role != BUFFER, view, shape, sharding)
 
-    def _sharding(self, shard: Shard) -> Sharding:
+    def _sharding(self, shard: Shard, name: str) -> Sharding:
+        if isinstance(shard.start, int):
+            return Sharding.of_range(shard.start, shard.local.numel())
+        if shard.start is not None:
+            return Sharding.of_box(name, shard.shape, shard.start, shard.local.shape)
         axis = self._axis(shard.axis, shard.position) if shard.chunk else 0
         splits = [
             _native.Split(self._axis(s.axis, s.position), s.dim, s.packs, s.parts)

@@ -15,7 +15,9 @@ import torch
 from torch.distributed.tensor import DTensor, Placement
 
 from weightsync._model import bitsandbytes, computed, rwkv
+from weightsync._model.frameworks.converted import Converted
 from weightsync._model.module_kinds import ModuleKind, classify, derives
+from weightsync._model.sharding import deepspeed, stated
 from weightsync._model.tensors import PLAIN, without_float8_wrapper
 from weightsync._model.walk import Walk
 from weightsync._native import Fingerprint, Rule, RuleKind
@@ -57,7 +59,9 @@ class FingerprintOptions(NamedTuple):
 
 def _rule_of(options: FingerprintOptions, cls: type) -> Rule:
     if cls in PLAIN:  # an engine's bindings refer to the tensor objects themselves
-        read = _is_trained if options.reads_requires_grad else None
+        read: Any = _is_trained if options.reads_requires_grad else None
+        if cls is torch.nn.Parameter and deepspeed.is_imported():
+            read = _with_partition if read else deepspeed.partition_of
         return Rule(RuleKind.TENSOR, read=read, has_identity=options.is_engine)
     if issubclass(cls, DTensor):
         parts = _PARTS_OF_DTENSORS + ("requires_grad",) * options.reads_requires_grad
@@ -66,6 +70,10 @@ def _rule_of(options: FingerprintOptions, cls: type) -> Rule:
         return Rule(RuleKind.ATTRIBUTES, read=_master_weight_of)
     if issubclass(cls, torch.nn.Module):
         return _rule_of_module(options, cls)
+    if issubclass(cls, stated.Shard):
+        return Rule(RuleKind.ATTRIBUTES, ("name", "tensor", "shape", "offsets", "flat_offset"))
+    if issubclass(cls, Converted):
+        return Rule(RuleKind.ATTRIBUTES, ("parts",))
     if derives(cls, "peft", "PeftConfig"):
         return Rule(RuleKind.ATTRIBUTES, _OF_PEFT_CONFIGS)
     if issubclass(cls, Mapping) or hasattr(cls, "items"):  # such as TorchScript's tables
@@ -100,6 +108,10 @@ def _settings_of(layout_of: Callable[[Any], object] | None, layer: Any) -> objec
         {name: list(map(int, rows)) for name, rows in held.get("token_indices", {}).items()},
         layout_of and layout_of(layer),
     )
+
+
+def _with_partition(parameter: torch.nn.Parameter) -> object:
+    return parameter.requires_grad, deepspeed.partition_of(parameter)
 
 
 def _master_weight_of(tensor: torch.Tensor) -> object:

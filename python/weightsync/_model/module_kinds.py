@@ -8,7 +8,7 @@ from typing import cast
 
 import torch
 
-from weightsync._model.sharding import Framework
+from weightsync._model.sharding import Framework, deepspeed
 
 
 class ModuleKind(enum.Enum):
@@ -33,6 +33,7 @@ _KNOWN = (
     (_FSDP, "FullyShardedDataParallel", ModuleKind.WRAPPER, "_fsdp_wrapped_module"),
     ("lightning.fabric.wrappers", "_FabricModule", ModuleKind.WRAPPER, "_forward_module"),
     ("lightning_fabric.wrappers", "_FabricModule", ModuleKind.WRAPPER, "_forward_module"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", ModuleKind.WRAPPER, "module"),
     ("peft", "PeftModel", ModuleKind.WRAPPER, "base_model"),
     ("peft.utils", "TrainableTokensWrapper", ModuleKind.WRAPPER, "token_adapter"),
     ("peft.utils", "ModulesToSaveWrapper", ModuleKind.MODULES_TO_SAVE, ""),
@@ -102,6 +103,11 @@ def classify(cls: type) -> tuple[ModuleKind, str, Framework | None]:
     default = ModuleKind.OTHER_ADAPTER if of_peft else ModuleKind.PLAIN
     kind, child = _KNOWN_EXACTLY.get((own.__module__, own.__name__), (default, ""))
     return kind, child, _framework_of(cls)
+
+
+def root_framework() -> Framework | None:
+    """Returns the framework whose unit is the whole model, whatever its class, if one is in use."""
+    return cast(Framework, deepspeed) if deepspeed.is_imported() else None
 
 
 def _framework_of(cls: type) -> Framework | None:

@@ -55,6 +55,8 @@ class Shard(NamedTuple):
     chunk: int = 0
     splits: tuple["Split", ...] = ()
     is_trained: bool = False  # whether the parameter requires a gradient
+    # Replaces `axis` to `splits`: where the shard begins as a flat range, or as a box.
+    start: int | tuple[int, ...] | None = None
 
 
 class Split(NamedTuple):
@@ -80,7 +82,7 @@ def view_of(tensor: torch.Tensor, name: str) -> TensorView:
         raise Error(f"{name} is on the {tensor.device.type} device, which weightsync cannot read")
     address = tensor.data_ptr()
     if not address and hasattr(tensor, "ds_id"):
-        raise Error(f"{name} is sharded by DeepSpeed, which weightsync does not support")
+        raise Error(f"{name} is partitioned by ZeRO-3, and weightsync needs it whole here")
     if not address and tensor.numel():
         raise Error(f"{name} has no memory: its storage was freed")
     device = -1 if is_cpu else tensor.get_device()

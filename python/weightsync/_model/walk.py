@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -12,11 +12,12 @@ from weightsync import _native
 from weightsync._errors import Error, require_utf8
 from weightsync._model import computed, rwkv
 from weightsync._model.bitsandbytes import Quantised, weight_of
-from weightsync._model.module_kinds import ModuleKind, classify, own_class
+from weightsync._model.hf_layout.conversions import Stored
+from weightsync._model.module_kinds import ModuleKind, classify, own_class, root_framework
 from weightsync._model.module_state import has_extra_state
 from weightsync._model.peft import uncalled, unmerged
 from weightsync._model.peft.adapters import Adapters, Change, Choice, Value, unsupported
-from weightsync._model.sharding import GatheredShards
+from weightsync._model.sharding import Framework, GatheredShards, deepspeed, stated
 from weightsync._model.tensors import ADAPTER, BUFFER, PARAMETER, UNKNOWN, Shard, view_of
 from weightsync._model.user_wrappers import sidecar_entry_of
 from weightsync._native import Role
@@ -28,23 +29,41 @@ if TYPE_CHECKING:
 Entry = tuple[str, Value | Quantised, Role, Sequence[Change]]
 
 
-def entries_of_pairs(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[Entry]:
+def entries_of_pairs(pairs: Iterable[Any]) -> list[Entry]:
+    """Each item is a name and a tensor, or a public Shard."""
     # Once resumed, a generator may unmerge, free or reuse what it has yielded.
     is_lazy = isinstance(pairs, Iterator)
-    keys, values = [], []
-    for key, tensor in pairs:
-        if not isinstance(key, str) or not isinstance(tensor, torch.Tensor):
+    keys: list[str] = []
+    values: list[tuple[Value, Role]] = []
+    for key, tensor in map(stated.named_tensor, pairs):
+        if not isinstance(key, str) or not isinstance(tensor, torch.Tensor | Shard):
             raise Error(f"expected a name and a tensor, but {key!r} is a {type(tensor).__name__}")
         require_utf8("the name of a tensor", key)
         if ".quant_state.bitsandbytes__" in key or key.endswith(".SCB"):
             raise Error(f"{key} belongs to a quantised weight. Pass the module, not its tensors")
         role = PARAMETER if isinstance(tensor, torch.nn.Parameter) else UNKNOWN
-        if is_lazy and not isinstance(tensor, DTensor):
-            view_of(tensor, key)  # refuses an unreadable tensor before it is cloned
+        if not isinstance(tensor, Shard):
+            tensor = deepspeed.read_from_a_dict(tensor, key)
         keys.append(key)
-        values.append((tensor.detach().clone() if is_lazy else tensor, role))
+        values.append((_copy_of(tensor, key) if is_lazy else tensor, role))
     named = zip(_native.clean_names(keys), values, strict=True)
     return [(name, tensor, role, ()) for name, (tensor, role) in named if name]
+
+
+def _copy_of(value: Value, name: str) -> Value:
+    if isinstance(value, Shard):
+        copy = value.local.detach().clone()
+        return value._replace(local=copy, identity=id(copy))
+    if not isinstance(value, DTensor):
+        view_of(value, name)  # refuses an unreadable tensor before it is cloned
+    return value.detach().clone()
+
+
+class StoredLayout(NamedTuple):
+    """How a model is stored whose tensors are not transformers'. See frameworks/."""
+
+    forms: Mapping[str, Stored]  # by an entry's name, if that is not the stored name
+    linears: list[str]  # the stored names of the weights that can be quantised to FP8
 
 
 class Walk:
@@ -71,6 +90,7 @@ class Walk:
         self.is_repeatable = True  # False once it has read something that guard.py does not record
         self.has_adapter_layers = False
         self.entries: list[Entry] = []
+        self.stored: StoredLayout | None = None
         # By prefix: the unwrapped modules, and the JSON settings of users' wrappers around them.
         self.modules: dict[str, Any] = {}
         self.wrapped: dict[str, str] = {}
@@ -80,19 +100,26 @@ class Walk:
         self.lora_layers: dict[str, Any] = {}
         self.trained: set[str] = set()  # base tensors that are sent with the adapter
         self.configs: dict[str, Mapping[str, Any]] = {}  # by the prefix of each PEFT model
-        # By a module's id: the shards of its parameters that FSDP keeps outside the module.
+        # By a module's id: the shards of its parameters that a framework keeps outside the module.
         self._sharded: dict[int, dict[str, Value]] = {}
         self._gathered: set[int] = set()
         self._in_unit = False  # whether the current module is inside an FSDP unit
         if isinstance(model, torch.nn.Module):
+            if framework := root_framework():
+                self._note_unit(model, framework)
             self._visit(*self._unwrap(model, ""), "")
+        elif stated.is_a_list_of_shards(model):
+            self.entries = entries_of_pairs(cast(Iterable[Any], model))
         elif isinstance(model, Mapping):
             self.entries = entries_of_pairs(model.items())
         elif callable(model):
             self.entries = entries_of_pairs(model())
             self.is_repeatable = False
         else:
-            raise Error(f"the model must be a module or a dict of tensors, not {type(model)}")
+            raise Error(
+                "the model must be a module or a dict of tensors, or a list of Shards, "
+                f"not {type(model)}"
+            )
         self._adapters.require_choice_found()
         if not merges:
             self.trained |= unmerged.resized_embeddings(self.modules)
@@ -134,6 +161,14 @@ class Walk:
             self.is_repeatable = False
         return wrapper.inner
 
+    def _note_unit(self, unit: Any, framework: Framework) -> None:
+        shards = framework.shards_of(unit, may_gather=True)
+        self.is_repeatable &= not isinstance(shards, GatheredShards)
+        for owner, name, shard in shards:
+            self._sharded.setdefault(id(owner), {})[name] = shard
+            if framework.LISTS_ONLY_GATHERED:
+                self._gathered.add(id(owner))
+
     def _unwrap(self, module: Any, prefix: str | None = None) -> tuple[Any, ModuleKind]:
         """Returns the module inside all wrappers. `prefix` is None inside an adapter's layer."""
         while True:
@@ -142,12 +177,7 @@ class Walk:
                 self.configs.setdefault(prefix, module.peft_config)
             if framework:
                 self._in_unit = True
-                shards = framework.shards_of(module, may_gather=True)
-                self.is_repeatable &= not isinstance(shards, GatheredShards)
-                for owner, name, shard in shards:
-                    self._sharded.setdefault(id(owner), {})[name] = shard
-                    if framework.LISTS_ONLY_GATHERED:
-                        self._gathered.add(id(owner))
+                self._note_unit(module, framework)
             if self._wrappers and (inner := self._user_wrapper_child(module, prefix)):
                 module = module._modules[inner]
                 continue

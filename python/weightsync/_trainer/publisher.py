@@ -252,6 +252,8 @@ class Publisher:
             try:
                 if last is not None:
                     self._save_final(describe, last)
+                if self._saving.uploads:
+                    self._saving.uploads.has_run_ended = True
             finally:
                 self._saving.release()
                 self._native.close(True)

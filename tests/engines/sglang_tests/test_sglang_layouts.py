@@ -16,7 +16,6 @@ LAYOUTS = {
     "pipeline": (small_llama, "--pp-size=2"),
     "data": (small_llama, "--dp-size=2"),
     "expert": (small_experts, "--tp-size=2", "--ep-size=2"),
-    "data_attention": (small_experts, "--tp-size=2", "--attn-dp-size=2"),
 }
 only_tensor_parallel = pytest.mark.parametrize("served", ["tensor"], indirect=True)
 

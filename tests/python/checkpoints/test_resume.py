@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import json
 import os
@@ -21,6 +22,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torchmetrics
+import transformers
 from hypothesis import strategies as st
 
 import architectures
@@ -511,3 +513,25 @@ def test_an_object_that_cannot_give_its_state_is_named_with_the_cause(publish_to
     ]:
         with pytest.raises(weightsync.CheckpointError, match=rf"state\['data'\] {cause}"):
             publisher.save(1, state={"data": value}).wait()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Progress:
+    trainer: transformers.TrainerState
+    generator: torch.Generator
+    seen: list
+    tokens: int = 0
+
+
+def test_dataclasses_are_restored_in_place(tmp_path):
+    trainer = transformers.TrainerState(global_step=7, epoch=0.5, log_history=[{"loss": 0.25}])
+    saved = Progress(trainer, torch.Generator().manual_seed(3), [Progress(None, None, [])], 90)
+    with weightsync.Publisher(models.llama(), checkpoints=tmp_path) as publisher:
+        publisher.save(7, state={"progress": saved})
+    fresh = Progress(transformers.TrainerState(), torch.Generator(), [])
+    with pytest.raises(weightsync.Mismatch, match="progress/seen"):
+        weightsync.resume(tmp_path, models.llama(), state={"progress": fresh})
+    fresh.seen.append(Progress(1, 2, [3]))
+    weightsync.resume(tmp_path, models.llama(), state={"progress": fresh})
+    assert (fresh.trainer, fresh.tokens, fresh.seen) == (trainer, 90, saved.seen)
+    assert torch.equal(fresh.generator.get_state(), saved.generator.get_state())

@@ -256,6 +256,36 @@ def test_the_hub_gets_one_commit_in_a_private_repository(hub, tmp_path):
     assert hub.files == {f"runs/step-1/{f.relative_to(saved)}": f.read_bytes() for f in files}
 
 
+def test_the_commit_message_and_a_public_repository_can_be_chosen(hub, tmp_path):
+    options = {"commit_message": "RL {step}: reward {reward:.2f}, {loss:.1f}", "public": True}
+    with publisher_for(tmp_path, upload="hf://me/model", **options) as publisher:
+        publisher.save(4, metrics={"reward": 0.5})
+    (_, [created]), (_, [header, *_]) = hub.calls
+    assert not created.get("private") and created.get("visibility") != "private"
+    assert header["value"]["summary"] == "RL 4: reward 0.50, nan"
+    with pytest.raises(weightsync.Error, match="commit message 'at {stp}' has the unknown field"):
+        Checkpoints(tmp_path, commit_message="at {stp}")
+
+
+def test_mlflow_gets_only_the_last_checkpoint_of_a_run_that_has_ended(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/mlflow.db")
+    options = {"upload": f"file://{tmp_path}/far", "mlflow": "m", "register": "final"}
+    with pytest.raises(ZeroDivisionError), publisher_for(tmp_path, **options) as publisher:
+        publisher.save(1)
+        raise ZeroDivisionError
+    with publisher_for(tmp_path, **options) as publisher:
+        publisher.save(2)
+        publisher.save(3)
+    [version] = mlflow.MlflowClient(uri, uri).search_model_versions()
+    assert version.source == f"file://{tmp_path}/far/step-3"
+    assert sorted(each.name for each in (tmp_path / "far").iterdir()) == [
+        "step-1",
+        "step-2",
+        "step-3",
+    ]
+
+
 def test_a_run_resumes_from_the_hub_and_never_starts_over_for_a_bad_token(
     hub, tmp_path, monkeypatch
 ):

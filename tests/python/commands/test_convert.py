@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture
 def convert(tmp_path):
     def convert(source, **options):
-        given = dict.fromkeys(["config", "adapter", "key", "dtype"]) | {"shard_size": "5GB"}
+        given = dict.fromkeys(["config", "base", "adapter", "key", "dtype"]) | {"shard_size": "5GB"}
         given |= {key: str(value) for key, value in options.items()}
         out = tmp_path / f"out {len(names_in(tmp_path))}"
         command.run(str(source), str(out), **given)
@@ -270,3 +270,34 @@ def test_push_merges_an_adapter_and_convert_keeps_the_tokenizer(
     folders = convert(tmp_path / "base", adapter=saved), tmp_path / "base"
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, folders)
     assert ours.encode("hello") == theirs.encode("hello")
+
+
+@pytest.mark.parametrize("kind", ["export", "torch", "dcp", "lora"])
+def test_the_trained_parameters_and_their_base_become_a_whole_model(convert, tmp_path, kind):
+    model, source, options = architectures.build("mixtral"), tmp_path / "trained", {}
+    model.save_pretrained(base := tmp_path / "base")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = "layers.1." in name
+    if kind == "lora":
+        model = models.with_lora(model, target_modules=["q_proj"], modules_to_save=["lm_head"])
+        model.peft_config["default"].save_pretrained(options.setdefault("adapter", tmp_path / "a"))
+    models.perturb(model)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    if kind == "torch":
+        torch.save({"model": trained}, source)
+    elif kind == "dcp":
+        dcp.save({"app": {"model": trained}}, checkpoint_id=source)
+    else:
+        checkpoints = weightsync.Checkpoints(source, export="trainable")
+        with weightsync.Publisher(model, checkpoints=checkpoints) as publisher:
+            source = publisher.save(1).wait().checkpoint
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        convert(source, base=base, **options)
+    )
+    assert_same(loaded, weights_of(model, torch.float32))
+    if kind == "torch":
+        with pytest.raises(weightsync.Error, match="give its model as --base"):
+            convert(source, config=base)
+        torch.save({"model": trained | {"value_head": torch.ones(1)}}, source)
+        with pytest.raises(weightsync.Error, match="value_head, for which the config has no place"):
+            convert(source, base=base)

@@ -27,7 +27,7 @@ SUBFOLDERS = {
     "trainer_side": "report model plan capture consumer gathered checkpoint .",
     "server_side": "memory staging swap http worker coordinator .",
 }
-SUBPACKAGES = "_model _engine _checkpoints _trainer _plugin _vllm _sglang _commands"
+SUBPACKAGES = "_model _engine _checkpoints _trainer _plugin _vllm _sglang _verl _commands"
 
 
 def cpp_files_in(folder):

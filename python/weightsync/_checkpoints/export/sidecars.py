@@ -150,7 +150,8 @@ class Sidecars:
         A save may have no engine that would report a missing tensor.
         """
         stored = {name for info in manifest for name in info.names}
-        if not described.is_a_stage(stored) or stored == self._whole:
+        may_lack_some = described.names.is_converted or described.is_a_stage(stored)
+        if not may_lack_some or stored == self._whole:
             return
         whole = built_from(config, own_class(type(described.names.model)))
         whole._weight_conversions = getattr(described.names.model, "_weight_conversions", None)

@@ -8,11 +8,10 @@ import contextlib
 import math
 import re
 
-import torch
-
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._errors import Error
 from weightsync._model.describe import Model
+from weightsync._model.frameworks import has_modules, walk_of
 from weightsync._model.hf_layout.names import Naming
 from weightsync._model.module_kinds import is_diffusers, is_pretrained, own_class
 from weightsync._model.on_meta import built_from
@@ -71,7 +70,7 @@ class ExportNaming(Naming):
 
 def export_walk(model: Model, adapter: Choice, naming: Naming, merges: bool) -> Walk:
     """Walks the model, and renames outside tensors whose names the exported model has too."""
-    walk = Walk(model, adapter, naming, merges)
+    walk = walk_of(model, adapter, naming, merges)
     if isinstance(naming, ExportNaming) and naming.prefix:
         taken = {name for name in naming.stored if not name.startswith(naming.prefix)}
         walk.entries = [
@@ -90,7 +89,7 @@ def export_naming(model: Model, adapter: Choice, rules: Naming, ranks: Ranks) ->
         """Returns the model's prefix, and whether this rank exports other names than it sends."""
         # The publisher raises the same error later, when it describes the model.
         with contextlib.suppress(Error):
-            walk = Walk(model, adapter, rules)
+            walk = walk_of(model, adapter, rules)
             prefix = prefix_of_model(walk, rules)
             if prefix is None or not (prefix or rules.has_rules):
                 return prefix, False
@@ -100,9 +99,7 @@ def export_naming(model: Model, adapter: Choice, rules: Naming, ranks: Ranks) ->
             return prefix, names.prefix != prefix or any(map(made[0].protects, changed))
         return None, False
 
-    answers = ranks.run_on_all(
-        look if isinstance(model, torch.nn.Module) else lambda: (None, False)
-    )
+    answers = ranks.run_on_all(look if has_modules(model) else lambda: (None, False))
     is_agreed = len({prefix for prefix, _ in answers}) == 1
     return made[0] if is_agreed and any(differs for _, differs in answers) else None
 

@@ -14,11 +14,11 @@ from weightsync._checkpoints.choice import ChosenCheckpoint, choose, choose_fore
 from weightsync._checkpoints.options import Checkpoints, Folder
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.resume import adapter_names, exports
+from weightsync._checkpoints.resume.distributed import DistributedReader, choose_distributed
 from weightsync._checkpoints.resume.weights import WeightLoader
 from weightsync._checkpoints.sources import CheckpointSources
 from weightsync._checkpoints.state import generators, optimizers
 from weightsync._checkpoints.state.entries import Entries, call_entry
-from weightsync._checkpoints.state.master_copies import refuse_master_copies
 from weightsync._checkpoints.state.stored import CheckpointReader
 from weightsync._errors import CheckpointError, Error, Mismatch, seconds
 from weightsync._group import group_for
@@ -85,7 +85,9 @@ def resume(
             resumed.forget(sources.locations())
             return None
         _ResumeCall(ranks, choice, strict, weights_only, mapped).run(model, state, adapters)
-    if not weights_only:
+    if choice.is_distributed:  # the run that goes on from it is a new one
+        resumed.forget(sources.locations())
+    elif not weights_only:
         metadata = choice.metadata
         home = (sources.folder or metadata["home"]) if "url" in metadata else choice.path.parent
         resumed.remember(home, metadata)
@@ -95,8 +97,10 @@ def resume(
 def _choose(
     ranks: Ranks, sources: CheckpointSources, name: str | None, weights_only: bool | str
 ) -> ChosenCheckpoint | None:
-    """Collective. With `weights_only`, the folder may also be a plain Hugging Face folder."""
+    """Collective. The folder may also be torch's, or with `weights_only` a Hugging Face folder."""
     folder = sources.folder
+    if weights_only != "adapter" and (choice := choose_distributed(ranks, folder, name)):
+        return choice
     may_be_foreign = ranks.run_on_rank_zero(lambda: bool(weights_only) and name is None)
     choice = choose_foreign(ranks, folder, weights_only == "adapter") if may_be_foreign else None
     choice = choice or choose(ranks, sources, name, needs_state=not weights_only)
@@ -151,7 +155,11 @@ class _ResumeCall:
         metadata, self._asked_adapters = self._choice.metadata, adapters
         self._state = None if self._weights_only else state
         has_adapter = any(self._ranks.run_on_all(functools.partial(self._inspect, model)))
-        stored = CheckpointReader(self._ranks, self._choice, metadata["has_state"])
+        stored = (
+            DistributedReader(self._ranks, self._choice, self._entries)
+            if self._choice.is_distributed
+            else CheckpointReader(self._ranks, self._choice, metadata["has_state"])
+        )
         has_merged = metadata["export"] == "model" and any(d["adapters"] for d in stored.documents)
         if self._weights_only is True and has_merged and not has_adapter:
             stored = CheckpointReader(self._ranks, self._choice, of_state=False)
@@ -175,8 +183,7 @@ class _ResumeCall:
         for holdings in Entries(model, state).models.values():
             holdings.reshard()
         self._before, self._entries = Entries(model, state), Entries(model, state)
-        for holdings in self._entries.models.values():
-            refuse_master_copies(holdings)
+        self._commits += [each.renew for each in self._entries.master_copies.to_renew()]
         return any(each.is_adapter for each in self._entries.held())
 
     def _commit(self) -> None:
@@ -211,10 +218,12 @@ class _ResumeCall:
             random = stored.decode(stored.random, stored.own)
             self._commits.append(functools.partial(generators.restore, random, entries.gpus()))
         elif not self._weights_only:
+            how = f"by {len(stored.documents)} ranks, and there are {self._ranks.size} now"
+            how = "by torch.distributed.checkpoint" if self._choice.is_distributed else how
+            kept = ["the random number generators", *sorted(per_rank)]
             self._notes.append(
-                f"{self._choice.shown} was saved by {len(stored.documents)} ranks, and there are "
-                f"{self._ranks.size} now. So the run does not go on bit for bit, and these stay "
-                f"as they are: {', '.join(['the random number generators', *sorted(per_rank)])}"
+                f"{self._choice.shown} was saved {how}. So the run does not go on bit for bit, and "
+                f"these stay as they are: {', '.join(kept)}"
             )
         return unused
 
@@ -291,6 +300,8 @@ class _ResumeCall:
         document = stored.documents[stored.own]
         for path, entry in self._entries.others.items():
             saved = document["objects" if entry.is_object else "values"]
+            if entry.is_optional and (self._weights_only or path not in saved):
+                continue
             if path in saved:
                 value = stored.decode(saved[path], stored.own)
                 if entry.mismatch and (mismatch := entry.mismatch(value)):
@@ -316,13 +327,15 @@ class _ResumeCall:
             unused += [f"{path} has no {name}" for name in restorer.unused]
             self._commits.append(restorer.commit)
         document = stored.documents[stored.own]
+        taken = {*per_rank, *entries.others}
         for path, each in document["values"].items():
             within, _, key = path.rpartition("/")
-            if (
-                within in entries.dicts
-                and key not in entries.dicts[within]
-                and path not in {*per_rank, *entries.others}
-            ):
+            if path in taken:
+                continue
+            if within not in entries.dicts:
+                if path.partition("/")[0] in entries.dicts[""]:
+                    self._complain(f"state has no place for the saved {path}")
+            elif key not in entries.dicts[within]:
                 value = stored.decode(each, stored.own)
                 self._commits.append(
                     functools.partial(entries.dicts[within].__setitem__, key, value)

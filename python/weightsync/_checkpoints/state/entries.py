@@ -10,7 +10,12 @@ import torch
 
 from weightsync._checkpoints.state import data_loaders, generators
 from weightsync._checkpoints.state.holdings import Holdings, ParameterPart, RawTensor
-from weightsync._checkpoints.state.master_copies import refuse_deepspeed_state
+from weightsync._checkpoints.state.master_copies import (
+    COUNTERS,
+    MasterCopyFinder,
+    engines_around,
+    refuse_megatrons_optimizer,
+)
 from weightsync._errors import CheckpointError, Error, require_utf8
 
 # These config keys depend on where and how a model was loaded, and do not affect what it computes.
@@ -40,6 +45,7 @@ class Entry:
     is_object: bool = False
     is_of_a_module: bool = False
     is_data_loader: bool = False
+    is_optional: bool = False  # whether a checkpoint may lack it, and a warm start ignores it
     # Returns why a saved value cannot be restored exactly, or None.
     mismatch: Callable[[Any], str | None] | None = None
 
@@ -63,8 +69,29 @@ def _is_live(value: Any) -> bool:
         return any(map(_is_live, value.values() if isinstance(value, dict) else value))
     if isinstance(value, torch.Tensor):
         return type(value) is not torch.Tensor or value.requires_grad
-    is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return is_stateful or isinstance(value, PerRank) or generators.access_to(value) is not None
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)  # or PerRank
+    return is_dataclass or _is_stateful(value) or generators.access_to(value) is not None
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _is_a_plain_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not _is_stateful(value)
+
+
+class _Fields:
+    """Gives a dataclass's fields by key. It also sets those of a frozen dataclass."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
 
 
 class Entries:
@@ -82,6 +109,11 @@ class Entries:
         self.per_rank: set[str] = set()
         self.dicts: dict[str, Any] = {"": state}  # the dicts that contain entries
         self._paths = {""}
+        self.master_copies = MasterCopyFinder()
+        modules = [module for _, module in self.models[""].modules]
+        self.master_copies.add_model(modules)
+        for engine in engines_around(modules)[:1]:
+            self.others["DeepSpeed's step counts"] = _counters_of(engine)
         for key in state:
             self._add(key, state, key)
         for holdings in self.models.values():
@@ -99,11 +131,14 @@ class Entries:
         self._paths.add(path)
         if is_per_rank:
             self.per_rank.add(path)
-        refuse_deepspeed_state(path, value)
+        refuse_megatrons_optimizer(path, value)
         is_tensor = isinstance(value, torch.Tensor)
         is_model = isinstance(value, torch.nn.Module) or (is_tensor and _is_live(value))
         if is_model:
             self.models[path] = Holdings({"": value} if is_tensor else value, f"{path}:")
+            self.master_copies.add_model([module for _, module in self.models[path].modules])
+        elif copies := self.master_copies.of(value):
+            self.optimizers[path] = copies
         elif isinstance(value, torch.optim.Optimizer):
             self.optimizers[path] = value
         elif is_tensor:
@@ -115,6 +150,10 @@ class Entries:
                 self.dicts[path] = value
             for inner in value if isinstance(value, dict) else range(len(value)):
                 self._add(f"{path}/{inner}", value, inner, is_per_rank)
+        elif _is_a_plain_dataclass(value):
+            for field in dataclasses.fields(value):
+                if hasattr(value, field.name):
+                    self._add(f"{path}/{field.name}", _Fields(value), field.name, is_per_rank)
         elif data_loaders.is_data_loader(value):
             loader = data_loaders.DataLoaderState(path, value)
             self.others[path] = Entry(
@@ -165,6 +204,17 @@ class Entries:
             merged = (m.__dict__.get("merged_adapters", ()) for _, m in holdings.modules)
             flat[f"{prefix}merged_adapters"] = sorted({name for each in merged for name in each})
         return dict(json.loads(json.dumps(flat, default=lambda value: type(value).__name__)))
+
+
+def _counters_of(engine: Any) -> Entry:
+    def get() -> dict[str, int]:
+        return {name: getattr(engine, name) for name in COUNTERS}
+
+    def put(saved: dict[str, int]) -> None:
+        for name in COUNTERS:
+            setattr(engine, name, saved[name])
+
+    return Entry(get, put, is_object=True, is_optional=True)
 
 
 def _quantisation_of(module: Any) -> tuple[str, int] | None:

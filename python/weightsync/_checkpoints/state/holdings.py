@@ -8,8 +8,23 @@ from torch.distributed.tensor import DTensor
 
 from weightsync._errors import CheckpointError
 from weightsync._model.bitsandbytes import Quantised, weight_of
-from weightsync._model.module_kinds import ModuleKind, classify, is_pretrained, own_class
-from weightsync._model.sharding import Framework, OptimizerParameters, dtensor
+from weightsync._model.frameworks import has_modules
+from weightsync._model.frameworks.converted import Converted
+from weightsync._model.module_kinds import (
+    ModuleKind,
+    classify,
+    is_pretrained,
+    own_class,
+    root_framework,
+)
+from weightsync._model.sharding import (
+    Framework,
+    OptimizerParameters,
+    deepspeed,
+    dtensor,
+    megatron,
+    stated,
+)
 from weightsync._model.tensors import NAMES, Shard, identity_of, view_of, without_float8_wrapper
 
 # A PEFT layer's children that lead to its base.
@@ -64,15 +79,31 @@ class Holdings:
         self.modules: list[tuple[str, Any]] = []  # with the prefix of its tensors' names
         self._sharded: dict[int, dict[str, Any]] = {}
         self._optimizer_parameters: OptimizerParameters = {}
-        if isinstance(model, torch.nn.Module):
-            self._visit(model, _ModulePath(prefix, prefix))
+        self._units: list[tuple[Any, Framework]] = []
+        path = _ModulePath(prefix, prefix)
+        if has_modules(model):
+            parts = model.parts if isinstance(model, Converted) else model
+            for part in parts if isinstance(parts, list | tuple) else [parts]:
+                if framework := root_framework():
+                    self._note_unit(part, framework)
+                self._visit(part, path)
+            megatron.require_unsplit(module for _, module in self.modules)
             return
-        if not (isinstance(model, Mapping) or callable(model)):
+        if not (isinstance(model, Mapping) or callable(model) or stated.is_a_list_of_shards(model)):
             raise CheckpointError(
-                f"the model must be a module or a dict of tensors, not {type(model)}"
+                "the model must be a module or a dict of tensors, or a list of Shards, "
+                f"not {type(model)}"
             )
-        for name, tensor in model.items() if isinstance(model, Mapping) else model():
-            self._add(_ModulePath(prefix, prefix), name, tensor)
+        items = (
+            model.items() if isinstance(model, Mapping) else model() if callable(model) else model
+        )
+        for name, value in map(stated.named_tensor, items):
+            stepped = value.local if isinstance(value, Shard) else value
+            if not isinstance(value, Shard):
+                value = deepspeed.read_from_a_dict(value, name)
+            if isinstance(value, Shard):
+                self._optimizer_parameters[value.identity] = id(stepped), None
+            self._add(path, name, value)
 
     def pretrained(self) -> Any:
         return next((module for _, module in self.modules if is_pretrained(module)), None)
@@ -105,6 +136,7 @@ class Holdings:
         self._note_member(f"{path.name}weight", value, weight.codes)
 
     def _note_unit(self, unit: Any, framework: Framework) -> None:
+        self._units.append((unit, framework))
         shards = framework.shards_of(unit, may_gather=False)
         for owner, name, shard in shards:
             self._sharded.setdefault(id(owner), {})[name] = shard
@@ -155,10 +187,9 @@ class Holdings:
             )
 
     def reshard(self) -> None:
-        """FSDP keeps a gathered copy after a forward pass, which would hide what is loaded."""
-        for _, module in self.modules:
-            if framework := classify(module.__class__)[2]:
-                framework.reshard(module)
+        """Frees the gathered copies that a forward pass leaves, which would hide what is loaded."""
+        for unit, framework in self._units:
+            framework.reshard(unit)
 
 
 def _is_of_peft(cls: type) -> bool:

@@ -7,7 +7,7 @@ dtype.
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
@@ -15,6 +15,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 
 from weightsync._checkpoints.state import low_bit
 from weightsync._checkpoints.state.holdings import ParameterPart
+from weightsync._checkpoints.state.master_copies import MasterCopies
 from weightsync._checkpoints.state.places import ShardPlace, place_of
 from weightsync._checkpoints.state.stored import CheckpointReader
 from weightsync._checkpoints.state.values import Encoder
@@ -24,17 +25,51 @@ from weightsync._model.module_kinds import derives
 NamedShard = tuple[str, ShardPlace, torch.Tensor]
 Members = Mapping[int, list[ParameterPart]]
 _LISTS = ("params", "param_names")
+_MASTER = "master_weights"  # the key under which a master copy is stored, like a moment
 
 
-def _unwrapped(optimizer: Any) -> tuple[Any, Any]:
-    """Returns the optimizer that has all parameter groups, and the one with this rank's state."""
+class Unwrapped(NamedTuple):
+    """An optimizer without its wrappers."""
+
+    inner: Any  # has this rank's state
+    groups: list[tuple[dict[str, Any], list[Any]]]  # each group of all ranks, and its parameters
+    own: set[int]  # the ids of the parameters that this rank steps
+    members: Members
+    master_copies: MasterCopies | None = None
+
+
+def unwrapped(path: str, optimizer: Any, members: Members) -> Unwrapped:
+    if isinstance(optimizer, MasterCopies):
+        return _with_master_copies(path, optimizer, members)
     while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer) and derives(
         type(optimizer), "accelerate.optimizer", "AcceleratedOptimizer"
     ):
         optimizer = optimizer.optimizer
     optimizer = vars(optimizer).get("_optimizer", optimizer)  # Fabric's wrapper
     is_zero = derives(type(optimizer), "torch.distributed.optim", "ZeroRedundancyOptimizer")
-    return optimizer, optimizer.optim if is_zero else optimizer
+    inner = optimizer.optim if is_zero else optimizer
+    groups = [(group, group["params"]) for group in optimizer.param_groups]
+    own = {id(each) for group in inner.param_groups for each in group["params"]}
+    if not own and inner.state:
+        raise CheckpointError(
+            f"state[{path!r}] has state and no parameters, as inside ZeRO-3. Pass DeepSpeed's own "
+            "optimizer"
+        )
+    return Unwrapped(inner, groups, own, members)
+
+
+def _with_master_copies(path: str, copies: MasterCopies, members: Members) -> Unwrapped:
+    """The master tensors count as flat parameters, whose members are the model's parameters."""
+    copies.require_savable()
+    groups, flat = [], {}
+    for group, masters in zip(copies.inner.param_groups, copies.groups(), strict=True):
+        groups.append((group, [master for master, _ in masters]))
+        for master, parts in masters:
+            flat[id(master)] = [
+                ParameterPart(_members_of(parameter, members, path)[0].name, shard, begin)
+                for parameter, shard, begin in parts
+            ]
+    return Unwrapped(copies.inner, groups, set(flat), flat, copies)
 
 
 def _members_of(parameter: Any, members: Members, path: str) -> list[ParameterPart]:
@@ -54,7 +89,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 def _part(tensor: torch.Tensor, member: ParameterPart) -> torch.Tensor:
     if member.begin is None:
         return _local(tensor).detach()
-    return tensor.detach()[member.begin : member.begin + member.shard.local.numel()]
+    return tensor.detach().view(-1)[member.begin : member.begin + member.shard.local.numel()]
 
 
 def _shape_of(parameter: Any, own: list[ParameterPart]) -> torch.Size:
@@ -64,7 +99,9 @@ def _shape_of(parameter: Any, own: list[ParameterPart]) -> torch.Size:
     """
     if isinstance(parameter, DTensor):
         return parameter.shape
-    return own[0].shard.local.shape if own[0].begin is None else parameter._sharded_size
+    if own[0].begin is None:
+        return own[0].shard.local.shape
+    return torch.Size(getattr(parameter, "_sharded_size", parameter.shape))
 
 
 def _is_per_element(value: Any, parameter: Any, own: list[ParameterPart]) -> bool:
@@ -95,14 +132,18 @@ def describe(
     path: str, optimizer: Any, members: Members, encode: Encoder, shards: list[NamedShard]
 ) -> dict[str, Any]:
     """Returns the optimizer's entry for rank-N.json, and adds per-element state to `shards`."""
-    outer, inner = _unwrapped(optimizer)
+    inner, all_groups, _, members, copies = unwrapped(path, optimizer, members)
     groups = []
     states: dict[str, Any] = {}
-    for group in outer.param_groups:
+    for group, parameters in all_groups:
         names = []
-        for parameter in group["params"]:
+        for parameter in parameters:
             own = _members_of(parameter, members, path)
             names += [member.name for member in own]
+            # A master copy in the model's own precision equals the model.
+            for member in own if copies and parameter.dtype != own[0].shard.local.dtype else ():
+                name = f"{path}:{member.name}:{_MASTER}"
+                shards.append((name, place_of(member.shard), _part(parameter, member)))
             if inner.state.get(parameter):
                 entry = dict(_describe_state(path, inner, parameter, own, encode, shards))
                 states |= {member.name: entry for member in own}
@@ -115,7 +156,7 @@ def describe(
         "state": states,
         "common": encode(common, path),
         "extras": encode(_extras_of(inner), path),
-    }
+    } | ({"loss_scale": encode(copies.loss_scale(), path)} if copies else {})
 
 
 def _describe_state(
@@ -175,7 +216,7 @@ class OptimizerRestorer:
         complain: Callable[[str], None],
     ) -> None:
         self._path, self._stored = path, stored
-        self._outer, self._inner = _unwrapped(optimizer)
+        self._inner, all_groups, mine, members, self._copies = unwrapped(path, optimizer, members)
         self._groups: list[tuple[dict[str, Any], Any]] = []
         self._states: dict[Any, dict[str, Any]] = {}
         saved = [(r, d["optimizers"][path]) for r, d in stored.nearest() if path in d["optimizers"]]
@@ -190,10 +231,11 @@ class OptimizerRestorer:
         self._saved = {n: (r, s) for r, each in saved[::-1] for n, s in each["state"].items()}
         groups = {n: (r, g) for r, each in saved[::-1] for g in each["groups"] for n in g["params"]}
         self.unused = set(groups)
-        mine = {id(p) for group in self._inner.param_groups for p in group["params"]}
-        for group in self._outer.param_groups:
+        if not self._copies and any(f"{path}:{n}:{_MASTER}" in stored.catalog for n in groups):
+            complain(f"{path} was saved with DeepSpeed's master weights, and has no place for them")
+        for group, parameters in all_groups:
             found = []
-            for parameter in group["params"]:
+            for parameter in parameters:
                 own = _members_of(parameter, members, path)
                 names = [stored.ties.get(member.name, member.name) for member in own]
                 self.unused -= set(names)
@@ -209,6 +251,11 @@ class OptimizerRestorer:
                 self._groups.append((group, stored.decode(found[0][1]["settings"], found[0][0])))
 
     def _plan(self, parameter: Any, own: list[ParameterPart], names: list[str]) -> None:
+        for name, member in zip(names, own, strict=True):
+            master = f"{self._path}:{name}:{_MASTER}"
+            if self._copies and master in self._stored.catalog:
+                self._stored.request(master, _part(parameter, member), place_of(member.shard))
+                self._copies.restored.add(member.shard.identity)
         state = self._states.setdefault(parameter, {})
         having = [name for name in names if name in self._saved]
         if not having or (_shape_of(parameter, own).numel() == 0 and own[0].shard.chunk):
@@ -267,6 +314,8 @@ class OptimizerRestorer:
 
     def commit(self) -> None:
         rank, saved = self._first
+        if self._copies:
+            self._copies.set_loss_scale(self._stored.decode(saved.get("loss_scale", {}), rank))
         extras = self._stored.decode(saved["extras"], rank)
         if "state" in extras:
             self._inner.load_state_dict(extras)

@@ -16,7 +16,8 @@ class ShardPlace(NamedTuple):
     shape: tuple[int, ...]
     first: int
     count: int  # type: ignore[assignment]
-    splits: tuple[tuple[int, ...], ...] = ()  # each is (dimension, packs, parts, position)
+    # Each is (dimension, packs, parts, position), or for a box (dimension, start, length).
+    splits: tuple[tuple[int, ...], ...] = ()
 
     @property
     def is_whole(self) -> bool:
@@ -35,6 +36,14 @@ def whole(shape: Sequence[int]) -> ShardPlace:
 
 def place_of(shard: Shard) -> ShardPlace:
     shape, count = tuple(shard.shape), shard.local.numel()
+    if isinstance(shard.start, tuple) and count:
+        box = enumerate(zip(shard.start, shard.local.shape, strict=True))
+        cuts = tuple((dim, start, length) for dim, (start, length) in box if length != shape[dim])
+        if any(dim > 0 for dim, *_ in cuts):
+            return ShardPlace(shape, 0, count, cuts)
+        return ShardPlace(shape, cuts[0][1] * math.prod(shape[1:]) if cuts else 0, count)
+    if isinstance(shard.start, int) and count:
+        return ShardPlace(shape, shard.start, count)
     if shard.splits:
         splits = tuple((s.dim, s.packs, s.parts, s.position) for s in shard.splits)
         return ShardPlace(shape, 0, count, splits)
@@ -46,14 +55,28 @@ def place_from(json: Any) -> ShardPlace:
     return ShardPlace(tuple(json[0]), json[1], json[2], tuple(map(tuple, json[3])))
 
 
+def _slices(place: ShardPlace, dim: int) -> list[slice]:
+    """Returns the indices of one dimension that the splits select."""
+    cuts = tuple(tuple(cut) for along, *cut in place.splits if along == dim)
+    if cuts and len(cuts[0]) == 2:
+        return [slice(cuts[0][0], sum(cuts[0]))]
+    return held_slices(place.shape[dim], cuts)
+
+
+def rows_of(place: ShardPlace) -> range:
+    """Returns the indices of the first dimension that a shard spans. It must not be empty."""
+    if place.splits:
+        held = _slices(place, 0)
+        return range(held[0].start, held[-1].stop)
+    row = math.prod(place.shape[1:])
+    return range(place.first // row, -(-(place.first + place.count) // row))
+
+
 def _grid(place: ShardPlace) -> tuple[torch.Tensor, ...]:
-    """Returns the indices that the splits select."""
-    indices = []
-    for dim, extent in enumerate(place.shape):
-        held = held_slices(
-            extent, tuple(tuple(cut) for along, *cut in place.splits if along == dim)
-        )
-        indices.append(torch.cat([torch.arange(s.start, s.stop, device="cpu") for s in held]))
+    indices = [
+        torch.cat([torch.arange(s.start, s.stop, device="cpu") for s in _slices(place, dim)])
+        for dim in range(len(place.shape))
+    ]
     return torch.meshgrid(*indices, indexing="ij")
 
 

@@ -6,6 +6,7 @@ timeout. It imports nothing from weightsync, so it starts without torch. It read
 from standard input.
 """
 
+import collections
 import concurrent.futures
 import contextlib
 import itertools
@@ -196,11 +197,22 @@ def to_hub(job: Job) -> str:
 
     checkpoint, metadata = _checkpoint_of(job)
     api, home = HfApi(), f"{job['within']}/{checkpoint.name}".lstrip("/")
-    api.create_repo(job["repository"], private=True, exist_ok=True)
+    api.create_repo(job["repository"], private=not job["public"], exist_ok=True)
     names = _files_of(checkpoint, metadata)
     operations = [CommitOperationAdd(f"{home}/{name}", checkpoint / name) for name in names]
-    api.create_commit(job["repository"], operations, commit_message=f"Step {metadata['step']}")
+    api.create_commit(job["repository"], operations, commit_message=_message_for(job, metadata))
     return checkpoint.name
+
+
+def _message_for(job: Job, metadata: dict[str, Any]) -> str:
+    """A field that the checkpoint lacks reads as nan, as that must not fail an upload."""
+    fields = collections.defaultdict(lambda: math.nan, metadata["metrics"], step=metadata["step"])
+    if (epoch := metadata.get("epoch")) is not None:
+        fields["epoch"] = int(epoch) if epoch == int(epoch) else epoch
+    try:
+        return str(job["commit_message"].format_map(fields))
+    except ValueError:  # the epoch has a format for whole numbers
+        return f"Step {metadata['step']}"
 
 
 def to_mlflow(job: Job) -> None:

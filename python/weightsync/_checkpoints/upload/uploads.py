@@ -34,7 +34,8 @@ def _job_for(location: Folder, checkpoints: Checkpoints, folder: Path) -> Job:
         result = remote.run("check_bucket", job, _LONGEST_CHECK)
         if result.is_permanent:
             raise CheckpointError(f"cannot upload to {job['shown']}: {result.failure}")
-    return job | {"overwrite": checkpoints.overwrite, "metric": checkpoints.metric}
+    options = ("overwrite", "metric", "commit_message", "public")
+    return job | {name: getattr(checkpoints, name) for name in options}
 
 
 def _is_whole(checkpoint: Path) -> bool:
@@ -70,6 +71,11 @@ class Uploads:
             remote.require_library("mlflow", "mlflow")
             job = {"kind": "to_mlflow", "shown": f"the MLflow model {model}", "model": model}
             self._jobs.append(job | {"run": None, "uris": ()})
+        self._registers_all = checkpoints.register == "all"
+        self.has_run_ended = False
+        """Set by a `close` that no error has caused, after which the last checkpoint is final."""
+        self._newest: Path | None = None
+        self._last: tuple[Path, list[str]] | None = None  # `_newest` once uploaded, and its URLs
         self._changed = threading.Condition()
         self._queue: list[_Upload] = []  # the first is in progress
         self._failed: list[_Upload] = []  # retried after the next checkpoint
@@ -90,7 +96,8 @@ class Uploads:
         if self._thread.ident is None:  # the publisher closes before any publish or save
             self.prepare()
         with self._changed:
-            for new in (_Upload(Path(os.fsdecode(path)), [Path(os.fsdecode(mark))]), *self._failed):
+            self._newest, self._last = Path(os.fsdecode(path)), None
+            for new in (_Upload(self._newest, [Path(os.fsdecode(mark))]), *self._failed):
                 same = (each for each in self._queue[1:] if each.checkpoint == new.checkpoint)
                 if waiting := next(same, None):
                     waiting.marks.extend(new.marks)
@@ -115,9 +122,20 @@ class Uploads:
                     f"{self._queue[0].checkpoint} was still being uploaded after {timeout:.0f} s. "
                     "The next run that saves to its folder will finish the upload"
                 )
-            self._is_closed = True
-            self._changed.notify_all()
+            last, self._last = self._last, None
+        try:
+            if last and self.has_run_ended and not self._registers_all:
+                self._register(*last)
+        finally:
+            with self._changed:
+                self._is_closed = True
+                self._changed.notify_all()
         self.check()
+
+    def _register(self, checkpoint: Path, copies: list[str]) -> None:
+        job = self._jobs[-1]
+        if failure := self._run_with_retries(job, checkpoint, copies).failure:
+            raise CheckpointError(f"cannot register {checkpoint} in {job['shown']}: {failure}")
 
     def _work(self) -> None:
         while True:
@@ -142,13 +160,15 @@ class Uploads:
         failure = None
         copies: list[str] = []  # the checkpoint's URLs after the uploads so far
         for job in self._jobs:
-            if failure and job["kind"] == "to_mlflow":
+            if job["kind"] == "to_mlflow" and (failure or not self._registers_all):
                 break
             result = self._run_with_retries(job, checkpoint, copies)
             if result.failure:
                 failure = f"cannot upload {checkpoint} to {job['shown']}: {result.failure}"
             elif "://" in job["shown"]:
                 copies.append(f"{job['shown']}/{result.answer}")
+        if checkpoint == self._newest:
+            self._last = None if failure else (checkpoint, copies)
         return failure
 
     def _run_with_retries(self, job: Job, checkpoint: Path, copies: list[str]) -> remote.TaskResult:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from weightsync._checkpoints.options import ConvertOptions
+from weightsync._checkpoints.pickled import selection
+from weightsync._checkpoints.pickled.archives import LazyTensor
 from weightsync._checkpoints.sources import damage_in
-from weightsync._commands.convert import assembly, other_files, selection, sources
-from weightsync._commands.convert.archives import LazyTensor
+from weightsync._commands.convert import assembly, other_files, sources
 from weightsync._commands.convert.spill import Spill
 from weightsync._commands.convert.verbatim import HfFolder
 from weightsync._errors import CheckpointError, Error, NonFinite
@@ -73,11 +74,13 @@ def load(
     adapter: Path | None,
     key: str | None,
     spill: Spill,
+    base: Path | None = None,
 ) -> Any:
     if adapter is not None:
         require_intact(adapter)
     if config is not None:
-        return assembly.model_from(tensors, config, config == source, key, adapter, spill)
+        frozen = tensors_in(base) if base else None
+        return assembly.model_from(tensors, config, config == source, key, adapter, spill, frozen)
     if adapter is not None:
         raise CheckpointError("an adapter is merged only into a model that has a --config")
     if any(".lora_" in name for name in tensors if name.startswith(key or "")):
@@ -127,6 +130,7 @@ def run(
     source: str,
     out: str,
     config: str | None,
+    base: str | None,
     adapter: str | None,
     key: str | None,
     dtype: str | None,
@@ -137,17 +141,18 @@ def run(
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise CheckpointError(f"{target} already exists. Name a new folder")
         path = located(source, with_weights=True)
-        home = located(config, with_weights=False) if config else path
+        frozen = located(base, with_weights=True) if base else None
+        home = located(config, with_weights=False) if config else frozen or path
         if config and home.is_file():
             if home.name != "config.json":
                 raise CheckpointError(f"--config must be a folder or its config.json, not {config}")
             home = home.parent
         home = path if home.resolve() == path.resolve() else home
-        has_config = bool(config) or (home / "config.json").exists()
+        has_config = bool(config or base) or (home / "config.json").exists()
         added = located(adapter, with_weights=True) if adapter else None
         tensors = tensors_in(path)
         verbatim = None
-        if has_config and not (config or adapter or key):
+        if has_config and not (config or base or adapter or key):
             verbatim = _verbatim(path, tensors, dtype)
         dtypes = verbatim.dtypes() if verbatim else None
         copies = other_files.FileCopier(
@@ -170,7 +175,7 @@ def run(
         if verbatim:
             model = _copy_tensors(verbatim.tensors, spill, dtypes)
         else:
-            model = load(path, tensors, home if has_config else None, added, key, spill)
+            model = load(path, tensors, home if has_config else None, added, key, spill, frozen)
         with make_publisher(spill, model, checkpoints=checkpoints) as publisher:
             saved = Path(str(publisher.save(0).wait().checkpoint))
         copies.copy_the_rest(saved)

@@ -12,10 +12,10 @@ import torch
 
 from weightsync import _native
 from weightsync._checkpoints.export import draft_layers
+from weightsync._checkpoints.pickled import selection
+from weightsync._checkpoints.pickled.archives import LazyTensor
 from weightsync._checkpoints.resume.exports import place_part
 from weightsync._checkpoints.resume.matching import NameMatcher
-from weightsync._commands.convert import selection
-from weightsync._commands.convert.archives import LazyTensor
 from weightsync._commands.convert.spill import Spill
 from weightsync._errors import CheckpointError, Error
 from weightsync._model.hf_layout.load_rules import ignored_by
@@ -152,16 +152,24 @@ class MetaLoader:
     def _vocabulary(self) -> int | None:
         return getattr(self._model.config.get_text_config(), "vocab_size", None)
 
-    def fill(self, spill: Spill) -> None:
+    def fill(self, spill: Spill, base: "MetaLoader | None" = None) -> None:
+        """`base` gives the tensors that this checkpoint lacks."""
+        advice = (
+            ", and so does --base" if base else ". If that was frozen, give its model as --base"
+        )
         tied: dict[int, list[Any]] = {}
         for entry in self._walk.entries:
             tied.setdefault(id(entry[1]), []).append(entry)
         for done, entries in enumerate(tied.values(), 1):
             old = entries[0][1]
             values = [self._read(name, spill, old.shape) for name, *_ in entries]
+            if base and all(value is None for value in values):
+                values = [base._read(name, spill, old.shape) for name, *_ in entries]
             first = next((value for value in values if value is not None), None)
             if first is None:
-                raise CheckpointError(f"it lacks {entries[0][0]}, which the config calls for")
+                raise CheckpointError(
+                    f"it lacks {entries[0][0]}, which the config calls for{advice}"
+                )
             made: dict[int, torch.Tensor] = {}
             for (name, *_), value in zip(entries, values, strict=True):
                 if value is None or value is first or torch.equal(value, first):
@@ -249,25 +257,29 @@ def model_from(
     key: str | None,
     adapter: Path | None,
     spill: Spill,
+    frozen: dict[str, LazyTensor] | None = None,
 ) -> Any:
     """Builds and fills the model that the folder `config` describes.
 
     If that is the checkpoint's own config, unexpected tensors are skipped, as in from_pretrained.
+    `frozen` is the base model of a checkpoint that has only the trained tensors.
     """
     model = empty_model(config)
     # If the checkpoint has no draft layers, the export looks for them in this folder.
     model.config.name_or_path = str(config)
     base, in_source = split_off_adapter(selection.under(key or "", tensors))
-    key = selection.key_for(known_names(model), base)
+    adapted = (f"{_OF_AN_ADAPTER.split(name)[0]}.weight" for name in in_source)
+    key = selection.key_for(known_names(model), {*base, *adapted})
     in_source = {n.removeprefix(key): t for n, t in in_source.items() if n.startswith(key)}
     if in_source and adapter is None:
         raise CheckpointError(
             f"it has an adapter's {next(iter(in_source))}, and a name does not tell its scale. "
             "Give as --adapter the folder with its adapter_config.json"
         )
-    filler = MetaLoader(model, selection.under(key, base))
-    filler.fill(spill)
-    if not is_own_config and (unexpected := filler.unexpected()):
-        advice = "" if adapter else ". Without --config, all tensors are kept as they are"
+    has_only_an_adapter = frozen and in_source and not any(n.startswith(key) for n in base)
+    filler = MetaLoader(model, {} if has_only_an_adapter else selection.under(key, base))
+    filler.fill(spill, MetaLoader(model, frozen) if frozen else None)
+    if (frozen or not is_own_config) and (unexpected := filler.unexpected()):
+        advice = "" if adapter or frozen else ". Without --config, all tensors are kept as they are"
         raise CheckpointError(f"it has {unexpected[0]}, for which the config has no place{advice}")
     return model if adapter is None else with_adapter(model, adapter, in_source)

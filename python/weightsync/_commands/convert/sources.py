@@ -1,7 +1,6 @@
 """Lists the tensors of each kind of checkpoint."""
 
 import functools
-import math
 import os
 import zipfile
 from pathlib import Path
@@ -10,16 +9,16 @@ from typing import Any
 import torch
 
 from weightsync import _native
+from weightsync._checkpoints.pickled.archives import Archive, LazyTensor
+from weightsync._checkpoints.pickled.distributed import DistributedFolder
 from weightsync._checkpoints.state.stored import MappedTensors
-from weightsync._commands.convert.archives import Archive, LazyTensor, dtype_named
-from weightsync._commands.convert.inert import unpickle
 from weightsync._errors import CheckpointError
 from weightsync._model.tensors import DTYPES
 
 
 def tensors_in(path: Path) -> dict[str, LazyTensor]:
     if (path / ".metadata").is_file():
-        return _of_distributed(path)
+        return DistributedFolder(path).tensors()
     if path.is_dir():
         if any(path.glob("*.distcp")):
             raise CheckpointError("it has no .metadata, so its save has not ended")
@@ -50,53 +49,3 @@ def _of_safetensors(found: list[Any]) -> dict[str, LazyTensor]:
         for i, *_ in found
         for name in i.names
     }
-
-
-def _size(size: Any) -> tuple[int, ...]:
-    return tuple(size.arguments[0] if hasattr(size, "arguments") else size)
-
-
-def _of_distributed(folder: Path) -> dict[str, LazyTensor]:
-    """Lists a torch.distributed.checkpoint. Each chunk is an archive within one of its files."""
-    metadata = unpickle((folder / ".metadata").read_bytes()).state
-    homes = {
-        (index.state["fqn"], _size(index.state.get("offset") or ())): home.state
-        for index, home in metadata["storage_data"].items()
-    }
-    tensors = {}
-    paths = metadata.get("planner_data")  # the keys that each name was joined from
-    nested = {name for name, keys in paths.items() if len(keys) > 1} if type(paths) is dict else ()
-    for name, entry in metadata["state_dict_metadata"].items():
-        if entry.name.endswith("TensorStorageMetadata"):
-            shape, properties = _size(entry.state["size"]), entry.state["properties"].state
-            dtype = dtype_named(properties[0].name)
-            corners = [_size(chunk.state["offsets"]) for chunk in entry.state["chunks"]]
-            chunks = [(corner, homes.get((name, corner))) for corner in dict.fromkeys(corners)]
-            read = functools.partial(_join, folder, shape, dtype, chunks)
-            tensors[name] = LazyTensor(shape, dtype, read, is_nested=name in nested)
-    return tensors
-
-
-def _join(folder: Path, shape: Any, dtype: torch.dtype, chunks: list[Any]) -> torch.Tensor:
-    whole, covered = torch.empty(shape, dtype=dtype), 0
-    for corner, home in chunks:
-        if home is None:
-            continue
-        file = Path(home["relative_path"])
-        if file.is_absolute() or ".." in file.parts:
-            raise CheckpointError(f"{file} lies outside the folder")
-        if home.get("transform_descriptors"):
-            raise CheckpointError(f"it is stored through {home['transform_descriptors']}")
-        end = home["offset"] + home["length"]
-        if (folder / file).stat().st_size < end:
-            raise CheckpointError(f"{file} is cut short")
-        archive = Archive(folder / file, end)
-        chunk = archive.tensor(archive.root)
-        if chunk is None:
-            raise CheckpointError(f"{file} has no tensor where .metadata says")
-        box = tuple(slice(at, at + n) for at, n in zip(corner, chunk.shape, strict=True))
-        whole[box] = chunk.read()
-        covered += math.prod(chunk.shape)
-    if covered != whole.numel():
-        raise CheckpointError("its chunks do not cover it")
-    return whole

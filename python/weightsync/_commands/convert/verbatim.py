@@ -12,9 +12,10 @@ import torch
 from weightsync import _native
 from weightsync._checkpoints.export import draft_layers
 from weightsync._checkpoints.export.sidecars import DIFFUSERS_STEM
+from weightsync._checkpoints.pickled import selection
+from weightsync._checkpoints.pickled.archives import LazyTensor
 from weightsync._checkpoints.resume.matching import NameMatcher
-from weightsync._commands.convert import assembly, selection
-from weightsync._commands.convert.archives import LazyTensor
+from weightsync._commands.convert import assembly
 from weightsync._errors import CheckpointError
 from weightsync._model.precision import kept_by_diffusers, kept_in_fp32
 from weightsync._model.tensors import CASTABLE, NAMES

@@ -43,7 +43,7 @@ def stored_forms(
                 saved = loading.revert_weight_conversion(_stand_in(modules, traced), traced)
             else:
                 saved = {_name_in_transformers_4(modules[""], n): t for n, t in traced.items()}
-        return _layouts_from_trace(saved, shapes)
+        return layouts_from_trace(saved, shapes)
     except Exception as error:  # a rule may raise anything
         raise Error(
             f"weightsync cannot follow how transformers stores a "
@@ -51,7 +51,7 @@ def stored_forms(
         ) from error
 
 
-def _layouts_from_trace(
+def layouts_from_trace(
     saved: Mapping[str, Traced], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Stored]:
     moves: dict[str, list[Move]] = {name: [] for name in shapes}

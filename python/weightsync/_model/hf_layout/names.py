@@ -98,6 +98,7 @@ class Names:
         self.prefix = _prefix_of_model(walk, list(kept)) if naming.prefix is None else naming.prefix
         self.model: Any = walk.modules.get(self.prefix)
         self.config_owners = outermost_configs(walk.modules)
+        self.is_converted = walk.stored is not None
         megatron.require_unsplit(walk.modules.values())
         self.altered_names = [p[:-1] for p in walk.skipped if p.startswith(self.prefix)]
         """The model's tensors and modules that the user's rules skip or rename."""
@@ -128,6 +129,8 @@ class Names:
         return [] if name in self.skipped else [self.renamed.get(name, name)]
 
     def _stored_forms(self, walk: Walk, shapes: Mapping[str, Sequence[int]]) -> dict[str, Stored]:
+        if walk.stored:
+            return dict(walk.stored.forms)
         if not is_pretrained(self.model):
             return {}
         modules = {name[:-1]: module for name, module in self._within(walk.modules).items()}
@@ -172,8 +175,12 @@ class Names:
                     found.setdefault(dtype, []).extend(prefix + name for name in names)
         return found
 
-    def _stored_linears(self, walk: Walk, in_fp32: Container[str]) -> Iterable[str]:
+    def stored_linears(self, walk: Walk, naming: Naming, in_fp32: Container[str]) -> Iterable[str]:
         """Yields the linear weights whose FP8 scales transformers can find by their names."""
+        if walk.stored:
+            own = {each for name, *_ in walk.entries for each in self.stored_names(name)}
+            yield from filter(own.__contains__, map(naming.renamed, walk.stored.linears))
+            return
         for name in _linears(walk):
             is_stack = not name.endswith("weight")
             if is_stack == (name in self.moves) and name not in in_fp32:
@@ -192,7 +199,7 @@ class Names:
             "holder": "module" if walk.modules else "dict",
             "renamed": self.renamed,
             "rearranged": rearranged,
-            "linears": list(self._stored_linears(walk, set(in_fp32.get("BF16", ())))),
+            "linears": list(self.stored_linears(walk, naming, set(in_fp32.get("BF16", ())))),
             "in_fp32": in_fp32,
             "adapters": _adapters_of(walk, naming),
             "wrappers": {name[:-1]: text for name, text in self._within(walk.wrapped).items()},

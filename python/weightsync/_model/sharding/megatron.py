@@ -1,4 +1,7 @@
-"""Refuses Megatron-Core's shards, which are plain tensors and would pass for a whole model."""
+"""Refuses Megatron-Core's shards, which are plain tensors and would pass for a whole model.
+
+frameworks/megatron.py reads a GPTModel's shards, and does not come here.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -26,6 +29,6 @@ def require_unsplit(modules: Iterable[Any]) -> None:
             if (size := getattr(config, setting, None) or 1) > 1:
                 raise Error(
                     f"the {type(module).__name__} is split over {size} ranks by Megatron's {kind} "
-                    "parallelism, whose shards weightsync cannot put together. Pass the whole "
-                    "tensors, as Megatron-Bridge's export_hf_weights gives them"
+                    "parallelism, whose shards weightsync reads only to publish or export a "
+                    "GPTModel. Use Megatron's own checkpoints to resume"
                 )

@@ -3,16 +3,18 @@
 import collections
 import re
 from collections.abc import Collection
+from typing import TypeVar
 
-from weightsync._commands.convert.archives import LazyTensor
+from weightsync._checkpoints.pickled.archives import LazyTensor
 from weightsync._errors import CheckpointError
 
+Value = TypeVar("Value")
 _WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 _OF_OPTIMIZERS = re.compile(r"(^|\.)optim(izers?)?(_states?|_state_dict)?\.")
 _HOLDERS = ("state_dict.", "model_state_dict.", "app.model.", "state.model.", "model.", "module.")
 
 
-def unwrapped(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+def unwrapped(tensors: dict[str, Value]) -> dict[str, Value]:
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
@@ -27,7 +29,9 @@ def under(key: str, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     return found
 
 
-def key_for(names: Collection[str], tensors: Collection[str]) -> str:
+def key_for(
+    names: Collection[str], tensors: Collection[str], advice: str = "Choose one with --key"
+) -> str:
     """Returns the prefix under which `tensors` has the most of a model's `names`."""
     counts: collections.Counter[str] = collections.Counter()
     for name in tensors:
@@ -37,7 +41,7 @@ def key_for(names: Collection[str], tensors: Collection[str]) -> str:
     best = sorted(key for key in counts if counts[key] == most)
     if len(best) > 1:
         keys = " and ".join(key[:-1] or "the top" for key in best[:2])
-        raise CheckpointError(f"it has such a model under both {keys}. Choose one with --key")
+        raise CheckpointError(f"it has such a model under both {keys}. {advice}")
     return best[0] if best else ""
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from weightsync._commands.convert.inert import Stub, unpickle
+from weightsync._checkpoints.pickled.inert import Stub, unpickle
 from weightsync._errors import CheckpointError
 
 _STORAGES = {

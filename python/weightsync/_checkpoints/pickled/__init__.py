@@ -1,0 +1,1 @@
+"""Reads torch's own checkpoint formats, without running any code from their pickles."""

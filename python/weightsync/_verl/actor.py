@@ -1,0 +1,109 @@
+"""One of verl's actor workers, as a trainer rank."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from verl.utils.device import get_device_name
+
+from weightsync._checkpoints.options import Checkpoints
+from weightsync._errors import Error
+from weightsync._model.describe import Model
+from weightsync._model.frameworks.megatron import Megatron, is_megatron
+from weightsync._model.module_kinds import is_pretrained
+from weightsync._trainer.callbacks import checked_options
+from weightsync._trainer.full_tensors import full_tensors
+from weightsync._trainer.publisher import Publisher
+from weightsync._verl.host_copy import Layout
+
+_OF_THE_MODEL = ("adapter", "rename", "skip", "dtype")  # which a colocated engine can use too
+
+
+class Actor:
+    """All actor workers call each method together. `options` are a Publisher's."""
+
+    def __init__(self, worker: Any, options: Mapping[str, Any]) -> None:
+        self._engine = engine = worker.actor.engine
+        dtype = getattr(torch, worker.config.rollout.dtype)
+        self._options = checked_options({"dtype": dtype, **options})
+        if isinstance(checkpoints := options.get("checkpoints"), Mapping):
+            self._options["checkpoints"] = Checkpoints(**checkpoints)
+        self._model = _model_of(engine, self._options)
+        self._publisher: Publisher | None = None
+        self._urls: list[str] = []
+        self._layout: Layout = {}
+        self._step, self._token = 0, ""
+        # For a colocated engine, verl's worker wakes the engine, and feeds it from this method.
+        engine.get_per_tensor_param = self._whole_tensors
+
+    def _of_the_model(self) -> dict[str, Any]:
+        return {name: value for name, value in self._options.items() if name in _OF_THE_MODEL}
+
+    def _whole_tensors(self, **_: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], None]:
+        self._move(get_device_name())  # verl offloads it again
+        return full_tensors(self._model, **self._of_the_model()), None
+
+    def _move(self, device: str) -> None:
+        if self._engine.is_param_offload_enabled:
+            self._engine.to(device, model=True, optimizer=False, grad=False)
+
+    @contextlib.contextmanager
+    def _on_its_device(self) -> Iterator[None]:
+        self._move(get_device_name())
+        try:
+            yield
+        finally:
+            self._move("cpu")
+
+    def layout(self) -> tuple[Layout, str]:
+        """Returns a version's tensors, and the token that their receivers must ask for."""
+        if not self._layout:
+            with self._on_its_device(), Publisher(self._model, **self._of_the_model()) as publisher:
+                self._layout = dict(publisher.explain().tensors)
+            given = self._options.get("token") or os.environ.get("WEIGHTSYNC_TOKEN")
+            self._token = given or secrets.token_hex(16)
+        return self._layout, self._token
+
+    def publish(self, urls: list[str] | None, token: str | None, step: int | None) -> None:
+        """`urls` are the nodes' copies, or None to leave those as they were."""
+        urls = self._urls if urls is None else urls
+        self._step = self._step if step is None else step
+        with self._on_its_device():
+            if self._publisher is None or urls != self._urls:
+                self.close()
+                others = self._options.get("engines", ())
+                engines = [*urls, *([others] if isinstance(others, str) else others)]
+                # The workers load whatever their node's copy holds, so no copy may be left behind.
+                own = {"engines": engines} | ({"token": token, "require": "all"} if urls else {})
+                self._publisher, self._urls = Publisher(self._model, **self._options | own), urls
+            # verl never closes a backend, so a save must have ended before the run can.
+            self._publisher.publish(self._step).wait()
+
+    def close(self) -> None:
+        publisher, self._publisher = self._publisher, None
+        if publisher is not None:
+            publisher.close()
+
+
+def _model_of(engine: Any, options: Mapping[str, Any]) -> Model:
+    config = engine.model_config
+    if (config.lora_rank or config.lora.get("rank")) and not config.lora.get("merge"):
+        raise Error(
+            "weightsync merges LoRA, and verl's engines would still ask for the adapter. Set "
+            "actor_rollout_ref.model.lora.merge=True"
+        )
+    if options.get("merge") is False:
+        raise Error("verl's engines take a whole model from weightsync, so leave out merge=False")
+    if getattr(engine, "_qat_enabled", False):
+        raise Error("weightsync cannot quantise weights as verl's QAT does. Use another backend")
+    if is_megatron(engine.module):
+        return Megatron(engine.module, config=config.hf_config)
+    is_fsdp = "FSDPEngine" in (cls.__name__ for cls in type(engine).__mro__)
+    if not is_fsdp or not any(map(is_pretrained, engine.module.modules())):
+        raise Error(
+            f"weightsync reads verl's FSDP and Megatron engines, not {type(engine).__name__}"
+        )
+    return engine.module  # type: ignore[no-any-return]

@@ -1,0 +1,125 @@
+"""Drives verl's real workers and manager on Ray. Arguments: a model's folder, and one for results.
+
+It must run in a network namespace that has only loopback.
+"""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+import hydra
+import ray
+import torch
+import verl
+from omegaconf import OmegaConf
+from verl.checkpoint_engine.base import CheckpointEngineManager, CheckpointEngineWorker
+from verl.single_controller.base.decorator import Dispatch, register
+from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.engine_workers import ActorRolloutRefWorker
+
+from verl_on_cpu import StandInReplica
+
+TOKENS = [[5, 9, 2, 40, 7]]
+
+
+class Worker(ActorRolloutRefWorker):
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def train_a_step(self):
+        """Returns the trainer's logits after a step of verl's optimizer."""
+        engine, tokens = self.actor.engine, torch.tensor(TOKENS)
+        engine.module(input_ids=tokens + self.rank).logits.square().mean().backward()
+        engine.optimizer_step()
+        engine.optimizer_zero_grad()
+        return self.logits()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def logits(self):
+        with torch.no_grad():
+            return self.actor.engine.module(input_ids=torch.tensor(TOKENS)).logits.tolist()
+
+
+def config_for(model, results):
+    overrides = [
+        f"model.path={model}",
+        "+model.override_config.attn_implementation=sdpa",
+        "model.use_remove_padding=False",
+        "model.enable_gradient_checkpointing=False",
+        "model.lora_rank=4",
+        "model.lora.merge=True",
+        "actor.strategy=fsdp2",
+        "actor.use_torch_compile=False",
+        "actor.fsdp_config.use_torch_compile=False",
+        "+actor.fsdp_config.mixed_precision={param_dtype:fp32}",
+        "actor.ppo_micro_batch_size_per_gpu=1",
+        "actor.optim.lr=0.05",
+        "actor.optim.total_training_steps=10",
+        "rollout.name=stand_in",
+        "rollout.dtype=float32",
+        "rollout.tensor_model_parallel_size=1",
+        "rollout.log_prob_micro_batch_size_per_gpu=1",
+        "rollout.checkpoint_engine.backend=weightsync",
+        f"+rollout.checkpoint_engine.engine_kwargs.weightsync.checkpoints={{folder:{results}/ckpt,every:1}}",
+    ]
+    prefixed = [
+        "+" * each.startswith("+") + "actor_rollout_ref." + each.lstrip("+") for each in overrides
+    ]
+    with hydra.initialize_config_dir(
+        str(Path(verl.__file__).parent / "trainer/config"), version_base=None
+    ):
+        config = hydra.compose("ppo_trainer", prefixed)
+    OmegaConf.resolve(config)
+    return config.actor_rollout_ref
+
+
+def group_of(cls, count, name, **arguments):
+    pool = RayResourcePool([count], use_gpu=False, name_prefix=name, max_colocate_count=1)
+    return RayWorkerGroup(
+        pool, RayClassWithInitArgs(ray.remote(cls), **arguments), use_gpu=False, device_name="cpu"
+    )
+
+
+def main(model, results):
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    ray.init(
+        num_cpus=4,
+        include_dashboard=False,
+        object_store_memory=100 << 20,
+        _temp_dir=os.environ["RAY_TMPDIR"],
+    )
+    config = config_for(model, results)
+    actors = group_of(Worker, 2, "actor", config=config, role="actor_rollout")
+    rollout = omega_conf_to_dataclass(config.rollout)
+    replicas = [
+        StandInReplica(
+            group_of(
+                CheckpointEngineWorker,
+                1,
+                f"rollout{rank}",
+                rollout_config=rollout,
+                model_config=None,
+                replica_rank=rank,
+            ).workers
+        )
+        for rank in (1, 2)
+    ]
+    actors.init_model()
+    manager = CheckpointEngineManager(rollout.checkpoint_engine, actors, replicas[:1])
+    found = {"logits": {}, "after": {}}
+    for step in (1, 2, 3, 4):
+        found["logits"][step] = actors.train_a_step()[0]
+        if step == 2:
+            manager.add_replicas(replicas[1:])
+        if step == 4:
+            manager.backend = "naive"  # as verl's trainers do for colocated engines
+        found.setdefault("metrics", manager.update_weights(step))
+        found["after"][step] = actors.logits()[0]
+    found["calls"] = replicas[0].calls
+    Path(results, "found.json").write_text(json.dumps(found))
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
