@@ -9,7 +9,7 @@ from sweeping import run_ranks
 
 HERE = Path(__file__).parent
 FAULTS = "wrong", "refused", "does not start"
-COMMON = "llama gpt2 gpt_neox gemma3_text phi3 qwen3_moe mixtral deepseek_v3 glm4_moe bloom"
+COMMON = "llama gpt2 gpt_neox gemma3_text phi3 qwen3_moe mixtral deepseek_v3 qwen2 bloom"
 
 
 def sweep(folder, *cases, **settings):

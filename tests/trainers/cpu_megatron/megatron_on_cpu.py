@@ -88,9 +88,11 @@ def set_up_rank():
     torch._dynamo.config.disable = True
     from megatron.core.models.common.embeddings import rotary_pos_embedding as rotary
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer import multi_latent_attention
 
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Stream = mock.Mock
+    multi_latent_attention.QuantizedTensor = mock.Mock  # it is None without Transformer Engine
     torch.Tensor.cuda = lambda tensor, *_: tensor
     rotary.RotaryEmbedding._get_cached_emb = _uncached_rotary_embedding
     zeros = torch.zeros

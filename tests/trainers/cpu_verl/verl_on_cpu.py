@@ -21,7 +21,7 @@ class CpuDevice:
 @platform_manager.PlatformRegistry.register("cpu")
 class CpuPlatform(platform_manager.PlatformCUDA):
     device_name = "cpu"
-    device_module = CpuDevice()
+    device_module = property(lambda _: CpuDevice())
 
     def current_device(self):
         return "cpu"

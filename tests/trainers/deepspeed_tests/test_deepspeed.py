@@ -40,7 +40,7 @@ def build(seed=0, lora=False):
 def with_two_groups(model):
     trained = [each for each in model.parameters() if each.requires_grad]
     groups = [{"params": trained[::2]}, {"params": trained[1::2], "lr": 0.003}]
-    return torch.optim.AdamW(groups, lr=0.01)
+    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0)  # DeepSpeed may step as it starts
 
 
 def start(stage, precision, options="plain", seed=0, lora=False):
@@ -170,8 +170,11 @@ def another_number_of_ranks_resumes(stage, folder):
 
 @case((0,), (2,), (3,))
 def the_first_step_does_not_undo_a_warm_start(stage, folder):
-    save(build(), folder, None)
-    warm, cold = start(stage, "bf16", seed=1), start(stage, "bf16")
+    save(base := build(), folder, None)
+    for each in base.parameters():
+        each.data = each.data.bfloat16().float()
+    warm = start(stage, "bf16", seed=1)
+    cold = engine_for(base, stage, "bf16", with_two_groups(base))
     weightsync.resume(folder, warm.module, weights_only=True)
     assert train(warm, range(3)) == train(cold, range(3))
 

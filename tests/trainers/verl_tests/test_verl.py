@@ -26,7 +26,7 @@ def run(tmp_path_factory):
     alone += ["--map-root-user"] if os.geteuid() else []
     with tempfile.TemporaryDirectory() as home:  # a socket's path must be short
         settings = {
-            "PYTHONPATH": str(HERE.parent / "cpu_verl"),
+            "PYTHONPATH": str(HERE / "startup"),
             "VERL_USE_EXTERNAL_MODULES": "verl_on_cpu",
             "VERL_PLATFORM": "cpu",
             "VERL_ENGINE_DEVICE": "cuda",  # which selects the FSDP engine
