@@ -33,9 +33,12 @@ def by_folder(sglang: Any, model: Any, folder: Path) -> Times:
 def session_for(sglang: Any, model: Any, route: str) -> Session:
     size = sum(each.numel() * 2 for each in model.parameters())
     settings = Settings("127.0.0.1", int(sglang.url.split(":")[2]), route, 2, True, False, -1, size)
-    return Session(
-        lambda path, body, _: sglang.ask(path, json.loads(body)), settings, Deadline.after(SECONDS)
-    )
+
+    def ask(path: str, body: str, deadline: Deadline) -> None:
+        with sglang.open(path, json.loads(body)) as answer:
+            answer.read()
+
+    return Session(ask, settings, Deadline.after(SECONDS))
 
 
 def by_session(sglang: Any, model: Any, session: Session) -> Times:

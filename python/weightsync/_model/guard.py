@@ -60,7 +60,7 @@ class FingerprintOptions(NamedTuple):
 def _rule_of(options: FingerprintOptions, cls: type) -> Rule:
     if cls in PLAIN:  # an engine's bindings refer to the tensor objects themselves
         read: Any = _is_trained if options.reads_requires_grad else None
-        if cls is torch.nn.Parameter and deepspeed.is_imported():
+        if cls is torch.nn.Parameter and deepspeed.has_partitioned():
             read = _with_partition if read else deepspeed.partition_of
         return Rule(RuleKind.TENSOR, read=read, has_identity=options.is_engine)
     if issubclass(cls, DTensor):

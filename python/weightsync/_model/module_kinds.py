@@ -107,7 +107,7 @@ def classify(cls: type) -> tuple[ModuleKind, str, Framework | None]:
 
 def root_framework() -> Framework | None:
     """Returns the framework whose unit is the whole model, whatever its class, if one is in use."""
-    return cast(Framework, deepspeed) if deepspeed.is_imported() else None
+    return cast(Framework, deepspeed) if deepspeed.has_partitioned() else None
 
 
 def _framework_of(cls: type) -> Framework | None:

@@ -1,4 +1,4 @@
-"""TRL's real GRPOTrainer, with a real vLLM in each of its modes."""
+"""TRL's real trainers, with a real vLLM in each of its modes."""
 
 import contextlib
 import json
@@ -32,3 +32,29 @@ def test_rollouts_come_from_the_policy_of_each_step(mode, versions, tmp_path):
     assert len(result["gaps"]) == 3
     assert max(result["gaps"]) < result["moved"] / 4
     assert "rms_norm_eps is 0.5 in the trainer but 1e-06 in the engine" in result["refusal"]
+
+
+@pytest.fixture(scope="module")
+def server(versions):
+    flags = "--logprobs-mode=processed_logprobs", "--enable-scale-out", *PLUGIN
+    with serving(versions.start, *flags) as vllm:
+        yield vllm
+
+
+@pytest.mark.parametrize(
+    ("kind", "sharding"), [("AsyncGRPO", "none"), ("RLOO", "zero3"), ("GRPO", "fsdp2")]
+)
+def test_the_server_computes_what_the_trainer_does(kind, sharding, server, versions, tmp_path):
+    command = [VLLM_PYTHON]
+    if sharding != "none":
+        command += ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+        command += ["--local-addr=127.0.0.1"]
+    command += [Path(__file__).with_name("other_trainers.py"), kind, sharding]
+    command += [versions.start, tmp_path, server.url]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=400)
+    assert "RESULT" in done.stdout, done.stdout[-2000:] + done.stderr[-8000:]
+    result = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
+    assert len(result["gaps"]) == (4 if kind == "AsyncGRPO" else 3)
+    assert result["versions"] == (4 if kind == "AsyncGRPO" else None)
+    assert max(result["gaps"]) < 1e-3 < result["moved"] / 10
+    assert (tmp_path / "ours/step-3/model.safetensors").exists()

@@ -263,7 +263,9 @@ def test_the_commit_message_and_a_public_repository_can_be_chosen(hub, tmp_path)
     (_, [created]), (_, [header, *_]) = hub.calls
     assert not created.get("private") and created.get("visibility") != "private"
     assert header["value"]["summary"] == "RL 4: reward 0.50, nan"
-    with pytest.raises(weightsync.Error, match="commit message 'at {stp}' has the unknown field"):
+    with pytest.raises(
+        weightsync.Error, match=r"commit message 'at \{stp\}' has the unknown field"
+    ):
         Checkpoints(tmp_path, commit_message="at {stp}")
 
 

@@ -1,17 +1,21 @@
 """Runs the snippets of the manual as printed, each among the names that it takes for granted."""
 
 import concurrent.futures
+import contextlib
 import re
 import shlex
 import socket
 import subprocess
 import types
 from pathlib import Path
+from unittest import mock
 
 import openai
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import models
@@ -135,6 +139,57 @@ def trl(snippet):
     """TRL is only in vLLM's environment, where `./run engines` runs this script."""
     script = (ROOT / "tests/engines/vllm_tests/grpo.py").read_text()
     assert snippet.code.partition("#")[0].strip() in script.splitlines()
+
+
+@setting("weightsync.Shard(")
+def stated_shards(snippet):
+    given = {"q": torch.ones(4096, 64), "flat": torch.ones(11008 * 64), "norm": torch.ones(3)}
+    snippet.code = snippet.code.replace(", 4096)", ", 64)")
+    engine = {"q_proj.weight": torch.zeros(4096, 64), "up_proj.weight": torch.zeros(11008, 64)}
+    engine["norm.weight"] = torch.zeros(3)
+    urls = [snippet.receive(engine).url]
+    snippet.run(**given, rank=0, rows=4096, start=0, urls=urls).publisher.publish(1).wait()
+    assert all(each.all() for each in engine.values())
+
+
+@setting("old/step-500")
+def moving_over_from_torchs_checkpoints(snippet):
+    old, model = models.llama(), models.llama(1)
+    models.train_step(old, optimizer := models.optimizer_for(old), 0)
+    saved = dict(zip(("model", "optim"), get_state_dict(old, optimizer), strict=True))
+    saved["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 10).state_dict()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := models.optimizer_for(model), 3)
+    with pytest.warns(Warning):
+        dcp.save(saved, checkpoint_id="old/step-500")
+        assert snippet.run(model=model, optimizer=optimizer, scheduler=scheduler).done == 500
+    assert_same(model, old)
+    assert scheduler.step_size == 10
+
+
+@setting("engine.optimizer")
+def the_loop_for_deepspeed(snippet):
+    """A plain module stands in for the engine. `./run trainers` has the real frameworks."""
+    engine, served, receiver = snippet.pair()
+    engine.optimizer, engine.step = models.optimizer_for(engine), lambda: models.perturb(engine)
+    assert snippet.run(engine=engine, urls=[receiver.url]).done == 0
+    assert_same(served, engine)
+    assert weightsync.peek("ckpt").step == 200
+
+
+@setting("Publisher(chunks")
+@setting("weightsync.Megatron(")
+@setting("weightsync.TorchTitan(")
+def another_frameworks_model(snippet):
+    """The frameworks are only in the environments of `./run trainers`, so this checks the calls."""
+    named = dict.fromkeys(("chunks", "config", "model_parts", "adapter", "urls"))
+    with contextlib.ExitStack() as stack:
+        classes = weightsync.Publisher, weightsync.Megatron, weightsync.TorchTitan
+        patches = (
+            mock.patch.object(c, "__init__", autospec=True, return_value=None) for c in classes
+        )
+        calls = list(map(stack.enter_context, patches))
+        exec(snippet.code, named | {"weightsync": weightsync})
+    assert any(each.called for each in calls)
 
 
 @setting("PublishCallback(")

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import models
 import ranks
@@ -85,7 +86,7 @@ def train_with_lightning(
         **on_these_ranks(),
     )
     saved = resumes_at and folder / f"step={resumes_at}.ckpt"
-    trainer.fit(Lit(model), torch.utils.data.DataLoader(TOKENS), ckpt_path=saved)
+    trainer.fit(Lit(model), StatefulDataLoader(TOKENS), ckpt_path=saved)
 
 
 def a_callback_publishes_at_the_start_every_so_often_and_at_the_end(train, folder):
@@ -132,10 +133,13 @@ def a_callback_saves_when_its_trainer_does_and_at_the_end(train, folder):
         train(build(), folder / "own", 2, engines=[receiver], checkpoints=folder / "ours")
         assert_saved("ours", [2, 4, 5])
         assert "loss" in json.loads((folder / "ours/step-4/weightsync.json").read_text())["metrics"]
+    uninterrupted = seen.pop(5)
     with weightsync.Receiver(engine, listen=None, on_commit=note) as receiver:
         checkpoints = weightsync.Checkpoints(folder / "ours", keep_last=2)
         train(build(), folder / "own", 2, 2, engines=[receiver], checkpoints=checkpoints)
         assert_saved("ours", [4, 5])
+    if not dist.is_initialized() or train is train_with_transformers:
+        assert_same(seen[5], uninterrupted)
 
 
 def prepared_by_accelerate(model):

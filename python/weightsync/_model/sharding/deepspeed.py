@@ -22,6 +22,12 @@ def is_imported() -> bool:
     return "deepspeed" in sys.modules
 
 
+def has_partitioned() -> bool:
+    """Whether ZeRO-3 has been used in this process. TRL imports DeepSpeed in any case."""
+    module = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    return module is not None and module.Init.param_id > 0
+
+
 def partition_of(parameter: Any) -> torch.Tensor | None:
     return parameter.__dict__.get("ds_tensor")  # type: ignore[no-any-return]
 
@@ -47,7 +53,7 @@ def shard_of(parameter: Any, name: str) -> Shard:
 
 
 def read_from_a_dict(tensor: torch.Tensor, name: str) -> Shard | torch.Tensor:
-    if not is_imported():
+    if not has_partitioned():
         return tensor
     if partition_of(tensor) is not None:
         return shard_of(tensor, name)
