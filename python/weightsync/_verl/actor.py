@@ -77,7 +77,9 @@ class Actor:
                 others = self._options.get("engines", ())
                 engines = [*urls, *([others] if isinstance(others, str) else others)]
                 # The workers load whatever their node's copy holds, so no copy may be left behind.
-                own = {"engines": engines} | ({"token": token, "require": "all"} if urls else {})
+                own: dict[str, Any] = {"engines": engines} | (
+                    {"token": token, "require": "all"} if urls else {}
+                )
                 self._publisher, self._urls = Publisher(self._model, **self._options | own), urls
             # verl never closes a backend, so a save must have ended before the run can.
             self._publisher.publish(self._step).wait()

@@ -82,7 +82,7 @@ class Megatron(Converted):
         self._mapping = NameMapping(mapping or {}, first.config.multi_latent_attention)
         if config is None:
             derived = megatron_config.config_for(first)
-            self._target = _target_of(type(derived), derived.to_json_string(use_diff=False))
+            self._target = _target_of(derived.__class__, derived.to_json_string(use_diff=False))
         else:
             self._target = Target(config_from(config))
         megatron_config.require_same(first, self._target.config, bool(mapping))

@@ -57,7 +57,7 @@ def require_same(model: Any, config: Any, has_mapping: bool) -> None:
             f"has one for {', '.join(FAMILIES)}"
         )
     for name, value in _settings_of(model, config.model_type).items():
-        given = getattr(config, name, None)
+        given: Any = getattr(config, name, None)
         pairs = {name: (value, given)}
         if isinstance(value, dict):
             pairs = {

@@ -85,7 +85,7 @@ def optimizer_parameters(unit: Any, shards: Sequence[Any]) -> OptimizerParameter
 def reshard(unit: Any) -> None:
     """Frees the small parameters that ZeRO-3 keeps gathered, and ZeRO++'s second partitions."""
     parameters = [parameter for *_, parameter in _partitioned(unit)]
-    for optimizer in {getattr(each, "_z3_optimizer", None) for each in parameters} - {None}:
+    for optimizer in filter(None, {getattr(each, "_z3_optimizer", None) for each in parameters}):
         optimizer.checkpoint_event_prologue()
     for parameter in parameters:
         if parameter.ds_status.name == "AVAILABLE":
