@@ -3,8 +3,8 @@
 #include <iomanip>
 #include <iostream>
 
-#include "cli/commands.h"
-#include "cli/progress.h"
+#include "cli/downloads.h"
+#include "sync/base/progress.h"
 #include "sync/checkpoint/integrity.h"
 #include "trainer_side/checkpoint/training_run.h"
 
@@ -20,9 +20,10 @@ int64_t bytes_of(const CheckpointMetadata& metadata) {
   return total;
 }
 
-std::string damage_of(const FolderEntry& listed, bool hashes) {
-  if (!listed.metadata) return listed.fault;
+std::string damage_of(const FolderEntry& listed, bool hashes, const RemoteRun* remote = nullptr) {
+  if (!listed.metadata) return remote != nullptr ? remote->with_url(listed.fault) : listed.fault;
   if (!hashes) return "";
+  const std::shared_ptr<void> files = remote != nullptr ? remote->download(listed) : nullptr;
   const Progress progress("Hashing " + listed.name);
   const auto found = damage_in(listed.path, *listed.metadata);
   return found.empty() ? "" : found.front().text;
@@ -53,15 +54,17 @@ std::string line_of(const CheckpointMetadata& metadata) {
   return line;
 }
 
-int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments) {
+int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments,
+         const RemoteRun* remote) {
   size_t width = 0;
   for (const FolderEntry& each : all) width = std::max(width, each.name.size());
   Json listed = Json::array();
   bool ok = true;
   for (const FolderEntry& each : all) {
-    const std::string damage = damage_of(each, arguments.verify);
+    const std::string damage = damage_of(each, arguments.verify, remote);
     ok = ok && damage.empty();
     listed.push_back(json_of(each, damage));
+    if (remote != nullptr) listed.back()["path"] = remote->with_url(each.path);
     if (arguments.as_json) continue;
     std::cout << printable(cat(
                      std::left, std::setw(static_cast<int>(width) + 2), each.name,
@@ -71,7 +74,8 @@ int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& argume
   }
   if (arguments.as_json) std::cout << dump_json(listed, 2) << '\n';
   if (!arguments.as_json && all.empty())
-    std::cout << printable(arguments.folder) << " holds no checkpoints\n";
+    std::cout << printable(remote != nullptr ? remote->shown() : arguments.folder)
+              << " holds no checkpoints\n";
   return ok || !arguments.verify ? 0 : 1;
 }
 
@@ -137,11 +141,14 @@ void copy(const FolderEntry& source, CheckpointDir& checkpoint_dir, Disk& disk) 
   }
 }
 
-int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments) {
+int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments,
+                const RemoteRun* remote) {
   Disk disk;
   std::optional<CheckpointDir> checkpoint_dir;
   for (auto each = all.rbegin(); each != all.rend(); ++each) {
     if (checkpoint_dir && !(each->metadata && each->metadata->can_resume())) continue;
+    const std::shared_ptr<void> files =
+        remote != nullptr && each->metadata ? remote->download(*each) : nullptr;
     const std::string damage =
         each->metadata ? vital_damage_in(each->path, *each->metadata) : each->fault;
     if (!damage.empty()) {
@@ -153,7 +160,9 @@ int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments&
     std::cout << printable((checkpoint_dir->folder() / each->name).string()) << '\n';
     if (each->metadata->can_resume()) break;
   }
-  if (!checkpoint_dir) throw Error(cat(arguments.folder, " holds no intact checkpoint"));
+  if (!checkpoint_dir)
+    throw Error(
+        cat(remote != nullptr ? remote->shown() : arguments.folder, " holds no intact checkpoint"));
   checkpoint_dir->clear_copy_at_latest();
   checkpoint_dir->point_latest_to(newest_of(list_checkpoints(checkpoint_dir->folder()))->name);
   return 0;
@@ -162,6 +171,13 @@ int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments&
 }  // namespace
 
 int checkpoints(const CheckpointsArguments& arguments) {
+  const auto run = arguments.copy_to.empty() ? list : copy_newest;
+  if (is_storage_url(arguments.folder)) {
+    if (arguments.prune)
+      throw Error("--prune needs a folder. Give the bucket a lifecycle rule to expire uploads");
+    const RemoteRun remote(arguments.folder, {});
+    return run(remote.entries(), arguments, &remote);
+  }
   const Path folder = resolve_latest(arguments.folder);
   if (!fs::is_directory(folder)) throw Error(cat(arguments.folder, " is not a folder"));
   const bool is_single_checkpoint = is_a_checkpoint(folder);
@@ -171,7 +187,7 @@ int checkpoints(const CheckpointsArguments& arguments) {
   if (arguments.dry_run) return 0;
   const auto all = is_single_checkpoint ? std::vector{read_entry(fs::canonical(folder))}
                                         : list_checkpoints(folder);
-  return status | (arguments.copy_to.empty() ? list(all, arguments) : copy_newest(all, arguments));
+  return status | run(all, arguments, nullptr);
 }
 
 }  // namespace weightsync::cli

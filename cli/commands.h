@@ -23,7 +23,8 @@ struct CallOptions {
 /// Returns the path of the script that runs the commands that need PyTorch. It may not exist.
 Path python_script();
 
-/// Returns whether a command's argument is an engine's address rather than a folder.
+/// Returns whether a command's argument is an engine's address, rather than a folder or the URL
+/// of a file system.
 bool is_url(const std::string& subject);
 
 /// The settings of a model's config that may differ.
@@ -43,7 +44,7 @@ struct PushArguments {
 Json push(const PushArguments& arguments, const CallOptions& access);
 void print_served(const Json& engines, bool as_json);
 
-/// `from` is a run's folder, or empty.
+/// `urls` lists engines, or is one store. `from` is a run's folder, or empty.
 int rollback(const std::vector<std::string>& urls, const std::string& from,
              const CallOptions& access, bool as_json);
 
@@ -59,7 +60,6 @@ struct RelayArguments {
   std::vector<std::string> engines;
   ReceiverOptions receiver{.listen = "127.0.0.1:8100"};
   std::string require = "all";
-  std::string follow;
   IgnoredSettings ignored;
 };
 int relay(const RelayArguments& arguments, const CallOptions& access);

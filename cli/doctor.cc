@@ -3,9 +3,9 @@
 #include <iostream>
 
 #include "cli/checkup.h"
-#include "cli/progress.h"
 #include "sync/base/in_parallel.h"
 #include "sync/base/json.h"
+#include "sync/base/progress.h"
 
 namespace weightsync::cli {
 

@@ -64,10 +64,6 @@ bool would_roll_back(const CheckpointMetadata& metadata, const Json& engine) {
 }  // namespace
 
 Follower::Follower(const std::string& folder, double timeout) : folder_(folder), timeout_(timeout) {
-  if (folder.find("://") != std::string::npos) {
-    throw Error(cat("--follow cannot read the URL ", folder,
-                    ". Give it a folder that the run's checkpoints are written or copied to"));
-  }
   if (std::filesystem::exists(folder_) && !std::filesystem::is_directory(folder_))
     throw Error(cat("--follow needs a run's folder of checkpoints, unlike ", folder));
   if (is_a_checkpoint(folder_))

@@ -1,5 +1,5 @@
-// Implements `relay --follow`, which makes a relay serve the newest intact checkpoint of a run's
-// folder, unless a trainer holds the relay.
+// Implements `relay --follow` for a run's folder. It makes a relay serve the newest intact
+// checkpoint, unless a trainer holds the relay.
 #pragma once
 
 #include <map>

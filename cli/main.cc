@@ -10,6 +10,7 @@
 #include "cli/commands.h"
 #include "sync/base/error.h"
 #include "sync/checkpoint/listing.h"
+#include "sync/store/objects.h"
 
 namespace weightsync::cli {
 
@@ -55,7 +56,8 @@ void add_examples(CLI::App& app) {
 
 CLI::App* add_checkpoints(CLI::App& app, CheckpointsArguments& arguments) {
   CLI::App* command = app.add_subcommand("checkpoints", "List, prune or copy a run's checkpoints");
-  command->add_option("FOLDER", arguments.folder, "The run's folder")->required();
+  command->add_option("FOLDER", arguments.folder, "The run's folder, or the URL of its uploads")
+      ->required();
   command->add_flag("--json", arguments.as_json,
                     "Print a JSON list, from the oldest to the newest");
   command->add_flag("--verify", arguments.verify, "Hash each anew. Exits with 1 if one is damaged");
@@ -97,8 +99,8 @@ CLI::App* add_relay(CLI::App& app, RelayArguments& arguments) {
       ->add_option("--require", arguments.require,
                    "How many engines must take a version, or what share")
       ->capture_default_str();
-  command->add_option("--follow", arguments.follow,
-                      "Serve the newest checkpoint of this run's folder");
+  command->add_option("--follow", receiver.follow,
+                      "Serve the newest version of this store, or checkpoint of this run's folder");
   return command;
 }
 
@@ -140,7 +142,7 @@ int run(int argc, char** argv) {
       app.add_subcommand("push", "Make a checkpoint, or a peer's weights, the served version");
   push_command
       ->add_option("SOURCE", push_arguments.source,
-                   "A Hugging Face safetensors folder, or an engine")
+                   "A Hugging Face safetensors folder or its URL, or an engine")
       ->required();
   push_command->add_option("URL", push_arguments.urls, "Engines")->required();
   push_command->add_option("--transport", push_arguments.transport, "auto, shm or tcp")
@@ -182,7 +184,8 @@ int run(int argc, char** argv) {
   std::string from;
   double rollback_timeout = 60;
   CLI::App* rollback_command = app.add_subcommand("rollback", "Go back to the previous version");
-  rollback_command->add_option("URL", subjects, "Engines")->required();
+  rollback_command->add_option("URL", subjects, "Engines, or the store that they follow")
+      ->required();
   rollback_command->add_option("--from", from,
                                "The run's checkpoints, for engines that no longer hold it");
   add_access(rollback_command, rollback_timeout);
@@ -225,10 +228,13 @@ int run(int argc, char** argv) {
   };
   if (*adapter) run_in_python(argv);
   push_arguments.ignored = relay_arguments.ignored = ignored;
-  if (*push_command && !is_url(push_arguments.source))
+  const auto is_folder = [](const std::string& text) {
+    return !is_url(text) && !is_storage_url(text);
+  };
+  if (*push_command && is_folder(push_arguments.source))
     push_arguments.source = resolve_latest(push_arguments.source);
   for (std::string& subject : subjects) {
-    if (*verify_command && !is_url(subject)) subject = resolve_latest(subject);
+    if (*verify_command && is_folder(subject)) subject = resolve_latest(subject);
   }
   if (*checkpoints_command) return checkpoints(checkpoints_arguments);
   if (*push_command) {

@@ -3,22 +3,24 @@
 #include <iostream>
 #include <regex>
 
-#include "cli/progress.h"
+#include "cli/downloads.h"
 #include "cli/source.h"
+#include "sync/base/progress.h"
 #include "sync/engines/engine_control.h"
 #include "sync/model/load_rules.h"
 
 namespace weightsync::cli {
 
 bool is_url(const std::string& subject) {
-  return !std::filesystem::exists(subject) &&
+  return !std::filesystem::exists(subject) && !is_storage_url(subject) &&
          std::regex_search(subject, std::regex("://|:[0-9]+(/v1)?/?$"));
 }
 
 Json push(const PushArguments& arguments, const CallOptions& access) {
-  return push(is_url(arguments.source) ? source_at(Address::parse(arguments.source), access)
-                                       : source_in(arguments.source),
-              arguments, access);
+  if (is_url(arguments.source))
+    return push(source_at(Address::parse(arguments.source), access), arguments, access);
+  const LocalCheckpoint local(arguments.source, access, LocalCheckpoint::kExport);
+  return push(local.with_url_in_errors([&] { return source_in(local.path()); }), arguments, access);
 }
 
 Json push(const Source& source, const PushArguments& arguments, const CallOptions& access) {

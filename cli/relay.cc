@@ -2,6 +2,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "cli/downloads.h"
 #include "cli/follower.h"
 #include "cli/forwarder.h"
 #include "server_side/receiver.h"
@@ -38,7 +39,13 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
   // Checks the listen options now, so that a mistake shows before the wait for the engines.
   const server_side::ListenPolicy listen_policy(arguments.receiver);
   std::optional<Follower> follower;
-  if (!arguments.follow.empty()) follower.emplace(arguments.follow, access.timeout);
+  // A folder may not exist yet, and then turn out to be a store or a run's checkpoints.
+  const std::string& followed = arguments.receiver.follow;
+  if (!followed.empty() && followed.find("://") == std::string::npos)
+    follower.emplace(followed, access.timeout);
+  const auto follows_checkpoints = [&] { return follower && !is_store_folder(followed); };
+  const StoreAccess store = access_to(followed, access);
+  if (!followed.empty()) server_side::StoreFollower::require_readable(Store(objects_at(store)));
   const Signals signals;
   Interrupt interrupt([&] { return signals.await(0); });
   const Interrupt::Scope scope(&interrupt);
@@ -48,16 +55,17 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
       .amend_status =
           [&](Json& status) {
             status["relay"] = {{"engines", forwarder.urls()}};
-            if (follower) status["follow"] = follower->status();
+            if (follows_checkpoints()) status["follow"] = follower->status();
           },
       .on_leave = std::bind_front(&Forwarder::pass_on_leave, &forwarder)};
-  const server_side::Receiver receiver([&] { return forwarder.declared(); }, arguments.receiver,
-                                       {.relay = hooks});
+  server_side::Receiver receiver([&] { return forwarder.declared(); }, arguments.receiver,
+                                 {.relay = hooks, .store_access = store});
   const std::vector<Json> engines = forwarder.start(receiver.own_coordinator());
-  if (follower) follower->start(engines);
+  if (follows_checkpoints()) follower->start(engines);
+  receiver.start_following(engines);
   std::cout << "Relaying at " << receiver.url() << '\n' << std::flush;
   do {
-    if (follower) follower->poll(receiver.control());
+    if (follows_checkpoints()) follower->poll(receiver.control());
   } while (!interrupt.is_raised() && !signals.await(kPollInterval));
   return 0;
 }

@@ -2,12 +2,14 @@
 // server_side/coordinator/coordinator_rollback.cc describes the calls.
 #include <iostream>
 
-#include "cli/progress.h"
+#include "cli/downloads.h"
 #include "cli/source.h"
 #include "sync/base/in_parallel.h"
+#include "sync/base/progress.h"
 #include "sync/checkpoint/listing.h"
 #include "sync/engines/engine_control.h"
 #include "sync/net/socket.h"
+#include "sync/store/store.h"
 
 namespace weightsync::cli {
 namespace {
@@ -216,10 +218,32 @@ class Rollback {
   Json served_ = Json::array();
 };
 
+int roll_store_back(const std::string& location, const CallOptions& access, bool as_json) {
+  const Store store(objects_at(access_to(location, access)));
+  const Version version = store.roll_back();
+  const Json done{
+      {"store", store.shown()}, {"version", version.step}, {"version_id", version.id()}};
+  std::cout << (as_json ? dump_json(Json::array({done}), 2)
+                        : printable(cat("The engines that follow ", store.shown(),
+                                        " go back to step ", version.step)))
+            << '\n';
+  return 0;
+}
+
 }  // namespace
 
 int rollback(const std::vector<std::string>& urls, const std::string& from,
              const CallOptions& access, bool as_json) {
+  const auto is_store = [](const std::string& text) {
+    return is_storage_url(text) || is_store_folder(text);
+  };
+  if (std::ranges::any_of(urls, is_store)) {
+    if (urls.size() > 1 || !from.empty())
+      throw Error("a store is rolled back alone, with no engine and no --from");
+    return roll_store_back(urls.front(), access, as_json);
+  }
+  if (is_storage_url(from))
+    throw Error("--from needs a folder. `checkpoints --copy-to` downloads one");
   std::vector<RollbackTarget> targets;
   for (const std::string& url : urls) {
     const Address address = Address::parse(url);

@@ -2,7 +2,7 @@
 
 #include <regex>
 
-#include "cli/progress.h"
+#include "sync/base/progress.h"
 #include "sync/checkpoint/reader.h"
 #include "sync/engines/engine_control.h"
 #include "sync/model/load_rules.h"

@@ -22,16 +22,19 @@ std::string age_of(const Json& update) {
              " s ago");
 }
 
-// Describes how a relay lags behind the folder that it follows. Returns "" for any other engine,
-// and for a relay that serves the newest checkpoint.
+// Describes how an engine lags behind the store or the folder that it follows. Returns "" if it
+// follows none, or serves the newest version.
 std::string lag_of(const Json& status) {
   const Json follow = status.value("follow", Json());
   if (follow.is_null() || follow.at("behind") == false) return "";
-  return cat(
-      "behind ",
-      follow.at("awaited_step").is_null() ? "" : cat("step ", follow["awaited_step"], " of "),
-      follow.at("folder").get<std::string>(), ": ",
-      follow.at("error").is_null() ? "loading it" : follow["error"].get<std::string>());
+  const int64_t versions = follow.value("versions_behind", 0);
+  return cat(versions == 0 ? "" : cat(versions, versions == 1 ? " version " : " versions "),
+             "behind ",
+             follow.at("awaited_step").is_null() || versions > 0
+                 ? ""
+                 : cat("step ", follow["awaited_step"], " of "),
+             follow.at(follow.contains("store") ? "store" : "folder").get<std::string>(), ": ",
+             follow.at("error").is_null() ? "loading it" : follow["error"].get<std::string>());
 }
 
 // A stock engine knows only the label that its last sender gave it.

@@ -2,9 +2,9 @@
 #include <iostream>
 
 #include "cli/difference.h"
-#include "cli/progress.h"
 #include "cli/weights.h"
 #include "kernels/cpu/parallel.h"
+#include "sync/base/progress.h"
 #include "sync/model/model_config.h"
 
 namespace weightsync::cli {

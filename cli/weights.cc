@@ -2,8 +2,9 @@
 
 #include <set>
 
-#include "cli/progress.h"
+#include "cli/downloads.h"
 #include "cli/stored_form.h"
+#include "sync/base/progress.h"
 #include "sync/checkpoint/integrity.h"
 #include "sync/checkpoint/listing.h"
 #include "sync/engines/engine_control.h"
@@ -72,11 +73,18 @@ Weights hash_engine(const Address& address, const CallOptions& access) {
 }  // namespace
 
 Weights hash(const std::string& subject, const CallOptions& access) {
-  return is_url(subject) ? hash_engine(Address::parse(subject), access) : hash_folder(subject);
+  if (is_url(subject)) return hash_engine(Address::parse(subject), access);
+  // The tensors stay mapped after a download has been deleted.
+  const LocalCheckpoint local(subject, access, LocalCheckpoint::kAll);
+  Weights weights = local.with_url_in_errors([&] { return hash_folder(local.path()); });
+  weights.name = local.shown();
+  for (std::string& damage : weights.damage) damage = local.with_url(damage);
+  return weights;
 }
 
 Json config_of(const std::string& subject, const CallOptions& access) {
-  if (!is_url(subject)) return config_in(subject);
+  if (!is_url(subject))
+    return config_in(LocalCheckpoint(subject, access, LocalCheckpoint::kConfig).path());
   const Address address = Address::parse(subject);
   try {
     const Control control = inspection_control(address, access.token);

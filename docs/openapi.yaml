@@ -104,7 +104,7 @@ components:
                 type: object
                 required: [type, message]
                 properties:
-                  type: { enum: [error, mismatch, non_finite, engine, fenced, checkpoint] }
+                  type: { enum: [error, mismatch, non_finite, engine, fenced, checkpoint, store] }
                   message: { type: string }
   schemas:
     Version:

@@ -9,8 +9,8 @@ endif()
 nanobind_add_module(_native ${runtime} NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
                     binding/checkpoints.cc binding/convert.cc binding/fingerprint.cc
                     binding/group.cc binding/loaders.cc binding/model.cc binding/module.cc
-                    binding/server_side.cc binding/sglang_session.cc binding/tensor_reader.cc
-                    binding/trainer_side.cc)
+                    binding/server_side.cc binding/sglang_session.cc binding/stores.cc
+                    binding/tensor_reader.cc binding/trainer_side.cc)
 target_link_libraries(_native PRIVATE weightsync_trainer_side weightsync_server_side
                                       weightsync_vendor)
 weightsync_unite(_native)

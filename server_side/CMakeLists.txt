@@ -11,6 +11,7 @@ weightsync_library(
   coordinator/coordinator.cc coordinator/coordinator_rollback.cc coordinator/coordinator_updates.cc
   coordinator/history.cc coordinator/rendezvous.cc coordinator/watch_lease.cc
   coordinator/engine_layout.cc coordinator/worker_group.cc
+  follow/store_follower.cc follow/store_update.cc
   receiver.cc)
 target_link_libraries(weightsync_server_side PUBLIC weightsync_sync PRIVATE httplib::httplib)
 weightsync_unite(weightsync_server_side)

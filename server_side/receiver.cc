@@ -59,6 +59,17 @@ std::string host_for_data_port(const ListenPolicy& policy, const std::string& ow
   return policy.host_to_bind(data_host, own_address.empty() ? policy.numeric_host() : own_address);
 }
 
+std::shared_ptr<const Store> store_to_follow(const ReceiverOptions& options,
+                                             const ServerOptions& server_options) {
+  if (options.follow.empty() && !server_options.store_objects) return nullptr;
+  StoreAccess access = server_options.store_access;
+  access.location = options.follow;
+  const auto store = std::make_shared<const Store>(
+      server_options.store_objects ? server_options.store_objects : objects_at(access));
+  StoreFollower::require_readable(*store);
+  return store;
+}
+
 void require_same_options(const std::vector<Json>& workers) {
   const Json& first = workers.front().at("options");
   for (size_t rank = 1; rank < workers.size(); ++rank) {
@@ -88,7 +99,12 @@ Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOp
   attempt(refusal, [&] {
     if (swap_timeout_) require_seconds("swap_timeout", *swap_timeout_);
     if (server_options.listens) listen_policy.emplace(options);
+    store_ = store_to_follow(options, server_options);
   });
+  if (store_ && rank_ == 0) {
+    follower_ = std::make_shared<StoreFollower>(store_, server_options.store_access.timeout);
+    coordinator_options.follow_status = [follower = follower_] { return follower->status(); };
+  }
   Rendezvous rendezvous(workers, server_options.group.get(),
                         listen_policy ? &*listen_policy : nullptr, refusal);
   url_ = rendezvous.exchange(
@@ -110,12 +126,22 @@ Receiver::Receiver(const std::function<EngineModel()>& declare, const ReceiverOp
               std::make_unique<HttpServer>(*coordinator_, *listen_policy, server_options.routes);
         return Json(server_ ? server_->address().url() : "");
       });
+  if (!server_options.relay.amend_status) start_following({});
+}
+
+void Receiver::start_following(std::vector<Json> engines) {
+  if (follower_) follower_->start(coordinator_, model_bytes_, std::move(engines));
 }
 
 Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& options,
                             const std::optional<ListenPolicy>& listen_policy,
                             const std::string& own_address) {
   const SwapMode swap = options.swap.value_or(declared.swap);
+  if (store_ && swap == SwapMode::kInPlace) {
+    throw Error(
+        "with the swap mode in_place, a damaged object in the store would overwrite the weights. "
+        "Follow the store with another swap mode, or through a relay");
+  }
   const bool is_remote = !own_address.empty();
   const std::string data_host =
       options.data_host.empty() ? own_address : checked_data_host(options.data_host);
@@ -129,13 +155,15 @@ Json Receiver::start_worker(const EngineModel& declared, const ReceiverOptions& 
                                                   : "",
           .data_host = data_host,
           .data_port = data_port_of(options, listen_policy.has_value()),
-          .certificate = listen_policy ? listen_policy->certificate() : nullptr});
+          .certificate = listen_policy ? listen_policy->certificate() : nullptr,
+          .store = store_});
   Json info{{"slots", declared.slot_regions},
             {"options",
              {{"protocol", kProtocolVersion},
               {"listen", listen_policy ? Json(listen_policy->address().url()) : Json()},
               {"swap", name_of(swap)},
               {"loader", worker_->has_loader()},
+              {"follow", store_ != nullptr},
               {"manual_commit", is_manual_}}}};
   if (rank_ == 0) return info;
   const std::string key = random_key();
@@ -170,6 +198,7 @@ void Receiver::start_coordinator(const std::vector<Json>& workers, Coordinator::
   }
   auto [tensors, layout] = lay_out(slot_regions);
   if (tensors.empty() && !worker_->has_loader()) throw Error("the engine's model has no tensors");
+  model_bytes_ = total_bytes(tensors);
   options.declared = std::make_shared<EngineLayout>(std::move(tensors), std::move(layout));
   WorkerGroup group(worker_, std::move(others));
   group.require_reachable();
@@ -274,11 +303,16 @@ void Receiver::close() {
 
 void Receiver::shut_down() {
   const std::lock_guard lock(close_mutex_);
-  if (coordinator_) coordinator_->close();
+  const auto close_coordinator = [&] {
+    if (coordinator_) coordinator_->close();
+  };
+  follower_ ? follower_->stop(close_coordinator) : close_coordinator();
   if (worker_) worker_->close();
   server_.reset();
   coordinator_.reset();
   worker_.reset();
+  follower_.reset();
+  store_.reset();
 }
 
 }  // namespace weightsync::server_side

@@ -1,7 +1,7 @@
 // The engine's side of weightsync in one process.
 #pragma once
 
-#include "server_side/coordinator/coordinator.h"
+#include "server_side/follow/store_follower.h"
 #include "server_side/http/server.h"
 #include "sync/collective/group.h"
 
@@ -15,6 +15,9 @@ struct ServerOptions {
   /// If set, the workers are its ranks, and meet through it. Only the constructor uses it.
   std::shared_ptr<Group> group;
   Locality locality = own_locality();  // tests set it, to stand for several hosts
+  /// How to reach the store that ReceiverOptions::follow names. Its location is not used.
+  StoreAccess store_access;
+  std::shared_ptr<Objects> store_objects;  // replaces both, if set. Tests use it to add faults.
 };
 
 /// Owns one Worker, the Coordinator if this process is worker 0, and an HttpServer. Worker 0's
@@ -38,6 +41,10 @@ class Receiver {
 
   /// For a relay, and for a trainer in this process that calls the engine's loader directly.
   std::shared_ptr<Coordinator> own_coordinator() const;
+
+  /// A relay calls this once it is ready, with its engines' statuses. Any other receiver follows
+  /// its store from the start.
+  void start_following(std::vector<Json> engines);
 
   bool has_live_swap() const { return gate_->has_live_swap(); }
   /// See Gate::pin.
@@ -84,6 +91,9 @@ class Receiver {
   std::unique_ptr<Pin> manual_pin_;
 
   std::mutex close_mutex_;
+  std::shared_ptr<const Store> store_;       // null unless the engine follows one
+  std::shared_ptr<StoreFollower> follower_;  // on worker 0
+  int64_t model_bytes_ = 0;
   std::shared_ptr<Worker> worker_;
   std::shared_ptr<Coordinator> coordinator_;
   std::unique_ptr<HttpServer> server_;

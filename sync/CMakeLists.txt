@@ -1,7 +1,7 @@
 weightsync_library(
   sync
   base/base64.cc base/file.cc base/host_memory.cc base/interrupt.cc base/json.cc base/log.cc base/mapping.cc
-  base/random_key.cc base/sha256.cc
+  base/progress.cc base/random_key.cc base/sha256.cc
   tensor/layout.cc tensor/manifest.cc tensor/region_map.cc tensor/tensor_view.cc
   model/config_settings.cc model/conversions.cc model/load_rules.cc model/model_config.cc
   model/name_match.cc model/names.cc model/version_tensors.cc
@@ -18,6 +18,8 @@ weightsync_library(
   transport/nccl/nccl.cc transport/nccl/packing.cc transport/nccl/receiver.cc
   transport/nccl/send_queue.cc transport/nccl/sender.cc transport/shm/shm.cc
   transport/snapshot_reader.cc transport/tcp/tcp.cc transport/transport.cc
+  store/blocks.cc store/delta_blocks.cc store/download.cc store/folder_objects.cc store/format.cc
+  store/objects.cc store/remote_objects.cc store/slice_reader.cc store/store.cc
   collective/group.cc collective/rank_tree.cc collective/socket_group.cc
   delivery/catch_up.cc delivery/catch_up_policy.cc delivery/delta_split.cc delivery/fleet.cc
   delivery/forecast.cc delivery/handshake.cc delivery/health_monitor.cc delivery/link_deadlines.cc

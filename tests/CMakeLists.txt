@@ -10,7 +10,8 @@ add_library(
                                server_side/staging/gpu_edits_test.cc trainer_side/delta_test.cc
                                trainer_side/plan/version_schema_test.cc trainer_side/capture/gpu_delta_test.cc
                                trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc
-                               trainer_side/loaders_test.cc trainer_side/staging_place_test.cc)
+                               trainer_side/loaders_test.cc trainer_side/staging_place_test.cc
+                               trainer_side/store/store_test.cc)
 target_link_libraries(weightsync_device_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
 weightsync_unite(weightsync_device_tests)

@@ -28,8 +28,8 @@ thread() {
 
 fuzz() {
   local name home=build-sanitize/address
-  build address address,undefined weightsync_fuzz_{control,manifest,wire}
-  for name in control manifest wire; do
+  build address address,undefined weightsync_fuzz_{control,manifest,store,wire}
+  for name in control manifest store wire; do
     mkdir -p $home/corpus/$name
     $home/tests/fuzz/weightsync_fuzz_$name -max_total_time="${FUZZ_SECONDS:-60}" -seed=1 -timeout=10 \
       -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=$home/$name- $home/corpus/$name \

@@ -18,6 +18,8 @@ weightsync_library(
   checkpoint/checkpoint_dir.cc checkpoint/folder_lock.cc checkpoint/hardlinks.cc
   checkpoint/hf_export.cc checkpoint/resume_files.cc checkpoint/retention.cc checkpoint/saver.cc
   checkpoint/schedule.cc checkpoint/shard_writer.cc checkpoint/training_run.cc checkpoint/writer.cc
+  store/anchor.cc store/delta_part.cc store/exchange.cc store/store_consumer.cc
+  store/version_writer.cc
   delivery_queue.cc engine_discovery.cc fleet_consumer.cc pending_jobs.cc publisher.cc
   version_capturer.cc)
 target_link_libraries(weightsync_trainer_side PUBLIC weightsync_sync)

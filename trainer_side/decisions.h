@@ -16,6 +16,7 @@ struct CallFacts {
   /// Whether an earlier delivery, save or upload has a failure that no call has reported.
   bool has_failure = false;
   bool is_failure_of_a_save = false;
+  bool has_store = false;
 };
 
 struct CallDecision {
@@ -24,6 +25,7 @@ struct CallDecision {
   bool saves_model = false;
   /// Whether the published model is captured only to be checked, as no consumer takes it.
   bool only_checks = false;
+  bool stores = false;
 };
 
 /// A failed engine or upload never cancels a save. Nor does anything cancel a call that only saves,
@@ -31,12 +33,15 @@ struct CallDecision {
 /// model, and a final save needs the digests of the last call's model.
 constexpr CallDecision decide_call(const CallFacts& facts) {
   const bool delivers = facts.is_publish && facts.has_engines && !facts.has_failure;
+  const bool stores = facts.is_publish && facts.has_store && !facts.has_failure;
   const bool saves_model = facts.save_is_due && facts.exports_published_model;
   return {.throws_at_once = facts.has_failure && (!facts.save_is_due ||
                                                   (facts.is_failure_of_a_save && facts.is_publish)),
           .delivers = delivers,
           .saves_model = saves_model,
-          .only_checks = !delivers && !saves_model && (!facts.save_is_due || facts.saves_at_close)};
+          .only_checks =
+              !delivers && !stores && !saves_model && (!facts.save_is_due || facts.saves_at_close),
+          .stores = stores};
 }
 
 /// Whether the engines start to receive a version while the CPU captures it. A GPU's capture needs
@@ -57,6 +62,7 @@ struct CaptureDecision {
   size_t shares_with = 0;
   bool needs_snapshot = false;
   bool uses_main_pool = false;
+  DeltaRequest delta;
 };
 
 /// Returns a decision for each request. The main pool is for the tensors as the engines take them.
@@ -70,6 +76,9 @@ inline std::vector<CaptureDecision> decide_captures(const PublishCall& call,
     size_t& first = decisions[i].shares_with;
     while (!are_alike(requests[first], requests[i])) ++first;
     decisions[first].needs_snapshot |= requests[i].needs_snapshot;
+    // A store's deltas come first, because it would otherwise have to write an anchor.
+    if (first == i || (requests[i].is_for_store && requests[i].delta.densest > 0))
+      decisions[first].delta = requests[i].delta;
     decisions[i].uses_main_pool = (call.sends || !call.main_pool_is_served) && call.schema &&
                                   are_alike(requests[i], {call.global, call.schema});
   }

@@ -149,8 +149,7 @@ Json FleetConsumer::adapter_for_loaders(const VersionSchema& schema) {
     return nullptr;
   return group_.broadcast_result([&]() -> Json {
     if (group_.rank() != 0) return nullptr;
-    Sidecars sidecars = options_.checkpoints.sidecars(schema);
-    return {{"config", sidecars.files["adapter_config.json"]}, {"names", sidecars.adapter_names}};
+    return adapter_for_loader(options_.checkpoints.sidecars(schema));
   });
 }
 

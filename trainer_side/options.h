@@ -7,6 +7,7 @@
 #include "trainer_side/checkpoint/saver.h"
 #include "trainer_side/gathered/sink.h"
 #include "trainer_side/gathered/stock/bucket_sender.h"
+#include "trainer_side/store/version_writer.h"
 
 namespace weightsync::trainer_side {
 
@@ -48,6 +49,7 @@ struct PublisherOptions {
   std::function<void()> before_commit;  // as in UpdateTransaction::Participants
   Locality locality = own_locality();   // tests set it, to stand for several hosts
   stock::TorchRoutes torch_routes;
+  StoreOptions store;
 
   Timeouts timeouts() const { return {timeout, drain_timeout_for(drain_timeout, timeout)}; }
 };

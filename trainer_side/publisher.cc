@@ -22,13 +22,21 @@ void require_same_options(Group& group, const PublisherOptions& options) {
           !options.delta   ? "auto"
           : *options.delta ? "True"
                            : "False",
-          options.run_id.empty() ? "" : ", run_id=", options.run_id);
+          options.run_id.empty() ? "" : ", run_id=", options.run_id,
+          options.store.is_set() ? cat(", a store with anchor_every=", options.store.anchor_every)
+                                 : "");
   const std::string first = group.broadcast_result([&] { return Json(mine); });
   group.run_on_all([&] {
     if (mine != first)
       throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
     if (options.delta == true && !options.snapshot)
       throw Error("delta=True compares with the last snapshot, so it needs snapshot=True");
+    if (options.store.is_set() && !options.snapshot)
+      throw Error(
+          "a store is written in the background from a snapshot, so it needs snapshot=True");
+    if (options.store.anchor_every < 1 || options.store.anchor_every > kMostAnchorEvery)
+      throw Error(cat("anchor_every must be a whole number from 1 to ", kMostAnchorEvery));
+    if (options.store.keep_last.value_or(1) < 1) throw Error("keep_last must be at least 1");
     if (options.run_id.size() > kLongestRunId)
       throw Error(cat("run_id may have ", kLongestRunId, " bytes, not ", options.run_id.size()));
     options.encoding.check();
@@ -41,6 +49,11 @@ bool is_refusal(const Error& error) {
   return error.kind() != Error::kEngine && error.kind() != Error::kFenced;
 }
 
+std::optional<Error> all_of(const Update::Failures& failures) {
+  const auto& [serving, saved, stored] = failures;
+  return joined(joined(saved, serving), stored);
+}
+
 }  // namespace
 
 Publisher::Publisher(std::shared_ptr<Group> group, const ModelSource& source,
@@ -51,6 +64,7 @@ Publisher::Publisher(std::shared_ptr<Group> group, const ModelSource& source,
       group_(*trainer_, after(options_.timeout)),
       capturer_(capture_group_, *trainer_, options_),
       saver_(group_, capture_group_, options_.checkpoints, options_.timeout),
+      store_(group_, options_.store),
       gathered_(capture_group_, *trainer_, capturer_.capturers(), options_.bucket_bytes,
                 options_.timeouts()) {
   capture_group_.set_timeout(options_.timeout + kGraceSeconds);
@@ -83,6 +97,12 @@ void Publisher::connect(const GlobalModel& global) {
   // option therefore says nothing about checkpoints.
   saver_.keeps_fp8 = options_.encoding.dtype == DType::kF8E4M3 && gathered_.empty();
   saver_.connect();
+  store_.open(incarnation_, {.run_id = options_.run_id,
+                             .in_flight = options_.in_flight,
+                             .drain_timeout = options_.timeouts().drain,
+                             .takes_deltas = options_.delta.value_or(true),
+                             .keeps_fp8 = saver_.keeps_fp8,
+                             .sidecars = options_.checkpoints.sidecars});
   fleet_.emplace(group_, options_, std::move(list), incarnation_, capture_group_.is_local(),
                  capturer_.main_pool());
   const auto failure = failure_of([&] {
@@ -176,6 +196,7 @@ std::shared_ptr<Update> Publisher::run(const CallHeader& header, const ModelSour
   jobs_.await_digests();
   if (header.call != CallHeader::kPublish || !fleet_->may_queue()) fleet_->wait();
   saver_.wait_until_left(1);
+  if (header.call == CallHeader::kPublish) store_.wait_until_left(1);
   in_step([&] {
     const double waited = call.update->elapsed();
     open_call(call, source, save);
@@ -205,12 +226,16 @@ void Publisher::open_call(PublishCall& call, const ModelSource& source, std::opt
   }
   capturer_.note_leases(all);
   capturer_.note_devices(*call.global);
-  if (all.fleet.lost_ranks) saver_.connect();
+  if (all.fleet.lost_ranks) {
+    saver_.connect();
+    store_.connect();
+  }
   fleet_->repair(all.fleet);
 }
 
 std::optional<Error> Publisher::plan(PublishCall& call, bool delivers) {
-  if (delivers || call.saves_model) model_cache_.compare_replicas(group_);
+  const bool is_taken = delivers || call.saves_model || call.stores;
+  if (is_taken) model_cache_.compare_replicas(group_);
   std::optional<Error> failure;
   if (delivers) {
     const Clock::time_point start = Clock::now();
@@ -221,7 +246,7 @@ std::optional<Error> Publisher::plan(PublishCall& call, bool delivers) {
     call.update->amend([&](Report& report) { report.phases["connect"] = seconds_since(start); });
   }
   call.sends = delivers && !failure;
-  if (delivers || call.saves_model || call.only_checks) fleet_->plan(call);
+  if (is_taken || call.only_checks) fleet_->plan(call);
   return failure ? std::optional(cannot_publish(call.header.step, *failure)) : std::nullopt;
 }
 
@@ -232,8 +257,8 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
     std::optional<Error>& failure = failures[all[i]->part()];
     const std::optional<Error> found = failure ? std::nullopt : failure_of(step);
     if (!found) return;
-    failure =
-        (all[i]->part() == Update::kSaved ? cannot_save : cannot_publish)(call.header.step, *found);
+    constexpr std::array kRestate{cannot_publish, cannot_save, cannot_store};  // by Update::Part
+    failure = kRestate.at(all[i]->part())(call.header.step, *found);
   };
   std::vector<CaptureRequest> requests(all.size());
   for (size_t i = 0; i < all.size(); ++i)
@@ -241,7 +266,8 @@ std::vector<CaptureResult> Publisher::capture(const PublishCall& call, Update::F
   requests.front().take_early = fleet_takes_early;
 
   const std::optional<Withdrawal> withdrawal = fleet_->withdraw_for(call);
-  std::vector<CaptureResult> results = capturer_.capture(call, requests, saver_.has_saves(), [&] {
+  const bool is_writing = saver_.has_saves() || store_.is_writing();
+  std::vector<CaptureResult> results = capturer_.capture(call, requests, is_writing, [&] {
     wait();
     fleet_->withdraw();
   });
@@ -289,8 +315,7 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   const Schedule::SaveDecision due = Saver::decide(status.saving);
   const Update::Failures unreported = jobs_.settle(group_, status.jobs);
   const std::optional<Error> earlier =
-      joined(joined(unreported[Update::kSaved], unreported[Update::kServing]),
-             saver_.upload_failure(status.saving));
+      joined(all_of(unreported), saver_.upload_failure(status.saving));
   const CallDecision decision =
       decide_call({.is_publish = call.header.call == CallHeader::kPublish,
                    .has_engines = has_engines(),
@@ -298,24 +323,27 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
                    .exports_published_model = save_args.exports && !save_args.exported.walk,
                    .saves_at_close = options_.checkpoints.policy.interval.final,
                    .has_failure = earlier.has_value(),
-                   .is_failure_of_a_save = unreported[Update::kSaved].has_value()});
+                   .is_failure_of_a_save = unreported[Update::kSaved].has_value(),
+                   .has_store = store_.is_set()});
   if (decision.throws_at_once) throw Error(*earlier);
   call.only_checks = decision.only_checks;
   call.saves_model = decision.saves_model;
   call.saves_export = due.checkpoint && save_args.exported.walk;
   call.saves_state = due.state;
+  call.stores = decision.stores;
 
   Update::Failures failures{plan(call, decision.delivers)};
   LastCall last{call.header.step, due, call.update, call.global->layout_hash};
   const bool sends_early =
-      options_.snapshot &&
-      sends_during_capture(call, call.global->model.device, due.checkpoint || !gathered_.empty(),
-                           !call.is_queued && fleet_->is_refusal_harmless());
+      options_.snapshot && sends_during_capture(call, call.global->model.device,
+                                                due.checkpoint || call.stores || !gathered_.empty(),
+                                                !call.is_queued && fleet_->is_refusal_harmless());
   std::vector<CaptureResult> results = sends_early ? capture_while_sending(call, failures, last)
                                                    : capture(call, failures, last, nullptr);
   if (std::ranges::all_of(results, [](const CaptureResult& each) { return !each.captured; })) {
-    const auto& [serving, saved] = failures;
+    const auto& [serving, saved, stored] = failures;
     if (saved) throw Error(*joined(earlier, saved));
+    if (stored && (!due.checkpoint || save_args.exports)) throw Error(*stored);
     if (serving && is_refusal(*serving) && (!due.checkpoint || save_args.exports))
       throw Error(*serving);
   }
@@ -323,7 +351,8 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   call.update->amend([&](Report& report) { report.step = call.header.step; });
   if (!sends_early) {
     call.label = {call.header.step, incarnation_, ++sequence_};
-    const bool is_saved = (call.saves_model || call.saves_export) && !failures[Update::kSaved];
+    const bool is_saved =
+        ((call.saves_model || call.saves_export) && !failures[Update::kSaved]) || call.stores;
     call.version =
         jobs_.check_digests(call, results, !decision.delivers, is_saved, after(options_.timeout));
   }
@@ -347,6 +376,7 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
     report.phases["wait"] = waited;
   });
   if (earlier) throw Error(*earlier);
+  if (decision.stores) hand_over(Update::kStored);
   if (decision.delivers) hand_over(Update::kServing);
   if (!options_.snapshot || !options_.receivers.empty()) fleet_->wait();
   const double seconds = call.update->elapsed();
@@ -394,6 +424,7 @@ void Publisher::release() {
 
 void Publisher::cancel() {
   fleet_->stop(true);
+  store_.cancel();
 }
 
 void Publisher::close(bool collective) {
@@ -425,8 +456,7 @@ void Publisher::close(bool collective) {
   note([&] {
     const RankStatus all = exchange_call_header(group, {.call = CallHeader::kClose}, mine);
     waits_together = &group != &alone && all.has_uploads && !all.fleet.lost_ranks;
-    const auto [serving, saved] = jobs_.settle(group, all.jobs);
-    failure = joined(saved, serving);
+    failure = all_of(jobs_.settle(group, all.jobs));
   });
   note([&] { saver_.close(waits_together); });
   if (failure) throw Error(*failure);

@@ -4,6 +4,7 @@
 #include "trainer_side/decisions.h"
 #include "trainer_side/fleet_consumer.h"
 #include "trainer_side/pending_jobs.h"
+#include "trainer_side/store/store_consumer.h"
 #include "trainer_side/version_capturer.h"
 
 namespace weightsync::trainer_side {
@@ -49,7 +50,7 @@ class Publisher {
   /// Finishes pending work, and throws a failure that no wait reported. Unless `collective`, only
   /// this rank's failures count.
   void close(bool collective);
-  /// Cancels the deliveries, so that `close` waits only for saves.
+  /// Cancels the deliveries and the writes to the store, so that `close` waits only for saves.
   void cancel();
 
  private:
@@ -64,7 +65,7 @@ class Publisher {
   };
 
   /// In the order in which they are asked, and in which those of one part take a version.
-  std::array<Consumer*, 3> consumers() { return {&*fleet_, &gathered_, &saver_}; }
+  std::array<Consumer*, 4> consumers() { return {&*fleet_, &gathered_, &store_, &saver_}; }
   bool has_engines() const { return fleet_->has_receivers() || !gathered_.empty(); }
   RankStatus status();
   void wait();
@@ -103,6 +104,7 @@ class Publisher {
   /// Each of these may have a thread that uses the members before it.
   VersionCapturer capturer_;
   Saver saver_;
+  StoreConsumer store_;
   GatheredDelivery gathered_;
   std::optional<FleetConsumer> fleet_;
   PendingJobs jobs_;

@@ -9,18 +9,21 @@ VersionCapturer::VersionCapturer(SocketGroup& socket_group, Group& trainer,
     : takes_snapshots_(options.snapshot),
       capturers_(socket_group, trainer),
       main_(socket_group, capturers_, options.bucket_bytes),
-      separate_(socket_group, capturers_, options.bucket_bytes) {
+      separate_(socket_group, capturers_, options.bucket_bytes),
+      for_store_(socket_group, capturers_, options.bucket_bytes) {
   main_.buckets.on_bucket = separate_.buckets.on_bucket = options.on_bucket;
 }
 
 void VersionCapturer::add_status(RankStatus& status) {
   status.leased = main_pool().leased();
   status.leased_separately = separate_.snapshots.pool().leased();
+  status.leased_for_store = for_store_.snapshots.pool().leased();
 }
 
 void VersionCapturer::note_leases(const RankStatus& all) {
   main_pool().note_leases(all.leased);
   separate_.snapshots.pool().note_leases(all.leased_separately);
+  for_store_.snapshots.pool().note_leases(all.leased_for_store);
 }
 
 void VersionCapturer::note_devices(const GlobalModel& global) {
@@ -43,14 +46,16 @@ std::vector<CaptureResult> VersionCapturer::capture(const PublishCall& call,
       results[i].failure = results[decision.shares_with].failure;
       continue;
     }
-    CaptureTarget& target = decision.uses_main_pool ? main_ : separate_;
+    CaptureTarget& target = decision.uses_main_pool ? main_
+                            : request.is_for_store  ? for_store_
+                                                    : separate_;
     const Placement placement = decision.uses_main_pool ? call.placement : Placement::kAnywhere;
     const Colocation colocation = decision.uses_main_pool ? call.colocation : Colocation();
     const bool takes_snapshot = takes_snapshots_ && decision.needs_snapshot;
     const auto capture = [&] {
       results[i] = takes_snapshot
                        ? target.snapshots.capture(*request.global, request.schema, placement,
-                                                  request.delta, colocation, request.take_early)
+                                                  decision.delta, colocation, request.take_early)
                        : CaptureResult{target.buckets.check(*request.global, request.schema,
                                                             placement, colocation)};
     };
@@ -74,7 +79,7 @@ Digests VersionCapturer::digests_of(const GlobalModel& global, const SharedSchem
 }
 
 void VersionCapturer::release(bool everything) {
-  for (CaptureTarget* target : {&main_, &separate_}) {
+  for (CaptureTarget* target : {&main_, &separate_, &for_store_}) {
     if (everything) target->snapshots.pool().clear();
     target->snapshots.release();
     target->buckets.clear();

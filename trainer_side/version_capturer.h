@@ -7,9 +7,9 @@
 
 namespace weightsync::trainer_side {
 
-/// Owns the memory that versions are captured in: a main pool, and a separate pool for checkpoints
-/// that cannot share a snapshot with a delivery. Every rank has one, and makes the same calls on
-/// it.
+/// Owns the memory that versions are captured in: a main pool, and a pool each for checkpoints
+/// and for a store, in case they cannot share a snapshot with a delivery. Every rank has one, and
+/// makes the same calls on it.
 class VersionCapturer {
  public:
   VersionCapturer(SocketGroup& socket_group, Group& trainer, const PublisherOptions& options);
@@ -49,6 +49,7 @@ class VersionCapturer {
   std::string devices_hash_;
   CaptureTarget main_;
   CaptureTarget separate_;
+  CaptureTarget for_store_;
 };
 
 }  // namespace weightsync::trainer_side

@@ -46,7 +46,10 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
       .token = Token::from(options.token),
       .timeout = options.timeout,
       .connect_timeout = connect_timeout,
-      .drain_timeout = options.drain_timeout};
+      .drain_timeout = options.drain_timeout,
+      .store = {.access = {.location = options.store, .timeout = options.timeout},
+                .anchor_every = options.anchor_every,
+                .keep_last = options.store_keep_last}};
 }
 
 }  // namespace
@@ -144,10 +147,9 @@ Report Update::wait(Until until) const {
 
 std::optional<Report> Update::wait_for(double seconds, Until until) const {
   using Core = trainer_side::Update;
-  return core_->wait(until == kServing ? Core::kUntilServing
-                     : until == kSaved ? Core::kUntilSaved
-                                       : Core::kUntilAll,
-                     after(seconds));
+  constexpr std::array kParts{Core::kUntilAll, Core::kUntilServing, Core::kUntilSaved,
+                              Core::kUntilStored};
+  return core_->wait(kParts.at(until), after(seconds));
 }
 
 bool Update::done() const {

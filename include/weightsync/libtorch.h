@@ -80,6 +80,10 @@ struct PublisherOptions {
   std::optional<bool> delta;  // by default, deltas are sent where they are faster
   std::string run_id;
   std::optional<double> drain_timeout;  // by default 1800 s, or `timeout` if that is longer
+  /// The folder or URL of a store that gets every version. A URL needs the Python package.
+  std::string store;
+  int64_t anchor_every = 25;
+  std::optional<int64_t> store_keep_last = 100;  // empty keeps all versions
 };
 
 struct PublishOptions {
@@ -89,7 +93,7 @@ struct PublishOptions {
 /// The progress of one version. Its methods are local to the rank, and thread-safe.
 class WEIGHTSYNC_API Update {
  public:
-  enum Until : uint8_t { kAll, kServing, kSaved };
+  enum Until : uint8_t { kAll, kServing, kSaved, kStored };
 
   /// Waits, and throws if the work that it waited for has failed.
   Report wait(Until until = kAll) const;

@@ -51,6 +51,8 @@ struct ReceiverOptions {
   /// engine's URL, or on another host than worker 0's, the address from which the worker reached
   /// it.
   std::string data_host;
+  /// The folder or URL of a store whose newest version is served. A URL needs the Python package.
+  std::string follow;
 };
 
 /// While a Pin or any copy of it lives, the weights do not change. Any thread may destroy it.

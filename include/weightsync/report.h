@@ -25,10 +25,14 @@ struct Report {
   double saved_seconds = 0;
   std::vector<EngineReport> engines;
   std::string checkpoint;  // empty until one is saved
-  /// The seconds spent in each phase that ran: wait, connect, capture, stage, commit and save.
+  /// The seconds spent in each phase that ran: wait, connect, capture, stage, commit, save and
+  /// store.
   std::map<std::string, double> phases;
   std::map<std::string, std::string> left_behind;  // engine name -> why it missed the version
   bool skipped = false;                            // a newer version took its place
+  std::string stored;                              // "anchor" or "delta", once it is in the store
+  int64_t bytes_stored = 0;
+  double stored_seconds = 0;
 };
 
 }  // namespace weightsync

@@ -98,10 +98,16 @@ std::string text_of(const FolderEntry& listed) {
   json["is_abandoned"] = listed.is_abandoned;
   json["can_resume"] = listed.metadata && listed.metadata->can_resume();
   json["has_state"] = listed.metadata && listed.metadata->has_state();
-  json["files"] = Json::array();
+  json["files"] = Json::object();
   for (const auto& [name, checksum] : listed.metadata ? listed.metadata->files : FileChecksums())
-    json["files"].push_back(name);
+    json["files"][name] = checksum.bytes;
   return dump_json(json);
+}
+
+Json json_of(const std::vector<Damage>& found) {
+  Json all = Json::array();
+  for (const Damage& damage : found) all.push_back(Json::array({damage.text, damage.is_vital}));
+  return all;
 }
 
 // Appends (info, offset, pages) to `all`.
@@ -134,11 +140,18 @@ void bind_reading(nb::module_& module) {
   module.def("damage_in", [](nb::handle path, size_t part, size_t parts) {
     const Path checkpoint = to_bytes(path);
     const WithoutGil released;
-    Json all = Json::array();
-    for (const Damage& damage :
-         damage_in(checkpoint, CheckpointMetadata::read(checkpoint), {part, parts}))
-      all.push_back(Json::array({damage.text, damage.is_vital}));
-    return dump_json(all);
+    return dump_json(
+        json_of(damage_in(checkpoint, CheckpointMetadata::read(checkpoint), {part, parts})));
+  });
+  module.def("damage_in_files", [](nb::handle path, const std::set<std::string>& names,
+                                   bool with_tensors) {
+    const Path checkpoint = to_bytes(path);
+    const WithoutGil released;
+    CheckpointMetadata metadata = CheckpointMetadata::read(checkpoint);
+    std::erase_if(metadata.files, [&](const auto& file) { return !names.contains(file.first); });
+    return dump_json(json_of(
+        damage_in(checkpoint, metadata,
+                  {.with_exported_tensors = with_tensors, .with_state_tensors = with_tensors})));
   });
   module.def("map_file", [](nb::handle path) {
     const auto file = File(to_bytes(path), File::kRead).map();

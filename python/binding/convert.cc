@@ -8,8 +8,8 @@ namespace weightsync::python {
 namespace {
 
 // In the order of Error::Kind.
-constexpr std::array kExceptions{"Error",       "Mismatch", "NonFinite",
-                                 "EngineError", "Fenced",   "CheckpointError"};
+constexpr std::array kExceptions{"Error",  "Mismatch",        "NonFinite", "EngineError",
+                                 "Fenced", "CheckpointError", "StoreError"};
 
 nb::object exception_type(size_t kind) {
   return nb::module_::import_("weightsync._errors").attr(kExceptions.at(kind));

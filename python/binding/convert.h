@@ -178,6 +178,7 @@ void bind_checkpoints(nb::module_& module);
 void bind_fingerprint(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_loaders(nb::module_& module);
+void bind_stores(nb::module_& module);
 void bind_trainer_side(nb::module_& module);
 void bind_server_side(nb::module_& module);
 

@@ -76,6 +76,7 @@ void bind(nb::module_& module) {
   bind_kernels(module);
   bind_checkpoints(module);
   bind_loaders(module);
+  bind_stores(module);
   bind_trainer_side(module);
   bind_server_side(module);
 }

@@ -1,6 +1,7 @@
 // Python bindings of the engine's side: Receiver, Pin and Pages.
 #include "python/binding/group.h"
 #include "python/binding/loaders.h"
+#include "python/binding/stores.h"
 #include "server_side/memory/file_backed.h"
 #include "server_side/receiver.h"
 
@@ -117,6 +118,7 @@ ReceiverOptions receiver_options(const nb::kwargs& given) {
       .certificate = to_bytes(given["certificate"]),
       .private_key = to_bytes(given["private_key"]),
       .data_host = nb::cast<std::string>(given["data_host"])};
+  options.follow = to_store_access(given["follow"]).location;
   options.on_commit = to_callback<void, int64_t>(given["on_commit"]);
   return options;
 }
@@ -127,7 +129,8 @@ void construct(Receiver* self, const nb::kwargs& given) {
   const ServerOptions server_options{
       .listens = !given["listen"].is_none(),
       .routes = to_routes(given["routes"]),
-      .group = given["group"].is_none() ? nullptr : to_group(given["group"])};
+      .group = given["group"].is_none() ? nullptr : to_group(given["group"]),
+      .store_access = to_store_access(given["follow"])};
   const nb::object declare = given["declare"];
   construct_interruptibly(
       self, [&] { return in_python([&] { return to_engine_model(declare()); }); }, options,

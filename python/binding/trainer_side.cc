@@ -3,6 +3,7 @@
 #include "python/binding/group.h"
 #include "python/binding/loaders.h"
 #include "python/binding/sglang_session.h"
+#include "python/binding/stores.h"
 #include "trainer_side/capture/full_tensors.h"
 #include "trainer_side/publisher.h"
 
@@ -38,6 +39,7 @@ PublisherOptions publisher_options(const nb::kwargs& given) {
   options.checkpoints.encoding = nb::cast<Encoding>(given["checkpoint_dtype"]);
   options.list_urls = to_callback<std::vector<std::string>>(given["list_urls"]);
   options.on_bucket = to_callback<void, double>(given["on_bucket"]);
+  options.store = to_store_options(given["store"], given["store_access"]);
   options.torch_routes = torch_routes();
   options.is_push = options.on_bucket != nullptr;
   options.force = nb::cast<bool>(given["force"]);
@@ -70,7 +72,10 @@ void bind_reports(nb::module_& module) {
       .def_prop_ro("checkpoint", [](const Report& self) { return from_path(self.checkpoint); })
       .def_ro("phases", &Report::phases)
       .def_ro("left_behind", &Report::left_behind)
-      .def_ro("skipped", &Report::skipped);
+      .def_ro("skipped", &Report::skipped)
+      .def_ro("stored", &Report::stored)
+      .def_ro("bytes_stored", &Report::bytes_stored)
+      .def_ro("stored_seconds", &Report::stored_seconds);
   nb::class_<WorkerStaging>(module, "WorkerStaging")
       .def_ro("place", &WorkerStaging::place)
       .def_ro("bytes", &WorkerStaging::bytes);
@@ -85,6 +90,7 @@ void bind_reports(nb::module_& module) {
   nb::enum_<Update::Until>(module, "Until")
       .value("SERVING", Update::kUntilServing)
       .value("SAVED", Update::kUntilSaved)
+      .value("STORED", Update::kUntilStored)
       .value("ALL", Update::kUntilAll);
   nb::class_<Update>(module, "Update")
       .def("done", &Update::done)

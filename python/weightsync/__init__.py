@@ -6,12 +6,21 @@ from weightsync._checkpoints.state.entries import PerRank
 from weightsync._engine.receiver import Receiver
 from weightsync._engine.slices import Slot
 from weightsync._engine.workers import Workers
-from weightsync._errors import CheckpointError, EngineError, Error, Fenced, Mismatch, NonFinite
+from weightsync._errors import (
+    CheckpointError,
+    EngineError,
+    Error,
+    Fenced,
+    Mismatch,
+    NonFinite,
+    StoreError,
+)
 from weightsync._model.fp8 import Fp8
 from weightsync._model.frameworks.megatron import Megatron
 from weightsync._model.frameworks.torchtitan import TorchTitan
 from weightsync._model.sharding.stated import Shard
 from weightsync._model.user_wrappers import Wrapper
+from weightsync._remote.store import Store
 from weightsync._trainer.explanation import Explanation
 from weightsync._trainer.full_tensors import full_tensors
 from weightsync._trainer.publisher import Publisher
@@ -36,6 +45,8 @@ __all__ = [
     "Saved",
     "Shard",
     "Slot",
+    "Store",
+    "StoreError",
     "TorchTitan",
     "Update",
     "Workers",

@@ -18,11 +18,15 @@ class EngineError(Error):
 
 
 class Fenced(Error):
-    """A newer publisher has taken the engine over."""
+    """A newer publisher has taken the engine or the store over."""
 
 
 class CheckpointError(Error):
     """A checkpoint could not be written or read."""
+
+
+class StoreError(Error):
+    """A store could not be written or read."""
 
 
 class WaitTimeout(Error, TimeoutError):
@@ -30,7 +34,7 @@ class WaitTimeout(Error, TimeoutError):
 
 
 # Tracebacks and pickles then show the public names, such as weightsync.Error.
-for _public in (Error, Mismatch, NonFinite, EngineError, Fenced, CheckpointError):
+for _public in (Error, Mismatch, NonFinite, EngineError, Fenced, CheckpointError, StoreError):
     _public.__module__ = "weightsync"
 
 

@@ -2,11 +2,13 @@
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from weightsync._checkpoints.save.saving import SaveContext
 from weightsync._engine.engine_model import EngineModel
 from weightsync._group import TorchGroup
+from weightsync._remote.locations import Access
+from weightsync._remote.store import Store
 from weightsync._trainer.sinks import FullTensorSink
 
 GRACE_SECONDS: float
@@ -27,6 +29,8 @@ def capture(
 ) -> tuple[str, bool, bool]: ...
 def bare_cast(source: TensorView, target: TensorView, sharers: int, /) -> None: ...
 def list_checkpoints(*folders: bytes) -> list[tuple[bytes, str]]: ...
+def require_readable(store: Access, /) -> None: ...
+def damage_in_files(checkpoint: bytes, names: set[str], with_tensors: bool, /) -> str: ...
 def damage_in(checkpoint: bytes, part: int, parts: int, /) -> str: ...
 def map_file(path: bytes, /) -> list[tuple[TensorInfo, int, Pages]]: ...
 def map_folder(path: bytes, /) -> list[tuple[TensorInfo, int, Pages]]: ...
@@ -55,7 +59,8 @@ class Nesting(enum.Enum):
 class Until(enum.Enum):
     SERVING = 0
     SAVED = 1
-    ALL = 2
+    STORED = 2
+    ALL = 3
 
 class RuleKind(enum.Enum):
     IDENTITY = 0
@@ -267,6 +272,12 @@ class Report:
     @property
     def saved_seconds(self) -> float: ...
     @property
+    def stored_seconds(self) -> float: ...
+    @property
+    def stored(self) -> Literal["", "anchor", "delta"]: ...
+    @property
+    def bytes_stored(self) -> int: ...
+    @property
     def engines(self) -> list[EngineReport]: ...
     @property
     def checkpoint(self) -> bytes: ...
@@ -415,6 +426,13 @@ class Update:
     def done(self) -> bool: ...
     def wait(self, until: Until, seconds: float, /) -> Report | None: ...
 
+class Downloads:
+    def __init__(self, access: Access, /) -> None: ...
+    def files(
+        self, folder: str, sizes: dict[str, int], into: bytes, shows_progress: bool, /
+    ) -> None: ...
+    def headers(self, folder: str, sizes: dict[str, int], into: bytes, /) -> None: ...
+
 class Publisher:
     def __init__(
         self,
@@ -444,6 +462,8 @@ class Publisher:
         drain_timeout: float | None,
         on_bucket: Callable[[float], None] | None,
         force: bool,
+        store: Store | None,
+        store_access: Access | None,
     ) -> None: ...
     def publish(
         self, describe: Callable[[], Model], save_args: SaveArgs, step: int, save: bool | None, /
@@ -497,6 +517,7 @@ class Receiver:
         workers: Workers,
         group: TorchGroup | None,
         data_host: str,
+        follow: Access | None,
         listen: str | None,
         data_port: int,
         token: str | None,

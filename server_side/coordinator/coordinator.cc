@@ -118,6 +118,7 @@ Json Coordinator::status(const Empty& /*request*/, Deadline /*deadline*/) {
   status["clock"] = clock_reading();
   status["ready"] = broken.empty() && !awaits_first_version();
   if (!broken.empty()) status["last_error"] = broken;
+  if (options_.follow_status) status["follow"] = options_.follow_status();
   if (options_.relay.amend_status) options_.relay.amend_status(status);
   return status;
 }
@@ -176,14 +177,15 @@ void Coordinator::require_current(const Credentials& credentials) const {
     throw Error("the engine has had a later version");
 }
 
-OpenAnswer Coordinator::open(const OpenRequest& request, Deadline deadline) {
+OpenAnswer Coordinator::open_session(const OpenRequest& request, const StoreRead* read,
+                                     Deadline deadline) {
   if (request.slots_hash != hash_)
     throw Error("the plan was made for other slots than the engine's");
   if (request.senders < 1 || request.senders > kMostSenders)
     throw Error(cat("an engine takes 1 to ", kMostSenders, " senders"));
   const auto is_possible = [&](int near) { return near >= 0 && near <= request.senders; };
-  if (request.near_senders.size() !=
-          (transport_to_open(request.transport).is_mixed() ? workers_.size() : 0) ||
+  const bool is_mixed = read == nullptr && transport_to_open(request.transport).is_mixed();
+  if (request.near_senders.size() != (is_mixed ? workers_.size() : 0) ||
       !std::ranges::all_of(request.near_senders, is_possible)) {
     throw Error("the counts of senders do not fit the engine's workers");
   }
@@ -207,8 +209,12 @@ OpenAnswer Coordinator::open(const OpenRequest& request, Deadline deadline) {
     offer.request.leaders = leaders_among(slots, leaders);
     if (!request.near_senders.empty()) offer.request.near_senders = {request.near_senders[worker]};
     offer.request.kept.assign(kept.begin(), kept.end());
+    if (read != nullptr) offer.from_store = {read->anchor, read->reads_anchor, read->deltas};
     for (size_t i = 0; i < slots.size(); ++i) {
       if (kept.contains(slots[i].tensor)) offer.kept_slots.push_back(i);
+      if (read == nullptr) continue;
+      offer.from_store->sources.push_back(
+          offer.request.leaders[i] == i ? read->sources.at(slots[i].tensor) : StoreRead::kNoSource);
     }
     return offer;
   };

@@ -44,7 +44,8 @@ class Coordinator final : public Service {
     bool waits_for_version = false;
     SharedConfig config;
     RelayHooks relay;
-    std::vector<Locality> localities;  // of each worker
+    std::vector<Locality> localities;     // of each worker
+    std::function<Json()> follow_status;  // set if the engine follows a store
   };
   Coordinator(WorkerGroup workers, Options options);
 
@@ -62,6 +63,12 @@ class Coordinator final : public Service {
   double load_with(const Credentials& credentials, const Version& version,
                    const std::function<void()>& load, Deadline deadline, double drain_timeout);
 
+  /// Like the call `open`, for a session in which the workers read from their store. `read` has a
+  /// source for each of the engine's tensors.
+  OpenAnswer open_on_store(const OpenRequest& request, const StoreRead& read, Deadline deadline) {
+    return open_session(request, &read, deadline);
+  }
+
   /// Tells a relay that one of its engines has reached `order`. If a push or a rollback caused
   /// that, this waits until the relay's trainer has acknowledged it.
   void advance_to(const VersionOrder& order);
@@ -77,7 +84,9 @@ class Coordinator final : public Service {
   SlotsAnswer slots(const Empty& request, Deadline deadline);
   Json watch(const WatchRequest& request, Deadline deadline);
   Json verify(const Empty& request, Deadline deadline);
-  OpenAnswer open(const OpenRequest& request, Deadline deadline);
+  OpenAnswer open(const OpenRequest& request, Deadline deadline) {
+    return open_session(request, nullptr, deadline);
+  }
   Empty attach(const SessionId& session, Deadline deadline);
   Empty receive(const UpdateRequest& request, Deadline deadline);
   std::vector<size_t> stage(const StageRequest& request, Deadline deadline);
@@ -93,6 +102,7 @@ class Coordinator final : public Service {
   PeerDownload offer_download(const Empty& request, Deadline deadline);
   DownloadedVersion download(const PeerDownload& download, Deadline deadline);
 
+  OpenAnswer open_session(const OpenRequest& request, const StoreRead* read, Deadline deadline);
   /// Returns the deadline of a call, which the session's `renew` calls then renew.
   Deadline renewable(const SessionId& session, Deadline deadline) const;
   /// Runs one step of an update under `update_mutex_`. A failure ends the session and aborts its

@@ -25,9 +25,10 @@ std::string metrics_of(const Json& status) {
   add("received_bytes_total", "/totals/received_bytes", "Bytes of the versions staged.");
   add("stage_seconds_total", "/totals/stage_seconds", "Time spent receiving and verifying.");
   add("pause_seconds_total", "/totals/pause_seconds", "Time for which swaps held pins up.");
-  if (status.contains("follow"))
-    add("follower_behind", "/follow/behind",
-        "Whether the folder's newest checkpoint is not served.");
+  if (!status.contains("follow")) return text;
+  add("follower_behind", "/follow/behind", "Whether the newest version to follow is not served.");
+  add("follower_versions_behind", "/follow/versions_behind",
+      "Versions in the store after the one that is served.");
   return text;
 }
 

@@ -89,6 +89,7 @@ class Slots {
 
   /// The shapes in this manifest are those of the slices, not of the whole tensors.
   const Manifest& manifest() const { return manifest_; }
+  const std::vector<RegionMap>& region_maps() const { return region_maps_; }
   const EngineHooks& hooks() const { return hooks_; }
   /// A GPU if any slot began on one. Such an engine may still keep any slot on the host.
   Device device() const { return device_; }

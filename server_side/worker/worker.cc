@@ -95,18 +95,25 @@ std::string Worker::status(const Empty& /*request*/, Deadline /*deadline*/) {
 
 OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
   const OpenRequest& request = offer.request;
-  const auto session =
-      std::make_shared<Session>(Session{.key = offer.session,
-                                        .credentials = request.credentials,
-                                        .senders = request.senders,
-                                        .offered_until = deadline,
-                                        .leaders = request.leaders,
-                                        .kept = request.kept,
-                                        .kept_slots = offer.kept_slots,
-                                        .offered = request.offered,
-                                        .transport = transport_to_open(request.transport)});
+  const auto session = std::make_shared<Session>(Session{
+      .key = offer.session,
+      .credentials = request.credentials,
+      .senders = request.senders,
+      .offered_until = deadline,
+      .leaders = request.leaders,
+      .kept = request.kept,
+      .kept_slots = offer.kept_slots,
+      .offered = request.offered,
+      .transport = offer.from_store ? store_transport() : transport_to_open(request.transport)});
   slots_.require_keepable(session->kept_slots);
   slots_.require_offerable(session->offered);
+  if (offer.from_store) {
+    if (!options_.store) return {.refusal = "it follows no store"};
+    session->data_receiver =
+        store_receiver(options_.store, *offer.from_store, slots_.region_maps());
+    sessions_.offer(session);
+    return {.addresses = {DataAddress()}};
+  }
   try {
     session->data_receiver = session->transport.listen(
         {.host = options_.listen_host.empty() ? request.own_host : options_.listen_host,

@@ -36,6 +36,7 @@ class Worker final : public Service {
     /// 0 picks a free port. If it is unset, each session opens its own port.
     std::optional<int> data_port;
     std::shared_ptr<const Certificate> certificate;  // if set, the data ports use TLS
+    std::shared_ptr<const Store> store;              // the store that the engine follows, if any
   };
   Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options options);
 

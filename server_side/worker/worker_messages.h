@@ -4,6 +4,7 @@
 #include "server_side/swap/swap_strategy.h"
 #include "sync/base/base64.h"
 #include "sync/protocol/messages.h"
+#include "sync/store/slice_reader.h"
 
 namespace weightsync {
 
@@ -31,6 +32,7 @@ struct WorkerOpen {
   OpenRequest request;
   std::string session;
   std::vector<size_t> kept_slots;
+  std::optional<StoreRead> from_store;  // replaces the request's transport
 };
 
 /// One step of an update. A rollback's `update` has no session.
@@ -64,7 +66,7 @@ struct AbortStep {
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ServedSums, sums, repacked)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerOpen, request, session, kept_slots)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerOpen, request, session, kept_slots, from_store)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateStep, attempt, update)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageStep, attempt, request, order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PauseStep, step, pins, pin_timeout)

@@ -6,8 +6,8 @@ namespace weightsync {
 namespace {
 
 // In the order of Error::Kind.
-constexpr std::array<std::string_view, 6> kKinds{"error",  "mismatch", "non_finite",
-                                                 "engine", "fenced",   "checkpoint"};
+constexpr std::array<std::string_view, 7> kKinds{"error",  "mismatch",   "non_finite", "engine",
+                                                 "fenced", "checkpoint", "store"};
 
 // Copying and printing a Json value are recursive, so the depth is checked before parsing.
 bool nests_too_deep(std::string_view text) {

@@ -85,7 +85,8 @@ std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& 
     if (part != inspection.part) continue;
     const bool is_state = name.starts_with(kResumeFolder);
     const std::string change =
-        change_in(checkpoint / name, checksum, is_state || inspection.with_exported_tensors);
+        change_in(checkpoint / name, checksum,
+                  is_state ? inspection.with_state_tensors : inspection.with_exported_tensors);
     if (!change.empty()) found.push_back({cat(name, " ", change), is_state || has_tensors});
   }
   return found;

@@ -26,6 +26,7 @@ struct Inspection {
   size_t part = 0;
   size_t parts = 1;
   bool with_exported_tensors = true;
+  bool with_state_tensors = true;
 };
 std::vector<Damage> damage_in(const Path& checkpoint, const CheckpointMetadata& metadata,
                               const Inspection& inspection = {});

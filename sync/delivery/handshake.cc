@@ -87,9 +87,8 @@ PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
           .config = config_from(slots.config)};
 }
 
-SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,
-                        const Credentials& credentials, const std::vector<Transport>& transports,
-                        const Pairs& pairs, Device device, Deadline deadline) {
+OpenRequest open_request_for(const PlannedEngine& planned, const Credentials& credentials,
+                             int senders) {
   std::vector<size_t> kept;
   for (size_t i = 0; i < planned.match.kept.size(); ++i) {
     if (planned.match.kept[i]) kept.push_back(i);
@@ -97,8 +96,13 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
   const Manifest offered(planned.tensors.begin() + static_cast<ptrdiff_t>(planned.declared.value_or(
                                                        planned.tensors.size())),
                          planned.tensors.end());
-  OpenRequest request{credentials,           planned.hash, group.size(),
-                      planned.match.leaders, kept,         offered};
+  return {credentials, planned.hash, senders, planned.match.leaders, kept, offered};
+}
+
+SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,
+                        const Credentials& credentials, const std::vector<Transport>& transports,
+                        const Pairs& pairs, Device device, Deadline deadline) {
+  OpenRequest request = open_request_for(planned, credentials, group.size());
   if (!engine.has_url) request.own_host = engine.host;
   // On several hosts, a snapshot may also hold copies for another engine's workers.
   const bool may_have_copies =

@@ -41,6 +41,10 @@ struct SenderSession {
 /// Moves the tensors and the layout out of `slots`.
 PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name);
 
+/// Returns the body of `open`, still without a transport.
+OpenRequest open_request_for(const PlannedEngine& planned, const Credentials& credentials,
+                             int senders);
+
 /// Collective. Opens a session over the first of `transports` that works from `device`. Times in
 /// `credentials` must be on the engine's clock.
 SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedEngine& planned,

@@ -1,16 +1,7 @@
 #include "sync/protocol/messages.h"
 
-#include "sync/base/base64.h"
-
 namespace weightsync {
 namespace {
-
-Digests digests_in_block(const std::string& text) {
-  const std::vector<std::byte> block = from_base64(text, sizeof(Digest));
-  Digests digests(block.size() / sizeof(Digest));
-  std::ranges::copy(block, std::as_writable_bytes(std::span(digests)).begin());
-  return digests;
-}
 
 // A JSON object for each tensor would take ten times the memory of the manifest. So tensors that
 // differ only in their names share one entry of "kinds".
@@ -74,7 +65,7 @@ void from_json(const Json& json, SlotsAnswer& answer) {
 
 void to_json(Json& json, const StageRequest& request) {
   json = {{"update", request.update},
-          {"digests", to_base64(std::as_bytes(std::span(request.digests)))},
+          {"digests", digests_in_base64(request.digests)},
           {"rounds", request.rounds},
           {"delta", request.delta},
           {"adapter", request.adapter}};
@@ -82,7 +73,7 @@ void to_json(Json& json, const StageRequest& request) {
 
 void from_json(const Json& json, StageRequest& request) {
   json.at("update").get_to(request.update);
-  request.digests = digests_in_block(json.at("digests"));
+  request.digests = digests_from_base64(json.at("digests"));
   json.at("rounds").get_to(request.rounds);
   json.at("delta").get_to(request.delta);
   request.adapter = json.at("adapter");

@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include "sync/base/base64.h"
 #include "sync/base/json.h"
 
 namespace weightsync {
@@ -93,6 +94,17 @@ Digests digests_from(const Manifest& manifest, const std::vector<DigestSum>& sum
 
 Digests digests_of(const Manifest& manifest, const std::vector<TensorView>& views) {
   return digests_from(manifest, sum_tensors(views));
+}
+
+std::string digests_in_base64(const Digests& digests) {
+  return to_base64(std::as_bytes(std::span(digests)));
+}
+
+Digests digests_from_base64(const std::string& text) {
+  const std::vector<std::byte> block = from_base64(text, sizeof(Digest));
+  Digests digests(block.size() / sizeof(Digest));
+  std::ranges::copy(block, std::as_writable_bytes(std::span(digests)).begin());
+  return digests;
 }
 
 Shape shape_from(const Json& json) {

@@ -65,6 +65,10 @@ Digests digests_from(const Manifest& manifest, const std::vector<DigestSum>& sum
 /// Computes the digests of the manifest's tensors from their values in `views`.
 Digests digests_of(const Manifest& manifest, const std::vector<TensorView>& views);
 
+/// Write and read digests as one block of 16 bytes each, in Base64.
+std::string digests_in_base64(const Digests& digests);
+Digests digests_from_base64(const std::string& text);
+
 /// Parses a dtype. Throws if it is not supported.
 DType dtype_from(const nlohmann::json& json);
 /// Parses a shape. Throws if an extent is negative or the element count overflows.

@@ -4,7 +4,7 @@ if(WEIGHTSYNC_FUZZ)
     target_compile_options(weightsync_${library} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
 endif()
-foreach(name control manifest wire)
+foreach(name control manifest store wire)
   add_executable(weightsync_fuzz_${name} EXCLUDE_FROM_ALL entry.cc ${name}.cc)
   target_link_libraries(weightsync_fuzz_${name} PRIVATE weightsync_trainer_side
                                                         weightsync_server_side weightsync_vendor)

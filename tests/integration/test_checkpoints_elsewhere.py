@@ -1,13 +1,9 @@
 """Checkpoints on a real S3 server, and of ranks on two hosts that share no folder."""
 
 import contextlib
-import json
 import os
-import shutil
-import socket
 import subprocess
 import sys
-import uuid
 
 import pytest
 import s3fs
@@ -16,62 +12,9 @@ import torch
 import models
 import outside
 import weightsync
-from namespaces import ip, until
+from namespaces import ip
 from reference import assert_same
 from runs import Run, names_in
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
-
-
-@pytest.fixture
-def s3(tmp_path, monkeypatch):
-    if os.environ["CONTAINERS"] == "namespaces":
-        ip("link set lo up")
-    ports = iter(free_ports(8))
-    command = [shutil.which("weed"), "server", f"-dir={tmp_path}", "-ip=127.0.0.1", "-s3"]
-    command += [
-        "-ip.bind=127.0.0.1",
-        "-s3.port.iceberg=0",
-        "-master.volumeSizeLimitMB=64",
-        "-master.telemetry=false",
-    ]
-    for part in ("master", "volume", "filer", "s3"):
-        port = next(ports)
-        command += [f"-{part}.port={port}", f"-{part}.port.grpc={next(ports)}"]
-    keys = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": uuid.uuid4().hex}
-    within_a_prefix = [f"{action}:bucket/team/*" for action in ("Read", "Write", "List")]
-    identities = [
-        {
-            "name": name,
-            "credentials": [{"accessKey": name, "secretKey": keys["AWS_SECRET_ACCESS_KEY"]}],
-            "actions": actions,
-        }
-        for name, actions in [("tester", ["Admin"]), ("limited", within_a_prefix)]
-    ]
-    (tmp_path / "s3.json").write_text(json.dumps({"identities": identities}))
-    command.append(f"-s3.config={tmp_path / 's3.json'}")
-    keys |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
-    for name, value in keys.items():
-        monkeypatch.setenv(name, value)
-    system = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
-
-    def takes_files():
-        assert server.poll() is None
-        with contextlib.suppress(Exception), socket.create_connection(("127.0.0.1", port), 1):
-            system.makedirs("bucket", exist_ok=True)
-            system.pipe_file("bucket/probe", b"1")
-            return True
-
-    with subprocess.Popen(command, cwd=tmp_path) as server:
-        try:
-            until(takes_files, "SeaweedFS", 120)
-            yield system
-        finally:
-            server.kill()
 
 
 def test_a_run_resumes_from_what_was_uploaded_to_s3(s3, tmp_path):

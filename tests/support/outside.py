@@ -117,8 +117,8 @@ def status(url):
     return request(url, "/v1/weights")[1]
 
 
-def until(condition):
-    deadline = time.monotonic() + 30
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)

@@ -18,6 +18,41 @@ void require_sidecar_names(const std::map<std::string, std::string>& files) {
   }
 }
 
+Json adapter_for_loader(const Sidecars& sidecars) {
+  const auto config = sidecars.files.find("adapter_config.json");
+  if (config == sidecars.files.end()) return nullptr;
+  return {{"config", config->second}, {"names", sidecars.adapter_names}};
+}
+
+HfExport HfExport::on_all_ranks(Group& group, const HeldVersion& captured, const Sidecars& sidecars,
+                                int64_t shard_bytes) {
+  const Json shared = group.broadcast_result([&]() -> Json {
+    if (group.rank() != 0) return nullptr;
+    const CopiedTensors& copied = sidecars.copied;
+    return {{"tied", sidecars.tied},
+            {"adapter_names", sidecars.adapter_names},
+            {"is_trainable_only", sidecars.is_trainable_only},
+            {"stem", sidecars.stem},
+            {"extra", sidecars.extra},
+            {"carried", copied.tensors},
+            {"carried_digests", digests_of(copied.tensors, copied.views)},
+            {"shard_bytes", shard_bytes}};
+  });
+  std::optional<HfExport> exported;
+  group.run_on_all([&] {
+    const Sidecars agreed{.tied = shared["tied"],
+                          .adapter_names = shared["adapter_names"],
+                          .is_trainable_only = shared["is_trainable_only"],
+                          .stem = shared["stem"],
+                          .extra = shared["extra"],
+                          .copied = {.tensors = shared["carried"].get<Manifest>(),
+                                     .views = sidecars.copied.views,
+                                     .digests = shared["carried_digests"]}};
+    exported.emplace(captured, agreed, shared["shard_bytes"]);
+  });
+  return std::move(*exported);
+}
+
 HfExport::HfExport(const HeldVersion& captured, const Sidecars& sidecars, int64_t shard_bytes)
     : captured_(captured),
       kind_(sidecars.adapter_names.empty() ? "model" : "adapter"),
@@ -111,7 +146,7 @@ void HfExport::write_copied(ShardWriter& shard_writer) const {
     for (size_t i = 0; i < file.tensors.size(); ++i) {
       if (file.indices[i] < targets_.size()) continue;
       const auto& [info, offset] = file.tensors[i];
-      const std::byte* data = copied_.views[file.indices[i] - targets_.size()].data;
+      const std::byte* data = copied_data(file.indices[i]);
       shard_writer.write(file.name, ShardWriter::kCommon, {data, static_cast<size_t>(info.bytes())},
                          offset);
     }

@@ -39,10 +39,34 @@ struct Sidecars {
 /// files.
 void require_sidecar_names(const std::map<std::string, std::string>& files);
 
+/// Returns what a loader needs to serve an adapter by its own means (see StageRequest::adapter), or
+/// null if the sidecars are not an adapter's.
+Json adapter_for_loader(const Sidecars& sidecars);
+
 /// Lays out the weight files. Every rank computes the same layout, and writes its own shards.
 class HfExport {
  public:
+  struct WeightFile {
+    std::string name;
+    std::string header;
+    std::vector<StoredTensor> tensors;
+    std::vector<size_t> indices;  // of each tensor among those of the export
+  };
+
   HfExport(const HeldVersion& captured, const Sidecars& sidecars, int64_t shard_bytes);
+  /// Collective. Only rank 0's `sidecars` and `shard_bytes` are used.
+  static HfExport on_all_ranks(Group& group, const HeldVersion& captured, const Sidecars& sidecars,
+                               int64_t shard_bytes);
+
+  const std::vector<WeightFile>& files() const { return files_; }
+  /// Returns the manifest index of one of the export's tensors, unless it is a copied tensor.
+  std::optional<size_t> target_of(size_t index) const {
+    return index < targets_.size() ? std::optional(targets_[index]) : std::nullopt;
+  }
+  /// On rank 0: the values of a copied tensor.
+  const std::byte* copied_data(size_t index) const {
+    return copied_.views.at(index - targets_.size()).data;
+  }
 
   /// Adds the tensors, their digests and the files' checksums to `metadata`.
   void describe_in(CheckpointMetadata& metadata) const;
@@ -53,12 +77,6 @@ class HfExport {
   void write_pieces(ShardWriter& shard_writer, SnapshotReader& reader) const;
 
  private:
-  struct WeightFile {
-    std::string name;
-    std::string header;
-    std::vector<StoredTensor> tensors;
-    std::vector<size_t> indices;  // of each tensor in `tensors_`
-  };
   void plan_files(const Sidecars& sidecars, int64_t limit);
   std::string name_of_file(size_t index) const;
   void write_copied(ShardWriter& shard_writer) const;

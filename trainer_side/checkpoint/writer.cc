@@ -17,38 +17,6 @@ Path path_from(const Json& bytes) {
   return std::string(text.begin(), text.end());
 }
 
-// Collective. Shares rank 0's sidecar settings, so that every rank plans the same files.
-std::optional<HfExport> export_of(SocketGroup& socket_group, const HeldVersion* captured,
-                                  const SaveRequest& request) {
-  if (captured == nullptr) return std::nullopt;
-  const Json shared = socket_group.broadcast_result([&]() -> Json {
-    if (socket_group.rank() != 0) return nullptr;
-    const Sidecars& sidecars = request.sidecars;
-    const CopiedTensors& copied = sidecars.copied;
-    return {{"tied", sidecars.tied},
-            {"adapter_names", sidecars.adapter_names},
-            {"is_trainable_only", sidecars.is_trainable_only},
-            {"stem", sidecars.stem},
-            {"extra", sidecars.extra},
-            {"carried", copied.tensors},
-            {"carried_digests", digests_of(copied.tensors, copied.views)},
-            {"shard_bytes", request.shard_bytes}};
-  });
-  std::optional<HfExport> exported;
-  socket_group.run_on_all([&] {
-    const Sidecars sidecars{.tied = shared["tied"],
-                            .adapter_names = shared["adapter_names"],
-                            .is_trainable_only = shared["is_trainable_only"],
-                            .stem = shared["stem"],
-                            .extra = shared["extra"],
-                            .copied = {.tensors = shared["carried"].get<Manifest>(),
-                                       .views = request.sidecars.copied.views,
-                                       .digests = shared["carried_digests"]}};
-    exported.emplace(*captured, sidecars, shared["shard_bytes"]);
-  });
-  return exported;
-}
-
 // Collective. Returns the checkpoint's metadata, still without the checksums of the sidecars.
 CheckpointMetadata metadata_for(SocketGroup& socket_group, const std::optional<HfExport>& exported,
                                 const SaveRequest& request) {
@@ -153,7 +121,11 @@ void write_draft(SocketGroup& socket_group, Disk& disk, const Path& draft,
 Path write_checkpoint(SocketGroup& socket_group, Disk& disk, const HeldVersion* captured,
                       const SaveRequest& request, SnapshotReader& reader) {
   const bool is_rank_zero = socket_group.rank() == 0;
-  const std::optional<HfExport> exported = export_of(socket_group, captured, request);
+  std::optional<HfExport> exported;
+  if (captured != nullptr) {
+    exported.emplace(
+        HfExport::on_all_ranks(socket_group, *captured, request.sidecars, request.shard_bytes));
+  }
   CheckpointMetadata metadata = metadata_for(socket_group, exported, request);
   std::optional<Path> draft;
   try {

@@ -24,6 +24,7 @@ struct PublishCall {
   bool saves_model = false;
   bool saves_export = false;  // of other weights than those that are published
   bool saves_state = false;
+  bool stores = false;
 
   /// What connecting to the engines has shown.
   bool sends = false;
@@ -46,10 +47,13 @@ struct CaptureRequest {
   bool needs_snapshot = false;  // otherwise the digests are enough
   DeltaRequest delta;
   EarlyTaker take_early;  // may be null
+  /// A store needs every delta to be against the capture before, and so needs that capture kept.
+  bool is_for_store = false;
 };
 
 /// The engines with receivers (FleetConsumer), the engines that take whole tensors
-/// (GatheredDelivery) and the checkpoint folder (Saver) are each a consumer.
+/// (GatheredDelivery), the store (StoreConsumer) and the checkpoint folder (Saver) are each a
+/// consumer.
 ///
 /// Every rank has the same consumers, and calls them in the same order, on the caller's thread. In
 /// each call, the publisher collects every `request`, captures once for all requests that are

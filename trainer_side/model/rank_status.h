@@ -34,9 +34,10 @@ struct RankStatus {
   };
 
   Jobs jobs;
-  /// One bit for each snapshot that is leased, in the main pool and in the separate pool.
+  /// One bit for each snapshot that is leased, in each of VersionCapturer's pools.
   uint64_t leased = 0;
   uint64_t leased_separately = 0;
+  uint64_t leased_for_store = 0;
   FleetChanges fleet;
   Saving saving;
   bool is_delivering = false;

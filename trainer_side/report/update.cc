@@ -18,6 +18,12 @@ Error cannot_save(int64_t step, const std::exception& cause) {
   return restated(cause, cat("cannot save step ", step, ": "), Error::kCheckpoint);
 }
 
+Error cannot_store(int64_t step, const std::exception& cause) {
+  Error error = restated(cause, cat("cannot store step ", step, ": "), Error::kStore);
+  // An anchor's files are made by the code that makes a checkpoint's.
+  return error.kind() == Error::kCheckpoint ? Error(Error::kStore, error.what()) : error;
+}
+
 Error refused(int64_t step, const std::exception& cause) {
   return restated(cause, cat("step ", step, " was refused: "));
 }
@@ -70,7 +76,8 @@ void Update::begin(Part part) {
 void Update::finish(Part part, std::optional<Error> failure) {
   const std::lock_guard lock(mutex_);
   parts_[part] = {true, false, std::move(failure)};
-  (part == kServing ? report_.serving_seconds : report_.saved_seconds) = elapsed();
+  const std::array times{&report_.serving_seconds, &report_.saved_seconds, &report_.stored_seconds};
+  *times.at(part) = elapsed();
   changed_.notify_all();
 }
 

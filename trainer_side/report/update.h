@@ -1,4 +1,4 @@
-// Tracks the delivery and the save of one version, and words their errors.
+// Tracks the delivery, the save and the storing of one version, and words their errors.
 #pragma once
 
 #include <array>
@@ -13,15 +13,15 @@
 
 namespace weightsync::trainer_side {
 
-/// The progress of one version on one rank. It has two independent parts: serving and saving. Each
-/// part starts as done, is pending from `begin` until `finish`, and is marked as reported once
-/// `wait` has given its outcome. Every method is thread-safe.
+/// The progress of one version on one rank. It has three independent parts: serving, saving and
+/// storing. Each part starts as done, is pending from `begin` until `finish`, and is marked as
+/// reported once `wait` has given its outcome. Every method is thread-safe.
 class Update {
  public:
-  enum Part : uint8_t { kServing, kSaved };
-  enum Until : uint8_t { kUntilServing, kUntilSaved, kUntilAll };
+  enum Part : uint8_t { kServing, kSaved, kStored };
+  enum Until : uint8_t { kUntilServing, kUntilSaved, kUntilStored, kUntilAll };
 
-  using Failures = std::array<std::optional<Error>, 2>;  // by Part
+  using Failures = std::array<std::optional<Error>, 3>;  // by Part
 
   /// Returns the report, or nothing if the deadline passes. If an awaited part has failed, throws
   /// its error, which then counts as reported.
@@ -51,7 +51,7 @@ class Update {
   const Clock::time_point start_ = Clock::now();
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::array<State, 2> parts_;
+  std::array<State, 3> parts_;
   Report report_;
 };
 
@@ -59,6 +59,7 @@ class Update {
 Error refused(int64_t step, const std::exception& cause);
 Error cannot_publish(int64_t step, const std::exception& cause);
 Error cannot_save(int64_t step, const std::exception& cause);
+Error cannot_store(int64_t step, const std::exception& cause);
 
 /// Combines both messages in one error. A repeated message appears once.
 std::optional<Error> joined(const std::optional<Error>& first, const std::optional<Error>& second);

@@ -1,15 +1,18 @@
 """Finds the checkpoint to resume from."""
 
-import functools
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from weightsync._checkpoints.downloads import DamagedDownload, Download
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.sources import Candidate, CheckpointSources, checkpoints_in, damage_in
 from weightsync._errors import CheckpointError
 
 _ADAPTER_FILE = "adapter_model.safetensors"
+
+Result = TypeVar("Result")
 
 
 class ChosenCheckpoint(NamedTuple):
@@ -18,6 +21,7 @@ class ChosenCheckpoint(NamedTuple):
     # Whether every rank can read `path`. If not, rank 0 broadcasts the tensors.
     is_seen_by_all: bool
     is_distributed: bool = False  # whether torch.distributed.checkpoint has saved it
+    download: Download | None = None  # for a URL. `path` then has only what this has fetched.
 
     @property
     def shown(self) -> str:
@@ -91,13 +95,18 @@ def choose_foreign(
     )
 
 
-def choose(
-    ranks: Ranks, sources: CheckpointSources, name: str | None, needs_state: bool
-) -> ChosenCheckpoint | None:
-    """Collective. Returns the newest usable checkpoint, or None if there are no checkpoints.
+def use_newest(
+    ranks: Ranks,
+    sources: CheckpointSources,
+    name: str | None,
+    needs_state: bool,
+    use: Callable[[ChosenCheckpoint], Result],
+) -> Result | None:
+    """Collective. Calls `use` with the newest usable checkpoint. Returns None if there is none.
 
     Skips, with a warning, those that are damaged or lack the resume state that is needed, and
-    raises if none is left. Only rank 0's `sources` and `name` are used.
+    raises if none is left. A checkpoint at a URL may turn out to be damaged only within `use`. Only
+    rank 0's `sources` and `name` are searched.
     """
     candidates = ranks.run_on_rank_zero(lambda: _candidates(sources, name))
     reasons: dict[str, str] = {}
@@ -112,21 +121,22 @@ def choose(
         if needs_state and not metadata["can_resume"]:
             reasons[metadata["name"]] = "has no resume state"
             continue
+        damage: list[Any] = []
         if "url" in metadata:
-            path = ranks.run_on_rank_zero(functools.partial(sources.download, path, metadata))
-        damage, is_seen_by_all = _damage(ranks, Path(path), metadata)
-        if vital := [text for text, is_vital in damage if is_vital]:
-            reasons[metadata["name"]] = f"is damaged: {vital[0]}"
-            # Try abandoned checkpoints, which the run has rolled back from, last.
-            left.sort(key=lambda each: not each[1]["is_abandoned"])
-            continue
-        for skipped, reason in reasons.items():
-            warn(f"passing over {skipped}, which {reason}")
-        if reasons and metadata["is_abandoned"]:
-            warn(f"resuming from {metadata['name']}, although the run has gone back from there")
-        for text, _ in damage:
-            warn(f"in {metadata.get('url', path)}, {text}. Resuming does not read that file")
-        return ChosenCheckpoint(Path(path), metadata, is_seen_by_all)
+            download = Download(ranks, sources, path, metadata)
+            choice = ChosenCheckpoint(download.path, metadata, ranks.size == 1, download=download)
+        else:
+            damage, is_seen_by_all = _damage(ranks, Path(path), metadata)
+            choice = ChosenCheckpoint(Path(path), metadata, is_seen_by_all)
+        if not (vital := [text for text, is_vital in damage if is_vital]):
+            _warn_of_choice(choice, reasons, [text for text, _ in damage])
+            try:
+                return use(choice)
+            except DamagedDownload as error:
+                vital = [str(error)]
+        reasons[metadata["name"]] = f"is damaged: {vital[0]}"
+        # Try abandoned checkpoints, which the run has rolled back from, last.
+        left.sort(key=lambda each: not each[1]["is_abandoned"])
     if not candidates:
         return None
     summary = "; ".join(f"{skipped} {reason}" for skipped, reason in list(reasons.items())[:5])
@@ -135,6 +145,19 @@ def choose(
     raise CheckpointError(
         f"nothing in {ranks.run_on_rank_zero(lambda: sources.shown)} can be resumed: {summary}"
     )
+
+
+def _warn_of_choice(choice: ChosenCheckpoint, reasons: dict[str, str], changes: list[str]) -> None:
+    for skipped, reason in reasons.items():
+        warn(f"passing over {skipped}, which {reason}")
+    if reasons and choice.metadata["is_abandoned"]:
+        warn(f"resuming from {choice.metadata['name']}, although the run has gone back from there")
+    warn_of_changes(choice, changes)
+
+
+def warn_of_changes(choice: ChosenCheckpoint, changes: list[str]) -> None:
+    for text in changes:
+        warn(f"in {choice.shown}, {text}. Resuming does not read that file")
 
 
 def warn(message: str) -> None:

@@ -22,7 +22,7 @@ def check_fields(template: str, metric: str | None, kind: str) -> str:
     try:
         fields = [(field, spec) for _, field, spec, _ in string.Formatter().parse(template)]
     except ValueError as error:
-        raise _unusable(template, error) from None
+        raise _unusable(template, error, kind) from None
     for field, spec in fields:
         if field not in (None, "step", "epoch", metric) and not _OF_A_FLOAT.search(spec or ""):
             raise CheckpointError(
@@ -49,5 +49,5 @@ def require_name(name: str) -> None:
     _native.require_checkpoint_name(name)
 
 
-def _unusable(template: str, error: Exception) -> CheckpointError:
-    return CheckpointError(f"{template!r} is no template: {error}")
+def _unusable(template: str, error: Exception, kind: str = "name") -> CheckpointError:
+    return CheckpointError(f"the {kind} {template!r} is no template: {error}")

@@ -6,8 +6,8 @@ from typing import Any
 
 from weightsync._checkpoints.options import Checkpoints, listed, local_folder
 from weightsync._checkpoints.sources import checkpoints_in
-from weightsync._checkpoints.upload.remote import location_of
 from weightsync._native import Resumed
+from weightsync._remote.locations import location_of
 
 _BY_LOCATION: dict[str, Resumed] = {}
 _NUMBERS = itertools.count(1)
@@ -42,13 +42,20 @@ def last_for(checkpoints: Checkpoints, folder: Path) -> Resumed | None:
     return max(found, key=lambda each: each.number, default=None)
 
 
-def remember_trainers_resume(checkpoints: Checkpoints, step: int) -> None:
+def remember_trainers_resume(
+    checkpoints: Checkpoints, step: int, at_any_step: bool = False
+) -> None:
     """Records that a trainer has resumed at `step` from checkpoint files of its own.
 
-    Later saves then continue the run that saved that step.
+    Later saves then continue the run that saved that step. `at_any_step` is for a trainer that
+    restarts by itself, and saves at other steps than the publisher. It continues the folder's
+    newest run.
     """
     folder = local_folder(checkpoints)
-    all_metadata = [each for _, each in checkpoints_in(folder) if each.get("step") == step]
+    saved = [each for _, each in checkpoints_in(folder) if "step" in each]
+    all_metadata = [each for each in saved if each["step"] == step]
+    if at_any_step and saved:
+        all_metadata = [saved[-1] | {"step": min(step, saved[-1]["step"]), "epoch": None}]
     if step == 0:
         forget([location_of(each) for each in (folder, *listed(checkpoints.upload))])
     elif all_metadata:

@@ -12,12 +12,15 @@ from typing import Any
 from weightsync import _native
 from weightsync._checkpoints.options import Checkpoints, Folder, is_url, listed, local_folder
 from weightsync._checkpoints.upload import remote
-from weightsync._checkpoints.upload.uploader import METADATA_FILE, Job
+from weightsync._checkpoints.upload.uploader import METADATA_FILE
 from weightsync._errors import CheckpointError
+from weightsync._remote.file_systems import Job
+from weightsync._remote.locations import location_of, without_secrets
 
 # A checkpoint's path, and its metadata as text_of in binding/checkpoints.cc formats it. For a
 # checkpoint at a URL, the path is a temporary folder that holds only weightsync.json. Its metadata
-# also has the checkpoint's URL as "url", and the run's URL as "home".
+# also has the checkpoint's URL as "url", the run's URL as "home", and as "origin" the URL that was
+# searched and the checkpoint's name there.
 Candidate = tuple[str, dict[str, Any]]
 
 # How many levels of a folder are searched for other programs' checkpoints.
@@ -25,7 +28,7 @@ _DEPTH = 3
 _OF_CHECKPOINTS = (METADATA_FILE, "*.safetensors", ".metadata", "*.distcp")
 _PICKLES = ("*.pt", "*.pth", "*.ckpt", "pytorch_model*.bin")
 # If a crash leaves this folder behind, the next save deletes it.
-_DOWNLOAD = ".download.weightsync-draft"
+_DOWNLOAD = ".download-{}.weightsync-draft"
 _LONGEST_LISTING = 300  # seconds
 
 
@@ -107,7 +110,7 @@ def _refuse_missing_checkpoints(folder: Path) -> None:
 
 
 class CheckpointSources:
-    """The folder and the URLs to resume from. Only rank 0 searches and downloads.
+    """The folder and the URLs to resume from. Only rank 0 searches.
 
     A download goes into the run's folder if `may_write` is true, and otherwise into a temporary
     folder. It is deleted when the `with` block ends.
@@ -118,9 +121,9 @@ class CheckpointSources:
         self._urls = listed(given.upload) if isinstance(given, Checkpoints) else []
         if self.folder is None:
             self._urls = [str(given).rstrip("/").removesuffix("/latest")]
-        self.shown = str(self.folder or remote.without_secrets(self._urls[0]))
+        self.shown = str(self.folder or without_secrets(self._urls[0]))
         self.notes: list[str] = []
-        self._timeout, self._may_write = timeout, may_write
+        self.timeout, self._may_write = timeout, may_write
         # Each URL's job, keyed by the temporary folder that holds the metadata from that URL.
         self._jobs: dict[Path, Job] = {}
         self._stack = contextlib.ExitStack()
@@ -132,7 +135,7 @@ class CheckpointSources:
         self._stack.close()
 
     def locations(self) -> list[str]:
-        return [remote.location_of(each) for each in (self.folder, *self._urls) if each]
+        return [location_of(each) for each in (self.folder, *self._urls) if each]
 
     def candidates(self, of_any_run: bool) -> list[Candidate]:
         """Lists all locations' checkpoints, from the oldest to the newest.
@@ -148,6 +151,7 @@ class CheckpointSources:
         for path, metadata in found:
             if origin := self._origin_of(path):
                 job, name = origin
+                metadata["origin"] = job["url"], name
                 metadata["url"] = f"{job['shown']}/{name}".rstrip("/")
                 metadata["home"] = job["url"] if name else job["url"].rpartition("/")[0]
         runs = [metadata["run"] for _, metadata in local if "run" in metadata]
@@ -161,24 +165,15 @@ class CheckpointSources:
                 _refuse_other_checkpoints(shown, iter(files))
         return found
 
-    def download(self, path: str, metadata: dict[str, Any]) -> str:
-        """Downloads all files of a candidate, and returns their folder."""
-        origin = self._origin_of(path)
-        assert origin is not None
-        job, name = origin
-        if self.folder and self._may_write:
-            into = self.folder / _DOWNLOAD
-            shutil.rmtree(into, ignore_errors=True)
-            into.mkdir(parents=True)
-            self._stack.callback(shutil.rmtree, into, ignore_errors=True)
-        else:
-            into = self._temporary_folder()
-        files = metadata["files"]
-        done = remote.run("fetch_files", job, self._timeout, name=name, files=files, into=str(into))
-        if done.failure:
-            raise CheckpointError(f"cannot download {metadata['url']}: {done.failure}")
-        shutil.copy(Path(path, METADATA_FILE), into)
-        return str(into)
+    def folder_for_download(self, rank: int) -> Path:
+        """Returns an empty folder. Another rank than 0 may be on a host that lacks the run's."""
+        if not (self.folder and self._may_write and (rank == 0 or self.folder.is_dir())):
+            return self._temporary_folder()
+        into = self.folder / _DOWNLOAD.format(rank)
+        shutil.rmtree(into, ignore_errors=True)
+        into.mkdir(parents=True)
+        self._stack.callback(shutil.rmtree, into, ignore_errors=True)
+        return into
 
     def _checked_folder(self, folder: Path) -> Path:
         if folder.is_file():
@@ -195,7 +190,7 @@ class CheckpointSources:
 
         Returns the URL to show in messages and, if it has no checkpoints, the files that it has.
         """
-        into, timeout = self._temporary_folder(), min(_LONGEST_LISTING, self._timeout / 2)
+        into, timeout = self._temporary_folder(), min(_LONGEST_LISTING, self.timeout / 2)
         done = remote.run("fetch_records", job, timeout, into=str(into), depth=_DEPTH)
         if done.failure and is_needed:
             raise CheckpointError(

@@ -3,11 +3,13 @@
 import argparse
 import importlib
 import importlib.util
+import os
 import signal
 import sys
 from collections.abc import Callable
 
 from weightsync._errors import Error
+from weightsync._remote.locations import command_for
 
 
 def _whole(low: int, high: int) -> Callable[[str], int]:
@@ -51,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--wait-for-version", action="store_true", help="/ready fails until the first version"
     )
+    serve.add_argument("--follow", help="serve the newest version of this store")
     serve.add_argument("--tokenizer", help="where the tokenizer is, if not with the model")
     serve.add_argument(
         "--dtype",
@@ -129,6 +132,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
+    if sys.argv[1:] == ["objects"]:  # the C++ commands ask for this to read a URL
+        os.execv(sys.executable, command_for("weightsync._remote.objects"))
     parser = _parser()
     known, extras = parser.parse_known_args()
     # Show only the first unknown flag, because the rest may be a misplaced token.

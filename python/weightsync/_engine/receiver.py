@@ -20,6 +20,8 @@ from weightsync._engine.workers import Workers, resolve
 from weightsync._errors import Error, seconds
 from weightsync._model.hf_layout.names import Naming, Renames, Skips, refuse_unmatched
 from weightsync._model.user_wrappers import Wrapper
+from weightsync._remote.locations import Location
+from weightsync._remote.store import Store, access_to_follow
 
 Reply = tuple[int, str | Iterator[str]]  # the status, and JSON text or server-sent events
 
@@ -43,6 +45,7 @@ class Receiver:
         model: Model | LoadWeights,
         *,
         listen: str | None = "127.0.0.1:8001",
+        follow: Location | Store | None = None,
         rename: Renames = (),
         skip: Skips = (),
         wrappers: Iterable[Wrapper] = (),
@@ -116,6 +119,7 @@ class Receiver:
             private_key=_path("private_key", private_key),
             on_commit=on_commit,
             routes=self._routes,
+            follow=None if follow is None else access_to_follow(follow),
         )
         _forks.guard(self)
         _open.add(self)

@@ -14,6 +14,7 @@ from weightsync._background import in_background
 from weightsync._engine.loaders import Loader
 from weightsync._errors import EngineError, Error
 from weightsync._plugin import receivers
+from weightsync._plugin.following import store_to_follow
 from weightsync._plugin.named_adapter_loader import NamedAdapterLoader
 from weightsync._plugin.receivers import Opening, WorkerReceiver
 from weightsync._plugin.served_base import ServedBase
@@ -101,7 +102,11 @@ class _Port:
         if not request["publishes"]:
             return {"answer": self._answer_without_port(request["name"])}
         self._require_idle()
-        opening = Opening(address, 0 if self._name else _data_port())
+        opening = (
+            Opening(address)
+            if self._name
+            else Opening(address, _data_port(), follow=store_to_follow())
+        )
         self._opening = in_background(lambda: self._open(opening))
         return {"is_opening": True}
 

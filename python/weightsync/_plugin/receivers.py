@@ -20,6 +20,7 @@ class Opening:
     count: int = 1
     name: str = ""
     address: str = ""  # where the workers meet, unless they must all be on worker 0's host
+    follow: str = ""
 
 
 class WorkerReceiver:
@@ -38,6 +39,7 @@ class WorkerReceiver:
         self.receiver = Receiver(
             loader,  # type: ignore[arg-type]
             listen=opening.listen,
+            follow=opening.follow or None,
             data_port=opening.data_port,
             insecure=is_insecure(),
             workers=Workers(self._rank, opening.count, name=opening.name, address=opening.address),

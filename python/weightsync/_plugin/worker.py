@@ -7,6 +7,7 @@ from weightsync._background import in_background
 from weightsync._engine.loaders import Loader
 from weightsync._native import Pages
 from weightsync._plugin import receivers
+from weightsync._plugin.following import require_readable_store
 from weightsync._plugin.ports import Ports
 from weightsync._plugin.served_base import ServedBase
 from weightsync._plugin.slice_loader import FirstSliceLoader, SliceLoader
@@ -18,6 +19,7 @@ class PluginWorker:
     """Opens and closes the worker's receivers. Its methods run on the worker's own thread."""
 
     def __init__(self, weights: WeightState, may_sleep: bool) -> None:
+        require_readable_store()
         self.weights, self._may_sleep = weights, may_sleep
         self.plan: WorkerPlan | None = None
         self.reserved: Pages | None = None

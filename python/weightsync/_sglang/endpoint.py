@@ -7,10 +7,12 @@ behind a Unix socket, which admits only SGLang's own user.
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import secrets
 import socket
 import struct
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
@@ -19,6 +21,7 @@ from fastapi.responses import JSONResponse
 from sglang.srt.runtime_context import get_serving
 
 from weightsync._errors import Error
+from weightsync._plugin import following
 from weightsync._plugin.receivers import refusal_of
 from weightsync._sglang.adapter_table import AdapterTable
 from weightsync._sglang.pause import Pause
@@ -43,6 +46,25 @@ class Endpoint:
     def add_route(self, app: Any) -> None:
         app.post(ROUTE, include_in_schema=False)(self._listen)
 
+    def follow_once_serving(self, app: Any) -> None:
+        sglangs_own = app.router.lifespan_context
+
+        async def open_receivers() -> None:
+            while self._manager.server_status.name == "Starting":  # a swap may abort the warm-up
+                await asyncio.sleep(0.2)
+            await following.open_receivers(self._ask_for_port, logging.getLogger("sglang"))
+
+        @contextlib.asynccontextmanager
+        async def lifespan(app: Any) -> AsyncIterator[Any]:
+            async with sglangs_own(app) as state:
+                opening = asyncio.create_task(open_receivers())
+                try:
+                    yield state
+                finally:
+                    opening.cancel()
+
+        app.router.lifespan_context = lifespan
+
     async def _listen(self, request: Request) -> JSONResponse:
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
         keys = [get_serving().api_key or get_serving().admin_api_key]
@@ -56,15 +78,18 @@ class Endpoint:
             call = {name: kind(body[name]) for name, kind in _FIELDS.items()}
         except (ValueError, LookupError, TypeError, RecursionError):
             return JSONResponse({"error": f"the request needs {', '.join(_FIELDS)}"}, 400)
+        try:
+            return JSONResponse(await self._ask_for_port(call))
+        except Error as error:
+            return JSONResponse({"error": {"type": "EngineError", "message": str(error)}})
+
+    async def _ask_for_port(self, request: dict[str, Any]) -> Any:
         if self._listening is None:
             starting = asyncio.start_unix_server(self._serve, f"\0{self._socket}")
             self._listening = asyncio.create_task(starting)
         await self._listening
-        try:
-            call |= {"call": "listen", "socket": self._socket}
-            return JSONResponse(next(filter(None, await ask_workers(self._manager, call))))
-        except Error as error:
-            return JSONResponse({"error": {"type": "EngineError", "message": str(error)}})
+        call = request | {"call": "listen", "socket": self._socket}
+        return next(filter(None, await ask_workers(self._manager, call)))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answers one call from worker 0."""

@@ -16,6 +16,8 @@ from sglang.srt.managers.io_struct import (
 )
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from weightsync._errors import EngineError
+from weightsync._plugin.following import store_to_follow
 from weightsync._sglang import planning
 from weightsync._sglang.backend import Backend
 from weightsync._sglang.endpoint import ROUTE, Endpoint
@@ -105,6 +107,10 @@ def _start_server(original: Original, manager: Any, *arguments: Any, **options: 
     manager.weightsync = Endpoint(manager)
     if server := sys.modules.get(_HTTP_SERVER):  # SGLang's offline Engine has none
         manager.weightsync.add_route(server.app)
+    if store_to_follow():
+        if not server or manager.server_args.tokenizer_worker_num > 1:
+            raise EngineError("WEIGHTSYNC_FOLLOW needs SGLang's server, with one tokenizer worker")
+        manager.weightsync.follow_once_serving(server.app)
 
 
 async def _continue_generation(original: Original, manager: Any, request: Any) -> None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from weightsync import _forks, _logging, _native
 from weightsync._checkpoints.export.sidecars import Sidecars
 from weightsync._checkpoints.options import Checkpoints
+from weightsync._checkpoints.options import listed as listed_locations
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.save.saving import Metrics, SaveContext
 from weightsync._engine import outside_views
@@ -26,6 +27,8 @@ from weightsync._model.fp8 import DType, encoding_of
 from weightsync._model.hf_layout.names import Naming, Renames, Skips, refuse_unmatched
 from weightsync._model.peft.adapters import Choice, checked_choice
 from weightsync._model.user_wrappers import Wrapper
+from weightsync._remote.locations import Access, Location, access_to, location_of
+from weightsync._remote.store import Store
 from weightsync._trainer import full_tensors
 from weightsync._trainer.engines import Engines, EnginesOption, requirement_of
 from weightsync._trainer.explanation import Explanation, explanation_of
@@ -50,6 +53,7 @@ class Publisher:
         *,
         engines: EnginesOption = (),
         checkpoints: str | os.PathLike[str] | Checkpoints | None = None,
+        store: Location | Store | None = None,
         adapter: Choice = None,
         merge: bool = True,
         serve_as: str | None = None,
@@ -82,6 +86,9 @@ class Publisher:
             raise Error("a client does not tell its engine's dtype. Give it as dtype=")
         if not (checkpoints is None or isinstance(checkpoints, Checkpoints)):
             checkpoints = Checkpoints(checkpoints)
+        if not (store is None or isinstance(store, Store)):
+            store = Store(store)
+        store_access = _access_to(store, checkpoints, timeout) if store else None
         for name, flag in (("merge", merge), ("snapshot", snapshot)):
             if not isinstance(flag, bool):
                 raise Error(f"{name} must be True or False, not {flag!r}")
@@ -135,6 +142,8 @@ class Publisher:
                 drain_timeout=drain_timeout,
                 on_bucket=self._on_bucket,
                 force=self._force,
+                store=store,
+                store_access=store_access,
             )
 
         self._native = self._connect_with_fallback(connect, bool(listed.sinks))
@@ -304,6 +313,14 @@ class Publisher:
         finally:
             self._sidecars.description = None
             self._lock.release()
+
+
+def _access_to(store: Store, checkpoints: Checkpoints | None, timeout: float) -> Access:
+    access = access_to("store", store.url, timeout)
+    taken = [checkpoints.folder, *listed_locations(checkpoints.upload)] if checkpoints else []
+    if location_of(store.url) in map(location_of, taken):
+        raise Error("the store and the checkpoints need a folder each, as each prunes its own")
+    return access
 
 
 def _checked_step(step: int) -> int:

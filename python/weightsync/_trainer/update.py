@@ -11,7 +11,7 @@ from typing import Literal
 from weightsync import _native
 from weightsync._errors import Error, WaitTimeout
 
-_UNTIL = ("serving", "saved", "all")
+_UNTIL = ("serving", "saved", "stored", "all")
 _WAIT_SECONDS = 0.1  # between checks for Ctrl-C
 
 
@@ -40,11 +40,14 @@ class Report:
     engines: tuple[EngineReport, ...]
     checkpoint: Path | None
     phases: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
-    """The seconds spent in each phase so far: wait, connect, capture, stage, commit, save."""
+    """The seconds spent in each phase: wait, connect, capture, stage, commit, save and store."""
     left_behind: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
     """Maps the name of each engine that has not taken the version to the reason."""
     skipped: bool = False
     """Whether a newer version replaced this version before it was sent."""
+    stored: Literal["anchor", "delta"] | None = None
+    """What the version is in the store, once it is there."""
+    bytes_stored: int = 0
 
     def metrics(self) -> dict[str, float]:
         """Returns the report as flat numbers for an experiment tracker."""
@@ -58,6 +61,8 @@ class Report:
             "left_behind": len(self.left_behind),
             "skipped": int(self.skipped),
         }
+        if self.stored:
+            numbers["bytes_stored"] = self.bytes_stored
         numbers |= {f"phase/{name}_seconds": seconds for name, seconds in self.phases.items()}
         for engine in self.engines:
             # Trackers allow few characters in a key.
@@ -74,19 +79,22 @@ class Update:
         self._native = native
 
     def done(self) -> bool:
-        """Whether delivery and saving have both ended, successfully or not."""
+        """Whether delivery, saving and storing have all ended, successfully or not."""
         return self._native.done()
 
     def wait(
-        self, until: Literal["all", "serving", "saved"] = "all", *, timeout: float | None = None
+        self,
+        until: Literal["all", "serving", "saved", "stored"] = "all",
+        *,
+        timeout: float | None = None,
     ) -> Report:
-        """Waits until the version is serving, saved, or both, and raises a failure of that work.
+        """Waits until the version is serving, saved, stored, or all three, and raises a failure.
 
         The work has its own deadlines. If `timeout` runs out first, this raises an error that is
         also a `TimeoutError`, and the work continues.
         """
         if until not in _UNTIL:
-            raise Error(f"until must be 'all', 'serving' or 'saved', not {until!r}")
+            raise Error(f"until must be 'all', 'serving', 'saved' or 'stored', not {until!r}")
         if timeout is not None and not timeout >= 0:
             raise Error(f"timeout must be a number of seconds, not {timeout!r}")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -95,12 +103,12 @@ class Update:
             if time.monotonic() >= deadline:
                 raise WaitTimeout(f"the update is still in progress after {timeout:g} s")
         reports = engine_reports(found.engines)
-        serving = 0 if until == "saved" else found.serving_seconds
-        saved = 0 if until == "serving" else found.saved_seconds
+        parts = found.serving_seconds, found.saved_seconds, found.stored_seconds
+        ends = [end for part, end in zip(_UNTIL, parts, strict=False) if until in (part, "all")]
         return Report(
             step=found.step,
             version_id=found.version_id,
-            seconds=max(found.capture_seconds, serving, saved),
+            seconds=max(found.capture_seconds, *ends),
             capture_seconds=found.capture_seconds,
             bytes_sent=sum(engine.bytes_sent for engine in reports),
             engines=reports,
@@ -108,6 +116,8 @@ class Update:
             phases=found.phases,
             left_behind=found.left_behind,
             skipped=found.skipped,
+            stored=found.stored or None,
+            bytes_stored=found.bytes_stored,
         )
 
 

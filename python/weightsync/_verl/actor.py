@@ -10,16 +10,26 @@ import torch
 from verl.utils.device import get_device_name
 
 from weightsync._checkpoints.options import Checkpoints
+from weightsync._checkpoints.ranks import Ranks
+from weightsync._checkpoints.resumed import remember_trainers_resume
 from weightsync._errors import Error
 from weightsync._model.describe import Model
 from weightsync._model.frameworks.megatron import Megatron, is_megatron
 from weightsync._model.module_kinds import is_pretrained
+from weightsync._remote.store import Store
 from weightsync._trainer.callbacks import checked_options
 from weightsync._trainer.full_tensors import full_tensors
 from weightsync._trainer.publisher import Publisher
 from weightsync._verl.host_copy import Layout
 
-_OF_THE_MODEL = ("adapter", "rename", "skip", "dtype")  # which a colocated engine can use too
+_OF_THE_MODEL = (
+    "adapter",
+    "rename",
+    "skip",
+    "dtype",
+    "timeout",
+)  # which a colocated engine can use too
+_VERLS_TIMEOUT = 600  # the ranks wait for each other while one of them wakes the engine
 
 
 class Actor:
@@ -28,9 +38,10 @@ class Actor:
     def __init__(self, worker: Any, options: Mapping[str, Any]) -> None:
         self._engine = engine = worker.actor.engine
         dtype = getattr(torch, worker.config.rollout.dtype)
-        self._options = checked_options({"dtype": dtype, **options})
-        if isinstance(checkpoints := options.get("checkpoints"), Mapping):
-            self._options["checkpoints"] = Checkpoints(**checkpoints)
+        self._options = checked_options({"dtype": dtype, "timeout": _VERLS_TIMEOUT, **options})
+        self._checkpoints = self._options["checkpoints"] = _checkpoints_in(options)
+        if isinstance(store := options.get("store"), Mapping):
+            self._options["store"] = Store(**store)
         self._model = _model_of(engine, self._options)
         self._publisher: Publisher | None = None
         self._urls: list[str] = []
@@ -44,7 +55,9 @@ class Actor:
 
     def _whole_tensors(self, **_: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], None]:
         self._move(get_device_name())  # verl offloads it again
-        return full_tensors(self._model, **self._of_the_model()), None
+        # With FSDP2's offload_policy, the model stays on the CPU.
+        tensors = full_tensors(self._model, **self._of_the_model())
+        return ((name, tensor.to(get_device_name())) for name, tensor in tensors), None
 
     def _move(self, device: str) -> None:
         if self._engine.is_param_offload_enabled:
@@ -68,8 +81,8 @@ class Actor:
         return self._layout, self._token
 
     def publish(self, urls: list[str] | None, token: str | None, step: int | None) -> None:
-        """`urls` are the nodes' copies, or None to leave those as they were."""
-        urls = self._urls if urls is None else urls
+        """`urls` are the nodes' copies, or None for colocated engines."""
+        is_colocated, urls = urls is None, self._urls if urls is None else urls
         self._step = self._step if step is None else step
         with self._on_its_device():
             if self._publisher is None or urls != self._urls:
@@ -81,13 +94,36 @@ class Actor:
                     {"token": token, "require": "all"} if urls else {}
                 )
                 self._publisher, self._urls = Publisher(self._model, **self._options | own), urls
-            # verl never closes a backend, so a save must have ended before the run can.
+                Ranks(self._publisher._ranks).run_on_rank_zero(self._continue_the_run)
+            # verl never closes a backend, so a save and its uploads must end before the run can.
             self._publisher.publish(self._step).wait()
+            # A colocated engine needs the GPU memory, but a store's next delta needs the snapshot.
+            if is_colocated and not self._options.get("store"):
+                self._publisher.release()
+            if uploads := self._publisher._saving.uploads:
+                uploads.wait()
+                uploads.check()
+
+    def _continue_the_run(self) -> None:
+        if self._checkpoints is not None:
+            remember_trainers_resume(self._checkpoints, self._step, at_any_step=True)
 
     def close(self) -> None:
         publisher, self._publisher = self._publisher, None
         if publisher is not None:
             publisher.close()
+
+
+def _checkpoints_in(options: Mapping[str, Any]) -> Checkpoints | None:
+    given = options.get("checkpoints")
+    if not (given is None or isinstance(given, Checkpoints)):
+        given = Checkpoints(**given) if isinstance(given, Mapping) else Checkpoints(given)
+    if given is not None and (given.final or given.register == "final"):
+        raise Error(
+            'verl does not tell weightsync when the run ends, so final and register="final" would '
+            "have no effect. Choose an `every` that divides the number of steps"
+        )
+    return given
 
 
 def _model_of(engine: Any, options: Mapping[str, Any]) -> Model:
@@ -102,6 +138,8 @@ def _model_of(engine: Any, options: Mapping[str, Any]) -> Model:
     if getattr(engine, "_qat_enabled", False):
         raise Error("weightsync cannot quantise weights as verl's QAT does. Use another backend")
     if is_megatron(engine.module):
+        if config.lora.get("rank"):
+            raise Error("weightsync cannot merge Megatron-Bridge's LoRA. Use another backend")
         return Megatron(engine.module, config=config.hf_config)
     is_fsdp = "FSDPEngine" in (cls.__name__ for cls in type(engine).__mro__)
     if not is_fsdp or not any(map(is_pretrained, engine.module.modules())):

@@ -135,7 +135,7 @@ def _register() -> None:
             return await _sync(manager, global_steps, **more)
         # For colocated engines, verl's trainers set the manager's backend to "naive".
         options = manager.config.engine_kwargs.get(NAME, {})
-        if manager.backend == "naive" and {"engines", "checkpoints"} & set(options):
+        if manager.backend == "naive" and {"engines", "checkpoints", "store"} & set(options):
             await _call_actors(manager.actor_wg, "publish", None, None, global_steps)
         return await verls_own(manager, global_steps, **more)
 

@@ -17,6 +17,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from weightsync._errors import EngineError
 from weightsync._plugin import receivers, staging_memory
 from weightsync._plugin.base_weights import BaseWeights
+from weightsync._plugin.following import store_to_follow
 from weightsync._plugin.served_base import ServedBase
 from weightsync._plugin.weight_state import WeightState
 from weightsync._plugin.worker import PluginWorker
@@ -226,6 +227,8 @@ def _require_features() -> None:
     """Checks for what the plugin uses, whatever the release's number."""
     if not hasattr(reload, "start_reload"):
         raise EngineError(f"the plugin needs vLLM 0.34 or later, not {vllm.__version__}")
+    if store_to_follow() and "weightsync" not in (vllm.envs.VLLM_PLUGINS or ()):
+        raise EngineError("WEIGHTSYNC_FOLLOW needs VLLM_PLUGINS=weightsync")
     # vLLM's routes ignore a parameter that they do not know.
     if "clear_cache" not in inspect.signature(EngineClient.pause_generation).parameters:
         raise EngineError(

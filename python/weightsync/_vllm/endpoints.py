@@ -5,14 +5,18 @@ that worker 0 calls, and admits only worker 0 to them. Anyone else may just ask 
 With or without dev mode, it adds worker 0's route for named adapters.
 """
 
+import asyncio
 import importlib
 import json
+import logging
 import secrets
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from vllm import envs
 
+from weightsync._errors import EngineError
+from weightsync._plugin import following
 from weightsync._plugin.receivers import refusal_of
 from weightsync._vllm.adapter_table import AdapterTable
 from weightsync._vllm.routes import ADAPTERS_ROUTE
@@ -32,10 +36,18 @@ class Endpoints:
 
     def __init__(self) -> None:
         self._secret = b""  # worker 0's, once it has presented it
+        self._is_chosen = False
+        self._opening: asyncio.Task[None] | None = None
 
     def attach_router(self, app: FastAPI) -> None:
         chosen = getattr(app.state.args, "weight_transfer_config", None)
-        if getattr(chosen, "backend", None) != "weightsync":
+        self._is_chosen = getattr(chosen, "backend", None) == "weightsync"
+        if not self._is_chosen:
+            if following.store_to_follow():
+                raise EngineError(
+                    "WEIGHTSYNC_FOLLOW needs --weight-transfer-config "
+                    """'{"backend": "weightsync"}'"""
+                )
             return
         guard = [Depends(self._require_worker)]
         app.post(ADAPTERS_ROUTE, dependencies=guard, include_in_schema=False)(self._call_adapters)
@@ -51,6 +63,19 @@ class Endpoints:
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         self._adapters = AdapterTable(state)
+        if self._is_chosen and following.store_to_follow():
+            key = (args.api_key or [envs.VLLM_API_KEY])[0]
+            own = {"url": _own_url(args), "token": f"Bearer {key}" if key else ""}
+
+            async def listen(request: dict[str, Any]) -> Any:
+                return (await _call_in_workers(engine_client, request | own))[0]
+
+            log = logging.getLogger("vllm.weightsync")
+            self._opening = asyncio.create_task(following.open_receivers(listen, log))
+
+    async def stop(self, state: Any) -> None:
+        if self._opening is not None:
+            self._opening.cancel()
 
     async def _call_adapters(self, request: Request) -> dict[str, Any]:
         try:
@@ -81,8 +106,7 @@ class Endpoints:
         if call.get("call") != "listen":
             raise HTTPException(404, "Not Found")
         # Worker 0 will send its secret to this URL, so the caller must not choose it.
-        host, port = request.scope["server"]
-        call["url"] = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        call["url"] = _url_of(*request.scope["server"])
         return {"results": (await _ask_workers(request, call))[:1]}
 
 
@@ -92,6 +116,17 @@ async def _describe(request: Request) -> dict[str, Any]:
     names = "world_size", *(f"data_parallel_{each}" for each in _PARALLEL)
     config = {"parallel_config": {name: getattr(parallel, name) for name in names}}
     return {"vllm_config": config | {"weight_transfer_config": {"backend": "weightsync"}}}
+
+
+def _own_url(args: Any) -> str:
+    if args.uds or args.ssl_certfile or not args.port:
+        raise EngineError("WEIGHTSYNC_FOLLOW needs vLLM to listen on a fixed port, with plain HTTP")
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host or "", args.host)
+    return _url_of(host, args.port)
+
+
+def _url_of(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _require_admitted(request: Request) -> None:
@@ -116,5 +151,8 @@ async def _call_in(request: Request) -> dict[str, Any]:
 
 
 async def _ask_workers(request: Request, call: dict[str, Any]) -> Any:
-    client = request.app.state.engine_client
+    return await _call_in_workers(request.app.state.engine_client, call)
+
+
+async def _call_in_workers(client: Any, call: dict[str, Any]) -> Any:
     return await client.collective_rpc(method="weightsync", args=(json.dumps(call),))

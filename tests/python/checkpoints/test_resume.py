@@ -239,7 +239,7 @@ def test_a_folder_that_cannot_be_resumed_is_an_error_and_never_a_fresh_start(pub
         (tmp_path / "ours", {"name": "step-2"}, "no checkpoint named 'step-2'. It has step-1"),
         (tmp_path / "theirs", {}, "checkpoint-5 is not a checkpoint of weightsync's"),
         (tmp_path / "none", {"weights_only": True}, "no checkpoint to take weights from"),
-        (tmp_path / "dcp", {}, "is not a checkpoint of weightsync's.*weightsync convert"),
+        (tmp_path / "dcp", {}, "embed_tokens.weight is not in the checkpoint"),
         (tmp_path / "nested", {}, "actor/step-5 is not a checkpoint of weightsync's"),
         (tmp_path / "pickled", {}, "holds step-5.pt"),
         (tmp_path / "runs", {}, r"no checkpoint of its own, but .*first/step-1 is one"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 import models
@@ -105,6 +106,27 @@ def what_does_not_fit_is_refused_before_anything_changes(folder):
     with pytest.raises(weightsync.CheckpointError, match=r"__1_0\.distcp is cut short"):
         weightsync.resume(folder, model)
     assert_same(model, before)
+
+
+SCHEDULERS = {
+    "cosine": lambda each: transformers.get_cosine_schedule_with_warmup(each, 3, 9),
+    "milestones": lambda each: torch.optim.lr_scheduler.MultiStepLR(each, [3, 5]),
+    "sequence": lambda each: torch.optim.lr_scheduler.SequentialLR(
+        each, [SCHEDULERS["cosine"](each), SCHEDULERS["milestones"](each)], [3]
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_a_scheduler_with_empty_dicts_or_numbers_as_keys_goes_on(kind, tmp_path):
+    first, second = Training("plain", 0), Training("plain", 1)
+    for each in (first, second):
+        each.scheduler = each.state["scheduler"] = SCHEDULERS[kind](each.optimizer)
+    first.train(range(2))
+    first.save(tmp_path)
+    second.resume(tmp_path)
+    assert second.train(range(2, 9)) == first.train(range(2, 9))
+    assert second.scheduler.get_last_lr() == first.scheduler.get_last_lr()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -23,11 +23,12 @@ OURS = {*MAY_INCLUDE, "weightsync", "tests", "bench"}
 LIBTORCH = {"torch", "ATen", "c10"}
 # A subfolder may use only those before it. "." stands for the files beside the subfolders.
 SUBFOLDERS = {
-    "sync": "base tensor model gpu net checkpoint protocol engines transport collective delivery",
-    "trainer_side": "report model plan capture consumer gathered checkpoint .",
-    "server_side": "memory staging swap http worker coordinator .",
+    "sync": "base tensor model gpu net checkpoint protocol engines transport store collective "
+    "delivery",
+    "trainer_side": "report model plan capture consumer gathered checkpoint store .",
+    "server_side": "memory staging swap http worker coordinator follow .",
 }
-SUBPACKAGES = "_model _engine _checkpoints _trainer _plugin _vllm _sglang _verl _commands"
+SUBPACKAGES = "_remote _model _engine _checkpoints _trainer _plugin _vllm _sglang _verl _commands"
 
 
 def cpp_files_in(folder):

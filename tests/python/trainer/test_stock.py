@@ -467,6 +467,6 @@ def test_bad_options_are_refused(start, receive):
         weightsync.Publisher(models.llama(), engines=[stock.url, start(Vllm, models.llama()).url])
 
 
-def test_the_commands_say_that_it_has_no_receiver(kind, start):
+def test_status_says_that_it_is_a_stock_engine(kind, start):
     done = outside.run("status", start(kind).url)
-    assert done.returncode == 1 and "with no weightsync receiver" in done.stdout
+    assert done.returncode == 0 and "It is a stock" in done.stdout

@@ -186,6 +186,9 @@ def what_would_be_wrong_under_zero_3_is_refused(folder):
     engine = start(3, "fp32")
     with pytest.raises(weightsync.Error, match="is empty, as in a state dict under ZeRO-3"):
         save(engine.module.state_dict(), folder, None)
+    engine.optimizer.zenflow = True  # as its config sets it; ZenFlow's own optimizer is compiled
+    with pytest.raises(weightsync.Error, match=r"ZenFlow keeps .* transposed"):
+        save(engine, folder, None)
     engine = start(3, "fp32", lora=True)
     with deepspeed.zero.GatheredParameters(list(engine.parameters())):
         engine.module.merge_adapter()

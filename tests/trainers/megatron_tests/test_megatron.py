@@ -192,6 +192,23 @@ def parameters_that_the_next_forward_pass_would_gather_are_refused(folder):
         assert_computes(exported(wrapped, folder), logits_of([model], TOKENS))
 
 
+@case()
+def a_resume_that_megatrons_master_weights_would_undo_is_refused(folder):
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.optimizer.optimizer import Float16OptimizerWithFloat16Params
+
+    with chunks_of("llama") as (model,):
+        with weightsync.Publisher(model.bfloat16(), checkpoints=folder) as publisher:
+            publisher.save(1, state={})
+        assert weightsync.resume(folder, model) == 1
+        inner = torch.optim.AdamW(model.parameters())
+        with pytest.MonkeyPatch.context() as patches:  # it asks for the name of a CUDA type
+            patches.setattr(torch.Tensor, "type", lambda _: "torch.cuda.BFloat16Tensor")
+            Float16OptimizerWithFloat16Params(inner, OptimizerConfig(bf16=True), None, None)
+        with pytest.raises(weightsync.CheckpointError, match="before you build the optimizer"):
+            weightsync.resume(folder, model)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if "4:" not in name])
 def test_on_two_ranks(name):
     ranks.assert_passes(__name__, 2, name)

@@ -36,6 +36,11 @@ class Worker(ActorRolloutRefWorker):
         return self.logits()
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def drop_the_publisher(self):
+        """Leaves the backend as a restart of the job does."""
+        self.checkpoint_engine._actor.close()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def logits(self):
         with torch.no_grad():
             return self.actor.engine.module(input_ids=torch.tensor(TOKENS)).logits.tolist()
@@ -117,6 +122,8 @@ def main(model, results):
         found.setdefault("metrics", manager.update_weights(step))
         found["after"][step] = actors.logits()[0]
     found["calls"] = replicas[0].calls
+    actors.drop_the_publisher()
+    manager.update_weights(2)  # as after a resume from verl's own checkpoint of that step
     Path(results, "found.json").write_text(json.dumps(found))
     ray.shutdown()
 

@@ -92,5 +92,11 @@ def test_a_checkpoint_computes_what_the_trainer_does(run, step):
     assert_computes(transformers.AutoModelForCausalLM.from_pretrained(folder), run, step)
 
 
+def test_a_job_that_restarts_at_an_earlier_step_continues_the_folders_run(run):
+    saved = [json.loads(each.read_text()) for each in run.results.glob("ckpt/*/weightsync.json")]
+    assert len({each["run"] for each in saved}) == 1
+    assert max((each["restarts"], each["step"]) for each in saved) == (1, 2)
+
+
 def test_a_sync_leaves_the_trainer_as_it_was(run):
     assert run.after == run.logits

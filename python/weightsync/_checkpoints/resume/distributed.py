@@ -4,7 +4,9 @@ Such a folder has whichever keys its trainer chose. So the reader looks for the 
 entry of `state`, by name.
 """
 
+import collections
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ from weightsync._checkpoints.pickled.distributed import DistributedFolder
 from weightsync._checkpoints.pickled.inert import Stub
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import optimizers, places
-from weightsync._checkpoints.state.entries import Entries
+from weightsync._checkpoints.state.entries import Entries, call_entry
 from weightsync._checkpoints.state.holdings import Holdings
 from weightsync._checkpoints.state.places import ShardPlace
 from weightsync._checkpoints.state.stored import CheckpointReader, OnLoaded, SavedTensor
@@ -119,6 +121,8 @@ class DistributedReader(CheckpointReader):
                     document["optimizers"][path] = self._optimizer(path, found[0], entries)
             for path, entry in entries.others.items():
                 for value in self._values_at(path, list(others.values())):
+                    if not entry.is_data_loader:  # whose state dict would start its workers
+                        value = _shaped_like(call_entry(path, entry.get), value)
                     kind = "objects" if entry.is_object else "values"
                     document[kind][path] = self._encode(value, f"state[{path!r}]")
             self.documents = [document]
@@ -253,6 +257,33 @@ def _nested(flat: dict[tuple[Any, ...], Any]) -> Any:
     if all(type(key) is int for key in inner):
         return [_nested(inner[i]) if i in inner else {} for i in range(max(inner) + 1)]
     return {key: _nested(each) for key, each in inner.items()}
+
+
+def _is_hollow(value: Any) -> bool:
+    """Whether it has only empty dicts, of which torch saves nothing."""
+    if isinstance(value, dict):
+        return all(map(_is_hollow, value.values()))
+    return isinstance(value, list) and bool(value) and all(map(_is_hollow, value))
+
+
+def _shaped_like(live: Any, saved: Any) -> Any:
+    """Takes what torch's flattening loses from the live value, as torch's own load does.
+
+    That is the type of each dict and of its keys, and the dicts that are empty.
+    """
+    if isinstance(live, list) and isinstance(saved, list):
+        rest = itertools.takewhile(_is_hollow, live[len(saved) :])
+        return [*map(_shaped_like, live, saved), *saved[len(live) :], *rest]
+    if not (isinstance(live, dict) and isinstance(saved, dict)):
+        return saved
+    keys = {str(key): key for key in live}
+    if live and all(type(key) is int for key in live):
+        keys |= {key: int(key) for key in saved if re.fullmatch(r"-?[0-9]+", str(key))}
+    made = {key: each for key, each in live.items() if _is_hollow(each)}
+    for text, each in saved.items():
+        key = keys.get(text, text)
+        made[key] = _shaped_like(live.get(key), each)
+    return collections.Counter(made) if isinstance(live, collections.Counter) else made
 
 
 def _without_stubs(value: Any, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from weightsync._checkpoints import resumed
-from weightsync._checkpoints.choice import ChosenCheckpoint, choose, choose_foreign, warn
+from weightsync._checkpoints.choice import ChosenCheckpoint, choose_foreign, use_newest, warn
 from weightsync._checkpoints.options import Checkpoints, Folder
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.resume import adapter_names, exports
@@ -43,17 +43,17 @@ class Saved:
 def peek(folder: Folder | Checkpoints, *, name: str | None = None) -> Saved | None:
     """Describes the checkpoint that `resume` would load. It needs no model, and no other rank."""
     ranks = Ranks(None)
-    with CheckpointSources(folder, _TIMEOUT, may_write=False) as sources:
-        choice = choose(ranks, sources, name, needs_state=True)
-        if choice is None:
-            return None
+
+    def describe(choice: ChosenCheckpoint) -> Saved:
         stored = CheckpointReader(ranks, choice, of_state=True)
         stored.fetch_values()
-        values = stored.documents[0]["values"]
+        values, metadata = stored.documents[0]["values"], choice.metadata
         state = {path: stored.decode(each, 0) for path, each in values.items()}
-    metadata = choice.metadata
-    path = metadata.get("url", choice.path)
-    return Saved(metadata["step"], path, state, metadata["epoch"], metadata["metrics"])
+        path = metadata.get("url", choice.path)
+        return Saved(metadata["step"], path, state, metadata["epoch"], metadata["metrics"])
+
+    with CheckpointSources(folder, _TIMEOUT, may_write=False) as sources:
+        return use_newest(ranks, sources, name, True, describe)
 
 
 def resume(
@@ -79,12 +79,16 @@ def resume(
     if weights_only not in (False, True, "adapter"):
         raise Error(f"weights_only must be True, False or 'adapter', not {weights_only!r}")
     adapter_names.check_option(adapters, weights_only)
-    with sources, torch.inference_mode(False), torch.no_grad():
-        choice = _choose(ranks, sources, name, weights_only)
-        if choice is None:
-            resumed.forget(sources.locations())
-            return None
+
+    def load(choice: ChosenCheckpoint) -> ChosenCheckpoint:
         _ResumeCall(ranks, choice, strict, weights_only, mapped).run(model, state, adapters)
+        return choice
+
+    with sources, torch.inference_mode(False), torch.no_grad():
+        choice = _choose_and_load(ranks, sources, name, weights_only, load)
+    if choice is None:
+        resumed.forget(sources.locations())
+        return None
     if choice.is_distributed:  # the run that goes on from it is a new one
         resumed.forget(sources.locations())
     elif not weights_only:
@@ -94,16 +98,20 @@ def resume(
     return int(choice.metadata["step"])
 
 
-def _choose(
-    ranks: Ranks, sources: CheckpointSources, name: str | None, weights_only: bool | str
+def _choose_and_load(
+    ranks: Ranks,
+    sources: CheckpointSources,
+    name: str | None,
+    weights_only: bool | str,
+    load: Callable[[ChosenCheckpoint], ChosenCheckpoint],
 ) -> ChosenCheckpoint | None:
     """Collective. The folder may also be torch's, or with `weights_only` a Hugging Face folder."""
     folder = sources.folder
     if weights_only != "adapter" and (choice := choose_distributed(ranks, folder, name)):
-        return choice
+        return load(choice)
     may_be_foreign = ranks.run_on_rank_zero(lambda: bool(weights_only) and name is None)
     choice = choose_foreign(ranks, folder, weights_only == "adapter") if may_be_foreign else None
-    choice = choice or choose(ranks, sources, name, needs_state=not weights_only)
+    choice = load(choice) if choice else use_newest(ranks, sources, name, not weights_only, load)
     if choice is None and weights_only:
         is_absent = ranks.run_on_rank_zero(lambda: folder is not None and not folder.exists())
         cause = ", as it does not exist" if is_absent else ""

@@ -3,6 +3,7 @@
 Each step overwrites the model with that copy, so a resume must restore the copy or else renew it.
 """
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -156,14 +157,15 @@ class MasterCopyFinder:
 
     def __init__(self) -> None:
         self._found: dict[int, MasterCopies] = {}  # by the id of the inner optimizer
-        self._unclaimed = False
+        self._unclaimed = self._has_megatrons = False
 
     def add_model(self, modules: list[Any]) -> None:
-        if not deepspeed.is_imported():
+        if not (deepspeed.is_imported() or "megatron.core" in sys.modules):
             return
         marks = [
             vars(p) for module in modules for p in module._parameters.values() if p is not None
         ]
+        self._has_megatrons |= any("main_param" in each for each in marks)
         owners = [vars(engine).get("optimizer") for engine in engines_around(modules)]
         owners += (each.get(n) for each in marks for n in ("_z3_optimizer", "_zero_optimizer"))
         found = [self.of(each) for each in {id(each): each for each in owners}.values()]
@@ -179,6 +181,11 @@ class MasterCopyFinder:
 
     def to_renew(self) -> list[MasterCopies]:
         """Raises if a resume could not reach every master copy."""
+        if self._has_megatrons:
+            raise CheckpointError(
+                "Megatron's optimizer keeps a master copy of these weights, which would undo the "
+                "resume. Call resume before you build the optimizer"
+            )
         if self._unclaimed:
             raise CheckpointError(
                 "DeepSpeed keeps a master copy of this module's weights, which would undo the "

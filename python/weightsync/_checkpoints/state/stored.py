@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from weightsync import _native
-from weightsync._checkpoints.choice import ChosenCheckpoint
+from weightsync._checkpoints.choice import ChosenCheckpoint, warn_of_changes
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.state import places, values
 from weightsync._checkpoints.state.places import ShardPlace, place_from
@@ -66,7 +66,8 @@ class CheckpointReader:
     4. `load` reads the requested tensors.
 
     All but step 3 are collective. If any rank cannot see the folder, rank 0 reads each tensor and
-    broadcasts it, so all ranks must read the same tensors in the same order.
+    broadcasts it, so all ranks must read the same tensors in the same order. From a URL, that is so
+    only for the files that all ranks need. Each rank downloads its other files by itself.
     """
 
     def __init__(self, ranks: Ranks, choice: ChosenCheckpoint, of_state: bool) -> None:
@@ -76,6 +77,12 @@ class CheckpointReader:
         self._files: dict[str, MappedTensors] = {}
         self._requests: dict[str, list[tuple[list[ShardPlace], OnLoaded]]] = {}
         self.keeps_pages = False
+        self._download = choice.download if of_state else None
+        self._own_files: set[str] = set()  # which this rank has downloaded for itself
+        if self._download:
+            self._download.fetch_outline()
+        elif choice.download:
+            warn_of_changes(choice, choice.download.fetch_export())
         names = [name for name in choice.metadata["files"] if name.startswith("resume/")]
         contents = self._everywhere(lambda: self._contents(names if of_state else [_EXPORT]))
         count = contents["resume/rank-0.json"]["ranks"] if of_state else 0
@@ -165,12 +172,13 @@ class CheckpointReader:
         self._requests.setdefault(name, []).append((needed, on_loaded))
 
     def _read(self, file: str, name: str) -> torch.Tensor:
-        if self._is_broadcast and self._ranks.rank > 0:
+        is_broadcast = self._is_broadcast and file not in self._own_files
+        if is_broadcast and self._ranks.rank > 0:
             shape, dtype = self._infos[file][name]
             tensor = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
         else:
             tensor = self._files[file][name]
-        if self._is_broadcast:
+        if is_broadcast:
             self._ranks.broadcast_from_rank_zero(tensor)
         return tensor
 
@@ -179,11 +187,30 @@ class CheckpointReader:
             name: [self.catalog[name].files[place] for needed, _ in requests for place in needed]
             for name, requests in self._requests.items()
         }
+        if self._download:
+            self._download_for(needs)
+        shared = {
+            name: files
+            for name, needed in needs.items()
+            if (files := [file for file in needed if file not in self._own_files])
+        }
         order: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        for each in self._ranks.run_on_all(lambda: needs) if self._is_broadcast else [needs]:
+        for each in [
+            *(self._ranks.run_on_all(lambda: shared) if self._is_broadcast else ()),
+            needs,
+        ]:
             for name, files in each.items():
                 order[name] |= dict.fromkeys(files)
         self._ranks.run_on_all(lambda: self._read_and_deliver(order))
+
+    def _download_for(self, needs: dict[str, list[str]]) -> None:
+        assert self._download is not None
+        needed = {file for files in needs.values() for file in files}
+        common = needed.intersection(*self._ranks.run_on_all(lambda: sorted(needed)))
+        self._own_files = needed - common
+        taken = needed if self._ranks.rank == 0 else self._own_files
+        self._download.fetch(taken)
+        self._ranks.run_on_all(lambda: len(self._contents(sorted(taken))))
 
     def _read_and_deliver(self, order: dict[str, dict[str, None]]) -> None:
         failure, resident_bytes = None, 0

@@ -3,16 +3,15 @@
 import importlib.util
 import json
 import os
-import random
 import re
 import subprocess
-import sys
 from typing import Any, NamedTuple
 
 from weightsync._checkpoints.options import Folder
 from weightsync._checkpoints.upload import uploader
-from weightsync._checkpoints.upload.uploader import Job
 from weightsync._errors import Error
+from weightsync._remote.file_systems import Job, is_object_store
+from weightsync._remote.locations import command_for, location_of, settings_for, without_secrets
 
 
 class TaskResult(NamedTuple):
@@ -21,19 +20,9 @@ class TaskResult(NamedTuple):
     is_permanent: bool = False  # whether a retry would fail too
 
 
-def without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]*@", "", text)
-
-
 def require_library(library: str, extra: str) -> None:
     if importlib.util.find_spec(library) is None:
         raise Error(f"that upload needs {library}. Install weightsync with its [{extra}] extra")
-
-
-def location_of(location: Folder) -> str:
-    """Normalises a folder or URL, so that all ways to write it give the same text."""
-    text = os.fspath(location).removeprefix("file://")
-    return text.rstrip("/") if "://" in text else os.path.realpath(os.path.expanduser(text))
 
 
 def job_for(location: Folder) -> Job:
@@ -46,30 +35,18 @@ def job_for(location: Folder) -> Job:
             raise Error(f"a Hub URL is hf://OWNER/MODEL, and perhaps a folder, unlike {shown!r}")
         require_library("huggingface_hub", "hub")
         job |= {"kind": "to_hub", "repository": found[1], "within": found[2]}
-    import fsspec
-
-    protocol, before = fsspec.utils.get_protocol(url), random.getstate()
     try:
-        system = fsspec.get_filesystem_class(protocol)
+        return job | settings_for(url) | {"is_object_store": is_object_store(url)}
     except (ImportError, ValueError) as error:
         raise Error(f"cannot upload to {shown}, or resume from there: {error}") from error
-    finally:
-        random.setstate(before)
-    return job | {
-        "conf": fsspec.config.conf,
-        "implementation": (protocol, f"{system.__module__}.{system.__name__}"),
-        "is_object_store": any(each in uploader.OBJECT_STORES for each in re.split("::|://", url)),
-    }
 
 
 def run(task: str, job: Job, timeout: float, **more: Any) -> TaskResult:
     """Runs the function `task` of uploader.py, with `more` added to the job."""
-    # If it ran as a script, the modules in its folder would shadow the standard ones.
-    start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-    more |= {"task": task, "timeout": timeout, "path": list(map(str, sys.path))}
+    more |= {"task": task, "timeout": timeout}
     try:
         done = subprocess.run(
-            [sys.executable, "-c", start, uploader.__file__],
+            command_for(uploader.__name__),
             input=json.dumps(job | more),
             capture_output=True,
             errors="replace",

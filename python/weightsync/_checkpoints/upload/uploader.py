@@ -2,8 +2,7 @@
 
 It runs in its own process for two reasons. The libraries for S3 and MLflow draw from Python's
 random number generator, whose state the trainer depends on. And a process can be killed on a
-timeout. It imports nothing from weightsync, so it starts without torch. It reads its job as JSON
-from standard input.
+timeout. It reads its job as JSON from standard input.
 """
 
 import collections
@@ -18,17 +17,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-Job = dict[str, Any]
+from weightsync._remote import file_systems
+from weightsync._remote.file_systems import Job, PermanentError, entries_in, open_url
 
 METADATA_FILE = "weightsync.json"
 PERMANENT_FAILURE = 3  # the exit status if a retry would fail too
 ANSWER = "weightsync: "  # marks the result line among the libraries' output
-# These stores have no folders, and making a folder would create its bucket.
-OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss")
-
-
-class PermanentError(Exception):
-    """A failure that a retry would repeat."""
 
 
 def _files_of(checkpoint: Path, metadata: dict[str, Any]) -> list[str]:
@@ -47,49 +41,17 @@ def _checkpoint_of(job: Job) -> tuple[Path, dict[str, Any]]:
     return checkpoint, json.loads((checkpoint / METADATA_FILE).read_bytes())
 
 
-def _open(job: Job) -> tuple[Any, str]:
-    """Returns the file system, and the URL's path in it."""
-    import fsspec
-
-    fsspec.config.conf.update(job["conf"])
-    fsspec.register_implementation(*job["implementation"], clobber=True)
-    system, root = fsspec.core.url_to_fs(job["url"])
-    return system, root.rstrip("/")
-
-
-def _entries_in(system: Any, folder: str) -> dict[str, bool]:
-    """Lists a folder, and maps each name to whether it is a folder.
-
-    Callers list rather than probe, because credentials that are limited to a prefix may list it,
-    but may not ask for a file that is absent.
-    """
-    try:
-        found = system.ls(folder, detail=True)
-    except FileNotFoundError:
-        return {}
-    return {each["name"].rstrip("/").rpartition("/")[2]: each["type"] != "file" for each in found}
-
-
 def _metadata_in(system: Any, folder: str) -> Any:
     """Returns the bytes of the folder's weightsync.json, or None."""
     return (
         system.cat_file(f"{folder}/{METADATA_FILE}")
-        if METADATA_FILE in _entries_in(system, folder)
+        if METADATA_FILE in entries_in(system, folder)
         else None
     )
 
 
 def check_bucket(job: Job) -> None:
-    system, root = _open(job)
-    bucket = root.partition("/")[0]
-    try:
-        system.info(bucket)
-    except PermissionError:  # the bucket exists, but the credentials cover only a part of it
-        pass
-    except FileNotFoundError:
-        raise PermanentError(
-            f"there is no bucket {bucket}. Correct the URL, or create it"
-        ) from None
+    file_systems.require_bucket(*open_url(job))
 
 
 def _must_stay(theirs: dict[str, Any], metadata: dict[str, Any], job: Job) -> bool:
@@ -121,7 +83,7 @@ def to_file_system(job: Job) -> str:
     2. Delete the metadata of a checkpoint that is replaced, so that it counts as incomplete.
     3. Upload the files, and then the metadata.
     """
-    (checkpoint, metadata), (system, root) = _checkpoint_of(job), _open(job)
+    (checkpoint, metadata), (system, root) = _checkpoint_of(job), open_url(job)
     names = _files_of(checkpoint, metadata)
     for version in itertools.count(1):
         remote_name = checkpoint.name + (f"-v{version}" if version > 1 else "")
@@ -156,8 +118,8 @@ def fetch_records(job: Job) -> list[str]:
 
     If the URL has no checkpoints, returns the paths of the files that it does have.
     """
-    system, root = _open(job)
-    entries = _entries_in(system, root)
+    system, root = open_url(job)
+    entries = entries_in(system, root)
     names = [name for name, is_folder in entries.items() if is_folder and name[:1] not in "."]
     if entries.get(METADATA_FILE) is False:  # the URL names a single checkpoint
         names = [""]
@@ -178,17 +140,6 @@ def fetch_records(job: Job) -> list[str]:
     if all_metadata or not entries:
         return []
     return [path[len(root) + 1 :] for path in system.find(root, maxdepth=job["depth"])]
-
-
-def fetch_files(job: Job) -> None:
-    """Downloads a checkpoint's files. Skips missing files, which the reader reports as damage."""
-    system, root = _open(job)
-    home = f"{root}/{job['name']}".rstrip("/")
-    for name in job["files"]:
-        target = Path(job["into"], name)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.name in _entries_in(system, f"{home}/{name}".rpartition("/")[0]):
-            system.get_file(f"{home}/{name}", str(target))
 
 
 def to_hub(job: Job) -> str:
@@ -268,18 +219,14 @@ def _own_run(client: Any, model: str, ours: str) -> Any:
 
 def main() -> None:
     job = json.load(sys.stdin)
-    sys.path[:] = job["path"]
     # Exit after the timeout even if the trainer has died and cannot kill this process.
     signal.alarm(math.ceil(job["timeout"]) + 1)
-    kinds = (check_bucket, to_file_system, to_hub, to_mlflow, fetch_records, fetch_files)
+    kinds = (check_bucket, to_file_system, to_hub, to_mlflow, fetch_records)
     try:
         print(ANSWER + json.dumps({each.__name__: each for each in kinds}[job["task"]](job)))
-    except PermanentError as error:
-        print(f"{ANSWER}{error}")
-        sys.exit(PERMANENT_FAILURE)
     except Exception as error:  # each library has exceptions of its own
-        print(ANSWER + " ".join(f"{type(error).__name__}: {error}".split()))
-        sys.exit(1)
+        print(ANSWER + file_systems.describe(error))
+        sys.exit(PERMANENT_FAILURE if isinstance(error, PermanentError) else 1)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from weightsync._checkpoints.options import Checkpoints, Folder, listed
 from weightsync._checkpoints.sources import damage_in
 from weightsync._checkpoints.upload import remote
-from weightsync._checkpoints.upload.uploader import Job
 from weightsync._errors import CheckpointError, Error
+from weightsync._remote.file_systems import Job
+from weightsync._remote.locations import location_of
 
 PAUSES = (1, 2, 4, 8, 16)  # seconds before each retry
 _SLOWEST_LINK = 1e6  # bytes a second
@@ -27,7 +28,7 @@ class _Upload(NamedTuple):
 
 def _job_for(location: Folder, checkpoints: Checkpoints, folder: Path) -> Job:
     job = remote.job_for(location)
-    if job["url"] == remote.location_of(folder):
+    if job["url"] == location_of(folder):
         raise Error(f"upload names the checkpoints' own folder, {folder}")
     if job["is_object_store"]:
         # Only a permanent failure counts, as an unreachable store may be back by the first save.
@@ -113,8 +114,8 @@ class Uploads:
         if failure:
             raise CheckpointError(failure)
 
-    def finish(self) -> None:
-        """Waits for the queue to empty, up to a timeout, and then stops the thread."""
+    def wait(self) -> None:
+        """Waits for the queue to empty, up to a timeout."""
         with self._changed:
             timeout = sum(_timeout_for(each.checkpoint) for each in self._queue) * len(self._jobs)
             if not self._changed.wait_for(lambda: not self._queue, timeout):
@@ -122,6 +123,11 @@ class Uploads:
                     f"{self._queue[0].checkpoint} was still being uploaded after {timeout:.0f} s. "
                     "The next run that saves to its folder will finish the upload"
                 )
+
+    def finish(self) -> None:
+        """Waits, and then stops the thread."""
+        self.wait()
+        with self._changed:
             last, self._last = self._last, None
         try:
             if last and self.has_run_ended and not self._registers_all:

@@ -130,11 +130,11 @@ def run(
     source: str,
     out: str,
     config: str | None,
-    base: str | None,
     adapter: str | None,
     key: str | None,
     dtype: str | None,
     shard_size: str,
+    base: str | None = None,
 ) -> None:
     target = Path(out).expanduser().absolute()
     with errors_of(f"convert {source}"), contextlib.ExitStack() as stack:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from weightsync import _native
 from weightsync._commands.pretrained import load_model, load_tokenizer
 from weightsync._commands.serve.routes import Engine
 from weightsync._engine.receiver import Receiver
 from weightsync._errors import Error
+from weightsync._remote.store import access_to_follow
 
 
 def run(
@@ -22,10 +24,13 @@ def run(
     device: str,
     swap: Any,
     pin: str,
+    follow: str | None,
     **access: Any,
 ) -> None:
     access["listen"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     Receiver({"probe": torch.zeros(1)}, **access).close()  # tests the options before the slow load
+    if follow is not None:
+        _native.require_readable(access_to_follow(follow))
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -41,7 +46,13 @@ def run(
             f"weightsync: completions are off until --tokenizer is given: {error}", file=sys.stderr
         )
     engine = Engine(
-        model, loaded, loaded_tokenizer, pins_tokens=pin == "token", swap=swap, **access
+        model,
+        loaded,
+        loaded_tokenizer,
+        pins_tokens=pin == "token",
+        swap=swap,
+        follow=follow,
+        **access,
     )
     with engine, contextlib.suppress(KeyboardInterrupt):
         print(f"Serving {model} at {engine.url}", flush=True)

@@ -44,6 +44,11 @@ def shard_of(parameter: Any, name: str) -> Shard:
             f"DeepSpeed has quantised {name}, and weightsync cannot read that format. Turn off "
             "zero_quantized_nontrainable_weights"
         )
+    if getattr(getattr(parameter, "_z3_optimizer", None), "zenflow", False):
+        raise Error(
+            f"ZenFlow keeps {name} transposed under ZeRO-3, and weightsync cannot read that "
+            "layout. Turn ZenFlow off, or use it with ZeRO-2"
+        )
     group, chunk = parameter.ds_process_group, partition.ds_numel
     position = dist.get_rank(group)
     count = min(max(parameter.ds_numel - position * chunk, 0), chunk)

@@ -1,4 +1,4 @@
-#include "cli/progress.h"
+#include "sync/base/progress.h"
 
 #include <unistd.h>
 
@@ -8,7 +8,7 @@
 #include "sync/base/deadline.h"
 #include "sync/base/log.h"
 
-namespace weightsync::cli {
+namespace weightsync {
 
 Progress::Progress(const std::string& doing) {
   constexpr size_t kLongest = 64;  // a line that wraps cannot be drawn over
@@ -32,4 +32,4 @@ Progress::Progress(const std::string& doing) {
   });
 }
 
-}  // namespace weightsync::cli
+}  // namespace weightsync

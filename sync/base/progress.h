@@ -1,11 +1,11 @@
-// A progress line for slow commands.
+// A progress line for slow commands and downloads.
 #pragma once
 
 #include <atomic>
 #include <string>
 #include <thread>
 
-namespace weightsync::cli {
+namespace weightsync {
 
 /// While this object lives, a background thread draws a progress line on stderr. It draws only if
 /// stderr is a terminal and the work takes a while, and it erases the line at the end.
@@ -21,4 +21,4 @@ class Progress {
   std::jthread drawing_;
 };
 
-}  // namespace weightsync::cli
+}  // namespace weightsync

@@ -1,0 +1,1 @@
+"""Folders and URLs that hold versions or checkpoints, and the programs that call fsspec."""

@@ -1,0 +1,93 @@
+#include "sync/store/store.h"
+
+#include <ranges>
+
+namespace weightsync {
+namespace {
+
+template <typename Parsed>
+Parsed read_and_parse(Objects& objects, const std::string& path) {
+  const std::string text = objects.read_all(path, kLargestStoreFile);
+  const std::string context = cat("cannot read ", objects.shown(), "/", path, ": ");
+  try {
+    return Parsed::parse(text);
+  } catch (const NewerFormat& error) {
+    throw NewerFormat(Error::kStore, context + error.what());
+  } catch (const Error& error) {
+    throw Error(Error::kStore, context + error.what());
+  }
+}
+
+}  // namespace
+
+std::vector<StoreEntry> Store::entries() const {
+  std::vector<StoreEntry> entries;
+  for (const std::string& name : objects_->list(kVersionsFolder)) {
+    if (const auto entry = StoreEntry::named(name)) entries.push_back(*entry);
+  }
+  return entries;
+}
+
+VersionRecord Store::record_of(const StoreEntry& entry) const {
+  auto record = read_and_parse<VersionRecord>(*objects_, entry.path());
+  if (entry.kind == StoreEntry::kRollback ? record.key >= entry.key : record.key != entry.key)
+    throw Error(Error::kStore, cat(shown(), "/", entry.path(), " holds another version's record"));
+  return record;
+}
+
+std::shared_ptr<const AnchorIndex> Store::index_of(const std::string& anchor) const {
+  std::unique_lock lock(mutex_);
+  if (cached_index_.first == anchor) return cached_index_.second;
+  lock.unlock();
+  const auto index = std::make_shared<const AnchorIndex>(
+      read_and_parse<AnchorIndex>(*objects_, path_in_anchor(anchor, kAnchorFile)));
+  lock.lock();
+  cached_index_ = {anchor, index};
+  return index;
+}
+
+// A version needs everything from its anchor on. If the list is stale, an earlier anchor is taken
+// for that one, so more is kept.
+void Store::prune(const std::vector<StoreEntry>& entries, int64_t keep_last) const {
+  if (std::ssize(entries) <= keep_last) return;
+  const std::span kept = std::span(entries).last(keep_last);
+  std::string needed;
+  for (const StoreEntry& entry : entries) {
+    if (entry.kind == StoreEntry::kAnchor && entry.key <= kept.front().key) needed = entry.key;
+  }
+  if (entries.front().key >= needed) return;
+  for (const StoreEntry& entry : kept) {
+    if (entry.kind == StoreEntry::kRollback) needed = std::min(needed, record_of(entry).anchor);
+  }
+  // The newest goes first, and the data last, so that a crash leaves no visible version incomplete.
+  for (const StoreEntry& entry : std::views::reverse(entries)) {
+    if (entry.key < needed) objects_->remove(entry.path());
+  }
+  std::vector<std::string> surplus;
+  for (const char* folder : {kAnchorsFolder, kDeltasFolder, kWritersFolder}) {
+    for (const std::string& name : objects_->list(folder)) {
+      const bool is_ours = is_key(name) || is_key(key_of(name, 0));
+      if (is_ours && name < needed) surplus.push_back(cat(folder, "/", name));
+    }
+  }
+  in_parallel_requests(surplus.size(), [&](size_t i) { objects_->remove(surplus[i]); });
+}
+
+Version Store::roll_back() const {
+  objects_->require_bucket();
+  const std::vector<StoreEntry> all = entries();
+  if (all.size() < 2 || all.back().kind == StoreEntry::kRollback)
+    throw Error(Error::kStore, cat(shown(), " has no earlier version to go back to"));
+  const VersionRecord previous = record_of(all[all.size() - 2]);
+  index_of(previous.anchor);
+  objects_->write(StoreEntry{all.back().key, StoreEntry::kRollback}.path(), previous.text());
+  return previous.version;
+}
+
+bool is_store_folder(const Path& folder) {
+  std::error_code unreadable;
+  return std::filesystem::is_directory(folder / kVersionsFolder, unreadable) &&
+         std::filesystem::is_directory(folder / kAnchorsFolder, unreadable);
+}
+
+}  // namespace weightsync
