@@ -149,14 +149,16 @@ components:
           description: If the last commit was a rollback, the version that it replaced.
           oneOf: [{ $ref: "#/components/schemas/Version" }, { type: "null" }]
         follow:
-          description: Present only for a relay that follows a checkpoint folder.
+          description: Present only for an engine that follows a store, or a relay that follows a checkpoint folder.
           type: object
-          required: [folder, behind, awaited_step, error]
+          required: [behind, awaited_step, error]
           properties:
-            folder: { type: string }
-            behind: { type: boolean, description: True if the relay does not serve the newest checkpoint. }
-            awaited_step: { type: [integer, "null"], description: The step of that checkpoint. }
-            error: { type: [string, "null"], description: Why the relay cannot serve that checkpoint. }
+            store: { type: string }
+            folder: { type: string, description: In place of the store. }
+            behind: { type: boolean, description: True if the newest version is not served. }
+            versions_behind: { type: integer, description: How many of the store's versions follow the served one. }
+            awaited_step: { type: [integer, "null"], description: The step of the version that is being loaded. }
+            error: { type: [string, "null"], description: Why that version cannot be served. }
         last_update:
           type: [object, "null"]
           required: [time, transport, pause_seconds]

@@ -1,5 +1,5 @@
-// Encodes and decodes the changes in a range of 16-bit words. docs/protocol.md specifies the
-// format.
+// Encodes and decodes the changes in a range of 16-bit words. This is a stored format, specified in
+// docs/formats.md.
 #pragma once
 
 #include <array>

@@ -10,9 +10,13 @@ _BURST_SECONDS = 0.002
 
 
 class Throttle:
-    """Limits all traffic towards the engine to one shared rate, in bytes a second."""
+    """Limits all traffic towards the engine to one shared rate, in bytes a second.
 
-    def __init__(self, rate: float) -> None:
+    With a `server`, it forwards to that address instead, and limits the answers too.
+    """
+
+    def __init__(self, rate: float, server: tuple[str, int] | None = None) -> None:
+        self._server = server
         self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
         listeners = [socket.create_server((OUTER, 0)) for _ in range(2)]
         self.port, self.data_port = (int(listener.getsockname()[1]) for listener in listeners)
@@ -24,9 +28,10 @@ class Throttle:
             threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
 
     def _serve(self, caller: socket.socket) -> None:
-        address = INNER, caller.getsockname()[1]
+        address = self._server or (INNER, caller.getsockname()[1])
         with contextlib.suppress(OSError), caller, socket.create_connection(address) as engine:
-            back = threading.Thread(target=self._pump, args=[engine, caller, False], daemon=True)
+            answers = engine, caller, self._server is not None
+            back = threading.Thread(target=self._pump, args=answers, daemon=True)
             back.start()
             self._pump(caller, engine, True)
             back.join()

@@ -171,9 +171,26 @@ TEST_P(GpuPair, ATransportBetweenGpusSendsFullVersionsAndSaysSo) {
   EXPECT_EQ(engine.bytes(0), versions[1][0]);
 }
 
-std::string name_of_ends(const testing::TestParamInfo<Ends>& info) {
-  return cat(info.param.from_gpu ? "gpu" : "cpu", "_to_", info.param.to_gpu ? "gpu" : "cpu");
+TEST_P(GpuPair, AWriteThatWasStillQueuedIsNotBuiltUpon) {
+  model = describe(tensors, values, *alone, Device());
+  for (const SwapMode swap : {SwapMode::kCopy, SwapMode::kInPlace}) {
+    TestEngine engine(tensors, GetParam().engine(), {.swap = swap});
+    connect(engine);
+    for (const int step : {0, 1}) deliver(step);
+    gpu::Stream requests(0);
+    std::shared_ptr<void> stall = gpus::stall(requests);
+    requests.copy(engine.views[0].data, engine.views[1].data, 64);
+    const std::jthread waking([&] {
+      gpu::poll([&] { return engine.control("", nullptr)["state"] == "swapping"; }, after(60));
+      stall.reset();
+    });
+    EXPECT_TRUE(fails_with("has written to a", [&] { deliver(2); }));
+    deliver(3);
+    EXPECT_EQ(engine.bytes(0), versions[3][0]);
+    publisher.reset();
+  }
 }
+
 INSTANTIATE_TEST_SUITE_P(Each, Deltas, testing::ValuesIn(kEnds), name_of_ends);
 INSTANTIATE_TEST_SUITE_P(Each, DeltaPair, testing::ValuesIn(kEnds), name_of_ends);
 INSTANTIATE_TEST_SUITE_P(Each, GpuPair, testing::Values(kEnds.back()), name_of_ends);

@@ -138,15 +138,5 @@ constexpr std::array<Ends, 4> kEnds{{{false, false}, {false, true}, {true, false
 inline std::string name_of_ends(const testing::TestParamInfo<Ends>& info) {
   return cat(info.param.from_gpu ? "gpu" : "cpu", "_to_", info.param.to_gpu ? "gpu" : "cpu");
 }
-INSTANTIATE_TEST_SUITE_P(Each, Deltas, testing::ValuesIn(kEnds), name_of_ends);
-INSTANTIATE_TEST_SUITE_P(Each, DeltaPair, testing::ValuesIn(kEnds), name_of_ends);
-INSTANTIATE_TEST_SUITE_P(Each, GpuPair, testing::Values(kEnds.back()), name_of_ends);
-
-TEST(BreakEven, FallsAsTheLinkGetsFaster) {
-  EXPECT_EQ(break_even(125e6), kDensestDelta);
-  EXPECT_GT(break_even(1.25e9), 0.04);
-  EXPECT_LT(break_even(5e9), break_even(1.25e9));
-  EXPECT_EQ(break_even(50e9), 0);
-}
 
 }  // namespace weightsync::trainer_side

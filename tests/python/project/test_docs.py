@@ -86,6 +86,15 @@ def a_receiver(snippet):
     assert_same(after.model, models.llama())
 
 
+@setting('store="s3://bucket/run"')
+def a_store(snippet):
+    snippet.code = snippet.code.replace("s3://bucket/run", "store")
+    model, engine = models.llama(), models.llama(1).bfloat16()
+    after = snippet.run(elided="perturb(model)", model=model, engine=engine, perturb=models.perturb)
+    outside.until(lambda: after.receiver.version == 30)
+    assert_same(engine.state_dict(), model.bfloat16().state_dict())
+
+
 @setting("weightsync.full_tensors(")
 def full_tensors(snippet):
     sent = {}

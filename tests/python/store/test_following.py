@@ -307,8 +307,7 @@ def test_a_store_never_overrules_a_live_trainer_nor_brings_back_one_that_it_repl
     first.publish(1).wait()
     with weightsync.Publisher(new, engines=receiver.url) as second:
         second.publish(50).wait()
-    with pytest.raises(weightsync.Fenced):
-        first.publish(2).wait()
+    assert "newer trainer" in first.publish(2).wait().left_behind[receiver.url]
     await_step(witness, 2)
     outside.until(lambda: not following(receiver)["behind"])
     assert_same(engine, new)
