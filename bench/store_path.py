@@ -162,7 +162,7 @@ def _measure(rounds: int, rate: float, server: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--rate", type=float, default=delta.RATES[0], help="AdamW's learning rate")
+    parser.add_argument("--rate", type=float, default=delta.RATES[1], help="AdamW's learning rate")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, s3_server.running(Path(folder)):
         of = _measure(given.rounds, given.rate, os.environ["AWS_ENDPOINT_URL"])
