@@ -459,6 +459,7 @@ void Publisher::close(bool collective) {
     failure = all_of(jobs_.settle(group, all.jobs));
   });
   note([&] { saver_.close(waits_together); });
+  store_.close(collective);
   if (failure) throw Error(*failure);
 }
 

@@ -16,11 +16,14 @@ constexpr double kPausePerIdleSecond = 0.01;
 constexpr double kFirstUpdatePause = 0.25;
 constexpr double kLongestUpdatePause = 30;
 
-// Whether the engine has, or may have, that version or a later one straight from a trainer.
+// Whether the engine has that version or a later one straight from its writer, or belongs to
+// another trainer.
 bool is_overtaken(const StoreEntry& entry, const Json& status) {
   const std::string writer = entry.incarnation();
   const Json& holder = status.at("trainer");
-  if (status.at("trainer_connected") == true) return true;
+  if (status.at("trainer_connected") == true &&
+      (holder.is_null() || holder.at("incarnation") != writer))
+    return true;
   if (!holder.is_null() && std::ranges::count(holder.at("replaces"), Json(writer)) > 0) return true;
   const VersionOrder order = status.at("order");
   if (order.trainer != writer) return false;
@@ -50,6 +53,9 @@ void StoreFollower::start(std::shared_ptr<Coordinator> coordinator, int64_t byte
   engines_at_start_ = std::move(engines);
   const double interval = std::clamp(static_cast<double>(bytes) / kHashedPerSecond,
                                      kShortestListingPause, kLongestListingPause);
+  std::unique_lock lock(mutex_);
+  last_listed_ = Clock::now();
+  lock.unlock();
   listing_ = std::jthread([this, interval] { keep_listing(interval); });
   updating_ = std::jthread([this] { keep_updating(); });
 }
@@ -84,6 +90,7 @@ void StoreFollower::keep_listing(double interval) {
       error = cause.what();
     }
     lock.lock();
+    last_listed_ = Clock::now();
     set_error(listing_error_, error);
     if (!entries.empty() && (entries_.empty() || entries_.back() < entries.back())) {
       entries_ = std::move(entries);
@@ -108,55 +115,67 @@ void StoreFollower::keep_updating() {
     awaited_step_.reset();
     lock.unlock();
     std::string error;
+    bool is_handled = false;
     try {
-      serve(entry);
+      is_handled = serve(entry);
     } catch (const std::exception& cause) {
       error = cause.what();
     }
     lock.lock();
-    if (error.empty()) {
+    if (is_handled) {
       handled_ = entry;
       awaited_step_.reset();
       update_error_.clear();
       pause = kFirstUpdatePause;
       continue;
     }
+    const std::string version = awaited_step_ ? cat("step ", *awaited_step_) : "the newest version";
     set_error(
         update_error_,
-        cat("cannot serve ", awaited_step_ ? cat("step ", *awaited_step_) : "the newest version",
-            " of ", store_->shown(), ": ", error));
+        error.empty() ? "" : cat("cannot serve ", version, " of ", store_->shown(), ": ", error));
     changed_.wait_until(lock, after(pause).time(),
                         [&] { return is_stopping_ || entry < entries_.back(); });
-    pause = std::min(2 * pause, kLongestUpdatePause);
+    if (!error.empty()) pause = std::min(2 * pause, kLongestUpdatePause);
   }
 }
 
-void StoreFollower::serve(const StoreEntry& entry) {
+bool StoreFollower::serve(const StoreEntry& entry) {
+  const Json status = updater_->engine_status();
+  if (is_overtaken(entry, status)) return true;
+  // The writer is still connected to the engine, and will send the version itself unless it dies.
+  if (status.at("trainer_connected") == true) return false;
+  const Json& served = status.at("version_id");
+  if (first_try_.first != entry) first_try_ = {entry, served};
+  if (served != first_try_.second && !served.is_null() && status["order"].at("overrides") > 0)
+    return true;  // a push or a rollback has come since
   const VersionRecord record = store_->record_of(entry);
   const std::string id = record.version.id();
   std::unique_lock lock(mutex_);
   awaited_step_ = record.version.step;
   lock.unlock();
-  const Json status = updater_->engine_status();
-  if (is_overtaken(entry, status)) return;
-  if (status.at("version_id") == id && status.at("state") != "broken") return;
-  if (entry.kind == StoreEntry::kRollback && updater_->roll_back_to(record, status)) return;
+  if (updater_->engine_status().at("version_id") != served) return false;
+  if (served == id && status.at("state") != "broken") return true;
+  if (entry.kind == StoreEntry::kRollback && updater_->roll_back_to(record, status)) return true;
   // A relay that starts neither undoes a rollback of its engines, nor swaps them again.
   bool only_holds = false;
   for (const Json& engine : engines_at_start_) {
     const Json& undone = engine.at("rolled_back");
-    if (!undone.is_null() && undone.at("version_id") == id) return;
+    if (!undone.is_null() && undone.at("version_id") == id) return true;
     only_holds |= engine.at("version_id") == id;
   }
   updater_->update(record, status, only_holds);
   engines_at_start_.clear();
+  return true;
 }
 
 Json StoreFollower::status() const {
   const std::lock_guard lock(mutex_);
   const auto behind =
       std::ranges::count_if(entries_, [&](const StoreEntry& entry) { return handled_ < entry; });
-  const std::string& error = update_error_.empty() ? listing_error_ : update_error_;
+  std::string error = update_error_.empty() ? listing_error_ : update_error_;
+  // A call to a network file system may hang, and cannot be interrupted.
+  if (error.empty() && seconds_since(last_listed_) > timeout_ + kListingPauseWhenIdle)
+    error = cat(store_->shown(), " does not answer");
   return {{"store", store_->shown()},
           {"behind", behind > 0 || !error.empty()},
           {"versions_behind", behind},

@@ -28,7 +28,8 @@ class StoreRefusal : public Error {
   explicit StoreRefusal(const std::string& message) : Error(kStore, message) {}
 };
 
-/// Names are relative, with '/' between folders. Every method is thread-safe and has a deadline.
+/// Names are relative, with '/' between folders. Every method is thread-safe. A call to a URL has
+/// a deadline, and a call to a folder waits as long as the file system does.
 class Objects {
  public:
   virtual ~Objects() = default;

@@ -28,8 +28,10 @@ constexpr double kFirstRetryPause = 0.05;
 constexpr double kLongestRetryPause = 4;
 constexpr uint64_t kLargestAnswer = 1 << 30;
 
+// As without_secrets in weightsync/_remote/locations.py.
 std::string without_password(const std::string& text) {
-  return std::regex_replace(text.substr(0, 4096), std::regex("://[^/@\\s]*@"), "://");
+  static const std::regex secrets(R"(://(?:[^/@\s:]*:\S*@|[^/@\s]*@)?([^\s?]*)(?:\?\S*)?)");
+  return std::regex_replace(text.substr(0, 4096), secrets, "://$1");
 }
 
 // Returns our end, which never blocks, and the program's.
@@ -52,12 +54,18 @@ class PassingFailure : public Error {
   using Error::Error;
 };
 
+class RefusedCredentials : public StoreRefusal {
+ public:
+  using StoreRefusal::StoreRefusal;
+};
+
 Json receive_answer(Socket& socket, Deadline deadline) {
   std::string text(std::min(socket.receive_value<uint64_t>(deadline), kLargestAnswer), '\0');
   socket.receive(std::as_writable_bytes(std::span(text)), deadline);
   Json answer = parse_json(text, "the answer of the program that calls fsspec");
   if (!answer.contains("failure")) return answer;
   const std::string cause = without_password(answer["failure"]);
+  if (answer.at("is_refused") == true) throw RefusedCredentials(cause);
   if (answer.at("is_permanent") == true) throw StoreRefusal(cause);
   throw PassingFailure(cause);
 }
@@ -122,9 +130,16 @@ class StoreProgram {
   void give_back(Socket socket) {
     const std::lock_guard lock(mutex_);
     idle_.push_back(std::move(socket));
+    has_worked_ = true;
+  }
+  /// The program has read its credentials once, and they may have been replaced since.
+  bool may_have_old_credentials() const {
+    return has_worked_ || seconds_since(started_) > kSecondsToStart;
   }
 
  private:
+  const Clock::time_point started_ = Clock::now();
+  std::atomic<bool> has_worked_ = false;
   pid_t id_ = 0;
   std::optional<Socket> control_;
   std::mutex mutex_;
@@ -207,13 +222,22 @@ class RemoteObjects final : public Objects {
     return program_ = started;
   }
 
+  void forget(const std::shared_ptr<StoreProgram>& program) {
+    const std::lock_guard lock(mutex_);
+    if (program_ == program) program_.reset();
+  }
+
   // A program that has died or hangs is replaced, and its other calls are then tried again too.
-  void call_once(const std::function<void(Socket&)>& talk) {
+  void call_once(const std::function<void(Socket&)>& talk, bool may_restart) {
     const std::shared_ptr<StoreProgram> program = running_program();
     try {
       Socket socket = program->borrow(deadline_for(0));
       talk(socket);
       program->give_back(std::move(socket));
+    } catch (const RefusedCredentials&) {
+      if (!may_restart || !program->may_have_old_credentials()) throw;
+      forget(program);
+      call_once(talk, false);
     } catch (const StoreRefusal&) {
       throw;
     } catch (const PassingFailure&) {
@@ -221,8 +245,7 @@ class RemoteObjects final : public Objects {
     } catch (const Error&) {
       check_interrupt();
       program->end();
-      const std::lock_guard lock(mutex_);
-      if (program_ == program) program_.reset();
+      forget(program);
       throw;
     }
   }
@@ -233,7 +256,7 @@ class RemoteObjects final : public Objects {
     const Deadline deadline = after(access_.timeout);
     for (double pause = kFirstRetryPause;; pause = std::min(2 * pause, kLongestRetryPause)) {
       try {
-        return call_once(talk);
+        return call_once(talk, true);
       } catch (const StoreRefusal&) {
         throw;
       } catch (const Error&) {

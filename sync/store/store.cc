@@ -46,6 +46,22 @@ std::shared_ptr<const AnchorIndex> Store::index_of(const std::string& anchor) co
   return index;
 }
 
+// A damaged record is no reason to refuse, as the writer's first version repairs the store.
+void Store::require_same_run(const StoreEntry& entry, const std::string& run_id) const {
+  const std::string text = objects_->read_all(entry.path(), kLargestStoreFile);
+  std::string theirs;
+  try {
+    theirs = VersionRecord::parse(text).run_id;
+  } catch (const NewerFormat& error) {
+    throw restated(error, cat("cannot use ", shown(), ": "));
+  } catch (const Error&) {
+    return;
+  }
+  if (theirs.empty() || theirs == run_id) return;
+  throw Error(Error::kFenced, cat(shown(), " belongs to the run '", theirs,
+                                  "'. Give that run_id, or another store"));
+}
+
 // A version needs everything from its anchor on. If the list is stale, an earlier anchor is taken
 // for that one, so more is kept.
 void Store::prune(const std::vector<StoreEntry>& entries, int64_t keep_last) const {

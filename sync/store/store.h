@@ -22,6 +22,8 @@ class Store {
   /// The last index is cached.
   std::shared_ptr<const AnchorIndex> index_of(const std::string& anchor) const;
 
+  /// Throws if the entry is of another run, or has a newer format.
+  void require_same_run(const StoreEntry& entry, const std::string& run_id) const;
   /// Removes what the last `keep_last` of `entries` do not need.
   void prune(const std::vector<StoreEntry>& entries, int64_t keep_last) const;
   /// Makes the version before the newest one the version to serve, and returns it.

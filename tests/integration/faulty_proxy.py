@@ -24,6 +24,7 @@ class Proxy(http.server.ThreadingHTTPServer):
             f"http://127.0.0.1:{self.server_port}",
         )
         self.fault_for = lambda method, path: None
+        self.expired = None  # a part of the Authorization header of the credentials to refuse
         self.listings, self.faults, self.requests = {}, [], []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -51,6 +52,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(size // 2 if fault == "cut" else size)
         if fault == "hang":
             self.rfile.read()
+            return
+        if proxy.expired and proxy.expired in self.headers["Authorization"]:
+            self.reply(400, [], b"<Error><Code>ExpiredToken</Code><Message>Old</Message></Error>")
             return
         if fault == "503":
             self.reply(503, [], b"<Error><Code>SlowDown</Code><Message>Slow</Message></Error>")

@@ -195,6 +195,23 @@ def test_wrong_credentials_and_a_misspelt_bucket_are_named_by_the_constructors(s
     assert s3.ls("") == ["bucket"]
 
 
+def test_credentials_that_are_replaced_during_the_run_are_read_again(proxy, tmp_path, monkeypatch):
+    def use(name):
+        keys = f"aws_access_key_id={name}\naws_secret_access_key={secret}"
+        (tmp_path / "credentials").write_text(f"[default]\n{keys}\n")
+
+    secret = os.environ["AWS_SECRET_ACCESS_KEY"]
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    use("tester")
+    with weightsync.Publisher(tensors(rows=4), store="s3://bucket/team/run") as publisher:
+        publisher.publish(1).wait()
+        use("limited")
+        proxy.expired = "Credential=tester/"
+        assert publisher.publish(2).wait().stored == "delta"
+
+
 def test_credentials_for_one_prefix_are_enough_and_the_commands_take_the_url(s3, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "limited")
     url, trainer, engine = "s3://bucket/team/store", tensors(0), tensors(1)

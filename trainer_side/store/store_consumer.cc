@@ -8,21 +8,6 @@ namespace {
 // A network file system may show another host's new file late.
 constexpr double kSecondsToAppear = 10;
 
-// A damaged record is no reason to refuse, as the first version repairs the store.
-void require_same_run(const Store& store, const StoreEntry& newest, const std::string& run_id) {
-  std::string theirs;
-  try {
-    theirs = store.record_of(newest).run_id;
-  } catch (const NewerFormat&) {
-    throw;
-  } catch (const Error&) {
-    return;
-  }
-  if (theirs.empty() || theirs == run_id) return;
-  throw Error(Error::kFenced, cat(store.shown(), " belongs to the run '", theirs,
-                                  "'. Give that run_id, or another store"));
-}
-
 }  // namespace
 
 // The number follows all earlier writers', whatever the clocks say. The clock only keeps the order
@@ -35,7 +20,7 @@ std::string StoreConsumer::register_writer(const std::string& incarnation) {
   for (const std::string& writer : objects.list(kWritersFolder))
     number = std::max(number, writer_number_in(writer) + 1);
   if (const std::vector<StoreEntry> entries = store_->entries(); !entries.empty()) {
-    require_same_run(*store_, entries.back(), settings_.run_id);
+    store_->require_same_run(entries.back(), settings_.run_id);
     number = std::max(number, writer_number_in(entries.back().key) + 1);
   }
   std::string name = writer_name(number, incarnation);
@@ -137,7 +122,7 @@ void StoreConsumer::wait_until_left(size_t writes) {
   for (; writes_.size() > writes; writes_.pop_front()) await(writes_.front());
 }
 
-void StoreConsumer::disconnect(bool leaves) {
+void StoreConsumer::close(bool leaves) {
   std::exception_ptr left_for_pruning;
   if (leaves && store_ && group_.rank() == 0)
     attempt(left_for_pruning, [&] { store_->objects().remove(cat(kWritersFolder, "/", name_)); });

@@ -37,7 +37,8 @@ class StoreConsumer final : public Consumer {
   void take(const PublishCall& call, std::shared_ptr<const HeldVersion> captured) override;
   void add_status(RankStatus& status) const override;
   void wait() override { wait_until_left(0); }
-  void disconnect(bool leaves) override;
+  /// Call it after the last collective, as rank 0 may have to wait for the store.
+  void close(bool leaves);
   bool is_writing() const { return !writes_.empty(); }
   void wait_until_left(size_t writes);
   /// Makes the current write fail, and all later ones.

@@ -53,10 +53,11 @@ VersionWriter::VersionWriter(Group& group, std::shared_ptr<const Store> store, s
           }(),
           options.access.timeout) {}
 
-void VersionWriter::require_newest() {
+void VersionWriter::require_newest(const std::string& run_id) {
   entries_ = store_->entries();
-  if (!entries_.empty() && entries_.back().writer() > name_)
-    throw Error(Error::kFenced, kStoreTakenOver);
+  if (entries_.empty() || entries_.back().writer() == name_) return;
+  if (entries_.back().writer() > name_) throw Error(Error::kFenced, kStoreTakenOver);
+  store_->require_same_run(entries_.back(), run_id);
 }
 
 VersionWriter::Written VersionWriter::write_objects(VersionToStore& version,
@@ -97,7 +98,7 @@ VersionWriter::Written VersionWriter::write_objects(VersionToStore& version,
 }
 
 VersionWriter::Written VersionWriter::write(VersionToStore version) {
-  if (is_fenced_) throw Error(Error::kFenced, kStoreTakenOver);
+  if (fenced_) throw Error(*fenced_);
   // After a failure it is unknown what the store holds, so the next version is an anchor.
   std::optional<LastStored> base = std::exchange(last_, std::nullopt);
   const HeldVersion& held = *version.held;
@@ -128,7 +129,7 @@ VersionWriter::Written VersionWriter::write(VersionToStore version) {
         socket_group_
             .broadcast_result([&]() -> Json {
               if (socket_group_.rank() != 0) return nullptr;
-              require_newest();
+              require_newest(record.run_id);
               const StoreEntry entry{record.key,
                                      written.is_anchor ? StoreEntry::kAnchor : StoreEntry::kDelta};
               const std::string text = record.text();
@@ -141,17 +142,21 @@ VersionWriter::Written VersionWriter::write(VersionToStore version) {
     return written;
   } catch (const Error& error) {
     exchange_.offer(nullptr);
-    is_fenced_ = error.kind() == Error::kFenced;
+    if (error.kind() == Error::kFenced) fenced_ = error;
     throw;
   }
 }
 
+// The other ranks wait here, where the timeout is long, and not in the publisher's next collective.
 void VersionWriter::prune() {
-  if (socket_group_.rank() != 0 || !options_.keep_last) return;
+  if (!options_.keep_last) return;
   try {
-    store_->prune(entries_, *options_.keep_last);
+    socket_group_.run_on_all([&] {
+      if (socket_group_.rank() == 0) store_->prune(entries_, *options_.keep_last);
+    });
   } catch (const std::exception& error) {
-    log::warning("old versions stay in the store until the next try: ", error.what());
+    if (socket_group_.rank() == 0)
+      log::warning("old versions stay in the store until the next try: ", error.what());
   }
 }
 

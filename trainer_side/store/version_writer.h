@@ -51,7 +51,7 @@ class VersionWriter {
   };
   /// Collective. Ends the lease on the version before it returns or throws.
   Written write(VersionToStore version);
-  /// On rank 0, removes old versions after a `write`. It never throws.
+  /// Collective. Removes old versions after a `write`. It never throws.
   void prune();
 
  private:
@@ -62,8 +62,8 @@ class VersionWriter {
   };
 
   Written write_objects(VersionToStore& version, const std::optional<LastStored>& base);
-  /// On rank 0. Throws if a newer trainer has written a version.
-  void require_newest();
+  /// On rank 0. Throws if a newer trainer or another run has written a version.
+  void require_newest(const std::string& run_id);
 
   const std::shared_ptr<const Store> store_;
   const std::string name_;
@@ -72,7 +72,7 @@ class VersionWriter {
   ShardExchange exchange_;
   std::optional<LastStored> last_;
   std::vector<StoreEntry> entries_;  // on rank 0, as of the last `write`
-  bool is_fenced_ = false;
+  std::optional<Error> fenced_;
 };
 
 }  // namespace weightsync::trainer_side

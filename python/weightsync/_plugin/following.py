@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from weightsync._remote.store import access_to_follow
 
 _OPENING_SECONDS = 0.2
 _RETRY_SECONDS = 2
-_QUIET_TRIES = 10  # the server may not accept connections yet
+_MOST_FAILURES = 15  # the server may not accept connections yet
 
 
 def store_to_follow() -> str:
@@ -28,9 +29,12 @@ def require_readable_store() -> None:
 async def open_receivers(
     listen: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]], log: logging.Logger
 ) -> None:
-    """Runs in the engine's server, and asks for the port as a trainer on its host would."""
+    """Runs in the engine's server, and asks for the port as a trainer on its host would.
+
+    If that keeps failing, it stops the server, which would otherwise serve old weights for good.
+    """
     request = {"call": "listen", "is_local": True, "publishes": True, "serve_as": "", "name": ""}
-    failures, logged = itertools.count(), ""
+    failures = itertools.count(1)
     while True:
         try:
             answer = await listen(request)
@@ -39,6 +43,8 @@ async def open_receivers(
         if "port" in answer:
             return
         cause = answer.get("error", {}).get("message")
-        if cause and next(failures) >= _QUIET_TRIES and cause != logged:
-            log.error("weightsync cannot follow its store yet: %s", logged := cause)
+        if cause and next(failures) == _MOST_FAILURES:
+            log.error("weightsync stops the server, as it cannot follow its store: %s", cause)
+            os.kill(os.getpid(), signal.SIGTERM)
+            return
         await asyncio.sleep(_RETRY_SECONDS if cause else _OPENING_SECONDS)

@@ -41,16 +41,28 @@ def entries_in(system: Any, folder: str) -> dict[str, bool]:
     return {each["name"].rstrip("/").rpartition("/")[2]: each["type"] != "file" for each in found}
 
 
+def refuses_credentials(error: Exception) -> bool:
+    """s3fs raises PermissionError. gcsfs and adlfs, and a search for credentials, do not."""
+    statuses = (getattr(error, name, None) for name in ("code", "status_code"))
+    return (
+        isinstance(error, PermissionError)
+        or any(status in (401, 403) for status in statuses)
+        or str(error).startswith("Forbidden")
+        or any(word in type(error).__name__ for word in ("Credentials", "ProfileNotFound"))
+    )
+
+
 def require_bucket(system: Any, root: str) -> None:
     bucket = root.partition("/")[0]
     try:
         system.info(bucket)
-    except PermissionError:  # the bucket exists, but the credentials cover only a part of it
-        pass
     except FileNotFoundError:
         raise PermanentError(
             f"there is no bucket {bucket}. Correct the URL, or create it"
         ) from None
+    except Exception as error:
+        if not refuses_credentials(error):  # which may cover only a part of the bucket
+            raise
 
 
 def describe(error: Exception) -> str:

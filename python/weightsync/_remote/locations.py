@@ -24,7 +24,8 @@ class Access(NamedTuple):
 
 
 def without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]*@", "", text)
+    """Drops the user, the password and the query of each URL in the text."""
+    return re.sub(r"://(?:[^/@\s:]*:\S*@|[^/@\s]*@)?([^\s?]*)(?:\?\S*)?", r"://\1", text)
 
 
 def location_of(location: Location) -> str:

@@ -5,6 +5,7 @@ sync/store/remote_objects.cc starts it, describes its messages, and tries failed
 
 import contextlib
 import errno
+import glob
 import json
 import os
 import socket
@@ -17,7 +18,6 @@ from weightsync._remote.file_systems import Job, PermanentError
 
 _LENGTH = struct.Struct("<Q")
 _LARGEST_SINGLE_WRITE = 32 << 20
-_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")  # botocore's
 
 
 class _Channel:
@@ -48,13 +48,14 @@ class _Channel:
 
 def _failure(error: Exception) -> dict[str, Any]:
     text = file_systems.describe(error)
-    is_refused = isinstance(error, PermissionError) or type(error).__name__ in _CREDENTIALS
+    is_refused = file_systems.refuses_credentials(error)
     if is_refused:
         text = f"the credentials are missing, or do not allow it ({text})"
     elif isinstance(error, FileNotFoundError):
         text = f"it is missing ({text})"
     is_permanent = is_refused or isinstance(error, PermanentError | FileNotFoundError)
-    return {"failure": text.encode(errors="replace").decode(), "is_permanent": is_permanent}
+    text = text.encode(errors="replace").decode()
+    return {"failure": text, "is_refused": is_refused, "is_permanent": is_permanent}
 
 
 class _Location:
@@ -105,7 +106,9 @@ class _Location:
         except Exception as error:
             # A range that begins at the object's end is an error of some kind.
             is_in_doubt = getattr(error, "errno", None) in (None, errno.EINVAL)
-            is_final = isinstance(error, FileNotFoundError | PermissionError)
+            is_final = isinstance(error, FileNotFoundError) or file_systems.refuses_credentials(
+                error
+            )
             if is_final or not is_in_doubt or self._system.size(path) > offset:
                 raise
             return b""
@@ -134,9 +137,13 @@ class _Location:
             raise OSError("it has arrived with another size")
 
     def _remove(self, path: str) -> None:
-        """fsspec's `rm` would take the URL for a pattern."""
-        for file in self._system.find(path):
-            self._system.rm_file(file)
+        files = self._system.find(path)
+        # `rm` deletes many objects in one request, but takes their names for patterns.
+        if len(files) > 1 and not self._has_folders and not any(map(glob.has_magic, files)):
+            self._system.rm(files)
+        else:
+            for file in files:
+                self._system.rm_file(file)
         if self._has_folders and self._system.isdir(path):
             for folder in sorted({path, *self._system.find(path, withdirs=True)}, reverse=True):
                 self._system.rmdir(folder)

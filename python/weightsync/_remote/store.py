@@ -13,7 +13,7 @@ _SECONDS_TO_RETRY = 60  # for an engine, which has no timeout of its own
 class Store:
     """A folder or an fsspec URL that holds versions. docs/stores.md describes the options."""
 
-    url: Location
+    url: Location = dataclasses.field(repr=False)  # it may have a password
     _: dataclasses.KW_ONLY
     anchor_every: int = 25
     keep_last: int | None = 100

@@ -91,7 +91,7 @@ class Actor:
                 engines = [*urls, *([others] if isinstance(others, str) else others)]
                 # The workers load whatever their node's copy holds, so no copy may be left behind.
                 own: dict[str, Any] = {"engines": engines} | (
-                    {"token": token, "require": "all"} if urls else {}
+                    {"token": token or self._token, "require": "all"} if urls else {}
                 )
                 self._publisher, self._urls = Publisher(self._model, **self._options | own), urls
                 Ranks(self._publisher._ranks).run_on_rank_zero(self._continue_the_run)

@@ -255,9 +255,11 @@ def test_a_writer_whose_clock_is_behind_still_follows_the_last(receive, publish_
 
 
 def test_another_run_is_refused(publish_to, tmp_path):
-    publish_to(tensors(), store=tmp_path, run_id="ours").publish(1).wait()
-    with pytest.raises(weightsync.Fenced, match="belongs to the run 'ours'"):
-        publish_to(tensors(), store=tmp_path)
+    ours, theirs = (publish_to(tensors(), store=tmp_path, run_id=name) for name in ("ours", "no"))
+    ours.publish(1).wait()
+    for start in (lambda: publish_to(tensors(), store=tmp_path), lambda: theirs.publish(1).wait()):
+        with pytest.raises(weightsync.Fenced, match="belongs to the run 'ours'"):
+            start()
     publish_to(tensors(), store=tmp_path, run_id="ours").publish(1).wait()
 
 
@@ -311,6 +313,50 @@ def test_a_store_never_overrules_a_live_trainer_nor_brings_back_one_that_it_repl
     await_step(witness, 2)
     outside.until(lambda: not following(receiver)["behind"])
     assert_same(engine, new)
+
+
+def test_what_a_connected_trainer_has_not_sent_is_served_once_it_has_gone(receive, tmp_path):
+    trainer, engine = tensors(0), tensors(1)
+    receiver = receive(engine, follow=tmp_path, swap="copy")
+    with weightsync.Publisher(trainer, engines=receiver.url, store=tmp_path) as publisher:
+        versions = advance(publisher, trainer, [1, 2])[1]
+        await_step(receiver, 2)
+        assert outside.run("rollback", tmp_path).returncode == 0
+        outside.until(lambda: following(receiver)["behind"])
+        assert receiver.version == 2
+    await_step(receiver, 1)
+    assert_same(engine, versions[1])
+
+
+def test_a_push_is_neither_cut_off_nor_undone_by_the_retries_of_a_damaged_version(
+    receive, publish_to, tmp_path
+):
+    store, engine = tmp_path / "store", tensors(1)
+    publish_to(tensors(0), store=store).publish(1).wait()
+    publish_to(tensors(2), checkpoints=tmp_path / "ckpt").save(9).wait()
+    (weights,) = store.glob("anchors/*/*.safetensors")
+    weights.rename(tmp_path / "away")
+    receiver = receive(engine, follow=store)
+    await_error(receiver, "it is missing")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with receiver.pin():
+            pushing = pool.submit(outside.run, "push", tmp_path / "ckpt/step-9", receiver.url)
+            outside.until(lambda: status_of(receiver)["staged"])
+            (tmp_path / "away").rename(weights)
+            await_error(receiver, "a push is in progress")
+        assert pushing.result().returncode == 0
+    await_step(receiver, 9)
+    assert_same(engine, tensors(2))
+
+
+@pytest.mark.parametrize("secret", ["me:SEC@RET@", "me:SEC/RET@", "SECRET@"])
+def test_a_urls_password_and_query_are_never_shown(secret):
+    url = f"nowhere://{secret}host/run?signature=SECRET"
+    with pytest.raises(weightsync.Error, match="cannot use nowhere://host/run") as refusal:
+        weightsync.Receiver(tensors(rows=1), listen=None, follow=url)
+    printed = outside.run("rollback", url).stderr
+    assert "nowhere://host/run" in printed
+    assert not any(part in f"{refusal.value}{printed}{Store(url)}" for part in ("SEC", "RET"))
 
 
 @pytest.mark.parametrize("url", ["{}", "local://{}"])
