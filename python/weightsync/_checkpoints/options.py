@@ -1,6 +1,7 @@
 """The Checkpoints options, and their validation."""
 
 import dataclasses
+import inspect
 import math
 import os
 import re
@@ -97,6 +98,8 @@ class Checkpoints:
         self._require("register", self.register in ("all", "final"), "'all' or 'final'")
         if self.register == "final" and not self.mlflow:
             raise Error("register='final' needs the name of a model in mlflow=")
+        is_awaited = inspect.iscoroutinefunction(self.on_export)
+        self._require("on_export", not is_awaited, "a function that is not async")
         locations = listed(self.upload)
         self._require(
             "upload", all(p and isinstance(p, str | os.PathLike) for p in locations), "URLs"

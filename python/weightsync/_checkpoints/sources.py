@@ -78,6 +78,8 @@ def _refuse_other_checkpoints(location: str, files: Iterator[str]) -> None:
             advice = "If an upload was cut off, a run with its local folder will finish it"
         elif file.suffix == ".safetensors":
             advice = "To take its weights, pass that folder with weights_only=True"
+        elif file.name.endswith(("model_states.pt", "optim_states.pt")):
+            advice = "Load it with DeepSpeed's load_checkpoint, and then save to a new folder"
         elif file.suffix == ".distcp":
             advice = "If its save has ended, pass that folder to resume from it"
         else:

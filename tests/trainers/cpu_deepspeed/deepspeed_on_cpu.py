@@ -25,7 +25,7 @@ def set_up_rank():
     return "gloo"
 
 
-def engine_for(model, stage, precision, optimizer=None, **zero):
+def engine_for(model, stage, precision, optimizer=None, settings=None, **zero):
     import deepspeed
 
     config = {
@@ -33,6 +33,6 @@ def engine_for(model, stage, precision, optimizer=None, **zero):
         "zero_optimization": {"stage": stage, **(SMALL if stage == 3 else {}), **zero},
         "zero_force_ds_cpu_optimizer": False,  # that one would be compiled first
     }
-    config |= PRECISIONS[precision]
+    config |= PRECISIONS[precision] | (settings or {})
     optimizer = optimizer or models.optimizer_for(model)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]

@@ -180,6 +180,21 @@ def the_first_step_does_not_undo_a_warm_start(stage, folder):
 
 
 @case()
+def the_engines_scheduler_resumes_and_a_save_within_an_accumulation_is_refused(folder):
+    schedule = {"type": "WarmupLR", "params": {"warmup_num_steps": 9, "warmup_max_lr": 0.01}}
+    settings = {"gradient_accumulation_steps": 2, "scheduler": schedule}
+    first, second = (engine_for(build(seed), 3, "bf16", settings=settings) for seed in (0, 1))
+    with weightsync.Publisher(first, checkpoints=folder) as publisher:
+        train(first, range(5))
+        with pytest.raises(weightsync.CheckpointError, match="gradients of 1 of 2 micro-batches"):
+            publisher.save(5, state={"optimizer": first.optimizer}).wait()
+        train(first, [5])
+        publisher.save(6, state={"optimizer": first.optimizer})
+    assert weightsync.resume(folder, second, state={"optimizer": second.optimizer}) == 6
+    assert train(second, range(6, 13)) == train(first, range(6, 13))
+
+
+@case()
 def what_would_be_wrong_under_zero_3_is_refused(folder):
     import deepspeed
 

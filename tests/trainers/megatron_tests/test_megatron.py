@@ -192,6 +192,15 @@ def parameters_that_the_next_forward_pass_would_gather_are_refused(folder):
         assert_computes(exported(wrapped, folder), logits_of([model], TOKENS))
 
 
+@case((1e4, 8.0), (1e4, 32.0), (5e5, 8.0))
+def the_export_has_the_factor_of_llama_3s_rope(base, factor, folder):
+    with chunks_of(
+        "llama", rope_scaling=True, rope_scaling_factor=factor, rotary_base=base
+    ) as chunks:
+        found = exported(chunks, folder).model.rotary_emb.inv_freq
+        torch.testing.assert_close(found, chunks[0].rotary_pos_emb.inv_freq, rtol=1e-4, atol=0)
+
+
 @case()
 def a_resume_that_megatrons_master_weights_would_undo_is_refused(folder):
     from megatron.core.optimizer import OptimizerConfig
@@ -202,7 +211,9 @@ def a_resume_that_megatrons_master_weights_would_undo_is_refused(folder):
             publisher.save(1, state={})
         assert weightsync.resume(folder, model) == 1
         inner = torch.optim.AdamW(model.parameters())
-        with pytest.MonkeyPatch.context() as patches:  # it asks for the name of a CUDA type
+        with pytest.MonkeyPatch.context() as patches:  # it asks for CUDA tensors
+            made = torch.tensor
+            patches.setattr(torch, "tensor", lambda data, dtype, device: made(data, dtype=dtype))
             patches.setattr(torch.Tensor, "type", lambda _: "torch.cuda.BFloat16Tensor")
             Float16OptimizerWithFloat16Params(inner, OptimizerConfig(bf16=True), None, None)
         with pytest.raises(weightsync.CheckpointError, match="before you build the optimizer"):

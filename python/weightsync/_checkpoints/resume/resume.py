@@ -319,6 +319,11 @@ class _ResumeCall:
                 self._complain(
                     f"state[{path!r}] was saved from an object. Pass such an object to load it into"
                 )
+            elif inner := [each for each in document["values"] if each.startswith(f"{path}/")]:
+                self._complain(
+                    f"state[{path!r}] was saved with objects in it, as in {inner[0]!r}. They are "
+                    "restored in place, so put such objects there first"
+                )
             elif stored.has_same_ranks or not entry.is_of_a_module:
                 self._complain(f"state[{path!r}] was not saved")
 

@@ -113,6 +113,7 @@ class StateCapturer:
 
         def describe() -> list[str]:
             entries = Entries(model, state)
+            entries.require_between_steps()
             gpus.update(entries.gpus())
             _describe(entries, document, shards)
             own = tuple(f"{path}:" for path in entries.per_rank)

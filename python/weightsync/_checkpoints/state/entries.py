@@ -112,8 +112,12 @@ class Entries:
         self.master_copies = MasterCopyFinder()
         modules = [module for _, module in self.models[""].modules]
         self.master_copies.add_model(modules)
-        for engine in engines_around(modules)[:1]:
+        self._engines = engines_around(modules)[:1]
+        for engine in self._engines:
             self.others["DeepSpeed's step counts"] = _counters_of(engine)
+            if _is_stateful(own := engine.lr_scheduler):
+                entry = Entry(own.state_dict, own.load_state_dict, True, is_optional=True)
+                self.others["DeepSpeed's scheduler"] = entry
         for key in state:
             self._add(key, state, key)
         for holdings in self.models.values():
@@ -166,6 +170,16 @@ class Entries:
         else:
             get, put = generators.access_to(value) or (value.state_dict, value.load_state_dict)
             self.others[path] = Entry(get, put, is_object=True)
+
+    def require_between_steps(self) -> None:
+        """Accelerate sets the boundary itself, and calls `step` only there."""
+        for engine in self._engines:
+            done, needed = engine.micro_steps, engine.gradient_accumulation_steps()
+            if done % needed and engine._is_gradient_accumulation_boundary is None:
+                raise CheckpointError(
+                    f"DeepSpeed has the gradients of {done % needed} of {needed} micro-batches, "
+                    "which a checkpoint would lose. Save only after a step of the optimizer"
+                )
 
     def drop(self, paths: set[str]) -> None:
         tables: list[dict[str, Any]] = [self.models, self.optimizers, self.others]

@@ -74,8 +74,9 @@ def _simple(value: Any, name: str) -> Any:
         return {"$numpy": [value.dtype.str, shape, base64.b64encode(value.tobytes()).decode()]}
     raise CheckpointError(
         f"{name} is a {type(value).__name__}, which cannot be saved without pickle. Give it as a "
-        "dict, or as an object with state_dict and load_state_dict (for a DataLoader, take "
-        "torchdata's StatefulDataLoader)"
+        "dict, or as an object with state_dict and load_state_dict"
+        + " (for a DataLoader, take torchdata's StatefulDataLoader)"
+        * ("Loader" in str(type(value)))
     )
 
 

@@ -180,4 +180,7 @@ def run(
             saved = Path(str(publisher.save(0).wait().checkpoint))
         copies.copy_the_rest(saved)
         os.rename(saved, target)
-    print(target if has_config else f"{target} (with no config.json, as no --config was given)")
+    remark = "" if has_config else " (with no config.json, as no --config was given)"
+    if (path / "trainable.safetensors").exists() and not base:
+        remark = " (with only the trainable parameters. For a whole model, give --base)"
+    print(f"{target}{remark}")

@@ -145,9 +145,12 @@ def _rope_of(model: Any, shown: str) -> dict[str, Any]:
         # Megatron keeps the factor only within the frequencies. The other values are its constants.
         count = len(rotary.inv_freq)
         lowest = math.pow(model.rotary_base, -(count - 1) / count)
+        # A frequency is divided by the factor, except for a share that grows with the frequency.
+        share = min(max((8192 * lowest / math.tau - 1) / 3, 0), 1)
+        scaled = rotary.inv_freq[-1].item() / lowest - share
         return plain | {
             "rope_type": "llama3",
-            "factor": round(lowest / rotary.inv_freq[-1].item(), 3),
+            "factor": round((1 - share) / scaled, 3) if share < 1 else 8.0,
             "low_freq_factor": 1.0,
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 8192,
