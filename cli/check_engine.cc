@@ -51,6 +51,9 @@ Finding check_state(const Json& status) {
                 ? "Publish or push a version, which repairs it"
                 : "If a worker has gone, restart all workers. Otherwise publish or push a version"};
   }
+  if (const Json follow = status.value("follow", Json());
+      !follow.is_null() && !follow.at("error").is_null())
+    return {"state", Finding::kFails, cat("it cannot follow: ", text_at(follow, "/error"))};
   const Json& step = status.at("version");
   return {"state", Finding::kWorks,
           cat(step.is_null() ? "no version yet" : cat("step ", step), ", swap mode ",
@@ -67,8 +70,6 @@ Finding check_token(const Address& address, const CallOptions& access) {
   };
   const bool is_plugin = !answers(access.token);  // a plugin serves this route on another port
   if (!is_plugin && !answers({})) return {"token", Finding::kWorks, "accepted"};
-  if (is_loopback(numeric_address(address.host)))
-    return {"token", Finding::kWorks, "none is needed"};
   const auto status_of = [&](const char* route, const Json& body) {
     return http_request(address, {}, route, body, after(access.timeout)).status;
   };
@@ -78,6 +79,8 @@ Finding check_token(const Address& address, const CallOptions& access) {
       (status_of("/weightsync", Json::object()) == 401 ||
        status_of("/collective_rpc", Json::object()) == 401))
     return {"token", Finding::kWorks, "accepted"};
+  if (is_loopback(numeric_address(address.host)))
+    return {"token", Finding::kWorks, "none is needed"};
   return {"token", Finding::kMissing, "whoever reaches this engine can replace its weights",
           has_dev_mode
               ? "No token closes vLLM's dev mode. Start it with VLLM_PLUGINS=weightsync instead"

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "cli/downloads.h"
+#include "cli/stores.h"
 #include "sync/base/progress.h"
 #include "sync/checkpoint/integrity.h"
 #include "trainer_side/checkpoint/training_run.h"
@@ -180,6 +181,7 @@ int checkpoints(const CheckpointsArguments& arguments) {
   }
   const Path folder = resolve_latest(arguments.folder);
   if (!fs::is_directory(folder)) throw Error(cat(arguments.folder, " is not a folder"));
+  if (is_store_folder(folder)) refuse_store(Store(folder_objects(folder)));
   const bool is_single_checkpoint = is_a_checkpoint(folder);
   if (arguments.prune && is_single_checkpoint)
     throw Error(cat(arguments.folder, " is one checkpoint. Name the folder that it is in"));

@@ -1,5 +1,6 @@
 #include "cli/downloads.h"
 
+#include "cli/stores.h"
 #include "sync/checkpoint/reader.h"
 #include "sync/store/download.h"
 
@@ -37,6 +38,7 @@ RemoteRun::RemoteRun(const std::string& url, const CallOptions& access)
   std::filesystem::create_directory(root_);
   objects_->require_bucket();
   std::vector<std::string> folders = objects_->list("");
+  if (is_store_listing(folders)) refuse_store(Store(objects_));
   const bool is_one = std::ranges::binary_search(folders, std::string(kMetadataFile));
   if (is_one) folders = {""};
   in_parallel_requests(folders.size(), [&](size_t i) {
@@ -80,6 +82,7 @@ std::string RemoteRun::with_url(std::string text) const {
 
 LocalCheckpoint::LocalCheckpoint(const std::string& subject, const CallOptions& access, Files files)
     : path_(subject) {
+  if (is_store_folder(subject)) refuse_store(Store(folder_objects(subject)));
   if (!is_storage_url(subject)) return;
   const auto is_wanted = [files](const std::string& name) {
     return files == kConfig ? name == kConfigFile

@@ -163,7 +163,7 @@ int run(int argc, char** argv) {
   StatusArguments status_arguments;
   double status_timeout = 5;
   CLI::App* status_command = app.add_subcommand("status", "Show what engines serve");
-  status_command->add_option("URL", status_arguments.urls, "Engines")->required();
+  status_command->add_option("URL", status_arguments.urls, "Engines, or one store")->required();
   status_command->add_flag("--json", status_arguments.as_json,
                            "Print a JSON list, with an object for each engine");
   status_command->add_flag("--has-version", status_arguments.needs_version,

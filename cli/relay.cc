@@ -45,7 +45,8 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
     follower.emplace(followed, access.timeout);
   const auto follows_checkpoints = [&] { return follower && !is_store_folder(followed); };
   const StoreAccess store = access_to(followed, access);
-  if (!followed.empty()) server_side::StoreFollower::require_readable(Store(objects_at(store)));
+  const std::shared_ptr<Objects> objects = followed.empty() ? nullptr : objects_at(store);
+  if (objects) server_side::StoreFollower::require_readable(Store(objects), follower.has_value());
   const Signals signals;
   Interrupt interrupt([&] { return signals.await(0); });
   const Interrupt::Scope scope(&interrupt);
@@ -59,7 +60,7 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
           },
       .on_leave = std::bind_front(&Forwarder::pass_on_leave, &forwarder)};
   server_side::Receiver receiver([&] { return forwarder.declared(); }, arguments.receiver,
-                                 {.relay = hooks, .store_access = store});
+                                 {.relay = hooks, .store_access = store, .store_objects = objects});
   const std::vector<Json> engines = forwarder.start(receiver.own_coordinator());
   if (follows_checkpoints()) follower->start(engines);
   receiver.start_following(engines);

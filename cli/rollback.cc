@@ -2,14 +2,14 @@
 // server_side/coordinator/coordinator_rollback.cc describes the calls.
 #include <iostream>
 
-#include "cli/downloads.h"
 #include "cli/source.h"
+#include "cli/stores.h"
 #include "sync/base/in_parallel.h"
 #include "sync/base/progress.h"
 #include "sync/checkpoint/listing.h"
 #include "sync/engines/engine_control.h"
 #include "sync/net/socket.h"
-#include "sync/store/store.h"
+#include "sync/store/objects.h"
 
 namespace weightsync::cli {
 namespace {
@@ -54,6 +54,8 @@ void add_target(const Address& address, const CallOptions& access,
   if (target.status.contains("relay"))
     throw Error(
         cat("it is a relay. Name its engines: ", dump_json(target.status["relay"]["engines"])));
+  if (!target.status.at("rolled_back").is_null() && target.version().is_null())
+    throw Error("it has no earlier version, as it goes back only one. Push a checkpoint");
   if (target.version().is_null()) throw Error("it has no earlier version to go back to");
   if (!targets.empty() &&
       !is_same_version(targets.front().version(), target.version().at("version"),
@@ -129,7 +131,9 @@ class Rollback {
           targets_[i].url,
           Error(cat("it no longer holds step ", version.at("version"),
                     from.empty() ? ". Add --from with the run's checkpoints, or push one of them"
-                                 : cat(", and ", from, " has no checkpoint of that version"))));
+                                 : cat(", and ", from,
+                                       " has no checkpoint that weightsync saved of that version. "
+                                       "If it came from another folder, push that again"))));
     }
     if (!std::ranges::all_of(targets_, &RollbackTarget::is_from_memory))
       source_ = source_in(*checkpoint);
@@ -218,26 +222,11 @@ class Rollback {
   Json served_ = Json::array();
 };
 
-int roll_store_back(const std::string& location, const CallOptions& access, bool as_json) {
-  const Store store(objects_at(access_to(location, access)));
-  const Version version = store.roll_back();
-  const Json done{
-      {"store", store.shown()}, {"version", version.step}, {"version_id", version.id()}};
-  std::cout << (as_json ? dump_json(Json::array({done}), 2)
-                        : printable(cat("The engines that follow ", store.shown(),
-                                        " go back to step ", version.step)))
-            << '\n';
-  return 0;
-}
-
 }  // namespace
 
 int rollback(const std::vector<std::string>& urls, const std::string& from,
              const CallOptions& access, bool as_json) {
-  const auto is_store = [](const std::string& text) {
-    return is_storage_url(text) || is_store_folder(text);
-  };
-  if (std::ranges::any_of(urls, is_store)) {
+  if (std::ranges::any_of(urls, names_a_store)) {
     if (urls.size() > 1 || !from.empty())
       throw Error("a store is rolled back alone, with no engine and no --from");
     return roll_store_back(urls.front(), access, as_json);

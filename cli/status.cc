@@ -6,7 +6,7 @@
 #include <iostream>
 #include <set>
 
-#include "cli/commands.h"
+#include "cli/stores.h"
 #include "sync/base/in_parallel.h"
 #include "sync/engines/engine_control.h"
 #include "trainer_side/gathered/stock/server.h"
@@ -82,9 +82,16 @@ std::string describe(const Json& status) {
     line << ", step " << status["staged"].at("version") << " is staged but not committed";
   if (status.at("ready") == false) line << ", not ready";
   if (status.at("trainer_connected") == true) line << ", a trainer is connected";
-  if (const std::string lag = lag_of(status); !lag.empty()) line << ", " << lag;
-  if (!status.at("last_error").is_null())
-    line << ". Last error: " << status["last_error"].get<std::string>();
+  const std::string lag = lag_of(status);
+  if (!lag.empty()) {
+    line << ", " << lag;
+  } else if (const Json follow = status.value("follow", Json()); follow.contains("store")) {
+    line << ", following " << follow["store"].get<std::string>()
+         << (follow.at("is_empty") == true ? ", which has no version yet" : "");
+  }
+  if (const Json& error = status.at("last_error");
+      !error.is_null() && !lag.ends_with(error.get<std::string>()))
+    line << ". Last error: " << error.get<std::string>();
   return line.str();
 }
 
@@ -184,6 +191,11 @@ int watch(const std::vector<Address>& addresses, bool as_json, const CallOptions
 }  // namespace
 
 int status(const StatusArguments& arguments, const CallOptions& access) {
+  if (std::ranges::any_of(arguments.urls, names_a_store)) {
+    if (arguments.urls.size() > 1 || arguments.watches)
+      throw Error("a store is shown alone, with no engine and no --watch");
+    return show_store(arguments.urls.front(), access, arguments.as_json);
+  }
   std::vector<Address> addresses(arguments.urls.size());
   std::ranges::transform(arguments.urls, addresses.begin(), Address::parse);
   if (arguments.watches) return watch(addresses, arguments.as_json, access);

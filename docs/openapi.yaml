@@ -157,6 +157,7 @@ components:
             folder: { type: string, description: In place of the store. }
             behind: { type: boolean, description: True if the newest version is not served. }
             versions_behind: { type: integer, description: How many of the store's versions follow the served one. }
+            is_empty: { type: boolean, description: True until the engine has seen a version in the store. }
             awaited_step: { type: [integer, "null"], description: The step of the version that is being loaded. }
             error: { type: [string, "null"], description: Why that version cannot be served. }
         last_update:

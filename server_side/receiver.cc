@@ -64,8 +64,9 @@ std::shared_ptr<const Store> store_to_follow(const ReceiverOptions& options,
   if (options.follow.empty() && !server_options.store_objects) return nullptr;
   StoreAccess access = server_options.store_access;
   access.location = options.follow;
-  const auto store = std::make_shared<const Store>(
-      server_options.store_objects ? server_options.store_objects : objects_at(access));
+  if (server_options.store_objects)
+    return std::make_shared<const Store>(server_options.store_objects);
+  const auto store = std::make_shared<const Store>(objects_at(access));
   StoreFollower::require_readable(*store);
   return store;
 }

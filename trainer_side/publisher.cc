@@ -331,6 +331,7 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   call.saves_export = due.checkpoint && save_args.exported.walk;
   call.saves_state = due.state;
   call.stores = decision.stores;
+  if (call.stores && !has_engines()) call.update->set_only_stored();
 
   Update::Failures failures{plan(call, decision.delivers)};
   LastCall last{call.header.step, due, call.update, call.global->layout_hash};

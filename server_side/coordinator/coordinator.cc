@@ -262,7 +262,7 @@ std::unique_lock<std::timed_mutex> Coordinator::lock_between_updates(Deadline de
 
 std::shared_ptr<const ServedVersion> Coordinator::served_to_export() const {
   if (workers_.size() > 1 || workers_.own().has_loader())
-    throw Error("a peer must be one process that holds its tensors, with no workers and no loader");
+    throw Error("only an engine with no workers and no loader can send its weights");
   if (!workers_.own().gate().state().version) throw Error("it has no version to hand on");
   return history_.served();
 }

@@ -12,6 +12,7 @@ constexpr double kShortestListingPause = 0.05;
 constexpr double kLongestListingPause = 1;
 constexpr double kListingPauseWhenIdle = 5;
 constexpr double kPausePerIdleSecond = 0.01;
+constexpr double kLongestSilence = 20;
 
 constexpr double kFirstUpdatePause = 0.25;
 constexpr double kLongestUpdatePause = 30;
@@ -35,10 +36,10 @@ bool is_overtaken(const StoreEntry& entry, const Json& status) {
 
 }  // namespace
 
-void StoreFollower::require_readable(const Store& store) {
+void StoreFollower::require_readable(const Store& store, bool may_hold_checkpoints) {
   try {
     store.objects().require_bucket();
-    store.entries();
+    if (store.entries().empty() && !may_hold_checkpoints) store.require_no_checkpoints();
   } catch (const StoreRefusal&) {
     throw;
   } catch (const Error& error) {
@@ -91,6 +92,8 @@ void StoreFollower::keep_listing(double interval) {
     }
     lock.lock();
     last_listed_ = Clock::now();
+    if (error.empty() && entries.empty() && !entries_.empty())
+      error = cat(store_->shown(), " no longer holds any version");
     set_error(listing_error_, error);
     if (!entries.empty() && (entries_.empty() || entries_.back() < entries.back())) {
       entries_ = std::move(entries);
@@ -170,17 +173,18 @@ bool StoreFollower::serve(const StoreEntry& entry) {
 
 Json StoreFollower::status() const {
   const std::lock_guard lock(mutex_);
-  const auto behind =
-      std::ranges::count_if(entries_, [&](const StoreEntry& entry) { return handled_ < entry; });
+  // A rollback takes the place of the version that it undoes.
+  const auto behind = std::ranges::count_if(entries_, [&](const StoreEntry& entry) {
+    return handled_ < entry &&
+           (entry.kind != StoreEntry::kRollback || (handled_ && handled_->key == entry.key));
+  });
   std::string error = update_error_.empty() ? listing_error_ : update_error_;
-  // A call to a network file system may hang, and cannot be interrupted.
-  if (error.empty() && seconds_since(last_listed_) > timeout_ + kListingPauseWhenIdle)
+  // A call to a URL is tried again for long, and one to a network file system may hang.
+  if (error.empty() && seconds_since(last_listed_) > kLongestSilence)
     error = cat(store_->shown(), " does not answer");
-  return {{"store", store_->shown()},
-          {"behind", behind > 0 || !error.empty()},
-          {"versions_behind", behind},
-          {"awaited_step", awaited_step_},
-          {"error", error.empty() ? Json() : Json(error)}};
+  return {{"store", store_->shown()},      {"behind", behind > 0 || !error.empty()},
+          {"versions_behind", behind},     {"is_empty", entries_.empty()},
+          {"awaited_step", awaited_step_}, {"error", error.empty() ? Json() : Json(error)}};
 }
 
 }  // namespace weightsync::server_side

@@ -23,7 +23,7 @@ class StoreFollower {
   StoreFollower& operator=(const StoreFollower&) = delete;
 
   /// Throws if the store can never be read, as with wrong credentials. It may be empty or down.
-  static void require_readable(const Store& store);
+  static void require_readable(const Store& store, bool may_hold_checkpoints = false);
 
   /// `bytes` is the model's size. For a relay, `engines` has the statuses of its engines.
   void start(std::shared_ptr<Coordinator> coordinator, int64_t bytes, std::vector<Json> engines);

@@ -109,7 +109,12 @@ bool is_storage_url(const std::string& text) {
 
 std::shared_ptr<Objects> objects_at(const StoreAccess& access) {
   constexpr std::string_view kFileUrl = "file://";
+  // As refuse_broken_url in weightsync/_remote/locations.py.
+  static const std::regex broken("^([a-z][a-z0-9+]+:/(?!/)|(s3|gs|gcs|az|abfs)//)",
+                                 std::regex::icase);
   const std::string& location = access.location;
+  if (std::smatch start; std::regex_search(location, start, broken))
+    throw StoreRefusal(cat("a URL begins like s3://, and not like ", start.str()));
   if (location.starts_with(kFileUrl)) return folder_objects(location.substr(kFileUrl.size()));
   return location.find("://") == std::string::npos ? folder_objects(location)
                                                    : remote_objects(access);

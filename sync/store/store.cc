@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "sync/checkpoint/reader.h"
+
 namespace weightsync {
 namespace {
 
@@ -44,6 +46,27 @@ std::shared_ptr<const AnchorIndex> Store::index_of(const std::string& anchor) co
   lock.lock();
   cached_index_ = {anchor, index};
   return index;
+}
+
+void Store::require_no_checkpoints() const {
+  constexpr size_t kFoldersToTry = 3;
+  const auto has_model = [](const std::vector<std::string>& names) {
+    return std::ranges::any_of(names, [](const std::string& name) {
+      return name == kMetadataFile || name.ends_with(kSingleSuffix);
+    });
+  };
+  const std::vector<std::string> names = objects_->list("");
+  if (is_store_listing(names)) return;
+  const auto is_checkpoint = [&](const std::string& name) {
+    return stays_inside(name) && std::ranges::count(objects_->list(name), kMetadataFile) > 0;
+  };
+  if (has_model(names) ||
+      std::ranges::any_of(names | std::views::reverse | std::views::take(kFoldersToTry),
+                          is_checkpoint)) {
+    throw StoreRefusal(cat(shown(),
+                           " holds a model or checkpoints, and a store needs a folder of its own. "
+                           "Only a relay follows checkpoints, and only in a folder on its host"));
+  }
 }
 
 // A damaged record is no reason to refuse, as the writer's first version repairs the store.
@@ -92,12 +115,23 @@ void Store::prune(const std::vector<StoreEntry>& entries, int64_t keep_last) con
 Version Store::roll_back() const {
   objects_->require_bucket();
   const std::vector<StoreEntry> all = entries();
-  if (all.size() < 2 || all.back().kind == StoreEntry::kRollback)
+  if (all.empty()) throw Error(Error::kStore, cat("there is no store with a version at ", shown()));
+  if (all.back().kind == StoreEntry::kRollback) {
+    throw Error(Error::kStore, cat(shown(),
+                                   " is rolled back already, and goes back only one "
+                                   "version. Publish an earlier checkpoint to go further"));
+  }
+  if (all.size() < 2)
     throw Error(Error::kStore, cat(shown(), " has no earlier version to go back to"));
   const VersionRecord previous = record_of(all[all.size() - 2]);
   index_of(previous.anchor);
   objects_->write(StoreEntry{all.back().key, StoreEntry::kRollback}.path(), previous.text());
   return previous.version;
+}
+
+bool is_store_listing(const std::vector<std::string>& names) {
+  return std::ranges::count(names, kVersionsFolder) > 0 &&
+         std::ranges::count(names, kAnchorsFolder) > 0;
 }
 
 bool is_store_folder(const Path& folder) {

@@ -22,6 +22,8 @@ class Store {
   /// The last index is cached.
   std::shared_ptr<const AnchorIndex> index_of(const std::string& anchor) const;
 
+  /// Throws StoreRefusal if the location is no store, and holds a model or a run's checkpoints.
+  void require_no_checkpoints() const;
   /// Throws if the entry is of another run, or has a newer format.
   void require_same_run(const StoreEntry& entry, const std::string& run_id) const;
   /// Removes what the last `keep_last` of `entries` do not need.
@@ -35,7 +37,9 @@ class Store {
   mutable std::pair<std::string, std::shared_ptr<const AnchorIndex>> cached_index_;
 };
 
-/// Returns whether a folder on this host is a store that has had a version.
+/// These return whether the names in a location, or a folder on this host, are those of a store
+/// that has had a version.
+bool is_store_listing(const std::vector<std::string>& names);
 bool is_store_folder(const Path& folder);
 
 }  // namespace weightsync

@@ -35,6 +35,11 @@ std::optional<Error> joined(const std::optional<Error>& first, const std::option
 }
 
 std::optional<Report> Update::wait(Until until, Deadline deadline) {
+  if (until == kUntilServing && is_only_stored_) {
+    throw Error(
+        "the publisher has no engines, and cannot tell when those that follow its store serve a "
+        "version. Wait until it is \"stored\", and have the rollouts check the engine's step");
+  }
   const std::span<State> awaited =
       until == kUntilAll ? std::span<State>(parts_) : std::span<State>(parts_).subspan(until, 1);
   std::unique_lock lock(mutex_);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <optional>
@@ -39,6 +40,8 @@ class Update {
 
   /// The publisher calls the methods below. A part that is never begun counts as done.
   void begin(Part part);
+  /// Makes `wait` refuse to wait until serving, as the version reaches engines only by a store.
+  void set_only_stored() { is_only_stored_ = true; }
   void finish(Part part, std::optional<Error> failure);
   template <typename Change>
   void amend(const Change& change) {
@@ -49,6 +52,7 @@ class Update {
 
  private:
   const Clock::time_point start_ = Clock::now();
+  std::atomic<bool> is_only_stored_ = false;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::array<State, 3> parts_;

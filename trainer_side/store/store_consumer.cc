@@ -15,6 +15,7 @@ constexpr double kSecondsToAppear = 10;
 std::string StoreConsumer::register_writer(const std::string& incarnation) {
   Objects& objects = store_->objects();
   objects.require_bucket();
+  store_->require_no_checkpoints();
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   int64_t number = std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
   for (const std::string& writer : objects.list(kWritersFolder))

@@ -60,6 +60,16 @@ void VersionWriter::require_newest(const std::string& run_id) {
   store_->require_same_run(entries_.back(), run_id);
 }
 
+bool VersionWriter::has_anchor(const std::string& key) const {
+  try {
+    store_->objects().read_some(path_in_anchor(key, kAnchorFile), 0, 1);
+    return true;
+  } catch (const StoreRefusal& error) {
+    log::warning("the next version in the store is an anchor, as the last is gone: ", error.what());
+    return false;
+  }
+}
+
 VersionWriter::Written VersionWriter::write_objects(VersionToStore& version,
                                                     const std::optional<LastStored>& base) {
   VersionRecord& record = version.record;
@@ -109,15 +119,17 @@ VersionWriter::Written VersionWriter::write(VersionToStore version) {
   socket_group_.set_timeout(options_.access.timeout + kLongestUploadStall +
                             static_cast<double>(total_bytes(held.manifest())) / kSlowestUpload);
   try {
-    const std::string identity = socket_group_.broadcast_result([&]() -> Json {
+    const std::pair<std::string, bool> found = socket_group_.broadcast_result([&]() -> Json {
       if (socket_group_.rank() != 0) return nullptr;
-      return Hasher()
-          .add(held.tensors->hash)
-          .add(config_hash(version.config))
-          .add(dump_json(adapter_for_loader(version.sidecars)))
-          .hex();
+      const std::string hash = Hasher()
+                                   .add(held.tensors->hash)
+                                   .add(config_hash(version.config))
+                                   .add(dump_json(adapter_for_loader(version.sidecars)))
+                                   .hex();
+      return std::pair(hash, base && base->identity == hash && has_anchor(base->record.anchor));
     });
-    if (base && base->identity != identity) base.reset();
+    const auto& [identity, keeps_base] = found;
+    if (!keeps_base) base.reset();
     exchange_.offer(std::make_shared<ExchangedVersion>(
         ExchangedVersion{version.held, base ? basis_against(held, base->record.digests)
                                             : std::vector<SlotContents>()}));

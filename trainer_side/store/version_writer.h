@@ -62,6 +62,8 @@ class VersionWriter {
   };
 
   Written write_objects(VersionToStore& version, const std::optional<LastStored>& base);
+  /// On rank 0. Someone may have emptied the store, and no new engine could then use a delta.
+  bool has_anchor(const std::string& key) const;
   /// On rank 0. Throws if a newer trainer or another run has written a version.
   void require_newest(const std::string& run_id);
 

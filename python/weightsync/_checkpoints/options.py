@@ -12,6 +12,7 @@ from typing import Any, Literal
 from weightsync._checkpoints.name_template import check_fields, check_template
 from weightsync._errors import Error, require_utf8
 from weightsync._model.fp8 import DType, encoding_of
+from weightsync._remote.locations import refuse_broken_url
 
 Folder = str | os.PathLike[str]
 
@@ -134,6 +135,7 @@ def local_folder(folder: "Folder | Checkpoints") -> Path:
         raise Error(f"checkpoints need a folder, not {folder!r}")
     if "\0" in text:
         raise Error("the name of the checkpoint folder holds a null character")
+    refuse_broken_url(text)
     if is_url(text):
         raise Error(
             f"checkpoints need a folder on this host, and {text.partition('://')[0]}:// begins a "

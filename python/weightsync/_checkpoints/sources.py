@@ -74,7 +74,9 @@ def _refuse_other_checkpoints(location: str, files: Iterator[str]) -> None:
                 f"{location} has no checkpoint of its own, but {folder} is one. Pass that folder "
                 "to resume from it, or start afresh in an empty folder"
             )
-        if is_url(location):
+        if file.parent.parent.name == "anchors":
+            advice = "It is a store's anchor, which has no resume state"
+        elif is_url(location):
             advice = "If an upload was cut off, a run with its local folder will finish it"
         elif file.suffix == ".safetensors":
             advice = "To take its weights, pass that folder with weights_only=True"

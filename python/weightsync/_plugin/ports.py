@@ -156,7 +156,7 @@ class _Port:
         why = (
             f"{engine}'s plugin listens on loopback alone, for a trainer on its own host"
             if self._address
-            else f"{engine}'s plugin has no port until a trainer or a push connects"
+            else f"{engine}'s plugin has no port until a trainer or a push connects, and no version"
         )
         if name == "probe":
             return {"closed": why}

@@ -69,7 +69,10 @@ def refusal_of(engine: str, given: str, host: str, keys: list[str]) -> tuple[int
     if keys := [token] if token else list(filter(None, keys)):
         if any(secrets.compare_digest(given.encode(), key.encode()) for key in keys):
             return None
-        return 401, f"{engine}'s plugin needs its WEIGHTSYNC_TOKEN, or {engine}'s API key"
+        wanted = "its WEIGHTSYNC_TOKEN" if token else f"{engine}'s API key, or else its admin key"
+        cause = "The token that was given is another" if given else "No token was given"
+        advice = "Give it as token=, as --token, or in the caller's WEIGHTSYNC_TOKEN"
+        return 401, f"{engine}'s plugin needs {wanted}. {cause}. {advice}"
     if is_insecure() or ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback:
         return None
     return 403, needs_token(engine)

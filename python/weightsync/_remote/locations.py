@@ -28,8 +28,17 @@ def without_secrets(text: str) -> str:
     return re.sub(r"://(?:[^/@\s:]*:\S*@|[^/@\s]*@)?([^\s?]*)(?:\?\S*)?", r"://\1", text)
 
 
+def refuse_broken_url(text: str) -> None:
+    """Keeps a mistyped URL, or one that went through `Path`, from naming a folder on this host."""
+    if start := re.match(r"[a-z][a-z0-9+]+:/(?!/)|(s3|gs|gcs|az|abfs)//", text, re.IGNORECASE):
+        raise Error(
+            f"a URL begins like s3://, and not like {start[0]}. Give it as a str, not a Path"
+        )
+
+
 def location_of(location: Location) -> str:
     """Normalises a folder or URL, so that all ways to write it give the same text."""
+    refuse_broken_url(os.fspath(location))
     text = os.fspath(location).removeprefix("file://")
     return text.rstrip("/") if "://" in text else os.path.realpath(os.path.expanduser(text))
 

@@ -81,7 +81,9 @@ def test_another_model_nan_or_an_adapter_is_refused_while_it_serves(sglang, vers
 
 @pytest.mark.parametrize("token", [None, "wrong"])
 def test_a_caller_without_its_key_is_told_what_to_pass(token, sglang, versions):
-    with pytest.raises(weightsync.EngineError, match="WEIGHTSYNC_TOKEN, or SGLang's API key"):
+    with pytest.raises(
+        weightsync.EngineError, match="needs SGLang's API key, or else its admin key"
+    ):
         weightsync.Publisher(versions.base(), engines=sglang.url, token=token)
 
 

@@ -189,6 +189,7 @@ def test_a_damaged_object_is_never_served_and_the_next_anchor_repairs_the_engine
     receiver = receive(engine, follow=tmp_path)
     await_error(receiver, str(path.parent if path.suffix == ".safetensors" else path))
     assert receiver.version is None and outside.run("status", receiver.url).returncode == 1
+    assert "it cannot follow" in outside.run("doctor", receiver.url).stdout
     with receiver.pin():
         assert_same(engine, tensors(1))
     advance(publisher, trainer, [3])
@@ -273,7 +274,9 @@ def test_a_rollback_of_the_store_reaches_every_follower_and_lasts_until_the_next
         versions |= advance(publisher, trainer, [step])[1]
         await_step(receivers[0], step)
     assert "go back to step 2" in outside.run("rollback", tmp_path).stdout
-    assert "no earlier version" in outside.run("rollback", tmp_path).stderr
+    assert "goes back only one version" in outside.run("rollback", tmp_path).stderr
+    assert "step 2 after a rollback, versions kept: 3" in outside.run("status", tmp_path).stdout
+    assert "there is no store" in outside.run("rollback", tmp_path / "mistyped").stderr
     receivers.append(receive(engines[1], follow=tmp_path))
     for step in (2, 4):
         if step == 4:
