@@ -123,7 +123,8 @@ def main(model, results):
         found["after"][step] = actors.logits()[0]
     found["calls"] = replicas[0].calls
     actors.drop_the_publisher()
-    manager.update_weights(2)  # as after a resume from verl's own checkpoint of that step
+    for step in (1, 2):  # as after a resume from verl's own checkpoint of step 1
+        manager.update_weights(step)
     Path(results, "found.json").write_text(json.dumps(found))
     ray.shutdown()
 
