@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import os
 import signal
 
 import hypothesis
@@ -10,6 +11,9 @@ import weightsync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# With no credentials, an S3 client would ask the cloud's metadata service for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

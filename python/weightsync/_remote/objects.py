@@ -67,7 +67,8 @@ class _Location:
         except (ImportError, ValueError) as error:
             raise PermanentError(str(error)) from error
         self._has_folders = not file_systems.is_object_store(job["url"])
-        self._system.dircache.use_listings_cache = False
+        if not isinstance(self._system.dircache, dict):  # the Hub's cache cannot be turned off
+            self._system.dircache.use_listings_cache = False
 
     def serve(self, channel: _Channel) -> None:
         with channel.socket, contextlib.suppress(EOFError, OSError):
@@ -88,6 +89,7 @@ class _Location:
             case "require_bucket" if not self._has_folders:
                 file_systems.require_bucket(system, self._root)
             case "list":
+                system.invalidate_cache()
                 names = file_systems.entries_in(system, path)
                 return {"names": [name for name in names if name.isprintable()]}, b""
             case "read":

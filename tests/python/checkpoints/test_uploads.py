@@ -161,6 +161,8 @@ def test_a_run_moves_between_machines_through_its_upload(link, tmp_path):
     assert resumed(url, name="step-500") == (500, [500, 1])
     train(third, [502], loss=3)
     flip_a_bit(tmp_path / "far" / "step-502" / "model.safetensors")
+    assert resumed(url) == (502, [502, 3])  # a resume does not read the export
+    flip_a_bit(next((tmp_path / "far" / "step-502" / "resume").glob("*.safetensors")))
     assert resumed(third) == (502, [502, 3])
     assert resumed(f"{url}/latest") == (500, [500, 1])  # from which step 502 has gone on
 

@@ -215,7 +215,7 @@ def test_a_bad_start_names_its_cause():
             ("--require=most", "require must be"),
             ("--listen=0.0.0.0:0", "with no token"),
             (f"--follow={__file__}", "needs a run's folder"),
-            ("--follow=s3://bucket/run", "cannot read the URL"),
+            ("--follow=nowhere://bucket/run", "cannot use nowhere://bucket/run"),
         ]:
             done = outside.run("relay", url, flag, timeout=30)
             assert done.returncode == 1 and cause in done.stderr
